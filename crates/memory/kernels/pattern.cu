@@ -1,0 +1,79 @@
+// Fills and checks slots of the payload pattern. src/pattern/mod.rs defines the pattern, and
+// src/cuda/abi.rs mirrors every struct here.
+
+typedef unsigned long long u64;
+typedef unsigned int u32;
+
+constexpr u64 GUARD = 256;
+constexpr u64 GOLDEN = 0x9E3779B97F4A7C15ull;
+
+struct PatternArgs {
+  u64 base, stride, len, series, first_message;
+  u64 invert;    // fill: all ones to write poison
+  u64 findings;  // check: one Finding a slot, zeroed
+  u64 failed;    // check: a word in host memory
+};
+
+struct Finding {
+  // Four quarters of the first bad word, each below the word's complemented index, so that the
+  // maxima agree on one word and keep the bytes as they were when read.
+  u64 first[4];
+  u64 end, bad_bytes;
+};
+
+__device__ u64 mix(u64 x) {
+  x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9ull;
+  x = (x ^ (x >> 27)) * 0x94D049BB133111EBull;
+  return x ^ (x >> 31);
+}
+
+struct Key {
+  u64 start, mask;
+  __device__ Key(u64 series, u64 message) : start(mix(series + message * GOLDEN)), mask(mix(start ^ series)) {}
+  __device__ u64 word(u64 index) const {
+    u64 x = start + index * GOLDEN;
+    return ((x & 0xFFFFFFFFull) * (x >> 32)) ^ (x >> 32) ^ (x << 32) ^ mask;
+  }
+};
+
+// Ones in the bytes of a word that lie outside the payload.
+__device__ u64 guard_mask(u64 index, u64 len) {
+  u64 at = index * 8, end = GUARD + len;
+  if (at < GUARD || at >= end) return ~0ull;
+  return end - at >= 8 ? 0 : ~0ull << (8 * (end - at));
+}
+
+// blockIdx.y is the slot.
+extern "C" __global__ void ferry_fill(PatternArgs a) {
+  Key key(a.series, a.first_message + blockIdx.y);
+  ulonglong2* slot = (ulonglong2*)(a.base + blockIdx.y * a.stride);
+  for (u64 i = blockIdx.x * (u64)blockDim.x + threadIdx.x; i < a.stride / 16; i += gridDim.x * (u64)blockDim.x)
+    slot[i] = make_ulonglong2(key.word(2 * i) ^ a.invert, key.word(2 * i + 1) ^ a.invert);
+}
+
+// Reads from the last byte of the last slot backwards, to meet a copy that is still under way.
+extern "C" __global__ void ferry_check(PatternArgs a) {
+  u64 s = gridDim.y - 1 - blockIdx.y, pairs = a.stride / 16;
+  Key key(a.series, a.first_message + s);
+  const ulonglong2* slot = (const ulonglong2*)(a.base + s * a.stride);
+  u64 first = 0, actual = 0, end = 0, bad_bytes = 0;
+  auto compare = [&](u64 index, u64 got) {
+    u64 wrong = got ^ key.word(index) ^ guard_mask(index, a.len);
+    if (!wrong) return;
+    first = index;
+    actual = got;
+    end = max(end, index * 8 + 8 - __clzll(wrong) / 8);
+    for (; wrong; wrong >>= 8) bad_bytes += (wrong & 0xFF) != 0;
+  };
+  for (u64 i = blockIdx.x * (u64)blockDim.x + threadIdx.x; i < pairs; i += gridDim.x * (u64)blockDim.x) {
+    u64 pair = pairs - 1 - i;
+    ulonglong2 got = __ldcg(slot + pair);
+    compare(2 * pair + 1, got.y);
+    compare(2 * pair, got.x);
+  }
+  if (!bad_bytes) return;
+  Finding* finding = (Finding*)a.findings + s;
+  for (int q = 0; q < 4; q++) atomicMax(&finding->first[q], ~first << 16 | (actual >> (16 * q) & 0xFFFF));
+  atomicMax(&finding->end, end);
+  if (atomicAdd(&finding->bad_bytes, bad_bytes) == 0) *(volatile u64*)a.failed = 1;
+}

@@ -1,0 +1,111 @@
+//! Memory that a GPU can reach: its own, another process's, and page-locked host memory.
+//!
+//! Each waits for the GPU to go idle before it goes, which is what makes it safe to queue work on it.
+
+use std::ffi::c_void;
+
+use cudarc::driver::sys::{self, CUipcMemHandle};
+use serde::{Deserialize, Serialize};
+
+use super::context::Gpu;
+use crate::error::{Error, Result};
+use crate::host::Mapping;
+
+/// The driver packs smaller allocations into blocks of this size, and IPC shares a whole block.
+const BLOCK: usize = 2 << 20;
+
+/// Device or managed memory.
+pub(crate) struct Allocation {
+    address: u64,
+    imported: bool,
+    gpu: Gpu,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct IpcHandle([u32; 16]);
+
+/// Keeps a mapping page-locked and reachable by the GPU at its host address.
+pub(crate) struct PageLock {
+    start: *mut c_void,
+    gpu: Gpu,
+}
+
+impl Allocation {
+    pub(crate) fn new(gpu: &Gpu, size: usize, managed: bool) -> Result<Self> {
+        let (mut address, mut free, mut total) = (0, 0, 0);
+        // SAFETY: the pointers are to locals.
+        unsafe {
+            // Managed memory beyond this would be granted, and then thrash.
+            cu!(cuMemGetInfo_v2(&mut free, &mut total))?;
+            if size > free {
+                return Err(Error::Unavailable(format!("GPU {} has {free} bytes free", gpu.info().index)));
+            }
+            if managed {
+                cu!(cuMemAllocManaged(&mut address, size, sys::CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL as u32))?;
+            } else {
+                cu!(cuMemAlloc_v2(&mut address, size.next_multiple_of(BLOCK)))?;
+            }
+        }
+        Ok(Self { address, imported: false, gpu: gpu.clone() })
+    }
+
+    /// Maps another process's allocation, and enables peer access if it is on another GPU.
+    pub(crate) fn open(gpu: &Gpu, handle: &IpcHandle) -> Result<Self> {
+        let handle = CUipcMemHandle { reserved: bytemuck::cast(handle.0) };
+        let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
+        let mut address = 0;
+        // SAFETY: the pointer is to a local, and the driver validates the handle.
+        unsafe { cu!(cuIpcOpenMemHandle_v2(&mut address, handle, flags))? };
+        Ok(Self { address, imported: true, gpu: gpu.clone() })
+    }
+
+    pub(crate) fn export(&self) -> Result<IpcHandle> {
+        let mut handle = CUipcMemHandle { reserved: [0; 64] };
+        // SAFETY: the pointer is to a local, and the address is the start of a live allocation.
+        unsafe { cu!(cuIpcGetMemHandle(&mut handle, self.address))? };
+        Ok(IpcHandle(bytemuck::cast(handle.reserved)))
+    }
+
+    pub(crate) fn address(&self) -> u64 {
+        self.address
+    }
+
+    pub(crate) fn gpu(&self) -> &Gpu {
+        &self.gpu
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        self.gpu.drain();
+        let release = if self.imported { sys::cuIpcCloseMemHandle } else { sys::cuMemFree_v2 };
+        // SAFETY: the address came from the matching call, and no work is left that could use it.
+        unsafe { release(self.address) };
+    }
+}
+
+impl PageLock {
+    /// Locks `mapping`, which must be dropped after the lock.
+    pub(crate) fn new(gpu: &Gpu, mapping: &Mapping) -> Result<Self> {
+        let start = mapping.address() as *mut c_void;
+        let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
+        // SAFETY: the range is a live mapping.
+        unsafe { cu!(cuMemHostRegister_v2(start, mapping.size(), flags))? };
+        let lock = Self { start, gpu: gpu.clone() };
+        let mut on_gpu = 0;
+        // SAFETY: the pointer is to a local, and the range is registered.
+        unsafe { cu!(cuMemHostGetDevicePointer_v2(&mut on_gpu, start, 0))? };
+        if on_gpu != mapping.address() {
+            return Err(Error::Unavailable("this driver maps host memory at another address on the GPU".into()));
+        }
+        Ok(lock)
+    }
+}
+
+impl Drop for PageLock {
+    fn drop(&mut self) {
+        self.gpu.drain();
+        // SAFETY: the range is registered and still mapped, and no work is left that could use it.
+        unsafe { sys::cuMemHostUnregister(self.start) };
+    }
+}

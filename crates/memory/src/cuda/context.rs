@@ -1,0 +1,102 @@
+//! An open GPU: its context and our kernels.
+
+use std::ptr;
+use std::rc::Rc;
+
+use cudarc::driver::sys::{self, CUdevice, CUstream};
+
+use super::driver::{self, GpuInfo};
+use super::kernels::Kernels;
+use super::stream;
+use crate::error::Result;
+
+/// A handle to this process's GPU.
+#[derive(Clone)]
+pub struct Gpu(Rc<Open>);
+
+struct Open {
+    info: GpuInfo,
+    kernels: Kernels,
+    /// For reading, writing, filling and checking. No transport uses it.
+    side_stream: CUstream,
+    _context: Context,
+}
+
+/// A hold on the primary context. Letting go of the last one frees all that the context owns.
+struct Context(CUdevice);
+
+impl Gpu {
+    /// Makes the GPU's context current on this thread and loads the kernels.
+    pub fn open(info: &GpuInfo) -> Result<Self> {
+        let open = || {
+            info.require_supported()?;
+            let _context = Context::enter(driver::device(info.index)?)?;
+            Ok(Open { info: info.clone(), kernels: Kernels::load()?, side_stream: stream::create()?, _context })
+        };
+        let refused = |error: crate::Error| error.cannot(format_args!("use GPU {} ({})", info.index, info.name));
+        Ok(Self(Rc::new(open().map_err(refused)?)))
+    }
+
+    /// What the driver says about it.
+    pub fn info(&self) -> &GpuInfo {
+        &self.0.info
+    }
+
+    /// Reports a fault of any earlier kernel or copy, without waiting for anything.
+    pub fn check_health(&self) -> Result<()> {
+        // SAFETY: the stream lives as long as `self`.
+        stream::finished("the GPU's work", unsafe { sys::cuStreamQuery(self.0.side_stream) }).map(drop)
+    }
+
+    pub(crate) fn kernels(&self) -> &Kernels {
+        &self.0.kernels
+    }
+
+    pub(crate) fn side_stream(&self) -> CUstream {
+        self.0.side_stream
+    }
+
+    pub(crate) fn finish_side_stream(&self) -> Result<()> {
+        // SAFETY: the stream lives as long as `self`.
+        unsafe { cu!(cuStreamSynchronize(self.0.side_stream)) }
+    }
+
+    /// Copies on the side stream and waits for that stream alone.
+    ///
+    /// # Safety
+    /// Both addresses must be valid for `len` bytes until this returns.
+    pub(crate) unsafe fn copy_now(&self, to: u64, from: u64, len: usize) -> Result<()> {
+        if len > 0 {
+            // SAFETY: the caller vouches for the ranges, and the copy ends before we return.
+            unsafe { cu!(cuMemcpyAsync(to, from, len, self.0.side_stream))? };
+        }
+        self.finish_side_stream()
+    }
+
+    /// Waits until no work can touch memory that is about to go. A resident kernel that nobody
+    /// paused holds this up until it ends by itself.
+    pub(super) fn drain(&self) {
+        // SAFETY: the context is current. A failure means that it runs nothing any more.
+        unsafe { sys::cuCtxSynchronize() };
+    }
+}
+
+impl Context {
+    fn enter(device: CUdevice) -> Result<Self> {
+        let mut raw = ptr::null_mut();
+        // SAFETY: the pointer is to a local, and the context is held while it is current.
+        unsafe {
+            cu!(cuDevicePrimaryCtxRetain(&mut raw, device))?;
+            let context = Self(device);
+            cu!(cuCtxSetCurrent(raw))?;
+            Ok(context)
+        }
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: every stream, event and allocation holds a `Gpu`, so none is left.
+        unsafe { sys::cuDevicePrimaryCtxRelease_v2(self.0) };
+    }
+}

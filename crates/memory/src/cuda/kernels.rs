@@ -1,0 +1,98 @@
+//! Our kernels, embedded as PTX that `scripts/build-ptx` writes.
+
+use std::ffi::{CStr, CString};
+use std::marker::PhantomData;
+use std::ptr;
+
+use bytemuck::Pod;
+use cudarc::driver::sys::{CUfunction, CUmodule, CUstream};
+
+use super::abi::{PatternArgs, ResidentArgs, WindowArgs};
+use crate::error::Result;
+
+const MOVER_PTX: &str = include_str!("../../kernels/mover.ptx");
+const PATTERN_PTX: &str = include_str!("../../kernels/pattern.ptx");
+
+/// Threads in a block. A resident block for each direction leaves every multiprocessor the
+/// registers and threads for the window and check kernels that must run beside them.
+pub(crate) const THREADS: usize = 256;
+
+/// A kernel that takes one `Args` by value.
+pub(crate) struct Kernel<Args>(CUfunction, PhantomData<Args>);
+
+pub(crate) struct Kernels {
+    pub(crate) window: Kernel<WindowArgs>,
+    pub(crate) resident: Kernel<ResidentArgs>,
+    pub(crate) fill: Kernel<PatternArgs>,
+    pub(crate) check: Kernel<PatternArgs>,
+}
+
+impl Kernels {
+    /// Loads every kernel now, because loading one later would wait for a resident kernel.
+    pub(super) fn load() -> Result<Self> {
+        let (mover, pattern) = (module(MOVER_PTX)?, module(PATTERN_PTX)?);
+        Ok(Self {
+            window: Kernel::find(mover, c"ferry_window")?,
+            resident: Kernel::find(mover, c"ferry_resident")?,
+            fill: Kernel::find(pattern, c"ferry_fill")?,
+            check: Kernel::find(pattern, c"ferry_check")?,
+        })
+    }
+}
+
+fn module(ptx: &str) -> Result<CUmodule> {
+    let ptx = CString::new(ptx).expect("PTX is text");
+    let mut module = ptr::null_mut();
+    // SAFETY: the image is a C string. The module lives as long as the context.
+    unsafe { cu!(cuModuleLoadData(&mut module, ptx.as_ptr().cast()))? };
+    Ok(module)
+}
+
+impl<Args: Pod> Kernel<Args> {
+    fn find(module: CUmodule, name: &CStr) -> Result<Self> {
+        let mut function = ptr::null_mut();
+        // SAFETY: the module is loaded, and the name is a C string.
+        unsafe { cu!(cuModuleGetFunction(&mut function, module, name.as_ptr()))? };
+        Ok(Self(function, PhantomData))
+    }
+
+    /// Queues a grid of `blocks` by `rows` blocks.
+    ///
+    /// # Safety
+    /// The stream must be live, and the GPU must be able to reach every range that `args` names.
+    pub(crate) unsafe fn launch(&self, stream: CUstream, blocks: usize, rows: usize, mut args: Args) -> Result<()> {
+        let mut parameters = [(&raw mut args).cast()];
+        let (x, y, threads, none) = (blocks as u32, rows as u32, THREADS as u32, ptr::null_mut());
+        // SAFETY: `Args` is the kernel's one parameter, which the driver copies before it returns.
+        unsafe { cu!(cuLaunchKernel(self.0, x, y, 1, threads, 1, 1, 0, stream, parameters.as_mut_ptr(), none)) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use sha2::{Digest, Sha256};
+
+    use super::*;
+
+    #[test]
+    fn the_ptx_comes_from_the_current_sources() {
+        let sources = [include_str!("../../kernels/mover.cu"), include_str!("../../kernels/pattern.cu")];
+        for (source, ptx) in sources.into_iter().zip([MOVER_PTX, PATTERN_PTX]) {
+            let hash: String = Sha256::digest(source).iter().map(|byte| format!("{byte:02x}")).collect();
+            assert!(ptx.lines().next().unwrap().ends_with(&hash), "run scripts/build-ptx");
+            assert!(ptx.contains("\n.version 8.0\n.target sm_70\n"), "an older driver would refuse this");
+        }
+    }
+
+    #[test]
+    fn the_kernels_take_structs_of_our_sizes() {
+        for (ptx, kernel, size) in [
+            (MOVER_PTX, "ferry_window", size_of::<WindowArgs>()),
+            (MOVER_PTX, "ferry_resident", size_of::<ResidentArgs>()),
+            (PATTERN_PTX, "ferry_fill", size_of::<PatternArgs>()),
+            (PATTERN_PTX, "ferry_check", size_of::<PatternArgs>()),
+        ] {
+            assert!(ptx.contains(&format!("{kernel}_param_0[{size}]")), "{kernel} does not take {size} bytes");
+        }
+    }
+}

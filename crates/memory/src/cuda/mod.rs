@@ -1,0 +1,27 @@
+//! The CUDA driver, loaded at run time, behind owned handles.
+//!
+//! A process uses one GPU from one thread: the handles are not `Send`, and the GPU's context stays
+//! current on the thread that opened it.
+#![allow(unsafe_code)]
+
+/// Calls the driver and turns its status into a `Result` that names the call.
+macro_rules! cu {
+    ($function:ident($($argument:expr),* $(,)?)) => {
+        $crate::cuda::driver::check(stringify!($function), cudarc::driver::sys::$function($($argument),*))
+    };
+}
+
+pub mod abi;
+mod allocation;
+mod context;
+mod driver;
+mod kernels;
+mod mover;
+mod stream;
+
+pub(crate) use allocation::{Allocation, IpcHandle, PageLock};
+pub use context::Gpu;
+pub use driver::GpuInfo;
+pub(crate) use kernels::THREADS;
+pub use mover::Mover;
+pub use stream::{Event, Stream};

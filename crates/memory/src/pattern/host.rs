@@ -1,0 +1,97 @@
+//! The pattern on the CPU, a cache-resident block at a time.
+//!
+//! A check compares a copy of each block, so what it reports is what it saw, even if the right
+//! bytes land a moment later.
+
+use multiversion::multiversion;
+
+use super::{Damage, GOLDEN, GUARD, Pattern, Series, Slots};
+use crate::buffer::Buffer;
+use crate::error::Result;
+
+const BLOCK_WORDS: usize = 1024;
+/// A check goes backwards in stretches and forwards within each, for the prefetcher's sake.
+const STRETCH_WORDS: usize = 32 * BLOCK_WORDS;
+
+#[repr(align(64))]
+struct Block([u64; BLOCK_WORDS]);
+
+#[multiversion(targets("x86_64+avx512f+avx512vl", "x86_64+avx2"))]
+fn generate(pattern: Pattern, first: usize, words: &mut [u64]) {
+    let mut state = pattern.state(first);
+    for word in words {
+        *word = pattern.scramble(state).to_le();
+        state = state.wrapping_add(GOLDEN);
+    }
+}
+
+#[multiversion(targets("x86_64+avx512f+avx512vl", "x86_64+avx2"))]
+fn matches(pattern: Pattern, first: usize, words: &[u64]) -> bool {
+    let (mut state, mut wrong) = (pattern.state(first), 0);
+    for word in words {
+        wrong |= u64::from_le(*word) ^ pattern.scramble(state);
+        state = state.wrapping_add(GOLDEN);
+    }
+    wrong == 0
+}
+
+pub(super) fn fill(buffer: &Buffer, slots: Slots, series: Series, invert: u64) -> Result<()> {
+    let (mut block, total) = (Block([0; BLOCK_WORDS]), slots.stride() / 8);
+    for index in 0..slots.count {
+        let mut pattern = series.pattern(index);
+        pattern.mask ^= invert;
+        for first in (0..total).step_by(BLOCK_WORDS) {
+            let words = &mut block.0[..BLOCK_WORDS.min(total - first)];
+            generate(pattern, first, words);
+            buffer.write(slots.slot_offset(index) + first * 8, bytemuck::cast_slice(words))?;
+        }
+    }
+    Ok(())
+}
+
+/// The first damaged slot, and its damage.
+pub(super) fn check(buffer: &Buffer, slots: Slots, series: Series) -> Result<Option<(usize, Damage)>> {
+    let (mut block, total, mut found) = (Block([0; BLOCK_WORDS]), slots.stride() / 8, None);
+    for index in (0..slots.count).rev() {
+        let mut damage = Damage::default();
+        for stretch in (0..total).step_by(STRETCH_WORDS).rev() {
+            for first in (stretch..total.min(stretch + STRETCH_WORDS)).step_by(BLOCK_WORDS) {
+                let words = &mut block.0[..BLOCK_WORDS.min(total - first)];
+                buffer.read(slots.slot_offset(index) + first * 8, bytemuck::cast_slice_mut(words))?;
+                damage.scan(series.pattern(index), slots.len, first, words);
+            }
+        }
+        if damage.bad_bytes > 0 {
+            found = Some((index, damage));
+        }
+    }
+    Ok(found)
+}
+
+impl Damage {
+    /// Adds the damage in `words`, which start `first` words into the slot of a message of `len` bytes.
+    fn scan(&mut self, pattern: Pattern, len: usize, first: usize, words: &[u64]) {
+        let guard = Pattern { mask: !pattern.mask, ..pattern };
+        let within = |word: usize| word.saturating_sub(first).min(words.len());
+        let [start, ragged, after] = [GUARD / 8, (GUARD + len) / 8, (GUARD + len).div_ceil(8)].map(within);
+        let is_landed = |at: usize| u64::from_le(words[at]) == pattern.landed_word(first + at, len);
+        if matches(guard, first, &words[..start])
+            && matches(pattern, first + start, &words[start..ragged])
+            && (ragged..after).all(is_landed)
+            && matches(guard, first + after, &words[after..])
+        {
+            return;
+        }
+        for (index, actual) in (first..).zip(words.iter().copied().map(u64::from_le)) {
+            let wrong = actual ^ pattern.landed_word(index, len);
+            if wrong == 0 {
+                continue;
+            }
+            if self.bad_bytes == 0 || index < self.first_word {
+                (self.first_word, self.actual) = (index, actual);
+            }
+            self.end = self.end.max(index as u64 * 8 + 8 - u64::from(wrong.leading_zeros() / 8));
+            self.bad_bytes += wrong.to_le_bytes().iter().filter(|&&byte| byte != 0).count() as u64;
+        }
+    }
+}
