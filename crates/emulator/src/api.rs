@@ -1,0 +1,174 @@
+//! The driver calls that ferrybench makes. Handles are small numbers.
+//!
+//! Every pointer argument is trusted to be what the driver's documentation asks for.
+#![allow(unsafe_code, non_snake_case)]
+
+use std::ffi::{CStr, c_char, c_void};
+use std::ptr;
+
+use ferrybench_memory::abi::{Copies, STAND_IN_NAME};
+
+use crate::machine::MACHINE;
+use crate::memory::{CAPACITY, IpcHandle, is_device};
+use crate::streams::{self, Stream, device, finish};
+use crate::{ILLEGAL_ADDRESS, INVALID_VALUE, NO_DEVICE, NOT_FOUND, NOT_READY, Status, kernels};
+
+const KERNELS: [&CStr; 4] = [c"ferry_window", c"ferry_resident", c"ferry_fill", c"ferry_check"];
+const NON_BLOCKING: u32 = 1;
+const MULTIPROCESSORS: u32 = 16;
+const L2_CACHE_SIZE: u32 = 38;
+const COMPUTE_CAPABILITY_MAJOR: u32 = 75;
+
+/// Exports each function with its body's `Result` turned into a status.
+macro_rules! driver {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) $body:block)*) => {$(
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name($($argument: $type),*) -> Status {
+            #[allow(clippy::redundant_closure_call)]
+            let result: Result<(), Status> = (|| $body)();
+            result.err().unwrap_or(0)
+        }
+    )*};
+}
+
+/// Where a call stores its answer.
+#[repr(transparent)]
+struct Out<T>(*mut T);
+
+impl<T> Out<T> {
+    fn put(self, value: T) -> Result<(), Status> {
+        // SAFETY: the caller passed a pointer to a `T`.
+        unsafe { self.0.write(value) };
+        Ok(())
+    }
+}
+
+impl Out<u8> {
+    fn put_text(self, room: i32, text: &str) -> Result<(), Status> {
+        require(text.len() < room as usize, INVALID_VALUE)?;
+        // SAFETY: the caller passed a pointer to `room` bytes.
+        unsafe { ptr::copy_nonoverlapping(format!("{text}\0").as_ptr(), self.0, text.len() + 1) };
+        Ok(())
+    }
+}
+
+fn require(condition: bool, otherwise: Status) -> Result<(), Status> {
+    condition.then_some(()).ok_or(otherwise)
+}
+
+/// Frees wait for all streams, as the real ones do.
+fn remove(address: u64) -> Result<(), Status> {
+    finish(|_| true)?;
+    device()?.memory.remove(address)
+}
+
+driver! {
+    fn cuInit(_flags: u32) { require(MACHINE.gpus > 0, NO_DEVICE) }
+    fn cuDriverGetVersion(version: Out<u32>) { version.put(MACHINE.version) }
+    fn cuGetErrorName(status: Status, name: Out<*const c_char>) {
+        require(status == ILLEGAL_ADDRESS, INVALID_VALUE)?;
+        name.put(c"CUDA_ERROR_ILLEGAL_ADDRESS".as_ptr())
+    }
+    fn cuGetErrorString(_status: Status, text: Out<*const c_char>) { text.put(c"emulated".as_ptr()) }
+
+    fn cuDeviceGetCount(count: Out<u32>) { count.put(MACHINE.gpus) }
+    fn cuDeviceGet(gpu: Out<u32>, index: u32) { require(index < MACHINE.gpus, INVALID_VALUE).and(gpu.put(index)) }
+    fn cuDeviceGetName(name: Out<u8>, room: i32, _gpu: u32) { name.put_text(room, &format!("{STAND_IN_NAME} GPU")) }
+    fn cuDeviceGetPCIBusId(address: Out<u8>, room: i32, gpu: u32) { address.put_text(room, &format!("FFFF:{gpu:02X}:00.0")) }
+    fn cuDeviceGetUuid_v2(uuid: Out<[u8; 16]>, gpu: u32) { uuid.put([gpu as u8; 16]) }
+    fn cuDeviceTotalMem_v2(bytes: Out<u64>, _gpu: u32) { bytes.put(CAPACITY) }
+    fn cuDeviceCanAccessPeer(can: Out<u32>, gpu: u32, peer: u32) { can.put((MACHINE.peer_access && gpu != peer).into()) }
+    fn cuDeviceGetAttribute(value: Out<u32>, attribute: u32, _gpu: u32) {
+        match attribute {
+            MULTIPROCESSORS => value.put(4),
+            L2_CACHE_SIZE => value.put(1 << 20),
+            COMPUTE_CAPABILITY_MAJOR => value.put(9),
+            _ => Err(INVALID_VALUE),
+        }
+    }
+
+    fn cuDevicePrimaryCtxRetain(context: Out<usize>, gpu: u32) { context.put(gpu as usize + 1) }
+    fn cuDevicePrimaryCtxRelease_v2(_gpu: u32) { finish(|_| true) }
+    fn cuCtxSetCurrent(context: usize) { device().map(|mut device| device.memory.gpu = context as u32 - 1) }
+    fn cuCtxSynchronize() { finish(|_| true) }
+
+    fn cuMemGetInfo_v2(free: Out<u64>, total: Out<u64>) { free.put(device()?.memory.free_bytes()).and(total.put(CAPACITY)) }
+    fn cuMemAlloc_v2(address: Out<u64>, len: u64) { address.put(device()?.memory.allocate(len)?) }
+    fn cuMemAllocManaged(address: Out<u64>, len: u64, _flags: u32) { address.put(device()?.memory.allocate(len)?) }
+    fn cuMemFree_v2(address: u64) { remove(address) }
+    fn cuMemHostRegister_v2(start: u64, len: u64, _flags: u32) { device()?.memory.register(start, len) }
+    fn cuMemHostGetDevicePointer_v2(address: Out<u64>, start: u64, _flags: u32) { address.put(start) }
+    fn cuMemHostUnregister(start: u64) { device()?.memory.remove(start) }
+    fn cuIpcGetMemHandle(handle: Out<IpcHandle>, address: u64) { handle.put(device()?.memory.export(address)?) }
+    fn cuIpcOpenMemHandle_v2(address: Out<u64>, handle: IpcHandle, _flags: u32) { address.put(device()?.memory.import(handle)?) }
+    fn cuIpcCloseMemHandle(address: u64) { device()?.memory.remove(address) }
+
+    fn cuStreamCreate(stream: Out<usize>, flags: u32) {
+        require(flags == NON_BLOCKING, INVALID_VALUE)?;
+        let streams = &mut device()?.streams;
+        let id = streams.len() + 16;
+        streams.insert(id, Stream::default());
+        stream.put(id)
+    }
+    fn cuStreamDestroy_v2(stream: usize) { device()?.stream(stream).map(drop) }
+    fn cuStreamSynchronize(stream: usize) { finish(|other| other == stream) }
+    fn cuStreamQuery(stream: usize) {
+        device()?.stream(stream).and_then(|stream| require(stream.finished == stream.queued(), NOT_READY))
+    }
+    fn cuStreamWriteValue64_v2(stream: usize, address: u64, value: u64, _flags: u32) {
+        device()?.enqueue(stream, streams::store(address, value))
+    }
+    fn cuMemcpyAsync(dst: u64, src: u64, len: u64, stream: usize) {
+        let mut gpu = device()?;
+        let pageable = [dst, src].into_iter().find(|&at| !is_device(at) && gpu.memory.pointer(at, len).is_err());
+        let Some(pageable) = pageable else {
+            return gpu.enqueue(stream, streams::copy(Copies { dst, src, len, count: 1, dst_stride: 0, src_stride: 0 }));
+        };
+        // A copy to or from pageable memory happens within the call.
+        drop(gpu);
+        finish(|other| other == stream)?;
+        let memory = &mut device()?.memory;
+        memory.register(pageable, len)?;
+        memory.copy(dst, src, len).and(memory.remove(pageable))
+    }
+
+    fn cuEventCreate(event: Out<usize>, _flags: u32) {
+        let events = &mut device()?.events;
+        events.push((0, 0));
+        event.put(events.len())
+    }
+    fn cuEventRecord(event: usize, stream: usize) {
+        let mut device = device()?;
+        device.events[event - 1] = (stream, device.stream(stream)?.queued());
+        Ok(())
+    }
+    fn cuEventQuery(event: usize) {
+        let mut device = device()?;
+        let (stream, queued) = device.events[event - 1];
+        require(device.stream(stream)?.finished >= queued, NOT_READY)
+    }
+    fn cuEventDestroy_v2(event: usize) { require(event > 0, INVALID_VALUE) }
+
+    fn cuModuleLoadData(module: Out<usize>, _image: *const c_void) { module.put(1) }
+    fn cuModuleGetFunction(function: Out<usize>, _module: usize, name: *const c_char) {
+        // SAFETY: the caller passed a C string.
+        let name = unsafe { CStr::from_ptr(name) };
+        function.put(KERNELS.iter().position(|kernel| *kernel == name).ok_or(NOT_FOUND)? + 1)
+    }
+    fn cuLaunchKernel(
+        function: usize, blocks: u32, rows: u32, _z: u32, _threads: u32, _ty: u32, _tz: u32, _shared: u32,
+        stream: usize, parameters: *const *const c_void, _extra: *const c_void
+    ) {
+        require(blocks > 0 && (1..1 << 16).contains(&rows), INVALID_VALUE)?;
+        // SAFETY: the caller passed a pointer to the one parameter of the kernel in `KERNELS`.
+        let work = unsafe {
+            match function {
+                1 => kernels::window(*(*parameters).cast()),
+                2 => kernels::resident(*(*parameters).cast()),
+                3 => kernels::fill(*(*parameters).cast(), rows.into()),
+                _ => kernels::check(*(*parameters).cast(), rows.into()),
+            }
+        };
+        device()?.enqueue(stream, work)
+    }
+}

@@ -1,0 +1,92 @@
+//! What each kernel does, restated for the emulated device.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::{Duration, Instant};
+
+use bytemuck::Zeroable;
+use ferrybench_memory::Series;
+use ferrybench_memory::abi::{Copies, Finding, PatternArgs, ResidentArgs, WindowArgs, doorbell};
+
+use crate::streams::{Step, Work, copy, store, then};
+
+pub(crate) fn window(args: WindowArgs) -> Work {
+    then(copy(args.copies), store(args.counter, args.value))
+}
+
+/// It gives up far sooner than the real one, and takes its time over it, so that the host often
+/// rings the doorbell of a kernel that is on its way out.
+pub(crate) fn resident(args: ResidentArgs) -> Work {
+    let patience = || Instant::now() + Duration::from_micros(fastrand::u64(..2000));
+    let (mut tag, mut deadline, mut leaving) = (args.tag, patience(), None);
+    let mut message: Option<Work> = None;
+    Box::new(move |memory| {
+        if let Some(work) = &mut message {
+            return Ok(match work(memory)? {
+                Step::Done => {
+                    (message, deadline) = (None, patience());
+                    Step::Moved
+                }
+                step => step,
+            });
+        }
+        let bell = memory.words(args.doorbell, doorbell::ENDED + 1)?;
+        if let Some(gone) = leaving {
+            if Instant::now() < gone {
+                return Ok(Step::Waiting);
+            }
+            bell[doorbell::ENDED].store(args.launch << 8 | tag, Release);
+            return Ok(Step::Done);
+        }
+        let (command, next) = ([0, 1, 2, 3].map(|word| bell[word].load(Acquire)), (tag + 1) & 0xFF);
+        if command.iter().all(|word| word >> doorbell::TAG_SHIFT == next) {
+            let [dst, src, len, value] = command.map(|word| word & !(!0 << doorbell::TAG_SHIFT));
+            let copies = Copies { dst, src, len, count: 1, dst_stride: 0, src_stride: 0 };
+            (tag, message) = (next, Some(then(copy(copies), store(args.counter, value))));
+        } else if bell[doorbell::STOP].load(Acquire) == args.launch || Instant::now() > deadline {
+            leaving = Some(Instant::now() + Duration::from_micros(300));
+        }
+        Ok(Step::Waiting)
+    })
+}
+
+fn series(args: &PatternArgs) -> Series {
+    Series { id: args.series, first_message: args.first_message }
+}
+
+/// Goes through the slots from the last, one a step.
+pub(crate) fn fill(args: PatternArgs, mut slots: u64) -> Work {
+    Box::new(move |memory| {
+        slots -= 1;
+        let pattern = series(&args).pattern(slots as usize);
+        for (index, word) in memory.words(args.base + slots * args.stride, args.stride as usize / 8)?.iter().enumerate()
+        {
+            word.store(pattern.word(index) ^ args.invert, Relaxed);
+        }
+        Ok(if slots == 0 { Step::Done } else { Step::Moved })
+    })
+}
+
+pub(crate) fn check(args: PatternArgs, mut slots: u64) -> Work {
+    Box::new(move |memory| {
+        slots -= 1;
+        let (pattern, mut finding) = (series(&args).pattern(slots as usize), Finding::zeroed());
+        let words = memory.words(args.base + slots * args.stride, args.stride as usize / 8)?;
+        for (index, actual) in words.iter().map(|word| word.load(Relaxed)).enumerate().rev() {
+            let wrong = actual ^ pattern.landed_word(index, args.len as usize);
+            if wrong != 0 {
+                finding.first = [0, 16, 32, 48].map(|shift| !(index as u64) << 16 | actual >> shift & 0xFFFF);
+                finding.end = finding.end.max(index as u64 * 8 + 8 - u64::from(wrong.leading_zeros() / 8));
+                finding.bad_bytes += wrong.to_le_bytes().map(|byte| u64::from(byte != 0)).iter().sum::<u64>();
+            }
+        }
+        if finding.bad_bytes > 0 {
+            let found: [u64; 6] = bytemuck::cast(finding);
+            for (word, value) in memory.words(args.findings + slots * size_of::<Finding>() as u64, 6)?.iter().zip(found)
+            {
+                word.fetch_max(value, Relaxed);
+            }
+            memory.words(args.failed, 1)?[0].store(1, Release);
+        }
+        Ok(if slots == 0 { Step::Done } else { Step::Moved })
+    })
+}

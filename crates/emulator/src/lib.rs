@@ -1,0 +1,27 @@
+//! A stand-in for `libcuda.so`, so that the device protocols can be tested with no GPU.
+//!
+//! It takes every liberty that CUDA allows. Work starts late, streams overtake one another, and a
+//! copy lands piecemeal in a random order, so a missing wait shows as wrong bytes. Device addresses
+//! fault on the CPU, and a GPU access to freed or unregistered memory is a sticky error.
+//!
+//! It does not run PTX: `kernels.rs` restates the kernels, and the real ones need a real GPU.
+
+mod api;
+mod kernels;
+mod machine;
+mod memory;
+mod streams;
+
+pub use machine::Emulator;
+
+/// A `CUresult`.
+type Status = u32;
+
+const INVALID_VALUE: Status = 1;
+const OUT_OF_MEMORY: Status = 2;
+const NO_DEVICE: Status = 100;
+const INVALID_CONTEXT: Status = 201;
+const PEER_ACCESS_UNSUPPORTED: Status = 217;
+const NOT_FOUND: Status = 500;
+const NOT_READY: Status = 600;
+const ILLEGAL_ADDRESS: Status = 700;

@@ -1,0 +1,116 @@
+//! The emulated GPU's address space.
+#![allow(unsafe_code)]
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::sync::atomic::AtomicU64;
+use std::{process, ptr};
+
+use memmap2::MmapRaw;
+use rustix::fs::{MemfdFlags, memfd_create};
+
+use crate::machine::MACHINE;
+use crate::{ILLEGAL_ADDRESS, INVALID_CONTEXT, INVALID_VALUE, OUT_OF_MEMORY, PEER_ACCESS_UNSUPPORTED, Status};
+
+pub(crate) const CAPACITY: u64 = 4 << 30;
+/// Device addresses start above those that a CPU can use.
+const FIRST_DEVICE_ADDRESS: u64 = 1 << 52;
+/// New device memory holds junk.
+const JUNK: u8 = 0xA5;
+
+/// The process, its descriptor and its GPU, padded to the size of a `CUipcMemHandle`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct IpcHandle([u32; 16]);
+
+struct Range {
+    len: u64,
+    /// Where the bytes really are.
+    host: u64,
+    device: Option<(File, MmapRaw)>,
+}
+
+#[derive(Default)]
+pub(crate) struct Memory {
+    /// The GPU whose context is current.
+    pub(crate) gpu: u32,
+    ranges: BTreeMap<u64, Range>,
+}
+
+pub(crate) fn is_device(address: u64) -> bool {
+    address >= FIRST_DEVICE_ADDRESS
+}
+
+impl Memory {
+    pub(crate) fn free_bytes(&self) -> u64 {
+        CAPACITY.saturating_sub(self.ranges.range(FIRST_DEVICE_ADDRESS..).map(|(_, range)| range.len).sum())
+    }
+
+    pub(crate) fn allocate(&mut self, len: u64) -> Result<u64, Status> {
+        let file = File::from(memfd_create("emulated-gpu", MemfdFlags::CLOEXEC).map_err(|_| OUT_OF_MEMORY)?);
+        file.set_len(len).map_err(|_| OUT_OF_MEMORY)?;
+        let address = self.map(file)?;
+        // SAFETY: the range was mapped just now.
+        unsafe { ptr::write_bytes(self.pointer(address, len)?, JUNK, len as usize) };
+        Ok(address)
+    }
+
+    /// Like the real driver, this hands out the address of a freed allocation again.
+    fn map(&mut self, file: File) -> Result<u64, Status> {
+        let map = MmapRaw::map_raw(&file).map_err(|_| OUT_OF_MEMORY)?;
+        let mut addresses = (FIRST_DEVICE_ADDRESS..).step_by(2 * CAPACITY as usize);
+        let address = addresses.find(|address| !self.ranges.contains_key(address)).ok_or(OUT_OF_MEMORY)?;
+        let (len, host) = (map.len() as u64, map.as_mut_ptr() as u64);
+        self.ranges.insert(address, Range { len, host, device: Some((file, map)) });
+        Ok(address)
+    }
+
+    pub(crate) fn register(&mut self, host: u64, len: u64) -> Result<(), Status> {
+        self.ranges.insert(host, Range { len, host, device: None }).map_or(Ok(()), |_| Err(INVALID_VALUE))
+    }
+
+    pub(crate) fn remove(&mut self, address: u64) -> Result<(), Status> {
+        self.ranges.remove(&address).map(drop).ok_or(INVALID_VALUE)
+    }
+
+    pub(crate) fn export(&self, address: u64) -> Result<IpcHandle, Status> {
+        let (file, _) = self.ranges.get(&address).and_then(|range| range.device.as_ref()).ok_or(INVALID_VALUE)?;
+        let mut handle = [0; 16];
+        handle[..3].copy_from_slice(&[process::id(), file.as_raw_fd() as u32, self.gpu]);
+        Ok(IpcHandle(handle))
+    }
+
+    pub(crate) fn import(&mut self, IpcHandle([owner, descriptor, gpu, ..]): IpcHandle) -> Result<u64, Status> {
+        if owner == process::id() {
+            return Err(INVALID_CONTEXT);
+        }
+        if gpu != self.gpu && !MACHINE.peer_access {
+            return Err(PEER_ACCESS_UNSUPPORTED);
+        }
+        let file = File::options().read(true).write(true).open(format!("/proc/{owner}/fd/{descriptor}"));
+        self.map(file.map_err(|_| INVALID_VALUE)?)
+    }
+
+    /// Where the bytes of a range are, if the GPU may touch it now.
+    pub(crate) fn pointer(&self, address: u64, len: u64) -> Result<*mut u8, Status> {
+        match self.ranges.range(..=address).next_back() {
+            Some((start, range)) if address + len <= start + range.len => Ok((range.host + address - start) as *mut u8),
+            _ => Err(ILLEGAL_ADDRESS),
+        }
+    }
+
+    pub(crate) fn words(&self, address: u64, count: usize) -> Result<&[AtomicU64], Status> {
+        if !address.is_multiple_of(8) {
+            return Err(ILLEGAL_ADDRESS);
+        }
+        // SAFETY: the range is aligned, and stays mapped while `self` is borrowed.
+        Ok(unsafe { std::slice::from_raw_parts(self.pointer(address, count as u64 * 8)?.cast(), count) })
+    }
+
+    pub(crate) fn copy(&self, to: u64, from: u64, len: u64) -> Result<(), Status> {
+        // SAFETY: both ranges are mapped.
+        unsafe { ptr::copy(self.pointer(from, len)?, self.pointer(to, len)?, len as usize) };
+        Ok(())
+    }
+}

@@ -1,0 +1,165 @@
+//! The emulated GPU's scheduler: a thread that advances a randomly chosen stream by a small step.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::atomic::Ordering::Release;
+use std::sync::{LazyLock, Mutex, MutexGuard};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use ferrybench_memory::abi::Copies;
+
+use crate::machine::MACHINE;
+use crate::memory::Memory;
+use crate::{ILLEGAL_ADDRESS, INVALID_VALUE, Status};
+
+const PAUSE: Duration = Duration::from_micros(20);
+/// How long queued copies may lie before they start. It dwarfs the time that a check takes.
+const LONGEST_DELAY_MICROSECONDS: u64 = 600;
+const PIECE: u64 = 24 << 10;
+
+static DEVICE: LazyLock<Mutex<Device>> = LazyLock::new(Mutex::default);
+static WORKER: LazyLock<Thread> = LazyLock::new(|| thread::spawn(work).thread().clone());
+
+pub(crate) enum Step {
+    Waiting,
+    Moved,
+    Done,
+}
+
+/// An operation in a stream, which takes one small step each time it is called.
+pub(crate) type Work = Box<dyn FnMut(&Memory) -> Result<Step, Status> + Send>;
+
+#[derive(Default)]
+pub(crate) struct Stream {
+    queue: VecDeque<Work>,
+    pub(crate) finished: usize,
+}
+
+#[derive(Default)]
+pub(crate) struct Device {
+    pub(crate) memory: Memory,
+    pub(crate) streams: BTreeMap<usize, Stream>,
+    /// A stream, and how many operations it must have finished.
+    pub(crate) events: Vec<(usize, usize)>,
+    fault: Option<Status>,
+    operations: u32,
+}
+
+/// The device, unless it has faulted.
+pub(crate) fn device() -> Result<MutexGuard<'static, Device>, Status> {
+    let device = DEVICE.lock().expect("the emulator has not panicked");
+    device.fault.map_or(Ok(device), Err)
+}
+
+/// Blocks until the streams that `which` picks are idle. The caller does their work meanwhile, so
+/// that a check on one stream is quick beside the late copies of another.
+pub(crate) fn finish(which: impl Fn(usize) -> bool) -> Result<(), Status> {
+    loop {
+        let mut device = device()?;
+        let busy: Vec<_> = device.busy().filter(|&stream| which(stream)).collect();
+        if busy.is_empty() {
+            return Ok(());
+        }
+        if !device.step(busy) {
+            drop(device);
+            thread::sleep(PAUSE);
+        }
+    }
+}
+
+fn work() {
+    fastrand::seed(1);
+    while let Ok(mut device) = device() {
+        let busy: Vec<_> = device.busy().collect();
+        let (idle, moved) = (busy.is_empty(), device.step(busy));
+        drop(device);
+        if idle {
+            thread::park();
+        } else if !moved || fastrand::u8(..) < 16 {
+            thread::sleep(PAUSE);
+        }
+    }
+}
+
+impl Stream {
+    pub(crate) fn queued(&self) -> usize {
+        self.finished + self.queue.len()
+    }
+}
+
+impl Device {
+    pub(crate) fn stream(&mut self, stream: usize) -> Result<&mut Stream, Status> {
+        self.streams.get_mut(&stream).ok_or(INVALID_VALUE)
+    }
+
+    pub(crate) fn enqueue(&mut self, stream: usize, work: Work) -> Result<(), Status> {
+        self.operations += 1;
+        let faulty = self.operations == MACHINE.fault_after;
+        self.stream(stream)?.queue.push_back(if faulty { Box::new(|_| Err(ILLEGAL_ADDRESS)) } else { work });
+        WORKER.unpark();
+        Ok(())
+    }
+
+    fn busy(&self) -> impl Iterator<Item = usize> {
+        self.streams.iter().filter(|(_, stream)| !stream.queue.is_empty()).map(|(&id, _)| id)
+    }
+
+    /// Advances one of `streams`, and says whether any could move.
+    fn step(&mut self, mut streams: Vec<usize>) -> bool {
+        fastrand::shuffle(&mut streams);
+        for id in streams {
+            let stream = self.streams.get_mut(&id).expect("a busy stream");
+            match stream.queue[0](&self.memory) {
+                Ok(Step::Waiting) => continue,
+                Ok(Step::Moved) => {}
+                Ok(Step::Done) => {
+                    stream.queue.pop_front();
+                    stream.finished += 1;
+                }
+                Err(fault) => self.fault = Some(fault),
+            }
+            return true;
+        }
+        false
+    }
+}
+
+/// Copies that start late and land in pieces, in any order.
+pub(crate) fn copy(copies: Copies) -> Work {
+    let Copies { dst, src, len, count, dst_stride, src_stride } = copies;
+    let delay = fastrand::u64(LONGEST_DELAY_MICROSECONDS / 4..LONGEST_DELAY_MICROSECONDS);
+    let start = Instant::now() + Duration::from_micros(delay);
+    let offsets = move |message| (0..len).step_by(PIECE as usize).map(move |at| (message, at));
+    let mut pieces: Vec<(u64, u64)> = (0..count).flat_map(offsets).collect();
+    fastrand::shuffle(&mut pieces);
+    Box::new(move |memory| {
+        if Instant::now() < start {
+            return Ok(Step::Waiting);
+        }
+        let Some((message, at)) = pieces.pop() else {
+            return Ok(Step::Done);
+        };
+        memory.copy(dst + message * dst_stride + at, src + message * src_stride + at, PIECE.min(len - at))?;
+        Ok(Step::Moved)
+    })
+}
+
+pub(crate) fn store(address: u64, value: u64) -> Work {
+    Box::new(move |memory| {
+        memory.words(address, 1)?[0].store(value, Release);
+        Ok(Step::Done)
+    })
+}
+
+/// `first`, and once that is done `second`.
+pub(crate) fn then(first: Work, mut second: Work) -> Work {
+    let mut first = Some(first);
+    Box::new(move |memory| match first.as_mut().map(|work| work(memory)).transpose()? {
+        None => second(memory),
+        Some(Step::Done) => {
+            first = None;
+            Ok(Step::Moved)
+        }
+        Some(step) => Ok(step),
+    })
+}

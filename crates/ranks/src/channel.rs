@@ -1,0 +1,106 @@
+//! One control connection: lines of JSON over a stream socket.
+
+use std::io::{self, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, recv};
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, Result};
+
+const LONGEST_FRAME: usize = 16 << 20;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Frame {
+    Message {
+        from: usize,
+        to: usize,
+        body: serde_json::Value,
+    },
+    /// The run is over for everybody.
+    Ended(Error),
+}
+
+pub(crate) enum Arrival {
+    Frame(Frame),
+    Nothing,
+    Closed,
+}
+
+pub(crate) struct Channel {
+    socket: UnixStream,
+    unread: Vec<u8>,
+}
+
+impl Channel {
+    pub(crate) fn new(socket: UnixStream, timeout: Duration) -> Result<Self> {
+        socket.set_write_timeout(Some(timeout)).map_err(Error::channel)?;
+        Ok(Self { socket, unread: Vec::new() })
+    }
+
+    pub(crate) fn send(&mut self, frame: &Frame) -> io::Result<()> {
+        let mut line = serde_json::to_vec(frame)?;
+        line.push(b'\n');
+        self.socket.write_all(&line)
+    }
+
+    /// The next frame, without waiting for one.
+    pub(crate) fn receive(&mut self) -> Result<Arrival> {
+        let mut searched = 0;
+        loop {
+            if let Some(end) = self.unread[searched..].iter().position(|&byte| byte == b'\n') {
+                let frame = serde_json::from_slice(&self.unread[..searched + end]);
+                self.unread.drain(..=searched + end);
+                return frame.map(Arrival::Frame).map_err(Error::channel);
+            }
+            searched = self.unread.len();
+            if searched > LONGEST_FRAME {
+                return Err(Error::channel(format!("a frame is longer than {LONGEST_FRAME} bytes")));
+            }
+            let mut bytes = [0; 4096];
+            match recv(&self.socket, &mut bytes, RecvFlags::DONTWAIT) {
+                Ok((0, _)) | Err(Errno::CONNRESET) => return Ok(Arrival::Closed),
+                Ok((count, _)) => self.unread.extend_from_slice(&bytes[..count]),
+                Err(Errno::AGAIN | Errno::INTR) => return Ok(Arrival::Nothing),
+                Err(error) => return Err(Error::channel(error)),
+            }
+        }
+    }
+}
+
+impl AsFd for Channel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pair() -> (UnixStream, Channel) {
+        let (raw, socket) = UnixStream::pair().unwrap();
+        (raw, Channel::new(socket, Duration::from_secs(5)).unwrap())
+    }
+
+    #[test]
+    fn a_frame_may_arrive_in_pieces_and_is_read_before_the_end() {
+        let (mut raw, mut channel) = pair();
+        raw.write_all(br#"{"Message":{"from":1,"to":0,"#).unwrap();
+        assert!(matches!(channel.receive(), Ok(Arrival::Nothing)));
+        raw.write_all(b"\"body\":7}}\n").unwrap();
+        drop(raw);
+        assert!(matches!(channel.receive(), Ok(Arrival::Frame(Frame::Message { from: 1, body, .. })) if body == 7));
+        assert!(matches!(channel.receive(), Ok(Arrival::Closed)));
+    }
+
+    #[test]
+    fn garbage_is_an_error() {
+        let (mut raw, mut channel) = pair();
+        raw.write_all(b"\xff\x00 hello\n").unwrap();
+        assert!(matches!(channel.receive(), Err(Error::Channel(_))));
+    }
+}

@@ -1,0 +1,25 @@
+//! Facts about the machine, and where on it the ranks should run.
+//!
+//! Internal to the ferrybench programs: not a stable interface.
+
+mod binding;
+mod cpus;
+mod machine;
+mod memory;
+
+pub use binding::{Wish, choose_cpus};
+pub use cpus::{Cpu, bind, cpus_near, usable_cpus};
+pub use machine::Machine;
+pub use memory::available_memory;
+
+use std::path::Path;
+
+/// The trimmed text of a kernel file, or nothing if this kernel lacks it.
+fn read(path: impl AsRef<Path>) -> Option<String> {
+    Some(std::fs::read_to_string(path).ok()?.trim().to_owned())
+}
+
+/// The value of the first `name: value` line.
+fn field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
+    text.lines().filter_map(|line| line.split_once(':')).find(|(key, _)| key.trim() == name).map(|line| line.1.trim())
+}
