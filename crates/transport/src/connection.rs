@@ -1,0 +1,82 @@
+//! A link together with the buffers that are registered for it.
+
+use ferrybench_memory::{Buffer, Gpu, Place};
+use ferrybench_ranks::Group;
+
+use crate::error::{Error, Result};
+use crate::link::{Link, Progress, Span};
+use crate::pair::import;
+
+pub(crate) struct Connection {
+    pub(crate) link: Box<dyn Link>,
+    pub(crate) peer: usize,
+    regions: Regions,
+}
+
+/// Registered buffers, by the number that their owner gave them.
+#[derive(Default)]
+pub(crate) struct Regions {
+    /// Filled only for a link that maps its peer.
+    pub(crate) theirs: Table,
+    pub(crate) ours: Table,
+}
+
+#[derive(Default)]
+pub(crate) struct Table(Vec<Option<Buffer>>);
+
+impl Connection {
+    pub(crate) fn new(link: Box<dyn Link>, peer: usize) -> Self {
+        Self { link, peer, regions: Regions::default() }
+    }
+
+    /// Registers `buffer` while the peer registers one of its own.
+    pub(crate) fn register(&mut self, group: &Group, gpu: Option<&Gpu>, region: usize, buffer: &Buffer) -> Result<()> {
+        let wanted = group.exchange(self.peer, &self.link.maps_peer())?;
+        let export = wanted.then(|| buffer.export()).transpose()?;
+        if let Some((theirs, export)) = group.exchange(self.peer, &export.map(|export| (region, export)))? {
+            self.link.pause()?;
+            self.regions.theirs.set(theirs, Some(import(group, &export, gpu)?));
+        }
+        self.regions.ours.set(region, Some(buffer.clone()));
+        Ok(())
+    }
+
+    /// Forgets a region while the peer forgets one of its own. CUDA forbids freeing memory that
+    /// another process still maps, so this returns only once the peer has let go.
+    pub(crate) fn deregister(&mut self, group: &Group, region: usize) -> Result<()> {
+        self.link.pause()?;
+        self.regions.theirs.set(group.exchange(self.peer, &region)?, None);
+        group.exchange(self.peer, &())?;
+        self.regions.ours.set(region, None);
+        Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn advance(&mut self) -> Result<Progress> {
+        self.link.advance(&self.regions)
+    }
+}
+
+impl Table {
+    pub(crate) fn set(&mut self, region: usize, buffer: Option<Buffer>) {
+        self.0.resize(self.0.len().max(region + 1), None);
+        self.0[region] = buffer;
+    }
+
+    pub(crate) fn first_unused(&self) -> usize {
+        self.0.iter().take_while(|entry| entry.is_some()).count()
+    }
+
+    #[inline]
+    pub(crate) fn buffer(&self, region: usize) -> Result<&Buffer> {
+        match self.0.get(region) {
+            Some(Some(buffer)) => Ok(buffer),
+            _ => Err(Error::Misuse("a message names a buffer that is not registered".into())),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn place(&self, span: Span) -> Result<Place<'_>> {
+        Ok(self.buffer(span.region)?.at(span.offset))
+    }
+}

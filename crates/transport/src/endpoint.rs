@@ -1,0 +1,226 @@
+//! The interface that benchmarks are written over: one rank's connections to its peers.
+
+use std::collections::VecDeque;
+
+use ferrybench_memory::{Buffer, Event, Gpu, MemoryKind};
+use ferrybench_ranks::{Group, Wait};
+
+use crate::connection::{Connection, Table};
+use crate::error::{Error, Result};
+use crate::link::{Direction, Duplex, Progress, Route, Span};
+use crate::pair::Pair;
+use crate::settings::Settings;
+use crate::transports;
+
+/// Non-blocking, ordered messages between the caller's buffers and those of other ranks.
+///
+/// The n-th send to a peer meets that peer's n-th receive, which must have the same length.
+/// Receives that overlap and are outstanding together leave any mixture of their messages.
+pub struct Endpoint<'a> {
+    group: &'a Group,
+    gpu: Option<Gpu>,
+    memory: MemoryKind,
+    /// In ascending order, which keeps the steps that both ends take together free of deadlock.
+    peers: Vec<Peer>,
+    regions: Table,
+    notes: Vec<String>,
+}
+
+struct Peer {
+    connection: Connection,
+    posted: Duplex<u64>,
+    progress: Progress,
+    /// A send that waits for an event, and the sends behind it.
+    held: VecDeque<(Span, Option<Event>)>,
+}
+
+/// A registered buffer.
+#[derive(Debug)]
+pub struct Region(usize);
+
+/// A send or a receive that has been posted. When it is complete, so are all earlier ones with the
+/// same peer and direction.
+#[derive(Clone, Copy, Debug)]
+pub struct Request {
+    peer: usize,
+    direction: Direction,
+    number: u64,
+}
+
+impl Region {
+    /// The `len` bytes at `offset`.
+    pub fn span(&self, offset: usize, len: usize) -> Span {
+        Span { region: self.0, offset, len }
+    }
+}
+
+impl<'a> Endpoint<'a> {
+    /// Connects to `peers`, each of which makes the same call, for buffers of one kind of `memory`.
+    /// `gpu` is the one that holds them.
+    pub fn connect(
+        group: &'a Group,
+        peers: &[usize],
+        memory: MemoryKind,
+        gpu: Option<&Gpu>,
+        settings: &Settings,
+    ) -> Result<Self> {
+        let gpu = gpu.filter(|_| !memory.is_host());
+        let mut ranks = peers.to_vec();
+        ranks.sort_unstable();
+        let (mut peers, mut notes) = (Vec::new(), Vec::new());
+        for rank in ranks {
+            let mut pair = Pair::meet(group, rank, memory, gpu)?;
+            let connection = Connection::new(transports::connect(&mut pair, settings)?, rank);
+            peers.push(Peer {
+                connection,
+                posted: Duplex::default(),
+                progress: Progress::default(),
+                held: VecDeque::new(),
+            });
+            notes.append(&mut pair.notes);
+        }
+        Ok(Self { group, gpu: gpu.cloned(), memory, peers, regions: Table::default(), notes })
+    }
+
+    /// Makes a buffer usable in messages. Each peer registers one of its own at the same point.
+    pub fn register(&mut self, buffer: &Buffer) -> Result<Region> {
+        self.require_quiet()?;
+        if buffer.kind() != self.memory {
+            return Err(Error::Misuse(format!("connected for {} memory, but given {}", self.memory, buffer.kind())));
+        }
+        let region = self.regions.first_unused();
+        for peer in &mut self.peers {
+            peer.connection.register(self.group, self.gpu.as_ref(), region, buffer)?;
+        }
+        self.regions.set(region, Some(buffer.clone()));
+        Ok(Region(region))
+    }
+
+    /// Lets go of a buffer, which may then be freed. Each peer gives one up at the same point.
+    pub fn deregister(&mut self, region: Region) -> Result<()> {
+        self.require_quiet()?;
+        self.pause()?;
+        self.peers.iter_mut().try_for_each(|peer| peer.connection.deregister(self.group, region.0))?;
+        self.regions.set(region.0, None);
+        Ok(())
+    }
+
+    /// Posts a send. Once it is complete, the source may be overwritten.
+    #[inline]
+    pub fn send(&mut self, peer: usize, span: Span) -> Result<Request> {
+        self.post(peer, Direction::Send, span, None)
+    }
+
+    /// Posts a send whose source is not read before `event` is reached.
+    pub fn send_after(&mut self, peer: usize, span: Span, event: Event) -> Result<Request> {
+        self.post(peer, Direction::Send, span, Some(event))
+    }
+
+    /// Hands a destination over. Once the receive is complete, the CPU or any later kernel reads the
+    /// whole message there.
+    #[inline]
+    pub fn receive(&mut self, peer: usize, span: Span) -> Result<Request> {
+        self.post(peer, Direction::Receive, span, None)
+    }
+
+    /// Starts what has been posted, as one batch, and moves everything on without waiting.
+    /// Says whether anything moved.
+    #[inline]
+    pub fn flush(&mut self) -> Result<bool> {
+        let mut moved = false;
+        for peer in &mut self.peers {
+            moved |= peer.advance().map_err(|error| match error {
+                Error::Connection(_) => error.or_its_cause(self.group),
+                _ => error,
+            })?;
+        }
+        Ok(moved)
+    }
+
+    /// Whether a request was complete at the latest flush.
+    #[inline]
+    pub fn is_complete(&self, request: Request) -> bool {
+        self.peers[request.peer].progress.complete[request.direction] >= request.number
+    }
+
+    /// Flushes until a request is complete, a rank is gone, or the deadline passes.
+    #[inline]
+    pub fn wait(&mut self, request: Request) -> Result<()> {
+        let mut wait = Wait::default();
+        while !self.is_complete(request) {
+            if self.flush()? {
+                wait = Wait::default();
+            } else if wait.idle(self.group, self.peers[request.peer].connection.peer)? {
+                self.gpu.iter().try_for_each(Gpu::check_health)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes resident kernels off the GPU until the next message. While one runs, it holds up frees
+    /// and other processes.
+    pub fn pause(&mut self) -> Result<()> {
+        self.peers.iter_mut().try_for_each(|peer| peer.connection.link.pause())
+    }
+
+    /// How `batch` messages of `len` bytes travel when both ranks post them together.
+    pub fn route(&self, peer: usize, direction: Direction, len: usize, batch: usize) -> Result<Route> {
+        Ok(self.peers[self.index(peer)?].connection.link.route(direction, len, batch))
+    }
+
+    /// What a reader of the result should know about the choice of path.
+    pub fn notes(&self) -> &[String] {
+        &self.notes
+    }
+
+    #[inline]
+    fn post(&mut self, rank: usize, direction: Direction, span: Span, after: Option<Event>) -> Result<Request> {
+        if span.offset.saturating_add(span.len) > self.regions.buffer(span.region)?.size() {
+            return Err(Error::Misuse("a message lies outside its buffer".into()));
+        }
+        let index = self.index(rank)?;
+        let peer = &mut self.peers[index];
+        if after.is_some() || (direction == Direction::Send && !peer.held.is_empty()) {
+            peer.held.push_back((span, after));
+        } else {
+            peer.connection.link.post(direction, span);
+        }
+        peer.posted[direction] += 1;
+        Ok(Request { peer: index, direction, number: peer.posted[direction] })
+    }
+
+    #[inline]
+    fn index(&self, rank: usize) -> Result<usize> {
+        let found = self.peers.binary_search_by_key(&rank, |peer| peer.connection.peer);
+        found.map_err(|_| Error::Misuse(format!("rank {rank} is not a peer")))
+    }
+
+    /// A rank moves no message while it talks to its peers, which might be waiting for one.
+    fn require_quiet(&self) -> Result<()> {
+        if self.peers.iter().all(Peer::is_quiet) {
+            return Ok(());
+        }
+        Err(Error::Misuse("buffers cannot come or go while messages are outstanding".into()))
+    }
+}
+
+impl Peer {
+    fn is_quiet(&self) -> bool {
+        self.progress.complete == self.posted
+    }
+
+    #[inline]
+    fn advance(&mut self) -> Result<bool> {
+        if self.is_quiet() {
+            return Ok(false);
+        }
+        while let Some((span, event)) = self.held.front()
+            && event.as_ref().map_or(Ok(true), Event::reached)?
+        {
+            self.connection.link.post(Direction::Send, *span);
+            self.held.pop_front();
+        }
+        let before = std::mem::replace(&mut self.progress, self.connection.advance()?);
+        Ok(before != self.progress)
+    }
+}

@@ -1,0 +1,21 @@
+//! How bytes move. Callers use an [`Endpoint`]; each transport is a module under `transports` that
+//! builds a `Link` to one peer, mostly out of the shared `protocols`.
+//!
+//! Internal to the ferrybench programs: not a stable interface.
+
+mod connection;
+mod endpoint;
+mod error;
+mod fault;
+mod link;
+mod pair;
+mod protocols;
+mod settings;
+mod transports;
+
+pub use endpoint::{Endpoint, Region, Request};
+pub use error::{Error, Result};
+pub use fault::Fault;
+pub use link::{Direction, Route, Span};
+pub use settings::{HostLink, Settings};
+pub use transports::names;

@@ -1,0 +1,110 @@
+//! What a transport implements: ordered messages to and from one peer.
+
+use std::ops::{Index, IndexMut};
+
+use crate::connection::Regions;
+use crate::error::Result;
+
+/// Messages to and from one peer.
+///
+/// The n-th send of one side meets the n-th receive of the other, which has the same length. A send
+/// is complete when its source may be overwritten and its delivery needs nothing more from this
+/// rank. A receive is complete when the CPU, or a kernel launched afterwards on any stream, would
+/// read the whole message. Nothing is written to a destination before its receive is posted.
+pub(crate) trait Link {
+    /// Queues a send or a receive. Nothing needs to start before [`advance`](Self::advance).
+    fn post(&mut self, direction: Direction, span: Span);
+
+    /// Starts and moves on what it can, without waiting.
+    fn advance(&mut self, regions: &Regions) -> Result<Progress>;
+
+    /// How `batch` messages of `len` bytes travel when they are posted together.
+    fn route(&self, direction: Direction, len: usize, batch: usize) -> Route;
+
+    /// Whether this rank needs the peer's regions mapped.
+    fn maps_peer(&self) -> bool {
+        false
+    }
+
+    /// Takes resident kernels off the GPU until the next message.
+    fn pause(&mut self) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// Which way a message goes, as this rank sees it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// To the peer.
+    Send,
+    /// From the peer.
+    Receive,
+}
+
+impl Direction {
+    /// Both of them.
+    pub const BOTH: [Self; 2] = [Self::Send, Self::Receive];
+}
+
+/// One value for each direction.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Duplex<T> {
+    pub(crate) send: T,
+    pub(crate) receive: T,
+}
+
+impl<T> Duplex<T> {
+    pub(crate) fn try_from_fn(mut make: impl FnMut(Direction) -> Result<T>) -> Result<Self> {
+        Ok(Self { send: make(Direction::Send)?, receive: make(Direction::Receive)? })
+    }
+}
+
+impl<T> Index<Direction> for Duplex<T> {
+    type Output = T;
+
+    fn index(&self, direction: Direction) -> &T {
+        match direction {
+            Direction::Send => &self.send,
+            Direction::Receive => &self.receive,
+        }
+    }
+}
+
+impl<T> IndexMut<Direction> for Duplex<T> {
+    fn index_mut(&mut self, direction: Direction) -> &mut T {
+        match direction {
+            Direction::Send => &mut self.send,
+            Direction::Receive => &mut self.receive,
+        }
+    }
+}
+
+/// A range of a registered buffer.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Span {
+    pub(crate) region: usize,
+    pub(crate) offset: usize,
+    pub(crate) len: usize,
+}
+
+/// How far a link has got.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Progress {
+    /// How many of the posted sends and receives are complete, counting in order from the first.
+    pub(crate) complete: Duplex<u64>,
+    /// Changes when part of a message moves, which holds off the deadline.
+    pub(crate) activity: u64,
+}
+
+/// The path that messages take.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Route {
+    /// The transport, never `auto`.
+    pub transport: &'static str,
+    /// How it moves them, in a few words.
+    pub mechanism: String,
+    /// The rank that moves them all the way, if one does. Its completion is then the peer's too.
+    pub driver: Option<usize>,
+    /// Whether this path has ever run on real hardware.
+    pub proven: bool,
+}

@@ -1,0 +1,182 @@
+//! Two copies through a ring of host slots, with several chunks under way at once.
+//!
+//! The sender copies a chunk into a slot, a [`Conveyor`] takes it to the receiver, and the receiver
+//! copies it out. A rank with device buffers copies with its GPU, and one with host buffers itself.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::Acquire;
+
+use ferrybench_memory::{Buffer, Copies, Gpu, MemoryKind, Stream, Word};
+
+use super::conveyor::{Chunk, Conveyor, Marks, Shape};
+use crate::connection::Regions;
+use crate::error::Result;
+use crate::link::{Direction, Duplex, Link, Progress, Route, Span};
+use crate::pair::Pair;
+use crate::settings::Settings;
+
+pub(crate) struct Pipeline<C> {
+    conveyor: C,
+    shape: Shape,
+    lanes: Duplex<Lane>,
+    route: Route,
+}
+
+/// One direction. Chunks are numbered from 0, and each count trails the one before it.
+struct Lane {
+    posted: VecDeque<Span>,
+    /// How much of the first posted message has been cut into chunks.
+    cut_bytes: usize,
+    /// The latest chunk of each slot.
+    chunks: Vec<Chunk>,
+    cut: u64,
+    copier: Copier,
+    /// The chunks that the conveyor has been told of.
+    conveyed: u64,
+    /// The chunks that need nothing more from this rank.
+    finished: u64,
+    complete: u64,
+}
+
+struct Copier {
+    /// A stream, and the word in which it counts its finished copies.
+    gpu: Option<(Stream, Word)>,
+    started: u64,
+    /// Whether an early completion is planted.
+    hasty: bool,
+}
+
+impl<C: Conveyor> Pipeline<C> {
+    pub(crate) fn new(pair: &Pair, settings: &Settings, conveyor: C, route: Route) -> Result<Self> {
+        let shape = conveyor.shape();
+        let lanes = Duplex::try_from_fn(|direction| {
+            let copier = Copier::new(pair.gpu, settings.completes_early() && direction == Direction::Receive)?;
+            let chunks = vec![Chunk::default(); shape.depth];
+            Ok(Lane {
+                posted: VecDeque::new(),
+                cut_bytes: 0,
+                chunks,
+                cut: 0,
+                copier,
+                conveyed: 0,
+                finished: 0,
+                complete: 0,
+            })
+        })?;
+        Ok(Self { conveyor, shape, lanes, route })
+    }
+
+    /// Copies a chunk into a free slot, and sends the filled ones on. Says whether anything moved.
+    fn step_out(&mut self, marks: Marks, regions: &Regions) -> Result<bool> {
+        let lane = &mut self.lanes.send;
+        let before = lane.steps();
+        lane.finish(marks.handed_on);
+        if let Some(Chunk { span, slot, .. }) = lane.cut(self.shape, marks.freed) {
+            let slot = self.conveyor.slots(Direction::Send).at(self.shape.offset(slot));
+            lane.copier.copy(&Copies::one(slot, regions.ours.place(span)?, span.len))?;
+        }
+        while lane.conveyed < lane.copier.finished() {
+            self.conveyor.post(Direction::Send, lane.chunk(lane.conveyed));
+            lane.conveyed += 1;
+        }
+        Ok(lane.steps() != before)
+    }
+
+    /// Asks for a chunk, and copies one out that has arrived. Says whether anything moved.
+    fn step_in(&mut self, marks: Marks, regions: &Regions) -> Result<bool> {
+        let lane = &mut self.lanes.receive;
+        let before = lane.steps();
+        if let Some(chunk) = lane.cut(self.shape, lane.finished) {
+            self.conveyor.post(Direction::Receive, chunk);
+            lane.conveyed += 1;
+        }
+        if lane.copier.started < marks.arrived {
+            let Chunk { span, slot, .. } = lane.chunk(lane.copier.started);
+            let slot = self.conveyor.slots(Direction::Receive).at(self.shape.offset(slot));
+            lane.copier.copy(&Copies::one(regions.ours.place(span)?, slot, span.len))?;
+        }
+        lane.finish(lane.copier.finished());
+        Ok(lane.steps() != before)
+    }
+}
+
+impl<C: Conveyor> Link for Pipeline<C> {
+    fn post(&mut self, direction: Direction, span: Span) {
+        self.lanes[direction].posted.push_back(span);
+    }
+
+    fn advance(&mut self, regions: &Regions) -> Result<Progress> {
+        loop {
+            let marks = self.conveyor.advance(self.lanes.receive.finished)?;
+            if !(self.step_out(marks, regions)? | self.step_in(marks, regions)?) {
+                let Duplex { send, receive } = &self.lanes;
+                let complete = Duplex { send: send.complete, receive: receive.complete };
+                return Ok(Progress { complete, activity: send.steps() + receive.steps() });
+            }
+        }
+    }
+
+    fn route(&self, _: Direction, _: usize, _: usize) -> Route {
+        self.route.clone()
+    }
+}
+
+impl Lane {
+    fn chunk(&self, number: u64) -> Chunk {
+        self.chunks[number as usize % self.chunks.len()]
+    }
+
+    /// Cuts the next chunk if it has a slot, given that the first `freed` chunks have left theirs.
+    fn cut(&mut self, shape: Shape, freed: u64) -> Option<Chunk> {
+        let message = *self.posted.front().filter(|_| self.cut < freed + shape.depth as u64)?;
+        let len = shape.chunk.min(message.len - self.cut_bytes);
+        let span = Span { offset: message.offset + self.cut_bytes, len, ..message };
+        self.cut_bytes += len;
+        let last = self.cut_bytes == message.len;
+        if last {
+            self.posted.pop_front();
+            self.cut_bytes = 0;
+        }
+        let slot = self.cut as usize % shape.depth;
+        self.chunks[slot] = Chunk { span, slot, message_len: message.len, last };
+        self.cut += 1;
+        Some(self.chunks[slot])
+    }
+
+    fn finish(&mut self, chunks: u64) {
+        while self.finished < chunks {
+            self.complete += u64::from(self.chunk(self.finished).last);
+            self.finished += 1;
+        }
+    }
+
+    fn steps(&self) -> u64 {
+        self.copier.started + self.conveyed + self.finished
+    }
+}
+
+impl Copier {
+    fn new(gpu: Option<&Gpu>, hasty: bool) -> Result<Self> {
+        let gpu = match gpu {
+            Some(gpu) => Some((Stream::new(gpu)?, Buffer::new(MemoryKind::Pinned, 8, Some(gpu))?.word(0))),
+            None => None,
+        };
+        Ok(Self { gpu, started: 0, hasty })
+    }
+
+    fn copy(&mut self, copy: &Copies) -> Result<()> {
+        self.started += 1;
+        match &self.gpu {
+            Some((stream, finished)) => stream.copy(copy).and_then(|()| stream.signal(finished, self.started))?,
+            None => copy.copy_on_host(0),
+        }
+        Ok(())
+    }
+
+    fn finished(&self) -> u64 {
+        match &self.gpu {
+            Some((_, finished)) if !self.hasty => finished.load(Acquire),
+            _ => self.started,
+        }
+    }
+}

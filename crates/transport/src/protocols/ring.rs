@@ -1,0 +1,79 @@
+//! A queue of cache lines in shared memory, from one process to one other.
+//!
+//! A line starts with a stamp that is stored last, so the reader polls the very line that carries
+//! the data. The writer looks at the reader's position only when the ring seems full.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use ferrybench_memory::Buffer;
+
+const LINES: u64 = 256;
+const LINE_WORDS: usize = 8;
+/// The word that holds the reader's position.
+const CURSOR: usize = LINES as usize * LINE_WORDS;
+
+/// The shared memory that a ring takes.
+pub(super) const BYTES: usize = (CURSOR + 1) * 8;
+
+/// What a line carries after its stamp.
+pub(super) type Payload = [u64; LINE_WORDS - 1];
+
+pub(super) struct Writer {
+    memory: Buffer,
+    written: u64,
+    read: u64,
+}
+
+pub(super) struct Reader {
+    memory: Buffer,
+    read: u64,
+}
+
+#[inline]
+fn line(memory: &Buffer, number: u64) -> &[AtomicU64] {
+    &memory.words()[(number % LINES) as usize * LINE_WORDS..][..LINE_WORDS]
+}
+
+impl Writer {
+    pub(super) fn new(memory: Buffer) -> Self {
+        Self { memory, written: 0, read: 0 }
+    }
+
+    /// Publishes a payload and a byte of the caller's own, unless the ring is full.
+    #[inline]
+    pub(super) fn push(&mut self, note: u8, payload: &Payload) -> bool {
+        if self.written - self.read == LINES {
+            self.read = self.memory.words()[CURSOR].load(Acquire);
+            if self.written - self.read == LINES {
+                return false;
+            }
+        }
+        let line = line(&self.memory, self.written);
+        line[1..].iter().zip(payload).for_each(|(word, &value)| word.store(value, Relaxed));
+        self.written += 1;
+        line[0].store(self.written << 8 | u64::from(note), Release);
+        true
+    }
+}
+
+impl Reader {
+    pub(super) fn new(memory: Buffer) -> Self {
+        Self { memory, read: 0 }
+    }
+
+    #[inline]
+    pub(super) fn pop(&mut self) -> Option<(u8, Payload)> {
+        let line = line(&self.memory, self.read);
+        let stamp = line[0].load(Acquire);
+        if stamp >> 8 != self.read + 1 {
+            return None;
+        }
+        let payload = std::array::from_fn(|word| line[1 + word].load(Relaxed));
+        self.read += 1;
+        if self.read.is_multiple_of(LINES / 4) {
+            self.memory.words()[CURSOR].store(self.read, Release);
+        }
+        Some((stamp as u8, payload))
+    }
+}

@@ -1,0 +1,114 @@
+//! Routing by size: short messages take one link, and long ones another.
+//!
+//! A send and its receive are equally long, so both ranks choose alike without a word. The two
+//! links overtake each other; the router reports their completions in the order of posting.
+
+use std::collections::VecDeque;
+
+use crate::connection::Regions;
+use crate::error::Result;
+use crate::link::{Direction, Duplex, Link, Progress, Route, Span};
+
+pub(crate) struct Router<Short, Long> {
+    short: Branch<Short>,
+    long: Branch<Long>,
+    /// The longest message that counts as short.
+    limit: usize,
+    /// The outstanding messages, in stretches that take the same link.
+    order: Duplex<VecDeque<Stretch>>,
+    complete: Duplex<u64>,
+}
+
+struct Branch<L> {
+    link: L,
+    posted: Duplex<u64>,
+    progress: Progress,
+    /// The completions that the router has passed on.
+    reported: Duplex<u64>,
+}
+
+struct Stretch {
+    long: bool,
+    count: u64,
+}
+
+impl<Short: Link, Long: Link> Router<Short, Long> {
+    pub(crate) fn new(short: Short, limit: usize, long: Long) -> Self {
+        Self {
+            short: Branch::new(short),
+            long: Branch::new(long),
+            limit,
+            order: Duplex::default(),
+            complete: Duplex::default(),
+        }
+    }
+}
+
+impl<L: Link> Branch<L> {
+    fn new(link: L) -> Self {
+        Self { link, posted: Duplex::default(), progress: Progress::default(), reported: Duplex::default() }
+    }
+
+    #[inline]
+    fn post(&mut self, direction: Direction, span: Span) {
+        self.posted[direction] += 1;
+        self.link.post(direction, span);
+    }
+
+    #[inline]
+    fn advance(&mut self, regions: &Regions) -> Result<u64> {
+        if self.progress.complete != self.posted {
+            self.progress = self.link.advance(regions)?;
+        }
+        Ok(self.progress.activity)
+    }
+
+    /// Passes on up to `most` new completions.
+    #[inline]
+    fn report(&mut self, direction: Direction, most: u64) -> u64 {
+        let count = most.min(self.progress.complete[direction] - self.reported[direction]);
+        self.reported[direction] += count;
+        count
+    }
+}
+
+impl<Short: Link, Long: Link> Link for Router<Short, Long> {
+    fn post(&mut self, direction: Direction, span: Span) {
+        let long = span.len > self.limit;
+        match self.order[direction].back_mut() {
+            Some(stretch) if stretch.long == long => stretch.count += 1,
+            _ => self.order[direction].push_back(Stretch { long, count: 1 }),
+        }
+        if long { self.long.post(direction, span) } else { self.short.post(direction, span) }
+    }
+
+    fn advance(&mut self, regions: &Regions) -> Result<Progress> {
+        let activity = self.short.advance(regions)? + self.long.advance(regions)?;
+        for direction in Direction::BOTH {
+            while let Some(Stretch { long, count }) = self.order[direction].front_mut() {
+                let done =
+                    if *long { self.long.report(direction, *count) } else { self.short.report(direction, *count) };
+                self.complete[direction] += done;
+                *count -= done;
+                if *count > 0 {
+                    break;
+                }
+                self.order[direction].pop_front();
+            }
+        }
+        Ok(Progress { complete: self.complete, activity })
+    }
+
+    fn route(&self, direction: Direction, len: usize, batch: usize) -> Route {
+        let link: &dyn Link = if len > self.limit { &self.long.link } else { &self.short.link };
+        link.route(direction, len, batch)
+    }
+
+    fn maps_peer(&self) -> bool {
+        self.short.link.maps_peer() || self.long.link.maps_peer()
+    }
+
+    fn pause(&mut self) -> Result<()> {
+        self.short.link.pause().and_then(|()| self.long.link.pause())
+    }
+}

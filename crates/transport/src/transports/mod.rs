@@ -1,0 +1,43 @@
+//! The transports that can be asked for by name.
+
+mod auto;
+mod ipc;
+mod resident;
+mod shm;
+mod staged;
+mod tcp;
+
+pub(crate) use staged::shape as staging_shape;
+
+use crate::error::{Error, Result};
+use crate::link::Link;
+use crate::pair::Pair;
+use crate::settings::Settings;
+
+/// Both ranks of the pair call it together. It refuses buffers that it cannot serve.
+type Connect = fn(&mut Pair, &Settings) -> Result<Box<dyn Link>>;
+
+const REGISTRY: &[(&str, Connect)] = &[
+    ("auto", auto::connect),
+    ("shm", shm::connect),
+    ("staged", staged::connect),
+    ("ipc", ipc::connect),
+    ("resident", resident::connect),
+    ("tcp", tcp::connect),
+];
+
+/// The names of all transports.
+pub fn names() -> impl Iterator<Item = &'static str> {
+    REGISTRY.iter().map(|(name, _)| *name)
+}
+
+pub(crate) fn connect(pair: &mut Pair, settings: &Settings) -> Result<Box<dyn Link>> {
+    let Some((_, connect)) = REGISTRY.iter().find(|(name, _)| *name == settings.transport) else {
+        return Err(Error::Misuse(format!("there is no transport called {}", settings.transport)));
+    };
+    let link = connect(pair, settings)?;
+    Ok(match settings.fault {
+        Some(fault) => fault.wrap(link, pair.group.rank()),
+        None => link,
+    })
+}

@@ -1,0 +1,58 @@
+//! `shm`: host buffers, through shared memory.
+
+use std::sync::atomic::Ordering::Release;
+
+use ferrybench_memory::{Copies, MemoryKind, Word};
+
+use crate::error::Result;
+use crate::link::Link;
+use crate::pair::Pair;
+use crate::protocols::conveyor::{Shape, SharedSlots};
+use crate::protocols::direct::{Direct, Engine};
+use crate::protocols::inline::{self, Inline};
+use crate::protocols::pipeline::Pipeline;
+use crate::protocols::router::Router;
+use crate::settings::Settings;
+
+const NAME: &str = "shm";
+/// The ring for pageable buffers: small enough to stay in the cores' own caches.
+const RING: Shape = Shape { chunk: 32 << 10, depth: 16 };
+/// The most bytes that a rank copies before it tells its peer, who is watching the deadline.
+const BURST: usize = 16 << 20;
+
+pub(super) fn connect(pair: &mut Pair, settings: &Settings) -> Result<Box<dyn Link>> {
+    pair.require_host(NAME, "auto or staged")?;
+    let short = Inline::connect(pair, pair.route(NAME, "inside one cache line of a ring"))?;
+    if pair.both(|memory| memory == MemoryKind::Pinned) {
+        return Ok(Box::new(Router::new(short, inline::LIMIT, Direct::<CpuCopies>::connect(pair, settings)?)));
+    }
+    let route = pair.route(NAME, "two copies through a shared ring");
+    let long = Pipeline::new(pair, settings, SharedSlots::connect(pair, RING)?, route)?;
+    Ok(Box::new(Router::new(short, inline::LIMIT, long)))
+}
+
+struct CpuCopies {
+    landed: Word,
+    copied: u64,
+}
+
+impl Engine for CpuCopies {
+    const TRANSPORT: &str = NAME;
+
+    fn mechanism(_: usize) -> &'static str {
+        "one memcpy into the peer's buffer"
+    }
+
+    fn new(_: &Pair, landed: Word) -> Result<Self> {
+        Ok(Self { landed, copied: 0 })
+    }
+
+    #[inline]
+    fn start(&mut self, copies: &Copies) -> Result<usize> {
+        let count = copies.count.min(BURST.div_ceil(copies.len.max(1)));
+        (0..count).for_each(|index| copies.copy_on_host(index));
+        self.copied += count as u64;
+        self.landed.store(self.copied, Release);
+        Ok(count)
+    }
+}

@@ -1,0 +1,141 @@
+//! `tcp`: host buffers over one socket. Each message is its length and then its bytes.
+//!
+//! A rank reads only what it has posted receives for, straight into their buffers.
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+
+use ferrybench_memory::{Buffer, MemoryKind, Pieces};
+use ferrybench_ranks::Wait;
+
+use crate::connection::Regions;
+use crate::error::{Error, Result};
+use crate::link::{Direction, Duplex, Link, Progress, Route, Span};
+use crate::pair::Pair;
+use crate::settings::Settings;
+
+const NAME: &str = "tcp";
+const HEADER: usize = 8;
+/// The most messages in one system call.
+const BATCH: usize = Pieces::CAPACITY / 2;
+
+pub(super) fn connect(pair: &mut Pair, _: &Settings) -> Result<Box<dyn Link>> {
+    pair.require_host(NAME, "--transport staged --link tcp")?;
+    Ok(Box::new(Tcp::connect(pair)?))
+}
+
+pub(super) struct Tcp {
+    socket: TcpStream,
+    lanes: Duplex<Lane>,
+    route: Route,
+}
+
+struct Lane {
+    posted: VecDeque<Span>,
+    /// The headers of the messages under way, by their number modulo `BATCH`.
+    headers: Buffer,
+    /// The bytes of the first posted message and its header that have been moved.
+    partial: usize,
+    complete: u64,
+}
+
+impl Tcp {
+    pub(super) fn connect(pair: &Pair) -> Result<Self> {
+        let socket = if pair.group.rank() < pair.peer { accept(pair) } else { dial(pair) }?;
+        socket.set_nodelay(true)?;
+        let lanes = Duplex::try_from_fn(|_| {
+            let headers = Buffer::new(MemoryKind::Pageable, BATCH * HEADER, None)?;
+            Ok(Lane { posted: VecDeque::new(), headers, partial: 0, complete: 0 })
+        })?;
+        Ok(Self { socket, lanes, route: pair.route(NAME, "a loopback socket") })
+    }
+}
+
+/// Listens on loopback until the connection comes that the peer has vouched for.
+fn accept(pair: &Pair) -> Result<TcpStream> {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))
+        .map_err(|error| Error::Unavailable(format!("cannot listen on loopback for {NAME}: {error}")))?;
+    listener.set_nonblocking(true)?;
+    swap(pair, Some(listener.local_addr()?))?;
+    let (caller, mut wait) = (swap(pair, None)?, Wait::default());
+    loop {
+        match listener.accept() {
+            Ok((socket, address)) if Some(address) == caller => return Ok(socket),
+            Err(error) if error.kind() != ErrorKind::WouldBlock => return Err(error.into()),
+            _ => wait.idle(pair.group, pair.peer)?,
+        };
+    }
+}
+
+fn dial(pair: &Pair) -> Result<TcpStream> {
+    let listener = swap(pair, None)?.ok_or(io::Error::from(ErrorKind::AddrNotAvailable))?;
+    let socket = TcpStream::connect(listener)?;
+    swap(pair, Some(socket.local_addr()?))?;
+    Ok(socket)
+}
+
+fn swap(pair: &Pair, address: Option<SocketAddr>) -> Result<Option<SocketAddr>> {
+    Ok(pair.group.exchange(pair.peer, &address)?)
+}
+
+impl Link for Tcp {
+    fn post(&mut self, direction: Direction, span: Span) {
+        self.lanes[direction].posted.push_back(span);
+    }
+
+    fn advance(&mut self, regions: &Regions) -> Result<Progress> {
+        let mut progress = Progress::default();
+        for direction in Direction::BOTH {
+            let lane = &mut self.lanes[direction];
+            if !lane.posted.is_empty() {
+                lane.partial += lane.transfer(&self.socket, direction, regions)?;
+                lane.retire()?;
+            }
+            progress.complete[direction] = lane.complete;
+            progress.activity += lane.partial as u64;
+        }
+        Ok(progress)
+    }
+
+    fn route(&self, _: Direction, _: usize, _: usize) -> Route {
+        self.route.clone()
+    }
+}
+
+impl Lane {
+    /// Moves what the socket allows now, and returns how many bytes that was.
+    fn transfer(&self, socket: &TcpStream, direction: Direction, regions: &Regions) -> Result<usize> {
+        let mut pieces = Pieces::skipping(self.partial);
+        for (number, span) in (self.complete..).zip(&self.posted).take(BATCH) {
+            if direction == Direction::Send {
+                self.headers.write(header_offset(number), &(span.len as u64).to_le_bytes())?;
+            }
+            pieces.push(&self.headers, header_offset(number), HEADER);
+            pieces.push(regions.ours.buffer(span.region)?, span.offset, span.len);
+        }
+        match if direction == Direction::Send { pieces.send(socket) } else { pieces.receive(socket) } {
+            Ok(0) => Err(io::Error::from(ErrorKind::UnexpectedEof).into()),
+            Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => Ok(0),
+            moved => Ok(moved?),
+        }
+    }
+
+    /// Completes the messages that have moved whole.
+    fn retire(&mut self) -> Result<()> {
+        while let Some(span) = self.posted.front().filter(|_| self.partial >= HEADER) {
+            let mut header = [0; HEADER];
+            self.headers.read(header_offset(self.complete), &mut header)?;
+            Error::match_lengths(u64::from_le_bytes(header) as usize, span.len)?;
+            let Some(rest) = self.partial.checked_sub(HEADER + span.len) else { break };
+            self.partial = rest;
+            self.posted.pop_front();
+            self.complete += 1;
+        }
+        Ok(())
+    }
+}
+
+fn header_offset(number: u64) -> usize {
+    number as usize % BATCH * HEADER
+}

@@ -1,0 +1,48 @@
+//! The fill and check kernels must give exactly the answers of the host's code.
+
+use ferrybench_memory::{Buffer, Inspector, MemoryKind, Result, Series, Slots};
+
+use crate::rig::Rig;
+
+pub(crate) fn kernels_agree_with_the_host(rig: &Rig) -> Result<()> {
+    if rig.gpu.is_none() {
+        return Ok(());
+    }
+    let (inspector, device) = (Inspector::new(rig.gpu.as_ref())?, &rig.destination.buffer);
+    let mut random = fastrand::Rng::with_seed(3);
+    for (len, count) in [(0, 1), (1, 3), (13, 700), (4096, 2), (70_001, 5), (3 << 20, 1)] {
+        let (slots, series) =
+            (Slots { len, count }, Series { first_message: random.u64(..1 << 40), ..Series::new(9, 1) });
+        let host = Buffer::new(MemoryKind::Pageable, slots.buffer_size(), None)?;
+        let blank = vec![0; host.size()];
+        let contents = |write: fn(&Inspector, &Buffer, Slots, Series) -> Result<()>| {
+            let [on_host, on_device] = [&host, device].map(|buffer| {
+                let mut bytes = blank.clone();
+                buffer
+                    .write(0, &blank)
+                    .and(write(&inspector, buffer, slots, series))
+                    .and(buffer.read(0, &mut bytes))
+                    .unwrap();
+                bytes
+            });
+            assert!(on_host == on_device, "the kernel fills {slots:?} differently");
+            on_host
+        };
+        let (sent, mut landed) = (contents(Inspector::fill), contents(Inspector::poison));
+        for start in (0..count).map(|slot| slots.message_offset(slot)) {
+            landed[start..][..len].copy_from_slice(&sent[start..][..len]);
+        }
+        for flips in [0, 1, 40, 0] {
+            let mut damaged = landed.clone();
+            for _ in 0..flips {
+                damaged[slots.message_offset(random.usize(..count)) - 256 + random.usize(..len + 512)] ^=
+                    random.u8(1..);
+            }
+            host.write(0, &damaged).and(device.write(0, &damaged))?;
+            let found = inspector.check(device, slots, series)?;
+            assert_eq!(found.is_some(), flips > 0, "{slots:?}");
+            assert_eq!(found, inspector.check(&host, slots, series)?);
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,171 @@
+//! One rank of a setup, and what the cases need to make and check messages.
+//!
+//! Messages here are seeded random bytes, written and read with plain copies, so that the suite does
+//! not lean on the product's own checker.
+
+use std::time::Duration;
+
+use ferrybench_memory::{Buffer, Gpu, GpuInfo, MemoryKind};
+use ferrybench_ranks::Group;
+use ferrybench_transport::{Endpoint, Region, Request, Result};
+
+use crate::{Setup, cases, patterns};
+
+/// The size of each of the rig's buffers.
+pub(crate) const ROOM: usize = 5 << 20;
+/// Bytes on each side of a destination that must stay as they are.
+pub(crate) const FENCE: usize = 32;
+
+pub(crate) struct Rig<'a> {
+    pub(crate) group: &'a Group,
+    pub(crate) gpu: Option<Gpu>,
+    pub(crate) memory: MemoryKind,
+    pub(crate) peers: Vec<usize>,
+    pub(crate) endpoint: Endpoint<'a>,
+    pub(crate) source: Registered,
+    pub(crate) destination: Registered,
+}
+
+pub(crate) struct Registered {
+    pub(crate) buffer: Buffer,
+    pub(crate) region: Region,
+}
+
+/// A message that both of its ranks can work out.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Message {
+    pub(crate) seed: u64,
+    pub(crate) from: usize,
+    pub(crate) to: usize,
+    pub(crate) len: usize,
+}
+
+pub(crate) fn run(setup: &Setup) {
+    let group = Group::launch(setup.memory.len(), Duration::from_secs(60)).unwrap();
+    // Nothing is pinned, and other setups run beside this one.
+    group.set_shares_core(true);
+    let (rank, memory) = (group.rank(), setup.memory[group.rank()]);
+    let gpu = (!memory.is_host())
+        .then(|| Gpu::open(&GpuInfo::visible().unwrap()[rank % setup.machine.gpus as usize]).unwrap());
+    let peers: Vec<_> = (0..setup.memory.len()).filter(|&peer| peer != rank).collect();
+    let connected = Endpoint::connect(&group, &peers, memory, gpu.as_ref(), &setup.settings);
+    if setup.is_served() {
+        let mut endpoint = connected.unwrap();
+        let [source, destination] =
+            [(); 2].map(|()| Registered::new(&mut endpoint, memory, gpu.as_ref(), ROOM).unwrap());
+        let mut rig = Rig { group: &group, gpu, memory, peers, endpoint, source, destination };
+        patterns::kernels_agree_with_the_host(&rig).unwrap();
+        for (name, case) in cases::ALL {
+            eprintln!("rank {rank}: {name}");
+            case(&mut rig).unwrap();
+            rig.meet().unwrap();
+        }
+        rig.endpoint.deregister(rig.source.region).unwrap();
+        rig.endpoint.deregister(rig.destination.region).unwrap();
+    } else {
+        let refusal = connected.err().expect("a refusal");
+        assert!(refusal.is_unavailable() && refusal.to_string().contains("cannot serve these buffers: "), "{refusal}");
+    }
+    group.barrier().unwrap();
+}
+
+impl Registered {
+    pub(crate) fn new(endpoint: &mut Endpoint, memory: MemoryKind, gpu: Option<&Gpu>, size: usize) -> Result<Self> {
+        let buffer = Buffer::new(memory, size, gpu)?;
+        Ok(Self { region: endpoint.register(&buffer)?, buffer })
+    }
+}
+
+impl Message {
+    /// The message, between the fences of its source.
+    pub(crate) fn fenced(self) -> Vec<u8> {
+        let mut bytes = vec![0; self.len + 2 * FENCE];
+        fastrand::Rng::with_seed(self.seed << 16 | (self.from << 8 | self.to) as u64).fill(&mut bytes);
+        bytes
+    }
+
+    /// What the destination holds beforehand: no byte of it is right.
+    pub(crate) fn poison(self) -> Vec<u8> {
+        self.fenced().into_iter().map(|byte| !byte).collect()
+    }
+
+    /// What the destination holds afterwards.
+    pub(crate) fn landed(self) -> Vec<u8> {
+        let mut bytes = self.poison();
+        bytes[FENCE..][..self.len].iter_mut().for_each(|byte| *byte = !*byte);
+        bytes
+    }
+}
+
+impl Rig<'_> {
+    pub(crate) fn rank(&self) -> usize {
+        self.group.rank()
+    }
+
+    /// Every ordered pair of ranks, in the same order on all of them.
+    pub(crate) fn directions(&self) -> Vec<(usize, usize)> {
+        let ranks = 0..=self.peers.len();
+        ranks.clone().flat_map(|from| ranks.clone().map(move |to| (from, to))).filter(|(from, to)| from != to).collect()
+    }
+
+    pub(crate) fn meet(&mut self) -> Result<()> {
+        self.endpoint.pause()?;
+        Ok(self.group.barrier()?)
+    }
+
+    /// Readies this rank's end of a message, if it has one, with its first fence at `offset`.
+    pub(crate) fn prepare(&self, message: Message, offset: usize) -> Result<()> {
+        if self.rank() == message.from {
+            self.source.buffer.write(offset, &message.fenced())?;
+        } else if self.rank() == message.to {
+            self.destination.buffer.write(offset, &message.poison())?;
+        }
+        Ok(())
+    }
+
+    /// Posts this rank's end of a message, if it has one.
+    pub(crate) fn post(&mut self, message: Message, offset: usize) -> Result<Option<Request>> {
+        let span = |end: &Registered| end.region.span(offset + FENCE, message.len);
+        match self.rank() {
+            rank if rank == message.from => self.endpoint.send(message.to, span(&self.source)).map(Some),
+            rank if rank == message.to => self.endpoint.receive(message.from, span(&self.destination)).map(Some),
+            _ => Ok(None),
+        }
+    }
+
+    /// Waits, and at once overwrites a source or checks a destination.
+    pub(crate) fn complete(&mut self, request: Option<Request>, message: Message, offset: usize) -> Result<()> {
+        let Some(request) = request else { return Ok(()) };
+        let (poison, landed) = (message.poison(), message.landed());
+        self.endpoint.wait(request)?;
+        if self.rank() == message.from {
+            return Ok(self.source.buffer.write(offset, &poison)?);
+        }
+        self.expect(offset, &landed, message)
+    }
+
+    pub(crate) fn expect(&self, offset: usize, expected: &[u8], message: Message) -> Result<()> {
+        let mut actual = vec![0; expected.len()];
+        self.destination.buffer.read(offset, &mut actual)?;
+        if actual != expected {
+            let wrong = actual.iter().zip(expected).position(|(actual, expected)| actual != expected);
+            panic!("{message:?} at offset {offset} is wrong from byte {wrong:?}, counting its fence");
+        }
+        Ok(())
+    }
+
+    /// Moves messages as one batch, each with the offsets of its source and its destination.
+    pub(crate) fn transfer(&mut self, batch: &[(Message, [usize; 2])]) -> Result<()> {
+        let rank = self.rank();
+        let batch: Vec<_> =
+            batch.iter().map(|&(message, offsets)| (message, offsets[usize::from(message.to == rank)])).collect();
+        batch.iter().try_for_each(|&(message, offset)| self.prepare(message, offset))?;
+        let requests: Vec<_> =
+            batch.iter().map(|&(message, offset)| self.post(message, offset)).collect::<Result<_>>()?;
+        batch
+            .iter()
+            .zip(requests)
+            .try_for_each(|(&(message, offset), request)| self.complete(request, message, offset))?;
+        self.meet()
+    }
+}
