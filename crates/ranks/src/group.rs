@@ -100,6 +100,12 @@ impl Group {
         self.gather(()).map(drop)
     }
 
+    /// A barrier that rank 0 leaves last, so that its clock never starts on a rank that is still in it.
+    pub fn line_up(&self) -> Result<()> {
+        self.barrier()?;
+        if self.rank == 0 { (1..self.size).try_for_each(|rank| self.receive(rank)) } else { self.send(0, &()) }
+    }
+
     /// Tells the others that this rank gives up.
     pub fn abort(&self, unavailable: bool, message: String) {
         self.state.borrow_mut().announce(Error::Failed { rank: self.rank, unavailable, message });

@@ -1,0 +1,177 @@
+//! The JSON record. `docs/formats.md` explains each field.
+//!
+//! Every later release has to open what this one writes. So these types are the record's own, and
+//! not those of the crates that gather the facts; a new field needs a default; and any other change
+//! needs a new format version and a migration.
+#![allow(missing_docs)]
+
+use std::io::{self, Write};
+
+use serde::{Deserialize, Serialize};
+
+use crate::benchmark::Benchmark;
+use crate::timing::Timing;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    format: String,
+    format_version: u32,
+    pub runs: Vec<Run>,
+}
+
+/// One sweep over the sizes, by one set of processes.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Run {
+    pub version: String,
+    pub benchmark: Benchmark,
+    pub buffers: String,
+    pub repeat: u32,
+    pub started: String,
+    pub complete: bool,
+    pub error: Option<String>,
+    /// Why the figures are no measurement, if they are none.
+    pub not_a_result: Option<String>,
+    pub options: Options,
+    pub ranks: Vec<Rank>,
+    pub notes: Vec<String>,
+    pub warnings: Vec<String>,
+    pub rows: Vec<Row>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Options {
+    pub min_size: usize,
+    pub max_size: usize,
+    pub iterations: Option<u64>,
+    pub warmup: Option<u64>,
+    pub window: usize,
+    pub buffer_num: String,
+    pub validation: bool,
+    pub validation_warmup: usize,
+    pub percentiles: Vec<f64>,
+    pub transport: String,
+    pub chunk: usize,
+    pub link: String,
+    pub host_memory: String,
+    pub gpus: Option<Vec<usize>>,
+    pub cpus: Option<Vec<usize>>,
+    pub require: Vec<String>,
+    pub timeout_s: f64,
+    pub seed: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Rank {
+    pub rank: usize,
+    pub host: String,
+    pub kernel: String,
+    pub architecture: String,
+    pub memory: String,
+    pub cpu: Cpu,
+    pub gpu: Option<Gpu>,
+}
+
+/// The hardware thread that a rank was bound to.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Cpu {
+    pub model: Option<String>,
+    pub id: usize,
+    pub core: usize,
+    pub socket: usize,
+    pub cache_bytes: Option<usize>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Gpu {
+    pub index: usize,
+    pub name: String,
+    pub uuid: String,
+    pub pci_address: String,
+    pub memory_bytes: usize,
+    pub cache_bytes: usize,
+    pub driver: Option<String>,
+    pub cuda_version: String,
+    pub mps: Option<bool>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Row {
+    pub size: usize,
+    pub value: f64,
+    pub unit: String,
+    pub warmup: u64,
+    pub pairs: Vec<Pair>,
+    pub verification: Verification,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Pair {
+    /// The rank that holds the clock, and its peer.
+    pub ranks: [usize; 2],
+    pub value: f64,
+    pub timing: Timing,
+    /// From the first rank to the second, and back.
+    pub paths: [Path; 2],
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Path {
+    pub from: usize,
+    pub to: usize,
+    pub transport: String,
+    pub mechanism: String,
+    pub driver: Option<usize>,
+    pub proven: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Verification {
+    pub messages_moved: u64,
+    pub messages_checked: u64,
+    pub bytes_checked: u64,
+    /// The first that each rank found.
+    pub mismatches: Vec<Mismatch>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mismatch {
+    pub rank: usize,
+    pub sender: usize,
+    pub stage: String,
+    pub message: u64,
+    pub message_bytes: usize,
+    pub offset: i64,
+    pub extent: u64,
+    pub bad_bytes: u64,
+    pub expected: String,
+    pub actual: String,
+}
+
+impl Record {
+    pub fn new(runs: Vec<Run>) -> Self {
+        Self { format: "ferrybench".into(), format_version: 1, runs }
+    }
+
+    pub fn write_json(&self, out: &mut dyn Write) -> io::Result<()> {
+        serde_json::to_writer(&mut *out, self)?;
+        writeln!(out)
+    }
+}
+
+impl Run {
+    /// A percentile of the figures of a row's iterations, in its first pair.
+    pub(crate) fn percentile(&self, row: &Row, percent: f64) -> f64 {
+        let figure = |nanoseconds| self.benchmark.figure(row.size, self.options.window, nanoseconds);
+        row.pairs.first().map_or(f64::NAN, |pair| pair.timing.percentile(percent, figure))
+    }
+}
+
+impl Verification {
+    pub fn passed(&self) -> bool {
+        self.mismatches.is_empty()
+    }
+
+    pub(crate) fn verdict(&self) -> &'static str {
+        if self.passed() { "Pass" } else { "Fail" }
+    }
+}
