@@ -1,0 +1,118 @@
+//! One rank's side of a run: setting it up, describing it, and measuring size after size.
+
+use ferrybench_ranks::Group;
+use ferrybench_results::record::{Pair, Path, Row, Run};
+use ferrybench_transport::{Direction, Endpoint};
+
+use crate::bay::Bay;
+use crate::checker::{self, Checker};
+use crate::error::Result;
+use crate::exchange::Player;
+use crate::layout::{self, Room};
+use crate::notes;
+use crate::placement::{Placement, require_host_memory, shared_gpu};
+use crate::plan::Plan;
+use crate::stages::{Stage, Stages};
+
+/// Two placed and connected ranks, with their buffers.
+pub struct Bench<'a> {
+    plan: &'a Plan,
+    group: &'a Group,
+    player: Player<'a>,
+    checker: Checker,
+    main: Bay,
+    rehearsals: Option<Bay>,
+    /// The rank that does all the copying on a GPU that both use.
+    sole_driver: Option<usize>,
+}
+
+impl<'a> Bench<'a> {
+    /// Does everything that can be refused. Returns the run's record too, as yet without rows.
+    pub fn set_up(group: &'a Group, plan: &'a Plan) -> Result<(Self, Run)> {
+        let started = format!("{:.0}", jiff::Timestamp::now());
+        let (rank, room) = (group.rank(), Room::of(plan));
+        let placement = Placement::settle(group, plan)?;
+        require_host_memory(group, plan, room)?;
+
+        let (peer, memory, gpu) = (1 - rank, plan.memory(rank), placement.gpu.as_ref());
+        let endpoint = Endpoint::connect(group, &[peer], memory, gpu, &plan.settings)?;
+        let driver = endpoint.route(peer, Direction::Send, plan.min_size, plan.window)?.driver;
+        let sole_driver = shared_gpu(&placement.ranks).and(driver);
+        let mut player = Player { endpoint, benchmark: plan.benchmark, rank, peer };
+        let mut bay = |bytes| -> Result<_> {
+            let mut bay = Bay::new(&mut player, memory, gpu, bytes)?;
+            sole_driver.map_or(Ok(()), |driver| bay.show_destination(group, peer, driver, gpu))?;
+            Ok(bay)
+        };
+        let (main, rehearsals) = (bay(room.main)?, room.rehearsals.map(bay).transpose()?);
+        let seed = group.gather(fastrand::u32(..))?[0];
+        let checker = Checker::new(gpu, rank, seed)?;
+        group.barrier()?;
+
+        let run = Run {
+            version: env!("CARGO_PKG_VERSION").into(),
+            benchmark: plan.benchmark,
+            buffers: format!("{} {}", plan.buffers[0], plan.buffers[1]),
+            repeat: 1,
+            started,
+            complete: false,
+            error: None,
+            not_a_result: notes::disclaimer(plan, &placement),
+            options: plan.options(seed),
+            notes: [player.endpoint.notes(), &notes::notes(plan, &placement.ranks)].concat(),
+            warnings: notes::warnings(&placement.ranks),
+            ranks: placement.ranks,
+            rows: Vec::new(),
+        };
+        Ok((Self { plan, group, player, checker, main, rehearsals, sole_driver }, run))
+    }
+
+    /// The paths that the timed messages of a size take, by sender.
+    pub fn paths(&self, size: usize) -> Result<[Path; 2]> {
+        let flows = layout::timed(self.plan, size);
+        let path = |from: usize| -> Result<_> {
+            let direction = if from == self.player.rank { Direction::Send } else { Direction::Receive };
+            let route =
+                self.player.endpoint.route(self.player.peer, direction, flows[from].slots.len, flows[from].batch)?;
+            let (transport, mechanism) = (route.transport.into(), route.mechanism);
+            Ok(Path { from, to: 1 - from, transport, mechanism, driver: route.driver, proven: route.proven })
+        };
+        Ok([path(0)?, path(1)?])
+    }
+
+    /// Times and checks one size. Every rank gets the same row.
+    pub fn measure(&mut self, size: usize) -> Result<Row> {
+        let (plan, group) = (self.plan, self.group);
+        let mut stages = Stages {
+            plan,
+            group,
+            size,
+            player: &mut self.player,
+            checker: &mut self.checker,
+            main: &self.main,
+            rehearsals: self.rehearsals.as_ref(),
+            sole_driver: self.sole_driver,
+            stage: Stage::Preparation,
+        };
+        let outcome =
+            stages.run().and_then(|samples| Ok(group.gather((samples.timing(), stages.checker.take_tally()))?));
+        let outcome = outcome.map_err(|error| error.at(format!("at size {size}, in {}", stages.stage)))?;
+
+        let (timings, tallies): (Vec<_>, _) = outcome.into_iter().unzip();
+        let timing = timings.into_iter().flatten().next().expect("the leading rank timed at least one iteration");
+        let value = plan.benchmark.figure(size, plan.window, timing.mean_ns());
+        Ok(Row {
+            size,
+            value,
+            unit: plan.benchmark.unit().into(),
+            warmup: plan.counts(size).0,
+            pairs: vec![Pair { ranks: [0, 1], value, timing, paths: self.paths(size)? }],
+            verification: checker::sum(tallies),
+        })
+    }
+
+    /// Gives the buffers back in the order that CUDA asks for.
+    pub fn finish(mut self) -> Result<()> {
+        [self.main].into_iter().chain(self.rehearsals).try_for_each(|bay| bay.close(&mut self.player))
+    }
+}

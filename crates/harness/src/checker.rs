@@ -1,0 +1,100 @@
+//! Readies buffers for messages, checks what landed, and keeps the count of both.
+
+use ferrybench_memory::{Buffer, Gpu, Inspector, Result, Series, Slots};
+use ferrybench_results::record::{Mismatch, Verification};
+
+use crate::bay::Bay;
+use crate::layout::Flow;
+
+pub(crate) struct Checker {
+    inspector: Inspector,
+    rank: usize,
+    /// Each sender's next message. A message's number is its place among all that its sender sends.
+    next: [Series; 2],
+    tally: Verification,
+}
+
+/// Messages that are ready to go, with the pattern that each slot should end up with.
+#[derive(Clone, Copy)]
+pub(crate) struct Cargo {
+    sender: usize,
+    slots: Slots,
+    series: Series,
+}
+
+impl Checker {
+    pub(crate) fn new(gpu: Option<&Gpu>, rank: usize, seed: u32) -> Result<Self> {
+        let next = [0, 1].map(|sender| Series::new(seed.into(), sender));
+        Ok(Self { inspector: Inspector::new(gpu)?, rank, next, tally: Verification::default() })
+    }
+
+    /// Fills the source or poisons the destination of a flow that is going to run `times` times.
+    /// Messages that share a slot carry the pattern of the last of them.
+    pub(crate) fn load(&mut self, bay: &Bay, sender: usize, flow: Flow, times: u64) -> Result<Cargo> {
+        let (slots, messages, next) = (flow.slots, flow.messages() as u64 * times, &mut self.next[sender]);
+        next.first_message += messages;
+        let series = Series { first_message: next.first_message - slots.count as u64, ..*next };
+        if sender == self.rank {
+            self.inspector.fill(&bay.source.buffer, slots, series)?;
+        } else {
+            self.inspector.poison(&bay.destination.buffer, slots, series)?;
+            self.tally.messages_moved += messages;
+        }
+        Ok(Cargo { sender, slots, series })
+    }
+
+    /// Checks a cargo where this rank can see it: in its own destination, or in its view of the peer's.
+    pub(crate) fn check(&mut self, bay: &Bay, cargo: Cargo, stage: impl ToString) -> Result<()> {
+        if cargo.sender != self.rank {
+            self.tally.messages_checked += cargo.slots.count as u64;
+            self.tally.bytes_checked += (cargo.slots.count * cargo.slots.len) as u64;
+            return self.inspect(&bay.destination.buffer, cargo, stage);
+        }
+        bay.peer_destination.as_ref().map_or(Ok(()), |destination| self.inspect(destination, cargo, stage))
+    }
+
+    /// Overwrites the source of a cargo, which a complete send allows.
+    pub(crate) fn spoil(&self, bay: &Bay, cargo: Cargo) -> Result<()> {
+        self.inspector.poison(&bay.source.buffer, cargo.slots, cargo.series)
+    }
+
+    /// What this rank has counted and found since the last call.
+    pub(crate) fn take_tally(&mut self) -> Verification {
+        std::mem::take(&mut self.tally)
+    }
+
+    fn inspect(&mut self, destination: &Buffer, cargo: Cargo, stage: impl ToString) -> Result<()> {
+        let Cargo { sender, slots, series } = cargo;
+        if let Some(found) = self.inspector.check(destination, slots, series)?
+            && self.tally.passed()
+        {
+            let hex = |bytes: &[u8]| bytes.iter().map(|byte| format!("{byte:02x}")).collect();
+            self.tally.mismatches.push(Mismatch {
+                rank: 1 - sender,
+                sender,
+                stage: stage.to_string(),
+                message: found.message,
+                message_bytes: slots.len,
+                offset: found.offset,
+                extent: found.extent,
+                bad_bytes: found.bad_bytes,
+                expected: hex(&found.expected),
+                actual: hex(&found.actual),
+            });
+        }
+        Ok(())
+    }
+}
+
+/// Adds up the ranks' tallies. Where two ranks checked the same message, it is reported once.
+pub(crate) fn sum(tallies: Vec<Verification>) -> Verification {
+    let mut sum = Verification::default();
+    for tally in tallies {
+        sum.messages_moved += tally.messages_moved;
+        sum.messages_checked += tally.messages_checked;
+        sum.bytes_checked += tally.bytes_checked;
+        sum.mismatches.extend(tally.mismatches);
+    }
+    sum.mismatches.dedup_by_key(|mismatch| (mismatch.sender, mismatch.message));
+    sum
+}

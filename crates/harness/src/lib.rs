@@ -1,0 +1,19 @@
+//! The benchmarks: placing the ranks, the timed loops, and the checks around them.
+//!
+//! Every rank makes the same calls on a [`Bench`]. Internal to the ferrybench programs: not a
+//! stable interface.
+
+mod bay;
+mod bench;
+mod checker;
+mod error;
+mod exchange;
+mod layout;
+mod notes;
+mod placement;
+mod plan;
+mod stages;
+
+pub use bench::Bench;
+pub use error::{Error, Result};
+pub use plan::{BufferNum, HostMemory, Location, Plan, Requirement};

@@ -1,0 +1,154 @@
+//! What a run is asked to do, with OSU's defaults for what it is not told.
+
+use std::iter;
+use std::time::Duration;
+
+use ferrybench_memory::MemoryKind;
+use ferrybench_results::Benchmark;
+use ferrybench_results::record::Options;
+use ferrybench_transport::Settings;
+use strum::{Display, EnumString, VariantNames};
+
+/// Above this size, OSU runs fewer iterations.
+const LARGE: usize = 8192;
+
+/// The same on every rank.
+#[derive(Clone, Debug)]
+pub struct Plan {
+    /// What is measured.
+    pub benchmark: Benchmark,
+    /// Where each rank keeps both of its buffers.
+    pub buffers: [Location; 2],
+    /// The first size.
+    pub min_size: usize,
+    /// What the sizes double up to: from `min_size` to [`MAX_SIZE`](Self::MAX_SIZE).
+    pub max_size: usize,
+    /// Timed iterations at every size, at least 1, in place of OSU's.
+    pub iterations: Option<u64>,
+    /// Untimed iterations before them, in place of OSU's.
+    pub warmup: Option<u64>,
+    /// The messages of a window: from 1, as for latency, to [`MAX_WINDOW`](Self::MAX_WINDOW).
+    pub window: usize,
+    /// Whether they share a buffer.
+    pub buffer_num: BufferNum,
+    /// Whether every message is checked.
+    pub validation: bool,
+    /// The untimed exchanges between such a check and the next timed one.
+    pub validation_warmup: usize,
+    /// The percentiles to show.
+    pub percentiles: Vec<f64>,
+    /// The transport.
+    pub settings: Settings,
+    /// The kind of host buffers.
+    pub host_memory: HostMemory,
+    /// Each rank's GPU, in place of its rank modulo their count.
+    pub gpus: Option<[usize; 2]>,
+    /// Each rank's CPU, in place of one near its GPU.
+    pub cpus: Option<[usize; 2]>,
+    /// What must hold of the placement.
+    pub require: Vec<Requirement>,
+    /// How long a rank waits without progress.
+    pub timeout: Duration,
+}
+
+/// Where a rank keeps its buffers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display)]
+pub enum Location {
+    /// In host memory.
+    #[strum(to_string = "H")]
+    Host,
+    /// On its GPU.
+    #[strum(to_string = "D")]
+    Device,
+}
+
+/// Where the messages of a window lie.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString, VariantNames)]
+#[strum(serialize_all = "lowercase")]
+pub enum BufferNum {
+    /// All on the same bytes.
+    Single,
+    /// Each in a slot of its own.
+    Multiple,
+}
+
+/// The kind of a host buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString, VariantNames)]
+#[strum(serialize_all = "lowercase")]
+pub enum HostMemory {
+    /// Shared, and page-locked for a GPU.
+    Pinned,
+    /// Private, as OSU allocates it.
+    Pageable,
+}
+
+/// Something that must hold of the placement.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString, VariantNames)]
+#[strum(serialize_all = "kebab-case")]
+pub enum Requirement {
+    /// Each rank's buffers are on a GPU of its own.
+    DistinctGpus,
+    /// Each rank is on a node of its own.
+    DistinctNodes,
+}
+
+impl Plan {
+    /// The ranks that a benchmark takes.
+    pub const RANKS: usize = 2;
+    /// The longest message.
+    pub const MAX_SIZE: usize = 1 << 40;
+    /// The widest window.
+    pub const MAX_WINDOW: usize = 8192;
+
+    /// The sizes, in order.
+    pub fn sizes(&self) -> impl Iterator<Item = usize> {
+        iter::successors(Some(self.min_size), |size| Some((size * 2).max(1))).take_while(|&size| size <= self.max_size)
+    }
+
+    /// The untimed and the timed iterations at a size.
+    pub(crate) fn counts(&self, size: usize) -> (u64, u64) {
+        let (warmup, iterations) = match (self.benchmark, size > LARGE) {
+            (Benchmark::Latency, false) => (100, 10_000),
+            (Benchmark::Latency, true) => (10, 1000),
+            (_, false) => (10, 100),
+            (_, true) => (2, 20),
+        };
+        (self.warmup.unwrap_or(warmup), self.iterations.unwrap_or(iterations))
+    }
+
+    pub(crate) fn memory(&self, rank: usize) -> MemoryKind {
+        match (self.buffers[rank], self.host_memory) {
+            (Location::Device, _) => MemoryKind::Device,
+            (Location::Host, HostMemory::Pinned) => MemoryKind::Pinned,
+            (Location::Host, HostMemory::Pageable) => MemoryKind::Pageable,
+        }
+    }
+
+    /// A message cannot be checked once the next has landed on it.
+    pub(crate) fn buffer_num_in_effect(&self) -> BufferNum {
+        if self.validation { BufferNum::Multiple } else { self.buffer_num }
+    }
+
+    pub(crate) fn options(&self, seed: u32) -> Options {
+        Options {
+            min_size: self.min_size,
+            max_size: self.max_size,
+            iterations: self.iterations,
+            warmup: self.warmup,
+            window: self.window,
+            buffer_num: self.buffer_num_in_effect().to_string(),
+            validation: self.validation,
+            validation_warmup: self.validation_warmup,
+            percentiles: self.percentiles.clone(),
+            transport: self.settings.transport.clone(),
+            chunk: self.settings.chunk,
+            link: self.settings.link.to_string(),
+            host_memory: self.host_memory.to_string(),
+            gpus: self.gpus.map(Vec::from),
+            cpus: self.cpus.map(Vec::from),
+            require: self.require.iter().map(ToString::to_string).collect(),
+            timeout_s: self.timeout.as_secs_f64(),
+            seed,
+        }
+    }
+}

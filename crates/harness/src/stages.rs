@@ -1,0 +1,163 @@
+//! The stages of one size, in order: the timed loop, the checks around it, and the untimed pass.
+//!
+//! No check is inside the timer, and none waits for anything that the transport did not wait for.
+
+use std::fmt;
+use std::time::Instant;
+
+use ferrybench_ranks::Group;
+use ferrybench_results::Samples;
+use ferrybench_transport::Span;
+
+use crate::bay::Bay;
+use crate::checker::{Cargo, Checker};
+use crate::error::Result;
+use crate::exchange::Player;
+use crate::layout::{self, Flow};
+use crate::plan::Plan;
+
+/// How often the untimed pass runs in each direction.
+const PASSES: usize = 2;
+
+pub(crate) struct Stages<'a, 'b> {
+    pub(crate) plan: &'a Plan,
+    pub(crate) group: &'a Group,
+    pub(crate) size: usize,
+    pub(crate) player: &'a mut Player<'b>,
+    pub(crate) checker: &'a mut Checker,
+    pub(crate) main: &'a Bay,
+    pub(crate) rehearsals: Option<&'a Bay>,
+    pub(crate) sole_driver: Option<usize>,
+    pub(crate) stage: Stage,
+}
+
+/// Where a size has got to, for reports of what went wrong.
+#[derive(Clone, Copy)]
+pub(crate) enum Stage {
+    Preparation,
+    /// Iterations count from 1.
+    WarmUp(u64),
+    Timed(u64),
+    Pass,
+}
+
+/// Exchanges between a bay and the peer's, with this rank's spans worked out beforehand.
+struct Traffic<'a> {
+    bay: &'a Bay,
+    /// By sender.
+    flows: [Flow; 2],
+    sources: Vec<Span>,
+    destinations: Vec<Span>,
+}
+
+impl<'a> Stages<'a, '_> {
+    /// Returns the times, which only the leading rank takes.
+    pub(crate) fn run(&mut self) -> Result<Samples> {
+        let (warmup, iterations) = self.plan.counts(self.size);
+        let timed = self.traffic(self.main, layout::timed(self.plan, self.size));
+        let rehearsals = self.rehearsals.zip(layout::rehearsals(self.plan, self.size));
+        let rehearsals = rehearsals.map(|(bay, flows)| self.traffic(bay, flows));
+
+        // Iterations run in stretches, with the buffers readied before each and checked after it.
+        let total = warmup + iterations;
+        let stretch = if self.plan.validation { 1 } else { total };
+        let load = |stages: &mut Self| {
+            let mut cargo = Vec::new();
+            for traffic in rehearsals.iter().chain([&timed]) {
+                for (sender, &flow) in traffic.flows.iter().enumerate() {
+                    cargo.push((traffic.bay, stages.checker.load(traffic.bay, sender, flow, stretch)?));
+                }
+            }
+            Ok(cargo)
+        };
+
+        let mut samples = Samples::default();
+        let mut cargo = self.take_turns(load)?;
+        for done in 1..=total {
+            self.stage = if done > warmup { Stage::Timed(done - warmup) } else { Stage::WarmUp(done) };
+            if let Some(rehearsals) = &rehearsals {
+                self.rehearse(rehearsals)?;
+            }
+            let start = (done > warmup && self.player.leads()).then(Instant::now);
+            self.player.exchange(&timed.sources, &timed.destinations)?;
+            if let Some(start) = start {
+                samples.add(start.elapsed());
+            }
+            if self.plan.validation || done == total {
+                cargo = self.take_turns(|stages| {
+                    // The latest messages first, which are the likeliest to be late.
+                    cargo.iter().rev().try_for_each(|&(bay, cargo)| stages.check(bay, cargo))?;
+                    if done < total { load(stages) } else { Ok(Vec::new()) }
+                })?;
+            }
+        }
+
+        self.stage = Stage::Pass;
+        (0..2 * PASSES).try_for_each(|turn| self.pass(turn % 2))?;
+        Ok(samples)
+    }
+
+    fn rehearse(&mut self, traffic: &Traffic) -> Result<()> {
+        let sources = traffic.sources.chunks(traffic.flows[self.player.rank].batch);
+        let destinations = traffic.destinations.chunks(traffic.flows[self.player.peer].batch);
+        Ok(sources
+            .zip(destinations)
+            .try_for_each(|(sources, destinations)| self.player.exchange(sources, destinations))?)
+    }
+
+    /// Distinct messages from `sender`. The moment that they are complete, their destination is read
+    /// and their source overwritten, so that a completion that came early leaves wrong bytes.
+    fn pass(&mut self, sender: usize) -> Result<()> {
+        let (bay, flow) = (self.main, layout::pass(self.plan, self.size));
+        let cargo = self.take_turns(|stages| Ok(stages.checker.load(bay, sender, flow, 1)?))?;
+        let sends = sender == self.player.rank;
+        let (end, transfer): (_, fn(&mut _, &[Span]) -> _) =
+            if sends { (&bay.source, Player::send) } else { (&bay.destination, Player::receive) };
+        end.spans(flow).chunks(flow.batch).try_for_each(|batch| transfer(self.player, batch))?;
+        self.take_turns(|stages| {
+            stages.check(bay, cargo)?;
+            if sends {
+                stages.checker.spoil(bay, cargo)?;
+            }
+            Ok(())
+        })
+    }
+
+    fn check(&mut self, bay: &Bay, cargo: Cargo) -> Result<()> {
+        Ok(self.checker.check(bay, cargo, self.stage)?)
+    }
+
+    /// Does untimed work on both ranks, and leaves the GPU idle and the ranks lined up.
+    ///
+    /// On a shared GPU, the rank that drives the copies goes first and at once. The other's kernels
+    /// would start 140 µs late, when an unfinished copy has long landed.
+    fn take_turns<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        if self.sole_driver == Some(self.player.peer) {
+            self.group.barrier()?;
+        }
+        let result = work(self)?;
+        self.player.endpoint.pause()?;
+        if self.sole_driver == Some(self.player.rank) {
+            self.group.barrier()?;
+        }
+        self.group.line_up()?;
+        Ok(result)
+    }
+
+    fn traffic(&self, bay: &'a Bay, flows: [Flow; 2]) -> Traffic<'a> {
+        let (sources, destinations) =
+            (bay.source.spans(flows[self.player.rank]), bay.destination.spans(flows[self.player.peer]));
+        Traffic { bay, flows, sources, destinations }
+    }
+}
+
+impl fmt::Display for Stage {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Preparation => write!(out, "the preparation of the buffers"),
+            Self::WarmUp(iteration) => write!(out, "warm-up iteration {iteration}"),
+            Self::Timed(iteration) => write!(out, "timed iteration {iteration}"),
+            Self::Pass => write!(out, "the untimed pass"),
+        }
+    }
+}
