@@ -1,0 +1,142 @@
+//! The options of the benchmarks, and the plan that they make.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use ferrybench_harness::{BufferNum, HostMemory, Location, Plan, Requirement};
+use ferrybench_results::Benchmark;
+use ferrybench_transport::{Fault, HostLink, Settings};
+
+use crate::values::{self, count, named};
+
+const MAX_ITERATIONS: usize = 1_000_000_000;
+const DEFAULT_WINDOW: usize = 64;
+const OSU: &str = "Options as in OSU";
+const PATH: &str = "Transport";
+const PLACE: &str = "Placement";
+const OUTPUT: &str = "Output";
+
+#[derive(clap::Args)]
+#[command(allow_negative_numbers = true, args_override_self = true)]
+pub(crate) struct Arguments {
+    /// Rank 0's buffers: H (host) or D (device) [default: H]
+    #[arg(value_name = "SRC", value_parser = values::location, requires = "destination")]
+    source: Option<Location>,
+    /// Rank 1's buffers: H or D [default: H]
+    #[arg(value_name = "DST", value_parser = values::location)]
+    destination: Option<Location>,
+
+    /// Sizes double from MIN to MAX bytes; K, M and G are powers of 1024
+    #[arg(short, long, value_name = "[MIN:]MAX", default_value = "1:4M", value_parser = values::sizes, help_heading = OSU)]
+    message_size: (usize, usize),
+    /// Timed iterations [default: 10000 for latency and 100 for bandwidth; above 8 KiB, 1000 and 20]
+    #[arg(short, long, value_name = "N", value_parser = count::<1, MAX_ITERATIONS>, help_heading = OSU)]
+    iterations: Option<usize>,
+    /// Untimed iterations before them [default: 100 for latency and 10 for bandwidth; above 8 KiB, 10 and 2]
+    #[arg(short = 'x', long, value_name = "N", value_parser = count::<0, MAX_ITERATIONS>, help_heading = OSU)]
+    warmup: Option<usize>,
+    /// Messages in a window [default: 64]
+    #[arg(short = 'W', long, value_name = "N", value_parser = count::<1, { Plan::MAX_WINDOW }>, help_heading = OSU)]
+    window_size: Option<usize>,
+    /// Whether the messages of a window share one buffer
+    #[arg(short, long, value_name = "KIND", default_value = "single", ignore_case = true)]
+    #[arg(value_parser = named::<BufferNum>(), help_heading = OSU)]
+    buffer_num: BufferNum,
+    /// Check every byte of every message, and print the Validation column
+    #[arg(short = 'c', long, help_heading = OSU)]
+    validation: bool,
+    /// With -c, untimed exchanges before each iteration
+    #[arg(short = 'u', long, value_name = "N", default_value = "5", value_parser = count::<0, 10>, help_heading = OSU)]
+    validation_warmup: usize,
+    /// Print percentiles, as in -z or -z95,99.9 [default: 50,90,99]
+    #[arg(short = 'z', long, value_name = "P,...", num_args = 0..=1, require_equals = true, value_delimiter = ',')]
+    #[arg(default_missing_value = "50,90,99", action = clap::ArgAction::Set)]
+    #[arg(value_parser = values::percentile, help_heading = OSU)]
+    tail_lat: Vec<f64>,
+    /// Accepted for OSU's scripts; SRC and DST place the buffers
+    #[arg(short = 'd', long, value_name = "cuda", value_parser = values::accelerator, help_heading = OSU)]
+    accelerator: Option<()>,
+
+    /// How the bytes move
+    #[arg(long, value_name = "NAME", default_value = "auto", ignore_case = true, help_heading = PATH)]
+    #[arg(value_parser = PossibleValuesParser::new(ferrybench_transport::names()).map(|name| name.to_lowercase()))]
+    transport: String,
+    /// The size of the chunks that staged pipelines
+    #[arg(long, value_name = "BYTES", default_value_t = Settings::default().chunk, value_parser = values::chunk)]
+    #[arg(help_heading = PATH)]
+    chunk: usize,
+    /// What carries those chunks between the ranks
+    #[arg(long, value_name = "NAME", default_value = "shm", ignore_case = true)]
+    #[arg(value_parser = named::<HostLink>(), help_heading = PATH)]
+    link: HostLink,
+    /// The kind of H buffers; OSU's are pageable
+    #[arg(long, value_name = "KIND", default_value = "pinned", ignore_case = true)]
+    #[arg(value_parser = named::<HostMemory>(), help_heading = PATH)]
+    host_memory: HostMemory,
+    /// Give up after this long without progress
+    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = values::seconds, help_heading = PATH)]
+    timeout: Duration,
+    /// Plant a fault, to test the checks
+    #[arg(long, hide = true)]
+    inject: Option<Fault>,
+
+    /// The GPUs of rank 0 and rank 1 [default: the rank modulo their count]
+    #[arg(long, value_name = "A,B", value_parser = values::pair, help_heading = PLACE)]
+    gpus: Option<[usize; 2]>,
+    /// The CPUs of rank 0 and rank 1 [default: distinct cores near their GPUs]
+    #[arg(long, value_name = "A,B", value_parser = values::pair, help_heading = PLACE)]
+    cpus: Option<[usize; 2]>,
+    /// Exit 3 unless the ranks are placed so
+    #[arg(long, value_name = "WHAT,...", value_delimiter = ',', ignore_case = true)]
+    #[arg(value_parser = named::<Requirement>(), help_heading = PLACE)]
+    require: Vec<Requirement>,
+
+    /// Write the full record
+    #[arg(long, value_name = "FILE", help_heading = OUTPUT)]
+    json: Option<PathBuf>,
+    /// Write the rows
+    #[arg(long, value_name = "FILE", help_heading = OUTPUT)]
+    csv: Option<PathBuf>,
+}
+
+/// A benchmark to run, and where its results go.
+pub(crate) struct Job {
+    pub(crate) plan: Plan,
+    pub(crate) json: Option<PathBuf>,
+    pub(crate) csv: Option<PathBuf>,
+    /// About options that do not do what their user may think.
+    pub(crate) warnings: Vec<&'static str>,
+}
+
+impl Arguments {
+    pub(crate) fn into_job(self, benchmark: Benchmark) -> Result<Job, String> {
+        let window = match (benchmark, self.window_size) {
+            (Benchmark::Latency, Some(_)) => return Err("-W (--window-size) does not apply to latency".into()),
+            (Benchmark::Latency, None) => 1,
+            (_, window) => window.unwrap_or(DEFAULT_WINDOW),
+        };
+        let unplaced = self.accelerator.is_some() && self.source.is_none();
+        let warnings = unplaced.then_some("-d cuda places no buffers, so this is H H; add D D for device buffers");
+        let plan = Plan {
+            benchmark,
+            buffers: [self.source, self.destination].map(|location| location.unwrap_or(Location::Host)),
+            min_size: self.message_size.0,
+            max_size: self.message_size.1,
+            iterations: self.iterations.map(|count| count as u64),
+            warmup: self.warmup.map(|count| count as u64),
+            window,
+            buffer_num: self.buffer_num,
+            validation: self.validation,
+            validation_warmup: self.validation_warmup,
+            percentiles: self.tail_lat,
+            settings: Settings { transport: self.transport, chunk: self.chunk, link: self.link, fault: self.inject },
+            host_memory: self.host_memory,
+            gpus: self.gpus,
+            cpus: self.cpus,
+            require: self.require,
+            timeout: self.timeout,
+        };
+        Ok(Job { plan, json: self.json, csv: self.csv, warnings: warnings.into_iter().collect() })
+    }
+}

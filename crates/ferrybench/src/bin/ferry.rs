@@ -1,0 +1,5 @@
+//! Every ferrybench command, as a subcommand.
+
+fn main() -> std::process::ExitCode {
+    ferrybench::main(None)
+}

@@ -1,0 +1,5 @@
+//! `ferry bw` as a program of its own.
+
+fn main() -> std::process::ExitCode {
+    ferrybench::main(Some("bw"))
+}

@@ -1,0 +1,48 @@
+//! The exit codes, and what goes to standard error.
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+/// Why a program does not exit 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Exit {
+    /// It ran, and found something.
+    Found = 1,
+    Usage = 2,
+    /// What was asked for cannot run on this machine.
+    Unavailable = 3,
+    /// The run broke.
+    Broke = 4,
+}
+
+pub(crate) struct Failure {
+    pub(crate) exit: Exit,
+    /// Empty where another rank does the telling.
+    pub(crate) messages: Vec<String>,
+}
+
+impl Failure {
+    pub(crate) fn new(exit: Exit, message: impl ToString) -> Self {
+        Self { exit, messages: vec![message.to_string()] }
+    }
+
+    pub(crate) fn report(self) -> ExitCode {
+        self.messages.iter().for_each(|message| say("error", message));
+        ExitCode::from(self.exit as u8)
+    }
+}
+
+impl From<&ferrybench_harness::Error> for Failure {
+    fn from(error: &ferrybench_harness::Error) -> Self {
+        Self::new(if error.is_unavailable() { Exit::Unavailable } else { Exit::Broke }, error)
+    }
+}
+
+pub(crate) fn warn(message: &str) {
+    say("warning", message);
+}
+
+fn say(kind: &str, message: &str) {
+    // With standard error gone, the exit code is all that is left.
+    let _ = io::stderr().write_all(format!("{kind}: {message}\n").as_bytes());
+}

@@ -1,0 +1,86 @@
+//! Runs a benchmark over its sizes. Every rank does so, and rank 0 prints and saves.
+
+use std::io::{self, ErrorKind, Write};
+use std::mem::ManuallyDrop;
+
+use ferrybench_harness::{Bench, Error, Plan};
+use ferrybench_ranks::Group;
+use ferrybench_results::record::{Record, Run};
+use ferrybench_results::table;
+
+use crate::arguments::Job;
+use crate::failure::{Exit, Failure, warn};
+use crate::output::Output;
+
+/// Standard output. A reader that has left, as `head` does, is no reason to lose the run.
+#[derive(Default)]
+struct Printer {
+    error: Option<io::Error>,
+}
+
+pub(crate) fn run(job: &Job) -> Result<(), Failure> {
+    let group = Group::launch(Plan::RANKS, job.plan.timeout).map_err(|error| Failure::from(&error.into()))?;
+    let leads = group.rank() == 0;
+    let give_up = |error: &Error| {
+        error.announce(&group);
+        let mut failure = Failure::from(error);
+        failure.messages.retain(|_| leads || error.silenced(0));
+        failure
+    };
+    let outputs = if leads { Output::open_all(job) } else { Ok(Vec::new()) };
+    let outputs = outputs.inspect_err(|failure| group.abort(false, failure.messages.concat()))?;
+    let (bench, mut run) = Bench::set_up(&group, &job.plan).map_err(|error| give_up(&error))?;
+    run.warnings.extend(job.warnings.iter().map(ToString::to_string));
+    run.warnings.iter().filter(|_| leads).for_each(|warning| warn(warning));
+
+    let mut printer = Printer::default();
+    let broke = measure(bench, &job.plan, &mut run, &mut printer).err();
+    let mut failure = broke.as_ref().map(give_up).or_else(|| corruption(&run, leads));
+    run.complete = broke.is_none() && run.rows.len() == job.plan.sizes().count();
+    run.error = failure.as_ref().map(|failure| failure.messages.join("; "));
+    for message in failure.iter().flat_map(|failure| &failure.messages) {
+        printer
+            .print(&table::comment(&format!("{}: {message}", if broke.is_some() { "INCOMPLETE" } else { "FAILED" })));
+    }
+
+    let record = Record::new(vec![run]);
+    let unwritten = outputs.iter().filter_map(|output| output.write(&record).err());
+    for message in unwritten.chain(printer.error.map(|error| format!("cannot write standard output: {error}"))) {
+        failure.get_or_insert(Failure { exit: Exit::Broke, messages: Vec::new() }).messages.push(message);
+    }
+    failure.map_or(Ok(()), Err)
+}
+
+/// Adds rows to the run until the sizes end or one fails its checks.
+fn measure(bench: Bench, plan: &Plan, run: &mut Run, printer: &mut Printer) -> Result<(), Error> {
+    // Freeing buffers waits for the GPU, which may be what broke. The process's exit waits for nothing.
+    let mut bench = ManuallyDrop::new(bench);
+    let paths = plan.sizes().map(|size| Ok((size, bench.paths(size)?))).collect::<Result<Vec<_>, Error>>()?;
+    table::header(run, &paths).iter().for_each(|line| printer.print(line));
+    for size in plan.sizes() {
+        let row = bench.measure(size)?;
+        printer.print(&table::row(run, &row));
+        let passed = row.verification.passed();
+        run.rows.push(row);
+        if !passed {
+            return Ok(());
+        }
+    }
+    ManuallyDrop::into_inner(bench).finish()
+}
+
+fn corruption(run: &Run, leads: bool) -> Option<Failure> {
+    let verification = Some(&run.rows.last()?.verification).filter(|verification| !verification.passed())?;
+    let messages = verification.mismatches.iter().filter(|_| leads).map(ToString::to_string).collect();
+    Some(Failure { exit: Exit::Found, messages })
+}
+
+impl Printer {
+    fn print(&mut self, line: &str) {
+        if let Err(error) = writeln!(io::stdout(), "{line}")
+            && error.kind() != ErrorKind::BrokenPipe
+        {
+            self.error = Some(error);
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! Reading the values of options.
+
+use std::fmt::Debug;
+use std::str::FromStr;
+use std::time::Duration;
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use ferrybench_harness::{Location, Plan};
+use strum::VariantNames;
+
+const DEFAULT_SIZES: (usize, usize) = (1, 4 << 20);
+
+/// Bytes, with K, M or G for powers of 1024.
+fn size(text: &str) -> Result<usize, String> {
+    let (digits, suffix) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
+    let shift = match suffix.to_ascii_uppercase().as_str() {
+        _ if digits.is_empty() => None,
+        "" | "B" => Some(0),
+        "K" | "KIB" => Some(10),
+        "M" | "MIB" => Some(20),
+        "G" | "GIB" => Some(30),
+        _ => None,
+    };
+    let shift = shift.ok_or(format!("'{text}' is not a size: give whole bytes, or use K, M or G, as in 64K"))?;
+    let fits = digits.parse::<usize>().ok().filter(|&number| number <= Plan::MAX_SIZE >> shift);
+    fits.map(|number| number << shift).ok_or(format!("{text} is above the limit of {}G", Plan::MAX_SIZE >> 30))
+}
+
+/// `[MIN:]MAX`. As in OSU, a lone number is the maximum, and a missing end is the default one.
+pub(crate) fn sizes(text: &str) -> Result<(usize, usize), String> {
+    let (min, max) = text.split_once(':').unwrap_or(("", text));
+    if (min.is_empty() && max.is_empty()) || max.contains(':') {
+        return Err("expected MAX, MIN:MAX or MIN:".into());
+    }
+    let or = |text: &str, default| if text.is_empty() { Ok(default) } else { size(text) };
+    let max = or(max, DEFAULT_SIZES.1)?;
+    match or(min, DEFAULT_SIZES.0.min(max))? {
+        min if min > max => Err(format!("the minimum, {min}, is above the maximum, {max}")),
+        min => Ok((min, max)),
+    }
+}
+
+pub(crate) fn chunk(text: &str) -> Result<usize, String> {
+    Some(size(text)?).filter(|&bytes| bytes > 0).ok_or("a chunk needs at least one byte".into())
+}
+
+/// A whole number from `MIN` to `MAX`.
+pub(crate) fn count<const MIN: usize, const MAX: usize>(text: &str) -> Result<usize, String> {
+    let number = text.parse().ok().filter(|number| (MIN..=MAX).contains(number));
+    number.ok_or(format!("expected a whole number from {MIN} to {MAX}"))
+}
+
+pub(crate) fn percentile(text: &str) -> Result<f64, String> {
+    let percent = text.parse().ok().filter(|percent| (0.0..=100.0).contains(percent));
+    percent.map(f64::abs).ok_or("a percentile is a number from 0 to 100".into())
+}
+
+pub(crate) fn seconds(text: &str) -> Result<Duration, String> {
+    let time = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    time.filter(|time| !time.is_zero()).ok_or("expected a positive number of seconds".into())
+}
+
+/// One number for each rank.
+pub(crate) fn pair(text: &str) -> Result<[usize; 2], String> {
+    let numbers = text.split_once(',').and_then(|(first, second)| Some([first.parse().ok()?, second.parse().ok()?]));
+    numbers.ok_or("expected two numbers, for rank 0 and rank 1, as in 0,1".into())
+}
+
+pub(crate) fn location(text: &str) -> Result<Location, &'static str> {
+    match text.to_ascii_uppercase().as_str() {
+        "H" | "HOST" => Ok(Location::Host),
+        "D" | "DEVICE" => Ok(Location::Device),
+        "M" | "MD" | "MH" => Err("OSU's managed buffers (M, MD, MH) are not supported; use H or D"),
+        _ => Err("a buffer is H (host) or D (device)"),
+    }
+}
+
+pub(crate) fn accelerator(text: &str) -> Result<(), &'static str> {
+    if text.eq_ignore_ascii_case("cuda") { Ok(()) } else { Err("of OSU's accelerators, only cuda is supported") }
+}
+
+/// A variant of an enum by its name, for an option that ignores case.
+pub(crate) fn named<T>() -> impl TypedValueParser<Value = T>
+where
+    T: VariantNames + FromStr<Err: Debug> + Clone + Send + Sync + 'static,
+{
+    PossibleValuesParser::new(T::VARIANTS).map(|name| name.to_lowercase().parse().expect("a listed name"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_size_ranges() {
+        let cases = [
+            ("8", (1, 8)),
+            (":8", (1, 8)),
+            ("8:", (8, 4 << 20)),
+            ("0:8", (0, 8)),
+            ("0", (0, 0)),
+            ("1K:4M", (1024, 4 << 20)),
+            ("2kib:1g", (2048, 1 << 30)),
+            ("1024G", (1, 1 << 40)),
+        ];
+        for (text, range) in cases {
+            assert_eq!(sizes(text), Ok(range), "{text}");
+        }
+    }
+
+    #[test]
+    fn names_what_is_wrong_with_a_range() {
+        let cases = [
+            ("64:8", "above the maximum"),
+            ("8M:", "above the maximum"),
+            ("abc", "not a size"),
+            ("1.5M", "not a size"),
+            ("4MB", "not a size"),
+            ("-1", "not a size"),
+            ("é", "not a size"),
+            ("", "expected MAX"),
+            (":", "expected MAX"),
+            ("1:2:3", "expected MAX"),
+            ("1025G", "above the limit"),
+            ("99999999999999999999999", "above the limit"),
+        ];
+        for (text, cause) in cases {
+            assert!(sizes(text).unwrap_err().contains(cause), "{text}");
+        }
+    }
+}
