@@ -66,12 +66,18 @@ pub(crate) fn fill(args: PatternArgs, mut slots: u64) -> Work {
     })
 }
 
+/// Behind a gate, it reads the last 4 KiB alone.
 pub(crate) fn check(args: PatternArgs, mut slots: u64) -> Work {
+    let deadline = Instant::now() + Duration::from_millis(10);
+    let wanted = if args.gate == 0 { usize::MAX } else { 512 };
     Box::new(move |memory| {
+        if args.gate != 0 && memory.words(args.gate, 1)?[0].load(Acquire) == 0 {
+            return Ok(if Instant::now() < deadline { Step::Waiting } else { Step::Done });
+        }
         slots -= 1;
         let (pattern, mut finding) = (series(&args).pattern(slots as usize), Finding::zeroed());
         let words = memory.words(args.base + slots * args.stride, args.stride as usize / 8)?;
-        for (index, actual) in words.iter().map(|word| word.load(Relaxed)).enumerate().rev() {
+        for (index, actual) in words.iter().map(|word| word.load(Relaxed)).enumerate().rev().take(wanted) {
             let wrong = actual ^ pattern.landed_word(index, args.len as usize);
             if wrong != 0 {
                 finding.first = [0, 16, 32, 48].map(|shift| !(index as u64) << 16 | actual >> shift & 0xFFFF);

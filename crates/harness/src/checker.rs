@@ -43,14 +43,18 @@ impl Checker {
         Ok(Cargo { sender, slots, series })
     }
 
-    /// Checks a cargo where this rank can see it: in its own destination, or in its view of the peer's.
+    /// Makes the next check, of this cargo, start sooner than a kernel could be launched.
+    pub(crate) fn watch(&self, bay: &Bay, cargo: Cargo) -> Result<()> {
+        self.view(bay, cargo).map_or(Ok(()), |destination| self.inspector.watch(destination, cargo.slots, cargo.series))
+    }
+
+    /// Checks a cargo, if this rank can see where it lands.
     pub(crate) fn check(&mut self, bay: &Bay, cargo: Cargo, stage: impl ToString) -> Result<()> {
         if cargo.sender != self.rank {
             self.tally.messages_checked += cargo.slots.count as u64;
             self.tally.bytes_checked += (cargo.slots.count * cargo.slots.len) as u64;
-            return self.inspect(&bay.destination.buffer, cargo, stage);
         }
-        bay.peer_destination.as_ref().map_or(Ok(()), |destination| self.inspect(destination, cargo, stage))
+        self.view(bay, cargo).map_or(Ok(()), |destination| self.inspect(destination, cargo, stage))
     }
 
     /// Overwrites the source of a cargo, which a complete send allows.
@@ -61,6 +65,10 @@ impl Checker {
     /// What this rank has counted and found since the last call.
     pub(crate) fn take_tally(&mut self) -> Verification {
         std::mem::take(&mut self.tally)
+    }
+
+    fn view<'a>(&self, bay: &'a Bay, cargo: Cargo) -> Option<&'a Buffer> {
+        if cargo.sender == self.rank { bay.peer_destination.as_ref() } else { Some(&bay.destination.buffer) }
     }
 
     fn inspect(&mut self, destination: &Buffer, cargo: Cargo, stage: impl ToString) -> Result<()> {

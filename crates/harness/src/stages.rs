@@ -110,6 +110,10 @@ impl<'a> Stages<'a, '_> {
     fn pass(&mut self, sender: usize) -> Result<()> {
         let (bay, flow) = (self.main, layout::pass(self.plan, self.size));
         let cargo = self.take_turns(|stages| Ok(stages.checker.load(bay, sender, flow, 1)?))?;
+        // Only within one GPU is a copy quicker than a launch, and only its driver may keep a kernel on it.
+        if self.sole_driver == Some(self.player.rank) {
+            self.checker.watch(bay, cargo)?;
+        }
         let sends = sender == self.player.rank;
         let (end, transfer): (_, fn(&mut _, &[Span]) -> _) =
             if sends { (&bay.source, Player::send) } else { (&bay.destination, Player::receive) };

@@ -5,6 +5,7 @@ typedef unsigned long long u64;
 typedef unsigned int u32;
 
 constexpr u64 GUARD = 256;
+constexpr u64 PATIENCE = 20000000;  // cycles: about 10 ms
 constexpr u64 GOLDEN = 0x9E3779B97F4A7C15ull;
 
 struct PatternArgs {
@@ -12,6 +13,7 @@ struct PatternArgs {
   u64 invert;    // fill: all ones to write poison
   u64 findings;  // check: one Finding a slot, zeroed
   u64 failed;    // check: a word in host memory
+  u64 gate;      // check: null, or a word in host memory to wait for
 };
 
 struct Finding {
@@ -51,7 +53,17 @@ extern "C" __global__ void ferry_fill(PatternArgs a) {
     slot[i] = make_ulonglong2(key.word(2 * i) ^ a.invert, key.word(2 * i + 1) ^ a.invert);
 }
 
+// Whether the host opens the gate before the block runs out of patience.
+__device__ bool gate_opens(u64 gate) {
+  u64 open = 0;
+  if (threadIdx.x == 0)
+    for (u64 since = clock64(); !open && clock64() - since < PATIENCE;)
+      asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(open) : "l"(gate) : "memory");
+  return __syncthreads_or(open != 0);
+}
+
 // Reads from the last byte of the last slot backwards, to meet a copy that is still under way.
+// Behind a gate, it reads only as much as its threads take in one go.
 extern "C" __global__ void ferry_check(PatternArgs a) {
   u64 s = gridDim.y - 1 - blockIdx.y, pairs = a.stride / 16;
   Key key(a.series, a.first_message + s);
@@ -65,7 +77,9 @@ extern "C" __global__ void ferry_check(PatternArgs a) {
     end = max(end, index * 8 + 8 - __clzll(wrong) / 8);
     for (; wrong; wrong >>= 8) bad_bytes += (wrong & 0xFF) != 0;
   };
-  for (u64 i = blockIdx.x * (u64)blockDim.x + threadIdx.x; i < pairs; i += gridDim.x * (u64)blockDim.x) {
+  if (a.gate && !gate_opens(a.gate)) return;
+  u64 wanted = a.gate ? min(pairs, (u64)blockDim.x) : pairs;
+  for (u64 i = blockIdx.x * (u64)blockDim.x + threadIdx.x; i < wanted; i += gridDim.x * (u64)blockDim.x) {
     u64 pair = pairs - 1 - i;
     ulonglong2 got = __ldcg(slot + pair);
     compare(2 * pair + 1, got.y);

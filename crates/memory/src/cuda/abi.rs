@@ -50,6 +50,7 @@ pub struct PatternArgs {
     pub invert: u64,
     pub findings: u64,
     pub failed: u64,
+    pub gate: u64,
 }
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]

@@ -1,7 +1,7 @@
 //! The pattern on the GPU, through the kernels of `kernels/pattern.cu`.
 #![allow(unsafe_code)]
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use bytemuck::Zeroable;
 
@@ -16,18 +16,20 @@ const DEPTH: usize = 32;
 
 pub(super) struct Scanner {
     gpu: Gpu,
-    /// One for each slot, all zero between checks.
+    /// One for each slot and then one for the watch, all zero between checks.
     findings: Buffer,
     failed: Word,
+    /// Lets a watching kernel go.
+    gate: Word,
 }
 
 impl Scanner {
     pub(super) fn new(gpu: &Gpu) -> Result<Self> {
-        let zeroes = vec![0; Slots::MAX_COUNT * size_of::<Finding>()];
+        let zeroes = vec![0; (Slots::MAX_COUNT + 1) * size_of::<Finding>()];
         let findings = Buffer::new(MemoryKind::Device, zeroes.len(), Some(gpu))?;
         findings.write(0, &zeroes)?;
-        let failed = Buffer::new(MemoryKind::Pinned, 8, Some(gpu))?.word(0);
-        Ok(Self { gpu: gpu.clone(), findings, failed })
+        let flags = Buffer::new(MemoryKind::Pinned, 256, Some(gpu))?;
+        Ok(Self { gpu: gpu.clone(), findings, failed: flags.word(0), gate: flags.word(128) })
     }
 
     pub(super) fn fill(&self, buffer: &Buffer, slots: Slots, series: Series, invert: u64) -> Result<()> {
@@ -37,8 +39,24 @@ impl Scanner {
         self.gpu.finish_side_stream()
     }
 
+    pub(super) fn watch(&self, buffer: &Buffer, slots: Slots, series: Series) -> Result<()> {
+        let (all, last) = (self.arguments(buffer, slots, series), slots.count as u64 - 1);
+        let args = PatternArgs {
+            base: all.base + last * all.stride,
+            first_message: all.first_message + last,
+            findings: self.findings.gpu_address(slots.count * size_of::<Finding>(), size_of::<Finding>()),
+            gate: self.gate.gpu_address(),
+            ..all
+        };
+        self.gate.store(0, Release);
+        // SAFETY: `arguments` checked the range of all the slots. One block, because a GPU's reads
+        // of one word in host memory queue behind one another.
+        unsafe { self.gpu.kernels().check.launch(self.gpu.side_stream(), 1, 1, args) }
+    }
+
     /// The first damaged slot, and its damage.
     pub(super) fn check(&self, buffer: &Buffer, slots: Slots, series: Series) -> Result<Option<(usize, Damage)>> {
+        self.gate.store(1, Release);
         let args = self.arguments(buffer, slots, series);
         // SAFETY: `arguments` checked every range.
         unsafe { self.gpu.kernels().check.launch(self.gpu.side_stream(), self.blocks(slots), slots.count, args)? };
@@ -46,10 +64,11 @@ impl Scanner {
         if self.failed.swap(0, Relaxed) == 0 {
             return Ok(None);
         }
-        let mut findings = vec![Finding::zeroed(); slots.count];
+        let mut findings = vec![Finding::zeroed(); slots.count + 1];
         self.findings.read(0, bytemuck::cast_slice_mut(&mut findings))?;
         self.findings.write(0, &vec![0; size_of_val(&*findings)])?;
-        Ok(findings.into_iter().map(Damage::from).enumerate().find(|(_, damage)| damage.bad_bytes > 0))
+        let indices = (0..slots.count).chain([slots.count - 1]);
+        Ok(indices.zip(findings.into_iter().map(Damage::from)).find(|(_, damage)| damage.bad_bytes > 0))
     }
 
     fn arguments(&self, buffer: &Buffer, slots: Slots, series: Series) -> PatternArgs {
@@ -62,6 +81,7 @@ impl Scanner {
             invert: 0,
             findings: self.findings.gpu_address(0, slots.count * size_of::<Finding>()),
             failed: self.failed.gpu_address(),
+            gate: 0,
         }
     }
 

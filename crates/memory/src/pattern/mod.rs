@@ -167,6 +167,13 @@ impl Inspector {
         self.write(buffer, slots, series, !0)
     }
 
+    /// Gives the next [`check`](Self::check), which must be of the same slots, a head start: a kernel
+    /// waits for it, for up to 10 ms, and then reads the end of the last slot. Launching one takes
+    /// longer than a GPU needs to copy megabytes. The CPU needs no such start.
+    pub fn watch(&self, buffer: &Buffer, slots: Slots, series: Series) -> Result<()> {
+        self.scanner(buffer).map_or(Ok(()), |scanner| scanner.watch(buffer, slots, series))
+    }
+
     /// Checks that the messages have landed in poisoned slots. It waits for no other work, and reads
     /// the last bytes first, which are the likeliest to be late.
     pub fn check(&self, buffer: &Buffer, slots: Slots, series: Series) -> Result<Option<Mismatch>> {

@@ -11,8 +11,9 @@ use crate::settings::Settings;
 
 use ferrybench_memory::Mover;
 
-/// Across a bus, the copy engines overtake our kernels above this size.
-const KERNEL_LIMIT: usize = 1 << 20;
+/// Across a bus, the copy engines take over above this size. One way they are within a tenth of our
+/// kernels there, and both ways at once they are a third faster.
+const KERNEL_LIMIT: usize = 512 << 10;
 
 pub(super) fn connect(pair: &mut Pair, settings: &Settings) -> Result<Box<dyn Link>> {
     match (pair.gpus(), pair.obstacle_to_mapping()) {

@@ -39,6 +39,9 @@ pub(crate) fn kernels_agree_with_the_host(rig: &Rig) -> Result<()> {
                     random.u8(1..);
             }
             host.write(0, &damaged).and(device.write(0, &damaged))?;
+            if random.bool() {
+                inspector.watch(device, slots, series)?;
+            }
             let found = inspector.check(device, slots, series)?;
             assert_eq!(found.is_some(), flips > 0, "{slots:?}");
             assert_eq!(found, inspector.check(&host, slots, series)?);
