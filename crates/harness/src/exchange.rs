@@ -1,7 +1,8 @@
-//! What is timed: one iteration of each benchmark, call for call as OSU makes it.
+//! What is timed: one iteration of each benchmark, in the order of OSU's calls.
 
 use ferrybench_results::Benchmark;
-use ferrybench_transport::{Endpoint, Request, Result, Span};
+use ferrybench_transport::Direction::{Receive, Send};
+use ferrybench_transport::{Endpoint, Result, Span};
 
 /// This rank's part in a benchmark.
 pub(crate) struct Player<'a> {
@@ -19,45 +20,19 @@ impl Player<'_> {
 
     /// One iteration. Latency and bandwidth differ only in their messages: one each way, or a window
     /// and its acknowledgement.
-    #[inline]
     pub(crate) fn exchange(&mut self, sources: &[Span], destinations: &[Span]) -> Result<()> {
-        match (self.benchmark, self.leads()) {
-            (Benchmark::Bibw, leads) => {
-                let (received, sent) = (self.post_receives(destinations)?, self.post_sends(sources)?);
-                let order = if leads { [sent, received] } else { [received, sent] };
-                order.into_iter().try_for_each(|request| self.wait(request))
-            }
-            (_, true) => self.send(sources).and_then(|()| self.receive(destinations)),
-            (_, false) => self.receive(destinations).and_then(|()| self.send(sources)),
+        let (leads, peer, endpoint) = (self.leads(), self.peer, &mut self.endpoint);
+        if self.benchmark == Benchmark::Bibw {
+            let (received, sent) = (endpoint.post(peer, Receive, destinations)?, endpoint.post(peer, Send, sources)?);
+            let (first, second) = if leads { (sent, received) } else { (received, sent) };
+            endpoint.wait(first)?;
+            endpoint.wait(second)
+        } else if leads {
+            endpoint.transfer(peer, Send, sources)?;
+            endpoint.transfer(peer, Receive, destinations)
+        } else {
+            endpoint.transfer(peer, Receive, destinations)?;
+            endpoint.transfer(peer, Send, sources)
         }
-    }
-
-    /// Sends a batch, and waits for all of it.
-    #[inline]
-    pub(crate) fn send(&mut self, sources: &[Span]) -> Result<()> {
-        let last = self.post_sends(sources)?;
-        self.wait(last)
-    }
-
-    /// Receives a batch, and waits for all of it.
-    #[inline]
-    pub(crate) fn receive(&mut self, destinations: &[Span]) -> Result<()> {
-        let last = self.post_receives(destinations)?;
-        self.wait(last)
-    }
-
-    #[inline]
-    fn post_sends(&mut self, sources: &[Span]) -> Result<Option<Request>> {
-        sources.iter().try_fold(None, |_, &span| self.endpoint.send(self.peer, span).map(Some))
-    }
-
-    #[inline]
-    fn post_receives(&mut self, destinations: &[Span]) -> Result<Option<Request>> {
-        destinations.iter().try_fold(None, |_, &span| self.endpoint.receive(self.peer, span).map(Some))
-    }
-
-    #[inline]
-    fn wait(&mut self, last: Option<Request>) -> Result<()> {
-        last.map_or(Ok(()), |request| self.endpoint.wait(request))
     }
 }

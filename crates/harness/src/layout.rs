@@ -41,6 +41,7 @@ pub(crate) fn timed(plan: &Plan, size: usize) -> [Flow; 2] {
 /// a lone message, even where it has room for one slot only.
 pub(crate) fn pass(plan: &Plan, size: usize) -> Flow {
     let fit = 1 + SPARE / Slots { len: size, count: 1 }.stride();
+    let fit = fit.max(timed(plan, size)[0].slots.count.min(2));
     let count = fit.min(if plan.window == 1 { LONE_MESSAGES } else { plan.window });
     let (batch, batches) = if plan.window == 1 { (1, count) } else { (count.max(2), 1) };
     Flow { slots: Slots { len: size, count }, batch, batches }
@@ -80,5 +81,67 @@ impl Room {
     /// What each rank allocates: a source for one direction, and a destination for the other.
     pub(crate) fn per_rank(self) -> usize {
         self.main.iter().chain(self.rehearsals.iter().flatten()).sum()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::plan::{HostMemory, Location};
+
+    fn plans() -> impl Iterator<Item = Plan> {
+        let windows = [(Benchmark::Latency, 1), (Benchmark::Bw, 2), (Benchmark::Bw, 64), (Benchmark::Bibw, 8192)];
+        let checks = [(false, 5), (true, 0), (true, 5), (true, 10)];
+        windows.into_iter().flat_map(move |(benchmark, window)| {
+            checks.into_iter().flat_map(move |(validation, validation_warmup)| {
+                [1, 4 << 20, 1 << 30].map(|max_size| Plan {
+                    window,
+                    validation,
+                    validation_warmup,
+                    min_size: 0,
+                    max_size,
+                    benchmark,
+                    buffers: [Location::Device; 2],
+                    iterations: None,
+                    warmup: None,
+                    buffer_num: BufferNum::Single,
+                    percentiles: Vec::new(),
+                    settings: Default::default(),
+                    host_memory: HostMemory::Pinned,
+                    gpus: None,
+                    cpus: None,
+                    require: Vec::new(),
+                    timeout: Default::default(),
+                })
+            })
+        })
+    }
+
+    #[test]
+    fn a_rank_takes_little_more_than_the_buffers_that_the_options_call_for() {
+        for plan in plans() {
+            let called_for = 2 * plan.max_size * if plan.validation { plan.window } else { 1 };
+            let taken = Room::of(&plan).per_rank() + plan.settings.staging_bytes();
+            assert!(taken <= called_for + (48 << 20), "{taken} bytes for {plan:?}");
+        }
+    }
+
+    #[test]
+    fn with_validation_no_two_messages_share_a_slot() {
+        for plan in plans().filter(|plan| plan.validation) {
+            for size in plan.sizes() {
+                for flow in rehearsals(&plan, size).into_iter().flatten().chain(timed(&plan, size)) {
+                    assert_eq!(flow.slots.count, flow.messages(), "{flow:?}");
+                }
+                assert_eq!(pass(&plan, size).slots.count, pass(&plan, size).messages());
+            }
+        }
+    }
+
+    #[test]
+    fn the_pass_sends_windows_as_windows() {
+        for plan in plans() {
+            assert!(plan.sizes().all(|size| (pass(&plan, size).batch > 1) == (plan.window > 1)), "{plan:?}");
+        }
     }
 }

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use ferrybench_ranks::Group;
 use ferrybench_results::Samples;
-use ferrybench_transport::Span;
+use ferrybench_transport::{Direction, Span};
 
 use crate::bay::Bay;
 use crate::checker::{Cargo, Checker};
@@ -115,9 +115,12 @@ impl<'a> Stages<'a, '_> {
             self.checker.watch(bay, cargo)?;
         }
         let sends = sender == self.player.rank;
-        let (end, transfer): (_, fn(&mut _, &[Span]) -> _) =
-            if sends { (&bay.source, Player::send) } else { (&bay.destination, Player::receive) };
-        end.spans(flow).chunks(flow.batch).try_for_each(|batch| transfer(self.player, batch))?;
+        let (end, direction) =
+            if sends { (&bay.source, Direction::Send) } else { (&bay.destination, Direction::Receive) };
+        let spans = end.spans(flow);
+        spans
+            .chunks(flow.batch)
+            .try_for_each(|batch| self.player.endpoint.transfer(self.player.peer, direction, batch))?;
         self.take_turns(|stages| {
             stages.check(bay, cargo)?;
             if sends {

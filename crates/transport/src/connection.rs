@@ -4,12 +4,13 @@ use ferrybench_memory::{Buffer, Gpu, Place};
 use ferrybench_ranks::Group;
 
 use crate::error::{Error, Result};
-use crate::link::{Link, Progress, Span};
+use crate::link::{Attempt, Direction, Link, Progress, Span};
 use crate::pair::import;
 
 pub(crate) struct Connection {
     pub(crate) link: Box<dyn Link>,
     pub(crate) peer: usize,
+    pub(crate) progress: Progress,
     regions: Regions,
 }
 
@@ -26,7 +27,7 @@ pub(crate) struct Table(Vec<Option<Buffer>>);
 
 impl Connection {
     pub(crate) fn new(link: Box<dyn Link>, peer: usize) -> Self {
-        Self { link, peer, regions: Regions::default() }
+        Self { link, peer, progress: Progress::default(), regions: Regions::default() }
     }
 
     /// Registers `buffer` while the peer registers one of its own.
@@ -52,8 +53,16 @@ impl Connection {
     }
 
     #[inline]
-    pub(crate) fn advance(&mut self) -> Result<Progress> {
-        self.link.advance(&self.regions)
+    pub(crate) fn attempt(&mut self, direction: Direction, span: Span) -> Result<Attempt> {
+        self.link.attempt(direction, span, &self.regions)
+    }
+
+    /// Says whether anything moved.
+    #[inline]
+    pub(crate) fn advance(&mut self) -> Result<bool> {
+        let before = self.progress.steps();
+        self.link.advance(&self.regions, &mut self.progress)?;
+        Ok(self.progress.steps() != before)
     }
 }
 

@@ -7,7 +7,7 @@ use ferrybench_ranks::{Group, Wait};
 
 use crate::connection::{Connection, Table};
 use crate::error::{Error, Result};
-use crate::link::{Direction, Duplex, Progress, Route, Span};
+use crate::link::{Attempt, Direction, Duplex, Route, Span};
 use crate::pair::Pair;
 use crate::settings::Settings;
 use crate::transports;
@@ -29,7 +29,6 @@ pub struct Endpoint<'a> {
 struct Peer {
     connection: Connection,
     posted: Duplex<u64>,
-    progress: Progress,
     /// A send that waits for an event, and the sends behind it.
     held: VecDeque<(Span, Option<Event>)>,
 }
@@ -71,12 +70,7 @@ impl<'a> Endpoint<'a> {
         for rank in ranks {
             let mut pair = Pair::meet(group, rank, memory, gpu)?;
             let connection = Connection::new(transports::connect(&mut pair, settings)?, rank);
-            peers.push(Peer {
-                connection,
-                posted: Duplex::default(),
-                progress: Progress::default(),
-                held: VecDeque::new(),
-            });
+            peers.push(Peer { connection, posted: Duplex::default(), held: VecDeque::new() });
             notes.append(&mut pair.notes);
         }
         Ok(Self { group, gpu: gpu.cloned(), memory, peers, regions: Table::default(), notes })
@@ -105,22 +99,32 @@ impl<'a> Endpoint<'a> {
         Ok(())
     }
 
-    /// Posts a send. Once it is complete, the source may be overwritten.
-    #[inline]
-    pub fn send(&mut self, peer: usize, span: Span) -> Result<Request> {
-        self.post(peer, Direction::Send, span, None)
+    /// Posts a send or a receive for each span, and returns the request of the last.
+    ///
+    /// Once a send is complete, its source may be overwritten. A receive hands its destination over;
+    /// once it is complete, the CPU or any later kernel reads the whole message there.
+    #[inline(always)]
+    pub fn post(&mut self, peer: usize, direction: Direction, spans: &[Span]) -> Result<Request> {
+        spans.iter().try_for_each(|span| self.require_inside(span))?;
+        let index = self.index(peer)?;
+        let peer = &mut self.peers[index];
+        if direction == Direction::Send && !peer.held.is_empty() {
+            peer.held.extend(spans.iter().map(|&span| (span, None)));
+        } else {
+            spans.iter().for_each(|&span| peer.connection.link.post(direction, span));
+        }
+        peer.posted[direction] += spans.len() as u64;
+        Ok(Request { peer: index, direction, number: peer.posted[direction] })
     }
 
     /// Posts a send whose source is not read before `event` is reached.
     pub fn send_after(&mut self, peer: usize, span: Span, event: Event) -> Result<Request> {
-        self.post(peer, Direction::Send, span, Some(event))
-    }
-
-    /// Hands a destination over. Once the receive is complete, the CPU or any later kernel reads the
-    /// whole message there.
-    #[inline]
-    pub fn receive(&mut self, peer: usize, span: Span) -> Result<Request> {
-        self.post(peer, Direction::Receive, span, None)
+        self.require_inside(&span)?;
+        let index = self.index(peer)?;
+        let peer = &mut self.peers[index];
+        peer.held.push_back((span, Some(event)));
+        peer.posted.send += 1;
+        Ok(Request { peer: index, direction: Direction::Send, number: peer.posted.send })
     }
 
     /// Starts what has been posted, as one batch, and moves everything on without waiting.
@@ -140,7 +144,7 @@ impl<'a> Endpoint<'a> {
     /// Whether a request was complete at the latest flush.
     #[inline]
     pub fn is_complete(&self, request: Request) -> bool {
-        self.peers[request.peer].progress.complete[request.direction] >= request.number
+        self.peers[request.peer].connection.progress.complete[request.direction] >= request.number
     }
 
     /// Flushes until a request is complete, a rank is gone, or the deadline passes.
@@ -155,6 +159,26 @@ impl<'a> Endpoint<'a> {
             }
         }
         Ok(())
+    }
+
+    /// Does what [`post`](Self::post) and [`wait`](Self::wait) do. With nothing else outstanding,
+    /// messages that a link can move at once skip the queues, which cost as much as they do.
+    #[inline(always)]
+    pub fn transfer(&mut self, peer: usize, direction: Direction, mut spans: &[Span]) -> Result<()> {
+        if self.peers.iter().all(Peer::is_quiet) {
+            let (index, mut wait) = (self.index(peer)?, Wait::default());
+            while let [span, rest @ ..] = spans {
+                self.require_inside(span)?;
+                match self.peers[index].connection.attempt(direction, *span)? {
+                    Attempt::Done if rest.is_empty() => return Ok(()),
+                    Attempt::Done => (spans, wait) = (rest, Wait::default()),
+                    Attempt::NotYet => _ = wait.idle(self.group, peer)?,
+                    Attempt::MustPost => break,
+                }
+            }
+        }
+        let last = self.post(peer, direction, spans)?;
+        self.wait(last)
     }
 
     /// Takes resident kernels off the GPU until the next message. While one runs, it holds up frees
@@ -174,19 +198,11 @@ impl<'a> Endpoint<'a> {
     }
 
     #[inline]
-    fn post(&mut self, rank: usize, direction: Direction, span: Span, after: Option<Event>) -> Result<Request> {
+    fn require_inside(&self, span: &Span) -> Result<()> {
         if span.offset.saturating_add(span.len) > self.regions.buffer(span.region)?.size() {
             return Err(Error::Misuse("a message lies outside its buffer".into()));
         }
-        let index = self.index(rank)?;
-        let peer = &mut self.peers[index];
-        if after.is_some() || (direction == Direction::Send && !peer.held.is_empty()) {
-            peer.held.push_back((span, after));
-        } else {
-            peer.connection.link.post(direction, span);
-        }
-        peer.posted[direction] += 1;
-        Ok(Request { peer: index, direction, number: peer.posted[direction] })
+        Ok(())
     }
 
     #[inline]
@@ -206,7 +222,7 @@ impl<'a> Endpoint<'a> {
 
 impl Peer {
     fn is_quiet(&self) -> bool {
-        self.progress.complete == self.posted
+        self.connection.progress.complete == self.posted
     }
 
     #[inline]
@@ -220,7 +236,6 @@ impl Peer {
             self.connection.link.post(Direction::Send, *span);
             self.held.pop_front();
         }
-        let before = std::mem::replace(&mut self.progress, self.connection.advance()?);
-        Ok(before != self.progress)
+        self.connection.advance()
     }
 }

@@ -84,8 +84,8 @@ impl Link for Faulty {
         self.link.post(direction, span);
     }
 
-    fn advance(&mut self, regions: &Regions) -> Result<Progress> {
-        let progress = self.link.advance(regions)?;
+    fn advance(&mut self, regions: &Regions, progress: &mut Progress) -> Result<()> {
+        self.link.advance(regions, progress)?;
         for span in self.outstanding.drain(..(progress.complete.receive - self.received) as usize) {
             if self.received == self.victim {
                 let (buffer, offset) = (regions.ours.buffer(span.region)?, span.offset + (self.byte)(span.len));
@@ -95,7 +95,7 @@ impl Link for Faulty {
             }
             self.received += 1;
         }
-        Ok(progress)
+        Ok(())
     }
 
     fn route(&self, direction: Direction, len: usize, batch: usize) -> Route {

@@ -15,8 +15,15 @@ pub(crate) trait Link {
     /// Queues a send or a receive. Nothing needs to start before [`advance`](Self::advance).
     fn post(&mut self, direction: Direction, span: Span);
 
-    /// Starts and moves on what it can, without waiting.
-    fn advance(&mut self, regions: &Regions) -> Result<Progress>;
+    /// Starts and moves on what it can, without waiting, and updates `progress`. That is the same
+    /// value each time, because returning a copy through every layer stalls the CPU.
+    fn advance(&mut self, regions: &Regions, progress: &mut Progress) -> Result<()>;
+
+    /// Moves a message whole, or does nothing, with no queue in between. It is called only while
+    /// nothing is outstanding, and such a message counts in no [`Progress`].
+    fn attempt(&mut self, _: Direction, _: Span, _: &Regions) -> Result<Attempt> {
+        Ok(Attempt::MustPost)
+    }
 
     /// How `batch` messages of `len` bytes travel when they are posted together.
     fn route(&self, direction: Direction, len: usize, batch: usize) -> Route;
@@ -32,8 +39,20 @@ pub(crate) trait Link {
     }
 }
 
+/// What became of an attempt to move a message at once.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Attempt {
+    Done,
+    /// It has not arrived, or there is no room for it.
+    NotYet,
+    /// The link does not move such a message this way.
+    MustPost,
+}
+
 /// Which way a message goes, as this rank sees it.
+// A whole word: moving a struct with padding in it stalls the CPU's store forwarding.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(usize)]
 pub enum Direction {
     /// To the peer.
     Send,
@@ -92,8 +111,16 @@ pub struct Span {
 pub(crate) struct Progress {
     /// How many of the posted sends and receives are complete, counting in order from the first.
     pub(crate) complete: Duplex<u64>,
-    /// Changes when part of a message moves, which holds off the deadline.
+    /// Rises when part of a message moves, which holds off the deadline.
     pub(crate) activity: u64,
+}
+
+impl Progress {
+    /// Rises when anything moves.
+    #[inline]
+    pub(crate) fn steps(&self) -> u64 {
+        self.complete.send + self.complete.receive + self.activity
+    }
 }
 
 /// The path that messages take.

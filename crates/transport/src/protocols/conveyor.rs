@@ -164,7 +164,8 @@ impl Conveyor for OverLink {
     }
 
     fn advance(&mut self, _drained: u64) -> Result<Marks> {
-        let Duplex { send, receive } = self.connection.advance()?.complete;
+        self.connection.advance()?;
+        let Duplex { send, receive } = self.connection.progress.complete;
         Ok(Marks { handed_on: send, freed: send, arrived: receive })
     }
 }

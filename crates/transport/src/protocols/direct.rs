@@ -108,8 +108,7 @@ impl<E: Engine> Link for Direct<E> {
         }
     }
 
-    fn advance(&mut self, regions: &Regions) -> Result<Progress> {
-        let mut progress = Progress::default();
+    fn advance(&mut self, regions: &Regions, progress: &mut Progress) -> Result<()> {
         for direction in Direction::BOTH {
             let Lane { posted, role, landed, .. } = &mut self.lanes[direction];
             match role {
@@ -122,7 +121,7 @@ impl<E: Engine> Link for Direct<E> {
             }
             progress.complete[direction] = landed.load(Acquire);
         }
-        Ok(progress)
+        Ok(())
     }
 
     fn route(&self, direction: Direction, _: usize, batch: usize) -> Route {

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use super::ring::{self, Payload, Reader, Writer};
 use crate::connection::Regions;
 use crate::error::{Error, Result};
-use crate::link::{Direction, Duplex, Link, Progress, Route, Span};
+use crate::link::{Attempt, Direction, Duplex, Link, Progress, Route, Span};
 use crate::pair::Pair;
 
 /// The longest message.
@@ -15,7 +15,6 @@ pub(crate) struct Inline {
     writer: Writer,
     reader: Reader,
     posted: Duplex<VecDeque<Span>>,
-    complete: Duplex<u64>,
     route: Route,
 }
 
@@ -23,37 +22,41 @@ impl Inline {
     pub(crate) fn connect(pair: &Pair, route: Route) -> Result<Self> {
         let rings = pair.share(ring::BYTES, None)?;
         let (writer, reader) = (Writer::new(rings.send), Reader::new(rings.receive));
-        Ok(Self { writer, reader, posted: Duplex::default(), complete: Duplex::default(), route })
+        Ok(Self { writer, reader, posted: Duplex::default(), route })
     }
 }
 
 impl Link for Inline {
+    #[inline]
     fn post(&mut self, direction: Direction, span: Span) {
         self.posted[direction].push_back(span);
     }
 
-    fn advance(&mut self, regions: &Regions) -> Result<Progress> {
-        while let Some(span) = self.posted.send.front() {
-            let mut payload = Payload::default();
-            regions
-                .ours
-                .buffer(span.region)?
-                .read(span.offset, &mut bytemuck::bytes_of_mut(&mut payload)[..span.len])?;
-            if !self.writer.push(span.len as u8, &payload) {
-                break;
+    #[inline]
+    fn advance(&mut self, regions: &Regions, progress: &mut Progress) -> Result<()> {
+        for direction in Direction::BOTH {
+            while let Some(&span) = self.posted[direction].front()
+                && self.attempt(direction, span, regions)? == Attempt::Done
+            {
+                self.posted[direction].pop_front();
+                progress.complete[direction] += 1;
             }
-            self.posted.send.pop_front();
-            self.complete.send += 1;
         }
-        while let Some(span) = self.posted.receive.front()
-            && let Some((len, payload)) = self.reader.pop()
-        {
-            Error::match_lengths(len.into(), span.len)?;
-            regions.ours.buffer(span.region)?.write(span.offset, &bytemuck::bytes_of(&payload)[..span.len])?;
-            self.posted.receive.pop_front();
-            self.complete.receive += 1;
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn attempt(&mut self, direction: Direction, span: Span, regions: &Regions) -> Result<Attempt> {
+        let buffer = regions.ours.buffer(span.region)?;
+        if direction == Direction::Send {
+            let mut payload = Payload::default();
+            buffer.read(span.offset, &mut bytemuck::bytes_of_mut(&mut payload)[..span.len])?;
+            return Ok(if self.writer.push(span.len as u8, &payload) { Attempt::Done } else { Attempt::NotYet });
         }
-        Ok(Progress { complete: self.complete, activity: 0 })
+        let Some((len, payload)) = self.reader.pop() else { return Ok(Attempt::NotYet) };
+        Error::match_lengths(len.into(), span.len)?;
+        buffer.write(span.offset, &bytemuck::bytes_of(&payload)[..span.len])?;
+        Ok(Attempt::Done)
     }
 
     fn route(&self, _: Direction, _: usize, _: usize) -> Route {

@@ -105,13 +105,14 @@ impl<C: Conveyor> Link for Pipeline<C> {
         self.lanes[direction].posted.push_back(span);
     }
 
-    fn advance(&mut self, regions: &Regions) -> Result<Progress> {
+    fn advance(&mut self, regions: &Regions, progress: &mut Progress) -> Result<()> {
         loop {
             let marks = self.conveyor.advance(self.lanes.receive.finished)?;
             if !(self.step_out(marks, regions)? | self.step_in(marks, regions)?) {
                 let Duplex { send, receive } = &self.lanes;
-                let complete = Duplex { send: send.complete, receive: receive.complete };
-                return Ok(Progress { complete, activity: send.steps() + receive.steps() });
+                progress.complete = Duplex { send: send.complete, receive: receive.complete };
+                progress.activity = send.steps() + receive.steps();
+                return Ok(());
             }
         }
     }

@@ -62,7 +62,7 @@ impl Reader {
         Self { memory, read: 0 }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn pop(&mut self) -> Option<(u8, Payload)> {
         let line = line(&self.memory, self.read);
         let stamp = line[0].load(Acquire);

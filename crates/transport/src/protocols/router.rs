@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use crate::connection::Regions;
 use crate::error::Result;
-use crate::link::{Direction, Duplex, Link, Progress, Route, Span};
+use crate::link::{Attempt, Direction, Duplex, Link, Progress, Route, Span};
 
 pub(crate) struct Router<Short, Long> {
     short: Branch<Short>,
@@ -16,7 +16,6 @@ pub(crate) struct Router<Short, Long> {
     limit: usize,
     /// The outstanding messages, in stretches that take the same link.
     order: Duplex<VecDeque<Stretch>>,
-    complete: Duplex<u64>,
 }
 
 struct Branch<L> {
@@ -34,13 +33,7 @@ struct Stretch {
 
 impl<Short: Link, Long: Link> Router<Short, Long> {
     pub(crate) fn new(short: Short, limit: usize, long: Long) -> Self {
-        Self {
-            short: Branch::new(short),
-            long: Branch::new(long),
-            limit,
-            order: Duplex::default(),
-            complete: Duplex::default(),
-        }
+        Self { short: Branch::new(short), long: Branch::new(long), limit, order: Duplex::default() }
     }
 }
 
@@ -58,7 +51,7 @@ impl<L: Link> Branch<L> {
     #[inline]
     fn advance(&mut self, regions: &Regions) -> Result<u64> {
         if self.progress.complete != self.posted {
-            self.progress = self.link.advance(regions)?;
+            self.link.advance(regions, &mut self.progress)?;
         }
         Ok(self.progress.activity)
     }
@@ -82,13 +75,13 @@ impl<Short: Link, Long: Link> Link for Router<Short, Long> {
         if long { self.long.post(direction, span) } else { self.short.post(direction, span) }
     }
 
-    fn advance(&mut self, regions: &Regions) -> Result<Progress> {
-        let activity = self.short.advance(regions)? + self.long.advance(regions)?;
+    fn advance(&mut self, regions: &Regions, progress: &mut Progress) -> Result<()> {
+        progress.activity = self.short.advance(regions)? + self.long.advance(regions)?;
         for direction in Direction::BOTH {
             while let Some(Stretch { long, count }) = self.order[direction].front_mut() {
                 let done =
                     if *long { self.long.report(direction, *count) } else { self.short.report(direction, *count) };
-                self.complete[direction] += done;
+                progress.complete[direction] += done;
                 *count -= done;
                 if *count > 0 {
                     break;
@@ -96,7 +89,15 @@ impl<Short: Link, Long: Link> Link for Router<Short, Long> {
                 self.order[direction].pop_front();
             }
         }
-        Ok(Progress { complete: self.complete, activity })
+        Ok(())
+    }
+
+    fn attempt(&mut self, direction: Direction, span: Span, regions: &Regions) -> Result<Attempt> {
+        if span.len > self.limit {
+            self.long.link.attempt(direction, span, regions)
+        } else {
+            self.short.link.attempt(direction, span, regions)
+        }
     }
 
     fn route(&self, direction: Direction, len: usize, batch: usize) -> Route {

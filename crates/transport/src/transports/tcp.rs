@@ -84,18 +84,18 @@ impl Link for Tcp {
         self.lanes[direction].posted.push_back(span);
     }
 
-    fn advance(&mut self, regions: &Regions) -> Result<Progress> {
-        let mut progress = Progress::default();
+    fn advance(&mut self, regions: &Regions, progress: &mut Progress) -> Result<()> {
         for direction in Direction::BOTH {
             let lane = &mut self.lanes[direction];
             if !lane.posted.is_empty() {
-                lane.partial += lane.transfer(&self.socket, direction, regions)?;
+                let moved = lane.transfer(&self.socket, direction, regions)?;
+                progress.activity += moved as u64;
+                lane.partial += moved;
                 lane.retire()?;
             }
             progress.complete[direction] = lane.complete;
-            progress.activity += lane.partial as u64;
         }
-        Ok(progress)
+        Ok(())
     }
 
     fn route(&self, _: Direction, _: usize, _: usize) -> Route {

@@ -14,11 +14,12 @@ pub(crate) const CHUNK: usize = 20_001;
 
 type Case = fn(&mut Rig) -> Result<()>;
 
-pub(crate) const ALL: [(&str, Case); 11] = [
+pub(crate) const ALL: [(&str, Case); 12] = [
     ("every size around a limit arrives", sizes_around_limits),
     ("any alignment arrives", any_alignment),
     ("windows cross in every direction at once", windows_at_once),
     ("mixed sizes stay in order", mixed_sizes),
+    ("blocking calls meet each other and posted ones", blocking),
     ("long ping-pongs wrap every ring and tag", ping_pong),
     ("a window may land on one buffer", one_buffer),
     ("nothing lands before its receive is posted", hand_over),
@@ -29,7 +30,7 @@ pub(crate) const ALL: [(&str, Case); 11] = [
 ];
 
 /// Where the protocols change: a cache line, the kernels' tiles, the chunks, and `auto`'s limit.
-const LIMITS: [usize; 9] = [1, 16, 56, 4096, 8192, CHUNK, 32 << 10, 1 << 20, 2 << 20];
+const LIMITS: [usize; 9] = [1, 16, 56, 4096, 8192, CHUNK, 32 << 10, 512 << 10, 2 << 20];
 
 fn sizes_around_limits(rig: &mut Rig) -> Result<()> {
     for len in LIMITS.into_iter().flat_map(|limit| [limit - 1, limit, limit + 1]) {
@@ -79,6 +80,34 @@ fn mixed_sizes(rig: &mut Rig) -> Result<()> {
     let mut lengths: Vec<_> = (0..300).map(|_| random.usize(..4096) >> random.u32(..10)).collect();
     lengths[150] = (1 << 20) + 1;
     rig.transfer(&all_to_all(rig, &lengths))
+}
+
+fn blocking(rig: &mut Rig) -> Result<()> {
+    // More short messages than a ring holds, and then a long one between them.
+    let lengths = (0..400).map(|number| if number == 350 { 5000 } else { number % 57 });
+    for (round, blocks) in (0..).zip([[true, true], [true, false], [false, true]]) {
+        let message = |(seed, len)| (Message { seed: seed << 2 | round, from: 0, to: 1, len }, seed as usize * 8192);
+        let batch: Vec<_> = (0..).zip(lengths.clone()).map(message).collect();
+        batch.iter().try_for_each(|&(message, offset)| rig.prepare(message, offset))?;
+        if let Some(&blocks) = blocks.get(rig.rank()) {
+            let (peer, direction, end) = match rig.rank() {
+                0 => (1, Direction::Send, &rig.source),
+                _ => (0, Direction::Receive, &rig.destination),
+            };
+            let spans: Vec<_> = batch.iter().map(|(message, at)| end.region.span(at + FENCE, message.len)).collect();
+            if blocks {
+                rig.endpoint.transfer(peer, direction, &spans)?;
+            } else {
+                let last = rig.endpoint.post(peer, direction, &spans)?;
+                rig.endpoint.wait(last)?;
+            }
+        }
+        rig.meet()?;
+        if rig.rank() == 1 {
+            batch.iter().try_for_each(|&(message, offset)| rig.expect(offset, &message.landed(), message))?;
+        }
+    }
+    Ok(())
 }
 
 /// Checks only at the end, which lets two processes on one GPU run at full speed.
@@ -195,8 +224,14 @@ fn same_route(rig: &mut Rig) -> Result<()> {
 
 fn misuse(rig: &mut Rig) -> Result<()> {
     let (peer, rank) = (rig.peers[0], rig.rank());
-    assert!(matches!(rig.endpoint.send(peer, rig.source.region.span(ROOM - 1, 2)), Err(Error::Misuse(_))));
-    assert!(matches!(rig.endpoint.receive(rank, rig.source.region.span(0, 1)), Err(Error::Misuse(_))));
+    assert!(matches!(
+        rig.endpoint.post(peer, Direction::Send, &[rig.source.region.span(ROOM - 1, 2)]),
+        Err(Error::Misuse(_))
+    ));
+    assert!(matches!(
+        rig.endpoint.post(rank, Direction::Receive, &[rig.source.region.span(0, 1)]),
+        Err(Error::Misuse(_))
+    ));
     let other = if rig.memory == MemoryKind::Pinned { MemoryKind::Pageable } else { MemoryKind::Pinned };
     assert!(matches!(rig.endpoint.register(&Buffer::new(other, 8, None)?), Err(Error::Misuse(_))));
 

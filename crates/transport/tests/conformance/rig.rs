@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use ferrybench_memory::{Buffer, Gpu, GpuInfo, MemoryKind};
 use ferrybench_ranks::Group;
-use ferrybench_transport::{Endpoint, Region, Request, Result};
+use ferrybench_transport::{Direction, Endpoint, Region, Request, Result};
 
 use crate::{Setup, cases, patterns};
 
@@ -127,8 +127,12 @@ impl Rig<'_> {
     pub(crate) fn post(&mut self, message: Message, offset: usize) -> Result<Option<Request>> {
         let span = |end: &Registered| end.region.span(offset + FENCE, message.len);
         match self.rank() {
-            rank if rank == message.from => self.endpoint.send(message.to, span(&self.source)).map(Some),
-            rank if rank == message.to => self.endpoint.receive(message.from, span(&self.destination)).map(Some),
+            rank if rank == message.from => {
+                self.endpoint.post(message.to, Direction::Send, &[span(&self.source)]).map(Some)
+            }
+            rank if rank == message.to => {
+                self.endpoint.post(message.from, Direction::Receive, &[span(&self.destination)]).map(Some)
+            }
             _ => Ok(None),
         }
     }
