@@ -86,7 +86,8 @@ fn blocking(rig: &mut Rig) -> Result<()> {
     // More short messages than a ring holds, and then a long one between them.
     let lengths = (0..400).map(|number| if number == 350 { 5000 } else { number % 57 });
     for (round, blocks) in (0..).zip([[true, true], [true, false], [false, true]]) {
-        let message = |(seed, len)| (Message { seed: seed << 2 | round, from: 0, to: 1, len }, seed as usize * 8192);
+        let message =
+            |(seed, len): (u64, _)| (Message { seed: seed << 2 | round, from: 0, to: 1, len }, seed as usize * 8192);
         let batch: Vec<_> = (0..).zip(lengths.clone()).map(message).collect();
         batch.iter().try_for_each(|&(message, offset)| rig.prepare(message, offset))?;
         if let Some(&blocks) = blocks.get(rig.rank()) {

@@ -1,0 +1,105 @@
+//! Device buffers, and machines that cannot serve them.
+
+use ferrybench_emulator::Emulator;
+use serde_json::json;
+
+use crate::support::{BENCHMARKS, ferry, on_real_gpu};
+
+#[test]
+fn every_transport_carries_every_benchmark() {
+    let (sizes, rows) = if on_real_gpu() { ("0:4M", 24) } else { ("2500:20000", 4) };
+    for transport in ["auto", "ipc", "resident", "staged --chunk 4K", "staged --link tcp"] {
+        for buffers in ["D D", "D H", "H D"] {
+            for (benchmark, options) in BENCHMARKS.into_iter().zip(["-c -u 1", "-W 3", "-c -u 1 -W 2"]) {
+                let line =
+                    format!("ferry_{benchmark} {options} -m {sizes} -x 1 -i 2 --transport {transport} {buffers}");
+                let record = ferry(&format!("{line} --json r.json")).with_gpu().exits(0).record();
+                assert_eq!((&record["complete"], record["rows"].as_array().unwrap().len()), (&json!(true), rows));
+                let taken = &record["rows"][1]["pairs"][0]["paths"][0]["transport"];
+                let asked = transport.split(' ').next().unwrap();
+                assert_eq!(taken, if asked == "auto" { "resident" } else { asked }, "{line}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_shared_gpu_is_named_as_such() {
+    ferry("ferry_latency -m 2 -i 2 -x 0 d d")
+        .with_gpu()
+        .exits(0)
+        .prints("# Send Buffer on DEVICE (D) and Receive Buffer on DEVICE (D)\n")
+        .prints("device memory on GPU 0 (")
+        .prints("# Path 1->0, 1 to 2 B: resident (a resident kernel), driven by rank 0\n")
+        .prints("both ranks use GPU 0, so this measures its memory and not a link")
+        .prints("up to 2 B the buffers fit in the GPU's L2 cache");
+}
+
+#[test]
+fn auto_names_each_band() {
+    ferry("ferry_bw -m 256K:1M -W 2 -i 1 -x 0 H D")
+        .with_gpu()
+        .exits(0)
+        .prints("# Path 0->1, 262144 to 524288 B: resident (one kernel launch a window), driven by rank 1\n")
+        .prints("# Path 0->1, 1048576 B: ipc (one cuMemcpyAsync a message), driven by rank 1\n");
+}
+
+#[test]
+fn pageable_host_memory_is_staged_and_says_so() {
+    let run = ferry("ferry_latency -m 2 -i 2 -x 0 --host-memory pageable D H").with_gpu().exits(0);
+    run.prints("1 to 2 B: staged (").prints("auto falls back to staging").prints("rank 1's pageable memory");
+}
+
+#[test]
+fn two_gpus_each_drive_their_own_and_are_marked_unproven() {
+    let two = Emulator::with_gpus(2);
+    let run = ferry("ferry_bibw -c -m 2 -i 2 -x 0 --require distinct-gpus D D").emulating(two).exits(0);
+    let run = run.prints("driven by rank 0 [never run on real hardware]").prints("driven by rank 1 [never run");
+    assert!(!run.stdout.contains("both ranks use"));
+
+    let apart = Emulator { peer_access: false, ..two };
+    ferry("ferry_latency -m 2 -i 2 -x 0 D D").emulating(apart).exits(0).prints("staged (").prints("no peer access");
+    ferry("ferry_latency --transport ipc D D").emulating(apart).exits(3).refuses("no peer access");
+}
+
+#[test]
+fn an_emulated_gpu_never_produces_a_result() {
+    let run = ferry("ferry_latency -m 1 -i 1 -x 0 --json r.json --csv r.csv H D").emulating(Emulator::with_gpus(1));
+    let run = run.exits(0).prints("# NOT A RESULT: the GPU is emulated");
+    assert_eq!(run.record()["not_a_result"], "the GPU is emulated");
+    assert!(run.file("r.csv").ends_with(",not-a-result\n"));
+}
+
+#[test]
+fn what_is_missing_is_named() {
+    for buffers in ["D D", "D H", "H D"] {
+        let line = format!("ferry_latency {buffers}");
+        let mut bare = ferry(&line);
+        bare.command.env("CUDA_VISIBLE_DEVICES", "");
+        let bare = bare.exits(3).refuses("no ");
+        assert!(bare.stderr.contains("no CUDA driver") || bare.stderr.contains("no GPU"), "{}", bare.stderr);
+        ferry(&line).emulating(Emulator::with_gpus(0)).exits(3).refuses("no GPU");
+        let old = Emulator { version: 11_080, ..Emulator::with_gpus(1) };
+        ferry(&line).emulating(old).exits(3).refuses("the driver implements CUDA 11.8");
+    }
+}
+
+#[test]
+fn a_transport_that_cannot_serve_the_buffers_says_why() {
+    for (arguments, reason) in [
+        ("shm D D", "it moves host memory, and rank 0 has device memory"),
+        ("tcp H D", "--transport staged --link tcp"),
+        ("ipc H H", "it needs a device buffer"),
+        ("staged H H", "it needs a device buffer"),
+        ("resident --host-memory pageable D H", "another process cannot map rank 1's pageable memory"),
+    ] {
+        ferry(&format!("ferry_bw --transport {arguments}")).with_gpu().exits(3).refuses(reason);
+    }
+}
+
+#[test]
+fn sizes_that_do_not_fit_are_refused_before_the_run() {
+    ferry("ferry_bw -b multiple -m 1024G").exits(3).refuses("MiB of host memory");
+    ferry("ferry_bw -b multiple -m 1024G D D").with_gpu().exits(3).refuses("bytes of device memory");
+    ferry("ferry_bw --transport staged --chunk 1024G D D").with_gpu().exits(3).refuses("MiB of host memory");
+}

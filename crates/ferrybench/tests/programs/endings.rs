@@ -1,0 +1,80 @@
+//! Runs that break: the survivor says where it was, keeps its rows, and leaves nothing behind.
+
+use ferrybench_emulator::Emulator;
+use rustix::process::Signal;
+use serde_json::json;
+
+use crate::support::{Running, await_end, ferry};
+
+const PATHS: [&str; 5] = ["H H", "--transport tcp H H", "D D", "H D", "--transport staged D H"];
+
+/// A run that has started its first size, and would take hours over it.
+fn endless(options: &str) -> Running {
+    let mut running = ferry(&format!("ferry_latency -x 0 -i 1000000000 --json r.json {options}")).with_gpu().start();
+    running.await_line("# Size");
+    running
+}
+
+#[test]
+fn when_rank_1_dies_rank_0_exits_4() {
+    for path in PATHS {
+        let running = endless(path);
+        running.signal(1, Signal::KILL);
+        let run = running.finish().exited(Some(4)).says("rank 1 died (signal: 9 (SIGKILL)), at size 1, in ");
+        let record = run.prints("# INCOMPLETE: rank 1 died").record();
+        assert_eq!(record["complete"], json!(false));
+        assert!(record["error"].as_str().unwrap().starts_with("rank 1 died"));
+    }
+}
+
+#[test]
+fn when_rank_0_dies_rank_1_says_so_and_ends() {
+    for path in PATHS {
+        let running = endless(path);
+        let ranks = running.ranks();
+        running.signal(0, Signal::KILL);
+        running.finish().exited(None).says("rank 0 died").says(", at size 1, in ");
+        await_end(ranks[1]);
+    }
+}
+
+#[test]
+fn a_stopped_rank_meets_the_deadline_and_is_ended() {
+    for path in ["H H", "D D"] {
+        let running = endless(&format!("--timeout 3 {path}"));
+        let ranks = running.ranks();
+        running.signal(1, Signal::STOP);
+        running.finish().exited(Some(4)).says("no progress from rank 1 for 3 s (--timeout), at size 1, in ");
+        await_end(ranks[1]);
+    }
+}
+
+#[test]
+fn a_faulting_gpu_exits_4_and_keeps_the_rows_so_far() {
+    let faulty = Emulator { fault_after: 200, ..Emulator::with_gpus(1) };
+    let run = ferry("ferry_latency -i 2 -x 0 --transport ipc --json r.json --csv r.csv D H").emulating(faulty);
+    let run = run.exits(4).says("CUDA_ERROR").says(", at size ");
+    let rows = run.rows().len();
+    assert!(rows > 0 && run.record()["rows"].as_array().unwrap().len() == rows);
+    assert_eq!(run.file("r.csv").lines().count(), 1 + rows);
+}
+
+#[test]
+fn shared_memory_has_no_name_that_could_outlive_a_run() {
+    let running = endless("H H");
+    for rank in running.ranks() {
+        let maps = std::fs::read_to_string(format!("/proc/{}/maps", rank.as_raw_nonzero())).unwrap();
+        let shared: Vec<_> =
+            maps.lines().filter(|line| line.contains(" rw-s ") && !line.contains("/dev/nvidia")).collect();
+        assert!(!shared.is_empty() && shared.iter().all(|line| line.ends_with("(deleted)")), "{shared:#?}");
+    }
+    running.signal(1, Signal::KILL);
+    running.finish().exited(Some(4));
+}
+
+#[test]
+fn a_reader_that_leaves_costs_no_result() {
+    let mut running = ferry("ferry_latency -m 64K --json r.json").start();
+    running.close_stdout();
+    assert_eq!(running.finish().exited(Some(0)).record()["complete"], json!(true));
+}

@@ -1,0 +1,106 @@
+//! `--json` and `--csv`.
+
+use std::fs::{self, File};
+use std::os::unix::fs::symlink;
+
+use serde_json::{Value, json};
+
+use crate::support::ferry;
+
+#[test]
+fn the_record_holds_the_whole_run() {
+    let run = ferry("ferry_bw -m 32:64 -W 3 -x 1 -i 4 -z99.9 --json r.json D H").with_gpu().exits(0);
+    let file: Value = serde_json::from_str(&run.file("r.json")).unwrap();
+    assert_eq!([&file["format"], &file["format_version"]], [&json!("ferrybench"), &json!(1)]);
+    let record = run.record();
+    for (pointer, expected) in [
+        ("/benchmark", json!("bw")),
+        ("/buffers", json!("D H")),
+        ("/complete", json!(true)),
+        ("/error", json!(null)),
+        ("/options/iterations", json!(4)),
+        ("/options/percentiles", json!([99.9])),
+        ("/options/transport", json!("auto")),
+        ("/ranks/0/memory", json!("device")),
+        ("/ranks/1/memory", json!("pinned")),
+        ("/ranks/1/gpu", json!(null)),
+        ("/rows/1/size", json!(64)),
+        ("/rows/1/unit", json!("MB/s")),
+        ("/rows/1/pairs/0/paths/0/mechanism", json!("one kernel launch a window")),
+        ("/rows/1/pairs/0/paths/1/mechanism", json!("a resident kernel")),
+        // Five windows with their acknowledgements, and then two windows each way.
+        ("/rows/1/verification/messages_moved", json!(5 * (3 + 1) + 4 * 3)),
+        ("/rows/1/verification/messages_checked", json!(1 + 1 + 4 * 3)),
+        ("/rows/1/verification/bytes_checked", json!(64 + 1 + 4 * 3 * 64)),
+    ] {
+        assert_eq!(record.pointer(pointer), Some(&expected), "{pointer}");
+    }
+    for pointer in ["/started", "/ranks/1/host", "/ranks/1/kernel", "/ranks/0/gpu/name", "/ranks/0/gpu/cuda_version"] {
+        assert!(record.pointer(pointer).and_then(Value::as_str).is_some_and(|text| !text.is_empty()), "{pointer}");
+    }
+    let histogram = record["rows"][0]["pairs"][0]["timing"]["histogram"].as_array().unwrap();
+    assert_eq!(histogram.iter().map(|bucket| bucket[1].as_u64().unwrap()).sum::<u64>(), 4);
+}
+
+#[test]
+fn the_csv_agrees_with_the_table() {
+    let run = ferry("ferry_latency -m 4 -i 5 -z50 --csv r.csv").exits(0);
+    let text = run.file("r.csv");
+    assert!(text.starts_with("table,benchmark,buffers,transport,size,value,unit,"), "{text}");
+    let lines: Vec<_> = csv::Reader::from_reader(text.as_bytes()).records().map(Result::unwrap).collect();
+    assert_eq!(lines.len(), 3);
+    for (line, row) in lines.iter().zip(run.rows()) {
+        let cells: Vec<_> = line.iter().collect();
+        assert_eq!(cells[..5], ["1", "latency", "H H", "auto", row[0]]);
+        assert_eq!(cells[6..12], ["us", "Pass", "shm", "1", "5", "complete"]);
+        for (cell, printed) in [(cells[5], row[1]), (cells[12], row[2])] {
+            assert!((cell.parse::<f64>().unwrap() - printed.parse::<f64>().unwrap()).abs() < 0.0051);
+        }
+    }
+}
+
+#[test]
+fn a_file_that_cannot_be_written_is_refused_before_the_run() {
+    for (options, cause) in [
+        ("--json missing/r.json", "cannot write missing/r.json: No such file"),
+        ("--csv .", "cannot write .: Is a directory"),
+        ("--json same --csv ./same", "name the same file"),
+    ] {
+        let run = ferry(&format!("ferry_latency {options}")).exits(2).refuses(cause);
+        assert_eq!(fs::read_dir(&run.folder).unwrap().count(), 0);
+    }
+}
+
+#[test]
+fn a_refused_run_leaves_an_earlier_file_alone() {
+    let command = ferry("ferry_latency --json r.json --csv r.csv --require distinct-nodes");
+    fs::write(command.folder.path().join("r.json"), "earlier").unwrap();
+    let run = command.exits(3);
+    assert_eq!((run.file("r.json").as_str(), fs::read_dir(&run.folder).unwrap().count()), ("earlier", 1));
+}
+
+#[test]
+fn a_link_is_written_through() {
+    let command = ferry("ferry_latency -m 1 -i 1 --csv latest");
+    fs::write(command.folder.path().join("r.csv"), "earlier").unwrap();
+    symlink("r.csv", command.folder.path().join("latest")).unwrap();
+    assert!(command.exits(0).file("r.csv").starts_with("table,"));
+}
+
+#[test]
+fn a_job_log_named_as_dev_stdout_keeps_its_table() {
+    let mut command = ferry("ferry_latency -m 1 -i 1 --csv /dev/stdout");
+    command.command.stdout(File::create(command.folder.path().join("log")).unwrap());
+    let log = command.exits(0).file("log");
+    assert!(log.starts_with("# ferrybench") && log.contains("\ntable,"), "{log}");
+}
+
+#[test]
+fn a_full_disk_exits_4_and_costs_no_other_output() {
+    let run = ferry("ferry_latency -m 1 -i 1 --json /dev/full --csv r.csv").exits(4).says("cannot write /dev/full");
+    assert_eq!((run.rows().len(), run.file("r.csv").lines().count()), (1, 2));
+
+    let mut command = ferry("ferry_latency -m 1 -i 1 --json r.json");
+    command.command.stdout(File::create("/dev/full").unwrap());
+    assert_eq!(command.exits(4).says("cannot write standard output").record()["complete"], json!(true));
+}

@@ -1,0 +1,183 @@
+//! Running a program, and reading what it left.
+
+use std::io::{BufRead, BufReader, Read};
+use std::path::{Path, PathBuf};
+use std::process::{Child, ChildStdout, Command, Stdio};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+use std::{env, fs, thread};
+
+use ferrybench_emulator::Emulator;
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+use tempfile::TempDir;
+
+/// Two runs at once would spin on the same cores.
+static TURN: Mutex<()> = Mutex::new(());
+/// Only a hang takes this long.
+const HANG: Duration = Duration::from_secs(120);
+
+pub(crate) const BENCHMARKS: [&str; 3] = ["latency", "bw", "bibw"];
+
+/// A command that has not started yet. It runs in a folder of its own.
+pub(crate) struct Ferry {
+    pub(crate) command: Command,
+    pub(crate) folder: TempDir,
+    line: String,
+    driver: Option<TempDir>,
+}
+
+pub(crate) struct Running {
+    ferry: Ferry,
+    child: Child,
+    stdout: Option<BufReader<ChildStdout>>,
+    printed: String,
+    _turn: MutexGuard<'static, ()>,
+}
+
+pub(crate) struct Finished {
+    pub(crate) stdout: String,
+    pub(crate) stderr: String,
+    pub(crate) folder: TempDir,
+    code: Option<i32>,
+    line: String,
+}
+
+pub(crate) fn on_real_gpu() -> bool {
+    env::var("FERRY_TEST_GPU").is_ok_and(|gpu| gpu == "real")
+}
+
+/// A command line, split at its spaces.
+pub(crate) fn ferry(line: &str) -> Ferry {
+    let built = Path::new(env!("CARGO_BIN_EXE_ferry")).parent().unwrap();
+    let programs = env::var_os("FERRY_TEST_PROGRAMS").map_or(built.into(), PathBuf::from);
+    let (mut words, folder) = (line.split_whitespace(), tempfile::tempdir().unwrap());
+    let mut command = Command::new(programs.join(words.next().unwrap()));
+    command.args(words).current_dir(&folder).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    Ferry { command, folder, line: line.into(), driver: None }
+}
+
+impl Ferry {
+    /// Gives both ranks the same GPU, real or emulated.
+    pub(crate) fn with_gpu(mut self) -> Self {
+        if !on_real_gpu() {
+            return self.emulating(Emulator::with_gpus(1));
+        }
+        self.command.args(["--gpus", "0,0"]);
+        self
+    }
+
+    pub(crate) fn emulating(mut self, machine: Emulator) -> Self {
+        self.driver = Some(machine.install(&mut self.command));
+        self
+    }
+
+    pub(crate) fn start(mut self) -> Running {
+        let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut child = self.command.spawn().unwrap();
+        Running { stdout: child.stdout.take().map(BufReader::new), child, ferry: self, printed: String::new(), _turn }
+    }
+
+    #[track_caller]
+    pub(crate) fn exits(self, code: i32) -> Finished {
+        self.start().finish().exited(Some(code))
+    }
+}
+
+impl Running {
+    /// Reads up to a line that starts so.
+    pub(crate) fn await_line(&mut self, start: &str) {
+        while !self.printed.lines().any(|line| line.starts_with(start)) {
+            assert_ne!(self.stdout.as_mut().unwrap().read_line(&mut self.printed).unwrap(), 0, "{}", self.printed);
+        }
+    }
+
+    pub(crate) fn close_stdout(&mut self) {
+        self.stdout = None;
+    }
+
+    /// The processes of rank 0 and rank 1.
+    pub(crate) fn ranks(&self) -> [Pid; 2] {
+        let parent = self.child.id().to_string();
+        let processes =
+            fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+        let children: Vec<_> =
+            processes.filter_map(Pid::from_raw).filter(|&pid| status(pid, "PPid").as_ref() == Some(&parent)).collect();
+        assert_eq!(children.len(), 1, "rank 1 is one process of its own");
+        [Pid::from_child(&self.child), children[0]]
+    }
+
+    pub(crate) fn signal(&self, rank: usize, signal: Signal) {
+        kill_process(self.ranks()[rank], signal).unwrap();
+    }
+
+    /// Waits until every rank has ended: they all hold standard error open.
+    pub(crate) fn finish(mut self) -> Finished {
+        let mut stderr = String::new();
+        self.stdout.iter_mut().for_each(|stdout| _ = stdout.read_to_string(&mut self.printed).unwrap());
+        self.child.stderr.take().unwrap().read_to_string(&mut stderr).unwrap();
+        let code = self.child.wait().unwrap().code();
+        Finished { stdout: self.printed, stderr, code, folder: self.ferry.folder, line: self.ferry.line }
+    }
+}
+
+impl Finished {
+    /// Asserts the exit code, or death by a signal.
+    #[track_caller]
+    pub(crate) fn exited(self, code: Option<i32>) -> Self {
+        assert_eq!(self.code, code, "{}\n{}{}", self.line, self.stdout, self.stderr);
+        self
+    }
+
+    /// Asserts that standard error holds `text`.
+    #[track_caller]
+    pub(crate) fn says(self, text: &str) -> Self {
+        assert!(self.stderr.contains(text), "{}: expected `{text}` in\n{}", self.line, self.stderr);
+        self
+    }
+
+    /// Asserts that standard output holds `text`.
+    #[track_caller]
+    pub(crate) fn prints(self, text: &str) -> Self {
+        assert!(self.stdout.contains(text), "{}: expected `{text}` in\n{}", self.line, self.stdout);
+        self
+    }
+
+    /// Asserts one error, which names `cause`, and no table.
+    #[track_caller]
+    pub(crate) fn refuses(self, cause: &str) -> Self {
+        assert_eq!((self.stdout.as_str(), self.stderr.matches("error:").count()), ("", 1), "{}", self.line);
+        self.says(cause)
+    }
+
+    pub(crate) fn rows(&self) -> Vec<Vec<&str>> {
+        self.stdout.lines().filter(|line| !line.starts_with('#')).map(|row| row.split_whitespace().collect()).collect()
+    }
+
+    pub(crate) fn sizes(&self) -> Vec<usize> {
+        self.rows().iter().map(|row| row[0].parse().unwrap()).collect()
+    }
+
+    pub(crate) fn file(&self, name: &str) -> String {
+        fs::read_to_string(self.folder.path().join(name)).unwrap()
+    }
+
+    /// The one run of `--json r.json`.
+    pub(crate) fn record(&self) -> Value {
+        serde_json::from_str::<Value>(&self.file("r.json")).unwrap()["runs"][0].take()
+    }
+}
+
+/// A field of a process's status, while there is such a process.
+pub(crate) fn status(pid: Pid, field: &str) -> Option<String> {
+    let status = fs::read_to_string(format!("/proc/{}/status", pid.as_raw_nonzero())).ok()?;
+    status.lines().find_map(|line| Some(line.strip_prefix(field)?.strip_prefix(':')?.trim().into()))
+}
+
+pub(crate) fn await_end(pid: Pid) {
+    let start = Instant::now();
+    while status(pid, "State").is_some_and(|state| !state.starts_with('Z')) {
+        assert!(start.elapsed() < HANG, "a rank outlived its run");
+        thread::sleep(Duration::from_millis(5));
+    }
+}

@@ -1,0 +1,83 @@
+//! Help, versions, and command lines that are refused.
+
+use crate::support::{BENCHMARKS, ferry};
+
+#[test]
+fn each_program_is_also_a_subcommand() {
+    for (benchmark, name) in BENCHMARKS.into_iter().zip(["Latency", "Bandwidth", "Bi-Directional Bandwidth"]) {
+        for program in [format!("ferry_{benchmark}"), format!("ferry {benchmark}")] {
+            let title = format!("# ferrybench {name} Test v{}\n", env!("CARGO_PKG_VERSION"));
+            assert_eq!(ferry(&format!("{program} -v")).exits(0).stdout, title);
+            ferry(&format!("{program} --help")).exits(0).prints(&format!("Usage: {program} [OPTIONS] [SRC] [DST]"));
+            assert!(ferry(&format!("{program} -m 1 -i 2")).exits(0).stdout.starts_with(&title));
+        }
+    }
+    ferry("ferry --version").exits(0).prints("ferrybench 0.");
+    ferry("ferry").exits(2).says("bibw");
+    ferry("ferry latncy").exits(2).refuses("latency");
+}
+
+#[test]
+fn what_osu_misreads_exits_2_with_the_cause() {
+    for (arguments, cause) in [
+        ("-m 64:8", "the minimum, 64, is above the maximum, 8"),
+        ("-m abc", "'abc' is not a size"),
+        ("-m -1", "'-1' is not a size"),
+        ("-m 2000G", "above the limit"),
+        ("X Y", "a buffer is H (host) or D (device)"),
+        ("Dog H", "a buffer is H (host) or D (device)"),
+        ("D", "<DST>"),
+        ("H H H", "unexpected argument 'H'"),
+        ("-i 0", "--iterations <N>': expected a whole number from 1"),
+        ("-i 1e3", "expected a whole number"),
+        ("-x -1", "--warmup <N>': expected a whole number from 0"),
+        ("-W 0", "from 1 to 8192"),
+        ("-W 8193", "from 1 to 8192"),
+        ("-u 11", "from 0 to 10"),
+        ("-z101", "a percentile is a number from 0 to 100"),
+        ("-z50,,99", "a percentile is a number from 0 to 100"),
+        ("-b several", "single, multiple"),
+        ("--transport pigeon", "auto, shm, staged, ipc, resident, tcp"),
+        ("--chunk 0", "at least one byte"),
+        ("--timeout 0", "a positive number of seconds"),
+        ("--timeout nan", "a positive number of seconds"),
+        ("--gpus 0", "two numbers"),
+        ("--cpus 0,1,2", "two numbers"),
+        ("--require luck", "distinct-gpus, distinct-nodes"),
+    ] {
+        ferry(&format!("ferry_bw {arguments}")).exits(2).refuses(cause);
+    }
+    ferry("ferry_latency -W 4").exits(2).refuses("-W (--window-size) does not apply to latency");
+}
+
+#[test]
+fn osu_flags_that_we_lack_are_refused_by_name() {
+    for (arguments, name) in [
+        ("-T mpi_int", "OSU's -T (--type)"),
+        ("-Tall", "OSU's -T (--type)"),
+        ("--ddt=cont", "OSU's -D (--ddt)"),
+        ("--gra tty", "OSU's -G (--graph)"),
+        ("-P a:b", "OSU's -P (--papi)"),
+        ("-I", "OSU's -I (--session)"),
+        ("-t 4", "OSU's -t (--num-test-calls)"),
+        ("-f", "OSU's -f (--full)"),
+        ("-M 1024", "OSU's -M (--mem-limit)"),
+        ("-clog:dir", "OSU's -clog"),
+        ("-d rocm D D", "'rocm'"),
+        ("MD MH", "managed buffers"),
+    ] {
+        ferry(&format!("ferry_bw {arguments}")).exits(2).refuses(name);
+    }
+}
+
+#[test]
+fn an_accelerator_without_buffers_is_not_taken_for_a_device_run() {
+    ferry("ferry_latency -d cuda -m 1 -i 2").exits(0).says("this is H H").prints("on HOST (H) and");
+}
+
+#[test]
+fn copies_started_by_a_launcher_do_not_measure_one_another() {
+    let mut launched = ferry("ferry_latency");
+    launched.command.env("OMPI_COMM_WORLD_SIZE", "2");
+    launched.exits(3).refuses("run it without mpirun");
+}

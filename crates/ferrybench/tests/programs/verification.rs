@@ -1,0 +1,85 @@
+//! Planted faults must be found and named, and `-c` must leave no message out.
+
+use serde_json::json;
+
+use crate::support::{BENCHMARKS, Ferry, ferry, on_real_gpu};
+
+/// The line for each pair of buffers, named in its last two words.
+fn with_every_buffer(line: &str) -> [Ferry; 4] {
+    ["H H", "D H", "H D", "D D"].map(|buffers| ferry(&format!("{line} {buffers}")).with_gpu())
+}
+
+#[test]
+fn a_mismatch_is_named_and_ends_the_run() {
+    // Each size brings rank 1 three iterations of one message, and 16 in the untimed pass.
+    for command in with_every_buffer("ferry_latency -c -u 0 -x 1 -i 2 -m 50:400 --inject flip:1:21 --json r.json") {
+        let run = command.exits(1).prints("# FAILED: rank 1 holds wrong data").says(
+            "rank 1 holds wrong data: size 100, message 21 from rank 0 (timed iteration 2), offset 50, \
+             extent 1 B with 1 wrong, expected ",
+        );
+        assert_eq!(run.rows().iter().map(|row| row[2]).collect::<Vec<_>>(), ["Pass", "Fail"]);
+        let record = run.record();
+        let mismatches = record["rows"][1]["verification"]["mismatches"].as_array().unwrap();
+        let byte = |field: &str| u8::from_str_radix(mismatches[0][field].as_str().unwrap(), 16).unwrap();
+        assert_eq!((mismatches.len(), byte("expected") ^ byte("actual")), (1, 0x10));
+        assert_eq!(record["complete"], json!(false));
+    }
+}
+
+#[test]
+fn validation_sees_every_message_on_both_ranks() {
+    for benchmark in BENCHMARKS {
+        let window = if benchmark == "latency" { "" } else { "-W 2" };
+        let line = format!("ferry_{benchmark} -c -u 1 -x 1 -i 1 -m 70:70 {window}");
+        let record = ferry(&format!("{line} --json r.json")).exits(0).record();
+        let counts = &record["rows"][0]["verification"];
+        assert_eq!(counts["messages_checked"], counts["messages_moved"]);
+
+        // Damage each rank's messages in turn, until it has no more.
+        let mut caught = 0;
+        for rank in 0..2 {
+            for message in 0.. {
+                let run = ferry(&format!("{line} --inject flip:{rank}:{message}")).start().finish();
+                if run.stderr.is_empty() || !run.stdout.contains("Fail") {
+                    break;
+                }
+                run.exited(Some(1)).says(&format!("rank {rank} holds")).says(&format!("message {message} from"));
+                caught += 1;
+            }
+        }
+        assert_eq!(json!(caught), counts["messages_moved"], "{benchmark}");
+    }
+}
+
+#[test]
+fn by_default_the_last_timed_messages_and_the_pass_are_checked() {
+    for (fault, stage) in
+        [("1:2", "timed iteration 3"), ("0:2", "timed iteration 3"), ("1:3", "pass"), ("0:18", "pass")]
+    {
+        let run = ferry(&format!("ferry_latency -x 0 -i 3 -m 8:16 --inject flip:{fault}")).exits(1).says(stage);
+        assert!(matches!(run.rows()[..], [ref row] if row[0] == "8" && row[2] == "Fail"), "{}", run.stdout);
+    }
+    ferry("ferry_bw -b multiple -W 4 -x 0 -i 2 -m 8:8 --inject flip:1:5").exits(1).says("message 5 from rank 0");
+}
+
+#[test]
+fn guard_bytes_catch_an_overrun() {
+    for command in with_every_buffer("ferry_bw -W 4 -x 0 -i 2 -m 1000:1000 --inject overrun:1:0") {
+        command.exits(1).says("offset 1000 (a guard byte), extent 1 B");
+    }
+}
+
+#[test]
+fn an_early_completion_fails() {
+    // An emulated copy is late at any size. A real one is caught where it outlasts a launch.
+    let sizes = if on_real_gpu() { "" } else { "-m 1K:64K" };
+    for transport in ["auto", "ipc", "resident", "staged"] {
+        for buffers in ["D D", "D H", "H D"] {
+            for benchmark in BENCHMARKS {
+                let line = format!("ferry_{benchmark} {sizes} -i 3 -x 0 --transport {transport} {buffers}");
+                let planted = ferry(&format!("{line} --inject early-completion")).with_gpu();
+                planted.exits(1).says("holds wrong data").prints("a fault is planted (early-completion)");
+            }
+        }
+    }
+}
