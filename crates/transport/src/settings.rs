@@ -32,7 +32,7 @@ pub enum HostLink {
 
 impl Default for Settings {
     fn default() -> Self {
-        Self { transport: "auto".into(), chunk: 512 << 10, link: HostLink::Shm, fault: None }
+        Self { transport: "auto".into(), chunk: 1 << 20, link: HostLink::Shm, fault: None }
     }
 }
 
