@@ -3,11 +3,11 @@
 //! No check is inside the timer, and none waits for anything that the transport did not wait for.
 
 use std::fmt;
-use std::time::Instant;
 
 use ferrybench_ranks::Group;
 use ferrybench_results::Samples;
 use ferrybench_transport::{Direction, Span};
+use quanta::Clock;
 
 use crate::bay::Bay;
 use crate::checker::{Cargo, Checker};
@@ -71,17 +71,18 @@ impl<'a> Stages<'a, '_> {
             Ok(cargo)
         };
 
-        let mut samples = Samples::default();
+        // The CPU's own counter: asking the system would add a tenth to a latency between host buffers.
+        let (clock, mut samples) = (self.player.leads().then(Clock::new), Samples::default());
         let mut cargo = self.take_turns(load)?;
         for done in 1..=total {
             self.stage = if done > warmup { Stage::Timed(done - warmup) } else { Stage::WarmUp(done) };
             if let Some(rehearsals) = &rehearsals {
                 self.rehearse(rehearsals)?;
             }
-            let start = (done > warmup && self.player.leads()).then(Instant::now);
+            let start = clock.as_ref().filter(|_| done > warmup).map(|clock| (clock, clock.raw()));
             self.player.exchange(&timed.sources, &timed.destinations)?;
-            if let Some(start) = start {
-                samples.add(start.elapsed());
+            if let Some((clock, start)) = start {
+                samples.add(clock.delta(start, clock.raw()));
             }
             if self.plan.validation || done == total {
                 cargo = self.take_turns(|stages| {
