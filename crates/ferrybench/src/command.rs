@@ -87,7 +87,7 @@ mod tests {
             "bw --message-size 2:16 --iterations 7 --warmup 3 --window-size 5 --buffer-num multiple --validation \
              --validation-warmup 2 --tail-lat=95,99.9 --accelerator cuda D H",
             "bw D H --mes=2:16 --iter 7 --warm 3 --win 5 --buf multiple --validation --validation-w 2 --tail 95,99.9",
-            "bw -m 1 -i 1 -z -m 2:16 -i 7 -x 3 -W 5 -b multiple -c -c -u 2 -z95,99.9 D H",
+            "bw -m 1 -i 1 -z -m 2:16 -i 7 -x 3 -W 5 -b multiple -c -u 2 -cz95,99.9 D H",
         ];
         for plan in lines.map(plan) {
             assert_eq!(plan.sizes().collect::<Vec<_>>(), [2, 4, 8, 16]);

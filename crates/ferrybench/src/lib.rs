@@ -4,6 +4,7 @@
 
 mod arguments;
 mod command;
+mod doubts;
 mod failure;
 mod osu_syntax;
 mod output;

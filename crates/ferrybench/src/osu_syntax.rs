@@ -41,6 +41,14 @@ pub(crate) fn translate(words: Vec<OsString>) -> Result<Vec<OsString>, String> {
             translated.push(word);
             continue;
         };
+        // -c is the one option without a value that another can follow in the same word.
+        let text = match text.strip_prefix("-c").filter(|rest| !rest.is_empty() && !rest.starts_with("log")) {
+            Some(rest) => {
+                translated.push("-c".into());
+                &format!("-{rest}")
+            }
+            None => text,
+        };
         let is_number = |text: &str| text.starts_with(|c: char| c.is_ascii_digit() || c == '.');
         // What follows -z is its value only if it is a number: in `-z D D` it is a buffer.
         if is_number(text) && translated.pop_if(|last| last == "-z" || last == "--tail-lat").is_some() {

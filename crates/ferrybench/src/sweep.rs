@@ -2,6 +2,7 @@
 
 use std::io::{self, ErrorKind, Write};
 use std::mem::ManuallyDrop;
+use std::process;
 
 use ferrybench_harness::{Bench, Error, Plan};
 use ferrybench_ranks::Group;
@@ -9,6 +10,7 @@ use ferrybench_results::record::{Record, Run};
 use ferrybench_results::table;
 
 use crate::arguments::Job;
+use crate::doubts;
 use crate::failure::{Exit, Failure, warn};
 use crate::output::Output;
 
@@ -20,6 +22,10 @@ struct Printer {
 
 pub(crate) fn run(job: &Job) -> Result<(), Failure> {
     let group = Group::launch(Plan::RANKS, job.plan.timeout).map_err(|error| Failure::from(&error.into()))?;
+    group.when_stuck(|| {
+        Failure::new(Exit::Broke, "rank 1 has ended, and rank 0 is stuck in a call to the GPU or the system").report();
+        process::exit(Exit::Broke as i32);
+    });
     let leads = group.rank() == 0;
     let give_up = |error: &Error| {
         error.announce(&group);
@@ -35,6 +41,10 @@ pub(crate) fn run(job: &Job) -> Result<(), Failure> {
 
     let mut printer = Printer::default();
     let broke = measure(bench, &job.plan, &mut run, &mut printer).err();
+    for doubt in doubts::about(&run, &job.plan).filter(|_| leads) {
+        warn(&doubt);
+        run.warnings.push(doubt);
+    }
     let mut failure = broke.as_ref().map(give_up).or_else(|| corruption(&run, leads));
     run.complete = broke.is_none() && run.rows.len() == job.plan.sizes().count();
     run.error = failure.as_ref().map(|failure| failure.messages.join("; "));

@@ -1,6 +1,6 @@
 //! A rank's source and destination buffers, registered with its transport.
 
-use ferrybench_memory::{Buffer, Gpu, MemoryKind};
+use ferrybench_memory::{Buffer, Gpu, MemoryKind, Slots};
 use ferrybench_ranks::Group;
 use ferrybench_transport::{Region, Span};
 
@@ -55,7 +55,16 @@ impl Bay {
 impl Registered {
     /// Where each message of a flow lies.
     pub(crate) fn spans(&self, flow: Flow) -> Vec<Span> {
-        let span = |message| self.region.span(flow.slots.message_offset(message % flow.slots.count), flow.slots.len);
+        self.spans_from(flow, Slots::message_offset)
+    }
+
+    /// As many bytes from the same slots, but shifted, so that they do not pass for the messages.
+    pub(crate) fn decoys(&self, flow: Flow) -> Vec<Span> {
+        self.spans_from(flow, Slots::slot_offset)
+    }
+
+    fn spans_from(&self, flow: Flow, start: fn(Slots, usize) -> usize) -> Vec<Span> {
+        let span = |message| self.region.span(start(flow.slots, message % flow.slots.count), flow.slots.len);
         (0..flow.messages()).map(span).collect()
     }
 }

@@ -6,7 +6,7 @@ use ferrybench_transport::{Direction, Endpoint};
 
 use crate::bay::Bay;
 use crate::checker::{self, Checker};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::exchange::Player;
 use crate::layout::{self, Room};
 use crate::notes;
@@ -29,6 +29,11 @@ pub struct Bench<'a> {
 impl<'a> Bench<'a> {
     /// Does everything that can be refused. Returns the run's record too, as yet without rows.
     pub fn set_up(group: &'a Group, plan: &'a Plan) -> Result<(Self, Run)> {
+        let located = |error: Error| if error.is_unavailable() { error } else { error.at("while setting up".into()) };
+        Self::connect(group, plan).map_err(located)
+    }
+
+    fn connect(group: &'a Group, plan: &'a Plan) -> Result<(Self, Run)> {
         let started = format!("{:.0}", jiff::Timestamp::now());
         let (rank, room) = (group.rank(), Room::of(plan));
         let placement = Placement::settle(group, plan)?;
@@ -36,8 +41,12 @@ impl<'a> Bench<'a> {
 
         let (peer, memory, gpu) = (1 - rank, plan.memory(rank), placement.gpu.as_ref());
         let endpoint = Endpoint::connect(group, &[peer], memory, gpu, &plan.settings)?;
-        let driver = endpoint.route(peer, Direction::Send, plan.min_size, plan.window)?.driver;
-        let sole_driver = shared_gpu(&placement.ranks).and(driver);
+        let route = endpoint.route(peer, Direction::Send, plan.min_size, plan.window)?;
+        let sole_driver = shared_gpu(&placement.ranks).and(route.driver);
+        let mut notes = endpoint.notes().to_vec();
+        if route.local {
+            notes.extend(notes::on_local_route(plan, &placement.ranks));
+        }
         let mut player = Player { endpoint, benchmark: plan.benchmark, rank, peer };
         let mut bay = |bytes| -> Result<_> {
             let mut bay = Bay::new(&mut player, memory, gpu, bytes)?;
@@ -59,7 +68,7 @@ impl<'a> Bench<'a> {
             error: None,
             not_a_result: notes::disclaimer(plan, &placement),
             options: plan.options(seed),
-            notes: [player.endpoint.notes(), &notes::notes(plan, &placement.ranks)].concat(),
+            notes,
             warnings: notes::warnings(&placement.ranks),
             ranks: placement.ranks,
             rows: Vec::new(),
@@ -93,10 +102,11 @@ impl<'a> Bench<'a> {
             rehearsals: self.rehearsals.as_ref(),
             sole_driver: self.sole_driver,
             stage: Stage::Preparation,
+            mismatch: None,
         };
         let outcome =
             stages.run().and_then(|samples| Ok(group.gather((samples.timing(), stages.checker.take_tally()))?));
-        let outcome = outcome.map_err(|error| error.at(format!("at size {size}, in {}", stages.stage)))?;
+        let outcome = outcome.map_err(|error| error.at(stages.whereabouts()))?;
 
         let (timings, tallies): (Vec<_>, _) = outcome.into_iter().unzip();
         let timing = timings.into_iter().flatten().next().expect("the leading rank timed at least one iteration");

@@ -20,6 +20,8 @@ pub(crate) struct Cargo {
     sender: usize,
     slots: Slots,
     series: Series,
+    /// How many land in those slots.
+    messages: u64,
 }
 
 impl Checker {
@@ -38,9 +40,8 @@ impl Checker {
             self.inspector.fill(&bay.source.buffer, slots, series)?;
         } else {
             self.inspector.poison(&bay.destination.buffer, slots, series)?;
-            self.tally.messages_moved += messages;
         }
-        Ok(Cargo { sender, slots, series })
+        Ok(Cargo { sender, slots, series, messages })
     }
 
     /// Makes the next check, of this cargo, start sooner than a kernel could be launched.
@@ -49,17 +50,23 @@ impl Checker {
     }
 
     /// Checks a cargo, if this rank can see where it lands.
-    pub(crate) fn check(&mut self, bay: &Bay, cargo: Cargo, stage: impl ToString) -> Result<()> {
+    pub(crate) fn check(&mut self, bay: &Bay, cargo: Cargo, size: usize, stage: impl ToString) -> Result<()> {
         if cargo.sender != self.rank {
+            self.tally.messages_moved += cargo.messages;
             self.tally.messages_checked += cargo.slots.count as u64;
             self.tally.bytes_checked += (cargo.slots.count * cargo.slots.len) as u64;
         }
-        self.view(bay, cargo).map_or(Ok(()), |destination| self.inspect(destination, cargo, stage))
+        self.view(bay, cargo).map_or(Ok(()), |destination| self.inspect(destination, cargo, size, stage))
     }
 
     /// Overwrites the source of a cargo, which a complete send allows.
     pub(crate) fn spoil(&self, bay: &Bay, cargo: Cargo) -> Result<()> {
         self.inspector.poison(&bay.source.buffer, cargo.slots, cargo.series)
+    }
+
+    /// The first that this rank has found since its tally was last taken.
+    pub(crate) fn mismatch(&self) -> Option<Mismatch> {
+        self.tally.mismatches.first().cloned()
     }
 
     /// What this rank has counted and found since the last call.
@@ -71,8 +78,8 @@ impl Checker {
         if cargo.sender == self.rank { bay.peer_destination.as_ref() } else { Some(&bay.destination.buffer) }
     }
 
-    fn inspect(&mut self, destination: &Buffer, cargo: Cargo, stage: impl ToString) -> Result<()> {
-        let Cargo { sender, slots, series } = cargo;
+    fn inspect(&mut self, destination: &Buffer, cargo: Cargo, size: usize, stage: impl ToString) -> Result<()> {
+        let Cargo { sender, slots, series, .. } = cargo;
         if let Some(found) = self.inspector.check(destination, slots, series)?
             && self.tally.passed()
         {
@@ -80,6 +87,7 @@ impl Checker {
             self.tally.mismatches.push(Mismatch {
                 rank: 1 - sender,
                 sender,
+                size,
                 stage: stage.to_string(),
                 message: found.message,
                 message_bytes: slots.len,

@@ -9,10 +9,8 @@ use crate::plan::{BufferNum, Plan};
 const SPARE: usize = 6 << 20;
 /// The lone messages of one direction in that pass.
 const LONE_MESSAGES: usize = 8;
-/// The room for rehearsals, in each direction.
-const REHEARSAL_ROOM: usize = 2 << 20;
-/// The widest window of a rehearsal.
-const REHEARSAL_WINDOW: usize = 64;
+/// The room for rehearsals in each direction, unless a single one needs more.
+const REHEARSAL_ROOM: usize = 8 << 20;
 
 /// Batches of messages that go one way. Message `n` lies in slot `n` modulo their count.
 #[derive(Clone, Copy, Debug)]
@@ -49,15 +47,16 @@ pub(crate) fn pass(plan: &Plan, size: usize) -> Flow {
 
 /// The untimed exchanges that come between a check and a timed iteration, by sender. They bring the
 /// ranks and the GPU back into step. Each of their messages is checked too, and so needs a slot of
-/// its own: where that would take too much room, they are shorter than the timed ones.
+/// its own. Where that would take too much room, their windows are narrower, and then they are fewer.
 pub(crate) fn rehearsals(plan: &Plan, size: usize) -> Option<[Flow; 2]> {
-    let batches = plan.validation_warmup;
-    let shrink = |flow: Flow| {
-        let batch = flow.batch.min(REHEARSAL_WINDOW);
-        let count = batch * batches;
-        Flow { slots: Slots { len: flow.slots.len.min(REHEARSAL_ROOM / count), count }, batch, batches }
-    };
-    (plan.validation && batches > 0).then(|| timed(plan, size).map(shrink))
+    let wanted = Some(plan.validation_warmup).filter(|&wanted| plan.validation && wanted > 0)?;
+    let fit = REHEARSAL_ROOM / Slots { len: size, count: 1 }.stride();
+    let window = (fit / wanted).clamp(plan.window.min(2), plan.window);
+    let batches = (fit / window).clamp(1, wanted);
+    Some(timed(plan, size).map(|flow| {
+        let batch = flow.batch.min(window);
+        Flow { slots: Slots { len: flow.slots.len, count: batch * batches }, batch, batches }
+    }))
 }
 
 /// The bytes of the buffers that serve every size, by sender.
@@ -120,7 +119,8 @@ mod tests {
     #[test]
     fn a_rank_takes_little_more_than_the_buffers_that_the_options_call_for() {
         for plan in plans() {
-            let called_for = 2 * plan.max_size * if plan.validation { plan.window } else { 1 };
+            let rehearsal = if plan.validation_warmup > 0 { plan.window.min(2) } else { 0 };
+            let called_for = 2 * plan.max_size * if plan.validation { plan.window + rehearsal } else { 1 };
             let taken = Room::of(&plan).per_rank() + plan.settings.staging_bytes();
             assert!(taken <= called_for + (48 << 20), "{taken} bytes for {plan:?}");
         }
@@ -132,6 +132,7 @@ mod tests {
             for size in plan.sizes() {
                 for flow in rehearsals(&plan, size).into_iter().flatten().chain(timed(&plan, size)) {
                     assert_eq!(flow.slots.count, flow.messages(), "{flow:?}");
+                    assert!(flow.slots.count <= Slots::MAX_COUNT && [size, 1].contains(&flow.slots.len), "{flow:?}");
                 }
                 assert_eq!(pass(&plan, size).slots.count, pass(&plan, size).messages());
             }

@@ -6,23 +6,23 @@ use crate::layout;
 use crate::placement::{Placement, shared_gpu};
 use crate::plan::Plan;
 
-/// What the figures measure.
-pub(crate) fn notes(plan: &Plan, ranks: &[Rank]) -> Vec<String> {
+/// What the figures measure, where messages stay within one memory.
+pub(crate) fn on_local_route(plan: &Plan, ranks: &[Rank]) -> Vec<String> {
     let mut notes = Vec::new();
-    // Across a bus, the bus is the limit wherever the bytes come from.
     let cache = if let Some(gpu) = shared_gpu(ranks) {
         notes.push(format!("both ranks use GPU {}, so this measures its memory and not a link", gpu.index));
         Some(("the GPU's L2 cache", gpu.cache_bytes))
-    } else if ranks.iter().all(|rank| rank.gpu.is_none()) {
-        ranks[0].cpu.cache_bytes.map(|bytes| ("the CPU's last-level cache", bytes))
     } else {
-        None
+        ranks[0].cpu.cache_bytes.map(|bytes| ("the CPU's last-level cache", bytes))
     };
     let touched = |size| layout::timed(plan, size).iter().map(|flow| 2 * flow.slots.len * flow.slots.count).sum();
     if let Some((name, bytes)) = cache
         && let Some(size) = plan.sizes().take_while(|&size| bytes >= touched(size)).last()
     {
-        notes.push(format!("up to {size} B the buffers fit in {name} ({} KiB): those rows measure it", bytes >> 10));
+        notes.push(format!(
+            "up to {size} B the buffers fit in {name} ({} KiB): those rows measure cache, not memory",
+            bytes >> 10
+        ));
     }
     notes
 }

@@ -48,7 +48,7 @@ pub(crate) fn require_host_memory(group: &Group, plan: &Plan, room: Room) -> Res
     match group.gather(available_memory())?[0] {
         Some(available) if needed > available => Err(Error::unavailable(format!(
             "the buffers do not fit: they need {} MiB of host memory, and {} MiB are available; \
-             lower -m, or -W with -c or -b multiple",
+             lower -m, -W or --chunk",
             needed >> 20,
             available >> 20
         ))),

@@ -2,10 +2,11 @@
 //!
 //! No check is inside the timer, and none waits for anything that the transport did not wait for.
 
-use std::fmt;
+use std::{fmt, ptr};
 
 use ferrybench_ranks::Group;
 use ferrybench_results::Samples;
+use ferrybench_results::record::Mismatch;
 use ferrybench_transport::{Direction, Span};
 use quanta::Clock;
 
@@ -29,6 +30,8 @@ pub(crate) struct Stages<'a, 'b> {
     pub(crate) rehearsals: Option<&'a Bay>,
     pub(crate) sole_driver: Option<usize>,
     pub(crate) stage: Stage,
+    /// The first that any rank has told of.
+    pub(crate) mismatch: Option<Mismatch>,
 }
 
 /// Where a size has got to, for reports of what went wrong.
@@ -73,14 +76,19 @@ impl<'a> Stages<'a, '_> {
 
         // The CPU's own counter: asking the system would add a tenth to a latency between host buffers.
         let (clock, mut samples) = (self.player.leads().then(Clock::new), Samples::default());
+        // Without validation, only the last state of a slot is checked. Were the warm-up to send the
+        // right bytes, that check would hold even if no timed message moved.
+        let decoys = self.main.source.decoys(timed.flows[self.player.rank]);
         let mut cargo = self.take_turns(load)?;
         for done in 1..=total {
-            self.stage = if done > warmup { Stage::Timed(done - warmup) } else { Stage::WarmUp(done) };
+            let counts = done > warmup;
+            self.stage = if counts { Stage::Timed(done - warmup) } else { Stage::WarmUp(done) };
             if let Some(rehearsals) = &rehearsals {
                 self.rehearse(rehearsals)?;
             }
-            let start = clock.as_ref().filter(|_| done > warmup).map(|clock| (clock, clock.raw()));
-            self.player.exchange(&timed.sources, &timed.destinations)?;
+            let sources = if counts || self.plan.validation { &timed.sources } else { &decoys };
+            let start = clock.as_ref().filter(|_| counts).map(|clock| (clock, clock.raw()));
+            self.player.exchange(sources, &timed.destinations)?;
             if let Some((clock, start)) = start {
                 samples.add(clock.delta(start, clock.raw()));
             }
@@ -90,12 +98,23 @@ impl<'a> Stages<'a, '_> {
                     cargo.iter().rev().try_for_each(|&(bay, cargo)| stages.check(bay, cargo))?;
                     if done < total { load(stages) } else { Ok(Vec::new()) }
                 })?;
+                // Even a row that fails needs one timed iteration for its figure.
+                if counts && self.mismatch.is_some() {
+                    return Ok(samples);
+                }
             }
         }
 
         self.stage = Stage::Pass;
         (0..2 * PASSES).try_for_each(|turn| self.pass(turn % 2))?;
         Ok(samples)
+    }
+
+    /// Where a run that broke had got to, with any wrong data that came before.
+    pub(crate) fn whereabouts(&self) -> String {
+        let found = self.mismatch.clone().or_else(|| self.checker.mismatch());
+        let found = found.map(|mismatch| format!("; before that, {mismatch}")).unwrap_or_default();
+        format!("at size {}, in {}{found}", self.size, self.stage)
     }
 
     fn rehearse(&mut self, traffic: &Traffic) -> Result<()> {
@@ -132,7 +151,8 @@ impl<'a> Stages<'a, '_> {
     }
 
     fn check(&mut self, bay: &Bay, cargo: Cargo) -> Result<()> {
-        Ok(self.checker.check(bay, cargo, self.stage)?)
+        let part = if ptr::eq(bay, self.main) { "" } else { "a rehearsal for " };
+        Ok(self.checker.check(bay, cargo, self.size, format_args!("{part}{}", self.stage))?)
     }
 
     /// Does untimed work on both ranks, and leaves the GPU idle and the ranks lined up.
@@ -148,7 +168,7 @@ impl<'a> Stages<'a, '_> {
         if self.sole_driver == Some(self.player.rank) {
             self.group.barrier()?;
         }
-        self.group.line_up()?;
+        self.mismatch = self.group.line_up(self.checker.mismatch())?.into_iter().flatten().next();
         Ok(result)
     }
 

@@ -9,6 +9,7 @@ use std::os::fd::AsRawFd;
 
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
+use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 
 /// Page-aligned, zeroed host memory whose pages are already in place.
@@ -31,6 +32,10 @@ impl Mapping {
     }
 
     pub(crate) fn shared(len: usize) -> io::Result<Self> {
+        // Past this limit the kernel sends a fatal signal, and no error.
+        if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < len as u64) {
+            return Err(io::Error::other("shared memory counts against the file size limit (ulimit -f)"));
+        }
         let file = memfd_create("ferrybench", MemfdFlags::CLOEXEC)?;
         // Taking the pages now turns a later SIGBUS into an error here.
         fallocate(&file, FallocateFlags::empty(), 0, len as u64)?;

@@ -100,10 +100,21 @@ impl Group {
         self.gather(()).map(drop)
     }
 
-    /// A barrier that rank 0 leaves last, so that its clock never starts on a rank that is still in it.
-    pub fn line_up(&self) -> Result<()> {
-        self.barrier()?;
-        if self.rank == 0 { (1..self.size).try_for_each(|rank| self.receive(rank)) } else { self.send(0, &()) }
+    /// A gather that rank 0 leaves last, so that its clock never starts on a rank that is still in it.
+    pub fn line_up<T: Serialize + DeserializeOwned>(&self, ours: T) -> Result<Vec<T>> {
+        let all = self.gather(ours)?;
+        if self.rank == 0 {
+            (1..self.size).try_for_each(|rank| self.receive(rank))?
+        } else {
+            self.send(0, &())?
+        }
+        Ok(all)
+    }
+
+    /// Calls `stuck` on another thread if this process outlives the ranks that it started by the
+    /// timeout. It is then inside some call that has no deadline, such as a wait for a wedged GPU.
+    pub fn when_stuck(&self, stuck: impl FnOnce() + Send + 'static) {
+        self.state.borrow().children.after_their_end(self.timeout.max(Duration::from_secs(2)), stuck);
     }
 
     /// Tells the others that this rank gives up.

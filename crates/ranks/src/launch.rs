@@ -7,10 +7,11 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::{Child, Command, ExitStatus, Stdio};
-use std::thread::sleep;
+use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
-use rustix::process::{Signal, set_parent_process_death_signal};
+use rustix::io::retry_on_intr;
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, set_parent_process_death_signal, waitid};
 
 use crate::error::{Error, Result};
 
@@ -57,6 +58,23 @@ impl Children {
             .spawn()?;
         self.0.push(child);
         Ok(ours)
+    }
+
+    /// Calls `then` on another thread, `delay` after the last of them has ended, if there are any.
+    pub(crate) fn after_their_end(&self, delay: Duration, then: impl FnOnce() + Send + 'static) {
+        let children: Vec<_> = self.0.iter().map(Pid::from_child).collect();
+        if children.is_empty() {
+            return;
+        }
+        // A run that cannot have this thread is still a run.
+        let _ = thread::Builder::new().spawn(move || {
+            for child in children {
+                // This fails for a child that the main thread has already buried.
+                let _ = retry_on_intr(|| waitid(WaitId::Pid(child), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT));
+            }
+            sleep(delay);
+            then();
+        });
     }
 
     /// How a rank whose socket has closed ended, if it is ours.

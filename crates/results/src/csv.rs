@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use crate::record::{Record, Run};
 
-const COLUMNS: [&str; 12] = [
+const COLUMNS: [&str; 16] = [
     "table",
     "benchmark",
     "buffers",
@@ -14,7 +14,11 @@ const COLUMNS: [&str; 12] = [
     "unit",
     "validation",
     "path",
+    "path_back",
     "window",
+    "buffer_num",
+    "host_memory",
+    "checked",
     "iterations",
     "status",
 ];
@@ -31,6 +35,7 @@ impl Record {
         for (table, run) in (1..).zip(&self.runs) {
             for row in &run.rows {
                 let pair = row.pairs.first();
+                let path = |way: usize| pair.map(|pair| pair.paths[way].transport.clone()).unwrap_or_default();
                 let cells: [String; COLUMNS.len()] = [
                     format!("{table}"),
                     run.benchmark.to_string(),
@@ -40,8 +45,12 @@ impl Record {
                     number(row.value),
                     row.unit.clone(),
                     row.verification.verdict().into(),
-                    pair.map(|pair| pair.paths[0].transport.clone()).unwrap_or_default(),
+                    path(0),
+                    path(1),
                     run.options.window.to_string(),
+                    run.options.buffer_num.clone(),
+                    run.options.host_memory.clone(),
+                    if run.options.validation { "all" } else { "sample" }.into(),
                     pair.map(|pair| pair.timing.iterations.to_string()).unwrap_or_default(),
                     status(run).into(),
                 ];

@@ -114,7 +114,7 @@ pub struct Pair {
     pub paths: [Path; 2],
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Path {
     pub from: usize,
     pub to: usize,
@@ -137,6 +137,7 @@ pub struct Verification {
 pub struct Mismatch {
     pub rank: usize,
     pub sender: usize,
+    pub size: usize,
     pub stage: String,
     pub message: u64,
     pub message_bytes: usize,

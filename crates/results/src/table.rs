@@ -22,7 +22,7 @@ pub fn header(run: &Run, paths: &[(usize, [Path; 2])]) -> Vec<String> {
         let place = |word| format!("{} ({word})", if word == "D" { "DEVICE" } else { "HOST" });
         facts.push(format!("Send Buffer on {} and Receive Buffer on {}", place(send), place(receive)));
     }
-    facts.extend(run.ranks.iter().map(rank_line));
+    facts.extend(run.ranks.iter().map(|rank| rank_line(rank, run)));
     facts.push(method(run));
     facts.extend(path_lines(run.benchmark, paths));
     facts.extend(run.notes.iter().map(|note| format!("Note: {note}")));
@@ -61,12 +61,15 @@ fn columns(first: &str, others: &[String]) -> String {
     others.iter().fold(format!("{first:<10}"), |line, cell| format!("{line} {cell:>17}"))
 }
 
-fn rank_line(rank: &Rank) -> String {
+fn rank_line(rank: &Rank, run: &Run) -> String {
     let Rank { rank, host, memory, cpu, gpu, .. } = rank;
     let buffers = match gpu {
         Some(gpu) => {
             let mps = if gpu.mps == Some(true) { ", under MPS" } else { "" };
             format!("{memory} memory on GPU {} ({}, {}{mps})", gpu.index, gpu.name, gpu.pci_address)
+        }
+        None if memory == "pinned" && run.ranks.iter().all(|rank| rank.gpu.is_none()) => {
+            "shared host memory (the pinned kind, with no GPU to page-lock it)".into()
         }
         None if memory == "pinned" => "pinned shared host memory".into(),
         None => format!("{memory} host memory"),
@@ -114,12 +117,12 @@ fn path_lines(benchmark: Benchmark, paths: &[(usize, [Path; 2])]) -> Vec<String>
 
 impl fmt::Display for Mismatch {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let Self { rank, sender, stage, message, message_bytes, offset, extent, bad_bytes, expected, actual } = self;
-        let inside = (0..*message_bytes as i64).contains(offset);
-        let guard = if inside { "" } else { " (a guard byte)" };
+        let Self { rank, sender, size, stage, message, offset, extent, bad_bytes, expected, actual, .. } = self;
+        let part = if self.message_bytes == *size { "" } else { "the acknowledgement of " };
+        let guard = if (0..self.message_bytes as i64).contains(offset) { "" } else { " (a guard byte)" };
         write!(
             out,
-            "rank {rank} holds wrong data: size {message_bytes}, message {message} from rank {sender} ({stage}), \
+            "rank {rank} holds wrong data: size {size}, message {message} from rank {sender} ({part}{stage}), \
              offset {offset}{guard}, extent {extent} B with {bad_bytes} wrong, expected {expected}, actual {actual}"
         )
     }

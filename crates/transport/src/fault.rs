@@ -1,6 +1,5 @@
 //! Faults planted on purpose, to show that the checks catch them.
 
-use std::collections::VecDeque;
 use std::fmt;
 use std::str::FromStr;
 
@@ -17,6 +16,8 @@ pub enum Fault {
     Flip(Target),
     /// Flips a bit in the byte after a message.
     Overrun(Target),
+    /// Puts a message at the start of its buffer, and not where it belongs.
+    Misplace(Target),
     /// Reports a GPU's copy as complete as soon as it is queued. The protocols plant this one
     /// themselves, because only they know that moment.
     EarlyCompletion,
@@ -38,10 +39,11 @@ impl FromStr for Fault {
         let fault = match text.split(':').collect::<Vec<_>>()[..] {
             ["flip", rank, receive] => target(rank, receive).map(Self::Flip),
             ["overrun", rank, receive] => target(rank, receive).map(Self::Overrun),
+            ["misplace", rank, receive] => target(rank, receive).map(Self::Misplace),
             ["early-completion"] => Some(Self::EarlyCompletion),
             _ => None,
         };
-        fault.ok_or("expected flip:RANK:RECEIVE, overrun:RANK:RECEIVE or early-completion")
+        fault.ok_or("expected early-completion, or flip, overrun or misplace followed by :RANK:RECEIVE")
     }
 }
 
@@ -50,6 +52,7 @@ impl fmt::Display for Fault {
         match self {
             Self::Flip(Target { rank, receive }) => write!(out, "flip:{rank}:{receive}"),
             Self::Overrun(Target { rank, receive }) => write!(out, "overrun:{rank}:{receive}"),
+            Self::Misplace(Target { rank, receive }) => write!(out, "misplace:{rank}:{receive}"),
             Self::EarlyCompletion => write!(out, "early-completion"),
         }
     }
@@ -58,42 +61,45 @@ impl fmt::Display for Fault {
 impl Fault {
     /// Makes any link of `rank` do this damage.
     pub(crate) fn wrap(self, link: Box<dyn Link>, rank: usize) -> Box<dyn Link> {
-        let (target, byte): (Target, fn(usize) -> usize) = match self {
-            Self::Flip(target) if target.rank == rank => (target, |len| len / 2),
-            Self::Overrun(target) if target.rank == rank => (target, |len| len),
-            _ => return link,
-        };
-        Box::new(Faulty { link, victim: target.receive, byte, outstanding: VecDeque::new(), received: 0 })
+        match self {
+            Self::Flip(target) | Self::Overrun(target) | Self::Misplace(target) if target.rank == rank => {
+                Box::new(Faulty { link, fault: self, victim: target.receive, posted: 0, span: None })
+            }
+            _ => link,
+        }
     }
 }
 
 struct Faulty {
     link: Box<dyn Link>,
+    fault: Fault,
     victim: u64,
-    /// The byte to damage, given the message's length.
-    byte: fn(usize) -> usize,
-    outstanding: VecDeque<Span>,
-    received: u64,
+    /// How many receives have been posted.
+    posted: u64,
+    /// The victim's destination, while it is outstanding.
+    span: Option<Span>,
 }
 
 impl Link for Faulty {
-    fn post(&mut self, direction: Direction, span: Span) {
+    fn post(&mut self, direction: Direction, mut span: Span) {
         if direction == Direction::Receive {
-            self.outstanding.push_back(span);
+            match self.fault {
+                _ if self.posted != self.victim => {}
+                Fault::Misplace(_) => span.offset = 0,
+                _ => self.span = Some(span),
+            }
+            self.posted += 1;
         }
         self.link.post(direction, span);
     }
 
     fn advance(&mut self, regions: &Regions, progress: &mut Progress) -> Result<()> {
         self.link.advance(regions, progress)?;
-        for span in self.outstanding.drain(..(progress.complete.receive - self.received) as usize) {
-            if self.received == self.victim {
-                let (buffer, offset) = (regions.ours.buffer(span.region)?, span.offset + (self.byte)(span.len));
-                let mut byte = [0];
-                buffer.read(offset, &mut byte)?;
-                buffer.write(offset, &[byte[0] ^ 0x10])?;
-            }
-            self.received += 1;
+        if let Some(Span { region, offset, len }) = self.span.take_if(|_| progress.complete.receive > self.victim) {
+            let offset = offset + if matches!(self.fault, Fault::Flip(_)) { len / 2 } else { len };
+            let (buffer, mut byte) = (regions.ours.buffer(region)?, [0]);
+            buffer.read(offset, &mut byte)?;
+            buffer.write(offset, &[byte[0] ^ 0x10])?;
         }
         Ok(())
     }

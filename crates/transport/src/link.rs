@@ -132,6 +132,8 @@ pub struct Route {
     pub mechanism: String,
     /// The rank that moves them all the way, if one does. Its completion is then the peer's too.
     pub driver: Option<usize>,
+    /// Whether it stays within one memory, the host's or a GPU's, with no bus or socket on the way.
+    pub local: bool,
     /// Whether this path has ever run on real hardware.
     pub proven: bool,
 }

@@ -100,9 +100,9 @@ impl<'a> Pair<'a> {
         }
     }
 
-    /// A route on which each rank does its own half.
+    /// A route on which each rank does its own half, over some link.
     pub(crate) fn route(&self, transport: &'static str, mechanism: impl Into<String>) -> Route {
-        Route { transport, mechanism: mechanism.into(), driver: None, proven: self.gpus() != Gpus::Two }
+        Route { transport, mechanism: mechanism.into(), driver: None, local: false, proven: self.gpus() != Gpus::Two }
     }
 
     /// Zeroed memory that both ranks see, one piece for each direction, which `gpu` can reach too.

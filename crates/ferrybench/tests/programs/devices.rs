@@ -33,6 +33,8 @@ fn a_shared_gpu_is_named_as_such() {
         .prints("# Path 1->0, 1 to 2 B: resident (a resident kernel), driven by rank 0\n")
         .prints("both ranks use GPU 0, so this measures its memory and not a link")
         .prints("up to 2 B the buffers fit in the GPU's L2 cache");
+    let staged = ferry("ferry_latency -m 2 -i 2 -x 0 --transport staged D D").with_gpu().exits(0);
+    assert!(!staged.prints("both ranks copy with the same GPU").stdout.contains("not a link"));
 }
 
 #[test]
@@ -40,6 +42,7 @@ fn auto_names_each_band() {
     ferry("ferry_bw -m 256K:1M -W 2 -i 1 -x 0 H D")
         .with_gpu()
         .exits(0)
+        .prints("pinned shared host memory\n")
         .prints("# Path 0->1, 262144 to 524288 B: resident (one kernel launch a window), driven by rank 1\n")
         .prints("# Path 0->1, 1048576 B: ipc (one cuMemcpyAsync a message), driven by rank 1\n");
 }
@@ -95,6 +98,13 @@ fn a_transport_that_cannot_serve_the_buffers_says_why() {
     ] {
         ferry(&format!("ferry_bw --transport {arguments}")).with_gpu().exits(3).refuses(reason);
     }
+}
+
+#[test]
+fn a_file_size_limit_that_shared_memory_would_pass_is_named() {
+    let mut limited = ferry("/bin/sh -c");
+    limited.command.arg("ulimit -f 1000 && exec \"$0\"").arg(ferry("ferry_bw").command.get_program());
+    limited.exits(3).refuses("ulimit -f");
 }
 
 #[test]

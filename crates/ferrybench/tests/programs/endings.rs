@@ -1,6 +1,7 @@
 //! Runs that break: the survivor says where it was, keeps its rows, and leaves nothing behind.
 
 use ferrybench_emulator::Emulator;
+use rustix::fs::{CWD, Mode, mkfifoat};
 use rustix::process::Signal;
 use serde_json::json;
 
@@ -47,6 +48,13 @@ fn a_stopped_rank_meets_the_deadline_and_is_ended() {
         running.finish().exited(Some(4)).says("no progress from rank 1 for 3 s (--timeout), at size 1, in ");
         await_end(ranks[1]);
     }
+}
+
+#[test]
+fn rank_0_ends_even_inside_a_call_that_never_returns() {
+    let command = ferry("ferry_latency --timeout 0.2 --json pipe");
+    mkfifoat(CWD, command.folder.path().join("pipe"), Mode::RWXU).unwrap();
+    command.exits(4).says("no progress from rank 0").says("while setting up").says("rank 0 is stuck");
 }
 
 #[test]

@@ -75,7 +75,7 @@ fn the_header_says_what_ran() {
         .prints("# Send Buffer on HOST (H) and Receive Buffer on HOST (H)\n")
         .prints("# Path 0->1, 1 to 32 B: shm (inside one cache line of a ring), driven by both ranks\n")
         .prints("# Path 1->0, 64 to 256 B: shm (one memcpy into the peer's buffer), driven by rank 1\n");
-    assert!(matches(r"^# Rank 1: host \S+, CPU \d+ \(core \d+, socket \d+\), pinned shared host", &pinned.stdout));
+    assert!(matches(r"^# Rank 1: host \S+, CPU \d+ \(core \d+, socket \d+\), shared host memory", &pinned.stdout));
     assert!(!pinned.stdout.contains("NOT A RESULT"));
 
     ferry("ferry_bw -m 256 -i 2 --host-memory pageable")
@@ -84,5 +84,7 @@ fn the_header_says_what_ran() {
         .prints("64 messages, all on one buffer")
         .prints("64 to 256 B: shm (two copies through a shared ring)")
         .prints("# Path 1->0, acknowledgement: shm");
-    ferry("ferry_bw -m 1 -i 2 -c --transport tcp").exits(0).prints("as with -b multiple").prints("1 B: tcp (");
+    let tcp =
+        ferry("ferry_bw -m 1 -i 2 -c --transport tcp").exits(0).prints("as with -b multiple").prints("1 B: tcp (");
+    assert!(!tcp.stdout.contains("cache") && pinned.stdout.contains("may never leave the sender's cache"));
 }

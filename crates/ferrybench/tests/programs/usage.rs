@@ -54,6 +54,7 @@ fn what_osu_misreads_exits_2_with_the_cause() {
 fn osu_flags_that_we_lack_are_refused_by_name() {
     for (arguments, name) in [
         ("-T mpi_int", "OSU's -T (--type)"),
+        ("-cT all", "OSU's -T (--type)"),
         ("-Tall", "OSU's -T (--type)"),
         ("--ddt=cont", "OSU's -D (--ddt)"),
         ("--gra tty", "OSU's -G (--graph)"),
@@ -73,6 +74,11 @@ fn osu_flags_that_we_lack_are_refused_by_name() {
 #[test]
 fn an_accelerator_without_buffers_is_not_taken_for_a_device_run() {
     ferry("ferry_latency -d cuda -m 1 -i 2").exits(0).says("this is H H").prints("on HOST (H) and");
+}
+
+#[test]
+fn options_of_a_transport_that_did_not_run_get_a_warning() {
+    ferry("ferry_latency --link tcp -m 1 -i 2").exits(0).says("--chunk and --link had no effect");
 }
 
 #[test]

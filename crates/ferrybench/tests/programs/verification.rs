@@ -1,5 +1,6 @@
 //! Planted faults must be found and named, and `-c` must leave no message out.
 
+use ferrybench_emulator::Emulator;
 use serde_json::json;
 
 use crate::support::{BENCHMARKS, Ferry, ferry, on_real_gpu};
@@ -40,7 +41,7 @@ fn validation_sees_every_message_on_both_ranks() {
         for rank in 0..2 {
             for message in 0.. {
                 let run = ferry(&format!("{line} --inject flip:{rank}:{message}")).start().finish();
-                if run.stderr.is_empty() || !run.stdout.contains("Fail") {
+                if !run.stdout.contains("Fail") {
                     break;
                 }
                 run.exited(Some(1)).says(&format!("rank {rank} holds")).says(&format!("message {message} from"));
@@ -60,6 +61,29 @@ fn by_default_the_last_timed_messages_and_the_pass_are_checked() {
         assert!(matches!(run.rows()[..], [ref row] if row[0] == "8" && row[2] == "Fail"), "{}", run.stdout);
     }
     ferry("ferry_bw -b multiple -W 4 -x 0 -i 2 -m 8:8 --inject flip:1:5").exits(1).says("message 5 from rank 0");
+}
+
+#[test]
+fn the_warm_up_does_not_stand_in_for_a_timed_message() {
+    ferry("ferry_latency -x 1 -i 1 -m 64:64 --inject misplace:1:1").exits(1).says("message 1 from rank 0 (timed");
+}
+
+#[test]
+fn validation_stops_at_the_first_mismatch_and_says_which_message_it_was() {
+    let endless = "-c -x 0 -i 1000000000 -m 1M:1M --inject";
+    ferry(&format!("ferry_latency {endless} flip:1:0"))
+        .exits(1)
+        .says("size 1048576, message 0 from rank 0 (a rehearsal for timed iteration 1), offset 524288");
+    ferry(&format!("ferry_bw -W 2 -u 0 {endless} flip:0:1"))
+        .exits(1)
+        .says("size 1048576, message 1 from rank 1 (the acknowledgement of timed iteration 2), offset 0");
+}
+
+#[test]
+fn wrong_data_is_still_told_of_when_the_run_then_breaks() {
+    let faulty = Emulator { fault_after: 60, ..Emulator::with_gpus(1) };
+    let run = ferry("ferry_latency -c -u 0 -m 8:8 --transport ipc --inject flip:1:0 D H").emulating(faulty);
+    run.exits(4).says("; before that, rank 1 holds wrong data: size 8, message 0");
 }
 
 #[test]

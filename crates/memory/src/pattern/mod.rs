@@ -146,7 +146,8 @@ impl Slots {
         self.message_offset(self.count)
     }
 
-    fn slot_offset(self, index: usize) -> usize {
+    /// Where slot `index` starts, with its guard bytes.
+    pub fn slot_offset(self, index: usize) -> usize {
         self.message_offset(index) - GUARD
     }
 }

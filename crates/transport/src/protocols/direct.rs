@@ -13,7 +13,7 @@ use super::ring::{self, Payload, Reader, Writer};
 use crate::connection::{Regions, Table};
 use crate::error::{Error, Result};
 use crate::link::{Direction, Duplex, Link, Progress, Route, Span};
-use crate::pair::Pair;
+use crate::pair::{Gpus, Pair};
 use crate::settings::Settings;
 
 /// Something that copies, in order, and counts the messages that have landed in a word.
@@ -96,7 +96,8 @@ impl<E: Engine> Direct<E> {
             };
             Ok(Lane { posted: VecDeque::new(), role, driver, landed })
         })?;
-        Ok(Self { lanes, route: pair.route(E::TRANSPORT, "") })
+        let local = matches!(pair.gpus(), Gpus::None | Gpus::Shared);
+        Ok(Self { lanes, route: Route { local, ..pair.route(E::TRANSPORT, "") } })
     }
 }
 

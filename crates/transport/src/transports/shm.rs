@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Release;
 use ferrybench_memory::{Copies, MemoryKind, Word};
 
 use crate::error::Result;
-use crate::link::Link;
+use crate::link::{Link, Route};
 use crate::pair::Pair;
 use crate::protocols::conveyor::{Shape, SharedSlots};
 use crate::protocols::direct::{Direct, Engine};
@@ -22,11 +22,16 @@ const BURST: usize = 16 << 20;
 
 pub(super) fn connect(pair: &mut Pair, settings: &Settings) -> Result<Box<dyn Link>> {
     pair.require_host(NAME, "auto or staged")?;
-    let short = Inline::connect(pair, pair.route(NAME, "inside one cache line of a ring"))?;
+    let route = |pair: &Pair, mechanism: &str| Route { local: true, ..pair.route(NAME, mechanism) };
+    let short = Inline::connect(pair, route(pair, "inside one cache line of a ring"))?;
     if pair.both(|memory| memory == MemoryKind::Pinned) {
+        pair.notes.push(format!(
+            "above {} B the sender copies and the timed loop reads nothing, so a message may never leave the sender's cache",
+            inline::LIMIT
+        ));
         return Ok(Box::new(Router::new(short, inline::LIMIT, Direct::<CpuCopies>::connect(pair, settings)?)));
     }
-    let route = pair.route(NAME, "two copies through a shared ring");
+    let route = route(pair, "two copies through a shared ring");
     let long = Pipeline::new(pair, settings, SharedSlots::connect(pair, RING)?, route)?;
     Ok(Box::new(Router::new(short, inline::LIMIT, long)))
 }

@@ -19,9 +19,7 @@ pub(crate) fn shape(settings: &Settings) -> Shape {
 pub(super) fn connect(pair: &mut Pair, settings: &Settings) -> Result<Box<dyn Link>> {
     pair.require_gpu(NAME)?;
     if pair.gpus() == Gpus::Shared {
-        pair.notes.push(
-            "staged has both processes use the one GPU: without MPS, small messages time their turns on it".into(),
-        );
+        pair.notes.push("both ranks copy with the same GPU: without MPS, small messages time their turns on it".into());
     }
     let shape = shape(settings);
     let route =

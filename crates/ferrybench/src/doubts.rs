@@ -1,0 +1,59 @@
+//! Warnings that only the measured rows can give.
+
+use ferrybench_harness::Plan;
+use ferrybench_results::record::{Row, Run};
+use ferrybench_transport::Settings;
+
+/// How far the mean time of a row may lie above its median.
+const SKEW: f64 = 1.5;
+
+pub(crate) fn about(run: &Run, plan: &Plan) -> impl Iterator<Item = String> + use<> {
+    [disturbed(&run.rows), idle_options(&run.rows, &plan.settings)].into_iter().flatten()
+}
+
+fn disturbed(rows: &[Row]) -> Option<String> {
+    let skewed = |row: &&Row| {
+        row.pairs.iter().any(|pair| pair.timing.mean_ns() > SKEW * pair.timing.percentile(50.0, |time| time))
+    };
+    let sizes: Vec<_> = rows.iter().filter(skewed).map(|row| row.size.to_string()).collect();
+    (!sizes.is_empty()).then(|| {
+        format!(
+            "at {} B the mean time is over {SKEW} times the median: other work may share these cores or this GPU; \
+             -z shows the spread",
+            sizes.join(", ")
+        )
+    })
+}
+
+fn idle_options(rows: &[Row], settings: &Settings) -> Option<String> {
+    let usual = Settings::default();
+    let mut paths = rows.iter().flat_map(|row| &row.pairs).flat_map(|pair| &pair.paths);
+    let idle = !rows.is_empty() && paths.all(|path| path.transport != "staged");
+    (idle && (settings.chunk, settings.link) != (usual.chunk, usual.link))
+        .then(|| "--chunk and --link had no effect: they apply to the staged transport, which did not run".into())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use ferrybench_results::Samples;
+    use ferrybench_results::record::{Pair, Path};
+
+    use super::*;
+
+    fn row(size: usize, times: [u64; 4]) -> Row {
+        let mut samples = Samples::default();
+        times.into_iter().for_each(|time| samples.add(Duration::from_nanos(time)));
+        let paths = [Path::default(), Path::default()];
+        let pairs = vec![Pair { ranks: [0, 1], value: 0.0, timing: samples.timing().unwrap(), paths }];
+        Row { size, value: 0.0, unit: "us".into(), warmup: 0, pairs, verification: Default::default() }
+    }
+
+    #[test]
+    fn names_the_rows_whose_mean_an_outlier_has_dragged() {
+        let rows = [row(1, [90, 100, 110, 200]), row(2, [100, 100, 100, 900]), row(4, [100; 4])];
+        assert!(disturbed(&rows).unwrap().starts_with("at 2 B the mean time"));
+        assert_eq!(disturbed(&rows[..1]), None);
+    }
+}
