@@ -46,7 +46,8 @@ mod tests {
         let mut samples = Samples::default();
         times.into_iter().for_each(|time| samples.add(Duration::from_nanos(time)));
         let paths = [Path::default(), Path::default()];
-        let pairs = vec![Pair { ranks: [0, 1], value: 0.0, timing: samples.timing().unwrap(), paths }];
+        let pairs =
+            vec![Pair { ranks: [0, 1], value: 0.0, percentiles: [].into(), timing: samples.timing().unwrap(), paths }];
         Row { size, value: 0.0, unit: "us".into(), warmup: 0, pairs, verification: Default::default() }
     }
 

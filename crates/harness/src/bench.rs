@@ -14,6 +14,9 @@ use crate::placement::{Placement, require_host_memory, shared_gpu};
 use crate::plan::Plan;
 use crate::stages::{Stage, Stages};
 
+/// The percentiles that every record holds.
+const USUAL_PERCENTS: [f64; 5] = [0.0, 50.0, 90.0, 99.0, 100.0];
+
 /// Two placed and connected ranks, with their buffers.
 pub struct Bench<'a> {
     plan: &'a Plan,
@@ -43,10 +46,7 @@ impl<'a> Bench<'a> {
         let endpoint = Endpoint::connect(group, &[peer], memory, gpu, &plan.settings)?;
         let route = endpoint.route(peer, Direction::Send, plan.min_size, plan.window)?;
         let sole_driver = shared_gpu(&placement.ranks).and(route.driver);
-        let mut notes = endpoint.notes().to_vec();
-        if route.local {
-            notes.extend(notes::on_local_route(plan, &placement.ranks));
-        }
+        let notes = [endpoint.notes(), &notes::notes(plan, &placement.ranks, route.local)].concat();
         let mut player = Player { endpoint, benchmark: plan.benchmark, rank, peer };
         let mut bay = |bytes| -> Result<_> {
             let mut bay = Bay::new(&mut player, memory, gpu, bytes)?;
@@ -110,13 +110,17 @@ impl<'a> Bench<'a> {
 
         let (timings, tallies): (Vec<_>, _) = outcome.into_iter().unzip();
         let timing = timings.into_iter().flatten().next().expect("the leading rank timed at least one iteration");
-        let value = plan.benchmark.figure(size, plan.window, timing.mean_ns());
+        let figure = |nanoseconds| plan.benchmark.figure(size, plan.window, nanoseconds);
+        let value = figure(timing.mean_ns());
+        let percents = USUAL_PERCENTS.iter().chain(&plan.percentiles);
+        let percentiles =
+            percents.map(|&percent| (format!("p{percent}"), timing.percentile(percent, figure))).collect();
         Ok(Row {
             size,
             value,
             unit: plan.benchmark.unit().into(),
             warmup: plan.counts(size).0,
-            pairs: vec![Pair { ranks: [0, 1], value, timing, paths: self.paths(size)? }],
+            pairs: vec![Pair { ranks: [0, 1], value, percentiles, timing, paths: self.paths(size)? }],
             verification: checker::sum(tallies),
         })
     }

@@ -6,25 +6,29 @@ use crate::layout;
 use crate::placement::{Placement, shared_gpu};
 use crate::plan::Plan;
 
-/// What the figures measure, where messages stay within one memory.
-pub(crate) fn on_local_route(plan: &Plan, ranks: &[Rank]) -> Vec<String> {
-    let mut notes = Vec::new();
-    let cache = if let Some(gpu) = shared_gpu(ranks) {
-        notes.push(format!("both ranks use GPU {}, so this measures its memory and not a link", gpu.index));
-        Some(("the GPU's L2 cache", gpu.cache_bytes))
-    } else {
-        ranks[0].cpu.cache_bytes.map(|bytes| ("the CPU's last-level cache", bytes))
-    };
-    let touched = |size| layout::timed(plan, size).iter().map(|flow| 2 * flow.slots.len * flow.slots.count).sum();
-    if let Some((name, bytes)) = cache
-        && let Some(size) = plan.sizes().take_while(|&size| bytes >= touched(size)).last()
-    {
-        notes.push(format!(
-            "up to {size} B the buffers fit in {name} ({} KiB): those rows measure cache, not memory",
+/// What the figures measure. A `local` route stays within one memory.
+pub(crate) fn notes(plan: &Plan, ranks: &[Rank], local: bool) -> Vec<String> {
+    let fits = |ends: usize, what: &str, cache: &str, bytes: usize| {
+        let touched =
+            |size| layout::timed(plan, size).iter().map(|flow| ends * flow.slots.len * flow.slots.count).sum();
+        let size = plan.sizes().take_while(|&size| bytes >= touched(size)).last()?;
+        Some(format!(
+            "up to {size} B {what} fit in {cache} ({} KiB), and need not reach the memory behind it",
             bytes >> 10
-        ));
-    }
-    notes
+        ))
+    };
+    let on_host: Vec<_> = ranks.iter().filter(|rank| rank.gpu.is_none()).collect();
+    let in_cpu_cache = |ends, what| fits(ends, what, "the CPU's last-level cache", on_host[0].cpu.cache_bytes?);
+    let notes = match (shared_gpu(ranks), on_host.len()) {
+        (Some(gpu), _) if local => [
+            Some(format!("both ranks use GPU {}, so this measures its memory and not a link", gpu.index)),
+            fits(2, "the buffers", "the GPU's L2 cache", gpu.cache_bytes),
+        ],
+        (None, 1) => [in_cpu_cache(1, "the host buffers"), None],
+        (None, 2) if local => [in_cpu_cache(2, "the buffers"), None],
+        _ => [None, None],
+    };
+    notes.into_iter().flatten().collect()
 }
 
 /// What makes the figures worse than the machine could give.

@@ -5,6 +5,7 @@
 //! needs a new format version and a migration.
 #![allow(missing_docs)]
 
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use serde::{Deserialize, Serialize};
@@ -109,6 +110,7 @@ pub struct Pair {
     /// The rank that holds the clock, and its peer.
     pub ranks: [usize; 2],
     pub value: f64,
+    pub percentiles: BTreeMap<String, f64>,
     pub timing: Timing,
     /// From the first rank to the second, and back.
     pub paths: [Path; 2],

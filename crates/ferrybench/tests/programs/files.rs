@@ -38,6 +38,9 @@ fn the_record_holds_the_whole_run() {
     for pointer in ["/started", "/ranks/1/host", "/ranks/1/kernel", "/ranks/0/gpu/name", "/ranks/0/gpu/cuda_version"] {
         assert!(record.pointer(pointer).and_then(Value::as_str).is_some_and(|text| !text.is_empty()), "{pointer}");
     }
+    let percentiles = record["rows"][0]["pairs"][0]["percentiles"].as_object().unwrap();
+    assert_eq!(percentiles.keys().collect::<Vec<_>>(), ["p0", "p100", "p50", "p90", "p99", "p99.9"]);
+    assert_eq!(format!("{:.2}", percentiles["p99.9"].as_f64().unwrap()), run.rows()[0][2]);
     let histogram = record["rows"][0]["pairs"][0]["timing"]["histogram"].as_array().unwrap();
     assert_eq!(histogram.iter().map(|bucket| bucket[1].as_u64().unwrap()).sum::<u64>(), 4);
 }
