@@ -3,16 +3,17 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::builder::{PossibleValuesParser, TypedValueParser};
 use ferrybench_harness::{BufferNum, HostMemory, Location, Plan, Requirement};
 use ferrybench_results::Benchmark;
 use ferrybench_transport::{Fault, HostLink, Settings};
 
 use crate::values::{self, count, named};
 
-const MAX_ITERATIONS: usize = 1_000_000_000;
+pub(crate) const MAX_ITERATIONS: usize = 1_000_000_000;
+pub(crate) const MAX_REPEATS: usize = 100;
 const DEFAULT_WINDOW: usize = 64;
 const OSU: &str = "Options as in OSU";
+const RUNS: &str = "Runs";
 const PATH: &str = "Transport";
 const PLACE: &str = "Placement";
 const OUTPUT: &str = "Output";
@@ -58,9 +59,16 @@ pub(crate) struct Arguments {
     #[arg(short = 'd', long, value_name = "cuda", value_parser = values::accelerator, help_heading = OSU)]
     accelerator: Option<()>,
 
+    /// Run it this many times, each in fresh processes
+    #[arg(long, value_name = "N", default_value = "1", value_parser = count::<1, MAX_REPEATS>, help_heading = RUNS)]
+    repeat: usize,
+    /// Run fewer iterations where a size would take longer than about this
+    #[arg(long, value_name = "SECONDS", value_parser = values::seconds, help_heading = RUNS)]
+    time_per_size: Option<Duration>,
+
     /// How the bytes move
     #[arg(long, value_name = "NAME", default_value = "auto", ignore_case = true, help_heading = PATH)]
-    #[arg(value_parser = PossibleValuesParser::new(ferrybench_transport::names()).map(|name| name.to_lowercase()))]
+    #[arg(value_parser = values::transport())]
     transport: String,
     /// The size of the chunks that staged pipelines
     #[arg(long, value_name = "BYTES", default_value_t = Settings::default().chunk, value_parser = values::chunk)]
@@ -103,6 +111,7 @@ pub(crate) struct Arguments {
 /// A benchmark to run, and where its results go.
 pub(crate) struct Job {
     pub(crate) plan: Plan,
+    pub(crate) repeats: u32,
     pub(crate) json: Option<PathBuf>,
     pub(crate) csv: Option<PathBuf>,
     /// About options that do not do what their user may think.
@@ -125,6 +134,7 @@ impl Arguments {
             max_size: self.message_size.1,
             iterations: self.iterations.map(|count| count as u64),
             warmup: self.warmup.map(|count| count as u64),
+            time_per_size: self.time_per_size,
             window,
             buffer_num: self.buffer_num,
             validation: self.validation,
@@ -137,6 +147,12 @@ impl Arguments {
             require: self.require,
             timeout: self.timeout,
         };
-        Ok(Job { plan, json: self.json, csv: self.csv, warnings: warnings.into_iter().collect() })
+        Ok(Job {
+            plan,
+            repeats: self.repeat as u32,
+            json: self.json,
+            csv: self.csv,
+            warnings: warnings.into_iter().collect(),
+        })
     }
 }

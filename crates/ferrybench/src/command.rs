@@ -1,13 +1,14 @@
-//! The commands: each benchmark as a subcommand of `ferry` and as a program, from one definition.
+//! The commands: the tools, and each benchmark both as a subcommand of `ferry` and as a program.
 
 use std::ffi::OsString;
 
 use clap::error::ErrorKind;
-use clap::{Arg, ArgAction, Args, Command, FromArgMatches};
-use ferrybench_results::{Benchmark, table};
+use clap::{Arg, ArgAction, Args, Command, FromArgMatches, Subcommand};
+use ferrybench_results::{Benchmark, printed};
 
 use crate::arguments::{Arguments, Job};
 use crate::osu_syntax;
+use crate::tools::{self, Tool};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const BENCHMARKS: [(Benchmark, &str); 3] = [
@@ -15,17 +16,26 @@ const BENCHMARKS: [(Benchmark, &str); 3] = [
     (Benchmark::Bw, "Bandwidth of a window of messages, as osu_bw"),
     (Benchmark::Bibw, "Bandwidth of a window each way at once, as osu_bibw"),
 ];
-const EXIT_CODES: &str = "Exit codes: 0 all is well, 1 wrong data arrived, 2 bad usage, \
+const EXIT_CODES: &str = "Exit codes: 0 all is well, 1 wrong data or a regression, 2 bad usage or input, \
                           3 this machine cannot run it, 4 the run broke.";
 
+/// What a command line asks for.
+pub(crate) enum Task {
+    Benchmark(Box<Job>),
+    Tool(Tool),
+}
+
 /// Reads the words after the program's name. A program that is one subcommand names it.
-pub(crate) fn parse(program: Option<&str>, mut words: Vec<OsString>) -> Result<Job, clap::Error> {
+pub(crate) fn parse(program: Option<&str>, mut words: Vec<OsString>) -> Result<Task, clap::Error> {
     let name = program.or_else(|| words.first()?.to_str());
     let Some((benchmark, about)) = BENCHMARKS.into_iter().find(|(benchmark, _)| name == Some(&benchmark.to_string()))
     else {
         let mut ferry = ferry();
-        ferry.try_get_matches_from_mut(words)?;
-        return Err(ferry.error(ErrorKind::InvalidSubcommand, "the subcommand has to come first"));
+        let matches = ferry.try_get_matches_from_mut(tools::join_buffers(words))?;
+        if !matches.subcommand_name().is_some_and(Tool::has_subcommand) {
+            return Err(ferry.error(ErrorKind::InvalidSubcommand, "the subcommand has to come first"));
+        }
+        return Tool::from_arg_matches(&matches).map(Task::Tool);
     };
     let called = if program.is_some() {
         format!("ferry_{benchmark}")
@@ -37,12 +47,14 @@ pub(crate) fn parse(program: Option<&str>, mut words: Vec<OsString>) -> Result<J
     let mut command = subcommand(benchmark, about).bin_name(called).no_binary_name(true);
     let words = osu_syntax::translate(words).map_err(|why| command.error(ErrorKind::UnknownArgument, why))?;
     let arguments = Arguments::from_arg_matches(&command.try_get_matches_from_mut(words)?)?;
-    arguments.into_job(benchmark).map_err(|why| command.error(ErrorKind::ArgumentConflict, why))
+    let job = arguments.into_job(benchmark).map_err(|why| command.error(ErrorKind::ArgumentConflict, why))?;
+    Ok(Task::Benchmark(job.into()))
 }
 
 fn ferry() -> Command {
-    let command = Command::new("ferry").bin_name("ferry").about(env!("CARGO_PKG_DESCRIPTION")).no_binary_name(true);
+    let command = Tool::augment_subcommands(Command::new("ferry").bin_name("ferry").no_binary_name(true));
     with_version(command.display_name("ferrybench").version(VERSION))
+        .about(env!("CARGO_PKG_DESCRIPTION"))
         .subcommands(BENCHMARKS.map(|(benchmark, about)| subcommand(benchmark, about)))
         .arg_required_else_help(true)
         .after_help(EXIT_CODES)
@@ -50,7 +62,7 @@ fn ferry() -> Command {
 
 fn subcommand(benchmark: Benchmark, about: &'static str) -> Command {
     // As in OSU, -v prints the title line. clap prints a name, a space and a version.
-    let title = table::title(benchmark, VERSION);
+    let title = printed::title(benchmark, VERSION);
     let (name, version) = title.split_once(' ').unwrap_or_default();
     let command = Command::new(benchmark.to_string()).display_name(name).version(version.to_owned());
     Arguments::augment_args(with_version(command))
@@ -71,7 +83,10 @@ mod tests {
     use super::*;
 
     fn plan(line: &str) -> Plan {
-        parse(None, line.split(' ').map(Into::into).collect()).unwrap_or_else(|error| panic!("{line}: {error}")).plan
+        match parse(None, line.split(' ').map(Into::into).collect()) {
+            Ok(Task::Benchmark(job)) => job.plan,
+            other => panic!("{line}: {:?}", other.err()),
+        }
     }
 
     #[test]

@@ -26,6 +26,18 @@ impl Failure {
         Self { exit, messages: vec![message.to_string()] }
     }
 
+    pub(crate) fn usage(message: impl ToString) -> Self {
+        Self::new(Exit::Usage, message)
+    }
+
+    /// The first failure's exit code, with the messages of them all.
+    pub(crate) fn of_all(outcomes: impl IntoIterator<Item = Result<(), Self>>) -> Result<(), Self> {
+        let failures = outcomes.into_iter().filter_map(Result::err);
+        let joined =
+            failures.reduce(|first, next| Self { messages: [first.messages, next.messages].concat(), ..first });
+        joined.map_or(Ok(()), Err)
+    }
+
     pub(crate) fn report(self) -> ExitCode {
         self.messages.iter().for_each(|message| say("error", message));
         ExitCode::from(self.exit as u8)
@@ -40,6 +52,10 @@ impl From<&ferrybench_harness::Error> for Failure {
 
 pub(crate) fn warn(message: &str) {
     say("warning", message);
+}
+
+pub(crate) fn note(message: &str) {
+    say("note", message);
 }
 
 fn say(kind: &str, message: &str) {

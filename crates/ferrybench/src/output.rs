@@ -6,17 +6,12 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use ferrybench_results::record::Record;
 use tempfile::NamedTempFile;
 
-use crate::arguments::Job;
 use crate::failure::{Exit, Failure};
 
-type Format = fn(&Record, &mut dyn Write) -> io::Result<()>;
-
-pub(crate) struct Output<'a> {
-    name: &'a Path,
-    format: Format,
+pub(crate) struct Output {
+    name: PathBuf,
     target: Target,
 }
 
@@ -27,27 +22,28 @@ enum Target {
     Stream(File),
 }
 
-impl<'a> Output<'a> {
-    pub(crate) fn open_all(job: &'a Job) -> Result<Vec<Self>, Failure> {
-        let wanted: [(_, Format); 2] = [(&job.json, Record::write_json), (&job.csv, Record::write_csv)];
-        let open = |name: &'a Path, format| match Target::open(name) {
-            Ok(target) => Ok(Self { name, format, target }),
-            Err(error) => Err(Failure::new(Exit::Usage, cannot_write(name, &error))),
-        };
-        let outputs = wanted.into_iter().filter_map(|(name, format)| Some(open(name.as_ref()?, format)));
-        let outputs = outputs.collect::<Result<Vec<_>, _>>()?;
-        match &outputs[..] {
-            [Self { target: Target::File(json), .. }, Self { target: Target::File(csv), .. }] if json == csv => {
-                Err(Failure::new(Exit::Usage, "--json and --csv name the same file"))
-            }
-            _ => Ok(outputs),
+impl Output {
+    pub(crate) fn open(name: &Path) -> Result<Self, Failure> {
+        let target = Target::open(name).map_err(|error| Failure::new(Exit::Usage, cannot_write(name, &error)))?;
+        Ok(Self { name: name.into(), target })
+    }
+
+    pub(crate) fn stream(name: &str, file: File) -> Self {
+        Self { name: name.into(), target: Target::Stream(file) }
+    }
+
+    /// The real path of the file that it replaces or makes.
+    pub(crate) fn path(&self) -> Option<&Path> {
+        match &self.target {
+            Target::File(path) => Some(path),
+            Target::Stream(_) => None,
         }
     }
 
-    pub(crate) fn write(&self, record: &Record) -> Result<(), String> {
+    pub(crate) fn write(&self, contents: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<(), Failure> {
         let fill = |file: &File| {
             let mut out = BufWriter::new(file);
-            (self.format)(record, &mut out).and_then(|()| out.flush())
+            contents(&mut out).and_then(|()| out.flush())
         };
         let written = match &self.target {
             Target::Stream(stream) => fill(stream),
@@ -57,7 +53,18 @@ impl<'a> Output<'a> {
                 Ok(draft.persist(path).map(drop)?)
             }),
         };
-        written.map_err(|error| cannot_write(self.name, &error))
+        written.map_err(|error| Failure::new(Exit::Broke, cannot_write(&self.name, &error)))
+    }
+}
+
+/// Writes to standard output. A reader that has left, as `head` does, is no failure.
+pub(crate) fn print(contents: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<(), Failure> {
+    let mut out = BufWriter::new(io::stdout().lock());
+    match contents(&mut out).and_then(|()| out.flush()) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+            Err(Failure::new(Exit::Broke, cannot_write("standard output".as_ref(), &error)))
+        }
+        _ => Ok(()),
     }
 }
 

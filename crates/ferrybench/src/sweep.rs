@@ -1,23 +1,23 @@
 //! Runs a benchmark over its sizes. Every rank does so, and rank 0 prints and saves.
 
-use std::io::{self, ErrorKind, Write};
 use std::mem::ManuallyDrop;
 use std::process;
 
 use ferrybench_harness::{Bench, Error, Plan};
 use ferrybench_ranks::Group;
+use ferrybench_results::printed;
 use ferrybench_results::record::{Record, Run};
-use ferrybench_results::table;
 
 use crate::arguments::Job;
 use crate::doubts;
 use crate::failure::{Exit, Failure, warn};
-use crate::output::Output;
+use crate::output;
+use crate::record_files::RecordFiles;
 
-/// Standard output. A reader that has left, as `head` does, is no reason to lose the run.
+/// Standard output, whose failure is no reason to lose the run.
 #[derive(Default)]
 struct Printer {
-    error: Option<io::Error>,
+    failure: Option<Failure>,
 }
 
 pub(crate) fn run(job: &Job) -> Result<(), Failure> {
@@ -33,8 +33,8 @@ pub(crate) fn run(job: &Job) -> Result<(), Failure> {
         failure.messages.retain(|_| leads || error.silenced(0));
         failure
     };
-    let outputs = if leads { Output::open_all(job) } else { Ok(Vec::new()) };
-    let outputs = outputs.inspect_err(|failure| group.abort(false, failure.messages.concat()))?;
+    let files = if leads { RecordFiles::open(job) } else { Ok(RecordFiles::default()) };
+    let files = files.inspect_err(|failure| group.abort(false, failure.messages.concat()))?;
     let (bench, mut run) = Bench::set_up(&group, &job.plan).map_err(|error| give_up(&error))?;
     run.warnings.extend(job.warnings.iter().map(ToString::to_string));
     run.warnings.iter().filter(|_| leads).for_each(|warning| warn(warning));
@@ -45,20 +45,16 @@ pub(crate) fn run(job: &Job) -> Result<(), Failure> {
         warn(&doubt);
         run.warnings.push(doubt);
     }
-    let mut failure = broke.as_ref().map(give_up).or_else(|| corruption(&run, leads));
+    let failure = broke.as_ref().map(give_up).or_else(|| corruption(&run, leads));
     run.complete = broke.is_none() && run.rows.len() == job.plan.sizes().count();
     run.error = failure.as_ref().map(|failure| failure.messages.join("; "));
     for message in failure.iter().flat_map(|failure| &failure.messages) {
         printer
-            .print(&table::comment(&format!("{}: {message}", if broke.is_some() { "INCOMPLETE" } else { "FAILED" })));
+            .print(&printed::comment(&format!("{}: {message}", if broke.is_some() { "INCOMPLETE" } else { "FAILED" })));
     }
 
-    let record = Record::new(vec![run]);
-    let unwritten = outputs.iter().filter_map(|output| output.write(&record).err());
-    for message in unwritten.chain(printer.error.map(|error| format!("cannot write standard output: {error}"))) {
-        failure.get_or_insert(Failure { exit: Exit::Broke, messages: Vec::new() }).messages.push(message);
-    }
-    failure.map_or(Ok(()), Err)
+    let written = files.write(&Record::new(vec![run]));
+    Failure::of_all([failure.map_or(Ok(()), Err), written, printer.failure.map_or(Ok(()), Err)])
 }
 
 /// Adds rows to the run until the sizes end or one fails its checks.
@@ -66,10 +62,10 @@ fn measure(bench: Bench, plan: &Plan, run: &mut Run, printer: &mut Printer) -> R
     // Freeing buffers waits for the GPU, which may be what broke. The process's exit waits for nothing.
     let mut bench = ManuallyDrop::new(bench);
     let paths = plan.sizes().map(|size| Ok((size, bench.paths(size)?))).collect::<Result<Vec<_>, Error>>()?;
-    table::header(run, &paths).iter().for_each(|line| printer.print(line));
+    printed::header(run, &paths).iter().for_each(|line| printer.print(line));
     for size in plan.sizes() {
         let row = bench.measure(size)?;
-        printer.print(&table::row(run, &row));
+        printer.print(&printed::row(run, &row));
         let passed = row.verification.passed();
         run.rows.push(row);
         if !passed {
@@ -87,10 +83,6 @@ fn corruption(run: &Run, leads: bool) -> Option<Failure> {
 
 impl Printer {
     fn print(&mut self, line: &str) {
-        if let Err(error) = writeln!(io::stdout(), "{line}")
-            && error.kind() != ErrorKind::BrokenPipe
-        {
-            self.error = Some(error);
-        }
+        self.failure = output::print(|out| writeln!(out, "{line}")).err().or(self.failure.take());
     }
 }

@@ -6,24 +6,15 @@ use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use ferrybench_harness::{Location, Plan};
+use ferrybench_results::text::parse_size;
 use strum::VariantNames;
 
 const DEFAULT_SIZES: (usize, usize) = (1, 4 << 20);
 
 /// Bytes, with K, M or G for powers of 1024.
 fn size(text: &str) -> Result<usize, String> {
-    let (digits, suffix) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
-    let shift = match suffix.to_ascii_uppercase().as_str() {
-        _ if digits.is_empty() => None,
-        "" | "B" => Some(0),
-        "K" | "KIB" => Some(10),
-        "M" | "MIB" => Some(20),
-        "G" | "GIB" => Some(30),
-        _ => None,
-    };
-    let shift = shift.ok_or(format!("'{text}' is not a size: give whole bytes, or use K, M or G, as in 64K"))?;
-    let fits = digits.parse::<usize>().ok().filter(|&number| number <= Plan::MAX_SIZE >> shift);
-    fits.map(|number| number << shift).ok_or(format!("{text} is above the limit of {}G", Plan::MAX_SIZE >> 30))
+    let fits = Some(parse_size(text)?).filter(|&bytes| bytes <= Plan::MAX_SIZE);
+    fits.ok_or(format!("{text} is above the limit of {}G", Plan::MAX_SIZE >> 30))
 }
 
 /// `[MIN:]MAX`. As in OSU, a lone number is the maximum, and a missing end is the default one.
@@ -55,6 +46,15 @@ pub(crate) fn percentile(text: &str) -> Result<f64, String> {
     percent.map(f64::abs).ok_or("a percentile is a number from 0 to 100".into())
 }
 
+/// Percent, with or without its sign.
+pub(crate) fn threshold(text: &str) -> Result<f64, &'static str> {
+    let percent = text.strip_suffix('%').unwrap_or(text).parse().ok();
+    percent
+        .filter(|percent| (0.0..=1e6).contains(percent))
+        .map(f64::abs)
+        .ok_or("expected a percentage from 0 to 1000000, such as 5")
+}
+
 pub(crate) fn seconds(text: &str) -> Result<Duration, String> {
     let time = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     time.filter(|time| !time.is_zero()).ok_or("expected a positive number of seconds".into())
@@ -77,6 +77,10 @@ pub(crate) fn location(text: &str) -> Result<Location, &'static str> {
 
 pub(crate) fn accelerator(text: &str) -> Result<(), &'static str> {
     if text.eq_ignore_ascii_case("cuda") { Ok(()) } else { Err("of OSU's accelerators, only cuda is supported") }
+}
+
+pub(crate) fn transport() -> impl TypedValueParser<Value = String> {
+    PossibleValuesParser::new(ferrybench_transport::names()).map(|name| name.to_lowercase())
 }
 
 /// A variant of an enum by its name, for an option that ignores case.

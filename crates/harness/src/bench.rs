@@ -27,6 +27,8 @@ pub struct Bench<'a> {
     rehearsals: Option<Bay>,
     /// The rank that does all the copying on a GPU that both use.
     sole_driver: Option<usize>,
+    /// The mean nanoseconds of an iteration in the last row, which is the same on every rank.
+    pace: Option<f64>,
 }
 
 impl<'a> Bench<'a> {
@@ -73,7 +75,7 @@ impl<'a> Bench<'a> {
             ranks: placement.ranks,
             rows: Vec::new(),
         };
-        Ok((Self { plan, group, player, checker, main, rehearsals, sole_driver }, run))
+        Ok((Self { plan, group, player, checker, main, rehearsals, sole_driver, pace: None }, run))
     }
 
     /// The paths that the timed messages of a size take, by sender.
@@ -91,11 +93,12 @@ impl<'a> Bench<'a> {
 
     /// Times and checks one size. Every rank gets the same row.
     pub fn measure(&mut self, size: usize) -> Result<Row> {
-        let (plan, group) = (self.plan, self.group);
+        let (plan, group, counts) = (self.plan, self.group, self.plan.counts(size, self.pace));
         let mut stages = Stages {
             plan,
             group,
             size,
+            counts,
             player: &mut self.player,
             checker: &mut self.checker,
             main: &self.main,
@@ -110,6 +113,7 @@ impl<'a> Bench<'a> {
 
         let (timings, tallies): (Vec<_>, _) = outcome.into_iter().unzip();
         let timing = timings.into_iter().flatten().next().expect("the leading rank timed at least one iteration");
+        self.pace = Some(timing.mean_ns());
         let figure = |nanoseconds| plan.benchmark.figure(size, plan.window, nanoseconds);
         let value = figure(timing.mean_ns());
         let percents = USUAL_PERCENTS.iter().chain(&plan.percentiles);
@@ -119,7 +123,7 @@ impl<'a> Bench<'a> {
             size,
             value,
             unit: plan.benchmark.unit().into(),
-            warmup: plan.counts(size).0,
+            warmup: counts.0,
             pairs: vec![Pair { ranks: [0, 1], value, percentiles, timing, paths: self.paths(size)? }],
             verification: checker::sum(tallies),
         })

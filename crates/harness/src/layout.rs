@@ -103,6 +103,7 @@ mod tests {
                     buffers: [Location::Device; 2],
                     iterations: None,
                     warmup: None,
+                    time_per_size: None,
                     buffer_num: BufferNum::Single,
                     percentiles: Vec::new(),
                     settings: Default::default(),

@@ -13,6 +13,7 @@ mod notes;
 mod placement;
 mod plan;
 mod stages;
+pub mod suite;
 
 pub use bench::Bench;
 pub use error::{Error, Result};

@@ -11,6 +11,8 @@ use strum::{Display, EnumString, VariantNames};
 
 /// Above this size, OSU runs fewer iterations.
 const LARGE: usize = 8192;
+/// The fewest iterations that a limit on time leaves.
+const FEWEST: u64 = 10;
 
 /// The same on every rank.
 #[derive(Clone, Debug)]
@@ -27,6 +29,8 @@ pub struct Plan {
     pub iterations: Option<u64>,
     /// Untimed iterations before them, in place of OSU's.
     pub warmup: Option<u64>,
+    /// About how long the timed loop of a size may take, at the cost of iterations.
+    pub time_per_size: Option<Duration>,
     /// The messages of a window: from 1, as for latency, to [`MAX_WINDOW`](Self::MAX_WINDOW).
     pub window: usize,
     /// Whether they share a buffer.
@@ -105,15 +109,19 @@ impl Plan {
         iter::successors(Some(self.min_size), |size| Some((size * 2).max(1))).take_while(|&size| size <= self.max_size)
     }
 
-    /// The untimed and the timed iterations at a size.
-    pub(crate) fn counts(&self, size: usize) -> (u64, u64) {
+    /// The untimed and the timed iterations at a size, given the mean nanoseconds of one at the size before.
+    pub(crate) fn counts(&self, size: usize, pace: Option<f64>) -> (u64, u64) {
         let (warmup, iterations) = match (self.benchmark, size > LARGE) {
             (Benchmark::Latency, false) => (100, 10_000),
             (Benchmark::Latency, true) => (10, 1000),
             (_, false) => (10, 100),
             (_, true) => (2, 20),
         };
-        (self.warmup.unwrap_or(warmup), self.iterations.unwrap_or(iterations))
+        let exchanges = if self.validation { 1 + self.validation_warmup } else { 1 };
+        let affordable =
+            self.time_per_size.zip(pace).map(|(time, pace)| time.as_nanos() as f64 / (pace * exchanges as f64));
+        let most = affordable.map_or(u64::MAX, |count| FEWEST.max(count as u64));
+        (self.warmup.unwrap_or(warmup.min(most)), self.iterations.unwrap_or(iterations).min(most))
     }
 
     pub(crate) fn memory(&self, rank: usize) -> MemoryKind {
@@ -135,6 +143,7 @@ impl Plan {
             max_size: self.max_size,
             iterations: self.iterations,
             warmup: self.warmup,
+            time_per_size_s: self.time_per_size.map(|time| time.as_secs_f64()),
             window: self.window,
             buffer_num: self.buffer_num_in_effect().to_string(),
             validation: self.validation,

@@ -24,6 +24,8 @@ pub(crate) struct Stages<'a, 'b> {
     pub(crate) plan: &'a Plan,
     pub(crate) group: &'a Group,
     pub(crate) size: usize,
+    /// The untimed and the timed iterations.
+    pub(crate) counts: (u64, u64),
     pub(crate) player: &'a mut Player<'b>,
     pub(crate) checker: &'a mut Checker,
     pub(crate) main: &'a Bay,
@@ -56,7 +58,7 @@ struct Traffic<'a> {
 impl<'a> Stages<'a, '_> {
     /// Returns the times, which only the leading rank takes.
     pub(crate) fn run(&mut self) -> Result<Samples> {
-        let (warmup, iterations) = self.plan.counts(self.size);
+        let (warmup, iterations) = self.counts;
         let timed = self.traffic(self.main, layout::timed(self.plan, self.size));
         let rehearsals = self.rehearsals.zip(layout::rehearsals(self.plan, self.size));
         let rehearsals = rehearsals.map(|(bay, flows)| self.traffic(bay, flows));

@@ -1,76 +1,138 @@
-//! The record as CSV: one line for each row of each run. No cell holds text that a user chose.
+//! Tables as CSV: one line for each row of each.
 
 use std::io::{self, Write};
 
-use crate::record::{Record, Run};
+use itertools::Itertools;
 
-const COLUMNS: [&str; 16] = [
-    "table",
-    "benchmark",
-    "buffers",
-    "transport",
-    "size",
-    "value",
-    "unit",
-    "validation",
-    "path",
-    "path_back",
-    "window",
-    "buffer_num",
-    "host_memory",
-    "checked",
-    "iterations",
-    "status",
+use crate::patterns::patterns;
+use crate::record::Record;
+use crate::table::{Detail, Fact, Point, Results, Table, UNKNOWN};
+
+/// The columns, in order. Those for the files' names and the percentiles follow where there are any.
+const COLUMNS: [Column; 23] = [
+    Column::Own("table", |line| Some(line.number.to_string())),
+    Column::Own("benchmark", |line| Some(line.table.kind.to_string())),
+    Column::Own("buffers", |line| Some(line.table.buffers().into())),
+    Column::Own("transport", |line| Some(line.table.fact(Fact::Transport).unwrap_or(UNKNOWN).into())),
+    Column::Own("size", |line| Some(line.point.size.to_string())),
+    Column::Own("value", |line| Some(line.figure(line.point.value))),
+    Column::Own("unit", |line| Some(line.table.kind.unit().into())),
+    Column::Own("validation", |line| Some(if line.point.passed? { "Pass" } else { "Fail" }.into())),
+    Column::Own("path", |line| Some(line.point.path(0)?.into())),
+    Column::Own("path_back", |line| Some(line.point.path(1)?.into())),
+    Column::Fact(Fact::Window),
+    Column::Fact(Fact::BufferNum),
+    Column::Fact(Fact::HostMemory),
+    Column::Fact(Fact::Checked),
+    Column::Own("iterations", |line| Some(line.detail()?.iterations?.to_string())),
+    Column::Own("status", |line| Some(line.table.status?.to_string())),
+    Column::Fact(Fact::Host),
+    Column::Fact(Fact::Gpus),
+    Column::Fact(Fact::Chunk),
+    Column::Fact(Fact::Link),
+    Column::Fact(Fact::Pairs),
+    Column::Fact(Fact::Datatype),
+    Column::Own("message_rate", |line| Some(line.figure(line.detail()?.message_rate?))),
 ];
+const FILE: Column = Column::Own("file", |line| Some(line.table.source.to_string()));
+/// The most columns of percentiles.
+const MAX_PERCENTILES: usize = 1000;
+
+patterns! {
+    /// Where a spreadsheet would start a formula. In some languages it starts a cell at each semicolon.
+    FORMULA = r#"(^|;)([\s"]*[-=+@'])"#;
+    DEFUSED = r#"(^|;)'([\s"]*[-=+@'])"#;
+}
+
+enum Column {
+    Own(&'static str, fn(&Line) -> Option<String>),
+    Fact(Fact),
+}
+
+struct Line<'a> {
+    number: usize,
+    table: &'a Table,
+    point: &'a Point,
+}
 
 impl Record {
-    /// Writes the fixed columns, and then one for each percentile that a run asked for.
+    /// Writes the rows of its runs.
     pub fn write_csv(&self, out: &mut dyn Write) -> io::Result<()> {
-        let mut percents: Vec<_> = self.runs.iter().flat_map(|run| run.options.percentiles.clone()).collect();
-        percents.sort_by(f64::total_cmp);
-        percents.dedup();
+        Results::of(self, "").write_csv(out)
+    }
+}
+
+impl Results {
+    /// Writes the rows of all tables, each figure with the decimals that it was read with.
+    pub fn write_csv(&self, out: &mut dyn Write) -> io::Result<()> {
+        let details = self.tables.iter().flat_map(|table| &table.points).filter_map(|point| point.detail.as_ref());
+        let percents = details.flat_map(|detail| &detail.percentiles).map(|&(percent, _)| percent);
+        let percents: Vec<_> = percents.unique_by(|percent| percent.to_bits()).sorted_by(f64::total_cmp).collect();
+        if percents.len() > MAX_PERCENTILES {
+            return Err(io::Error::other(format!("the tables hold more than {MAX_PERCENTILES} different percentiles")));
+        }
+        let several = !self.tables.iter().map(|table| &table.source).all_equal();
+        let columns: Vec<_> = COLUMNS.iter().chain(several.then_some(&FILE)).collect();
+
         let mut out = csv::Writer::from_writer(out);
         let headings = percents.iter().map(|percent| format!("p{percent}"));
-        out.write_record(COLUMNS.map(String::from).into_iter().chain(headings))?;
-        for (table, run) in (1..).zip(&self.runs) {
-            for row in &run.rows {
-                let pair = row.pairs.first();
-                let path = |way: usize| pair.map(|pair| pair.paths[way].transport.clone()).unwrap_or_default();
-                let cells: [String; COLUMNS.len()] = [
-                    format!("{table}"),
-                    run.benchmark.to_string(),
-                    run.buffers.clone(),
-                    run.options.transport.clone(),
-                    row.size.to_string(),
-                    number(row.value),
-                    row.unit.clone(),
-                    row.verification.verdict().into(),
-                    path(0),
-                    path(1),
-                    run.options.window.to_string(),
-                    run.options.buffer_num.clone(),
-                    run.options.host_memory.clone(),
-                    if run.options.validation { "all" } else { "sample" }.into(),
-                    pair.map(|pair| pair.timing.iterations.to_string()).unwrap_or_default(),
-                    status(run).into(),
-                ];
-                let tails = percents.iter().map(|&percent| number(run.percentile(row, percent)));
-                out.write_record(cells.into_iter().chain(tails))?;
+        out.write_record(columns.iter().map(|column| column.name()).chain(headings)).map_err(into_io)?;
+        for (number, table) in (1..).zip(&self.tables) {
+            for point in &table.points {
+                let line = Line { number, table, point };
+                let tails = percents.iter().map(|&percent| line.percentile(percent));
+                let cells = columns.iter().map(|column| column.cell(&line)).chain(tails);
+                out.write_record(cells.map(|cell| cell.map(defuse).unwrap_or_default())).map_err(into_io)?;
             }
         }
         out.flush()
     }
 }
 
-/// Four decimals, because the table's two would round a fast latency by several percent.
-fn number(value: f64) -> String {
-    format!("{value:.4}")
+/// Keeps the kind of an I/O error, by which a caller knows that its reader has left.
+fn into_io(error: csv::Error) -> io::Error {
+    match error.kind() {
+        csv::ErrorKind::Io(cause) => io::Error::new(cause.kind(), error),
+        _ => error.into(),
+    }
 }
 
-fn status(run: &Run) -> &'static str {
-    match (&run.not_a_result, run.complete) {
-        (Some(_), _) => "not-a-result",
-        (None, true) => "complete",
-        (None, false) => "incomplete",
+/// Puts an apostrophe before anything that a spreadsheet would run.
+fn defuse(cell: String) -> String {
+    if cell.contains(['-', '=', '+', '@', '\'']) { FORMULA.replace_all(&cell, "$1'$2").into() } else { cell }
+}
+
+/// The text of a cell, without those apostrophes.
+pub(crate) fn restore(cell: &str) -> String {
+    DEFUSED.replace_all(cell, "$1$2").into()
+}
+
+impl Column {
+    fn name(&self) -> String {
+        match self {
+            Self::Own(name, _) => (*name).into(),
+            Self::Fact(fact) => fact.to_string(),
+        }
+    }
+
+    fn cell(&self, line: &Line) -> Option<String> {
+        match self {
+            Self::Own(_, cell) => cell(line),
+            Self::Fact(fact) => line.table.facts.get(fact).cloned(),
+        }
+    }
+}
+
+impl Line<'_> {
+    fn detail(&self) -> Option<&Detail> {
+        self.point.detail.as_deref()
+    }
+
+    fn figure(&self, value: f64) -> String {
+        format!("{value:.*}", self.table.decimals)
+    }
+
+    fn percentile(&self, wanted: f64) -> Option<String> {
+        self.detail()?.percentiles.iter().find(|(percent, _)| *percent == wanted).map(|&(_, value)| self.figure(value))
     }
 }

@@ -1,12 +1,27 @@
-//! The record of a run, and the forms that it is written in. Nothing here knows of CUDA.
+//! Results: the record of a run, the forms that it is written and read in, comparison and plots.
+//! Nothing here knows of CUDA.
 //!
 //! Internal to the ferrybench programs: the files are a stable interface, and these types are not.
 
 mod benchmark;
+pub mod buffers;
+pub mod compare;
+mod copies;
 mod csv;
+pub mod expect;
+mod patterns;
+pub mod printed;
+pub mod read;
 pub mod record;
-pub mod table;
+pub mod report;
+mod series;
+mod sheet;
+mod summary;
+mod table;
+pub mod text;
 mod timing;
 
 pub use benchmark::Benchmark;
+pub use sheet::Sheet;
+pub use table::{Kind, Results};
 pub use timing::{Samples, Timing};

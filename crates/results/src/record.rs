@@ -6,6 +6,7 @@
 #![allow(missing_docs)]
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::io::{self, Write};
 
 use serde::{Deserialize, Serialize};
@@ -13,11 +14,27 @@ use serde::{Deserialize, Serialize};
 use crate::benchmark::Benchmark;
 use crate::timing::Timing;
 
+pub(crate) const FORMAT: &str = "ferrybench";
+pub(crate) const FORMAT_VERSION: u32 = 1;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Record {
     format: String,
     format_version: u32,
     pub runs: Vec<Run>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub skipped: Vec<Skip>,
+}
+
+/// A case of a suite that left no run.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Skip {
+    pub benchmark: Benchmark,
+    pub buffers: String,
+    pub transport: String,
+    /// Whether something broke, rather than the machine lacks something.
+    pub broke: bool,
+    pub reason: String,
 }
 
 /// One sweep over the sizes, by one set of processes.
@@ -45,6 +62,8 @@ pub struct Options {
     pub max_size: usize,
     pub iterations: Option<u64>,
     pub warmup: Option<u64>,
+    #[serde(default)]
+    pub time_per_size_s: Option<f64>,
     pub window: usize,
     pub buffer_num: String,
     pub validation: bool,
@@ -152,7 +171,7 @@ pub struct Mismatch {
 
 impl Record {
     pub fn new(runs: Vec<Run>) -> Self {
-        Self { format: "ferrybench".into(), format_version: 1, runs }
+        Self { format: FORMAT.into(), format_version: FORMAT_VERSION, runs, skipped: Vec::new() }
     }
 
     pub fn write_json(&self, out: &mut dyn Write) -> io::Result<()> {
@@ -166,6 +185,12 @@ impl Run {
     pub(crate) fn percentile(&self, row: &Row, percent: f64) -> f64 {
         let figure = |nanoseconds| self.benchmark.figure(row.size, self.options.window, nanoseconds);
         row.pairs.first().map_or(f64::NAN, |pair| pair.timing.percentile(percent, figure))
+    }
+}
+
+impl fmt::Display for Cpu {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "CPU {} (core {}, socket {})", self.id, self.core, self.socket)
     }
 }
 

@@ -1,129 +1,232 @@
-//! The printed table: rows in OSU's exact layout, and everything else on `#` lines.
+//! A table of figures by size: what every form of result is read into.
 
-use std::fmt;
+use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use crate::benchmark::Benchmark;
-use crate::record::{Mismatch, Path, Rank, Row, Run};
+use crate::record::Skip;
 
-/// The first line.
-pub fn title(benchmark: Benchmark, version: &str) -> String {
-    let name = match benchmark {
-        Benchmark::Latency => "Latency",
-        Benchmark::Bw => "Bandwidth",
-        Benchmark::Bibw => "Bi-Directional Bandwidth",
-    };
-    format!("# ferrybench {name} Test v{version}")
+/// What some files hold.
+#[derive(Clone, Debug, Default)]
+pub struct Results {
+    pub(crate) tables: Vec<Table>,
+    pub(crate) skipped: Vec<Skip>,
+    /// About what was left out in reading them.
+    pub notes: Vec<String>,
 }
 
-/// The lines above the rows, given the paths that each size is going to take.
-pub fn header(run: &Run, paths: &[(usize, [Path; 2])]) -> Vec<String> {
-    let mut facts: Vec<_> = run.not_a_result.iter().map(|why| format!("NOT A RESULT: {why}")).collect();
-    if let Some((send, receive)) = run.buffers.split_once(' ') {
-        let place = |word| format!("{} ({word})", if word == "D" { "DEVICE" } else { "HOST" });
-        facts.push(format!("Send Buffer on {} and Receive Buffer on {}", place(send), place(receive)));
+/// One sweep over the sizes. All of its text has been through [`clean`](crate::text::clean).
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Table {
+    /// The file's name.
+    pub(crate) source: Arc<str>,
+    pub(crate) form: Form,
+    pub(crate) kind: Kind,
+    pub(crate) buffers: Option<String>,
+    pub(crate) facts: Facts,
+    pub(crate) status: Option<Status>,
+    /// Why it failed, broke or is no result.
+    pub(crate) problems: Vec<String>,
+    /// Its notes and warnings.
+    pub(crate) remarks: Vec<String>,
+    /// How many its figures were rounded to.
+    pub(crate) decimals: usize,
+    /// By ascending size.
+    pub(crate) points: Vec<Point>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Point {
+    pub(crate) size: usize,
+    pub(crate) value: f64,
+    /// Whether the data was right, if it was checked.
+    pub(crate) passed: Option<bool>,
+    /// Boxed, because a long log has millions of rows without any.
+    pub(crate) detail: Option<Box<Detail>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Detail {
+    /// The transport that ran from rank 0 to rank 1, and back.
+    pub(crate) paths: [Option<String>; 2],
+    pub(crate) iterations: Option<u64>,
+    pub(crate) message_rate: Option<f64>,
+    /// Those that the run was asked for: the percent, and its figure.
+    pub(crate) percentiles: Vec<(f64, f64)>,
+    /// The 10th and the 90th percentile.
+    pub(crate) deciles: Option<[f64; 2]>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Form {
+    Record,
+    Csv,
+    Printed,
+}
+
+/// A benchmark whose results can be read.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::Display, strum::EnumString, strum::VariantNames,
+)]
+#[strum(serialize_all = "snake_case", ascii_case_insensitive)]
+#[allow(missing_docs)]
+pub enum Kind {
+    Latency,
+    Bw,
+    Bibw,
+    MbwMr,
+    MultiLat,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString)]
+#[strum(serialize_all = "kebab-case", ascii_case_insensitive)]
+pub(crate) enum Status {
+    Complete,
+    Incomplete,
+    NotAResult,
+}
+
+/// What a file says of the machine and the settings. What it does not say is absent.
+pub(crate) type Facts = BTreeMap<Fact, String>;
+
+/// Their names are CSV columns, and keys of a comparison's JSON.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display, strum::EnumIter)]
+#[strum(serialize_all = "snake_case")]
+pub(crate) enum Fact {
+    Host,
+    Started,
+    Program,
+    Kernel,
+    Architecture,
+    Cpu,
+    Binding,
+    Gpu,
+    GpuAddress,
+    Driver,
+    Cuda,
+    Mps,
+    Transport,
+    HostMemory,
+    Gpus,
+    Window,
+    BufferNum,
+    Checked,
+    Pairs,
+    Datatype,
+    Chunk,
+    Link,
+    Iterations,
+    Warmup,
+    TimePerSize,
+}
+
+/// Stands for buffers or a transport that a file does not name.
+pub(crate) const UNKNOWN: &str = "unknown";
+
+impl Table {
+    pub(crate) fn new(source: &Arc<str>, form: Form, kind: Kind) -> Self {
+        Self {
+            source: source.clone(),
+            form,
+            kind,
+            buffers: None,
+            facts: Facts::new(),
+            status: None,
+            problems: Vec::new(),
+            remarks: Vec::new(),
+            decimals: 2,
+            points: Vec::new(),
+        }
     }
-    facts.extend(run.ranks.iter().map(|rank| rank_line(rank, run)));
-    facts.push(method(run));
-    facts.extend(path_lines(run.benchmark, paths));
-    facts.extend(run.notes.iter().map(|note| format!("Note: {note}")));
-    facts.extend(run.warnings.iter().map(|warning| format!("Warning: {warning}")));
 
-    let (figure, tail) = match run.benchmark {
-        Benchmark::Latency => ("Avg Latency(us)", "Lat(us)"),
-        Benchmark::Bw | Benchmark::Bibw => ("Bandwidth (MB/s)", "BW(MB/s)"),
-    };
-    let mut headings = vec![figure.to_owned()];
-    headings.extend(run.options.validation.then(|| "Validation".into()));
-    headings.extend(run.options.percentiles.iter().map(|percent| format!("P{percent} Tail {tail}")));
+    pub(crate) fn buffers(&self) -> &str {
+        self.buffers.as_deref().unwrap_or(UNKNOWN)
+    }
 
-    let mut lines = vec![title(run.benchmark, &run.version)];
-    lines.extend(facts.iter().map(|fact| comment(fact)));
-    lines.push(columns("# Size", &headings));
-    lines
+    pub(crate) fn fact(&self, fact: Fact) -> Option<&str> {
+        self.facts.get(&fact).map(String::as_str)
+    }
+
+    /// The distance between two figures that it could hold.
+    pub(crate) fn step(&self) -> f64 {
+        0.1_f64.powi(self.decimals as i32)
+    }
 }
 
-/// A row. One that failed says so even where there is no column for it.
-pub fn row(run: &Run, row: &Row) -> String {
-    let mut cells = vec![format!("{:.2}", row.value)];
-    cells.extend(run.options.validation.then(|| row.verification.verdict().into()));
-    cells.extend(run.options.percentiles.iter().map(|&percent| format!("{:.2}", run.percentile(row, percent))));
-    cells.extend((!run.options.validation && !row.verification.passed()).then(|| row.verification.verdict().into()));
-    columns(&row.size.to_string(), &cells)
+impl Point {
+    pub(crate) fn failed(&self) -> bool {
+        self.passed == Some(false)
+    }
+
+    /// The transport that ran from rank 0 (0) or to it (1).
+    pub(crate) fn path(&self, way: usize) -> Option<&str> {
+        self.detail.as_ref()?.paths[way].as_deref()
+    }
 }
 
-/// A `#` line, which stays one line whatever the text holds.
-pub fn comment(text: &str) -> String {
-    format!("# {}", text.replace(char::is_control, " "))
+impl Detail {
+    pub(crate) fn boxed(self) -> Option<Box<Self>> {
+        (self != Self::default()).then(|| Box::new(self))
+    }
 }
 
-/// The first in 10 columns and the others in 18, with a space between even those that overflow.
-fn columns(first: &str, others: &[String]) -> String {
-    others.iter().fold(format!("{first:<10}"), |line, cell| format!("{line} {cell:>17}"))
-}
+impl Kind {
+    /// Whether its figure is a time, so that less is better.
+    pub(crate) fn is_time(self) -> bool {
+        matches!(self, Self::Latency | Self::MultiLat)
+    }
 
-fn rank_line(rank: &Rank, run: &Run) -> String {
-    let Rank { rank, host, memory, cpu, gpu, .. } = rank;
-    let buffers = match gpu {
-        Some(gpu) => {
-            let mps = if gpu.mps == Some(true) { ", under MPS" } else { "" };
-            format!("{memory} memory on GPU {} ({}, {}{mps})", gpu.index, gpu.name, gpu.pci_address)
-        }
-        None if memory == "pinned" && run.ranks.iter().all(|rank| rank.gpu.is_none()) => {
-            "shared host memory (the pinned kind, with no GPU to page-lock it)".into()
-        }
-        None if memory == "pinned" => "pinned shared host memory".into(),
-        None => format!("{memory} host memory"),
-    };
-    format!("Rank {rank}: host {host}, CPU {} (core {}, socket {}), {buffers}", cpu.id, cpu.core, cpu.socket)
-}
+    pub(crate) fn unit(self) -> &'static str {
+        if self.is_time() { Benchmark::Latency } else { Benchmark::Bw }.unit()
+    }
 
-fn method(run: &Run) -> String {
-    let options = &run.options;
-    let checked = if options.validation {
-        "every byte of every message"
-    } else {
-        "what the timed loop left, and an untimed pass each way"
-    };
-    let window = match (run.benchmark, options.validation, options.buffer_num.as_str()) {
-        (Benchmark::Latency, ..) => return format!("Checked: {checked}"),
-        (_, true, _) => "each in a slot of its own, as with -b multiple",
-        (_, _, "multiple") => "each in a slot of its own",
-        _ => "all on one buffer",
-    };
-    format!("Window: {} messages, {window}. Checked: {checked}", options.window)
-}
+    /// How many times slower a figure is than the base's, unless one of them is 0.
+    pub(crate) fn slowdown(self, base: f64, new: f64) -> Option<f64> {
+        Some(if self.is_time() { new / base } else { base / new }).filter(|ratio| (1e-30..1e30).contains(ratio))
+    }
 
-/// A line for each direction and band of sizes.
-fn path_lines(benchmark: Benchmark, paths: &[(usize, [Path; 2])]) -> Vec<String> {
-    let mut lines = Vec::new();
-    for direction in 0..2 {
-        for band in paths.chunk_by(|a, b| a.1[direction] == b.1[direction]) {
-            let (first, last, path) = (band[0].0, band[band.len() - 1].0, &band[0].1[direction]);
-            let messages = match (benchmark, direction) {
-                (Benchmark::Bw, 1) => "acknowledgement".into(),
-                _ if first == last => format!("{first} B"),
-                _ => format!("{first} to {last} B"),
-            };
-            let driver = path.driver.map_or("both ranks".into(), |rank| format!("rank {rank}"));
-            let unproven = if path.proven { "" } else { " [never run on real hardware]" };
-            let Path { from, to, transport, mechanism, .. } = path;
-            lines.push(format!(
-                "Path {from}->{to}, {messages}: {transport} ({mechanism}), driven by {driver}{unproven}"
-            ));
+    pub(crate) fn title(self) -> &'static str {
+        match self {
+            Self::Latency => "Latency",
+            Self::Bw => "Bandwidth",
+            Self::Bibw => "Bidirectional bandwidth",
+            Self::MbwMr => "Multi-pair bandwidth",
+            Self::MultiLat => "Multi-pair latency",
         }
     }
-    lines
 }
 
-impl fmt::Display for Mismatch {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let Self { rank, sender, size, stage, message, offset, extent, bad_bytes, expected, actual, .. } = self;
-        let part = if self.message_bytes == *size { "" } else { "the acknowledgement of " };
-        let guard = if (0..self.message_bytes as i64).contains(offset) { "" } else { " (a guard byte)" };
-        write!(
-            out,
-            "rank {rank} holds wrong data: size {size}, message {message} from rank {sender} ({part}{stage}), \
-             offset {offset}{guard}, extent {extent} B with {bad_bytes} wrong, expected {expected}, actual {actual}"
-        )
+impl From<Benchmark> for Kind {
+    fn from(benchmark: Benchmark) -> Self {
+        match benchmark {
+            Benchmark::Latency => Self::Latency,
+            Benchmark::Bw => Self::Bw,
+            Benchmark::Bibw => Self::Bibw,
+        }
+    }
+}
+
+impl Fact {
+    /// Tables that differ in one of these measure different things, and are never repeats.
+    pub(crate) const IDENTITY: [Self; 11] = [
+        Self::Host,
+        Self::Transport,
+        Self::HostMemory,
+        Self::Gpus,
+        Self::Window,
+        Self::BufferNum,
+        Self::Checked,
+        Self::Pairs,
+        Self::Datatype,
+        Self::Chunk,
+        Self::Link,
+    ];
+
+    /// Its name in running text.
+    pub(crate) fn label(self) -> String {
+        match self {
+            Self::Cpu | Self::Gpu | Self::Cuda | Self::Mps => self.to_string().to_uppercase(),
+            _ => self.to_string().replace('_', " ").replace("gpu", "GPU"),
+        }
     }
 }

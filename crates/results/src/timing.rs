@@ -75,9 +75,9 @@ impl Timing {
         figures.sort_by(|a, b| a.0.total_cmp(&b.0));
         // The nudge keeps 99.9% of 1000 from rounding down to 998.
         let position = (self.iterations as f64 * percent / 100.0 + 1e-6) as u64;
-        let mut seen = 0;
+        let mut seen = 0_u64;
         let reached = figures.into_iter().find(|(_, count)| {
-            seen += count;
+            seen = seen.saturating_add(*count);
             seen >= position
         });
         reached.map_or(f64::NAN, |(figure, _)| figure)

@@ -70,7 +70,7 @@ fn an_emulated_gpu_never_produces_a_result() {
     let run = ferry("ferry_latency -m 1 -i 1 -x 0 --json r.json --csv r.csv H D").emulating(Emulator::with_gpus(1));
     let run = run.exits(0).prints("# NOT A RESULT: the GPU is emulated");
     assert_eq!(run.record()["not_a_result"], "the GPU is emulated");
-    assert!(run.file("r.csv").ends_with(",not-a-result\n"));
+    assert!(run.file("r.csv").contains(",not-a-result,"));
 }
 
 #[test]

@@ -56,7 +56,7 @@ fn the_csv_agrees_with_the_table() {
         let cells: Vec<_> = line.iter().collect();
         assert_eq!(cells[..5], ["1", "latency", "H H", "auto", row[0]]);
         assert_eq!(cells[6..16], ["us", "Pass", "shm", "shm", "1", "single", "pinned", "sample", "5", "complete"]);
-        for (cell, printed) in [(cells[5], row[1]), (cells[16], row[2])] {
+        for (cell, printed) in [(cells[5], row[1]), (cells[cells.len() - 1], row[2])] {
             assert!((cell.parse::<f64>().unwrap() - printed.parse::<f64>().unwrap()).abs() < 0.0051);
         }
     }

@@ -72,6 +72,13 @@ impl Ferry {
         self
     }
 
+    /// Puts a file into its folder.
+    pub(crate) fn with_file(self, name: &str, text: &str) -> Self {
+        let path = self.folder.path().join(name);
+        fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(path, text)).unwrap();
+        self
+    }
+
     pub(crate) fn start(mut self) -> Running {
         let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
         let mut child = self.command.spawn().unwrap();
@@ -150,6 +157,13 @@ impl Finished {
         self.says(cause)
     }
 
+    /// Another command, in the same folder.
+    pub(crate) fn then(self, line: &str) -> Ferry {
+        let mut next = Ferry { folder: self.folder, ..ferry(line) };
+        next.command.current_dir(&next.folder);
+        next
+    }
+
     pub(crate) fn rows(&self) -> Vec<Vec<&str>> {
         self.stdout.lines().filter(|line| !line.starts_with('#')).map(|row| row.split_whitespace().collect()).collect()
     }
@@ -160,6 +174,14 @@ impl Finished {
 
     pub(crate) fn file(&self, name: &str) -> String {
         fs::read_to_string(self.folder.path().join(name)).unwrap()
+    }
+
+    /// Some fields of each item in a list of a record, such as its `runs`.
+    pub(crate) fn listed(&self, file: &str, list: &str, pointers: &[&str]) -> Vec<String> {
+        let record: Value = serde_json::from_str(&self.file(file)).unwrap();
+        let item =
+            |item: &Value| pointers.iter().map(|field| item.pointer(field).unwrap().to_string()).collect::<Vec<_>>();
+        record[list].as_array().unwrap().iter().map(|each| item(each).join(" ").replace('"', "")).collect()
     }
 
     /// The one run of `--json r.json`.

@@ -1,0 +1,64 @@
+//! Reading the results that a command line names, with the options that say what a file does not.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use ferrybench_results::read::{Reader, settle_buffers};
+use ferrybench_results::{Kind, Results, buffers};
+
+use crate::failure::{Failure, note, warn};
+use crate::output::Output;
+use crate::values::named;
+
+const UNSAID: &str = "Where a file does not say";
+
+#[derive(clap::Args)]
+pub(super) struct Inputs {
+    /// The buffers of its tables: one pair such as DD or "D H", or a list in table order such as DD,DH
+    #[arg(long, value_name = "PAIR,...", value_parser = buffers::pairs, help_heading = UNSAID)]
+    buffers: Vec<Vec<String>>,
+    /// The benchmark of a table that has no title
+    #[arg(long, value_name = "NAME", ignore_case = true, value_parser = named::<Kind>(), help_heading = UNSAID)]
+    benchmark: Option<Kind>,
+}
+
+impl Inputs {
+    /// The results in each of `paths`.
+    pub(super) fn read(&self, paths: &[PathBuf]) -> Result<Vec<Results>, Failure> {
+        let mut reader = Reader::new(self.benchmark);
+        let mut inputs: Vec<_> =
+            paths.iter().map(|path| reader.path(path)).collect::<Result<_, _>>().map_err(Failure::usage)?;
+        inputs.iter().flat_map(|input| &input.notes).for_each(|text| note(text));
+        if !self.buffers.is_empty() && !settle_buffers(&mut inputs, &self.buffers.concat()).map_err(Failure::usage)? {
+            warn("--buffers had no effect: the buffers of every table are known");
+        }
+        Ok(inputs)
+    }
+}
+
+/// Opens an output file, unless it would replace one that is read.
+pub(super) fn output_apart_from<'a>(
+    name: &Path,
+    inputs: impl IntoIterator<Item = &'a PathBuf>,
+) -> Result<Output, Failure> {
+    let output = Output::open(name)?;
+    let is_replaced = |input: &PathBuf| {
+        let is_inside = |input: PathBuf| {
+            output.path().is_some_and(|path| path == input || (path.starts_with(input) && holds_results(path)))
+        };
+        fs::canonicalize(input).is_ok_and(is_inside)
+    };
+    if inputs.into_iter().any(is_replaced) {
+        return Err(Failure::usage(format!("{} is an input; write to another file", name.display())));
+    }
+    Ok(output)
+}
+
+fn holds_results(path: &Path) -> bool {
+    Reader::default().path(path).is_ok()
+}
+
+/// What follows the last dot of a file's name, in lower case.
+pub(super) fn ending(name: &Path) -> String {
+    name.extension().unwrap_or_default().to_string_lossy().to_lowercase()
+}

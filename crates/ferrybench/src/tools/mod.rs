@@ -1,0 +1,48 @@
+//! The subcommands of `ferry` that are not one benchmark.
+
+mod compare;
+mod convert;
+mod inputs;
+mod report;
+mod suite;
+
+use std::ffi::OsString;
+
+use ferrybench_results::buffers::is_place;
+
+use crate::failure::Failure;
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Tool {
+    /// Run every benchmark, pair of buffers and transport that this machine can, and write a report
+    Suite(Box<suite::Arguments>),
+    /// Find regressions between two sets of results, ours or OSU's
+    Compare(compare::Arguments),
+    /// Plot results, as a page or as one chart
+    Report(report::Arguments),
+    /// Print any readable result as CSV
+    Convert(convert::Arguments),
+}
+
+impl Tool {
+    pub(crate) fn run(self) -> Result<(), Failure> {
+        match self {
+            Self::Suite(arguments) => suite::run(&arguments),
+            Self::Compare(arguments) => compare::run(&arguments),
+            Self::Report(arguments) => report::run(&arguments),
+            Self::Convert(arguments) => convert::run(&arguments),
+        }
+    }
+}
+
+/// Makes one word of the pair in `--buffers D H`, which is how the benchmarks take it.
+pub(crate) fn join_buffers(mut words: Vec<OsString>) -> Vec<OsString> {
+    let is_option = |words: &[OsString]| {
+        words[0] == "--buffers" && words[1..].iter().all(|word| word.to_str().is_some_and(is_place))
+    };
+    while let Some(at) = words.windows(3).position(is_option) {
+        let receive = words.remove(at + 2);
+        words[at + 1].extend([" ".as_ref(), receive.as_os_str()]);
+    }
+    words
+}

@@ -1,0 +1,123 @@
+//! The options of `ferry suite`, and the command line that they give each case.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use ferrybench_harness::HostMemory;
+use ferrybench_harness::suite::Case;
+use ferrybench_results::{Benchmark, buffers};
+use ferrybench_transport::Fault;
+
+use crate::arguments::{MAX_ITERATIONS, MAX_REPEATS};
+use crate::values::{self, count, named};
+
+/// Fast paths keep about OSU's counts of iterations within this, and slow ones cannot take minutes.
+const TIME_PER_SIZE: Duration = Duration::from_millis(100);
+const FILTERS: &str = "Filters";
+const EACH: &str = "For each run, as in the benchmarks";
+
+#[derive(clap::Args)]
+#[command(allow_negative_numbers = true)]
+pub(crate) struct Arguments {
+    /// The folder for results.json, results.csv and report.html
+    #[arg(short, long, value_name = "DIR")]
+    pub(super) out: PathBuf,
+    /// Run every case this many times, in turns
+    #[arg(long, value_name = "N", default_value = "1", value_parser = count::<1, MAX_REPEATS>)]
+    pub(super) repeat: usize,
+    /// Limits to meet, one a line: "D D bw at 4 MiB at least 20 GB/s, over ipc"
+    #[arg(long, value_name = "FILE")]
+    pub(super) expect: Option<PathBuf>,
+
+    /// Only these benchmarks
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',', ignore_case = true)]
+    #[arg(value_parser = named::<Benchmark>(), help_heading = FILTERS)]
+    benchmark: Vec<Benchmark>,
+    /// Only these pairs of buffers, as in DD,DH
+    #[arg(long, value_name = "PAIR,...", value_parser = pairs, help_heading = FILTERS)]
+    buffers: Vec<Vec<String>>,
+    /// Only these transports
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',', ignore_case = true)]
+    #[arg(value_parser = values::transport(), help_heading = FILTERS)]
+    transport: Vec<String>,
+
+    /// Sizes double from MIN to MAX bytes
+    #[arg(short, long, value_name = "[MIN:]MAX", default_value = "1:4M", value_parser = values::sizes, help_heading = EACH)]
+    message_size: (usize, usize),
+    /// Timed iterations at every size
+    #[arg(short, long, value_name = "N", value_parser = count::<1, MAX_ITERATIONS>, help_heading = EACH)]
+    iterations: Option<usize>,
+    /// Untimed iterations before them
+    #[arg(short = 'x', long, value_name = "N", value_parser = count::<0, MAX_ITERATIONS>, help_heading = EACH)]
+    warmup: Option<usize>,
+    /// Run fewer iterations where a size would take longer [default: 0.1, without -i]
+    #[arg(long, value_name = "SECONDS", value_parser = values::seconds, help_heading = EACH)]
+    time_per_size: Option<Duration>,
+    /// Check every byte of every message
+    #[arg(short = 'c', long, help_heading = EACH)]
+    validation: bool,
+    /// The kind of H buffers; OSU's are pageable
+    #[arg(long, value_name = "KIND", ignore_case = true, value_parser = named::<HostMemory>(), help_heading = EACH)]
+    host_memory: Option<HostMemory>,
+    /// The GPUs of rank 0 and rank 1
+    #[arg(long, value_name = "A,B", value_parser = values::pair, help_heading = EACH)]
+    gpus: Option<[usize; 2]>,
+    /// The CPUs of rank 0 and rank 1
+    #[arg(long, value_name = "A,B", value_parser = values::pair, help_heading = EACH)]
+    cpus: Option<[usize; 2]>,
+    /// Give a run up after this long without progress
+    #[arg(long, value_name = "SECONDS", value_parser = values::seconds, help_heading = EACH)]
+    timeout: Option<Duration>,
+    /// Plant a fault, to test the checks
+    #[arg(long, hide = true)]
+    inject: Option<Fault>,
+}
+
+impl Arguments {
+    pub(super) fn cases(&self) -> Vec<Case> {
+        fn lets<T: PartialEq>(filter: &[T], item: T) -> bool {
+            filter.is_empty() || filter.contains(&item)
+        }
+        let buffers = self.buffers.concat();
+        let wanted = |case: &Case| {
+            lets(&self.benchmark, case.benchmark)
+                && lets(&buffers, case.pair())
+                && lets(&self.transport, case.transport.into())
+        };
+        Case::all().filter(wanted).collect()
+    }
+
+    /// What follows `ferry` to run a case.
+    pub(super) fn words(&self, case: &Case) -> Vec<String> {
+        let (seconds, pair) = (
+            |time: Duration| time.as_secs_f64().to_string(),
+            |[first, second]: [usize; 2]| format!("{first},{second}"),
+        );
+        let options = [
+            ("transport", Some(case.transport.into())),
+            ("message-size", Some(format!("{}:{}", self.message_size.0, self.message_size.1))),
+            ("iterations", self.iterations.map(|count| count.to_string())),
+            ("warmup", self.warmup.map(|count| count.to_string())),
+            ("time-per-size", self.time_per_size.or(self.iterations.is_none().then_some(TIME_PER_SIZE)).map(seconds)),
+            ("host-memory", self.host_memory.map(|kind| kind.to_string())),
+            ("gpus", self.gpus.map(pair)),
+            ("cpus", self.cpus.map(pair)),
+            ("timeout", self.timeout.map(seconds)),
+            ("inject", self.inject.map(|fault| fault.to_string())),
+        ];
+        let options = options.into_iter().filter_map(|(name, value)| Some(format!("--{name}={}", value?)));
+        let places = case.buffers.map(|place| place.to_string());
+        [case.benchmark.to_string()]
+            .into_iter()
+            .chain(options)
+            .chain(self.validation.then(|| "-c".into()))
+            .chain(places)
+            .collect()
+    }
+}
+
+fn pairs(text: &str) -> Result<Vec<String>, String> {
+    let pairs = buffers::pairs(text)?;
+    pairs.iter().flat_map(|pair| pair.split(' ')).try_for_each(|place| values::location(place).map(drop))?;
+    Ok(pairs)
+}

@@ -1,0 +1,39 @@
+//! Progress on standard error: a bar on a terminal, and a line for each run in a log.
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressStyle};
+
+pub(super) struct Progress(ProgressBar);
+
+impl Progress {
+    pub(super) fn new() -> Self {
+        let style =
+            ProgressStyle::with_template("{elapsed:>4} [{bar:30}] {pos}/{len} {wide_msg}").expect("a valid template");
+        Self(ProgressBar::no_length().with_style(style.progress_chars("=> ")))
+    }
+
+    /// Shows a run while it lasts. The bar is drawn before it and not during it, when it would take a rank's core.
+    pub(super) fn start(&self, name: &str, to_follow: usize) {
+        self.0.set_length(self.0.position() + 1 + to_follow as u64);
+        self.0.set_message(name.to_owned());
+        self.0.force_draw();
+    }
+
+    /// `took` is None for a run that was skipped.
+    pub(super) fn end(&self, took: Option<Duration>) {
+        let Some(took) = took else { return };
+        self.0.inc(1);
+        if self.0.is_hidden() {
+            let (done, most) = (self.0.position(), self.0.length().unwrap_or_default());
+            let _ = writeln!(io::stderr(), "[{done}/{most}] {}: {:.1} s", self.0.message(), took.as_secs_f64());
+        }
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        self.0.finish_and_clear();
+    }
+}

@@ -1,0 +1,75 @@
+//! `ferry suite`.
+
+use ferrybench_emulator::Emulator;
+
+use crate::support::{Ferry, ferry};
+
+const RECORD: &str = "out/results.json";
+const CASE: [&str; 3] = ["/benchmark", "/buffers", "/options/transport"];
+
+fn suite(options: &str) -> Ferry {
+    ferry(&format!("ferry suite --out out -m 8:16 -i 3 -x 1 {options}"))
+}
+
+#[test]
+fn with_a_gpu_every_transport_runs_on_the_buffers_that_it_serves() {
+    let ran = suite("--benchmark bw").with_gpu().exits(0).prints("Runs: 15 passed, 0 failed or broke, 9 skipped");
+    let on_device =
+        ["D D", "D H", "H D"].map(|pair| ["auto", "staged", "ipc", "resident"].map(|name| format!("bw {pair} {name}")));
+    let on_host = ["auto", "shm", "tcp"].map(|name| format!("bw H H {name}"));
+    assert_eq!(ran.listed(RECORD, "runs", &CASE), [on_device.as_flattened(), &on_host].concat());
+    assert_eq!(ran.file("out/results.csv").lines().count(), 1 + 15 * 2);
+    assert_eq!(ran.file("out/report.html").matches("<figure>").count(), 4);
+}
+
+#[test]
+fn without_one_it_lists_what_it_skipped_and_why() {
+    let ran =
+        suite("").emulating(Emulator::with_gpus(0)).exits(0).prints("Runs: 9 passed, 0 failed or broke, 63 skipped");
+    let skips = ran.listed(RECORD, "skipped", &["/benchmark", "/buffers", "/transport", "/broke", "/reason"]);
+    assert!(skips[0].starts_with("latency D D auto false ") && skips[0].contains("GPU"), "{skips:?}");
+    assert!(ran.file("out/report.html").contains("it needs a device buffer"));
+    ran.prints("it needs a device buffer").says("[9/9] bibw H H tcp");
+}
+
+#[test]
+fn repeats_take_turns() {
+    let ran = suite("--buffers H H --transport SHM --benchmark latency,bibw --repeat 2").exits(0);
+    assert_eq!(ran.listed(RECORD, "runs", &["/benchmark", "/repeat"]), ["latency 1", "bibw 1", "latency 2", "bibw 2"]);
+    // The CSV beside the record is no further repeat.
+    ran.then("ferry compare out out/results.json").exits(0).prints("2 v 2");
+}
+
+#[test]
+fn a_skip_is_no_pass() {
+    let nothing =
+        suite("--buffers HH --transport ipc").with_file(RECORD, "old").exits(3).says("nothing that was asked for ran");
+    assert_eq!(nothing.file(RECORD), "old");
+    let limits = "H H bw at 16 at least 0 MB/s\nD D bw at 16 at least 0 MB/s\n";
+    let gated = suite("--transport auto --expect limits")
+        .emulating(Emulator::with_gpus(0))
+        .with_file("limits", limits)
+        .exits(1);
+    assert!(gated.file("out/report.html").contains("MISSED"));
+    gated.says("missed 1 of 2 expectations").prints("it did not run: ");
+}
+
+#[test]
+fn wrong_data_fails_the_suite_and_the_other_cases_still_run() {
+    let ran = suite("--buffers HH --transport shm,tcp --benchmark bw -c --inject flip:1:0").exits(1);
+    assert_eq!(ran.listed(RECORD, "runs", &CASE), ["bw H H shm", "bw H H tcp"]);
+    assert!(ran.file("out/report.html").contains("Verification FAILED"));
+    ran.says("bw H H tcp: rank 1 holds wrong data").prints("0 passed, 2 failed");
+}
+
+#[test]
+fn bad_usage_is_refused_before_any_run() {
+    for (options, file, cause) in [
+        ("", "out", "cannot make the folder out"),
+        ("", "out/report.html/file", "cannot write out/report.html"),
+        ("--expect limits", "limits", "limits: line 1, 'text'"),
+        ("--buffers MM", "file", "managed buffers"),
+    ] {
+        assert!(!suite(options).with_file(file, "text").exits(2).refuses(cause).stderr.contains("[1/"));
+    }
+}

@@ -1,0 +1,129 @@
+//! `ferry convert`, `compare` and `report`: their files, options and exit codes.
+
+use std::fs::{self, File};
+
+use crate::support::{Ferry, ferry};
+
+fn log(title: &str, value: f64) -> String {
+    format!("# OSU {title} Test v7.5\n# Size       Avg Latency(us)\n8         {value:>18.2}\n")
+}
+
+/// With a log of 2 µs as `base`, one of 3 µs as `slow`, and two that do not name their buffers.
+fn tool(line: &str) -> Ferry {
+    let files = [
+        ("base", log("MPI Latency", 2.0)),
+        ("slow", log("MPI Latency", 3.0)),
+        ("cuda", log("MPI-CUDA Latency", 2.0).repeat(2)),
+    ];
+    files.iter().fold(ferry(&format!("ferry {line}")), |ferry, (name, text)| ferry.with_file(name, text))
+}
+
+#[test]
+fn all_three_forms_of_a_run_read_alike_and_count_once() {
+    for options in
+        ["bw -W 4 -b multiple -z90 H H", "latency --transport staged --chunk 4K -c D H", "latency -b multiple H H"]
+    {
+        let ran = ferry(&format!("ferry {options} -m 4 -i 3 --json r.json --csv r.csv")).with_gpu().exits(0);
+        let (csv, table) = (ran.file("r.csv"), ran.stdout.clone());
+        let from_record = ran.then("ferry convert r.json").with_file("r.txt", &table).exits(0);
+        assert_eq!(from_record.stdout, csv);
+        let from_csv = from_record.then("ferry convert r.csv").exits(0);
+        assert_eq!(from_csv.stdout, csv);
+        // The table rounds its figures, and has no count of iterations.
+        let facts = |csv: &str| -> Vec<String> {
+            let row = |row: &str| {
+                row.split(',')
+                    .enumerate()
+                    .filter(|(at, _)| ![5, 14, 23].contains(at))
+                    .map(|(_, cell)| cell)
+                    .collect::<Vec<_>>()
+                    .join(",")
+            };
+            csv.lines().map(row).collect()
+        };
+        let from_table = from_csv.then("ferry convert r.txt").exits(0);
+        assert_eq!(facts(&from_table.stdout), facts(&csv), "{options}");
+        let page = from_table.then("ferry report . -o page.html").exits(0).file("page.html");
+        assert!(page.contains("in each of 3 rows"), "{options}");
+    }
+}
+
+#[test]
+fn convert_counts_tables_across_files_and_standard_input() {
+    let mut piped = tool("convert base - --buffers D H");
+    piped.command.stdin(File::open(piped.folder.path().join("cuda")).unwrap());
+    let converted = piped.exits(0).prints("\n1,latency,H H,mpi,8,2.00,us,").prints("\n3,latency,D H,mpi,8,2.00,us,");
+    assert!(converted.stdout.ends_with(",standard input\n"));
+    tool("convert base --buffers DD").exits(0).says("--buffers had no effect");
+    tool("convert bare --benchmark BIBW")
+        .with_file("bare", "1 2.00\n2 4.00\n")
+        .exits(0)
+        .prints("1,bibw,unknown,unknown,2,4.00,MB/s");
+}
+
+#[test]
+fn an_unreadable_input_exits_2_and_prints_nothing() {
+    tool("convert base absent").exits(2).refuses("absent: No such file");
+    tool("convert base other")
+        .with_file("other", &log("MPI Bcast Latency", 1.0))
+        .exits(2)
+        .refuses("other: no rows to read");
+    tool("convert folder").with_file("folder/notes", "text").exits(2).refuses("folder/notes: no rows");
+    let newer = r#"{"format":"ferrybench","format_version":2}"#;
+    tool("compare base .").with_file("r.json", newer).exits(2).refuses("r.json: the record has format version 2");
+    let huge = tool("convert huge");
+    File::create(huge.folder.path().join("huge")).unwrap().set_len(2 << 30).unwrap();
+    huge.exits(2).refuses("longer than the limit of 1024 MiB");
+}
+
+#[test]
+fn compare_gates_by_its_exit_code() {
+    tool("compare base base --strict").exits(0).prints("PASS");
+    tool("compare base slow").exits(1).prints("8 B: 50% slower").prints("threshold alone");
+    tool("compare base slow --threshold 60%").exits(0);
+    tool("compare base cuda").exits(2).refuses("pass --buffers");
+    tool("compare base cuda --buffers DD").exits(2).refuses("nothing matches");
+    tool("compare base cuda --buffers HH").exits(0).prints("1 v 2");
+    tool("compare base").exits(2).refuses("<NEW>");
+    tool("compare base slow --threshold -1").exits(2).refuses("a percentage");
+}
+
+#[test]
+fn limits_need_no_baseline() {
+    let gate = |sides: &str| {
+        tool(&format!("compare --expect limits {sides}")).with_file("limits", "H H latency at 8 B at most 2.5 us")
+    };
+    gate("base").exits(0).prints("PASS: 1 of 1 expectation met");
+    gate("slow").exits(1).prints("MISSED");
+    gate("slow slow --format junit").exits(1).prints("<failure message=\"3.00 µs at 8 B\"/>");
+}
+
+#[test]
+fn compare_writes_a_file_by_its_ending_and_prints_the_table() {
+    for (name, start) in
+        [("c.md", "**FAIL"), ("c.JSON", "{\n  \"format\": \"ferrybench-comparison\""), ("c.xml", "<?xml")]
+    {
+        assert!(
+            tool(&format!("compare base slow -o {name}")).exits(1).prints("REGRESSION").file(name).starts_with(start)
+        );
+    }
+}
+
+#[test]
+fn report_writes_a_page_or_one_chart() {
+    let page = tool("report base slow -o r.html").exits(0).file("r.html");
+    assert!(page.contains("base: mpi") && page.contains("slow: mpi"));
+    assert!(tool("report slow --baseline base -o r.svg").exits(0).file("r.svg").contains("relative to the baseline"));
+    let drawn = tool("report base --chart latency -o r.PNG").exits(0);
+    assert!(fs::read(drawn.folder.path().join("r.PNG")).unwrap().starts_with(b"\x89PNG"));
+    tool("report base -o r.pdf").exits(2).refuses("does not end in .html, .svg or .png");
+    tool("report base -o absent/r.html").exits(2).refuses("cannot write absent/r.html");
+}
+
+#[test]
+fn no_input_and_no_earlier_output_is_lost() {
+    for line in ["compare base slow -o ./base", "compare . slow -o base"] {
+        assert_eq!(tool(line).exits(2).refuses("is an input").file("base"), log("MPI Latency", 2.0));
+    }
+    assert_eq!(tool("report absent -o r.html").with_file("r.html", "old").exits(2).file("r.html"), "old");
+}

@@ -1,0 +1,88 @@
+//! Neighbouring sizes with one verdict, in words.
+
+use serde::Serialize;
+
+use super::{Row, Verdict};
+use crate::series::median;
+use crate::table::Kind;
+use crate::text;
+
+#[derive(Serialize)]
+pub(super) struct Band {
+    first_size: usize,
+    last_size: usize,
+    pub(super) verdict: Verdict,
+    /// How many times slower the new side is: the median over the band's sizes.
+    slowdown: Option<f64>,
+    /// Such as `16 KiB to 4 MiB: 6.5 times slower`.
+    pub(super) text: String,
+    /// The figures at the size that changed most.
+    #[serde(skip)]
+    pub(super) extreme: String,
+}
+
+/// `absence` is why the new side has no such run, if it says.
+pub(super) fn of(kind: Kind, rows: &[Row], absence: Option<&str>) -> Vec<Band> {
+    let band = |rows: &[Row]| {
+        let (first_size, last_size, verdict) = (rows[0].size, rows[rows.len() - 1].size, rows[0].verdict);
+        let changes = rows.iter().filter_map(|row| Some((row, slowdown(kind, row)?)));
+        let slowdown = median(changes.clone().map(|(_, slowdown)| slowdown)).filter(|_| verdict != Verdict::Failed);
+        let finding = match (verdict, slowdown) {
+            (Verdict::Failed, _) => "wrong data arrived".into(),
+            (Verdict::Missing, _) => {
+                format!("only in the base{}", absence.map(|why| format!(" ({why})")).unwrap_or_default())
+            }
+            (Verdict::New, _) => "not in the base".into(),
+            (Verdict::Ok, _) => "no regression".into(),
+            (Verdict::Inconclusive, Some(slowdown)) => {
+                format!("{}, but noise hides the answer", change(kind, slowdown))
+            }
+            (_, Some(slowdown)) => change(kind, slowdown),
+            (_, None) => "a figure of zero on one side".into(),
+        };
+        let extreme = changes.max_by(|first, second| first.1.ln().abs().total_cmp(&second.1.ln().abs()));
+        let extreme = extreme.filter(|_| !matches!(verdict, Verdict::Ok | Verdict::Failed)).and_then(|(row, _)| {
+            Some(format!(
+                "{}: {} to {}",
+                text::size(row.size),
+                text::figure(kind, row.base?),
+                text::figure(kind, row.new?)
+            ))
+        });
+        let text = format!("{}: {finding}", text::sizes(first_size, last_size));
+        Band { first_size, last_size, verdict, slowdown, text, extreme: extreme.unwrap_or_default() }
+    };
+    rows.chunk_by(|first, second| first.verdict == second.verdict).map(band).collect()
+}
+
+fn slowdown(kind: Kind, row: &Row) -> Option<f64> {
+    kind.slowdown(row.base?, row.new?)
+}
+
+/// A factor from two upwards, and below that a percentage of the base's figure.
+fn change(kind: Kind, slowdown: f64) -> String {
+    let (factor, word) = if slowdown >= 1.0 { (slowdown, "slower") } else { (1.0 / slowdown, "faster") };
+    let percent = 100.0 * (if kind.is_time() { slowdown } else { 1.0 / slowdown } - 1.0).abs();
+    match factor {
+        9.95.. => format!("{factor:.0} times {word}"),
+        1.95.. => format!("{factor:.1} times {word}"),
+        _ => format!("{percent:.*}% {word}", usize::from(percent < 9.95)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_small_change_is_a_share_of_the_figure() {
+        assert_eq!(
+            [1.25, 1.062, 0.8, 6.5].map(|times| change(Kind::Latency, times)),
+            ["25% slower", "6.2% slower", "20% faster", "6.5 times slower"]
+        );
+        assert_eq!(
+            [1.25, 0.8, 0.01].map(|times| change(Kind::Bw, times)),
+            ["20% slower", "25% faster", "100 times faster"]
+        );
+    }
+}

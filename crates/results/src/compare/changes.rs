@@ -1,0 +1,67 @@
+//! What differs between the two sides, apart from the figures.
+
+use std::collections::BTreeMap;
+
+use itertools::Itertools;
+use serde::Serialize;
+use strum::IntoEnumIterator;
+
+use super::Sides;
+use crate::series::{Series, stretches};
+use crate::table::Fact;
+use crate::text::list;
+
+#[derive(Serialize)]
+pub(super) struct Change {
+    /// A fact's name, `path` or `path_back`.
+    what: String,
+    /// With a path, the sizes.
+    #[serde(skip)]
+    pub(super) label: String,
+    sizes: Option<String>,
+    pub(super) base: String,
+    pub(super) new: String,
+    /// The names of those that it applies to.
+    pub(super) results: Vec<String>,
+}
+
+/// Only what both sides state can be seen to change.
+pub(super) fn between(pairs: &[Sides]) -> Vec<Change> {
+    let (mut facts, mut paths) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
+    for [base, new] in pairs.iter().filter_map(|&[base, new]| Some([base?, new?])) {
+        for fact in Fact::iter().filter(|&fact| fact != Fact::Started) {
+            let stated = |series: &Series| list(series.tables.iter().filter_map(|table| table.fact(fact)).sorted(), 4);
+            let (before, after) = (stated(base), stated(new));
+            if before != after && !before.is_empty() && !after.is_empty() {
+                facts.entry((fact, before, after)).or_default().push(new.name());
+            }
+        }
+        let changed = |way| {
+            let both = base.rows.keys().filter_map(|&size| Some((size, (base.path(size, way)?, new.path(size, way)?))));
+            stretches(&both.collect_vec()).filter(|(_, (before, after))| before != after).collect_vec()
+        };
+        let (forth, back) = (changed(0), changed(1));
+        let back =
+            back.into_iter().filter(|change| !forth.contains(change)).map(|change| ("path_back", change)).collect_vec();
+        for change in forth.into_iter().map(|change| ("path", change)).chain(back) {
+            paths.entry(change).or_default().push(new.name());
+        }
+    }
+    let facts = facts.into_iter().map(|((fact, base, new), results)| Change {
+        what: fact.to_string(),
+        label: fact.label(),
+        sizes: None,
+        base,
+        new,
+        results,
+    });
+    let paths = paths.into_iter().map(|((what, (sizes, (base, new))), results)| Change {
+        what: what.into(),
+        label: format!("{}, {sizes}", what.replace('_', " ")),
+        sizes: Some(sizes),
+        base,
+        new,
+        results,
+    });
+    facts.chain(paths).collect()
+}

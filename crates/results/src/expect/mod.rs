@@ -1,0 +1,147 @@
+//! Absolute limits, for a machine that has no baseline.
+
+mod sentence;
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use itertools::Itertools;
+use serde::Serialize;
+
+use self::sentence::Limit;
+use crate::compare::matching;
+use crate::read::decode;
+use crate::series::{self, Series};
+use crate::sheet::Sheet;
+use crate::table::{Fact, Results, UNKNOWN};
+use crate::text::{self, clean, shorten};
+
+const MAX_BYTES: usize = 64 << 10;
+
+/// The limits of a file, each with its line.
+pub struct Expectations(Vec<(String, Limit)>);
+
+/// A limit, held against one series. Its fields are those of a comparison's JSON.
+#[derive(Clone, Serialize)]
+pub struct Check {
+    pub(crate) expected: String,
+    pub(crate) result: String,
+    pub(crate) found: String,
+    /// Whether the limit held.
+    pub met: bool,
+}
+
+impl Expectations {
+    /// Reads one limit from each line that is neither empty nor a comment.
+    pub fn read(path: &Path) -> Result<Self, String> {
+        let mut text = String::new();
+        let read = File::open(path).and_then(|file| decode(file).take(MAX_BYTES as u64 + 1).read_to_string(&mut text));
+        let parsed = read.map_err(|error| error.to_string()).and_then(|_| Self::parse(&text));
+        parsed.map_err(|why| format!("{}: {why}", clean(&path.to_string_lossy())))
+    }
+
+    /// The same, from the file's text.
+    pub fn parse(text: &str) -> Result<Self, String> {
+        if text.len() > MAX_BYTES {
+            return Err(format!("it is longer than the limit of {} KiB for expectations", MAX_BYTES >> 10));
+        }
+        let mut limits = Vec::new();
+        for (number, line) in (1..).zip(text.replace("\r\n", "\n").split(['\n', '\r'])) {
+            let line = clean(&line.split('#').next().unwrap_or_default().split_whitespace().join(" "));
+            if !line.is_empty() {
+                let limit =
+                    Limit::parse(&line).map_err(|why| format!("line {number}, '{}': {why}", shorten(&line, 80)))?;
+                limits.push((line, limit));
+            }
+        }
+        if limits.is_empty() { Err(format!("it holds no limit; {}", sentence::EXAMPLE)) } else { Ok(Self(limits)) }
+    }
+
+    /// Holds each limit against every series that it applies to. One that applies to none is missed.
+    pub fn check(&self, results: &Results) -> Result<Vec<Check>, String> {
+        let all = series::pool(&results.tables)?;
+        matching::refuse_unknown(&all)?;
+        let mut checks = Vec::new();
+        for (line, limit) in &self.0 {
+            let wanted = limit.path.as_deref().unwrap_or("auto");
+            let alike = all.iter().filter(|series| series.subject() == (limit.kind, &limit.buffers)).collect_vec();
+            // Each host answers with the transport that is named, and else with all that it has.
+            let named = |series: &Series| series.fact(Fact::Transport) == Some(wanted);
+            let hosts = alike.iter().filter(|series| named(series)).map(|series| series.fact(Fact::Host)).collect_vec();
+            let answers =
+                alike.iter().filter(|series| named(series) || !hosts.contains(&series.fact(Fact::Host))).collect_vec();
+            let took_path =
+                |series: &Series| limit.path.is_none() || sizes(series, limit).all(|size| path(series, size) == wanted);
+            let hosts =
+                answers.iter().filter(|series| took_path(series)).map(|series| series.fact(Fact::Host)).collect_vec();
+            let answers =
+                answers.into_iter().filter(|series| took_path(series) || !hosts.contains(&series.fact(Fact::Host)));
+
+            let check = |result, (met, found)| Check { expected: line.clone(), result, found, met };
+            checks.extend(answers.map(|series| check(series.name(), hold(series, limit))));
+            checks.extend(alike.is_empty().then(|| check("none".into(), (false, absence(results, limit, wanted)))));
+        }
+        Ok(checks)
+    }
+}
+
+/// The checks as a table, if there are any.
+pub fn sheet(checks: &[Check]) -> Option<Sheet> {
+    let row = |check: &Check| {
+        [
+            if check.met { "met" } else { "MISSED" }.into(),
+            check.expected.clone(),
+            check.result.clone(),
+            check.found.clone(),
+        ]
+    };
+    Sheet::of("Expectations", ["verdict", "expected", "result", "found"], checks.iter().map(row))
+}
+
+/// Both ends of the limit's range, and what the series has between them.
+fn sizes(series: &Series, limit: &Limit) -> impl Iterator<Item = usize> {
+    let between = series.rows.range(limit.sizes.clone()).map(|(&size, _)| size);
+    [*limit.sizes.start()].into_iter().chain(between).chain([*limit.sizes.end()]).dedup()
+}
+
+/// The path from rank 0, or the transport if the file names no path.
+fn path(series: &Series, size: usize) -> String {
+    series.path(size, 0).unwrap_or(series.fact(Fact::Transport).unwrap_or(UNKNOWN).into())
+}
+
+/// Whether the limit is met, and the figure that is furthest on its wrong side.
+fn hold(series: &Series, limit: &Limit) -> (bool, String) {
+    let mut figures = Vec::new();
+    for size in sizes(series, limit) {
+        let is_named =
+            |wanted: &String| *wanted == path(series, size) || Some(wanted.as_str()) == series.fact(Fact::Transport);
+        let obstacle = match series.median(size) {
+            _ if !series.is_result() => "no measurement".into(),
+            _ if series.failed_at(size) => "wrong data".into(),
+            None => "no row".into(),
+            Some(_) if !limit.path.iter().all(is_named) => format!("the path {}", path(series, size)),
+            Some(value) => {
+                figures.push((size, value));
+                continue;
+            }
+        };
+        return (false, format!("{obstacle} at {}", text::size(size)));
+    }
+    let margin = |value: f64| if limit.is_floor { value - limit.value } else { limit.value - value };
+    let (size, value) =
+        figures.into_iter().min_by(|a, b| margin(a.1).total_cmp(&margin(b.1))).expect("a range has a size");
+    // The limit was converted from another unit, which may have moved its last bit.
+    (margin(value) >= -1e-12 * limit.value, format!("{} at {}", text::figure(series.kind, value), text::size(size)))
+}
+
+fn absence(results: &Results, limit: &Limit, transport: &str) -> String {
+    let skips =
+        results.skipped.iter().filter(|skip| limit.kind == skip.benchmark.into() && skip.buffers == limit.buffers);
+    let unknown = results.tables.iter().any(|table| table.kind == limit.kind && table.buffers.is_none());
+    match skips.min_by_key(|skip| skip.transport != transport) {
+        Some(skip) => format!("it did not run: {}", skip.reason),
+        None if unknown => "no such result; --buffers settles unknown buffers".into(),
+        None => "no such result".into(),
+    }
+}

@@ -1,0 +1,109 @@
+//! One limit, as a sentence: `D D bw at 4 MiB at least 20 GB/s, over gdr`.
+
+use std::ops::RangeInclusive;
+
+use crate::buffers;
+use crate::patterns::patterns;
+use crate::table::Kind;
+use crate::text::parse_size;
+
+pub(super) const EXAMPLE: &str =
+    "write a limit as in 'D D bw at 4 MiB at least 20 GB/s, over ipc', and a remark after #";
+
+patterns! {
+    SENTENCE = r"(?ix)^ (?<subject>.+?) \s (?:at|from) \s (?<first>[0-9][^\s:]*? (?:\s[a-z]+)??) (?: \s to \s (?<last>[0-9][^\s:]*? (?:\s[a-z]+)??) )?
+        [,:]? \s (?: (?<floor>at\sleast|>=) | at\smost | <= ) \s? (?<value>[0-9][0-9.,]*) \s? (?<unit>[^\s,]+?)
+        (?: ,? \s over \s (?<path>[\w-]+) )? \.? $";
+}
+
+pub(super) struct Limit {
+    pub(super) kind: Kind,
+    pub(super) buffers: String,
+    pub(super) sizes: RangeInclusive<usize>,
+    /// Whether the figure has to be at least `value`, and not at most.
+    pub(super) is_floor: bool,
+    /// In the benchmark's unit.
+    pub(super) value: f64,
+    pub(super) path: Option<String>,
+}
+
+impl Limit {
+    /// Reads a line whose words have one space between them.
+    pub(super) fn parse(line: &str) -> Result<Self, String> {
+        let found = SENTENCE.captures(line).ok_or(EXAMPLE)?;
+        let subject = &found["subject"];
+        let orders = [subject.rsplit_once(' '), subject.split_once(' ').map(|(kind, buffers)| (buffers, kind))];
+        let read = |(buffers, kind): (&str, &str)| Some((buffers::pair(buffers)?, kind.parse::<Kind>().ok()?));
+        let (buffers, kind) = orders.into_iter().flatten().find_map(read).ok_or(format!(
+            "'{subject}' is not a pair of buffers and a benchmark (latency, bw, bibw, mbw_mr or multi_lat), as in 'D D bw'"
+        ))?;
+
+        let size = |text: &str| parse_size(&text.replace(' ', ""));
+        let first = size(&found["first"])?;
+        let last = found.name("last").map_or(Ok(first), |last| size(last.as_str()))?;
+        if last < first {
+            return Err("its sizes do not ascend".into());
+        }
+        let value: f64 = found["value"].parse().map_err(|_| "write its figure with a decimal point, and no comma")?;
+        let (is_floor, path) =
+            (found.name("floor").is_some(), found.name("path").map(|path| path.as_str().to_lowercase()));
+        Ok(Self { kind, buffers, sizes: first..=last, is_floor, value: value * scale(kind, &found["unit"])?, path })
+    }
+}
+
+/// A unit, in that of the benchmark.
+fn scale(kind: Kind, unit: &str) -> Result<f64, String> {
+    match (kind.is_time(), unit.to_lowercase().as_str()) {
+        (true, "ns") => Ok(1e-3),
+        (true, "us" | "µs" | "μs") => Ok(1.0),
+        (true, "ms") => Ok(1e3),
+        (true, _) => Err(format!("'{unit}' is no unit of {kind}: use ns, us or ms")),
+        (false, "gbit/s") => Ok(125.0),
+        (false, "mb/s" | "gb/s" | "tb/s") if unit.contains('b') => {
+            Err(format!("'{unit}' could be bits or bytes: use GB/s or Gbit/s"))
+        }
+        (false, "mb/s") => Ok(1.0),
+        (false, "gb/s") => Ok(1e3),
+        (false, "tb/s") => Ok(1e6),
+        (false, "mib/s") => Ok(f64::from(1 << 20) / 1e6),
+        (false, "gib/s") => Ok(f64::from(1 << 30) / 1e6),
+        (false, _) => Err(format!("'{unit}' is no unit of {kind}: use MB/s, GB/s, TB/s, MiB/s, GiB/s or Gbit/s")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_each_way_to_say_it() {
+        for line in [
+            "D D bw at 4 MiB at least 20 GB/s, over gdr",
+            "BW dd AT 4M >= 160Gbit/s OVER GDR.",
+            "bw D D at 4194304: at least 20000 MB/s over gdr",
+        ] {
+            let limit = Limit::parse(line).unwrap();
+            assert_eq!((limit.kind, limit.buffers.as_str(), limit.sizes), (Kind::Bw, "D D", 4 << 20..=4 << 20));
+            assert_eq!((limit.is_floor, limit.value, limit.path.as_deref()), (true, 20_000.0, Some("gdr")));
+        }
+        let limit = Limit::parse("H H latency from 1 to 1 KiB at most 1500 ns").unwrap();
+        assert_eq!((limit.sizes, limit.is_floor, limit.value, limit.path), (1..=1024, false, 1.5, None));
+    }
+
+    #[test]
+    fn names_what_is_wrong() {
+        for (line, cause) in [
+            ("bw should be fast", "write a limit as in"),
+            ("bw at 4M at least 1 GB/s", "not a pair of buffers and a benchmark"),
+            ("D D bw at 4 MB at least 1 GB/s", "'4MB' is not a size"),
+            ("D D bw from 4M to 1K at least 1 GB/s", "do not ascend"),
+            ("D D bw at 4M at least 1,500 MB/s", "no comma"),
+            ("D D bw at 4M at least 100 Gb/s", "bits or bytes"),
+            ("D D bw at 4M at least 5 us", "no unit of bw"),
+            ("D D latency at 8 at most 5 GB/s", "no unit of latency"),
+        ] {
+            let error = Limit::parse(line).err().unwrap();
+            assert!(error.contains(cause), "{line}: {error}");
+        }
+    }
+}

@@ -1,0 +1,9 @@
+//! Regular expressions as statics, each compiled when it is first used.
+
+macro_rules! patterns {
+    ($($(#[$doc:meta])* $name:ident = $pattern:expr;)*) => {
+        $($(#[$doc])* static $name: std::sync::LazyLock<regex::Regex> =
+            std::sync::LazyLock::new(|| regex::Regex::new($pattern).expect("a valid pattern"));)*
+    };
+}
+pub(crate) use patterns;

@@ -1,0 +1,90 @@
+//! Numbers as a spreadsheet saves them, in any language: `1234.5`, `1.234,5`, `1 234,5` or `1.2345E+03`.
+
+use super::is_figure;
+use crate::patterns::patterns;
+
+/// What stands between thousands, apart from a point or a comma.
+const SPACERS: [char; 5] = [' ', '\u{a0}', '\u{202f}', '\'', '’'];
+
+patterns! {
+    THOUSANDS = r"^[1-9][0-9]{0,2}(?:[.,][0-9]{3})+$";
+    NUMBER = r"^(?:[0-9]*|[1-9][0-9]{0,2}(?:,[0-9]{3})+)(?:\.([0-9]*))?(?:[eE]([-+]?[0-9]{1,2}))?$";
+}
+
+/// The decimal mark that a figure shows to be in use. `1,234` shows none.
+pub(super) fn decimal_mark(cell: &str) -> Option<char> {
+    let mark = cell.chars().rfind(|&c| c == '.' || c == ',')?;
+    let mixed = cell.contains('.') && cell.contains(',');
+    (mixed || !THOUSANDS.is_match(cell)).then_some(mark)
+}
+
+/// A figure and its decimals, given the file's decimal mark if it is known.
+pub(super) fn figure(cell: &str, mark: Option<char>) -> Result<(f64, i32), &'static str> {
+    let mark = match (decimal_mark(cell), mark) {
+        (Some(own), Some(usual)) if own != usual => return Err("has another decimal mark than the rows before"),
+        (None, None) if cell.contains(['.', ',']) => {
+            return Err("could have decimals or thousands; save it with four decimals");
+        }
+        (own, usual) => own.or(usual),
+    };
+    let swap = |c| match (mark, c) {
+        (Some(','), ',') => '.',
+        (Some(','), '.') => ',',
+        _ => c,
+    };
+    let text: String = cell.trim_start_matches('+').chars().filter(|c| !SPACERS.contains(c)).map(swap).collect();
+    let parsed = NUMBER.captures(&text).and_then(|found| {
+        let exponent: i32 = found.get(2).map_or(Some(0), |exponent| exponent.as_str().parse().ok())?;
+        let value = text.replace(',', "").parse().ok().filter(|&value| is_figure(value))?;
+        Some((value, found.get(1).map_or(0, |decimals| decimals.len().min(99) as i32) - exponent))
+    });
+    parsed.ok_or("is not a number of 0 or more")
+}
+
+/// A whole number.
+pub(super) fn whole(cell: &str) -> Result<usize, &'static str> {
+    let text = cell.replace(SPACERS, "");
+    let digits = if THOUSANDS.is_match(&text) { text.replace(['.', ','], "") } else { text };
+    digits.parse().or_else(|_| match figure(&digits, None) {
+        Ok((_, decimals)) if decimals < 0 => Err("has lost digits; save the column as whole numbers"),
+        Ok((value, _)) if value.fract() == 0.0 => Ok(value as usize),
+        _ => Err("is not a whole number"),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_figures_of_any_language() {
+        for cell in ["1234.50", "1234,50", "1,234.50", "1.234,50", "1 234,50", "1'234.50", "1.23450E+03"] {
+            assert_eq!(figure(cell, None), Ok((1234.5, 2)), "{cell}");
+        }
+        assert_eq!(figure("0,125", None), Ok((0.125, 3)));
+    }
+
+    #[test]
+    fn three_digits_after_a_mark_need_the_other_rows() {
+        assert!(figure("1,234", None).unwrap_err().contains("decimals or thousands"));
+        assert_eq!(figure("1,234", Some(',')), Ok((1.234, 3)));
+        assert_eq!(figure("1,234", Some('.')), Ok((1234.0, 0)));
+        assert!(figure("1,5", Some('.')).unwrap_err().contains("another decimal mark"));
+    }
+
+    #[test]
+    fn refuses_what_is_no_figure() {
+        for cell in ["", "-1", "NaN", "inf", "1e99", "1,2,3.5", "12 us", "."] {
+            assert!(figure(cell, Some('.')).is_err(), "{cell}");
+        }
+    }
+
+    #[test]
+    fn sizes_must_be_exact() {
+        for cell in ["1048576", "1,048,576", "1.048.576", "1 048 576", "1048576.00", "1.048576E+06"] {
+            assert_eq!(whole(cell), Ok(1 << 20), "{cell}");
+        }
+        assert!(whole("1.05E+06").unwrap_err().contains("lost digits"));
+        assert!(whole("1.5").is_err());
+    }
+}

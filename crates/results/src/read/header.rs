@@ -1,0 +1,97 @@
+//! The `#` lines of our own printed table, read back.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+
+use itertools::Itertools;
+
+use crate::patterns::patterns;
+use crate::table::{Fact, Facts, Status, Table};
+use crate::text::{clean, of_ranks};
+
+/// The most lines that are kept of one header.
+const MAX_LINES: usize = 200;
+
+patterns! {
+    RANK = r"^Rank [0-9]+: host (.*), (CPU [0-9]+ \([^)]*\)), (?:.* on GPU ([0-9]+) \((.*), ([0-9a-fA-F:.]+)(, under MPS)?\)|(.*))$";
+    METHOD = r"^(?:Window: ([0-9]+) messages, (each|all)[^.]*\. )?Checked: (every)?";
+    ASKED = r"^Transport: (\S+?)(?:, ([0-9]+) B chunks over (\S+))?$";
+    PATH = r"^Path ([01])->[01], (?:([0-9]+)(?: to ([0-9]+))? B|acknowledgement): (\S+)";
+}
+
+#[derive(Default)]
+pub(super) struct Header {
+    lines: usize,
+    facts: Facts,
+    /// What each rank says.
+    ranks: BTreeMap<Fact, Vec<String>>,
+    /// A sender, its sizes, and their transport.
+    paths: Vec<(usize, RangeInclusive<usize>, String)>,
+    status: Option<Status>,
+    problems: Vec<String>,
+    remarks: Vec<String>,
+}
+
+impl Header {
+    pub(super) fn read(&mut self, line: &str) {
+        self.lines += 1;
+        if self.lines > MAX_LINES {
+            return;
+        }
+        let line = clean(line);
+        if let Some(found) = RANK.captures(&line) {
+            let facts = [Fact::Host, Fact::Binding, Fact::Gpus, Fact::Gpu, Fact::GpuAddress];
+            let said =
+                facts.into_iter().zip(found.iter().skip(1)).filter_map(|(fact, text)| Some((fact, text?.as_str())));
+            let memory = found.get(7).map(|text| if text.as_str().contains("pinned") { "pinned" } else { "pageable" });
+            let more = [memory.map(|memory| (Fact::HostMemory, memory)), found.get(6).map(|_| (Fact::Mps, "on"))];
+            said.chain(more.into_iter().flatten())
+                .for_each(|(fact, text)| self.ranks.entry(fact).or_default().push(text.into()));
+        } else if let Some(found) = METHOD.captures(&line) {
+            let (window, all) = (found.get(1).map_or("1", |window| window.as_str()), found.get(3).is_some());
+            let multiple = all || found.get(2).is_some_and(|word| word.as_str() == "each");
+            self.facts.insert(Fact::Window, window.into());
+            self.facts.insert(Fact::BufferNum, if multiple { "multiple" } else { "single" }.into());
+            self.facts.insert(Fact::Checked, if all { "all" } else { "sample" }.into());
+        } else if let Some(found) = ASKED.captures(&line) {
+            let said = [Fact::Transport, Fact::Chunk, Fact::Link].into_iter().zip(found.iter().skip(1));
+            self.facts.extend(said.filter_map(|(fact, text)| Some((fact, text?.as_str().into()))));
+        } else if let Some(found) = PATH.captures(&line) {
+            let size = |group| found.get(group).and_then(|size| size.as_str().parse().ok());
+            let sizes = size(2).unwrap_or(0)..=size(3).or(size(2)).unwrap_or(usize::MAX);
+            self.paths.push((usize::from(&found[1] == "1"), sizes, found[4].into()));
+        } else {
+            match line.split_once(": ") {
+                Some(("Note" | "Warning", _)) => return self.remarks.push(line),
+                Some(("NOT A RESULT", _)) => self.status = Some(Status::NotAResult),
+                Some(("INCOMPLETE", _)) => self.status = self.status.or(Some(Status::Incomplete)),
+                Some(("FAILED", _)) => {}
+                _ => return,
+            }
+            self.problems.push(line);
+        }
+    }
+
+    pub(super) fn apply(self, table: &mut Table) {
+        table.facts.extend(self.facts);
+        for (fact, values) in self.ranks {
+            let each_counts = matches!(fact, Fact::Binding | Fact::Gpus);
+            table.facts.insert(fact, if each_counts { values.iter().join(" and ") } else { of_ranks(values) });
+        }
+        for point in &mut table.points {
+            // Every row is checked, and one that failed says so.
+            point.passed.get_or_insert(true);
+            for (way, _, transport) in self.paths.iter().filter(|(_, sizes, _)| sizes.contains(&point.size)) {
+                point.detail.get_or_insert_default().paths[*way] = Some(transport.clone());
+            }
+        }
+        let planned = self.paths.iter().filter(|(way, ..)| *way == 0).map(|(_, sizes, _)| *sizes.end()).max();
+        if planned.is_some() {
+            table.facts.entry(Fact::Transport).or_insert("auto".into());
+        }
+        let reached = table.points.last().map(|point| point.size);
+        let by_rows = planned.map(|_| if reached == planned { Status::Complete } else { Status::Incomplete });
+        table.status = self.status.or(table.status).or(by_rows);
+        (table.problems, table.remarks) = (self.problems, self.remarks);
+    }
+}

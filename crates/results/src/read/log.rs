@@ -1,0 +1,125 @@
+//! Finds printed tables, OSU's and ours, among whatever else a log holds.
+//!
+//! Each writer's lines are followed apart from the others', so that interleaved output stays apart.
+
+use std::collections::BTreeMap;
+use std::io::BufRead;
+
+use itertools::Itertools;
+
+use super::draft::{Draft, Fit};
+use super::syntax::{self, Line, Row};
+use super::{Cause, Reading, csv, left_out};
+
+/// The most writers whose tables are open at once.
+const MAX_WRITERS: usize = 4096;
+
+struct Log<'a, 'b> {
+    reading: &'a mut Reading<'b>,
+    /// By their writers' labels.
+    open: BTreeMap<String, Draft>,
+    /// The first line of each table that was kept.
+    starts: Vec<usize>,
+    /// Whether a title or a heading has been seen.
+    has_tables: bool,
+    /// How many tables were left out for want of a title, and the first line of the first.
+    untitled: Option<(usize, usize)>,
+}
+
+pub(super) fn read(reading: &mut Reading, text: impl BufRead) -> Result<(), Cause> {
+    let mut log = Log { reading, open: BTreeMap::new(), starts: Vec::new(), has_tables: false, untitled: None };
+    let mut lines = super::lines::Lines::new(text);
+    while lines.advance()? {
+        // The shortest line that matters is a row such as `1 0.5`.
+        if lines.text().len() < 5 {
+            continue;
+        }
+        if let Some(header) = (!log.has_tables).then(|| csv::Header::of(lines.text())).flatten() {
+            return csv::read(log.reading, header, lines.number, lines.rest());
+        }
+        let line = syntax::plain(lines.text());
+        let (writer, text) = syntax::unwrap(&line);
+        log.take(writer, syntax::classify(text), lines.number, lines.cut)?;
+    }
+    log.finish()
+}
+
+impl Log<'_, '_> {
+    fn take(&mut self, writer: String, line: Line, number: usize, cut: bool) -> Result<(), Cause> {
+        let open = self.open.get_mut(&writer);
+        let mut draft = match (line, open) {
+            (Line::Noise, _) | (Line::Comment(_) | Line::ValidationError, None) => return Ok(()),
+            (Line::Row(row), _) => return self.take_row(writer, &row, number, cut),
+            (Line::Title(title), _) => Draft::new(Some(title), number),
+            (line, Some(draft)) if draft.takes(&line) => {
+                self.has_tables |= matches!(line, Line::Heading(_));
+                draft.describe(line);
+                return Ok(());
+            }
+            (line, before) => {
+                let mut draft = before.map_or(Draft::new(None, number), |before| before.next(number));
+                draft.describe(line);
+                draft
+            }
+        };
+        self.has_tables |= draft.is_headed();
+        draft.written_by(&writer);
+        self.start(writer, draft)
+    }
+
+    fn take_row(&mut self, writer: String, row: &Row, number: usize, cut: bool) -> Result<(), Cause> {
+        let fit = self.open.get_mut(&writer).map_or(Fit::Other, |draft| draft.add(row, cut));
+        match fit {
+            Fit::Added => return self.reading.count_row(),
+            Fit::Ignored => {}
+            Fit::Doubtful(why) => self.reading.notes.add(format!("left out line {number}, {why}")),
+            Fit::Other => {
+                let mut draft = Draft::new(None, number);
+                if let Fit::Added = draft.add(row, cut) {
+                    draft.written_by(&writer);
+                    self.start(writer, draft)?;
+                    return self.reading.count_row();
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn start(&mut self, writer: String, draft: Draft) -> Result<(), Cause> {
+        if self.open.len() >= MAX_WRITERS {
+            self.close_all()?;
+        }
+        self.open.insert(writer, draft).map_or(Ok(()), |before| self.close(before))
+    }
+
+    fn close(&mut self, draft: Draft) -> Result<(), Cause> {
+        let (start, rows, untitled) = (draft.start, draft.rows(), draft.is_untitled());
+        match draft.finish(&self.reading.source, self.reading.reader.untitled) {
+            Ok(table) => {
+                self.starts.push(start);
+                return self.reading.keep(table);
+            }
+            Err(Some(why)) => self.reading.notes.add(why),
+            Err(None) if untitled => self.untitled.get_or_insert((0, start)).0 += 1,
+            Err(None) => {}
+        }
+        self.reading.reader.rows -= rows;
+        Ok(())
+    }
+
+    fn close_all(&mut self) -> Result<(), Cause> {
+        let open = std::mem::take(&mut self.open).into_values();
+        open.sorted_by_key(|draft| draft.start).try_for_each(|draft| self.close(draft))
+    }
+
+    fn finish(mut self) -> Result<(), Cause> {
+        self.close_all()?;
+        if let Some((tables, line)) = self.untitled {
+            let tables = left_out(tables, "table");
+            self.reading.notes.add(format!("{tables} with no title, from line {line}; --benchmark says what ran"));
+        }
+        let tables = self.starts.into_iter().zip(std::mem::take(&mut self.reading.results.tables));
+        self.reading.results.tables = tables.sorted_by_key(|(start, _)| *start).map(|(_, table)| table).collect();
+        Ok(())
+    }
+}

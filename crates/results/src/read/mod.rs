@@ -1,0 +1,217 @@
+//! Reads results in every form: our record, our CSV, our printed tables, and OSU's.
+//!
+//! A file's contents say which it is, and its name does not.
+
+mod cells;
+mod csv;
+mod draft;
+mod header;
+mod lines;
+mod log;
+mod notes;
+mod record;
+mod settle;
+mod syntax;
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read};
+use std::path::Path;
+use std::sync::Arc;
+
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use walkdir::WalkDir;
+
+use self::notes::Notes;
+pub use self::settle::settle_buffers;
+use crate::table::{Kind, Results, Table};
+use crate::text::{clean, count, list};
+
+const MAX_FILE_BYTES: u64 = 1 << 30;
+/// A record or a CSV is parsed in memory.
+const MAX_PARSED_BYTES: u64 = 256 << 20;
+const MAX_TABLES: usize = 250_000;
+const MAX_ROWS: usize = 5_000_000;
+const MAX_FOLDER_ENTRIES: usize = 100_000;
+/// What we write beside results, and never read.
+const NOT_RESULTS: [&str; 4] = ["html", "svg", "png", "xml"];
+
+/// Why a file gave no results.
+#[derive(Debug, thiserror::Error)]
+#[error("{file}: {cause}")]
+pub struct ReadError {
+    file: String,
+    cause: Cause,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Cause {
+    #[error("no rows to read: {0}")]
+    NoRows(String),
+    #[error("{0}")]
+    Bad(String),
+    #[error("{0}")]
+    Io(#[from] io::Error),
+}
+
+/// Reads files, within limits that hold for all of them together.
+#[derive(Default)]
+pub struct Reader {
+    /// The benchmark of a table that has no title.
+    untitled: Option<Kind>,
+    tables: usize,
+    rows: usize,
+}
+
+/// One file, as far as it has been read.
+struct Reading<'a> {
+    reader: &'a mut Reader,
+    source: Arc<str>,
+    results: Results,
+    notes: Notes,
+}
+
+impl Reader {
+    /// A table that has no title is read as one of the `untitled` benchmark, or else left out.
+    pub fn new(untitled: Option<Kind>) -> Self {
+        Self { untitled, ..Self::default() }
+    }
+
+    /// A file, standard input as `-`, or all results in a folder and those below it.
+    pub fn path(&mut self, path: &Path) -> Result<Results, ReadError> {
+        match path.to_str() {
+            Some("-") => self.stream("standard input", io::stdin()),
+            _ if path.is_dir() => self.folder(path),
+            _ => self.file(path),
+        }
+    }
+
+    /// What `input` holds, as if it were a file of this name.
+    pub fn stream(&mut self, name: &str, input: impl Read) -> Result<Results, ReadError> {
+        let (source, notes) = (clean(name).into(), Notes::default());
+        let reading = Reading { reader: self, source, results: Results::default(), notes };
+        reading.read(input).map_err(|cause| ReadError { file: clean(name), cause })
+    }
+
+    fn file(&mut self, path: &Path) -> Result<Results, ReadError> {
+        let open = || match File::open(path)? {
+            file if file.metadata()?.len() > MAX_FILE_BYTES => Err(too_long(MAX_FILE_BYTES, "a file")),
+            file => Ok(file),
+        };
+        self.stream(&path.to_string_lossy(), open().map_err(|cause| ReadError::new(path, cause))?)
+    }
+
+    fn folder(&mut self, path: &Path) -> Result<Results, ReadError> {
+        let (mut results, mut barren) = (Results::default(), Vec::new());
+        let entries = WalkDir::new(path).follow_links(true).sort_by_file_name().into_iter();
+        let entries =
+            entries.filter_entry(|entry| entry.depth() == 0 || !entry.file_name().as_encoded_bytes().starts_with(b"."));
+        for (seen, entry) in entries.enumerate() {
+            let entry = entry.map_err(|error| ReadError::new(path, Cause::Bad(clean(&error.to_string()))))?;
+            if seen > MAX_FOLDER_ENTRIES {
+                return Err(ReadError::new(path, beyond(MAX_FOLDER_ENTRIES, "files")));
+            }
+            let is = |kind: &&str| entry.path().extension().is_some_and(|ending| ending.eq_ignore_ascii_case(kind));
+            if entry.file_type().is_file() && !NOT_RESULTS.iter().any(is) {
+                match self.file(entry.path()) {
+                    Err(error @ ReadError { cause: Cause::NoRows(_), .. }) => barren.push(error.to_string()),
+                    read => results.append(read?),
+                }
+            }
+        }
+        if results.tables.is_empty() {
+            let why = if barren.is_empty() { "the folder holds no results".into() } else { list(barren, 3) };
+            return Err(ReadError::new(path, Cause::NoRows(why)));
+        }
+        let mut notes = Notes::default();
+        barren.into_iter().for_each(|why| notes.add(why));
+        results.notes.extend(notes.finish());
+        Ok(results)
+    }
+}
+
+impl Reading<'_> {
+    fn read(mut self, input: impl Read) -> Result<Results, Cause> {
+        let mut input = input.take(MAX_FILE_BYTES + 1);
+        let read = self.read_text(BufReader::with_capacity(1 << 16, decode(&mut input)));
+        if input.limit() == 0 {
+            return Err(too_long(MAX_FILE_BYTES, "a file"));
+        }
+        read?;
+
+        let notes = self.notes.finish();
+        if self.results.tables.iter().all(|table| table.points.is_empty()) {
+            let none = "it holds no table of latency, bw, bibw, mbw_mr or multi_lat, from OSU or ferrybench";
+            return Err(Cause::NoRows(if notes.is_empty() { none.into() } else { list(notes, 3) }));
+        }
+        self.results.notes = notes.iter().map(|note| format!("{}: {note}", self.source)).collect();
+        Ok(self.results)
+    }
+
+    fn read_text(&mut self, mut text: impl BufRead) -> Result<(), Cause> {
+        let mut head = Vec::new();
+        text.by_ref().take(4096).read_to_end(&mut head)?;
+        let text = head.as_slice().chain(text);
+        match head.trim_ascii() {
+            [] if head.len() < 4096 => Err(Cause::NoRows("it is empty".into())),
+            start if record::starts(start) => record::read(self, &whole(text, "a record")?),
+            _ => log::read(self, text),
+        }
+    }
+
+    /// Counts a row against the limit.
+    fn count_row(&mut self) -> Result<(), Cause> {
+        self.reader.rows += 1;
+        if self.reader.rows > MAX_ROWS { Err(beyond(MAX_ROWS, "rows")) } else { Ok(()) }
+    }
+
+    fn keep(&mut self, mut table: Table) -> Result<(), Cause> {
+        self.reader.tables += 1;
+        table.points.shrink_to_fit();
+        self.results.tables.push(table);
+        if self.reader.tables > MAX_TABLES { Err(beyond(MAX_TABLES, "tables")) } else { Ok(()) }
+    }
+}
+
+impl Results {
+    /// Adds the results of another file.
+    pub fn append(&mut self, other: Self) {
+        self.tables.extend(other.tables);
+        self.skipped.extend(other.skipped);
+        self.notes.extend(other.notes);
+    }
+}
+
+impl ReadError {
+    fn new(path: &Path, cause: Cause) -> Self {
+        Self { file: clean(&path.to_string_lossy()), cause }
+    }
+}
+
+/// Bytes as UTF-8 text.
+pub(crate) fn decode(bytes: impl Read) -> impl Read {
+    DecodeReaderBytesBuilder::new().encoding(Some(encoding_rs::UTF_8)).bom_override(true).build(bytes)
+}
+
+fn whole(text: impl Read, what: &str) -> Result<Vec<u8>, Cause> {
+    let mut bytes = Vec::new();
+    text.take(MAX_PARSED_BYTES + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > MAX_PARSED_BYTES { Err(too_long(MAX_PARSED_BYTES, what)) } else { Ok(bytes) }
+}
+
+/// Whether a number can be a latency or a bandwidth.
+fn is_figure(value: f64) -> bool {
+    value.is_sign_positive() && (value == 0.0 || (1e-15..1e15).contains(&value))
+}
+
+fn too_long(limit: u64, what: &str) -> Cause {
+    Cause::Bad(format!("it is longer than the limit of {} MiB for {what}", limit >> 20))
+}
+
+fn beyond(limit: usize, noun: &str) -> Cause {
+    Cause::Bad(format!("more than the limit of {limit} {noun}; read fewer at a time"))
+}
+
+/// How many of a kind of thing were left out.
+fn left_out(number: usize, noun: &str) -> String {
+    format!("left out {}", count(number, noun))
+}

@@ -1,0 +1,171 @@
+//! Our JSON record: opening it, and its runs as tables.
+
+use std::sync::Arc;
+
+use itertools::Itertools;
+use serde::Deserialize;
+use serde_json::Deserializer;
+
+use super::{Cause, Reading, is_figure};
+use crate::patterns::patterns;
+use crate::record::{FORMAT, FORMAT_VERSION, Gpu, Rank, Record, Row, Run, Skip};
+use crate::table::{Detail, Fact, Facts, Form, Kind, Point, Results, Status, Table};
+use crate::text::{clean, of_ranks};
+
+/// The most percentiles that are taken from a run.
+const MAX_PERCENTILES: usize = 200;
+
+patterns! {
+    START = r#"(?s)^\{(?:\s*"(?:runs|skipped)"\s*:|[^{}]*"format"\s*:\s*"ferrybench")"#;
+}
+
+/// What a record of any version has.
+#[derive(Deserialize)]
+struct Envelope {
+    format: String,
+    format_version: u64,
+}
+
+/// Whether a file that starts so is a record, and not a log that starts with other JSON.
+pub(super) fn starts(head: &[u8]) -> bool {
+    START.is_match(&String::from_utf8_lossy(head))
+}
+
+/// Reads a record, or several that were joined.
+pub(super) fn read(reading: &mut Reading, text: &[u8]) -> Result<(), Cause> {
+    let damaged = |error: serde_json::Error| {
+        let what = if error.is_eof() { "is cut short" } else { "is damaged" };
+        Cause::Bad(clean(&format!("the record {what}: {error}")))
+    };
+    for envelope in Deserializer::from_slice(text).into_iter() {
+        let Envelope { format, format_version: version } = envelope.map_err(damaged)?;
+        if format != FORMAT || version == 0 {
+            return Err(Cause::Bad(clean(&format!("its format, {format} {version}, is not ferrybench's"))));
+        } else if version > FORMAT_VERSION.into() {
+            return Err(Cause::Bad(format!(
+                "the record has format version {version}, and this ferrybench reads up to {FORMAT_VERSION}; \
+                 use a newer release"
+            )));
+        }
+    }
+    for record in Deserializer::from_slice(text).into_iter() {
+        let record: Record = record.map_err(damaged)?;
+        for (number, run) in (1..).zip(&record.runs) {
+            check(run).map_err(|why| Cause::Bad(clean(&format!("the record is damaged: run {number} {why}"))))?;
+            run.rows.iter().try_for_each(|_| reading.count_row())?;
+            if run.rows.is_empty() {
+                let why = run.error.as_ref().map(|error| format!(": {error}")).unwrap_or_default();
+                reading.notes.add(clean(&format!("run {number} has no rows{why}")));
+            }
+            reading.keep(table(run, &reading.source))?;
+        }
+        reading.results.skipped.extend(record.skipped.iter().map(skip));
+    }
+    Ok(())
+}
+
+impl Results {
+    /// What reading this record from a file of this name would give.
+    pub fn of(record: &Record, name: &str) -> Self {
+        let source = clean(name).into();
+        let tables = record.runs.iter().map(|run| table(run, &source)).collect();
+        Self { tables, skipped: record.skipped.iter().map(skip).collect(), notes: Vec::new() }
+    }
+}
+
+fn check(run: &Run) -> Result<(), String> {
+    if run.options.percentiles.len() > MAX_PERCENTILES {
+        return Err(format!("has more than {MAX_PERCENTILES} percentiles"));
+    }
+    if !run.rows.is_sorted_by(|first, second| first.size < second.size) {
+        return Err("has sizes that do not ascend".into());
+    }
+    let wrong = run.rows.iter().find(|row| row.unit != run.benchmark.unit() || !is_figure(row.value));
+    wrong.map_or(Ok(()), |row| {
+        Err(format!("gives {:?} {} as its {} at {} B", row.value, row.unit, run.benchmark, row.size))
+    })
+}
+
+fn skip(skip: &Skip) -> Skip {
+    Skip { buffers: clean(&skip.buffers), transport: clean(&skip.transport), reason: clean(&skip.reason), ..*skip }
+}
+
+fn table(run: &Run, source: &Arc<str>) -> Table {
+    let status = match (&run.not_a_result, run.complete) {
+        (Some(_), _) => Status::NotAResult,
+        (None, true) => Status::Complete,
+        (None, false) => Status::Incomplete,
+    };
+    let failed = run.rows.iter().any(|row| !row.verification.passed());
+    let problems = [("NOT A RESULT", &run.not_a_result), (if failed { "FAILED" } else { "INCOMPLETE" }, &run.error)];
+    let problems = problems.into_iter().filter_map(|(word, why)| Some(format!("{word}: {}", why.as_ref()?)));
+    let notes = run.notes.iter().map(|note| format!("Note: {note}"));
+    let remarks = notes.chain(run.warnings.iter().map(|warning| format!("Warning: {warning}")));
+    Table {
+        buffers: Some(clean(&run.buffers)),
+        facts: facts(run),
+        status: Some(status),
+        problems: problems.map(|text| clean(&text)).collect(),
+        remarks: remarks.map(|text| clean(&text)).collect(),
+        // The printed table's two would round a fast latency by several percent.
+        decimals: 4,
+        points: run.rows.iter().map(|row| point(run, row)).collect(),
+        ..Table::new(source, Form::Record, Kind::from(run.benchmark))
+    }
+}
+
+fn point(run: &Run, row: &Row) -> Point {
+    let percentile = |percent| Some(run.percentile(row, percent)).filter(|&value| is_figure(value));
+    let detail = row.pairs.first().map(|pair| Detail {
+        paths: pair.paths.each_ref().map(|path| Some(clean(&path.transport))),
+        iterations: Some(pair.timing.iterations),
+        message_rate: None,
+        percentiles: run
+            .options
+            .percentiles
+            .iter()
+            .filter_map(|&percent| Some((percent, percentile(percent)?)))
+            .collect(),
+        deciles: percentile(10.0).zip(percentile(90.0)).map(<[_; 2]>::from),
+    });
+    Point { size: row.size, value: row.value, passed: Some(row.verification.passed()), detail: detail.map(Box::new) }
+}
+
+fn facts(run: &Run) -> Facts {
+    let (options, gpus) = (&run.options, || run.ranks.iter().filter_map(|rank| rank.gpu.as_ref()));
+    let ranks = |text: fn(&Rank) -> Option<&String>| of_ranks(run.ranks.iter().filter_map(text));
+    let of_gpus = |text: fn(&Gpu) -> Option<&String>| of_ranks(gpus().filter_map(text));
+    let or_default = |count: Option<u64>| count.map_or("default".into(), |count| count.to_string());
+    let mut paths = run.rows.iter().flat_map(|row| &row.pairs).flat_map(|pair| &pair.paths);
+    let staged = paths.any(|path| path.transport == "staged");
+    let on_host = run.ranks.iter().any(|rank| rank.gpu.is_none());
+    let only = |applies: bool, text: String| if applies { text } else { String::new() };
+    // One message is a window of its own, and `-b` makes no difference to it.
+    let buffer_num = if options.window > 1 || options.validation { options.buffer_num.as_str() } else { "single" };
+    let facts = [
+        (Fact::Host, ranks(|rank| Some(&rank.host))),
+        (Fact::Started, run.started.clone()),
+        (Fact::Program, format!("ferrybench {}", run.version)),
+        (Fact::Kernel, ranks(|rank| Some(&rank.kernel))),
+        (Fact::Architecture, ranks(|rank| Some(&rank.architecture))),
+        (Fact::Cpu, ranks(|rank| rank.cpu.model.as_ref())),
+        (Fact::Binding, run.ranks.iter().map(|rank| rank.cpu.to_string()).join(" and ")),
+        (Fact::Gpu, of_gpus(|gpu| Some(&gpu.name))),
+        (Fact::GpuAddress, of_gpus(|gpu| Some(&gpu.pci_address))),
+        (Fact::Driver, of_gpus(|gpu| gpu.driver.as_ref())),
+        (Fact::Cuda, of_gpus(|gpu| Some(&gpu.cuda_version))),
+        (Fact::Mps, of_ranks(gpus().filter_map(|gpu| gpu.mps).map(|mps| if mps { "on" } else { "off" }))),
+        (Fact::Transport, options.transport.clone()),
+        (Fact::HostMemory, only(on_host, options.host_memory.clone())),
+        (Fact::Gpus, gpus().map(|gpu| gpu.index).join(" and ")),
+        (Fact::Window, options.window.to_string()),
+        (Fact::BufferNum, buffer_num.into()),
+        (Fact::Checked, if options.validation { "all" } else { "sample" }.into()),
+        (Fact::Chunk, only(staged, options.chunk.to_string())),
+        (Fact::Link, only(staged, options.link.clone())),
+        (Fact::Iterations, or_default(options.iterations)),
+        (Fact::Warmup, or_default(options.warmup)),
+        (Fact::TimePerSize, options.time_per_size_s.map_or("unlimited".into(), |seconds| format!("{seconds} s"))),
+    ];
+    facts.into_iter().map(|(fact, text)| (fact, clean(&text))).filter(|(_, text)| !text.is_empty()).collect()
+}

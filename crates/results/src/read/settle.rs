@@ -1,0 +1,50 @@
+//! Gives the tables whose files do not say where the buffers were the pairs that the user names.
+
+use crate::table::{Results, Table};
+use crate::text::count;
+
+/// Applies one pair to every such table, or a list in table order: across all `inputs`, or else to each in turn.
+/// Returns whether any table needed it.
+pub fn settle_buffers(inputs: &mut [Results], pairs: &[String]) -> Result<bool, String> {
+    let mut all: Vec<_> = inputs.iter_mut().flat_map(|input| &mut input.tables).collect();
+    let needed = unknown(&all) > 0;
+    if !needed || settle(&mut all, pairs)? {
+        return Ok(needed);
+    }
+    for input in inputs {
+        let mut tables: Vec<_> = input.tables.iter_mut().collect();
+        if unknown(&tables) == 0 || settle(&mut tables, pairs)? {
+            continue;
+        }
+        for file in tables.chunk_by_mut(|first, second| first.source == second.source) {
+            if unknown(file) > 0 && !settle(file, pairs)? {
+                let (source, tables) = (&file[0].source, count(unknown(file), "table"));
+                return Err(format!(
+                    "--buffers lists {} pairs, but {source} has {tables} of unknown buffers",
+                    pairs.len()
+                ));
+            }
+        }
+    }
+    Ok(true)
+}
+
+fn unknown(tables: &[&mut Table]) -> usize {
+    tables.iter().filter(|table| table.buffers.is_none()).count()
+}
+
+/// Returns false unless there is one pair, one for each unknown table, or one for each table.
+fn settle(tables: &mut [&mut Table], pairs: &[String]) -> Result<bool, String> {
+    let skips_known = pairs.len() == 1 || pairs.len() == unknown(tables);
+    if !skips_known && pairs.len() != tables.len() {
+        return Ok(false);
+    }
+    let named = tables.iter_mut().filter(|table| !skips_known || table.buffers.is_none());
+    for (number, (table, pair)) in (1..).zip(named.zip(pairs.iter().cycle())) {
+        let own = table.buffers.get_or_insert(pair.clone());
+        if own != pair {
+            return Err(format!("--buffers names {pair} for table {number}, but {} says {own}", table.source));
+        }
+    }
+    Ok(true)
+}

@@ -1,0 +1,111 @@
+//! Logarithmic axes whose ticks are round sizes and figures, with their units.
+
+use std::iter;
+use std::ops::Range;
+
+use itertools::Itertools;
+use plotters::coord::ranged1d::{KeyPointHint, NoDefaultFormatting, Ranged, ValueFormatter};
+
+use crate::table::Kind;
+use crate::text;
+
+/// Where 0 B stands: one doubling below 1 B.
+const ZERO: f64 = 0.5;
+
+pub(super) struct Axis {
+    range: Range<f64>,
+    ticks: Vec<(f64, String)>,
+}
+
+/// A size's place on its axis.
+pub(super) fn place(size: usize) -> f64 {
+    (size as f64).max(ZERO)
+}
+
+impl Axis {
+    /// Up to `most` ticks, which count down from the largest size.
+    pub(super) fn of_sizes(sizes: impl Iterator<Item = usize>, most: usize) -> Self {
+        let (first, last) = sizes.minmax().into_option().unwrap_or((1, 1));
+        let doublings = (place(last) / place(first)).log2();
+        let step = (doublings / (most as f64 - 0.01)).ceil().max(1.0) as u32;
+        let top = if doublings >= 2.0 { 1 << last.ilog2() } else { last };
+        let ticks = iter::successors(Some(top), |size| size.checked_shr(step).filter(|&size| size >= first.max(1)));
+        let margin = (doublings / 40.0).max(0.25).exp2();
+        Self {
+            range: place(first) / margin..place(last) * margin,
+            ticks: ticks.map(|size| (place(size), text::size(size))).collect(),
+        }
+    }
+
+    /// For positive figures of a benchmark, or for ratios, which always show 1.
+    pub(super) fn of_figures(kind: Option<Kind>, figures: impl Iterator<Item = f64>) -> Self {
+        let around_one = [0.9, 1.1].into_iter().filter(|_| kind.is_none());
+        let (low, high) = figures.chain(around_one).minmax().into_option().unwrap_or((1.0, 1.0));
+        let margin = (high / low).powf(0.05).max(if kind.is_some() { 1.3 } else { 1.02 });
+        let range = low / margin..high * margin;
+        let decades = (range.end / range.start).log10();
+        let steps: &[f64] = match decades {
+            ..0.2 if kind.is_none() => &[1.0, 1.1, 1.2, 1.3, 1.4, 7.0, 8.0, 9.0],
+            ..0.8 => &[1.0, 1.2, 1.5, 2.0, 3.0, 4.0, 5.0, 6.0, 8.0],
+            ..2.6 => &[1.0, 2.0, 5.0],
+            _ => &[1.0],
+        };
+        let powers = (range.start.log10().floor() as i32..=range.end.log10().ceil() as i32)
+            .filter(|power| power % (decades as i32 / 9 + 1) == 0);
+        let ticks = powers
+            .flat_map(|power| steps.iter().map(move |step| step * 10_f64.powi(power)))
+            .filter(|tick| range.contains(tick));
+        let label = |tick| {
+            let (value, unit) = kind.map_or((tick, "×"), |kind| text::scaled(kind, tick));
+            format!("{} {unit}", value as f32)
+        };
+        Self { ticks: ticks.map(|tick| (tick, label(tick))).collect(), range }
+    }
+}
+
+impl Ranged for Axis {
+    type FormatOption = NoDefaultFormatting;
+    type ValueType = f64;
+
+    fn map(&self, value: &f64, (start, end): (i32, i32)) -> i32 {
+        let share = (value / self.range.start).ln() / (self.range.end / self.range.start).ln();
+        start + (share.clamp(0.0, 1.0) * f64::from(end - start)).round() as i32
+    }
+
+    fn key_points<Hint: KeyPointHint>(&self, hint: Hint) -> Vec<f64> {
+        self.ticks.iter().filter(|_| !hint.weight().allow_light_points()).map(|(tick, _)| *tick).collect()
+    }
+
+    fn range(&self) -> Range<f64> {
+        self.range.clone()
+    }
+}
+
+impl ValueFormatter<f64> for Axis {
+    fn format_ext(&self, value: &f64) -> String {
+        self.ticks.iter().find(|(tick, _)| tick == value).map(|(_, label)| label.clone()).unwrap_or_default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn labels(axis: Axis) -> Vec<String> {
+        axis.ticks.into_iter().map(|(_, label)| label).collect()
+    }
+
+    #[test]
+    fn ticks_are_round_and_have_units() {
+        assert_eq!(
+            labels(Axis::of_sizes([1, 4 << 20].into_iter(), 6)),
+            ["4 MiB", "256 KiB", "16 KiB", "1 KiB", "64 B", "4 B"]
+        );
+        assert_eq!(labels(Axis::of_sizes([0].into_iter(), 6)), ["0 B"]);
+        assert_eq!(
+            labels(Axis::of_figures(Some(Kind::Bw), [9.0, 9e3].into_iter())),
+            ["10 MB/s", "100 MB/s", "1 GB/s", "10 GB/s"]
+        );
+        assert_eq!(labels(Axis::of_figures(None, [1.0].into_iter())), ["0.9 ×", "1 ×", "1.1 ×"]);
+    }
+}

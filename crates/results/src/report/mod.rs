@@ -1,0 +1,187 @@
+//! Plots: a page of all results, or one chart.
+
+mod axis;
+mod chart;
+mod draw;
+mod page;
+mod style;
+
+use itertools::Itertools;
+
+use self::chart::{Chart, Curve};
+use crate::compare::matching;
+use crate::expect::Check;
+use crate::series::{self, Series};
+use crate::table::{Fact, Kind, Results};
+use crate::text::{clean, list};
+use crate::{buffers, sheet::Sheet};
+
+const MAX_CURVES: usize = 500;
+const MAX_POINTS: usize = 50_000;
+
+/// Results to show, from one or more inputs.
+pub struct Report<'a> {
+    inputs: Vec<Input<'a>>,
+    baseline: Option<Input<'a>>,
+    expectations: Option<Sheet>,
+    /// Whether several inputs have the same benchmark and buffers, so that only their names tell them apart.
+    overlaid: bool,
+}
+
+/// A file or a folder. Its repeats are pooled, and those of other inputs are drawn beside them.
+struct Input<'a> {
+    name: String,
+    results: &'a Results,
+    series: Vec<Series<'a>>,
+}
+
+/// Which results one chart shows: a benchmark, and perhaps a pair of buffers or a transport.
+#[derive(Clone)]
+pub struct Choice {
+    kind: Kind,
+    buffers: Option<String>,
+    transport: Option<String>,
+}
+
+/// One chart, with its title and legend.
+pub struct Picture {
+    chart: Chart,
+    subtitle: String,
+    /// What the inputs hold that it does not show.
+    pub left_out: Option<String>,
+}
+
+impl<'a> Report<'a> {
+    /// Takes each input with its name.
+    pub fn new(inputs: &[(&str, &'a Results)], baseline: Option<&'a Results>) -> Result<Self, String> {
+        let input = |name: &str, results: &'a Results| {
+            Ok::<_, String>(Input { name: clean(name), results, series: series::pool(&results.tables)? })
+        };
+        let inputs: Vec<_> = inputs.iter().map(|(name, results)| input(name, results)).try_collect()?;
+        let baseline = baseline.map(|results| input("baseline", results)).transpose()?;
+        let all = || inputs.iter().chain(&baseline).flat_map(|input| &input.series);
+        if all().count() > MAX_CURVES || all().map(|series| series.rows.len()).sum::<usize>() > MAX_POINTS {
+            return Err(format!(
+                "more than a report's limit of {MAX_CURVES} curves or {MAX_POINTS} points; \
+                 repeats make one curve if they are in one file or folder, and their buffers are known"
+            ));
+        }
+        let overlaid = !inputs.iter().flat_map(|input| input.series.iter().map(Series::subject).dedup()).all_unique();
+        let report = Self { inputs, baseline, expectations: None, overlaid };
+        if let Some(baseline) = &report.baseline {
+            matching::refuse_unknown(&baseline.series)?;
+            if report.ratios(|_| true).is_empty() {
+                return Err(matching::mismatch(&baseline.series, &report.inputs[0].series));
+            }
+        }
+        Ok(report)
+    }
+
+    /// Adds a table of limits to the page.
+    pub fn expecting(self, checks: &[Check]) -> Self {
+        Self { expectations: crate::expect::sheet(checks), ..self }
+    }
+
+    /// The chosen results, or as many of the first benchmark's as fit. With a baseline it shows their ratio to it.
+    pub fn picture(&self, choice: Option<&Choice>) -> Result<Picture, String> {
+        let curves = |choice: &Choice| match self.baseline {
+            Some(_) => self.ratios(|series| choice.takes(series)),
+            None => self.curves(|series| choice.takes(series)),
+        };
+        let everything = || self.labelled().map(|(_, series)| format!("{} {}", series.kind, series.buffers));
+        let usual = self.labelled().map(|(_, series)| series.subject()).sorted().dedup().flat_map(|(kind, buffers)| {
+            [None, Some(buffers.into())].map(|buffers| Choice { kind, buffers, transport: None })
+        });
+        let choices = choice.map_or(usual.collect_vec(), |choice| vec![choice.clone()]);
+        let Some(chosen) = choices.iter().find(|choice| (1..=style::COUNT).contains(&curves(choice).len())) else {
+            return Err(match choices.iter().map(|choice| curves(choice).len()).max() {
+                Some(0) | None => {
+                    format!("--chart matches nothing to draw; the results are {}", list(everything(), 12))
+                }
+                Some(_) => {
+                    format!("one chart holds up to {} curves; narrow it with --chart, or write a page", style::COUNT)
+                }
+            });
+        };
+
+        let (shown, hidden): (Vec<_>, Vec<_>) =
+            self.labelled().map(|(_, series)| series).partition(|series| chosen.takes(series));
+        let buffers = shown.iter().map(|series| series.buffers).all_equal_value().ok();
+        let mut curves = curves(chosen);
+        curves
+            .iter_mut()
+            .filter(|_| buffers.is_none())
+            .for_each(|curve| curve.label = format!("{} {}", curve.buffers, curve.label));
+        curves.iter_mut().enumerate().for_each(|(index, curve)| curve.style = index);
+        let facts = [Fact::Gpu, Fact::Cpu, Fact::Program]
+            .map(|fact| list(shown.iter().flat_map(|series| &series.tables).filter_map(|table| table.fact(fact)), 2));
+        let left_out = (choice.is_none() && !hidden.is_empty()).then(|| {
+            format!(
+                "the chart leaves out {}; --chart picks another",
+                list(hidden.iter().map(|series| series.name()), 4)
+            )
+        });
+        let chart = Chart::new(chosen.kind, buffers, self.baseline.is_some(), curves);
+        Ok(Picture { chart, subtitle: facts.iter().filter(|fact| !fact.is_empty()).join(" · "), left_out })
+    }
+
+    /// Every series, with what tells it from others of its benchmark and buffers.
+    fn labelled(&self) -> impl Iterator<Item = (String, &Series<'a>)> {
+        self.inputs.iter().flat_map(|input| input.series.iter().map(|series| (self.label(input, series), series)))
+    }
+
+    fn label(&self, input: &Input, series: &Series) -> String {
+        match series.variant.as_str() {
+            "" => input.name.clone(),
+            variant if self.overlaid => format!("{}: {variant}", input.name),
+            variant => variant.into(),
+        }
+    }
+
+    fn curves(&self, wanted: impl Fn(&Series) -> bool) -> Vec<Curve> {
+        let series = self.labelled().filter(|(_, series)| wanted(series) && !series.rows.is_empty());
+        series.map(|(label, series)| Curve::of(label, series)).collect()
+    }
+
+    /// Each wanted series that the baseline has a partner for: its label, the partner, and itself.
+    fn partners(&self, wanted: impl Fn(&Series) -> bool) -> Vec<(String, &Series<'_>, &Series<'_>)> {
+        let base = self.baseline.as_ref().map_or(&[][..], |baseline| &baseline.series);
+        let pairs = self
+            .inputs
+            .iter()
+            .flat_map(|input| matching::pairs(base, &input.series).into_iter().map(move |pair| (input, pair)));
+        let pairs = pairs.filter_map(|(input, [base, new])| Some((self.label(input, new?), base?, new?)));
+        pairs.filter(|(_, _, new)| wanted(new)).collect()
+    }
+
+    fn ratios(&self, wanted: impl Fn(&Series) -> bool) -> Vec<Curve> {
+        let curves = self.partners(wanted).into_iter().map(|(label, base, new)| Curve::ratio(label, base, new));
+        curves.filter(|curve| !curve.points.is_empty()).collect()
+    }
+}
+
+impl Choice {
+    /// Reads words such as `bw`, `bw D H` or `latency auto`.
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let mut words =
+            text.split(|c: char| c.is_whitespace() || c == ',').filter(|word| !word.is_empty()).collect_vec();
+        let wrong = || {
+            "expected a benchmark, and perhaps buffers or a transport, as in \"bw D H\" or \"latency auto\"".to_owned()
+        };
+        let kind = words
+            .extract_if(.., |word| word.parse::<Kind>().is_ok())
+            .exactly_one()
+            .ok()
+            .and_then(|word| word.parse().ok());
+        let places = words.extract_if(.., |word| buffers::is_place(word) || buffers::pair(word).is_some()).join(" ");
+        let buffers = (!places.is_empty()).then(|| buffers::pair(&places).ok_or_else(wrong)).transpose()?;
+        let transport = words.into_iter().at_most_one().map_err(|_| wrong())?.map(str::to_lowercase);
+        Ok(Self { kind: kind.ok_or_else(wrong)?, buffers, transport })
+    }
+
+    fn takes(&self, series: &Series) -> bool {
+        series.kind == self.kind
+            && self.buffers.iter().all(|buffers| buffers == series.buffers)
+            && self.transport.iter().all(|transport| series.fact(Fact::Transport) == Some(transport))
+    }
+}

@@ -1,0 +1,179 @@
+//! The report as one HTML file that needs nothing else.
+
+use std::io::{self, Write};
+
+use askama::Template;
+use itertools::Itertools;
+use strum::IntoEnumIterator;
+
+use super::chart::{Chart, Curve};
+use super::{Input, Report, style};
+use crate::compare::{Comparison, THRESHOLD};
+use crate::series::Series;
+use crate::sheet::Sheet;
+use crate::summary;
+use crate::table::{Fact, Kind, Table};
+use crate::text::{self, count, list};
+
+#[derive(Template)]
+#[template(path = "report.html")]
+struct Page<'a> {
+    subject: String,
+    version: &'static str,
+    /// Whether the data arrived, and its class in the style sheet.
+    verification: (String, &'static str),
+    problems: Vec<String>,
+    above: Vec<&'a Sheet>,
+    comparisons: Vec<(String, Comparison)>,
+    sections: Vec<(Kind, Vec<Figure>)>,
+    below: Vec<Sheet>,
+    notes: Vec<&'a String>,
+}
+
+struct Figure {
+    title: String,
+    /// Drawn by plotters, which escapes the text in it.
+    svg: String,
+    /// Each curve's swatch, as SVG.
+    legend: Vec<(String, Curve)>,
+    key: String,
+    numbers: Sheet,
+    remarks: Vec<String>,
+}
+
+impl Report<'_> {
+    /// Writes the page.
+    pub fn write_html(&self, out: &mut dyn Write) -> io::Result<()> {
+        let labelled = self.labelled().collect_vec();
+        let subjects = labelled.iter().map(|(_, series)| series.subject()).sorted().dedup();
+        let mut sections = Vec::new();
+        for (kind, subjects) in &subjects.chunk_by(|&(kind, _)| kind) {
+            sections.push((kind, subjects.map(|subject| self.figures(subject)).flatten_ok().try_collect()?));
+        }
+        let compare = |input: &Input| {
+            let comparison = Comparison::of(Some(self.baseline.as_ref()?.results), input.results, THRESHOLD, false);
+            Some((input.name.clone(), comparison.ok()?))
+        };
+        let (headlines, tables) = (summary::headlines(&labelled), || self.inputs.iter().flat_map(Input::tables));
+        let facts = [Fact::Gpu, Fact::Host].map(|fact| list(tables().filter_map(|table| table.fact(fact)), 2));
+        let skips = self.inputs.iter().flat_map(|input| input.results.skips());
+        let broke = self.inputs.iter().flat_map(|input| &input.results.skipped).filter(|skip| skip.broke).count();
+        let broke = (broke > 0).then(|| format!("{} broke before measuring; see below.", count(broke, "run")));
+        let page = Page {
+            subject: match facts {
+                [gpu, host] if !gpu.is_empty() => format!("{gpu} on {host}"),
+                [_, host] if !host.is_empty() => format!("Host {host}"),
+                _ => list(self.inputs.iter().map(|input| &input.name), 3),
+            },
+            version: env!("CARGO_PKG_VERSION"),
+            verification: verification(tables()),
+            problems: labelled.iter().flat_map(|(_, series)| series.problems()).chain(broke).collect(),
+            above: headlines.iter().chain(&self.expectations).collect(),
+            comparisons: self.inputs.iter().filter_map(compare).collect(),
+            sections,
+            below: skips.chain(self.inputs.iter().chain(&self.baseline).filter_map(Input::machine)).collect(),
+            notes: self.inputs.iter().chain(&self.baseline).flat_map(|input| &input.results.notes).collect(),
+        };
+        writeln!(out, "{page}")
+    }
+
+    /// The charts of one benchmark and pair of buffers: as many as its curves need, each with its ratios.
+    fn figures(&self, (kind, buffers): (Kind, &str)) -> io::Result<Vec<Figure>> {
+        let wanted = |series: &Series| series.subject() == (kind, buffers);
+        let labels = self.labelled().map(|(label, _)| label).unique().collect_vec();
+        let (partners, ratios) = (self.partners(wanted), self.ratios(wanted));
+        let mut figures = Vec::new();
+        for curves in self.curves(wanted).chunks(style::COUNT) {
+            // A label keeps its colour from chart to chart, while there are colours enough.
+            let order = if labels.len() <= style::COUNT {
+                labels.iter().collect_vec()
+            } else {
+                curves.iter().map(|curve| &curve.label).collect()
+            };
+            let style = |label: &String| {
+                order
+                    .iter()
+                    .position(|other| *other == label)
+                    .filter(|_| curves.iter().any(|curve| curve.label == *label))
+            };
+            let styled = |curve: &Curve| Some(Curve { style: style(&curve.label)?, ..curve.clone() });
+            let bases = partners.iter().filter_map(|(label, base, _)| {
+                Some(Curve {
+                    style: style(label)?,
+                    is_baseline: true,
+                    ..Curve::of(format!("baseline {}", base.variant), base)
+                })
+            });
+            let curves =
+                curves.iter().filter_map(styled).chain(bases.unique_by(|curve| curve.label.clone())).collect_vec();
+            let shown = self.labelled().filter(|(label, series)| wanted(series) && style(label).is_some());
+            let remarks = shown.flat_map(|(label, series)| {
+                let remarks = series.tables.iter().flat_map(|table| &table.remarks).unique().take(10);
+                remarks.map(move |remark| format!("{label}. {remark}"))
+            });
+            figures.push(Figure::of(&Chart::new(kind, Some(buffers), false, curves), remarks.collect())?);
+            let ratios = ratios.iter().filter_map(styled).collect_vec();
+            if !ratios.is_empty() {
+                figures.push(Figure::of(&Chart::new(kind, Some(buffers), true, ratios), Vec::new())?);
+            }
+        }
+        Ok(figures)
+    }
+}
+
+impl Input<'_> {
+    fn tables(&self) -> impl Iterator<Item = &Table> {
+        self.series.iter().flat_map(|series| series.tables.iter().copied())
+    }
+
+    fn machine(&self) -> Option<Sheet> {
+        let rows = Fact::iter().filter_map(|fact| {
+            let stated = self.tables().filter_map(|table| table.fact(fact));
+            let values = if fact == Fact::Started { stated.min()?.into() } else { list(stated, 8) };
+            (!values.is_empty()).then(|| [fact.label(), values])
+        });
+        Sheet::of(&format!("Machine and settings of {}", self.name), ["what", "value"], rows)
+    }
+}
+
+impl Figure {
+    fn of(chart: &Chart, remarks: Vec<String>) -> io::Result<Self> {
+        let sizes = chart.curves.iter().flat_map(|curve| &curve.points).map(|spot| spot.size).sorted().dedup();
+        let cell = |curve: &Curve, size| match curve
+            .points
+            .binary_search_by_key(&size, |spot| spot.size)
+            .map(|at| curve.points[at])
+        {
+            Ok(spot) if spot.failed => "FAILED".into(),
+            Ok(spot) => format!("{:.2}", spot.value),
+            Err(_) => String::new(),
+        };
+        let rows = sizes.map(|size| {
+            [text::size(size)].into_iter().chain(chart.curves.iter().map(|curve| cell(curve, size))).collect()
+        });
+        let numbers = Sheet {
+            title: chart.kind.map_or("Ratios".into(), |kind| format!("Numbers, in {}", text::scaled(kind, 1.0).1)),
+            headings: ["size".into()].into_iter().chain(chart.curves.iter().map(|curve| curve.label.clone())).collect(),
+            rows: rows.collect(),
+        };
+        let legend =
+            chart.curves.iter().map(|curve| Ok::<_, io::Error>((curve.swatch()?, curve.clone()))).try_collect()?;
+        Ok(Self { title: chart.title.clone(), svg: chart.svg()?, legend, key: chart.key(), numbers, remarks })
+    }
+}
+
+fn verification<'a>(tables: impl Iterator<Item = &'a Table>) -> (String, &'static str) {
+    let tally = tables.flat_map(|table| &table.points).counts_by(|point| point.passed);
+    let [failed, passed, unchecked] =
+        [Some(false), Some(true), None].map(|verdict| tally.get(&verdict).copied().unwrap_or(0));
+    let rows = count(failed + passed + unchecked, "row");
+    match (failed, passed, unchecked) {
+        (1.., ..) => (format!("Verification FAILED: wrong data arrived in {failed} of {rows}."), "bad"),
+        (0, 1.., 0) => (format!("Verified: the data was checked in each of {rows}, and none was wrong."), "good"),
+        (0, 0, _) => (format!("Not verified: the data was not checked in any of {rows}."), "unsure"),
+        _ => (
+            format!("Partly verified: the data was right in {passed} of {rows}, and not checked in the rest."),
+            "unsure",
+        ),
+    }
+}

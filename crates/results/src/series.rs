@@ -1,0 +1,146 @@
+//! Tables pooled into series: the repeats of one measurement.
+
+use std::collections::BTreeMap;
+
+use itertools::Itertools;
+
+use crate::copies;
+use crate::table::{Fact, Kind, Point, Status, Table};
+use crate::text;
+
+/// The most series on one side of a comparison, or in one input of a report.
+const MAX_SERIES: usize = 2000;
+
+pub(crate) struct Series<'a> {
+    pub(crate) kind: Kind,
+    pub(crate) buffers: &'a str,
+    pub(crate) tables: Vec<&'a Table>,
+    /// The repeats of each size.
+    pub(crate) rows: BTreeMap<usize, Vec<Sample<'a>>>,
+    /// Its transport, and what else tells it from others of its benchmark and buffers.
+    pub(crate) variant: String,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Sample<'a> {
+    pub(crate) point: &'a Point,
+    /// How far the figure may be from what was measured, through rounding.
+    pub(crate) slack: f64,
+}
+
+/// Pools repeats. Tables of unknown buffers could each be of another pair, so they stay apart.
+pub(crate) fn pool(tables: &[Table]) -> Result<Vec<Series<'_>>, String> {
+    let (mut all, mut places) = (Vec::new(), BTreeMap::new());
+    for (number, table) in copies::originals(tables).into_iter().enumerate() {
+        let (identity, alone) =
+            (Fact::IDENTITY.map(|fact| table.fact(fact)), table.buffers.is_none().then_some(number));
+        let key = (table.kind, table.buffers(), identity, table.status == Some(Status::NotAResult), alone);
+        let place = *places.entry(key).or_insert(all.len());
+        if place == MAX_SERIES {
+            return Err(format!("more than the limit of {MAX_SERIES} different results; read fewer at a time"));
+        } else if place == all.len() {
+            let (kind, buffers) = (table.kind, table.buffers());
+            all.push(Series { kind, buffers, tables: Vec::new(), rows: BTreeMap::new(), variant: String::new() });
+        }
+        all[place].tables.push(table);
+        for point in &table.points {
+            all[place].rows.entry(point.size).or_default().push(Sample { point, slack: table.step() / 2.0 });
+        }
+    }
+    all.sort_by_key(Series::subject);
+    all.chunk_by_mut(|first, second| first.subject() == second.subject()).for_each(name_variants);
+    Ok(all)
+}
+
+/// Names each by the facts that tell it from those that agree with it so far.
+fn name_variants(group: &mut [Series]) {
+    let names: Vec<_> = (0..group.len())
+        .map(|index| {
+            let (series, mut alike) = (&group[index], (0..group.len()).collect_vec());
+            let mut details = Vec::new();
+            for fact in Fact::IDENTITY {
+                let before = alike.len();
+                alike.retain(|&other| group[other].fact(fact) == series.fact(fact));
+                if alike.len() < before && fact != Fact::Transport {
+                    details.extend(series.fact(fact).map(|value| format!("{} {value}", fact.label())));
+                }
+            }
+            alike.retain(|&other| group[other].is_result() == series.is_result());
+            details
+                .extend((alike.len() > 1).then(|| format!("table {}", alike.partition_point(|&other| other <= index))));
+            details.extend((!series.is_result()).then(|| "not a result".into()));
+            let details = (!details.is_empty()).then(|| format!("({})", details.join(", ")));
+            series.fact(Fact::Transport).into_iter().chain(details.as_deref()).join(" ")
+        })
+        .collect();
+    group.iter_mut().zip(names).for_each(|(series, name)| series.variant = name);
+}
+
+impl<'a> Series<'a> {
+    /// What was measured, however it was done.
+    pub(crate) fn subject(&self) -> (Kind, &'a str) {
+        (self.kind, self.buffers)
+    }
+
+    /// Such as `bw D D auto`.
+    pub(crate) fn name(&self) -> String {
+        format!("{} {} {}", self.kind, self.buffers, self.variant).trim_end().into()
+    }
+
+    /// One of the facts that all its tables share.
+    pub(crate) fn fact(&self, fact: Fact) -> Option<&'a str> {
+        self.tables[0].fact(fact)
+    }
+
+    /// Whether it was measured, and not made by an emulated device or with a planted fault.
+    pub(crate) fn is_result(&self) -> bool {
+        self.tables[0].status != Some(Status::NotAResult)
+    }
+
+    pub(crate) fn failed_at(&self, size: usize) -> bool {
+        self.at(size).any(|sample| sample.point.failed())
+    }
+
+    /// The repeats of a size whose data was not wrong.
+    pub(crate) fn sound(&self, size: usize) -> Vec<Sample<'a>> {
+        self.at(size).filter(|sample| !sample.point.failed()).collect()
+    }
+
+    /// The median of those.
+    pub(crate) fn median(&self, size: usize) -> Option<f64> {
+        median(self.sound(size).iter().map(|sample| sample.point.value))
+    }
+
+    /// The transports that ran at a size, from rank 0 (0) or to it (1).
+    pub(crate) fn path(&self, size: usize, way: usize) -> Option<String> {
+        Some(self.at(size).filter_map(|sample| sample.point.path(way)).sorted().dedup().join(" or "))
+            .filter(|path| !path.is_empty())
+    }
+
+    /// Why its runs failed, broke or are no result, each with the series' name.
+    pub(crate) fn problems(&self) -> impl Iterator<Item = String> {
+        let cut = |table: &Table| table.status == Some(Status::Incomplete) && table.problems.is_empty();
+        let cut = self
+            .tables
+            .iter()
+            .filter(move |table| cut(table))
+            .map(|table| format!("a run in {} is incomplete", table.source));
+        let problems = self.tables.iter().flat_map(|table| table.problems.clone()).chain(cut);
+        problems.unique().take(5).map(|problem| format!("{}: {problem}", self.name()))
+    }
+
+    fn at(&self, size: usize) -> impl Iterator<Item = Sample<'a>> {
+        self.rows.get(&size).into_iter().flatten().copied()
+    }
+}
+
+pub(crate) fn median(values: impl Iterator<Item = f64>) -> Option<f64> {
+    let values = values.sorted_by(f64::total_cmp).collect_vec();
+    Some((values.get(values.len() / 2)? + values[(values.len() - 1) / 2]) / 2.0)
+}
+
+/// Neighbouring sizes of which the same is true, as a range and that thing.
+pub(crate) fn stretches<T: PartialEq + Clone>(by_size: &[(usize, T)]) -> impl Iterator<Item = (String, T)> {
+    let stretches = by_size.chunk_by(|first, second| first.1 == second.1);
+    stretches.map(|stretch| (text::sizes(stretch[0].0, stretch[stretch.len() - 1].0), stretch[0].1.clone()))
+}

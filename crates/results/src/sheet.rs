@@ -1,0 +1,59 @@
+//! A titled grid of text, for a terminal, Markdown or a page.
+
+use std::fmt;
+
+use comfy_table::presets::NOTHING;
+
+/// Its cells are plain text, which each way of showing it escapes.
+pub struct Sheet {
+    pub(crate) title: String,
+    pub(crate) headings: Vec<String>,
+    pub(crate) rows: Vec<Vec<String>>,
+}
+
+impl Sheet {
+    /// None if there are no rows.
+    pub(crate) fn of<const N: usize>(
+        title: &str,
+        headings: [&str; N],
+        rows: impl Iterator<Item = [String; N]>,
+    ) -> Option<Self> {
+        let sheet = Self {
+            title: title.into(),
+            headings: headings.map(Into::into).into(),
+            rows: rows.map(Vec::from).collect(),
+        };
+        (!sheet.rows.is_empty()).then_some(sheet)
+    }
+
+    /// Whether a cell is a verdict that fails, which is written in capitals.
+    pub(crate) fn is_alarm(cell: &str) -> bool {
+        ["FAILED", "INCOMPLETE", "REGRESSION", "MISSING", "MISSED"].contains(&cell)
+    }
+
+    pub(crate) fn markdown(&self) -> String {
+        let line = |cells: &[String]| {
+            cells.iter().fold("|".to_owned(), |line, cell| format!("{line} {} |", markdown(cell))) + "\n"
+        };
+        let (rule, rows) = ("---|".repeat(self.headings.len()), self.rows.iter().map(|row| line(row)));
+        format!("### {}\n\n{}|{rule}\n{}", markdown(&self.title), line(&self.headings), rows.collect::<String>())
+    }
+}
+
+impl fmt::Display for Sheet {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let mut grid = comfy_table::Table::new();
+        grid.load_style(NOTHING).set_header(&self.headings).add_rows(&self.rows);
+        writeln!(out, "{}\n{}", self.title, grid.trim_fmt())
+    }
+}
+
+/// Text that Markdown shows as it is.
+pub(crate) fn markdown(text: &str) -> String {
+    let escaped = text.chars().map(|c| match c {
+        '<' | '>' | '&' | '@' => format!("&#{};", u32::from(c)),
+        '\\' | '`' | '*' | '_' | '[' | ']' | '|' | '~' | '$' | '#' => format!("\\{c}"),
+        _ => c.into(),
+    });
+    escaped.collect::<String>().replace("://", "\\://").replace("www.", "www\\.")
+}

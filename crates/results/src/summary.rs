@@ -1,0 +1,119 @@
+//! Results at a glance: the headline figures, and what did not run.
+
+use std::collections::BTreeMap;
+
+use itertools::Itertools;
+
+use crate::patterns::patterns;
+use crate::series::{self, Series};
+use crate::sheet::Sheet;
+use crate::table::{Results, Status};
+use crate::text;
+
+/// The size at which latencies are usually quoted.
+const SMALL: usize = 8;
+
+patterns! {
+    /// The start of a reason, without which it is the same for several cases.
+    GENERAL = r"^(?:rank [0-9]+: )?(?:transport \S+ cannot serve these buffers: )?";
+}
+
+impl Results {
+    /// The headline figures, and what broke or was skipped.
+    pub fn summary(&self) -> Result<Vec<Sheet>, String> {
+        let series = series::pool(&self.tables)?;
+        let named = series.iter().map(|series| (series.variant.clone(), series)).collect_vec();
+        Ok(headlines(&named).into_iter().chain(self.skips()).collect())
+    }
+
+    pub(crate) fn skips(&self) -> Vec<Sheet> {
+        let sheet = |broke, title| {
+            let skips = self.skipped.iter().filter(|skip| skip.broke == broke);
+            let mut cases = BTreeMap::<_, Vec<_>>::new();
+            skips.for_each(|skip| {
+                cases
+                    .entry((GENERAL.replace(&skip.reason, "").into_owned(), &skip.buffers, &skip.transport))
+                    .or_default()
+                    .push(skip.benchmark)
+            });
+            let by_reason = cases.into_iter().map(|((reason, buffers, transport), benchmarks)| {
+                (
+                    (reason, benchmarks.into_iter().map(|name| name.to_string()).unique().join(", ")),
+                    (buffers, transport),
+                )
+            });
+            let rows = by_reason.into_group_map().into_iter().flat_map(|((reason, benchmarks), cases)| {
+                // Buffers that lack the same transports for the same reason share a row.
+                let transports = cases.into_iter().into_group_map().into_iter().sorted();
+                let buffers =
+                    transports.map(|(buffers, transports)| (transports.iter().join(", "), buffers)).into_group_map();
+                buffers.into_iter().map(move |(transports, buffers)| {
+                    [buffers.iter().join(", "), transports, benchmarks.clone(), reason.clone()]
+                })
+            });
+            Sheet::of(title, ["buffers", "transport", "benchmark", "why"], rows.sorted())
+        };
+        [sheet(true, "Broke before it measured"), sheet(false, "Skipped")].into_iter().flatten().collect()
+    }
+}
+
+/// A row for each pair of buffers and label, and a column for each benchmark.
+pub(crate) fn headlines(labelled: &[(String, &Series)]) -> Option<Sheet> {
+    let kinds = labelled.iter().map(|(_, series)| series.kind).sorted().dedup();
+    let columns = kinds.filter_map(|kind| {
+        let of_kind = labelled.iter().filter(|(_, series)| series.kind == kind);
+        let sizes = of_kind.filter_map(|(_, series)| quoted_size(series)).counts();
+        Some((kind, sizes.into_iter().max_by_key(|&(size, count)| (count, size))?.0))
+    });
+    let columns = columns.collect_vec();
+    let key = |(label, series): &(String, &Series)| (series.buffers.to_owned(), label.clone());
+    let rows = labelled.iter().map(key).unique().sorted_by(|first, second| first.0.cmp(&second.0)).map(|wanted| {
+        let row = labelled
+            .iter()
+            .filter(|item| (item.1.buffers, &item.0) == (&wanted.0, &wanted.1))
+            .map(|(_, series)| *series)
+            .collect_vec();
+        let figures = columns.iter().map(|&(kind, size)| {
+            row.iter().find(|series| series.kind == kind).map_or("-".into(), |series| headline(series, size))
+        });
+        [wanted.0.clone(), wanted.1.clone()].into_iter().chain(figures).chain([data(&row).into()]).collect()
+    });
+    let headings = columns.iter().map(|&(kind, size)| format!("{kind}, {}", text::size(size)));
+    let headings = ["buffers".into(), "transport".into()].into_iter().chain(headings).chain(["data".into()]);
+    (!labelled.is_empty()).then(|| Sheet {
+        title: "Summary".into(),
+        headings: headings.collect(),
+        rows: rows.collect(),
+    })
+}
+
+/// A small size for a latency, and the largest for a bandwidth.
+fn quoted_size(series: &Series) -> Option<usize> {
+    let small = series.rows.range(SMALL..).next().filter(|_| series.kind.is_time());
+    small.or(series.rows.last_key_value()).map(|(&size, _)| size)
+}
+
+fn headline(series: &Series, wanted: usize) -> String {
+    let size = if series.rows.contains_key(&wanted) { Some(wanted) } else { quoted_size(series) };
+    let other = size.filter(|&size| size != wanted).map(|size| format!(" at {}", text::size(size)));
+    match size.and_then(|size| series.median(size)) {
+        _ if series.rows.keys().any(|&size| series.failed_at(size)) => "FAILED".into(),
+        Some(value) => text::figure(series.kind, value) + &other.unwrap_or_default(),
+        None => "no rows".into(),
+    }
+}
+
+/// Whether the data arrived.
+fn data(row: &[&Series]) -> &'static str {
+    let tables = || row.iter().flat_map(|series| &series.tables);
+    let mut points = tables().flat_map(|table| &table.points);
+    if points.clone().any(|point| point.failed()) {
+        "FAILED"
+    } else if tables().any(|table| table.status == Some(Status::Incomplete) || table.points.is_empty()) {
+        "INCOMPLETE"
+    } else if points.all(|point| point.passed.is_some()) {
+        "verified"
+    } else {
+        "not checked"
+    }
+}

@@ -1,0 +1,112 @@
+//! Sizes and figures as people read them, and text from a file made safe to show.
+
+use std::fmt::Display;
+
+use itertools::Itertools;
+
+use crate::table::Kind;
+
+/// The most characters that are kept of a name or a message.
+const LONGEST: usize = 400;
+
+/// One line of bounded length, which can neither steer a terminal nor break XML.
+pub fn clean(text: &str) -> String {
+    let unfit = |c: char| {
+        c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{fffe}' | '\u{ffff}')
+    };
+    shorten(text.replace(unfit, " ").trim(), LONGEST)
+}
+
+pub(crate) fn shorten(text: &str, characters: usize) -> String {
+    if text.chars().nth(characters).is_none() {
+        return text.into();
+    }
+    text.chars().take(characters - 1).chain(['…']).collect()
+}
+
+/// Whole bytes, or a whole number of K, M or G, which are powers of 1024. One too large is `usize::MAX`.
+pub fn parse_size(text: &str) -> Result<usize, String> {
+    let (digits, suffix) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
+    let shift = match suffix.to_ascii_uppercase().as_str() {
+        _ if digits.is_empty() => None,
+        "" | "B" => Some(0),
+        "K" | "KIB" => Some(10),
+        "M" | "MIB" => Some(20),
+        "G" | "GIB" => Some(30),
+        _ => None,
+    };
+    let shift = shift.ok_or(format!("'{text}' is not a size: give whole bytes, or use K, M or G, as in 64K"))?;
+    Ok(digits.parse().unwrap_or(usize::MAX).saturating_mul(1 << shift))
+}
+
+/// Exact: `4 MiB`, but `1500 B`.
+pub(crate) fn size(bytes: usize) -> String {
+    let power = if bytes == 0 { 0 } else { (bytes.trailing_zeros() as usize / 10).min(4) };
+    format!("{} {}", bytes >> (10 * power), ["B", "KiB", "MiB", "GiB", "TiB"][power])
+}
+
+pub(crate) fn sizes(first: usize, last: usize) -> String {
+    if first == last { size(first) } else { format!("{} to {}", size(first), size(last)) }
+}
+
+/// To three significant figures, or to the unit if it has more.
+pub(crate) fn number(value: f64) -> String {
+    let decimals = if value == 0.0 { 0.0 } else { 2.0 - value.abs().log10().floor() };
+    format!("{value:.*}", decimals.clamp(0.0, 6.0) as usize)
+}
+
+/// A figure in the unit that suits its size.
+pub(crate) fn figure(kind: Kind, value: f64) -> String {
+    let (value, unit) = scaled(kind, value);
+    format!("{} {unit}", number(value))
+}
+
+pub(crate) fn scaled(kind: Kind, value: f64) -> (f64, &'static str) {
+    match (kind.is_time(), value >= 999.5) {
+        (true, false) => (value, "µs"),
+        (true, true) => (value / 1e3, "ms"),
+        (false, false) => (value, "MB/s"),
+        (false, true) => (value / 1e3, "GB/s"),
+    }
+}
+
+pub(crate) fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+/// The first few distinct items, and how many others there are.
+pub(crate) fn list(items: impl IntoIterator<Item = impl Display>, shown: usize) -> String {
+    let mut items = items.into_iter().map(|item| item.to_string()).unique();
+    let first = items.by_ref().take(shown).join(", ");
+    match items.count() {
+        0 => first,
+        more => format!("{first} and {more} more"),
+    }
+}
+
+/// What the ranks say of one thing: once, if they agree.
+pub(crate) fn of_ranks(values: impl IntoIterator<Item = impl Display>) -> String {
+    values.into_iter().map(|value| value.to_string()).unique().join(" and ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_are_exact() {
+        assert_eq!([0, 8, 1024, 1536, 4 << 20].map(size), ["0 B", "8 B", "1 KiB", "1536 B", "4 MiB"]);
+    }
+
+    #[test]
+    fn figures_keep_three_digits() {
+        assert_eq!([0.2301, 3.734, 1290.74].map(|us| figure(Kind::Latency, us)), ["0.230 µs", "3.73 µs", "1.29 ms"]);
+        assert_eq!([0.0, 999.7, 1_751_400.0].map(|mb| figure(Kind::Bw, mb)), ["0 MB/s", "1.000 GB/s", "1751 GB/s"]);
+    }
+
+    #[test]
+    fn clean_text_is_one_short_line() {
+        assert_eq!(clean(" a\x1b[31m\nb\u{ffff}"), "a [31m b");
+        assert_eq!(clean(&"é".repeat(1000)).chars().count(), LONGEST);
+    }
+}

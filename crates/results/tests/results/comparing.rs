@@ -1,0 +1,144 @@
+//! Verdicts, and how they are written.
+
+use ferrybench_results::compare::{Comparison, Format};
+
+use crate::support::{FORMAT_1, compare, fields, json, latencies, osu, read, record, sizes, written};
+
+fn bands(comparison: &Comparison) -> Vec<String> {
+    fields(&json(comparison)["results"][0]["bands"], &["verdict", "text"])
+}
+
+/// Five runs of latencies, which differ by up to `spread` either way.
+fn five(spread: f64, value: impl Fn(usize) -> f64) -> String {
+    [-1.0, -0.5, 0.0, 0.5, 1.0].map(|share| latencies(|size| value(size) * (1.0 + share * spread))).concat()
+}
+
+#[test]
+fn neighbouring_sizes_make_a_band() {
+    let comparison = compare(
+        &five(0.01, |_| 100.0),
+        &five(0.01, |size| match size {
+            ..4 => 50.0,
+            16384.. => 650.0,
+            _ => 101.0,
+        }),
+    );
+    let expected = [
+        "improvement 1 B to 2 B: 2.0 times faster",
+        "ok 4 B to 8 KiB: no regression",
+        "regression 16 KiB to 4 MiB: 6.5 times slower",
+    ];
+    assert_eq!(bands(&comparison), expected);
+    assert!(!comparison.passed());
+}
+
+#[test]
+fn less_bandwidth_is_worse_and_the_threshold_is_a_share_of_it() {
+    let rate = |value| read(osu("MPI Bandwidth", [(8, value)]));
+    let passes =
+        |value, threshold| Comparison::of(Some(&rate(1000.0)), &rate(value), threshold, true).unwrap().passed();
+    assert!(
+        passes(2000.0, 5.0) && passes(951.0, 5.0) && passes(801.0, 20.0) && passes(1.0, 100.0) && passes(1000.0, 0.0)
+    );
+    assert!(!passes(949.0, 5.0) && !passes(799.0, 20.0) && !passes(0.0, 5.0));
+}
+
+#[test]
+fn a_significant_change_below_the_threshold_is_ok() {
+    assert_eq!(bands(&compare(&five(0.001, |_| 100.0), &five(0.001, |_| 104.0))), ["ok 1 B to 4 MiB: no regression"]);
+}
+
+#[test]
+fn noise_makes_it_inconclusive_which_only_strict_fails() {
+    for value in [100.0, 115.0] {
+        let (base, new) = (read(five(0.3, |_| 100.0)), read(five(0.3, |_| value)));
+        let [usual, strict] = [false, true].map(|strict| Comparison::of(Some(&base), &new, 5.0, strict).unwrap());
+        assert_eq!(json(&usual)["results"][0]["verdict"], "inconclusive");
+        assert!(usual.passed() && !strict.passed());
+    }
+}
+
+#[test]
+fn one_run_a_side_is_judged_by_threshold_alone_and_says_so() {
+    let says_so = |comparison: &Comparison| json(comparison)["notes"].to_string().contains("by threshold alone");
+    let lone = compare(&latencies(|_| 100.0), &latencies(|_| 106.0));
+    assert!(!lone.passed() && says_so(&lone));
+    // Against repeats, a lone run is held to their noise.
+    let within_noise = compare(&five(0.1, |_| 100.0), &latencies(|_| 106.0));
+    assert!(within_noise.passed() && !says_so(&within_noise));
+    assert!(!compare(&five(0.1, |_| 100.0), &latencies(|_| 200.0)).passed());
+}
+
+#[test]
+fn rounding_is_no_regression() {
+    for repeats in [1, 5] {
+        let side = |value| latencies(|_| value).repeat(repeats);
+        let converted = crate::support::csv(&read(side(0.06)));
+        for new in [side(0.06), converted] {
+            assert_eq!(bands(&compare(&side(0.05), &new)), ["ok 1 B to 4 MiB: no regression"]);
+        }
+        assert!(!compare(&side(0.05), &side(0.07)).passed());
+    }
+}
+
+#[test]
+fn sizes_that_the_new_side_lacks_fail_it() {
+    let (whole, cut) = (latencies(|_| 1.0), osu("MPI Latency", sizes().take(11).map(|size| (size, 1.0))));
+    assert_eq!(bands(&compare(&whole, &cut))[1], "missing 2 KiB to 4 MiB: only in the base");
+    assert!(!compare(&whole, &cut).passed() && compare(&cut, &whole).passed());
+    let older = osu("MPI Latency", [0].into_iter().chain(sizes()).map(|size| (size, 1.0)));
+    assert!(compare(&older, &whole).passed());
+}
+
+#[test]
+fn wrong_data_fails_the_new_side_whatever_its_speed() {
+    let good = "# OSU MPI Latency Test\n1 2.00 Pass\n2 2.00 Pass\n";
+    let bad = good.replace("2 2.00 Pass", "2 1.00 Fail");
+    assert_eq!(bands(&compare(good, &format!("{good}{bad}")))[1], "failed 2 B: wrong data arrived");
+    assert!(compare(&bad, good).passed());
+    assert!(!compare(good, FORMAT_1).passed());
+}
+
+#[test]
+fn it_shows_what_changed() {
+    let base = record(|run| run["ranks"][0]["gpu"]["driver"] = "550.1".into());
+    let new = record(|run| {
+        run["ranks"][0]["gpu"]["driver"] = "560.2".into();
+        run["ranks"][1]["cpu"]["socket"] = 1.into();
+        (0..2).for_each(|rank| run["ranks"][rank]["kernel"] = "8.0".into());
+        run["options"]["host_memory"] = "pageable".into();
+        run["rows"][1]["pairs"][0]["paths"][0]["transport"] = "staged".into();
+    });
+    let (near, far) = ("CPU 1 (core 1, socket 0)", "CPU 1 (core 1, socket 1)");
+    assert_eq!(
+        fields(&json(&compare(&base, &new))["changes"], &["what", "sizes", "base", "new"]),
+        [
+            "kernel null 7.3.0-fc-v793 8.0",
+            &format!("binding null {near} and {near} {near} and {far}"),
+            "driver null 550.1 560.2",
+            "host_memory null pinned pageable",
+            "path 1 MiB ipc staged",
+        ]
+    );
+}
+
+#[test]
+fn text_from_a_file_stays_text_in_every_format() {
+    let host = "<b>&\"|*x*[a](http://b)\x1b[2J\n]]>";
+    let new = record(|run| {
+        run["ranks"][0]["host"] = host.into();
+        run["rows"][0]["value"] = 1.into();
+    });
+    let comparison = compare(&record(|_| ()), &new);
+    let [table, markdown, junit] =
+        [Format::Table, Format::Markdown, Format::Junit].map(|format| written(|out| comparison.write(format, out)));
+    assert!(
+        table.contains("<b>&\"|*x*[a](http://b) [2J ]]> and vm") && table.ends_with("FAIL: of 1 result, 1 regressed\n")
+    );
+    assert!(markdown.contains(r#"| &#60;b&#62;&#38;"\|\*x\*\[a\](http\://b) \[2J \]\]&#62; and vm |"#), "{markdown}");
+    let junit = roxmltree::Document::parse(&junit).unwrap();
+    let element = |name| junit.descendants().find(|node| node.has_tag_name(name)).unwrap();
+    assert_eq!(element("testsuite").attribute("failures"), Some("1"));
+    assert_eq!(element("failure").attribute("message"), Some("regression, 512 KiB: 786 times slower"));
+    assert_eq!(element("system-out").text(), Some(table.as_str()));
+}

@@ -1,0 +1,66 @@
+//! Absolute limits.
+
+use ferrybench_results::expect::Expectations;
+
+use crate::support::{FORMAT_1, fields, read, record};
+
+const RESULTS: &str = "\
+benchmark,buffers,host,transport,path,size,value
+bw,D D,a,auto,resident,1024,900
+bw,D D,a,auto,ipc,2048,20000
+bw,D D,a,staged,staged,2048,5000
+bw,D D,b,auto,staged,2048,30000
+latency,H H,a,mpi,,8,1.10
+latency,H H,a,mpi,,8,9.00
+latency,H H,a,mpi,,8,1.00
+";
+
+fn checks(limit: &str, results: &str) -> Vec<String> {
+    let checks = Expectations::parse(limit).unwrap().check(&read(results)).unwrap();
+    fields(&serde_json::to_value(checks).unwrap(), &["met", "found"])
+}
+
+#[test]
+fn each_host_answers_with_its_default_or_the_named_path() {
+    let found = |limit| checks(limit, RESULTS);
+    assert_eq!(found("D D bw at 2K at least 25 GB/s"), ["false 20.0 GB/s at 2 KiB", "true 30.0 GB/s at 2 KiB"]);
+    assert_eq!(
+        found("D D bw at 2K at least 20 GB/s, over ipc"),
+        ["true 20.0 GB/s at 2 KiB", "false the path staged at 2 KiB"]
+    );
+    assert_eq!(
+        found("D D bw at 2K at least 20 GB/s, over staged"),
+        ["false 5.00 GB/s at 2 KiB", "true 30.0 GB/s at 2 KiB"]
+    );
+    assert_eq!(found("D D bw from 1K to 2K at least 1 GB/s"), ["false 900 MB/s at 1 KiB", "false no row at 1 KiB"]);
+}
+
+#[test]
+fn repeats_answer_with_their_median() {
+    assert_eq!(checks("H H latency at 8 B at most 1100 ns", RESULTS), ["true 1.10 µs at 8 B"]);
+    assert_eq!(checks("H H latency at 8 B at most 1.09 us", RESULTS), ["false 1.10 µs at 8 B"]);
+}
+
+#[test]
+fn what_did_not_run_or_is_not_true_meets_no_limit() {
+    let limit = "D H bw at 1 MiB at least 1 MB/s";
+    let corrupt = FORMAT_1.replace(
+        r#""not_a_result":"the GPU is emulated, and a fault is planted (flip:1:15)""#,
+        r#""not_a_result":null"#,
+    );
+    assert_eq!(checks(limit, &record(|_| ())), ["true 1.33 GB/s at 1 MiB"]);
+    assert_eq!(checks(limit, RESULTS), ["false no such result"]);
+    assert_eq!(checks(limit, FORMAT_1), ["false no measurement at 1 MiB"]);
+    assert_eq!(checks(limit, &corrupt), ["false wrong data at 1 MiB"]);
+}
+
+#[test]
+fn a_file_has_remarks_and_gaps_but_no_line_that_is_not_understood() {
+    assert_eq!(checks("# Acceptance\r\n\r\n\tH H  latency at 8 at most 2 us # agreed\r\n", RESULTS).len(), 1);
+    let refusal = |text| Expectations::parse(text).err().unwrap();
+    assert!(
+        refusal("# a\r\nH H latency at 8 at mots 2 us")
+            .starts_with("line 2, 'H H latency at 8 at mots 2 us': write a limit")
+    );
+    assert!(refusal("# nothing\n").starts_with("it holds no limit"));
+}

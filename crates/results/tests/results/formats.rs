@@ -1,0 +1,69 @@
+//! A stored record of each format version must open, whole, for ever. Never edit such a record.
+
+use ferrybench_results::record::Record;
+use serde_json::Value;
+
+use crate::support::{FORMAT_1, cells, csv, read, refusal};
+
+/// Whether `new` holds all that `old` does.
+fn keeps(new: &Value, old: &Value) -> bool {
+    match (new, old) {
+        (Value::Object(new), Value::Object(old)) => {
+            old.iter().all(|(key, old)| new.get(key).is_some_and(|new| keeps(new, old)))
+        }
+        (Value::Array(new), Value::Array(old)) => {
+            new.len() == old.len() && new.iter().zip(old).all(|(new, old)| keeps(new, old))
+        }
+        _ => new == old,
+    }
+}
+
+#[test]
+fn format_1_opens_and_loses_nothing() {
+    let mut written = Vec::new();
+    serde_json::from_str::<Record>(FORMAT_1).unwrap().write_json(&mut written).unwrap();
+    assert!(keeps(&serde_json::from_slice(&written).unwrap(), &serde_json::from_str(FORMAT_1).unwrap()));
+}
+
+#[test]
+fn its_csv_keeps_every_column_and_opens() {
+    let stored = include_str!("../format-1.csv");
+    let columns = stored.lines().next().unwrap();
+    for source in [FORMAT_1, stored] {
+        assert_eq!(cells(&read(source), columns), stored.lines().skip(1).collect::<Vec<_>>());
+    }
+    assert!(csv(&read(FORMAT_1)).starts_with("table,benchmark,buffers,transport,size,value,unit,"));
+}
+
+#[test]
+fn records_open_when_joined_or_laid_out_again() {
+    assert_eq!(cells(&read(FORMAT_1.repeat(2)), "table,size"), ["1,524288", "1,1048576", "2,524288", "2,1048576"]);
+    let pretty = serde_json::to_string_pretty(&serde_json::from_str::<Value>(FORMAT_1).unwrap()).unwrap();
+    assert_eq!(csv(&read(format!("\u{feff}\n{}", pretty.replace('\n', "\r\n")))), csv(&read(FORMAT_1)));
+}
+
+#[test]
+fn a_record_that_cannot_be_trusted_is_refused_with_the_cause() {
+    let newer = r#"{"format": "ferrybench", "format_version": 7, "sweeps": {}}"#;
+    for (text, cause) in [
+        (newer.into(), "format version 7, and this ferrybench reads up to 1"),
+        (FORMAT_1[..900].into(), "the record is cut short"),
+        (FORMAT_1.replace(r#""size":524288"#, r#""size":"big""#), "the record is damaged"),
+        (FORMAT_1.replace(r#""size":524288"#, r#""size":9999999"#), "sizes that do not ascend"),
+        (FORMAT_1.replace("MB/s", "GB/s"), "GB/s as its bw"),
+        (FORMAT_1.replace(r#""value":785"#, r#""value":-785"#), "gives -785"),
+    ] {
+        assert!(refusal(&text).contains(cause), "{cause}: {}", refusal(&text));
+    }
+}
+
+#[test]
+fn a_printed_table_opens_with_its_header() {
+    let results = read(include_str!("../printed.txt"));
+    let columns = "buffers,transport,path,path_back,window,buffer_num,host_memory,checked,status,host,gpus,chunk,link";
+    assert_eq!(
+        cells(&results, columns)[0],
+        "D H,auto,staged,staged,32,multiple,pageable,sample,incomplete,n1,0,4096,shm"
+    );
+    assert_eq!(cells(&results, "size,value,validation,p50"), ["1,1.00,Pass,1.10", "2,2.00,Fail,2.20"]);
+}

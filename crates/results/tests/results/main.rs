@@ -1,0 +1,12 @@
+//! Results from end to end: text in, and CSV, verdicts or plots out.
+
+mod comparing;
+mod expecting;
+mod formats;
+mod logs;
+mod matching;
+mod properties;
+mod reporting;
+mod simulation;
+mod spreadsheets;
+mod support;

@@ -1,0 +1,77 @@
+//! Which tables are repeats, and which are compared with which.
+
+use ferrybench_results::compare::Comparison;
+
+use crate::support::{compare, csv, fields, json, osu, read, record, try_compare};
+
+/// A CSV with a table of one latency for each `host transport host_memory value`.
+fn side(tables: &[&str]) -> String {
+    let rows = (1..).zip(tables).map(|(number, table)| format!("{number},latency,D H,8,{}\n", table.replace(' ', ",")));
+    format!("table,benchmark,buffers,size,host,transport,host_memory,value\n{}", rows.collect::<String>())
+}
+
+fn outcomes(comparison: &Comparison) -> Vec<String> {
+    fields(&json(comparison)["results"], &["verdict", "name", "base_runs", "new_runs"])
+}
+
+#[test]
+fn a_lone_transport_matches_another_and_several_match_by_name() {
+    let (ipc, staged) = ("a ipc pinned 5", "a staged pinned 50");
+    assert_eq!(outcomes(&compare(&side(&[ipc]), &side(&[staged]))), ["regression latency D H staged 1 1"]);
+    assert_eq!(
+        outcomes(&compare(&side(&[ipc]), &side(&[staged, ipc]))),
+        ["ok latency D H ipc 1 1", "new latency D H staged 0 1"]
+    );
+    assert_eq!(
+        outcomes(&compare(&side(&[ipc, staged, ipc]), &side(&[ipc]))),
+        ["missing latency D H staged 1 0", "ok latency D H ipc 2 1"]
+    );
+    let against_osu = compare(&side(&["a mpi  9"]), &side(&[staged, "a auto pinned 5"]));
+    assert_eq!(outcomes(&against_osu)[0], "improvement latency D H auto 1 1");
+}
+
+#[test]
+fn hosts_are_never_pooled() {
+    let [a, b, slow_b, c] = ["a auto pinned 5", "b auto pinned 5", "b auto pinned 9", "c auto pinned 5"];
+    let expected = ["regression latency D H auto (host b) 1 1", "ok latency D H auto (host a) 1 2"];
+    assert_eq!(outcomes(&compare(&side(&[a, b]), &side(&[a, slow_b, a]))), expected);
+    assert_eq!(outcomes(&compare(&side(&[c]), &side(&[a, slow_b, a]))), expected);
+    assert_eq!(outcomes(&compare(&side(&[a, b]), &side(&[a])))[0], "missing latency D H auto (host b) 1 0");
+    assert!(try_compare(&side(&[a, b]), &side(&[c])).err().unwrap().starts_with("nothing matches"));
+}
+
+#[test]
+fn other_settings_are_never_pooled() {
+    let both = side(&["a auto pinned 5", "a auto pageable 50"]);
+    let expected = ["ok latency D H auto (host memory pinned) 1 1", "ok latency D H auto (host memory pageable) 1 1"];
+    assert_eq!(outcomes(&compare(&both, &both)), expected);
+}
+
+#[test]
+fn a_run_saved_in_two_forms_is_one_repeat() {
+    for original in [record(|_| ()), osu("MPI Latency", [(8, 1.0)]).repeat(2)] {
+        let (alone, mut both) = (read(&original), read(csv(&read(&original))));
+        both.append(alone.clone());
+        let result = json(&Comparison::of(Some(&alone), &both, 5.0, false).unwrap())["results"].take();
+        assert_eq!((result.as_array().unwrap().len(), &result[0]["new_runs"]), (1, &result[0]["base_runs"]));
+    }
+}
+
+#[test]
+fn several_tables_of_unknown_buffers_need_their_buffers_named() {
+    let unknown = osu("MPI-CUDA Latency", [(8, 1.0)]);
+    assert!(compare(&unknown, &unknown).passed());
+    assert!(try_compare(&unknown, &unknown.repeat(2)).err().unwrap().contains("pass --buffers"));
+}
+
+#[test]
+fn with_nothing_in_common_it_says_what_each_side_has() {
+    let [small, large] = [8, 1024].map(|size| osu("MPI Latency", [(size, 1.0)]));
+    let error = try_compare(&small, &large).err().unwrap();
+    assert_eq!(
+        error,
+        "nothing matches: the base has latency H H mpi at 8 B; the new side has latency H H mpi at 1 KiB"
+    );
+    let emulated = record(|run| run["not_a_result"] = "the GPU is emulated".into());
+    assert!(try_compare(&record(|_| ()), &emulated).err().unwrap().contains("(not a result)"));
+}

@@ -1,0 +1,110 @@
+//! Whatever a file holds, nothing panics; and whatever surrounds a table, its rows are found.
+
+use std::io::sink;
+
+use ferrybench_results::Kind;
+use ferrybench_results::compare::{Comparison, Format};
+use ferrybench_results::expect::Expectations;
+use ferrybench_results::read::Reader;
+use ferrybench_results::report::Report;
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::{Index, select};
+use proptest::test_runner::RngSeed;
+
+use crate::support::{FORMAT_1, cells, csv, osu, read, record};
+
+const LIMIT: &str = "D H bw from 512 KiB to 1 MiB at least 0.5 GB/s, over ipc";
+const SPLINTERS: [&str; 16] =
+    ["", "\n", "0", "9", "-", ",", "\"", "#", " ", "é", "e99", "0.00", "18446744073709551615", "null", "Fail", "> 0: "];
+
+fn samples() -> Vec<String> {
+    let printed = include_str!("../printed.txt");
+    vec![
+        FORMAT_1.into(),
+        record(|_| ()),
+        csv(&read(FORMAT_1)),
+        printed.into(),
+        osu("MPI Latency", [(0, 1.0), (1, 2.0), (2, 0.0)]).repeat(2),
+    ]
+}
+
+/// `text`, with some short stretches replaced.
+fn damage(text: &str, edits: Vec<(Index, usize, &str)>) -> Vec<u8> {
+    let mut bytes = text.as_bytes().to_vec();
+    for (place, len, splinter) in edits {
+        let start = place.index(bytes.len());
+        bytes.splice(start..bytes.len().min(start + len), splinter.bytes());
+    }
+    bytes
+}
+
+fn edits() -> impl Strategy<Value = Vec<(Index, usize, &'static str)>> {
+    vec((any::<Index>(), 0..4_usize, select(&SPLINTERS[..])), 1..4)
+}
+
+/// Whatever is read can be written, read back the same, compared and drawn.
+fn use_it(bytes: &[u8]) -> Result<(), TestCaseError> {
+    let results = match Reader::new(Some(Kind::Bw)).stream("file", bytes) {
+        Ok(results) => results,
+        Err(error) => {
+            prop_assert!(error.to_string().starts_with("file: "));
+            return Ok(());
+        }
+    };
+    let figures = "benchmark,size,validation";
+    prop_assert_eq!(cells(&read(csv(&results)), figures), cells(&results, figures));
+    if let Ok(comparison) = Comparison::of(Some(&results), &results, 5.0, false) {
+        prop_assert!(!crate::support::json(&comparison).to_string().contains("\"regression\""));
+        comparison.write(Format::Junit, &mut sink())?;
+    }
+    let _ = Expectations::parse(LIMIT).unwrap().check(&results);
+    for baseline in [None, Some(&results)] {
+        Report::new(&[("file", &results)], baseline).iter().try_for_each(|report| report.write_html(&mut sink()))?;
+    }
+    Ok(())
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 1000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn damaged_files_are_read_or_refused(sample in select(samples()), edits in edits()) {
+        use_it(&damage(&sample, edits))?;
+    }
+
+    #[test]
+    fn any_bytes_are_read_or_refused(bytes in vec(any::<u8>(), 0..300)) {
+        use_it(&bytes)?;
+    }
+
+    #[test]
+    fn shuffled_lines_are_read_or_refused(lines in vec(select(samples()[2..].concat().lines().map(String::from).collect::<Vec<_>>()), 0..30)) {
+        use_it(lines.join("\n").as_bytes())?;
+    }
+
+    #[test]
+    fn damaged_limits_are_read_or_refused(edits in edits()) {
+        match Expectations::parse(&String::from_utf8_lossy(&damage(LIMIT, edits))) {
+            Ok(limits) => prop_assert!(limits.check(&read(FORMAT_1)).unwrap().iter().all(|check| !check.met)),
+            Err(error) => prop_assert!(error.starts_with("line ") || error.starts_with("it holds no limit")),
+        }
+    }
+
+    #[test]
+    fn a_table_is_found_under_any_mark_and_among_any_noise(
+        first in 1..5000_usize,
+        hundredths in vec(0..1_000_000_000_u32, 1..12),
+        mark in select(vec!["", "  ", "> ", "0: ", "[1,0]<stdout>:"]),
+        end in select(vec!["\n", "\r\n"]),
+        noise in vec(select(vec!["", "[...]", "2 warnings", "{\"t\": 1.25}", "  3) ucx/1.15", "10.0.0.1", "7: 8 9.00", "# done"]), 14),
+    ) {
+        let rows: Vec<_> = hundredths.iter().enumerate().map(|(row, &value)| (first << row, f64::from(value) / 100.0)).collect();
+        let table = osu("MPI Bandwidth", rows.clone());
+        let log: String = table.lines().zip(noise).map(|(line, noise)| format!("{mark}{line}{end}{noise}{end}")).collect();
+        let expected: Vec<_> = rows.iter().map(|(size, value)| format!("1,{size},{value:.2}")).collect();
+        prop_assert_eq!(cells(&read(log), "table,size,value"), expected);
+    }
+}

@@ -1,0 +1,104 @@
+//! Pages and pictures.
+
+use ferrybench_results::report::{Choice, Report};
+
+use crate::support::{FORMAT_1, latencies, osu, read, record, written};
+
+fn page(text: &str, baseline: Option<&str>) -> String {
+    let (results, baseline) = (read(text), baseline.map(read));
+    written(|out| Report::new(&[("file", &results)], baseline.as_ref()).unwrap().write_html(out))
+}
+
+/// The texts of a chart, which has to be well-formed.
+fn texts(text: &str, choice: Option<&str>) -> Result<Vec<String>, String> {
+    let (results, choice) = (read(text), choice.map(Choice::parse).transpose()?);
+    let picture = Report::new(&[("file", &results)], None)?.picture(choice.as_ref())?;
+    let svg = written(|out| picture.write_svg(out));
+    let svg = roxmltree::Document::parse(&svg).unwrap();
+    let texts = svg.descendants().filter(|node| node.has_tag_name("text"));
+    Ok(texts.filter_map(|node| Some(node.text()?.trim().into())).chain(picture.left_out).collect())
+}
+
+#[test]
+fn a_page_has_the_verdict_the_machine_the_numbers_and_nothing_to_fetch() {
+    let page = page(&record(|_| ()), None);
+    for part in [
+        "Verified: ",
+        "<td>AMD EPYC</td>",
+        "<td>512 KiB</td><td>785.83</td>",
+        "Ring: another path",
+        "Band: percentiles",
+    ] {
+        assert!(page.contains(part), "{part}");
+    }
+    assert!(["<script", "src=", "url(", "<link", "href=\"http"].iter().all(|part| !page.contains(part)));
+}
+
+#[test]
+fn a_page_does_not_pass_off_what_failed_or_was_not_checked() {
+    let failed = page(FORMAT_1, None);
+    assert!(failed.contains("Verification FAILED") && failed.contains("NOT A RESULT: the GPU is emulated"));
+    assert!(failed.contains("<td>1 MiB</td><td class=\"alarm\">FAILED</td>") && !failed.contains("1333"));
+    assert!(page(&latencies(|_| 1.0), None).contains("Not verified"));
+}
+
+#[test]
+fn a_baseline_adds_ratios_and_verdicts() {
+    let page = page(&latencies(|_| 4.0), Some(&latencies(|_| 1.0)));
+    for part in ["speed relative to the baseline", "<td>4 MiB</td><td>0.25</td>", "1 B to 4 MiB: 4.0 times slower"] {
+        assert!(page.contains(part), "{part}");
+    }
+    let [new, other] = [latencies(|_| 1.0), osu("MPI Bandwidth", [(1, 1.0)])].map(read);
+    assert!(Report::new(&[("new", &new)], Some(&other)).err().unwrap().starts_with("nothing matches"));
+}
+
+#[test]
+fn text_from_a_file_stays_text() {
+    let label = "<b>&\"</text>";
+    let hostile = record(|run| {
+        for place in [
+            "/buffers",
+            "/notes/0",
+            "/ranks/0/host",
+            "/ranks/0/gpu/name",
+            "/options/transport",
+            "/rows/1/pairs/0/paths/0/transport",
+        ] {
+            *run.pointer_mut(place).unwrap() = format!("{label}\0").into();
+        }
+    });
+    assert!(!page(&hostile, Some(&hostile)).contains("<b>"));
+    assert_eq!(texts(&hostile, None).unwrap().iter().filter(|text| text.contains(label)).count(), 4);
+}
+
+#[test]
+fn one_chart_is_of_the_first_benchmark_or_the_chosen_one() {
+    let both = osu("MPI Bandwidth", [(1, 1.0)]) + &latencies(|size| 1.0 + size as f64 / 1e3);
+    let first = texts(&both, None).unwrap();
+    for text in
+        ["Latency, H H", "1 KiB", "4 MiB", "10 µs", "1 ms", "the chart leaves out bw H H mpi; --chart picks another"]
+    {
+        assert!(first.contains(&text.into()), "{text}: {first:?}");
+    }
+    assert_eq!(texts(&both, Some("H H bw mpi")).unwrap()[0], "Bandwidth, H H");
+    assert!(texts(&both, Some("bw D D")).unwrap_err().contains("the results are latency H H, bw H H"));
+}
+
+#[test]
+fn many_curves_make_more_charts_up_to_a_limit() {
+    let unknown = |tables| osu("MPI-CUDA Latency", [(1, 1.0)]).repeat(tables);
+    assert_eq!(page(&unknown(9), None).matches("<figure>").count(), 2);
+    assert!(texts(&unknown(9), None).unwrap_err().contains("up to 8 curves"));
+    assert!(texts(&unknown(501), None).unwrap_err().contains("limit of 500 curves"));
+}
+
+#[test]
+fn a_png_has_its_title_and_its_curve() {
+    let (results, mut bytes) = (read(latencies(|size| size as f64)), Vec::new());
+    Report::new(&[("file", &results)], None).unwrap().picture(None).unwrap().write_png(&mut bytes).unwrap();
+    let mut image = png::Decoder::new(std::io::Cursor::new(bytes)).read_info().unwrap();
+    let mut pixels = vec![0; image.output_buffer_size().unwrap()];
+    let row = image.next_frame(&mut pixels).unwrap().line_size;
+    let count = |part: &[u8], colour: [u8; 3]| part.chunks(3).filter(|pixel| *pixel == colour).count();
+    assert!(count(&pixels[..60 * row], [0x1f, 0x29, 0x33]) > 200 && count(&pixels, [0x00, 0x72, 0xb2]) > 2000);
+}

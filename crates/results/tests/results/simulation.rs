@@ -1,0 +1,66 @@
+//! How often a comparison is wrong, on seeded runs: five a side, of 23 sizes, with 3% noise in each row.
+//!
+//! With `--nocapture` it prints the rates that `docs/comparing.md` quotes.
+
+use std::f64::consts::TAU;
+
+use fastrand::Rng;
+
+use crate::support::{compare, json, osu, sizes};
+
+const TRIALS: usize = 1000;
+const NOISE: f64 = 0.03;
+
+#[derive(Clone, Copy)]
+struct World {
+    /// The deviation of a factor that all rows of a run share.
+    drift: f64,
+    /// How much slower every new run is.
+    shift: f64,
+    /// How much slower three neighbouring sizes of them are.
+    slowdown: f64,
+}
+
+const STEADY: World = World { drift: 0.0, shift: 0.0, slowdown: 0.0 };
+
+fn normal(rng: &mut Rng) -> f64 {
+    (-2.0 * (1.0 - rng.f64()).ln()).sqrt() * (TAU * rng.f64()).cos()
+}
+
+/// The percentage of comparisons that find a regression: in the three sizes, if they are slower.
+fn alarms(name: &str, world: World) -> f64 {
+    let mut rng = Rng::with_seed(1);
+    let found = (0..TRIALS).filter(|trial| {
+        let (is_time, first) = (trial % 2 == 0, rng.usize(..21));
+        let mut run = |world: World| {
+            let drift = 1.0 + world.drift * normal(&mut rng);
+            let rows = sizes().enumerate().map(|(row, size)| {
+                let slowdown = if (first..first + 3).contains(&row) { world.slowdown } else { 0.0 };
+                let time = drift * (1.0 + world.shift) * (1.0 + slowdown) * (1.0 + NOISE * normal(&mut rng));
+                (size, if is_time { 100.0 * time } else { 100.0 / time })
+            });
+            osu(if is_time { "MPI Latency" } else { "MPI Bandwidth" }, rows)
+        };
+        let [base, new] =
+            [World { drift: world.drift, ..STEADY }, world].map(|world| [world; 5].map(&mut run).concat());
+        let comparison = compare(&base, &new);
+        let is_found = |row: usize| json(&comparison)["results"][0]["rows"][row]["verdict"] == "regression";
+        !comparison.passed() && (world.slowdown == 0.0 || (first..first + 3).any(is_found))
+    });
+    let percent = 100.0 * found.count() as f64 / TRIALS as f64;
+    println!("{name}: a regression in {percent}% of {TRIALS} comparisons");
+    percent
+}
+
+#[test]
+fn false_alarms_are_rare() {
+    assert!(alarms("no change", STEADY) <= 5.0);
+    assert!(alarms("each run drifts by 3%", World { drift: 0.03, ..STEADY }) <= 5.0);
+    assert!(alarms("all new runs are 3% slower", World { shift: 0.03, ..STEADY }) <= 5.0);
+}
+
+#[test]
+fn a_slowdown_of_a_fifth_over_three_sizes_is_found() {
+    assert!(alarms("20% slower at three sizes", World { slowdown: 0.2, ..STEADY }) >= 95.0);
+    assert!(alarms("the same, and each run drifts", World { slowdown: 0.2, drift: 0.03, ..STEADY }) >= 95.0);
+}

@@ -1,0 +1,67 @@
+//! Our CSV, after a spreadsheet has had it.
+
+use crate::support::{cells, csv, read, record, refusal};
+
+const CLEAN: &str = "\
+table,benchmark,buffers,transport,size,value,unit,validation
+1,latency,D H,auto,8,4.4321,us,Pass
+1,latency,D H,auto,1048576,1234.5000,us,Fail
+2,bw,unknown,mpi,8,0.05,MB/s,
+";
+
+#[test]
+fn each_way_of_saving_it_reads_the_same() {
+    let lines = |edit: fn(&str) -> String| CLEAN.lines().map(edit).collect::<String>();
+    let (header, rows) = CLEAN.split_once('\n').unwrap();
+    for saved in [
+        format!("\u{feff}{}", CLEAN.replace('\n', "\r\n")),
+        CLEAN.replace('\n', "\r"),
+        CLEAN.replace(',', "\t"),
+        CLEAN.replace(',', ", "),
+        CLEAN.to_uppercase(),
+        format!("sep=;\n{}", CLEAN.replace(',', ";").replace('.', ",").replace("1048576;1234", "1.048.576;1.234")),
+        CLEAN.replace("1048576,1234.5000", "\"1,048,576\",\"1,234.5\""),
+        format!("Benchmark results, March\n,,,\n{}Total,,,,,1239,,\n", CLEAN.replace('\n', "\n,,,,\n")),
+        format!("{header}\n{}", rows.lines().rev().map(|row| format!("{row}\n")).collect::<String>()),
+        lines(|line| format!("\"{}\"\n", line.replace(',', "\",\""))),
+        lines(|line| line.rsplit(',').map(|cell| format!("{cell},")).collect::<String>() + "my notes\n"),
+    ] {
+        assert_eq!(csv(&read(&saved)), csv(&read(CLEAN)), "{saved}");
+    }
+}
+
+#[test]
+fn joined_files_stay_separate_tables() {
+    for joined in [CLEAN.repeat(2), format!("{CLEAN}{}", CLEAN.split_once('\n').unwrap().1)] {
+        assert_eq!(cells(&read(joined), "table"), ["1", "1", "2", "3", "3", "4"]);
+    }
+}
+
+#[test]
+fn damage_is_named_with_its_line() {
+    for (from, to, cause) in [
+        ("1048576", "1.05E+06", "line 3: the size '1.05E+06' has lost digits"),
+        ("4.4321", "#VALUE!", "line 2: the value '#VALUE!' is not a number"),
+        ("4.4321", "", "line 2 has no value"),
+        ("0.05,MB/s,\n", "0.0", "line 4 has no unit"),
+        ("MB/s", "GB/s", "line 4: the unit 'GB/s'"),
+        ("bw", "allreduce", "line 4: the benchmark 'allreduce'"),
+        ("Fail", "maybe", "line 3: the validation 'maybe'"),
+        ("validation", "Value", "line 1 names two columns 'value'"),
+    ] {
+        for end in ["\n", "\r\n", "\r"] {
+            let error = refusal(&CLEAN.replace(from, to).replace('\n', end));
+            assert!(error.contains(cause), "{cause}, {end:?}: {error}");
+        }
+    }
+    assert!(refusal("benchmark;size;value\nbw;8;1,234\n").contains("could have decimals or thousands"));
+}
+
+#[test]
+fn text_from_a_file_is_no_formula_and_reads_back() {
+    for (host, cell) in [("=1+1", "'=1+1"), ("@a;-b", "'@a;'-b"), ("'x", "''x"), ("node-1", "node-1")] {
+        let results = read(record(|run| (0..2).for_each(|rank| run["ranks"][rank]["host"] = host.into())));
+        assert_eq!(cells(&results, "host")[0], cell);
+        assert_eq!(csv(&read(csv(&results))), csv(&results));
+    }
+}

@@ -1,0 +1,86 @@
+//! Made-up results, and ways to look at what becomes of them.
+
+use ferrybench_results::Results;
+use ferrybench_results::compare::{Comparison, Format};
+use ferrybench_results::read::Reader;
+use serde_json::Value;
+
+pub(crate) const FORMAT_1: &str = include_str!("../format-1.json");
+
+/// The 23 usual sizes.
+pub(crate) fn sizes() -> impl Iterator<Item = usize> {
+    (0..23).map(|power| 1 << power)
+}
+
+/// A table as OSU prints it, under a title such as `MPI Latency`.
+pub(crate) fn osu(name: &str, rows: impl IntoIterator<Item = (usize, f64)>) -> String {
+    let heading = if name.contains("Latency") { "Latency (us)" } else { "Bandwidth (MB/s)" };
+    let rows = rows.into_iter().map(|(size, value)| format!("{size:<10}{value:>18.2}\n"));
+    format!("# OSU {name} Test v5.9\n# Size    {heading:>18}\n{}", rows.collect::<String>())
+}
+
+/// A run of latencies at the usual sizes.
+pub(crate) fn latencies(mut value: impl FnMut(usize) -> f64) -> String {
+    osu("MPI Latency", sizes().map(|size| (size, value(size))))
+}
+
+/// The stored record as a complete, real run that passed, and then changed by `edit`.
+pub(crate) fn record(edit: impl FnOnce(&mut Value)) -> String {
+    let mut record: Value = serde_json::from_str(FORMAT_1).unwrap();
+    let run = &mut record["runs"][0];
+    (run["not_a_result"], run["error"], run["complete"]) = (Value::Null, Value::Null, true.into());
+    run["rows"][1]["verification"]["mismatches"] = Value::Array(Vec::new());
+    edit(run);
+    record.to_string()
+}
+
+#[track_caller]
+pub(crate) fn read(text: impl AsRef<[u8]>) -> Results {
+    Reader::default().stream("file", text.as_ref()).unwrap_or_else(|error| panic!("{error}"))
+}
+
+#[track_caller]
+pub(crate) fn refusal(text: &str) -> String {
+    Reader::default().stream("file", text.as_bytes()).unwrap_err().to_string()
+}
+
+pub(crate) fn written(write: impl FnOnce(&mut Vec<u8>) -> std::io::Result<()>) -> String {
+    let mut out = Vec::new();
+    write(&mut out).unwrap();
+    String::from_utf8(out).unwrap()
+}
+
+pub(crate) fn csv(results: &Results) -> String {
+    written(|out| results.write_csv(out))
+}
+
+/// Each row of the CSV, cut down to some of its columns.
+pub(crate) fn cells(results: &Results, columns: &str) -> Vec<String> {
+    let text = csv(results);
+    let mut reader = csv::Reader::from_reader(text.as_bytes());
+    let names = reader.headers().unwrap().clone();
+    let places: Vec<_> =
+        columns.split(',').map(|column| names.iter().position(|name| name == column).unwrap()).collect();
+    let cut = |row: csv::StringRecord| places.iter().map(|&place| &row[place]).collect::<Vec<_>>().join(",");
+    reader.records().map(|row| cut(row.unwrap())).collect()
+}
+
+pub(crate) fn try_compare(base: &str, new: &str) -> Result<Comparison, String> {
+    Comparison::of(Some(&read(base)), &read(new), 5.0, false)
+}
+
+#[track_caller]
+pub(crate) fn compare(base: &str, new: &str) -> Comparison {
+    try_compare(base, new).unwrap()
+}
+
+pub(crate) fn json(comparison: &Comparison) -> Value {
+    serde_json::from_str(&written(|out| comparison.write(Format::Json, out))).unwrap()
+}
+
+/// For each item of a JSON list, some of its fields with spaces between.
+pub(crate) fn fields(list: &Value, names: &[&str]) -> Vec<String> {
+    let text = |value: &Value| value.as_str().map_or(value.to_string(), String::from);
+    let item = |item: &Value| names.iter().map(|&name| text(&item[name])).collect::<Vec<_>>().join(" ");
+    list.as_array().unwrap().iter().map(item).collect()
+}
