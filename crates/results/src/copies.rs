@@ -4,13 +4,21 @@ use std::collections::{BTreeMap, VecDeque};
 
 use itertools::Itertools;
 
-use crate::table::{Fact, Form, Table};
+use crate::table::{Fact, Form, Results, Table};
 
 /// How many tables with much the same last row are searched for an original.
 const SEARCHED: usize = 256;
 
-/// The tables, in order, without those that repeat another's figures in a form that keeps less.
-pub(crate) fn originals(tables: &[Table]) -> Vec<&Table> {
+impl Results {
+    /// Drops each table that repeats another's figures in a form that keeps less.
+    pub fn drop_copies(&mut self) {
+        let mut kept = originals(&self.tables).into_iter();
+        self.tables.retain(|_| kept.next().unwrap_or(true));
+    }
+}
+
+/// For each table, whether it is no copy.
+fn originals(tables: &[Table]) -> Vec<bool> {
     let mut kept = vec![true; tables.len()];
     let key = |table: &Table, near: i64| {
         let last = table.points.last().map(|point| (point.size, (point.value * 10.0) as i64 + near));
@@ -31,7 +39,7 @@ pub(crate) fn originals(tables: &[Table]) -> Vec<&Table> {
             });
         }
     }
-    tables.iter().zip(kept).filter_map(|(table, kept)| kept.then_some(table)).collect()
+    kept
 }
 
 /// A CSV keeps more than our printed table, and less than the log that it was converted from.

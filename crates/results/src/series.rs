@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 
 use itertools::Itertools;
 
-use crate::copies;
 use crate::table::{Fact, Kind, Point, Status, Table};
 use crate::text;
 
@@ -31,7 +30,7 @@ pub(crate) struct Sample<'a> {
 /// Pools repeats. Tables of unknown buffers could each be of another pair, so they stay apart.
 pub(crate) fn pool(tables: &[Table]) -> Result<Vec<Series<'_>>, String> {
     let (mut all, mut places) = (Vec::new(), BTreeMap::new());
-    for (number, table) in copies::originals(tables).into_iter().enumerate() {
+    for (number, table) in tables.iter().enumerate() {
         let (identity, alone) =
             (Fact::IDENTITY.map(|fact| table.fact(fact)), table.buffers.is_none().then_some(number));
         let key = (table.kind, table.buffers(), identity, table.status == Some(Status::NotAResult), alone);
@@ -48,12 +47,19 @@ pub(crate) fn pool(tables: &[Table]) -> Result<Vec<Series<'_>>, String> {
         }
     }
     all.sort_by_key(Series::subject);
-    all.chunk_by_mut(|first, second| first.subject() == second.subject()).for_each(name_variants);
+    let several_hosts = hosts(&all).len() > 1;
+    all.chunk_by_mut(|first, second| first.subject() == second.subject())
+        .for_each(|group| name_variants(group, several_hosts));
     Ok(all)
 }
 
+/// Those that the files name, in order.
+pub(crate) fn hosts<'a>(all: &[Series<'a>]) -> Vec<&'a str> {
+    all.iter().filter_map(|series| series.fact(Fact::Host)).unique().collect()
+}
+
 /// Names each by the facts that tell it from those that agree with it so far.
-fn name_variants(group: &mut [Series]) {
+fn name_variants(group: &mut [Series], several_hosts: bool) {
     let names: Vec<_> = (0..group.len())
         .map(|index| {
             let (series, mut alike) = (&group[index], (0..group.len()).collect_vec());
@@ -61,7 +67,7 @@ fn name_variants(group: &mut [Series]) {
             for fact in Fact::IDENTITY {
                 let before = alike.len();
                 alike.retain(|&other| group[other].fact(fact) == series.fact(fact));
-                if alike.len() < before && fact != Fact::Transport {
+                if (alike.len() < before && fact != Fact::Transport) || (several_hosts && fact == Fact::Host) {
                     details.extend(series.fact(fact).map(|value| format!("{} {value}", fact.label())));
                 }
             }
@@ -99,6 +105,12 @@ impl<'a> Series<'a> {
 
     pub(crate) fn failed_at(&self, size: usize) -> bool {
         self.at(size).any(|sample| sample.point.failed())
+    }
+
+    /// Whether one of its runs broke off before a size.
+    pub(crate) fn broke_before(&self, size: usize) -> bool {
+        let mut broken = self.tables.iter().filter(|table| table.status == Some(Status::Incomplete));
+        broken.any(|table| table.points.last().is_none_or(|last| last.size < size && !last.failed()))
     }
 
     /// The repeats of a size whose data was not wrong.

@@ -28,33 +28,29 @@ impl Results {
 
     pub(crate) fn skips(&self) -> Vec<Sheet> {
         let sheet = |broke, title| {
-            let skips = self.skipped.iter().filter(|skip| skip.broke == broke);
-            let mut cases = BTreeMap::<_, Vec<_>>::new();
-            skips.for_each(|skip| {
-                cases
-                    .entry((GENERAL.replace(&skip.reason, "").into_owned(), &skip.buffers, &skip.transport))
-                    .or_default()
-                    .push(skip.benchmark)
+            let cases = self.skipped.iter().filter(|case| case.broke == broke);
+            let rows = cases.map(|case| {
+                [&*case.buffers, &case.transport, &case.kind.to_string(), &GENERAL.replace(&case.reason, "")]
+                    .map(String::from)
             });
-            let by_reason = cases.into_iter().map(|((reason, buffers, transport), benchmarks)| {
-                (
-                    (reason, benchmarks.into_iter().map(|name| name.to_string()).unique().join(", ")),
-                    (buffers, transport),
-                )
-            });
-            let rows = by_reason.into_group_map().into_iter().flat_map(|((reason, benchmarks), cases)| {
-                // Buffers that lack the same transports for the same reason share a row.
-                let transports = cases.into_iter().into_group_map().into_iter().sorted();
-                let buffers =
-                    transports.map(|(buffers, transports)| (transports.iter().join(", "), buffers)).into_group_map();
-                buffers.into_iter().map(move |(transports, buffers)| {
-                    [buffers.iter().join(", "), transports, benchmarks.clone(), reason.clone()]
-                })
-            });
-            Sheet::of(title, ["buffers", "transport", "benchmark", "why"], rows.sorted())
+            let rows = [2, 1, 0].into_iter().fold(rows.collect(), merge);
+            Sheet::of(title, ["buffers", "transport", "benchmark", "why"], rows.into_iter())
         };
         [sheet(true, "Broke before it measured"), sheet(false, "Skipped")].into_iter().flatten().collect()
     }
+}
+
+/// Makes one row of those that differ only in this column.
+fn merge(rows: Vec<[String; 4]>, column: usize) -> Vec<[String; 4]> {
+    let (mut merged, mut places) = (Vec::new(), BTreeMap::new());
+    for mut row in rows.into_iter().unique() {
+        let cell = std::mem::take(&mut row[column]);
+        let place = *places.entry(row.clone()).or_insert(merged.len());
+        merged.extend((place == merged.len()).then_some(row));
+        let cells: &mut String = &mut merged[place][column];
+        cells.extend([if cells.is_empty() { "" } else { ", " }, &cell]);
+    }
+    merged
 }
 
 /// A row for each pair of buffers and label, and a column for each benchmark.

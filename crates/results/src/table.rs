@@ -4,15 +4,25 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::benchmark::Benchmark;
-use crate::record::Skip;
 
 /// What some files hold.
 #[derive(Clone, Debug, Default)]
 pub struct Results {
     pub(crate) tables: Vec<Table>,
-    pub(crate) skipped: Vec<Skip>,
+    pub(crate) skipped: Vec<Absence>,
     /// About what was left out in reading them.
     pub notes: Vec<String>,
+}
+
+/// A case of a suite that left no run.
+#[derive(Clone, Debug)]
+pub(crate) struct Absence {
+    pub(crate) host: Option<String>,
+    pub(crate) kind: Kind,
+    pub(crate) buffers: String,
+    pub(crate) transport: String,
+    pub(crate) broke: bool,
+    pub(crate) reason: String,
 }
 
 /// One sweep over the sizes. All of its text has been through [`clean`](crate::text::clean).
@@ -122,6 +132,15 @@ pub(crate) enum Fact {
 
 /// Stands for buffers or a transport that a file does not name.
 pub(crate) const UNKNOWN: &str = "unknown";
+
+impl Results {
+    /// The cases of a benchmark and its buffers that left no run on a host.
+    pub(crate) fn absences(&self, subject: (Kind, &str), host: Option<&str>) -> impl Iterator<Item = &Absence> {
+        self.skipped
+            .iter()
+            .filter(move |case| (case.kind, case.buffers.as_str()) == subject && case.host.as_deref() == host)
+    }
+}
 
 impl Table {
     pub(crate) fn new(source: &Arc<str>, form: Form, kind: Kind) -> Self {

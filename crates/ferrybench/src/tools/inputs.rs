@@ -32,6 +32,7 @@ impl Inputs {
         if !self.buffers.is_empty() && !settle_buffers(&mut inputs, &self.buffers.concat()).map_err(Failure::usage)? {
             warn("--buffers had no effect: the buffers of every table are known");
         }
+        inputs.iter_mut().for_each(Results::drop_copies);
         Ok(inputs)
     }
 }

@@ -37,7 +37,9 @@ fn repeats_take_turns() {
     let ran = suite("--buffers H H --transport SHM --benchmark latency,bibw --repeat 2").exits(0);
     assert_eq!(ran.listed(RECORD, "runs", &["/benchmark", "/repeat"]), ["latency 1", "bibw 1", "latency 2", "bibw 2"]);
     // The CSV beside the record is no further repeat.
-    ran.then("ferry compare out out/results.json").exits(0).prints("2 v 2");
+    let converted = ran.then("ferry convert out").exits(0);
+    assert_eq!(converted.stdout, converted.file("out/results.csv"));
+    converted.then("ferry compare out out/results.json").exits(0).prints("2 v 2");
 }
 
 #[test]

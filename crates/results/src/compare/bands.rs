@@ -2,7 +2,8 @@
 
 use serde::Serialize;
 
-use super::{Row, Verdict};
+use super::Verdict;
+use super::outcome::Row;
 use crate::series::median;
 use crate::table::Kind;
 use crate::text;
@@ -22,18 +23,24 @@ pub(super) struct Band {
 }
 
 /// `absence` is why the new side has no such run, if it says.
-pub(super) fn of(kind: Kind, rows: &[Row], absence: Option<&str>) -> Vec<Band> {
+pub(super) fn of(kind: Kind, rows: &[Row], threshold: f64, absence: Option<&str>) -> Vec<Band> {
     let band = |rows: &[Row]| {
         let (first_size, last_size, verdict) = (rows[0].size, rows[rows.len() - 1].size, rows[0].verdict);
         let changes = rows.iter().filter_map(|row| Some((row, slowdown(kind, row)?)));
         let slowdown = median(changes.clone().map(|(_, slowdown)| slowdown)).filter(|_| verdict != Verdict::Failed);
         let finding = match (verdict, slowdown) {
             (Verdict::Failed, _) => "wrong data arrived".into(),
+            (Verdict::Missing, _) if rows.iter().all(|row| row.new.is_some()) => {
+                "a new run broke off before this".into()
+            }
             (Verdict::Missing, _) => {
                 format!("only in the base{}", absence.map(|why| format!(" ({why})")).unwrap_or_default())
             }
             (Verdict::New, _) => "not in the base".into(),
             (Verdict::Ok, _) => "no regression".into(),
+            (Verdict::Inconclusive, _) if slowdown.is_none_or(|times| times <= 1.0 + threshold) => {
+                "noise could hide a regression".into()
+            }
             (Verdict::Inconclusive, Some(slowdown)) => {
                 format!("{}, but noise hides the answer", change(kind, slowdown))
             }

@@ -6,7 +6,7 @@ use itertools::Itertools;
 use serde::Serialize;
 use strum::IntoEnumIterator;
 
-use super::Sides;
+use super::matching::Pairing;
 use crate::series::{Series, stretches};
 use crate::table::Fact;
 use crate::text::list;
@@ -26,9 +26,9 @@ pub(super) struct Change {
 }
 
 /// Only what both sides state can be seen to change.
-pub(super) fn between(pairs: &[Sides]) -> Vec<Change> {
+pub(super) fn between(pairings: &[Pairing]) -> Vec<Change> {
     let (mut facts, mut paths) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
-    for [base, new] in pairs.iter().filter_map(|&[base, new]| Some([base?, new?])) {
+    for [base, new] in pairings.iter().filter_map(|pairing| Some([pairing.sides[0]?, pairing.sides[1]?])) {
         for fact in Fact::iter().filter(|&fact| fact != Fact::Started) {
             let stated = |series: &Series| list(series.tables.iter().filter_map(|table| table.fact(fact)).sorted(), 4);
             let (before, after) = (stated(base), stated(new));

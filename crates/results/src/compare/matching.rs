@@ -1,51 +1,77 @@
 //! Which series of the new side answers which of the base.
 
+use std::collections::HashSet;
 use std::ptr;
 
 use itertools::Itertools;
 
-use super::Sides;
-use crate::series::Series;
+use crate::series::{Series, hosts};
 use crate::table::{Fact, UNKNOWN};
 use crate::text::list;
 
-/// Each series of the base with each of its partners or alone, and then the new ones that have no partner.
-pub(crate) fn pairs<'a>(base: &'a [Series], new: &'a [Series]) -> Vec<Sides<'a>> {
-    let mut pairs = Vec::new();
-    for series in base.iter().filter(|series| series.is_result()) {
-        let partners = partners(series, base, new);
-        pairs.extend(partners.is_empty().then_some([Some(series), None]));
-        pairs.extend(partners.into_iter().map(|partner| [Some(series), Some(partner)]));
-    }
-    let is_paired = |series| pairs.iter().any(|[_, new]| new.is_some_and(|new| ptr::eq(new, series)));
-    let alone = new.iter().filter(|series| !is_paired(*series)).map(|series| [None, Some(series)]).collect_vec();
-    [pairs, alone].concat()
+pub(crate) struct Pairing<'a> {
+    /// The base's series and the new side's. One may be absent.
+    pub(crate) sides: [Option<&'a Series<'a>>; 2],
+    /// The new side's host that has the series, or lacks it.
+    pub(super) host: Option<&'a str>,
 }
 
-/// The new series, or the base's if there is none.
-pub(super) fn either<'a>(sides: &Sides<'a>) -> &'a Series<'a> {
-    sides[1].or(sides[0]).expect("a pair has a side")
+impl<'a> Pairing<'a> {
+    /// The new series, or the base's if there is none.
+    pub(super) fn either(&self) -> &'a Series<'a> {
+        self.sides[1].or(self.sides[0]).expect("a pairing has a side")
+    }
+}
+
+/// Each series of the base with each of its partners or alone, and then the new ones that have no partner.
+pub(crate) fn pairings<'a>(base: &'a [Series], new: &'a [Series]) -> Vec<Pairing<'a>> {
+    let (base_hosts, new_hosts, mut pairings) = (hosts(base), hosts(new), Vec::new());
+    for series in base.iter().filter(|series| series.is_result()) {
+        let on = |side: &'a [Series], host| {
+            let alike = side.iter().filter(|other| other.subject() == series.subject() && other.is_result());
+            alike.filter(|other| other.fact(Fact::Host) == host).collect_vec()
+        };
+        // The base's only host is the measure of every new one.
+        let own = series.fact(Fact::Host);
+        let targets = match (own, base_hosts.len()) {
+            (Some(_), 1) if new_hosts.is_empty() => vec![None],
+            (Some(_), 1) => new_hosts.iter().copied().map(Some).collect(),
+            (None, 0) if on(new, None).is_empty() && !new_hosts.is_empty() => {
+                new_hosts.iter().copied().map(Some).collect()
+            }
+            _ => vec![own],
+        };
+        for host in targets {
+            let partners = partners(series, on(base, own), on(new, host));
+            pairings.extend(partners.is_empty().then_some(Pairing { sides: [Some(series), None], host }));
+            pairings.extend(partners.into_iter().map(|partner| Pairing { sides: [Some(series), Some(partner)], host }));
+        }
+    }
+    let paired: HashSet<_> = pairings.iter().filter_map(|pairing| pairing.sides[1]).map(ptr::from_ref).collect();
+    let alone = new.iter().filter(|&series| !paired.contains(&ptr::from_ref(series)));
+    pairings.extend(alone.map(|series| Pairing { sides: [None, Some(series)], host: series.fact(Fact::Host) }));
+    pairings
 }
 
 /// A fact has to match only where one side has several values of it. Elsewhere it is what changed.
-fn partners<'a>(series: &Series, base: &'a [Series], new: &'a [Series]) -> Vec<&'a Series<'a>> {
-    let alike = |side: &'a [Series]| {
-        side.iter().filter(|other| other.subject() == series.subject() && other.is_result()).collect_vec()
-    };
-    let (mut siblings, mut candidates) = (alike(base), alike(new));
-    for fact in Fact::IDENTITY {
+fn partners<'a>(
+    series: &Series,
+    mut siblings: Vec<&Series>,
+    mut candidates: Vec<&'a Series<'a>>,
+) -> Vec<&'a Series<'a>> {
+    for fact in Fact::IDENTITY.into_iter().filter(|&fact| fact != Fact::Host) {
         let varies = |side: &[&Series]| !side.iter().map(|series| series.fact(fact)).all_equal();
         let (own, base_varies) = (series.fact(fact), varies(&siblings));
         siblings.retain(|sibling| sibling.fact(fact) == own);
-        if candidates.iter().any(|candidate| candidate.fact(fact) == own) {
+        if (own.is_some() || fact == Fact::Transport) && candidates.iter().any(|candidate| candidate.fact(fact) == own)
+        {
             candidates.retain(|candidate| candidate.fact(fact) == own);
         } else if base_varies || varies(&candidates) {
             candidates.retain(|candidate| match (fact, own, candidate.fact(fact)) {
-                // One host is the measure of all others.
-                (Fact::Host, ..) => !base_varies,
                 // An OSU log is held against our default.
                 (Fact::Transport, Some("mpi") | None, theirs) => theirs == Some("auto") && !base_varies,
                 (Fact::Transport, ..) => false,
+                // What a side does not state may be anything.
                 (_, own, theirs) => own.is_none() || theirs.is_none(),
             });
         }

@@ -3,19 +3,21 @@
 mod bands;
 mod changes;
 pub(crate) mod matching;
+mod outcome;
 mod output;
 mod statistics;
 
 use itertools::Itertools;
 use serde::Serialize;
 
-use self::bands::Band;
 use self::changes::Change;
+use self::matching::Pairing;
+use self::outcome::{Outcome, Weighed, weigh};
 pub use self::output::Format;
-use self::statistics::{Evidence, Rule};
+use self::statistics::Rule;
 use crate::expect::Check;
 use crate::series::{self, Series};
-use crate::table::{Fact, Results, UNKNOWN};
+use crate::table::{Results, UNKNOWN};
 use crate::text::{count, list};
 
 /// The usual `--threshold`, in percent.
@@ -32,31 +34,6 @@ pub struct Comparison {
     notes: Vec<String>,
 }
 
-/// A series of the new side against one of the base, or either alone.
-#[derive(Serialize)]
-struct Outcome {
-    name: String,
-    benchmark: String,
-    buffers: String,
-    transport: Option<String>,
-    host: Option<String>,
-    unit: &'static str,
-    base_runs: usize,
-    new_runs: usize,
-    verdict: Verdict,
-    bands: Vec<Band>,
-    rows: Vec<Row>,
-}
-
-#[derive(Serialize)]
-struct Row {
-    size: usize,
-    /// The medians of the repeats.
-    base: Option<f64>,
-    new: Option<f64>,
-    verdict: Verdict,
-}
-
 /// From the worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
@@ -71,28 +48,25 @@ enum Verdict {
     New,
 }
 
-/// The base's series and the new side's. One may be absent.
-type Sides<'a> = [Option<&'a Series<'a>>; 2];
-
-/// The sizes of two series, each with its evidence if both have figures there.
-type Weighed = Vec<(usize, Option<Evidence>)>;
-
 impl Comparison {
     /// Judges `new` against `base`. With no base, only its verification is judged.
     pub fn of(base: Option<&Results>, new: &Results, threshold_percent: f64, strict: bool) -> Result<Self, String> {
         let (old, now) = (series::pool(base.map_or(&[], |base| &base.tables))?, series::pool(&new.tables)?);
         [&old, &now].into_iter().filter(|_| base.is_some()).try_for_each(|side| matching::refuse_unknown(side))?;
-        let pairs = matching::pairs(&old, &now);
-        let weighed = pairs.iter().map(weigh).collect_vec();
+        let pairings = matching::pairings(&old, &now);
+        let weighed = pairings.iter().map(weigh).collect_vec();
         let evidence = || weighed.iter().flatten().filter_map(|(_, evidence)| evidence.as_ref());
         let rule = Rule {
             threshold: threshold_percent / 100.0,
             tests: evidence().filter(|evidence| evidence.has_repeats()).count(),
         };
 
-        let mut results =
-            pairs.iter().zip(&weighed).map(|(sides, weighed)| Outcome::of(sides, weighed, rule, new)).collect_vec();
-        results.retain(|outcome| !outcome.rows.is_empty() && (base.is_some() || outcome.verdict == Verdict::Failed));
+        let mut results = pairings
+            .iter()
+            .zip(&weighed)
+            .map(|(pairing, weighed)| Outcome::of(pairing, weighed, rule, new))
+            .collect_vec();
+        results.retain(|outcome| !outcome.bands.is_empty() && (base.is_some() || outcome.verdict == Verdict::Failed));
         results.sort_by_key(|outcome| outcome.verdict);
         if base.is_some()
             && evidence().next().is_none()
@@ -101,7 +75,7 @@ impl Comparison {
             return Err(matching::mismatch(&old, &now));
         }
 
-        let mut notes = method_notes(&pairs, &weighed);
+        let mut notes = method_notes(&pairings, &weighed);
         for (side, series) in [("base", &old), ("new", &now)] {
             notes.extend(series.iter().flat_map(Series::problems).map(|problem| format!("{side}: {problem}")));
         }
@@ -111,15 +85,13 @@ impl Comparison {
         );
         let broken = new.skipped.iter().filter(|skip| skip.broke);
         notes.extend(
-            broken.map(|skip| {
-                format!("new: {} {} {} broke: {}", skip.benchmark, skip.buffers, skip.transport, skip.reason)
-            }),
+            broken.map(|skip| format!("new: {} {} {} broke: {}", skip.kind, skip.buffers, skip.transport, skip.reason)),
         );
         Ok(Self {
             threshold_percent,
             strict,
             results,
-            changes: changes::between(&pairs),
+            changes: changes::between(&pairings),
             expectations: Vec::new(),
             notes,
         })
@@ -141,59 +113,13 @@ impl Comparison {
     }
 }
 
-impl Outcome {
-    fn of(sides: &Sides, weighed: &Weighed, rule: Rule, new_side: &Results) -> Self {
-        let ([base, new], series) = (*sides, matching::either(sides));
-        let verdicts = rule.judge(series.kind, &weighed.iter().map(|(_, evidence)| *evidence).collect_vec());
-        let rows = weighed.iter().zip(verdicts).filter_map(|(&(size, _), judged)| {
-            let [before, after] = sides.map(|side| side.filter(|side| side.is_result())?.median(size));
-            let verdict = match (judged, before, after) {
-                _ if new.is_some_and(|new| new.failed_at(size)) => Verdict::Failed,
-                (Some(verdict), ..) => verdict,
-                // OSU has printed no row for 0 B since 7.1, and we print one only on request.
-                (None, Some(_), _) if size > 0 || new.is_none() => Verdict::Missing,
-                (None, _, Some(_)) => Verdict::New,
-                _ => return None,
-            };
-            Some(Row { size, base: before, new: after, verdict })
-        });
-        let rows = rows.collect_vec();
-        let skip = new_side.skipped.iter().find(|skip| {
-            (skip.benchmark.into(), skip.buffers.as_str()) == series.subject()
-                && series.fact(Fact::Transport) == Some(&skip.transport)
-        });
-        Self {
-            name: series.name(),
-            benchmark: series.kind.to_string(),
-            buffers: series.buffers.into(),
-            transport: series.fact(Fact::Transport).map(Into::into),
-            host: series.fact(Fact::Host).map(Into::into),
-            unit: series.kind.unit(),
-            base_runs: base.map_or(0, |base| base.tables.len()),
-            new_runs: new.map_or(0, |new| new.tables.len()),
-            verdict: rows.iter().map(|row| row.verdict).min().unwrap_or(Verdict::New),
-            bands: bands::of(series.kind, &rows, skip.map(|skip| skip.reason.as_str())),
-            rows,
-        }
-    }
-}
-
-fn weigh(sides: &Sides) -> Weighed {
-    let sizes = sides.iter().flatten().flat_map(|series| series.rows.keys().copied()).sorted().dedup();
-    let evidence = |size| {
-        let [base, new] = sides.map(|side| Some(side.filter(|side| side.is_result())?.sound(size)));
-        Evidence::of(matching::either(sides).kind, &base?, &new?)
-    };
-    sizes.map(|size| (size, evidence(size))).collect()
-}
-
 /// How far the verdicts can be trusted.
-fn method_notes(pairs: &[Sides], weighed: &[Weighed]) -> Vec<String> {
+fn method_notes(pairings: &[Pairing], weighed: &[Weighed]) -> Vec<String> {
     let compared =
-        pairs.iter().zip(weighed).filter(|(_, weighed)| weighed.iter().any(|(_, evidence)| evidence.is_some()));
-    let names = |wanted: &dyn Fn(&Sides, &Weighed) -> bool| {
-        let found = compared.clone().filter(|(sides, weighed)| wanted(sides, weighed));
-        let found = found.map(|(sides, _)| matching::either(sides).name()).collect_vec();
+        pairings.iter().zip(weighed).filter(|(_, weighed)| weighed.iter().any(|(_, evidence)| evidence.is_some()));
+    let names = |wanted: &dyn Fn(&Pairing, &Weighed) -> bool| {
+        let found = compared.clone().filter(|(pairing, weighed)| wanted(pairing, weighed));
+        let found = found.map(|(pairing, _)| pairing.either().name()).collect_vec();
         match found.len() {
             0 => None,
             all if all > 1 && all == compared.clone().count() => Some(format!("all {}", count(all, "result"))),
@@ -209,11 +135,11 @@ fn method_notes(pairs: &[Sides], weighed: &[Weighed]) -> Vec<String> {
             "one run a side, so it can judge by threshold alone, and noise may pass for a change; repeat each run five times",
         ),
         (
-            names(&|sides, _| matching::either(sides).buffers == UNKNOWN),
+            names(&|pairing, _| pairing.either().buffers == UNKNOWN),
             "the buffers are taken to be the same; --buffers names them",
         ),
         (
-            names(&|sides, _| has_zero(sides[0]) && !has_zero(sides[1])),
+            names(&|pairing, _| has_zero(pairing.sides[0]) && !has_zero(pairing.sides[1])),
             "only the base has a row for 0 B, which is not counted as missing",
         ),
     ];

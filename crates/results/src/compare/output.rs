@@ -6,7 +6,8 @@ use askama::Template;
 use itertools::Itertools;
 use serde::Serialize;
 
-use super::{Comparison, Outcome, Verdict};
+use super::outcome::Outcome;
+use super::{Comparison, Verdict};
 use crate::expect;
 use crate::sheet::{Sheet, markdown};
 use crate::text::{count, list};

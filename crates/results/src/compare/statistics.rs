@@ -18,6 +18,9 @@ const DOUBT_OF_SIZE: f64 = 0.01;
 /// The level of the tests that raise no alarm: widening a band, and calling a size ok.
 const LENIENT: f64 = 0.05;
 
+/// How many times their usual spread two sides have to be apart to need no test.
+const FAR: f64 = 10.0;
+
 /// What the repeats of one size say.
 #[derive(Clone, Copy)]
 pub(super) struct Evidence {
@@ -32,6 +35,10 @@ pub(super) struct Evidence {
 struct Shift {
     of_means: f64,
     of_medians: f64,
+    /// From the run of one side to the nearest of the other.
+    gap: f64,
+    /// From a side's median to that run, for the side where it is further. No outlier behind it counts.
+    spread: f64,
 }
 
 #[derive(Clone, Copy)]
@@ -53,8 +60,10 @@ impl Evidence {
         };
         let shift = |from, to| {
             let (from, to) = (slowness(from, 1.0), slowness(to, -1.0));
-            let of_medians = median(to.iter().copied())? - median(from.iter().copied())?;
-            Some(Shift { of_means: to.mean() - from.mean(), of_medians })
+            let (before, after) = (median(from.iter().copied())?, median(to.iter().copied())?);
+            let (slowest, fastest) = (Statistics::max(&from), Statistics::min(&to));
+            let (gap, spread) = (fastest - slowest, f64::max(slowest - before, after - fastest));
+            Some(Shift { of_means: to.mean() - from.mean(), of_medians: after - before, gap, spread })
         };
         let (slower, faster) = (shift(base, new)?, shift(new, base)?);
         let spread = |samples: &[Sample]| {
@@ -120,15 +129,20 @@ impl Rule {
 
     /// Which sizes have moved beyond `bound`: one that proves it, and its neighbours that are likely to have.
     fn changed(self, sizes: &[Option<Evidence>], bound: f64, shift: fn(&Evidence) -> Shift) -> Vec<bool> {
+        // A t-test sees little through two runs a side, and one outlier blinds it. The other sizes show what
+        // spread is usual, so a gap far beyond that is proof too.
+        let usual = median(sizes.iter().flatten().map(|evidence| shift(evidence).spread)).unwrap_or_default();
+        let is_far = |evidence: &Evidence| shift(evidence).gap - bound > FAR * usual.max(shift(evidence).spread);
         let is_likely = |evidence: &Option<Evidence>| {
             evidence.is_some_and(|evidence| {
-                shift(&evidence).of_medians > bound && evidence.doubt(shift(&evidence).of_means) < LENIENT
+                let Shift { of_means, of_medians, gap, .. } = shift(&evidence);
+                gap > bound || (of_medians > bound && evidence.doubt(of_means) < LENIENT)
             })
         };
         let proves = |evidence: &Evidence| {
             let change = shift(evidence).of_means;
-            evidence.doubt(change) < FALSE_ALARM / self.tests.max(1) as f64
-                && evidence.doubt(change - bound) < DOUBT_OF_SIZE
+            let is_significant = evidence.doubt(change) < FALSE_ALARM / self.tests.max(1) as f64;
+            is_far(evidence) || (is_significant && evidence.doubt(change - bound) < DOUBT_OF_SIZE)
         };
         let stretches = sizes.chunk_by(|first, second| is_likely(first) && is_likely(second));
         stretches

@@ -14,7 +14,7 @@ use crate::compare::matching;
 use crate::read::decode;
 use crate::series::{self, Series};
 use crate::sheet::Sheet;
-use crate::table::{Fact, Results, UNKNOWN};
+use crate::table::{Absence, Fact, Results, UNKNOWN};
 use crate::text::{self, clean, shorten};
 
 const MAX_BYTES: usize = 64 << 10;
@@ -58,32 +58,58 @@ impl Expectations {
         if limits.is_empty() { Err(format!("it holds no limit; {}", sentence::EXAMPLE)) } else { Ok(Self(limits)) }
     }
 
-    /// Holds each limit against every series that it applies to. One that applies to none is missed.
+    /// Holds each limit against every host.
     pub fn check(&self, results: &Results) -> Result<Vec<Check>, String> {
         let all = series::pool(&results.tables)?;
         matching::refuse_unknown(&all)?;
+        let named_hosts = series::hosts(&all);
         let mut checks = Vec::new();
         for (line, limit) in &self.0 {
-            let wanted = limit.path.as_deref().unwrap_or("auto");
             let alike = all.iter().filter(|series| series.subject() == (limit.kind, &limit.buffers)).collect_vec();
-            // Each host answers with the transport that is named, and else with all that it has.
-            let named = |series: &Series| series.fact(Fact::Transport) == Some(wanted);
-            let hosts = alike.iter().filter(|series| named(series)).map(|series| series.fact(Fact::Host)).collect_vec();
-            let answers =
-                alike.iter().filter(|series| named(series) || !hosts.contains(&series.fact(Fact::Host))).collect_vec();
-            let took_path =
-                |series: &Series| limit.path.is_none() || sizes(series, limit).all(|size| path(series, size) == wanted);
-            let hosts =
-                answers.iter().filter(|series| took_path(series)).map(|series| series.fact(Fact::Host)).collect_vec();
-            let answers =
-                answers.into_iter().filter(|series| took_path(series) || !hosts.contains(&series.fact(Fact::Host)));
-
-            let check = |result, (met, found)| Check { expected: line.clone(), result, found, met };
-            checks.extend(answers.map(|series| check(series.name(), hold(series, limit))));
-            checks.extend(alike.is_empty().then(|| check("none".into(), (false, absence(results, limit, wanted)))));
+            let unnamed = named_hosts.is_empty() || alike.iter().any(|series| series.fact(Fact::Host).is_none());
+            for host in named_hosts.iter().copied().map(Some).chain(unnamed.then_some(None)) {
+                let check = |result, (met, found)| Check { expected: line.clone(), result, found, met };
+                match answers(results, &alike, limit, host) {
+                    Ok(answers) => {
+                        checks.extend(answers.iter().map(|series| check(series.name(), hold(series, limit))))
+                    }
+                    Err(why) => {
+                        checks.push(check(host.map_or("none".into(), |host| format!("none on {host}")), (false, why)))
+                    }
+                }
+            }
         }
         Ok(checks)
     }
+}
+
+/// A host's series with the transport that is named, or else those that took its path, or else all.
+fn answers<'a>(
+    results: &Results,
+    alike: &[&'a Series],
+    limit: &Limit,
+    host: Option<&str>,
+) -> Result<Vec<&'a Series<'a>>, String> {
+    let wanted = limit.path.as_deref().unwrap_or("auto");
+    let mut answers = alike.iter().copied().filter(|series| series.fact(Fact::Host) == host).collect_vec();
+    let is_named = |series: &&Series| series.fact(Fact::Transport) == Some(wanted);
+    let took_path = |series: &&Series| sizes(series, limit).all(|size| path(series, size) == wanted);
+    let mut absences = results.absences((limit.kind, &limit.buffers), host);
+    let stands_in = |case: &&Absence| {
+        answers.is_empty() || (case.transport == wanted && (case.broke || !answers.iter().any(is_named)))
+    };
+    if let Some(case) = absences.find(stands_in) {
+        return Err(format!("it did not run: {}", case.reason));
+    }
+    if answers.is_empty() {
+        let unknown = results.tables.iter().any(|table| table.kind == limit.kind && table.buffers.is_none());
+        return Err(format!("no such result{}", if unknown { "; --buffers settles unknown buffers" } else { "" }));
+    } else if answers.iter().any(is_named) {
+        answers.retain(is_named);
+    } else if answers.iter().any(took_path) {
+        answers.retain(took_path);
+    }
+    Ok(answers)
 }
 
 /// The checks as a table, if there are any.
@@ -119,6 +145,7 @@ fn hold(series: &Series, limit: &Limit) -> (bool, String) {
         let obstacle = match series.median(size) {
             _ if !series.is_result() => "no measurement".into(),
             _ if series.failed_at(size) => "wrong data".into(),
+            _ if series.broke_before(size) => "a run that broke off".into(),
             None => "no row".into(),
             Some(_) if !limit.path.iter().all(is_named) => format!("the path {}", path(series, size)),
             Some(value) => {
@@ -133,15 +160,4 @@ fn hold(series: &Series, limit: &Limit) -> (bool, String) {
         figures.into_iter().min_by(|a, b| margin(a.1).total_cmp(&margin(b.1))).expect("a range has a size");
     // The limit was converted from another unit, which may have moved its last bit.
     (margin(value) >= -1e-12 * limit.value, format!("{} at {}", text::figure(series.kind, value), text::size(size)))
-}
-
-fn absence(results: &Results, limit: &Limit, transport: &str) -> String {
-    let skips =
-        results.skipped.iter().filter(|skip| limit.kind == skip.benchmark.into() && skip.buffers == limit.buffers);
-    let unknown = results.tables.iter().any(|table| table.kind == limit.kind && table.buffers.is_none());
-    match skips.min_by_key(|skip| skip.transport != transport) {
-        Some(skip) => format!("it did not run: {}", skip.reason),
-        None if unknown => "no such result; --buffers settles unknown buffers".into(),
-        None => "no such result".into(),
-    }
 }

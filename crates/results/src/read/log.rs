@@ -7,12 +7,18 @@ use std::io::BufRead;
 
 use itertools::Itertools;
 
-use super::draft::{Draft, Fit};
+use super::draft::Draft;
+use super::rows::Fit;
 use super::syntax::{self, Line, Row};
-use super::{Cause, Reading, csv, left_out};
+use super::{Cause, Reading, csv, left_out, record};
+use crate::patterns::patterns;
 
 /// The most writers whose tables are open at once.
 const MAX_WRITERS: usize = 4096;
+
+patterns! {
+    HALF_A_HEADER = r"(?i-u)\b(?:benchmark[,;\t\x22 ]{1,4}buffers|buffers[,;\t\x22 ]{1,4}transport)[,;\t\x22 ]{1,4}(?:transport|size|value)\b";
+}
 
 struct Log<'a, 'b> {
     reading: &'a mut Reading<'b>,
@@ -24,10 +30,13 @@ struct Log<'a, 'b> {
     has_tables: bool,
     /// How many tables were left out for want of a title, and the first line of the first.
     untitled: Option<(usize, usize)>,
+    /// What may have been meant as results, if there turn out to be none.
+    near_miss: Option<String>,
 }
 
 pub(super) fn read(reading: &mut Reading, text: impl BufRead) -> Result<(), Cause> {
-    let mut log = Log { reading, open: BTreeMap::new(), starts: Vec::new(), has_tables: false, untitled: None };
+    let mut log =
+        Log { reading, open: BTreeMap::new(), starts: Vec::new(), has_tables: false, untitled: None, near_miss: None };
     let mut lines = super::lines::Lines::new(text);
     while lines.advance()? {
         // The shortest line that matters is a row such as `1 0.5`.
@@ -39,16 +48,36 @@ pub(super) fn read(reading: &mut Reading, text: impl BufRead) -> Result<(), Caus
         }
         let line = syntax::plain(lines.text());
         let (writer, text) = syntax::unwrap(&line);
-        log.take(writer, syntax::classify(text), lines.number, lines.cut)?;
+        // Joining a file that lacks its last line end to another puts a title right after a row.
+        let after_row = text.starts_with(|c: char| c.is_ascii_digit()).then(|| text.find('#')).flatten();
+        let (row, text) = text.split_at(after_row.unwrap_or(0));
+        if !row.is_empty() {
+            log.take(writer.clone(), syntax::classify(row.trim_end()), lines.number, true)?;
+        }
+        let line = syntax::classify(text);
+        if !log.has_tables && log.near_miss.is_none() && matches!(line, Line::Noise) {
+            log.near_miss = near_miss(text).map(|what| format!("line {} {what}", lines.number));
+        }
+        log.take(writer, line, lines.number, lines.cut)?;
     }
     log.finish()
+}
+
+fn near_miss(text: &str) -> Option<&'static str> {
+    if text.starts_with('{') && record::starts(text.as_bytes()) {
+        return Some("starts a record among other text; save the record as a file of its own");
+    }
+    HALF_A_HEADER.is_match(text).then_some("is like the header of our CSV, but lacks one of benchmark, size and value")
 }
 
 impl Log<'_, '_> {
     fn take(&mut self, writer: String, line: Line, number: usize, cut: bool) -> Result<(), Cause> {
         let open = self.open.get_mut(&writer);
         let mut draft = match (line, open) {
-            (Line::Noise, _) | (Line::Comment(_) | Line::ValidationError, None) => return Ok(()),
+            (Line::Noise, _) | (Line::Comment(_) | Line::ValidationError(_), None) => return Ok(()),
+            (Line::ValidationError(size), Some(draft)) => {
+                return if let Fit::Added = draft.fail(size) { self.reading.count_row() } else { Ok(()) };
+            }
             (Line::Row(row), _) => return self.take_row(writer, &row, number, cut),
             (Line::Title(title), _) => Draft::new(Some(title), number),
             (line, Some(draft)) if draft.takes(&line) => {
@@ -118,6 +147,7 @@ impl Log<'_, '_> {
             let tables = left_out(tables, "table");
             self.reading.notes.add(format!("{tables} with no title, from line {line}; --benchmark says what ran"));
         }
+        self.near_miss.into_iter().filter(|_| self.starts.is_empty()).for_each(|what| self.reading.notes.add(what));
         let tables = self.starts.into_iter().zip(std::mem::take(&mut self.reading.results.tables));
         self.reading.results.tables = tables.sorted_by_key(|(start, _)| *start).map(|(_, table)| table).collect();
         Ok(())

@@ -4,12 +4,14 @@
 
 mod cells;
 mod csv;
+mod csv_line;
 mod draft;
 mod header;
 mod lines;
 mod log;
 mod notes;
 mod record;
+mod rows;
 mod settle;
 mod syntax;
 

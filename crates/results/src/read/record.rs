@@ -8,15 +8,15 @@ use serde_json::Deserializer;
 
 use super::{Cause, Reading, is_figure};
 use crate::patterns::patterns;
-use crate::record::{FORMAT, FORMAT_VERSION, Gpu, Rank, Record, Row, Run, Skip};
-use crate::table::{Detail, Fact, Facts, Form, Kind, Point, Results, Status, Table};
+use crate::record::{FORMAT, FORMAT_VERSION, Gpu, Rank, Record, Row, Run};
+use crate::table::{Absence, Detail, Fact, Facts, Form, Kind, Point, Results, Status, Table};
 use crate::text::{clean, of_ranks};
 
 /// The most percentiles that are taken from a run.
 const MAX_PERCENTILES: usize = 200;
 
 patterns! {
-    START = r#"(?s)^\{(?:\s*"(?:runs|skipped)"\s*:|[^{}]*"format"\s*:\s*"ferrybench")"#;
+    START = r#"(?s)^\{(?:\s*"(?:runs|skipped)"\s*:\s*\[\s*\{\s*"(?:version|benchmark|reason|warnings)"|[^{}]*"format"\s*:\s*"ferrybench")"#;
 }
 
 /// What a record of any version has.
@@ -59,7 +59,7 @@ pub(super) fn read(reading: &mut Reading, text: &[u8]) -> Result<(), Cause> {
             }
             reading.keep(table(run, &reading.source))?;
         }
-        reading.results.skipped.extend(record.skipped.iter().map(skip));
+        reading.results.skipped.extend(absences(&record));
     }
     Ok(())
 }
@@ -69,7 +69,7 @@ impl Results {
     pub fn of(record: &Record, name: &str) -> Self {
         let source = clean(name).into();
         let tables = record.runs.iter().map(|run| table(run, &source)).collect();
-        Self { tables, skipped: record.skipped.iter().map(skip).collect(), notes: Vec::new() }
+        Self { tables, skipped: absences(record).collect(), notes: Vec::new() }
     }
 }
 
@@ -86,8 +86,16 @@ fn check(run: &Run) -> Result<(), String> {
     })
 }
 
-fn skip(skip: &Skip) -> Skip {
-    Skip { buffers: clean(&skip.buffers), transport: clean(&skip.transport), reason: clean(&skip.reason), ..*skip }
+fn absences(record: &Record) -> impl Iterator<Item = Absence> {
+    let host = record.runs.first().and_then(|run| facts(run).remove(&Fact::Host));
+    record.skipped.iter().map(move |skip| Absence {
+        host: host.clone(),
+        kind: skip.benchmark.into(),
+        buffers: clean(&skip.buffers),
+        transport: clean(&skip.transport),
+        broke: skip.broke,
+        reason: clean(&skip.reason),
+    })
 }
 
 fn table(run: &Run, source: &Arc<str>) -> Table {

@@ -33,7 +33,8 @@ pub(super) enum Line<'a> {
     Datatype(String),
     /// The pairs and the window of mbw_mr.
     Pairs(&'a str, Option<&'a str>),
-    ValidationError,
+    /// With the size that it names.
+    ValidationError(Option<usize>),
     Row(Row<'a>),
     /// The text of any other `#` line.
     Comment(&'a str),
@@ -69,9 +70,10 @@ pub(super) struct Row<'a> {
     pub(super) laid_out: bool,
 }
 
-/// A line without colours, and without tags after its first.
+/// A line without colours, the unbreakable spaces of web mail, or tags after its first.
 pub(super) fn plain(line: &str) -> Cow<'_, str> {
     let line = if line.contains('\x1b') { COLOUR.replace_all(line, "") } else { line.into() };
+    let line = if line.contains('\u{a0}') { line.replace('\u{a0}', " ").into() } else { line };
     match line.contains("<std").then(|| TAG.find(&line)).flatten() {
         Some(first) => format!("{}{}", &line[..first.end()], TAG.replace_all(&line[first.end()..], "")).into(),
         None => line,
@@ -98,7 +100,8 @@ pub(super) fn classify(text: &str) -> Line<'_> {
         return Line::Title(title);
     }
     if text.starts_with("DATA VALIDATION ERROR") {
-        return Line::ValidationError;
+        let size = text.split_once("size ").and_then(|(_, size)| size.trim_end_matches('.').parse().ok());
+        return Line::ValidationError(size);
     }
     if !text.starts_with(['#', 'S', 's']) {
         return Line::Noise;

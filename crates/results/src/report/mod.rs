@@ -70,7 +70,11 @@ impl<'a> Report<'a> {
         let report = Self { inputs, baseline, expectations: None, overlaid };
         if let Some(baseline) = &report.baseline {
             matching::refuse_unknown(&baseline.series)?;
-            if report.ratios(|_| true).is_empty() {
+            if !report
+                .partners(|_| true)
+                .iter()
+                .any(|(_, base, new)| new.rows.keys().any(|size| base.rows.contains_key(size)))
+            {
                 return Err(matching::mismatch(&baseline.series, &report.inputs[0].series));
             }
         }
@@ -146,10 +150,9 @@ impl<'a> Report<'a> {
     /// Each wanted series that the baseline has a partner for: its label, the partner, and itself.
     fn partners(&self, wanted: impl Fn(&Series) -> bool) -> Vec<(String, &Series<'_>, &Series<'_>)> {
         let base = self.baseline.as_ref().map_or(&[][..], |baseline| &baseline.series);
-        let pairs = self
-            .inputs
-            .iter()
-            .flat_map(|input| matching::pairs(base, &input.series).into_iter().map(move |pair| (input, pair)));
+        let pairs = self.inputs.iter().flat_map(|input| {
+            matching::pairings(base, &input.series).into_iter().map(move |pairing| (input, pairing.sides))
+        });
         let pairs = pairs.filter_map(|(input, [base, new])| Some((self.label(input, new?), base?, new?)));
         pairs.filter(|(_, _, new)| wanted(new)).collect()
     }

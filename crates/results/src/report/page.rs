@@ -24,7 +24,7 @@ struct Page<'a> {
     verification: (String, &'static str),
     problems: Vec<String>,
     above: Vec<&'a Sheet>,
-    comparisons: Vec<(String, Comparison)>,
+    comparisons: Vec<(String, Result<Comparison, String>)>,
     sections: Vec<(Kind, Vec<Figure>)>,
     below: Vec<Sheet>,
     notes: Vec<&'a String>,
@@ -51,8 +51,10 @@ impl Report<'_> {
             sections.push((kind, subjects.map(|subject| self.figures(subject)).flatten_ok().try_collect()?));
         }
         let compare = |input: &Input| {
-            let comparison = Comparison::of(Some(self.baseline.as_ref()?.results), input.results, THRESHOLD, false);
-            Some((input.name.clone(), comparison.ok()?))
+            Some((
+                input.name.clone(),
+                Comparison::of(Some(self.baseline.as_ref()?.results), input.results, THRESHOLD, false),
+            ))
         };
         let (headlines, tables) = (summary::headlines(&labelled), || self.inputs.iter().flat_map(Input::tables));
         let facts = [Fact::Gpu, Fact::Host].map(|fact| list(tables().filter_map(|table| table.fact(fact)), 2));

@@ -70,6 +70,31 @@ fn one_run_a_side_is_judged_by_threshold_alone_and_says_so() {
 }
 
 #[test]
+fn a_wide_gap_is_found_through_an_outlier_or_two_runs_a_side() {
+    let runs = |values: &[f64]| values.iter().map(|&value| latencies(|_| value)).collect::<String>();
+    for (base, new) in [
+        (&[99.0, 100.0, 100.0, 101.0, 102.0][..], &[198.0, 200.0, 200.0, 204.0, 600.0][..]),
+        (&[100.0], &[196.0, 204.0]),
+    ] {
+        assert_eq!(bands(&compare(&runs(base), &runs(new))), ["regression 1 B to 4 MiB: 2.0 times slower"]);
+    }
+}
+
+#[test]
+fn a_repeat_that_broke_off_fails_the_new_side() {
+    let whole = record(|_| ());
+    let broken = record(|run| {
+        run["complete"] = false.into();
+        run["rows"].as_array_mut().unwrap().pop();
+    });
+    assert_eq!(
+        bands(&compare(&whole, &(whole.clone() + &broken)))[1],
+        "missing 1 MiB: a new run broke off before this"
+    );
+    assert!(compare(&(whole.clone() + &broken), &whole).passed());
+}
+
+#[test]
 fn rounding_is_no_regression() {
     for repeats in [1, 5] {
         let side = |value| latencies(|_| value).repeat(repeats);

@@ -36,9 +36,9 @@ fn each_host_answers_with_its_default_or_the_named_path() {
 }
 
 #[test]
-fn repeats_answer_with_their_median() {
-    assert_eq!(checks("H H latency at 8 B at most 1100 ns", RESULTS), ["true 1.10 µs at 8 B"]);
-    assert_eq!(checks("H H latency at 8 B at most 1.09 us", RESULTS), ["false 1.10 µs at 8 B"]);
+fn repeats_answer_with_their_median_and_a_host_without_any_misses() {
+    assert_eq!(checks("H H latency at 8 B at most 1100 ns", RESULTS), ["true 1.10 µs at 8 B", "false no such result"]);
+    assert_eq!(checks("H H latency at 8 B at most 1.09 us", RESULTS)[0], "false 1.10 µs at 8 B");
 }
 
 #[test]
@@ -49,14 +49,22 @@ fn what_did_not_run_or_is_not_true_meets_no_limit() {
         r#""not_a_result":null"#,
     );
     assert_eq!(checks(limit, &record(|_| ())), ["true 1.33 GB/s at 1 MiB"]);
-    assert_eq!(checks(limit, RESULTS), ["false no such result"]);
+    assert_eq!(checks(limit, RESULTS), ["false no such result"; 2]);
+    let skipped =
+        r#"{"skipped":[{"benchmark":"bw","buffers":"D H","transport":"auto","broke":true,"reason":"it died"}],"#;
+    let only_ipc = record(|run| run["options"]["transport"] = "ipc".into());
+    assert_eq!(checks(limit, &only_ipc), ["true 1.33 GB/s at 1 MiB"]);
+    assert_eq!(checks(limit, &only_ipc.replacen('{', skipped, 1)), ["false it did not run: it died"]);
     assert_eq!(checks(limit, FORMAT_1), ["false no measurement at 1 MiB"]);
     assert_eq!(checks(limit, &corrupt), ["false wrong data at 1 MiB"]);
 }
 
 #[test]
 fn a_file_has_remarks_and_gaps_but_no_line_that_is_not_understood() {
-    assert_eq!(checks("# Acceptance\r\n\r\n\tH H  latency at 8 at most 2 us # agreed\r\n", RESULTS).len(), 1);
+    assert_eq!(
+        checks("# Acceptance\r\n\r\n\tH H  latency at 8 at most 2 us # agreed\r\n", RESULTS)[0],
+        "true 1.10 µs at 8 B"
+    );
     let refusal = |text| Expectations::parse(text).err().unwrap();
     assert!(
         refusal("# a\r\nH H latency at 8 at mots 2 us")

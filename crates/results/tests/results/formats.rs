@@ -47,6 +47,7 @@ fn a_record_that_cannot_be_trusted_is_refused_with_the_cause() {
     let newer = r#"{"format": "ferrybench", "format_version": 7, "sweeps": {}}"#;
     for (text, cause) in [
         (newer.into(), "format version 7, and this ferrybench reads up to 1"),
+        (format!("See below.\n{FORMAT_1}"), "line 2 starts a record among other text"),
         (FORMAT_1[..900].into(), "the record is cut short"),
         (FORMAT_1.replace(r#""size":524288"#, r#""size":"big""#), "the record is damaged"),
         (FORMAT_1.replace(r#""size":524288"#, r#""size":9999999"#), "sizes that do not ascend"),

@@ -68,6 +68,7 @@ fn marks_around_the_lines_change_nothing() {
         "Tue Jan  9 12:00:01 2024[1,0]<stdout>:",
         "2026-01-02T03:04:05.678Z ",
         "[12:00:01] ",
+        "INFO: ",
         "\x1b[32m",
     ];
     for (start, end) in starts.into_iter().map(|start| (start, "\n")).chain([("", "\r\n"), ("", "\r"), ("", "  \n\n")])
@@ -77,6 +78,8 @@ fn marks_around_the_lines_change_nothing() {
     }
     let wide: Vec<_> = format!("\u{feff}{PLAIN}").encode_utf16().flat_map(u16::to_le_bytes).collect();
     assert_eq!(csv(&read(wide)), csv(&read(PLAIN)));
+    assert_eq!(rows(&PLAIN.replace(' ', "\u{a0}")), rows(PLAIN));
+    assert_eq!(rows(&PLAIN.trim_end().repeat(2)), rows(&PLAIN.repeat(2)));
     assert_eq!(rows(&PLAIN.replace("    ", "").to_lowercase()), rows(PLAIN));
     assert_eq!(rows("[1,0]<stdout>:# OSU MPI Latency Test\n[1,0]<stdout>:8  [1,0]<stdout>:  1.25\n"), ["1,8,1.25"]);
 }
@@ -84,7 +87,7 @@ fn marks_around_the_lines_change_nothing() {
 #[test]
 fn noise_gives_no_rows_and_takes_none() {
     let log = "\
-{\"job\": 7, \"format\": \"other\"}
+{\"runs\": 7, \"format\": \"other\"}
   1) gcc/13.2   2) cuda/12.4
  12% [Working]\r4 0.50 fetched\rLoading...# OSU MPI Bandwidth Test v5.8
 [n1:42] warning: 2 devices
@@ -104,9 +107,24 @@ real 0m1.50s
 }
 
 #[test]
+fn a_loose_line_of_numbers_displaces_no_row() {
+    let (before, after) = PLAIN.split_at(PLAIN.find("2    ").unwrap());
+    for noise in ["2 0.50 0.40 0.30", "1024 12.50", "0 12.50", "4 0.50 seconds"] {
+        assert_eq!(rows(&format!("{before}{noise}\n{after}16 12.5\n")), rows(PLAIN), "{noise}");
+    }
+}
+
+#[test]
+fn remarks_and_wordy_columns_take_no_row() {
+    let mail = "> # OSU MPI Latency Test v5.8\n> 1 1.50 N/A\n> [...]\n> 1024 9.25 <-- why so slow?\n> 2048 3.00\n";
+    assert_eq!(rows(mail), ["1,1,1.50", "1,1024,9.25", "1,2048,3.00"]);
+}
+
+#[test]
 fn interleaved_hosts_stay_apart() {
-    let both: String = PLAIN.lines().map(|line| format!("n1: {line}\nn2: {}\n", line.replace(" 1.", " 9."))).collect();
-    let expected = ["1,n1,1.50", "1,n1,1.60", "1,n1,1.70", "2,n2,9.50", "2,n2,9.60", "2,n2,9.70"];
+    let both: String =
+        PLAIN.lines().map(|line| format!("n1: {line}\n10.0.0.2: {}\n", line.replace(" 1.", " 9."))).collect();
+    let expected = ["1,n1,1.50", "1,n1,1.60", "1,n1,1.70", "2,10.0.0.2,9.50", "2,10.0.0.2,9.60", "2,10.0.0.2,9.70"];
     assert_eq!(cells(&read(both), "table,host,value"), expected);
 }
 
@@ -130,6 +148,12 @@ fn a_failed_row_is_kept_as_failed() {
 DATA VALIDATION ERROR: osu_latency exited with status 1 on message size 2.
 ";
     assert_eq!(cells(&read(log), "size,validation"), ["1,Pass", "2,Fail"]);
+    let row = "2                       2.10              Fail";
+    for (other, expected) in
+        [("", "2,0.00,Fail"), ("2 2.10 Fail <-- here", "2,2.10,Fail"), ("2 -nan Fail", "2,0.00,Fail")]
+    {
+        assert_eq!(cells(&read(log.replace(row, other)), "size,value,validation"), ["1,2.00,Pass", expected]);
+    }
 }
 
 #[test]

@@ -35,7 +35,11 @@ fn hosts_are_never_pooled() {
     let [a, b, slow_b, c] = ["a auto pinned 5", "b auto pinned 5", "b auto pinned 9", "c auto pinned 5"];
     let expected = ["regression latency D H auto (host b) 1 1", "ok latency D H auto (host a) 1 2"];
     assert_eq!(outcomes(&compare(&side(&[a, b]), &side(&[a, slow_b, a]))), expected);
-    assert_eq!(outcomes(&compare(&side(&[c]), &side(&[a, slow_b, a]))), expected);
+    for only_host in [a, c] {
+        assert_eq!(outcomes(&compare(&side(&[only_host]), &side(&[a, slow_b, a]))), expected);
+    }
+    let b_has_no_gpu = side(&[a, b]).replace("2,latency,D H", "2,latency,H H");
+    assert_eq!(outcomes(&compare(&side(&[c]), &b_has_no_gpu))[0], "missing latency D H auto on b 1 0");
     assert_eq!(outcomes(&compare(&side(&[a, b]), &side(&[a])))[0], "missing latency D H auto (host b) 1 0");
     assert!(try_compare(&side(&[a, b]), &side(&[c])).err().unwrap().starts_with("nothing matches"));
 }
@@ -52,6 +56,7 @@ fn a_run_saved_in_two_forms_is_one_repeat() {
     for original in [record(|_| ()), osu("MPI Latency", [(8, 1.0)]).repeat(2)] {
         let (alone, mut both) = (read(&original), read(csv(&read(&original))));
         both.append(alone.clone());
+        both.drop_copies();
         let result = json(&Comparison::of(Some(&alone), &both, 5.0, false).unwrap())["results"].take();
         assert_eq!((result.as_array().unwrap().len(), &result[0]["new_runs"]), (1, &result[0]["base_runs"]));
     }

@@ -13,6 +13,7 @@ const NOISE: f64 = 0.03;
 
 #[derive(Clone, Copy)]
 struct World {
+    runs: usize,
     /// The deviation of a factor that all rows of a run share.
     drift: f64,
     /// How much slower every new run is.
@@ -21,7 +22,7 @@ struct World {
     slowdown: f64,
 }
 
-const STEADY: World = World { drift: 0.0, shift: 0.0, slowdown: 0.0 };
+const STEADY: World = World { runs: 5, drift: 0.0, shift: 0.0, slowdown: 0.0 };
 
 fn normal(rng: &mut Rng) -> f64 {
     (-2.0 * (1.0 - rng.f64()).ln()).sqrt() * (TAU * rng.f64()).cos()
@@ -41,8 +42,8 @@ fn alarms(name: &str, world: World) -> f64 {
             });
             osu(if is_time { "MPI Latency" } else { "MPI Bandwidth" }, rows)
         };
-        let [base, new] =
-            [World { drift: world.drift, ..STEADY }, world].map(|world| [world; 5].map(&mut run).concat());
+        let [base, new] = [World { shift: 0.0, slowdown: 0.0, ..world }, world]
+            .map(|world| (0..world.runs).map(|_| run(world)).collect::<String>());
         let comparison = compare(&base, &new);
         let is_found = |row: usize| json(&comparison)["results"][0]["rows"][row]["verdict"] == "regression";
         !comparison.passed() && (world.slowdown == 0.0 || (first..first + 3).any(is_found))
@@ -63,4 +64,11 @@ fn false_alarms_are_rare() {
 fn a_slowdown_of_a_fifth_over_three_sizes_is_found() {
     assert!(alarms("20% slower at three sizes", World { slowdown: 0.2, ..STEADY }) >= 95.0);
     assert!(alarms("the same, and each run drifts", World { slowdown: 0.2, drift: 0.03, ..STEADY }) >= 95.0);
+}
+
+#[test]
+fn two_runs_a_side_find_a_large_slowdown() {
+    let two = World { runs: 2, drift: 0.03, ..STEADY };
+    assert!(alarms("two runs a side that drift", two) <= 5.0);
+    assert!(alarms("the same, twice as slow at three sizes", World { slowdown: 1.0, ..two }) >= 95.0);
 }

@@ -43,7 +43,8 @@ fn damage_is_named_with_its_line() {
         ("1048576", "1.05E+06", "line 3: the size '1.05E+06' has lost digits"),
         ("4.4321", "#VALUE!", "line 2: the value '#VALUE!' is not a number"),
         ("4.4321", "", "line 2 has no value"),
-        ("0.05,MB/s,\n", "0.0", "line 4 has no unit"),
+        ("0.05,MB/s,", "0.0", "line 4 has no unit"),
+        ("value,", "", "line 1 is like the header of our CSV"),
         ("MB/s", "GB/s", "line 4: the unit 'GB/s'"),
         ("bw", "allreduce", "line 4: the benchmark 'allreduce'"),
         ("Fail", "maybe", "line 3: the validation 'maybe'"),
@@ -54,6 +55,8 @@ fn damage_is_named_with_its_line() {
             assert!(error.contains(cause), "{cause}, {end:?}: {error}");
         }
     }
+    assert!(refusal("benchmark,size,value\nbw,8,1,5\n").contains("more cells than the header"));
+    assert_eq!(read(&CLEAN[..CLEAN.len() - 8]).notes, ["file: left out line 4, in which the file ends"]);
     assert!(refusal("benchmark;size;value\nbw;8;1,234\n").contains("could have decimals or thousands"));
 }
 
