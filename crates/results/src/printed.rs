@@ -5,6 +5,9 @@ use std::fmt;
 use crate::benchmark::Benchmark;
 use crate::record::{Mismatch, Options, Path, Rank, Row, Run};
 
+/// The mark of a path that our tests have run only on a stand-in.
+pub(crate) const UNPROVEN: &str = "never run on real hardware";
+
 /// The first line.
 pub fn title(benchmark: Benchmark, version: &str) -> String {
     let name = match benchmark {
@@ -115,7 +118,7 @@ fn path_lines(benchmark: Benchmark, paths: &[(usize, [Path; 2])]) -> Vec<String>
                 _ => format!("{first} to {last} B"),
             };
             let driver = path.driver.map_or("both ranks".into(), |rank| format!("rank {rank}"));
-            let unproven = if path.proven { "" } else { " [never run on real hardware]" };
+            let unproven = if path.proven { String::new() } else { format!(" [{UNPROVEN}]") };
             let Path { from, to, transport, mechanism, .. } = path;
             lines.push(format!(
                 "Path {from}->{to}, {messages}: {transport} ({mechanism}), driven by {driver}{unproven}"

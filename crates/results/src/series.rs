@@ -103,6 +103,17 @@ impl<'a> Series<'a> {
         self.tables[0].status != Some(Status::NotAResult)
     }
 
+    /// Whether two ranks on one host have their buffers on the same GPU.
+    pub(crate) fn shares_gpu(&self) -> bool {
+        let both = |fact| self.fact(fact).and_then(|text| text.split_once(" and "));
+        both(Fact::Host).is_none() && both(Fact::Gpus).is_some_and(|(first, second)| first == second)
+    }
+
+    /// Whether a note or a warning of its runs has these words.
+    pub(crate) fn remarks_on(&self, words: &str) -> bool {
+        self.tables.iter().flat_map(|table| &table.remarks).any(|remark| remark.contains(words))
+    }
+
     pub(crate) fn failed_at(&self, size: usize) -> bool {
         self.at(size).any(|sample| sample.point.failed())
     }

@@ -9,6 +9,7 @@ pub struct Sheet {
     pub(crate) title: String,
     pub(crate) headings: Vec<String>,
     pub(crate) rows: Vec<Vec<String>>,
+    pub(crate) footnotes: Vec<String>,
 }
 
 impl Sheet {
@@ -22,6 +23,7 @@ impl Sheet {
             title: title.into(),
             headings: headings.map(Into::into).into(),
             rows: rows.map(Vec::from).collect(),
+            footnotes: Vec::new(),
         };
         (!sheet.rows.is_empty()).then_some(sheet)
     }
@@ -44,7 +46,8 @@ impl fmt::Display for Sheet {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let mut grid = comfy_table::Table::new();
         grid.load_style(NOTHING).set_header(&self.headings).add_rows(&self.rows);
-        writeln!(out, "{}\n{}", self.title, grid.trim_fmt())
+        writeln!(out, "{}\n{}", self.title, grid.trim_fmt())?;
+        self.footnotes.iter().try_for_each(|note| writeln!(out, "Note: {note}"))
     }
 }
 

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use itertools::Itertools;
 
 use crate::patterns::patterns;
+use crate::printed::UNPROVEN;
 use crate::series::{self, Series};
 use crate::sheet::Sheet;
 use crate::table::{Results, Status};
@@ -80,7 +81,27 @@ pub(crate) fn headlines(labelled: &[(String, &Series)]) -> Option<Sheet> {
         title: "Summary".into(),
         headings: headings.collect(),
         rows: rows.collect(),
+        footnotes: caveats(labelled),
     })
+}
+
+/// What a headline figure must not be taken for, each with the buffers that it applies to.
+fn caveats(labelled: &[(String, &Series)]) -> Vec<String> {
+    let caveat = |applies: fn(&Series) -> bool, text: &str| {
+        let buffers = labelled.iter().filter(|(_, series)| applies(series)).map(|(_, series)| series.buffers);
+        Some(buffers.sorted().dedup().join(", "))
+            .filter(|buffers| !buffers.is_empty())
+            .map(|buffers| format!("{buffers}: {text}"))
+    };
+    let caveats = [
+        caveat(|series| series.shares_gpu(), "both ranks use one GPU, so this is no link between two."),
+        caveat(
+            |series| series.remarks_on("cache"),
+            "the buffers can fit in a cache; the notes of each run say up to which size.",
+        ),
+        caveat(|series| series.remarks_on(UNPROVEN), "ferrybench's tests have never run this path on real hardware."),
+    ];
+    caveats.into_iter().flatten().collect()
 }
 
 /// A small size for a latency, and the largest for a bandwidth.

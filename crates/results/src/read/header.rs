@@ -6,6 +6,7 @@ use std::ops::RangeInclusive;
 use itertools::Itertools;
 
 use crate::patterns::patterns;
+use crate::printed::UNPROVEN;
 use crate::table::{Fact, Facts, Status, Table};
 use crate::text::{clean, of_ranks};
 
@@ -60,6 +61,7 @@ impl Header {
             let size = |group| found.get(group).and_then(|size| size.as_str().parse().ok());
             let sizes = size(2).unwrap_or(0)..=size(3).or(size(2)).unwrap_or(usize::MAX);
             self.paths.push((usize::from(&found[1] == "1"), sizes, found[4].into()));
+            self.remarks.extend(line.contains(UNPROVEN).then(|| format!("Note: {} [{UNPROVEN}]", &found[4])));
         } else {
             match line.split_once(": ") {
                 Some(("Note" | "Warning", _)) => return self.remarks.push(line),

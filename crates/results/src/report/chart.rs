@@ -87,7 +87,7 @@ impl Curve {
             _ => None,
         };
         let runs = (series.tables.len() > 1).then(|| format!("{} runs", series.tables.len()));
-        let about = route.into_iter().chain(runs).join("; ");
+        let about = route.into_iter().chain(series.shares_gpu().then(|| "on one GPU".into())).chain(runs).join("; ");
         Self { label, buffers: series.buffers.into(), about, style: 0, is_baseline: false, points, turns }
     }
 }

@@ -157,6 +157,7 @@ impl Figure {
             title: chart.kind.map_or("Ratios".into(), |kind| format!("Numbers, in {}", text::scaled(kind, 1.0).1)),
             headings: ["size".into()].into_iter().chain(chart.curves.iter().map(|curve| curve.label.clone())).collect(),
             rows: rows.collect(),
+            footnotes: Vec::new(),
         };
         let legend =
             chart.curves.iter().map(|curve| Ok::<_, io::Error>((curve.swatch()?, curve.clone()))).try_collect()?;

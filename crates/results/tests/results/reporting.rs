@@ -43,6 +43,19 @@ fn a_page_does_not_pass_off_what_failed_or_was_not_checked() {
 }
 
 #[test]
+fn the_summary_says_what_its_figures_are_not() {
+    let caveats = ["D H: both ranks use one GPU", "D H: the buffers can fit in a cache", "never run this path"];
+    let said = |text: &str| caveats.map(|caveat| read(text).summary().unwrap()[0].to_string().contains(caveat));
+    assert_eq!(said(&record(|_| ())), [false, true, false]);
+    let shared = record(|run| {
+        run["ranks"][1]["gpu"] = run["ranks"][0]["gpu"].clone();
+        run["rows"][0]["pairs"][0]["paths"][0]["proven"] = false.into();
+    });
+    assert_eq!(said(&shared), [true; 3]);
+    assert!(caveats.iter().all(|caveat| page(&shared, None).contains(caveat)));
+}
+
+#[test]
 fn a_baseline_adds_ratios_and_verdicts() {
     let page = page(&latencies(|_| 4.0), Some(&latencies(|_| 1.0)));
     for part in ["speed relative to the baseline", "<td>4 MiB</td><td>0.25</td>", "1 B to 4 MiB: 4.0 times slower"] {
