@@ -26,7 +26,12 @@ impl<'a> Pairing<'a> {
 /// Each series of the base with each of its partners or alone, and then the new ones that have no partner.
 pub(crate) fn pairings<'a>(base: &'a [Series], new: &'a [Series]) -> Vec<Pairing<'a>> {
     let (base_hosts, new_hosts, mut pairings) = (hosts(base), hosts(new), Vec::new());
+    let is_elsewhere = base_hosts.iter().all(|host| !new_hosts.contains(host));
     for series in base.iter().filter(|series| series.is_result()) {
+        let having = |side: &'a [Series]| {
+            let alike = side.iter().filter(|other| other.subject() == series.subject());
+            alike.map(|other| other.fact(Fact::Host)).unique().collect_vec()
+        };
         let on = |side: &'a [Series], host| {
             let alike = side.iter().filter(|other| other.subject() == series.subject() && other.is_result());
             alike.filter(|other| other.fact(Fact::Host) == host).collect_vec()
@@ -39,6 +44,11 @@ pub(crate) fn pairings<'a>(base: &'a [Series], new: &'a [Series]) -> Vec<Pairing
             (None, 0) if on(new, None).is_empty() && !new_hosts.is_empty() => {
                 new_hosts.iter().copied().map(Some).collect()
             }
+            // A scheduler may put each benchmark on another host, and on yet others the next time.
+            (Some(_), _) if is_elsewhere => match (&having(base)[..], having(new)) {
+                ([_], others) if !others.is_empty() => others,
+                _ => vec![own],
+            },
             _ => vec![own],
         };
         for host in targets {

@@ -3,6 +3,7 @@
 mod bands;
 mod changes;
 pub(crate) mod matching;
+mod notes;
 mod outcome;
 mod output;
 mod statistics;
@@ -11,14 +12,12 @@ use itertools::Itertools;
 use serde::Serialize;
 
 use self::changes::Change;
-use self::matching::Pairing;
-use self::outcome::{Outcome, Weighed, weigh};
+use self::outcome::{Outcome, weigh};
 pub use self::output::Format;
 use self::statistics::Rule;
 use crate::expect::Check;
-use crate::series::{self, Series};
-use crate::table::{Results, UNKNOWN};
-use crate::text::{count, list};
+use crate::series;
+use crate::table::Results;
 
 /// The usual `--threshold`, in percent.
 pub const THRESHOLD: f64 = 5.0;
@@ -75,18 +74,7 @@ impl Comparison {
             return Err(matching::mismatch(&old, &now));
         }
 
-        let mut notes = method_notes(&pairings, &weighed);
-        for (side, series) in [("base", &old), ("new", &now)] {
-            notes.extend(series.iter().flat_map(Series::problems).map(|problem| format!("{side}: {problem}")));
-        }
-        let spoilt = old.iter().filter(|series| series.rows.keys().any(|&size| series.failed_at(size)));
-        notes.extend(
-            spoilt.map(|series| format!("base: {}: rows that failed verification are left out", series.name())),
-        );
-        let broken = new.skipped.iter().filter(|skip| skip.broke);
-        notes.extend(
-            broken.map(|skip| format!("new: {} {} {} broke: {}", skip.kind, skip.buffers, skip.transport, skip.reason)),
-        );
+        let notes = [notes::on_method(&pairings, &weighed), notes::on_runs(&old, &now, new)].concat();
         Ok(Self {
             threshold_percent,
             strict,
@@ -111,37 +99,4 @@ impl Comparison {
     fn fails(&self, verdict: Verdict) -> bool {
         verdict < Verdict::Inconclusive || (self.strict && verdict == Verdict::Inconclusive)
     }
-}
-
-/// How far the verdicts can be trusted.
-fn method_notes(pairings: &[Pairing], weighed: &[Weighed]) -> Vec<String> {
-    let compared =
-        pairings.iter().zip(weighed).filter(|(_, weighed)| weighed.iter().any(|(_, evidence)| evidence.is_some()));
-    let names = |wanted: &dyn Fn(&Pairing, &Weighed) -> bool| {
-        let found = compared.clone().filter(|(pairing, weighed)| wanted(pairing, weighed));
-        let found = found.map(|(pairing, _)| pairing.either().name()).collect_vec();
-        match found.len() {
-            0 => None,
-            all if all > 1 && all == compared.clone().count() => Some(format!("all {}", count(all, "result"))),
-            _ => Some(list(found, 3)),
-        }
-    };
-    let has_zero = |side: Option<&Series>| side.is_some_and(|side| side.rows.contains_key(&0));
-    let notes = [
-        (
-            names(&|_, weighed| {
-                weighed.iter().filter_map(|(_, evidence)| *evidence).any(|evidence| !evidence.has_repeats())
-            }),
-            "one run a side, so it can judge by threshold alone, and noise may pass for a change; repeat each run five times",
-        ),
-        (
-            names(&|pairing, _| pairing.either().buffers == UNKNOWN),
-            "the buffers are taken to be the same; --buffers names them",
-        ),
-        (
-            names(&|pairing, _| has_zero(pairing.sides[0]) && !has_zero(pairing.sides[1])),
-            "only the base has a row for 0 B, which is not counted as missing",
-        ),
-    ];
-    notes.into_iter().filter_map(|(names, note)| Some(format!("{}: {note}", names?))).collect()
 }

@@ -11,7 +11,9 @@ pub(super) const EXAMPLE: &str =
     "write a limit as in 'D D bw at 4 MiB at least 20 GB/s, over ipc', and a remark after #";
 
 patterns! {
-    SENTENCE = r"(?ix)^ (?<subject>.+?) \s (?:at|from) \s (?<first>[0-9][^\s:]*? (?:\s[a-z]+)??) (?: \s to \s (?<last>[0-9][^\s:]*? (?:\s[a-z]+)??) )?
+    SENTENCE = r"(?ix)^ (?<subject>.+?)
+        \s (?:at|from) \s (?<first>[0-9][^\s:]*? (?:\s[a-z]+)??)
+        (?: \s to \s (?<last>[0-9][^\s:]*? (?:\s[a-z]+)??) )?
         [,:]? \s (?: (?<floor>at\sleast|>=) | at\smost | <= ) \s? (?<value>[0-9][0-9.,]*) \s? (?<unit>[^\s,]+?)
         (?: ,? \s over \s (?<path>[\w-]+) )? \.? $";
 }

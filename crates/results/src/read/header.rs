@@ -14,7 +14,10 @@ use crate::text::{clean, of_ranks};
 const MAX_LINES: usize = 200;
 
 patterns! {
-    RANK = r"^Rank [0-9]+: host (.*), (CPU [0-9]+ \([^)]*\)), (?:.* on GPU ([0-9]+) \((.*), ([0-9a-fA-F:.]+)(, under MPS)?\)|(.*))$";
+    RANK = concat!(
+        r"^Rank [0-9]+: host (.*), (CPU [0-9]+ \([^)]*\)), ",
+        r"(?:.* on GPU ([0-9]+) \((.*), ([0-9a-fA-F:.]+)(, under MPS)?\)|(.*))$"
+    );
     METHOD = r"^(?:Window: ([0-9]+) messages, (each|all)[^.]*\. )?Checked: (every)?";
     ASKED = r"^Transport: (\S+?)(?:, ([0-9]+) B chunks over (\S+))?$";
     PATH = r"^Path ([01])->[01], (?:([0-9]+)(?: to ([0-9]+))? B|acknowledgement): (\S+)";

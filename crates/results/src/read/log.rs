@@ -17,7 +17,7 @@ use crate::patterns::patterns;
 const MAX_WRITERS: usize = 4096;
 
 patterns! {
-    HALF_A_HEADER = r"(?i-u)\b(?:benchmark[,;\t\x22 ]{1,4}buffers|buffers[,;\t\x22 ]{1,4}transport)[,;\t\x22 ]{1,4}(?:transport|size|value)\b";
+    HALF_A_HEADER = r#"(?i-u)\b(?:benchmark|buffers)[,;\t" ]+(?:buffers|transport)[,;\t" ]+(?:transport|size|value)\b"#;
 }
 
 struct Log<'a, 'b> {

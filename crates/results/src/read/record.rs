@@ -17,7 +17,9 @@ use crate::text::{clean, of_ranks};
 const MAX_PERCENTILES: usize = 200;
 
 patterns! {
-    START = r#"(?s)^\{(?:\s*"(?:runs|skipped)"\s*:\s*\[\s*\{\s*"(?:version|benchmark|reason|warnings)"|[^{}]*"format"\s*:\s*"ferrybench")"#;
+    /// The name of our format, or our lists where a tool has put the keys in another order.
+    START = r#"(?x)^ \{ [^{}]* (?: "format" \s*:\s* "ferrybench"
+        | "(?:runs|skipped)" \s*:\s* \[ \s* \{ [^{}]* "(?:buffers|options|ranks|rows)" \s*: )"#;
 }
 
 /// What a record of any version has.

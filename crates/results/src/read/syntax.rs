@@ -20,7 +20,9 @@ patterns! {
     TITLE = r"(?i-u)^(?:#\s*)?(OSU|ferrybench)\s+([ -~]{1,80}?)\s+Test\b(?:\s+v([0-9][\w.+-]*))?";
     OSU_NAME = r"(?i-u)^(?:(MPI)(-\w+)? |MPI|[NRX]CCL|OpenSHMEM|UPC)([ -~]*)";
     HEADING = r"(?i-u)^(?:#\s*Size\s+|Size\s+((?:Avg )?Latency|(?:Bi-)?Bandwidth|MB/s))";
-    COLUMN = r"(?i)(?:(?:Avg|Min|Max)\s+)?Latency\s*\(us\)|(?:Bi-)?Bandwidth\s*\(MB/s\)|P[0-9.]+\s+Tail\s+\S+|Transmit\s+Size|\S+";
+    /// The headings that have spaces in them, or else any word.
+    COLUMN = r"(?ix) (?:(?:Avg|Min|Max)\s+)? Latency\s*\(us\) | (?:Bi-)? Bandwidth\s*\(MB/s\)
+        | P[0-9.]+\s+Tail\s+\S+ | Transmit\s+Size | \S+";
     PLACES = r"(?i-u)^#?\s*Send Buffer on \w+ \((\w+)\) and Receive Buffer on \w+ \((\w+)\)";
     DATATYPE = r"(?i-u)^#\s*Datatype:\s*(\w+)";
     PAIRS = r"(?i-u)^#\s*\[ pairs: (\d+) \](?:\s*\[ window size: (\w+) \])?";

@@ -38,6 +38,9 @@ fn its_csv_keeps_every_column_and_opens() {
 #[test]
 fn records_open_when_joined_or_laid_out_again() {
     assert_eq!(cells(&read(FORMAT_1.repeat(2)), "table,size"), ["1,524288", "1,1048576", "2,524288", "2,1048576"]);
+    let (envelope, runs) = FORMAT_1.trim_end().split_once(r#","runs""#).unwrap();
+    let runs_first = format!(r#"{{"runs"{},{}}}"#, &runs[..runs.len() - 1], &envelope[1..]);
+    assert_eq!(csv(&read(runs_first)), csv(&read(FORMAT_1)));
     let pretty = serde_json::to_string_pretty(&serde_json::from_str::<Value>(FORMAT_1).unwrap()).unwrap();
     assert_eq!(csv(&read(format!("\u{feff}\n{}", pretty.replace('\n', "\r\n")))), csv(&read(FORMAT_1)));
 }

@@ -38,6 +38,11 @@ fn hosts_are_never_pooled() {
     for only_host in [a, c] {
         assert_eq!(outcomes(&compare(&side(&[only_host]), &side(&[a, slow_b, a]))), expected);
     }
+    let [before, after] = [[a, b], [c, "d auto pinned 5"]].map(|hosts| side(&hosts).replace("2,latency", "2,bw"));
+    assert_eq!(
+        outcomes(&compare(&before, &after)),
+        ["ok latency D H auto (host c) 1 1", "ok bw D H auto (host d) 1 1"]
+    );
     let b_has_no_gpu = side(&[a, b]).replace("2,latency,D H", "2,latency,H H");
     assert_eq!(outcomes(&compare(&side(&[c]), &b_has_no_gpu))[0], "missing latency D H auto on b 1 0");
     assert_eq!(outcomes(&compare(&side(&[a, b]), &side(&[a])))[0], "missing latency D H auto (host b) 1 0");

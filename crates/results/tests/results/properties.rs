@@ -15,6 +15,8 @@ use proptest::test_runner::RngSeed;
 use crate::support::{FORMAT_1, cells, csv, osu, read, record};
 
 const LIMIT: &str = "D H bw from 512 KiB to 1 MiB at least 0.5 GB/s, over ipc";
+const NOISE: [&str; 8] =
+    ["", "[...]", "2 warnings", "{\"t\": 1.25}", "  3) ucx/1.15", "10.0.0.1", "7: 8 9.00", "# done"];
 const SPLINTERS: [&str; 16] =
     ["", "\n", "0", "9", "-", ",", "\"", "#", " ", "é", "e99", "0.00", "18446744073709551615", "null", "Fail", "> 0: "];
 
@@ -27,6 +29,10 @@ fn samples() -> Vec<String> {
         printed.into(),
         osu("MPI Latency", [(0, 1.0), (1, 2.0), (2, 0.0)]).repeat(2),
     ]
+}
+
+fn sample_lines() -> Vec<String> {
+    samples()[2..].concat().lines().map(String::from).collect()
 }
 
 /// `text`, with some short stretches replaced.
@@ -81,7 +87,7 @@ proptest! {
     }
 
     #[test]
-    fn shuffled_lines_are_read_or_refused(lines in vec(select(samples()[2..].concat().lines().map(String::from).collect::<Vec<_>>()), 0..30)) {
+    fn shuffled_lines_are_read_or_refused(lines in vec(select(sample_lines()), 0..30)) {
         use_it(lines.join("\n").as_bytes())?;
     }
 
@@ -99,9 +105,9 @@ proptest! {
         hundredths in vec(0..1_000_000_000_u32, 1..12),
         mark in select(vec!["", "  ", "> ", "0: ", "[1,0]<stdout>:"]),
         end in select(vec!["\n", "\r\n"]),
-        noise in vec(select(vec!["", "[...]", "2 warnings", "{\"t\": 1.25}", "  3) ucx/1.15", "10.0.0.1", "7: 8 9.00", "# done"]), 14),
+        noise in vec(select(&NOISE[..]), 14),
     ) {
-        let rows: Vec<_> = hundredths.iter().enumerate().map(|(row, &value)| (first << row, f64::from(value) / 100.0)).collect();
+        let rows: Vec<_> = (0..).zip(hundredths).map(|(row, value)| (first << row, f64::from(value) / 100.0)).collect();
         let table = osu("MPI Bandwidth", rows.clone());
         let log: String = table.lines().zip(noise).map(|(line, noise)| format!("{mark}{line}{end}{noise}{end}")).collect();
         let expected: Vec<_> = rows.iter().map(|(size, value)| format!("1,{size},{value:.2}")).collect();
