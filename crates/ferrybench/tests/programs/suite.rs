@@ -1,6 +1,7 @@
 //! `ferry suite`.
 
 use ferrybench_emulator::Emulator;
+use rustix::process::{Signal, kill_process};
 
 use crate::support::{Ferry, ferry};
 
@@ -62,6 +63,15 @@ fn wrong_data_fails_the_suite_and_the_other_cases_still_run() {
     assert_eq!(ran.listed(RECORD, "runs", &CASE), ["bw H H shm", "bw H H tcp"]);
     assert!(ran.file("out/report.html").contains("Verification FAILED"));
     ran.says("bw H H tcp: rank 1 holds wrong data").prints("0 passed, 2 failed");
+}
+
+#[test]
+fn a_run_that_dies_is_neither_a_pass_nor_a_skip() {
+    let running =
+        ferry("ferry suite --out out --buffers HH --transport shm --benchmark bw -i 1000000000 --repeat 2").start();
+    kill_process(running.await_child(), Signal::KILL).unwrap();
+    let ended = running.finish().exited(Some(4)).says("error: bw H H shm: ").says("ended with signal: 9");
+    ended.prints("Broke before it measured").prints("0 passed, 1 failed or broke, 0 skipped");
 }
 
 #[test]

@@ -105,13 +105,27 @@ impl Running {
 
     /// The processes of rank 0 and rank 1.
     pub(crate) fn ranks(&self) -> [Pid; 2] {
+        let children = self.children();
+        assert_eq!(children.len(), 1, "rank 1 is one process of its own");
+        [Pid::from_child(&self.child), children[0]]
+    }
+
+    /// The first process that it starts.
+    pub(crate) fn await_child(&self) -> Pid {
+        let start = Instant::now();
+        loop {
+            if let Some(child) = self.children().pop() {
+                return child;
+            }
+            assert!(start.elapsed() < HANG, "it started nothing");
+        }
+    }
+
+    fn children(&self) -> Vec<Pid> {
         let parent = self.child.id().to_string();
         let processes =
             fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
-        let children: Vec<_> =
-            processes.filter_map(Pid::from_raw).filter(|&pid| status(pid, "PPid").as_ref() == Some(&parent)).collect();
-        assert_eq!(children.len(), 1, "rank 1 is one process of its own");
-        [Pid::from_child(&self.child), children[0]]
+        processes.filter_map(Pid::from_raw).filter(|&pid| status(pid, "PPid").as_ref() == Some(&parent)).collect()
     }
 
     pub(crate) fn signal(&self, rank: usize, signal: Signal) {

@@ -111,7 +111,7 @@ fn failures(record: &Record, checks: &[Check]) -> Vec<Failure> {
     let broken = broken.map(|skip| {
         Failure::new(Exit::Broke, format!("{} {} {}: {}", skip.benchmark, skip.buffers, skip.transport, skip.reason))
     });
-    let nothing = record.skipped.first().filter(|_| record.runs.is_empty());
+    let nothing = record.skipped.iter().find(|skip| !skip.broke && record.runs.is_empty());
     let nothing =
         nothing.map(|skip| Failure::new(Exit::Unavailable, format!("nothing that was asked for ran: {}", skip.reason)));
     let missed = checks.iter().filter(|check| !check.met).count();
