@@ -8,7 +8,7 @@ use ferrybench_transport::Settings;
 const SKEW: f64 = 1.5;
 
 pub(crate) fn about(run: &Run, plan: &Plan) -> impl Iterator<Item = String> + use<> {
-    [disturbed(&run.rows), idle_options(&run.rows, &plan.settings)].into_iter().flatten()
+    [disturbed(&run.rows), idle_options(run, &plan.settings)].into_iter().flatten()
 }
 
 fn disturbed(rows: &[Row]) -> Option<String> {
@@ -25,10 +25,9 @@ fn disturbed(rows: &[Row]) -> Option<String> {
     })
 }
 
-fn idle_options(rows: &[Row], settings: &Settings) -> Option<String> {
+fn idle_options(run: &Run, settings: &Settings) -> Option<String> {
     let usual = Settings::default();
-    let mut paths = rows.iter().flat_map(|row| &row.pairs).flat_map(|pair| &pair.paths);
-    let idle = !rows.is_empty() && paths.all(|path| path.transport != "staged");
+    let idle = !run.rows.is_empty() && run.paths().all(|path| path.transport != "staged");
     (idle && (settings.chunk, settings.link) != (usual.chunk, usual.link))
         .then(|| "--chunk and --link had no effect: they apply to the staged transport, which did not run".into())
 }

@@ -54,7 +54,7 @@ fn launch(words: impl IntoIterator<Item = impl AsRef<OsStr>>, quiet: bool) -> io
     let mut messages: Vec<_> = said.lines().filter_map(|line| line.strip_prefix("error: ")).map(String::from).collect();
     let known = [Exit::Found, Exit::Usage, Exit::Unavailable, Exit::Broke];
     let exit = known.into_iter().find(|&exit| ended.status.code() == Some(exit as i32));
-    if exit.is_none() && ended.status.success() && run.is_some() {
+    if ended.status.success() && run.is_some() {
         return Ok(Ending { run, failure: None });
     }
     messages.extend(exit.is_none().then(|| format!("rank 0 ended with {}", ended.status)));

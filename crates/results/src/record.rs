@@ -181,6 +181,11 @@ impl Record {
 }
 
 impl Run {
+    /// The path of each row, pair and direction.
+    pub fn paths(&self) -> impl Iterator<Item = &Path> {
+        self.rows.iter().flat_map(|row| &row.pairs).flat_map(|pair| &pair.paths)
+    }
+
     /// A percentile of the figures of a row's iterations, in its first pair.
     pub(crate) fn percentile(&self, row: &Row, percent: f64) -> f64 {
         let figure = |nanoseconds| self.benchmark.figure(row.size, self.options.window, nanoseconds);

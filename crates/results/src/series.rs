@@ -114,6 +114,11 @@ impl<'a> Series<'a> {
         self.tables.iter().flat_map(|table| &table.remarks).any(|remark| remark.contains(words))
     }
 
+    /// Whether wrong data arrived at any size.
+    pub(crate) fn failed(&self) -> bool {
+        self.rows.keys().any(|&size| self.failed_at(size))
+    }
+
     pub(crate) fn failed_at(&self, size: usize) -> bool {
         self.at(size).any(|sample| sample.point.failed())
     }

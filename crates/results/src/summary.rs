@@ -114,7 +114,7 @@ fn headline(series: &Series, wanted: usize) -> String {
     let size = if series.rows.contains_key(&wanted) { Some(wanted) } else { quoted_size(series) };
     let other = size.filter(|&size| size != wanted).map(|size| format!(" at {}", text::size(size)));
     match size.and_then(|size| series.median(size)) {
-        _ if series.rows.keys().any(|&size| series.failed_at(size)) => "FAILED".into(),
+        _ if series.failed() => "FAILED".into(),
         Some(value) => text::figure(series.kind, value) + &other.unwrap_or_default(),
         None => "no rows".into(),
     }
@@ -123,12 +123,11 @@ fn headline(series: &Series, wanted: usize) -> String {
 /// Whether the data arrived.
 fn data(row: &[&Series]) -> &'static str {
     let tables = || row.iter().flat_map(|series| &series.tables);
-    let mut points = tables().flat_map(|table| &table.points);
-    if points.clone().any(|point| point.failed()) {
+    if row.iter().any(|series| series.failed()) {
         "FAILED"
     } else if tables().any(|table| table.status == Some(Status::Incomplete) || table.points.is_empty()) {
         "INCOMPLETE"
-    } else if points.all(|point| point.passed.is_some()) {
+    } else if tables().flat_map(|table| &table.points).all(|point| point.passed.is_some()) {
         "verified"
     } else {
         "not checked"

@@ -10,7 +10,7 @@ use crate::table::Kind;
 const LONGEST: usize = 400;
 
 /// One line of bounded length, which can neither steer a terminal nor break XML.
-pub fn clean(text: &str) -> String {
+pub(crate) fn clean(text: &str) -> String {
     let unfit = |c: char| {
         c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{fffe}' | '\u{ffff}')
     };
@@ -50,7 +50,7 @@ pub(crate) fn sizes(first: usize, last: usize) -> String {
 }
 
 /// To three significant figures, or to the unit if it has more.
-pub(crate) fn number(value: f64) -> String {
+fn number(value: f64) -> String {
     let decimals = if value == 0.0 { 0.0 } else { 2.0 - value.abs().log10().floor() };
     format!("{value:.*}", decimals.clamp(0.0, 6.0) as usize)
 }

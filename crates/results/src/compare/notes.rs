@@ -39,7 +39,7 @@ pub(super) fn on_runs(base: &[Series], new: &[Series], new_side: &Results) -> Ve
     let problems = [("base", base), ("new", new)].into_iter().flat_map(|(side, series)| {
         series.iter().flat_map(Series::problems).map(move |problem| format!("{side}: {problem}"))
     });
-    let spoilt = base.iter().filter(|series| series.rows.keys().any(|&size| series.failed_at(size)));
+    let spoilt = base.iter().filter(|series| series.failed());
     let spoilt = spoilt.map(|series| format!("base: {}: rows that failed verification are left out", series.name()));
     let broken = new_side.skipped.iter().filter(|case| case.broke);
     let broken =

@@ -4,7 +4,7 @@ use csv::StringRecord;
 
 use super::csv::Header;
 use super::rows::verdict;
-use super::{Cause, Reading, cells};
+use super::{Cause, Reading, cells, percent};
 use crate::buffers;
 use crate::csv::restore;
 use crate::table::{Detail, Fact, Facts, Form, Kind, Point, Table, UNKNOWN};
@@ -118,8 +118,7 @@ impl Line<'_> {
             ..Detail::default()
         };
         for name in &self.header.names {
-            let percent = name.strip_prefix('p').and_then(|percent| percent.parse().ok());
-            if let Some(percent) = percent.filter(|percent| (0.0..=100.0).contains(percent)) {
+            if let Some(percent) = percent(name) {
                 detail.percentiles.extend(figure(name)?.map(|value| (percent, value)));
             }
         }

@@ -10,8 +10,9 @@ use itertools::Itertools;
 use super::draft::Draft;
 use super::rows::Fit;
 use super::syntax::{self, Line, Row};
-use super::{Cause, Reading, csv, left_out, record};
+use super::{Cause, Reading, csv, record};
 use crate::patterns::patterns;
+use crate::text::count;
 
 /// The most writers whose tables are open at once.
 const MAX_WRITERS: usize = 4096;
@@ -39,14 +40,15 @@ pub(super) fn read(reading: &mut Reading, text: impl BufRead) -> Result<(), Caus
         Log { reading, open: BTreeMap::new(), starts: Vec::new(), has_tables: false, untitled: None, near_miss: None };
     let mut lines = super::lines::Lines::new(text);
     while lines.advance()? {
+        let raw = lines.text();
         // The shortest line that matters is a row such as `1 0.5`.
-        if lines.text().len() < 5 {
+        if raw.len() < 5 {
             continue;
         }
-        if let Some(header) = (!log.has_tables).then(|| csv::Header::of(lines.text())).flatten() {
+        if let Some(header) = (!log.has_tables).then(|| csv::Header::of(raw)).flatten() {
             return csv::read(log.reading, header, lines.number, lines.rest());
         }
-        let line = syntax::plain(lines.text());
+        let line = syntax::plain(raw);
         let (writer, text) = syntax::unwrap(&line);
         // Joining a file that lacks its last line end to another puts a title right after a row.
         let after_row = text.starts_with(|c: char| c.is_ascii_digit()).then(|| text.find('#')).flatten();
@@ -144,8 +146,10 @@ impl Log<'_, '_> {
     fn finish(mut self) -> Result<(), Cause> {
         self.close_all()?;
         if let Some((tables, line)) = self.untitled {
-            let tables = left_out(tables, "table");
-            self.reading.notes.add(format!("{tables} with no title, from line {line}; --benchmark says what ran"));
+            let tables = count(tables, "table");
+            self.reading
+                .notes
+                .add(format!("left out {tables} with no title, from line {line}; --benchmark says what ran"));
         }
         self.near_miss.into_iter().filter(|_| self.starts.is_empty()).for_each(|what| self.reading.notes.add(what));
         let tables = self.starts.into_iter().zip(std::mem::take(&mut self.reading.results.tables));

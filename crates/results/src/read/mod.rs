@@ -26,7 +26,7 @@ use walkdir::WalkDir;
 use self::notes::Notes;
 pub use self::settle::settle_buffers;
 use crate::table::{Kind, Results, Table};
-use crate::text::{clean, count, list};
+use crate::text::{clean, list};
 
 const MAX_FILE_BYTES: u64 = 1 << 30;
 /// A record or a CSV is parsed in memory.
@@ -205,15 +205,15 @@ fn is_figure(value: f64) -> bool {
     value.is_sign_positive() && (value == 0.0 || (1e-15..1e15).contains(&value))
 }
 
+/// The percent that a column's name such as `p99.9` stands for.
+fn percent(name: &str) -> Option<f64> {
+    name.strip_prefix('p')?.parse().ok().filter(|percent| (0.0..=100.0).contains(percent))
+}
+
 fn too_long(limit: u64, what: &str) -> Cause {
     Cause::Bad(format!("it is longer than the limit of {} MiB for {what}", limit >> 20))
 }
 
 fn beyond(limit: usize, noun: &str) -> Cause {
     Cause::Bad(format!("more than the limit of {limit} {noun}; read fewer at a time"))
-}
-
-/// How many of a kind of thing were left out.
-fn left_out(number: usize, noun: &str) -> String {
-    format!("left out {}", count(number, noun))
 }

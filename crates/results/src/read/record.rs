@@ -9,7 +9,7 @@ use serde_json::Deserializer;
 use super::{Cause, Reading, is_figure};
 use crate::patterns::patterns;
 use crate::printed::UNPROVEN;
-use crate::record::{FORMAT, FORMAT_VERSION, Gpu, Path, Rank, Record, Row, Run};
+use crate::record::{FORMAT, FORMAT_VERSION, Gpu, Rank, Record, Row, Run};
 use crate::table::{Absence, Detail, Fact, Facts, Form, Kind, Point, Results, Status, Table};
 use crate::text::{clean, of_ranks};
 
@@ -111,7 +111,7 @@ fn table(run: &Run, source: &Arc<str>) -> Table {
     let problems = [("NOT A RESULT", &run.not_a_result), (if failed { "FAILED" } else { "INCOMPLETE" }, &run.error)];
     let problems = problems.into_iter().filter_map(|(word, why)| Some(format!("{word}: {}", why.as_ref()?)));
     let notes = run.notes.iter().map(|note| format!("Note: {note}"));
-    let unproven = paths(run).filter(|path| !path.proven).map(|path| format!("Note: {} [{UNPROVEN}]", path.transport));
+    let unproven = run.paths().filter(|path| !path.proven).map(|path| format!("Note: {} [{UNPROVEN}]", path.transport));
     let remarks =
         notes.chain(unproven.unique()).chain(run.warnings.iter().map(|warning| format!("Warning: {warning}")));
     Table {
@@ -144,16 +144,12 @@ fn point(run: &Run, row: &Row) -> Point {
     Point { size: row.size, value: row.value, passed: Some(row.verification.passed()), detail: detail.map(Box::new) }
 }
 
-fn paths(run: &Run) -> impl Iterator<Item = &Path> {
-    run.rows.iter().flat_map(|row| &row.pairs).flat_map(|pair| &pair.paths)
-}
-
 fn facts(run: &Run) -> Facts {
     let (options, gpus) = (&run.options, || run.ranks.iter().filter_map(|rank| rank.gpu.as_ref()));
     let ranks = |text: fn(&Rank) -> Option<&String>| of_ranks(run.ranks.iter().filter_map(text));
     let of_gpus = |text: fn(&Gpu) -> Option<&String>| of_ranks(gpus().filter_map(text));
     let or_default = |count: Option<u64>| count.map_or("default".into(), |count| count.to_string());
-    let staged = paths(run).any(|path| path.transport == "staged");
+    let staged = run.paths().any(|path| path.transport == "staged");
     let on_host = run.ranks.iter().any(|rank| rank.gpu.is_none());
     let only = |applies: bool, text: String| if applies { text } else { String::new() };
     // One message is a window of its own, and `-b` makes no difference to it.

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 
+use super::percent;
 use crate::patterns::patterns;
 use crate::table::Kind;
 use crate::text::clean;
@@ -156,8 +157,7 @@ fn title(text: &str) -> Option<Title> {
 
 fn column(name: &str) -> Column {
     let name = name.to_ascii_lowercase();
-    let percent = name.strip_prefix('p').and_then(|rest| rest.split_whitespace().next()?.parse().ok());
-    match percent.filter(|percent| (0.0..=100.0).contains(percent)) {
+    match name.split_whitespace().next().and_then(percent) {
         Some(percent) => Column::Percentile(percent),
         None if name.starts_with("min") || name.starts_with("max") => Column::Other,
         None if name.contains("latency") && name.ends_with("(us)") => Column::Time,

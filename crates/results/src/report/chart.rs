@@ -63,7 +63,8 @@ impl Curve {
     /// How many times as fast as `base` it is.
     pub(super) fn ratio(label: String, base: &Series, new: &Series) -> Self {
         let points = new.rows.keys().filter_map(|&size| {
-            let speed = |value| Some(1.0 / new.kind.slowdown(base.median(size)?, value)?);
+            let before = base.median(size)?;
+            let speed = |value| Some(1.0 / new.kind.slowdown(before, value)?);
             let value = speed(new.median(size)?)?;
             let repeats = new.sound(size).into_iter().filter_map(|sample| speed(sample.point.value));
             Some(Spot { size, value, band: repeats.minmax().into_option()?.into(), failed: new.failed_at(size) })

@@ -35,6 +35,13 @@ struct Input<'a> {
     series: Vec<Series<'a>>,
 }
 
+/// A series with its label, and the baseline's that it is held against.
+struct Partners<'a> {
+    label: String,
+    base: &'a Series<'a>,
+    new: &'a Series<'a>,
+}
+
 /// Which results one chart shows: a benchmark, and perhaps a pair of buffers or a transport.
 #[derive(Clone)]
 pub struct Choice {
@@ -70,11 +77,8 @@ impl<'a> Report<'a> {
         let report = Self { inputs, baseline, expectations: None, overlaid };
         if let Some(baseline) = &report.baseline {
             matching::refuse_unknown(&baseline.series)?;
-            if !report
-                .partners(|_| true)
-                .iter()
-                .any(|(_, base, new)| new.rows.keys().any(|size| base.rows.contains_key(size)))
-            {
+            let shares_a_size = |pair: &Partners| pair.new.rows.keys().any(|size| pair.base.rows.contains_key(size));
+            if !report.partners().iter().any(shares_a_size) {
                 return Err(matching::mismatch(&baseline.series, &report.inputs[0].series));
             }
         }
@@ -88,8 +92,9 @@ impl<'a> Report<'a> {
 
     /// The chosen results, or as many of the first benchmark's as fit. With a baseline it shows their ratio to it.
     pub fn picture(&self, choice: Option<&Choice>) -> Result<Picture, String> {
+        let partners = self.partners();
         let curves = |choice: &Choice| match self.baseline {
-            Some(_) => self.ratios(|series| choice.takes(series)),
+            Some(_) => ratios(&partners, |series| choice.takes(series)),
             None => self.curves(|series| choice.takes(series)),
         };
         let everything = || self.labelled().map(|(_, series)| format!("{} {}", series.kind, series.buffers));
@@ -97,7 +102,9 @@ impl<'a> Report<'a> {
             [None, Some(buffers.into())].map(|buffers| Choice { kind, buffers, transport: None })
         });
         let choices = choice.map_or(usual.collect_vec(), |choice| vec![choice.clone()]);
-        let Some(chosen) = choices.iter().find(|choice| (1..=style::COUNT).contains(&curves(choice).len())) else {
+        let mut candidates = choices.iter().map(|choice| (choice, curves(choice)));
+        let Some((chosen, mut curves)) = candidates.find(|(_, curves)| (1..=style::COUNT).contains(&curves.len()))
+        else {
             return Err(match choices.iter().map(|choice| curves(choice).len()).max() {
                 Some(0) | None => {
                     format!("--chart matches nothing to draw; the results are {}", list(everything(), 12))
@@ -111,7 +118,6 @@ impl<'a> Report<'a> {
         let (shown, hidden): (Vec<_>, Vec<_>) =
             self.labelled().map(|(_, series)| series).partition(|series| chosen.takes(series));
         let buffers = shown.iter().map(|series| series.buffers).all_equal_value().ok();
-        let mut curves = curves(chosen);
         curves
             .iter_mut()
             .filter(|_| buffers.is_none())
@@ -147,20 +153,24 @@ impl<'a> Report<'a> {
         series.map(|(label, series)| Curve::of(label, series)).collect()
     }
 
-    /// Each wanted series that the baseline has a partner for: its label, the partner, and itself.
-    fn partners(&self, wanted: impl Fn(&Series) -> bool) -> Vec<(String, &Series<'_>, &Series<'_>)> {
+    /// Each series that the baseline has a partner for.
+    fn partners(&self) -> Vec<Partners<'_>> {
         let base = self.baseline.as_ref().map_or(&[][..], |baseline| &baseline.series);
         let pairs = self.inputs.iter().flat_map(|input| {
             matching::pairings(base, &input.series).into_iter().map(move |pairing| (input, pairing.sides))
         });
-        let pairs = pairs.filter_map(|(input, [base, new])| Some((self.label(input, new?), base?, new?)));
-        pairs.filter(|(_, _, new)| wanted(new)).collect()
+        pairs
+            .filter_map(|(input, [base, new])| {
+                Some(Partners { label: self.label(input, new?), base: base?, new: new? })
+            })
+            .collect()
     }
+}
 
-    fn ratios(&self, wanted: impl Fn(&Series) -> bool) -> Vec<Curve> {
-        let curves = self.partners(wanted).into_iter().map(|(label, base, new)| Curve::ratio(label, base, new));
-        curves.filter(|curve| !curve.points.is_empty()).collect()
-    }
+fn ratios(partners: &[Partners], wanted: impl Fn(&Series) -> bool) -> Vec<Curve> {
+    let partners = partners.iter().filter(|pair| wanted(pair.new));
+    let curves = partners.map(|pair| Curve::ratio(pair.label.clone(), pair.base, pair.new));
+    curves.filter(|curve| !curve.points.is_empty()).collect()
 }
 
 impl Choice {

@@ -7,7 +7,7 @@ use itertools::Itertools;
 use strum::IntoEnumIterator;
 
 use super::chart::{Chart, Curve};
-use super::{Input, Report, style};
+use super::{Input, Partners, Report, ratios, style};
 use crate::compare::{Comparison, THRESHOLD};
 use crate::series::Series;
 use crate::sheet::Sheet;
@@ -46,9 +46,9 @@ impl Report<'_> {
     pub fn write_html(&self, out: &mut dyn Write) -> io::Result<()> {
         let labelled = self.labelled().collect_vec();
         let subjects = labelled.iter().map(|(_, series)| series.subject()).sorted().dedup();
-        let mut sections = Vec::new();
+        let (partners, mut sections) = (self.partners(), Vec::new());
         for (kind, subjects) in &subjects.chunk_by(|&(kind, _)| kind) {
-            sections.push((kind, subjects.map(|subject| self.figures(subject)).flatten_ok().try_collect()?));
+            sections.push((kind, subjects.map(|subject| self.figures(subject, &partners)).flatten_ok().try_collect()?));
         }
         let compare = |input: &Input| {
             Some((
@@ -80,10 +80,10 @@ impl Report<'_> {
     }
 
     /// The charts of one benchmark and pair of buffers: as many as its curves need, each with its ratios.
-    fn figures(&self, (kind, buffers): (Kind, &str)) -> io::Result<Vec<Figure>> {
+    fn figures(&self, (kind, buffers): (Kind, &str), partners: &[Partners]) -> io::Result<Vec<Figure>> {
         let wanted = |series: &Series| series.subject() == (kind, buffers);
         let labels = self.labelled().map(|(label, _)| label).unique().collect_vec();
-        let (partners, ratios) = (self.partners(wanted), self.ratios(wanted));
+        let ratios = ratios(partners, wanted);
         let mut figures = Vec::new();
         for curves in self.curves(wanted).chunks(style::COUNT) {
             // A label keeps its colour from chart to chart, while there are colours enough.
@@ -99,13 +99,14 @@ impl Report<'_> {
                     .filter(|_| curves.iter().any(|curve| curve.label == *label))
             };
             let styled = |curve: &Curve| Some(Curve { style: style(&curve.label)?, ..curve.clone() });
-            let bases = partners.iter().filter_map(|(label, base, _)| {
-                Some(Curve {
-                    style: style(label)?,
-                    is_baseline: true,
-                    ..Curve::of(format!("baseline {}", base.variant), base)
-                })
-            });
+            let bases =
+                partners.iter().filter(|pair| wanted(pair.new)).filter_map(|Partners { label, base, .. }| {
+                    Some(Curve {
+                        style: style(label)?,
+                        is_baseline: true,
+                        ..Curve::of(format!("baseline {}", base.variant), base)
+                    })
+                });
             let curves =
                 curves.iter().filter_map(styled).chain(bases.unique_by(|curve| curve.label.clone())).collect_vec();
             let shown = self.labelled().filter(|(label, series)| wanted(series) && style(label).is_some());
