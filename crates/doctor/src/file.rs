@@ -3,32 +3,23 @@
 use std::io::{self, Read, Write};
 
 use ferrybench_results::matrix::MAX_RANKS;
-use ferrybench_results::read::decode;
-use serde::Deserialize;
+use ferrybench_results::read::Format;
 
 use crate::facts::{Facts, Rank};
 
-const FORMAT: &str = "ferrybench-doctor";
-const FORMAT_VERSION: u64 = 1;
-const MAX_BYTES: u64 = 256 << 20;
+const FORMAT: Format =
+    Format { name: "ferrybench-doctor", version: 1, title: "a file of ferry doctor --json", most_bytes: 256 << 20 };
 /// The most GPUs of a rank, and the most adapters.
 pub(crate) const MAX_DEVICES: usize = 64;
 const MAX_TRIALS: usize = 32 * MAX_RANKS;
 /// The most of anything that one device has.
 const MAX_PARTS: usize = 255;
 
-/// What a file of any version has.
-#[derive(Deserialize)]
-struct Envelope {
-    format: Option<String>,
-    format_version: Option<u64>,
-}
-
 impl Facts {
     /// Those of an examination that starts now, which is at `started`.
     pub fn new(started: String) -> Self {
-        let (format, version) = (FORMAT.into(), env!("CARGO_PKG_VERSION").into());
-        Self { format, format_version: FORMAT_VERSION, version, started, ..Self::default() }
+        let (format, version) = (FORMAT.name.into(), env!("CARGO_PKG_VERSION").into());
+        Self { format, format_version: FORMAT.version, version, started, ..Self::default() }
     }
 
     /// As one line of JSON.
@@ -39,32 +30,7 @@ impl Facts {
 
     /// Reads what any release up to this one has written.
     pub fn read(input: impl Read) -> Result<Self, String> {
-        let mut text = Vec::new();
-        decode(input).take(MAX_BYTES + 1).read_to_end(&mut text).map_err(|error| error.to_string())?;
-        if text.len() as u64 > MAX_BYTES {
-            return Err(format!("it is longer than the limit of {} MiB", MAX_BYTES >> 20));
-        }
-        let foreign = || "it is not a file of ferry doctor --json".to_owned();
-        let damaged = |error: serde_json::Error| {
-            format!("it is {}: {error}", if error.is_eof() { "cut short" } else { "damaged" })
-        };
-        if text.trim_ascii().is_empty() {
-            return Err("it is empty".into());
-        } else if !text.trim_ascii_start().starts_with(b"{") {
-            return Err(foreign());
-        }
-        let envelope: Envelope = serde_json::from_slice(&text).map_err(damaged)?;
-        match (envelope.format.as_deref(), envelope.format_version) {
-            (Some(FORMAT), Some(1..=FORMAT_VERSION)) => {}
-            (Some(FORMAT), Some(version @ 1..)) => {
-                return Err(format!(
-                    "it has format version {version}, and this ferrybench reads up to {FORMAT_VERSION}; use a newer release"
-                ));
-            }
-            (Some("ferrybench"), _) => return Err(foreign() + ", but holds results; ferry explain reads those"),
-            _ => return Err(foreign()),
-        }
-        let facts: Self = serde_json::from_slice(&text).map_err(damaged)?;
+        let facts: Self = FORMAT.read(input)?;
         facts.check().map(|()| facts)
     }
 

@@ -6,14 +6,14 @@
 use std::ffi::{CStr, c_char, c_void};
 use std::ptr;
 
-use ferrybench_memory::abi::{Copies, STAND_IN_NAME};
+use ferrybench_memory::abi::STAND_IN_NAME;
 
 use crate::machine::MACHINE;
 use crate::memory::{CAPACITY, FIRST_DEVICE_ADDRESS, IpcHandle};
 use crate::streams::{self, DEFAULT_STREAM, Stream, device, finish};
 use crate::{ILLEGAL_ADDRESS, INVALID_VALUE, NO_DEVICE, NOT_FOUND, NOT_READY, Status, bus, kernels};
 
-const KERNELS: [&CStr; 5] = [c"ferry_window", c"ferry_resident", c"ferry_fill", c"ferry_check", c"ferry_touch"];
+const KERNELS: [&CStr; 5] = [c"ferry_handle", c"ferry_resident", c"ferry_fill", c"ferry_check", c"ferry_touch"];
 const NON_BLOCKING: u32 = 1;
 const MULTIPROCESSORS: u32 = 16;
 const L2_CACHE_SIZE: u32 = 38;
@@ -176,7 +176,7 @@ driver! {
         let mut gpu = device()?;
         let pageable = [dst, src].into_iter().find(|&at| at < FIRST_DEVICE_ADDRESS && gpu.memory.pointer(at, len).is_err());
         let Some(pageable) = pageable else {
-            return gpu.enqueue(stream, streams::copy(Copies { dst, src, len, count: 1, dst_stride: 0, src_stride: 0 }));
+            return gpu.enqueue(stream, streams::copy(streams::Copies { dst, src, len, count: 1, dst_stride: 0, src_stride: 0 }));
         };
         // A copy to or from pageable memory happens within the call.
         drop(gpu);
@@ -226,7 +226,7 @@ driver! {
         // SAFETY: the caller passed a pointer to the one parameter of the kernel in `KERNELS`.
         let work = unsafe {
             match function {
-                1 => kernels::window(*(*parameters).cast()),
+                1 => kernels::handle(*(*parameters).cast(), rows.into()),
                 2 => kernels::resident(*(*parameters).cast()),
                 3 => kernels::fill(*(*parameters).cast(), rows.into()),
                 4 => kernels::check(*(*parameters).cast(), rows.into()),

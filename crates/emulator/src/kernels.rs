@@ -5,16 +5,13 @@ use std::time::{Duration, Instant};
 
 use bytemuck::Zeroable;
 use ferrybench_memory::Series;
-use ferrybench_memory::abi::{Copies, Finding, PatternArgs, ResidentArgs, TouchArgs, WindowArgs, doorbell};
+use ferrybench_memory::abi::doorbell::{self, CARRIED, LETTER_BYTES, MAILED, SECOND, TAG_SHIFT};
+use ferrybench_memory::abi::{Finding, HandleArgs, PatternArgs, ResidentArgs, TouchArgs};
 
-use crate::streams::{Step, Work, copy, store, then};
+use crate::streams::{Copies, Step, Work, copy, once, store, then};
 
 /// Its copies start so late that a kernel has to be slower than a real one to come after them.
 const SLOW_CYCLE_NANOSECONDS: u64 = 8;
-
-pub(crate) fn window(args: WindowArgs) -> Work {
-    then(copy(args.copies), store(args.counter, args.value))
-}
 
 /// It gives up far sooner than the real one, and takes its time over it, so that the host often
 /// rings the doorbell of a kernel that is on its way out.
@@ -40,15 +37,40 @@ pub(crate) fn resident(args: ResidentArgs) -> Work {
             bell[doorbell::ENDED].store(args.launch << 8 | tag, Release);
             return Ok(Step::Done);
         }
-        let (command, next) = ([0, 1, 2, 3].map(|word| bell[word].load(Acquire)), (tag + 1) & 0xFF);
-        if command.iter().all(|word| word >> doorbell::TAG_SHIFT == next) {
-            let [dst, src, len, value] = command.map(|word| word & !(!0 << doorbell::TAG_SHIFT));
-            let copies = Copies { dst, src, len, count: 1, dst_stride: 0, src_stride: 0 };
-            (tag, message) = (next, Some(then(copy(copies), store(args.counter, value))));
+        let (command, next) = (std::array::from_fn(|word| bell[word].load(Acquire)), (tag + 1) & 0xFF);
+        if command.iter().all(|word| word >> TAG_SHIFT == next) {
+            (tag, message) = (next, Some(obey(args, command.map(|word| word & !(!0 << TAG_SHIFT)), next)));
         } else if bell[doorbell::STOP].load(Acquire) == args.launch || Instant::now() > deadline {
             leaving = Some(Instant::now() + Duration::from_micros(300));
         }
         Ok(Step::Waiting)
+    })
+}
+
+fn obey(args: ResidentArgs, [dst, flags, value, rest @ ..]: [u64; 7], tag: u64) -> Work {
+    let ([src, count, dst_stride, src_stride], len) = (rest, flags & (SECOND - 1));
+    let raise = store(args.counters[usize::from(flags & SECOND != 0)], value);
+    if flags & CARRIED != 0 {
+        return then(once(move |memory| memory.write(dst, &doorbell::to_bytes(rest)[..len as usize])), raise);
+    } else if flags & MAILED == 0 {
+        return then(copy(Copies { dst, src, len, count, dst_stride, src_stride }), raise);
+    }
+    once(move |memory| {
+        let mut bytes = [0; LETTER_BYTES];
+        memory.read(src, &mut bytes[..len as usize])?;
+        let mailbox = memory.words(args.doorbell, doorbell::ENDED)?[doorbell::MAILBOX].iter();
+        mailbox.zip(doorbell::to_words(bytes)).for_each(|(word, value)| word.store(tag << TAG_SHIFT | value, Release));
+        Ok(())
+    })
+}
+
+pub(crate) fn handle(args: HandleArgs, messages: u64) -> Work {
+    once(move |memory| {
+        let mut bytes = vec![0; args.len.next_multiple_of(16) as usize];
+        (0..messages).map(|message| args.base + message * args.stride).try_for_each(|start| {
+            memory.read(start, &mut bytes)?;
+            if args.writes == 0 { Ok(()) } else { memory.write(start, &bytes) }
+        })
     })
 }
 

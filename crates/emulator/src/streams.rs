@@ -6,8 +6,6 @@ use std::sync::{LazyLock, Mutex, MutexGuard};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use ferrybench_memory::abi::Copies;
-
 use crate::machine::MACHINE;
 use crate::memory::Memory;
 use crate::{ILLEGAL_ADDRESS, INVALID_VALUE, Status};
@@ -139,11 +137,20 @@ impl Device {
     }
 }
 
+/// Evenly spaced messages.
+pub(crate) struct Copies {
+    pub(crate) dst: u64,
+    pub(crate) src: u64,
+    pub(crate) len: u64,
+    pub(crate) count: u64,
+    pub(crate) dst_stride: u64,
+    pub(crate) src_stride: u64,
+}
+
 /// Copies that start late and land in pieces, in any order.
 pub(crate) fn copy(copies: Copies) -> Work {
     let Copies { dst, src, len, count, dst_stride, src_stride } = copies;
-    let delay = fastrand::u64(LONGEST_DELAY_MICROSECONDS / 4..LONGEST_DELAY_MICROSECONDS);
-    let start = Instant::now() + Duration::from_micros(delay);
+    let start = late();
     let offsets = move |message| (0..len).step_by(PIECE as usize).map(move |at| (message, at));
     let mut pieces: Vec<(u64, u64)> = (0..count).flat_map(offsets).collect();
     fastrand::shuffle(&mut pieces);
@@ -157,6 +164,16 @@ pub(crate) fn copy(copies: Copies) -> Work {
         memory.copy(dst + message * dst_stride + at, src + message * src_stride + at, PIECE.min(len - at))?;
         Ok(Step::Moved)
     })
+}
+
+/// One step, which starts as late as a copy.
+pub(crate) fn once(step: impl Fn(&Memory) -> Result<(), Status> + Send + 'static) -> Work {
+    let start = late();
+    Box::new(move |memory| if Instant::now() < start { Ok(Step::Waiting) } else { step(memory).map(|()| Step::Done) })
+}
+
+fn late() -> Instant {
+    Instant::now() + Duration::from_micros(fastrand::u64(LONGEST_DELAY_MICROSECONDS / 4..LONGEST_DELAY_MICROSECONDS))
 }
 
 /// The part of a copy from pageable memory that is left when the call returns. It outlasts other copies.

@@ -86,6 +86,9 @@ pub(crate) struct Arguments {
     /// Run fewer iterations where a size would take longer than about this
     #[arg(long, value_name = "SECONDS", value_parser = values::seconds, help_heading = RUNS)]
     time_per_size: Option<Duration>,
+    /// Have the sender write and the receiver read every message, inside the timer
+    #[arg(long, help_heading = RUNS)]
+    touch: bool,
 
     #[command(flatten)]
     path: PathOptions,
@@ -165,6 +168,7 @@ impl Arguments {
             buffer_num: self.buffer_num,
             validation: self.validation,
             validation_warmup: self.validation_warmup,
+            touch: self.touch,
             percentiles: self.tail_lat.clone(),
             settings,
             timeout: self.path.timeout,
@@ -204,7 +208,7 @@ impl Arguments {
         let windows = if self.vary_window { &VARIED_WINDOWS[..] } else { &[usual.window] };
         let plans = datatypes.into_iter().cartesian_product(windows).map(|(datatype, &window)| Plan {
             window,
-            settings: Settings { datatype, ..usual.settings.clone() },
+            settings: Settings { datatype, is_two_way: usual.benchmark == Benchmark::Bibw, ..usual.settings.clone() },
             ..usual.clone()
         });
         let plans = plans.filter(|plan| plan.sizes().next().is_some()).collect_vec();

@@ -33,7 +33,7 @@ pub(crate) fn has_ranks(program: Option<&str>, words: &[OsString]) -> bool {
     let names = BENCHMARKS.map(|(benchmark, _)| benchmark.to_string());
     program.is_some()
         || words.first().is_some_and(|word| {
-            ["suite", "verify", "matrix", "doctor"].iter().any(|name| word == name)
+            ["suite", "verify", "matrix", "doctor", "limits", "tune"].iter().any(|name| word == name)
                 || names.iter().any(|name| word == &**name)
         })
 }

@@ -1,7 +1,7 @@
 //! Warnings that only the measured rows can give.
 
 use ferrybench_results::record::{Path, Row, Run};
-use ferrybench_transport::{HostLink, Settings};
+use ferrybench_transport::HostLink;
 
 use crate::job::Job;
 
@@ -9,9 +9,7 @@ use crate::job::Job;
 const SKEW: f64 = 1.5;
 
 pub(crate) fn about(run: &Run, job: &Job) -> impl Iterator<Item = String> + use<> {
-    [disturbed(&run.rows), idle_options(run, &job.plan().settings), idle_network_options(run, job)]
-        .into_iter()
-        .flatten()
+    [disturbed(&run.rows), idle_options(run, job), idle_network_options(run, job)].into_iter().flatten()
 }
 
 fn disturbed(rows: &[Row]) -> Option<String> {
@@ -28,10 +26,12 @@ fn disturbed(rows: &[Row]) -> Option<String> {
     })
 }
 
-fn idle_options(run: &Run, settings: &Settings) -> Option<String> {
+fn idle_options(run: &Run, job: &Job) -> Option<String> {
+    let settings = &job.plan().settings;
     let idle = !run.rows.is_empty() && !run.paths().any(Path::is_staged);
-    (idle && (settings.chunk != Settings::default().chunk || settings.link.is_some_and(|link| link != HostLink::Shm)))
-        .then(|| "--chunk and --link had no effect: they apply to the staged transport, which did not run".into())
+    (idle
+        && (settings.chunk != job.network.settings().chunk || settings.link.is_some_and(|link| link != HostLink::Shm)))
+    .then(|| "--chunk and --link had no effect: they apply to the staged transport, which did not run".into())
 }
 
 fn idle_network_options(run: &Run, job: &Job) -> Option<String> {

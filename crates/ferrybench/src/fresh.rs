@@ -1,10 +1,10 @@
-//! Runs in fresh processes, for `--repeat`, `ferry suite` and `ferry verify`.
+//! Runs in fresh processes, for `--repeat`, `ferry suite`, `ferry verify` and their like.
 //!
 //! The new rank 0 is this program again, and writes its record to a file in this process's memory. It starts its
 //! own ranks, unless this process is itself one of several. Then each starts its own successor.
 
 use std::env;
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, BufReader};
 use std::os::fd::AsRawFd;
@@ -13,6 +13,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use ferrybench_ranks::Group;
+use ferrybench_results::floor::Floor;
 use ferrybench_results::record::{Record, Run};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Signal, set_parent_process_death_signal};
@@ -26,8 +27,10 @@ const VARIABLE: &str = "FERRY_INTERNAL_FRESH";
 const LAST_WORDS: Duration = Duration::from_secs(1);
 
 /// How such a run ended.
+#[derive(Default)]
 pub(crate) struct Ending {
     pub(crate) runs: Vec<Run>,
+    pub(crate) floors: Vec<Floor>,
     /// Its messages are those that have not been shown.
     pub(crate) failure: Option<Failure>,
     /// Whether it did not even start, and so no further run would.
@@ -51,6 +54,11 @@ pub(crate) fn this_program(words: impl IntoIterator<Item = impl AsRef<OsStr>>) -
     Ok(command)
 }
 
+/// The words for those options that have a value.
+pub(crate) fn words(options: impl Iterator<Item = (&'static str, Option<String>)>) -> impl Iterator<Item = OsString> {
+    options.filter_map(|(name, value)| Some(format!("--{name}={}", value?).into()))
+}
+
 /// The file for the record, for rank 0.
 pub(crate) fn record_file() -> io::Result<File> {
     end_with_starter()?;
@@ -69,7 +77,7 @@ impl<Case: Serialize + DeserializeOwned> Starter<'_, Case> {
     /// Runs a benchmark, on rank 0.
     pub(crate) fn run(&self, case: Case) -> Ending {
         let ending = self.announce(case).and_then(|command| launch(command, self.quiet).map_err(cannot_start));
-        ending.unwrap_or_else(|failure| Ending { runs: Vec::new(), failure: Some(failure), is_last: true })
+        ending.unwrap_or_else(|failure| Ending { failure: Some(failure), is_last: true, ..Ending::default() })
     }
 
     /// Has the other ranks start their parts of a case, and returns the command for rank 0's. Drop that once it has
@@ -146,14 +154,15 @@ fn launch(command: Command, quiet: bool) -> io::Result<Ending> {
     let ended =
         spawn(command, &format!("/proc/{}/fd/{}", process::id(), file.as_raw_fd()), streams)?.wait_with_output()?;
 
-    let runs = serde_json::from_reader(BufReader::new(file)).map(|record: Record| record.runs).unwrap_or_default();
+    let record = serde_json::from_reader(BufReader::new(file));
+    let (runs, floors) = record.map(|record: Record| (record.runs, record.floors)).unwrap_or_default();
     let said = String::from_utf8_lossy(&ended.stderr);
     let mut messages: Vec<_> = said.lines().filter_map(|line| line.strip_prefix("error: ")).map(String::from).collect();
     let known = [Exit::Found, Exit::Usage, Exit::Unavailable, Exit::Broke];
     let exit = known.into_iter().find(|&exit| ended.status.code() == Some(exit as i32));
-    if ended.status.success() && !runs.is_empty() {
-        return Ok(Ending { runs, failure: None, is_last: false });
+    if ended.status.success() && !(runs.is_empty() && floors.is_empty()) {
+        return Ok(Ending { runs, floors, failure: None, is_last: false });
     }
     messages.extend(exit.is_none().then(|| format!("rank 0 ended with {}", ended.status)));
-    Ok(Ending { runs, failure: Some(Failure { exit: exit.unwrap_or(Exit::Broke), messages }), is_last: false })
+    Ok(Ending { runs, floors, failure: Some(Failure { exit: exit.unwrap_or(Exit::Broke), messages }), is_last: false })
 }

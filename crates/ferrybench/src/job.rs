@@ -66,6 +66,7 @@ pub(crate) fn terms(
         ("the benchmark", Some(plan.benchmark.to_string())),
         ("the pair of buffers", Some(plan.site.pair())),
         ("link", plan.settings.link.map(|link| link.to_string())),
+        network.profile_term(),
         ("inject", plan.settings.fault.map(|fault| fault.to_string())),
     ];
     let others = others.into_iter().chain(network.shared()).chain(own);

@@ -19,10 +19,9 @@ pub(crate) struct PathOptions {
     /// How the bytes move [default: FERRY_TRANSPORT, or else auto]
     #[arg(long, value_name = "NAME", ignore_case = true, value_parser = values::transport(), help_heading = PATH)]
     transport: Option<String>,
-    /// The size of the chunks that staged pipelines
-    #[arg(long, value_name = "BYTES", default_value_t = Settings::default().chunk, value_parser = values::chunk)]
-    #[arg(help_heading = PATH)]
-    chunk: usize,
+    /// The size of the chunks that staged pipelines [default: 2M]
+    #[arg(long, value_name = "BYTES", value_parser = values::chunk, help_heading = PATH)]
+    chunk: Option<usize>,
     /// What carries those chunks between the ranks [default: the first of these that works]
     #[arg(long, value_name = "NAME", ignore_case = true)]
     #[arg(value_parser = named::<HostLink>(), help_heading = PATH)]
@@ -51,9 +50,16 @@ impl PathOptions {
         let transport = self.transport.clone().map_or_else(values::transport_variable, |name| Ok(Some(name)))?;
         let transport = transport.unwrap_or(Settings::default().transport);
         let host_memory = self.host_memory.unwrap_or(HostMemory::usual(&transport));
+        let tuned = network.settings();
         Ok((
             Site { buffers, host_memory, gpus: self.gpus.clone(), cpus: self.cpus.clone(), require: Vec::new() },
-            Settings { transport, chunk: self.chunk, link: self.link, fault: self.inject, ..network.settings() },
+            Settings {
+                transport,
+                chunk: self.chunk.unwrap_or(tuned.chunk),
+                link: self.link,
+                fault: self.inject,
+                ..tuned
+            },
         ))
     }
 

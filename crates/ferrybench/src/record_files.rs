@@ -16,11 +16,12 @@ pub(crate) struct RecordFiles {
 
 impl RecordFiles {
     pub(crate) fn open(job: &Job) -> Result<Self, Failure> {
-        if fresh::is_this_run() {
-            let file = fresh::record_file().map_err(|error| Failure::new(Exit::Broke, error))?;
-            return Ok(Self { json: Some(Output::stream("the record", file)), csv: None });
-        }
-        Self::named(&job.json, &job.csv)
+        if fresh::is_this_run() { Self::of_starter() } else { Self::named(&job.json, &job.csv) }
+    }
+
+    pub(crate) fn of_starter() -> Result<Self, Failure> {
+        let file = fresh::record_file().map_err(|error| Failure::new(Exit::Broke, error))?;
+        Ok(Self { json: Some(Output::stream("the record", file)), csv: None })
     }
 
     pub(crate) fn named(json: &Option<PathBuf>, csv: &Option<PathBuf>) -> Result<Self, Failure> {

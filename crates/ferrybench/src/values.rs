@@ -8,6 +8,7 @@ use std::time::Duration;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use ferrybench_harness::{Location, Plan};
 use ferrybench_memory::mpi::Datatype;
+use ferrybench_results::buffers;
 use ferrybench_results::text::parse_size;
 use ferrybench_transport::{GdrcopyLimits, names};
 use itertools::Itertools;
@@ -106,6 +107,15 @@ pub(crate) fn location(text: &str) -> Result<Location, &'static str> {
         Ok(_) => Err("managed buffers (M, MD, MH) are for the single benchmarks; use H or D"),
         Err(_) => Err("a buffer is H (host) or D (device)"),
     }
+}
+
+/// Pairs of device and host buffers, as in `DD,DH`.
+pub(crate) fn plain_pairs(text: &str) -> Result<Vec<[Location; 2]>, String> {
+    let places = |pair: &String| {
+        let (first, second) = pair.split_once(' ').unwrap_or_default();
+        Ok([location(first)?, location(second)?])
+    };
+    buffers::pairs(text)?.iter().map(places).collect()
 }
 
 /// None for OSU's bare `M`.

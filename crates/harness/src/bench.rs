@@ -26,7 +26,7 @@ pub struct Venue<'a> {
     everybody: &'a Group,
     /// This rank's, unless there is no other.
     pair: Option<Group>,
-    placement: Placement,
+    pub(crate) placement: Placement,
 }
 
 /// Connected pairs, with their buffers.
@@ -56,7 +56,7 @@ impl<'a> Venue<'a> {
         [self.everybody].into_iter().chain(&self.pair).for_each(|group| error.announce(group));
     }
 
-    fn pair(&self) -> &Group {
+    pub(crate) fn pair(&self) -> &Group {
         self.pair.as_ref().unwrap_or(self.everybody)
     }
 }

@@ -15,6 +15,7 @@ use crate::placement::Placement;
 use crate::plan::Plan;
 use crate::stages::{Stage, Stages};
 use crate::station::{self, Description, Station};
+use crate::touch;
 
 pub(crate) struct Duet<'a> {
     pub(crate) pair: &'a Group,
@@ -27,6 +28,7 @@ pub(crate) struct Duet<'a> {
     rehearsals: Option<Bay>,
     /// The rank that does all the copying on a GPU that both use.
     sole_driver: Option<usize>,
+    takes_turns: bool,
 }
 
 /// One measurement.
@@ -57,14 +59,18 @@ impl<'a> Duet<'a> {
         // So that a message that reaches the wrong pair is wrong there.
         let checker = Checker::new(station.gpu.as_ref(), pair, seed.wrapping_add(pair.name(0) as u32))?;
         let (player, sole_driver) = (Player::new(endpoint, pair.rank()), station.sole_driver);
-        Ok((Self { pair, everybody: pair, pacer: None, player, checker, main, rehearsals, sole_driver }, description))
+        let takes_turns = touch::time_slicing(plan, &description.ranks).is_some();
+        Ok((
+            Self { pair, everybody: pair, pacer: None, player, checker, main, rehearsals, sole_driver, takes_turns },
+            description,
+        ))
     }
 
     /// From now on, starts every iteration together with all other pairs.
     pub(crate) fn join(&mut self, everybody: &'a Group, plan: &Plan) -> Result<()> {
         // Only now is rank 0 free to pass on what the others have to arrange.
         everybody.barrier()?;
-        (self.everybody, self.pacer) = (everybody, Some(Pacer::new(everybody, &plan.settings)?));
+        (self.everybody, self.pacer) = (everybody, Some(Pacer::new(everybody, plan)?));
         Ok(())
     }
 
@@ -98,6 +104,7 @@ impl<'a> Duet<'a> {
             main: &self.main,
             rehearsals: self.rehearsals.as_ref(),
             sole_driver: self.sole_driver,
+            takes_turns: self.takes_turns,
             stage: Stage::Preparation,
             mismatch: None,
         };

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use ferrybench_results::Benchmark;
 use ferrybench_transport::Direction::{Receive, Send};
-use ferrybench_transport::{Direction, Endpoint, Request, Result, Span};
+use ferrybench_transport::{Direction, Endpoint, Request, Result, Span, Volley};
 
 use crate::plan::Plan;
 use crate::touch::Touch;
@@ -46,33 +46,44 @@ impl<'a> Player<'a> {
         next: Option<&[Span]>,
         touch: Option<&Touch>,
     ) -> Result<()> {
-        let (leads, peer, endpoint) = (self.leads, self.peer, &mut self.endpoint);
-        let use_destinations = || if let Some(touch) = touch { Ok(touch.destinations()?) } else { Ok(()) };
-        if let Some(touch) = touch {
+        let (leads, peer, is_two_way) = (self.leads, self.peer, self.benchmark == Benchmark::Bibw);
+        let writes_late = touch.filter(|touch| touch.is_in_order() && !leads && !is_two_way);
+        if let Some(touch) = touch.filter(|_| writes_late.is_none()) {
             touch.sources()?;
         }
-        if self.benchmark == Benchmark::Bibw || (self.posts_ahead && leads) {
+        let make_way = |endpoint: &mut Endpoint| match touch {
+            Some(touch) if touch.makes_way => endpoint.pause(),
+            _ => Ok(()),
+        };
+        let use_buffers = |endpoint: &mut Endpoint| -> Result<()> {
+            make_way(endpoint)?;
+            touch.map_or(Ok(()), Touch::destinations)?;
+            Ok(writes_late.map_or(Ok(()), Touch::sources)?)
+        };
+        let endpoint = &mut self.endpoint;
+        if is_two_way || (self.posts_ahead && leads) {
             let (received, sent) = (endpoint.post(peer, Receive, destinations)?, endpoint.post(peer, Send, sources)?);
             if leads {
                 endpoint.wait(sent)?;
             }
             endpoint.wait(received)?;
-            use_destinations()?;
+            use_buffers(endpoint)?;
             endpoint.wait(sent)
         } else if self.posts_ahead {
             let received = self.posted.take().map_or_else(|| endpoint.post(peer, Receive, destinations), Ok)?;
             endpoint.wait(received)?;
-            use_destinations()?;
+            use_buffers(endpoint)?;
             self.posted = next.map(|next| endpoint.post(peer, Receive, next)).transpose()?;
             let sent = endpoint.post(peer, Send, sources)?;
             endpoint.wait(sent)
         } else if leads {
             self.prompt(Send, sources)?;
+            make_way(&mut self.endpoint)?;
             self.endpoint.transfer(peer, Receive, destinations)?;
-            use_destinations()
+            use_buffers(&mut self.endpoint)
         } else {
             self.prompt(Receive, destinations)?;
-            use_destinations()?;
+            use_buffers(&mut self.endpoint)?;
             self.endpoint.transfer(peer, Send, sources)
         }
     }
@@ -80,10 +91,12 @@ impl<'a> Player<'a> {
     /// An iteration that the transport times itself, if it is one that it can.
     #[inline(always)]
     pub(crate) fn volley(&mut self, sources: &[Span], destinations: &[Span]) -> Result<Option<Duration>> {
-        let (Benchmark::Latency, [source], [destination]) = (self.benchmark, sources, destinations) else {
-            return Ok(None);
+        let volley = match self.benchmark {
+            Benchmark::Latency => Volley::Messages,
+            Benchmark::Bibw => Volley::Windows,
+            _ => Volley::Window,
         };
-        self.endpoint.volley(if self.leads { Send } else { Receive }, source, destination)
+        self.endpoint.volley(volley, self.leads, [sources, destinations])
     }
 
     /// This rank's end of the messages that start an exchange.

@@ -118,6 +118,7 @@ mod tests {
                     warmup: None,
                     time_per_size: None,
                     buffer_num: BufferNum::Single,
+                    touch: false,
                     percentiles: Vec::new(),
                     settings: Default::default(),
                     timeout: Default::default(),

@@ -10,6 +10,7 @@ mod checker;
 mod duet;
 mod error;
 mod exchange;
+pub mod floors;
 pub mod hunt;
 mod layout;
 pub mod matrix;
@@ -22,6 +23,7 @@ mod station;
 pub mod suite;
 mod timer;
 mod touch;
+pub mod tune;
 
 pub use bench::{Bench, Venue};
 pub use error::{Error, Result};

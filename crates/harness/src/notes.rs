@@ -1,5 +1,6 @@
 //! What a reader has to know so as not to take the figures for something that they are not.
 
+use ferrybench_memory::Gpu;
 use ferrybench_ranks::Group;
 use ferrybench_results::record::Rank;
 use ferrybench_transport::Settings;
@@ -24,15 +25,28 @@ pub(crate) fn notes(plan: &Plan, ranks: &[Rank], local: bool, pairs: usize) -> V
     let on_host: Vec<_> = ranks.iter().filter(|rank| rank.gpu.is_none()).collect();
     let in_cpu_cache = |ends, what| fits(ends, what, "the CPU's last-level cache", on_host[0].cpu.cache_bytes?);
     let notes = match (shared_gpu(ranks), on_host.len()) {
-        (Some(gpu), _) if local => [
-            Some(format!("both ranks use GPU {}, so this measures its memory and not a link", gpu.index)),
-            fits(2, "the buffers", "the GPU's L2 cache", gpu.cache_bytes),
-        ],
+        (Some(gpu), _) if local => {
+            [Some(no_link(gpu.index)), fits(2, "the buffers", "the GPU's L2 cache", gpu.cache_bytes)]
+        }
         (None, 1) => [in_cpu_cache(1, "the host buffers"), None],
         (None, 2) if local => [in_cpu_cache(2, "the buffers"), None],
         _ => [None, None],
     };
-    notes.into_iter().flatten().chain(touch::note(plan)).collect()
+    notes.into_iter().flatten().chain(touch::note(plan)).chain(touch::time_slicing(plan, ranks)).collect()
+}
+
+/// What floors measure.
+pub(crate) fn of_floors(ranks: &[Rank]) -> Vec<String> {
+    let between_gpus = ranks.iter().all(|rank| rank.gpu.is_some()).then(|| match shared_gpu(ranks) {
+        Some(gpu) => no_link(gpu.index),
+        None => "between two GPUs there are floors of bw alone, and they have never run on real hardware".into(),
+    });
+    let unread = "nobody reads the messages, and buffers that fit in a cache need not reach the memory behind it";
+    between_gpus.into_iter().chain([unread.into()]).collect()
+}
+
+fn no_link(gpu: usize) -> String {
+    format!("both ranks use GPU {gpu}, so this measures its memory and not a link")
 }
 
 /// For nodes that are only containers of one machine.
@@ -80,4 +94,9 @@ pub(crate) fn time_slicing(ranks: &[Rank]) -> Option<String> {
 pub(crate) fn disclaimer(settings: &Settings, stand_ins: Vec<String>) -> Option<String> {
     let fault = settings.fault.map(|fault| format!("a fault is planted ({fault})"));
     stand_ins.into_iter().unique().chain(fault).reduce(|first, second| format!("{first}, and {second}"))
+}
+
+/// For a GPU that is a stand-in of the tests.
+pub(crate) fn emulated(gpu: Option<&Gpu>) -> Option<String> {
+    gpu.filter(|gpu| gpu.info().is_stand_in()).map(|_| "the GPU is emulated".into())
 }

@@ -8,17 +8,19 @@ use std::iter;
 use ferrybench_memory::mpi::World;
 use ferrybench_memory::{Buffer, MemoryKind};
 use ferrybench_ranks::Group;
+use ferrybench_results::Benchmark;
 use ferrybench_transport::Direction::{Receive, Send};
 use ferrybench_transport::{Buffers, Endpoint, HostLink, Settings, Span};
 use itertools::Itertools;
 
 use crate::error::Result;
+use crate::plan::Plan;
 
 const ROOM: usize = 4096;
 
 pub(crate) enum Pacer<'a> {
-    /// `MPI_Barrier`, as in OSU.
-    Mpi(&'static World),
+    /// `MPI_Barrier`, as often as in OSU.
+    Mpi { world: &'static World, barriers: usize },
     /// In step `k`, each rank signals the one that is 2^k after it, over the fastest way between host memories.
     Own { endpoint: Box<Endpoint<'a>>, steps: Vec<[usize; 2]>, signals: [Span; 2] },
 }
@@ -31,10 +33,10 @@ pub(crate) fn start_size(group: &Group, measured: &Settings) -> Result<()> {
 }
 
 impl<'a> Pacer<'a> {
-    /// For a benchmark that has these settings.
-    pub(crate) fn new(group: &'a Group, measured: &Settings) -> Result<Self> {
+    pub(crate) fn new(group: &'a Group, plan: &Plan) -> Result<Self> {
+        let measured = &plan.settings;
         if let Some(world) = World::get().filter(|_| measured.is_mpi()) {
-            return Ok(Self::Mpi(world));
+            return Ok(Self::Mpi { world, barriers: if plan.benchmark == Benchmark::MbwMr { 2 } else { 1 } });
         }
         let (rank, size) = (group.rank(), group.size());
         let distances =
@@ -55,7 +57,7 @@ impl<'a> Pacer<'a> {
 
     pub(crate) fn wait(&mut self) -> Result<()> {
         match self {
-            Self::Mpi(world) => Ok(world.barrier()?),
+            Self::Mpi { world, barriers } => Ok((0..*barriers).try_for_each(|_| world.barrier())?),
             Self::Own { endpoint, steps, signals } => steps.iter().try_for_each(|&[to, from]| {
                 let (heard, told) =
                     (endpoint.post(from, Receive, &signals[1..])?, endpoint.post(to, Send, &signals[..1])?);

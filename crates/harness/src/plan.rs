@@ -43,6 +43,8 @@ pub struct Plan {
     pub validation: bool,
     /// The untimed exchanges between such a check and the next timed one.
     pub validation_warmup: usize,
+    /// Whether the sender writes and the receiver reads every message, inside the timer.
+    pub touch: bool,
     /// The percentiles to show.
     pub percentiles: Vec<f64>,
     /// The transport.
@@ -67,7 +69,7 @@ pub struct Site {
 }
 
 /// Where a rank keeps its buffers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Display)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display)]
 pub enum Location {
     /// In host memory.
     #[strum(to_string = "H")]
@@ -114,6 +116,10 @@ pub enum Requirement {
 }
 
 impl Location {
+    /// Those of device and host buffers.
+    pub const PAIRS: [[Self; 2]; 4] =
+        [[Self::Device; 2], [Self::Device, Self::Host], [Self::Host, Self::Device], [Self::Host; 2]];
+
     /// Whether it is managed memory.
     pub fn is_managed(self) -> bool {
         matches!(self, Self::ManagedOnDevice | Self::ManagedOnHost)
@@ -161,8 +167,11 @@ impl Plan {
     /// The sizes, in order, that are whole elements of the datatype.
     pub fn sizes(&self) -> impl Iterator<Item = usize> {
         let element = self.settings.datatype.map_or(1, Datatype::bytes);
-        let sizes = iter::successors(Some(self.min_size), |size| Some((size * 2).max(1)));
-        sizes.take_while(|&size| size <= self.max_size).filter(move |size| size.is_multiple_of(element))
+        Self::doubling(self.min_size, self.max_size).filter(move |size| size.is_multiple_of(element))
+    }
+
+    pub(crate) fn doubling(min: usize, max: usize) -> impl Iterator<Item = usize> {
+        iter::successors(Some(min), |size| Some((size * 2).max(1))).take_while(move |&size| size <= max)
     }
 
     /// Refuses a size that its transport has no way to name.
@@ -189,9 +198,9 @@ impl Plan {
         (self.warmup.unwrap_or(warmup.min(most)), self.iterations.unwrap_or(iterations).min(most))
     }
 
-    /// A message cannot be checked once the next has landed on it. Managed pages would move only once a window.
+    /// A message cannot be checked or read once the next has landed on it. Managed pages would move only once a window.
     pub(crate) fn buffer_num_in_effect(&self) -> BufferNum {
-        if self.validation || (self.site.is_managed() && self.window > 1) {
+        if self.validation || ((self.touch || self.site.is_managed()) && self.window > 1) {
             BufferNum::Multiple
         } else {
             self.buffer_num
@@ -210,12 +219,14 @@ impl Plan {
             buffer_num: self.buffer_num_in_effect().to_string(),
             validation: self.validation,
             validation_warmup: self.validation_warmup,
+            touch: self.touch,
             percentiles: self.percentiles.clone(),
             datatype: self.settings.datatype.map(|datatype| datatype.to_string()),
             transport: self.settings.transport.clone(),
             chunk: self.settings.chunk,
             link: path.link.or(self.settings.link).unwrap_or(HostLink::Shm).to_string(),
             tuning: path.tuning.clone(),
+            profile: self.settings.profile_in_effect(),
             host_memory: self.site.host_memory.to_string(),
             gpus: self.site.gpus.clone(),
             cpus: self.site.cpus.clone(),

@@ -37,6 +37,8 @@ pub(crate) struct Stages<'a, 'b> {
     pub(crate) main: &'a Bay,
     pub(crate) rehearsals: Option<&'a Bay>,
     pub(crate) sole_driver: Option<usize>,
+    /// Whether both ranks touch their messages on a GPU that serves one at a time.
+    pub(crate) takes_turns: bool,
     pub(crate) stage: Stage,
     /// The first that any rank has told of.
     pub(crate) mismatch: Option<Mismatch>,
@@ -71,8 +73,7 @@ impl<'a> Stages<'a, '_> {
 
         let incoming = timed.flows[self.player.peer];
         self.player.take_up(self.plan, incoming.slots.len, incoming.batch)?;
-        let touch =
-            Touch::new(self.plan.site.buffers[self.player.rank], self.main, timed.flows[self.plan.leader].slots);
+        let touch = Touch::new(self.plan, self.player.rank, self.main, self.size, self.takes_turns);
         let allowance = touch::allowance(self.pair, self.plan, touch.as_ref(), iterations)?;
 
         // Iterations run in stretches, with the buffers readied before each and checked after it.

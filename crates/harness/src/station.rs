@@ -7,6 +7,7 @@ use ferrybench_results::record::{Adapter, Mpi, Path, Rank};
 use ferrybench_transport::{Buffers, Direction, Endpoint, Settings};
 
 use crate::error::Result;
+use crate::notes;
 use crate::placement::{Placement, shared_gpu};
 
 pub(crate) struct Station<'a> {
@@ -37,7 +38,7 @@ impl<'a> Station<'a> {
         let endpoint = Endpoint::connect(group, &[peer], buffers, gpu.as_ref(), settings)?;
 
         let account = endpoint.account().clone();
-        let emulated = gpu.iter().filter(|gpu| gpu.info().is_stand_in()).map(|_| "the GPU is emulated".to_owned());
+        let emulated = notes::emulated(gpu.as_ref()).into_iter();
         let stand_ins = group.gather(emulated.chain(account.stand_ins).collect::<Vec<_>>())?.concat();
         let adapter = account.adapter.map(|adapter| Adapter { name: adapter.name, details: adapter.details });
         let ranks = group.gather(Rank { adapter, ..placement.rank.clone() })?;

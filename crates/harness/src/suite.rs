@@ -33,10 +33,10 @@ pub struct Refusal {
 impl Case {
     /// Every combination. Whether one can run is for its ranks to find out.
     pub fn all() -> impl Iterator<Item = Self> {
-        use Location::{Device, Host};
-        let buffers = [[Device, Device], [Device, Host], [Host, Device], [Host, Host]].into_iter();
+        let buffers = Location::PAIRS.into_iter();
         let own = buffers.clone().flat_map(|buffers| own_names().map(move |transport| (buffers, transport, false)));
-        let pageable = buffers.clone().filter(|buffers| buffers.contains(&Host)).map(|buffers| (buffers, "auto", true));
+        let pageable =
+            buffers.clone().filter(|buffers| buffers.contains(&Location::Host)).map(|buffers| (buffers, "auto", true));
         // An MPI that is not CUDA-aware may crash, so its host buffers come first.
         let paths = own.chain(pageable).chain(buffers.rev().map(|buffers| (buffers, MPI, false)));
         // By the memory that they need, so that what one lacks the later ones lack too.

@@ -1,12 +1,16 @@
-//! What a rank does with managed buffers inside the timer, as in OSU: it uses them before sending and after receiving.
+//! What a rank does with its buffers inside the timer: it uses them before sending and after receiving. It does so
+//! when asked to, and with managed buffers always, as in OSU.
 
 use std::time::{Duration, Instant};
 
 use ferrybench_memory::{Buffer, Result, Slots};
 use ferrybench_ranks::Group;
 use ferrybench_results::Benchmark;
+use ferrybench_results::record::Rank;
 
 use crate::bay::Bay;
+use crate::layout;
+use crate::placement::shared_gpu;
 use crate::plan::{Location, Plan};
 
 /// The most launches whose mean is taken.
@@ -14,26 +18,42 @@ const LAUNCHES: u64 = 1000;
 
 pub(crate) struct Touch<'a> {
     bay: &'a Bay,
-    /// Those of a window.
+    /// Those of the leader's messages.
     slots: Slots,
-    on_gpu: bool,
+    place: Location,
+    /// Whether this rank writes, and whether it reads. An acknowledgement is no message.
+    does: [bool; 2],
+    /// Whether resident kernels have to leave a GPU that the peer is about to use.
+    pub(crate) makes_way: bool,
 }
 
 impl<'a> Touch<'a> {
-    pub(crate) fn new(place: Location, bay: &'a Bay, slots: Slots) -> Option<Self> {
-        place.is_managed().then_some(Self { bay, slots, on_gpu: place == Location::ManagedOnDevice })
+    pub(crate) fn new(plan: &Plan, rank: usize, bay: &'a Bay, size: usize, takes_turns: bool) -> Option<Self> {
+        let (place, slots) = (plan.site.buffers[rank], layout::timed(plan, size)[plan.leader].slots);
+        let is_one_way = plan.benchmark.of_each_pair() == Benchmark::Bw && !place.is_managed();
+        let does = if is_one_way { [rank == plan.leader, rank != plan.leader] } else { [true; 2] };
+        (plan.touch || place.is_managed()).then_some(Self { bay, slots, place, does, makes_way: takes_turns })
+    }
+
+    /// Whether a reply is written only once its prompt has been read. OSU writes it while it waits.
+    pub(crate) fn is_in_order(&self) -> bool {
+        !self.place.is_managed()
     }
 
     pub(crate) fn sources(&self) -> Result<()> {
-        self.touch(&self.bay.source.buffer)
+        if self.does[0] { self.touch(&self.bay.source.buffer, true) } else { Ok(()) }
     }
 
     pub(crate) fn destinations(&self) -> Result<()> {
-        self.touch(&self.bay.destination.buffer)
+        if self.does[1] { self.touch(&self.bay.destination.buffer, false) } else { Ok(()) }
     }
 
-    fn touch(&self, buffer: &Buffer) -> Result<()> {
-        let touch = if self.on_gpu { Buffer::touch_on_gpu } else { Buffer::touch_on_cpu };
+    fn touch(&self, buffer: &Buffer, writes: bool) -> Result<()> {
+        let touch = match self.place {
+            Location::ManagedOnDevice => Buffer::touch_on_gpu,
+            Location::ManagedOnHost => Buffer::touch_on_cpu,
+            Location::Host | Location::Device => return buffer.handle(self.slots, writes),
+        };
         (0..self.slots.count).try_for_each(|slot| touch(buffer, self.slots.message_offset(slot), self.slots.len))
     }
 
@@ -68,4 +88,10 @@ pub(crate) fn note(plan: &Plan) -> Option<String> {
     let allowed = (0..Plan::RANKS).any(|rank| is_allowed_for(plan, rank));
     let allowance = if allowed { ", and the time of launching empty kernels is taken off" } else { "" };
     plan.site.is_managed().then(|| format!("as in OSU, managed buffers are used inside the timer{allowance}"))
+}
+
+/// For two ranks that touch their messages on one GPU.
+pub(crate) fn time_slicing(plan: &Plan, ranks: &[Rank]) -> Option<String> {
+    let gpu = shared_gpu(ranks).filter(|gpu| plan.touch && gpu.mps != Some(true))?;
+    Some(format!("both ranks touch their messages on GPU {} without MPS, so they wait for its time-slicing", gpu.index))
 }

@@ -1,170 +1,183 @@
-// Moves messages and then raises a counter in host memory. src/cuda/mover.rs is the host's half of
-// the protocol, and src/cuda/abi.rs mirrors every struct here.
+// A resident kernel that moves messages and then raises a counter in host memory. src/cuda/mover.rs is
+// the host's half of the protocol, and src/cuda/abi.rs mirrors what they share.
+//
+// Each word of a command has a tag in its top byte, so that one read both finds a command and proves
+// that it is whole. That read needs no fence: the loads after it are uncached, and take their addresses from it.
 
 typedef unsigned long long u64;
 typedef unsigned int u32;
 
-struct Copies { u64 dst, src, len, count, dst_stride, src_stride; };
+enum Field { DST, LEN, VALUE, SRC, COUNT, DST_STRIDE, SRC_STRIDE, FIELDS };
 
-// Device memory through which the blocks of a grid talk. Zeroed once.
-struct Relay {
-  u64 go;    // the counter's next value, above the number of blocks that take part
-  u64 stop;  // the launch that is to end
-  u64 dst, src, len;
-  u64 apart[27];
-  u64 arrived;
-};
+// Flags above the length.
+constexpr u64 CARRIED = 1ull << 55;  // the message is in the words from SRC on, seven bytes in each
+constexpr u64 MAILED = 1ull << 54;   // it goes to the mailbox in such words, and the host does the rest
+constexpr u64 GENTLE = 1ull << 53;   // few loads at once: those of one host address wait for each other
+constexpr u64 SECOND = 1ull << 52;   // which counter it raises
+constexpr u64 LENGTH = SECOND - 1, UNTAGGED = ~0ull >> 8;
 
-// Host memory. Each command word carries a tag in its top byte, so that one read across the bus
-// both finds a command and proves that it is whole.
+// Host memory.
 struct Doorbell {
-  u64 command[4];  // destination, source, length, the counter's next value
-  u64 stop;        // the launch that is to end
-  u64 apart[27];
-  u64 ended;       // the launch that has ended, above the last tag that it took
+  u64 command[FIELDS];
+  u64 stop;  // the launch that is to end
+  u64 apart[8];
+  u64 mailbox[4];
+  u64 further_apart[12];
+  u64 ended;  // the launch that has ended, above the last tag that it took
 };
 
-struct WindowArgs { Copies copies; u64 relay, counter, value; };
-struct ResidentArgs { u64 doorbell, relay, counter, value, tag, launch, idle_cycles; };
+// Device memory through which the blocks talk. Zeroed once.
+struct Relay {
+  u64 command[FIELDS];
+  u64 serial;  // the number of that command, tagged likewise
+  u64 stop;
+  u64 apart[23];
+  u64 done;  // the last serial that has landed
+  u64 further_apart[15];
+  u32 arrived;
+};
 
-constexpr int UNROLL = 4;
-constexpr u64 UNTAGGED = ~0ull >> 8;
-constexpr u32 WARP = 0xFFFFFFFF;
+struct ResidentArgs { u64 doorbell, relay, counters[2], tag, launch, idle_cycles; };
 
-__device__ u64 acquire_system(const u64* p) {
-  u64 v;
-  asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(v) : "l"(p) : "memory");
-  return v;
-}
-__device__ void release_system(u64* p, u64 v) { asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(p), "l"(v) : "memory"); }
-__device__ u64 acquire_gpu(const u64* p) {
-  u64 v;
-  asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(v) : "l"(p) : "memory");
-  return v;
-}
-__device__ void release_gpu(u64* p, u64 v) { asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(p), "l"(v) : "memory"); }
-__device__ u64 arrive(u64* p) {
-  u64 v;
-  asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], 1;" : "=l"(v) : "l"(p) : "memory");
-  return v;
-}
+constexpr u32 THREADS = 256, UNROLL = 8, WARP = 32, ALL_LANES = 0xFFFFFFFF;
 
-// One block copies n bytes. The loads are uncached: the source changes under a resident kernel, and
-// a message from the host must cross the bus each time it is sent.
+__device__ u64 load(const u64* p) { return *(const volatile u64*)p; }
+__device__ void store(u64* p, u64 v) { *(volatile u64*)p = v; }
+__device__ u64 field(u64 word, u32 lane) { return __shfl_sync(ALL_LANES, word, lane) & UNTAGGED; }
+__device__ u64* counter(const ResidentArgs& a, u64 len) { return (u64*)(len & SECOND ? a.counters[1] : a.counters[0]); }
+
+// Whoever sees a later store, on the host or on another GPU, also sees the earlier ones.
+__device__ void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+
+// So many threads copy n bytes. The loads are uncached: the source changes under a resident kernel,
+// and a message from the host must cross the bus each time it is sent.
+template <u32 threads>
 __device__ void copy_tile(char* dst, const char* src, u32 n) {
   if (((u64)dst ^ (u64)src) & 15) {
-    for (u32 i = threadIdx.x; i < n; i += blockDim.x) __stcg(dst + i, __ldcv(src + i));
+    for (u32 i = threadIdx.x; i < n; i += threads) __stcg(dst + i, __ldcv(src + i));
     return;
   }
   u32 head = min(n, (u32)(-(u64)dst & 15)), body = (n - head) / 16;
-  if (threadIdx.x < n - body * 16) {
-    u32 at = threadIdx.x < head ? threadIdx.x : threadIdx.x + body * 16;
-    __stcg(dst + at, __ldcv(src + at));
-  }
+  bool has_edge = threadIdx.x < n - body * 16;
+  u32 at = threadIdx.x < head ? threadIdx.x : threadIdx.x + body * 16;
+  char edge = has_edge ? __ldcv(src + at) : 0;
   uint4* to = (uint4*)(dst + head);
   const uint4* from = (const uint4*)(src + head);
   uint4 held[UNROLL];
 #pragma unroll
-  for (u32 k = 0, i = threadIdx.x; k < UNROLL; k++, i += blockDim.x)
+  for (u32 k = 0, i = threadIdx.x; k < UNROLL; k++, i += threads)
     if (i < body) held[k] = __ldcv(from + i);
 #pragma unroll
-  for (u32 k = 0, i = threadIdx.x; k < UNROLL; k++, i += blockDim.x)
+  for (u32 k = 0, i = threadIdx.x; k < UNROLL; k++, i += threads)
     if (i < body) __stcg(to + i, held[k]);
+  if (has_edge) __stcg(dst + at, edge);
 }
 
-// This block's share of the copies. Tiles are short while that spreads the work over more blocks.
-// blockDim.x is a power of two.
-__device__ void copy_share(const Copies& c, u32 blocks) {
-  u32 tile = blockDim.x * 16;
-  if (c.len * c.count > (u64)tile * blocks) tile *= UNROLL;
-  u64 tiles = (c.len + tile - 1) >> (__ffs(tile) - 1);
-  for (u64 t = blockIdx.x; t < tiles * c.count; t += blocks) {
-    u64 message = c.count == 1 ? 0 : t / tiles, at = (t - message * tiles) * tile;
-    copy_tile((char*)(c.dst + message * c.dst_stride + at), (const char*)(c.src + message * c.src_stride + at),
-              (u32)min((u64)tile, c.len - at));
+// Block 0's first warp moves a short message itself. It does not poll while the other blocks move
+// longer ones, because their fences would wait behind its reads.
+__device__ void obey(const ResidentArgs& a, u64 word, u64 tag, u64& serial) {
+  Relay* relay = (Relay*)a.relay;
+  u32 lane = threadIdx.x;
+  u64 dst = field(word, DST), len = field(word, LEN), value = field(word, VALUE), src = field(word, SRC);
+  if (len & MAILED) {
+    u64 letter = tag << 56;
+#pragma unroll
+    for (u32 k = 0; k < 7; k++)
+      if (lane * 7 + k < (u32)len) letter |= (u64)__ldcv((const unsigned char*)src + lane * 7 + k) << 8 * k;
+    if (lane < 4) store(((Doorbell*)a.doorbell)->mailbox + lane, letter);
+    return;
   }
-}
-
-// The last block to finish raises the counter. The release has system scope, so whoever sees the
-// new value, on the host or on another GPU, also sees the bytes of every block.
-__device__ void finish(Relay* relay, u32 blocks, u64 counter, u64 value) {
-  __syncthreads();
-  if (threadIdx.x != 0) return;
-  if (blocks > 1) {
-    if (arrive(&relay->arrived) != blocks - 1) return;
-    *(volatile u64*)&relay->arrived = 0;
+  if (len & CARRIED) {
+    char byte = field(word, SRC + lane / 7) >> lane % 7 * 8;
+    if (lane < (u32)len) __stcg((char*)dst + lane, byte);
+  } else if (field(word, COUNT) == 1 && (len & LENGTH) <= WARP * 16 * UNROLL) {
+    copy_tile<WARP>((char*)dst, (const char*)src, (u32)len);
+  } else {
+    serial++;
+    if (lane <= FIELDS) store((u64*)relay + lane, serial << 56 | (lane < FIELDS ? word & UNTAGGED : serial));
+    // Blocks that have yet to find room on the GPU may need this one's.
+    for (u64 since = clock64(); lane == 0 && load(&relay->done) != serial && clock64() - since < a.idle_cycles;) {}
+    return;
   }
-  release_system((u64*)counter, value);
+  __syncwarp();
+  if (lane != 0) return;
+  fence_system();
+  store(counter(a, len), value);
 }
 
-extern "C" __global__ void __launch_bounds__(512) ferry_window(WindowArgs a) {
-  copy_share(a.copies, gridDim.x);
-  finish((Relay*)a.relay, gridDim.x, a.counter, a.value);
-}
-
-struct Order { u64 dst, src, len, value; u32 blocks; };  // no blocks: end
-
-// Block 0's first warp waits for the host, and wakes as many other blocks as the message is worth.
-__device__ void lead(const ResidentArgs& a, u64& tag, Order& order) {
+__device__ void lead(const ResidentArgs& a) {
   Doorbell* bell = (Doorbell*)a.doorbell;
   Relay* relay = (Relay*)a.relay;
-  u64 next = (tag + 1) & 0xFF, since = clock64(), word = 0;
-  for (;;) {
-    if (threadIdx.x < 5) word = acquire_system((const u64*)bell + threadIdx.x);
-    if (__all_sync(WARP, threadIdx.x >= 4 || word >> 56 == next)) break;
-    if (__any_sync(WARP, (threadIdx.x == 4 && word == a.launch) || clock64() - since > a.idle_cycles)) {
-      if (threadIdx.x == 0) {
-        order.blocks = 0;
-        release_gpu(&relay->stop, a.launch);
-        release_system(&bell->ended, a.launch << 8 | tag);
-      }
-      return;
+  u64 tag = a.tag, serial = load(&relay->done), since = clock64();
+  for (u32 lane = threadIdx.x;;) {
+    u64 word = lane <= FIELDS ? load((u64*)bell + lane) : 0, next = (tag + 1) & 0xFF;
+    if (__all_sync(ALL_LANES, lane >= FIELDS || word >> 56 == next)) {
+      obey(a, word, tag = next, serial);
+      __syncwarp();
+      since = clock64();
+    } else if (__any_sync(ALL_LANES, (lane == FIELDS && word == a.launch) || clock64() - since > a.idle_cycles)) {
+      break;
     }
   }
-  tag = next;
-  word &= UNTAGGED;
-  u64 src = __shfl_sync(WARP, word, 1), len = __shfl_sync(WARP, word, 2), value = __shfl_sync(WARP, word, 3);
+  __syncwarp();
   if (threadIdx.x != 0) return;
-  u32 tile = blockDim.x * 16;
-  u32 blocks = len <= 2 * tile ? 1 : (u32)min((u64)gridDim.x, (len + tile - 1) >> (__ffs(tile) - 1));
-  order = Order{word, src, len, value, blocks};
-  if (blocks == 1) return;
-  relay->dst = word;
-  relay->src = src;
-  relay->len = len;
-  release_gpu(&relay->go, value << 16 | blocks);
+  fence_system();
+  store(&relay->stop, a.launch);
+  store(&bell->ended, a.launch << 8 | tag);
 }
 
-// The first thread of every other block waits for block 0. An order stays in the relay until all
-// its blocks have arrived, and one given before the stop is still carried out.
-__device__ void follow(const ResidentArgs& a, u64& seen, Order& order) {
-  Relay* relay = (Relay*)a.relay;
+// A warp waits for a command after the `seen` one, and copies it with its serial to `order`. That is 0 at the end.
+// A command stays in the relay until it has landed, and one given before the stop is still carried out.
+__device__ void await(const ResidentArgs& a, u64 seen, u64* order) {
+  u32 lane = threadIdx.x;
   for (bool stopping = false;;) {
-    u64 go = acquire_gpu(&relay->go);
-    if (go >> 16 > seen && blockIdx.x < (go & 0xFFFF)) {
-      seen = go >> 16;
-      order = Order{__ldcg(&relay->dst), __ldcg(&relay->src), __ldcg(&relay->len), seen, (u32)(go & 0xFFFF)};
+    u64 word = lane <= FIELDS + 1 ? load((u64*)a.relay + lane) : 0, serial = field(word, FIELDS);
+    bool is_new = __all_sync(ALL_LANES, lane > FIELDS || word >> 56 == (serial & 0xFF)) && serial > seen;
+    if (is_new || stopping) {
+      if (lane <= FIELDS) order[lane] = is_new ? word & UNTAGGED : 0;
       return;
     }
-    if (stopping) {
-      order.blocks = 0;
-      return;
-    }
-    stopping = acquire_gpu(&relay->stop) == a.launch;
+    stopping = field(word, FIELDS + 1) == a.launch;
+    if (stopping) __threadfence();
   }
 }
 
-// Serves one message at a time until the host stops it or goes quiet.
-extern "C" __global__ void __launch_bounds__(512) ferry_resident(ResidentArgs a) {
-  __shared__ Order order;
-  u64 tag = a.tag, seen = a.value;
-  for (;;) {
-    if (blockIdx.x == 0 && threadIdx.x < 32) lead(a, tag, order);
-    if (blockIdx.x != 0 && threadIdx.x == 0) follow(a, seen, order);
-    __syncthreads();
-    Order mine = order;
-    if (!mine.blocks) return;
-    copy_share(Copies{mine.dst, mine.src, mine.len, 1, 0, 0}, mine.blocks);
-    finish((Relay*)a.relay, mine.blocks, a.counter, mine.value);
+// This block's share of a command. Tiles are short while that spreads the work over more blocks.
+__device__ void share(const ResidentArgs& a, const u64* order) {
+  u32 block = blockIdx.x - 1, blocks = gridDim.x - 1, shift = __ffs(THREADS * 16) - 1;
+  u64 len = order[LEN] & LENGTH, count = order[COUNT];
+  while (!(order[LEN] & GENTLE) && 1u << shift < THREADS * 16 * UNROLL && len * count > (u64)blocks << shift) shift++;
+  u64 tiles = max(1ull, (len + (1u << shift) - 1) >> shift);
+  for (u64 t = block; t < tiles * count; t += blocks) {
+    u64 message = count == 1 ? 0 : t / tiles, at = (t - message * tiles) << shift;
+    copy_tile<THREADS>((char*)(order[DST] + message * order[DST_STRIDE] + at),
+                       (const char*)(order[SRC] + message * order[SRC_STRIDE] + at), (u32)min(1ull << shift, len - at));
   }
+  // Each block fences its own bytes, and the last raises the counter. As in CUDA's fenced reduction, that one
+  // needs no second fence: a block arrives only once its fence is over, and its bytes are then visible to all.
+  u32 busy = (u32)min((u64)blocks, tiles * count);
+  __syncthreads();
+  if (threadIdx.x != 0 || block >= busy) return;
+  Relay* relay = (Relay*)a.relay;
+  fence_system();
+  if (atomicInc(&relay->arrived, busy - 1) != busy - 1) return;
+  store(&relay->done, order[FIELDS]);
+  store(counter(a, order[LEN]), order[VALUE]);
+}
+
+__device__ void follow(const ResidentArgs& a) {
+  __shared__ u64 orders[2][FIELDS + 1];
+  for (u64 seen = load(&((Relay*)a.relay)->done), turn = 0;; turn ^= 1) {
+    if (threadIdx.x < WARP) await(a, seen, orders[turn]);
+    __syncthreads();
+    seen = orders[turn][FIELDS];
+    if (!seen) return;
+    share(a, orders[turn]);
+  }
+}
+
+// Serves one command at a time until the host stops it or goes quiet. It takes two blocks or more.
+extern "C" __global__ void __launch_bounds__(THREADS, 4) ferry_resident(ResidentArgs a) {
+  if (blockIdx.x != 0) follow(a);
+  else if (threadIdx.x < WARP) lead(a);
 }

@@ -11,9 +11,12 @@ use std::sync::atomic::AtomicU64;
 
 use serde::{Deserialize, Serialize};
 
+use crate::copies::Place;
 use crate::cuda::{Allocation, Gpu, IpcHandle, PageLock};
 use crate::error::{Error, Result};
 use crate::host::{Mapping, SharedFile};
+
+const UNREACHED: &str = "the CPU cannot reach this buffer";
 
 /// Where a buffer lives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
@@ -42,13 +45,22 @@ pub struct Buffer {
     address: u64,
     size: usize,
     kind: MemoryKind,
+    /// Whether this process can load and store at that address.
+    is_mapped: bool,
     backing: Rc<Backing>,
 }
 
 enum Backing {
     // The lock comes first, to be dropped before its pages.
-    Host { lock: Option<PageLock>, mapping: Mapping },
+    Host {
+        lock: Option<PageLock>,
+        mapping: Mapping,
+    },
     Gpu(Allocation),
+    /// The pageable memory of another process, which only the system can copy.
+    Distant {
+        process: u32,
+    },
 }
 
 /// What another process on this node needs to map a buffer.
@@ -59,30 +71,7 @@ pub struct Export(Exported);
 enum Exported {
     Host(SharedFile),
     Device(IpcHandle, usize),
-}
-
-/// An offset in a buffer, and the distance from there to each further message.
-#[derive(Clone, Copy)]
-pub struct Place<'a> {
-    /// The buffer.
-    pub buffer: &'a Buffer,
-    /// Where the first message starts.
-    pub offset: usize,
-    /// From one message's start to the next; 0 puts them all on the same bytes.
-    pub stride: usize,
-}
-
-/// Evenly spaced messages of one length, each to be copied.
-#[derive(Clone, Copy)]
-pub struct Copies<'a> {
-    /// Where they go.
-    pub to: Place<'a>,
-    /// Where they are.
-    pub from: Place<'a>,
-    /// The bytes of each.
-    pub len: usize,
-    /// How many there are.
-    pub count: usize,
+    Private { process: u32, address: u64, size: usize },
 }
 
 /// An atomic word in host memory, which keeps its buffer alive.
@@ -110,6 +99,7 @@ impl Buffer {
     }
 
     /// Maps another process's buffer, for `gpu` too if there is one. Drop it before its owner does.
+    /// A pageable one serves only for [`copy_across`](crate::Copies::copy_across).
     pub fn import(export: &Export, gpu: Option<&Gpu>) -> Result<Self> {
         match (&export.0, gpu) {
             (Exported::Host(file), _) => {
@@ -124,6 +114,10 @@ impl Buffer {
                 Ok(Self::on_gpu(MemoryKind::Device, *size, allocation))
             }
             (Exported::Device(..), None) => Err(Error::Unavailable("cannot map device memory without a GPU".into())),
+            (&Exported::Private { process, address, size }, _) => {
+                let backing = Rc::new(Backing::Distant { process });
+                Ok(Self { address, size, kind: MemoryKind::Pageable, is_mapped: false, backing })
+            }
         }
     }
 
@@ -131,17 +125,21 @@ impl Buffer {
         let (address, size) = (mapping.address(), mapping.size());
         let lock = gpu.map(|gpu| PageLock::new(gpu, &mapping)).transpose();
         let lock = lock.map_err(|error| error.cannot(format_args!("page-lock {size} bytes of host memory")))?;
-        Ok(Self { address, size, kind, backing: Rc::new(Backing::Host { lock, mapping }) })
+        Ok(Self { address, size, kind, is_mapped: true, backing: Rc::new(Backing::Host { lock, mapping }) })
     }
 
     fn on_gpu(kind: MemoryKind, size: usize, allocation: Allocation) -> Self {
-        Self { address: allocation.address(), size, kind, backing: Rc::new(Backing::Gpu(allocation)) }
+        Self { address: allocation.address(), size, kind, is_mapped: false, backing: Rc::new(Backing::Gpu(allocation)) }
     }
 
-    /// Describes a pinned or device buffer to another process.
+    /// Describes a buffer that is not managed to another process.
     pub fn export(&self) -> Result<Export> {
         let exported = match &*self.backing {
-            Backing::Host { mapping, .. } => mapping.shared_file().map(Exported::Host),
+            Backing::Host { mapping, .. } => Some(mapping.shared_file().map_or(
+                Exported::Private { process: std::process::id(), address: self.address, size: self.size },
+                Exported::Host,
+            )),
+            Backing::Distant { .. } => None,
             Backing::Gpu(_) if self.kind == MemoryKind::Managed => None,
             Backing::Gpu(allocation) => {
                 let handle = allocation.export().map_err(|error| error.cannot("share device memory with CUDA IPC"))?;
@@ -176,11 +174,12 @@ impl Buffer {
     #[inline]
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         let to = self.address(offset, bytes.len());
-        match &*self.backing {
+        if self.is_mapped {
             // SAFETY: the range is inside the live mapping, which no reference such as `bytes` points into.
-            Backing::Host { .. } => unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), to as *mut u8, bytes.len()) },
+            unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), to as *mut u8, bytes.len()) }
+        } else {
             // SAFETY: both ranges are valid for the length until the call returns.
-            Backing::Gpu(memory) => unsafe { memory.gpu().copy_now(to, bytes.as_ptr() as u64, bytes.len())? },
+            unsafe { self.holder().expect(UNREACHED).copy_now(to, bytes.as_ptr() as u64, bytes.len())? }
         }
         Ok(())
     }
@@ -189,11 +188,12 @@ impl Buffer {
     #[inline]
     pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
         let (from, to, len) = (self.address(offset, bytes.len()), bytes.as_mut_ptr(), bytes.len());
-        match &*self.backing {
+        if self.is_mapped {
             // SAFETY: the range is inside the live mapping, which no reference such as `bytes` points into.
-            Backing::Host { .. } => unsafe { ptr::copy_nonoverlapping(from as *const u8, to, len) },
+            unsafe { ptr::copy_nonoverlapping(from as *const u8, to, len) }
+        } else {
             // SAFETY: both ranges are valid for the length until the call returns.
-            Backing::Gpu(memory) => unsafe { memory.gpu().copy_now(to as u64, from, len)? },
+            unsafe { self.holder().expect(UNREACHED).copy_now(to as u64, from, len)? }
         }
         Ok(())
     }
@@ -209,9 +209,15 @@ impl Buffer {
     /// The GPU that holds it.
     pub(crate) fn holder(&self) -> Option<&Gpu> {
         match &*self.backing {
-            Backing::Host { .. } => None,
+            Backing::Host { .. } | Backing::Distant { .. } => None,
             Backing::Gpu(memory) => Some(memory.gpu()),
         }
+    }
+
+    /// The other process whose private memory it is.
+    #[inline]
+    pub(crate) fn owner(&self) -> Option<u32> {
+        if let Backing::Distant { process } = *self.backing { Some(process) } else { None }
     }
 
     /// The whole of a host buffer as atomic words.
@@ -246,38 +252,15 @@ impl Buffer {
 
     #[inline]
     pub(crate) fn host_pointer(&self, offset: usize, len: usize) -> *mut u8 {
-        assert!(self.kind.is_host(), "the CPU cannot reach this buffer");
+        assert!(self.is_mapped, "{UNREACHED}");
         self.address(offset, len) as *mut u8
     }
 
     #[inline]
     pub(crate) fn gpu_address(&self, offset: usize, len: usize) -> u64 {
-        let unlocked = matches!(*self.backing, Backing::Host { lock: None, .. });
+        let unlocked = matches!(*self.backing, Backing::Host { lock: None, .. } | Backing::Distant { .. });
         assert!(!unlocked, "the GPU cannot reach this buffer");
         self.address(offset, len)
-    }
-}
-
-impl Place<'_> {
-    /// The address at which a GPU finds the first of `count` messages, all inside the buffer.
-    pub(crate) fn gpu_address(&self, len: usize, count: usize) -> u64 {
-        let extent = self.stride.saturating_mul(count.saturating_sub(1)).saturating_add(len);
-        self.buffer.gpu_address(self.offset, extent)
-    }
-}
-
-impl<'a> Copies<'a> {
-    /// A single message.
-    pub fn one(to: Place<'a>, from: Place<'a>, len: usize) -> Self {
-        Self { to, from, len, count: 1 }
-    }
-
-    /// Copies message `index` between host buffers, with this thread.
-    #[inline]
-    pub fn copy_on_host(&self, index: usize) {
-        let pointer = |place: Place| place.buffer.host_pointer(place.offset + index * place.stride, self.len);
-        // SAFETY: both ranges are inside live host mappings, and `copy` allows them to overlap.
-        unsafe { ptr::copy(pointer(self.from), pointer(self.to), self.len) }
     }
 }
 

@@ -10,7 +10,8 @@ use std::{io, ptr};
 
 use libloading::Library;
 
-use crate::buffer::{Buffer, Place};
+use crate::buffer::Buffer;
+use crate::copies::Place;
 use crate::error::{Error, Result};
 use crate::foreign::{functions, why_not_loaded};
 

@@ -6,20 +6,24 @@
 //! Internal to the ferrybench programs: not a stable interface.
 
 mod buffer;
+mod copies;
 mod cross_memory;
 mod cuda;
 mod error;
 mod foreign;
 pub mod gdrcopy;
+mod handling;
 mod host;
 mod late;
 pub mod mpi;
 mod pattern;
+mod uncached;
 mod vectored;
 pub mod verbs;
 
-pub use buffer::{Buffer, Copies, Export, MemoryKind, Place, Word};
-pub use cross_memory::read_other_process;
+pub use buffer::{Buffer, Export, MemoryKind, Word};
+pub use copies::{Copies, Place};
+pub use cross_memory::{admit_other_process, read_other_process};
 pub use cuda::{
     DriverPages, Event, GPU_PAGE, Gpu, GpuInfo, Links, Monitor, Mover, RemoteWrites, Status, Stream, abi, nvlinks_to,
 };

@@ -29,7 +29,7 @@ impl Transfer {
     fn copy(self, len: usize) -> Self {
         let place = |buffer| Place { buffer, offset: self.slots.message_offset(0), stride: self.slots.stride() };
         let copies = Copies { to: place(&self.destination), from: place(&self.source), len, count: self.slots.count };
-        (0..copies.count).for_each(|index| copies.copy_on_host(index));
+        copies.copy_on_host();
         self
     }
 

@@ -8,7 +8,7 @@ use crate::patterns::patterns;
 use crate::record::Record;
 use crate::table::{Detail, Fact, Point, Results, Table, UNKNOWN};
 
-/// The columns, in order. Those for the network, MPI, the files' names and the percentiles follow where there are any.
+/// The columns, in order. Those for the network, MPI, touch, the files' names and the percentiles follow where there are any.
 const COLUMNS: [Column; 23] = [
     Column::Own("table", |line| Some(line.number.to_string())),
     Column::Own("benchmark", |line| Some(line.table.kind.to_string())),
@@ -36,6 +36,7 @@ const COLUMNS: [Column; 23] = [
 ];
 const NETWORK: [Column; 2] = [Column::Fact(Fact::Adapter), Column::Fact(Fact::Tuning)];
 const MPI: [Column; 2] = [Column::Fact(Fact::Mpi), Column::Fact(Fact::MpiVariables)];
+const TOUCH: Column = Column::Fact(Fact::Touch);
 const FILE: Column = Column::Own("file", |line| Some(line.table.source.to_string()));
 /// The most columns of percentiles.
 const MAX_PERCENTILES: usize = 1000;
@@ -80,7 +81,9 @@ impl Results {
         let has_network = |table: &Table| table.fact(Fact::Adapter).or(table.fact(Fact::Tuning)).is_some();
         let network = if self.tables.iter().any(has_network) { &NETWORK[..] } else { &[] };
         let mpi = if self.tables.iter().any(|table| table.fact(Fact::Mpi).is_some()) { &MPI[..] } else { &[] };
-        let columns: Vec<_> = COLUMNS.iter().chain(network).chain(mpi).chain(several.then_some(&FILE)).collect();
+        let touch = self.tables.iter().any(|table| table.fact(Fact::Touch).is_some()).then_some(&TOUCH);
+        let columns: Vec<_> =
+            COLUMNS.iter().chain(network).chain(mpi).chain(touch).chain(several.then_some(&FILE)).collect();
 
         let mut out = csv::Writer::from_writer(out);
         let headings = percents.iter().map(|percent| format!("p{percent}"));

@@ -8,7 +8,7 @@ use crate::table::Fact;
 use crate::text::{self, figure};
 
 /// What two series must have in common to be set side by side.
-const ALIKE: [Fact; 5] = [Fact::Host, Fact::Window, Fact::BufferNum, Fact::Checked, Fact::Pairs];
+const ALIKE: [Fact; 6] = [Fact::Host, Fact::Window, Fact::BufferNum, Fact::Checked, Fact::Touch, Fact::Pairs];
 /// Above this share of the best path, MPI leaves nothing worth naming.
 const NEAR: f64 = 0.9;
 /// The most bands of one benchmark and pair of buffers.

@@ -11,6 +11,8 @@ use crate::text::list;
 /// The mark of a path that our tests have run only on a stand-in.
 pub const UNPROVEN: &str = "never run on real hardware";
 
+pub(crate) const TOUCH: &str = "Touch: the sender writes and the receiver reads every message, inside the timer";
+
 /// The first line.
 pub fn title(benchmark: Benchmark, version: &str) -> String {
     let name = match benchmark {
@@ -39,9 +41,11 @@ pub fn header(run: &Run, paths: &[Paths]) -> Vec<String> {
     }
     facts.extend(rank_lines(&run.ranks));
     facts.push(method(run));
+    facts.extend(run.options.touch.then(|| TOUCH.into()));
     facts.extend(transport_line(run, &paths.concat()));
     facts.extend(run.mpi.iter().flat_map(mpi_lines));
     facts.extend((!run.options.tuning.is_empty()).then(|| format!("Tuning: {}", run.options.tuning_text())));
+    facts.extend(run.options.profile.iter().map(|profile| format!("Profile: {profile}")));
     facts.extend(pair_lines(run.benchmark, paths));
     facts.extend(
         run.ceiling.iter().map(|Ceiling { link, mb_s }| format!("Ceiling: {mb_s:.0} MB/s each way, of {link}")),

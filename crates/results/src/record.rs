@@ -13,6 +13,7 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use crate::benchmark::Benchmark;
+use crate::floor::Floor;
 use crate::hunt::Hunt;
 use crate::matrix::Matrix;
 use crate::timing::Timing;
@@ -31,6 +32,8 @@ pub struct Record {
     pub hunts: Vec<Hunt>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub matrices: Vec<Matrix>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub floors: Vec<Floor>,
 }
 
 /// A case of a suite that left no run.
@@ -79,6 +82,8 @@ pub struct Options {
     pub buffer_num: String,
     pub validation: bool,
     pub validation_warmup: usize,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub touch: bool,
     pub percentiles: Vec<f64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub datatype: Option<String>,
@@ -87,6 +92,8 @@ pub struct Options {
     pub link: String,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub tuning: BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub profile: Option<String>,
     pub host_memory: String,
     pub gpus: Option<Vec<usize>>,
     pub cpus: Option<Vec<usize>>,
@@ -215,8 +222,8 @@ pub struct Mismatch {
 
 impl Record {
     pub fn new(runs: Vec<Run>) -> Self {
-        let (skipped, hunts, matrices) = Default::default();
-        Self { format: FORMAT.into(), format_version: FORMAT_VERSION, runs, skipped, hunts, matrices }
+        let (skipped, hunts, matrices, floors) = Default::default();
+        Self { format: FORMAT.into(), format_version: FORMAT_VERSION, runs, skipped, hunts, matrices, floors }
     }
 
     pub fn of_hunt(hunt: Hunt) -> Self {
@@ -225,6 +232,10 @@ impl Record {
 
     pub fn of_matrix(matrix: Matrix) -> Self {
         Self { matrices: vec![matrix], ..Self::new(Vec::new()) }
+    }
+
+    pub fn of_floor(floor: Floor) -> Self {
+        Self { floors: vec![floor], ..Self::new(Vec::new()) }
     }
 
     pub fn write_json(&self, out: &mut dyn Write) -> io::Result<()> {

@@ -5,20 +5,14 @@ use std::collections::BTreeMap;
 use itertools::Itertools;
 
 use crate::headroom::Headroom;
-use crate::patterns::patterns;
 use crate::printed::UNPROVEN;
 use crate::series::{self, Series};
 use crate::sheet::Sheet;
 use crate::table::{Results, Status};
-use crate::text;
+use crate::text::{self, plain_reason};
 
 /// The size at which latencies are usually quoted.
 const SMALL: usize = 8;
-
-patterns! {
-    /// The start of a reason, without which it is the same for several cases.
-    GENERAL = r"^(?:rank [0-9]+: )?(?:transport \S+ cannot serve these buffers: )?";
-}
 
 impl Results {
     /// The headline figures, MPI beside our own paths, and what broke or was skipped.
@@ -40,11 +34,6 @@ impl Results {
         };
         [sheet(true, "Broke before it measured"), sheet(false, "Skipped")].into_iter().flatten().collect()
     }
-}
-
-/// Why something did not run, in words that are the same for every case that shares the cause.
-pub(crate) fn plain_reason(reason: &str) -> String {
-    GENERAL.replace(reason, "").into()
 }
 
 /// Makes one row of those that differ only in this column.

@@ -13,6 +13,7 @@ pub struct Results {
     pub(crate) skipped: Vec<Absence>,
     pub(crate) hunts: Vec<crate::hunt::Hunt>,
     pub(crate) matrices: Vec<crate::matrix::Matrix>,
+    pub(crate) floors: Vec<Table>,
     /// About what was left out in reading them.
     pub notes: Vec<String>,
 }
@@ -125,6 +126,8 @@ pub(crate) enum Fact {
     Window,
     BufferNum,
     Checked,
+    /// Stated only where it is on.
+    Touch,
     Pairs,
     Datatype,
     Chunk,
@@ -142,9 +145,9 @@ pub(crate) enum Fact {
 pub(crate) const UNKNOWN: &str = "unknown";
 
 impl Results {
-    /// Whether it holds something that only a page shows.
+    /// Whether it holds something that only a report shows.
     pub(crate) fn has_exhibits(&self) -> bool {
-        !self.hunts.is_empty() || !self.matrices.is_empty()
+        !self.hunts.is_empty() || !self.matrices.is_empty() || !self.floors.is_empty()
     }
 
     /// The cases of a benchmark and its buffers that left no run on a host.
@@ -243,7 +246,7 @@ impl From<Benchmark> for Kind {
 
 impl Fact {
     /// Tables that differ in one of these measure different things, and are never repeats.
-    pub(crate) const IDENTITY: [Self; 15] = [
+    pub(crate) const IDENTITY: [Self; 16] = [
         Self::Host,
         Self::Transport,
         Self::HostMemory,
@@ -251,6 +254,7 @@ impl Fact {
         Self::Window,
         Self::BufferNum,
         Self::Checked,
+        Self::Touch,
         Self::Pairs,
         Self::Datatype,
         Self::Chunk,

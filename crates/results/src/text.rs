@@ -4,10 +4,21 @@ use std::fmt::Display;
 
 use itertools::Itertools;
 
+use crate::patterns::patterns;
 use crate::table::Kind;
 
 /// The most characters that are kept of a name or a message.
 const LONGEST: usize = 400;
+
+patterns! {
+    /// The start of a reason, without which it is the same for several cases.
+    GENERAL = r"^(?:rank [0-9]+: )?(?:transport \S+ cannot serve these buffers: )?";
+}
+
+/// Why something did not run, in words that are the same for every case that shares the cause.
+pub fn plain_reason(reason: &str) -> String {
+    GENERAL.replace(reason, "").into()
+}
 
 /// One line of bounded length, which can neither steer a terminal nor break XML.
 pub(crate) fn clean(text: &str) -> String {
@@ -45,7 +56,7 @@ pub fn parse_size(text: &str) -> Result<usize, String> {
 }
 
 /// Exact: `4 MiB`, but `1500 B`.
-pub(crate) fn size(bytes: usize) -> String {
+pub fn size(bytes: usize) -> String {
     let power = if bytes == 0 { 0 } else { (bytes.trailing_zeros() as usize / 10).min(4) };
     format!("{} {}", bytes >> (10 * power), ["B", "KiB", "MiB", "GiB", "TiB"][power])
 }

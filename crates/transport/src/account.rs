@@ -54,6 +54,11 @@ impl Account {
         self.tuning.insert(option.into(), value.to_string());
     }
 
+    /// The same for a limit that has a usual value. Returns the one that holds.
+    pub(crate) fn heed_if_given(&mut self, option: &str, given: Option<usize>, usual: usize) -> usize {
+        given.inspect(|limit| self.heed(option, limit)).unwrap_or(usual)
+    }
+
     /// Says something once, however many links or peers it holds for.
     pub(crate) fn note(&mut self, note: impl Into<String>) {
         let note = note.into();

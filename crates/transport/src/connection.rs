@@ -7,7 +7,7 @@ use ferrybench_memory::{Buffer, Gpu, Place};
 use ferrybench_ranks::Group;
 
 use crate::error::{Error, Result};
-use crate::link::{Attempt, Direction, Link, Progress, Span};
+use crate::link::{Attempt, Direction, Link, Progress, Span, Volley};
 use crate::pair::import;
 
 pub(crate) struct Connection {
@@ -73,8 +73,8 @@ impl Connection {
     }
 
     #[inline]
-    pub(crate) fn volley(&mut self, first: Direction, source: &Span, destination: &Span) -> Result<Option<Duration>> {
-        self.link.volley(first, source, destination, &self.regions)
+    pub(crate) fn volley(&mut self, volley: Volley, leads: bool, spans: [&[Span]; 2]) -> Result<Option<Duration>> {
+        self.link.volley(volley, leads, spans, &self.regions)
     }
 
     #[inline]

@@ -10,7 +10,7 @@ use crate::account::Account;
 use crate::connection::{Connection, Table};
 use crate::error::{Error, Result};
 use crate::fault::{Fault, FaultKind};
-use crate::link::{Attempt, Direction, Duplex, Route, Span};
+use crate::link::{Attempt, Direction, Duplex, Route, Span, Volley};
 use crate::pair::{Buffers, Pair};
 use crate::settings::Settings;
 use crate::transports;
@@ -134,7 +134,7 @@ impl<'a> Endpoint<'a> {
         } else if is_for_library {
             peer.connection.post_window(direction, spans)?;
         } else {
-            spans.iter().for_each(|&span| peer.connection.link.post(direction, span));
+            peer.connection.link.post_all(direction, spans);
         }
         peer.posted[direction] += spans.len() as u64;
         Ok(Request { peer: index, direction, number: peer.posted[direction] })
@@ -202,7 +202,7 @@ impl<'a> Endpoint<'a> {
     }
 
     /// Does what [`post`](Self::post) and [`wait`](Self::wait) do. With nothing else outstanding,
-    /// messages that a link can move at once skip the queues, which cost as much as they do.
+    /// a lone message that a link can move at once skips the queues, which cost as much as it does.
     #[inline(always)]
     pub fn transfer(&mut self, peer: usize, direction: Direction, spans: &[Span]) -> Result<()> {
         self.transfer_as(peer, direction, spans, spans.len() > 1)
@@ -210,13 +210,7 @@ impl<'a> Endpoint<'a> {
 
     /// The same, given whether the messages are a window. A library gets one as such, even if it has one message.
     #[inline(always)]
-    pub fn transfer_as(
-        &mut self,
-        peer: usize,
-        direction: Direction,
-        mut spans: &[Span],
-        is_window: bool,
-    ) -> Result<()> {
+    pub fn transfer_as(&mut self, peer: usize, direction: Direction, spans: &[Span], is_window: bool) -> Result<()> {
         if self.is_a_library {
             return match (&mut self.peers[..], spans) {
                 ([only], &[span])
@@ -227,13 +221,14 @@ impl<'a> Endpoint<'a> {
                 _ => self.post_as(peer, direction, spans, is_window).and_then(|last| self.wait(last)),
             };
         }
-        if self.peers.iter().all(Peer::is_quiet) {
+        if let [span] = spans
+            && self.peers.iter().all(Peer::is_quiet)
+        {
             let (index, mut wait) = (self.index(peer)?, Wait::default());
-            while let [span, rest @ ..] = spans {
-                self.require_inside(span)?;
+            self.require_inside(span)?;
+            loop {
                 match self.peers[index].connection.attempt(direction, *span)? {
-                    Attempt::Done if rest.is_empty() => return Ok(()),
-                    Attempt::Done => (spans, wait) = (rest, Wait::default()),
+                    Attempt::Done => return Ok(()),
                     Attempt::NotYet => _ = wait.idle(self.group, peer)?,
                     Attempt::MustPost => break,
                 }
@@ -243,12 +238,13 @@ impl<'a> Endpoint<'a> {
         self.wait(last)
     }
 
-    /// Has a library move a message each way with its one peer, or else does nothing. The rank that sends `first` gets
-    /// the time of the two calls alone: the way there and back through this interface would add a twentieth to it.
+    /// Has a library play a volley with its one peer, or else does nothing. `spans` are this rank's sources and then its
+    /// destinations. The rank that `leads` gets the time of the library's calls alone: between short host messages,
+    /// the way there and back through this interface would add up to a tenth to it.
     #[inline(always)]
-    pub fn volley(&mut self, first: Direction, source: &Span, destination: &Span) -> Result<Option<Duration>> {
+    pub fn volley(&mut self, volley: Volley, leads: bool, spans: [&[Span]; 2]) -> Result<Option<Duration>> {
         match &mut self.peers[..] {
-            [only] if self.is_a_library && only.is_quiet() => only.connection.volley(first, source, destination),
+            [only] if self.is_a_library && only.is_quiet() => only.connection.volley(volley, leads, spans),
             _ => Ok(None),
         }
     }

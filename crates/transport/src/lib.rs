@@ -20,7 +20,7 @@ pub use endpoint::{Endpoint, Region, Request};
 pub use error::{Error, Result};
 pub use fabric::{DETOUR, LOST_MESSAGE};
 pub use fault::{Fault, FaultKind};
-pub use link::{Direction, Route, Span};
+pub use link::{Direction, Route, Span, Volley};
 pub use pair::Buffers;
 pub use settings::{GdrcopyLimits, HostLink, Settings};
 pub use transports::{MPI, names, own_names};

@@ -18,9 +18,14 @@ pub(crate) trait Link {
     /// Queues a send or a receive. Nothing needs to start before [`advance`](Self::advance).
     fn post(&mut self, direction: Direction, span: Span);
 
+    /// The same for each span.
+    fn post_all(&mut self, direction: Direction, spans: &[Span]) {
+        spans.iter().for_each(|&span| self.post(direction, span));
+    }
+
     /// Gives a library messages that it is not to take for lone ones.
     fn post_window(&mut self, direction: Direction, spans: &[Span], _: &Regions) -> Result<()> {
-        spans.iter().for_each(|&span| self.post(direction, span));
+        self.post_all(direction, spans);
         Ok(())
     }
 
@@ -35,13 +40,7 @@ pub(crate) trait Link {
     }
 
     /// What [`Endpoint::volley`](crate::Endpoint::volley) asks of a library.
-    fn volley(
-        &mut self,
-        _first: Direction,
-        _source: &Span,
-        _destination: &Span,
-        _: &Regions,
-    ) -> Result<Option<Duration>> {
+    fn volley(&mut self, _: Volley, _leads: bool, _spans: [&[Span]; 2], _: &Regions) -> Result<Option<Duration>> {
         Ok(None)
     }
 
@@ -106,6 +105,17 @@ pub enum Direction {
 impl Direction {
     /// Both of them.
     pub const BOTH: [Self; 2] = [Self::Send, Self::Receive];
+}
+
+/// What two ranks exchange in one iteration of a benchmark.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Volley {
+    /// One message from the leader, and then one back.
+    Messages,
+    /// A window from the leader, and then one message back.
+    Window,
+    /// A window each way at once.
+    Windows,
 }
 
 /// One value for each direction.

@@ -17,6 +17,16 @@ pub struct Settings {
     pub chunk: usize,
     /// What carries those chunks between the ranks, in place of the best that they have.
     pub link: Option<HostLink>,
+    /// The longest message that `auto` moves across a bus with our kernel, in place of the usual.
+    pub kernel_limit: Option<usize>,
+    /// The same where `is_two_way`.
+    pub two_way_kernel_limit: Option<usize>,
+    /// Whether windows are to flow both ways at once.
+    pub is_two_way: bool,
+    /// The longest that `shm` copies twice between pageable buffers, likewise.
+    pub ring_limit: Option<usize>,
+    /// The profile that some of these came from, in words.
+    pub profile: Option<String>,
     /// Each rank's RDMA adapter, as `NAME[:PORT]`, or its network interface. The list repeats; with
     /// none, each takes the nearest.
     pub nics: Vec<String>,
@@ -74,8 +84,14 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             transport: "auto".into(),
-            chunk: 1 << 20,
+            // Each copy leaves the bus idle for about 5 µs, which is a fifth of the time that 1 MiB takes.
+            chunk: 2 << 20,
             link: None,
+            kernel_limit: None,
+            two_way_kernel_limit: None,
+            is_two_way: false,
+            ring_limit: None,
+            profile: None,
             nics: Vec::new(),
             gid_index: None,
             traffic_class: None,
@@ -92,9 +108,21 @@ impl Default for Settings {
 }
 
 impl Settings {
+    /// Across a bus, the copy engines catch up with our kernel above this size.
+    pub const KERNEL_LIMIT: usize = 2 << 20;
+    /// They do so sooner with both directions busy, where the kernel's reads and writes hinder each other.
+    pub const TWO_WAY_KERNEL_LIMIT: usize = 256 << 10;
+    /// Above this one, a system call costs less than a second copy.
+    pub const RING_LIMIT: usize = 8 << 10;
+
     /// Whether the bytes move through the user's MPI.
     pub fn is_mpi(&self) -> bool {
         self.transport == crate::MPI
+    }
+
+    /// The profile, unless the bytes move through MPI, which heeds none.
+    pub fn profile_in_effect(&self) -> Option<String> {
+        self.profile.clone().filter(|_| !self.is_mpi())
     }
 
     /// The most host memory that a transport takes for itself, on each rank and for each peer.
@@ -105,7 +133,9 @@ impl Settings {
     /// The longest message at which these settings could change how a transport works.
     pub fn highest_limit(&self) -> usize {
         let GdrcopyLimits { read, write } = self.gdrcopy_limits;
-        read.max(write).max(self.gdr_limit.unwrap_or(0)).max(crate::transports::staging_shape(self).bytes())
+        let given =
+            [self.gdr_limit, self.kernel_limit, self.two_way_kernel_limit, self.ring_limit].into_iter().flatten();
+        given.fold(read.max(write).max(crate::transports::staging_shape(self).bytes()), usize::max)
     }
 
     pub(crate) fn nic(&self, rank: usize) -> Option<&str> {

@@ -5,9 +5,12 @@ mod convert;
 mod doctor;
 mod explain;
 mod inputs;
+mod limits;
 mod matrix;
+mod progress;
 mod report;
 mod suite;
+mod tune;
 mod verify;
 
 use std::ffi::OsString;
@@ -24,6 +27,10 @@ pub(crate) enum Tool {
     Verify(Box<verify::Arguments>),
     /// Measure every pair of GPUs on this node, or of ranks under a launcher, and name what is slow
     Matrix(Box<matrix::Arguments>),
+    /// Measure this machine's floors: each mechanism bare, with no transport around it
+    Limits(limits::Arguments),
+    /// Find where the paths cross on this machine and the best chunk, and write a profile for --profile
+    Tune(Box<tune::Arguments>),
     /// Say what works on this machine, or on every rank under a launcher, what does not, and why
     Doctor(Box<doctor::Arguments>),
     /// Say what is wrong with a curve, ours or OSU's, and what would tell its causes apart
@@ -42,6 +49,8 @@ impl Tool {
         match self {
             Self::Suite(mut arguments) => suite::run(&mut arguments),
             Self::Matrix(arguments) => matrix::run(&arguments),
+            Self::Limits(arguments) => limits::run(&arguments),
+            Self::Tune(arguments) => tune::run(&arguments),
             Self::Verify(arguments) => verify::run(&arguments),
             Self::Doctor(arguments) => doctor::run(&arguments),
             Self::Explain(arguments) => conclude(&explain::run(&arguments)),

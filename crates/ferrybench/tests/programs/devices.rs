@@ -39,18 +39,30 @@ fn a_shared_gpu_is_named_as_such() {
 
 #[test]
 fn auto_names_each_band() {
-    ferry("ferry_bw -m 256K:1M -W 2 -i 1 -x 0 H D")
+    ferry("ferry_bw -m 1M:4M -W 2 -i 1 -x 0 H D")
         .with_gpu()
         .exits(0)
         .prints("pinned shared host memory\n")
-        .prints("# Path 0->1, 262144 to 524288 B: resident (one kernel launch a window), driven by rank 1\n")
-        .prints("# Path 0->1, 1048576 B: ipc (one cuMemcpyAsync a message), driven by rank 1\n");
+        .prints("# Path 0->1, 1048576 to 2097152 B: resident (a resident kernel), driven by rank 1\n")
+        .prints("# Path 0->1, 4194304 B: ipc (one cuMemcpyAsync a message), driven by rank 1\n");
+    let both_ways = ferry("ferry_bibw -m 256K:512K -W 2 -i 1 -x 0 H D").with_gpu().exits(0);
+    both_ways.prints("262144 B: resident").prints("524288 B: ipc");
+    let short = ferry("ferry_latency -m 16:32 -i 1 -x 0 H D").with_gpu().exits(0);
+    short
+        .prints("16 B: resident (a resident kernel, with the message in its")
+        .prints("32 B: resident (a resident kernel)");
 }
 
 #[test]
 fn pageable_host_memory_is_staged_and_says_so() {
     let run = ferry("ferry_latency -m 2 -i 2 -x 0 --host-memory pageable D H").with_gpu().exits(0);
     run.prints("1 to 2 B: staged (").prints("auto falls back to staging").prints("rank 1's pageable memory");
+}
+
+#[test]
+fn long_pageable_messages_arrive_past_the_caches() {
+    let run = ferry("ferry_latency -c -m 3500001:3500001 -i 2 -x 0 --host-memory pageable D H").with_gpu().exits(0);
+    run.prints("3500001 B: staged (2097152 B chunks").prints("Pass");
 }
 
 #[test]

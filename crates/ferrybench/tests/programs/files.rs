@@ -26,8 +26,8 @@ fn the_record_holds_the_whole_run() {
         ("/ranks/1/gpu", json!(null)),
         ("/rows/1/size", json!(64)),
         ("/rows/1/unit", json!("MB/s")),
-        ("/rows/1/pairs/0/paths/0/mechanism", json!("one kernel launch a window")),
-        ("/rows/1/pairs/0/paths/1/mechanism", json!("a resident kernel")),
+        ("/rows/1/pairs/0/paths/0/mechanism", json!("a resident kernel")),
+        ("/rows/1/pairs/0/paths/1/mechanism", json!("a resident kernel, with the message in its doorbell")),
         // Five windows with their acknowledgements, and then two windows each way.
         ("/rows/1/verification/messages_moved", json!(5 * (3 + 1) + 4 * 3)),
         ("/rows/1/verification/messages_checked", json!(1 + 1 + 4 * 3)),

@@ -100,7 +100,7 @@ fn gdr_stages_above_its_limit() {
         .exits(0)
         .prints("# Tuning: gdr-limit 8192, relaxed-ordering on\n")
         .prints("# Path 0->1, 4096 to 8192 B: gdr (")
-        .prints("# Path 0->1, 16384 B: staged (1048576 B chunks through pinned host memory, over verbs)");
+        .prints("# Path 0->1, 16384 B: staged (2097152 B chunks through pinned host memory, over verbs)");
 }
 
 #[test]

@@ -70,21 +70,24 @@ fn sizes_that_osu_misreads_work() {
 
 #[test]
 fn the_header_says_what_ran() {
-    let pinned = ferry("ferry_latency -m 256 -i 2")
+    let pinned = ferry("ferry_latency -m 16K -i 2")
         .exits(0)
         .prints("# Send Buffer on HOST (H) and Receive Buffer on HOST (H)\n")
-        .prints("# Path 0->1, 1 to 32 B: shm (inside one cache line of a ring), driven by both ranks\n")
-        .prints("# Path 1->0, 64 to 256 B: shm (one memcpy into the peer's buffer), driven by rank 1\n");
+        .prints("# Path 0->1, 1 to 256 B: shm (inside the cache lines of a ring), driven by both ranks\n")
+        .prints("# Path 1->0, 512 to 8192 B: shm (one memcpy into the peer's buffer), driven by rank 1\n")
+        .prints("16384 B: shm (one memcpy into the peer's buffer, half by each rank), driven by both ranks\n");
     assert!(matches(r"^# Rank 1: host \S+, CPU \d+ \(core \d+, socket \d+\), shared host memory", &pinned.stdout));
     assert!(!pinned.stdout.contains("NOT A RESULT"));
 
-    ferry("ferry_bw -m 256 -i 2 --host-memory pageable")
+    ferry("ferry_bw -m 16K -i 2 --host-memory pageable")
         .exits(0)
+        .prints("1 to 128 B: shm (inside the cache lines of a ring, several at a time)")
         .prints("pageable host memory")
         .prints("64 messages, all on one buffer")
-        .prints("64 to 256 B: shm (two copies through a shared ring)")
+        .prints("512 to 8192 B: shm (two copies through a shared ring)")
+        .prints("16384 B: shm (one copy by cross-memory attach, half by each rank)")
         .prints("# Path 1->0, acknowledgement: shm");
     let tcp =
         ferry("ferry_bw -m 1 -i 2 -c --transport tcp").exits(0).prints("as with -b multiple").prints("1 B: tcp (");
-    assert!(!tcp.stdout.contains("cache") && pinned.stdout.contains("may never leave the sender's cache"));
+    assert!(!tcp.stdout.contains("cache") && pinned.stdout.contains("may never leave the cache"));
 }

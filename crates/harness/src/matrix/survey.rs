@@ -84,6 +84,12 @@ impl<'a> Survey<'a> {
             latency_size: plan.min_size,
             bw_size: plan.max_size,
             window: plan.window,
+            notes: plan
+                .settings
+                .profile_in_effect()
+                .iter()
+                .map(|profile| format!("the profile is {profile}"))
+                .collect(),
             warnings: crowding.into_iter().collect(),
             mpi: World::get().map(|world| station::library(&world.about)),
             ranks,

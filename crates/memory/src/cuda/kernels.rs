@@ -7,7 +7,7 @@ use std::ptr;
 use bytemuck::Pod;
 use cudarc::driver::sys::{CUfunction, CUmodule, CUstream};
 
-use super::abi::{PatternArgs, ResidentArgs, TouchArgs, WindowArgs};
+use super::abi::{HandleArgs, PatternArgs, ResidentArgs, TouchArgs};
 use crate::error::Result;
 
 const MOVER_PTX: &str = include_str!("../../kernels/mover.ptx");
@@ -15,30 +15,30 @@ const PATTERN_PTX: &str = include_str!("../../kernels/pattern.ptx");
 const TOUCH_PTX: &str = include_str!("../../kernels/touch.ptx");
 
 /// Threads in a block. A resident block for each direction leaves every multiprocessor the
-/// registers and threads for the window and check kernels that must run beside them.
+/// registers and threads for the kernels that must run beside them.
 pub(crate) const THREADS: usize = 256;
 
 /// A kernel that takes one `Args` by value.
 pub(crate) struct Kernel<Args>(CUfunction, PhantomData<Args>);
 
 pub(crate) struct Kernels {
-    pub(crate) window: Kernel<WindowArgs>,
     pub(crate) resident: Kernel<ResidentArgs>,
     pub(crate) fill: Kernel<PatternArgs>,
     pub(crate) check: Kernel<PatternArgs>,
     pub(crate) touch: Kernel<TouchArgs>,
+    pub(crate) handle: Kernel<HandleArgs>,
 }
 
 impl Kernels {
     /// Loads every kernel now, because loading one later would wait for a resident kernel.
     pub(super) fn load() -> Result<Self> {
-        let (mover, pattern) = (module(MOVER_PTX)?, module(PATTERN_PTX)?);
+        let (mover, pattern, touch) = (module(MOVER_PTX)?, module(PATTERN_PTX)?, module(TOUCH_PTX)?);
         Ok(Self {
-            window: Kernel::find(mover, c"ferry_window")?,
             resident: Kernel::find(mover, c"ferry_resident")?,
             fill: Kernel::find(pattern, c"ferry_fill")?,
             check: Kernel::find(pattern, c"ferry_check")?,
-            touch: Kernel::find(module(TOUCH_PTX)?, c"ferry_touch")?,
+            touch: Kernel::find(touch, c"ferry_touch")?,
+            handle: Kernel::find(touch, c"ferry_handle")?,
         })
     }
 }
@@ -94,7 +94,7 @@ mod tests {
     #[test]
     fn the_kernels_take_structs_of_our_sizes() {
         for (ptx, kernel, size) in [
-            (MOVER_PTX, "ferry_window", size_of::<WindowArgs>()),
+            (TOUCH_PTX, "ferry_handle", size_of::<HandleArgs>()),
             (MOVER_PTX, "ferry_resident", size_of::<ResidentArgs>()),
             (PATTERN_PTX, "ferry_fill", size_of::<PatternArgs>()),
             (PATTERN_PTX, "ferry_check", size_of::<PatternArgs>()),

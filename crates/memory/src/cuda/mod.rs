@@ -17,11 +17,11 @@ mod as_mpi_does;
 mod context;
 mod driver;
 mod kernels;
-mod managed;
 mod mover;
 mod peer;
 mod status;
 mod stream;
+mod touch;
 
 pub use allocation::GPU_PAGE;
 pub(crate) use allocation::{Allocation, IpcHandle, PageLock};

@@ -6,7 +6,8 @@ use cudarc::driver::sys::{self, CUevent, CUresult, CUstream, CUstream_flags};
 
 use super::context::Gpu;
 use super::driver::check;
-use crate::buffer::{Copies, Word};
+use crate::buffer::Word;
+use crate::copies::Copies;
 use crate::error::Result;
 
 /// A queue of GPU work.

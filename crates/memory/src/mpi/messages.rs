@@ -39,6 +39,8 @@ pub struct Lane {
     first: usize,
     end: usize,
     statuses: Vec<Status>,
+    /// The address, count and datatype of each message that has been lined up and not started.
+    lined_up: Vec<(u64, c_int, Handle)>,
     /// What the outstanding requests point into.
     held: Vec<Buffer>,
 }
@@ -63,9 +65,9 @@ impl Lane {
             Datatype::Int => world.handles.int,
             Datatype::Float => world.handles.float,
         };
-        let (datatype, (requests, held)) = ((handle, datatype.bytes().ilog2()), Default::default());
+        let (datatype, (requests, lined_up, held)) = ((handle, datatype.bytes().ilog2()), Default::default());
         let statuses = vec![Status::default()];
-        Self { world, peer: peer as c_int, sends, datatype, requests, first: 0, end: 0, statuses, held }
+        Self { world, peer: peer as c_int, sends, datatype, requests, first: 0, end: 0, statuses, lined_up, held }
     }
 
     /// How many messages have been started and not waited for.
@@ -97,26 +99,41 @@ impl Lane {
         )
     }
 
-    /// `MPI_Isend` or `MPI_Irecv` for a message at each offset. The loop does no more than OSU's: a library takes
-    /// only some hundred instructions for a short message.
+    /// Does all that a message at each offset needs before its [`start`](Self::start).
     #[inline]
-    pub fn start(&mut self, buffer: &Buffer, offsets: impl ExactSizeIterator<Item = usize>, len: usize) -> Result<()> {
-        let ((count, datatype), room) = (self.elements(len)?, self.end + offsets.len());
+    pub fn line_up(
+        &mut self,
+        buffer: &Buffer,
+        offsets: impl ExactSizeIterator<Item = usize>,
+        len: usize,
+    ) -> Result<()> {
+        let (count, datatype) = self.elements(len)?;
         if self.held.last().is_none_or(|last| last.start() != buffer.start()) {
             self.held.push(buffer.clone());
         }
+        let room = self.end + self.lined_up.len() + offsets.len();
         if room > self.requests.len() {
             self.requests.resize(room, 0);
             self.statuses.resize(room, Status::default());
         }
+        for offset in offsets {
+            self.lined_up.push((address(buffer, offset, len)?, count, datatype));
+        }
+        Ok(())
+    }
+
+    /// `MPI_Isend` or `MPI_Irecv` for each message that is lined up. The loop does no more than OSU's: a library takes
+    /// only some hundred instructions for a short message.
+    #[inline(always)]
+    pub fn start(&mut self) -> Result<()> {
         let (world, peer, mut request) = (self.world, self.peer, self.request(self.end));
         let (Handles { world: all, request_bytes, .. }, mpi) = (world.handles, &world.functions);
         let (call, start) = if self.sends { (Call::Isend, mpi.MPI_Isend) } else { (Call::Irecv, mpi.MPI_Irecv) };
         watch::inside(call, || {
-            for (offset, end) in offsets.zip(self.end + 1..=room) {
+            for (address, count, datatype) in self.lined_up.drain(..) {
                 // SAFETY: the range is inside a buffer that is held until the request is complete, which has its room.
-                match unsafe { start(address(buffer, offset, len)?, count, datatype, peer, TAG, all, request) } {
-                    0 => (self.end, request) = (end, request.wrapping_add(request_bytes)),
+                match unsafe { start(address, count, datatype, peer, TAG, all, request) } {
+                    0 => (self.end, request) = (self.end + 1, request.wrapping_add(request_bytes)),
                     status => return Err(world.describe(call, status)),
                 }
             }
@@ -125,14 +142,14 @@ impl Lane {
     }
 
     /// `MPI_Waitall` for the oldest `count` messages.
-    #[inline]
+    #[inline(always)]
     pub fn wait(&mut self, count: usize) -> Result<()> {
         assert!(count <= self.outstanding(), "only a message that has started can be waited for");
         let (world, requests, statuses) = (self.world, self.request(self.first), self.statuses.as_mut_ptr());
         // SAFETY: that many requests are live, and there is a status for each.
         world.call(Call::Waitall, || unsafe { (world.functions.MPI_Waitall)(count as c_int, requests, statuses) })?;
         self.first += count;
-        if self.first == self.end {
+        if self.first == self.end && self.lined_up.is_empty() {
             (self.first, self.end) = (0, 0);
             self.held.clear();
         }

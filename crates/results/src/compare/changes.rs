@@ -30,7 +30,10 @@ pub(super) fn between(pairings: &[Pairing]) -> Vec<Change> {
     let (mut facts, mut paths) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
     for [base, new] in pairings.iter().filter_map(|pairing| Some([pairing.sides[0]?, pairing.sides[1]?])) {
         for fact in Fact::iter().filter(|&fact| fact != Fact::Started) {
-            let stated = |series: &Series| list(series.tables.iter().filter_map(|table| table.fact(fact)).sorted(), 4);
+            let unsaid = (fact == Fact::Touch).then_some("off");
+            let stated = |series: &Series| {
+                list(series.tables.iter().filter_map(|table| table.fact(fact).or(unsaid)).sorted(), 4)
+            };
             let (before, after) = (stated(base), stated(new));
             if before != after && !before.is_empty() && !after.is_empty() {
                 facts.entry((fact, before, after)).or_default().push(new.name());

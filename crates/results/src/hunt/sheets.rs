@@ -7,7 +7,8 @@ use itertools::Itertools;
 use super::{Cell, Hunt, Outcome, Tally};
 use crate::printed::{self, UNPROVEN};
 use crate::sheet::Sheet;
-use crate::summary::{merge, plain_reason};
+use crate::summary::merge;
+use crate::text::plain_reason;
 use crate::text::{self, clean, count, grouped, list};
 
 const PLANTED: &str = "planted";

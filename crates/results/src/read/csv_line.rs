@@ -71,6 +71,7 @@ impl Line<'_> {
             let text = match fact {
                 Fact::Host | Fact::Adapter => text,
                 Fact::Mpi | Fact::MpiVariables => text.replace('\u{a0}', " "),
+                Fact::Touch if text.eq_ignore_ascii_case("off") => return None,
                 Fact::Datatype => text.to_uppercase(),
                 Fact::Window | Fact::Pairs | Fact::Chunk | Fact::Gpus => {
                     cells::whole(&text).map_or(text.to_lowercase(), |number| number.to_string())

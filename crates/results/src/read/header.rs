@@ -7,7 +7,7 @@ use itertools::Itertools;
 
 use super::ceiling;
 use crate::patterns::patterns;
-use crate::printed::UNPROVEN;
+use crate::printed::{TOUCH, UNPROVEN};
 use crate::record::Ceiling;
 use crate::table::{Fact, Facts, Status, Table};
 use crate::text::{clean, of_ranks};
@@ -62,6 +62,8 @@ impl Header {
             self.ranks.entry(Fact::Adapter).or_default().push(found[1].into());
         } else if let Some(tuning) = line.strip_prefix("Tuning: ") {
             self.facts.insert(Fact::Tuning, tuning.into());
+        } else if line == TOUCH {
+            self.facts.insert(Fact::Touch, "on".into());
         } else if let Some(found) = MPI.captures(&line) {
             self.facts.insert(Fact::Mpi, found[1].into());
         } else if let Some(variables) = whole.strip_prefix("MPI variables: ") {

@@ -5,7 +5,9 @@
 mod cells;
 mod csv;
 mod csv_line;
+mod document;
 mod draft;
+mod floors;
 mod header;
 mod lines;
 mod log;
@@ -23,6 +25,7 @@ use std::sync::Arc;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use walkdir::WalkDir;
 
+pub use self::document::Format;
 use self::notes::Notes;
 pub use self::settle::settle_buffers;
 use crate::record::Ceiling;
@@ -80,7 +83,7 @@ impl Reader {
         Self { untitled, ..Self::default() }
     }
 
-    /// Keeps hunts and matrices too, which have no curves.
+    /// Keeps hunts, matrices and floors too, which only a report shows.
     pub fn with_exhibits(self) -> Self {
         Self { takes_exhibits: true, ..self }
     }
@@ -188,6 +191,7 @@ impl Results {
         self.skipped.extend(other.skipped);
         self.hunts.extend(other.hunts);
         self.matrices.extend(other.matrices);
+        self.floors.extend(other.floors);
         self.notes.extend(other.notes);
     }
 }

@@ -6,7 +6,7 @@ use itertools::Itertools;
 use serde::Deserialize;
 use serde_json::Deserializer;
 
-use super::{Cause, Reading, ceiling, is_figure};
+use super::{Cause, Reading, ceiling, floors, is_figure};
 use crate::matrix::Matrix;
 use crate::patterns::patterns;
 use crate::printed::UNPROVEN;
@@ -20,8 +20,8 @@ const MAX_PERCENTILES: usize = 200;
 patterns! {
     /// The name of our format, or our lists where a tool has put the keys in another order.
     START = r#"(?x)^ \{ [^{}]* (?: "format" \s*:\s* "ferrybench"
-        | "(?:runs|skipped)" \s*:\s* \[ \s* \{ [^{}]* "(?:buffers|options|ranks|rows)" \s*:
-        | "(?:hunts|matrices)" \s*:\s* \[ \s* \{ [^{}]* "(?:axes|cells|options)" \s*: )"#;
+        | "(?:runs|skipped|floors|hunts|matrices)" \s*:\s* \[ \s* \{ [^{}]*
+          "(?:axes|buffers|ceiling|cells|curves|kinds|mpi|options|ranks|rows|slow_ranks)" \s*: )"#;
 }
 
 /// What a record of any version has.
@@ -65,6 +65,15 @@ pub(super) fn read(reading: &mut Reading, text: &[u8]) -> Result<(), Cause> {
             reading.keep(table(run, &reading.source))?;
         }
         reading.results.skipped.extend(absences(&record));
+        for floor in &record.floors {
+            floors::check(floor).map_err(|why| Cause::Bad(clean(&format!("the record is damaged: a floor {why}"))))?;
+            floor.curves.iter().flat_map(|curve| &curve.rows).try_for_each(|_| reading.count_row())?;
+            if reading.reader.takes_exhibits {
+                reading.results.floors.extend(floors::tables(floor, &reading.source));
+            } else if record.runs.is_empty() {
+                reading.notes.add("it holds floors, which only ferry report shows".into());
+            }
+        }
         for hunt in record.hunts {
             hunt.check().map_err(|why| Cause::Bad(format!("the record is damaged: its hunt {why}")))?;
             if reading.reader.takes_exhibits {
@@ -97,7 +106,8 @@ impl Results {
         let source = clean(name).into();
         let tables = record.runs.iter().map(|run| table(run, &source)).collect();
         let (hunts, matrices) = (record.hunts.clone(), record.matrices.clone());
-        Self { tables, skipped: absences(record).collect(), hunts, matrices, notes: Vec::new() }
+        let floors = record.floors.iter().flat_map(|floor| floors::tables(floor, &source)).collect();
+        Self { tables, skipped: absences(record).collect(), hunts, matrices, floors, notes: Vec::new() }
     }
 }
 
@@ -170,10 +180,34 @@ fn point(run: &Run, row: &Row) -> Point {
     Point { size: row.size, value: row.value, passed: Some(row.verification.passed()), detail: detail.map(Box::new) }
 }
 
-fn facts(run: &Run) -> Facts {
-    let (options, gpus) = (&run.options, || run.ranks.iter().filter_map(|rank| rank.gpu.as_ref()));
-    let ranks = |text: fn(&Rank) -> Option<&String>| of_ranks(run.ranks.iter().filter_map(text));
+/// What the ranks say of their machines.
+pub(super) fn machine_facts(all: &[Rank]) -> [(Fact, String); 12] {
+    let gpus = || all.iter().filter_map(|rank| rank.gpu.as_ref());
+    let ranks = |text: fn(&Rank) -> Option<&String>| of_ranks(all.iter().filter_map(text));
     let of_gpus = |text: fn(&Gpu) -> Option<&String>| of_ranks(gpus().filter_map(text));
+    [
+        (Fact::Host, ranks(|rank| Some(&rank.host))),
+        (Fact::Kernel, ranks(|rank| Some(&rank.kernel))),
+        (Fact::Architecture, ranks(|rank| Some(&rank.architecture))),
+        (Fact::Cpu, ranks(|rank| rank.cpu.model.as_ref())),
+        (Fact::Binding, all.iter().map(|rank| rank.cpu.to_string()).join(" and ")),
+        (Fact::Gpu, of_gpus(|gpu| Some(&gpu.name))),
+        (Fact::GpuAddress, of_gpus(|gpu| Some(&gpu.pci_address))),
+        (Fact::Driver, of_gpus(|gpu| gpu.driver.as_ref())),
+        (Fact::Cuda, of_gpus(|gpu| Some(&gpu.cuda_version))),
+        (Fact::Mps, of_ranks(gpus().filter_map(|gpu| gpu.mps).map(|mps| if mps { "on" } else { "off" }))),
+        (Fact::Gpus, gpus().map(|gpu| gpu.index).join(" and ")),
+        (Fact::Adapter, ranks(|rank| Some(&rank.adapter.as_ref()?.name))),
+    ]
+}
+
+/// Those that are not empty.
+pub(super) fn stated(facts: impl Iterator<Item = (Fact, String)>) -> Facts {
+    facts.map(|(fact, text)| (fact, clean(&text))).filter(|(_, text)| !text.is_empty()).collect()
+}
+
+fn facts(run: &Run) -> Facts {
+    let options = &run.options;
     let or_default = |count: Option<u64>| count.map_or("default".into(), |count| count.to_string());
     let staged = run.paths().any(Path::is_staged);
     let on_host = run.ranks.iter().any(|rank| rank.gpu.is_none());
@@ -181,35 +215,24 @@ fn facts(run: &Run) -> Facts {
     // One message is a window of its own, and `-b` makes no difference to it.
     let buffer_num = if options.window > 1 || options.validation { options.buffer_num.as_str() } else { "single" };
     let facts = [
-        (Fact::Host, ranks(|rank| Some(&rank.host))),
         (Fact::Started, run.started.clone()),
         (Fact::Program, format!("ferrybench {}", run.version)),
-        (Fact::Kernel, ranks(|rank| Some(&rank.kernel))),
-        (Fact::Architecture, ranks(|rank| Some(&rank.architecture))),
-        (Fact::Cpu, ranks(|rank| rank.cpu.model.as_ref())),
-        (Fact::Binding, run.ranks.iter().map(|rank| rank.cpu.to_string()).join(" and ")),
-        (Fact::Gpu, of_gpus(|gpu| Some(&gpu.name))),
-        (Fact::GpuAddress, of_gpus(|gpu| Some(&gpu.pci_address))),
-        (Fact::Driver, of_gpus(|gpu| gpu.driver.as_ref())),
-        (Fact::Cuda, of_gpus(|gpu| Some(&gpu.cuda_version))),
-        (Fact::Mps, of_ranks(gpus().filter_map(|gpu| gpu.mps).map(|mps| if mps { "on" } else { "off" }))),
         (Fact::Transport, options.transport.clone()),
         (Fact::HostMemory, only(on_host, options.host_memory.clone())),
-        (Fact::Gpus, gpus().map(|gpu| gpu.index).join(" and ")),
         (Fact::Window, options.window.to_string()),
         (Fact::BufferNum, buffer_num.into()),
         (Fact::Checked, if options.validation { "all" } else { "sample" }.into()),
+        (Fact::Touch, only(options.touch, "on".into())),
         (Fact::Pairs, only(run.benchmark.has_pairs(), (run.ranks.len() / 2).to_string())),
         (Fact::Datatype, options.datatype.clone().unwrap_or_default()),
         (Fact::Mpi, run.mpi.as_ref().map(|mpi| mpi.version.clone()).unwrap_or_default()),
         (Fact::MpiVariables, run.mpi.as_ref().map(Mpi::variables_text).unwrap_or_default()),
         (Fact::Chunk, only(staged, options.chunk.to_string())),
         (Fact::Link, only(staged, options.link.clone())),
-        (Fact::Adapter, ranks(|rank| Some(&rank.adapter.as_ref()?.name))),
         (Fact::Tuning, options.tuning_text()),
         (Fact::Iterations, or_default(options.iterations)),
         (Fact::Warmup, or_default(options.warmup)),
         (Fact::TimePerSize, options.time_per_size_s.map_or("unlimited".into(), |seconds| format!("{seconds} s"))),
     ];
-    facts.into_iter().map(|(fact, text)| (fact, clean(&text))).filter(|(_, text)| !text.is_empty()).collect()
+    stated(machine_facts(&run.ranks).into_iter().chain(facts))
 }

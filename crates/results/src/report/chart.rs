@@ -20,7 +20,7 @@ pub(super) struct Curve {
     pub(super) about: String,
     /// Which colour and marker it has.
     pub(super) style: usize,
-    pub(super) is_baseline: bool,
+    pub(super) is_dashed: bool,
     pub(super) points: Vec<Spot>,
     /// Each size at which another path takes over, and that path.
     pub(super) turns: Vec<(usize, String)>,
@@ -89,7 +89,7 @@ impl Curve {
         };
         let runs = (series.tables.len() > 1).then(|| format!("{} runs", series.tables.len()));
         let about = route.into_iter().chain(series.shares_gpu().then(|| "on one GPU".into())).chain(runs).join("; ");
-        Self { label, buffers: series.buffers.into(), about, style: 0, is_baseline: false, points, turns }
+        Self { label, buffers: series.buffers.into(), about, style: 0, is_dashed: false, points, turns }
     }
 }
 

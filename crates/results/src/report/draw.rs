@@ -157,7 +157,7 @@ impl<Backend: DrawingBackend> Pen<'_, Backend> {
         // A logarithmic axis has no place for a figure of 0.
         let sound =
             |curve: &Curve| curve.points.iter().copied().filter(|spot| spot.value > 0.0 && !spot.failed).collect_vec();
-        for curve in chart.curves.iter().filter(|curve| !curve.is_baseline) {
+        for curve in chart.curves.iter().filter(|curve| !curve.is_dashed) {
             let edge = |side: usize| {
                 sound(curve).into_iter().map(move |spot| (spot.size, spot.band[side].max(f64::MIN_POSITIVE)))
             };
@@ -176,7 +176,7 @@ impl<Backend: DrawingBackend> Pen<'_, Backend> {
                     self.area.draw(&Cross::new((x, y), 6 * FINE, BLACK.stroke_width(2 * FINE as u32)))?;
                 }
                 if let Some((_, path)) =
-                    curve.turns.iter().take(4).find(|(size, _)| *size == spot.size && !curve.is_baseline)
+                    curve.turns.iter().take(4).find(|(size, _)| *size == spot.size && !curve.is_dashed)
                 {
                     let ring = marker(0, (x, y), 7.0 * f64::from(FINE));
                     self.stroke(&[&ring[..], &ring[..1]].concat(), INK.stroke_width(FINE as u32))?;
@@ -196,7 +196,7 @@ impl<Backend: DrawingBackend> Pen<'_, Backend> {
 
     fn line(&self, curve: &Curve, points: &[(i32, i32)], marked: &[(i32, i32)], radius: f64) -> Drawn<Backend> {
         let colour = colour(curve.style);
-        if curve.is_baseline && points.len() > 1 {
+        if curve.is_dashed && points.len() > 1 {
             return self.area.draw(&DashedPathElement::new(
                 points.to_vec(),
                 5 * FINE,

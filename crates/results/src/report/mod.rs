@@ -3,6 +3,7 @@
 mod axis;
 mod chart;
 mod draw;
+mod floors;
 mod hunts;
 mod matrices;
 mod page;
@@ -40,6 +41,7 @@ struct Input<'a> {
     name: String,
     results: &'a Results,
     series: Vec<Series<'a>>,
+    floors: Vec<Series<'a>>,
 }
 
 /// A series with its label, and the baseline's that it is held against.
@@ -68,12 +70,16 @@ pub struct Picture {
 impl<'a> Report<'a> {
     /// Takes each input with its name.
     pub fn new(inputs: &[(&str, &'a Results)], baseline: Option<&'a Results>) -> Result<Self, String> {
+        // With no curves to stand beside, the floors are the curves.
+        let only_floors = inputs.iter().all(|(_, results)| results.tables.is_empty());
         let input = |name: &str, results: &'a Results| {
-            Ok::<_, String>(Input { name: clean(name), results, series: series::pool(&results.tables)? })
+            let (series, floors) = (series::pool(&results.tables)?, series::pool(&results.floors)?);
+            let (series, floors) = if only_floors && series.is_empty() { (floors, series) } else { (series, floors) };
+            Ok::<_, String>(Input { name: clean(name), results, series, floors })
         };
         let inputs: Vec<_> = inputs.iter().map(|(name, results)| input(name, results)).try_collect()?;
         let baseline = baseline.map(|results| input("baseline", results)).transpose()?;
-        let all = || inputs.iter().chain(&baseline).flat_map(|input| &input.series);
+        let all = || inputs.iter().chain(&baseline).flat_map(|input| input.series.iter().chain(&input.floors));
         if all().count() > MAX_CURVES || all().map(|series| series.rows.len()).sum::<usize>() > MAX_POINTS {
             return Err(format!(
                 "more than a report's limit of {MAX_CURVES} curves or {MAX_POINTS} points; \
@@ -88,7 +94,9 @@ impl<'a> Report<'a> {
         }
         let sides = [inputs.iter().collect_vec(), baseline.iter().collect()];
         if baseline.is_some() && sides.iter().any(|side| side.iter().all(|input| input.series.is_empty())) {
-            return Err("--baseline compares curves, and a hunt for corruption has none, nor has a matrix".into());
+            return Err(
+                "--baseline compares curves, and a hunt for corruption has none, nor have floors or a matrix".into()
+            );
         }
         let overlaid = !inputs.iter().flat_map(|input| input.series.iter().map(Series::subject).dedup()).all_unique();
         let report = Self { inputs, baseline, expectations: None, overlaid };
@@ -139,11 +147,13 @@ impl<'a> Report<'a> {
         let (shown, hidden): (Vec<_>, Vec<_>) =
             self.labelled().map(|(_, series)| series).partition(|series| chosen.takes(series));
         let buffers = shown.iter().map(|series| series.buffers).all_equal_value().ok();
+        curves.iter_mut().enumerate().for_each(|(index, curve)| curve.style = index);
+        // The floors of several pairs of buffers could not be told apart.
+        curves.extend(buffers.filter(|_| self.baseline.is_none()).into_iter().flat_map(|_| self.floors_of(&shown)));
         curves
             .iter_mut()
             .filter(|_| buffers.is_none())
             .for_each(|curve| curve.label = format!("{} {}", curve.buffers, curve.label));
-        curves.iter_mut().enumerate().for_each(|(index, curve)| curve.style = index);
         let facts = [Fact::Gpu, Fact::Cpu, Fact::Program]
             .map(|fact| list(shown.iter().flat_map(|series| &series.tables).filter_map(|table| table.fact(fact)), 2));
         let left_out = (choice.is_none() && !hidden.is_empty()).then(|| {

@@ -143,14 +143,16 @@ impl Report<'_> {
                 partners.iter().filter(|pair| wanted(pair.new)).filter_map(|Partners { label, base, .. }| {
                     Some(Curve {
                         style: style(label)?,
-                        is_baseline: true,
+                        is_dashed: true,
                         ..Curve::of(format!("baseline {}", base.variant), base)
                     })
                 });
-            let curves =
-                curves.iter().filter_map(styled).chain(bases.unique_by(|curve| curve.label.clone())).collect_vec();
-            let shown = self.labelled().filter(|(label, series)| wanted(series) && style(label).is_some());
-            let remarks = shown.flat_map(|(label, series)| {
+            let shown =
+                self.labelled().filter(|(label, series)| wanted(series) && style(label).is_some()).collect_vec();
+            let floors = self.floors_of(&shown.iter().map(|&(_, series)| series).collect_vec());
+            let bases = bases.unique_by(|curve| curve.label.clone());
+            let curves = curves.iter().filter_map(styled).chain(bases).chain(floors).collect_vec();
+            let remarks = shown.into_iter().flat_map(|(label, series)| {
                 let remarks = series.tables.iter().flat_map(|table| &table.remarks).unique().take(10);
                 remarks.map(move |remark| format!("{label}. {remark}"))
             });

@@ -19,8 +19,11 @@ const STYLES: [(RGBColor, u32, f64); 8] = [
     (RGBColor(0x88, 0x88, 0x88), 5, 0.75),
 ];
 
+/// That of a floor, which is dashed and has no marker.
+pub(super) const FLOOR: usize = COUNT;
+
 pub(super) fn colour(style: usize) -> RGBColor {
-    STYLES[style % COUNT].0
+    if style == FLOOR { RGBColor(0x55, 0x55, 0x55) } else { STYLES[style % COUNT].0 }
 }
 
 /// The corners of a marker with about the area of a circle of this radius.

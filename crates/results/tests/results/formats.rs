@@ -1,9 +1,12 @@
 //! A stored record of each format version must open, whole, for ever. Never edit such a record.
 
+use ferrybench_results::read::Reader;
 use ferrybench_results::record::Record;
 use serde_json::Value;
 
-use crate::support::{FORMAT_1, FORMAT_1_HUNT, FORMAT_1_MPI, cells, csv, read, refusal};
+use crate::support::{FORMAT_1, FORMAT_1_FLOORS, FORMAT_1_HUNT, FORMAT_1_MPI, cells, csv, read, refusal};
+
+const STORED: [&str; 4] = [FORMAT_1, FORMAT_1_HUNT, FORMAT_1_MPI, FORMAT_1_FLOORS];
 
 /// Whether `new` holds all that `old` does.
 fn keeps(new: &Value, old: &Value) -> bool {
@@ -20,7 +23,7 @@ fn keeps(new: &Value, old: &Value) -> bool {
 
 #[test]
 fn format_1_opens_and_loses_nothing() {
-    for stored in [FORMAT_1, FORMAT_1_HUNT, FORMAT_1_MPI] {
+    for stored in STORED {
         let mut written = Vec::new();
         serde_json::from_str::<Record>(stored).unwrap().write_json(&mut written).unwrap();
         assert!(keeps(&serde_json::from_slice(&written).unwrap(), &serde_json::from_str(stored).unwrap()));
@@ -45,6 +48,33 @@ fn records_open_when_joined_or_laid_out_again() {
     assert_eq!(csv(&read(runs_first)), csv(&read(FORMAT_1)));
     let pretty = serde_json::to_string_pretty(&serde_json::from_str::<Value>(FORMAT_1).unwrap()).unwrap();
     assert_eq!(csv(&read(format!("\u{feff}\n{}", pretty.replace('\n', "\r\n")))), csv(&read(FORMAT_1)));
+}
+
+/// As JSON, with the keys of every object in order, but starting from the one at `first`.
+fn rotated(value: &Value, first: usize) -> String {
+    match value {
+        Value::Object(fields) => {
+            let fields = fields.iter().cycle().skip(first).take(fields.len());
+            let fields = fields.map(|(key, field)| format!("{}:{}", Value::from(key.as_str()), rotated(field, first)));
+            format!("{{{}}}", fields.collect::<Vec<_>>().join(","))
+        }
+        Value::Array(items) => {
+            format!("[{}]", items.iter().map(|item| rotated(item, first)).collect::<Vec<_>>().join(","))
+        }
+        _ => value.to_string(),
+    }
+}
+
+#[test]
+fn a_record_opens_whichever_key_comes_first() {
+    let opened = |text: &str| {
+        let results = Reader::default().with_exhibits().stream("file", text.as_bytes());
+        format!("{:?}", results.unwrap_or_else(|error| panic!("{error}: {text:.200}")))
+    };
+    for stored in STORED {
+        let record = serde_json::from_str(stored).unwrap();
+        (0..40).for_each(|first| assert_eq!(opened(&rotated(&record, first)), opened(stored)));
+    }
 }
 
 #[test]

@@ -9,6 +9,7 @@ pub(crate) const FORMAT_1: &str = include_str!("../format-1.json");
 pub(crate) const FORMAT_1_HUNT: &str = include_str!("../format-1-hunt.json");
 /// A run of two pairs over MPI, and a matrix.
 pub(crate) const FORMAT_1_MPI: &str = include_str!("../format-1-mpi.json");
+pub(crate) const FORMAT_1_FLOORS: &str = include_str!("../format-1-floors.json");
 
 /// The 23 usual sizes.
 pub(crate) fn sizes() -> impl Iterator<Item = usize> {

@@ -7,18 +7,24 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering::Acquire;
 
 use ferrybench_memory::gdrcopy::{Gdrcopy, Mapping};
-use ferrybench_memory::{Buffer, Copies, Gpu, MemoryKind, Place, Stream, Word};
+use ferrybench_memory::{Buffer, Copies, MemoryKind, Place, Stream, Word};
 
 use super::conveyor::Chunk;
 use crate::connection::{Regions, Table};
 use crate::error::Result;
 use crate::link::{Direction, Duplex};
+use crate::pair::{Gpus, Pair};
+
+/// Above this length, a chunk and its copy do not fit in a core's own cache.
+const CACHED_LIMIT: usize = 1 << 20;
 
 /// Copies the chunks of one direction, which are numbered from 1.
 pub(super) struct Copier {
     direction: Direction,
     /// A stream, and the word in which it puts the number of each copy that it has finished.
     gpu: Option<(Stream, Word)>,
+    /// Whether the other rank has a GPU, and so no core waits to read what this one puts in a slot.
+    faces_gpu: bool,
     pub(super) started: u64,
     /// The latest chunk that was left to the stream.
     streamed: u64,
@@ -35,12 +41,12 @@ pub(crate) struct Shortcut {
 }
 
 impl Copier {
-    pub(super) fn new(direction: Direction, gpu: Option<&Gpu>, hasty: bool) -> Result<Self> {
-        let gpu = match gpu {
+    pub(super) fn new(direction: Direction, pair: &Pair, hasty: bool) -> Result<Self> {
+        let gpu = match pair.gpu {
             Some(gpu) => Some((Stream::new(gpu)?, Buffer::new(MemoryKind::Pinned, 8, Some(gpu))?.word(0))),
             None => None,
         };
-        Ok(Self { direction, gpu, started: 0, streamed: 0, hasty })
+        Ok(Self { direction, gpu, faces_gpu: pair.gpus() == Gpus::One, started: 0, streamed: 0, hasty })
     }
 
     /// Starts the copy of the next chunk into its `slot`, or out of it.
@@ -66,7 +72,8 @@ impl Copier {
                 self.streamed = self.started;
                 stream.copy(&copy).and_then(|()| stream.signal(finished, self.started))?
             }
-            None => copy.copy_on_host(0),
+            None if self.faces_gpu && span.len > CACHED_LIMIT => copy.copy_past_caches(),
+            None => copy.copy_on_host(),
         }
         Ok(())
     }

@@ -1,65 +1,133 @@
-//! Host messages so short that they travel in the cache line that announces them.
+//! Host messages so short that they travel in the cache lines that announce them.
+//!
+//! Those of one length that are posted together share a parcel of lines, each with bytes of its own.
 
 use std::collections::VecDeque;
+use std::hint::black_box;
 
 use super::ring::{self, Payload, Reader, Writer};
+use super::run::Run;
 use crate::connection::Regions;
 use crate::error::{Error, Result};
 use crate::link::{Attempt, Direction, Duplex, Link, Progress, Route, Span};
 use crate::pair::Pair;
 
+const PARCEL_LINES: usize = 5;
 /// The longest message.
-pub(crate) const LIMIT: usize = size_of::<Payload>();
+pub(crate) const LIMIT: usize = size_of::<Parcel>();
+/// A parcel's note has its count of messages above their length.
+const COUNT_SHIFT: u32 = 9;
+
+type Parcel = [Payload; PARCEL_LINES];
 
 pub(crate) struct Inline {
     writer: Writer,
     reader: Reader,
-    posted: Duplex<VecDeque<Span>>,
+    posted: Duplex<VecDeque<Run>>,
+    parcels: Duplex<Parcel>,
+    /// What is left in the parcel that came last: where it starts, the length of a message, and how many there are.
+    unread: (usize, usize, usize),
     route: Route,
+}
+
+#[inline(always)]
+fn footprint(len: usize) -> usize {
+    len.max(1).next_multiple_of(8)
+}
+
+#[inline(always)]
+fn lines(len: usize, count: usize) -> usize {
+    (footprint(len) * count).div_ceil(size_of::<Payload>())
 }
 
 impl Inline {
     pub(crate) fn connect(pair: &Pair, route: Route) -> Result<Self> {
         let rings = pair.share(ring::BYTES, None)?;
         let (writer, reader) = (Writer::new(rings.send), Reader::new(rings.receive));
-        Ok(Self { writer, reader, posted: Duplex::default(), route })
+        Ok(Self { writer, reader, posted: Duplex::default(), parcels: Duplex::default(), unread: (0, 0, 0), route })
+    }
+
+    /// Moves up to a parcel of a run's messages, and returns how many.
+    #[inline(always)]
+    fn step(&mut self, direction: Direction, Run { first, stride, count }: Run, regions: &Regions) -> Result<usize> {
+        let (buffer, len) = (regions.ours.get(first.region)?, first.len);
+        if direction == Direction::Send {
+            let count = if count == 1 { 1 } else { count.min(LIMIT / footprint(len)) };
+            let bytes = bytemuck::bytes_of_mut(&mut self.parcels.send);
+            for index in 0..count {
+                buffer.read(first.offset + index * stride, &mut bytes[index * footprint(len)..][..len])?;
+            }
+            let note = (count << COUNT_SHIFT | len) as u16;
+            return Ok(if self.writer.push(note, &self.parcels.send[..lines(len, count)]) { count } else { 0 });
+        }
+        if self.unread.2 == 0 && !self.fetch(len)? {
+            return Ok(0);
+        }
+        let (start, sent, left) = self.unread;
+        Error::match_lengths(sent, len)?;
+        let (count, bytes) = (count.min(left), &bytemuck::bytes_of(&self.parcels.receive)[start..]);
+        for index in 0..count {
+            buffer.write(first.offset + index * stride, &bytes[index * footprint(len)..][..len])?;
+        }
+        self.unread = (start + count * footprint(len), len, left - count);
+        Ok(count)
+    }
+
+    /// Takes the next parcel out of the ring, if all of it is there.
+    #[inline(always)]
+    fn fetch(&mut self, len: usize) -> Result<bool> {
+        // Polling every line of the message lets their misses overlap.
+        (1..lines(len, 1)).for_each(|ahead| _ = black_box(self.reader.peek(ahead)));
+        let Some(note) = self.reader.peek(0).map(usize::from) else { return Ok(false) };
+        let count = note >> COUNT_SHIFT;
+        Error::match_lengths(note - (count << COUNT_SHIFT), len)?;
+        if self.reader.peek(lines(len, count) - 1).is_none() {
+            return Ok(false);
+        }
+        self.parcels.receive[..lines(len, count)].iter_mut().for_each(|payload| *payload = self.reader.take());
+        self.unread = (0, len, count);
+        Ok(true)
     }
 }
 
 impl Link for Inline {
     #[inline]
     fn post(&mut self, direction: Direction, span: Span) {
-        self.posted[direction].push_back(span);
+        self.post_all(direction, &[span]);
+    }
+
+    #[inline]
+    fn post_all(&mut self, direction: Direction, spans: &[Span]) {
+        Run::append(&mut self.posted[direction], spans);
     }
 
     #[inline]
     fn advance(&mut self, regions: &Regions, progress: &mut Progress) -> Result<()> {
         for direction in Direction::BOTH {
-            while let Some(&span) = self.posted[direction].front()
-                && self.attempt(direction, span, regions)? == Attempt::Done
+            while let Some(&run) = self.posted[direction].front()
+                && let moved @ 1.. = self.step(direction, run, regions)?
             {
-                self.posted[direction].pop_front();
-                progress.complete[direction] += 1;
+                progress.complete[direction] += moved as u64;
+                if self.posted[direction][0].consume(moved) {
+                    self.posted[direction].pop_front();
+                }
             }
         }
         Ok(())
     }
 
     #[inline(always)]
-    fn attempt(&mut self, direction: Direction, span: Span, regions: &Regions) -> Result<Attempt> {
-        let buffer = regions.ours.get(span.region)?;
-        if direction == Direction::Send {
-            let mut payload = Payload::default();
-            buffer.read(span.offset, &mut bytemuck::bytes_of_mut(&mut payload)[..span.len])?;
-            return Ok(if self.writer.push(span.len as u8, &payload) { Attempt::Done } else { Attempt::NotYet });
-        }
-        let Some((len, payload)) = self.reader.pop() else { return Ok(Attempt::NotYet) };
-        Error::match_lengths(len.into(), span.len)?;
-        buffer.write(span.offset, &bytemuck::bytes_of(&payload)[..span.len])?;
-        Ok(Attempt::Done)
+    fn attempt(&mut self, direction: Direction, first: Span, regions: &Regions) -> Result<Attempt> {
+        let moved = self.step(direction, Run { first, stride: 0, count: 1 }, regions)?;
+        Ok(if moved == 1 { Attempt::Done } else { Attempt::NotYet })
     }
 
-    fn route(&self, _: Direction, _: usize, _: usize) -> Route {
-        self.route.clone()
+    fn route(&self, _: Direction, len: usize, batch: usize) -> Route {
+        let packing = if batch > 1 && 2 * footprint(len) <= LIMIT { ", several at a time" } else { "" };
+        Route { mechanism: format!("{}{packing}", self.route.mechanism), ..self.route.clone() }
+    }
+
+    fn limits(&self) -> Vec<usize> {
+        vec![size_of::<Payload>()]
     }
 }

@@ -59,7 +59,7 @@ impl<C: Conveyor> Pipeline<C> {
     pub(crate) fn new(pair: &Pair, settings: &Settings, conveyor: C, legs: Legs) -> Result<Self> {
         let lanes = Duplex::try_from_fn(|direction| {
             let haste = if direction == Direction::Send { FaultKind::NoStreamWait } else { FaultKind::EarlyCompletion };
-            let copier = Copier::new(direction, pair.gpu, settings.plants(haste))?;
+            let copier = Copier::new(direction, pair, settings.plants(haste))?;
             let chunks = vec![Chunk::default(); conveyor.depth()];
             Ok(Lane {
                 posted: VecDeque::new(),

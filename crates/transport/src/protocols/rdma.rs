@@ -202,7 +202,7 @@ impl Link for Rdma {
     fn post(&mut self, direction: Direction, span: Span) {
         match direction {
             Direction::Send => self.outbound.posted.push_back(span),
-            Direction::Receive => Run::append(&mut self.inbound.posted, span),
+            Direction::Receive => Run::append(&mut self.inbound.posted, &[span]),
         }
     }
 

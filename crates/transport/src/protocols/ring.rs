@@ -10,6 +10,7 @@ use ferrybench_memory::Buffer;
 
 const LINES: u64 = 256;
 const LINE_WORDS: usize = 8;
+const NOTE_BITS: u32 = u16::BITS;
 /// The word that holds the reader's position.
 const CURSOR: usize = LINES as usize * LINE_WORDS;
 
@@ -40,19 +41,22 @@ impl Writer {
         Self { memory, written: 0, read: 0 }
     }
 
-    /// Publishes a payload and a byte of the caller's own, unless the ring is full.
-    #[inline]
-    pub(super) fn push(&mut self, note: u8, payload: &Payload) -> bool {
-        if self.written - self.read == LINES {
+    /// Publishes a line for each payload, with a note of the caller's own, unless the ring has no room for all.
+    #[inline(always)]
+    pub(super) fn push(&mut self, note: u16, payloads: &[Payload]) -> bool {
+        let end = self.written + payloads.len() as u64;
+        if end - self.read > LINES {
             self.read = self.memory.words()[CURSOR].load(Acquire);
-            if self.written - self.read == LINES {
+            if end - self.read > LINES {
                 return false;
             }
         }
-        let line = line(&self.memory, self.written);
-        line[1..].iter().zip(payload).for_each(|(word, &value)| word.store(value, Relaxed));
-        self.written += 1;
-        line[0].store(self.written << 8 | u64::from(note), Release);
+        for payload in payloads {
+            let line = line(&self.memory, self.written);
+            line[1..].iter().zip(payload).for_each(|(word, &value)| word.store(value, Relaxed));
+            self.written += 1;
+            line[0].store(self.written << NOTE_BITS | u64::from(note), Release);
+        }
         true
     }
 }
@@ -62,18 +66,23 @@ impl Reader {
         Self { memory, read: 0 }
     }
 
+    /// The note of a line that lies so far ahead, once that is there.
     #[inline(always)]
-    pub(super) fn pop(&mut self) -> Option<(u8, Payload)> {
+    pub(super) fn peek(&self, ahead: usize) -> Option<u16> {
+        let number = self.read + ahead as u64;
+        let stamp = line(&self.memory, number)[0].load(Acquire);
+        (stamp >> NOTE_BITS == number + 1).then_some(stamp as u16)
+    }
+
+    /// The next line, which has been seen to be there.
+    #[inline(always)]
+    pub(super) fn take(&mut self) -> Payload {
         let line = line(&self.memory, self.read);
-        let stamp = line[0].load(Acquire);
-        if stamp >> 8 != self.read + 1 {
-            return None;
-        }
         let payload = std::array::from_fn(|word| line[1 + word].load(Relaxed));
         self.read += 1;
         if self.read.is_multiple_of(LINES / 4) {
             self.memory.words()[CURSOR].store(self.read, Release);
         }
-        Some((stamp as u8, payload))
+        payload
     }
 }

@@ -45,9 +45,9 @@ impl<L: Link> Branch<L> {
     }
 
     #[inline]
-    fn post(&mut self, direction: Direction, span: Span) {
-        self.posted[direction] += 1;
-        self.link.post(direction, span);
+    fn post(&mut self, direction: Direction, spans: &[Span]) {
+        self.posted[direction] += spans.len() as u64;
+        self.link.post_all(direction, spans);
     }
 
     #[inline]
@@ -69,12 +69,20 @@ impl<L: Link> Branch<L> {
 
 impl<Short: Link, Long: Link> Link for Router<Short, Long> {
     fn post(&mut self, direction: Direction, span: Span) {
-        let long = span.len > self.limit;
-        match self.order[direction].back_mut() {
-            Some(stretch) if stretch.long == long => stretch.count += 1,
-            _ => self.order[direction].push_back(Stretch { long, count: 1 }),
+        self.post_all(direction, &[span]);
+    }
+
+    #[inline]
+    fn post_all(&mut self, direction: Direction, spans: &[Span]) {
+        let limit = self.limit;
+        for alike in spans.chunk_by(|first, second| (first.len > limit) == (second.len > limit)) {
+            let (long, count) = (alike[0].len > limit, alike.len() as u64);
+            match self.order[direction].back_mut() {
+                Some(stretch) if stretch.long == long => stretch.count += count,
+                _ => self.order[direction].push_back(Stretch { long, count }),
+            }
+            if long { self.long.post(direction, alike) } else { self.short.post(direction, alike) }
         }
-        if long { self.long.post(direction, span) } else { self.short.post(direction, span) }
     }
 
     fn advance(&mut self, regions: &Regions, progress: &mut Progress) -> Result<()> {

@@ -12,12 +12,16 @@ pub(super) struct Run {
 }
 
 impl Run {
-    /// Adds `span` to the last of `runs`, or else as a new one.
+    /// Adds each span to the last of `runs`, or else as a new one.
     #[inline]
-    pub(super) fn append(runs: &mut VecDeque<Self>, span: Span) {
-        if !runs.back_mut().is_some_and(|run| run.extend(span)) {
-            runs.push_back(Self { first: span, stride: 0, count: 1 });
+    pub(super) fn append(runs: &mut VecDeque<Self>, spans: &[Span]) {
+        let mut last = runs.pop_back();
+        for &span in spans {
+            if !last.as_mut().is_some_and(|run| run.extend(span)) {
+                runs.extend(last.replace(Self { first: span, stride: 0, count: 1 }));
+            }
         }
+        runs.extend(last);
     }
 
     /// Adds `span` if it continues the run.

@@ -12,10 +12,6 @@ use crate::protocols::direct::Direct;
 use crate::protocols::router::Router;
 use crate::settings::{HostLink, Settings};
 
-/// Across a bus, the copy engines take over above this size. One way they are within a tenth of our
-/// kernels there, and both ways at once they are a third faster.
-const KERNEL_LIMIT: usize = 512 << 10;
-
 pub(super) fn connect(pair: &mut Pair, settings: &Settings) -> Result<Box<dyn Link>> {
     if let Some(obstacle) = pair.apart.clone() {
         if pair.on_one_node() {
@@ -33,7 +29,13 @@ pub(super) fn connect(pair: &mut Pair, settings: &Settings) -> Result<Box<dyn Li
         (Gpus::One | Gpus::Two, None) => {
             let (kernels, engines) =
                 (Direct::<Mover>::connect(pair, settings)?, Direct::<DriverCopies>::connect(pair, settings)?);
-            Ok(Box::new(Router::new(kernels, KERNEL_LIMIT, engines)))
+            let (given, usual) = if settings.is_two_way {
+                (settings.two_way_kernel_limit, Settings::TWO_WAY_KERNEL_LIMIT)
+            } else {
+                (settings.kernel_limit, Settings::KERNEL_LIMIT)
+            };
+            let limit = pair.account.heed_if_given("kernel-limit", given, usual);
+            Ok(Box::new(Router::new(kernels, limit, engines)))
         }
     }
 }

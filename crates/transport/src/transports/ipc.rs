@@ -22,11 +22,11 @@ pub(super) struct DriverCopies {
 impl Engine for DriverCopies {
     const TRANSPORT: &str = "ipc";
 
-    fn mechanism(_: usize) -> &'static str {
+    fn mechanism(_: &Pair) -> &'static str {
         "one cuMemcpyAsync a message"
     }
 
-    fn new(pair: &Pair, landed: Word) -> Result<Self> {
+    fn new(pair: &Pair, landed: Word, _: Option<&Self>) -> Result<Self> {
         Ok(Self { stream: Stream::new(pair.gpu.expect("the driving rank has a GPU"))?, landed, started: 0 })
     }
 

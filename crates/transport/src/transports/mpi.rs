@@ -10,7 +10,7 @@ use ferrybench_memory::mpi::{Datatype, Lane, World, watch};
 
 use crate::connection::Regions;
 use crate::error::Result;
-use crate::link::{Attempt, Direction, Duplex, Link, Progress, Route, Span};
+use crate::link::{Attempt, Direction, Duplex, Link, Progress, Route, Span, Volley};
 use crate::pair::{Gpus, Pair};
 use crate::settings::Settings;
 
@@ -58,11 +58,32 @@ impl Mpi {
     }
 }
 
-#[inline]
 fn start(lane: &mut Lane, spans: &[Span], regions: &Regions) -> Result<()> {
+    line_up(lane, spans, regions)?;
+    Ok(lane.start()?)
+}
+
+fn line_up(lane: &mut Lane, spans: &[Span], regions: &Regions) -> Result<()> {
     spans.chunk_by(|first, next| (first.region, first.len) == (next.region, next.len)).try_for_each(|alike| {
-        Ok(lane.start(regions.ours.get(alike[0].region)?, alike.iter().map(|span| span.offset), alike[0].len)?)
+        Ok(lane.line_up(regions.ours.get(alike[0].region)?, alike.iter().map(|span| span.offset), alike[0].len)?)
     })
+}
+
+/// Readies a blocking call for the only one of `spans`.
+#[inline(always)]
+fn lone<'a>(lane: &'a mut Lane, spans: &[Span], regions: &'a Regions) -> Result<impl FnOnce() -> Called + use<'a>> {
+    let [span] = spans else { panic!("{} messages are not a lone one", spans.len()) };
+    Ok(lane.blocking(regions.ours.get(span.region)?, span.offset, span.len)?)
+}
+
+type Called = ferrybench_memory::Result<()>;
+
+/// Only the leader reads the clock.
+#[inline(always)]
+fn timed(leads: bool, calls: impl FnOnce() -> Called) -> Result<Duration> {
+    let start = leads.then(Instant::now);
+    calls()?;
+    Ok(start.map_or(Duration::ZERO, |start| start.elapsed()))
 }
 
 impl Link for Mpi {
@@ -89,28 +110,48 @@ impl Link for Mpi {
     }
 
     fn attempt(&mut self, direction: Direction, span: Span, regions: &Regions) -> Result<Attempt> {
-        self.lanes[direction].blocking(regions.ours.get(span.region)?, span.offset, span.len)?()?;
+        lone(&mut self.lanes[direction], &[span], regions)?()?;
         Ok(Attempt::Done)
     }
 
     fn volley(
         &mut self,
-        first: Direction,
-        source: &Span,
-        destination: &Span,
+        volley: Volley,
+        leads: bool,
+        spans: [&[Span]; 2],
         regions: &Regions,
     ) -> Result<Option<Duration>> {
-        let send = self.lanes.send.blocking(regions.ours.get(source.region)?, source.offset, source.len)?;
-        let receive =
-            self.lanes.receive.blocking(regions.ours.get(destination.region)?, destination.offset, destination.len)?;
-        if first == Direction::Receive {
-            receive()?;
-            return send().map(|()| Some(Duration::ZERO)).map_err(Into::into);
-        }
-        let start = Instant::now();
-        send()?;
-        receive()?;
-        Ok(Some(start.elapsed()))
+        let (Duplex { send, receive }, [sources, destinations]) = (&mut self.lanes, spans);
+        let (sends, receives) = ((send, sources), (receive, destinations));
+        let ((first, firsts), (second, seconds)) = if leads { (sends, receives) } else { (receives, sends) };
+        let time = match volley {
+            Volley::Messages => {
+                let (prompt, reply) = (lone(first, firsts, regions)?, lone(second, seconds, regions)?);
+                timed(leads, || prompt().and_then(|()| reply()))
+            }
+            Volley::Window => {
+                line_up(first, firsts, regions)?;
+                let acknowledgement = lone(second, seconds, regions)?;
+                timed(leads, || {
+                    first.start()?;
+                    first.wait(firsts.len())?;
+                    acknowledgement()
+                })
+            }
+            Volley::Windows => {
+                line_up(first, firsts, regions)?;
+                line_up(second, seconds, regions)?;
+                timed(leads, || {
+                    // Both ranks start their receives first.
+                    let (receive, send) = if leads { (&mut *second, &mut *first) } else { (&mut *first, &mut *second) };
+                    receive.start()?;
+                    send.start()?;
+                    first.wait(firsts.len())?;
+                    second.wait(seconds.len())
+                })
+            }
+        };
+        time.map(Some)
     }
 
     fn is_a_library(&self) -> bool {

@@ -1,10 +1,10 @@
-//! `resident`: our own kernels, over the same mappings as `ipc`.
+//! `resident`: our own kernel, over the same mappings as `ipc`.
 
 use ferrybench_memory::{Copies, Mover, Word};
 
 use crate::error::Result;
 use crate::link::Link;
-use crate::pair::Pair;
+use crate::pair::{Gpus, Pair};
 use crate::protocols::direct::{Direct, Engine};
 use crate::settings::Settings;
 
@@ -15,13 +15,22 @@ pub(super) fn connect(pair: &mut Pair, settings: &Settings) -> Result<Box<dyn Li
 
 impl Engine for Mover {
     const TRANSPORT: &str = "resident";
+    const LIMITS: &[usize] = &Mover::LIMITS;
 
-    fn mechanism(batch: usize) -> &'static str {
-        if batch == 1 { "a resident kernel" } else { "one kernel launch a window" }
+    fn mechanism(_: &Pair) -> &'static str {
+        "a resident kernel"
     }
 
-    fn new(pair: &Pair, landed: Word) -> Result<Self> {
-        Ok(Mover::new(pair.gpu.expect("the driving rank has a GPU"), landed)?)
+    fn twist(gpus: Gpus, len: usize, batch: usize) -> Option<&'static str> {
+        (gpus == Gpus::One && Mover::carries(len, batch)).then_some(", with the message in its doorbell")
+    }
+
+    fn new(pair: &Pair, landed: Word, other: Option<&Self>) -> Result<Self> {
+        let gpu = pair.gpu.expect("the driving rank has a GPU");
+        match other.filter(|_| pair.gpus() == Gpus::Shared) {
+            Some(other) => Ok(other.twin(landed)),
+            None => Ok(Mover::new(gpu, landed, pair.gpus() == Gpus::One)?),
+        }
     }
 
     #[inline]

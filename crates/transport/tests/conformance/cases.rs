@@ -35,7 +35,8 @@ pub(crate) const ALL: [(&str, Case); 14] = [
 
 /// Where the protocols change: a cache line, an inline write, the kernels' tiles, the chunks, and the limits of
 /// `gdr`, `gdrcopy` and `auto`.
-const LIMITS: [usize; 13] = [1, 16, 56, 96, 220, 2048, 4096, GDR_LIMIT, CHUNK, 32 << 10, 64 << 10, 512 << 10, 2 << 20];
+const LIMITS: [usize; 15] =
+    [1, 16, 28, 56, 96, 220, 280, 2048, 4096, GDR_LIMIT, CHUNK, 32 << 10, 64 << 10, 512 << 10, 2 << 20];
 
 fn sizes_around_limits(rig: &mut Rig) -> Result<()> {
     for len in LIMITS.into_iter().flat_map(|limit| [limit - 1, limit, limit + 1]) {

@@ -60,7 +60,7 @@ pub(super) fn run(arguments: &Arguments) -> u8 {
         let is_silent = launcher_rank().is_some_and(|rank| rank > 0);
         return if is_silent { 0 } else { conclude(&read(file).and_then(|facts| report(&facts, None))) };
     }
-    if let Some((option, _)) = arguments.network.libraries().find(|(_, path)| path.to_str().is_none()) {
+    if let Some((option, _)) = arguments.network.files().find(|(_, path)| path.to_str().is_none()) {
         return company::decline_for(&format!("the path of --{option} is not UTF-8"));
     }
     let has_mpi = !arguments.no_mpi && (launcher_has_mpi() || arguments.network.mpi_library.is_some());
@@ -71,7 +71,12 @@ pub(super) fn run(arguments: &Arguments) -> u8 {
     let company = Company {
         shells: &Shells::default(),
         timeout: arguments.timeout.unwrap_or(DEFAULT_TIMEOUT),
-        terms: terms.into_iter().chain(arguments.network.shared()).map(|(name, value)| (name.into(), value)).collect(),
+        terms: terms
+            .into_iter()
+            .chain(arguments.network.shared())
+            .chain([arguments.network.profile_term()])
+            .map(|(name, value)| (name.into(), value))
+            .collect(),
         size: Size::Any(None),
         // A GPU that this process held might be one that the other trials cannot have.
         mpi: has_mpi.then(|| Wish { library: arguments.network.mpi_library.clone(), site: None }),

@@ -112,6 +112,7 @@ impl Series {
             buffer_num: BufferNum::Single,
             validation: false,
             validation_warmup: 0,
+            touch: false,
             percentiles: Vec::new(),
             settings: self.settings(transport),
             timeout: self.timeout,

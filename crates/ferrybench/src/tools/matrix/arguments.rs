@@ -85,6 +85,7 @@ impl Arguments {
             buffer_num: BufferNum::Single,
             validation: self.validation,
             validation_warmup: 1,
+            touch: false,
             percentiles: Vec::new(),
             settings,
             timeout: self.path.timeout,

@@ -5,20 +5,21 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use ferrybench_harness::HostMemory;
 use ferrybench_harness::suite::Case;
+use ferrybench_harness::{HostMemory, Location};
 use ferrybench_ranks::launcher_has_mpi;
-use ferrybench_results::{Benchmark, buffers};
+use ferrybench_results::Benchmark;
 use ferrybench_transport::{Fault, MPI};
 use itertools::Itertools;
 
 use crate::arguments::{DEFAULT_TIMEOUT, MAX_ITERATIONS, MAX_REPEATS};
 use crate::company::{Company, Size};
-use crate::fault;
 use crate::mpi::Wish;
 use crate::network_options::NetworkOptions;
 use crate::shells::Shells;
+use crate::tools::limits::Scope;
 use crate::values::{self, count, named};
+use crate::{fault, fresh};
 
 /// Fast paths keep about OSU's counts of iterations within this, and slow ones cannot take minutes.
 const TIME_PER_SIZE: Duration = Duration::from_millis(100);
@@ -43,8 +44,8 @@ pub(crate) struct Arguments {
     #[arg(value_parser = benchmark(), help_heading = FILTERS)]
     benchmark: Vec<Benchmark>,
     /// Only these pairs of buffers, as in DD,DH
-    #[arg(long, value_name = "PAIR,...", value_parser = pairs, help_heading = FILTERS)]
-    buffers: Vec<Vec<String>>,
+    #[arg(long, value_name = "PAIR,...", value_parser = values::plain_pairs, help_heading = FILTERS)]
+    buffers: Vec<Vec<[Location; 2]>>,
     /// Only these transports [default: FERRY_TRANSPORT, or else all; mpi only under its launcher]
     #[arg(long, value_name = "NAME,...", value_delimiter = ',', ignore_case = true)]
     #[arg(value_parser = values::transport(), help_heading = FILTERS)]
@@ -65,6 +66,9 @@ pub(crate) struct Arguments {
     /// Check every byte of every message
     #[arg(short = 'c', long, help_heading = EACH)]
     validation: bool,
+    /// Have the sender write and the receiver read every message, inside the timer
+    #[arg(long, help_heading = EACH)]
+    pub(super) touch: bool,
     /// The kind of H buffers [default: pinned, but for mpi pageable, as in OSU]
     #[arg(long, value_name = "KIND", ignore_case = true, value_parser = named::<HostMemory>(), help_heading = EACH)]
     host_memory: Option<HostMemory>,
@@ -101,7 +105,7 @@ impl Arguments {
         let has_mpi = self.has_mpi();
         let wanted = |case: &Case| {
             lets(&self.benchmark, case.benchmark)
-                && lets(&buffers, case.pair())
+                && lets(&buffers, case.buffers)
                 && lets(&self.transport, case.transport.into())
                 && (has_mpi || case.transport != MPI)
                 && (!case.is_pageable || (has_mpi && self.host_memory.is_none()))
@@ -125,9 +129,11 @@ impl Arguments {
         let filters = [
             ("the benchmark", Some("suite".into())),
             ("--benchmark", filter(self.benchmark.iter().map(ToString::to_string).collect())),
-            ("--buffers", filter(self.buffers.concat())),
+            ("--buffers", filter(self.buffers.iter().flatten().map(|pair| pair.iter().join(" ")).collect())),
             ("--transport", filter(self.transport.clone())),
             ("validation", Some(self.validation.to_string())),
+            ("touch", Some(self.touch.to_string())),
+            self.network.profile_term(),
         ];
         let terms = filters.into_iter().chain(self.options()).map(|(name, value)| (name.into(), value)).collect();
         // A GPU that this process held might be one that the runs of other transports cannot have.
@@ -138,12 +144,21 @@ impl Arguments {
 
     /// What follows `ferry` to run a case.
     pub(super) fn words(&self, case: &Case) -> Vec<OsString> {
-        let options = self.options().filter_map(|(name, value)| Some(format!("--{name}={}", value?)));
-        let words = [case.benchmark.to_string(), format!("--transport={}", case.transport)].into_iter().chain(options);
-        let words = words.chain(case.is_pageable.then(|| format!("--host-memory={}", HostMemory::Pageable)));
-        let words =
-            words.chain(self.validation.then(|| "-c".into())).chain(case.buffers.map(|place| place.to_string()));
-        words.map(OsString::from).chain(self.network.own_words(case.transport == MPI)).collect()
+        let extras = [
+            case.is_pageable.then(|| format!("--host-memory={}", HostMemory::Pageable)),
+            self.validation.then(|| "-c".into()),
+            self.touch.then(|| "--touch".into()),
+        ];
+        let first = [case.benchmark.to_string(), format!("--transport={}", case.transport)].map(OsString::from);
+        let last = extras.into_iter().flatten().chain(case.buffers.map(|place| place.to_string())).map(OsString::from);
+        let words = first.into_iter().chain(fresh::words(self.options())).chain(last);
+        words.chain(self.network.own_words(case.transport == MPI)).collect()
+    }
+
+    /// That of the floors.
+    pub(super) fn scope(&self) -> Scope {
+        let Self { message_size, gpus, cpus, timeout, .. } = *self;
+        Scope { message_size, gpus, cpus, timeout: timeout.unwrap_or(DEFAULT_TIMEOUT) }
     }
 
     /// Those that every run is given, by name.
@@ -170,10 +185,4 @@ impl Arguments {
 fn benchmark() -> impl TypedValueParser<Value = Benchmark> {
     let names = Benchmark::OF_ONE_PAIR.map(|benchmark| benchmark.to_string());
     PossibleValuesParser::new(names).try_map(|name| name.to_lowercase().parse::<Benchmark>())
-}
-
-fn pairs(text: &str) -> Result<Vec<String>, String> {
-    let pairs = buffers::pairs(text)?;
-    pairs.iter().flat_map(|pair| pair.split(' ')).try_for_each(|place| values::location(place).map(drop))?;
-    Ok(pairs)
 }

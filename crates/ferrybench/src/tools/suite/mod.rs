@@ -2,11 +2,11 @@
 
 mod arguments;
 mod outcome;
-mod progress;
 mod running;
 
 use std::sync::Arc;
 
+use ferrybench_harness::Location;
 use ferrybench_ranks::{Group, launcher_rank};
 use ferrybench_transport::MPI;
 
@@ -22,8 +22,11 @@ pub(super) fn run(arguments: &mut Arguments) -> u8 {
         return company::decline_for(&why);
     }
     let (arguments, cases) = (&*arguments, &arguments.cases());
-    let command =
-        |&case: &usize| fresh::this_program(cases.get(case).map(|case| arguments.words(case)).unwrap_or_default());
+    // The numbers past those of the cases are for the floors of each pair of buffers.
+    let command = |&number: &usize| {
+        let floors = || Location::PAIRS.get(number - cases.len()).map(|&pair| arguments.scope().words(pair));
+        fresh::this_program(cases.get(number).map(|case| arguments.words(case)).or_else(floors).unwrap_or_default())
+    };
     let in_place = |&case: &usize, group: &Group| {
         let over_mpi = cases.get(case).filter(|case| case.transport == MPI);
         over_mpi.map(|case| running::in_place(arguments, case, group, None)).is_some()
@@ -35,6 +38,7 @@ pub(super) fn run(arguments: &mut Arguments) -> u8 {
     }
     arguments.company().start_runs(&command, in_place, true, |starter| {
         let outlet = &Arc::new(Outlet::open(arguments)?);
-        outlet.conclude(&Runner { arguments, cases, starter, outlet }.measure())
+        let (record, of_floors) = Runner { arguments, cases, starter, outlet }.measure();
+        outlet.conclude(&record, of_floors)
     })
 }

@@ -33,7 +33,7 @@ impl Outlet {
         Ok(Self { files: [json?, csv?, html?], folder, expectations })
     }
 
-    pub(super) fn conclude(&self, record: &Record) -> Result<(), Failure> {
+    pub(super) fn conclude(&self, record: &Record, of_floors: Vec<Failure>) -> Result<(), Failure> {
         let (results, [json, csv, html]) = (Results::of(record, FILES[0]), &self.files);
         let checks = self
             .expectations
@@ -51,7 +51,7 @@ impl Outlet {
         let saved_in = matches!(written, Some(Ok(()))).then_some(self.folder.as_path());
         let printed = output::print(|out| summarise(record, &results, &checks, saved_in, out));
         warnings(record).iter().for_each(|warning| warn(warning));
-        Failure::of_all(failures(record, &checks).into_iter().map(Err).chain(written).chain([printed]))
+        Failure::of_all(failures(record, of_floors, &checks).into_iter().map(Err).chain(written).chain([printed]))
     }
 }
 
@@ -86,7 +86,7 @@ fn warnings(record: &Record) -> Vec<String> {
 }
 
 /// In the order in which they decide the exit code: wrong data, what broke, nothing to run, a missed limit.
-fn failures(record: &Record, checks: &[Check]) -> Vec<Failure> {
+fn failures(record: &Record, of_floors: Vec<Failure>, checks: &[Check]) -> Vec<Failure> {
     let of_runs = record.runs.iter().filter_map(|run| {
         let exit = if run.has_broken() { Exit::Broke } else { Exit::Found };
         Some(Failure::new(
@@ -102,5 +102,11 @@ fn failures(record: &Record, checks: &[Check]) -> Vec<Failure> {
     let nothing =
         nothing.map(|skip| Failure::new(Exit::Unavailable, format!("nothing that was asked for ran: {}", skip.reason)));
     let missed = expect::misses(checks).map(|misses| Failure::new(Exit::Found, misses));
-    of_runs.sorted_by_key(|failure| failure.exit != Exit::Found).chain(broken).chain(nothing).chain(missed).collect()
+    of_runs
+        .chain(of_floors)
+        .sorted_by_key(|failure| failure.exit != Exit::Found)
+        .chain(broken)
+        .chain(nothing)
+        .chain(missed)
+        .collect()
 }

@@ -1,22 +1,24 @@
-//! Runs the cases of a suite: each in fresh processes, and last those over MPI, in place.
+//! Runs the cases of a suite: each in fresh processes, then the floors, and last those over MPI, in place.
 
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
+use ferrybench_harness::Location;
 use ferrybench_harness::suite::{self, Case, Refusal};
 use ferrybench_ranks::Group;
 use ferrybench_results::record::{Record, Run};
 use ferrybench_transport::MPI;
+use itertools::Itertools;
 
 use super::arguments::Arguments;
 use super::outcome::Outlet;
-use super::progress::Progress;
 use crate::command::{self, Task};
 use crate::failure::{Exit, Failure};
 use crate::fresh::{Ending, Starter};
 use crate::logbook::Logbook;
 use crate::mpi::{self, LastRites};
 use crate::sweep;
+use crate::tools::progress::Progress;
 
 pub(super) struct Runner<'a> {
     pub(super) arguments: &'a Arguments,
@@ -26,12 +28,13 @@ pub(super) struct Runner<'a> {
 }
 
 impl Runner<'_> {
-    pub(super) fn measure(self) -> Record {
+    /// The record, and what went wrong with its floors.
+    pub(super) fn measure(self) -> (Record, Vec<Failure>) {
         let wanted = self.cases.iter().filter(|case| !case.is_pageable || mpi::running().is_ok());
         let (over_mpi, own): (Vec<_>, Vec<_>) = wanted.cloned().partition(|case| case.transport == MPI);
         let (mut record, progress, repeats) = (Record::new(Vec::new()), Progress::new(), self.arguments.repeat);
-        let _ = [(&own, over_mpi.len() * repeats), (&over_mpi, 0)].into_iter().all(|(cases, later)| {
-            suite::run(&mut record, cases, repeats as u32, |case, repeat, to_follow, so_far| {
+        let run = |record: &mut Record, cases: &[Case], later: usize| {
+            suite::run(record, cases, repeats as u32, |case, repeat, to_follow, so_far| {
                 let count = if repeats > 1 { format!(", repeat {repeat}") } else { String::new() };
                 let memory = if case.is_pageable { ", pageable" } else { "" };
                 progress.start(
@@ -43,8 +46,32 @@ impl Runner<'_> {
                 progress.end((!is_skipped).then(|| started.elapsed()));
                 settle(ending)
             })
-        });
-        record
+        };
+        let mut failures = Vec::new();
+        if run(&mut record, &own, over_mpi.len() * repeats) && self.add_floors(&mut record, &mut failures) {
+            run(&mut record, &over_mpi, 0);
+        }
+        (record, failures)
+    }
+
+    /// Those of each pair of buffers that has run. They touch nothing, and those of two nodes are not known.
+    /// Says whether further runs could start.
+    fn add_floors(&self, record: &mut Record, failures: &mut Vec<Failure>) -> bool {
+        for (number, pair) in (self.cases.len()..).zip(Location::PAIRS.map(|pair| pair.iter().join(" "))) {
+            if self.arguments.touch || record.runs.iter().all(|run| run.buffers != pair || run.has_broken()) {
+                continue;
+            }
+            let ending = self.starter.run(number);
+            record.floors.extend(ending.floors);
+            if let Some(Failure { exit, messages }) = ending.failure.filter(|failure| failure.exit != Exit::Unavailable)
+            {
+                failures.push(Failure::new(exit, format!("the floors of {pair}: {}", messages.join("; "))));
+            }
+            if ending.is_last {
+                return false;
+            }
+        }
+        true
     }
 
     fn run(&self, case: &Case, repeat: u32, so_far: &Record) -> Ending {
@@ -66,12 +93,12 @@ impl Runner<'_> {
                     is_last: true,
                 })),
             }
-            outlet.conclude(&record)
+            outlet.conclude(&record, Vec::new())
         });
         let failure =
             self.starter.name(number).and_then(|_| in_place(self.arguments, case, group, Some(logbook))).err();
         let is_last = failure.as_ref().is_some_and(|failure| failure.exit == Exit::Broke);
-        Ending { runs: kept.get().cloned().unwrap_or_default(), failure, is_last }
+        Ending { runs: kept.get().cloned().unwrap_or_default(), failure, is_last, floors: Vec::new() }
     }
 }
 
@@ -89,7 +116,7 @@ pub(super) fn in_place(
     }
 }
 
-fn settle(Ending { mut runs, failure, is_last }: Ending) -> Result<Run, Refusal> {
+fn settle(Ending { mut runs, failure, is_last, .. }: Ending) -> Result<Run, Refusal> {
     let refusal = failure.map(|failure| Refusal {
         broke: failure.exit != Exit::Unavailable || is_last,
         reason: failure.messages.join("; "),

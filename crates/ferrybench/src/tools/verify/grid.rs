@@ -65,9 +65,8 @@ pub(super) fn axis(text: &str) -> Result<Axis, String> {
 
 impl Grid {
     pub(super) fn of(arguments: &Arguments) -> Result<Self, String> {
-        let libraries =
-            arguments.each.network.libraries().map(|(name, path)| (name, Some(path.to_string_lossy().into())));
-        let options = arguments.each.shared().chain(libraries);
+        let files = arguments.each.network.files().map(|(name, path)| (name, Some(path.to_string_lossy().into())));
+        let options = arguments.each.shared().chain(files);
         let options: BTreeMap<_, _> = options.filter_map(|(name, value)| Some((name.to_owned(), value?))).collect();
         let axes = axes(arguments)?;
         if let Some(name) = axes.iter().map(|axis| &axis.name).chain(options.keys()).duplicates().next() {

@@ -74,6 +74,7 @@ fn terms(arguments: &Arguments, grid: &Grid) -> Vec<(String, Option<String>)> {
         ("the grid", Some(axes)),
         ("duration", Some(arguments.duration.as_secs_f64().to_string())),
         ("seed", arguments.seed.map(|seed| seed.to_string())),
+        arguments.each.network.profile_term(),
     ];
     own.into_iter().chain(arguments.each.shared()).map(|(name, value)| (name.into(), value)).collect()
 }

@@ -37,6 +37,8 @@ fn the_calls_are_osus() {
         ("bw -W 3", "rank 0: Send 0, Recv 100, Isend 306, Irecv 6, Waitall 104, of ints 0"),
         ("bw -W 1", "rank 1: Send 100, Recv 0, Isend 16, Irecv 116, Waitall 132, of ints 0"),
         ("bibw -W 3", "rank 1: Send 0, Recv 0, Isend 306, Irecv 306, Waitall 204, of ints 0"),
+        ("mbw_mr -W 3", "rank 0: Send 0, Recv 100, Isend 306, Irecv 6, Waitall 104, of ints 0; Barrier 201\n"),
+        ("multi_lat", "rank 0: Send 116, Recv 116, Isend 0, Irecv 0, Waitall 0, of ints 0; Barrier 101\n"),
     ] {
         for run in with_fault("count", &format!("ferry {line} --transport mpi -m 8:8 -i 90 -x 10")) {
             run.exits(0).says(calls).prints("# NOT A RESULT: the MPI library is wrapped by a test");

@@ -14,7 +14,7 @@ const char ferrybench_stand_in = 1;
 static const char* fault = "";
 static int rank, arrivals, waiting;
 static struct { unsigned char* bytes; int len; MPI_Request request; } receives[MOST_RECEIVES];
-static struct { int send, recv, isend, irecv, waitall, ints; } calls;
+static struct { int send, recv, isend, irecv, waitall, ints, barrier; } calls;
 
 static int is(const char* name) { return strcmp(fault, name) == 0; }
 
@@ -53,8 +53,8 @@ int MPI_Init(int* count, char*** words) {
 
 int MPI_Finalize(void) {
   if (is("count"))
-    fprintf(stderr, "rank %d: Send %d, Recv %d, Isend %d, Irecv %d, Waitall %d, of ints %d\n", rank, calls.send,
-            calls.recv, calls.isend, calls.irecv, calls.waitall, calls.ints);
+    fprintf(stderr, "rank %d: Send %d, Recv %d, Isend %d, Irecv %d, Waitall %d, of ints %d; Barrier %d\n", rank,
+            calls.send, calls.recv, calls.isend, calls.irecv, calls.waitall, calls.ints, calls.barrier);
   return PMPI_Finalize();
 }
 
@@ -63,6 +63,11 @@ int MPIX_Query_cuda_support(void) { return is("boast"); }
 int MPI_Send(const void* bytes, int count, MPI_Datatype type, int to, int tag, MPI_Comm all) {
   calls.send++;
   return PMPI_Send(bytes, count, type, is("error") && bytes_of(count, type) >= 2 * CHUNK ? 99 : to, tag, all);
+}
+
+int MPI_Barrier(MPI_Comm all) {
+  calls.barrier++;
+  return PMPI_Barrier(all);
 }
 
 int MPI_Isend(const void* bytes, int count, MPI_Datatype type, int to, int tag, MPI_Comm all, MPI_Request* request) {

@@ -1,10 +1,9 @@
 //! Filling and checking buffers, beside a plain copy: on the host, and on the first GPU if there is one.
-#![allow(missing_docs)]
 
-use criterion::{Criterion, Throughput, criterion_group, criterion_main};
+use criterion::{Criterion, Throughput};
 use ferrybench_memory::{Buffer, Copies, Gpu, GpuInfo, Inspector, MemoryKind, Series, Slots, Stream};
 
-fn pattern(criterion: &mut Criterion) {
+pub(crate) fn bench(criterion: &mut Criterion) {
     measure(criterion, MemoryKind::Pageable, None);
     match GpuInfo::visible().and_then(|gpus| Gpu::open(&gpus[0])) {
         Ok(gpu) => measure(criterion, MemoryKind::Device, Some(&gpu)),
@@ -21,13 +20,13 @@ fn measure(criterion: &mut Criterion, memory: MemoryKind, gpu: Option<&Gpu>) {
         let copies = Copies::one(to.at(slots.start), from.at(slots.start), len);
         let copy = || match &stream {
             Some(stream) => stream.copy(&copies).and_then(|()| stream.synchronise()).unwrap(),
-            None => copies.copy_on_host(0),
+            None => copies.copy_on_host(),
         };
         inspector.fill(&from, slots, series).unwrap();
         inspector.poison(&to, slots, series).unwrap();
         copy();
 
-        let mut group = criterion.benchmark_group(format!("{memory}, {} KiB", len >> 10));
+        let mut group = criterion.benchmark_group(format!("patterns, {memory}, {} KiB", len >> 10));
         group.throughput(Throughput::BytesDecimal(len as u64)).sample_size(20);
         group.bench_function("copy", |bencher| bencher.iter(copy));
         group.bench_function("fill", |bencher| bencher.iter(|| inspector.fill(&from, slots, series).unwrap()));
@@ -36,6 +35,3 @@ fn measure(criterion: &mut Criterion, memory: MemoryKind, gpu: Option<&Gpu>) {
         });
     }
 }
-
-criterion_group!(benches, pattern);
-criterion_main!(benches);

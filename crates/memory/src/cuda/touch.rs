@@ -1,10 +1,11 @@
-//! Using managed memory on the GPU or on the CPU, which draws its pages there. No byte changes.
+//! Using memory on the GPU, or managed memory on the CPU, which draws its pages there. No byte changes.
 
-use super::abi::TouchArgs;
+use super::abi::{HandleArgs, TouchArgs};
 use super::context::Gpu;
 use super::kernels::THREADS;
 use crate::buffer::{Buffer, MemoryKind};
 use crate::error::Result;
+use crate::pattern::Slots;
 
 /// Above this length, OSU prefetches to the CPU in place of faulting.
 const PREFETCH_ABOVE: usize = 128 << 10;
@@ -35,6 +36,19 @@ impl Buffer {
             unsafe { word.write_volatile(word.read_volatile()) };
         }
         Ok(())
+    }
+
+    /// With one launch for all the slots, whose messages start on 16 bytes. It takes in the guard up to the next such.
+    pub(crate) fn handle_on_gpu(&self, slots: Slots, writes: bool) -> Result<()> {
+        let (gpu, first) = (self.holder().expect("a buffer on a GPU"), slots.message_offset(0));
+        let extent = slots.message_offset(slots.count - 1) + slots.len.next_multiple_of(16) - first;
+        let (base, stride, len) = (self.address(first, extent), slots.stride() as u64, slots.len as u64);
+        assert!(base.is_multiple_of(16), "a message at offset {first} is not aligned");
+        let blocks = slots.len.div_ceil(THREADS * 64).clamp(1, 1 << 16);
+        let args = HandleArgs { base, stride, len, writes: writes.into() };
+        // SAFETY: every range is inside the buffer.
+        unsafe { gpu.kernels().handle.launch(gpu.side_stream(), blocks, slots.count, args)? };
+        gpu.finish_side_stream()
     }
 
     fn launch_touch(&self, len: usize, args: TouchArgs) -> Result<()> {

@@ -1,0 +1,28 @@
+//! What the harness adds to an iteration.
+
+use std::hint::black_box;
+use std::time::Duration;
+
+use criterion::Criterion;
+use ferrybench_results::Samples;
+use ferrybench_transport::Settings;
+
+use crate::timer::Timer;
+
+pub(crate) fn bench(criterion: &mut Criterion) {
+    for (name, transport) in [("counter", "auto"), ("system", "mpi")] {
+        let mut timer = Timer::new(&Settings { transport: transport.into(), ..Settings::default() });
+        let (mut group, mut samples) = (criterion.benchmark_group(format!("clock, {name}")), Samples::default());
+        let mut empty = || {
+            let start = black_box(timer.start());
+            timer.stop(start)
+        };
+        // Only this reaches a figure.
+        group.bench_function("an empty iteration, as it is timed", |bencher| {
+            bencher.iter_custom(|count| (0..count).map(|_| empty()).sum::<Duration>());
+        });
+        group.bench_function("an empty iteration, with its bookkeeping", |bencher| {
+            bencher.iter(|| samples.add(empty()))
+        });
+    }
+}

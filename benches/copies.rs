@@ -1,0 +1,19 @@
+//! One message's copy on the host: by this thread, through its caches and past them, and by cross-memory attach.
+
+use criterion::{Criterion, Throughput};
+use ferrybench_memory::{Buffer, Copies, MemoryKind};
+
+pub(crate) fn bench(criterion: &mut Criterion) {
+    for len in [8, 4 << 10, 64 << 10, 4 << 20] {
+        let [from, to] = [(); 2].map(|()| Buffer::new(MemoryKind::Pageable, len, None).unwrap());
+        let distant = Buffer::import(&from.export().unwrap(), None).unwrap();
+        let mut group = criterion.benchmark_group(format!("copies, {len} B"));
+        group.throughput(Throughput::BytesDecimal(len as u64));
+        for (name, from) in [("memcpy", &from), ("cross-memory attach", &distant)] {
+            let copies = Copies::one(to.at(0), from.at(0), len);
+            group.bench_function(name, |bencher| bencher.iter(|| copies.copy_across().unwrap()));
+        }
+        let copies = Copies::one(to.at(0), from.at(0), len);
+        group.bench_function("past the caches", |bencher| bencher.iter(|| copies.copy_past_caches()));
+    }
+}

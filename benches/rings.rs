@@ -1,0 +1,50 @@
+//! The ring of cache lines: its instructions alone, and a trip to another thread and back.
+
+use std::hint::{black_box, spin_loop};
+use std::thread;
+
+use criterion::Criterion;
+use ferrybench_memory::{Buffer, MemoryKind};
+
+use crate::ring::{BYTES, Payload, Reader, Writer};
+
+const LAST: u16 = 1;
+
+fn pop(reader: &mut Reader) -> (u16, Payload) {
+    loop {
+        match reader.peek(0) {
+            Some(note) => return (note, reader.take()),
+            None => spin_loop(),
+        }
+    }
+}
+
+pub(crate) fn bench(criterion: &mut Criterion) {
+    let (mut group, ring) =
+        (criterion.benchmark_group("rings"), || Buffer::new(MemoryKind::Pinned, BYTES, None).unwrap());
+    let mut trip = |name: &str, there: Buffer, back: Buffer| {
+        let (mut writer, mut reader) = (Writer::new(there), Reader::new(back));
+        group.bench_function(name, |bencher| {
+            bencher.iter(|| {
+                assert!(writer.push(0, black_box(&[[7; 7]])));
+                pop(&mut reader)
+            });
+        });
+        writer.push(LAST, &[[0; 7]]);
+    };
+    let own = ring();
+    trip("push and pop", own.clone(), own);
+
+    let (there, back) = (ring(), ring());
+    let exports = [&there, &back].map(|ring| ring.export().unwrap());
+    let echo = thread::spawn(move || {
+        let [there, back] = exports.map(|export| Buffer::import(&export, None).unwrap());
+        let (mut reader, mut writer) = (Reader::new(there), Writer::new(back));
+        while let (0, payload) = pop(&mut reader) {
+            assert!(writer.push(0, &[payload]));
+        }
+    });
+    // The rings have to outlive the echo's opening of them.
+    trip("there and back", there.clone(), back.clone());
+    echo.join().unwrap();
+}

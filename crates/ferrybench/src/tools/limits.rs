@@ -1,0 +1,130 @@
+//! `ferry limits`: this machine's floors. Each pair of buffers is placed as a benchmark is, in processes of its own.
+
+use std::ffi::OsString;
+use std::mem::ManuallyDrop;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use ferrybench_harness::{HostMemory, Location, Site, Venue, floors};
+use ferrybench_ranks::Group;
+use ferrybench_results::record::Record;
+use ferrybench_results::text;
+use itertools::Itertools;
+
+use crate::arguments::DEFAULT_TIMEOUT;
+use crate::company::{Company, Size};
+use crate::failure::{Exit, Failure, note};
+use crate::fresh::{self, Starter};
+use crate::output;
+use crate::record_files::RecordFiles;
+use crate::shells::Shells;
+use crate::values;
+
+#[derive(clap::Args)]
+#[command(allow_negative_numbers = true)]
+pub(crate) struct Arguments {
+    /// Only these pairs of buffers, as in DD,DH [default: all that this machine has]
+    #[arg(long, value_name = "PAIR,...", value_parser = values::plain_pairs)]
+    buffers: Vec<Vec<[Location; 2]>>,
+    #[command(flatten)]
+    scope: Scope,
+    /// Write the record, with every size, for ferry report
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+}
+
+/// What is the same for every pair.
+#[derive(clap::Args)]
+pub(super) struct Scope {
+    /// Sizes double from MIN to MAX bytes
+    #[arg(short, long, value_name = "[MIN:]MAX", default_value = "1:4M", value_parser = values::sizes)]
+    pub(super) message_size: (usize, usize),
+    /// The GPUs of rank 0 and rank 1
+    #[arg(long, value_name = "A,B", value_parser = values::pair)]
+    pub(super) gpus: Option<[usize; 2]>,
+    /// The CPUs of rank 0 and rank 1
+    #[arg(long, value_name = "A,B", value_parser = values::pair)]
+    pub(super) cpus: Option<[usize; 2]>,
+    /// Give up after this long without progress
+    #[arg(long, value_name = "SECONDS", default_value = DEFAULT_TIMEOUT.as_secs().to_string())]
+    #[arg(value_parser = values::seconds)]
+    pub(super) timeout: Duration,
+}
+
+/// Returns the exit code.
+pub(super) fn run(arguments: &Arguments) -> u8 {
+    let (scope, asked, shells) = (&arguments.scope, arguments.buffers.concat(), &Shells::default());
+    let pairs = if asked.is_empty() { Location::PAIRS.into() } else { asked.iter().copied().unique().collect_vec() };
+    let own = [("the benchmark", Some("limits".into())), ("--buffers", Some(pairs.iter().map(name).join(",")))];
+    let terms = own.into_iter().chain(scope.options()).map(|(name, value)| (name.into(), value)).collect();
+    let company = Company { shells, timeout: scope.timeout, terms, size: Size::Pair, mpi: None };
+    if fresh::is_this_run() {
+        return company.take_part(|group| measure(group, scope, pairs[0]));
+    }
+    let command = |&pair: &usize| fresh::this_program(scope.words(pairs[pair]));
+    company.start_runs(&command, |_, _| false, true, |starter| lead(arguments, &pairs, starter))
+}
+
+fn lead(arguments: &Arguments, pairs: &[[Location; 2]], starter: Starter) -> Result<(), Failure> {
+    let (files, mut record, mut outcomes) =
+        (RecordFiles::named(&arguments.json, &None)?, Record::new(Vec::new()), Vec::new());
+    let mut lacking = Vec::new();
+    for (number, pair) in pairs.iter().enumerate() {
+        let ending = starter.run(number);
+        let mut sheets = ending.floors.iter().filter_map(|floor| floor.sheet());
+        outcomes.push(output::print(|out| sheets.try_for_each(|sheet| writeln!(out, "{sheet}"))));
+        record.floors.extend(ending.floors);
+        match ending.failure {
+            Some(Failure { exit: Exit::Unavailable, messages }) => lacking.push((name(pair), messages.join("; "))),
+            Some(Failure { exit, messages }) => {
+                outcomes.push(Err(Failure::new(exit, format!("{}: {}", name(pair), messages.join("; ")))));
+                break;
+            }
+            None => {}
+        }
+    }
+    for (why, alike) in &lacking.iter().chunk_by(|(_, why)| text::plain_reason(why)) {
+        let message = format!("no floors of {}: {why}", alike.map(|(pair, _)| pair).join(", "));
+        if arguments.buffers.is_empty() && !record.floors.is_empty() {
+            note(&message);
+        } else {
+            outcomes.push(Err(Failure::new(Exit::Unavailable, message)));
+        }
+    }
+    outcomes.extend((!record.floors.is_empty()).then(|| files.write(&record)));
+    Failure::of_all(outcomes)
+}
+
+/// One rank's part in the floors of one pair.
+fn measure(group: &Group, scope: &Scope, buffers: [Location; 2]) -> Result<(), Failure> {
+    let files = (group.rank() == 0).then(RecordFiles::of_starter).transpose()?;
+    let (gpus, cpus) = (scope.gpus.map(Vec::from), scope.cpus.map(Vec::from));
+    let site = Site { buffers, host_memory: HostMemory::Pinned, gpus, cpus, require: Vec::new() };
+    let measured = Venue::new(group, &site)
+        .and_then(|venue| floors::measure(&ManuallyDrop::new(venue), &site, scope.message_size))
+        .inspect_err(|error| error.announce(group));
+    let floor = measured.map_err(|error| Failure::from(&error))?.map_err(|wrong| Failure::new(Exit::Found, wrong))?;
+    files.map_or(Ok(()), |files| files.write(&Record::of_floor(floor)))
+}
+
+fn name([first, second]: &[Location; 2]) -> String {
+    format!("{first} {second}")
+}
+
+impl Scope {
+    /// What follows `ferry` to measure one pair.
+    pub(super) fn words(&self, pair: [Location; 2]) -> Vec<OsString> {
+        let options = self.options().into_iter().chain([("buffers", Some(name(&pair)))]);
+        ["limits".into()].into_iter().chain(fresh::words(options)).collect()
+    }
+
+    pub(super) fn options(&self) -> [(&'static str, Option<String>); 4] {
+        let pair = |numbers: [usize; 2]| numbers.iter().join(",");
+        [
+            ("message-size", Some(format!("{}:{}", self.message_size.0, self.message_size.1))),
+            ("gpus", self.gpus.map(pair)),
+            ("cpus", self.cpus.map(pair)),
+            ("timeout", Some(self.timeout.as_secs_f64().to_string())),
+        ]
+    }
+}

@@ -1,0 +1,201 @@
+//! `ferry tune`: runs the contests of each setting in fresh processes, and writes the winners as a profile.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use ferrybench_harness::tune::{Contest, Knob, Times, Verdict, suggestions};
+use ferrybench_results::profile::{Limits, Profile};
+use ferrybench_results::record::Run;
+use ferrybench_results::{Sheet, text};
+use itertools::{Itertools, iproduct};
+use strum::IntoEnumIterator;
+
+use super::progress::Progress;
+use crate::arguments::{DEFAULT_TIMEOUT, MAX_REPEATS};
+use crate::company::{self, Company, Size};
+use crate::failure::{Exit, Failure};
+use crate::fresh::{self, Starter};
+use crate::network_options::NetworkOptions;
+use crate::output::{self, Output};
+use crate::shells::Shells;
+use crate::values::{self, count};
+
+const TIME_PER_SIZE: &str = "--time-per-size=0.02";
+/// Those that it is there to find.
+const TUNED: [&str; 5] = ["profile", "kernel-limit", "ring-limit", "gdr-limit", "gdrcopy-limit"];
+
+#[derive(clap::Args)]
+#[command(allow_negative_numbers = true)]
+#[command(mut_args = |option: clap::Arg| {
+    let is_tuned = option.get_long().is_some_and(|name| TUNED.contains(&name));
+    option.hide(is_tuned)
+})]
+pub(crate) struct Arguments {
+    /// The profile to write
+    #[arg(short, long, value_name = "FILE", default_value = "ferry-profile.json")]
+    out: PathBuf,
+    /// Take the median of this many runs, in turns
+    #[arg(long, value_name = "N", default_value = "3", value_parser = count::<1, MAX_REPEATS>)]
+    repeat: usize,
+    /// Timed iterations at every size [default: those of the benchmarks, within 20 ms]
+    #[arg(short, long, value_name = "N", value_parser = count::<1, { crate::arguments::MAX_ITERATIONS }>)]
+    iterations: Option<usize>,
+    /// The GPUs of rank 0 and rank 1
+    #[arg(long, value_name = "A,B", value_parser = values::pair)]
+    gpus: Option<[usize; 2]>,
+    /// The CPUs of rank 0 and rank 1
+    #[arg(long, value_name = "A,B", value_parser = values::pair)]
+    cpus: Option<[usize; 2]>,
+    /// Give a run up after this long without progress
+    #[arg(long, value_name = "SECONDS", default_value = DEFAULT_TIMEOUT.as_secs().to_string())]
+    #[arg(value_parser = values::seconds)]
+    timeout: Duration,
+    #[command(flatten)]
+    network: NetworkOptions,
+}
+
+/// A knob, its contest and its value, each by its number.
+type Case = [usize; 3];
+
+struct Tuner<'a> {
+    starter: Starter<'a, Case>,
+    repeats: usize,
+    progress: Progress,
+    /// Every run that has counted.
+    runs: Vec<Run>,
+}
+
+/// Returns the exit code.
+pub(super) fn run(arguments: &Arguments) -> u8 {
+    let mut given = arguments.options().chain([arguments.network.profile_term()]);
+    if let Some((name, _)) = given.find(|(name, value)| value.is_some() && TUNED.contains(name)) {
+        return company::decline_for(&format!("--{name} is for the benchmarks; ferry tune tries every value itself"));
+    }
+    let terms = [("the benchmark", Some("tune".into()))].into_iter().chain(arguments.options());
+    let (terms, shells) = (terms.map(|(name, value)| (name.into(), value)).collect(), &Shells::default());
+    let company = Company { shells, timeout: arguments.timeout, terms, size: Size::Pair, mpi: None };
+    let command = |&case: &Case| fresh::this_program(arguments.words(case).unwrap_or_default());
+    company.start_runs(
+        &command,
+        |_, _| false,
+        true,
+        |starter| {
+            let file = Output::open(&arguments.out)?;
+            let mut tuner = Tuner { starter, repeats: arguments.repeat, progress: Progress::new(), runs: Vec::new() };
+            let found: Vec<_> =
+                Knob::iter().map(|knob| tuner.tune(knob).map(|verdict| (knob, verdict))).try_collect()?;
+            drop(tuner.progress);
+            conclude(&found, &tuner.runs, &file, &arguments.out)
+        },
+    )
+}
+
+impl Tuner<'_> {
+    /// The verdict, or why this machine has none.
+    fn tune(&mut self, knob: Knob) -> Result<Result<Verdict, String>, Failure> {
+        let (mut times, mut lacking, contests) = (Times::default(), Vec::new(), knob.contests());
+        for (_, number) in iproduct!(0..self.repeats, 0..contests.len()) {
+            let buffers = contests[number].buffers;
+            if lacking.iter().all(|(other, _)| *other != buffers) {
+                match self.contest(knob, number, contests[number])? {
+                    Ok(runs) => {
+                        knob.values().into_iter().zip(&runs).for_each(|(value, run)| times.add(number, value, run));
+                        self.runs.extend(runs);
+                    }
+                    Err(why) => lacking.push((buffers, why)),
+                }
+            }
+        }
+        Ok(times.verdict(knob).ok_or_else(|| lacking.swap_remove(0).1))
+    }
+
+    /// A run with each value, or why they cannot be had or told apart.
+    fn contest(&self, knob: Knob, number: usize, contest: Contest) -> Result<Result<Vec<Run>, String>, Failure> {
+        let mut runs = Vec::new();
+        for (place, value) in knob.values().into_iter().enumerate() {
+            let name = format!("{} {} {}", contest.benchmark, contest.buffers.iter().join(" "), knob.option(value));
+            self.progress.start(&name, knob.values().len() - place - 1);
+            let (started, ending) = (Instant::now(), self.starter.run([knob as usize, number, place]));
+            match ending.failure {
+                Some(Failure { exit: Exit::Unavailable, messages }) => {
+                    return Ok(Err(text::plain_reason(&messages.join("; "))));
+                }
+                Some(Failure { exit, messages }) => {
+                    return Err(Failure::new(exit, format!("{name}: {}", messages.join("; "))));
+                }
+                None => runs.extend(ending.runs),
+            }
+            self.progress.end(Some(started.elapsed()));
+        }
+        let is_idle = runs[0].paths().eq(runs[1].paths());
+        Ok(if is_idle { Err("it changes no path here".into()) } else { Ok(runs) })
+    }
+}
+
+fn conclude(
+    found: &[(Knob, Result<Verdict, String>)],
+    runs: &[Run],
+    file: &Output,
+    name: &Path,
+) -> Result<(), Failure> {
+    let (mut limits, size) = (Limits::default(), |bytes: Option<usize>| bytes.map_or("none".into(), text::size));
+    let untuned = found.iter().filter_map(|(knob, verdict)| Some([knob.to_string(), verdict.clone().err()?]));
+    let Some(first) = runs.first() else {
+        let messages = untuned.map(|[knob, why]| format!("{knob} cannot be tuned: {why}")).collect();
+        return Err(Failure { exit: Exit::Unavailable, messages });
+    };
+    let tuned = found.iter().filter_map(|(knob, verdict)| {
+        let Verdict { best, gains: [most, least] } = *verdict.as_ref().ok()?;
+        *knob.of(&mut limits) = best;
+        let change = format!("{:+.0}% to {:+.0}%", 100.0 * (least - 1.0), 100.0 * (most - 1.0));
+        Some([knob.to_string(), size(best), size(knob.usual()), if best == knob.usual() { "-".into() } else { change }])
+    });
+    let not_a_result = runs.iter().find_map(|run| run.not_a_result.clone());
+    let tuned = Sheet::of_foreign("Tuned", ["setting", "best", "usual", "change in speed"], tuned);
+    let tuned = tuned.map(|sheet| sheet.with_notes(not_a_result.iter().map(|why| format!("NOT A RESULT: {why}"))));
+    let sheets = tuned.into_iter().chain(Sheet::of_foreign("Not tuned", ["setting", "why"], untuned));
+
+    let ranks = || runs.iter().flat_map(|run| &run.ranks);
+    let names = ranks().map(|rank| &rank.host).chain(ranks().filter_map(|rank| Some(&rank.gpu.as_ref()?.name)));
+    let profile = Profile::new(names.unique().join(", "), first.started.clone(), not_a_result, limits);
+    let written = file.write(|out| profile.write(out));
+    let printed = output::print(|out| {
+        sheets.into_iter().try_for_each(|sheet| writeln!(out, "{sheet}"))?;
+        let variables = suggestions(&limits);
+        if !variables.is_empty() {
+            writeln!(out, "Worth trying with your MPI, whose own costs may move them:\n  {}", variables.join("\n  "))?;
+        }
+        written.iter().try_for_each(|()| writeln!(out, "Wrote {}, for --profile", name.display()))
+    });
+    Failure::of_all([written, printed])
+}
+
+impl Arguments {
+    /// What follows `ferry` to run a case.
+    fn words(&self, [knob, contest, value]: Case) -> Option<Vec<OsString>> {
+        let knob = Knob::iter().nth(knob)?;
+        let (Contest { benchmark, buffers }, (first, last)) = (*knob.contests().get(contest)?, knob.sizes());
+        let own = [benchmark.to_string(), knob.option(*knob.values().get(value)?), format!("-m{first}:{last}")];
+        let fixed = knob.path().iter().copied().chain(self.iterations.is_none().then_some(TIME_PER_SIZE));
+        let words = own.into_iter().chain(fixed.map(String::from)).chain(buffers.map(|place| place.to_string()));
+        Some(
+            words
+                .map(OsString::from)
+                .chain(fresh::words(self.options()))
+                .chain(self.network.own_words(false))
+                .collect(),
+        )
+    }
+
+    /// Those that every run is given, by name.
+    fn options(&self) -> impl Iterator<Item = (&'static str, Option<String>)> {
+        let options = [
+            ("iterations", self.iterations.map(|count| count.to_string())),
+            ("gpus", self.gpus.map(|pair| pair.iter().join(","))),
+            ("cpus", self.cpus.map(|pair| pair.iter().join(","))),
+            ("timeout", Some(self.timeout.as_secs_f64().to_string())),
+        ];
+        options.into_iter().chain(self.network.shared())
+    }
+}

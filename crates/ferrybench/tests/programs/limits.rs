@@ -1,0 +1,71 @@
+//! `ferry limits`, and the floors in suites and reports.
+
+use ferrybench_emulator::Emulator;
+use serde_json::Value;
+
+use crate::support::{ferry, on_real_gpu};
+
+#[test]
+fn the_host_has_a_flag_and_copies_and_the_rest_is_named_as_lacking() {
+    let run = ferry("ferry limits -m 8:2K --json f.json").emulating(Emulator::with_gpus(0)).exits(0);
+    let run = run.prints("Floors of H H").says("no floors of D D, D H, H D: ");
+    let record: Value = serde_json::from_str(&run.file("f.json")).unwrap();
+    let curves = record["floors"][0]["curves"].as_array().unwrap();
+    let sizes = |benchmark: &str, mechanism: &str| -> Vec<_> {
+        let curve = curves.iter().find(|curve| curve["benchmark"] == benchmark && curve["mechanism"] == mechanism);
+        curve.unwrap()["rows"].as_array().unwrap().iter().map(|row| row["size"].as_u64().unwrap()).collect()
+    };
+    assert_eq!(sizes("latency", "a cache line's flag"), [8, 16, 32]);
+    assert_eq!(sizes("bw", "memcpy on both cores"), [1024, 2048]);
+    assert_eq!(sizes("bibw", "memcpy").len(), 9);
+
+    let page = run.then("ferry report f.json -o f.html").exits(0);
+    assert!(page.file("f.html").contains("Bidirectional bandwidth, H H"));
+    page.then("ferry convert f.json").exits(2).refuses("it holds floors, which only ferry report shows");
+}
+
+#[test]
+fn every_pair_with_a_gpu_has_copies_and_a_doorbell() {
+    let run = ferry("ferry limits -m 16:32 --buffers DD,DH,HD --json f.json").with_gpu().exits(0);
+    assert_eq!(run.listed("f.json", "floors", &["/buffers"]), ["D D", "D H", "H D"]);
+    // Of latency, and of bw and bibw with one buffer and with many.
+    assert_eq!(["the driver's copies", "a kernel's doorbell"].map(|name| run.stdout.matches(name).count()), [15; 2]);
+    assert_eq!(run.stdout.contains("NOT A RESULT: the GPU is emulated"), !on_real_gpu());
+}
+
+#[test]
+fn a_pair_that_was_asked_for_has_to_run() {
+    ferry("ferry limits --buffers DH").emulating(Emulator::with_gpus(0)).exits(3).refuses("no floors of D H: ");
+    ferry("ferry limits --buffers HH -m 1024G").exits(3).refuses("MiB of host memory");
+    ferry("ferry limits --buffers MD,H").exits(2);
+}
+
+#[test]
+fn a_curve_is_drawn_against_the_floor_of_its_own_kind_alone() {
+    let has_floor = |picture: String| picture.lines().any(|line| line.trim_start().starts_with("floor"));
+    let run = ferry("ferry suite -o s --buffers HH --transport shm -m 8:64 -i 5").exits(0);
+    assert_eq!(run.listed("s/results.json", "floors", &["/buffers"]), ["H H"]);
+    assert_eq!(run.file("s/report.html").matches("the best bare mechanism at each size").count(), 3);
+
+    let mut run = run.then("ferry limits --buffers HH -m 8:64 --json f.json").exits(0);
+    for (options, expected) in [("", true), ("-b multiple", true), ("-W 3", false), ("--touch", false)] {
+        run = run.then(&format!("ferry bw -m 8:64 -i 5 --json r.json {options}")).exits(0);
+        run = run.then("ferry report r.json f.json -o r.svg").exits(0);
+        assert_eq!(has_floor(run.file("r.svg")), expected, "{options}");
+    }
+}
+
+#[test]
+fn floors_say_what_they_measure_and_two_gpus_have_those_of_bw() {
+    let limits = || ferry("ferry limits -m 8:8 --buffers DD");
+    limits().with_gpu().exits(0).prints("its memory and not a link").prints("nobody reads the messages");
+    let two = limits().emulating(Emulator::with_gpus(2)).exits(0).prints("never run on real hardware");
+    assert_eq!(["\n bw ", "\n latency ", "\n bibw "].map(|name| two.stdout.matches(name).count()), [4, 0, 0]);
+}
+
+#[test]
+fn a_gpu_that_faults_under_the_floors_breaks_the_suite() {
+    let suite = ferry("ferry suite -o s -m 8:8 -i 1 -x 0 --benchmark latency --buffers DH --transport ipc");
+    let run = suite.emulating(Emulator { fault_after: 80, ..Emulator::with_gpus(1) }).exits(4);
+    run.prints("1 passed").says("the floors of D H: ");
+}

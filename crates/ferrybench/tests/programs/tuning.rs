@@ -1,0 +1,84 @@
+//! `ferry tune`, and the profiles that it writes.
+
+use ferrybench_emulator::{Emulator, Peripherals};
+use serde_json::Value;
+
+use crate::support::ferry;
+
+const RELEASED: &str = include_str!("profile-1.json");
+
+#[test]
+fn a_machine_with_no_gpu_has_its_ring_tuned_and_the_profile_loads() {
+    let run = ferry("ferry tune --repeat 1 -i 2").emulating(Emulator::with_gpus(0)).exits(0);
+    let profile: Value = serde_json::from_str(&run.file("ferry-profile.json")).unwrap();
+    let limit = profile["settings"]["ring-limit"].as_u64().unwrap();
+    assert!(profile["settings"]["chunk"].is_null() && limit.is_power_of_two(), "{profile}");
+    let run = run.prints(&format!("MV2_SMP_EAGERSIZE={limit}\n")).prints("UCX_RNDV_THRESH=").prints("Not tuned");
+
+    let line = "ferry_latency -m 1 -i 1 --host-memory pageable --profile ferry-profile.json --json r.json";
+    let record = run.then(line).exits(0).prints("# Profile: ferry-profile.json, tuned at 20").record();
+    assert_eq!(record["options"]["tuning"]["ring-limit"], limit.to_string());
+}
+
+#[test]
+fn a_machine_with_everything_has_every_setting_tuned() {
+    let tune = ferry("ferry tune --repeat 1 -i 1").emulating(Emulator::with_gpus(1)).with(Peripherals::ALL);
+    let run = tune.exits(0).prints("NOT A RESULT: ").prints("MV2_CUDA_BLOCK_SIZE=").prints("MV2_GDRCOPY_LIMIT=");
+    assert!(run.stdout.contains("\n gdr-limit ") && !run.stdout.contains("Not tuned"), "{}", run.stdout);
+}
+
+#[test]
+fn a_profile_moves_the_limits_and_options_override_it() {
+    let with = |line: &str| {
+        ferry(&format!("{line} -W 2 -i 1 -x 0 --profile p.json --json r.json")).with_file("p.json", RELEASED)
+    };
+    let run =
+        with("ferry_bw -m 1K:4K D H").with_gpu().exits(0).prints("1024 to 2048 B: resident").prints("4096 B: ipc");
+    assert_eq!(run.record()["options"]["profile"], "p.json, tuned at 2026-12-26T12:00:00Z on node-a");
+    assert!(!run.stdout.contains("no effect"), "{}", run.stdout);
+    with("ferry_bw -m 1K:4K --kernel-limit 1K D H").with_gpu().exits(0).prints("2048 to 4096 B: ipc");
+    with("ferry_bibw -m 512:1K D H").with_gpu().exits(0).prints("512 B: resident").prints("1024 B: ipc");
+    with("ferry_bibw -m 1K --kernel-limit 1K D H").with_gpu().exits(0).prints("1 to 1024 B: resident");
+    with("ferry_bw -m 1 --transport staged D H").with_gpu().exits(0).prints("65536 B chunks");
+    with("ferry_bw -m 1 --transport staged --chunk 4K D H").with_gpu().exits(0).prints("4096 B chunks");
+    let run = with("ferry_bw -m 1K:2K --host-memory pageable").exits(0).prints("1024 B: shm (two copies");
+    run.prints("2048 B: shm (one copy by cross-memory attach)");
+}
+
+#[test]
+fn a_suite_gives_its_profile_to_every_run() {
+    let suite = ferry("ferry suite -o s --buffers HH --transport shm -m 1 -i 1 --profile p.json");
+    let run = suite.with_file("p.json", &format!("\u{feff}{}", RELEASED.replace('\n', "\r\n"))).exits(0);
+    let named = run.listed("s/results.json", "runs", &["/options/profile"]);
+    assert_eq!(named, ["p.json, tuned at 2026-12-26T12:00:00Z on node-a"; 3]);
+}
+
+#[test]
+fn a_matrix_names_its_profile() {
+    let matrix = ferry("ferry matrix --ranks 2 --profile p.json --json m.json H H").with_file("p.json", RELEASED);
+    assert!(matrix.exits(0).file("m.json").contains("the profile is p.json, tuned at 2026"));
+}
+
+#[test]
+fn what_is_wrong_with_a_profile_is_named() {
+    for (text, cause) in [
+        (String::new(), "it is empty"),
+        (r#"{"format": "ferrybench", "format_version": 1}"#.into(), "not a profile of ferry tune"),
+        (RELEASED.replace(r#"version": 1"#, r#"version": 2"#), "use a newer release"),
+        (RELEASED.replace("chunk", "chunks"), "unknown field `chunks`"),
+        (RELEASED.replace("65536", "0"), "at least one byte"),
+        (RELEASED.replace("65536", "-1"), "integer `-1`"),
+        (RELEASED.replace("65536", "9999999999999999"), "its chunk is above the limit"),
+        (" ".repeat(2 << 20), "longer than the limit"),
+    ] {
+        ferry("ferry_latency --profile p.json").with_file("p.json", &text).exits(2).refuses(cause);
+    }
+    ferry("ferry_latency --profile absent.json").exits(2).refuses("No such file");
+    ferry("ferry_latency --profile /dev/null").exits(2).refuses("it has to be a plain file");
+}
+
+#[test]
+fn tune_refuses_what_it_is_to_find_and_a_file_that_it_cannot_write() {
+    ferry("ferry tune --gdr-limit 8K").exits(2).refuses("--gdr-limit is for the benchmarks");
+    ferry("ferry tune -o absent/p.json").exits(2).refuses("cannot write absent/p.json");
+}

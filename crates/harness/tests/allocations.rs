@@ -1,0 +1,75 @@
+//! The timed loop takes nothing from the heap. Each rank is this program.
+
+#[path = "../../transport/tests/conformance/allocations.rs"]
+mod counter;
+
+use std::time::Duration;
+
+use ferrybench_harness::{Bench, BufferNum, HostMemory, Location, Plan, Site, Venue};
+use ferrybench_ranks::{Group, Meeting};
+use ferrybench_results::Benchmark;
+use libtest_mimic::{Arguments, Trial};
+
+const RANK: &str = "--rank";
+const TIMEOUT: Duration = Duration::from_secs(60);
+
+/// What measuring a size takes, checks and record included.
+fn allocations(venue: &Venue, plan: &Plan) -> u64 {
+    let (mut bench, ..) = Bench::set_up(venue, plan).unwrap();
+    let before = counter::so_far();
+    assert!(bench.measure(plan.max_size).unwrap().verification.passed());
+    let taken = counter::so_far() - before;
+    bench.finish().unwrap();
+    taken
+}
+
+fn take_part() {
+    let on_failure = &|error: &_| panic!("{error}");
+    let meeting = Meeting { shell: None, token: None, timeout: TIMEOUT, on_listening: &|_, _| (), on_failure };
+    let group = meeting.hold().unwrap().unwrap_or_else(|| Group::start(2, TIMEOUT).unwrap());
+    let site = Site {
+        buffers: [Location::Host; 2],
+        host_memory: HostMemory::Pinned,
+        gpus: None,
+        cpus: None,
+        require: Vec::new(),
+    };
+    let venue = Venue::new(&group, &site).unwrap();
+    for (benchmark, window, size, touch) in
+        [(Benchmark::Latency, 1, 8, false), (Benchmark::Bw, 4, 16 << 10, true), (Benchmark::Bibw, 64, 8, false)]
+    {
+        let plan = |iterations| Plan {
+            benchmark,
+            site: site.clone(),
+            leader: 0,
+            min_size: size,
+            max_size: size,
+            iterations: Some(iterations),
+            warmup: None,
+            time_per_size: None,
+            window,
+            buffer_num: BufferNum::Single,
+            validation: false,
+            validation_warmup: 0,
+            touch,
+            percentiles: Vec::new(),
+            settings: Default::default(),
+            timeout: TIMEOUT,
+        };
+        let [few, many] = [10, 5000].map(|iterations| allocations(&venue, &plan(iterations)));
+        // A fuller histogram takes a few more to sum up.
+        assert!(many < few + 500, "{benchmark}: {few} allocations for 10 iterations, and {many} for 5000");
+    }
+    group.leave(0, || panic!("rank 0 has not taken its leave"));
+}
+
+fn main() {
+    if std::env::args().any(|word| word == RANK) {
+        return take_part();
+    }
+    let trial = Trial::test("the_timed_loop_allocates_nothing", || {
+        let status = std::process::Command::new(std::env::current_exe()?).arg(RANK).status()?;
+        if status.success() { Ok(()) } else { Err(status.into()) }
+    });
+    libtest_mimic::run(&Arguments::from_args(), vec![trial]).exit();
+}

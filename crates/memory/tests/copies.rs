@@ -1,0 +1,45 @@
+//! Each way of copying on the host moves its messages, and no other byte.
+
+use ferrybench_memory::{Buffer, Copies, MemoryKind, Place};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn messages_land_where_they_belong(
+        (len, count) in prop_oneof![(0..100_usize, 0..40_usize), (0..70_000_usize, 1..3_usize)],
+        offsets in [0..130_usize, 0..130_usize],
+        gaps in [proptest::option::of(0..70_usize), proptest::option::of(0..70_usize)],
+    ) {
+        let strides = gaps.map(|gap| gap.map_or(0, |gap| len + gap));
+        let size = 200 + count.max(1) * (len + 70);
+        let sent: Vec<_> = (0..size).map(|index| (index % 251) as u8 + 1).collect();
+        let mut expected = vec![0; size];
+        for index in 0..count {
+            let [from, to] = [0, 1].map(|end| offsets[end] + index * strides[end]);
+            expected[to..to + len].copy_from_slice(&sent[from..from + len]);
+        }
+
+        for way in ["plain", "past the caches", "read across", "write across"] {
+            let [from, to] = [&sent, &vec![0; size]].map(|bytes| {
+                let buffer = Buffer::new(MemoryKind::Pageable, size, None).unwrap();
+                buffer.write(0, bytes).unwrap();
+                buffer
+            });
+            let distant = [&from, &to].map(|buffer| Buffer::import(&buffer.export().unwrap(), None).unwrap());
+            let place = |buffer, end: usize| Place { buffer, offset: offsets[end], stride: strides[end] };
+            let copies = Copies { from: place(&from, 0), to: place(&to, 1), len, count };
+            match way {
+                "plain" => copies.copy_on_host(),
+                "past the caches" => copies.copy_past_caches(),
+                "read across" => Copies { from: place(&distant[0], 0), ..copies }.copy_across().unwrap(),
+                _ => Copies { to: place(&distant[1], 1), ..copies }.copy_across().unwrap(),
+            }
+            let mut landed = vec![0; size];
+            to.read(0, &mut landed).unwrap();
+            prop_assert!(landed == expected, "{}", way);
+        }
+    }
+}
