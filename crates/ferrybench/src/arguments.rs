@@ -9,17 +9,13 @@ use ferrybench_results::Benchmark;
 use ferrybench_transport::Settings;
 use itertools::Itertools;
 
-use crate::company::Size;
+use crate::headcount::Headcount;
 use crate::job::{Job, VARIED_WINDOWS};
 use crate::network_options::NetworkOptions;
 use crate::path_options::{PLACE, PathOptions};
 use crate::shells::Shells;
-use crate::values::{self, count, named};
+use crate::values::{self, DEFAULT_WINDOW, MAX_ITERATIONS, MAX_REPEATS, count, named};
 
-pub(crate) const MAX_ITERATIONS: usize = 1_000_000_000;
-pub(crate) const MAX_REPEATS: usize = 100;
-pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
-pub(crate) const DEFAULT_WINDOW: usize = 64;
 const OSU: &str = "Options as in OSU";
 const RUNS: &str = "Runs";
 pub(crate) const OUTPUT: &str = "Output";
@@ -126,8 +122,8 @@ impl Arguments {
         self.refuse_lacked(benchmark)?;
         let size = match self.path.ranks(self.ranks.or((!benchmark.has_pairs()).then_some(Plan::RANKS)))? {
             Some(ranks) if ranks % 2 == 1 => return Err(format!("ranks run in pairs, and {ranks} is odd")),
-            ranks if benchmark.has_pairs() => Size::Pairs(ranks),
-            _ => Size::Pair,
+            ranks if benchmark.has_pairs() => Headcount::Pairs(ranks),
+            _ => Headcount::Pair,
         };
         let places = [self.source, self.destination];
         let buffers =

@@ -5,19 +5,17 @@ use std::process::{self, Command};
 use std::time::Duration;
 
 use ferrybench_harness::Plan;
-use ferrybench_ranks::{Group, Meeting, Mpi, TOKEN_VARIABLE, launcher_rank};
+use ferrybench_ranks::{Group, Meeting, Mpi, TOKEN_VARIABLE};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::command;
 use crate::failure::{Exit, Failure, conclude, warn};
 use crate::fresh::{self, Starter};
+use crate::headcount::Headcount;
+use crate::interruption;
 use crate::job::Job;
 use crate::mpi::{self, Wish};
 use crate::shells::{self, Shells};
-
-/// How long a rank with a bad command line waits to tell the others.
-const BRIEF: Duration = Duration::from_secs(5);
 
 /// Every method gives a failure as an exit code, once it has been told.
 pub(crate) struct Company<'a> {
@@ -25,19 +23,9 @@ pub(crate) struct Company<'a> {
     pub(crate) timeout: Duration,
     /// What has to be the same on every rank, by name.
     pub(crate) terms: Vec<(String, Option<String>)>,
-    pub(crate) size: Size,
+    pub(crate) size: Headcount,
     /// If a run goes over MPI.
     pub(crate) mpi: Option<Wish>,
-}
-
-/// How many ranks a run takes.
-#[derive(Clone, Copy)]
-pub(crate) enum Size {
-    Pair,
-    /// An even number, and the one that was asked for if any was.
-    Pairs(Option<usize>),
-    /// Any number, likewise.
-    Any(Option<usize>),
 }
 
 impl<'a> Company<'a> {
@@ -96,6 +84,7 @@ impl<'a> Company<'a> {
     /// shell that connects has a reader of its own.
     fn work(&self, group: Group, part: impl FnOnce(&Group) -> Result<(), Failure>) -> u8 {
         let outcome = self.agree(&group).and_then(|()| part(&group));
+        interruption::take_over();
         if group.rank() == 0 || self.shells.connects() {
             let code = group.leave(conclude(&outcome), || ());
             if code != 0 && outcome.is_ok() {
@@ -116,6 +105,7 @@ impl<'a> Company<'a> {
         lead: impl FnOnce(Starter<Case>) -> Result<(), Failure>,
     ) -> u8 {
         self.alone_or_together(|group| {
+            interruption::take_over();
             let starter = Starter { group, command, quiet };
             match group.filter(|group| group.rank() > 0) {
                 Some(group) => starter.follow(group, in_place),
@@ -143,57 +133,5 @@ impl<'a> Company<'a> {
         }
         let terms = self.terms.iter().map(|(name, value)| (name, value.as_deref().unwrap_or("not set")));
         Ok(group.require_same("options", &terms.collect::<Vec<_>>())?)
-    }
-}
-
-impl Size {
-    pub(crate) fn asked(self) -> Option<usize> {
-        if let Self::Pairs(asked) | Self::Any(asked) = self { asked } else { None }
-    }
-
-    fn admit(self, started: usize) -> Result<(), Failure> {
-        let takes = match (self, self.asked()) {
-            (Self::Pair, _) if started != Plan::RANKS => format!("{} ranks", Plan::RANKS),
-            (_, Some(asked)) if asked != started => {
-                return Err(Failure::usage(format!(
-                    "--ranks, --gpus or --cpus is for {asked} ranks, and {started} were started"
-                )));
-            }
-            _ if started > Plan::MAX_RANKS => format!("at most {} ranks", Plan::MAX_RANKS),
-            (Self::Pairs(_), _) if started % 2 == 1 => "an even number of ranks".into(),
-            _ => return Ok(()),
-        };
-        Err(Failure::new(Exit::Unavailable, format!("this takes {takes}, and the launcher started {started}")))
-    }
-}
-
-/// The same as [`decline`], for what is wrong with options that could each be read.
-pub(crate) fn decline_for(why: &str) -> u8 {
-    decline(&clap::Error::raw(clap::error::ErrorKind::InvalidValue, format!("{why}\n")))
-}
-
-/// Prints help or a usage error, once for all the ranks of a launcher, and returns the exit code.
-pub(crate) fn decline(error: &clap::Error) -> u8 {
-    let (rank, code) = (launcher_rank(), error.exit_code() as u8);
-    let print = || _ = error.print();
-    let print_late = || rank.into_iter().filter(|&rank| rank > 0).for_each(|_| print());
-    if rank.is_none_or(|rank| rank == 0) {
-        print();
-    }
-    if rank.is_none() || code == 0 {
-        return code;
-    }
-    // The others may have good command lines, and be waiting for this rank.
-    let on_failure = &|_: &ferrybench_ranks::Error| {
-        print_late();
-        code
-    };
-    let token = Shells::default().token();
-    match (Meeting { shell: None, token, timeout: BRIEF, on_listening: &shells::invite, on_failure }).hold() {
-        Ok(Some(group)) => {
-            group.refuse(&command::cause(error));
-            group.leave(code, print_late)
-        }
-        _ => code,
     }
 }

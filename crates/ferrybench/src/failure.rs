@@ -61,6 +61,11 @@ pub(crate) fn conclude(outcome: &Result<(), Failure>) -> u8 {
     outcome.as_ref().map_or_else(Failure::report, |()| 0)
 }
 
+/// What is wrong with a command line, in one line.
+pub(crate) fn usage_cause(error: &clap::Error) -> String {
+    error.to_string().lines().next().unwrap_or_default().trim_start_matches("error: ").into()
+}
+
 pub(crate) fn warn(message: &str) {
     say("warning", message);
 }

@@ -1,26 +1,27 @@
 //! Runs in fresh processes, for `--repeat`, `ferry suite`, `ferry verify` and their like.
 //!
-//! The new rank 0 is this program again, and writes its record to a file in this process's memory. It starts its
+//! The new rank 0 is this program again, and writes its record to a [`Journal`]. It starts its
 //! own ranks, unless this process is itself one of several. Then each starts its own successor.
 
 use std::env;
 use std::ffi::{OsStr, OsString};
-use std::fs::File;
-use std::io::{self, BufReader};
-use std::os::fd::AsRawFd;
+use std::io;
 use std::process::{self, Child, Command, ExitStatus, Stdio};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use ferrybench_ranks::Group;
 use ferrybench_results::floor::Floor;
-use ferrybench_results::record::{Record, Run};
-use rustix::fs::{MemfdFlags, memfd_create};
+use ferrybench_results::printed;
+use ferrybench_results::record::Run;
 use rustix::process::{Signal, set_parent_process_death_signal};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::failure::{Exit, Failure};
+use crate::interruption::{self, Ward};
+use crate::journal::Journal;
+use crate::output;
 
 const VARIABLE: &str = "FERRY_INTERNAL_FRESH";
 /// How long rank 1 of a run that is over has to end by itself.
@@ -33,7 +34,7 @@ pub(crate) struct Ending {
     pub(crate) floors: Vec<Floor>,
     /// Its messages are those that have not been shown.
     pub(crate) failure: Option<Failure>,
-    /// Whether it did not even start, and so no further run would.
+    /// Whether no further run would start, as after an interruption.
     pub(crate) is_last: bool,
 }
 
@@ -59,10 +60,10 @@ pub(crate) fn words(options: impl Iterator<Item = (&'static str, Option<String>)
     options.filter_map(|(name, value)| Some(format!("--{name}={}", value?).into()))
 }
 
-/// The file for the record, for rank 0.
-pub(crate) fn record_file() -> io::Result<File> {
+/// That of this run, for rank 0.
+pub(crate) fn journal() -> io::Result<Journal> {
     end_with_starter()?;
-    File::create(env::var_os(VARIABLE).unwrap_or_default())
+    Journal::open(env::var_os(VARIABLE).unwrap_or_default().as_ref())
 }
 
 /// Starts runs. Rank 0 names each `Case`, and every rank makes its command from its own options.
@@ -88,6 +89,7 @@ impl<Case: Serialize + DeserializeOwned> Starter<'_, Case> {
 
     /// Only tells the other ranks which case is next.
     pub(crate) fn name(&self, case: Case) -> Result<Case, Failure> {
+        interruption::check()?;
         Ok(match self.group {
             Some(group) => group.broadcast(Some(case))?.expect("rank 0's own"),
             None => case,
@@ -126,8 +128,8 @@ pub(crate) fn cannot_start(error: io::Error) -> Failure {
     Failure::new(Exit::Broke, format!("cannot start a run: {error}"))
 }
 
-fn spawn(mut command: Command, record: &str, [stdout, stderr]: [Stdio; 2]) -> io::Result<Child> {
-    command.env(VARIABLE, record).stdout(stdout).stderr(stderr).spawn()
+fn spawn(mut command: Command, journal: &str, [stdout, stderr]: [Stdio; 2]) -> io::Result<Child> {
+    command.env(VARIABLE, journal).stdout(stdout).stderr(stderr).spawn()
 }
 
 /// Runs another rank of a case, until it ends or rank 0 has moved on without it.
@@ -149,20 +151,41 @@ pub(crate) fn wait_at_most(child: &mut Child, time: Duration) -> io::Result<Opti
 }
 
 fn launch(command: Command, quiet: bool) -> io::Result<Ending> {
-    let file = File::from(memfd_create("record", MemfdFlags::CLOEXEC)?);
+    let (journal, path) = Journal::new()?;
     let streams = if quiet { [Stdio::null(), Stdio::piped()] } else { [Stdio::inherit(), Stdio::inherit()] };
-    let ended =
-        spawn(command, &format!("/proc/{}/fd/{}", process::id(), file.as_raw_fd()), streams)?.wait_with_output()?;
+    let child = spawn(command, &path, streams)?;
+    let ward = Ward::new(&child);
+    let ended = child.wait_with_output()?;
+    drop(ward);
 
-    let record = serde_json::from_reader(BufReader::new(file));
-    let (runs, floors) = record.map(|record: Record| (record.runs, record.floors)).unwrap_or_default();
-    let said = String::from_utf8_lossy(&ended.stderr);
-    let mut messages: Vec<_> = said.lines().filter_map(|line| line.strip_prefix("error: ")).map(String::from).collect();
-    let known = [Exit::Found, Exit::Usage, Exit::Unavailable, Exit::Broke];
-    let exit = known.into_iter().find(|&exit| ended.status.code() == Some(exit as i32));
-    if ended.status.success() && !(runs.is_empty() && floors.is_empty()) {
+    let (mut runs, floors, has_end) = match journal.read() {
+        Ok(record) => (record.runs, record.floors, true),
+        Err(runs) => (runs, Vec::new(), false),
+    };
+    if ended.status.success() && has_end {
         return Ok(Ending { runs, floors, failure: None, is_last: false });
     }
-    messages.extend(exit.is_none().then(|| format!("rank 0 ended with {}", ended.status)));
-    Ok(Ending { runs, floors, failure: Some(Failure { exit: exit.unwrap_or(Exit::Broke), messages }), is_last: false })
+    let interrupted = interruption::check().err();
+    let is_last = interrupted.is_some();
+    let failure = interrupted.unwrap_or_else(|| failure_of(&ended));
+    if let Some(run) = runs.last_mut().filter(|_| !has_end) {
+        let why = if failure.messages.is_empty() { ended_with(ended.status) } else { failure.messages.join("; ") };
+        let _ =
+            (!quiet).then(|| output::print(|out| writeln!(out, "{}", printed::comment(&format!("INCOMPLETE: {why}")))));
+        (run.complete, run.error) = (false, Some(why));
+    }
+    Ok(Ending { runs, floors, failure: Some(failure), is_last })
+}
+
+fn failure_of(ended: &process::Output) -> Failure {
+    let said = String::from_utf8_lossy(&ended.stderr);
+    let messages = said.lines().filter_map(|line| line.strip_prefix("error: ")).map(String::from);
+    let known = [Exit::Found, Exit::Usage, Exit::Unavailable, Exit::Broke];
+    let exit = known.into_iter().find(|&exit| ended.status.code() == Some(exit as i32));
+    let messages = messages.chain(exit.is_none().then(|| ended_with(ended.status))).collect();
+    Failure { exit: exit.unwrap_or(Exit::Broke), messages }
+}
+
+fn ended_with(status: ExitStatus) -> String {
+    format!("rank 0 ended with {status}")
 }

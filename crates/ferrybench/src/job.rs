@@ -6,7 +6,7 @@ use ferrybench_harness::Plan;
 use ferrybench_transport::Account;
 use itertools::Itertools;
 
-use crate::company::Size;
+use crate::headcount::Headcount;
 use crate::network_options::NetworkOptions;
 use crate::shells::Shells;
 
@@ -16,7 +16,7 @@ pub(crate) const VARIED_WINDOWS: [usize; 8] = [1, 2, 4, 8, 16, 32, 64, 128];
 pub(crate) struct Job {
     /// One for each sweep: by datatype, and then by window. They differ in nothing else.
     pub(crate) plans: Vec<Plan>,
-    pub(crate) size: Size,
+    pub(crate) size: Headcount,
     pub(crate) varies_window: bool,
     pub(crate) prints_rate: bool,
     pub(crate) repeats: u32,

@@ -1,4 +1,4 @@
-//! What rank 0 has of a benchmark so far: it prints that as it comes, and saves it at the end.
+//! What rank 0 has of a benchmark so far: it prints and saves that as it comes.
 
 use std::mem;
 
@@ -7,15 +7,22 @@ use ferrybench_results::explain;
 use ferrybench_results::printed::{self, Paths};
 use ferrybench_results::record::{Options, Record, Row, Run};
 
+use crate::drafts::Drafts;
 use crate::failure::{Exit, Failure, warn};
 use crate::job::{Job, VARIED_WINDOWS};
 use crate::output;
 use crate::record_files::RecordFiles;
 
-type Save = Box<dyn Fn(Vec<Run>) -> Result<(), Failure> + Send>;
+enum Keeper {
+    Files(RecordFiles, Drafts),
+    /// Gets the runs at the end, and nothing is printed.
+    Caller(Box<dyn Fn(Vec<Run>) + Send>),
+    /// They have been saved, and a thread that goes on measuring must not save others over them.
+    Closed,
+}
 
 pub(crate) struct Logbook {
-    save: Save,
+    keeper: Keeper,
     is_quiet: bool,
     runs: Vec<Run>,
     prints_rate: bool,
@@ -28,13 +35,14 @@ pub(crate) struct Logbook {
 impl Logbook {
     pub(crate) fn open(job: &Job) -> Result<Self, Failure> {
         let (files, header) = (RecordFiles::open(job)?, job.varies_window.then(Vec::new));
-        let quiet = Self::quiet(move |runs| files.write(&Record::new(runs)));
-        Ok(Self { is_quiet: false, prints_rate: job.prints_rate, header, ..quiet })
+        let keeper = Keeper::Files(files, Drafts::new());
+        Ok(Self { keeper, is_quiet: false, runs: Vec::new(), prints_rate: job.prints_rate, header, failure: None })
     }
 
     /// One that prints nothing, and gives its runs to `save`.
-    pub(crate) fn quiet(save: impl Fn(Vec<Run>) -> Result<(), Failure> + Send + 'static) -> Self {
-        Self { save: Box::new(save), is_quiet: true, runs: Vec::new(), prints_rate: false, header: None, failure: None }
+    pub(crate) fn quiet(save: impl Fn(Vec<Run>) + Send + 'static) -> Self {
+        let keeper = Keeper::Caller(Box::new(save));
+        Self { keeper, is_quiet: true, runs: Vec::new(), prints_rate: false, header: None, failure: None }
     }
 
     /// Starts a sweep. Those that share a table print only what is new.
@@ -66,6 +74,9 @@ impl Logbook {
         let Some(run) = self.runs.last_mut() else { return };
         let line = self.header.is_none().then(|| printed::row(run, &row, self.prints_rate));
         run.rows.push(row);
+        if let Keeper::Files(files, drafts) = &mut self.keeper {
+            files.add_row(&self.runs, drafts);
+        }
         self.print(line);
     }
 
@@ -87,13 +98,19 @@ impl Logbook {
     /// Saves the runs, if there are any that it has not saved.
     pub(crate) fn close(&mut self, failure: Option<&Failure>) -> Result<(), Failure> {
         self.print_windows();
+        let keeper = mem::replace(&mut self.keeper, Keeper::Closed);
         let Some(run) = self.runs.last_mut() else { return Ok(()) };
         if let Some(Failure { exit, messages }) = failure {
             let word = if *exit == Exit::Found { "FAILED" } else { "INCOMPLETE" };
             run.error = Some(messages.join("; "));
             self.print(messages.iter().map(|message| printed::comment(&format!("{word}: {message}"))));
         }
-        let written = (self.save)(mem::take(&mut self.runs));
+        let (runs, mut written) = (mem::take(&mut self.runs), Ok(()));
+        match keeper {
+            Keeper::Files(files, _) => written = files.write(&Record::new(runs)),
+            Keeper::Caller(save) => save(runs),
+            Keeper::Closed => {}
+        }
         Failure::of_all([written, self.failure.take().map_or(Ok(()), Err)])
     }
 

@@ -5,6 +5,7 @@ use std::io::{self, BufWriter, ErrorKind, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use tempfile::NamedTempFile;
 
@@ -28,10 +29,6 @@ impl Output {
         Ok(Self { name: name.into(), target })
     }
 
-    pub(crate) fn stream(name: &str, file: File) -> Self {
-        Self { name: name.into(), target: Target::Stream(file) }
-    }
-
     /// The real path of the file that it replaces or makes.
     pub(crate) fn path(&self) -> Option<&Path> {
         match &self.target {
@@ -41,20 +38,45 @@ impl Output {
     }
 
     pub(crate) fn write(&self, contents: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<(), Failure> {
-        let fill = |file: &File| {
-            let mut out = BufWriter::new(file);
-            contents(&mut out).and_then(|()| out.flush())
-        };
         let written = match &self.target {
-            Target::Stream(stream) => fill(stream),
-            Target::File(path) => draft_beside(path).and_then(|draft| {
-                fill(draft.as_file())?;
-                draft.as_file().sync_all()?;
-                Ok(draft.persist(path).map(drop)?)
-            }),
+            Target::Stream(stream) => {
+                let mut out = BufWriter::new(stream);
+                contents(&mut out).and_then(|()| out.flush())
+            }
+            Target::File(path) => replace(path, contents, File::sync_all),
         };
         written.map_err(|error| Failure::new(Exit::Broke, cannot_write(&self.name, &error)))
     }
+
+    /// Writes what a later call will replace, unless this is a stream. What goes wrong shows then.
+    pub(crate) fn draft(&self, contents: impl FnOnce(&mut dyn Write) -> io::Result<()>) {
+        let _ = self.path().map(|path| replace(path, contents, |_| Ok(())));
+    }
+}
+
+/// With those above it, unless it is there.
+pub(crate) fn make_folder(folder: &Path) -> Result<(), Failure> {
+    fs::create_dir_all(folder)
+        .map_err(|error| Failure::usage(format!("cannot make the folder {}: {error}", folder.display())))
+}
+
+/// Makes a write past `ulimit -f` an error, and not a fatal signal.
+pub(crate) fn survive_size_limit() {
+    let _ = signal_hook::flag::register(signal_hook::consts::SIGXFSZ, Arc::default());
+}
+
+/// A process that is killed in here leaves the temporary file behind, so the contents are ready before that is made.
+fn replace(
+    path: &Path,
+    contents: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+    settle: impl FnOnce(&File) -> io::Result<()>,
+) -> io::Result<()> {
+    let mut bytes = Vec::new();
+    contents(&mut bytes)?;
+    let temporary = temporary_beside(path)?;
+    temporary.as_file().write_all(&bytes)?;
+    settle(temporary.as_file())?;
+    Ok(temporary.persist(path).map(drop)?)
 }
 
 /// Writes to standard output. A reader that has left, as `head` does, is no failure.
@@ -85,7 +107,7 @@ impl Target {
             }
             Err(error) => return Err(error),
         };
-        draft_beside(&path).map(|_| Self::File(path))
+        temporary_beside(&path).map(|_| Self::File(path))
     }
 }
 
@@ -99,9 +121,9 @@ fn own_stream(name: &Path) -> Option<File> {
 }
 
 /// A temporary file in the same folder, with the permissions of the file or of a new one.
-fn draft_beside(path: &Path) -> io::Result<NamedTempFile> {
+fn temporary_beside(path: &Path) -> io::Result<NamedTempFile> {
     let permissions = fs::metadata(path).map_or(Permissions::from_mode(0o666), |old| old.permissions());
-    tempfile::Builder::new().permissions(permissions).tempfile_in(path.parent().unwrap_or(path))
+    tempfile::Builder::new().prefix(".ferry-").permissions(permissions).tempfile_in(path.parent().unwrap_or(path))
 }
 
 fn cannot_write(name: &Path, error: &io::Error) -> String {

@@ -5,10 +5,9 @@ use std::time::Duration;
 use ferrybench_harness::{HostMemory, Location, Plan, Site};
 use ferrybench_transport::{Fault, HostLink, Settings};
 
-use crate::arguments::DEFAULT_TIMEOUT;
 use crate::fault;
 use crate::network_options::NetworkOptions;
-use crate::values::{self, PerRank, named};
+use crate::values::{self, DEFAULT_TIMEOUT, PerRank, named};
 
 const PATH: &str = "Transport";
 pub(crate) const PLACE: &str = "Placement";

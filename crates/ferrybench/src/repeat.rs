@@ -3,8 +3,10 @@
 use std::env;
 
 use ferrybench_results::record::{Record, Run};
+use itertools::Itertools;
 
 use crate::company::Company;
+use crate::drafts::Drafts;
 use crate::failure::Failure;
 use crate::fresh::{self, Starter};
 use crate::job::Job;
@@ -23,11 +25,19 @@ pub(crate) fn run(job: &Job) -> u8 {
 /// Stops at the first run that fails.
 fn lead(job: &Job, starter: Starter) -> Result<(), Failure> {
     let files = RecordFiles::open(job)?;
-    let (mut runs, mut outcome) = (Vec::new(), Ok(()));
+    let (mut runs, mut outcome, mut drafts) = (Vec::new(), Ok(()), Drafts::new());
     for repeat in 1..=job.repeats {
+        if repeat > 1 {
+            files.draft(&mut drafts, || Record::new(runs.clone()));
+        }
         let ending = starter.run(0);
         runs.extend(ending.runs.into_iter().map(|run| Run { repeat, ..run }));
         if let Some(failure) = ending.failure {
+            // The repeats before it must not pass for all of them.
+            if let Some(last) = runs.last_mut().filter(|last| last.repeat < repeat) {
+                let why = [format!("repeat {repeat} measured nothing")].iter().chain(&failure.messages).join(": ");
+                (last.complete, last.error) = (false, Some(why));
+            }
             outcome = Err(failure);
             break;
         }

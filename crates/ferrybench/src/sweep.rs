@@ -11,11 +11,13 @@ use itertools::Itertools;
 use crate::company::Company;
 use crate::doubts;
 use crate::failure::{Exit, Failure};
+use crate::interruption;
 use crate::job::Job;
 use crate::logbook::Logbook;
-use crate::mpi::{self, LastRites};
+use crate::mpi;
+use crate::rites::LastRites;
 
-/// Rank 0's logbook, which another thread has to close if MPI does not come back.
+/// Rank 0's logbook, which another thread has to close on a signal, or if MPI does not come back.
 #[derive(Clone)]
 struct Log(Option<Arc<Mutex<Logbook>>>);
 
@@ -44,6 +46,7 @@ pub(crate) fn take_part(group: &Group, job: &Job, logbook: Option<Logbook>) -> R
             Err(Failure::from(&error))
         }
     });
+    interruption::take_over();
     let closed = log.with(|logbook| logbook.close(outcome.as_ref().err()));
     Failure::of_all([outcome].into_iter().chain(closed))
 }

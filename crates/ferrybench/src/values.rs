@@ -1,4 +1,4 @@
-//! Reading the values of options.
+//! The values of options: their limits, their defaults, and reading them.
 
 use std::env;
 use std::fmt::Debug;
@@ -14,6 +14,10 @@ use ferrybench_transport::{GdrcopyLimits, names};
 use itertools::Itertools;
 use strum::VariantNames;
 
+pub(crate) const MAX_ITERATIONS: usize = 1_000_000_000;
+pub(crate) const MAX_REPEATS: usize = 100;
+pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
+pub(crate) const DEFAULT_WINDOW: usize = 64;
 const DEFAULT_SIZES: (usize, usize) = (1, 4 << 20);
 const TRANSPORT_VARIABLE: &str = "FERRY_TRANSPORT";
 

@@ -37,6 +37,11 @@ pub(crate) fn bequeath(seat: Seat, mut sockets: Vec<OwnedFd>, command: &mut Comm
     Ok(())
 }
 
+/// Whether another process of ours has started this one as a rank.
+pub fn has_inherited_seat() -> bool {
+    env::var_os(SEAT_VARIABLE).is_some()
+}
+
 /// The seat that the process which started this one gave it.
 pub(crate) fn inherited_seat() -> Result<Option<Seat>> {
     let Ok(seat) = env::var(SEAT_VARIABLE) else {
@@ -63,6 +68,11 @@ impl Children {
         bequeath(Seat::new(self.0.len() + 1, size), vec![theirs.into()], &mut command)?;
         self.0.push(command.args(env::args_os().skip(1)).stdout(Stdio::null()).spawn()?);
         Ok(ours)
+    }
+
+    /// Kills them now.
+    pub(crate) fn kill(&mut self) {
+        self.0.iter_mut().for_each(|child| _ = child.kill());
     }
 
     /// How a rank whose socket has closed ended, if it is ours.

@@ -12,6 +12,7 @@ mod meeting;
 mod sockets;
 mod wait;
 
+pub use children::has_inherited_seat;
 pub use door::Token;
 pub use error::{Error, Result};
 pub use group::{Group, Lookout};

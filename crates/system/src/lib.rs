@@ -11,6 +11,7 @@ mod memory;
 mod node;
 pub mod pci;
 mod rdma;
+mod signals;
 
 pub use binding::{Wish, choose_cpus};
 pub use cgroups::cpu_quota;
@@ -20,6 +21,7 @@ pub use machine::Machine;
 pub use memory::available_memory;
 pub use node::Node;
 pub use rdma::{Closeness, RdmaDevice};
+pub use signals::ignores_signal;
 
 use std::path::Path;
 

@@ -15,6 +15,7 @@ use serde::de::DeserializeOwned;
 use super::Listener;
 use crate::failure::{Exit, Failure};
 use crate::fresh::wait_at_most;
+use crate::interruption::{self, Ward};
 
 /// How many lines of what a launch says on standard error are kept.
 const ERRORS: usize = 3;
@@ -23,6 +24,7 @@ const GRACE: Duration = Duration::from_secs(3);
 
 pub(crate) struct Launch<News> {
     child: Child,
+    _ward: Ward,
     news: Receiver<News>,
     errors: File,
     /// The longest silence.
@@ -47,15 +49,16 @@ impl<News: DeserializeOwned + Send + 'static> Launch<News> {
         let mut child = command.spawn().map_err(|error| cannot(Exit::Unavailable, error))?;
 
         let (lines, (sender, news)) = (BufReader::new(child.stdout.take().expect("a pipe")), mpsc::channel());
-        thread::spawn(move || {
+        let listen = move || {
             let (mut listener, lines) = (Listener::default(), lines.split(b'\n').map_while(Result::ok));
             lines
                 .filter_map(|line| listener.hear(&String::from_utf8_lossy(&line)))
                 .all(|news| sender.send(news).is_ok())
-        });
+        };
+        thread::Builder::new().spawn(listen).inspect_err(|_| _ = child.kill()).map_err(broke)?;
         // The ranks' own deadline comes first, since they can name the cause.
         let patience = timeout.saturating_mul(2).saturating_add(GRACE);
-        Ok(Self { child, news, errors, patience, is_silent: false })
+        Ok(Self { _ward: Ward::new(&child), child, news, errors, patience, is_silent: false })
     }
 
     /// None once the launch has ended or fallen silent.
@@ -68,8 +71,10 @@ impl<News: DeserializeOwned + Send + 'static> Launch<News> {
     /// Sees to it that the launch has ended, and says what was wrong, if anything was or its errand is not done. One that
     /// names no cause is said to have ended `when`.
     pub(crate) fn end(mut self, is_done: bool, when: &str) -> Result<Option<Stop>, Failure> {
-        self.await_end(is_done, when)
-            .map_err(|error| Failure::new(Exit::Broke, format!("cannot end a launch: {error}")))
+        let stop = self.await_end(is_done, when);
+        let stop = stop.map_err(|error| Failure::new(Exit::Broke, format!("cannot end a launch: {error}")))?;
+        let interrupted = interruption::check().err().filter(|_| stop.is_some());
+        Ok(interrupted.map(|failure| Stop { unavailable: false, reason: failure.messages.concat() }).or(stop))
     }
 
     fn await_end(&mut self, is_done: bool, when: &str) -> io::Result<Option<Stop>> {

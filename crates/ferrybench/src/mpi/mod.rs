@@ -14,7 +14,7 @@ use ferrybench_memory::mpi::World;
 use ferrybench_ranks::{Group, Mpi, launcher_rank, mpi_libraries, require_belonging};
 use ferrybench_system::binding_for_now;
 
-pub(crate) use self::warden::{LastRites, watch_over};
+pub(crate) use self::warden::watch_over;
 use crate::failure::{Exit, Failure};
 use crate::fresh;
 

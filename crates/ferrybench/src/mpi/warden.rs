@@ -1,9 +1,9 @@
 //! The thread that ends a run whose rank will not come back from MPI: the library has crashed or exited, another rank
 //! is gone, or the deadline has passed. It saves what has been measured, and names the cause.
 
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 use std::{io, iter, mem, thread};
 
@@ -12,7 +12,8 @@ use ferrybench_memory::mpi::watch::{self, Call};
 use ferrybench_ranks::{Error, Group, Lookout, await_output_read};
 
 use super::rank;
-use crate::failure::{Exit, Failure, conclude};
+use crate::failure::{Exit, Failure};
+use crate::rites;
 
 const TICK: Duration = Duration::from_millis(50);
 /// How long a rank has to read bad news itself.
@@ -20,9 +21,6 @@ const TICKS_TO_READ: u64 = 10;
 /// How long a run that has failed waits for rank 0 to save it, or for the library to end.
 const PARTING: Duration = Duration::from_secs(3);
 
-type Rites = Box<dyn FnOnce(&Failure) -> Result<(), Failure> + Send>;
-
-static RITES: Mutex<Vec<Rites>> = Mutex::new(Vec::new());
 static LOOKOUT: OnceLock<Lookout> = OnceLock::new();
 static EXIT_CODE: AtomicU8 = AtomicU8::new(0);
 
@@ -33,27 +31,6 @@ pub(super) fn start(timeout: Duration) -> io::Result<()> {
 /// Lets it hear from the other ranks, and tell them.
 pub(crate) fn watch_over(group: &Group) -> Result<(), Error> {
     group.lookout().map(|lookout| _ = LOOKOUT.set(lookout))
-}
-
-/// Something that it has to do before it ends the process, for as long as this value lives. The latest comes first.
-#[must_use]
-pub(crate) struct LastRites(());
-
-impl LastRites {
-    pub(crate) fn new(rites: impl FnOnce(&Failure) -> Result<(), Failure> + Send + 'static) -> Self {
-        pending().push(Box::new(rites));
-        Self(())
-    }
-}
-
-impl Drop for LastRites {
-    fn drop(&mut self) {
-        pending().pop();
-    }
-}
-
-fn pending() -> MutexGuard<'static, Vec<Rites>> {
-    RITES.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Says that the run is over, with this code.
@@ -68,7 +45,7 @@ fn keep_watch(timeout: Duration) {
         thread::sleep(TICK);
         // A rank that waits for its pair does not hear what the ranks as a whole are told.
         if tick.is_multiple_of(TICKS_TO_READ) {
-            let told = LOOKOUT.get().filter(|_| !pending().is_empty()).and_then(Lookout::told);
+            let told = LOOKOUT.get().filter(|_| rites::are_pending()).and_then(Lookout::told);
             if let Some(error) = mem::replace(&mut unread, told.clone()).and(told) {
                 end(error, false);
             }
@@ -107,9 +84,7 @@ fn stall(call: Call, timeout: Duration) -> Error {
 /// Rank 0 speaks for all, as long as it is heard.
 fn end(error: Error, is_over: bool) -> ! {
     let (failure, lookout) = (Failure::from(error.clone()), LOOKOUT.get().filter(|_| !is_over));
-    // The lock stays taken, which holds the rank's own thread should it come back after all.
-    let mut rites = pending();
-    rites.drain(..).rev().for_each(|rites| _ = conclude(&rites(&failure)));
+    rites::perform(&failure);
     let speaks = rank() == 0 || lookout.is_none() || matches!(error, Error::Died { rank: 0, .. });
     if speaks {
         failure.report();

@@ -11,14 +11,14 @@ use ferrybench_results::record::Record;
 use ferrybench_results::text;
 use itertools::Itertools;
 
-use crate::arguments::DEFAULT_TIMEOUT;
-use crate::company::{Company, Size};
+use crate::company::Company;
 use crate::failure::{Exit, Failure, note};
 use crate::fresh::{self, Starter};
+use crate::headcount::Headcount;
 use crate::output;
 use crate::record_files::RecordFiles;
 use crate::shells::Shells;
-use crate::values;
+use crate::values::{self, DEFAULT_TIMEOUT};
 
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
@@ -57,7 +57,7 @@ pub(super) fn run(arguments: &Arguments) -> u8 {
     let pairs = if asked.is_empty() { Location::PAIRS.into() } else { asked.iter().copied().unique().collect_vec() };
     let own = [("the benchmark", Some("limits".into())), ("--buffers", Some(pairs.iter().map(name).join(",")))];
     let terms = own.into_iter().chain(scope.options()).map(|(name, value)| (name.into(), value)).collect();
-    let company = Company { shells, timeout: scope.timeout, terms, size: Size::Pair, mpi: None };
+    let company = Company { shells, timeout: scope.timeout, terms, size: Headcount::Pair, mpi: None };
     if fresh::is_this_run() {
         return company.take_part(|group| measure(group, scope, pairs[0]));
     }

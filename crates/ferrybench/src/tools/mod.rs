@@ -4,6 +4,7 @@ mod compare;
 mod convert;
 mod doctor;
 mod explain;
+mod generate;
 mod inputs;
 mod limits;
 mod matrix;
@@ -18,6 +19,9 @@ use std::ffi::OsString;
 use ferrybench_results::buffers::is_place;
 
 use crate::failure::conclude;
+
+/// Those that a launcher starts once for each rank.
+pub(crate) const WITH_RANKS: [&str; 6] = ["suite", "verify", "matrix", "doctor", "limits", "tune"];
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Tool {
@@ -41,11 +45,13 @@ pub(crate) enum Tool {
     Report(report::Arguments),
     /// Print any readable result as CSV
     Convert(inputs::Files),
+    /// Write man pages, and completions for bash, zsh and fish
+    Generate(generate::Arguments),
 }
 
 impl Tool {
-    /// Returns the exit code.
-    pub(crate) fn run(self) -> u8 {
+    /// Returns the exit code. `programs` gives the definition of every command line.
+    pub(crate) fn run(self, programs: fn() -> Vec<clap::Command>) -> u8 {
         match self {
             Self::Suite(mut arguments) => suite::run(&mut arguments),
             Self::Matrix(arguments) => matrix::run(&arguments),
@@ -57,6 +63,7 @@ impl Tool {
             Self::Compare(arguments) => conclude(&compare::run(&arguments)),
             Self::Report(arguments) => conclude(&report::run(&arguments)),
             Self::Convert(arguments) => conclude(&convert::run(&arguments)),
+            Self::Generate(arguments) => conclude(&generate::run(&arguments, programs())),
         }
     }
 }

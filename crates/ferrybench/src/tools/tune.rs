@@ -12,14 +12,15 @@ use itertools::{Itertools, iproduct};
 use strum::IntoEnumIterator;
 
 use super::progress::Progress;
-use crate::arguments::{DEFAULT_TIMEOUT, MAX_REPEATS};
-use crate::company::{self, Company, Size};
+use crate::company::Company;
 use crate::failure::{Exit, Failure};
 use crate::fresh::{self, Starter};
+use crate::headcount::Headcount;
 use crate::network_options::NetworkOptions;
 use crate::output::{self, Output};
+use crate::refusal;
 use crate::shells::Shells;
-use crate::values::{self, count};
+use crate::values::{self, DEFAULT_TIMEOUT, MAX_ITERATIONS, MAX_REPEATS, count};
 
 const TIME_PER_SIZE: &str = "--time-per-size=0.02";
 /// Those that it is there to find.
@@ -39,7 +40,7 @@ pub(crate) struct Arguments {
     #[arg(long, value_name = "N", default_value = "3", value_parser = count::<1, MAX_REPEATS>)]
     repeat: usize,
     /// Timed iterations at every size [default: those of the benchmarks, within 20 ms]
-    #[arg(short, long, value_name = "N", value_parser = count::<1, { crate::arguments::MAX_ITERATIONS }>)]
+    #[arg(short, long, value_name = "N", value_parser = count::<1, MAX_ITERATIONS>)]
     iterations: Option<usize>,
     /// The GPUs of rank 0 and rank 1
     #[arg(long, value_name = "A,B", value_parser = values::pair)]
@@ -70,11 +71,11 @@ struct Tuner<'a> {
 pub(super) fn run(arguments: &Arguments) -> u8 {
     let mut given = arguments.options().chain([arguments.network.profile_term()]);
     if let Some((name, _)) = given.find(|(name, value)| value.is_some() && TUNED.contains(name)) {
-        return company::decline_for(&format!("--{name} is for the benchmarks; ferry tune tries every value itself"));
+        return refusal::decline_for(&format!("--{name} is for the benchmarks; ferry tune tries every value itself"));
     }
     let terms = [("the benchmark", Some("tune".into()))].into_iter().chain(arguments.options());
     let (terms, shells) = (terms.map(|(name, value)| (name.into(), value)).collect(), &Shells::default());
-    let company = Company { shells, timeout: arguments.timeout, terms, size: Size::Pair, mpi: None };
+    let company = Company { shells, timeout: arguments.timeout, terms, size: Headcount::Pair, mpi: None };
     let command = |&case: &Case| fresh::this_program(arguments.words(case).unwrap_or_default());
     company.start_runs(
         &command,

@@ -73,6 +73,10 @@ impl Group {
             unheard();
         }
         let code = leaders.unwrap_or(code);
+        // A rank that has sat out the deadline and the grace will not end by itself.
+        if !all_heard && self.size == 2 {
+            self.state.borrow_mut().children.kill();
+        }
         match self.launcher.take() {
             Some(launcher) if all_heard || code == 0 => launcher.finish(code),
             // Slurm has nothing to end where the other rank has died.

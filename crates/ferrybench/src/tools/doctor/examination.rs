@@ -15,7 +15,8 @@ use super::worker::Errand;
 use crate::errands::{self, Launch, Stop};
 use crate::failure::{Exit, Failure};
 use crate::fresh::{self, Starter};
-use crate::mpi::{self, LastRites};
+use crate::mpi;
+use crate::rites::LastRites;
 
 /// Those between host buffers, and those between device buffers.
 type Transports = [&'static [&'static str]; 2];

@@ -19,14 +19,15 @@ use ferrybench_ranks::{Group, launcher_has_mpi, launcher_rank};
 use ferrybench_results::text::clean_whole;
 
 use self::examination::Examination;
-use crate::arguments::DEFAULT_TIMEOUT;
-use crate::company::{self, Company, Size};
+use crate::company::Company;
 use crate::failure::{Exit, Failure, conclude, note};
+use crate::headcount::Headcount;
 use crate::mpi::Wish;
 use crate::network_options::NetworkOptions;
 use crate::output::{self, Output};
+use crate::refusal;
 use crate::shells::Shells;
-use crate::values;
+use crate::values::{self, DEFAULT_TIMEOUT};
 
 /// A step takes well under a second, but a driver that is not kept loaded takes several for each GPU.
 const STEP_TIMEOUT: Duration = Duration::from_secs(20);
@@ -61,7 +62,7 @@ pub(super) fn run(arguments: &Arguments) -> u8 {
         return if is_silent { 0 } else { conclude(&read(file).and_then(|facts| report(&facts, None))) };
     }
     if let Some((option, _)) = arguments.network.files().find(|(_, path)| path.to_str().is_none()) {
-        return company::decline_for(&format!("the path of --{option} is not UTF-8"));
+        return refusal::decline_for(&format!("the path of --{option} is not UTF-8"));
     }
     let has_mpi = !arguments.no_mpi && (launcher_has_mpi() || arguments.network.mpi_library.is_some());
     if has_mpi && launcher_rank() == Some(0) {
@@ -77,7 +78,7 @@ pub(super) fn run(arguments: &Arguments) -> u8 {
             .chain([arguments.network.profile_term()])
             .map(|(name, value)| (name.into(), value))
             .collect(),
-        size: Size::Any(None),
+        size: Headcount::Any(None),
         // A GPU that this process held might be one that the other trials cannot have.
         mpi: has_mpi.then(|| Wish { library: arguments.network.mpi_library.clone(), site: None }),
     };

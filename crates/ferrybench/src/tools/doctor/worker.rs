@@ -6,8 +6,9 @@ use ferrybench_doctor::gather::Probe;
 use serde::{Deserialize, Serialize};
 
 use super::trials::Series;
-use crate::company::{Company, Size};
+use crate::company::Company;
 use crate::failure::{Exit, Failure, conclude};
+use crate::headcount::Headcount;
 use crate::shells::Shells;
 use crate::{errands, fresh};
 
@@ -24,7 +25,7 @@ pub(super) fn run(word: &str) -> u8 {
         Some(Errand::Devices(probe)) => conclude(&end_with_starter().map(|()| probe.run(&mut |step| tell(&step)))),
         Some(Errand::Trials(series)) if !series.transports.is_empty() => {
             let (shells, timeout) = (&Shells::default(), series.timeout);
-            Company { shells, timeout, terms: Vec::new(), size: Size::Pair, mpi: None }.take_part(|pair| {
+            Company { shells, timeout, terms: Vec::new(), size: Headcount::Pair, mpi: None }.take_part(|pair| {
                 let is_heard = pair.rank() == 0;
                 // Rank 1 too: inside a library that hangs as it loads, it could not even exit.
                 end_with_starter()?;

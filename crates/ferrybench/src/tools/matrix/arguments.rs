@@ -6,7 +6,8 @@ use ferrybench_harness::{BufferNum, Location, Plan};
 use ferrybench_results::Benchmark;
 
 use crate::arguments::OUTPUT;
-use crate::company::{Company, Size};
+use crate::company::Company;
+use crate::headcount::Headcount;
 use crate::job;
 use crate::mpi::Wish;
 use crate::network_options::NetworkOptions;
@@ -99,7 +100,7 @@ impl Arguments {
             ("the benchmark", Some("matrix".into())),
             ("the pair of buffers", self.buffers().map(|_| plan.site.pair())),
         ];
-        let (terms, size) = (job::terms(&plan, &self.network, own), Size::Any(self.path.ranks(self.ranks)?));
+        let (terms, size) = (job::terms(&plan, &self.network, own), Headcount::Any(self.path.ranks(self.ranks)?));
         let mpi =
             plan.settings.is_mpi().then(|| Wish { library: self.network.mpi_library.clone(), site: Some(plan.site) });
         Ok(Company { shells, timeout: plan.timeout, terms, size, mpi })

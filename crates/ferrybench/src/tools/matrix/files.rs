@@ -7,6 +7,7 @@ use ferrybench_results::record::Record;
 use ferrybench_results::report::Report;
 
 use super::arguments::Arguments;
+use crate::drafts::Drafts;
 use crate::failure::Failure;
 use crate::output::Output;
 use crate::record_files::RecordFiles;
@@ -20,19 +21,20 @@ impl Files {
     pub(super) fn open(arguments: &Arguments) -> Result<Self, Failure> {
         let record = RecordFiles::named(&arguments.json, &arguments.csv)?;
         let html = arguments.html.as_deref().map(Output::open).transpose()?;
-        if html.as_ref().and_then(Output::path).is_some_and(|html| record.paths().any(|path| path == Some(html))) {
+        if html.as_ref().and_then(Output::path).is_some_and(|html| record.paths().any(|path| path == html)) {
             return Err(Failure::usage("--html names the same file as --json or --csv"));
         }
         Ok(Self { record, html })
     }
 
-    /// Saves the record so far, to files that can be replaced. What goes wrong shows at the end.
-    pub(super) fn save_draft(&self, matrix: &Matrix) {
-        let is_replaceable = self.record.paths().map(|path| path.is_some()).min() == Some(true);
-        if is_replaceable && matrix.count(Verdict::Failed) < matrix.cells.len() {
-            let mut draft = matrix.clone();
-            draft.withhold_judgement();
-            let _ = self.record.write(&Record::of_matrix(draft));
+    /// Saves the record so far.
+    pub(super) fn draft(&self, matrix: &Matrix, drafts: &mut Drafts) {
+        if matrix.count(Verdict::Failed) < matrix.cells.len() {
+            self.record.draft(drafts, || {
+                let mut draft = matrix.clone();
+                draft.withhold_judgement();
+                Record::of_matrix(draft)
+            });
         }
     }
 

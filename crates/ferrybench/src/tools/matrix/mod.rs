@@ -16,22 +16,21 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 pub(crate) use self::arguments::Arguments;
 use self::files::Files;
+use crate::drafts::Drafts;
 use crate::failure::{Exit, Failure, warn};
-use crate::mpi::{self, LastRites};
+use crate::rites::LastRites;
 use crate::shells::Shells;
-use crate::{company, output};
+use crate::{interruption, mpi, output, refusal};
 
 /// In percent: the usual one, and one for ranks whose figures the scheduler scatters.
 const THRESHOLD: f64 = 50.0;
 const CROWDED_THRESHOLD: f64 = 200.0;
-/// Rounds go on for at least this many times as long as it took to save those before.
-const SAVING_RATIO: u32 = 20;
 
 /// Returns the exit code.
 pub(super) fn run(arguments: &Arguments) -> u8 {
     match arguments.company(&Shells::default()) {
         Ok(company) => company.take_part_among(one_for_each_gpu, |group| take_part(group, arguments)),
-        Err(why) => company::decline_for(&why),
+        Err(why) => refusal::decline_for(&why),
     }
 }
 
@@ -76,6 +75,7 @@ fn take_part(group: &Group, arguments: &Arguments) -> Result<(), Failure> {
     let spare = (Arc::clone(&matrix), files.clone());
     let rites = LastRites::new(move |failure| conclude(&spare.0, Some(failure), None, &spare.1));
     let filled = fill(&survey, &matrix, arguments.serial, &files).and_then(|()| survey.dismiss()).map_err(give_up);
+    interruption::take_over();
     drop(rites);
     let filled = filled.and_then(|()| require_a_pair(&lock(&matrix), survey.has_broken()));
     let concluded = conclude(&matrix, filled.as_ref().err(), expectations.as_ref(), &files);
@@ -104,13 +104,9 @@ fn fill(survey: &Survey, matrix: &Shared, serial: bool, files: &Files) -> Result
     let ranks = lock(matrix).ranks.len() as u64;
     let style = ProgressStyle::with_template("{elapsed:>4} [{bar:30}] {pos}/{len} pairs").expect("a valid template");
     let bar = ProgressBar::new(ranks * (ranks - 1) / 2).with_style(style.progress_chars("=> "));
-    let (start, mut due) = (Instant::now(), Instant::now());
+    let (start, mut drafts) = (Instant::now(), Drafts::new());
     let filled = matrix::fill(matrix, serial, |pairs| {
-        let now = Instant::now();
-        if now >= due {
-            files.save_draft(&lock(matrix));
-            due = now + now.elapsed() * SAVING_RATIO;
-        }
+        files.draft(&lock(matrix), &mut drafts);
         let cells = survey.lead(pairs, matrix);
         lock(matrix).elapsed_s = start.elapsed().as_secs_f64();
         bar.set_position(lock(matrix).cells.len() as u64);

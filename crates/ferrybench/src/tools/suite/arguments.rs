@@ -12,13 +12,13 @@ use ferrybench_results::Benchmark;
 use ferrybench_transport::{Fault, MPI};
 use itertools::Itertools;
 
-use crate::arguments::{DEFAULT_TIMEOUT, MAX_ITERATIONS, MAX_REPEATS};
-use crate::company::{Company, Size};
+use crate::company::Company;
+use crate::headcount::Headcount;
 use crate::mpi::Wish;
 use crate::network_options::NetworkOptions;
 use crate::shells::Shells;
 use crate::tools::limits::Scope;
-use crate::values::{self, count, named};
+use crate::values::{self, DEFAULT_TIMEOUT, MAX_ITERATIONS, MAX_REPEATS, count, named};
 use crate::{fault, fresh};
 
 /// Fast paths keep about OSU's counts of iterations within this, and slow ones cannot take minutes.
@@ -139,7 +139,13 @@ impl Arguments {
         // A GPU that this process held might be one that the runs of other transports cannot have.
         let wish = Wish { library: self.network.mpi_library.clone(), site: None };
         let mpi = (self.has_mpi() && self.shells.shell().is_none()).then_some(wish);
-        Company { shells: &self.shells, timeout: self.timeout.unwrap_or(DEFAULT_TIMEOUT), terms, size: Size::Pair, mpi }
+        Company {
+            shells: &self.shells,
+            timeout: self.timeout.unwrap_or(DEFAULT_TIMEOUT),
+            terms,
+            size: Headcount::Pair,
+            mpi,
+        }
     }
 
     /// What follows `ferry` to run a case.

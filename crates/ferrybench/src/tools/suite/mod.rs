@@ -14,12 +14,12 @@ pub(crate) use self::arguments::Arguments;
 use self::outcome::Outlet;
 use self::running::Runner;
 use crate::failure::note;
-use crate::{company, fresh};
+use crate::{fresh, refusal};
 
 /// Returns the exit code.
 pub(super) fn run(arguments: &mut Arguments) -> u8 {
     if let Err(why) = arguments.heed_environment() {
-        return company::decline_for(&why);
+        return refusal::decline_for(&why);
     }
     let (arguments, cases) = (&*arguments, &arguments.cases());
     // The numbers past those of the cases are for the floors of each pair of buffers.

@@ -3,6 +3,7 @@
 use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
 
 use ferrybench_results::Results;
 use ferrybench_results::expect::{self, Check, Expectations};
@@ -11,15 +12,20 @@ use ferrybench_results::report::Report;
 use itertools::Itertools;
 
 use super::arguments::Arguments;
+use crate::drafts::Drafts;
 use crate::failure::{Exit, Failure, warn};
 use crate::output::{self, Output};
+use crate::record_files::RecordFiles;
 
 const FILES: [&str; 3] = ["results.json", "results.csv", "report.html"];
 
 /// Where the record goes, and what it is held against.
 pub(super) struct Outlet {
     folder: PathBuf,
-    files: [Output; 3],
+    record: RecordFiles,
+    page: Output,
+    /// With the number of runs in the last.
+    drafts: Mutex<(Drafts, usize)>,
     expectations: Option<Expectations>,
 }
 
@@ -27,14 +33,26 @@ impl Outlet {
     pub(super) fn open(arguments: &Arguments) -> Result<Self, Failure> {
         let expectations = arguments.expect.as_deref().map(Expectations::read).transpose().map_err(Failure::usage)?;
         let folder = arguments.out.clone().expect("only rank 1 may lack it");
-        fs::create_dir_all(&folder)
-            .map_err(|error| Failure::usage(format!("cannot make the folder {}: {error}", folder.display())))?;
-        let [json, csv, html] = FILES.map(|name| Output::open(&folder.join(name)));
-        Ok(Self { files: [json?, csv?, html?], folder, expectations })
+        output::make_folder(&folder)?;
+        let [json, csv, page] = FILES.map(|name| folder.join(name));
+        let (record, page) = (RecordFiles::named(&Some(json), &Some(csv))?, Output::open(&page)?);
+        Ok(Self { record, page, drafts: Mutex::new((Drafts::new(), 0)), folder, expectations })
+    }
+
+    /// Saves the runs so far. A report that is there is then of other results.
+    pub(super) fn draft(&self, record: &Record) {
+        let (drafts, saved) = &mut *self.drafts.lock().unwrap_or_else(PoisonError::into_inner);
+        if record.runs.len() > *saved {
+            let _ = self.page.path().map(fs::remove_file);
+            self.record.draft(drafts, || {
+                *saved = record.runs.len();
+                record.clone()
+            });
+        }
     }
 
     pub(super) fn conclude(&self, record: &Record, of_floors: Vec<Failure>) -> Result<(), Failure> {
-        let (results, [json, csv, html]) = (Results::of(record, FILES[0]), &self.files);
+        let results = Results::of(record, FILES[0]);
         let checks = self
             .expectations
             .as_ref()
@@ -43,9 +61,8 @@ impl Outlet {
         // With nothing measured, earlier results stay as they are.
         let written = (!record.runs.is_empty()).then(|| {
             Failure::of_all([
-                json.write(|out| record.write_json(out)),
-                csv.write(|out| results.write_csv(out)),
-                html.write(|out| Report::write_checked("the suite", &results, &checks, out)),
+                self.record.write(record),
+                self.page.write(|out| Report::write_checked("the suite", &results, &checks, out)),
             ])
         });
         let saved_in = matches!(written, Some(Ok(()))).then_some(self.folder.as_path());

@@ -12,11 +12,12 @@ use itertools::Itertools;
 
 use super::arguments::Arguments;
 use super::outcome::Outlet;
-use crate::command::{self, Task};
-use crate::failure::{Exit, Failure};
+use crate::benchmarks;
+use crate::failure::{Exit, Failure, usage_cause};
 use crate::fresh::{Ending, Starter};
 use crate::logbook::Logbook;
-use crate::mpi::{self, LastRites};
+use crate::mpi;
+use crate::rites::LastRites;
 use crate::sweep;
 use crate::tools::progress::Progress;
 
@@ -41,6 +42,7 @@ impl Runner<'_> {
                     &format!("{} {} {}{memory}{count}", case.benchmark, case.pair(), case.transport),
                     to_follow + later,
                 );
+                self.outlet.draft(so_far);
                 let (started, ending) = (Instant::now(), self.run(case, repeat, so_far));
                 let is_skipped = ending.failure.as_ref().is_some_and(|failure| failure.exit == Exit::Unavailable);
                 progress.end((!is_skipped).then(|| started.elapsed()));
@@ -61,6 +63,7 @@ impl Runner<'_> {
             if self.arguments.touch || record.runs.iter().all(|run| run.buffers != pair || run.has_broken()) {
                 continue;
             }
+            self.outlet.draft(record);
             let ending = self.starter.run(number);
             record.floors.extend(ending.floors);
             if let Some(Failure { exit, messages }) = ending.failure.filter(|failure| failure.exit != Exit::Unavailable)
@@ -79,10 +82,7 @@ impl Runner<'_> {
         let Some(group) = self.starter.group.filter(|_| case.transport == MPI) else { return self.starter.run(number) };
         let kept = Arc::new(OnceLock::<Vec<Run>>::new());
         let (keep, spare) = (kept.clone(), kept.clone());
-        let logbook = Logbook::quiet(move |runs| {
-            keep.get_or_init(|| runs);
-            Ok(())
-        });
+        let logbook = Logbook::quiet(move |runs| _ = keep.set(runs));
         let (outlet, mut record, lost) = (self.outlet.clone(), so_far.clone(), case.clone());
         let _rites = LastRites::new(move |failure| {
             match spare.get().and_then(|runs| runs.first()) {
@@ -109,11 +109,9 @@ pub(super) fn in_place(
     group: &Group,
     logbook: Option<Logbook>,
 ) -> Result<(), Failure> {
-    match command::parse(None, arguments.words(case)) {
-        Ok(Task::Benchmark(job)) => mpi::in_place(group, |pair| sweep::take_part(pair, &job, logbook)),
-        Ok(Task::Tool(_)) => unreachable!("a case is a benchmark"),
-        Err(error) => Err(Failure::new(Exit::Unavailable, command::cause(&error))),
-    }
+    let job = benchmarks::parse(case.benchmark, "ferry".into(), arguments.words(case).split_off(1));
+    let job = job.map_err(|error| Failure::new(Exit::Unavailable, usage_cause(&error)))?;
+    mpi::in_place(group, |pair| sweep::take_part(pair, &job, logbook))
 }
 
 fn settle(Ending { mut runs, failure, is_last, .. }: Ending) -> Result<Run, Refusal> {

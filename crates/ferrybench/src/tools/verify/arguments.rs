@@ -11,11 +11,10 @@ use ferrybench_transport::{Fault, HostLink, Settings};
 use itertools::Itertools;
 
 use super::grid;
-use crate::arguments::{DEFAULT_TIMEOUT, DEFAULT_WINDOW};
 use crate::fault;
 use crate::network_options::NetworkOptions;
 use crate::shells::Shells;
-use crate::values::{self, count, named};
+use crate::values::{self, DEFAULT_TIMEOUT, DEFAULT_WINDOW, count, named};
 
 const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
 const EACH: &str = "For each cell; --vary takes these and the network's by their long names";

@@ -27,12 +27,14 @@ use self::grid::{ENV, Grid, Setup};
 use self::outlet::Outlet;
 use self::progress::Progress;
 use self::rounds::{Order, Rounds};
-use crate::company::{self, Company, Size};
+use crate::company::Company;
 use crate::failure::{Failure, warn};
 use crate::fresh::{self, Starter};
+use crate::headcount::Headcount;
 use crate::mpi::{self, Wish};
 use crate::network_options::MPI_LIBRARY;
 use crate::output::Output;
+use crate::refusal;
 
 /// Returns the exit code.
 pub(super) fn run(arguments: &Arguments) -> u8 {
@@ -41,7 +43,7 @@ pub(super) fn run(arguments: &Arguments) -> u8 {
     }
     let grid = match Grid::of(arguments) {
         Ok(grid) => grid,
-        Err(why) => return company::decline_for(&why),
+        Err(why) => return refusal::decline_for(&why),
     };
     if arguments.shells.connects() && arguments.json.is_some() {
         warn("--json has no effect with --connect: the listener writes the record");
@@ -60,7 +62,7 @@ pub(super) fn run(arguments: &Arguments) -> u8 {
             .map(|errand| mpi::in_place(group, |pair| worker::take_part(pair, &errand, Instant::now(), &mut drop)))
             .is_some()
     };
-    let company = Company { shells: &arguments.shells, timeout: arguments.timeout, terms, size: Size::Pair, mpi };
+    let company = Company { shells: &arguments.shells, timeout: arguments.timeout, terms, size: Headcount::Pair, mpi };
     company.start_runs(&|order| command(arguments, &grid, order), in_place, true, |starter| {
         lead(arguments, &grid, starter)
     })

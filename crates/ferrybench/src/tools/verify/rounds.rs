@@ -20,7 +20,8 @@ use super::{replay, worker};
 use crate::errands::{Launch, Stop};
 use crate::failure::{Exit, Failure};
 use crate::fresh::Starter;
-use crate::mpi::{self, LastRites};
+use crate::mpi;
+use crate::rites::LastRites;
 
 /// The most cells of one pair of processes, and the most trials of other cells. An errand has to fit in one word.
 const BATCH: usize = 32;

@@ -13,8 +13,9 @@ use itertools::Itertools;
 
 use super::errand::{Errand, News, Task};
 use super::grid::ENV;
-use crate::company::{Company, Size};
+use crate::company::Company;
 use crate::failure::{Exit, Failure};
+use crate::headcount::Headcount;
 use crate::shells::Shells;
 use crate::{errands, fresh};
 
@@ -29,7 +30,7 @@ pub(super) fn run(word: &str) -> u8 {
         return restart(errand).report();
     }
     let (start, shells, mpi) = (Instant::now(), &Shells::default(), errand.cells[0].mpi());
-    Company { shells, timeout: errand.timeout, terms: Vec::new(), size: Size::Pair, mpi }.take_part(|group| {
+    Company { shells, timeout: errand.timeout, terms: Vec::new(), size: Headcount::Pair, mpi }.take_part(|group| {
         if group.rank() == 0 && fresh::is_this_run() {
             fresh::end_with_starter().map_err(fresh::cannot_start)?;
         }

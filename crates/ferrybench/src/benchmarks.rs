@@ -1,0 +1,102 @@
+//! The command line of each benchmark, both as a subcommand of `ferry` and as a program.
+
+use std::ffi::OsString;
+
+use clap::error::ErrorKind;
+use clap::{Arg, ArgAction, Args, Command, FromArgMatches};
+use ferrybench_results::{Benchmark, printed};
+
+use crate::arguments::Arguments;
+use crate::job::Job;
+use crate::osu_syntax;
+
+pub(crate) const VERSION: &str = env!("CARGO_PKG_VERSION");
+pub(crate) const ALL: [Benchmark; 5] =
+    [Benchmark::Latency, Benchmark::Bw, Benchmark::Bibw, Benchmark::MbwMr, Benchmark::MultiLat];
+const EXIT_CODES: &str = "Exit codes: 0 all is well, 1 wrong data, a regression or another finding, 2 bad usage or input, \
+                          3 this machine cannot run it, 4 the run broke.";
+
+pub(crate) fn named(name: &str) -> Option<Benchmark> {
+    ALL.into_iter().find(|benchmark| name == benchmark.to_string())
+}
+
+/// Reads the words that follow what it was `called` by.
+pub(crate) fn parse(benchmark: Benchmark, called: String, words: Vec<OsString>) -> Result<Job, clap::Error> {
+    let mut command = command(benchmark).bin_name(called).no_binary_name(true);
+    let words = osu_syntax::translate(words).map_err(|why| command.error(ErrorKind::UnknownArgument, why))?;
+    let arguments = Arguments::from_arg_matches(&command.try_get_matches_from_mut(words)?)?;
+    arguments.into_job(benchmark).map_err(|why| command.error(ErrorKind::ArgumentConflict, why))
+}
+
+pub(crate) fn command(benchmark: Benchmark) -> Command {
+    // As in OSU, -v prints the title line. clap prints a name, a space and a version.
+    let title = printed::title(benchmark, VERSION);
+    let (name, version) = title.split_once(' ').unwrap_or_default();
+    let command = Command::new(benchmark.to_string()).display_name(name).version(version.to_owned());
+    let command = Arguments::augment_args(as_a_program(command)).about(about(benchmark));
+    Arguments::lacked_by(benchmark).fold(command, |command, name| command.mut_arg(name, |option| option.hide(true)))
+}
+
+/// Adds OSU's `-v`, and the exit codes.
+pub(crate) fn as_a_program(command: Command) -> Command {
+    let flag = Arg::new("version").short('v').long("version").action(ArgAction::Version).help("Print the version");
+    command.disable_version_flag(true).arg(flag).after_help(EXIT_CODES)
+}
+
+fn about(benchmark: Benchmark) -> &'static str {
+    match benchmark {
+        Benchmark::Latency => "One-way latency of a message and its reply, as osu_latency",
+        Benchmark::Bw => "Bandwidth of a window of messages, as osu_bw",
+        Benchmark::Bibw => "Bandwidth of a window each way at once, as osu_bibw",
+        Benchmark::MbwMr => "Bandwidth and message rate of several pairs at once, as osu_mbw_mr",
+        Benchmark::MultiLat => "Latency of several pairs at once, as osu_multi_lat",
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ferrybench_harness::{BufferNum, Location, Plan};
+
+    use super::*;
+
+    fn plan(line: &str) -> Plan {
+        let mut words = line.split(' ');
+        let benchmark = words.next().and_then(named).unwrap();
+        parse(benchmark, line.into(), words.map(Into::into).collect()).unwrap().plan().clone()
+    }
+
+    #[test]
+    fn short_long_and_shortened_flags_agree() {
+        let lines = [
+            "bw -m 2:16 -i 7 -x 3 -W 5 -b multiple -c -u 2 -z95,99.9 -d cuda D H",
+            "bw -m2:16 -i7 -x3 -W5 -bMULTIPLE -c -u2 -z 95,99.9 -dCUDA d h",
+            "bw --message-size 2:16 --iterations 7 --warmup 3 --window-size 5 --buffer-num multiple --validation \
+             --validation-warmup 2 --tail-lat=95,99.9 --accelerator cuda D H",
+            "bw D H --mes=2:16 --iter 7 --warm 3 --win 5 --buf multiple --validation --validation-w 2 --tail 95,99.9",
+            "bw -m 1 -i 1 -z -m 2:16 -i 7 -x 3 -W 5 -b multiple -c -u 2 -cz95,99.9 D H",
+        ];
+        for plan in lines.map(plan) {
+            assert_eq!(plan.sizes().collect::<Vec<_>>(), [2, 4, 8, 16]);
+            assert_eq!((plan.iterations, plan.warmup, plan.window), (Some(7), Some(3), 5));
+            assert_eq!((plan.buffer_num, plan.validation, plan.validation_warmup), (BufferNum::Multiple, true, 2));
+            assert_eq!(plan.percentiles, [95.0, 99.9]);
+            assert_eq!(plan.site.buffers, [Location::Device, Location::Host]);
+        }
+    }
+
+    #[test]
+    fn a_bare_z_leaves_the_buffers_alone() {
+        for plan in ["latency -z D D", "latency --tail-lat D D", "latency -cz D D", "latency D D -z"].map(plan) {
+            assert_eq!((plan.percentiles, plan.site.buffers), (vec![50.0, 90.0, 99.0], [Location::Device; 2]));
+        }
+    }
+
+    #[test]
+    fn sizes_double_from_the_minimum() {
+        let sizes = |range| plan(&format!("latency -m {range}")).sizes().collect::<Vec<_>>();
+        assert_eq!(sizes("8"), [1, 2, 4, 8]);
+        assert_eq!(sizes("0:4"), [0, 1, 2, 4]);
+        assert_eq!(sizes("3:25"), [3, 6, 12, 24]);
+        assert_eq!(plan("bw").sizes().count(), 23);
+    }
+}

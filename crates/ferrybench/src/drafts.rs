@@ -1,0 +1,40 @@
+//! Results that are saved while a run goes on, since a process that is killed can save nothing.
+
+use std::time::{Duration, Instant};
+
+use ferrybench_results::record::Run;
+
+/// Saving may take this long, and one part in `SHARE` of the time since the start. So a draft falls behind only where
+/// the record is huge or the disk slow.
+const ALLOWANCE: Duration = Duration::from_secs(1);
+const SHARE: u32 = 20;
+const CUT_SHORT: &str = "the run was killed here, or is still going on";
+
+/// The time that drafts have cost.
+pub(crate) struct Drafts {
+    start: Instant,
+    spent: Duration,
+}
+
+impl Drafts {
+    pub(crate) fn new() -> Self {
+        Self { start: Instant::now(), spent: Duration::ZERO }
+    }
+
+    /// Saves one, if there is time for it.
+    pub(crate) fn save(&mut self, save: impl FnOnce()) {
+        let now = Instant::now();
+        if self.spent <= ALLOWANCE + (now - self.start) / SHARE {
+            save();
+            self.spent += now.elapsed();
+        }
+    }
+}
+
+/// Marks the last of these runs, so that they cannot pass for all that was asked for.
+pub(crate) fn cut_short(runs: &mut [Run]) {
+    if let Some(last) = runs.last_mut() {
+        last.complete = false;
+        last.error.get_or_insert(CUT_SHORT.into());
+    }
+}

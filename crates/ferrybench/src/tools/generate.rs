@@ -1,0 +1,51 @@
+//! `ferry generate`: man pages and shell completions, from the definitions that parse the command lines.
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use clap::Command;
+use clap_complete::{Generator, Shell};
+use clap_mangen::Man;
+
+use crate::benchmarks::VERSION;
+use crate::failure::Failure;
+use crate::output::{self, Output};
+
+#[derive(clap::Args)]
+pub(crate) struct Arguments {
+    /// The folder of an installation's shared files, such as ~/.local/share
+    #[arg(short, long, value_name = "DIR")]
+    out: PathBuf,
+}
+
+pub(super) fn run(arguments: &Arguments, programs: Vec<Command>) -> Result<(), Failure> {
+    for program in programs {
+        let name = program.get_name().to_owned();
+        let mut program = program.bin_name(&name).display_name(&name).no_binary_name(false);
+        program = program.disable_help_subcommand(true);
+        program.build();
+        write_page(&arguments.out, &name, &program)?;
+        for tool in program.get_subcommands() {
+            write_page(&arguments.out, &format!("{name}-{}", tool.get_name()), tool)?;
+        }
+        for (shell, path) in [
+            (Shell::Bash, format!("bash-completion/completions/{name}")),
+            (Shell::Zsh, format!("zsh/site-functions/_{name}")),
+            (Shell::Fish, format!("fish/vendor_completions.d/{name}.fish")),
+        ] {
+            write(&arguments.out.join(path), |out| shell.try_generate(&program, out))?;
+        }
+    }
+    Ok(())
+}
+
+fn write_page(share: &Path, name: &str, command: &Command) -> Result<(), Failure> {
+    let page = Man::new(command.clone().display_name(name.to_owned()).version(VERSION));
+    let page = page.title(name.to_uppercase()).source(format!("ferrybench {VERSION}"));
+    write(&share.join(format!("man/man1/{name}.1")), |out| page.render(out))
+}
+
+fn write(path: &Path, contents: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<(), Failure> {
+    path.parent().map_or(Ok(()), output::make_folder)?;
+    Output::open(path)?.write(contents)
+}
