@@ -4,6 +4,7 @@
 //! `FERRY_TEST_PROGRAMS` names a folder of programs to run in place of those that Cargo built.
 //! The tests under `labs` need surroundings that `scripts/test` provides.
 
+mod accidents;
 mod devices;
 mod doctor;
 mod endings;
@@ -11,6 +12,7 @@ mod explain;
 mod files;
 mod gdrcopy;
 mod hunts;
+mod interruptions;
 mod labs;
 mod launched;
 mod limits;

@@ -15,7 +15,7 @@ fn listening(line: &str) -> (Running, String) {
     let mut listener = ferry(&format!("{line} --listen 127.0.0.1:0 --token secret")).start();
     let invitation = listener.await_saying("--connect");
     assert!(!invitation.contains("secret"), "{invitation}");
-    let address = invitation.split_whitespace().skip_while(|word| *word != "--connect").nth(1).unwrap().into();
+    let address = listener.await_address();
     (listener, address)
 }
 

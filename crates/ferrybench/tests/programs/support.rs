@@ -1,6 +1,7 @@
 //! Running a program, and reading what it left.
 
 use std::io::{BufRead, BufReader, Read};
+use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStderr, ChildStdout, Command, Stdio};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -42,7 +43,12 @@ pub(crate) struct Finished {
     pub(crate) stderr: String,
     pub(crate) folder: TempDir,
     pub(crate) code: Option<i32>,
+    pub(crate) signal: Option<i32>,
     line: String,
+}
+
+pub(crate) fn take_turn() -> MutexGuard<'static, ()> {
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 pub(crate) fn on_real_gpu() -> bool {
@@ -102,8 +108,7 @@ impl Ferry {
     }
 
     pub(crate) fn start(self) -> Running {
-        let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-        Running { _turn: Some(turn), ..self.start_beside() }
+        Running { _turn: Some(take_turn()), ..self.start_beside() }
     }
 
     /// For the other half of a run that has started.
@@ -128,15 +133,40 @@ impl Running {
         self.said.lines().find(|line| line.contains(text)).unwrap().into()
     }
 
+    /// The one at which it listens for a second shell.
+    pub(crate) fn await_address(&mut self) -> String {
+        let invitation = self.await_saying("--connect");
+        invitation.split_whitespace().skip_while(|word| *word != "--connect").nth(1).unwrap().into()
+    }
+
     pub(crate) fn pid(&self) -> Pid {
         Pid::from_child(&self.child)
     }
 
     /// Reads up to a line that starts so.
     pub(crate) fn await_line(&mut self, start: &str) {
-        while !self.printed.lines().any(|line| line.starts_with(start)) {
-            assert_ne!(self.stdout.as_mut().unwrap().read_line(&mut self.printed).unwrap(), 0, "{}", self.printed);
+        if !self.printed.lines().any(|line| line.starts_with(start)) {
+            self.await_next_line(start);
         }
+    }
+
+    /// The same, whatever it has printed before.
+    pub(crate) fn await_next_line(&mut self, start: &str) {
+        let mut line = String::new();
+        while !line.starts_with(start) {
+            line.clear();
+            if self.stdout.as_mut().unwrap().read_line(&mut line).unwrap() == 0 {
+                self.stderr.read_to_string(&mut self.said).unwrap();
+                panic!("{}: expected `{start}` in\n{}{}", self.ferry.line, self.printed, self.said);
+            }
+            self.printed += &line;
+        }
+    }
+
+    /// Waits until a file of its folder holds something.
+    pub(crate) fn await_file(&self, name: &str) {
+        let is_filled = || fs::metadata(self.ferry.folder.path().join(name)).is_ok_and(|file| file.len() > 0);
+        await_that(is_filled, "it wrote nothing");
     }
 
     pub(crate) fn close_stdout(&mut self) {
@@ -193,8 +223,8 @@ impl Running {
     pub(crate) fn finish(mut self) -> Finished {
         self.stdout.iter_mut().for_each(|stdout| _ = stdout.read_to_string(&mut self.printed).unwrap());
         self.stderr.read_to_string(&mut self.said).unwrap();
-        let code = self.child.wait().unwrap().code();
-        Finished { stdout: self.printed, stderr: self.said, code, folder: self.ferry.folder, line: self.ferry.line }
+        let (status, Ferry { folder, line, .. }) = (self.child.wait().unwrap(), self.ferry);
+        Finished { stdout: self.printed, stderr: self.said, code: status.code(), signal: status.signal(), folder, line }
     }
 }
 
@@ -267,9 +297,13 @@ pub(crate) fn status(pid: Pid, field: &str) -> Option<String> {
 }
 
 pub(crate) fn await_end(pid: Pid) {
+    await_that(|| status(pid, "State").is_none_or(|state| state.starts_with('Z')), "a rank outlived its run");
+}
+
+fn await_that(holds: impl Fn() -> bool, otherwise: &str) {
     let start = Instant::now();
-    while status(pid, "State").is_some_and(|state| !state.starts_with('Z')) {
-        assert!(start.elapsed() < HANG, "a rank outlived its run");
+    while !holds() {
+        assert!(start.elapsed() < HANG, "{otherwise}");
         thread::sleep(Duration::from_millis(5));
     }
 }

@@ -1,0 +1,173 @@
+//! Either rank is killed, stopped or interrupted at a random moment of a sweep.
+
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use fastrand::Rng;
+use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, set_child_subreaper, waitpid};
+use serde_json::Value;
+
+use crate::support::{Ferry, Finished, Running, await_end, ferry, on_real_gpu, take_turn};
+
+const HOST_PATHS: [&str; 5] =
+    ["H H", "--transport shm H H", "--host-memory pageable H H", "--transport tcp H H", "--transport tcp -c -u 0 H H"];
+const DEVICE_PATHS: [&str; 6] = [
+    "--transport resident D D",
+    "--transport resident D H",
+    "--transport resident H D",
+    "--transport ipc D D",
+    "--transport staged D D",
+    "D H",
+];
+/// Some seconds of rows, of which the accident leaves the first few.
+const SWEEP: &str = "-T all -x 0 -i 500 --time-per-size 0.2 --json r.json --csv r.csv";
+/// What the manual promises: after a death, and after the deadline.
+const PROMISE: Duration = Duration::from_secs(2);
+
+#[derive(Debug)]
+struct Trial {
+    line: String,
+    has_gpu: bool,
+    in_two_shells: bool,
+    victim: usize,
+    signal: Signal,
+    /// The size whose row it waits for, and then how much longer.
+    moment: (Option<usize>, Duration),
+    timeout: Duration,
+}
+
+/// The two ranks, once both exist.
+struct Scene {
+    first: Running,
+    second: Option<Running>,
+    ranks: [Pid; 2],
+}
+
+impl Trial {
+    fn draw(seed: u64, paths: &[&str], has_gpu: bool) -> Self {
+        let mut random = Rng::with_seed(seed);
+        let line = format!(
+            "ferry_{} {}",
+            random.choice(["latency", "bw -W 4", "bibw -W 4"]).unwrap(),
+            random.choice(paths).unwrap()
+        );
+        let signal = random.choice([Signal::KILL, Signal::KILL, Signal::INT, Signal::INT, Signal::STOP]).unwrap();
+        let size = random.choice([None, Some(1), Some(4), Some(16)]).unwrap();
+        // Setting up a GPU counts against the deadline.
+        let stall = if has_gpu && on_real_gpu() { 4000 } else { 1200 };
+        Self {
+            line,
+            has_gpu,
+            // A shell whose peer has yet to arrive cannot know that it never will.
+            in_two_shells: size.is_some() && random.bool(),
+            victim: random.usize(..2),
+            signal,
+            moment: (size, Duration::from_micros(random.u64(..20_000))),
+            timeout: Duration::from_millis(if signal == Signal::STOP { stall } else { 100_000 }),
+        }
+    }
+
+    fn command(&self, options: &str) -> Ferry {
+        let command = ferry(&format!("{} {options}", self.line));
+        if self.has_gpu { command.with_gpu() } else { command }
+    }
+
+    fn start(&self) -> Scene {
+        let rank = |options: &str| {
+            self.command(&format!("{SWEEP} --timeout {} {options}", self.timeout.as_secs_f64())).start_beside()
+        };
+        if !self.in_two_shells {
+            let first = rank("");
+            return Scene { ranks: [first.pid(), first.await_child()], first, second: None };
+        }
+        let mut first = rank("--token secret --listen 127.0.0.1:0");
+        let second = rank(&format!("--token secret --connect {}", first.await_address()));
+        Scene { ranks: [first.pid(), second.pid()], first, second: Some(second) }
+    }
+
+    /// Returns how long the survivor outlived the death or the deadline.
+    fn run(&self) -> Duration {
+        let Scene { mut first, second, ranks } = self.start();
+        self.moment.0.iter().for_each(|size| first.await_line(&format!("{size} ")));
+        thread::sleep(self.moment.1);
+
+        kill_process(ranks[self.victim], self.signal).unwrap();
+        let start = Instant::now();
+        await_end(ranks[1 - self.victim]);
+        let is_stall = self.signal == Signal::STOP;
+        let delay = start.elapsed().saturating_sub(if is_stall { self.timeout } else { Duration::ZERO });
+        assert!(delay < PROMISE, "the survivor took {delay:?}");
+        // Only a rank's own parent can end it.
+        if is_stall && (self.in_two_shells || self.victim == 0) {
+            kill_process(ranks[self.victim], Signal::CONT).unwrap();
+        }
+
+        let (first, second) = (first.finish(), second.map(Running::finish));
+        ranks.into_iter().for_each(await_end);
+        let (code, said) = match (self.victim, &second) {
+            (1, _) => (first.code, &first.stderr),
+            (_, Some(second)) => (second.code, &second.stderr),
+            // Rank 0 has collected it already if it was there to do so.
+            (_, None) => (code_of_orphan(ranks[1]).unwrap_or(Some(4)), &first.stderr),
+        };
+        assert_eq!(code, Some(4), "{said}");
+        let cause = format!("rank {}{}", self.victim, if is_stall { " for " } else { " died" });
+        assert!(said.contains(&cause) && !said.contains("panicked"), "expected `{cause}` in\n{said}");
+        self.check_files(&first);
+        assert_eq!(self.command("-m 8:8 -i 2 -x 0").start_beside().finish().exited(Some(0)).sizes(), [8]);
+        delay
+    }
+
+    fn check_files(&self, run: &Finished) {
+        let is_abrupt = (self.victim, self.signal) == (0, Signal::KILL);
+        let mut names = fs::read_dir(&run.folder).unwrap().map(|entry| entry.unwrap().file_name());
+        assert!(is_abrupt || names.all(|name| name == "r.json" || name == "r.csv"));
+        let printed = run.sizes();
+        if printed.is_empty() {
+            return;
+        }
+        let record: Value = serde_json::from_str(&run.file("r.json")).unwrap();
+        let runs = record["runs"].as_array().unwrap();
+        let rows = runs.iter().flat_map(|run| run["rows"].as_array().unwrap());
+        let saved: Vec<_> = rows.map(|row| row["size"].as_u64().unwrap() as usize).collect();
+        assert!(saved.starts_with(&printed), "{printed:?} were printed, and {saved:?} saved");
+        assert!(runs.last().is_some_and(|last| last["complete"] == false && last["error"].is_string()));
+        let csv = run.file("r.csv");
+        assert!(csv.lines().count() > printed.len(), "{csv}");
+        assert!(self.has_gpu || csv.lines().last().unwrap().contains(",incomplete,"), "{csv}");
+        assert!(is_abrupt || run.stdout.contains("# INCOMPLETE: "), "{}", run.stdout);
+    }
+}
+
+/// How a process ended that has outlived its parent.
+fn code_of_orphan(orphan: Pid) -> Option<Option<i32>> {
+    Some(waitpid(Some(orphan), WaitOptions::empty()).ok()??.1.exit_status())
+}
+
+/// Runs the trials of seeds from 0, `at_once` at a time.
+fn run_trials(count: u64, at_once: u64, paths: &[&str], has_gpu: bool) {
+    let _turn = take_turn();
+    set_child_subreaper(Some(getpid())).unwrap();
+    let run = |seed: u64| {
+        let trial = Trial::draw(seed, paths, has_gpu);
+        let name = format!("seed {seed}: {trial:?}");
+        thread::Builder::new().name(name).spawn(move || trial.run()).unwrap().join().unwrap()
+    };
+    let longest = thread::scope(|scope| {
+        let lane = |lane| scope.spawn(move || (lane..count).step_by(at_once as usize).map(run).max());
+        let lanes: Vec<_> = (0..at_once).map(lane).collect();
+        lanes.into_iter().filter_map(|lane| lane.join().unwrap()).max().unwrap()
+    });
+    set_child_subreaper(None).unwrap();
+    println!("the slowest of {count} survivors took {longest:?}");
+}
+
+#[test]
+fn between_host_buffers_the_survivor_exits_4_and_no_row_is_lost() {
+    run_trials(200, 3, &HOST_PATHS, false);
+}
+
+#[test]
+fn on_a_gpu_likewise() {
+    run_trials(36, if on_real_gpu() { 1 } else { 2 }, &DEVICE_PATHS, true);
+}

@@ -1,0 +1,104 @@
+//! Ctrl-C and its like: each command saves what it has, says so, and dies of the signal.
+
+use std::os::unix::process::CommandExt;
+
+use rustix::process::{Signal, kill_process_group};
+
+use crate::support::{Ferry, Finished, Running, ferry, under};
+
+/// Rows for some seconds.
+const LONG: &str = "-x 0 -i 50000 --time-per-size 0.1";
+
+/// Starts it as a shell would, whose Ctrl-C reaches every process of the job.
+fn as_a_job(mut command: Ferry) -> Running {
+    command.command.process_group(0);
+    command.start()
+}
+
+#[track_caller]
+fn interrupt(running: Running, signal: Signal, name: &str) -> Finished {
+    kill_process_group(running.pid(), signal).unwrap();
+    let run = running.finish().exited(None).says(&format!("interrupted by {name}"));
+    assert_eq!(run.signal, Some(signal.as_raw()));
+    assert_eq!(run.stderr.matches("error:").count(), 1, "{}", run.stderr);
+    run
+}
+
+#[test]
+fn a_benchmark_keeps_its_rows() {
+    for (signal, name) in [(Signal::INT, "SIGINT"), (Signal::TERM, "SIGTERM"), (Signal::HUP, "SIGHUP")] {
+        let mut running = as_a_job(ferry(&format!("ferry_bw {LONG} --json r.json")));
+        running.await_line("2 ");
+        let run = interrupt(running, signal, name).prints(&format!("# INCOMPLETE: interrupted by {name}"));
+        assert_eq!(run.listed("r.json", "runs", &["/complete", "/error"]), [format!("false interrupted by {name}")]);
+        assert_eq!(run.record()["rows"].as_array().unwrap().len(), run.rows().len());
+    }
+}
+
+#[test]
+fn nohup_still_shields_a_run() {
+    let mut running = as_a_job(under("nohup", &format!("ferry_bw {LONG} -m 16")));
+    running.await_line("1 ");
+    kill_process_group(running.pid(), Signal::HUP).unwrap();
+    assert_eq!(running.finish().exited(Some(0)).sizes(), [1, 2, 4, 8, 16]);
+}
+
+#[test]
+fn repeats_keep_those_before_and_the_rows_of_the_last() {
+    for whole_job in [true, false] {
+        let mut running = as_a_job(ferry(&format!("ferry_bw {LONG} -m 64 --repeat 5 --json r.json")));
+        running.await_line("64 ");
+        running.await_next_line("2 ");
+        let run = if whole_job {
+            interrupt(running, Signal::INT, "SIGINT")
+        } else {
+            running.signal(0, Signal::INT);
+            running.finish().exited(None).says("interrupted by SIGINT")
+        };
+        let runs = run.listed("r.json", "runs", &["/complete", "/rows/1/size"]);
+        assert_eq!(runs, ["true 2", "false 2"]);
+    }
+}
+
+#[test]
+fn a_suite_keeps_its_runs_even_if_it_is_killed() {
+    let start = || {
+        let line =
+            format!("ferry suite --out out --buffers HH --benchmark bw --transport shm -m 4 --repeat 100 {LONG}");
+        let running = as_a_job(ferry(&line).with_file("out/report.html", "of another day"));
+        running.await_file("out/results.csv");
+        running
+    };
+    let interrupted = interrupt(start(), Signal::INT, "SIGINT").prints("1 failed or broke");
+    assert!(interrupted.file("out/report.html").contains("interrupted by SIGINT"));
+    assert_eq!(interrupted.listed("out/results.json", "runs", &["/complete"])[0], "true");
+
+    let killed = start();
+    killed.signal(0, Signal::KILL);
+    let killed = killed.finish().exited(None);
+    assert_eq!(killed.listed("out/results.json", "runs", &["/complete", "/rows/2/size"]).last().unwrap(), "false 4");
+    assert!(!killed.folder.path().join("out/report.html").exists());
+}
+
+#[test]
+fn a_hunt_and_a_matrix_say_what_they_did_not_get_to() {
+    let hunt = as_a_job(ferry("ferry verify --duration 600 --transport shm H H --json r.json"));
+    hunt.await_busy_child();
+    let hunt = interrupt(hunt, Signal::INT, "SIGINT");
+    assert_ne!(hunt.cells(&["/outcome"]), ["pass"]);
+
+    let matrix = as_a_job(ferry("ferry matrix --ranks 12 --serial H H --json r.json"));
+    matrix.await_file("r.json");
+    assert!(interrupt(matrix, Signal::INT, "SIGINT").file("r.json").contains("interrupted by SIGINT"));
+}
+
+#[test]
+fn tools_with_nothing_to_save_leave_no_process() {
+    for line in ["ferry limits", "ferry tune --out profile.json"] {
+        let running = as_a_job(ferry(line));
+        running.await_child();
+        running.signal(0, Signal::TERM);
+        let run = running.finish().exited(None);
+        assert!(!run.stderr.contains("panicked") && !run.folder.path().join("profile.json").exists());
+    }
+}
