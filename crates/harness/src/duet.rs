@@ -10,12 +10,12 @@ use crate::checker::Checker;
 use crate::error::Result;
 use crate::exchange::Player;
 use crate::layout::{self, Room};
+use crate::notes;
 use crate::pacer::Pacer;
 use crate::placement::Placement;
 use crate::plan::Plan;
 use crate::stages::{Stage, Stages};
 use crate::station::{self, Description, Station};
-use crate::touch;
 
 pub(crate) struct Duet<'a> {
     pub(crate) pair: &'a Group,
@@ -59,7 +59,7 @@ impl<'a> Duet<'a> {
         // So that a message that reaches the wrong pair is wrong there.
         let checker = Checker::new(station.gpu.as_ref(), pair, seed.wrapping_add(pair.name(0) as u32))?;
         let (player, sole_driver) = (Player::new(endpoint, pair.rank()), station.sole_driver);
-        let takes_turns = touch::time_slicing(plan, &description.ranks).is_some();
+        let takes_turns = notes::touching_in_turns(plan, &description.ranks).is_some();
         Ok((
             Self { pair, everybody: pair, pacer: None, player, checker, main, rehearsals, sole_driver, takes_turns },
             description,

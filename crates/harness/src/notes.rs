@@ -1,6 +1,5 @@
 //! What a reader has to know so as not to take the figures for something that they are not.
 
-use ferrybench_memory::Gpu;
 use ferrybench_ranks::Group;
 use ferrybench_results::record::Rank;
 use ferrybench_transport::Settings;
@@ -32,7 +31,7 @@ pub(crate) fn notes(plan: &Plan, ranks: &[Rank], local: bool, pairs: usize) -> V
         (None, 2) if local => [in_cpu_cache(2, "the buffers"), None],
         _ => [None, None],
     };
-    notes.into_iter().flatten().chain(touch::note(plan)).chain(touch::time_slicing(plan, ranks)).collect()
+    notes.into_iter().flatten().chain(touch::note(plan)).chain(touching_in_turns(plan, ranks)).collect()
 }
 
 /// What floors measure.
@@ -89,14 +88,15 @@ pub(crate) fn time_slicing(ranks: &[Rank]) -> Option<String> {
         .then(|| "pairs share a GPU without MPS, so they wait for its time-slicing".into())
 }
 
+/// For two ranks that touch their messages on one GPU.
+pub(crate) fn touching_in_turns(plan: &Plan, ranks: &[Rank]) -> Option<String> {
+    let gpu = shared_gpu(ranks).filter(|gpu| plan.touch && gpu.mps != Some(true))?;
+    Some(format!("both ranks touch their messages on GPU {} without MPS, so they wait for its time-slicing", gpu.index))
+}
+
 /// Why the figures are no measurement at all.
 /// `stand_ins` are those that any rank has met.
 pub(crate) fn disclaimer(settings: &Settings, stand_ins: Vec<String>) -> Option<String> {
     let fault = settings.fault.map(|fault| format!("a fault is planted ({fault})"));
     stand_ins.into_iter().unique().chain(fault).reduce(|first, second| format!("{first}, and {second}"))
-}
-
-/// For a GPU that is a stand-in of the tests.
-pub(crate) fn emulated(gpu: Option<&Gpu>) -> Option<String> {
-    gpu.filter(|gpu| gpu.info().is_stand_in()).map(|_| "the GPU is emulated".into())
 }

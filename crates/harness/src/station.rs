@@ -7,7 +7,6 @@ use ferrybench_results::record::{Adapter, Mpi, Path, Rank};
 use ferrybench_transport::{Buffers, Direction, Endpoint, Settings};
 
 use crate::error::Result;
-use crate::notes;
 use crate::placement::{Placement, shared_gpu};
 
 pub(crate) struct Station<'a> {
@@ -38,7 +37,7 @@ impl<'a> Station<'a> {
         let endpoint = Endpoint::connect(group, &[peer], buffers, gpu.as_ref(), settings)?;
 
         let account = endpoint.account().clone();
-        let emulated = notes::emulated(gpu.as_ref()).into_iter();
+        let emulated = emulated(gpu.as_ref()).into_iter();
         let stand_ins = group.gather(emulated.chain(account.stand_ins).collect::<Vec<_>>())?.concat();
         let adapter = account.adapter.map(|adapter| Adapter { name: adapter.name, details: adapter.details });
         let ranks = group.gather(Rank { adapter, ..placement.rank.clone() })?;
@@ -63,4 +62,9 @@ pub(crate) fn mpi(endpoint: &Endpoint) -> Option<Mpi> {
 
 pub(crate) fn library(about: &About) -> Mpi {
     Mpi { version: about.version.clone(), library: about.file.clone(), variables: about.variables.clone() }
+}
+
+/// For a GPU that is a stand-in of the tests.
+pub(crate) fn emulated(gpu: Option<&Gpu>) -> Option<String> {
+    gpu.filter(|gpu| gpu.info().is_stand_in()).map(|_| "the GPU is emulated".into())
 }

@@ -6,11 +6,9 @@ use std::time::{Duration, Instant};
 use ferrybench_memory::{Buffer, Result, Slots};
 use ferrybench_ranks::Group;
 use ferrybench_results::Benchmark;
-use ferrybench_results::record::Rank;
 
 use crate::bay::Bay;
 use crate::layout;
-use crate::placement::shared_gpu;
 use crate::plan::{Location, Plan};
 
 /// The most launches whose mean is taken.
@@ -88,10 +86,4 @@ pub(crate) fn note(plan: &Plan) -> Option<String> {
     let allowed = (0..Plan::RANKS).any(|rank| is_allowed_for(plan, rank));
     let allowance = if allowed { ", and the time of launching empty kernels is taken off" } else { "" };
     plan.site.is_managed().then(|| format!("as in OSU, managed buffers are used inside the timer{allowance}"))
-}
-
-/// For two ranks that touch their messages on one GPU.
-pub(crate) fn time_slicing(plan: &Plan, ranks: &[Rank]) -> Option<String> {
-    let gpu = shared_gpu(ranks).filter(|gpu| plan.touch && gpu.mps != Some(true))?;
-    Some(format!("both ranks touch their messages on GPU {} without MPS, so they wait for its time-slicing", gpu.index))
 }

@@ -11,7 +11,6 @@ use std::sync::atomic::AtomicU64;
 
 use serde::{Deserialize, Serialize};
 
-use crate::copies::Place;
 use crate::cuda::{Allocation, Gpu, IpcHandle, PageLock};
 use crate::error::{Error, Result};
 use crate::host::{Mapping, SharedFile};
@@ -72,6 +71,17 @@ enum Exported {
     Host(SharedFile),
     Device(IpcHandle, usize),
     Private { process: u32, address: u64, size: usize },
+}
+
+/// An offset in a buffer, and the distance from there to each further message.
+#[derive(Clone, Copy)]
+pub struct Place<'a> {
+    /// The buffer.
+    pub buffer: &'a Buffer,
+    /// Where the first message starts.
+    pub offset: usize,
+    /// From one message's start to the next; 0 puts them all on the same bytes.
+    pub stride: usize,
 }
 
 /// An atomic word in host memory, which keeps its buffer alive.

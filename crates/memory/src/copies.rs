@@ -3,19 +3,8 @@
 
 use std::{io, ptr};
 
-use crate::buffer::Buffer;
+use crate::buffer::Place;
 use crate::{cross_memory, uncached};
-
-/// An offset in a buffer, and the distance from there to each further message.
-#[derive(Clone, Copy)]
-pub struct Place<'a> {
-    /// The buffer.
-    pub buffer: &'a Buffer,
-    /// Where the first message starts.
-    pub offset: usize,
-    /// From one message's start to the next; 0 puts them all on the same bytes.
-    pub stride: usize,
-}
 
 /// Evenly spaced messages of one length, each to be copied.
 #[derive(Clone, Copy)]

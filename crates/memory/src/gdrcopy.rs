@@ -10,8 +10,7 @@ use std::{io, ptr};
 
 use libloading::Library;
 
-use crate::buffer::Buffer;
-use crate::copies::Place;
+use crate::buffer::{Buffer, Place};
 use crate::error::{Error, Result};
 use crate::foreign::{functions, why_not_loaded};
 

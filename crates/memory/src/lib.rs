@@ -5,10 +5,13 @@
 //!
 //! Internal to the ferrybench programs: not a stable interface.
 
+#[macro_use]
+mod cuda;
+
 mod buffer;
 mod copies;
 mod cross_memory;
-mod cuda;
+mod device;
 mod error;
 mod foreign;
 pub mod gdrcopy;
@@ -17,16 +20,16 @@ mod host;
 mod late;
 pub mod mpi;
 mod pattern;
+mod touch;
 mod uncached;
 mod vectored;
 pub mod verbs;
 
-pub use buffer::{Buffer, Export, MemoryKind, Word};
-pub use copies::{Copies, Place};
+pub use buffer::{Buffer, Export, MemoryKind, Place, Word};
+pub use copies::Copies;
 pub use cross_memory::{admit_other_process, read_other_process};
-pub use cuda::{
-    DriverPages, Event, GPU_PAGE, Gpu, GpuInfo, Links, Monitor, Mover, RemoteWrites, Status, Stream, abi, nvlinks_to,
-};
+pub use cuda::{GPU_PAGE, Gpu, GpuInfo, Links, Monitor, Status, abi, nvlinks_to};
+pub use device::{DriverPages, Event, Mover, RemoteWrites, Stream};
 pub use error::{Error, Result};
 pub use late::LateWrite;
 pub use pattern::{Corruption, Diagnosis, Inspector, Ledger, Mismatch, Pattern, Series, Slots};

@@ -3,12 +3,13 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use ferrybench_memory::{Buffer, Gpu, Place};
+use ferrybench_memory::{Buffer, Gpu};
 use ferrybench_ranks::Group;
 
-use crate::error::{Error, Result};
-use crate::link::{Attempt, Direction, Link, Progress, Span, Volley};
+use crate::error::Result;
+use crate::link::{Attempt, Direction, Link, Progress, Volley};
 use crate::pair::import;
+use crate::regions::{Regions, Span};
 
 pub(crate) struct Connection {
     pub(crate) link: Box<dyn Link>,
@@ -18,17 +19,6 @@ pub(crate) struct Connection {
     /// For a planted bug: the peer's buffers by their address and size, kept when they are freed.
     stale_mappings: Option<HashMap<(u64, usize), Buffer>>,
 }
-
-/// Registered buffers, by the number that their owner gave them.
-#[derive(Default)]
-pub(crate) struct Regions {
-    /// Filled only for a link that maps its peer.
-    pub(crate) theirs: Table,
-    pub(crate) ours: Table,
-}
-
-/// A buffer, or what a link keeps of one, for each region.
-pub(crate) struct Table<T = Buffer>(Vec<Option<T>>);
 
 impl Connection {
     pub(crate) fn new(link: Box<dyn Link>, peer: usize) -> Self {
@@ -93,37 +83,5 @@ impl Connection {
         let before = self.progress.steps();
         self.link.advance(&self.regions, &mut self.progress)?;
         Ok(self.progress.steps() != before)
-    }
-}
-
-impl<T> Default for Table<T> {
-    fn default() -> Self {
-        Self(Vec::new())
-    }
-}
-
-impl<T> Table<T> {
-    pub(crate) fn set(&mut self, region: usize, entry: Option<T>) {
-        self.0.resize_with(self.0.len().max(region + 1), || None);
-        self.0[region] = entry;
-    }
-
-    pub(crate) fn first_unused(&self) -> usize {
-        self.0.iter().take_while(|entry| entry.is_some()).count()
-    }
-
-    #[inline]
-    pub(crate) fn get(&self, region: usize) -> Result<&T> {
-        match self.0.get(region) {
-            Some(Some(buffer)) => Ok(buffer),
-            _ => Err(Error::misuse("a message names a buffer that is not registered")),
-        }
-    }
-}
-
-impl Table {
-    #[inline]
-    pub(crate) fn place(&self, span: Span) -> Result<Place<'_>> {
-        Ok(self.get(span.region)?.at(span.offset))
     }
 }

@@ -7,11 +7,12 @@ use ferrybench_memory::{Buffer, Event, Gpu, MemoryKind};
 use ferrybench_ranks::{Group, Wait};
 
 use crate::account::Account;
-use crate::connection::{Connection, Table};
+use crate::connection::Connection;
 use crate::error::{Error, Result};
 use crate::fault::{Fault, FaultKind};
-use crate::link::{Attempt, Direction, Duplex, Route, Span, Volley};
+use crate::link::{Attempt, Direction, Duplex, Route, Volley};
 use crate::pair::{Buffers, Pair};
+use crate::regions::{Span, Table};
 use crate::settings::Settings;
 use crate::transports;
 

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use ferrybench_memory::Buffer;
 
-use crate::connection::Regions;
 use crate::error::Result;
+use crate::regions::{Regions, Span};
 
 /// Messages to and from one peer.
 ///
@@ -149,14 +149,6 @@ impl<T> IndexMut<Direction> for Duplex<T> {
             Direction::Receive => &mut self.receive,
         }
     }
-}
-
-/// A range of a registered buffer.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Span {
-    pub(crate) region: usize,
-    pub(crate) offset: usize,
-    pub(crate) len: usize,
 }
 
 /// How far a link has got.

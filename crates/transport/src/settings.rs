@@ -8,6 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::fault::{Fault, FaultKind};
 
+/// Its name. `auto` never picks it.
+pub const MPI: &str = "mpi";
+
 /// The same on every rank.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Settings {
@@ -117,25 +120,12 @@ impl Settings {
 
     /// Whether the bytes move through the user's MPI.
     pub fn is_mpi(&self) -> bool {
-        self.transport == crate::MPI
+        self.transport == MPI
     }
 
     /// The profile, unless the bytes move through MPI, which heeds none.
     pub fn profile_in_effect(&self) -> Option<String> {
         self.profile.clone().filter(|_| !self.is_mpi())
-    }
-
-    /// The most host memory that a transport takes for itself, on each rank and for each peer.
-    pub fn staging_bytes(&self) -> usize {
-        2 * crate::transports::staging_shape(self).bytes()
-    }
-
-    /// The longest message at which these settings could change how a transport works.
-    pub fn highest_limit(&self) -> usize {
-        let GdrcopyLimits { read, write } = self.gdrcopy_limits;
-        let given =
-            [self.gdr_limit, self.kernel_limit, self.two_way_kernel_limit, self.ring_limit].into_iter().flatten();
-        given.fold(read.max(write).max(crate::transports::staging_shape(self).bytes()), usize::max)
     }
 
     pub(crate) fn nic(&self, rank: usize) -> Option<&str> {

@@ -18,9 +18,9 @@ use itertools::iproduct;
 use self::yard::Yard;
 use crate::bench::Venue;
 use crate::error::{Error, Result};
-use crate::notes;
 use crate::placement::require_host_memory;
 use crate::plan::{BufferNum, Plan, Site};
+use crate::{notes, station};
 
 /// OSU's.
 const WINDOW: usize = 64;
@@ -91,7 +91,7 @@ pub fn measure(venue: &Venue, site: &Site, sizes: (usize, usize)) -> Result<std:
     }
     yard.close()?;
     curves.sort_by_key(|curve| (curve.benchmark as usize, curve.buffer_num != BufferNum::Single.to_string()));
-    let not_a_result = pair.gather(notes::emulated(placement.gpu.as_ref()))?.into_iter().flatten().next();
+    let not_a_result = pair.gather(station::emulated(placement.gpu.as_ref()))?.into_iter().flatten().next();
     let version = env!("CARGO_PKG_VERSION").into();
     let notes = notes::of_floors(&ranks);
     Ok(Ok(Floor { version, buffers: site.pair(), started, not_a_result, ranks, window: WINDOW, notes, curves }))

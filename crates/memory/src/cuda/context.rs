@@ -3,11 +3,10 @@
 use std::ptr;
 use std::rc::Rc;
 
-use cudarc::driver::sys::{self, CUcontext, CUdevice, CUstream};
+use cudarc::driver::sys::{self, CUcontext, CUdevice, CUresult, CUstream};
 
 use super::driver::{self, GpuInfo};
 use super::kernels::Kernels;
-use super::stream;
 use crate::error::Result;
 
 /// A handle to this process's GPU.
@@ -31,7 +30,7 @@ impl Gpu {
         let open = || {
             info.require_supported()?;
             let context = Context::enter(driver::device(info.index)?)?;
-            let side_stream = stream::create(sys::CUstream_flags::CU_STREAM_NON_BLOCKING)?;
+            let side_stream = create_stream(sys::CUstream_flags::CU_STREAM_NON_BLOCKING)?;
             Ok(Open { info: info.clone(), kernels: Kernels::load()?, side_stream, context })
         };
         let refused = |error: crate::Error| error.cannot(format_args!("use GPU {} ({})", info.index, info.name));
@@ -46,7 +45,7 @@ impl Gpu {
     /// Reports a fault of any earlier kernel or copy, without waiting for anything.
     pub fn check_health(&self) -> Result<()> {
         // SAFETY: the stream lives as long as `self`.
-        stream::finished("the GPU's work", unsafe { sys::cuStreamQuery(self.0.side_stream) }).map(drop)
+        finished("the GPU's work", unsafe { sys::cuStreamQuery(self.0.side_stream) }).map(drop)
     }
 
     pub(crate) fn kernels(&self) -> &Kernels {
@@ -122,5 +121,19 @@ impl Drop for Context {
     fn drop(&mut self) {
         // SAFETY: every stream, event and allocation holds a `Gpu`, so none is left.
         unsafe { sys::cuDevicePrimaryCtxRelease_v2(self.0) };
+    }
+}
+
+pub(crate) fn create_stream(flags: sys::CUstream_flags) -> Result<CUstream> {
+    let mut raw = ptr::null_mut();
+    // SAFETY: the pointer is to a local.
+    unsafe { cu!(cuStreamCreate(&mut raw, flags as u32))? };
+    Ok(raw)
+}
+
+pub(crate) fn finished(what: &str, status: CUresult) -> Result<bool> {
+    match status {
+        CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+        _ => driver::check(what, status).map(|()| true),
     }
 }

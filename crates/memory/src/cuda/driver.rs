@@ -38,7 +38,7 @@ pub struct GpuInfo {
 }
 
 #[inline]
-pub(super) fn check(call: &str, status: CUresult) -> Result<()> {
+pub(crate) fn check(call: &str, status: CUresult) -> Result<()> {
     match status {
         CUresult::CUDA_SUCCESS => Ok(()),
         _ => Err(describe(call, status)),
@@ -168,7 +168,7 @@ impl GpuInfo {
     }
 
     /// 0 for one that the driver does not know.
-    pub(super) fn attribute(&self, name: Attribute) -> i32 {
+    pub(crate) fn attribute(&self, name: Attribute) -> i32 {
         device(self.index).and_then(|device| attribute(device, name)).unwrap_or(0)
     }
 

@@ -7,29 +7,22 @@
 /// Calls the driver and turns its status into a `Result` that names the call.
 macro_rules! cu {
     ($function:ident($($argument:expr),* $(,)?)) => {
-        $crate::cuda::driver::check(stringify!($function), cudarc::driver::sys::$function($($argument),*))
+        $crate::cuda::check(stringify!($function), cudarc::driver::sys::$function($($argument),*))
     };
 }
 
 pub mod abi;
 mod allocation;
-mod as_mpi_does;
 mod context;
 mod driver;
 mod kernels;
-mod mover;
-mod peer;
 mod status;
-mod stream;
-mod touch;
 
 pub use allocation::GPU_PAGE;
 pub(crate) use allocation::{Allocation, IpcHandle, PageLock};
-pub use as_mpi_does::DriverPages;
 pub use context::Gpu;
+pub(crate) use context::{create_stream, finished};
 pub use driver::GpuInfo;
+pub(crate) use driver::check;
 pub(crate) use kernels::THREADS;
-pub use mover::Mover;
-pub use peer::RemoteWrites;
 pub use status::{Links, Monitor, Status, nvlinks_to};
-pub use stream::{Event, Stream};

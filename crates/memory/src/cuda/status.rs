@@ -101,7 +101,7 @@ impl Monitor {
         }
     }
 
-    pub(super) fn bar1(&self, gpu: &GpuInfo) -> Option<[u64; 2]> {
+    pub(crate) fn bar1(&self, gpu: &GpuInfo) -> Option<[u64; 2]> {
         self.device(gpu)?.bar1_memory_info().ok().map(|bar1| [bar1.total, bar1.free])
     }
 

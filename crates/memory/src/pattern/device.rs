@@ -8,7 +8,8 @@ use bytemuck::Zeroable;
 use super::{Damage, Series, Slots};
 use crate::buffer::{Buffer, MemoryKind, Word};
 use crate::cuda::abi::{Finding, PatternArgs};
-use crate::cuda::{Gpu, Stream, THREADS};
+use crate::cuda::{Gpu, THREADS};
+use crate::device::Stream;
 use crate::error::Result;
 
 /// Blocks of a launch for each multiprocessor, over all slots.

@@ -17,7 +17,8 @@ use serde::{Deserialize, Serialize};
 pub use self::diagnosis::{Corruption, Diagnosis};
 pub use self::ledger::Ledger;
 use crate::buffer::Buffer;
-use crate::cuda::{Gpu, Stream};
+use crate::cuda::Gpu;
+use crate::device::Stream;
 use crate::error::Result;
 
 /// The least number of guard bytes on each side of a message. Slots lie a multiple of it apart.

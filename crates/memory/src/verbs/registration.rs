@@ -8,7 +8,7 @@ use super::adapter::Adapter;
 use super::causes;
 use super::library::made;
 use crate::buffer::Buffer;
-use crate::cuda::DriverPages;
+use crate::device::DriverPages;
 use crate::error::{Error, Result};
 
 /// A protection domain: registrations, and the queues that may use them.

@@ -9,12 +9,12 @@ use serde::{Deserialize, Serialize};
 
 use super::choice::Candidate;
 use super::{Fabric, LOST_MESSAGE};
-use crate::connection::Regions;
 use crate::error::{Error, Result};
 use crate::fault::FaultKind;
-use crate::link::{Direction, Duplex, Link, Progress, Route, Span};
+use crate::link::{Direction, Duplex, Link, Progress, Route};
 use crate::pair::Pair;
 use crate::protocols::rdma::{self, Parts, Rdma, Registrar};
+use crate::regions::{Regions, Span};
 use crate::settings::Settings;
 
 /// More than a packet, so that an MTU which some switch does not pass shows at once.

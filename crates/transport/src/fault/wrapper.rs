@@ -9,9 +9,9 @@ use std::time::Duration;
 use ferrybench_memory::{Buffer, LateWrite};
 
 use super::{Fault, FaultKind};
-use crate::connection::Regions;
 use crate::error::Result;
-use crate::link::{Direction, Link, Progress, Route, Span};
+use crate::link::{Direction, Link, Progress, Route};
+use crate::regions::{Regions, Span};
 
 /// The most bytes of a message that are moved or replaced.
 const CHUNK: usize = 4096;

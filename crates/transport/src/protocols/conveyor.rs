@@ -7,8 +7,9 @@ use ferrybench_memory::{Buffer, MemoryKind};
 
 use crate::connection::Connection;
 use crate::error::{Error, Result};
-use crate::link::{Direction, Duplex, Link, Span};
+use crate::link::{Direction, Duplex, Link};
 use crate::pair::Pair;
+use crate::regions::Span;
 
 /// Carries chunks in order, from a ring of slots on the sender to one on the receiver.
 pub(crate) trait Conveyor {

@@ -10,10 +10,10 @@ use ferrybench_memory::gdrcopy::{Gdrcopy, Mapping};
 use ferrybench_memory::{Buffer, Copies, MemoryKind, Place, Stream, Word};
 
 use super::conveyor::Chunk;
-use crate::connection::{Regions, Table};
 use crate::error::Result;
 use crate::link::{Direction, Duplex};
 use crate::pair::{Gpus, Pair};
+use crate::regions::{Regions, Table};
 
 /// Above this length, a chunk and its copy do not fit in a core's own cache.
 const CACHED_LIMIT: usize = 1 << 20;

@@ -13,11 +13,11 @@ use ferrybench_memory::{Buffer, Copies, MemoryKind, Place, Word};
 
 use super::ring::{self, Payload, Reader, Writer};
 use super::run::Run;
-use crate::connection::{Regions, Table};
 use crate::error::{Error, Result};
 use crate::fault::FaultKind;
-use crate::link::{Direction, Duplex, Link, Progress, Route, Span};
+use crate::link::{Direction, Duplex, Link, Progress, Route};
 use crate::pair::{Gpus, Pair};
+use crate::regions::{Regions, Span, Table};
 use crate::settings::Settings;
 
 /// Something that copies, in order, and counts the messages that have landed in a word.

@@ -7,10 +7,10 @@ use std::hint::black_box;
 
 use super::ring::{self, Payload, Reader, Writer};
 use super::run::Run;
-use crate::connection::Regions;
 use crate::error::{Error, Result};
-use crate::link::{Attempt, Direction, Duplex, Link, Progress, Route, Span};
+use crate::link::{Attempt, Direction, Duplex, Link, Progress, Route};
 use crate::pair::Pair;
+use crate::regions::{Regions, Span};
 
 const PARCEL_LINES: usize = 5;
 /// The longest message.

@@ -9,11 +9,11 @@ use ferrybench_memory::Buffer;
 
 use super::conveyor::{Chunk, Conveyor, Marks, Shape};
 use super::copier::{Copier, Shortcut};
-use crate::connection::Regions;
 use crate::error::Result;
 use crate::fault::FaultKind;
-use crate::link::{Direction, Duplex, Link, Progress, Route, Span};
+use crate::link::{Direction, Duplex, Link, Progress, Route};
 use crate::pair::Pair;
+use crate::regions::{Regions, Span};
 use crate::settings::Settings;
 
 pub(crate) struct Pipeline<C> {

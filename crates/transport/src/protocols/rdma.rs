@@ -15,9 +15,9 @@ use ferrybench_memory::verbs::{Batch, Completion, Queue, Registration, Remote, S
 use ferrybench_memory::{Buffer, MemoryKind, RemoteWrites};
 
 use super::run::Run;
-use crate::connection::{Regions, Table};
 use crate::error::{Error, Result};
-use crate::link::{Direction, Link, Progress, Route, Span};
+use crate::link::{Direction, Link, Progress, Route};
+use crate::regions::{Regions, Span, Table};
 
 /// The most messages that may be offered and not have landed.
 const OFFERED: usize = 512;

@@ -7,9 +7,9 @@ use std::collections::VecDeque;
 
 use ferrybench_memory::Buffer;
 
-use crate::connection::Regions;
 use crate::error::Result;
-use crate::link::{Attempt, Direction, Duplex, Link, Progress, Route, Span};
+use crate::link::{Attempt, Direction, Duplex, Link, Progress, Route};
+use crate::regions::{Regions, Span};
 
 pub(crate) struct Router<Short, Long> {
     short: Branch<Short>,

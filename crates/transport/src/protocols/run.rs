@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use crate::link::Span;
+use crate::regions::Span;
 
 #[derive(Clone, Copy)]
 pub(super) struct Run {

@@ -12,13 +12,10 @@ mod staged;
 mod tcp;
 mod verbs;
 
-pub use mpi::MPI;
-pub(crate) use staged::shape as staging_shape;
-
 use crate::error::{Error, Result};
 use crate::link::Link;
 use crate::pair::Pair;
-use crate::settings::Settings;
+use crate::settings::{MPI, Settings};
 
 /// Both ranks of the pair call it together. It refuses buffers that it cannot serve.
 type Connect = fn(&mut Pair, &Settings) -> Result<Box<dyn Link>>;

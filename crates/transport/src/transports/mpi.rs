@@ -8,14 +8,11 @@ use std::time::{Duration, Instant};
 use ferrybench_memory::MemoryKind;
 use ferrybench_memory::mpi::{Datatype, Lane, World, watch};
 
-use crate::connection::Regions;
 use crate::error::Result;
-use crate::link::{Attempt, Direction, Duplex, Link, Progress, Route, Span, Volley};
+use crate::link::{Attempt, Direction, Duplex, Link, Progress, Route, Volley};
 use crate::pair::{Gpus, Pair};
-use crate::settings::Settings;
-
-/// Its name. `auto` never picks it.
-pub const MPI: &str = "mpi";
+use crate::regions::{Regions, Span};
+use crate::settings::{MPI, Settings};
 
 struct Mpi {
     /// What has been posted and not started, in order.

@@ -6,7 +6,7 @@ use crate::link::{Link, Route};
 use crate::pair::{Gpus, Pair};
 use crate::protocols::conveyor::{OverLink, Shape, SharedSlots};
 use crate::protocols::pipeline::{Legs, Pipeline};
-use crate::settings::{HostLink, Settings};
+use crate::settings::{GdrcopyLimits, HostLink, Settings};
 
 const NAME: &str = "staged";
 /// The staging memory of one direction, unless the chunks are so large that four need more.
@@ -50,4 +50,19 @@ pub(super) fn route(pair: &mut Pair, settings: &Settings, link: HostLink) -> Rou
     let route = pair.route(NAME, format!("{} B chunks through pinned host memory, over {link}", settings.chunk));
     let by_rdma = link == HostLink::Verbs;
     Route { awaits_receive: by_rdma, proven: route.proven && !by_rdma, ..route }
+}
+
+impl Settings {
+    /// The most host memory that a transport takes for itself, on each rank and for each peer.
+    pub fn staging_bytes(&self) -> usize {
+        2 * shape(self).bytes()
+    }
+
+    /// The longest message at which these settings could change how a transport works.
+    pub fn highest_limit(&self) -> usize {
+        let GdrcopyLimits { read, write } = self.gdrcopy_limits;
+        let given =
+            [self.gdr_limit, self.kernel_limit, self.two_way_kernel_limit, self.ring_limit].into_iter().flatten();
+        given.fold(read.max(write).max(shape(self).bytes()), usize::max)
+    }
 }

@@ -10,10 +10,10 @@ use ferrybench_memory::{Buffer, MemoryKind, Pieces};
 use ferrybench_system::Interface;
 
 use crate::account::Adapter;
-use crate::connection::Regions;
 use crate::error::{Error, Result};
-use crate::link::{Direction, Duplex, Link, Progress, Route, Span};
+use crate::link::{Direction, Duplex, Link, Progress, Route};
 use crate::pair::{Pair, refused};
+use crate::regions::{Regions, Span};
 use crate::settings::Settings;
 
 const NAME: &str = "tcp";

@@ -1,9 +1,9 @@
 //! Using memory on the GPU, or managed memory on the CPU, which draws its pages there. No byte changes.
+#![allow(unsafe_code)]
 
-use super::abi::{HandleArgs, TouchArgs};
-use super::context::Gpu;
-use super::kernels::THREADS;
 use crate::buffer::{Buffer, MemoryKind};
+use crate::cuda::abi::{HandleArgs, TouchArgs};
+use crate::cuda::{Gpu, THREADS};
 use crate::error::Result;
 use crate::pattern::Slots;
 

@@ -2,12 +2,11 @@
 
 use std::ptr;
 
-use cudarc::driver::sys::{self, CUevent, CUresult, CUstream, CUstream_flags};
+use cudarc::driver::sys::{self, CUevent, CUstream, CUstream_flags};
 
-use super::context::Gpu;
-use super::driver::check;
 use crate::buffer::Word;
 use crate::copies::Copies;
+use crate::cuda::{Gpu, create_stream, finished};
 use crate::error::Result;
 
 /// A queue of GPU work.
@@ -22,29 +21,15 @@ pub struct Event {
     _gpu: Gpu,
 }
 
-pub(super) fn create(flags: CUstream_flags) -> Result<CUstream> {
-    let mut raw = ptr::null_mut();
-    // SAFETY: the pointer is to a local.
-    unsafe { cu!(cuStreamCreate(&mut raw, flags as u32))? };
-    Ok(raw)
-}
-
-pub(super) fn finished(what: &str, status: CUresult) -> Result<bool> {
-    match status {
-        CUresult::CUDA_ERROR_NOT_READY => Ok(false),
-        _ => check(what, status).map(|()| true),
-    }
-}
-
 impl Stream {
     /// One that waits for no other stream, not even the default one.
     pub fn new(gpu: &Gpu) -> Result<Self> {
-        Ok(Self { raw: create(CUstream_flags::CU_STREAM_NON_BLOCKING)?, gpu: gpu.clone() })
+        Ok(Self { raw: create_stream(CUstream_flags::CU_STREAM_NON_BLOCKING)?, gpu: gpu.clone() })
     }
 
     /// One that keeps in order with the default stream.
     pub fn blocking(gpu: &Gpu) -> Result<Self> {
-        Ok(Self { raw: create(CUstream_flags::CU_STREAM_DEFAULT)?, gpu: gpu.clone() })
+        Ok(Self { raw: create_stream(CUstream_flags::CU_STREAM_DEFAULT)?, gpu: gpu.clone() })
     }
 
     /// Queues one copy for each message, between buffers that the GPU can reach.

@@ -7,12 +7,12 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use super::abi::doorbell::{self, CARRIED, GENTLE, LETTER_BYTES, MAILED, SECOND, TAG_SHIFT};
-use super::abi::{CONTROL_BYTES, ResidentArgs};
-use super::context::Gpu;
 use super::stream::Stream;
 use crate::buffer::{Buffer, MemoryKind, Word};
 use crate::copies::Copies;
+use crate::cuda::Gpu;
+use crate::cuda::abi::doorbell::{self, CARRIED, GENTLE, LETTER_BYTES, MAILED, SECOND, TAG_SHIFT};
+use crate::cuda::abi::{CONTROL_BYTES, ResidentArgs};
 use crate::error::Result;
 
 /// About 10 ms. While it lives, the kernel delays frees and other processes on its GPU.

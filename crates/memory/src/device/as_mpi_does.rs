@@ -5,9 +5,8 @@ use std::ptr;
 
 use cudarc::driver::sys::{self, CUmemorytype, CUpointer_attribute, CUresult};
 
-use super::context::Gpu;
-use super::driver::check;
 use crate::buffer::{Buffer, MemoryKind};
+use crate::cuda::{Gpu, check};
 use crate::error::{Error, Result};
 
 /// Pinned host memory that the driver itself has allocated.

@@ -7,10 +7,8 @@ use cudarc::driver::sys::{
     CUflushGPUDirectRDMAWritesScope as Scope, CUflushGPUDirectRDMAWritesTarget as Target,
 };
 
-use super::allocation::GPU_PAGE;
-use super::context::Gpu;
-use super::status::Monitor;
 use crate::buffer::{Buffer, MemoryKind};
+use crate::cuda::{GPU_PAGE, Gpu, Monitor};
 use crate::error::{Error, Result};
 
 /// How an adapter's writes to a GPU become visible to it. Their completion, which goes to host memory,
