@@ -8,7 +8,7 @@ use ferrybench_results::record::Run;
 /// the record is huge or the disk slow.
 const ALLOWANCE: Duration = Duration::from_secs(1);
 const SHARE: u32 = 20;
-const CUT_SHORT: &str = "the run was killed here, or is still going on";
+const CUT_SHORT: &str = "this was saved while the run went on, and nothing later was";
 
 /// The time that drafts have cost.
 pub(crate) struct Drafts {

@@ -9,10 +9,11 @@ mod error;
 mod group;
 mod launcher;
 mod meeting;
+mod seat;
 mod sockets;
+mod stopwatch;
 mod wait;
 
-pub use children::has_inherited_seat;
 pub use door::Token;
 pub use error::{Error, Result};
 pub use group::{Group, Lookout};
@@ -20,4 +21,5 @@ pub use launcher::{
     Mpi, await_output_read, launcher_has_mpi, launcher_local_rank, launcher_rank, mpi_libraries, require_belonging,
 };
 pub use meeting::{Meeting, Shell, TOKEN_VARIABLE};
+pub use seat::has_inherited_seat;
 pub use wait::Wait;

@@ -8,13 +8,13 @@ use std::time::{Duration, Instant};
 use sha2::{Digest, Sha256};
 use socket2::{SockAddr, Socket};
 
-use crate::children;
 use crate::door::{Caller, Door, Refusal, Token, local_address};
 use crate::error::{Error, Result};
-use crate::group::{Group, Seat};
+use crate::group::Group;
 use crate::launcher::{Job, Launcher, Mpi, Service};
+use crate::seat::{self, Seat};
 use crate::sockets::{DOZE, by_promise, interfaces, own_addresses, resolve};
-use crate::wait::Stopwatch;
+use crate::stopwatch::Stopwatch;
 
 /// Holds the token where no option gives it.
 pub const TOKEN_VARIABLE: &str = "FERRY_TOKEN";
@@ -85,7 +85,7 @@ impl Meeting<'_> {
     }
 
     fn seat(&self, launcher: &mut Option<Launcher>) -> Result<Option<Seat>> {
-        if let Some(seat) = children::inherited_seat()? {
+        if let Some(seat) = seat::inherited_seat()? {
             return Ok(Some(seat));
         }
         match (&self.shell, Job::here()) {

@@ -9,10 +9,10 @@ use ferrybench_system::Interface;
 use serde::{Deserialize, Serialize};
 use socket2::{SockAddr, Socket};
 
-use crate::door::{Caller, Door, Token};
+use crate::door::{Caller, Door, Refusal, Token};
 use crate::error::{Error, Result};
 use crate::group::Group;
-use crate::wait::Stopwatch;
+use crate::stopwatch::Stopwatch;
 
 /// The most addresses that a rank offers.
 const MOST_ADDRESSES: usize = 16;
@@ -103,6 +103,8 @@ impl Group {
         };
         let door = only.map_or_else(|| Door::open_wide(0, token), |address| Door::open(&address.into(), token));
         let door = door.and_then(|door| {
+            // With no descriptor left for the caller, it would only seem not to answer.
+            door.socket().try_clone()?;
             chosen.filter(|_| !near).map_or(Ok(()), |chosen| chosen.confine(door.socket())).map(|()| door)
         });
         let door = door.map_err(|error| Error::Unavailable(format!("cannot listen for a TCP connection: {error}")))?;
@@ -124,7 +126,19 @@ impl Group {
             chosen.confine(socket)
         };
         let doors: Vec<_> = addresses.into_iter().map(Into::into).collect();
-        let knocked = Caller { rank: self.rank(), token: &token, prepare }.knock(&doors).map_err(|refusals| {
+        let (caller, mut stopwatch) = (Caller { rank: self.rank(), token: &token, prepare }, Stopwatch::start());
+        let mut knocked = caller.knock(&doors);
+        // On one node that door can only be the peer's, which is slow to answer among hundreds of ranks.
+        while self.shares_network_with(peer)
+            && matches!(knocked.as_ref().map_err(|all| &all[..]), Err([(_, Refusal::NoDoor)]))
+        {
+            self.check()?;
+            if stopwatch.elapsed() > self.patience() {
+                return Err(self.stalled(peer));
+            }
+            knocked = caller.knock(&doors);
+        }
+        let knocked = knocked.map_err(|refusals| {
             let refusals: Vec<_> = refusals.iter().map(|(place, refusal)| format!("{place}: {refusal}")).collect();
             let twins = chosen.is_some_and(|chosen| chosen.has_twin);
             let hint = if twins { "; interfaces in one subnet need arp_ignore=1 to be told apart" } else { "" };

@@ -1,10 +1,11 @@
 //! Waiting on a timed path: spin first, and look up from it ever more rarely than the data arrives.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{hint, thread};
 
 use crate::error::Result;
 use crate::group::Group;
+use crate::stopwatch::Stopwatch;
 
 /// Polls between readings of the clock.
 const POLLS: u32 = 128;
@@ -12,31 +13,12 @@ const POLLS: u32 = 128;
 const SPIN: Duration = Duration::from_micros(200);
 const CHECK_INTERVAL: Duration = Duration::from_millis(10);
 
-/// Measures a wait, leaving out time in which this process was itself suspended.
-pub(crate) struct Stopwatch {
-    last: Instant,
-    total: Duration,
-}
-
 /// One stretch without progress. Start a new one when something moves.
 #[derive(Default)]
 pub struct Wait {
     polls: u32,
     stopwatch: Option<Stopwatch>,
     checked: Duration,
-}
-
-impl Stopwatch {
-    pub(crate) fn start() -> Self {
-        Self { last: Instant::now(), total: Duration::ZERO }
-    }
-
-    pub(crate) fn elapsed(&mut self) -> Duration {
-        let now = Instant::now();
-        self.total += (now - self.last).min(Duration::from_millis(500));
-        self.last = now;
-        self.total
-    }
 }
 
 impl Wait {

@@ -55,7 +55,7 @@ mod tests {
     use socket2::{Domain, Socket, Type};
 
     use super::*;
-    use crate::group::Seat;
+    use crate::seat::Seat;
 
     #[test]
     fn a_rank_of_another_release_is_named() {

@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 
 use super::Group;
 use crate::error::Result;
-use crate::wait::Stopwatch;
+use crate::stopwatch::Stopwatch;
 
 impl Group {
     /// Every rank's value, in order, on every rank. Its cost grows with the square of their number.

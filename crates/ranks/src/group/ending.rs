@@ -8,7 +8,7 @@ use super::Group;
 use crate::channel::Frame;
 use crate::error::Error;
 use crate::launcher::Launcher;
-use crate::wait::Stopwatch;
+use crate::stopwatch::Stopwatch;
 
 /// How long a rank that has failed waits for the others to notice.
 const GRACE: Duration = Duration::from_secs(5);

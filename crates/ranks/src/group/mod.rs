@@ -7,7 +7,7 @@ mod agreement;
 mod collectives;
 mod ending;
 mod lookout;
-mod seat;
+mod offshoots;
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -27,12 +27,12 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use self::lookout::Lookout;
-pub(crate) use self::seat::Seat;
 use crate::channel::{Arrival, Channel, Frame};
 use crate::children::Children;
 use crate::error::{Error, Result};
 use crate::launcher::{Launcher, Mpi};
-use crate::wait::Stopwatch;
+use crate::seat::Seat;
+use crate::stopwatch::Stopwatch;
 
 /// A rank that is still awake leaves a barrier together with its peer; a sleeping one, much later.
 const STAY_AWAKE: Duration = Duration::from_millis(2);
@@ -86,7 +86,8 @@ impl Group {
         let mut seat = Seat::host(size);
         for rank in 1..size {
             let refused = |error| Error::Unavailable(format!("cannot start rank {rank}: {error}"));
-            seat.sockets[rank] = Some(seat.children.start(size).map_err(refused)?);
+            // Those that have started would each tell of rank 0's death.
+            seat.start_rank(rank).inspect_err(|_| seat.children.kill()).map_err(refused)?;
         }
         Self::new(seat, timeout)
     }

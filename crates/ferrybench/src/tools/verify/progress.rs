@@ -17,9 +17,7 @@ impl Progress {
     pub(super) fn new(cells: usize, duration: Option<Duration>) -> Self {
         let style = ProgressStyle::with_template("{elapsed:>4} [{bar:30}] {wide_msg}").expect("a valid template");
         let bar = ProgressBar::new(duration.map_or(cells as u64, |time| time.as_millis() as u64));
-        let bar = bar.with_style(style.progress_chars("=> "));
-        bar.enable_steady_tick(Duration::from_millis(250));
-        Self { bar, duration }
+        Self { bar: bar.with_style(style.progress_chars("=> ")), duration }
     }
 
     /// Shows the cell that is under way.
