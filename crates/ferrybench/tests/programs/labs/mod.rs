@@ -1,5 +1,6 @@
 //! Tests that need a lab of `scripts/labs` around them.
 
+mod disks;
 mod doctor;
 mod matrix;
 mod mpi;

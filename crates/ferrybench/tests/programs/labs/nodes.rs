@@ -137,6 +137,27 @@ fn a_rank_that_dies_or_stops_ends_the_job() {
 
 #[test]
 #[ignore = "needs scripts/labs/nodes"]
+fn a_cut_wire_ends_both_ranks_at_the_deadline_and_keeps_the_rows() {
+    let wire = |state: &str| ferry(&format!("/usr/bin/env ip link set wire-a {state}")).start_beside().finish();
+    for benchmark in BENCHMARKS {
+        let line = format!("ferry_{benchmark} -m 64M -i 200 --timeout 2 --token secret --transport tcp");
+        let mut listener = ferry(&format!("{line} --listen 0.0.0.0:7002 --json r.json")).start();
+        let caller = format!("/usr/bin/env on-node node-b {} --connect node-a:7002", program(&line).display());
+        let caller = ferry(&caller).start_beside();
+        listener.await_line("4 ");
+        wire("down").exited(Some(0));
+        let other = caller.finish();
+        listener.await_saying("error: ");
+        wire("up").exited(Some(0));
+        other.exited(Some(4)).says("no progress from rank 0 for 2 s");
+        let run = listener.finish().exited(Some(4)).prints("# INCOMPLETE: no progress from rank 1 for 2 s");
+        assert_eq!(run.listed("r.json", "runs", &["/complete", "/rows/2/size"]), ["false 4"]);
+    }
+    assert_eq!(apart(&format!("ferry_bw {SHORT}"), Peripherals::NONE).exits(0).sizes(), [8]);
+}
+
+#[test]
+#[ignore = "needs scripts/labs/nodes"]
 fn a_rank_that_never_starts_ends_the_job() {
     for launcher in ["mpiexec.hydra -n 1", "mpirun.openmpi --allow-run-as-root --oversubscribe -np 1"] {
         under(launcher, "ferry_bw --timeout 1 : -np 1 sleep 1000").exits(4).says("did not meet through the launcher");
