@@ -13,7 +13,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use crate::machine::MACHINE;
 use crate::{ILLEGAL_ADDRESS, INVALID_CONTEXT, INVALID_VALUE, OUT_OF_MEMORY, PEER_ACCESS_UNSUPPORTED, Status};
 
-pub(crate) const CAPACITY: u64 = 4 << 30;
+pub(crate) const CAPACITY: u64 = 16 << 30;
 /// Device addresses start above those that a CPU can use.
 pub(crate) const FIRST_DEVICE_ADDRESS: u64 = 1 << 52;
 /// CUDA aligns an allocation to 256 bytes, and promises no more.

@@ -1,4 +1,4 @@
-// A resident kernel that moves messages and then raises a counter in host memory. src/cuda/mover.rs is
+// A resident kernel that moves messages and then raises a counter in host memory. src/device/mover.rs is
 // the host's half of the protocol, and src/cuda/abi.rs mirrors what they share.
 //
 // Each word of a command has a tag in its top byte, so that one read both finds a command and proves

@@ -75,7 +75,7 @@ impl<'a> Copies<'a> {
         (0..self.count).map(move |index| (pointer(self.from, index), pointer(self.to, index)))
     }
 
-    /// The first half of each message, and the rest. They part on a page, unless they are short.
+    /// The first half of each message, and the rest. They part at a multiple of 4 KiB, unless they are short.
     #[inline]
     pub fn halves(&self) -> [Self; 2] {
         let first = (self.len / 2) & if self.len >= 8192 { !4095 } else { !63 };

@@ -9,6 +9,7 @@ use std::os::fd::AsRawFd;
 
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
+use rustix::io::retry_on_intr;
 use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 
@@ -38,7 +39,7 @@ impl Mapping {
         }
         let file = memfd_create("ferrybench", MemfdFlags::CLOEXEC)?;
         // Taking the pages now turns a later SIGBUS into an error here.
-        fallocate(&file, FallocateFlags::empty(), 0, len as u64)?;
+        retry_on_intr(|| fallocate(&file, FallocateFlags::empty(), 0, len as u64))?;
         Self::of(file.into())
     }
 

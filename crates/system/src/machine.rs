@@ -11,7 +11,7 @@ pub struct Machine {
     pub kernel: String,
     /// The processor's instruction set.
     pub architecture: String,
-    /// The processor's name, which Arm kernels do not give.
+    /// The processor's name, or on Arm its maker's number and its own.
     pub cpu_model: Option<String>,
     /// The version of NVIDIA's kernel module.
     pub gpu_driver: Option<String>,
@@ -24,10 +24,16 @@ impl Machine {
         Self {
             kernel: names.release().to_string_lossy().into(),
             architecture: names.machine().to_string_lossy().into(),
-            cpu_model: read("/proc/cpuinfo").and_then(|text| field(&text, "model name").map(Into::into)),
+            cpu_model: read("/proc/cpuinfo").and_then(|text| cpu_model(&text)),
             gpu_driver: read("/proc/driver/nvidia/version").and_then(|text| driver_version(&text).map(Into::into)),
         }
     }
+}
+
+fn cpu_model(cpuinfo: &str) -> Option<String> {
+    let of_arm =
+        || Some(format!("implementer {}, part {}", field(cpuinfo, "CPU implementer")?, field(cpuinfo, "CPU part")?));
+    field(cpuinfo, "model name").map(Into::into).or_else(of_arm)
 }
 
 /// The open and the proprietary module word their banners differently around the number.
@@ -39,6 +45,12 @@ fn driver_version(banner: &str) -> Option<&str> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_arm_processor_is_known_by_its_numbers() {
+        let cpuinfo = "processor\t: 0\nCPU implementer\t: 0x41\nCPU architecture: 8\nCPU part\t: 0xd4f\n";
+        assert_eq!(cpu_model(cpuinfo).unwrap(), "implementer 0x41, part 0xd4f");
+    }
 
     #[test]
     fn finds_the_driver_version_in_both_banners() {

@@ -104,7 +104,7 @@ pub enum Direction {
 
 impl Direction {
     /// Both of them.
-    pub const BOTH: [Self; 2] = [Self::Send, Self::Receive];
+    pub(crate) const BOTH: [Self; 2] = [Self::Send, Self::Receive];
 }
 
 /// What two ranks exchange in one iteration of a benchmark.

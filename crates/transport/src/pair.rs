@@ -178,7 +178,7 @@ impl<'a> Pair<'a> {
 
     /// A route on which each rank does its own half, over some link.
     pub(crate) fn route(&self, transport: &'static str, mechanism: impl Into<String>) -> Route {
-        let proven = self.gpus() != Gpus::Two && self.on_one_node();
+        let proven = ARCHITECTURE_IS_PROVEN && self.gpus() != Gpus::Two && self.on_one_node();
         Route {
             transport,
             mechanism: mechanism.into(),
@@ -197,6 +197,9 @@ impl<'a> Pair<'a> {
         Ok(Duplex { send, receive })
     }
 }
+
+/// Others have run only in QEMU.
+pub(crate) const ARCHITECTURE_IS_PROVEN: bool = cfg!(target_arch = "x86_64");
 
 /// The GPUs that hold a pair's buffers.
 #[derive(Clone, Copy, PartialEq, Eq)]

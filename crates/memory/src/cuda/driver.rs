@@ -108,6 +108,16 @@ pub(super) fn attribute(device: CUdevice, attribute: Attribute) -> Result<i32> {
 }
 
 impl GpuInfo {
+    /// Whether an adapter may reach its memory at all. GeForce cards and most vGPUs say no.
+    pub fn supports_rdma(&self) -> bool {
+        self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED) != 0
+    }
+
+    /// Whether it is joined to the CPU as in Grace Hopper, and not by PCIe.
+    pub fn is_coherent(&self) -> bool {
+        self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES) != 0
+    }
+
     /// The GPUs that this process sees: at least one, or an error that says what is missing.
     pub fn visible() -> Result<Vec<Self>> {
         let version = load()?;

@@ -58,8 +58,7 @@ impl Monitor {
 
     /// Those of a GPU.
     pub fn links(&self, gpu: &GpuInfo) -> Links {
-        let is_coherent =
-            gpu.attribute(Attribute::CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES) != 0;
+        let is_coherent = gpu.is_coherent();
         let Some(device) = self.device(gpu) else { return Links { is_coherent, ..Links::default() } };
         let links = (0..MOST_NVLINKS).map(|number| device.link_wrapper_for(number));
         let (up, down): (Vec<_>, Vec<_>) =
@@ -91,7 +90,7 @@ impl Monitor {
         };
         let processes = device.and_then(|device| device.running_compute_processes().ok());
         Status {
-            supports_rdma: gpu.attribute(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED) != 0,
+            supports_rdma: gpu.supports_rdma(),
             is_exclusive: gpu.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_MODE)
                 != CUcomputemode::CU_COMPUTEMODE_DEFAULT as i32,
             bar1: self.bar1(gpu),

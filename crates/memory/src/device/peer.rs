@@ -24,14 +24,9 @@ enum Flush {
 }
 
 impl Gpu {
-    /// Whether an adapter may reach its memory at all. GeForce cards and most vGPUs say no.
-    pub fn supports_rdma(&self) -> bool {
-        self.info().attribute(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED) != 0
-    }
-
     /// Fails if `bytes` do not fit in the window through which the bus sees its memory, as far as NVML tells.
     pub fn require_bar1(&self, bytes: usize) -> Result<()> {
-        match Monitor::open().bar1(self.info()) {
+        match Monitor::open().bar1(self.info()).filter(|_| !self.info().is_coherent()) {
             Some([total, free]) if free < bytes as u64 => Err(Error::Unavailable(format!(
                 "the buffers need {} MiB of GPU {}'s BAR1, and {} of its {} MiB are free; \
                  lower -m or -W, or enable a larger BAR1 in the firmware",

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 
-const PREFIXES: [&str; 7] = ["MV2_", "MVP_", "UCX_", "OMPI_MCA_", "I_MPI_", "FI_", "MPIR_CVAR_"];
+const PREFIXES: [&str; 8] = ["MV2_", "MVP_", "UCX_", "OMPI_MCA_", "I_MPI_", "FI_", "MPIR_CVAR_", "MPICH_"];
 /// What launchers tell their own ranks, which differs from job to job and tunes nothing.
-const LAUNCHERS_OWN: [&str; 13] = [
+const LAUNCHERS_OWN: [&str; 14] = [
     "OMPI_MCA_orte_",
     "OMPI_MCA_ess",
     "OMPI_MCA_pmix",
@@ -15,6 +15,7 @@ const LAUNCHERS_OWN: [&str; 13] = [
     "OMPI_MCA_PREFIXES",
     "OMPI_MCA_cpu_type",
     "MPIR_CVAR_CH3_INTERFACE_HOSTNAME",
+    "MPICH_INTERFACE_HOSTNAME",
     "MV2_COMM_WORLD_",
     "MVP_COMM_WORLD_",
     "I_MPI_HYDRA_UUID",
@@ -62,6 +63,7 @@ mod tests {
             ("I_MPI_EXTRA", "--api-key=1", Some(WITHHELD)),
             ("OMPI_MCA_mca_base_env_list", "A=1;B=2", Some(WITHHELD)),
             ("OMPI_MCA_orte_precondition_transports", "1-2", None),
+            ("MPICH_GPU_SUPPORT_ENABLED", "1", Some("1")),
             ("HOME", "/home", None),
         ];
         let kept = tuning(environment.iter().map(|(name, value, _)| (name.into(), value.into())));

@@ -1,6 +1,7 @@
 //! Numbers the messages of a run and remembers the latest, so that stray bytes can be traced to where they belong.
 
 use std::collections::{HashMap, VecDeque};
+use std::ops::Range;
 
 use super::{GUARD, SPOILED, Series, Slots, host};
 
@@ -76,6 +77,7 @@ impl Ledger {
             let is_in_place = (sender, message, offset) == (own.sender, series.first_message, found_at);
             (!is_in_place).then_some(Origin { sender, message, offset, found_at })
         };
+        let place = strays.first()?.at / 8;
         // A source that was overwritten after its send is an earlier message all the same.
         let strays = strays.iter().flat_map(|&stray| [stray, Stray { word: stray.word ^ SPOILED, ..stray }]);
 
@@ -92,7 +94,10 @@ impl Ledger {
         wanted.keys().for_each(|word| sieve[(word >> 48) as usize] = true);
         let blocks = messages.flat_map(|message| {
             let total = message.slots.stride() / 8;
-            (0..total).step_by(BLOCK_WORDS).map(move |first| (message, first, BLOCK_WORDS.min(total - first)))
+            searched_words(total, place).flat_map(move |words| {
+                let end = words.end;
+                words.step_by(BLOCK_WORDS).map(move |first| (message, first, BLOCK_WORDS.min(end - first)))
+            })
         });
         let mut block = [0; BLOCK_WORDS];
         level.or_else(|| {
@@ -103,5 +108,32 @@ impl Ledger {
                 candidates.find_map(|(index, word)| origin(message, index, *wanted.get(&word)?))
             })
         })
+    }
+}
+
+/// Where to look in a message of `total` words for what was found at `place`. One that is too long to search whole is
+/// searched where an offset that has lost its upper bits would lead, and then around that place.
+fn searched_words(total: usize, place: usize) -> impl Iterator<Item = Range<usize>> {
+    const WRAP: usize = (1 << 31) / 8;
+    let around = move |word: usize, reach: usize| word.saturating_sub(reach)..total.min(word + reach);
+    let is_long = total > SEARCHED_WORDS;
+    let wrapped =
+        (place % WRAP..if is_long { total } else { 0 }).step_by(WRAP).map(move |word| around(word, BLOCK_WORDS));
+    wrapped.chain([if is_long { around(place, SEARCHED_WORDS / 4) } else { 0..total }])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bytes_are_traced_within_a_message_of_gigabytes() {
+        let (mut ledger, slots) = (Ledger::new(1, 2), Slots::new(5 << 30, 1));
+        let series = ledger.issue(0, slots, 1);
+        for (at, from) in [(4096, 4096 + (1 << 32)), (3 << 30, (3 << 30) + (1 << 20))] {
+            let stray = Stray { word: series.pattern(0).word(from / 8), at };
+            let origin = ledger.trace(&[stray], slots, series).unwrap();
+            assert_eq!(origin.offset - origin.found_at, (from - at) as i64);
+        }
     }
 }

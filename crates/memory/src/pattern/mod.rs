@@ -147,7 +147,7 @@ impl Pattern {
 impl Slots {
     /// The most slots in a row.
     pub const MAX_COUNT: usize = 1 << 15;
-    /// A host page into the buffer, and so as aligned as the buffer itself.
+    /// As aligned as the smallest page.
     pub const USUAL_START: usize = 4096;
     /// The lowest start.
     pub const GUARD: usize = GUARD;

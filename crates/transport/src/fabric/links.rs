@@ -93,7 +93,7 @@ impl Fabric {
             }
         }
         let info = gpu.info();
-        Err(memory::Error::Unavailable(if gpu.supports_rdma() {
+        Err(memory::Error::Unavailable(if gpu.info().supports_rdma() {
             obstacles.join(". And ")
         } else {
             format!(

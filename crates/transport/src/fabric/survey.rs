@@ -39,7 +39,7 @@ pub(super) fn survey(
                 port,
                 gigabits: device.gigabits(number),
                 software: device.is_software(),
-                far_from_gpu: gpu.is_some() && !closeness.shares_switch(),
+                far_from_gpu: gpu.is_some_and(|gpu| !gpu.info().is_coherent()) && !closeness.shares_switch(),
             };
             match narrow(candidate, gid_index) {
                 Ok(candidate) => usable.push((candidate, adapter.clone(), closeness)),

@@ -20,6 +20,9 @@ use crate::pair::{Gpus, Pair};
 use crate::regions::{Regions, Span, Table};
 use crate::settings::Settings;
 
+/// An engine counts messages only once all that it was given have landed, and the deadline sees no other progress.
+const COMMAND_BYTES: usize = 2 << 30;
+
 /// Something that copies, in order, and counts the messages that have landed in a word.
 pub(crate) trait Engine: Sized {
     /// The transport's name.
@@ -198,7 +201,10 @@ impl<E: Engine> Driver<E> {
             let ((from, len), (to, room)) = if direction == Direction::Send { (here, there) } else { (there, here) };
             Error::match_lengths(len, room)?;
 
-            let count = ours.count.min(theirs.count);
+            let mut count = ours.count.min(theirs.count);
+            if len.saturating_mul(count) > COMMAND_BYTES {
+                count = COMMAND_BYTES.div_ceil(len);
+            }
             let whole = Copies { to, from, len, count };
             let started = self.engine.start(&half.map_or(whole, |half| whole.halves()[half]))?;
             if let Some(counter) = &self.raise_early {

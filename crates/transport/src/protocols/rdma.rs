@@ -27,8 +27,8 @@ pub(crate) const SENDS: usize = 512;
 pub(crate) const RECEIVES: usize = 2 * OFFERED + RESTOCK;
 /// Receives are put back when the link has nothing else to do, or once this many are missing.
 const RESTOCK: usize = 64;
-/// A completion is asked for at least once in this many requests, and both ranks hear of progress at least
-/// once in this many bytes.
+/// A completion is asked for at least once in this many requests, and after the message that passes
+/// this many bytes, so that both ranks hear of progress.
 const SIGNAL_REQUESTS: u64 = 64;
 const SIGNAL_BYTES: usize = 1 << 20;
 /// The longest write that may stand for an offer. Behind a longer one, the offer would come late.

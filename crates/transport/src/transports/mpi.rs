@@ -10,7 +10,7 @@ use ferrybench_memory::mpi::{Datatype, Lane, World, watch};
 
 use crate::error::Result;
 use crate::link::{Attempt, Direction, Duplex, Link, Progress, Route, Volley};
-use crate::pair::{Gpus, Pair};
+use crate::pair::{ARCHITECTURE_IS_PROVEN, Gpus, Pair};
 use crate::regions::{Regions, Span};
 use crate::settings::{MPI, Settings};
 
@@ -42,7 +42,11 @@ pub(super) fn connect(pair: &mut Pair, settings: &Settings) -> Result<Box<dyn Li
     let (peer, datatype) = (pair.group.name(pair.peer), settings.datatype.unwrap_or(Datatype::Char));
     let lanes = Duplex::try_from_fn(|direction| Ok(Lane::new(world, peer, direction == Direction::Send, datatype)))?;
     // The path is the library's own, and it promises a running kernel nothing.
-    let route = Route { reaches_running_kernels: false, proven: true, ..pair.route(MPI, "the library's choice") };
+    let route = Route {
+        reaches_running_kernels: false,
+        proven: ARCHITECTURE_IS_PROVEN,
+        ..pair.route(MPI, "the library's choice")
+    };
     Ok(Box::new(Mpi { waiting: Vec::new(), lanes, route }))
 }
 

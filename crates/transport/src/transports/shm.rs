@@ -17,7 +17,7 @@ use crate::settings::Settings;
 const NAME: &str = "shm";
 /// The ring for pageable buffers: small enough to stay in the cores' own caches.
 const RING: Shape = Shape { chunk: 32 << 10, depth: 16 };
-/// The most bytes that a rank copies before it tells its peer, who is watching the deadline.
+/// After messages of this many bytes, a rank tells its peer, who is watching the deadline.
 const BURST: usize = 16 << 20;
 /// Above this length, the ranks copy half each.
 const ONE_CORE_LIMIT: usize = 8 << 10;
