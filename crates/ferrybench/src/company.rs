@@ -1,8 +1,8 @@
 //! This process among the ranks: joining them, making sure that all mean the same run, and who tells of a failure.
 
-use std::io;
 use std::process::{self, Command};
 use std::time::Duration;
+use std::{io, thread};
 
 use ferrybench_harness::Plan;
 use ferrybench_ranks::{Group, Meeting, Mpi, TOKEN_VARIABLE};
@@ -10,12 +10,15 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::failure::{Exit, Failure, conclude, warn};
-use crate::fresh::{self, Starter};
 use crate::headcount::Headcount;
-use crate::interruption;
 use crate::job::Job;
 use crate::mpi::{self, Wish};
 use crate::shells::{self, Shells};
+use crate::starter::Starter;
+use crate::{fresh, interruption, rites};
+
+/// How long a rank that is stuck has to save its results.
+const SAVING: Duration = Duration::from_secs(2);
 
 /// Every method gives a failure as an exit code, once it has been told.
 pub(crate) struct Company<'a> {
@@ -71,7 +74,15 @@ impl<'a> Company<'a> {
                     format!("rank {}", usize::from(rank == 0))
                 };
                 let message = format!("{gone} has ended, and rank {rank} is stuck in a call to the GPU or the system");
-                process::exit(Failure::new(Exit::Broke, message).report().into());
+                let failure = Failure::new(Exit::Broke, message);
+                let code = failure.report().into();
+                // The call that is stuck may be one that the rites wait for.
+                let _ = thread::Builder::new().spawn(move || {
+                    thread::sleep(SAVING);
+                    process::exit(code)
+                });
+                rites::perform(&failure);
+                process::exit(code);
             });
             part(group)
         };
@@ -105,11 +116,13 @@ impl<'a> Company<'a> {
         lead: impl FnOnce(Starter<Case>) -> Result<(), Failure>,
     ) -> u8 {
         self.alone_or_together(|group| {
-            interruption::take_over();
             let starter = Starter { group, command, quiet };
             match group.filter(|group| group.rank() > 0) {
                 Some(group) => starter.follow(group, in_place),
-                None => lead(starter),
+                None => {
+                    interruption::take_over();
+                    lead(starter)
+                }
             }
         })
     }

@@ -36,6 +36,11 @@ impl Failure {
         joined.map_or(Ok(()), Err)
     }
 
+    /// All its messages, on one line.
+    pub(crate) fn text(&self) -> String {
+        self.messages.join("; ")
+    }
+
     /// Returns the exit code.
     pub(crate) fn report(&self) -> u8 {
         self.messages.iter().for_each(|message| say("error", message));

@@ -23,6 +23,8 @@ use crate::rites;
 
 /// How long saving may take. A second signal does not cut that short, since `timeout` and some launchers send two.
 const PATIENCE: Duration = Duration::from_secs(10);
+/// A launcher passes a signal to every rank, and kills rank 0 once another has died.
+const LINGERING: Duration = Duration::from_secs(1);
 const TICK: Duration = Duration::from_millis(20);
 
 /// The signal. The handler itself sets it, so it is here before news of a rank that the same Ctrl-C has killed.
@@ -48,17 +50,22 @@ impl Drop for Ward {
 }
 
 /// Catches the signals, but for those that `nohup` or a shell has set aside. A process that cannot have the thread dies
-/// of them at once, and leaves its drafts.
-pub(crate) fn expect() {
-    let _ = thread::Builder::new().spawn(|| -> io::Result<()> {
+/// of them at once, and leaves its drafts. One that does not `lead` is a launcher's further rank.
+pub(crate) fn expect(leads: bool) {
+    let _ = thread::Builder::new().spawn(move || -> io::Result<()> {
         let wanted: Vec<_> = [SIGINT, SIGTERM, SIGHUP].into_iter().filter(|&signal| !ignores_signal(signal)).collect();
         let mut signals = Signals::new(&wanted)?;
         for signal in wanted {
             flag::register_usize(signal, CAUGHT.clone(), signal as usize)?;
         }
-        signals.forever().for_each(|signal| respond(signal));
+        signals.forever().for_each(|signal| if leads { respond(signal) } else { linger(signal) });
         Ok(())
     });
+}
+
+fn linger(signal: c_int) -> ! {
+    thread::sleep(LINGERING);
+    die_of(signal)
 }
 
 fn respond(signal: c_int) -> ! {
@@ -71,9 +78,8 @@ fn respond(signal: c_int) -> ! {
         if let Some(ward) = Pid::from_raw(WARD.swap(0, SeqCst)) {
             let _ = kill_process(ward, Signal::TERM).and_then(|()| kill_process(ward, Signal::CONT));
         }
-        if rites::are_pending() || !IS_TAKEN_OVER.load(SeqCst) {
-            let failure = failure(signal);
-            rites::perform(&failure);
+        let failure = failure(signal);
+        if rites::perform(&failure) || !IS_TAKEN_OVER.load(SeqCst) {
             failure.report();
             die_of(signal);
         }

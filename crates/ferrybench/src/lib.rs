@@ -27,6 +27,8 @@ mod refusal;
 mod repeat;
 mod rites;
 mod shells;
+mod starter;
+mod stdout;
 mod sweep;
 mod tools;
 mod values;
@@ -42,9 +44,9 @@ pub fn main(subcommand: Option<&str>) -> ExitCode {
     let words: Vec<_> = std::env::args_os().skip(1).collect();
     let has_ranks = command::has_ranks(subcommand, &words);
     output::survive_size_limit();
-    // Only the first process of rank 0 has files to save, and a reader to tell.
-    if has_ranks && !fresh::is_this_run() && !has_inherited_seat() && launcher_rank().is_none_or(|rank| rank == 0) {
-        interruption::expect();
+    // The processes that we start ourselves have nothing to save, and no reader to tell.
+    if has_ranks && !fresh::is_this_run() && !has_inherited_seat() {
+        interruption::expect(launcher_rank().is_none_or(|rank| rank == 0));
     }
     let code = match command::parse(subcommand, words) {
         Ok(Task::Benchmark(job)) if job.repeats > job.repeats_in_place() && !fresh::is_this_run() => repeat::run(&job),

@@ -10,8 +10,8 @@ use ferrybench_results::record::{Options, Record, Row, Run};
 use crate::drafts::Drafts;
 use crate::failure::{Exit, Failure, warn};
 use crate::job::{Job, VARIED_WINDOWS};
-use crate::output;
 use crate::record_files::RecordFiles;
+use crate::stdout;
 
 enum Keeper {
     Files(RecordFiles, Drafts),
@@ -102,6 +102,7 @@ impl Logbook {
         let Some(run) = self.runs.last_mut() else { return Ok(()) };
         if let Some(Failure { exit, messages }) = failure {
             let word = if *exit == Exit::Found { "FAILED" } else { "INCOMPLETE" };
+            run.complete &= *exit == Exit::Found;
             run.error = Some(messages.join("; "));
             self.print(messages.iter().map(|message| printed::comment(&format!("{word}: {message}"))));
         }
@@ -123,7 +124,7 @@ impl Logbook {
 
     fn print(&mut self, lines: impl IntoIterator<Item = String>) {
         let lines = lines.into_iter().filter(|_| !self.is_quiet);
-        let printed = output::print(|out| lines.into_iter().try_for_each(|line| writeln!(out, "{line}")));
+        let printed = stdout::print(|out| lines.into_iter().try_for_each(|line| writeln!(out, "{line}")));
         self.failure = printed.err().or(self.failure.take());
     }
 }

@@ -79,17 +79,6 @@ fn replace(
     Ok(temporary.persist(path).map(drop)?)
 }
 
-/// Writes to standard output. A reader that has left, as `head` does, is no failure.
-pub(crate) fn print(contents: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<(), Failure> {
-    let mut out = BufWriter::new(io::stdout().lock());
-    match contents(&mut out).and_then(|()| out.flush()) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
-            Err(Failure::new(Exit::Broke, cannot_write("standard output".as_ref(), &error)))
-        }
-        _ => Ok(()),
-    }
-}
-
 impl Target {
     fn open(name: &Path) -> io::Result<Self> {
         if let Some(stream) = own_stream(name) {
@@ -122,8 +111,11 @@ fn own_stream(name: &Path) -> Option<File> {
 
 /// A temporary file in the same folder, with the permissions of the file or of a new one.
 fn temporary_beside(path: &Path) -> io::Result<NamedTempFile> {
-    let permissions = fs::metadata(path).map_or(Permissions::from_mode(0o666), |old| old.permissions());
-    tempfile::Builder::new().prefix(".ferry-").permissions(permissions).tempfile_in(path.parent().unwrap_or(path))
+    let (folder, of_a_new_file) = (path.parent().unwrap_or(path), Permissions::from_mode(0o666));
+    let temporary = tempfile::Builder::new().prefix(".ferry-").permissions(of_a_new_file).tempfile_in(folder)?;
+    // Not every file system has them.
+    let _ = fs::metadata(path).and_then(|old| temporary.as_file().set_permissions(old.permissions()));
+    Ok(temporary)
 }
 
 fn cannot_write(name: &Path, error: &io::Error) -> String {

@@ -2,15 +2,17 @@
 
 use std::env;
 
+use ferrybench_results::printed;
 use ferrybench_results::record::{Record, Run};
 use itertools::Itertools;
 
 use crate::company::Company;
 use crate::drafts::Drafts;
-use crate::failure::Failure;
-use crate::fresh::{self, Starter};
-use crate::job::Job;
+use crate::failure::{Exit, Failure};
+use crate::job::{Job, VARIED_WINDOWS};
 use crate::record_files::RecordFiles;
+use crate::starter::Starter;
+use crate::{fresh, stdout};
 
 /// Returns the exit code.
 pub(crate) fn run(job: &Job) -> u8 {
@@ -25,17 +27,22 @@ pub(crate) fn run(job: &Job) -> u8 {
 /// Stops at the first run that fails.
 fn lead(job: &Job, starter: Starter) -> Result<(), Failure> {
     let files = RecordFiles::open(job)?;
-    let (mut runs, mut outcome, mut drafts) = (Vec::new(), Ok(()), Drafts::new());
+    let (mut runs, mut outcome, mut drafts, mut unprinted) = (Vec::new(), Ok(()), Drafts::new(), Vec::new());
     for repeat in 1..=job.repeats {
         if repeat > 1 {
             files.draft(&mut drafts, || Record::new(runs.clone()));
         }
         let ending = starter.run(0);
+        if ending.was_killed {
+            unprinted = end_of_table(job, &ending.runs);
+        }
         runs.extend(ending.runs.into_iter().map(|run| Run { repeat, ..run }));
         if let Some(failure) = ending.failure {
-            // The repeats before it must not pass for all of them.
-            if let Some(last) = runs.last_mut().filter(|last| last.repeat < repeat) {
-                let why = [format!("repeat {repeat} measured nothing")].iter().chain(&failure.messages).join(": ");
+            // Those so far must not pass for all of them. Wrong data passes for nothing.
+            let is_short = |last: &&mut Run| last.complete && last.repeat < job.repeats && failure.exit != Exit::Found;
+            if let Some(last) = runs.last_mut().filter(is_short) {
+                let why =
+                    [format!("repeat {} measured nothing", last.repeat + 1)].iter().chain(&failure.messages).join(": ");
                 (last.complete, last.error) = (false, Some(why));
             }
             outcome = Err(failure);
@@ -44,5 +51,17 @@ fn lead(job: &Job, starter: Starter) -> Result<(), Failure> {
     }
     drop(starter);
     let written = if runs.is_empty() { Ok(()) } else { files.write(&Record::new(runs)) };
-    Failure::of_all([outcome, written])
+    Failure::of_all([
+        outcome,
+        written,
+        stdout::print(|out| unprinted.iter().try_for_each(|line| writeln!(out, "{line}"))),
+    ])
+}
+
+/// What a run that was killed had yet to print.
+fn end_of_table(job: &Job, runs: &[Run]) -> Vec<String> {
+    let windows = runs.chunks(VARIED_WINDOWS.len()).last().filter(|_| job.varies_window);
+    let windows = windows.map(|runs| printed::windows(runs, job.prints_rate)).unwrap_or_default();
+    let why = runs.last().and_then(|run| run.error.as_ref());
+    windows.into_iter().chain(why.map(|why| printed::comment(&format!("INCOMPLETE: {why}")))).collect()
 }

@@ -1,5 +1,5 @@
-//! What has to be saved when a thread other than the rank's own ends the process: on a signal, or because MPI does not
-//! come back.
+//! What has to be saved when a thread other than the rank's own ends the process: on a signal, or because a call to
+//! MPI or a GPU does not come back.
 
 use std::mem;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -31,12 +31,16 @@ pub(crate) fn are_pending() -> bool {
     !pending().is_empty()
 }
 
-/// The caller has to end the process.
-pub(crate) fn perform(failure: &Failure) {
+/// Says whether there were any. The caller then has to end the process.
+pub(crate) fn perform(failure: &Failure) -> bool {
     let mut rites = pending();
+    if rites.is_empty() {
+        return false;
+    }
     rites.drain(..).rev().for_each(|rites| _ = conclude(&rites(failure)));
     // The lock stays taken, which holds the rank's own thread should it come back after all.
     mem::forget(rites);
+    true
 }
 
 fn pending() -> MutexGuard<'static, Vec<Rites>> {

@@ -25,7 +25,7 @@ struct Log(Option<Arc<Mutex<Logbook>>>);
 pub(crate) fn run(job: &Job) -> u8 {
     Company::of(job).take_part(|group| {
         let logbook = (group.rank() == 0).then(|| Logbook::open(job)).transpose();
-        take_part(group, job, logbook.inspect_err(|failure| group.abort(false, failure.messages.concat()))?)
+        take_part(group, job, logbook.inspect_err(|failure| group.abort(false, failure.text()))?)
     })
 }
 

@@ -59,12 +59,13 @@ impl Case {
 /// Adds to a record. Runs every case once, and then every case again, so that a slow spell of the machine shows as
 /// noise in many results and not as a change in one. Says whether further cases could start.
 ///
-/// `launch` is told the repeat, how many runs may follow, and the record so far.
+/// `launch` is told the repeat, how many runs may follow, and the record so far. It says of a run whether it has
+/// to be the last.
 pub fn run(
     record: &mut Record,
     cases: &[Case],
     repeats: u32,
-    mut launch: impl FnMut(&Case, u32, usize, &Record) -> Result<Run, Refusal>,
+    mut launch: impl FnMut(&Case, u32, usize, &Record) -> Result<(Run, bool), Refusal>,
 ) -> bool {
     let mut live = cases.to_vec();
     for repeat in 1..=repeats {
@@ -73,10 +74,10 @@ pub fn run(
             let case = waiting.remove(0);
             let later_rounds = (repeats - repeat) as usize * (live.len() + 1 + waiting.len());
             match launch(&case, repeat, waiting.len() + later_rounds, record) {
-                Ok(run) => {
+                Ok((run, is_last)) => {
                     let has_spoilt_mpi = run.mpi.is_some() && run.has_broken();
                     record.runs.push(Run { repeat, ..run });
-                    if has_spoilt_mpi {
+                    if is_last || has_spoilt_mpi {
                         return false;
                     }
                     live.push(case);

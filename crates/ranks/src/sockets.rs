@@ -3,7 +3,7 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream, ToSocketAddrs};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ferrybench_system::Interface;
 use serde::{Deserialize, Serialize};
@@ -126,16 +126,17 @@ impl Group {
             chosen.confine(socket)
         };
         let doors: Vec<_> = addresses.into_iter().map(Into::into).collect();
-        let (caller, mut stopwatch) = (Caller { rank: self.rank(), token: &token, prepare }, Stopwatch::start());
+        let (caller, start) = (Caller { rank: self.rank(), token: &token, prepare }, Instant::now());
         let mut knocked = caller.knock(&doors);
         // On one node that door can only be the peer's, which is slow to answer among hundreds of ranks.
         while self.shares_network_with(peer)
             && matches!(knocked.as_ref().map_err(|all| &all[..]), Err([(_, Refusal::NoDoor)]))
         {
             self.check()?;
-            if stopwatch.elapsed() > self.patience() {
+            if start.elapsed() > self.patience() {
                 return Err(self.stalled(peer));
             }
+            thread::sleep(DOZE);
             knocked = caller.knock(&doors);
         }
         let knocked = knocked.map_err(|refusals| {

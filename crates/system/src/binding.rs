@@ -1,4 +1,4 @@
-//! Choosing a CPU for each rank of a node. Every rank reaches the same answer from the same wishes.
+//! Choosing a CPU for each rank of a node.
 
 use serde::{Deserialize, Serialize};
 

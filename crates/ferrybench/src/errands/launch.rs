@@ -14,8 +14,8 @@ use serde::de::DeserializeOwned;
 
 use super::Listener;
 use crate::failure::{Exit, Failure};
-use crate::fresh::wait_at_most;
 use crate::interruption::{self, Ward};
+use crate::starter::wait_at_most;
 
 /// How many lines of what a launch says on standard error are kept.
 const ERRORS: usize = 3;
@@ -74,7 +74,7 @@ impl<News: DeserializeOwned + Send + 'static> Launch<News> {
         let stop = self.await_end(is_done, when);
         let stop = stop.map_err(|error| Failure::new(Exit::Broke, format!("cannot end a launch: {error}")))?;
         let interrupted = interruption::check().err().filter(|_| stop.is_some());
-        Ok(interrupted.map(|failure| Stop { unavailable: false, reason: failure.messages.concat() }).or(stop))
+        Ok(interrupted.map(|failure| Stop { unavailable: false, reason: failure.text() }).or(stop))
     }
 
     fn await_end(&mut self, is_done: bool, when: &str) -> io::Result<Option<Stop>> {

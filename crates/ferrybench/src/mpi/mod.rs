@@ -71,7 +71,7 @@ pub(crate) fn in_place(group: &Group, part: impl FnOnce(&Group) -> Result<(), Fa
     let pair = group.pair_with(1 - group.rank())?;
     let outcome = binding_for_now(|| part(&pair));
     if let Some(failure) = outcome.as_ref().err().filter(|failure| failure.exit == Exit::Broke) {
-        group.abort(false, failure.messages.join("; "));
+        group.abort(false, failure.text());
     }
     let both_are_done = group.barrier();
     outcome.and_then(|()| Ok(both_are_done?))

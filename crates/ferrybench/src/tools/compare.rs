@@ -7,7 +7,7 @@ use ferrybench_results::expect::Expectations;
 
 use super::inputs::{Inputs, ending, output_apart_from};
 use crate::failure::{Exit, Failure};
-use crate::output;
+use crate::stdout;
 use crate::values::{self, named};
 
 #[derive(clap::Args)]
@@ -57,7 +57,7 @@ pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {
         Some("xml") => Format::Junit,
         _ => Format::Table,
     });
-    let printed = output::print(|out| comparison.write(if file.is_some() { Format::Table } else { format }, out));
+    let printed = stdout::print(|out| comparison.write(if file.is_some() { Format::Table } else { format }, out));
     let written = file.map_or(Ok(()), |file| file.write(|out| comparison.write(format, out)));
     let verdict = if comparison.passed() { Ok(()) } else { Err(Failure { exit: Exit::Found, messages: Vec::new() }) };
     Failure::of_all([verdict, printed, written])

@@ -4,10 +4,10 @@ use ferrybench_results::Results;
 
 use super::inputs::Files;
 use crate::failure::Failure;
-use crate::output;
+use crate::stdout;
 
 pub(super) fn run(files: &Files) -> Result<(), Failure> {
     let mut all = Results::default();
     files.read()?.into_iter().for_each(|results| all.append(results));
-    output::print(|out| all.write_csv(out))
+    stdout::print(|out| all.write_csv(out))
 }

@@ -6,7 +6,7 @@ use itertools::Itertools;
 
 use super::inputs::Files;
 use crate::failure::{Exit, Failure};
-use crate::output;
+use crate::stdout;
 
 pub(super) fn run(files: &Files) -> Result<(), Failure> {
     let inputs = files.read()?;
@@ -14,7 +14,7 @@ pub(super) fn run(files: &Files) -> Result<(), Failure> {
     let tally = curves.iter().counts_by(|curve| curve.verdict);
     let [healthy, found, short, unfit] = [Verdict::Healthy, Verdict::Found, Verdict::Short, Verdict::Unfit]
         .map(|verdict| tally.get(&verdict).copied().unwrap_or(0));
-    output::print(|out| {
+    stdout::print(|out| {
         curves.iter().try_for_each(|curve| writeln!(out, "{}\n", curve.lines().join("\n")))?;
         writeln!(out, "Curves: {healthy} healthy, {found} with findings, {} not judged", short + unfit)
     })?;

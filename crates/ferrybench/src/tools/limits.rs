@@ -13,12 +13,12 @@ use itertools::Itertools;
 
 use crate::company::Company;
 use crate::failure::{Exit, Failure, note};
-use crate::fresh::{self, Starter};
 use crate::headcount::Headcount;
-use crate::output;
 use crate::record_files::RecordFiles;
 use crate::shells::Shells;
+use crate::starter::Starter;
 use crate::values::{self, DEFAULT_TIMEOUT};
+use crate::{fresh, stdout};
 
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
@@ -72,7 +72,7 @@ fn lead(arguments: &Arguments, pairs: &[[Location; 2]], starter: Starter) -> Res
     for (number, pair) in pairs.iter().enumerate() {
         let ending = starter.run(number);
         let mut sheets = ending.floors.iter().filter_map(|floor| floor.sheet());
-        outcomes.push(output::print(|out| sheets.try_for_each(|sheet| writeln!(out, "{sheet}"))));
+        outcomes.push(stdout::print(|out| sheets.try_for_each(|sheet| writeln!(out, "{sheet}"))));
         record.floors.extend(ending.floors);
         match ending.failure {
             Some(Failure { exit: Exit::Unavailable, messages }) => lacking.push((name(pair), messages.join("; "))),

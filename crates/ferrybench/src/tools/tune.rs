@@ -14,13 +14,13 @@ use strum::IntoEnumIterator;
 use super::progress::Progress;
 use crate::company::Company;
 use crate::failure::{Exit, Failure};
-use crate::fresh::{self, Starter};
 use crate::headcount::Headcount;
 use crate::network_options::NetworkOptions;
-use crate::output::{self, Output};
-use crate::refusal;
+use crate::output::Output;
 use crate::shells::Shells;
+use crate::starter::Starter;
 use crate::values::{self, DEFAULT_TIMEOUT, MAX_ITERATIONS, MAX_REPEATS, count};
+use crate::{fresh, refusal, stdout};
 
 const TIME_PER_SIZE: &str = "--time-per-size=0.02";
 /// Those that it is there to find.
@@ -161,7 +161,7 @@ fn conclude(
     let names = ranks().map(|rank| &rank.host).chain(ranks().filter_map(|rank| Some(&rank.gpu.as_ref()?.name)));
     let profile = Profile::new(names.unique().join(", "), first.started.clone(), not_a_result, limits);
     let written = file.write(|out| profile.write(out));
-    let printed = output::print(|out| {
+    let printed = stdout::print(|out| {
         sheets.into_iter().try_for_each(|sheet| writeln!(out, "{sheet}"))?;
         let variables = suggestions(&limits);
         if !variables.is_empty() {

@@ -1,7 +1,7 @@
 //! `--json` and `--csv`.
 
 use std::fs::{self, File};
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{PermissionsExt, symlink};
 
 use serde_json::{Value, json};
 
@@ -106,4 +106,13 @@ fn a_full_disk_exits_4_and_costs_no_other_output() {
     let mut command = ferry("ferry_latency -m 1 -i 1 --json r.json");
     command.command.stdout(File::create("/dev/full").unwrap());
     assert_eq!(command.exits(4).says("cannot write standard output").record()["complete"], json!(true));
+}
+
+#[test]
+fn a_file_that_is_replaced_stays_open_to_its_group() {
+    let command = ferry("ferry_latency -m 2 -i 1 --json r.json").with_file("r.json", "earlier");
+    let path = command.folder.path().join("r.json");
+    fs::set_permissions(&path, PermissionsExt::from_mode(0o666)).unwrap();
+    let _run = command.exits(0);
+    assert_eq!(fs::metadata(path).unwrap().permissions().mode() & 0o777, 0o666);
 }

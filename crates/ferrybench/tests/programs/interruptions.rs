@@ -1,5 +1,6 @@
 //! Ctrl-C and its like: each command saves what it has, says so, and dies of the signal.
 
+use std::fs::File;
 use std::os::unix::process::CommandExt;
 
 use rustix::process::{Signal, kill_process_group};
@@ -58,6 +59,35 @@ fn repeats_keep_those_before_and_the_rows_of_the_last() {
         let runs = run.listed("r.json", "runs", &["/complete", "/rows/1/size"]);
         assert_eq!(runs, ["true 2", "false 2"]);
     }
+}
+
+#[test]
+fn repeats_that_stop_early_do_not_pass_for_all() {
+    let mut command = ferry("ferry_latency -m 8 -i 2 --repeat 5 --json r.json");
+    command.command.stdout(File::create("/dev/full").unwrap());
+    let run = command.exits(4);
+    assert_eq!(run.listed("r.json", "runs", &["/complete", "/error"]), ["false repeat 2 measured nothing"]);
+    assert_ne!(run.then("ferry compare r.json r.json").start().finish().code, Some(0));
+}
+
+#[test]
+fn repeats_of_varied_windows_print_their_table() {
+    let running = as_a_job(ferry(&format!("ferry_mbw_mr -V {LONG} -i 200000 -m 2 --repeat 2 --json r.json")));
+    running.await_file("r.json");
+    running.await_busy_child();
+    let run = interrupt(running, Signal::INT, "SIGINT").prints("# INCOMPLETE: interrupted");
+    assert!(run.rows().iter().filter(|row| row.first() == Some(&"1")).count() > 2, "{}", run.stdout);
+}
+
+#[test]
+fn a_shell_that_connects_stops_its_repeats() {
+    let line = format!("ferry_bw {LONG} -m 64 --repeat 100 --token secret");
+    let mut listener = ferry(&format!("{line} --listen 127.0.0.1:0")).start();
+    let caller = ferry(&format!("{line} --connect {}", listener.await_address())).start_beside();
+    listener.await_line("1 ");
+    caller.signal(0, Signal::TERM);
+    caller.finish().exited(None).says("interrupted by SIGTERM");
+    listener.finish().exited(Some(4)).says("rank 1 died");
 }
 
 #[test]

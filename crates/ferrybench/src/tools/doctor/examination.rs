@@ -14,9 +14,9 @@ use super::trials::Series;
 use super::worker::Errand;
 use crate::errands::{self, Launch, Stop};
 use crate::failure::{Exit, Failure};
-use crate::fresh::{self, Starter};
-use crate::mpi;
 use crate::rites::LastRites;
+use crate::starter::Starter;
+use crate::{fresh, mpi};
 
 /// Those between host buffers, and those between device buffers.
 type Transports = [&'static [&'static str]; 2];
@@ -48,7 +48,7 @@ impl Examination {
         // Rank 0 gives up first, because it knows who is late.
         let allow =
             |timeouts: u32| group.set_slack(self.timeout.saturating_mul(timeouts << u32::from(group.rank() > 0)));
-        let announce = |failure: &Failure| group.abort(false, failure.messages.concat());
+        let announce = |failure: &Failure| group.abort(false, failure.text());
         allow(SLACK_OF_A_STEP);
         facts.ranks = group.collect(self.own_facts(Probe::new(group.local_rank(), true)).inspect_err(announce)?)?;
         for (round, transports) in rounds(group) {
@@ -64,7 +64,7 @@ impl Examination {
                 let tried = pair.map_err(Failure::from).and_then(|pair| self.try_pair(Some(&pair), transports));
                 let tried = tried.unwrap_or_else(|failure| {
                     let outcome = if failure.exit == Exit::Unavailable { Outcome::Unavailable } else { Outcome::Broke };
-                    let unreached = self.series(&["tcp"], false).trial("tcp", outcome, failure.messages.join("; "));
+                    let unreached = self.series(&["tcp"], false).trial("tcp", outcome, failure.text());
                     Vec::from_iter((group.rank() == ranks[0]).then_some(unreached))
                 });
                 tried.into_iter().map(move |trial| Trial { ranks, ..trial })
@@ -83,12 +83,12 @@ impl Examination {
         for series in [false, true].map(|on_gpu| self.series(&[MPI], on_gpu)) {
             let (lost, so_far, rescue) = (series.clone(), trials.clone(), rescue.clone());
             let give_up = move |failure: &Failure| {
-                let last = Trial { ranks, ..lost.trial(MPI, Outcome::Broke, failure.messages.join("; ")) };
+                let last = Trial { ranks, ..lost.trial(MPI, Outcome::Broke, failure.text()) };
                 rescue([so_far, vec![last]].concat())
             };
             let rites = LastRites::new(give_up.clone());
             let tried = ranks.contains(&group.rank()).then(|| in_place(group, ranks[1] - group.rank(), &series));
-            let tried = tried.transpose().inspect_err(|failure| group.abort(false, failure.messages.join("; ")));
+            let tried = tried.transpose().inspect_err(|failure| group.abort(false, failure.text()));
             let tried = tried.and_then(|trial| Ok(group.barrier().map(|()| trial)?));
             drop(rites);
             match tried {
@@ -161,7 +161,7 @@ impl Examination {
 fn in_place(group: &Group, peer: usize, series: &Series) -> Result<Trial, Failure> {
     let (pair, mut told) = (group.pair_with(peer)?, Trial::default());
     if let Err(failure) = mpi::running() {
-        return Ok(series.trial(MPI, Outcome::Unavailable, failure.messages.join("; ")));
+        return Ok(series.trial(MPI, Outcome::Unavailable, failure.text()));
     }
     let outcome = binding_for_now(|| series.run(&pair, &mut |trial| told = trial));
     outcome.err().filter(|error| !error.is_unavailable()).map_or(Ok(told), |error| Err(Failure::from(&error)))

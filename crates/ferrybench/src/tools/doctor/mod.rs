@@ -24,10 +24,10 @@ use crate::failure::{Exit, Failure, conclude, note};
 use crate::headcount::Headcount;
 use crate::mpi::Wish;
 use crate::network_options::NetworkOptions;
-use crate::output::{self, Output};
-use crate::refusal;
+use crate::output::Output;
 use crate::shells::Shells;
 use crate::values::{self, DEFAULT_TIMEOUT};
+use crate::{refusal, stdout};
 
 /// A step takes well under a second, but a driver that is not kept loaded takes several for each GPU.
 const STEP_TIMEOUT: Duration = Duration::from_secs(20);
@@ -88,9 +88,7 @@ pub(super) fn run(arguments: &Arguments) -> u8 {
 fn examine(arguments: &Arguments, group: Option<&Group>, has_mpi: bool) -> Result<(), Failure> {
     let is_first = group.is_none_or(|group| group.rank() == 0);
     let file = arguments.json.as_deref().filter(|_| is_first).map(Output::open).transpose();
-    let file = Arc::new(
-        file.inspect_err(|failure| group.iter().for_each(|group| group.abort(false, failure.messages.concat())))?,
-    );
+    let file = Arc::new(file.inspect_err(|failure| group.iter().for_each(|group| group.abort(false, failure.text())))?);
     let examination =
         Examination { settings: arguments.network.settings(), timeout: arguments.timeout.unwrap_or(STEP_TIMEOUT) };
     let mut facts = Facts::new(format!("{:.0}", jiff::Timestamp::now()));
@@ -99,8 +97,8 @@ fn examine(arguments: &Arguments, group: Option<&Group>, has_mpi: bool) -> Resul
         return report(&facts, Option::as_ref(&file));
     };
     if let Err(failure) = examination.together(group, &mut facts) {
-        group.abort(false, failure.messages.join("; "));
-        facts.error = Some(failure.messages.join("; "));
+        group.abort(false, failure.text());
+        facts.error = Some(failure.text());
         let written = (!facts.ranks.is_empty()).then(|| write(&facts, &Diagnosis::of(&facts), Option::as_ref(&file)));
         return Failure::of_all([Err(failure)].into_iter().chain(written));
     }
@@ -141,5 +139,5 @@ fn report(facts: &Facts, file: Option<&Output>) -> Result<(), Failure> {
 
 fn write(facts: &Facts, diagnosis: &Diagnosis, file: Option<&Output>) -> Result<(), Failure> {
     let saved = file.map_or(Ok(()), |file| file.write(|out| facts.write(out)));
-    Failure::of_all([saved, output::print(|out| diagnosis.write(out))])
+    Failure::of_all([saved, stdout::print(|out| diagnosis.write(out))])
 }

@@ -3,6 +3,7 @@
 mod arguments;
 mod files;
 
+use std::mem::{self, ManuallyDrop};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -20,7 +21,7 @@ use crate::drafts::Drafts;
 use crate::failure::{Exit, Failure, warn};
 use crate::rites::LastRites;
 use crate::shells::Shells;
-use crate::{interruption, mpi, output, refusal};
+use crate::{interruption, mpi, refusal, stdout};
 
 /// In percent: the usual one, and one for ranks whose figures the scheduler scatters.
 const THRESHOLD: f64 = 50.0;
@@ -54,7 +55,7 @@ fn take_part(group: &Group, arguments: &Arguments) -> Result<(), Failure> {
         Ok((expectations, Files::open(arguments)?))
     };
     let prepared = (group.rank() == 0).then(prepare).transpose();
-    let prepared = prepared.inspect_err(|failure: &Failure| group.abort(false, failure.messages.concat()))?;
+    let prepared = prepared.inspect_err(|failure: &Failure| group.abort(false, failure.text()))?;
 
     let (buffers, note) = arguments.buffers().map_or_else(|| usual_buffers(group), |named| Ok((named, None)))?;
     let plan = arguments.plan(buffers).map_err(Failure::usage)?;
@@ -73,12 +74,16 @@ fn take_part(group: &Group, arguments: &Arguments) -> Result<(), Failure> {
 
     let (matrix, files) = (Arc::new(matrix.into()), Arc::new(files));
     let spare = (Arc::clone(&matrix), files.clone());
-    let rites = LastRites::new(move |failure| conclude(&spare.0, Some(failure), None, &spare.1));
+    let rites = LastRites::new(move |failure| {
+        // The lock stays taken, so that the rounds cannot go on and save over this.
+        let mut held = ManuallyDrop::new(lock(&spare.0));
+        conclude(mem::take(&mut held), Some(failure), None, &spare.1)
+    });
     let filled = fill(&survey, &matrix, arguments.serial, &files).and_then(|()| survey.dismiss()).map_err(give_up);
     interruption::take_over();
     drop(rites);
     let filled = filled.and_then(|()| require_a_pair(&lock(&matrix), survey.has_broken()));
-    let concluded = conclude(&matrix, filled.as_ref().err(), expectations.as_ref(), &files);
+    let concluded = conclude(mem::take(&mut lock(&matrix)), filled.as_ref().err(), expectations.as_ref(), &files);
     Failure::of_all([filled, concluded])
 }
 
@@ -118,26 +123,26 @@ fn fill(survey: &Survey, matrix: &Shared, serial: bool, files: &Files) -> Result
 
 /// Prints and saves the matrix, however far it has got, and says what is wrong with it.
 fn conclude(
-    matrix: &Shared,
+    mut matrix: Matrix,
     broke: Option<&Failure>,
     limits: Option<&Expectations>,
     files: &Files,
 ) -> Result<(), Failure> {
-    let mut matrix = std::mem::take(&mut *lock(matrix));
     if matrix.cells.is_empty() || broke.is_some_and(|failure| failure.exit == Exit::Unavailable) {
         return Ok(());
     }
     if let Some(failure) = broke {
-        (matrix.complete, matrix.error) = (false, Some(failure.messages.join("; ")));
+        (matrix.complete, matrix.error) = (false, Some(failure.text()));
         matrix.withhold_judgement();
     }
     let checks = limits.map(|limits| limits.check_matrix(&matrix)).unwrap_or_default();
     let verdict = if broke.is_none() { verdict(&matrix, &checks) } else { Ok(()) };
-    let printed = output::print(|out| {
+    let saved = files.save(matrix.clone(), &checks);
+    let printed = stdout::print(|out| {
         matrix.write_text(out)?;
         expect::sheet(&checks).map_or(Ok(()), |sheet| write!(out, "\n{sheet}"))
     });
-    Failure::of_all([verdict, files.save(matrix, &checks), printed])
+    Failure::of_all([verdict, saved, printed])
 }
 
 fn require_a_pair(matrix: &Matrix, has_broken: bool) -> Result<(), Failure> {

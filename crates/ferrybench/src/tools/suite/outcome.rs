@@ -16,6 +16,7 @@ use crate::drafts::Drafts;
 use crate::failure::{Exit, Failure, warn};
 use crate::output::{self, Output};
 use crate::record_files::RecordFiles;
+use crate::stdout;
 
 const FILES: [&str; 3] = ["results.json", "results.csv", "report.html"];
 
@@ -53,11 +54,8 @@ impl Outlet {
 
     pub(super) fn conclude(&self, record: &Record, of_floors: Vec<Failure>) -> Result<(), Failure> {
         let results = Results::of(record, FILES[0]);
-        let checks = self
-            .expectations
-            .as_ref()
-            .map_or(Ok(Vec::new()), |limits| limits.check(&results))
-            .map_err(Failure::usage)?;
+        let checks = self.expectations.as_ref().map_or(Ok(Vec::new()), |limits| limits.check(&results));
+        let (unchecked, checks) = (checks.as_ref().map(drop).map_err(Failure::usage), checks.unwrap_or_default());
         // With nothing measured, earlier results stay as they are.
         let written = (!record.runs.is_empty()).then(|| {
             Failure::of_all([
@@ -66,9 +64,10 @@ impl Outlet {
             ])
         });
         let saved_in = matches!(written, Some(Ok(()))).then_some(self.folder.as_path());
-        let printed = output::print(|out| summarise(record, &results, &checks, saved_in, out));
+        let printed = stdout::print(|out| summarise(record, &results, &checks, saved_in, out));
         warnings(record).iter().for_each(|warning| warn(warning));
-        Failure::of_all(failures(record, of_floors, &checks).into_iter().map(Err).chain(written).chain([printed]))
+        let found = failures(record, of_floors, &checks).into_iter().map(Err);
+        Failure::of_all([unchecked].into_iter().chain(found).chain(written).chain([printed]))
     }
 }
 

@@ -12,14 +12,12 @@ use itertools::Itertools;
 
 use super::arguments::Arguments;
 use super::outcome::Outlet;
-use crate::benchmarks;
 use crate::failure::{Exit, Failure, usage_cause};
-use crate::fresh::{Ending, Starter};
 use crate::logbook::Logbook;
-use crate::mpi;
 use crate::rites::LastRites;
-use crate::sweep;
+use crate::starter::{Ending, Starter};
 use crate::tools::progress::Progress;
+use crate::{benchmarks, mpi, sweep};
 
 pub(super) struct Runner<'a> {
     pub(super) arguments: &'a Arguments,
@@ -50,7 +48,10 @@ impl Runner<'_> {
             })
         };
         let mut failures = Vec::new();
-        if run(&mut record, &own, over_mpi.len() * repeats) && self.add_floors(&mut record, &mut failures) {
+        // After a floor that was the last, the first case over MPI is recorded as broken.
+        if run(&mut record, &own, over_mpi.len() * repeats)
+            && (self.add_floors(&mut record, &mut failures) || mpi::running().is_ok())
+        {
             run(&mut record, &over_mpi, 0);
         }
         (record, failures)
@@ -87,18 +88,20 @@ impl Runner<'_> {
         let _rites = LastRites::new(move |failure| {
             match spare.get().and_then(|runs| runs.first()) {
                 Some(run) => record.runs.push(Run { repeat, ..run.clone() }),
-                None => record.skipped.push(lost.skip(Refusal {
-                    broke: true,
-                    reason: failure.messages.join("; "),
-                    is_last: true,
-                })),
+                None => record.skipped.push(lost.skip(Refusal { broke: true, reason: failure.text(), is_last: true })),
             }
             outlet.conclude(&record, Vec::new())
         });
         let failure =
             self.starter.name(number).and_then(|_| in_place(self.arguments, case, group, Some(logbook))).err();
         let is_last = failure.as_ref().is_some_and(|failure| failure.exit == Exit::Broke);
-        Ending { runs: kept.get().cloned().unwrap_or_default(), failure, is_last, floors: Vec::new() }
+        Ending {
+            runs: kept.get().cloned().unwrap_or_default(),
+            failure,
+            is_last,
+            floors: Vec::new(),
+            was_killed: false,
+        }
     }
 }
 
@@ -114,15 +117,17 @@ pub(super) fn in_place(
     mpi::in_place(group, |pair| sweep::take_part(pair, &job, logbook))
 }
 
-fn settle(Ending { mut runs, failure, is_last, .. }: Ending) -> Result<Run, Refusal> {
+fn settle(Ending { mut runs, failure, is_last, .. }: Ending) -> Result<(Run, bool), Refusal> {
     let refusal = failure.map(|failure| Refusal {
         broke: failure.exit != Exit::Unavailable || is_last,
-        reason: failure.messages.join("; "),
+        reason: failure.text(),
         is_last,
     });
     match (runs.pop(), refusal) {
         // A run that ended badly after it wrote its record is no pass.
-        (Some(run), refusal) => Ok(Run { error: run.error.or(refusal.map(|refusal| refusal.reason)), ..run }),
+        (Some(run), refusal) => {
+            Ok((Run { error: run.error.or(refusal.map(|refusal| refusal.reason)), ..run }, is_last))
+        }
         (None, refusal) => Err(refusal.expect("a run that left no record has failed")),
     }
 }

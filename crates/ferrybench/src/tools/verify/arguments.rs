@@ -6,16 +6,19 @@ use std::time::Duration;
 use clap::{Args, Command, FromArgMatches};
 use ferrybench_harness::hunt::{Quarry, Streams, Trial};
 use ferrybench_harness::{HostMemory, Location, Plan, Requirement, Site};
+use ferrybench_results::buffers;
 use ferrybench_results::hunt::Axis;
 use ferrybench_transport::{Fault, HostLink, Settings};
 use itertools::Itertools;
 
-use super::grid;
 use crate::fault;
 use crate::network_options::NetworkOptions;
 use crate::shells::Shells;
 use crate::values::{self, DEFAULT_TIMEOUT, DEFAULT_WINDOW, count, named};
 
+pub(super) const BUFFERS: &str = "buffers";
+pub(super) const TRANSPORT: &str = "transport";
+pub(super) const ENV: &str = "env:";
 const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
 const EACH: &str = "For each cell; --vary takes these and the network's by their long names";
 const FAULTS: &str = "Plant a fault, to test the checks.\n\n\
@@ -42,7 +45,7 @@ pub(crate) struct Arguments {
     #[arg(long, value_name = "N", value_parser = count::<0, { u32::MAX as usize }>)]
     pub(super) seed: Option<usize>,
     /// Sweep an option, buffers or env:NAME, as in gdrcopy-limit=8K,32K; part values that hold commas with ;
-    #[arg(long, value_name = "NAME=VALUE,...", value_parser = grid::axis)]
+    #[arg(long, value_name = "NAME=VALUE,...", value_parser = axis)]
     pub(super) vary: Vec<Axis>,
     /// Start the ranks of each cell with this command, as in 'mpirun -np 2'
     #[arg(long, value_name = "COMMAND", value_parser = launcher, conflicts_with_all = ["listen", "connect", "token"])]
@@ -183,4 +186,34 @@ fn launcher(text: &str) -> Result<Launcher, &'static str> {
         text: text.into(),
         words: words.ok_or("expected a command, with its quotes closed, as in 'mpirun -np 2'")?,
     })
+}
+
+/// Reads the value of `--vary`.
+fn axis(text: &str) -> Result<Axis, String> {
+    let (name, list) = text.split_once('=').ok_or("expected NAME=VALUE,..., as in chunk=64K,1M or env:NAME=0,1")?;
+    let values = if list.contains(';') { list.split_terminator(';').collect_vec() } else { list.split(',').collect() };
+    if name.get(..ENV.len()).is_some_and(|prefix| prefix.eq_ignore_ascii_case(ENV)) {
+        let variable = &name[ENV.len()..];
+        if variable.is_empty() || !variable.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {
+            return Err(format!("'{variable}' is not the name of a variable"));
+        } else if variable == ferrybench_ranks::TOKEN_VARIABLE || variable.starts_with("FERRY_INTERNAL") {
+            return Err(format!("{variable} is how the ranks meet, and cannot be swept"));
+        }
+        return Ok(Axis {
+            name: format!("{ENV}{variable}"),
+            values: values.into_iter().unique().map(Into::into).collect(),
+        });
+    }
+    let name = name.trim_start_matches("--").to_lowercase().replace('_', "-");
+    let names = [BUFFERS.into(), TRANSPORT.into()].into_iter().chain(CellOptions::names()).collect_vec();
+    if !names.contains(&name) {
+        return Err(format!("'{name}' cannot be varied; these can: {}, and env:NAME", names.join(", ")));
+    }
+    let value = |text: &str| match name.as_str() {
+        BUFFERS => buffers::pair(text).ok_or(format!("'{text}' is not a pair of buffers, such as DH")),
+        TRANSPORT | "streams" => Ok(text.to_lowercase()),
+        _ => Ok(text.into()),
+    };
+    let values: Vec<_> = values.into_iter().map(str::trim).map(value).try_collect()?;
+    Ok(Axis { values: values.into_iter().unique().collect(), name })
 }

@@ -11,14 +11,11 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use strum::IntoEnumIterator;
 
-use super::arguments::{Arguments, CellOptions};
+use super::arguments::{Arguments, BUFFERS, CellOptions, ENV, TRANSPORT};
 use crate::mpi::Wish;
 use crate::network_options::MPI_LIBRARY;
 use crate::values;
 
-pub(super) const BUFFERS: &str = "buffers";
-pub(super) const TRANSPORT: &str = "transport";
-pub(super) const ENV: &str = "env:";
 const INJECT: &str = "inject";
 
 pub(super) struct Grid {
@@ -32,36 +29,6 @@ pub(super) struct Grid {
 /// All that is said of one cell, by name: its options, and its value on each axis. An empty value is unset.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Setup(pub(super) BTreeMap<String, String>);
-
-/// Reads the value of `--vary`.
-pub(super) fn axis(text: &str) -> Result<Axis, String> {
-    let (name, list) = text.split_once('=').ok_or("expected NAME=VALUE,..., as in chunk=64K,1M or env:NAME=0,1")?;
-    let values = if list.contains(';') { list.split_terminator(';').collect_vec() } else { list.split(',').collect() };
-    if name.get(..ENV.len()).is_some_and(|prefix| prefix.eq_ignore_ascii_case(ENV)) {
-        let variable = &name[ENV.len()..];
-        if variable.is_empty() || !variable.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {
-            return Err(format!("'{variable}' is not the name of a variable"));
-        } else if variable == ferrybench_ranks::TOKEN_VARIABLE || variable.starts_with("FERRY_INTERNAL") {
-            return Err(format!("{variable} is how the ranks meet, and cannot be swept"));
-        }
-        return Ok(Axis {
-            name: format!("{ENV}{variable}"),
-            values: values.into_iter().unique().map(Into::into).collect(),
-        });
-    }
-    let name = name.trim_start_matches("--").to_lowercase().replace('_', "-");
-    let names = [BUFFERS.into(), TRANSPORT.into()].into_iter().chain(CellOptions::names()).collect_vec();
-    if !names.contains(&name) {
-        return Err(format!("'{name}' cannot be varied; these can: {}, and env:NAME", names.join(", ")));
-    }
-    let value = |text: &str| match name.as_str() {
-        BUFFERS => buffers::pair(text).ok_or(format!("'{text}' is not a pair of buffers, such as DH")),
-        TRANSPORT | "streams" => Ok(text.to_lowercase()),
-        _ => Ok(text.into()),
-    };
-    let values: Vec<_> = values.into_iter().map(str::trim).map(value).try_collect()?;
-    Ok(Axis { values: values.into_iter().unique().collect(), name })
-}
 
 impl Grid {
     pub(super) fn of(arguments: &Arguments) -> Result<Self, String> {

@@ -22,19 +22,20 @@ use ferrybench_results::hunt::{Axis, Cell, Hunt};
 use itertools::Itertools;
 
 pub(crate) use self::arguments::Arguments;
+use self::arguments::ENV;
 use self::errand::Errand;
-use self::grid::{ENV, Grid, Setup};
+use self::grid::{Grid, Setup};
 use self::outlet::Outlet;
 use self::progress::Progress;
 use self::rounds::{Order, Rounds};
 use crate::company::Company;
 use crate::failure::{Failure, warn};
-use crate::fresh::{self, Starter};
 use crate::headcount::Headcount;
 use crate::mpi::{self, Wish};
 use crate::network_options::MPI_LIBRARY;
 use crate::output::Output;
-use crate::refusal;
+use crate::starter::Starter;
+use crate::{fresh, refusal};
 
 /// Returns the exit code.
 pub(super) fn run(arguments: &Arguments) -> u8 {

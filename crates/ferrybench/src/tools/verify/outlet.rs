@@ -8,7 +8,8 @@ use ferrybench_results::text::clean_whole;
 use itertools::Itertools;
 
 use crate::failure::{Exit, Failure};
-use crate::output::{self, Output};
+use crate::output::Output;
+use crate::stdout;
 
 pub(super) struct Outlet {
     pub(super) json: Option<Output>,
@@ -24,13 +25,13 @@ impl Outlet {
                 return led;
             }
             let unrun = hunt.cells.iter_mut().filter(|cell| cell.outcome == Outcome::Skipped && cell.reason.is_none());
-            unrun.for_each(|cell| (cell.outcome, cell.reason) = (Outcome::Broke, Some(failure.messages.join("; "))));
+            unrun.for_each(|cell| (cell.outcome, cell.reason) = (Outcome::Broke, Some(failure.text())));
         }
 
-        let (printed, verdict) = (output::print(|out| hunt.write_text(out)), verdict(&hunt));
         // With nothing hunted, an earlier record stays as it is.
         let json = self.json.as_ref().filter(|_| hunt.count(Outcome::Skipped) < hunt.cells.len());
-        let written = json.map(|json| json.write(|out| Record::of_hunt(hunt).write_json(out)));
+        let written = json.map(|json| json.write(|out| Record::of_hunt(hunt.clone()).write_json(out)));
+        let (printed, verdict) = (stdout::print(|out| hunt.write_text(out)), verdict(&hunt));
         Failure::of_all(
             [verdict, led.map_err(|failure| Failure { exit: Exit::Broke, ..failure }), printed]
                 .into_iter()

@@ -5,7 +5,8 @@ use std::env;
 use ferrybench_results::hunt::{Finding, Hunt};
 use itertools::Itertools;
 
-use super::grid::{BUFFERS, ENV, Setup, TRANSPORT};
+use super::arguments::{BUFFERS, ENV, TRANSPORT};
+use super::grid::Setup;
 
 /// What a trial says for itself.
 const IN_TRIAL: [&str; 4] = ["message-size", "window-size", "streams", "replay"];

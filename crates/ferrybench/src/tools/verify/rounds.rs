@@ -19,9 +19,9 @@ use super::progress::Progress;
 use super::{replay, worker};
 use crate::errands::{Launch, Stop};
 use crate::failure::{Exit, Failure};
-use crate::fresh::Starter;
 use crate::mpi;
 use crate::rites::LastRites;
+use crate::starter::Starter;
 
 /// The most cells of one pair of processes, and the most trials of other cells. An errand has to fit in one word.
 const BATCH: usize = 32;
@@ -134,7 +134,7 @@ impl Rounds<'_> {
                     (self.outlet.clone(), self.hunt.clone(), batch[reach.done.min(batch.len() - 1)]);
                 rites = None;
                 rites = Some(LastRites::new(move |failure| {
-                    strike(&mut hunt.cells[number], Outcome::Broke, failure.messages.join("; "));
+                    strike(&mut hunt.cells[number], Outcome::Broke, failure.text());
                     outlet.conclude(hunt, Err(Failure::new(Exit::Broke, "no further cell could run")))
                 }));
             })
@@ -145,11 +145,7 @@ impl Rounds<'_> {
                 Ok(Reach { stop: Some(Stop { unavailable: true, reason: messages.join("; ") }), ..reach })
             }
             Err(failure) => {
-                strike(
-                    &mut self.hunt.cells[batch[reach.done.min(batch.len() - 1)]],
-                    Outcome::Broke,
-                    failure.messages.join("; "),
-                );
+                strike(&mut self.hunt.cells[batch[reach.done.min(batch.len() - 1)]], Outcome::Broke, failure.text());
                 Err(failure)
             }
         }

@@ -11,8 +11,8 @@ use ferrybench_harness::{Error, Site};
 use ferrybench_ranks::Group;
 use itertools::Itertools;
 
+use super::arguments::ENV;
 use super::errand::{Errand, News, Task};
-use super::grid::ENV;
 use crate::company::Company;
 use crate::failure::{Exit, Failure};
 use crate::headcount::Headcount;

@@ -137,6 +137,22 @@ fn a_rank_that_dies_or_stops_ends_the_job() {
 
 #[test]
 #[ignore = "needs scripts/labs/nodes"]
+fn ctrl_c_under_a_launcher_keeps_the_rows() {
+    for launcher in [OPEN_MPI[0], HYDRA[0]] {
+        for options in ["", "--repeat 3", "--transport mpi"] {
+            let line = format!("ferry_bw -x 0 -i 20000 --time-per-size 0.5 --json r.json {options}");
+            let mut running = under(launcher, &line).start();
+            running.await_line("2 ");
+            running.signal(0, Signal::INT);
+            let record = running.finish().record();
+            assert!(record["error"].as_str().unwrap().starts_with("interrupted by SIG"), "{launcher} {line}: {record}");
+            assert_eq!(record["rows"][1]["size"], 2);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs scripts/labs/nodes"]
 fn a_cut_wire_ends_both_ranks_at_the_deadline_and_keeps_the_rows() {
     let wire = |state: &str| ferry(&format!("/usr/bin/env ip link set wire-a {state}")).start_beside().finish();
     for benchmark in BENCHMARKS {
