@@ -22,6 +22,8 @@ pub(crate) enum Refusal {
     WrongToken,
     #[error("what listens there does not answer as ferrybench does")]
     NoDoor,
+    #[error("cannot start a thread to connect with (see ulimit -u): {0}")]
+    NoThread(io::Error),
     #[error(transparent)]
     Unreachable(#[from] io::Error),
 }
@@ -46,19 +48,21 @@ impl<'a> Caller<'a> {
             if let Some(door) = untried.next().cloned() {
                 let socket = Socket::new(door.domain(), Type::STREAM, None);
                 let socket = socket.and_then(|socket| (self.prepare)(&socket, &door).map(|()| socket));
-                let sender = sender.clone();
-                thread::spawn(move || {
-                    let connected = socket.and_then(|socket| socket.connect_timeout(&door, PATIENCE).map(|()| socket));
+                let (sender, to) = (sender.clone(), door.clone());
+                let started = thread::Builder::new().spawn(move || {
+                    let connected = socket.and_then(|socket| socket.connect_timeout(&to, PATIENCE).map(|()| socket));
                     // Nobody waits for it once another door has answered.
-                    let _ = sender.send((connected, door));
+                    let _ = sender.send((connected, to));
                 });
+                if let Err(error) = started {
+                    refusals.push((place(&door), Refusal::NoThread(error)));
+                    continue;
+                }
             }
             let Ok((socket, door)) = answers.recv_timeout(HEAD_START) else { continue };
             match socket.map_err(Refusal::from).and_then(|socket| self.greet(socket)) {
                 Ok(socket) => return Ok((socket, door)),
-                Err(refusal) => {
-                    refusals.push((door.as_socket().map_or("a local socket".into(), |at| at.to_string()), refusal))
-                }
+                Err(refusal) => refusals.push((place(&door), refusal)),
             }
         }
         Err(refusals)
@@ -80,4 +84,8 @@ impl<'a> Caller<'a> {
             _ => Err(Refusal::WrongToken),
         }
     }
+}
+
+fn place(door: &SockAddr) -> String {
+    door.as_socket().map_or("a local socket".into(), |at| at.to_string())
 }

@@ -165,7 +165,8 @@ impl Visitor {
 mod tests {
     use std::io::Write;
     use std::net::{Shutdown, TcpStream};
-    use std::thread;
+    use std::process::Command;
+    use std::{env, thread};
 
     use super::*;
 
@@ -228,6 +229,19 @@ mod tests {
             knock(address, 1, "right")
         });
         assert_eq!(admitted, [1]);
+    }
+
+    #[test]
+    fn a_caller_that_gets_no_thread_says_so() {
+        // `ulimit -u` does not hold for root, so this test runs again with stacks that no thread can have.
+        let stack = (1_u64 << 60).to_string();
+        if env::var("RUST_MIN_STACK").as_ref() == Ok(&stack) {
+            let (_door, address) = door();
+            return println!("{}", knock(address, 1, "right").unwrap());
+        }
+        let mut again = Command::new(env::current_exe().unwrap());
+        let output = again.args(["gets_no_thread", "--nocapture"]).env("RUST_MIN_STACK", stack).output().unwrap();
+        assert!(String::from_utf8_lossy(&output.stdout).contains("cannot start a thread"), "{output:?}");
     }
 
     #[test]
