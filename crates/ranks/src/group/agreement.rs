@@ -43,7 +43,15 @@ fn require_equal(what: &str, all: &[BTreeMap<String, String>]) -> Result<()> {
         let second = other.get(name).filter(|second| *second != first)?;
         Some(format!("{name} is {first} on rank 0 and {second} on rank {rank}"))
     });
-    let differences = differences.collect::<Vec<_>>().join("; ").replace(char::is_control, " ");
+    let mut differences: Vec<_> = differences.collect();
+    // Other commands have other options, which say little beside a difference in one that both have.
+    if differences.is_empty() {
+        for (ours, theirs, owner) in [(&all[0], other, 0), (other, &all[0], rank)] {
+            let lone = ours.keys().filter(|&name| !theirs.contains_key(name));
+            differences.extend(lone.map(|name| format!("only rank {owner} has {name}")));
+        }
+    }
+    let differences = differences.join("; ").replace(char::is_control, " ");
     Err(Error::Usage(format!("the ranks' {what} differ: {differences}")))
 }
 
@@ -65,5 +73,12 @@ mod tests {
         let version = env!("CARGO_PKG_VERSION");
         let expected = format!("the ranks' versions differ: ferrybench is {version} on rank 0 and 9.9.9 on rank 1");
         assert!(matches!(&refusal, Some(Error::Usage(message)) if *message == expected), "{refusal:?}");
+    }
+
+    #[test]
+    fn a_value_that_one_rank_lacks_is_named() {
+        let all = ["window", "chunk"].map(|name| [(name.into(), "1".into())].into());
+        let refusal = require_equal("options", &all).unwrap_err().to_string();
+        assert_eq!(refusal, "the ranks' options differ: only rank 0 has window; only rank 1 has chunk");
     }
 }
