@@ -13,6 +13,7 @@ use socket2::Socket;
 use crate::error::{Error, Result};
 
 const LONGEST_FRAME: usize = 16 << 20;
+const LONGEST_COMPLAINT: usize = 200;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Frame {
@@ -65,7 +66,7 @@ impl Channel {
             if let Some(end) = self.unread[searched..].iter().position(|&byte| byte == b'\n') {
                 let frame = serde_json::from_slice(&self.unread[..searched + end]);
                 self.unread.drain(..=searched + end);
-                return frame.map(Arrival::Frame).map_err(Error::channel);
+                return frame.map(Arrival::Frame).map_err(|error| misread("a frame", &error));
             }
             searched = self.unread.len();
             if searched > LONGEST_FRAME {
@@ -82,6 +83,12 @@ impl Channel {
             }
         }
     }
+}
+
+/// What is wrong with something that arrived. serde quotes what it did not expect, so only one short line of that is kept.
+pub(crate) fn misread(what: &str, error: &serde_json::Error) -> Error {
+    let why: String = error.to_string().chars().take(LONGEST_COMPLAINT).collect();
+    Error::channel(format!("{what} is not understood: {}", why.replace(char::is_control, " ")))
 }
 
 impl Drop for Channel {
@@ -125,5 +132,13 @@ mod tests {
         let (mut raw, mut channel) = pair();
         raw.write_all(b"\xff\x00 hello\n").unwrap();
         assert!(matches!(channel.receive(), Err(Error::Channel(_))));
+    }
+
+    #[test]
+    fn an_error_quotes_one_short_line_of_a_frame() {
+        let (mut raw, mut channel) = pair();
+        writeln!(raw, r#"{{"\u001b[2J\n{}":0}}"#, "x".repeat(9999)).unwrap();
+        let text = channel.receive().err().unwrap().to_string();
+        assert!(text.contains("a frame is not understood: unknown variant ` [2J xx") && text.len() < 300, "{text}");
     }
 }

@@ -6,13 +6,18 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::Group;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::stopwatch::Stopwatch;
 
 impl Group {
     /// Every rank's value, in order, on every rank. Its cost grows with the square of their number.
     pub fn gather<T: Serialize + DeserializeOwned>(&self, ours: T) -> Result<Vec<T>> {
-        self.broadcast(self.collect(ours)?)
+        let all = self.broadcast(self.collect(ours)?)?;
+        if all.len() != self.size {
+            let (leader, count, size) = (self.name(0), all.len(), self.size);
+            return Err(Error::channel(format!("rank {leader} sent {count} values for {size} ranks")));
+        }
+        Ok(all)
     }
 
     /// Every rank's value, in order, on rank 0. The others get none, and wait for nobody.

@@ -27,7 +27,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use self::lookout::Lookout;
-use crate::channel::{Arrival, Channel, Frame};
+use crate::channel::{Arrival, Channel, Frame, misread};
 use crate::children::Children;
 use crate::error::{Error, Result};
 use crate::launcher::{Launcher, Mpi};
@@ -206,11 +206,9 @@ impl Group {
         let mut state = self.state.borrow_mut();
         for rank in 0..self.size {
             while let Some(channel) = &mut state.channels[rank] {
-                match channel.receive()? {
+                let arrival = channel.receive().and_then(|arrival| self.require_route(rank, arrival));
+                match arrival.inspect_err(|error| state.hang_up(rank, error.clone()))? {
                     Arrival::Nothing => break,
-                    Arrival::Frame(Frame::Message { from, to, .. }) if from.max(to) >= self.size => {
-                        return Err(Error::channel("a message names a rank that does not exist"));
-                    }
                     Arrival::Frame(Frame::Message { from, to, body }) if to == self.rank => {
                         state.inbox[from].push_back(body);
                     }
@@ -222,6 +220,15 @@ impl Group {
             }
         }
         state.ended.clone().map_or(Ok(()), Err)
+    }
+
+    /// Rank 0 hears each rank's own messages, and the others hear those that are for them.
+    fn require_route(&self, neighbour: usize, arrival: Arrival) -> Result<Arrival> {
+        let Arrival::Frame(Frame::Message { from, to, .. }) = arrival else { return Ok(arrival) };
+        if from.max(to) < self.size && if self.rank == 0 { from == neighbour } else { to == self.rank } {
+            return Ok(arrival);
+        }
+        Err(Error::channel(format!("rank {} sent a stray message, from {from} to {to}", self.name(neighbour))))
     }
 
     /// Whether a message from a rank is waiting.
@@ -262,7 +269,8 @@ impl Group {
             }
         }
         let body = self.state.borrow_mut().inbox[from].pop_front().unwrap_or_default();
-        serde_json::from_value(body).map_err(Error::channel)
+        serde_json::from_value(body)
+            .map_err(|error| misread(&format!("a message from rank {}", self.name(from)), &error))
     }
 
     /// Passes a moment of a wait that has lasted so long.
@@ -308,6 +316,12 @@ impl State {
             }
             self.ended = Some(error);
         }
+    }
+
+    /// After a frame that is lost, the next would be taken for it.
+    fn hang_up(&mut self, rank: usize, error: Error) {
+        self.announce(error);
+        self.channels[rank] = None;
     }
 
     fn bury(&mut self, rank: usize, name: usize) {
