@@ -73,7 +73,7 @@ fn partners<'a>(
         let varies = |side: &[&Series]| !side.iter().map(|series| series.fact(fact)).all_equal();
         let (own, base_varies) = (series.fact(fact), varies(&siblings));
         siblings.retain(|sibling| sibling.fact(fact) == own);
-        if (own.is_some() || matches!(fact, Fact::Transport | Fact::Touch))
+        if (own.is_some() || base_varies || matches!(fact, Fact::Transport | Fact::Touch))
             && candidates.iter().any(|candidate| candidate.fact(fact) == own)
         {
             candidates.retain(|candidate| candidate.fact(fact) == own);

@@ -57,6 +57,13 @@ fn other_settings_are_never_pooled() {
 }
 
 #[test]
+fn a_table_that_states_less_than_another_is_held_against_its_like() {
+    let both = side(&["a auto  5", "a auto pageable 50"]);
+    let expected = ["ok latency D H auto 1 1", "ok latency D H auto (host memory pageable) 1 1"];
+    assert_eq!(outcomes(&compare(&both, &both)), expected);
+}
+
+#[test]
 fn a_run_saved_in_two_forms_is_one_repeat() {
     for original in [record(|_| ()), osu("MPI Latency", [(8, 1.0)]).repeat(2)] {
         let (alone, mut both) = (read(&original), read(csv(&read(&original))));
