@@ -7,8 +7,9 @@ use csv::{ReaderBuilder, StringRecord, Trim};
 use itertools::Itertools;
 
 use super::csv_line::Line;
-use super::{Cause, MAX_TABLES, Reading, beyond, cells, whole};
+use super::{Cause, MAX_TABLES, Reading, beyond, cells, percent, whole};
 use crate::patterns::patterns;
+use crate::text::clean;
 
 const REQUIRED: [&str; 3] = ["benchmark", "size", "value"];
 
@@ -16,10 +17,13 @@ patterns! {
     LIKELY = r#"(?i-u)\bbenchmark\b[\s"]*(?:[,;\t|]|$)"#;
 }
 
-#[derive(Clone)]
 pub(super) struct Header {
     delimiter: u8,
-    pub(super) names: Vec<String>,
+    pub(super) width: usize,
+    /// The columns of each name.
+    pub(super) places: BTreeMap<String, Vec<usize>>,
+    /// The first column of each name that is a percentile's, from the left, with that name and its percent.
+    pub(super) percentiles: Vec<(usize, String, f64)>,
 }
 
 impl Header {
@@ -33,12 +37,15 @@ impl Header {
     }
 
     fn new(delimiter: u8, cells: &StringRecord) -> Self {
-        let names = cells.iter().map(|cell| cell.trim_matches('"').to_lowercase().replace([' ', '-'], "_"));
-        Self { delimiter, names: names.collect() }
+        let names = cells.iter().map(|cell| clean(cell.trim_matches('"')).to_lowercase().replace([' ', '-'], "_"));
+        let places: BTreeMap<_, _> = names.zip(0..).into_group_map().into_iter().collect();
+        let percentiles = places.iter().filter_map(|(name, places)| Some((places[0], name.clone(), percent(name)?)));
+        let percentiles = percentiles.sorted_by_key(|&(place, ..)| place).collect();
+        Self { delimiter, width: cells.len(), places, percentiles }
     }
 
     fn check(self, line: usize) -> Result<Self, Cause> {
-        match REQUIRED.into_iter().find(|name| self.names.iter().filter(|other| other == name).count() > 1) {
+        match REQUIRED.into_iter().find(|name| self.places.get(*name).is_some_and(|places| places.len() > 1)) {
             Some(name) => Err(Cause::Bad(format!("line {line} names two columns '{name}'"))),
             None => Ok(self),
         }
@@ -51,7 +58,7 @@ pub(super) fn read(reading: &mut Reading, header: Header, start: usize, text: im
     let decimal_mark = decimal_mark(&text, &header);
     let (mut section, mut tables, mut open) = (0, Vec::new(), BTreeMap::new());
     let (mut number, mut counted) = (start + 1, 0);
-    let mut width = header.names.len();
+    let mut width = header.width;
     for cells in records(&text, header.delimiter) {
         let cells = cells.map_err(|error| Cause::Bad(error.to_string()))?;
         // The library counts only LF, and starts a record before the empty lines above it.
@@ -70,7 +77,7 @@ pub(super) fn read(reading: &mut Reading, header: Header, start: usize, text: im
             continue;
         }
         let is_last = || memchr::memchr2(b'\r', b'\n', &text[to..]).is_none();
-        if cells.len() < width.min(header.names.len()) && is_last() {
+        if cells.len() < width.min(header.width) && is_last() {
             reading.notes.add(format!("left out line {number}, in which the file ends"));
             break;
         }

@@ -4,7 +4,7 @@ use csv::StringRecord;
 
 use super::csv::Header;
 use super::rows::verdict;
-use super::{Cause, Reading, cells, percent};
+use super::{Cause, Reading, cells};
 use crate::buffers;
 use crate::csv::restore;
 use crate::table::{Detail, Fact, Facts, Form, Kind, Point, Table, UNKNOWN};
@@ -31,7 +31,7 @@ pub(super) struct Key {
 
 impl Line<'_> {
     pub(super) fn cell(&self, name: &str) -> Option<&str> {
-        let cell = self.cells.get(self.header.names.iter().position(|other| other == name)?)?;
+        let cell = self.cells.get(self.header.places.get(name)?[0])?;
         // After `, ` the quotes are part of the cell.
         Some(cell.strip_prefix('"').and_then(|cell| cell.strip_suffix('"')).unwrap_or(cell))
             .filter(|cell| !cell.is_empty())
@@ -100,11 +100,11 @@ impl Line<'_> {
     /// The row, and the decimals of its figure.
     pub(super) fn point(&self) -> Result<(Point, i32), Cause> {
         // A unit in its place also shows that the figure before it is whole.
-        if self.header.names.iter().any(|name| name == "unit") {
+        if self.header.places.contains_key("unit") {
             let unit = self.kind()?.unit();
             let is_right = |cell: &str| cell.replace(['µ', 'μ'], "u").eq_ignore_ascii_case(unit) && cell != "Mb/s";
             self.required("unit", |cell| is_right(cell).then_some(()).ok_or("is not its benchmark's: us, or MB/s"))?;
-        } else if self.cells.iter().skip(self.header.names.len()).any(|cell| !cell.is_empty()) {
+        } else if self.cells.iter().skip(self.header.width).any(|cell| !cell.is_empty()) {
             return Err(Cause::Bad(format!(
                 "line {} has more cells than the header; quote a decimal comma",
                 self.number
@@ -119,10 +119,8 @@ impl Line<'_> {
             message_rate: figure("message_rate")?,
             ..Detail::default()
         };
-        for name in &self.header.names {
-            if let Some(percent) = percent(name) {
-                detail.percentiles.extend(figure(name)?.map(|value| (percent, value)));
-            }
+        for (_, name, percent) in self.header.percentiles.iter().take_while(|(place, ..)| *place < self.cells.len()) {
+            detail.percentiles.extend(figure(name)?.map(|value| (*percent, value)));
         }
         let passed = self.parsed("validation", |cell| verdict(cell).ok_or("is not Pass or Fail"))?;
         let size = self.required("size", cells::whole)?;

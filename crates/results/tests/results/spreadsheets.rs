@@ -61,6 +61,13 @@ fn damage_is_named_with_its_line() {
 }
 
 #[test]
+fn a_row_takes_no_more_memory_for_the_columns_that_it_lacks() {
+    let opened = |columns| format!("{:?}", read(format!("benchmark,size,value{}\nbw,8,1,2\n", ",p50".repeat(columns))));
+    assert!(opened(1).contains("[(50.0, 2.0)]"));
+    assert_eq!(opened(1000), opened(1));
+}
+
+#[test]
 fn text_from_a_file_is_no_formula_and_reads_back() {
     for (host, cell) in [("=1+1", "'=1+1"), ("@a;-b", "'@a;'-b"), ("'x", "''x"), ("node-1", "node-1")] {
         let results = read(record(|run| (0..2).for_each(|rank| run["ranks"][rank]["host"] = host.into())));
