@@ -78,7 +78,12 @@ impl Log<'_, '_> {
         let mut draft = match (line, open) {
             (Line::Noise, _) | (Line::Comment(_) | Line::ValidationError(_), None) => return Ok(()),
             (Line::ValidationError(size), Some(draft)) => {
-                return if let Fit::Added = draft.fail(size) { self.reading.count_row() } else { Ok(()) };
+                return match draft.fail(size) {
+                    Fit::Added => self.reading.count_row(),
+                    // Left out, it would let the table pass.
+                    Fit::Doubtful(why) => Err(Cause::Bad(format!("line {number} {why}"))),
+                    Fit::Ignored | Fit::Other => Ok(()),
+                };
             }
             (Line::Row(row), _) => return self.take_row(writer, &row, number, cut),
             (Line::Title(title), _) => Draft::new(Some(title), number),

@@ -4,6 +4,9 @@ use super::is_figure;
 use super::syntax::{Column, Row};
 use crate::table::{Detail, Point};
 
+/// The most rows that a failure with none of its own may go before. Each has to move.
+const MAX_OVERTAKEN: usize = 1000;
+
 #[derive(Default)]
 pub(super) struct Rows {
     pub(super) points: Vec<Point>,
@@ -89,6 +92,9 @@ impl Rows {
             Ok(at) => {
                 self.points[at].passed = Some(false);
                 Fit::Ignored
+            }
+            Err(at) if self.points.len() - at > MAX_OVERTAKEN => {
+                Fit::Doubtful("names a failed size that has no row, and lies far before the last")
             }
             Err(at) => {
                 self.points.insert(at, Point { size, value: 0.0, passed: Some(false), detail: None });

@@ -157,6 +157,13 @@ DATA VALIDATION ERROR: osu_latency exited with status 1 on message size 2.
 }
 
 #[test]
+fn a_failure_with_no_row_goes_before_a_thousand_rows_at_most() {
+    let log = |rows| osu("MPI Latency", (2..).take(rows).map(|size| (size, 1.0))) + "DATA VALIDATION ERROR: size 1.\n";
+    assert_eq!(cells(&read(log(1000)), "size,validation")[0], "1,Fail");
+    assert!(refusal(&log(1001)).contains("line 1004 names a failed size that has no row"));
+}
+
+#[test]
 fn each_datatype_under_one_title_is_a_table() {
     let (heading, row) = ("# Size          Latency (us)\n", "4                       1.00\n");
     let [of_char, of_int] = ["CHAR", "INT"].map(|name| format!("# Datatype: MPI_{name}.\n"));
