@@ -8,7 +8,7 @@ use crate::patterns::patterns;
 use crate::table::Kind;
 
 /// The most characters that are kept of a name or a message.
-const LONGEST: usize = 400;
+pub(crate) const LONGEST: usize = 400;
 
 patterns! {
     /// The start of a reason, without which it is the same for several cases.

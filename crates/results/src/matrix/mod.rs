@@ -19,6 +19,8 @@ use crate::table::Kind;
 
 /// The most ranks of a matrix.
 pub const MAX_RANKS: usize = 1024;
+/// The most kinds of pair in one that is read. Each cell's is searched for.
+const MAX_KINDS: usize = 1024;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Matrix {
@@ -142,6 +144,8 @@ impl Matrix {
             (!(2..=MAX_RANKS).contains(&count), "has too few ranks, or too many"),
             (pairs().any(|[first, second]| first >= second || second >= count), "names a pair that it cannot have"),
             (self.slow_ranks.iter().any(|slow| slow.rank >= count), "names a rank that it lacks"),
+            (!self.slow_ranks.iter().map(|slow| slow.rank).all_unique(), "has a slow rank twice"),
+            (self.kinds.len() > MAX_KINDS, "has more kinds of pair than a matrix may"),
             (!pairs().all_unique(), "has a pair twice"),
             (self.complete && 2 * self.cells.len() + count != count * count, "is complete, and yet lacks pairs"),
             (!self.cells.iter().all(is_sound), "has figures that do not go with their verdict"),

@@ -8,7 +8,7 @@ use super::{Cell, Figures, Matrix, Verdict};
 use crate::printed::{comment, mpi_lines, rank_lines};
 use crate::sheet::Sheet;
 use crate::table::Kind;
-use crate::text::{self, clean, count, figure};
+use crate::text::{self, clean, count, figure, shorten};
 
 /// The most ranks whose figures fit side by side.
 pub(crate) const WIDEST: usize = 16;
@@ -146,7 +146,7 @@ impl Matrix {
         let rank = &self.ranks[number];
         format!(
             "{number} ({}{})",
-            rank.host,
+            shorten(&rank.host, text::LONGEST),
             rank.gpu.as_ref().map(|gpu| format!(", GPU {}", gpu.index)).unwrap_or_default()
         )
     }

@@ -26,6 +26,15 @@ fn its_text_stays_text() {
 }
 
 #[test]
+fn a_long_name_of_a_host_is_cut_in_each_finding() {
+    let page = page(|matrix| {
+        matrix["ranks"][0]["host"] = "h".repeat(9999).into();
+        matrix["cells"][0] = json!({"ranks": [0, 1], "verdict": "failed", "measurements": 1, "reason": "lost"});
+    });
+    assert!(page.unwrap().contains(&format!("FAILED LINK: ranks 0 ({}…", "h".repeat(399))));
+}
+
+#[test]
 fn one_that_cannot_be_true_is_refused() {
     for (pointer, value, cause) in [
         ("/ranks", json!([]), "too few ranks"),
@@ -36,6 +45,8 @@ fn one_that_cannot_be_true_is_refused() {
         ("/cells/0/figures", json!(null), "do not go with their verdict"),
         ("/cells/0/figures/latency_us", json!(-1), "do not go with their verdict"),
         ("/slow_ranks", json!([{"rank": 9, "slow_with": 1, "partners": 1}]), "a rank that it lacks"),
+        ("/slow_ranks", vec![json!({"rank": 0, "slow_with": 1, "partners": 1}); 2].into(), "a slow rank twice"),
+        ("/kinds", vec![json!({"kind": "", "pairs": 1, "latency_us": 1, "bw_mb_s": 1}); 1025].into(), "more kinds"),
     ] {
         let refusal = page(|matrix| *matrix.pointer_mut(pointer).unwrap() = value).unwrap_err();
         assert!(refusal.contains(cause), "{refusal}");
