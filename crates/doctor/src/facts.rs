@@ -6,7 +6,10 @@
 
 use std::collections::BTreeMap;
 
+use ferrybench_results::matrix::MAX_RANKS;
 use serde::{Deserialize, Serialize};
+
+use crate::file::{MAX_DEVICES, MAX_PARTS, MAX_TRIALS, bounded};
 
 /// Declares structs whose fields may be left out of a file.
 macro_rules! facts {
@@ -24,7 +27,9 @@ facts! {
         pub version: String,
         pub started: String,
         /// One, unless a launcher started more.
+        #[serde(deserialize_with = "bounded::<_, _, MAX_RANKS>")]
         pub ranks: Vec<Rank>,
+        #[serde(deserialize_with = "bounded::<_, _, MAX_TRIALS>")]
         pub trials: Vec<Trial>,
         /// Why the trials were cut short.
         pub error: Option<String>,
@@ -81,6 +86,7 @@ facts! {
 
     /// What takes a driver to learn.
     pub struct Devices {
+        #[serde(deserialize_with = "bounded::<_, _, MAX_DEVICES>")]
         pub gpus: Vec<Gpu>,
         /// The one that this rank would use, and has tried.
         pub own_gpu: Option<usize>,
@@ -89,6 +95,7 @@ facts! {
         /// Whether a driver is there, and does not start.
         pub driver_fails: bool,
         pub cuda_version: Option<String>,
+        #[serde(deserialize_with = "bounded::<_, _, MAX_DEVICES>")]
         pub adapters: Vec<Adapter>,
         /// Why there is none.
         pub adapter_obstacle: Option<String>,
@@ -166,6 +173,7 @@ facts! {
         /// Its host bridge, such as `pci0000:10`.
         pub root: String,
         /// The bridges below that, and last the device.
+        #[serde(deserialize_with = "bounded::<_, _, MAX_PARTS>")]
         pub hops: Vec<Hop>,
         pub numa_node: Option<usize>,
         pub socket: Option<usize>,

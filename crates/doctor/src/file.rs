@@ -1,9 +1,12 @@
 //! Writing facts, and opening them again within limits.
 
+use std::fmt;
 use std::io::{self, Read, Write};
+use std::marker::PhantomData;
 
 use ferrybench_results::matrix::MAX_RANKS;
 use ferrybench_results::read::Format;
+use serde::de::{Deserialize, Deserializer, IgnoredAny, SeqAccess, Visitor};
 
 use crate::facts::{Facts, Rank};
 
@@ -11,9 +14,11 @@ const FORMAT: Format =
     Format { name: "ferrybench-doctor", version: 1, title: "a file of ferry doctor --json", most_bytes: 256 << 20 };
 /// The most GPUs of a rank, and the most adapters.
 pub(crate) const MAX_DEVICES: usize = 64;
-const MAX_TRIALS: usize = 32 * MAX_RANKS;
+pub(crate) const MAX_TRIALS: usize = 32 * MAX_RANKS;
 /// The most of anything that one device has.
-const MAX_PARTS: usize = 255;
+pub(crate) const MAX_PARTS: usize = 255;
+/// In GT/s, and far above any generation of PCIe.
+const FASTEST_LINK: f64 = 1e6;
 
 impl Facts {
     /// Those of an examination that starts now, which is at `started`.
@@ -41,12 +46,49 @@ impl Facts {
         if self.trials.iter().flat_map(|trial| trial.ranks).any(|rank| rank >= self.ranks.len()) {
             return Err("it is damaged: a trial names a rank that it does not hold".into());
         }
+        if let Some(rank) = self.ranks.iter().position(has_impossible_link) {
+            return Err(format!("it is damaged: rank {rank} has a PCIe link of an impossible speed"));
+        }
         self.ranks.iter().position(is_too_large).map_or(Ok(()), |rank| {
             Err(format!(
                 "rank {rank} is beyond the limits of {MAX_DEVICES} GPUs or adapters, with {MAX_PARTS} links each"
             ))
         })
     }
+}
+
+/// Reads a list up to one item beyond its limit, which is enough to refuse it. The two bytes of `{}` can take hundreds.
+pub(crate) fn bounded<'de, D: Deserializer<'de>, T: Deserialize<'de>, const MOST: usize>(
+    input: D,
+) -> Result<Vec<T>, D::Error> {
+    struct List<T>(usize, PhantomData<T>);
+
+    impl<'de, T: Deserialize<'de>> Visitor<'de> for List<T> {
+        type Value = Vec<T>;
+
+        fn expecting(&self, out: &mut fmt::Formatter) -> fmt::Result {
+            out.write_str("a sequence")
+        }
+
+        fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Vec<T>, A::Error> {
+            let mut kept = Vec::new();
+            while let Some(item) = items.next_element()? {
+                kept.push(item);
+                if kept.len() > self.0 {
+                    return IgnoredAny.visit_seq(items).map(|_| kept);
+                }
+            }
+            Ok(kept)
+        }
+    }
+
+    input.deserialize_seq(List(MOST, PhantomData))
+}
+
+fn has_impossible_link(Rank { devices, .. }: &Rank) -> bool {
+    let buses = devices.gpus.iter().map(|gpu| &gpu.bus).chain(devices.adapters.iter().map(|nic| &nic.bus));
+    let mut links = buses.flat_map(|bus| &bus.hops).flat_map(|hop| [hop.link, hop.best_link]).flatten();
+    links.any(|link| !(0.0..=FASTEST_LINK).contains(&link.gigatransfers))
 }
 
 fn is_too_large(Rank { devices, .. }: &Rank) -> bool {

@@ -2,7 +2,7 @@
 
 use ferrybench_doctor::Diagnosis;
 use ferrybench_doctor::facts::Facts;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::machines::{launch, report, saved, says, server};
 
@@ -43,9 +43,20 @@ fn a_bad_one_is_refused_with_the_cause() {
         (good.replace(r#""mtu":4096"#, r#""mtu":"big""#), "damaged: invalid type"),
         (saved(&Facts { ranks: Vec::new(), ..server() }), "from 1 to 1024 ranks"),
         (saved(&crowded), "limits of 64 GPUs"),
+        (good.replacen(r#""gigatransfers":16.0"#, r#""gigatransfers":-1"#, 1), "a PCIe link of an impossible speed"),
     ] {
         assert!(Facts::read(text.as_bytes()).unwrap_err().contains(cause), "{cause}");
     }
+}
+
+#[test]
+fn a_list_is_not_kept_far_beyond_its_limit() {
+    let many = Value::from(vec![json!({}); 40_000]);
+    let devices = json!({"gpus": many, "adapters": [{"bus": {"hops": many}}]});
+    let kept = |file: Value| serde_json::from_str::<Facts>(&file.to_string()).unwrap();
+    let (wide, deep) = (kept(json!({"ranks": many, "trials": many})), kept(json!({"ranks": [{"devices": devices}]})));
+    assert_eq!([wide.ranks.len(), wide.trials.len()], [1025, 32_769]);
+    assert_eq!([deep.ranks[0].devices.gpus.len(), deep.ranks[0].devices.adapters[0].bus.hops.len()], [65, 256]);
 }
 
 /// Puts something else of the same type in some places.
