@@ -6,6 +6,8 @@ mod channel;
 mod children;
 mod door;
 mod error;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod group;
 mod launcher;
 mod meeting;

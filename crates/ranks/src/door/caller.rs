@@ -68,7 +68,7 @@ impl<'a> Caller<'a> {
         Err(refusals)
     }
 
-    fn greet(&self, mut socket: Socket) -> Result<Socket, Refusal> {
+    pub(super) fn greet(&self, mut socket: Socket) -> Result<Socket, Refusal> {
         if is_other_user(&socket) {
             return Err(Refusal::NoDoor);
         }

@@ -11,6 +11,8 @@
 //! this exchange, which is how ranks of different releases get far enough to say so.
 
 mod caller;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod token;
 
 use std::collections::VecDeque;

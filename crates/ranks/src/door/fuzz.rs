@@ -1,0 +1,48 @@
+//! The door's part in [`crate::fuzz`].
+
+use std::collections::VecDeque;
+use std::io::{Read, Write};
+use std::net::Shutdown;
+
+use super::token::{Nonce, Proof};
+use super::{Caller, Door, GREETING, HELLO_BYTES, Token, Visitor};
+use crate::fuzz::pair;
+
+/// Plays `bytes` to a door and to a caller. The bits of `manner` say whether a visitor starts with the greeting, and
+/// whether it knows the token.
+pub(crate) fn play(bytes: &[u8], manner: u8, piece: usize) {
+    let (token, greeting) = (Token::new("right"), if manner & 4 == 0 { &GREETING[..] } else { &[] });
+    visit(&[greeting, bytes].concat(), &token, manner & 8 == 0, piece);
+
+    let (ours, mut theirs) = pair();
+    theirs.write_all(bytes).and_then(|()| theirs.shutdown(Shutdown::Write)).unwrap();
+    assert!(Caller::new(1, &token).greet(ours).is_err(), "a door without the token is trusted");
+}
+
+/// A visitor gets in if it greets and has the token, and otherwise hears a nonce at most.
+fn visit(bytes: &[u8], token: &Token, has_token: bool, piece: usize) {
+    let ((socket, mut theirs), (listener, _)) = (pair(), pair());
+    [&socket, &theirs, &listener].iter().for_each(|socket| socket.set_nonblocking(true).unwrap());
+    let lobby = VecDeque::from([Visitor { socket, conversation: Vec::new() }]);
+    let (mut door, mut admitted) = (Door { listener, token: token.clone(), lobby, wrong_tokens: 0 }, None);
+    let mut say = |theirs: &mut socket2::Socket, bytes: &[u8]| {
+        for piece in bytes.chunks(piece) {
+            // The door may hang up at any point.
+            let _ = theirs.write_all(piece);
+            admitted = door.admit().map(|(rank, _)| rank).or(admitted);
+        }
+    };
+    let ((hello, rest), mut heard) = (bytes.split_at(bytes.len().min(HELLO_BYTES)), Vec::new());
+    say(&mut theirs, hello);
+    let _ = theirs.read_to_end(&mut heard);
+    let proof = token.prove("caller", &[hello, &heard].concat());
+    let is_whole = hello.len() == HELLO_BYTES;
+    say(&mut theirs, if has_token && is_whole { &proof } else { &rest[..rest.len().min(2 * size_of::<Proof>())] });
+    let _ = theirs.read_to_end(&mut heard);
+
+    let claim = hello.strip_prefix(GREETING).filter(|_| has_token && is_whole).and_then(<[u8]>::first_chunk);
+    assert_eq!(admitted, claim.map(|rank| u32::from_le_bytes(*rank) as usize));
+    assert!(admitted.is_some() || heard.len() <= size_of::<Nonce>());
+    drop(theirs);
+    assert!(door.admit().is_none() && door.lobby.is_empty(), "a visitor that has left is kept");
+}

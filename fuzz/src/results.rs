@@ -1,0 +1,126 @@
+//! The readers of results, and all that `ferry convert`, `explain`, `compare` and `report` do with what they read.
+#![no_main]
+
+use std::io::sink;
+use std::slice;
+use std::sync::LazyLock;
+
+use fastrand::Rng;
+use ferrybench_fuzz::{Audience, frugally, mutate, written};
+use ferrybench_results::compare::{Comparison, Format, THRESHOLD};
+use ferrybench_results::expect::Expectations;
+use ferrybench_results::explain::Explanation;
+use ferrybench_results::read::{Reader, settle_buffers};
+use ferrybench_results::report::Report;
+use ferrybench_results::{Kind, Results};
+use libfuzzer_sys::{fuzz_mutator, fuzz_target};
+
+const WORDS: &str = "latency|bw|bibw|mbw_mr|multi_lat|us|MB/s|D D|D H|H H|MD MH|unknown|auto|mpi|shm|tcp|ipc|staged|gdr|\
+    gdrcopy|resident|verbs|pinned|pageable|single|multiple|Pass|Fail|pass|fail|skipped|broke|usual|slow|unjudged|failed|\
+    wrong-data|complete|incomplete|not-a-result|buffers|transport|streams|planted|reallocation|p50|p99.9|size|value|\
+    Latency|Bandwidth|Bi-Directional|Multiple|Multi|OSU|MPI-CUDA|Validation|Datatype|DEVICE|HOST|MANAGED|FAILED|\
+    INCOMPLETE|NOT A RESULT|Ceiling|Tuning|Touch|[1,0]<stdout>:|0: |> |;|\t";
+const LIMITS: &str = "D H bw from 512 KiB to 1 MiB at least 0.5 GB/s, over ipc\n\
+    H H latency at 8 at most 2 us\nH H mbw_mr from 0 to 4G at least 1 MB/s\nD D latency at 1 at most 5 us, over mpi";
+
+/// Something else to compare with, which has sizes and buffers in common with the seeds.
+static OTHER: LazyLock<Results> = LazyLock::new(|| {
+    let files: [&[u8]; 3] = [
+        include_bytes!("../../crates/results/tests/format-1.json"),
+        include_bytes!("../../crates/results/tests/format-1-mpi.json"),
+        include_bytes!("../../results/h200/bw-d-h.txt"),
+    ];
+    let mut all = Results::default();
+    files.into_iter().for_each(|file| all.append(Reader::default().stream("other", file).unwrap()));
+    all
+});
+
+fuzz_target!(|input: &[u8]| frugally(|| use_it(input)));
+
+fn use_it(input: &[u8]) {
+    // The options, and which of the slow outputs are made, follow from the input.
+    let mut random = Rng::with_seed(input.iter().fold(0, |sum: u64, &byte| sum.rotate_left(7) ^ u64::from(byte)));
+    let audience = Audience::of(input);
+    if let Ok(limits) = Expectations::parse(&String::from_utf8_lossy(input)).inspect_err(|why| audience.show(why)) {
+        compare(None, &OTHER, &limits, &audience);
+    }
+    let untitled = random.choice([None, Some(Kind::Latency), Some(Kind::Bw), Some(Kind::MbwMr)]).unwrap();
+    let pairs = &["D H", "H H"].map(String::from)[..random.usize(..=2)];
+    let results = read(Reader::new(untitled), input, pairs, &audience);
+    if (results.is_none() || random.u8(..4) == 0)
+        && let Some(results) = read(Reader::new(untitled).with_exhibits(), input, pairs, &audience)
+    {
+        return report(&results, &mut random, &audience);
+    }
+    let Some(results) = results else { return };
+    convert(&results, &audience);
+    match Explanation::of_all(&results) {
+        Ok(all) => all.iter().flat_map(Explanation::lines).for_each(|line| audience.show(&line)),
+        Err(why) => audience.show(&why),
+    }
+    let limits = Expectations::parse(LIMITS).unwrap();
+    let sides = [(None, &results), (Some(&*OTHER), &results), (Some(&results), &*OTHER), (Some(&results), &results)];
+    let (base, new) = random.choice(sides).unwrap();
+    compare(base, new, &limits, &audience);
+}
+
+fuzz_mutator!(|data: &mut [u8], size: usize, most: usize, seed: u32| {
+    mutate(data, size, most, &mut Rng::with_seed(seed.into()), WORDS)
+});
+
+fn read(mut reader: Reader, input: &[u8], pairs: &[String], audience: &Audience) -> Option<Results> {
+    let mut results = reader.stream("file", input).inspect_err(|error| audience.show(&error.to_string())).ok()?;
+    results.notes.iter().for_each(|note| audience.show(note));
+    if !pairs.is_empty() {
+        settle_buffers(slice::from_mut(&mut results), pairs).map_or_else(|why| audience.show(&why), drop);
+    }
+    results.drop_copies();
+    Some(results)
+}
+
+/// What is converted opens again, with as many rows.
+fn convert(results: &Results, audience: &Audience) {
+    let mut csv = Vec::new();
+    if let Err(error) = results.write_csv(&mut csv) {
+        return assert!(error.to_string().contains("different percentiles"), "{error}");
+    }
+    let csv = String::from_utf8(csv).unwrap();
+    audience.show(&csv);
+    let again = Reader::default().stream("file", csv.as_bytes()).unwrap_or_else(|error| panic!("{error}\n{csv}"));
+    assert_eq!(written(|out| again.write_csv(out)).lines().count(), csv.lines().count(), "{csv}");
+}
+
+fn compare(base: Option<&Results>, new: &Results, limits: &Expectations, audience: &Audience) {
+    let checks = limits.check(new).inspect_err(|why| audience.show(why)).unwrap_or_default();
+    let comparison = match Comparison::of(base, new, THRESHOLD, false) {
+        Ok(comparison) => comparison.expecting(checks),
+        Err(why) => return audience.show(&why),
+    };
+    let outputs = [Format::Json, Format::Table, Format::Markdown, Format::Junit];
+    let outputs = outputs.map(|format| written(|out| comparison.write(format, out)));
+    outputs.iter().for_each(|text| audience.show(text));
+    if base.is_some_and(|base| std::ptr::eq(base, new)) {
+        let json: serde_json::Value = serde_json::from_str(&outputs[0]).unwrap();
+        let mut results = json["results"].as_array().unwrap().iter();
+        assert!(results.all(|result| result["verdict"] != "regression"), "it is slower than itself");
+    }
+}
+
+fn report(results: &Results, random: &mut Rng, audience: &Audience) {
+    let inputs = [("file", results), ("other", &*OTHER)];
+    let inputs = &inputs[..1 + usize::from(random.u8(..8) == 0)];
+    let baseline = random.choice([None, Some(results), Some(&*OTHER)]).unwrap();
+    let compared = Report::new(inputs, baseline).inspect_err(|why| audience.show(why));
+    let report = match compared.or_else(|_| Report::new(inputs, None)) {
+        Ok(report) => report,
+        Err(why) => return audience.show(&why),
+    };
+    let page = written(|out| report.write_html(out));
+    audience.show(&page);
+    assert!(!page.contains("<script"), "text has become markup");
+    match report.picture(None) {
+        Ok(picture) if random.u8(..) == 0 => picture.write_png(&mut sink()).unwrap(),
+        Ok(picture) => audience.show(&written(|out| picture.write_svg(out))),
+        Err(why) => audience.show(&why),
+    }
+}
