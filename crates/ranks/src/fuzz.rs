@@ -14,7 +14,8 @@ use socket2::{Domain, Socket, Type};
 
 use crate::channel::{Arrival, Channel, Frame};
 use crate::error::Result;
-use crate::group::{Group, Seat};
+use crate::group::Group;
+use crate::seat::Seat;
 
 /// A rank, and the size of its group.
 const SEATS: [(usize, usize); 4] = [(0, 2), (1, 2), (0, 3), (2, 3)];

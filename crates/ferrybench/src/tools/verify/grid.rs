@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 
 use ferrybench_harness::Site;
 use ferrybench_harness::hunt::Quarry;
-use ferrybench_results::buffers;
 use ferrybench_results::hunt::{Axis, MAX_AXES, MAX_CELLS};
 use ferrybench_transport::FaultKind;
 use itertools::Itertools;
