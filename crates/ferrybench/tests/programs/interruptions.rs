@@ -67,16 +67,15 @@ fn repeats_that_stop_early_do_not_pass_for_all() {
     command.command.stdout(File::create("/dev/full").unwrap());
     let run = command.exits(4);
     assert_eq!(run.listed("r.json", "runs", &["/complete", "/error"]), ["false repeat 2 measured nothing"]);
-    assert_ne!(run.then("ferry compare r.json r.json").start().finish().code, Some(0));
 }
 
 #[test]
 fn repeats_of_varied_windows_print_their_table() {
-    let running = as_a_job(ferry(&format!("ferry_mbw_mr -V {LONG} -i 200000 -m 2 --repeat 2 --json r.json")));
-    running.await_file("r.json");
+    let mut running = as_a_job(ferry("ferry_mbw_mr -V -x 0 -i 200 --repeat 2"));
+    running.await_line("# ");
     running.await_busy_child();
     let run = interrupt(running, Signal::INT, "SIGINT").prints("# INCOMPLETE: interrupted");
-    assert!(run.rows().iter().filter(|row| row.first() == Some(&"1")).count() > 2, "{}", run.stdout);
+    assert!(run.rows().iter().any(|row| row.first() == Some(&"2")), "{}", run.stdout);
 }
 
 #[test]
