@@ -12,7 +12,7 @@ use ferrybench_results::expect::Expectations;
 use ferrybench_results::explain::Explanation;
 use ferrybench_results::read::{Reader, settle_buffers};
 use ferrybench_results::report::Report;
-use ferrybench_results::{Kind, Results};
+use ferrybench_results::{Benchmark, Results};
 use libfuzzer_sys::{fuzz_mutator, fuzz_target};
 
 const WORDS: &str = "latency|bw|bibw|mbw_mr|multi_lat|us|MB/s|D D|D H|H H|MD MH|unknown|auto|mpi|shm|tcp|ipc|staged|gdr|\
@@ -44,7 +44,7 @@ fn use_it(input: &[u8]) {
     if let Ok(limits) = Expectations::parse(&String::from_utf8_lossy(input)).inspect_err(|why| audience.show(why)) {
         compare(None, &OTHER, &limits, &audience);
     }
-    let untitled = random.choice([None, Some(Kind::Latency), Some(Kind::Bw), Some(Kind::MbwMr)]).unwrap();
+    let untitled = random.choice([None, Some(Benchmark::Latency), Some(Benchmark::Bw), Some(Benchmark::MbwMr)]).unwrap();
     let pairs = &["D H", "H H"].map(String::from)[..random.usize(..=2)];
     let results = read(Reader::new(untitled), input, pairs, &audience);
     if (results.is_none() || random.u8(..4) == 0)

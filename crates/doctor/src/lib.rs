@@ -10,5 +10,6 @@ pub mod gather;
 mod print;
 mod rules;
 mod topology;
+mod wording;
 
 pub use rules::Diagnosis;

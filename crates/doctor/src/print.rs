@@ -1,6 +1,6 @@
 //! The doctor's report: the machine, its transports, where its nodes differ, and the findings.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::io::{self, Write};
 
 use ferrybench_results::Sheet;
@@ -11,12 +11,10 @@ use strum::{EnumMessage, IntoEnumIterator};
 use crate::differences;
 use crate::facts::{Adapter, Bus, Facts, Outcome, Port, Rank, Trial};
 use crate::rules::{Diagnosis, Severity};
-use crate::topology::{Device, Distance, ranges};
+use crate::topology::{Device, Distance};
 
 /// The most kinds of node that are drawn.
 const MOST_LAYOUTS: usize = 4;
-/// The most hosts that are named in one place.
-const MOST_HOSTS: usize = 6;
 
 impl Diagnosis<'_> {
     /// Writes the report. Every text of the facts is made safe for a terminal on its way out.
@@ -69,21 +67,6 @@ fn line(out: &mut dyn Write, indent: usize, text: &str) -> io::Result<()> {
     writeln!(out, "{:indent$}{}", "", clean_whole(text))
 }
 
-impl Facts {
-    /// Names hosts, and ranks too unless these are all that the hosts have.
-    pub(crate) fn whereabouts(&self, ranks: &[usize]) -> String {
-        let hosts: HashSet<_> = ranks.iter().map(|&rank| &self.ranks[rank].host).collect();
-        let is_all = self.ranks.iter().filter(|rank| hosts.contains(&rank.host)).count() == ranks.len();
-        let hosts = list(ranks.iter().map(|&rank| &self.ranks[rank].host), MOST_HOSTS);
-        let plural = if ranks.len() > 1 { "s" } else { "" };
-        if is_all { hosts } else { format!("rank{plural} {} of {hosts}", ranges(ranks.iter().copied())) }
-    }
-
-    pub(crate) fn is_between_nodes(&self, trial: &Trial) -> bool {
-        self.ranks[trial.ranks[0]].node() != self.ranks[trial.ranks[1]].node()
-    }
-}
-
 /// The same for nodes that are built alike.
 fn layout(rank: &Rank) -> String {
     let Rank { cpus, devices, .. } = rank;
@@ -123,13 +106,6 @@ fn place(bus: &Bus) -> String {
     let link = bus.hops.last().and_then(|hop| hop.best_link).map(|link| link.name());
     let parts = link.into_iter().chain(Some(steps.format(" > ").to_string()).filter(|path| !path.is_empty()));
     parts.map(|part| format!("; {part}")).collect()
-}
-
-impl Port {
-    pub(crate) fn summary(&self) -> String {
-        let rate = self.gigabits.map(|gigabits| format!(" of {gigabits} Gb/s")).unwrap_or_default();
-        format!("{}{rate} with MTU {}", if self.is_ethernet { "RoCE" } else { "InfiniBand" }, self.mtu)
-    }
 }
 
 fn matrix(rank: &Rank) -> Option<Sheet> {

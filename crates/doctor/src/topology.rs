@@ -2,9 +2,8 @@
 
 use ferrybench_memory::nvlinks_to;
 use ferrybench_system::pci;
-use itertools::Itertools;
 
-use crate::facts::{Bus, Gpu, Hop, Link, Rank};
+use crate::facts::{Bus, Facts, Gpu, Hop, Link, Rank, Trial};
 
 /// From the nearest.
 #[derive(
@@ -99,16 +98,8 @@ impl Link {
     }
 }
 
-/// In the kernel's `0-3,8` notation.
-pub(crate) fn ranges(numbers: impl IntoIterator<Item = usize>) -> String {
-    let numbers = numbers.into_iter().sorted().dedup().collect_vec();
-    let range =
-        |run: &[usize]| if run.len() == 1 { run[0].to_string() } else { format!("{}-{}", run[0], run[run.len() - 1]) };
-    numbers.chunk_by(|low, high| high - low == 1).map(range).join(",")
-}
-
-/// Such as `GPU 0` or `GPUs 0-3,5`.
-pub(crate) fn gpus(numbers: impl IntoIterator<Item = usize>) -> String {
-    let text = ranges(numbers);
-    format!("GPU{} {text}", if text.contains(['-', ',']) { "s" } else { "" })
+impl Facts {
+    pub(crate) fn is_between_nodes(&self, trial: &Trial) -> bool {
+        self.ranks[trial.ranks[0]].node() != self.ranks[trial.ranks[1]].node()
+    }
 }

@@ -58,8 +58,8 @@ pub(crate) fn expect(leads: bool) {
         for signal in wanted {
             flag::register_usize(signal, CAUGHT.clone(), signal as usize)?;
         }
-        signals.forever().for_each(|signal| if leads { respond(signal) } else { linger(signal) });
-        Ok(())
+        let Some(signal) = signals.forever().next() else { return Ok(()) };
+        if leads { respond(signal) } else { linger(signal) }
     });
 }
 
@@ -104,7 +104,9 @@ pub(crate) fn check() -> Result<(), Failure> {
 /// Ends the process if there has been one.
 pub(crate) fn heed() {
     take_over();
-    caught().into_iter().for_each(|signal| die_of(signal));
+    if let Some(signal) = caught() {
+        die_of(signal)
+    }
 }
 
 fn caught() -> Option<c_int> {

@@ -4,10 +4,22 @@ use serde::{Deserialize, Serialize};
 
 /// What is measured.
 #[derive(
-    Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::EnumString, strum::VariantNames,
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::EnumString,
+    strum::VariantNames,
 )]
 #[serde(rename_all = "snake_case")]
-#[strum(serialize_all = "snake_case")]
+#[strum(serialize_all = "snake_case", ascii_case_insensitive)]
 pub enum Benchmark {
     /// Half the time of a message and its reply.
     Latency,
@@ -39,12 +51,29 @@ impl Benchmark {
         self != self.of_each_pair()
     }
 
+    /// Whether its figure is a time, so that less is better.
+    pub(crate) fn is_time(self) -> bool {
+        matches!(self, Self::Latency | Self::MultiLat)
+    }
+
+    /// How many times slower a figure is than the base's, unless one of them is 0.
+    pub(crate) fn slowdown(self, base: f64, new: f64) -> Option<f64> {
+        Some(if self.is_time() { new / base } else { base / new }).filter(|ratio| (1e-30..1e30).contains(ratio))
+    }
+
+    pub(crate) fn title(self) -> &'static str {
+        match self {
+            Self::Latency => "Latency",
+            Self::Bw => "Bandwidth",
+            Self::Bibw => "Bidirectional bandwidth",
+            Self::MbwMr => "Multi-pair bandwidth",
+            Self::MultiLat => "Multi-pair latency",
+        }
+    }
+
     /// The unit of its figure. A megabyte is 10^6 bytes.
     pub fn unit(self) -> &'static str {
-        match self {
-            Self::Latency | Self::MultiLat => "us",
-            Self::Bw | Self::Bibw | Self::MbwMr => "MB/s",
-        }
+        if self.is_time() { "us" } else { "MB/s" }
     }
 
     /// One pair's figure for an iteration that took `nanoseconds`, with `window` messages of `size` bytes.

@@ -4,8 +4,8 @@ use std::io::{self, Write};
 
 use itertools::Itertools;
 
-use crate::patterns::patterns;
 use crate::record::Record;
+use crate::spreadsheet::{defuse, into_io};
 use crate::table::{Detail, Fact, Point, Results, Table, UNKNOWN};
 
 /// The columns, in order. Those for the network, MPI, touch, the files' names and the percentiles follow where there are any.
@@ -40,12 +40,6 @@ const TOUCH: Column = Column::Fact(Fact::Touch);
 const FILE: Column = Column::Own("file", |line| Some(line.table.source.to_string()));
 /// The most columns of percentiles.
 const MAX_PERCENTILES: usize = 1000;
-
-patterns! {
-    /// Where a spreadsheet would start a formula. In some languages it starts a cell at each semicolon.
-    FORMULA = r#"(^|;)([\s"]*[-=+@'])"#;
-    DEFUSED = r#"(^|;)'([\s"]*[-=+@'])"#;
-}
 
 enum Column {
     Own(&'static str, fn(&Line) -> Option<String>),
@@ -98,24 +92,6 @@ impl Results {
         }
         out.flush()
     }
-}
-
-/// Keeps the kind of an I/O error, by which a caller knows that its reader has left.
-pub(crate) fn into_io(error: csv::Error) -> io::Error {
-    match error.kind() {
-        csv::ErrorKind::Io(cause) => io::Error::new(cause.kind(), error),
-        _ => error.into(),
-    }
-}
-
-/// Puts an apostrophe before anything that a spreadsheet would run.
-pub(crate) fn defuse(cell: String) -> String {
-    if cell.contains(['-', '=', '+', '@', '\'']) { FORMULA.replace_all(&cell, "$1'$2").into() } else { cell }
-}
-
-/// The text of a cell, without those apostrophes.
-pub(crate) fn restore(cell: &str) -> String {
-    DEFUSED.replace_all(cell, "$1$2").into()
 }
 
 impl Column {

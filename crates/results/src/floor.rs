@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::benchmark::Benchmark;
 use crate::printed::rank_lines;
-use crate::record::Rank;
+use crate::run::Rank;
 use crate::sheet::Sheet;
 use crate::text;
 
@@ -54,7 +54,7 @@ impl Floor {
             let slots = if curve.buffer_num == "single" { String::new() } else { format!(" -b {}", curve.buffer_num) };
             let figures = sizes.iter().map(|&size| {
                 let row = curve.rows.iter().find(|row| row.size == size);
-                row.map_or("-".into(), |row| text::figure(curve.benchmark.into(), row.value))
+                row.map_or("-".into(), |row| text::figure(curve.benchmark, row.value))
             });
             [format!("{}{slots}", curve.benchmark), curve.mechanism.clone()].into_iter().chain(figures).collect()
         });

@@ -5,7 +5,7 @@ use std::fmt;
 use itertools::Itertools;
 
 use crate::benchmark::Benchmark;
-use crate::record::{Adapter, Ceiling, Mismatch, Mpi, Options, Path, Rank, Row, Run};
+use crate::run::{Adapter, Ceiling, Mismatch, Mpi, Options, Path, Rank, Row, Run};
 use crate::text::list;
 
 /// The mark of a path that our tests have run only on a stand-in.

@@ -4,14 +4,15 @@ use std::collections::BTreeMap;
 
 use itertools::Itertools;
 
-use crate::table::{Fact, Kind, Point, Status, Table};
+use crate::benchmark::Benchmark;
+use crate::table::{Fact, Point, Status, Table};
 use crate::text;
 
 /// The most series on one side of a comparison, or in one input of a report.
 const MAX_SERIES: usize = 2000;
 
 pub(crate) struct Series<'a> {
-    pub(crate) kind: Kind,
+    pub(crate) kind: Benchmark,
     pub(crate) buffers: &'a str,
     pub(crate) tables: Vec<&'a Table>,
     /// The repeats of each size.
@@ -84,7 +85,7 @@ fn name_variants(group: &mut [Series], several_hosts: bool) {
 
 impl<'a> Series<'a> {
     /// What was measured, however it was done.
-    pub(crate) fn subject(&self) -> (Kind, &'a str) {
+    pub(crate) fn subject(&self) -> (Benchmark, &'a str) {
         (self.kind, self.buffers)
     }
 
@@ -103,12 +104,16 @@ impl<'a> Series<'a> {
         self.tables[0].status != Some(Status::NotAResult)
     }
 
-    /// Whether two ranks on one host have their buffers on the same GPU.
+    /// Whether all its ranks have their buffers on the same GPU.
     pub(crate) fn shares_gpu(&self) -> bool {
-        let both = |fact| self.fact(fact).and_then(|text| text.split_once(" and "));
+        let differs = |fact| self.fact(fact).is_some_and(|text| text.contains(" and "));
+        let pairs = self.fact(Fact::Pairs).and_then(|pairs| pairs.parse().ok()).unwrap_or(1);
+        let gpus = self.fact(Fact::Gpus).unwrap_or_default().split(" and ");
         // Ranks that each see only their own GPU both call it 0.
-        both(Fact::Host).or(both(Fact::GpuAddress)).is_none()
-            && both(Fact::Gpus).is_some_and(|(first, second)| first == second)
+        !differs(Fact::Host)
+            && !differs(Fact::GpuAddress)
+            && gpus.clone().count() / 2 == pairs
+            && gpus.dedup().count() == 1
     }
 
     /// Whether a note or a warning of its runs has these words.

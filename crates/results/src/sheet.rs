@@ -1,8 +1,10 @@
 //! A titled grid of text, for a terminal, Markdown or a page.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use comfy_table::presets::NOTHING;
+use itertools::Itertools;
 
 use crate::text::clean;
 
@@ -86,4 +88,17 @@ pub(crate) fn markdown(text: &str) -> String {
         _ => c.into(),
     });
     escaped.collect::<String>().replace("://", "\\://").replace("www.", "www\\.")
+}
+
+/// Makes one row of those that differ only in this column.
+pub(crate) fn merge<const N: usize>(rows: Vec<[String; N]>, column: usize) -> Vec<[String; N]> {
+    let (mut merged, mut places) = (Vec::new(), BTreeMap::new());
+    for mut row in rows.into_iter().unique() {
+        let cell = std::mem::take(&mut row[column]);
+        let place = *places.entry(row.clone()).or_insert(merged.len());
+        merged.extend((place == merged.len()).then_some(row));
+        let cells: &mut String = &mut merged[place][column];
+        cells.extend([if cells.is_empty() { "" } else { ", " }, &cell]);
+    }
+    merged
 }

@@ -1,13 +1,11 @@
 //! Results at a glance: the headline figures, and what did not run.
 
-use std::collections::BTreeMap;
-
 use itertools::Itertools;
 
 use crate::headroom::Headroom;
 use crate::printed::UNPROVEN;
 use crate::series::{self, Series};
-use crate::sheet::Sheet;
+use crate::sheet::{Sheet, merge};
 use crate::table::{Results, Status};
 use crate::text::{self, plain_reason};
 
@@ -34,19 +32,6 @@ impl Results {
         };
         [sheet(true, "Broke before it measured"), sheet(false, "Skipped")].into_iter().flatten().collect()
     }
-}
-
-/// Makes one row of those that differ only in this column.
-pub(crate) fn merge<const N: usize>(rows: Vec<[String; N]>, column: usize) -> Vec<[String; N]> {
-    let (mut merged, mut places) = (Vec::new(), BTreeMap::new());
-    for mut row in rows.into_iter().unique() {
-        let cell = std::mem::take(&mut row[column]);
-        let place = *places.entry(row.clone()).or_insert(merged.len());
-        merged.extend((place == merged.len()).then_some(row));
-        let cells: &mut String = &mut merged[place][column];
-        cells.extend([if cells.is_empty() { "" } else { ", " }, &cell]);
-    }
-    merged
 }
 
 /// A row for each pair of buffers and label, and a column for each benchmark.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::benchmark::Benchmark;
-use crate::record::Ceiling;
+use crate::run::Ceiling;
 
 /// What some files hold.
 #[derive(Clone, Debug, Default)]
@@ -22,7 +22,7 @@ pub struct Results {
 #[derive(Clone, Debug)]
 pub(crate) struct Absence {
     pub(crate) host: Option<String>,
-    pub(crate) kind: Kind,
+    pub(crate) kind: Benchmark,
     pub(crate) buffers: String,
     pub(crate) transport: String,
     pub(crate) broke: bool,
@@ -35,7 +35,7 @@ pub(crate) struct Table {
     /// The file's name.
     pub(crate) source: Arc<str>,
     pub(crate) form: Form,
-    pub(crate) kind: Kind,
+    pub(crate) kind: Benchmark,
     pub(crate) buffers: Option<String>,
     pub(crate) facts: Facts,
     pub(crate) ceiling: Option<Ceiling>,
@@ -77,20 +77,6 @@ pub(crate) enum Form {
     Record,
     Csv,
     Printed,
-}
-
-/// A benchmark whose results can be read.
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::Display, strum::EnumString, strum::VariantNames,
-)]
-#[strum(serialize_all = "snake_case", ascii_case_insensitive)]
-#[allow(missing_docs)]
-pub enum Kind {
-    Latency,
-    Bw,
-    Bibw,
-    MbwMr,
-    MultiLat,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString)]
@@ -151,7 +137,7 @@ impl Results {
     }
 
     /// The cases of a benchmark and its buffers that left no run on a host.
-    pub(crate) fn absences(&self, subject: (Kind, &str), host: Option<&str>) -> impl Iterator<Item = &Absence> {
+    pub(crate) fn absences(&self, subject: (Benchmark, &str), host: Option<&str>) -> impl Iterator<Item = &Absence> {
         self.skipped
             .iter()
             .filter(move |case| (case.kind, case.buffers.as_str()) == subject && case.host.as_deref() == host)
@@ -159,7 +145,7 @@ impl Results {
 }
 
 impl Table {
-    pub(crate) fn new(source: &Arc<str>, form: Form, kind: Kind) -> Self {
+    pub(crate) fn new(source: &Arc<str>, form: Form, kind: Benchmark) -> Self {
         Self {
             source: source.clone(),
             form,
@@ -203,44 +189,6 @@ impl Point {
 impl Detail {
     pub(crate) fn boxed(self) -> Option<Box<Self>> {
         (self != Self::default()).then(|| Box::new(self))
-    }
-}
-
-impl Kind {
-    /// Whether its figure is a time, so that less is better.
-    pub(crate) fn is_time(self) -> bool {
-        matches!(self, Self::Latency | Self::MultiLat)
-    }
-
-    pub(crate) fn unit(self) -> &'static str {
-        if self.is_time() { Benchmark::Latency } else { Benchmark::Bw }.unit()
-    }
-
-    /// How many times slower a figure is than the base's, unless one of them is 0.
-    pub(crate) fn slowdown(self, base: f64, new: f64) -> Option<f64> {
-        Some(if self.is_time() { new / base } else { base / new }).filter(|ratio| (1e-30..1e30).contains(ratio))
-    }
-
-    pub(crate) fn title(self) -> &'static str {
-        match self {
-            Self::Latency => "Latency",
-            Self::Bw => "Bandwidth",
-            Self::Bibw => "Bidirectional bandwidth",
-            Self::MbwMr => "Multi-pair bandwidth",
-            Self::MultiLat => "Multi-pair latency",
-        }
-    }
-}
-
-impl From<Benchmark> for Kind {
-    fn from(benchmark: Benchmark) -> Self {
-        match benchmark {
-            Benchmark::Latency => Self::Latency,
-            Benchmark::Bw => Self::Bw,
-            Benchmark::Bibw => Self::Bibw,
-            Benchmark::MbwMr => Self::MbwMr,
-            Benchmark::MultiLat => Self::MultiLat,
-        }
     }
 }
 

@@ -4,8 +4,8 @@ use std::fmt::Display;
 
 use itertools::Itertools;
 
+use crate::benchmark::Benchmark;
 use crate::patterns::patterns;
-use crate::table::Kind;
 
 /// The most characters that are kept of a name or a message.
 pub(crate) const LONGEST: usize = 400;
@@ -92,12 +92,12 @@ pub(crate) fn number(value: f64) -> String {
 }
 
 /// A figure in the unit that suits its size.
-pub(crate) fn figure(kind: Kind, value: f64) -> String {
+pub(crate) fn figure(kind: Benchmark, value: f64) -> String {
     let (value, unit) = scaled(kind, value);
     format!("{} {unit}", number(value))
 }
 
-pub(crate) fn scaled(kind: Kind, value: f64) -> (f64, &'static str) {
+pub(crate) fn scaled(kind: Benchmark, value: f64) -> (f64, &'static str) {
     match (kind.is_time(), value >= 999.5) {
         (true, false) => (value, "µs"),
         (true, true) => (value / 1e3, "ms"),
@@ -142,8 +142,14 @@ mod tests {
 
     #[test]
     fn figures_keep_three_digits() {
-        assert_eq!([0.2301, 3.734, 1290.74].map(|us| figure(Kind::Latency, us)), ["0.230 µs", "3.73 µs", "1.29 ms"]);
-        assert_eq!([0.0, 999.7, 1_751_400.0].map(|mb| figure(Kind::Bw, mb)), ["0 MB/s", "1.000 GB/s", "1751 GB/s"]);
+        assert_eq!(
+            [0.2301, 3.734, 1290.74].map(|us| figure(Benchmark::Latency, us)),
+            ["0.230 µs", "3.73 µs", "1.29 ms"]
+        );
+        assert_eq!(
+            [0.0, 999.7, 1_751_400.0].map(|mb| figure(Benchmark::Bw, mb)),
+            ["0 MB/s", "1.000 GB/s", "1751 GB/s"]
+        );
     }
 
     #[test]

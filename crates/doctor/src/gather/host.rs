@@ -10,7 +10,7 @@ use itertools::Itertools;
 use rustix::process::{Resource, getrlimit};
 
 use crate::facts::{Cpus, Devices, Module, Rank, Socket, System};
-use crate::topology::ranges;
+use crate::wording::ranges;
 
 /// This process's facts, given those of its devices.
 pub fn rank(devices: Devices) -> Rank {

@@ -6,7 +6,8 @@ use itertools::Itertools;
 use super::Severity::{Fault, Note, Unknown, Warning};
 use super::{Case, Finding};
 use crate::facts::Outcome;
-use crate::topology::{Device, Distance, gpus};
+use crate::topology::{Device, Distance};
+use crate::wording::gpus;
 
 /// The pairs in which one device would reach the other's memory over PCIe.
 fn peers<'a>(devices: &'a [Device<'a>]) -> impl Iterator<Item = (&'a Device<'a>, &'a Device<'a>)> {
@@ -105,7 +106,10 @@ pub(super) fn distances(case: &Case) -> Option<Vec<Finding>> {
     };
     let names = list(adapters.iter().map(|adapter| &adapter.name), 8);
     let fix = "Give the ranks that talk between nodes the GPUs on an adapter's switch, or add an adapter beside these.";
-    for (nearest, far) in (0..rank.devices.gpus.len()).into_group_map_by(nearest) {
+    // A coherent GPU is on no switch, so only its socket counts.
+    let is_judged =
+        |index: &usize| !rank.devices.gpus[*index].is_coherent || nearest(index).is_some_and(|(crosses, _)| crosses);
+    for (nearest, far) in (0..rank.devices.gpus.len()).filter(is_judged).into_group_map_by(nearest) {
         let far = gpus(far);
         findings.extend(match nearest {
             None | Some((_, Distance::Pix | Distance::Pxb)) => None,

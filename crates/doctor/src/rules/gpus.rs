@@ -6,7 +6,7 @@ use itertools::Itertools;
 use super::Severity::{Fault, Note, Unknown, Warning};
 use super::{Case, Finding, mebibytes};
 use crate::facts::{Gpu, Rank};
-use crate::topology::gpus;
+use crate::wording::gpus;
 
 /// A window of 64 messages of 4 MiB.
 const USUAL_BUFFERS: u64 = 256 << 20;

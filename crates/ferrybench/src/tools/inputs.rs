@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use ferrybench_results::read::{Reader, settle_buffers};
-use ferrybench_results::{Kind, Results, buffers};
+use ferrybench_results::{Benchmark, Results, buffers};
 
 use crate::failure::{Failure, note, warn};
 use crate::output::Output;
@@ -18,8 +18,8 @@ pub(super) struct Inputs {
     #[arg(long, value_name = "PAIR,...", value_parser = buffers::pairs, help_heading = UNSAID)]
     buffers: Vec<Vec<String>>,
     /// The benchmark of a table that has no title
-    #[arg(long, value_name = "NAME", ignore_case = true, value_parser = named::<Kind>(), help_heading = UNSAID)]
-    benchmark: Option<Kind>,
+    #[arg(long, value_name = "NAME", ignore_case = true, value_parser = named::<Benchmark>(), help_heading = UNSAID)]
+    benchmark: Option<Benchmark>,
 }
 
 /// All that a command takes which only reads results.

@@ -4,8 +4,8 @@ use serde::Serialize;
 
 use super::Verdict;
 use super::outcome::Row;
+use crate::benchmark::Benchmark;
 use crate::series::median;
-use crate::table::Kind;
 use crate::text;
 
 #[derive(Serialize)]
@@ -23,7 +23,7 @@ pub(super) struct Band {
 }
 
 /// `absence` is why the new side has no such run, if it says.
-pub(super) fn of(kind: Kind, rows: &[Row], threshold: f64, absence: Option<&str>) -> Vec<Band> {
+pub(super) fn of(kind: Benchmark, rows: &[Row], threshold: f64, absence: Option<&str>) -> Vec<Band> {
     let band = |rows: &[Row]| {
         let (first_size, last_size, verdict) = (rows[0].size, rows[rows.len() - 1].size, rows[0].verdict);
         let changes = rows.iter().filter_map(|row| Some((row, slowdown(kind, row)?)));
@@ -62,12 +62,12 @@ pub(super) fn of(kind: Kind, rows: &[Row], threshold: f64, absence: Option<&str>
     rows.chunk_by(|first, second| first.verdict == second.verdict).map(band).collect()
 }
 
-fn slowdown(kind: Kind, row: &Row) -> Option<f64> {
+fn slowdown(kind: Benchmark, row: &Row) -> Option<f64> {
     kind.slowdown(row.base?, row.new?)
 }
 
 /// A factor from two upwards, and below that a percentage of the base's figure.
-fn change(kind: Kind, slowdown: f64) -> String {
+fn change(kind: Benchmark, slowdown: f64) -> String {
     let (factor, word) = if slowdown >= 1.0 { (slowdown, "slower") } else { (1.0 / slowdown, "faster") };
     let percent = 100.0 * (if kind.is_time() { slowdown } else { 1.0 / slowdown } - 1.0).abs();
     match factor {
@@ -84,11 +84,11 @@ mod tests {
     #[test]
     fn a_small_change_is_a_share_of_the_figure() {
         assert_eq!(
-            [1.25, 1.062, 0.8, 6.5].map(|times| change(Kind::Latency, times)),
+            [1.25, 1.062, 0.8, 6.5].map(|times| change(Benchmark::Latency, times)),
             ["25% slower", "6.2% slower", "20% faster", "6.5 times slower"]
         );
         assert_eq!(
-            [1.25, 0.8, 0.01].map(|times| change(Kind::Bw, times)),
+            [1.25, 0.8, 0.01].map(|times| change(Benchmark::Bw, times)),
             ["20% slower", "25% faster", "100 times faster"]
         );
     }

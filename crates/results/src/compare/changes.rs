@@ -6,7 +6,7 @@ use itertools::Itertools;
 use serde::Serialize;
 use strum::IntoEnumIterator;
 
-use super::matching::Pairing;
+use crate::matching::Pairing;
 use crate::series::{Series, stretches};
 use crate::table::Fact;
 use crate::text::list;

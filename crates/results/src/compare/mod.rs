@@ -2,7 +2,6 @@
 
 mod bands;
 mod changes;
-pub(crate) mod matching;
 mod notes;
 mod outcome;
 mod output;
@@ -16,8 +15,8 @@ use self::outcome::{Outcome, weigh};
 pub use self::output::Format;
 use self::statistics::Rule;
 use crate::expect::Check;
-use crate::series;
 use crate::table::Results;
+use crate::{matching, series};
 
 /// The usual `--threshold`, in percent.
 pub const THRESHOLD: f64 = 5.0;

@@ -2,8 +2,8 @@
 
 use itertools::Itertools;
 
-use super::matching::Pairing;
 use super::outcome::Weighed;
+use crate::matching::Pairing;
 use crate::series::Series;
 use crate::table::{Results, UNKNOWN};
 use crate::text::{count, list};

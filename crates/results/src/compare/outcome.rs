@@ -5,8 +5,8 @@ use serde::Serialize;
 
 use super::Verdict;
 use super::bands::{self, Band};
-use super::matching::Pairing;
 use super::statistics::{Evidence, Rule};
+use crate::matching::Pairing;
 use crate::table::{Fact, Results};
 
 /// A series of the new side against one of the base, or either alone.

@@ -7,8 +7,8 @@ use statrs::distribution::{ContinuousCDF, StudentsT};
 use statrs::statistics::Statistics;
 
 use super::Verdict;
+use crate::benchmark::Benchmark;
 use crate::series::{Sample, median};
-use crate::table::Kind;
 
 /// The chance of a false alarm that all sizes of a comparison share.
 const FALSE_ALARM: f64 = 0.05;
@@ -51,7 +51,7 @@ pub(super) struct Rule {
 
 impl Evidence {
     /// None if a side has no figure.
-    pub(super) fn of(kind: Kind, base: &[Sample], new: &[Sample]) -> Option<Self> {
+    pub(super) fn of(kind: Benchmark, base: &[Sample], new: &[Sample]) -> Option<Self> {
         let sign = if kind.is_time() { 1.0 } else { -1.0 };
         // `lean` moves each figure to the slow (1) or fast (-1) end of what it was rounded from.
         let slowness = |samples: &[Sample], lean: f64| -> Vec<f64> {
@@ -107,7 +107,7 @@ fn noise(first: (f64, f64), second: (f64, f64)) -> Option<(f64, f64)> {
 
 impl Rule {
     /// The verdict on each of a series' sizes, in order, where there is evidence.
-    pub(super) fn judge(self, kind: Kind, sizes: &[Option<Evidence>]) -> Vec<Option<Verdict>> {
+    pub(super) fn judge(self, kind: Benchmark, sizes: &[Option<Evidence>]) -> Vec<Option<Verdict>> {
         let (rise, fall) = (self.threshold.ln_1p(), -(-self.threshold.min(1.0)).ln_1p());
         let (worse, better) = if kind.is_time() { (rise, fall) } else { (fall, rise) };
         let slower = self.changed(sizes, worse, |evidence| evidence.slower);

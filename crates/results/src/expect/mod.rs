@@ -11,7 +11,7 @@ use itertools::Itertools;
 use serde::Serialize;
 
 use self::sentence::Limit;
-use crate::compare::matching;
+use crate::matching;
 use crate::read::decode;
 use crate::series::{self, Series};
 use crate::sheet::Sheet;

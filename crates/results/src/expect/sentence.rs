@@ -2,9 +2,9 @@
 
 use std::ops::RangeInclusive;
 
+use crate::benchmark::Benchmark;
 use crate::buffers;
 use crate::patterns::patterns;
-use crate::table::Kind;
 use crate::text::parse_size;
 
 pub(super) const EXAMPLE: &str =
@@ -19,7 +19,7 @@ patterns! {
 }
 
 pub(super) struct Limit {
-    pub(super) kind: Kind,
+    pub(super) kind: Benchmark,
     pub(super) buffers: String,
     pub(super) sizes: RangeInclusive<usize>,
     /// Whether the figure has to be at least `value`, and not at most.
@@ -35,7 +35,7 @@ impl Limit {
         let found = SENTENCE.captures(line).ok_or(EXAMPLE)?;
         let subject = &found["subject"];
         let orders = [subject.rsplit_once(' '), subject.split_once(' ').map(|(kind, buffers)| (buffers, kind))];
-        let read = |(buffers, kind): (&str, &str)| Some((buffers::pair(buffers)?, kind.parse::<Kind>().ok()?));
+        let read = |(buffers, kind): (&str, &str)| Some((buffers::pair(buffers)?, kind.parse::<Benchmark>().ok()?));
         let (buffers, kind) = orders.into_iter().flatten().find_map(read).ok_or(format!(
             "'{subject}' is not a pair of buffers and a benchmark (latency, bw, bibw, mbw_mr or multi_lat), as in 'D D bw'"
         ))?;
@@ -59,7 +59,7 @@ impl Limit {
 }
 
 /// A unit, in that of the benchmark.
-fn scale(kind: Kind, unit: &str) -> Result<f64, String> {
+fn scale(kind: Benchmark, unit: &str) -> Result<f64, String> {
     match (kind.is_time(), unit.to_lowercase().as_str()) {
         (true, "ns") => Ok(1e-3),
         (true, "us" | "µs" | "μs") => Ok(1.0),
@@ -90,7 +90,7 @@ mod tests {
             "bw D D at 4194304: at least 20000 MB/s over gdr",
         ] {
             let limit = Limit::parse(line).unwrap();
-            assert_eq!((limit.kind, limit.buffers.as_str(), limit.sizes), (Kind::Bw, "D D", 4 << 20..=4 << 20));
+            assert_eq!((limit.kind, limit.buffers.as_str(), limit.sizes), (Benchmark::Bw, "D D", 4 << 20..=4 << 20));
             assert_eq!((limit.is_floor, limit.value, limit.path.as_deref()), (true, 20_000.0, Some("gdr")));
         }
         let limit = Limit::parse("H H latency from 1 to 1 KiB at most 1500 ns").unwrap();

@@ -2,8 +2,8 @@
 
 use itertools::Itertools;
 
+use crate::benchmark::Benchmark;
 use crate::series::{Series, median};
-use crate::table::Kind;
 use crate::text::figure;
 
 /// Up to this size, the bytes themselves take no time worth naming on any link.
@@ -16,7 +16,7 @@ pub(super) const FEWEST_ITERATIONS: u64 = 10;
 const REPEATS: usize = 3;
 
 pub(super) struct Curve {
-    pub(super) kind: Kind,
+    pub(super) kind: Benchmark,
     /// The microseconds of a message with no data.
     pub(super) empty: Option<f64>,
     /// By ascending size, from 1 B.
@@ -43,7 +43,7 @@ impl Curve {
     pub(super) fn of(series: &Series) -> Self {
         let kind = series.kind;
         // The pairs of mbw_mr share one link as a rule, so there it is the time from one message of any pair to the next.
-        let ways = if kind == Kind::Bibw { 2.0 } else { 1.0 };
+        let ways = if kind == Benchmark::Bibw { 2.0 } else { 1.0 };
         let spot = |&size: &usize| {
             let (samples, value) = (series.sound(size), series.median(size)?);
             let slack = samples.iter().map(|sample| sample.slack).fold(0.0, f64::max);
@@ -107,7 +107,7 @@ fn start_up(spots: &[Spot]) -> Option<f64> {
 
 /// From the three largest sizes that take twice the start-up or more. A window hides the start-up behind other
 /// messages, so its rate stands as it is. A latency adds the two, so there it is the slope.
-fn bandwidth(kind: Kind, spots: &[Spot], start_up: Option<f64>) -> Option<f64> {
+fn bandwidth(kind: Benchmark, spots: &[Spot], start_up: Option<f64>) -> Option<f64> {
     let floor = start_up.unwrap_or(0.0);
     let large = spots
         .iter()
@@ -125,16 +125,16 @@ fn bandwidth(kind: Kind, spots: &[Spot], start_up: Option<f64>) -> Option<f64> {
 
 impl Spot {
     /// Its figure, as the benchmark gives it.
-    pub(super) fn figure(self, kind: Kind) -> String {
+    pub(super) fn figure(self, kind: Benchmark) -> String {
         let under = if self.is_bound { "under " } else { "" };
         format!("{under}{}", figure(kind, if kind.is_time() { self.time } else { self.rate }))
     }
 }
 
 pub(super) fn time(microseconds: f64) -> String {
-    figure(Kind::Latency, microseconds)
+    figure(Benchmark::Latency, microseconds)
 }
 
 pub(super) fn rate(mb_s: f64) -> String {
-    figure(Kind::Bw, mb_s)
+    figure(Benchmark::Bw, mb_s)
 }

@@ -15,10 +15,11 @@ use self::curve::{Curve, FEWEST_ITERATIONS, rate};
 pub(crate) use self::finding::Finding;
 use self::setting::Setting;
 use self::shapes::{STEP, Shape};
+use crate::benchmark::Benchmark;
 use crate::printed::comment;
 use crate::record::{Record, Run};
 use crate::series::{self, Series};
-use crate::table::{Fact, Kind, Results, Table, UNKNOWN};
+use crate::table::{Fact, Results, Table, UNKNOWN};
 use crate::text::{count, list, list_any};
 
 /// In MB/s: less than a CPU copies from its memory.
@@ -87,7 +88,7 @@ impl Explanation {
         let (setting, curve) = (Setting(series), Curve::of(series));
         let (mut findings, mut remarks) = (Vec::from_iter(Finding::of_wrong_data(&setting)), Vec::new());
         let (obstacle, link) = (obstacle(series, &curve), series.tables[0].ceiling.as_ref());
-        let ceiling = link.map(|link| link.mb_s * if series.kind == Kind::Bibw { 2.0 } else { 1.0 });
+        let ceiling = link.map(|link| link.mb_s * if series.kind == Benchmark::Bibw { 2.0 } else { 1.0 });
         for shape in shapes::find(&curve, setting.window(), ceiling).into_iter().filter(|_| obstacle.is_none()) {
             match shape {
                 Shape::Cliff { before, after }
@@ -115,7 +116,7 @@ impl Explanation {
         let fit = obstacle.is_none().then(|| curve.describe_fit());
         let share = link.zip(ceiling).zip(curve.fastest()).filter(|_| fit.is_some()).map(|((link, ceiling), best)| {
             let (share, ways) =
-                (100.0 * best.rate / ceiling, if series.kind == Kind::Bibw { " both ways" } else { "" });
+                (100.0 * best.rate / ceiling, if series.kind == Benchmark::Bibw { " both ways" } else { "" });
             let (most, best, size) = (rate(ceiling), rate(best.rate), best.size);
             format!("{share:.0}% of the {most} that {} carries{ways}, with {best} at {size} B", link.link)
         });

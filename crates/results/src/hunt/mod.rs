@@ -10,7 +10,7 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 pub use self::stories::Story;
-use crate::record::{Mismatch, Path, Rank};
+use crate::run::{Mismatch, Path, Rank};
 use crate::text::clean;
 
 /// The most cells of a grid.
@@ -172,7 +172,7 @@ impl Tally {
         sum(&mut self.addresses_repeated, other.addresses_repeated);
     }
 
-    pub fn trial_count(&self) -> u64 {
+    pub(crate) fn trial_count(&self) -> u64 {
         self.trials.values().fold(0, |total, &count| total.saturating_add(count))
     }
 }

@@ -6,10 +6,8 @@ use itertools::Itertools;
 
 use super::{Cell, Hunt, Outcome, Tally};
 use crate::printed::{self, UNPROVEN};
-use crate::sheet::Sheet;
-use crate::summary::merge;
-use crate::text::plain_reason;
-use crate::text::{self, clean, count, grouped, list};
+use crate::sheet::{Sheet, merge};
+use crate::text::{self, clean, count, grouped, list, plain_reason};
 
 const PLANTED: &str = "planted";
 const UNHARMED: &str = "a planted fault passes where its path lacks that step, or where its filters pick no message";
@@ -38,7 +36,7 @@ impl Hunt {
     }
 
     /// One sentence on the whole.
-    pub fn conclusion(&self) -> String {
+    pub(crate) fn conclusion(&self) -> String {
         let [passed, failed, broke, skipped] =
             [Outcome::Pass, Outcome::Fail, Outcome::Broke, Outcome::Skipped].map(|outcome| self.count(outcome));
         let rest = format!("{broke} broke, {skipped} skipped");

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use itertools::Itertools;
 
 use super::{Cell, Figures, Matrix, SlowRank, Usual, Verdict};
-use crate::table::Kind;
+use crate::benchmark::Benchmark;
 
 /// A latency is slow only if it is this many microseconds above the usual. Cores of one socket differ by less.
 const LEAST_DELAY: f64 = 1.0;
@@ -17,7 +17,10 @@ impl Matrix {
     pub fn calibrate(&mut self) {
         let mut kinds = BTreeMap::<_, (Vec<_>, Vec<_>)>::new();
         for figures in self.cells.iter().filter_map(|cell| cell.figures.as_ref()) {
-            kinds.entry(&figures.kind).or_default().extend([(figures.latency_us, figures.worst(Kind::Bw).recip())]);
+            kinds
+                .entry(&figures.kind)
+                .or_default()
+                .extend([(figures.latency_us, figures.worst(Benchmark::Bw).recip())]);
         }
         let kinds = kinds.into_iter().map(|(kind, (latencies, paces))| Usual {
             kind: kind.clone(),
@@ -41,7 +44,7 @@ impl Matrix {
             self.cells[index].verdict = match self.usual(figures) {
                 None => Verdict::Unjudged,
                 Some(_)
-                    if [Kind::Latency, Kind::Bw]
+                    if [Benchmark::Latency, Benchmark::Bw]
                         .iter()
                         .any(|&kind| self.is_slow(figures, kind, figures.worst(kind))) =>
                 {
@@ -77,7 +80,7 @@ impl Matrix {
     }
 
     /// Whether `value` is beyond the threshold for such a pair.
-    pub(crate) fn is_slow(&self, figures: &Figures, kind: Kind, value: f64) -> bool {
+    pub(crate) fn is_slow(&self, figures: &Figures, kind: Benchmark, value: f64) -> bool {
         let factor = 1.0 + self.threshold_percent / 100.0;
         self.usual(figures).is_some_and(|usual| match kind.is_time() {
             true => value > (usual.latency_us * factor).max(usual.latency_us + LEAST_DELAY),

@@ -13,9 +13,9 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::sheets::WIDEST;
-use crate::csv::{defuse, into_io};
-use crate::record::{Mpi, Rank};
-use crate::table::Kind;
+use crate::benchmark::Benchmark;
+use crate::run::{Mpi, Rank};
+use crate::spreadsheet::{defuse, into_io};
 
 /// The most ranks of a matrix.
 pub const MAX_RANKS: usize = 1024;
@@ -106,7 +106,7 @@ impl Matrix {
     }
 
     /// Whether a pair is slow, failed or got wrong data.
-    pub fn has_findings(&self) -> bool {
+    pub(crate) fn has_findings(&self) -> bool {
         self.cells.iter().any(|cell| !matches!(cell.verdict, Verdict::Usual | Verdict::Unjudged))
     }
 
@@ -154,8 +154,8 @@ impl Matrix {
     }
 
     /// The two benchmarks, each with its size.
-    pub(crate) fn subjects(&self) -> [(Kind, usize); 2] {
-        [(Kind::Latency, self.latency_size), (Kind::Bw, self.bw_size)]
+    pub(crate) fn subjects(&self) -> [(Benchmark, usize); 2] {
+        [(Benchmark::Latency, self.latency_size), (Benchmark::Bw, self.bw_size)]
     }
 }
 
@@ -175,12 +175,12 @@ impl Cell {
 
 impl Figures {
     /// The latency, or the bandwidth from the first rank (0) or to it (1).
-    pub(crate) fn of(&self, kind: Kind, way: usize) -> f64 {
+    pub(crate) fn of(&self, kind: Benchmark, way: usize) -> f64 {
         if kind.is_time() { self.latency_us } else { self.bw_mb_s[way] }
     }
 
     /// The latency, or the lower bandwidth.
-    pub(crate) fn worst(&self, kind: Kind) -> f64 {
+    pub(crate) fn worst(&self, kind: Benchmark) -> f64 {
         self.of(kind, 0).min(self.of(kind, 1))
     }
 }

@@ -5,9 +5,9 @@ use std::io::{self, Write};
 use itertools::Itertools;
 
 use super::{Cell, Figures, Matrix, Verdict};
+use crate::benchmark::Benchmark;
 use crate::printed::{comment, mpi_lines, rank_lines};
 use crate::sheet::Sheet;
-use crate::table::Kind;
 use crate::text::{self, clean, count, figure, shorten};
 
 /// The most ranks whose figures fit side by side.
@@ -98,7 +98,7 @@ impl Matrix {
 
     pub(crate) fn kinds_sheet(&self) -> Option<Sheet> {
         let rows = self.kinds.iter().take(MAX_FINDINGS).map(|usual| {
-            let (latency, bw) = (figure(Kind::Latency, usual.latency_us), figure(Kind::Bw, usual.bw_mb_s));
+            let (latency, bw) = (figure(Benchmark::Latency, usual.latency_us), figure(Benchmark::Bw, usual.bw_mb_s));
             let of_kind =
                 self.cells.iter().filter_map(|cell| cell.figures.as_ref()).filter(|figures| figures.kind == usual.kind);
             let paths = of_kind.counts_by(|figures| &figures.paths).into_iter().sorted().collect_vec();
@@ -112,17 +112,17 @@ impl Matrix {
     }
 
     /// Such as `Latency at 8 B, in µs`.
-    pub(crate) fn caption(&self, (kind, size): (Kind, usize)) -> String {
+    pub(crate) fn caption(&self, (kind, size): (Benchmark, usize)) -> String {
         let unit = if kind.is_time() { "µs" } else { "GB/s, from the row to the column" };
         format!("{} at {}, in {unit}", kind.title(), text::size(size))
     }
 
     /// A figure in that unit.
-    pub(crate) fn number(kind: Kind, value: f64) -> String {
+    pub(crate) fn number(kind: Benchmark, value: f64) -> String {
         text::number(if kind.is_time() { value } else { value / 1e3 })
     }
 
-    fn grid(&self, (kind, size): (Kind, usize)) -> Sheet {
+    fn grid(&self, (kind, size): (Benchmark, usize)) -> Sheet {
         let ranks = 0..self.ranks.len();
         let mut rows =
             ranks.clone().map(|rank| [vec![rank.to_string()], vec!["-".into(); ranks.len()]].concat()).collect_vec();
@@ -162,7 +162,11 @@ impl Matrix {
             return String::new();
         };
         let Figures { paths, .. } = figures;
-        let each = [(Kind::Latency, 0, usual.latency_us), (Kind::Bw, 0, usual.bw_mb_s), (Kind::Bw, 1, usual.bw_mb_s)];
+        let each = [
+            (Benchmark::Latency, 0, usual.latency_us),
+            (Benchmark::Bw, 0, usual.bw_mb_s),
+            (Benchmark::Bw, 1, usual.bw_mb_s),
+        ];
         let slow = each.into_iter().filter(|&(kind, way, _)| self.is_slow(figures, kind, figures.of(kind, way)));
         slow.map(|(kind, way, usual)| {
             let (found, usual, path) =

@@ -5,9 +5,10 @@ use csv::StringRecord;
 use super::csv::Header;
 use super::rows::verdict;
 use super::{Cause, Reading, cells};
+use crate::benchmark::Benchmark;
 use crate::buffers;
-use crate::csv::restore;
-use crate::table::{Detail, Fact, Facts, Form, Kind, Point, Table, UNKNOWN};
+use crate::spreadsheet::restore;
+use crate::table::{Detail, Fact, Facts, Form, Point, Table, UNKNOWN};
 use crate::text::{clean, shorten};
 
 /// A line under its header.
@@ -23,7 +24,7 @@ pub(super) struct Line<'a> {
 pub(super) struct Key {
     section: usize,
     pub(super) number: usize,
-    kind: Kind,
+    kind: Benchmark,
     buffers: Option<String>,
     facts: Facts,
     file: Option<String>,
@@ -60,7 +61,7 @@ impl Line<'_> {
             || (self.cell("benchmark").is_some() && self.required("size", cells::whole).is_ok())
     }
 
-    fn kind(&self) -> Result<Kind, Cause> {
+    fn kind(&self) -> Result<Benchmark, Cause> {
         self.required("benchmark", |cell| cell.parse().map_err(|_| "is not latency, bw, bibw, mbw_mr or multi_lat"))
     }
 

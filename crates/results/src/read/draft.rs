@@ -5,7 +5,8 @@ use std::sync::Arc;
 use super::header::Header;
 use super::rows::{Fit, Rows};
 use super::syntax::{Column, Line, Row, Title};
-use crate::table::{Fact, Facts, Form, Kind, Status, Table};
+use crate::benchmark::Benchmark;
+use crate::table::{Fact, Facts, Form, Status, Table};
 use crate::text::clean;
 
 /// What OSU sends unless it is told otherwise.
@@ -120,7 +121,7 @@ impl Draft {
     }
 
     /// The table, or a note that says why there is none. Without a note, it was noise or lacks a title.
-    pub(super) fn finish(self, source: &Arc<str>, untitled: Option<Kind>) -> Result<Table, Option<String>> {
+    pub(super) fn finish(self, source: &Arc<str>, untitled: Option<Benchmark>) -> Result<Table, Option<String>> {
         let line = self.start;
         let kind = match &self.title {
             Some(Title { kind: None, name, .. }) => {
@@ -169,6 +170,6 @@ impl Draft {
     }
 }
 
-fn figure_column(kind: Kind) -> Column {
+fn figure_column(kind: Benchmark) -> Column {
     if kind.is_time() { Column::Time } else { Column::Rate }
 }

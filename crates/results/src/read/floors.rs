@@ -6,9 +6,10 @@ use std::sync::Arc;
 use itertools::Itertools;
 
 use super::is_figure;
-use super::record::{machine_facts, stated};
+use super::runs::{machine_facts, stated};
+use crate::benchmark::Benchmark;
 use crate::floor::{Curve, Floor};
-use crate::table::{Detail, Fact, Form, Kind, Point, Status, Table};
+use crate::table::{Detail, Fact, Form, Point, Status, Table};
 use crate::text::clean;
 
 /// Stands where a run has its transport.
@@ -21,8 +22,8 @@ pub(super) fn check(floor: &Floor) -> Result<(), String> {
 }
 
 pub(super) fn tables(floor: &Floor, source: &Arc<str>) -> Vec<Table> {
-    let groups = floor.curves.iter().into_group_map_by(|curve| (Kind::from(curve.benchmark), &curve.buffer_num));
-    let table = |((kind, buffer_num), curves): ((Kind, &String), Vec<&Curve>)| {
+    let groups = floor.curves.iter().into_group_map_by(|curve| (curve.benchmark, &curve.buffer_num));
+    let table = |((kind, buffer_num), curves): ((Benchmark, &String), Vec<&Curve>)| {
         let own = [
             (Fact::Started, floor.started.clone()),
             (Fact::Program, format!("ferrybench {}", floor.version)),
@@ -43,7 +44,7 @@ pub(super) fn tables(floor: &Floor, source: &Arc<str>) -> Vec<Table> {
     groups.into_iter().sorted_by_key(|(key, _)| *key).map(table).collect()
 }
 
-fn best(kind: Kind, curves: &[&Curve]) -> Vec<Point> {
+fn best(kind: Benchmark, curves: &[&Curve]) -> Vec<Point> {
     let mut best = BTreeMap::<usize, (f64, &str)>::new();
     for curve in curves {
         for row in &curve.rows {

@@ -14,6 +14,7 @@ mod log;
 mod notes;
 mod record;
 mod rows;
+mod runs;
 mod settle;
 mod syntax;
 
@@ -28,8 +29,9 @@ use walkdir::WalkDir;
 pub use self::document::Format;
 use self::notes::Notes;
 pub use self::settle::settle_buffers;
+use crate::benchmark::Benchmark;
 use crate::record::Ceiling;
-use crate::table::{Kind, Results, Table};
+use crate::table::{Results, Table};
 use crate::text::{clean, list};
 
 const MAX_FILE_BYTES: u64 = 1 << 30;
@@ -63,7 +65,7 @@ enum Cause {
 #[derive(Default)]
 pub struct Reader {
     /// The benchmark of a table that has no title.
-    untitled: Option<Kind>,
+    untitled: Option<Benchmark>,
     takes_exhibits: bool,
     tables: usize,
     rows: usize,
@@ -79,7 +81,7 @@ struct Reading<'a> {
 
 impl Reader {
     /// A table that has no title is read as one of the `untitled` benchmark, or else left out.
-    pub fn new(untitled: Option<Kind>) -> Self {
+    pub fn new(untitled: Option<Benchmark>) -> Self {
         Self { untitled, ..Self::default() }
     }
 

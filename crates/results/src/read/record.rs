@@ -1,18 +1,15 @@
-//! Our JSON record: opening it, and its runs as tables.
+//! Our JSON record: opening it, and checking what it holds.
 
-use std::sync::Arc;
-
-use itertools::Itertools;
 use serde::Deserialize;
 use serde_json::Deserializer;
 
-use super::{Cause, Reading, ceiling, floors, is_figure};
+use super::runs::{absences, table};
+use super::{Cause, Reading, floors, is_figure};
 use crate::matrix::Matrix;
 use crate::patterns::patterns;
-use crate::printed::UNPROVEN;
-use crate::record::{Ceiling, FORMAT, FORMAT_VERSION, Gpu, Mpi, Path, Rank, Record, Row, Run};
-use crate::table::{Absence, Detail, Fact, Facts, Form, Kind, Point, Results, Status, Table};
-use crate::text::{clean, of_ranks};
+use crate::record::{FORMAT, FORMAT_VERSION, Record, Run};
+use crate::table::Results;
+use crate::text::clean;
 
 /// The most percentiles that are taken from a run.
 const MAX_PERCENTILES: usize = 200;
@@ -122,117 +119,4 @@ fn check(run: &Run) -> Result<(), String> {
     wrong.map_or(Ok(()), |row| {
         Err(format!("gives {:?} {} as its {} at {} B", row.value, row.unit, run.benchmark, row.size))
     })
-}
-
-fn absences(record: &Record) -> impl Iterator<Item = Absence> {
-    let host = record.runs.first().and_then(|run| facts(run).remove(&Fact::Host));
-    record.skipped.iter().map(move |skip| Absence {
-        host: host.clone(),
-        kind: skip.benchmark.into(),
-        buffers: clean(&skip.buffers),
-        transport: clean(&skip.transport),
-        broke: skip.broke,
-        reason: clean(&skip.reason),
-    })
-}
-
-fn table(run: &Run, source: &Arc<str>) -> Table {
-    let status = match (&run.not_a_result, run.complete) {
-        (Some(_), _) => Status::NotAResult,
-        (None, true) => Status::Complete,
-        (None, false) => Status::Incomplete,
-    };
-    let failed = run.rows.iter().any(|row| !row.verification.passed());
-    let problems = [("NOT A RESULT", &run.not_a_result), (if failed { "FAILED" } else { "INCOMPLETE" }, &run.error)];
-    let problems = problems.into_iter().filter_map(|(word, why)| Some(format!("{word}: {}", why.as_ref()?)));
-    let notes = run.notes.iter().map(|note| format!("Note: {note}"));
-    let unproven = run.paths().filter(|path| !path.proven).map(|path| format!("Note: {} [{UNPROVEN}]", path.transport));
-    let remarks =
-        notes.chain(unproven.unique()).chain(run.warnings.iter().map(|warning| format!("Warning: {warning}")));
-    Table {
-        buffers: Some(clean(&run.buffers)),
-        facts: facts(run),
-        ceiling: run.ceiling.as_ref().and_then(|Ceiling { link, mb_s }| ceiling(link, *mb_s)),
-        status: Some(status),
-        problems: problems.map(|text| clean(&text)).collect(),
-        remarks: remarks.map(|text| clean(&text)).collect(),
-        // The printed table's two would round a fast latency by several percent.
-        decimals: 4,
-        points: run.rows.iter().map(|row| point(run, row)).collect(),
-        ..Table::new(source, Form::Record, Kind::from(run.benchmark))
-    }
-}
-
-fn point(run: &Run, row: &Row) -> Point {
-    let percentile = |percent| Some(run.percentile(row, percent)).filter(|&value| is_figure(value));
-    let detail = row.pairs.first().map(|pair| Detail {
-        paths: pair.paths.each_ref().map(|path| Some(clean(&path.transport))),
-        iterations: Some(pair.timing.iterations),
-        message_rate: run.message_rate(row).filter(|&rate| is_figure(rate)),
-        percentiles: run
-            .options
-            .percentiles
-            .iter()
-            .filter_map(|&percent| Some((percent, percentile(percent)?)))
-            .collect(),
-        deciles: percentile(10.0).zip(percentile(90.0)).map(<[_; 2]>::from),
-    });
-    Point { size: row.size, value: row.value, passed: Some(row.verification.passed()), detail: detail.map(Box::new) }
-}
-
-/// What the ranks say of their machines.
-pub(super) fn machine_facts(all: &[Rank]) -> [(Fact, String); 12] {
-    let gpus = || all.iter().filter_map(|rank| rank.gpu.as_ref());
-    let ranks = |text: fn(&Rank) -> Option<&String>| of_ranks(all.iter().filter_map(text));
-    let of_gpus = |text: fn(&Gpu) -> Option<&String>| of_ranks(gpus().filter_map(text));
-    [
-        (Fact::Host, ranks(|rank| Some(&rank.host))),
-        (Fact::Kernel, ranks(|rank| Some(&rank.kernel))),
-        (Fact::Architecture, ranks(|rank| Some(&rank.architecture))),
-        (Fact::Cpu, ranks(|rank| rank.cpu.model.as_ref())),
-        (Fact::Binding, all.iter().map(|rank| rank.cpu.to_string()).join(" and ")),
-        (Fact::Gpu, of_gpus(|gpu| Some(&gpu.name))),
-        (Fact::GpuAddress, of_gpus(|gpu| Some(&gpu.pci_address))),
-        (Fact::Driver, of_gpus(|gpu| gpu.driver.as_ref())),
-        (Fact::Cuda, of_gpus(|gpu| Some(&gpu.cuda_version))),
-        (Fact::Mps, of_ranks(gpus().filter_map(|gpu| gpu.mps).map(|mps| if mps { "on" } else { "off" }))),
-        (Fact::Gpus, gpus().map(|gpu| gpu.index).join(" and ")),
-        (Fact::Adapter, ranks(|rank| Some(&rank.adapter.as_ref()?.name))),
-    ]
-}
-
-/// Those that are not empty.
-pub(super) fn stated(facts: impl Iterator<Item = (Fact, String)>) -> Facts {
-    facts.map(|(fact, text)| (fact, clean(&text))).filter(|(_, text)| !text.is_empty()).collect()
-}
-
-fn facts(run: &Run) -> Facts {
-    let options = &run.options;
-    let or_default = |count: Option<u64>| count.map_or("default".into(), |count| count.to_string());
-    let staged = run.paths().any(Path::is_staged);
-    let on_host = run.ranks.iter().any(|rank| rank.gpu.is_none());
-    let only = |applies: bool, text: String| if applies { text } else { String::new() };
-    // One message is a window of its own, and `-b` makes no difference to it.
-    let buffer_num = if options.window > 1 || options.validation { options.buffer_num.as_str() } else { "single" };
-    let facts = [
-        (Fact::Started, run.started.clone()),
-        (Fact::Program, format!("ferrybench {}", run.version)),
-        (Fact::Transport, options.transport.clone()),
-        (Fact::HostMemory, only(on_host, options.host_memory.clone())),
-        (Fact::Window, options.window.to_string()),
-        (Fact::BufferNum, buffer_num.into()),
-        (Fact::Checked, if options.validation { "all" } else { "sample" }.into()),
-        (Fact::Touch, only(options.touch, "on".into())),
-        (Fact::Pairs, only(run.benchmark.has_pairs(), (run.ranks.len() / 2).to_string())),
-        (Fact::Datatype, options.datatype.clone().unwrap_or_default()),
-        (Fact::Mpi, run.mpi.as_ref().map(|mpi| mpi.version.clone()).unwrap_or_default()),
-        (Fact::MpiVariables, run.mpi.as_ref().map(Mpi::variables_text).unwrap_or_default()),
-        (Fact::Chunk, only(staged, options.chunk.to_string())),
-        (Fact::Link, only(staged, options.link.clone())),
-        (Fact::Tuning, options.tuning_text()),
-        (Fact::Iterations, or_default(options.iterations)),
-        (Fact::Warmup, or_default(options.warmup)),
-        (Fact::TimePerSize, options.time_per_size_s.map_or("unlimited".into(), |seconds| format!("{seconds} s"))),
-    ];
-    stated(machine_facts(&run.ranks).into_iter().chain(facts))
 }

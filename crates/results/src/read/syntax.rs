@@ -3,8 +3,8 @@
 use std::borrow::Cow;
 
 use super::percent;
+use crate::benchmark::Benchmark;
 use crate::patterns::patterns;
-use crate::table::Kind;
 use crate::text::clean;
 
 patterns! {
@@ -47,7 +47,7 @@ pub(super) enum Line<'a> {
 #[derive(Clone)]
 pub(super) struct Title {
     /// None for a benchmark that we do not read.
-    pub(super) kind: Option<Kind>,
+    pub(super) kind: Option<Benchmark>,
     pub(super) name: String,
     pub(super) program: String,
     pub(super) ours: bool,
@@ -142,14 +142,15 @@ fn title(text: &str) -> Option<Title> {
     let osu = if ours { None } else { Some(OSU_NAME.captures(&name)?) };
     let benchmark = osu.as_ref().map_or(name.as_str(), |osu| if osu.get(1).is_some() { &osu[3] } else { "" });
     let kind = match benchmark.to_ascii_lowercase().as_str() {
-        "latency" => Some(Kind::Latency),
-        "bandwidth" => Some(Kind::Bw),
-        "bi-directional bandwidth" => Some(Kind::Bibw),
-        "multiple bandwidth / message rate" => Some(Kind::MbwMr),
-        "multi latency" => Some(Kind::MultiLat),
+        "latency" => Some(Benchmark::Latency),
+        "bandwidth" => Some(Benchmark::Bw),
+        "bi-directional bandwidth" => Some(Benchmark::Bibw),
+        "multiple bandwidth / message rate" => Some(Benchmark::MbwMr),
+        "multi latency" => Some(Benchmark::MultiLat),
         _ => None,
     };
-    let host_only = osu.is_some_and(|osu| osu.get(2).is_none()) && !matches!(kind, Some(Kind::MbwMr | Kind::MultiLat));
+    let host_only =
+        osu.is_some_and(|osu| osu.get(2).is_none()) && !matches!(kind, Some(Benchmark::MbwMr | Benchmark::MultiLat));
     let version = found.get(3).map_or("", |version| version.as_str());
     let program = clean(&format!("{} {version}", if ours { "ferrybench" } else { "OSU" }));
     Some(Title { kind, name: clean(&name), program, ours, host_only })

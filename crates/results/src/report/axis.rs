@@ -6,7 +6,7 @@ use std::ops::Range;
 use itertools::Itertools;
 use plotters::coord::ranged1d::{KeyPointHint, NoDefaultFormatting, Ranged, ValueFormatter};
 
-use crate::table::Kind;
+use crate::benchmark::Benchmark;
 use crate::text;
 
 /// Where 0 B stands: one doubling below 1 B.
@@ -38,7 +38,7 @@ impl Axis {
     }
 
     /// For positive figures of a benchmark, or for ratios, which always show 1.
-    pub(super) fn of_figures(kind: Option<Kind>, figures: impl Iterator<Item = f64>) -> Self {
+    pub(super) fn of_figures(kind: Option<Benchmark>, figures: impl Iterator<Item = f64>) -> Self {
         let around_one = [0.9, 1.1].into_iter().filter(|_| kind.is_none());
         let (low, high) = figures.chain(around_one).minmax().into_option().unwrap_or((1.0, 1.0));
         let margin = (high / low).powf(0.05).max(if kind.is_some() { 1.3 } else { 1.02 });
@@ -103,7 +103,7 @@ mod tests {
         );
         assert_eq!(labels(Axis::of_sizes([0].into_iter(), 6)), ["0 B"]);
         assert_eq!(
-            labels(Axis::of_figures(Some(Kind::Bw), [9.0, 9e3].into_iter())),
+            labels(Axis::of_figures(Some(Benchmark::Bw), [9.0, 9e3].into_iter())),
             ["10 MB/s", "100 MB/s", "1 GB/s", "10 GB/s"]
         );
         assert_eq!(labels(Axis::of_figures(None, [1.0].into_iter())), ["0.9 ×", "1 ×", "1.1 ×"]);

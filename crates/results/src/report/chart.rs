@@ -2,13 +2,14 @@
 
 use itertools::Itertools;
 
+use crate::benchmark::Benchmark;
 use crate::series::{Sample, Series, stretches};
-use crate::table::{Kind, UNKNOWN};
+use crate::table::UNKNOWN;
 
 pub(super) struct Chart {
     pub(super) title: String,
     /// None where the figures are speeds as a multiple of the baseline's.
-    pub(super) kind: Option<Kind>,
+    pub(super) kind: Option<Benchmark>,
     pub(super) curves: Vec<Curve>,
 }
 
@@ -36,7 +37,7 @@ pub(super) struct Spot {
 }
 
 impl Chart {
-    pub(super) fn new(kind: Kind, buffers: Option<&str>, is_ratio: bool, curves: Vec<Curve>) -> Self {
+    pub(super) fn new(kind: Benchmark, buffers: Option<&str>, is_ratio: bool, curves: Vec<Curve>) -> Self {
         let buffers =
             buffers.map(|buffers| if buffers == UNKNOWN { ", buffers unknown".into() } else { format!(", {buffers}") });
         let ratio = if is_ratio { ": speed relative to the baseline" } else { "" };

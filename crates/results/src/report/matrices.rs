@@ -2,9 +2,9 @@
 
 use itertools::Itertools;
 
+use crate::benchmark::Benchmark;
 use crate::matrix::{Matrix, WIDEST};
 use crate::sheet::Sheet;
-use crate::table::Kind;
 use crate::text::{clean, figure};
 
 /// The most tiles along a side. With more ranks, each tile shows the worst of several pairs.
@@ -73,7 +73,7 @@ impl MatrixView {
 }
 
 impl HeatMap {
-    fn of(matrix: &Matrix, (kind, size): (Kind, usize)) -> Self {
+    fn of(matrix: &Matrix, (kind, size): (Benchmark, usize)) -> Self {
         let span = matrix.ranks.len().div_ceil(MAX_TILES);
         let (side, is_dense) = (matrix.ranks.len().div_ceil(span), matrix.ranks.len() > WIDEST);
         let mut worst = vec![vec![None; side]; side];
@@ -112,7 +112,7 @@ impl HeatMap {
 
 impl Worst {
     /// `darkness` runs from 0 to 1.
-    fn tile(self, kind: Kind, darkness: f64, is_dense: bool) -> Tile {
+    fn tile(self, kind: Benchmark, darkness: f64, is_dense: bool) -> Tile {
         let (number, found) =
             (if is_dense { String::new() } else { Matrix::number(kind, self.value) }, figure(kind, self.value));
         let (class, text, found) = match (self.failed, self.slow) {

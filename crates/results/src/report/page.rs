@@ -10,13 +10,14 @@ use super::chart::{Chart, Curve};
 use super::hunts::HuntView;
 use super::matrices::MatrixView;
 use super::{Input, MAX_CURVES, Partners, Report, ratios, style};
+use crate::benchmark::Benchmark;
 use crate::compare::{Comparison, THRESHOLD};
 use crate::explain::{Explanation, Finding, Verdict};
 use crate::headroom::Headroom;
 use crate::series::Series;
 use crate::sheet::Sheet;
 use crate::summary;
-use crate::table::{Fact, Kind, Table};
+use crate::table::{Fact, Table};
 use crate::text::{self, count, list};
 
 #[derive(Template)]
@@ -34,7 +35,7 @@ struct Page<'a> {
     explained: Vec<&'a Explanation>,
     headroom: Vec<Headroom>,
     comparisons: Vec<(String, Result<Comparison, String>)>,
-    sections: Vec<(Kind, Vec<Figure>)>,
+    sections: Vec<(Benchmark, Vec<Figure>)>,
     below: Vec<Sheet>,
     notes: Vec<&'a String>,
 }
@@ -120,7 +121,7 @@ impl Report<'_> {
     }
 
     /// The charts of one benchmark and pair of buffers: as many as its curves need, each with its ratios.
-    fn figures(&self, (kind, buffers): (Kind, &str), partners: &[Partners]) -> io::Result<Vec<Figure>> {
+    fn figures(&self, (kind, buffers): (Benchmark, &str), partners: &[Partners]) -> io::Result<Vec<Figure>> {
         let wanted = |series: &Series| series.subject() == (kind, buffers);
         let labels = self.labelled().map(|(label, _)| label).unique().collect_vec();
         let ratios = ratios(partners, wanted);

@@ -2,7 +2,7 @@
 
 use std::io::{self, Read};
 
-use ferrybench_results::Kind;
+use ferrybench_results::Benchmark;
 use ferrybench_results::read::{Reader, settle_buffers};
 
 use crate::support::{cells, csv, osu, read, refusal};
@@ -205,10 +205,10 @@ fn a_file_without_rows_is_refused_with_the_cause() {
 fn the_user_names_the_benchmark_of_a_table_without_a_title() {
     let read_as = |kind, text: &str| Reader::new(Some(kind)).stream("file", text.as_bytes());
     let (headed, bare) = (PLAIN.split_once('\n').unwrap().1, "1 2.50\n2 2.60\n1 3.50\n2 3.60\n");
-    let results = read_as(Kind::MultiLat, &format!("{PLAIN}{headed}")).unwrap();
+    let results = read_as(Benchmark::MultiLat, &format!("{PLAIN}{headed}")).unwrap();
     assert_eq!(cells(&results, "table,benchmark,buffers")[2..4], ["1,latency,H H", "2,multi_lat,unknown"]);
-    assert_eq!(cells(&read_as(Kind::Bw, bare).unwrap(), "table,value"), ["1,2.50", "1,2.60", "2,3.50", "2,3.60"]);
-    assert!(read_as(Kind::Bw, headed).unwrap_err().to_string().contains("unit is not that of bw"));
+    assert_eq!(cells(&read_as(Benchmark::Bw, bare).unwrap(), "table,value"), ["1,2.50", "1,2.60", "2,3.50", "2,3.60"]);
+    assert!(read_as(Benchmark::Bw, headed).unwrap_err().to_string().contains("unit is not that of bw"));
 }
 
 #[test]

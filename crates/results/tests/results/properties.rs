@@ -2,7 +2,7 @@
 
 use std::io::sink;
 
-use ferrybench_results::Kind;
+use ferrybench_results::Benchmark;
 use ferrybench_results::compare::{Comparison, Format};
 use ferrybench_results::expect::Expectations;
 use ferrybench_results::read::Reader;
@@ -51,7 +51,7 @@ fn edits() -> impl Strategy<Value = Vec<(Index, usize, &'static str)>> {
 
 /// Whatever is read can be written, read back the same, compared and drawn.
 fn use_it(bytes: &[u8]) -> Result<(), TestCaseError> {
-    let results = match Reader::new(Some(Kind::Bw)).stream("file", bytes) {
+    let results = match Reader::new(Some(Benchmark::Bw)).stream("file", bytes) {
         Ok(results) => results,
         Err(error) => {
             prop_assert!(error.to_string().starts_with("file: "));

@@ -53,6 +53,14 @@ fn the_summary_says_what_its_figures_are_not() {
     });
     assert_eq!(said(&shared), [true; 3]);
     assert!(caveats.iter().all(|caveat| page(&shared, None).contains(caveat)));
+
+    for (ranks, is_shared) in [([0, 0, 0, 0], true), ([0, 0, 1, 1], false)] {
+        let two_pairs = record(|run| {
+            run["benchmark"] = "mbw_mr".into();
+            run["ranks"] = ranks.map(|rank| run["ranks"][rank].clone()).to_vec().into();
+        });
+        assert_eq!(said(&two_pairs)[0], is_shared);
+    }
 }
 
 #[test]

@@ -1,0 +1,43 @@
+//! How hosts, ports and lists of numbers are named, in findings and in the report alike.
+
+use std::collections::HashSet;
+
+use ferrybench_results::text::list;
+use itertools::Itertools;
+
+use crate::facts::{Facts, Port};
+
+/// The most hosts that are named in one place.
+const MOST_HOSTS: usize = 6;
+
+impl Facts {
+    /// Names hosts, and ranks too unless these are all that the hosts have.
+    pub(crate) fn whereabouts(&self, ranks: &[usize]) -> String {
+        let hosts: HashSet<_> = ranks.iter().map(|&rank| &self.ranks[rank].host).collect();
+        let is_all = self.ranks.iter().filter(|rank| hosts.contains(&rank.host)).count() == ranks.len();
+        let hosts = list(ranks.iter().map(|&rank| &self.ranks[rank].host), MOST_HOSTS);
+        let plural = if ranks.len() > 1 { "s" } else { "" };
+        if is_all { hosts } else { format!("rank{plural} {} of {hosts}", ranges(ranks.iter().copied())) }
+    }
+}
+
+impl Port {
+    pub(crate) fn summary(&self) -> String {
+        let rate = self.gigabits.map(|gigabits| format!(" of {gigabits} Gb/s")).unwrap_or_default();
+        format!("{}{rate} with MTU {}", if self.is_ethernet { "RoCE" } else { "InfiniBand" }, self.mtu)
+    }
+}
+
+/// In the kernel's `0-3,8` notation.
+pub(crate) fn ranges(numbers: impl IntoIterator<Item = usize>) -> String {
+    let numbers = numbers.into_iter().sorted().dedup().collect_vec();
+    let range =
+        |run: &[usize]| if run.len() == 1 { run[0].to_string() } else { format!("{}-{}", run[0], run[run.len() - 1]) };
+    numbers.chunk_by(|low, high| high - low == 1).map(range).join(",")
+}
+
+/// Such as `GPU 0` or `GPUs 0-3,5`.
+pub(crate) fn gpus(numbers: impl IntoIterator<Item = usize>) -> String {
+    let text = ranges(numbers);
+    format!("GPU{} {text}", if text.contains(['-', ',']) { "s" } else { "" })
+}
