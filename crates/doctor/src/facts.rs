@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use ferrybench_results::matrix::MAX_RANKS;
 use serde::{Deserialize, Serialize};
 
-use crate::file::{MAX_DEVICES, MAX_PARTS, MAX_TRIALS, bounded};
+use crate::bounds::{MAX_DEVICES, MAX_PARTS, MAX_TRIALS, bounded};
 
 /// Declares structs whose fields may be left out of a file.
 macro_rules! facts {

@@ -9,8 +9,8 @@ use ferrybench_system::{RdmaDevice, pci, read};
 use itertools::Itertools;
 
 use super::bus;
+use crate::bounds::MAX_DEVICES;
 use crate::facts::{Adapter, Devices, Gpu, Hop, Port};
-use crate::file::MAX_DEVICES;
 
 const ADAPTERS: &str = "/sys/class/infiniband";
 
