@@ -94,6 +94,11 @@ impl Benchmark {
     }
 }
 
+/// Whether a number can be a latency or a bandwidth.
+pub(crate) fn is_figure(value: f64) -> bool {
+    value.is_sign_positive() && (value == 0.0 || (1e-15..1e15).contains(&value))
+}
+
 #[cfg(test)]
 mod tests {
     use super::Benchmark::*;

@@ -13,7 +13,7 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::sheets::WIDEST;
-use crate::benchmark::Benchmark;
+use crate::benchmark::{Benchmark, is_figure};
 use crate::run::{Mpi, Rank};
 use crate::spreadsheet::{defuse, into_io};
 
@@ -138,7 +138,9 @@ impl Matrix {
         let is_sound = |cell: &Cell| match (&cell.figures, cell.verdict) {
             (figures, Verdict::Failed | Verdict::WrongData) => figures.is_none(),
             (None, _) => false,
-            (Some(figures), _) => figures.bw_mb_s.iter().chain([&figures.latency_us]).all(|&figure| figure > 0.0),
+            (Some(figures), _) => {
+                figures.bw_mb_s.iter().chain([&figures.latency_us]).all(|&figure| figure > 0.0 && is_figure(figure))
+            }
         };
         let flaws = [
             (!(2..=MAX_RANKS).contains(&count), "has too few ranks, or too many"),

@@ -29,7 +29,7 @@ use walkdir::WalkDir;
 pub use self::document::Format;
 use self::notes::Notes;
 pub use self::settle::settle_buffers;
-use crate::benchmark::Benchmark;
+use crate::benchmark::{Benchmark, is_figure};
 use crate::record::Ceiling;
 use crate::table::{Results, Table};
 use crate::text::{clean, list};
@@ -213,11 +213,6 @@ fn whole(text: impl Read, what: &str) -> Result<Vec<u8>, Cause> {
     let mut bytes = Vec::new();
     text.take(MAX_PARSED_BYTES + 1).read_to_end(&mut bytes)?;
     if bytes.len() as u64 > MAX_PARSED_BYTES { Err(too_long(MAX_PARSED_BYTES, what)) } else { Ok(bytes) }
-}
-
-/// Whether a number can be a latency or a bandwidth.
-fn is_figure(value: f64) -> bool {
-    value.is_sign_positive() && (value == 0.0 || (1e-15..1e15).contains(&value))
 }
 
 /// None unless a link can have it.

@@ -44,6 +44,7 @@ fn one_that_cannot_be_true_is_refused() {
         ("/cells", json!([]), "lacks pairs"),
         ("/cells/0/figures", json!(null), "do not go with their verdict"),
         ("/cells/0/figures/latency_us", json!(-1), "do not go with their verdict"),
+        ("/cells/0/figures/latency_us", json!(5e-324), "do not go with their verdict"),
         ("/slow_ranks", json!([{"rank": 9, "slow_with": 1, "partners": 1}]), "a rank that it lacks"),
         ("/slow_ranks", vec![json!({"rank": 0, "slow_with": 1, "partners": 1}); 2].into(), "a slow rank twice"),
         ("/kinds", vec![json!({"kind": "", "pairs": 1, "latency_us": 1, "bw_mb_s": 1}); 1025].into(), "more kinds"),
