@@ -1,4 +1,5 @@
-//! The readers of results, and all that `ferry convert`, `explain`, `compare` and `report` do with what they read.
+//! The readers of results and of expectations, and all that `ferry convert`, `explain`, `compare` and `report` do with
+//! what they read.
 #![no_main]
 
 use std::io::sink;
@@ -6,7 +7,7 @@ use std::slice;
 use std::sync::LazyLock;
 
 use fastrand::Rng;
-use ferrybench_fuzz::{Audience, frugally, mutate, written};
+use ferrybench_fuzz::{Audience, frugally, mutate, replace, written};
 use ferrybench_results::compare::{Comparison, Format, THRESHOLD};
 use ferrybench_results::expect::Expectations;
 use ferrybench_results::explain::Explanation;
@@ -65,7 +66,9 @@ fn use_it(input: &[u8]) {
 }
 
 fuzz_mutator!(|data: &mut [u8], size: usize, most: usize, seed: u32| {
-    mutate(data, size, most, &mut Rng::with_seed(seed.into()), WORDS)
+    let mut random = Rng::with_seed(seed.into());
+    let fresh = (random.u8(..) == 0).then(|| replace(data, most, LIMITS.as_bytes())).flatten();
+    fresh.unwrap_or_else(|| mutate(data, size, most, &mut random, WORDS))
 });
 
 fn read(mut reader: Reader, input: &[u8], pairs: &[String], audience: &Audience) -> Option<Results> {
