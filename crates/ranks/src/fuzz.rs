@@ -10,9 +10,9 @@ use std::time::Duration;
 
 use ferrybench_system::Node;
 use serde_json::{Value, json};
-use socket2::{Domain, Socket, Type};
 
 use crate::channel::{Arrival, Channel, Frame};
+use crate::door::fuzz::pair;
 use crate::error::Result;
 use crate::group::Group;
 use crate::seat::Seat;
@@ -55,10 +55,6 @@ pub fn play(input: &[u8]) -> Result<()> {
     decode(&said, piece);
     let streams: Vec<_> = lines.split(|line| *line == b"\n").map(<[_]>::concat).collect();
     converse(SEATS[usize::from(*seat) % SEATS.len()], &streams, manner % 2 == 0, calls.trim_ascii_end())
-}
-
-pub(crate) fn pair() -> (Socket, Socket) {
-    Socket::pair(Domain::UNIX, Type::STREAM, None).unwrap()
 }
 
 fn peers(rank: usize, size: usize) -> std::ops::Range<usize> {

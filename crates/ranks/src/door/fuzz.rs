@@ -4,9 +4,14 @@ use std::collections::VecDeque;
 use std::io::{Read, Write};
 use std::net::Shutdown;
 
+use socket2::{Domain, Socket, Type};
+
 use super::token::{Nonce, Proof};
 use super::{Caller, Door, GREETING, HELLO_BYTES, Token, Visitor};
-use crate::fuzz::pair;
+
+pub(crate) fn pair() -> (Socket, Socket) {
+    Socket::pair(Domain::UNIX, Type::STREAM, None).unwrap()
+}
 
 /// Plays `bytes` to a door and to a caller. The bits of `manner` say whether a visitor starts with the greeting, and
 /// whether it knows the token.
@@ -25,7 +30,7 @@ fn visit(bytes: &[u8], token: &Token, has_token: bool, piece: usize) {
     [&socket, &theirs, &listener].iter().for_each(|socket| socket.set_nonblocking(true).unwrap());
     let lobby = VecDeque::from([Visitor { socket, conversation: Vec::new() }]);
     let (mut door, mut admitted) = (Door { listener, token: token.clone(), lobby, wrong_tokens: 0 }, None);
-    let mut say = |theirs: &mut socket2::Socket, bytes: &[u8]| {
+    let mut say = |theirs: &mut Socket, bytes: &[u8]| {
         for piece in bytes.chunks(piece) {
             // The door may hang up at any point.
             let _ = theirs.write_all(piece);
