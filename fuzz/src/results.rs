@@ -45,7 +45,8 @@ fn use_it(input: &[u8]) {
     if let Ok(limits) = Expectations::parse(&String::from_utf8_lossy(input)).inspect_err(|why| audience.show(why)) {
         compare(None, &OTHER, &limits, &audience);
     }
-    let untitled = random.choice([None, Some(Benchmark::Latency), Some(Benchmark::Bw), Some(Benchmark::MbwMr)]).unwrap();
+    let untitled =
+        random.choice([None, Some(Benchmark::Latency), Some(Benchmark::Bw), Some(Benchmark::MbwMr)]).unwrap();
     let pairs = &["D H", "H H"].map(String::from)[..random.usize(..=2)];
     let results = read(Reader::new(untitled), input, pairs, &audience);
     if (results.is_none() || random.u8(..4) == 0)
