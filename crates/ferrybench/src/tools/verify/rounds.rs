@@ -132,7 +132,7 @@ impl Rounds<'_> {
                 self.hear(news, batch, &mut reach);
                 let (outlet, mut hunt, number) =
                     (self.outlet.clone(), self.hunt.clone(), batch[reach.done.min(batch.len() - 1)]);
-                rites = None;
+                drop(rites.take());
                 rites = Some(LastRites::new(move |failure| {
                     strike(&mut hunt.cells[number], Outcome::Broke, failure.text());
                     outlet.conclude(hunt, Err(Failure::new(Exit::Broke, "no further cell could run")))

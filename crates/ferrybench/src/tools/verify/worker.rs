@@ -80,12 +80,14 @@ fn hunt(
     let hunter = Hunter::place(group, &cells[0].0)?;
     tell(News::Placed);
     for ((_, quarry), left) in cells.iter().zip_eq((1..=cells.len() as u32).rev()) {
+        let again;
         let round = match &errand.task {
             Task::First => Round::First,
             Task::Sequel(time) => Round::Until(Instant::now() + time.saturating_sub(start.elapsed()) / left),
-            Task::Again(trials) => Round::Again(
-                &trials.iter().filter_map(|(trial, runs)| Some((trial.parse().ok()?, *runs))).collect_vec(),
-            ),
+            Task::Again(trials) => {
+                again = trials.iter().filter_map(|(trial, runs)| Some((trial.parse().ok()?, *runs))).collect_vec();
+                Round::Again(&again)
+            }
         };
         let cell = hunter.hunt(quarry, errand.seed, round, &mut |cell| tell(News::Standing(cell.clone())))?;
         tell(News::Done(cell));
