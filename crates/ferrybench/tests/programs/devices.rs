@@ -3,7 +3,7 @@
 use ferrybench_emulator::Emulator;
 use serde_json::json;
 
-use crate::support::{BENCHMARKS, ferry, on_real_gpu};
+use crate::support::{BENCHMARKS, MARK, ferry, on_real_gpu};
 
 #[test]
 fn every_transport_carries_every_benchmark() {
@@ -30,7 +30,7 @@ fn a_shared_gpu_is_named_as_such() {
         .exits(0)
         .prints("# Send Buffer on DEVICE (D) and Receive Buffer on DEVICE (D)\n")
         .prints("device memory on GPU 0 (")
-        .prints("# Path 1->0, 1 to 2 B: resident (a resident kernel), driven by rank 0\n")
+        .prints(&format!("# Path 1->0, 1 to 2 B: resident (a resident kernel), driven by rank 0{MARK}\n"))
         .prints("both ranks use GPU 0, so this measures its memory and not a link")
         .prints("up to 2 B the buffers fit in the GPU's L2 cache");
     let staged = ferry("ferry_latency -m 2 -i 2 -x 0 --transport staged D D").with_gpu().exits(0);
@@ -43,8 +43,8 @@ fn auto_names_each_band() {
         .with_gpu()
         .exits(0)
         .prints("pinned shared host memory\n")
-        .prints("# Path 0->1, 1048576 to 2097152 B: resident (a resident kernel), driven by rank 1\n")
-        .prints("# Path 0->1, 4194304 B: ipc (one cuMemcpyAsync a message), driven by rank 1\n");
+        .prints(&format!("# Path 0->1, 1048576 to 2097152 B: resident (a resident kernel), driven by rank 1{MARK}\n"))
+        .prints(&format!("# Path 0->1, 4194304 B: ipc (one cuMemcpyAsync a message), driven by rank 1{MARK}\n"));
     let both_ways = ferry("ferry_bibw -m 256K:512K -W 2 -i 1 -x 0 H D").with_gpu().exits(0);
     both_ways.prints("262144 B: resident").prints("524288 B: ipc");
     let short = ferry("ferry_latency -m 16:32 -i 1 -x 0 H D").with_gpu().exits(0);

@@ -3,7 +3,7 @@
 use regex::Regex;
 use serde_json::json;
 
-use crate::support::{BENCHMARKS, ferry};
+use crate::support::{BENCHMARKS, MARK, ferry};
 
 fn matches(pattern: &str, text: &str) -> bool {
     Regex::new(&format!("(?m){pattern}")).unwrap().is_match(text)
@@ -73,9 +73,15 @@ fn the_header_says_what_ran() {
     let pinned = ferry("ferry_latency -m 16K -i 2")
         .exits(0)
         .prints("# Send Buffer on HOST (H) and Receive Buffer on HOST (H)\n")
-        .prints("# Path 0->1, 1 to 256 B: shm (inside the cache lines of a ring), driven by both ranks\n")
-        .prints("# Path 1->0, 512 to 8192 B: shm (one memcpy into the peer's buffer), driven by rank 1\n")
-        .prints("16384 B: shm (one memcpy into the peer's buffer, half by each rank), driven by both ranks\n");
+        .prints(&format!(
+            "# Path 0->1, 1 to 256 B: shm (inside the cache lines of a ring), driven by both ranks{MARK}\n"
+        ))
+        .prints(&format!(
+            "# Path 1->0, 512 to 8192 B: shm (one memcpy into the peer's buffer), driven by rank 1{MARK}\n"
+        ))
+        .prints(&format!(
+            "16384 B: shm (one memcpy into the peer's buffer, half by each rank), driven by both ranks{MARK}\n"
+        ));
     assert!(matches(r"^# Rank 1: host \S+, CPU \d+ \(core \d+, socket \d+\), shared host memory", &pinned.stdout));
     assert!(!pinned.stdout.contains("NOT A RESULT"));
 
