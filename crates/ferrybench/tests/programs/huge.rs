@@ -2,21 +2,15 @@
 
 use ferrybench_emulator::Peripherals;
 
-use crate::support::ferry;
+use crate::support::{ferry, on_real_gpu};
 
 #[test]
 #[ignore = "needs 18 GiB of memory, and some minutes"]
 fn messages_above_2_and_4_gib_arrive_whole() {
-    for path in [
-        "shm H H",
-        "shm --host-memory pageable H H",
-        "tcp H H",
-        "verbs H H",
-        "resident D D",
-        "ipc D H",
-        "staged D D",
-        "gdr D D",
-    ] {
+    let on_host = ["shm H H", "shm --host-memory pageable H H", "tcp H H", "verbs H H"];
+    // The emulated GPU cannot hold them.
+    let on_gpu = ["resident D D", "ipc D H", "staged D D", "gdr D D"].into_iter().filter(|_| on_real_gpu());
+    for path in on_host.into_iter().chain(on_gpu) {
         let command =
             ferry(&format!("ferry_latency -m 2049M:4098M -i 1 -x 0 --timeout 300 --json r.json --transport {path}"));
         let run = command.with(Peripherals::ALL).with_gpu().exits(0);
