@@ -41,6 +41,11 @@ impl Failure {
         self.messages.join("; ")
     }
 
+    /// As one message, which starts with what has failed.
+    pub(crate) fn of_part(self, name: &str) -> Self {
+        Self::new(self.exit, format!("{name}: {}", self.text()))
+    }
+
     /// Returns the exit code.
     pub(crate) fn report(&self) -> u8 {
         self.messages.iter().for_each(|message| say("error", message));

@@ -100,10 +100,10 @@ impl Logbook {
         self.print_windows();
         let keeper = mem::replace(&mut self.keeper, Keeper::Closed);
         let Some(run) = self.runs.last_mut() else { return Ok(()) };
-        if let Some(Failure { exit, messages }) = failure {
+        if let Some(failure @ Failure { exit, messages }) = failure {
             let word = if *exit == Exit::Found { "FAILED" } else { "INCOMPLETE" };
             run.complete &= *exit == Exit::Found;
-            run.error = Some(messages.join("; "));
+            run.error = Some(failure.text());
             self.print(messages.iter().map(|message| printed::comment(&format!("{word}: {message}"))));
         }
         let (runs, mut written) = (mem::take(&mut self.runs), Ok(()));

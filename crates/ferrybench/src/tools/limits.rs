@@ -75,9 +75,9 @@ fn lead(arguments: &Arguments, pairs: &[[Location; 2]], starter: Starter) -> Res
         outcomes.push(stdout::print(|out| sheets.try_for_each(|sheet| writeln!(out, "{sheet}"))));
         record.floors.extend(ending.floors);
         match ending.failure {
-            Some(Failure { exit: Exit::Unavailable, messages }) => lacking.push((name(pair), messages.join("; "))),
-            Some(Failure { exit, messages }) => {
-                outcomes.push(Err(Failure::new(exit, format!("{}: {}", name(pair), messages.join("; ")))));
+            Some(failure) if failure.exit == Exit::Unavailable => lacking.push((name(pair), failure.text())),
+            Some(failure) => {
+                outcomes.push(Err(failure.of_part(&name(pair))));
                 break;
             }
             None => {}

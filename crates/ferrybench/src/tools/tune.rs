@@ -119,12 +119,10 @@ impl Tuner<'_> {
             self.progress.start(&name, knob.values().len() - place - 1);
             let (started, ending) = (Instant::now(), self.starter.run([knob as usize, number, place]));
             match ending.failure {
-                Some(Failure { exit: Exit::Unavailable, messages }) => {
-                    return Ok(Err(text::plain_reason(&messages.join("; "))));
+                Some(failure) if failure.exit == Exit::Unavailable => {
+                    return Ok(Err(text::plain_reason(&failure.text())));
                 }
-                Some(Failure { exit, messages }) => {
-                    return Err(Failure::new(exit, format!("{name}: {}", messages.join("; "))));
-                }
+                Some(failure) => return Err(failure.of_part(&name)),
                 None => runs.extend(ending.runs),
             }
             self.progress.end(Some(started.elapsed()));

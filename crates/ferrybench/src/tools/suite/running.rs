@@ -67,9 +67,8 @@ impl Runner<'_> {
             self.outlet.draft(record);
             let ending = self.starter.run(number);
             record.floors.extend(ending.floors);
-            if let Some(Failure { exit, messages }) = ending.failure.filter(|failure| failure.exit != Exit::Unavailable)
-            {
-                failures.push(Failure::new(exit, format!("the floors of {pair}: {}", messages.join("; "))));
+            if let Some(failure) = ending.failure.filter(|failure| failure.exit != Exit::Unavailable) {
+                failures.push(failure.of_part(&format!("the floors of {pair}")));
             }
             if ending.is_last {
                 return false;

@@ -141,8 +141,8 @@ impl Rounds<'_> {
         });
         match outcome {
             Ok(()) => Ok(reach),
-            Err(Failure { exit: Exit::Unavailable, messages }) => {
-                Ok(Reach { stop: Some(Stop { unavailable: true, reason: messages.join("; ") }), ..reach })
+            Err(failure) if failure.exit == Exit::Unavailable => {
+                Ok(Reach { stop: Some(Stop { unavailable: true, reason: failure.text() }), ..reach })
             }
             Err(failure) => {
                 strike(&mut self.hunt.cells[batch[reach.done.min(batch.len() - 1)]], Outcome::Broke, failure.text());
