@@ -28,6 +28,8 @@ const ALONE: (i32, i32) = (760, 380);
 /// The heights of a picture's titles, and of a line of its legend.
 const HEAD: i32 = 56;
 const LINE: i32 = 21;
+/// The characters in such a line.
+const COLUMNS: usize = 100;
 
 /// How text is set, on which plotters' back ends disagree.
 #[derive(Clone, Copy)]
@@ -72,7 +74,17 @@ impl Picture {
     }
 
     fn size(&self) -> (i32, i32) {
-        (ALONE.0, HEAD + ALONE.1 + LINE * (self.chart.curves.len() as i32 + 1) + 10)
+        (ALONE.0, HEAD + ALONE.1 + LINE * (self.legend().len() as i32 + 1) + 10)
+    }
+
+    /// Its lines, each with the curve whose entry starts there.
+    fn legend(&self) -> Vec<(Option<&Curve>, String)> {
+        let entries = self.chart.curves.iter().flat_map(|curve| match format!("{} ({})", curve.label, curve.about) {
+            _ if curve.about.is_empty() => vec![(Some(curve), curve.label.clone())],
+            whole if whole.chars().count() <= COLUMNS => vec![(Some(curve), whole)],
+            _ => vec![(Some(curve), curve.label.clone()), (None, curve.about.clone())],
+        });
+        entries.collect()
     }
 
     fn draw<Backend: DrawingBackend>(&self, area: &Area<Backend>, setting: Setting) -> Drawn<Backend> {
@@ -82,18 +94,13 @@ impl Picture {
         pen.write(&shorten(&self.subtitle, 110), (16 * FINE, 42 * FINE), 12.0, FAINT, HPos::Left)?;
         pen.plot(&self.chart, HEAD, ALONE, 11)?;
         let line = |index: usize| (HEAD + ALONE.1 + LINE * index as i32 + LINE / 2) * FINE;
-        for (index, curve) in self.chart.curves.iter().enumerate() {
-            pen.swatch(curve, (30 * FINE, line(index)))?;
-            let about = if curve.about.is_empty() { String::new() } else { format!(" ({})", curve.about) };
-            pen.write(
-                &shorten(&format!("{}{about}", curve.label), 100),
-                (52 * FINE, line(index)),
-                13.0,
-                INK,
-                HPos::Left,
-            )?;
+        let legend = self.legend();
+        for (index, (curve, text)) in legend.iter().enumerate() {
+            curve.iter().try_for_each(|curve| pen.swatch(curve, (30 * FINE, line(index))))?;
+            let colour = if curve.is_some() { INK } else { FAINT };
+            pen.write(&shorten(text, COLUMNS), (52 * FINE, line(index)), 13.0, colour, HPos::Left)?;
         }
-        pen.write(&self.chart.key(), (16 * FINE, line(self.chart.curves.len())), 11.0, FAINT, HPos::Left)
+        pen.write(&self.chart.key(), (16 * FINE, line(legend.len())), 11.0, FAINT, HPos::Left)
     }
 }
 

@@ -106,6 +106,14 @@ fn one_chart_is_of_the_first_benchmark_or_the_chosen_one() {
 }
 
 #[test]
+fn a_long_entry_of_the_legend_takes_two_lines() {
+    let transport = "t".repeat(90);
+    let legend = texts(&record(|run| run["options"]["transport"] = transport.as_str().into()), None).unwrap();
+    let label = legend.iter().position(|text| *text == transport).unwrap();
+    assert!(legend[label + 1].contains(" at ") && !legend[label + 1].ends_with('…'), "{legend:?}");
+}
+
+#[test]
 fn many_curves_make_more_charts_up_to_a_limit() {
     let unknown = |tables| osu("MPI-CUDA Latency", [(1, 1.0)]).repeat(tables);
     assert_eq!(page(&unknown(9), None).matches("<figure>").count(), 2);
