@@ -2,12 +2,15 @@
 
 use std::path::PathBuf;
 
+use ferrybench_results::compare::THRESHOLD;
 use ferrybench_results::report::{Choice, Report};
 
 use super::inputs::{Inputs, ending, output_apart_from};
 use crate::failure::{Failure, note};
+use crate::values;
 
 #[derive(clap::Args)]
+#[command(allow_negative_numbers = true)]
 pub(crate) struct Arguments {
     /// Results, as for convert, or records of hunts and matrices. Repeats in one file or folder make one curve
     #[arg(value_name = "FILE", required = true)]
@@ -18,6 +21,10 @@ pub(crate) struct Arguments {
     /// Plot the ratio to these results too; one chart shows the ratio alone
     #[arg(long, value_name = "FILE")]
     baseline: Option<PathBuf>,
+    /// The least change that a page calls a regression, as for compare
+    #[arg(long, value_name = "PERCENT", default_value_t = THRESHOLD, value_parser = values::threshold)]
+    #[arg(requires = "baseline")]
+    threshold: f64,
     /// Which one chart: a benchmark, and perhaps buffers or a transport, as in "bw D H" or "latency auto"
     #[arg(long, value_name = "WORDS", value_parser = Choice::parse)]
     chart: Option<Choice>,
@@ -41,7 +48,7 @@ pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {
     let inputs: Vec<_> = names.iter().map(String::as_str).zip(&results).collect();
     let report = Report::new(&inputs, results.get(inputs.len())).map_err(Failure::usage)?;
     if ending.starts_with("htm") {
-        return file.write(|out| report.write_html(out));
+        return file.write(|out| report.with_threshold(arguments.threshold).write_html(out));
     }
     let picture = report.picture(arguments.chart.as_ref()).map_err(Failure::usage)?;
     picture.left_out.iter().for_each(|text| note(text));

@@ -121,6 +121,17 @@ fn report_writes_a_page_or_one_chart() {
 }
 
 #[test]
+fn a_page_judges_by_the_threshold_that_the_gate_does() {
+    for (option, exit) in [("", 1), ("--threshold 40", 1), ("--threshold 60%", 0)] {
+        tool(&format!("compare base slow {option}")).exits(exit);
+        let page = tool(&format!("report slow --baseline base -o r.html {option}")).exits(0).file("r.html");
+        assert_eq!(page.contains("50% slower"), exit == 1, "{option}");
+    }
+    tool("report slow -o r.html --threshold 60").exits(2).refuses("--baseline");
+    tool("report slow --baseline base -o r.html --threshold -1").exits(2).refuses("expected a percentage");
+}
+
+#[test]
 fn no_input_and_no_earlier_output_is_lost() {
     for line in ["compare base slow -o ./base", "compare . slow -o base"] {
         assert_eq!(tool(line).exits(2).refuses("is an input").file("base"), log("MPI Latency", 2.0));

@@ -16,6 +16,7 @@ use itertools::Itertools;
 
 use self::chart::Curve;
 pub use self::picture::{Choice, Picture};
+use crate::compare::THRESHOLD;
 use crate::expect::Check;
 use crate::matching;
 use crate::series::{self, Series};
@@ -32,6 +33,8 @@ const MAX_MATRICES: usize = 20;
 pub struct Report<'a> {
     inputs: Vec<Input<'a>>,
     baseline: Option<Input<'a>>,
+    /// In percent, for the verdicts against the baseline.
+    threshold: f64,
     expectations: Option<Sheet>,
     /// Whether several inputs have the same benchmark and buffers, so that only their names tell them apart.
     overlaid: bool,
@@ -84,7 +87,7 @@ impl<'a> Report<'a> {
             );
         }
         let overlaid = !inputs.iter().flat_map(|input| input.series.iter().map(Series::subject).dedup()).all_unique();
-        let report = Self { inputs, baseline, expectations: None, overlaid };
+        let report = Self { inputs, baseline, threshold: THRESHOLD, expectations: None, overlaid };
         if let Some(baseline) = &report.baseline {
             matching::refuse_unknown(&baseline.series)?;
             let shares_a_size = |pair: &Partners| pair.new.rows.keys().any(|size| pair.base.rows.contains_key(size));
@@ -93,6 +96,11 @@ impl<'a> Report<'a> {
             }
         }
         Ok(report)
+    }
+
+    /// Sets the least change against the baseline that a page calls a regression, in percent.
+    pub fn with_threshold(self, threshold: f64) -> Self {
+        Self { threshold, ..self }
     }
 
     /// Writes the page of one input, with a table of the limits that it was held against.

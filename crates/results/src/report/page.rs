@@ -11,7 +11,7 @@ use super::hunts::HuntView;
 use super::matrices::MatrixView;
 use super::{Input, MAX_CURVES, Partners, Report, ratios, style};
 use crate::benchmark::Benchmark;
-use crate::compare::{Comparison, THRESHOLD};
+use crate::compare::Comparison;
 use crate::explain::{Explanation, Finding, Verdict};
 use crate::headroom::Headroom;
 use crate::series::Series;
@@ -63,7 +63,7 @@ impl Report<'_> {
         let compare = |input: &Input| {
             Some((
                 input.name.clone(),
-                Comparison::of(Some(self.baseline.as_ref()?.results), input.results, THRESHOLD, false),
+                Comparison::of(Some(self.baseline.as_ref()?.results), input.results, self.threshold, false),
             ))
         };
         let (headlines, tables) = (summary::headlines(&labelled), || self.inputs.iter().flat_map(Input::tables));
