@@ -11,6 +11,7 @@ use ferrybench_results::record::Record;
 use ferrybench_results::text;
 use itertools::Itertools;
 
+use super::seats::Seats;
 use crate::company::Company;
 use crate::failure::{Exit, Failure, note};
 use crate::headcount::Headcount;
@@ -39,12 +40,8 @@ pub(super) struct Scope {
     /// Sizes double from MIN to MAX bytes
     #[arg(short, long, value_name = "[MIN:]MAX", default_value = "1:4M", value_parser = values::sizes)]
     pub(super) message_size: (usize, usize),
-    /// The GPUs of rank 0 and rank 1
-    #[arg(long, value_name = "A,B", value_parser = values::pair)]
-    pub(super) gpus: Option<[usize; 2]>,
-    /// The CPUs of rank 0 and rank 1
-    #[arg(long, value_name = "A,B", value_parser = values::pair)]
-    pub(super) cpus: Option<[usize; 2]>,
+    #[command(flatten)]
+    pub(super) seats: Seats,
     /// Give up after this long without progress
     #[arg(long, value_name = "SECONDS", default_value = DEFAULT_TIMEOUT.as_secs().to_string())]
     #[arg(value_parser = values::seconds)]
@@ -98,7 +95,7 @@ fn lead(arguments: &Arguments, pairs: &[[Location; 2]], starter: Starter) -> Res
 /// One rank's part in the floors of one pair.
 fn measure(group: &Group, scope: &Scope, buffers: [Location; 2]) -> Result<(), Failure> {
     let files = (group.rank() == 0).then(RecordFiles::of_starter).transpose()?;
-    let (gpus, cpus) = (scope.gpus.map(Vec::from), scope.cpus.map(Vec::from));
+    let [gpus, cpus] = scope.seats.lists();
     let site = Site { buffers, host_memory: HostMemory::Pinned, gpus, cpus, require: Vec::new() };
     let measured = Venue::new(group, &site)
         .and_then(|venue| floors::measure(&ManuallyDrop::new(venue), &site, scope.message_size))
@@ -114,17 +111,15 @@ fn name([first, second]: &[Location; 2]) -> String {
 impl Scope {
     /// What follows `ferry` to measure one pair.
     pub(super) fn words(&self, pair: [Location; 2]) -> Vec<OsString> {
-        let options = self.options().into_iter().chain([("buffers", Some(name(&pair)))]);
+        let options = self.options().chain([("buffers", Some(name(&pair)))]);
         ["limits".into()].into_iter().chain(fresh::words(options)).collect()
     }
 
-    pub(super) fn options(&self) -> [(&'static str, Option<String>); 4] {
-        let pair = |numbers: [usize; 2]| numbers.iter().join(",");
-        [
+    pub(super) fn options(&self) -> impl Iterator<Item = (&'static str, Option<String>)> {
+        let options = [
             ("message-size", Some(format!("{}:{}", self.message_size.0, self.message_size.1))),
-            ("gpus", self.gpus.map(pair)),
-            ("cpus", self.cpus.map(pair)),
             ("timeout", Some(self.timeout.as_secs_f64().to_string())),
-        ]
+        ];
+        options.into_iter().chain(self.seats.options())
     }
 }

@@ -10,6 +10,7 @@ mod limits;
 mod matrix;
 mod progress;
 mod report;
+mod seats;
 mod suite;
 mod tune;
 mod verify;

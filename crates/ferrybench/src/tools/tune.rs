@@ -12,6 +12,7 @@ use itertools::{Itertools, iproduct};
 use strum::IntoEnumIterator;
 
 use super::progress::Progress;
+use super::seats::Seats;
 use crate::company::Company;
 use crate::failure::{Exit, Failure};
 use crate::headcount::Headcount;
@@ -42,12 +43,8 @@ pub(crate) struct Arguments {
     /// Timed iterations at every size [default: those of the benchmarks, within 20 ms]
     #[arg(short, long, value_name = "N", value_parser = count::<1, MAX_ITERATIONS>)]
     iterations: Option<usize>,
-    /// The GPUs of rank 0 and rank 1
-    #[arg(long, value_name = "A,B", value_parser = values::pair)]
-    gpus: Option<[usize; 2]>,
-    /// The CPUs of rank 0 and rank 1
-    #[arg(long, value_name = "A,B", value_parser = values::pair)]
-    cpus: Option<[usize; 2]>,
+    #[command(flatten)]
+    seats: Seats,
     /// Give a run up after this long without progress
     #[arg(long, value_name = "SECONDS", default_value = DEFAULT_TIMEOUT.as_secs().to_string())]
     #[arg(value_parser = values::seconds)]
@@ -191,10 +188,8 @@ impl Arguments {
     fn options(&self) -> impl Iterator<Item = (&'static str, Option<String>)> {
         let options = [
             ("iterations", self.iterations.map(|count| count.to_string())),
-            ("gpus", self.gpus.map(|pair| pair.iter().join(","))),
-            ("cpus", self.cpus.map(|pair| pair.iter().join(","))),
             ("timeout", Some(self.timeout.as_secs_f64().to_string())),
         ];
-        options.into_iter().chain(self.network.shared())
+        options.into_iter().chain(self.seats.options()).chain(self.network.shared())
     }
 }

@@ -18,6 +18,7 @@ use crate::mpi::Wish;
 use crate::network_options::NetworkOptions;
 use crate::shells::Shells;
 use crate::tools::limits::Scope;
+use crate::tools::seats::Seats;
 use crate::values::{self, DEFAULT_TIMEOUT, MAX_ITERATIONS, MAX_REPEATS, count, named};
 use crate::{fault, fresh};
 
@@ -72,12 +73,8 @@ pub(crate) struct Arguments {
     /// The kind of H buffers [default: pinned, but for mpi pageable, as in OSU]
     #[arg(long, value_name = "KIND", ignore_case = true, value_parser = named::<HostMemory>(), help_heading = EACH)]
     host_memory: Option<HostMemory>,
-    /// The GPUs of rank 0 and rank 1
-    #[arg(long, value_name = "A,B", value_parser = values::pair, help_heading = EACH)]
-    gpus: Option<[usize; 2]>,
-    /// The CPUs of rank 0 and rank 1
-    #[arg(long, value_name = "A,B", value_parser = values::pair, help_heading = EACH)]
-    cpus: Option<[usize; 2]>,
+    #[command(flatten, next_help_heading = EACH)]
+    seats: Seats,
     /// Give a run up after this long without progress
     #[arg(long, value_name = "SECONDS", value_parser = values::seconds, help_heading = EACH)]
     timeout: Option<Duration>,
@@ -163,28 +160,23 @@ impl Arguments {
 
     /// That of the floors.
     pub(super) fn scope(&self) -> Scope {
-        let Self { message_size, gpus, cpus, timeout, .. } = *self;
-        Scope { message_size, gpus, cpus, timeout: timeout.unwrap_or(DEFAULT_TIMEOUT) }
+        let Self { message_size, seats, timeout, .. } = *self;
+        Scope { message_size, seats, timeout: timeout.unwrap_or(DEFAULT_TIMEOUT) }
     }
 
     /// Those that every run is given, by name.
     fn options(&self) -> impl Iterator<Item = (&'static str, Option<String>)> {
-        let (seconds, pair) = (
-            |time: Duration| time.as_secs_f64().to_string(),
-            |[first, second]: [usize; 2]| format!("{first},{second}"),
-        );
+        let seconds = |time: Duration| time.as_secs_f64().to_string();
         let options = [
             ("message-size", Some(format!("{}:{}", self.message_size.0, self.message_size.1))),
             ("iterations", self.iterations.map(|count| count.to_string())),
             ("warmup", self.warmup.map(|count| count.to_string())),
             ("time-per-size", self.time_per_size.or(self.iterations.is_none().then_some(TIME_PER_SIZE)).map(seconds)),
             ("host-memory", self.host_memory.map(|kind| kind.to_string())),
-            ("gpus", self.gpus.map(pair)),
-            ("cpus", self.cpus.map(pair)),
             ("timeout", self.timeout.map(seconds)),
             ("inject", self.inject.map(|fault| fault.to_string())),
         ];
-        options.into_iter().chain(self.network.shared())
+        options.into_iter().chain(self.seats.options()).chain(self.network.shared())
     }
 }
 

@@ -14,6 +14,7 @@ use itertools::Itertools;
 use crate::fault;
 use crate::network_options::NetworkOptions;
 use crate::shells::Shells;
+use crate::tools::seats::Seats;
 use crate::values::{self, DEFAULT_TIMEOUT, DEFAULT_WINDOW, count, named};
 
 pub(super) const BUFFERS: &str = "buffers";
@@ -90,12 +91,8 @@ pub(super) struct CellOptions {
     /// The kind of H buffers [default: pinned, but for mpi pageable]
     #[arg(long, value_name = "KIND", ignore_case = true, value_parser = named::<HostMemory>(), help_heading = EACH)]
     host_memory: Option<HostMemory>,
-    /// The GPUs of rank 0 and rank 1
-    #[arg(long, value_name = "A,B", value_parser = values::pair, help_heading = EACH)]
-    gpus: Option<[usize; 2]>,
-    /// The CPUs of rank 0 and rank 1
-    #[arg(long, value_name = "A,B", value_parser = values::pair, help_heading = EACH)]
-    cpus: Option<[usize; 2]>,
+    #[command(flatten, next_help_heading = EACH)]
+    seats: Seats,
     /// Skip a cell unless its ranks are placed so
     #[arg(long, value_name = "WHAT,...", value_delimiter = ',', ignore_case = true)]
     #[arg(value_parser = named::<Requirement>(), help_heading = EACH)]
@@ -135,7 +132,6 @@ impl CellOptions {
 
     /// Those that were given, by name, apart from what may differ from node to node.
     pub(super) fn shared(&self) -> impl Iterator<Item = (&'static str, Option<String>)> {
-        let pair = |[first, second]: [usize; 2]| format!("{first},{second}");
         let options = [
             ("message-size", self.message_size.map(|(min, max)| format!("{min}:{max}"))),
             ("window-size", self.window_size.map(|count| count.to_string())),
@@ -143,18 +139,16 @@ impl CellOptions {
             ("chunk", self.chunk.map(|bytes| bytes.to_string())),
             ("link", self.link.map(|link| link.to_string())),
             ("host-memory", self.host_memory.map(|kind| kind.to_string())),
-            ("gpus", self.gpus.map(pair)),
-            ("cpus", self.cpus.map(pair)),
             ("require", (!self.require.is_empty()).then(|| self.require.iter().join(","))),
             ("inject", self.inject.map(|fault| fault.to_string())),
             ("replay", self.replay.map(|trial| trial.to_string())),
         ];
-        options.into_iter().chain(self.network.shared())
+        options.into_iter().chain(self.seats.options()).chain(self.network.shared())
     }
 
     pub(super) fn site(&self, buffers: [Location; 2], transport: &str) -> Site {
         let host_memory = self.host_memory.unwrap_or(HostMemory::usual(transport));
-        let [gpus, cpus] = [self.gpus, self.cpus].map(|pair| pair.map(Vec::from));
+        let [gpus, cpus] = self.seats.lists();
         Site { buffers, host_memory, gpus, cpus, require: self.require.clone() }
     }
 
