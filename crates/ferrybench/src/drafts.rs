@@ -1,5 +1,6 @@
 //! Results that are saved while a run goes on, since a process that is killed can save nothing.
 
+use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use ferrybench_results::record::Run;
@@ -13,20 +14,23 @@ const CUT_SHORT: &str = "this was saved while the run went on, and nothing later
 /// The time that drafts have cost.
 pub(crate) struct Drafts {
     start: Instant,
-    spent: Duration,
+    spent: Mutex<Duration>,
+}
+
+impl Default for Drafts {
+    fn default() -> Self {
+        Self { start: Instant::now(), spent: Mutex::default() }
+    }
 }
 
 impl Drafts {
-    pub(crate) fn new() -> Self {
-        Self { start: Instant::now(), spent: Duration::ZERO }
-    }
-
     /// Saves one, if there is time for it.
-    pub(crate) fn save(&mut self, save: impl FnOnce()) {
+    pub(crate) fn save(&self, save: impl FnOnce()) {
+        let mut spent = self.spent.lock().unwrap_or_else(PoisonError::into_inner);
         let now = Instant::now();
-        if self.spent <= ALLOWANCE + (now - self.start) / SHARE {
+        if *spent <= ALLOWANCE + (now - self.start) / SHARE {
             save();
-            self.spent += now.elapsed();
+            *spent += now.elapsed();
         }
     }
 }

@@ -7,14 +7,13 @@ use ferrybench_results::explain;
 use ferrybench_results::printed::{self, Paths};
 use ferrybench_results::record::{Options, Record, Row, Run};
 
-use crate::drafts::Drafts;
 use crate::failure::{Exit, Failure, warn};
 use crate::job::{Job, VARIED_WINDOWS};
 use crate::record_files::RecordFiles;
 use crate::stdout;
 
 enum Keeper {
-    Files(RecordFiles, Drafts),
+    Files(RecordFiles),
     /// Gets the runs at the end, and nothing is printed.
     Caller(Box<dyn Fn(Vec<Run>) + Send>),
     /// They have been saved, and a thread that goes on measuring must not save others over them.
@@ -34,8 +33,7 @@ pub(crate) struct Logbook {
 
 impl Logbook {
     pub(crate) fn open(job: &Job) -> Result<Self, Failure> {
-        let (files, header) = (RecordFiles::open(job)?, job.varies_window.then(Vec::new));
-        let keeper = Keeper::Files(files, Drafts::new());
+        let (keeper, header) = (Keeper::Files(RecordFiles::open(job)?), job.varies_window.then(Vec::new));
         Ok(Self { keeper, is_quiet: false, runs: Vec::new(), prints_rate: job.prints_rate, header, failure: None })
     }
 
@@ -74,8 +72,8 @@ impl Logbook {
         let Some(run) = self.runs.last_mut() else { return };
         let line = self.header.is_none().then(|| printed::row(run, &row, self.prints_rate));
         run.rows.push(row);
-        if let Keeper::Files(files, drafts) = &mut self.keeper {
-            files.add_row(&self.runs, drafts);
+        if let Keeper::Files(files) = &self.keeper {
+            files.add_row(&self.runs);
         }
         self.print(line);
     }
@@ -108,7 +106,7 @@ impl Logbook {
         }
         let (runs, mut written) = (mem::take(&mut self.runs), Ok(()));
         match keeper {
-            Keeper::Files(files, _) => written = files.write(&Record::new(runs)),
+            Keeper::Files(files) => written = files.write(&Record::new(runs)),
             Keeper::Caller(save) => save(runs),
             Keeper::Closed => {}
         }

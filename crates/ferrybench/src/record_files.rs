@@ -16,6 +16,7 @@ pub(crate) struct RecordFiles {
     json: Option<Output>,
     csv: Option<Output>,
     journal: Option<Journal>,
+    drafts: Drafts,
 }
 
 impl RecordFiles {
@@ -29,7 +30,7 @@ impl RecordFiles {
 
     pub(crate) fn named(json: &Option<PathBuf>, csv: &Option<PathBuf>) -> Result<Self, Failure> {
         let [json, csv] = [json, csv].map(|name| name.as_deref().map(Output::open).transpose());
-        let files = Self { json: json?, csv: csv?, journal: None };
+        let files = Self { json: json?, csv: csv?, ..Self::default() };
         match [&files.json, &files.csv].map(|output| output.as_ref()?.path()) {
             [Some(json), Some(csv)] if json == csv => Err(Failure::usage("--json and --csv name the same file")),
             _ => Ok(files),
@@ -42,18 +43,18 @@ impl RecordFiles {
     }
 
     /// Saves `runs` as a draft, the last of which has just gained a row.
-    pub(crate) fn add_row(&self, runs: &[Run], drafts: &mut Drafts) {
+    pub(crate) fn add_row(&self, runs: &[Run]) {
         match &self.journal {
             // What goes wrong shows at the end.
             Some(journal) => _ = journal.add_row(runs),
-            None => self.draft(drafts, || Record::new(runs.into())),
+            None => self.draft(|| Record::new(runs.into())),
         }
     }
 
     /// Saves a record that has yet to grow.
-    pub(crate) fn draft(&self, drafts: &mut Drafts, record: impl FnOnce() -> Record) {
+    pub(crate) fn draft(&self, record: impl FnOnce() -> Record) {
         if self.paths().next().is_some() {
-            drafts.save(|| {
+            self.drafts.save(|| {
                 let mut record = record();
                 cut_short(&mut record.runs);
                 self.json.iter().for_each(|output| output.draft(|out| record.write_json(out)));

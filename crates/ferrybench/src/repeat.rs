@@ -7,7 +7,6 @@ use ferrybench_results::record::{Record, Run};
 use itertools::Itertools;
 
 use crate::company::Company;
-use crate::drafts::Drafts;
 use crate::failure::{Exit, Failure};
 use crate::job::{Job, VARIED_WINDOWS};
 use crate::record_files::RecordFiles;
@@ -27,10 +26,10 @@ pub(crate) fn run(job: &Job) -> u8 {
 /// Stops at the first run that fails.
 fn lead(job: &Job, starter: Starter) -> Result<(), Failure> {
     let files = RecordFiles::open(job)?;
-    let (mut runs, mut outcome, mut drafts, mut unprinted) = (Vec::new(), Ok(()), Drafts::new(), Vec::new());
+    let (mut runs, mut outcome, mut unprinted) = (Vec::new(), Ok(()), Vec::new());
     for repeat in 1..=job.repeats {
         if repeat > 1 {
-            files.draft(&mut drafts, || Record::new(runs.clone()));
+            files.draft(|| Record::new(runs.clone()));
         }
         let ending = starter.run(0);
         if ending.was_killed {

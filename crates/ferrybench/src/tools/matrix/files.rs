@@ -7,7 +7,6 @@ use ferrybench_results::record::Record;
 use ferrybench_results::report::Report;
 
 use super::arguments::Arguments;
-use crate::drafts::Drafts;
 use crate::failure::Failure;
 use crate::output::Output;
 use crate::record_files::RecordFiles;
@@ -28,9 +27,9 @@ impl Files {
     }
 
     /// Saves the record so far.
-    pub(super) fn draft(&self, matrix: &Matrix, drafts: &mut Drafts) {
+    pub(super) fn draft(&self, matrix: &Matrix) {
         if matrix.count(Verdict::Failed) < matrix.cells.len() {
-            self.record.draft(drafts, || {
+            self.record.draft(|| {
                 let mut draft = matrix.clone();
                 draft.withhold_judgement();
                 Record::of_matrix(draft)

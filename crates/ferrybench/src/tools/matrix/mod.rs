@@ -17,7 +17,6 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 pub(crate) use self::arguments::Arguments;
 use self::files::Files;
-use crate::drafts::Drafts;
 use crate::failure::{Exit, Failure, warn};
 use crate::rites::LastRites;
 use crate::shells::Shells;
@@ -109,9 +108,9 @@ fn fill(survey: &Survey, matrix: &Shared, serial: bool, files: &Files) -> Result
     let ranks = lock(matrix).ranks.len() as u64;
     let style = ProgressStyle::with_template("{elapsed:>4} [{bar:30}] {pos}/{len} pairs").expect("a valid template");
     let bar = ProgressBar::new(ranks * (ranks - 1) / 2).with_style(style.progress_chars("=> "));
-    let (start, mut drafts) = (Instant::now(), Drafts::new());
+    let start = Instant::now();
     let filled = matrix::fill(matrix, serial, |pairs| {
-        files.draft(&lock(matrix), &mut drafts);
+        files.draft(&lock(matrix));
         let cells = survey.lead(pairs, matrix);
         lock(matrix).elapsed_s = start.elapsed().as_secs_f64();
         bar.set_position(lock(matrix).cells.len() as u64);

@@ -12,7 +12,6 @@ use ferrybench_results::report::Report;
 use itertools::Itertools;
 
 use super::arguments::Arguments;
-use crate::drafts::Drafts;
 use crate::failure::{Exit, Failure, warn};
 use crate::output::{self, Output};
 use crate::record_files::RecordFiles;
@@ -25,8 +24,8 @@ pub(super) struct Outlet {
     folder: PathBuf,
     record: RecordFiles,
     page: Output,
-    /// With the number of runs in the last.
-    drafts: Mutex<(Drafts, usize)>,
+    /// The number of runs in the last draft.
+    saved: Mutex<usize>,
     expectations: Option<Expectations>,
 }
 
@@ -37,15 +36,15 @@ impl Outlet {
         output::make_folder(&folder)?;
         let [json, csv, page] = FILES.map(|name| folder.join(name));
         let (record, page) = (RecordFiles::named(&Some(json), &Some(csv))?, Output::open(&page)?);
-        Ok(Self { record, page, drafts: Mutex::new((Drafts::new(), 0)), folder, expectations })
+        Ok(Self { record, page, saved: Mutex::new(0), folder, expectations })
     }
 
     /// Saves the runs so far. A report that is there is then of other results.
     pub(super) fn draft(&self, record: &Record) {
-        let (drafts, saved) = &mut *self.drafts.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut saved = self.saved.lock().unwrap_or_else(PoisonError::into_inner);
         if record.runs.len() > *saved {
             let _ = self.page.path().map(fs::remove_file);
-            self.record.draft(drafts, || {
+            self.record.draft(|| {
                 *saved = record.runs.len();
                 record.clone()
             });
