@@ -2,7 +2,6 @@
 
 use itertools::Itertools;
 
-use crate::benchmark::Benchmark;
 use crate::buffers;
 use crate::series::Series;
 use crate::table::{Fact, UNKNOWN};
@@ -91,9 +90,7 @@ impl Setting<'_> {
     /// Our twin of the benchmark, for as many ranks. Nothing in it is text from a file.
     pub(super) fn ours(&self, options: &str) -> String {
         let pairs = self.0.fact(Fact::Pairs).and_then(|pairs| pairs.parse::<u16>().ok()).filter(|&pairs| pairs > 1);
-        let ranks = pairs
-            .filter(|_| matches!(self.0.kind, Benchmark::MbwMr | Benchmark::MultiLat))
-            .map(|pairs| 2 * u32::from(pairs));
+        let ranks = pairs.filter(|_| self.0.kind.has_pairs()).map(|pairs| 2 * u32::from(pairs));
         match (ranks, self.launcher()) {
             (None, launcher) => format!("{launcher}{}", self.program(options)),
             (Some(ranks), "") => self.program(&format!("--ranks {ranks} {options}")),

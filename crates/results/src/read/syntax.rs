@@ -149,8 +149,7 @@ fn title(text: &str) -> Option<Title> {
         "multi latency" => Some(Benchmark::MultiLat),
         _ => None,
     };
-    let host_only =
-        osu.is_some_and(|osu| osu.get(2).is_none()) && !matches!(kind, Some(Benchmark::MbwMr | Benchmark::MultiLat));
+    let host_only = osu.is_some_and(|osu| osu.get(2).is_none()) && !kind.is_some_and(Benchmark::has_pairs);
     let version = found.get(3).map_or("", |version| version.as_str());
     let program = clean(&format!("{} {version}", if ours { "ferrybench" } else { "OSU" }));
     Some(Title { kind, name: clean(&name), program, ours, host_only })
