@@ -1,8 +1,8 @@
 //! This process among the ranks: joining them, making sure that all mean the same run, and who tells of a failure.
 
+use std::io;
 use std::process::{self, Command};
 use std::time::Duration;
-use std::{io, thread};
 
 use ferrybench_harness::Plan;
 use ferrybench_ranks::{Group, Meeting, Mpi, TOKEN_VARIABLE};
@@ -77,10 +77,7 @@ impl<'a> Company<'a> {
                 let failure = Failure::new(Exit::Broke, message);
                 let code = failure.report().into();
                 // The call that is stuck may be one that the rites wait for.
-                let _ = thread::Builder::new().spawn(move || {
-                    thread::sleep(SAVING);
-                    process::exit(code)
-                });
+                rites::allow(SAVING, move || process::exit(code));
                 rites::perform(&failure);
                 process::exit(code);
             });

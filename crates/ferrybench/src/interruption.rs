@@ -70,10 +70,7 @@ fn linger(signal: c_int) -> ! {
 
 fn respond(signal: c_int) -> ! {
     CAUGHT.store(signal as usize, SeqCst);
-    let _ = thread::Builder::new().spawn(move || {
-        thread::sleep(PATIENCE);
-        die_of(signal)
-    });
+    rites::allow(PATIENCE, move || die_of(signal));
     loop {
         if let Some(ward) = Pid::from_raw(WARD.swap(0, SeqCst)) {
             let _ = kill_process(ward, Signal::TERM).and_then(|()| kill_process(ward, Signal::CONT));

@@ -1,8 +1,9 @@
 //! What has to be saved when a thread other than the rank's own ends the process: on a signal, or because a call to
 //! MPI or a GPU does not come back.
 
-use std::mem;
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+use std::{mem, thread};
 
 use crate::failure::{Failure, conclude};
 
@@ -41,6 +42,14 @@ pub(crate) fn perform(failure: &Failure) -> bool {
     // The lock stays taken, which holds the rank's own thread should it come back after all.
     mem::forget(rites);
     true
+}
+
+/// Has another thread `end` the process after this long, since saving can itself get stuck.
+pub(crate) fn allow(time: Duration, end: impl FnOnce() + Send + 'static) {
+    let _ = thread::Builder::new().spawn(move || {
+        thread::sleep(time);
+        end();
+    });
 }
 
 fn pending() -> MutexGuard<'static, Vec<Rites>> {
