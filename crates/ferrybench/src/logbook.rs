@@ -115,14 +115,17 @@ impl Logbook {
 
     fn print_windows(&mut self) {
         if self.header.as_mut().is_some_and(|header| !mem::take(header).is_empty()) {
-            let runs = self.runs.chunks(VARIED_WINDOWS.len()).last().unwrap_or_default();
-            self.print(printed::windows(runs, self.prints_rate));
+            self.print(last_windows(&self.runs, self.prints_rate));
         }
     }
 
     fn print(&mut self, lines: impl IntoIterator<Item = String>) {
-        let lines = lines.into_iter().filter(|_| !self.is_quiet);
-        let printed = stdout::print(|out| lines.into_iter().try_for_each(|line| writeln!(out, "{line}")));
+        let printed = stdout::print_lines(lines.into_iter().filter(|_| !self.is_quiet));
         self.failure = printed.err().or(self.failure.take());
     }
+}
+
+/// The table of `-V` that the last of these runs belongs to.
+pub(crate) fn last_windows(runs: &[Run], prints_rate: bool) -> Vec<String> {
+    printed::windows(runs.chunks(VARIED_WINDOWS.len()).last().unwrap_or_default(), prints_rate)
 }

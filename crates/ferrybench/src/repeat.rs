@@ -8,7 +8,8 @@ use itertools::Itertools;
 
 use crate::company::Company;
 use crate::failure::{Exit, Failure};
-use crate::job::{Job, VARIED_WINDOWS};
+use crate::job::Job;
+use crate::logbook::last_windows;
 use crate::record_files::RecordFiles;
 use crate::starter::Starter;
 use crate::{fresh, stdout};
@@ -50,17 +51,12 @@ fn lead(job: &Job, starter: Starter) -> Result<(), Failure> {
     }
     drop(starter);
     let written = if runs.is_empty() { Ok(()) } else { files.write(&Record::new(runs)) };
-    Failure::of_all([
-        outcome,
-        written,
-        stdout::print(|out| unprinted.iter().try_for_each(|line| writeln!(out, "{line}"))),
-    ])
+    Failure::of_all([outcome, written, stdout::print_lines(unprinted)])
 }
 
 /// What a run that was killed had yet to print.
 fn end_of_table(job: &Job, runs: &[Run]) -> Vec<String> {
-    let windows = runs.chunks(VARIED_WINDOWS.len()).last().filter(|_| job.varies_window);
-    let windows = windows.map(|runs| printed::windows(runs, job.prints_rate)).unwrap_or_default();
+    let windows = if job.varies_window { last_windows(runs, job.prints_rate) } else { Vec::new() };
     let why = runs.last().and_then(|run| run.error.as_ref());
     windows.into_iter().chain(why.map(|why| printed::comment(&format!("INCOMPLETE: {why}")))).collect()
 }

@@ -68,8 +68,7 @@ fn lead(arguments: &Arguments, pairs: &[[Location; 2]], starter: Starter) -> Res
     let mut lacking = Vec::new();
     for (number, pair) in pairs.iter().enumerate() {
         let ending = starter.run(number);
-        let mut sheets = ending.floors.iter().filter_map(|floor| floor.sheet());
-        outcomes.push(stdout::print(|out| sheets.try_for_each(|sheet| writeln!(out, "{sheet}"))));
+        outcomes.push(stdout::print_lines(ending.floors.iter().filter_map(|floor| floor.sheet())));
         record.floors.extend(ending.floors);
         match ending.failure {
             Some(failure) if failure.exit == Exit::Unavailable => lacking.push((name(pair), failure.text())),
