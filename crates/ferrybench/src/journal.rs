@@ -61,7 +61,11 @@ impl Journal {
         for entry in serde_json::Deserializer::from_reader(BufReader::new(self.0)).into_iter().map_while(Result::ok) {
             match entry {
                 Entry::Runs(from, latest) => _ = runs.splice(from.min(runs.len()).., latest),
-                Entry::Row(row) => runs.last_mut().into_iter().zip([row]).for_each(|(run, row)| run.rows.push(*row)),
+                Entry::Row(row) => {
+                    if let Some(run) = runs.last_mut() {
+                        run.rows.push(*row);
+                    }
+                }
                 Entry::End(record) => return Ok(record),
             }
         }
