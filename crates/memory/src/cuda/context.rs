@@ -31,10 +31,11 @@ impl Gpu {
             info.require_supported()?;
             let context = Context::enter(driver::device(info.index)?)?;
             let side_stream = create_stream(sys::CUstream_flags::CU_STREAM_NON_BLOCKING)?;
-            Ok(Open { info: info.clone(), kernels: Kernels::load()?, side_stream, context })
+            let gpu = Self(Rc::new(Open { info: info.clone(), kernels: Kernels::load()?, side_stream, context }));
+            // A driver's function is looked up at its first call, which for this one would come in a timed wait.
+            gpu.check_health().map(|()| gpu)
         };
-        let refused = |error: crate::Error| error.cannot(format_args!("use GPU {} ({})", info.index, info.name));
-        Ok(Self(Rc::new(open().map_err(refused)?)))
+        open().map_err(|error| error.cannot(format_args!("use GPU {} ({})", info.index, info.name)))
     }
 
     /// What the driver says about it.

@@ -165,7 +165,7 @@ fn no_allocation(rig: &mut Rig) -> Result<()> {
     if rig.peers.len() > 1 {
         return Ok(());
     }
-    let peer = rig.peers[0];
+    let (rank, peer) = (rig.rank(), rig.peers[0]);
     let spans = |end: &Registered| [8, 8, 100_000].map(|len| end.region.span(0, len));
     let (sources, destinations) = (spans(&rig.source), spans(&rig.destination));
     let mut exchange = || -> Result<()> {
@@ -175,7 +175,13 @@ fn no_allocation(rig: &mut Rig) -> Result<()> {
     };
     exchange()?;
     let before = allocations::so_far();
-    (0..20).try_for_each(|_| exchange())?;
+    for round in 0..20 {
+        // Each rank is late once, so that the other's wait gets as far as its slow checks.
+        if round == rank {
+            thread::sleep(Duration::from_millis(30));
+        }
+        exchange()?;
+    }
     assert_eq!(allocations::so_far(), before);
     // Talk that arrives during a wait is kept on the heap, so neither rank goes on before both have counted.
     exchange()
