@@ -153,5 +153,10 @@ fn main() {
         };
         Trial::test(setup.name(), move || launch(&setup)).with_ignored_flag(!possible)
     });
-    libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit();
+    let mut arguments = Arguments::from_args();
+    if !launcher().is_empty() {
+        // Open MPI's jobs share a temporary folder, which one that ends may remove under one that starts.
+        arguments.test_threads = Some(1);
+    }
+    libtest_mimic::run(&arguments, trials.collect()).exit();
 }
