@@ -55,7 +55,11 @@ impl<News: DeserializeOwned + Send + 'static> Launch<News> {
                 .filter_map(|line| listener.hear(&String::from_utf8_lossy(&line)))
                 .all(|news| sender.send(news).is_ok())
         };
-        thread::Builder::new().spawn(listen).inspect_err(|_| _ = child.kill()).map_err(broke)?;
+        if let Err(error) = thread::Builder::new().spawn(listen) {
+            // Until it is collected, it counts against the limit on processes.
+            child.kill().and_then(|()| child.wait()).map_err(broke)?;
+            return Err(broke(error));
+        }
         // The ranks' own deadline comes first, since they can name the cause.
         let patience = timeout.saturating_mul(2).saturating_add(GRACE);
         Ok(Self { _ward: Ward::new(&child), child, news, errors, patience, is_silent: false })
