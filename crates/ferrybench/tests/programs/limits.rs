@@ -3,7 +3,7 @@
 use ferrybench_emulator::Emulator;
 use serde_json::Value;
 
-use crate::support::{ferry, on_real_gpu};
+use crate::support::{BENCHMARKS, ferry, on_real_gpu};
 
 #[test]
 fn the_host_has_a_flag_and_copies_and_the_rest_is_named_as_lacking() {
@@ -16,7 +16,9 @@ fn the_host_has_a_flag_and_copies_and_the_rest_is_named_as_lacking() {
         curve.unwrap()["rows"].as_array().unwrap().iter().map(|row| row["size"].as_u64().unwrap()).collect()
     };
     assert_eq!(sizes("latency", "a cache line's flag"), [8, 16, 32]);
-    assert_eq!(sizes("bw", "memcpy on both cores"), [1024, 2048]);
+    for benchmark in BENCHMARKS {
+        assert_eq!(sizes(benchmark, "memcpy on both cores"), [1024, 2048]);
+    }
     assert_eq!(sizes("bibw", "memcpy").len(), 9);
 
     let page = run.then("ferry report f.json -o f.html").exits(0);

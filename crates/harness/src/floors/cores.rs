@@ -45,9 +45,7 @@ impl Mechanism for Cores {
         match self.way {
             Way::InLine => (benchmark == Benchmark::Latency && len <= 8 * SPARE_WORDS).then_some("a cache line's flag"),
             Way::OneCore => Some("memcpy"),
-            Way::BothCores => {
-                (benchmark != Benchmark::Bibw && len >= SHORTEST_SHARED).then_some("memcpy on both cores")
-            }
+            Way::BothCores => (len >= SHORTEST_SHARED).then_some("memcpy on both cores"),
         }
     }
 
@@ -58,7 +56,13 @@ impl Mechanism for Cores {
                 (0..2).try_for_each(|sender| self.leg(yard, yard.copies(sender, trip), sender == rank))
             }
             Benchmark::Bibw => {
-                yard.copies(rank, trip).copy_on_host();
+                if self.way == Way::BothCores {
+                    // A core has as much to copy, but in two halves, each of which may fit in its cache.
+                    yard.copies(rank, trip).halves()[0].copy_on_host();
+                    yard.copies(1 - rank, trip).halves()[1].copy_on_host();
+                } else {
+                    yard.copies(rank, trip).copy_on_host();
+                }
                 self.tell();
                 self.hear(yard)
             }
