@@ -3,16 +3,16 @@
 use criterion::{Criterion, Throughput};
 use ferrybench_results::read::Reader;
 
-const FORMS: [(&str, &str); 3] = [
-    ("record", include_str!("../results/h200/latency-d-d.json")),
-    ("printed tables", include_str!("../results/h200/latency-d-d.txt")),
-    ("CSV", include_str!("../results/h100/suite.csv")),
-];
+const RECORD: &[u8] = include_bytes!("../results/h200/d-d-multiple/ferry.json");
+const PRINTED: &[u8] = include_bytes!("../results/h200/latency-d-d.txt");
 
 pub(crate) fn bench(criterion: &mut Criterion) {
+    let mut csv = Vec::new();
+    Reader::default().stream("record", RECORD).unwrap().write_csv(&mut csv).unwrap();
+
     let mut group = criterion.benchmark_group("readers");
-    for (name, text) in FORMS {
+    for (name, text) in [("record", RECORD), ("printed tables", PRINTED), ("CSV", &csv)] {
         group.throughput(Throughput::BytesDecimal(text.len() as u64));
-        group.bench_function(name, |bencher| bencher.iter(|| Reader::default().stream(name, text.as_bytes()).unwrap()));
+        group.bench_function(name, |bencher| bencher.iter(|| Reader::default().stream(name, text).unwrap()));
     }
 }

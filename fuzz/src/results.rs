@@ -29,7 +29,7 @@ static OTHER: LazyLock<Results> = LazyLock::new(|| {
     let files: [&[u8]; 3] = [
         include_bytes!("../../crates/results/tests/format-1.json"),
         include_bytes!("../../crates/results/tests/format-1-mpi.json"),
-        include_bytes!("../../results/h200/bw-d-h.txt"),
+        include_bytes!("../../results/h200/latency-d-d.txt"),
     ];
     let mut all = Results::default();
     files.into_iter().for_each(|file| all.append(Reader::default().stream("other", file).unwrap()));
