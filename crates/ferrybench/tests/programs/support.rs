@@ -4,13 +4,15 @@ use std::io::{BufRead, BufReader, Read};
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStderr, ChildStdout, Command, Stdio};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use ferrybench_emulator::{Emulator, Peripherals};
+use ferrybench_system::ignores_signal;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
+use signal_hook::consts::{SIGHUP, SIGINT};
 use tempfile::TempDir;
 
 /// Two runs at once would spin on the same cores.
@@ -115,6 +117,10 @@ impl Ferry {
 
     /// For the other half of a run that has started.
     pub(crate) fn start_beside(mut self) -> Running {
+        // Tests in the background or under `nohup` ignore these. A program would inherit that, but not a handler.
+        for signal in [SIGINT, SIGHUP].into_iter().filter(|&signal| ignores_signal(signal)) {
+            signal_hook::flag::register(signal, Arc::default()).unwrap();
+        }
         let mut child = self.command.spawn().unwrap();
         let (stdout, stderr) = (child.stdout.take().map(BufReader::new), BufReader::new(child.stderr.take().unwrap()));
         Running { stdout, stderr, child, ferry: self, printed: String::new(), said: String::new(), _turn: None }
