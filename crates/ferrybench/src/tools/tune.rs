@@ -60,6 +60,8 @@ struct Tuner<'a> {
     starter: Starter<'a, Case>,
     repeats: usize,
     progress: Progress,
+    /// The most runs that may follow the present contest.
+    later: usize,
     /// Every run that has counted.
     runs: Vec<Run>,
 }
@@ -80,7 +82,9 @@ pub(super) fn run(arguments: &Arguments) -> u8 {
         true,
         |starter| {
             let file = Output::open(&arguments.out)?;
-            let mut tuner = Tuner { starter, repeats: arguments.repeat, progress: Progress::new(), runs: Vec::new() };
+            let repeats = arguments.repeat;
+            let later = Knob::iter().map(|knob| repeats * knob.contests().len() * knob.values().len()).sum();
+            let mut tuner = Tuner { starter, repeats, progress: Progress::new(), later, runs: Vec::new() };
             let found: Vec<_> =
                 Knob::iter().map(|knob| tuner.tune(knob).map(|verdict| (knob, verdict))).try_collect()?;
             drop(tuner.progress);
@@ -95,6 +99,7 @@ impl Tuner<'_> {
         let (mut times, mut lacking, contests) = (Times::default(), Vec::new(), knob.contests());
         for (_, number) in iproduct!(0..self.repeats, 0..contests.len()) {
             let buffers = contests[number].buffers;
+            self.later -= knob.values().len();
             if lacking.iter().all(|(other, _)| *other != buffers) {
                 match self.contest(knob, number, contests[number])? {
                     Ok(runs) => {
@@ -113,7 +118,7 @@ impl Tuner<'_> {
         let mut runs = Vec::new();
         for (place, value) in knob.values().into_iter().enumerate() {
             let name = format!("{} {} {}", contest.benchmark, contest.buffers.iter().join(" "), knob.option(value));
-            self.progress.start(&name, knob.values().len() - place - 1);
+            self.progress.start(&name, self.later + knob.values().len() - place - 1);
             let (started, ending) = (Instant::now(), self.starter.run([knob as usize, number, place]));
             match ending.failure {
                 Some(failure) if failure.exit == Exit::Unavailable => {

@@ -25,6 +25,8 @@ fn a_machine_with_everything_has_every_setting_tuned() {
     let tune = ferry("ferry tune --repeat 1 -i 1").emulating(Emulator::with_gpus(1)).with(Peripherals::ALL);
     let run = tune.exits(0).prints("NOT A RESULT: ").prints("MV2_CUDA_BLOCK_SIZE=").prints("MV2_GDRCOPY_LIMIT=");
     assert!(run.stdout.contains("\n gdr-limit ") && !run.stdout.contains("Not tuned"), "{}", run.stdout);
+    // Of the 44 runs that there could be, two drop out once the kernel's limit is seen to change nothing on one GPU.
+    run.says("[1/44] latency D H").says("[42/42] bw H D --gdrcopy-limit");
 }
 
 #[test]
