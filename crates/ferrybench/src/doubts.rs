@@ -2,6 +2,7 @@
 
 use ferrybench_results::record::{Path, Row, Run};
 use ferrybench_transport::HostLink;
+use itertools::Itertools;
 
 use crate::job::Job;
 
@@ -13,10 +14,12 @@ pub(crate) fn about(run: &Run, job: &Job) -> impl Iterator<Item = String> + use<
 }
 
 fn disturbed(rows: &[Row]) -> Option<String> {
-    let skewed = |row: &&Row| {
+    let is_skewed = |row: &Row| {
         row.pairs.iter().any(|pair| pair.timing.mean_ns() > SKEW * pair.timing.percentile(50.0, |time| time))
     };
-    let sizes: Vec<_> = rows.iter().filter(skewed).map(|row| row.size.to_string()).collect();
+    let bands = rows.chunk_by(|row, next| is_skewed(row) == is_skewed(next)).filter(|band| is_skewed(&band[0]));
+    let sizes: Vec<_> =
+        bands.map(|band| [band[0].size, band[band.len() - 1].size].iter().dedup().join(" to ")).collect();
     (!sizes.is_empty()).then(|| {
         format!(
             "at {} B the mean time is over {SKEW} times the median: other work may share these cores or this GPU; \
@@ -67,5 +70,11 @@ mod tests {
         let rows = [row(1, [90, 100, 110, 200]), row(2, [100, 100, 100, 900]), row(4, [100; 4])];
         assert!(disturbed(&rows).unwrap().starts_with("at 2 B the mean time"));
         assert_eq!(disturbed(&rows[..1]), None);
+    }
+
+    #[test]
+    fn neighbouring_sizes_are_named_as_a_band() {
+        let rows = [1, 2, 4, 8, 16].map(|size| row(size, [100, 100, 100, if size == 8 { 100 } else { 900 }]));
+        assert!(disturbed(&rows).unwrap().starts_with("at 1 to 4, 16 B the mean time"));
     }
 }
