@@ -3,11 +3,10 @@
 //! The new rank 0 starts its own ranks, unless this process is itself one of several. Then each starts its own successor.
 
 use std::io;
-use std::process::{self, Child, Command, ExitStatus, Stdio};
-use std::thread;
-use std::time::{Duration, Instant};
+use std::process::{self, Command, ExitStatus, Stdio};
+use std::time::Duration;
 
-use ferrybench_ranks::Group;
+use ferrybench_ranks::{Group, wait_at_most};
 use ferrybench_results::floor::Floor;
 use ferrybench_results::record::Run;
 use serde::Serialize;
@@ -99,15 +98,6 @@ fn accompany(group: &Group, command: Command, quiet: bool) -> io::Result<()> {
     child.stdout.iter().for_each(|pipe| group.sleep_beside(pipe));
     wait_at_most(&mut child, LAST_WORDS)?;
     child.kill().and_then(|()| child.wait()).map(drop)
-}
-
-/// How a child has ended, if it does in time.
-pub(crate) fn wait_at_most(child: &mut Child, time: Duration) -> io::Result<Option<ExitStatus>> {
-    let start = Instant::now();
-    while child.try_wait()?.is_none() && start.elapsed() < time {
-        thread::sleep(Duration::from_millis(1));
-    }
-    child.try_wait()
 }
 
 fn launch(command: Command, quiet: bool) -> io::Result<Ending> {

@@ -1,5 +1,6 @@
 //! The processes of ranks that ferrybench starts itself.
 
+use std::io;
 use std::process::{Child, ExitStatus};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -22,7 +23,7 @@ impl Children {
     /// How a rank whose socket has closed ended, if it is ours.
     pub(crate) fn status(&mut self, rank: usize) -> Option<ExitStatus> {
         let child = self.0.get_mut(rank.checked_sub(1)?)?;
-        await_exit(child, Instant::now() + Duration::from_millis(500))
+        wait_at_most(child, Duration::from_millis(500)).ok()?
     }
 }
 
@@ -30,19 +31,20 @@ impl Drop for Children {
     fn drop(&mut self) {
         let deadline = Instant::now() + Duration::from_secs(1);
         for child in &mut self.0 {
-            if await_exit(child, deadline).is_none() && child.kill().is_ok() {
+            let ending = wait_at_most(child, deadline.saturating_duration_since(Instant::now()));
+            if !matches!(ending, Ok(Some(_))) && child.kill().is_ok() {
                 // Only a process that is stuck in the kernel survives this, and nothing can end that.
-                await_exit(child, Instant::now() + Duration::from_secs(10));
+                let _ = wait_at_most(child, Duration::from_secs(10));
             }
         }
     }
 }
 
-fn await_exit(child: &mut Child, deadline: Instant) -> Option<ExitStatus> {
-    loop {
-        match child.try_wait() {
-            Ok(None) if Instant::now() < deadline => sleep(Duration::from_millis(1)),
-            status => return status.ok().flatten(),
-        }
+/// How a child has ended, if it does in time.
+pub fn wait_at_most(child: &mut Child, time: Duration) -> io::Result<Option<ExitStatus>> {
+    let start = Instant::now();
+    while child.try_wait()?.is_none() && start.elapsed() < time {
+        sleep(Duration::from_millis(1));
     }
+    child.try_wait()
 }

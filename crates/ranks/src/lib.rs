@@ -16,6 +16,7 @@ mod sockets;
 mod stopwatch;
 mod wait;
 
+pub use children::wait_at_most;
 pub use door::Token;
 pub use error::{Error, Result};
 pub use group::{Group, Lookout};

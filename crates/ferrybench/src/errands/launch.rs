@@ -7,6 +7,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
 
+use ferrybench_ranks::wait_at_most;
 use itertools::Itertools;
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Pid, Signal, kill_process};
@@ -15,7 +16,6 @@ use serde::de::DeserializeOwned;
 use super::Listener;
 use crate::failure::{Exit, Failure};
 use crate::interruption::{self, Ward};
-use crate::starter::wait_at_most;
 
 /// How many lines of what a launch says on standard error are kept.
 const ERRORS: usize = 3;
