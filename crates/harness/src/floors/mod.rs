@@ -29,6 +29,8 @@ const LONGEST_IN_SLOTS: usize = 4 << 20;
 /// A figure is the median of so many batches of iterations, each about this long.
 const BATCHES: usize = 5;
 const BATCH: Duration = Duration::from_millis(1);
+/// A CPU's last-level cache takes many windows to fill with their slots. This is about as many as a benchmark runs.
+const CACHE_WARM_UP: u32 = 20;
 
 /// A way of moving bytes. Both ranks make the same calls.
 trait Mechanism {
@@ -63,17 +65,18 @@ pub fn measure(venue: &Venue, site: &Site, sizes: (usize, usize)) -> Result<std:
     require_host_memory(pair, site, 2 * bytes, &Default::default())?;
     let ranks = pair.gather(placement.rank.clone())?;
     let mut yard = Yard::open(pair, site, placement.gpu.as_ref(), bytes)?;
-    let mut mechanisms =
-        if ranks.iter().any(|rank| rank.gpu.is_some()) { gpu::all(&yard, &ranks)? } else { cores::all(pair)? };
+    let has_gpu = ranks.iter().any(|rank| rank.gpu.is_some());
+    let mut mechanisms = if has_gpu { gpu::all(&yard, &ranks)? } else { cores::all(pair)? };
 
     let mut curves = Vec::<Curve>::new();
     for trip in trips() {
         let (Trip { benchmark, slots, messages }, size) = (trip, trip.slots.len);
         let buffer_num = if slots.count == 1 { BufferNum::Single } else { BufferNum::Multiple }.to_string();
+        let warm_up = if has_gpu || slots.count == 1 { 1 } else { CACHE_WARM_UP };
         for mechanism in &mut mechanisms {
             let Some(name) = mechanism.name(benchmark, size) else { continue };
             let series = yard.load(trip)?;
-            let nanoseconds = time(pair, yard.leader, || mechanism.iterate(&yard, trip))?;
+            let nanoseconds = time(pair, yard.leader, warm_up, || mechanism.iterate(&yard, trip))?;
             mechanism.rest()?;
             if let Some(mismatch) = yard.check(trip, series, name)? {
                 yard.close()?;
@@ -106,13 +109,13 @@ fn trips(len: usize) -> impl Iterator<Item = Trip> {
 }
 
 /// The nanoseconds of an iteration, by the clock of the `leader`.
-fn time(pair: &Group, leader: usize, mut iterate: impl FnMut() -> Result<()>) -> Result<f64> {
+fn time(pair: &Group, leader: usize, warm_up: u32, mut iterate: impl FnMut() -> Result<()>) -> Result<f64> {
     let mut batch = |iterations: u32| -> Result<Duration> {
         let start = Instant::now();
         (0..iterations).try_for_each(|_| iterate())?;
         Ok(start.elapsed())
     };
-    batch(1)?;
+    batch(warm_up)?;
     let pace = pair.gather(batch(1)?)?[leader];
     let iterations = (BATCH.as_nanos() / pace.as_nanos().max(1)).clamp(1, 10_000) as u32;
     let mut times = [Duration::ZERO; BATCHES];
