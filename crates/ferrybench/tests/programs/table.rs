@@ -74,10 +74,10 @@ fn the_header_says_what_ran() {
         .exits(0)
         .prints("# Send Buffer on HOST (H) and Receive Buffer on HOST (H)\n")
         .prints(&format!(
-            "# Path 0->1, 1 to 256 B: shm (inside the cache lines of a ring), driven by both ranks{MARK}\n"
+            "# Path 0->1, 1 to 128 B: shm (inside the cache lines of a ring), driven by both ranks{MARK}\n"
         ))
         .prints(&format!(
-            "# Path 1->0, 512 to 8192 B: shm (one memcpy into the peer's buffer), driven by rank 1{MARK}\n"
+            "# Path 1->0, 256 to 8192 B: shm (one memcpy into the peer's buffer), driven by rank 1{MARK}\n"
         ))
         .prints(&format!(
             "16384 B: shm (one memcpy into the peer's buffer, half by each rank), driven by both ranks{MARK}\n"

@@ -19,6 +19,8 @@ const NAME: &str = "shm";
 const RING: Shape = Shape { chunk: 32 << 10, depth: 16 };
 /// After messages of this many bytes, a rank tells its peer, who is watching the deadline.
 const BURST: usize = 16 << 20;
+/// Three cache lines. Waiting for more of them takes longer than a memcpy into the peer's buffer and its flag.
+const PINNED_INLINE_LIMIT: usize = 168;
 /// Above this length, the ranks copy half each.
 const ONE_CORE_LIMIT: usize = 8 << 10;
 
@@ -28,8 +30,8 @@ pub(super) fn connect(pair: &mut Pair, settings: &Settings) -> Result<Box<dyn Li
     let route = |pair: &Pair, mechanism: &str| Route { local: true, ..pair.route(NAME, mechanism) };
     let short = Inline::connect(pair, route(pair, "inside the cache lines of a ring"))?;
     if pair.both(|memory| memory == MemoryKind::Pinned) {
-        let long = one_copy(pair, settings, inline::LIMIT)?;
-        return Ok(Box::new(Router::new(short, inline::LIMIT, long)));
+        let long = one_copy(pair, settings, PINNED_INLINE_LIMIT)?;
+        return Ok(Box::new(Router::new(short, PINNED_INLINE_LIMIT, long)));
     }
     let route = route(pair, "two copies through a shared ring");
     let ring = Pipeline::new(pair, settings, SharedSlots::connect(pair, RING)?, Legs::plain(route))?;
