@@ -1,6 +1,6 @@
 //! The ring of cache lines: its instructions alone, and a trip to another thread and back.
 
-use std::hint::{black_box, spin_loop};
+use std::hint::black_box;
 use std::thread;
 
 use criterion::Criterion;
@@ -12,9 +12,8 @@ const LAST: u16 = 1;
 
 fn pop(reader: &mut Reader) -> (u16, Payload) {
     loop {
-        match reader.peek(0) {
-            Some(note) => return (note, reader.take()),
-            None => spin_loop(),
+        if let Some(note) = reader.peek(0).or_else(|| reader.linger()) {
+            return (note, reader.take());
         }
     }
 }

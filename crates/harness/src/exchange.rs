@@ -55,10 +55,15 @@ impl<'a> Player<'a> {
             Some(touch) if touch.makes_way => endpoint.pause(),
             _ => Ok(()),
         };
-        let use_buffers = |endpoint: &mut Endpoint| -> Result<()> {
+        let touch_buffers = |touch: &Touch, endpoint: &mut Endpoint| -> Result<()> {
             make_way(endpoint)?;
-            touch.map_or(Ok(()), Touch::destinations)?;
+            touch.destinations()?;
             Ok(writes_late.map_or(Ok(()), Touch::sources)?)
+        };
+        // Short enough to be inlined, so that a run that touches nothing makes no call for it.
+        let use_buffers = |endpoint: &mut Endpoint| match touch {
+            Some(touch) => touch_buffers(touch, endpoint),
+            None => Ok(()),
         };
         let endpoint = &mut self.endpoint;
         if is_two_way || (self.posts_ahead && leads) {

@@ -283,8 +283,11 @@ impl<'a> Endpoint<'a> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn index(&self, rank: usize) -> Result<usize> {
+        if matches!(&self.peers[..], [only] if only.connection.peer == rank) {
+            return Ok(0);
+        }
         let found = self.peers.binary_search_by_key(&rank, |peer| peer.connection.peer);
         found.map_err(|_| Error::Misuse(format!("rank {rank} is not a peer")))
     }

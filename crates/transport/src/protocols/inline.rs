@@ -36,6 +36,11 @@ fn footprint(len: usize) -> usize {
 }
 
 #[inline(always)]
+fn note(len: usize, count: usize) -> u16 {
+    (count << COUNT_SHIFT | len) as u16
+}
+
+#[inline(always)]
 fn lines(len: usize, count: usize) -> usize {
     (footprint(len) * count).div_ceil(size_of::<Payload>())
 }
@@ -57,8 +62,8 @@ impl Inline {
             for index in 0..count {
                 buffer.read(first.offset + index * stride, &mut bytes[index * footprint(len)..][..len])?;
             }
-            let note = (count << COUNT_SHIFT | len) as u16;
-            return Ok(if self.writer.push(note, &self.parcels.send[..lines(len, count)]) { count } else { 0 });
+            let parcel = &self.parcels.send[..lines(len, count)];
+            return Ok(if self.writer.push(note(len, count), parcel) { count } else { 0 });
         }
         if self.unread.2 == 0 && !self.fetch(len)? {
             return Ok(0);
@@ -71,6 +76,32 @@ impl Inline {
         }
         self.unread = (start + count * footprint(len), len, left - count);
         Ok(count)
+    }
+
+    /// Moves one message, and says whether it did.
+    #[inline(never)]
+    fn step_alone(&mut self, direction: Direction, first: Span, regions: &Regions) -> Result<bool> {
+        Ok(self.step(direction, Run { first, stride: 0, count: 1 }, regions)? == 1)
+    }
+
+    /// The same for a message that fits in a line, with nothing unread. It has the least to do between the arrival
+    /// of a line and the answer.
+    #[inline(always)]
+    fn step_in_one_line(&mut self, direction: Direction, span: Span, regions: &Regions) -> Result<bool> {
+        let (buffer, alone) = (regions.ours.get(span.region)?, note(span.len, 1));
+        if direction == Direction::Send {
+            let mut payload = Payload::default();
+            buffer.read(span.offset, &mut bytemuck::bytes_of_mut(&mut payload)[..span.len])?;
+            return Ok(self.writer.push(alone, &[payload]));
+        }
+        match self.reader.linger() {
+            Some(note) if note == alone => {
+                buffer.write(span.offset, &bytemuck::bytes_of(&self.reader.take())[..span.len])?;
+                Ok(true)
+            }
+            Some(_) => self.step_alone(direction, span, regions),
+            None => Ok(false),
+        }
     }
 
     /// Takes the next parcel out of the ring, if all of it is there.
@@ -118,8 +149,12 @@ impl Link for Inline {
 
     #[inline(always)]
     fn attempt(&mut self, direction: Direction, first: Span, regions: &Regions) -> Result<Attempt> {
-        let moved = self.step(direction, Run { first, stride: 0, count: 1 }, regions)?;
-        Ok(if moved == 1 { Attempt::Done } else { Attempt::NotYet })
+        let has_moved = if first.len <= size_of::<Payload>() && self.unread.2 == 0 {
+            self.step_in_one_line(direction, first, regions)?
+        } else {
+            self.step_alone(direction, first, regions)?
+        };
+        Ok(if has_moved { Attempt::Done } else { Attempt::NotYet })
     }
 
     fn route(&self, _: Direction, len: usize, batch: usize) -> Route {

@@ -3,6 +3,7 @@
 //! A line starts with a stamp that is stored last, so the reader polls the very line that carries
 //! the data. The writer looks at the reader's position only when the ring seems full.
 
+use std::hint;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -11,6 +12,8 @@ use ferrybench_memory::Buffer;
 const LINES: u64 = 256;
 const LINE_WORDS: usize = 8;
 const NOTE_BITS: u32 = u16::BITS;
+/// So many take about as long as a round trip between two cores.
+const POLLS: usize = 16;
 /// The word that holds the reader's position.
 const CURSOR: usize = LINES as usize * LINE_WORDS;
 
@@ -34,6 +37,12 @@ pub(super) struct Reader {
 #[inline]
 fn line(memory: &Buffer, number: u64) -> &[AtomicU64] {
     &memory.words()[(number % LINES) as usize * LINE_WORDS..][..LINE_WORDS]
+}
+
+/// The note in a stamp, if that is the stamp of the line with this number.
+#[inline(always)]
+fn note_of(stamp: u64, number: u64) -> Option<u16> {
+    (stamp >> NOTE_BITS == number + 1).then_some(stamp as u16)
 }
 
 impl Writer {
@@ -70,8 +79,20 @@ impl Reader {
     #[inline(always)]
     pub(super) fn peek(&self, ahead: usize) -> Option<u16> {
         let number = self.read + ahead as u64;
-        let stamp = line(&self.memory, number)[0].load(Acquire);
-        (stamp >> NOTE_BITS == number + 1).then_some(stamp as u16)
+        note_of(line(&self.memory, number)[0].load(Acquire), number)
+    }
+
+    /// The note of the next line, if that comes within a few polls.
+    #[inline(always)]
+    pub(super) fn linger(&self) -> Option<u16> {
+        let stamp = &line(&self.memory, self.read)[0];
+        for _ in 0..POLLS {
+            if let Some(note) = note_of(stamp.load(Acquire), self.read) {
+                return Some(note);
+            }
+            hint::spin_loop();
+        }
+        None
     }
 
     /// The next line, which has been seen to be there.

@@ -35,8 +35,8 @@ pub(crate) const ALL: [(&str, Case); 14] = [
 
 /// Where the protocols change: a cache line, an inline write, the kernels' tiles, the chunks, and the limits of
 /// `gdr`, `gdrcopy` and `auto`.
-const LIMITS: [usize; 15] =
-    [1, 16, 28, 56, 96, 220, 280, 2048, 4096, GDR_LIMIT, CHUNK, 32 << 10, 64 << 10, 512 << 10, 2 << 20];
+const LIMITS: [usize; 16] =
+    [1, 16, 28, 56, 96, 168, 220, 280, 2048, 4096, GDR_LIMIT, CHUNK, 32 << 10, 64 << 10, 512 << 10, 2 << 20];
 
 fn sizes_around_limits(rig: &mut Rig) -> Result<()> {
     for len in LIMITS.into_iter().flat_map(|limit| [limit - 1, limit, limit + 1]) {
@@ -89,8 +89,8 @@ fn mixed_sizes(rig: &mut Rig) -> Result<()> {
 }
 
 fn blocking(rig: &mut Rig) -> Result<()> {
-    // More short messages than a ring holds, and then a long one between them.
-    let lengths = (0..400).map(|number| if number == 350 { 5000 } else { number % 57 });
+    // More short messages than a ring holds, in threes that may be packed together, and a long one between them.
+    let lengths = (0..400).map(|number| if number == 350 { 5000 } else { number / 3 % 60 });
     for (round, blocks) in (0..).zip([[true, true], [true, false], [false, true]]) {
         let message =
             |(seed, len): (u64, _)| (Message { seed: seed << 2 | round, from: 0, to: 1, len }, seed as usize * 8192);
@@ -103,7 +103,7 @@ fn blocking(rig: &mut Rig) -> Result<()> {
             };
             let spans: Vec<_> = batch.iter().map(|(message, at)| end.region.span(at + FENCE, message.len)).collect();
             if blocks {
-                rig.endpoint.transfer(peer, direction, &spans)?;
+                spans.iter().try_for_each(|&span| rig.endpoint.transfer(peer, direction, &[span]))?;
             } else {
                 let last = rig.endpoint.post(peer, direction, &spans)?;
                 rig.endpoint.wait(last)?;
