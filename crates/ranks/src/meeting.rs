@@ -205,7 +205,8 @@ impl Meeting<'_> {
     ) -> Result<(Socket, SockAddr)> {
         let start = Instant::now();
         let telling = loop {
-            let refusals = match Caller::new(rank, token).knock(doors) {
+            let caller = Caller { time_left: self.timeout.saturating_sub(start.elapsed()), ..Caller::new(rank, token) };
+            let refusals = match caller.knock(doors) {
                 Ok(admitted) => return Ok(admitted),
                 Err(refusals) => refusals,
             };

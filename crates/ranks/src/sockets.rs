@@ -126,26 +126,28 @@ impl Group {
             chosen.confine(socket)
         };
         let doors: Vec<_> = addresses.into_iter().map(Into::into).collect();
-        let (caller, start) = (Caller { rank: self.rank(), token: &token, prepare }, Instant::now());
-        let mut knocked = caller.knock(&doors);
-        // On one node that door can only be the peer's, which is slow to answer among hundreds of ranks.
-        while self.shares_network_with(peer)
-            && matches!(knocked.as_ref().map_err(|all| &all[..]), Err([(_, Refusal::NoDoor)]))
-        {
+        let start = Instant::now();
+        let time_left = || self.patience().saturating_sub(start.elapsed());
+        let refusals = loop {
+            let caller = Caller { rank: self.rank(), token: &token, time_left: time_left(), prepare };
+            let refusals = match caller.knock(&doors) {
+                Ok((socket, _)) => return self.agree(peer, Ok::<_, Error>(socket.into())),
+                Err(refusals) => refusals,
+            };
             self.check()?;
-            if start.elapsed() > self.patience() {
-                return Err(self.stalled(peer));
+            match refusals[..] {
+                _ if time_left().is_zero() => return Err(self.stalled(peer)),
+                // On one node that door can only be the peer's, which is slow to answer among hundreds of ranks.
+                [(_, Refusal::NoDoor)] if self.shares_network_with(peer) => thread::sleep(DOZE),
+                _ => break refusals,
             }
-            thread::sleep(DOZE);
-            knocked = caller.knock(&doors);
-        }
-        let knocked = knocked.map_err(|refusals| {
-            let refusals: Vec<_> = refusals.iter().map(|(place, refusal)| format!("{place}: {refusal}")).collect();
-            let twins = chosen.is_some_and(|chosen| chosen.has_twin);
-            let hint = if twins { "; interfaces in one subnet need arp_ignore=1 to be told apart" } else { "" };
-            format!("cannot reach rank {} over TCP ({}){hint}", self.name(peer), refusals.join("; "))
-        });
-        Ok(self.agree(peer, knocked)?.0.into())
+        };
+        let refusals: Vec<_> = refusals.iter().map(|(place, refusal)| format!("{place}: {refusal}")).collect();
+        let twins = chosen.is_some_and(|chosen| chosen.has_twin);
+        let hint = if twins { "; interfaces in one subnet need arp_ignore=1 to be told apart" } else { "" };
+        let why = format!("cannot reach rank {} over TCP ({}){hint}", self.name(peer), refusals.join("; "));
+        // The peer may be the cause, and then has had some of its time already.
+        self.agree_within(peer, Err(why), time_left())
     }
 }
 
@@ -172,7 +174,28 @@ impl<'a> Chosen<'a> {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::mpsc;
+
+    use socket2::{Domain, Type};
+
     use super::*;
+    use crate::seat::Seat;
+
+    #[test]
+    fn a_knock_at_the_door_of_a_stopped_rank_keeps_the_deadline() {
+        let (timeout, promise) = (Duration::from_millis(800), Duration::from_secs(2));
+        let ((first, second), (_alive, ended)) =
+            (Socket::pair(Domain::UNIX, Type::STREAM, None).unwrap(), mpsc::channel::<()>());
+        thread::spawn(move || {
+            let (group, token) = (Group::new(Seat::new(0, 2).with_socket(first), timeout).unwrap(), Token::new("any"));
+            let (_door, addresses) = group.agree(1, group.open_door(1, None, &token)).unwrap();
+            group.send(1, &Invitation { addresses, token }).unwrap();
+            let _ = ended.recv();
+        });
+        let (group, start) = (Group::new(Seat::guest(1, 2, second), timeout).unwrap(), Instant::now());
+        assert!(matches!(group.call(0, None), Err(Error::Stalled { rank: 0, .. })));
+        assert!((timeout..timeout + promise).contains(&start.elapsed()), "{:?}", start.elapsed());
+    }
 
     #[test]
     fn a_shared_subnet_is_tried_first_and_an_address_of_our_own_last() {

@@ -32,13 +32,20 @@ pub(crate) enum Refusal {
 pub(crate) struct Caller<'a> {
     pub(crate) rank: usize,
     pub(crate) token: &'a Token,
+    /// What is left of its deadline. No wait for one answer is longer.
+    pub(crate) time_left: Duration,
     /// Readies a socket that is about to connect to an address.
     pub(crate) prepare: &'a dyn Fn(&Socket, &SockAddr) -> io::Result<()>,
 }
 
 impl<'a> Caller<'a> {
     pub(crate) fn new(rank: usize, token: &'a Token) -> Self {
-        Self { rank, token, prepare: &|_, _| Ok(()) }
+        Self { rank, token, time_left: PATIENCE, prepare: &|_, _| Ok(()) }
+    }
+
+    /// A socket takes a timeout of zero for none.
+    fn patience(&self) -> Duration {
+        self.time_left.clamp(HEAD_START, PATIENCE)
     }
 
     /// Gets in at the first of `doors` that answers, or returns each one's place and refusal.
@@ -48,9 +55,9 @@ impl<'a> Caller<'a> {
             if let Some(door) = untried.next().cloned() {
                 let socket = Socket::new(door.domain(), Type::STREAM, None);
                 let socket = socket.and_then(|socket| (self.prepare)(&socket, &door).map(|()| socket));
-                let (sender, to) = (sender.clone(), door.clone());
+                let (sender, to, patience) = (sender.clone(), door.clone(), self.patience());
                 let started = thread::Builder::new().spawn(move || {
-                    let connected = socket.and_then(|socket| socket.connect_timeout(&to, PATIENCE).map(|()| socket));
+                    let connected = socket.and_then(|socket| socket.connect_timeout(&to, patience).map(|()| socket));
                     // Nobody waits for it once another door has answered.
                     let _ = sender.send((connected, to));
                 });
@@ -72,7 +79,7 @@ impl<'a> Caller<'a> {
         if is_other_user(&socket) {
             return Err(Refusal::NoDoor);
         }
-        socket.set_read_timeout(Some(PATIENCE))?;
+        socket.set_read_timeout(Some(self.patience()))?;
         let hello = [&GREETING[..], &(self.rank as u32).to_le_bytes(), &nonce().map_err(io::Error::other)?].concat();
         let (mut challenge, mut proof) = (Nonce::default(), Proof::default());
         socket.write_all(&hello).and_then(|()| socket.read_exact(&mut challenge)).map_err(|_| Refusal::NoDoor)?;

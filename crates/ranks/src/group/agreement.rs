@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
+use std::time::Duration;
 
 use super::Group;
 use crate::error::{Error, Result};
@@ -21,8 +22,18 @@ impl Group {
     /// Passes on `ours` if `peer`, which makes the same call, has succeeded too. Otherwise both learn
     /// why this cannot be done here, and can go on to something else.
     pub fn agree<T>(&self, peer: usize, ours: std::result::Result<T, impl Display>) -> Result<T> {
+        self.agree_within(peer, ours, self.patience())
+    }
+
+    pub(crate) fn agree_within<T>(
+        &self,
+        peer: usize,
+        ours: std::result::Result<T, impl Display>,
+        patience: Duration,
+    ) -> Result<T> {
         let failure = ours.as_ref().err().map(ToString::to_string);
-        let mut failures = [(self.rank, failure.clone()), (peer, self.exchange(peer, &failure)?)];
+        self.send(peer, &failure)?;
+        let mut failures = [(self.rank, failure), (peer, self.receive_within(peer, patience)?)];
         failures.sort();
         let alike = failures[0].1 == failures[1].1;
         let of_rank = |(rank, why): (usize, Option<String>)| {
@@ -58,7 +69,6 @@ fn require_equal(what: &str, all: &[BTreeMap<String, String>]) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use std::io::Write;
-    use std::time::Duration;
 
     use socket2::{Domain, Socket, Type};
 
