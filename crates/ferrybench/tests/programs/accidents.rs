@@ -78,7 +78,7 @@ impl Trial {
         };
         if !self.in_two_shells {
             let first = rank("");
-            return Scene { ranks: [first.pid(), first.await_child()], first, second: None };
+            return Scene { ranks: [0, 1].map(|rank| first.await_rank(rank)), first, second: None };
         }
         let mut first = rank("--token secret --listen 127.0.0.1:0");
         let second = rank(&format!("--token secret --connect {}", first.await_address()));

@@ -190,9 +190,13 @@ impl Running {
 
     /// The first process that it starts.
     pub(crate) fn await_child(&self) -> Pid {
+        self.await_child_that(|_| true)
+    }
+
+    fn await_child_that(&self, suits: impl Fn(&Pid) -> bool) -> Pid {
         let start = Instant::now();
         loop {
-            if let Some(child) = self.children().pop() {
+            if let Some(child) = self.children().into_iter().rfind(&suits) {
                 return child;
             }
             assert!(start.elapsed() < HANG, "it started nothing");
@@ -219,12 +223,17 @@ impl Running {
         processes.filter_map(Pid::from_raw).filter(|&pid| status(pid, "PPid").as_ref() == Some(&parent)).collect()
     }
 
-    pub(crate) fn signal(&self, rank: usize, signal: Signal) {
+    /// The process of a rank, once it has called `exec`. Until then the kernel holds its parent, past any deadline.
+    pub(crate) fn await_rank(&self, rank: usize) -> Pid {
         let seat = format!(r#"FERRY_INTERNAL_RANK={{"rank":{rank},"#);
-        let has_seat =
-            |pid: &Pid| fs::read_to_string(format!("/proc/{}/environ", pid.as_raw_nonzero())).unwrap().contains(&seat);
-        let process = if rank == 0 { self.pid() } else { self.children().into_iter().find(has_seat).unwrap() };
-        kill_process(process, signal).unwrap();
+        let has_seat = |pid: &Pid| {
+            fs::read_to_string(format!("/proc/{}/environ", pid.as_raw_nonzero())).is_ok_and(|all| all.contains(&seat))
+        };
+        if rank == 0 { self.pid() } else { self.await_child_that(has_seat) }
+    }
+
+    pub(crate) fn signal(&self, rank: usize, signal: Signal) {
+        kill_process(self.await_rank(rank), signal).unwrap();
     }
 
     /// Waits until every rank has ended: they all hold standard error open.
