@@ -13,6 +13,7 @@ use crate::fault::{Fault, FaultKind};
 use crate::link::{Attempt, Direction, Duplex, Route, Volley};
 use crate::pair::{Buffers, Pair};
 use crate::regions::{Span, Table};
+use crate::run::Run;
 use crate::settings::Settings;
 use crate::transports;
 
@@ -126,16 +127,21 @@ impl<'a> Endpoint<'a> {
     #[inline(always)]
     fn post_as(&mut self, peer: usize, direction: Direction, spans: &[Span], is_window: bool) -> Result<Request> {
         let (index, is_for_library) = (self.index(peer)?, self.is_a_library && is_window);
+        let run = if is_for_library { None } else { Run::of(spans) };
         if !is_for_library {
-            spans.iter().try_for_each(|span| self.require_inside(span))?;
+            // No message of a run ends later than its last.
+            let checked = if run.is_some() { &spans[spans.len() - 1..] } else { spans };
+            checked.iter().try_for_each(|span| self.require_inside(span))?;
         }
         let peer = &mut self.peers[index];
         if direction == Direction::Send && !peer.held.is_empty() {
             peer.held.extend(spans.iter().map(|&span| (span, None)));
         } else if is_for_library {
             peer.connection.post_window(direction, spans)?;
+        } else if let Some(run) = run {
+            peer.connection.link.post_run(direction, run);
         } else {
-            peer.connection.link.post_all(direction, spans);
+            spans.iter().for_each(|&span| peer.connection.link.post(direction, span));
         }
         peer.posted[direction] += spans.len() as u64;
         Ok(Request { peer: index, direction, number: peer.posted[direction] })

@@ -13,6 +13,7 @@ mod link;
 mod pair;
 mod protocols;
 mod regions;
+mod run;
 mod settings;
 mod transports;
 

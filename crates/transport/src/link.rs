@@ -7,6 +7,7 @@ use ferrybench_memory::Buffer;
 
 use crate::error::Result;
 use crate::regions::{Regions, Span};
+use crate::run::Run;
 
 /// Messages to and from one peer.
 ///
@@ -18,14 +19,14 @@ pub(crate) trait Link {
     /// Queues a send or a receive. Nothing needs to start before [`advance`](Self::advance).
     fn post(&mut self, direction: Direction, span: Span);
 
-    /// The same for each span.
-    fn post_all(&mut self, direction: Direction, spans: &[Span]) {
-        spans.iter().for_each(|&span| self.post(direction, span));
+    /// The same for each message of a run.
+    fn post_run(&mut self, direction: Direction, run: Run) {
+        run.spans().for_each(|span| self.post(direction, span));
     }
 
     /// Gives a library messages that it is not to take for lone ones.
     fn post_window(&mut self, direction: Direction, spans: &[Span], _: &Regions) -> Result<()> {
-        self.post_all(direction, spans);
+        spans.iter().for_each(|&span| self.post(direction, span));
         Ok(())
     }
 

@@ -12,12 +12,12 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use ferrybench_memory::{Buffer, Copies, MemoryKind, Place, Word};
 
 use super::ring::{self, Payload, Reader, Writer};
-use super::run::Run;
 use crate::error::{Error, Result};
 use crate::fault::FaultKind;
 use crate::link::{Direction, Duplex, Link, Progress, Route};
 use crate::pair::{Gpus, Pair};
 use crate::regions::{Regions, Span, Table};
+use crate::run::Run;
 use crate::settings::Settings;
 
 /// An engine counts messages only once all that it was given have landed, and the deadline sees no other progress.
@@ -133,12 +133,12 @@ impl<E: Engine> Lane<E> {
 impl<E: Engine, const PARTS: usize> Link for Direct<E, PARTS> {
     #[inline]
     fn post(&mut self, direction: Direction, span: Span) {
-        self.post_all(direction, &[span]);
+        self.parts.iter_mut().for_each(|lanes| Run::append(&mut lanes[direction].posted, span));
     }
 
     #[inline]
-    fn post_all(&mut self, direction: Direction, spans: &[Span]) {
-        self.parts.iter_mut().for_each(|lanes| Run::append(&mut lanes[direction].posted, spans));
+    fn post_run(&mut self, direction: Direction, run: Run) {
+        self.parts.iter_mut().for_each(|lanes| lanes[direction].posted.push_back(run));
     }
 
     fn advance(&mut self, regions: &Regions, progress: &mut Progress) -> Result<()> {

@@ -6,11 +6,11 @@ use std::collections::VecDeque;
 use std::hint::black_box;
 
 use super::ring::{self, Payload, Reader, Writer};
-use super::run::Run;
 use crate::error::{Error, Result};
 use crate::link::{Attempt, Direction, Duplex, Link, Progress, Route};
 use crate::pair::Pair;
 use crate::regions::{Regions, Span};
+use crate::run::Run;
 
 const PARCEL_LINES: usize = 5;
 /// The longest message.
@@ -81,7 +81,7 @@ impl Inline {
     /// Moves one message, and says whether it did.
     #[inline(never)]
     fn step_alone(&mut self, direction: Direction, first: Span, regions: &Regions) -> Result<bool> {
-        Ok(self.step(direction, Run { first, stride: 0, count: 1 }, regions)? == 1)
+        Ok(self.step(direction, Run::lone(first), regions)? == 1)
     }
 
     /// The same for a message that fits in a line, with nothing unread. It has the least to do between the arrival
@@ -124,12 +124,12 @@ impl Inline {
 impl Link for Inline {
     #[inline]
     fn post(&mut self, direction: Direction, span: Span) {
-        self.post_all(direction, &[span]);
+        Run::append(&mut self.posted[direction], span);
     }
 
     #[inline]
-    fn post_all(&mut self, direction: Direction, spans: &[Span]) {
-        Run::append(&mut self.posted[direction], spans);
+    fn post_run(&mut self, direction: Direction, run: Run) {
+        self.posted[direction].push_back(run);
     }
 
     #[inline]

@@ -8,4 +8,3 @@ pub(crate) mod pipeline;
 pub(crate) mod rdma;
 mod ring;
 pub(crate) mod router;
-mod run;

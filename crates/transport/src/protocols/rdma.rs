@@ -14,10 +14,10 @@ use bytemuck::{Pod, Zeroable};
 use ferrybench_memory::verbs::{Batch, Completion, Queue, Registration, Remote, Source, Work};
 use ferrybench_memory::{Buffer, MemoryKind, RemoteWrites};
 
-use super::run::Run;
 use crate::error::{Error, Result};
 use crate::link::{Direction, Link, Progress, Route};
 use crate::regions::{Regions, Span, Table};
+use crate::run::Run;
 
 /// The most messages that may be offered and not have landed.
 const OFFERED: usize = 512;
@@ -202,7 +202,7 @@ impl Link for Rdma {
     fn post(&mut self, direction: Direction, span: Span) {
         match direction {
             Direction::Send => self.outbound.posted.push_back(span),
-            Direction::Receive => Run::append(&mut self.inbound.posted, &[span]),
+            Direction::Receive => Run::append(&mut self.inbound.posted, span),
         }
     }
 

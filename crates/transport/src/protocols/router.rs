@@ -10,6 +10,7 @@ use ferrybench_memory::Buffer;
 use crate::error::Result;
 use crate::link::{Attempt, Direction, Duplex, Link, Progress, Route};
 use crate::regions::{Regions, Span};
+use crate::run::Run;
 
 pub(crate) struct Router<Short, Long> {
     short: Branch<Short>,
@@ -37,17 +38,23 @@ impl<Short: Link, Long: Link> Router<Short, Long> {
     pub(crate) fn new(short: Short, limit: usize, long: Long) -> Self {
         Self { short: Branch::new(short), long: Branch::new(long), limit, order: Duplex::default() }
     }
+
+    /// Takes note of `count` more messages of this length, and says whether they are long.
+    #[inline]
+    fn enter(&mut self, direction: Direction, len: usize, count: u64) -> bool {
+        let long = len > self.limit;
+        match self.order[direction].back_mut() {
+            Some(stretch) if stretch.long == long => stretch.count += count,
+            _ => self.order[direction].push_back(Stretch { long, count }),
+        }
+        (if long { &mut self.long.posted } else { &mut self.short.posted })[direction] += count;
+        long
+    }
 }
 
 impl<L: Link> Branch<L> {
     fn new(link: L) -> Self {
         Self { link, posted: Duplex::default(), progress: Progress::default(), reported: Duplex::default() }
-    }
-
-    #[inline]
-    fn post(&mut self, direction: Direction, spans: &[Span]) {
-        self.posted[direction] += spans.len() as u64;
-        self.link.post_all(direction, spans);
     }
 
     #[inline]
@@ -68,20 +75,21 @@ impl<L: Link> Branch<L> {
 }
 
 impl<Short: Link, Long: Link> Link for Router<Short, Long> {
+    #[inline]
     fn post(&mut self, direction: Direction, span: Span) {
-        self.post_all(direction, &[span]);
+        if self.enter(direction, span.len, 1) {
+            self.long.link.post(direction, span);
+        } else {
+            self.short.link.post(direction, span);
+        }
     }
 
     #[inline]
-    fn post_all(&mut self, direction: Direction, spans: &[Span]) {
-        let limit = self.limit;
-        for alike in spans.chunk_by(|first, second| (first.len > limit) == (second.len > limit)) {
-            let (long, count) = (alike[0].len > limit, alike.len() as u64);
-            match self.order[direction].back_mut() {
-                Some(stretch) if stretch.long == long => stretch.count += count,
-                _ => self.order[direction].push_back(Stretch { long, count }),
-            }
-            if long { self.long.post(direction, alike) } else { self.short.post(direction, alike) }
+    fn post_run(&mut self, direction: Direction, run: Run) {
+        if self.enter(direction, run.first.len, run.count as u64) {
+            self.long.link.post_run(direction, run);
+        } else {
+            self.short.link.post_run(direction, run);
         }
     }
 

@@ -281,10 +281,10 @@ fn same_route(rig: &mut Rig) -> Result<()> {
 
 fn misuse(rig: &mut Rig) -> Result<()> {
     let (peer, rank) = (rig.peers[0], rig.rank());
-    assert!(matches!(
-        rig.endpoint.post(peer, Direction::Send, &[rig.source.region.span(ROOM - 1, 2)]),
-        Err(Error::Misuse(_))
-    ));
+    for offsets in [&[ROOM - 1][..], &[ROOM - 5, ROOM - 3, ROOM - 1], &[0, ROOM - 1, 2]] {
+        let spans: Vec<_> = offsets.iter().map(|&offset| rig.source.region.span(offset, 2)).collect();
+        assert!(matches!(rig.endpoint.post(peer, Direction::Send, &spans), Err(Error::Misuse(_))));
+    }
     assert!(matches!(
         rig.endpoint.post(rank, Direction::Receive, &[rig.source.region.span(0, 1)]),
         Err(Error::Misuse(_))

@@ -1,0 +1,96 @@
+//! Evenly spaced messages of one length, so that posting a whole window, or telling the peer of it, takes a few words.
+
+use std::collections::VecDeque;
+
+use crate::regions::Span;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Run {
+    pub(crate) first: Span,
+    pub(crate) stride: usize,
+    pub(crate) count: usize,
+}
+
+impl Run {
+    #[inline(always)]
+    pub(crate) fn lone(first: Span) -> Self {
+        Self { first, stride: 0, count: 1 }
+    }
+
+    /// The run that several spans make, if they do. Inlined, it would slow the way of a lone message.
+    #[inline(never)]
+    pub(crate) fn of(spans: &[Span]) -> Option<Self> {
+        let &[first, second, ..] = spans else { return None };
+        let stride = second.offset.checked_sub(first.offset)?;
+        stride.checked_mul(spans.len())?.checked_add(first.offset)?;
+        let (mut offset, mut differences) = (first.offset, 0);
+        for span in spans {
+            differences |= (span.region ^ first.region) | (span.len ^ first.len) | (span.offset ^ offset);
+            offset += stride;
+        }
+        (differences == 0).then_some(Self { first, stride, count: spans.len() })
+    }
+
+    pub(crate) fn spans(self) -> impl Iterator<Item = Span> {
+        (0..self.count).map(move |index| Span { offset: self.first.offset + index * self.stride, ..self.first })
+    }
+
+    /// Adds `span` to the last of `runs`, or else as a new one.
+    #[inline]
+    pub(crate) fn append(runs: &mut VecDeque<Self>, span: Span) {
+        if !runs.back_mut().is_some_and(|run| run.extend(span)) {
+            runs.push_back(Self::lone(span));
+        }
+    }
+
+    /// Adds `span` if it continues the run.
+    #[inline]
+    fn extend(&mut self, span: Span) -> bool {
+        if (span.region, span.len) != (self.first.region, self.first.len) || span.offset < self.first.offset {
+            return false;
+        }
+        let distance = span.offset - self.first.offset;
+        if self.count == 1 {
+            self.stride = distance;
+        }
+        let continues = distance == self.stride * self.count;
+        self.count += usize::from(continues);
+        continues
+    }
+
+    /// Drops the first `count` messages, and says whether that was all of them.
+    pub(crate) fn consume(&mut self, count: usize) -> bool {
+        self.first.offset += count * self.stride;
+        self.count -= count;
+        self.count == 0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn at(offsets: &[usize]) -> Vec<Span> {
+        offsets.iter().map(|&offset| Span { region: 1, offset, len: 8 }).collect()
+    }
+
+    #[test]
+    fn evenly_spaced_spans_make_a_run_that_gives_them_back() {
+        for offsets in [&[5, 5, 5][..], &[3, 11], &[0, 64, 128, 192]] {
+            let spans = Run::of(&at(offsets)).unwrap().spans();
+            assert_eq!(spans.map(|span| span.offset).collect::<Vec<_>>(), offsets);
+        }
+    }
+
+    #[test]
+    fn other_spans_make_none() {
+        let half = usize::MAX / 2 + 1;
+        for offsets in [&[][..], &[0], &[8, 0], &[0, 8, 24], &[0, 8, 0, 24], &[0, half, 0]] {
+            assert!(Run::of(&at(offsets)).is_none(), "{offsets:?}");
+        }
+        let [first, second, last] = at(&[0, 8, 16])[..] else { unreachable!() };
+        for odd in [Span { region: 2, ..second }, Span { len: 9, ..second }] {
+            assert!(Run::of(&[first, odd, last]).is_none());
+        }
+    }
+}
