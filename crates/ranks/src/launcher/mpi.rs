@@ -45,9 +45,15 @@ pub fn mpi_libraries() -> Option<Vec<PathBuf>> {
 }
 
 /// Whether it is plain that an MPI goes with the launcher. Slurm has none of its own, so there one has to be on the
-/// library path: a stray one may end the job when it is started.
+/// library path: a stray one may end the job when it is started. So may Open MPI in a step without PMIx.
 pub fn launcher_has_mpi() -> bool {
-    mpi_libraries().is_some_and(|files| files[0].is_absolute() || Job::here().is_none_or(|job| job.kind != "srun"))
+    mpi_libraries().is_some_and(|files| match Job::here() {
+        Some(Job { kind: "srun", service, .. }) => {
+            let is_open_mpi = OPEN_MPI.iter().any(|name| files[0].ends_with(name));
+            files[0].is_absolute() && (service == Service::Pmix || !is_open_mpi)
+        }
+        _ => true,
+    })
 }
 
 /// A library that does not understand the launcher takes each process for a job of its own.
@@ -56,9 +62,13 @@ pub fn require_belonging(mpi: &dyn Mpi) -> Result<(), String> {
     if size > 1 && Job::here().and_then(|job| job.size).is_none_or(|started| started == size) {
         return Ok(());
     }
+    let remedy = match Job::here() {
+        Some(Job { kind: "srun", .. }) => ", or give srun --mpi=pmix for Open MPI and --mpi=pmi2 for MPICH's kind",
+        _ => "",
+    };
     Err(format!(
         "the MPI library takes this process for rank {rank} of {size}, so it does not belong to this launcher; \
-         name the right one with --mpi-library, or under srun choose --mpi"
+         name the right one with --mpi-library{remedy}"
     ))
 }
 

@@ -114,7 +114,7 @@ fn examine(arguments: &Arguments, group: Option<&Group>, has_mpi: bool) -> Resul
         facts.trials.push(examination::without_mpi(if arguments.no_mpi {
             "--no-mpi"
         } else {
-            "no MPI goes with this launcher; name one with --mpi-library"
+            "no MPI goes with this launcher; name one with --mpi-library, or for Open MPI give srun --mpi=pmix"
         }));
     }
     if is_first { report(&facts, Option::as_ref(&file)) } else { Ok(()) }
