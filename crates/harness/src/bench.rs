@@ -95,6 +95,11 @@ impl<'a> Bench<'a> {
         let all = everybody.collect((ranks.swap_remove(pair.rank()), notes, stand_ins, paths))?;
         let (ranks, notes, stand_ins, mut paths): (Vec<_>, Vec<_>, Vec<_>, Vec<_>) = all.into_iter().multiunzip();
         paths.truncate(pairs);
+        let warnings = [
+            notes::crowding(everybody, &ranks),
+            notes::time_slicing(&ranks),
+            notes::pairs_within_nodes(everybody, &ranks),
+        ];
 
         let run = Run {
             version: env!("CARGO_PKG_VERSION").into(),
@@ -107,7 +112,7 @@ impl<'a> Bench<'a> {
             not_a_result: notes::disclaimer(&plan.settings, stand_ins.concat()),
             options: plan.options(seed, endpoint.account()),
             notes: notes.into_iter().take(pairs).flatten().unique().collect(),
-            warnings: notes::crowding(everybody, &ranks).into_iter().chain(notes::time_slicing(&ranks)).collect(),
+            warnings: warnings.into_iter().flatten().collect(),
             ranks,
             mpi: station::mpi(endpoint),
             ceiling,

@@ -80,6 +80,18 @@ pub(crate) fn crowding(group: &Group, ranks: &[Rank]) -> Option<String> {
     }
 }
 
+/// For ranks on several nodes, whose figure one would take for that of the network. It takes all the ranks of `group`.
+pub(crate) fn pairs_within_nodes(group: &Group, ranks: &[Rank]) -> Option<String> {
+    let (pairs, together) = (ranks.len() / 2, |first, second| group.node(first).is_same(group.node(second)));
+    let within = (0..pairs).filter(|&rank| together(rank, rank + pairs)).count();
+    (within > 0 && !(0..ranks.len()).all(|rank| together(0, rank))).then(|| {
+        format!(
+            "in {within} of {pairs} pairs both ranks are on one node: rank r is paired with rank r + {pairs}; \
+             --require distinct-nodes refuses that"
+        )
+    })
+}
+
 /// For pairs that run at the same time.
 pub(crate) fn time_slicing(ranks: &[Rank]) -> Option<String> {
     let on_gpus = ranks.iter().filter_map(|rank| Some((rank.gpu.as_ref()?, rank.rank % (ranks.len() / 2))));
