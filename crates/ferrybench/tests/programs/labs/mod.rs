@@ -5,6 +5,7 @@ mod doctor;
 mod matrix;
 mod mpi;
 mod nodes;
+mod slurm;
 mod softroce;
 
 use std::fs;
@@ -22,7 +23,7 @@ const HYDRA: [&str; 2] =
 /// That of a rank, in the lab's own PID namespace.
 fn process_of(rank: usize) -> Pid {
     let processes = fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
-    let marks = ["PMI_RANK", "PMIX_RANK"].map(|name| format!("{name}={rank}").into_bytes());
+    let marks = ["PMI_RANK", "PMIX_RANK", "SLURM_PROCID"].map(|name| format!("{name}={rank}").into_bytes());
     let is_the_rank = |process: &i32| {
         let variables = fs::read(format!("/proc/{process}/environ")).unwrap_or_default();
         variables.split(|&byte| byte == 0).any(|variable| marks.iter().any(|mark| mark == variable))

@@ -1,0 +1,106 @@
+//! A real Slurm, with each of the services that `srun` offers.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+
+use ferrybench_emulator::Peripherals;
+use rustix::process::{Signal, kill_process};
+
+use super::process_of;
+use crate::support::{Ferry, await_end, ferry, program, under};
+
+const SERVICES: [&str; 3] = ["none", "pmi2", "pmix"];
+const SHORT: &str = "-m 8:8 -i 2 -x 0";
+
+fn srun(service: &str, nodes: usize, line: &str) -> Ferry {
+    under(&format!("srun --mpi={service} -N{nodes} -n2"), line)
+}
+
+#[test]
+#[ignore = "needs scripts/labs/slurm"]
+fn the_ranks_meet_with_every_service_and_pass_on_their_exit_code() {
+    for service in SERVICES {
+        let line = format!("ferry_bw -c {SHORT}");
+        srun(service, 1, &line).exits(0).prints("8 B: shm (").prints("Pass");
+        let apart = srun(service, 2, &line).with(Peripherals::NONE).exits(0);
+        let apart = apart.prints("# Rank 1: host node-b").prints("8 B: tcp (").prints("Pass");
+        assert_eq!(apart.stderr.contains("set FERRY_TOKEN"), service == "none");
+        srun(service, 2, &format!("{line} --inject flip:1:0")).exits(1).says("holds wrong data");
+    }
+}
+
+#[test]
+#[ignore = "needs scripts/labs/slurm"]
+fn each_service_gets_the_mpi_that_speaks_it() {
+    let line = format!("ferry_bw --transport mpi -c {SHORT}");
+    for nodes in [1, 2] {
+        srun("pmix", nodes, &line).exits(0).prints("# MPI: Open MPI").prints("Pass");
+        srun("pmi2", nodes, &line).exits(0).prints("# MPI: MPICH").prints("Pass");
+        srun("none", nodes, &line).exits(3).says("give srun --mpi=pmix for Open MPI");
+    }
+}
+
+#[test]
+#[ignore = "needs scripts/labs/slurm"]
+fn an_open_mpi_on_the_library_path_is_volunteered_only_where_it_can_start() {
+    let module = tempfile::tempdir().unwrap();
+    symlink("/usr/lib/x86_64-linux-gnu/libmpi.so.40", module.path().join("libmpi.so.40")).unwrap();
+    let loaded = [("LD_LIBRARY_PATH", module.path().to_str().unwrap()), ("CUDA_VISIBLE_DEVICES", "")];
+    for service in SERVICES {
+        let suite = srun(service, 2, &format!("ferry suite --out out --buffers HH --benchmark bw {SHORT}"));
+        let transports =
+            suite.with_variables(loaded).exits(0).listed("out/results.json", "runs", &["/options/transport"]);
+        assert_eq!(transports.contains(&"mpi".into()), service == "pmix", "{service}: {transports:?}");
+        let doctor = srun(service, 2, "ferry doctor").with_variables(loaded).exits(0);
+        assert_eq!(doctor.stdout.contains("for Open MPI give srun --mpi=pmix"), service != "pmix");
+    }
+}
+
+#[test]
+#[ignore = "needs scripts/labs/slurm"]
+fn pairs_that_the_launcher_has_put_within_a_node_are_warned_of() {
+    for (placement, is_mixed_up) in
+        [("-N2 --ntasks-per-node 2", false), ("-N2 --ntasks-per-node 2 -m cyclic", true), ("-N1 -n4", false)]
+    {
+        let run = under(&format!("srun {placement}"), &format!("ferry_mbw_mr {SHORT}")).exits(0);
+        assert_eq!(
+            run.stdout.contains("# Warning: in 2 of 2 pairs both ranks are on one node"),
+            is_mixed_up,
+            "{}",
+            run.stdout
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs scripts/labs/slurm"]
+fn a_rank_that_dies_or_stops_ends_the_step() {
+    for service in SERVICES {
+        for (signal, cause) in [(Signal::KILL, "rank 1"), (Signal::STOP, "no progress from rank 1")] {
+            let mut running = srun(service, 2, "ferry_latency -i 1000000000 --timeout 2 --json r.json").start();
+            running.await_line("# Size");
+            let victim = process_of(1);
+            kill_process(victim, signal).unwrap();
+            let ended = running.finish().says(cause);
+            await_end(victim);
+            assert!(ended.code != Some(0) && ended.record()["complete"] == false, "{service}: {}", ended.stderr);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs scripts/labs/slurm"]
+fn the_example_job_gates_a_pair_of_nodes_on_its_limits() {
+    let script = fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../../examples/ferry.sbatch")).unwrap();
+    let path = format!("{}:{}", program("").display(), std::env::var("PATH").unwrap());
+    for (transport, code) in [("tcp", 0), ("verbs", 1)] {
+        let job =
+            ferry(&format!("/usr/bin/env sbatch --wait --parsable job limits --buffers HH --benchmark bw {SHORT}"));
+        let job = job
+            .with_file("job", &script)
+            .with_file("limits", &format!("H H bw at 8 at least 0 MB/s, over {transport}"));
+        let job = job.with_variables([("PATH", &*path)]).with(Peripherals::NONE).exits(code);
+        let hosts = job.listed(&format!("ferry-{}/results.json", job.stdout.trim()), "runs", &["/ranks/1/host"]);
+        assert_eq!(hosts, ["node-b"; 6]);
+    }
+}
