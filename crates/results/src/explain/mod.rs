@@ -5,6 +5,7 @@ mod curve;
 mod finding;
 mod setting;
 mod shapes;
+mod ways;
 
 use std::collections::HashMap;
 use std::slice;
@@ -15,6 +16,7 @@ use self::curve::{Curve, FEWEST_ITERATIONS, rate};
 pub(crate) use self::finding::Finding;
 use self::setting::Setting;
 use self::shapes::{STEP, Shape};
+use self::ways::OneWay;
 use crate::benchmark::Benchmark;
 use crate::printed::comment;
 use crate::record::{Record, Run};
@@ -81,7 +83,13 @@ impl Explanation {
                 all.extend(pooled.tables.iter().flat_map(|&table| alone(table)));
             }
         }
-        Ok(all.iter().map(|series| Self { origin: origin(series), ..Self::of(series) }).collect())
+        let one_way = OneWay::of(&all);
+        let explain = |series| {
+            let mut explanation = Self { origin: origin(series), ..Self::of(series) };
+            explanation.remarks.extend(one_way.remark(series));
+            explanation
+        };
+        Ok(all.iter().map(explain).collect())
     }
 
     fn of(series: &Series) -> Self {

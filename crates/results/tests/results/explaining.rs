@@ -65,6 +65,20 @@ fn the_fit_finds_the_line_that_made_a_curve() {
 }
 
 #[test]
+fn a_bibw_far_below_its_bw_points_at_the_way_back() {
+    let one_way = bandwidths(healthy);
+    let both_ways = |share: f64| {
+        osu("MPI-CUDA Bi-Directional Bandwidth", sizes().map(|size| (size, share * size as f64 / healthy(size))))
+    };
+    let remark = "at 4194304 B both ways together move 4.78 GB/s, and bw alone 11.9 GB/s, so the way from rank 1";
+    let text = explain(&(one_way.clone() + &both_ways(0.4)));
+    assert!(text.matches(remark).count() == 1 && !text.contains("Finding"), "{text}");
+    for others in [both_ways(0.6), one_way.clone() + &both_ways(0.4)] {
+        assert!(!explain(&(one_way.clone() + &others)).contains("both ways together"));
+    }
+}
+
+#[test]
 fn a_mail_with_a_millisecond_for_each_device_message() {
     let mail = "On Monday you wrote:\n> > # OSU MPI-CUDA Latency Test v5.3\n\
         > > # Send Buffer on DEVICE (D) and Receive Buffer on DEVICE (D)\n> > # Size Latency (us)\n\
