@@ -15,7 +15,7 @@ pub(super) fn ports(case: &Case) -> Option<Vec<Finding>> {
     let devices = &case.rank.devices;
     if devices.adapters.is_empty() {
         devices.adapter_obstacle.as_ref()?;
-        let is_one_node = case.neighbours.len() == case.facts.ranks.len();
+        let is_one_node = case.facts.ranks.iter().all(|other| other.node() == case.rank.node());
         let title = "there is no RDMA adapter, and within one node none is needed";
         return match is_one_node {
             true if case.has_gpu() => {

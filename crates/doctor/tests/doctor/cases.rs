@@ -36,6 +36,12 @@ fn one_node_with_no_infiniband_whose_mpi_takes_a_device_pointer_for_a_host_point
     assert_eq!(troubles(&facts), [""; 0]);
     says(&facts, &["within one node none is needed", control, "the fault is in the MPI"]);
 
+    let mut two_names = facts.clone();
+    launch(&mut two_names);
+    two_names.ranks.iter_mut().for_each(|rank| rank.system.boot = "one kernel".into());
+    two_names.ranks[1].host = "b".into();
+    says(&two_names, &["messages between nodes go over TCP"]);
+
     let mut confused = facts.clone();
     confused.ranks[0].devices.pointers = Some(Attempt { error: Some("it is wrong".into()) });
     assert_eq!(troubles(&confused), ["FAULT: the driver does not tell device pointers from host pointers"]);
