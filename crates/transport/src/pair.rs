@@ -114,10 +114,9 @@ impl<'a> Pair<'a> {
     /// Refuses `transport` unless both ranks have host buffers.
     pub(crate) fn require_host(&self, transport: &str, instead: &str) -> Result<()> {
         match self.sides.iter().find(|side| !side.memory.is_host()) {
-            Some(Side { rank, memory, .. }) => Err(refusal(
-                transport,
-                &format!("it moves host memory, and rank {rank} has {memory} memory; use {instead}"),
-            )),
+            Some(Side { memory, .. }) => {
+                Err(refusal(transport, &format!("it moves host memory, and a rank has {memory} memory; use {instead}")))
+            }
             None => Ok(()),
         }
     }

@@ -102,7 +102,7 @@ fn what_is_missing_is_named() {
 #[test]
 fn a_transport_that_cannot_serve_the_buffers_says_why() {
     for (arguments, reason) in [
-        ("shm D D", "it moves host memory, and rank 0 has device memory"),
+        ("shm D D", "it moves host memory, and a rank has device memory"),
         ("tcp H D", "--transport staged --link tcp"),
         ("ipc H H", "it needs a device buffer"),
         ("staged H H", "it needs a device buffer"),
