@@ -96,7 +96,8 @@ impl Target {
             }
             Err(error) => return Err(error),
         };
-        temporary_beside(&path).map(|_| Self::File(path))
+        // This one has no name, so a signal cannot leave it behind.
+        tempfile::tempfile_in(folder_of(&path)).map(|_| Self::File(path))
     }
 }
 
@@ -109,9 +110,13 @@ fn own_stream(name: &Path) -> Option<File> {
     streams.into_iter().flatten().map(File::from).find(|stream| identity(stream.metadata()) == Some(wanted))
 }
 
+fn folder_of(path: &Path) -> &Path {
+    path.parent().unwrap_or(path)
+}
+
 /// A temporary file in the same folder, with the permissions of the file or of a new one.
 fn temporary_beside(path: &Path) -> io::Result<NamedTempFile> {
-    let (folder, of_a_new_file) = (path.parent().unwrap_or(path), Permissions::from_mode(0o666));
+    let (folder, of_a_new_file) = (folder_of(path), Permissions::from_mode(0o666));
     let temporary = tempfile::Builder::new().prefix(".ferry-").permissions(of_a_new_file).tempfile_in(folder)?;
     // Not every file system has them.
     let _ = fs::metadata(path).and_then(|old| temporary.as_file().set_permissions(old.permissions()));
