@@ -115,7 +115,7 @@ impl Settings {
     pub const KERNEL_LIMIT: usize = 2 << 20;
     /// They do so sooner with both directions busy, where the kernel's reads and writes hinder each other.
     pub const TWO_WAY_KERNEL_LIMIT: usize = 256 << 10;
-    /// Above this one, a system call costs about as little as a second copy, for messages that are written and read.
+    /// Up to this one, a second copy costs less than a system call, if the messages are written and read.
     pub const RING_LIMIT: usize = 8 << 10;
 
     /// Whether the bytes move through the user's MPI.
