@@ -36,7 +36,7 @@ fn the_figures_are_those_of_the_mean_time_in_osus_layout() {
     for csv in [log, run.then("ferry convert r.json").exits(0)] {
         let csv = csv.prints("1,mbw_mr,H H,auto,64,").prints(",MB/s,Pass,shm,shm,5,single,pinned,sample,");
         let converted: f64 = csv.stdout.trim_end().rsplit_once(",2,,").unwrap().1.parse().unwrap();
-        assert!((converted / rate - 1.0).abs() < 1e-4, "{rate}: {}", csv.stdout);
+        assert!((converted - rate).abs() < 0.5, "{rate}: {}", csv.stdout);
     }
     assert_eq!(ferry("ferry_mbw_mr -R 0 -p 1 -m 1 -i 2").exits(0).says("-p has no effect").rows()[0].len(), 2);
 }
