@@ -17,7 +17,7 @@ impl Run {
         Self { first, stride: 0, count: 1 }
     }
 
-    /// The run that several spans make, if they do. Inlined, it would slow the way of a lone message.
+    /// The run that several spans make, if they do. Out of line, it leaves the code for a lone message short.
     #[inline(never)]
     pub(crate) fn of(spans: &[Span]) -> Option<Self> {
         let &[first, second, ..] = spans else { return None };
