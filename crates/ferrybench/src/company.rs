@@ -113,7 +113,7 @@ impl<'a> Company<'a> {
         lead: impl FnOnce(Starter<Case>) -> Result<(), Failure>,
     ) -> u8 {
         self.alone_or_together(|group| {
-            let starter = Starter { group, command, quiet };
+            let starter = Starter { group, command, quiet, timeout: self.timeout };
             match group.filter(|group| group.rank() > 0) {
                 Some(group) => starter.follow(group, in_place),
                 None => {

@@ -39,6 +39,8 @@ pub(crate) struct Starter<'a, Case = usize> {
     pub(crate) command: &'a dyn Fn(&Case) -> io::Result<Command>,
     /// Whether the runs print nothing.
     pub(crate) quiet: bool,
+    /// The value of `--timeout`.
+    pub(crate) timeout: Duration,
 }
 
 impl<Case: Serialize + DeserializeOwned> Starter<'_, Case> {

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, VecDeque};
 
 use itertools::Itertools;
 
-use crate::table::{Fact, Form, Results, Table};
+use crate::results::Results;
+use crate::table::{Fact, Form, Table};
 
 /// How many tables with much the same last row are searched for an original.
 const SEARCHED: usize = 256;

@@ -5,8 +5,9 @@ use std::io::{self, Write};
 use itertools::Itertools;
 
 use crate::record::Record;
+use crate::results::Results;
 use crate::spreadsheet::{defuse, into_io};
-use crate::table::{Detail, Fact, Point, Results, Table, UNKNOWN};
+use crate::table::{Detail, Fact, Point, Table, UNKNOWN};
 
 /// The columns, in order. Those for the network, MPI, touch, the files' names and the percentiles follow where there are any.
 const COLUMNS: [Column; 23] = [

@@ -21,6 +21,7 @@ pub mod profile;
 pub mod read;
 pub mod record;
 pub mod report;
+mod results;
 mod run;
 mod series;
 mod sheet;
@@ -31,6 +32,6 @@ pub mod text;
 mod timing;
 
 pub use benchmark::Benchmark;
+pub use results::Results;
 pub use sheet::Sheet;
-pub use table::Results;
 pub use timing::{Samples, Timing};

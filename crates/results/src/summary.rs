@@ -4,9 +4,10 @@ use itertools::Itertools;
 
 use crate::headroom::Headroom;
 use crate::printed::UNPROVEN;
+use crate::results::Results;
 use crate::series::{self, Series};
 use crate::sheet::{Sheet, merge};
-use crate::table::{Results, Status};
+use crate::table::Status;
 use crate::text::{self, plain_reason};
 
 /// The size at which latencies are usually quoted.

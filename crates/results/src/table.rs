@@ -6,29 +6,6 @@ use std::sync::Arc;
 use crate::benchmark::Benchmark;
 use crate::run::Ceiling;
 
-/// What some files hold.
-#[derive(Clone, Debug, Default)]
-pub struct Results {
-    pub(crate) tables: Vec<Table>,
-    pub(crate) skipped: Vec<Absence>,
-    pub(crate) hunts: Vec<crate::hunt::Hunt>,
-    pub(crate) matrices: Vec<crate::matrix::Matrix>,
-    pub(crate) floors: Vec<Table>,
-    /// About what was left out in reading them.
-    pub notes: Vec<String>,
-}
-
-/// A case of a suite that left no run.
-#[derive(Clone, Debug)]
-pub(crate) struct Absence {
-    pub(crate) host: Option<String>,
-    pub(crate) kind: Benchmark,
-    pub(crate) buffers: String,
-    pub(crate) transport: String,
-    pub(crate) broke: bool,
-    pub(crate) reason: String,
-}
-
 /// One sweep over the sizes. All of its text has been through [`clean`](crate::text::clean).
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Table {
@@ -130,20 +107,6 @@ pub(crate) enum Fact {
 /// Stands for buffers or a transport that a file does not name.
 pub(crate) const UNKNOWN: &str = "unknown";
 
-impl Results {
-    /// Whether it holds something that only a report shows.
-    pub(crate) fn has_exhibits(&self) -> bool {
-        !self.hunts.is_empty() || !self.matrices.is_empty() || !self.floors.is_empty()
-    }
-
-    /// The cases of a benchmark and its buffers that left no run on a host.
-    pub(crate) fn absences(&self, subject: (Benchmark, &str), host: Option<&str>) -> impl Iterator<Item = &Absence> {
-        self.skipped
-            .iter()
-            .filter(move |case| (case.kind, case.buffers.as_str()) == subject && case.host.as_deref() == host)
-    }
-}
-
 impl Table {
     pub(crate) fn new(source: &Arc<str>, form: Form, kind: Benchmark) -> Self {
         Self {
@@ -194,11 +157,13 @@ impl Detail {
 
 impl Fact {
     /// Tables that differ in one of these measure different things, and are never repeats.
-    pub(crate) const IDENTITY: [Self; 16] = [
+    pub(crate) const IDENTITY: [Self; 18] = [
         Self::Host,
         Self::Transport,
         Self::HostMemory,
         Self::Gpus,
+        Self::Gpu,
+        Self::Mps,
         Self::Window,
         Self::BufferNum,
         Self::Checked,

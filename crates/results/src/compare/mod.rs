@@ -15,7 +15,7 @@ use self::outcome::{Outcome, weigh};
 pub use self::output::Format;
 use self::statistics::Rule;
 use crate::expect::Check;
-use crate::table::Results;
+use crate::results::Results;
 use crate::{matching, series};
 
 /// The usual `--threshold`, in percent.

@@ -4,8 +4,9 @@ use itertools::Itertools;
 
 use super::outcome::Weighed;
 use crate::matching::Pairing;
+use crate::results::Results;
 use crate::series::Series;
-use crate::table::{Results, UNKNOWN};
+use crate::table::UNKNOWN;
 use crate::text::{count, list};
 
 const LONE_RUNS: &str = "one run a side, so it can judge by threshold alone, and noise may pass for a change; \

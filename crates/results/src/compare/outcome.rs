@@ -7,7 +7,8 @@ use super::Verdict;
 use super::bands::{self, Band};
 use super::statistics::{Evidence, Rule};
 use crate::matching::Pairing;
-use crate::table::{Fact, Results};
+use crate::results::Results;
+use crate::table::Fact;
 
 /// A series of the new side against one of the base, or either alone.
 #[derive(Serialize)]

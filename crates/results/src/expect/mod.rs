@@ -13,9 +13,10 @@ use serde::Serialize;
 use self::sentence::Limit;
 use crate::matching;
 use crate::read::decode;
+use crate::results::{Absence, Results};
 use crate::series::{self, Series};
 use crate::sheet::Sheet;
-use crate::table::{Absence, Fact, Results, UNKNOWN};
+use crate::table::{Fact, UNKNOWN};
 use crate::text::{self, clean, shorten};
 
 const MAX_BYTES: usize = 64 << 10;

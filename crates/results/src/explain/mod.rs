@@ -20,8 +20,9 @@ use self::ways::OneWay;
 use crate::benchmark::Benchmark;
 use crate::printed::comment;
 use crate::record::{Record, Run};
+use crate::results::Results;
 use crate::series::{self, Series};
-use crate::table::{Fact, Results, Table, UNKNOWN};
+use crate::table::{Fact, Table, UNKNOWN};
 use crate::text::{count, list, list_any};
 
 /// In MB/s: less than a CPU copies from its memory.

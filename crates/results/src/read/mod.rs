@@ -31,7 +31,8 @@ use self::notes::Notes;
 pub use self::settle::settle_buffers;
 use crate::benchmark::{Benchmark, is_figure};
 use crate::record::Ceiling;
-use crate::table::{Results, Table};
+use crate::results::Results;
+use crate::table::Table;
 use crate::text::{clean, list};
 
 const MAX_FILE_BYTES: u64 = 1 << 30;

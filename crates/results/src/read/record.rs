@@ -8,7 +8,7 @@ use super::{Cause, Reading, floors, is_figure};
 use crate::matrix::Matrix;
 use crate::patterns::patterns;
 use crate::record::{FORMAT, FORMAT_VERSION, Record, Run};
-use crate::table::Results;
+use crate::results::Results;
 use crate::text::clean;
 
 /// The most percentiles that are taken from a run.

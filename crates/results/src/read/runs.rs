@@ -7,7 +7,8 @@ use itertools::Itertools;
 use super::{ceiling, is_figure};
 use crate::printed::UNPROVEN;
 use crate::record::{Ceiling, Gpu, Mpi, Path, Rank, Record, Row, Run};
-use crate::table::{Absence, Detail, Fact, Facts, Form, Point, Status, Table};
+use crate::results::Absence;
+use crate::table::{Detail, Fact, Facts, Form, Point, Status, Table};
 use crate::text::{clean, of_ranks};
 
 pub(super) fn absences(record: &Record) -> impl Iterator<Item = Absence> {

@@ -1,6 +1,7 @@
 //! Gives the tables whose files do not say where the buffers were the pairs that the user names.
 
-use crate::table::{Results, Table};
+use crate::results::Results;
+use crate::table::Table;
 use crate::text::count;
 
 /// Applies one pair to every such table, or a list in table order: across all `inputs`, or else to each in turn.

@@ -19,9 +19,9 @@ pub use self::picture::{Choice, Picture};
 use crate::compare::THRESHOLD;
 use crate::expect::Check;
 use crate::matching;
+use crate::results::Results;
 use crate::series::{self, Series};
 use crate::sheet::Sheet;
-use crate::table::Results;
 use crate::text::clean;
 
 const MAX_CURVES: usize = 500;
