@@ -127,7 +127,7 @@ impl Examination {
                 Settings { gdrcopy_library: self.settings.gdrcopy_library.clone(), ..series.settings.clone() };
             fresh::this_program(errands::words("doctor", &Errand::Trials(Series { settings, ..series.clone() }.into())))
         };
-        let starter = Starter { group: pair, command: &own, quiet: true };
+        let starter = Starter { group: pair, command: &own, quiet: true, timeout: self.timeout };
         if let Some(pair) = pair.filter(|pair| pair.rank() > 0) {
             return starter.follow(pair, |_, _| false).map(|()| Vec::new());
         }
