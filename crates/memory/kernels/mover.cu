@@ -48,6 +48,8 @@ __device__ u64* counter(const ResidentArgs& a, u64 len) { return (u64*)(len & SE
 
 // Whoever sees a later store, on the host or on another GPU, also sees the earlier ones.
 __device__ void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+// The same, for the threads of this GPU only.
+__device__ void fence_gpu() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
 // So many threads copy n bytes. The loads are uncached: the source changes under a resident kernel,
 // and a message from the host must cross the bus each time it is sent.
@@ -153,14 +155,18 @@ __device__ void share(const ResidentArgs& a, const u64* order) {
     copy_tile<THREADS>((char*)(order[DST] + message * order[DST_STRIDE] + at),
                        (const char*)(order[SRC] + message * order[SRC_STRIDE] + at), (u32)min(1ull << shift, len - at));
   }
-  // Each block fences its own bytes, and the last raises the counter. As in CUDA's fenced reduction, that one
-  // needs no second fence: a block arrives only once its fence is over, and its bytes are then visible to all.
+  // Each block releases its bytes to the other blocks with a fence, and then counts its arrival. The count is a relaxed
+  // atomic, so the last block needs a fence after it to acquire those bytes. That fence has system scope, and
+  // so it also releases them to whoever sees the counter.
   u32 busy = (u32)min((u64)blocks, tiles * count);
   __syncthreads();
   if (threadIdx.x != 0 || block >= busy) return;
   Relay* relay = (Relay*)a.relay;
+  if (busy > 1) {
+    fence_gpu();
+    if (atomicInc(&relay->arrived, busy - 1) != busy - 1) return;
+  }
   fence_system();
-  if (atomicInc(&relay->arrived, busy - 1) != busy - 1) return;
   store(&relay->done, order[FIELDS]);
   store(counter(a, order[LEN]), order[VALUE]);
 }

@@ -91,6 +91,17 @@ mod tests {
         }
     }
 
+    /// In the PTX memory model, a relaxed atomic releases only with a fence before it and acquires only with one after it.
+    #[test]
+    fn the_arrival_count_has_a_fence_on_each_side() {
+        let is_ordered = |line: &&str| ["fence.", "atom.", "st."].iter().any(|opcode| line.starts_with(opcode));
+        let ordered: Vec<_> = MOVER_PTX.lines().map(str::trim).filter(is_ordered).collect();
+        let counts: Vec<_> = ordered.windows(3).filter(|three| three[1].starts_with("atom.global.inc")).collect();
+        let [[before, _, after]] = counts[..] else { panic!("expected one arrival count: {counts:?}") };
+        assert!(before.starts_with("fence.acq_rel."), "{before}");
+        assert_eq!(*after, "fence.acq_rel.sys;");
+    }
+
     #[test]
     fn the_kernels_take_structs_of_our_sizes() {
         for (ptx, kernel, size) in [
