@@ -30,6 +30,7 @@ mod summary;
 mod table;
 pub mod text;
 mod timing;
+pub mod variables;
 
 pub use benchmark::Benchmark;
 pub use results::Results;
