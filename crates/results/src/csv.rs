@@ -9,7 +9,7 @@ use crate::results::Results;
 use crate::spreadsheet::{defuse, into_io};
 use crate::table::{Detail, Fact, Point, Table, UNKNOWN};
 
-/// The columns, in order. Those for the network, MPI, touch, the files' names and the percentiles follow where there are any.
+/// The columns, in order. Those for further facts, the files' names and the percentiles follow where there are any.
 const COLUMNS: [Column; 23] = [
     Column::Own("table", |line| Some(line.number.to_string())),
     Column::Own("benchmark", |line| Some(line.table.kind.to_string())),
@@ -35,9 +35,16 @@ const COLUMNS: [Column; 23] = [
     Column::Fact(Fact::Datatype),
     Column::Own("message_rate", |line| Some(line.figure(line.detail()?.message_rate?))),
 ];
-const NETWORK: [Column; 2] = [Column::Fact(Fact::Adapter), Column::Fact(Fact::Tuning)];
-const MPI: [Column; 2] = [Column::Fact(Fact::Mpi), Column::Fact(Fact::MpiVariables)];
-const TOUCH: Column = Column::Fact(Fact::Touch);
+/// Each group has its columns if a table states one of its facts.
+const STATED: [&[Fact]; 5] = [
+    &[Fact::Adapter, Fact::Tuning],
+    &[Fact::Mpi, Fact::MpiVariables],
+    &[Fact::Touch],
+    &[Fact::Options],
+    &[Fact::Label],
+];
+/// Each has its column if the tables differ in it, so that they are not read back as repeats.
+const DIFFERING: [Fact; 2] = [Fact::Gpu, Fact::Mps];
 const FILE: Column = Column::Own("file", |line| Some(line.table.source.to_string()));
 /// The most columns of percentiles.
 const MAX_PERCENTILES: usize = 1000;
@@ -73,12 +80,11 @@ impl Results {
             return Err(io::Error::other(format!("the tables hold more than {MAX_PERCENTILES} different percentiles")));
         }
         let several = !self.tables.iter().map(|table| &table.source).all_equal();
-        let has_network = |table: &Table| table.fact(Fact::Adapter).or(table.fact(Fact::Tuning)).is_some();
-        let network = if self.tables.iter().any(has_network) { &NETWORK[..] } else { &[] };
-        let mpi = if self.tables.iter().any(|table| table.fact(Fact::Mpi).is_some()) { &MPI[..] } else { &[] };
-        let touch = self.tables.iter().any(|table| table.fact(Fact::Touch).is_some()).then_some(&TOUCH);
-        let columns: Vec<_> =
-            COLUMNS.iter().chain(network).chain(mpi).chain(touch).chain(several.then_some(&FILE)).collect();
+        let values = |fact| self.tables.iter().filter_map(move |table| table.fact(fact));
+        let stated = STATED.into_iter().filter(|group| group.iter().any(|&fact| values(fact).next().is_some()));
+        let differing = DIFFERING.into_iter().filter(|&fact| !values(fact).all_equal());
+        let further = stated.flatten().copied().chain(differing).map(Column::Fact);
+        let columns: Vec<_> = COLUMNS.into_iter().chain(further).chain(several.then_some(FILE)).collect();
 
         let mut out = csv::Writer::from_writer(out);
         let headings = percents.iter().map(|percent| format!("p{percent}"));

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::benchmark::Benchmark;
 use crate::run::Ceiling;
 
-/// One sweep over the sizes. All of its text has been through [`clean`](crate::text::clean).
+/// One sweep over the sizes. All of its text has been through [`clean_whole`](crate::text::clean_whole).
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Table {
     /// The file's name.
@@ -21,6 +21,10 @@ pub(crate) struct Table {
     pub(crate) problems: Vec<String>,
     /// Its notes and warnings.
     pub(crate) remarks: Vec<String>,
+    /// A line of its log in which the MPI warns that it cannot use the fast network.
+    pub(crate) network_warning: Option<String>,
+    /// The kind of GPU that OSU was told to use, where its title or its command line says.
+    pub(crate) accelerator: Option<Accelerator>,
     /// How many its figures were rounded to.
     pub(crate) decimals: usize,
     /// By ascending size.
@@ -54,6 +58,26 @@ pub(crate) enum Form {
     Record,
     Csv,
     Printed,
+}
+
+/// The GPU interface that OSU ran with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Accelerator {
+    /// Also OpenACC and managed memory.
+    Cuda,
+    Rocm,
+    Sycl,
+}
+
+impl Accelerator {
+    /// From the suffix of a title, or the value of `-d`.
+    pub(crate) fn named(name: &str) -> Self {
+        match name.to_ascii_lowercase().as_str() {
+            "rocm" | "hip" => Self::Rocm,
+            "sycl" | "ze" => Self::Sycl,
+            _ => Self::Cuda,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString)]
@@ -99,6 +123,12 @@ pub(crate) enum Fact {
     Tuning,
     Mpi,
     MpiVariables,
+    /// The options of a log's command line that place the ranks, and have no fact of their own.
+    Options,
+    /// How many nodes a log's command line asks for: `1`, `2` or more.
+    Nodes,
+    /// What sets a run apart where nothing else does, such as the heading of its column in a table of several runs.
+    Label,
     Iterations,
     Warmup,
     TimePerSize,
@@ -119,6 +149,8 @@ impl Table {
             status: None,
             problems: Vec::new(),
             remarks: Vec::new(),
+            network_warning: None,
+            accelerator: None,
             decimals: 2,
             points: Vec::new(),
         }
@@ -157,7 +189,7 @@ impl Detail {
 
 impl Fact {
     /// Tables that differ in one of these measure different things, and are never repeats.
-    pub(crate) const IDENTITY: [Self; 18] = [
+    pub(crate) const IDENTITY: [Self; 20] = [
         Self::Host,
         Self::Transport,
         Self::HostMemory,
@@ -176,6 +208,8 @@ impl Fact {
         Self::Tuning,
         Self::Mpi,
         Self::MpiVariables,
+        Self::Options,
+        Self::Label,
     ];
 
     /// Its name in running text.

@@ -9,7 +9,7 @@ use crate::benchmark::Benchmark;
 use crate::buffers;
 use crate::spreadsheet::restore;
 use crate::table::{Detail, Fact, Facts, Form, Point, Table, UNKNOWN};
-use crate::text::{clean, shorten};
+use crate::text::{clean, clean_whole, shorten};
 
 /// A line under its header.
 pub(super) struct Line<'a> {
@@ -39,7 +39,7 @@ impl Line<'_> {
     }
 
     fn text(&self, name: &str) -> Option<String> {
-        Some(clean(&restore(self.cell(name)?))).filter(|text| !text.is_empty())
+        Some(clean_whole(&restore(self.cell(name)?))).filter(|text| !text.is_empty())
     }
 
     /// A cell that may be empty, read by `parse`.
@@ -71,7 +71,7 @@ impl Line<'_> {
             let text = self.text(&fact.to_string()).filter(|text| fact != Fact::Transport || known(text))?;
             let text = match fact {
                 Fact::Host | Fact::Adapter => text,
-                Fact::Mpi | Fact::MpiVariables => text.replace('\u{a0}', " "),
+                Fact::Mpi | Fact::MpiVariables | Fact::Gpu | Fact::Options | Fact::Label => text.replace('\u{a0}', " "),
                 Fact::Touch if text.eq_ignore_ascii_case("off") => return None,
                 Fact::Datatype => text.to_uppercase(),
                 Fact::Window | Fact::Pairs | Fact::Chunk | Fact::Gpus => {
@@ -85,9 +85,12 @@ impl Line<'_> {
             section,
             number: self.parsed("table", cells::whole)?.unwrap_or_default(),
             kind: self.kind()?,
-            buffers: self.text("buffers").filter(known).map(|text| buffers::pair(&text).unwrap_or(text)),
+            buffers: self
+                .text("buffers")
+                .filter(known)
+                .map(|text| buffers::pair(&text).unwrap_or_else(|| clean(&text))),
             facts: Fact::IDENTITY.into_iter().filter_map(fact).collect(),
-            file: self.text("file"),
+            file: self.text("file").map(|name| clean(&name)),
         })
     }
 
@@ -115,7 +118,7 @@ impl Line<'_> {
             Ok::<_, Cause>(self.parsed(name, |cell| cells::figure(cell, self.decimal_mark))?.map(|(value, _)| value))
         };
         let mut detail = Detail {
-            paths: ["path", "path_back"].map(|name| self.text(name).map(|path| path.to_lowercase())),
+            paths: ["path", "path_back"].map(|name| self.text(name).map(|path| clean(&path).to_lowercase())),
             iterations: self.parsed("iterations", cells::whole)?.map(|count| count as u64),
             message_rate: figure("message_rate")?,
             ..Detail::default()

@@ -3,16 +3,14 @@
 use std::sync::Arc;
 
 use super::header::Header;
-use super::rows::{Fit, Rows};
-use super::syntax::{Column, Line, Row, Title};
+use super::rows::{Fit, Place, Rows};
+use super::syntax::{Column, Line, Row, Suite, Title};
 use crate::benchmark::Benchmark;
 use crate::table::{Fact, Facts, Form, Status, Table};
-use crate::text::clean;
+use crate::text::clean_whole;
 
 /// What OSU sends unless it is told otherwise.
 const USUAL_DATATYPE: &str = "MPI_CHAR";
-/// Labels that are no hosts.
-const LOG_LEVELS: [&str; 7] = ["debug", "info", "log", "out", "output", "stdout", "stderr"];
 /// The most tables under one title.
 const MAX_DATATYPES: usize = 16;
 
@@ -20,13 +18,13 @@ const MAX_DATATYPES: usize = 16;
 pub(super) struct Draft {
     /// The number of its first line.
     pub(super) start: usize,
-    title: Option<Title>,
+    pub(super) title: Option<Title>,
     earlier: Option<Earlier>,
-    columns: Option<Vec<Column>>,
-    buffers: Option<String>,
-    facts: Facts,
+    pub(super) columns: Option<Vec<Column>>,
+    pub(super) buffers: Option<String>,
+    pub(super) facts: Facts,
     header: Header,
-    rows: Rows,
+    pub(super) rows: Rows,
 }
 
 /// The tables before one that has no title. It belongs with them if it has a new datatype, as with `-T all`.
@@ -53,33 +51,34 @@ impl Draft {
         Self { start, earlier, columns: self.columns.clone(), ..Self::default() }
     }
 
-    /// A label such as `node7:` or `10.0.0.7:`, as pdsh and clush write it, names a host.
-    pub(super) fn written_by(&mut self, writer: &str) {
-        let names = writer.split_inclusive(':').filter_map(|label| label.strip_suffix(':'));
-        let mut names = names.filter(|name| !name.contains(['[', ']', '<']) && name.parse::<u64>().is_err());
-        if let Some(host) = names.find(|name| !LOG_LEVELS.iter().any(|level| name.eq_ignore_ascii_case(level))) {
-            self.facts.insert(Fact::Host, clean(host));
-        }
-    }
-
-    pub(super) fn rows(&self) -> usize {
-        self.rows.points.len()
-    }
-
     pub(super) fn is_headed(&self) -> bool {
         self.title.is_some() || self.columns.is_some()
     }
 
+    /// Whether it has a title or a heading, and no row yet.
+    pub(super) fn awaits_rows(&self) -> bool {
+        self.is_headed() && self.rows.points.is_empty()
+    }
+
+    pub(super) fn is_ours(&self) -> bool {
+        self.title.as_ref().is_some_and(|title| title.suite == Suite::Ferrybench)
+    }
+
     /// Whether it is a table that lacks only a title. A lone line of two numbers could be anything.
     pub(super) fn is_untitled(&self) -> bool {
-        self.title.is_none() && self.rows() >= if self.is_headed() || self.rows.laid_out { 1 } else { 2 }
+        self.title.is_none() && self.rows.points.len() >= if self.is_headed() || self.rows.laid_out { 1 } else { 2 }
+    }
+
+    /// The column after the sizes, if it has a heading.
+    pub(super) fn unit(&self) -> Option<Column> {
+        self.columns.as_ref().map(|columns| columns.first().copied().unwrap_or(Column::Other))
     }
 
     /// Whether a line that is no row describes this table, and not the next.
     pub(super) fn takes(&self, line: &Line) -> bool {
         match (line, self.title.as_ref().and_then(|title| title.kind)) {
             (Line::Comment(_), _) => true,
-            (Line::Heading(columns), Some(kind)) if columns.first() != Some(&figure_column(kind)) => false,
+            (Line::Heading(columns), Some(kind)) if columns.first() != Some(&Column::of(kind)) => false,
             _ => self.rows.points.is_empty(),
         }
     }
@@ -95,72 +94,61 @@ impl Draft {
                 self.facts.insert(Fact::Datatype, datatype);
             }
             Line::Pairs(pairs, window) => {
-                self.facts.insert(Fact::Pairs, clean(pairs));
-                self.facts.extend(window.map(|window| (Fact::Window, clean(window))));
+                self.facts.insert(Fact::Pairs, clean_whole(pairs));
+                self.facts.extend(window.map(|window| (Fact::Window, clean_whole(window))));
             }
-            Line::Comment(text) if self.title.as_ref().is_some_and(|title| title.ours) => self.header.read(text),
+            Line::Comment(text) if self.is_ours() => self.header.read(text),
             Line::Comment(_) | Line::Title(_) | Line::Row(_) | Line::ValidationError(_) | Line::Noise => {}
         }
     }
 
-    /// Adds a row that belongs. The file ended within it if it is `cut`.
-    pub(super) fn add(&mut self, row: &Row, cut: bool) -> Fit {
+    /// Adds a row that belongs.
+    pub(super) fn add(&mut self, row: &Row, place: Place) -> Fit {
         if self.has_varied_window() {
             return Fit::Ignored;
         }
         let headed = self.is_headed();
-        match self.rows.add(row, self.columns.as_deref().unwrap_or_default(), headed, cut) {
+        match self.rows.add(row, self.columns.as_deref().unwrap_or_default(), headed, place) {
             Fit::Doubtful(_) if !self.is_read() => Fit::Ignored,
             fit => fit,
         }
     }
 
-    /// Takes OSU's word that wrong data arrived.
-    pub(super) fn fail(&mut self, size: Option<usize>) -> Fit {
-        self.rows.fail(size)
+    /// Why it is no table that we read, if it has a title or rows that show this.
+    pub(super) fn obstacle(&self) -> Option<String> {
+        let line = self.start;
+        match &self.title {
+            Some(Title { kind: None, name, .. }) => Some(format!("left out '{name}', which is another test")),
+            Some(_) if self.has_varied_window() => Some(format!("left out the matrix of windows at line {line}")),
+            _ if self.is_read() || self.rows.points.is_empty() => None,
+            _ => Some(format!("left out the table at line {line}, whose columns are not OSU's")),
+        }
     }
 
-    /// The table, or a note that says why there is none. Without a note, it was noise or lacks a title.
-    pub(super) fn finish(self, source: &Arc<str>, untitled: Option<Benchmark>) -> Result<Table, Option<String>> {
-        let line = self.start;
-        let kind = match &self.title {
-            Some(Title { kind: None, name, .. }) => {
-                return Err(Some(format!("left out '{name}', which is another test")));
-            }
-            Some(_) if !self.is_read() => return Err(Some(format!("left out the matrix of windows at line {line}"))),
-            Some(_) if self.rows.points.is_empty() => {
-                return Err(Some(format!("the table at line {line} has no rows")));
-            }
-            Some(title) => title.kind,
-            None if self.is_read() && self.is_untitled() => untitled,
-            None if self.rows.points.is_empty() || !self.is_headed() => None,
-            None => return Err(Some(format!("left out the table at line {line}, whose columns are not OSU's"))),
-        };
-        let kind = kind.ok_or(None)?;
-        if self.columns.as_ref().is_some_and(|columns| columns.first() != Some(&figure_column(kind))) {
-            return Err(Some(format!("left out the table at line {line}, whose unit is not that of {kind}")));
-        }
-
+    pub(super) fn finish(self, source: &Arc<str>, kind: Benchmark) -> Table {
         let mut table = Table::new(source, Form::Printed, kind);
         (table.buffers, table.facts, table.points) = (self.buffers, self.facts, self.rows.points);
         (table.decimals, table.status) = (self.rows.decimals.clamp(2, 9), self.rows.cut.then_some(Status::Incomplete));
-        let Some(title) = self.title else { return Ok(table) };
+        let Some(title) = self.title else { return table };
         table.facts.insert(Fact::Program, title.program);
-        if title.ours {
+        table.accelerator = title.accelerator;
+        if title.suite == Suite::Ferrybench {
             self.header.apply(&mut table);
-        } else {
-            table.buffers = table.buffers.or(title.host_only.then(|| "H H".into()));
-            let checked = if table.points.iter().any(|point| point.passed.is_some()) { "validation" } else { "none" };
-            table.facts.extend([(Fact::Transport, "mpi".into()), (Fact::Checked, checked.into())]);
+            return table;
+        }
+        table.buffers = table.buffers.or(title.host_only.then(|| "H H".into()));
+        let checked = if table.points.iter().any(|point| point.passed.is_some()) { "validation" } else { "none" };
+        table.facts.extend([(Fact::Transport, "mpi".into()), (Fact::Checked, checked.into())]);
+        if title.suite == Suite::Osu {
             table.facts.entry(Fact::Datatype).or_insert(USUAL_DATATYPE.into());
         }
-        Ok(table)
+        table
     }
 
     /// Whether nothing so far says that it is a table of another shape or benchmark.
-    fn is_read(&self) -> bool {
+    pub(super) fn is_read(&self) -> bool {
         self.title.as_ref().is_none_or(|title| title.kind.is_some())
-            && self.columns.as_ref().is_none_or(|columns| matches!(columns.first(), Some(Column::Time | Column::Rate)))
+            && self.unit().is_none_or(Column::is_figure)
             && !self.has_varied_window()
     }
 
@@ -168,8 +156,4 @@ impl Draft {
     fn has_varied_window(&self) -> bool {
         self.facts.get(&Fact::Window).is_some_and(|window| window == "varied")
     }
-}
-
-fn figure_column(kind: Benchmark) -> Column {
-    if kind.is_time() { Column::Time } else { Column::Rate }
 }

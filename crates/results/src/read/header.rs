@@ -10,7 +10,7 @@ use crate::patterns::patterns;
 use crate::printed::{TOUCH, UNPROVEN};
 use crate::record::Ceiling;
 use crate::table::{Fact, Facts, Status, Table};
-use crate::text::{clean, of_ranks};
+use crate::text::{clean, clean_whole, of_ranks};
 
 /// The most lines that are kept of one header: two for each of thousands of ranks, and the rest.
 const MAX_LINES: usize = 10_000;
@@ -49,7 +49,7 @@ impl Header {
         if self.lines > MAX_LINES {
             return;
         }
-        let (whole, line) = (line, clean(line));
+        let line = clean_whole(line);
         if let Some(found) = RANK.captures(&line) {
             let facts = [Fact::Host, Fact::Binding, Fact::Gpus, Fact::Gpu, Fact::GpuAddress];
             let said =
@@ -66,8 +66,8 @@ impl Header {
             self.facts.insert(Fact::Touch, "on".into());
         } else if let Some(found) = MPI.captures(&line) {
             self.facts.insert(Fact::Mpi, found[1].into());
-        } else if let Some(variables) = whole.strip_prefix("MPI variables: ") {
-            self.facts.insert(Fact::MpiVariables, clean(variables));
+        } else if let Some(variables) = line.strip_prefix("MPI variables: ") {
+            self.facts.insert(Fact::MpiVariables, variables.into());
         } else if let Some(found) = CEILING.captures(&line) {
             self.ceiling = found[1].parse().ok().and_then(|mb_s| ceiling(&found[2], mb_s));
         } else if let Some(found) = METHOD.captures(&line) {
@@ -88,13 +88,13 @@ impl Header {
             self.remarks.extend(line.contains(UNPROVEN).then(|| format!("Note: {} [{UNPROVEN}]", &found[4])));
         } else {
             match line.split_once(": ") {
-                Some(("Note" | "Warning", _)) => return self.remarks.push(line),
+                Some(("Note" | "Warning", _)) => return self.remarks.push(clean(&line)),
                 Some(("NOT A RESULT", _)) => self.status = Some(Status::NotAResult),
                 Some(("INCOMPLETE", _)) => self.status = self.status.or(Some(Status::Incomplete)),
                 Some(("FAILED", _)) => {}
                 _ => return,
             }
-            self.problems.push(line);
+            self.problems.push(clean(&line));
         }
     }
 

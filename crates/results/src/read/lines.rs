@@ -1,9 +1,10 @@
 //! The lines of a log, in memory that does not grow with their length.
 
 use std::io::{self, BufRead};
+use std::str::Utf8Error;
 
-/// The rest of a longer line is dropped. No line of a table comes near it.
-const LONGEST: usize = 8192;
+/// The rest of a longer line is dropped. A whole table that a terminal has joined into one line is shorter.
+const LONGEST: usize = 64 << 10;
 
 pub(super) struct Lines<R> {
     input: R,
@@ -42,7 +43,13 @@ impl<R: BufRead> Lines<R> {
     /// The last line.
     pub(super) fn text(&self) -> &str {
         // Only a line that was too long can end within a character.
-        str::from_utf8(&self.line).unwrap_or_default()
+        let whole = |error: Utf8Error| str::from_utf8(&self.line[..error.valid_up_to()]);
+        str::from_utf8(&self.line).or_else(whole).unwrap_or_default()
+    }
+
+    /// Whether the end of the last line was dropped.
+    pub(super) fn is_shortened(&self) -> bool {
+        self.line.len() == LONGEST
     }
 
     /// All that follows it.

@@ -1,68 +1,259 @@
 //! Finds printed tables, OSU's and ours, among whatever else a log holds.
 //!
-//! Each writer's lines are followed apart from the others', so that interleaved output stays apart.
+//! Each line is split into pieces. The parts of tables go to `tables`, or to `grid` if they have a column for each run,
+//! and all other text goes to `context`. At the end, `outcome` puts the tables together with the commands that ran.
 
-use std::collections::BTreeMap;
+mod command;
+mod context;
+mod grid;
+mod launch;
+mod marks;
+mod outcome;
+mod pieces;
+mod shell;
+mod tables;
+mod trouble;
+mod untitled;
+
 use std::io::BufRead;
 
-use itertools::Itertools;
-
+use self::context::Event;
+use self::grid::{Grid, Header};
+use self::marks::Writer;
+use self::pieces::{Lanes, Piece};
+use self::tables::{Open, Tables};
 use super::draft::Draft;
-use super::rows::Fit;
-use super::syntax::{self, Line, Row};
-use super::{Cause, Reading, csv, record};
+use super::lines::Lines;
+use super::rows::Place;
+use super::syntax::Line;
+use super::{Cause, MAX_TABLES, Reading, beyond, csv, record};
 use crate::patterns::patterns;
-use crate::text::count;
-
-/// The most writers whose tables are open at once.
-const MAX_WRITERS: usize = 4096;
 
 patterns! {
     HALF_A_HEADER = r#"(?i-u)\b(?:benchmark|buffers)[,;\t" ]+(?:buffers|transport)[,;\t" ]+(?:transport|size|value)\b"#;
+    /// A size and a figure in a form that OSU does not print, such as `1,024  2.50` or `8;2,50`.
+    LIKE_A_ROW = r#"^"?[0-9][0-9,.']*(?: ?[KMG]?i?B?)"?[\s,;]+"?[-+]?[0-9][0-9,']*[.,][0-9]+(?:$|[\s,;"])"#;
 }
 
 struct Log<'a, 'b> {
-    reading: &'a mut Reading<'b>,
-    /// By their writers' labels.
-    open: BTreeMap<String, Draft>,
-    /// The first line of each table that was kept.
-    starts: Vec<usize>,
-    /// Whether a title or a heading has been seen.
-    has_tables: bool,
-    /// How many tables were left out for want of a title, and the first line of the first.
-    untitled: Option<(usize, usize)>,
+    tables: Tables<'a, 'b>,
+    lanes: Lanes,
+    /// The lines with bars in them that no row has followed yet.
+    header: Header,
+    /// A heading in OSU's layout that names several runs, with its writer and its line, until its first row.
+    heading: Option<(Writer, String, usize)>,
+    grid: Option<OpenGrid>,
     /// What may have been meant as results, if there turn out to be none.
     near_miss: Option<String>,
 }
 
+struct OpenGrid {
+    grid: Grid,
+    /// The table that the lines above its header had started.
+    above: Open,
+    /// The writer of its rows, if they have no bars.
+    writer: Option<Writer>,
+}
+
 pub(super) fn read(reading: &mut Reading, text: impl BufRead) -> Result<(), Cause> {
-    let mut log =
-        Log { reading, open: BTreeMap::new(), starts: Vec::new(), has_tables: false, untitled: None, near_miss: None };
-    let mut lines = super::lines::Lines::new(text);
+    let (tables, lanes, header) = (Tables::new(reading), Lanes::default(), Header::default());
+    let mut log = Log { tables, lanes, header, heading: None, grid: None, near_miss: None };
+    let mut lines = Lines::new(text);
     while lines.advance()? {
-        let raw = lines.text();
-        // The shortest line that matters is a row such as `1 0.5`.
-        if raw.len() < 5 {
+        let (raw, place) = (lines.text(), Place { line: lines.number, cut: lines.cut });
+        if raw.len() < 2 {
             continue;
         }
-        if let Some(header) = (!log.has_tables).then(|| csv::Header::of(raw)).flatten() {
-            return csv::read(log.reading, header, lines.number, lines.rest());
+        if let Some(header) = (!log.tables.any_headed).then(|| csv::Header::of(raw)).flatten() {
+            return csv::read(log.tables.reading, header, lines.number, lines.rest());
         }
-        let line = syntax::plain(raw);
-        let (writer, text) = syntax::unwrap(&line);
-        // Joining a file that lacks its last line end to another puts a title right after a row.
-        let after_row = text.starts_with(|c: char| c.is_ascii_digit()).then(|| text.find('#')).flatten();
-        let (row, text) = text.split_at(after_row.unwrap_or(0));
-        if !row.is_empty() {
-            log.take(writer.clone(), syntax::classify(row.trim_end()), lines.number, true)?;
+        let line = marks::plain(raw);
+        let has_tables = match marks::untangle(&line) {
+            Some(parts) => {
+                parts.iter().try_fold(false, |any, part| Ok::<_, Cause>(log.read_line(part, place)? || any))?
+            }
+            None => log.read_line(&line, place)?,
+        };
+        if has_tables && lines.is_shortened() {
+            log.tables.reading.notes.add(format!("left out the end of line {}, which is too long", place.line));
         }
-        let line = syntax::classify(text);
-        if !log.has_tables && log.near_miss.is_none() && matches!(line, Line::Noise) {
-            log.near_miss = near_miss(text).map(|what| format!("line {} {what}", lines.number));
-        }
-        log.take(writer, line, lines.number, lines.cut)?;
     }
-    log.finish()
+    log.end_grid()?;
+    let Log { tables, near_miss, .. } = log;
+    if !tables.finish()? {
+        near_miss.into_iter().for_each(|what| reading.notes.add(what));
+    }
+    Ok(())
+}
+
+impl Log<'_, '_> {
+    /// Returns whether the line held a part of a table.
+    fn read_line(&mut self, line: &str, place: Place) -> Result<bool, Cause> {
+        if let Some(cells) = grid::cells_of(line) {
+            self.read_cells(&cells, place.line)?;
+            return Ok(true);
+        }
+        let mut pieces = pieces::split(line);
+        if (self.grid.is_some() || !self.header.is_empty()) && line.contains(char::is_alphanumeric) {
+            self.header = Header::default();
+            if self.grid.as_ref().is_some_and(|open| open.writer.is_none()) {
+                self.end_grid()?;
+            }
+        }
+        if self.lanes.assign(line, &mut pieces) {
+            self.tables.close_where(|writer| writer.lane > 0)?;
+        }
+        let (mut has_tables, mut left) = (false, None::<Writer>);
+        let mut other_text = None;
+        for mut piece in pieces {
+            // Where a terminal has joined the lines of one writer, only the first may have kept its label.
+            let is_orphan = piece.writer == Writer::default() && matches!(piece.line, Line::Row(_));
+            if let Some(left) = left.take().filter(|_| is_orphan && self.tables.of(&piece.writer).is_none()) {
+                piece.writer = left;
+            }
+            let is_text = match &piece.line {
+                Line::Noise => true,
+                Line::Comment(_) => !self.tables.of(&piece.writer).is_some_and(Draft::is_ours),
+                // Another process may have written into the line.
+                Line::Row(row) => {
+                    row.cells.iter().any(|cell| cell.len() > 4 && !cell.ends_with(|c: char| c.is_ascii_digit()))
+                }
+                Line::Heading(_) => true,
+                _ => false,
+            };
+            if is_text {
+                other_text.get_or_insert((
+                    piece.writer.clone(),
+                    piece.text,
+                    matches!(piece.line, Line::Noise | Line::Comment(_)),
+                ));
+            }
+            if matches!(piece.line, Line::Noise) {
+                self.check_noise(&piece, place.line);
+                continue;
+            }
+            has_tables |= !matches!(piece.line, Line::Comment(_));
+            left = (!piece.writer.labels.is_empty()).then(|| piece.writer.clone());
+            self.take(piece, place)?;
+        }
+        match other_text {
+            Some((writer, text, true)) if !has_tables => self.read_text(line, text, &writer, place.line)?,
+            Some((writer, ..)) => self.read_text(line, "", &writer, place.line)?,
+            None if !has_tables => self.read_text(line, "", &Writer::default(), place.line)?,
+            None => {}
+        }
+        Ok(has_tables)
+    }
+
+    fn take(&mut self, piece: Piece, place: Place) -> Result<(), Cause> {
+        let writer = self.tables.owner(&piece);
+        match &piece.line {
+            Line::Row(row) if self.heading.is_some() || self.grid.is_some() => {
+                let size = row.size.to_string();
+                let cells: Vec<_> = [size.as_str()].into_iter().chain(row.cells.iter().copied()).collect();
+                if let Some((_, text, start)) = self.heading.take_if(|(own, ..)| *own == writer) {
+                    self.start_grid(&Header::of_heading(&text, start, row.cells.len()), &cells, Some(writer.clone()));
+                }
+                if self.grid.as_ref().is_some_and(|open| open.writer.as_ref() == Some(&writer)) {
+                    return if row.cells[0].contains(['.', ',']) || row.cells.len() > 1 {
+                        self.add_cells(&cells, place.line)
+                    } else {
+                        Ok(())
+                    };
+                }
+            }
+            Line::Title(_) => self.end_grid()?,
+            Line::Heading(columns) => {
+                self.end_grid()?;
+                let is_titled = self.tables.of(&writer).is_some_and(|draft| draft.awaits_rows() && draft.is_read());
+                let figures = columns.iter().filter(|column| column.is_figure()).count();
+                if figures > 1 || (is_titled && !columns.first().is_some_and(|first| first.is_figure())) {
+                    self.heading = Some((writer, piece.text.into(), place.line));
+                    return Ok(());
+                }
+            }
+            _ => {}
+        }
+        self.tables.take(writer, piece, place)
+    }
+
+    /// Notes text that is not read and was perhaps meant to be.
+    fn check_noise(&mut self, piece: &Piece, number: usize) {
+        let text = piece.text;
+        if self.tables.any_headed {
+            let is_read = || self.tables.of(&piece.writer).is_some_and(Draft::is_read);
+            if text.starts_with(|c: char| c.is_ascii_digit() || c == '"') && LIKE_A_ROW.is_match(text) && is_read() {
+                self.tables
+                    .reading
+                    .notes
+                    .add(format!("left out line {number}, which is not written as OSU writes a row"));
+            }
+        } else if self.near_miss.is_none() {
+            self.near_miss = near_miss(text).map(|what| format!("line {number} {what}"));
+        }
+    }
+
+    fn read_text(&mut self, line: &str, text: &str, writer: &Writer, number: usize) -> Result<(), Cause> {
+        let known = self.tables.context.runs.len();
+        match self.tables.context.read(line, text, writer, number) {
+            Some(Event::Death(death)) => self.tables.take_death(writer, death),
+            Some(Event::NetworkWarning(quote)) => self.tables.take_network_warning(writer, quote),
+            Some(Event::Command) => {
+                let runs = &self.tables.context.runs;
+                if runs.len() > MAX_TABLES {
+                    return Err(beyond(MAX_TABLES, "commands"));
+                }
+                self.tables.budget.spend(runs[known..].iter().flat_map(|run| run.facts.values().chain(&run.label)))?;
+                self.end_grid()?;
+                self.tables.end_run(writer)?;
+            }
+            None => {}
+        }
+        Ok(())
+    }
+
+    fn read_cells(&mut self, cells: &[&str], number: usize) -> Result<(), Cause> {
+        if !grid::is_row(cells) {
+            self.header.push(cells, number);
+            return Ok(());
+        }
+        let mut header = std::mem::take(&mut self.header);
+        if self.grid.is_none() || header.is_new_table() {
+            self.end_grid()?;
+            if header.is_empty() {
+                header.start = number;
+            }
+            if header.names_sizes() || (header.is_empty() && self.tables.is_awaiting()) {
+                self.start_grid(&header, cells, None);
+            }
+        }
+        self.add_cells(cells, number)
+    }
+
+    fn start_grid(&mut self, header: &Header, first: &[&str], writer: Option<Writer>) {
+        let mut above = self.tables.take_awaiting().unwrap_or_else(|| {
+            let surroundings = self.tables.context.surroundings(writer.as_ref().unwrap_or(&Writer::default()));
+            Open { draft: Draft::default(), surroundings, is_quoted: false }
+        });
+        self.tables.context.enter(&Writer::default(), &mut above.surroundings);
+        self.grid = Some(OpenGrid { grid: Grid::new(header, first, &above.draft), above, writer });
+    }
+
+    fn add_cells(&mut self, cells: &[&str], number: usize) -> Result<(), Cause> {
+        let fits = self.grid.as_mut().map(|open| open.grid.add(cells)).unwrap_or_default();
+        fits.into_iter().try_for_each(|fit| self.tables.account(fit, number))
+    }
+
+    fn end_grid(&mut self) -> Result<(), Cause> {
+        self.heading = None;
+        let Some(OpenGrid { grid, above, .. }) = self.grid.take() else { return Ok(()) };
+        grid.notes.into_iter().for_each(|note| self.tables.reading.notes.add(note));
+        let mut drafts = grid.runs.into_iter().map(|run| run.draft).filter(|draft| !draft.rows.points.is_empty());
+        drafts.try_for_each(|draft| {
+            self.tables.any_headed = true;
+            self.tables.close(Open { draft, surroundings: above.surroundings.clone(), is_quoted: false })
+        })
+    }
 }
 
 fn near_miss(text: &str) -> Option<&'static str> {
@@ -70,95 +261,4 @@ fn near_miss(text: &str) -> Option<&'static str> {
         return Some("starts a record among other text; save the record as a file of its own");
     }
     HALF_A_HEADER.is_match(text).then_some("is like the header of our CSV, but lacks one of benchmark, size and value")
-}
-
-impl Log<'_, '_> {
-    fn take(&mut self, writer: String, line: Line, number: usize, cut: bool) -> Result<(), Cause> {
-        let open = self.open.get_mut(&writer);
-        let mut draft = match (line, open) {
-            (Line::Noise, _) | (Line::Comment(_) | Line::ValidationError(_), None) => return Ok(()),
-            (Line::ValidationError(size), Some(draft)) => {
-                return match draft.fail(size) {
-                    Fit::Added => self.reading.count_row(),
-                    // Left out, it would let the table pass.
-                    Fit::Doubtful(why) => Err(Cause::Bad(format!("line {number} {why}"))),
-                    Fit::Ignored | Fit::Other => Ok(()),
-                };
-            }
-            (Line::Row(row), _) => return self.take_row(writer, &row, number, cut),
-            (Line::Title(title), _) => Draft::new(Some(title), number),
-            (line, Some(draft)) if draft.takes(&line) => {
-                self.has_tables |= matches!(line, Line::Heading(_));
-                draft.describe(line);
-                return Ok(());
-            }
-            (line, before) => {
-                let mut draft = before.map_or(Draft::new(None, number), |before| before.next(number));
-                draft.describe(line);
-                draft
-            }
-        };
-        self.has_tables |= draft.is_headed();
-        draft.written_by(&writer);
-        self.start(writer, draft)
-    }
-
-    fn take_row(&mut self, writer: String, row: &Row, number: usize, cut: bool) -> Result<(), Cause> {
-        let fit = self.open.get_mut(&writer).map_or(Fit::Other, |draft| draft.add(row, cut));
-        match fit {
-            Fit::Added => return self.reading.count_row(),
-            Fit::Ignored => {}
-            Fit::Doubtful(why) => self.reading.notes.add(format!("left out line {number}, {why}")),
-            Fit::Other => {
-                let mut draft = Draft::new(None, number);
-                if let Fit::Added = draft.add(row, cut) {
-                    draft.written_by(&writer);
-                    self.start(writer, draft)?;
-                    return self.reading.count_row();
-                }
-            }
-        }
-        Ok(())
-    }
-
-    fn start(&mut self, writer: String, draft: Draft) -> Result<(), Cause> {
-        if self.open.len() >= MAX_WRITERS {
-            self.close_all()?;
-        }
-        self.open.insert(writer, draft).map_or(Ok(()), |before| self.close(before))
-    }
-
-    fn close(&mut self, draft: Draft) -> Result<(), Cause> {
-        let (start, rows, untitled) = (draft.start, draft.rows(), draft.is_untitled());
-        match draft.finish(&self.reading.source, self.reading.reader.untitled) {
-            Ok(table) => {
-                self.starts.push(start);
-                return self.reading.keep(table);
-            }
-            Err(Some(why)) => self.reading.notes.add(why),
-            Err(None) if untitled => self.untitled.get_or_insert((0, start)).0 += 1,
-            Err(None) => {}
-        }
-        self.reading.reader.rows -= rows;
-        Ok(())
-    }
-
-    fn close_all(&mut self) -> Result<(), Cause> {
-        let open = std::mem::take(&mut self.open).into_values();
-        open.sorted_by_key(|draft| draft.start).try_for_each(|draft| self.close(draft))
-    }
-
-    fn finish(mut self) -> Result<(), Cause> {
-        self.close_all()?;
-        if let Some((tables, line)) = self.untitled {
-            let tables = count(tables, "table");
-            self.reading
-                .notes
-                .add(format!("left out {tables} with no title, from line {line}; --benchmark says what ran"));
-        }
-        self.near_miss.into_iter().filter(|_| self.starts.is_empty()).for_each(|what| self.reading.notes.add(what));
-        let tables = self.starts.into_iter().zip(std::mem::take(&mut self.reading.results.tables));
-        self.reading.results.tables = tables.sorted_by_key(|(start, _)| *start).map(|(_, table)| table).collect();
-        Ok(())
-    }
 }

@@ -6,6 +6,9 @@ use crate::table::{Detail, Point};
 
 /// The most rows that a failure with none of its own may go before. Each has to move.
 const MAX_OVERTAKEN: usize = 1000;
+/// Up to this size, every message takes about the same time.
+const SMALL: usize = 64;
+const OUT_OF_ORDER: &str = "whose size does not follow the row before";
 
 #[derive(Default)]
 pub(super) struct Rows {
@@ -16,10 +19,24 @@ pub(super) struct Rows {
     pub(super) laid_out: bool,
     /// Whether the file ended within a row.
     pub(super) cut: bool,
-    /// For each row since the last in OSU's layout, whether it holds only numbers and verdicts.
-    loose: Vec<bool>,
+    /// For each row since the last in OSU's layout, whether it holds only numbers and verdicts, and its line.
+    loose: Vec<(bool, usize)>,
+    /// The lines that were taken for rows until a row in OSU's layout showed otherwise, and have no note yet.
+    pub(super) displaced: Vec<usize>,
+    /// The first line that has more figures than its heading has columns.
+    pub(super) surplus: Option<usize>,
+    /// The line of the last row.
+    last_line: usize,
     /// The cells of the last row.
     width: usize,
+}
+
+/// Where in its file a row stands.
+#[derive(Clone, Copy)]
+pub(super) struct Place {
+    pub(super) line: usize,
+    /// Whether the file ended within it.
+    pub(super) cut: bool,
 }
 
 /// What came of offering a row to a table.
@@ -35,11 +52,11 @@ pub(super) enum Fit {
 
 impl Rows {
     /// Adds a row that belongs. A table that is not `headed` has only its rows to show that it is one.
-    /// The file ended within the row if it is `cut`.
-    pub(super) fn add(&mut self, row: &Row, columns: &[Column], headed: bool, cut: bool) -> Fit {
+    pub(super) fn add(&mut self, row: &Row, columns: &[Column], headed: bool, Place { line, cut }: Place) -> Fit {
         let passed = row.cells.iter().find_map(|cell| verdict(cell));
         let Some((value, decimals, glued)) = figure(row.cells[0]) else {
-            let is_row = headed && self.continues(row.size) && (row.cells.len() == 1 || passed.is_some());
+            let is_plain = row.cells.len() == 1 || row.cells[0].contains([',', '.', 'n']) || row.laid_out;
+            let is_row = headed && (self.continues(row.size) || row.laid_out) && (is_plain || passed.is_some());
             self.cut |= is_row && cut;
             return match (is_row, passed) {
                 (true, Some(false)) => self.fail(Some(row.size)),
@@ -50,20 +67,19 @@ impl Rows {
         let pure = !glued && row.cells[1..].iter().all(|cell| verdict(cell).is_some() || cell.parse::<f64>().is_ok());
         // Remarks and other output may follow a figure, but then it has to look like OSU's.
         if !pure && !(headed && decimals == 2 && (row.laid_out || (!glued && self.continues(row.size)))) {
-            return Fit::Ignored;
+            let is_row = headed && (self.continues(row.size) || !glued);
+            return if is_row { Fit::Doubtful("which has other text after its figure") } else { Fit::Ignored };
         }
         if row.laid_out {
             self.drop_impostors(row.size);
         }
         let ascends = self.points.last().is_none_or(|last| last.size < row.size);
         if !(self.continues(row.size) || (ascends && (row.laid_out || (headed && self.points.is_empty())))) {
-            let restarts = self.points.first().is_some_and(|first| row.size <= first.size);
+            // After other lines, a run may also start again at a later size.
+            let is_apart = row.laid_out && line > self.last_line + 1;
+            let restarts = is_apart || self.points.first().is_some_and(|first| row.size <= first.size);
             let is_alike = row.laid_out || (!self.laid_out && decimals == self.decimals);
-            return if !headed || (restarts && is_alike) {
-                Fit::Other
-            } else {
-                Fit::Doubtful("whose size does not follow the row before")
-            };
+            return if !headed || (restarts && is_alike) { Fit::Other } else { Fit::Doubtful(OUT_OF_ORDER) };
         }
         if cut && (decimals < self.decimals.max(2) || row.cells.len() < self.width) {
             self.cut = true;
@@ -78,10 +94,33 @@ impl Rows {
         if row.laid_out {
             self.loose.clear()
         } else {
-            self.loose.push(pure)
+            self.loose.push((pure, line))
         }
+        if row.cells.iter().filter(|cell| figure(cell).is_some()).count() > columns.len().max(1) && pure {
+            self.surplus.get_or_insert(line);
+        }
+        self.last_line = line;
         self.points.push(Point { size: row.size, value, passed, detail: detail(columns, &row.cells).boxed() });
         Fit::Added
+    }
+
+    /// Adds a row that is certain to be one, as in a Markdown table.
+    pub(super) fn push(&mut self, point: Point, decimals: usize) -> Fit {
+        if self.points.last().is_some_and(|last| last.size >= point.size) {
+            return Fit::Doubtful(OUT_OF_ORDER);
+        }
+        self.decimals = self.decimals.max(decimals);
+        self.points.push(point);
+        Fit::Added
+    }
+
+    /// Whether the figures of small messages grow in step with their size, as a rate does and a latency does not.
+    /// None unless there are enough such sizes to tell.
+    pub(super) fn shape(&self) -> Option<Column> {
+        let mut small = self.points.iter().take_while(|point| point.size <= SMALL).filter(|point| point.size > 0);
+        let (first, last) = (small.next()?, small.last()?);
+        let span = (last.size / first.size) as f64;
+        (span >= 4.0).then(|| if last.value > first.value * span.sqrt() { Column::Rate } else { Column::Time })
     }
 
     /// Marks a size as failed, or else the last one. If it has no row, it gets one with a figure of 0.
@@ -104,7 +143,7 @@ impl Rows {
     }
 
     /// Sizes double, though a reader may have left some out.
-    fn continues(&self, size: usize) -> bool {
+    pub(super) fn continues(&self, size: usize) -> bool {
         match self.points.last().map(|last| last.size) {
             None => size == 0 || size.is_power_of_two(),
             Some(0) => size.is_power_of_two(),
@@ -114,17 +153,18 @@ impl Rows {
 
     /// A row in OSU's layout shows that loose lines before it were noise, if they are in its way or hold words.
     fn drop_impostors(&mut self, size: usize) {
-        while let Some((last, &pure)) = self.points.last().zip(self.loose.last())
+        while let Some((last, &(pure, line))) = self.points.last().zip(self.loose.last())
             && (last.size >= size || !pure)
             && !last.failed()
         {
             self.points.pop();
             self.loose.pop();
+            self.displaced.push(line);
         }
     }
 }
 
-fn detail(columns: &[Column], cells: &[&str]) -> Detail {
+pub(super) fn detail(columns: &[Column], cells: &[&str]) -> Detail {
     let mut detail = Detail::default();
     // Our row that failed has one cell more than its heading.
     for (column, cell) in columns.iter().zip(cells).filter(|_| cells.len() >= columns.len()) {

@@ -1,0 +1,257 @@
+//! The part of a command line that comes before the benchmark: the hosts, the placement and the variables.
+
+use std::collections::BTreeMap;
+
+use itertools::Itertools;
+
+use crate::patterns::patterns;
+
+/// The longest list of hosts that a range such as `node[01-04]` is expanded to.
+const MAX_HOSTS: usize = 1024;
+
+pub(super) const LAUNCHERS: &str =
+    r"mpirun(?:_rsh|\.[a-z0-9]+)?|mpiexec(?:\.[a-z0-9]+)?|orterun|prterun|srun|aprun|jsrun|lrun|ibrun|flux|torchrun";
+
+patterns! {
+    LAUNCHER = &format!("^(?:{LAUNCHERS})$");
+    ASSIGNMENT = r"^(?:[A-Z][A-Za-z0-9_]*)=";
+    RANGES = r"^([^\[\]]*)\[([0-9,-]+)\]([^\[\]]*)$";
+    /// A host file that a job makes for itself. Its name differs between repeats, and says nothing of its hosts.
+    TEMPORARY = r"^/(?:tmp|var)/|[0-9]{5}|\$(?:\{?(?:PBS|LSB|SLURM|COBALT|PE)_|\$)";
+    SPREAD = r"^(?:node|ppr:1:node)\b";
+}
+
+/// The programs whose options are read.
+#[derive(Clone, Copy, PartialEq)]
+enum Tool {
+    Mpirun,
+    /// MVAPICH's, which takes hosts as plain words.
+    MpirunRsh,
+    Srun,
+    Flux,
+    /// Another launcher, of which only the number of ranks is read.
+    Launcher,
+    /// `numactl` or `taskset`.
+    Binder,
+    Other,
+}
+
+/// What an option's value says.
+#[derive(Clone, Copy)]
+enum Meaning {
+    Ranks,
+    Hosts,
+    /// A variable's name, and its value in the same word or the next.
+    Variable,
+    /// Slurm's list of variables.
+    Variables,
+    /// An MCA parameter's name, and its value in the next word.
+    Parameter,
+    /// It is kept under this name.
+    Placement(&'static str),
+}
+
+#[derive(Default)]
+pub(super) struct Launch {
+    pub(super) has_launcher: bool,
+    pub(super) variables: Vec<(String, String)>,
+    /// The names of the variables that it passes on from the shell.
+    pub(super) forwarded: Vec<String>,
+    /// The options that place the ranks.
+    pub(super) options: BTreeMap<&'static str, String>,
+    /// Each with its slots, if those are given.
+    hosts: Vec<(String, Option<usize>)>,
+    ranks: usize,
+}
+
+impl Launch {
+    /// Reads the words before a program. After the `:` of an MPMD command, it is called again for the next program.
+    pub(super) fn read(&mut self, words: &[String]) {
+        let mut tool = if self.has_launcher { Tool::Mpirun } else { Tool::Other };
+        let mut words = words.iter().map(String::as_str);
+        while let Some(word) = words.next() {
+            if let Some(option) = word.strip_prefix('-') {
+                let (name, attached) = split_option(option, tool);
+                let Some(meaning) = meaning(name, tool) else { continue };
+                let Some(value) = attached.or_else(|| words.next()) else { return };
+                self.take(meaning, value, name == "x", &mut words);
+            } else if let Some(assignment) = assignment(word) {
+                self.variables.push(assignment);
+            } else if let Some(next) = Tool::named(word) {
+                self.has_launcher |= !matches!(next, Tool::Binder | Tool::Other);
+                tool = next;
+            } else if tool == Tool::MpirunRsh && self.hosts.len() < self.ranks && !word.contains('/') {
+                self.take_hosts(word);
+            }
+        }
+    }
+
+    fn take<'a>(&mut self, meaning: Meaning, value: &str, is_alone: bool, rest: &mut impl Iterator<Item = &'a str>) {
+        match meaning {
+            Meaning::Ranks => self.ranks = self.ranks.saturating_add(value.parse().unwrap_or(0)),
+            Meaning::Hosts => self.take_hosts(value),
+            Meaning::Variable => match value.split_once('=') {
+                Some((name, value)) => self.variables.push((name.into(), value.into())),
+                None if is_alone => self.forwarded.push(value.into()),
+                None => self.variables.extend(rest.next().map(|next| (value.into(), next.into()))),
+            },
+            Meaning::Variables => {
+                // A value may itself have commas, as in `ALL,UCX_TLS=rc,sm`.
+                let first = self.variables.len();
+                for item in value.split(',').map(|item| item.trim_matches(['"', '\''])) {
+                    match (assignment(item), self.variables[first..].last_mut()) {
+                        (Some(assignment), _) => self.variables.push(assignment),
+                        (None, Some((_, value))) if item != item.to_uppercase() => value.extend([",", item]),
+                        (None, _) => self.forwarded.push(item.into()),
+                    }
+                }
+            }
+            Meaning::Parameter => {
+                self.variables.extend(rest.next().map(|next| (format!("OMPI_MCA_{value}"), next.into())));
+            }
+            Meaning::Placement("hostfile") if TEMPORARY.is_match(value) => {}
+            // The address of a container's image may hold a password.
+            Meaning::Placement(name) => self.place(name, value.rsplit('@').next().unwrap_or(value)),
+        }
+    }
+
+    fn place(&mut self, name: &'static str, value: &str) {
+        let all = self.options.entry(name).or_default();
+        all.extend([if all.is_empty() { "" } else { "," }, value.trim_start_matches("./")]);
+    }
+
+    fn take_hosts(&mut self, list: &str) {
+        let Some(hosts) = expand(list).filter(|_| !list.contains(['$', '/', '<'])) else {
+            return self.place("hosts", list);
+        };
+        for host in hosts.into_iter().take(MAX_HOSTS.saturating_sub(self.hosts.len())) {
+            let with_slots = host.rsplit_once(':').and_then(|(name, slots)| Some((name.into(), slots.parse().ok()?)));
+            self.hosts.push(with_slots.map_or((host, None), |(name, slots)| (name, Some(slots))));
+        }
+    }
+
+    /// The hosts that the ranks ran on, in the order of the ranks. Empty if the command does not say.
+    pub(super) fn hosts(&self) -> Vec<&str> {
+        let is_mapped = ["map-by", "per-node", "nodes"].iter().any(|name| self.options.contains_key(name));
+        // Unless they are told otherwise, launchers fill the slots of one host before they use the next.
+        let mut unplaced = if is_mapped || self.ranks == 0 { usize::MAX } else { self.ranks };
+        let used = self.hosts.iter().take_while(|(_, slots)| {
+            let is_used = unplaced > 0;
+            unplaced = unplaced.saturating_sub(slots.unwrap_or(1));
+            is_used
+        });
+        let hosts =
+            used.map(|(name, _)| name.as_str()).unique().take(if self.ranks == 0 { MAX_HOSTS } else { self.ranks });
+        hosts.collect()
+    }
+
+    /// How many nodes the ranks ran on, if the command says.
+    pub(super) fn nodes(&self) -> Option<usize> {
+        let number = |name| self.options.get(name)?.parse::<usize>().ok().filter(|&number| number > 0);
+        let is_spread = self.options.get("map-by").is_some_and(|policy| SPREAD.is_match(policy));
+        let per_node = number("per-node").or(is_spread.then_some(1));
+        let by_ranks = per_node.map(|per_node| self.ranks.max(2).div_ceil(per_node));
+        let by_hosts = Some(self.hosts().len()).filter(|&hosts| hosts > 0);
+        number("nodes").or(by_hosts.map(|hosts| by_ranks.map_or(hosts, |nodes| nodes.min(hosts)))).or(by_ranks)
+    }
+
+    /// Its number of ranks, unless that is the usual two.
+    pub(super) fn unusual_ranks(&self) -> Option<usize> {
+        Some(self.ranks).filter(|&ranks| ranks > 2)
+    }
+}
+
+impl Tool {
+    fn named(word: &str) -> Option<Self> {
+        Some(match word.rsplit('/').next()? {
+            "mpirun_rsh" => Self::MpirunRsh,
+            "srun" => Self::Srun,
+            "flux" => Self::Flux,
+            "aprun" | "jsrun" | "lrun" | "ibrun" | "torchrun" => Self::Launcher,
+            name if LAUNCHER.is_match(name) => Self::Mpirun,
+            "numactl" | "taskset" => Self::Binder,
+            "env" | "bash" | "sh" | "singularity" | "apptainer" | "docker" | "podman" | "shifter" | "nsys" | "gdb"
+            | "strace" | "python" | "python3" => Self::Other,
+            _ => return None,
+        })
+    }
+}
+
+/// The name and the value of a word such as `UCX_TLS=rc`.
+pub(super) fn assignment(word: &str) -> Option<(String, String)> {
+    word.split_once('=').filter(|_| ASSIGNMENT.is_match(word)).map(|(name, value)| (name.into(), value.into()))
+}
+
+/// The name of an option, and the value that is attached to it, as in `-N2` or `--nodes=2`.
+fn split_option(option: &str, tool: Tool) -> (&str, Option<&str>) {
+    let is_short = !option.starts_with('-') && option.len() > 1 && option.is_char_boundary(1);
+    let has_getopt = matches!(tool, Tool::Srun | Tool::Flux | Tool::Binder);
+    if is_short && (has_getopt || option[1..].parse::<usize>().is_ok()) {
+        return (&option[..1], Some(option[1..].trim_start_matches('=')));
+    }
+    let option = option.trim_start_matches('-');
+    option.split_once('=').map_or((option, None), |(name, value)| (name, Some(value)))
+}
+
+fn meaning(name: &str, tool: Tool) -> Option<Meaning> {
+    use {Meaning::*, Tool::*};
+    Some(match (tool, name) {
+        (Binder, "N" | "cpunodebind") => Placement("cpunodebind"),
+        (Binder, "m" | "membind") => Placement("membind"),
+        (Binder, "C" | "c" | "physcpubind" | "cpu-list") => Placement("cpu-list"),
+        (Binder | Other, _) => return None,
+        (_, "n" | "np" | "ntasks") | (Mpirun, "c") => Ranks,
+        (Mpirun, "H" | "host" | "hosts" | "hostlist") | (Srun, "w" | "nodelist") => Hosts,
+        (Mpirun, "x" | "env" | "genv") | (Flux, "env") => Variable,
+        (Srun, "export") => Variables,
+        (Mpirun, "mca" | "gmca" | "omca" | "gomca") => Parameter,
+        (Mpirun | MpirunRsh, "hostfile" | "machinefile" | "machine" | "f") | (Srun, "F" | "nodefile") => {
+            Placement("hostfile")
+        }
+        (Srun | Flux, "N" | "nodes") => Placement("nodes"),
+        (Mpirun, "N" | "npernode" | "ppn" | "perhost") | (_, "ntasks-per-node" | "tasks-per-node") => {
+            Placement("per-node")
+        }
+        (Mpirun, "map-by") => Placement("map-by"),
+        (Mpirun, "bind-to") | (Mpirun | Srun, "cpu-bind" | "cpu_bind") => Placement("bind-to"),
+        (Mpirun, "cpu-set" | "cpu-list") => Placement("cpu-list"),
+        (Mpirun, "rankfile" | "rf") => Placement("rankfile"),
+        (Mpirun, "iface") => Placement("iface"),
+        (Srun, "p" | "partition") => Placement("partition"),
+        (Srun, "C" | "constraint") => Placement("constraint"),
+        (Srun, "m" | "distribution") => Placement("distribution"),
+        (Srun, "mem-bind" | "mem_bind") => Placement("membind"),
+        (Srun, "gpu-bind") => Placement("gpu-bind"),
+        (Srun | Flux, "gpus-per-task") => Placement("gpus-per-task"),
+        (Srun, "mpi") => Placement("mpi"),
+        (Srun, "network") => Placement("network"),
+        (Srun, "environment" | "container-image" | "uenv") => Placement("image"),
+        _ => return None,
+    })
+}
+
+/// The hosts of a list such as `a,b` or `node[01-02,07]`. None if it is malformed or too long.
+fn expand(list: &str) -> Option<Vec<String>> {
+    let (mut hosts, mut is_inside) = (Vec::new(), false);
+    let items = list.split(|c| {
+        is_inside = (is_inside || c == '[') && c != ']';
+        (c == ',' || c == ' ') && !is_inside
+    });
+    for item in items.filter(|item| !item.is_empty()) {
+        if !item.contains('[') {
+            hosts.push(item.into());
+            continue;
+        }
+        let (_, [before, ranges, after]) = RANGES.captures(item).filter(|_| item.len() <= 256)?.extract();
+        for range in ranges.split(',') {
+            let (first, last) = range.split_once('-').unwrap_or((range, range));
+            let numbers = first.parse::<u32>().ok()?..=last.parse().ok()?;
+            let names = numbers.map(|number| format!("{before}{number:0width$}{after}", width = first.len()));
+            hosts.extend(names.take(MAX_HOSTS + 1));
+            if hosts.len() > MAX_HOSTS {
+                return None;
+            }
+        }
+    }
+    Some(hosts)
+}

@@ -1,0 +1,235 @@
+//! Once a log has been read: which command printed which table, and which runs broke off or gave nothing.
+
+use itertools::Itertools;
+
+use super::command::USUAL_LARGEST;
+use super::context::{Context, Death, Run, Surroundings};
+use super::shell::Repetition;
+use crate::read::draft::Draft;
+use crate::read::syntax::Title;
+use crate::read::{Cause, Reading};
+use crate::table::{Fact, Status, Table};
+use crate::text::{clean, clean_whole};
+
+/// The most text that the commands of a log, and the tables that they printed, may state between them.
+const MAX_FACT_BYTES: usize = 256 << 20;
+
+/// Where in its log a table stood, and what the lines around it said.
+pub(super) struct Origin {
+    pub(super) start: usize,
+    pub(super) surroundings: Surroundings,
+    pub(super) is_ours: bool,
+    /// Whether its title says that OSU did not use a GPU.
+    pub(super) host_only: bool,
+    /// Those of the table before it, if it has no title.
+    pub(super) inherited_buffers: Option<String>,
+}
+
+/// Keeps the facts that are copied from a few lines into many tables within bounds.
+#[derive(Default)]
+pub(super) struct Budget(usize);
+
+impl Budget {
+    pub(super) fn spend<'a>(&mut self, texts: impl IntoIterator<Item = &'a String>) -> Result<(), Cause> {
+        self.0 += texts.into_iter().map(String::len).sum::<usize>();
+        if self.0 <= MAX_FACT_BYTES {
+            return Ok(());
+        }
+        Err(Cause::Bad(format!("the settings of its runs exceed the limit of {} MiB", MAX_FACT_BYTES >> 20)))
+    }
+}
+
+/// Completes the tables of a log, which have these `origins`, and puts them in the order of their lines.
+pub(super) fn settle(
+    reading: &mut Reading,
+    origins: Vec<Origin>,
+    context: Context,
+    budget: &mut Budget,
+) -> Result<(), Cause> {
+    let tables = origins.into_iter().zip(std::mem::take(&mut reading.results.tables));
+    let mut tables = tables.sorted_by_key(|(origin, _)| origin.start).collect_vec();
+    let (runs, mut early_death) = (context.runs, context.early_death);
+    let printers = find_commands(&tables, &runs, reading);
+    let mut has_table = vec![false; runs.len()];
+    let mut kept = Vec::with_capacity(tables.len());
+    while let Some((origin, mut table)) = tables.pop() {
+        let printer = printers[tables.len()].filter(|&(run, _)| agree(&runs[run], &origin, &table));
+        let run = printer.map(|(run, _)| &runs[run]);
+        printer.into_iter().for_each(|(run, _)| has_table[run] = true);
+        if run.is_some_and(|run| run.is_query) && table.points.is_empty() {
+            continue;
+        }
+        // Only the last table can be the one that a death at the top of the log cut short.
+        let death_before = run.map_or(early_death.take(), |run| run.death.clone());
+        early_death = None;
+        judge_end(&mut table, &origin, run, death_before, reading);
+        describe(&mut table, &origin, run.zip(printer.map(|(_, pass)| pass)), reading);
+        budget.spend(table.facts.values())?;
+        kept.push((origin.start, table));
+    }
+    kept.reverse();
+    for (run, _) in runs.iter().zip(has_table).filter(|(run, has_table)| !has_table && !run.in_script && !run.is_query)
+    {
+        let Some(table) = table_of_failure(run, reading) else { continue };
+        reading.keep(table)?;
+        kept.extend(reading.results.tables.pop().map(|table| (run.line, table)));
+    }
+    reading.results.tables = kept.into_iter().sorted_by_key(|(start, _)| *start).map(|(_, table)| table).collect();
+    Ok(())
+}
+
+/// For each table, the run that printed it, and which of that run's tables it is, from 1.
+///
+/// A log shows some commands and then some tables, again and again. Only within such a batch can they belong together.
+fn find_commands(tables: &[(Origin, Table)], runs: &[Run], reading: &mut Reading) -> Vec<Option<(usize, usize)>> {
+    let mut printers = vec![None; tables.len()];
+    let runs_before = |table: &usize| runs.partition_point(|run| run.line <= tables[*table].0.start);
+    let mut first_run = 0;
+    for (end, batch) in &(0..tables.len()).chunk_by(runs_before) {
+        let batch = batch.collect_vec();
+        let labels = batch.iter().map(|&table| &tables[table].0.surroundings.label).counts();
+        // A word before a command, such as `Running:`, is no host unless a table has it too.
+        let label_of = |run: &Run| run.label.clone().filter(|_| labels.contains_key(&run.label));
+        let commands = (first_run..end).into_group_map_by(|&run| (runs[run].kind, label_of(&runs[run])));
+        let peers = batch.iter().copied().into_group_map_by(|&index| {
+            let (origin, table) = &tables[index];
+            (table.kind, origin.surroundings.label.clone(), table.fact(Fact::Datatype), table.fact(Fact::Label))
+        });
+        for ((kind, label, ..), peers) in peers.into_iter().sorted_by_key(|(_, peers)| peers[0]) {
+            let Some(candidates) = commands.get(&(kind, label)).or_else(|| commands.get(&(kind, None))) else {
+                continue;
+            };
+            let Some(chosen) = choose(candidates, peers.len(), runs) else {
+                let line = tables[peers[0]].0.start;
+                reading
+                    .notes
+                    .add(format!("cannot tell which command printed the table at line {line}, so none is used"));
+                continue;
+            };
+            let count = if chosen.iter().all(|&run| runs[run].repetition != Repetition::Once) {
+                peers.len()
+            } else {
+                chosen.len()
+            };
+            for (place, (table, run)) in peers.into_iter().zip(chosen.iter().cycle()).take(count).enumerate() {
+                printers[table] = Some((*run, place / chosen.len() + 1));
+            }
+        }
+        first_run = end;
+    }
+    printers
+}
+
+/// Of the commands of one benchmark, those that printed so many tables in turn.
+fn choose(candidates: &[usize], tables: usize, runs: &[Run]) -> Option<Vec<usize>> {
+    const MOST: usize = 1024;
+    let candidates = &candidates[candidates.len().saturating_sub(MOST.max(tables))..];
+    let survivors = candidates.iter().copied().filter(|&run| runs[run].death.is_none()).collect_vec();
+    let (&last, in_loop) = (candidates.last()?, candidates.iter().all(|&run| runs[run].repetition != Repetition::Once));
+    let is_like_last =
+        |&run: &usize| (&runs[run].facts, &runs[run].buffers) == (&runs[last].facts, &runs[last].buffers);
+    if candidates.len() == tables || (in_loop && tables.is_multiple_of(candidates.len())) {
+        Some(candidates.into())
+    } else if tables == 1 && !runs[last].in_script {
+        Some(vec![last])
+    } else if survivors.len() == tables {
+        Some(survivors)
+    } else {
+        candidates.iter().all(is_like_last).then(|| candidates[candidates.len().saturating_sub(tables)..].into())
+    }
+}
+
+/// Whether nothing in a table says that another command printed it.
+fn agree(run: &Run, origin: &Origin, table: &Table) -> bool {
+    let buffers_differ =
+        !origin.host_only && table.buffers.is_some() && run.buffers.is_some() && table.buffers != run.buffers;
+    !buffers_differ && (origin.is_ours || !run.is_ours)
+}
+
+/// Marks a table that has no rows, or whose run died before its last size.
+fn judge_end(
+    table: &mut Table,
+    origin: &Origin,
+    run: Option<&Run>,
+    death_before: Option<Death>,
+    reading: &mut Reading,
+) {
+    let last = table.points.last();
+    let is_short = match (table.status, last, run.and_then(|run| run.largest)) {
+        (_, None, _) | (Some(Status::Incomplete), ..) => true,
+        (Some(_), ..) => false,
+        (None, Some(last), Some(largest)) => last.size <= largest / 2,
+        (None, Some(last), None) => last.size != USUAL_LARGEST,
+    };
+    // OSU stops at a row that fails its check, and the launcher then reports the exit code.
+    let has_failed = last.is_some_and(|last| last.failed());
+    let death = origin.surroundings.death.clone().or(death_before.filter(|_| is_short)).filter(|_| !has_failed);
+    let problem = match (death, last) {
+        (Some(Death { line, quote }), Some(_)) if !is_short => {
+            let start = origin.start;
+            return reading.notes.add(format!("the table at line {start} is complete, but line {line} says: {quote}"));
+        }
+        (Some(death), Some(last)) => format!("after the row of {} B, {}", last.size, death.text()),
+        (Some(death), None) => format!("before the first row, {}", death.text()),
+        (None, None) => format!("the table at line {} has no rows", origin.start),
+        (None, Some(_)) => return,
+    };
+    if last.is_none() {
+        reading.notes.add(format!("the table at line {} has no rows", origin.start));
+    }
+    table.status = table.status.filter(|&status| status == Status::NotAResult).or(Some(Status::Incomplete));
+    table.problems.push(clean(&format!("INCOMPLETE: {problem}")));
+}
+
+/// Gives a table the facts that only the lines around it state.
+fn describe(table: &mut Table, origin: &Origin, run: Option<(&Run, usize)>, reading: &mut Reading) {
+    let Surroundings { label, exported, network_warning, .. } = &origin.surroundings;
+    table.network_warning.clone_from(network_warning);
+    if let Some((run, pass)) = run.filter(|_| !origin.is_ours) {
+        if let Some(asked) =
+            run.buffers.as_ref().filter(|&asked| origin.host_only && table.buffers.as_ref() != Some(asked))
+        {
+            reading.notes.add(format!(
+                "line {} asks for {asked}, but the title at line {} names no accelerator, so OSU used host buffers",
+                run.line, origin.start
+            ));
+        }
+        // Under a title such as `-CUDA`, a command with neither buffers nor `-d` cannot be the whole command.
+        let is_on_host = run.names_no_buffers && (table.accelerator.is_none() || run.accelerator.is_some());
+        table.buffers = table.buffers.take().or(run.buffers.clone()).or(is_on_host.then(|| "H H".into()));
+        table.accelerator = table.accelerator.or(run.accelerator);
+        for (&fact, text) in &run.facts {
+            if (fact == Fact::Checked && table.points.is_empty())
+                || (fact != Fact::Checked && !table.facts.contains_key(&fact))
+            {
+                table.facts.insert(fact, text.clone());
+            }
+        }
+        if run.repetition == Repetition::Varied {
+            table.facts.entry(Fact::Label).or_insert(format!("pass {pass} of a loop"));
+        }
+    }
+    table.buffers = table.buffers.take().or(origin.inherited_buffers.clone());
+    let exported = exported.as_deref().filter(|_| !origin.is_ours).map(|text| (Fact::MpiVariables, text));
+    for (fact, text) in label.as_deref().map(|host| (Fact::Host, host)).into_iter().chain(exported) {
+        table.facts.entry(fact).or_insert_with(|| clean_whole(text));
+    }
+}
+
+/// A table with no rows, for a command that died before it printed a title.
+fn table_of_failure(run: &Run, reading: &mut Reading) -> Option<Table> {
+    let problem = format!("the command at line {} printed no table; {}", run.line, run.death.as_ref()?.text());
+    let title = (!run.is_ours).then(|| Title::of_osu(run.kind));
+    let mut table = Draft::new(title, run.line).finish(&reading.source, run.kind);
+    table.buffers = run.buffers.clone().or(run.names_no_buffers.then(|| "H H".into()));
+    table.facts.extend(run.facts.clone().into_iter().filter(|_| !run.is_ours));
+    (table.status, table.problems) = (Some(Status::Incomplete), vec![clean(&format!("INCOMPLETE: {problem}"))]);
+    reading.notes.add(problem);
+    Some(table)
+}
+
+impl Death {
+    fn text(&self) -> String {
+        format!("line {} says: {}", self.line, self.quote)
+    }
+}

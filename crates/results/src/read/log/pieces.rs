@@ -1,0 +1,222 @@
+//! Finds the titles, headings and rows in a line that holds several, or holds one behind a prefix of no known form.
+//!
+//! A terminal joins lines by padding them, and people put two runs side by side.
+
+use super::marks::{self, Writer};
+use crate::patterns::patterns;
+use crate::read::rows::verdict;
+use crate::read::syntax::{self, Line};
+
+/// The longest prefix of a piece that is not the first of its line.
+const LONGEST_PREFIX: usize = 256;
+/// So many spaces are a terminal's padding, and no part of a prefix.
+const PADDING: &str = "        ";
+/// The most tables that stand side by side.
+const MAX_LANES: usize = 64;
+const TAB_STOP: usize = 8;
+
+macro_rules! header {
+    () => {
+        r"#\s*(?i:OSU\s|OMB[ -]Py|ferrybench\s|Size\s|Datatype:|Send Buffer on|\[ pairs:)"
+    };
+}
+
+patterns! {
+    STARTS_HEADER = concat!("(?-u)^", header!());
+    STARTS_ROW = r"(?-u)^[0-9]+\s+[0-9]+\.[0-9]";
+    /// A line of a header, a row with wide spacing, or any row that ends its line.
+    EMBEDDED = concat!("(?-u)", header!(), r"|[0-9]+ {4,}[0-9]+\.[0-9]{2}|[0-9]+\s+[0-9]+\.[0-9]{2}(?:\s+(?:Pass|Fail))?$");
+}
+
+/// One title, heading, row or other text.
+pub(super) struct Piece<'a> {
+    pub(super) writer: Writer,
+    pub(super) text: &'a str,
+    pub(super) line: Line<'a>,
+    /// The text before it, if that is a prefix of no known form, or other output.
+    pub(super) prefix: Option<&'a str>,
+    /// Whether other output stands before it, so that it may be a quotation.
+    pub(super) is_embedded: bool,
+}
+
+/// The pieces of a line, from the left.
+pub(super) fn split(mut rest: &str) -> Vec<Piece<'_>> {
+    let mut pieces = Vec::with_capacity(1);
+    while !rest.is_empty() {
+        let (writer, text) = marks::unwrap(rest);
+        let mut piece = Piece::first_of(text, writer);
+        rest = &text[piece.text.len()..];
+        if let Some(start) = piece.embedded() {
+            let before = &text[..start];
+            let mut inner = Piece::first_of(&text[start..], piece.writer.clone());
+            let is_prefix = before.ends_with([' ', '\t', ':', ']', ')', '|', '>', '"']) && !before.ends_with(PADDING);
+            (inner.prefix, inner.is_embedded) = (is_prefix.then_some(before), true);
+            rest = &text[start + inner.text.len()..];
+            pieces.push(Piece { text: before.trim_end(), line: Line::Noise, ..piece });
+            piece = inner;
+        }
+        pieces.push(piece);
+    }
+    pieces
+}
+
+impl<'a> Piece<'a> {
+    fn first_of(text: &'a str, writer: Writer) -> Self {
+        let end = if text.starts_with(|c: char| c.is_ascii_digit()) { end_of_row(text) } else { end_of_header(text) };
+        let text = text[..end.unwrap_or(text.len())].trim_end();
+        Self { writer, text, line: syntax::classify(text), prefix: None, is_embedded: false }
+    }
+
+    /// Where a part of a table starts, within a piece that is not one itself.
+    fn embedded(&self) -> Option<usize> {
+        let is_open = match &self.line {
+            Line::Row(row) => !row.cells[0].contains('.') || STARTS_HEADER.is_match(after_hash(self.text)),
+            line => matches!(line, Line::Noise | Line::Comment(_)),
+        };
+        // Digits after a point or a letter are the end of another word, unless they fill OSU's layout.
+        let is_whole = |&start: &usize| {
+            let (before, text) = self.text.split_at(start);
+            text.starts_with('#')
+                || (!before.ends_with(|c: char| c.is_alphanumeric() || c == '.' || c == ',')
+                    || (!before.ends_with(['.', ',']) && syntax::is_laid_out(text)))
+        };
+        let found = is_open.then(|| EMBEDDED.find_iter(self.text))?;
+        found.map(|found| found.start()).filter(|&start| start > 0).find(is_whole)
+    }
+}
+
+fn after_hash(text: &str) -> &str {
+    text.find('#').map_or("", |hash| &text[hash..])
+}
+
+/// The start of a text, so that a long line is not searched again for each of its gaps.
+fn head(text: &str) -> &str {
+    &text[..(0..=LONGEST_PREFIX.min(text.len())).rfind(|&end| text.is_char_boundary(end)).unwrap_or(0)]
+}
+
+fn starts_piece(text: &str) -> bool {
+    let (_, text) = marks::unwrap(head(text));
+    text.starts_with("# ") || STARTS_HEADER.is_match(text) || STARTS_ROW.is_match(text)
+}
+
+/// The words of a text, each with its place.
+fn words(text: &str) -> impl Iterator<Item = (usize, &str)> {
+    text.split_ascii_whitespace().map(move |word| (offset(text, word), word))
+}
+
+fn offset(whole: &str, part: &str) -> usize {
+    part.as_ptr().addr() - whole.as_ptr().addr()
+}
+
+fn follows_wide_gap(text: &str, at: usize) -> bool {
+    text[..at].ends_with("  ") || text[..at].trim_end_matches(' ').ends_with('\t')
+}
+
+/// Where another piece follows a row.
+fn end_of_row(text: &str) -> Option<usize> {
+    let mut has_remark = false;
+    for (number, (at, word)) in words(text).enumerate().skip(1) {
+        let point = word.bytes().position(|byte| !byte.is_ascii_digit());
+        let figure = point
+            .filter(|&point| point > 0 && word.as_bytes()[point] == b'.')
+            .map(|point| point + 1 + word[point + 1..].bytes().take_while(u8::is_ascii_digit).take(2).count());
+        let cell = figure.or_else(|| word.get(..4).and_then(verdict).map(|_| 4)).filter(|_| !has_remark);
+        match cell {
+            Some(end) if end == word.len() => {}
+            // A row that lacks its line end runs into the next. More decimals alone do not show that.
+            Some(end) => {
+                let rest = &text[at + end..];
+                let is_next = match rest.split_ascii_whitespace().next().is_some_and(|word| word.parse::<u64>().is_ok())
+                {
+                    true => syntax::is_laid_out(rest) && syntax::is_laid_out(&text[..at + end]),
+                    false => starts_piece(rest),
+                };
+                if is_next {
+                    return Some(at + end);
+                }
+                has_remark |= word.parse::<f64>().is_err();
+            }
+            None if number == 1 => return None,
+            None => {
+                let is_apart = follows_wide_gap(text, at);
+                if word.starts_with('#')
+                    || ((is_apart || !has_remark) && starts_piece(&text[at..]))
+                    || (is_apart && point.is_some() && EMBEDDED.is_match(head(&text[at..])))
+                {
+                    return Some(at);
+                }
+                has_remark |= point.is_some();
+            }
+        }
+    }
+    None
+}
+
+/// Where another piece follows a line of a header, or a comment.
+fn end_of_header(text: &str) -> Option<usize> {
+    let is_header = text.starts_with("# ") || STARTS_HEADER.is_match(text) || text.starts_with("Size ");
+    let mut words = is_header.then(|| words(text))?.skip(if text.starts_with('#') { 2 } else { 1 });
+    words.find_map(|(at, word)| {
+        let glued = word.find('#').map(|hash| at + hash).filter(|&hash| STARTS_HEADER.is_match(&text[hash..]));
+        (follows_wide_gap(text, at) && starts_piece(&text[at..])).then_some(at).or(glued)
+    })
+}
+
+/// Where the tables stand, while several stand side by side.
+#[derive(Default)]
+pub(super) struct Lanes {
+    places: Vec<usize>,
+    /// Whether the places are counted in tabs, as `paste` leaves them, and not in columns.
+    by_tabs: bool,
+}
+
+impl Lanes {
+    /// Gives each piece of a line its lane. Returns whether the lanes that there were have ended.
+    pub(super) fn assign(&mut self, line: &str, pieces: &mut [Piece]) -> bool {
+        if self.places.is_empty() && pieces.len() < 2 {
+            return false;
+        }
+        let mut parts: Vec<_> = pieces.iter_mut().filter(|piece| !matches!(piece.line, Line::Noise)).collect();
+        let starts = parts.len() <= MAX_LANES && parts.windows(2).any(|pair| is_beside(pair[0], pair[1], self));
+        if starts && parts.len() >= self.places.len() {
+            self.by_tabs = line[offset(line, parts[0].text)..offset(line, parts[1].text)].contains('\t');
+            self.places = parts.iter().map(|piece| self.place(line, piece)).collect();
+        }
+        if self.places.is_empty() {
+            return false;
+        }
+        let (is_full, mut free) = (parts.len() == self.places.len(), 0);
+        for piece in parts.iter_mut().take(MAX_LANES) {
+            let place = self.place(line, piece);
+            let nearest = (free..self.places.len()).min_by_key(|&lane| self.places[lane].abs_diff(place));
+            piece.writer.lane = nearest.filter(|_| !is_full).unwrap_or(free);
+            free = piece.writer.lane + 1;
+        }
+        let has_ended = matches!(&parts[..], [Piece { line: Line::Title(_), writer: Writer { lane: 0, .. }, .. }]);
+        if has_ended {
+            self.places.clear();
+        }
+        has_ended
+    }
+
+    fn place(&self, line: &str, piece: &Piece) -> usize {
+        let before = line[..offset(line, piece.text)].chars();
+        match self.by_tabs {
+            true => before.filter(|&c| c == '\t').count(),
+            false => {
+                before.fold(0, |column, c| if c == '\t' { (column / TAB_STOP + 1) * TAB_STOP } else { column + 1 })
+            }
+        }
+    }
+}
+
+/// Whether two pieces of one line cannot be consecutive lines of one table, so that they start lanes.
+/// Pieces with different labels need none.
+fn is_beside(left: &Piece, right: &Piece, lanes: &Lanes) -> bool {
+    left.writer == right.writer
+        && match (&left.line, &right.line) {
+            (Line::Title(_), Line::Title(_)) | (Line::Heading(_), Line::Heading(_)) => true,
+            (Line::Row(first), Line::Row(second)) => lanes.places.is_empty() && second.size <= first.size,
+            _ => false,
+        }
+}

@@ -1,0 +1,65 @@
+//! The lines in which a launcher, an MPI or a shell says that a run died, or that the fast network cannot be used.
+
+use crate::patterns::patterns;
+use crate::text::{clean, shorten};
+use crate::variables::recorded_value;
+
+/// The most characters that are quoted of a line.
+const LONGEST_QUOTE: usize = 300;
+
+/// Signals, and the words of Slurm, Open MPI, Hydra, MVAPICH, PALS, Flux, PBS, LSF, UCX, OSU, Python and the shell.
+pub(super) const DEATH: &str = concat!(
+    r"Segmentation fault|Bus error|Illegal instruction|Floating point exception|core dumped|\^C",
+    r"|(?:^|[0-9:] +)(?:Killed|Aborted|Terminated)(?:$|  | \(| by signal)",
+    r"|Caught (?:signal|error:)|Process received signal|(?:exited on|died from|[Kk]illed by) signal",
+    r"|[Ee]xited with (?:exit )?(?:code|status) [1-9]|non-zero (?:exit )?(?:code|status)|Primary job +terminated",
+    r"|BAD TERMINATION|APPLICATION TERMINATED|terminated with signal|process died|has exited due to process rank",
+    r"|srun: error:|Job step aborted|CANCELLED AT|DUE TO TIME LIMIT|oom[-_]kill|Out Of Memory|OOMKilled",
+    r"|job\.exception|PBS: job killed|TERM_(?:RUN|MEM)LIMIT",
+    r"|MPI_ABORT was invoked|called MPI_Abort|Abort\([0-9]+\)|Fatal error in P?MPI|An error occurred in MPI_",
+    r"|MPI_ERRORS_ARE_FATAL|MPI_INIT (?:has )?failed|MPICH ERROR|Fatal: |[Rr]etry count exceeded|RETRY EXCEEDED",
+    r"|Assertion .* failed|Assertion failed|terminate called|Traceback \(most recent call",
+    r"|(?:ORTE|PRTE) (?:was unable|has lost)|unable to (?:launch|find) the specified|not enough slots",
+    r"|command not found|execvp error|execve\(\)|(?:osu|ferry)_[a-z_]+: No such file|error while loading shared libraries",
+    r"|ssh: (?:connect to host|Could not resolve)|Host key verification failed",
+    r"|This test requires |Error allocating memory|Could not allocate |CUDA (?:call .* failed|[Ee]rror)",
+    r"|ROCM call .* failed|Error initializing device|Support Not Enabled",
+);
+/// The words of UCX, Open MPI, libibverbs, libfabric, Intel MPI and MVAPICH.
+pub(super) const NO_FAST_NETWORK: &str = concat!(
+    r"(?:network devices?|transports?) '[^ ]*' (?:is|are) not available",
+    r"|unable to find any relevant network interfaces|Another transport will be used instead",
+    r"|[Nn]o active ports|No OpenFabrics connection schemes|error initializing an OpenFabrics device",
+    r"|failed an OFI Libfabric library call|no userspace device-specific driver|couldn't (?:load driver|open config dir)",
+    r"|No (?:IB|InfiniBand|RDMA) devices? (?:was |were )?found|[Ff]ailed to (?:open|get) (?:IB |RDMA )?devices? list",
+    r"|ibv_open_device\(.*failed|can't open hfi unit|hfi_wait_for_device|libfabric provider: (?:tcp|sockets)",
+    r"|(?i:fall(?:ing|s|en)? ?back (?:to|on) (?:the )?(?:tcp|sockets|ethernet))",
+);
+
+patterns! {
+    DIED = DEATH;
+    WARNS = NO_FAST_NETWORK;
+    /// A script or a manual that speaks of a crash, and does not show one.
+    SPEAKS_OF = r#"^(?:[-*] )?(?:If|When|Should|In case|Note|You|A|An?y|On)\b|`[^`]+`|\b(?:echo|printf|e?grep|trap) +["'-]"#;
+    /// A shell repeats the command that it reports on.
+    COMMAND = r"\s(?:\S*/)?(?:mpirun|mpiexec|srun)\S* +-|\s(?:-x|-g?env|--?mca) ";
+    VARIABLE = r"\b([A-Z][A-Z0-9]*_\w+)=(\S+)";
+}
+
+/// The line as it is quoted, if it says that a process died.
+pub(super) fn death(line: &str) -> Option<String> {
+    (DIED.is_match(line) && !SPEAKS_OF.is_match(line)).then(|| quote(line))
+}
+
+/// The line as it is quoted, if it says that the fast network cannot be used.
+pub(super) fn network_warning(line: &str) -> Option<String> {
+    WARNS.is_match(line).then(|| quote(line))
+}
+
+/// A line without the secrets that a command within it could hold.
+fn quote(line: &str) -> String {
+    let line = &line[..COMMAND.find(line).map_or(line.len(), |command| command.start())];
+    let line = clean(&line.split_whitespace().collect::<Vec<_>>().join(" "));
+    let recorded = |found: &regex::Captures| format!("{}={}", &found[1], recorded_value(&found[1], &found[2]));
+    shorten(&VARIABLE.replace_all(&line, recorded), LONGEST_QUOTE)
+}
