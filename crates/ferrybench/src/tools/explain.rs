@@ -14,11 +14,16 @@ pub(super) fn run(files: &Files) -> Result<(), Failure> {
     let tally = curves.iter().counts_by(|curve| curve.verdict);
     let [healthy, found, short, unfit] = [Verdict::Healthy, Verdict::Found, Verdict::Short, Verdict::Unfit]
         .map(|verdict| tally.get(&verdict).copied().unwrap_or(0));
+    let in_shape_only = curves.iter().filter(|curve| curve.is_healthy_in_shape_only()).count();
+    let reservation = match in_shape_only {
+        0 => String::new(),
+        _ => format!("; the rate of {} was not held against a line rate", count(in_shape_only, "healthy curve")),
+    };
     stdout::print(|out| {
         curves.iter().try_for_each(|curve| writeln!(out, "{}\n", curve.lines().join("\n")))?;
-        writeln!(out, "Curves: {healthy} healthy, {found} with findings, {} not judged", short + unfit)
+        writeln!(out, "Curves: {healthy} healthy, {found} with findings, {} not judged{reservation}", short + unfit)
     })?;
-    match (found, healthy + short) {
+    match (found, healthy) {
         (0, 0) => Err(Failure::usage("no curve could be judged")),
         (0, _) => Ok(()),
         _ => Err(Failure::new(

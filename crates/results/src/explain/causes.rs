@@ -1,8 +1,11 @@
 //! What is likely to be behind each shape, and the command that would show it.
 
 use super::curve::Curve;
+use super::other_gpus;
 use super::setting::Setting;
 use super::shapes::{SLOW_MESSAGE, Shape};
+use super::switches::{self, Loss, Switch};
+use crate::table::UNKNOWN;
 
 /// In microseconds: what a message costs that has to wait for its process's turn on a GPU.
 const A_TURN: std::ops::RangeInclusive<f64> = 100.0..=400.0;
@@ -21,7 +24,7 @@ pub(crate) struct Cause {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Suspect {
+pub(super) enum Suspect {
     TimeSlicing,
     NoGpuDirect,
     Registration,
@@ -85,9 +88,68 @@ pub(super) fn of(shape: Shape, curve: &Curve, setting: &Setting) -> Vec<Cause> {
                 (Detour, on_gpu),
             ],
         ),
+        Shape::LowPlateau { longest, .. } => {
+            ([longest.size; 2], vec![(Tcp, true), (Staging, on_gpu), (Crowding, true), (NarrowLink, true)])
+        }
+        Shape::Unwaited { longest, .. } => ([longest.size; 2], vec![(EarlyCompletion, true)]),
         Shape::Impossible { best, .. } => ([best.size; 2], vec![(EarlyCompletion, true), (OtherLink, true)]),
     };
-    suspects.into_iter().filter(|&(_, fits)| fits).map(|(suspect, _)| suspect.describe(sizes, setting)).collect()
+    let suspects = suspects.into_iter().filter(|&(_, fits)| fits).map(|(suspect, _)| suspect).collect::<Vec<_>>();
+    let losses = losses(shape, &suspects, setting).into_iter().filter(|&(_, fits)| fits && is_mpi);
+    let stated = losses.filter_map(|(loss, _)| Some(of_switch(loss, switches::find(loss, setting)?, sizes, setting)));
+    stated.chain(suspects.iter().map(|suspect| suspect.describe(sizes, setting))).collect()
+}
+
+/// What a variable of the run could take away to give this shape. Such a cause is stated, so it goes before any guess.
+fn losses(shape: Shape, suspects: &[Suspect], setting: &Setting) -> [(Loss, bool); 5] {
+    let suspects = |any: &[Suspect]| any.iter().any(|suspect| suspects.contains(suspect));
+    let of_short = suspects(&[NoGpuDirect, ShortProtocol]) && !matches!(shape, Shape::LowPlateau { .. });
+    let of_long = suspects(&[EndOfGpuDirect, Staging]);
+    let may_share_node = !setting.is_between_nodes() && ["D D", UNKNOWN].contains(&setting.0.buffers);
+    [
+        (Loss::Rdma, suspects(&[Tcp])),
+        (Loss::GpuDirect, (of_short || of_long) && setting.may_cross_nodes()),
+        (Loss::GdrCopy, of_short && setting.may_use_cuda() && !setting.is_time_sliced()),
+        (Loss::Ipc, of_long && setting.may_use_cuda() && may_share_node),
+        (Loss::RegistrationCache, suspects(&[Registration, ChangeOfProtocol])),
+    ]
+}
+
+fn of_switch(loss: Loss, Switch { name, quote }: Switch, [low, high]: [usize; 2], setting: &Setting) -> Cause {
+    let direct = if setting.other_gpus().is_some() { "RDMA to the GPU's memory" } else { "GPUDirect RDMA" };
+    let what = match loss {
+        Loss::Rdma => format!("The messages go over TCP, because {quote} allows no RDMA transport."),
+        Loss::GpuDirect => {
+            format!("{direct} is switched off by {quote}, so device messages are staged through host memory.")
+        }
+        Loss::GdrCopy => {
+            format!("{quote} leaves out GDRCopy (gdr_copy), so each short device message takes a copy by the driver.")
+        }
+        Loss::Ipc => format!(
+            "{quote} leaves out CUDA IPC, so messages between the GPUs of a node are staged through host memory."
+        ),
+        Loss::RegistrationCache => {
+            format!("The registration cache is switched off by {quote}, so each message registers its buffer.")
+        }
+    };
+    let program = setting.program_over_mpi(&format!("-m {low}:{high}"));
+    let command = format!("{}env -u {name} {program}", setting.launcher());
+    Cause { what, command, verdict: "This runs without that setting. If it is the cause, those sizes become fast." }
+}
+
+/// For a run whose MPI has warned that it cannot use the fast network.
+pub(super) fn fallback(setting: &Setting) -> Cause {
+    Cause { what: "The MPI has fallen back to TCP.".into(), ..Tcp.describe([0; 2], setting) }
+}
+
+/// For a run that broke off after its `last` size, or before its first.
+pub(super) fn breakdown(last: Option<usize>, setting: &Setting) -> Cause {
+    let next = last.map_or(1, |last| last.saturating_mul(2).max(1));
+    Cause {
+        what: "A rank died or hung, or the job was ended from outside.".into(),
+        command: setting.again(&format!("-m {}:{next}", last.unwrap_or(next))),
+        verdict: "If it breaks again, the fault is in the path that those sizes take. If not, look at the job's limits.",
+    }
 }
 
 fn of_fixed_cost(cost: f64, curve: &Curve, setting: &Setting) -> Vec<(Suspect, bool)> {
@@ -121,7 +183,7 @@ pub(super) fn is_in_network(empty: f64, cost: f64) -> bool {
 
 pub(super) fn corruption(size: usize, setting: &Setting) -> Cause {
     let transport = if setting.is_mpi() { "--transport mpi " } else { "" };
-    let command = match setting.is_managed() {
+    let command = match setting.is_managed() || setting.other_gpus().is_some() {
         true => setting.again(&format!("-c -m {size}:{size}")),
         false => format!("{}ferry verify {transport}{}", setting.launcher(), setting.buffers()),
     };
@@ -131,6 +193,9 @@ pub(super) fn corruption(size: usize, setting: &Setting) -> Cause {
 impl Suspect {
     fn describe(self, [low, high]: [usize; 2], setting: &Setting) -> Cause {
         let (sizes, launcher) = (format!("-m {low}:{high}"), setting.launcher());
+        if let Some(cause) = other_gpus::describe(self, &sizes, setting) {
+            return cause;
+        }
         let doctor = format!("{launcher}ferry doctor");
         let (what, command, verdict): (String, _, _) = match self {
             TimeSlicing => (
@@ -145,7 +210,7 @@ impl Suspect {
             ),
             Registration => (
                 "The MPI makes a registration for every message, as when its registration cache is off.".into(),
-                format!("{launcher}strace -c -e trace=ioctl {}", setting.program(&format!("--transport mpi -m {low}:{low} -i 1000"))),
+                format!("{launcher}strace -c -e trace=ioctl {}", setting.program_over_mpi(&format!("-m {low}:{low} -i 1000"))),
                 "If it is this, the calls grow in step with -i.",
             ),
             Tenant => (
@@ -175,7 +240,7 @@ impl Suspect {
             ChangeOfProtocol => (
                 "The MPI changes its protocol there, as from eager to rendezvous, at a limit that does not suit this machine."
                     .into(),
-                format!("{launcher}env UCX_PROTO_INFO=y {}", setting.program(&format!("--transport mpi {sizes}"))),
+                format!("{launcher}env UCX_PROTO_INFO=y {}", setting.program_over_mpi(&sizes)),
                 "UCX prints its protocol for each size. If the step moves with UCX_RNDV_THRESH or MV2_IBA_EAGER_THRESHOLD, it is this.",
             ),
             EndOfGpuDirect => (
@@ -219,7 +284,7 @@ impl Suspect {
                 "It shows the distances, and the state of ACS and the IOMMU.",
             ),
             EarlyCompletion => (
-                "The clock stops before the bytes are there, or messages on one buffer are merged.".into(),
+                "The clock stops before the bytes are there, because the copy is not waited for or messages on one buffer are merged.".into(),
                 setting.again(&format!("-c {sizes}")),
                 "This gives each message a slot of its own, and checks it as soon as it is called complete.",
             ),

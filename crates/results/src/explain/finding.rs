@@ -4,6 +4,13 @@ use super::causes::{self, Cause};
 use super::curve::{Curve, rate, time};
 use super::setting::Setting;
 use super::shapes::Shape;
+use crate::table::{Status, Table};
+
+/// The least microseconds that TCP takes for a message and for each message of a window, and the most MB/s that one
+/// connection usually gives. RDMA does better than all three.
+const TCP_LATENCY: f64 = 6.0;
+const TCP_IN_A_WINDOW: f64 = 1.5;
+const TCP_RATE: f64 = 3000.0;
 
 pub(crate) struct Finding {
     /// With its sizes in bytes.
@@ -42,6 +49,21 @@ impl Finding {
                 format!("a rate far below the link's ceiling, at {} B", longest.size),
                 format!("The longest messages get {}, where the link carries {}.", rate(longest.rate), rate(ceiling)),
             ),
+            Shape::LowPlateau { longest, rate: plateau } => (
+                format!("a low plateau, up to {} B", longest.size),
+                format!("The rate levels off at {}. No fast fabric or shared memory is this slow.", rate(plateau)),
+            ),
+            Shape::Unwaited { longest, one_way } => (
+                format!("a latency too low to be true, at {} B", longest.size),
+                format!(
+                    "{} B in {} would be {}, which is {:.1} times the best rate of bw ({}). The copy was probably not waited for.",
+                    longest.size,
+                    time(longest.time),
+                    rate(longest.rate),
+                    longest.rate / one_way,
+                    rate(one_way)
+                ),
+            ),
             Shape::Impossible { first, last, best, ceiling } => (
                 format!("a rate impossibly above the link's ceiling, {}", span(first, last)),
                 format!("It claims {} at {} B, where the link carries {}.", rate(best.rate), best.size, rate(ceiling)),
@@ -57,6 +79,41 @@ impl Finding {
             title: format!("wrong data, {}", span(first, failed.next_back().unwrap_or(first))),
             evidence: "The check failed, so those rows are no measurement.".into(),
             causes: vec![causes::corruption(first, setting)],
+        })
+    }
+
+    /// For the first of its runs that ended early, other than for wrong data.
+    pub(super) fn of_breakdown(setting: &Setting) -> Option<Self> {
+        let has_broken = |table: &&&Table| {
+            table.status == Some(Status::Incomplete) && !table.points.iter().any(|point| point.failed())
+        };
+        let table = setting.0.tables.iter().find(has_broken)?;
+        let last = table.points.last().map(|point| point.size);
+        let when = last.map_or("before its first row".into(), |last| format!("after {last} B"));
+        let unexplained = || format!("{} ends there, and does not say why.", table.source);
+        Some(Self {
+            title: format!("the run broke off {when}"),
+            evidence: table.problems.last().cloned().unwrap_or_else(unexplained),
+            causes: vec![causes::breakdown(last, setting)],
+        })
+    }
+
+    /// For a warning that the fast network cannot be used. An MPI that has another fast one gives such warnings too, so
+    /// the curve has to be as slow as TCP.
+    pub(super) fn of_network_warning(warning: &str, curve: &Curve, setting: &Setting) -> Option<Self> {
+        let least = if curve.kind.is_time() { TCP_LATENCY } else { TCP_IN_A_WINDOW };
+        let by_rate = curve.bandwidth.filter(|&mb_s| mb_s < TCP_RATE).map(|mb_s| format!("A rate of {}", rate(mb_s)));
+        // A device message is slow to start on any network, so there the rate decides if it is known.
+        let start_up = curve.empty.or(curve.start_up.filter(|_| !setting.may_use_gpu() || curve.bandwidth.is_none()));
+        let figure = match start_up {
+            Some(start_up) if start_up >= least => format!("A start-up of {}", time(start_up)),
+            Some(_) if curve.kind.is_time() => return None,
+            _ => by_rate?,
+        };
+        Some(Self {
+            title: "the MPI warns that the fast network is not available".into(),
+            evidence: format!("{figure} fits TCP, and the log says: {warning}"),
+            causes: vec![causes::fallback(setting)],
         })
     }
 

@@ -3,8 +3,10 @@
 mod causes;
 mod curve;
 mod finding;
+mod other_gpus;
 mod setting;
 mod shapes;
+mod switches;
 mod ways;
 
 use std::collections::HashMap;
@@ -15,18 +17,20 @@ use itertools::Itertools;
 use self::curve::{Curve, FEWEST_ITERATIONS, rate};
 pub(crate) use self::finding::Finding;
 use self::setting::Setting;
-use self::shapes::{STEP, Shape};
+use self::shapes::{LARGE, STEP, Shape};
 use self::ways::OneWay;
 use crate::benchmark::Benchmark;
 use crate::printed::comment;
-use crate::record::{Record, Run};
+use crate::record::{Ceiling, Record, Run};
 use crate::results::Results;
 use crate::series::{self, Series};
-use crate::table::{Fact, Table, UNKNOWN};
+use crate::table::{Table, UNKNOWN};
 use crate::text::{count, list, list_any};
 
 /// In MB/s: less than a CPU copies from its memory.
 const BEYOND_CACHES: f64 = 1000.0;
+/// As a part of its ceiling: a link that carries so much is full, since its own protocol may take the rest.
+const FULL: f64 = 0.75;
 
 /// What can be said of one curve.
 pub struct Explanation {
@@ -40,6 +44,8 @@ pub struct Explanation {
     fit: Option<String>,
     /// How much of its link's ceiling it reached.
     pub(crate) share: Option<String>,
+    /// Why its rate was not held against a line rate, although its shape was judged.
+    unjudged_rate: Option<String>,
     pub(crate) findings: Vec<Finding>,
     remarks: Vec<String>,
 }
@@ -47,7 +53,7 @@ pub struct Explanation {
 /// What it comes to.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Verdict {
-    /// Nothing is wrong with it.
+    /// Nothing that could be judged is wrong with it.
     Healthy,
     /// Something is.
     Found,
@@ -58,8 +64,8 @@ pub enum Verdict {
 }
 
 impl Explanation {
-    /// One for each curve. Our repeats are pooled. OSU does not say where or how it ran, so two of its tables may be a good
-    /// and a bad one, and each stands alone.
+    /// One for each curve. Our repeats are pooled. OSU's logs say little of where and how it ran, so two of its tables may be
+    /// a good and a bad one, and each stands alone.
     pub fn of_all(results: &Results) -> Result<Vec<Self>, String> {
         let (mut counts, mut numbers) = (HashMap::<&str, usize>::new(), HashMap::new());
         for table in &results.tables {
@@ -78,7 +84,7 @@ impl Explanation {
         };
         let mut all = Vec::new();
         for pooled in series::pool(&results.tables)? {
-            if pooled.fact(Fact::Window).and(pooled.fact(Fact::Host)).is_some() {
+            if Setting(&pooled).is_ours() {
                 all.push(pooled);
             } else {
                 all.extend(pooled.tables.iter().flat_map(|&table| alone(table)));
@@ -86,19 +92,31 @@ impl Explanation {
         }
         let one_way = OneWay::of(&all);
         let explain = |series| {
-            let mut explanation = Self { origin: origin(series), ..Self::of(series) };
+            let mut explanation = Self { origin: origin(series), ..Self::of(series, &one_way) };
             explanation.remarks.extend(one_way.remark(series));
             explanation
         };
         Ok(all.iter().map(explain).collect())
     }
 
-    fn of(series: &Series) -> Self {
+    fn of(series: &Series, one_way: &OneWay) -> Self {
         let (setting, curve) = (Setting(series), Curve::of(series));
-        let (mut findings, mut remarks) = (Vec::from_iter(Finding::of_wrong_data(&setting)), Vec::new());
+        let breakdown = Finding::of_breakdown(&setting);
+        let mut remarks = Vec::from_iter(series.problems().filter(|_| breakdown.is_none()));
+        let mut findings = Vec::from_iter(Finding::of_wrong_data(&setting).into_iter().chain(breakdown));
         let (obstacle, link) = (obstacle(series, &curve), series.tables[0].ceiling.as_ref());
+        if let Some(warning) = series.tables.iter().find_map(|table| table.network_warning.as_ref()) {
+            match Finding::of_network_warning(warning, &curve, &setting).filter(|_| obstacle.is_none()) {
+                Some(finding) => findings.push(finding),
+                None => remarks.push(format!("the curve is faster than TCP, although the log says: {warning}")),
+            }
+        }
         let ceiling = link.map(|link| link.mb_s * if series.kind == Benchmark::Bibw { 2.0 } else { 1.0 });
-        for shape in shapes::find(&curve, setting.window(), ceiling).into_iter().filter(|_| obstacle.is_none()) {
+        let may_use_network = ceiling.is_none() && (setting.is_mpi() || setting.is_between_nodes());
+        let plateau = shapes::low_plateau(&curve).filter(|_| may_use_network);
+        let shapes = shapes::find(&curve, setting.window(), ceiling).into_iter();
+        let shapes = shapes.chain(plateau).chain(one_way.unwaited(series, &curve));
+        for shape in shapes.filter(|_| obstacle.is_none()) {
             match shape {
                 Shape::Cliff { before, after }
                     if after.rate >= BEYOND_CACHES && setting.copies_alike([before.size, after.size]) =>
@@ -111,6 +129,10 @@ impl Explanation {
                 _ => findings.push(Finding::of(shape, &curve, &setting)),
             }
         }
+        // Short messages cannot fill a link, so their share of it says nothing.
+        let shows_rate =
+            |ceiling: &f64| curve.spots.iter().any(|spot| spot.size >= LARGE || spot.rate >= FULL * ceiling);
+        let ceiling = ceiling.filter(shows_rate);
         let verdict = match (findings.is_empty(), &obstacle) {
             (false, _) => Verdict::Found,
             (true, Some(_)) => Verdict::Unfit,
@@ -129,13 +151,22 @@ impl Explanation {
             let (most, best, size) = (rate(ceiling), rate(best.rate), best.size);
             format!("{share:.0}% of the {most} that {} carries{ways}, with {best} at {size} B", link.link)
         });
-        Self { name: series.name(), origin: String::new(), verdict, fit, share, findings, remarks }
+        let is_open = fit.is_some() && share.is_none() && plateau.is_none();
+        let unjudged_rate = is_open.then(|| why_rate_is_unjudged(&curve, link));
+        Self { name: series.name(), origin: String::new(), verdict, fit, share, unjudged_rate, findings, remarks }
+    }
+
+    /// Whether it is healthy as far as its shape goes, while its rate could not be held against a line rate.
+    pub fn is_healthy_in_shape_only(&self) -> bool {
+        self.verdict == Verdict::Healthy && self.unjudged_rate.is_some()
     }
 
     /// All of it, for a terminal.
     pub fn lines(&self) -> impl Iterator<Item = String> {
         let fit = self.fit.iter().map(|fit| format!("Fit: {fit}"));
-        let below = fit.chain(self.verdicts()).chain(self.remarks.clone()).map(|line| format!("  {line}"));
+        let unjudged = self.unjudged_rate.iter().map(|why| format!("Not judged: {why}"));
+        let below =
+            fit.chain(self.verdicts()).chain(unjudged).chain(self.remarks.clone()).map(|line| format!("  {line}"));
         [format!("{}, from {}", self.name, self.origin)].into_iter().chain(below)
     }
 
@@ -148,7 +179,11 @@ impl Explanation {
 pub fn footer(run: &Run) -> Vec<String> {
     let results = Results::of(&Record::new(vec![run.clone()]), "");
     let sound = alone(&results.tables[0]).into_iter().filter(|series| !series.failed());
-    sound.flat_map(|series| Explanation::of(&series).verdicts().map(|line| comment(&line)).collect_vec()).collect()
+    sound
+        .flat_map(|series| {
+            Explanation::of(&series, &OneWay::of(&[])).verdicts().map(|line| comment(&line)).collect_vec()
+        })
+        .collect()
 }
 
 fn alone(table: &Table) -> Vec<Series<'_>> {
@@ -159,10 +194,30 @@ fn obstacle(series: &Series, curve: &Curve) -> Option<String> {
     if !series.is_result() {
         return Some("it is no measurement, but ran on a stand-in or with a planted fault".into());
     }
+    if series.rows.is_empty() {
+        return Some("it has no rows".into());
+    }
     curve
         .spots
         .is_empty()
         .then(|| format!("no size above 0 B has enough digits, and {FEWEST_ITERATIONS} iterations or more"))
+}
+
+fn why_rate_is_unjudged(curve: &Curve, link: Option<&Ceiling>) -> String {
+    match (link, curve.bandwidth) {
+        (Some(link), _) => {
+            format!("the share of the line rate of {}, which takes sizes of {LARGE} B or more", link.link)
+        }
+        (None, Some(mb_s)) => {
+            format!(
+                "whether {} is what the link should carry, because the file does not give its line rate",
+                rate(mb_s)
+            )
+        }
+        (None, None) => {
+            "the bandwidth, and whether the start-up is usual for this link, which the file does not name".into()
+        }
+    }
 }
 
 /// What is no finding, and still worth knowing.
@@ -185,5 +240,5 @@ fn asides(series: &Series, curve: &Curve, verdict: Verdict) -> Vec<String> {
         (verdict == Verdict::Found && series.buffers == UNKNOWN)
             .then(|| "its buffers are taken to be D D; --buffers names others".into()),
     ];
-    spikes.chain(others.into_iter().flatten()).chain(series.problems()).collect()
+    spikes.chain(others.into_iter().flatten()).collect()
 }

@@ -4,7 +4,7 @@ use itertools::Itertools;
 
 use crate::buffers;
 use crate::series::Series;
-use crate::table::{Fact, UNKNOWN};
+use crate::table::{Accelerator, Fact, UNKNOWN};
 
 /// OSU's and ours.
 const USUAL_WINDOW: u32 = 64;
@@ -15,6 +15,21 @@ impl Setting<'_> {
     /// A table that names no transport is somebody else's, and so most likely an MPI's.
     pub(super) fn is_mpi(&self) -> bool {
         self.0.fact(Fact::Transport).is_none_or(|transport| ["mpi", UNKNOWN].contains(&transport))
+    }
+
+    /// Whether ferrybench measured it, and so has said where and how. A command line of OSU's may state a host too.
+    pub(super) fn is_ours(&self) -> bool {
+        let is_osus = self.0.fact(Fact::Checked).is_some_and(|checked| ["none", "validation"].contains(&checked));
+        !is_osus && self.0.fact(Fact::Window).and(self.0.fact(Fact::Host)).is_some()
+    }
+
+    /// The kind of its GPUs, if they are not NVIDIA's.
+    pub(super) fn other_gpus(&self) -> Option<Accelerator> {
+        self.0.tables[0].accelerator.filter(|&accelerator| accelerator != Accelerator::Cuda)
+    }
+
+    pub(super) fn may_use_cuda(&self) -> bool {
+        self.may_use_gpu() && self.other_gpus().is_none()
     }
 
     pub(super) fn may_use_gpu(&self) -> bool {
@@ -30,12 +45,13 @@ impl Setting<'_> {
     }
 
     pub(super) fn is_between_nodes(&self) -> bool {
-        self.0.fact(Fact::Host).is_some_and(|hosts| hosts.contains(" and "))
+        let names_several = || self.0.fact(Fact::Host).is_some_and(|hosts| hosts.contains(" and "));
+        self.0.fact(Fact::Nodes).map_or_else(names_several, |nodes| nodes != "1")
     }
 
-    /// OSU does not say.
+    /// OSU does not say, though its command line may.
     pub(super) fn may_cross_nodes(&self) -> bool {
-        self.is_between_nodes() || (self.is_mpi() && self.0.fact(Fact::Window).and(self.0.fact(Fact::Host)).is_none())
+        self.is_between_nodes() || (self.is_mpi() && !self.is_ours() && self.0.fact(Fact::Nodes).is_none())
     }
 
     pub(super) fn is_over_tcp(&self, size: usize) -> bool {
@@ -52,7 +68,8 @@ impl Setting<'_> {
 
     /// Whether the file leaves it open.
     pub(super) fn may_be_time_sliced(&self) -> bool {
-        ["D D", UNKNOWN].contains(&self.0.buffers) && self.0.fact(Fact::Gpus).is_none()
+        let is_placed = self.is_between_nodes() || self.0.fact(Fact::Gpus).is_some();
+        ["D D", UNKNOWN].contains(&self.0.buffers) && self.may_use_cuda() && !is_placed
     }
 
     pub(super) fn shares_cpu(&self) -> bool {
@@ -87,7 +104,7 @@ impl Setting<'_> {
         if self.is_mpi() || self.is_between_nodes() { "mpirun -np 2 " } else { "" }
     }
 
-    /// Our twin of the benchmark, for as many ranks. Nothing in it is text from a file.
+    /// The benchmark again, for as many ranks. Nothing in it is text from a file.
     pub(super) fn ours(&self, options: &str) -> String {
         let pairs = self.0.fact(Fact::Pairs).and_then(|pairs| pairs.parse::<u16>().ok()).filter(|&pairs| pairs > 1);
         let ranks = pairs.filter(|_| self.0.kind.has_pairs()).map(|pairs| 2 * u32::from(pairs));
@@ -104,7 +121,11 @@ impl Setting<'_> {
         let own = [
             (
                 "transport",
-                if self.is_mpi() { Some("mpi") } else { word(Fact::Transport).filter(|&name| name != "auto") },
+                if self.is_mpi() {
+                    self.other_gpus().is_none().then_some("mpi")
+                } else {
+                    word(Fact::Transport).filter(|&name| name != "auto")
+                },
             ),
             ("link", word(Fact::Link).filter(|&link| link != "shm")),
             (
@@ -117,11 +138,21 @@ impl Setting<'_> {
         self.ours(&(own + options))
     }
 
+    /// The benchmark over the user's MPI, without its launcher.
+    pub(super) fn program_over_mpi(&self, options: &str) -> String {
+        self.program(&if self.other_gpus().is_some() { options.into() } else { format!("--transport mpi {options}") })
+    }
+
+    /// Our twin of the benchmark, or OSU's own where ours cannot use the GPUs.
     pub(super) fn program(&self, options: &str) -> String {
         let window = (!self.0.kind.is_time() && self.window() != f64::from(USUAL_WINDOW))
             .then(|| format!(" -W {}", self.window()));
-        let apart = if self.is_between_nodes() { " --require distinct-nodes" } else { "" };
-        format!("ferry_{} {options}{}{apart} {}", self.0.kind, window.unwrap_or_default(), self.buffers())
+        let (suite, placement) = match self.other_gpus() {
+            Some(Accelerator::Rocm) => ("osu", " -d rocm"),
+            Some(_) => ("osu", " -d sycl"),
+            None => ("ferry", if self.is_between_nodes() { " --require distinct-nodes" } else { "" }),
+        };
+        format!("{suite}_{} {options}{}{placement} {}", self.0.kind, window.unwrap_or_default(), self.buffers())
     }
 
     /// Those of a file that does not name them are taken to be on GPUs.

@@ -25,7 +25,11 @@ const TRIFLE: f64 = 1.0;
 const FAR_BELOW: f64 = 1.0 / 3.0;
 const IMPOSSIBLE: f64 = 1.05;
 /// From this size, a path has had its chance to fill a link.
-const LARGE: usize = 1 << 20;
+pub(super) const LARGE: usize = 1 << 20;
+/// In MB/s. SDR InfiniBand and 10 Gb/s Ethernet, the slowest fabrics that clusters have had for long, give 900 or more.
+const SLOWEST_FABRIC: f64 = 700.0;
+/// From this size, a path that is so slow has levelled off.
+const LONG: usize = 256 << 10;
 /// The most stretches of one shape.
 const MOST: usize = 3;
 
@@ -53,6 +57,17 @@ pub(super) enum Shape {
     FarBelow {
         longest: Spot,
         ceiling: f64,
+    },
+    /// No size reaches the rate of the slowest fabric.
+    LowPlateau {
+        longest: Spot,
+        /// In MB/s.
+        rate: f64,
+    },
+    /// A latency that does not grow with the size, up to a rate far above `one_way`, the best of its bw.
+    Unwaited {
+        longest: Spot,
+        one_way: f64,
     },
     Impossible {
         first: usize,
@@ -131,6 +146,13 @@ fn impossible(curve: &Curve, ceiling: f64) -> Option<Shape> {
     let mut above = curve.spots.iter().filter(|spot| spot.rate > IMPOSSIBLE * ceiling).map(|spot| spot.size);
     let first = above.next()?;
     Some(Shape::Impossible { first, last: above.next_back().unwrap_or(first), best: curve.fastest()?, ceiling })
+}
+
+/// For a curve whose link is not known.
+pub(super) fn low_plateau(curve: &Curve) -> Option<Shape> {
+    let (longest, rate) = (*curve.spots.last()?, curve.bandwidth?);
+    let is_low = longest.size >= LONG && rate.max(curve.fastest()?.rate) < SLOWEST_FABRIC;
+    is_low.then_some(Shape::LowPlateau { longest, rate })
 }
 
 /// The fit counts too, so that a latency's start-up is not held against its link.

@@ -1,36 +1,68 @@
-//! What only two curves together show: a link that is slow in the direction that bw does not measure.
+//! What only two curves together show: a link that is slow in the direction that bw does not measure, and a latency
+//! that is faster than its bw allows.
 
 use std::collections::HashMap;
 
 use itertools::Itertools;
 
 use super::curve::{Curve, rate};
+use super::shapes::Shape;
 use crate::benchmark::Benchmark;
 use crate::series::Series;
 use crate::table::Fact;
 
 /// Below this size, a window's figure is that of posting it, and not of its link.
 const LONG: usize = 64 << 10;
+/// One message cannot move much faster than a window of them. The caches may give it this factor.
+const FASTER_THAN_BW: f64 = 4.0;
+/// A latency that grows by less than this factor over all its sizes is flat.
+const FLAT: f64 = 2.0;
+/// What a latency has to share with a bw to be held against it. Their windows differ.
+const PLACEMENT: [Fact; 5] = [Fact::Host, Fact::Transport, Fact::Gpus, Fact::Mps, Fact::Label];
 
 type Setup<'a> = (&'a str, Vec<Option<&'a str>>);
 
 /// The curves of bw, by how they were measured.
-pub(super) struct OneWay<'a>(HashMap<Setup<'a>, Vec<Curve>>);
+pub(super) struct OneWay<'a> {
+    curves: HashMap<Setup<'a>, Vec<Curve>>,
+    /// For each placement, the best rate and the largest size of any curve.
+    best: HashMap<Setup<'a>, (f64, usize)>,
+}
 
-fn setup<'a>(series: &Series<'a>) -> Setup<'a> {
-    (series.buffers, Fact::IDENTITY.map(|fact| series.fact(fact)).into())
+fn setup<'a>(series: &Series<'a>, facts: &[Fact]) -> Setup<'a> {
+    (series.buffers, facts.iter().map(|&fact| series.fact(fact)).collect())
 }
 
 impl<'a> OneWay<'a> {
     pub(super) fn of(all: &[Series<'a>]) -> Self {
         let one_way = all.iter().filter(|series| series.kind == Benchmark::Bw && series.is_result());
-        Self(one_way.map(|series| (setup(series), Curve::of(series))).into_group_map())
+        let mut best = HashMap::<_, (f64, usize)>::new();
+        let curves = one_way.map(|series| {
+            let curve = Curve::of(series);
+            let (rate, size) = best.entry(setup(series, &PLACEMENT)).or_default();
+            curve.spots.iter().for_each(|spot| (*rate, *size) = (rate.max(spot.rate), spot.size.max(*size)));
+            (setup(series, &Fact::IDENTITY), curve)
+        });
+        Self { curves: curves.into_group_map(), best }
+    }
+
+    /// For a flat latency whose longest messages move far faster than any of bw. Flatness alone is no fault: two ranks on
+    /// one GPU give it, and then bw is as fast.
+    pub(super) fn unwaited(&self, series: &Series<'a>, curve: &Curve) -> Option<Shape> {
+        let &(one_way, largest) =
+            self.best.get(&setup(series, &PLACEMENT)).filter(|_| series.kind == Benchmark::Latency)?;
+        let (first, &longest) = curve.spots.first().zip(curve.spots.last())?;
+        let is_flat = longest.size >= LONG.max(first.size.saturating_mul(16)) && longest.time < FLAT * first.time;
+        let is_impossible = largest >= longest.size / 4 && longest.rate >= FASTER_THAN_BW * one_way;
+        (is_flat && is_impossible).then_some(Shape::Unwaited { longest, one_way })
     }
 
     /// For a curve of bibw that moves less than half of what its one curve of bw does.
     pub(super) fn remark(&self, series: &Series<'a>) -> Option<String> {
         let is_two_way = series.kind == Benchmark::Bibw && series.is_result();
-        let [one_way] = &self.0.get(&setup(series)).filter(|_| is_two_way)?[..] else { return None };
+        let [one_way] = &self.curves.get(&setup(series, &Fact::IDENTITY)).filter(|_| is_two_way)?[..] else {
+            return None;
+        };
         let both = *Curve::of(series).spots.last().filter(|spot| spot.size >= LONG)?;
         let one = one_way.spots.iter().find(|spot| spot.size == both.size && 2.0 * both.rate < spot.rate)?;
         Some(format!(

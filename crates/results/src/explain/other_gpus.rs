@@ -1,0 +1,50 @@
+//! The causes for a run on AMD's or Intel's GPUs, where neither NVIDIA's tools nor our own device buffers can be used.
+
+use super::causes::{Cause, Suspect};
+use super::setting::Setting;
+use crate::table::Accelerator;
+
+/// The cause in other words and with another command. None if the usual ones hold there too.
+pub(super) fn describe(suspect: Suspect, sizes: &str, setting: &Setting) -> Option<Cause> {
+    let is_rocm = setting.other_gpus()? == Accelerator::Rocm;
+    let (launcher, osu) = (setting.launcher(), setting.program(sizes));
+    let on_host = format!("{launcher}osu_{} {sizes} H H", setting.0.kind);
+    let by_host = "If host buffers are fast at those sizes, the fault is in how the MPI reaches the GPU's memory.";
+    let (what, command, verdict) = match suspect {
+        Suspect::NoGpuDirect => (
+            "The MPI or the adapter cannot reach the GPU's memory directly, so each message is staged.",
+            on_host,
+            by_host,
+        ),
+        Suspect::EndOfGpuDirect | Suspect::Staging => {
+            ("Long messages are staged through host memory.", on_host, by_host)
+        }
+        Suspect::ShortProtocol => (
+            "The MPI copies short device messages by a slower method than longer ones.",
+            format!("{launcher}env UCX_PROTO_INFO=y {osu}"),
+            "UCX prints the protocol and the copy method for each size.",
+        ),
+        Suspect::Tenant => (
+            "Another process is using the GPU, and messages wait for their turn.",
+            if is_rocm { "rocm-smi --showpids" } else { "xpu-smi ps" }.into(),
+            "It lists the processes on each GPU.",
+        ),
+        Suspect::Crowding => (
+            "The ranks share a core, or other work takes theirs, so messages wait for the scheduler.",
+            format!("{launcher}grep Cpus_allowed_list /proc/self/status"),
+            "It prints the CPUs that each rank may use.",
+        ),
+        Suspect::Noise => (
+            "Other work disturbed those sizes.",
+            format!("{launcher}{osu}"),
+            "If it is this, the figures change from run to run.",
+        ),
+        Suspect::EarlyCompletion => (
+            "The clock stops before the bytes are there, because the copy is not waited for.",
+            setting.again(&format!("-c {sizes}")),
+            "If it is this, the check fails, or the time grows with the size.",
+        ),
+        _ => return None,
+    };
+    Some(Cause { what: what.into(), command, verdict })
+}

@@ -1,0 +1,101 @@
+//! The variables of a run that switch a fast path off.
+
+use super::setting::Setting;
+use crate::table::Fact;
+use crate::text::clean;
+
+/// What a variable takes away.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Loss {
+    GpuDirect,
+    GdrCopy,
+    Ipc,
+    RegistrationCache,
+    Rdma,
+}
+
+/// Says of a value, in lower case, whether it has that effect.
+type Test = fn(&str) -> bool;
+
+const SWITCHES: [(Loss, &str, Test); 29] = [
+    (Loss::GpuDirect, "UCX_IB_GPU_DIRECT_RDMA", is_off),
+    (Loss::GpuDirect, "UCX_GPU_DIRECT_RDMA", is_off),
+    (Loss::GpuDirect, "MV2_USE_GPUDIRECT", is_off),
+    (Loss::GpuDirect, "MV2_USE_GPUDIRECT_RDMA", is_off),
+    (Loss::GpuDirect, "MVP_USE_GPUDIRECT", is_off),
+    (Loss::GpuDirect, "MVP_USE_GPUDIRECT_RDMA", is_off),
+    (Loss::GpuDirect, "OMPI_MCA_btl_openib_want_cuda_gdr", is_off),
+    (Loss::GpuDirect, "MPIR_CVAR_CH4_OFI_ENABLE_HMEM", is_off),
+    (Loss::GpuDirect, "I_MPI_OFFLOAD_RDMA", is_off),
+    (Loss::GpuDirect, "FI_EFA_USE_DEVICE_RDMA", is_off),
+    (Loss::GpuDirect, "FI_HMEM_DISABLE_P2P", is_on),
+    (Loss::GpuDirect, "PSM2_GPUDIRECT", is_off),
+    (Loss::GpuDirect, "PSM3_GPUDIRECT", is_off),
+    (Loss::GdrCopy, "UCX_TLS", |list| leaves_out(list, "gdr_copy")),
+    (Loss::GdrCopy, "MV2_USE_GDRCOPY", is_off),
+    (Loss::GdrCopy, "MV2_USE_GPUDIRECT_GDRCOPY", is_off),
+    (Loss::GdrCopy, "FI_HMEM_CUDA_USE_GDRCOPY", is_off),
+    (Loss::Ipc, "UCX_TLS", |list| leaves_out(list, "cuda_ipc")),
+    (Loss::Ipc, "MV2_CUDA_IPC", is_off),
+    (Loss::Ipc, "OMPI_MCA_btl_smcuda_use_cuda_ipc", is_off),
+    (Loss::Ipc, "MPICH_GPU_IPC_ENABLED", is_off),
+    (Loss::RegistrationCache, "UCX_RCACHE_ENABLE", is_off),
+    (Loss::RegistrationCache, "MV2_USE_LAZY_MEM_UNREGISTER", is_off),
+    (Loss::RegistrationCache, "FI_MR_CACHE_MAX_COUNT", is_off),
+    (Loss::Rdma, "UCX_TLS", has_only_tcp),
+    (Loss::Rdma, "OMPI_MCA_btl", has_only_tcp),
+    (Loss::Rdma, "FI_PROVIDER", has_only_tcp),
+    (Loss::Rdma, "I_MPI_OFI_PROVIDER", has_only_tcp),
+    (Loss::Rdma, "I_MPI_FABRICS", has_only_tcp),
+];
+/// The transports that never leave a node, apart from those of GPUs.
+const LOCAL: [&str; 11] = ["self", "sm", "shm", "mm", "vader", "smcuda", "posix", "sysv", "cma", "knem", "xpmem"];
+
+/// A variable as a run had it.
+pub(super) struct Switch {
+    /// From our own list, so that it may go into a command.
+    pub(super) name: &'static str,
+    /// Such as `UCX_TLS=rc`.
+    pub(super) quote: String,
+}
+
+/// The first variable of a run that causes a loss.
+pub(super) fn find(loss: Loss, setting: &Setting) -> Option<Switch> {
+    SWITCHES.iter().filter(|(own, ..)| *own == loss).find_map(|&(_, name, test)| {
+        // Open MPI's BTLs carry no messages under another PML.
+        let is_unused =
+            name == "OMPI_MCA_btl" && value(setting, "OMPI_MCA_pml").is_some_and(|pml| ["ucx", "cm"].contains(&pml));
+        let value = value(setting, name).filter(|value| !is_unused && test(&value.to_lowercase()))?;
+        Some(Switch { name, quote: clean(&format!("{name}={value}")) })
+    })
+}
+
+fn value<'a>(setting: &Setting<'a>, name: &str) -> Option<&'a str> {
+    let mut variables = setting.0.fact(Fact::MpiVariables)?.split(' ');
+    variables.find_map(|variable| variable.strip_prefix(name)?.strip_prefix('='))
+}
+
+fn is_off(value: &str) -> bool {
+    ["0", "n", "no", "off", "f", "false", "disable", "disabled"].contains(&value)
+}
+
+fn is_on(value: &str) -> bool {
+    ["1", "y", "yes", "on", "t", "true", "enable", "enabled"].contains(&value)
+}
+
+/// Whether a list of UCX's transports excludes one of CUDA's. `cuda` stands for all of those.
+fn leaves_out(list: &str, transport: &str) -> bool {
+    let names = |list: &str| list.split(',').any(|name| [transport, "cuda", "all"].contains(&name));
+    list.strip_prefix('^').map_or(!names(list) && list.starts_with(char::is_alphabetic), names)
+}
+
+/// Whether TCP is all that a list of transports leaves between nodes.
+fn has_only_tcp(list: &str) -> bool {
+    let is_local =
+        |name: &&str| LOCAL.contains(name) || ["cuda", "gdr", "rocm"].iter().any(|gpu| name.starts_with(gpu));
+    let mut remote = list.split([',', ':', ';']).filter(|name| !is_local(name) && *name != "ofi_rxm").peekable();
+    match list.strip_prefix('^') {
+        Some(excluded) => excluded.split(',').any(|name| name == "ib"),
+        None => remote.peek().is_some() && remote.all(|name| ["tcp", "sockets"].contains(&name)),
+    }
+}
