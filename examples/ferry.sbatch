@@ -16,7 +16,7 @@ set -euo pipefail
 out=ferry-$SLURM_JOB_ID
 mkdir -p "$out"
 
-# Under plain srun, this is the secret by which the ranks know each other.
+# With this secret, plain srun works even if the nodes share no home folder.
 FERRY_TOKEN=$(od -An -N16 -tx1 /dev/urandom | tr -d ' ')
 export FERRY_TOKEN
 

@@ -12,6 +12,7 @@ use itertools::Itertools;
 use crate::headcount::Headcount;
 use crate::job::{Job, VARIED_WINDOWS};
 use crate::network_options::NetworkOptions;
+use crate::osu_name;
 use crate::path_options::{PLACE, PathOptions};
 use crate::shells::Shells;
 use crate::values::{self, DEFAULT_WINDOW, MAX_ITERATIONS, MAX_REPEATS, count, named};
@@ -130,7 +131,7 @@ impl Arguments {
             places.map(|place| place.map_or(Location::Host, |place| place.unwrap_or(Location::ManagedOnHost)));
         let (site, settings) = self.path.choose(buffers, &self.network)?;
         if settings.is_mpi() && self.shells.shell().is_some() {
-            return Err("transport mpi needs a launcher, and two shells have none".into());
+            return Err(format!("transport mpi needs a launcher, and two shells have none{}", osu_name::advice()));
         }
         let warnings = [
             (

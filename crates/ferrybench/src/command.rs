@@ -7,6 +7,7 @@ use clap::{Command, FromArgMatches, Subcommand};
 
 use crate::benchmarks::{self, VERSION};
 use crate::job::Job;
+use crate::osu_name;
 use crate::tools::{self, Tool};
 
 pub(crate) enum Task {
@@ -16,11 +17,23 @@ pub(crate) enum Task {
 
 /// Whether a command line is one that a launcher starts once for each rank.
 pub(crate) fn has_ranks(program: Option<&str>, words: &[OsString]) -> bool {
-    name(program, words).is_some_and(|name| tools::WITH_RANKS.contains(&name) || benchmarks::named(name).is_some())
+    osu_name::get().is_some()
+        || name(program, words)
+            .is_some_and(|name| tools::WITH_RANKS.contains(&name) || benchmarks::named(name).is_some())
 }
 
 /// Reads the words after the program's name. A program that is one subcommand names it.
 pub(crate) fn parse(program: Option<&str>, mut words: Vec<OsString>) -> Result<Task, clap::Error> {
+    if let Some(called) = osu_name::get() {
+        // A name such as `osu_bw_cuda` leaves the choice to the program that it is a link to.
+        let Some(benchmark) = benchmarks::named(osu_name::benchmark(&called)).or(program.and_then(benchmarks::named))
+        else {
+            let names = benchmarks::ALL.map(|benchmark| format!("osu_{benchmark}")).join(", ");
+            let why = format!("ferrybench has no {called}; of OSU's benchmarks it has {names}\n");
+            return Err(clap::Error::raw(ErrorKind::InvalidSubcommand, why));
+        };
+        return Ok(Task::Benchmark(benchmarks::parse(benchmark, called, words)?.into()));
+    }
     let Some(benchmark) = name(program, &words).and_then(benchmarks::named) else {
         let mut ferry = ferry();
         let matches = ferry.try_get_matches_from_mut(tools::join_buffers(words))?;

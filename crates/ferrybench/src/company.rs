@@ -5,7 +5,7 @@ use std::process::{self, Command};
 use std::time::Duration;
 
 use ferrybench_harness::Plan;
-use ferrybench_ranks::{Group, Meeting, Mpi, TOKEN_VARIABLE};
+use ferrybench_ranks::{Group, Meeting, Mpi, has_inherited_seat, refusal_without_mpi};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -15,7 +15,7 @@ use crate::job::Job;
 use crate::mpi::{self, Wish};
 use crate::shells::{self, Shells};
 use crate::starter::Starter;
-use crate::{fresh, interruption, rites};
+use crate::{fresh, interruption, osu_name, rites};
 
 /// How long a rank that is stuck has to save its results.
 const SAVING: Duration = Duration::from_secs(2);
@@ -45,6 +45,17 @@ impl<'a> Company<'a> {
     /// The ranks that something else started together with this one, if there are any.
     fn meet(&self, mpi: Option<&'static dyn Mpi>) -> Result<Option<Group>, u8> {
         let (shell, token) = (self.shells.shell(), self.shells.token());
+        // The process that started this one was alone, whatever launcher's variables it has passed on.
+        if fresh::is_this_run() && !has_inherited_seat() {
+            return Ok(None);
+        }
+        let mpi = match refusal_without_mpi().filter(|_| shell.is_none() && !has_inherited_seat()) {
+            Some(refusal) => match mpi::start_to_meet(self.timeout, &refusal).map_err(|failure| failure.report())? {
+                None => return Ok(None),
+                started => started,
+            },
+            None => mpi,
+        };
         let on_failure = &|error: &ferrybench_ranks::Error| Failure::from(error.clone()).report();
         let meeting = Meeting { shell, token, timeout: self.timeout, on_listening: &shells::invite, on_failure };
         mpi.map_or_else(|| meeting.hold(), |mpi| meeting.hold_through(mpi))
@@ -83,7 +94,8 @@ impl<'a> Company<'a> {
             });
             part(group)
         };
-        let mpi = self.mpi.as_ref().map(|mpi| mpi.start(self.timeout)).transpose().map_err(|failure| failure.report());
+        let mpi = self.mpi.as_ref().map(|mpi| mpi.start(self.timeout)).transpose();
+        let mpi = mpi.map_err(|failure| Failure::new(failure.exit, failure.text() + &osu_name::advice()).report());
         let group = mpi.and_then(|mpi| self.meet(mpi)).transpose().unwrap_or_else(start);
         group.map_or_else(|code| code, |group| self.work(group, guarded))
     }
@@ -112,6 +124,7 @@ impl<'a> Company<'a> {
         quiet: bool,
         lead: impl FnOnce(Starter<Case>) -> Result<(), Failure>,
     ) -> u8 {
+        let command = &|case: &Case| command(case).map(osu_name::pass_on);
         self.alone_or_together(|group| {
             let starter = Starter { group, command, quiet, timeout: self.timeout };
             match group.filter(|group| group.rank() > 0) {
@@ -136,11 +149,6 @@ impl<'a> Company<'a> {
     fn agree(&self, group: &Group) -> Result<(), Failure> {
         mpi::running().map_or(Ok(()), |_| mpi::watch_over(group))?;
         self.size.admit(group.size())?;
-        if group.has_guessable_token() {
-            warn(&format!(
-                "this launcher passes no secret, so whoever can see the job could have joined it; set {TOKEN_VARIABLE}"
-            ));
-        }
         let terms = self.terms.iter().map(|(name, value)| (name, value.as_deref().unwrap_or("not set")));
         Ok(group.require_same("options", &terms.collect::<Vec<_>>())?)
     }

@@ -19,6 +19,7 @@ mod journal;
 mod logbook;
 mod mpi;
 mod network_options;
+mod osu_name;
 mod osu_syntax;
 mod output;
 mod path_options;

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use ferrybench_harness::{HostMemory, Location, Plan, Site};
-use ferrybench_transport::{Fault, HostLink, Settings};
+use ferrybench_transport::{Fault, HostLink, MPI, Settings};
 
-use crate::fault;
 use crate::network_options::NetworkOptions;
 use crate::values::{self, DEFAULT_TIMEOUT, PerRank, named};
+use crate::{fault, osu_name};
 
 const PATH: &str = "Transport";
 pub(crate) const PLACE: &str = "Placement";
@@ -15,7 +15,7 @@ pub(crate) const PLACE: &str = "Placement";
 #[derive(clap::Args)]
 #[group(skip)]
 pub(crate) struct PathOptions {
-    /// How the bytes move [default: FERRY_TRANSPORT, or else auto]
+    /// How the bytes move [default: FERRY_TRANSPORT, or else auto; mpi under one of OSU's names]
     #[arg(long, value_name = "NAME", ignore_case = true, value_parser = values::transport(), help_heading = PATH)]
     transport: Option<String>,
     /// The size of the chunks that staged pipelines [default: 2M]
@@ -47,7 +47,7 @@ pub(crate) struct PathOptions {
 impl PathOptions {
     pub(crate) fn choose(&self, buffers: [Location; 2], network: &NetworkOptions) -> Result<(Site, Settings), String> {
         let transport = self.transport.clone().map_or_else(values::transport_variable, |name| Ok(Some(name)))?;
-        let transport = transport.unwrap_or(Settings::default().transport);
+        let transport = transport.or(osu_name::get().map(|_| MPI.into())).unwrap_or(Settings::default().transport);
         let host_memory = self.host_memory.unwrap_or(HostMemory::usual(&transport));
         let tuned = network.settings();
         Ok((

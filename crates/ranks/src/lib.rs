@@ -12,6 +12,7 @@ mod group;
 mod launcher;
 mod meeting;
 mod seat;
+mod secret;
 mod sockets;
 mod stopwatch;
 mod wait;
@@ -21,7 +22,8 @@ pub use door::Token;
 pub use error::{Error, Result};
 pub use group::{Group, Lookout};
 pub use launcher::{
-    Mpi, await_output_read, launcher_has_mpi, launcher_local_rank, launcher_rank, mpi_libraries, require_belonging,
+    Mpi, PmiRelay, abort_through_pmi, await_output_read, launcher_has_mpi, launcher_local_rank, launcher_rank,
+    launcher_size, mpi_libraries, refusal_without_mpi, require_belonging, srun_advice,
 };
 pub use meeting::{Meeting, Shell, TOKEN_VARIABLE};
 pub use seat::has_inherited_seat;

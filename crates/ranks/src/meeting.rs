@@ -1,28 +1,30 @@
 //! How ranks that something else started find each other. Rank 0 opens a door, and the others knock.
 
+mod convention;
+
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use sha2::{Digest, Sha256};
 use socket2::{SockAddr, Socket};
 
+use crate::channel::Frame;
 use crate::door::{Caller, Door, Refusal, Token, local_address};
 use crate::error::{Error, Result};
 use crate::group::Group;
 use crate::launcher::{Job, Launcher, Mpi, Service};
 use crate::seat::{self, Seat};
+use crate::secret::JobSecret;
 use crate::sockets::{DOZE, by_promise, interfaces, own_addresses, resolve};
 use crate::stopwatch::Stopwatch;
 
 /// Holds the token where no option gives it.
 pub const TOKEN_VARIABLE: &str = "FERRY_TOKEN";
-/// Where a port that ranks work out for themselves lies: below those that Linux hands out.
-const PORTS: std::ops::Range<u16> = 20_000..32_000;
-/// How many ports from there on may be taken.
-const SPARE_PORTS: u16 = 8;
 const BETWEEN_KNOCKS: Duration = Duration::from_millis(50);
+/// How long ranks keep trying once they have heard that they have different secrets. Anyone who knows the job could
+/// have told them that, and must not end it if the real rank is about to connect.
+const AFTER_MISMATCH: Duration = Duration::from_secs(2);
 
 /// What a command line says about meeting.
 pub struct Meeting<'a> {
@@ -45,6 +47,17 @@ pub enum Shell {
     Listen(String),
     /// Rank 1.
     Connect(String),
+}
+
+/// What it means that a listener refuses a rank's token.
+#[derive(Clone, Copy)]
+enum WrongToken<'a> {
+    /// The user named that listener, so the token is wrong.
+    Fatal,
+    /// The listener is another job's.
+    OtherJob,
+    /// Either, which the job ID settles.
+    Ask(&'a JobSecret),
 }
 
 impl Meeting<'_> {
@@ -110,25 +123,23 @@ impl Meeting<'_> {
         let door = door.map_err(|error| Error::Unavailable(format!("cannot listen on {address}: {error}")))?;
         let address = door.address()?;
         (self.on_listening)(address, self.token.is_none().then_some(&token));
-        Ok(Seat { paired_at: Some(address), ..self.admit_all(door, 2)? })
+        Ok(Seat { paired_at: Some(address), ..self.admit_all(door, 2, None)? })
     }
 
     fn connect(&self, address: &str) -> Result<Seat> {
         let missing = || Error::Usage(format!("--connect needs the listener's token, in --token or {TOKEN_VARIABLE}"));
         let token = self.token.as_ref().ok_or_else(missing)?;
         let doors: Vec<_> = resolve(address, address)?.into_iter().map(Into::into).collect();
-        let (socket, door) = self.knock_until_in(&doors, 1, token, true)?;
+        let (socket, door) = self.knock_until_in(&doors, 1, token, WrongToken::Fatal)?;
         Ok(Seat { paired_at: door.as_socket(), ..Seat::guest(1, 2, socket) })
     }
 
     fn in_job(&self, job: &Job, launcher: &mut Option<Launcher>) -> Result<Option<Seat>> {
-        match &job.service {
-            Service::None { hosts, job: name, step } => {
-                *launcher = step.clone().map(Launcher::Step);
-                return self.by_convention(job, hosts, name).map(Some);
-            }
-            Service::Unusable(why) => return Err(Error::Unavailable(why.clone())),
-            _ => {}
+        if let Service::None { hosts, job: name, step, secret } = &job.service {
+            *launcher = step.clone().map(Launcher::Step);
+            return self.by_convention(job, hosts, name, secret.as_deref()).map(Some);
+        } else if let Some(why) = job.refusal() {
+            return Err(Error::Unavailable(why));
         }
         let Some((opened, size)) = Launcher::open(job, self.timeout)? else { return Ok(None) };
         let launcher = launcher.insert(opened);
@@ -140,83 +151,76 @@ impl Meeting<'_> {
         if rank == 0 {
             let (door, invitation) = invite(one_node)?;
             launcher.broadcast(0, invitation, self.timeout)?;
-            return self.admit_all(door, size);
+            return self.admit_all(door, size, None);
         }
         let (token, doors) = read_invitation(&launcher.broadcast(rank, String::new(), self.timeout)?)?;
-        Ok(Seat::guest(rank, size, self.knock_until_in(&doors, rank, &token, false)?.0))
+        Ok(Seat::guest(rank, size, self.knock_until_in(&doors, rank, &token, WrongToken::OtherJob)?.0))
     }
 
-    /// With no service to ask, every rank works out the same address from the job's `name`.
-    fn by_convention(&self, job: &Job, hosts: &[String], name: &str) -> Result<Seat> {
-        let (size, token) = (job.size.unwrap_or(1), self.token.clone().unwrap_or_else(|| Token::new(name)));
-        let number = u64::from_le_bytes(*Sha256::digest(name).first_chunk().expect("a long digest"));
-        let first = PORTS.start + (number % PORTS.len() as u64) as u16;
-        let (local, ports) = (local_address(&format!("{number:016x}")), first..first + SPARE_PORTS);
-        let guessable = !job.one_node && self.token.is_none();
-        if job.rank == 0 {
-            let door = if job.one_node {
-                Door::open(&local, &token)
-            } else {
-                first_open(ports, |port| Door::open_wide(port, &token))
-            };
-            return Ok(Seat { guessable, ..self.admit_all(door.map_err(cannot_listen)?, size)? });
-        }
-        let doors = if job.one_node {
-            vec![local]
-        } else {
-            let hosts = hosts.iter().map(|host| resolve((&**host, 0), &format!("the job's host {host}")));
-            let hosts = hosts.collect::<Result<Vec<_>>>()?.concat();
-            ports.flat_map(|port| hosts.iter().map(move |host| SocketAddr::new(host.ip(), port).into())).collect()
-        };
-        Ok(Seat::guest(job.rank, size, self.knock_until_in(&doors, job.rank, &token, false)?.0))
-    }
-
-    fn admit_all(&self, mut door: Door, size: usize) -> Result<Seat> {
-        let (mut seat, mut stopwatch) = (Seat::host(size), Stopwatch::start());
-        while let Some(absent) = (1..size).find(|&rank| seat.sockets[rank].is_none()) {
+    fn admit_all(&self, mut door: Door, size: usize, secret: Option<&JobSecret>) -> Result<Seat> {
+        let (mut seat, mut stopwatch, mut mismatch) = (Seat::host(size), Stopwatch::start(), None);
+        let error = loop {
+            let mut absent = (1..size).filter(|&rank| seat.sockets[rank].is_none()).peekable();
+            let Some(&first_absent) = absent.peek() else { return Ok(seat) };
+            let is_late = stopwatch.elapsed() > self.timeout;
+            if let Some(secret) = secret.filter(|_| absent.all(|rank| door.lacks_token(rank)))
+                && (is_late || mismatch.get_or_insert_with(Instant::now).elapsed() > AFTER_MISMATCH)
+            {
+                break secret.not_shared();
+            }
             match door.admit() {
                 Some((rank, socket)) if (1..size).contains(&rank) => _ = seat.sockets[rank].get_or_insert(socket),
-                _ if stopwatch.elapsed() > self.timeout => {
-                    let place =
-                        door.address().map(|address| format!(" to port {}", address.port())).unwrap_or_default();
-                    let hint = match door.wrong_tokens {
-                        0 if place.is_empty() => "it may not have been started",
-                        0 => "it may not have been started, or a firewall keeps it out",
-                        _ => "a caller had another token",
-                    };
-                    let seconds = self.timeout.as_secs_f64();
-                    return Err(Error::Unmet(format!(
-                        "rank {absent} of {size} did not connect{place} within {seconds} s (--timeout); {hint}"
-                    )));
-                }
+                _ if is_late => break self.not_connected(&door, first_absent, size),
                 _ => thread::sleep(DOZE),
             }
-        }
-        Ok(seat)
+        };
+        // Otherwise the ranks that are in would report that rank 0 has died.
+        seat.sockets.iter().flatten().for_each(|socket| _ = Frame::Ended(error.clone()).write_to(socket));
+        Err(error)
     }
 
-    /// Rank 0 may not be listening yet. Unless the user `named` the door, one with another token is another job's.
+    fn not_connected(&self, door: &Door, rank: usize, size: usize) -> Error {
+        let place = door.address().map(|address| format!(" to port {}", address.port())).unwrap_or_default();
+        let hint = match door.wrong_tokens {
+            0 if place.is_empty() => "it may not have been started",
+            0 => "it may not have been started, or a firewall keeps it out",
+            _ => "a caller had another token",
+        };
+        let seconds = self.timeout.as_secs_f64();
+        Error::Unmet(format!("rank {rank} of {size} did not connect{place} within {seconds} s (--timeout); {hint}"))
+    }
+
+    /// Rank 0 may not be listening yet.
     fn knock_until_in(
         &self,
         doors: &[SockAddr],
         rank: usize,
         token: &Token,
-        named: bool,
+        wrong_token: WrongToken,
     ) -> Result<(Socket, SockAddr)> {
-        let start = Instant::now();
+        let (start, mut mismatch) = (Instant::now(), None);
+        let knock = |token| {
+            Caller { time_left: self.timeout.saturating_sub(start.elapsed()), ..Caller::new(rank, token) }.knock(doors)
+        };
         let telling = loop {
-            let caller = Caller { time_left: self.timeout.saturating_sub(start.elapsed()), ..Caller::new(rank, token) };
-            let refusals = match caller.knock(doors) {
+            let refusals = match knock(token) {
                 Ok(admitted) => return Ok(admitted),
                 Err(refusals) => refusals,
             };
-            let is_wrong_token = |refusal: &Refusal| matches!(refusal, Refusal::WrongToken);
-            let telling = refusals.into_iter().min_by_key(|(_, refusal)| !is_wrong_token(refusal));
-            match telling {
-                Some((place, refusal)) if named && is_wrong_token(&refusal) => {
+            let telling = refusals.into_iter().min_by_key(|(_, refusal)| !matches!(refusal, Refusal::WrongToken));
+            match (&telling, wrong_token) {
+                (Some((place, refusal @ Refusal::WrongToken)), WrongToken::Fatal) => {
                     return Err(Error::Usage(format!("{place}: {refusal}")));
                 }
-                _ if start.elapsed() > self.timeout => break telling,
+                (Some((_, Refusal::WrongToken)), WrongToken::Ask(secret)) if mismatch.is_none() => {
+                    mismatch = knock(&secret.job_id).ok().map(|_| (Instant::now(), secret));
+                }
+                _ => {}
+            }
+            let is_late = start.elapsed() > self.timeout;
+            match mismatch {
+                Some((since, secret)) if is_late || since.elapsed() > AFTER_MISMATCH => return Err(secret.not_shared()),
+                _ if is_late => break telling,
                 _ => thread::sleep(BETWEEN_KNOCKS),
             }
         };

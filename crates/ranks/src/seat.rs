@@ -28,7 +28,6 @@ pub(crate) struct Seat {
     /// As a launcher has it.
     pub(crate) local_rank: Option<usize>,
     pub(crate) paired_at: Option<SocketAddr>,
-    pub(crate) guessable: bool,
     /// Whether the process that started this one is the same rank, which it must not outlive.
     pub(crate) is_successor: bool,
     /// In a pair, the numbers that its ranks have among all.
@@ -73,6 +72,8 @@ impl Seat {
     pub(crate) fn start_rank(&mut self, rank: usize) -> io::Result<()> {
         let (ours, theirs) = Socket::pair(Domain::UNIX, Type::STREAM, None)?;
         let mut command = Command::new(env::current_exe()?);
+        // The name that a program is called by may choose its benchmark and its transport.
+        command.arg0(env::args_os().next().unwrap_or_default());
         bequeath(Self::new(rank, self.size), vec![theirs.into()], &mut command)?;
         self.children.adopt(command.args(env::args_os().skip(1)).stdout(Stdio::null()).spawn()?);
         self.sockets[rank] = Some(ours);

@@ -11,7 +11,9 @@ use std::time::Duration;
 
 use ferrybench_harness::Site;
 use ferrybench_memory::mpi::World;
-use ferrybench_ranks::{Group, Mpi, launcher_rank, mpi_libraries, require_belonging};
+use ferrybench_ranks::{
+    Group, Mpi, launcher_rank, launcher_size, mpi_libraries, refusal_without_mpi, require_belonging,
+};
 use ferrybench_system::binding_for_now;
 
 pub(crate) use self::warden::watch_over;
@@ -39,20 +41,47 @@ struct Started(&'static World);
 
 impl Wish {
     pub(crate) fn start(&self, timeout: Duration) -> Result<&'static dyn Mpi, Failure> {
-        OUTCOME.get_or_init(|| self.try_to_start(timeout));
+        self.start_once(timeout, "put the launcher's MPI on LD_LIBRARY_PATH, or name it with --mpi-library")
+    }
+
+    /// `remedy` says how to choose another library.
+    fn start_once(&self, timeout: Duration, remedy: &str) -> Result<&'static dyn Mpi, Failure> {
+        // Without MPI, the ranks may yet talk to the launcher themselves.
+        OUTCOME.get_or_init(|| self.try_to_start(timeout, remedy).inspect_err(|_| warden::allow_abort()));
         running()
     }
 
-    fn try_to_start(&self, timeout: Duration) -> Result<Started, String> {
+    fn try_to_start(&self, timeout: Duration, remedy: &str) -> Result<Started, String> {
         let found = mpi_libraries().filter(|_| !fresh::is_this_run()).ok_or(NO_LAUNCHER)?;
         // The loader does not look for a bare name in the current folder.
         let named = self.library.as_ref().map(|file| file.canonicalize().unwrap_or(file.clone()));
         warden::start(timeout).map_err(|error| format!("cannot watch over MPI: {error}"))?;
         self.site.iter().for_each(Site::open_gpu_for_mpi);
-        let started =
-            Started(World::start(&named.map_or(found, |file| vec![file])).map_err(|error| error.to_string())?);
-        require_belonging(&started).map(|()| started)
+        let world = World::start(&named.map_or(found, |file| vec![file]));
+        let started = Started(world.map_err(|error| format!("{error}; {remedy}"))?);
+        if is_only_cray_rank() {
+            started.finish(0);
+            return Err(NO_LAUNCHER.into());
+        }
+        require_belonging(&started, remedy).map(|()| started)
     }
+}
+
+/// Starts MPI for ranks that can meet in no other way, whatever their transport. None if this process is the only rank.
+/// `refusal` is what to tell the user if it does not start.
+pub(crate) fn start_to_meet(timeout: Duration, refusal: &str) -> Result<Option<&'static dyn Mpi>, Failure> {
+    match (Wish { library: None, site: None }).start_once(timeout, "put the launcher's MPI on LD_LIBRARY_PATH") {
+        Ok(mpi) => Ok(Some(mpi)),
+        Err(_) if is_only_cray_rank() => Ok(None),
+        Err(failure) => Err(Failure::new(failure.exit, format!("{}. {refusal}", failure.text()))),
+    }
+}
+
+/// Cray's launchers may not say how many ranks they have started. Any other MPI that counts one rank may just not
+/// understand them.
+fn is_only_cray_rank() -> bool {
+    let is_alone = World::get().is_some_and(|world| world.size == 1 && world.about.version.contains("CRAY MPICH"));
+    is_alone && launcher_rank() == Some(0) && refusal_without_mpi().is_some() && launcher_size().is_none()
 }
 
 /// The MPI of this process, or why it has none.
@@ -102,6 +131,7 @@ impl Mpi for Started {
 
     fn abort(&self, code: u8) {
         warden::expect_exit(code);
+        warden::allow_abort();
         self.0.abort(code);
     }
 }

@@ -1,31 +1,43 @@
 //! The thread that ends a run whose rank will not come back from MPI: the library has crashed or exited, another rank
 //! is gone, or the deadline has passed. It saves what has been measured, and names the cause.
 
-use std::sync::OnceLock;
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 use std::{io, iter, mem, thread};
 
 use ferrybench_memory::mpi::World;
 use ferrybench_memory::mpi::watch::{self, Call};
-use ferrybench_ranks::{Error, Group, Lookout, await_output_read};
+use ferrybench_ranks::{
+    Error, Group, Lookout, PmiRelay, abort_through_pmi, await_output_read, refusal_without_mpi, srun_advice,
+};
 
 use super::rank;
 use crate::failure::{Exit, Failure};
-use crate::rites;
+use crate::{osu_name, rites};
 
 const TICK: Duration = Duration::from_millis(50);
 /// How long a rank has to read bad news itself.
 const TICKS_TO_READ: u64 = 10;
 /// How long a run that has failed waits for rank 0 to save it, or for the library to end.
 const PARTING: Duration = Duration::from_secs(3);
+/// Ranks whose `MPI_Init` fails cannot tell one another, and the first to exit has the launcher end the rest.
+const FOR_OTHERS_TO_REPORT: Duration = Duration::from_millis(300);
 
 static LOOKOUT: OnceLock<Lookout> = OnceLock::new();
+static RELAY: Mutex<Option<PmiRelay>> = Mutex::new(None);
 static EXIT_CODE: AtomicU8 = AtomicU8::new(0);
 
 pub(super) fn start(timeout: Duration) -> io::Result<()> {
-    thread::Builder::new().spawn(move || keep_watch(timeout)).map(drop)
+    thread::Builder::new().spawn(move || keep_watch(timeout))?;
+    *RELAY.lock().unwrap_or_else(PoisonError::into_inner) = PmiRelay::start(watch::report_abort)?;
+    Ok(())
+}
+
+/// Lets a request to abort reach the launcher from now on.
+pub(super) fn allow_abort() {
+    RELAY.lock().unwrap_or_else(PoisonError::into_inner).take().into_iter().for_each(PmiRelay::stop);
 }
 
 /// Lets it hear from the other ranks, and tell them.
@@ -67,11 +79,27 @@ fn keep_watch(timeout: Duration) {
 
 fn ending(call: Call) -> Option<Error> {
     let library = World::get().map(|world| format!(" ({}, {})", world.about.version, world.about.file));
-    let hint = "; an MPI that is not CUDA-aware does that when it is given device memory";
-    let hint = if watch::has_device_memory() { hint } else { "" };
+    let hint = match call {
+        Call::Init => format!("; check its settings{}{}", srun_advice(), without_mpi()),
+        _ if watch::has_device_memory() => {
+            "; an MPI that is not CUDA-aware does that when it is given device memory".into()
+        }
+        _ => String::new(),
+    };
     let message =
         format!("the MPI library{} {} inside MPI_{call}{hint}", library.unwrap_or_default(), watch::ending()?);
     Some(Error::Failed { rank: rank(), unavailable: call == Call::Init, message })
+}
+
+/// What a user can do whose MPI does not start.
+fn without_mpi() -> String {
+    match (refusal_without_mpi(), osu_name::get()) {
+        (Some(refusal), _) => format!(". {refusal}"),
+        (None, Some(_)) => osu_name::advice(),
+        (None, None) => {
+            ". To run without MPI, name other transports with --transport, or give ferry doctor --no-mpi".into()
+        }
+    }
 }
 
 fn stall(call: Call, timeout: Duration) -> Error {
@@ -98,9 +126,18 @@ fn end(error: Error, is_over: bool) -> ! {
     let code = if is_over { Exit::Broke } else { failure.exit } as u8;
     await_output_read();
     // Otherwise a launcher reports the signal with which it ends the other ranks.
-    if let Some(world) = World::get().filter(|_| !is_over) {
-        let _ = thread::Builder::new().spawn(move || world.abort(code));
-        thread::sleep(PARTING);
+    match World::get() {
+        Some(_) if is_over => {}
+        Some(world) if !watch::has_aborted() => {
+            allow_abort();
+            let _ = thread::Builder::new().spawn(move || world.abort(code));
+            thread::sleep(PARTING);
+        }
+        // The relay stays, since Intel MPI repeats its request to abort until it is killed.
+        _ => {
+            thread::sleep(FOR_OTHERS_TO_REPORT);
+            abort_through_pmi(code, RELAY.lock().unwrap_or_else(PoisonError::into_inner).as_ref());
+        }
     }
     watch::exit_now(code)
 }

@@ -1,5 +1,7 @@
 //! Ranks of the launchers that give them nothing but variables, on one node. Real launchers are under `labs`.
 
+mod osu_names;
+
 use std::{fs, process};
 
 use ferrybench_emulator::Emulator;
@@ -9,7 +11,7 @@ use serde_json::json;
 use crate::support::{Ferry, Finished, ferry};
 
 /// As `srun --mpi=none` starts it. `local` is its number on the node.
-fn task(line: &str, rank: usize, local: usize, tasks: usize) -> Ferry {
+pub(crate) fn task(line: &str, rank: usize, local: usize, tasks: usize) -> Ferry {
     let [job, rank, local, tasks] = [process::id() as usize, rank, local, tasks].map(|number| number.to_string());
     ferry(line).with_variables([
         ("SLURM_JOB_ID", &*job),
@@ -25,7 +27,7 @@ fn task(line: &str, rank: usize, local: usize, tasks: usize) -> Ferry {
 }
 
 /// Rank 0's run, once the others have ended with the same `code` and not a word.
-fn together(code: i32, tasks: impl IntoIterator<Item = Ferry>) -> Finished {
+pub(crate) fn together(code: i32, tasks: impl IntoIterator<Item = Ferry>) -> Finished {
     let mut tasks = tasks.into_iter();
     let (first, others) = (tasks.next().unwrap().start(), tasks.map(Ferry::start_beside).collect::<Vec<_>>());
     for other in others {
@@ -84,8 +86,26 @@ fn a_rank_that_never_comes_is_named() {
 }
 
 #[test]
-fn copies_started_by_an_unknown_launcher_do_not_measure_one_another() {
-    ferry("ferry_latency").with_variables([("OMPI_COMM_WORLD_SIZE", "2")]).exits(3).refuses("run it without mpirun");
+fn no_command_measures_one_node_under_a_launcher_whose_ranks_cannot_meet() {
+    let commands = ["ferry_bw", "ferry_mbw_mr --repeat 2", "ferry suite --out out", "ferry doctor", "ferry matrix"];
+    for line in commands.into_iter().chain(["ferry verify", "ferry tune --out profile", "ferry limits"]) {
+        for (name, value) in
+            [("PALS_RANKID", "0"), ("ALPS_APP_PE", "1"), ("OMPI_COMM_WORLD_SIZE", "2"), ("PBS_TASKNUM", "2")]
+        {
+            let run = ferry(line).with_variables([(name, value)]).exits(3).refuses(&format!("({name} is set)"));
+            assert_eq!(fs::read_dir(&run.says("--listen and --connect").folder).unwrap().count(), 0);
+        }
+    }
+}
+
+#[test]
+fn two_shells_pair_up_under_such_a_launcher() {
+    let copy = |rank, side: &str| {
+        ferry(&format!("ferry_bw -m 2 -i 2 --repeat 2 --token secret {side}")).with_variables([("PALS_RANKID", rank)])
+    };
+    let mut listener = copy("0", "--listen 127.0.0.1:0").start();
+    copy("1", &format!("--connect {}", listener.await_address())).start_beside().finish().exited(Some(0));
+    assert_eq!(listener.finish().exited(Some(0)).sizes(), [1, 2, 1, 2]);
 }
 
 #[test]

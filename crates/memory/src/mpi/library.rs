@@ -3,8 +3,8 @@
 //! Functions are looked up as a linked program would find them, so one that is preloaded wraps the library's.
 
 use std::ffi::{CStr, c_int, c_void};
-use std::path::PathBuf;
-use std::{fs, mem};
+use std::path::{Path, PathBuf};
+use std::{env, fs, mem};
 
 use libloading::os::unix::{self, RTLD_GLOBAL, RTLD_LAZY};
 
@@ -20,6 +20,8 @@ pub(super) type Status = [u64; 4];
 const LONGEST_VERSION: usize = 8192;
 /// What the libraries with MPICH's ABI call themselves.
 const MPICH_FAMILY: [&str; 3] = ["MPICH", "MVAPICH", "Intel(R) MPI"];
+/// With GPU support switched on, Cray MPICH aborts unless the program has this, even for host buffers.
+const CRAY_GPU_LIBRARY: &str = "libmpi_gtl_cuda.so";
 
 functions! {
     struct Functions;
@@ -79,15 +81,16 @@ impl Library {
     pub(super) fn load(files: &[PathBuf]) -> Result<Self> {
         let mut obstacles = Vec::new();
         // SAFETY: its initialisers have no preconditions. Its plug-ins look its symbols up globally.
-        let open = |file| unsafe { unix::Library::open(Some(file), RTLD_LAZY | RTLD_GLOBAL) };
+        let open = |file: &Path| unsafe { unix::Library::open(Some(file), RTLD_LAZY | RTLD_GLOBAL) };
+        if env::var_os("MPICH_GPU_SUPPORT_ENABLED").is_some_and(|value| value == "1") {
+            // If it is needed and missing, `MPI_Init` says so.
+            mem::forget(open(Path::new(CRAY_GPU_LIBRARY)));
+        }
         let loaded = files
             .iter()
             .find_map(|file| Some((file, open(file).inspect_err(|error| obstacles.push(why_not_loaded(error))).ok()?)));
         let Some((file, library)) = loaded else {
-            return Err(Error::Unavailable(format!(
-                "no MPI library can be loaded ({}); put it on LD_LIBRARY_PATH, or name it with --mpi-library",
-                obstacles.join("; ")
-            )));
+            return Err(Error::Unavailable(format!("no MPI library can be loaded ({})", obstacles.join("; "))));
         };
         mem::forget(library);
         let unfit = |why: String| Error::Unavailable(format!("{} {why}", file.display()));

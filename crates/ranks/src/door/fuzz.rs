@@ -29,7 +29,7 @@ fn visit(bytes: &[u8], token: &Token, has_token: bool, piece: usize) {
     let ((socket, mut theirs), (listener, _)) = (pair(), pair());
     [&socket, &theirs, &listener].iter().for_each(|socket| socket.set_nonblocking(true).unwrap());
     let lobby = VecDeque::from([Visitor { socket, conversation: Vec::new() }]);
-    let (mut door, mut admitted) = (Door { listener, token: token.clone(), lobby, wrong_tokens: 0 }, None);
+    let (mut door, mut admitted) = (Door { lobby, ..Door::new(listener, token) }, None);
     let mut say = |theirs: &mut Socket, bytes: &[u8]| {
         for piece in bytes.chunks(piece) {
             // The door may hang up at any point.

@@ -9,6 +9,9 @@
 //!
 //! So a stranger learns sixteen random bytes, and nothing to guess the token against. Every release keeps
 //! this exchange, which is how ranks of different releases get far enough to say so.
+//!
+//! A door may also know a public job ID. A caller that was refused can repeat the exchange with that as the key. It is
+//! not admitted, but both sides learn that they are of one job and have different tokens.
 
 mod caller;
 #[cfg(any(test, fuzzing))]
@@ -40,6 +43,9 @@ pub(crate) struct Door {
     lobby: VecDeque<Visitor>,
     /// How many have greeted as a rank does, and then shown a wrong token.
     pub(crate) wrong_tokens: usize,
+    job_id: Option<Token>,
+    /// By rank, whether a caller has shown the job ID in place of the token.
+    only_job_id: Vec<bool>,
 }
 
 struct Visitor {
@@ -52,6 +58,7 @@ enum Verdict {
     Undecided,
     Rank(usize),
     WrongToken,
+    OnlyJobId(usize),
 }
 
 /// An address that only this node has, and that leaves no file behind.
@@ -83,7 +90,22 @@ impl Door {
         listener.bind(address)?;
         listener.listen(LOBBY as i32)?;
         listener.set_nonblocking(true)?;
-        Ok(Self { listener, token: token.clone(), lobby: VecDeque::new(), wrong_tokens: 0 })
+        Ok(Self::new(listener, token))
+    }
+
+    fn new(listener: Socket, token: &Token) -> Self {
+        let (lobby, only_job_id) = Default::default();
+        Self { listener, token: token.clone(), lobby, wrong_tokens: 0, job_id: None, only_job_id }
+    }
+
+    /// Makes it the door of a job of `size` ranks.
+    pub(crate) fn of_job(self, job_id: &Token, size: usize) -> Self {
+        Self { job_id: Some(job_id.clone()), only_job_id: vec![false; size], ..self }
+    }
+
+    /// Whether a caller has said that it is this rank of the job, and has another token.
+    pub(crate) fn lacks_token(&self, rank: usize) -> bool {
+        self.only_job_id.get(rank) == Some(&true)
     }
 
     /// On every address of the node.
@@ -118,11 +140,14 @@ impl Door {
         }
         for _ in 0..self.lobby.len() {
             let mut visitor = self.lobby.pop_front()?;
-            match visitor.hear(&self.token) {
+            // A caller that was pushed out of a full lobby also thinks that its token is wrong.
+            let job_id = self.job_id.as_ref().filter(|_| self.wrong_tokens > 0);
+            match visitor.hear(&self.token, job_id) {
                 Ok(Verdict::Undecided) => self.lobby.push_back(visitor),
                 Ok(Verdict::Rank(rank)) => return Some((rank, visitor.socket)),
                 Ok(Verdict::WrongToken) => self.wrong_tokens += 1,
-                Err(_) => {}
+                Ok(Verdict::OnlyJobId(rank)) if rank < self.only_job_id.len() => self.only_job_id[rank] = true,
+                Ok(Verdict::OnlyJobId(_)) | Err(_) => {}
             }
         }
         None
@@ -130,7 +155,7 @@ impl Door {
 }
 
 impl Visitor {
-    fn hear(&mut self, token: &Token) -> io::Result<Verdict> {
+    fn hear(&mut self, token: &Token, job_id: Option<&Token>) -> io::Result<Verdict> {
         const ASKED: usize = HELLO_BYTES + size_of::<Nonce>();
         let wanted = if self.conversation.len() < HELLO_BYTES { HELLO_BYTES } else { ASKED + size_of::<Proof>() };
         match (&self.socket).take((wanted - self.conversation.len()) as u64).read_to_end(&mut self.conversation) {
@@ -148,13 +173,16 @@ impl Visitor {
             return self.say(&challenge).map(|()| Verdict::Undecided);
         }
         let (conversation, proof) = self.conversation.split_at(ASKED);
+        let rank = u32::from_le_bytes(*conversation[GREETING.len()..].first_chunk().expect("a whole hello")) as usize;
         if !token.accepts("caller", conversation, proof) {
-            return Ok(Verdict::WrongToken);
+            return match job_id.filter(|job_id| job_id.accepts("caller", conversation, proof)) {
+                Some(job_id) => self.say(&job_id.prove("door", conversation)).map(|()| Verdict::OnlyJobId(rank)),
+                None => Ok(Verdict::WrongToken),
+            };
         }
         self.say(&token.prove("door", conversation))?;
         self.socket.set_nonblocking(false)?;
-        let rank = conversation[GREETING.len()..].first_chunk().expect("a whole hello");
-        Ok(Verdict::Rank(u32::from_le_bytes(*rank) as usize))
+        Ok(Verdict::Rank(rank))
     }
 
     /// A new socket has room for these few bytes.
@@ -209,6 +237,19 @@ mod tests {
         assert!(matches!(call("wrong"), (Some(Refusal::WrongToken), admitted) if admitted.is_empty()));
         assert!(matches!(call("right"), (None, admitted) if admitted == [7]));
         assert_eq!(door.wrong_tokens, 1);
+    }
+
+    #[test]
+    fn the_job_id_is_acknowledged_after_a_wrong_token_and_admits_nobody() {
+        let (door, address) = door();
+        let mut door = door.of_job(&Token::new("job"), 3);
+        let mut call = |rank, token| visit(&mut door, || knock(address, rank, token));
+        assert!(matches!(call(2, "job"), (Some(Refusal::WrongToken), _)));
+        for rank in [1, 3] {
+            assert!(matches!(call(rank, "job"), (None, admitted) if admitted.is_empty()));
+        }
+        assert!(matches!(call(2, "another job"), (Some(Refusal::WrongToken), _)));
+        assert_eq!([1, 2, 3].map(|rank| door.lacks_token(rank)), [true, false, false]);
     }
 
     #[test]

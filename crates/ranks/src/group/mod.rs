@@ -53,7 +53,6 @@ pub struct Group {
     nodes: Vec<Node>,
     /// Where rank 0 listens, as this rank knows it, if the ranks are two shells.
     pub(crate) paired_at: Option<SocketAddr>,
-    guessable: bool,
     pub(crate) timeout: Duration,
     /// How much longer than that a message may take.
     slack: Cell<Duration>,
@@ -93,7 +92,7 @@ impl Group {
     }
 
     pub(crate) fn new(seat: Seat, timeout: Duration) -> Result<Self> {
-        let Seat { rank, size, local_rank, names, paired_at, guessable, sockets, children, .. } = seat;
+        let Seat { rank, size, local_rank, names, paired_at, sockets, children, .. } = seat;
         let channels = sockets.into_iter().map(|socket| socket.map(|socket| Channel::new(socket, timeout)).transpose());
         let state = RefCell::new(State {
             channels: channels.collect::<Result<_>>()?,
@@ -111,7 +110,6 @@ impl Group {
             names,
             nodes,
             paired_at,
-            guessable,
             timeout,
             slack: Cell::default(),
             shares_core,
@@ -173,11 +171,6 @@ impl Group {
             }
         }
         sets
-    }
-
-    /// Whether this rank let the others in on a token that follows from facts about their job.
-    pub fn has_guessable_token(&self) -> bool {
-        self.guessable
     }
 
     /// Says whether another rank runs on this rank's core, so that spinning would only delay it.

@@ -4,8 +4,11 @@
 //! every rank may see `SLURM_PROCID=0`. So the innermost counts, and Slurm is always the outermost. A copy that
 //! its launcher started alone starts its own ranks.
 
+mod others;
+
 use std::env;
 use std::io::{self, IsTerminal};
+use std::sync::LazyLock;
 
 /// What a launcher has told this process.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -38,13 +41,21 @@ pub(crate) enum Service {
         job: String,
         /// The name under which Slurm can end them.
         step: Option<String>,
+        /// A random number that the launcher has given to the ranks of this job alone.
+        secret: Option<String>,
     },
-    /// They cannot meet at all, for this reason.
-    Unusable(String),
+    /// Only the launcher's MPI can talk to it.
+    OnlyMpi {
+        /// The one that shows the launcher.
+        variable: &'static str,
+    },
+    /// They cannot meet at all.
+    Unusable {
+        /// The one that shows the launcher.
+        variable: &'static str,
+    },
 }
 
-/// How launchers tell a process the number of its siblings.
-const SIZES: [&str; 3] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE"];
 const LOCAL_RANKS: [&str; 3] = ["MV2_COMM_WORLD_LOCAL_RANK", "MVP_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID"];
 const LOCAL_SIZES: [&str; 3] = ["MV2_COMM_WORLD_LOCAL_SIZE", "MVP_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"];
 const SLURMS_NAMESPACE: &str = "slurm.pmix.";
@@ -54,15 +65,43 @@ const MOST_HOSTS: usize = 2;
 struct Variables<F>(F);
 
 impl Job {
+    /// Read once, since an MPI library sets some of these variables itself as it starts.
     pub(crate) fn here() -> Option<Self> {
-        // Of the tasks of `srun --pty`, only the one with the terminal runs what its user types.
-        Self::from_variables(|name| env::var(name).ok()).filter(|job| job.kind != "srun" || !io::stdin().is_terminal())
+        static HERE: LazyLock<Option<Job>> = LazyLock::new(|| {
+            let job = Job::from_variables(|name| env::var(name).ok());
+            // Of the tasks of `srun --pty`, only the one with the terminal runs what its user types.
+            job.filter(|job| job.kind != "srun" || !io::stdin().is_terminal())
+        });
+        HERE.clone()
     }
 
     fn from_variables(get: impl Fn(&str) -> Option<String>) -> Option<Self> {
         let variables = Variables(get);
-        let jobs = [variables.torchrun(), variables.pmix(), variables.pmi(), variables.slurm(), variables.unknown()];
+        let jobs = [
+            variables.torchrun(),
+            variables.pmix(),
+            variables.pmi(),
+            variables.inner_other(),
+            variables.slurm(),
+            variables.outer_other(),
+        ];
         jobs.into_iter().flatten().next().filter(|job| job.size != Some(1))
+    }
+
+    /// Why a process does not run, if it has not met the other ranks through MPI. None if they can meet without MPI.
+    pub(crate) fn refusal(&self) -> Option<String> {
+        let (variable, obstacle) = match self.service {
+            Service::OnlyMpi { variable } => (variable, "its ranks can meet only through its MPI"),
+            Service::Unusable { variable } => {
+                (variable, "it offers neither PMI-1 nor PMIx for the ranks to meet through")
+            }
+            _ => return None,
+        };
+        Some(format!(
+            "{} started this process ({variable} is set), and {obstacle}. Two nodes can be paired with --listen and \
+             --connect instead. To measure within one node, run it without mpirun or any other launcher, or unset {variable}",
+            self.kind
+        ))
     }
 }
 
@@ -91,7 +130,7 @@ impl<F: Fn(&str) -> Option<String>> Variables<F> {
             size: Some(size),
             local_rank: self.number(&["LOCAL_RANK"]),
             one_node: self.number(&["LOCAL_WORLD_SIZE"]) == Some(size),
-            service: Service::None { hosts: vec![self.text("MASTER_ADDR")?], job, step: None },
+            service: Service::None { hosts: vec![self.text("MASTER_ADDR")?], job, step: None, secret: None },
         })
     }
 
@@ -100,7 +139,8 @@ impl<F: Fn(&str) -> Option<String>> Variables<F> {
         self.text("PMIX_NAMESPACE").filter(|namespace| !namespace.starts_with(SLURMS_NAMESPACE))?;
         let (rank, size) = (self.number(&["PMIX_RANK"])?, self.number(&["OMPI_COMM_WORLD_SIZE"]));
         let one_node = size.is_some() && self.number(&["OMPI_COMM_WORLD_LOCAL_SIZE"]) == size;
-        let local_rank = self.number(&["OMPI_COMM_WORLD_LOCAL_RANK", "LOCAL_RANK"]);
+        let local_rank =
+            self.number(&["OMPI_COMM_WORLD_LOCAL_RANK", "LOCAL_RANK"]).or(self.number(&others::LOCAL_RANKS));
         Some(Job { kind: "PMIx", rank, size, local_rank, one_node, service: Service::Pmix })
     }
 
@@ -116,7 +156,8 @@ impl<F: Fn(&str) -> Option<String>> Variables<F> {
             None => (self.descriptor()?, "PMI_RANK", Some(self.number(&["PMI_SIZE"])?)),
         };
         let one_node = size.is_some() && self.number(&LOCAL_SIZES) == size;
-        let local_rank = self.number(&LOCAL_RANKS).or(self.number(&["LOCAL_RANK"]));
+        let local_rank =
+            self.number(&LOCAL_RANKS).or(self.number(&["LOCAL_RANK"])).or(self.number(&others::LOCAL_RANKS));
         Some(Job { kind: "PMI", rank: self.number(&[rank])?, size, local_rank, one_node, service })
     }
 
@@ -133,10 +174,12 @@ impl<F: Fn(&str) -> Option<String>> Variables<F> {
         } else if let Some(descriptor) = self.descriptor().filter(|_| is_of_step("PMI_JOBID", "")) {
             descriptor
         } else {
-            // Only the job's own user sees that port, but each part of a heterogeneous job has another.
+            // Each part of a heterogeneous job has another port.
             let port = self.text("SLURM_SRUN_COMM_PORT").filter(|_| self.text("SLURM_HET_SIZE").is_none());
             let job = format!("{step} {} {}", self.join(&["SLURM_JOB_UID"]), port.unwrap_or_default());
-            Service::None { hosts: hosts(&self.text("SLURM_STEP_NODELIST")?), job, step: Some(step) }
+            // That of `--mpi=cray_shasta`.
+            let secret = self.text("PMI_SHARED_SECRET").filter(|secret| secret != "0");
+            Service::None { hosts: hosts(&self.text("SLURM_STEP_NODELIST")?), job, step: Some(step), secret }
         };
         Some(Job {
             kind: "srun",
@@ -146,16 +189,6 @@ impl<F: Fn(&str) -> Option<String>> Variables<F> {
             one_node: self.number(&["SLURM_STEP_NUM_NODES"]) == Some(1),
             service,
         })
-    }
-
-    /// Several copies that each started their own ranks would compete for the same cores.
-    fn unknown(&self) -> Option<Job> {
-        let name = SIZES.into_iter().find(|name| self.number(&[name]).is_some_and(|size| size > 1))?;
-        let service = Service::Unusable(format!(
-            "a launcher started several copies ({name} is set), but offers neither PMI-1 nor PMIx: \
-             run it without mpirun, as one task, or with --listen and --connect"
-        ));
-        Some(Job { kind: "a launcher", rank: 0, size: None, local_rank: None, one_node: false, service })
     }
 }
 

@@ -4,6 +4,7 @@ mod environment;
 mod mpi;
 mod output;
 mod pmi;
+mod pmi_relay;
 mod pmix;
 
 use std::process::{Command, Stdio};
@@ -12,9 +13,10 @@ use std::time::Duration;
 use std::{fs, iter, process, thread};
 
 pub(crate) use self::environment::{Job, Service};
-pub use self::mpi::{Mpi, launcher_has_mpi, mpi_libraries, require_belonging};
+pub use self::mpi::{Mpi, launcher_has_mpi, mpi_libraries, refusal_without_mpi, require_belonging, srun_advice};
 pub use self::output::await_output_read;
 use self::pmi::Pmi;
+pub use self::pmi_relay::PmiRelay;
 use self::pmix::Pmix;
 use crate::error::{Error, Result};
 
@@ -29,9 +31,28 @@ pub fn launcher_rank() -> Option<usize> {
     Job::here().map(|job| job.rank)
 }
 
+/// How many there are, if the launcher has told it.
+pub fn launcher_size() -> Option<usize> {
+    Job::here()?.size
+}
+
 /// Its number among the ranks of its node, if a launcher has told it.
 pub fn launcher_local_rank() -> Option<usize> {
     Job::here()?.local_rank
+}
+
+/// Has a launcher that serves PMI end every rank with this code, for an MPI library that cannot ask for that. Hydra
+/// would otherwise report the signal with which it ends the other ranks. `srun` does so after an abort, so it gets none.
+pub fn abort_through_pmi(code: u8, relay: Option<&PmiRelay>) {
+    let Some(job) = Job::here().filter(|job| job.kind != "srun") else { return };
+    let pmi = match &job.service {
+        Service::PmiDescriptor(descriptor) => {
+            Pmi::on_descriptor(relay.map_or(*descriptor, PmiRelay::launcher), PARTING)
+        }
+        Service::PmiPort(address) => Pmi::dial(address, job.rank, PARTING).map(|(pmi, _)| pmi),
+        _ => return,
+    };
+    pmi.into_iter().for_each(|pmi| Launcher::Pmi(pmi).abort(code));
 }
 
 /// This process's parent, its parent, and so on.
@@ -61,7 +82,7 @@ impl Launcher {
             Service::PmiDescriptor(descriptor) => Pmi::inherit(*descriptor, job.size.unwrap_or(1), timeout).map(pmi),
             Service::PmiPort(address) => Pmi::dial(address, job.rank, timeout).map(pmi),
             Service::Pmix => within(timeout, Pmix::open).map(|(pmix, size)| (Self::Pmix(pmix), size)),
-            Service::None { .. } | Service::Unusable(_) => return Ok(None),
+            Service::None { .. } | Service::OnlyMpi { .. } | Service::Unusable { .. } => return Ok(None),
         };
         opened.map(Some).map_err(|why| {
             Error::Unavailable(format!(

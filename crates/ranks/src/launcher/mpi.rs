@@ -10,8 +10,6 @@ const OPEN_MPI: &[&str] = &["libmpi.so.40"];
 const MPICH: &[&str] = &["libmpi.so.12", "libmpich.so.12", "libmpi_cray.so.12", "libmpi.so.0"];
 /// The programs that start ranks on a node.
 const STARTERS: [&str; 7] = ["orterun", "orted", "prte", "prted", "hydra_pmi_proxy", "mpiexec.hydra", "mpispawn"];
-/// Launchers that only their own MPI can talk to set one of these.
-const OTHER_LAUNCHERS: [&str; 3] = ["PALS_RANKID", "ALPS_APP_PE", "PMI_RANK"];
 
 /// An MPI that has started.
 pub trait Mpi: Sync {
@@ -31,11 +29,10 @@ pub trait Mpi: Sync {
 pub fn mpi_libraries() -> Option<Vec<PathBuf>> {
     let names = match Job::here() {
         Some(Job { kind: "torchrun", .. }) => return None,
-        Some(Job { kind: "PMI", .. }) => MPICH.to_vec(),
+        Some(Job { kind: "PMI", .. } | Job { service: Service::OnlyMpi { .. }, .. }) => MPICH.to_vec(),
         Some(_) if env::var_os("OMPI_COMM_WORLD_SIZE").is_some() => OPEN_MPI.to_vec(),
         Some(Job { service: Service::Pmix, .. }) => [OPEN_MPI, MPICH].concat(),
         Some(_) => [MPICH, OPEN_MPI].concat(),
-        None if is_under_other_launcher() => MPICH.to_vec(),
         None => return None,
     };
     let programs = ancestors().filter_map(|process| fs::read_link(format!("/proc/{process}/exe")).ok());
@@ -52,28 +49,35 @@ pub fn launcher_has_mpi() -> bool {
             let is_open_mpi = OPEN_MPI.iter().any(|name| files[0].ends_with(name));
             files[0].is_absolute() && (service == Service::Pmix || !is_open_mpi)
         }
+        Some(Job { service: Service::Unusable { .. }, .. }) => false,
         _ => true,
     })
 }
 
-/// A library that does not understand the launcher takes each process for a job of its own.
-pub fn require_belonging(mpi: &dyn Mpi) -> Result<(), String> {
+/// If the ranks can meet only through MPI, what to tell a user whose MPI does not start.
+pub fn refusal_without_mpi() -> Option<String> {
+    Job::here().filter(|job| matches!(job.service, Service::OnlyMpi { .. }))?.refusal()
+}
+
+/// A library that does not understand the launcher takes each process for a job of its own. `remedy` says how to choose another.
+pub fn require_belonging(mpi: &dyn Mpi, remedy: &str) -> Result<(), String> {
     let (rank, size) = mpi.place();
     if size > 1 && Job::here().and_then(|job| job.size).is_none_or(|started| started == size) {
         return Ok(());
     }
-    let remedy = match Job::here() {
-        Some(Job { kind: "srun", .. }) => ", or give srun --mpi=pmix for Open MPI and --mpi=pmi2 for MPICH's kind",
-        _ => "",
-    };
     Err(format!(
         "the MPI library takes this process for rank {rank} of {size}, so it does not belong to this launcher; \
-         name the right one with --mpi-library{remedy}"
+         {remedy}{}",
+        srun_advice()
     ))
 }
 
-fn is_under_other_launcher() -> bool {
-    OTHER_LAUNCHERS.iter().any(|name| env::var_os(name).is_some()) && env::var_os("PMI_SIZE").is_none()
+/// A further remedy for an MPI that does not start, if the launcher is `srun`.
+pub fn srun_advice() -> &'static str {
+    match Job::here() {
+        Some(Job { kind: "srun", .. }) => ", or give srun --mpi=pmix for Open MPI and --mpi=pmi2 for MPICH's kind",
+        _ => "",
+    }
 }
 
 /// Beside the launcher, unless that is the system's; on the library path, folder by folder; and by name alone.

@@ -28,18 +28,28 @@ pub(crate) struct Pmi {
 
 struct Answer(String);
 
+pub(super) fn require_socket(descriptor: i32) -> Result<()> {
+    let target = std::fs::read_link(format!("/proc/self/fd/{descriptor}"));
+    if !target.is_ok_and(|target| target.as_os_str().as_encoded_bytes().starts_with(b"socket:")) {
+        return Err(format!("PMI_FD is {descriptor}, which is no open socket, as if a wrapper had closed it"));
+    }
+    Ok(())
+}
+
 impl Pmi {
     /// Over the socket that `PMI_FD` names. Returns `size` with it.
     pub(super) fn inherit(descriptor: i32, size: usize, timeout: Duration) -> Result<(Self, usize)> {
-        let target = std::fs::read_link(format!("/proc/self/fd/{descriptor}"));
-        if !target.is_ok_and(|target| target.as_os_str().as_encoded_bytes().starts_with(b"socket:")) {
-            return Err(format!("PMI_FD is {descriptor}, which is no open socket, as if a wrapper had closed it"));
-        }
+        Ok((Self::on_descriptor(descriptor, timeout)?.greet()?, size))
+    }
+
+    /// Likewise, without a greeting.
+    pub(super) fn on_descriptor(descriptor: i32, timeout: Duration) -> Result<Self> {
+        require_socket(descriptor)?;
         // SAFETY: it is open, and the launcher left it for this use, so nothing in this process closes it.
         let inherited = unsafe { BorrowedFd::borrow_raw(descriptor) };
         fcntl_setfd(inherited, FdFlags::CLOEXEC).map_err(|error| error.to_string())?;
         let socket = inherited.try_clone_to_owned().map_err(|error| error.to_string())?;
-        Ok((Self::new(socket.into(), timeout)?.greet()?, size))
+        Self::new(socket.into(), timeout)
     }
 
     /// Over a new connection to `PMI_PORT`. Returns the number of ranks with it.

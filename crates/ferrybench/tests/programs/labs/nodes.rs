@@ -1,5 +1,7 @@
 //! Real launchers, and two nodes.
 
+mod secrets;
+
 use ferrybench_emulator::{Emulator, Peripherals, Trouble};
 use rustix::process::{Signal, kill_process};
 
@@ -190,11 +192,12 @@ fn two_shells_and_two_agents_of_torchrun_meet_across_the_wire() {
     listener.finish().exited(Some(0)).prints("8 B: tcp (a socket)");
 
     let torchrun = "TORCHELASTIC_RUN_ID=none WORLD_SIZE=2 LOCAL_WORLD_SIZE=1 MASTER_ADDR=node-a MASTER_PORT=29500";
-    for token in ["", "FERRY_TOKEN=secret"] {
-        let first = under(&format!("{torchrun} {token} RANK=0"), &format!("ferry_bw {SHORT}")).start();
-        let second = format!("{torchrun} {token} RANK=1 {} {SHORT}", program("ferry_bw").display());
+    let home = tempfile::tempdir().unwrap();
+    for secret in [&*format!("HOME={}", home.path().display()), "HOME=/no/such/folder FERRY_TOKEN=secret"] {
+        let first = under(&format!("{torchrun} {secret} RANK=0"), &format!("ferry_bw {SHORT}")).start();
+        let second = format!("{torchrun} {secret} RANK=1 {} {SHORT}", program("ferry_bw").display());
         on_node_b(second).finish().exited(Some(0));
-        assert_eq!(first.finish().exited(Some(0)).stderr.contains("set FERRY_TOKEN"), token.is_empty());
+        assert!(!first.finish().exited(Some(0)).prints("8 B: tcp (").stderr.contains("FERRY_TOKEN"));
     }
 }
 

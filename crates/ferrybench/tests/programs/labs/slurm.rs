@@ -24,7 +24,7 @@ fn the_ranks_meet_with_every_service_and_pass_on_their_exit_code() {
         srun(service, 1, &line).exits(0).prints("8 B: shm (").prints("Pass");
         let apart = srun(service, 2, &line).with(Peripherals::NONE).exits(0);
         let apart = apart.prints("# Rank 1: host node-b").prints("8 B: tcp (").prints("Pass");
-        assert_eq!(apart.stderr.contains("set FERRY_TOKEN"), service == "none");
+        assert!(!apart.stderr.contains("FERRY_TOKEN"), "{}", apart.stderr);
         srun(service, 2, &format!("{line} --inject flip:1:0")).exits(1).says("holds wrong data");
     }
 }
@@ -38,6 +38,37 @@ fn each_service_gets_the_mpi_that_speaks_it() {
         srun("pmi2", nodes, &line).exits(0).prints("# MPI: MPICH").prints("Pass");
         srun("none", nodes, &line).exits(3).says("give srun --mpi=pmix for Open MPI");
     }
+}
+
+#[test]
+#[ignore = "needs scripts/labs/slurm"]
+fn an_mpi_that_cannot_start_exits_3() {
+    let line = format!("ferry_bw --transport mpi {SHORT}");
+    for nodes in [1, 2] {
+        for (service, options, setting) in [
+            ("pmix", "", Some(("OMPI_MCA_pml", "nonesuch"))),
+            ("pmi2", "", Some(("UCX_TLS", "nonesuch"))),
+            ("pmi2", "--mpi-library libmpi.so.40", None),
+            ("none", "--mpi-library libmpi.so.40", None),
+        ] {
+            let run = srun(service, nodes, &format!("{line} {options}")).with_variables(setting);
+            run.exits(3).says("inside MPI_Init").says("give srun --mpi=pmix for Open MPI");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs scripts/labs/slurm"]
+fn nodes_that_share_no_home_folder_need_a_token_or_a_service() {
+    let run = |options: &str| {
+        let mut step = ferry(&format!("/usr/bin/env srun -N2 --ntasks-per-node 2 {options} sh -c"));
+        let own_home = r#"export HOME=$PWD/$SLURMD_NODENAME; mkdir -p "$HOME"; exec "$@""#;
+        step.command.args([own_home, "sh"]).arg(program("ferry_mbw_mr")).args(SHORT.split(' '));
+        step
+    };
+    run("--mpi=none --time 1").exits(3).says("no secret in common").says("set FERRY_TOKEN");
+    run("--mpi=none").with_variables([("FERRY_TOKEN", "secret")]).exits(0);
+    run("--mpi=pmi2").exits(0);
 }
 
 #[test]

@@ -75,10 +75,99 @@ fn what_an_outer_step_left_behind_is_passed_over() {
     }
 }
 
+/// Variables that are made up from each launcher's manual or source, with spaces between them.
+fn made_up(words: &str) -> Option<Job> {
+    from_text(&words.replace(' ', "\n"))
+}
+
+const PBS_SCRIPT: &str = "PBS_JOBID=7.server PBS_NODENUM=0 PBS_TASKNUM=1 PBS_NP=2";
+const LSF_SCRIPT: &str = "LSB_JOBID=7 LSB_DJOB_NUMPROC=2";
+
 #[test]
-fn copies_of_an_unknown_launcher_are_refused() {
-    assert!(matches!(from_text("PMI_SIZE=2").unwrap().service, Service::Unusable(why) if why.contains("PMI_SIZE")));
-    assert_eq!(from_text("PMIX_RANK=0"), None);
+fn copies_of_a_launcher_without_a_service_never_run_alone() {
+    for (words, kind) in [
+        ("FLUX_TASK_RANK=1 FLUX_JOB_SIZE=2", "Flux"),
+        ("JSM_NAMESPACE_RANK=0 JSM_NAMESPACE_SIZE=2", "jsrun"),
+        ("MPT_MPI_RANK=0", "HPE MPT"),
+        ("MP_CHILD=0 MP_PROCS=2", "poe"),
+        ("MPI_RANKID=1 MPI_NRANKS=2", "Platform MPI"),
+        ("HOROVOD_RANK=0 HOROVOD_SIZE=2", "horovodrun"),
+        ("CROSS_RANK=0 RANK=1 WORLD_SIZE=2", "deepspeed"),
+        ("LSF_PM_TASKID=1", "blaunch"),
+        ("PBS_TASKNUM=2", "pbsdsh"),
+        ("PBS_TASKNUM=8000000A", "pbsdsh"),
+        ("PMI_SIZE=2", "a launcher"),
+        ("OMPI_COMM_WORLD_SIZE=2", "a launcher"),
+        ("PMIX_RANK=0 PMIX_NAMESPACE=slurm.pmix.1.0", "a launcher"),
+    ] {
+        let job = made_up(&format!("{words} {PBS_SCRIPT} {LSF_SCRIPT}")).unwrap();
+        assert!(matches!(job.service, Service::Unusable { variable } if words.starts_with(variable)), "{job:?}");
+        assert_eq!((job.kind, job.rank), (kind, 0));
+    }
+}
+
+#[test]
+fn the_ranks_of_crays_launchers_meet_through_mpi() {
+    for (words, kind, size, local_rank) in [
+        ("PALS_RANKID=1", "Cray PALS", None, None),
+        ("PALS_RANKID=1 PALS_APID=5e-1f PALS_LOCAL_RANKID=0 PMI_RANK=1 PMI_SIZE=2", "Cray PALS", Some(2), Some(0)),
+        (
+            "PALS_RANKID=1 PALS_APID=99 FLUX_TASK_RANK=1 FLUX_JOB_SIZE=4 FLUX_TASK_LOCAL_ID=1",
+            "Cray PALS",
+            Some(4),
+            Some(1),
+        ),
+        ("ALPS_APP_PE=1", "aprun", None, None),
+        ("PMI_RANK=1", "a launcher", None, None),
+    ] {
+        let job = made_up(&format!("{words} {PBS_SCRIPT}")).unwrap();
+        assert!(matches!(job.service, Service::OnlyMpi { .. }), "{job:?}");
+        assert_eq!((job.kind, job.rank, job.size, job.local_rank), (kind, 1, size, local_rank));
+    }
+}
+
+#[test]
+fn a_service_is_used_whichever_launcher_offers_it() {
+    for (words, service) in [
+        ("PMIX_NAMESPACE=5e-1f PMIX_RANK=3 PALS_RANKID=3 PALS_APID=5e-1f PALS_LOCAL_RANKID=1", Service::Pmix),
+        ("PMIX_NAMESPACE=2 PMIX_RANK=3 JSM_NAMESPACE_RANK=3 JSM_NAMESPACE_LOCAL_RANK=1", Service::Pmix),
+        ("PMI_FD=9 PMI_RANK=3 PMI_SIZE=4 FLUX_TASK_RANK=3 FLUX_TASK_LOCAL_ID=1", Service::PmiDescriptor(9)),
+        ("PMI_FD=9 PMI_RANK=3 PMI_SIZE=4 MPI_LOCALRANKID=1 LSF_PM_TASKID=2 PBS_TASKNUM=2", Service::PmiDescriptor(9)),
+    ] {
+        let job = made_up(words).unwrap();
+        assert_eq!((job.service, job.rank, job.local_rank), (service, 3, Some(1)), "{words}");
+    }
+}
+
+#[test]
+fn job_scripts_and_single_tasks_of_other_launchers_are_no_ranks() {
+    for words in [
+        PBS_SCRIPT,
+        LSF_SCRIPT,
+        "FLUX_URI=local:///run/flux/local",
+        "PALS_PMI=pmix MP_PROCS=2",
+        "SLURM_JOB_ID=2 PMIX_RANK=0 PMIX_NAMESPACE=slurm.pmix.1.0",
+        "PALS_RANKID=0 PMI_RANK=0 PMI_SIZE=1",
+        "FLUX_TASK_RANK=0 FLUX_JOB_SIZE=1 PALS_RANKID=0 PALS_APID=99",
+        "JSM_NAMESPACE_RANK=0 JSM_NAMESPACE_SIZE=1",
+        "LSF_PM_TASKID=1 LSB_DJOB_NUMPROC=1",
+        "PBS_TASKNUM=2 PBS_NP=1",
+        "PMI_FD=9 PMI_RANK=0 PMI_SIZE=1 LSF_PM_TASKID=1",
+    ] {
+        assert_eq!(made_up(words), None, "{words}");
+    }
+}
+
+#[test]
+fn slurms_imitation_of_pals_is_a_step_and_a_launcher_inside_a_step_is_not() {
+    let inside = |step, words: &str| from_text(&format!("{}\n{}", words.replace(' ', "\n"), variables(step, 0)));
+    let shasta = "PALS_RANKID=0 PALS_APID=1.0 PMI_SHARED_SECRET=12345";
+    let job = inside("srun-none-two-nodes", shasta).unwrap();
+    assert!(matches!(job.service, Service::None { secret: Some(secret), .. } if secret == "12345"));
+    assert_eq!(inside("srun-one-task-pmix", shasta), None);
+    for (words, kind) in [("PALS_RANKID=0 PALS_APID=5e-1f", "Cray PALS"), ("MPT_MPI_RANK=0", "HPE MPT")] {
+        assert_eq!(inside("srun-one-task-pmix", words).unwrap().kind, kind);
+    }
 }
 
 #[test]

@@ -10,7 +10,7 @@ use crate::labs::{HYDRA, OPEN_MPI};
 use crate::support::{BENCHMARKS, Ferry, ferry, under};
 
 /// Each launcher, with the wrapper of its MPI.
-static WRAPPED: LazyLock<[(&str, String); 2]> = LazyLock::new(|| {
+pub(super) static WRAPPED: LazyLock<[(&str, String); 2]> = LazyLock::new(|| {
     [(OPEN_MPI[0], "openmpi"), (HYDRA[0], "mpich")].map(|(launcher, name)| {
         let library = format!("{}/libfaulty-{name}.so", env!("CARGO_TARGET_TMPDIR"));
         let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/labs/mpi/faulty.c");
@@ -92,6 +92,9 @@ fn a_library_that_does_not_come_back_is_named_and_the_rows_are_kept() {
         ("crash", "1", ") crashed with SIGSEGV inside MPI_Recv"),
         ("crash", "0", ") crashed with SIGSEGV inside MPI_Recv"),
         ("exit", "1", ") ended the process inside MPI_Recv"),
+        ("quit", "1", ") ended the process inside MPI_Recv"),
+        ("abort", "1", ") aborted inside MPI_Recv"),
+        ("abort", "0", ") aborted inside MPI_Recv"),
         ("hang", "1", "has not returned for 2 s (--timeout)"),
         ("error", "0", "MPI_Send failed with error"),
     ] {
@@ -110,6 +113,17 @@ fn a_library_that_does_not_come_back_is_named_and_the_rows_are_kept() {
         run.emulating(Emulator::with_gpus(1))
             .exits(4)
             .says("crashed with SIGSEGV inside MPI_Send; an MPI that is not CUDA-aware");
+    }
+}
+
+#[test]
+#[ignore = "needs scripts/labs/nodes"]
+fn a_library_that_aborts_on_one_rank_as_it_starts_exits_3() {
+    for run in ["abort-in-init", "abort-again"]
+        .into_iter()
+        .flat_map(|fault| with_fault(fault, "ferry_latency --transport mpi"))
+    {
+        run.exits(3).says("rank 1: the MPI library aborted inside MPI_Init");
     }
 }
 

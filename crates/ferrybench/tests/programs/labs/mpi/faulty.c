@@ -1,5 +1,7 @@
 // Wraps an MPI library, and misbehaves as FAULTY_MPI says when it starts. It damages a message once it has arrived.
 
+#define _GNU_SOURCE
+#include <dlfcn.h>
 #include <mpi.h>
 #include <signal.h>
 #include <stdio.h>
@@ -35,6 +37,8 @@ static void arrive(unsigned char* bytes, int len) {
   if (rank != (getenv("FAULTY_RANK") ? atoi(getenv("FAULTY_RANK")) : 1)) return;
   if (is("crash")) raise(SIGSEGV);
   if (is("exit")) exit(0);
+  if (is("quit")) _exit(1);
+  if (is("abort")) PMPI_Abort(MPI_COMM_WORLD, 1);
   while (is("hang")) pause();
 }
 
@@ -46,9 +50,25 @@ static void arrive_anywhere(unsigned char* bytes, int len) {
 
 int MPI_Init(int* count, char*** words) {
   if (getenv("FAULTY_MPI")) fault = strdup(getenv("FAULTY_MPI"));
+  if (getenv("HIDDEN_PMI_FD")) setenv("PMI_FD", getenv("HIDDEN_PMI_FD"), 1);
+  if (is("needs-gtl") && !dlsym(RTLD_DEFAULT, "cray_gtl")) abort();
   int status = PMPI_Init(count, words);
+  if (getenv("HIDDEN_PMI_FD")) unsetenv("PMI_FD");
   PMPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  if (is("abort-in-init") && rank == 1) PMPI_Abort(MPI_COMM_WORLD, 1);
+  // As Intel MPI does.
+  while (is("abort-again") && rank == 1) {
+    if (!getenv("PMI_FD")) PMPI_Abort(MPI_COMM_WORLD, 1);
+    dprintf(atoi(getenv("PMI_FD")), "cmd=abort exitcode=1\n");
+    usleep(50);
+  }
   return status;
+}
+
+int MPI_Get_library_version(char* text, int* len) {
+  if (!getenv("FAULTY_BANNER")) return PMPI_Get_library_version(text, len);
+  *len = sprintf(text, "%s", getenv("FAULTY_BANNER"));
+  return MPI_SUCCESS;
 }
 
 int MPI_Finalize(void) {

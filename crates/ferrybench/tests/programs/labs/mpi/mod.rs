@@ -1,12 +1,15 @@
 //! Debian's Open MPI and MPICH as the transport.
 
+mod cray;
 mod faults;
+
+use std::os::unix::fs::symlink;
 
 use ferrybench_emulator::{Emulator, Peripherals};
 use serde_json::json;
 
 use super::{HYDRA, OPEN_MPI};
-use crate::support::{BENCHMARKS, ferry, under};
+use crate::support::{BENCHMARKS, ferry, program, under};
 
 const LAUNCHERS: [(&str, &str); 2] = [(OPEN_MPI[0], "Open MPI v"), (HYDRA[0], "MPICH ")];
 
@@ -54,6 +57,34 @@ fn what_cannot_go_over_mpi_exits_3_with_the_cause() {
         let cause = if other == "libm.so.6" { "is no MPI 3 library" } else { "does not belong to this launcher" };
         line(&format!("--mpi-library {other}")).exits(3).says(cause);
         under(launcher, "ferry_latency -m 1 -i 2").exits(0).prints("# Note: MPI is not what is measured");
+    }
+}
+
+#[test]
+#[ignore = "needs scripts/labs/nodes"]
+fn an_mpi_that_cannot_start_exits_3() {
+    let open_mpi = [("OMPI_MCA_pml", "nonesuch"), ("OMPI_MCA_pml", "^ob1,cm,ucx")];
+    let mpich = [HYDRA[0], HYDRA[1], "mpiexec.hydra -pmi-port -n 2"].map(|hydra| (hydra, ("UCX_TLS", "nonesuch")));
+    for (launcher, setting) in OPEN_MPI.into_iter().zip(open_mpi).chain(mpich) {
+        for line in ["ferry_bw --transport mpi", "ferry suite --out out", "ferry doctor"] {
+            under(launcher, line).with_variables([setting]).exits(3).says("inside MPI_Init").says("To run without MPI");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs scripts/labs/nodes"]
+fn osus_names_measure_the_launchers_mpi() {
+    let links = tempfile::tempdir().unwrap();
+    for (name, target) in [("osu_bw", "ferry_bw"), ("osu_multi_lat", "ferry")] {
+        let link = links.path().join(name);
+        symlink(program(target), &link).unwrap();
+        let line = format!("{} -m 8:8 -i 2", link.display());
+        for (launcher, mpi) in LAUNCHERS {
+            under(launcher, &line).exits(0).prints(&format!("# MPI: {mpi}")).prints("8 B: mpi");
+            under(launcher, &format!("{line} --transport auto --repeat 2")).exits(0).prints("8 B: shm");
+            under(launcher, &format!("{line} --mpi-library ./none.so")).exits(3).says("add --transport auto");
+        }
     }
 }
 

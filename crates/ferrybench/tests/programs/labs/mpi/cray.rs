@@ -1,0 +1,72 @@
+//! A launcher that only its own MPI can talk to, as Cray's are. Hydra and MPICH stand in for them: a wrapper gives each
+//! rank the variables of PALS, and hides hydra's from all but `MPI_Init`.
+
+use std::os::unix::fs::symlink;
+use std::process::Command;
+
+use tempfile::TempDir;
+
+use super::faults::WRAPPED;
+use crate::labs::HYDRA;
+use crate::support::{Ferry, ferry, program};
+
+const SHORT: &str = "-m 8:8 -i 2";
+
+/// A folder for the library path, whose MPI calls itself Cray's.
+fn cray_mpich() -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    symlink(&WRAPPED[1].1, folder.path().join("libmpi.so.12")).unwrap();
+    folder
+}
+
+fn as_cray(run: Ferry, libraries: &TempDir) -> Ferry {
+    let banner = "MPI VERSION    : CRAY MPICH version 8.1.28";
+    run.with_variables([("LD_LIBRARY_PATH", libraries.path().to_str().unwrap()), ("FAULTY_BANNER", banner)])
+}
+
+fn under_pals(line: &str) -> Ferry {
+    let wrapper = r#"export PALS_RANKID=$PMI_RANK PALS_LOCAL_RANKID=0 HIDDEN_PMI_FD=$PMI_FD; unset PMI_FD; exec "$@""#;
+    let (mut run, mut words) = (ferry(&format!("/usr/bin/env {} bash -c", HYDRA[1])), line.split(' '));
+    run.command.args([wrapper, "bash"]).arg(program(words.next().unwrap())).args(words);
+    run
+}
+
+#[test]
+#[ignore = "needs scripts/labs/nodes"]
+fn every_command_joins_the_job_through_its_mpi() {
+    let libraries = cray_mpich();
+    let run = |line: &str| as_cray(under_pals(line), &libraries);
+    run(&format!("ferry_bw {SHORT} --repeat 2")).exits(0).prints("# Rank 1: host node-b").prints("8 B: tcp (");
+    run("ferry matrix H H -m 8:64").exits(0).prints("node-b");
+    run("ferry doctor --no-mpi").exits(0).prints("node-b");
+    let suite = run(&format!("ferry suite --out out --buffers HH --benchmark bw --transport tcp {SHORT}")).exits(0);
+    assert!(suite.listed("out/results.json", "runs", &["/ranks/1/host"]).iter().all(|host| host == "node-b"));
+    let hunt = run("ferry verify H H --transport tcp -m 64 --duration 0.1 --json r.json").exits(0);
+    assert_eq!(hunt.cells(&["/outcome", "/ranks/1/host"]), ["pass node-b"]);
+    run("ferry_bw -c -m 8:8 --inject flip:1:0").exits(1).says("holds wrong data");
+}
+
+#[test]
+#[ignore = "needs scripts/labs/nodes"]
+fn only_crays_own_mpi_is_believed_that_there_is_one_rank() {
+    let libraries = cray_mpich();
+    for options in ["", "--repeat 2"] {
+        let alone = || ferry(&format!("ferry_bw {SHORT} {options}")).with_variables([("ALPS_APP_PE", "0")]);
+        as_cray(alone(), &libraries).exits(0).prints("8 B: shm (");
+        alone().exits(3).refuses("does not belong to this launcher");
+        as_cray(alone(), &libraries).with_variables([("PMI_SIZE", "2")]).exits(3).refuses("rank 0 of 1");
+    }
+}
+
+#[test]
+#[ignore = "needs scripts/labs/nodes"]
+fn its_gpu_library_is_loaded_when_gpu_support_is_on() {
+    let libraries = cray_mpich();
+    let mut compile = Command::new("cc");
+    compile.args(["-shared", "-xc", "/dev/null", "-Wl,--defsym=cray_gtl=0x1000", "-o"]);
+    assert!(compile.arg(libraries.path().join("libmpi_gtl_cuda.so")).status().unwrap().success());
+    for (value, code) in [("1", 0), ("0", 3)] {
+        let variables = [("ALPS_APP_PE", "0"), ("FAULTY_MPI", "needs-gtl"), ("MPICH_GPU_SUPPORT_ENABLED", value)];
+        as_cray(ferry(&format!("ferry_bw {SHORT}")), &libraries).with_variables(variables).exits(code);
+    }
+}

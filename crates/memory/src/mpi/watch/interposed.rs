@@ -1,0 +1,46 @@
+//! Functions through which an MPI library ends the job with an exit code of its own, often 1, and without running any
+//! exit handler. The programs export these definitions, so the dynamic linker binds the library's calls to them.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::mem;
+
+use super::{ABORTED, EXITED, exit_now, hold_unless_expected};
+
+type Abort = unsafe extern "C" fn(c_int, *const c_char, *mut c_void, usize) -> c_int;
+const PMIX_ERROR: c_int = -1;
+
+#[unsafe(no_mangle)]
+extern "C" fn _exit(code: c_int) -> ! {
+    hold_unless_expected(EXITED);
+    exit_now(code as u8)
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn PMIx_Abort(code: c_int, why: *const c_char, ranks: *mut c_void, count: usize) -> c_int {
+    // SAFETY: the arguments are the caller's.
+    unsafe { intercept(c"PMIx_Abort")(code, why, ranks, count) }
+}
+
+/// Its name in the copy of PMIx that some builds of Open MPI embed.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn OPAL_MCA_PMIX3X_PMIx_Abort(
+    code: c_int,
+    why: *const c_char,
+    ranks: *mut c_void,
+    count: usize,
+) -> c_int {
+    // SAFETY: the arguments are the caller's.
+    unsafe { intercept(c"OPAL_MCA_PMIX3X_PMIx_Abort")(code, why, ranks, count) }
+}
+
+/// Returns the library's own function, if the abort may go ahead.
+fn intercept(name: &CStr) -> Abort {
+    /// The caller goes on to exit, which also tells the launcher.
+    extern "C" fn not_found(_: c_int, _: *const c_char, _: *mut c_void, _: usize) -> c_int {
+        PMIX_ERROR
+    }
+    hold_unless_expected(ABORTED);
+    // SAFETY: the name is a C string, and a function of that name has this signature.
+    unsafe { mem::transmute::<*mut c_void, Option<Abort>>(libc::dlsym(libc::RTLD_NEXT, name.as_ptr())) }
+        .unwrap_or(not_found)
+}
