@@ -20,7 +20,8 @@ const WORDS: &str = "latency|bw|bibw|mbw_mr|multi_lat|us|MB/s|D D|D H|H H|MD MH|
     gdrcopy|resident|verbs|pinned|pageable|single|multiple|Pass|Fail|pass|fail|skipped|broke|usual|slow|unjudged|failed|\
     wrong-data|complete|incomplete|not-a-result|buffers|transport|streams|planted|reallocation|p50|p99.9|size|value|\
     Latency|Bandwidth|Bi-Directional|Multiple|Multi|OSU|MPI-CUDA|Validation|Datatype|DEVICE|HOST|MANAGED|FAILED|\
-    INCOMPLETE|NOT A RESULT|Ceiling|Tuning|Touch|[1,0]<stdout>:|0: |> |;|\t";
+    INCOMPLETE|NOT A RESULT|Ceiling|Tuning|Touch|[1,0]<stdout>:|0: |> |;|\t|\
+    mpirun|srun|mpirun_rsh|osu_bw|osu_latency|export|unset|for|do|done|UCX_TLS|host|mca|Killed|ROCM|Size|MB|KiB|$ |+ |\\";
 const LIMITS: &str = "D H bw from 512 KiB to 1 MiB at least 0.5 GB/s, over ipc\n\
     H H latency at 8 at most 2 us\nH H mbw_mr from 0 to 4G at least 1 MB/s\nD D latency at 1 at most 5 us, over mpi";
 

@@ -26,6 +26,21 @@ fn what_cannot_be_judged_is_no_pass() {
         .exits(2)
         .prints("Not judged: no size above 0 B has")
         .says("no curve could be judged");
+    let one_size = include_str!("../../../results/tests/field/one-size.txt");
+    let run = ferry("ferry explain log").with_file("log", one_size).exits(2).says("no curve could be judged");
+    run.prints("0 healthy, 0 with findings, 1 not judged");
+}
+
+#[test]
+fn the_last_line_says_that_a_rate_had_no_link_to_be_held_against() {
+    let run = ferry("ferry explain good").with_file("good", HEALTHY).exits(0).prints("Not judged: whether ");
+    run.prints("0 not judged; the rate of 1 healthy curve was not held against a line rate\n");
+}
+
+#[test]
+fn a_run_that_died_is_a_finding() {
+    let died = include_str!("../../../results/tests/field/died-midway.txt");
+    ferry("ferry explain log").with_file("log", died).exits(1).prints("Finding: the run broke off after 16384 B");
 }
 
 #[test]

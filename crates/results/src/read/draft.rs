@@ -23,6 +23,8 @@ pub(super) struct Draft {
     pub(super) columns: Option<Vec<Column>>,
     pub(super) buffers: Option<String>,
     pub(super) facts: Facts,
+    /// Whether it is a column of a table with a header, whatever that says.
+    pub(super) is_column: bool,
     header: Header,
     pub(super) rows: Rows,
 }
@@ -52,7 +54,7 @@ impl Draft {
     }
 
     pub(super) fn is_headed(&self) -> bool {
-        self.title.is_some() || self.columns.is_some()
+        self.title.is_some() || self.columns.is_some() || self.is_column
     }
 
     /// Whether it has a title or a heading, and no row yet.

@@ -24,7 +24,7 @@ use self::pieces::{Lanes, Piece};
 use self::tables::{Open, Tables};
 use super::draft::Draft;
 use super::lines::Lines;
-use super::rows::Place;
+use super::rows::{Place, verdict};
 use super::syntax::Line;
 use super::{Cause, MAX_TABLES, Reading, beyond, csv, record};
 use crate::patterns::patterns;
@@ -104,45 +104,50 @@ impl Log<'_, '_> {
             self.tables.close_where(|writer| writer.lane > 0)?;
         }
         let (mut has_tables, mut left) = (false, None::<Writer>);
-        let mut other_text = None;
-        for mut piece in pieces {
+        let mut pieces = pieces.into_iter().peekable();
+        while let Some(mut piece) = pieces.next() {
             // Where a terminal has joined the lines of one writer, only the first may have kept its label.
             let is_orphan = piece.writer == Writer::default() && matches!(piece.line, Line::Row(_));
             if let Some(left) = left.take().filter(|_| is_orphan && self.tables.of(&piece.writer).is_none()) {
                 piece.writer = left;
             }
-            let is_text = match &piece.line {
-                Line::Noise => true,
-                Line::Comment(_) => !self.tables.of(&piece.writer).is_some_and(Draft::is_ours),
-                // Another process may have written into the line.
-                Line::Row(row) => {
-                    row.cells.iter().any(|cell| cell.len() > 4 && !cell.ends_with(|c: char| c.is_ascii_digit()))
-                }
-                Line::Heading(_) => true,
-                _ => false,
-            };
-            if is_text {
-                other_text.get_or_insert((
-                    piece.writer.clone(),
-                    piece.text,
-                    matches!(piece.line, Line::Noise | Line::Comment(_)),
-                ));
-            }
             if matches!(piece.line, Line::Noise) {
-                self.check_noise(&piece, place.line);
+                let is_prefix =
+                    |next: &Piece| next.prefix.is_some() && !matches!(&next.line, Line::Row(row) if !row.laid_out);
+                if !pieces.peek().is_some_and(is_prefix) {
+                    self.read_noise(&piece, place)?;
+                }
                 continue;
             }
+            // Another process may have written into a line of a table.
+            let other_text = match &piece.line {
+                Line::Comment(_) => (!self.is_ours(&piece)).then_some(piece.text),
+                Line::Row(row) => (!row.cells.iter().all(|cell| is_cell(cell))).then_some(""),
+                Line::Heading(_) | Line::Title(_) => Some(""),
+                _ => None,
+            };
             has_tables |= !matches!(piece.line, Line::Comment(_));
             left = (!piece.writer.labels.is_empty()).then(|| piece.writer.clone());
+            let raw = piece.raw;
             self.take(piece, place)?;
-        }
-        match other_text {
-            Some((writer, text, true)) if !has_tables => self.read_text(line, text, &writer, place.line)?,
-            Some((writer, ..)) => self.read_text(line, "", &writer, place.line)?,
-            None if !has_tables => self.read_text(line, "", &Writer::default(), place.line)?,
-            None => {}
+            if let Some(text) = other_text {
+                self.read_text(raw, text, left.as_ref().unwrap_or(&Writer::default()), place.line)?;
+            }
         }
         Ok(has_tables)
+    }
+
+    fn is_ours(&self, piece: &Piece) -> bool {
+        self.tables.of(&piece.full_writer()).is_some_and(Draft::is_ours)
+    }
+
+    fn read_noise(&mut self, piece: &Piece, place: Place) -> Result<(), Cause> {
+        // Any `#` line of our own header counts, also behind a logger's prefix.
+        if let Some(comment) = piece.comment_within().filter(|comment| self.is_ours(comment)) {
+            return self.take(comment, place);
+        }
+        self.check_noise(piece, place.line);
+        self.read_text(piece.raw, piece.text, &piece.writer, place.line)
     }
 
     fn take(&mut self, piece: Piece, place: Place) -> Result<(), Cause> {
@@ -254,6 +259,10 @@ impl Log<'_, '_> {
             self.tables.close(Open { draft, surroundings: above.surroundings.clone(), is_quoted: false })
         })
     }
+}
+
+fn is_cell(word: &str) -> bool {
+    word.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.') || verdict(word).is_some()
 }
 
 fn near_miss(text: &str) -> Option<&'static str> {

@@ -1,5 +1,7 @@
 //! What is found in a curve, and what is not.
 
+mod logs;
+
 use ferrybench_results::explain::{Explanation, footer};
 use ferrybench_results::printed;
 use ferrybench_results::record::Record;
@@ -215,6 +217,28 @@ fn a_rate_is_held_against_the_link_that_the_record_names() {
         run["rows"].as_array_mut().unwrap().truncate(16);
     });
     assert!(findings(&short).is_empty() && findings(&ours(up_to(6000.0), |_| ())).is_empty());
+}
+
+#[test]
+fn short_messages_get_no_share_of_a_link() {
+    let first = |sizes: usize, mb_s| {
+        ours(up_to(mb_s), |run| {
+            on_a_link(run);
+            run["rows"].as_array_mut().unwrap().truncate(sizes);
+        })
+    };
+    for short in [first(1, 25_000.0), first(12, 25_000.0), first(20, 6000.0)] {
+        let text = explain(&short);
+        assert!(
+            !text.contains("Reached") && text.contains("Not judged: the share of the line rate of GPU 0's"),
+            "{text}"
+        );
+        assert_eq!(footer(&serde_json::from_str::<Record>(&short).unwrap().runs[0]), [""; 0]);
+    }
+    for long_or_full in [first(21, 12_000.0), first(16, 25_000.0)] {
+        let text = explain(&long_or_full);
+        assert!(text.contains("Reached: ") && !text.contains("Not judged"), "{text}");
+    }
 }
 
 #[test]

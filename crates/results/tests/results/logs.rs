@@ -1,9 +1,16 @@
 //! OSU's logs, as people keep them. All figures are made up.
 
+mod commands;
+mod failures;
+mod layouts;
+mod markdown;
+mod untitled;
+
 use std::io::{self, Read};
 
-use ferrybench_results::Benchmark;
 use ferrybench_results::read::{Reader, settle_buffers};
+use ferrybench_results::{Benchmark, Results};
+use itertools::Itertools;
 
 use crate::support::{cells, csv, osu, read, refusal};
 
@@ -17,6 +24,18 @@ const PLAIN: &str = "\
 
 fn rows(text: &str) -> Vec<String> {
     cells(&read(text), "table,size,value")
+}
+
+/// A made-up log that has the form of one from a public report.
+pub(crate) fn field(name: &str) -> String {
+    std::fs::read_to_string(format!("{}/tests/field/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap()
+}
+
+/// For each table, its number of rows and some cells of its first row.
+fn tables(results: &Results, columns: &str) -> Vec<String> {
+    let rows = cells(results, "table").into_iter().zip(cells(results, columns));
+    let counted = rows.dedup_by_with_count(|first, second| first.0 == second.0);
+    counted.map(|(count, (_, cells))| format!("{count}: {cells}")).collect()
 }
 
 #[test]

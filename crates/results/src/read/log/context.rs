@@ -49,6 +49,8 @@ pub(super) struct Run {
 /// What was known of a table when it started, and what came after its rows.
 #[derive(Clone, Default)]
 pub(super) struct Surroundings {
+    /// Its place among the tables, which tells apart those that start on one line.
+    pub(super) number: usize,
     /// The host in the label of its lines.
     pub(super) label: Option<String>,
     pub(super) caption: Caption,
@@ -87,6 +89,7 @@ pub(super) struct Context {
     /// One that no table has followed yet.
     pub(super) network_warning: Option<String>,
     program: Option<Named>,
+    tables: usize,
     /// The last line of text, unless a table has started since.
     last_text: String,
 }
@@ -94,7 +97,7 @@ pub(super) struct Context {
 impl Context {
     /// Reads a line that is more than parts of tables. `text` is the `line` without its prefixes.
     pub(super) fn read(&mut self, line: &str, text: &str, writer: &Writer, number: usize) -> Option<Event> {
-        if !text.starts_with("```") {
+        if !text.is_empty() && !text.starts_with("```") {
             text.clone_into(&mut self.last_text);
         }
         if !self.shell.is_continued()
@@ -161,7 +164,9 @@ impl Context {
 
     /// What is known of a table that starts now.
     pub(super) fn surroundings(&mut self, writer: &Writer) -> Surroundings {
+        self.tables += 1;
         Surroundings {
+            number: self.tables,
             label: writer.host.clone(),
             caption: Caption { program: self.program, mentions_buffers: BUFFERS.is_match(&self.last_text) },
             exported: self.shell.exported(),

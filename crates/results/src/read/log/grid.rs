@@ -36,7 +36,9 @@ patterns! {
 /// The cells of a line, if it is one of a table with bars between its columns.
 pub(super) fn cells_of(line: &str) -> Option<Vec<&str>> {
     let first_bar = line.find(BARS)?;
-    let is_boxed = marks::unwrap(&line[..first_bar]).1.is_empty() && !line[..first_bar].contains(|c: char| c == '#');
+    // After a time, a bar may also be a logger's.
+    let (before, is_closed) = (line[..first_bar].trim_matches(['>', ' ', '\t']), line.trim_end().ends_with(BARS));
+    let is_boxed = before.is_empty() || (is_closed && marks::unwrap(&line[..first_bar]).1.is_empty());
     let text = if is_boxed { &line[first_bar..] } else { line.trim_start_matches(['>', ' ']) };
     let text = text.trim_end();
     let cells = text.strip_suffix(BARS).filter(|_| is_boxed).unwrap_or(text).split(BARS).skip(usize::from(is_boxed));
@@ -203,6 +205,7 @@ impl Grid {
                 for fact in [&whole, &header.column(size), &text].into_iter().flat_map(|text| FACT.find_iter(text)) {
                     draft.describe(syntax::classify(&format!("# {}", fact.as_str())));
                 }
+                draft.is_column = true;
                 grid.runs.push(Run { draft, size, places: vec![place] });
                 labels.push(name);
             }

@@ -47,7 +47,7 @@ pub(super) fn settle(
     budget: &mut Budget,
 ) -> Result<(), Cause> {
     let tables = origins.into_iter().zip(std::mem::take(&mut reading.results.tables));
-    let mut tables = tables.sorted_by_key(|(origin, _)| origin.start).collect_vec();
+    let mut tables = tables.sorted_by_key(|(origin, _)| (origin.start, origin.surroundings.number)).collect_vec();
     let (runs, mut early_death) = (context.runs, context.early_death);
     let printers = find_commands(&tables, &runs, reading);
     let mut has_table = vec![false; runs.len()];

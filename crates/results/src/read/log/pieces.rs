@@ -2,6 +2,8 @@
 //!
 //! A terminal joins lines by padding them, and people put two runs side by side.
 
+use itertools::Itertools;
+
 use super::marks::{self, Writer};
 use crate::patterns::patterns;
 use crate::read::rows::verdict;
@@ -11,6 +13,7 @@ use crate::read::syntax::{self, Line};
 const LONGEST_PREFIX: usize = 256;
 /// So many spaces are a terminal's padding, and no part of a prefix.
 const PADDING: &str = "        ";
+const WIDER_THAN_A_CELL: &str = "                        ";
 /// The most tables that stand side by side.
 const MAX_LANES: usize = 64;
 const TAB_STOP: usize = 8;
@@ -32,6 +35,8 @@ patterns! {
 pub(super) struct Piece<'a> {
     pub(super) writer: Writer,
     pub(super) text: &'a str,
+    /// The text with its prefixes.
+    pub(super) raw: &'a str,
     pub(super) line: Line<'a>,
     /// The text before it, if that is a prefix of no known form, or other output.
     pub(super) prefix: Option<&'a str>,
@@ -45,6 +50,8 @@ pub(super) fn split(mut rest: &str) -> Vec<Piece<'_>> {
     while !rest.is_empty() {
         let (writer, text) = marks::unwrap(rest);
         let mut piece = Piece::first_of(text, writer);
+        let raw = rest;
+        piece.raw = &raw[..offset(raw, text) + piece.text.len()];
         rest = &text[piece.text.len()..];
         if let Some(start) = piece.embedded() {
             let before = &text[..start];
@@ -52,7 +59,12 @@ pub(super) fn split(mut rest: &str) -> Vec<Piece<'_>> {
             let is_prefix = before.ends_with([' ', '\t', ':', ']', ')', '|', '>', '"']) && !before.ends_with(PADDING);
             (inner.prefix, inner.is_embedded) = (is_prefix.then_some(before), true);
             rest = &text[start + inner.text.len()..];
-            pieces.push(Piece { text: before.trim_end(), line: Line::Noise, ..piece });
+            pieces.push(Piece {
+                text: before.trim_end(),
+                raw: &raw[..offset(raw, text) + start],
+                line: Line::Noise,
+                ..piece
+            });
             piece = inner;
         }
         pieces.push(piece);
@@ -64,7 +76,18 @@ impl<'a> Piece<'a> {
     fn first_of(text: &'a str, writer: Writer) -> Self {
         let end = if text.starts_with(|c: char| c.is_ascii_digit()) { end_of_row(text) } else { end_of_header(text) };
         let text = text[..end.unwrap_or(text.len())].trim_end();
-        Self { writer, text, line: syntax::classify(text), prefix: None, is_embedded: false }
+        Self { writer, text, raw: text, line: syntax::classify(text), prefix: None, is_embedded: false }
+    }
+
+    /// The `#` line at the end of this text, as one behind a prefix of no known form.
+    pub(super) fn comment_within(&self) -> Option<Self> {
+        let (prefix, text) = self.text.split_at(self.text.find("# ")?);
+        Some(Self { prefix: Some(prefix), ..Self::first_of(text, self.writer.clone()) })
+    }
+
+    /// The writer, with any prefix of no known form.
+    pub(super) fn full_writer(&self) -> Writer {
+        self.prefix.map_or_else(|| self.writer.clone(), |prefix| self.writer.behind(prefix))
     }
 
     /// Where a part of a table starts, within a piece that is not one itself.
@@ -76,9 +99,10 @@ impl<'a> Piece<'a> {
         // Digits after a point or a letter are the end of another word, unless they fill OSU's layout.
         let is_whole = |&start: &usize| {
             let (before, text) = self.text.split_at(start);
-            text.starts_with('#')
-                || (!before.ends_with(|c: char| c.is_alphanumeric() || c == '.' || c == ',')
-                    || (!before.ends_with(['.', ',']) && syntax::is_laid_out(text)))
+            (text.starts_with('#') && !matches!(syntax::classify(head(text)), Line::Comment(_)))
+                || (!text.starts_with('#')
+                    && (!before.ends_with(|c: char| c.is_alphanumeric() || c == '.' || c == ',')
+                        || (!before.ends_with(['.', ',']) && syntax::is_laid_out(text))))
         };
         let found = is_open.then(|| EMBEDDED.find_iter(self.text))?;
         found.map(|found| found.start()).filter(|&start| start > 0).find(is_whole)
@@ -140,6 +164,7 @@ fn end_of_row(text: &str) -> Option<usize> {
             None => {
                 let is_apart = follows_wide_gap(text, at);
                 if word.starts_with('#')
+                    || text[..at].ends_with(WIDER_THAN_A_CELL)
                     || ((is_apart || !has_remark) && starts_piece(&text[at..]))
                     || (is_apart && point.is_some() && EMBEDDED.is_match(head(&text[at..])))
                 {
@@ -166,6 +191,8 @@ fn end_of_header(text: &str) -> Option<usize> {
 #[derive(Default)]
 pub(super) struct Lanes {
     places: Vec<usize>,
+    /// Of the pieces that started the lanes.
+    writers: Vec<Writer>,
     /// Whether the places are counted in tabs, as `paste` leaves them, and not in columns.
     by_tabs: bool,
 }
@@ -181,6 +208,7 @@ impl Lanes {
         if starts && parts.len() >= self.places.len() {
             self.by_tabs = line[offset(line, parts[0].text)..offset(line, parts[1].text)].contains('\t');
             self.places = parts.iter().map(|piece| self.place(line, piece)).collect();
+            self.writers = parts.iter().map(|piece| piece.writer.clone()).collect();
         }
         if self.places.is_empty() {
             return false;
@@ -189,8 +217,16 @@ impl Lanes {
         for piece in parts.iter_mut().take(MAX_LANES) {
             let place = self.place(line, piece);
             let nearest = (free..self.places.len()).min_by_key(|&lane| self.places[lane].abs_diff(place));
-            piece.writer.lane = nearest.filter(|_| !is_full).unwrap_or(free);
-            free = piece.writer.lane + 1;
+            // A label that only one later lane has says more than the place does.
+            let by_label = self.writers.iter().positions(|writer| *writer == piece.writer).exactly_one().ok();
+            let by_label = by_label.filter(|&lane| lane > 0 && !piece.writer.labels.is_empty());
+            let lane = by_label.or(nearest.filter(|_| !is_full)).unwrap_or(free);
+            // Where the left table has ended, the label of the whole line stands before the right one.
+            let has_label_of_line = free == 0 && lane > 0 && piece.writer.labels.starts_with(&self.writers[0].labels);
+            if let Some(writer) = self.writers.get(lane).filter(|_| has_label_of_line) {
+                piece.writer = writer.clone();
+            }
+            (piece.writer.lane, free) = (lane, lane + 1);
         }
         let has_ended = matches!(&parts[..], [Piece { line: Line::Title(_), writer: Writer { lane: 0, .. }, .. }]);
         if has_ended {
@@ -211,12 +247,12 @@ impl Lanes {
 }
 
 /// Whether two pieces of one line cannot be consecutive lines of one table, so that they start lanes.
-/// Pieces with different labels need none.
 fn is_beside(left: &Piece, right: &Piece, lanes: &Lanes) -> bool {
-    left.writer == right.writer
-        && match (&left.line, &right.line) {
-            (Line::Title(_), Line::Title(_)) | (Line::Heading(_), Line::Heading(_)) => true,
-            (Line::Row(first), Line::Row(second)) => lanes.places.is_empty() && second.size <= first.size,
-            _ => false,
+    match (&left.line, &right.line) {
+        (Line::Title(_), Line::Title(_)) | (Line::Heading(_), Line::Heading(_)) => true,
+        (Line::Row(first), Line::Row(second)) => {
+            lanes.places.is_empty() && second.size <= first.size && left.writer == right.writer
         }
+        _ => false,
+    }
 }

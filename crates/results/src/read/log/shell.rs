@@ -266,11 +266,13 @@ fn split(line: &str) -> Vec<String> {
         let loosely = || text.split_whitespace().map(|word| word.trim_matches(['"', '\'']).into()).collect();
         shlex::split(&text).unwrap_or_else(loosely)
     };
-    let is_quoted_command =
-        |word: &str| word.contains(' ') && word.contains("osu_") && launch::assignment(word).is_none();
-    let all = words(line)
-        .into_iter()
-        .flat_map(|word: String| if is_quoted_command(&word) { words(&word) } else { vec![word] });
+    let mut is_script = false;
+    let all = words(line).into_iter().flat_map(|word: String| {
+        let holds_command =
+            word.contains(' ') && word.contains("osu_") && (is_script || launch::assignment(&word).is_none());
+        is_script = word.starts_with('-') && word.ends_with('c');
+        if holds_command { words(&word) } else { vec![word] }
+    });
     // What follows a redirection is no argument, and is passed over as a command of its own.
     all.map(|word| if word.trim_start_matches(['1', '2', '&']).starts_with('>') { ";".into() } else { word }).collect()
 }

@@ -70,7 +70,7 @@ impl<'a, 'b> Tables<'a, 'b> {
 
     /// The writer whose table a piece belongs to.
     pub(super) fn owner(&mut self, piece: &Piece) -> Writer {
-        let writer = piece.prefix.map_or_else(|| piece.writer.clone(), |prefix| piece.writer.behind(prefix));
+        let writer = piece.full_writer();
         if matches!(piece.line, Line::Title(_)) {
             self.aliases.remove(&writer);
             return writer;
@@ -254,7 +254,7 @@ impl<'a, 'b> Tables<'a, 'b> {
     pub(super) fn close_where(&mut self, has_ended: impl Fn(&Writer) -> bool) -> Result<(), Cause> {
         let ended: BTreeMap<_, _>;
         (ended, self.open) = std::mem::take(&mut self.open).into_iter().partition(|(writer, _)| has_ended(writer));
-        ended.into_values().sorted_by_key(|open| open.draft.start).try_for_each(|open| self.close(open))
+        ended.into_values().sorted_by_key(|open| open.surroundings.number).try_for_each(|open| self.close(open))
     }
 
     pub(super) fn close(&mut self, Open { mut draft, surroundings, is_quoted }: Open) -> Result<(), Cause> {

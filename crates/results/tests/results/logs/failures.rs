@@ -1,0 +1,98 @@
+//! Runs that died, before their first row or after it.
+
+use ferrybench_results::explain::Explanation;
+use itertools::Itertools;
+
+use super::{PLAIN, field};
+use crate::support::{cells, latencies, osu, read, refusal};
+
+const DEATHS: [&str; 12] = [
+    "srun: error: n2: task 1: Bus error",
+    "slurmstepd: error: *** STEP 7.0 ON n1 CANCELLED AT 2026-02-09T03:15:20 DUE TO TIME LIMIT ***",
+    "[n1:42] *** Process received signal ***",
+    "[n1:42:0:42] Caught signal 11 (Segmentation fault: address not mapped to object)",
+    "prterun noticed that process rank 1 with PID 42 on node n2 exited on signal 9 (Killed).",
+    "=   BAD TERMINATION OF ONE OF YOUR APPLICATION PROCESSES",
+    "Abort(15) on node 1 (rank 1 in comm 0): Fatal error in PMPI_Waitall",
+    "[n1:42] *** An error occurred in MPI_Waitall",
+    "n2.example.org: rank 1 died from signal 11",
+    "=>> PBS: job killed: walltime 620 exceeded limit 600",
+    "Killed",
+    "^C",
+];
+
+/// The findings of runs that broke off, in a log that has a whole run before them.
+fn breakdowns(log: &str) -> Vec<String> {
+    let results = read(latencies(|_| 1.0) + log);
+    let lines = Explanation::of_all(&results).unwrap().iter().flat_map(Explanation::lines).collect_vec();
+    let findings = lines.iter().tuple_windows().filter(|(line, _)| line.contains("Finding: the run broke off"));
+    findings.map(|(title, evidence)| format!("{} {}", title.trim(), evidence.trim())).collect()
+}
+
+#[test]
+fn a_run_that_dies_midway_is_incomplete_and_its_line_is_quoted() {
+    assert_eq!(cells(&read(field("died-midway.txt")), "status"), ["incomplete"; 9]);
+    for (death, end) in DEATHS.into_iter().cartesian_product(["\n", " "]).filter(|&pair| pair != ("Killed", " ")) {
+        let found = breakdowns(&format!("{}{end}{death}\nSignal: 11\n", PLAIN.trim_end()));
+        let words = death.split_whitespace().join(" ");
+        assert!(
+            matches!(&found[..], [one] if one.contains("after 2 B") && one.ends_with(&words)),
+            "{death}: {found:?}"
+        );
+    }
+    let error_first = format!("flux-job: task(s) exited with exit code 143\n{PLAIN}");
+    assert_eq!(cells(&read(error_first), "status"), ["incomplete"; 3]);
+}
+
+#[test]
+fn a_run_that_reached_its_last_size_or_came_before_another_command_is_not() {
+    let death = DEATHS[0];
+    for log in [
+        format!("{}{death}\n", latencies(|_| 1.0)),
+        format!("$ srun osu_latency -m 2\n{PLAIN}{death}\n"),
+        format!("{PLAIN}$ ./a.out\n{death}\n"),
+        format!("{PLAIN}srun osu_allreduce\n{death}\n"),
+        format!("{PLAIN}{}{death}\n", osu("MPI Allreduce Latency", [])),
+        format!("{PLAIN}[n1:42] tl_cuda_context.c:60 TL_CUDA ERROR failed to initialize\n"),
+    ] {
+        assert_eq!(breakdowns(&log), [""; 0], "{log}");
+    }
+    assert!(read(latencies(|_| 1.0) + death).notes[0].contains("is complete, but line 26 says: srun: error"));
+}
+
+#[test]
+fn a_run_that_gave_no_rows_is_kept() {
+    let death = DEATHS[0];
+    for (log, cause) in [
+        (osu("MPI Bandwidth", []), "the table at line 26 has no rows"),
+        ("# ferrybench Bandwidth Test v0.1.0\n".into(), "the table at line 26 has no rows"),
+        (format!("{}{death}\n", osu("MPI Bandwidth", [])), "line 28 says: srun: error"),
+        (format!("$ srun osu_bw D D\n{death}\n"), "the command at line 26 printed no table; line 27 says: srun: error"),
+        (format!("+ srun ferry bw\n{death}\n"), "the command at line 26 printed no table"),
+        (
+            format!("mpirun osu_bw\n{death}\nmpirun osu_bw\n{}", osu("MPI Bandwidth", [(1, 1.0)])),
+            "the command at line 26",
+        ),
+        ("$ ./osu_bw\nbash: ./osu_bw: No such file or directory\n".into(), "No such file"),
+    ] {
+        let found = breakdowns(&log);
+        assert!(
+            matches!(&found[..], [one] if one.contains("before its first row") && one.contains(cause)),
+            "{log}{found:?}"
+        );
+    }
+}
+
+#[test]
+fn a_script_or_a_manual_is_no_run() {
+    for text in [
+        "#!/bin/bash\n#SBATCH -N2\nsrun osu_bw D D\nstatus='Segmentation fault'\n",
+        "srun osu_bw D D > out\ngrep \"# OSU MPI Bandwidth Test v7.4\" out || echo 'BAD TERMINATION'\n",
+        "# OSU MPI Bandwidth Test\n\n```\n$ mpirun -np 2 osu_bw\n```\nOld drivers give a Bus error.\n",
+        "Run it:\n\n    $ mpirun -np 2 osu_bw\n\nIf it ends with Segmentation fault, load CUDA.\n",
+        "$ osu_bw -v\n# OSU MPI Bandwidth Test v7.4\n",
+        "$ srun osu_bw > out.txt\n$ echo done\n",
+    ] {
+        assert!(refusal(text).contains("it holds no table"), "{text}");
+    }
+}

@@ -1,0 +1,83 @@
+//! Tables with bars between their columns, and with a column for each run.
+
+use ferrybench_results::Benchmark;
+use ferrybench_results::read::Reader;
+
+use super::{field, tables};
+use crate::support::{cells, csv, read, refusal};
+
+#[test]
+fn the_tables_from_the_field_give_a_table_for_each_column() {
+    assert_eq!(tables(&read(field("pipe-table.md")), "benchmark,buffers,value"), ["6: latency,H H,2.11"]);
+    let two_runs = field("pipe-table-two-runs.md");
+    let without_name = two_runs.split_once('\n').unwrap().1;
+    let chosen = Reader::new(Some(Benchmark::Bw)).stream("file", without_name.as_bytes()).unwrap();
+    for results in [read(&two_runs), read(csv(&chosen)), chosen] {
+        assert_eq!(tables(&results, "benchmark,label,value"), ["6: bw,old driver,9314.60", "6: bw,new driver,7542.40"]);
+    }
+    assert!(refusal(without_name).contains("left out 2 tables with no title, from line 2; --benchmark"));
+}
+
+#[test]
+fn the_words_of_a_header_may_be_spread_in_any_way() {
+    for header in [
+        "| # OSU MPI Latency Test v7.2 | |\n|--|--|\n| # Size | |\n| # Datatype: MPI_CHAR. | Latency (us) |",
+        "| # | OSU | MPI | Latency | Test | v7.2 |\n|-|-|-|-|-|-|\n| # | Size | Latency | (us) | | |",
+        "| # OSU MPI | Latency Test v7.2 |\n|--|--|\n| Size | Latency |\n| | (us) |",
+        "| OSU MPI Latency | |\n|--|--|\n| Test v7.2 | Avg |\n| **Size** | **Latency(us)** |",
+        "| | # OSU MPI Latency Test |\n|--|--|\n| # Size       Avg Latency(us) | |",
+        "| | |\n|--|--|\n| # OSU MPI Latency Test v7.2 | |",
+        "# OSU MPI Latency Test v7.2\n\n| Message size (bytes) | µs |\n|--:|--:|",
+        "# OSU MPI Latency Test v7.2\n# Size Latency (us)",
+    ] {
+        let results =
+            read(format!("{header}\n| 512 | 2.1 |\n| ... | ... |\n| 1,024 | 3 |\n| 2 KiB | **1,004.25** |\nThanks\n"));
+        let expected = ["1,latency,H H,512,2.10", "1,latency,H H,1024,3.00", "1,latency,H H,2048,1004.25"];
+        assert_eq!(cells(&results, "table,benchmark,buffers,size,value"), expected, "{header}");
+        assert_eq!(results.notes, [""; 0], "{header}");
+    }
+}
+
+#[test]
+fn a_column_may_name_its_buffers_its_benchmark_or_a_repeat() {
+    let by_buffers = "| # OSU MPI Bandwidth Test v7.5 | | | |\n|-|-|-|-|\n| # Size | Bandwidth (MB/s) | | |\n\
+        | # Datatype: MPI_CHAR. | Host to Device | D D | patched |\n| 1 | 1.00 | - | 3.00 |\n| 2 | 2.00 | 4.00 | 6.00 |\n";
+    assert_eq!(
+        tables(&read(by_buffers), "buffers,label,value"),
+        ["2: H D,,1.00", "1: D D,,4.00", "2: unknown,patched,3.00"]
+    );
+    let two_titles = "| # OSU MPI Latency Test | | # OSU MPI Bandwidth Test | |\n|-|-|-|-|\n\
+        | # Size | Latency (us) | # Size | Bandwidth (MB/s) |\n| 0 | 1.50 | 1 | 3.00 |\n| 1 | 1.60 | 2 | 6.00 |\n";
+    assert_eq!(tables(&read(two_titles), "benchmark,size,value"), ["2: latency,0,1.50", "2: bw,1,3.00"]);
+    let repeats = read("osu_latency:\n| Size | run 1 | run 2 |\n|-|-|-|\n| 1 | 1.50 | 1.60 |\n");
+    assert!(tables(&repeats, "value") == ["1: 1.50", "1: 1.60"] && !csv(&repeats).contains("label"));
+    let details = "| # OSU MPI Multiple Bandwidth / Message Rate Test | | | |\n| Size | MB/s | Messages/s | Validation |\n\
+        | 8 | 40.00 | 5000000.00 | Fail |\n";
+    assert_eq!(tables(&read(details), "value,message_rate,validation"), ["1: 40.00,5000000.00,Fail"]);
+}
+
+#[test]
+fn ratios_and_other_units_are_left_out_with_a_note() {
+    let table = "osu_bw\n| Size | old (MB/s) | speedup | new (GB/s) | b/a |\n|-|-|-|-|-|\n| 8 | 1.0 | 2.0 | 0.002 | 2x |\n\
+        | 16 | crashed | 1 | 1 | 1x |\n";
+    let results = read(table);
+    assert_eq!(cells(&results, "size,value"), ["8,1.00"]);
+    for part in ["column 'speedup'", "column 'new (GB/s)'", "column 'b/a'", "left out line 5"] {
+        assert!(results.notes.iter().any(|note| note.contains(part)), "{part}: {:?}", results.notes);
+    }
+}
+
+#[test]
+fn other_tables_of_a_document_give_no_rows() {
+    let other = "| GPUs | price |\n|---|---|\n| 64 | 2.50 |\n| 128 | 4.50 |\n";
+    assert!(refusal(&format!("We ran osu_bw.\n{other}")).contains("it holds no table"));
+    assert_eq!(csv(&read(format!("{}\n{other}", field("pipe-table.md")))), csv(&read(field("pipe-table.md"))));
+}
+
+#[test]
+fn columns_pasted_into_osus_layout_are_runs_too() {
+    let log =
+        |heading| format!("# OSU MPI Latency Test v5.9\n{heading}\n1     1.40    6.25\nnoise\n2     1.50    6.50\n");
+    assert_eq!(tables(&read(log("# Size  Latency (us)  Latency (us)")), "value"), ["2: 1.40", "2: 6.25"]);
+    assert_eq!(tables(&read(log("# Size  main    my branch")), "label,value"), ["2: main,1.40", "2: my branch,6.25"]);
+}
