@@ -32,14 +32,14 @@ pub(super) struct Key {
 
 impl Line<'_> {
     pub(super) fn cell(&self, name: &str) -> Option<&str> {
-        let cell = self.cells.get(self.header.places.get(name)?[0])?;
+        let cell = self.cells.get(self.header.places.get(name)?[0])?.trim_matches(char::is_control);
         // After `, ` the quotes are part of the cell.
         Some(cell.strip_prefix('"').and_then(|cell| cell.strip_suffix('"')).unwrap_or(cell))
             .filter(|cell| !cell.is_empty())
     }
 
     fn text(&self, name: &str) -> Option<String> {
-        Some(clean_whole(&restore(self.cell(name)?))).filter(|text| !text.is_empty())
+        Some(clean_whole(&restore(self.cell(name)?)).replace('\u{a0}', " ")).filter(|text| !text.is_empty())
     }
 
     /// A cell that may be empty, read by `parse`.
@@ -70,8 +70,13 @@ impl Line<'_> {
         let fact = |fact: Fact| {
             let text = self.text(&fact.to_string()).filter(|text| fact != Fact::Transport || known(text))?;
             let text = match fact {
-                Fact::Host | Fact::Adapter => text,
-                Fact::Mpi | Fact::MpiVariables | Fact::Gpu | Fact::Options | Fact::Label => text.replace('\u{a0}', " "),
+                Fact::Host
+                | Fact::Adapter
+                | Fact::Mpi
+                | Fact::MpiVariables
+                | Fact::Gpu
+                | Fact::Options
+                | Fact::Label => text,
                 Fact::Touch if text.eq_ignore_ascii_case("off") => return None,
                 Fact::Datatype => text.to_uppercase(),
                 Fact::Window | Fact::Pairs | Fact::Chunk | Fact::Gpus => {

@@ -31,6 +31,19 @@ fn each_way_of_saving_it_reads_the_same() {
 }
 
 #[test]
+fn an_unbreakable_space_or_a_stray_control_character_splits_no_table() {
+    let text = "benchmark,size,value,validation,host\nbw,1,1.00,Pass\0,a\u{a0}and\u{a0}b\nbw,2,2.00,Pass,a and b\n";
+    assert_eq!(cells(&read(text), "table,validation,host"), ["1,Pass,a and b"; 2]);
+}
+
+#[test]
+fn runs_on_other_gpu_models_stay_apart() {
+    let text = "table,benchmark,size,value,gpu\n1,bw,1,1.00,NVIDIA H200\n2,bw,1,1.00,NVIDIA A100\n";
+    assert_eq!(cells(&read(text), "gpu"), ["NVIDIA H200", "NVIDIA A100"]);
+    assert!(!csv(&read(text.replace("A100", "H200"))).contains("NVIDIA"));
+}
+
+#[test]
 fn joined_files_stay_separate_tables() {
     for joined in [CLEAN.repeat(2), format!("{CLEAN}{}", CLEAN.split_once('\n').unwrap().1)] {
         assert_eq!(cells(&read(joined), "table"), ["1", "1", "2", "3", "3", "4"]);

@@ -13,7 +13,7 @@ use crate::table::{Accelerator, Facts};
 
 patterns! {
     /// Any line that can matter here, so that all others take one search.
-    RELEVANT = &[&shell::relevant(), trouble::DEATH, trouble::NO_FAST_NETWORK, "^```"].join("|");
+    RELEVANT = &[&shell::relevant(), trouble::DEATH, trouble::NO_FAST_NETWORK, "```"].join("|");
     /// Not within a stack trace or a path.
     PROGRAM = r"(?-u:\b)((?:osu|ferry)_[a-z_]+)(?:$|[^(\[/a-z_])";
     BUFFERS = r"(?-u)\b(?:[DH][ 2-]?[DH]|(?i:gpus?|device|host|cuda|rocm|managed))\b";
@@ -100,10 +100,7 @@ impl Context {
         if !text.is_empty() && !text.starts_with("```") {
             text.clone_into(&mut self.last_text);
         }
-        if !self.shell.is_continued()
-            && !RELEVANT.is_match(line)
-            && (text.len() == line.len() || !RELEVANT.is_match(text))
-        {
+        if !self.shell.is_continued() && !RELEVANT.is_match(line.trim_end()) {
             return None;
         }
         if !shell::is_typed(text)

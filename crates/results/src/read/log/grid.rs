@@ -35,7 +35,7 @@ patterns! {
 
 /// The cells of a line, if it is one of a table with bars between its columns.
 pub(super) fn cells_of(line: &str) -> Option<Vec<&str>> {
-    let first_bar = line.find(BARS)?;
+    let first_bar = if line.is_ascii() { line.find('|') } else { line.find(BARS) }?;
     // After a time, a bar may also be a logger's.
     let (before, is_closed) = (line[..first_bar].trim_matches(['>', ' ', '\t']), line.trim_end().ends_with(BARS));
     let is_boxed = before.is_empty() || (is_closed && marks::unwrap(&line[..first_bar]).1.is_empty());

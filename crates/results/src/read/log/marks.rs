@@ -19,11 +19,11 @@ patterns! {
         | [\[{(] [A-Za-z0-9_/.-]+ \.(?:py|sh|cc?|cpp|go|rs) (?::[0-9]+)? [\]})] :?
         | [A-Z][a-z]{2} \s [A-Z][a-z]{2} \s+ [0-9]+ \s [0-9:]{8} \s [0-9]{4}
         | (?:[0-9/-]{8,10}[T\ ])? [0-9]{2}:[0-9]{2}:[0-9]{2} [0-9A-Z.,+:-]* \s )+";
-    /// Prefixes that name it: Open MPI's tag, MPICH's `[0]`, Slurm's `0:`, a host's name, a container of
-    /// `docker compose`, or the job and the step of `gh run view --log`.
+    /// Prefixes that name it: Open MPI's tag, MPICH's `[0]`, Slurm's `0:`, a host's name, or a container of `docker compose`.
     LABEL = r"(?x)^(?: \[[^\]\s]*\] (?:<std(?:out|err)>)? :? | <std(?:out|err)>: | [0-9A-Za-z_.-]+:\s
-        | [A-Za-z][0-9A-Za-z_.-]* \ + \| (?:\ |$)
-        | [^\t\#]+ \t [^\t]+ \t \x{feff}? [0-9]{4}-[0-9]{2}-[0-9]{2}T )";
+        | [A-Za-z][0-9A-Za-z_.-]* \ + \| (?:\ |$) )";
+    /// `gh run view --log` writes the job and the step, and then the time.
+    GITHUB = r"^([^\t#]+\t[^\t]+\t)\x{feff}?([0-9]{4}-[0-9]{2}-[0-9]{2}T)";
     /// Open MPI tags each write, with the time if it is asked to, and OSU writes a row in several.
     TAG = r"(?x) (?: [A-Z][a-z]{2}\ [A-Z][a-z]{2}\ +[0-9]+\ [0-9:]{8}\ [0-9]{4} | \[ [^\[\]]* [0-9]:[0-9]{2}:[0-9]{2} [^\[\]]* \] )?
         (?: \[[^\[\]\s]*\] )* <std(?:out|err|diag)>:";
@@ -62,15 +62,23 @@ fn is_source_line(word: &str) -> bool {
     word.rsplit_once(':').is_some_and(|(_, line)| line.parse::<u32>().is_ok())
 }
 
-/// A line without colours, or the unbreakable spaces of web mail.
+/// A line without colours or the unbreakable spaces of web mail, and with GitHub's job and step as a label like MPICH's.
 pub(super) fn plain(line: &str) -> Cow<'_, str> {
     let line = if line.contains('\x1b') { COLOUR.replace_all(line, "") } else { line.into() };
-    if line.contains('\u{a0}') { line.replace('\u{a0}', " ").into() } else { line }
+    let line = if line.is_ascii() { line } else { line.replace('\u{a0}', " ").into() };
+    let github = line.contains('\t').then(|| GITHUB.captures(&line)).flatten();
+    match github.and_then(|found| found.get(1).zip(found.get(2))) {
+        Some((step, time)) => {
+            let label = step.as_str().replace(|c: char| !c.is_alphanumeric(), "_");
+            format!("[_{label}] {}", &line[time.start()..]).into()
+        }
+        None => line,
+    }
 }
 
 /// Turns a line with several of Open MPI's tags into one line for each rank and stream. None if it has fewer.
 pub(super) fn untangle(line: &str) -> Option<Vec<String>> {
-    line.contains("<std").then(|| line.matches("<std").nth(1))??;
+    line.contains('<').then(|| line.matches("<std").nth(1))??;
     let tags = TAG.find_iter(line).collect_vec();
     let before = &line[..tags.first()?.start()];
     let ends = tags.iter().skip(1).map(|tag| tag.start()).chain([line.len()]);
@@ -97,11 +105,10 @@ pub(super) fn unwrap(mut line: &str) -> (Writer, &str) {
     loop {
         line = &line[IDLE.find(line).map_or(0, |mark| mark.end())..];
         let Some(mark) = LABEL.find(line) else { return (writer, line.trim_end()) };
-        // The time that ends GitHub's label is no part of it.
-        let label = mark.as_str().trim_end().rsplit_once('\t').map_or(mark.as_str(), |(job_and_step, _)| job_and_step);
-        line = line[label.len()..].trim_start_matches(['\t', '\u{feff}']);
-        writer.labels.extend(label.split_whitespace());
-        let name = label.trim_end().strip_suffix(':').filter(|name| !name.contains(['[', '<']));
+        let label = mark.as_str().trim_end();
+        line = &line[mark.end()..];
+        writer.labels.push_str(label);
+        let name = label.strip_suffix(':').filter(|name| !name.contains(['[', '<']));
         if let Some(name) = name.filter(|name| name.parse::<u64>().is_err()) {
             is_logged |= LOG_LEVELS.iter().any(|level| name.eq_ignore_ascii_case(level));
             writer.host = writer.host.or_else(|| (!is_logged).then(|| name.into()));

@@ -81,7 +81,7 @@ impl<'a> Piece<'a> {
 
     /// The `#` line at the end of this text, as one behind a prefix of no known form.
     pub(super) fn comment_within(&self) -> Option<Self> {
-        let (prefix, text) = self.text.split_at(self.text.find("# ")?);
+        let (prefix, text) = self.text.split_at(self.text.contains('#').then(|| self.text.find("# "))??);
         Some(Self { prefix: Some(prefix), ..Self::first_of(text, self.writer.clone()) })
     }
 
@@ -104,7 +104,7 @@ impl<'a> Piece<'a> {
                     && (!before.ends_with(|c: char| c.is_alphanumeric() || c == '.' || c == ',')
                         || (!before.ends_with(['.', ',']) && syntax::is_laid_out(text))))
         };
-        let found = is_open.then(|| EMBEDDED.find_iter(self.text))?;
+        let found = (is_open && EMBEDDED.is_match(self.text)).then(|| EMBEDDED.find_iter(self.text))?;
         found.map(|found| found.start()).filter(|&start| start > 0).find(is_whole)
     }
 }
@@ -183,7 +183,8 @@ fn end_of_header(text: &str) -> Option<usize> {
     let mut words = is_header.then(|| words(text))?.skip(if text.starts_with('#') { 2 } else { 1 });
     words.find_map(|(at, word)| {
         let glued = word.find('#').map(|hash| at + hash).filter(|&hash| STARTS_HEADER.is_match(&text[hash..]));
-        (follows_wide_gap(text, at) && starts_piece(&text[at..])).then_some(at).or(glued)
+        let may_start = follows_wide_gap(text, at) || text[..at].ends_with(") ");
+        (may_start && starts_piece(&text[at..])).then_some(at).or(glued)
     })
 }
 

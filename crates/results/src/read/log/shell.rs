@@ -5,6 +5,7 @@ use std::rc::Rc;
 
 use super::command::Command;
 use super::launch::{self, LAUNCHERS};
+use super::untitled::Named;
 use crate::patterns::patterns;
 use crate::run::Mpi;
 use crate::text::clean_whole;
@@ -23,9 +24,10 @@ const SEPARATORS: [&str; 7] = [";", "&&", "||", "|", "|&", "&", "$"];
 
 /// Any line that [`Shell::read`] has to see matches this.
 pub(super) fn relevant() -> String {
-    format!(
-        r"(?-u:\b)(?:{LAUNCHERS}|export|setenv|unset|osu_[a-z]+|ferry|ferry_[a-z]+|do|done|for|while)(?-u:\b)|^\S*[A-Z][A-Za-z0-9_]*=|[$#%+❯] |^#!|^#[SPB]|\\$"
-    )
+    let words = format!(r"(?-u:\b)(?:{LAUNCHERS}|export|setenv|unset|ferry)(?-u:\b)|osu_|ferry_");
+    let loops = r"for [A-Za-z_]+ in |for \(\(|while (?:read|\[|true|:)|(?:^|[;>:] *|  )(?:do|done)(?-u:\b)";
+    let prompts = r"[$❯] |@[!-~]+[#%>] |\]# |(?:^| )\++ ";
+    [&words, loops, prompts, r"[A-Z][A-Za-z0-9_]*=|#(?:!|SBATCH|PBS|BSUB)|\\$"].join("|")
 }
 
 patterns! {
@@ -220,7 +222,8 @@ impl Shell {
         // A traced assignment may also be one of the script's own, such as a counter.
         let traced = traced.iter().filter(|(name, _)| TUNES.is_match(name)).cloned();
         let own = forwarded.into_iter().chain(traced).chain(std::mem::take(&mut command.launch.variables));
-        let mut variables = self.exported.clone();
+        let is_read = command.program != Named::AnotherTest;
+        let mut variables = if is_read { self.exported.clone() } else { BTreeMap::new() };
         for (name, value) in own.filter(|(name, _)| !IRRELEVANT.is_match(name)) {
             let value = recorded_value(&name, &value);
             variables.insert(name, value);
