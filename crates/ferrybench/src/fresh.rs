@@ -29,6 +29,11 @@ pub(crate) fn this_program(words: impl IntoIterator<Item = impl AsRef<OsStr>>) -
     Ok(command)
 }
 
+/// Whether [`this_program`] has made the command.
+pub(crate) fn is_this_program(command: &Command) -> bool {
+    command.get_envs().any(|(name, _)| name == VARIABLE)
+}
+
 /// The words for those options that have a value.
 pub(crate) fn words(options: impl Iterator<Item = (&'static str, Option<String>)>) -> impl Iterator<Item = OsString> {
     options.filter_map(|(name, value)| Some(format!("--{name}={}", value?).into()))

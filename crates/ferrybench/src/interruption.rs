@@ -8,7 +8,7 @@ use std::ffi::c_int;
 use std::process::{self, Child};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize};
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, mpsc};
 use std::time::Duration;
 use std::{io, thread};
 
@@ -25,6 +25,8 @@ use crate::rites;
 const PATIENCE: Duration = Duration::from_secs(10);
 /// A launcher passes a signal to every rank, and kills rank 0 once another has died.
 const LINGERING: Duration = Duration::from_secs(1);
+/// How much later than to a child a launcher or a batch system may deliver the same signal to this process.
+const DELIVERY: Duration = Duration::from_millis(300);
 const TICK: Duration = Duration::from_millis(20);
 
 /// The signal. The handler itself sets it, so it is here before news of a rank that the same Ctrl-C has killed.
@@ -52,15 +54,19 @@ impl Drop for Ward {
 /// Catches the signals, but for those that `nohup` or a shell has set aside. A process that cannot have the thread dies
 /// of them at once, and leaves its drafts. One that does not `lead` is a launcher's further rank.
 pub(crate) fn expect(leads: bool) {
+    let (closed_when_ready, ready) = mpsc::channel::<()>();
     let _ = thread::Builder::new().spawn(move || -> io::Result<()> {
         let wanted: Vec<_> = [SIGINT, SIGTERM, SIGHUP].into_iter().filter(|&signal| !ignores_signal(signal)).collect();
         let mut signals = Signals::new(&wanted)?;
         for signal in wanted {
             flag::register_usize(signal, CAUGHT.clone(), signal as usize)?;
         }
+        drop(closed_when_ready);
         let Some(signal) = signals.forever().next() else { return Ok(()) };
         if leads { respond(signal) } else { linger(signal) }
     });
+    // No child may start before this, or its death could be seen without the signal that caused it.
+    let _ = ready.recv();
 }
 
 fn linger(signal: c_int) -> ! {
@@ -96,6 +102,15 @@ pub(crate) fn take_over() {
 /// Fails if there has been one.
 pub(crate) fn check() -> Result<(), Failure> {
     caught().map(failure).map_or(Ok(()), Err)
+}
+
+/// The same, after another process has died. That may be the first sign of a signal to the whole job, so this waits a moment.
+pub(crate) fn check_after_death() -> Result<(), Failure> {
+    for _ in 0..DELIVERY.as_millis() / TICK.as_millis() {
+        check()?;
+        thread::sleep(TICK);
+    }
+    check()
 }
 
 /// Ends the process if there has been one.

@@ -2,16 +2,24 @@
 //!
 //! The new rank 0 starts its own ranks, unless this process is itself one of several. Then each starts its own successor.
 
-use std::io;
-use std::process::{self, Command, ExitStatus, Stdio};
+mod supervised;
+
+use std::io::{self, Read};
+use std::process::{ChildStderr, Command, ExitStatus, Stdio};
+use std::sync::mpsc::{self, Receiver};
+use std::thread;
 use std::time::Duration;
 
-use ferrybench_ranks::{Group, wait_at_most};
+use ferrybench_ranks::{Error, Group};
 use ferrybench_results::floor::Floor;
 use ferrybench_results::record::Run;
+use ferrybench_system::{Activity, kill_process_tree};
+use rustix::process::Pid;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use self::supervised::Supervised;
+pub(crate) use self::supervised::{GRACE, TICK};
 use crate::failure::{Exit, Failure};
 use crate::fresh::{cannot_start, spawn};
 use crate::interruption::{self, Ward};
@@ -19,6 +27,10 @@ use crate::journal::Journal;
 
 /// How long a further rank of a run that is over has to end by itself.
 const LAST_WORDS: Duration = Duration::from_secs(1);
+/// How much longer than the timeout the other ranks wait for the next case. Rank 0 may first have to kill its child.
+const SLACK: Duration = Duration::from_secs(2);
+/// How much longer than the timeout a rank may take to end after rank 0 has died: it may be stuck, and then saves first.
+const ORPHAN_TIME: Duration = Duration::from_secs(4);
 
 /// How such a run ended.
 #[derive(Default)]
@@ -46,7 +58,7 @@ pub(crate) struct Starter<'a, Case = usize> {
 impl<Case: Serialize + DeserializeOwned> Starter<'_, Case> {
     /// Runs a benchmark, on rank 0.
     pub(crate) fn run(&self, case: Case) -> Ending {
-        let ending = self.announce(case).and_then(|command| launch(command, self.quiet).map_err(cannot_start));
+        let ending = self.announce(case).and_then(|command| self.launch(command).map_err(cannot_start));
         ending.unwrap_or_else(|failure| Ending { failure: Some(failure), is_last: true, ..Ending::default() })
     }
 
@@ -67,12 +79,22 @@ impl<Case: Serialize + DeserializeOwned> Starter<'_, Case> {
 
     /// Runs the cases that rank 0 does, until it is done. What becomes of them is its concern.
     pub(crate) fn follow(&self, group: &Group, in_place: impl Fn(&Case, &Group) -> bool) -> Result<(), Failure> {
+        group.set_slack(SLACK);
+        self.follow_with_own_slack(group, in_place)
+    }
+
+    /// The same, for a caller that has set the group's slack.
+    pub(crate) fn follow_with_own_slack(
+        &self,
+        group: &Group,
+        in_place: impl Fn(&Case, &Group) -> bool,
+    ) -> Result<(), Failure> {
         while let Some(case) = group.broadcast(None)? {
             if in_place(&case, group) {
                 continue;
             }
             let accompanied =
-                self.command(&case).and_then(|command| accompany(group, command, self.quiet).map_err(cannot_start));
+                self.command(&case).and_then(|command| self.accompany(group, command).map_err(cannot_start));
             accompanied.inspect_err(|failure| group.abort(false, failure.text()))?;
         }
         Ok(())
@@ -84,6 +106,61 @@ impl<Case: Serialize + DeserializeOwned> Starter<'_, Case> {
         self.group.map_or(Ok(()), |group| group.bequeath(&mut command))?;
         Ok(command)
     }
+
+    /// Runs another rank of a case, until it ends or rank 0 has moved on without it.
+    fn accompany(&self, group: &Group, command: Command) -> io::Result<()> {
+        let child = spawn(command, "", [Stdio::null(), if self.quiet { Stdio::null() } else { Stdio::inherit() }])?;
+        let (pid, mut child) = (Pid::from_child(&child), Supervised::new(child)?);
+        // This limit matters only if rank 0 does not move on, so it comes after those of rank 0.
+        let limit = self.timeout.saturating_add(SLACK).saturating_mul(2);
+        let ((done, closed_when_done), (sender, has_exited)) = (io::pipe()?, mpsc::channel());
+        // The thread hands the child back unreaped, so that its number stays valid here.
+        thread::Builder::new().spawn(move || {
+            child.await_exit(limit);
+            let _ = sender.send(child);
+            drop(closed_when_done);
+        })?;
+        group.sleep_beside(&done);
+        let is_stopped = Activity::of(pid).is_some_and(Activity::is_stopped);
+        if has_exited.recv_timeout(if is_stopped { Duration::ZERO } else { LAST_WORDS }).is_err() {
+            kill_process_tree(pid);
+        }
+        Ok(())
+    }
+
+    fn launch(&self, command: Command) -> io::Result<Ending> {
+        let (journal, path) = Journal::new()?;
+        let streams = if self.quiet { [Stdio::null(), Stdio::piped()] } else { [Stdio::inherit(), Stdio::inherit()] };
+        let mut child = spawn(command, &path, streams)?;
+        let (ward, stderr) = (Ward::new(&child), child.stderr.take());
+        let child = Supervised::new(child)?;
+        let stderr = stderr.map(read_in_background).transpose()?;
+        let status = child.wait(self.timeout.saturating_add(GRACE))?;
+        drop(ward);
+        // The other ranks hold the pipe open too, so the next run does not start beside them.
+        let said = stderr.and_then(|text| text.recv_timeout(self.timeout.saturating_add(ORPHAN_TIME)).ok());
+
+        let (mut runs, floors, has_end) = match journal.read() {
+            Ok(record) => (record.runs, record.floors, true),
+            Err(runs) => (runs, Vec::new(), false),
+        };
+        if status.is_some_and(|status| status.success()) && has_end {
+            return Ok(Ending { runs, floors, failure: None, is_last: false, was_killed: false });
+        }
+        let failure = match status {
+            Some(status) => failure_of(status, &said.unwrap_or_default()),
+            None => stalled(self.timeout),
+        };
+        let has_died = status.is_some() && failure.exit == Exit::Broke;
+        let interrupted = if has_died { interruption::check_after_death() } else { interruption::check() }.err();
+        let is_last = interrupted.is_some();
+        let failure = interrupted.unwrap_or(failure);
+        if let Some(run) = runs.last_mut().filter(|_| !has_end) {
+            let why = status.filter(|_| failure.messages.is_empty()).map_or_else(|| failure.text(), ended_with);
+            (run.complete, run.error) = (false, Some(why));
+        }
+        Ok(Ending { runs, floors, failure: Some(failure), is_last, was_killed: !has_end })
+    }
 }
 
 impl<Case> Drop for Starter<'_, Case> {
@@ -93,46 +170,28 @@ impl<Case> Drop for Starter<'_, Case> {
     }
 }
 
-/// Runs another rank of a case, until it ends or rank 0 has moved on without it.
-fn accompany(group: &Group, command: Command, quiet: bool) -> io::Result<()> {
-    // It prints nothing there, so the pipe tells only of its end.
-    let mut child = spawn(command, "", [Stdio::piped(), if quiet { Stdio::null() } else { Stdio::inherit() }])?;
-    child.stdout.iter().for_each(|pipe| group.sleep_beside(pipe));
-    wait_at_most(&mut child, LAST_WORDS)?;
-    child.kill().and_then(|()| child.wait()).map(drop)
+/// The failure of a rank 0 that was killed because it did not run.
+fn stalled(timeout: Duration) -> Failure {
+    Failure::new(Exit::Broke, format!("{}, so it was killed", Error::Stalled { rank: 0, timeout }))
 }
 
-fn launch(command: Command, quiet: bool) -> io::Result<Ending> {
-    let (journal, path) = Journal::new()?;
-    let streams = if quiet { [Stdio::null(), Stdio::piped()] } else { [Stdio::inherit(), Stdio::inherit()] };
-    let child = spawn(command, &path, streams)?;
-    let ward = Ward::new(&child);
-    let ended = child.wait_with_output()?;
-    drop(ward);
-
-    let (mut runs, floors, has_end) = match journal.read() {
-        Ok(record) => (record.runs, record.floors, true),
-        Err(runs) => (runs, Vec::new(), false),
-    };
-    if ended.status.success() && has_end {
-        return Ok(Ending { runs, floors, failure: None, is_last: false, was_killed: false });
-    }
-    let interrupted = interruption::check().err();
-    let is_last = interrupted.is_some();
-    let failure = interrupted.unwrap_or_else(|| failure_of(&ended));
-    if let Some(run) = runs.last_mut().filter(|_| !has_end) {
-        let why = if failure.messages.is_empty() { ended_with(ended.status) } else { failure.text() };
-        (run.complete, run.error) = (false, Some(why));
-    }
-    Ok(Ending { runs, floors, failure: Some(failure), is_last, was_killed: !has_end })
+/// Delivers the whole text once every process has closed the pipe.
+fn read_in_background(mut pipe: ChildStderr) -> io::Result<Receiver<String>> {
+    let (sender, text) = mpsc::channel();
+    thread::Builder::new().spawn(move || {
+        let mut bytes = Vec::new();
+        // What was read before an error is still worth reporting.
+        let _ = pipe.read_to_end(&mut bytes);
+        sender.send(String::from_utf8_lossy(&bytes).into_owned())
+    })?;
+    Ok(text)
 }
 
-fn failure_of(ended: &process::Output) -> Failure {
-    let said = String::from_utf8_lossy(&ended.stderr);
+fn failure_of(status: ExitStatus, said: &str) -> Failure {
     let messages = said.lines().filter_map(|line| line.strip_prefix("error: ")).map(String::from);
     let known = [Exit::Found, Exit::Usage, Exit::Unavailable, Exit::Broke];
-    let exit = known.into_iter().find(|&exit| ended.status.code() == Some(exit as i32));
-    let messages = messages.chain(exit.is_none().then(|| ended_with(ended.status))).collect();
+    let exit = known.into_iter().find(|&exit| status.code() == Some(exit as i32));
+    let messages = messages.chain(exit.is_none().then(|| ended_with(status))).collect();
     Failure { exit: exit.unwrap_or(Exit::Broke), messages }
 }
 

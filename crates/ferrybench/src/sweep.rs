@@ -36,7 +36,7 @@ pub(crate) fn take_part(group: &Group, job: &Job, logbook: Option<Logbook>) -> R
 
     let venue = Venue::new(group, &job.plan().site).inspect_err(|error| error.announce(group));
     // Its pair must not hang up on a rank that has yet to hear why.
-    let venue = ManuallyDrop::new(venue.map_err(|error| Failure::from(&error))?);
+    let mut venue = ManuallyDrop::new(venue.map_err(|error| Failure::from(&error))?);
     let mut sweeps = (1..=job.repeats_in_place()).cartesian_product(&job.plans);
     let outcome = sweeps.try_for_each(|(repeat, plan)| match sweep(&venue, job, plan, repeat, &log) {
         Ok(wrong) if wrong.is_empty() => Ok(()),
@@ -46,6 +46,7 @@ pub(crate) fn take_part(group: &Group, job: &Job, logbook: Option<Logbook>) -> R
             Err(Failure::from(&error))
         }
     });
+    venue.release();
     interruption::take_over();
     let closed = log.with(|logbook| logbook.close(outcome.as_ref().err()));
     Failure::of_all([outcome].into_iter().chain(closed))
@@ -61,15 +62,25 @@ fn sweep(venue: &Venue, job: &Job, plan: &Plan, repeat: u32, log: &Log) -> Resul
     run.warnings.extend(job.warnings.iter().map(ToString::to_string));
     log.with(|logbook| logbook.begin(Run { repeat, ..run }, &paths));
 
-    let mut sizes = plan.sizes();
-    let outcome = measure(bench, &mut sizes, log);
+    let (mut sizes, mut other_runs) = (plan.sizes(), Vec::new());
+    let outcome = measure(venue, bench, &mut sizes, log, &mut other_runs);
     let complete = outcome.is_ok() && sizes.next().is_none();
-    log.with(|logbook| logbook.end(complete, |run| doubts::about(run, job).collect()));
+    let late_warnings = |run: &Run| {
+        other_runs.retain(|warning| !run.warnings.contains(warning));
+        other_runs.into_iter().chain(doubts::about(run, job)).collect()
+    };
+    log.with(|logbook| logbook.end(complete, late_warnings));
     outcome
 }
 
-/// Adds rows until the sizes end or one fails its checks.
-fn measure(bench: Bench, sizes: impl Iterator<Item = usize>, log: &Log) -> Result<Vec<Mismatch>, Error> {
+/// Adds rows until the sizes end or one fails its checks. Keeps the warnings about `other_runs` up to date.
+fn measure(
+    venue: &Venue,
+    bench: Bench,
+    sizes: impl Iterator<Item = usize>,
+    log: &Log,
+    other_runs: &mut Vec<String>,
+) -> Result<Vec<Mismatch>, Error> {
     // Freeing buffers waits for the GPU, which may be what broke. The process's exit waits for nothing.
     let mut bench = ManuallyDrop::new(bench);
     for size in sizes {
@@ -79,6 +90,7 @@ fn measure(bench: Bench, sizes: impl Iterator<Item = usize>, log: &Log) -> Resul
         if !wrong.is_empty() {
             return Ok(wrong);
         }
+        *other_runs = venue.other_runs()?;
     }
     ManuallyDrop::into_inner(bench).finish().map(|()| Vec::new())
 }

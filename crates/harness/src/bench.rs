@@ -9,6 +9,7 @@ use ferrybench_results::record::{Pair, Path, Row, Run};
 use ferrybench_transport::Direction;
 use itertools::Itertools;
 
+use crate::affinity::Reservation;
 use crate::duet::{Duet, Piece};
 use crate::error::{Error, Result};
 use crate::layout::Room;
@@ -54,6 +55,17 @@ impl<'a> Venue<'a> {
     /// Tells the other ranks that this one gives up.
     pub fn announce(&self, error: &Error) {
         [self.everybody].into_iter().chain(&self.pair).for_each(|group| error.announce(group));
+    }
+
+    /// Lets other runs have the ranks' cores and GPUs. Dropping the venue does that too.
+    pub fn release(&mut self) {
+        self.placement.reservation = Reservation::default();
+    }
+
+    /// Warnings about other runs on the ranks' nodes, since the ranks were placed. Every rank makes this call, and rank 0
+    /// gets the warnings.
+    pub fn other_runs(&self) -> Result<Vec<String>> {
+        self.placement.reservation.warnings(self.everybody).map_err(|error| error.at("between two sizes".into()))
     }
 
     pub(crate) fn pair(&self) -> &Group {
@@ -112,7 +124,7 @@ impl<'a> Bench<'a> {
             not_a_result: notes::disclaimer(&plan.settings, stand_ins.concat()),
             options: plan.options(seed, endpoint.account()),
             notes: notes.into_iter().take(pairs).flatten().unique().collect(),
-            warnings: warnings.into_iter().flatten().collect(),
+            warnings: warnings.into_iter().flatten().chain(venue.placement.reservation.warnings(everybody)?).collect(),
             ranks,
             mpi: station::mpi(endpoint),
             ceiling,

@@ -3,6 +3,7 @@
 //! Every rank makes the same calls on a [`Bench`] or a [`hunt::Hunter`]. Internal to the ferrybench programs: not a
 //! stable interface.
 
+mod affinity;
 mod bay;
 mod bench;
 mod ceiling;

@@ -5,10 +5,10 @@ use std::mem;
 use ferrybench_memory::{Gpu, GpuInfo};
 use ferrybench_ranks::{Group, launcher_local_rank, launcher_rank};
 use ferrybench_results::record::{self, Rank};
-use ferrybench_system::{Cpu, Machine, Wish, available_memory, bind, choose_cpus, cpus_near, usable_cpus};
+use ferrybench_system::{Cpu, Machine, available_memory};
 use ferrybench_transport::Settings;
-use itertools::Itertools;
 
+use crate::affinity::{self, Reservation};
 use crate::error::{Error, Result};
 use crate::plan::{Location, Requirement, Site};
 
@@ -16,6 +16,7 @@ pub(crate) struct Placement {
     /// The one that holds this rank's buffers.
     pub(crate) gpu: Option<Gpu>,
     pub(crate) rank: Rank,
+    pub(crate) reservation: Reservation,
 }
 
 impl Placement {
@@ -25,8 +26,8 @@ impl Placement {
         let info = info.transpose()?;
         // The driver's own threads start here, and must not inherit the one core.
         let gpu = info.as_ref().filter(|_| on_gpu).map(Gpu::open).transpose()?;
-        let cpu = take_cpu(group, site, info.as_ref())?;
-        Ok(Self { rank: describe(group, site, cpu, gpu.as_ref().map(Gpu::info)), gpu })
+        let (cpu, reservation) = affinity::bind_rank(group, site, info.as_ref(), gpu.as_ref().map(Gpu::info))?;
+        Ok(Self { rank: describe(group, site, cpu, gpu.as_ref().map(Gpu::info)), gpu, reservation })
     }
 
     /// Refuses a pair that is not placed as the site requires.
@@ -83,35 +84,6 @@ fn choose_gpu(site: &Site, rank: usize, local_rank: usize) -> Result<GpuInfo> {
     let index = named.copied().unwrap_or(local_rank % count);
     let missing = || Error::unavailable(format!("--gpus names GPU {index}, but the driver lists {count}, from GPU 0"));
     visible.into_iter().nth(index).ok_or_else(missing)
-}
-
-/// Binds this rank, to the CPU that rank 0 chooses for it.
-fn take_cpu(group: &Group, site: &Site, gpu: Option<&GpuInfo>) -> Result<Cpu> {
-    let usable = match &site.cpus {
-        Some(cpus) => vec![Cpu::describe(cpus[group.rank()])],
-        None => usable_cpus().map_err(|error| Error::unavailable(format!("cannot list the CPUs: {error}")))?,
-    };
-    let wishes =
-        group.collect(Wish { usable, near: gpu.map(|gpu| cpus_near(&gpu.pci_address)).unwrap_or_default() })?;
-    let (cpu, is_shared) = group.scatter(if group.rank() == 0 { grant(group, &wishes) } else { Vec::new() })?;
-    let refused =
-        |_| Error::unavailable(format!("cannot run on CPU {}: it is absent, or not allowed to this job", cpu.id));
-    bind(cpu.id).map_err(refused)?;
-    group.set_shares_core(is_shared);
-    Ok(cpu)
-}
-
-/// Each rank's CPU, and whether another has it too. A rank with no GPU goes near a neighbour's.
-fn grant(group: &Group, all: &[Wish]) -> Vec<(Cpu, bool)> {
-    let granted = machines(group).into_iter().flat_map(|ranks| {
-        let mut wishes = ranks.iter().map(|&rank| all[rank].clone()).collect_vec();
-        let any_near = wishes.iter().map(|wish| wish.near.clone()).find(|near| !near.is_empty()).unwrap_or_default();
-        wishes.iter_mut().filter(|wish| wish.near.is_empty()).for_each(|wish| wish.near.clone_from(&any_near));
-        let cpus = choose_cpus(&wishes);
-        let takers = cpus.iter().counts_by(|cpu| cpu.id);
-        ranks.into_iter().zip(cpus.into_iter().map(move |cpu| (cpu, takers[&cpu.id] > 1)))
-    });
-    granted.sorted_by_key(|(rank, _)| *rank).map(|(_, granted)| granted).collect()
 }
 
 fn enforce(requirement: Requirement, pair: &Group, ranks: &[Rank]) -> Result<()> {

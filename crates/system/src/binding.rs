@@ -1,5 +1,7 @@
 //! Choosing a CPU for each rank of a node.
 
+use std::collections::HashMap;
+
 use serde::{Deserialize, Serialize};
 
 use crate::cpus::Cpu;
@@ -13,19 +15,34 @@ pub struct Wish {
     pub near: Vec<usize>,
 }
 
-/// A CPU for each wish: on a core of its own, then near its GPU, then near the first rank, and
-/// then away from core 0, which serves the most interrupts.
-pub fn choose_cpus(wishes: &[Wish]) -> Vec<Cpu> {
+/// A CPU for each wish. In order of importance, it is on a core that no other run and no other rank uses, near its GPU,
+/// near the first rank, and not on core 0, which serves the most interrupts.
+///
+/// `load` says how many other runs use a CPU, and how many use its core.
+pub fn choose_cpus(wishes: &[Wish], load: impl Fn(&Cpu) -> [usize; 2]) -> Vec<Cpu> {
+    let all: HashMap<_, _> = wishes.iter().flat_map(|wish| &wish.usable).map(|cpu| (cpu.id, cpu)).collect();
+    let loads: HashMap<_, _> = all.iter().map(|(&id, cpu)| (id, load(cpu))).collect();
+    let (free, taken): (Vec<&Cpu>, Vec<_>) = all.values().partition(|cpu| loads[&cpu.id] == [0, 0]);
+    // Whether other runs have left no second core in the socket or the cache of `cpu`.
+    let is_last_free = |cpu: &Cpu, domain: fn(&Cpu) -> usize| {
+        let is_neighbour = |other: &&Cpu| domain(other) == domain(cpu) && other.core != cpu.core;
+        wishes.len() > 1 && taken.iter().any(is_neighbour) && !free.iter().any(is_neighbour)
+    };
+
     let mut chosen: Vec<Cpu> = Vec::new();
     for wish in wishes {
         let drawbacks = |cpu: &&Cpu| {
-            let first = chosen.first().unwrap_or(cpu);
+            let is_apart = |domain: fn(&Cpu) -> usize| match chosen.first() {
+                Some(first) => domain(first) != domain(cpu),
+                None => is_last_free(cpu, domain),
+            };
             (
                 chosen.iter().filter(|other| other.id == cpu.id).count(),
+                loads[&cpu.id],
                 chosen.iter().any(|other| other.core == cpu.core),
                 !wish.near.contains(&cpu.id),
-                first.socket != cpu.socket,
-                first.cache != cpu.cache,
+                is_apart(|cpu| cpu.socket),
+                is_apart(|cpu| cpu.cache),
                 cpu.core == 0,
                 cpu.id,
             )
@@ -36,15 +53,64 @@ pub fn choose_cpus(wishes: &[Wish]) -> Vec<Cpu> {
     chosen
 }
 
+/// The first wish that other runs have made worse than it would be on an idle node: its CPU is not near its GPU, or
+/// shares less with the first rank.
+pub fn displaced(wishes: &[Wish], chosen: &[Cpu]) -> Option<usize> {
+    let distances = |cpus: &[Cpu], place: usize| {
+        let (cpu, first) = (cpus[place], cpus[0]);
+        [!wishes[place].near.contains(&cpu.id), cpu.socket != first.socket, cpu.cache != first.cache]
+    };
+    let on_idle_node = choose_cpus(wishes, |_| [0, 0]);
+    (0..wishes.len()).find(|&place| distances(chosen, place) > distances(&on_idle_node, place))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     /// Two sockets of four cores, whose threads are numbered side by side.
-    fn choose(usable: &[usize], near: [&[usize]; 2]) -> Vec<usize> {
-        let cpu = |&id: &usize| Cpu { id, core: id & !1, socket: id / 8, cache: id & !7, cache_bytes: None };
+    fn cpu(&id: &usize) -> Cpu {
+        Cpu { id, core: id & !1, socket: id / 8, cache: id & !7, cache_bytes: None }
+    }
+
+    /// The CPUs of two ranks while other runs use those that are `taken`, and the rank that is displaced by them.
+    fn choose_beside(taken: &[usize], usable: &[usize], near: [&[usize]; 2]) -> (Vec<usize>, Option<usize>) {
         let wishes = near.map(|near| Wish { usable: usable.iter().map(cpu).collect(), near: near.to_vec() });
-        choose_cpus(&wishes).iter().map(|cpu| cpu.id).collect()
+        let count = |key: fn(&Cpu) -> usize, own: &Cpu| taken.iter().filter(|id| key(&cpu(id)) == key(own)).count();
+        let chosen = choose_cpus(&wishes, |own| [count(|cpu| cpu.id, own), count(|cpu| cpu.core, own)]);
+        (chosen.iter().map(|cpu| cpu.id).collect(), displaced(&wishes, &chosen))
+    }
+
+    fn choose(usable: &[usize], near: [&[usize]; 2]) -> Vec<usize> {
+        choose_beside(&[], usable, near).0
+    }
+
+    #[test]
+    fn further_runs_get_free_cores_and_then_free_threads() {
+        let (all, mut taken): (Vec<_>, Vec<_>) = ((0..16).collect(), Vec::new());
+        for expected in [[2, 4], [6, 0], [8, 10], [12, 14], [3, 5], [7, 1]] {
+            assert_eq!(choose_beside(&taken, &all, [&[], &[]]), (expected.into(), None));
+            taken.extend(expected);
+        }
+    }
+
+    #[test]
+    fn a_pair_is_not_split_between_sockets_while_one_has_room_for_it() {
+        let all: Vec<_> = (0..16).collect();
+        assert_eq!(choose_beside(&[0, 2, 4], &all, [&[], &[]]), (vec![8, 10], None));
+        assert_eq!(choose_beside(&[0, 2, 4, 8, 10, 12], &all, [&[], &[]]), (vec![6, 14], Some(1)));
+    }
+
+    #[test]
+    fn a_free_core_far_from_the_gpu_is_taken_and_reported() {
+        let all: Vec<_> = (0..16).collect();
+        assert_eq!(choose_beside(&[8, 10, 12, 14], &all, [&all[8..]; 2]), (vec![2, 4], Some(0)));
+    }
+
+    #[test]
+    fn without_a_free_core_the_ranks_still_get_a_cpu_each_within_their_mask() {
+        assert_eq!(choose_beside(&[2], &[2, 4], [&[], &[]]).0, [4, 2]);
+        assert_eq!(choose_beside(&[2, 2, 4, 6], &[2, 4, 6], [&[], &[]]).0, [4, 6]);
     }
 
     #[test]

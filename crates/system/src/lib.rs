@@ -4,22 +4,26 @@
 
 mod binding;
 mod cgroups;
+mod claims;
 mod cpus;
 mod interfaces;
 mod machine;
 mod memory;
 mod node;
 pub mod pci;
+mod processes;
 mod rdma;
 mod signals;
 
-pub use binding::{Wish, choose_cpus};
+pub use binding::{Wish, choose_cpus, displaced};
 pub use cgroups::cpu_quota;
+pub use claims::{Claim, Claims};
 pub use cpus::{Cpu, bind, binding_for_now, cpus_near, current_cpu, parse_list, usable_cpus};
 pub use interfaces::Interface;
 pub use machine::Machine;
 pub use memory::available_memory;
 pub use node::Node;
+pub use processes::{Activity, kill_process_tree, kill_stopped_descendants, process_tree};
 pub use rdma::{Closeness, RdmaDevice};
 pub use signals::ignores_signal;
 

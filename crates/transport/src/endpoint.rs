@@ -188,6 +188,12 @@ impl<'a> Endpoint<'a> {
     /// Likewise, for one of two requests.
     #[inline]
     pub fn wait_either(&mut self, first: Request, second: Request) -> Result<()> {
+        self.wait_either_with(first, second, || ())
+    }
+
+    /// Likewise, and calls `on_progress` whenever something has moved.
+    #[inline(always)]
+    pub fn wait_either_with(&mut self, first: Request, second: Request, on_progress: impl Fn()) -> Result<()> {
         // A library does its own waiting, unless something that it has not been given needs looking after.
         if self.is_a_library
             && first == second
@@ -200,6 +206,7 @@ impl<'a> Endpoint<'a> {
         let mut wait = Wait::default();
         while !self.is_complete(first) && !self.is_complete(second) {
             if self.flush()? {
+                on_progress();
                 wait = Wait::default();
             } else if wait.idle(self.group, self.peers[first.peer].connection.peer)? {
                 self.gpu.iter().try_for_each(Gpu::check_health)?;

@@ -5,7 +5,9 @@
 
 mod launch;
 
+use std::cell::Cell;
 use std::io::{self, Write};
+use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -16,6 +18,12 @@ const MARK: &str = "ferrybench-news:";
 const LINE_BYTES: usize = 400;
 /// Far above any news of ours.
 const MOST_BYTES: usize = 16 << 20;
+/// The time between two signs of progress while there is no news.
+const KEEP_ALIVE: Duration = Duration::from_secs(1);
+
+thread_local! {
+    static LAST_TOLD: Cell<Instant> = Cell::new(Instant::now());
+}
 
 /// Puts news together from lines, among which there may be any others.
 #[derive(Default)]
@@ -27,9 +35,19 @@ pub(crate) fn words(subcommand: &str, errand: &impl Serialize) -> [String; 2] {
 }
 
 pub(crate) fn tell(news: &impl Serialize) -> io::Result<()> {
+    LAST_TOLD.set(Instant::now());
     let text = encode(news) + ".";
     let mut lines = text.as_bytes().chunks(LINE_BYTES);
     lines.try_for_each(|line| io::stdout().write_all(&[MARK.as_bytes(), line, b"\n"].concat()))
+}
+
+/// Shows that data is moving during a long step, with an empty line of news. Call it as often as is convenient.
+pub(crate) fn keep_alive() {
+    if LAST_TOLD.get().elapsed() > KEEP_ALIVE {
+        LAST_TOLD.set(Instant::now());
+        // If nobody reads it, the next news ends this process.
+        let _ = writeln!(io::stdout(), "{MARK}");
+    }
 }
 
 impl Listener {

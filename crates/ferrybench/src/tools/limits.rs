@@ -79,9 +79,10 @@ fn lead(arguments: &Arguments, pairs: &[[Location; 2]], starter: Starter) -> Res
             None => {}
         }
     }
+    let has_failed = outcomes.iter().any(Result::is_err);
     for (why, alike) in &lacking.iter().chunk_by(|(_, why)| text::plain_reason(why)) {
         let message = format!("no floors of {}: {why}", alike.map(|(pair, _)| pair).join(", "));
-        if arguments.buffers.is_empty() && !record.floors.is_empty() {
+        if arguments.buffers.is_empty() && (has_failed || !record.floors.is_empty()) {
             note(&message);
         } else {
             outcomes.push(Err(Failure::new(Exit::Unavailable, message)));

@@ -1,5 +1,6 @@
 //! `ferry tune`: runs the contests of each setting in fresh processes, and writes the winners as a profile.
 
+use std::cmp::Reverse;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -14,7 +15,7 @@ use strum::IntoEnumIterator;
 use super::progress::Progress;
 use super::seats::Seats;
 use crate::company::Company;
-use crate::failure::{Exit, Failure};
+use crate::failure::{Exit, Failure, warn};
 use crate::headcount::Headcount;
 use crate::network_options::NetworkOptions;
 use crate::output::Output;
@@ -24,6 +25,7 @@ use crate::values::{self, DEFAULT_TIMEOUT, MAX_ITERATIONS, MAX_REPEATS, count};
 use crate::{fresh, refusal, stdout};
 
 const TIME_PER_SIZE: &str = "--time-per-size=0.02";
+const MOST_WARNINGS: usize = 5;
 /// Those that it is there to find.
 const TUNED: [&str; 5] = ["profile", "kernel-limit", "ring-limit", "gdr-limit", "gdrcopy-limit"];
 
@@ -56,6 +58,9 @@ pub(crate) struct Arguments {
 /// A knob, its contest and its value, each by its number.
 type Case = [usize; 3];
 
+/// A knob with its verdict, or why this machine has none.
+type Found = (Knob, Result<Verdict, String>);
+
 struct Tuner<'a> {
     starter: Starter<'a, Case>,
     repeats: usize,
@@ -85,10 +90,15 @@ pub(super) fn run(arguments: &Arguments) -> u8 {
             let repeats = arguments.repeat;
             let later = Knob::iter().map(|knob| repeats * knob.contests().len() * knob.values().len()).sum();
             let mut tuner = Tuner { starter, repeats, progress: Progress::new(), later, runs: Vec::new() };
-            let found: Vec<_> =
-                Knob::iter().map(|knob| tuner.tune(knob).map(|verdict| (knob, verdict))).try_collect()?;
+            let mut found = Vec::new();
+            let tuned = Knob::iter().try_for_each(|knob| tuner.tune(knob).map(|verdict| found.push((knob, verdict))));
             drop(tuner.progress);
-            conclude(&found, &tuner.runs, &file, &arguments.out)
+            warn_of(&tuner.runs, repeats);
+            match tuned {
+                Ok(()) => conclude(&found, &tuner.runs, &file, &arguments.out),
+                // A partial profile would pass for a whole one, so the settings so far are only printed.
+                Err(failure) => Failure::of_all([Err(failure), print_sheets(&found, &tuner.runs)]),
+            }
         },
     )
 }
@@ -134,40 +144,63 @@ impl Tuner<'_> {
     }
 }
 
-fn conclude(
-    found: &[(Knob, Result<Verdict, String>)],
-    runs: &[Run],
-    file: &Output,
-    name: &Path,
-) -> Result<(), Failure> {
-    let (mut limits, size) = (Limits::default(), |bytes: Option<usize>| bytes.map_or("none".into(), text::size));
-    let untuned = found.iter().filter_map(|(knob, verdict)| Some([knob.to_string(), verdict.clone().err()?]));
-    let Some(first) = runs.first() else {
-        let messages = untuned.map(|[knob, why]| format!("{knob} cannot be tuned: {why}")).collect();
-        return Err(Failure { exit: Exit::Unavailable, messages });
-    };
+/// Prints the warnings that enough runs have to move a median of `repeats`.
+fn warn_of(runs: &[Run], repeats: usize) {
+    let counts = runs.iter().flat_map(|run| &run.warnings).counts();
+    let frequent = counts.into_iter().filter(|&(_, count)| 2 * count >= repeats);
+    for (warning, count) in frequent.sorted_by_key(|&(warning, count)| (Reverse(count), warning)).take(MOST_WARNINGS) {
+        warn(&format!("in {count} of {} runs, {warning}", runs.len()));
+    }
+}
+
+fn print_sheets(found: &[Found], runs: &[Run]) -> Result<(), Failure> {
+    let size = |bytes: Option<usize>| bytes.map_or("none".into(), text::size);
     let tuned = found.iter().filter_map(|(knob, verdict)| {
         let Verdict { best, gains: [most, least] } = *verdict.as_ref().ok()?;
-        *knob.of(&mut limits) = best;
         let change = format!("{:+.0}% to {:+.0}%", 100.0 * (least - 1.0), 100.0 * (most - 1.0));
         Some([knob.to_string(), size(best), size(knob.usual()), if best == knob.usual() { "-".into() } else { change }])
     });
-    let not_a_result = runs.iter().find_map(|run| run.not_a_result.clone());
     let tuned = Sheet::of_foreign("Tuned", ["setting", "best", "usual", "change in speed"], tuned);
-    let tuned = tuned.map(|sheet| sheet.with_notes(not_a_result.iter().map(|why| format!("NOT A RESULT: {why}"))));
-    let sheets = tuned.into_iter().chain(Sheet::of_foreign("Not tuned", ["setting", "why"], untuned));
+    let tuned =
+        tuned.map(|sheet| sheet.with_notes(not_a_result(runs).iter().map(|why| format!("NOT A RESULT: {why}"))));
+    let mut sheets = tuned.into_iter().chain(Sheet::of_foreign("Not tuned", ["setting", "why"], untuned(found)));
+    stdout::print(|out| sheets.try_for_each(|sheet| writeln!(out, "{sheet}")))
+}
 
+/// Each setting that this machine has no verdict for, and why.
+fn untuned(found: &[Found]) -> impl Iterator<Item = [String; 2]> {
+    found.iter().filter_map(|(knob, verdict)| Some([knob.to_string(), verdict.clone().err()?]))
+}
+
+fn not_a_result(runs: &[Run]) -> Option<String> {
+    runs.iter().find_map(|run| run.not_a_result.clone())
+}
+
+fn conclude(found: &[Found], runs: &[Run], file: &Output, name: &Path) -> Result<(), Failure> {
+    let Some(first) = runs.first() else {
+        let messages = untuned(found).map(|[knob, why]| format!("{knob} cannot be tuned: {why}")).collect();
+        return Err(Failure { exit: Exit::Unavailable, messages });
+    };
+    let mut limits = Limits::default();
+    for (knob, verdict) in found {
+        verdict.iter().for_each(|verdict| *knob.of(&mut limits) = verdict.best);
+    }
     let ranks = || runs.iter().flat_map(|run| &run.ranks);
     let names = ranks().map(|rank| &rank.host).chain(ranks().filter_map(|rank| Some(&rank.gpu.as_ref()?.name)));
-    let profile = Profile::new(names.unique().join(", "), first.started.clone(), not_a_result, limits);
+    let profile = Profile::new(names.unique().join(", "), first.started.clone(), not_a_result(runs), limits);
     let written = file.write(|out| profile.write(out));
-    let printed = stdout::print(|out| {
-        sheets.into_iter().try_for_each(|sheet| writeln!(out, "{sheet}"))?;
-        let variables = suggestions(&limits);
-        if !variables.is_empty() {
-            writeln!(out, "Worth trying with your MPI, whose own costs may move them:\n  {}", variables.join("\n  "))?;
-        }
-        written.iter().try_for_each(|()| writeln!(out, "Wrote {}, for --profile", name.display()))
+    let printed = print_sheets(found, runs).and_then(|()| {
+        stdout::print(|out| {
+            let variables = suggestions(&limits);
+            if !variables.is_empty() {
+                writeln!(
+                    out,
+                    "Worth trying with your MPI, whose own costs may move them:\n  {}",
+                    variables.join("\n  ")
+                )?;
+            }
+            written.iter().try_for_each(|()| writeln!(out, "Wrote {}, for --profile", name.display()))
+        })
     });
     Failure::of_all([written, printed])
 }

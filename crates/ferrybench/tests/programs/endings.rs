@@ -1,5 +1,7 @@
 //! Runs that break: the survivor says where it was, keeps its rows, and leaves nothing behind.
 
+mod children;
+
 use ferrybench_emulator::Emulator;
 use rustix::fs::{CWD, Mode, mkfifoat};
 use rustix::process::Signal;

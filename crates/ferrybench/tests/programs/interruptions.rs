@@ -1,20 +1,15 @@
 //! Ctrl-C and its like: each command saves what it has, says so, and dies of the signal.
 
 use std::fs::File;
-use std::os::unix::process::CommandExt;
+use std::thread;
+use std::time::Duration;
 
-use rustix::process::{Signal, kill_process_group};
+use rustix::process::{Signal, kill_process, kill_process_group};
 
-use crate::support::{Ferry, Finished, Running, ferry, under};
+use crate::support::{Finished, Running, await_end, ferry, under};
 
 /// Rows for some seconds.
 const LONG: &str = "-x 0 -i 50000 --time-per-size 0.1";
-
-/// Starts it as a shell would, whose Ctrl-C reaches every process of the job.
-fn as_a_job(mut command: Ferry) -> Running {
-    command.command.process_group(0);
-    command.start()
-}
 
 #[track_caller]
 fn interrupt(running: Running, signal: Signal, name: &str) -> Finished {
@@ -28,7 +23,7 @@ fn interrupt(running: Running, signal: Signal, name: &str) -> Finished {
 #[test]
 fn a_benchmark_keeps_its_rows() {
     for (signal, name) in [(Signal::INT, "SIGINT"), (Signal::TERM, "SIGTERM"), (Signal::HUP, "SIGHUP")] {
-        let mut running = as_a_job(ferry(&format!("ferry_bw {LONG} --json r.json")));
+        let mut running = ferry(&format!("ferry_bw {LONG} --json r.json")).start_as_job();
         running.await_line("2 ");
         let run = interrupt(running, signal, name).prints(&format!("# INCOMPLETE: interrupted by {name}"));
         assert_eq!(run.listed("r.json", "runs", &["/complete", "/error"]), [format!("false interrupted by {name}")]);
@@ -38,7 +33,7 @@ fn a_benchmark_keeps_its_rows() {
 
 #[test]
 fn nohup_still_shields_a_run() {
-    let mut running = as_a_job(under("nohup", &format!("ferry_bw {LONG} -m 16")));
+    let mut running = under("nohup", &format!("ferry_bw {LONG} -m 16")).start_as_job();
     running.await_line("1 ");
     kill_process_group(running.pid(), Signal::HUP).unwrap();
     assert_eq!(running.finish().exited(Some(0)).sizes(), [1, 2, 4, 8, 16]);
@@ -47,7 +42,7 @@ fn nohup_still_shields_a_run() {
 #[test]
 fn repeats_keep_those_before_and_the_rows_of_the_last() {
     for whole_job in [true, false] {
-        let mut running = as_a_job(ferry(&format!("ferry_bw {LONG} -m 64 --repeat 5 --json r.json")));
+        let mut running = ferry(&format!("ferry_bw {LONG} -m 64 --repeat 5 --json r.json")).start_as_job();
         running.await_line("64 ");
         running.await_next_line("2 ");
         let run = if whole_job {
@@ -71,7 +66,7 @@ fn repeats_that_stop_early_do_not_pass_for_all() {
 
 #[test]
 fn repeats_of_varied_windows_print_their_table() {
-    let mut running = as_a_job(ferry("ferry_mbw_mr -V -x 0 -i 200 --repeat 2"));
+    let mut running = ferry("ferry_mbw_mr -V -x 0 -i 200 --repeat 2").start_as_job();
     running.await_line("# ");
     running.await_busy_child();
     let run = interrupt(running, Signal::INT, "SIGINT").prints("# INCOMPLETE: interrupted");
@@ -94,7 +89,7 @@ fn a_suite_keeps_its_runs_even_if_it_is_killed() {
     let start = || {
         let line =
             format!("ferry suite --out out --buffers HH --benchmark bw --transport shm -m 4 --repeat 100 {LONG}");
-        let running = as_a_job(ferry(&line).with_file("out/report.html", "of another day"));
+        let running = ferry(&line).with_file("out/report.html", "of another day").start_as_job();
         running.await_file("out/results.csv");
         running
     };
@@ -111,12 +106,13 @@ fn a_suite_keeps_its_runs_even_if_it_is_killed() {
 
 #[test]
 fn a_hunt_and_a_matrix_say_what_they_did_not_get_to() {
-    let hunt = as_a_job(ferry("ferry verify --duration 600 --transport shm H H --json r.json"));
+    let mut hunt = ferry("ferry verify --duration 600 --transport shm H H --json r.json").start_as_job();
+    hunt.await_saying("H H, shm");
     hunt.await_busy_child();
     let hunt = interrupt(hunt, Signal::INT, "SIGINT");
-    assert_ne!(hunt.cells(&["/outcome"]), ["pass"]);
+    assert_eq!(hunt.cells(&["/outcome", "/reason"]), ["skipped interrupted by SIGINT"]);
 
-    let matrix = as_a_job(ferry("ferry matrix --ranks 12 --serial H H --json r.json"));
+    let matrix = ferry("ferry matrix --ranks 12 --serial H H --json r.json").start_as_job();
     matrix.await_file("r.json");
     assert!(interrupt(matrix, Signal::INT, "SIGINT").file("r.json").contains("interrupted by SIGINT"));
 }
@@ -124,10 +120,41 @@ fn a_hunt_and_a_matrix_say_what_they_did_not_get_to() {
 #[test]
 fn tools_with_nothing_to_save_leave_no_process() {
     for line in ["ferry limits", "ferry tune --out profile.json"] {
-        let running = as_a_job(ferry(line));
+        let running = ferry(line).start_as_job();
         running.await_child();
         running.signal(0, Signal::TERM);
         let run = running.finish().exited(None);
         assert!(!run.stderr.contains("panicked") && !run.folder.path().join("profile.json").exists());
     }
+}
+
+#[test]
+fn an_early_interruption_is_no_fault_of_the_machine() {
+    let repeats = "ferry_latency -i 100000000 --repeat 2";
+    for line in
+        ["ferry verify H H", "ferry doctor", "ferry matrix H H --ranks 4", "ferry limits", "ferry tune", repeats]
+    {
+        for delay in [0, 2, 10, 30, 100] {
+            let running = ferry(line).start_as_job();
+            running.await_child();
+            thread::sleep(Duration::from_millis(delay));
+            kill_process_group(running.pid(), Signal::INT).unwrap();
+            let run = running.finish();
+            let said = run.stdout + &run.stderr;
+            let blames = ["BROKE", ": broke", "FAULT", "FAILED"].iter().any(|word| said.contains(word));
+            assert!(run.signal.is_none() || !blames, "{line}, after {delay} ms:\n{said}");
+        }
+    }
+}
+
+#[test]
+fn a_signal_that_reaches_the_ranks_first_is_still_an_interruption() {
+    let mut hunt = ferry("ferry verify --duration 600 -m 64 --transport shm,tcp H H --json r.json").start();
+    hunt.await_saying("H H, tcp");
+    let rank = hunt.await_busy_child();
+    kill_process(rank, Signal::TERM).unwrap();
+    await_end(rank);
+    hunt.signal(0, Signal::TERM);
+    let run = hunt.finish().exited(None).prints(" 0 broke, 1 skipped");
+    assert_eq!(run.cells(&["/outcome"]), ["skipped", "pass"]);
 }

@@ -1,5 +1,7 @@
 //! Which core and which GPU each rank gets.
 
+mod neighbours;
+
 use ferrybench_emulator::Emulator;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use serde_json::{Value, json};

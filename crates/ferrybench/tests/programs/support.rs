@@ -1,7 +1,7 @@
 //! Running a program, and reading what it left.
 
 use std::io::{BufRead, BufReader, Read};
-use std::os::unix::process::ExitStatusExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStderr, ChildStdout, Command, Stdio};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use ferrybench_emulator::{Emulator, Peripherals};
-use ferrybench_system::ignores_signal;
+use ferrybench_system::{ignores_signal, process_tree};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use signal_hook::consts::{SIGHUP, SIGINT};
@@ -115,6 +115,12 @@ impl Ferry {
         Running { _turn: Some(take_turn()), ..self.start_beside() }
     }
 
+    /// Starts it as a shell would, whose Ctrl-C and Ctrl-Z reach every process of the job.
+    pub(crate) fn start_as_job(mut self) -> Running {
+        self.command.process_group(0);
+        self.start()
+    }
+
     /// For the other half of a run that has started.
     pub(crate) fn start_beside(mut self) -> Running {
         // Tests in the background or under `nohup` ignore these. A program would inherit that, but not a handler.
@@ -218,9 +224,25 @@ impl Running {
 
     fn children(&self) -> Vec<Pid> {
         let parent = self.child.id().to_string();
-        let processes =
-            fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
-        processes.filter_map(Pid::from_raw).filter(|&pid| status(pid, "PPid").as_ref() == Some(&parent)).collect()
+        process_tree(self.pid()).into_iter().filter(|&pid| status(pid, "PPid").as_ref() == Some(&parent)).collect()
+    }
+
+    /// Stops the first `count` ranks of a run that it has started in fresh processes, and returns all of that run's.
+    pub(crate) fn stop_fresh_ranks(&self, count: usize) -> Vec<Pid> {
+        loop {
+            let ranks = process_tree(self.await_child());
+            // Ranks that are bound to their CPUs have met.
+            let is_bound =
+                |&pid: &Pid| status(pid, "Cpus_allowed_list").is_some_and(|cpus| cpus.parse::<usize>().is_ok());
+            if ranks.len() == 2 && ranks.iter().all(is_bound) {
+                ranks[..count].iter().for_each(|&pid| _ = kill_process(pid, Signal::STOP));
+                let state = || status(ranks[0], "State").unwrap_or("Z".into());
+                await_that(|| state().starts_with(['T', 'Z']), "it did not stop");
+                if state().starts_with('T') {
+                    return ranks;
+                }
+            }
+        }
     }
 
     /// The process of a rank, once it has called `exec`. Until then the kernel holds its parent, past any deadline.

@@ -96,7 +96,8 @@ pub fn measure(venue: &Venue, site: &Site, sizes: (usize, usize)) -> Result<std:
     curves.sort_by_key(|curve| (curve.benchmark as usize, curve.buffer_num != BufferNum::Single.to_string()));
     let not_a_result = pair.gather(station::emulated(placement.gpu.as_ref()))?.into_iter().flatten().next();
     let version = env!("CARGO_PKG_VERSION").into();
-    let notes = notes::of_floors(&ranks);
+    let warnings = notes::crowding(pair, &ranks).into_iter().chain(placement.reservation.warnings(pair)?);
+    let notes = notes::of_floors(&ranks).into_iter().chain(warnings.map(|text| format!("Warning: {text}"))).collect();
     Ok(Ok(Floor { version, buffers: site.pair(), started, not_a_result, ranks, window: WINDOW, notes, curves }))
 }
 

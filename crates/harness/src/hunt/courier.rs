@@ -32,6 +32,8 @@ pub(super) struct Courier<'a> {
     streams: Option<[Stream; 2]>,
     rank: usize,
     peer: usize,
+    /// Called whenever data has moved.
+    on_progress: fn(),
 }
 
 /// What an exchange came to, on either rank.
@@ -60,11 +62,11 @@ struct Lot<'b> {
 type Sighting<'b> = Option<(Lot<'b>, memory::Mismatch)>;
 
 impl<'a> Courier<'a> {
-    pub(super) fn new(station: Station<'a>, endpoint: Endpoint<'a>, seed: u64) -> Result<Self> {
+    pub(super) fn new(station: Station<'a>, endpoint: Endpoint<'a>, seed: u64, on_progress: fn()) -> Result<Self> {
         let (gpu, rank) = (station.gpu.as_ref(), station.group.rank());
         let streams = gpu.map(|gpu| Ok::<_, memory::Error>([Stream::blocking(gpu)?, Stream::new(gpu)?])).transpose()?;
         let (inspector, ledger) = (Inspector::new(gpu)?, Ledger::new(seed, Plan::RANKS));
-        Ok(Self { station, endpoint, inspector, ledger, streams, rank, peer: 1 - rank })
+        Ok(Self { station, endpoint, inspector, ledger, streams, rank, peer: 1 - rank, on_progress })
     }
 
     /// Sends each of `rows` between a bay and the peer's. Given a `stage` to name, it also diagnoses a mismatch.
@@ -223,7 +225,7 @@ impl<'a> Courier<'a> {
         loop {
             let [send, receive] = [0, 1].map(|side| requests[side].get(done[side]).copied());
             let Some(either) = send.or(receive) else { return Ok(sighting) };
-            self.endpoint.wait_either(either, receive.unwrap_or(either))?;
+            self.endpoint.wait_either_with(either, receive.unwrap_or(either), self.on_progress)?;
             let [sent, received] = [0, 1].map(|side| {
                 let fresh = done[side]..requests[side].partition_point(|&request| self.endpoint.is_complete(request));
                 done[side] = fresh.end;

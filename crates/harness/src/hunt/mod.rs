@@ -67,6 +67,7 @@ pub struct Hunter<'a> {
     group: &'a Group,
     site: &'a Site,
     placement: Placement,
+    on_progress: fn(),
 }
 
 impl Quarry {
@@ -97,11 +98,11 @@ impl Quarry {
 }
 
 impl<'a> Hunter<'a> {
-    /// Gives each rank its GPU and its core, for life.
-    pub fn place(group: &'a Group, site: &'a Site) -> Result<Self> {
+    /// Gives each rank its GPU and its core, for life. `on_progress` is called whenever data has moved.
+    pub fn place(group: &'a Group, site: &'a Site, on_progress: fn()) -> Result<Self> {
         let placement = Placement::settle(group, site)?;
         placement.enforce(group, site)?;
-        Ok(Self { group, site, placement })
+        Ok(Self { group, site, placement, on_progress })
     }
 
     /// Runs a round, and `tell`s how it stands now and then. After an error, no other can be run.
@@ -156,7 +157,8 @@ impl<'a> Hunter<'a> {
 
         let pattern = u64::from(seed) << 1 | u64::from(matches!(round, Round::First));
         // Freeing buffers waits for the GPU, which may be what broke. The process's exit waits for nothing.
-        let mut field = ManuallyDrop::new(Field::new(Courier::new(station, endpoint, pattern)?, room)?);
+        let mut field =
+            ManuallyDrop::new(Field::new(Courier::new(station, endpoint, pattern, self.on_progress)?, room)?);
         let cell = Chase::new(&mut field, &schedule, quarry, cell, tell).run(seed, round)?;
         tell(&cell);
         ManuallyDrop::into_inner(field).close().map_err(|error: Error| error.at("while freeing the buffers".into()))?;

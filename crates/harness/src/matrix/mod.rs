@@ -1,5 +1,6 @@
 //! Every pair of ranks: in which order they are measured, and which are measured again.
 
+mod heartbeat;
 mod schedule;
 mod survey;
 

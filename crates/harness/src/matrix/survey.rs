@@ -14,6 +14,7 @@ use ferrybench_transport::Direction;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
+use super::heartbeat::{Heartbeat, Step, time_to_connect};
 use super::{Shared, lock};
 use crate::duet::{Duet, Piece};
 use crate::error::{Error, Result};
@@ -26,14 +27,15 @@ use crate::{notes, station};
 const BUDGET: Duration = Duration::from_millis(20);
 /// The most iterations in that time.
 const MOST_ITERATIONS: u64 = 1000;
-/// A pair may sit out a deadline on each of its ranks, and knock at several addresses, while the others wait.
-const KNOCKING: Duration = Duration::from_secs(15);
+/// How much longer than their own deadlines ranks may take to connect, or rank 0 to judge and save the cells.
+const LEAST_WORK: Duration = Duration::from_secs(15);
 /// The others wait for a pair whose link moves a byte in this time, which is 1 Mbit/s.
 const SLOWEST_BYTE: Duration = Duration::from_micros(8);
 
 /// Placed ranks.
 pub struct Survey<'a> {
     group: &'a Group,
+    heartbeat: Heartbeat<'a>,
     placement: Placement,
     /// Latency, bandwidth, and bandwidth back.
     plans: [Plan; 3],
@@ -69,11 +71,12 @@ impl<'a> Survey<'a> {
         let latency = Plan { benchmark: Benchmark::Latency, window: 1, max_size: plan.min_size, ..plan.clone() };
         let bw = Plan { min_size: plan.max_size, ..plan.clone() };
         let plans = [latency, bw.clone(), Plan { leader: 1, ..bw }];
+        let heartbeat = Heartbeat::start(group, plan.timeout)?;
         let placement = Placement::settle(group, &plan.site)?;
         require_host_memory(group, &plan.site, Room::of(&plans).per_rank(), &plan.settings)?;
         let ranks = group.collect(placement.rank.clone())?;
-        group.set_slack(plan.timeout.saturating_mul(2).saturating_add(KNOCKING));
 
+        let other_runs = placement.reservation.warnings(group)?;
         let crowding = notes::crowding(group, &ranks);
         let is_crowded = crowding.is_some();
         let matrix = (group.rank() == 0).then(|| Matrix {
@@ -90,12 +93,12 @@ impl<'a> Survey<'a> {
                 .iter()
                 .map(|profile| format!("the profile is {profile}"))
                 .collect(),
-            warnings: crowding.into_iter().collect(),
+            warnings: crowding.into_iter().chain(other_runs).collect(),
             mpi: World::get().map(|world| station::library(&world.about)),
             ranks,
             ..Matrix::default()
         });
-        Ok((Self { group, placement, plans, has_broken: false.into(), is_crowded }, matrix))
+        Ok((Self { group, heartbeat, placement, plans, has_broken: false.into(), is_crowded }, matrix))
     }
 
     /// Runs a round, on rank 0. What holds for more than a cell goes straight into the matrix.
@@ -127,16 +130,18 @@ impl<'a> Survey<'a> {
         self.has_broken.get()
     }
 
-    /// Tells the others that there is no further round.
-    pub fn dismiss(&self) -> Result<()> {
-        Ok(self.group.scatter(vec![Order::Stop; self.group.size()]).map(drop)?)
+    /// Tells the others that there is no further round. Returns the warnings about other runs on their nodes.
+    pub fn dismiss(&self) -> Result<Vec<String>> {
+        self.group.scatter(vec![Order::Stop; self.group.size()])?;
+        self.placement.reservation.warnings(self.group)
     }
 
     /// Runs the rounds that rank 0 does.
     pub fn follow(&self) -> Result<()> {
+        let between_rounds = Step { work: LEAST_WORK, ..Step::default() };
         loop {
-            match self.group.scatter(Vec::new())? {
-                Order::Stop => return Ok(()),
+            match self.heartbeat.wait(&between_rounds, || self.group.scatter(Vec::new()))? {
+                Order::Stop => return self.placement.reservation.warnings(self.group).map(drop),
                 order => self.round(order, &[])?,
             };
         }
@@ -144,30 +149,37 @@ impl<'a> Survey<'a> {
 
     /// Fails only if the ranks as a whole cannot go on. Rank 0 knows the `partners`.
     fn round(&self, order: Order, partners: &[Option<usize>]) -> Result<Vec<Reading>> {
-        let (mut reading, mut paired) = (Reading::default(), None);
-        if let Order::Measure { peer, seed } = order {
-            paired =
-                reading.unless_failed(self.group.pair_with(peer).map(|pair| (pair, seed)).map_err(Error::from), None);
-        }
-        // Rank 0 passes on what the others have to arrange, which it cannot while it measures.
-        self.group.barrier()?;
-        let pair = paired.as_ref().map(|(pair, _)| pair);
-        let connected = paired.as_ref().map(|(pair, seed)| self.connect(pair, *seed, &mut reading));
-        let mut duet = connected.and_then(|connected| reading.unless_failed(connected, pair));
         let (room, is_mpi) = (Room::of(&self.plans).per_rank(), self.plans[0].settings.is_mpi());
-        let work = SLOWEST_BYTE.mul_f64(4.0 * (room + self.plans[1].window * self.plans[1].max_size) as f64);
+        let work =
+            LEAST_WORK + SLOWEST_BYTE.mul_f64(4.0 * (room + self.plans[1].window * self.plans[1].max_size) as f64);
+        let [measuring, connecting] = [false, true].map(|connects| Step { partners, connects, work });
+        let mut reading = Reading::default();
+
+        // Rank 0 passes on what the others have to arrange, which it cannot while it measures.
+        let paired = self.heartbeat.in_step(&connecting, || {
+            let Order::Measure { peer, seed } = order else { return Ok(None) };
+            self.group.set_slack(time_to_connect(self.group, [self.group.rank(), peer]));
+            let pair = self.group.pair_with(peer);
+            self.group.set_slack(Duration::ZERO);
+            Ok(reading.unless_failed(pair.map(|pair| (pair, seed)).map_err(Error::from), None))
+        })?;
+        let pair = paired.as_ref().map(|(pair, _)| pair);
+        let mut duet = self.heartbeat.in_step(&connecting, || {
+            let connected = paired.as_ref().map(|(pair, seed)| self.connect(pair, *seed, &mut reading));
+            Ok(connected.and_then(|connected| reading.unless_failed(connected, pair)))
+        })?;
+        // No pair's latency is taken during another's bandwidth.
         for plan in &self.plans {
-            // No pair's latency is taken during another's bandwidth.
-            self.group.barrier_after(work, partners)?;
-            let Some(mut playing) = duet.take().filter(|_| reading.mismatch.is_none()) else { continue };
-            duet = match measure(&mut playing, plan, &mut reading) {
-                // The other rank may be inside a call that will never return.
-                Err(error) if is_mpi => return Err(error),
-                measured => reading.unless_failed(measured.map(|()| playing), pair),
-            };
+            duet = self.heartbeat.in_step(&measuring, || {
+                let Some(mut playing) = duet.take().filter(|_| reading.mismatch.is_none()) else { return Ok(None) };
+                match measure(&mut playing, plan, &mut reading) {
+                    // The other rank may be inside a call that will never return.
+                    Err(error) if is_mpi => Err(error),
+                    measured => Ok(reading.unless_failed(measured.map(|()| playing), pair)),
+                }
+            })?;
         }
-        reading.unless_failed(duet.map_or(Ok(()), Duet::finish), pair);
-        self.group.barrier_after(work, partners)?;
+        self.heartbeat.in_step(&measuring, || Ok(reading.unless_failed(duet.map_or(Ok(()), Duet::finish), pair)))?;
         Ok(self.group.collect(reading)?)
     }
 

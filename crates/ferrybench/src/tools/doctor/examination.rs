@@ -16,7 +16,7 @@ use crate::errands::{self, Launch, Stop};
 use crate::failure::{Exit, Failure};
 use crate::rites::LastRites;
 use crate::starter::Starter;
-use crate::{fresh, mpi};
+use crate::{fresh, interruption, mpi};
 
 /// Those between host buffers, and those between device buffers.
 type Transports = [&'static [&'static str]; 2];
@@ -83,7 +83,11 @@ impl Examination {
         for series in [false, true].map(|on_gpu| self.series(&[MPI], on_gpu)) {
             let (lost, so_far, rescue) = (series.clone(), trials.clone(), rescue.clone());
             let give_up = move |failure: &Failure| {
-                let last = Trial { ranks, ..lost.trial(MPI, Outcome::Broke, failure.text()) };
+                let last = match interruption::check() {
+                    Ok(()) => lost.trial(MPI, Outcome::Broke, failure.text()),
+                    Err(interrupted) => lost.trial(MPI, Outcome::Untried, interrupted.text()),
+                };
+                let last = Trial { ranks, ..last };
                 rescue([so_far, vec![last]].concat())
             };
             let rites = LastRites::new(give_up.clone());
@@ -129,7 +133,7 @@ impl Examination {
         };
         let starter = Starter { group: pair, command: &own, quiet: true, timeout: self.timeout };
         if let Some(pair) = pair.filter(|pair| pair.rank() > 0) {
-            return starter.follow(pair, |_, _| false).map(|()| Vec::new());
+            return starter.follow_with_own_slack(pair, |_, _| false).map(|()| Vec::new());
         }
         let mut trials = Vec::new();
         for (mut left, on_gpu) in transports.into_iter().zip([false, true]) {

@@ -27,7 +27,7 @@ use crate::network_options::NetworkOptions;
 use crate::output::Output;
 use crate::shells::Shells;
 use crate::values::{self, DEFAULT_TIMEOUT};
-use crate::{refusal, stdout};
+use crate::{interruption, refusal, stdout};
 
 /// A step takes well under a second, but a driver that is not kept loaded takes several for each GPU.
 const STEP_TIMEOUT: Duration = Duration::from_secs(20);
@@ -93,11 +93,15 @@ fn examine(arguments: &Arguments, group: Option<&Group>, has_mpi: bool) -> Resul
         Examination { settings: arguments.network.settings(), timeout: arguments.timeout.unwrap_or(STEP_TIMEOUT) };
     let mut facts = Facts::new(format!("{:.0}", jiff::Timestamp::now()));
     let Some(group) = group else {
-        (facts.ranks, facts.trials) = examination.alone()?;
+        let examined = examination.alone();
+        // This does not return after a signal, which is no fault of the machine and gets no report.
+        interruption::take_over();
+        (facts.ranks, facts.trials) = examined?;
         return report(&facts, Option::as_ref(&file));
     };
     if let Err(failure) = examination.together(group, &mut facts) {
         group.abort(false, failure.text());
+        interruption::check_after_death()?;
         facts.error = Some(failure.text());
         let written = (!facts.ranks.is_empty()).then(|| write(&facts, &Diagnosis::of(&facts), Option::as_ref(&file)));
         return Failure::of_all([Err(failure)].into_iter().chain(written));
@@ -117,6 +121,7 @@ fn examine(arguments: &Arguments, group: Option<&Group>, has_mpi: bool) -> Resul
             "no MPI goes with this launcher; name one with --mpi-library, or for Open MPI give srun --mpi=pmix"
         }));
     }
+    interruption::take_over();
     if is_first { report(&facts, Option::as_ref(&file)) } else { Ok(()) }
 }
 

@@ -45,7 +45,7 @@ impl Series {
             self.transports.iter().for_each(|transport| tell(stopped(transport, error)));
         });
         // Freeing a GPU waits for it, and it may be what broke.
-        let venue = ManuallyDrop::new(venue?);
+        let mut venue = ManuallyDrop::new(venue?);
         for transport in &self.transports {
             match self.try_one(&venue, transport) {
                 Ok(trial) => tell(trial),
@@ -57,6 +57,7 @@ impl Series {
                 }
             }
         }
+        venue.release();
         Ok(())
     }
 

@@ -13,6 +13,7 @@ use ferrybench_memory::GpuInfo;
 use ferrybench_ranks::{Group, launcher_rank};
 use ferrybench_results::expect::{self, Check, Expectations};
 use ferrybench_results::matrix::{Matrix, Verdict};
+use ferrybench_system::kill_stopped_descendants;
 use indicatif::{ProgressBar, ProgressStyle};
 
 pub(crate) use self::arguments::Arguments;
@@ -28,8 +29,12 @@ const CROWDED_THRESHOLD: f64 = 200.0;
 
 /// Returns the exit code.
 pub(super) fn run(arguments: &Arguments) -> u8 {
+    // A rank that is stopped would keep the others waiting for its last message.
+    let part = |group: &Group| {
+        take_part(group, arguments).inspect_err(|_| _ = (group.rank() == 0).then(kill_stopped_descendants))
+    };
     match arguments.company(&Shells::default()) {
-        Ok(company) => company.take_part_among(one_for_each_gpu, |group| take_part(group, arguments)),
+        Ok(company) => company.take_part_among(one_for_each_gpu, part),
         Err(why) => refusal::decline_for(&why),
     }
 }
@@ -79,11 +84,19 @@ fn take_part(group: &Group, arguments: &Arguments) -> Result<(), Failure> {
         conclude(mem::take(&mut held), Some(failure), None, &spare.1)
     });
     let filled = fill(&survey, &matrix, arguments.serial, &files).and_then(|()| survey.dismiss()).map_err(give_up);
+    let filled = filled.map(|warnings| add_warnings(&mut lock(&matrix), warnings));
     interruption::take_over();
     drop(rites);
     let filled = filled.and_then(|()| require_a_pair(&lock(&matrix), survey.has_broken()));
     let concluded = conclude(mem::take(&mut lock(&matrix)), filled.as_ref().err(), expectations.as_ref(), &files);
     Failure::of_all([filled, concluded])
+}
+
+/// Adds and prints those that the matrix does not have yet.
+fn add_warnings(matrix: &mut Matrix, mut warnings: Vec<String>) {
+    warnings.retain(|warning| !matrix.warnings.contains(warning));
+    warnings.iter().for_each(|warning| warn(warning));
+    matrix.warnings.extend(warnings);
 }
 
 /// Those of the GPUs, or of the host with a note if no rank has a GPU.

@@ -22,7 +22,7 @@ use ferrybench_results::hunt::{Axis, Cell, Hunt};
 use itertools::Itertools;
 
 pub(crate) use self::arguments::Arguments;
-use self::arguments::ENV;
+use self::arguments::{ENV, TRANSPORT};
 use self::errand::Errand;
 use self::grid::{Grid, Setup};
 use self::outlet::Outlet;
@@ -33,7 +33,7 @@ use crate::failure::{Failure, warn};
 use crate::headcount::Headcount;
 use crate::mpi::{self, Wish};
 use crate::network_options::MPI_LIBRARY;
-use crate::output::Output;
+use crate::record_files::RecordFiles;
 use crate::starter::Starter;
 use crate::{fresh, refusal};
 
@@ -60,7 +60,9 @@ pub(super) fn run(arguments: &Arguments) -> u8 {
         let over_mpi =
             Some(errand(arguments, &grid, order)).filter(|errand| errand.cells.iter().any(|cell| cell.mpi().is_some()));
         over_mpi
-            .map(|errand| mpi::in_place(group, |pair| worker::take_part(pair, &errand, Instant::now(), &mut drop)))
+            .map(|errand| {
+                mpi::in_place(group, |pair| worker::take_part(pair, &errand, Instant::now(), || (), &mut drop))
+            })
             .is_some()
     };
     let company = Company { shells: &arguments.shells, timeout: arguments.timeout, terms, size: Headcount::Pair, mpi };
@@ -120,12 +122,14 @@ fn lead(arguments: &Arguments, grid: &Grid, starter: Starter<Order>) -> Result<(
             axis.name
         )));
     }
-    let json = arguments.json.as_deref().map(Output::open).transpose()?;
+    let files = RecordFiles::named(&arguments.json, &None)?;
+    let varied = arguments.vary.iter().filter(|axis| axis.name == TRANSPORT).flat_map(|axis| &axis.values);
+    let named = arguments.transport.iter().chain(varied).unique().cloned().collect();
     if !arguments.self_test && grid.cells.iter().any(|cell| cell.options().any(|(name, _)| name == "inject")) {
         warn("a fault is planted (--inject), so this hunt says nothing about the machine");
     }
 
-    let (outlet, mut hunt) = (&Arc::new(Outlet { json, start: Instant::now() }), blank(arguments, grid));
+    let (outlet, mut hunt) = (&Arc::new(Outlet { files, named, start: Instant::now() }), blank(arguments, grid));
     let duration = Some(arguments.duration).filter(|_| !arguments.self_test);
     let apart = arguments.launch.is_some() || grid.axes.iter().any(|axis| axis.name.starts_with(ENV));
     let (progress, errand) =

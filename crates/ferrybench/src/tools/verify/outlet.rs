@@ -2,36 +2,57 @@
 
 use std::time::Instant;
 
-use ferrybench_results::hunt::{Hunt, Outcome};
+use ferrybench_results::hunt::{Cell, Hunt, Outcome};
 use ferrybench_results::record::Record;
 use ferrybench_results::text::clean_whole;
 use itertools::Itertools;
 
+use super::arguments::TRANSPORT;
+use super::rounds::cut_short;
 use crate::failure::{Exit, Failure};
-use crate::output::Output;
+use crate::record_files::RecordFiles;
 use crate::stdout;
 
+/// In a record that was saved during the hunt, for the cells that had not finished.
+const UNFINISHED: &str = "the hunt ended before this cell had finished";
+
 pub(super) struct Outlet {
-    pub(super) json: Option<Output>,
+    pub(super) files: RecordFiles,
+    /// The transports that the command line names.
+    pub(super) named: Vec<String>,
     pub(super) start: Instant,
 }
 
 impl Outlet {
+    /// Saves the cells so far, in case this process is killed while cell `current` is under way.
+    pub(super) fn draft(&self, hunt: &Hunt, current: usize) {
+        if is_blank(hunt) {
+            return;
+        }
+        self.files.draft(|| {
+            let mut hunt = Hunt { elapsed_s: self.start.elapsed().as_secs_f64(), ..hunt.clone() };
+            let unfinished =
+                hunt.cells.iter_mut().enumerate().filter(|(number, cell)| *number == current || is_unrun(cell));
+            unfinished.for_each(|(_, cell)| cut_short(cell, &Failure::new(Exit::Broke, UNFINISHED)));
+            Record::of_hunt(hunt)
+        });
+    }
+
     /// `led` is how leading it has ended.
     pub(super) fn conclude(&self, mut hunt: Hunt, led: Result<(), Failure>) -> Result<(), Failure> {
         hunt.elapsed_s = self.start.elapsed().as_secs_f64();
         if let Err(failure) = &led {
-            if hunt.count(Outcome::Skipped) == hunt.cells.len() {
+            if is_blank(&hunt) {
                 return led;
             }
-            let unrun = hunt.cells.iter_mut().filter(|cell| cell.outcome == Outcome::Skipped && cell.reason.is_none());
-            unrun.for_each(|cell| (cell.outcome, cell.reason) = (Outcome::Broke, Some(failure.text())));
+            hunt.cells.iter_mut().filter(|cell| is_unrun(cell)).for_each(|cell| cut_short(cell, failure));
         }
 
         // With nothing hunted, an earlier record stays as it is.
-        let json = self.json.as_ref().filter(|_| hunt.count(Outcome::Skipped) < hunt.cells.len());
-        let written = json.map(|json| json.write(|out| Record::of_hunt(hunt.clone()).write_json(out)));
-        let (printed, verdict) = (stdout::print(|out| hunt.write_text(out)), verdict(&hunt));
+        let written = (!is_blank(&hunt)).then(|| self.files.write(&Record::of_hunt(hunt.clone())));
+        // What an early end has kept from running is not missing from the machine.
+        let required = if led.is_ok() { &self.named[..] } else { &[] };
+        let (printed, verdict) = (stdout::print(|out| hunt.write_text(out)), verdict(&hunt, required));
         Failure::of_all(
             [verdict, led.map_err(|failure| Failure { exit: Exit::Broke, ..failure }), printed]
                 .into_iter()
@@ -40,8 +61,18 @@ impl Outlet {
     }
 }
 
-/// In the order in which they decide the exit code: wrong data, what broke, nothing to run.
-fn verdict(hunt: &Hunt) -> Result<(), Failure> {
+fn is_unrun(cell: &Cell) -> bool {
+    cell.outcome == Outcome::Skipped && cell.reason.is_none()
+}
+
+/// Whether no cell has a verdict or has checked a message.
+fn is_blank(hunt: &Hunt) -> bool {
+    hunt.cells.iter().all(|cell| cell.outcome == Outcome::Skipped && cell.tally.messages_checked == 0)
+}
+
+/// In the order in which they decide the exit code: wrong data, what broke, nothing to run, and a `required` transport that
+/// ran in no cell.
+fn verdict(hunt: &Hunt, required: &[String]) -> Result<(), Failure> {
     let found = hunt.has_failed().then(|| match hunt.self_test {
         true => Failure::new(Exit::Found, "the self-test failed, so a pass of a hunt cannot be trusted here"),
         false => Failure {
@@ -55,8 +86,14 @@ fn verdict(hunt: &Hunt) -> Result<(), Failure> {
     };
     let broke = reasons(false).unique_by(|(_, why)| why.clone());
     let broke = broke.map(|(cell, why)| Failure::new(Exit::Broke, format!("{}: {why}", hunt.name(cell))));
-    let nothing = reasons(true).next().filter(|_| hunt.count(Outcome::Skipped) == hunt.cells.len());
+    let nothing = reasons(true).next().filter(|_| is_blank(hunt));
     let nothing =
         nothing.map(|(_, why)| Failure::new(Exit::Unavailable, format!("nothing that was asked for ran: {why}")));
-    Failure::of_all(found.into_iter().chain(broke).chain(nothing).map(Err))
+    let untested = required.iter().filter(|_| !is_blank(hunt)).filter_map(|name| {
+        let mut cells = hunt.cells.iter().filter(|cell| cell.settings.get(TRANSPORT) == Some(name));
+        let why = cells.clone().find_map(|cell| cell.reason.as_deref())?;
+        let message = || format!("transport {name} was asked for, and ran in no cell: {}", clean_whole(why));
+        cells.all(|cell| cell.outcome == Outcome::Skipped).then(|| Failure::new(Exit::Unavailable, message()))
+    });
+    Failure::of_all(found.into_iter().chain(broke).chain(nothing).chain(untested).map(Err))
 }

@@ -3,7 +3,6 @@
 //! Every cell first gets one round of all provocations. Those that pass then share the time that is left. Last they
 //! get the trials that failed in the others, since a setting must not be blamed for what only chance kept from them.
 
-use std::process::Command;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -19,9 +18,9 @@ use super::progress::Progress;
 use super::{replay, worker};
 use crate::errands::{Launch, Stop};
 use crate::failure::{Exit, Failure};
-use crate::mpi;
 use crate::rites::LastRites;
 use crate::starter::Starter;
+use crate::{interruption, mpi};
 
 /// The most cells of one pair of processes, and the most trials of other cells. An errand has to fit in one word.
 const BATCH: usize = 32;
@@ -92,7 +91,7 @@ impl Rounds<'_> {
             let Reach { placed, done, stop, .. } =
                 match self.starter.group.filter(|_| self.grid.cells[first].mpi().is_some()) {
                     Some(group) => self.stay(group, order, batch)?,
-                    None => self.follow(self.starter.announce(order)?, batch)?,
+                    None => self.follow(order, batch)?,
                 };
 
             // Where the ranks could not even be placed, neither could those of the cells that are alike.
@@ -113,14 +112,22 @@ impl Rounds<'_> {
         Ok(())
     }
 
-    fn follow(&mut self, command: Command, batch: &[usize]) -> Result<Reach, Failure> {
-        let (mut reach, mut launch) = (self.set_out(batch), Launch::start(command, self.timeout)?);
-        while let Some(news) = launch.hear() {
-            self.hear(news, batch, &mut reach);
+    fn follow(&mut self, order: Order, batch: &[usize]) -> Result<Reach, Failure> {
+        let mut reach = self.set_out(batch);
+        let seen = self.starter.announce(order).and_then(|command| {
+            let mut launch = Launch::start(command, self.timeout)?;
+            while let Some(news) = launch.hear() {
+                self.hear(news, batch, &mut reach);
+            }
+            let when = if reach.placed { "during the hunt" } else { "before any rank had started to hunt" };
+            launch.end(reach.done == batch.len(), when)
+        });
+        if let (Err(failure), Some(&number)) = (&seen, batch.get(reach.done))
+            && interruption::check().is_err()
+        {
+            cut_short(&mut self.hunt.cells[number], failure);
         }
-        let when = if reach.placed { "during the hunt" } else { "before any rank had started to hunt" };
-        let seen = launch.end(reach.done == batch.len(), when)?;
-        Ok(Reach { stop: reach.stop.or(seen), ..reach })
+        Ok(Reach { stop: reach.stop.or(seen?), ..reach })
     }
 
     /// Hunts over MPI in this very process. If that breaks, no further cell can run.
@@ -128,14 +135,17 @@ impl Rounds<'_> {
         let (errand, mut reach) = ((self.errand)(&self.starter.name(order)?), self.set_out(batch));
         let mut rites = None;
         let outcome = mpi::in_place(group, |pair| {
-            worker::take_part(pair, &errand, Instant::now(), &mut |news| {
+            worker::take_part(pair, &errand, Instant::now(), || (), &mut |news| {
                 self.hear(news, batch, &mut reach);
                 let (outlet, mut hunt, number) =
                     (self.outlet.clone(), self.hunt.clone(), batch[reach.done.min(batch.len() - 1)]);
                 drop(rites.take());
                 rites = Some(LastRites::new(move |failure| {
-                    strike(&mut hunt.cells[number], Outcome::Broke, failure.text());
-                    outlet.conclude(hunt, Err(Failure::new(Exit::Broke, "no further cell could run")))
+                    cut_short(&mut hunt.cells[number], failure);
+                    // The thread that ends the process reports the signal itself.
+                    let messages =
+                        interruption::check().map_or(Vec::new(), |()| vec!["no further cell could run".into()]);
+                    outlet.conclude(hunt, Err(Failure { exit: Exit::Broke, messages }))
                 }));
             })
         });
@@ -145,7 +155,8 @@ impl Rounds<'_> {
                 Ok(Reach { stop: Some(Stop { unavailable: true, reason: failure.text() }), ..reach })
             }
             Err(failure) => {
-                strike(&mut self.hunt.cells[batch[reach.done.min(batch.len() - 1)]], Outcome::Broke, failure.text());
+                let failure = interruption::check_after_death().err().unwrap_or(failure);
+                cut_short(&mut self.hunt.cells[batch[reach.done.min(batch.len() - 1)]], &failure);
                 Err(failure)
             }
         }
@@ -158,6 +169,10 @@ impl Rounds<'_> {
     }
 
     fn hear(&mut self, news: News, batch: &[usize], reach: &mut Reach) {
+        let is_worth_saving = match (&news, batch.get(reach.done)) {
+            (News::Standing(cell), Some(&number)) => cell.findings.len() > self.hunt.cells[number].findings.len(),
+            _ => true,
+        };
         match (news, batch.get(reach.done)) {
             (News::Placed, _) => reach.placed = true,
             (News::Standing(cell), Some(&number)) => self.update(number, &reach.before[reach.done], cell),
@@ -169,7 +184,12 @@ impl Rounds<'_> {
             (News::Stopped { unavailable, reason }, _) => reach.stop = Some(Stop { unavailable, reason }),
             _ => {}
         }
-        batch.get(reach.done).iter().for_each(|&&next| self.progress.show(self.hunt, next));
+        if let Some(&current) = batch.get(reach.done) {
+            self.progress.show(self.hunt, current);
+            if is_worth_saving {
+                self.outlet.draft(self.hunt, current);
+            }
+        }
     }
 
     /// Adds what a round has come to `now` to the cell as it stood `before`.
@@ -185,6 +205,15 @@ impl Rounds<'_> {
             (_, Outcome::Skipped) => Cell { reason: now.reason, ..before.clone() },
             _ => Cell { settings: before.settings.clone(), planted: before.planted.clone(), ..now },
         };
+    }
+}
+
+/// Marks a cell that the end of the hunt has kept from finishing. After an interruption it has neither broken nor passed.
+pub(super) fn cut_short(cell: &mut Cell, failure: &Failure) {
+    match interruption::check() {
+        Ok(()) => strike(cell, Outcome::Broke, failure.text()),
+        Err(_) if cell.outcome == Outcome::Fail => {}
+        Err(interrupted) => strike(cell, Outcome::Skipped, interrupted.text()),
     }
 }
 

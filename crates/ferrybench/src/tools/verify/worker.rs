@@ -34,7 +34,8 @@ pub(super) fn run(word: &str) -> u8 {
         if group.rank() == 0 && fresh::is_this_run() {
             fresh::end_with_starter().map_err(fresh::cannot_start)?;
         }
-        take_part(group, &errand, start, &mut |news| {
+        let on_progress: fn() = if group.rank() == 0 { errands::keep_alive } else { || () };
+        take_part(group, &errand, start, on_progress, &mut |news| {
             // Nobody is left to hunt for.
             if group.rank() == 0 && errands::tell(&news).is_err() {
                 process::exit(Exit::Broke as i32);
@@ -48,11 +49,12 @@ pub(super) fn take_part(
     group: &Group,
     errand: &Errand,
     start: Instant,
+    on_progress: fn(),
     tell: &mut dyn FnMut(News),
 ) -> Result<(), Failure> {
     let cells: Vec<_> =
         errand.cells.iter().map(|cell| cell.read(errand.self_test)).try_collect().map_err(Failure::usage)?;
-    hunt(group, errand, &cells, start, tell).map_err(|error| {
+    hunt(group, errand, &cells, start, on_progress, tell).map_err(|error| {
         error.announce(group);
         tell(News::Stopped { unavailable: error.is_unavailable(), reason: error.to_string() });
         Failure::from(&error)
@@ -75,9 +77,10 @@ fn hunt(
     errand: &Errand,
     cells: &[(Site, Quarry)],
     start: Instant,
+    on_progress: fn(),
     tell: &mut dyn FnMut(News),
 ) -> Result<(), Error> {
-    let hunter = Hunter::place(group, &cells[0].0)?;
+    let hunter = Hunter::place(group, &cells[0].0, on_progress)?;
     tell(News::Placed);
     for ((_, quarry), left) in cells.iter().zip_eq((1..=cells.len() as u32).rev()) {
         let again;

@@ -76,6 +76,17 @@ fn with_nothing_to_run_it_says_why_and_keeps_an_earlier_record() {
 }
 
 #[test]
+fn a_transport_that_was_named_and_never_ran_is_no_pass() {
+    for named in ["--transport shm,IPC", "--vary transport=shm,IPC"] {
+        let run =
+            verify(&format!("{SMALL} {named} H H")).exits(3).says("transport ipc was asked for, and ran in no cell: ");
+        assert_eq!(run.cells(&["/outcome"]), ["pass", "skipped"]);
+    }
+    verify(&format!("{SMALL} H H")).exits(0).prints("it needs a device buffer");
+    verify(&format!("{SMALL} --transport shm,ipc --vary buffers=HH,DH")).with_gpu().exits(0).prints(", 2 skipped");
+}
+
+#[test]
 fn bad_usage_is_refused_before_anything_runs() {
     let many = (1..=200).map(|count| count.to_string()).collect::<Vec<_>>().join(",");
     for (options, cause) in [

@@ -72,5 +72,6 @@ fn ranks_that_are_killed_cost_one_cell_and_ranks_end_with_the_hunt() {
     let orphan = hunt.await_busy_child();
     kill_process(hunt.pid(), Signal::KILL).unwrap();
     await_end(orphan);
-    hunt.finish().exited(None);
+    let cells = hunt.finish().exited(None).cells(&["/outcome", "/reason"]);
+    assert_eq!(cells[1], "broke the hunt ended before this cell had finished");
 }

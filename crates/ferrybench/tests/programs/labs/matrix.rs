@@ -87,6 +87,22 @@ fn the_others_wait_for_a_pair_that_outlasts_every_deadline() {
 
 #[test]
 #[ignore = "needs scripts/labs/nodes"]
+fn a_hunt_waits_for_a_trial_that_outlasts_every_deadline() {
+    let _planted = Planted::throttle("a", "10.78.0.2");
+    let hydra = format!("mpiexec.hydra -launcher ssh -launcher-exec on-node -hosts {HOSTS} -n 2");
+    // One trial takes 10 s, and a launch may be silent for 7 s. The signal spares the test the other 19.
+    let line = "ferry verify H H --transport tcp --replay size=24M --timeout 2";
+    let run = under(&format!("timeout --foreground -s INT 12 {hydra}"), line).start().finish();
+    assert!(
+        run.stderr.contains("interrupted by SIGINT") && !run.stdout.contains("BROKE"),
+        "{}{}",
+        run.stdout,
+        run.stderr
+    );
+}
+
+#[test]
+#[ignore = "needs scripts/labs/nodes"]
 fn a_link_that_is_down_costs_one_cell() {
     let _planted = Planted::new("d", "ip route add blackhole 10.78.0.5", "ip route del blackhole 10.78.0.5");
     let run =

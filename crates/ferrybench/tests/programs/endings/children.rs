@@ -1,0 +1,128 @@
+//! `--timeout` covers the processes that a command starts, and spares those that are only slow or suspended.
+
+use std::thread;
+use std::time::Duration;
+
+use rustix::fs::{CWD, Mode, mkfifoat};
+use rustix::process::{Signal, kill_process, kill_process_group};
+
+use crate::support::{Finished, Running, await_end, ferry, status};
+
+const KILLED: &str = "no progress from rank 0 for 2 s (--timeout), so it was killed";
+/// Rows for some seconds.
+const LONG: &str = "-x 0 -i 50000 --time-per-size 0.1 --timeout 2";
+
+/// Stops ranks of the run that is under way. The command has to exit 4 and leave none of them.
+fn stop(running: Running, count: usize) -> Finished {
+    let ranks = running.stop_fresh_ranks(count);
+    let run = running.finish().exited(Some(4));
+    ranks.into_iter().for_each(await_end);
+    run
+}
+
+#[test]
+fn a_stopped_repeat_is_killed_and_its_rows_are_kept() {
+    for count in [1, 2] {
+        let mut running = ferry(&format!("ferry_bw {LONG} --repeat 3 --json r.json")).start();
+        running.await_line("2 ");
+        let run = stop(running, count).says(KILLED).prints(&format!("# INCOMPLETE: {KILLED}"));
+        assert_eq!(run.listed("r.json", "runs", &["/complete", "/rows/1/size"]), ["false 2"]);
+    }
+}
+
+#[test]
+fn a_stopped_case_costs_a_suite_only_that_run() {
+    let line = format!("ferry suite --out out --buffers HH --benchmark bw --transport shm,tcp -m 8 --repeat 1 {LONG}");
+    let run = stop(ferry(&line).start(), 1).says(&format!("bw H H shm: {KILLED}"));
+    let runs = run.listed("out/results.json", "runs", &["/options/transport", "/complete"]);
+    assert_eq!(runs.last().unwrap(), "tcp true");
+}
+
+#[test]
+fn tune_limits_and_verify_end_when_their_ranks_are_stopped() {
+    let tune = stop(ferry("ferry tune --timeout 2 --out p.json").start(), 2).says(KILLED);
+    assert!(!tune.folder.path().join("p.json").exists());
+    stop(ferry("ferry limits --buffers HH --timeout 2").start(), 1).says(KILLED);
+    stop(ferry("ferry verify H H --transport shm --timeout 2").start(), 2).says("it was stopped for 2 s");
+}
+
+#[test]
+fn ranks_that_are_both_blocked_in_a_system_call_are_killed() {
+    // The loader waits for ever on a library that is a pipe with no writer.
+    let command =
+        ferry("ferry_latency --transport verbs --repeat 2 --timeout 2").with_variables([("LD_LIBRARY_PATH", ".")]);
+    mkfifoat(CWD, command.folder.path().join("libibverbs.so.1"), Mode::RWXU).unwrap();
+    command.exits(4).says(KILLED);
+}
+
+#[test]
+fn between_two_shells_either_sides_stopped_rank_is_killed() {
+    for victim in [0, 1] {
+        let line = format!("ferry_bw {LONG} --repeat 3 --token secret");
+        let mut listener = ferry(&format!("{line} --listen 127.0.0.1:0 --json r.json")).start();
+        let caller = ferry(&format!("{line} --connect {}", listener.await_address())).start_beside();
+        listener.await_line("2 ");
+        let rank = [&listener, &caller][victim].await_child();
+        kill_process(rank, Signal::STOP).unwrap();
+        let run = listener.finish().exited(Some(4)).says(&format!("no progress from rank {victim} for 2 s"));
+        assert_eq!(run.listed("r.json", "runs", &["/complete", "/rows/1/size"]), ["false 2"]);
+        caller.finish().exited(Some(4));
+        await_end(rank);
+    }
+}
+
+#[test]
+fn a_size_may_take_longer_than_the_timeout_and_its_parent_hardly_wakes() {
+    let mut running = ferry("ferry_latency -i 1000000000 --repeat 2 --timeout 2").start();
+    running.await_line("# Size");
+    let rank = running.await_child();
+    let wakeups = || status(running.pid(), "voluntary_ctxt_switches").unwrap().parse::<u32>().unwrap();
+    let before = wakeups();
+    thread::sleep(Duration::from_secs(5));
+    assert!(wakeups() - before < 20);
+    kill_process(rank, Signal::KILL).unwrap();
+    running.finish().exited(Some(4)).says("rank 0 ended with signal: 9");
+}
+
+#[test]
+fn a_job_that_is_suspended_for_longer_than_every_deadline_goes_on() {
+    let lines = [
+        "ferry_bw -x 0 -i 50000 --time-per-size 0.1 -m 16 --repeat 2",
+        "ferry verify H H --transport shm -m 64K --duration 1",
+        "ferry matrix H H --ranks 6 --serial -m 8:4K --threshold 1000000",
+    ];
+    for line in lines {
+        let running = ferry(&format!("{line} --timeout 1.5")).start_as_job();
+        running.await_child();
+        thread::sleep(Duration::from_millis(300));
+        kill_process_group(running.pid(), Signal::STOP).unwrap();
+        thread::sleep(Duration::from_millis(6500));
+        kill_process_group(running.pid(), Signal::CONT).unwrap();
+        running.finish().exited(Some(0));
+    }
+}
+
+#[test]
+fn a_matrix_gives_stopped_ranks_no_more_than_the_timeout() {
+    for victims in [&[5][..], &[1, 2, 3, 4, 5, 6, 7]] {
+        let running = ferry("ferry matrix H H --ranks 8 --serial -m 8:4K --timeout 2 --json r.json").start();
+        running.await_file("r.json");
+        victims.iter().for_each(|&rank| running.signal(rank, Signal::STOP));
+        let run =
+            running.finish().exited(Some(4)).says(" for 2 s (--timeout)").prints("INCOMPLETE: no progress from rank ");
+        assert_eq!(run.stderr.matches("error:").count(), 1, "{}", run.stderr);
+        assert_eq!(run.listed("r.json", "matrices", &["/complete", "/cells/0/figures/paths/0"]), ["false shm"]);
+    }
+}
+
+#[test]
+fn the_other_ranks_of_a_matrix_end_when_rank_0_is_stopped() {
+    let mut running = ferry("ferry matrix H H --ranks 8 --serial --timeout 2 --json r.json").start();
+    running.await_file("r.json");
+    let others: Vec<_> = (1..8).map(|rank| running.await_rank(rank)).collect();
+    running.signal(0, Signal::STOP);
+    running.await_saying("no progress from rank 0 for 2 s");
+    others.into_iter().for_each(await_end);
+    running.signal(0, Signal::CONT);
+    running.finish().exited(Some(4));
+}

@@ -1,0 +1,131 @@
+//! Binds each rank to a CPU, away from other runs on its node, and reports what it has to share with them.
+//!
+//! The first rank of each machine chooses and claims for all ranks there, so that the choice is one atomic step.
+
+use ferrybench_memory::GpuInfo;
+use ferrybench_ranks::Group;
+use ferrybench_system::{Claim, Claims, Cpu, Wish, bind, choose_cpus, cpus_near, displaced, usable_cpus};
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, Result};
+use crate::placement::machines;
+use crate::plan::Site;
+
+/// The most warnings about other runs. A large job could have some for every node.
+const MOST_WARNINGS: usize = 8;
+
+/// The claims of one machine's ranks. It is empty except on the first of them.
+#[derive(Default)]
+pub(crate) struct Reservation {
+    /// By CPU number.
+    cpus: Vec<(usize, Claim)>,
+    /// By PCI address, which means the same to runs that number their GPUs differently.
+    gpus: Vec<(String, Claim)>,
+    /// A rank that other runs have kept from the CPUs that suit it.
+    displaced: Option<usize>,
+}
+
+/// What one rank needs.
+#[derive(Clone, Serialize, Deserialize)]
+struct Request {
+    rank: usize,
+    wish: Wish,
+    /// The UUID and PCI address of the GPU that holds its buffers.
+    gpu: Option<(String, String)>,
+}
+
+/// The CPU that a rank gets.
+#[derive(Serialize, Deserialize)]
+struct Grant {
+    rank: usize,
+    cpu: Cpu,
+    /// Whether another rank of this run has it too.
+    is_shared: bool,
+}
+
+/// Binds this rank to a CPU `near` a GPU, and claims that CPU and the GPU that it has `opened`.
+pub(crate) fn bind_rank(
+    group: &Group,
+    site: &Site,
+    near: Option<&GpuInfo>,
+    opened: Option<&GpuInfo>,
+) -> Result<(Cpu, Reservation)> {
+    let usable = match &site.cpus {
+        Some(cpus) => vec![Cpu::describe(cpus[group.rank()])],
+        None => usable_cpus().map_err(|error| Error::unavailable(format!("cannot list the CPUs: {error}")))?,
+    };
+    let wish = Wish { usable, near: near.map(|gpu| cpus_near(&gpu.pci_address)).unwrap_or_default() };
+    let gpu = opened.map(|gpu| (gpu.uuid.clone(), gpu.pci_address.clone()));
+    let requests = group.collect(Request { rank: group.rank(), wish, gpu })?;
+    let requests = group.scatter(if group.rank() == 0 { by_machine(group, &requests) } else { Vec::new() })?;
+    let (grants, reservation) = if requests.is_empty() { Default::default() } else { reserve(&requests) };
+    let grants = group.collect(grants)?.into_iter().flatten().sorted_by_key(|grant| grant.rank);
+    let Grant { cpu, is_shared, .. } = group.scatter(grants.collect())?;
+
+    let refused =
+        |_| Error::unavailable(format!("cannot run on CPU {}: it is absent, or not allowed to this job", cpu.id));
+    bind(cpu.id).map_err(refused)?;
+    group.set_shares_core(is_shared);
+    Ok((cpu, reservation))
+}
+
+/// For the first rank of each machine, the requests of all ranks there. For every other rank, none.
+fn by_machine(group: &Group, requests: &[Request]) -> Vec<Vec<Request>> {
+    let mut shares = vec![Vec::new(); group.size()];
+    for ranks in machines(group) {
+        shares[ranks[0]] = ranks.iter().map(|&rank| requests[rank].clone()).collect();
+    }
+    shares
+}
+
+/// Chooses and claims for the ranks of this machine. A rank with no GPU goes near a neighbour's.
+fn reserve(requests: &[Request]) -> (Vec<Grant>, Reservation) {
+    let mut wishes = requests.iter().map(|request| request.wish.clone()).collect_vec();
+    let any_near = wishes.iter().map(|wish| wish.near.clone()).find(|near| !near.is_empty()).unwrap_or_default();
+    wishes.iter_mut().filter(|wish| wish.near.is_empty()).for_each(|wish| wish.near.clone_from(&any_near));
+
+    let others = Claims::on_this_node();
+    let chosen = choose_cpus(&wishes, |cpu| others.load(cpu));
+    let cpus = chosen.iter().unique_by(|cpu| cpu.id).map(|cpu| (cpu.id, others.claim_cpu(cpu))).collect();
+    let gpus = requests.iter().filter_map(|request| request.gpu.as_ref()).unique();
+    let gpus = gpus.map(|(uuid, address)| (address.clone(), others.claim_gpu(uuid))).collect();
+    drop(others);
+
+    let displaced = displaced(&wishes, &chosen).map(|place| requests[place].rank);
+    let takers = chosen.iter().counts_by(|cpu| cpu.id);
+    let grant = |(request, cpu): (&Request, Cpu)| Grant { rank: request.rank, cpu, is_shared: takers[&cpu.id] > 1 };
+    (requests.iter().zip(chosen).map(grant).collect(), Reservation { cpus, gpus, displaced })
+}
+
+impl Reservation {
+    /// How other runs have affected any rank so far. Every rank makes this call, and rank 0 gets the warnings.
+    pub(crate) fn warnings(&self, group: &Group) -> Result<Vec<String>> {
+        let host = &group.node(group.rank()).host;
+        let shared = |what: &str, which: String, advice: &str| {
+            (!which.is_empty()).then(|| {
+                format!(
+                    "another ferrybench run on {host} shares {what} {which} with this one, so the figures may be too slow; \
+                     run one at a time, or {advice}"
+                )
+            })
+        };
+        let displaced = self.displaced.map(|rank| {
+            format!(
+                "another ferrybench run on {host} has the best cores, so rank {rank} is farther from its GPU or its peer \
+                 than on an idle node, and the figures may be too slow"
+            )
+        });
+        let own = [
+            shared("the core of CPU", list_shared(&self.cpus), "allow each run its own cores"),
+            shared("the GPU at", list_shared(&self.gpus), "give each run its own --gpus"),
+            displaced,
+        ];
+        Ok(group.collect(own)?.into_iter().flatten().flatten().take(MOST_WARNINGS).collect())
+    }
+}
+
+fn list_shared<Name: Ord + ToString>(claims: &[(Name, Claim)]) -> String {
+    let shared = claims.iter().filter(|(_, claim)| claim.has_been_shared());
+    shared.map(|(name, _)| name).sorted().map(Name::to_string).join(", ")
+}
