@@ -18,10 +18,10 @@ mod untitled;
 use std::io::BufRead;
 
 use self::context::Event;
-use self::grid::{Grid, Header};
+use self::grid::Grids;
 use self::marks::Writer;
 use self::pieces::{Lanes, Piece};
-use self::tables::{Open, Tables};
+use self::tables::Tables;
 use super::draft::Draft;
 use super::lines::Lines;
 use super::rows::{Place, verdict};
@@ -38,26 +38,14 @@ patterns! {
 struct Log<'a, 'b> {
     tables: Tables<'a, 'b>,
     lanes: Lanes,
-    /// The lines with bars in them that no row has followed yet.
-    header: Header,
-    /// A heading in OSU's layout that names several runs, with its writer and its line, until its first row.
-    heading: Option<(Writer, String, usize)>,
-    grid: Option<OpenGrid>,
+    grids: Grids,
     /// What may have been meant as results, if there turn out to be none.
     near_miss: Option<String>,
 }
 
-struct OpenGrid {
-    grid: Grid,
-    /// The table that the lines above its header had started.
-    above: Open,
-    /// The writer of its rows, if they have no bars.
-    writer: Option<Writer>,
-}
-
 pub(super) fn read(reading: &mut Reading, text: impl BufRead) -> Result<(), Cause> {
-    let (tables, lanes, header) = (Tables::new(reading), Lanes::default(), Header::default());
-    let mut log = Log { tables, lanes, header, heading: None, grid: None, near_miss: None };
+    let mut log =
+        Log { tables: Tables::new(reading), lanes: Lanes::default(), grids: Grids::default(), near_miss: None };
     let mut lines = Lines::new(text);
     while lines.advance()? {
         let (raw, place) = (lines.text(), Place { line: lines.number, cut: lines.cut });
@@ -78,7 +66,7 @@ pub(super) fn read(reading: &mut Reading, text: impl BufRead) -> Result<(), Caus
             log.tables.reading.notes.add(format!("left out the end of line {}, which is too long", place.line));
         }
     }
-    log.end_grid()?;
+    log.grids.close(&mut log.tables)?;
     let Log { tables, near_miss, .. } = log;
     if !tables.finish()? {
         near_miss.into_iter().for_each(|what| reading.notes.add(what));
@@ -89,17 +77,10 @@ pub(super) fn read(reading: &mut Reading, text: impl BufRead) -> Result<(), Caus
 impl Log<'_, '_> {
     /// Returns whether the line held a part of a table.
     fn read_line(&mut self, line: &str, place: Place) -> Result<bool, Cause> {
-        if let Some(cells) = grid::cells_of(line) {
-            self.read_cells(&cells, place.line)?;
+        if self.grids.read_line(line, place.line, &mut self.tables)? {
             return Ok(true);
         }
         let mut pieces = pieces::split(line);
-        if (self.grid.is_some() || !self.header.is_empty()) && line.contains(char::is_alphanumeric) {
-            self.header = Header::default();
-            if self.grid.as_ref().is_some_and(|open| open.writer.is_none()) {
-                self.end_grid()?;
-            }
-        }
         if self.lanes.assign(line, &mut pieces) {
             self.tables.close_where(|writer| writer.lane > 0)?;
         }
@@ -152,32 +133,8 @@ impl Log<'_, '_> {
 
     fn take(&mut self, piece: Piece, place: Place) -> Result<(), Cause> {
         let writer = self.tables.owner(&piece);
-        match &piece.line {
-            Line::Row(row) if self.heading.is_some() || self.grid.is_some() => {
-                let size = row.size.to_string();
-                let cells: Vec<_> = [size.as_str()].into_iter().chain(row.cells.iter().copied()).collect();
-                if let Some((_, text, start)) = self.heading.take_if(|(own, ..)| *own == writer) {
-                    self.start_grid(&Header::of_heading(&text, start, row.cells.len()), &cells, Some(writer.clone()));
-                }
-                if self.grid.as_ref().is_some_and(|open| open.writer.as_ref() == Some(&writer)) {
-                    return if row.cells[0].contains(['.', ',']) || row.cells.len() > 1 {
-                        self.add_cells(&cells, place.line)
-                    } else {
-                        Ok(())
-                    };
-                }
-            }
-            Line::Title(_) => self.end_grid()?,
-            Line::Heading(columns) => {
-                self.end_grid()?;
-                let is_titled = self.tables.of(&writer).is_some_and(|draft| draft.awaits_rows() && draft.is_read());
-                let figures = columns.iter().filter(|column| column.is_figure()).count();
-                if figures > 1 || (is_titled && !columns.first().is_some_and(|first| first.is_figure())) {
-                    self.heading = Some((writer, piece.text.into(), place.line));
-                    return Ok(());
-                }
-            }
-            _ => {}
+        if self.grids.take(&piece, &writer, place.line, &mut self.tables)? {
+            return Ok(());
         }
         self.tables.take(writer, piece, place)
     }
@@ -209,55 +166,12 @@ impl Log<'_, '_> {
                     return Err(beyond(MAX_TABLES, "commands"));
                 }
                 self.tables.budget.spend(runs[known..].iter().flat_map(|run| run.facts.values().chain(&run.label)))?;
-                self.end_grid()?;
+                self.grids.close(&mut self.tables)?;
                 self.tables.end_run(writer)?;
             }
             None => {}
         }
         Ok(())
-    }
-
-    fn read_cells(&mut self, cells: &[&str], number: usize) -> Result<(), Cause> {
-        if !grid::is_row(cells) {
-            self.header.push(cells, number);
-            return Ok(());
-        }
-        let mut header = std::mem::take(&mut self.header);
-        if self.grid.is_none() || header.is_new_table() {
-            self.end_grid()?;
-            if header.is_empty() {
-                header.start = number;
-            }
-            if header.names_sizes() || (header.is_empty() && self.tables.is_awaiting()) {
-                self.start_grid(&header, cells, None);
-            }
-        }
-        self.add_cells(cells, number)
-    }
-
-    fn start_grid(&mut self, header: &Header, first: &[&str], writer: Option<Writer>) {
-        let mut above = self.tables.take_awaiting().unwrap_or_else(|| {
-            let surroundings = self.tables.context.surroundings(writer.as_ref().unwrap_or(&Writer::default()));
-            Open { draft: Draft::default(), surroundings, is_quoted: false }
-        });
-        self.tables.context.enter(&Writer::default(), &mut above.surroundings);
-        self.grid = Some(OpenGrid { grid: Grid::new(header, first, &above.draft), above, writer });
-    }
-
-    fn add_cells(&mut self, cells: &[&str], number: usize) -> Result<(), Cause> {
-        let fits = self.grid.as_mut().map(|open| open.grid.add(cells)).unwrap_or_default();
-        fits.into_iter().try_for_each(|fit| self.tables.account(fit, number))
-    }
-
-    fn end_grid(&mut self) -> Result<(), Cause> {
-        self.heading = None;
-        let Some(OpenGrid { grid, above, .. }) = self.grid.take() else { return Ok(()) };
-        grid.notes.into_iter().for_each(|note| self.tables.reading.notes.add(note));
-        let mut drafts = grid.runs.into_iter().map(|run| run.draft).filter(|draft| !draft.rows.points.is_empty());
-        drafts.try_for_each(|draft| {
-            self.tables.any_headed = true;
-            self.tables.close(Open { draft, surroundings: above.surroundings.clone(), is_quoted: false })
-        })
     }
 }
 

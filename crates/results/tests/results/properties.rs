@@ -12,6 +12,7 @@ use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
 
+use crate::logs::field;
 use crate::support::{FORMAT_1, cells, csv, osu, read, record};
 
 const LIMIT: &str = "D H bw from 512 KiB to 1 MiB at least 0.5 GB/s, over ipc";
@@ -28,6 +29,8 @@ fn samples() -> Vec<String> {
         csv(&read(FORMAT_1)),
         printed.into(),
         osu("MPI Latency", [(0, 1.0), (1, 2.0), (2, 0.0)]).repeat(2),
+        ["side-by-side-labelled.txt", "pipe-table-two-runs.md", "joined-lines.txt"].map(field).concat(),
+        ["cause-two-hosts.txt", "prefix-logger.txt", "died-midway.txt"].map(field).concat(),
     ]
 }
 

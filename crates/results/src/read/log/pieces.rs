@@ -104,7 +104,12 @@ impl<'a> Piece<'a> {
                     && (!before.ends_with(|c: char| c.is_alphanumeric() || c == '.' || c == ',')
                         || (!before.ends_with(['.', ',']) && syntax::is_laid_out(text))))
         };
-        let found = (is_open && EMBEDDED.is_match(self.text)).then(|| EMBEDDED.find_iter(self.text))?;
+        // Most lines of other output fail this test, which is several times faster than the search.
+        let may_match = || {
+            let has_figure = self.text.ends_with(|c: char| c.is_ascii_digit()) || self.text.contains("    ");
+            has_figure || self.text.contains('#') || self.text.ends_with("Pass") || self.text.ends_with("Fail")
+        };
+        let found = (is_open && may_match()).then(|| EMBEDDED.find_iter(self.text))?;
         found.map(|found| found.start()).filter(|&start| start > 0).find(is_whole)
     }
 }

@@ -68,6 +68,20 @@ fn ratios_and_other_units_are_left_out_with_a_note() {
 }
 
 #[test]
+fn a_column_of_powers_of_two_is_the_sizes_where_no_heading_says_so() {
+    let table = |rows: usize| {
+        let rows: String = (0..rows).map(|row| format!("{0} | {0}.5 | {0}\n", 1 << row)).collect();
+        format!("osu_bw:\n\nD->H | on | off\n-- | -- | --\n{rows}")
+    };
+    assert_eq!(tables(&read(table(8)), "benchmark,buffers,label"), ["8: bw,D H,on", "8: bw,D H,off"]);
+    assert!(refusal(&table(4)).contains("left out 2 tables with no title"));
+    let chosen = Reader::new(Some(Benchmark::Bw)).stream("file", table(4).as_bytes()).unwrap();
+    assert_eq!(tables(&chosen, "label,value"), ["4: on,1.50", "4: off,1.00"]);
+    let interrupted = read(field("pipe-table.md").replace("| 32", "and then\n| 32"));
+    assert!(interrupted.notes[0].contains("from line 11"), "{:?}", interrupted.notes);
+}
+
+#[test]
 fn other_tables_of_a_document_give_no_rows() {
     let other = "| GPUs | price |\n|---|---|\n| 64 | 2.50 |\n| 128 | 4.50 |\n";
     assert!(refusal(&format!("We ran osu_bw.\n{other}")).contains("it holds no table"));

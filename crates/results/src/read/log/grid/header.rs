@@ -1,0 +1,135 @@
+//! The cells of a line with bars in it, and the header that such lines make.
+
+use std::borrow::Cow;
+
+use itertools::Itertools;
+
+use crate::patterns::patterns;
+use crate::read::cells;
+use crate::read::log::marks;
+use crate::read::syntax::{self, Line, Title};
+use crate::text::{clean_whole, parse_size};
+
+/// The most columns that are read, and the most lines of a header that are kept.
+pub(super) const MAX_COLUMNS: usize = 128;
+const MAX_HEADER_LINES: usize = 12;
+const BARS: [char; 3] = ['|', '│', '┃'];
+
+patterns! {
+    SIZE = r"(?i)(?:^|[^a-z])(?:size|bytes|msg|length)(?:$|[^a-z])";
+    TITLE = r"(?i)(?:OSU|OMB[ -]Py\w*|ferrybench)\s.{1,80}?\sTest\b(?:\s+v[0-9][\w.+-]*)?";
+}
+
+/// The cells of a line, if it is one of a table with bars between its columns.
+pub(super) fn cells_of(line: &str) -> Option<Vec<&str>> {
+    let first_bar = if line.is_ascii() { line.find('|') } else { line.find(BARS) }?;
+    // After a time, a bar may also be a logger's.
+    let (before, is_closed) = (line[..first_bar].trim_matches(['>', ' ', '\t']), line.trim_end().ends_with(BARS));
+    let is_boxed = before.is_empty() || (is_closed && marks::unwrap(&line[..first_bar]).1.is_empty());
+    let text = if is_boxed { &line[first_bar..] } else { line.trim_start_matches(['>', ' ']) };
+    let text = text.trim_end();
+    let cells = text.strip_suffix(BARS).filter(|_| is_boxed).unwrap_or(text).split(BARS).skip(usize::from(is_boxed));
+    let cells = cells.map(|cell| cell.trim_matches(|c: char| c.is_whitespace() || c == '*' || c == '`')).collect_vec();
+    // Two whole tables may stand side by side with a bar between them, and `docker compose` writes one after a name.
+    let holds_row = |cell: &&str| matches!(syntax::classify(cell), Line::Row(row) if row.cells[0].contains('.'));
+    let is_plain = cells.iter().all(|cell| cell.is_empty() || cell.starts_with('#'));
+    let is_grid = is_boxed
+        || is_rule(&cells)
+        || size_in(cells[0]).is_some()
+        || (!is_plain && (cells[0].starts_with('#') || SIZE.is_match(cells[0])));
+    (is_grid && cells.len() >= 2 && !cells.iter().any(holds_row)).then_some(cells)
+}
+
+pub(super) fn is_rule(cells: &[&str]) -> bool {
+    cells.iter().all(|cell| !cell.is_empty() && cell.chars().all(|c| "-:=+ ".contains(c)))
+}
+
+/// A size such as `1024`, `1,024` or `1 KiB`. In a column of message sizes, `KB` means the same.
+pub(super) fn size_in(cell: &str) -> Option<usize> {
+    let with_unit = || {
+        let text = cell.replace(' ', "").to_ascii_uppercase();
+        let text = text.strip_suffix("B").filter(|rest| rest.ends_with(['K', 'M', 'G'])).unwrap_or(&text);
+        parse_size(text).ok().filter(|&size| size < usize::MAX)
+    };
+    let whole = || cells::whole(cell).ok().filter(|_| cells::decimal_mark(cell).is_none());
+    cell.starts_with(|c: char| c.is_ascii_digit()).then(|| whole().or_else(with_unit))?
+}
+
+/// The lines above the rows of a table.
+#[derive(Default)]
+pub(super) struct Header {
+    /// The number of its first line.
+    pub(super) start: usize,
+    pub(super) lines: Vec<Vec<String>>,
+    has_rule: bool,
+}
+
+impl Header {
+    /// The header of a table in OSU's layout, from its heading.
+    pub(super) fn of_heading(text: &str, start: usize, figures: usize) -> Self {
+        let spaced = text.split('\t').flat_map(|part| part.split("  ")).map(str::trim).filter(|name| !name.is_empty());
+        let (spaced, known) =
+            (spaced.skip(1).collect_vec(), syntax::column_names(text).into_iter().flatten().collect_vec());
+        let names =
+            [spaced, known].into_iter().find(|names| names.len() == figures).unwrap_or_else(|| vec![text; figures]);
+        let mut header = Self::default();
+        header.push(&["Size"].into_iter().chain(names).collect_vec(), start);
+        header
+    }
+
+    pub(super) fn push(&mut self, cells: &[&str], number: usize) {
+        if self.lines.is_empty() {
+            self.start = number;
+        }
+        self.has_rule |= is_rule(cells);
+        if cells.iter().any(|cell| cell.contains(char::is_alphanumeric)) && self.lines.len() < MAX_HEADER_LINES {
+            self.lines.push(cells.iter().take(MAX_COLUMNS).map(|cell| clean_whole(cell)).collect());
+        }
+    }
+
+    /// Whether it starts a table, and is not a remark between two rows.
+    pub(super) fn is_new_table(&self) -> bool {
+        (self.has_rule && !self.lines.is_empty()) || self.names_sizes()
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.lines.is_empty()
+    }
+
+    /// Whether it can be the header of results by message size.
+    pub(super) fn names_sizes(&self) -> bool {
+        self.lines.iter().flatten().any(|cell| SIZE.is_match(cell)) || self.title().is_some()
+    }
+
+    pub(super) fn column(&self, place: usize) -> String {
+        self.lines.iter().filter_map(|line| line.get(place)).filter(|cell| !cell.is_empty()).join(" ")
+    }
+
+    /// All its words, read across.
+    pub(super) fn text(&self) -> String {
+        self.lines.iter().flatten().filter(|cell| !cell.is_empty()).join(" ")
+    }
+
+    pub(super) fn title(&self) -> Option<Title> {
+        title_in(&self.column(0)).or_else(|| title_in(&self.text()))
+    }
+}
+
+pub(super) fn title_in(text: &str) -> Option<Title> {
+    syntax::title(TITLE.find(text)?.as_str())
+}
+
+/// Whether a line of cells is a row.
+pub(super) fn is_row(cells: &[&str]) -> bool {
+    let mut filled = cells.iter().filter(|cell| !cell.is_empty());
+    filled.next().is_some_and(|cell| size_in(cell).is_some())
+}
+
+/// Whether a text speaks of message sizes.
+pub(super) fn names_size(text: &str) -> bool {
+    SIZE.is_match(text)
+}
+
+pub(super) fn without_title(text: &str) -> Cow<'_, str> {
+    TITLE.replace_all(text, "")
+}
