@@ -9,7 +9,7 @@ use crate::text::{clean, parse_size};
 patterns! {
     TITLE = r"(?i-u)^(?:#\s*)?(OSU|OMB-Py|OMB\s+Python|ferrybench)\s+([ -~]{1,80}?)\s+Test\b(?:\s+v([0-9][\w.+-]*))?";
     OSU_NAME = r"(?i-u)^(?:(MPI)(-\w+)? |MPI|[NRX]CCL|OpenSHMEM|UPC)([ -~]*)";
-    HEADING = r"(?i-u)^(?:#\s*Size\s*\((?:B|bytes?)\)\s*|#\s*Size\s+|Size\s+(?:\((?:B|bytes?)\)\s+)?((?:Avg )?Latency|(?:Bi-)?Bandwidth|MB/s))";
+    HEADING = r"(?i-u)^(?:#\s*Size\s*\((?:B|bytes?)\)\s*|#\s*Size\s+|Size\s+(?:\((?:B|bytes?)\)\s+)?((?:Avg )?Latency|(?:Bi-)?Bandwidth|MB/s|[ -'*-~]{1,40}\((?:us|MB/s)\)))";
     /// The headings that have spaces in them, or else any word.
     COLUMN = r"(?ix) (?:(?:Avg|Min|Max)\s+)? Latency\s*\([uµ]s(?:ec)?\) | (?:Bi-)? Bandwidth\s*\(MB/s(?:ec)?\)
         | P[0-9.]+\s+Tail\s+\S+ | Transmit\s+Size | \S+";
@@ -169,6 +169,7 @@ pub(super) fn column(name: &str) -> Column {
         Some(percent) => Column::Percentile(percent),
         None if name.starts_with("min") || name.starts_with("max") => Column::Other,
         None if name.contains("latency") && ["(us", "(µs"].iter().any(|unit| name.contains(unit)) => Column::Time,
+        None if name == "(us)" => Column::Time,
         None if name.contains("mb/s") => Column::Rate,
         None if name == "messages/s" => Column::Messages,
         None => Column::Other,

@@ -60,12 +60,11 @@ pub(super) fn program(word: &str) -> Option<(Named, bool)> {
     Some((found[2].parse().map_or(Named::AnotherTest, Named::Benchmark), &found[1] == "ferry"))
 }
 
-/// The place of the first word that starts a benchmark, how many words that takes, and what it starts.
+/// The place of the word that starts a benchmark, how many words that takes, and what it starts. It is the last such
+/// word, because a launcher's option may have a value such as `osu_hosts`.
 fn find_program(words: &[String]) -> Option<(usize, usize, Named, bool)> {
-    words.iter().enumerate().find_map(|(at, word)| {
-        // A directory such as `osu_benchmarks` may be an option's value, before the program itself.
-        let is_value = at > 0 && ["-wdir", "--wdir", "-o", "--output", "-J", "--job-name"].contains(&&*words[at - 1]);
-        if word.starts_with('-') || word.contains('=') || is_value {
+    words.iter().enumerate().rev().find_map(|(at, word)| {
+        if word.starts_with('-') || word.contains('=') {
             return None;
         }
         let next = |skipped: usize| words.get(at + skipped).map(String::as_str);
@@ -73,7 +72,7 @@ fn find_program(words: &[String]) -> Option<(usize, usize, Named, bool)> {
         match word.rsplit('/').next()? {
             "ferry" => Some((at, 2, benchmark(next(1))?, true)),
             "run.py" if next(1) == Some("--benchmark") => {
-                Some((at, 3, benchmark(next(2)).unwrap_or(Named::AnotherTest), false))
+                Some((at, 3, next(2)?.parse().map_or(Named::AnotherTest, Named::Benchmark), false))
             }
             _ => program(word).map(|(named, is_ours)| (at, 1, named, is_ours)),
         }

@@ -83,7 +83,7 @@ impl Grids {
     ) -> Result<bool, Cause> {
         match &piece.line {
             Line::Row(row) if self.heading.is_some() || self.open.is_some() => {
-                let (size, has_figure) = (row.size.to_string(), row.cells[0].contains(['.', ',']));
+                let (size, has_figure) = (row.size.to_string(), row.cells.iter().any(|cell| cell.contains(['.', ','])));
                 let cells: Vec<_> = [size.as_str()].into_iter().chain(row.cells.iter().copied()).collect();
                 if let Some((_, text, start)) = self.heading.take_if(|(own, ..)| own == writer && has_figure) {
                     self.start(

@@ -177,6 +177,10 @@ impl Tool {
     }
 }
 
+pub(super) fn is_launcher(word: &str) -> bool {
+    word.rsplit('/').next().is_some_and(|name| LAUNCHER.is_match(name))
+}
+
 /// The name and the value of a word such as `UCX_TLS=rc`.
 pub(super) fn assignment(word: &str) -> Option<(String, String)> {
     word.split_once('=').filter(|_| ASSIGNMENT.is_match(word)).map(|(name, value)| (name.into(), value.into()))

@@ -96,13 +96,14 @@ impl<'a> Piece<'a> {
             Line::Row(row) => !row.cells[0].contains('.') || STARTS_HEADER.is_match(after_hash(self.text)),
             line => matches!(line, Line::Noise | Line::Comment(_)),
         };
-        // Digits after a point or a letter are the end of another word, unless they fill OSU's layout.
+        // Digits after a letter or a size may be part of something else, unless they fill OSU's layout.
         let is_whole = |&start: &usize| {
             let (before, text) = self.text.split_at(start);
-            (text.starts_with('#') && !matches!(syntax::classify(head(text)), Line::Comment(_)))
-                || (!text.starts_with('#')
-                    && (!before.ends_with(|c: char| c.is_alphanumeric() || c == '.' || c == ',')
-                        || (!before.ends_with(['.', ',']) && syntax::is_laid_out(text))))
+            let is_apart = !before.ends_with(char::is_alphanumeric) && !matches!(self.line, Line::Row(_));
+            match text.starts_with('#') {
+                true => !matches!(syntax::classify(head(text)), Line::Comment(_)),
+                false => !before.ends_with(['.', ',']) && (is_apart || syntax::is_laid_out(text)),
+            }
         };
         // Most lines of other output fail this test, which is several times faster than the search.
         let may_match = || {

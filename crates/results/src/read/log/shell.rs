@@ -40,6 +40,8 @@ patterns! {
     PROMPT = r"(?:^|\s)(?:\++|[$%❯]|\S*[@:~\])]\S*[$#%>])\s*(?:(?:time|sudo|env|exec|nohup|timeout \S+)\s+)*$";
     /// The start of a line on which any other command was typed.
     TYPED = r"^(?:\(\S+\) )?(?:[$❯]|\[[^\]]*@[^\]]*\][$#]|\S+@\S+[$#%>]) +[A-Za-z./]";
+    /// The start of a line that can only be the rest of a command.
+    GOES_ON = r"^(?:--?[A-Za-z]|\S*osu_|[A-Z]\w*=\S* +(?:-|\S*osu_))";
     SCRIPT = r"^#(?:!\s*/|SBATCH |PBS |BSUB )";
     REFERENCE = r"\$(?:\{([A-Za-z_]\w*)\}|([A-Za-z_]\w*))";
     /// The variables of MPIs, network libraries and GPU runtimes.
@@ -61,6 +63,8 @@ pub(super) struct Shell {
     traced: Vec<(String, String)>,
     /// The lines so far of a command that goes on.
     continued: String,
+    /// The last line, if it has a launcher and no benchmark. A mail program may have wrapped the command there.
+    unfinished: String,
     /// The variables of a loop that has not reached its `do`.
     loop_header: Option<Vec<String>>,
     /// The variables of each loop that has, from the outermost.
@@ -90,14 +94,18 @@ pub(super) enum Repetition {
 }
 
 impl Shell {
-    /// Whether the last line ended in a backslash.
+    /// Whether the command of the last line may go on.
     pub(super) fn is_continued(&self) -> bool {
-        !self.continued.is_empty()
+        !self.continued.is_empty() || !self.unfinished.is_empty()
     }
 
     /// Reads a line, and returns the benchmarks that it runs.
     pub(super) fn read(&mut self, line: &str) -> Vec<Invocation> {
         self.in_script |= SCRIPT.is_match(line);
+        let unfinished = std::mem::take(&mut self.unfinished);
+        if !unfinished.is_empty() && GOES_ON.is_match(line) {
+            self.continued = unfinished + " ";
+        }
         if let Some(start) = line.strip_suffix('\\').filter(|_| self.continued.len() < LONGEST_COMMAND) {
             self.continued.extend([start, " "]);
             return Vec::new();
@@ -138,6 +146,12 @@ impl Shell {
                     invocations.push(self.invoke(command, &traced));
                 }
             }
+        }
+        if invocations.is_empty()
+            && line.len() < LONGEST_EXPANSION
+            && words.iter().any(|word| launch::is_launcher(word))
+        {
+            self.unfinished.clone_from(&line);
         }
         invocations
     }

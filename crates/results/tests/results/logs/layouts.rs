@@ -135,6 +135,7 @@ fn a_prefix_may_have_any_form_and_differ_between_header_and_rows() {
         "[pod/osu-launcher-x7/osu] ",
         "2026-02-09T03:15:20.NNNZ stdout F ",
         "osu_head_1  | ",
+        "msg-size-1  | ",
         "test (3.11, gpu)\tRun osu | tee\t2026-02-09T03:15:20.NNNZ ",
         "time=\"2026-02-09T03:15:20.NNNZ\" level=info msg=\"",
         "[default0]:",

@@ -83,7 +83,7 @@ fn a_column_of_powers_of_two_is_the_sizes_where_no_heading_says_so() {
 
 #[test]
 fn other_tables_of_a_document_give_no_rows() {
-    let other = "| GPUs | price |\n|---|---|\n| 64 | 2.50 |\n| 128 | 4.50 |\n";
+    let other = " | \n| GPUs | price |\n|---|---|\n| 64 | 2.50 |\n| 128 | 4.50 |\n";
     assert!(refusal(&format!("We ran osu_bw.\n{other}")).contains("it holds no table"));
     assert_eq!(csv(&read(format!("{}\n{other}", field("pipe-table.md")))), csv(&read(field("pipe-table.md"))));
 }
@@ -94,4 +94,6 @@ fn columns_pasted_into_osus_layout_are_runs_too() {
         |heading| format!("# OSU MPI Latency Test v5.9\n{heading}\n1     1.40    6.25\nnoise\n2     1.50    6.50\n");
     assert_eq!(tables(&read(log("# Size  Latency (us)  Latency (us)")), "value"), ["2: 1.40", "2: 6.25"]);
     assert_eq!(tables(&read(log("# Size  main    my branch")), "label,value"), ["2: main,1.40", "2: my branch,6.25"]);
+    let from_a_spreadsheet = read("osu_latency\nSize\told (us)\tnew (us)\n1\t1.5\t2.5\n2\t2\t3.25\n");
+    assert_eq!(cells(&from_a_spreadsheet, "label,value"), ["old,1.50", "old,2.00", "new,2.50", "new,3.25"]);
 }

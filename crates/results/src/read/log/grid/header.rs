@@ -33,10 +33,11 @@ pub(super) fn cells_of(line: &str) -> Option<Vec<&str>> {
     // Two whole tables may stand side by side with a bar between them, and `docker compose` writes one after a name.
     let holds_row = |cell: &&str| matches!(syntax::classify(cell), Line::Row(row) if row.cells[0].contains('.'));
     let is_plain = cells.iter().all(|cell| cell.is_empty() || cell.starts_with('#'));
+    let is_container = cells.first()?.ends_with(|c: char| c.is_ascii_digit());
     let is_grid = is_boxed
         || is_rule(&cells)
         || size_in(cells[0]).is_some()
-        || (!is_plain && (cells[0].starts_with('#') || SIZE.is_match(cells[0])));
+        || (!is_plain && (cells[0].starts_with('#') || (SIZE.is_match(cells[0]) && !is_container)));
     (is_grid && cells.len() >= 2 && !cells.iter().any(holds_row)).then_some(cells)
 }
 
