@@ -21,6 +21,8 @@ use crate::settings::Settings;
 const TRIAL_BYTES: usize = 16 << 10;
 /// Well beyond the time after which an adapter gives up on its peer.
 const TRIAL_TIME: Duration = Duration::from_secs(8);
+/// A poll that takes longer was suspended, which must not use up the time of a trial.
+const LONGEST_POLL: Duration = Duration::from_millis(500);
 /// Adapters differ in how they count beyond this.
 const LONGEST_WRITE: u32 = 1 << 30;
 
@@ -109,12 +111,14 @@ impl Fabric {
         for direction in Direction::BOTH {
             link.post(direction, Span { region: 0, offset: direction as usize * TRIAL_BYTES, len: TRIAL_BYTES });
         }
-        let (start, regions, mut progress, mut outcome) =
-            (Instant::now(), Regions::default(), Progress::default(), Ok(()));
+        let (regions, mut progress, mut outcome, mut waited) =
+            (Regions::default(), Progress::default(), Ok(()), Duration::ZERO);
         let is_done = |progress: &Progress| progress.complete == Duplex { send: 1, receive: 1 };
-        while outcome.is_ok() && !is_done(&progress) && start.elapsed() < TRIAL_TIME {
+        while outcome.is_ok() && !is_done(&progress) && waited < TRIAL_TIME {
+            let start = Instant::now();
             outcome = link.advance(&regions, &mut progress);
             std::thread::yield_now();
+            waited += start.elapsed().min(LONGEST_POLL);
         }
         // Where one rank has the cause, the other has only waited.
         let tried =
