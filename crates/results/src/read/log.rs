@@ -62,6 +62,7 @@ pub(super) fn read(reading: &mut Reading, text: impl BufRead) -> Result<(), Caus
             }
             None => log.read_line(&line, place)?,
         };
+        log.tables.budget.spend_bytes(log.tables.context.take_exported_bytes())?;
         if has_tables && lines.is_shortened() {
             log.tables.reading.notes.add(format!("left out the end of line {}, which is too long", place.line));
         }

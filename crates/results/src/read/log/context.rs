@@ -159,6 +159,11 @@ impl Context {
         });
     }
 
+    /// The bytes that exported variables have taken since the last call.
+    pub(super) fn take_exported_bytes(&mut self) -> usize {
+        std::mem::take(&mut self.shell.exported_bytes)
+    }
+
     /// What is known of a table that starts now.
     pub(super) fn surroundings(&mut self, writer: &Writer) -> Surroundings {
         self.tables += 1;

@@ -80,7 +80,7 @@ pub(super) fn plain(line: &str) -> Cow<'_, str> {
 pub(super) fn untangle(line: &str) -> Option<Vec<String>> {
     line.contains('<').then(|| line.matches("<std").nth(1))??;
     let tags = TAG.find_iter(line).collect_vec();
-    let before = &line[..tags.first()?.start()];
+    let mut before = &line[..tags.first()?.start()];
     let ends = tags.iter().skip(1).map(|tag| tag.start()).chain([line.len()]);
     let writes = tags.iter().zip(ends).map(|(tag, end)| {
         let label = &tag.as_str()[IDLE.find(tag.as_str()).map_or(0, |time| time.end())..];
@@ -88,7 +88,7 @@ pub(super) fn untangle(line: &str) -> Option<Vec<String>> {
     });
     let by_label = writes.into_group_map().into_iter().sorted_by_key(|(_, writes)| writes[0].0);
     let lines = by_label.map(|(label, writes)| {
-        let mut line = format!("{}{label}", if before.len() <= line.len() / tags.len() { before } else { "" });
+        let mut line = format!("{}{label}", std::mem::take(&mut before));
         for (_, write) in writes {
             // The figure of one row must not run into the size of the next.
             let is_complete = COMPLETE.is_match(&line);

@@ -31,7 +31,11 @@ pub(super) struct Budget(usize);
 
 impl Budget {
     pub(super) fn spend<'a>(&mut self, texts: impl IntoIterator<Item = &'a String>) -> Result<(), Cause> {
-        self.0 += texts.into_iter().map(String::len).sum::<usize>();
+        self.spend_bytes(texts.into_iter().map(String::len).sum())
+    }
+
+    pub(super) fn spend_bytes(&mut self, bytes: usize) -> Result<(), Cause> {
+        self.0 += bytes;
         if self.0 <= MAX_FACT_BYTES {
             return Ok(());
         }

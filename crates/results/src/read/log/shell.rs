@@ -59,6 +59,8 @@ pub(super) struct Shell {
     /// The exported variables that tune a run, with the values that may be stored.
     exported: BTreeMap<String, String>,
     exported_text: Option<Rc<str>>,
+    /// The length of all such texts so far, each of which a table may hold on to.
+    pub(super) exported_bytes: usize,
     /// `set -x` shows `A=1 mpirun` as an assignment on a line of its own, and then the command.
     traced: Vec<(String, String)>,
     /// The lines so far of a command that goes on.
@@ -158,8 +160,12 @@ impl Shell {
 
     /// The exported variables that tune a run, if there are any.
     pub(super) fn exported(&mut self) -> Option<Rc<str>> {
-        let text = || text_of(self.exported.clone()).into();
-        (!self.exported.is_empty()).then(|| self.exported_text.get_or_insert_with(text).clone())
+        if self.exported_text.is_none() && !self.exported.is_empty() {
+            let text = text_of(self.exported.clone());
+            self.exported_bytes += text.len();
+            self.exported_text = Some(text.into());
+        }
+        self.exported_text.clone()
     }
 
     /// Notes the loop that a simple command starts or ends, and returns the rest of the command.

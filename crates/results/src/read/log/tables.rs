@@ -112,7 +112,10 @@ impl<'a, 'b> Tables<'a, 'b> {
                 let fit = open.map_or(Fit::Other, |draft| draft.add(&row, place));
                 return match fit {
                     Fit::Other if may_start => self.start_with_row(writer, &row, place),
-                    Fit::Other => Ok(self.doubt(&piece.writer, &row, place.line)),
+                    Fit::Other => {
+                        self.doubt(&piece.writer, &row, place.line);
+                        Ok(())
+                    }
                     fit => self.count(&writer, fit, place.line),
                 };
             }

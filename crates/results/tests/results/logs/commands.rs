@@ -1,7 +1,7 @@
 //! What a log's command lines say of its tables.
 
 use super::{field, tables};
-use crate::support::{cells, compare, csv, fields, json, osu, read};
+use crate::support::{cells, compare, csv, fields, json, osu, read, refusal};
 
 const CUDA: &str = "# OSU MPI-CUDA Bandwidth Test v7.4\n# Size      Bandwidth (MB/s)\n8                      10.00\n";
 
@@ -181,6 +181,12 @@ fn commands_and_tables_are_paired_only_where_that_is_sure() {
     );
     let of_host = format!("$ srun osu_latency D D\n{}", osu("MPI Bandwidth", [(1, 1.0)]));
     assert_eq!(cells(&read(of_host), "buffers"), ["H H"]);
+}
+
+#[test]
+fn settings_that_would_be_copied_into_many_tables_without_bound_are_refused() {
+    let log = format!("export UCX_TLS={}\n{}", "x".repeat(60_000), CUDA.repeat(5000));
+    assert!(refusal(&log).contains("the settings of its runs exceed the limit of 256 MiB"));
 }
 
 #[test]
