@@ -88,7 +88,7 @@ pub(super) struct Context {
     pub(super) early_death: Option<Death>,
     /// One that no table has followed yet.
     pub(super) network_warning: Option<String>,
-    program: Option<Named>,
+    caption: Caption,
     tables: usize,
     /// The last line of text, unless a table has started since.
     last_text: String,
@@ -117,7 +117,8 @@ impl Context {
         }
         let mut named = PROGRAM.captures_iter(text).filter_map(|found| Some(command::program(&found[1])?.0));
         if let Some(first) = named.next() {
-            self.program = named.all(|other| other == first).then_some(first);
+            (self.caption.program, self.caption.line) =
+                (named.all(|other| other == first).then_some(first), Some(number));
         }
         let invocations = self.shell.read(text);
         let event = (!invocations.is_empty()).then_some(Event::Command);
@@ -138,7 +139,8 @@ impl Context {
 
     fn take_command(&mut self, invocation: Invocation, writer: &Writer, line: usize) {
         let Invocation { mut command, variables, repetition, in_script } = invocation;
-        (self.subject, self.program, self.early_death) = (Subject::Other, Some(command.program), None);
+        (self.subject, self.early_death) = (Subject::Other, None);
+        (self.caption.program, self.caption.line) = (Some(command.program), None);
         self.last_text.clear();
         let Named::Benchmark(kind) = command.program else { return };
         self.subject = Subject::Run;
@@ -170,7 +172,7 @@ impl Context {
         Surroundings {
             number: self.tables,
             label: writer.host.clone(),
-            caption: Caption { program: self.program, mentions_buffers: BUFFERS.is_match(&self.last_text) },
+            caption: Caption { mentions_buffers: BUFFERS.is_match(&self.last_text), ..self.caption },
             exported: self.shell.exported(),
             ..Surroundings::default()
         }
@@ -179,7 +181,7 @@ impl Context {
     /// Notes that a writer has surely started a table, to which the lines above it belong.
     pub(super) fn enter(&mut self, writer: &Writer, surroundings: &mut Surroundings) {
         surroundings.network_warning = surroundings.network_warning.take().or(self.network_warning.take());
-        (self.subject, self.program, self.shell.in_script) = (Subject::Table(writer.clone()), None, false);
+        (self.subject, self.caption.program, self.shell.in_script) = (Subject::Table(writer.clone()), None, false);
         self.last_text.clear();
     }
 }

@@ -8,7 +8,7 @@ use self::header::Header;
 use super::marks::Writer;
 use super::pieces::Piece;
 use super::tables::{Open, Tables};
-use super::untitled::Named;
+use super::untitled::{Caption, Named};
 use crate::read::Cause;
 use crate::read::draft::Draft;
 use crate::read::rows::Fit;
@@ -149,7 +149,7 @@ impl Grids {
         }
         if !is_by_size && !grid.has_powers_of_two(SURELY_SIZES) {
             // Only `--benchmark` can then say that these are results.
-            above.surroundings.caption.program = Some(Named::AnotherTest);
+            above.surroundings.caption = Caption { program: Some(Named::AnotherTest), ..Caption::default() };
         }
         grid.notes.into_iter().for_each(|note| tables.reading.notes.add(note));
         let mut drafts = grid.runs.into_iter().map(|run| run.draft).filter(|draft| !draft.rows.points.is_empty());

@@ -262,12 +262,16 @@ impl<'a, 'b> Tables<'a, 'b> {
 
     pub(super) fn close(&mut self, Open { mut draft, surroundings, is_quoted }: Open) -> Result<(), Cause> {
         let (start, rows, chosen) = (draft.start, draft.rows.points.len(), self.reading.reader.untitled);
+        // A script may search for a title, or print one.
+        if is_quoted && rows == 0 && draft.columns.is_none() && surroundings.death.is_none() {
+            return Ok(());
+        }
         let obstacle = draft.obstacle();
         let is_untitled = obstacle.is_none() && draft.is_untitled();
         let guess = is_untitled.then(|| self.history.identify(&mut draft, surroundings.caption, chosen)).flatten();
         let kind = guess.as_ref().map(|guess| guess.kind).or(draft.title.as_ref().and_then(|title| title.kind));
-        // A document may have a title as its own heading, and a script may search for one.
-        let is_certain = draft.title.as_ref().is_some_and(|title| title.has_version && !is_quoted);
+        // A document may have a title as its own heading.
+        let is_certain = draft.title.as_ref().is_some_and(|title| title.has_version);
         let has_run = rows > 0 || is_certain || draft.columns.is_some() || surroundings.death.is_some();
         let Some(kind) = kind.filter(|_| obstacle.is_none() && has_run) else {
             self.reading.reader.rows -= rows;

@@ -4,6 +4,9 @@ use crate::benchmark::Benchmark;
 use crate::read::draft::Draft;
 use crate::read::syntax::{Column, Suite, Title};
 
+/// The most lines from text that names a program to the table that it speaks of.
+const NEARBY: usize = 8;
+
 /// The program that a line above a table names.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Named {
@@ -15,6 +18,8 @@ pub(super) enum Named {
 #[derive(Clone, Copy, Default)]
 pub(super) struct Caption {
     pub(super) program: Option<Named>,
+    /// The line that names it, unless that is a command, which any amount of output may follow.
+    pub(super) line: Option<usize>,
     /// Whether they speak of hosts or devices, so that the buffers may differ from those of the table before.
     pub(super) mentions_buffers: bool,
 }
@@ -67,10 +72,13 @@ impl History {
         };
         let unit = draft.unit().or_else(|| draft.rows.shape());
         let before = || self.tests.iter().filter(|earlier| earlier.start <= draft.start);
-        let (kind, earlier) = match caption.program {
+        let program = caption.program.filter(|_| caption.line.is_none_or(|line| draft.start <= line + NEARBY));
+        let (kind, earlier) = match program {
             _ if draft.rows.points.len() < fewest_rows => return None,
             Some(Named::Benchmark(kind)) => (kind, before().find(|earlier| earlier.title.kind == Some(kind))),
             Some(Named::AnotherTest) => return None,
+            // A document may hold any figures by size.
+            None if draft.is_column && unit.is_none() => return None,
             None => {
                 // After bw and bibw, a table of rates could be either.
                 let mut alike = before().filter(|earlier| unit.is_none() || earlier.unit == unit);
@@ -83,7 +91,7 @@ impl History {
         }
         let buffers = earlier.filter(|_| !caption.mentions_buffers && draft.buffers.is_none());
         let buffers = buffers.and_then(|earlier| earlier.buffers.clone());
-        let reason = match earlier.filter(|_| caption.program.is_none()) {
+        let reason = match earlier.filter(|_| program.is_none()) {
             Some(earlier) => format!("like the table before it, at line {}", earlier.start),
             None => "because a line above it names that program".into(),
         };

@@ -89,6 +89,13 @@ fn other_tables_of_a_document_give_no_rows() {
 }
 
 #[test]
+fn figures_by_size_with_no_unit_need_a_program_named_just_above_them() {
+    let (text, other) = ("Some text.\n".repeat(10), "| size | copy | fill |\n|-|-|-|\n| 64 KiB | 27.8 | 25.6 |\n");
+    let results = read(format!("{}We ran osu_bw.\n{text}{other}", field("pipe-table.md")));
+    assert!(tables(&results, "benchmark") == ["6: latency"] && results.notes[0].contains("2 tables with no title"));
+}
+
+#[test]
 fn columns_pasted_into_osus_layout_are_runs_too() {
     let log =
         |heading| format!("# OSU MPI Latency Test v5.9\n{heading}\n1     1.40    6.25\nnoise\n2     1.50    6.50\n");
