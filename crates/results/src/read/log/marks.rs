@@ -27,6 +27,7 @@ patterns! {
     /// Open MPI tags each write, with the time if it is asked to, and OSU writes a row in several.
     TAG = r"(?x) (?: [A-Z][a-z]{2}\ [A-Z][a-z]{2}\ +[0-9]+\ [0-9:]{8}\ [0-9]{4} | \[ [^\[\]]* [0-9]:[0-9]{2}:[0-9]{2} [^\[\]]* \] )?
         (?: \[[^\[\]\s]*\] )* <std(?:out|err|diag)>:";
+    TIME = r"(?:[0-9/-]{8,10}T)?[0-9]{2}:[0-9]{2}:[0-9]{2}[0-9.,]*";
     /// The end of a write that may have been the last of its line.
     COMPLETE = r"(?:\.[0-9]{2}|Pass|Fail|[).])$";
 }
@@ -48,6 +49,7 @@ impl Writer {
             let word = word.trim_start_matches(|c: char| !c.is_alphanumeric());
             word.starts_with(char::is_alphabetic) && !word.contains(['=', '"']) && !is_source_line(word)
         };
+        let prefix = TIME.replace_all(prefix, " ");
         let names = prefix.split_whitespace().filter(is_name);
         let names = names.map(|word| word.trim_end_matches(|c: char| !c.is_alphanumeric()));
         let mut writer = self.clone();

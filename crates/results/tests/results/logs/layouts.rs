@@ -139,6 +139,7 @@ fn a_prefix_may_have_any_form_and_differ_between_header_and_rows() {
         "test (3.11, gpu)\tRun osu | tee\t2026-02-09T03:15:20.NNNZ ",
         "time=\"2026-02-09T03:15:20.NNNZ\" level=info msg=\"",
         "[default0]:",
+        "nightly;bench;2026-02-09T03:15:20.NNNZ ",
         "# ",
     ];
     let differing =
