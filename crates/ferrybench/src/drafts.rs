@@ -9,7 +9,7 @@ use ferrybench_results::record::Run;
 /// the record is huge or the disk slow.
 const ALLOWANCE: Duration = Duration::from_secs(1);
 const SHARE: u32 = 20;
-const CUT_SHORT: &str = "this was saved while the run went on, and nothing later was";
+const CUT_SHORT: &str = "the command did not finish, and this is the last that it saved";
 
 /// The time that drafts have cost.
 pub(crate) struct Drafts {

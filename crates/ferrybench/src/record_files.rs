@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use ferrybench_results::read::FileKind;
 use ferrybench_results::record::{Record, Run};
 
 use crate::drafts::{Drafts, cut_short};
@@ -9,7 +10,7 @@ use crate::failure::{Exit, Failure};
 use crate::fresh;
 use crate::job::Job;
 use crate::journal::Journal;
-use crate::output::Output;
+use crate::output::{EarlierResults, Output};
 
 #[derive(Default)]
 pub(crate) struct RecordFiles {
@@ -17,6 +18,7 @@ pub(crate) struct RecordFiles {
     csv: Option<Output>,
     journal: Option<Journal>,
     drafts: Drafts,
+    earlier: EarlierResults,
 }
 
 impl RecordFiles {
@@ -29,12 +31,22 @@ impl RecordFiles {
     }
 
     pub(crate) fn named(json: &Option<PathBuf>, csv: &Option<PathBuf>) -> Result<Self, Failure> {
-        let [json, csv] = [json, csv].map(|name| name.as_deref().map(Output::open).transpose());
-        let files = Self { json: json?, csv: csv?, ..Self::default() };
-        match [&files.json, &files.csv].map(|output| output.as_ref()?.path()) {
+        let open = |name: &Option<PathBuf>, kind| name.as_deref().map(|name| Output::of_kind(name, kind)).transpose();
+        Self::of(open(json, FileKind::Record)?, open(csv, FileKind::Csv)?, None)
+    }
+
+    /// The earlier contents of `report`, which the caller writes, are kept together with those of the two files.
+    pub(crate) fn of(json: Option<Output>, csv: Option<Output>, report: Option<&Output>) -> Result<Self, Failure> {
+        let earlier = EarlierResults::of(json.iter().chain(&csv).chain(report));
+        match [&json, &csv].map(|output| output.as_ref()?.path()) {
             [Some(json), Some(csv)] if json == csv => Err(Failure::usage("--json and --csv name the same file")),
-            _ => Ok(files),
+            _ => Ok(Self { json, csv, earlier, ..Self::default() }),
         }
+    }
+
+    /// Must succeed before the caller replaces or removes the report.
+    pub(crate) fn keep_earlier(&self) -> Result<(), Failure> {
+        self.earlier.keep()
     }
 
     /// Those of its files that are no streams.
@@ -53,7 +65,7 @@ impl RecordFiles {
 
     /// Saves a record that has yet to grow.
     pub(crate) fn draft(&self, record: impl FnOnce() -> Record) {
-        if self.paths().next().is_some() {
+        if self.paths().next().is_some() && self.earlier.keep().is_ok() {
             self.drafts.save(|| {
                 let mut record = record();
                 cut_short(&mut record.runs);
@@ -63,11 +75,20 @@ impl RecordFiles {
         }
     }
 
+    /// Saves the final record. What it replaces is deleted only if nothing in it broke or failed.
     pub(crate) fn write(&self, record: &Record) -> Result<(), Failure> {
+        self.write_superseding(record, record.is_sound())
+    }
+
+    /// Saves the final record. What it replaces is deleted only if `supersedes` is true.
+    pub(crate) fn write_superseding(&self, record: &Record, supersedes: bool) -> Result<(), Failure> {
+        self.earlier.keep()?;
         let json = self.json.as_ref().map(|output| output.write(|out| record.write_json(out)));
         let csv = self.csv.as_ref().map(|output| output.write(|out| record.write_csv(out)));
         let journal = self.journal.as_ref().map(|journal| journal.end(record).map_err(cannot_hand_over));
-        Failure::of_all([json, csv, journal].into_iter().flatten())
+        let written = Failure::of_all([json, csv, journal].into_iter().flatten());
+        self.earlier.settle(supersedes && written.is_ok());
+        written
     }
 }
 

@@ -56,46 +56,59 @@ impl Case {
     }
 }
 
-/// Adds to a record. Runs every case once, and then every case again, so that a slow spell of the machine shows as
-/// noise in many results and not as a change in one. Says whether further cases could start.
+/// How often a suite runs each `auto` case unless `--repeat` is given. Three runs show `ferry compare` the noise.
+const AUTO_REPEATS: usize = 3;
+
+/// The runs in order, each with the number of its repeat. Repeats take turns, so that a slow period of the machine shows
+/// as noise in many results and not as a change in one.
+///
+/// Without `repeats`, only the `auto` cases are repeated, and the other cases run between their rounds.
+pub fn schedule(cases: &[Case], repeats: Option<u32>) -> Vec<(Case, u32)> {
+    let is_repeated = |case: &&Case| repeats.is_some() || (case.transport == "auto" && !case.is_pageable);
+    let (repeated, once): (Vec<_>, Vec<_>) = cases.iter().partition(is_repeated);
+    let mut between = once.chunks(once.len().div_ceil(AUTO_REPEATS - 1).max(1));
+    let round = |repeat| {
+        let others = between.next().unwrap_or_default().iter().map(|&case| (case.clone(), 1));
+        repeated.iter().map(move |&case| (case.clone(), repeat)).chain(others)
+    };
+    (1..=repeats.unwrap_or(AUTO_REPEATS as u32)).flat_map(round).collect()
+}
+
+/// Carries out a schedule, and adds to the record. Says whether further cases could start.
 ///
 /// `launch` is told the repeat, how many runs may follow, and the record so far. It says of a run whether it has
 /// to be the last.
 pub fn run(
     record: &mut Record,
-    cases: &[Case],
-    repeats: u32,
+    mut waiting: Vec<(Case, u32)>,
     mut launch: impl FnMut(&Case, u32, usize, &Record) -> Result<(Run, bool), Refusal>,
 ) -> bool {
-    let mut live = cases.to_vec();
-    for repeat in 1..=repeats {
-        let mut waiting = std::mem::take(&mut live);
-        while !waiting.is_empty() {
-            let case = waiting.remove(0);
-            let later_rounds = (repeats - repeat) as usize * (live.len() + 1 + waiting.len());
-            match launch(&case, repeat, waiting.len() + later_rounds, record) {
-                Ok((run, is_last)) => {
-                    let has_spoilt_mpi = run.mpi.is_some() && run.has_broken();
-                    record.runs.push(Run { repeat, ..run });
-                    if is_last || has_spoilt_mpi {
-                        return false;
-                    }
-                    live.push(case);
-                }
-                Err(refusal) if refusal.is_last => {
-                    record.skipped.push(case.skip(refusal));
+    while !waiting.is_empty() {
+        let (case, repeat) = waiting.remove(0);
+        match launch(&case, repeat, waiting.len(), record) {
+            Ok((run, is_last)) => {
+                let has_spoilt_mpi = run.mpi.is_some() && run.has_broken();
+                record.runs.push(Run { repeat, ..run });
+                if is_last || has_spoilt_mpi {
                     return false;
                 }
-                // What ran before and now cannot has broken.
-                Err(refusal) if refusal.broke || repeat > 1 => {
-                    record.skipped.push(case.skip(Refusal { broke: true, ..refusal }))
-                }
-                Err(refusal) => {
-                    let alike = waiting.extract_if(.., |other| Case { benchmark: case.benchmark, ..*other } == case);
-                    record
-                        .skipped
-                        .extend([case.clone()].into_iter().chain(alike).map(|case| case.skip(refusal.clone())));
-                }
+            }
+            Err(refusal) if refusal.is_last => {
+                record.skipped.push(case.skip(refusal));
+                return false;
+            }
+            // What ran before and now cannot has broken.
+            Err(refusal) if refusal.broke || repeat > 1 => {
+                waiting.retain(|(other, _)| *other != case);
+                record.skipped.push(case.skip(Refusal { broke: true, ..refusal }));
+            }
+            // The later benchmarks of these buffers and this transport need at least as much as this one.
+            Err(refusal) => {
+                let is_alike = |(other, _): &mut (Case, u32)| {
+                    other.benchmark >= case.benchmark && Case { benchmark: case.benchmark, ..*other } == case
+                };
+                let alike = waiting.extract_if(.., is_alike).filter(|&(_, repeat)| repeat == 1).map(|(case, _)| case);
+                record.skipped.extend([case.clone()].into_iter().chain(alike).map(|case| case.skip(refusal.clone())));
             }
         }
     }

@@ -10,6 +10,7 @@ use std::io::{self, Write};
 use serde::{Deserialize, Serialize};
 
 use crate::benchmark::Benchmark;
+use crate::expect::Check;
 use crate::floor::Floor;
 use crate::hunt::Hunt;
 use crate::matrix::Matrix;
@@ -31,6 +32,18 @@ pub struct Record {
     pub matrices: Vec<Matrix>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub floors: Vec<Floor>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub suite: Option<Suite>,
+    /// The verdicts on the lines of `--expect`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub expectations: Vec<Check>,
+}
+
+/// What the record of a suite says of the suite as a whole.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Suite {
+    /// Whether every planned run was tried.
+    pub complete: bool,
 }
 
 /// A case of a suite that left no run.
@@ -46,8 +59,9 @@ pub struct Skip {
 
 impl Record {
     pub fn new(runs: Vec<Run>) -> Self {
-        let (skipped, hunts, matrices, floors) = Default::default();
-        Self { format: FORMAT.into(), format_version: FORMAT_VERSION, runs, skipped, hunts, matrices, floors }
+        let (format, format_version) = (FORMAT.into(), FORMAT_VERSION);
+        let (skipped, hunts, matrices, floors, suite, expectations) = Default::default();
+        Self { format, format_version, runs, skipped, hunts, matrices, floors, suite, expectations }
     }
 
     pub fn of_hunt(hunt: Hunt) -> Self {
@@ -60,6 +74,18 @@ impl Record {
 
     pub fn of_floor(floor: Floor) -> Self {
         Self { floors: vec![floor], ..Self::new(Vec::new()) }
+    }
+
+    /// Whether its command ended before it had tried every run. A record that does not say so shows it in its last run.
+    pub fn is_unfinished(&self) -> bool {
+        let ends_early = || self.runs.last().is_some_and(|run| !run.complete && run.has_broken());
+        self.suite.map_or_else(ends_early, |suite| !suite.complete)
+    }
+
+    /// Whether everything in it ran to its end, and no wrong data arrived.
+    pub fn is_sound(&self) -> bool {
+        self.runs.iter().all(|run| run.complete && run.error.is_none())
+            && self.matrices.iter().all(|matrix| matrix.complete && matrix.error.is_none())
     }
 
     pub fn write_json(&self, out: &mut dyn Write) -> io::Result<()> {

@@ -8,7 +8,7 @@ use std::io::Read;
 use std::path::Path;
 
 use itertools::Itertools;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use self::sentence::Limit;
 use crate::matching;
@@ -24,8 +24,8 @@ const MAX_BYTES: usize = 64 << 10;
 /// The limits of a file, each with its line.
 pub struct Expectations(Vec<(String, Limit)>);
 
-/// A limit, held against one series. Its fields are those of a comparison's JSON.
-#[derive(Clone, Serialize)]
+/// A limit, held against one series. Its fields are those of a comparison's JSON and of the record.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Check {
     pub(crate) expected: String,
     pub(crate) result: String,

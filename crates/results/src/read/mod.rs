@@ -9,6 +9,7 @@ mod document;
 mod draft;
 mod floors;
 mod header;
+mod kind;
 mod lines;
 mod log;
 mod notes;
@@ -27,6 +28,7 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use walkdir::WalkDir;
 
 pub use self::document::Format;
+pub use self::kind::FileKind;
 use self::notes::Notes;
 pub use self::settle::settle_buffers;
 use crate::benchmark::{Benchmark, is_figure};

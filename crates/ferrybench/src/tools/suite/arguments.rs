@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use ferrybench_harness::suite::Case;
-use ferrybench_harness::{HostMemory, Location};
+use ferrybench_harness::{HostMemory, Location, Requirement};
 use ferrybench_ranks::launcher_has_mpi;
 use ferrybench_results::Benchmark;
 use ferrybench_transport::{Fault, MPI};
@@ -22,8 +22,8 @@ use crate::tools::seats::Seats;
 use crate::values::{self, DEFAULT_TIMEOUT, MAX_ITERATIONS, MAX_REPEATS, count, named};
 use crate::{fault, fresh};
 
-/// Fast paths keep about OSU's counts of iterations within this, and slow ones cannot take minutes.
-const TIME_PER_SIZE: Duration = Duration::from_millis(100);
+/// With this, a suite that repeats its `auto` cases ends within about 90 s on a node with one GPU.
+const TIME_PER_SIZE: Duration = Duration::from_millis(25);
 const FILTERS: &str = "Filters";
 const EACH: &str = "For each run, as in the benchmarks";
 
@@ -33,12 +33,16 @@ pub(crate) struct Arguments {
     /// The folder for results.json, results.csv and report.html
     #[arg(short, long, value_name = "DIR", required_unless_present = "connect")]
     pub(super) out: Option<PathBuf>,
-    /// Run every case this many times, in turns
-    #[arg(long, value_name = "N", default_value = "1", value_parser = count::<1, MAX_REPEATS>)]
-    pub(super) repeat: usize,
+    /// Run every case this many times, in turns [default: 3 for the transport auto, and 1 for the others]
+    #[arg(long, value_name = "N", value_parser = count::<1, MAX_REPEATS>)]
+    pub(super) repeat: Option<usize>,
     /// Limits to meet, one a line: "D D bw at 4 MiB at least 20 GB/s, over ipc"
     #[arg(long, value_name = "FILE")]
     pub(super) expect: Option<PathBuf>,
+    /// Exit 3 before the first run unless the two ranks are placed so
+    #[arg(long, value_name = "WHAT,...", value_delimiter = ',', ignore_case = true)]
+    #[arg(value_parser = named::<Requirement>())]
+    pub(super) require: Vec<Requirement>,
 
     /// Only these benchmarks
     #[arg(long, value_name = "NAME,...", value_delimiter = ',', ignore_case = true)]
@@ -61,7 +65,7 @@ pub(crate) struct Arguments {
     /// Untimed iterations before them
     #[arg(short = 'x', long, value_name = "N", value_parser = count::<0, MAX_ITERATIONS>, help_heading = EACH)]
     warmup: Option<usize>,
-    /// Run fewer iterations where a size would take longer [default: 0.1, without -i]
+    /// Run fewer iterations where a size would take longer [default: 0.025, without -i]
     #[arg(long, value_name = "SECONDS", value_parser = values::seconds, help_heading = EACH)]
     time_per_size: Option<Duration>,
     /// Check every byte of every message
@@ -128,6 +132,7 @@ impl Arguments {
             ("--benchmark", filter(self.benchmark.iter().map(ToString::to_string).collect())),
             ("--buffers", filter(self.buffers.iter().flatten().map(|pair| pair.iter().join(" ")).collect())),
             ("--transport", filter(self.transport.clone())),
+            ("--require", filter(self.require.iter().map(ToString::to_string).collect())),
             ("validation", Some(self.validation.to_string())),
             ("touch", Some(self.touch.to_string())),
             self.network.profile_term(),
@@ -158,6 +163,16 @@ impl Arguments {
         words.chain(self.network.own_words(case.transport == MPI)).collect()
     }
 
+    /// What follows `ferry` to send one message under `--require`, which is refused if the ranks are placed otherwise.
+    pub(super) fn placement_check(&self) -> Vec<OsString> {
+        let place = if self.require.contains(&Requirement::DistinctGpus) { Location::Device } else { Location::Host };
+        let own = ["latency", "--transport=auto", "--message-size=1:1", "--iterations=1", "--warmup=0"];
+        let options = [("require", Some(self.require.iter().join(","))), ("timeout", self.timeout.map(seconds))];
+        let options = options.into_iter().chain(self.seats.options()).chain(self.network.shared());
+        let words = own.map(OsString::from).into_iter().chain(fresh::words(options));
+        words.chain([place; 2].map(|place| place.to_string().into())).chain(self.network.own_words(false)).collect()
+    }
+
     /// That of the floors.
     pub(super) fn scope(&self) -> Scope {
         let Self { message_size, seats, timeout, .. } = *self;
@@ -166,7 +181,6 @@ impl Arguments {
 
     /// Those that every run is given, by name.
     fn options(&self) -> impl Iterator<Item = (&'static str, Option<String>)> {
-        let seconds = |time: Duration| time.as_secs_f64().to_string();
         let options = [
             ("message-size", Some(format!("{}:{}", self.message_size.0, self.message_size.1))),
             ("iterations", self.iterations.map(|count| count.to_string())),
@@ -178,6 +192,10 @@ impl Arguments {
         ];
         options.into_iter().chain(self.seats.options()).chain(self.network.shared())
     }
+}
+
+fn seconds(time: Duration) -> String {
+    time.as_secs_f64().to_string()
 }
 
 fn benchmark() -> impl TypedValueParser<Value = Benchmark> {

@@ -1,6 +1,7 @@
 //! `ferry suite`: all that this machine can run, with a summary and a report.
 
 mod arguments;
+mod lock;
 mod outcome;
 mod running;
 
@@ -12,7 +13,7 @@ use ferrybench_transport::MPI;
 
 pub(crate) use self::arguments::Arguments;
 use self::outcome::Outlet;
-use self::running::Runner;
+use self::running::{Runner, Step};
 use crate::failure::note;
 use crate::{fresh, refusal};
 
@@ -22,13 +23,18 @@ pub(super) fn run(arguments: &mut Arguments) -> u8 {
         return refusal::decline_for(&why);
     }
     let (arguments, cases) = (&*arguments, &arguments.cases());
-    // The numbers past those of the cases are for the floors of each pair of buffers.
-    let command = |&number: &usize| {
-        let floors = || Location::PAIRS.get(number - cases.len()).map(|&pair| arguments.scope().words(pair));
-        fresh::this_program(cases.get(number).map(|case| arguments.words(case)).or_else(floors).unwrap_or_default())
+    let command = |step: &Step| {
+        fresh::this_program(match *step {
+            Step::PlacementCheck => arguments.placement_check(),
+            Step::Case(number) => cases.get(number).map(|case| arguments.words(case)).unwrap_or_default(),
+            Step::Floors(number) => {
+                Location::PAIRS.get(number).map(|&pair| arguments.scope().words(pair)).unwrap_or_default()
+            }
+        })
     };
-    let in_place = |&case: &usize, group: &Group| {
-        let over_mpi = cases.get(case).filter(|case| case.transport == MPI);
+    let in_place = |step: &Step, group: &Group| {
+        let Step::Case(number) = *step else { return false };
+        let over_mpi = cases.get(number).filter(|case| case.transport == MPI);
         over_mpi.map(|case| running::in_place(arguments, case, group, None)).is_some()
     };
     if arguments.has_mpi_unasked() && launcher_rank() == Some(0) {
@@ -38,7 +44,9 @@ pub(super) fn run(arguments: &mut Arguments) -> u8 {
     }
     arguments.company().start_runs(&command, in_place, true, |starter| {
         let outlet = &Arc::new(Outlet::open(arguments)?);
-        let (record, of_floors) = Runner { arguments, cases, starter, outlet }.measure();
-        outlet.conclude(&record, of_floors)
+        let runner = Runner { arguments, cases, starter, outlet };
+        runner.check_placement()?;
+        let (record, of_floors) = runner.measure();
+        outlet.conclude(record, of_floors)
     })
 }

@@ -6,12 +6,14 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
 use ferrybench_results::Results;
-use ferrybench_results::expect::{self, Check, Expectations};
+use ferrybench_results::expect::{self, Expectations};
 use ferrybench_results::record::Record;
 use ferrybench_results::report::Report;
 use itertools::Itertools;
 
 use super::arguments::Arguments;
+use super::lock::FolderLock;
+use crate::drafts::cut_short;
 use crate::failure::{Exit, Failure, warn};
 use crate::output::{self, Output};
 use crate::record_files::RecordFiles;
@@ -27,6 +29,7 @@ pub(super) struct Outlet {
     /// The number of runs in the last draft.
     saved: Mutex<usize>,
     expectations: Option<Expectations>,
+    _lock: FolderLock,
 }
 
 impl Outlet {
@@ -34,15 +37,18 @@ impl Outlet {
         let expectations = arguments.expect.as_deref().map(Expectations::read).transpose().map_err(Failure::usage)?;
         let folder = arguments.out.clone().expect("only rank 1 may lack it");
         output::make_folder(&folder)?;
-        let [json, csv, page] = FILES.map(|name| folder.join(name));
-        let (record, page) = (RecordFiles::named(&Some(json), &Some(csv))?, Output::open(&page)?);
-        Ok(Self { record, page, saved: Mutex::new(0), folder, expectations })
+        let lock = FolderLock::take(&folder)?;
+        // Whatever has these names is kept with the earlier results, so its kind does not matter.
+        let [json, csv, page] = FILES.map(|name| Output::open(&folder.join(name)));
+        let (json, csv, page) = (json?, csv?, page?);
+        let record = RecordFiles::of(Some(json), Some(csv), Some(&page))?;
+        Ok(Self { record, page, saved: Mutex::new(0), folder, expectations, _lock: lock })
     }
 
     /// Saves the runs so far. A report that is there is then of other results.
     pub(super) fn draft(&self, record: &Record) {
         let mut saved = self.saved.lock().unwrap_or_else(PoisonError::into_inner);
-        if record.runs.len() > *saved {
+        if record.runs.len() > *saved && self.record.keep_earlier().is_ok() {
             let _ = self.page.path().map(fs::remove_file);
             self.record.draft(|| {
                 *saved = record.runs.len();
@@ -51,33 +57,36 @@ impl Outlet {
         }
     }
 
-    pub(super) fn conclude(&self, record: &Record, of_floors: Vec<Failure>) -> Result<(), Failure> {
-        let results = Results::of(record, FILES[0]);
+    pub(super) fn conclude(&self, mut record: Record, of_floors: Vec<Failure>) -> Result<(), Failure> {
+        let results = Results::of(&record, FILES[0]);
         let checks = self.expectations.as_ref().map_or(Ok(Vec::new()), |limits| limits.check(&results));
-        let (unchecked, checks) = (checks.as_ref().map(drop).map_err(Failure::usage), checks.unwrap_or_default());
+        let unchecked = checks.as_ref().map(drop).map_err(Failure::usage);
+        record.expectations = checks.unwrap_or_default();
         // With nothing measured, earlier results stay as they are.
-        let written = (!record.runs.is_empty()).then(|| {
-            Failure::of_all([
-                self.record.write(record),
-                self.page.write(|out| Report::write_checked("the suite", &results, &checks, out)),
-            ])
-        });
+        let written = (!record.runs.is_empty()).then(|| self.save(record.clone()));
         let saved_in = matches!(written, Some(Ok(()))).then_some(self.folder.as_path());
-        let printed = stdout::print(|out| summarise(record, &results, &checks, saved_in, out));
-        warnings(record).iter().for_each(|warning| warn(warning));
-        let found = failures(record, of_floors, &checks).into_iter().map(Err);
+        let printed = stdout::print(|out| summarise(&record, &results, saved_in, out));
+        warnings(&record).iter().for_each(|warning| warn(warning));
+        let found = failures(&record, of_floors).into_iter().map(Err);
         Failure::of_all([unchecked].into_iter().chain(found).chain(written).chain([printed]))
+    }
+
+    fn save(&self, mut record: Record) -> Result<(), Failure> {
+        self.record.keep_earlier()?;
+        let results = Results::of(&record, FILES[0]);
+        // The CSV has no other way to show that the suite did not finish.
+        if record.is_unfinished() {
+            cut_short(&mut record.runs);
+        }
+        Failure::of_all([
+            self.record.write_superseding(&record, false),
+            self.page.write(|out| Report::write_checked("the suite", &results, &record.expectations, out)),
+        ])
     }
 }
 
-fn summarise(
-    record: &Record,
-    results: &Results,
-    checks: &[Check],
-    saved_in: Option<&Path>,
-    out: &mut dyn Write,
-) -> io::Result<()> {
-    for sheet in results.summary().map_err(io::Error::other)?.into_iter().chain(expect::sheet(checks)) {
+fn summarise(record: &Record, results: &Results, saved_in: Option<&Path>, out: &mut dyn Write) -> io::Result<()> {
+    for sheet in results.summary().map_err(io::Error::other)?.into_iter().chain(expect::sheet(&record.expectations)) {
         writeln!(out, "{sheet}")?;
     }
     let passed = record.runs.iter().filter(|run| run.error.is_none()).count();
@@ -101,7 +110,7 @@ fn warnings(record: &Record) -> Vec<String> {
 }
 
 /// In the order in which they decide the exit code: wrong data, what broke, nothing to run, a missed limit.
-fn failures(record: &Record, of_floors: Vec<Failure>, checks: &[Check]) -> Vec<Failure> {
+fn failures(record: &Record, of_floors: Vec<Failure>) -> Vec<Failure> {
     let of_runs = record.runs.iter().filter_map(|run| {
         let exit = if run.has_broken() { Exit::Broke } else { Exit::Found };
         Some(Failure::new(
@@ -116,7 +125,7 @@ fn failures(record: &Record, of_floors: Vec<Failure>, checks: &[Check]) -> Vec<F
     let nothing = record.skipped.iter().find(|skip| !skip.broke && record.runs.is_empty());
     let nothing =
         nothing.map(|skip| Failure::new(Exit::Unavailable, format!("nothing that was asked for ran: {}", skip.reason)));
-    let missed = expect::misses(checks).map(|misses| Failure::new(Exit::Found, misses));
+    let missed = expect::misses(&record.expectations).map(|misses| Failure::new(Exit::Found, misses));
     of_runs
         .chain(of_floors)
         .sorted_by_key(|failure| failure.exit != Exit::Found)

@@ -6,9 +6,10 @@ use std::time::Instant;
 use ferrybench_harness::Location;
 use ferrybench_harness::suite::{self, Case, Refusal};
 use ferrybench_ranks::Group;
-use ferrybench_results::record::{Record, Run};
+use ferrybench_results::record::{Record, Run, Suite};
 use ferrybench_transport::MPI;
 use itertools::Itertools;
+use serde::{Deserialize, Serialize};
 
 use super::arguments::Arguments;
 use super::outcome::Outlet;
@@ -19,22 +20,41 @@ use crate::starter::{Ending, Starter};
 use crate::tools::progress::Progress;
 use crate::{benchmarks, mpi, sweep};
 
+/// What rank 0 tells the other rank to start next.
+#[derive(Serialize, Deserialize)]
+pub(super) enum Step {
+    PlacementCheck,
+    /// By its index among the suite's cases.
+    Case(usize),
+    /// By the index of the buffers in `Location::PAIRS`.
+    Floors(usize),
+}
+
 pub(super) struct Runner<'a> {
     pub(super) arguments: &'a Arguments,
     pub(super) cases: &'a [Case],
-    pub(super) starter: Starter<'a>,
+    pub(super) starter: Starter<'a, Step>,
     pub(super) outlet: &'a Arc<Outlet>,
 }
 
 impl Runner<'_> {
+    /// Fails unless the ranks meet `--require`.
+    pub(super) fn check_placement(&self) -> Result<(), Failure> {
+        let failure = (!self.arguments.require.is_empty()).then(|| self.starter.run(Step::PlacementCheck).failure);
+        failure.flatten().map_or(Ok(()), Err)
+    }
+
     /// The record, and what went wrong with its floors.
     pub(super) fn measure(self) -> (Record, Vec<Failure>) {
         let wanted = self.cases.iter().filter(|case| !case.is_pageable || mpi::running().is_ok());
         let (over_mpi, own): (Vec<_>, Vec<_>) = wanted.cloned().partition(|case| case.transport == MPI);
-        let (mut record, progress, repeats) = (Record::new(Vec::new()), Progress::new(), self.arguments.repeat);
-        let run = |record: &mut Record, cases: &[Case], later: usize| {
-            suite::run(record, cases, repeats as u32, |case, repeat, to_follow, so_far| {
-                let count = if repeats > 1 { format!(", repeat {repeat}") } else { String::new() };
+        let repeats = self.arguments.repeat.map(|repeats| repeats as u32);
+        let [own, over_mpi] = [own, over_mpi].map(|cases| suite::schedule(&cases, repeats));
+        let (mut record, progress) = (Record::new(Vec::new()), Progress::new());
+        record.suite = Some(Suite { complete: false });
+        let run = |record: &mut Record, schedule: Vec<(Case, u32)>, later: usize| {
+            suite::run(record, schedule, |case, repeat, to_follow, so_far| {
+                let count = if repeat > 1 || repeats > Some(1) { format!(", repeat {repeat}") } else { String::new() };
                 let memory = if case.is_pageable { ", pageable" } else { "" };
                 progress.start(
                     &format!("{} {} {}{memory}{count}", case.benchmark, case.pair(), case.transport),
@@ -49,23 +69,22 @@ impl Runner<'_> {
         };
         let mut failures = Vec::new();
         // After a floor that was the last, the first case over MPI is recorded as broken.
-        if run(&mut record, &own, over_mpi.len() * repeats)
-            && (self.add_floors(&mut record, &mut failures) || mpi::running().is_ok())
-        {
-            run(&mut record, &over_mpi, 0);
-        }
+        let complete = run(&mut record, own, over_mpi.len())
+            && (self.add_floors(&mut record, &mut failures) || (mpi::running().is_ok() && !over_mpi.is_empty()))
+            && run(&mut record, over_mpi, 0);
+        record.suite = Some(Suite { complete });
         (record, failures)
     }
 
     /// Those of each pair of buffers that has run. They touch nothing, and those of two nodes are not known.
     /// Says whether further runs could start.
     fn add_floors(&self, record: &mut Record, failures: &mut Vec<Failure>) -> bool {
-        for (number, pair) in (self.cases.len()..).zip(Location::PAIRS.map(|pair| pair.iter().join(" "))) {
+        for (number, pair) in Location::PAIRS.map(|pair| pair.iter().join(" ")).into_iter().enumerate() {
             if self.arguments.touch || record.runs.iter().all(|run| run.buffers != pair || run.has_broken()) {
                 continue;
             }
             self.outlet.draft(record);
-            let ending = self.starter.run(number);
+            let ending = self.starter.run(Step::Floors(number));
             record.floors.extend(ending.floors);
             if let Some(failure) = ending.failure.filter(|failure| failure.exit != Exit::Unavailable) {
                 failures.push(failure.of_part(&format!("the floors of {pair}")));
@@ -78,8 +97,8 @@ impl Runner<'_> {
     }
 
     fn run(&self, case: &Case, repeat: u32, so_far: &Record) -> Ending {
-        let number = self.cases.iter().position(|listed| listed == case).expect("a listed case");
-        let Some(group) = self.starter.group.filter(|_| case.transport == MPI) else { return self.starter.run(number) };
+        let step = Step::Case(self.cases.iter().position(|listed| listed == case).expect("a listed case"));
+        let Some(group) = self.starter.group.filter(|_| case.transport == MPI) else { return self.starter.run(step) };
         let kept = Arc::new(OnceLock::<Vec<Run>>::new());
         let (keep, spare) = (kept.clone(), kept.clone());
         let logbook = Logbook::quiet(move |runs| _ = keep.set(runs));
@@ -89,10 +108,9 @@ impl Runner<'_> {
                 Some(run) => record.runs.push(Run { repeat, ..run.clone() }),
                 None => record.skipped.push(lost.skip(Refusal { broke: true, reason: failure.text(), is_last: true })),
             }
-            outlet.conclude(&record, Vec::new())
+            outlet.conclude(record, Vec::new())
         });
-        let failure =
-            self.starter.name(number).and_then(|_| in_place(self.arguments, case, group, Some(logbook))).err();
+        let failure = self.starter.name(step).and_then(|_| in_place(self.arguments, case, group, Some(logbook))).err();
         let is_last = failure.as_ref().is_some_and(|failure| failure.exit == Exit::Broke);
         Ending {
             runs: kept.get().cloned().unwrap_or_default(),

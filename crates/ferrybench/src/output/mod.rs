@@ -1,5 +1,7 @@
 //! Result files: refused before the run if they cannot be written, and then written whole or not at all.
 
+mod earlier;
+
 use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, BufWriter, ErrorKind, Write};
 use std::os::fd::AsFd;
@@ -7,8 +9,10 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use ferrybench_results::read::FileKind;
 use tempfile::NamedTempFile;
 
+pub(crate) use self::earlier::EarlierResults;
 use crate::failure::{Exit, Failure};
 
 pub(crate) struct Output {
@@ -24,6 +28,19 @@ enum Target {
 }
 
 impl Output {
+    /// Refuses to replace a file of any other kind.
+    pub(crate) fn of_kind(name: &Path, kind: FileKind) -> Result<Self, Failure> {
+        let output = Self::open(name)?;
+        let name = name.display();
+        match output.path().filter(|path| path.exists()).map_or(Ok(true), |path| kind.may_replace(path)) {
+            Ok(true) => Ok(output),
+            Ok(false) => Err(Failure::usage(format!(
+                "{name} exists and is not {kind}, so it is not replaced; give another name, or remove it"
+            ))),
+            Err(error) => Err(Failure::usage(format!("cannot read {name} to see whether it may be replaced: {error}"))),
+        }
+    }
+
     pub(crate) fn open(name: &Path) -> Result<Self, Failure> {
         let target = Target::open(name).map_err(|error| Failure::new(Exit::Usage, cannot_write(name, &error)))?;
         Ok(Self { name: name.into(), target })
