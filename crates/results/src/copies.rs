@@ -1,6 +1,6 @@
-//! Finds a run that was saved in several forms. As repeats, its copies would hide the noise.
+//! Finds a run that was saved in several forms, or copied. As repeats, its copies would hide the noise.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, HashSet, VecDeque};
 
 use itertools::Itertools;
 
@@ -11,11 +11,20 @@ use crate::table::{Fact, Form, Table};
 const SEARCHED: usize = 256;
 
 impl Results {
-    /// Drops each table that repeats another's figures in a form that keeps less.
+    /// Drops each table that repeats another's figures in a form that keeps less, and each further copy of a record's run.
     pub fn drop_copies(&mut self) {
+        let mut seen = HashSet::new();
+        self.tables.retain(|table| table.form != Form::Record || seen.insert(fingerprint(table)));
         let mut kept = originals(&self.tables).into_iter();
         self.tables.retain(|_| kept.next().unwrap_or(true));
     }
+}
+
+/// The same for two runs of records only if they have the same facts, start time among them, and the same unrounded figures.
+fn fingerprint(table: &Table) -> impl Eq + std::hash::Hash + use<> {
+    let facts = table.facts.values().cloned().collect_vec();
+    let figures = table.points.iter().map(|point| (point.size, point.value.to_bits(), point.passed)).collect_vec();
+    (table.kind, table.buffers.clone(), table.status.map(|status| status as u8), facts, figures)
 }
 
 /// For each table, whether it is no copy.

@@ -15,6 +15,7 @@ mod headroom;
 pub mod hunt;
 mod matching;
 pub mod matrix;
+mod outliers;
 mod patterns;
 pub mod printed;
 pub mod profile;

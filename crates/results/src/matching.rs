@@ -92,7 +92,7 @@ fn partners<'a>(
 
 /// Tables that would be repeats if their buffers were known may as well be of different pairs.
 pub(crate) fn refuse_unknown(side: &[Series]) -> Result<(), String> {
-    let unknown = side.iter().filter(|series| series.buffers == UNKNOWN);
+    let unknown = side.iter().filter(|series| series.buffers == UNKNOWN && !series.rows.is_empty());
     let alike =
         unknown.into_group_map_by(|series| (series.kind.to_string(), Fact::IDENTITY.map(|fact| series.fact(fact))));
     let Some(((kind, _), several)) = alike.iter().filter(|(_, alike)| alike.len() > 1).min_by_key(|(key, _)| *key)

@@ -1,13 +1,24 @@
 //! All that was read from some files: their tables, and the runs that should have given a table and did not.
 
+use std::fmt;
+use std::sync::Arc;
+
 use crate::benchmark::Benchmark;
-use crate::table::Table;
+use crate::expect::Check;
+use crate::table::{Fact, Point, Status, Table};
+use crate::text::{self, clean};
 
 /// What some files hold.
 #[derive(Clone, Debug, Default)]
 pub struct Results {
     pub(crate) tables: Vec<Table>,
     pub(crate) skipped: Vec<Absence>,
+    /// The files of a folder that were meant to hold a run and have no trace of one.
+    pub(crate) empty_files: Vec<MissingRun>,
+    /// The records whose command ended before it had tried every run.
+    pub(crate) unfinished: Vec<Arc<str>>,
+    /// The verdicts on `--expect` lines that the records hold.
+    pub(crate) expectations: Vec<Check>,
     pub(crate) hunts: Vec<crate::hunt::Hunt>,
     pub(crate) matrices: Vec<crate::matrix::Matrix>,
     pub(crate) floors: Vec<Table>,
@@ -26,7 +37,30 @@ pub(crate) struct Absence {
     pub(crate) reason: String,
 }
 
+/// A run that was meant to give a result, and gave none or only a part of it.
+#[derive(Clone, Debug)]
+pub(crate) struct MissingRun {
+    /// A file, or a case of a suite.
+    pub(crate) name: String,
+    /// The benchmark, the buffers and the transport, where they are known.
+    pub(crate) case: Option<(Benchmark, String, Option<String>)>,
+    pub(crate) reason: String,
+}
+
 impl Results {
+    /// Adds the results of another file.
+    pub fn append(&mut self, other: Self) {
+        self.tables.extend(other.tables);
+        self.skipped.extend(other.skipped);
+        self.empty_files.extend(other.empty_files);
+        self.unfinished.extend(other.unfinished);
+        self.expectations.extend(other.expectations);
+        self.hunts.extend(other.hunts);
+        self.matrices.extend(other.matrices);
+        self.floors.extend(other.floors);
+        self.notes.extend(other.notes);
+    }
+
     /// Whether it holds something that only a report shows.
     pub(crate) fn has_exhibits(&self) -> bool {
         !self.hunts.is_empty() || !self.matrices.is_empty() || !self.floors.is_empty()
@@ -37,5 +71,42 @@ impl Results {
         self.skipped
             .iter()
             .filter(move |case| (case.kind, case.buffers.as_str()) == subject && case.host.as_deref() == host)
+    }
+
+    /// Every sign of a run that broke or never started. A run that stopped at wrong data is not one of them.
+    pub(crate) fn missing_runs(&self) -> impl Iterator<Item = MissingRun> {
+        let has_broken = |table: &&Table| {
+            (table.status == Some(Status::Incomplete) || table.points.is_empty())
+                && !table.points.iter().any(Point::failed)
+        };
+        let broken = self.tables.iter().filter(has_broken).map(|table| {
+            let end = table.points.last().map(|last| format!("ends after {}", text::size(last.size)));
+            let cause = table.problems.first().map(|problem| format!(" ({problem})")).unwrap_or_default();
+            MissingRun {
+                name: table.source.to_string(),
+                case: Some((table.kind, table.buffers().into(), table.fact(Fact::Transport).map(Into::into))),
+                reason: format!("a run of {} {}{cause}", table.kind, end.as_deref().unwrap_or("has no rows")),
+            }
+        });
+        let never_measured = self.skipped.iter().filter(|case| case.broke).map(|case| MissingRun {
+            name: format!("{} {} {}", case.kind, case.buffers, case.transport),
+            case: Some((case.kind, case.buffers.clone(), Some(case.transport.clone()))),
+            reason: format!("it broke before its first row: {}", case.reason),
+        });
+        let unfinished = self.unfinished.iter();
+        let unfinished = unfinished.map(|file| MissingRun::named(file, "the command that wrote it did not finish".into()));
+        self.empty_files.iter().cloned().chain(unfinished).chain(broken).chain(never_measured)
+    }
+}
+
+impl MissingRun {
+    pub(crate) fn named(file: &str, reason: String) -> Self {
+        Self { name: clean(file), case: None, reason }
+    }
+}
+
+impl fmt::Display for MissingRun {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{}: {}", self.name, self.reason)
     }
 }

@@ -67,9 +67,11 @@ fn name_variants(group: &mut [Series], several_hosts: bool) {
             let mut details = Vec::new();
             for fact in Fact::IDENTITY {
                 let before = alike.len();
+                let rival = alike.iter().filter_map(|&other| group[other].fact(fact)).find(|&other| Some(other) != series.fact(fact));
                 alike.retain(|&other| group[other].fact(fact) == series.fact(fact));
                 if (alike.len() < before && fact != Fact::Transport) || (several_hosts && fact == Fact::Host) {
-                    details.extend(series.fact(fact).map(|value| format!("{} {value}", fact.label())));
+                    let value = series.fact(fact).map(|value| text::distinctive(value, rival.as_slice()));
+                    details.extend(value.map(|value| format!("{} {value}", fact.label())));
                 }
             }
             alike.retain(|&other| group[other].is_result() == series.is_result());

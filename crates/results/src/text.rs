@@ -1,5 +1,6 @@
 //! Sizes and figures as people read them, and text from a file made safe to show.
 
+use std::collections::HashSet;
 use std::fmt::Display;
 
 use itertools::Itertools;
@@ -9,6 +10,8 @@ use crate::patterns::patterns;
 
 /// The most characters that are kept of a name or a message.
 pub(crate) const LONGEST: usize = 400;
+/// The length in bytes up to which a fact is always shown whole.
+const SHORT_FACT: usize = 60;
 
 patterns! {
     /// The start of a reason, without which it is the same for several cases.
@@ -38,6 +41,20 @@ pub(crate) fn shorten(text: &str, characters: usize) -> String {
         return text.into();
     }
     text.chars().take(characters - 1).chain(['…']).collect()
+}
+
+/// A fact's value for display beside `others`. Of a long value, the words that all of them have too are left out.
+pub(crate) fn distinctive(value: &str, others: &[&str]) -> String {
+    if value.len() <= SHORT_FACT {
+        return value.into();
+    }
+    let others = others.iter().map(|other| other.split(' ').collect::<HashSet<_>>()).collect_vec();
+    let is_common = |word: &&str| !others.is_empty() && others.iter().all(|other| other.contains(word));
+    let words = value.split(' ').map(|word| if is_common(&word) { "…" } else { word });
+    match words.dedup_by(|first, second| [*first, *second] == ["…"; 2]).join(" ") {
+        nothing if nothing == "…" => shorten(value, LONGEST),
+        words => shorten(&words, LONGEST),
+    }
 }
 
 /// Whole bytes, or a whole number of K, M or G, which are powers of 1024. One too large is `usize::MAX`.

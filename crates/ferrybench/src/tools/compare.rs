@@ -1,12 +1,15 @@
 //! `ferry compare`: a gate on regressions, and on absolute limits.
 
-use std::path::PathBuf;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 
-use ferrybench_results::compare::{Comparison, Format, THRESHOLD};
+use ferrybench_results::compare::{Comparison, Format};
 use ferrybench_results::expect::Expectations;
+use ferrybench_results::read::FileKind;
 
 use super::inputs::{Inputs, ending, output_apart_from};
 use crate::failure::{Exit, Failure};
+use crate::output::Output;
 use crate::stdout;
 use crate::values::{self, named};
 
@@ -20,10 +23,10 @@ pub(crate) struct Arguments {
     /// The results to judge
     #[arg(value_name = "NEW", required_unless_present = "expect")]
     second: Option<PathBuf>,
-    /// The least rise of a latency, or fall of a bandwidth, that is a regression
-    #[arg(long, value_name = "PERCENT", default_value_t = THRESHOLD, value_parser = values::threshold)]
-    threshold: f64,
-    /// Exit 1 also where noise hides the answer
+    /// The least rise of a latency, or fall of a bandwidth, that is a regression [default: from 5 upwards, by the noise and the repeats]
+    #[arg(long, value_name = "PERCENT", value_parser = values::threshold)]
+    threshold: Option<f64>,
+    /// Exit 1 also where a result is inconclusive
     #[arg(long)]
     strict: bool,
     /// Limits that NEW has to meet, one a line: "D D bw at 4 MiB at least 20 GB/s, over ipc"
@@ -42,23 +45,49 @@ pub(crate) struct Arguments {
 pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {
     let paths: Vec<_> = [&arguments.first].into_iter().chain(&arguments.second).cloned().collect();
     let read = || paths.iter().chain(&arguments.expect);
-    let file = arguments.output.as_deref().map(|name| output_apart_from(name, read())).transpose()?;
-    let expectations = arguments.expect.as_deref().map(Expectations::read).transpose().map_err(Failure::usage)?;
-    let mut sides = arguments.inputs.read(&paths)?;
-    let (new, base) = (sides.pop().unwrap_or_default(), sides.pop());
+    let file = arguments.output.as_deref().map(|name| output_apart_from(name, FileKind::Comparison, read())).transpose()?;
+    let format = format_of(arguments.format, arguments.output.as_deref());
+    // The verdict of an earlier comparison must not outlive this one, however this one ends.
+    let write_error = |cause: &str| file.iter().for_each(|file| file.draft(|out| format.write_error(cause, out)));
+    write_error("ferry compare did not finish");
+    let comparison = compare(arguments, &paths).inspect_err(|failure| write_error(&failure.text()))?;
 
-    let checks = expectations.map_or(Ok(Vec::new()), |limits| limits.check(&new)).map_err(Failure::usage)?;
-    let comparison = Comparison::of(base.as_ref(), &new, arguments.threshold, arguments.strict)
-        .map_err(Failure::usage)?
-        .expecting(checks);
-    let format = arguments.format.unwrap_or(match arguments.output.as_deref().map(ending).as_deref() {
-        Some("md") => Format::Markdown,
-        Some("json") => Format::Json,
-        Some("xml") => Format::Junit,
-        _ => Format::Table,
-    });
     let printed = stdout::print(|out| comparison.write(if file.is_some() { Format::Table } else { format }, out));
     let written = file.map_or(Ok(()), |file| file.write(|out| comparison.write(format, out)));
     let verdict = if comparison.passed() { Ok(()) } else { Err(Failure { exit: Exit::Found, messages: Vec::new() }) };
     Failure::of_all([verdict, printed, written])
+}
+
+fn compare(arguments: &Arguments, paths: &[PathBuf]) -> Result<Comparison, Failure> {
+    let expectations = arguments.expect.as_deref().map(Expectations::read).transpose().map_err(Failure::usage)?;
+    let mut sides = arguments.inputs.read(paths)?;
+    let (new, base) = (sides.pop().unwrap_or_default(), sides.pop());
+    let checks = expectations.map_or(Ok(Vec::new()), |limits| limits.check(&new)).map_err(Failure::usage)?;
+    let comparison = Comparison::of(base.as_ref(), &new, arguments.threshold, arguments.strict);
+    Ok(comparison.map_err(Failure::usage)?.expecting(checks))
+}
+
+/// Replaces the earlier comparison that a command line names as its output, when that line cannot be parsed.
+pub(crate) fn void_earlier_output(words: &[OsString], cause: &str) {
+    let value = |short: Option<&str>, long: &str| {
+        let words = || words.iter().map(|word| word.to_str().unwrap_or_default());
+        let apart = words().zip(words().skip(1)).find(|&(name, _)| name == long || Some(name) == short);
+        let joined = |word: &'_ str| {
+            let after_short = || short.and_then(|short| word.strip_prefix(short)).map(|rest| rest.trim_start_matches('='));
+            word.strip_prefix(long).and_then(|rest| rest.strip_prefix('=')).or_else(after_short).map(String::from)
+        };
+        apart.map(|(_, value)| value.into()).or_else(|| words().find_map(joined))
+    };
+    let Some(name) = value(Some("-o"), "--output").map(PathBuf::from).filter(|name| name.is_file()) else { return };
+    let format = format_of(value(None, "--format").and_then(|name| name.to_lowercase().parse().ok()), Some(&name));
+    Output::of_kind(&name, FileKind::Comparison).iter().for_each(|file| file.draft(|out| format.write_error(cause, out)));
+}
+
+fn format_of(named: Option<Format>, output: Option<&Path>) -> Format {
+    named.unwrap_or(match output.map(ending).as_deref() {
+        Some("md") => Format::Markdown,
+        Some("json") => Format::Json,
+        Some("xml") => Format::Junit,
+        _ => Format::Table,
+    })
 }

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use ferrybench_results::read::{Reader, settle_buffers};
+use ferrybench_results::read::{FileKind, Reader, settle_buffers};
 use ferrybench_results::{Benchmark, Results, buffers};
 
 use crate::failure::{Failure, note, warn};
@@ -62,26 +62,17 @@ impl Inputs {
     }
 }
 
-/// Opens an output file, unless it would replace one that is read.
+/// Opens an output file, unless it would replace one that is read, or one of another kind.
 pub(super) fn output_apart_from<'a>(
     name: &Path,
+    kind: FileKind,
     inputs: impl IntoIterator<Item = &'a PathBuf>,
 ) -> Result<Output, Failure> {
-    let output = Output::open(name)?;
-    let is_replaced = |input: &PathBuf| {
-        let is_inside = |input: PathBuf| {
-            output.path().is_some_and(|path| path == input || (path.starts_with(input) && holds_results(path)))
-        };
-        fs::canonicalize(input).is_ok_and(is_inside)
-    };
+    let is_replaced = |input: &PathBuf| fs::canonicalize(input).is_ok_and(|input| fs::canonicalize(name).is_ok_and(|name| name == input));
     if inputs.into_iter().any(is_replaced) {
         return Err(Failure::usage(format!("{} is an input; write to another file", name.display())));
     }
-    Ok(output)
-}
-
-fn holds_results(path: &Path) -> bool {
-    Reader::default().with_exhibits().path(path).is_ok()
+    Output::of_kind(name, kind)
 }
 
 /// What follows the last dot of a file's name, in lower case.

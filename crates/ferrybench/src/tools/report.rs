@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use ferrybench_results::compare::THRESHOLD;
+use ferrybench_results::read::FileKind;
 use ferrybench_results::report::{Choice, Report};
 
 use super::inputs::{Inputs, ending, output_apart_from};
@@ -22,9 +22,9 @@ pub(crate) struct Arguments {
     #[arg(long, value_name = "FILE")]
     baseline: Option<PathBuf>,
     /// The least change that a page calls a regression, as for compare
-    #[arg(long, value_name = "PERCENT", default_value_t = THRESHOLD, value_parser = values::threshold)]
+    #[arg(long, value_name = "PERCENT", value_parser = values::threshold)]
     #[arg(requires = "baseline")]
-    threshold: f64,
+    threshold: Option<f64>,
     /// Which one chart: a benchmark, and perhaps buffers or a transport, as in "bw D H" or "latency auto"
     #[arg(long, value_name = "WORDS", value_parser = Choice::parse)]
     chart: Option<Choice>,
@@ -42,7 +42,7 @@ pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {
         _ => return Err(Failure::usage(format!("{} does not end in .html, .svg or .png", arguments.output.display()))),
     }
     let paths: Vec<_> = arguments.files.iter().chain(&arguments.baseline).cloned().collect();
-    let file = output_apart_from(&arguments.output, &paths)?;
+    let file = output_apart_from(&arguments.output, if ending.starts_with("htm") { FileKind::Page } else { FileKind::Chart }, &paths)?;
     let results = arguments.inputs.read_with_exhibits(&paths)?;
     let names = short_names(&arguments.files);
     let inputs: Vec<_> = names.iter().map(String::as_str).zip(&results).collect();

@@ -4,6 +4,7 @@ use serde::Serialize;
 
 use super::Verdict;
 use super::outcome::Row;
+use super::raw_copy::RawCopyChange;
 use crate::benchmark::Benchmark;
 use crate::series::median;
 use crate::text;
@@ -14,22 +15,32 @@ pub(super) struct Band {
     last_size: usize,
     pub(super) verdict: Verdict,
     /// How many times slower the new side is: the median over the band's sizes.
-    slowdown: Option<f64>,
+    pub(super) slowdown: Option<f64>,
     /// Such as `16 KiB to 4 MiB: 6.5 times slower`.
     pub(super) text: String,
+    /// With a regression, if both sides hold raw copies.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    raw_copy: Option<RawCopyChange>,
     /// The figures at the size that changed most.
     #[serde(skip)]
     pub(super) extreme: String,
 }
 
-/// `absence` is why the new side has no such run, if it says.
-pub(super) fn of(kind: Benchmark, rows: &[Row], threshold: f64, absence: Option<&str>) -> Vec<Band> {
+/// `absence` is why the new side has no such run, if it says. `raw_copy` is given a band's rows and slowdown.
+pub(super) fn of(kind: Benchmark, rows: &[Row], threshold: f64, absence: Option<&str>, raw_copy: impl Fn(&[Row], f64) -> Option<RawCopyChange>) -> Vec<Band> {
     let band = |rows: &[Row]| {
         let (first_size, last_size, verdict) = (rows[0].size, rows[rows.len() - 1].size, rows[0].verdict);
         let changes = rows.iter().filter_map(|row| Some((row, slowdown(kind, row)?)));
         let slowdown = median(changes.clone().map(|(_, slowdown)| slowdown)).filter(|_| verdict != Verdict::Failed);
         let finding = match (verdict, slowdown) {
             (Verdict::Failed, _) => "wrong data arrived".into(),
+            (Verdict::Missing, _) if rows[0].base.is_none() => {
+                "the base did not finish, and has no figure to compare with; measure it again".into()
+            }
+            (Verdict::Inconclusive, _) if rows[0].base.is_none() => "the base's run broke before this".into(),
+            (Verdict::Inconclusive, _) if rows[0].has_outlier => {
+                "a new run is far slower than the other repeats".into()
+            }
             (Verdict::Missing, _) if rows.iter().all(|row| row.new.is_some()) => {
                 "a new run broke off before this".into()
             }
@@ -42,7 +53,7 @@ pub(super) fn of(kind: Benchmark, rows: &[Row], threshold: f64, absence: Option<
                 "noise could hide a regression".into()
             }
             (Verdict::Inconclusive, Some(slowdown)) => {
-                format!("{}, but noise hides the answer", change(kind, slowdown))
+                format!("{}, but that may be noise", change(kind, slowdown))
             }
             (_, Some(slowdown)) => change(kind, slowdown),
             (_, None) => "a figure of zero on one side".into(),
@@ -56,10 +67,16 @@ pub(super) fn of(kind: Benchmark, rows: &[Row], threshold: f64, absence: Option<
                 text::figure(kind, row.new?)
             ))
         });
-        let text = format!("{}: {finding}", text::sizes(first_size, last_size));
-        Band { first_size, last_size, verdict, slowdown, text, extreme: extreme.unwrap_or_default() }
+        let raw_copy = slowdown.filter(|_| verdict == Verdict::Regression).and_then(|times| raw_copy(rows, times));
+        let cause = raw_copy.map_or(String::new(), |raw| match raw.slowed_too {
+            true => format!("; the raw copy slowed too ({}), so suspect the hardware or other load", change(kind, raw.slowdown)),
+            false => format!("; the raw copy did not slow with it ({}), so suspect the software", change(kind, raw.slowdown)),
+        });
+        let text = format!("{}: {finding}{cause}", text::sizes(first_size, last_size));
+        Band { first_size, last_size, verdict, slowdown, text, raw_copy, extreme: extreme.unwrap_or_default() }
     };
-    rows.chunk_by(|first, second| first.verdict == second.verdict).map(band).collect()
+    let key = |row: &Row| (row.verdict, row.base.is_some(), row.verdict == Verdict::Inconclusive && row.has_outlier);
+    rows.chunk_by(|first, second| key(first) == key(second)).map(band).collect()
 }
 
 fn slowdown(kind: Benchmark, row: &Row) -> Option<f64> {

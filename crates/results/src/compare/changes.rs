@@ -9,7 +9,7 @@ use strum::IntoEnumIterator;
 use crate::matching::Pairing;
 use crate::series::{Series, stretches};
 use crate::table::Fact;
-use crate::text::list;
+use crate::text::{distinctive, list};
 
 #[derive(Serialize)]
 pub(super) struct Change {
@@ -19,10 +19,17 @@ pub(super) struct Change {
     #[serde(skip)]
     pub(super) label: String,
     sizes: Option<String>,
-    pub(super) base: String,
-    pub(super) new: String,
+    base: String,
+    new: String,
     /// The names of those that it applies to.
     pub(super) results: Vec<String>,
+}
+
+impl Change {
+    /// The base's value and the new one, cut down to where they differ if they are long.
+    pub(super) fn shown(&self) -> [String; 2] {
+        [distinctive(&self.base, &[&self.new]), distinctive(&self.new, &[&self.base])]
+    }
 }
 
 /// Only what both sides state can be seen to change.

@@ -9,13 +9,15 @@ use crate::series::Series;
 use crate::table::UNKNOWN;
 use crate::text::{count, list};
 
-const LONE_RUNS: &str = "one run a side, so it can judge by threshold alone, and noise may pass for a change; \
-                         --repeat 5 gives more runs";
+const LONE_RUNS: &str = "with one run a side the noise is unknown, so only a large slowdown counts as a regression";
+const BY_THRESHOLD: &str = "with one run a side, --threshold alone decides, and noise may pass for a change";
 const UNKNOWN_BUFFERS: &str = "the buffers are taken to be the same; --buffers names them";
 const NO_EMPTY_MESSAGE: &str = "only the base has a row for 0 B, which is not counted as missing";
+/// The most runs of a side that are named for one reason.
+const MAX_NAMED: usize = 50;
 
 /// What the comparison had to assume, each with the results that it applies to.
-pub(super) fn on_method(pairings: &[Pairing], weighed: &[Weighed]) -> Vec<String> {
+pub(super) fn on_method(pairings: &[Pairing], weighed: &[Weighed], has_threshold: bool) -> Vec<String> {
     let evidence = |weighed: &Weighed| weighed.iter().filter_map(|(_, evidence)| *evidence).collect_vec();
     let compared = pairings.iter().zip(weighed.iter().map(evidence)).filter(|(_, evidence)| !evidence.is_empty());
     let applying = compared.map(|(pairing, evidence)| {
@@ -32,18 +34,27 @@ pub(super) fn on_method(pairings: &[Pairing], weighed: &[Weighed]) -> Vec<String
             _ => Some(format!("{}: {text}", list(names, 3))),
         }
     };
-    [LONE_RUNS, UNKNOWN_BUFFERS, NO_EMPTY_MESSAGE].into_iter().enumerate().filter_map(note).collect()
+    [if has_threshold { BY_THRESHOLD } else { LONE_RUNS }, UNKNOWN_BUFFERS, NO_EMPTY_MESSAGE].into_iter().enumerate().filter_map(note).collect()
 }
 
-/// The runs that failed, broke or are no result.
-pub(super) fn on_runs(base: &[Series], new: &[Series], new_side: &Results) -> Vec<String> {
-    let problems = [("base", base), ("new", new)].into_iter().flat_map(|(side, series)| {
-        series.iter().flat_map(Series::problems).map(move |problem| format!("{side}: {problem}"))
-    });
+/// The runs that failed, broke, are no result, or are far slower than the other repeats.
+pub(super) fn on_runs(base: &[Series], new: &[Series], base_side: Option<&Results>, new_side: &Results) -> Vec<String> {
+    let mut notes = Vec::new();
+    for (side, all, results) in [("base", base, base_side), ("new", new, Some(new_side))] {
+        let missing = results.into_iter().flat_map(Results::missing_runs).map(|run| run.to_string());
+        let failed = all.iter().filter(|series| series.failed() || !series.is_result()).flat_map(Series::problems);
+        let outliers = all.iter().flat_map(|series| {
+            series.outliers().into_iter().map(|outlier| format!("{}: {}", series.name(), outlier.description()))
+        });
+        for mut kind in [missing.unique().collect_vec(), failed.collect(), outliers.collect()] {
+            if kind.len() > MAX_NAMED {
+                let more = kind.split_off(MAX_NAMED).len();
+                kind.push(format!("and {more} more such runs"));
+            }
+            notes.extend(kind.into_iter().map(|note| format!("{side}: {note}")));
+        }
+    }
     let spoilt = base.iter().filter(|series| series.failed());
-    let spoilt = spoilt.map(|series| format!("base: {}: rows that failed verification are left out", series.name()));
-    let broken = new_side.skipped.iter().filter(|case| case.broke);
-    let broken =
-        broken.map(|case| format!("new: {} {} {} broke: {}", case.kind, case.buffers, case.transport, case.reason));
-    problems.chain(spoilt).chain(broken).collect()
+    notes.extend(spoilt.map(|series| format!("base: {}: rows that failed verification are left out", series.name())));
+    notes
 }

@@ -7,10 +7,13 @@ use itertools::Itertools;
 use serde::Serialize;
 
 use super::outcome::Outcome;
-use super::{Comparison, Verdict};
+use super::{Comparison, Overall, Verdict};
 use crate::expect;
 use crate::sheet::{Sheet, markdown};
-use crate::text::{count, list};
+use crate::text::{clean_whole, count, list};
+
+const FORMAT: &str = "ferrybench-comparison";
+const FORMAT_VERSION: u32 = 1;
 
 /// How a comparison is written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString, strum::VariantNames)]
@@ -28,6 +31,7 @@ struct Json<'a> {
     format: &'static str,
     format_version: u32,
     passed: bool,
+    verdict: Overall,
     #[serde(flatten)]
     comparison: &'a Comparison,
 }
@@ -36,17 +40,44 @@ struct Json<'a> {
 #[template(path = "junit.xml")]
 struct Junit {
     cases: Vec<Case>,
-    failures: usize,
-    skipped: usize,
     log: String,
 }
 
 struct Case {
     class: &'static str,
     name: String,
-    /// `failure` or `skipped`, unless it passed.
+    /// `failure`, `error` or `skipped`, unless it passed.
     element: Option<&'static str>,
     message: String,
+}
+
+impl Junit {
+    fn count(&self, element: &str) -> usize {
+        self.cases.iter().filter(|case| case.element == Some(element)).count()
+    }
+}
+
+impl Format {
+    /// Writes what stands in place of a comparison that was not made, so that no reader takes it for a pass.
+    pub fn write_error(self, cause: &str, out: &mut dyn Write) -> io::Result<()> {
+        let cause = format!("nothing was compared: {}", clean_whole(cause));
+        match self {
+            Self::Table => writeln!(out, "ERROR: {cause}"),
+            Self::Markdown => writeln!(out, "**ERROR: {}**", markdown(&cause)),
+            Self::Json => {
+                let json = serde_json::json!({
+                    "format": FORMAT, "format_version": FORMAT_VERSION, "passed": false, "verdict": "error",
+                    "notes": [cause], "results": [], "changes": [], "expectations": [],
+                });
+                writeln!(out, "{json:#}")
+            }
+            Self::Junit => {
+                let (log, name) = (format!("ERROR: {cause}\n"), "comparison".into());
+                let case = Case { class: "ferrybench.compare", name, element: Some("error"), message: cause };
+                writeln!(out, "{}", Junit { cases: vec![case], log })
+            }
+        }
+    }
 }
 
 impl Comparison {
@@ -55,14 +86,16 @@ impl Comparison {
         match format {
             Format::Table => out.write_all(self.table().as_bytes()),
             Format::Markdown => {
-                writeln!(out, "**{}**", self.conclusion())?;
+                writeln!(out, "**{}**", self.tally())?;
+                self.advice().iter().try_for_each(|(words, command)| writeln!(out, "\n{words} `{command}`"))?;
                 self.sheets().iter().try_for_each(|sheet| write!(out, "\n{}", sheet.markdown()))?;
                 self.notes.iter().try_for_each(|note| writeln!(out, "\nNote: {}", markdown(note)))
             }
             Format::Json => {
                 let json = Json {
-                    format: "ferrybench-comparison",
-                    format_version: 1,
+                    format: FORMAT,
+format_version: FORMAT_VERSION,
+verdict: self.overall(),
                     passed: self.passed(),
                     comparison: self,
                 };
@@ -77,19 +110,27 @@ impl Comparison {
         let findings = self.results.iter().flat_map(|outcome| {
             let bands =
                 outcome.bands.iter().filter(|band| band.verdict != Verdict::Ok || outcome.verdict == Verdict::Ok);
-            bands.map(|band| {
-                let word = band.verdict.to_string();
-                let verdict = if self.fails(band.verdict) { word.to_uppercase() } else { word };
+            let (doubtful, others): (Vec<_>, Vec<_>) = bands.partition(|band| band.verdict == Verdict::Inconclusive);
+            let rows = others.into_iter().map(|band| (band.verdict, band.text.clone(), band.extreme.clone()));
+            // Noise makes many inconclusive bands, so only the slowest of a result gets a row.
+            let slowest = doubtful.iter().max_by(|a, b| a.slowdown.unwrap_or(0.0).total_cmp(&b.slowdown.unwrap_or(0.0)));
+            let more = (doubtful.len() > 1).then(|| format!(" (and {})", count(doubtful.len() - 1, "more band")));
+            let rows = rows.chain(slowest.map(|band| (band.verdict, band.text.clone() + &more.unwrap_or_default(), band.extreme.clone())));
+            let rows = rows.chain(outcome.reason.clone().map(|reason| (outcome.verdict, reason, String::new())));
+            rows.map(|(verdict, finding, extreme)| {
+                let word = if self.fails(verdict) { verdict.to_string().to_uppercase() } else { verdict.to_string() };
                 let runs = format!("{} v {}", outcome.base_runs, outcome.new_runs);
-                [outcome.name.clone(), runs, verdict, band.text.clone(), band.extreme.clone()]
+                [outcome.name.clone(), if outcome.reason.is_some() { "-".into() } else { runs }, word, finding, extreme]
             })
         });
         let compared = self.results.iter().filter(|outcome| outcome.base_runs.min(outcome.new_runs) > 0).count();
         let changes = self.changes.iter().map(|change| {
             let results = if change.results.len() == compared { "all".into() } else { list(&change.results, 2) };
-            [change.label.clone(), change.base.clone(), change.new.clone(), results]
+            let [base, new] = change.shown();
+            [change.label.clone(), base, new, results]
         });
-        let title = format!("New against base, with a threshold of {}%", self.threshold_percent);
+        let threshold = self.threshold_given.then(|| format!(", with a threshold of {}%", self.threshold_percent));
+        let title = format!("New against base{}", threshold.unwrap_or_default());
         let sheets = [
             Sheet::of(&title, ["result", "runs", "verdict", "finding", "largest change"], findings),
             Sheet::of("What changed", ["what", "base", "new", "in"], changes),
@@ -102,8 +143,21 @@ impl Comparison {
         &self.notes
     }
 
-    /// Such as `FAIL: of 9 results, 2 regressed, 7 ok`.
+    /// The last line of the table.
     pub(crate) fn conclusion(&self) -> String {
+        let advice = self.advice().map(|(words, command)| format!(". {words} {command}"));
+        self.tally() + &advice.unwrap_or_default()
+    }
+
+    /// A sentence and its command, if inconclusive results are all that keeps it from passing.
+    fn advice(&self) -> Option<(&'static str, &str)> {
+        let is_settled = self.results.iter().any(|outcome| outcome.verdict < Verdict::Inconclusive);
+        let command = self.settle_with.as_deref().filter(|_| !is_settled)?;
+        Some(("To settle it, measure both sides again with more repeats and their other options, as in:", command))
+    }
+
+    /// Such as `FAIL: of 9 results, 2 regressed, 7 ok`.
+    fn tally(&self) -> String {
         let tally =
             self.results.iter().map(|outcome| outcome.verdict).dedup_with_count().map(
                 |(number, verdict)| match verdict {
@@ -120,7 +174,7 @@ impl Comparison {
             (!self.expectations.is_empty())
                 .then(|| format!("{met} of {} met", count(self.expectations.len(), "expectation"))),
         ];
-        format!("{}: {}", if self.passed() { "PASS" } else { "FAIL" }, parts.into_iter().flatten().join("; "))
+        format!("{}: {}", self.overall(), parts.into_iter().flatten().join("; "))
     }
 
     fn table(&self) -> String {
@@ -139,7 +193,8 @@ impl Comparison {
                 Verdict::Inconclusive | Verdict::New => Some("skipped"),
                 _ => None,
             };
-            let message = bands.map(|band| format!("{}, {}", band.verdict, band.text)).join("; ");
+            let message = bands.map(|band| format!("{}, {}", band.verdict, band.text));
+            let message = message.chain(outcome.reason.iter().map(|why| format!("{}, {why}", outcome.verdict))).join("; ");
             Case { class: "ferrybench.compare", name: outcome.name.clone(), element, message }
         };
         let expected = self.expectations.iter().map(|check| Case {
@@ -148,9 +203,6 @@ impl Comparison {
             element: (!check.met).then_some("failure"),
             message: check.found.clone(),
         });
-        let cases = self.results.iter().map(compared).chain(expected).collect_vec();
-        let [failures, skipped] =
-            ["failure", "skipped"].map(|name| cases.iter().filter(|case| case.element == Some(name)).count());
-        Junit { cases, failures, skipped, log: self.table() }
+        Junit { cases: self.results.iter().map(compared).chain(expected).collect(), log: self.table() }
     }
 }

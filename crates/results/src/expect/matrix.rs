@@ -30,7 +30,10 @@ fn hold(matrix: &Matrix, limit: &Limit) -> (bool, String) {
     let standing = |cell: &Cell| {
         let Some(figures) = &cell.figures else { return (f64::MIN, "no figure".into()) };
         let (path, value) = (&figures.paths[usize::from(!limit.kind.is_time())], figures.worst(limit.kind));
+        let [first, second] = cell.ranks.map(|rank| matrix.ranks.get(rank).and_then(|rank| rank.gpu.as_ref()));
+        let shares_gpu = first.zip(second).is_some_and(|(first, second)| first.uuid == second.uuid);
         match &limit.path {
+            _ if shares_gpu && !limit.allows_one_gpu => (f64::MIN, "one GPU and no link".into()),
             Some(wanted) if **wanted != **path && *wanted != matrix.transport => (f64::MIN, format!("the path {path}")),
             _ => (limit.margin(value), text::figure(limit.kind, value)),
         }

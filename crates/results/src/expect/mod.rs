@@ -34,6 +34,13 @@ pub struct Check {
     pub met: bool,
 }
 
+impl Check {
+    /// With its text made safe to show.
+    pub(crate) fn cleaned(&self) -> Self {
+        Self { expected: clean(&self.expected), result: clean(&self.result), found: clean(&self.found), met: self.met }
+    }
+}
+
 impl Expectations {
     /// Reads one limit from each line that is neither empty nor a comment.
     pub fn read(path: &Path) -> Result<Self, String> {
@@ -151,7 +158,8 @@ fn path(series: &Series, size: usize) -> String {
     series.path(size, 0).unwrap_or(series.fact(Fact::Transport).unwrap_or(UNKNOWN).into())
 }
 
-/// Whether the limit is met, and the figure that is furthest on its wrong side.
+/// Whether the median meets the limit, as does any run that is far slower than the other repeats; and the figure that is
+/// furthest on its wrong side.
 fn hold(series: &Series, limit: &Limit) -> (bool, String) {
     let mut figures = Vec::new();
     for size in sizes(series, limit) {
@@ -170,7 +178,19 @@ fn hold(series: &Series, limit: &Limit) -> (bool, String) {
         };
         return (false, format!("{obstacle} at {}", text::size(size)));
     }
-    let worst = figures.into_iter().min_by(|a, b| limit.margin(a.1).total_cmp(&limit.margin(b.1)));
-    let (size, value) = worst.expect("a range has a size");
-    (limit.margin(value) >= 0.0, format!("{} at {}", text::figure(series.kind, value), text::size(size)))
+    if series.shares_gpu() && !limit.allows_one_gpu {
+        return (false, "one GPU and no link; to accept that, end the line with ', on one GPU'".into());
+    }
+    let by_margin = |first: f64, second: f64| limit.margin(first).total_cmp(&limit.margin(second));
+    let found = |size, value| format!("{} at {}", text::figure(series.kind, value), text::size(size));
+    let (size, value) = figures.into_iter().min_by(|a, b| by_margin(a.1, b.1)).expect("a range has a size");
+    let outliers = series.outliers();
+    let slow = outliers.iter().flat_map(|outlier| outlier.points.iter().map(move |point| (outlier, point)));
+    let slow = slow.filter(|(_, point)| limit.sizes.contains(&point.size) && limit.margin(point.value) < 0.0);
+    match slow.min_by(|a, b| by_margin(a.1.value, b.1.value)).filter(|_| limit.margin(value) >= 0.0) {
+        Some((outlier, point)) => {
+            (false, format!("{} in {}, which is far slower than the other repeats", found(point.size, point.value), outlier.run()))
+        }
+        None => (limit.margin(value) >= 0.0, found(size, value)),
+    }
 }

@@ -15,7 +15,7 @@ patterns! {
         \s (?:at|from) \s (?<first>[0-9][^\s:]*? (?:\s[a-z]+)??)
         (?: \s to \s (?<last>[0-9][^\s:]*? (?:\s[a-z]+)??) )?
         [,:]? \s (?: (?<floor>at\sleast|>=) | at\smost | <= ) \s? (?<value>[0-9][0-9.,]*) \s? (?<unit>[^\s,]+?)
-        (?: ,? \s over \s (?<path>[\w-]+) )? \.? $";
+        (?: ,? \s (?: over \s (?<path>[\w-]+) | (?<one_gpu>on \s (?:one|a\sshared|the\ssame) \s gpu) ) ){0,2} \.? $";
 }
 
 pub(super) struct Limit {
@@ -27,6 +27,8 @@ pub(super) struct Limit {
     /// In the benchmark's unit.
     pub(super) value: f64,
     pub(super) path: Option<String>,
+    /// Whether two ranks that share a GPU can meet it. Otherwise it is about a link.
+    pub(super) allows_one_gpu: bool,
 }
 
 impl Limit {
@@ -49,7 +51,8 @@ impl Limit {
         let value: f64 = found["value"].parse().map_err(|_| "write its figure with a decimal point, and no comma")?;
         let (is_floor, path) =
             (found.name("floor").is_some(), found.name("path").map(|path| path.as_str().to_lowercase()));
-        Ok(Self { kind, buffers, sizes: first..=last, is_floor, value: value * scale(kind, &found["unit"])?, path })
+        let (value, allows_one_gpu) = (value * scale(kind, &found["unit"])?, found.name("one_gpu").is_some());
+        Ok(Self { kind, buffers, sizes: first..=last, is_floor, value, path, allows_one_gpu })
     }
 
     /// How far a figure is on its right side. Converting the limit from another unit may have moved its last bit.

@@ -8,6 +8,7 @@ mod csv_line;
 mod document;
 mod draft;
 mod floors;
+mod folder;
 mod header;
 mod kind;
 mod lines;
@@ -25,7 +26,6 @@ use std::path::Path;
 use std::sync::Arc;
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
-use walkdir::WalkDir;
 
 pub use self::document::Format;
 pub use self::kind::FileKind;
@@ -42,9 +42,6 @@ const MAX_FILE_BYTES: u64 = 1 << 30;
 const MAX_PARSED_BYTES: u64 = 256 << 20;
 const MAX_TABLES: usize = 250_000;
 const MAX_ROWS: usize = 5_000_000;
-const MAX_FOLDER_ENTRIES: usize = 100_000;
-/// What we write beside results, and never read.
-const NOT_RESULTS: [&str; 4] = ["html", "svg", "png", "xml"];
 
 /// Why a file gave no results.
 #[derive(Debug, thiserror::Error)]
@@ -56,12 +53,21 @@ pub struct ReadError {
 
 #[derive(Debug, thiserror::Error)]
 enum Cause {
-    #[error("no rows to read: {0}")]
-    NoRows(String),
+    #[error("no rows to read: {1}")]
+    NoRows(Contents, String),
     #[error("{0}")]
     Bad(String),
     #[error("{0}")]
     Io(#[from] io::Error),
+}
+
+/// What a file that has no rows holds instead.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Contents {
+    Empty,
+    /// Results that are not read, such as those of another of OSU's tests.
+    LeftOut,
+    Unknown,
 }
 
 /// Reads files, within limits that hold for all of them together.
@@ -88,7 +94,7 @@ impl Reader {
         Self { untitled, ..Self::default() }
     }
 
-    /// Keeps hunts, matrices and floors too, which only a report shows.
+    /// Keeps hunts and matrices too, and accepts a file that holds only those or floors. Only a report shows them.
     pub fn with_exhibits(self) -> Self {
         Self { takes_exhibits: true, ..self }
     }
@@ -98,15 +104,32 @@ impl Reader {
         match path.to_str() {
             Some("-") => self.stream("standard input", io::stdin()),
             _ if path.is_dir() => self.folder(path),
-            _ => self.file(path),
+            _ => self.file(path).and_then(|results| self.require_rows(&path.to_string_lossy(), results)),
         }
     }
 
     /// What `input` holds, as if it were a file of this name.
     pub fn stream(&mut self, name: &str, input: impl Read) -> Result<Results, ReadError> {
+        self.runs(name, input).and_then(|results| self.require_rows(name, results))
+    }
+
+    /// The same, even if each of its runs broke before the first row.
+    fn runs(&mut self, name: &str, input: impl Read) -> Result<Results, ReadError> {
         let (source, notes) = (clean(name).into(), Notes::default());
         let reading = Reading { reader: self, source, results: Results::default(), notes };
         reading.read(input).map_err(|cause| ReadError { file: clean(name), cause })
+    }
+
+    fn has_rows(&self, results: &Results) -> bool {
+        results.tables.iter().any(|table| !table.points.is_empty()) || (self.takes_exhibits && results.has_exhibits())
+    }
+
+    fn require_rows(&self, name: &str, results: Results) -> Result<Results, ReadError> {
+        if self.has_rows(&results) {
+            return Ok(results);
+        }
+        let why = list(results.missing_runs().map(|run| run.reason), 3);
+        Err(ReadError { file: clean(name), cause: Cause::NoRows(Contents::Unknown, why) })
     }
 
     fn file(&mut self, path: &Path) -> Result<Results, ReadError> {
@@ -114,35 +137,7 @@ impl Reader {
             file if file.metadata()?.len() > MAX_FILE_BYTES => Err(too_long(MAX_FILE_BYTES, "a file")),
             file => Ok(file),
         };
-        self.stream(&path.to_string_lossy(), open().map_err(|cause| ReadError::new(path, cause))?)
-    }
-
-    fn folder(&mut self, path: &Path) -> Result<Results, ReadError> {
-        let (mut results, mut barren) = (Results::default(), Vec::new());
-        let entries = WalkDir::new(path).follow_links(true).sort_by_file_name().into_iter();
-        let entries =
-            entries.filter_entry(|entry| entry.depth() == 0 || !entry.file_name().as_encoded_bytes().starts_with(b"."));
-        for (seen, entry) in entries.enumerate() {
-            let entry = entry.map_err(|error| ReadError::new(path, Cause::Bad(clean(&error.to_string()))))?;
-            if seen > MAX_FOLDER_ENTRIES {
-                return Err(ReadError::new(path, beyond(MAX_FOLDER_ENTRIES, "files")));
-            }
-            let is = |kind: &&str| entry.path().extension().is_some_and(|ending| ending.eq_ignore_ascii_case(kind));
-            if entry.file_type().is_file() && !NOT_RESULTS.iter().any(is) {
-                match self.file(entry.path()) {
-                    Err(error @ ReadError { cause: Cause::NoRows(_), .. }) => barren.push(error.to_string()),
-                    read => results.append(read?),
-                }
-            }
-        }
-        if results.tables.is_empty() && !results.has_exhibits() {
-            let why = if barren.is_empty() { "the folder holds no results".into() } else { list(barren, 3) };
-            return Err(ReadError::new(path, Cause::NoRows(why)));
-        }
-        let mut notes = Notes::default();
-        barren.into_iter().for_each(|why| notes.add(why));
-        results.notes.extend(notes.finish());
-        Ok(results)
+        self.runs(&path.to_string_lossy(), open().map_err(|cause| ReadError::new(path, cause))?)
     }
 }
 
@@ -156,9 +151,12 @@ impl Reading<'_> {
         read?;
 
         let notes = self.notes.finish();
-        if self.results.tables.iter().all(|table| table.points.is_empty()) && !self.results.has_exhibits() {
+        if !self.reader.has_rows(&self.results) && self.results.missing_runs().next().is_none() {
             let none = "it holds no table of latency, bw, bibw, mbw_mr or multi_lat, from OSU or ferrybench";
-            return Err(Cause::NoRows(if notes.is_empty() { none.into() } else { list(notes, 3) }));
+            return Err(match notes.is_empty() {
+                true => Cause::NoRows(Contents::Unknown, none.into()),
+                false => Cause::NoRows(Contents::LeftOut, list(notes, 3)),
+            });
         }
         self.results.notes = notes.iter().map(|note| format!("{}: {note}", self.source)).collect();
         Ok(self.results)
@@ -169,7 +167,7 @@ impl Reading<'_> {
         text.by_ref().take(4096).read_to_end(&mut head)?;
         let text = head.as_slice().chain(text);
         match head.trim_ascii() {
-            [] if head.len() < 4096 => Err(Cause::NoRows("it is empty".into())),
+            [] if head.len() < 4096 => Err(Cause::NoRows(Contents::Empty, "it is empty".into())),
             start if record::starts(start) => record::read(self, &whole(text, "a record")?),
             _ => log::read(self, text),
         }
@@ -186,18 +184,6 @@ impl Reading<'_> {
         table.points.shrink_to_fit();
         self.results.tables.push(table);
         if self.reader.tables > MAX_TABLES { Err(beyond(MAX_TABLES, "tables")) } else { Ok(()) }
-    }
-}
-
-impl Results {
-    /// Adds the results of another file.
-    pub fn append(&mut self, other: Self) {
-        self.tables.extend(other.tables);
-        self.skipped.extend(other.skipped);
-        self.hunts.extend(other.hunts);
-        self.matrices.extend(other.matrices);
-        self.floors.extend(other.floors);
-        self.notes.extend(other.notes);
     }
 }
 

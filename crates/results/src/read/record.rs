@@ -5,6 +5,7 @@ use serde_json::Deserializer;
 
 use super::runs::{absences, table};
 use super::{Cause, Reading, floors, is_figure};
+use crate::expect::Check;
 use crate::matrix::Matrix;
 use crate::patterns::patterns;
 use crate::record::{FORMAT, FORMAT_VERSION, Record, Run};
@@ -62,12 +63,13 @@ pub(super) fn read(reading: &mut Reading, text: &[u8]) -> Result<(), Cause> {
             reading.keep(table(run, &reading.source))?;
         }
         reading.results.skipped.extend(absences(&record));
+        reading.results.unfinished.extend(record.is_unfinished().then(|| reading.source.clone()));
+        reading.results.expectations.extend(record.expectations.iter().map(Check::cleaned));
         for floor in &record.floors {
             floors::check(floor).map_err(|why| Cause::Bad(clean(&format!("the record is damaged: a floor {why}"))))?;
             floor.curves.iter().flat_map(|curve| &curve.rows).try_for_each(|_| reading.count_row())?;
-            if reading.reader.takes_exhibits {
-                reading.results.floors.extend(floors::tables(floor, &reading.source));
-            } else if record.runs.is_empty() {
+            reading.results.floors.extend(floors::tables(floor, &reading.source));
+            if !reading.reader.takes_exhibits && record.runs.is_empty() {
                 reading.notes.add("it holds floors, which only ferry report shows".into());
             }
         }
@@ -104,7 +106,9 @@ impl Results {
         let tables = record.runs.iter().map(|run| table(run, &source)).collect();
         let (hunts, matrices) = (record.hunts.clone(), record.matrices.clone());
         let floors = record.floors.iter().flat_map(|floor| floors::tables(floor, &source)).collect();
-        Self { tables, skipped: absences(record).collect(), hunts, matrices, floors, notes: Vec::new() }
+        let (skipped, expectations) = (absences(record).collect(), record.expectations.clone());
+        let unfinished = record.is_unfinished().then_some(source).into_iter().collect();
+        Self { tables, skipped, unfinished, expectations, hunts, matrices, floors, ..Self::default() }
     }
 }
 

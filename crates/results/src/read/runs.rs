@@ -9,7 +9,7 @@ use crate::printed::UNPROVEN;
 use crate::record::{Ceiling, Gpu, Mpi, Path, Rank, Record, Row, Run};
 use crate::results::Absence;
 use crate::table::{Detail, Fact, Facts, Form, Point, Status, Table};
-use crate::text::{clean, of_ranks};
+use crate::text::{clean, clean_whole, of_ranks};
 
 pub(super) fn absences(record: &Record) -> impl Iterator<Item = Absence> {
     let host = record.runs.first().and_then(|run| facts(run).remove(&Fact::Host));
@@ -88,9 +88,9 @@ pub(super) fn machine_facts(all: &[Rank]) -> [(Fact, String); 12] {
     ]
 }
 
-/// Those that are not empty.
+/// Those that are not empty. They are kept whole, because they decide which runs are repeats.
 pub(super) fn stated(facts: impl Iterator<Item = (Fact, String)>) -> Facts {
-    facts.map(|(fact, text)| (fact, clean(&text))).filter(|(_, text)| !text.is_empty()).collect()
+    facts.map(|(fact, text)| (fact, clean_whole(&text))).filter(|(_, text)| !text.is_empty()).collect()
 }
 
 fn facts(run: &Run) -> Facts {

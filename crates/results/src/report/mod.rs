@@ -9,6 +9,7 @@ mod matrices;
 mod page;
 mod picture;
 mod style;
+mod verdict;
 
 use std::io::{self, Write};
 
@@ -16,12 +17,10 @@ use itertools::Itertools;
 
 use self::chart::Curve;
 pub use self::picture::{Choice, Picture};
-use crate::compare::THRESHOLD;
 use crate::expect::Check;
 use crate::matching;
 use crate::results::Results;
 use crate::series::{self, Series};
-use crate::sheet::Sheet;
 use crate::text::clean;
 
 const MAX_CURVES: usize = 500;
@@ -34,8 +33,8 @@ pub struct Report<'a> {
     inputs: Vec<Input<'a>>,
     baseline: Option<Input<'a>>,
     /// In percent, for the verdicts against the baseline.
-    threshold: f64,
-    expectations: Option<Sheet>,
+    threshold: Option<f64>,
+    expectations: Vec<Check>,
     /// Whether several inputs have the same benchmark and buffers, so that only their names tell them apart.
     overlaid: bool,
 }
@@ -87,7 +86,8 @@ impl<'a> Report<'a> {
             );
         }
         let overlaid = !inputs.iter().flat_map(|input| input.series.iter().map(Series::subject).dedup()).all_unique();
-        let report = Self { inputs, baseline, threshold: THRESHOLD, expectations: None, overlaid };
+        let expectations = inputs.iter().flat_map(|input| input.results.expectations.clone()).collect();
+        let report = Self { inputs, baseline, threshold: None, expectations, overlaid };
         if let Some(baseline) = &report.baseline {
             matching::refuse_unknown(&baseline.series)?;
             let shares_a_size = |pair: &Partners| pair.new.rows.keys().any(|size| pair.base.rows.contains_key(size));
@@ -99,14 +99,14 @@ impl<'a> Report<'a> {
     }
 
     /// Sets the least change against the baseline that a page calls a regression, in percent.
-    pub fn with_threshold(self, threshold: f64) -> Self {
+    pub fn with_threshold(self, threshold: Option<f64>) -> Self {
         Self { threshold, ..self }
     }
 
     /// Writes the page of one input, with a table of the limits that it was held against.
     pub fn write_checked(name: &str, results: &'a Results, checks: &[Check], out: &mut dyn Write) -> io::Result<()> {
         let report = Self::new(&[(name, results)], None).map_err(io::Error::other)?;
-        Self { expectations: crate::expect::sheet(checks), ..report }.write_html(out)
+        Self { expectations: checks.into(), ..report }.write_html(out)
     }
 
     /// Every series, with what tells it from others of its benchmark and buffers.

@@ -9,9 +9,10 @@ use strum::IntoEnumIterator;
 use super::chart::{Chart, Curve};
 use super::hunts::HuntView;
 use super::matrices::MatrixView;
-use super::{Input, MAX_CURVES, Partners, Report, ratios, style};
+use super::{Input, MAX_CURVES, Partners, Report, ratios, style, verdict};
 use crate::benchmark::Benchmark;
 use crate::compare::Comparison;
+use crate::expect;
 use crate::explain::{Explanation, Finding, Verdict};
 use crate::headroom::Headroom;
 use crate::series::Series;
@@ -25,7 +26,7 @@ use crate::text::{self, count, list};
 struct Page<'a> {
     subject: String,
     version: &'static str,
-    /// Whether the data arrived, and its class in the style sheet.
+    /// The overall verdict and then whether the data arrived, each with its class in the style sheet.
     verification: Vec<(String, &'static str)>,
     problems: Vec<String>,
     hunts: Vec<HuntView>,
@@ -69,8 +70,12 @@ impl Report<'_> {
         let (headlines, tables) = (summary::headlines(&labelled), || self.inputs.iter().flat_map(Input::tables));
         let facts = [Fact::Gpu, Fact::Host].map(|fact| list(tables().filter_map(|table| table.fact(fact)), 2));
         let skips = self.inputs.iter().flat_map(|input| input.results.skips());
-        let broke = self.inputs.iter().flat_map(|input| &input.results.skipped).filter(|skip| skip.broke).count();
-        let broke = (broke > 0).then(|| format!("{} broke before measuring; see below.", count(broke, "run")));
+        let missing = self.inputs.iter().flat_map(|input| input.results.missing_runs()).map(|run| run.to_string());
+        let outliers = labelled.iter().flat_map(|(_, series)| {
+            series.outliers().into_iter().map(|outlier| format!("{}: {}", series.name(), outlier.description()))
+        });
+        let comparisons = self.inputs.iter().filter_map(compare).collect_vec();
+        let expectations = expect::sheet(&self.expectations);
         let hunts =
             self.inputs.iter().flat_map(|input| input.results.hunts.iter().map(|hunt| HuntView::of(hunt, &input.name)));
         let hunts = hunts.collect_vec();
@@ -92,6 +97,7 @@ impl Report<'_> {
             .iter()
             .filter_map(|curve| Some([curve.name.clone(), curve.share.clone()?, curve.origin.clone()]));
         let shares = Sheet::of("Share of the link's ceiling", ["result", "reached", "from"], shares);
+        let overall = verdict::of(self, &comparisons, verdicts.clone().map(|(_, class)| *class));
         let page = Page {
             subject: match facts {
                 [gpu, host] if !gpu.is_empty() => format!("{gpu} on {host}"),
@@ -99,11 +105,13 @@ impl Report<'_> {
                 _ => list(self.inputs.iter().map(|input| &input.name), 3),
             },
             version: env!("CARGO_PKG_VERSION"),
-            verification: of_rows.into_iter().chain(verdicts.cloned()).collect(),
+            verification: [overall].into_iter().chain(of_rows).chain(verdicts.cloned()).collect(),
             problems: labelled
                 .iter()
+                .filter(|(_, series)| series.failed() || !series.is_result())
                 .flat_map(|(_, series)| series.problems())
-                .chain(broke)
+                .chain(missing.unique().take(MAX_CURVES))
+                .chain(outliers.take(MAX_CURVES))
                 .chain(hunts.iter().flat_map(|hunt| hunt.disclaimers.clone()).unique())
                 .chain(matrices.iter().filter_map(|matrix| matrix.disclaimer.clone()))
                 .collect(),
@@ -111,8 +119,8 @@ impl Report<'_> {
             matrices,
             explained: explanations.iter().filter(|curve| curve.verdict == Verdict::Found).take(MAX_CURVES).collect(),
             headroom: self.inputs.iter().map(|input| Headroom::of(&input.series)).collect(),
-            above: headlines.iter().chain(&self.expectations).chain(&shares).collect(),
-            comparisons: self.inputs.iter().filter_map(compare).collect(),
+            above: headlines.iter().chain(&expectations).chain(&shares).collect(),
+            comparisons,
             sections,
             below: skips.chain(self.inputs.iter().chain(&self.baseline).filter_map(Input::machine)).collect(),
             notes: self.inputs.iter().chain(&self.baseline).flat_map(|input| &input.results.notes).collect(),
@@ -175,7 +183,7 @@ impl Input<'_> {
     fn machine(&self) -> Option<Sheet> {
         let rows = Fact::iter().filter_map(|fact| {
             let stated = self.tables().filter_map(|table| table.fact(fact));
-            let values = if fact == Fact::Started { stated.min()?.into() } else { list(stated, 8) };
+            let values = if fact == Fact::Started { stated.min()?.into() } else { list(stated.map(|value| text::shorten(value, text::LONGEST)), 8) };
             (!values.is_empty()).then(|| [fact.label(), values])
         });
         Sheet::of(&format!("Machine and settings of {}", self.name), ["what", "value"], rows)

@@ -1,14 +1,11 @@
-//! Whether the repeats of a size show a change.
-//!
-//! It works on slowness: the logarithm of a time, or minus that of a rate. Noise is a share of the
-//! figure, so there it has the same spread whatever the figure.
+//! The verdicts with `--threshold`: a change counts if it is beyond that threshold and t-tests rule out noise.
 
 use statrs::distribution::{ContinuousCDF, StudentsT};
-use statrs::statistics::Statistics;
 
 use super::Verdict;
-use crate::benchmark::Benchmark;
-use crate::series::{Sample, median};
+use super::default_rule::{SLOWER, far_outside};
+use super::evidence::{Curve, Evidence, Shift};
+use crate::series::median;
 
 /// The chance of a false alarm that all sizes of a comparison share.
 const FALSE_ALARM: f64 = 0.05;
@@ -21,68 +18,25 @@ const LENIENT: f64 = 0.05;
 /// How many times their usual spread two sides have to be apart to need no test.
 const FAR: f64 = 10.0;
 
-/// What the repeats of one size say.
 #[derive(Clone, Copy)]
-pub(super) struct Evidence {
-    slower: Shift,
-    faster: Shift,
-    /// The standard error of a shift and its degrees of freedom, if a side has repeats.
-    noise: Option<(f64, f64)>,
-}
-
-/// The least change of slowness in one direction that rounding leaves possible.
-#[derive(Clone, Copy)]
-struct Shift {
-    of_means: f64,
-    of_medians: f64,
-    /// From the run of one side to the nearest of the other.
-    gap: f64,
-    /// From a side's median to that run, for the side where it is further. No outlier behind it counts.
-    spread: f64,
-}
-
-#[derive(Clone, Copy)]
-pub(super) struct Rule {
+struct Rule {
     /// As a share of the base's figure.
-    pub(super) threshold: f64,
+    threshold: f64,
     /// The sizes with repeats in the whole comparison.
-    pub(super) tests: usize,
+    tests: usize,
+}
+
+/// The verdict on each size of each curve, where there is evidence.
+pub(super) fn judge(curves: &[Curve], threshold: f64) -> Vec<Vec<Option<Verdict>>> {
+    let tests = curves.iter().flat_map(|curve| curve.sizes.iter().flatten()).filter(|size| size.has_repeats()).count();
+    curves.iter().map(|curve| Rule { threshold, tests }.judge(curve)).collect()
 }
 
 impl Evidence {
-    /// None if a side has no figure.
-    pub(super) fn of(kind: Benchmark, base: &[Sample], new: &[Sample]) -> Option<Self> {
-        let sign = if kind.is_time() { 1.0 } else { -1.0 };
-        // `lean` moves each figure to the slow (1) or fast (-1) end of what it was rounded from.
-        let slowness = |samples: &[Sample], lean: f64| -> Vec<f64> {
-            let moved = |sample: &Sample| (sample.point.value + sign * lean * sample.slack).max(sample.slack / 2.0);
-            samples.iter().map(|sample| sign * moved(sample).ln()).collect()
-        };
-        let shift = |from, to| {
-            let (from, to) = (slowness(from, 1.0), slowness(to, -1.0));
-            let (before, after) = (median(from.iter().copied())?, median(to.iter().copied())?);
-            let (slowest, fastest) = (Statistics::max(&from), Statistics::min(&to));
-            let (gap, spread) = (fastest - slowest, f64::max(slowest - before, after - fastest));
-            Some(Shift { of_means: to.mean() - from.mean(), of_medians: after - before, gap, spread })
-        };
-        let (slower, faster) = (shift(base, new)?, shift(new, base)?);
-        let spread = |samples: &[Sample]| {
-            let values = || samples.iter().map(|sample| sample.point.value);
-            // A last digit that flips is rounding, which the shifts allow for already.
-            let flips = Statistics::max(values()) - Statistics::min(values()) < 2.5 * samples[0].slack;
-            (if flips { 0.0 } else { slowness(samples, 0.0).variance() }, samples.len() as f64)
-        };
-        Some(Self { slower, faster, noise: noise(spread(base), spread(new)) })
-    }
-
-    pub(super) fn has_repeats(&self) -> bool {
-        self.noise.is_some()
-    }
-
     /// The one-sided p-value of a shift that exceeds a bound by `excess`. Without noise it is 0 or 1.
     fn doubt(&self, excess: f64) -> f64 {
-        let test = self
-            .noise
+        let [base, new] = self.sides.map(|side| (side.variance, side.runs as f64));
+        let test = noise(base, new)
             .filter(|&(error, _)| error > 0.0)
             .and_then(|(error, freedom)| Some(StudentsT::new(0.0, 1.0, freedom).ok()?.sf(excess / error)));
         test.unwrap_or(if excess > 0.0 { 0.0 } else { 1.0 })
@@ -106,11 +60,15 @@ fn noise(first: (f64, f64), second: (f64, f64)) -> Option<(f64, f64)> {
 }
 
 impl Rule {
-    /// The verdict on each of a series' sizes, in order, where there is evidence.
-    pub(super) fn judge(self, kind: Benchmark, sizes: &[Option<Evidence>]) -> Vec<Option<Verdict>> {
-        let (rise, fall) = (self.threshold.ln_1p(), -(-self.threshold.min(1.0)).ln_1p());
-        let (worse, better) = if kind.is_time() { (rise, fall) } else { (fall, rise) };
-        let slower = self.changed(sizes, worse, |evidence| evidence.slower);
+    fn judge(self, curve: &Curve) -> Vec<Option<Verdict>> {
+        let (sizes, (worse, better)) = (&curve.sizes, curve.bounds(self.threshold));
+        let mut slower = self.changed(sizes, worse, |evidence| evidence.slower);
+        // New runs that are slow by very different amounts defeat every test of their mean.
+        let (places, compared): (Vec<_>, Vec<_>) =
+            sizes.iter().enumerate().filter_map(|(index, evidence)| Some((index, (*evidence)?))).unzip();
+        for (index, evidence, is_far) in itertools::izip!(places, &compared, far_outside(&compared, SLOWER, 1.0)) {
+            slower[index] |= is_far && evidence.slower.of_majority > worse;
+        }
         let faster = self.changed(sizes, better, |evidence| evidence.faster);
         let verdict = |index: usize, evidence: Evidence| match evidence.slower {
             _ if slower[index] => Verdict::Regression,

@@ -1,0 +1,149 @@
+//! The verdicts without `--threshold`: how large a change has to be follows from the noise and the number of runs.
+//!
+//! Real noise is not that of a t-test. It moves a whole curve at once, has spikes at single sizes, and differs between
+//! the sides by more than a few repeats show. The constants here are fitted to the measurements in `docs/comparing.md`.
+
+use std::collections::HashSet;
+
+use itertools::Itertools;
+
+use super::Verdict;
+use super::evidence::{Curve, DEVIATION_PER_MAD, Evidence, Shift};
+use crate::series::median;
+
+/// The least factor that counts as a change with one, two, three and four runs a side. With more it is the threshold.
+const LEAST_FACTORS: [f64; 4] = [1.6, 1.3, 1.17, 1.1];
+/// By how many standard errors a change has to exceed the threshold.
+const STANDARD_ERRORS: f64 = 2.5;
+/// A change has to hold over so many neighbouring sizes, each of which reaches `LEAST_SHARE` of the limit.
+const BAND: usize = 3;
+const LEAST_SHARE: f64 = 2.0 / 3.0;
+/// How many times the limit a change has to be at a single size.
+const SINGLE_SIZE: f64 = 2.3;
+/// The noise at a size is the median of that of the sizes up to this many rows away.
+const NOISE_WINDOW: usize = 3;
+/// The limits are wider in a comparison of more cases than this, because each case is a chance of a false alarm.
+const FEW_CASES: f64 = 4.0;
+/// They widen by this power of the number of cases with one run a side, and by less with repeats.
+const WIDENING: f64 = 0.6;
+/// A run lies far outside the other side if it is this many of that side's standard deviations away.
+const FAR_DEVIATIONS: f64 = 5.0;
+/// Factors that count however many cases there are: over a band, and over most sizes of a curve.
+const CERTAIN_IN_BAND: f64 = 6.0;
+const CERTAIN_IN_CURVE: f64 = 2.5;
+/// A size is ok only if its noise cannot hide this factor.
+const HIDDEN_FACTOR: f64 = 1.3;
+
+/// Slower or faster.
+#[derive(Clone, Copy)]
+pub(super) struct Direction {
+    shift: fn(&Evidence) -> Shift,
+    /// The side that the other has moved away from.
+    reference: usize,
+}
+
+pub(super) const SLOWER: Direction = Direction { shift: |evidence| evidence.slower, reference: 0 };
+const FASTER: Direction = Direction { shift: |evidence| evidence.faster, reference: 1 };
+
+/// The verdict on each size of each curve, where there is evidence.
+pub(super) fn judge(curves: &[Curve], threshold: f64) -> Vec<Vec<Option<Verdict>>> {
+    let has_one_run = |evidence: &Evidence| evidence.sides.iter().any(|side| side.runs == 1);
+    let first = |curve: &Curve| curve.sizes.iter().flatten().next().copied();
+    // The same case on many hosts counts once, so that the size of a fleet does not hide a slow node.
+    let cases: HashSet<_> =
+        curves.iter().filter_map(|curve| Some((has_one_run(&first(curve)?), curve.kind, curve.path))).collect();
+    let counts = cases.into_iter().counts_by(|(has_one_run, ..)| has_one_run);
+    let widening = |evidence: Evidence| {
+        let power = if has_one_run(&evidence) { WIDENING } else { WIDENING / runs(&evidence).sqrt() };
+        (counts[&has_one_run(&evidence)] as f64 / FEW_CASES).max(1.0).powf(power)
+    };
+    let verdicts = |curve: &Curve| {
+        let sizes = curve.sizes.iter().flatten().copied().collect_vec();
+        let mut verdicts = judge_sizes(&sizes, curve.bounds(threshold), first(curve).map_or(1.0, widening)).into_iter();
+        curve.sizes.iter().map(|evidence| evidence.and_then(|_| verdicts.next())).collect()
+    };
+    curves.iter().map(verdicts).collect()
+}
+
+fn judge_sizes(sizes: &[Evidence], (worse, better): (f64, f64), widening: f64) -> Vec<Verdict> {
+    let deviations = smoothed(&sizes.iter().map(pooled_deviation).collect_vec());
+    let errors = sizes.iter().zip(deviations).map(|(size, deviation)| deviation * (2.0 / runs(size)).sqrt());
+    let errors = errors.collect_vec();
+    let changed = |direction: Direction, bound: f64| {
+        let shifts = sizes.iter().map(|size| (direction.shift)(size).of_trimmed_means).collect_vec();
+        let limits = sizes.iter().zip(&errors).map(|(size, error)| {
+            let least = LEAST_FACTORS.get(runs(size).round() as usize - 1).map_or(0.0, |factor| factor.ln() - bound);
+            bound + widening * least.max(STANDARD_ERRORS * error)
+        });
+        let shares = shifts.iter().zip(limits).map(|(shift, limit)| shift / limit).collect_vec();
+        let far = far_outside(sizes, direction, widening);
+        let proven = exceeding(&shares).into_iter().zip(far).map(|(exceeds, is_far)| exceeds || is_far).collect_vec();
+        // A band takes in the neighbours that have clearly moved too.
+        let is_likely = |&at: &usize| proven[at] || (shifts[at] > bound && shares[at] > LEAST_SHARE / widening);
+        let all = (0..sizes.len()).collect_vec();
+        let bands = all.chunk_by(|first, second| is_likely(first) && is_likely(second));
+        bands.flat_map(|band| vec![band.iter().any(|&at| proven[at]); band.len()]).collect_vec()
+    };
+    let (slower, faster, scatter) = (changed(SLOWER, worse), changed(FASTER, better), scatter(sizes));
+    let verdict = |(at, size): (usize, &Evidence)| {
+        let (shift, error) = (size.slower.of_trimmed_means, if size.has_repeats() { errors[at] } else { scatter });
+        match () {
+            () if slower[at] => Verdict::Regression,
+            () if faster[at] => Verdict::Improvement,
+            () if shift > worse.max(STANDARD_ERRORS * error) || shift + 2.0 * error > HIDDEN_FACTOR.ln() => {
+                Verdict::Inconclusive
+            }
+            () => Verdict::Ok,
+        }
+    };
+    sizes.iter().enumerate().map(verdict).collect()
+}
+
+/// The sizes at which most runs of one side lie far outside those of the other, however much they differ among themselves.
+pub(super) fn far_outside(sizes: &[Evidence], direction: Direction, widening: f64) -> Vec<bool> {
+    let noise = smoothed(&sizes.iter().map(|size| size.sides[direction.reference].robust_deviation).collect_vec());
+    let shares = |least: f64| {
+        let shares = sizes.iter().zip(&noise);
+        shares.map(|(size, noise)| (direction.shift)(size).of_majority / least.max(FAR_DEVIATIONS * noise)).collect_vec()
+    };
+    let in_bands = exceeding(&shares((widening * LEAST_FACTORS[0].ln()).min(CERTAIN_IN_BAND.ln())));
+    let in_curve = shares(CERTAIN_IN_CURVE.ln());
+    let most_sizes = 2 * in_curve.iter().filter(|&&share| share > 1.0).count() > sizes.len();
+    in_bands.into_iter().zip(in_curve).map(|(in_band, share)| in_band || (most_sizes && share > 1.0)).collect()
+}
+
+/// Given each size's shift as a multiple of its limit, which sizes exceed the limit in a band or alone.
+fn exceeding(shares: &[f64]) -> Vec<bool> {
+    let mut exceeds = shares.iter().map(|&share| share > SINGLE_SIZE).collect_vec();
+    let width = BAND.min(shares.len()).max(1);
+    for (start, band) in shares.windows(width).enumerate() {
+        if band.iter().all(|&share| share > LEAST_SHARE) && band.iter().sum::<f64>() > width as f64 {
+            exceeds[start..start + width].fill(true);
+        }
+    }
+    exceeds
+}
+
+/// The runs a side: the harmonic mean, if the sides differ.
+fn runs(size: &Evidence) -> f64 {
+    2.0 / size.sides.iter().map(|side| (side.runs as f64).recip()).sum::<f64>()
+}
+
+/// The standard deviation of one run, from the repeats of both sides.
+fn pooled_deviation(size: &Evidence) -> f64 {
+    let squares: f64 = size.sides.iter().map(|side| side.variance * (side.runs - 1) as f64).sum();
+    (squares / size.sides.iter().map(|side| side.runs - 1).sum::<usize>().max(1) as f64).sqrt()
+}
+
+/// The standard error of a shift between two single runs, as far as its changes from size to size show it.
+fn scatter(sizes: &[Evidence]) -> f64 {
+    let steps = sizes.iter().tuple_windows().map(|(first, next)| (next.slower.of_means - first.slower.of_means).abs());
+    let step = median(steps).filter(|_| sizes.len() > 2 * BAND).unwrap_or_default();
+    DEVIATION_PER_MAD * step / 2.0_f64.sqrt()
+}
+
+/// The running median. A few repeats say little about the noise of one size, and a spike would inflate it.
+fn smoothed(values: &[f64]) -> Vec<f64> {
+    let window = |at: usize| &values[at.saturating_sub(NOISE_WINDOW)..values.len().min(at + NOISE_WINDOW + 1)];
+    (0..values.len()).filter_map(|at| median(window(at).iter().copied())).collect()
+}
