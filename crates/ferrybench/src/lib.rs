@@ -49,13 +49,18 @@ pub fn main(subcommand: Option<&str>) -> ExitCode {
     if has_ranks && !fresh::is_this_run() && !has_inherited_seat() {
         interruption::expect(launcher_rank().is_none_or(|rank| rank == 0));
     }
-    let code = match command::parse(subcommand, words) {
+    let code = match command::parse(subcommand, words.clone()) {
         Ok(Task::Benchmark(job)) if job.repeats > job.repeats_in_place() && !fresh::is_this_run() => repeat::run(&job),
         Ok(Task::Benchmark(job)) => sweep::run(&job),
         Ok(Task::Tool(tool)) => tool.run(command::programs),
         Err(error) if has_ranks => refusal::decline(&error),
-        // Help and the version exit 0, and bad usage 2.
-        Err(error) => error.exit(),
+        Err(error) => {
+            if error.use_stderr() && words.first().is_some_and(|word| word == "compare") {
+                tools::void_earlier_output(&words, &failure::usage_cause(&error));
+            }
+            // Help and the version exit 0, and bad usage 2.
+            error.exit()
+        }
     };
     interruption::heed();
     code.into()

@@ -8,12 +8,13 @@ use std::ops::RangeInclusive;
 use itertools::Itertools;
 
 use crate::series::{Series, median};
-use crate::table::{Point, Table};
+use crate::table::{Fact, Point, Table};
 use crate::text;
 
 /// How many times slower than the median of the repeats a run has to be.
 const FACTOR: f64 = 2.5;
-/// At how many neighbouring sizes, if it has that many. One interrupt can slow a single size by any factor.
+/// At how many neighbouring sizes, because one interrupt can slow a single size by any factor. A shorter run counts too
+/// if its hosts are unknown.
 const SIZES: usize = 3;
 
 /// Neighbouring sizes at which one run is many times slower than the other repeats.
@@ -32,7 +33,8 @@ impl<'a> Series<'a> {
         }
         // Of two middle figures the faster one is taken, so that one run of two can be an outlier.
         let typical = |&size: &usize| {
-            let values = self.sound(size).iter().map(|sample| sample.point.value).sorted_by(f64::total_cmp).collect_vec();
+            let values =
+                self.sound(size).iter().map(|sample| sample.point.value).sorted_by(f64::total_cmp).collect_vec();
             let middle = if self.kind.is_time() { values.len().checked_sub(1)? / 2 } else { values.len() / 2 };
             Some((size, *values.get(middle)?))
         };
@@ -45,8 +47,9 @@ impl<'a> Series<'a> {
                 self.kind.slowdown(*typical.get(&point.size).filter(|_| !point.failed())?, point.value + rounding)
             };
             let is_slow = |point: &Point| slowdown(point).is_some_and(|times| times >= FACTOR);
+            let least = if table.fact(Fact::Host).is_some() { SIZES } else { SIZES.min(table.points.len()) };
             let bands = table.points.chunk_by(|first, second| is_slow(first) && is_slow(second));
-            for points in bands.filter(|band| is_slow(&band[0]) && band.len() >= SIZES.min(table.points.len())) {
+            for points in bands.filter(|band| is_slow(&band[0]) && band.len() >= least) {
                 let slowdown = median(points.iter().filter_map(slowdown)).unwrap_or(FACTOR);
                 outliers.push(Outlier { number, table, points, slowdown });
             }

@@ -94,7 +94,8 @@ impl Results {
             reason: format!("it broke before its first row: {}", case.reason),
         });
         let unfinished = self.unfinished.iter();
-        let unfinished = unfinished.map(|file| MissingRun::named(file, "the command that wrote it did not finish".into()));
+        let unfinished =
+            unfinished.map(|file| MissingRun::named(file, "the command that wrote it did not finish".into()));
         self.empty_files.iter().cloned().chain(unfinished).chain(broken).chain(never_measured)
     }
 }

@@ -67,7 +67,10 @@ fn name_variants(group: &mut [Series], several_hosts: bool) {
             let mut details = Vec::new();
             for fact in Fact::IDENTITY {
                 let before = alike.len();
-                let rival = alike.iter().filter_map(|&other| group[other].fact(fact)).find(|&other| Some(other) != series.fact(fact));
+                let rival = alike
+                    .iter()
+                    .filter_map(|&other| group[other].fact(fact))
+                    .find(|&other| Some(other) != series.fact(fact));
                 alike.retain(|&other| group[other].fact(fact) == series.fact(fact));
                 if (alike.len() < before && fact != Fact::Transport) || (several_hosts && fact == Fact::Host) {
                     let value = series.fact(fact).map(|value| text::distinctive(value, rival.as_slice()));

@@ -45,7 +45,8 @@ pub(crate) struct Arguments {
 pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {
     let paths: Vec<_> = [&arguments.first].into_iter().chain(&arguments.second).cloned().collect();
     let read = || paths.iter().chain(&arguments.expect);
-    let file = arguments.output.as_deref().map(|name| output_apart_from(name, FileKind::Comparison, read())).transpose()?;
+    let file =
+        arguments.output.as_deref().map(|name| output_apart_from(name, FileKind::Comparison, read())).transpose()?;
     let format = format_of(arguments.format, arguments.output.as_deref());
     // The verdict of an earlier comparison must not outlive this one, however this one ends.
     let write_error = |cause: &str| file.iter().for_each(|file| file.draft(|out| format.write_error(cause, out)));
@@ -73,14 +74,17 @@ pub(crate) fn void_earlier_output(words: &[OsString], cause: &str) {
         let words = || words.iter().map(|word| word.to_str().unwrap_or_default());
         let apart = words().zip(words().skip(1)).find(|&(name, _)| name == long || Some(name) == short);
         let joined = |word: &'_ str| {
-            let after_short = || short.and_then(|short| word.strip_prefix(short)).map(|rest| rest.trim_start_matches('='));
+            let after_short =
+                || short.and_then(|short| word.strip_prefix(short)).map(|rest| rest.trim_start_matches('='));
             word.strip_prefix(long).and_then(|rest| rest.strip_prefix('=')).or_else(after_short).map(String::from)
         };
         apart.map(|(_, value)| value.into()).or_else(|| words().find_map(joined))
     };
     let Some(name) = value(Some("-o"), "--output").map(PathBuf::from).filter(|name| name.is_file()) else { return };
     let format = format_of(value(None, "--format").and_then(|name| name.to_lowercase().parse().ok()), Some(&name));
-    Output::of_kind(&name, FileKind::Comparison).iter().for_each(|file| file.draft(|out| format.write_error(cause, out)));
+    Output::of_kind(&name, FileKind::Comparison)
+        .iter()
+        .for_each(|file| file.draft(|out| format.write_error(cause, out)));
 }
 
 fn format_of(named: Option<Format>, output: Option<&Path>) -> Format {

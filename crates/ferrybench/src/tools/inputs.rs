@@ -68,7 +68,9 @@ pub(super) fn output_apart_from<'a>(
     kind: FileKind,
     inputs: impl IntoIterator<Item = &'a PathBuf>,
 ) -> Result<Output, Failure> {
-    let is_replaced = |input: &PathBuf| fs::canonicalize(input).is_ok_and(|input| fs::canonicalize(name).is_ok_and(|name| name == input));
+    let is_replaced = |input: &PathBuf| {
+        fs::canonicalize(input).is_ok_and(|input| fs::canonicalize(name).is_ok_and(|name| name == input))
+    };
     if inputs.into_iter().any(is_replaced) {
         return Err(Failure::usage(format!("{} is an input; write to another file", name.display())));
     }

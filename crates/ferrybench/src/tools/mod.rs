@@ -19,6 +19,7 @@ use std::ffi::OsString;
 
 use ferrybench_results::buffers::is_place;
 
+pub(crate) use self::compare::void_earlier_output;
 use crate::failure::conclude;
 
 /// Those that a launcher starts once for each rank.

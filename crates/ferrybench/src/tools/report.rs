@@ -42,7 +42,11 @@ pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {
         _ => return Err(Failure::usage(format!("{} does not end in .html, .svg or .png", arguments.output.display()))),
     }
     let paths: Vec<_> = arguments.files.iter().chain(&arguments.baseline).cloned().collect();
-    let file = output_apart_from(&arguments.output, if ending.starts_with("htm") { FileKind::Page } else { FileKind::Chart }, &paths)?;
+    let file = output_apart_from(
+        &arguments.output,
+        if ending.starts_with("htm") { FileKind::Page } else { FileKind::Chart },
+        &paths,
+    )?;
     let results = arguments.inputs.read_with_exhibits(&paths)?;
     let names = short_names(&arguments.files);
     let inputs: Vec<_> = names.iter().map(String::as_str).zip(&results).collect();

@@ -7,6 +7,8 @@ use serde_json::{Value, json};
 
 use crate::support::ferry;
 
+const EARLIER: &str = r#"{"format":"ferrybench","format_version":1,"runs":[]}"#;
+
 #[test]
 fn the_record_holds_the_whole_run() {
     let run = ferry("ferry_bw -m 32:64 -W 3 -x 1 -i 4 -z99.9 --json r.json D H").with_gpu().exits(0);
@@ -77,15 +79,15 @@ fn a_file_that_cannot_be_written_is_refused_before_the_run() {
 #[test]
 fn a_refused_run_leaves_an_earlier_file_alone() {
     let command = ferry("ferry_latency --json r.json --csv r.csv --require distinct-nodes");
-    fs::write(command.folder.path().join("r.json"), "earlier").unwrap();
+    fs::write(command.folder.path().join("r.json"), EARLIER).unwrap();
     let run = command.exits(3);
-    assert_eq!((run.file("r.json").as_str(), fs::read_dir(&run.folder).unwrap().count()), ("earlier", 1));
+    assert_eq!((run.file("r.json").as_str(), fs::read_dir(&run.folder).unwrap().count()), (EARLIER, 1));
 }
 
 #[test]
 fn a_link_is_written_through() {
     let command = ferry("ferry_latency -m 1 -i 1 --csv latest");
-    fs::write(command.folder.path().join("r.csv"), "earlier").unwrap();
+    fs::write(command.folder.path().join("r.csv"), "").unwrap();
     symlink("r.csv", command.folder.path().join("latest")).unwrap();
     assert!(command.exits(0).file("r.csv").starts_with("table,"));
 }
@@ -110,7 +112,7 @@ fn a_full_disk_exits_4_and_costs_no_other_output() {
 
 #[test]
 fn a_file_that_is_replaced_stays_open_to_its_group() {
-    let command = ferry("ferry_latency -m 2 -i 1 --json r.json").with_file("r.json", "earlier");
+    let command = ferry("ferry_latency -m 2 -i 1 --json r.json").with_file("r.json", EARLIER);
     let path = command.folder.path().join("r.json");
     fs::set_permissions(&path, PermissionsExt::from_mode(0o666)).unwrap();
     let _run = command.exits(0);

@@ -7,6 +7,7 @@
 mod accidents;
 mod devices;
 mod doctor;
+mod earlier_results;
 mod endings;
 mod explain;
 mod files;

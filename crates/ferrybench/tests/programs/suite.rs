@@ -14,23 +14,26 @@ fn suite(options: &str) -> Ferry {
 
 #[test]
 fn with_a_gpu_every_transport_runs_on_the_buffers_that_it_serves() {
-    let ran = suite("--benchmark bw").with_gpu().exits(0).prints("Runs: 15 passed, 0 failed or broke, 21 skipped");
-    let on_device =
-        ["D D", "D H", "H D"].map(|pair| ["auto", "staged", "ipc", "resident"].map(|name| format!("bw {pair} {name}")));
-    let on_host = ["auto", "shm", "tcp"].map(|name| format!("bw H H {name}"));
-    assert_eq!(ran.listed(RECORD, "runs", &CASE), [on_device.as_flattened(), &on_host].concat());
-    assert_eq!(ran.file("out/results.csv").lines().count(), 1 + 15 * 2);
+    let ran = suite("--benchmark bw").with_gpu().exits(0).prints("Runs: 23 passed, 0 failed or broke, 21 skipped");
+    let auto = ["D D", "D H", "H D", "H H"].map(|pair| format!("bw {pair} auto"));
+    let [d_d, d_h, h_d] =
+        ["D D", "D H", "H D"].map(|pair| ["staged", "ipc", "resident"].map(|name| format!("bw {pair} {name}")));
+    let h_h = ["shm", "tcp"].map(|name| format!("bw H H {name}"));
+    // The three repeats of auto are spread over the suite.
+    assert_eq!(ran.listed(RECORD, "runs", &CASE), [&auto[..], &d_d, &d_h, &auto, &h_d, &h_h, &auto].concat());
+    assert_eq!(ran.file("out/results.csv").lines().count(), 1 + 23 * 2);
+    assert!(ran.file(RECORD).contains(r#""suite":{"complete":true}"#));
     assert_eq!(ran.file("out/report.html").matches("<figure>").count(), 4);
 }
 
 #[test]
 fn without_one_it_lists_what_it_skipped_and_why() {
     let ran =
-        suite("").emulating(Emulator::with_gpus(0)).exits(0).prints("Runs: 9 passed, 0 failed or broke, 99 skipped");
+        suite("").emulating(Emulator::with_gpus(0)).exits(0).prints("Runs: 15 passed, 0 failed or broke, 99 skipped");
     let skips = ran.listed(RECORD, "skipped", &["/benchmark", "/buffers", "/transport", "/broke", "/reason"]);
     assert!(skips[0].starts_with("latency D D auto false ") && skips[0].contains("GPU"), "{skips:?}");
     assert!(ran.file("out/report.html").contains("it needs a device buffer"));
-    ran.prints("it needs a device buffer").says("[9/9] bibw H H tcp");
+    ran.prints("it needs a device buffer").says("[15/15] bibw H H auto, repeat 3");
 }
 
 #[test]
@@ -63,8 +66,22 @@ fn a_skip_is_no_pass() {
         .emulating(Emulator::with_gpus(0))
         .with_file("limits", limits)
         .exits(1);
-    assert!(gated.file("out/report.html").contains("MISSED"));
-    gated.says("missed 1 of 2 expectations").prints("it did not run: ");
+    assert!(gated.file("out/report.html").contains("FAIL: 1 of 2 expectations missed"));
+    assert_eq!(gated.listed(RECORD, "expectations", &["/met"]), ["true", "false"]);
+    let gated = gated.says("missed 1 of 2 expectations").prints("it did not run: ");
+    assert!(gated.then("ferry report out -o again.html").exits(0).file("again.html").contains("MISSED"));
+}
+
+#[test]
+fn ranks_that_are_not_placed_as_required_run_nothing() {
+    let on = |gpus, required: &str| {
+        suite(&format!("--benchmark bw --transport auto --repeat 1 --require {required}"))
+            .emulating(Emulator::with_gpus(gpus))
+    };
+    on(2, "distinct-gpus").exits(0).prints("Runs: 4 passed");
+    for (gpus, required) in [(0, "distinct-gpus"), (1, "distinct-gpus"), (2, "distinct-nodes")] {
+        assert!(!on(gpus, required).exits(3).refuses(if gpus == 0 { "GPU" } else { required }).stderr.contains("[1/"));
+    }
 }
 
 #[test]

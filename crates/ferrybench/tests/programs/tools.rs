@@ -8,11 +8,11 @@ fn log(title: &str, value: f64) -> String {
     format!("# OSU {title} Test v7.5\n# Size       Avg Latency(us)\n8         {value:>18.2}\n")
 }
 
-/// With a log of 2 µs as `base`, one of 3 µs as `slow`, and two that do not name their buffers.
+/// With a log of 2 µs as `base`, one of 5 µs as `slow`, and two that do not name their buffers.
 fn tool(line: &str) -> Ferry {
     let files = [
         ("base", log("MPI Latency", 2.0)),
-        ("slow", log("MPI Latency", 3.0)),
+        ("slow", log("MPI Latency", 5.0)),
         ("cuda", log("MPI-CUDA Latency", 2.0).repeat(2)),
     ];
     files.iter().fold(ferry(&format!("ferry {line}")), |ferry, (name, text)| ferry.with_file(name, text))
@@ -79,8 +79,13 @@ fn an_unreadable_input_exits_2_and_prints_nothing() {
 #[test]
 fn compare_gates_by_its_exit_code() {
     tool("compare base base --strict").exits(0).prints("PASS");
-    tool("compare base slow").exits(1).prints("8 B: 50% slower").prints("threshold alone");
-    tool("compare base slow --threshold 60%").exits(0);
+    tool("compare base slow").exits(1).prints("8 B: 2.5 times slower").prints("the noise is unknown");
+    tool("compare base slow --threshold 160%").exits(0);
+    let blip =
+        |options: &str| tool(&format!("compare base blip {options}")).with_file("blip", &log("MPI Latency", 2.3));
+    blip("").exits(0).prints("\nINCONCLUSIVE: of 1 result, 1 inconclusive. To settle it");
+    blip("--strict").exits(1).prints("\nFAIL: ");
+    blip("--threshold 5").exits(1).prints("--threshold alone");
     tool("compare base cuda").exits(2).refuses("pass --buffers");
     tool("compare base cuda --buffers DD").exits(2).refuses("nothing matches");
     tool("compare base cuda --buffers HH").exits(0).prints("1 v 2");
@@ -95,7 +100,7 @@ fn limits_need_no_baseline() {
     };
     gate("base").exits(0).prints("PASS: 1 of 1 expectation met");
     gate("slow").exits(1).prints("MISSED");
-    gate("slow slow --format junit").exits(1).prints("<failure message=\"3.00 µs at 8 B\"/>");
+    gate("slow slow --format junit").exits(1).prints("<failure message=\"5.00 µs at 8 B\"/>");
 }
 
 #[test]
@@ -122,10 +127,10 @@ fn report_writes_a_page_or_one_chart() {
 
 #[test]
 fn a_page_judges_by_the_threshold_that_the_gate_does() {
-    for (option, exit) in [("", 1), ("--threshold 40", 1), ("--threshold 60%", 0)] {
+    for (option, exit) in [("", 1), ("--threshold 140", 1), ("--threshold 160%", 0)] {
         tool(&format!("compare base slow {option}")).exits(exit);
         let page = tool(&format!("report slow --baseline base -o r.html {option}")).exits(0).file("r.html");
-        assert_eq!(page.contains("50% slower"), exit == 1, "{option}");
+        assert_eq!(page.contains("2.5 times slower"), exit == 1, "{option}");
     }
     tool("report slow -o r.html --threshold 60").exits(2).refuses("--baseline");
     tool("report slow --baseline base -o r.html --threshold -1").exits(2).refuses("expected a percentage");
@@ -133,8 +138,11 @@ fn a_page_judges_by_the_threshold_that_the_gate_does() {
 
 #[test]
 fn no_input_and_no_earlier_output_is_lost() {
-    for line in ["compare base slow -o ./base", "compare . slow -o base"] {
-        assert_eq!(tool(line).exits(2).refuses("is an input").file("base"), log("MPI Latency", 2.0));
+    for (line, cause) in [("compare base slow -o ./base", "is an input"), ("compare . slow -o base", "is not replaced")]
+    {
+        assert_eq!(tool(line).exits(2).refuses(cause).file("base"), log("MPI Latency", 2.0));
     }
-    assert_eq!(tool("report absent -o r.html").with_file("r.html", "old").exits(2).file("r.html"), "old");
+    let earlier = tool("report base -o r.html").exits(0);
+    let page = earlier.file("r.html");
+    assert_eq!(earlier.then("ferry report absent -o r.html").exits(2).file("r.html"), page);
 }

@@ -12,7 +12,8 @@ const REPEATS: (usize, usize) = (5, 100);
 
 /// A command that measures the inconclusive pairings with more repeats, to be run for each side.
 pub(super) fn command(inconclusive: &[&Pairing]) -> Option<String> {
-    let runs = |pairing: &&Pairing| pairing.sides.map(|side| side.map_or(0, |side| side.tables.len())).into_iter().min();
+    let runs =
+        |pairing: &&Pairing| pairing.sides.map(|side| side.map_or(0, |side| side.tables.len())).into_iter().min();
     let fewest = inconclusive.iter().filter_map(runs).min()?;
     let repeats = (if fewest < REPEATS.0 { REPEATS.0 } else { 2 * fewest }).min(REPEATS.1);
     let all = inconclusive.iter().map(|pairing| pairing.either()).collect_vec();
@@ -22,12 +23,14 @@ pub(super) fn command(inconclusive: &[&Pairing]) -> Option<String> {
         let words = all.iter().map(|series| word(series)).unique().collect_vec();
         words.iter().all(is_plain).then(|| words.join(","))
     };
-    let option = |name: &str, value: Option<String>| value.map(|value| format!(" --{name} {value}")).unwrap_or_default();
+    let option =
+        |name: &str, value: Option<String>| value.map(|value| format!(" --{name} {value}")).unwrap_or_default();
     let transports = option("transport", words(|series| series.fact(Fact::Transport).unwrap_or(UNKNOWN).into()));
     let first = all[0];
     let places = first.buffers.split(' ').map(String::from).filter(is_plain).map(|place| format!(" {place}")).join("");
     let is_osu = |series: &&Series| series.fact(Fact::Transport) == Some("mpi") && series.fact(Fact::Mpi).is_none();
-    let launcher = if all.iter().any(|series| series.fact(Fact::Transport) == Some("mpi")) { "mpirun -np 2 " } else { "" };
+    let launcher =
+        if all.iter().any(|series| series.fact(Fact::Transport) == Some("mpi")) { "mpirun -np 2 " } else { "" };
     Some(if all.iter().all(is_osu) {
         format!("for run in $(seq {repeats}); do {launcher}osu_{}{places}; done > LOG", first.kind)
     } else if all.iter().any(|series| series.fact(Fact::TimePerSize) == Some("unlimited") || series.kind.has_pairs()) {

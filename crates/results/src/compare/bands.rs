@@ -27,7 +27,13 @@ pub(super) struct Band {
 }
 
 /// `absence` is why the new side has no such run, if it says. `raw_copy` is given a band's rows and slowdown.
-pub(super) fn of(kind: Benchmark, rows: &[Row], threshold: f64, absence: Option<&str>, raw_copy: impl Fn(&[Row], f64) -> Option<RawCopyChange>) -> Vec<Band> {
+pub(super) fn of(
+    kind: Benchmark,
+    rows: &[Row],
+    threshold: f64,
+    absence: Option<&str>,
+    raw_copy: impl Fn(&[Row], f64) -> Option<RawCopyChange>,
+) -> Vec<Band> {
     let band = |rows: &[Row]| {
         let (first_size, last_size, verdict) = (rows[0].size, rows[rows.len() - 1].size, rows[0].verdict);
         let changes = rows.iter().filter_map(|row| Some((row, slowdown(kind, row)?)));
@@ -69,8 +75,13 @@ pub(super) fn of(kind: Benchmark, rows: &[Row], threshold: f64, absence: Option<
         });
         let raw_copy = slowdown.filter(|_| verdict == Verdict::Regression).and_then(|times| raw_copy(rows, times));
         let cause = raw_copy.map_or(String::new(), |raw| match raw.slowed_too {
-            true => format!("; the raw copy slowed too ({}), so suspect the hardware or other load", change(kind, raw.slowdown)),
-            false => format!("; the raw copy did not slow with it ({}), so suspect the software", change(kind, raw.slowdown)),
+            true => format!(
+                "; the raw copy slowed too ({}), so suspect the hardware or other load",
+                change(kind, raw.slowdown)
+            ),
+            false => {
+                format!("; the raw copy did not slow with it ({}), so suspect the software", change(kind, raw.slowdown))
+            }
         });
         let text = format!("{}: {finding}{cause}", text::sizes(first_size, last_size));
         Band { first_size, last_size, verdict, slowdown, text, raw_copy, extreme: extreme.unwrap_or_default() }

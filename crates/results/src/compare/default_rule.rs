@@ -31,7 +31,9 @@ const FAR_DEVIATIONS: f64 = 5.0;
 /// Factors that count however many cases there are: over a band, and over most sizes of a curve.
 const CERTAIN_IN_BAND: f64 = 6.0;
 const CERTAIN_IN_CURVE: f64 = 2.5;
-/// A size is ok only if its noise cannot hide this factor.
+/// A size is inconclusive if it is slower by the threshold and by this many standard errors.
+const SUSPICIOUS_ERRORS: f64 = 3.0;
+/// It is also inconclusive if two standard errors could hide this factor.
 const HIDDEN_FACTOR: f64 = 1.3;
 
 /// Slower or faster.
@@ -87,13 +89,16 @@ fn judge_sizes(sizes: &[Evidence], (worse, better): (f64, f64), widening: f64) -
     let (slower, faster, scatter) = (changed(SLOWER, worse), changed(FASTER, better), scatter(sizes));
     let verdict = |(at, size): (usize, &Evidence)| {
         let (shift, error) = (size.slower.of_trimmed_means, if size.has_repeats() { errors[at] } else { scatter });
-        match () {
-            () if slower[at] => Verdict::Regression,
-            () if faster[at] => Verdict::Improvement,
-            () if shift > worse.max(STANDARD_ERRORS * error) || shift + 2.0 * error > HIDDEN_FACTOR.ln() => {
-                Verdict::Inconclusive
-            }
-            () => Verdict::Ok,
+        let own_error = pooled_deviation(size) * (2.0 / runs(size)).sqrt();
+        let looks_slower = shift > worse.max(SUSPICIOUS_ERRORS * error.max(own_error));
+        if slower[at] {
+            Verdict::Regression
+        } else if faster[at] {
+            Verdict::Improvement
+        } else if looks_slower || shift + 2.0 * error > HIDDEN_FACTOR.ln() {
+            Verdict::Inconclusive
+        } else {
+            Verdict::Ok
         }
     };
     sizes.iter().enumerate().map(verdict).collect()
@@ -104,7 +109,9 @@ pub(super) fn far_outside(sizes: &[Evidence], direction: Direction, widening: f6
     let noise = smoothed(&sizes.iter().map(|size| size.sides[direction.reference].robust_deviation).collect_vec());
     let shares = |least: f64| {
         let shares = sizes.iter().zip(&noise);
-        shares.map(|(size, noise)| (direction.shift)(size).of_majority / least.max(FAR_DEVIATIONS * noise)).collect_vec()
+        shares
+            .map(|(size, noise)| (direction.shift)(size).of_majority / least.max(FAR_DEVIATIONS * noise))
+            .collect_vec()
     };
     let in_bands = exceeding(&shares((widening * LEAST_FACTORS[0].ln()).min(CERTAIN_IN_BAND.ln())));
     let in_curve = shares(CERTAIN_IN_CURVE.ln());

@@ -71,26 +71,34 @@ enum Verdict {
 impl Comparison {
     /// Judges `new` against `base`, by a threshold in percent if one is given. With no base, it judges only whether
     /// every run of `new` ended and had the right data.
-    pub fn of(base: Option<&Results>, new: &Results, threshold: impl Into<Option<f64>>, strict: bool) -> Result<Self, String> {
+    pub fn of(
+        base: Option<&Results>,
+        new: &Results,
+        threshold: impl Into<Option<f64>>,
+        strict: bool,
+    ) -> Result<Self, String> {
         let (old, now) = (series::pool(base.map_or(&[], |base| &base.tables))?, series::pool(&new.tables)?);
         [&old, &now].into_iter().filter(|_| base.is_some()).try_for_each(|side| matching::refuse_unknown(side))?;
         let pairings = matching::pairings(&old, &now);
         let weighed = pairings.iter().map(weigh).collect_vec();
         let threshold: Option<f64> = threshold.into();
         let (threshold_given, threshold_percent) = (threshold.is_some(), threshold.unwrap_or(THRESHOLD));
-        let context = Context { base, new, raw_copies: RawCopies::of(base, new)?, threshold: threshold_percent / 100.0 };
+        let context =
+            Context { base, new, raw_copies: RawCopies::of(base, new)?, threshold: threshold_percent / 100.0 };
         let curves = pairings.iter().zip(&weighed).map(|(pairing, weighed)| evidence::Curve {
             kind: pairing.either().kind,
-path: (pairing.either().buffers, pairing.either().fact(Fact::Transport)),
+            path: (pairing.either().buffers, pairing.either().fact(Fact::Transport)),
             sizes: weighed.iter().map(|(_, evidence)| *evidence).collect(),
         });
         let judge = if threshold_given { threshold_rule::judge } else { default_rule::judge };
         let verdicts = judge(&curves.collect_vec(), context.threshold);
 
         let outcomes = itertools::izip!(&pairings, &weighed, verdicts);
-        let mut results =
-            outcomes.map(|(pairing, weighed, verdicts)| Outcome::of(pairing, weighed, verdicts, &context)).collect_vec();
-        let inconclusive = pairings.iter().zip(&results).filter(|(_, outcome)| outcome.verdict == Verdict::Inconclusive);
+        let mut results = outcomes
+            .map(|(pairing, weighed, verdicts)| Outcome::of(pairing, weighed, verdicts, &context))
+            .collect_vec();
+        let inconclusive =
+            pairings.iter().zip(&results).filter(|(_, outcome)| outcome.verdict == Verdict::Inconclusive);
         let settle_with = advice::command(&inconclusive.map(|(pairing, _)| pairing).collect_vec());
         results.retain(|outcome| !outcome.bands.is_empty() && (base.is_some() || outcome.verdict == Verdict::Failed));
         if base.is_some()
@@ -99,11 +107,13 @@ path: (pairing.either().buffers, pairing.either().fact(Fact::Transport)),
         {
             return Err(matching::mismatch(&old, &now));
         }
-        let shown: HashSet<_> = results.iter().filter(|outcome| outcome.verdict == Verdict::Missing).map(Outcome::case).collect();
+        let shown: HashSet<_> =
+            results.iter().filter(|outcome| outcome.verdict == Verdict::Missing).map(Outcome::case).collect();
         results.extend(new.missing_runs().map(Outcome::of_missing).filter(|outcome| !shown.contains(&outcome.case())));
         results.sort_by_key(|outcome| outcome.verdict);
 
-        let notes = [notes::on_method(&pairings, &weighed, threshold_given), notes::on_runs(&old, &now, base, new)].concat();
+        let notes =
+            [notes::on_method(&pairings, &weighed, threshold_given), notes::on_runs(&old, &now, base, new)].concat();
         let (changes, expectations) = (changes::between(&pairings), Vec::new());
         Ok(Self { threshold_percent, threshold_given, strict, results, changes, expectations, notes, settle_with })
     }

@@ -34,7 +34,11 @@ pub(super) fn on_method(pairings: &[Pairing], weighed: &[Weighed], has_threshold
             _ => Some(format!("{}: {text}", list(names, 3))),
         }
     };
-    [if has_threshold { BY_THRESHOLD } else { LONE_RUNS }, UNKNOWN_BUFFERS, NO_EMPTY_MESSAGE].into_iter().enumerate().filter_map(note).collect()
+    [if has_threshold { BY_THRESHOLD } else { LONE_RUNS }, UNKNOWN_BUFFERS, NO_EMPTY_MESSAGE]
+        .into_iter()
+        .enumerate()
+        .filter_map(note)
+        .collect()
 }
 
 /// The runs that failed, broke, are no result, or are far slower than the other repeats.

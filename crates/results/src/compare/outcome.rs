@@ -5,8 +5,8 @@ use serde::Serialize;
 
 use super::Verdict;
 use super::bands::{self, Band};
-use super::raw_copy::RawCopies;
 use super::evidence::Evidence;
+use super::raw_copy::RawCopies;
 use crate::matching::Pairing;
 use crate::results::{MissingRun, Results};
 use crate::table::{Fact, UNKNOWN};
@@ -68,8 +68,10 @@ impl Outcome {
     pub(super) fn of(pairing: &Pairing, weighed: &Weighed, verdicts: Vec<Option<Verdict>>, context: &Context) -> Self {
         let ([base, new], series) = (pairing.sides, pairing.either());
         let transport = series.fact(Fact::Transport);
-        let absence =
-            context.new.absences(series.subject(), pairing.host).find(|case| Some(case.transport.as_str()) == transport);
+        let absence = context
+            .new
+            .absences(series.subject(), pairing.host)
+            .find(|case| Some(case.transport.as_str()) == transport);
         let broke_at = |size| new.is_some_and(|new| new.broke_before(size)) || absence.is_some_and(|case| case.broke);
         let is_base_unfinished = context.base.is_some_and(|base| !base.unfinished.is_empty());
         let has_base_case_broken = context.base.iter().flat_map(|base| &base.skipped).any(|case| {
@@ -95,7 +97,9 @@ impl Outcome {
             Some(Row { size, base: before, new: after, verdict, has_outlier })
         });
         let rows = rows.collect_vec();
-        let raw_copy = |rows: &[Row], slowdown| context.raw_copies.change([base?, new?], rows.iter().map(|row| row.size), slowdown);
+        let raw_copy = |rows: &[Row], slowdown| {
+            context.raw_copies.change([base?, new?], rows.iter().map(|row| row.size), slowdown)
+        };
         let lacking_host = pairing.host.filter(|&host| Some(host) != series.fact(Fact::Host));
         Self {
             name: lacking_host.map_or(series.name(), |host| format!("{} on {host}", series.name())),

@@ -94,8 +94,8 @@ impl Comparison {
             Format::Json => {
                 let json = Json {
                     format: FORMAT,
-format_version: FORMAT_VERSION,
-verdict: self.overall(),
+                    format_version: FORMAT_VERSION,
+                    verdict: self.overall(),
                     passed: self.passed(),
                     comparison: self,
                 };
@@ -113,9 +113,12 @@ verdict: self.overall(),
             let (doubtful, others): (Vec<_>, Vec<_>) = bands.partition(|band| band.verdict == Verdict::Inconclusive);
             let rows = others.into_iter().map(|band| (band.verdict, band.text.clone(), band.extreme.clone()));
             // Noise makes many inconclusive bands, so only the slowest of a result gets a row.
-            let slowest = doubtful.iter().max_by(|a, b| a.slowdown.unwrap_or(0.0).total_cmp(&b.slowdown.unwrap_or(0.0)));
+            let slowest =
+                doubtful.iter().max_by(|a, b| a.slowdown.unwrap_or(0.0).total_cmp(&b.slowdown.unwrap_or(0.0)));
             let more = (doubtful.len() > 1).then(|| format!(" (and {})", count(doubtful.len() - 1, "more band")));
-            let rows = rows.chain(slowest.map(|band| (band.verdict, band.text.clone() + &more.unwrap_or_default(), band.extreme.clone())));
+            let rows = rows.chain(
+                slowest.map(|band| (band.verdict, band.text.clone() + &more.unwrap_or_default(), band.extreme.clone())),
+            );
             let rows = rows.chain(outcome.reason.clone().map(|reason| (outcome.verdict, reason, String::new())));
             rows.map(|(verdict, finding, extreme)| {
                 let word = if self.fails(verdict) { verdict.to_string().to_uppercase() } else { verdict.to_string() };
@@ -194,7 +197,8 @@ verdict: self.overall(),
                 _ => None,
             };
             let message = bands.map(|band| format!("{}, {}", band.verdict, band.text));
-            let message = message.chain(outcome.reason.iter().map(|why| format!("{}, {why}", outcome.verdict))).join("; ");
+            let message =
+                message.chain(outcome.reason.iter().map(|why| format!("{}, {why}", outcome.verdict))).join("; ");
             Case { class: "ferrybench.compare", name: outcome.name.clone(), element, message }
         };
         let expected = self.expectations.iter().map(|check| Case {

@@ -188,9 +188,14 @@ fn hold(series: &Series, limit: &Limit) -> (bool, String) {
     let slow = outliers.iter().flat_map(|outlier| outlier.points.iter().map(move |point| (outlier, point)));
     let slow = slow.filter(|(_, point)| limit.sizes.contains(&point.size) && limit.margin(point.value) < 0.0);
     match slow.min_by(|a, b| by_margin(a.1.value, b.1.value)).filter(|_| limit.margin(value) >= 0.0) {
-        Some((outlier, point)) => {
-            (false, format!("{} in {}, which is far slower than the other repeats", found(point.size, point.value), outlier.run()))
-        }
+        Some((outlier, point)) => (
+            false,
+            format!(
+                "{} in {}, which is far slower than the other repeats",
+                found(point.size, point.value),
+                outlier.run()
+            ),
+        ),
         None => (limit.margin(value) >= 0.0, found(size, value)),
     }
 }

@@ -62,7 +62,7 @@ impl FileKind {
             (Self::Comparison, &COMPARISON),
         ];
         let other = || patterns.into_iter().find(|(_, pattern)| pattern.is_match(head)).map(|(kind, _)| kind);
-        record::starts(head.as_bytes()).then_some(Self::Record).or_else(other)
+        other().or_else(|| record::starts(head.as_bytes()).then_some(Self::Record))
     }
 }
 

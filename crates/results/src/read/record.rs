@@ -18,8 +18,8 @@ const MAX_PERCENTILES: usize = 200;
 patterns! {
     /// The name of our format, or our lists where a tool has put the keys in another order.
     START = r#"(?x)^ \{ [^{}]* (?: "format" \s*:\s* "ferrybench"
-        | "(?:runs|skipped|floors|hunts|matrices)" \s*:\s* \[ \s* \{ [^{}]*
-          "(?:axes|buffers|ceiling|cells|curves|kinds|mpi|options|ranks|rows|slow_ranks)" \s*: )"#;
+        | "(?:runs|skipped|floors|hunts|matrices|expectations)" \s*:\s* \[ \s* \{ [^{}]*
+          "(?:axes|buffers|ceiling|cells|curves|found|kinds|mpi|options|ranks|rows|slow_ranks)" \s*: )"#;
 }
 
 /// What a record of any version has.

@@ -79,7 +79,11 @@ pub(super) fn machine_facts(all: &[Rank]) -> [(Fact, String); 12] {
         (Fact::Cpu, ranks(|rank| rank.cpu.model.as_ref())),
         (Fact::Binding, all.iter().map(|rank| rank.cpu.to_string()).join(" and ")),
         (Fact::Gpu, of_gpus(|gpu| Some(&gpu.name))),
-        (Fact::GpuAddress, of_gpus(|gpu| Some(&gpu.pci_address))),
+        // GPUs of different nodes may have the same address.
+        (
+            Fact::GpuAddress,
+            gpus().unique_by(|gpu| (&gpu.uuid, &gpu.pci_address)).map(|gpu| &gpu.pci_address).join(" and "),
+        ),
         (Fact::Driver, of_gpus(|gpu| gpu.driver.as_ref())),
         (Fact::Cuda, of_gpus(|gpu| Some(&gpu.cuda_version))),
         (Fact::Mps, of_ranks(gpus().filter_map(|gpu| gpu.mps).map(|mps| if mps { "on" } else { "off" }))),

@@ -183,7 +183,11 @@ impl Input<'_> {
     fn machine(&self) -> Option<Sheet> {
         let rows = Fact::iter().filter_map(|fact| {
             let stated = self.tables().filter_map(|table| table.fact(fact));
-            let values = if fact == Fact::Started { stated.min()?.into() } else { list(stated.map(|value| text::shorten(value, text::LONGEST)), 8) };
+            let values = if fact == Fact::Started {
+                stated.min()?.into()
+            } else {
+                list(stated.map(|value| text::shorten(value, text::LONGEST)), 8)
+            };
             (!values.is_empty()).then(|| [fact.label(), values])
         });
         Sheet::of(&format!("Machine and settings of {}", self.name), ["what", "value"], rows)

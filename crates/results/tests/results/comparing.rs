@@ -52,21 +52,109 @@ fn a_significant_change_below_the_threshold_is_ok() {
 fn noise_makes_it_inconclusive_which_only_strict_fails() {
     for value in [100.0, 115.0] {
         let (base, new) = (read(five(0.3, |_| 100.0)), read(five(0.3, |_| value)));
-        let [usual, strict] = [false, true].map(|strict| Comparison::of(Some(&base), &new, 5.0, strict).unwrap());
-        assert_eq!(json(&usual)["results"][0]["verdict"], "inconclusive");
-        assert!(usual.passed() && !strict.passed());
+        for threshold in [None, Some(5.0)] {
+            let [usual, strict] =
+                [false, true].map(|strict| Comparison::of(Some(&base), &new, threshold, strict).unwrap());
+            assert_eq!(json(&usual)["results"][0]["verdict"], "inconclusive");
+            assert!(usual.passed() && !strict.passed());
+        }
+    }
+}
+
+fn with_threshold(base: &str, new: &str) -> Comparison {
+    Comparison::of(Some(&read(base)), &read(new), 5.0, false).unwrap()
+}
+
+fn last_line(comparison: &Comparison) -> String {
+    written(|out| comparison.write(Format::Table, out)).lines().last().unwrap().into()
+}
+
+#[test]
+fn with_a_threshold_one_run_a_side_is_judged_by_it_alone_and_says_so() {
+    let says_so = |comparison: &Comparison| json(comparison)["notes"].to_string().contains("--threshold alone");
+    let lone = with_threshold(&latencies(|_| 100.0), &latencies(|_| 106.0));
+    assert!(!lone.passed() && says_so(&lone));
+    // Against repeats, a lone run is held to their noise.
+    let within_noise = with_threshold(&five(0.1, |_| 100.0), &latencies(|_| 106.0));
+    assert!(within_noise.passed() && !says_so(&within_noise));
+    assert!(!with_threshold(&five(0.1, |_| 100.0), &latencies(|_| 200.0)).passed());
+}
+
+#[test]
+fn by_default_one_run_a_side_fails_only_for_a_band_or_a_large_factor() {
+    let slowed = |sizes: std::ops::RangeInclusive<usize>, factor| {
+        compare(&latencies(|_| 2.0), &latencies(|size| if sizes.contains(&size) { 2.0 * factor } else { 2.0 }))
+    };
+    assert!(last_line(&slowed(1..=1, 1.0)).starts_with("PASS: "));
+    let blip = slowed(2048..=2048, 1.14);
+    assert!(blip.passed());
+    assert_eq!(bands(&blip)[1], "inconclusive 2 KiB: 14% slower, but that may be noise");
+    assert!(last_line(&blip).starts_with("INCONCLUSIVE: of 1 result, 1 inconclusive. To settle it"));
+    assert!(last_line(&blip).ends_with("for run in $(seq 5); do mpirun -np 2 osu_latency H H; done > LOG"));
+    assert_eq!(bands(&slowed(2048..=8192, 2.0))[1], "regression 2 KiB to 8 KiB: 2.0 times slower");
+    assert_eq!(bands(&slowed(2048..=2048, 4.0))[1], "regression 2 KiB: 4.0 times slower");
+}
+
+#[test]
+fn the_command_that_settles_a_comparison_is_of_the_kind_that_made_its_results() {
+    for (time_per_size, transport, command) in [
+        (None, "auto", "ferry bw --repeat 5 --transport auto --json FILE D H"),
+        (Some(0.1), "ipc", "ferry suite --repeat 5 --benchmark bw --buffers DH --transport ipc --out DIR"),
+        (Some(0.1), "x; reboot", "ferry suite --repeat 5 --benchmark bw --buffers DH --out DIR"),
+    ] {
+        let [base, new] = [1000, 800].map(|value| {
+            record(|run| {
+                (run["options"]["time_per_size_s"], run["options"]["transport"]) =
+                    (time_per_size.into(), transport.into());
+                run["rows"][0]["value"] = value.into();
+            })
+        });
+        assert_eq!(json(&compare(&base, &new))["settle_with"], command);
     }
 }
 
 #[test]
-fn one_run_a_side_is_judged_by_threshold_alone_and_says_so() {
-    let says_so = |comparison: &Comparison| json(comparison)["notes"].to_string().contains("by threshold alone");
-    let lone = compare(&latencies(|_| 100.0), &latencies(|_| 106.0));
-    assert!(!lone.passed() && says_so(&lone));
-    // Against repeats, a lone run is held to their noise.
-    let within_noise = compare(&five(0.1, |_| 100.0), &latencies(|_| 106.0));
-    assert!(within_noise.passed() && !says_so(&within_noise));
-    assert!(!compare(&five(0.1, |_| 100.0), &latencies(|_| 200.0)).passed());
+fn most_new_runs_far_outside_the_base_are_a_regression_whatever_their_spread() {
+    let runs = |factors: &[f64]| factors.iter().map(|factor| latencies(|_| 100.0 * factor)).collect::<String>();
+    for base in [&[0.97, 1.0, 1.04][..], &[1.0], &[1.0, 1.02, 50.0]] {
+        for new in [
+            &[100.0, 400.0, 1000.0][..],
+            &[2.0, 3.0, 4.0],
+            &[2.0, 3.0, 5.0, 10.0, 30.0],
+            &[20.0, 100.0],
+            &[1.0, 1.0, 50.0, 50.0, 50.0],
+        ] {
+            for judge in [compare, with_threshold] {
+                assert_eq!(
+                    json(&judge(&runs(base), &runs(new)))["results"][0]["verdict"],
+                    "regression",
+                    "{base:?} {new:?}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn a_regression_says_whether_the_raw_copy_slowed_too() {
+    let suite = |result: f64, raw: f64| {
+        let text =
+            record(|run| run["rows"].as_array_mut().unwrap().iter_mut().for_each(|row| row["value"] = result.into()));
+        let mut suite: serde_json::Value = serde_json::from_str(&text).unwrap();
+        let (run, rows) =
+            (&suite["runs"][0], [1 << 19, 1 << 20].map(|size| serde_json::json!({"size": size, "value": raw})));
+        let curve = serde_json::json!({"benchmark": "bw", "buffer_num": run["options"]["buffer_num"], "mechanism": "copies", "rows": rows});
+        suite["floors"] = serde_json::json!([{
+            "version": "0.1.0", "buffers": "D H", "started": run["started"], "not_a_result": null,
+            "ranks": run["ranks"], "window": run["options"]["window"], "curves": [curve],
+        }]);
+        suite.to_string()
+    };
+    let finding = |raw| bands(&compare(&suite(900.0, 1000.0), &suite(300.0, raw))).remove(0);
+    assert!(
+        finding(400.0).ends_with("the raw copy slowed too (2.5 times slower), so suspect the hardware or other load")
+    );
+    assert!(finding(980.0).ends_with("the raw copy did not slow with it (2.0% slower), so suspect the software"));
 }
 
 #[test]
@@ -102,7 +190,7 @@ fn rounding_is_no_regression() {
         for new in [side(0.06), converted] {
             assert_eq!(bands(&compare(&side(0.05), &new)), ["ok 1 B to 4 MiB: no regression"]);
         }
-        assert!(!compare(&side(0.05), &side(0.07)).passed());
+        assert!(!with_threshold(&side(0.05), &side(0.07)).passed());
     }
 }
 

@@ -2,7 +2,7 @@
 
 use ferrybench_results::expect::Expectations;
 
-use crate::support::{FORMAT_1, fields, read, record};
+use crate::support::{FORMAT_1, csv, fields, read, record};
 
 const RESULTS: &str = "\
 benchmark,buffers,host,transport,path,size,value
@@ -71,4 +71,24 @@ fn a_file_has_remarks_and_gaps_but_no_line_that_is_not_understood() {
             .starts_with("line 2, 'H H latency at 8 at mots 2 us': write a limit")
     );
     assert!(refusal("# nothing\n").starts_with("it holds no limit"));
+}
+
+#[test]
+fn two_ranks_on_one_gpu_meet_a_limit_only_if_it_says_so() {
+    let on_gpus = |second_address: Option<&str>| {
+        record(|run| {
+            (run["buffers"], run["ranks"][1]["gpu"]) = ("D D".into(), run["ranks"][0]["gpu"].clone());
+            second_address.iter().for_each(|&address| run["ranks"][1]["gpu"]["pci_address"] = address.into());
+        })
+    };
+    let limit = "D D bw at 1 MiB at least 1 GB/s";
+    // Ranks that each see only their own GPU both call it 0.
+    let (one, two) = (on_gpus(None), on_gpus(Some("0000:99:00.0")));
+    for (one, two) in [(csv(&read(&one)), csv(&read(&two))), (one, two)] {
+        assert!(checks(limit, &one)[0].starts_with("false one GPU and no link; to accept that"));
+        assert_eq!(checks(limit, &two), ["true 1.33 GB/s at 1 MiB"]);
+        for ending in [", on one GPU", " over auto on a shared GPU", ", on the same GPU, over auto."] {
+            assert_eq!(checks(&format!("{limit}{ending}"), &one), ["true 1.33 GB/s at 1 MiB"]);
+        }
+    }
 }

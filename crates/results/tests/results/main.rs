@@ -1,5 +1,6 @@
 //! Results from end to end: text in, and CSV, verdicts or plots out.
 
+mod broken_runs;
 mod comparing;
 mod expecting;
 mod explaining;
@@ -10,6 +11,7 @@ mod logs;
 mod matching;
 mod matrices;
 mod properties;
+mod real_noise;
 mod reporting;
 mod simulation;
 mod spreadsheets;

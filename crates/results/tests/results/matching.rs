@@ -92,3 +92,25 @@ fn with_nothing_in_common_it_says_what_each_side_has() {
     let emulated = record(|run| run["not_a_result"] = "the GPU is emulated".into());
     assert!(try_compare(&record(|_| ()), &emulated).err().unwrap().contains("(not a result)"));
 }
+
+#[test]
+fn runs_that_differ_late_in_a_long_fact_or_in_mps_or_gpu_model_are_not_repeats() {
+    let over_mpi = |tls: &str| {
+        record(|run| {
+            let mut variables = serde_json::json!({ "UCX_TLS": tls });
+            (0..40).for_each(|number| variables[format!("MPIR_CVAR_SETTING_{number}")] = "1".into());
+            run["mpi"] = serde_json::json!({ "version": "MPICH", "library": "libmpi.so", "variables": variables });
+        })
+    };
+    let both = over_mpi("rc") + &over_mpi("tcp");
+    let named = ["rc", "tcp"].map(|tls| format!("ok bw D H auto (MPI variables … UCX_TLS={tls}) 1 1"));
+    assert_eq!(outcomes(&compare(&both, &both)), named);
+    assert_eq!(fields(&json(&compare(&over_mpi("rc"), &over_mpi("tcp")))["changes"], &["what"]), ["mpi_variables"]);
+
+    for (field, values) in [("mps", [true.into(), false.into()]), ("name", ["H100".into(), "H200".into()])] {
+        let both = values.map(|value: serde_json::Value| record(|run| run["ranks"][0]["gpu"][field] = value)).concat();
+        for side in [csv(&read(&both)), both] {
+            assert_eq!(fields(&json(&compare(&side, &side))["results"], &["new_runs"]), ["1", "1"], "{field}");
+        }
+    }
+}

@@ -43,6 +43,30 @@ fn a_page_does_not_pass_off_what_failed_or_was_not_checked() {
 }
 
 #[test]
+fn a_page_opens_with_the_overall_verdict() {
+    let banner = |text: &str, baseline: Option<&str>| {
+        let page = page(text, baseline);
+        page.split("<p class=\"status ").nth(1).unwrap().split("</p>").next().unwrap().replace("\">", " ")
+    };
+    let sound = record(|_| ());
+    let checked = |met: bool| {
+        let check = serde_json::json!([{"expected": "D H bw at 1M at least 2 GB/s", "result": "bw", "found": "1 GB/s", "met": met}]);
+        let mut record: serde_json::Value = serde_json::from_str(&sound).unwrap();
+        record["expectations"] = check;
+        record.to_string()
+    };
+    assert!(banner(&sound, None).starts_with("good PASS: no run broke. The speed was not judged"));
+    assert_eq!(banner(&checked(true), None), "good PASS: no run broke; 1 of 1 expectation met.");
+    assert_eq!(banner(&checked(false), None), "bad FAIL: 1 of 1 expectation missed.");
+    assert!(page(&checked(false), None).contains("<td class=\"alarm\">MISSED</td>"));
+    assert_eq!(banner(&record(|run| run["complete"] = false.into()), None), "bad FAIL: a run broke or is missing.");
+    assert_eq!(banner(FORMAT_1, None), "bad FAIL: wrong data arrived.");
+    let against = |value: f64| banner(&latencies(|_| value), Some(&latencies(|_| 1.0)));
+    assert_eq!(against(3.0), "bad FAIL: the comparison with the baseline failed.");
+    assert_eq!(against(1.2), "unsure INCONCLUSIVE: the comparison with the baseline is not settled.");
+}
+
+#[test]
 fn the_summary_says_what_its_figures_are_not() {
     let caveats = ["D H: both ranks use one GPU", "D H: the buffers can fit in a cache", "never run this path"];
     let said = |text: &str| caveats.map(|caveat| read(text).summary().unwrap()[0].to_string().contains(caveat));

@@ -70,7 +70,7 @@ pub(crate) fn cells(results: &Results, columns: &str) -> Vec<String> {
 }
 
 pub(crate) fn try_compare(base: &str, new: &str) -> Result<Comparison, String> {
-    Comparison::of(Some(&read(base)), &read(new), 5.0, false)
+    Comparison::of(Some(&read(base)), &read(new), None, false)
 }
 
 #[track_caller]

@@ -114,10 +114,6 @@ impl Arguments {
         Case::all().filter(wanted).collect()
     }
 
-    pub(super) fn has_mpi_unasked(&self) -> bool {
-        self.transport.is_empty() && self.has_mpi()
-    }
-
     fn has_mpi(&self) -> bool {
         match self.transport.is_empty() {
             true => self.shells.shell().is_none() && (launcher_has_mpi() || self.network.mpi_library.is_some()),

@@ -8,13 +8,12 @@ mod running;
 use std::sync::Arc;
 
 use ferrybench_harness::Location;
-use ferrybench_ranks::{Group, launcher_rank};
+use ferrybench_ranks::Group;
 use ferrybench_transport::MPI;
 
 pub(crate) use self::arguments::Arguments;
 use self::outcome::Outlet;
 use self::running::{Runner, Step};
-use crate::failure::note;
 use crate::{fresh, refusal};
 
 /// Returns the exit code.
@@ -37,11 +36,6 @@ pub(super) fn run(arguments: &mut Arguments) -> u8 {
         let over_mpi = cases.get(number).filter(|case| case.transport == MPI);
         over_mpi.map(|case| running::in_place(arguments, case, group, None)).is_some()
     };
-    if arguments.has_mpi_unasked() && launcher_rank() == Some(0) {
-        note(
-            "the launcher's MPI is measured too, and starts now; should that end the job, name other transports with --transport",
-        );
-    }
     arguments.company().start_runs(&command, in_place, true, |starter| {
         let outlet = &Arc::new(Outlet::open(arguments)?);
         let runner = Runner { arguments, cases, starter, outlet };
