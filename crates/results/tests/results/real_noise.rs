@@ -69,7 +69,7 @@ fn rates(runs: usize, width: usize, factor: f64) -> [f64; 2] {
 fn false_alarms_are_rare_and_more_repeats_settle_a_comparison() {
     let [one, three, five, ten] = [1, 3, 5, 10].map(|runs| rates(runs, 0, 1.0));
     assert!([one, three, five, ten].iter().all(|[false_alarms, _]| *false_alarms <= 5.0));
-    assert!(five[1] < 50.0 && ten[1] < 10.0);
+    assert!(five[1] < 25.0 && ten[1] < five[1]);
 }
 
 #[test]
