@@ -31,8 +31,7 @@ impl RecordFiles {
     }
 
     pub(crate) fn named(json: &Option<PathBuf>, csv: &Option<PathBuf>) -> Result<Self, Failure> {
-        let open = |name: &Option<PathBuf>, kind| name.as_deref().map(|name| Output::of_kind(name, kind)).transpose();
-        Self::of(open(json, FileKind::Record)?, open(csv, FileKind::Csv)?, None)
+        Self::of(Output::named(json, FileKind::Record)?, Output::named(csv, FileKind::Csv)?, None)
     }
 
     /// The earlier contents of `report`, which the caller writes, are kept together with those of the two files.

@@ -4,6 +4,7 @@ use ferrybench_memory::mpi::About;
 use ferrybench_memory::{Gpu, MemoryKind};
 use ferrybench_ranks::Group;
 use ferrybench_results::record::{Adapter, Mpi, Path, Rank};
+use ferrybench_results::variables::recorded_value;
 use ferrybench_transport::{Buffers, Direction, Endpoint, Settings};
 
 use crate::error::Result;
@@ -61,7 +62,8 @@ pub(crate) fn mpi(endpoint: &Endpoint) -> Option<Mpi> {
 }
 
 pub(crate) fn library(about: &About) -> Mpi {
-    Mpi { version: about.version.clone(), library: about.file.clone(), variables: about.variables.clone() }
+    let variables = about.variables.iter().map(|(name, value)| (name.clone(), recorded_value(name, value))).collect();
+    Mpi { version: about.version.clone(), library: about.file.clone(), variables }
 }
 
 /// For a GPU that is a stand-in of the tests.

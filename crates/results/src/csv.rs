@@ -7,7 +7,7 @@ use itertools::Itertools;
 use crate::record::Record;
 use crate::results::Results;
 use crate::spreadsheet::{defuse, into_io};
-use crate::table::{Detail, Fact, Point, Table, UNKNOWN};
+use crate::table::{Detail, Fact, Point, Status, Table, UNKNOWN};
 
 /// The columns, in order. Those for further facts, the files' names and the percentiles follow where there are any.
 const COLUMNS: [Column; 23] = [
@@ -26,7 +26,7 @@ const COLUMNS: [Column; 23] = [
     Column::Fact(Fact::HostMemory),
     Column::Fact(Fact::Checked),
     Column::Own("iterations", |line| Some(line.detail()?.iterations?.to_string())),
-    Column::Own("status", |line| Some(line.table.status?.to_string())),
+    Column::Own("status", |line| Some(line.status?.to_string())),
     Column::Fact(Fact::Host),
     Column::Fact(Fact::Gpus),
     Column::Fact(Fact::Chunk),
@@ -36,15 +36,15 @@ const COLUMNS: [Column; 23] = [
     Column::Own("message_rate", |line| Some(line.figure(line.detail()?.message_rate?))),
 ];
 /// Each group has its columns if a table states one of its facts.
-const STATED: [&[Fact]; 5] = [
+const STATED: [&[Fact]; 7] = [
     &[Fact::Adapter, Fact::Tuning],
     &[Fact::Mpi, Fact::MpiVariables],
     &[Fact::Touch],
     &[Fact::Options],
     &[Fact::Label],
+    &[Fact::Gpu, Fact::GpuAddress],
+    &[Fact::Mps],
 ];
-/// Each has its column if the tables differ in it, so that they are not read back as repeats.
-const DIFFERING: [Fact; 2] = [Fact::Gpu, Fact::Mps];
 const FILE: Column = Column::Own("file", |line| Some(line.table.source.to_string()));
 /// The most columns of percentiles.
 const MAX_PERCENTILES: usize = 1000;
@@ -58,6 +58,7 @@ struct Line<'a> {
     number: usize,
     table: &'a Table,
     point: &'a Point,
+    status: Option<Status>,
 }
 
 impl Record {
@@ -82,16 +83,19 @@ impl Results {
         let several = !self.tables.iter().map(|table| &table.source).all_equal();
         let values = |fact| self.tables.iter().filter_map(move |table| table.fact(fact));
         let stated = STATED.into_iter().filter(|group| group.iter().any(|&fact| values(fact).next().is_some()));
-        let differing = DIFFERING.into_iter().filter(|&fact| !values(fact).all_equal());
-        let further = stated.flatten().copied().chain(differing).map(Column::Fact);
+        let further = stated.flatten().copied().map(Column::Fact);
         let columns: Vec<_> = COLUMNS.into_iter().chain(further).chain(several.then_some(FILE)).collect();
 
         let mut out = csv::Writer::from_writer(out);
         let headings = percents.iter().map(|percent| format!("p{percent}"));
         out.write_record(columns.iter().map(|column| column.name()).chain(headings)).map_err(into_io)?;
         for (number, table) in (1..).zip(&self.tables) {
+            // A CSV shows that its command did not finish by the status of its last table.
+            let ends_early = number == self.tables.len() && self.unfinished.contains(&table.source);
+            let status =
+                table.status.map(|own| if ends_early && own == Status::Complete { Status::Incomplete } else { own });
             for point in &table.points {
-                let line = Line { number, table, point };
+                let line = Line { number, table, point, status };
                 let tails = percents.iter().map(|&percent| line.percentile(percent));
                 let cells = columns.iter().map(|column| column.cell(&line)).chain(tails);
                 out.write_record(cells.map(|cell| cell.map(defuse).unwrap_or_default())).map_err(into_io)?;

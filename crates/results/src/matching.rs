@@ -73,7 +73,7 @@ fn partners<'a>(
         let varies = |side: &[&Series]| !side.iter().map(|series| series.fact(fact)).all_equal();
         let (own, base_varies) = (series.fact(fact), varies(&siblings));
         siblings.retain(|sibling| sibling.fact(fact) == own);
-        if (own.is_some() || base_varies || matches!(fact, Fact::Transport | Fact::Touch))
+        if (own.is_some() || base_varies || matches!(fact, Fact::Transport | Fact::Touch | Fact::Mps))
             && candidates.iter().any(|candidate| candidate.fact(fact) == own)
         {
             candidates.retain(|candidate| candidate.fact(fact) == own);
@@ -81,7 +81,7 @@ fn partners<'a>(
             candidates.retain(|candidate| match (fact, own, candidate.fact(fact)) {
                 // An OSU log is held against our default.
                 (Fact::Transport, Some("mpi") | None, theirs) => theirs == Some("auto") && !base_varies,
-                (Fact::Transport | Fact::Touch, ..) => false,
+                (Fact::Transport | Fact::Touch | Fact::Mps, ..) => false,
                 // What a side does not state may be anything.
                 (_, own, theirs) => own.is_none() || theirs.is_none(),
             });

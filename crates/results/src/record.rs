@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::benchmark::Benchmark;
 use crate::expect::Check;
 use crate::floor::Floor;
-use crate::hunt::Hunt;
+use crate::hunt::{Hunt, Outcome};
 use crate::matrix::Matrix;
 pub use crate::run::*;
 
@@ -85,6 +85,10 @@ impl Record {
     /// Whether everything in it ran to its end, and no wrong data arrived.
     pub fn is_sound(&self) -> bool {
         self.runs.iter().all(|run| run.complete && run.error.is_none())
+            && self
+                .hunts
+                .iter()
+                .all(|hunt| hunt.error.is_none() && hunt.count(Outcome::Broke) == 0 && !hunt.has_failed())
             && self.matrices.iter().all(|matrix| matrix.complete && matrix.error.is_none())
     }
 

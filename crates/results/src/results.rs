@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::benchmark::Benchmark;
 use crate::expect::Check;
-use crate::table::{Fact, Point, Status, Table};
+use crate::table::{Fact, Table};
 use crate::text::{self, clean};
 
 /// What some files hold.
@@ -75,11 +75,7 @@ impl Results {
 
     /// Every sign of a run that broke or never started. A run that stopped at wrong data is not one of them.
     pub(crate) fn missing_runs(&self) -> impl Iterator<Item = MissingRun> {
-        let has_broken = |table: &&Table| {
-            (table.status == Some(Status::Incomplete) || table.points.is_empty())
-                && !table.points.iter().any(Point::failed)
-        };
-        let broken = self.tables.iter().filter(has_broken).map(|table| {
+        let broken = self.tables.iter().filter(|table| table.has_broken()).map(|table| {
             let end = table.points.last().map(|last| format!("ends after {}", text::size(last.size)));
             let cause = table.problems.first().map(|problem| format!(" ({problem})")).unwrap_or_default();
             MissingRun {

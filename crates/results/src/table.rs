@@ -106,6 +106,7 @@ pub(crate) enum Fact {
     GpuAddress,
     Driver,
     Cuda,
+    /// Stated only where it is on.
     Mps,
     Transport,
     HostMemory,
@@ -162,6 +163,11 @@ impl Table {
 
     pub(crate) fn fact(&self, fact: Fact) -> Option<&str> {
         self.facts.get(&fact).map(String::as_str)
+    }
+
+    /// Whether its run ended early or gave no row, and not because wrong data arrived.
+    pub(crate) fn has_broken(&self) -> bool {
+        (self.status == Some(Status::Incomplete) || self.points.is_empty()) && !self.points.iter().any(Point::failed)
     }
 
     /// The distance between two figures that it could hold.

@@ -30,7 +30,7 @@ enum Target {
 impl Output {
     /// Refuses to replace a file of any other kind.
     pub(crate) fn of_kind(name: &Path, kind: FileKind) -> Result<Self, Failure> {
-        let output = Self::open(name)?;
+        let output = Self::replacing_anything(name)?;
         let name = name.display();
         match output.path().filter(|path| path.exists()).map_or(Ok(true), |path| kind.may_replace(path)) {
             Ok(true) => Ok(output),
@@ -41,7 +41,13 @@ impl Output {
         }
     }
 
-    pub(crate) fn open(name: &Path) -> Result<Self, Failure> {
+    /// The same, for an option that may be absent.
+    pub(crate) fn named(name: &Option<PathBuf>, kind: FileKind) -> Result<Option<Self>, Failure> {
+        name.as_deref().map(|name| Self::of_kind(name, kind)).transpose()
+    }
+
+    /// For a name that ferrybench has chosen, and not the user.
+    pub(crate) fn replacing_anything(name: &Path) -> Result<Self, Failure> {
         let target = Target::open(name).map_err(|error| Failure::new(Exit::Usage, cannot_write(name, &error)))?;
         Ok(Self { name: name.into(), target })
     }

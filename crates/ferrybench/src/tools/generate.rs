@@ -47,5 +47,5 @@ fn write_page(share: &Path, name: &str, command: &Command) -> Result<(), Failure
 
 fn write(path: &Path, contents: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<(), Failure> {
     path.parent().map_or(Ok(()), output::make_folder)?;
-    Output::open(path)?.write(contents)
+    Output::replacing_anything(path)?.write(contents)
 }

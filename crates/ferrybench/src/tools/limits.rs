@@ -5,7 +5,7 @@ use std::mem::ManuallyDrop;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use ferrybench_harness::{HostMemory, Location, Site, Venue, floors};
+use ferrybench_harness::{BufferNum, HostMemory, Location, Site, Venue, floors};
 use ferrybench_ranks::Group;
 use ferrybench_results::record::Record;
 use ferrybench_results::text;
@@ -18,7 +18,7 @@ use crate::headcount::Headcount;
 use crate::record_files::RecordFiles;
 use crate::shells::Shells;
 use crate::starter::Starter;
-use crate::values::{self, DEFAULT_TIMEOUT};
+use crate::values::{self, DEFAULT_TIMEOUT, named};
 use crate::{fresh, stdout};
 
 #[derive(clap::Args)]
@@ -40,6 +40,9 @@ pub(super) struct Scope {
     /// Sizes double from MIN to MAX bytes
     #[arg(short, long, value_name = "[MIN:]MAX", default_value = "1:4M", value_parser = values::sizes)]
     pub(super) message_size: (usize, usize),
+    /// Only windows in one buffer, or only windows with a buffer for each message [default: both]
+    #[arg(short, long, value_name = "KIND", ignore_case = true, value_parser = named::<BufferNum>())]
+    pub(super) buffer_num: Option<BufferNum>,
     #[command(flatten)]
     pub(super) seats: Seats,
     /// Give up after this long without progress
@@ -88,7 +91,7 @@ fn lead(arguments: &Arguments, pairs: &[[Location; 2]], starter: Starter) -> Res
             outcomes.push(Err(Failure::new(Exit::Unavailable, message)));
         }
     }
-    outcomes.extend((!record.floors.is_empty()).then(|| files.write(&record)));
+    outcomes.extend((!record.floors.is_empty()).then(|| files.write_superseding(&record, !has_failed)));
     Failure::of_all(outcomes)
 }
 
@@ -98,7 +101,7 @@ fn measure(group: &Group, scope: &Scope, buffers: [Location; 2]) -> Result<(), F
     let [gpus, cpus] = scope.seats.lists();
     let site = Site { buffers, host_memory: HostMemory::Pinned, gpus, cpus, require: Vec::new() };
     let measured = Venue::new(group, &site)
-        .and_then(|venue| floors::measure(&ManuallyDrop::new(venue), &site, scope.message_size))
+        .and_then(|venue| floors::measure(&ManuallyDrop::new(venue), &site, scope.message_size, scope.buffer_num))
         .inspect_err(|error| error.announce(group));
     let floor = measured.map_err(|error| Failure::from(&error))?.map_err(|wrong| Failure::new(Exit::Found, wrong))?;
     files.map_or(Ok(()), |files| files.write(&Record::of_floor(floor)))
@@ -118,6 +121,7 @@ impl Scope {
     pub(super) fn options(&self) -> impl Iterator<Item = (&'static str, Option<String>)> {
         let options = [
             ("message-size", Some(format!("{}:{}", self.message_size.0, self.message_size.1))),
+            ("buffer-num", self.buffer_num.map(|kind| kind.to_string())),
             ("timeout", Some(self.timeout.as_secs_f64().to_string())),
         ];
         options.into_iter().chain(self.seats.options())

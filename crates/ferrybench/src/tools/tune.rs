@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use ferrybench_harness::tune::{Contest, Knob, Times, Verdict, suggestions};
 use ferrybench_results::profile::{Limits, Profile};
+use ferrybench_results::read::FileKind;
 use ferrybench_results::record::Run;
 use ferrybench_results::{Sheet, text};
 use itertools::{Itertools, iproduct};
@@ -86,7 +87,7 @@ pub(super) fn run(arguments: &Arguments) -> u8 {
         |_, _| false,
         true,
         |starter| {
-            let file = Output::open(&arguments.out)?;
+            let file = Output::of_kind(&arguments.out, FileKind::Profile)?;
             let repeats = arguments.repeat;
             let later = Knob::iter().map(|knob| repeats * knob.contests().len() * knob.values().len()).sum();
             let mut tuner = Tuner { starter, repeats, progress: Progress::new(), later, runs: Vec::new() };

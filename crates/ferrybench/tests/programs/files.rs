@@ -5,9 +5,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 
 use serde_json::{Value, json};
 
-use crate::support::ferry;
-
-const EARLIER: &str = r#"{"format":"ferrybench","format_version":1,"runs":[]}"#;
+use crate::support::{EMPTY_RECORD, ferry};
 
 #[test]
 fn the_record_holds_the_whole_run() {
@@ -79,9 +77,9 @@ fn a_file_that_cannot_be_written_is_refused_before_the_run() {
 #[test]
 fn a_refused_run_leaves_an_earlier_file_alone() {
     let command = ferry("ferry_latency --json r.json --csv r.csv --require distinct-nodes");
-    fs::write(command.folder.path().join("r.json"), EARLIER).unwrap();
+    fs::write(command.folder.path().join("r.json"), EMPTY_RECORD).unwrap();
     let run = command.exits(3);
-    assert_eq!((run.file("r.json").as_str(), fs::read_dir(&run.folder).unwrap().count()), (EARLIER, 1));
+    assert_eq!((run.file("r.json").as_str(), fs::read_dir(&run.folder).unwrap().count()), (EMPTY_RECORD, 1));
 }
 
 #[test]
@@ -112,7 +110,7 @@ fn a_full_disk_exits_4_and_costs_no_other_output() {
 
 #[test]
 fn a_file_that_is_replaced_stays_open_to_its_group() {
-    let command = ferry("ferry_latency -m 2 -i 1 --json r.json").with_file("r.json", EARLIER);
+    let command = ferry("ferry_latency -m 2 -i 1 --json r.json").with_file("r.json", EMPTY_RECORD);
     let path = command.folder.path().join("r.json");
     fs::set_permissions(&path, PermissionsExt::from_mode(0o666)).unwrap();
     let _run = command.exits(0);

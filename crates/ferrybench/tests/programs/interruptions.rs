@@ -93,7 +93,7 @@ fn a_suite_keeps_its_runs_even_if_it_is_killed() {
         running.await_file("out/results.csv");
         running
     };
-    let interrupted = interrupt(start(), Signal::INT, "SIGINT").prints("1 failed or broke");
+    let interrupted = interrupt(start(), Signal::INT, "SIGINT").prints("1 failed, broke or interrupted");
     assert!(interrupted.file("out/report.html").contains("interrupted by SIGINT"));
     assert_eq!(interrupted.listed("out/results.json", "runs", &["/complete"])[0], "true");
 

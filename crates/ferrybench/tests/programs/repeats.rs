@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use rustix::process::Signal;
 
+use crate::support::EMPTY_RECORD;
 use crate::support::{await_end, ferry};
 
 #[test]
@@ -19,8 +20,8 @@ fn each_repeat_is_a_fresh_run_in_one_record() {
 fn repeats_stop_at_the_first_failure_and_keep_it() {
     let ran = ferry("ferry bw -m 8:8 -i 2 -c --repeat 3 --inject flip:1:0 --json r.json").exits(1).says("wrong data");
     assert_eq!(ran.listed("r.json", "runs", &["/repeat"]), ["1"]);
-    let refused = ferry("ferry bw --transport ipc --repeat 3 --json r.json").with_file("r.json", "old").exits(3);
-    assert_eq!(refused.refuses("needs a device buffer").file("r.json"), "old");
+    let refused = ferry("ferry bw --transport ipc --repeat 3 --json r.json").with_file("r.json", EMPTY_RECORD).exits(3);
+    assert_eq!(refused.refuses("needs a device buffer").file("r.json"), EMPTY_RECORD);
     ferry("ferry bw --repeat 2 --csv absent/r.csv").exits(2).refuses("cannot write absent/r.csv");
     ferry("ferry bw --repeat 0").exits(2).refuses("from 1 to 100");
 }

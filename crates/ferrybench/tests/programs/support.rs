@@ -22,6 +22,7 @@ const HANG: Duration = Duration::from_secs(120);
 
 /// What ends the line of a path within a node, on at most one GPU.
 pub(crate) const MARK: &str = if cfg!(target_arch = "x86_64") { "" } else { " [never run on real hardware]" };
+pub(crate) const EMPTY_RECORD: &str = r#"{"format":"ferrybench","format_version":1,"runs":[]}"#;
 pub(crate) const BENCHMARKS: [&str; 3] = ["latency", "bw", "bibw"];
 
 /// A command that has not started yet. It runs in a folder of its own.

@@ -30,14 +30,14 @@ fn all_three_forms_of_a_run_read_alike_and_count_once() {
         let from_csv = from_record.then("ferry convert r.csv").exits(0);
         assert_eq!(from_csv.stdout, csv);
         // The table rounds its figures, and has no count of iterations.
-        let facts = |csv: &str| -> Vec<String> {
+        let facts = |csv: &str| -> Vec<Vec<String>> {
+            let names: Vec<_> = csv.lines().next().unwrap().split(',').collect();
             let row = |row: &str| {
-                row.split(',')
-                    .enumerate()
-                    .filter(|(at, _)| ![5, 14, 23].contains(at))
-                    .map(|(_, cell)| cell)
-                    .collect::<Vec<_>>()
-                    .join(",")
+                let cells = names.iter().zip(row.split(','));
+                cells
+                    .filter(|(name, _)| !["value", "iterations", "p90"].contains(name))
+                    .map(|(_, cell)| cell.into())
+                    .collect()
             };
             csv.lines().map(row).collect()
         };

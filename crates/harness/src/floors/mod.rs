@@ -55,12 +55,18 @@ struct Trip {
 }
 
 /// Measures the floors of a site, at the sizes that double from the first to the second. Wrong data ends that.
-pub fn measure(venue: &Venue, site: &Site, sizes: (usize, usize)) -> Result<std::result::Result<Floor, Mismatch>> {
+/// With `buffer_num`, only windows of that kind are measured.
+pub fn measure(
+    venue: &Venue,
+    site: &Site,
+    sizes: (usize, usize),
+    buffer_num: Option<BufferNum>,
+) -> Result<std::result::Result<Floor, Mismatch>> {
     let (pair, placement, started) = (venue.pair(), &venue.placement, format!("{:.0}", jiff::Timestamp::now()));
     if !pair.node(0).is_same(pair.node(1)) {
         return Err(Error::unavailable("floors are those of one node, and the ranks are on two".into()));
     }
-    let trips = || Plan::doubling(sizes.0, sizes.1).flat_map(trips);
+    let trips = || Plan::doubling(sizes.0, sizes.1).flat_map(|len| trips(len, buffer_num));
     let bytes = trips().map(|trip| trip.slots.buffer_size()).max().unwrap_or_default();
     require_host_memory(pair, site, 2 * bytes, &Default::default())?;
     let ranks = pair.gather(placement.rank.clone())?;
@@ -101,8 +107,10 @@ pub fn measure(venue: &Venue, site: &Site, sizes: (usize, usize)) -> Result<std:
     Ok(Ok(Floor { version, buffers: site.pair(), started, not_a_result, ranks, window: WINDOW, notes, curves }))
 }
 
-fn trips(len: usize) -> impl Iterator<Item = Trip> {
-    let counts = [1, WINDOW].into_iter().filter(move |&count| count == 1 || len <= LONGEST_IN_SLOTS);
+fn trips(len: usize, only: Option<BufferNum>) -> impl Iterator<Item = Trip> {
+    let counts = [(BufferNum::Single, 1), (BufferNum::Multiple, WINDOW)].into_iter();
+    let counts = counts.filter(move |&(kind, _)| only.is_none_or(|only| only == kind)).map(|(_, count)| count);
+    let counts = counts.filter(move |&count| count == 1 || len <= LONGEST_IN_SLOTS);
     let windows = iproduct!([Benchmark::Bw, Benchmark::Bibw], counts);
     let windows =
         windows.map(move |(benchmark, count)| Trip { benchmark, slots: Slots::new(len, count), messages: WINDOW });

@@ -166,7 +166,7 @@ impl<'a> Heartbeat<'a> {
     }
 
     fn stalled(&self, rank: usize) -> Error {
-        Error::Stalled { rank, timeout: self.timeout }
+        self.group.stalled(rank)
     }
 }
 

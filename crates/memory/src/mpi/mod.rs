@@ -46,7 +46,7 @@ pub struct About {
     pub file: String,
     /// The library's name and release, in its own words.
     pub version: String,
-    /// Those of the environment that tune it, as they were before it started.
+    /// Those of the environment that tune it, as they were before it started. A value may be a secret.
     pub variables: BTreeMap<String, String>,
 }
 

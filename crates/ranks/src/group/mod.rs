@@ -290,7 +290,8 @@ impl Group {
         let _ = poll(&mut sockets, Some(if self.mpi.is_some() { &SHORT_NAP } else { &NAP }));
     }
 
-    pub(crate) fn stalled(&self, rank: usize) -> Error {
+    /// The error for a rank that has passed the deadline. After it, `leave` does not wait long for that rank.
+    pub fn stalled(&self, rank: usize) -> Error {
         self.state.borrow_mut().stalled(self.name(rank), self.timeout.saturating_add(self.slack.get()))
     }
 }

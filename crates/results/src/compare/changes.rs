@@ -8,7 +8,7 @@ use strum::IntoEnumIterator;
 
 use crate::matching::Pairing;
 use crate::series::{Series, stretches};
-use crate::table::Fact;
+use crate::table::{Fact, Table};
 use crate::text::{distinctive, list};
 
 #[derive(Serialize)]
@@ -37,9 +37,11 @@ pub(super) fn between(pairings: &[Pairing]) -> Vec<Change> {
     let (mut facts, mut paths) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
     for [base, new] in pairings.iter().filter_map(|pairing| Some([pairing.sides[0]?, pairing.sides[1]?])) {
         for fact in Fact::iter().filter(|&fact| fact != Fact::Started) {
-            let unsaid = (fact == Fact::Touch).then_some("off");
+            let is_off_unless_stated =
+                |table: &Table| fact == Fact::Touch || (fact == Fact::Mps && table.fact(Fact::Gpu).is_some());
+            let unsaid = |table: &Table| is_off_unless_stated(table).then_some("off");
             let stated = |series: &Series| {
-                list(series.tables.iter().filter_map(|table| table.fact(fact).or(unsaid)).sorted(), 4)
+                list(series.tables.iter().filter_map(|table| table.fact(fact).or(unsaid(table))).sorted(), 4)
             };
             let (before, after) = (stated(base), stated(new));
             if before != after && !before.is_empty() && !after.is_empty() {

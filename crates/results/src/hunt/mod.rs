@@ -26,6 +26,9 @@ pub struct Hunt {
     pub duration_s: f64,
     pub elapsed_s: f64,
     pub self_test: bool,
+    /// Why it ended early, if it did.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
     /// Those that were given, by name. A cell's settings come after them.
     pub options: BTreeMap<String, String>,
     pub axes: Vec<Axis>,

@@ -75,9 +75,10 @@ impl Line<'_> {
                 | Fact::Mpi
                 | Fact::MpiVariables
                 | Fact::Gpu
+                | Fact::GpuAddress
                 | Fact::Options
                 | Fact::Label => text,
-                Fact::Touch if text.eq_ignore_ascii_case("off") => return None,
+                Fact::Touch | Fact::Mps if text.eq_ignore_ascii_case("off") => return None,
                 Fact::Datatype => text.to_uppercase(),
                 Fact::Window | Fact::Pairs | Fact::Chunk | Fact::Gpus => {
                     cells::whole(&text).map_or(text.to_lowercase(), |number| number.to_string())
@@ -94,7 +95,7 @@ impl Line<'_> {
                 .text("buffers")
                 .filter(known)
                 .map(|text| buffers::pair(&text).unwrap_or_else(|| clean(&text))),
-            facts: Fact::IDENTITY.into_iter().filter_map(fact).collect(),
+            facts: Fact::IDENTITY.into_iter().chain([Fact::GpuAddress]).filter_map(fact).collect(),
             file: self.text("file").map(|name| clean(&name)),
         })
     }

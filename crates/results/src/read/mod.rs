@@ -34,7 +34,7 @@ pub use self::settle::settle_buffers;
 use crate::benchmark::{Benchmark, is_figure};
 use crate::record::Ceiling;
 use crate::results::Results;
-use crate::table::Table;
+use crate::table::{Form, Table};
 use crate::text::{clean, list};
 
 const MAX_FILE_BYTES: u64 = 1 << 30;
@@ -157,6 +157,9 @@ impl Reading<'_> {
                 true => Cause::NoRows(Contents::Unknown, none.into()),
                 false => Cause::NoRows(Contents::LeftOut, list(notes, 3)),
             });
+        }
+        if self.results.tables.last().is_some_and(|last| last.form == Form::Csv && last.has_broken()) {
+            self.results.unfinished.push(self.source.clone());
         }
         self.results.notes = notes.iter().map(|note| format!("{}: {note}", self.source)).collect();
         Ok(self.results)

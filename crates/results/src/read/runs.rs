@@ -86,7 +86,7 @@ pub(super) fn machine_facts(all: &[Rank]) -> [(Fact, String); 12] {
         ),
         (Fact::Driver, of_gpus(|gpu| gpu.driver.as_ref())),
         (Fact::Cuda, of_gpus(|gpu| Some(&gpu.cuda_version))),
-        (Fact::Mps, of_ranks(gpus().filter_map(|gpu| gpu.mps).map(|mps| if mps { "on" } else { "off" }))),
+        (Fact::Mps, if gpus().any(|gpu| gpu.mps == Some(true)) { "on" } else { "" }.into()),
         (Fact::Gpus, gpus().map(|gpu| gpu.index).join(" and ")),
         (Fact::Adapter, ranks(|rank| Some(&rank.adapter.as_ref()?.name))),
     ]

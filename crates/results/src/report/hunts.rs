@@ -19,7 +19,8 @@ impl HuntView {
         let (verdict, class) = match (hunt.has_failed(), hunt.self_test) {
             (true, false) => ("The hunt FAILED: wrong data arrived.", "bad"),
             (true, true) => ("The self-test FAILED.", "bad"),
-            _ if hunt.count(Outcome::Broke) > 0 || hunt.count(Outcome::Skipped) == hunt.cells.len() => {
+            _ if hunt.count(Outcome::Broke) > 0 => ("The hunt is INCOMPLETE: a cell broke.", "bad"),
+            _ if hunt.error.is_some() || hunt.count(Outcome::Skipped) == hunt.cells.len() => {
                 ("The hunt is INCOMPLETE.", "unsure")
             }
             (false, false) => ("The hunt found no wrong data.", "good"),

@@ -10,7 +10,7 @@ use ferrybench_results::read::Reader;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::support::{compare, fields, json, latencies, read, record};
+use crate::support::{compare, csv, fields, json, latencies, read, record};
 
 fn folder(files: &[(&str, &str)]) -> TempDir {
     let folder = tempfile::tempdir().unwrap();
@@ -103,6 +103,7 @@ fn an_unfinished_suite_does_not_pass_for_what_it_lacks() {
     let verdicts = |base: &str, new: &str| fields(&json(&compare(base, new))["results"], &["verdict", "buffers"]);
     assert_eq!(verdicts(&whole, &(whole.clone() + &other)), ["ok D H", "new H D"]);
     assert_eq!(verdicts(&unfinished, &(whole.clone() + &other)), ["missing H D", "ok D H"]);
+    assert_eq!(verdicts(&csv(&read(&unfinished)), &(whole.clone() + &other)), ["missing H D", "ok D H"]);
     assert_eq!(verdicts(&unfinished, &whole), ["ok D H"]);
     assert_eq!(verdicts(&whole, &unfinished), ["missing unknown", "ok D H"]);
     // A record that does not say whether its suite finished shows it in its last run.

@@ -40,7 +40,8 @@ fn an_unbreakable_space_or_a_stray_control_character_splits_no_table() {
 fn runs_on_other_gpu_models_stay_apart() {
     let text = "table,benchmark,size,value,gpu\n1,bw,1,1.00,NVIDIA H200\n2,bw,1,1.00,NVIDIA A100\n";
     assert_eq!(cells(&read(text), "gpu"), ["NVIDIA H200", "NVIDIA A100"]);
-    assert!(!csv(&read(text.replace("A100", "H200"))).contains("NVIDIA"));
+    // Files that each hold one model may be read together later.
+    assert!(csv(&read(text.replace("A100", "H200"))).contains("NVIDIA H200"));
 }
 
 #[test]

@@ -16,15 +16,16 @@ use std::time::Duration;
 use ferrybench_doctor::Diagnosis;
 use ferrybench_doctor::facts::Facts;
 use ferrybench_ranks::{Group, launcher_has_mpi, launcher_rank};
+use ferrybench_results::read::FileKind;
 use ferrybench_results::text::clean_whole;
 
 use self::examination::Examination;
 use crate::company::Company;
-use crate::failure::{Exit, Failure, conclude, note};
+use crate::failure::{Exit, Failure, conclude};
 use crate::headcount::Headcount;
 use crate::mpi::Wish;
 use crate::network_options::NetworkOptions;
-use crate::output::Output;
+use crate::output::{EarlierResults, Output};
 use crate::shells::Shells;
 use crate::values::{self, DEFAULT_TIMEOUT};
 use crate::{interruption, refusal, stdout};
@@ -65,9 +66,6 @@ pub(super) fn run(arguments: &Arguments) -> u8 {
         return refusal::decline_for(&format!("the path of --{option} is not UTF-8"));
     }
     let has_mpi = !arguments.no_mpi && (launcher_has_mpi() || arguments.network.mpi_library.is_some());
-    if has_mpi && launcher_rank() == Some(0) {
-        note("the launcher's MPI is tried too, and starts now; should that end the job, add --no-mpi");
-    }
     let terms = [("the benchmark", Some("doctor".into())), ("--no-mpi", Some(arguments.no_mpi.to_string()))];
     let company = Company {
         shells: &Shells::default(),
@@ -87,7 +85,12 @@ pub(super) fn run(arguments: &Arguments) -> u8 {
 
 fn examine(arguments: &Arguments, group: Option<&Group>, has_mpi: bool) -> Result<(), Failure> {
     let is_first = group.is_none_or(|group| group.rank() == 0);
-    let file = arguments.json.as_deref().filter(|_| is_first).map(Output::open).transpose();
+    let file = arguments
+        .json
+        .as_deref()
+        .filter(|_| is_first)
+        .map(|name| Output::of_kind(name, FileKind::DoctorFacts))
+        .transpose();
     let file = Arc::new(file.inspect_err(|failure| group.iter().for_each(|group| group.abort(false, failure.text())))?);
     let examination =
         Examination { settings: arguments.network.settings(), timeout: arguments.timeout.unwrap_or(STEP_TIMEOUT) };
@@ -143,6 +146,8 @@ fn report(facts: &Facts, file: Option<&Output>) -> Result<(), Failure> {
 }
 
 fn write(facts: &Facts, diagnosis: &Diagnosis, file: Option<&Output>) -> Result<(), Failure> {
-    let saved = file.map_or(Ok(()), |file| file.write(|out| facts.write(out)));
+    let earlier = EarlierResults::of(file);
+    let saved = earlier.keep().and_then(|()| file.map_or(Ok(()), |file| file.write(|out| facts.write(out))));
+    earlier.settle(saved.is_ok() && facts.error.is_none());
     Failure::of_all([saved, stdout::print(|out| diagnosis.write(out))])
 }

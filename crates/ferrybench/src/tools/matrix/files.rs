@@ -3,6 +3,7 @@
 use ferrybench_results::Results;
 use ferrybench_results::expect::Check;
 use ferrybench_results::matrix::{Matrix, Verdict};
+use ferrybench_results::read::FileKind;
 use ferrybench_results::record::Record;
 use ferrybench_results::report::Report;
 
@@ -18,8 +19,10 @@ pub(super) struct Files {
 
 impl Files {
     pub(super) fn open(arguments: &Arguments) -> Result<Self, Failure> {
-        let record = RecordFiles::named(&arguments.json, &arguments.csv)?;
-        let html = arguments.html.as_deref().map(Output::open).transpose()?;
+        let html = Output::named(&arguments.html, FileKind::Page)?;
+        let (json, csv) =
+            (Output::named(&arguments.json, FileKind::Record)?, Output::named(&arguments.csv, FileKind::Csv)?);
+        let record = RecordFiles::of(json, csv, html.as_ref())?;
         if html.as_ref().and_then(Output::path).is_some_and(|html| record.paths().any(|path| path == html)) {
             return Err(Failure::usage("--html names the same file as --json or --csv"));
         }
@@ -38,6 +41,7 @@ impl Files {
     }
 
     pub(super) fn save(&self, matrix: Matrix, checks: &[Check]) -> Result<(), Failure> {
+        self.record.keep_earlier()?;
         let mut record = Record::of_matrix(matrix);
         let written = self.record.write(&record);
         let results = Results::of_matrix(record.matrices.remove(0));

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use ferrybench_harness::suite::Case;
-use ferrybench_harness::{HostMemory, Location, Requirement};
+use ferrybench_harness::{BufferNum, HostMemory, Location, Requirement};
 use ferrybench_ranks::launcher_has_mpi;
 use ferrybench_results::Benchmark;
 use ferrybench_transport::{Fault, MPI};
@@ -172,7 +172,9 @@ impl Arguments {
     /// That of the floors.
     pub(super) fn scope(&self) -> Scope {
         let Self { message_size, seats, timeout, .. } = *self;
-        Scope { message_size, seats, timeout: timeout.unwrap_or(DEFAULT_TIMEOUT) }
+        // The runs of `-c` have a buffer for each message of a window, and all others have one.
+        let buffer_num = Some(if self.validation { BufferNum::Multiple } else { BufferNum::Single });
+        Scope { message_size, buffer_num, seats, timeout: timeout.unwrap_or(DEFAULT_TIMEOUT) }
     }
 
     /// Those that every run is given, by name.

@@ -13,11 +13,10 @@ use itertools::Itertools;
 
 use super::arguments::Arguments;
 use super::lock::FolderLock;
-use crate::drafts::cut_short;
 use crate::failure::{Exit, Failure, warn};
 use crate::output::{self, Output};
 use crate::record_files::RecordFiles;
-use crate::stdout;
+use crate::{interruption, stdout};
 
 const FILES: [&str; 3] = ["results.json", "results.csv", "report.html"];
 
@@ -39,7 +38,7 @@ impl Outlet {
         output::make_folder(&folder)?;
         let lock = FolderLock::take(&folder)?;
         // Whatever has these names is kept with the earlier results, so its kind does not matter.
-        let [json, csv, page] = FILES.map(|name| Output::open(&folder.join(name)));
+        let [json, csv, page] = FILES.map(|name| Output::replacing_anything(&folder.join(name)));
         let (json, csv, page) = (json?, csv?, page?);
         let record = RecordFiles::of(Some(json), Some(csv), Some(&page))?;
         Ok(Self { record, page, saved: Mutex::new(0), folder, expectations, _lock: lock })
@@ -63,7 +62,7 @@ impl Outlet {
         let unchecked = checks.as_ref().map(drop).map_err(Failure::usage);
         record.expectations = checks.unwrap_or_default();
         // With nothing measured, earlier results stay as they are.
-        let written = (!record.runs.is_empty()).then(|| self.save(record.clone()));
+        let written = (!record.runs.is_empty()).then(|| self.save(&record, &results));
         let saved_in = matches!(written, Some(Ok(()))).then_some(self.folder.as_path());
         let printed = stdout::print(|out| summarise(&record, &results, saved_in, out));
         warnings(&record).iter().for_each(|warning| warn(warning));
@@ -71,16 +70,11 @@ impl Outlet {
         Failure::of_all([unchecked].into_iter().chain(found).chain(written).chain([printed]))
     }
 
-    fn save(&self, mut record: Record) -> Result<(), Failure> {
+    fn save(&self, record: &Record, results: &Results) -> Result<(), Failure> {
         self.record.keep_earlier()?;
-        let results = Results::of(&record, FILES[0]);
-        // The CSV has no other way to show that the suite did not finish.
-        if record.is_unfinished() {
-            cut_short(&mut record.runs);
-        }
         Failure::of_all([
-            self.record.write_superseding(&record, false),
-            self.page.write(|out| Report::write_checked("the suite", &results, &record.expectations, out)),
+            self.record.write_superseding(record, false),
+            self.page.write(|out| Report::write_checked("the suite", results, &record.expectations, out)),
         ])
     }
 }
@@ -92,7 +86,8 @@ fn summarise(record: &Record, results: &Results, saved_in: Option<&Path>, out: &
     let passed = record.runs.iter().filter(|run| run.error.is_none()).count();
     let skipped = record.skipped.iter().filter(|skip| !skip.broke).count();
     let failed = record.runs.len() + record.skipped.len() - passed - skipped;
-    writeln!(out, "Runs: {passed} passed, {failed} failed or broke, {skipped} skipped")?;
+    let how = if interruption::check().is_ok() { "failed or broke" } else { "failed, broke or interrupted" };
+    writeln!(out, "Runs: {passed} passed, {failed} {how}, {skipped} skipped")?;
     saved_in.map_or(Ok(()), |folder| {
         writeln!(out, "Wrote {}", FILES.map(|name| folder.join(name).display().to_string()).join(", "))
     })

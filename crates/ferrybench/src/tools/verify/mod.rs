@@ -149,6 +149,7 @@ fn blank(arguments: &Arguments, grid: &Grid) -> Hunt {
     };
     let launch = arguments.launch.as_ref().map(|launcher| ("launch".into(), launcher.text.clone()));
     Hunt {
+        error: None,
         version: env!("CARGO_PKG_VERSION").into(),
         started: format!("{:.0}", jiff::Timestamp::now()),
         seed: arguments.seed.map_or_else(|| fastrand::u32(..), |seed| seed as u32),

@@ -11,7 +11,7 @@ use super::arguments::TRANSPORT;
 use super::rounds::cut_short;
 use crate::failure::{Exit, Failure};
 use crate::record_files::RecordFiles;
-use crate::stdout;
+use crate::{interruption, stdout};
 
 /// In a record that was saved during the hunt, for the cells that had not finished.
 const UNFINISHED: &str = "the hunt ended before this cell had finished";
@@ -30,7 +30,8 @@ impl Outlet {
             return;
         }
         self.files.draft(|| {
-            let mut hunt = Hunt { elapsed_s: self.start.elapsed().as_secs_f64(), ..hunt.clone() };
+            let (elapsed_s, error) = (self.start.elapsed().as_secs_f64(), Some("the command did not finish".into()));
+            let mut hunt = Hunt { elapsed_s, error, ..hunt.clone() };
             let unfinished =
                 hunt.cells.iter_mut().enumerate().filter(|(number, cell)| *number == current || is_unrun(cell));
             unfinished.for_each(|(_, cell)| cut_short(cell, &Failure::new(Exit::Broke, UNFINISHED)));
@@ -45,6 +46,7 @@ impl Outlet {
             if is_blank(&hunt) {
                 return led;
             }
+            hunt.error = Some(interruption::check().err().as_ref().unwrap_or(failure).text());
             hunt.cells.iter_mut().filter(|cell| is_unrun(cell)).for_each(|cell| cut_short(cell, failure));
         }
 

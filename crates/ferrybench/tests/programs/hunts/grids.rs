@@ -3,6 +3,7 @@
 use ferrybench_emulator::Emulator;
 
 use super::verify;
+use crate::support::EMPTY_RECORD;
 use crate::support::ferry;
 
 const SMALL: &str = "-m 64:256 -W 2";
@@ -70,8 +71,8 @@ fn a_cell_that_breaks_costs_no_other() {
 
 #[test]
 fn with_nothing_to_run_it_says_why_and_keeps_an_earlier_record() {
-    let run = verify("--transport ipc,staged D D").emulating(Emulator::with_gpus(0)).with_file("r.json", "earlier");
-    assert_eq!(run.exits(3).says("nothing that was asked for ran: ").says("no GPU").file("r.json"), "earlier");
+    let run = verify("--transport ipc,staged D D").emulating(Emulator::with_gpus(0)).with_file("r.json", EMPTY_RECORD);
+    assert_eq!(run.exits(3).says("nothing that was asked for ran: ").says("no GPU").file("r.json"), EMPTY_RECORD);
     verify("--transport shm -m 1024G H H").exits(3).says("the buffers do not fit");
 }
 

@@ -32,7 +32,13 @@ fn every_benchmark_is_checked_over_the_launchers_own_mpi() {
 #[ignore = "needs scripts/labs/nodes"]
 fn the_record_keeps_the_library_and_its_tuning_and_no_secret() {
     for (launcher, name) in LAUNCHERS {
-        let variables = [("FERRY_TRANSPORT", "MPI"), ("MV2_X", "1,2"), ("FI_X_AUTH_KEY", "hush"), ("OTHER", "hush")];
+        let variables = [
+            ("FERRY_TRANSPORT", "MPI"),
+            ("MV2_X", "1,2"),
+            ("UCX_HARMLESS", "hush"),
+            ("FI_PSK", "hush"),
+            ("OTHER", "hush"),
+        ];
         let run = under(launcher, "ferry_bw -m 8:8 -i 2 --repeat 2 --json r.json").with_variables(variables).exits(0);
         let mpi = &run.record()["mpi"];
         assert!(mpi["version"].as_str().unwrap().starts_with(name) && mpi["variables"]["MV2_X"] == json!("1,2"));
