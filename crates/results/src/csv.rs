@@ -45,6 +45,7 @@ const STATED: [&[Fact]; 7] = [
     &[Fact::Gpu, Fact::GpuAddress],
     &[Fact::Mps],
 ];
+const MISSING_RUNS: Column = Column::Own("missing_runs", |line| Some(line.missing_runs.to_string()));
 const FILE: Column = Column::Own("file", |line| Some(line.table.source.to_string()));
 /// The most columns of percentiles.
 const MAX_PERCENTILES: usize = 1000;
@@ -59,6 +60,7 @@ struct Line<'a> {
     table: &'a Table,
     point: &'a Point,
     status: Option<Status>,
+    missing_runs: usize,
 }
 
 impl Record {
@@ -84,6 +86,8 @@ impl Results {
         let values = |fact| self.tables.iter().filter_map(move |table| table.fact(fact));
         let stated = STATED.into_iter().filter(|group| group.iter().any(|&fact| values(fact).next().is_some()));
         let further = stated.flatten().copied().map(Column::Fact);
+        let missing_runs = self.runs_without_rows();
+        let further = further.chain((missing_runs > 0).then_some(MISSING_RUNS));
         let columns: Vec<_> = COLUMNS.into_iter().chain(further).chain(several.then_some(FILE)).collect();
 
         let mut out = csv::Writer::from_writer(out);
@@ -95,7 +99,7 @@ impl Results {
             let status =
                 table.status.map(|own| if ends_early && own == Status::Complete { Status::Incomplete } else { own });
             for point in &table.points {
-                let line = Line { number, table, point, status };
+                let line = Line { number, table, point, status, missing_runs };
                 let tails = percents.iter().map(|&percent| line.percentile(percent));
                 let cells = columns.iter().map(|column| column.cell(&line)).chain(tails);
                 out.write_record(cells.map(|cell| cell.map(defuse).unwrap_or_default())).map_err(into_io)?;

@@ -13,9 +13,10 @@ use crate::text;
 
 /// How many times slower than the median of the repeats a run has to be.
 const FACTOR: f64 = 2.5;
-/// At how many neighbouring sizes, because one interrupt can slow a single size by any factor. A shorter run counts too
-/// if its hosts are unknown.
+/// At how many neighbouring sizes, because one interrupt can slow a single size by any factor.
 const SIZES: usize = 3;
+/// If its hosts are unknown, fewer sizes count too: if the run has no others, or if it is this many times slower.
+const FACTOR_AT_FEW_SIZES: f64 = 8.0;
 
 /// Neighbouring sizes at which one run is many times slower than the other repeats.
 pub(crate) struct Outlier<'a> {
@@ -47,11 +48,13 @@ impl<'a> Series<'a> {
                 self.kind.slowdown(*typical.get(&point.size).filter(|_| !point.failed())?, point.value + rounding)
             };
             let is_slow = |point: &Point| slowdown(point).is_some_and(|times| times >= FACTOR);
-            let least = if table.fact(Fact::Host).is_some() { SIZES } else { SIZES.min(table.points.len()) };
             let bands = table.points.chunk_by(|first, second| is_slow(first) && is_slow(second));
-            for points in bands.filter(|band| is_slow(&band[0]) && band.len() >= least) {
+            for points in bands.filter(|band| is_slow(&band[0])) {
                 let slowdown = median(points.iter().filter_map(slowdown)).unwrap_or(FACTOR);
-                outliers.push(Outlier { number, table, points, slowdown });
+                let is_plain = points.len() == table.points.len() || slowdown >= FACTOR_AT_FEW_SIZES;
+                if points.len() >= SIZES || (table.fact(Fact::Host).is_none() && is_plain) {
+                    outliers.push(Outlier { number, table, points, slowdown });
+                }
             }
         }
         outliers

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
+use itertools::Itertools;
+
 use crate::benchmark::Benchmark;
 use crate::expect::Check;
 use crate::table::{Fact, Table};
@@ -73,6 +75,20 @@ impl Results {
             .filter(move |case| (case.kind, case.buffers.as_str()) == subject && case.host.as_deref() == host)
     }
 
+    /// How many runs were meant to give a result and have no row, so that a CSV has no line for them.
+    pub(crate) fn runs_without_rows(&self) -> usize {
+        let tables = self.tables.iter().filter(|table| table.points.is_empty()).count();
+        let cases = self.skipped.iter().filter(|case| case.broke).count();
+        let counted = self.counted_in_csv().filter_map(|(_, count)| count.parse().ok());
+        counted.fold(self.empty_files.len() + tables + cases, usize::saturating_add)
+    }
+
+    /// Each CSV that says that its input had such runs, and their number.
+    fn counted_in_csv(&self) -> impl Iterator<Item = (&str, &str)> {
+        let counts = self.tables.iter().filter_map(|table| Some((&*table.source, table.fact(Fact::MissingRuns)?)));
+        counts.filter(|&(_, count)| count != "0").unique()
+    }
+
     /// Every sign of a run that broke or never started. A run that stopped at wrong data is not one of them.
     pub(crate) fn missing_runs(&self) -> impl Iterator<Item = MissingRun> {
         let broken = self.tables.iter().filter(|table| table.has_broken()).map(|table| {
@@ -92,7 +108,10 @@ impl Results {
         let unfinished = self.unfinished.iter();
         let unfinished =
             unfinished.map(|file| MissingRun::named(file, "the command that wrote it did not finish".into()));
-        self.empty_files.iter().cloned().chain(unfinished).chain(broken).chain(never_measured)
+        let counted = self.counted_in_csv().map(|(file, count)| {
+            MissingRun::named(file, clean(&format!("of the runs that it was made from, {count} gave no rows")))
+        });
+        self.empty_files.iter().cloned().chain(counted).chain(unfinished).chain(broken).chain(never_measured)
     }
 }
 

@@ -114,11 +114,17 @@ impl<'a> Series<'a> {
         let differs = |fact| self.fact(fact).is_some_and(|text| text.contains(" and "));
         let pairs = self.fact(Fact::Pairs).and_then(|pairs| pairs.parse().ok()).unwrap_or(1);
         let gpus = self.fact(Fact::Gpus).unwrap_or_default().split(" and ");
+        // A log shows it only if its command names one host and lets the ranks see one GPU.
+        let visible = self
+            .fact(Fact::MpiVariables)
+            .and_then(|all| all.split(' ').find_map(|each| each.strip_prefix("CUDA_VISIBLE_DEVICES=")));
+        let sees_one = self.buffers == "D D"
+            && self.fact(Fact::Host).is_some()
+            && visible.is_some_and(|gpus| gpus.parse::<usize>().is_ok());
         // Ranks that each see only their own GPU both call it 0.
         !differs(Fact::Host)
             && !differs(Fact::GpuAddress)
-            && gpus.clone().count() / 2 == pairs
-            && gpus.dedup().count() == 1
+            && (sees_one || (gpus.clone().count() / 2 == pairs && gpus.dedup().count() == 1))
     }
 
     /// Whether a note or a warning of its runs has these words.
@@ -139,6 +145,27 @@ impl<'a> Series<'a> {
     pub(crate) fn broke_before(&self, size: usize) -> bool {
         let mut broken = self.tables.iter().filter(|table| table.status == Some(Status::Incomplete));
         broken.any(|table| table.points.last().is_none_or(|last| last.size < size && !last.failed()))
+    }
+
+    /// The runs that start with the other repeats and end before them, each with its last size. An OSU log does not say
+    /// whether its run was complete, and one that was killed may show nothing else.
+    pub(crate) fn short_runs(&self) -> impl Iterator<Item = (&'a Table, usize)> {
+        let (first, last) = (self.rows.keys().find(|&&size| size > 0).copied(), self.rows.keys().last().copied());
+        self.tables.iter().filter(|table| table.status.is_none()).filter_map(move |&table| {
+            let end = table.points.last().filter(|end| !end.failed() && Some(end.size) < last)?;
+            (Some(table.points[0].size) <= first).then_some((table, end.size))
+        })
+    }
+
+    pub(crate) fn describe_short_runs(&self) -> impl Iterator<Item = String> {
+        self.short_runs().map(|(table, last)| {
+            format!(
+                "{}: a run of {} ends after {}, before the other repeats",
+                table.source,
+                self.kind,
+                text::size(last)
+            )
+        })
     }
 
     /// The repeats of a size whose data was not wrong.

@@ -133,6 +133,8 @@ pub(crate) enum Fact {
     Iterations,
     Warmup,
     TimePerSize,
+    /// In a CSV, how many runs of its input had no row.
+    MissingRuns,
 }
 
 /// Stands for buffers or a transport that a file does not name.

@@ -74,10 +74,20 @@ fn a_file_of_another_kind_is_never_replaced() {
         ("ferry doctor --json", "profile.json", profile),
         ("ferry tune --out", "thesis.txt", "Chapter 1\n"),
         ("ferry compare log log -o", "notes.md", "# Notes\n"),
+        ("ferry compare log log -o", "check.log", "PASS: test_a\nERROR: test_b\n"),
+        ("ferry report log -o", "logo.svg", "<svg xmlns='http://www.w3.org/2000/svg'/>"),
         ("ferry report log -o", "index.html", "<!DOCTYPE html><title>Home</title>"),
     ] {
         let ran = ferry(&format!("{line} {name}")).with_file("log", log).with_file(name, text).exits(2);
         assert_eq!(ran.says(&format!("{name} exists and is not ")).file(name), text, "{line}");
+    }
+}
+
+#[test]
+fn a_chart_or_a_page_replaces_an_earlier_one() {
+    for name in ["a.svg", "a.png", "a.html"] {
+        let line = format!("ferry report log -o {name}");
+        ferry(&line).with_file("log", "# OSU MPI Latency Test\n8 1.00\n").exits(0).then(&line).exits(0);
     }
 }
 

@@ -28,9 +28,14 @@ const FEW_CASES: f64 = 4.0;
 const WIDENING: f64 = 0.6;
 /// A run lies far outside the other side if it is this many of that side's standard deviations away.
 const FAR_DEVIATIONS: f64 = 5.0;
-/// Factors that count however many cases there are: over a band, and over most sizes of a curve.
-const CERTAIN_IN_BAND: f64 = 6.0;
+/// Factors that count however many cases there are: over one, two and three neighbouring sizes, and over most sizes of a curve.
+const CERTAIN_IN_BAND: [f64; 3] = [16.0, 8.0, 6.0];
 const CERTAIN_IN_CURVE: f64 = 2.5;
+/// A busy host can slow all cases for longer than three repeats last. So with many cases, the limits rise by this multiple of
+/// the median change of all sizes, up to `MOST_DRIFT`, and by less with more than `DRIFT_RUNS` runs a side.
+const DRIFT_MULTIPLE: f64 = 4.0;
+const MOST_DRIFT: f64 = 1.35;
+const DRIFT_RUNS: f64 = 3.0;
 /// A size is inconclusive if it is slower by the threshold and by this many standard errors.
 const SUSPICIOUS_ERRORS: f64 = 3.0;
 /// It is also inconclusive if two standard errors could hide this factor.
@@ -54,6 +59,11 @@ pub(super) fn judge(curves: &[Curve], threshold: f64) -> Vec<Vec<Option<Verdict>
     // The same case on many hosts counts once, so that the size of a fleet does not hide a slow node.
     let cases: HashSet<_> =
         curves.iter().filter_map(|curve| Some((has_one_run(&first(curve)?), curve.kind, curve.path))).collect();
+    let changes = curves.iter().flat_map(|curve| curve.sizes.iter().flatten());
+    let change = median(changes.map(|size| size.slower.of_trimmed_means.max(size.faster.of_trimmed_means).max(0.0)));
+    let drift = change
+        .filter(|_| cases.len() as f64 > FEW_CASES)
+        .map_or(0.0, |change| (DRIFT_MULTIPLE * change).min(MOST_DRIFT.ln()));
     let counts = cases.into_iter().counts_by(|(has_one_run, ..)| has_one_run);
     let widening = |evidence: Evidence| {
         let power = if has_one_run(&evidence) { WIDENING } else { WIDENING / runs(&evidence).sqrt() };
@@ -61,13 +71,14 @@ pub(super) fn judge(curves: &[Curve], threshold: f64) -> Vec<Vec<Option<Verdict>
     };
     let verdicts = |curve: &Curve| {
         let sizes = curve.sizes.iter().flatten().copied().collect_vec();
-        let mut verdicts = judge_sizes(&sizes, curve.bounds(threshold), first(curve).map_or(1.0, widening)).into_iter();
+        let mut verdicts =
+            judge_sizes(&sizes, curve.bounds(threshold), first(curve).map_or(1.0, widening), drift).into_iter();
         curve.sizes.iter().map(|evidence| evidence.and_then(|_| verdicts.next())).collect()
     };
     curves.iter().map(verdicts).collect()
 }
 
-fn judge_sizes(sizes: &[Evidence], (worse, better): (f64, f64), widening: f64) -> Vec<Verdict> {
+fn judge_sizes(sizes: &[Evidence], (worse, better): (f64, f64), widening: f64, drift: f64) -> Vec<Verdict> {
     let deviations = smoothed(&sizes.iter().map(pooled_deviation).collect_vec());
     let errors = sizes.iter().zip(deviations).map(|(size, deviation)| deviation * (2.0 / runs(size)).sqrt());
     let errors = errors.collect_vec();
@@ -75,7 +86,7 @@ fn judge_sizes(sizes: &[Evidence], (worse, better): (f64, f64), widening: f64) -
         let shifts = sizes.iter().map(|size| (direction.shift)(size).of_trimmed_means).collect_vec();
         let limits = sizes.iter().zip(&errors).map(|(size, error)| {
             let least = LEAST_FACTORS.get(runs(size).round() as usize - 1).map_or(0.0, |factor| factor.ln() - bound);
-            bound + widening * least.max(STANDARD_ERRORS * error)
+            bound + widening * least.max(STANDARD_ERRORS * error) + drift * (DRIFT_RUNS / runs(size)).min(1.0).powi(2)
         });
         let shares = shifts.iter().zip(limits).map(|(shift, limit)| shift / limit).collect_vec();
         let far = far_outside(sizes, direction, widening);
@@ -113,10 +124,17 @@ pub(super) fn far_outside(sizes: &[Evidence], direction: Direction, widening: f6
             .map(|(size, noise)| (direction.shift)(size).of_majority / least.max(FAR_DEVIATIONS * noise))
             .collect_vec()
     };
-    let in_bands = exceeding(&shares((widening * LEAST_FACTORS[0].ln()).min(CERTAIN_IN_BAND.ln())));
+    let mut far = exceeding(&shares((widening * LEAST_FACTORS[0].ln()).min(CERTAIN_IN_BAND[BAND - 1].ln())));
+    for (width, factor) in (1..).zip(CERTAIN_IN_BAND) {
+        for (start, band) in shares(factor.ln()).windows(width).enumerate() {
+            if band.iter().all(|&share| share > 1.0) {
+                far[start..start + width].fill(true);
+            }
+        }
+    }
     let in_curve = shares(CERTAIN_IN_CURVE.ln());
     let most_sizes = 2 * in_curve.iter().filter(|&&share| share > 1.0).count() > sizes.len();
-    in_bands.into_iter().zip(in_curve).map(|(in_band, share)| in_band || (most_sizes && share > 1.0)).collect()
+    far.into_iter().zip(in_curve).map(|(in_band, share)| in_band || (most_sizes && share > 1.0)).collect()
 }
 
 /// Given each size's shift as a multiple of its limit, which sizes exceed the limit in a band or alone.

@@ -83,8 +83,14 @@ impl Comparison {
         let weighed = pairings.iter().map(weigh).collect_vec();
         let threshold: Option<f64> = threshold.into();
         let (threshold_given, threshold_percent) = (threshold.is_some(), threshold.unwrap_or(THRESHOLD));
-        let context =
-            Context { base, new, raw_copies: RawCopies::of(base, new)?, threshold: threshold_percent / 100.0 };
+        let missing_in_base = base.into_iter().flat_map(Results::missing_runs).map(|run| run.case).collect();
+        let context = Context {
+            base,
+            new,
+            missing_in_base,
+            raw_copies: RawCopies::of(base, new)?,
+            threshold: threshold_percent / 100.0,
+        };
         let curves = pairings.iter().zip(&weighed).map(|(pairing, weighed)| evidence::Curve {
             kind: pairing.either().kind,
             path: (pairing.either().buffers, pairing.either().fact(Fact::Transport)),

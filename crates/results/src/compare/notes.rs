@@ -50,6 +50,7 @@ pub(super) fn on_runs(base: &[Series], new: &[Series], base_side: Option<&Result
         let outliers = all.iter().flat_map(|series| {
             series.outliers().into_iter().map(|outlier| format!("{}: {}", series.name(), outlier.description()))
         });
+        let missing = missing.chain(all.iter().flat_map(Series::describe_short_runs));
         for mut kind in [missing.unique().collect_vec(), failed.collect(), outliers.collect()] {
             if kind.len() > MAX_NAMED {
                 let more = kind.split_off(MAX_NAMED).len();

@@ -1,5 +1,7 @@
 //! The verdict on one series at each of its sizes.
 
+use std::collections::HashSet;
+
 use itertools::Itertools;
 use serde::Serialize;
 
@@ -7,6 +9,7 @@ use super::Verdict;
 use super::bands::{self, Band};
 use super::evidence::Evidence;
 use super::raw_copy::RawCopies;
+use crate::benchmark::Benchmark;
 use crate::matching::Pairing;
 use crate::results::{MissingRun, Results};
 use crate::table::{Fact, UNKNOWN};
@@ -46,6 +49,8 @@ pub(super) struct Row {
 pub(super) struct Context<'a> {
     pub(super) base: Option<&'a Results>,
     pub(super) new: &'a Results,
+    /// The cases of the base's missing runs. None stands for a file that does not show its case.
+    pub(super) missing_in_base: HashSet<Option<(Benchmark, String, Option<String>)>>,
     pub(super) raw_copies: RawCopies<'a>,
     /// As a share of the base's figure.
     pub(super) threshold: f64,
@@ -72,11 +77,24 @@ impl Outcome {
             .new
             .absences(series.subject(), pairing.host)
             .find(|case| Some(case.transport.as_str()) == transport);
-        let broke_at = |size| new.is_some_and(|new| new.broke_before(size)) || absence.is_some_and(|case| case.broke);
+        // A sweep that is as short in the base too was meant to be.
+        let base_ends: HashSet<_> = base.iter().flat_map(|base| base.short_runs()).map(|(_, last)| last).collect();
+        let new_ends = new.iter().flat_map(|new| new.short_runs()).map(|(_, last)| last);
+        let early_end = new_ends.filter(|last| !base_ends.contains(last)).min();
+        let broke_at = |size| {
+            new.is_some_and(|new| new.broke_before(size))
+                || absence.is_some_and(|case| case.broke)
+                || early_end.is_some_and(|last| last < size)
+        };
         let is_base_unfinished = context.base.is_some_and(|base| !base.unfinished.is_empty());
-        let has_base_case_broken = context.base.iter().flat_map(|base| &base.skipped).any(|case| {
-            case.broke && (case.kind, &*case.buffers) == series.subject() && Some(&*case.transport) == transport
-        });
+        let may_be_of_this_case = |case: &Option<(Benchmark, String, Option<String>)>| {
+            case.as_ref().is_none_or(|(kind, buffers, theirs)| {
+                *kind == series.kind
+                    && [series.buffers, UNKNOWN].contains(&buffers.as_str())
+                    && theirs.as_deref() == transport
+            })
+        };
+        let has_base_case_broken = context.missing_in_base.iter().any(may_be_of_this_case);
         let outliers = new.iter().flat_map(|new| new.outliers()).map(|outlier| outlier.sizes()).unique().collect_vec();
         let rows = weighed.iter().zip(verdicts).filter_map(|(&(size, _), judged)| {
             let [before, after] = pairing.sides.map(|side| side.filter(|side| side.is_result())?.median(size));

@@ -165,11 +165,14 @@ fn hold(series: &Series, limit: &Limit) -> (bool, String) {
     for size in sizes(series, limit) {
         let is_named =
             |wanted: &String| *wanted == path(series, size) || Some(wanted.as_str()) == series.fact(Fact::Transport);
+        let short_run = series.short_runs().find(|&(_, last)| last < size).map(|(table, _)| &*table.source);
         let obstacle = match series.median(size) {
             _ if !series.is_result() => "no measurement".into(),
             _ if series.failed_at(size) => "wrong data".into(),
             _ if series.broke_before(size) => "a run that broke off".into(),
+            Some(_) if short_run.is_some() => format!("no row in {}", short_run.unwrap_or_default()),
             None => "no row".into(),
+            Some(0.0) if series.kind.is_time() => "a latency of 0, which is no measurement,".into(),
             Some(_) if !limit.path.iter().all(is_named) => format!("the path {}", path(series, size)),
             Some(value) => {
                 figures.push((size, value));

@@ -95,7 +95,7 @@ impl Line<'_> {
                 .text("buffers")
                 .filter(known)
                 .map(|text| buffers::pair(&text).unwrap_or_else(|| clean(&text))),
-            facts: Fact::IDENTITY.into_iter().chain([Fact::GpuAddress]).filter_map(fact).collect(),
+            facts: Fact::IDENTITY.into_iter().chain([Fact::GpuAddress, Fact::MissingRuns]).filter_map(fact).collect(),
             file: self.text("file").map(|name| clean(&name)),
         })
     }

@@ -1,6 +1,8 @@
 //! Reads all results in a folder, and finds the files in it that should hold a result and do not.
 
 use std::collections::HashSet;
+use std::fs::{self, File};
+use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -8,10 +10,10 @@ use walkdir::{DirEntry, WalkDir};
 
 use super::kind::{self, FileKind};
 use super::notes::Notes;
-use super::{Cause, Contents, ReadError, Reader, beyond};
+use super::{Cause, Contents, ReadError, Reader, beyond, decode, log};
 use crate::patterns::patterns;
 use crate::results::{MissingRun, Results};
-use crate::text::{clean, list, shorten};
+use crate::text::{clean, list};
 
 const MAX_ENTRIES: usize = 100_000;
 /// What we write beside results, and never read.
@@ -19,21 +21,24 @@ const NOT_RESULTS: [&str; 4] = ["html", "svg", "png", "xml"];
 /// The files of a suite that hold its rows.
 const SUITE_FILES: [&str; 2] = ["results.json", "results.csv"];
 
+/// How much of the end of a file is searched for a crash, as well as its start.
+const TAIL_BYTES: u64 = 64 << 10;
+
 patterns! {
-    /// The names of documents, scripts, build logs, host files and a job's standard error.
-    NOT_A_RUN = r"(?xi) ^ (?: readme | notes? | licen[cs]e | changelog | todo | makefile | (?:host|machine|node|rank)(?:s|file|list) | build | make
-            | config(?:ure)? | install ) (?: $ | [._-] )
-        | (?: ^ | [._-] ) (?: (?:std)?err(?:ors?)? | e[0-9]+ ) (?: $ | [._-] )
-        | \. (?: sh | bash | sbatch | slurm | pbs | py ) $";
-    /// How shells, launchers, schedulers and MPIs say that a program did not run to its end.
-    FAILURE = r"(?im)^.*\b(?:error|fail(?:ed|ure)|fatal|abort(?:ed|ing)?|(?:seg)?fault|killed|cancell?ed|terminated|signal|exited|unable|cannot|could not|not found|not enough|no such|no route|denied|refused|timed out)\b.*$";
+    /// The names of scripts, and of a job's standard error.
+    NEVER_A_RUN = r"(?:^|[._-])(?:(?:std)?err(?:ors?)?|e[0-9]+)(?:$|[._-])|\.(?:sh|bash|sbatch|slurm|pbs|py)$";
+    /// The first words of the names of documents, build logs and host files.
+    OTHER_FILE = r"^(?:readme|notes?|licen[cs]e|changelog|todo|makefile|(?:host|machine|node|rank)(?:s|file|list)|build|make|config(?:ure)?|install)$";
+    /// A line that a launcher has printed itself.
+    LAUNCHER_OUTPUT = r"^(?:srun|slurmstepd|mpirun|mpiexec): ";
     NUMBER = r"[0-9]+";
 }
 
 impl Reader {
     pub(super) fn folder(&mut self, path: &Path) -> Result<Results, ReadError> {
         let (mut results, mut names, mut without_rows) = (Results::default(), RunNames::default(), Vec::new());
-        for file in files(path)? {
+        let Entries { files, empty_folders } = entries(path)?;
+        for file in files {
             match self.file(&file) {
                 Ok(read) => {
                     names.add(&file);
@@ -53,35 +58,49 @@ impl Reader {
         }
         let mut notes = Notes::default();
         for (file, contents, why) in without_rows {
-            let head = kind::head(&file).map_err(|error| ReadError::new(&file, error.into()))?;
-            let reason = (contents != Contents::LeftOut).then(|| names.why_missing(&file, contents, &head)).flatten();
+            let reason = names.why_missing(&file, contents).map_err(|error| ReadError::new(&file, error.into()))?;
             results.empty_files.extend(reason.map(|reason| MissingRun::named(&file.to_string_lossy(), reason)));
             notes.add(why);
         }
+        let among_suites = empty_folders
+            .iter()
+            .filter(|folder| folder.parent().is_some_and(|parent| names.parents_of_suites.contains(parent)));
+        let among_suites = among_suites.map(|folder| {
+            MissingRun::named(&folder.to_string_lossy(), "it is empty, and the folders beside it hold suites".into())
+        });
+        results.empty_files.extend(among_suites);
         results.notes.extend(notes.finish());
         Ok(results)
     }
 }
 
-/// In order of name. A file that several links lead to is listed once, by a path that has no link if there is one.
-fn files(folder: &Path) -> Result<Vec<PathBuf>, ReadError> {
+#[derive(Default)]
+struct Entries {
+    /// In order of name. A file that several links lead to is listed once, by a path that has no link if there is one.
+    files: Vec<PathBuf>,
+    empty_folders: Vec<PathBuf>,
+}
+
+fn entries(folder: &Path) -> Result<Entries, ReadError> {
     let bad = |error: walkdir::Error| ReadError::new(folder, Cause::Bad(clean(&error.to_string())));
     let is_visible = |entry: &DirEntry| entry.depth() == 0 || !entry.file_name().as_encoded_bytes().starts_with(b".");
     let walk = WalkDir::new(folder).follow_links(true);
     let walk = walk.sort_by_key(|entry| (entry.path_is_symlink(), entry.file_name().to_owned()));
-    let (mut files, mut identities) = (Vec::new(), HashSet::new());
+    let (mut entries, mut identities) = (Entries::default(), HashSet::new());
     for (seen, entry) in walk.into_iter().filter_entry(is_visible).enumerate() {
         if seen > MAX_ENTRIES {
             return Err(ReadError::new(folder, beyond(MAX_ENTRIES, "files")));
         }
         let entry = entry.map_err(bad)?;
-        if entry.file_type().is_file() && !NOT_RESULTS.contains(&extension(entry.path()).as_str()) {
+        if entry.file_type().is_dir() && fs::read_dir(entry.path()).is_ok_and(|mut all| all.next().is_none()) {
+            entries.empty_folders.push(entry.into_path());
+        } else if entry.file_type().is_file() && !NOT_RESULTS.contains(&extension(entry.path()).as_str()) {
             let file = entry.metadata().map_err(bad)?;
-            files.extend(identities.insert((file.dev(), file.ino())).then(|| entry.into_path()));
+            entries.files.extend(identities.insert((file.dev(), file.ino())).then(|| entry.into_path()));
         }
     }
-    files.sort();
-    Ok(files)
+    entries.files.sort();
+    Ok(entries)
 }
 
 /// What the names of a folder's files that hold runs look like.
@@ -89,33 +108,61 @@ fn files(folder: &Path) -> Result<Vec<PathBuf>, ReadError> {
 struct RunNames {
     /// The names, with every number replaced by the same one.
     patterns: HashSet<String>,
+    first_words: HashSet<String>,
     extensions: HashSet<String>,
+    /// The folders that have the folder of a suite in them.
+    parents_of_suites: HashSet<PathBuf>,
 }
 
 impl RunNames {
     fn add(&mut self, file: &Path) {
         self.patterns.insert(pattern(file));
+        self.first_words.insert(first_word(file));
         self.extensions.insert(extension(file));
+        self.parents_of_suites.extend(file.ancestors().nth(2).filter(|_| name(file) == SUITE_FILES[0]).map(Into::into));
     }
 
-    /// What is wrong with a file that has no rows and starts with `head`, if it was meant to hold a run.
-    fn why_missing(&self, file: &Path, contents: Contents, head: &str) -> Option<String> {
-        let (name, extension) = (name(file), extension(file));
+    /// What is wrong with a file that has no rows, if it was meant to hold a run.
+    fn why_missing(&self, file: &Path, contents: Contents) -> io::Result<Option<String>> {
+        let (name, word, head) = (name(file), first_word(file), kind::head(file)?);
         let is_named_like_a_run = SUITE_FILES.contains(&name.as_str()) || self.patterns.contains(&pattern(file));
-        let is_other_output = FileKind::of(head).is_some_and(|kind| ![FileKind::Record, FileKind::Csv].contains(&kind));
-        if is_other_output || head.starts_with("#!") || (!is_named_like_a_run && NOT_A_RUN.is_match(&name)) {
-            return None;
+        // A name such as `DONE` or `_SUCCESS` is that of a marker.
+        let is_marker =
+            file.file_name().is_some_and(|name| !name.as_encoded_bytes().iter().any(u8::is_ascii_lowercase));
+        let is_named_otherwise = NEVER_A_RUN.is_match(&name)
+            || ((OTHER_FILE.is_match(&word) || is_marker) && !self.first_words.contains(&word));
+        let may_be_a_run = is_named_like_a_run || (!is_named_otherwise && self.extensions.contains(&extension(file)));
+        let kind = FileKind::of(&head);
+        let holds_something_else = match kind {
+            // A CSV may be that of a matrix, and a record that of a matrix, of floors or of `ferry verify`.
+            Some(FileKind::Csv) => head.lines().count() > 1,
+            Some(FileKind::Record) | None => contents == Contents::LeftOut || head.starts_with("#!"),
+            Some(_) => true,
+        };
+        if !may_be_a_run || holds_something_else {
+            return Ok(None);
+        } else if head.trim_matches('\0').is_empty() {
+            return Ok(Some("it is empty".into()));
         }
-        let has_extension_of_a_run = self.extensions.contains(&extension);
-        match FAILURE.find(head) {
-            _ if contents == Contents::Empty => {
-                (is_named_like_a_run || has_extension_of_a_run).then(|| "it is empty".into())
-            }
-            Some(line) => (is_named_like_a_run || (has_extension_of_a_run && !head.starts_with('{')))
-                .then(|| format!("it has no rows, and says: {}", shorten(&clean(line.as_str()), 120))),
-            None => is_named_like_a_run.then(|| "it has no rows".into()),
-        }
+        let tail = tail(file)?;
+        let lines = || head.lines().chain(tail.lines());
+        let is_cut_json = head.starts_with('{') && !tail.trim_end().ends_with('}');
+        let is_a_run =
+            is_named_like_a_run || kind.is_some() || is_cut_json || lines().any(|line| LAUNCHER_OUTPUT.is_match(line));
+        let crash = lines().filter(|_| !head.starts_with('{')).find_map(log::death);
+        Ok(crash.map(|line| format!("it has no rows, and says: {line}")).or(is_a_run.then(|| "it has no rows".into())))
     }
+}
+
+fn tail(path: &Path) -> io::Result<String> {
+    let (mut file, mut text) = (File::open(path)?, String::new());
+    file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(TAIL_BYTES)))?;
+    decode(file.take(TAIL_BYTES)).read_to_string(&mut text)?;
+    Ok(text)
+}
+
+fn first_word(file: &Path) -> String {
+    name(file).split(|c: char| !c.is_alphabetic()).next().unwrap_or_default().into()
 }
 
 fn name(file: &Path) -> String {

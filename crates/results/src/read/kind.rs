@@ -15,13 +15,13 @@ patterns! {
     PROFILE = r#"^\{[^{}]*"format"\s*:\s*"ferrybench-profile""#;
     DOCTOR_FACTS = r#"^\{[^{}]*"format"\s*:\s*"ferrybench-doctor""#;
     PAGE = r"(?s)^<!DOCTYPE html>.*<title>ferrybench: ";
-    /// The first byte of a PNG file is no UTF-8, so it is decoded as the replacement character.
-    CHART = r"^(?:<svg |\x{fffd}PNG\r\n)";
+    /// SVG and PNG of our width. The bytes of a PNG header that are not UTF-8 are decoded as the replacement character.
+    CHART = r#"^(?:<svg width="760" height="[0-9]+" viewBox="0 0 3040 |\x{fffd}PNG\r\n\x1a\n\x00{3}\rIHDR\x00\x00\x05\x{fffd})"#;
     /// As JSON, as JUnit XML, as Markdown, and as a table.
     COMPARISON = r#"(?xs)^(?: \{[^{}]*"format"\s*:\s*"ferrybench-comparison"
         | <\?xml.*<testsuite\ name="ferrybench"
-        | (?:\*\*)?(?:PASS|FAIL|INCONCLUSIVE|ERROR):\s
-        | New\ against\ base | Expectations\n\ verdict\s )"#;
+        | (?:\*\*)?(?: (?:PASS|FAIL|INCONCLUSIVE):\ (?:of\ [0-9]+\ result|[0-9]+\ of\ [0-9]+\ expectation) | ERROR:\ nothing\ was\ compared )
+        | New\ against\ base[^\n]*\n\ result\s | Expectations\n\ verdict\s )"#;
 }
 
 /// A kind of file that ferrybench writes.
@@ -38,7 +38,7 @@ pub enum FileKind {
     DoctorFacts,
     #[strum(to_string = "a report of ferrybench")]
     Page,
-    #[strum(to_string = "an SVG or PNG chart")]
+    #[strum(to_string = "a chart of ferrybench")]
     Chart,
     #[strum(to_string = "an output of ferry compare")]
     Comparison,
@@ -48,7 +48,7 @@ impl FileKind {
     /// Whether writing a file of this kind at `path` would replace nothing but an empty file, or one of the same kind.
     pub fn may_replace(self, path: &Path) -> io::Result<bool> {
         let head = head(path)?;
-        Ok(head.is_empty() || Self::of(&head) == Some(self))
+        Ok((head.is_empty() && path.metadata()?.len() <= HEAD_BYTES) || Self::of(&head) == Some(self))
     }
 
     /// The kind of a file that starts with `head`, or None if ferrybench did not write it.

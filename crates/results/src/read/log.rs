@@ -22,6 +22,7 @@ use self::grid::Grids;
 use self::marks::Writer;
 use self::pieces::{Lanes, Piece};
 use self::tables::Tables;
+pub(super) use self::trouble::death;
 use super::draft::Draft;
 use super::lines::Lines;
 use super::rows::{Place, verdict};
@@ -30,6 +31,8 @@ use super::{Cause, MAX_TABLES, Reading, beyond, csv, record};
 use crate::patterns::patterns;
 
 patterns! {
+    /// A size with OSU's padding after it, or with a figure later in its line.
+    CUT_ROW = r"^([0-9]+)(?:  |\s.*[0-9]\.[0-9])";
     HALF_A_HEADER = r#"(?i-u)\b(?:benchmark|buffers)[,;\t" ]+(?:buffers|transport)[,;\t" ]+(?:transport|size|value)\b"#;
     /// A size and a figure in a form that OSU does not print, such as `1,024  2.50` or `8;2,50`.
     LIKE_A_ROW = r#"^"?[0-9][0-9,.']*(?: ?[KMG]?i?B?)"?[\s,;]+"?[-+]?[0-9][0-9,']*[.,][0-9]+(?:$|[\s,;"])"#;
@@ -144,8 +147,17 @@ impl Log<'_, '_> {
     fn check_noise(&mut self, piece: &Piece, number: usize) {
         let text = piece.text;
         if self.tables.any_headed {
-            let is_read = || self.tables.of(&piece.writer).is_some_and(Draft::is_read);
-            if text.starts_with(|c: char| c.is_ascii_digit() || c == '"') && LIKE_A_ROW.is_match(text) && is_read() {
+            let draft = || self.tables.of(&piece.writer).filter(|draft| draft.is_read());
+            // Another process may have written between a size and its figure.
+            let is_next_size = |draft: &Draft| {
+                let size = CUT_ROW.captures(text).and_then(|found| found[1].parse::<usize>().ok());
+                draft.rows.points.last().map_or(draft.is_headed() && size.is_some_and(|size| size <= 1), |last| {
+                    size == Some(last.size.saturating_mul(2).max(1))
+                })
+            };
+            if text.starts_with(|c: char| c.is_ascii_digit() || c == '"')
+                && draft().is_some_and(|draft| LIKE_A_ROW.is_match(text) || is_next_size(draft))
+            {
                 self.tables
                     .reading
                     .notes

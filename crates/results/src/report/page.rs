@@ -111,6 +111,7 @@ impl Report<'_> {
                 .filter(|(_, series)| series.failed() || !series.is_result())
                 .flat_map(|(_, series)| series.problems())
                 .chain(missing.unique().take(MAX_CURVES))
+                .chain(labelled.iter().flat_map(|(_, series)| series.describe_short_runs()).take(MAX_CURVES))
                 .chain(outliers.take(MAX_CURVES))
                 .chain(hunts.iter().flat_map(|hunt| hunt.disclaimers.clone()).unique())
                 .chain(matrices.iter().filter_map(|matrix| matrix.disclaimer.clone()))

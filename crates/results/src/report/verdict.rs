@@ -34,6 +34,11 @@ pub(super) fn of<'a>(
         ),
         (
             Overall::Inconclusive,
+            series().any(|series| series.short_runs().next().is_some()),
+            "a run ends before the other repeats",
+        ),
+        (
+            Overall::Inconclusive,
             compared == Some(Overall::Inconclusive),
             "the comparison with the baseline is not settled",
         ),

@@ -10,7 +10,7 @@ use ferrybench_results::read::Reader;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::support::{compare, csv, fields, json, latencies, read, record};
+use crate::support::{compare, csv, fields, json, latencies, osu, read, record, sizes};
 
 fn folder(files: &[(&str, &str)]) -> TempDir {
     let folder = tempfile::tempdir().unwrap();
@@ -50,6 +50,14 @@ fn a_file_that_should_hold_a_run_is_missing_on_the_new_side_and_named_on_the_bas
         (("slurm-11.out", &log), "slurm-12.out", "The job has started on node7\n"),
         (("osu.o11", &log), "other.o12", ""),
         (("a/results.json", &json), "b/results.json", ""),
+        (("a/results.json", &json), "b/results.csv", "table,benchmark,buffers,transport,size,value,unit\n"),
+        (("alpha.json", &json), "beta.json", &json[..12]),
+        (("alpha.json", &json), "beta.json", r#"{"format":"ferrybench","format_version":1,"runs":[]}"#),
+        (("alpha.log", &log), "beta.log", "This test requires exactly two processes\n"),
+        (("alpha.log", &log), "beta.log", "srun: job 5 queued and waiting for resources\n"),
+        (("alpha.log", &log), "beta.log", &("Loading a module\n".repeat(9000) + "Illegal instruction\n")),
+        (("alpha.log", &log), "beta.log", "\0\0\0\0"),
+        (("nodes-a-b.log", &log), "nodes-c-d.log", ""),
     ] {
         let (whole, broken) = (read(sound.1), read_folder(&folder(&[(sound.0, sound.1), (name, text)])));
         for base in [Some(&whole), None] {
@@ -61,6 +69,8 @@ fn a_file_that_should_hold_a_run_is_missing_on_the_new_side_and_named_on_the_bas
             );
             assert!(comparison["notes"].to_string().contains(name), "{comparison}");
         }
+        let converted = read(csv(&read(csv(&broken))));
+        assert_eq!(judged(Some(&whole), &converted)["passed"], false, "{name}: {text}");
         let comparison = judged(Some(&broken), &whole);
         assert!(comparison["passed"] == true && comparison["notes"].to_string().contains(name), "{comparison}");
     }
@@ -80,10 +90,41 @@ fn files_that_are_plainly_no_results_are_harmless() {
         ("stderr.txt", ""),
         ("job.sh", "#!/bin/sh\nmpirun -np 2 osu_latency || echo failed\n"),
         ("lscpu.txt", "Architecture: x86_64\n"),
-        ("comparison.txt", "New against base\nFAIL: of 1 result, 1 failed verification\n"),
+        ("comparison.txt", "New against base\n result  runs\n b.log   it says: Segmentation fault\n"),
+        ("nvidia-smi.txt", "ECC error : 0\n"),
+        ("bandwidth", &log),
         ("DONE", ""),
     ]);
     assert_eq!(judged(Some(&read(&log)), &read_folder(&files))["verdict"], "pass");
+}
+
+#[test]
+fn an_empty_folder_among_those_of_suites_is_missing() {
+    let json = record(|_| ());
+    for (file, verdict) in [("a/results.json", "fail"), ("results.json", "pass")] {
+        let fleet = folder(&[(file, &json)]);
+        fs::create_dir(fleet.path().join("b")).unwrap();
+        assert_eq!(judged(Some(&read(&json)), &read_folder(&fleet))["verdict"], verdict);
+    }
+}
+
+#[test]
+fn a_repeat_that_ends_before_the_others_is_missing_unless_the_base_has_one_as_short() {
+    let whole = latencies(|_| 1.0);
+    let mixed = whole.clone() + &osu("MPI Latency", sizes().take(5).map(|size| (size, 1.0)));
+    let comparison = json(&compare(&whole, &mixed));
+    assert_eq!(comparison["results"][0]["bands"][1]["text"], "32 B to 4 MiB: a new run broke off before this");
+    assert!(comparison["notes"].to_string().contains("ends after 16 B, before the other repeats"));
+    assert!(compare(&mixed, &mixed).passed());
+    let limits = Expectations::parse("H H latency at 8 at most 2 us\nH H latency at 1K at most 2 us").unwrap();
+    assert_eq!(limits.check(&read(mixed)).unwrap().iter().map(|check| check.met).collect::<Vec<_>>(), [true, false]);
+}
+
+#[test]
+fn a_result_whose_base_may_be_an_empty_file_is_inconclusive() {
+    let bw = osu("MPI Bandwidth", [(8, 1.0)]);
+    let base = read_folder(&folder(&[("bw.log", &bw), ("latency.log", "")]));
+    assert_eq!(judged(Some(&base), &read(bw + &latencies(|_| 1.0)))["verdict"], "inconclusive");
 }
 
 #[test]
@@ -133,6 +174,8 @@ fn a_run_that_is_many_times_slower_than_its_repeats_is_named_and_misses_a_limit(
     assert_eq!(comparison["verdict"], "inconclusive");
     assert!(comparison["notes"].to_string().contains("run 3, in file, is 10.0 times slower than the other repeats"));
 
-    let spike = runs(&[2.0, 2.1]) + &latencies(|size| if size == 8 { 20.0 } else { 2.0 });
-    assert_eq!(found(&spike), "true 2.10 µs at 8 B");
+    let spike = |value| runs(&[2.0, 2.1]) + &latencies(|size| if size == 8 { value } else { 2.0 });
+    assert_eq!(found(&spike(8.0)), "true 2.10 µs at 8 B");
+    assert!(found(&spike(100.0)).starts_with("false 100 µs at 8 B in run 3"));
+    assert!(found(&runs(&[0.0])).starts_with("false a latency of 0"));
 }

@@ -2,7 +2,7 @@
 
 use ferrybench_results::expect::Expectations;
 
-use crate::support::{FORMAT_1, csv, fields, read, record};
+use crate::support::{FORMAT_1, csv, fields, osu, read, record};
 
 const RESULTS: &str = "\
 benchmark,buffers,host,transport,path,size,value
@@ -91,4 +91,14 @@ fn two_ranks_on_one_gpu_meet_a_limit_only_if_it_says_so() {
             assert_eq!(checks(&format!("{limit}{ending}"), &one), ["true 1.33 GB/s at 1 MiB"]);
         }
     }
+}
+
+#[test]
+fn a_log_whose_command_shows_one_gpu_meets_no_limit_on_a_link() {
+    let log = |gpus: &str| {
+        format!("$ mpirun -np 2 -H a,a -x CUDA_VISIBLE_DEVICES={gpus} osu_bw D D\n")
+            + &osu("MPI-CUDA Bandwidth", [(8, 2.0)])
+    };
+    let found = ["0", "0,1"].map(|gpus| checks("D D bw at 8 at least 1 MB/s", &log(gpus)).remove(0));
+    assert!(found[0].starts_with("false one GPU") && found[1].starts_with("true"), "{found:?}");
 }

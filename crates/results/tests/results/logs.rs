@@ -258,3 +258,9 @@ fn an_endless_line_is_passed_over_up_to_the_limit() {
 fn too_many_tables_are_refused() {
     assert!(refusal(&"# OSU MPI Latency Test\n1 1.00\n".repeat(250_001)).contains("limit of 250000 tables"));
 }
+
+#[test]
+fn a_row_that_another_line_has_cut_after_its_size_gets_a_note() {
+    let log = "# OSU MPI Latency Test v7.4\n1                       1.00\n2 [1700.1] [n:1] UCX WARN x\n4                       1.00\n";
+    assert_eq!(read(log).notes, ["file: left out line 3, which is not written as OSU writes a row"]);
+}

@@ -81,7 +81,7 @@ fn slowdowns_are_found() {
 
 #[test]
 fn default_suites_of_an_unchanged_machine_pass_and_one_with_pcie_loaded_fails() {
-    for (machine, count) in [("a", 4)] {
+    for (machine, count) in [("a", 4), ("b", 6)] {
         let suites = (1..=count).map(|number| set(&format!("{machine}{number}"))).collect_vec();
         for pair in suites.iter().permutations(2) {
             assert!(compare(&csv(pair[0]), &csv(pair[1])).passed());
@@ -93,5 +93,17 @@ fn default_suites_of_an_unchanged_machine_pass_and_one_with_pcie_loaded_fails() 
             let mut results = comparison["results"].as_array().unwrap().iter();
             assert_eq!(results.find(|result| result["name"] == "bw D H auto").unwrap()["verdict"], "regression");
         }
+    }
+}
+
+#[test]
+fn a_default_suite_shows_slowdowns_of_one_case() {
+    for (case, sizes, factor) in
+        [("bw,D H,auto", 10..13, 1.5), ("bw,D H,ipc", 22..23, 20.0), ("bw,D H,ipc", 0..23, 3.0)]
+    {
+        let mut new = set("a2");
+        let slowed = new.iter_mut().filter(|run| run.case == case);
+        slowed.flat_map(|run| &mut run.values[sizes.clone()]).for_each(|value| *value /= factor);
+        assert!(!compare(&csv(&set("a1")), &csv(&new)).passed(), "{case} {factor}");
     }
 }

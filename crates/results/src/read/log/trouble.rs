@@ -22,7 +22,7 @@ pub(super) const DEATH: &str = concat!(
     r"|(?:ORTE|PRTE) (?:was unable|has lost)|unable to (?:launch|find) the specified|not enough slots",
     r"|command not found|execvp error|execve\(\)|(?:osu|ferry)_[a-z_]+: No such file|error while loading shared libraries",
     r"|ssh: (?:connect to host|Could not resolve)|Host key verification failed",
-    r"|This test requires |Error allocating memory|Could not allocate |CUDA (?:call .* failed|[Ee]rror)",
+    r"|This test requires |Error allocating memory|Could not allocate |CUDA (?:call .* failed|[Ee]rror)|CUDA_ERROR_",
     r"|ROCM call .* failed|Error initializing device|Support Not Enabled",
 );
 /// The words of UCX, Open MPI, libibverbs, libfabric, Intel MPI and MVAPICH.
@@ -47,7 +47,7 @@ patterns! {
 }
 
 /// The line as it is quoted, if it says that a process died.
-pub(super) fn death(line: &str) -> Option<String> {
+pub(in crate::read) fn death(line: &str) -> Option<String> {
     (DIED.is_match(line) && !SPEAKS_OF.is_match(line)).then(|| quote(line))
 }
 
