@@ -1,4 +1,4 @@
-//! One round of one cell: trial after trial, and what follows a failure.
+//! Runs one round of a stress test in one cell: executes the trials, and classifies and minimizes their failures.
 
 use std::iter;
 use std::time::{Duration, Instant};
@@ -15,28 +15,31 @@ use super::trial::Trial;
 use super::{Quarry, Round};
 use crate::error::Result;
 
-/// The most that narrowing one failure may take.
+/// The time limit for minimizing one failure.
 const NARROWING: Duration = Duration::from_secs(20);
-/// Between two reports of progress. Ranks that make none are given up.
+/// The interval between status reports. The parent process treats ranks that stop reporting as hung.
 const REPORTS: Duration = Duration::from_millis(250);
-/// A shorter message holds too little to tell its kind for certain. It is tried again at these sizes.
+/// The shortest message, in bytes, whose kind of corruption can be classified reliably.
 const TELLING_SIZE: usize = 64;
+/// The sizes in bytes at which a failure of a shorter message is retried in order to classify it.
 pub(super) const TELLING_SIZES: [usize; 2] = [4096, TELLING_SIZE];
+/// The number of retries at each size to get a mismatch that can be classified.
 const TELLING_TRIES: usize = 8;
-/// After so many trials in a row that would only show what is known, there is nothing left to try.
+/// A round ends after this many consecutive trials have been skipped because a known failure explains them.
 const EXHAUSTED: usize = 2000;
-/// How often the first round runs a trial that is replayed.
+/// The number of times that the first round runs a replayed trial.
 pub(super) const REPLAYS: u32 = 20;
 
+/// The state of one round in one cell. Both ranks hold one and make the same decisions.
 pub(super) struct Chase<'a, 'b> {
     field: &'b mut Field<'a>,
     schedule: &'b Schedule,
     quarry: &'b Quarry,
-    /// All of it but the tally and the findings.
+    /// The parts of the result that are known before the round: all but the outcome, the counters and the findings.
     cell: Cell,
-    /// One of each kind.
+    /// The failures so far, one for each kind of corruption.
     found: Vec<(Mismatch, Narrowed)>,
-    /// The failure that is being looked into. That may break the run, which must not lose it.
+    /// The failure that is being classified or minimized. Status reports include it, in case that work aborts the run.
     pending: Option<(Mismatch, Narrowed)>,
     tell: &'b mut dyn FnMut(&Cell),
     told: Instant,
@@ -53,6 +56,7 @@ impl<'a, 'b> Chase<'a, 'b> {
         Self { field, schedule, quarry, cell, found: Vec::new(), pending: None, tell, told: Instant::now() }
     }
 
+    /// Runs the trials of a round, except those that a known failure explains. Collective.
     pub(super) fn run(mut self, seed: u32, round: Round) -> Result<Cell> {
         let schedule = self.schedule;
         let named = |(provocation, trial)| (Some(provocation), trial);
@@ -84,6 +88,7 @@ impl<'a, 'b> Chase<'a, 'b> {
         Ok(self.state())
     }
 
+    /// Runs and counts one trial. A failure is merged into the known one of its kind, or else recorded as a new one.
     fn attempt(&mut self, provocation: Option<Provocation>, trial: Trial) -> Result<()> {
         let verdict = self.try_out(&trial, true)?;
         let name = match provocation {
@@ -109,6 +114,7 @@ impl<'a, 'b> Chase<'a, 'b> {
         Ok(())
     }
 
+    /// Executes a trial once, after sending a status report if one is due.
     fn try_out(&mut self, trial: &Trial, diagnoses: bool) -> Result<Verdict> {
         if self.told.elapsed() > REPORTS {
             self.report();
@@ -116,7 +122,8 @@ impl<'a, 'b> Chase<'a, 'b> {
         self.field.run(trial, diagnoses.then(|| format!("the trial {trial}")).as_deref())
     }
 
-    /// The same failure in a message that tells its kind, if this one does not and there is such a message.
+    /// Retries a failed trial until its corruption can be classified, at larger sizes if the message is too short.
+    /// Returns the mismatch of the last retry that failed, or else the original one.
     fn clearer(&mut self, trial: Trial, mut mismatch: Mismatch) -> Result<Mismatch> {
         let sizes = if trial.size < TELLING_SIZE { &TELLING_SIZES[..] } else { &[trial.size] };
         let sizes = sizes
@@ -141,7 +148,7 @@ impl<'a, 'b> Chase<'a, 'b> {
         Ok(Narrowed { cut_short, ..narrowed })
     }
 
-    /// By rank 0's clock.
+    /// Returns whether the deadline has passed on rank 0, so that both ranks get the same answer. Collective.
     fn has_passed(&self, deadline: Instant) -> Result<bool> {
         Ok(self.field.courier.station.group.broadcast(Instant::now() > deadline)?)
     }
@@ -152,6 +159,7 @@ impl<'a, 'b> Chase<'a, 'b> {
         self.told = Instant::now();
     }
 
+    /// Returns the result of the round so far.
     fn state(&self) -> Cell {
         let findings = self.found.iter().chain(&self.pending).map(|(mismatch, narrowed)| Finding {
             mismatch: mismatch.clone(),

@@ -1,4 +1,4 @@
-//! Something about a trial that a failure may depend on.
+//! The properties of a trial that a failure can depend on, and their wording in a finding ("only above 4,096 B").
 
 use std::fmt;
 
@@ -7,6 +7,7 @@ use ferrybench_results::text::grouped;
 
 use super::trial::{Late, Layout, Read, Source, Streams, Trial};
 
+/// A property that a trial either has or lacks. [`Condition::holds`] defines each one. Sizes are in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Condition {
     Above(usize),
@@ -27,7 +28,8 @@ pub(super) enum Condition {
 }
 
 impl Condition {
-    /// All that sets a trial apart from the plainest of its size, each with the trial that lacks only that.
+    /// Returns the candidate conditions of `trial`, other than its size. Each comes with a copy of the trial that has
+    /// been changed so as to test whether the failure needs that condition.
     pub(super) fn all_of(trial: Trial) -> Vec<(Self, Trial)> {
         let plain = Trial::plain(trial.size);
         let other_streams = if trial.streams == Streams::Blocking { Streams::NonBlocking } else { Streams::Blocking };
@@ -77,7 +79,7 @@ impl fmt::Display for Condition {
         let bytes = |size: usize| grouped(size as u64);
         let phrase = match *self {
             Self::Above(size) => &format!("above {} B", bytes(size)),
-            // A limit reads better than the size just past it.
+            // An odd bound is typically a protocol threshold plus one, so the threshold itself is printed.
             Self::Below(size) if size % 2 == 1 => &format!("up to {} B", bytes(size - 1)),
             Self::Below(size) => &format!("below {} B", bytes(size)),
             Self::OddSize => "at odd sizes",

@@ -1,6 +1,7 @@
-//! Carries out one exchange of a trial on both ranks, as a correct program in a hurry would, and checks it.
+//! Executes one exchange of a stress test trial on both ranks, and checks the data.
 //!
-//! It waits for nothing that the transport's contract does not ask it to, and knows nothing of planted faults.
+//! The executor acts as a correct application that synchronizes as little as the transport's contract allows. It has
+//! no knowledge of injected faults, so it has to detect them as it would real ones.
 
 use std::ops::Range;
 use std::thread;
@@ -20,45 +21,47 @@ use crate::error::Result;
 use crate::plan::Plan;
 use crate::station::Station;
 
-/// How long the late half of a message is held back. The other half fills any ring meanwhile.
+/// The delay before a late send or receive is posted. The operations that were posted first can fill any ring buffer in
+/// that time.
 const LATENESS: Duration = Duration::from_millis(1);
 
+/// One rank's connection, with the state that it needs to fill, send and check the messages of trials.
 pub(super) struct Courier<'a> {
     pub(super) station: Station<'a>,
     pub(super) endpoint: Endpoint<'a>,
     inspector: Inspector,
     ledger: Ledger,
-    /// A blocking and a non-blocking one, for device buffers.
+    /// A blocking and a non-blocking CUDA stream, in that order, if this rank has device buffers.
     streams: Option<[Stream; 2]>,
     rank: usize,
     peer: usize,
-    /// Called whenever data has moved.
+    /// A callback that is called whenever data has moved.
     on_progress: fn(),
 }
 
-/// What an exchange came to, on either rank.
+/// The result of one exchange. [`TrialExecutor::exchange`] returns the same value on both ranks.
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Verdict {
     pub(super) mismatch: Option<Mismatch>,
-    /// Whether a running kernel read a destination.
+    /// Whether a kernel that was already running read a destination buffer.
     pub(super) watched: bool,
 }
 
-/// Consecutive messages of one sender, in one bay.
+/// Consecutive messages from one sender that lie in one buffer pair.
 #[derive(Clone, Copy)]
 struct Lot<'b> {
     sender: usize,
     source: &'b Registered,
-    /// This rank's way to their destination, if it has one.
+    /// The destination buffer as this rank can read it: its own buffer, or the peer's if that is mapped here.
     view: Option<&'b Buffer>,
     bay: &'b Bay,
     rows: Rows,
     series: Series,
-    /// The place of the first in its window.
+    /// The index of the batch's first message within the window.
     first: usize,
 }
 
-/// The first mismatch that this rank saw, and where.
+/// The first mismatch that this rank has detected, if any, with the batch that contains it.
 type Sighting<'b> = Option<(Lot<'b>, memory::Mismatch)>;
 
 impl<'a> Courier<'a> {
@@ -69,7 +72,10 @@ impl<'a> Courier<'a> {
         Ok(Self { station, endpoint, inspector, ledger, streams, rank, peer: 1 - rank, on_progress })
     }
 
-    /// Sends each of `rows` between a bay and the peer's. Given a `stage` to name, it also diagnoses a mismatch.
+    /// Sends one window of a trial and checks every message. Collective.
+    ///
+    /// Each entry of `slot_ranges` gives the slots in the matching entry of `buffer_pairs`. If `stage` is given, a
+    /// mismatch is also diagnosed, and `stage` says in its report where it occurred.
     pub(super) fn exchange(
         &mut self,
         trial: &Trial,
@@ -83,7 +89,7 @@ impl<'a> Courier<'a> {
         let pageable = self.pageable_copy(trial, outgoing)?;
         group.barrier()?;
 
-        // Within one GPU, only the rank that drives the copies can be quick enough to meet one that is under way.
+        // On a shared GPU, only the rank that initiates the copies can check soon enough to catch one still in flight.
         let looks_first = self.station.sole_driver != Some(self.peer);
         let in_view: Vec<_> = outgoing.iter().chain(incoming).filter(|lot| lot.view.is_some()).copied().collect();
         let watched = looks_first && self.watch(trial, in_view.last())?;
@@ -104,7 +110,7 @@ impl<'a> Courier<'a> {
             self.look(&mut sighting, incoming.iter().copied().filter(|_| at_once && !looks_first))?;
         }
 
-        // Nothing may change once it is complete, whatever else was still moving.
+        // Check again after all activity has ended, because a later write must not change a completed message.
         self.endpoint.pause()?;
         self.stream(trial).map_or(Ok(()), Stream::synchronise)?;
         group.barrier()?;
@@ -114,21 +120,22 @@ impl<'a> Courier<'a> {
         let watched = verdicts.iter().any(|verdict| verdict.watched);
         let mismatch = verdicts.into_iter().find_map(|verdict| verdict.mismatch);
         if mismatch.is_some() {
-            // A copy that is still under way must not be held against the next trial.
+            // Drain the GPU, so that a copy still in flight does not cause a mismatch in the next trial.
             self.station.gpu.iter().for_each(|gpu| gpu.drain());
             group.barrier()?;
         }
         Ok(Verdict { mismatch, watched })
     }
 
-    /// Numbers a sender's messages, and fills their sources or poisons their destinations.
+    /// Assigns sequence numbers to the messages of `sender`, and returns them in batches. The sender fills the sources,
+    /// and the receiver poisons the destinations.
     fn load<'b>(&mut self, trial: &Trial, sender: usize, bays: &'b [Bay], rows: &[Rows]) -> Result<Vec<Lot<'b>>> {
         if !trial.is_sent_by(sender) {
             return Ok(Vec::new());
         }
         let window = Slots::new(trial.size, rows.iter().map(|rows| rows.to.count).sum());
         let mut issue = || self.ledger.issue(sender, window, window.count as u64);
-        // What a source holds until it is written is an earlier message, as it would be in a program.
+        // A source that is written just before its send holds an earlier message until then, as in an application.
         let (earlier, series) = ((trial.source != Source::Ready).then(&mut issue), issue());
         let at_first = earlier.filter(|_| self.station.gpu.is_some()).unwrap_or(series);
         let (mut lots, mut first) = (Vec::new(), 0);
@@ -147,7 +154,7 @@ impl<'a> Courier<'a> {
         Ok(lots)
     }
 
-    /// The whole window in pageable memory, if it is to come from there.
+    /// Returns a pageable host buffer that holds the whole window, if the trial uploads this rank's sources from one.
     fn pageable_copy(&self, trial: &Trial, lots: &[Lot]) -> Result<Option<Buffer>> {
         let Some(last) = lots.last().filter(|_| trial.source == Source::PageableCopy && self.station.gpu.is_some())
         else {
@@ -159,7 +166,8 @@ impl<'a> Courier<'a> {
         Ok(Some(buffer))
     }
 
-    /// Starts a kernel that waits to read the end of `lot`, where the transport promises that it can.
+    /// Launches a kernel that waits to read the end of `batch`, if the trial asks for one and the transport guarantees
+    /// that running kernels see its writes. Returns whether the kernel was launched.
     fn watch(&self, trial: &Trial, lot: Option<&Lot>) -> Result<bool> {
         let wanted = lot.filter(|_| trial.read == Read::RunningKernel && self.station.gpu.is_some());
         let Some(&Lot { view: Some(view), rows, series, .. }) = wanted else { return Ok(false) };
@@ -170,7 +178,7 @@ impl<'a> Courier<'a> {
         Ok(is_promised)
     }
 
-    /// Returns a request for each send, and for each receive.
+    /// Posts the receives and sends in the trial's order. Returns the send requests and then the receive requests.
     fn post(
         &mut self,
         trial: &Trial,
@@ -201,7 +209,8 @@ impl<'a> Courier<'a> {
         Ok(requests)
     }
 
-    /// Writes a source at the last moment. Returns the event that its sends have to wait for, if there is one.
+    /// Writes a source immediately before its sends, if the trial asks for that. Returns the CUDA event that the sends
+    /// must wait for, if a kernel does the writing.
     fn produce(&self, trial: &Trial, lot: &Lot, pageable: Option<&Buffer>) -> Result<Option<memory::Event>> {
         let (buffer, slots) = (&lot.source.buffer, lot.rows.from);
         if let Some(pageable) = pageable {
@@ -213,7 +222,8 @@ impl<'a> Courier<'a> {
         Ok(Some(stream.record()?))
     }
 
-    /// Waits for every request. Each message is read, if `reads`, and overwritten, in the moment that it is complete.
+    /// Waits for every request. As soon as a message completes, its destination is checked if `check_immediately` is
+    /// set, and its source is overwritten if the trial asks for that.
     fn complete<'b>(
         &mut self,
         trial: &Trial,
@@ -238,7 +248,7 @@ impl<'a> Courier<'a> {
         }
     }
 
-    /// Checks those of the lots that this rank can see, from the last, until it has seen a mismatch.
+    /// Checks the batches whose destinations this rank can read, last one first, unless a mismatch is already known.
     fn look<'b>(&self, sighting: &mut Sighting<'b>, lots: impl DoubleEndedIterator<Item = Lot<'b>>) -> Result<()> {
         for lot in lots.rev() {
             if let Some(view) = lot.view.filter(|_| sighting.is_none()) {
@@ -248,6 +258,7 @@ impl<'a> Courier<'a> {
         Ok(())
     }
 
+    /// Converts a mismatch to its form in the record, with a diagnosis if `stage` is given.
     fn describe(&self, lot: Lot, found: &memory::Mismatch, stage: Option<&str>) -> Result<Mismatch> {
         let window = lot.series.first_message - lot.first as u64;
         let diagnose = |view| self.inspector.diagnose(view, (lot.rows.to, lot.series), found, window, &self.ledger);
@@ -261,7 +272,7 @@ impl<'a> Courier<'a> {
 }
 
 impl Lot<'_> {
-    /// Those of its messages that have these places in the window.
+    /// Returns the part of this batch whose indices in the window lie in `indices`, or `None` if that is empty.
     fn within(self, places: Range<usize>) -> Option<Self> {
         let inside = |place: usize| place.saturating_sub(self.first).min(self.rows.to.count);
         let slots = Some(inside(places.start)..inside(places.end)).filter(|slots| !slots.is_empty())?;

@@ -1,4 +1,4 @@
-//! The buffers of one cell of a hunt, and the count of what has crossed between them.
+//! Owns the buffers of one stress test cell, selects or allocates those of each trial, and counts what was checked.
 
 use std::collections::HashSet;
 use std::slice;
@@ -11,15 +11,16 @@ use super::trial::{Layout, Trial};
 use crate::bay::Bay;
 use crate::error::Result;
 
-/// How often a trial frees and allocates before it gives up on getting an address again.
+/// The most allocate-and-free cycles that one trial makes while trying to get a freed address again.
 const REALLOCATIONS: usize = 16;
 
+/// The buffers of one cell on this rank, with the executor that transfers messages between them and the peer's.
 pub(super) struct Field<'a> {
     pub(super) courier: Courier<'a>,
     pub(super) tally: Tally,
     room: Room,
     main: Bay,
-    /// Allocated when they are first needed.
+    /// The buffers of [`BufferLayout::ManyAllocations`], which are allocated on first use.
     many: Vec<Bay>,
 }
 
@@ -29,7 +30,9 @@ impl<'a> Field<'a> {
         Ok(Self { courier, tally: Tally::default(), room, main, many: Vec::new() })
     }
 
-    /// Given a `stage` to name, it also diagnoses a mismatch.
+    /// Runs one trial in the buffers of its layout. Collective.
+    ///
+    /// If `stage` is given, a mismatch is also diagnosed, and `stage` says in its report where it occurred.
     pub(super) fn run(&mut self, trial: &Trial, stage: Option<&str>) -> Result<Verdict> {
         while trial.layout == Layout::ManyAllocations && self.many.len() < ALLOCATIONS {
             let bay = self.allocate(trial)?;
@@ -45,7 +48,8 @@ impl<'a> Field<'a> {
         Ok(verdict)
     }
 
-    /// Exchanges between new buffers until both ranks have had an address that they had freed.
+    /// Allocates, exchanges and frees repeatedly, until the data is wrong or both ranks have received an address that
+    /// they had freed. A reused address exposes stale entries in registration and IPC caches.
     fn reallocate(&mut self, trial: &Trial, stage: Option<&str>) -> Result<Verdict> {
         let (mut freed, mut has_repeated) = (HashSet::new(), false);
         for _ in 0..REALLOCATIONS {
@@ -73,7 +77,7 @@ impl<'a> Field<'a> {
         self.tally.bytes_checked += messages * trial.size as u64;
     }
 
-    /// Gives the buffers back in the order that CUDA asks for.
+    /// Releases all buffers, in the order that CUDA requires.
     pub(super) fn close(mut self) -> Result<()> {
         [self.main].into_iter().chain(self.many).try_for_each(|bay| bay.close(&mut self.courier.endpoint))
     }

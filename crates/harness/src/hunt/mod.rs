@@ -1,4 +1,7 @@
-//! The hunt for corruption: seeded trials that provoke its known causes, over one transport at a time.
+//! The stress test behind `ferry verify`: seeded trials that exercise the known causes of data corruption.
+//!
+//! A cell is one combination of transport, buffers and settings. A [`Trial`] is one checked exchange between two
+//! ranks. [`StressRunner`] runs a round of trials in one cell, and minimizes each failure to a small reproducer.
 
 mod chase;
 mod condition;
@@ -31,38 +34,38 @@ use crate::placement::{Placement, require_host_memory};
 use crate::plan::{Location, Plan, Site};
 use crate::station::{self, Description, Station};
 
-/// The longest message, unless sizes are named, however high a limit is set.
+/// The upper bound, in bytes, of the default size range, however high the protocol thresholds are set.
 const LONGEST: usize = 256 << 20;
 
-/// What one cell of a hunt goes after. It is the same on every rank.
+/// The configuration of one cell of a stress test. It must be the same on both ranks.
 #[derive(Clone, Debug)]
 pub struct Quarry {
-    /// The transport.
+    /// The transport under test, and its settings.
     pub settings: Settings,
-    /// In place of those up to twice the highest limit.
+    /// The message sizes in bytes. Default: 0 to twice the highest protocol threshold, and at most 256 MiB.
     pub sizes: Option<RangeInclusive<usize>>,
-    /// The messages of a full window.
+    /// The number of messages in a full window.
     pub window: usize,
-    /// The one kind to use.
+    /// The only kind of CUDA stream on which test kernels write sources. Default: both kinds are tested.
     pub streams: Option<Streams>,
-    /// The one trial to run.
+    /// A trial to run in place of the scheduled ones (`--replay`). It overrides `sizes` and `window`.
     pub replay: Option<Trial>,
-    /// Whether a failure is narrowed and the hunt goes on, or it ends the cell.
+    /// If true, each failure is minimized and the round continues. If false, the first failure ends the round.
     pub narrows: bool,
 }
 
-/// A part of the hunt in one cell.
+/// Selects the trials that one call of [`StressRunner::run_round`] runs.
 #[derive(Clone, Copy)]
 pub enum Round<'a> {
-    /// Every size and every provocation, however long that takes.
+    /// Covers every boundary size and every scenario, with no time limit.
     First,
-    /// Random trials, until rank 0's deadline.
+    /// Runs random trials until the given deadline has passed on rank 0.
     Until(Instant),
-    /// Trials that have failed elsewhere, each so many times.
+    /// Runs trials that have already failed, such as those of another cell, each for the given number of times.
     Again(&'a [(Trial, u32)]),
 }
 
-/// Two placed ranks, which hunt in one cell after another.
+/// Runs stress test rounds on two ranks, which keep their CPUs and GPUs from one cell to the next.
 pub struct Hunter<'a> {
     group: &'a Group,
     site: &'a Site,
@@ -71,13 +74,14 @@ pub struct Hunter<'a> {
 }
 
 impl Quarry {
-    /// Refuses a trial that there is no room for.
+    /// Returns an error message if not even one message of the replayed trial fits in the buffers of its layout.
     pub fn check(&self) -> std::result::Result<(), String> {
         let unfit = self.replay.filter(|trial| self.room().window(trial) == 0);
         unfit.map_or(Ok(()), |trial| Err(format!("a message of {} B does not fit in {}", trial.size, trial.layout)))
     }
 
-    /// Why a hunt for it says nothing about the machine, as far as is known before it runs.
+    /// Returns the reason why this cell's result will not describe the machine, such as an injected fault. Emulated
+    /// devices are not covered, because they are only detected after connecting.
     pub fn disclaimer(&self) -> Option<String> {
         notes::disclaimer(&self.settings, Vec::new())
     }
@@ -91,6 +95,7 @@ impl Quarry {
         self.replay.map_or(self.window, |trial| trial.window)
     }
 
+    /// Sizes the buffers. A replayed trial also gets space for the longer messages that classify its corruption.
     fn room(&self) -> Room {
         let to_name_it = self.replay.map_or(0, |_| chase::TELLING_SIZES[0]);
         Room::new(to_name_it.max(*self.sizes().end()), self.window())
@@ -98,14 +103,19 @@ impl Quarry {
 }
 
 impl<'a> Hunter<'a> {
-    /// Gives each rank its GPU and its core, for life. `on_progress` is called whenever data has moved.
+    /// Assigns each rank its GPU and binds it to its CPU for the rest of the process. Collective.
+    ///
+    /// Later rounds call `on_progress` whenever data has moved.
     pub fn place(group: &'a Group, site: &'a Site, on_progress: fn()) -> Result<Self> {
         let placement = Placement::settle(group, site)?;
         placement.enforce(group, site)?;
         Ok(Self { group, site, placement, on_progress })
     }
 
-    /// Runs a round, and `tell`s how it stands now and then. After an error, no other can be run.
+    /// Runs one round in one cell and returns its result. Collective.
+    ///
+    /// `on_status` is called periodically with the result so far. A configuration that the transport does not support
+    /// gives a skipped cell. After an error, this runner must not be used again.
     pub fn hunt(&self, quarry: &Quarry, seed: u32, round: Round, tell: &mut dyn FnMut(&Cell)) -> Result<Cell> {
         if quarry.replay.is_some_and(|trial| trial.needs_gpu()) && !self.site.buffers.contains(&Location::Device) {
             return Ok(skipped("the trial needs a device buffer".into()));
@@ -118,7 +128,9 @@ impl<'a> Hunter<'a> {
         Ok(cell)
     }
 
-    /// The plainest that also fails on a new connection, where it lacks the messages that went before it.
+    /// Returns the simplest trial of a finding that also fails on a new connection, if any does. Collective.
+    ///
+    /// A failure can depend on the messages that preceded it, which a user's `--replay` does not send.
     fn trial_to_replay(
         &self,
         quarry: &Quarry,
@@ -137,6 +149,7 @@ impl<'a> Hunter<'a> {
         Ok(None)
     }
 
+    /// Opens a new connection, runs a round over it and closes it. Collective.
     fn connect_and_chase(&self, quarry: &Quarry, seed: u32, round: Round, tell: &mut dyn FnMut(&Cell)) -> Result<Cell> {
         let (group, rank, room, range) = (self.group, self.group.rank(), quarry.room(), quarry.sizes());
         require_host_memory(group, self.site, room.per_rank(), &quarry.settings)?;
@@ -156,13 +169,13 @@ impl<'a> Hunter<'a> {
         let cell = Cell { not_a_result, ranks, bands: bands(&endpoint, group, &schedule)?, notes, ..Cell::default() };
 
         let pattern = u64::from(seed) << 1 | u64::from(matches!(round, Round::First));
-        // Freeing buffers waits for the GPU, which may be what broke. The process's exit waits for nothing.
+        // Freeing buffers waits for the GPU, which may have hung. After an error they are leaked to the process's exit.
         let mut field =
             ManuallyDrop::new(Field::new(Courier::new(station, endpoint, pattern, self.on_progress)?, room)?);
         let cell = Chase::new(&mut field, &schedule, quarry, cell, tell).run(seed, round)?;
         tell(&cell);
         ManuallyDrop::into_inner(field).close().map_err(|error: Error| error.at("while freeing the buffers".into()))?;
-        // No rank lets go of what it shares before the other is done with it.
+        // A rank must not release shared resources while its peer may still be using them.
         group.barrier()?;
         Ok(cell)
     }
@@ -172,7 +185,7 @@ fn skipped(reason: String) -> Cell {
     Cell { outcome: Outcome::Skipped, reason: Some(reason), ..Cell::default() }
 }
 
-/// The paths of lone messages and of windows, each way.
+/// Returns the size ranges that each transport path serves, for single messages and full windows in both directions.
 fn bands(endpoint: &Endpoint, pair: &Group, schedule: &Schedule) -> Result<Vec<Band>> {
     let mut bands: Vec<Band> = Vec::new();
     for (from, batch) in (0..Plan::RANKS).cartesian_product([1, schedule.window]) {

@@ -1,54 +1,60 @@
-//! Narrows a failure to the sizes and the conditions that show it, by changing one thing at a time.
+//! Minimizes a failed trial: changes one property at a time to find the sizes and conditions that the failure needs.
 //!
-//! A race shows only now and then. So a trial counts as clean only after several times as many runs, and as many
-//! messages, as the failing one needed to fail again.
+//! A race does not fail on every run. A changed trial therefore counts as passing only after several times as many
+//! runs, and as many messages, as the original trial needed on average to fail again.
 
 use super::condition::Condition;
 use super::room::Room;
 use super::trial::Trial;
 use crate::error::Result;
 
-/// The failing trial is repeated until it has failed this often again, or has run the most times.
+/// The failed trial is repeated until it has failed this many more times, which estimates its failure rate.
 const FAILURES: u32 = 8;
+/// The most repeats that are spent on estimating the failure rate.
 const MOST_REPEATS: u32 = 400;
 
-/// Runs a trial once and says whether it failed, or None if time is up.
+/// A callback that runs a trial once and returns whether it failed, or `None` if the time limit has passed.
 pub(super) type Oracle<'a> = &'a mut dyn FnMut(&Trial) -> Result<Option<bool>>;
 
+/// A failure, with what minimizing has established about it.
 #[derive(Debug)]
 pub(super) struct Narrowed {
-    /// What the failure was not seen without.
+    /// The conditions without which the failure was not observed.
     pub(super) conditions: Vec<Condition>,
-    /// The smallest and plainest that failed.
+    /// The smallest and simplest trial that failed.
     pub(super) trial: Trial,
-    /// The one that failed first, and was repeated.
+    /// The trial that failed first.
     pub(super) found_by: Trial,
+    /// How many times `found_by` was run again.
     pub(super) repeats: u32,
+    /// How many of those repeats failed.
     pub(super) failed_repeats: u32,
-    /// Whether time was up before all had been tried.
+    /// Whether the time limit passed before minimizing had finished.
     pub(super) cut_short: bool,
 }
 
+/// Runs variations of a failed trial often enough to decide whether each one passes.
 struct Search<'a> {
     oracle: Oracle<'a>,
     room: Room,
-    /// What makes a trial clean.
+    /// The fewest runs that a trial must complete without a mismatch to count as passing.
     runs: usize,
+    /// The number of correct messages that those runs must add up to.
     messages: usize,
 }
 
 impl Narrowed {
-    /// A failure about which nothing more is known.
+    /// Returns a reproducer for a failure that has not been minimized.
     pub(super) fn bare(trial: Trial) -> Self {
         Self { conditions: Vec::new(), trial, found_by: trial, repeats: 0, failed_repeats: 0, cut_short: false }
     }
 
-    /// Whether a trial would fail for the same reason.
+    /// Returns whether `trial` is expected to fail in the same way: this failure recurs, and its conditions all hold.
     pub(super) fn explains(&self, trial: &Trial) -> bool {
         self.failed_repeats > 0 && self.conditions.iter().all(|condition| condition.holds(trial))
     }
 
-    /// Takes back what another failure of the same kind has disproved.
+    /// Merges in another failure of the same kind: drops the conditions that it lacks, and keeps the smaller trial.
     pub(super) fn widen(&mut self, failed: &Trial) {
         self.conditions.retain(|condition| condition.holds(failed));
         if failed.size < self.trial.size {
@@ -57,7 +63,9 @@ impl Narrowed {
     }
 }
 
-/// `sizes` ascend.
+/// Finds the conditions that a failure needs, and the simplest trial that shows it.
+///
+/// `sizes` are the message sizes to try, in ascending order. A failure that does not recur gets no conditions.
 pub(super) fn narrow(failed: Trial, sizes: &[usize], room: Room, oracle: Oracle) -> Result<Narrowed> {
     let mut narrowed = Narrowed::bare(failed);
     while narrowed.failed_repeats < FAILURES
@@ -71,7 +79,7 @@ pub(super) fn narrow(failed: Trial, sizes: &[usize], room: Room, oracle: Oracle)
         return Ok(narrowed);
     };
     let mut search = Search { oracle, room, runs: runs as usize, messages: runs as usize * room.messages(&failed) };
-    // Where a window has no room left to be one, a clean size would say nothing about the size.
+    // Skip sizes at which a window shrinks to one message or none. A pass there could be due to the window.
     let fits = |&size: &usize| room.window(&Trial { size, ..failed }) >= room.window(&failed).min(2);
     let sizes = &sizes.iter().copied().filter(fits).collect::<Vec<_>>();
 
@@ -89,7 +97,7 @@ pub(super) fn narrow(failed: Trial, sizes: &[usize], room: Room, oracle: Oracle)
         (sizes.iter().filter(|&&size| size < failed.size), sizes.iter().filter(|&&size| size > failed.size));
     let (clean_below, smallest) = search.edge(failed, smaller.copied(), is_certain)?;
     let (clean_above, _) = search.edge(failed, larger.rev().copied(), is_certain)?;
-    // An empty message has no byte that could be wrong.
+    // An empty message has no byte that could be wrong, so a pass at size 0 gives no lower bound.
     narrowed.conditions.extend(clean_below.filter(|&size| size > 0).map(Condition::Above));
     narrowed.conditions.extend(clean_above.map(Condition::Below));
     if failed.size % 2 == 1 && search.spares_even_sizes(failed, sizes, &narrowed.conditions)? {
@@ -104,6 +112,7 @@ pub(super) fn narrow(failed: Trial, sizes: &[usize], room: Room, oracle: Oracle)
 }
 
 impl Search<'_> {
+    /// Runs a trial until it fails or counts as passing. Returns `None` if time runs out or the trial does not fit.
     fn fails(&mut self, trial: &Trial) -> Result<Option<bool>> {
         let Some(runs) = self.messages.checked_div(self.room.messages(trial)) else { return Ok(None) };
         for _ in 0..runs.max(self.runs) {
@@ -115,8 +124,8 @@ impl Search<'_> {
         Ok(Some(false))
     }
 
-    /// Goes through `sizes` towards that of the failed trial. Returns the last that is clean and the first that
-    /// is not, which may be neighbours if the failure `is_certain`.
+    /// Tries `sizes`, which must approach that of the failed trial. Returns the last size that passes, if any, and the
+    /// first that fails. If the failure `is_deterministic`, bisection tries to make the two adjacent.
     fn edge(
         &mut self,
         failed: Trial,
@@ -139,7 +148,8 @@ impl Search<'_> {
         Ok(exact.map_or((clean, failing), |(clean, failing)| (Some(clean), failing)))
     }
 
-    /// The very size at which it starts to fail, unless it is a race that only grows likelier.
+    /// Bisects to the adjacent sizes that pass and fail. Returns `None` if time runs out, or if the failing size does
+    /// not fail every time, as with a race whose probability changes gradually with the size.
     fn bisect(&mut self, failed: Trial, mut clean: usize, mut failing: usize) -> Result<Option<(usize, usize)>> {
         while clean.abs_diff(failing) > 1 {
             let size = clean.midpoint(failing);
@@ -157,7 +167,7 @@ impl Search<'_> {
         Ok(Some((clean, failing)))
     }
 
-    /// Whether there are even sizes within the `band`, and all are clean.
+    /// Returns whether at least one even size satisfies `bounds`, and all such sizes pass.
     fn spares_even_sizes(&mut self, failed: Trial, sizes: &[usize], band: &[Condition]) -> Result<bool> {
         let even = sizes.iter().filter(|&&size| size > 0 && size % 2 == 0).map(|&size| Trial { size, ..failed });
         let even: Vec<_> = even.filter(|trial| band.iter().all(|condition| condition.holds(trial))).collect();
@@ -169,10 +179,11 @@ impl Search<'_> {
         Ok(!even.is_empty())
     }
 
-    /// Leaves out one thing after another, as long as it still fails.
+    /// Removes the conditions that are not `needed` one at a time, and keeps each removal after which the trial still
+    /// fails.
     fn simplify(&mut self, mut trial: Trial, needed: &[Condition]) -> Result<Trial> {
         let mut tried = needed.to_vec();
-        // Neither kind of stream is plainer than the other, nor is rank 1.
+        // Switching the kind of stream does not simplify a trial, nor does moving the sender from rank 0 to rank 1.
         let is_plainer = |condition: &Condition, trial: &Trial| match condition {
             Condition::Streams(_) => false,
             Condition::From(0) => trial.sender.is_none(),
@@ -199,6 +210,7 @@ mod tests {
     use crate::hunt::schedule::ladder;
     use crate::hunt::trial::{Read, Source, Streams};
 
+    /// A trial with many conditions, from which each test starts.
     const BUSY: &str = "size=100001,window=64,from=both,starts=4097:4096,many-allocations,slow-kernel,overwrite,\
                         read-at-once,late-receive";
 
@@ -206,6 +218,7 @@ mod tests {
         Room::new(1 << 20, 64)
     }
 
+    /// Minimizes a simulated bug, and returns the conditions and the resulting trial as text.
     fn narrowed(mut bug: impl FnMut(&Trial) -> Option<bool>) -> (String, String) {
         let found =
             narrow(BUSY.parse().unwrap(), &ladder(&(0..=1 << 20), []), room(), &mut |trial| Ok(bug(trial))).unwrap();
@@ -213,7 +226,7 @@ mod tests {
     }
 
     #[test]
-    fn a_failure_is_narrowed_to_what_it_needs() {
+    fn a_failure_is_minimized_to_its_necessary_conditions() {
         type Bug = fn(&Trial) -> bool;
         let cases: [(Bug, _, _); 6] = [
             (|trial| trial.size > 0, "", "size=1"),
@@ -235,7 +248,7 @@ mod tests {
                 "only at unaligned offsets, only in both directions at once",
                 "size=0,from=both,starts=4097:4096",
             ),
-            // Either is enough, so neither is a condition.
+            // Either property alone causes this failure, so neither is a necessary condition.
             (|trial| trial.overwrite || trial.read != Read::Later, "", "size=0,read-at-once"),
         ];
         for (bug, conditions, trial) in cases {
@@ -244,7 +257,7 @@ mod tests {
     }
 
     #[test]
-    fn a_rare_failure_seldom_gets_a_condition_that_it_does_not_have() {
+    fn a_rare_failure_seldom_gets_a_false_condition() {
         let mut random = fastrand::Rng::with_seed(5);
         let right = (0..200)
             .filter(|_| narrowed(|trial| Some(trial.size > 4096 && random.u8(..10) == 0)).0 == "only above 4,096 B");
@@ -252,7 +265,7 @@ mod tests {
     }
 
     #[test]
-    fn a_race_that_fades_with_the_size_gets_no_exact_bound() {
+    fn a_race_whose_probability_depends_on_the_size_gets_no_exact_bound() {
         let mut random = fastrand::Rng::with_seed(5);
         let fading = |trial: &Trial| Some(trial.size > random.usize(40_000..60_000));
         assert_eq!(narrowed(fading), ("only above 32,769 B".into(), "size=65535".into()));
@@ -270,7 +283,7 @@ mod tests {
     }
 
     #[test]
-    fn nothing_is_claimed_without_the_runs_to_show_it() {
+    fn no_condition_is_reported_if_the_failure_does_not_recur_or_time_runs_out() {
         assert_eq!(narrowed(|_| Some(false)), (String::new(), BUSY.into()));
         let mut runs = 0..FAILURES + 3;
         assert_eq!(
@@ -280,7 +293,7 @@ mod tests {
     }
 
     #[test]
-    fn another_failure_takes_back_what_it_disproves() {
+    fn a_second_failure_removes_the_conditions_that_it_disproves() {
         let conditions = vec![Condition::Above(4096), Condition::Window];
         let mut found = Narrowed { conditions, repeats: 8, failed_repeats: 8, ..Narrowed::bare(BUSY.parse().unwrap()) };
         let other = "size=8,window=2".parse().unwrap();

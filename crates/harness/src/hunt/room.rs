@@ -1,26 +1,29 @@
-//! How large a hunt's buffers are, and where the messages of a trial lie in them.
+//! Computes the sizes of a stress test's buffers, and the offsets of a trial's messages within them.
 
 use ferrybench_memory::{GPU_PAGE, Slots};
 
 use super::trial::{Layout, Trial};
 
-/// More than the 16 that registration and IPC caches commonly hold.
+/// The number of buffer pairs in a many-allocations trial. Registration and IPC caches commonly hold 16 entries.
 pub(super) const ALLOCATIONS: usize = 20;
-/// What a window may take of one buffer, unless two messages need more.
+/// The most bytes of message slots in a main buffer, unless two messages need more.
 const WINDOW_BYTES: usize = 32 << 20;
-/// What it may take of each of many. With its margins, that is the smallest block of device memory.
+/// The most bytes of message slots in each buffer of a many-allocations trial. With its margin and page alignment, such
+/// a buffer fills the smallest block of device memory (2 MiB).
 const SHARE_BYTES: usize = (2 << 20) - GPU_PAGE - MARGIN;
-/// Before a row of slots, and between two.
+/// The extra bytes in each buffer, which allow for the largest start offset and for guard bytes.
 const MARGIN: usize = Trial::MAX_START + 2 * Slots::GUARD;
 
-/// The bytes for slots in a buffer.
+/// The number of bytes that each kind of buffer has for message slots.
 #[derive(Clone, Copy)]
 pub(super) struct Room {
+    /// The capacity of the main source buffer, and of the main destination buffer.
     main: usize,
+    /// The capacity of each buffer of a many-allocations trial.
     share: usize,
 }
 
-/// A row of slots in one allocation of the sender, and its counterpart on the receiver.
+/// Consecutive message slots in one buffer of the sender, and the matching slots in one buffer of the receiver.
 #[derive(Clone, Copy)]
 pub(super) struct Rows {
     pub(super) from: Slots,
@@ -34,7 +37,7 @@ impl Room {
         Self { main, share: (window.div_ceil(ALLOCATIONS) * stride).min(SHARE_BYTES) }
     }
 
-    /// The size of each buffer that a trial uses.
+    /// Returns the size in bytes of each buffer that a trial uses.
     pub(super) fn buffer_size(self, trial: &Trial) -> usize {
         MARGIN
             + match trial.layout {
@@ -44,12 +47,12 @@ impl Room {
             }
     }
 
-    /// The most that a rank has allocated at one time.
+    /// Returns an upper bound on the bytes that one rank has allocated at any time.
     pub(super) fn per_rank(self) -> usize {
         2 * (self.main + self.main / 2 + ALLOCATIONS * self.share + (ALLOCATIONS + 2) * MARGIN)
     }
 
-    /// How many of a trial's messages fit, which may be none.
+    /// Returns how many messages of a trial's window fit in the buffers, which can be zero.
     pub(super) fn window(self, trial: &Trial) -> usize {
         let stride = Slots::new(trial.size, 1).stride();
         trial.window.min(match trial.layout {
@@ -59,12 +62,12 @@ impl Room {
         })
     }
 
-    /// Those of both directions together.
+    /// Returns the number of messages that a trial sends, in both directions together.
     pub(super) fn messages(self, trial: &Trial) -> usize {
         self.window(trial) * if trial.sender.is_some() { 1 } else { 2 }
     }
 
-    /// The messages of one direction in order, by allocation.
+    /// Returns the slots of one direction's messages in sending order, with one entry for each allocation.
     pub(super) fn rows(self, trial: &Trial) -> Vec<Rows> {
         let window = self.window(trial);
         let allocations = if trial.layout == Layout::ManyAllocations { ALLOCATIONS.min(window) } else { 1 };

@@ -1,4 +1,4 @@
-//! Which trials a hunt makes, in an order that follows from its seed.
+//! Generates the trials of a stress test from its scenarios and message sizes. The seed determines the sequence.
 
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
@@ -11,14 +11,14 @@ use strum::{Display, EnumIter, IntoEnumIterator};
 use super::room::Room;
 use super::trial::{Late, Layout, Read, Source, Streams, Trial};
 
-/// The offsets from an aligned start that have caught real bugs, beside those that are drawn at random.
+/// Byte offsets from an aligned address that have exposed real bugs. Random offsets are tried as well.
 const OFFSETS: [usize; 6] = [0, 1, 3, 4, 11, 128];
-/// Allocating is slow, and a stale mapping spoils any message.
+/// The window of a reallocation trial. It is small because allocation is slow and a stale mapping affects any message.
 const REALLOCATED_WINDOW: usize = 2;
-/// After the first round, the other provocations get this many turns for each reallocation.
+/// After the first round, every other scenario runs this many times for each run of the slow reallocation scenario.
 const TURNS: usize = 6;
 
-/// A way in which data is known to get corrupted.
+/// A usage pattern that is known to expose data corruption. The record counts trials under these names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumIter)]
 #[strum(serialize_all = "kebab-case")]
 pub(super) enum Provocation {
@@ -36,19 +36,21 @@ pub(super) enum Provocation {
     NonBlockingStream,
 }
 
-/// The same on both ranks.
+/// The inputs from which the trials of one cell are generated. They are the same on both ranks.
 pub(super) struct Schedule {
-    /// Ascending.
+    /// The message sizes in bytes, in ascending order. See [`boundary_sizes`].
     pub(super) sizes: Vec<usize>,
     pub(super) room: Room,
+    /// The number of messages in a full window.
     pub(super) window: usize,
     /// The ranks that have device buffers.
     pub(super) on_device: Vec<usize>,
-    /// None for both kinds.
+    /// The only kind of stream to use, or `None` for both kinds.
     pub(super) streams: Option<Streams>,
 }
 
-/// Every limit and power of two, less one, exact and plus one, and the ends of the range.
+/// Returns the sizes in `range` at which bugs are most likely, in ascending order: every power of two and protocol
+/// threshold, one byte below and above each, and both ends of the range.
 pub(super) fn ladder(range: &RangeInclusive<usize>, limits: impl IntoIterator<Item = usize>) -> Vec<usize> {
     let edges = (0..usize::BITS).map(|power| 1 << power).chain(limits);
     let sizes = edges.flat_map(|edge: usize| [edge.saturating_sub(1), edge, edge.saturating_add(1)]);
@@ -57,7 +59,8 @@ pub(super) fn ladder(range: &RangeInclusive<usize>, limits: impl IntoIterator<It
 }
 
 impl Schedule {
-    /// What a pass means at least: every size each way, and every provocation between any two edges of the ladder.
+    /// Returns the trials that every passing cell has run, shuffled: every boundary size in both directions, and every
+    /// other scenario at one size between each two adjacent boundaries.
     pub(super) fn first_round(&self, seed: u32) -> Vec<(Provocation, Trial)> {
         let (mut random, mut trials) = (Rng::with_seed(seed.into()), Vec::new());
         for provocation in self.provocations() {
@@ -74,7 +77,8 @@ impl Schedule {
         trials
     }
 
-    /// The provocations in turn without end, at sizes on the ladder and off it, and mixed with one another.
+    /// Returns an endless sequence of trials that cycles through the scenarios and adds random properties of others.
+    /// About a third of the sizes are drawn from between the boundary sizes.
     pub(super) fn sequel(&self, seed: u32) -> impl Iterator<Item = (Provocation, Trial)> {
         let mut random = Rng::with_seed(!u64::from(seed));
         let choices = self.provocations().map(|provocation| (provocation, self.sizes_for(provocation)));
@@ -95,13 +99,15 @@ impl Schedule {
         })
     }
 
-    /// Another cell's trial, as far as the options of this one allow it.
+    /// Adapts another cell's trial to this cell's window and streams. Returns `None` if its size is out of range or
+    /// does not fit.
     pub(super) fn adopt(&self, trial: Trial) -> Option<Trial> {
         let (window, streams) = (trial.window.min(self.window), self.streams.unwrap_or(trial.streams));
         let is_in_range = (self.sizes[0]..=self.sizes[self.sizes.len() - 1]).contains(&trial.size);
         Some(Trial { window, streams, ..trial }).filter(|trial| is_in_range && self.room.window(trial) > 0)
     }
 
+    /// Returns the scenarios that apply to this cell's buffers and streams.
     fn provocations(&self) -> impl Iterator<Item = Provocation> {
         let has_gpu = !self.on_device.is_empty();
         Provocation::iter().filter(move |provocation| match provocation {
@@ -112,12 +118,13 @@ impl Schedule {
         })
     }
 
+    /// Returns the sizes at which at least one message of a scenario fits in the buffers.
     fn sizes_for(&self, provocation: Provocation) -> Vec<usize> {
         let fits = |&size: &usize| self.room.window(&self.trial(provocation, size, 0, &mut Rng::with_seed(0))) > 0;
         self.sizes.iter().copied().filter(fits).collect()
     }
 
-    /// `turn` is 0 or 1, and picks the sender where both could be.
+    /// Builds a trial for a scenario. `variant` is 0 or 1, and selects the sender or whether one side posts late.
     fn trial(&self, provocation: Provocation, size: usize, turn: usize, random: &mut Rng) -> Trial {
         let streams = self.streams.unwrap_or(if random.bool() { Streams::Blocking } else { Streams::NonBlocking });
         let lone = Trial { sender: Some(turn), read: Read::AtOnce, streams, ..Trial::plain(size) };
@@ -152,6 +159,7 @@ impl Schedule {
         }
     }
 
+    /// Adds properties of other scenarios to a trial, each with a probability of one in five.
     fn mix(&self, mut trial: Trial, random: &mut Rng) -> Trial {
         let [unalign, widen, both, overwrite, late] = [(); 5].map(|()| random.u8(..5) == 0);
         if unalign && trial.starts == [Slots::USUAL_START; 2] {
@@ -167,7 +175,7 @@ impl Schedule {
     }
 }
 
-/// At least one of them is.
+/// Returns random start offsets for a source and a destination, at least one of which is unaligned.
 fn unaligned(random: &mut Rng) -> [usize; 2] {
     let mut offset = |least: usize| {
         OFFSETS.get(random.usize(least..OFFSETS.len() + 2)).copied().unwrap_or_else(|| random.usize(1..Slots::GUARD))
@@ -188,7 +196,7 @@ mod tests {
     }
 
     #[test]
-    fn the_first_round_has_every_edge_each_way_and_every_provocation() {
+    fn the_first_round_covers_every_boundary_size_in_both_directions_and_every_scenario() {
         let schedule = schedule(0..=8 << 20, 64, &[1]);
         let round = schedule.first_round(7);
         for size in [0, 1, 55, 56, 57, 32_767, 32_768, 32_769, (3 << 20) + 1, 8 << 20] {
@@ -205,14 +213,14 @@ mod tests {
     }
 
     #[test]
-    fn a_seed_decides_the_trials() {
+    fn the_seed_determines_the_trials() {
         let schedule = schedule(0..=1 << 20, 64, &[0, 1]);
         let trials = |seed| schedule.first_round(seed).into_iter().chain(schedule.sequel(seed).take(100)).collect_vec();
         assert!(trials(1) == trials(1) && trials(1) != trials(2));
     }
 
     #[test]
-    fn every_trial_fits_its_buffers_and_reads_back_from_its_text() {
+    fn every_trial_fits_its_buffers_and_round_trips_through_text() {
         let ranges = [0..=0, 5..=5, 0..=8 << 20, 3 << 20..=100 << 20];
         for (range, window) in ranges.into_iter().cartesian_product([1, 64, 8192]) {
             let schedule = schedule(range.clone(), window, &[0]);

@@ -1,6 +1,7 @@
-//! One exchange of a hunt, as plain data: what is sent, from where to where, and in how much of a hurry.
+//! Describes one exchange of a stress test as plain data, and converts it to and from the text of `--replay`.
 //!
-//! Each field has a plainest value, towards which a failure is narrowed. As text, a trial names the others.
+//! Each field but the size has a baseline value, towards which a failure is minimized. The text gives the size and
+//! the fields that differ from their baseline, as in `size=4096,window=8,from=both,overwrite`.
 
 use std::fmt;
 use std::str::FromStr;
@@ -11,74 +12,82 @@ use strum::{Display, EnumString, VariantNames};
 
 use crate::plan::Plan;
 
-/// What `--replay` takes.
+/// One exchange between two ranks: its messages, their placement in memory, and the timing of writes and reads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Trial {
+    /// The size of each message in bytes.
     pub(super) size: usize,
-    /// The messages that are posted together, as far as they fit.
+    /// The number of messages that are posted together. Fewer are sent if the buffers cannot hold them all.
     pub(super) window: usize,
-    /// None for both ranks at once.
+    /// The rank that sends, or `None` if both send at once.
     pub(super) sender: Option<usize>,
-    /// Where the first message starts in its source buffer, and in its destination.
+    /// The byte offsets of the first message in its source buffer and in its destination buffer.
     pub(super) starts: [usize; 2],
     pub(super) layout: Layout,
     pub(super) source: Source,
     pub(super) streams: Streams,
-    /// Whether a source is overwritten the moment that its send is complete.
+    /// Whether each source is overwritten as soon as its send completes.
     pub(super) overwrite: bool,
     pub(super) read: Read,
     pub(super) late: Late,
 }
 
-/// Which allocations the messages lie in.
+/// The allocations that hold a trial's messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString)]
 #[strum(serialize_all = "kebab-case")]
 pub(super) enum Layout {
-    /// One for the sources, and one for the destinations.
+    /// Sources are in one allocation and destinations in another. Both last for the whole round.
+    #[strum(to_string = "apart")]
     Apart,
-    /// One for both, where they meet within a GPU page.
+    /// Sources and destinations are adjacent in one allocation, so that they can share a GPU page.
     SharedPage,
+    /// The window is spread over more allocations than a registration or IPC cache commonly holds.
     ManyAllocations,
-    /// New ones, again and again.
+    /// The buffers are allocated for each exchange and freed after it.
     Reallocated,
 }
 
-/// How a device buffer gets the bytes that it sends.
+/// How a device source buffer is filled with the bytes that it sends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString)]
 #[strum(serialize_all = "kebab-case")]
 pub(super) enum Source {
+    /// The source is completely written before the exchange starts.
     Ready,
+    /// The source is uploaded from pageable memory just before the send. Such a copy can return before it is done.
     PageableCopy,
+    /// A slow kernel writes the source, and the transport is given the event that marks the kernel's end.
     SlowKernel,
 }
 
-/// The kind of stream on which the hunt's own kernels write a source.
+/// The kind of CUDA stream on which the stress test's own kernels write a source buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString, VariantNames)]
 #[strum(serialize_all = "kebab-case")]
 pub enum Streams {
-    /// It keeps in order with the default stream.
+    /// A stream that synchronizes implicitly with the default stream.
     Blocking,
-    /// It keeps in order with nothing.
+    /// A stream created with `CU_STREAM_NON_BLOCKING`, which does not synchronize with the default stream.
     NonBlocking,
 }
 
-/// When a destination is first read.
+/// When a destination buffer is first read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString)]
 #[strum(serialize_all = "kebab-case")]
 pub(super) enum Read {
-    /// When both ranks are done.
+    /// The destination is read after both ranks have completed all their requests.
     #[strum(to_string = "read-later")]
     Later,
+    /// The destination is read as soon as its message completes.
     #[strum(to_string = "read-at-once")]
     AtOnce,
-    /// At once, by a kernel that was waiting for it.
+    /// The destination is read as soon as its message completes, by a kernel that is already running.
     RunningKernel,
 }
 
-/// Which half of a message is posted long after the other.
+/// Which operation, the send or the receive, is posted with a delay.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString)]
 #[strum(serialize_all = "kebab-case")]
 pub(super) enum Late {
+    #[strum(to_string = "in-step")]
     InStep,
     #[strum(to_string = "late-send")]
     Send,
@@ -87,10 +96,10 @@ pub(super) enum Late {
 }
 
 impl Trial {
-    /// The highest start.
+    /// The largest allowed start offset, in bytes.
     pub(super) const MAX_START: usize = GPU_PAGE;
 
-    /// One aligned message from rank 0, with no hurry.
+    /// Returns the baseline trial: one aligned message from rank 0, written in advance and read after the exchange.
     pub(super) fn plain(size: usize) -> Self {
         Self {
             size,
@@ -114,6 +123,7 @@ impl Trial {
         self.source != Source::Ready || self.read == Read::RunningKernel
     }
 
+    /// Returns the text of every field, in a fixed order. The kind of stream appears only where it has an effect.
     fn words(&self) -> [String; 10] {
         [
             format!("size={}", self.size),
@@ -130,6 +140,7 @@ impl Trial {
         ]
     }
 
+    /// Sets the field that one comma-separated token names. Returns `None` if the token is unknown or out of range.
     fn take(&mut self, word: &str) -> Option<()> {
         let start = |text: &str| text.parse().ok().filter(|start| (Slots::GUARD..=Self::MAX_START).contains(start));
         match word.split_once('=') {
