@@ -1,4 +1,5 @@
-//! Either rank is killed, stopped or interrupted at a random moment of a sweep.
+//! Kills, stops or interrupts either rank at a seeded random moment of a size sweep. The other rank must report the
+//! cause and exit with code 4 in time, and every printed row must be in the result files.
 
 use std::time::{Duration, Instant};
 use std::{fs, thread};
@@ -19,11 +20,12 @@ const DEVICE_PATHS: [&str; 6] = [
     "--transport staged D D",
     "D H",
 ];
-/// Some seconds of rows, of which the accident leaves the first few.
+/// The options of a sweep that takes several seconds, so that the signal arrives well before its end.
 const SWEEP: &str = "-T all -x 0 -i 500 --time-per-size 0.2 --json r.json --csv r.csv";
-/// What the manual promises: after a death, and after the deadline.
+/// The time within which the manual says that a rank exits, after its peer has died or `--timeout` has passed.
 const PROMISE: Duration = Duration::from_secs(2);
 
+/// One random choice of benchmark, launch method, signal, target rank and moment.
 #[derive(Debug)]
 struct Trial {
     line: String,
@@ -31,12 +33,12 @@ struct Trial {
     in_two_shells: bool,
     victim: usize,
     signal: Signal,
-    /// The size whose row it waits for, and then how much longer.
+    /// When to send the signal: the size whose row to wait for, if any, and the delay after that.
     moment: (Option<usize>, Duration),
     timeout: Duration,
 }
 
-/// The two ranks, once both exist.
+/// A run whose two ranks have both started. It has a second command if it uses `--listen` and `--connect`.
 struct Scene {
     first: Running,
     second: Option<Running>,
@@ -53,12 +55,12 @@ impl Trial {
         );
         let signal = random.choice([Signal::KILL, Signal::KILL, Signal::INT, Signal::INT, Signal::STOP]).unwrap();
         let size = random.choice([None, Some(1), Some(4), Some(16)]).unwrap();
-        // Setting up a GPU counts against the deadline.
+        // GPU initialization counts against `--timeout`, so a real GPU needs a longer one. Both are in milliseconds.
         let stall = if has_gpu && on_real_gpu() { 4000 } else { 1200 };
         Self {
             line,
             has_gpu,
-            // A shell whose peer has yet to arrive cannot know that it never will.
+            // A listener cannot detect that its peer died before connecting, so such cases wait for a row first.
             in_two_shells: size.is_some() && random.bool(),
             victim: random.usize(..2),
             signal,
@@ -85,7 +87,7 @@ impl Trial {
         Scene { ranks: [first.pid(), second.pid()], first, second: Some(second) }
     }
 
-    /// Returns how long the survivor outlived the death or the deadline.
+    /// Runs and checks the case. Returns how long the survivor took to exit after its peer's death or the timeout.
     fn run(&self) -> Duration {
         let Scene { mut first, second, ranks } = self.start();
         self.moment.0.iter().for_each(|size| first.await_line(&format!("{size} ")));
@@ -97,7 +99,7 @@ impl Trial {
         let is_stall = self.signal == Signal::STOP;
         let delay = start.elapsed().saturating_sub(if is_stall { self.timeout } else { Duration::ZERO });
         assert!(delay < PROMISE, "the survivor took {delay:?}");
-        // Only a rank's own parent can end it.
+        // A stopped rank is killed only by its parent rank. One that has no such parent must be resumed to exit.
         if is_stall && (self.in_two_shells || self.victim == 0) {
             kill_process(ranks[self.victim], Signal::CONT).unwrap();
         }
@@ -107,7 +109,7 @@ impl Trial {
         let (code, said) = match (self.victim, &second) {
             (1, _) => (first.code, &first.stderr),
             (_, Some(second)) => (second.code, &second.stderr),
-            // Rank 0 has collected it already if it was there to do so.
+            // If rank 1 cannot be waited for, rank 0 reaped it before exiting.
             (_, None) => (code_of_orphan(ranks[1]).unwrap_or(Some(4)), &first.stderr),
         };
         assert_eq!(code, Some(4), "{said}");
@@ -118,6 +120,7 @@ impl Trial {
         delay
     }
 
+    /// Asserts that the result files contain every printed row and are marked incomplete.
     fn check_files(&self, run: &Finished) {
         let is_abrupt = (self.victim, self.signal) == (0, Signal::KILL);
         let mut names = fs::read_dir(&run.folder).unwrap().map(|entry| entry.unwrap().file_name());
@@ -139,12 +142,13 @@ impl Trial {
     }
 }
 
-/// How a process ended that has outlived its parent.
+/// Reaps an orphan that this process has adopted, and returns its exit code. The outer `None` means that the process is
+/// not a child of this one, and the inner `None` that a signal killed it.
 fn code_of_orphan(orphan: Pid) -> Option<Option<i32>> {
     Some(waitpid(Some(orphan), WaitOptions::empty()).ok()??.1.exit_status())
 }
 
-/// Runs the trials of seeds from 0, `at_once` at a time.
+/// Runs the cases for the seeds `0..count`, with `concurrency` of them in parallel.
 fn run_trials(count: u64, at_once: u64, paths: &[&str], has_gpu: bool) {
     let _turn = take_turn();
     set_child_subreaper(Some(getpid())).unwrap();
@@ -163,11 +167,11 @@ fn run_trials(count: u64, at_once: u64, paths: &[&str], has_gpu: bool) {
 }
 
 #[test]
-fn between_host_buffers_the_survivor_exits_4_and_no_row_is_lost() {
+fn with_host_buffers_the_survivor_exits_4_and_no_row_is_lost() {
     run_trials(200, 3, &HOST_PATHS, false);
 }
 
 #[test]
-fn on_a_gpu_likewise() {
+fn with_device_buffers_the_survivor_exits_4_and_no_row_is_lost() {
     run_trials(36, if on_real_gpu() { 1 } else { 2 }, &DEVICE_PATHS, true);
 }

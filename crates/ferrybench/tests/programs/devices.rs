@@ -1,4 +1,4 @@
-//! Device buffers, and machines that cannot serve them.
+//! Tests of the transports for device buffers, and of the errors on machines that cannot support them.
 
 use ferrybench_emulator::Emulator;
 use serde_json::json;
@@ -6,7 +6,7 @@ use serde_json::json;
 use crate::support::{BENCHMARKS, MARK, ferry, on_real_gpu};
 
 #[test]
-fn every_transport_carries_every_benchmark() {
+fn every_transport_runs_every_benchmark() {
     let (sizes, rows) = if on_real_gpu() { ("0:4M", 24) } else { ("2500:20000", 4) };
     for transport in ["auto", "ipc", "resident", "staged --chunk 4K", "staged --link tcp"] {
         for buffers in ["D D", "D H", "H D"] {
@@ -24,7 +24,7 @@ fn every_transport_carries_every_benchmark() {
 }
 
 #[test]
-fn a_shared_gpu_is_named_as_such() {
+fn the_header_says_when_both_ranks_share_a_gpu() {
     ferry("ferry_latency -m 2 -i 2 -x 0 d d")
         .with_gpu()
         .exits(0)
@@ -38,7 +38,7 @@ fn a_shared_gpu_is_named_as_such() {
 }
 
 #[test]
-fn auto_names_each_band() {
+fn auto_reports_the_path_of_each_size_range() {
     ferry("ferry_bw -m 1M:4M -W 2 -i 1 -x 0 H D")
         .with_gpu()
         .exits(0)
@@ -60,13 +60,13 @@ fn pageable_host_memory_is_staged_and_says_so() {
 }
 
 #[test]
-fn long_pageable_messages_arrive_past_the_caches() {
+fn long_pageable_messages_that_bypass_the_cpu_caches_pass_validation() {
     let run = ferry("ferry_latency -c -m 3500001:3500001 -i 2 -x 0 --host-memory pageable D H").with_gpu().exits(0);
     run.prints("3500001 B: staged (2097152 B chunks").prints("Pass");
 }
 
 #[test]
-fn two_gpus_each_drive_their_own_and_are_marked_unproven() {
+fn on_two_gpus_both_ranks_initiate_copies_and_the_path_is_marked_untested() {
     let two = Emulator::with_gpus(2);
     let run = ferry("ferry_bibw -c -m 2 -i 2 -x 0 --require distinct-gpus D D").emulating(two).exits(0);
     let run = run.prints("driven by rank 0 [never run on real hardware]").prints("driven by rank 1 [never run");
@@ -86,7 +86,7 @@ fn an_emulated_gpu_never_produces_a_result() {
 }
 
 #[test]
-fn what_is_missing_is_named() {
+fn a_missing_gpu_or_a_missing_or_old_driver_is_reported() {
     for buffers in ["D D", "D H", "H D"] {
         let line = format!("ferry_latency {buffers}");
         let mut bare = ferry(&line);
@@ -100,7 +100,7 @@ fn what_is_missing_is_named() {
 }
 
 #[test]
-fn a_transport_that_cannot_serve_the_buffers_says_why() {
+fn a_transport_that_does_not_support_the_buffers_says_why() {
     for (arguments, reason) in [
         ("shm D D", "it moves host memory, and a rank has device memory"),
         ("tcp H D", "--transport staged --link tcp"),
@@ -113,14 +113,14 @@ fn a_transport_that_cannot_serve_the_buffers_says_why() {
 }
 
 #[test]
-fn a_file_size_limit_that_shared_memory_would_pass_is_named() {
+fn a_file_size_limit_too_low_for_shared_memory_is_reported() {
     let mut limited = ferry("/bin/sh -c");
     limited.command.arg("ulimit -f 1000 && exec \"$0\"").arg(ferry("ferry_bw").command.get_program());
     limited.exits(3).refuses("ulimit -f");
 }
 
 #[test]
-fn sizes_that_do_not_fit_are_refused_before_the_run() {
+fn sizes_that_do_not_fit_are_rejected_before_the_run() {
     ferry("ferry_bw -b multiple -m 1024G").exits(3).refuses("MiB of host memory");
     ferry("ferry_bw -b multiple -m 1024G D D").with_gpu().exits(3).refuses("bytes of device memory");
     ferry("ferry_bw --transport staged --chunk 1024G D D").with_gpu().exits(3).refuses("MiB of host memory");

@@ -1,4 +1,4 @@
-//! `ferry doctor` on one node.
+//! Tests of `ferry doctor` on one node, with emulated GPUs and HCAs that work, are missing or have faults.
 
 use std::fs;
 use std::process::Command;
@@ -19,7 +19,7 @@ fn troubled(trouble: Trouble) -> Peripherals {
 }
 
 impl Finished {
-    /// Each row of the doctor's transports, as its name and the first word of its result.
+    /// Returns each row of the doctor's transport table as the transport's name and the first word of its result.
     pub(crate) fn trials(&self) -> Vec<String> {
         let rows = self.stdout.lines().skip_while(|line| !line.starts_with("Transports")).skip(2);
         let words =
@@ -27,12 +27,13 @@ impl Finished {
         words.map(|words| words.take(2).collect::<Vec<_>>().join(" ")).collect()
     }
 
-    /// The checks that it lists behind a label.
+    /// Returns the names of the checks that the doctor lists after a label, such as `Nothing found`.
     pub(crate) fn checks(&self, label: &str) -> Vec<&str> {
         let line = self.stdout.lines().find_map(|line| line.trim().strip_prefix(label)?.strip_prefix(": "));
         line.unwrap_or_default().split(", ").collect()
     }
 
+    /// Asserts that exactly the transports in `working` work, and that MPI was not probed.
     #[track_caller]
     fn works_over(self, working: &[&str]) -> Self {
         let expected =
@@ -43,13 +44,13 @@ impl Finished {
 }
 
 #[test]
-fn a_machine_with_nothing_has_no_fault() {
+fn a_machine_without_gpu_or_rdma_has_no_fault() {
     let run = doctor(0, Peripherals::NONE).exits(0).prints("GPUs: none (no GPU").prints("\n0 faults, ");
     assert!(run.works_over(&["shm", "tcp"]).checks("Does not apply").contains(&"registering GPU memory"));
 }
 
 #[test]
-fn every_transport_is_proved_by_a_transfer_and_the_file_gives_the_same_report() {
+fn every_transport_is_probed_by_a_transfer_and_the_saved_file_gives_the_same_report() {
     let run = doctor(2, Peripherals::ALL).exits(0).works_over(&TRANSPORTS).prints("NOT A RESULT: the GPU is emulated");
     let run = run.prints("CUDA IPC can be used among GPUs 0-1").prints("one cuMemcpyAsync a message; GPU 0 and 1");
     assert!(["MIG and vGPU", "sharing a GPU", "BAR1"].iter().all(|check| run.checks("Nothing found").contains(check)));
@@ -58,7 +59,7 @@ fn every_transport_is_proved_by_a_transfer_and_the_file_gives_the_same_report() 
 }
 
 #[test]
-fn one_node_with_no_adapter_needs_none_and_clears_the_driver() {
+fn a_single_node_needs_no_hca_and_the_gpu_driver_is_ruled_out() {
     let doctor = ferry("ferry doctor").with(Peripherals::NONE);
     let run = if on_real_gpu() { doctor } else { doctor.emulating(Emulator::with_gpus(8)) }.exits(0);
     run.works_over(&["shm", "tcp", "staged", "ipc", "resident"])
@@ -68,7 +69,7 @@ fn one_node_with_no_adapter_needs_none_and_clears_the_driver() {
 }
 
 #[test]
-fn a_registration_that_fails_is_put_down_to_its_cause() {
+fn a_failed_memory_registration_is_attributed_to_its_cause() {
     let limited = under("prlimit --memlock=65536", "ferry doctor").emulating(Emulator::with_gpus(1));
     limited.with(troubled(Trouble::Memlock)).exits(1).says("the cause is the memlock limit of 64 KiB");
     let run = doctor(1, troubled(Trouble::Pinned)).exits(1);
@@ -76,7 +77,7 @@ fn a_registration_that_fails_is_put_down_to_its_cause() {
 }
 
 #[test]
-fn what_is_there_and_fails_is_a_fault() {
+fn a_component_that_is_present_but_fails_is_a_fault() {
     for (trouble, fault) in [
         (Trouble::PortsDown, "a port is down: emu0:1, emu1:1"),
         (Trouble::OneClass, "ports are active, but RDMA moves nothing"),
@@ -93,7 +94,7 @@ fn what_is_there_and_fails_is_a_fault() {
 }
 
 #[test]
-fn what_is_only_missing_is_not() {
+fn a_feature_that_is_only_missing_is_not_a_fault() {
     let no_pinning = Peripherals { dma_buf: false, peer_memory: false, ..Peripherals::ALL };
     let apart =
         ferry("ferry doctor").emulating(Emulator { peer_access: false, bar1: 1 << 27, ..Emulator::with_gpus(2) });
@@ -102,14 +103,14 @@ fn what_is_only_missing_is_not() {
 }
 
 #[test]
-fn a_dead_port_shows_though_another_takes_its_place() {
+fn a_dead_port_is_reported_although_another_port_works() {
     let run = doctor(0, troubled(Trouble::FirstUnplugged)).exits(0).works_over(&["shm", "tcp", "verbs"]);
     run.prints("warning: the nearest port is active, but moves nothing").prints("a trial message between emu0");
     ferry("ferry doctor --nic typo0").with(Peripherals::ALL).exits(0).prints("RDMA cannot be tried").prints("typo0");
 }
 
 #[test]
-fn a_gpu_that_faults_costs_no_other_trial() {
+fn a_gpu_fault_does_not_stop_the_other_probes() {
     let faulty = ferry("ferry doctor").emulating(Emulator { fault_after: 3, ..Emulator::with_gpus(1) });
     let run = faulty.with(Peripherals::NONE).exits(1).prints("CUDA_ERROR_ILLEGAL_ADDRESS");
     assert_eq!(
@@ -119,8 +120,8 @@ fn a_gpu_that_faults_costs_no_other_trial() {
 }
 
 #[test]
-fn a_driver_that_hangs_is_named_with_what_was_being_done() {
-    // The loader waits for ever on a library that is a pipe with no writer.
+fn a_hung_library_is_reported_with_the_step_that_hung() {
+    // The dynamic loader blocks forever on a library that is a FIFO with no writer.
     let doctor =
         ferry("ferry doctor --timeout 2").with_variables([("LD_LIBRARY_PATH", "."), ("CUDA_VISIBLE_DEVICES", "")]);
     assert!(Command::new("mkfifo").arg(doctor.folder.path().join("libibverbs.so.1")).status().unwrap().success());
@@ -137,7 +138,7 @@ fn a_driver_that_hangs_is_named_with_what_was_being_done() {
 }
 
 #[test]
-fn bad_usage_and_foreign_files_are_refused() {
+fn bad_usage_and_files_of_other_formats_are_rejected() {
     ferry("ferry doctor --json absent/f.json").exits(2).refuses("cannot write absent/f.json");
     ferry("ferry doctor --from f --json g").exits(2).refuses("cannot be used with");
     ferry("ferry doctor --from absent").exits(2).refuses("absent: ");

@@ -1,4 +1,4 @@
-//! What becomes of a file that a command is asked to write over.
+//! Tests of what each command does when its output file already exists: keep a backup, replace it, or reject it.
 
 use std::fs;
 use std::path::PathBuf;
@@ -9,7 +9,7 @@ use crate::support::{Finished, ferry};
 
 const SUITE: &str = "ferry suite --out out --buffers HH --transport shm -m 8:16 -x 1";
 
-/// The folders of earlier results within a folder.
+/// Returns the `.earlier-*` backup directories in a subdirectory of the command's working directory.
 fn earlier(ran: &Finished, folder: &str) -> Vec<PathBuf> {
     let entries = fs::read_dir(ran.folder.path().join(folder)).unwrap().map(Result::unwrap);
     entries
@@ -23,7 +23,7 @@ fn suite_files(folder: PathBuf) -> [String; 3] {
 }
 
 #[test]
-fn a_second_suite_keeps_the_first_where_compare_does_not_pool_it() {
+fn a_second_suite_moves_the_first_where_compare_does_not_pool_it() {
     let first = ferry(&format!("{SUITE} -i 3")).exits(0);
     let files = suite_files(first.folder.path().join("out"));
     let second = first.then(&format!("{SUITE} -i 4")).exits(0).says("the earlier results are kept in ");
@@ -34,7 +34,7 @@ fn a_second_suite_keeps_the_first_where_compare_does_not_pool_it() {
 }
 
 #[test]
-fn an_interrupted_suite_keeps_the_baseline_and_does_not_pass_for_it() {
+fn a_killed_suite_keeps_the_earlier_results_and_fails_as_a_baseline() {
     let first = ferry(&format!("{SUITE} -i 3")).exits(0);
     let files = suite_files(first.folder.path().join("out"));
     let mut running = first.then(&format!("{SUITE} -i 3 --benchmark latency --repeat 100")).start();
@@ -49,7 +49,7 @@ fn an_interrupted_suite_keeps_the_baseline_and_does_not_pass_for_it() {
 }
 
 #[test]
-fn a_suite_is_refused_while_another_writes_to_its_folder() {
+fn a_suite_is_rejected_while_another_writes_to_its_directory() {
     let mut running = ferry(&format!("{SUITE} -i 1000000000")).start();
     running.await_child();
     let line = format!("{SUITE} -i 3")
@@ -63,7 +63,7 @@ fn a_suite_is_refused_while_another_writes_to_its_folder() {
 #[test]
 fn a_file_of_another_kind_is_never_replaced() {
     let log = "# OSU MPI Latency Test\n8 1.00\n";
-    let profile = include_str!("profile-1.json");
+    let profile = include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/profile-1.json"));
     for (line, name, text) in [
         ("ferry_latency -m 1 --json", "thesis.txt", "Chapter 1\n"),
         ("ferry_latency -m 1 --json", "profile.json", profile),
@@ -109,7 +109,7 @@ fn a_record_is_deleted_only_once_the_run_that_replaces_it_has_succeeded() {
 }
 
 #[test]
-fn a_comparison_that_is_not_made_leaves_no_earlier_pass_behind() {
+fn a_failed_compare_command_replaces_an_earlier_pass_with_an_error() {
     let log = "# OSU MPI Latency Test\n8 1.00\n";
     for (name, error) in
         [("junit.xml", r#"errors="1""#), ("c.json", r#""passed": false"#), ("c.md", "**ERROR"), ("c", "ERROR")]

@@ -1,4 +1,5 @@
-//! Runs that break: the survivor says where it was, keeps its rows, and leaves nothing behind.
+//! Tests of runs that abort because a rank dies or hangs, or the GPU faults. The surviving rank must report where the
+//! run was, keep the finished rows, and leave no process or shared memory behind.
 
 mod children;
 
@@ -11,7 +12,7 @@ use crate::support::{Running, await_end, ferry};
 
 const PATHS: [&str; 5] = ["H H", "--transport tcp H H", "D D", "H D", "--transport staged D H"];
 
-/// A run that has started its first size, and would take hours over it.
+/// Starts a run whose first size would take hours, and waits until it has printed its header.
 fn endless(options: &str) -> Running {
     let mut running = ferry(&format!("ferry_latency -x 0 -i 1000000000 --json r.json {options}")).with_gpu().start();
     running.await_line("# Size");
@@ -31,7 +32,7 @@ fn when_rank_1_dies_rank_0_exits_4() {
 }
 
 #[test]
-fn when_rank_0_dies_rank_1_says_so_and_ends() {
+fn when_rank_0_dies_rank_1_reports_it_and_exits() {
     for path in PATHS {
         let running = endless(path);
         let ranks = running.ranks();
@@ -42,7 +43,7 @@ fn when_rank_0_dies_rank_1_says_so_and_ends() {
 }
 
 #[test]
-fn a_stopped_rank_meets_the_deadline_and_is_ended() {
+fn a_stopped_rank_times_out_and_is_killed() {
     for path in ["H H", "D D"] {
         let running = endless(&format!("--timeout 3 {path}"));
         let ranks = running.ranks();
@@ -83,7 +84,7 @@ fn shared_memory_has_no_name_that_could_outlive_a_run() {
 }
 
 #[test]
-fn a_reader_that_leaves_costs_no_result() {
+fn closing_standard_output_does_not_lose_the_record() {
     let mut running = ferry("ferry_latency -m 64K --json r.json").start();
     running.close_stdout();
     assert_eq!(running.finish().exited(Some(0)).record()["complete"], json!(true));

@@ -1,14 +1,15 @@
-//! `ferry explain`, and what the benchmarks say under their tables.
+//! Tests of `ferry explain`, and of the line rate that a benchmark prints with its table.
 
 use ferrybench_emulator::Emulator;
 
 use crate::support::ferry;
 
 const HEALTHY: &str = "# OSU MPI Latency Test v5.9\n# Size Latency (us)\n0 1.20\n1 1.25\n1024 1.90\n65536 9.10\n";
+/// An OSU log with very high device latency, quoted as in an email.
 const MAIL: &str = "> # OSU MPI-CUDA Latency Test v5.3\n> # Size Latency (us)\n> 0 1.29\n> 1 1290.74\n> 2 1207.41\n";
 
 #[test]
-fn it_exits_1_only_for_a_finding() {
+fn explain_exits_1_only_for_a_finding() {
     let explain = |line: &str| ferry(line).with_file("good", HEALTHY).with_file("mail", MAIL);
     explain("ferry explain good")
         .exits(0)
@@ -20,31 +21,31 @@ fn it_exits_1_only_for_a_finding() {
 }
 
 #[test]
-fn what_cannot_be_judged_is_no_pass() {
+fn a_curve_that_cannot_be_judged_does_not_pass() {
     let run = ferry("ferry_latency -m 4 -i 2 --json r.json").exits(0);
     run.then("ferry explain r.json")
         .exits(2)
         .prints("Not judged: no size above 0 B has")
         .says("no curve could be judged");
-    let one_size = include_str!("../../../results/tests/field/one-size.txt");
+    let one_size = include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/../results/tests/field/one-size.txt"));
     let run = ferry("ferry explain log").with_file("log", one_size).exits(2).says("no curve could be judged");
     run.prints("0 healthy, 0 with findings, 1 not judged");
 }
 
 #[test]
-fn the_last_line_says_that_a_rate_had_no_link_to_be_held_against() {
+fn the_summary_says_when_no_line_rate_was_known() {
     let run = ferry("ferry explain good").with_file("good", HEALTHY).exits(0).prints("Not judged: whether ");
     run.prints("0 not judged; the rate of 1 healthy curve was not held against a line rate\n");
 }
 
 #[test]
 fn a_run_that_died_is_a_finding() {
-    let died = include_str!("../../../results/tests/field/died-midway.txt");
+    let died = include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/../results/tests/field/died-midway.txt"));
     ferry("ferry explain log").with_file("log", died).exits(1).prints("Finding: the run broke off after 16384 B");
 }
 
 #[test]
-fn a_run_names_the_link_that_its_bytes_cross_and_a_stand_in_reaches_no_share_of_it() {
+fn a_run_reports_its_bottleneck_link_but_no_efficiency_when_emulated() {
     let on_gpus =
         |buffers| ferry(&format!("ferry_bw -m 8:8 -i 10 --json r.json {buffers}")).emulating(Emulator::with_gpus(2));
     for buffers in ["D H", "D D"] {

@@ -1,4 +1,4 @@
-//! `--json` and `--csv`.
+//! Tests of the result files that `--json` and `--csv` write: their contents, and the handling of write errors.
 
 use std::fs::{self, File};
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -28,7 +28,7 @@ fn the_record_holds_the_whole_run() {
         ("/rows/1/unit", json!("MB/s")),
         ("/rows/1/pairs/0/paths/0/mechanism", json!("a resident kernel")),
         ("/rows/1/pairs/0/paths/1/mechanism", json!("a resident kernel, with the message in its doorbell")),
-        // Five windows with their acknowledgements, and then two windows each way.
+        // Five windows of 3 messages each have an acknowledgement. The untimed pass adds two windows each way.
         ("/rows/1/verification/messages_moved", json!(5 * (3 + 1) + 4 * 3)),
         ("/rows/1/verification/messages_checked", json!(1 + 1 + 4 * 3)),
         ("/rows/1/verification/bytes_checked", json!(64 + 1 + 4 * 3 * 64)),
@@ -63,7 +63,7 @@ fn the_csv_agrees_with_the_table() {
 }
 
 #[test]
-fn a_file_that_cannot_be_written_is_refused_before_the_run() {
+fn an_unwritable_file_is_rejected_before_the_run() {
     for (options, cause) in [
         ("--json missing/r.json", "cannot write missing/r.json: No such file"),
         ("--csv .", "cannot write .: Is a directory"),
@@ -75,7 +75,7 @@ fn a_file_that_cannot_be_written_is_refused_before_the_run() {
 }
 
 #[test]
-fn a_refused_run_leaves_an_earlier_file_alone() {
+fn a_rejected_run_leaves_an_earlier_file_unchanged() {
     let command = ferry("ferry_latency --json r.json --csv r.csv --require distinct-nodes");
     fs::write(command.folder.path().join("r.json"), EMPTY_RECORD).unwrap();
     let run = command.exits(3);
@@ -83,7 +83,7 @@ fn a_refused_run_leaves_an_earlier_file_alone() {
 }
 
 #[test]
-fn a_link_is_written_through() {
+fn output_to_a_symlink_goes_to_its_target() {
     let command = ferry("ferry_latency -m 1 -i 1 --csv latest");
     fs::write(command.folder.path().join("r.csv"), "").unwrap();
     symlink("r.csv", command.folder.path().join("latest")).unwrap();
@@ -99,7 +99,7 @@ fn a_job_log_named_as_dev_stdout_keeps_its_table() {
 }
 
 #[test]
-fn a_full_disk_exits_4_and_costs_no_other_output() {
+fn a_full_disk_exits_4_and_the_other_outputs_are_still_written() {
     let run = ferry("ferry_latency -m 1 -i 1 --json /dev/full --csv r.csv").exits(4).says("cannot write /dev/full");
     assert_eq!((run.rows().len(), run.file("r.csv").lines().count()), (1, 2));
 
@@ -109,7 +109,7 @@ fn a_full_disk_exits_4_and_costs_no_other_output() {
 }
 
 #[test]
-fn a_file_that_is_replaced_stays_open_to_its_group() {
+fn a_replaced_file_keeps_its_permissions() {
     let command = ferry("ferry_latency -m 2 -i 1 --json r.json").with_file("r.json", EMPTY_RECORD);
     let path = command.folder.path().join("r.json");
     fs::set_permissions(&path, PermissionsExt::from_mode(0o666)).unwrap();

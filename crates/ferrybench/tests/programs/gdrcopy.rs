@@ -1,4 +1,4 @@
-//! `gdrcopy`, over a test library that holds it to GDRCopy's contract.
+//! Tests of the `gdrcopy` transport over an emulated GDRCopy library, which enforces the real library's contract.
 
 use ferrybench_emulator::{Backend, Peripherals, Trouble};
 
@@ -27,7 +27,7 @@ fn every_benchmark_runs_on_both_back_ends_and_every_link() {
 }
 
 #[test]
-fn reads_and_writes_have_limits_of_their_own() {
+fn reads_and_writes_have_separate_thresholds() {
     gdrcopy("ferry_latency -m 1K:128K D D", Peripherals::ALL)
         .exits(0)
         .prints("# Tuning: gdrcopy-limit 2048:65536\n")
@@ -42,7 +42,7 @@ fn reads_and_writes_have_limits_of_their_own() {
 }
 
 #[test]
-fn the_library_moves_just_the_sizes_that_the_header_says() {
+fn gdrcopy_is_used_for_exactly_the_sizes_up_to_its_thresholds() {
     for (trouble, limit) in [(Trouble::BadReads, 100), (Trouble::BadWrites, 5000)] {
         for (size, code) in [(limit, 1), (limit + 1, 0)] {
             let line = format!("ferry_latency -m {size}:{size} --gdrcopy-limit 100:5000 D D");
@@ -52,7 +52,7 @@ fn the_library_moves_just_the_sizes_that_the_header_says() {
 }
 
 #[test]
-fn a_library_may_be_named() {
+fn the_library_can_be_given_by_path() {
     let library = std::env::current_exe().unwrap().with_file_name("libferrybench_emulator.so");
     let mut named = gdrcopy("ferry_latency -m 1 D H", Peripherals::ALL);
     named.command.arg("--gdrcopy-library").arg(library);
@@ -60,7 +60,7 @@ fn a_library_may_be_named() {
 }
 
 #[test]
-fn what_is_missing_is_named_with_its_fix() {
+fn an_unusable_gdrcopy_is_reported_with_the_cause() {
     for (options, peripherals, cause) in [
         ("D H", Peripherals::NONE, "GDRCopy 2.6 does not open: "),
         ("D H --gdrcopy-library ./absent.so", Peripherals::ALL, "./absent.so: cannot open shared object file"),

@@ -1,4 +1,4 @@
-//! Messages whose length does not fit in 31 or in 32 bits.
+//! Tests messages above 2 GiB and 4 GiB, whose lengths overflow signed and unsigned 32-bit integers.
 
 use ferrybench_emulator::Peripherals;
 
@@ -6,9 +6,9 @@ use crate::support::{ferry, on_real_gpu};
 
 #[test]
 #[ignore = "needs 18 GiB of memory, and some minutes"]
-fn messages_above_2_and_4_gib_arrive_whole() {
+fn messages_above_2_and_4_gib_arrive_intact() {
     let on_host = ["shm H H", "shm --host-memory pageable H H", "tcp H H", "verbs H H"];
-    // The emulated GPU cannot hold them.
+    // The emulated GPU has too little memory for these sizes.
     let on_gpu = ["resident D D", "ipc D H", "staged D D", "gdr D D"].into_iter().filter(|_| on_real_gpu());
     for path in on_host.into_iter().chain(on_gpu) {
         let command =

@@ -1,4 +1,5 @@
-//! Ctrl-C and its like: each command saves what it has, says so, and dies of the signal.
+//! Tests of SIGINT, SIGTERM and SIGHUP. Each command must save its results so far, report the interruption, and then
+//! terminate by the same signal.
 
 use std::fs::File;
 use std::thread;
@@ -8,9 +9,10 @@ use rustix::process::{Signal, kill_process, kill_process_group};
 
 use crate::support::{Finished, Running, await_end, ferry, under};
 
-/// Rows for some seconds.
+/// The options of a sweep that prints rows for several seconds.
 const LONG: &str = "-x 0 -i 50000 --time-per-size 0.1";
 
+/// Signals the whole job. Asserts that it reports one error, which names the signal, and terminates by that signal.
 #[track_caller]
 fn interrupt(running: Running, signal: Signal, name: &str) -> Finished {
     kill_process_group(running.pid(), signal).unwrap();
@@ -21,7 +23,7 @@ fn interrupt(running: Running, signal: Signal, name: &str) -> Finished {
 }
 
 #[test]
-fn a_benchmark_keeps_its_rows() {
+fn an_interrupted_benchmark_keeps_its_rows() {
     for (signal, name) in [(Signal::INT, "SIGINT"), (Signal::TERM, "SIGTERM"), (Signal::HUP, "SIGHUP")] {
         let mut running = ferry(&format!("ferry_bw {LONG} --json r.json")).start_as_job();
         running.await_line("2 ");
@@ -32,7 +34,7 @@ fn a_benchmark_keeps_its_rows() {
 }
 
 #[test]
-fn nohup_still_shields_a_run() {
+fn a_run_under_nohup_ignores_sighup() {
     let mut running = under("nohup", &format!("ferry_bw {LONG} -m 16")).start_as_job();
     running.await_line("1 ");
     kill_process_group(running.pid(), Signal::HUP).unwrap();
@@ -40,7 +42,7 @@ fn nohup_still_shields_a_run() {
 }
 
 #[test]
-fn repeats_keep_those_before_and_the_rows_of_the_last() {
+fn interrupted_repeats_keep_the_finished_runs_and_the_rows_of_the_current_one() {
     for whole_job in [true, false] {
         let mut running = ferry(&format!("ferry_bw {LONG} -m 64 --repeat 5 --json r.json")).start_as_job();
         running.await_line("64 ");
@@ -57,7 +59,7 @@ fn repeats_keep_those_before_and_the_rows_of_the_last() {
 }
 
 #[test]
-fn repeats_that_stop_early_do_not_pass_for_all() {
+fn repeats_that_stop_early_are_marked_incomplete() {
     let mut command = ferry("ferry_latency -m 8 -i 2 --repeat 5 --json r.json");
     command.command.stdout(File::create("/dev/full").unwrap());
     let run = command.exits(4);
@@ -65,7 +67,7 @@ fn repeats_that_stop_early_do_not_pass_for_all() {
 }
 
 #[test]
-fn repeats_of_varied_windows_print_their_table() {
+fn interrupted_repeats_of_varied_windows_print_their_table() {
     let mut running = ferry("ferry_mbw_mr -V -x 0 -i 200 --repeat 2").start_as_job();
     running.await_line("# ");
     running.await_busy_child();
@@ -74,7 +76,7 @@ fn repeats_of_varied_windows_print_their_table() {
 }
 
 #[test]
-fn a_shell_that_connects_stops_its_repeats() {
+fn sigterm_on_the_connecting_side_stops_the_repeats() {
     let line = format!("ferry_bw {LONG} -m 64 --repeat 100 --token secret");
     let mut listener = ferry(&format!("{line} --listen 127.0.0.1:0")).start();
     let caller = ferry(&format!("{line} --connect {}", listener.await_address())).start_beside();
@@ -105,7 +107,7 @@ fn a_suite_keeps_its_runs_even_if_it_is_killed() {
 }
 
 #[test]
-fn a_hunt_and_a_matrix_say_what_they_did_not_get_to() {
+fn an_interrupted_stress_test_or_matrix_records_the_interruption() {
     let mut hunt = ferry("ferry verify --duration 600 --transport shm H H --json r.json").start_as_job();
     hunt.await_saying("H H, shm");
     hunt.await_busy_child();
@@ -118,7 +120,7 @@ fn a_hunt_and_a_matrix_say_what_they_did_not_get_to() {
 }
 
 #[test]
-fn tools_with_nothing_to_save_leave_no_process() {
+fn limits_and_tune_end_cleanly_on_sigterm() {
     for line in ["ferry limits", "ferry tune --out profile.json"] {
         let running = ferry(line).start_as_job();
         running.await_child();
@@ -129,7 +131,7 @@ fn tools_with_nothing_to_save_leave_no_process() {
 }
 
 #[test]
-fn an_early_interruption_is_no_fault_of_the_machine() {
+fn an_early_interruption_is_not_reported_as_a_failure() {
     let repeats = "ferry_latency -i 100000000 --repeat 2";
     for line in
         ["ferry verify H H", "ferry doctor", "ferry matrix H H --ranks 4", "ferry limits", "ferry tune", repeats]

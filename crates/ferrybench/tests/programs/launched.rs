@@ -1,4 +1,5 @@
-//! Ranks of the launchers that give them nothing but variables, on one node. Real launchers are under `labs`.
+//! Tests of single-node launches in which the ranks get only environment variables, with no PMI service. The tests set
+//! those variables themselves. Tests with real launchers are under `environments`.
 
 mod osu_names;
 
@@ -10,7 +11,7 @@ use serde_json::json;
 
 use crate::support::{Ferry, Finished, ferry};
 
-/// As `srun --mpi=none` starts it. `local` is its number on the node.
+/// Builds one task's command with the variables that `srun --mpi=none` sets. `local` is its node-local rank.
 pub(crate) fn task(line: &str, rank: usize, local: usize, tasks: usize) -> Ferry {
     let [job, rank, local, tasks] = [process::id() as usize, rank, local, tasks].map(|number| number.to_string());
     ferry(line).with_variables([
@@ -21,12 +22,12 @@ pub(crate) fn task(line: &str, rank: usize, local: usize, tasks: usize) -> Ferry
         ("SLURM_STEP_NUM_TASKS", &tasks),
         ("SLURM_STEP_NUM_NODES", "1"),
         ("SLURM_STEP_NODELIST", "localhost"),
-        // No real `scancel` may hear of this made-up job.
+        // An empty PATH keeps the program from calling a real `scancel` with this made-up job ID.
         ("PATH", ""),
     ])
 }
 
-/// Rank 0's run, once the others have ended with the same `code` and not a word.
+/// Runs all tasks at once and returns rank 0's output. Asserts that all exit with `code` and only rank 0 prints.
 pub(crate) fn together(code: i32, tasks: impl IntoIterator<Item = Ferry>) -> Finished {
     let mut tasks = tasks.into_iter();
     let (first, others) = (tasks.next().unwrap().start(), tasks.map(Ferry::start_beside).collect::<Vec<_>>());
@@ -37,6 +38,7 @@ pub(crate) fn together(code: i32, tasks: impl IntoIterator<Item = Ferry>) -> Fin
     first.finish().exited(Some(code))
 }
 
+/// Runs one command line as a simulated Slurm job step with the given number of tasks.
 fn step(code: i32, line: &str, tasks: usize) -> Finished {
     together(code, (0..tasks).map(|rank| task(line, rank, rank, tasks)))
 }
@@ -78,7 +80,7 @@ fn the_gpu_follows_the_local_rank() {
 }
 
 #[test]
-fn a_rank_that_never_comes_is_named() {
+fn a_rank_that_never_connects_is_named() {
     task("ferry_bw --timeout 0.2", 0, 0, 2).exits(4).refuses("rank 1 of 2 did not connect");
     task("ferry_bw --timeout 0.2", 1, 1, 2).exits(4).refuses("rank 1 did not reach rank 0");
     let wrapped = ferry("ferry_bw").with_variables([("PMI_FD", "77"), ("PMI_RANK", "0"), ("PMI_SIZE", "2")]);
@@ -86,7 +88,7 @@ fn a_rank_that_never_comes_is_named() {
 }
 
 #[test]
-fn no_command_measures_one_node_under_a_launcher_whose_ranks_cannot_meet() {
+fn every_command_exits_3_under_a_launcher_that_it_cannot_bootstrap_from() {
     let commands = ["ferry_bw", "ferry_mbw_mr --repeat 2", "ferry suite --out out", "ferry doctor", "ferry matrix"];
     for line in commands.into_iter().chain(["ferry verify", "ferry tune --out profile", "ferry limits"]) {
         for (name, value) in
@@ -99,7 +101,7 @@ fn no_command_measures_one_node_under_a_launcher_whose_ranks_cannot_meet() {
 }
 
 #[test]
-fn two_shells_pair_up_under_such_a_launcher() {
+fn listen_and_connect_work_under_an_unsupported_launcher() {
     let copy = |rank, side: &str| {
         ferry(&format!("ferry_bw -m 2 -i 2 --repeat 2 --token secret {side}")).with_variables([("PALS_RANKID", rank)])
     };
@@ -109,12 +111,13 @@ fn two_shells_pair_up_under_such_a_launcher() {
 }
 
 #[test]
-fn a_running_rank_listens_on_nothing() {
+fn a_running_rank_has_no_listening_socket() {
     let mut running = ferry("ferry_latency -i 1000000000 --transport tcp").start();
     running.await_line("# Size");
     let lines = |table: &str| fs::read_to_string(format!("/proc/net/{table}")).unwrap_or_default();
     let (tcp, unix) = (lines("tcp") + &lines("tcp6"), lines("unix"));
     let field = |line: &str, index| line.split_whitespace().nth(index).unwrap_or_default().to_owned();
+    // State 0A is TCP_LISTEN, and the flag 00010000 marks a listening Unix socket.
     let listening = tcp.lines().filter(|line| field(line, 3) == "0A").map(|line| field(line, 9));
     let listening =
         listening.chain(unix.lines().filter(|line| field(line, 3) == "00010000").map(|line| field(line, 6)));

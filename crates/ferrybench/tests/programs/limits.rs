@@ -1,4 +1,4 @@
-//! `ferry limits`, and the floors in suites and reports.
+//! Tests of `ferry limits`, and of its raw copy latency and bandwidth results in suites and reports.
 
 use ferrybench_emulator::Emulator;
 use serde_json::Value;
@@ -6,7 +6,7 @@ use serde_json::Value;
 use crate::support::{BENCHMARKS, ferry, on_real_gpu};
 
 #[test]
-fn the_host_has_a_flag_and_copies_and_the_rest_is_named_as_lacking() {
+fn without_a_gpu_host_raw_copies_are_measured_and_the_rest_is_reported_missing() {
     let run = ferry("ferry limits -m 8:2K --json f.json").emulating(Emulator::with_gpus(0)).exits(0);
     let run = run.prints("Floors of H H").says("no floors of D D, D H, H D: ");
     let record: Value = serde_json::from_str(&run.file("f.json")).unwrap();
@@ -27,23 +27,23 @@ fn the_host_has_a_flag_and_copies_and_the_rest_is_named_as_lacking() {
 }
 
 #[test]
-fn every_pair_with_a_gpu_has_copies_and_a_doorbell() {
+fn every_buffer_pair_with_a_gpu_measures_cuda_copies_and_a_doorbell() {
     let run = ferry("ferry limits -m 16:32 --buffers DD,DH,HD --json f.json").with_gpu().exits(0);
     assert_eq!(run.listed("f.json", "floors", &["/buffers"]), ["D D", "D H", "H D"]);
-    // Of latency, and of bw and bibw with one buffer and with many.
+    // Each of the 3 buffer pairs has 5 curves: latency, and bw and bibw with both single and multiple buffers.
     assert_eq!(["the driver's copies", "a kernel's doorbell"].map(|name| run.stdout.matches(name).count()), [15; 2]);
     assert_eq!(run.stdout.contains("NOT A RESULT: the GPU is emulated"), !on_real_gpu());
 }
 
 #[test]
-fn a_pair_that_was_asked_for_has_to_run() {
+fn a_requested_buffer_pair_that_cannot_run_is_an_error() {
     ferry("ferry limits --buffers DH").emulating(Emulator::with_gpus(0)).exits(3).refuses("no floors of D H: ");
     ferry("ferry limits --buffers HH -m 1024G").exits(3).refuses("MiB of host memory");
     ferry("ferry limits --buffers MD,H").exits(2);
 }
 
 #[test]
-fn a_curve_is_drawn_against_the_floor_of_its_own_kind_alone() {
+fn a_curve_is_drawn_only_against_a_raw_copy_with_matching_options() {
     let has_floor = |picture: String| picture.lines().any(|line| line.trim_start().starts_with("floor"));
     let run = ferry("ferry suite -o s --buffers HH --transport shm -m 8:64 -i 5").exits(0);
     assert_eq!(run.listed("s/results.json", "floors", &["/buffers"]), ["H H"]);
@@ -58,7 +58,7 @@ fn a_curve_is_drawn_against_the_floor_of_its_own_kind_alone() {
 }
 
 #[test]
-fn floors_say_what_they_measure_and_two_gpus_have_those_of_bw() {
+fn raw_copies_say_what_they_measure_and_two_gpus_get_only_bandwidth() {
     let limits = || ferry("ferry limits -m 8:8 --buffers DD");
     limits().with_gpu().exits(0).prints("its memory and not a link").prints("nobody reads the messages");
     let two = limits().emulating(Emulator::with_gpus(2)).exits(0).prints("never run on real hardware");
@@ -66,7 +66,7 @@ fn floors_say_what_they_measure_and_two_gpus_have_those_of_bw() {
 }
 
 #[test]
-fn a_gpu_that_faults_under_the_floors_breaks_the_suite() {
+fn a_gpu_fault_during_the_raw_copies_makes_the_suite_exit_4() {
     let suite = ferry("ferry suite -o s -m 8:8 -i 1 -x 0 --benchmark latency --buffers DH --transport ipc");
     let run = suite.emulating(Emulator { fault_after: 80, ..Emulator::with_gpus(1) }).exits(4);
     run.prints("1 passed").says("the floors of D H: ");

@@ -1,8 +1,8 @@
-//! The programs, run as their users run them.
+//! End-to-end tests, which run the ferrybench programs as child processes and check their output and exit codes.
 //!
-//! Device buffers are emulated, unless `FERRY_TEST_GPU=real` asks for the machine's own GPU.
-//! `FERRY_TEST_PROGRAMS` names a folder of programs to run in place of those that Cargo built.
-//! The tests under `labs` need surroundings that `scripts/test` provides.
+//! The GPU is emulated, unless `FERRY_TEST_GPU=real` selects the machine's own GPU.
+//! `FERRY_TEST_PROGRAMS` names a directory of programs to run in place of those that Cargo built.
+//! The tests under `environments` are ignored by default. `scripts/test` runs each in the environment that it needs.
 
 mod accidents;
 mod devices;

@@ -1,4 +1,4 @@
-//! `ferry generate`, and the manual against the programs.
+//! Tests of the man pages and shell completions from `ferry generate`, and that the manual mentions every option.
 
 use std::fs;
 use std::path::Path;
@@ -7,12 +7,13 @@ use regex::Regex;
 
 use crate::support::ferry;
 
-/// The names of `ferry`'s subcommands.
+/// Returns the subcommands that `ferry --help` lists, except `help`.
 fn subcommands() -> Vec<String> {
     let (help, name) = (ferry("ferry --help").exits(0).stdout, Regex::new(r"(?m)^  ([a-z_]+)  ").unwrap());
     name.captures_iter(&help).map(|found| found[1].into()).filter(|name| name != "help").collect()
 }
 
+/// Returns the long options that a subcommand's `--help` lists.
 fn options(subcommand: &str) -> Vec<String> {
     let (help, option) =
         (ferry(&format!("ferry {subcommand} --help")).exits(0).stdout, r"(?m)^ +(?:-\w, )?(--[a-z-]+)");
@@ -22,7 +23,7 @@ fn options(subcommand: &str) -> Vec<String> {
 #[test]
 fn every_option_is_in_its_man_page_and_in_the_docs() {
     let docs = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs"));
-    // A packed copy of the tests has no docs beside it.
+    // The docs are not checked if their directory is missing, as when the tests were packed for another machine.
     let docs: Option<String> =
         docs.ok().map(|docs| docs.map(|doc| fs::read_to_string(doc.unwrap().path()).unwrap()).collect());
     let (run, subcommands) = (ferry("ferry generate --out share").exits(0), subcommands());

@@ -1,4 +1,5 @@
-//! `ferry matrix` on one node. What is slow is planted under `labs`, and in the harness's simulation.
+//! Tests of `ferry matrix` on one node. The detection of slow links is tested under `environments`, and by the
+//! simulation in the harness crate.
 
 use std::time::Duration;
 use std::{fs, thread};
@@ -8,13 +9,13 @@ use rustix::process::Signal;
 
 use crate::support::{Ferry, ferry};
 
-/// With a threshold that no busy machine reaches.
+/// Builds a short `ferry matrix` command, with a `--threshold` so high that a busy machine never has a slow pair.
 fn matrix(options: &str) -> Ferry {
     ferry(&format!("ferry matrix -m 8:4K -W 2 --threshold 1000000 {options}"))
 }
 
 #[test]
-fn every_pair_is_measured_in_as_few_rounds_as_there_can_be() {
+fn every_pair_is_measured_in_the_fewest_rounds() {
     for (options, rounds) in [
         ("--ranks 2", "1 round."),
         ("--ranks 4", "3 rounds"),
@@ -43,7 +44,7 @@ fn sixty_four_ranks_start_and_finish() {
 }
 
 #[test]
-fn each_gpu_gets_a_rank_and_each_class_of_link_its_own_standard() {
+fn each_gpu_gets_a_rank_and_each_link_class_its_own_baseline() {
     let run =
         matrix("").emulating(Emulator::with_gpus(4)).exits(0).prints("# Rank 3: ").prints("device memory on GPU 3");
     run.prints("# NOT A RESULT: the GPU is emulated").prints("link class 0").prints("link class 1");
@@ -53,13 +54,13 @@ fn each_gpu_gets_a_rank_and_each_class_of_link_its_own_standard() {
 }
 
 #[test]
-fn wrong_data_costs_its_cell_and_exits_1() {
+fn wrong_data_fails_its_cell_and_exits_1() {
     let run = matrix("H H --ranks 3 --inject flip:rank=1:above=8 --json r.json").exits(1);
     run.prints("WRONG DATA: ranks 1 (").prints("rank 2 holds wrong data").prints("0 failed, 3 with wrong data");
 }
 
 #[test]
-fn limits_hold_for_every_pair() {
+fn pass_criteria_apply_to_every_pair() {
     let expecting = |limit: &str| matrix("H H --ranks 3 --expect limits").with_file("limits", limit);
     expecting("H H bw at 4K at least 0 MB/s, over shm\nH H latency at 8 at most 100000 ms").exits(0).prints("met");
     expecting("H H bw at 4K at least 9000 TB/s").exits(1).prints("; 3 pairs miss it").says("missed 1 of 1");
@@ -88,7 +89,7 @@ fn a_gpu_that_fails_every_pair_exits_4_with_the_record() {
 }
 
 #[test]
-fn what_cannot_be_a_matrix_is_refused() {
+fn invalid_matrix_options_are_rejected() {
     matrix("D H --ranks 2").exits(2).refuses("the same buffers");
     matrix("H H --ranks 2 --json a --html a").exits(2).refuses("the same file");
     ferry("ferry matrix --ranks 2 -m 0").exits(2).refuses("a size above 0");

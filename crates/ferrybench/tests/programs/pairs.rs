@@ -1,4 +1,5 @@
-//! The benchmarks of several pairs, and OSU's datatypes and managed buffers.
+//! Tests of the multi-pair benchmarks (`mbw_mr` and `multi_lat`), OSU's datatypes, managed buffers and
+//! `FERRY_TRANSPORT`.
 
 use ferrybench_emulator::Emulator;
 use rustix::process::Signal;
@@ -7,7 +8,7 @@ use serde_json::json;
 use crate::support::{BENCHMARKS, ferry, under};
 
 #[test]
-fn each_rank_of_the_lower_half_has_one_of_the_upper() {
+fn each_rank_of_the_lower_half_is_paired_with_one_of_the_upper_half() {
     for (benchmark, transport) in [("mbw_mr", "shm"), ("mbw_mr", "tcp"), ("multi_lat", "shm"), ("multi_lat", "tcp")] {
         let line =
             format!("ferry_{benchmark} --ranks 6 --transport {transport} -c -u 1 -m 0:256 -i 3 -x 1 --json r.json");
@@ -23,7 +24,7 @@ fn each_rank_of_the_lower_half_has_one_of_the_upper() {
 }
 
 #[test]
-fn the_figures_are_those_of_the_mean_time_in_osus_layout() {
+fn mbw_mr_computes_its_results_from_the_mean_time_and_prints_osus_layout() {
     let run = ferry("ferry_mbw_mr --ranks 4 -m 64:64 -W 5 -i 3 --json r.json").exits(0);
     let heading = "# [ pairs: 2 ] [ window size: 5 ]\n# Size                  MB/s        Messages/s\n";
     let seconds = |pair: usize| run.record()["rows"][0]["pairs"][pair]["timing"]["total_ns"].as_f64().unwrap() / 3e9;
@@ -54,7 +55,7 @@ fn varying_the_window_gives_osus_two_matrices() {
 }
 
 #[test]
-fn a_window_that_cannot_be_set_up_spoils_none_before_it() {
+fn a_window_size_that_cannot_be_set_up_keeps_the_earlier_results() {
     let line = "ferry_mbw_mr -V -b multiple -m 64K:64K -i 1 -x 0 --json r.json";
     let run = under("prlimit --fsize=6000000", line).exits(3).says("file size limit").prints("\n65536  ");
     let runs = run.listed("r.json", "runs", &["/options/window", "/complete", "/error"]);
@@ -83,7 +84,7 @@ fn the_death_of_any_rank_ends_them_all() {
 }
 
 #[test]
-fn the_buffers_go_by_halves_and_the_gpus_by_ranks() {
+fn buffer_kinds_are_assigned_by_half_and_gpus_by_rank() {
     let run = ferry("ferry_mbw_mr --gpus 1,0,0,0 -c -m 1K:1K -W 2 -i 2 -x 0 --json r.json D H");
     let record = run.emulating(Emulator::with_gpus(2)).exits(0).record();
     assert_eq!(
@@ -106,7 +107,7 @@ fn each_datatype_gets_a_table_of_whole_elements() {
 }
 
 #[test]
-fn managed_buffers_arrive_whole_though_they_are_used_between_messages() {
+fn managed_buffers_pass_validation_although_they_are_accessed_between_messages() {
     for (benchmark, buffers) in
         BENCHMARKS.into_iter().chain(["mbw_mr", "multi_lat"]).zip(["MD MD", "MH MD", "MD MH", "H MD", "MH D"])
     {
@@ -126,7 +127,7 @@ fn managed_buffers_arrive_whole_though_they_are_used_between_messages() {
 }
 
 #[test]
-fn what_does_not_go_together_is_refused() {
+fn invalid_option_combinations_are_rejected() {
     for (line, cause) in [
         ("mbw_mr --ranks 3", "3 is odd"),
         ("mbw_mr --ranks 2000", "from 2 to 1024"),
@@ -148,7 +149,7 @@ fn what_does_not_go_together_is_refused() {
 }
 
 #[test]
-fn the_environment_names_the_transport_unless_an_option_does() {
+fn ferry_transport_selects_the_transport_unless_an_option_does() {
     let with = |value, line: &str| ferry(line).with_variables([("FERRY_TRANSPORT", value)]);
     with("tcp", "ferry_bw -m 1 -i 2").exits(0).prints("1 B: tcp (");
     with("mpi", "ferry_bw -m 1 -i 2 --transport shm").exits(0).prints("1 B: shm (");

@@ -1,4 +1,4 @@
-//! Which core and which GPU each rank gets.
+//! Tests of the CPU binding and GPU selection of each rank, and of `--require`.
 
 mod neighbours;
 
@@ -35,7 +35,7 @@ fn ranks_are_bound_where_the_record_says() {
 
 #[test]
 fn on_one_core_a_default_sweep_finishes_with_a_warning() {
-    // The mask is this test's own thread's, and the program inherits it.
+    // This sets the affinity of the test's own thread only. The program inherits it.
     let mut mask = CpuSet::new();
     mask.set(usable_cpus()[0]);
     sched_setaffinity(None, &mask).unwrap();
@@ -44,7 +44,7 @@ fn on_one_core_a_default_sweep_finishes_with_a_warning() {
 }
 
 #[test]
-fn a_rank_takes_its_gpu_modulo_the_count_unless_told() {
+fn the_default_gpu_is_the_rank_modulo_the_gpu_count() {
     for (gpus, options, expected) in [
         (1, "D D", json!([0, 0])),
         (3, "D D", json!([0, 1])),
@@ -61,7 +61,7 @@ fn a_rank_takes_its_gpu_modulo_the_count_unless_told() {
 }
 
 #[test]
-fn a_placement_that_was_required_and_not_had_exits_3() {
+fn a_required_placement_that_is_not_met_exits_3() {
     ferry("ferry_latency --require distinct-gpus D D").with_gpu().exits(3).refuses("both ranks are on GPU 0");
     ferry("ferry_latency --require distinct-gpus").exits(3).refuses("rank 0 has host buffers");
     let both = ferry("ferry_latency --require distinct-gpus,distinct-nodes D D").emulating(Emulator::with_gpus(2));

@@ -1,4 +1,4 @@
-//! `verbs` and `gdr`, over the emulated adapters.
+//! Tests of the RDMA transports `verbs` and `gdr` (GPUDirect RDMA) over emulated HCAs.
 
 use ferrybench_emulator::{Emulator, Network, Peripherals, Trouble};
 use rustix::process::Signal;
@@ -47,7 +47,7 @@ fn the_header_says_how_each_rank_is_addressed() {
 }
 
 #[test]
-fn the_adapter_and_the_tuning_are_read_back_from_every_form() {
+fn the_hca_and_the_tuning_are_read_back_from_every_format() {
     let run = short("--transport verbs --nic emu1,emu0 --gid-index 3 --json r.json --csv r.csv").with(ROCE).exits(0);
     let printed = run.stdout.clone();
     ["r.json", "r.csv", "printed"].into_iter().fold(run, |run, file| {
@@ -57,7 +57,7 @@ fn the_adapter_and_the_tuning_are_read_back_from_every_form() {
 }
 
 #[test]
-fn adapters_that_do_not_reach_each_other_give_way_to_the_next_unless_named() {
+fn unreachable_hcas_fall_back_to_the_next_unless_named() {
     let unplugged = troubled(Trouble::FirstUnplugged);
     let run = short("--transport verbs").with(unplugged).exits(0).prints("# Adapter of rank 1: emu1");
     run.prints("these are not the best adapters, because a trial message between emu0 (InfiniBand, LID 11) and emu0");
@@ -65,7 +65,7 @@ fn adapters_that_do_not_reach_each_other_give_way_to_the_next_unless_named() {
 }
 
 #[test]
-fn packets_get_the_class_and_the_level_that_were_asked_for() {
+fn packets_get_the_requested_traffic_class_and_service_level() {
     let strict = Peripherals { trouble: Some(Trouble::OneClass), ..ROCE };
     short("--transport verbs").with(strict).exits(3).refuses("status 12");
     let run = short("--transport verbs --traffic-class 106 --service-level 3").with(strict).exits(0);
@@ -73,7 +73,7 @@ fn packets_get_the_class_and_the_level_that_were_asked_for() {
 }
 
 #[test]
-fn gdr_takes_a_dma_buf_and_else_peer_memory() {
+fn gdr_prefers_dma_buf_and_falls_back_to_peer_memory() {
     let run = |peripherals| short("--transport gdr D H").with(peripherals).with_gpu();
     run(Peripherals::ALL).exits(0).prints("gdr (an RDMA write, device memory by dma-buf");
     run(Peripherals { dma_buf: false, ..Peripherals::ALL }).exits(0).prints("device memory by peer memory");
@@ -82,7 +82,7 @@ fn gdr_takes_a_dma_buf_and_else_peer_memory() {
 }
 
 #[test]
-fn gdr_flushes_only_where_the_gpu_asks_for_it() {
+fn gdr_flushes_only_if_the_gpu_does_not_order_remote_writes() {
     for orders_writes in [false, true] {
         let run = short("-c --transport gdr H D").with(Peripherals::ALL);
         let run = run.emulating(Emulator { orders_writes, ..Emulator::with_gpus(1) }).exits(0);
@@ -93,7 +93,7 @@ fn gdr_flushes_only_where_the_gpu_asks_for_it() {
 }
 
 #[test]
-fn gdr_stages_above_its_limit() {
+fn gdr_stages_above_its_threshold() {
     ferry("ferry_bw -m 4K:16K -W 2 -i 1 -x 0 --transport gdr --gdr-limit 8K D D")
         .with(Peripherals::ALL)
         .with_gpu()
@@ -104,7 +104,7 @@ fn gdr_stages_above_its_limit() {
 }
 
 #[test]
-fn buffers_that_bar1_has_no_room_for_are_refused() {
+fn buffers_that_do_not_fit_in_bar1_are_rejected() {
     for transport in ["gdr", "gdrcopy"] {
         let run = ferry(&format!("ferry_bw -b multiple --transport {transport} D H")).with(Peripherals::ALL);
         let small = Emulator { bar1: 256 << 20, ..Emulator::with_gpus(1) };
@@ -113,7 +113,7 @@ fn buffers_that_bar1_has_no_room_for_are_refused() {
 }
 
 #[test]
-fn what_is_missing_or_blocked_is_named_with_its_fix() {
+fn a_missing_or_blocked_rdma_path_is_reported_with_its_fix() {
     for (options, peripherals, cause) in [
         ("verbs", Peripherals::NONE, "RDMA adapter"),
         ("verbs", troubled(Trouble::PortsDown), "emu0 is not active; check its cable, and that a subnet manager runs"),
@@ -137,7 +137,7 @@ fn what_is_missing_or_blocked_is_named_with_its_fix() {
 }
 
 #[test]
-fn a_rank_that_dies_is_named_and_not_its_adapter() {
+fn a_dead_rank_is_reported_as_such_and_not_as_an_hca_error() {
     let mut running = ferry("ferry_bw -i 1000000000 -m 4K:4K --transport verbs").with(Peripherals::ALL).start();
     running.await_line("# Size");
     running.signal(1, Signal::KILL);

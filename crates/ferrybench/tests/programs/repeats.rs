@@ -1,4 +1,4 @@
-//! `--repeat` and `--time-per-size` on one benchmark.
+//! Tests of the benchmark options `--repeat` and `--time-per-size`.
 
 use std::collections::BTreeSet;
 
@@ -37,7 +37,7 @@ fn a_repeat_ends_with_the_program_that_started_it() {
 }
 
 #[test]
-fn a_limit_on_time_cuts_the_iterations_after_the_first_size() {
+fn time_per_size_reduces_the_iterations_after_the_first_size() {
     for (seconds, counts) in [("1e-9", "10000 10 10"), ("1000000", "10000 10000 100")] {
         let ran = ferry(&format!("ferry_latency -m 2 --time-per-size {seconds} --json r.json")).exits(0);
         let fields = ["/rows/0/pairs/0/timing/iterations", "/rows/1/pairs/0/timing/iterations", "/rows/1/warmup"];

@@ -1,4 +1,5 @@
-//! Low limits, absurd values and a crowded machine: a right result or a clear message.
+//! Tests with low resource limits, extreme option values and an oversubscribed machine. Each command must give either
+//! a correct result or a clear error.
 
 use rustix::process::{Signal, geteuid};
 
@@ -7,7 +8,8 @@ use crate::support::{Finished, ferry, program, status, take_turn, under};
 const SHORT: &str = "-m 8:16 -i 2 -x 0";
 const HUNT: &str = "ferry verify --duration 0.05 -m 64 -W 2 --transport shm H H";
 
-/// Raises a limit until the command succeeds. Each failure before that has to name one of `causes`.
+/// Raises a resource limit until the command succeeds. Asserts that it fails at first, and that each failure names one
+/// of `causes`.
 fn raise_until_it_works(limited: impl Fn(usize) -> Finished, causes: &[&str]) {
     let works = |limit: &usize| {
         let run = limited(*limit);
@@ -19,9 +21,9 @@ fn raise_until_it_works(limited: impl Fn(usize) -> Finished, causes: &[&str]) {
 }
 
 #[test]
-fn too_few_descriptors_are_named() {
+fn a_low_file_descriptor_limit_is_reported() {
     for line in ["ferry_bw --json r.json", "ferry_latency --transport tcp --repeat 2", "ferry_mbw_mr --ranks 4"] {
-        // The loader needs a fourth.
+        // The limit starts at 4, because the dynamic loader needs one descriptor besides the three standard ones.
         let limited =
             |more| under(&format!("prlimit --nofile={}", 4 + more), &format!("{line} {SHORT}")).start().finish();
         raise_until_it_works(limited, &["Too many open files"]);
@@ -29,8 +31,9 @@ fn too_few_descriptors_are_named() {
 }
 
 #[test]
-fn too_few_threads_are_named() {
-    // The limit does not hold for root. It counts every process of a user, so it leaves anybody else nothing.
+fn a_low_thread_limit_is_reported() {
+    // RLIMIT_NPROC does not apply to root, so root switches to an unused user ID. The limit counts all processes of a
+    // user, so any other user can only test the case in which no thread can start.
     let (user, is_root) =
         ("setpriv --reuid 64999 --inh-caps +dac_override --ambient-caps +dac_override", geteuid().is_root());
     for line in [&format!("ferry_bw --transport tcp {SHORT}"), &format!("ferry_mbw_mr --ranks 4 {SHORT}"), HUNT] {
@@ -49,7 +52,7 @@ fn host_buffers_need_no_locked_memory() {
 }
 
 #[test]
-fn a_file_above_the_size_limit_is_an_error_and_no_signal() {
+fn exceeding_the_file_size_limit_gives_an_error_and_not_sigxfsz() {
     let run = ferry("ferry_bw -i 1 -x 0 --json r.json").exits(0);
     let mut limited = run.then("/usr/bin/env prlimit --fsize=1000");
     limited.command.arg(program("ferry")).args(["report", "r.json", "-o", "r.html"]);
@@ -57,7 +60,7 @@ fn a_file_above_the_size_limit_is_an_error_and_no_signal() {
 }
 
 #[test]
-fn absurd_values_are_refused_within_a_memory_cap() {
+fn extreme_values_are_rejected_without_exhausting_memory() {
     for (line, code, cause) in [
         ("ferry_bw -m 1024G -W 8192 -b multiple", 3, "the buffers do not fit"),
         ("ferry_bw -m 1025G", 2, "above the limit of 1024G"),
@@ -77,7 +80,7 @@ fn absurd_values_are_refused_within_a_memory_cap() {
 #[test]
 fn memory_does_not_grow_with_the_iterations() {
     let peak_kib = |iterations: usize| -> usize {
-        // The sizes after the first keep it alive.
+        // The later sizes keep the process alive while its peak memory use is read.
         let mut running = ferry(&format!("ferry_latency -z -x 0 -i {iterations} -m 1:32M")).start();
         running.await_line("1 ");
         let peak = status(running.pid(), "VmHWM").unwrap();
@@ -90,7 +93,7 @@ fn memory_does_not_grow_with_the_iterations() {
 }
 
 #[test]
-fn twenty_runs_at_once_all_get_their_own_data() {
+fn twenty_concurrent_runs_all_pass_validation() {
     let _turn = take_turn();
     let start = |number: usize| {
         let transport = ["auto", "tcp"][number % 2];

@@ -1,4 +1,4 @@
-//! Two programs, paired by `--listen` and `--connect`.
+//! Tests of two separately started programs that pair up through `--listen` and `--connect`.
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -10,7 +10,7 @@ use crate::support::{Ferry, Running, await_end, ferry, status};
 
 const SHORT: &str = "-m 8:16 -i 3 -x 1";
 
-/// A listener that has the token `secret`, and its address.
+/// Starts a listener on a free loopback port with the token `secret`. Returns it with its address.
 fn listening(line: &str) -> (Running, String) {
     let mut listener = ferry(&format!("{line} --listen 127.0.0.1:0 --token secret")).start();
     let invitation = listener.await_saying("--connect");
@@ -19,7 +19,7 @@ fn listening(line: &str) -> (Running, String) {
     (listener, address)
 }
 
-/// The process of a run, other than an `earlier` one, once it is under way: it then has a thread that watches it.
+/// Waits for a child process, other than `earlier`, whose run is under way. Such a process has a second thread.
 fn await_run(side: &Running, earlier: Option<Pid>) -> Pid {
     loop {
         let child = side.await_child();
@@ -61,7 +61,7 @@ fn tcp_repeats_and_a_suite_need_no_other_port() {
 }
 
 #[test]
-fn a_hunt_runs_between_two_shells_that_mean_the_same_grid() {
+fn a_stress_test_runs_only_if_both_sides_give_the_same_grid() {
     let line = format!("ferry verify {BRIEF} -m 256 -W 2 --transport shm,tcp H H --vary inject=,flip");
     let (listener, address) = listening(&line);
     assert_eq!(connecting(&line, &address).start_beside().finish().exited(Some(1)).stdout, "");
@@ -84,7 +84,7 @@ fn the_side_that_connects_may_start_first() {
 }
 
 #[test]
-fn strangers_learn_nothing_and_end_nothing() {
+fn unauthenticated_clients_get_no_data_and_do_not_end_the_run() {
     let line = format!("ferry_latency {SHORT} --transport tcp");
     let (listener, address) = listening(&line);
     let _silent = TcpStream::connect(&address).unwrap();
@@ -116,7 +116,7 @@ fn sides_whose_options_differ_both_say_so() {
 }
 
 #[test]
-fn waiting_for_the_other_side_has_a_deadline() {
+fn waiting_for_the_other_side_times_out() {
     let (listener, address) = listening("ferry_bw --timeout 0.2");
     listener.finish().exited(Some(4)).refuses("rank 1 of 2 did not connect");
     connecting("ferry_bw --timeout 0.2", &address).exits(4).refuses("did not reach rank 0 within 0.2 s");
@@ -127,7 +127,7 @@ fn waiting_for_the_other_side_has_a_deadline() {
 }
 
 #[test]
-fn either_side_outlives_the_other_only_to_say_so() {
+fn when_either_side_dies_the_other_reports_it_and_exits_4() {
     let line = "ferry_latency -x 0 -i 1000000000 --transport tcp";
     for victim in 0..2 {
         let (mut listener, address) = listening(line);
@@ -143,7 +143,7 @@ fn either_side_outlives_the_other_only_to_say_so() {
 }
 
 #[test]
-fn a_suite_outlasts_a_stopped_run_but_not_the_other_side() {
+fn a_suite_continues_after_a_stopped_run_but_fails_once_the_other_side_dies() {
     let line = "ferry suite --buffers HH --transport shm -m 8:8 -i 1000000000 --timeout 3";
     let (mut listener, address) = listening(&format!("{line} -o out"));
     let other = connecting(line, &address).start_beside();
@@ -159,7 +159,7 @@ fn a_suite_outlasts_a_stopped_run_but_not_the_other_side() {
 }
 
 #[test]
-fn the_side_that_connects_hears_that_the_listener_has_failed() {
+fn the_connecting_side_reports_that_the_listener_has_failed() {
     let (listener, address) = listening("ferry_bw --repeat 2 --json no/such/folder");
     connecting("ferry_bw --repeat 2", &address).start_beside().finish().exited(Some(2)).says("rank 0 has failed");
     listener.finish().exited(Some(2)).refuses("cannot write");

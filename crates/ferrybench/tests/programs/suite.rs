@@ -1,4 +1,4 @@
-//! `ferry suite`.
+//! Tests of `ferry suite`: which cases it runs and skips, the files that it writes, and its exit codes.
 
 use ferrybench_emulator::{Emulator, Peripherals};
 use rustix::process::{Signal, kill_process};
@@ -6,6 +6,7 @@ use rustix::process::{Signal, kill_process};
 use crate::support::{Ferry, ferry};
 
 const RECORD: &str = "out/results.json";
+/// The JSON pointers of the fields that identify a run's case.
 const CASE: [&str; 3] = ["/benchmark", "/buffers", "/options/transport"];
 
 fn suite(options: &str) -> Ferry {
@@ -13,13 +14,13 @@ fn suite(options: &str) -> Ferry {
 }
 
 #[test]
-fn with_a_gpu_every_transport_runs_on_the_buffers_that_it_serves() {
+fn with_a_gpu_every_transport_runs_on_the_buffers_that_it_supports() {
     let ran = suite("--benchmark bw").with_gpu().exits(0).prints("Runs: 23 passed, 0 failed or broke, 21 skipped");
     let auto = ["D D", "D H", "H D", "H H"].map(|pair| format!("bw {pair} auto"));
     let [d_d, d_h, h_d] =
         ["D D", "D H", "H D"].map(|pair| ["staged", "ipc", "resident"].map(|name| format!("bw {pair} {name}")));
     let h_h = ["shm", "tcp"].map(|name| format!("bw H H {name}"));
-    // The three repeats of auto are spread over the suite.
+    // The three repeats of the `auto` transport run at the start, the middle and the end of the suite.
     assert_eq!(ran.listed(RECORD, "runs", &CASE), [&auto[..], &d_d, &d_h, &auto, &h_d, &h_h, &auto].concat());
     assert_eq!(ran.file("out/results.csv").lines().count(), 1 + 23 * 2);
     assert!(ran.file(RECORD).contains(r#""suite":{"complete":true}"#));
@@ -27,7 +28,7 @@ fn with_a_gpu_every_transport_runs_on_the_buffers_that_it_serves() {
 }
 
 #[test]
-fn without_one_it_lists_what_it_skipped_and_why() {
+fn without_a_gpu_the_skipped_cases_are_listed_with_reasons() {
     let ran =
         suite("").emulating(Emulator::with_gpus(0)).exits(0).prints("Runs: 15 passed, 0 failed or broke, 99 skipped");
     let skips = ran.listed(RECORD, "skipped", &["/benchmark", "/buffers", "/transport", "/broke", "/reason"]);
@@ -47,17 +48,17 @@ fn the_network_options_reach_every_run() {
 }
 
 #[test]
-fn repeats_take_turns() {
+fn repeats_are_interleaved() {
     let ran = suite("--buffers H H --transport SHM --benchmark latency,bibw --repeat 2").exits(0);
     assert_eq!(ran.listed(RECORD, "runs", &["/benchmark", "/repeat"]), ["latency 1", "bibw 1", "latency 2", "bibw 2"]);
-    // The CSV beside the record is no further repeat.
+    // The CSV file beside the record holds the same runs, and must not count as additional repeats.
     let converted = ran.then("ferry convert out").exits(0);
     assert_eq!(converted.stdout, converted.file("out/results.csv"));
     converted.then("ferry compare out out/results.json").exits(0).prints("2 v 2");
 }
 
 #[test]
-fn a_skip_is_no_pass() {
+fn a_skipped_case_does_not_count_as_a_pass() {
     let nothing =
         suite("--buffers HH --transport ipc").with_file(RECORD, "old").exits(3).says("nothing that was asked for ran");
     assert_eq!(nothing.file(RECORD), "old");
@@ -73,7 +74,7 @@ fn a_skip_is_no_pass() {
 }
 
 #[test]
-fn ranks_that_are_not_placed_as_required_run_nothing() {
+fn nothing_runs_if_the_required_placement_is_not_met() {
     let on = |gpus, required: &str| {
         suite(&format!("--benchmark bw --transport auto --repeat 1 --require {required}"))
             .emulating(Emulator::with_gpus(gpus))
@@ -102,7 +103,7 @@ fn a_run_that_dies_is_neither_a_pass_nor_a_skip() {
 }
 
 #[test]
-fn bad_usage_is_refused_before_any_run() {
+fn bad_usage_is_rejected_before_any_run() {
     for (options, file, cause) in [
         ("", "out", "cannot make the folder out"),
         ("", "out/report.html/file", "cannot write out/report.html"),

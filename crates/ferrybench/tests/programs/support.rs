@@ -1,4 +1,6 @@
-//! Running a program, and reading what it left.
+//! Helpers that start a program in a temporary directory, signal its processes, and assert on its output and files.
+//!
+//! A typical test reads `ferry("ferry_bw -m 8").exits(0).stdout_has("Bandwidth")`.
 
 use std::io::{BufRead, BufReader, Read};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
@@ -15,24 +17,30 @@ use serde_json::Value;
 use signal_hook::consts::{SIGHUP, SIGINT};
 use tempfile::TempDir;
 
-/// Two runs at once would spin on the same cores.
+/// A lock that lets one test run programs at a time, because concurrent runs would busy-wait on the same cores.
 static TURN: Mutex<()> = Mutex::new(());
-/// Only a hang takes this long.
+/// The time after which a polling wait fails the test. It is long enough that only a hang reaches it.
 const HANG: Duration = Duration::from_secs(120);
 
-/// What ends the line of a path within a node, on at most one GPU.
+/// The suffix of the `# Path` line of an intra-node path with at most one GPU. These are marked untested except on
+/// x86-64.
 pub(crate) const MARK: &str = if cfg!(target_arch = "x86_64") { "" } else { " [never run on real hardware]" };
+/// A valid record with no runs, for tests that need an existing result file.
 pub(crate) const EMPTY_RECORD: &str = r#"{"format":"ferrybench","format_version":1,"runs":[]}"#;
+/// The benchmarks that run on exactly two ranks.
 pub(crate) const BENCHMARKS: [&str; 3] = ["latency", "bw", "bibw"];
 
-/// A command that has not started yet. It runs in a folder of its own.
+/// A command that has not started yet, with its own temporary working directory.
 pub(crate) struct Ferry {
     pub(crate) command: Command,
     pub(crate) folder: TempDir,
+    /// The command line, for assertion messages.
     line: String,
+    /// The directories of the emulator's libraries, which must exist until the command has ended.
     libraries: Vec<TempDir>,
 }
 
+/// A command that has started, with the output that has been read from it so far.
 pub(crate) struct Running {
     ferry: Ferry,
     child: Child,
@@ -43,6 +51,7 @@ pub(crate) struct Running {
     _turn: Option<MutexGuard<'static, ()>>,
 }
 
+/// The output, exit status and working directory of a command that has ended.
 pub(crate) struct Finished {
     pub(crate) stdout: String,
     pub(crate) stderr: String,
@@ -52,6 +61,7 @@ pub(crate) struct Finished {
     line: String,
 }
 
+/// Waits until no other test is running a program, and blocks other tests until the guard is dropped.
 pub(crate) fn take_turn() -> MutexGuard<'static, ()> {
     TURN.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -60,19 +70,20 @@ pub(crate) fn on_real_gpu() -> bool {
     env::var("FERRY_TEST_GPU").is_ok_and(|gpu| gpu == "real")
 }
 
+/// Returns the path of a program under test. An absolute `name` is returned unchanged.
 pub(crate) fn program(name: &str) -> PathBuf {
     let built = Path::new(env!("CARGO_BIN_EXE_ferry")).parent().unwrap();
     env::var_os("FERRY_TEST_PROGRAMS").map_or(built.into(), PathBuf::from).join(name)
 }
 
-/// A command line behind the words of another program, which starts it.
+/// Builds a command that runs `line` under `launcher`, such as `mpirun -np 2` or `prlimit --nofile=4`.
 pub(crate) fn under(launcher: &str, line: &str) -> Ferry {
     let (mut launched, mut words) = (ferry(&format!("/usr/bin/env {launcher}")), line.split_whitespace());
     launched.command.arg(program(words.next().unwrap())).args(words);
     Ferry { line: format!("{launcher} {line}"), ..launched }
 }
 
-/// A command line, split at its spaces.
+/// Builds a command from a line that is split at whitespace, with no quoting. The first word names the program.
 pub(crate) fn ferry(line: &str) -> Ferry {
     let (mut words, folder) = (line.split_whitespace(), tempfile::tempdir().unwrap());
     let mut command = Command::new(program(words.next().unwrap()));
@@ -90,11 +101,13 @@ impl Ferry {
         self
     }
 
+    /// Runs the command with emulated CUDA and NVML libraries, even if the tests use a real GPU otherwise.
     pub(crate) fn emulating(mut self, machine: Emulator) -> Self {
         self.libraries.push(machine.install(&mut self.command));
         self
     }
 
+    /// Runs the command with the given emulated HCAs and GDRCopy library.
     pub(crate) fn with(mut self, peripherals: Peripherals) -> Self {
         self.libraries.push(peripherals.install(&mut self.command));
         self
@@ -105,26 +118,28 @@ impl Ferry {
         self
     }
 
-    /// Puts a file into its folder.
+    /// Creates a file, and its parent directories, in the command's working directory.
     pub(crate) fn with_file(self, name: &str, text: &str) -> Self {
         let path = self.folder.path().join(name);
         fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(path, text)).unwrap();
         self
     }
 
+    /// Takes the run lock and starts the command. The lock is held until the command has finished.
     pub(crate) fn start(self) -> Running {
         Running { _turn: Some(take_turn()), ..self.start_beside() }
     }
 
-    /// Starts it as a shell would, whose Ctrl-C and Ctrl-Z reach every process of the job.
+    /// Starts the command in its own process group, as a shell does, so that a test can signal the whole job.
     pub(crate) fn start_as_job(mut self) -> Running {
         self.command.process_group(0);
         self.start()
     }
 
-    /// For the other half of a run that has started.
+    /// Starts the command without taking the run lock. Use it when this test already holds the lock.
     pub(crate) fn start_beside(mut self) -> Running {
-        // Tests in the background or under `nohup` ignore these. A program would inherit that, but not a handler.
+        // A test run in the background or under `nohup` ignores these signals, and its children would inherit that.
+        // Installing a handler prevents it, because `exec` resets handled signals to their default action.
         for signal in [SIGINT, SIGHUP].into_iter().filter(|&signal| ignores_signal(signal)) {
             signal_hook::flag::register(signal, Arc::default()).unwrap();
         }
@@ -133,6 +148,7 @@ impl Ferry {
         Running { stdout, stderr, child, ferry: self, printed: String::new(), said: String::new(), _turn: None }
     }
 
+    /// Runs the command to its end and asserts its exit code.
     #[track_caller]
     pub(crate) fn exits(self, code: i32) -> Finished {
         self.start().finish().exited(Some(code))
@@ -140,7 +156,7 @@ impl Ferry {
 }
 
 impl Running {
-    /// Reads standard error up to a line that holds `text`, and returns that line.
+    /// Reads standard error until a line contains `text`, and returns the first such line.
     pub(crate) fn await_saying(&mut self, text: &str) -> String {
         while !self.said.contains(text) {
             assert_ne!(self.stderr.read_line(&mut self.said).unwrap(), 0, "{}", self.said);
@@ -148,7 +164,7 @@ impl Running {
         self.said.lines().find(|line| line.contains(text)).unwrap().into()
     }
 
-    /// The one at which it listens for a second shell.
+    /// Waits until a `--listen` command prints the address to connect to, and returns that address.
     pub(crate) fn await_address(&mut self) -> String {
         let invitation = self.await_saying("--connect");
         invitation.split_whitespace().skip_while(|word| *word != "--connect").nth(1).unwrap().into()
@@ -158,14 +174,14 @@ impl Running {
         Pid::from_child(&self.child)
     }
 
-    /// Reads up to a line that starts so.
+    /// Reads standard output until a line starts with `start`, unless such a line has already been read.
     pub(crate) fn await_line(&mut self, start: &str) {
         if !self.printed.lines().any(|line| line.starts_with(start)) {
             self.await_next_line(start);
         }
     }
 
-    /// The same, whatever it has printed before.
+    /// Reads standard output until a new line starts with `start`. Lines that were read earlier do not count.
     pub(crate) fn await_next_line(&mut self, start: &str) {
         let mut line = String::new();
         while !line.starts_with(start) {
@@ -178,7 +194,7 @@ impl Running {
         }
     }
 
-    /// Waits until a file of its folder holds something.
+    /// Waits until the named file in the working directory exists and is not empty.
     pub(crate) fn await_file(&self, name: &str) {
         let is_filled = || fs::metadata(self.ferry.folder.path().join(name)).is_ok_and(|file| file.len() > 0);
         await_that(is_filled, "it wrote nothing");
@@ -188,14 +204,14 @@ impl Running {
         self.stdout = None;
     }
 
-    /// The processes of rank 0 and rank 1.
+    /// Returns the process IDs of rank 0 and rank 1, for a run in which rank 0 has started rank 1.
     pub(crate) fn ranks(&self) -> [Pid; 2] {
         let children = self.children();
         assert_eq!(children.len(), 1, "rank 1 is one process of its own");
         [Pid::from_child(&self.child), children[0]]
     }
 
-    /// The first process that it starts.
+    /// Waits until the command has a child process, and returns its ID.
     pub(crate) fn await_child(&self) -> Pid {
         self.await_child_that(|_| true)
     }
@@ -210,7 +226,7 @@ impl Running {
         }
     }
 
-    /// One that has been at work for half a second, and so is well under way.
+    /// Waits for a child process that stays alive for half a second, and so is past its startup. Returns its ID.
     pub(crate) fn await_busy_child(&self) -> Pid {
         let start = Instant::now();
         loop {
@@ -228,11 +244,12 @@ impl Running {
         process_tree(self.pid()).into_iter().filter(|&pid| status(pid, "PPid").as_ref() == Some(&parent)).collect()
     }
 
-    /// Stops the first `count` ranks of a run that it has started in fresh processes, and returns all of that run's.
+    /// Waits for a two-rank run in child processes, and sends SIGSTOP to its first `count` ranks. Returns the process
+    /// IDs of both ranks.
     pub(crate) fn stop_fresh_ranks(&self, count: usize) -> Vec<Pid> {
         loop {
             let ranks = process_tree(self.await_child());
-            // Ranks that are bound to their CPUs have met.
+            // A rank binds itself to one CPU only after it has connected to its peer.
             let is_bound =
                 |&pid: &Pid| status(pid, "Cpus_allowed_list").is_some_and(|cpus| cpus.parse::<usize>().is_ok());
             if ranks.len() == 2 && ranks.iter().all(is_bound) {
@@ -246,7 +263,8 @@ impl Running {
         }
     }
 
-    /// The process of a rank, once it has called `exec`. Until then the kernel holds its parent, past any deadline.
+    /// Returns the process ID of a rank, after that process has called `exec`. Stopping it any earlier would block its
+    /// parent in the kernel, where no timeout applies.
     pub(crate) fn await_rank(&self, rank: usize) -> Pid {
         let seat = format!(r#"FERRY_INTERNAL_RANK={{"rank":{rank},"#);
         let has_seat = |pid: &Pid| {
@@ -259,7 +277,8 @@ impl Running {
         kill_process(self.await_rank(rank), signal).unwrap();
     }
 
-    /// Waits until every rank has ended: they all hold standard error open.
+    /// Reads the remaining output and waits for the command. This also waits for every rank, because each one holds
+    /// standard error open.
     pub(crate) fn finish(mut self) -> Finished {
         self.stdout.iter_mut().for_each(|stdout| _ = stdout.read_to_string(&mut self.printed).unwrap());
         self.stderr.read_to_string(&mut self.said).unwrap();
@@ -269,45 +288,47 @@ impl Running {
 }
 
 impl Finished {
-    /// Asserts the exit code, or death by a signal.
+    /// Asserts the exit code. `None` means that a signal killed the process.
     #[track_caller]
     pub(crate) fn exited(self, code: Option<i32>) -> Self {
         assert_eq!(self.code, code, "{}\n{}{}", self.line, self.stdout, self.stderr);
         self
     }
 
-    /// Asserts that standard error holds `text`.
+    /// Asserts that standard error contains `text`.
     #[track_caller]
     pub(crate) fn says(self, text: &str) -> Self {
         assert!(self.stderr.contains(text), "{}: expected `{text}` in\n{}", self.line, self.stderr);
         self
     }
 
-    /// Asserts that standard output holds `text`.
+    /// Asserts that standard output contains `text`.
     #[track_caller]
     pub(crate) fn prints(self, text: &str) -> Self {
         assert!(self.stdout.contains(text), "{}: expected `{text}` in\n{}", self.line, self.stdout);
         self
     }
 
-    /// Asserts one error, which names `cause`, and no table.
+    /// Asserts that standard output is empty, and that standard error has exactly one error and contains `cause`.
     #[track_caller]
     pub(crate) fn refuses(self, cause: &str) -> Self {
         assert_eq!((self.stdout.as_str(), self.stderr.matches("error:").count()), ("", 1), "{}", self.line);
         self.says(cause)
     }
 
-    /// Another command, in the same folder.
+    /// Builds another command that runs in the same working directory.
     pub(crate) fn then(self, line: &str) -> Ferry {
         let mut next = Ferry { folder: self.folder, ..ferry(line) };
         next.command.current_dir(&next.folder);
         next
     }
 
+    /// Returns the lines of standard output that do not start with `#`, split into columns.
     pub(crate) fn rows(&self) -> Vec<Vec<&str>> {
         self.stdout.lines().filter(|line| !line.starts_with('#')).map(|row| row.split_whitespace().collect()).collect()
     }
 
+    /// Returns the message size of each printed row, in bytes.
     pub(crate) fn sizes(&self) -> Vec<usize> {
         self.rows().iter().map(|row| row[0].parse().unwrap()).collect()
     }
@@ -316,7 +337,8 @@ impl Finished {
         fs::read_to_string(self.folder.path().join(name)).unwrap()
     }
 
-    /// Some fields of each item in a list of a record, such as its `runs`.
+    /// Returns one string for each item of a top-level array of a JSON file, such as `runs`. The string holds the
+    /// values at the JSON `pointers`, separated by spaces and without quotes.
     pub(crate) fn listed(&self, file: &str, list: &str, pointers: &[&str]) -> Vec<String> {
         let record: Value = serde_json::from_str(&self.file(file)).unwrap();
         let item =
@@ -324,18 +346,19 @@ impl Finished {
         record[list].as_array().unwrap().iter().map(|each| item(each).join(" ").replace('"', "")).collect()
     }
 
-    /// The one run of `--json r.json`.
+    /// Returns the first run in the record that `--json r.json` wrote.
     pub(crate) fn record(&self) -> Value {
         serde_json::from_str::<Value>(&self.file("r.json")).unwrap()["runs"][0].take()
     }
 }
 
-/// A field of a process's status, while there is such a process.
+/// Returns a field of `/proc/PID/status`, or `None` if the process no longer exists.
 pub(crate) fn status(pid: Pid, field: &str) -> Option<String> {
     let status = fs::read_to_string(format!("/proc/{}/status", pid.as_raw_nonzero())).ok()?;
     status.lines().find_map(|line| Some(line.strip_prefix(field)?.strip_prefix(':')?.trim().into()))
 }
 
+/// Waits until a process has exited. A zombie counts as exited.
 pub(crate) fn await_end(pid: Pid) {
     await_that(|| status(pid, "State").is_none_or(|state| state.starts_with('Z')), "a rank outlived its run");
 }

@@ -1,4 +1,4 @@
-//! Standard output, and the figures in it.
+//! Tests of the table that a benchmark prints: its header, its OSU-compatible columns, and the formulas of its values.
 
 use regex::Regex;
 use serde_json::json;
@@ -50,7 +50,7 @@ fn rows_have_exactly_osu_columns() {
 }
 
 #[test]
-fn percentiles_ascend_to_the_extremes() {
+fn percentiles_ascend_and_enclose_the_mean() {
     for (benchmark, heading) in BENCHMARKS.into_iter().zip(["Lat(us)", "BW(MB/s)", "BW(MB/s)"]) {
         let run = ferry(&format!("ferry_{benchmark} -m 64:64 -i 50 -z0,50,99.9,100")).exits(0);
         let run = run.prints(&format!(" P99.9 Tail {heading} "));

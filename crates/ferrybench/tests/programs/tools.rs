@@ -1,14 +1,16 @@
-//! `ferry convert`, `compare` and `report`: their files, options and exit codes.
+//! Tests of the files, options and exit codes of `ferry convert`, `ferry compare` and `ferry report`.
 
 use std::fs::{self, File};
 
 use crate::support::{Ferry, ferry};
 
+/// Returns an OSU log with one row, which has a latency of `value` µs at 8 B.
 fn log(title: &str, value: f64) -> String {
     format!("# OSU {title} Test v7.5\n# Size       Avg Latency(us)\n8         {value:>18.2}\n")
 }
 
-/// With a log of 2 µs as `base`, one of 5 µs as `slow`, and two that do not name their buffers.
+/// Builds a `ferry` command whose directory holds three OSU logs: `base` (2 µs), `slow` (5 µs), and `cuda`, whose two
+/// tables do not name their buffers.
 fn tool(line: &str) -> Ferry {
     let files = [
         ("base", log("MPI Latency", 2.0)),
@@ -19,7 +21,7 @@ fn tool(line: &str) -> Ferry {
 }
 
 #[test]
-fn all_three_forms_of_a_run_read_alike_and_count_once() {
+fn the_record_csv_and_table_of_a_run_convert_alike_and_count_once() {
     for options in
         ["bw -W 4 -b multiple -z90 H H", "latency --transport staged --chunk 4K -c D H", "latency -b multiple H H"]
     {
@@ -29,7 +31,7 @@ fn all_three_forms_of_a_run_read_alike_and_count_once() {
         assert_eq!(from_record.stdout, csv);
         let from_csv = from_record.then("ferry convert r.csv").exits(0);
         assert_eq!(from_csv.stdout, csv);
-        // The table rounds its figures, and has no count of iterations.
+        // The printed table rounds its values and omits the iteration count, so those columns are not compared.
         let facts = |csv: &str| -> Vec<Vec<String>> {
             let names: Vec<_> = csv.lines().next().unwrap().split(',').collect();
             let row = |row: &str| {
@@ -94,7 +96,7 @@ fn compare_gates_by_its_exit_code() {
 }
 
 #[test]
-fn limits_need_no_baseline() {
+fn pass_criteria_need_no_baseline() {
     let gate = |sides: &str| {
         tool(&format!("compare --expect limits {sides}")).with_file("limits", "H H latency at 8 B at most 2.5 us")
     };
@@ -104,7 +106,7 @@ fn limits_need_no_baseline() {
 }
 
 #[test]
-fn compare_writes_a_file_by_its_ending_and_prints_the_table() {
+fn compare_chooses_the_file_format_by_extension_and_prints_the_table() {
     for (name, start) in
         [("c.md", "**FAIL"), ("c.JSON", "{\n  \"format\": \"ferrybench-comparison\""), ("c.xml", "<?xml")]
     {
@@ -126,7 +128,7 @@ fn report_writes_a_page_or_one_chart() {
 }
 
 #[test]
-fn a_page_judges_by_the_threshold_that_the_gate_does() {
+fn report_and_compare_apply_the_same_threshold() {
     for (option, exit) in [("", 1), ("--threshold 140", 1), ("--threshold 160%", 0)] {
         tool(&format!("compare base slow {option}")).exits(exit);
         let page = tool(&format!("report slow --baseline base -o r.html {option}")).exits(0).file("r.html");

@@ -1,4 +1,4 @@
-//! `--touch`.
+//! Tests of `--touch`, with which the sender writes and the receiver reads every message inside the timed loop.
 
 use crate::support::{BENCHMARKS, ferry};
 
@@ -23,7 +23,7 @@ fn touching_hides_no_fault() {
 }
 
 #[test]
-fn two_ranks_that_touch_on_one_gpu_are_told_of_its_turns() {
+fn touch_on_a_shared_gpu_mentions_time_slicing() {
     ferry("ferry_latency --touch -m 1 -i 2 -x 0 D D").with_gpu().exits(0).prints("wait for its time-slicing");
 }
 

@@ -1,14 +1,15 @@
-//! `ferry tune`, and the profiles that it writes.
+//! Tests of `ferry tune`, and of how other commands load the profile that it writes.
 
 use ferrybench_emulator::{Emulator, Peripherals};
 use serde_json::Value;
 
 use crate::support::ferry;
 
-const RELEASED: &str = include_str!("profile-1.json");
+/// A profile of format 1, which every later release must still load.
+const RELEASED: &str = include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/profile-1.json"));
 
 #[test]
-fn a_machine_with_no_gpu_has_its_ring_tuned_and_the_profile_loads() {
+fn without_a_gpu_the_ring_threshold_is_tuned_and_the_profile_loads() {
     let run = ferry("ferry tune --repeat 1 -i 2").emulating(Emulator::with_gpus(0)).exits(0);
     let profile: Value = serde_json::from_str(&run.file("ferry-profile.json")).unwrap();
     let limit = profile["settings"]["ring-limit"].as_u64().unwrap();
@@ -21,16 +22,16 @@ fn a_machine_with_no_gpu_has_its_ring_tuned_and_the_profile_loads() {
 }
 
 #[test]
-fn a_machine_with_everything_has_every_setting_tuned() {
+fn with_a_gpu_rdma_and_gdrcopy_every_setting_is_tuned() {
     let tune = ferry("ferry tune --repeat 1 -i 1").emulating(Emulator::with_gpus(1)).with(Peripherals::ALL);
     let run = tune.exits(0).prints("NOT A RESULT: ").prints("MV2_CUDA_BLOCK_SIZE=").prints("MV2_GDRCOPY_LIMIT=");
     assert!(run.stdout.contains("\n gdr-limit ") && !run.stdout.contains("Not tuned"), "{}", run.stdout);
-    // Of the 44 runs that there could be, two drop out once the kernel's limit is seen to change nothing on one GPU.
+    // Two of the 44 planned runs are dropped once `--kernel-limit` is found to have no effect on one GPU.
     run.says("[1/44] latency D H").says("[42/42] bw H D --gdrcopy-limit");
 }
 
 #[test]
-fn a_profile_moves_the_limits_and_options_override_it() {
+fn a_profile_sets_the_thresholds_and_options_override_it() {
     let with = |line: &str| {
         ferry(&format!("{line} -W 2 -i 1 -x 0 --profile p.json --json r.json")).with_file("p.json", RELEASED)
     };
@@ -62,7 +63,7 @@ fn a_matrix_names_its_profile() {
 }
 
 #[test]
-fn what_is_wrong_with_a_profile_is_named() {
+fn an_invalid_profile_is_rejected_with_the_cause() {
     for (text, cause) in [
         (String::new(), "it is empty"),
         (r#"{"format": "ferrybench", "format_version": 1}"#.into(), "not a profile of ferry tune"),
@@ -80,7 +81,7 @@ fn what_is_wrong_with_a_profile_is_named() {
 }
 
 #[test]
-fn tune_refuses_what_it_is_to_find_and_a_file_that_it_cannot_write() {
+fn tune_rejects_a_tuned_option_and_an_unwritable_file() {
     ferry("ferry tune --gdr-limit 8K").exits(2).refuses("--gdr-limit is for the benchmarks");
     ferry("ferry tune -o absent/p.json").exits(2).refuses("cannot write absent/p.json");
 }

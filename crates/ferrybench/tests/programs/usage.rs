@@ -1,4 +1,4 @@
-//! Help, versions, and command lines that are refused.
+//! Tests of `--help`, `--version`, and the errors and warnings for invalid or ineffective arguments.
 
 use crate::support::{BENCHMARKS, ferry};
 
@@ -18,7 +18,7 @@ fn each_program_is_also_a_subcommand() {
 }
 
 #[test]
-fn what_osu_misreads_exits_2_with_the_cause() {
+fn invalid_arguments_exit_2_with_the_cause() {
     for (arguments, cause) in [
         ("-m 64:8", "the minimum, 64, is above the maximum, 8"),
         ("-m abc", "'abc' is not a size"),
@@ -60,7 +60,7 @@ fn what_osu_misreads_exits_2_with_the_cause() {
 }
 
 #[test]
-fn osu_flags_that_we_lack_are_refused_by_name() {
+fn unsupported_osu_flags_are_rejected_by_name() {
     for (arguments, name) in [
         ("-cD cont", "OSU's -D (--ddt)"),
         ("-R0", "OSU's -R (--print-rate)"),

@@ -1,18 +1,19 @@
-//! Planted faults must be found and named, and `-c` must leave no message out.
+//! Tests of data validation in the benchmarks. Injected faults must be detected and classified, and `-c` must check
+//! every message.
 
 use ferrybench_emulator::Emulator;
 use serde_json::json;
 
 use crate::support::{BENCHMARKS, Ferry, ferry, on_real_gpu};
 
-/// The line for each pair of buffers, named in its last two words.
+/// Returns the command four times, once for each combination of host and device buffers.
 fn with_every_buffer(line: &str) -> [Ferry; 4] {
     ["H H", "D H", "H D", "D D"].map(|buffers| ferry(&format!("{line} {buffers}")).with_gpu())
 }
 
 #[test]
-fn a_mismatch_is_named_and_ends_the_run() {
-    // Each size brings rank 1 three iterations of one message, and 16 in the untimed pass.
+fn a_mismatch_is_reported_and_ends_the_run() {
+    // At each size, rank 1 receives 3 messages in the warm-up and timed iterations, and 16 in the untimed pass.
     for command in with_every_buffer("ferry_latency -c -u 0 -x 1 -i 2 -m 50:400 --inject flip:1:21 --json r.json") {
         let run = command.exits(1).prints("# FAILED: rank 1 holds wrong data").says(
             "rank 1 holds wrong data: size 100, message 21 from rank 0 (timed iteration 2), offset 50, \
@@ -28,7 +29,7 @@ fn a_mismatch_is_named_and_ends_the_run() {
 }
 
 #[test]
-fn validation_sees_every_message_on_both_ranks() {
+fn validation_checks_every_message_on_both_ranks() {
     for (benchmark, buffers) in BENCHMARKS.into_iter().flat_map(|benchmark| [(benchmark, "H H"), (benchmark, "D D")]) {
         let window = if benchmark == "latency" { "" } else { "-W 2" };
         let line = format!("ferry_{benchmark} -c -u 1 -x 1 -i 1 -m 70:70 {window} {buffers}");
@@ -37,7 +38,7 @@ fn validation_sees_every_message_on_both_ranks() {
         let counts = &record["rows"][0]["verification"];
         assert_eq!(counts["messages_checked"], counts["messages_moved"]);
 
-        // Damage each rank's messages in turn, until it has no more.
+        // Corrupt each message that each rank receives, one per run. A run passes once the index is past the last.
         let mut caught = 0;
         for rank in 0..2 {
             for message in 0.. {
@@ -55,7 +56,7 @@ fn validation_sees_every_message_on_both_ranks() {
 }
 
 #[test]
-fn a_benchmark_names_the_kind_as_a_hunt_does() {
+fn a_benchmark_classifies_corruption_as_the_stress_test_does() {
     for (fault, words) in [
         ("drop", "never written (no byte of it arrived)"),
         ("stale", "an earlier message (offset * holds message 3 from rank 0)"),
@@ -68,7 +69,7 @@ fn a_benchmark_names_the_kind_as_a_hunt_does() {
         ("late", "early completion (correct a moment later)"),
     ] {
         let line = format!("ferry_bibw -c -u 0 -W 4 -x 0 -i 50 -m 10000:10000 --inject {fault}:rank=1 --json r.json");
-        // A stray byte is right by chance once in 256 runs, which moves the offsets.
+        // A wrong byte matches by chance once in 256 runs, which shifts the offsets. A `*` therefore stands for them.
         let run = words.split('*').fold(ferry(&line).exits(1), |run, part| run.says(part));
         let run = run.prints("# NOT A RESULT: a fault is planted");
         assert!(words.starts_with(run.record()["rows"][0]["verification"]["mismatches"][0]["kind"].as_str().unwrap()));
@@ -76,7 +77,7 @@ fn a_benchmark_names_the_kind_as_a_hunt_does() {
 }
 
 #[test]
-fn by_default_the_last_timed_messages_and_the_pass_are_checked() {
+fn by_default_the_last_timed_messages_and_the_untimed_pass_are_checked() {
     for (fault, stage) in
         [("1:2", "timed iteration 3"), ("0:2", "timed iteration 3"), ("1:3", "pass"), ("0:18", "pass")]
     {
@@ -87,7 +88,7 @@ fn by_default_the_last_timed_messages_and_the_pass_are_checked() {
 }
 
 #[test]
-fn the_warm_up_does_not_stand_in_for_a_timed_message() {
+fn warm_up_data_does_not_hide_a_missing_timed_message() {
     ferry("ferry_latency -x 1 -i 1 -m 64:64 --inject misplace:1:1").exits(1).says("message 1 from rank 0 (timed");
 }
 
@@ -103,7 +104,7 @@ fn validation_stops_at_the_first_mismatch_and_says_which_message_it_was() {
 }
 
 #[test]
-fn wrong_data_is_still_told_of_when_the_run_then_breaks() {
+fn wrong_data_is_still_reported_when_the_run_then_aborts() {
     let faulty = Emulator { fault_after: 60, ..Emulator::with_gpus(1) };
     let run = ferry("ferry_latency -c -u 0 -m 8:8 --transport ipc --inject flip:1:0 D H").emulating(faulty);
     run.exits(4).says("; before that, rank 1 holds wrong data: size 8, message 0");
@@ -118,7 +119,7 @@ fn guard_bytes_catch_an_overrun() {
 
 #[test]
 fn an_early_completion_fails() {
-    // An emulated copy is late at any size. A real one is caught where it outlasts a launch.
+    // An emulated copy is late at any size. A real copy is only caught if it takes longer than a kernel launch.
     let sizes = if on_real_gpu() { "" } else { "-m 1K:64K" };
     for transport in ["auto", "ipc", "resident", "staged"] {
         for buffers in ["D D", "D H", "H D"] {

@@ -1,4 +1,5 @@
-//! `--timeout` covers the processes that a command starts, and spares those that are only slow or suspended.
+//! Tests that `--timeout` also covers the child processes of a command. Hung children must be killed, while slow ones
+//! and jobs that are suspended as a whole must continue.
 
 use std::thread;
 use std::time::Duration;
@@ -9,10 +10,10 @@ use rustix::process::{Signal, kill_process, kill_process_group};
 use crate::support::{Finished, Running, await_end, ferry, status};
 
 const KILLED: &str = "no progress from rank 0 for 2 s (--timeout), so it was killed";
-/// Rows for some seconds.
+/// The options of a sweep that prints rows for several seconds, with a short timeout.
 const LONG: &str = "-x 0 -i 50000 --time-per-size 0.1 --timeout 2";
 
-/// Stops ranks of the run that is under way. The command has to exit 4 and leave none of them.
+/// Sends SIGSTOP to `count` ranks of the current child run. Asserts that the command exits 4 and that both ranks end.
 fn stop(running: Running, count: usize) -> Finished {
     let ranks = running.stop_fresh_ranks(count);
     let run = running.finish().exited(Some(4));
@@ -31,7 +32,7 @@ fn a_stopped_repeat_is_killed_and_its_rows_are_kept() {
 }
 
 #[test]
-fn a_stopped_case_costs_a_suite_only_that_run() {
+fn a_suite_continues_after_a_stopped_case() {
     let line = format!("ferry suite --out out --buffers HH --benchmark bw --transport shm,tcp -m 8 --repeat 1 {LONG}");
     let run = stop(ferry(&line).start(), 1).says(&format!("bw H H shm: {KILLED}"));
     let runs = run.listed("out/results.json", "runs", &["/options/transport", "/complete"]);
@@ -48,7 +49,7 @@ fn tune_limits_and_verify_end_when_their_ranks_are_stopped() {
 
 #[test]
 fn ranks_that_are_both_blocked_in_a_system_call_are_killed() {
-    // The loader waits for ever on a library that is a pipe with no writer.
+    // The dynamic loader blocks forever on a library that is a FIFO with no writer.
     let command =
         ferry("ferry_latency --transport verbs --repeat 2 --timeout 2").with_variables([("LD_LIBRARY_PATH", ".")]);
     mkfifoat(CWD, command.folder.path().join("libibverbs.so.1"), Mode::RWXU).unwrap();
@@ -56,7 +57,7 @@ fn ranks_that_are_both_blocked_in_a_system_call_are_killed() {
 }
 
 #[test]
-fn between_two_shells_either_sides_stopped_rank_is_killed() {
+fn with_listen_and_connect_a_stopped_rank_on_either_side_is_killed() {
     for victim in [0, 1] {
         let line = format!("ferry_bw {LONG} --repeat 3 --token secret");
         let mut listener = ferry(&format!("{line} --listen 127.0.0.1:0 --json r.json")).start();
@@ -72,7 +73,7 @@ fn between_two_shells_either_sides_stopped_rank_is_killed() {
 }
 
 #[test]
-fn a_size_may_take_longer_than_the_timeout_and_its_parent_hardly_wakes() {
+fn a_size_may_outlast_the_timeout_and_the_supervisor_rarely_wakes() {
     let mut running = ferry("ferry_latency -i 1000000000 --repeat 2 --timeout 2").start();
     running.await_line("# Size");
     let rank = running.await_child();
@@ -85,7 +86,7 @@ fn a_size_may_take_longer_than_the_timeout_and_its_parent_hardly_wakes() {
 }
 
 #[test]
-fn a_job_that_is_suspended_for_longer_than_every_deadline_goes_on() {
+fn a_job_that_is_suspended_for_longer_than_every_timeout_resumes() {
     let lines = [
         "ferry_bw -x 0 -i 50000 --time-per-size 0.1 -m 16 --repeat 2",
         "ferry verify H H --transport shm -m 64K --duration 1",
@@ -103,7 +104,7 @@ fn a_job_that_is_suspended_for_longer_than_every_deadline_goes_on() {
 }
 
 #[test]
-fn a_matrix_gives_stopped_ranks_no_more_than_the_timeout() {
+fn a_matrix_times_out_on_stopped_ranks() {
     for victims in [&[5][..], &[1, 2, 3, 4, 5, 6, 7]] {
         let running = ferry("ferry matrix H H --ranks 8 --serial -m 8:4K --timeout 2 --json r.json").start();
         running.await_file("r.json");

@@ -1,17 +1,18 @@
-//! What is planted must be found, named and narrowed, and a sound transport must pass.
+//! Tests that `ferry verify` detects, classifies and minimizes injected faults, and passes correct transports.
 
 use ferrybench_emulator::{Emulator, Peripherals, Trouble};
 
 use super::verify;
 use crate::support::{ferry, on_real_gpu};
 
-/// A real GPU has to be given time to be caught out. The emulated one is late at any size.
+/// Returns the size options. A real GPU needs the default sizes, because only a long copy is observably late. An
+/// emulated copy is late at any size.
 fn sizes() -> &'static str {
     if on_real_gpu() { "" } else { "-m 1K:4K -W 4" }
 }
 
 #[test]
-fn the_self_test_catches_and_names_every_kind() {
+fn the_self_test_detects_and_classifies_every_kind_of_fault() {
     let run = ferry(&format!("ferry verify --self-test --json r.json {}", sizes())).with_gpu().exits(0);
     let run =
         run.prints("40 of 40 planted faults caught and rightly named, 0 clean cells failed").prints("NOT A RESULT");
@@ -33,14 +34,14 @@ fn the_self_test_catches_and_names_every_kind() {
 }
 
 #[test]
-fn any_transport_can_be_wrapped() {
+fn the_self_test_injects_faults_into_tcp_and_verbs() {
     let line = "ferry verify --self-test -m 1K:4K -W 4 --vary buffers=HH --transport tcp,verbs";
     ferry(line).with(Peripherals::ALL).exits(0).prints("20 of 20 planted");
 }
 
 #[test]
-fn a_self_test_fails_where_a_clean_cell_does() {
-    // Whether the bad reads also disguise a planted fault depends on the seed.
+fn the_self_test_fails_if_a_cell_without_injection_fails() {
+    // The seed is fixed because, for some seeds, the corrupted reads also change how an injected fault is classified.
     let line = "ferry verify --self-test -m 64:64 -W 2 --transport gdrcopy --seed 1 D H";
     let run =
         ferry(line).with(Peripherals { trouble: Some(Trouble::BadReads), ..Peripherals::ALL }).with_gpu().exits(1);
@@ -48,7 +49,7 @@ fn a_self_test_fails_where_a_clean_cell_does() {
 }
 
 #[test]
-fn every_transport_passes_and_every_mechanism_is_provoked() {
+fn every_transport_passes_and_the_gpu_and_allocation_scenarios_run() {
     let options = if on_real_gpu() { "-m 256K" } else { "-m 40:5K -W 3" };
     let run = verify(&format!("{options} --chunk 2K --gdr-limit 3000 --gdrcopy-limit 100:1K"));
     let run = run.with(Peripherals::ALL).with_gpu().exits(0).prints("Cells: 22 passed, 0 failed, 0 broke, 14 skipped");
@@ -118,7 +119,7 @@ fn a_missing_flush_after_rdma_is_found() {
 }
 
 #[test]
-fn a_failure_is_narrowed_to_its_sizes_and_streams_and_can_be_replayed() {
+fn a_failure_is_minimized_to_its_sizes_and_streams_and_can_be_replayed() {
     let options = "-m 16K:64K -W 2 --transport staged --inject default-stream:above=32K D H";
     for (vary, outcomes) in [("", &["fail"][..]), ("--vary streams=blocking,non-blocking", &["pass", "fail"])] {
         let run = verify(&format!("{options} {vary}")).with_gpu().exits(1).prints(
@@ -132,7 +133,7 @@ fn a_failure_is_narrowed_to_its_sizes_and_streams_and_can_be_replayed() {
 }
 
 #[test]
-fn a_limit_that_is_no_power_of_two_is_tried_from_both_sides() {
+fn a_threshold_that_is_not_a_power_of_two_is_tested_on_both_sides() {
     let bad = Peripherals { trouble: Some(Trouble::BadWrites), ..Peripherals::ALL };
     let run = verify("-m 2K:16K -W 2 --vary transport=staged,gdrcopy --vary gdrcopy-limit=0,5000,9000 H D").with(bad);
     let run = run.with_gpu().exits(1).prints("only up to 9,000 B").prints(
@@ -142,20 +143,20 @@ fn a_limit_that_is_no_power_of_two_is_tried_from_both_sides() {
 }
 
 #[test]
-fn the_first_round_provokes_a_fault_in_any_one_band() {
+fn the_first_round_finds_a_fault_confined_to_one_size_range() {
     let run = verify("-m 256K -W 1 --transport staged --inject default-stream:above=32K:up-to=64K D H").with_gpu();
     run.exits(1).prints("only above 32,768 B, only up to 65,536 B, ");
 }
 
 #[test]
-fn a_setting_is_not_blamed_for_a_trial_that_the_other_cells_never_had() {
+fn a_setting_is_not_blamed_for_a_trial_that_the_other_cells_never_ran() {
     let line = "-m 2K:4K -W 2 --transport staged --vary chunk=3K,1M --inject flip:above=3072:up-to=3073 D H";
     let run = verify(line).with_gpu().exits(1).prints("Found: flipped bits, only above 3,072 B, only below 3,074 B\n");
     assert_eq!(run.cells(&["/outcome"]), ["fail", "fail"]);
 }
 
 #[test]
-fn a_replay_fails_without_the_messages_that_went_before_its_trial() {
+fn a_replay_reproduces_the_failure_without_the_preceding_messages() {
     let run = verify("-m 4K -W 2 --transport shm --inject wrong-sender H H").exits(1).says("\n  replay: ");
     run.replay().exits(1).prints("Found: another sender's message");
 }

@@ -1,4 +1,4 @@
-//! The grid, its record and its page, and what is refused.
+//! Tests of the grid of settings that `ferry verify` covers, its record and report, and its usage errors.
 
 use ferrybench_emulator::Emulator;
 
@@ -26,7 +26,7 @@ fn the_grid_says_what_passed_failed_and_was_skipped() {
 }
 
 #[test]
-fn a_seed_repeats_a_hunt() {
+fn the_same_seed_repeats_a_stress_test() {
     let found = |seed| {
         let line = format!(
             "ferry verify {SMALL} --duration 0.001 --seed {seed} --json r.json --transport shm --inject swap:1:40 H H"
@@ -37,7 +37,7 @@ fn a_seed_repeats_a_hunt() {
 }
 
 #[test]
-fn the_record_shows_in_a_report_and_is_no_figure() {
+fn the_record_appears_in_a_report_but_cannot_be_charted_or_converted() {
     let run = verify(&format!("{SMALL} --transport shm --inject truncate --vary env:NOTE=<b>bold</b> H H")).exits(1);
     let run = run.then("ferry_bw -m 8 -i 2 --json bw.json").exits(0).then("ferry report . -o page.html").exits(0);
     let page = run.file("page.html");
@@ -62,7 +62,7 @@ fn the_record_shows_in_a_report_and_is_no_figure() {
 }
 
 #[test]
-fn a_cell_that_breaks_costs_no_other() {
+fn a_cell_that_aborts_does_not_affect_the_others() {
     let faulty = Emulator { fault_after: 40, ..Emulator::with_gpus(1) };
     let run = verify(&format!("{SMALL} --vary buffers=DH,HH --transport auto,ipc")).emulating(faulty).exits(4);
     assert_eq!(run.cells(&["/outcome"]), ["broke", "pass", "broke", "skipped"]);
@@ -77,7 +77,7 @@ fn with_nothing_to_run_it_says_why_and_keeps_an_earlier_record() {
 }
 
 #[test]
-fn a_transport_that_was_named_and_never_ran_is_no_pass() {
+fn a_requested_transport_that_never_ran_does_not_pass() {
     for named in ["--transport shm,IPC", "--vary transport=shm,IPC"] {
         let run =
             verify(&format!("{SMALL} {named} H H")).exits(3).says("transport ipc was asked for, and ran in no cell: ");
@@ -88,7 +88,7 @@ fn a_transport_that_was_named_and_never_ran_is_no_pass() {
 }
 
 #[test]
-fn bad_usage_is_refused_before_anything_runs() {
+fn bad_usage_is_rejected_before_anything_runs() {
     let many = (1..=200).map(|count| count.to_string()).collect::<Vec<_>>().join(",");
     for (options, cause) in [
         ("D", "<DST>"),

@@ -1,4 +1,4 @@
-//! A fresh launch for each cell, with variables of its own.
+//! Tests of `ferry verify --launch` and `--vary env:NAME`, which start new ranks for each cell.
 
 use ferrybench_emulator::Emulator;
 use rustix::process::{Pid, Signal, kill_process};
@@ -8,11 +8,11 @@ use crate::support::{Ferry, await_end, ferry};
 
 const SMALL: &str = "-m 64:256 -W 2";
 
-/// With a shell script as the launcher, whose arguments are the command.
+/// Builds a stress test whose launcher is the shell script `script`, which gets the ranks' command as its arguments.
 fn launched(options: &str, script: &str) -> Ferry {
-    let mut launched = verify(&format!("{SMALL} {options}")).with_file("my launcher", script);
-    launched.command.args(["--launch", "sh 'my launcher'"]);
-    launched
+    let mut run = verify(&format!("{SMALL} {options}")).with_file("my launcher", script);
+    run.command.args(["--launch", "sh 'my launcher'"]);
+    run
 }
 
 #[test]
@@ -40,7 +40,7 @@ fn a_replay_keeps_the_launcher_and_the_variables() {
 }
 
 #[test]
-fn a_launch_that_fails_is_no_pass() {
+fn a_failed_launch_does_not_pass() {
     for (script, cause) in [
         ("echo not enough slots >&2; exit 1", "before any rank had started to hunt (exit status: 1): not enough slots"),
         ("true", "before any rank had started to hunt (exit status: 0)"),
@@ -53,7 +53,7 @@ fn a_launch_that_fails_is_no_pass() {
 }
 
 #[test]
-fn a_launch_that_falls_silent_is_ended_and_costs_one_cell() {
+fn a_silent_launch_is_killed_and_only_its_cell_aborts() {
     let script = "[ $A = go ] && exec \"$@\"; echo $$ >pid; trap '' TERM; exec sleep 1000";
     let run = launched("--transport shm --timeout 2 --vary env:A=stall,go H H", script).exits(4);
     assert_eq!(run.cells(&["/outcome"]), ["broke", "pass"]);
@@ -61,7 +61,7 @@ fn a_launch_that_falls_silent_is_ended_and_costs_one_cell() {
 }
 
 #[test]
-fn ranks_that_are_killed_cost_one_cell_and_ranks_end_with_the_hunt() {
+fn killed_ranks_abort_one_cell_and_ranks_exit_with_their_parent() {
     let line = format!("ferry verify {SMALL} --transport shm,tcp --duration 1000 --json r.json H H");
     let mut hunt = ferry(&line).start();
     hunt.await_saying("H H, tcp");

@@ -1,4 +1,4 @@
-//! `ferry verify`.
+//! Tests of the stress test, `ferry verify`. This file holds the helpers that they share.
 
 mod faults;
 mod grids;
@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::support::{Ferry, Finished, ferry};
 
-/// Only the first round, with a record.
+/// The options that limit a stress test to its first round, with a fixed seed and a record in `r.json`.
 pub(crate) const BRIEF: &str = "--duration 0.001 --seed 1 --json r.json";
 
 fn verify(options: &str) -> Ferry {
@@ -16,7 +16,8 @@ fn verify(options: &str) -> Ferry {
 }
 
 impl Finished {
-    /// Some fields of each cell of `--json r.json`.
+    /// Returns one string for each stress test cell in `r.json`. The string holds the values at the JSON `pointers`,
+    /// separated by spaces, with `-` for a missing value.
     pub(crate) fn cells(&self, pointers: &[&str]) -> Vec<String> {
         let record: Value = serde_json::from_str(&self.file("r.json")).unwrap();
         let field = |cell: &Value, pointer| cell.pointer(pointer).map_or("-".into(), Value::to_string).replace('"', "");
@@ -24,7 +25,7 @@ impl Finished {
         cells.map(|cell| pointers.iter().map(|pointer| field(cell, pointer)).collect::<Vec<_>>().join(" ")).collect()
     }
 
-    /// The first command that it printed to replay a finding.
+    /// Builds a command from the first `replay:` line that the stress test printed.
     fn replay(&self) -> Ferry {
         let line = self.stdout.lines().find_map(|line| line.trim().strip_prefix("replay:")).unwrap();
         let mut shell = ferry("/bin/sh -c");

@@ -1,8 +1,8 @@
-//! Small file systems, which only a lab may mount.
+//! Tests with small or full file systems. Mounting them needs the privileges of the `nodes` environment.
 
 use crate::support::{Ferry, ferry, program};
 
-/// A script in a mount namespace of its own, where `$0` is `ferry`.
+/// Builds a command that runs a shell script in a new mount namespace, with the path of `ferry` as `$0`.
 fn mounting(script: &str) -> Ferry {
     let mut shell = ferry("/usr/bin/env unshare --mount sh -ec");
     shell.command.arg(script).arg(program("ferry"));
@@ -11,14 +11,14 @@ fn mounting(script: &str) -> Ferry {
 
 #[test]
 #[ignore = "needs scripts/labs/nodes"]
-fn a_containers_small_dev_shm_limits_nothing() {
+fn a_small_dev_shm_does_not_limit_the_message_size() {
     let script = r#"mount -t tmpfs -o size=64M small /dev/shm; "$0" bibw -c -u 0 -W 1 -m 128M:128M -i 1 -x 0"#;
     assert_eq!(mounting(script).exits(0).prints("Pass").sizes(), [128 << 20]);
 }
 
 #[test]
 #[ignore = "needs scripts/labs/nodes"]
-fn a_disk_that_fills_is_named_and_holds_no_half_of_a_record() {
+fn a_full_disk_is_reported_and_leaves_a_valid_record() {
     let script = r#"mkdir disk; mount -t tmpfs -o size=16k small disk
         trap 'cp -a disk/. .' EXIT; "$0" bw -i 2 --json disk/r.json"#;
     let run = mounting(script).exits(4).says("cannot write disk/r.json: No space left on device");

@@ -1,4 +1,4 @@
-//! `ferry doctor` under real launchers, and findings that take a slow wire.
+//! Tests of `ferry doctor` under real launchers, and of a `ferry explain` finding that needs a throttled link.
 
 use ferrybench_emulator::{Emulator, Peripherals};
 
@@ -7,7 +7,7 @@ use crate::support::{ferry, program, under};
 
 #[test]
 #[ignore = "needs scripts/labs/nodes"]
-fn it_tries_the_paths_between_the_launchers_own_ranks() {
+fn the_doctor_probes_the_paths_between_the_launched_ranks() {
     for launcher in [OPEN_MPI[1], HYDRA[1]] {
         let run = under(launcher, "ferry doctor --json f.json")
             .emulating(Emulator::with_gpus(1))
@@ -27,7 +27,7 @@ fn it_tries_the_paths_between_the_launchers_own_ranks() {
 
 #[test]
 #[ignore = "needs scripts/labs/nodes"]
-fn it_checks_inside_every_rank_and_shows_where_they_differ() {
+fn the_doctor_checks_every_rank_and_shows_where_they_differ() {
     let doctor = program("ferry").display().to_string();
     let last = format!("ferry doctor --no-mpi : -n 1 prlimit --memlock=65536 {doctor} doctor --no-mpi");
     let launcher = "mpiexec.hydra -launcher ssh -launcher-exec on-node -hosts node-a:2,node-b:2 -n 3";
@@ -41,7 +41,7 @@ fn it_checks_inside_every_rank_and_shows_where_they_differ() {
 
 #[test]
 #[ignore = "needs scripts/labs/nodes"]
-fn it_names_ranks_that_are_kept_apart() {
+fn the_doctor_reports_ranks_in_different_namespaces() {
     let run = under(&format!("{} unshare --pid --fork --mount-proc", HYDRA[0]), "ferry doctor --no-mpi").exits(0);
     run.prints("warning: ranks of one machine are kept apart")
         .prints("They differ in these namespaces: pid.")
@@ -50,7 +50,7 @@ fn it_names_ranks_that_are_kept_apart() {
 
 #[test]
 #[ignore = "needs scripts/labs/nodes"]
-fn nodes_that_do_not_reach_each_other_cost_no_other_fact() {
+fn the_doctor_finishes_when_two_nodes_cannot_reach_each_other() {
     let cut = r#"on-node node-b ip route add prohibit 10.78.0.3/32 && "$@""#;
     let mut lab = ferry(concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/labs/nodes 3 bash -c"));
     let launcher = "mpiexec.hydra -launcher ssh -launcher-exec on-node -hosts node-a,node-b,node-c -n 3";
@@ -63,10 +63,10 @@ fn nodes_that_do_not_reach_each_other_cost_no_other_fact() {
     assert_eq!(run.trials()[..2], ["tcp works", "tcp no"], "{}", run.stdout);
 }
 
-/// No machine is fast enough to fail this: at 100 kbit/s, a packet takes milliseconds.
+/// At 100 kbit/s a packet takes milliseconds, so the finding appears however fast the machine is.
 #[test]
 #[ignore = "needs scripts/labs/nodes"]
-fn a_benchmark_says_under_its_table_what_explain_does() {
+fn a_benchmark_prints_the_findings_of_explain_under_its_table() {
     let slowed = r#"tc qdisc add dev wire-a root tbf rate 100kbit burst 1600 latency 10s && "$@""#;
     let mut lab = ferry(concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/labs/nodes 2 bash -c"));
     let line = "ferry_latency -m 1:2 -i 20 -x 20 --transport tcp --json r.json";

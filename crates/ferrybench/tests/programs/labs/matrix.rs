@@ -1,4 +1,4 @@
-//! A matrix of eight nodes, with slow and broken links planted between them.
+//! Tests of `ferry matrix` on up to eight simulated nodes, with slow and failed links injected between them.
 
 use std::process::Command;
 use std::time::Duration;
@@ -12,10 +12,10 @@ use super::process_of;
 use crate::support::{Ferry, Finished, under};
 
 const HOSTS: &str = "node-a,node-b,node-c,node-d,node-e,node-f,node-g,node-h";
-/// What is planted is slower by far more than two busy cores could make a pair.
+/// The default options. A throttled link exceeds this `--threshold` by far, and contention for two cores does not.
 const OPTIONS: &str = "H H -m 8:64K -W 4 --threshold 900 --json r.json";
 
-/// A change to a node's network, which is undone when this goes.
+/// A change to one node's network, which is undone on drop. It holds the node's letter and the commands that undo it.
 struct Planted(&'static str, String);
 
 impl Planted {
@@ -24,7 +24,7 @@ impl Planted {
         Self(node, undo.into())
     }
 
-    /// Holds what a node sends to a network to 20 Mbit/s.
+    /// Limits the traffic from `node` to the address or subnet `to` to 20 Mbit/s.
     fn throttle(node: &'static str, to: &str) -> Self {
         let commands = format!(
             "tc qdisc add dev wire-{node} root handle 1: htb && tc class add dev wire-{node} parent 1: classid 1:1 htb rate 20mbit quantum 1500 && \
@@ -63,7 +63,7 @@ fn pairs_with(record: &Value, verdict: &str) -> Value {
 
 #[test]
 #[ignore = "needs scripts/labs/nodes"]
-fn a_slow_pair_and_a_slow_rank_are_told_apart() {
+fn a_slow_link_and_a_slow_rank_are_distinguished() {
     let _planted = [Planted::throttle("c", "10.78.0.7"), Planted::throttle("f", "10.78.0.0/24")];
     let run = matrix(OPTIONS)
         .exits(1)
@@ -78,7 +78,7 @@ fn a_slow_pair_and_a_slow_rank_are_told_apart() {
 
 #[test]
 #[ignore = "needs scripts/labs/nodes"]
-fn the_others_wait_for_a_pair_that_outlasts_every_deadline() {
+fn the_other_ranks_wait_for_a_slow_pair_that_outlasts_every_timeout() {
     let _planted = Planted::throttle("a", "10.78.0.2");
     let hydra = format!("mpiexec.hydra -launcher ssh -launcher-exec on-node -hosts {HOSTS} -n 3");
     let run = under(&hydra, "ferry matrix H H -m 8:1M -W 24 --timeout 2 --threshold 1000000").with(Peripherals::NONE);
@@ -87,10 +87,10 @@ fn the_others_wait_for_a_pair_that_outlasts_every_deadline() {
 
 #[test]
 #[ignore = "needs scripts/labs/nodes"]
-fn a_hunt_waits_for_a_trial_that_outlasts_every_deadline() {
+fn a_stress_test_waits_for_a_slow_trial_that_outlasts_every_timeout() {
     let _planted = Planted::throttle("a", "10.78.0.2");
     let hydra = format!("mpiexec.hydra -launcher ssh -launcher-exec on-node -hosts {HOSTS} -n 2");
-    // One trial takes 10 s, and a launch may be silent for 7 s. The signal spares the test the other 19.
+    // One trial takes 10 s, and a launch times out after 7 s of silence. SIGINT skips the remaining 19 replays.
     let line = "ferry verify H H --transport tcp --replay size=24M --timeout 2";
     let run = under(&format!("timeout --foreground -s INT 12 {hydra}"), line).start().finish();
     assert!(
@@ -103,7 +103,7 @@ fn a_hunt_waits_for_a_trial_that_outlasts_every_deadline() {
 
 #[test]
 #[ignore = "needs scripts/labs/nodes"]
-fn a_link_that_is_down_costs_one_cell() {
+fn a_link_that_is_down_fails_only_its_cell() {
     let _planted = Planted::new("d", "ip route add blackhole 10.78.0.5", "ip route del blackhole 10.78.0.5");
     let run =
         matrix(OPTIONS).exits(1).prints("FAILED LINK: ranks 3 (node-d) and 4 (node-e): ").prints("27 of 28 measured");
@@ -112,7 +112,7 @@ fn a_link_that_is_down_costs_one_cell() {
 
 #[test]
 #[ignore = "needs scripts/labs/nodes"]
-fn so_does_one_that_loses_every_long_packet() {
+fn a_link_that_drops_every_long_packet_fails_only_its_cell() {
     let filter = "tc qdisc add dev wire-b root handle 1: htb && tc class add dev wire-b parent 1: classid 1:1 htb rate 1gbit quantum 1500 && \
                   tc qdisc add dev wire-b parent 1:1 bfifo limit 1400 && \
                   tc filter add dev wire-b parent 1: u32 match ip dst 10.78.0.8 flowid 1:1";

@@ -1,4 +1,5 @@
-//! Tests that need a lab of `scripts/labs` around them.
+//! Tests that need a test environment from `scripts/testing/environments`: nodes simulated with namespaces, Slurm, or
+//! a virtual machine with Soft-RoCE. They are ignored by default, and `scripts/test` selects them by module path.
 
 mod disks;
 mod doctor;
@@ -12,15 +13,17 @@ use std::fs;
 
 use rustix::process::Pid;
 
-/// On one node, and on two.
+/// The Open MPI launcher commands for two ranks: first on one node, then on two nodes.
 const OPEN_MPI: [&str; 2] = [
     "mpirun.openmpi --allow-run-as-root --oversubscribe -np 2",
     "mpirun.openmpi --allow-run-as-root --bind-to none --mca plm_rsh_agent on-node --host node-a,node-b",
 ];
+/// The commands of MPICH's launcher, Hydra, for two ranks: first on one node, then on two nodes.
 const HYDRA: [&str; 2] =
     ["mpiexec.hydra -n 2", "mpiexec.hydra -launcher ssh -launcher-exec on-node -hosts node-a,node-b -n 2"];
 
-/// That of a rank, in the lab's own PID namespace.
+/// Returns the process ID of a launched rank. Panics outside the PID namespace of the `nodes` environment, so that a
+/// test never signals a rank of an unrelated job.
 fn process_of(rank: usize) -> Pid {
     let processes = fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
     let marks = ["PMI_RANK", "PMIX_RANK", "SLURM_PROCID"].map(|name| format!("{name}={rank}").into_bytes());

@@ -1,4 +1,4 @@
-//! Real launchers, and two nodes.
+//! Tests under the real Open MPI and Hydra launchers, on one node and on two nodes that namespaces simulate.
 
 mod secrets;
 
@@ -11,6 +11,7 @@ use crate::support::{BENCHMARKS, Ferry, await_end, ferry, program, under};
 
 const SHORT: &str = "-m 8:8 -i 2 -x 0";
 
+/// Builds a command that Hydra runs with one rank on each of two nodes.
 fn apart(line: &str, peripherals: Peripherals) -> Ferry {
     under(HYDRA[1], line).with(peripherals)
 }
@@ -41,7 +42,7 @@ fn on_one_node_the_ranks_share_memory_and_take_a_gpu_each() {
 
 #[test]
 #[ignore = "needs scripts/labs/nodes"]
-fn auto_takes_the_best_path_between_nodes_and_says_why_not_a_better() {
+fn auto_takes_the_best_inter_node_path_and_explains_each_fallback() {
     let no_pinning = Peripherals { dma_buf: false, peer_memory: false, ..Peripherals::ALL };
     let blocked = Peripherals { trouble: Some(Trouble::Acs), gdrcopy: None, ..Peripherals::ALL };
     for (buffers, peripherals, path, why) in [
@@ -70,7 +71,7 @@ fn auto_takes_the_best_path_between_nodes_and_says_why_not_a_better() {
 
 #[test]
 #[ignore = "needs scripts/labs/nodes"]
-fn what_needs_one_node_is_refused() {
+fn intra_node_transports_are_rejected_between_nodes() {
     for options in ["shm", "ipc D D", "resident D H", "staged --link shm D D"] {
         let run =
             apart(&format!("ferry_bw --transport {options}"), Peripherals::NONE).emulating(Emulator::with_gpus(1));
@@ -94,7 +95,7 @@ fn a_suite_and_repeats_run_between_nodes() {
 
 #[test]
 #[ignore = "needs scripts/labs/nodes"]
-fn a_hunt_runs_between_nodes_under_a_launcher_and_through_one() {
+fn a_stress_test_runs_between_nodes_under_a_launcher_and_with_the_launch_option() {
     let line = format!("ferry verify {BRIEF} -m 64:4K -W 4 --transport auto --vary buffers=HH,DD --vary env:A=0,1");
     for launcher in [OPEN_MPI[1], HYDRA[1]] {
         let mut through = ferry(&line);
@@ -155,7 +156,7 @@ fn ctrl_c_under_a_launcher_keeps_the_rows() {
 
 #[test]
 #[ignore = "needs scripts/labs/nodes"]
-fn a_cut_wire_ends_both_ranks_at_the_deadline_and_keeps_the_rows() {
+fn a_link_that_goes_down_times_out_both_ranks_and_keeps_the_rows() {
     let wire = |state: &str| ferry(&format!("/usr/bin/env ip link set wire-a {state}")).start_beside().finish();
     for benchmark in BENCHMARKS {
         let line = format!("ferry_{benchmark} -m 64M -i 200 --timeout 2 --token secret --transport tcp");
@@ -184,7 +185,7 @@ fn a_rank_that_never_starts_ends_the_job() {
 
 #[test]
 #[ignore = "needs scripts/labs/nodes"]
-fn two_shells_and_two_agents_of_torchrun_meet_across_the_wire() {
+fn listen_and_connect_and_torchrun_bootstrap_across_nodes() {
     let on_node_b =
         |words: String| ferry(&format!("/usr/bin/env on-node node-b {words}")).with(Peripherals::NONE).start_beside();
     let mut listener = ferry(&format!("ferry_bw {SHORT} --listen 0.0.0.0:7000")).with(Peripherals::NONE).start();
@@ -217,8 +218,9 @@ fn containers_of_one_node_use_the_network_and_say_why() {
 
 #[test]
 #[ignore = "needs scripts/labs/nodes"]
-fn data_takes_the_interfaces_that_are_named_and_none_that_leads_nowhere() {
-    // In a lab of its own: a second wire in the same subnet, and a subnet that both nodes have and neither reaches.
+fn tcp_uses_the_named_interfaces_and_rejects_an_unreachable_one() {
+    // A nested environment adds a second link in the same subnet (`twin`). It also gives both nodes an interface in a
+    // common subnet that does not connect them (`dead`).
     let wiring = r#"set -e
         ip link add twin-a type veth peer name twin-b netns "$LAB/node-b.net"
         for node in a:1 b:2; do on-node "node-${node%:*}" "

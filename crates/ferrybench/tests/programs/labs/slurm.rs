@@ -1,4 +1,4 @@
-//! A real Slurm, with each of the services that `srun` offers.
+//! Tests under a real Slurm, with `sbatch` and with the `none`, `pmi2` and `pmix` plugins of `srun --mpi`.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -18,7 +18,7 @@ fn srun(service: &str, nodes: usize, line: &str) -> Ferry {
 
 #[test]
 #[ignore = "needs scripts/labs/slurm"]
-fn the_ranks_meet_with_every_service_and_pass_on_their_exit_code() {
+fn the_ranks_connect_with_every_mpi_plugin_and_pass_on_their_exit_code() {
     for service in SERVICES {
         let line = format!("ferry_bw -c {SHORT}");
         srun(service, 1, &line).exits(0).prints("8 B: shm (").prints("Pass");
@@ -31,7 +31,7 @@ fn the_ranks_meet_with_every_service_and_pass_on_their_exit_code() {
 
 #[test]
 #[ignore = "needs scripts/labs/slurm"]
-fn each_service_gets_the_mpi_that_speaks_it() {
+fn each_mpi_plugin_selects_a_compatible_mpi_library() {
     let line = format!("ferry_bw --transport mpi -c {SHORT}");
     for nodes in [1, 2] {
         srun("pmix", nodes, &line).exits(0).prints("# MPI: Open MPI").prints("Pass");
@@ -59,7 +59,7 @@ fn an_mpi_that_cannot_start_exits_3() {
 
 #[test]
 #[ignore = "needs scripts/labs/slurm"]
-fn nodes_that_share_no_home_folder_need_a_token_or_a_service() {
+fn nodes_without_a_shared_home_directory_need_a_token_or_pmi() {
     let run = |options: &str| {
         let mut step = ferry(&format!("/usr/bin/env srun -N2 --ntasks-per-node 2 {options} sh -c"));
         let own_home = r#"export HOME=$PWD/$SLURMD_NODENAME; mkdir -p "$HOME"; exec "$@""#;
@@ -73,7 +73,7 @@ fn nodes_that_share_no_home_folder_need_a_token_or_a_service() {
 
 #[test]
 #[ignore = "needs scripts/labs/slurm"]
-fn an_open_mpi_on_the_library_path_is_volunteered_only_where_it_can_start() {
+fn an_open_mpi_on_the_library_path_is_used_by_default_only_under_pmix() {
     let module = tempfile::tempdir().unwrap();
     symlink("/usr/lib/x86_64-linux-gnu/libmpi.so.40", module.path().join("libmpi.so.40")).unwrap();
     let loaded = [("LD_LIBRARY_PATH", module.path().to_str().unwrap()), ("CUDA_VISIBLE_DEVICES", "")];
@@ -89,7 +89,7 @@ fn an_open_mpi_on_the_library_path_is_volunteered_only_where_it_can_start() {
 
 #[test]
 #[ignore = "needs scripts/labs/slurm"]
-fn pairs_that_the_launcher_has_put_within_a_node_are_warned_of() {
+fn a_multi_node_job_whose_pairs_are_intra_node_gets_a_warning() {
     for (placement, is_mixed_up) in
         [("-N2 --ntasks-per-node 2", false), ("-N2 --ntasks-per-node 2 -m cyclic", true), ("-N1 -n4", false)]
     {
@@ -121,7 +121,7 @@ fn a_rank_that_dies_or_stops_ends_the_step() {
 
 #[test]
 #[ignore = "needs scripts/labs/slurm"]
-fn the_example_job_gates_a_pair_of_nodes_on_its_limits() {
+fn the_example_job_gates_a_pair_of_nodes_on_its_pass_criteria() {
     let script = fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../../examples/ferry.sbatch")).unwrap();
     let path = format!("{}:{}", program("").display(), std::env::var("PATH").unwrap());
     for (transport, code) in [("tcp", 0), ("verbs", 1)] {

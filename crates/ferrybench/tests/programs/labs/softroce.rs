@@ -1,4 +1,4 @@
-//! The real libibverbs and kernel, with software adapters.
+//! Tests of the RDMA transports over the real libibverbs and Linux kernel, with Soft-RoCE devices in a virtual machine.
 
 use ferrybench_emulator::Emulator;
 use rustix::process::Signal;
@@ -29,7 +29,7 @@ fn every_benchmark_is_checked_over_verbs_and_gdr() {
 
 #[test]
 #[ignore = "needs scripts/labs/softroce"]
-fn a_hunt_over_verbs_and_gdr_is_clean() {
+fn a_stress_test_over_verbs_and_gdr_passes() {
     let hunt = ferry(&format!("ferry verify {BRIEF} -m 5K -W 4 {NICS} --transport verbs,gdr --vary buffers=HH,DH"));
     let run = hunt.emulating(Emulator { peer_memory: true, ..Emulator::with_gpus(1) }).exits(0);
     assert_eq!(run.cells(&["/outcome"]), ["pass", "skipped", "skipped", "pass"]);
@@ -37,7 +37,7 @@ fn a_hunt_over_verbs_and_gdr_is_clean() {
 
 #[test]
 #[ignore = "needs scripts/labs/softroce"]
-fn a_message_may_be_longer_than_the_longest_write() {
+fn a_message_may_exceed_the_maximum_rdma_write_size() {
     assert_eq!(ferry("ferry_latency -m 9M:9M -i 1 -x 0 --transport verbs").exits(0).sizes(), [9 << 20]);
 }
 
@@ -55,7 +55,7 @@ fn auto_takes_verbs_between_nodes() {
 
 #[test]
 #[ignore = "needs scripts/labs/softroce"]
-fn the_kernels_refusals_are_decoded() {
+fn registration_and_gid_errors_are_explained() {
     let no_module = ferry("ferry_bw --transport gdr D H").emulating(Emulator::with_gpus(1)).exits(3);
     no_module.refuses("by dma-buf: the adapter's driver takes none").says("run modprobe nvidia-peermem");
     let limited = "prlimit --memlock=1048576 setpriv --bounding-set=-ipc_lock";
@@ -72,13 +72,13 @@ fn a_rank_that_dies_is_named() {
     running.finish().exited(Some(4)).says("rank 1 died");
 }
 
-/// Soft-RoCE has a system call where an adapter has a doorbell, which lets them be counted.
+/// Soft-RoCE makes a `write` system call where an HCA rings a doorbell, so `strace` can count the doorbells.
 #[test]
 #[ignore = "needs scripts/labs/softroce"]
 fn a_message_is_one_doorbell_and_no_system_call() {
     let calls = |iterations: usize| {
         let line = format!("ferry_latency -m 8:8 -x 0 -i {iterations} --transport verbs {NICS}");
-        // The rest is how a long wait gives way, reads the time, and looks out for a dead peer.
+        // The excluded calls are those with which a long wait yields, reads the clock and checks for a dead peer.
         let traced =
             under("strace -o calls -y -e trace=!sched_yield,clock_gettime,recvfrom,ppoll,clock_nanosleep", &line);
         let calls = traced.exits(0).file("calls");
@@ -91,7 +91,7 @@ fn a_message_is_one_doorbell_and_no_system_call() {
 
 #[test]
 #[ignore = "needs scripts/labs/softroce"]
-fn the_doctor_tries_the_real_adapters() {
+fn the_doctor_probes_the_soft_roce_devices() {
     let run = ferry(&format!("ferry doctor {NICS} --timeout 120")).emulating(Emulator::with_gpus(1)).exits(0);
     assert_eq!(run.trials()[..3], ["shm works", "tcp works", "verbs works"]);
     let run = run

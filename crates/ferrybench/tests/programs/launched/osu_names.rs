@@ -1,10 +1,11 @@
-//! The programs under OSU's names, with no MPI. The runs over a real one are under `labs`.
+//! Tests of the programs when they are called through links with OSU's names and no MPI is available. Tests with a
+//! real MPI are under `environments`.
 
 use std::os::unix::fs::symlink;
 
 use crate::support::{Ferry, ferry, program};
 
-/// A command line whose first word is a link to `target`.
+/// Builds a command from `line`, and creates its first word as a symlink to the program `target`.
 fn linked(target: &str, line: &str) -> Ferry {
     let run = ferry(&format!("/usr/bin/env ./{line}"));
     symlink(program(target), run.folder.path().join(line.split(' ').next().unwrap())).unwrap();
@@ -12,7 +13,7 @@ fn linked(target: &str, line: &str) -> Ferry {
 }
 
 #[test]
-fn without_mpi_they_exit_3_and_name_the_native_transports() {
+fn without_mpi_osu_names_exit_3_and_suggest_the_native_transports() {
     for (target, line) in [("ferry_bw", "osu_bw"), ("ferry", "osu_latency --repeat 2"), ("ferry_bw", "osu_bw_cuda")] {
         let run = linked(target, line).exits(3).refuses("needs an MPI's launcher");
         run.says("add --transport auto or set FERRY_TRANSPORT=auto");
@@ -33,6 +34,6 @@ fn the_option_or_the_variable_chooses_another_transport_and_the_name_chooses_the
 }
 
 #[test]
-fn a_benchmark_that_we_lack_is_refused_by_name() {
+fn an_unsupported_osu_benchmark_is_rejected_by_name() {
     linked("ferry", "osu_allreduce").exits(2).refuses("ferrybench has no osu_allreduce");
 }

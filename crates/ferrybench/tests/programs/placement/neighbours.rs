@@ -1,4 +1,5 @@
-//! Runs that share a node. They expect no other ferrybench run on this machine.
+//! Tests of concurrent runs on one node, which must avoid each other's cores or warn about sharing a core or a GPU.
+//! These tests assume that no other ferrybench run is active on the machine.
 
 use ferrybench_emulator::Emulator;
 use ferrybench_system::Cpu;
@@ -10,6 +11,7 @@ use crate::support::{Ferry, Finished, Running, await_end, ferry, take_turn};
 const BRIEF: &str = "ferry_latency -m 8:8 -i 10 -x 0 --json r.json";
 const SHARED: &str = "shares the core of CPU";
 
+/// Runs a command to a successful end while the test holds the run lock.
 fn beside(command: Ferry) -> Finished {
     command.start_beside().finish().exited(Some(0))
 }
@@ -18,7 +20,7 @@ fn cpus_of(run: &Finished) -> [usize; 2] {
     serde_json::from_value(of_both_ranks(&run.record(), "cpu", "id")).unwrap()
 }
 
-/// A run that keeps its CPUs, and is stopped so that it does not slow the test.
+/// Starts a run that claims its CPUs and GPUs, and then stops it with SIGSTOP so that it does not slow the test.
 fn holding(options: &str) -> Running {
     let mut running =
         ferry(&format!("ferry_latency -i 1000000000 {options}")).emulating(Emulator::with_gpus(2)).start_beside();
@@ -54,7 +56,7 @@ fn a_second_run_takes_free_cores_and_a_killed_run_leaves_no_claim() {
 }
 
 #[test]
-fn named_cpus_are_kept_and_every_command_that_measures_says_that_they_are_shared() {
+fn explicit_cpus_are_kept_and_measuring_commands_warn_that_they_are_shared() {
     let (_turn, usable) = (take_turn(), usable_cpus());
     let cpus = [usable[0], usable[usable.len() - 1]];
     let option = format!("--cpus {},{}", cpus[0], cpus[1]);
@@ -68,7 +70,7 @@ fn named_cpus_are_kept_and_every_command_that_measures_says_that_they_are_shared
 }
 
 #[test]
-fn the_first_run_learns_of_a_later_one_that_has_already_ended() {
+fn a_run_warns_of_an_overlapping_run_that_has_already_ended() {
     let (_turn, usable) = (take_turn(), usable_cpus());
     let option = format!("--cpus {},{}", usable[0], usable[usable.len() - 1]);
     let mut first = ferry(&format!("ferry_latency -m 1K -i 50000 --json r.json {option}")).start_beside();

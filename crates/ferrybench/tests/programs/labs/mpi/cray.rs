@@ -1,5 +1,7 @@
-//! A launcher that only its own MPI can talk to, as Cray's are. Hydra and MPICH stand in for them: a wrapper gives each
-//! rank the variables of PALS, and hides hydra's from all but `MPI_Init`.
+//! Tests under a launcher that only its own MPI can bootstrap from, such as Cray's PALS and ALPS.
+//!
+//! Hydra and MPICH simulate the launcher and Cray MPICH. A shell wrapper gives each rank the variables of PALS, and
+//! hides Hydra's `PMI_FD` from everything except `MPI_Init`.
 
 use std::os::unix::fs::symlink;
 use std::process::Command;
@@ -12,13 +14,14 @@ use crate::support::{Ferry, ferry, program};
 
 const SHORT: &str = "-m 8:8 -i 2";
 
-/// A folder for the library path, whose MPI calls itself Cray's.
+/// Returns a directory for `LD_LIBRARY_PATH` in which the wrapped MPICH has the library name `libmpi.so.12`.
 fn cray_mpich() -> TempDir {
     let folder = tempfile::tempdir().unwrap();
     symlink(&WRAPPED[1].1, folder.path().join("libmpi.so.12")).unwrap();
     folder
 }
 
+/// Makes a command load the wrapped MPICH from `libraries`, and makes that library report Cray's version string.
 fn as_cray(run: Ferry, libraries: &TempDir) -> Ferry {
     let banner = "MPI VERSION    : CRAY MPICH version 8.1.28";
     run.with_variables([("LD_LIBRARY_PATH", libraries.path().to_str().unwrap()), ("FAULTY_BANNER", banner)])
@@ -33,7 +36,7 @@ fn under_pals(line: &str) -> Ferry {
 
 #[test]
 #[ignore = "needs scripts/labs/nodes"]
-fn every_command_joins_the_job_through_its_mpi() {
+fn every_command_bootstraps_through_cray_mpich() {
     let libraries = cray_mpich();
     let run = |line: &str| as_cray(under_pals(line), &libraries);
     run(&format!("ferry_bw {SHORT} --repeat 2")).exits(0).prints("# Rank 1: host node-b").prints("8 B: tcp (");
@@ -48,7 +51,7 @@ fn every_command_joins_the_job_through_its_mpi() {
 
 #[test]
 #[ignore = "needs scripts/labs/nodes"]
-fn only_crays_own_mpi_is_believed_that_there_is_one_rank() {
+fn a_world_size_of_1_is_trusted_only_from_cray_mpich() {
     let libraries = cray_mpich();
     for options in ["", "--repeat 2"] {
         let alone = || ferry(&format!("ferry_bw {SHORT} {options}")).with_variables([("ALPS_APP_PE", "0")]);
@@ -60,7 +63,7 @@ fn only_crays_own_mpi_is_believed_that_there_is_one_rank() {
 
 #[test]
 #[ignore = "needs scripts/labs/nodes"]
-fn its_gpu_library_is_loaded_when_gpu_support_is_on() {
+fn the_gtl_library_is_loaded_when_gpu_support_is_enabled() {
     let libraries = cray_mpich();
     let mut compile = Command::new("cc");
     compile.args(["-shared", "-xc", "/dev/null", "-Wl,--defsym=cray_gtl=0x1000", "-o"]);

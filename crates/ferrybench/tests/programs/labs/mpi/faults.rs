@@ -1,4 +1,4 @@
-//! An MPI that misbehaves, as `faulty.c` makes it.
+//! Tests with an MPI library that corrupts data, crashes or hangs. The PMPI wrapper in `faulty.c` injects the faults.
 
 use std::process::Command;
 use std::sync::LazyLock;
@@ -9,7 +9,7 @@ use serde_json::json;
 use crate::labs::{HYDRA, OPEN_MPI};
 use crate::support::{BENCHMARKS, Ferry, ferry, under};
 
-/// Each launcher, with the wrapper of its MPI.
+/// Each launcher, with the path of `faulty.c` compiled for its MPI. The libraries are built on first use.
 pub(super) static WRAPPED: LazyLock<[(&str, String); 2]> = LazyLock::new(|| {
     [(OPEN_MPI[0], "openmpi"), (HYDRA[0], "mpich")].map(|(launcher, name)| {
         let library = format!("{}/libfaulty-{name}.so", env!("CARGO_TARGET_TMPDIR"));
@@ -20,7 +20,7 @@ pub(super) static WRAPPED: LazyLock<[(&str, String); 2]> = LazyLock::new(|| {
     })
 });
 
-/// A command line over each of them.
+/// Returns the command for Open MPI and for MPICH, each with the wrapper set to inject `fault`.
 fn with_fault(fault: &str, line: &str) -> [Ferry; 2] {
     WRAPPED.each_ref().map(|(launcher, library)| {
         under(launcher, &format!("{line} --mpi-library {library}")).with_variables([("FAULTY_MPI", fault)])
@@ -29,8 +29,8 @@ fn with_fault(fault: &str, line: &str) -> [Ferry; 2] {
 
 #[test]
 #[ignore = "needs scripts/labs/nodes"]
-fn the_calls_are_osus() {
-    // The untimed pass adds two times 8 lone messages each way, or two windows of 3.
+fn the_mpi_call_counts_match_osus() {
+    // The untimed pass adds 16 single messages in each direction, or two windows of 3 messages.
     for (line, calls) in [
         ("latency", "rank 0: Send 116, Recv 116, Isend 0, Irecv 0, Waitall 0, of ints 0"),
         ("latency -T mpi_int", "rank 1: Send 116, Recv 116, Isend 0, Irecv 0, Waitall 0, of ints 116"),
@@ -48,7 +48,7 @@ fn the_calls_are_osus() {
 
 #[test]
 #[ignore = "needs scripts/labs/nodes"]
-fn checking_catches_every_kind_of_damage() {
+fn validation_detects_every_kind_of_corruption() {
     for (fault, found) in
         [("swap", "swapped"), ("flip", "flipped"), ("reply", "rank 0 holds wrong data"), ("overrun", "guard byte")]
     {
@@ -71,7 +71,7 @@ fn a_preloaded_wrapper_is_what_gets_called() {
 
 #[test]
 #[ignore = "needs scripts/labs/nodes"]
-fn a_hunt_finds_the_one_setting_under_which_it_misbehaves() {
+fn a_stress_test_finds_the_one_setting_that_corrupts_data() {
     for (launcher, library) in &*WRAPPED {
         let options =
             "--transport mpi -m 0:32K -W 4 --duration 0.1 --seed 1 --json r.json --vary env:FAULTY_MPI=,swap,fine";
@@ -87,7 +87,7 @@ fn a_hunt_finds_the_one_setting_under_which_it_misbehaves() {
 
 #[test]
 #[ignore = "needs scripts/labs/nodes"]
-fn a_library_that_does_not_come_back_is_named_and_the_rows_are_kept() {
+fn an_mpi_call_that_crashes_hangs_or_fails_is_reported_and_the_rows_are_kept() {
     for (fault, rank, cause) in [
         ("crash", "1", ") crashed with SIGSEGV inside MPI_Recv"),
         ("crash", "0", ") crashed with SIGSEGV inside MPI_Recv"),
@@ -129,7 +129,7 @@ fn a_library_that_aborts_on_one_rank_as_it_starts_exits_3() {
 
 #[test]
 #[ignore = "needs scripts/labs/nodes"]
-fn a_crash_costs_a_suite_and_a_hunt_nothing_that_they_have() {
+fn a_suite_and_a_stress_test_keep_their_results_when_mpi_crashes() {
     for suite in with_fault("crash", "ferry suite --out out --buffers HH --transport shm,mpi -m 4K:8K -i 2") {
         let suite = suite.exits(4).says("latency H H mpi: rank 1: the MPI library (");
         let runs = suite.listed("out/results.json", "runs", &["/options/transport", "/complete"]);
@@ -146,7 +146,7 @@ fn a_crash_costs_a_suite_and_a_hunt_nothing_that_they_have() {
 
 #[test]
 #[ignore = "needs scripts/labs/nodes"]
-fn the_doctor_puts_the_fault_in_the_mpi_where_our_own_paths_work() {
+fn the_doctor_blames_the_mpi_library_when_the_native_transports_work() {
     let doctors =
         |fault| with_fault(fault, "ferry doctor --json f.json").map(|run| run.emulating(Emulator::with_gpus(2)));
     let control = "The driver tells device pointers from host pointers, and our own paths work between D D buffers \

@@ -1,4 +1,4 @@
-//! Debian's Open MPI and MPICH as the transport.
+//! Tests of `--transport mpi` over Debian's Open MPI and MPICH.
 
 mod cray;
 mod faults;
@@ -11,6 +11,7 @@ use serde_json::json;
 use super::{HYDRA, OPEN_MPI};
 use crate::support::{BENCHMARKS, ferry, program, under};
 
+/// Each single-node launcher, with the start of the version string of its MPI.
 const LAUNCHERS: [(&str, &str); 2] = [(OPEN_MPI[0], "Open MPI v"), (HYDRA[0], "MPICH ")];
 
 #[test]
@@ -55,7 +56,7 @@ fn the_record_keeps_the_library_and_its_tuning_and_no_secret() {
 
 #[test]
 #[ignore = "needs scripts/labs/nodes"]
-fn what_cannot_go_over_mpi_exits_3_with_the_cause() {
+fn an_unusable_mpi_library_exits_3_with_the_cause() {
     for (launcher, other) in [(OPEN_MPI[0], "libmpich.so.12"), (HYDRA[0], "libm.so.6")] {
         let line = |options: &str| under(launcher, &format!("ferry_latency --transport mpi {options}"));
         line("D H").emulating(Emulator::with_gpus(1)).exits(3).refuses("is not CUDA-aware");
@@ -109,7 +110,7 @@ fn several_pairs_and_a_matrix_go_over_mpi() {
 
 #[test]
 #[ignore = "needs scripts/labs/nodes"]
-fn a_suite_sets_mpi_beside_our_paths() {
+fn a_suite_compares_mpi_with_the_native_transports() {
     for (launcher, _) in LAUNCHERS {
         let line = "ferry suite --out out --buffers HH,DH --benchmark bw -m 8:16 -i 2 --repeat 2 --expect limits";
         let suite = under(launcher, line).emulating(Emulator::with_gpus(1)).with(Peripherals::NONE);
@@ -132,7 +133,7 @@ fn a_suite_sets_mpi_beside_our_paths() {
 
 #[test]
 #[ignore = "needs scripts/labs/nodes"]
-fn a_hunt_over_mpi_is_clean_under_a_launcher() {
+fn a_stress_test_over_mpi_passes_under_a_launcher() {
     for (launcher, _) in LAUNCHERS {
         let line = "ferry verify --transport mpi,shm -m 0:64K --duration 0.5";
         under(launcher, line)

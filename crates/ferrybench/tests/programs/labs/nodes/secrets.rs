@@ -1,5 +1,7 @@
-//! The secret of ranks that take themselves to be on different nodes, and whose launcher has no service.
-//! They listen and connect at derived ports, so they need a network of their own.
+//! Tests of the shared secret that authenticates ranks on different nodes when the launcher has no PMI service.
+//!
+//! The Slurm variables only claim that there are two nodes. The ranks listen and connect on TCP ports that they derive
+//! from the job, so these tests need their own network namespace.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -13,12 +15,13 @@ use crate::support::{Ferry, Finished};
 
 const FILE: &str = ".ferrybench-token";
 
+/// Builds one task of a simulated two-node job step, with the given home directory and no `FERRY_TOKEN`.
 fn rank(rank: usize, size: usize, home: impl AsRef<Path>) -> Ferry {
     let variables = [("SLURM_STEP_NUM_NODES", "2"), ("FERRY_TOKEN", ""), ("HOME", home.as_ref().to_str().unwrap())];
     task("ferry_mbw_mr -m 1 -i 2", rank, 0, size).with_variables(variables)
 }
 
-/// Each has to refuse, well before its deadline.
+/// Runs the ranks, and asserts that each exits with `code` and asks for `FERRY_TOKEN` well before its timeout.
 fn refused<const N: usize>(code: i32, ranks: [Ferry; N]) -> [Finished; N] {
     let mut began = None;
     let running = ranks.map(|rank| {
@@ -33,7 +36,7 @@ fn refused<const N: usize>(code: i32, ranks: [Ferry; N]) -> [Finished; N] {
 
 #[test]
 #[ignore = "needs scripts/labs/nodes"]
-fn a_shared_home_folder_needs_no_set_up() {
+fn a_shared_home_directory_needs_no_setup() {
     let home = tempdir().unwrap();
     let secrets = [(); 2].map(|()| {
         let run = together(0, [0, 1, 2, 3].map(|number| rank(number, 4, &home)));
@@ -46,7 +49,7 @@ fn a_shared_home_folder_needs_no_set_up() {
 
 #[test]
 #[ignore = "needs scripts/labs/nodes"]
-fn a_secret_of_the_user_or_the_launcher_needs_no_file() {
+fn a_secret_from_the_user_or_the_launcher_needs_no_file() {
     let home = tempdir().unwrap();
     for name in ["FERRY_TOKEN", "PMI_SHARED_SECRET"] {
         let with = |number, secret| rank(number, 2, &home).with_variables([(name, secret)]);
@@ -58,7 +61,7 @@ fn a_secret_of_the_user_or_the_launcher_needs_no_file() {
 
 #[test]
 #[ignore = "needs scripts/labs/nodes"]
-fn home_folders_that_are_not_shared_are_refused_on_every_rank() {
+fn unshared_home_directories_are_rejected_on_every_rank() {
     let homes = [tempdir().unwrap(), tempdir().unwrap()];
     for run in refused(3, [0, 1, 2, 3].map(|number| rank(number, 4, &homes[number / 2]))) {
         run.says("not all of them read the same");
