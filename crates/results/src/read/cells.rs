@@ -1,9 +1,9 @@
-//! Numbers as a spreadsheet saves them, in any language: `1234.5`, `1.234,5`, `1 234,5` or `1.2345E+03`.
+//! Parses numbers as spreadsheets write them in different locales: `1234.5`, `1.234,5`, `1 234,5` or `1.2345E+03`.
 
 use super::is_figure;
 use crate::patterns::patterns;
 
-/// What stands between thousands, apart from a point or a comma.
+/// The thousands separators other than a point and a comma.
 const SPACERS: [char; 5] = [' ', '\u{a0}', '\u{202f}', '\'', '’'];
 
 patterns! {
@@ -11,14 +11,15 @@ patterns! {
     NUMBER = r"^(?:[0-9]*|[1-9][0-9]{0,2}(?:,[0-9]{3})+)(?:\.([0-9]*))?(?:[eE]([-+]?[0-9]{1,2}))?$";
 }
 
-/// The decimal mark that a figure shows to be in use. `1,234` shows none.
+/// Returns the decimal mark that `cell` uses, or `None` if it has none or is ambiguous, as `1,234` is.
 pub(super) fn decimal_mark(cell: &str) -> Option<char> {
     let mark = cell.chars().rfind(|&c| c == '.' || c == ',')?;
     let mixed = cell.contains('.') && cell.contains(',');
     (mixed || !THOUSANDS.is_match(cell)).then_some(mark)
 }
 
-/// A figure and its decimals, given the file's decimal mark if it is known.
+/// Parses a non-negative number, and returns it with its count of decimal places. An exponent can make the count
+/// negative. `mark` is the decimal mark of the file, if that is known.
 pub(super) fn figure(cell: &str, mark: Option<char>) -> Result<(f64, i32), &'static str> {
     let mark = match (decimal_mark(cell), mark) {
         (Some(own), Some(usual)) if own != usual => return Err("has another decimal mark than the rows before"),
@@ -41,7 +42,7 @@ pub(super) fn figure(cell: &str, mark: Option<char>) -> Result<(f64, i32), &'sta
     parsed.ok_or("is not a number of 0 or more")
 }
 
-/// A whole number.
+/// Parses a non-negative integer that may have thousands separators. Rejects a rounded one, such as `1.05E+06`.
 pub(super) fn whole(cell: &str) -> Result<usize, &'static str> {
     let text = cell.replace(SPACERS, "");
     let digits = if THOUSANDS.is_match(&text) { text.replace(['.', ','], "") } else { text };
@@ -57,7 +58,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn reads_figures_of_any_language() {
+    fn parses_numbers_of_any_locale() {
         for cell in ["1234.50", "1234,50", "1,234.50", "1.234,50", "1 234,50", "1'234.50", "1.23450E+03"] {
             assert_eq!(figure(cell, None), Ok((1234.5, 2)), "{cell}");
         }
@@ -65,7 +66,7 @@ mod tests {
     }
 
     #[test]
-    fn three_digits_after_a_mark_need_the_other_rows() {
+    fn three_digits_after_a_separator_need_the_decimal_mark_of_the_file() {
         assert!(figure("1,234", None).unwrap_err().contains("decimals or thousands"));
         assert_eq!(figure("1,234", Some(',')), Ok((1.234, 3)));
         assert_eq!(figure("1,234", Some('.')), Ok((1234.0, 0)));
@@ -73,7 +74,7 @@ mod tests {
     }
 
     #[test]
-    fn refuses_what_is_no_figure() {
+    fn rejects_negative_huge_and_malformed_numbers() {
         for cell in ["", "-1", "NaN", "inf", "1e99", "1,2,3.5", "12 us", "."] {
             assert!(figure(cell, Some('.')).is_err(), "{cell}");
         }

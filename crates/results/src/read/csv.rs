@@ -1,4 +1,5 @@
-//! Our CSV, also after a spreadsheet has sorted it, moved its columns or saved it in another language.
+//! Reads ferrybench's CSV format, even after a spreadsheet has sorted its rows, moved its columns or saved it in
+//! another locale.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
@@ -17,19 +18,21 @@ patterns! {
     LIKELY = r#"(?i-u)\bbenchmark\b[\s"]*(?:[,;\t|]|$)"#;
 }
 
+/// The header line of a CSV file.
 pub(super) struct Header {
     delimiter: u8,
+    /// The number of columns.
     pub(super) width: usize,
-    /// The columns of each name.
+    /// The indices of the columns that have each name. Names are in lower case, with `_` for spaces and hyphens.
     pub(super) places: BTreeMap<String, Vec<usize>>,
-    /// The first column of each name that is a percentile's, from the left, with that name and its percent.
+    /// The index, name and percent of each percentile column, from left to right. A repeated name is listed once.
     pub(super) percentiles: Vec<(usize, String, f64)>,
 }
 
 impl Header {
-    /// Reads a line that is a header.
+    /// Parses `line` as a header and detects its delimiter. Returns `None` unless it names all required columns.
     pub(super) fn of(line: &str) -> Option<Self> {
-        // Making a reader is too slow to do for every line of a log.
+        // Building a CSV parser for every line of a log would be too slow, so cheaper tests come first.
         let has_names = |delimiter: &u8| has_required(line.split(char::from(*delimiter)));
         let delimiter = LIKELY.is_match(line).then_some(*b",;\t|")?.into_iter().find(has_names)?;
         let cells = records(line.as_bytes(), delimiter).next()?.ok()?;
@@ -52,7 +55,9 @@ impl Header {
     }
 }
 
-/// Reads what follows the header, which is on line `start`.
+/// Reads the rest of a CSV file into tables. `header` was found on line `start`, and `text` is all that follows it.
+///
+/// Each further header line starts a new section, so concatenated files keep their tables apart.
 pub(super) fn read(reading: &mut Reading, header: Header, start: usize, text: impl Read) -> Result<(), Cause> {
     let (text, mut header) = (whole(text, "a CSV")?, header.check(start)?);
     let decimal_mark = decimal_mark(&text, &header);
@@ -61,7 +66,7 @@ pub(super) fn read(reading: &mut Reading, header: Header, start: usize, text: im
     let mut width = header.width;
     for cells in records(&text, header.delimiter) {
         let cells = cells.map_err(|error| Cause::Bad(error.to_string()))?;
-        // The library counts only LF, and starts a record before the empty lines above it.
+        // Count lines here: the `csv` crate counts only LF, and its position is before any empty lines above a row.
         let from = cells.position().map_or(counted, |position| position.byte() as usize);
         let to = from + text[from..].iter().take_while(|byte| b"\r\n".contains(byte)).count();
         (number, counted) = (number + line_ends(&text[counted..to]), to);
@@ -83,7 +88,7 @@ pub(super) fn read(reading: &mut Reading, header: Header, start: usize, text: im
         }
         width = cells.len();
         let (key, (point, decimals)) = (line.key(section)?, line.point()?);
-        // A size that comes again starts another table.
+        // A repeated size starts a new table.
         let (index, round, sizes) = open.entry(key.clone()).or_insert((0, 0, BTreeSet::new()));
         if sizes.is_empty() || sizes.contains(&point.size) {
             (*index, *round, *sizes) = (tables.len(), *round + usize::from(key.number > 0), BTreeSet::new());
@@ -126,7 +131,7 @@ fn line_ends(text: &[u8]) -> usize {
     memchr::memchr2_iter(b'\r', b'\n', text).count() - memchr::memmem::find_iter(text, "\r\n").count()
 }
 
-/// That of the first figure to show one. Where commas part the cells, it is otherwise a point.
+/// Returns the decimal mark of the first unambiguous `value` cell. Without one, a comma-separated file uses a point.
 fn decimal_mark(text: &[u8], header: &Header) -> Option<char> {
     let mut rows = records(text, header.delimiter).flatten();
     let shown = rows.find_map(|cells| {

@@ -1,4 +1,4 @@
-//! One line of a CSV, as a row and the table that it belongs to.
+//! Parses one data line of ferrybench's CSV format into a result row and the key of the table that the row belongs to.
 
 use csv::StringRecord;
 
@@ -11,7 +11,7 @@ use crate::spreadsheet::restore;
 use crate::table::{Detail, Fact, Facts, Form, Point, Table, UNKNOWN};
 use crate::text::{clean, clean_whole, shorten};
 
-/// A line under its header.
+/// A line of a CSV file, with the header that names its cells.
 pub(super) struct Line<'a> {
     pub(super) header: &'a Header,
     pub(super) cells: &'a StringRecord,
@@ -19,10 +19,12 @@ pub(super) struct Line<'a> {
     pub(super) decimal_mark: Option<char>,
 }
 
-/// What the rows of one table share. Files that were joined each start a section, and count from 1 again.
+/// The cells that all rows of one table have in common.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Key {
+    /// The number of header lines above this row's own header. Each concatenated file numbers its tables from 1.
     section: usize,
+    /// The `table` cell, or 0 if there is none.
     pub(super) number: usize,
     kind: Benchmark,
     buffers: Option<String>,
@@ -31,9 +33,10 @@ pub(super) struct Key {
 }
 
 impl Line<'_> {
+    /// Returns the cell in the first column called `name`, or `None` if it is absent or empty.
     pub(super) fn cell(&self, name: &str) -> Option<&str> {
         let cell = self.cells.get(self.header.places.get(name)?[0])?.trim_matches(char::is_control);
-        // After `, ` the quotes are part of the cell.
+        // The `csv` crate keeps the quotes if a space follows the delimiter.
         Some(cell.strip_prefix('"').and_then(|cell| cell.strip_suffix('"')).unwrap_or(cell))
             .filter(|cell| !cell.is_empty())
     }
@@ -42,7 +45,7 @@ impl Line<'_> {
         Some(clean_whole(&restore(self.cell(name)?)).replace('\u{a0}', " ")).filter(|text| !text.is_empty())
     }
 
-    /// A cell that may be empty, read by `parse`.
+    /// Parses the cell in column `name`, or returns `None` if it is empty. An error names the line and the column.
     fn parsed<T>(&self, name: &str, parse: impl Fn(&str) -> Result<T, &'static str>) -> Result<Option<T>, Cause> {
         let wrong = |cell, why: &str| {
             Cause::Bad(format!("line {}: the {name} '{}' {why}", self.number, shorten(&clean(cell), 40)))
@@ -54,7 +57,7 @@ impl Line<'_> {
         self.parsed(name, parse)?.ok_or_else(|| Cause::Bad(format!("line {} has no {name}", self.number)))
     }
 
-    /// Whether it is meant as a row, and not as a gap, a total or a remark.
+    /// Returns whether the line is meant as a result row, and is not a blank line, a total or a comment.
     pub(super) fn is_row(&self) -> bool {
         self.kind().is_ok()
             || self.cell("unit").is_some()
@@ -100,6 +103,7 @@ impl Line<'_> {
         })
     }
 
+    /// Creates the empty table that this line is the first row of.
     pub(super) fn table(&self, key: Key, reading: &Reading) -> Result<Table, Cause> {
         let status =
             self.parsed("status", |cell| cell.parse().map_err(|_| "is not complete, incomplete or not-a-result"))?;
@@ -107,9 +111,9 @@ impl Line<'_> {
         Ok(Table { buffers: key.buffers, facts: key.facts, status, ..Table::new(&source, Form::Csv, key.kind) })
     }
 
-    /// The row, and the decimals of its figure.
+    /// Parses the result row, and returns it with the number of decimal places of its value.
     pub(super) fn point(&self) -> Result<(Point, i32), Cause> {
-        // A unit in its place also shows that the figure before it is whole.
+        // A unit in the right column also proves that the value before it was not split at a decimal comma.
         if self.header.places.contains_key("unit") {
             let unit = self.kind()?.unit();
             let is_right = |cell: &str| cell.replace(['µ', 'μ'], "u").eq_ignore_ascii_case(unit) && cell != "Mb/s";

@@ -1,4 +1,5 @@
-//! A file that is one JSON object, which names its format and that format's version.
+//! Reads versioned JSON files, such as tuning profiles and the facts of `ferry doctor`. Each is one JSON object with
+//! the keys `format` and `format_version`.
 
 use std::io::Read;
 
@@ -8,19 +9,19 @@ use serde::de::DeserializeOwned;
 use super::decode;
 use crate::text::clean;
 
-/// A kind of such files.
+/// The description of one versioned JSON file format.
 pub struct Format {
-    /// What they have as their `format`.
+    /// The value of the `format` key.
     pub name: &'static str,
-    /// The newest `format_version`.
+    /// The newest `format_version` that this release reads.
     pub version: u64,
-    /// What users call one, such as `a profile of ferry tune`.
+    /// How error messages describe such a file, for example `a profile of ferry tune`.
     pub title: &'static str,
-    /// The length of the longest.
+    /// The largest accepted file size, in bytes of UTF-8.
     pub most_bytes: u64,
 }
 
-/// What a file of any version has.
+/// The keys that every version has. They are checked before the rest of the file is parsed.
 #[derive(Deserialize)]
 struct Envelope {
     format: Option<String>,
@@ -28,7 +29,7 @@ struct Envelope {
 }
 
 impl Format {
-    /// Reads what any release up to this one has written, or says what is wrong with it.
+    /// Parses a file of this format, of any version up to the newest. The error is a message for the user.
     pub fn read<T: DeserializeOwned>(&self, input: impl Read) -> Result<T, String> {
         let (mut text, newest) = (Vec::new(), self.version);
         decode(input).take(self.most_bytes + 1).read_to_end(&mut text).map_err(|error| error.to_string())?;

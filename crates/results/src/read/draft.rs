@@ -1,4 +1,4 @@
-//! A printed table while it is being read: which lines belong to it, and what it comes to.
+//! Builds one result table from the title, heading, header lines and rows that OSU or ferrybench printed.
 
 use std::sync::Arc;
 
@@ -9,27 +9,30 @@ use crate::benchmark::Benchmark;
 use crate::table::{Fact, Facts, Form, Status, Table};
 use crate::text::clean_whole;
 
-/// What OSU sends unless it is told otherwise.
+/// The MPI datatype that OSU uses without `-T`.
 const USUAL_DATATYPE: &str = "MPI_CHAR";
-/// The most tables under one title.
+/// The maximum number of tables, one for each datatype, that share one title.
 const MAX_DATATYPES: usize = 16;
 
+/// A printed table whose lines are still being read.
 #[derive(Default)]
 pub(super) struct Draft {
-    /// The number of its first line.
+    /// The number of the table's first line in the log.
     pub(super) start: usize,
     pub(super) title: Option<Title>,
     earlier: Option<Earlier>,
+    /// The columns after the size column, once a heading has been read.
     pub(super) columns: Option<Vec<Column>>,
     pub(super) buffers: Option<String>,
     pub(super) facts: Facts,
-    /// Whether it is a column of a table with a header, whatever that says.
+    /// Whether the table is one column of a grid. Such a table counts as having a heading, even if that has no unit.
     pub(super) is_column: bool,
     header: Header,
     pub(super) rows: Rows,
 }
 
-/// The tables before one that has no title. It belongs with them if it has a new datatype, as with `-T all`.
+/// The tables directly above an untitled table. With `-T all`, OSU prints one title and then a table for each datatype,
+/// so an untitled table inherits this state if its datatype is not in `datatypes`.
 #[derive(Clone)]
 struct Earlier {
     title: Title,
@@ -43,7 +46,7 @@ impl Draft {
         Self { start, title, ..Self::default() }
     }
 
-    /// The table that follows this one with no title between.
+    /// Starts the table that follows this one at line `start` without a title of its own.
     pub(super) fn next(&self, start: usize) -> Self {
         let mut datatypes = self.earlier.as_ref().map(|earlier| earlier.datatypes.clone()).unwrap_or_default();
         datatypes.push(self.facts.get(&Fact::Datatype).map_or(USUAL_DATATYPE, String::as_str).into());
@@ -57,7 +60,7 @@ impl Draft {
         self.title.is_some() || self.columns.is_some() || self.is_column
     }
 
-    /// Whether it has a title or a heading, and no row yet.
+    /// Returns whether the table has a title or a heading but no row yet.
     pub(super) fn awaits_rows(&self) -> bool {
         self.is_headed() && self.rows.points.is_empty()
     }
@@ -66,17 +69,18 @@ impl Draft {
         self.title.as_ref().is_some_and(|title| title.suite == Suite::Ferrybench)
     }
 
-    /// Whether it is a table that lacks only a title. A lone line of two numbers could be anything.
+    /// Returns whether the table has no title but enough rows to be a table. One row is enough only with a heading or
+    /// in OSU's alignment, because a single line of two numbers could be any output.
     pub(super) fn is_untitled(&self) -> bool {
         self.title.is_none() && self.rows.points.len() >= if self.is_headed() || self.rows.laid_out { 1 } else { 2 }
     }
 
-    /// The column after the sizes, if it has a heading.
+    /// Returns the type of the first column after the size, or `None` if the table has no heading.
     pub(super) fn unit(&self) -> Option<Column> {
         self.columns.as_ref().map(|columns| columns.first().copied().unwrap_or(Column::Other))
     }
 
-    /// Whether a line that is no row describes this table, and not the next.
+    /// Returns whether `line`, which is not a row, belongs to this table instead of starting the next one.
     pub(super) fn takes(&self, line: &Line) -> bool {
         match (line, self.title.as_ref().and_then(|title| title.kind)) {
             (Line::Comment(_), _) => true,
@@ -85,6 +89,7 @@ impl Draft {
         }
     }
 
+    /// Records what a heading or a `#` line states about the table.
     pub(super) fn describe(&mut self, line: Line) {
         match line {
             Line::Heading(columns) => self.columns = Some(columns),
@@ -104,7 +109,7 @@ impl Draft {
         }
     }
 
-    /// Adds a row that belongs.
+    /// Adds `row` if it fits this table. Suspicious rows of an unsupported table are ignored without a note.
     pub(super) fn add(&mut self, row: &Row, place: Place) -> Fit {
         if self.has_varied_window() {
             return Fit::Ignored;
@@ -116,7 +121,7 @@ impl Draft {
         }
     }
 
-    /// Why it is no table that we read, if it has a title or rows that show this.
+    /// Returns the note that explains why the table is skipped, if its title or its columns are unsupported.
     pub(super) fn obstacle(&self) -> Option<String> {
         let line = self.start;
         match &self.title {
@@ -127,6 +132,7 @@ impl Draft {
         }
     }
 
+    /// Converts the builder into a table. One that OSU printed gets the transport `mpi`, and OSU's defaults.
     pub(super) fn finish(self, source: &Arc<str>, kind: Benchmark) -> Table {
         let mut table = Table::new(source, Form::Printed, kind);
         (table.buffers, table.facts, table.points) = (self.buffers, self.facts, self.rows.points);
@@ -147,14 +153,14 @@ impl Draft {
         table
     }
 
-    /// Whether nothing so far says that it is a table of another shape or benchmark.
+    /// Returns false if the lines so far show a benchmark or a layout that is not supported.
     pub(super) fn is_read(&self) -> bool {
         self.title.as_ref().is_none_or(|title| title.kind.is_some())
             && self.unit().is_none_or(Column::is_figure)
             && !self.has_varied_window()
     }
 
-    /// Whether it is `-V`'s matrix of rates, which one of message rates follows.
+    /// Returns whether this is the output of `osu_mbw_mr -V`: a matrix of bandwidths, and then one of message rates.
     fn has_varied_window(&self) -> bool {
         self.facts.get(&Fact::Window).is_some_and(|window| window == "varied")
     }

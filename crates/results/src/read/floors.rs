@@ -1,4 +1,5 @@
-//! A record's floors as tables: for each benchmark and kind of window, the best mechanism at each size.
+//! Converts the raw copy results of a record (its `floors` key) into tables. There is one table for each benchmark and
+//! `-b` mode (single or multiple buffers), and it holds the fastest copy mechanism at each size.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -12,9 +13,10 @@ use crate::floor::{Curve, Floor};
 use crate::table::{Detail, Fact, Form, Point, Status, Table};
 use crate::text::clean;
 
-/// Stands where a run has its transport.
+/// The transport name that raw copy tables are given.
 const NAME: &str = "floor";
 
+/// Checks that every value can be a latency or a bandwidth. The error describes the first one that cannot.
 pub(super) fn check(floor: &Floor) -> Result<(), String> {
     let mut rows = floor.curves.iter().flat_map(|curve| curve.rows.iter().map(move |row| (curve.benchmark, row)));
     let wrong = rows.find(|(_, row)| !is_figure(row.value));
@@ -44,6 +46,7 @@ pub(super) fn tables(floor: &Floor, source: &Arc<str>) -> Vec<Table> {
     groups.into_iter().sorted_by_key(|(key, _)| *key).map(table).collect()
 }
 
+/// Returns the best value at each size among `curves`. The mechanism that achieved it is stored as the row's path.
 fn best(kind: Benchmark, curves: &[&Curve]) -> Vec<Point> {
     let mut best = BTreeMap::<usize, (f64, &str)>::new();
     for curve in curves {

@@ -1,4 +1,4 @@
-//! Reads all results in a folder, and finds the files in it that should hold a result and do not.
+//! Loads all results under a directory, and detects missing runs: files that should hold a result but have no rows.
 
 use std::collections::HashSet;
 use std::fs::{self, File};
@@ -15,26 +15,29 @@ use crate::patterns::patterns;
 use crate::results::{MissingRun, Results};
 use crate::text::{clean, list};
 
+/// The maximum number of files and subdirectories that are visited.
 const MAX_ENTRIES: usize = 100_000;
-/// What we write beside results, and never read.
+/// The extensions of the reports that ferrybench writes next to results. Such files are never read.
 const NOT_RESULTS: [&str; 4] = ["html", "svg", "png", "xml"];
-/// The files of a suite that hold its rows.
+/// The names of the result files that `ferry suite` writes.
 const SUITE_FILES: [&str; 2] = ["results.json", "results.csv"];
 
-/// How much of the end of a file is searched for a crash, as well as its start.
+/// How many bytes at the end of a file are searched for a crash message. The start of the file is searched too.
 const TAIL_BYTES: u64 = 64 << 10;
 
 patterns! {
-    /// The names of scripts, and of a job's standard error.
+    /// Matches the file names of scripts and of a job's standard error.
     NEVER_A_RUN = r"(?:^|[._-])(?:(?:std)?err(?:ors?)?|e[0-9]+)(?:$|[._-])|\.(?:sh|bash|sbatch|slurm|pbs|py)$";
-    /// The first words of the names of documents, build logs and host files.
+    /// Matches the first word in the file name of a document, a build log or a host file.
     OTHER_FILE = r"^(?:readme|notes?|licen[cs]e|changelog|todo|makefile|(?:host|machine|node|rank)(?:s|file|list)|build|make|config(?:ure)?|install)$";
-    /// A line that a launcher has printed itself.
+    /// Matches a message from the launcher itself.
     LAUNCHER_OUTPUT = r"^(?:srun|slurmstepd|mpirun|mpiexec): ";
     NUMBER = r"[0-9]+";
 }
 
 impl Reader {
+    /// Loads every file under `path`. A file without rows gets a note, and counts as a missing run if it was meant to
+    /// hold one. Any other read error is returned, as is a directory without any results.
     pub(super) fn folder(&mut self, path: &Path) -> Result<Results, ReadError> {
         let (mut results, mut names, mut without_rows) = (Results::default(), RunNames::default(), Vec::new());
         let Entries { files, empty_folders } = entries(path)?;
@@ -74,13 +77,16 @@ impl Reader {
     }
 }
 
+/// The files and the empty directories under a directory.
 #[derive(Default)]
 struct Entries {
-    /// In order of name. A file that several links lead to is listed once, by a path that has no link if there is one.
+    /// The files, sorted by path. A file with several links is listed once. Within a directory, an entry that is not a
+    /// symbolic link is preferred.
     files: Vec<PathBuf>,
     empty_folders: Vec<PathBuf>,
 }
 
+/// Lists a directory recursively. Follows symbolic links, and skips hidden entries and reports.
 fn entries(folder: &Path) -> Result<Entries, ReadError> {
     let bad = |error: walkdir::Error| ReadError::new(folder, Cause::Bad(clean(&error.to_string())));
     let is_visible = |entry: &DirEntry| entry.depth() == 0 || !entry.file_name().as_encoded_bytes().starts_with(b".");
@@ -103,14 +109,14 @@ fn entries(folder: &Path) -> Result<Entries, ReadError> {
     Ok(entries)
 }
 
-/// What the names of a folder's files that hold runs look like.
+/// The naming patterns of the files that did hold runs. A file without rows is compared with them.
 #[derive(Default)]
 struct RunNames {
-    /// The names, with every number replaced by the same one.
+    /// The file names, in lower case and with every number replaced by `0`.
     patterns: HashSet<String>,
     first_words: HashSet<String>,
     extensions: HashSet<String>,
-    /// The folders that have the folder of a suite in them.
+    /// The directories that contain the output directory of a suite.
     parents_of_suites: HashSet<PathBuf>,
 }
 
@@ -122,11 +128,11 @@ impl RunNames {
         self.parents_of_suites.extend(file.ancestors().nth(2).filter(|_| name(file) == SUITE_FILES[0]).map(Into::into));
     }
 
-    /// What is wrong with a file that has no rows, if it was meant to hold a run.
+    /// Returns why a file without rows counts as a missing run, or `None` if it was not meant to hold a run.
     fn why_missing(&self, file: &Path, contents: Contents) -> io::Result<Option<String>> {
         let (name, word, head) = (name(file), first_word(file), kind::head(file)?);
         let is_named_like_a_run = SUITE_FILES.contains(&name.as_str()) || self.patterns.contains(&pattern(file));
-        // A name such as `DONE` or `_SUCCESS` is that of a marker.
+        // A name without lower-case letters, such as `DONE` or `_SUCCESS`, is taken for a marker file.
         let is_marker =
             file.file_name().is_some_and(|name| !name.as_encoded_bytes().iter().any(u8::is_ascii_lowercase));
         let is_named_otherwise = NEVER_A_RUN.is_match(&name)
@@ -134,7 +140,7 @@ impl RunNames {
         let may_be_a_run = is_named_like_a_run || (!is_named_otherwise && self.extensions.contains(&extension(file)));
         let kind = FileKind::of(&head);
         let holds_something_else = match kind {
-            // A CSV may be that of a matrix, and a record that of a matrix, of floors or of `ferry verify`.
+            // A CSV may hold a matrix. A record may hold a matrix, raw copy results or a stress test.
             Some(FileKind::Csv) => head.lines().count() > 1,
             Some(FileKind::Record) | None => contents == Contents::LeftOut || head.starts_with("#!"),
             Some(_) => true,
@@ -173,7 +179,7 @@ fn pattern(file: &Path) -> String {
     NUMBER.replace_all(&name(file), "0").into()
 }
 
-/// In lower case, and with every number replaced as in a pattern, because PBS puts the job's number there.
+/// Returns the extension in lower case, with every number replaced by `0` because PBS puts the job ID there.
 fn extension(file: &Path) -> String {
     pattern(file).rsplit_once('.').map(|(_, extension)| extension.into()).unwrap_or_default()
 }

@@ -1,4 +1,6 @@
-//! The `#` lines of our own printed table, read back.
+//! Parses the `#` lines of a table that ferrybench printed, to recover the settings, paths and status of the run.
+//!
+//! Users keep old logs, so the patterns here must keep matching the wording of earlier releases.
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
@@ -12,7 +14,7 @@ use crate::record::Ceiling;
 use crate::table::{Fact, Facts, Status, Table};
 use crate::text::{clean, clean_whole, of_ranks};
 
-/// The most lines that are kept of one header: two for each of thousands of ranks, and the rest.
+/// The maximum number of header lines that are parsed for one table. It allows two lines each for thousands of ranks.
 const MAX_LINES: usize = 10_000;
 const MAX_PATHS: usize = 200;
 
@@ -29,13 +31,14 @@ patterns! {
     PATH = r"^Path ([0-9]+->[0-9]+), (?:([0-9]+)(?: to ([0-9]+))? B|acknowledgement): (\S+)";
 }
 
+/// What the `#` lines of one ferrybench table have stated so far.
 #[derive(Default)]
 pub(super) struct Header {
     lines: usize,
     facts: Facts,
-    /// What each rank says.
+    /// The values of each per-rank fact, in the order of the lines.
     ranks: BTreeMap<Fact, Vec<String>>,
-    /// A sender, its sizes, and their transport.
+    /// The direction (0 from rank 0, 1 to rank 0), the size range in bytes and the transport of each `Path` line.
     paths: Vec<(usize, RangeInclusive<usize>, String)>,
     ceiling: Option<Ceiling>,
     status: Option<Status>,
@@ -44,6 +47,7 @@ pub(super) struct Header {
 }
 
 impl Header {
+    /// Parses one line, given without its `#`. Unknown lines are ignored.
     pub(super) fn read(&mut self, line: &str) {
         self.lines += 1;
         if self.lines > MAX_LINES {
@@ -82,7 +86,7 @@ impl Header {
         } else if let Some(found) = PATH.captures(&line) {
             let size = |group| found.get(group).and_then(|size| size.as_str().parse().ok());
             let sizes = size(2).unwrap_or(0)..=size(3).or(size(2)).unwrap_or(usize::MAX);
-            // As in a record, the first pair's stand for all.
+            // As when a record is read, the paths of the first pair represent all pairs.
             let way = if found[1].starts_with("0->") { Some(0) } else { found[1].ends_with("->0").then_some(1) };
             self.paths.extend(way.filter(|_| self.paths.len() < MAX_PATHS).map(|way| (way, sizes, found[4].into())));
             self.remarks.extend(line.contains(UNPROVEN).then(|| format!("Note: {} [{UNPROVEN}]", &found[4])));
@@ -98,6 +102,8 @@ impl Header {
         }
     }
 
+    /// Copies what the header stated into `table`, whose rows must already be in place. If nothing else gave a status,
+    /// the table is complete when its last row has the largest size in the `Path` lines.
     pub(super) fn apply(self, table: &mut Table) {
         table.facts.extend(self.facts);
         for (fact, values) in self.ranks {
@@ -105,7 +111,7 @@ impl Header {
             table.facts.insert(fact, if each_counts { values.iter().join(" and ") } else { of_ranks(values) });
         }
         for point in &mut table.points {
-            // Every row is checked, and one that failed says so.
+            // ferrybench validates every row, and marks those that failed.
             point.passed.get_or_insert(true);
             for (way, _, transport) in self.paths.iter().filter(|(_, sizes, _)| sizes.contains(&point.size)) {
                 point.detail.get_or_insert_default().paths[*way] = Some(transport.clone());

@@ -1,4 +1,5 @@
-//! Recognises the files that ferrybench writes, from their first bytes.
+//! Recognizes the kinds of file that ferrybench writes from their first bytes. Commands use this to avoid overwriting
+//! an unrelated file, and the loader uses it to tell reports from missing runs.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -7,7 +8,7 @@ use std::path::Path;
 use super::{decode, record};
 use crate::patterns::patterns;
 
-/// How much of a file is looked at.
+/// How many bytes at the start of a file are examined.
 pub(super) const HEAD_BYTES: u64 = 4096;
 
 patterns! {
@@ -15,9 +16,10 @@ patterns! {
     PROFILE = r#"^\{[^{}]*"format"\s*:\s*"ferrybench-profile""#;
     DOCTOR_FACTS = r#"^\{[^{}]*"format"\s*:\s*"ferrybench-doctor""#;
     PAGE = r"(?s)^<!DOCTYPE html>.*<title>ferrybench: ";
-    /// SVG and PNG of our width. The bytes of a PNG header that are not UTF-8 are decoded as the replacement character.
+    /// Matches an SVG or PNG image with the width of a ferrybench chart. The bytes of a PNG header that are not valid
+    /// UTF-8 have been decoded as U+FFFD.
     CHART = r#"^(?:<svg width="760" height="[0-9]+" viewBox="0 0 3040 |\x{fffd}PNG\r\n\x1a\n\x00{3}\rIHDR\x00\x00\x05\x{fffd})"#;
-    /// As JSON, as JUnit XML, as Markdown, and as a table.
+    /// Matches the output of `ferry compare` as JSON, JUnit XML, Markdown or a text table.
     COMPARISON = r#"(?xs)^(?: \{[^{}]*"format"\s*:\s*"ferrybench-comparison"
         | <\?xml.*<testsuite\ name="ferrybench"
         | (?:\*\*)?(?: (?:PASS|FAIL|INCONCLUSIVE):\ (?:of\ [0-9]+\ result|[0-9]+\ of\ [0-9]+\ expectation) | ERROR:\ nothing\ was\ compared )
@@ -45,13 +47,13 @@ pub enum FileKind {
 }
 
 impl FileKind {
-    /// Whether writing a file of this kind at `path` would replace nothing but an empty file, or one of the same kind.
+    /// Returns whether the existing file at `path` is empty or of this kind, and so may be overwritten.
     pub fn may_replace(self, path: &Path) -> io::Result<bool> {
         let head = head(path)?;
         Ok((head.is_empty() && path.metadata()?.len() <= HEAD_BYTES) || Self::of(&head) == Some(self))
     }
 
-    /// The kind of a file that starts with `head`, or None if ferrybench did not write it.
+    /// Returns the kind of a file that starts with `head`, or `None` if ferrybench did not write it.
     pub(super) fn of(head: &str) -> Option<Self> {
         let patterns = [
             (Self::Csv, &CSV),
@@ -66,7 +68,7 @@ impl FileKind {
     }
 }
 
-/// The start of a file as text, without white space at either end.
+/// Reads the first [`HEAD_BYTES`] of a file as text, and trims white space from both ends.
 pub(super) fn head(path: &Path) -> io::Result<String> {
     let mut text = String::new();
     decode(File::open(path)?.take(HEAD_BYTES)).read_to_string(&mut text)?;

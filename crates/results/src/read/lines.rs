@@ -1,17 +1,18 @@
-//! The lines of a log, in memory that does not grow with their length.
+//! Splits a log into lines, using a bounded amount of memory however long a line is.
 
 use std::io::{self, BufRead};
 use std::str::Utf8Error;
 
-/// The rest of a longer line is dropped. A whole table that a terminal has joined into one line is shorter.
+/// The length in bytes at which a line is truncated. It fits a whole table that a terminal has joined into one line.
 const LONGEST: usize = 64 << 10;
 
+/// Reads UTF-8 text one line at a time into a reused buffer.
 pub(super) struct Lines<R> {
     input: R,
     line: Vec<u8>,
-    /// Of the last line, from 1.
+    /// The number of the current line, counted from 1.
     pub(super) number: usize,
-    /// Whether the file ended within it.
+    /// Whether the input ended before the current line's terminator.
     pub(super) cut: bool,
 }
 
@@ -20,7 +21,8 @@ impl<R: BufRead> Lines<R> {
         Self { input, line: Vec::new(), number: 0, cut: false }
     }
 
-    /// Reads up to LF, CRLF or a bare CR, such as progress bars write. Returns false at the end.
+    /// Reads the next line, and returns false at the end of the input. A line ends at LF, at CRLF, or at a bare CR as
+    /// progress bars write it.
     pub(super) fn advance(&mut self) -> io::Result<bool> {
         self.line.clear();
         self.number += 1;
@@ -40,19 +42,19 @@ impl<R: BufRead> Lines<R> {
         }
     }
 
-    /// The last line.
+    /// Returns the current line without its terminator.
     pub(super) fn text(&self) -> &str {
-        // Only a line that was too long can end within a character.
+        // The input is valid UTF-8, so only truncation can split a character.
         let whole = |error: Utf8Error| str::from_utf8(&self.line[..error.valid_up_to()]);
         str::from_utf8(&self.line).or_else(whole).unwrap_or_default()
     }
 
-    /// Whether the end of the last line was dropped.
+    /// Returns whether the current line reached [`MAX_LINE_BYTES`], beyond which it is truncated.
     pub(super) fn is_shortened(&self) -> bool {
         self.line.len() == LONGEST
     }
 
-    /// All that follows it.
+    /// Returns the input that follows the current line.
     pub(super) fn rest(self) -> R {
         self.input
     }

@@ -1,7 +1,8 @@
-//! Finds printed tables, OSU's and ours, among whatever else a log holds.
+//! Reads logs that contain tables printed by the OSU micro-benchmarks or by ferrybench, among any other output.
 //!
-//! Each line is split into pieces. The parts of tables go to `tables`, or to `grid` if they have a column for each run,
-//! and all other text goes to `context`. At the end, `outcome` puts the tables together with the commands that ran.
+//! Each line is split into segments (`segments`), and each segment is classified (`syntax`). Titles, headings and rows
+//! go to `open_tables`, or to `grid` if the table has one column for each run. All other text goes to `context`, which
+//! tracks commands and crash messages. At the end of the log, `finalize` matches the tables with the commands.
 
 mod command;
 mod context;
@@ -31,21 +32,24 @@ use super::{Cause, MAX_TABLES, Reading, beyond, csv, record};
 use crate::patterns::patterns;
 
 patterns! {
-    /// A size with OSU's padding after it, or with a figure later in its line.
+    /// Matches the start of a damaged row: a size followed by OSU's padding, or by a decimal number later in the line.
     CUT_ROW = r"^([0-9]+)(?:  |\s.*[0-9]\.[0-9])";
+    /// Matches a line that has some of the column names of ferrybench's CSV format.
     HALF_A_HEADER = r#"(?i-u)\b(?:benchmark|buffers)[,;\t" ]+(?:buffers|transport)[,;\t" ]+(?:transport|size|value)\b"#;
-    /// A size and a figure in a form that OSU does not print, such as `1,024  2.50` or `8;2,50`.
+    /// Matches a size and a value in a format that OSU does not print, such as `1,024  2.50` or `8;2,50`.
     LIKE_A_ROW = r#"^"?[0-9][0-9,.']*(?: ?[KMG]?i?B?)"?[\s,;]+"?[-+]?[0-9][0-9,']*[.,][0-9]+(?:$|[\s,;"])"#;
 }
 
+/// The state of parsing one log.
 struct Log<'a, 'b> {
     tables: Tables<'a, 'b>,
     lanes: Lanes,
     grids: Grids,
-    /// What may have been meant as results, if there turn out to be none.
+    /// A note about the first line that resembled a record or a CSV header. It is shown only if no table is found.
     near_miss: Option<String>,
 }
 
+/// Reads the tables of a log. If a CSV header comes before any title or heading, the rest is read as CSV instead.
 pub(super) fn read(reading: &mut Reading, text: impl BufRead) -> Result<(), Cause> {
     let mut log =
         Log { tables: Tables::new(reading), lanes: Lanes::default(), grids: Grids::default(), near_miss: None };
@@ -79,7 +83,7 @@ pub(super) fn read(reading: &mut Reading, text: impl BufRead) -> Result<(), Caus
 }
 
 impl Log<'_, '_> {
-    /// Returns whether the line held a part of a table.
+    /// Parses one line, and returns whether it held part of a table.
     fn read_line(&mut self, line: &str, place: Place) -> Result<bool, Cause> {
         if self.grids.read_line(line, place.line, &mut self.tables)? {
             return Ok(true);
@@ -91,7 +95,7 @@ impl Log<'_, '_> {
         let (mut has_tables, mut left) = (false, None::<Writer>);
         let mut pieces = pieces.into_iter().peekable();
         while let Some(mut piece) = pieces.next() {
-            // Where a terminal has joined the lines of one writer, only the first may have kept its label.
+            // When a terminal joins the lines of one stream, only the first may still have its label.
             let is_orphan = piece.writer == Writer::default() && matches!(piece.line, Line::Row(_));
             if let Some(left) = left.take().filter(|_| is_orphan && self.tables.of(&piece.writer).is_none()) {
                 piece.writer = left;
@@ -104,7 +108,7 @@ impl Log<'_, '_> {
                 }
                 continue;
             }
-            // Another process may have written into a line of a table.
+            // Another process may have written into a line of a table, so such lines are searched for messages too.
             let other_text = match &piece.line {
                 Line::Comment(_) => (!self.is_ours(&piece)).then_some(piece.text),
                 Line::Row(row) => (!row.cells.iter().all(|cell| is_cell(cell))).then_some(""),
@@ -126,8 +130,9 @@ impl Log<'_, '_> {
         self.tables.of(&piece.full_writer()).is_some_and(Draft::is_ours)
     }
 
+    /// Handles a segment that was not recognized as part of a table.
     fn read_noise(&mut self, piece: &Piece, place: Place) -> Result<(), Cause> {
-        // Any `#` line of our own header counts, also behind a logger's prefix.
+        // Every `#` line of a ferrybench header matters, so look for one behind an unknown logger prefix.
         if let Some(comment) = piece.comment_within().filter(|comment| self.is_ours(comment)) {
             return self.take(comment, place);
         }
@@ -135,6 +140,7 @@ impl Log<'_, '_> {
         self.read_text(piece.raw, piece.text, &piece.writer, place.line)
     }
 
+    /// Passes part of a table to the grid parser, or else to the open table of its stream.
     fn take(&mut self, piece: Piece, place: Place) -> Result<(), Cause> {
         let writer = self.tables.owner(&piece);
         if self.grids.take(&piece, &writer, place.line, &mut self.tables)? {
@@ -143,12 +149,12 @@ impl Log<'_, '_> {
         self.tables.take(writer, piece, place)
     }
 
-    /// Notes text that is not read and was perhaps meant to be.
+    /// Adds a note if unparsed text looks like a row. Before the first table, looks for a record or a CSV header.
     fn check_noise(&mut self, piece: &Piece, number: usize) {
         let text = piece.text;
         if self.tables.any_headed {
             let draft = || self.tables.of(&piece.writer).filter(|draft| draft.is_read());
-            // Another process may have written between a size and its figure.
+            // Another process may have written between a size and its value.
             let is_next_size = |draft: &Draft| {
                 let size = CUT_ROW.captures(text).and_then(|found| found[1].parse::<usize>().ok());
                 draft.rows.points.last().map_or(draft.is_headed() && size.is_some_and(|size| size <= 1), |last| {
@@ -168,6 +174,8 @@ impl Log<'_, '_> {
         }
     }
 
+    /// Passes other text to the context, and applies any command, crash or warning in it to the open tables. `text` is
+    /// `line` without its prefixes.
     fn read_text(&mut self, line: &str, text: &str, writer: &Writer, number: usize) -> Result<(), Cause> {
         let known = self.tables.context.runs.len();
         match self.tables.context.read(line, text, writer, number) {
@@ -192,6 +200,7 @@ fn is_cell(word: &str) -> bool {
     word.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.') || verdict(word).is_some()
 }
 
+/// Returns a hint for the user if `text` looks like a record inside a log, or like an incomplete CSV header.
 fn near_miss(text: &str) -> Option<&'static str> {
     if text.starts_with('{') && record::starts(text.as_bytes()) {
         return Some("starts a record among other text; save the record as a file of its own");

@@ -1,6 +1,7 @@
-//! Reads results in every form: our record, our CSV, our printed tables, and OSU's.
+//! Loads results from files, directories and standard input.
 //!
-//! A file's contents say which it is, and its name does not.
+//! Each input format has a module: `record` for ferrybench's JSON record, `csv` for its CSV, and `osu` for logs with
+//! tables printed by OSU or ferrybench. The format is detected from a file's contents, and never from its name.
 
 mod cells;
 mod csv;
@@ -38,12 +39,12 @@ use crate::table::{Form, Table};
 use crate::text::{clean, list};
 
 const MAX_FILE_BYTES: u64 = 1 << 30;
-/// A record or a CSV is parsed in memory.
+/// The size limit for a record or a CSV file, which is lower than for a log because it is held in memory whole.
 const MAX_PARSED_BYTES: u64 = 256 << 20;
 const MAX_TABLES: usize = 250_000;
 const MAX_ROWS: usize = 5_000_000;
 
-/// Why a file gave no results.
+/// The error for a file or directory from which no results could be loaded. Its message starts with the path.
 #[derive(Debug, thiserror::Error)]
 #[error("{file}: {cause}")]
 pub struct ReadError {
@@ -53,34 +54,37 @@ pub struct ReadError {
 
 #[derive(Debug, thiserror::Error)]
 enum Cause {
+    /// The input has no result rows. Holds what it contains instead, and an explanation for the user.
     #[error("no rows to read: {1}")]
     NoRows(Contents, String),
+    /// The input is damaged or exceeds a limit.
     #[error("{0}")]
     Bad(String),
     #[error("{0}")]
     Io(#[from] io::Error),
 }
 
-/// What a file that has no rows holds instead.
+/// What a file without result rows contains instead.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Contents {
     Empty,
-    /// Results that are not read, such as those of another of OSU's tests.
+    /// Results that were skipped, such as those of an unsupported OSU test.
     LeftOut,
     Unknown,
 }
 
-/// Reads files, within limits that hold for all of them together.
+/// Loads results in any supported format. The limits on tables and rows apply to the total of all that it loads.
 #[derive(Default)]
 pub struct Reader {
-    /// The benchmark of a table that has no title.
+    /// The benchmark that is assumed for a table without a title, from `--benchmark`.
     untitled: Option<Benchmark>,
+    /// Whether results that only `ferry report` shows are accepted: stress tests, matrices and raw copy results.
     takes_exhibits: bool,
     tables: usize,
     rows: usize,
 }
 
-/// One file, as far as it has been read.
+/// Collects the results and notes of the file that is being read, and counts them against the loader's limits.
 struct Reading<'a> {
     reader: &'a mut Reader,
     source: Arc<str>,
@@ -89,17 +93,19 @@ struct Reading<'a> {
 }
 
 impl Reader {
-    /// A table that has no title is read as one of the `untitled` benchmark, or else left out.
+    /// Creates a loader that reads a table without a title as `untitled_benchmark`. With `None`, the benchmark is
+    /// inferred from the rest of the log if possible, and otherwise the table is skipped.
     pub fn new(untitled: Option<Benchmark>) -> Self {
         Self { untitled, ..Self::default() }
     }
 
-    /// Keeps hunts and matrices too, and accepts a file that holds only those or floors. Only a report shows them.
+    /// Makes the loader keep stress tests and matrices, and accept a file that holds only those or raw copy results.
+    /// Only `ferry report` shows them.
     pub fn with_exhibits(self) -> Self {
         Self { takes_exhibits: true, ..self }
     }
 
-    /// A file, standard input as `-`, or all results in a folder and those below it.
+    /// Loads a file, a directory with all its subdirectories, or standard input if `path` is `-`.
     pub fn path(&mut self, path: &Path) -> Result<Results, ReadError> {
         match path.to_str() {
             Some("-") => self.stream("standard input", io::stdin()),
@@ -108,12 +114,12 @@ impl Reader {
         }
     }
 
-    /// What `input` holds, as if it were a file of this name.
+    /// Loads `input` as if it were a file called `name`. It is an error if the input has no result rows.
     pub fn stream(&mut self, name: &str, input: impl Read) -> Result<Results, ReadError> {
         self.runs(name, input).and_then(|results| self.require_rows(name, results))
     }
 
-    /// The same, even if each of its runs broke before the first row.
+    /// Loads `input`, and succeeds even if every run in it aborted before its first row.
     fn runs(&mut self, name: &str, input: impl Read) -> Result<Results, ReadError> {
         let (source, notes) = (clean(name).into(), Notes::default());
         let reading = Reading { reader: self, source, results: Results::default(), notes };
@@ -142,6 +148,7 @@ impl Reader {
 }
 
 impl Reading<'_> {
+    /// Reads the whole input. It is an error if that holds neither result rows nor evidence of a missing run.
     fn read(mut self, input: impl Read) -> Result<Results, Cause> {
         let mut input = input.take(MAX_FILE_BYTES + 1);
         let read = self.read_text(BufReader::with_capacity(1 << 16, decode(&mut input)));
@@ -165,6 +172,7 @@ impl Reading<'_> {
         Ok(self.results)
     }
 
+    /// Detects the format from the first 4 KiB, and runs its reader. The log reader detects CSV itself.
     fn read_text(&mut self, mut text: impl BufRead) -> Result<(), Cause> {
         let mut head = Vec::new();
         text.by_ref().take(4096).read_to_end(&mut head)?;
@@ -176,12 +184,13 @@ impl Reading<'_> {
         }
     }
 
-    /// Counts a row against the limit.
+    /// Counts one row, and fails once the total exceeds [`MAX_ROWS`].
     fn count_row(&mut self) -> Result<(), Cause> {
         self.reader.rows += 1;
         if self.reader.rows > MAX_ROWS { Err(beyond(MAX_ROWS, "rows")) } else { Ok(()) }
     }
 
+    /// Adds a finished table, and fails once the total exceeds [`MAX_TABLES`].
     fn keep(&mut self, mut table: Table) -> Result<(), Cause> {
         self.reader.tables += 1;
         table.points.shrink_to_fit();
@@ -196,23 +205,25 @@ impl ReadError {
     }
 }
 
-/// Bytes as UTF-8 text.
+/// Wraps `bytes` in a reader that yields valid UTF-8. A byte order mark selects UTF-16 or is removed, and invalid bytes
+/// become U+FFFD.
 pub fn decode(bytes: impl Read) -> impl Read {
     DecodeReaderBytesBuilder::new().encoding(Some(encoding_rs::UTF_8)).bom_override(true).build(bytes)
 }
 
+/// Reads all of `text` into memory, up to [`MAX_PARSED_BYTES`]. `what` names the format in the error.
 fn whole(text: impl Read, what: &str) -> Result<Vec<u8>, Cause> {
     let mut bytes = Vec::new();
     text.take(MAX_PARSED_BYTES + 1).read_to_end(&mut bytes)?;
     if bytes.len() as u64 > MAX_PARSED_BYTES { Err(too_long(MAX_PARSED_BYTES, what)) } else { Ok(bytes) }
 }
 
-/// None unless a link can have it.
+/// Returns the line rate of `link`, or `None` if `mb_s` is not a plausible positive bandwidth in MB/s.
 fn ceiling(link: &str, mb_s: f64) -> Option<Ceiling> {
     (is_figure(mb_s) && mb_s > 0.0).then(|| Ceiling { link: clean(link), mb_s })
 }
 
-/// The percent that a column's name such as `p99.9` stands for.
+/// Returns the percent in a lower-case column name such as `p99.9`.
 fn percent(name: &str) -> Option<f64> {
     name.strip_prefix('p')?.parse().ok().filter(|percent| (0.0..=100.0).contains(percent))
 }

@@ -1,11 +1,13 @@
-//! What was left out of a file, in room that does not grow with the file.
+//! Collects the notes that tell the user what was skipped or inferred while reading, in a bounded amount of memory.
 
+/// The maximum number of distinct notes that are kept.
 const SHOWN: usize = 20;
 
 #[derive(Default)]
 pub(super) struct Notes {
-    /// Each with how often it was given.
+    /// Each distinct note, with the number of times that it was added.
     kept: Vec<(String, usize)>,
+    /// The number of notes that were dropped because the list was full.
     others: usize,
 }
 

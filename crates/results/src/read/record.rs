@@ -1,4 +1,4 @@
-//! Our JSON record: opening it, and checking what it holds.
+//! Detects, parses and validates ferrybench's JSON record, and converts its contents into [`Results`].
 
 use serde::Deserialize;
 use serde_json::Deserializer;
@@ -12,29 +12,29 @@ use crate::record::{FORMAT, FORMAT_VERSION, Record, Run};
 use crate::results::Results;
 use crate::text::clean;
 
-/// The most percentiles that are taken from a run.
+/// The maximum number of percentiles in one run. A record with more is rejected.
 const MAX_PERCENTILES: usize = 200;
 
 patterns! {
-    /// The name of our format, or our lists where a tool has put the keys in another order.
+    /// Matches the start of a record by its `format` key, or by one of its lists if a tool has reordered the keys.
     START = r#"(?x)^ \{ [^{}]* (?: "format" \s*:\s* "ferrybench"
         | "(?:runs|skipped|floors|hunts|matrices|expectations)" \s*:\s* \[ \s* \{ [^{}]*
           "(?:axes|buffers|ceiling|cells|curves|found|kinds|mpi|options|ranks|rows|slow_ranks)" \s*: )"#;
 }
 
-/// What a record of any version has.
+/// The keys that every version of the record has. They are checked before the rest is parsed.
 #[derive(Deserialize)]
 struct Envelope {
     format: String,
     format_version: u64,
 }
 
-/// Whether a file that starts so is a record, and not a log that starts with other JSON.
+/// Returns whether a file that starts with `head` is a record, and not a log that starts with other JSON.
 pub(super) fn starts(head: &[u8]) -> bool {
     START.is_match(&String::from_utf8_lossy(head))
 }
 
-/// Reads a record, or several that were joined.
+/// Reads one record, or several concatenated records.
 pub(super) fn read(reading: &mut Reading, text: &[u8]) -> Result<(), Cause> {
     let damaged = |error: serde_json::Error| {
         let what = if error.is_eof() { "is cut short" } else { "is damaged" };
@@ -95,12 +95,12 @@ pub(super) fn read(reading: &mut Reading, text: &[u8]) -> Result<(), Cause> {
 }
 
 impl Results {
-    /// What reading the record of this matrix would give.
+    /// Returns results that hold only `matrix`, as if its record had been loaded.
     pub fn of_matrix(matrix: Matrix) -> Self {
         Self { matrices: vec![matrix], ..Self::default() }
     }
 
-    /// What reading this record from a file of this name would give.
+    /// Converts a record in memory, as if it had been loaded from a file called `name`. It is not validated.
     pub fn of(record: &Record, name: &str) -> Self {
         let source = clean(name).into();
         let tables = record.runs.iter().map(|run| table(run, &source)).collect();
@@ -112,6 +112,7 @@ impl Results {
     }
 }
 
+/// Checks that a run has ascending sizes, and plausible values in the unit of its benchmark.
 fn check(run: &Run) -> Result<(), String> {
     if run.options.percentiles.len() > MAX_PERCENTILES {
         return Err(format!("has more than {MAX_PERCENTILES} percentiles"));

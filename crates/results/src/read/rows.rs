@@ -1,57 +1,64 @@
-//! The rows of a printed table, told from other lines of numbers by their layout and their sizes.
+//! Collects the rows of a printed table, and tells them from other lines of numbers by their alignment and sizes.
+//!
+//! A row is *aligned* if its value ends in the column where OSU's output format puts it. An aligned row is trusted more
+//! than an unaligned one, which could be any line that starts with two numbers.
 
 use super::is_figure;
 use super::syntax::{Column, Row};
 use crate::table::{Detail, Point};
 
-/// The most rows that a failure with none of its own may go before. Each has to move.
+/// The maximum number of rows that may follow a row inserted for a validation failure. It bounds the cost of moving
+/// them.
 const MAX_OVERTAKEN: usize = 1000;
-/// Up to this size, every message takes about the same time.
+/// The message size, in bytes, up to which every message takes about the same time.
 const SMALL: usize = 64;
 const OUT_OF_ORDER: &str = "whose size does not follow the row before";
 
+/// The rows that one printed table has so far, in ascending order of size.
 #[derive(Default)]
 pub(super) struct Rows {
     pub(super) points: Vec<Point>,
-    /// The most that a figure has.
+    /// The largest number of decimal places in any value.
     pub(super) decimals: usize,
-    /// Whether any row is in OSU's layout.
+    /// Whether any row is aligned.
     pub(super) laid_out: bool,
-    /// Whether the file ended within a row.
+    /// Whether the file ended in the middle of a row.
     pub(super) cut: bool,
-    /// For each row since the last in OSU's layout, whether it holds only numbers and verdicts, and its line.
+    /// For each row since the last aligned one: whether it holds only numbers and `Pass` or `Fail`, and its line
+    /// number.
     loose: Vec<(bool, usize)>,
-    /// The lines that were taken for rows until a row in OSU's layout showed otherwise, and have no note yet.
+    /// The line numbers of rows that a later aligned row showed to be noise, and that have no note yet.
     pub(super) displaced: Vec<usize>,
-    /// The first line that has more figures than its heading has columns.
+    /// The first line that has more values than the heading has columns.
     pub(super) surplus: Option<usize>,
-    /// The line of the last row.
+    /// The line number of the last row.
     last_line: usize,
-    /// The cells of the last row.
+    /// The number of cells after the size in the last row. It is used to detect a truncated row.
     width: usize,
 }
 
-/// Where in its file a row stands.
+/// The position of a line in its file.
 #[derive(Clone, Copy)]
 pub(super) struct Place {
     pub(super) line: usize,
-    /// Whether the file ended within it.
+    /// Whether the file ended before this line's terminator.
     pub(super) cut: bool,
 }
 
-/// What came of offering a row to a table.
+/// The outcome of offering a row to a table.
 pub(super) enum Fit {
     Added,
-    /// It is noise, or a row of a table that we do not read.
+    /// No row was added and no note is needed: the line is noise, or belongs to an unsupported table.
     Ignored,
-    /// It may be a row of this table, and cannot be trusted for this reason.
+    /// The line may be a row of this table, but was skipped for the given reason.
     Doubtful(&'static str),
-    /// It may start another table.
+    /// The line does not continue this table, but may start another one.
     Other,
 }
 
 impl Rows {
-    /// Adds a row that belongs. A table that is not `headed` has only its rows to show that it is one.
+    /// Adds `row` if it continues the table. `headed` says whether the table has a title or heading. Without either,
+    /// only the rows show that it is a table, so the test is stricter.
     pub(super) fn add(&mut self, row: &Row, columns: &[Column], headed: bool, Place { line, cut }: Place) -> Fit {
         let passed = row.cells.iter().find_map(|cell| verdict(cell));
         let Some((value, decimals, glued)) = figure(row.cells[0]) else {
@@ -65,7 +72,7 @@ impl Rows {
             };
         };
         let pure = !glued && row.cells[1..].iter().all(|cell| verdict(cell).is_some() || cell.parse::<f64>().is_ok());
-        // Remarks and other output may follow a figure, but then it has to look like OSU's.
+        // Comments or other output may follow a value, but only if the row otherwise looks like one of OSU's.
         if !pure && !(headed && decimals == 2 && (row.laid_out || (!glued && self.continues(row.size)))) {
             let is_row = headed && (self.continues(row.size) || !glued);
             return if is_row { Fit::Doubtful("which has other text after its figure") } else { Fit::Ignored };
@@ -75,7 +82,7 @@ impl Rows {
         }
         let ascends = self.points.last().is_none_or(|last| last.size < row.size);
         if !(self.continues(row.size) || (ascends && (row.laid_out || (headed && self.points.is_empty())))) {
-            // After other lines, a run may also start again at a later size.
+            // After intervening lines, a new run may also start at a larger size than this table did.
             let is_apart = row.laid_out && line > self.last_line + 1;
             let restarts = is_apart || self.points.first().is_some_and(|first| row.size <= first.size);
             let is_alike = row.laid_out || (!self.laid_out && decimals == self.decimals);
@@ -104,7 +111,7 @@ impl Rows {
         Fit::Added
     }
 
-    /// Adds a row that is certain to be one, as in a Markdown table.
+    /// Adds a row that is known to be one, as in a Markdown table. Only the order of sizes is checked.
     pub(super) fn push(&mut self, point: Point, decimals: usize) -> Fit {
         if self.points.last().is_some_and(|last| last.size >= point.size) {
             return Fit::Doubtful(OUT_OF_ORDER);
@@ -114,8 +121,8 @@ impl Rows {
         Fit::Added
     }
 
-    /// Whether the figures of small messages grow in step with their size, as a rate does and a latency does not.
-    /// None unless there are enough such sizes to tell.
+    /// Infers whether the values are bandwidths or latencies. For small messages, bandwidth grows in proportion to size
+    /// and latency does not. Returns `None` if there are too few small sizes to tell.
     pub(super) fn shape(&self) -> Option<Column> {
         let mut small = self.points.iter().take_while(|point| point.size <= SMALL).filter(|point| point.size > 0);
         let (first, last) = (small.next()?, small.last()?);
@@ -123,7 +130,7 @@ impl Rows {
         (span >= 4.0).then(|| if last.value > first.value * span.sqrt() { Column::Rate } else { Column::Time })
     }
 
-    /// Marks a size as failed, or else the last one. If it has no row, it gets one with a figure of 0.
+    /// Marks the row of `size`, or else the last row, as failed. A size without a row gets one with the value 0.
     pub(super) fn fail(&mut self, size: Option<usize>) -> Fit {
         let Some(size) = size.or(self.points.last().map(|last| last.size)) else { return Fit::Ignored };
         self.loose.clear();
@@ -142,7 +149,7 @@ impl Rows {
         }
     }
 
-    /// Sizes double, though a reader may have left some out.
+    /// Returns whether `size` can be the next size. Sizes double, but whoever quoted the table may have omitted rows.
     pub(super) fn continues(&self, size: usize) -> bool {
         match self.points.last().map(|last| last.size) {
             None => size == 0 || size.is_power_of_two(),
@@ -151,7 +158,8 @@ impl Rows {
         }
     }
 
-    /// A row in OSU's layout shows that loose lines before it were noise, if they are in its way or hold words.
+    /// Removes the latest unaligned rows that an aligned row of `size` shows to be noise: those that contain words or
+    /// whose size is not smaller. A failed row is never removed.
     fn drop_impostors(&mut self, size: usize) {
         while let Some((last, &(pure, line))) = self.points.last().zip(self.loose.last())
             && (last.size >= size || !pure)
@@ -164,9 +172,10 @@ impl Rows {
     }
 }
 
+/// Extracts the message rate and the percentiles from the cells that follow the size.
 pub(super) fn detail(columns: &[Column], cells: &[&str]) -> Detail {
     let mut detail = Detail::default();
-    // Our row that failed has one cell more than its heading.
+    // A failed row printed by ferrybench has one more cell than its heading.
     for (column, cell) in columns.iter().zip(cells).filter(|_| cells.len() >= columns.len()) {
         match (column, cell.parse().ok().filter(|&value| is_figure(value))) {
             (Column::Messages, rate) => detail.message_rate = rate,
@@ -177,7 +186,8 @@ pub(super) fn detail(columns: &[Column], cells: &[&str]) -> Detail {
     detail
 }
 
-/// The number that a cell starts with, its decimals, and whether other text is glued to it.
+/// Parses the decimal number that `cell` starts with. Returns it, its count of decimal places, and whether other text
+/// follows it without a space.
 fn figure(cell: &str) -> Option<(f64, usize, bool)> {
     let (whole, rest) = cell.split_once('.')?;
     let decimals = rest.bytes().take_while(u8::is_ascii_digit).count();
@@ -185,6 +195,7 @@ fn figure(cell: &str) -> Option<(f64, usize, bool)> {
     Some((value, decimals, decimals < rest.len()))
 }
 
+/// Parses a validation cell: true for `Pass` and false for `Fail`, in any case.
 pub(super) fn verdict(cell: &str) -> Option<bool> {
     [true, false].into_iter().find(|&passed| cell.eq_ignore_ascii_case(if passed { "pass" } else { "fail" }))
 }

@@ -1,4 +1,4 @@
-//! The runs of a record, as tables.
+//! Converts the runs and the skipped cases of a JSON record into the tables and facts that analysis works on.
 
 use std::sync::Arc;
 
@@ -11,6 +11,7 @@ use crate::results::Absence;
 use crate::table::{Detail, Fact, Facts, Form, Point, Status, Table};
 use crate::text::{clean, clean_whole, of_ranks};
 
+/// Returns the suite cases that produced no run. They are attributed to the host of the record's first run.
 pub(super) fn absences(record: &Record) -> impl Iterator<Item = Absence> {
     let host = record.runs.first().and_then(|run| facts(run).remove(&Fact::Host));
     record.skipped.iter().map(move |skip| Absence {
@@ -43,13 +44,14 @@ pub(super) fn table(run: &Run, source: &Arc<str>) -> Table {
         status: Some(status),
         problems: problems.map(|text| clean(&text)).collect(),
         remarks: remarks.map(|text| clean(&text)).collect(),
-        // The printed table's two would round a fast latency by several percent.
+        // Two decimal places, as in the printed table, would round a very low latency by several percent.
         decimals: 4,
         points: run.rows.iter().map(|row| point(run, row)).collect(),
         ..Table::new(source, Form::Record, run.benchmark)
     }
 }
 
+/// Converts one row. The paths and the iteration count of the first pair represent all pairs.
 fn point(run: &Run, row: &Row) -> Point {
     let percentile = |percent| Some(run.percentile(row, percent)).filter(|&value| is_figure(value));
     let detail = row.pairs.first().map(|pair| Detail {
@@ -67,7 +69,7 @@ fn point(run: &Run, row: &Row) -> Point {
     Point { size: row.size, value: row.value, passed: Some(row.verification.passed()), detail: detail.map(Box::new) }
 }
 
-/// What the ranks say of their machines.
+/// Returns the facts about the hosts, CPUs, GPUs and NICs of the ranks. An unknown fact is an empty string.
 pub(super) fn machine_facts(all: &[Rank]) -> [(Fact, String); 12] {
     let gpus = || all.iter().filter_map(|rank| rank.gpu.as_ref());
     let ranks = |text: fn(&Rank) -> Option<&String>| of_ranks(all.iter().filter_map(text));
@@ -79,7 +81,7 @@ pub(super) fn machine_facts(all: &[Rank]) -> [(Fact, String); 12] {
         (Fact::Cpu, ranks(|rank| rank.cpu.model.as_ref())),
         (Fact::Binding, all.iter().map(|rank| rank.cpu.to_string()).join(" and ")),
         (Fact::Gpu, of_gpus(|gpu| Some(&gpu.name))),
-        // GPUs of different nodes may have the same address.
+        // GPUs on different nodes can have the same PCI address, so the UUID is compared too.
         (
             Fact::GpuAddress,
             gpus().unique_by(|gpu| (&gpu.uuid, &gpu.pci_address)).map(|gpu| &gpu.pci_address).join(" and "),
@@ -92,7 +94,7 @@ pub(super) fn machine_facts(all: &[Rank]) -> [(Fact, String); 12] {
     ]
 }
 
-/// Those that are not empty. They are kept whole, because they decide which runs are repeats.
+/// Sanitizes facts and drops the empty ones. They are not shortened, because they decide which runs are repeats.
 pub(super) fn stated(facts: impl Iterator<Item = (Fact, String)>) -> Facts {
     facts.map(|(fact, text)| (fact, clean_whole(&text))).filter(|(_, text)| !text.is_empty()).collect()
 }
@@ -103,7 +105,7 @@ fn facts(run: &Run) -> Facts {
     let staged = run.paths().any(Path::is_staged);
     let on_host = run.ranks.iter().any(|rank| rank.gpu.is_none());
     let only = |applies: bool, text: String| if applies { text } else { String::new() };
-    // One message is a window of its own, and `-b` makes no difference to it.
+    // `-b` has no effect on a window of one message, unless every message is validated.
     let buffer_num = if options.window > 1 || options.validation { options.buffer_num.as_str() } else { "single" };
     let facts = [
         (Fact::Started, run.started.clone()),

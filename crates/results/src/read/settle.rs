@@ -1,11 +1,13 @@
-//! Gives the tables whose files do not say where the buffers were the pairs that the user names.
+//! Applies `--buffers` to the tables whose files do not state where the send and receive buffers were.
 
 use crate::results::Results;
 use crate::table::Table;
 use crate::text::count;
 
-/// Applies one pair to every such table, or a list in table order: across all `inputs`, or else to each in turn.
-/// Returns whether any table needed it.
+/// Assigns the buffer `pairs` to the tables whose buffers are unknown, and returns whether there were any such tables.
+///
+/// A single pair applies to all of them. A list applies in table order, at the first level at which its length fits:
+/// across all `inputs`, to each input, or to each file. It is an error if it fits at none, or contradicts a file.
 pub fn settle_buffers(inputs: &mut [Results], pairs: &[String]) -> Result<bool, String> {
     let mut all: Vec<_> = inputs.iter_mut().flat_map(|input| &mut input.tables).collect();
     let needed = unknown(&all) > 0;
@@ -34,7 +36,8 @@ fn unknown(tables: &[&mut Table]) -> usize {
     tables.iter().filter(|table| table.buffers.is_none()).count()
 }
 
-/// Returns false unless there is one pair, one for each unknown table, or one for each table.
+/// Assigns `pairs` if there is one pair, one for each table of unknown buffers, or one for every table. Returns whether
+/// that was the case.
 fn settle(tables: &mut [&mut Table], pairs: &[String]) -> Result<bool, String> {
     let skips_known = pairs.len() == 1 || pairs.len() == unknown(tables);
     if !skips_known && pairs.len() != tables.len() {

@@ -1,4 +1,5 @@
-//! What one line of a log is, once the marks of mail, launchers and loggers are off it.
+//! Classifies one line of OSU or ferrybench output, with its prefixes already stripped, as a title, a column heading,
+//! another header line, a row or noise.
 
 use super::percent;
 use crate::benchmark::Benchmark;
@@ -10,7 +11,7 @@ patterns! {
     TITLE = r"(?i-u)^(?:#\s*)?(OSU|OMB-Py|OMB\s+Python|ferrybench)\s+([ -~]{1,80}?)\s+Test\b(?:\s+v([0-9][\w.+-]*))?";
     OSU_NAME = r"(?i-u)^(?:(MPI)(-\w+)? |MPI|[NRX]CCL|OpenSHMEM|UPC)([ -~]*)";
     HEADING = r"(?i-u)^(?:#\s*Size\s*\((?:B|bytes?)\)\s*|#\s*Size\s+|Size\s+(?:\((?:B|bytes?)\)\s+)?((?:Avg )?Latency|(?:Bi-)?Bandwidth|MB/s|[ -'*-~]{1,40}\((?:us|MB/s)\)))";
-    /// The headings that have spaces in them, or else any word.
+    /// Matches one column name: a known name that contains spaces, or else any single word.
     COLUMN = r"(?ix) (?:(?:Avg|Min|Max)\s+)? Latency\s*\([uµ]s(?:ec)?\) | (?:Bi-)? Bandwidth\s*\(MB/s(?:ec)?\)
         | P[0-9.]+\s+Tail\s+\S+ | Transmit\s+Size | \S+";
     PLACES = r"(?i-u)^#?\s*Send Buffer on \w+ \((\w+)\) and Receive Buffer on \w+ \((\w+)\)";
@@ -18,45 +19,53 @@ patterns! {
     PAIRS = r"(?i-u)^#\s*\[ pairs: (\d+) \](?:\s*\[ window size: (\w+) \])?";
 }
 
+/// The kind and the parsed contents of one line.
 pub(super) enum Line<'a> {
     Title(Title),
+    /// The `# Size ...` line, with the columns after the size.
     Heading(Vec<Column>),
+    /// The send and receive buffers, such as `D H`.
     Buffers(String),
     Datatype(String),
-    /// The pairs and the window of mbw_mr.
+    /// The number of pairs and the window size that mbw_mr prints.
     Pairs(&'a str, Option<&'a str>),
-    /// With the size that it names.
+    /// OSU's `DATA VALIDATION ERROR` line, with the message size that it names.
     ValidationError(Option<usize>),
     Row(Row<'a>),
     /// The text of any other `#` line.
     Comment(&'a str),
+    /// Any other text.
     Noise,
 }
 
+/// A title line, such as `# OSU MPI-CUDA Latency Test v7.4`.
 #[derive(Clone)]
 pub(super) struct Title {
-    /// None for a benchmark that we do not read.
+    /// The benchmark, or `None` for an unsupported test.
     pub(super) kind: Option<Benchmark>,
+    /// The name of the test, such as `MPI-CUDA Latency`.
     pub(super) name: String,
+    /// The suite and its version, such as `OSU 7.4`.
     pub(super) program: String,
     pub(super) suite: Suite,
-    /// From a suffix such as `-CUDA`.
+    /// The GPU runtime that a suffix such as `-CUDA` names.
     pub(super) accelerator: Option<Accelerator>,
-    /// Whether it has a version, as a program's own title does and a heading in a document may not.
+    /// Whether the title has a version. Real output does, but a section heading in a document may not.
     pub(super) has_version: bool,
-    /// Whether it is from a build without GPUs, in a benchmark whose title would name them.
+    /// Whether the title shows that OSU used host buffers: it has no GPU suffix, in a benchmark that would print one.
     pub(super) host_only: bool,
 }
 
-/// Whose benchmark printed a title.
+/// The benchmark suite that printed a title.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Suite {
     Ferrybench,
     Osu,
-    /// OMB-Py, which is OSU's port to Python.
+    /// OMB-Py, the Python port of the OSU micro-benchmarks.
     OsuPython,
 }
 
+/// What a column of a printed table holds. Latency is in microseconds, and bandwidth in MB/s.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Column {
     Time,
@@ -67,7 +76,7 @@ pub(super) enum Column {
 }
 
 impl Column {
-    /// The column that holds a benchmark's figure.
+    /// Returns the column that holds the main result of `benchmark`.
     pub(super) fn of(kind: Benchmark) -> Self {
         if kind.is_time() { Self::Time } else { Self::Rate }
     }
@@ -77,12 +86,12 @@ impl Column {
     }
 }
 
-/// A line that starts with a whole number and something like another number.
+/// A line that starts with a size followed by something like a number, and so may be a row of a table.
 pub(super) struct Row<'a> {
     pub(super) size: usize,
-    /// The figure, and the cells after it.
+    /// The value, and any cells after it.
     pub(super) cells: Vec<&'a str>,
-    /// Whether the figure ends where OSU's layout puts its end.
+    /// Whether the value ends in the column where OSU's output format puts it.
     pub(super) laid_out: bool,
 }
 
@@ -113,14 +122,14 @@ pub(super) fn classify(text: &str) -> Line<'_> {
     }
 }
 
-/// The names after `Size`, if the text is a heading.
+/// Returns the column names after `Size`, or `None` if `text` is not a heading.
 pub(super) fn column_names(text: &str) -> Option<impl Iterator<Item = &str>> {
     let found = HEADING.captures(text)?;
     let names = &text[found.get(1).map_or(found[0].len(), |first| first.start())..];
     Some(COLUMN.find_iter(names).map(|name| name.as_str()))
 }
 
-/// Whether a text starts with a size and a figure that ends where OSU's layout puts its end.
+/// Returns whether `text` starts with a size and a value that ends in columns 28 to 31, as in OSU's output.
 pub(super) fn is_laid_out(text: &str) -> bool {
     let figure = text.trim_start_matches(|c: char| c.is_ascii_digit()).trim_start_matches(' ');
     let after = figure.trim_start_matches(|c: char| c.is_ascii_digit() || c == '.');

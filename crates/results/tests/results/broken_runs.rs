@@ -1,4 +1,4 @@
-//! Runs that gave no result, did not finish, or are far slower than their repeats. None of them passes.
+//! Tests that runs never pass if they produced no result, did not finish, or are far slower than their repeats.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -12,6 +12,7 @@ use tempfile::TempDir;
 
 use crate::support::{compare, csv, fields, json, latencies, osu, read, record, sizes};
 
+/// Creates a temporary directory with the given relative paths and contents.
 fn folder(files: &[(&str, &str)]) -> TempDir {
     let folder = tempfile::tempdir().unwrap();
     for (name, text) in files {
@@ -31,7 +32,7 @@ fn judged(base: Option<&Results>, new: &Results) -> Value {
     json(&Comparison::of(base, new, None, false).unwrap())
 }
 
-/// The stored record, with fields set beside its `runs`.
+/// Returns the fixture record with `edit` applied to its run, and the top-level key `field` set to `value`.
 fn record_with(field: &str, value: Value, edit: impl FnOnce(&mut Value)) -> String {
     let mut record: Value = serde_json::from_str(&record(edit)).unwrap();
     record[field] = value;
@@ -39,7 +40,7 @@ fn record_with(field: &str, value: Value, edit: impl FnOnce(&mut Value)) -> Stri
 }
 
 #[test]
-fn a_file_that_should_hold_a_run_is_missing_on_the_new_side_and_named_on_the_base_side() {
+fn a_run_file_without_rows_fails_the_new_side_and_is_noted_on_the_base_side() {
     let (log, json) = (latencies(|_| 1.0), record(|_| ()));
     for (sound, name, text) in [
         (("run1.log", &log), "run2.log", ""),
@@ -77,7 +78,7 @@ fn a_file_that_should_hold_a_run_is_missing_on_the_new_side_and_named_on_the_bas
 }
 
 #[test]
-fn files_that_are_plainly_no_results_are_harmless() {
+fn unrelated_files_are_not_missing_runs() {
     let log = latencies(|_| 1.0);
     let files = folder(&[
         ("slurm-1.out", &log),
@@ -99,7 +100,7 @@ fn files_that_are_plainly_no_results_are_harmless() {
 }
 
 #[test]
-fn an_empty_folder_among_those_of_suites_is_missing() {
+fn an_empty_directory_among_suite_directories_is_a_missing_run() {
     let json = record(|_| ());
     for (file, verdict) in [("a/results.json", "fail"), ("results.json", "pass")] {
         let fleet = folder(&[(file, &json)]);
@@ -128,7 +129,7 @@ fn a_result_whose_base_may_be_an_empty_file_is_inconclusive() {
 }
 
 #[test]
-fn a_night_counts_once_however_it_is_linked_or_copied() {
+fn a_linked_or_copied_run_counts_once() {
     let (json, log) = (record(|_| ()), latencies(|_| 1.0));
     let nights = folder(&[("2026-01-01/results.json", &json), ("2026-01-01/osu.log", &log), ("baseline.json", &json)]);
     symlink("2026-01-01", nights.path().join("latest")).unwrap();
@@ -137,7 +138,7 @@ fn a_night_counts_once_however_it_is_linked_or_copied() {
 }
 
 #[test]
-fn an_unfinished_suite_does_not_pass_for_what_it_lacks() {
+fn the_cases_that_an_unfinished_suite_lacks_are_missing() {
     let other = record(|run| run["buffers"] = "H D".into());
     let [whole, unfinished] =
         [true, false].map(|complete| record_with("suite", json!({ "complete": complete }), |_| ()));
@@ -147,13 +148,13 @@ fn an_unfinished_suite_does_not_pass_for_what_it_lacks() {
     assert_eq!(verdicts(&csv(&read(&unfinished)), &(whole.clone() + &other)), ["missing H D", "ok D H"]);
     assert_eq!(verdicts(&unfinished, &whole), ["ok D H"]);
     assert_eq!(verdicts(&whole, &unfinished), ["missing unknown", "ok D H"]);
-    // A record that does not say whether its suite finished shows it in its last run.
+    // A record without the `suite` key shows that it is unfinished by the state of its last run.
     let draft = record(|run| (run["complete"], run["error"]) = (false.into(), "interrupted".into()));
     assert_eq!(verdicts(&draft, &(whole + &other)), ["missing H D", "ok D H"]);
 }
 
 #[test]
-fn a_case_that_broke_fails_the_new_side_and_leaves_the_base_unable_to_judge() {
+fn an_aborted_case_fails_on_the_new_side_and_is_inconclusive_on_the_base_side() {
     let case = json!([{"benchmark": "bw", "buffers": "H D", "transport": "auto", "broke": true, "reason": "it died"}]);
     let (broken, sound) = (record_with("skipped", case, |_| ()), record(|_| ()));
     assert_eq!(json(&compare(&sound, &broken))["results"][0]["verdict"], "missing");
@@ -162,7 +163,7 @@ fn a_case_that_broke_fails_the_new_side_and_leaves_the_base_unable_to_judge() {
 }
 
 #[test]
-fn a_run_that_is_many_times_slower_than_its_repeats_is_named_and_misses_a_limit() {
+fn a_run_many_times_slower_than_its_repeats_is_named_and_fails_a_criterion() {
     let runs = |values: &[f64]| values.iter().map(|&value| latencies(|_| value)).collect::<String>();
     let found = |log: &str| {
         let checks = Expectations::parse("H H latency at 8 B at most 3 us").unwrap().check(&read(log)).unwrap();

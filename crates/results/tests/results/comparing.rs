@@ -1,20 +1,21 @@
-//! Verdicts, and how they are written.
+//! Tests the verdicts of `ferry compare`, and its output formats.
 
 use ferrybench_results::compare::{Comparison, Format};
 
 use crate::support::{FORMAT_1, compare, fields, json, latencies, osu, read, record, sizes, written};
 
+/// Returns the verdict and the text of each size range of the first result.
 fn bands(comparison: &Comparison) -> Vec<String> {
     fields(&json(comparison)["results"][0]["bands"], &["verdict", "text"])
 }
 
-/// Five runs of latencies, which differ by up to `spread` either way.
+/// Returns a log of five latency runs, which deviate from `value` by up to the fraction `spread` in each direction.
 fn five(spread: f64, value: impl Fn(usize) -> f64) -> String {
     [-1.0, -0.5, 0.0, 0.5, 1.0].map(|share| latencies(|size| value(size) * (1.0 + share * spread))).concat()
 }
 
 #[test]
-fn neighbouring_sizes_make_a_band() {
+fn neighboring_sizes_with_the_same_verdict_are_merged() {
     let comparison = compare(
         &five(0.01, |_| 100.0),
         &five(0.01, |size| match size {
@@ -33,7 +34,7 @@ fn neighbouring_sizes_make_a_band() {
 }
 
 #[test]
-fn less_bandwidth_is_worse_and_the_threshold_is_a_share_of_it() {
+fn the_threshold_for_bandwidth_is_a_percentage_drop_from_the_base() {
     let rate = |value| read(osu("MPI Bandwidth", [(8, value)]));
     let passes =
         |value, threshold| Comparison::of(Some(&rate(1000.0)), &rate(value), threshold, true).unwrap().passed();
@@ -49,7 +50,7 @@ fn a_significant_change_below_the_threshold_is_ok() {
 }
 
 #[test]
-fn noise_makes_it_inconclusive_which_only_strict_fails() {
+fn noisy_results_are_inconclusive_and_fail_only_with_strict() {
     for value in [100.0, 115.0] {
         let (base, new) = (read(five(0.3, |_| 100.0)), read(five(0.3, |_| value)));
         for threshold in [None, Some(5.0)] {
@@ -70,18 +71,18 @@ fn last_line(comparison: &Comparison) -> String {
 }
 
 #[test]
-fn with_a_threshold_one_run_a_side_is_judged_by_it_alone_and_says_so() {
+fn single_runs_are_judged_by_the_threshold_alone_with_a_note() {
     let says_so = |comparison: &Comparison| json(comparison)["notes"].to_string().contains("--threshold alone");
     let lone = with_threshold(&latencies(|_| 100.0), &latencies(|_| 106.0));
     assert!(!lone.passed() && says_so(&lone));
-    // Against repeats, a lone run is held to their noise.
+    // If the base has repeats, a single new run is judged against their noise.
     let within_noise = with_threshold(&five(0.1, |_| 100.0), &latencies(|_| 106.0));
     assert!(within_noise.passed() && !says_so(&within_noise));
     assert!(!with_threshold(&five(0.1, |_| 100.0), &latencies(|_| 200.0)).passed());
 }
 
 #[test]
-fn by_default_one_run_a_side_fails_only_for_a_band_or_a_large_factor() {
+fn by_default_single_runs_fail_only_for_several_sizes_or_a_large_factor() {
     let slowed = |sizes: std::ops::RangeInclusive<usize>, factor| {
         compare(&latencies(|_| 2.0), &latencies(|size| if sizes.contains(&size) { 2.0 * factor } else { 2.0 }))
     };
@@ -96,7 +97,7 @@ fn by_default_one_run_a_side_fails_only_for_a_band_or_a_large_factor() {
 }
 
 #[test]
-fn the_command_that_settles_a_comparison_is_of_the_kind_that_made_its_results() {
+fn the_suggested_rerun_uses_the_command_that_produced_the_results() {
     for (time_per_size, transport, command) in [
         (None, "auto", "ferry bw --repeat 5 --transport auto --json FILE D H"),
         (Some(0.1), "ipc", "ferry suite --repeat 5 --benchmark bw --buffers DH --transport ipc --out DIR"),
@@ -158,7 +159,7 @@ fn a_regression_says_whether_the_raw_copy_slowed_too() {
 }
 
 #[test]
-fn a_wide_gap_is_found_through_an_outlier_or_two_runs_a_side() {
+fn a_large_slowdown_is_found_despite_an_outlier_or_few_runs() {
     let runs = |values: &[f64]| values.iter().map(|&value| latencies(|_| value)).collect::<String>();
     for (base, new) in [
         (&[99.0, 100.0, 100.0, 101.0, 102.0][..], &[198.0, 200.0, 200.0, 204.0, 600.0][..]),
@@ -169,7 +170,7 @@ fn a_wide_gap_is_found_through_an_outlier_or_two_runs_a_side() {
 }
 
 #[test]
-fn a_repeat_that_broke_off_fails_the_new_side() {
+fn an_aborted_repeat_fails_the_new_side() {
     let whole = record(|_| ());
     let broken = record(|run| {
         run["complete"] = false.into();
@@ -213,7 +214,7 @@ fn wrong_data_fails_the_new_side_whatever_its_speed() {
 }
 
 #[test]
-fn it_shows_what_changed() {
+fn changed_settings_and_paths_are_listed() {
     let base = record(|run| run["ranks"][0]["gpu"]["driver"] = "550.1".into());
     let new = record(|run| {
         run["ranks"][0]["gpu"]["driver"] = "560.2".into();
@@ -236,7 +237,7 @@ fn it_shows_what_changed() {
 }
 
 #[test]
-fn text_from_a_file_stays_text_in_every_format() {
+fn input_text_is_escaped_in_every_output_format() {
     let host = "<b>&\"|*x*[a](http://b)\x1b[2J\n]]>";
     let new = record(|run| {
         run["ranks"][0]["host"] = host.into();

@@ -1,4 +1,4 @@
-//! Absolute limits.
+//! Tests `--expect`, which checks results against absolute pass criteria.
 
 use ferrybench_results::expect::Expectations;
 
@@ -15,13 +15,14 @@ latency,H H,a,mpi,,8,9.00
 latency,H H,a,mpi,,8,1.00
 ";
 
+/// Checks `results` against the criteria, and returns for each check whether it was met and what was found.
 fn checks(limit: &str, results: &str) -> Vec<String> {
     let checks = Expectations::parse(limit).unwrap().check(&read(results)).unwrap();
     fields(&serde_json::to_value(checks).unwrap(), &["met", "found"])
 }
 
 #[test]
-fn each_host_answers_with_its_default_or_the_named_path() {
+fn each_host_is_checked_on_its_default_path_or_the_named_one() {
     let found = |limit| checks(limit, RESULTS);
     assert_eq!(found("D D bw at 2K at least 25 GB/s"), ["false 20.0 GB/s at 2 KiB", "true 30.0 GB/s at 2 KiB"]);
     assert_eq!(
@@ -36,13 +37,13 @@ fn each_host_answers_with_its_default_or_the_named_path() {
 }
 
 #[test]
-fn repeats_answer_with_their_median_and_a_host_without_any_misses() {
+fn repeats_are_checked_by_their_median_and_a_host_without_results_fails() {
     assert_eq!(checks("H H latency at 8 B at most 1100 ns", RESULTS), ["true 1.10 µs at 8 B", "false no such result"]);
     assert_eq!(checks("H H latency at 8 B at most 1.09 us", RESULTS)[0], "false 1.10 µs at 8 B");
 }
 
 #[test]
-fn what_did_not_run_or_is_not_true_meets_no_limit() {
+fn missing_emulated_and_corrupt_results_meet_no_criterion() {
     let limit = "D H bw at 1 MiB at least 1 MB/s";
     let corrupt = FORMAT_1.replace(
         r#""not_a_result":"the GPU is emulated, and a fault is planted (flip:1:15)""#,
@@ -60,7 +61,7 @@ fn what_did_not_run_or_is_not_true_meets_no_limit() {
 }
 
 #[test]
-fn a_file_has_remarks_and_gaps_but_no_line_that_is_not_understood() {
+fn comments_and_blank_lines_are_allowed_but_malformed_lines_are_rejected() {
     assert_eq!(
         checks("# Acceptance\r\n\r\n\tH H  latency at 8 at most 2 us # agreed\r\n", RESULTS)[0],
         "true 1.10 µs at 8 B"
@@ -74,7 +75,7 @@ fn a_file_has_remarks_and_gaps_but_no_line_that_is_not_understood() {
 }
 
 #[test]
-fn two_ranks_on_one_gpu_meet_a_limit_only_if_it_says_so() {
+fn two_ranks_on_one_gpu_meet_only_a_criterion_that_allows_it() {
     let on_gpus = |second_address: Option<&str>| {
         record(|run| {
             (run["buffers"], run["ranks"][1]["gpu"]) = ("D D".into(), run["ranks"][0]["gpu"].clone());
@@ -82,7 +83,7 @@ fn two_ranks_on_one_gpu_meet_a_limit_only_if_it_says_so() {
         })
     };
     let limit = "D D bw at 1 MiB at least 1 GB/s";
-    // Ranks that each see only their own GPU both call it 0.
+    // Two ranks that each see only their own GPU both report index 0, so only the PCI address tells the GPUs apart.
     let (one, two) = (on_gpus(None), on_gpus(Some("0000:99:00.0")));
     for (one, two) in [(csv(&read(&one)), csv(&read(&two))), (one, two)] {
         assert!(checks(limit, &one)[0].starts_with("false one GPU and no link; to accept that"));
@@ -94,7 +95,7 @@ fn two_ranks_on_one_gpu_meet_a_limit_only_if_it_says_so() {
 }
 
 #[test]
-fn a_log_whose_command_shows_one_gpu_meets_no_limit_on_a_link() {
+fn a_log_whose_command_shows_one_gpu_fails_a_link_criterion() {
     let log = |gpus: &str| {
         format!("$ mpirun -np 2 -H a,a -x CUDA_VISIBLE_DEVICES={gpus} osu_bw D D\n")
             + &osu("MPI-CUDA Bandwidth", [(8, 2.0)])

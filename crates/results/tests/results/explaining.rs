@@ -1,4 +1,4 @@
-//! What is found in a curve, and what is not.
+//! Tests which anomalies `ferry explain` reports in a latency or bandwidth curve, and that healthy curves have none.
 
 mod logs;
 
@@ -24,16 +24,17 @@ fn in_order(text: &str, parts: &[&str]) {
     parts.iter().fold(text, |rest, part| rest.split_once(part).unwrap_or_else(|| panic!("`{part}` in\n{text}")).1);
 }
 
-/// The microseconds of a message on a link of 12 GB/s.
+/// Returns the time in microseconds of one message on a link with 1.5 us of latency and 12 GB/s of bandwidth.
 fn healthy(size: usize) -> f64 {
     1.5 + size as f64 / 12_000.0
 }
 
+/// Returns an OSU bandwidth table in which a message of each size takes `time` microseconds.
 fn bandwidths(time: impl Fn(usize) -> f64) -> String {
     osu("MPI-CUDA Bandwidth", sizes().map(|size| (size, size as f64 / time(size))))
 }
 
-/// One of our records of `bw D H`, with a figure and a path for each size.
+/// Returns a record of `bw D H`. `row` gives the bandwidth in MB/s and the path for each size.
 fn ours(row: impl Fn(usize) -> (f64, &'static str), edit: impl FnOnce(&mut Value)) -> String {
     record(|run| {
         let rows = sizes().map(|size| {
@@ -50,6 +51,7 @@ fn ours(row: impl Fn(usize) -> (f64, &'static str), edit: impl FnOnce(&mut Value
     })
 }
 
+/// Returns rows whose bandwidth grows with the size until it reaches `mb_s`.
 fn up_to(mb_s: f64) -> impl Fn(usize) -> (f64, &'static str) {
     move |size| (mb_s.min(size as f64 * 2.0), "ipc")
 }
@@ -59,7 +61,7 @@ fn on_a_link(run: &mut Value) {
 }
 
 #[test]
-fn the_fit_finds_the_line_that_made_a_curve() {
+fn the_fit_recovers_startup_time_and_bandwidth() {
     let text = explain(&latencies(healthy));
     assert!(text.contains("Fit: start-up 1.50 µs a message; bandwidth 12.0 GB/s"), "{text}");
     let text = explain(&bandwidths(|size| (size as f64 / 24_000.0).max(0.2)));
@@ -67,7 +69,7 @@ fn the_fit_finds_the_line_that_made_a_curve() {
 }
 
 #[test]
-fn a_bibw_far_below_its_bw_points_at_the_way_back() {
+fn bibw_far_below_bw_points_to_the_reverse_direction() {
     let one_way = bandwidths(healthy);
     let both_ways = |share: f64| {
         osu("MPI-CUDA Bi-Directional Bandwidth", sizes().map(|size| (size, share * size as f64 / healthy(size))))
@@ -81,7 +83,7 @@ fn a_bibw_far_below_its_bw_points_at_the_way_back() {
 }
 
 #[test]
-fn a_mail_with_a_millisecond_for_each_device_message() {
+fn a_millisecond_per_device_message_suggests_missing_gpudirect() {
     let mail = "On Monday you wrote:\n> > # OSU MPI-CUDA Latency Test v5.3\n\
         > > # Send Buffer on DEVICE (D) and Receive Buffer on DEVICE (D)\n> > # Size Latency (us)\n\
         > > 0 1.29\n> > 1 1290.74\n> > 2 1207.41\n> > 4 1212.52\n> > 8 1216.27\n>\n> Any idea?\n";
@@ -98,7 +100,7 @@ fn a_mail_with_a_millisecond_for_each_device_message() {
 }
 
 #[test]
-fn two_ranks_that_take_turns_on_one_gpu() {
+fn flat_high_device_latency_suggests_time_slicing() {
     let log = osu("MPI-CUDA Latency", sizes().map(|size| (size, 154.0 + (size % 7) as f64)));
     assert_eq!(findings(&log), ["a large fixed cost a message, from 1 to 4194304 B"]);
     in_order(&explain(&log), &["1. Time-slicing", "Use MPS, or a second GPU", "$ nvidia-cuda-mps-control -d && "]);
@@ -106,13 +108,13 @@ fn two_ranks_that_take_turns_on_one_gpu() {
 }
 
 #[test]
-fn a_cost_that_an_empty_message_pays_too_is_not_the_gpus() {
+fn high_zero_byte_latency_is_not_blamed_on_the_gpu() {
     let text = explain(&osu("MPI-CUDA Latency", [0, 1, 2, 4].map(|size| (size, 300.0))));
     in_order(&text, &["Even 0 B takes 300 µs", "1. The messages go over TCP", "2. The ranks share a core"]);
 }
 
 #[test]
-fn a_cliff_lasts_and_is_steeper_than_a_change_of_protocol() {
+fn a_cliff_must_persist_and_be_steeper_than_a_protocol_switch() {
     let from_16k = |factor: f64| bandwidths(|size| healthy(size) * if size >= 16 << 10 { factor } else { 1.0 });
     assert_eq!(findings(&from_16k(6.0)), ["a cliff between 8192 and 16384 B"]);
     in_order(&explain(&from_16k(6.0)), &["1. The MPI changes its protocol", "-m 8192:16384 D D"]);
@@ -121,7 +123,7 @@ fn a_cliff_lasts_and_is_steeper_than_a_change_of_protocol() {
 }
 
 #[test]
-fn so_is_a_collapse_in_small_steps_or_to_a_rate_that_rounds_to_nothing() {
+fn a_gradual_collapse_or_a_drop_to_zero_is_a_cliff() {
     let rates =
         |rate: fn(usize) -> f64| osu("MPI-CUDA Bandwidth", sizes().map(|size| (size, rate(size).min(size as f64))));
     let slide = rates(|size| 12_000.0 * 65_536.0 / size.max(65_536) as f64 * if size == 65_536 { 1.01 } else { 1.0 });
@@ -133,7 +135,7 @@ fn so_is_a_collapse_in_small_steps_or_to_a_rate_that_rounds_to_nothing() {
 }
 
 #[test]
-fn a_handshake_in_shared_memory_and_one_slow_size_are_not() {
+fn a_rendezvous_handshake_or_one_slow_size_is_not_a_cliff() {
     let eager = |size: usize| 0.1 + size as f64 / 12_000.0 + if size >= 4096 { 1.05 } else { 0.0 };
     assert_eq!(findings(&bandwidths(eager)), [""; 0]);
     let text = explain(&latencies(|size| if size == 128 { 40_000.0 } else { healthy(size) }));
@@ -141,7 +143,7 @@ fn a_handshake_in_shared_memory_and_one_slow_size_are_not() {
 }
 
 #[test]
-fn the_time_with_no_data_says_how_much_is_too_much_and_whether_the_network_is_fine() {
+fn zero_byte_latency_is_the_reference_for_fixed_costs_and_network_health() {
     let flat = |empty, time| osu("MPI-CUDA Latency", [(0, empty), (1, time), (2, time), (4, time)]);
     in_order(&explain(&flat(0.6, 55.0)), &["The network is fine", "1. The MPI was built without GPUDirect"]);
     assert_eq!(findings(&flat(1.7, 17.0)), [""; 0]);
@@ -150,7 +152,7 @@ fn the_time_with_no_data_says_how_much_is_too_much_and_whether_the_network_is_fi
 }
 
 #[test]
-fn small_messages_may_be_slower_than_large_ones() {
+fn small_messages_much_slower_than_large_ones_are_a_finding() {
     let slow = |time| osu("MPI-CUDA Latency", sizes().map(|size| (size, if size <= 16 << 10 { time } else { 6.5 })));
     let inversion = "small messages slower than large ones, from 1 to 16384 B";
     assert_eq!(findings(&slow(20.0)), [inversion]);
@@ -175,7 +177,7 @@ fn noise_on_a_healthy_curve_is_no_finding() {
 }
 
 #[test]
-fn each_of_osus_tables_stands_alone_and_our_repeats_are_pooled() {
+fn osu_tables_are_explained_separately_and_ferrybench_repeats_are_pooled() {
     let bad = |size| healthy(size) * if size >= 4096 { 8.0 } else { 1.0 };
     let log = latencies(healthy) + &latencies(healthy) + &latencies(bad);
     assert_eq!(findings(&log).len(), 1);
@@ -185,7 +187,7 @@ fn each_of_osus_tables_stands_alone_and_our_repeats_are_pooled() {
 }
 
 #[test]
-fn a_step_of_ours_is_put_down_to_the_path_that_changed_or_else_to_a_cache() {
+fn a_drop_in_a_record_is_attributed_to_a_path_change_or_a_cache() {
     let falling =
         |short, long| ours(move |size| if size <= 8192 { (size as f64 * 2.0, short) } else { (3000.0, long) }, |_| ());
     in_order(
@@ -199,7 +201,7 @@ fn a_step_of_ours_is_put_down_to_the_path_that_changed_or_else_to_a_cache() {
 }
 
 #[test]
-fn a_rate_is_held_against_the_link_that_the_record_names() {
+fn bandwidth_is_compared_with_the_recorded_line_rate() {
     let text = explain(&ours(up_to(25_000.0), on_a_link));
     assert!(
         text.contains("Reached: 79% of the 31.5 GB/s that GPU 0's PCIe 4.0 x16 carries") && !text.contains("Finding")
@@ -220,7 +222,7 @@ fn a_rate_is_held_against_the_link_that_the_record_names() {
 }
 
 #[test]
-fn short_messages_get_no_share_of_a_link() {
+fn small_messages_are_not_compared_with_the_line_rate() {
     let first = |sizes: usize, mb_s| {
         ours(up_to(mb_s), |run| {
             on_a_link(run);
@@ -242,7 +244,7 @@ fn short_messages_get_no_share_of_a_link() {
 }
 
 #[test]
-fn the_table_the_record_and_the_page_say_the_same() {
+fn the_printed_table_the_record_and_the_report_have_the_same_findings() {
     let text = ours(up_to(6000.0), on_a_link);
     let run = &serde_json::from_str::<Record>(&text).unwrap().runs[0];
     let rows = run.rows.iter().map(|row| printed::row(run, row, false));
@@ -256,7 +258,7 @@ fn the_table_the_record_and_the_page_say_the_same() {
 }
 
 #[test]
-fn what_is_no_measurement_is_not_judged_but_wrong_data_is_named() {
+fn invalid_measurements_are_not_judged_but_corruption_is_reported() {
     in_order(&explain(FORMAT_1), &["Finding: wrong data, at ", "ferry verify", "Not judged: it is no measurement"]);
     let brief = ours(up_to(6000.0), |run| {
         on_a_link(run);
@@ -270,7 +272,7 @@ fn what_is_no_measurement_is_not_judged_but_wrong_data_is_named() {
 }
 
 #[test]
-fn no_text_of_a_file_reaches_a_command() {
+fn input_text_never_reaches_a_suggested_command() {
     let text = explain(&ours(
         |size| if size <= 8192 { (size as f64 * 2.0, "$(x)") } else { (3000.0, "staged") },
         |run| (run["buffers"], run["options"]["transport"]) = ("D; y".into(), "`z`".into()),

@@ -1,4 +1,4 @@
-//! A stored record of each format version must open, whole, for ever. Never edit such a record.
+//! Tests that the stored files of every format version still load without loss. Never edit those fixtures.
 
 use ferrybench_results::read::Reader;
 use ferrybench_results::record::Record;
@@ -8,7 +8,7 @@ use crate::support::{FORMAT_1, FORMAT_1_FLOORS, FORMAT_1_HUNT, FORMAT_1_MPI, cel
 
 const STORED: [&str; 4] = [FORMAT_1, FORMAT_1_HUNT, FORMAT_1_MPI, FORMAT_1_FLOORS];
 
-/// Whether `new` holds all that `old` does.
+/// Returns whether `new` has every key and value of `old`. It may have additional keys.
 fn keeps(new: &Value, old: &Value) -> bool {
     match (new, old) {
         (Value::Object(new), Value::Object(old)) => {
@@ -31,7 +31,7 @@ fn format_1_opens_and_loses_nothing() {
 }
 
 #[test]
-fn its_csv_keeps_every_column_and_opens() {
+fn the_format_1_csv_keeps_every_column_and_opens() {
     let stored = include_str!("../format-1.csv");
     let columns = stored.lines().next().unwrap();
     for source in [FORMAT_1, stored] {
@@ -41,7 +41,7 @@ fn its_csv_keeps_every_column_and_opens() {
 }
 
 #[test]
-fn records_open_when_joined_or_laid_out_again() {
+fn records_open_when_concatenated_or_reformatted() {
     assert_eq!(cells(&read(FORMAT_1.repeat(2)), "table,size"), ["1,524288", "1,1048576", "2,524288", "2,1048576"]);
     let (envelope, runs) = FORMAT_1.trim_end().split_once(r#","runs""#).unwrap();
     let runs_first = format!(r#"{{"runs"{},{}}}"#, &runs[..runs.len() - 1], &envelope[1..]);
@@ -50,7 +50,7 @@ fn records_open_when_joined_or_laid_out_again() {
     assert_eq!(csv(&read(format!("\u{feff}\n{}", pretty.replace('\n', "\r\n")))), csv(&read(FORMAT_1)));
 }
 
-/// As JSON, with the keys of every object in order, but starting from the one at `first`.
+/// Serializes `value` with the keys of every object rotated to start at index `first`.
 fn rotated(value: &Value, first: usize) -> String {
     match value {
         Value::Object(fields) => {
@@ -78,7 +78,7 @@ fn a_record_opens_whichever_key_comes_first() {
 }
 
 #[test]
-fn a_record_that_cannot_be_trusted_is_refused_with_the_cause() {
+fn an_invalid_record_is_rejected_with_the_cause() {
     let newer = r#"{"format": "ferrybench", "format_version": 7, "sweeps": {}}"#;
     for (text, cause) in [
         (newer.into(), "format version 7, and this ferrybench reads up to 1"),

@@ -1,8 +1,9 @@
-//! MPI beside our own paths.
+//! Tests the part of the summary that compares MPI with ferrybench's native transports.
 
 use crate::support::read;
 
-/// The summary of bandwidths at 1, 2, 4 and 8 KiB, each with its transport and host memory. Its spaces are single.
+/// Returns the summary, with white space collapsed, of bandwidth curves in MB/s at 1, 2, 4 and 8 KiB. Each curve is
+/// named by its transport and host memory.
 fn summary(curves: &[(&str, [u32; 4])]) -> String {
     let rows = (1..).zip(curves).flat_map(|(table, (what, values))| {
         (10..).zip(values).map(move |(power, value)| format!("{table},bw,D H,{what},{},{value},MB/s\n", 1 << power))
@@ -14,7 +15,7 @@ fn summary(curves: &[(&str, [u32; 4])]) -> String {
 }
 
 #[test]
-fn each_size_has_its_own_best_path_and_the_worst_stretch_is_named() {
+fn each_size_has_its_own_best_path_and_the_worst_size_range_is_named() {
     let summary = summary(&[
         ("mpi,pageable", [90, 20, 60, 700]),
         ("resident,pinned", [100, 200, 300, 400]),
@@ -33,7 +34,7 @@ fn each_size_has_its_own_best_path_and_the_worst_stretch_is_named() {
 }
 
 #[test]
-fn an_mpi_that_keeps_up_has_no_band_and_one_alone_no_table() {
+fn a_fast_mpi_has_no_slow_range_and_mpi_alone_has_no_table() {
     assert!(
         summary(&[("mpi,pageable", [95, 200, 200, 200]), ("ipc,pinned", [100; 4])]).contains("D H bw none 95% or more")
     );

@@ -1,4 +1,4 @@
-//! A stored hunt on a page, and hunts that cannot be trusted.
+//! Tests how the HTML report shows a stored stress test (`ferry verify`), and that inconsistent ones are rejected.
 
 use ferrybench_results::read::Reader;
 use ferrybench_results::report::Report;
@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::support::{FORMAT_1_HUNT, written};
 
-/// The page of the stored hunt once `edit` has changed it. Its second cell has failed.
+/// Returns the HTML report of the stress test fixture, whose second cell failed, after `edit` has changed it.
 fn page(edit: impl FnOnce(&mut Value)) -> Result<String, String> {
     let mut record: Value = serde_json::from_str(FORMAT_1_HUNT).unwrap();
     edit(&mut record["hunts"][0]);
@@ -17,7 +17,7 @@ fn page(edit: impl FnOnce(&mut Value)) -> Result<String, String> {
 }
 
 #[test]
-fn the_page_has_the_grid_the_finding_and_its_replay() {
+fn the_report_has_the_grid_the_finding_and_its_replay_command() {
     let page = page(|_| ()).unwrap();
     for text in [
         "The hunt FAILED: wrong data arrived. Cells: 1 passed, 1 failed, 0 broke, 2 skipped.",
@@ -43,7 +43,7 @@ fn a_setting_is_blamed_only_where_its_other_value_passed() {
 }
 
 #[test]
-fn no_more_is_claimed_than_the_repeats_have_shown() {
+fn a_setting_is_blamed_only_if_the_failure_reproduced() {
     let with = |field: &str, value: Value| {
         let page = page(|hunt| {
             let finding = &mut hunt["cells"][1]["findings"][0];
@@ -55,13 +55,13 @@ fn no_more_is_claimed_than_the_repeats_have_shown() {
 }
 
 #[test]
-fn a_hunt_that_broke_is_no_pass() {
+fn an_aborted_stress_test_is_incomplete() {
     let page = page(|hunt| (hunt["cells"][1]["outcome"], hunt["cells"][1]["findings"]) = (json!("broke"), json!([])));
     assert!(page.unwrap().contains("The hunt is INCOMPLETE"));
 }
 
 #[test]
-fn its_text_stays_text() {
+fn input_text_is_escaped() {
     let text = json!("<script>\u{1b}[2J");
     let page = page(|hunt| {
         for pointer in [
@@ -80,7 +80,7 @@ fn its_text_stays_text() {
 }
 
 #[test]
-fn one_that_does_not_add_up_is_refused() {
+fn an_inconsistent_stress_test_is_rejected() {
     for (pointer, value, cause) in [
         ("/axes", json!([]), "one cell for each combination"),
         ("/axes/2/values", json!([]), "one cell for each combination"),

@@ -1,4 +1,4 @@
-//! OSU's logs, as people keep them. All figures are made up.
+//! Tests the reader of OSU logs, in the forms in which users keep them. All values are synthetic.
 
 mod commands;
 mod failures;
@@ -26,12 +26,12 @@ fn rows(text: &str) -> Vec<String> {
     cells(&read(text), "table,size,value")
 }
 
-/// A made-up log that has the form of one from a public report.
+/// Reads a fixture from `tests/field`. Each is a synthetic log in the format of one from a public report.
 pub(crate) fn field(name: &str) -> String {
     std::fs::read_to_string(format!("{}/tests/field/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap()
 }
 
-/// For each table, its number of rows and some cells of its first row.
+/// Returns, for each table, its number of rows and the given columns of its first row.
 fn tables(results: &Results, columns: &str) -> Vec<String> {
     let rows = cells(results, "table").into_iter().zip(cells(results, columns));
     let counted = rows.dedup_by_with_count(|first, second| first.0 == second.0);
@@ -39,7 +39,7 @@ fn tables(results: &Results, columns: &str) -> Vec<String> {
 }
 
 #[test]
-fn titles_give_the_benchmark_and_lines_the_buffers() {
+fn titles_give_the_benchmark_and_header_lines_give_the_buffers() {
     let log = "\
 # OSU MPI-CUDA Bi-Directional Bandwidth Test v5.6.2
 # Send Buffer on DEVICE (D) and Receive Buffer on MANAGED (MH)
@@ -75,7 +75,7 @@ fn titles_give_the_benchmark_and_lines_the_buffers() {
 }
 
 #[test]
-fn marks_around_the_lines_change_nothing() {
+fn prefixes_line_endings_and_encodings_change_nothing() {
     let starts = [
         "    ",
         "> ",
@@ -104,7 +104,7 @@ fn marks_around_the_lines_change_nothing() {
 }
 
 #[test]
-fn noise_gives_no_rows_and_takes_none() {
+fn unrelated_output_neither_adds_nor_removes_rows() {
     let log = "\
 {\"runs\": 7, \"format\": \"other\"}
   1) gcc/13.2   2) cuda/12.4
@@ -126,7 +126,7 @@ real 0m1.50s
 }
 
 #[test]
-fn a_loose_line_of_numbers_displaces_no_row() {
+fn an_unaligned_line_of_numbers_displaces_no_row() {
     let (before, after) = PLAIN.split_at(PLAIN.find("2    ").unwrap());
     for noise in ["2 0.50 0.40 0.30", "1024 12.50", "0 12.50", "4 0.50 seconds"] {
         assert_eq!(rows(&format!("{before}{noise}\n{after}16 12.5\n")), rows(PLAIN), "{noise}");
@@ -134,7 +134,7 @@ fn a_loose_line_of_numbers_displaces_no_row() {
 }
 
 #[test]
-fn remarks_and_wordy_columns_take_no_row() {
+fn rows_followed_by_text_are_kept() {
     let mail = "> # OSU MPI Latency Test v5.8\n> 1 1.50 N/A\n> [...]\n> 1024 9.25 <-- why so slow?\n> 2048 3.00\n";
     assert_eq!(rows(mail), ["1,1,1.50", "1,1024,9.25", "1,2048,3.00"]);
 }
@@ -148,7 +148,7 @@ fn interleaved_hosts_stay_apart() {
 }
 
 #[test]
-fn a_file_that_ends_within_a_row_gives_no_wrong_figure() {
+fn a_truncated_last_row_gives_no_wrong_value() {
     let log = osu("MPI Bandwidth", [(1, 5.0), (2, 12345.67)]);
     for lost in 2..=9 {
         assert_eq!(rows(&log[..log.len() - lost]), ["1,1,5.00"], "{lost}");
@@ -176,7 +176,7 @@ DATA VALIDATION ERROR: osu_latency exited with status 1 on message size 2.
 }
 
 #[test]
-fn a_failure_with_no_row_goes_before_a_thousand_rows_at_most() {
+fn a_failed_size_is_inserted_before_at_most_a_thousand_rows() {
     let log = |rows| osu("MPI Latency", (2..).take(rows).map(|size| (size, 1.0))) + "DATA VALIDATION ERROR: size 1.\n";
     assert_eq!(cells(&read(log(1000)), "size,validation")[0], "1,Fail");
     assert!(refusal(&log(1001)).contains("line 1004 names a failed size that has no row"));
@@ -197,7 +197,7 @@ fn each_datatype_under_one_title_is_a_table() {
 }
 
 #[test]
-fn other_tests_are_left_out_with_a_note() {
+fn unsupported_tests_are_skipped_with_a_note() {
     let others = ["MPI Allreduce Latency", "MPI_Put Latency", "MPI Multi-threaded Latency", "NCCL-CUDA Bandwidth"];
     let results = read(others.map(|name| osu(name, [(4, 9.0), (8, 9.0)])).join(PLAIN));
     assert_eq!(cells(&results, "value").len(), 9);
@@ -205,7 +205,7 @@ fn other_tests_are_left_out_with_a_note() {
 }
 
 #[test]
-fn a_file_without_rows_is_refused_with_the_cause() {
+fn a_file_without_rows_is_rejected_with_the_cause() {
     let matrix =
         "# OSU MPI Multiple Bandwidth / Message Rate Test v7.4\n# [ pairs: 1 ] [ window size: varied ]\n1 1.00 2.00\n";
     for (text, cause) in [
@@ -247,7 +247,7 @@ fn the_user_names_unknown_buffers_once_or_in_table_order() {
 }
 
 #[test]
-fn an_endless_line_is_passed_over_up_to_the_limit() {
+fn a_very_long_line_is_skipped_up_to_the_file_size_limit() {
     let long = io::repeat(b'x').take(20 << 20).chain(&b"\n"[..]).chain(PLAIN.as_bytes());
     assert_eq!(csv(&Reader::default().stream("file", long).unwrap()), csv(&read(PLAIN)));
     let endless = Reader::default().stream("file", io::repeat(b'x')).unwrap_err();
@@ -255,12 +255,12 @@ fn an_endless_line_is_passed_over_up_to_the_limit() {
 }
 
 #[test]
-fn too_many_tables_are_refused() {
+fn too_many_tables_are_rejected() {
     assert!(refusal(&"# OSU MPI Latency Test\n1 1.00\n".repeat(250_001)).contains("limit of 250000 tables"));
 }
 
 #[test]
-fn a_row_that_another_line_has_cut_after_its_size_gets_a_note() {
+fn a_row_interrupted_after_its_size_gets_a_note() {
     let log = "# OSU MPI Latency Test v7.4\n1                       1.00\n2 [1700.1] [n:1] UCX WARN x\n4                       1.00\n";
     assert_eq!(read(log).notes, ["file: left out line 3, which is not written as OSU writes a row"]);
 }

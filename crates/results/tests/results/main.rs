@@ -1,4 +1,4 @@
-//! Results from end to end: text in, and CSV, verdicts or plots out.
+//! End-to-end tests of reading, analysis and reporting. Each loads text and checks the CSV, verdicts or reports.
 
 mod broken_runs;
 mod comparing;

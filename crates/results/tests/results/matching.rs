@@ -1,10 +1,10 @@
-//! Which tables are repeats, and which are compared with which.
+//! Tests which tables `ferry compare` pools as repeats, and how it matches base results with new ones.
 
 use ferrybench_results::compare::Comparison;
 
 use crate::support::{compare, csv, fields, json, osu, read, record, try_compare};
 
-/// A CSV with a table of one latency for each `host transport host_memory value`.
+/// Returns a CSV with a one-row latency table for each entry, which has the form `host transport host_memory value`.
 fn side(tables: &[&str]) -> String {
     let rows = (1..).zip(tables).map(|(number, table)| format!("{number},latency,D H,8,{}\n", table.replace(' ', ",")));
     format!("table,benchmark,buffers,size,host,transport,host_memory,value\n{}", rows.collect::<String>())
@@ -57,14 +57,14 @@ fn other_settings_are_never_pooled() {
 }
 
 #[test]
-fn a_table_that_states_less_than_another_is_held_against_its_like() {
+fn a_table_with_fewer_facts_is_matched_with_one_that_has_the_same_facts() {
     let both = side(&["a auto  5", "a auto pageable 50"]);
     let expected = ["ok latency D H auto 1 1", "ok latency D H auto (host memory pageable) 1 1"];
     assert_eq!(outcomes(&compare(&both, &both)), expected);
 }
 
 #[test]
-fn a_run_saved_in_two_forms_is_one_repeat() {
+fn a_run_saved_in_two_formats_is_one_repeat() {
     for original in [record(|_| ()), osu("MPI Latency", [(8, 1.0)]).repeat(2)] {
         let (alone, mut both) = (read(&original), read(csv(&read(&original))));
         both.append(alone.clone());
@@ -82,7 +82,7 @@ fn several_tables_of_unknown_buffers_need_their_buffers_named() {
 }
 
 #[test]
-fn with_nothing_in_common_it_says_what_each_side_has() {
+fn the_error_for_no_matches_lists_what_each_side_has() {
     let [small, large] = [8, 1024].map(|size| osu("MPI Latency", [(size, 1.0)]));
     let error = try_compare(&small, &large).err().unwrap();
     assert_eq!(

@@ -1,4 +1,4 @@
-//! The record of a matrix, read back and shown.
+//! Tests how the record of `ferry matrix` is validated and shown in the HTML report.
 
 use ferrybench_results::read::Reader;
 use ferrybench_results::report::Report;
@@ -15,7 +15,7 @@ fn page(edit: impl FnOnce(&mut Value)) -> Result<String, String> {
 }
 
 #[test]
-fn its_text_stays_text() {
+fn input_text_is_escaped() {
     let page = page(|matrix| {
         matrix["ranks"][1]["host"] = "<b>\"host".into();
         matrix["cells"][0] = json!({"ranks": [0, 1], "verdict": "failed", "measurements": 1, "reason": "<script>"});
@@ -26,7 +26,7 @@ fn its_text_stays_text() {
 }
 
 #[test]
-fn a_long_name_of_a_host_is_cut_in_each_finding() {
+fn a_long_host_name_is_truncated_in_findings() {
     let page = page(|matrix| {
         matrix["ranks"][0]["host"] = "h".repeat(9999).into();
         matrix["cells"][0] = json!({"ranks": [0, 1], "verdict": "failed", "measurements": 1, "reason": "lost"});
@@ -35,7 +35,7 @@ fn a_long_name_of_a_host_is_cut_in_each_finding() {
 }
 
 #[test]
-fn one_that_cannot_be_true_is_refused() {
+fn an_inconsistent_matrix_is_rejected() {
     for (pointer, value, cause) in [
         ("/ranks", json!([]), "too few ranks"),
         ("/cells/0/ranks", json!([1, 1]), "a pair that it cannot have"),

@@ -1,4 +1,4 @@
-//! Whatever a file holds, nothing panics; and whatever surrounds a table, its rows are found.
+//! Property tests of the readers: no input causes a panic, and a table's rows are found among any prefixes and noise.
 
 use std::io::sink;
 
@@ -38,7 +38,7 @@ fn sample_lines() -> Vec<String> {
     samples()[2..].concat().lines().map(String::from).collect()
 }
 
-/// `text`, with some short stretches replaced.
+/// Returns `text` with each edit applied. An edit gives a position, a number of bytes, and their replacement.
 fn damage(text: &str, edits: Vec<(Index, usize, &str)>) -> Vec<u8> {
     let mut bytes = text.as_bytes().to_vec();
     for (place, len, splinter) in edits {
@@ -52,7 +52,8 @@ fn edits() -> impl Strategy<Value = Vec<(Index, usize, &'static str)>> {
     vec((any::<Index>(), 0..4_usize, select(&SPLINTERS[..])), 1..4)
 }
 
-/// Whatever is read can be written, read back the same, compared and drawn.
+/// Checks that the input is either rejected with its file name, or survives a CSV round trip, a comparison and a
+/// report.
 fn use_it(bytes: &[u8]) -> Result<(), TestCaseError> {
     let results = match Reader::new(Some(Benchmark::Bw)).stream("file", bytes) {
         Ok(results) => results,
@@ -80,22 +81,22 @@ proptest! {
     })]
 
     #[test]
-    fn damaged_files_are_read_or_refused(sample in select(samples()), edits in edits()) {
+    fn damaged_files_are_read_or_rejected(sample in select(samples()), edits in edits()) {
         use_it(&damage(&sample, edits))?;
     }
 
     #[test]
-    fn any_bytes_are_read_or_refused(bytes in vec(any::<u8>(), 0..300)) {
+    fn any_bytes_are_read_or_rejected(bytes in vec(any::<u8>(), 0..300)) {
         use_it(&bytes)?;
     }
 
     #[test]
-    fn shuffled_lines_are_read_or_refused(lines in vec(select(sample_lines()), 0..30)) {
+    fn shuffled_lines_are_read_or_rejected(lines in vec(select(sample_lines()), 0..30)) {
         use_it(lines.join("\n").as_bytes())?;
     }
 
     #[test]
-    fn damaged_limits_are_read_or_refused(edits in edits()) {
+    fn damaged_criteria_are_read_or_rejected(edits in edits()) {
         match Expectations::parse(&String::from_utf8_lossy(&damage(LIMIT, edits))) {
             Ok(limits) => prop_assert!(limits.check(&read(FORMAT_1)).unwrap().iter().all(|check| !check.met)),
             Err(error) => prop_assert!(error.starts_with("line ") || error.starts_with("it holds no limit")),
@@ -103,7 +104,7 @@ proptest! {
     }
 
     #[test]
-    fn a_table_is_found_under_any_mark_and_among_any_noise(
+    fn a_table_is_found_behind_any_prefix_and_among_any_noise(
         first in 1..5000_usize,
         hundredths in vec(0..1_000_000_000_u32, 1..12),
         mark in select(vec!["", "  ", "> ", "0: ", "[1,0]<stdout>:"]),

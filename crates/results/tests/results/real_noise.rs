@@ -1,7 +1,7 @@
-//! How often the default comparison is wrong, on runs that were measured on H200 machines.
+//! Tests the false alarm and detection rates of the default comparison, on runs measured on H200 machines.
 //!
-//! `h200-noise.csv` has a line for each run, with its figure at each size. `docs/comparing.md` says how its sets were
-//! measured, and quotes the rates that these tests print with `--nocapture`.
+//! `h200-noise.csv` has one line for each run, with its value at each size. `docs/comparing.md` describes how the data
+//! sets were measured, and quotes the rates that these tests print with `--nocapture`.
 
 use fastrand::Rng;
 use itertools::Itertools;
@@ -14,7 +14,7 @@ const TRIALS: usize = 400;
 
 #[derive(Clone)]
 struct Run {
-    /// The benchmark, the buffers and the transport, as cells of a CSV.
+    /// The benchmark, the buffers and the transport, separated by commas.
     case: String,
     values: Vec<f64>,
 }
@@ -35,8 +35,10 @@ fn csv(runs: &[Run]) -> String {
     format!("table,benchmark,buffers,transport,size,value\n{}", rows.collect::<String>())
 }
 
-/// The percentages of comparisons that find a regression, and that are inconclusive. Each draws `runs` a side of every
-/// case, and makes `width` neighbouring sizes of one case `factor` times slower. The regression has to be at those sizes.
+/// Returns the percentages of random comparisons that find a regression, and that are inconclusive.
+///
+/// Each comparison draws `runs` runs of every case for each side, and makes `width` neighboring sizes of one case
+/// `factor` times slower. Unless `width` is 0, a regression counts only if it is at those sizes.
 fn rates(runs: usize, width: usize, factor: f64) -> [f64; 2] {
     let by_case = set("repeats").into_iter().into_group_map_by(|run| run.case.clone());
     let cases = by_case.into_iter().sorted_by(|a, b| a.0.cmp(&b.0)).map(|(_, runs)| runs).collect_vec();
@@ -66,7 +68,7 @@ fn rates(runs: usize, width: usize, factor: f64) -> [f64; 2] {
 }
 
 #[test]
-fn false_alarms_are_rare_and_more_repeats_settle_a_comparison() {
+fn false_alarms_are_rare_and_more_repeats_are_more_conclusive() {
     let [one, three, five, ten] = [1, 3, 5, 10].map(|runs| rates(runs, 0, 1.0));
     assert!([one, three, five, ten].iter().all(|[false_alarms, _]| *false_alarms <= 5.0));
     assert!(five[1] < 25.0 && ten[1] < five[1]);

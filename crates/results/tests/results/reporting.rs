@@ -1,4 +1,4 @@
-//! Pages and pictures.
+//! Tests the HTML report and the SVG and PNG charts of `ferry report`.
 
 use ferrybench_results::report::{Choice, Report};
 
@@ -9,7 +9,7 @@ fn page(text: &str, baseline: Option<&str>) -> String {
     written(|out| Report::new(&[("file", &results)], baseline.as_ref()).unwrap().write_html(out))
 }
 
-/// The texts of a chart, which has to be well-formed.
+/// Draws a chart as SVG, checks that it is well-formed, and returns its text elements and any note on omitted curves.
 fn texts(text: &str, choice: Option<&str>) -> Result<Vec<String>, String> {
     let (results, choice) = (read(text), choice.map(Choice::parse).transpose()?);
     let picture = Report::new(&[("file", &results)], None)?.picture(choice.as_ref())?;
@@ -20,7 +20,7 @@ fn texts(text: &str, choice: Option<&str>) -> Result<Vec<String>, String> {
 }
 
 #[test]
-fn a_page_has_the_verdict_the_machine_the_numbers_and_nothing_to_fetch() {
+fn a_report_has_the_verdict_the_machine_the_values_and_no_external_resources() {
     let page = page(&record(|_| ()), None);
     for part in [
         "Verified: ",
@@ -35,7 +35,7 @@ fn a_page_has_the_verdict_the_machine_the_numbers_and_nothing_to_fetch() {
 }
 
 #[test]
-fn a_page_does_not_pass_off_what_failed_or_was_not_checked() {
+fn a_report_marks_failed_and_unvalidated_results() {
     let failed = page(FORMAT_1, None);
     assert!(failed.contains("Verification FAILED") && failed.contains("NOT A RESULT: the GPU is emulated"));
     assert!(failed.contains("<td>1 MiB</td><td class=\"alarm\">FAILED</td>") && !failed.contains("1333"));
@@ -43,7 +43,7 @@ fn a_page_does_not_pass_off_what_failed_or_was_not_checked() {
 }
 
 #[test]
-fn a_page_opens_with_the_overall_verdict() {
+fn a_report_opens_with_the_overall_verdict() {
     let banner = |text: &str, baseline: Option<&str>| {
         let page = page(text, baseline);
         page.split("<p class=\"status ").nth(1).unwrap().split("</p>").next().unwrap().replace("\">", " ")
@@ -67,7 +67,7 @@ fn a_page_opens_with_the_overall_verdict() {
 }
 
 #[test]
-fn the_summary_says_what_its_figures_are_not() {
+fn the_summary_warns_of_a_shared_gpu_cache_effects_and_untested_paths() {
     let caveats = ["D H: both ranks use one GPU", "D H: the buffers can fit in a cache", "never run this path"];
     let said = |text: &str| caveats.map(|caveat| read(text).summary().unwrap()[0].to_string().contains(caveat));
     assert_eq!(said(&record(|_| ())), [false, true, false]);
@@ -98,7 +98,7 @@ fn a_baseline_adds_ratios_and_verdicts() {
 }
 
 #[test]
-fn text_from_a_file_stays_text() {
+fn input_text_is_escaped_in_reports_and_charts() {
     let label = "<b>&\"</text>";
     let hostile = record(|run| {
         for place in [

@@ -1,6 +1,7 @@
-//! How often a comparison is wrong, on seeded runs: five a side, of 23 sizes, with 3% noise in each row.
+//! Tests the false alarm and detection rates of the default comparison on simulated runs with a fixed seed.
 //!
-//! With `--nocapture` it prints the rates that `docs/comparing.md` quotes.
+//! By default each side has five runs of 23 sizes, with 3% noise in each row. With `--nocapture`, the tests print the
+//! rates that `docs/comparing.md` quotes.
 
 use std::f64::consts::TAU;
 
@@ -14,21 +15,22 @@ const NOISE: f64 = 0.03;
 #[derive(Clone, Copy)]
 struct World {
     runs: usize,
-    /// The deviation of a factor that all rows of a run share.
+    /// The standard deviation of a random factor that all rows of one run share.
     drift: f64,
-    /// How much slower every new run is.
+    /// The fraction by which every new run is slower at all sizes.
     shift: f64,
-    /// How much slower three neighbouring sizes of them are.
+    /// The fraction by which every new run is slower at three neighboring sizes.
     slowdown: f64,
 }
 
 const STEADY: World = World { runs: 5, drift: 0.0, shift: 0.0, slowdown: 0.0 };
 
+/// Draws from the standard normal distribution with the Box-Muller transform.
 fn normal(rng: &mut Rng) -> f64 {
     (-2.0 * (1.0 - rng.f64()).ln()).sqrt() * (TAU * rng.f64()).cos()
 }
 
-/// The percentage of comparisons that find a regression: in the three sizes, if they are slower.
+/// Returns the percentage of comparisons that find a regression. If three sizes were slowed, it must be at those.
 fn alarms(name: &str, world: World) -> f64 {
     let mut rng = Rng::with_seed(1);
     let found = (0..TRIALS).filter(|trial| {

@@ -1,4 +1,4 @@
-//! Our CSV, after a spreadsheet has had it.
+//! Tests that ferrybench's CSV still loads after a spreadsheet has edited and saved it, and that damage is reported.
 
 use crate::support::{cells, csv, read, record, refusal};
 
@@ -10,7 +10,7 @@ table,benchmark,buffers,transport,size,value,unit,validation
 ";
 
 #[test]
-fn each_way_of_saving_it_reads_the_same() {
+fn every_spreadsheet_dialect_reads_the_same() {
     let lines = |edit: fn(&str) -> String| CLEAN.lines().map(edit).collect::<String>();
     let (header, rows) = CLEAN.split_once('\n').unwrap();
     for saved in [
@@ -31,7 +31,7 @@ fn each_way_of_saving_it_reads_the_same() {
 }
 
 #[test]
-fn an_unbreakable_space_or_a_stray_control_character_splits_no_table() {
+fn a_no_break_space_or_a_control_character_does_not_split_a_table() {
     let text = "benchmark,size,value,validation,host\nbw,1,1.00,Pass\0,a\u{a0}and\u{a0}b\nbw,2,2.00,Pass,a and b\n";
     assert_eq!(cells(&read(text), "table,validation,host"), ["1,Pass,a and b"; 2]);
 }
@@ -45,7 +45,7 @@ fn runs_on_other_gpu_models_stay_apart() {
 }
 
 #[test]
-fn joined_files_stay_separate_tables() {
+fn concatenated_files_keep_separate_tables() {
     for joined in [CLEAN.repeat(2), format!("{CLEAN}{}", CLEAN.split_once('\n').unwrap().1)] {
         assert_eq!(cells(&read(joined), "table"), ["1", "1", "2", "3", "3", "4"]);
     }
@@ -82,7 +82,7 @@ fn a_row_takes_no_more_memory_for_the_columns_that_it_lacks() {
 }
 
 #[test]
-fn text_from_a_file_is_no_formula_and_reads_back() {
+fn text_like_a_formula_is_escaped_and_reads_back() {
     for (host, cell) in [("=1+1", "'=1+1"), ("@a;-b", "'@a;'-b"), ("'x", "''x"), ("node-1", "node-1")] {
         let results = read(record(|run| (0..2).for_each(|rank| run["ranks"][rank]["host"] = host.into())));
         assert_eq!(cells(&results, "host")[0], cell);

@@ -1,4 +1,4 @@
-//! Made-up results, and ways to look at what becomes of them.
+//! Shared test helpers: fixtures, builders of synthetic results, and functions that load, convert and compare them.
 
 use ferrybench_results::Results;
 use ferrybench_results::compare::{Comparison, Format};
@@ -7,28 +7,28 @@ use serde_json::Value;
 
 pub(crate) const FORMAT_1: &str = include_str!("../format-1.json");
 pub(crate) const FORMAT_1_HUNT: &str = include_str!("../format-1-hunt.json");
-/// A run of two pairs over MPI, and a matrix.
+/// A record with a run of two pairs over MPI, and a matrix.
 pub(crate) const FORMAT_1_MPI: &str = include_str!("../format-1-mpi.json");
 pub(crate) const FORMAT_1_FLOORS: &str = include_str!("../format-1-floors.json");
 
-/// The 23 usual sizes.
+/// Returns the 23 default message sizes, from 1 B to 4 MiB.
 pub(crate) fn sizes() -> impl Iterator<Item = usize> {
     (0..23).map(|power| 1 << power)
 }
 
-/// A table as OSU prints it, under a title such as `MPI Latency`.
+/// Returns a table as OSU prints it. `name` is the test name in its title, such as `MPI Latency`.
 pub(crate) fn osu(name: &str, rows: impl IntoIterator<Item = (usize, f64)>) -> String {
     let heading = if name.contains("Latency") { "Latency (us)" } else { "Bandwidth (MB/s)" };
     let rows = rows.into_iter().map(|(size, value)| format!("{size:<10}{value:>18.2}\n"));
     format!("# OSU {name} Test v5.9\n# Size    {heading:>18}\n{}", rows.collect::<String>())
 }
 
-/// A run of latencies at the usual sizes.
+/// Returns an OSU latency table at the default sizes, with `value` giving each latency in microseconds.
 pub(crate) fn latencies(mut value: impl FnMut(usize) -> f64) -> String {
     osu("MPI Latency", sizes().map(|size| (size, value(size))))
 }
 
-/// The stored record as a complete, real run that passed, and then changed by `edit`.
+/// Returns the format 1 fixture with its run made complete, valid and not emulated, and then changed by `edit`.
 pub(crate) fn record(edit: impl FnOnce(&mut Value)) -> String {
     let mut record: Value = serde_json::from_str(FORMAT_1).unwrap();
     let run = &mut record["runs"][0];
@@ -43,6 +43,7 @@ pub(crate) fn read(text: impl AsRef<[u8]>) -> Results {
     Reader::default().stream("file", text.as_ref()).unwrap_or_else(|error| panic!("{error}"))
 }
 
+/// Returns the error message for input that the loader must reject.
 #[track_caller]
 pub(crate) fn refusal(text: &str) -> String {
     Reader::default().stream("file", text.as_bytes()).unwrap_err().to_string()
@@ -58,7 +59,7 @@ pub(crate) fn csv(results: &Results) -> String {
     written(|out| results.write_csv(out))
 }
 
-/// Each row of the CSV, cut down to some of its columns.
+/// Converts `results` to CSV, and returns each row reduced to the comma-separated `columns`.
 pub(crate) fn cells(results: &Results, columns: &str) -> Vec<String> {
     let text = csv(results);
     let mut reader = csv::Reader::from_reader(text.as_bytes());
@@ -82,7 +83,7 @@ pub(crate) fn json(comparison: &Comparison) -> Value {
     serde_json::from_str(&written(|out| comparison.write(Format::Json, out))).unwrap()
 }
 
-/// For each item of a JSON list, some of its fields with spaces between.
+/// Returns, for each item of a JSON array, the named fields joined by spaces.
 pub(crate) fn fields(list: &Value, names: &[&str]) -> Vec<String> {
     let text = |value: &Value| value.as_str().map_or(value.to_string(), String::from);
     let item = |item: &Value| names.iter().map(|&name| text(&item[name])).collect::<Vec<_>>().join(" ");

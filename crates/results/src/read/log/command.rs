@@ -1,4 +1,4 @@
-//! A command line that runs a benchmark, and the facts that it states.
+//! Parses a command line in a log that runs an OSU or ferrybench benchmark, to find its buffers and settings.
 
 use std::collections::BTreeMap;
 
@@ -12,10 +12,10 @@ use crate::patterns::patterns;
 use crate::table::{Accelerator, Fact, Facts};
 use crate::text::clean_whole;
 
-/// The largest size that OSU measures unless it is told otherwise.
+/// The largest message size, in bytes, that OSU measures without `-m`.
 pub(super) const USUAL_LARGEST: usize = 4 << 20;
 const USUAL_WINDOW: &str = "64";
-/// OSU's options that take a value, by their short and their long names.
+/// The short and long names of the OSU options that take a value.
 const WITH_VALUE: [(char, &str); 15] = [
     ('m', "message-size"),
     ('i', "iterations"),
@@ -38,30 +38,32 @@ patterns! {
     PROGRAM = r"^(?:.*/)?(osu|ferry)_([a-z_]+?)(?:\.(?:py|x|exe|cuda|rocm|openmpi|mpich))?$";
 }
 
+/// A parsed benchmark command line, including its launcher.
 pub(super) struct Command {
     pub(super) program: Named,
-    /// Whether it runs one of our programs, whose header says all that the command line could.
+    /// Whether the program is ferrybench, whose printed header already states all that the command line could.
     pub(super) is_ours: bool,
-    /// Whether it only asks for help or the version.
+    /// Whether the command only asks for help or the version.
     pub(super) is_query: bool,
     pub(super) buffers: Option<String>,
-    /// Whether all its arguments were understood, so that none of them can be the buffers.
+    /// Whether every positional argument was understood, so that none of them can be an unrecognized buffer argument.
     pub(super) is_understood: bool,
     pub(super) accelerator: Option<Accelerator>,
-    /// The largest size that it asks for, if that can be told.
+    /// The largest message size in bytes, or `None` if the value of `-m` could not be parsed.
     pub(super) largest: Option<usize>,
     pub(super) launch: Launch,
     facts: Facts,
 }
 
-/// The program that a word names, and whether it is ours.
+/// Parses a name or path such as `./osu_bw`. Returns the program, and whether it is one of ferrybench's.
 pub(super) fn program(word: &str) -> Option<(Named, bool)> {
     let found = word.contains('_').then(|| PROGRAM.captures(word))??;
     Some((found[2].parse().map_or(Named::AnotherTest, Named::Benchmark), &found[1] == "ferry"))
 }
 
-/// The place of the word that starts a benchmark, how many words that takes, and what it starts. It is the last such
-/// word, because a launcher's option may have a value such as `osu_hosts`.
+/// Finds the benchmark in a command line. Returns the index of its first argument, the number of arguments that name
+/// it, the program, and whether it is ferrybench. The last match wins, because a launcher option may have a value such
+/// as `osu_hosts`.
 fn find_program(words: &[String]) -> Option<(usize, usize, Named, bool)> {
     words.iter().enumerate().rev().find_map(|(at, word)| {
         if word.starts_with('-') || word.contains('=') {
@@ -80,7 +82,8 @@ fn find_program(words: &[String]) -> Option<(usize, usize, Named, bool)> {
 }
 
 impl Command {
-    /// Reads the words of one simple command. Without a launcher, the program has to be the first word that is no variable.
+    /// Parses the arguments of one simple command, or returns `None` if it runs no benchmark. A command without a
+    /// launcher is accepted only if the caller allows it and nothing but variable assignments precedes the program.
     pub(super) fn of(words: &[String], may_stand_alone: bool) -> Option<Self> {
         let mut segments = words.split(|word| word == ":");
         let first = segments.next()?;
@@ -108,11 +111,12 @@ impl Command {
         Some(command)
     }
 
+    /// Parses the arguments that follow the program: its options, and the send and receive buffers.
     fn read_arguments(&mut self, words: &[String]) {
         let (mut words, mut places) = (words.iter().map(String::as_str), Vec::new());
         while let Some(word) = words.next() {
             let Some(option) = word.strip_prefix('-') else {
-                // Prose may follow the command.
+                // The command may be quoted inside a sentence, so ignore trailing punctuation.
                 let word = word.trim_end_matches([',', '.', ':', ')']);
                 match buffers::is_place(word) && word == word.to_uppercase() {
                     true => places.push(word),
@@ -122,7 +126,7 @@ impl Command {
             };
             let (letter, attached) =
                 match option.strip_prefix('-').map(|long| long.split_once('=').unwrap_or((long, ""))) {
-                    // OMB-Py's kind of array.
+                    // OMB-Py selects host or device memory by the array type in `--buffer`.
                     Some(("buffer", attached)) => {
                         let array = Some(attached).filter(|array| !array.is_empty()).or_else(|| words.next());
                         places = vec![
@@ -173,11 +177,11 @@ impl Command {
         self.facts.insert(fact, clean_whole(value));
     }
 
-    /// All that it states, given the text of the variables that it ran with.
+    /// Takes the facts out of the command. `variables` is the formatted list of its environment variables.
     pub(super) fn facts(&mut self, variables: String) -> Facts {
         let launch = std::mem::take(&mut self.launch);
         let hosts = launch.hosts().into_iter().filter(|host| !["localhost", "127.0.0.1"].contains(host)).join(" and ");
-        // The title of mbw_mr has the number of pairs, and that of multi_lat may not.
+        // The header of mbw_mr states the number of pairs, but that of multi_lat may not.
         let pairs = launch.unusual_ranks().filter(|_| self.program == Named::Benchmark(Benchmark::MultiLat));
         let stated = [
             (Fact::Host, hosts),

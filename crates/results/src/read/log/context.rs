@@ -1,4 +1,5 @@
-//! What the lines around the tables say of them: the commands that ran, and the trouble that they had.
+//! Tracks what the text around the tables of a log says about them: the commands that ran, the exported variables,
+//! crash messages and network warnings.
 
 use std::rc::Rc;
 
@@ -12,90 +13,98 @@ use crate::patterns::patterns;
 use crate::table::{Accelerator, Facts};
 
 patterns! {
-    /// Any line that can matter here, so that all others take one search.
+    /// Matches every line that can matter here, so that any other line costs only one search.
     RELEVANT = &[&shell::relevant(), trouble::DEATH, trouble::NO_FAST_NETWORK, "```"].join("|");
-    /// Not within a stack trace or a path.
+    /// Matches the name of a benchmark program, except in a stack trace or as a directory in a path.
     PROGRAM = r"(?-u:\b)((?:osu|ferry)_[a-z_]+)(?:$|[^(\[/a-z_])";
+    /// Matches text that mentions where buffers are, such as `D D`, `host` or `GPU`.
     BUFFERS = r"(?-u)\b(?:[DH][ 2-]?[DH]|(?i:gpus?|device|host|cuda|rocm|managed))\b";
 }
 
-/// A line that says that a process died.
+/// A line of the log that reports that a process crashed or was killed.
 #[derive(Clone)]
 pub(super) struct Death {
     pub(super) line: usize,
     pub(super) quote: String,
 }
 
-/// A command that runs one of the benchmarks that we read.
+/// A command in the log that runs a supported benchmark.
 pub(super) struct Run {
     pub(super) line: usize,
-    /// The host in the label of its line.
+    /// The host name in the prefix of the command's line.
     pub(super) label: Option<String>,
     pub(super) kind: Benchmark,
     pub(super) is_ours: bool,
     pub(super) is_query: bool,
     pub(super) buffers: Option<String>,
-    /// Whether it surely names no buffers, which then are on the host.
+    /// Whether the command certainly has no buffer arguments, which means host buffers.
     pub(super) names_no_buffers: bool,
     pub(super) accelerator: Option<Accelerator>,
+    /// The largest message size that the command asks for, in bytes, if it is known.
     pub(super) largest: Option<usize>,
     pub(super) facts: Facts,
     pub(super) repetition: Repetition,
+    /// Whether the command is in the listing of a script, and so may never have run.
     pub(super) in_script: bool,
-    /// What followed it before any table did.
+    /// The first crash message that followed the command before any table did.
     pub(super) death: Option<Death>,
 }
 
-/// What was known of a table when it started, and what came after its rows.
+/// What the log said before one table started, and any crash message or warning that followed it.
 #[derive(Clone, Default)]
 pub(super) struct Surroundings {
-    /// Its place among the tables, which tells apart those that start on one line.
+    /// The table's position in the log, counted from 1. It orders tables that start on the same line.
     pub(super) number: usize,
-    /// The host in the label of its lines.
+    /// The host name in the prefix of the table's lines.
     pub(super) label: Option<String>,
     pub(super) caption: Caption,
+    /// The tuning variables that were exported when the table started, as a formatted list.
     pub(super) exported: Option<Rc<str>>,
     pub(super) network_warning: Option<String>,
     pub(super) death: Option<Death>,
 }
 
-/// Whose output the lines are now.
+/// The command or table that the current lines of output are attributed to.
 #[derive(Default, PartialEq)]
 pub(super) enum Subject {
-    /// No command and no table has been seen.
+    /// No command and no table has been seen yet.
     #[default]
     Start,
-    /// The last of the runs, which has printed no table yet.
+    /// The latest benchmark command, which has not printed a table yet.
     Run,
+    /// The open table of this stream.
     Table(Writer),
+    /// Anything else, such as an unrelated command.
     Other,
 }
 
-/// What a line means for the table that is open.
+/// Something in a line of text that affects the open tables.
 pub(super) enum Event {
-    /// A benchmark is started, so the table has ended.
+    /// A benchmark command starts, which ends the open table.
     Command,
     Death(Death),
+    /// The MPI warns that it cannot use the fast network. Holds the quoted line.
     NetworkWarning(String),
 }
 
+/// The state that is collected from all text of a log other than its tables.
 #[derive(Default)]
 pub(super) struct Context {
     shell: Shell,
     pub(super) runs: Vec<Run>,
     pub(super) subject: Subject,
-    /// A death before any command or table. Some launchers print standard error first.
+    /// A crash message that came before any command or table. Some launchers print standard error first.
     pub(super) early_death: Option<Death>,
-    /// One that no table has followed yet.
+    /// A network warning that has not been attached to a table yet.
     pub(super) network_warning: Option<String>,
     caption: Caption,
     tables: usize,
-    /// The last line of text, unless a table has started since.
+    /// The latest line of text. It is cleared when a table or a benchmark command starts.
     last_text: String,
 }
 
 impl Context {
-    /// Reads a line that is more than parts of tables. `text` is the `line` without its prefixes.
+    /// Parses a line that holds text other than table parts. `text` is `line` without its prefixes.
     pub(super) fn read(&mut self, line: &str, text: &str, writer: &Writer, number: usize) -> Option<Event> {
         if !text.is_empty() && !text.starts_with("```") {
             text.clone_into(&mut self.last_text);
@@ -111,7 +120,7 @@ impl Context {
         if let Some(quote) = trouble::network_warning(line) {
             return Some(Event::NetworkWarning(quote));
         }
-        // In a manual, what follows a block of commands is not their output.
+        // In a Markdown document, the text after a block of commands is not their output.
         if shell::is_typed(text) || (text.starts_with("```") && self.subject == Subject::Run) {
             self.subject = Subject::Other;
         }
@@ -161,12 +170,12 @@ impl Context {
         });
     }
 
-    /// The bytes that exported variables have taken since the last call.
+    /// Returns how many bytes of exported variables have been formatted since the last call.
     pub(super) fn take_exported_bytes(&mut self) -> usize {
         std::mem::take(&mut self.shell.exported_bytes)
     }
 
-    /// What is known of a table that starts now.
+    /// Numbers a table that starts at the current line, and returns what is known about it.
     pub(super) fn surroundings(&mut self, writer: &Writer) -> Surroundings {
         self.tables += 1;
         Surroundings {
@@ -178,7 +187,8 @@ impl Context {
         }
     }
 
-    /// Notes that a writer has surely started a table, to which the lines above it belong.
+    /// Records that a stream has definitely started a table. The table takes any pending network warning, and later
+    /// output is attributed to it.
     pub(super) fn enter(&mut self, writer: &Writer, surroundings: &mut Surroundings) {
         surroundings.network_warning = surroundings.network_warning.take().or(self.network_warning.take());
         (self.subject, self.caption.program, self.shell.in_script) = (Subject::Table(writer.clone()), None, false);

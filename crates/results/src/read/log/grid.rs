@@ -1,4 +1,5 @@
-//! Tables with a column for each run: those of Markdown, and OSU's layout with further columns pasted in.
+//! Parses grids, which are tables that may have one column for each run: Markdown and other tables with `|` between
+//! their cells, and OSU tables into which further columns were pasted. Each run becomes a result table of its own.
 
 mod columns;
 mod header;
@@ -14,34 +15,36 @@ use crate::read::draft::Draft;
 use crate::read::rows::Fit;
 use crate::read::syntax::Line;
 
-/// If no heading speaks of sizes: so many powers of two in a column may be message sizes, and so many surely are.
+/// If no heading mentions sizes, a column with this many powers of two may hold message sizes.
 const PERHAPS_SIZES: usize = 3;
+/// If no heading mentions sizes, a column with this many powers of two is assumed to hold message sizes.
 const SURELY_SIZES: usize = 8;
 
+/// The state of parsing the grids of one log. At most one grid is open at a time.
 #[derive(Default)]
 pub(super) struct Grids {
-    /// The lines with bars in them that no row has followed yet.
+    /// The `|`-separated lines that no row has followed yet.
     header: Header,
-    /// The last line, if it had a bar and was not taken for cells. A rule under it shows that it is a header.
+    /// The previous line, if it had a `|` but was not split into cells. It is a header if a separator line follows.
     last_line: String,
-    /// A heading in OSU's layout that names several runs, with its writer and its line, until its first row.
+    /// The stream, text and line number of an OSU-style heading that names several runs, until its first row.
     heading: Option<(Writer, String, usize)>,
     open: Option<OpenGrid>,
 }
 
 struct OpenGrid {
     grid: Grid,
-    /// The table that the lines above its header had started.
+    /// The table that a title or heading above the grid had started, or an empty one. Every run inherits from it.
     above: Open,
-    /// The writer of its rows, if they have no bars.
+    /// The stream that prints the rows, or `None` if the rows are `|`-separated.
     writer: Option<Writer>,
-    /// Whether a title or a heading says that it is a table by message size.
+    /// Whether a title or a heading shows that the rows are message sizes.
     is_by_size: bool,
     has_header: bool,
 }
 
 impl Grids {
-    /// Reads a line if it has cells with bars between them, and returns whether it has.
+    /// Parses `line` if it consists of `|`-separated cells, and returns whether it does.
     pub(super) fn read_line(&mut self, line: &str, number: usize, tables: &mut Tables) -> Result<bool, Cause> {
         let Some(cells) = header::cells_of(line) else {
             self.last_line.clear();
@@ -73,7 +76,7 @@ impl Grids {
         self.add(&cells, number, tables).map(|()| true)
     }
 
-    /// Takes a piece in OSU's layout if it is of a table with several runs, and returns whether it is.
+    /// Consumes an OSU-style heading or row if it belongs to a table with several runs, and returns whether it does.
     pub(super) fn take(
         &mut self,
         piece: &Piece,
@@ -137,18 +140,18 @@ impl Grids {
         Ok(())
     }
 
-    /// Ends the table that is open.
+    /// Closes the open grid and passes on its runs as tables, unless its rows do not seem to be message sizes.
     pub(super) fn close(&mut self, tables: &mut Tables) -> Result<(), Cause> {
         self.heading = None;
         let Some(OpenGrid { grid, mut above, is_by_size, has_header, .. }) = self.open.take() else { return Ok(()) };
-        // Rows with no header may be the rest of a table that other text has interrupted.
+        // Rows without a header may be the rest of a table that other text interrupted.
         let fewest = if !has_header && tables.any_headed { 1 } else { PERHAPS_SIZES };
         if !is_by_size && !grid.has_powers_of_two(fewest) {
             tables.reading.reader.rows -= grid.runs.iter().map(|run| run.draft.rows.points.len()).sum::<usize>();
             return Ok(());
         }
         if !is_by_size && !grid.has_powers_of_two(SURELY_SIZES) {
-            // Only `--benchmark` can then say that these are results.
+            // Ignore any program named above, so that an untitled grid is read only if `--benchmark` is given.
             above.surroundings.caption = Caption { program: Some(Named::AnotherTest), ..Caption::default() };
         }
         grid.notes.into_iter().for_each(|note| tables.reading.notes.add(note));

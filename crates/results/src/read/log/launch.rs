@@ -1,4 +1,5 @@
-//! The part of a command line that comes before the benchmark: the hosts, the placement and the variables.
+//! Parses the launcher part of a command line in a log (`mpirun`, `srun` and others), which precedes the benchmark and
+//! gives the hosts, the rank placement and environment variables.
 
 use std::collections::BTreeMap;
 
@@ -6,9 +7,10 @@ use itertools::Itertools;
 
 use crate::patterns::patterns;
 
-/// The longest list of hosts that a range such as `node[01-04]` is expanded to.
+/// The maximum number of hosts that are kept, and that a range such as `node[01-04]` is expanded to.
 const MAX_HOSTS: usize = 1024;
 
+/// A regular expression for the names of all known launchers.
 pub(super) const LAUNCHERS: &str =
     r"mpirun(?:_rsh|\.[a-z0-9]+)?|mpiexec(?:\.[a-z0-9]+)?|orterun|prterun|srun|aprun|jsrun|lrun|ibrun|flux|torchrun";
 
@@ -16,56 +18,61 @@ patterns! {
     LAUNCHER = &format!("^(?:{LAUNCHERS})$");
     ASSIGNMENT = r"^(?:[A-Z][A-Za-z0-9_]*)=";
     RANGES = r"^([^\[\]]*)\[([0-9,-]+)\]([^\[\]]*)$";
-    /// A host file that a job makes for itself. Its name differs between repeats, and says nothing of its hosts.
+    /// Matches the path of a host file that a job generates. It differs between repeats and does not identify the
+    /// hosts.
     TEMPORARY = r"^/(?:tmp|var)/|[0-9]{5}|\$(?:\{?(?:PBS|LSB|SLURM|COBALT|PE)_|\$)";
+    /// Matches a `--map-by` policy that puts consecutive ranks on different nodes.
     SPREAD = r"^(?:node|ppr:1:node)\b";
 }
 
-/// The programs whose options are read.
+/// The program that the following options on a command line belong to.
 #[derive(Clone, Copy, PartialEq)]
 enum Tool {
     Mpirun,
-    /// MVAPICH's, which takes hosts as plain words.
+    /// MVAPICH's `mpirun_rsh`, which takes hosts as positional arguments.
     MpirunRsh,
     Srun,
     Flux,
-    /// Another launcher, of which only the number of ranks is read.
+    /// Any other launcher. Only its rank count and its tasks per node are parsed.
     Launcher,
     /// `numactl` or `taskset`.
     Binder,
+    /// A program such as `env` or a container runtime, whose options are ignored.
     Other,
 }
 
-/// What an option's value says.
+/// What the value of a launcher option specifies.
 #[derive(Clone, Copy)]
 enum Meaning {
     Ranks,
     Hosts,
-    /// A variable's name, and its value in the same word or the next.
+    /// An environment variable, as `NAME=VALUE` or as two arguments. After `-x`, a name alone forwards the variable.
     Variable,
-    /// Slurm's list of variables.
+    /// The comma-separated variables of `srun --export`.
     Variables,
-    /// An MCA parameter's name, and its value in the next word.
+    /// The name of an Open MPI MCA parameter, whose value is the next argument.
     Parameter,
-    /// It is kept under this name.
+    /// A placement option, which is stored under this launcher-independent name.
     Placement(&'static str),
 }
 
+/// The settings in the launcher part of a command line.
 #[derive(Default)]
 pub(super) struct Launch {
     pub(super) has_launcher: bool,
     pub(super) variables: Vec<(String, String)>,
-    /// The names of the variables that it passes on from the shell.
+    /// The names of the variables that the launcher forwards from the shell to the ranks.
     pub(super) forwarded: Vec<String>,
-    /// The options that place the ranks.
+    /// The placement options by launcher-independent name, and OSU's `-D` option as `ddt`.
     pub(super) options: BTreeMap<&'static str, String>,
-    /// Each with its slots, if those are given.
+    /// Each listed host, with its slot count if one is given.
     hosts: Vec<(String, Option<usize>)>,
+    /// The total number of ranks, or 0 if the command does not give it.
     ranks: usize,
 }
 
 impl Launch {
-    /// Reads the words before a program. After the `:` of an MPMD command, it is called again for the next program.
+    /// Parses the arguments that precede a program. For an MPMD command, call it once for each `:`-separated part.
     pub(super) fn read(&mut self, words: &[String]) {
         let mut tool = if self.has_launcher { Tool::Mpirun } else { Tool::Other };
         let mut words = words.iter().map(String::as_str);
@@ -96,7 +103,7 @@ impl Launch {
                 None => self.variables.extend(rest.next().map(|next| (value.into(), next.into()))),
             },
             Meaning::Variables => {
-                // A value may itself have commas, as in `ALL,UCX_TLS=rc,sm`.
+                // A value may itself contain commas, as in `ALL,UCX_TLS=rc,sm`.
                 let first = self.variables.len();
                 for item in value.split(',').map(|item| item.trim_matches(['"', '\''])) {
                     match (assignment(item), self.variables[first..].last_mut()) {
@@ -110,7 +117,7 @@ impl Launch {
                 self.variables.extend(rest.next().map(|next| (format!("OMPI_MCA_{value}"), next.into())));
             }
             Meaning::Placement("hostfile") if TEMPORARY.is_match(value) => {}
-            // The address of a container's image may hold a password.
+            // Drop everything up to an `@`, because the URL of a container image may contain a password.
             Meaning::Placement(name) => self.place(name, value.rsplit('@').next().unwrap_or(value)),
         }
     }
@@ -120,6 +127,7 @@ impl Launch {
         all.extend([if all.is_empty() { "" } else { "," }, value.trim_start_matches("./")]);
     }
 
+    /// Adds the hosts of a list. A list that cannot be expanded is stored unchanged as the placement option `hosts`.
     fn take_hosts(&mut self, list: &str) {
         let Some(hosts) = expand(list).filter(|_| !list.contains(['$', '/', '<'])) else {
             return self.place("hosts", list);
@@ -130,10 +138,10 @@ impl Launch {
         }
     }
 
-    /// The hosts that the ranks ran on, in the order of the ranks. Empty if the command does not say.
+    /// Returns the hosts that the ranks ran on, in rank order. The list is empty if the command names no hosts.
     pub(super) fn hosts(&self) -> Vec<&str> {
         let is_mapped = ["map-by", "per-node", "nodes"].iter().any(|name| self.options.contains_key(name));
-        // Unless they are told otherwise, launchers fill the slots of one host before they use the next.
+        // By default, launchers fill the slots of one host before they use the next.
         let mut unplaced = if is_mapped || self.ranks == 0 { usize::MAX } else { self.ranks };
         let used = self.hosts.iter().take_while(|(_, slots)| {
             let is_used = unplaced > 0;
@@ -145,7 +153,7 @@ impl Launch {
         hosts.collect()
     }
 
-    /// How many nodes the ranks ran on, if the command says.
+    /// Returns the number of nodes that the ranks ran on, if the command determines it.
     pub(super) fn nodes(&self) -> Option<usize> {
         let number = |name| self.options.get(name)?.parse::<usize>().ok().filter(|&number| number > 0);
         let is_spread = self.options.get("map-by").is_some_and(|policy| SPREAD.is_match(policy));
@@ -155,7 +163,7 @@ impl Launch {
         number("nodes").or(by_hosts.map(|hosts| by_ranks.map_or(hosts, |nodes| nodes.min(hosts)))).or(by_ranks)
     }
 
-    /// Its number of ranks, unless that is the usual two.
+    /// Returns the number of ranks if it is more than two.
     pub(super) fn unusual_ranks(&self) -> Option<usize> {
         Some(self.ranks).filter(|&ranks| ranks > 2)
     }
@@ -181,12 +189,12 @@ pub(super) fn is_launcher(word: &str) -> bool {
     word.rsplit('/').next().is_some_and(|name| LAUNCHER.is_match(name))
 }
 
-/// The name and the value of a word such as `UCX_TLS=rc`.
+/// Splits a variable assignment such as `UCX_TLS=rc` into its name and value.
 pub(super) fn assignment(word: &str) -> Option<(String, String)> {
     word.split_once('=').filter(|_| ASSIGNMENT.is_match(word)).map(|(name, value)| (name.into(), value.into()))
 }
 
-/// The name of an option, and the value that is attached to it, as in `-N2` or `--nodes=2`.
+/// Splits an option such as `-N2` or `--nodes=2`, given without its first `-`, into its name and any attached value.
 fn split_option(option: &str, tool: Tool) -> (&str, Option<&str>) {
     let is_short = !option.starts_with('-') && option.len() > 1 && option.is_char_boundary(1);
     let has_getopt = matches!(tool, Tool::Srun | Tool::Flux | Tool::Binder);
@@ -234,7 +242,7 @@ fn meaning(name: &str, tool: Tool) -> Option<Meaning> {
     })
 }
 
-/// The hosts of a list such as `a,b` or `node[01-02,07]`. None if it is malformed or too long.
+/// Expands a host list such as `a,b` or `node[01-02,07]`. Returns `None` if it is malformed or too long.
 fn expand(list: &str) -> Option<Vec<String>> {
     let (mut hosts, mut is_inside) = (Vec::new(), false);
     let items = list.split(|c| {

@@ -1,4 +1,5 @@
-//! The prefixes that mail, launchers, containers and loggers put before a line, and the writer that they name.
+//! Strips the prefixes that launchers, containers, loggers and email quoting put before the lines of a log. A prefix
+//! that names a rank, a host or a container identifies the output stream that the line belongs to.
 
 use std::borrow::Cow;
 
@@ -6,44 +7,48 @@ use itertools::Itertools;
 
 use crate::patterns::patterns;
 
-/// Labels that are no hosts. A name that follows one is a logger's.
+/// Labels that are not host names. A name that follows one of them is a logger's name, and not a host name either.
 const LOG_LEVELS: [&str; 11] =
     ["debug", "error", "info", "log", "notice", "out", "output", "stdout", "stderr", "warn", "warning"];
 
 patterns! {
     COLOUR = r"\x1b\[[0-9;?]*[A-Za-z]";
-    /// Prefixes that say nothing of the writer: quoting, an ellipsis, a time, or a place in a logger's source code.
+    /// Matches prefixes that do not identify a stream: quoting, an ellipsis, a timestamp, or a source code location.
     IDLE = r"(?x)^(?: [\s>|│] | \[\.\.\.\]
         | \[ [^\]]* [0-9]:[0-9]{2}:[0-9]{2} [^\]]* \] :?
         | \[ \ * [0-9]+\.[0-9]+ s? \] :? | [0-9]+\.[0-9]+ s?: \s
         | [\[{(] [A-Za-z0-9_/.-]+ \.(?:py|sh|cc?|cpp|go|rs) (?::[0-9]+)? [\]})] :?
         | [A-Z][a-z]{2} \s [A-Z][a-z]{2} \s+ [0-9]+ \s [0-9:]{8} \s [0-9]{4}
         | (?:[0-9/-]{8,10}[T\ ])? [0-9]{2}:[0-9]{2}:[0-9]{2} [0-9A-Z.,+:-]* \s )+";
-    /// Prefixes that name it: Open MPI's tag, MPICH's `[0]`, Slurm's `0:`, a host's name, or a container of `docker compose`.
+    /// Matches a prefix that identifies a stream: Open MPI's tag, MPICH's `[0]`, Slurm's `0:`, a host name, or a
+    /// container name of `docker compose`.
     LABEL = r"(?x)^(?: \[[^\]\s]*\] (?:<std(?:out|err)>)? :? | <std(?:out|err)>: | [0-9A-Za-z_.-]+:\s
         | [A-Za-z][0-9A-Za-z_.-]* \ + \| (?:\ |$) )";
-    /// `gh run view --log` writes the job and the step, and then the time.
+    /// Matches the prefix of `gh run view --log`: the job, the step, and then a timestamp.
     GITHUB = r"^([^\t#]+\t[^\t]+\t)\x{feff}?([0-9]{4}-[0-9]{2}-[0-9]{2}T)";
-    /// Open MPI tags each write, with the time if it is asked to, and OSU writes a row in several.
+    /// Matches Open MPI's output tag, with its optional timestamp. Open MPI tags each write, and OSU prints one row in
+    /// several writes, so a line can hold several tags.
     TAG = r"(?x) (?: [A-Z][a-z]{2}\ [A-Z][a-z]{2}\ +[0-9]+\ [0-9:]{8}\ [0-9]{4} | \[ [^\[\]]* [0-9]:[0-9]{2}:[0-9]{2} [^\[\]]* \] )?
         (?: \[[^\[\]\s]*\] )* <std(?:out|err|diag)>:";
     TIME = r"(?:[0-9/-]{8,10}T)?[0-9]{2}:[0-9]{2}:[0-9]{2}[0-9.,]*";
-    /// The end of a write that may have been the last of its line.
+    /// Matches the end of a write that may be the last one of its line.
     COMPLETE = r"(?:\.[0-9]{2}|Pass|Fail|[).])$";
 }
 
-/// Who wrote a line, as far as its prefix says.
+/// The identity of one output stream in a log, such as a rank, a host or a container, as far as line prefixes show it.
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Writer {
-    /// Which of several tables that stand side by side, from the left.
+    /// The position among tables that are printed side by side, counted from 0 on the left.
     pub(super) lane: usize,
+    /// The identifying prefixes, concatenated.
     pub(super) labels: String,
-    /// From a label such as `node7:` or `10.0.0.7:`, as pdsh and clush write it.
+    /// The host name from a label such as `node7:` or `10.0.0.7:`, as pdsh and clush print it.
     pub(super) host: Option<String>,
 }
 
 impl Writer {
-    /// The writer of what follows a prefix of no known form. Its words count, but not its times and counters.
+    /// Returns this stream extended by a prefix of unknown format. The names in the prefix identify the stream, but its
+    /// timestamps and counters do not.
     pub(super) fn behind(&self, prefix: &str) -> Self {
         let is_name = |word: &&str| {
             let word = word.trim_start_matches(|c: char| !c.is_alphanumeric());
@@ -58,13 +63,14 @@ impl Writer {
     }
 }
 
-/// Whether a word is like `runner.py:141]`.
+/// Returns whether `word` is a source code location such as `runner.py:141]`.
 fn is_source_line(word: &str) -> bool {
     let word = word.trim_end_matches(|c: char| !c.is_alphanumeric());
     word.rsplit_once(':').is_some_and(|(_, line)| line.parse::<u32>().is_ok())
 }
 
-/// A line without colours or the unbreakable spaces of web mail, and with GitHub's job and step as a label like MPICH's.
+/// Removes ANSI color codes, replaces the no-break spaces of webmail, and rewrites the job and step prefix of GitHub
+/// Actions as a `[label]` like MPICH's.
 pub(super) fn plain(line: &str) -> Cow<'_, str> {
     let line = if line.contains('\x1b') { COLOUR.replace_all(line, "") } else { line.into() };
     let line = if line.is_ascii() { line } else { line.replace('\u{a0}', " ").into() };
@@ -78,7 +84,8 @@ pub(super) fn plain(line: &str) -> Cow<'_, str> {
     }
 }
 
-/// Turns a line with several of Open MPI's tags into one line for each rank and stream. None if it has fewer.
+/// Splits a line with several Open MPI tags into one line for each distinct tag. Returns `None` if it has fewer than
+/// two.
 pub(super) fn untangle(line: &str) -> Option<Vec<String>> {
     line.contains('<').then(|| line.matches("<std").nth(1))??;
     let tags = TAG.find_iter(line).collect_vec();
@@ -92,7 +99,7 @@ pub(super) fn untangle(line: &str) -> Option<Vec<String>> {
     let lines = by_label.map(|(label, writes)| {
         let mut line = format!("{}{label}", std::mem::take(&mut before));
         for (_, write) in writes {
-            // The figure of one row must not run into the size of the next.
+            // Keep the value of one row apart from the size of the next.
             let is_complete = COMPLETE.is_match(&line);
             line.extend([if is_complete && !write.starts_with(' ') { "  " } else { "" }, write]);
         }
@@ -101,7 +108,7 @@ pub(super) fn untangle(line: &str) -> Option<Vec<String>> {
     Some(lines.collect())
 }
 
-/// Splits a line into its writer and what was written.
+/// Strips all known prefixes from `line`, and returns the stream that they identify with the remaining text.
 pub(super) fn unwrap(mut line: &str) -> (Writer, &str) {
     let (mut writer, mut is_logged) = (Writer::default(), false);
     loop {

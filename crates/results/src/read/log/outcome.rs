@@ -1,4 +1,5 @@
-//! Once a log has been read: which command printed which table, and which runs broke off or gave nothing.
+//! Finalizes the tables after a whole log has been read: matches each table with the command that printed it, copies
+//! the command's settings into it, and marks runs that aborted or printed nothing.
 
 use itertools::Itertools;
 
@@ -11,21 +12,23 @@ use crate::read::{Cause, Reading};
 use crate::table::{Fact, Status, Table};
 use crate::text::{clean, clean_whole};
 
-/// The most text that the commands of a log, and the tables that they printed, may state between them.
+/// The maximum total size, in bytes, of the facts of all commands and tables in one log.
 const MAX_FACT_BYTES: usize = 256 << 20;
 
-/// Where in its log a table stood, and what the lines around it said.
+/// Where a table was in its log, and what the surrounding lines said about it.
 pub(super) struct Origin {
+    /// The number of the table's first line.
     pub(super) start: usize,
     pub(super) surroundings: Surroundings,
     pub(super) is_ours: bool,
-    /// Whether its title says that OSU did not use a GPU.
+    /// Whether the table names no buffers, and its title shows that OSU did not use a GPU.
     pub(super) host_only: bool,
-    /// Those of the table before it, if it has no title.
+    /// For an untitled table, the buffers of the earlier table of the same benchmark.
     pub(super) inherited_buffers: Option<String>,
 }
 
-/// Keeps the facts that are copied from a few lines into many tables within bounds.
+/// Counts bytes of facts against [`MAX_FACT_BYTES`]. A few lines of a log can be copied into many tables, so the file
+/// size alone does not bound memory use.
 #[derive(Default)]
 pub(super) struct Budget(usize);
 
@@ -43,7 +46,8 @@ impl Budget {
     }
 }
 
-/// Completes the tables of a log, which have these `origins`, and puts them in the order of their lines.
+/// Completes the tables of a log from its commands and crash messages, and sorts them by line. `origins` has one entry
+/// for each table in `sink`. A command that crashed without printing a table gets an empty, incomplete one.
 pub(super) fn settle(
     reading: &mut Reading,
     origins: Vec<Origin>,
@@ -63,7 +67,7 @@ pub(super) fn settle(
         if run.is_some_and(|run| run.is_query) && table.points.is_empty() {
             continue;
         }
-        // Only the last table can be the one that a death at the top of the log cut short.
+        // A crash message at the top of the log can only have ended the last table, which this loop visits first.
         let death_before = run.map_or(early_death.take(), |run| run.death.clone());
         early_death = None;
         judge_end(&mut table, &origin, run, death_before, reading);
@@ -82,9 +86,9 @@ pub(super) fn settle(
     Ok(())
 }
 
-/// For each table, the run that printed it, and which of that run's tables it is, from 1.
+/// Returns, for each table, the index of the command that printed it and the loop iteration, counted from 1.
 ///
-/// A log shows some commands and then some tables, again and again. Only within such a batch can they belong together.
+/// A log is a sequence of batches, each of some commands followed by some tables. Matches stay within a batch.
 fn find_commands(tables: &[(Origin, Table)], runs: &[Run], reading: &mut Reading) -> Vec<Option<(usize, usize)>> {
     let mut printers = vec![None; tables.len()];
     let runs_before = |table: &usize| runs.partition_point(|run| run.line <= tables[*table].0.start);
@@ -92,7 +96,7 @@ fn find_commands(tables: &[(Origin, Table)], runs: &[Run], reading: &mut Reading
     for (end, batch) in &(0..tables.len()).chunk_by(runs_before) {
         let batch = batch.collect_vec();
         let labels = batch.iter().map(|&table| &tables[table].0.surroundings.label).counts();
-        // A word before a command, such as `Running:`, is no host unless a table has it too.
+        // A label before a command, such as `Running:`, is a host name only if a table has the same label.
         let label_of = |run: &Run| run.label.clone().filter(|_| labels.contains_key(&run.label));
         let commands = (first_run..end).into_group_map_by(|&run| (runs[run].kind, label_of(&runs[run])));
         let peers = batch.iter().copied().into_group_map_by(|&index| {
@@ -124,7 +128,8 @@ fn find_commands(tables: &[(Origin, Table)], runs: &[Run], reading: &mut Reading
     printers
 }
 
-/// Of the commands of one benchmark, those that printed so many tables in turn.
+/// Chooses which of the `candidates`, all commands of one benchmark, printed `tables` consecutive tables. Returns
+/// `None` if that is ambiguous.
 fn choose(candidates: &[usize], tables: usize, runs: &[Run]) -> Option<Vec<usize>> {
     const MOST: usize = 1024;
     let candidates = &candidates[candidates.len().saturating_sub(MOST.max(tables))..];
@@ -143,14 +148,15 @@ fn choose(candidates: &[usize], tables: usize, runs: &[Run]) -> Option<Vec<usize
     }
 }
 
-/// Whether nothing in a table says that another command printed it.
+/// Returns false if the table's buffers or program show that this command cannot have printed it.
 fn agree(run: &Run, origin: &Origin, table: &Table) -> bool {
     let buffers_differ =
         !origin.host_only && table.buffers.is_some() && run.buffers.is_some() && table.buffers != run.buffers;
     !buffers_differ && (origin.is_ours || !run.is_ours)
 }
 
-/// Marks a table that has no rows, or whose run died before its last size.
+/// Marks a table as incomplete if it has no rows, or if its run crashed before the largest size. A crash after the
+/// largest size only adds a note.
 fn judge_end(
     table: &mut Table,
     origin: &Origin,
@@ -165,7 +171,7 @@ fn judge_end(
         (None, Some(last), Some(largest)) => last.size <= largest / 2,
         (None, Some(last), None) => last.size != USUAL_LARGEST,
     };
-    // OSU stops at a row that fails its check, and the launcher then reports the exit code.
+    // OSU exits at a row that fails validation, and the launcher reports the exit code. That is not a crash.
     let has_failed = last.is_some_and(|last| last.failed());
     let death = origin.surroundings.death.clone().or(death_before.filter(|_| is_short)).filter(|_| !has_failed);
     let problem = match (death, last) {
@@ -185,7 +191,7 @@ fn judge_end(
     table.problems.push(clean(&format!("INCOMPLETE: {problem}")));
 }
 
-/// Gives a table the facts that only the lines around it state.
+/// Adds the facts that only the table's command, line prefixes and exported variables state.
 fn describe(table: &mut Table, origin: &Origin, run: Option<(&Run, usize)>, reading: &mut Reading) {
     let Surroundings { label, exported, network_warning, .. } = &origin.surroundings;
     table.network_warning.clone_from(network_warning);
@@ -198,7 +204,7 @@ fn describe(table: &mut Table, origin: &Origin, run: Option<(&Run, usize)>, read
                 run.line, origin.start
             ));
         }
-        // Under a title such as `-CUDA`, a command with neither buffers nor `-d` cannot be the whole command.
+        // If the title has a suffix such as `-CUDA`, a command with neither buffers nor `-d` must be abbreviated.
         let is_on_host = run.names_no_buffers && (table.accelerator.is_none() || run.accelerator.is_some());
         table.buffers = table.buffers.take().or(run.buffers.clone()).or(is_on_host.then(|| "H H".into()));
         table.accelerator = table.accelerator.or(run.accelerator);
@@ -220,7 +226,8 @@ fn describe(table: &mut Table, origin: &Origin, run: Option<(&Run, usize)>, read
     }
 }
 
-/// A table with no rows, for a command that died before it printed a title.
+/// Returns an empty, incomplete table for a command that crashed before it printed a title, or `None` if it did not
+/// crash.
 fn table_of_failure(run: &Run, reading: &mut Reading) -> Option<Table> {
     let problem = format!("the command at line {} printed no table; {}", run.line, run.death.as_ref()?.text());
     let title = (!run.is_ours).then(|| Title::of_osu(run.kind));

@@ -1,6 +1,7 @@
-//! Finds the titles, headings and rows in a line that holds several, or holds one behind a prefix of no known form.
+//! Splits a line of a log into segments, each of which is one title, heading, row or stretch of other text.
 //!
-//! A terminal joins lines by padding them, and people put two runs side by side.
+//! A line can hold several segments, because terminals join lines by padding them and people paste runs side by side.
+//! A table line can also follow a prefix of unknown format. Each of the side-by-side positions is called a pane.
 
 use itertools::Itertools;
 
@@ -9,12 +10,12 @@ use crate::patterns::patterns;
 use crate::read::rows::verdict;
 use crate::read::syntax::{self, Line};
 
-/// The longest prefix of a piece that is not the first of its line.
+/// How many bytes are examined to decide whether a new segment starts at a position within a line.
 const LONGEST_PREFIX: usize = 256;
-/// So many spaces are a terminal's padding, and no part of a prefix.
+/// A gap of at least this many spaces is terminal padding, and not the end of a prefix.
 const PADDING: &str = "        ";
 const WIDER_THAN_A_CELL: &str = "                        ";
-/// The most tables that stand side by side.
+/// The maximum number of side-by-side tables.
 const MAX_LANES: usize = 64;
 const TAB_STOP: usize = 8;
 
@@ -27,24 +28,24 @@ macro_rules! header {
 patterns! {
     STARTS_HEADER = concat!("(?-u)^", header!());
     STARTS_ROW = r"(?-u)^[0-9]+\s+[0-9]+\.[0-9]";
-    /// A line of a header, a row with wide spacing, or any row that ends its line.
+    /// Matches, anywhere in a line, a header line, a widely spaced row, or any row at the end of the line.
     EMBEDDED = concat!("(?-u)", header!(), r"|[0-9]+ {4,}[0-9]+\.[0-9]{2}|[0-9]+\s+[0-9]+\.[0-9]{2}(?:\s+(?:Pass|Fail))?$");
 }
 
-/// One title, heading, row or other text.
+/// A part of a line that is one title, heading, row or stretch of other text.
 pub(super) struct Piece<'a> {
     pub(super) writer: Writer,
     pub(super) text: &'a str,
-    /// The text with its prefixes.
+    /// The text including its known prefixes.
     pub(super) raw: &'a str,
     pub(super) line: Line<'a>,
-    /// The text before it, if that is a prefix of no known form, or other output.
+    /// The text before the segment, if it may be a prefix of unknown format.
     pub(super) prefix: Option<&'a str>,
-    /// Whether other output stands before it, so that it may be a quotation.
+    /// Whether unrecognized text precedes the segment, so that it may be a quotation and not real output.
     pub(super) is_embedded: bool,
 }
 
-/// The pieces of a line, from the left.
+/// Splits a line into its segments, from left to right.
 pub(super) fn split(mut rest: &str) -> Vec<Piece<'_>> {
     let mut pieces = Vec::with_capacity(1);
     while !rest.is_empty() {
@@ -73,30 +74,31 @@ pub(super) fn split(mut rest: &str) -> Vec<Piece<'_>> {
 }
 
 impl<'a> Piece<'a> {
+    /// Returns the first segment of `text`, whose prefixes have already been stripped.
     fn first_of(text: &'a str, writer: Writer) -> Self {
         let end = if text.starts_with(|c: char| c.is_ascii_digit()) { end_of_row(text) } else { end_of_header(text) };
         let text = text[..end.unwrap_or(text.len())].trim_end();
         Self { writer, text, raw: text, line: syntax::classify(text), prefix: None, is_embedded: false }
     }
 
-    /// The `#` line at the end of this text, as one behind a prefix of no known form.
+    /// Returns the `# ` comment within this segment, treating the text before it as a prefix of unknown format.
     pub(super) fn comment_within(&self) -> Option<Self> {
         let (prefix, text) = self.text.split_at(self.text.contains('#').then(|| self.text.find("# "))??);
         Some(Self { prefix: Some(prefix), ..Self::first_of(text, self.writer.clone()) })
     }
 
-    /// The writer, with any prefix of no known form.
+    /// Returns the segment's stream, extended by any prefix of unknown format.
     pub(super) fn full_writer(&self) -> Writer {
         self.prefix.map_or_else(|| self.writer.clone(), |prefix| self.writer.behind(prefix))
     }
 
-    /// Where a part of a table starts, within a piece that is not one itself.
+    /// Returns the byte offset at which a header line or a row starts inside a segment of other text.
     fn embedded(&self) -> Option<usize> {
         let is_open = match &self.line {
             Line::Row(row) => !row.cells[0].contains('.') || STARTS_HEADER.is_match(after_hash(self.text)),
             line => matches!(line, Line::Noise | Line::Comment(_)),
         };
-        // Digits after a letter or a size may be part of something else, unless they fill OSU's layout.
+        // Digits that follow a letter or a size may be part of something else, unless they have OSU's alignment.
         let is_whole = |&start: &usize| {
             let (before, text) = self.text.split_at(start);
             let is_apart = !before.ends_with(char::is_alphanumeric) && !matches!(self.line, Line::Row(_));
@@ -105,7 +107,7 @@ impl<'a> Piece<'a> {
                 false => !before.ends_with(['.', ',']) && (is_apart || syntax::is_laid_out(text)),
             }
         };
-        // Most lines of other output fail this test, which is several times faster than the search.
+        // Most unrelated lines fail this test, which is several times faster than the regular expression.
         let may_match = || {
             let has_figure = self.text.ends_with(|c: char| c.is_ascii_digit()) || self.text.contains("    ");
             has_figure || self.text.contains('#') || self.text.ends_with("Pass") || self.text.ends_with("Fail")
@@ -119,7 +121,7 @@ fn after_hash(text: &str) -> &str {
     text.find('#').map_or("", |hash| &text[hash..])
 }
 
-/// The start of a text, so that a long line is not searched again for each of its gaps.
+/// Returns at most [`LOOKAHEAD_BYTES`] of `text`, so that a long line is not searched in full at each of its gaps.
 fn head(text: &str) -> &str {
     &text[..(0..=LONGEST_PREFIX.min(text.len())).rfind(|&end| text.is_char_boundary(end)).unwrap_or(0)]
 }
@@ -129,11 +131,12 @@ fn starts_piece(text: &str) -> bool {
     text.starts_with("# ") || STARTS_HEADER.is_match(text) || STARTS_ROW.is_match(text)
 }
 
-/// The words of a text, each with its place.
+/// Returns the words of `text`, each with its byte offset.
 fn words(text: &str) -> impl Iterator<Item = (usize, &str)> {
     text.split_ascii_whitespace().map(move |word| (offset(text, word), word))
 }
 
+/// Returns the byte offset of `part`, which must be a subslice of `whole`.
 fn offset(whole: &str, part: &str) -> usize {
     part.as_ptr().addr() - whole.as_ptr().addr()
 }
@@ -142,7 +145,7 @@ fn follows_wide_gap(text: &str, at: usize) -> bool {
     text[..at].ends_with("  ") || text[..at].trim_end_matches(' ').ends_with('\t')
 }
 
-/// Where another piece follows a row.
+/// Returns the byte offset at which the row at the start of `text` ends, if another segment follows it.
 fn end_of_row(text: &str) -> Option<usize> {
     let mut has_remark = false;
     for (number, (at, word)) in words(text).enumerate().skip(1) {
@@ -153,7 +156,7 @@ fn end_of_row(text: &str) -> Option<usize> {
         let cell = figure.or_else(|| word.get(..4).and_then(verdict).map(|_| 4)).filter(|_| !has_remark);
         match cell {
             Some(end) if end == word.len() => {}
-            // A row that lacks its line end runs into the next. More decimals alone do not show that.
+            // A row that lost its newline runs into the next row. Extra decimal digits alone do not prove that.
             Some(end) => {
                 let rest = &text[at + end..];
                 let is_next = match rest.split_ascii_whitespace().next().is_some_and(|word| word.parse::<u64>().is_ok())
@@ -183,7 +186,7 @@ fn end_of_row(text: &str) -> Option<usize> {
     None
 }
 
-/// Where another piece follows a line of a header, or a comment.
+/// Returns the byte offset at which the header line or comment at the start of `text` ends, if another segment follows.
 fn end_of_header(text: &str) -> Option<usize> {
     let is_header = text.starts_with("# ") || STARTS_HEADER.is_match(text) || text.starts_with("Size ");
     let mut words = is_header.then(|| words(text))?.skip(if text.starts_with('#') { 2 } else { 1 });
@@ -194,18 +197,18 @@ fn end_of_header(text: &str) -> Option<usize> {
     })
 }
 
-/// Where the tables stand, while several stand side by side.
+/// The horizontal positions of tables that are printed side by side. It is empty while there is only one table.
 #[derive(Default)]
 pub(super) struct Lanes {
     places: Vec<usize>,
-    /// Of the pieces that started the lanes.
+    /// The stream of the segment that started each pane.
     writers: Vec<Writer>,
-    /// Whether the places are counted in tabs, as `paste` leaves them, and not in columns.
+    /// Whether positions are counted in tabs, as in the output of `paste`, instead of in character columns.
     by_tabs: bool,
 }
 
 impl Lanes {
-    /// Gives each piece of a line its lane. Returns whether the lanes that there were have ended.
+    /// Assigns each segment of a line to a pane. Returns true if the line ends the side-by-side layout.
     pub(super) fn assign(&mut self, line: &str, pieces: &mut [Piece]) -> bool {
         if self.places.is_empty() && pieces.len() < 2 {
             return false;
@@ -224,11 +227,11 @@ impl Lanes {
         for piece in parts.iter_mut().take(MAX_LANES) {
             let place = self.place(line, piece);
             let nearest = (free..self.places.len()).min_by_key(|&lane| self.places[lane].abs_diff(place));
-            // A label that only one later lane has says more than the place does.
+            // A label that only one pane has, other than the first, is more reliable than the position.
             let by_label = self.writers.iter().positions(|writer| *writer == piece.writer).exactly_one().ok();
             let by_label = by_label.filter(|&lane| lane > 0 && !piece.writer.labels.is_empty());
             let lane = by_label.or(nearest.filter(|_| !is_full)).unwrap_or(free);
-            // Where the left table has ended, the label of the whole line stands before the right one.
+            // Once the left table has ended, the label of the whole line directly precedes the right table.
             let has_label_of_line = free == 0 && lane > 0 && piece.writer.labels.starts_with(&self.writers[0].labels);
             if let Some(writer) = self.writers.get(lane).filter(|_| has_label_of_line) {
                 piece.writer = writer.clone();
@@ -253,7 +256,7 @@ impl Lanes {
     }
 }
 
-/// Whether two pieces of one line cannot be consecutive lines of one table, so that they start lanes.
+/// Returns whether two neighboring segments cannot be consecutive lines of one table, and so must be side by side.
 fn is_beside(left: &Piece, right: &Piece, lanes: &Lanes) -> bool {
     match (&left.line, &right.line) {
         (Line::Title(_), Line::Title(_)) | (Line::Heading(_), Line::Heading(_)) => true,

@@ -1,4 +1,5 @@
-//! Follows the shell session or the script that a log shows: its prompts, variables, loops and commands.
+//! Follows the shell session or job script that a log shows, tracking its prompts, variables and loops, to find the
+//! benchmark commands and the environment that they ran in. Nothing is executed.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -11,18 +12,19 @@ use crate::run::Mpi;
 use crate::text::clean_whole;
 use crate::variables::recorded_value;
 
-/// The most variables that are followed, and the longest value that is put in the place of a variable's name.
+/// The maximum number of shell variables that are tracked.
 const MAX_VARIABLES: usize = 1024;
+/// The longest variable value that is substituted, and the longest line that may be a wrapped command, in bytes.
 const LONGEST_EXPANSION: usize = 4096;
-/// The most that the variables of one line may grow to, and the longest command with its continuation lines.
+/// The limit in bytes on a command with its continuation lines, and on the values substituted into one line.
 const LONGEST_COMMAND: usize = 64 << 10;
-/// The most loops within each other, and the most variables of one.
+/// The maximum nesting depth of loops, and the maximum number of variables of one loop.
 const MAX_LOOPS: usize = 16;
-/// The most benchmarks that one line runs.
+/// The maximum number of benchmark commands that are taken from one line.
 const MAX_ON_A_LINE: usize = 64;
 const SEPARATORS: [&str; 7] = [";", "&&", "||", "|", "|&", "&", "$"];
 
-/// Any line that [`Shell::read`] has to see matches this.
+/// Returns a regular expression that matches every line that [`ShellTracker::parse_line`] needs to see.
 pub(super) fn relevant() -> String {
     let words = format!(r"(?-u:\b)(?:{LAUNCHERS}|export|setenv|unset|ferry)(?-u:\b)|osu_|ferry_");
     let loops = r"for [A-Za-z_]+ in |for \(\(|while (?:read|\[|true|:)|(?:^|[;>:] *|  )(?:do|done)(?-u:\b)";
@@ -31,77 +33,80 @@ pub(super) fn relevant() -> String {
 }
 
 patterns! {
-    /// The first word of a command that matters.
+    /// Matches the first word of a launcher, benchmark, export, loop or assignment.
     START = &format!(
         r#"(?x) (?:^|[\s$\#`"'(\]]) ( (?: [^\s`"'=]*/ )? (?: {LAUNCHERS} | osu_[a-z_.]+ | ferry(?:_[a-z_]+)? ) (?:\s|$)
             | (?: export | setenv | unset | declare\ -x | for | while | do ) \s | done \s* (?:$|[;|>]) | [A-Z][A-Za-z0-9_]*= )"#
     );
-    /// What stands before a command that was typed or traced.
+    /// Matches a shell prompt, or the `+` of `set -x`, at the end of the text before a command.
     PROMPT = r"(?:^|\s)(?:\++|[$%❯]|\S*[@:~\])]\S*[$#%>])\s*(?:(?:time|sudo|env|exec|nohup|timeout \S+)\s+)*$";
-    /// The start of a line on which any other command was typed.
+    /// Matches a line that starts with a shell prompt and any command.
     TYPED = r"^(?:\(\S+\) )?(?:[$❯]|\[[^\]]*@[^\]]*\][$#]|\S+@\S+[$#%>]) +[A-Za-z./]";
-    /// The start of a line that can only be the rest of a command.
+    /// Matches the start of a line that can only be the continuation of a command.
     GOES_ON = r"^(?:--?[A-Za-z]|\S*osu_|[A-Z]\w*=\S* +(?:-|\S*osu_))";
     SCRIPT = r"^#(?:!\s*/|SBATCH |PBS |BSUB )";
     REFERENCE = r"\$(?:\{([A-Za-z_]\w*)\}|([A-Za-z_]\w*))";
-    /// The variables of MPIs, network libraries and GPU runtimes.
+    /// Matches the names of the variables that configure MPI libraries, network libraries and GPU runtimes.
     TUNES = r"(?x)^(?: MV2 | MVP | UCX | UCC | OMPI_MCA | I_MPI | FI | MPIR_CVAR | MPICH | PSM[23]? | HCOLL | NCCL | MLX5
         | PAMI | HSA | CUDA | HIP | ROCR | ZE )_ | ^LD_PRELOAD$";
-    /// Those that only say where software is, or start the job, and so differ between repeats.
+    /// Matches variables that only locate software or start the job. They can differ between repeats, and are ignored.
     IRRELEVANT = r"(?x) ^PATH$ | ^(?:SLURM|PBS|OMPI_ALLOW)_ | (?:^|_)(?:HOME|ROOT|DIR|TMPDIR|VERSION|UUID|DIRECTORY)$
         | ^(?:CUDA|HIP|UCX|MV2|NCCL)_PATH$ | ^OMPI_MCA_(?:orte|ess|plm|oob|routed|pmix) | ^I_MPI_HYDRA_";
 }
 
+/// The state of the shell, as far as the lines of the log so far reveal it.
 #[derive(Default)]
 pub(super) struct Shell {
-    /// All variables that were set, for the commands that refer to them.
+    /// The value of every variable that was set, for substitution into later commands.
     values: BTreeMap<String, String>,
-    /// The exported variables that tune a run, with the values that may be stored.
+    /// The exported tuning variables. Values that might be secrets have been withheld.
     exported: BTreeMap<String, String>,
+    /// A cache of `exported` as a formatted list, which tables share.
     exported_text: Option<Rc<str>>,
-    /// The length of all such texts so far, each of which a table may hold on to.
+    /// The total length of such lists formatted since it was last reset. A table may keep each of them alive.
     pub(super) exported_bytes: usize,
-    /// `set -x` shows `A=1 mpirun` as an assignment on a line of its own, and then the command.
+    /// The assignments directly above. `set -x` prints `A=1 mpirun` as an assignment line followed by the command.
     traced: Vec<(String, String)>,
-    /// The lines so far of a command that goes on.
+    /// The lines so far of a command that is continued with a backslash.
     continued: String,
-    /// The last line, if it has a launcher and no benchmark. A mail program may have wrapped the command there.
+    /// The previous line, if it had a launcher but no benchmark. An email client may have wrapped the command there.
     unfinished: String,
-    /// The variables of a loop that has not reached its `do`.
+    /// The variables of a loop whose `do` has not been seen yet.
     loop_header: Option<Vec<String>>,
-    /// The variables of each loop that has, from the outermost.
+    /// The variables of each open loop, outermost first.
     loops: Vec<Vec<String>>,
-    /// Whether a command or an export in those loops has referred to one of their variables.
+    /// Whether a command or an export in the open loops has referred to a loop variable.
     loop_varies: bool,
-    /// Whether the lines are the text of a script, which may not have run.
+    /// Whether the current lines are the listing of a script, which may never have run.
     pub(super) in_script: bool,
 }
 
-/// A command that runs a benchmark, with the state of the shell at that point.
+/// A benchmark command, with the state of the shell when it ran.
 pub(super) struct Invocation {
     pub(super) command: Command,
+    /// The command's environment variables, as a formatted list.
     pub(super) variables: String,
     pub(super) repetition: Repetition,
     pub(super) in_script: bool,
 }
 
-/// How often a command that a log shows once may have run.
+/// How often a command that appears once in the log may have run.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Repetition {
     Once,
-    /// In a loop, in the same way each time.
+    /// The command is in a loop, and is the same in every iteration.
     Repeated,
-    /// In a loop whose variable changes the command.
+    /// The command is in a loop whose variable changes its arguments or its environment.
     Varied,
 }
 
 impl Shell {
-    /// Whether the command of the last line may go on.
+    /// Returns whether the next line may continue the previous command.
     pub(super) fn is_continued(&self) -> bool {
         !self.continued.is_empty() || !self.unfinished.is_empty()
     }
 
-    /// Reads a line, and returns the benchmarks that it runs.
+    /// Updates the shell state from one line, and returns the benchmark commands on it.
     pub(super) fn read(&mut self, line: &str) -> Vec<Invocation> {
         self.in_script |= SCRIPT.is_match(line);
         let unfinished = std::mem::take(&mut self.unfinished);
@@ -121,7 +126,7 @@ impl Shell {
         }
         let (is_prompted, is_traced) = (PROMPT.is_match(before), before.trim_end().ends_with('+'));
         self.in_script &= !is_prompted;
-        // After prose or a logger's prefix, only a launcher or an export is taken for a command.
+        // After prose or a logger prefix, only a launcher or an export counts as a command.
         let is_plain =
             is_prompted || ["", "#", "time", "env"].contains(&before.trim()) || before.trim_end().ends_with([';', '&']);
         let words = split(&self.expand(text));
@@ -158,7 +163,7 @@ impl Shell {
         invocations
     }
 
-    /// The exported variables that tune a run, if there are any.
+    /// Returns the exported tuning variables as a formatted list, or `None` if there are none.
     pub(super) fn exported(&mut self) -> Option<Rc<str>> {
         if self.exported_text.is_none() && !self.exported.is_empty() {
             let text = text_of(self.exported.clone());
@@ -168,7 +173,7 @@ impl Shell {
         self.exported_text.clone()
     }
 
-    /// Notes the loop that a simple command starts or ends, and returns the rest of the command.
+    /// Tracks any loop that a simple command starts or ends, and returns the arguments that remain.
     fn follow_loops<'a>(&mut self, words: &'a [String]) -> &'a [String] {
         let Some((first, rest)) = words.split_first() else { return words };
         match first.as_str() {
@@ -212,7 +217,9 @@ impl Shell {
         }
     }
 
-    /// An assignment with no prompt may be the output of `env`. The ranks print their visible devices in no order.
+    /// Records an assignment. One without a prompt, outside a script, may be the output of `env` and counts as
+    /// exported.
+    /// `*_VISIBLE_DEVICES` is an exception, because each rank prints its own value in arbitrary order.
     fn assign(&mut self, name: String, value: String, may_be_listing: bool) {
         let is_listed = may_be_listing && !self.in_script && !name.ends_with("_VISIBLE_DEVICES");
         if is_listed {
@@ -222,7 +229,7 @@ impl Shell {
         }
     }
 
-    /// Exports a variable, or unsets it.
+    /// Exports a variable, or unsets it if `value` is `None`.
     fn set(&mut self, name: &str, value: Option<&str>) {
         self.values.remove(name);
         if self.exported.remove(name).is_some() || TUNES.is_match(name) {
@@ -235,11 +242,12 @@ impl Shell {
         }
     }
 
+    /// Combines the exported variables with the command's own, which take precedence.
     fn invoke(&self, mut command: Command, traced: &[(String, String)]) -> Invocation {
         let forwarded = command.launch.forwarded.iter().filter(|name| TUNES.is_match(name));
         let forwarded: Vec<_> =
             forwarded.filter_map(|name| Some((name.clone(), self.values.get(name)?.clone()))).collect();
-        // A traced assignment may also be one of the script's own, such as a counter.
+        // A traced assignment may also be one of the script's own variables, such as a counter.
         let traced = traced.iter().filter(|(name, _)| TUNES.is_match(name)).cloned();
         let own = forwarded.into_iter().chain(traced).chain(std::mem::take(&mut command.launch.variables));
         let is_read = command.program != Named::AnotherTest;
@@ -256,7 +264,7 @@ impl Shell {
         Invocation { command, variables: text_of(variables), repetition, in_script: self.in_script }
     }
 
-    /// The text with the value of each known variable in the place of its name.
+    /// Replaces `$NAME` and `${NAME}` in `text` with the value of each known variable.
     fn expand(&self, text: &str) -> String {
         let mut room = LONGEST_COMMAND;
         let value = |found: &regex::Captures| {
@@ -268,7 +276,7 @@ impl Shell {
     }
 }
 
-/// Whether a command was typed on this line, after which the output is no longer that of the run before.
+/// Returns whether `line` is a command typed at a prompt. The output after it no longer belongs to the previous run.
 pub(super) fn is_typed(line: &str) -> bool {
     TYPED.is_match(line)
 }
@@ -277,12 +285,12 @@ fn name_in<'a>(reference: &regex::Captures<'a>) -> &'a str {
     reference.get(1).or(reference.get(2)).map_or("", |name| name.as_str())
 }
 
-/// As a record states them.
+/// Formats variables in the same way as those of a record, so that runs from logs and records can be compared.
 fn text_of(variables: BTreeMap<String, String>) -> String {
     clean_whole(&Mpi { version: String::new(), library: String::new(), variables }.variables_text())
 }
 
-/// The words of a line, without its redirections, and with those of a command that it quotes, as after `bash -c`.
+/// Splits a line into arguments as a shell does. A quoted benchmark command, as after `bash -c`, is split too.
 fn split(line: &str) -> Vec<String> {
     let words = |text: &str| {
         let text = text.replace(';', " ; ").replace('`', " ");
@@ -296,6 +304,6 @@ fn split(line: &str) -> Vec<String> {
         is_script = word.starts_with('-') && word.ends_with('c');
         if holds_command { words(&word) } else { vec![word] }
     });
-    // What follows a redirection is no argument, and is passed over as a command of its own.
+    // A redirection becomes `;`, so that its target is skipped as a separate command.
     all.map(|word| if word.trim_start_matches(['1', '2', '&']).starts_with('>') { ";".into() } else { word }).collect()
 }

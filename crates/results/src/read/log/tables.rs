@@ -1,6 +1,6 @@
-//! The tables of a log that are open, and which of them a line belongs to.
+//! Holds the tables of a log that are still being read, and routes each title, heading and row to the right one.
 //!
-//! Each writer's lines are followed apart from the others', so that interleaved output stays apart.
+//! Each output stream (a rank, a host or a container) has its own open table, which keeps interleaved output apart.
 
 use std::collections::BTreeMap;
 
@@ -17,32 +17,35 @@ use crate::read::syntax::{Column, Line, Row};
 use crate::read::{Cause, Reading};
 use crate::text::count;
 
-/// The most writers whose tables are open at once.
+/// The maximum number of streams that have an open table. When it is reached, all open tables are closed.
 const MAX_WRITERS: usize = 4096;
 
+/// A table that is still being read, with what the surrounding lines said about it.
 pub(super) struct Open {
     pub(super) draft: Draft,
     pub(super) surroundings: Surroundings,
-    /// Whether other text stood before its title, so that the title alone does not show that a program ran.
+    /// Whether other text preceded the title on its line, so that the title alone does not prove that a benchmark ran.
     pub(super) is_quoted: bool,
 }
 
+/// The open table of each stream, and the state that is needed to finish the tables of one log.
 pub(super) struct Tables<'a, 'b> {
     pub(super) reading: &'a mut Reading<'b>,
     pub(super) context: Context,
     pub(super) budget: Budget,
-    /// Whether a title or a heading has been seen.
+    /// Whether the log has had any title or heading so far.
     pub(super) any_headed: bool,
     open: BTreeMap<Writer, Open>,
-    /// The writer of the last title or heading, until a row follows.
+    /// The stream that printed the latest title or heading, until a row follows.
     awaiting: Option<Writer>,
-    /// For a writer whose lines continue another's table, that other writer. A logger's prefix may change so.
+    /// Maps a stream to the stream whose table it continues. A logger's prefix can change between header and rows.
     aliases: BTreeMap<Writer, Writer>,
     history: History,
-    /// Of each table that was kept.
+    /// The origin of each table that was passed to the sink, in the same order.
     origins: Vec<Origin>,
-    /// The tables that were left out for want of a title, and the lone rows: how many, and the first line of the first.
+    /// The number of tables that were skipped because they have no title, and the first line of the first one.
     untitled: Option<(usize, usize)>,
+    /// The number of isolated rows that belong to no table, and the line of the first one.
     strays: Option<(usize, usize)>,
 }
 
@@ -63,12 +66,13 @@ impl<'a, 'b> Tables<'a, 'b> {
         }
     }
 
-    /// The table that a writer's lines go to now.
+    /// Returns the open table that the lines of `stream` currently go to.
     pub(super) fn of(&self, writer: &Writer) -> Option<&Draft> {
         self.open.get(self.aliases.get(writer).unwrap_or(writer)).map(|open| &open.draft)
     }
 
-    /// The writer whose table a piece belongs to.
+    /// Returns the stream whose table `segment` belongs to. If the segment completes a table that another stream began
+    /// and that has no rows yet, its own stream becomes an alias of that one.
     pub(super) fn owner(&mut self, piece: &Piece) -> Writer {
         let writer = piece.full_writer();
         if matches!(piece.line, Line::Title(_)) {
@@ -93,6 +97,7 @@ impl<'a, 'b> Tables<'a, 'b> {
         self.aliases.get(&writer).cloned().unwrap_or(writer)
     }
 
+    /// Adds a segment to the open table of `stream`, or starts a new table with it.
     pub(super) fn take(&mut self, writer: Writer, piece: Piece, place: Place) -> Result<(), Cause> {
         let open = self.open.get_mut(&writer).map(|open| &mut open.draft);
         let draft = match (piece.line, open) {
@@ -100,13 +105,13 @@ impl<'a, 'b> Tables<'a, 'b> {
             (Line::ValidationError(size), Some(draft)) => {
                 return match draft.rows.fail(size) {
                     Fit::Added => self.reading.count_row(),
-                    // Left out, it would let the table pass.
+                    // Skipping this line would let a table with a validation failure pass.
                     Fit::Doubtful(why) => Err(Cause::Bad(format!("line {} {why}", place.line))),
                     Fit::Ignored | Fit::Other => Ok(()),
                 };
             }
             (Line::Row(row), open) => {
-                // Behind other text, only a row in OSU's layout can start a table.
+                // After unrecognized text, only a row with OSU's alignment can start a table.
                 let may_start =
                     !piece.is_embedded || (row.laid_out && piece.prefix.is_some_and(|prefix| prefix.trim() != "#"));
                 let fit = open.map_or(Fit::Other, |draft| draft.add(&row, place));
@@ -149,7 +154,7 @@ impl<'a, 'b> Tables<'a, 'b> {
         self.reading.count_row()
     }
 
-    /// Notes a row that is not read, if it may be meant for a table that is.
+    /// Adds a note about a skipped row, if it has OSU's alignment or would continue the open table.
     fn doubt(&mut self, writer: &Writer, row: &Row, line: usize) {
         let fits =
             self.of(writer).is_some_and(|draft| draft.is_headed() && draft.is_read() && draft.rows.continues(row.size));
@@ -158,7 +163,7 @@ impl<'a, 'b> Tables<'a, 'b> {
         }
     }
 
-    /// Acts on what came of offering a row to a writer's table.
+    /// Updates the row count, the notes and the context after a row was offered to the table of `stream`.
     fn count(&mut self, writer: &Writer, fit: Fit, line: usize) -> Result<(), Cause> {
         let Some(Open { draft, .. }) = self.open.get_mut(writer) else { return Ok(()) };
         for displaced in std::mem::take(&mut draft.rows.displaced) {
@@ -174,7 +179,7 @@ impl<'a, 'b> Tables<'a, 'b> {
         self.account(fit, line)
     }
 
-    /// Counts a row that was added, or notes why it was not.
+    /// Counts an added row against the row limit, or adds a note that says why a suspicious row was skipped.
     pub(super) fn account(&mut self, fit: Fit, line: usize) -> Result<(), Cause> {
         match fit {
             Fit::Added => return self.reading.count_row(),
@@ -198,7 +203,7 @@ impl<'a, 'b> Tables<'a, 'b> {
         Ok(())
     }
 
-    /// Makes a writer's table the one that the next lines speak of.
+    /// Makes the table of `stream` the one that the following output is attributed to.
     fn enter(&mut self, writer: &Writer) {
         let Some(open) = self.open.get_mut(writer) else { return };
         self.context.enter(writer, &mut open.surroundings);
@@ -210,12 +215,12 @@ impl<'a, 'b> Tables<'a, 'b> {
         self.awaiting.is_some()
     }
 
-    /// Removes the table that has a title or a heading and no rows yet, because its rows follow in another form.
+    /// Removes and returns the table that has a title or heading but no rows yet, because its rows follow as a grid.
     pub(super) fn take_awaiting(&mut self) -> Option<Open> {
         self.open.remove(&self.awaiting.take()?)
     }
 
-    /// The table that a line of trouble speaks of: that of the line's own host, or else the latest.
+    /// Returns the table that a crash message or warning refers to: that of the line's own host, or else the latest.
     fn in_trouble(&mut self, writer: &Writer) -> Option<&mut Open> {
         let Subject::Table(latest) = &self.context.subject else { return None };
         let host = latest.host.as_ref().and(writer.host.as_ref());
@@ -230,7 +235,8 @@ impl<'a, 'b> Tables<'a, 'b> {
         }
     }
 
-    /// An MPI warns when it starts or connects, so a warning after a table's first rows is most likely the next run's.
+    /// Attaches a network warning to the current table if that has no rows yet, and otherwise keeps it for the next.
+    /// An MPI warns while it initializes or connects, so a warning after the first rows is most likely the next run's.
     pub(super) fn take_network_warning(&mut self, writer: &Writer, quote: String) {
         match self.in_trouble(writer).filter(|open| open.draft.rows.points.is_empty()) {
             Some(open) => _ = open.surroundings.network_warning.get_or_insert(quote),
@@ -238,7 +244,7 @@ impl<'a, 'b> Tables<'a, 'b> {
         }
     }
 
-    /// Ends the table of a writer that starts another benchmark.
+    /// Closes the table of a stream that starts another benchmark, unless that table is still waiting for its rows.
     pub(super) fn end_run(&mut self, writer: &Writer) -> Result<(), Cause> {
         self.give_warning_to_last();
         let owner = self.aliases.get(writer).unwrap_or(writer);
@@ -246,7 +252,7 @@ impl<'a, 'b> Tables<'a, 'b> {
         ended.flatten().map_or(Ok(()), |open| self.close(open))
     }
 
-    /// A warning that no table followed came late from the run before.
+    /// Attaches a network warning that no table followed to the latest table, whose run must have printed it late.
     fn give_warning_to_last(&mut self) {
         let Some(warning) = self.context.network_warning.take() else { return };
         if let Some(open) = self.open.values_mut().max_by_key(|open| open.draft.start) {
@@ -260,9 +266,10 @@ impl<'a, 'b> Tables<'a, 'b> {
         ended.into_values().sorted_by_key(|open| open.surroundings.number).try_for_each(|open| self.close(open))
     }
 
+    /// Identifies the benchmark of a finished table and passes the table to the sink, or records why it is skipped.
     pub(super) fn close(&mut self, Open { mut draft, surroundings, is_quoted }: Open) -> Result<(), Cause> {
         let (start, rows, chosen) = (draft.start, draft.rows.points.len(), self.reading.reader.untitled);
-        // A script may search for a title, or print one.
+        // A script may contain a title because it searches for one or prints one.
         if is_quoted && rows == 0 && draft.columns.is_none() && surroundings.death.is_none() {
             return Ok(());
         }
@@ -270,7 +277,7 @@ impl<'a, 'b> Tables<'a, 'b> {
         let is_untitled = obstacle.is_none() && draft.is_untitled();
         let guess = is_untitled.then(|| self.history.identify(&mut draft, surroundings.caption, chosen)).flatten();
         let kind = guess.as_ref().map(|guess| guess.kind).or(draft.title.as_ref().and_then(|title| title.kind));
-        // A document may have a title as its own heading.
+        // A document may use a title as a section heading, so one without a version does not prove that a run started.
         let is_certain = draft.title.as_ref().is_some_and(|title| title.has_version);
         let has_run = rows > 0 || is_certain || draft.columns.is_some() || surroundings.death.is_some();
         let Some(kind) = kind.filter(|_| obstacle.is_none() && has_run) else {
@@ -305,7 +312,7 @@ impl<'a, 'b> Tables<'a, 'b> {
         self.reading.keep(table)
     }
 
-    /// Returns whether the log had any table that we read.
+    /// Closes all tables and matches them with their commands. Returns whether the log had any supported table.
     pub(super) fn finish(mut self) -> Result<bool, Cause> {
         self.give_warning_to_last();
         self.close_where(|_| true)?;

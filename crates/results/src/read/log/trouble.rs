@@ -1,13 +1,15 @@
-//! The lines in which a launcher, an MPI or a shell says that a run died, or that the fast network cannot be used.
+//! Recognizes the messages in a log with which a launcher, an MPI library or a shell reports that a run crashed, or
+//! that the fast network cannot be used.
 
 use crate::patterns::patterns;
 use crate::text::{clean, shorten};
 use crate::variables::recorded_value;
 
-/// The most characters that are quoted of a line.
+/// The maximum number of characters that are quoted from a line.
 const LONGEST_QUOTE: usize = 300;
 
-/// Signals, and the words of Slurm, Open MPI, Hydra, MVAPICH, PALS, Flux, PBS, LSF, UCX, OSU, Python and the shell.
+/// A regular expression for signal names, and for the fatal messages of Slurm, Open MPI, Hydra, MVAPICH, PALS, Flux,
+/// PBS, LSF, UCX, OSU, Python and the shell.
 pub(super) const DEATH: &str = concat!(
     r"Segmentation fault|Bus error|Illegal instruction|Floating point exception|core dumped|\^C",
     r"|(?:^|[0-9:] +)(?:Killed|Aborted|Terminated)(?:$|  | \(| by signal)",
@@ -25,7 +27,8 @@ pub(super) const DEATH: &str = concat!(
     r"|This test requires |Error allocating memory|Could not allocate |CUDA (?:call .* failed|[Ee]rror)|CUDA_ERROR_",
     r"|ROCM call .* failed|Error initializing device|Support Not Enabled",
 );
-/// The words of UCX, Open MPI, libibverbs, libfabric, Intel MPI and MVAPICH.
+/// A regular expression for the warnings of UCX, Open MPI, libibverbs, libfabric, Intel MPI and MVAPICH that the fast
+/// network is unavailable.
 pub(super) const NO_FAST_NETWORK: &str = concat!(
     r"(?:network devices?|transports?) '[^ ]*' (?:is|are) not available",
     r"|unable to find any relevant network interfaces|Another transport will be used instead",
@@ -39,24 +42,25 @@ pub(super) const NO_FAST_NETWORK: &str = concat!(
 patterns! {
     DIED = DEATH;
     WARNS = NO_FAST_NETWORK;
-    /// A script or a manual that speaks of a crash, and does not show one.
+    /// Matches a line of a script or a manual that only mentions a crash.
     SPEAKS_OF = r#"^(?:[-*] )?(?:If|When|Should|In case|Note|You|A|An?y|On)\b|`[^`]+`|\b(?:echo|printf|e?grep|trap) +["'-]"#;
-    /// A shell repeats the command that it reports on.
+    /// Matches the start of a launcher command, which a shell repeats when it reports a crash.
     COMMAND = r"\s(?:\S*/)?(?:mpirun|mpiexec|srun)\S* +-|\s(?:-x|-g?env|--?mca) ";
     VARIABLE = r"\b([A-Z][A-Z0-9]*_\w+)=(\S+)";
 }
 
-/// The line as it is quoted, if it says that a process died.
+/// Returns `line`, made safe to quote, if it reports that a process crashed or was killed.
 pub(in crate::read) fn death(line: &str) -> Option<String> {
     (DIED.is_match(line) && !SPEAKS_OF.is_match(line)).then(|| quote(line))
 }
 
-/// The line as it is quoted, if it says that the fast network cannot be used.
+/// Returns `line`, made safe to quote, if it reports that the fast network cannot be used.
 pub(super) fn network_warning(line: &str) -> Option<String> {
     WARNS.is_match(line).then(|| quote(line))
 }
 
-/// A line without the secrets that a command within it could hold.
+/// Shortens `line` for quoting, and removes what might hold a secret: any launcher command and the values of unknown
+/// variables.
 fn quote(line: &str) -> String {
     let line = &line[..COMMAND.find(line).map_or(line.len(), |command| command.start())];
     let line = clean(&line.split_whitespace().collect::<Vec<_>>().join(" "));

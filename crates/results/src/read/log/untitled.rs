@@ -1,33 +1,34 @@
-//! Works out the benchmark of a table that has no title, from its heading, the lines above it and the earlier titles.
+//! Infers the benchmark of a printed table that has no title, from its heading, the text above it and earlier titles.
 
 use crate::benchmark::Benchmark;
 use crate::read::draft::Draft;
 use crate::read::syntax::{Column, Suite, Title};
 
-/// The most lines from text that names a program to the table that it speaks of.
+/// The maximum distance, in lines, from text that names a program to the table that it describes.
 const NEARBY: usize = 8;
 
-/// The program that a line above a table names.
+/// The benchmark program that a command or a line of text names.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Named {
     Benchmark(Benchmark),
+    /// A test that is not supported, such as `osu_allreduce`.
     AnotherTest,
 }
 
-/// What the lines just above a table say of it.
+/// What the lines just above a table say about it.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Caption {
     pub(super) program: Option<Named>,
-    /// The line that names it, unless that is a command, which any amount of output may follow.
+    /// The line that names the program. It is `None` for a command, since any amount of output may follow a command.
     pub(super) line: Option<usize>,
-    /// Whether they speak of hosts or devices, so that the buffers may differ from those of the table before.
+    /// Whether the text mentions hosts or devices, so that the buffers may differ from those of the previous table.
     pub(super) mentions_buffers: bool,
 }
 
-/// The tables so far.
+/// The titled tables that the log has had so far.
 #[derive(Default)]
 pub(super) struct History {
-    /// The last table of each test, with the latest at the end.
+    /// The latest table of each benchmark, with the most recent at the end.
     tests: Vec<Earlier>,
 }
 
@@ -38,11 +39,12 @@ struct Earlier {
     buffers: Option<String>,
 }
 
-/// What a table with no title is taken for.
+/// The benchmark that was inferred for an untitled table.
 pub(super) struct Guess {
     pub(super) kind: Benchmark,
-    /// The buffers of the table that it takes after, which its own command line may overrule.
+    /// The buffers of the earlier table of that benchmark. The untitled table's own command line takes precedence.
     pub(super) buffers: Option<String>,
+    /// A note that tells the user how the benchmark was inferred.
     pub(super) note: Option<String>,
 }
 
@@ -50,21 +52,21 @@ impl History {
     pub(super) fn record(&mut self, draft: &Draft, buffers: Option<String>) {
         let Some(title) = draft.title.clone() else { return };
         let unit = draft.unit().or(title.kind.map(Column::of));
-        // All other tests of one unit count as one.
+        // All unsupported tests with the same unit share one entry.
         self.tests.retain(|earlier| (earlier.title.kind, earlier.unit) != (title.kind, unit));
         if unit.is_none_or(|unit| !matches!(unit, Column::Percentile(_))) {
             self.tests.push(Earlier { start: draft.start, title, unit, buffers });
         }
     }
 
-    /// Names the benchmark of an untitled table, and gives it a title like the one that it lacks.
-    /// What the user has `chosen` comes first, then the program that a line names, and then an earlier title.
+    /// Infers the benchmark of an untitled table. `chosen`, from `--benchmark`, has the highest priority, then a
+    /// program named above the table, and then an earlier title. The last two also give the table a title.
     pub(super) fn identify(&self, draft: &mut Draft, caption: Caption, chosen: Option<Benchmark>) -> Option<Guess> {
         let fits = |unit: Option<Column>, kind: Benchmark| unit.is_none_or(|unit| unit == Column::of(kind));
         if let Some(kind) = chosen.filter(|&kind| fits(draft.unit(), kind)) {
             return Some(Guess { kind, buffers: None, note: None });
         }
-        // One or two loose lines of numbers are too little to go by.
+        // One or two unaligned lines of numbers are not enough evidence of a table.
         let fewest_rows = match (draft.is_headed(), draft.rows.laid_out) {
             (true, _) => 1,
             (false, true) => 2,
@@ -77,10 +79,10 @@ impl History {
             _ if draft.rows.points.len() < fewest_rows => return None,
             Some(Named::Benchmark(kind)) => (kind, before().find(|earlier| earlier.title.kind == Some(kind))),
             Some(Named::AnotherTest) => return None,
-            // A document may hold any figures by size.
+            // A grid without a unit could hold any quantity by size.
             None if draft.is_column && unit.is_none() => return None,
             None => {
-                // After bw and bibw, a table of rates could be either.
+                // The match must be unique: after both bw and bibw, a bandwidth table could be either.
                 let mut alike = before().filter(|earlier| unit.is_none() || earlier.unit == unit);
                 let earlier = alike.next().filter(|_| alike.next().is_none())?;
                 (earlier.title.kind?, Some(earlier))
@@ -96,7 +98,7 @@ impl History {
             None => "because a line above it names that program".into(),
         };
         let note = format!("took the table at line {}, which has no title, for {kind}, {reason}", draft.start);
-        // Only our own header says how a table of ours was measured and checked.
+        // Never inherit a ferrybench title, because only its header says how such a table was measured and validated.
         let title = earlier.map_or(Title::of_osu(kind), |earlier| earlier.title.clone());
         draft.title = Some(Title { host_only: false, ..title }).filter(|title| title.suite != Suite::Ferrybench);
         Some(Guess { kind, buffers, note: Some(note) })
@@ -104,7 +106,7 @@ impl History {
 }
 
 impl Title {
-    /// The title of a run of OSU's that printed none.
+    /// Returns a substitute title for an OSU run whose own title is missing.
     pub(super) fn of_osu(kind: Benchmark) -> Self {
         Self {
             kind: Some(kind),

@@ -1,4 +1,4 @@
-//! Findings that rest on what a log says around a table, or on no link being known.
+//! Tests the findings of `ferry explain` that depend on the text around a table in a log, or on an unknown line rate.
 
 use super::{bandwidths, explain, findings, healthy, in_order};
 use crate::logs::field;
@@ -9,13 +9,13 @@ fn first_cause(log: &str) -> String {
 }
 
 #[test]
-fn a_rate_is_not_vouched_for_without_a_link() {
+fn bandwidth_is_not_judged_without_a_line_rate() {
     let text = explain(&bandwidths(|size| 1.0 + size as f64 / 1760.0));
     assert!(text.contains("Not judged: whether 1.76 GB/s is what the link should carry") && !text.contains("Finding"));
 }
 
 #[test]
-fn a_plateau_below_any_fabric_is_put_down_to_tcp() {
+fn a_plateau_below_any_fabric_is_attributed_to_tcp() {
     let latency = osu("MPI Latency", sizes().map(|size| (size, 40.0 + size as f64 / 117.0)));
     for (log, rate) in
         [(field("plateau-slow.txt"), "329 MB/s"), (field("plateau-pods.txt"), "57.4 MB/s"), (latency, "117 MB/s")]
@@ -33,7 +33,7 @@ fn a_plateau_below_any_fabric_is_put_down_to_tcp() {
 }
 
 #[test]
-fn a_warning_of_no_fast_network_counts_where_the_curve_is_as_slow_as_tcp() {
+fn a_network_warning_is_a_finding_only_if_the_curve_is_as_slow_as_tcp() {
     let log = field("fallback-warning.txt");
     in_order(
         &explain(&log),
@@ -55,7 +55,7 @@ fn a_warning_of_no_fast_network_counts_where_the_curve_is_as_slow_as_tcp() {
 }
 
 #[test]
-fn a_run_that_died_is_no_healthy_curve() {
+fn a_crashed_run_is_a_finding() {
     let parts = [
         "Finding: the run broke off after 16384 B",
         "srun: error: node02: task 1: Segmentation fault",
@@ -65,7 +65,7 @@ fn a_run_that_died_is_no_healthy_curve() {
 }
 
 #[test]
-fn a_flat_latency_is_a_finding_only_if_it_outruns_its_bw() {
+fn a_flat_latency_is_a_finding_only_if_it_implies_more_than_the_measured_bw() {
     let log = field("flat-latency.txt");
     assert_eq!(findings(&log), ["a latency too low to be true, at 4194304 B"]);
     in_order(&explain(&log), &["11.5 times the best rate of bw", "probably not waited for"]);
@@ -89,7 +89,7 @@ fn two_hosts_rule_out_one_gpu_and_the_missing_transport_comes_first() {
 }
 
 #[test]
-fn gpudirect_that_is_switched_off_comes_first_however_it_is_spelt() {
+fn disabled_gpudirect_is_the_first_cause_in_any_spelling() {
     let log = field("cause-gpudirect-off.txt");
     let table = &log[log.find('#').unwrap()..];
     let settings = ["no", "n", "OFF", "0", "false"].map(|off| format!("UCX_IB_GPU_DIRECT_RDMA={off}"));
@@ -103,7 +103,7 @@ fn gpudirect_that_is_switched_off_comes_first_however_it_is_spelt() {
 }
 
 #[test]
-fn no_advice_for_amds_gpus_needs_one_of_nvidias() {
+fn advice_for_amd_gpus_mentions_no_nvidia_tools() {
     let log = field("rocm-advice.txt");
     assert_eq!(findings(&log), ["small messages slower than large ones, from 8 to 64 B"]);
     let latency = |time: fn(usize) -> f64| osu("MPI-ROCM Latency", sizes().map(|size| (size, time(size))));

@@ -1,11 +1,11 @@
-//! What a log's command lines say of its tables.
+//! Tests how the command lines in a log supply the buffers, hosts, variables and options of its tables.
 
 use super::{field, tables};
 use crate::support::{cells, compare, csv, fields, json, osu, read, refusal};
 
 const CUDA: &str = "# OSU MPI-CUDA Bandwidth Test v7.4\n# Size      Bandwidth (MB/s)\n8                      10.00\n";
 
-/// A cell of the table that follows some lines. It is empty if the CSV has no such column.
+/// Returns one CSV column of a table that follows `lines`, or an empty string if the CSV has no such column.
 fn stated(lines: &str, column: &str) -> String {
     let results = read(format!("{lines}\n{CUDA}"));
     let has_column = csv(&results).lines().next().unwrap().split(',').any(|name| name == column);
@@ -128,7 +128,7 @@ fn no_secret_of_a_command_line_is_kept() {
 }
 
 #[test]
-fn placement_and_osus_own_options_are_facts_too() {
+fn placement_options_and_osu_options_are_recorded() {
     assert_all(
         "options",
         &[
@@ -143,7 +143,7 @@ fn placement_and_osus_own_options_are_facts_too() {
 }
 
 #[test]
-fn runs_with_other_settings_or_hosts_are_no_repeats() {
+fn runs_with_different_settings_or_hosts_are_not_repeats() {
     let results = |base: &str, new: &str| fields(&json(&compare(base, new))["results"], &["name", "new_runs"]);
     let (base, mixed) = (field("settings-base.txt"), field("settings-mixed.txt"));
     let mut named = results(&base, &mixed);
@@ -160,7 +160,7 @@ fn runs_with_other_settings_or_hosts_are_no_repeats() {
 }
 
 #[test]
-fn commands_and_tables_are_paired_only_where_that_is_sure() {
+fn commands_and_tables_are_matched_only_if_unambiguous() {
     let buffers = |lines: &str, tables: usize| cells(&read(format!("{lines}\n{}", CUDA.repeat(tables))), "buffers");
     let script = "#!/bin/bash\nsrun osu_bw D D\nsrun osu_latency H H\nsrun osu_bw D H";
     assert_eq!(buffers(script, 2), ["D D", "D H"]);
@@ -184,13 +184,13 @@ fn commands_and_tables_are_paired_only_where_that_is_sure() {
 }
 
 #[test]
-fn settings_that_would_be_copied_into_many_tables_without_bound_are_refused() {
+fn settings_copied_into_many_tables_are_limited_in_total_size() {
     let log = format!("export UCX_TLS={}\n{}", "x".repeat(60_000), CUDA.repeat(5000));
     assert!(refusal(&log).contains("the settings of its runs exceed the limit of 256 MiB"));
 }
 
 #[test]
-fn our_own_header_is_not_overruled() {
+fn a_command_does_not_override_a_ferrybench_header() {
     let printed = include_str!("../../printed.txt");
     assert_eq!(csv(&read(format!("$ UCX_TLS=rc mpirun -H a,b osu_bw D H\n{printed}"))), csv(&read(printed)));
 }

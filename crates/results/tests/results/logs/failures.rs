@@ -1,4 +1,4 @@
-//! Runs that died, before their first row or after it.
+//! Tests the detection of runs in a log that crashed, before or after their first row.
 
 use ferrybench_results::explain::Explanation;
 use itertools::Itertools;
@@ -21,7 +21,7 @@ const DEATHS: [&str; 12] = [
     "^C",
 ];
 
-/// The findings of runs that broke off, in a log that has a whole run before them.
+/// Puts a complete run before `log`, and returns what `ferry explain` reports about aborted runs.
 fn breakdowns(log: &str) -> Vec<String> {
     let results = read(latencies(|_| 1.0) + log);
     let lines = Explanation::of_all(&results).unwrap().iter().flat_map(Explanation::lines).collect_vec();
@@ -30,7 +30,7 @@ fn breakdowns(log: &str) -> Vec<String> {
 }
 
 #[test]
-fn a_run_that_dies_midway_is_incomplete_and_its_line_is_quoted() {
+fn a_run_that_crashes_midway_is_incomplete_and_the_message_is_quoted() {
     assert_eq!(cells(&read(field("died-midway.txt")), "status"), ["incomplete"; 9]);
     for (death, end) in DEATHS.into_iter().cartesian_product(["\n", " "]).filter(|&pair| pair != ("Killed", " ")) {
         let found = breakdowns(&format!("{}{end}{death}\nSignal: 11\n", PLAIN.trim_end()));
@@ -45,7 +45,7 @@ fn a_run_that_dies_midway_is_incomplete_and_its_line_is_quoted() {
 }
 
 #[test]
-fn a_run_that_reached_its_last_size_or_came_before_another_command_is_not() {
+fn a_crash_after_the_last_size_or_another_command_does_not_abort_the_run() {
     let death = DEATHS[0];
     for log in [
         format!("{}{death}\n", latencies(|_| 1.0)),

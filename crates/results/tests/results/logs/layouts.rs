@@ -1,22 +1,23 @@
-//! Tables behind prefixes, beside each other, and with their lines joined.
+//! Tests tables in logs whose lines have prefixes, are printed side by side, or have been joined.
 
 use itertools::Itertools;
 
 use super::{PLAIN, field, rows, tables};
 use crate::support::{cells, csv, osu, read};
 
+/// Returns a latency table of `count` rows. Sizes double from `first`, and values rise by 1 from `value`.
 fn run(first: usize, count: usize, value: f64) -> String {
     osu("MPI Latency", (0..count).map(|row| (first << row, value + row as f64)))
 }
 
-/// Two texts side by side, with `join` making one line of two.
+/// Puts two texts side by side. `join` combines each left line with its right line.
 fn beside(left: &str, right: &str, join: impl Fn(&str, &str) -> String) -> String {
     let lines = left.lines().zip_longest(right.lines()).map(|pair| pair.or("", ""));
     lines.map(|(left, right)| join(left, right) + "\n").collect()
 }
 
 #[test]
-fn the_layouts_from_the_field_give_all_their_rows_and_no_note() {
+fn the_sample_log_layouts_give_all_their_rows_and_no_note() {
     for (name, expected) in [
         ("side-by-side.txt", &["6: bw,H H,5251.47", "6: bw,H H,1247.66"][..]),
         ("side-by-side-labelled.txt", &["6: latency,H H,1.40", "6: latency,H H,6.25"]),
@@ -79,7 +80,7 @@ fn there_may_be_three_runs_or_one_title_and_more_tables_below() {
 }
 
 #[test]
-fn any_line_end_may_be_lost_or_be_padding() {
+fn any_newline_may_be_lost_or_replaced_by_padding() {
     let validated = "# OSU MPI-CUDA Bandwidth Test v5.9\n# Send Buffer on DEVICE (D) and Receive Buffer on HOST (H)\n\
         # Size      Bandwidth (MB/s)        Validation\n1                       1.00              Pass\n\
         2                       2.00              Pass\n4                       4.00              Fail\n";
@@ -97,7 +98,7 @@ fn any_line_end_may_be_lost_or_be_padding() {
 }
 
 #[test]
-fn two_rows_may_share_a_line_behind_open_mpis_tags_and_times() {
+fn two_rows_may_share_a_line_behind_open_mpi_tags_and_timestamps() {
     let tags = [
         "Tue Jan  9 12:00:01 2024[1,0]<stdout>:",
         "Tue Jan  9 12:00:01 2024<stdout>:",
@@ -157,7 +158,7 @@ fn a_prefix_may_have_any_form_and_differ_between_header_and_rows() {
 }
 
 #[test]
-fn our_own_header_and_a_command_are_found_behind_a_prefix_or_before_padding() {
+fn a_ferrybench_header_and_a_command_are_found_behind_a_prefix_or_before_padding() {
     let printed = include_str!("../../printed.txt").replacen('\n', "\n# NOT A RESULT: emulated\n", 1);
     let marked: String = printed.lines().map(|line| format!("14:03:07 bench - INFO - {line}\n")).collect();
     assert_eq!(csv(&read(marked)), csv(&read(printed)));

@@ -1,4 +1,4 @@
-//! Tables with bars between their columns, and with a column for each run.
+//! Tests grids: tables with `|` between their cells, as in Markdown, and tables with one column for each run.
 
 use ferrybench_results::Benchmark;
 use ferrybench_results::read::Reader;
@@ -7,7 +7,7 @@ use super::{field, tables};
 use crate::support::{cells, csv, read, refusal};
 
 #[test]
-fn the_tables_from_the_field_give_a_table_for_each_column() {
+fn the_sample_markdown_tables_give_a_table_for_each_column() {
     assert_eq!(tables(&read(field("pipe-table.md")), "benchmark,buffers,value"), ["6: latency,H H,2.11"]);
     let two_runs = field("pipe-table-two-runs.md");
     let without_name = two_runs.split_once('\n').unwrap().1;
@@ -57,7 +57,7 @@ fn a_column_may_name_its_buffers_its_benchmark_or_a_repeat() {
 }
 
 #[test]
-fn ratios_and_other_units_are_left_out_with_a_note() {
+fn ratios_and_other_units_are_skipped_with_a_note() {
     let table = "osu_bw\n| Size | old (MB/s) | speedup | new (GB/s) | b/a |\n|-|-|-|-|-|\n| 8 | 1.0 | 2.0 | 0.002 | 2x |\n\
         | 16 | crashed | 1 | 1 | 1x |\n";
     let results = read(table);
@@ -89,14 +89,14 @@ fn other_tables_of_a_document_give_no_rows() {
 }
 
 #[test]
-fn figures_by_size_with_no_unit_need_a_program_named_just_above_them() {
+fn values_without_a_unit_need_a_program_named_just_above_them() {
     let (text, other) = ("Some text.\n".repeat(10), "| size | copy | fill |\n|-|-|-|\n| 64 KiB | 27.8 | 25.6 |\n");
     let results = read(format!("{}We ran osu_bw.\n{text}{other}", field("pipe-table.md")));
     assert!(tables(&results, "benchmark") == ["6: latency"] && results.notes[0].contains("2 tables with no title"));
 }
 
 #[test]
-fn columns_pasted_into_osus_layout_are_runs_too() {
+fn columns_pasted_into_an_osu_table_are_separate_runs() {
     let log =
         |heading| format!("# OSU MPI Latency Test v5.9\n{heading}\n1     1.40    6.25\nnoise\n2     1.50    6.50\n");
     assert_eq!(tables(&read(log("# Size  Latency (us)  Latency (us)")), "value"), ["2: 1.40", "2: 6.25"]);

@@ -1,4 +1,4 @@
-//! Tables whose titles are lost.
+//! Tests how the benchmark is inferred for a table in a log whose title is missing.
 
 use super::{PLAIN, field, tables};
 use crate::support::{osu, read};
@@ -41,7 +41,7 @@ fn the_program_decides_between_benchmarks_of_one_unit() {
 }
 
 #[test]
-fn rows_that_may_be_of_another_benchmark_are_left_out_with_a_note() {
+fn rows_that_may_be_of_another_benchmark_are_skipped_with_a_note() {
     let latencies = without_lines(1, PLAIN);
     for rest in [
         format!("{}{latencies}", osu("MPI Allreduce Latency", [(4, 9.0)])),
@@ -55,7 +55,7 @@ fn rows_that_may_be_of_another_benchmark_are_left_out_with_a_note() {
 }
 
 #[test]
-fn buffers_are_not_inherited_where_the_caption_speaks_of_them() {
+fn buffers_are_not_inherited_if_the_caption_mentions_them() {
     let log = |caption| format!("{PLAIN}{caption}\n{}", without_lines(2, PLAIN));
     assert_eq!(tables(&read(log("and between the GPUs:")), "buffers"), ["3: H H", "3: unknown"]);
     assert_eq!(tables(&read(log("$ mpirun osu_latency D D")), "buffers"), ["3: H H", "3: D D"]);

@@ -1,4 +1,5 @@
-//! Which columns of a table are runs, and what their headings say of them.
+//! Decides which columns of a grid (a table with one column for each run) hold results, derives the benchmark, buffers
+//! and label of each from its heading, and distributes the cells of each row among them.
 
 use itertools::Itertools;
 
@@ -16,34 +17,38 @@ patterns! {
     TIME = r"(?i)\b(?:[uµμ]s(?:ecs?)?|microseconds|latency|lat)\b";
     RATE = r"(?i:\b(?:(?:bi-?)?bandwidth|(?:bi)?bw)\b)|\bMB(?:ytes)?/s(?:ec)?\b|\bMBps\b";
     OTHER_UNIT = r"\b(?:[GgKkT]i?[Bb]|MiB|Mb|[GM]bits?)(?:/s(?:ec)?|ps)\b|[(\[](?:[mn]?s|[mn]?sec|seconds)[)\]]";
-    /// A column that is worked out from the others, or is no mean.
+    /// Matches the heading of a column that is derived from other columns, or that does not hold a mean.
     DERIVED = r"(?i)%|Δ|\b(?:ratio|speed-?up|slowdown|diff(?:erence)?|delta|change|improvement|gain|factor|overhead|std\w*|dev|error|min|max|iter\w*|transmit)\b";
+    /// Matches a pair of buffer locations, such as `D D`, `H2D` or `Host to Device`.
     PLACES = r"(?i)\b(host|device|gpu|cpu|h|d)(?:\s*(?:to|2|->|→|-|/)\s*|\s*)(host|device|gpu|cpu|h|d)\b";
-    /// Words that every column could have.
+    /// Matches words that any heading could have, and that are therefore removed from labels.
     GENERAL = r"(?i)#|\b(?:avg|average|size)\b|\(b\)|[(\[]\s*[)\]]";
+    /// Matches a label that only numbers a repeat, such as `run 2`.
     REPEAT = r"(?i)^(?:(?:run|trial|rep|repeat|try)\s*)?[0-9]{0,2}$";
     UNIT_IN_CELL = r"\s*(?:[uµμ]s|MB/s)$";
 }
 
-/// One column of figures, with the columns of its sizes and its details.
+/// One run in a grid: a column of values, and the columns that go with it.
 pub(super) struct Run {
     pub(super) draft: Draft,
+    /// The index of the column that holds this run's message sizes.
     size: usize,
-    /// That of the figure, and then those of its message rate, verdict and percentiles.
+    /// The index of the value column, followed by those of any message rate, validation and percentile columns.
     places: Vec<usize>,
 }
 
-/// A table whose rows are being read.
+/// A grid whose rows are being read.
 #[derive(Default)]
 pub(super) struct Grid {
     pub(super) runs: Vec<Run>,
-    /// The columns that are left out, with the reason.
+    /// A note for each skipped column, with the reason.
     pub(super) notes: Vec<String>,
     decimal_mark: Option<char>,
 }
 
 impl Grid {
-    /// Finds the runs of a table from its header and its first row. `above` has what the lines above the header said.
+    /// Finds the runs of a grid from its header and its first row. `above` holds what the lines above the header
+    /// stated.
     pub(super) fn new(header: &Header, first: &[&str], above: &Draft) -> Self {
         let first_size = first.iter().position(|cell| !cell.is_empty()).unwrap_or(0);
         let width = header.lines.iter().map(Vec::len).chain([first.len()]).max().unwrap_or(0).min(MAX_COLUMNS);
@@ -57,7 +62,7 @@ impl Grid {
         let (mut size, mut title, mut shared) = (first_size, header.title().or(above.title.clone()), String::new());
         let mut labels = Vec::new();
         for &place in &places {
-            // With one column of figures, it does not matter in which cell a word stands.
+            // With only one value column, the whole header describes it, whichever cells the words are in.
             let text = if places.len() == 1 { whole.clone() } else { header.column(place) };
             title = title_in(&text).filter(|_| places.len() > 1).or(title);
             let name = FACT.replace_all(&without_title(&text), "").into_owned();
@@ -75,7 +80,7 @@ impl Grid {
             } else if places.len() > 1 && (DERIVED.is_match(&name) || cell.ends_with(['%', 'x', '×'])) {
                 grid.notes.push(left_out("which holds no mean latency or bandwidth"));
             } else {
-                // A unit may stand once, above the first of several columns.
+                // The unit may be given only once, above the first of several columns.
                 if unit_in(&name).is_some() {
                     shared.clone_from(&name);
                 }
@@ -101,8 +106,8 @@ impl Grid {
         grid
     }
 
-    /// Takes the buffers of each run from its heading, or else from the `corner` above the sizes. The rest of its heading
-    /// tells it from the others.
+    /// Sets the buffers of each run from its heading, or else from `corner`, the heading of the size column. If there
+    /// are several runs, the rest of each heading becomes the label that tells them apart.
     fn name_runs(&mut self, headings: &[String], corner: &str) {
         let any_has_buffers = headings.iter().any(|heading| PLACES.is_match(heading));
         for (run, heading) in self.runs.iter_mut().zip(headings) {
@@ -123,7 +128,7 @@ impl Grid {
         }
     }
 
-    /// Whether a run has at least so many rows, and its last sizes are all powers of two.
+    /// Returns whether some run has at least `min_rows` rows, and its last `min_rows` sizes are 0 or powers of two.
     pub(super) fn has_powers_of_two(&self, fewest: usize) -> bool {
         self.runs.iter().map(|run| &run.draft.rows.points).any(|points| {
             points.len() >= fewest
@@ -131,7 +136,7 @@ impl Grid {
         })
     }
 
-    /// Offers a row to each run. Returns what came of it for each.
+    /// Adds one line of cells to every run, and returns the outcome for each.
     pub(super) fn add(&mut self, cells: &[&str]) -> Vec<Fit> {
         let cell = |place: usize| cells.get(place).copied().unwrap_or_default();
         let mut add = |run: &mut Run| {
@@ -155,7 +160,7 @@ impl Grid {
     }
 }
 
-/// The unit that a heading names. It is `Other` for one that we do not read.
+/// Returns the column type that `text` names. It is `Other` for an unsupported unit, such as GB/s.
 fn unit_in(text: &str) -> Option<Column> {
     let units = [(&OTHER_UNIT, Column::Other), (&RATE, Column::Rate), (&TIME, Column::Time)];
     units.into_iter().find(|(pattern, _)| pattern.is_match(text)).map(|(_, unit)| unit)

@@ -1,4 +1,4 @@
-//! The cells of a line with bars in it, and the header that such lines make.
+//! Splits the `|`-separated lines of a grid, such as a Markdown table, into cells, and collects its header lines.
 
 use std::borrow::Cow;
 
@@ -10,7 +10,7 @@ use crate::read::log::marks;
 use crate::read::syntax::{self, Line, Title};
 use crate::text::{clean_whole, parse_size};
 
-/// The most columns that are read, and the most lines of a header that are kept.
+/// The maximum number of columns that are read from a grid.
 pub(super) const MAX_COLUMNS: usize = 128;
 const MAX_HEADER_LINES: usize = 12;
 const BARS: [char; 3] = ['|', '│', '┃'];
@@ -20,17 +20,17 @@ patterns! {
     TITLE = r"(?i)(?:OSU|OMB[ -]Py\w*|ferrybench)\s.{1,80}?\sTest\b(?:\s+v[0-9][\w.+-]*)?";
 }
 
-/// The cells of a line, if it is one of a table with bars between its columns.
+/// Splits `line` into trimmed cells, or returns `None` if it is not a line of a `|`-separated table.
 pub(super) fn cells_of(line: &str) -> Option<Vec<&str>> {
     let first_bar = if line.is_ascii() { line.find('|') } else { line.find(BARS) }?;
-    // After a time, a bar may also be a logger's.
+    // A `|` after a timestamp may belong to a logger's prefix, so the line must then end with a `|` too.
     let (before, is_closed) = (line[..first_bar].trim_matches(['>', ' ', '\t']), line.trim_end().ends_with(BARS));
     let is_boxed = before.is_empty() || (is_closed && marks::unwrap(&line[..first_bar]).1.is_empty());
     let text = if is_boxed { &line[first_bar..] } else { line.trim_start_matches(['>', ' ']) };
     let text = text.trim_end();
     let cells = text.strip_suffix(BARS).filter(|_| is_boxed).unwrap_or(text).split(BARS).skip(usize::from(is_boxed));
     let cells = cells.map(|cell| cell.trim_matches(|c: char| c.is_whitespace() || c == '*' || c == '`')).collect_vec();
-    // Two whole tables may stand side by side with a bar between them, and `docker compose` writes one after a name.
+    // A `|` may also separate two whole tables, or follow the container name that `docker compose` prints.
     let holds_row = |cell: &&str| matches!(syntax::classify(cell), Line::Row(row) if row.cells[0].contains('.'));
     let is_plain = cells.iter().all(|cell| cell.is_empty() || cell.starts_with('#'));
     let is_container = cells.first()?.ends_with(|c: char| c.is_ascii_digit());
@@ -41,11 +41,12 @@ pub(super) fn cells_of(line: &str) -> Option<Vec<&str>> {
     (is_grid && cells.len() >= 2 && !cells.iter().any(holds_row)).then_some(cells)
 }
 
+/// Returns whether the cells form a separator line, such as `|---|--:|`.
 pub(super) fn is_rule(cells: &[&str]) -> bool {
     cells.iter().all(|cell| !cell.is_empty() && cell.chars().all(|c| "-:=+ ".contains(c)))
 }
 
-/// A size such as `1024`, `1,024` or `1 KiB`. In a column of message sizes, `KB` means the same.
+/// Parses a message size such as `1024`, `1,024` or `1 KiB` into bytes. `KB`, `MB` and `GB` are read as binary units.
 pub(super) fn size_in(cell: &str) -> Option<usize> {
     let with_unit = || {
         let text = cell.replace(' ', "").to_ascii_uppercase();
@@ -56,17 +57,18 @@ pub(super) fn size_in(cell: &str) -> Option<usize> {
     cell.starts_with(|c: char| c.is_ascii_digit()).then(|| whole().or_else(with_unit))?
 }
 
-/// The lines above the rows of a table.
+/// The lines above the rows of a grid.
 #[derive(Default)]
 pub(super) struct Header {
-    /// The number of its first line.
+    /// The number of the header's first line in the log.
     pub(super) start: usize,
+    /// The cells of each line. Lines without letters or digits are omitted.
     pub(super) lines: Vec<Vec<String>>,
     has_rule: bool,
 }
 
 impl Header {
-    /// The header of a table in OSU's layout, from its heading.
+    /// Builds a header from an OSU-style heading on line `start`, for rows that have `value_count` values.
     pub(super) fn of_heading(text: &str, start: usize, figures: usize) -> Self {
         let spaced = text.split('\t').flat_map(|part| part.split("  ")).map(str::trim).filter(|name| !name.is_empty());
         let (spaced, known) =
@@ -88,7 +90,7 @@ impl Header {
         }
     }
 
-    /// Whether it starts a table, and is not a remark between two rows.
+    /// Returns whether these lines start a new table, and are not a comment between two rows.
     pub(super) fn is_new_table(&self) -> bool {
         (self.has_rule && !self.lines.is_empty()) || self.names_sizes()
     }
@@ -97,16 +99,17 @@ impl Header {
         self.lines.is_empty()
     }
 
-    /// Whether it can be the header of results by message size.
+    /// Returns whether the header mentions sizes or has a benchmark title, so that its rows can be message sizes.
     pub(super) fn names_sizes(&self) -> bool {
         self.lines.iter().flatten().any(|cell| SIZE.is_match(cell)) || self.title().is_some()
     }
 
+    /// Returns the text of one column, joined from top to bottom.
     pub(super) fn column(&self, place: usize) -> String {
         self.lines.iter().filter_map(|line| line.get(place)).filter(|cell| !cell.is_empty()).join(" ")
     }
 
-    /// All its words, read across.
+    /// Returns the text of all cells, joined line by line.
     pub(super) fn text(&self) -> String {
         self.lines.iter().flatten().filter(|cell| !cell.is_empty()).join(" ")
     }
@@ -120,13 +123,13 @@ pub(super) fn title_in(text: &str) -> Option<Title> {
     syntax::title(TITLE.find(text)?.as_str())
 }
 
-/// Whether a line of cells is a row.
+/// Returns whether the first non-empty cell is a message size.
 pub(super) fn is_row(cells: &[&str]) -> bool {
     let mut filled = cells.iter().filter(|cell| !cell.is_empty());
     filled.next().is_some_and(|cell| size_in(cell).is_some())
 }
 
-/// Whether a text speaks of message sizes.
+/// Returns whether `text` has a word for the message size, such as `size` or `bytes`.
 pub(super) fn names_size(text: &str) -> bool {
     SIZE.is_match(text)
 }
