@@ -1,4 +1,4 @@
-//! The options of the benchmarks, and the plan that they make.
+//! The command-line options of the pt2pt benchmarks, and their conversion into a [`BenchmarkJob`].
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -17,82 +17,84 @@ use crate::path_options::{PLACE, PathOptions};
 use crate::shells::Shells;
 use crate::values::{self, DEFAULT_WINDOW, MAX_ITERATIONS, MAX_REPEATS, count, named};
 
-const OSU: &str = "Options as in OSU";
-const RUNS: &str = "Runs";
+const OSU: &str = "OSU-compatible options";
+const RUNS: &str = "Measurement";
 pub(crate) const OUTPUT: &str = "Output";
 
-/// None is OSU's bare `M`.
+/// The value of SRC or DST. `None` stands for OSU's plain `M`, which is run as `MH` with a warning.
 type Place = Option<Location>;
 
+/// The options of all pt2pt benchmarks. Those that do not apply to a benchmark are hidden from its help and rejected.
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true, args_override_self = true)]
 pub(crate) struct Arguments {
-    /// The buffers of rank 0, or of the lower half: H (host), D (device), or managed: MD or MH [default: H]
+    /// Buffer location of rank 0, or of the lower half of the ranks: H (host), D (device), MD (managed, used by the
+    /// GPU) or MH (managed, used by the CPU) [default: H]
     #[arg(value_name = "SRC", value_parser = values::any_location, requires = "destination")]
     source: Option<Place>,
-    /// Those of rank 1, or of the upper half [default: H]
+    /// Buffer location of rank 1, or of the upper half of the ranks [default: H]
     #[arg(value_name = "DST", value_parser = values::any_location)]
     destination: Option<Place>,
 
-    /// Sizes double from MIN to MAX bytes; K, M and G are powers of 1024
+    /// Message sizes in bytes, doubling from MIN to MAX; the suffixes K, M and G are powers of 1024
     #[arg(short, long, value_name = "[MIN:]MAX", default_value = "1:4M", value_parser = values::sizes, help_heading = OSU)]
     message_size: (usize, usize),
-    /// Timed iterations [default: 10000 for latency and 100 for bandwidth; above 8 KiB, 1000 and 20]
+    /// Timed iterations per size [default: 10000 for latency and 100 for bandwidth; above 8 KiB, 1000 and 20]
     #[arg(short, long, value_name = "N", value_parser = count::<1, MAX_ITERATIONS>, help_heading = OSU)]
     iterations: Option<usize>,
-    /// Untimed iterations before them [default: 100 for latency and 10 for bandwidth; above 8 KiB, 10 and 2]
+    /// Warm-up iterations per size [default: 100 for latency and 10 for bandwidth; above 8 KiB, 10 and 2]
     #[arg(short = 'x', long, value_name = "N", value_parser = count::<0, MAX_ITERATIONS>, help_heading = OSU)]
     warmup: Option<usize>,
-    /// Messages in a window [default: 64]
+    /// Number of messages sent back to back in each iteration [default: 64]
     #[arg(short = 'W', long, value_name = "N", value_parser = count::<1, { Plan::MAX_WINDOW }>, help_heading = OSU)]
     window_size: Option<usize>,
-    /// Whether the messages of a window share one buffer
+    /// Use one buffer for all messages of a window (single), or one for each message (multiple)
     #[arg(short, long, value_name = "KIND", default_value = "single", ignore_case = true)]
     #[arg(value_parser = named::<BufferNum>(), help_heading = OSU)]
     buffer_num: BufferNum,
-    /// Check every byte of every message, and print the Validation column
+    /// Validate every byte of every message, and print a Validation column
     #[arg(short = 'c', long, help_heading = OSU)]
     validation: bool,
-    /// With -c, untimed exchanges before each iteration
+    /// With -c, the number of untimed exchanges before each iteration
     #[arg(short = 'u', long, value_name = "N", default_value = "5", value_parser = count::<0, 10>, help_heading = OSU)]
     validation_warmup: usize,
-    /// Print percentiles, as in -z or -z95,99.9 [default: 50,90,99]
+    /// Print percentile columns, as in -z or -z95,99.9 [default: 50,90,99]
     #[arg(short = 'z', long, value_name = "P,...", num_args = 0..=1, require_equals = true, value_delimiter = ',')]
     #[arg(default_missing_value = "50,90,99", action = clap::ArgAction::Set)]
     #[arg(value_parser = values::percentile, help_heading = OSU)]
     tail_lat: Vec<f64>,
-    /// Accepted for OSU's scripts; SRC and DST place the buffers
+    /// Accepted for compatibility with OSU; only SRC and DST decide where the buffers are
     #[arg(short = 'd', long, value_name = "cuda", value_parser = values::accelerator, help_heading = OSU)]
     accelerator: Option<()>,
-    /// What messages consist of: mpi_char, mpi_int, mpi_float or all; each gets a table
+    /// MPI datatype of the messages: mpi_char, mpi_int, mpi_float or all; each type gets its own table
     #[arg(short = 'T', long = "type", value_name = "TYPE", value_parser = values::datatypes, help_heading = OSU)]
     datatypes: Vec<Vec<Datatype>>,
-    /// Whether to print the message rate [default: 1]
+    /// Print the message rate (1) or omit it (0) [default: 1]
     #[arg(short = 'R', long, value_name = "0|1", value_parser = count::<0, 1>, help_heading = OSU)]
     print_rate: Option<usize>,
-    /// Run with windows of 1 to 128 messages
+    /// Repeat the benchmark with window sizes 1, 2, 4, ... 128
     #[arg(short = 'V', long, conflicts_with = "window_size", help_heading = OSU)]
     vary_window: bool,
-    /// Accepted for OSU's scripts; as there, all ranks are paired
+    /// Accepted for compatibility with OSU; it has no effect, because all ranks are always paired
     #[arg(short = 'p', long, value_name = "N", value_parser = count::<1, { usize::MAX }>, help_heading = OSU)]
     num_pairs: Option<usize>,
 
-    /// Run it this many times, each in fresh processes
+    /// Run the benchmark N times, each time in new processes (with --transport mpi, in the same processes)
     #[arg(long, value_name = "N", default_value = "1", value_parser = count::<1, MAX_REPEATS>, help_heading = RUNS)]
     repeat: usize,
-    /// Run fewer iterations where a size would take longer than about this
+    /// Reduce the iteration count so that each size takes at most about this long
     #[arg(long, value_name = "SECONDS", value_parser = values::seconds, help_heading = RUNS)]
     time_per_size: Option<Duration>,
-    /// Have the sender write and the receiver read every message, inside the timer
+    /// Make the sender write and the receiver read every message, inside the timed region
     #[arg(long, help_heading = RUNS)]
     touch: bool,
 
     #[command(flatten)]
     path: PathOptions,
-    /// Start this many ranks on this node, an even number [default: 2, or those of the launcher]
+    /// Number of ranks to start on this node, which must be even [default: 2, or the launcher's count]
     #[arg(long, value_name = "N", value_parser = count::<2, { Plan::MAX_RANKS }>, help_heading = PLACE)]
     ranks: Option<usize>,
-    /// Exit 3 unless the ranks are placed so
+    /// Exit with code 3 unless the ranks of each pair are placed like this
     #[arg(long, value_name = "WHAT,...", value_delimiter = ',', ignore_case = true)]
     #[arg(value_parser = named::<Requirement>(), help_heading = PLACE)]
     require: Vec<Requirement>,
@@ -102,16 +104,16 @@ pub(crate) struct Arguments {
     #[command(flatten)]
     shells: Shells,
 
-    /// Write the full record
+    /// Write the full record of the run to FILE as JSON
     #[arg(long, value_name = "FILE", help_heading = OUTPUT)]
     json: Option<PathBuf>,
-    /// Write the rows
+    /// Write the result rows to FILE as CSV
     #[arg(long, value_name = "FILE", help_heading = OUTPUT)]
     csv: Option<PathBuf>,
 }
 
 impl Arguments {
-    /// The names of the options that do not apply to a benchmark.
+    /// Returns the clap ids of the options that do not apply to `benchmark`.
     pub(crate) fn lacked_by(benchmark: Benchmark) -> impl Iterator<Item = &'static str> {
         let of_mbw_mr = ["print_rate", "vary_window", "num_pairs"].map(|name| (benchmark != Benchmark::MbwMr, name));
         let others =
@@ -119,6 +121,7 @@ impl Arguments {
         of_mbw_mr.into_iter().chain(others).filter_map(|(lacks, name)| lacks.then_some(name))
     }
 
+    /// Checks the options against each other and builds the job. The error is a usage message.
     pub(crate) fn into_job(self, benchmark: Benchmark) -> Result<Job, String> {
         self.refuse_lacked(benchmark)?;
         let size = match self.path.ranks(self.ranks.or((!benchmark.has_pairs()).then_some(Plan::RANKS)))? {
@@ -184,6 +187,7 @@ impl Arguments {
         })
     }
 
+    /// Fails with a usage message if an option was given that does not apply to `benchmark`.
     fn refuse_lacked(&self, benchmark: Benchmark) -> Result<(), String> {
         let only_mbw_mr = |option| format!("OSU's {option} is not supported: it belongs to mbw_mr");
         let refusal = Self::lacked_by(benchmark).find_map(|name| match name {
@@ -198,7 +202,8 @@ impl Arguments {
         refusal.map_or(Ok(()), Err)
     }
 
-    /// One for each datatype and window.
+    /// Returns a copy of `base` for each combination of datatype and window size. A datatype is left out if no message
+    /// size is a multiple of its element size.
     fn plans(&self, usual: &Plan) -> Result<Vec<Plan>, String> {
         let mut datatypes = self.datatypes.iter().flatten().copied().map(Some).unique().collect_vec();
         datatypes.extend(datatypes.is_empty().then_some(usual.settings.is_mpi().then_some(Datatype::Char)));

@@ -1,4 +1,4 @@
-//! The command line of each benchmark, both as a subcommand of `ferry` and as a program.
+//! Defines and parses the command line of each benchmark, which runs as a subcommand of `ferry` or as its own program.
 
 use std::ffi::OsString;
 
@@ -13,14 +13,16 @@ use crate::osu_syntax;
 pub(crate) const VERSION: &str = env!("CARGO_PKG_VERSION");
 pub(crate) const ALL: [Benchmark; 5] =
     [Benchmark::Latency, Benchmark::Bw, Benchmark::Bibw, Benchmark::MbwMr, Benchmark::MultiLat];
-const EXIT_CODES: &str = "Exit codes: 0 all is well, 1 wrong data, a regression or another finding, 2 bad usage or input, \
-                          3 this machine cannot run it, 4 the run broke.";
+const EXIT_CODES: &str = "Exit codes: 0 success; 1 a check failed (corrupted data, a regression or an anomaly); \
+                          2 bad usage or unreadable input; 3 not supported on this machine; \
+                          4 the run aborted (a rank died, a timeout expired or a driver failed).";
 
+/// Returns the benchmark with this subcommand name, such as `bw`.
 pub(crate) fn named(name: &str) -> Option<Benchmark> {
     ALL.into_iter().find(|benchmark| name == benchmark.to_string())
 }
 
-/// Reads the words that follow what it was `called` by.
+/// Parses a benchmark's arguments. `bin_name` is the name that help and error messages show, such as `ferry bw`.
 pub(crate) fn parse(benchmark: Benchmark, called: String, words: Vec<OsString>) -> Result<Job, clap::Error> {
     let mut command = command(benchmark).bin_name(called).no_binary_name(true);
     let words = osu_syntax::translate(words).map_err(|why| command.error(ErrorKind::UnknownArgument, why))?;
@@ -28,8 +30,9 @@ pub(crate) fn parse(benchmark: Benchmark, called: String, words: Vec<OsString>) 
     arguments.into_job(benchmark).map_err(|why| command.error(ErrorKind::ArgumentConflict, why))
 }
 
+/// Returns the clap definition of a benchmark's command line.
 pub(crate) fn command(benchmark: Benchmark) -> Command {
-    // As in OSU, -v prints the title line. clap prints a name, a space and a version.
+    // As in OSU, -v prints the title line. clap prints a name, a space and a version, so the title is split into those.
     let title = printed::title(benchmark, VERSION);
     let (name, version) = title.split_once(' ').unwrap_or_default();
     let command = Command::new(benchmark.to_string()).display_name(name).version(version.to_owned());
@@ -37,7 +40,7 @@ pub(crate) fn command(benchmark: Benchmark) -> Command {
     Arguments::lacked_by(benchmark).fold(command, |command, name| command.mut_arg(name, |option| option.hide(true)))
 }
 
-/// Adds OSU's `-v`, and the exit codes.
+/// Adds OSU's `-v` option and the list of exit codes to a command.
 pub(crate) fn as_a_program(command: Command) -> Command {
     let flag = Arg::new("version").short('v').long("version").action(ArgAction::Version).help("Print the version");
     command.disable_version_flag(true).arg(flag).after_help(EXIT_CODES)
@@ -45,11 +48,11 @@ pub(crate) fn as_a_program(command: Command) -> Command {
 
 fn about(benchmark: Benchmark) -> &'static str {
     match benchmark {
-        Benchmark::Latency => "One-way latency of a message and its reply, as osu_latency",
-        Benchmark::Bw => "Bandwidth of a window of messages, as osu_bw",
-        Benchmark::Bibw => "Bandwidth of a window each way at once, as osu_bibw",
-        Benchmark::MbwMr => "Bandwidth and message rate of several pairs at once, as osu_mbw_mr",
-        Benchmark::MultiLat => "Latency of several pairs at once, as osu_multi_lat",
+        Benchmark::Latency => "Measure one-way latency with a ping-pong, the same test as osu_latency",
+        Benchmark::Bw => "Measure unidirectional bandwidth, the same test as osu_bw",
+        Benchmark::Bibw => "Measure bidirectional bandwidth, the same test as osu_bibw",
+        Benchmark::MbwMr => "Measure bandwidth and message rate of several pairs at once, the same test as osu_mbw_mr",
+        Benchmark::MultiLat => "Measure latency of several pairs at once, the same test as osu_multi_lat",
     }
 }
 
@@ -66,7 +69,7 @@ mod tests {
     }
 
     #[test]
-    fn short_long_and_shortened_flags_agree() {
+    fn short_long_and_abbreviated_flags_give_the_same_plan() {
         let lines = [
             "bw -m 2:16 -i 7 -x 3 -W 5 -b multiple -c -u 2 -z95,99.9 -d cuda D H",
             "bw -m2:16 -i7 -x3 -W5 -bMULTIPLE -c -u2 -z 95,99.9 -dCUDA d h",
@@ -85,7 +88,7 @@ mod tests {
     }
 
     #[test]
-    fn a_bare_z_leaves_the_buffers_alone() {
+    fn z_without_a_value_does_not_consume_the_buffer_arguments() {
         for plan in ["latency -z D D", "latency --tail-lat D D", "latency -cz D D", "latency D D -z"].map(plan) {
             assert_eq!((plan.percentiles, plan.site.buffers), (vec![50.0, 90.0, 99.0], [Location::Device; 2]));
         }

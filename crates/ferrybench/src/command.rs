@@ -1,4 +1,4 @@
-//! Which benchmark or tool a command line asks for.
+//! Decides from the program name and the arguments which benchmark or tool to run.
 
 use std::ffi::OsString;
 
@@ -10,22 +10,24 @@ use crate::job::Job;
 use crate::osu_name;
 use crate::tools::{self, Tool};
 
+/// A parsed command line.
 pub(crate) enum Task {
     Benchmark(Box<Job>),
     Tool(Tool),
 }
 
-/// Whether a command line is one that a launcher starts once for each rank.
+/// Returns whether the command runs on several ranks, so that a launcher may have started one copy per rank.
 pub(crate) fn has_ranks(program: Option<&str>, words: &[OsString]) -> bool {
     osu_name::get().is_some()
         || name(program, words)
             .is_some_and(|name| tools::WITH_RANKS.contains(&name) || benchmarks::named(name).is_some())
 }
 
-/// Reads the words after the program's name. A program that is one subcommand names it.
+/// Parses the arguments that follow the program name. `program` is the fixed subcommand of a program such as
+/// `ferry_bw`, and `None` for `ferry`.
 pub(crate) fn parse(program: Option<&str>, mut words: Vec<OsString>) -> Result<Task, clap::Error> {
     if let Some(called) = osu_name::get() {
-        // A name such as `osu_bw_cuda` leaves the choice to the program that it is a link to.
+        // A name such as `osu_bw_cuda` matches no benchmark, so the program that it links to decides.
         let Some(benchmark) = benchmarks::named(osu_name::benchmark(&called)).or(program.and_then(benchmarks::named))
         else {
             let names = benchmarks::ALL.map(|benchmark| format!("osu_{benchmark}")).join(", ");
@@ -51,7 +53,7 @@ pub(crate) fn parse(program: Option<&str>, mut words: Vec<OsString>) -> Result<T
     Ok(Task::Benchmark(benchmarks::parse(benchmark, called, words)?.into()))
 }
 
-/// Every program, under the name that it is called by.
+/// Returns the clap definition of every installed program, for man pages and shell completions.
 pub(crate) fn programs() -> Vec<Command> {
     let benchmarks = benchmarks::ALL.map(|benchmark| benchmarks::command(benchmark).name(format!("ferry_{benchmark}")));
     [ferry()].into_iter().chain(benchmarks).collect()
@@ -61,6 +63,7 @@ fn name<'a>(program: Option<&'a str>, words: &'a [OsString]) -> Option<&'a str> 
     program.or_else(|| words.first()?.to_str())
 }
 
+/// Returns the clap definition of `ferry` with all its subcommands.
 fn ferry() -> Command {
     let command = Tool::augment_subcommands(Command::new("ferry").bin_name("ferry").no_binary_name(true));
     benchmarks::as_a_program(command.display_name("ferrybench").version(VERSION))
@@ -72,7 +75,7 @@ fn ferry() -> Command {
 #[cfg(test)]
 mod tests {
     #[test]
-    fn the_definitions_are_consistent() {
+    fn clap_definitions_are_consistent() {
         super::ferry().debug_assert();
     }
 }

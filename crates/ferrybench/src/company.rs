@@ -1,4 +1,5 @@
-//! This process among the ranks: joining them, making sure that all mean the same run, and who tells of a failure.
+//! Runs this process as one rank of a job: connects it to the other ranks, checks that all ranks have the same options,
+//! and decides which rank prints a failure.
 
 use std::io;
 use std::process::{self, Command};
@@ -17,21 +18,24 @@ use crate::shells::{self, Shells};
 use crate::starter::Starter;
 use crate::{fresh, interruption, osu_name, rites};
 
-/// How long a rank that is stuck has to save its results.
+/// How long a hung rank may spend saving its results before it exits anyway.
 const SAVING: Duration = Duration::from_secs(2);
 
-/// Every method gives a failure as an exit code, once it has been told.
+/// The settings that a command needs to connect its ranks. The methods that return `u8` print any failure themselves
+/// and return the exit code.
 pub(crate) struct Company<'a> {
     pub(crate) shells: &'a Shells,
+    /// The value of `--timeout`.
     pub(crate) timeout: Duration,
-    /// What has to be the same on every rank, by name.
+    /// The options that must be equal on all ranks, as names and values. `None` means that the option is not set.
     pub(crate) terms: Vec<(String, Option<String>)>,
     pub(crate) size: Headcount,
-    /// If a run goes over MPI.
+    /// How to initialize MPI. It is `None` unless the command uses the MPI transport.
     pub(crate) mpi: Option<Wish>,
 }
 
 impl<'a> Company<'a> {
+    /// Returns the context for a benchmark. Warns if `--json` or `--csv` is given together with `--connect`.
     pub(crate) fn of(job: &'a Job) -> Self {
         if job.shells.connects() && job.json.as_ref().or(job.csv.as_ref()).is_some() && !fresh::is_this_run() {
             warn("--json and --csv have no effect with --connect: the listener writes the results");
@@ -42,10 +46,12 @@ impl<'a> Company<'a> {
         Self { shells: &job.shells, timeout: *timeout, terms: job.terms(), size: job.size, mpi }
     }
 
-    /// The ranks that something else started together with this one, if there are any.
+    /// Connects to the other ranks that a launcher, the user or a parent process has started. Returns `None` if there
+    /// are none. On failure, prints the error and returns the exit code. Collective.
     fn meet(&self, mpi: Option<&'static dyn Mpi>) -> Result<Option<Group>, u8> {
         let (shell, token) = (self.shells.shell(), self.shells.token());
-        // The process that started this one was alone, whatever launcher's variables it has passed on.
+        // A child run without an inherited rank has a supervisor that ran alone, so any launcher variables in its
+        // environment do not apply.
         if fresh::is_this_run() && !has_inherited_seat() {
             return Ok(None);
         }
@@ -61,12 +67,14 @@ impl<'a> Company<'a> {
         mpi.map_or_else(|| meeting.hold(), |mpi| meeting.hold_through(mpi))
     }
 
-    /// Does the part of a rank that moves data, among ranks that it starts itself if nothing else has. Returns the exit code.
+    /// Runs `body` on this rank, and returns the exit code. If no other ranks were started, this process starts them on
+    /// this node (two by default). Collective.
     pub(crate) fn take_part(&self, part: impl FnOnce(&Group) -> Result<(), Failure>) -> u8 {
         self.take_part_among(|| Ok(Plan::RANKS), part)
     }
 
-    /// The same, where `usual` says how many to start if no number was asked for.
+    /// Works like [`Self::run_rank`], but `default_size` gives the number of ranks to start if the user named none.
+    /// Collective.
     pub(crate) fn take_part_among(
         &self,
         usual: impl FnOnce() -> Result<usize, Failure>,
@@ -87,7 +95,7 @@ impl<'a> Company<'a> {
                 let message = format!("{gone} has ended, and rank {rank} is stuck in a call to the GPU or the system");
                 let failure = Failure::new(Exit::Broke, message);
                 let code = failure.report().into();
-                // The call that is stuck may be one that the rites wait for.
+                // A shutdown hook may wait for the call that hangs, so the hooks get a deadline.
                 rites::allow(SAVING, move || process::exit(code));
                 rites::perform(&failure);
                 process::exit(code);
@@ -100,8 +108,10 @@ impl<'a> Company<'a> {
         group.map_or_else(|code| code, |group| self.work(group, guarded))
     }
 
-    /// Does this rank's part, and returns the exit code. Rank 0 speaks for all, as long as it is heard. A
-    /// shell that connects has a reader of its own.
+    /// Checks the options, runs `body`, finalizes the group and returns the exit code. Collective.
+    ///
+    /// Rank 0 prints failures for all ranks, and another rank prints its own only if rank 0 does not respond. A rank
+    /// started with `--connect` always prints, because it has its own terminal.
     fn work(&self, group: Group, part: impl FnOnce(&Group) -> Result<(), Failure>) -> u8 {
         let outcome = self.agree(&group).and_then(|()| part(&group));
         interruption::take_over();
@@ -115,8 +125,11 @@ impl<'a> Company<'a> {
         group.leave(outcome.as_ref().map_or_else(|failure| failure.exit as u8, |()| 0), || _ = conclude(&outcome))
     }
 
-    /// Lets `lead` start runs in fresh processes, on this node or as rank 0 of those that were started with it.
-    /// The other ranks do their part of a case `in_place` if that says so. Runs over an MPI that cannot start are refused.
+    /// Runs a command that starts each of its runs in new processes, and returns the exit code. Collective.
+    ///
+    /// Rank 0, or the only process, calls `root` with a [`Supervisor`]. For each case that `root` starts, every other
+    /// rank first calls `in_process`, and spawns `command` if that returns false. If MPI cannot be initialized, only
+    /// the cases that need it are rejected.
     pub(crate) fn start_runs<Case: Serialize + DeserializeOwned>(
         &self,
         command: &dyn Fn(&Case) -> io::Result<Command>,
@@ -137,7 +150,8 @@ impl<'a> Company<'a> {
         })
     }
 
-    /// Does a part among the ranks that were started with this one, if any were. It goes on without an MPI that cannot start.
+    /// Runs `body` with the group of ranks, or with `None` if this process is alone, and returns the exit code. It
+    /// starts no ranks, and continues without MPI if that cannot be initialized. Collective.
     pub(crate) fn alone_or_together(&self, part: impl FnOnce(Option<&Group>) -> Result<(), Failure>) -> u8 {
         match self.meet(self.mpi.as_ref().and_then(|mpi| mpi.start(self.timeout).ok())) {
             Ok(None) => conclude(&part(None)),
@@ -146,6 +160,8 @@ impl<'a> Company<'a> {
         }
     }
 
+    /// Checks the number of ranks, and that all ranks have the same options. Also connects the MPI watchdog to the
+    /// group. Collective.
     fn agree(&self, group: &Group) -> Result<(), Failure> {
         mpi::running().map_or(Ok(()), |_| mpi::watch_over(group))?;
         self.size.admit(group.size())?;

@@ -1,4 +1,4 @@
-//! Warnings that only the measured rows can give.
+//! Warnings that are known only after a run: noisy timings, and options that had no effect on the path that ran.
 
 use ferrybench_results::record::{Path, Row, Run};
 use ferrybench_transport::HostLink;
@@ -6,13 +6,15 @@ use itertools::Itertools;
 
 use crate::job::Job;
 
-/// How far the mean time of a row may lie above its median.
+/// A row gets a warning if its mean time exceeds its median by more than this factor.
 const SKEW: f64 = 1.5;
 
+/// Returns the warnings for a run whose rows have been measured.
 pub(crate) fn about(run: &Run, job: &Job) -> impl Iterator<Item = String> + use<> {
     [disturbed(&run.rows), idle_options(run, job), idle_network_options(run, job)].into_iter().flatten()
 }
 
+/// Returns a warning that lists the sizes at which outliers have raised the mean time far above the median.
 fn disturbed(rows: &[Row]) -> Option<String> {
     let is_skewed = |row: &Row| {
         row.pairs.iter().any(|pair| pair.timing.mean_ns() > SKEW * pair.timing.percentile(50.0, |time| time))
@@ -29,6 +31,7 @@ fn disturbed(rows: &[Row]) -> Option<String> {
     })
 }
 
+/// Returns a warning if `--chunk` or `--link` was given and no size used the staged transport.
 fn idle_options(run: &Run, job: &Job) -> Option<String> {
     let settings = &job.plan().settings;
     let idle = !run.rows.is_empty() && !run.paths().any(Path::is_staged);
@@ -37,6 +40,7 @@ fn idle_options(run: &Run, job: &Job) -> Option<String> {
     .then(|| "--chunk and --link had no effect: they apply to the staged transport, which did not run".into())
 }
 
+/// Returns a warning that lists the network and tuning options that were given and that the transport did not use.
 fn idle_network_options(run: &Run, job: &Job) -> Option<String> {
     let is_heeded = |option: &str| match option {
         "nic" => run.ranks.iter().any(|rank| rank.adapter.is_some()),
@@ -66,14 +70,14 @@ mod tests {
     }
 
     #[test]
-    fn names_the_rows_whose_mean_an_outlier_has_dragged() {
+    fn warning_lists_the_sizes_whose_mean_an_outlier_raised() {
         let rows = [row(1, [90, 100, 110, 200]), row(2, [100, 100, 100, 900]), row(4, [100; 4])];
         assert!(disturbed(&rows).unwrap().starts_with("at 2 B the mean time"));
         assert_eq!(disturbed(&rows[..1]), None);
     }
 
     #[test]
-    fn neighbouring_sizes_are_named_as_a_band() {
+    fn adjacent_sizes_are_listed_as_a_range() {
         let rows = [1, 2, 4, 8, 16].map(|size| row(size, [100, 100, 100, if size == 8 { 100 } else { 900 }]));
         assert!(disturbed(&rows).unwrap().starts_with("at 1 to 4, 16 B the mean time"));
     }

@@ -1,17 +1,18 @@
-//! Results that are saved while a run goes on, since a process that is killed can save nothing.
+//! Limits the time spent on checkpoints. A checkpoint is a partial result file that is written during a run, because a
+//! process that is killed cannot save anything.
 
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use ferrybench_results::record::Run;
 
-/// Saving may take this long, and one part in `SHARE` of the time since the start. So a draft falls behind only where
-/// the record is huge or the disk slow.
+/// Checkpoints may take this long in total, plus `1 / ELAPSED_DIVISOR` of the elapsed time. They are therefore skipped
+/// only if the record is very large or the disk is slow.
 const ALLOWANCE: Duration = Duration::from_secs(1);
 const SHARE: u32 = 20;
 const CUT_SHORT: &str = "the command did not finish, and this is the last that it saved";
 
-/// The time that drafts have cost.
+/// Tracks the time that checkpoints have taken so far.
 pub(crate) struct Drafts {
     start: Instant,
     spent: Mutex<Duration>,
@@ -24,7 +25,7 @@ impl Default for Drafts {
 }
 
 impl Drafts {
-    /// Saves one, if there is time for it.
+    /// Calls `save`, unless earlier checkpoints have used up the time budget.
     pub(crate) fn save(&self, save: impl FnOnce()) {
         let mut spent = self.spent.lock().unwrap_or_else(PoisonError::into_inner);
         let now = Instant::now();
@@ -35,7 +36,7 @@ impl Drafts {
     }
 }
 
-/// Marks the last of these runs, so that they cannot pass for all that was asked for.
+/// Marks the last run as incomplete, so that a checkpoint cannot be mistaken for a finished result.
 pub(crate) fn cut_short(runs: &mut [Run]) {
     if let Some(last) = runs.last_mut() {
         last.complete = false;

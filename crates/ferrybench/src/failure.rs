@@ -1,21 +1,24 @@
-//! The exit codes, and what goes to standard error.
+//! Exit codes, the error type of all commands, and the error, warning and note lines on standard error.
 
 use std::io::{self, Write};
 
-/// Why a program does not exit 0.
+/// The nonzero exit codes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Exit {
-    /// It ran, and found something.
+    /// The command ran and found a problem, such as corrupted data or a regression.
     Found = 1,
+    /// The command line is wrong, or an input cannot be read.
     Usage = 2,
-    /// What was asked for cannot run on this machine.
+    /// The request cannot run on this machine, for example because it has no GPU.
     Unavailable = 3,
-    /// The run broke.
+    /// The run aborted: a rank died, a timeout expired, or a driver or system call failed.
     Broke = 4,
 }
 
+/// The reason that a command failed, with the exit code to return.
 pub(crate) struct Failure {
     pub(crate) exit: Exit,
+    /// The error lines to print. The list is empty if the cause has already been printed.
     pub(crate) messages: Vec<String>,
 }
 
@@ -28,7 +31,7 @@ impl Failure {
         Self::new(Exit::Usage, message)
     }
 
-    /// The first failure's exit code, with the messages of them all.
+    /// Merges several outcomes into one that has the exit code of the first failure and the messages of all failures.
     pub(crate) fn of_all(outcomes: impl IntoIterator<Item = Result<(), Self>>) -> Result<(), Self> {
         let failures = outcomes.into_iter().filter_map(Result::err);
         let joined =
@@ -36,17 +39,17 @@ impl Failure {
         joined.map_or(Ok(()), Err)
     }
 
-    /// All its messages, on one line.
+    /// Returns all messages joined into one line.
     pub(crate) fn text(&self) -> String {
         self.messages.join("; ")
     }
 
-    /// As one message, which starts with what has failed.
+    /// Joins the messages into one, prefixed with the `name` of the step that failed.
     pub(crate) fn of_part(self, name: &str) -> Self {
         Self::new(self.exit, format!("{name}: {}", self.text()))
     }
 
-    /// Returns the exit code.
+    /// Prints the messages on standard error, and returns the exit code.
     pub(crate) fn report(&self) -> u8 {
         self.messages.iter().for_each(|message| say("error", message));
         self.exit as u8
@@ -66,12 +69,12 @@ impl From<ferrybench_ranks::Error> for Failure {
     }
 }
 
-/// Tells of a failure, and returns the exit code.
+/// Prints the failure, if there is one, and returns the exit code.
 pub(crate) fn conclude(outcome: &Result<(), Failure>) -> u8 {
     outcome.as_ref().map_or_else(Failure::report, |()| 0)
 }
 
-/// What is wrong with a command line, in one line.
+/// Returns the first line of a clap error, without its `error: ` prefix.
 pub(crate) fn usage_cause(error: &clap::Error) -> String {
     error.to_string().lines().next().unwrap_or_default().trim_start_matches("error: ").into()
 }
@@ -85,6 +88,6 @@ pub(crate) fn note(message: &str) {
 }
 
 fn say(kind: &str, message: &str) {
-    // With standard error gone, the exit code is all that is left.
+    // If standard error cannot be written, only the exit code can report the problem.
     let _ = io::stderr().write_all(format!("{kind}: {message}\n").as_bytes());
 }

@@ -1,11 +1,11 @@
-//! Reading the value of `--inject`.
+//! Parses the value of `--inject`, which names a fault to inject into a transport.
 
 use ferrybench_transport::{Fault, FaultKind};
 use strum::VariantNames;
 
 use crate::values;
 
-/// `KIND`, and then `:NAME=VALUE` for each filter. `:RANK:MESSAGE` is short for two of them.
+/// Parses `KIND`, followed by `:NAME=VALUE` for each filter. `KIND:R:M` is short for `KIND:rank=R:message=M`.
 pub(crate) fn parse(text: &str) -> Result<Fault, String> {
     let text = text.to_lowercase();
     let (kind, filters) =
@@ -41,7 +41,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_fault_reads_back_from_its_text() {
+    fn parse_and_display_round_trip() {
         for text in ["flip", "flip:1:21", "swap:rank=0:above=32768:up-to=65536:every=7", "default-stream:above=8"] {
             assert_eq!(parse(text).unwrap().to_string(), text);
         }
@@ -49,7 +49,7 @@ mod tests {
     }
 
     #[test]
-    fn what_is_wrong_with_one_is_named() {
+    fn parse_errors_name_the_cause() {
         for (text, cause) in [
             ("melt", "the faults are drop, "),
             ("flip:1", "a filter is"),

@@ -1,4 +1,6 @@
-//! This program again, as a run that another of its processes waits for.
+//! Starts this program again as a child process, so that a run gets new processes and cannot crash its supervisor.
+//!
+//! Such a run is called a child run. An environment variable marks its processes.
 
 use std::ffi::{OsStr, OsString};
 use std::process::{Child, Command, Stdio};
@@ -9,37 +11,37 @@ use rustix::process::{Signal, set_parent_process_death_signal};
 use crate::failure::{Exit, Failure};
 use crate::journal::Journal;
 
-/// It holds the path of the run's journal, if it has one.
+/// The variable that marks a child run. Its value is the path of the run's journal, or empty if the run has none.
 const VARIABLE: &str = "FERRY_INTERNAL_FRESH";
 
-/// Whether this process is a rank of such a run.
+/// Returns whether this process is a rank of a child run.
 pub(crate) fn is_this_run() -> bool {
     env::var_os(VARIABLE).is_some()
 }
 
-/// Makes rank 0 of such a run end with the process that waits for it.
+/// Asks the kernel to kill this process when its parent exits, so that a child run cannot outlive its supervisor.
 pub(crate) fn end_with_starter() -> io::Result<()> {
     Ok(set_parent_process_death_signal(Some(Signal::KILL))?)
 }
 
-/// This program, with other words.
+/// Returns a command that runs this program with `args` as a child run.
 pub(crate) fn this_program(words: impl IntoIterator<Item = impl AsRef<OsStr>>) -> io::Result<Command> {
     let mut command = Command::new(env::current_exe()?);
     command.args(words).env(VARIABLE, "");
     Ok(command)
 }
 
-/// Whether [`this_program`] has made the command.
+/// Returns whether `command` was made by [`child_command`].
 pub(crate) fn is_this_program(command: &Command) -> bool {
     command.get_envs().any(|(name, _)| name == VARIABLE)
 }
 
-/// The words for those options that have a value.
+/// Formats each option that has a value as `--name=value`.
 pub(crate) fn words(options: impl Iterator<Item = (&'static str, Option<String>)>) -> impl Iterator<Item = OsString> {
     options.filter_map(|(name, value)| Some(format!("--{name}={}", value?).into()))
 }
 
-/// That of this run, for rank 0.
+/// Opens the journal of this child run, and makes this process exit with its supervisor. Only rank 0 calls it.
 pub(crate) fn journal() -> io::Result<Journal> {
     end_with_starter()?;
     Journal::open(env::var_os(VARIABLE).unwrap_or_default().as_ref())
@@ -49,6 +51,7 @@ pub(crate) fn cannot_start(error: io::Error) -> Failure {
     Failure::new(Exit::Broke, format!("cannot start a run: {error}"))
 }
 
+/// Starts `command` as a child run. `journal_path` is empty for a rank that writes no journal.
 pub(crate) fn spawn(mut command: Command, journal: &str, [stdout, stderr]: [Stdio; 2]) -> io::Result<Child> {
     command.env(VARIABLE, journal).stdout(stdout).stderr(stderr).spawn()
 }

@@ -1,23 +1,27 @@
-//! How many ranks a run takes.
+//! The number of ranks that a command accepts.
 
 use ferrybench_harness::Plan;
 
 use crate::failure::{Exit, Failure};
 
+/// A constraint on the number of ranks.
 #[derive(Clone, Copy)]
 pub(crate) enum Headcount {
+    /// Exactly two ranks.
     Pair,
-    /// An even number, and the one that was asked for if any was.
+    /// An even number of ranks. The value is the number that the user requested, if any.
     Pairs(Option<usize>),
-    /// Any number, likewise.
+    /// Any number of ranks. The value is the number that the user requested, if any.
     Any(Option<usize>),
 }
 
 impl Headcount {
+    /// Returns the number of ranks that `--ranks`, `--gpus` or `--cpus` requested.
     pub(crate) fn asked(self) -> Option<usize> {
         if let Self::Pairs(asked) | Self::Any(asked) = self { asked } else { None }
     }
 
+    /// Fails if the number of ranks that were `started` violates this rule.
     pub(crate) fn admit(self, started: usize) -> Result<(), Failure> {
         let takes = match (self, self.asked()) {
             (Self::Pair, _) if started != Plan::RANKS => format!("{} ranks", Plan::RANKS),

@@ -1,8 +1,8 @@
-//! Ctrl-C, `kill` and a lost terminal: what has been measured is saved, and the process then dies of that signal, which
-//! is how a shell knows to leave its loop.
+//! Handles SIGINT, SIGTERM and SIGHUP. The results so far are saved, and the process then dies of the same signal, so
+//! that a calling shell stops its loop.
 //!
-//! A rank in a timed loop looks at nothing else, so a thread performs its [last rites](crate::rites). A process that only
-//! starts runs has the one under way ended, and concludes by itself.
+//! A rank in a timed loop does not poll for signals, so a signal thread runs the shutdown hooks for it. In a
+//! supervisor, the signal thread terminates the current child, and the main thread saves the results and exits.
 
 use std::ffi::c_int;
 use std::process::{self, Child};
@@ -21,20 +21,25 @@ use signal_hook::{flag, low_level};
 use crate::failure::{Exit, Failure};
 use crate::rites;
 
-/// How long saving may take. A second signal does not cut that short, since `timeout` and some launchers send two.
+/// How long saving may take after a signal. A second signal does not shorten this, because `timeout` and some launchers
+/// send two.
 const PATIENCE: Duration = Duration::from_secs(10);
-/// A launcher passes a signal to every rank, and kills rank 0 once another has died.
+/// How long a rank other than rank 0 waits before it dies of a signal. A launcher forwards the signal to every rank,
+/// and kills rank 0 as soon as another rank has died.
 const LINGERING: Duration = Duration::from_secs(1);
-/// How much later than to a child a launcher or a batch system may deliver the same signal to this process.
+/// The longest expected delay between a job-wide signal reaching a child and reaching this process.
 const DELIVERY: Duration = Duration::from_millis(300);
 const TICK: Duration = Duration::from_millis(20);
 
-/// The signal. The handler itself sets it, so it is here before news of a rank that the same Ctrl-C has killed.
+/// The number of the signal that was caught, or 0. The signal handler itself stores it, so it is set before this
+/// process can see that the same Ctrl-C has killed another rank.
 static CAUGHT: LazyLock<Arc<AtomicUsize>> = LazyLock::new(Arc::default);
+/// Whether [`defer_to_main_thread`] has been called.
 static IS_TAKEN_OVER: AtomicBool = AtomicBool::new(false);
+/// The process id of the child that a signal terminates, or 0.
 static WARD: AtomicI32 = AtomicI32::new(0);
 
-/// The run under way, which an interruption ends for as long as this value lives.
+/// While this guard exists, a signal to this process terminates the child. Only one child can be guarded at a time.
 #[must_use]
 pub(crate) struct Ward(());
 
@@ -51,8 +56,10 @@ impl Drop for Ward {
     }
 }
 
-/// Catches the signals, but for those that `nohup` or a shell has set aside. A process that cannot have the thread dies
-/// of them at once, and leaves its drafts. One that does not `lead` is a launcher's further rank.
+/// Starts the signal thread. `is_root` is false for a launcher's ranks other than rank 0, which save nothing.
+///
+/// Signals that are already ignored, as under `nohup`, stay ignored. If the thread cannot be started, a signal kills
+/// the process at once and only its checkpoints remain.
 pub(crate) fn expect(leads: bool) {
     let (closed_when_ready, ready) = mpsc::channel::<()>();
     let _ = thread::Builder::new().spawn(move || -> io::Result<()> {
@@ -65,7 +72,7 @@ pub(crate) fn expect(leads: bool) {
         let Some(signal) = signals.forever().next() else { return Ok(()) };
         if leads { respond(signal) } else { linger(signal) }
     });
-    // No child may start before this, or its death could be seen without the signal that caused it.
+    // Wait until the handlers are installed. Otherwise a child's death could be seen without the signal that caused it.
     let _ = ready.recv();
 }
 
@@ -74,6 +81,8 @@ fn linger(signal: c_int) -> ! {
     die_of(signal)
 }
 
+/// Terminates the current child, runs the shutdown hooks and dies of `signal`. If there are no hooks and the main
+/// thread handles signals, it leaves the exit to that thread until `SAVE_TIMEOUT` expires.
 fn respond(signal: c_int) -> ! {
     CAUGHT.store(signal as usize, SeqCst);
     rites::allow(PATIENCE, move || die_of(signal));
@@ -90,8 +99,8 @@ fn respond(signal: c_int) -> ! {
     }
 }
 
-/// From now on an interruption is left to this thread, which has to [`check`] for one or be about to finish. Does not
-/// return if the other is already seeing to one.
+/// Makes the calling thread responsible for signals from now on. It must call [`check`] regularly or be about to exit.
+/// Never returns if the signal thread is already handling a signal.
 pub(crate) fn take_over() {
     while caught().is_some() && !IS_TAKEN_OVER.load(SeqCst) {
         thread::park();
@@ -99,12 +108,13 @@ pub(crate) fn take_over() {
     IS_TAKEN_OVER.store(true, SeqCst);
 }
 
-/// Fails if there has been one.
+/// Fails if a signal has been caught.
 pub(crate) fn check() -> Result<(), Failure> {
     caught().map(failure).map_or(Ok(()), Err)
 }
 
-/// The same, after another process has died. That may be the first sign of a signal to the whole job, so this waits a moment.
+/// Works like [`check`], but first waits briefly for a signal. Call it after another process has died, which may be the
+/// first effect of a signal to the whole job.
 pub(crate) fn check_after_death() -> Result<(), Failure> {
     for _ in 0..DELIVERY.as_millis() / TICK.as_millis() {
         check()?;
@@ -113,7 +123,7 @@ pub(crate) fn check_after_death() -> Result<(), Failure> {
     check()
 }
 
-/// Ends the process if there has been one.
+/// Dies of the signal that was caught, if there was one.
 pub(crate) fn heed() {
     take_over();
     if let Some(signal) = caught() {
@@ -130,7 +140,7 @@ fn failure(signal: c_int) -> Failure {
 }
 
 fn die_of(signal: c_int) -> ! {
-    // The first process of a container is spared the default action.
+    // The kernel ignores a signal's default action for PID 1, the first process of a container.
     let _ = (process::id() != 1).then(|| low_level::emulate_default_handler(signal));
     low_level::exit(128 + signal)
 }

@@ -1,4 +1,4 @@
-//! A benchmark to run, and where its results go.
+//! A parsed benchmark command: what to measure, and where to write the results.
 
 use std::path::PathBuf;
 
@@ -10,36 +10,41 @@ use crate::headcount::Headcount;
 use crate::network_options::NetworkOptions;
 use crate::shells::Shells;
 
-/// Those of OSU's `-V`.
+/// The window sizes that `-V` runs, as in OSU.
 pub(crate) const VARIED_WINDOWS: [usize; 8] = [1, 2, 4, 8, 16, 32, 64, 128];
 
+/// Everything that one benchmark command line asks for.
 pub(crate) struct Job {
-    /// One for each sweep: by datatype, and then by window. They differ in nothing else.
+    /// One plan for each size sweep, ordered by datatype and then by window size. The plans differ in nothing else, and
+    /// there is at least one.
     pub(crate) plans: Vec<Plan>,
     pub(crate) size: Headcount,
+    /// Whether `-V` was given.
     pub(crate) varies_window: bool,
+    /// Whether the table has a message rate column (`-R`).
     pub(crate) prints_rate: bool,
     pub(crate) repeats: u32,
     pub(crate) network: NetworkOptions,
     pub(crate) shells: Shells,
     pub(crate) json: Option<PathBuf>,
     pub(crate) csv: Option<PathBuf>,
-    /// About options that do not do what their user may think.
+    /// Warnings about options that may not do what the user expects.
     pub(crate) warnings: Vec<&'static str>,
 }
 
 impl Job {
-    /// The first.
+    /// Returns the first plan, which serves for the settings that all plans share.
     pub(crate) fn plan(&self) -> &Plan {
         &self.plans[0]
     }
 
-    /// Those that one set of processes runs.
+    /// Returns how many repeats one set of processes runs. MPI can be initialized only once per launch, so all its
+    /// repeats share their processes.
     pub(crate) fn repeats_in_place(&self) -> u32 {
         if self.plan().settings.is_mpi() { self.repeats } else { 1 }
     }
 
-    /// What has to be the same on every rank, by name.
+    /// Returns the options that must be equal on all ranks, as names and values.
     pub(crate) fn terms(&self) -> Vec<(String, Option<String>)> {
         let datatypes = self.plans.iter().filter_map(|plan| plan.settings.datatype).dedup().join(",");
         let own = [
@@ -51,7 +56,8 @@ impl Job {
     }
 }
 
-/// What has to be the same on every rank that runs a plan, by name. Later names override earlier ones.
+/// Returns the options that must be equal on all ranks that run `plan`, followed by `extra`. If a name occurs twice,
+/// the later value counts.
 pub(crate) fn terms(
     plan: &Plan,
     network: &NetworkOptions,

@@ -1,5 +1,5 @@
-//! How a run in fresh processes hands its results to the process that started it: through a file in that process's
-//! memory, a row at a time, so that a run that is killed loses none.
+//! Passes the results of a child run to its supervisor through an in-memory file (memfd). The child appends each row as
+//! it is measured, so no row is lost if the child is killed.
 
 use std::fs::File;
 use std::io::{self, BufReader, Write};
@@ -11,35 +11,38 @@ use ferrybench_results::record::{Record, Row, Run};
 use rustix::fs::{MemfdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
 
+/// A file of JSON entries that rank 0 of a child run writes and the supervisor reads after the child has exited.
 pub(crate) struct Journal(File);
 
 #[derive(Serialize, Deserialize)]
 enum Entry {
-    /// The runs from this index on.
+    /// Replaces all runs from this index on.
     Runs(usize, Vec<Run>),
-    /// A further row of the last run.
+    /// Appends a row to the last run.
     Row(Box<Row>),
-    /// All that there is.
+    /// The final record, which replaces all earlier entries.
     End(Record),
 }
 
 impl Journal {
-    /// An empty one, and the path at which another process can open it.
+    /// Creates an empty journal, and returns it with the path at which a child can open it.
     pub(crate) fn new() -> io::Result<(Self, String)> {
         let file = File::from(memfd_create("journal", MemfdFlags::CLOEXEC)?);
         let path = format!("/proc/{}/fd/{}", process::id(), file.as_raw_fd());
         Ok((Self(file), path))
     }
 
+    /// Opens the supervisor's journal for writing.
     pub(crate) fn open(path: &Path) -> io::Result<Self> {
         File::create(path).map(Self)
     }
 
-    /// Notes the row that the last of `runs` has just gained.
+    /// Appends the row that was just added to the last of `runs`.
     pub(crate) fn add_row(&self, runs: &[Run]) -> io::Result<()> {
         match runs.last().map(|run| &run.rows[..]) {
             Some([_, .., row]) => self.add(&Entry::Row(row.clone().into())),
-            // The run before has ended since its last row.
+            // This is the first row of a run. The previous run is written again, because its status and warnings were
+            // set after its last row.
             _ => {
                 let from = runs.len().saturating_sub(2);
                 self.add(&Entry::Runs(from, runs[from..].into()))
@@ -47,6 +50,7 @@ impl Journal {
         }
     }
 
+    /// Appends the final record.
     pub(crate) fn end(&self, record: &Record) -> io::Result<()> {
         self.add(&Entry::End(record.clone()))
     }
@@ -55,7 +59,7 @@ impl Journal {
         (&self.0).write_all(&serde_json::to_vec(entry)?)
     }
 
-    /// The record, or the runs so far if it has no end.
+    /// Returns the final record. If the child wrote none, the error holds the runs that it measured.
     pub(crate) fn read(self) -> Result<Record, Vec<Run>> {
         let mut runs: Vec<Run> = Vec::new();
         for entry in serde_json::Deserializer::from_reader(BufReader::new(self.0)).into_iter().map_while(Result::ok) {

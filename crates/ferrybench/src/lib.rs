@@ -1,6 +1,7 @@
-//! The ferrybench programs: arguments in, a plan out, and printing. They measure nothing themselves.
+//! The command-line programs of ferrybench. They parse the arguments, start the ranks, call the harness to measure, and
+//! print and save the results.
 //!
-//! This library exists so that the programs can share it. It is not an interface.
+//! This library exists only so that the programs can share their code. It has no stable API.
 
 mod arguments;
 mod benchmarks;
@@ -39,13 +40,13 @@ use std::process::ExitCode;
 use command::Task;
 use ferrybench_ranks::{has_inherited_seat, launcher_rank};
 
-/// Runs `ferry`, or one of its subcommands as a program of its own.
+/// Runs the program and returns its exit code. `subcommand` is `None` for `ferry`, and `Some("bw")` for `ferry_bw`.
 #[doc(hidden)]
 pub fn main(subcommand: Option<&str>) -> ExitCode {
     let words: Vec<_> = std::env::args_os().skip(1).collect();
     let has_ranks = command::has_ranks(subcommand, &words);
     output::survive_size_limit();
-    // The processes that we start ourselves have nothing to save, and no reader to tell.
+    // The processes that ferrybench starts itself need no signal handling, because their parent saves and reports.
     if has_ranks && !fresh::is_this_run() && !has_inherited_seat() {
         interruption::expect(launcher_rank().is_none_or(|rank| rank == 0));
     }
@@ -58,7 +59,7 @@ pub fn main(subcommand: Option<&str>) -> ExitCode {
             if error.use_stderr() && words.first().is_some_and(|word| word == "compare") {
                 tools::void_earlier_output(&words, &failure::usage_cause(&error));
             }
-            // Help and the version exit 0, and bad usage 2.
+            // clap exits with 0 for --help and --version, and with 2 for a usage error.
             error.exit()
         }
     };

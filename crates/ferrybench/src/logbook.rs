@@ -1,4 +1,4 @@
-//! What rank 0 has of a benchmark so far: it prints and saves that as it comes.
+//! Collects a benchmark's results on rank 0, and prints and saves each row as it is measured.
 
 use std::mem;
 
@@ -12,38 +12,41 @@ use crate::job::{Job, VARIED_WINDOWS};
 use crate::record_files::RecordFiles;
 use crate::stdout;
 
+/// The destination of the recorded runs.
 enum Keeper {
     Files(RecordFiles),
-    /// Gets the runs at the end, and nothing is printed.
+    /// A function that receives all runs when the recorder is closed.
     Caller(Box<dyn Fn(Vec<Run>) + Send>),
-    /// They have been saved, and a thread that goes on measuring must not save others over them.
+    /// The runs have been saved. A thread that is still measuring must not overwrite them.
     Closed,
 }
 
+/// The runs of one benchmark command so far. Each size sweep is one run.
 pub(crate) struct Logbook {
     keeper: Keeper,
     is_quiet: bool,
     runs: Vec<Run>,
     prints_rate: bool,
-    /// With `-V`: the lines above the table that is being gathered.
+    /// The header lines already printed for the current `-V` table. It is `None` without `-V`.
     header: Option<Vec<String>>,
-    /// That of standard output, which is no reason to lose the run.
+    /// A failure to write standard output. It is reported only at the end, so that the run continues and is saved.
     failure: Option<Failure>,
 }
 
 impl Logbook {
+    /// Returns a recorder that prints the table and writes the job's result files.
     pub(crate) fn open(job: &Job) -> Result<Self, Failure> {
         let (keeper, header) = (Keeper::Files(RecordFiles::open(job)?), job.varies_window.then(Vec::new));
         Ok(Self { keeper, is_quiet: false, runs: Vec::new(), prints_rate: job.prints_rate, header, failure: None })
     }
 
-    /// One that prints nothing, and gives its runs to `save`.
+    /// Returns a recorder that prints nothing and passes its runs to `save` when it is closed.
     pub(crate) fn quiet(save: impl Fn(Vec<Run>) + Send + 'static) -> Self {
         let keeper = Keeper::Caller(Box::new(save));
         Self { keeper, is_quiet: true, runs: Vec::new(), prints_rate: false, header: None, failure: None }
     }
 
-    /// Starts a sweep. Those that share a table print only what is new.
+    /// Starts a run and prints its header. The runs of one `-V` table print only the header lines that are new.
     pub(crate) fn begin(&mut self, run: Run, paths: &[Paths]) {
         run.warnings.iter().filter(|_| self.runs.is_empty() && !self.is_quiet).for_each(|warning| warn(warning));
         let mut lines = printed::header(&run, paths);
@@ -58,7 +61,8 @@ impl Logbook {
         self.runs.push(run);
     }
 
-    /// Notes a sweep that could not be set up, so that its failure is not put down to the one before.
+    /// Records an empty run for a sweep that could not be set up, so that the failure is not attributed to the previous
+    /// run.
     pub(crate) fn miss(&mut self, repeat: u32, plan: &Plan) {
         self.print_windows();
         let Some(before) = self.runs.last() else { return };
@@ -68,6 +72,7 @@ impl Logbook {
         self.runs.push(Run { repeat, complete: false, options, notes, warnings, rows, ..before.clone() });
     }
 
+    /// Adds a row to the current run, saves a checkpoint and prints the row. With `-V`, rows are printed later.
     pub(crate) fn add(&mut self, row: Row) {
         let Some(run) = self.runs.last_mut() else { return };
         let line = self.header.is_none().then(|| printed::row(run, &row, self.prints_rate));
@@ -78,14 +83,14 @@ impl Logbook {
         self.print(line);
     }
 
-    /// Ends a sweep, however far it has got.
+    /// Ends the current run, complete or not, and adds the warnings that `late_warnings` returns for it.
     pub(crate) fn end(&mut self, complete: bool, doubts: impl FnOnce(&Run) -> Vec<String>) {
         let Some(run) = self.runs.last_mut() else { return };
         let doubts = doubts(run);
         doubts.iter().filter(|_| !self.is_quiet).for_each(|doubt| warn(doubt));
         run.warnings.extend(doubts);
         run.complete = complete;
-        // The tables of `-V` have a column for each sweep, and no place for this.
+        // A `-V` table has one column for each run, so it has no place for a footer of a single run.
         let footer = (complete && !self.is_quiet && self.header.is_none()).then(|| explain::footer(run));
         self.print(footer.unwrap_or_default());
         if self.runs.len().is_multiple_of(VARIED_WINDOWS.len()) {
@@ -93,7 +98,7 @@ impl Logbook {
         }
     }
 
-    /// Saves the runs, if there are any that it has not saved.
+    /// Attaches `failure` to the last run and saves all runs. Later calls save nothing.
     pub(crate) fn close(&mut self, failure: Option<&Failure>) -> Result<(), Failure> {
         self.print_windows();
         let keeper = mem::replace(&mut self.keeper, Keeper::Closed);
@@ -113,6 +118,7 @@ impl Logbook {
         Failure::of_all([written, self.failure.take().map_or(Ok(()), Err)])
     }
 
+    /// Prints the current `-V` table, unless there is none or it has been printed.
     fn print_windows(&mut self) {
         if self.header.as_mut().is_some_and(|header| !mem::take(header).is_empty()) {
             self.print(last_windows(&self.runs, self.prints_rate));
@@ -125,7 +131,7 @@ impl Logbook {
     }
 }
 
-/// The table of `-V` that the last of these runs belongs to.
+/// Returns the lines of the `-V` table that contains the last of `runs`.
 pub(crate) fn last_windows(runs: &[Run], prints_rate: bool) -> Vec<String> {
     printed::windows(runs.chunks(VARIED_WINDOWS.len()).last().unwrap_or_default(), prints_rate)
 }

@@ -1,4 +1,4 @@
-//! The options that tune a path, and those of the RDMA, GDRCopy and MPI paths, which the benchmarks and the suite have in common.
+//! The options for protocol thresholds, RDMA, GDRCopy and MPI, which the benchmarks and most tools share.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -16,51 +16,56 @@ const TUNING: &str = "Tuning";
 const HEADING: &str = "Network, GDRCopy and MPI";
 pub(crate) const MPI_LIBRARY: &str = "mpi-library";
 
+/// The options under the help headings "Tuning" and "Network, GDRCopy and MPI".
 #[derive(clap::Args)]
 #[group(skip)]
 pub(crate) struct NetworkOptions {
-    /// Take the limits and the chunk that ferry tune found; options override them
+    /// Load protocol thresholds and the chunk size from a profile written by `ferry tune`; explicit options override it
     #[arg(long, value_name = "FILE", value_parser = PathBufValueParser::new().try_map(load), help_heading = TUNING)]
     profile: Option<(PathBuf, Profile)>,
-    /// The longest message that auto moves across a bus with resident, and not with ipc [default: 2M; for bibw 256K]
+    /// Largest message between host and GPU, or between two GPUs, that auto sends with the persistent kernel
+    /// (resident); larger ones use ipc [default: 2M; for bibw 256K]
     #[arg(long, value_name = "BYTES", value_parser = values::size, help_heading = TUNING)]
     kernel_limit: Option<usize>,
-    /// The longest message that shm copies twice between pageable buffers [default: 8K]
+    /// Largest message between pageable buffers that shm copies through its ring buffer; larger ones use CMA [default:
+    /// 8K]
     #[arg(long, value_name = "BYTES", value_parser = values::size, help_heading = TUNING)]
     ring_limit: Option<usize>,
 
-    /// The RDMA adapters (NAME[:PORT]) or network interfaces of rank 0 and rank 1 [default: the nearest]
+    /// HCA (NAME[:PORT]) or network interface for both ranks, or for rank 0 and rank 1 [default: the nearest one]
     #[arg(long, value_name = "A[,B]", value_parser = values::nics, help_heading = HEADING)]
     nic: Option<[String; 2]>,
-    /// The entry of the GID table to use [default: a routable RoCE v2 one; on InfiniBand, the LID]
+    /// Index in the HCA's GID table [default: a routable RoCE v2 entry; InfiniBand uses the LID]
     #[arg(long, value_name = "N", value_parser = values::count::<0, 255>, help_heading = HEADING)]
     gid_index: Option<usize>,
-    /// The traffic class of RoCE packets, which is 4 times the DSCP [default: 0]
+    /// Traffic class of RoCE packets, which is 4 times the DSCP [default: 0]
     #[arg(long, value_name = "N", value_parser = values::count::<0, 255>, help_heading = HEADING)]
     traffic_class: Option<usize>,
-    /// The service level of the packets [default: 0]
+    /// InfiniBand service level (SL) of outgoing packets [default: 0]
     #[arg(long, value_name = "N", value_parser = values::count::<0, 15>, help_heading = HEADING)]
     service_level: Option<usize>,
-    /// Whether an adapter's writes may pass one another on the bus [default: on]
+    /// Use PCIe relaxed ordering for the HCA's writes to memory [default: on]
     #[arg(long, value_name = "WHETHER", ignore_case = true, help_heading = HEADING)]
     #[arg(value_parser = PossibleValuesParser::new(["on", "off"]).map(|word| word.to_lowercase()))]
     relaxed_ordering: Option<String>,
-    /// The longest message that gdr does not stage [default: no limit]
+    /// Largest message that gdr sends with GPUDirect RDMA; larger ones are staged through host memory [default: no
+    /// limit]
     #[arg(long, value_name = "BYTES", value_parser = values::size, help_heading = HEADING)]
     gdr_limit: Option<usize>,
-    /// The longest messages that gdrcopy reads from a GPU and writes to one [default: 2K:64K]
+    /// Largest messages that gdrcopy reads from and writes to GPU memory with GDRCopy; one value sets both [default:
+    /// 2K:64K]
     #[arg(long, value_name = "BYTES|READ:WRITE", value_parser = values::gdrcopy_limits, help_heading = HEADING)]
     gdrcopy_limit: Option<GdrcopyLimits>,
-    /// Where libgdrapi.so is [default: on the library path]
+    /// Path of libgdrapi.so [default: search the library path]
     #[arg(long, value_name = "FILE", help_heading = HEADING)]
     gdrcopy_library: Option<PathBuf>,
-    /// The library that transport mpi loads [default: the launcher's]
+    /// Path of the MPI library for --transport mpi [default: the launcher's library]
     #[arg(long, value_name = "FILE", help_heading = HEADING)]
     pub(crate) mpi_library: Option<PathBuf>,
 }
 
 impl NetworkOptions {
-    /// The default settings, with these.
+    /// Returns the transport settings. An explicit option overrides the profile, which overrides the default.
     pub(crate) fn settings(&self) -> Settings {
         let usual = Settings::default();
         let tuned = self.profile.as_ref().map(|(_, profile)| profile.settings).unwrap_or_default();
@@ -86,7 +91,7 @@ impl NetworkOptions {
         }
     }
 
-    /// Those that are the same on every rank, by name.
+    /// Returns the options that must be equal on all ranks, as long names and values.
     pub(crate) fn shared(&self) -> [(&'static str, Option<String>); 9] {
         [
             ("kernel-limit", self.kernel_limit.map(|limit| limit.to_string())),
@@ -101,7 +106,8 @@ impl NetworkOptions {
         ]
     }
 
-    /// What a profile sets, which has to be the same on every rank too, wherever its file is.
+    /// Returns the profile's settings as one option. They must be equal on all ranks, although the file's path may
+    /// differ.
     pub(crate) fn profile_term(&self) -> (&'static str, Option<String>) {
         let set = |profile: &Profile| {
             profile
@@ -114,7 +120,7 @@ impl NetworkOptions {
         ("profile", self.profile.as_ref().map(|(_, profile)| set(profile)))
     }
 
-    /// The rest, which name files and so may differ from node to node, by name.
+    /// Returns the options that name files, as long names and paths. The paths may differ between nodes.
     pub(crate) fn files(&self) -> impl Iterator<Item = (&'static str, &PathBuf)> {
         let profile = self.profile.as_ref().map(|(path, _)| path);
         let files = [
@@ -125,7 +131,7 @@ impl NetworkOptions {
         files.into_iter().filter_map(|(name, path)| Some((name, path?)))
     }
 
-    /// Those as words of a command line, which may be one for MPI.
+    /// Returns the options that name files as arguments for a child run. `--mpi-library` is included only if `is_mpi`.
     pub(crate) fn own_words(&self, is_mpi: bool) -> impl Iterator<Item = OsString> {
         self.files()
             .filter(move |&(name, _)| is_mpi || name != MPI_LIBRARY)
@@ -133,6 +139,7 @@ impl NetworkOptions {
     }
 }
 
+/// Reads the file that `--profile` names.
 fn load(path: PathBuf) -> Result<(PathBuf, Profile), String> {
     if path.metadata().is_ok_and(|about| !about.is_file()) {
         return Err("it has to be a plain file, since each rank reads it".into());

@@ -1,4 +1,5 @@
-//! Being called by one of OSU's names, through a link or as a copy. Such a program measures the user's MPI, as OSU does.
+//! Detects that the program was called by an OSU name such as `osu_bw`, through a link or as a copy. It then measures
+//! the user's MPI by default, as OSU does.
 
 use std::env;
 use std::os::unix::process::CommandExt;
@@ -7,18 +8,18 @@ use std::process::Command;
 
 const PREFIX: &str = "osu_";
 
-/// The name that this process was called by, if it is of OSU's kind.
+/// Returns the name that this process was called by, if it starts with `osu_`.
 pub(crate) fn get() -> Option<String> {
     let called = env::args_os().next()?;
     Some(Path::new(&called).file_name()?.to_string_lossy().into_owned()).filter(|name| name.starts_with(PREFIX))
 }
 
-/// The benchmark that a name stands for, which need not be one of ours.
+/// Returns the benchmark part of an OSU name, such as `bw` for `osu_bw`. ferrybench may not have that benchmark.
 pub(crate) fn benchmark(name: &str) -> &str {
     name.strip_prefix(PREFIX).unwrap_or(name)
 }
 
-/// Gives the name to another process of this program, which reads the same command line.
+/// Passes the OSU name to a child as `argv[0]`, so that the child parses the same arguments in the same way.
 pub(crate) fn pass_on(mut command: Command) -> Command {
     if let Some(name) = get() {
         command.arg0(name);
@@ -26,7 +27,7 @@ pub(crate) fn pass_on(mut command: Command) -> Command {
     command
 }
 
-/// What to add to a message that says why MPI cannot be measured.
+/// Returns a hint to append to an error about MPI. It is empty unless the program was called by an OSU name.
 pub(crate) fn advice() -> String {
     get().map_or_else(String::new, |name| {
         format!(

@@ -1,9 +1,9 @@
-//! The parts of OSU's command line that clap cannot be told about.
+//! Rewrites the parts of OSU's command-line syntax that clap cannot parse, and rejects unsupported OSU options.
 
 use std::ffi::OsString;
 
-/// OSU's long options that we have too. Only OSU's may be shortened, so that no option of our own,
-/// added later, can take a prefix away from a script.
+/// The long options of OSU that ferrybench supports. Only OSU's options may be abbreviated, so that a new ferrybench
+/// option can never make an abbreviation in a user's script ambiguous.
 const SHARED: [&str; 15] = [
     "message-size",
     "iterations",
@@ -22,7 +22,7 @@ const SHARED: [&str; 15] = [
     "version",
 ];
 
-/// OSU's options that we lack, and what to do without them.
+/// The OSU options that ferrybench does not support: the short name, the long name, and the reason or an alternative.
 const LACKED: [(char, &str, &str); 7] = [
     ('D', "ddt", "messages are contiguous"),
     ('G', "graph", "--json keeps a histogram of every size"),
@@ -33,7 +33,7 @@ const LACKED: [(char, &str, &str); 7] = [
     ('M', "mem-limit", "sizes that do not fit in memory are refused before the run"),
 ];
 
-/// Spells shortened options out, joins `-z` to its percentiles, and refuses what we lack by name.
+/// Expands abbreviated long options and attaches the percentiles to `-z`. Fails on an unsupported OSU option.
 pub(crate) fn translate(words: Vec<OsString>) -> Result<Vec<OsString>, String> {
     let mut translated: Vec<OsString> = Vec::new();
     for word in words {
@@ -41,7 +41,7 @@ pub(crate) fn translate(words: Vec<OsString>) -> Result<Vec<OsString>, String> {
             translated.push(word);
             continue;
         };
-        // -c is the one option without a value that another can follow in the same word.
+        // Split a group such as `-cz`. -c is the only flag without a value that another option may follow in this way.
         let text = match text.strip_prefix("-c").filter(|rest| !rest.is_empty() && !rest.starts_with("log")) {
             Some(rest) => {
                 translated.push("-c".into());
@@ -50,7 +50,7 @@ pub(crate) fn translate(words: Vec<OsString>) -> Result<Vec<OsString>, String> {
             None => text,
         };
         let is_number = |text: &str| text.starts_with(|c: char| c.is_ascii_digit() || c == '.');
-        // What follows -z is its value only if it is a number: in `-z D D` it is a buffer.
+        // The argument after -z is its value only if it is a number. In `-z D D` it is a buffer location.
         if is_number(text) && translated.pop_if(|last| last == "-z" || last == "--tail-lat").is_some() {
             translated.push(format!("--tail-lat={text}").into());
             continue;
@@ -69,6 +69,7 @@ fn long_name(word: &str) -> Option<&str> {
     word.strip_prefix("--")?.split('=').next().filter(|name| !name.is_empty())
 }
 
+/// Expands `arg` if it is an unambiguous abbreviation of an OSU long option.
 fn spell_out(word: &str) -> String {
     let Some(prefix) = long_name(word) else { return word.into() };
     let mut names = SHARED.into_iter().chain(LACKED.map(|(_, name, _)| name)).filter(|name| name.starts_with(prefix));

@@ -1,4 +1,4 @@
-//! The options that choose a path and place the ranks, which the benchmarks and the matrix have in common.
+//! The options that select the transport and place the ranks, which the benchmarks and `ferry matrix` share.
 
 use std::time::Duration;
 
@@ -12,39 +12,42 @@ use crate::{fault, osu_name};
 const PATH: &str = "Transport";
 pub(crate) const PLACE: &str = "Placement";
 
+/// The options under the help heading "Transport", and `--gpus` and `--cpus` for any number of ranks.
 #[derive(clap::Args)]
 #[group(skip)]
 pub(crate) struct PathOptions {
-    /// How the bytes move [default: FERRY_TRANSPORT, or else auto; mpi under one of OSU's names]
+    /// Transport that moves the data [default: FERRY_TRANSPORT if set; otherwise auto, or mpi when called as osu_*]
     #[arg(long, value_name = "NAME", ignore_case = true, value_parser = values::transport(), help_heading = PATH)]
     transport: Option<String>,
-    /// The size of the chunks that staged pipelines [default: 2M]
+    /// Pipeline chunk size of the staged transport [default: 2M]
     #[arg(long, value_name = "BYTES", value_parser = values::chunk, help_heading = PATH)]
     chunk: Option<usize>,
-    /// What carries those chunks between the ranks [default: the first of these that works]
+    /// Host-to-host link that the staged transport sends its chunks over [default: the first that works]
     #[arg(long, value_name = "NAME", ignore_case = true)]
     #[arg(value_parser = named::<HostLink>(), help_heading = PATH)]
     link: Option<HostLink>,
-    /// The kind of H buffers [default: pinned, but for mpi pageable, as in OSU]
+    /// Memory type of host (H) buffers [default: pinned; with mpi pageable, as in OSU]
     #[arg(long, value_name = "KIND", ignore_case = true, value_parser = named::<HostMemory>(), help_heading = PATH)]
     host_memory: Option<HostMemory>,
-    /// Give up after this long without progress
+    /// Abort after this many seconds without progress
     #[arg(long, value_name = "SECONDS", default_value = DEFAULT_TIMEOUT.as_secs().to_string())]
     #[arg(value_parser = values::seconds, help_heading = PATH)]
     pub(crate) timeout: Duration,
-    /// Plant a fault, to test the checks; `ferry verify --help` lists them
+    /// Inject a fault to test data validation; `ferry verify --help` lists the faults
     #[arg(long, value_name = "FAULT", value_parser = fault::parse, help_heading = PATH)]
     inject: Option<Fault>,
 
-    /// The GPU of each rank [default: the local rank modulo their count]
+    /// GPU index of each rank, in rank order [default: the local rank modulo the number of GPUs]
     #[arg(long, value_name = "A,B", value_parser = values::for_each_rank, help_heading = PLACE)]
     gpus: Option<PerRank>,
-    /// The CPU of each rank [default: distinct cores near their GPUs]
+    /// CPU to bind each rank to, in rank order [default: distinct cores, NUMA-local to each rank's GPU]
     #[arg(long, value_name = "A,B", value_parser = values::for_each_rank, help_heading = PLACE)]
     cpus: Option<PerRank>,
 }
 
 impl PathOptions {
+    /// Returns the placement and the transport settings, with defaults applied. Fails if `FERRY_TRANSPORT` is needed
+    /// and names no transport.
     pub(crate) fn choose(&self, buffers: [Location; 2], network: &NetworkOptions) -> Result<(Site, Settings), String> {
         let transport = self.transport.clone().map_or_else(values::transport_variable, |name| Ok(Some(name)))?;
         let transport = transport.or(osu_name::get().map(|_| MPI.into())).unwrap_or(Settings::default().transport);
@@ -62,7 +65,8 @@ impl PathOptions {
         ))
     }
 
-    /// How many ranks there are to be, if its lists say so or that has been `asked` for.
+    /// Returns the number of ranks, from `requested` or from the length of `--gpus` or `--cpus`. Fails if they
+    /// disagree.
     pub(crate) fn ranks(&self, asked: Option<usize>) -> Result<Option<usize>, String> {
         let mut lists = [("--gpus", &self.gpus), ("--cpus", &self.cpus)].into_iter();
         lists.try_fold(asked, |ranks, (option, list)| match (ranks, list.as_ref().map(Vec::len)) {

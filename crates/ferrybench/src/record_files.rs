@@ -1,4 +1,4 @@
-//! Where a benchmark's record goes: to the files of `--json` and `--csv`, or to the process that started the run.
+//! Saves a record to the files that `--json` and `--csv` name, or, in a child run, to the supervisor's journal.
 
 use std::path::{Path, PathBuf};
 
@@ -12,6 +12,7 @@ use crate::job::Job;
 use crate::journal::Journal;
 use crate::output::{EarlierResults, Output};
 
+/// The destinations of one record, and the backup of the files that it replaces.
 #[derive(Default)]
 pub(crate) struct RecordFiles {
     json: Option<Output>,
@@ -22,6 +23,7 @@ pub(crate) struct RecordFiles {
 }
 
 impl RecordFiles {
+    /// Opens the journal in a child run, and the job's `--json` and `--csv` files otherwise.
     pub(crate) fn open(job: &Job) -> Result<Self, Failure> {
         if fresh::is_this_run() { Self::of_starter() } else { Self::named(&job.json, &job.csv) }
     }
@@ -34,7 +36,7 @@ impl RecordFiles {
         Self::of(Output::named(json, FileKind::Record)?, Output::named(csv, FileKind::Csv)?, None)
     }
 
-    /// The earlier contents of `report`, which the caller writes, are kept together with those of the two files.
+    /// Uses files that are already open. The caller writes `report` itself, but it is backed up with the other two.
     pub(crate) fn of(json: Option<Output>, csv: Option<Output>, report: Option<&Output>) -> Result<Self, Failure> {
         let earlier = EarlierResults::of(json.iter().chain(&csv).chain(report));
         match [&json, &csv].map(|output| output.as_ref()?.path()) {
@@ -43,26 +45,26 @@ impl RecordFiles {
         }
     }
 
-    /// Must succeed before the caller replaces or removes the report.
+    /// Backs up the existing files. This must succeed before the caller replaces or removes the report.
     pub(crate) fn keep_earlier(&self) -> Result<(), Failure> {
         self.earlier.keep()
     }
 
-    /// Those of its files that are no streams.
+    /// Returns the paths of the destinations that are regular files.
     pub(crate) fn paths(&self) -> impl Iterator<Item = &Path> {
         self.json.iter().chain(&self.csv).filter_map(Output::path)
     }
 
-    /// Saves `runs` as a draft, the last of which has just gained a row.
+    /// Saves a checkpoint after a row was added to the last of `runs`.
     pub(crate) fn add_row(&self, runs: &[Run]) {
         match &self.journal {
-            // What goes wrong shows at the end.
+            // A write error is ignored here, because the final write reports it.
             Some(journal) => _ = journal.add_row(runs),
             None => self.draft(|| Record::new(runs.into())),
         }
     }
 
-    /// Saves a record that has yet to grow.
+    /// Saves an unfinished record, if there is a regular file to write and the time budget allows it.
     pub(crate) fn draft(&self, record: impl FnOnce() -> Record) {
         if self.paths().next().is_some() && self.earlier.keep().is_ok() {
             self.drafts.save(|| {
@@ -74,12 +76,14 @@ impl RecordFiles {
         }
     }
 
-    /// Saves the final record. What it replaces is deleted only if nothing in it broke or failed.
+    /// Saves the final record. The backup of earlier results is deleted only if the record is complete and has no
+    /// failures.
     pub(crate) fn write(&self, record: &Record) -> Result<(), Failure> {
         self.write_superseding(record, record.is_sound())
     }
 
-    /// Saves the final record. What it replaces is deleted only if `supersedes` is true.
+    /// Saves the final record. The backup of earlier results is deleted only if `supersedes` is true and all writes
+    /// succeed.
     pub(crate) fn write_superseding(&self, record: &Record, supersedes: bool) -> Result<(), Failure> {
         self.earlier.keep()?;
         let json = self.json.as_ref().map(|output| output.write(|out| record.write_json(out)));

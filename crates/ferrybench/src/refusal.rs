@@ -1,4 +1,4 @@
-//! Help and usage errors, printed once however many ranks a launcher has started.
+//! Prints help and usage errors once per job, however many ranks a launcher has started.
 
 use std::time::Duration;
 
@@ -7,15 +7,16 @@ use ferrybench_ranks::{Meeting, launcher_rank};
 use crate::failure::usage_cause;
 use crate::shells::{self, Shells};
 
-/// How long a rank with a bad command line waits to tell the others.
+/// How long a rank with a usage error tries to connect to the other ranks in order to notify them.
 const BRIEF: Duration = Duration::from_secs(5);
 
-/// The same as [`decline`], for what is wrong with options that could each be read.
+/// Works like [`report`], for a usage error that was found after clap had parsed the options.
 pub(crate) fn decline_for(why: &str) -> u8 {
     decline(&clap::Error::raw(clap::error::ErrorKind::InvalidValue, format!("{why}\n")))
 }
 
-/// Prints help or a usage error, once for all the ranks of a launcher, and returns the exit code.
+/// Prints help or a usage error, and returns the exit code. A rank other than rank 0 prints the error only if it cannot
+/// reach rank 0.
 pub(crate) fn decline(error: &clap::Error) -> u8 {
     let (rank, code) = (launcher_rank(), error.exit_code() as u8);
     let print = || _ = error.print();
@@ -26,7 +27,7 @@ pub(crate) fn decline(error: &clap::Error) -> u8 {
     if rank.is_none() || code == 0 {
         return code;
     }
-    // The others may have good command lines, and be waiting for this rank.
+    // The other ranks may have valid command lines and be waiting for this rank, so connect and abort them.
     let on_failure = &|_: &ferrybench_ranks::Error| {
         print_late();
         code

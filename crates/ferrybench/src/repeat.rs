@@ -1,4 +1,5 @@
-//! `--repeat` on one benchmark: its command line again and again, into one record.
+//! Implements `--repeat` for a benchmark: runs the same command line several times in new processes, and merges the
+//! results into one record.
 
 use std::env;
 
@@ -14,7 +15,7 @@ use crate::record_files::RecordFiles;
 use crate::starter::Starter;
 use crate::{fresh, stdout};
 
-/// Returns the exit code.
+/// Runs all repeats of `job`, and returns the exit code. Collective.
 pub(crate) fn run(job: &Job) -> u8 {
     Company::of(job).start_runs(
         &|_| fresh::this_program(env::args_os().skip(1)),
@@ -24,7 +25,7 @@ pub(crate) fn run(job: &Job) -> u8 {
     )
 }
 
-/// Stops at the first run that fails.
+/// Starts the repeats from rank 0 and saves their record. Stops at the first repeat that fails.
 fn lead(job: &Job, starter: Starter) -> Result<(), Failure> {
     let files = RecordFiles::open(job)?;
     let (mut runs, mut outcome, mut unprinted) = (Vec::new(), Ok(()), Vec::new());
@@ -38,7 +39,8 @@ fn lead(job: &Job, starter: Starter) -> Result<(), Failure> {
         }
         runs.extend(ending.runs.into_iter().map(|run| Run { repeat, ..run }));
         if let Some(failure) = ending.failure {
-            // Those so far must not pass for all of them. Wrong data passes for nothing.
+            // Mark the record as incomplete, so that the repeats so far are not mistaken for all of them. A record with
+            // corrupted data is already marked as failed.
             let is_short = |last: &&mut Run| last.complete && last.repeat < job.repeats && failure.exit != Exit::Found;
             if let Some(last) = runs.last_mut().filter(is_short) {
                 let why =
@@ -54,7 +56,7 @@ fn lead(job: &Job, starter: Starter) -> Result<(), Failure> {
     Failure::of_all([outcome, written, stdout::print_lines(unprinted)])
 }
 
-/// What a run that was killed had yet to print.
+/// Returns the lines that a killed child run could not print: its pending `-V` table and the `INCOMPLETE` comment.
 fn end_of_table(job: &Job, runs: &[Run]) -> Vec<String> {
     let windows = if job.varies_window { last_windows(runs, job.prints_rate) } else { Vec::new() };
     let why = runs.last().and_then(|run| run.error.as_ref());

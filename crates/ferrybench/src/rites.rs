@@ -1,5 +1,5 @@
-//! What has to be saved when a thread other than the rank's own ends the process: on a signal, or because a call to
-//! MPI or a GPU does not come back.
+//! Shutdown hooks, which save the results when a thread other than the main thread ends the process. That happens on a
+//! signal, or when a call to MPI or the GPU driver hangs.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -11,7 +11,8 @@ type Rites = Box<dyn FnOnce(&Failure) -> Result<(), Failure> + Send>;
 
 static RITES: Mutex<Vec<Rites>> = Mutex::new(Vec::new());
 
-/// Something to do then, for as long as this value lives. The latest comes first.
+/// A hook that saves results if a signal or a watchdog ends the process. Hooks run newest first. Dropping a guard
+/// removes the newest hook, so guards must be dropped in reverse order of creation.
 #[must_use]
 pub(crate) struct LastRites(());
 
@@ -32,19 +33,19 @@ pub(crate) fn are_pending() -> bool {
     !pending().is_empty()
 }
 
-/// Says whether there were any. The caller then has to end the process.
+/// Runs all hooks, newest first, and returns whether there were any. If there were, the caller must end the process.
 pub(crate) fn perform(failure: &Failure) -> bool {
     let mut rites = pending();
     if rites.is_empty() {
         return false;
     }
     rites.drain(..).rev().for_each(|rites| _ = conclude(&rites(failure)));
-    // The lock stays taken, which holds the rank's own thread should it come back after all.
+    // The lock is never released, so the main thread blocks when it drops a hook, should its call return after all.
     mem::forget(rites);
     true
 }
 
-/// Has another thread `end` the process after this long, since saving can itself get stuck.
+/// Calls `exit` on a new thread after `time`. This puts a deadline on the hooks, which can hang too.
 pub(crate) fn allow(time: Duration, end: impl FnOnce() + Send + 'static) {
     let _ = thread::Builder::new().spawn(move || {
         thread::sleep(time);

@@ -1,4 +1,5 @@
-//! Two programs that were started by hand: their options, and the command that the listener prints for the other.
+//! Starting two ranks by hand, without a launcher: the options `--listen`, `--connect` and `--token`, and the command
+//! that rank 0 prints for rank 1.
 
 use std::env;
 use std::net::SocketAddr;
@@ -10,26 +11,28 @@ use itertools::Itertools;
 use crate::failure::note;
 use crate::values;
 
-const HEADING: &str = "Two shells, with no launcher";
-/// Each has a value, and is of no use to the other side.
+const HEADING: &str = "Starting two ranks by hand, without a launcher";
+/// The options that are left out of the command for rank 1. Each takes a value.
 const LISTENERS_OWN: [&str; 5] = ["--listen", "--token", "--json", "--csv", "--expect"];
 
+/// The options for starting two ranks by hand.
 #[derive(Default, clap::Args)]
 #[group(skip)]
 pub(crate) struct Shells {
-    /// Be rank 0, and wait there for rank 1
+    /// Run as rank 0, and wait for rank 1 on this address
     #[arg(long, value_name = "ADDR:PORT", value_parser = values::socket_address, help_heading = HEADING)]
     listen: Option<String>,
-    /// Be rank 1, and join rank 0 there
+    /// Run as rank 1, and connect to rank 0 at this address
     #[arg(long, value_name = "ADDR:PORT", value_parser = values::socket_address, help_heading = HEADING)]
     #[arg(conflicts_with = "listen")]
     connect: Option<String>,
-    /// The secret that both know [default: FERRY_TOKEN, or else the listener makes one]
+    /// Shared secret that authenticates the two ranks [default: FERRY_TOKEN if set; otherwise rank 0 generates one]
     #[arg(long, value_name = "TEXT", value_parser = NonEmptyStringValueParser::new(), help_heading = HEADING)]
     token: Option<String>,
 }
 
 impl Shells {
+    /// Returns whether this process listens or connects, or `None` if neither option was given.
     pub(crate) fn shell(&self) -> Option<Shell> {
         self.listen.clone().map(Shell::Listen).or(self.connect.clone().map(Shell::Connect))
     }
@@ -38,13 +41,15 @@ impl Shells {
         self.connect.is_some()
     }
 
+    /// Returns the token from `--token`, or otherwise from `FERRY_TOKEN`.
     pub(crate) fn token(&self) -> Option<Token> {
         let variable = env::var_os(TOKEN_VARIABLE).filter(|token| !token.is_empty());
         self.token.clone().or(variable.map(|token| token.to_string_lossy().into())).map(Token::new)
     }
 }
 
-/// Tells the user how to start the other side. A token of theirs is not repeated, since logs are kept.
+/// Prints the command that starts rank 1. Only a `generated` token is printed: the user's own token must stay out of
+/// logs.
 pub(crate) fn invite(address: SocketAddr, made: Option<&Token>) {
     let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
     let address =
@@ -56,6 +61,7 @@ pub(crate) fn invite(address: SocketAddr, made: Option<&Token>) {
     });
 }
 
+/// Converts the listener's command line into a shell-quoted command that connects to `address`.
 fn other_side(mut words: impl Iterator<Item = String>, address: &str) -> String {
     let mut kept = Vec::new();
     while let Some(word) = words.next() {
@@ -77,7 +83,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_other_side_gets_the_same_words_as_text() {
+    fn connect_command_keeps_and_quotes_the_listeners_arguments() {
         let words = ["ferry_bw", "--json", "r.json", "--listen=[::]:0", "--token", "s", "--nic", "$(x); y", "D", "H"];
         let command = other_side(words.map(String::from).into_iter(), "[::1]:7000");
         let expected = ["ferry_bw", "--connect", "[::1]:7000", "--nic", "$(x); y", "D", "H"];

@@ -1,6 +1,7 @@
-//! Starting runs in fresh processes, for `--repeat`, `ferry suite` and their like, and learning how they ended.
+//! Starts runs in new processes and collects their results, for `--repeat`, `ferry suite` and the other tools.
 //!
-//! The new rank 0 starts its own ranks, unless this process is itself one of several. Then each starts its own successor.
+//! If the supervisor runs alone, its child becomes rank 0 and starts the other ranks. If the supervisor is one of
+//! several ranks, each of them starts one child, and the children form a new group with the same ranks.
 
 mod supervised;
 
@@ -25,50 +26,57 @@ use crate::fresh::{cannot_start, spawn};
 use crate::interruption::{self, Ward};
 use crate::journal::Journal;
 
-/// How long a further rank of a run that is over has to end by itself.
+/// How long the child of a rank other than rank 0 has to exit after its run is over, before it is killed.
 const LAST_WORDS: Duration = Duration::from_secs(1);
 /// How much longer than the timeout the other ranks wait for the next case. Rank 0 may first have to kill its child.
 const SLACK: Duration = Duration::from_secs(2);
-/// How much longer than the timeout a rank may take to end after rank 0 has died: it may be stuck, and then saves first.
+/// How much longer than the timeout a rank may take to exit after rank 0 has died. A rank that hangs needs this time to
+/// save its results.
 const ORPHAN_TIME: Duration = Duration::from_secs(4);
 
-/// How such a run ended.
+/// The results and the exit status of a child run.
 #[derive(Default)]
 pub(crate) struct Ending {
     pub(crate) runs: Vec<Run>,
+    /// The raw copy results, if the child ran `ferry limits`.
     pub(crate) floors: Vec<Floor>,
-    /// Its messages are those that have not been shown.
+    /// The failure of the run. It holds only the messages that have not been printed yet.
     pub(crate) failure: Option<Failure>,
-    /// Whether no further run would start, as after an interruption.
+    /// Whether no further run can start, for example after a signal.
     pub(crate) is_last: bool,
-    /// Whether it had no chance to end its table.
+    /// Whether the child exited without writing its final record, and so without finishing its printed table.
     pub(crate) was_killed: bool,
 }
 
-/// Starts runs. Rank 0 names each `Case`, and every rank makes its command from its own options.
+/// Starts child runs. Rank 0 broadcasts each `Case`, and every rank builds the child's command from its own options.
+/// Dropping the supervisor on rank 0 tells the other ranks that there are no more cases.
 pub(crate) struct Starter<'a, Case = usize> {
+    /// The supervising ranks, or `None` if this process runs alone.
     pub(crate) group: Option<&'a Group>,
+    /// Builds the command of this rank's child for a case.
     pub(crate) command: &'a dyn Fn(&Case) -> io::Result<Command>,
-    /// Whether the runs print nothing.
+    /// Whether the children's output is hidden from the user.
     pub(crate) quiet: bool,
     /// The value of `--timeout`.
     pub(crate) timeout: Duration,
 }
 
 impl<Case: Serialize + DeserializeOwned> Starter<'_, Case> {
-    /// Runs a benchmark, on rank 0.
+    /// Runs one case in new processes and waits for it. Only rank 0 calls it.
     pub(crate) fn run(&self, case: Case) -> Ending {
         let ending = self.announce(case).and_then(|command| self.launch(command).map_err(cannot_start));
         ending.unwrap_or_else(|failure| Ending { failure: Some(failure), is_last: true, ..Ending::default() })
     }
 
-    /// Has the other ranks start their parts of a case, and returns the command for rank 0's. Drop that once it has
-    /// started: its copy of a socket would hide the child's death from the other rank.
+    /// Makes the other ranks start their children for `case`, and returns the command for rank 0's child.
+    ///
+    /// Drop the command once it has been spawned. It holds a copy of the child's control socket, which would keep the
+    /// other ranks from noticing the child's death.
     pub(crate) fn announce(&self, case: Case) -> Result<Command, Failure> {
         self.command(&self.name(case)?)
     }
 
-    /// Only tells the other ranks which case is next.
+    /// Broadcasts the next case to the other ranks without preparing a child. Fails if a signal has been caught.
     pub(crate) fn name(&self, case: Case) -> Result<Case, Failure> {
         interruption::check()?;
         Ok(match self.group {
@@ -77,13 +85,14 @@ impl<Case: Serialize + DeserializeOwned> Starter<'_, Case> {
         })
     }
 
-    /// Runs the cases that rank 0 does, until it is done. What becomes of them is its concern.
+    /// Runs this rank's part of every case that rank 0 broadcasts, until rank 0 is done. A case for which `in_process`
+    /// returns true needs no child. Only rank 0 evaluates the results.
     pub(crate) fn follow(&self, group: &Group, in_place: impl Fn(&Case, &Group) -> bool) -> Result<(), Failure> {
         group.set_slack(SLACK);
         self.follow_with_own_slack(group, in_place)
     }
 
-    /// The same, for a caller that has set the group's slack.
+    /// Works like [`Self::serve`], for a caller that has already extended the group's timeout.
     pub(crate) fn follow_with_own_slack(
         &self,
         group: &Group,
@@ -100,6 +109,7 @@ impl<Case: Serialize + DeserializeOwned> Starter<'_, Case> {
         Ok(())
     }
 
+    /// Returns the command for this rank's child. Collective.
     fn command(&self, case: &Case) -> Result<Command, Failure> {
         let mut command = (self.command)(case).map_err(cannot_start)?;
         command.stdin(Stdio::null());
@@ -107,14 +117,14 @@ impl<Case: Serialize + DeserializeOwned> Starter<'_, Case> {
         Ok(command)
     }
 
-    /// Runs another rank of a case, until it ends or rank 0 has moved on without it.
+    /// Runs the child of a rank other than rank 0, until it exits or rank 0 has moved on to the next case.
     fn accompany(&self, group: &Group, command: Command) -> io::Result<()> {
         let child = spawn(command, "", [Stdio::null(), if self.quiet { Stdio::null() } else { Stdio::inherit() }])?;
         let (pid, mut child) = (Pid::from_child(&child), Supervised::new(child)?);
-        // This limit matters only if rank 0 does not move on, so it comes after those of rank 0.
+        // This timeout matters only if rank 0 does not move on, so it is longer than rank 0's timeouts.
         let limit = self.timeout.saturating_add(SLACK).saturating_mul(2);
         let ((done, closed_when_done), (sender, has_exited)) = (io::pipe()?, mpsc::channel());
-        // The thread hands the child back unreaped, so that its number stays valid here.
+        // The thread returns the child without reaping it, so that its process id stays valid here.
         thread::Builder::new().spawn(move || {
             child.await_exit(limit);
             let _ = sender.send(child);
@@ -128,6 +138,7 @@ impl<Case: Serialize + DeserializeOwned> Starter<'_, Case> {
         Ok(())
     }
 
+    /// Runs rank 0's child until it exits or stalls, and reads its journal.
     fn launch(&self, command: Command) -> io::Result<Ending> {
         let (journal, path) = Journal::new()?;
         let streams = if self.quiet { [Stdio::null(), Stdio::piped()] } else { [Stdio::inherit(), Stdio::inherit()] };
@@ -137,7 +148,7 @@ impl<Case: Serialize + DeserializeOwned> Starter<'_, Case> {
         let stderr = stderr.map(read_in_background).transpose()?;
         let status = child.wait(self.timeout.saturating_add(GRACE))?;
         drop(ward);
-        // The other ranks hold the pipe open too, so the next run does not start beside them.
+        // The other ranks also hold the pipe open, so waiting for it to close keeps the next run from overlapping them.
         let said = stderr.and_then(|text| text.recv_timeout(self.timeout.saturating_add(ORPHAN_TIME)).ok());
 
         let (mut runs, floors, has_end) = match journal.read() {
@@ -165,17 +176,17 @@ impl<Case: Serialize + DeserializeOwned> Starter<'_, Case> {
 
 impl<Case> Drop for Starter<'_, Case> {
     fn drop(&mut self) {
-        // A rank that cannot be told has ended.
+        // The broadcast fails only if a rank has already exited, so its error is ignored.
         let _ = self.group.filter(|group| group.rank() == 0).map(|group| group.broadcast(None::<()>));
     }
 }
 
-/// The failure of a rank 0 that was killed because it did not run.
+/// Returns the failure for a child that was killed because it had not run for `timeout`.
 fn stalled(timeout: Duration) -> Failure {
     Failure::new(Exit::Broke, format!("{}, so it was killed", Error::Stalled { rank: 0, timeout }))
 }
 
-/// Delivers the whole text once every process has closed the pipe.
+/// Reads `pipe` on a new thread. The channel delivers the whole text once every process has closed the pipe.
 fn read_in_background(mut pipe: ChildStderr) -> io::Result<Receiver<String>> {
     let (sender, text) = mpsc::channel();
     thread::Builder::new().spawn(move || {
@@ -187,6 +198,7 @@ fn read_in_background(mut pipe: ChildStderr) -> io::Result<Receiver<String>> {
     Ok(text)
 }
 
+/// Builds a failure from a child's exit status and the `error: ` lines on its standard error.
 fn failure_of(status: ExitStatus, said: &str) -> Failure {
     let messages = said.lines().filter_map(|line| line.strip_prefix("error: ")).map(String::from);
     let known = [Exit::Found, Exit::Usage, Exit::Unavailable, Exit::Broke];

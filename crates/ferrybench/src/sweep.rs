@@ -1,4 +1,4 @@
-//! Runs a benchmark over its sizes. Every rank does so, and rank 0 keeps the logbook.
+//! Runs a benchmark over all its message sizes. Every rank measures, and rank 0 records the results.
 
 use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -17,11 +17,12 @@ use crate::logbook::Logbook;
 use crate::mpi;
 use crate::rites::LastRites;
 
-/// Rank 0's logbook, which another thread has to close on a signal, or if MPI does not come back.
+/// The recorder of rank 0, or `None` on other ranks. It is shared with the thread that closes it on a signal or when
+/// MPI hangs.
 #[derive(Clone)]
 struct Log(Option<Arc<Mutex<Logbook>>>);
 
-/// Returns the exit code.
+/// Connects the ranks, runs `job` and returns the exit code. Collective.
 pub(crate) fn run(job: &Job) -> u8 {
     Company::of(job).take_part(|group| {
         let logbook = (group.rank() == 0).then(|| Logbook::open(job)).transpose();
@@ -29,13 +30,16 @@ pub(crate) fn run(job: &Job) -> u8 {
     })
 }
 
+/// Places the ranks of `group` and runs every sweep of `job`, until one fails. Only rank 0 has a `recorder`.
+/// Collective.
 pub(crate) fn take_part(group: &Group, job: &Job, logbook: Option<Logbook>) -> Result<(), Failure> {
     let log = Log(logbook.map(|logbook| Arc::new(logbook.into())));
     let spare = log.clone();
     let _rites = LastRites::new(move |failure| spare.with(|logbook| logbook.close(Some(failure))).unwrap_or(Ok(())));
 
     let venue = Venue::new(group, &job.plan().site).inspect_err(|error| error.announce(group));
-    // Its pair must not hang up on a rank that has yet to hear why.
+    // The placed ranks are not dropped on failure, because closing the pair's connection would hide the real error from
+    // the other rank.
     let mut venue = ManuallyDrop::new(venue.map_err(|error| Failure::from(&error))?);
     let mut sweeps = (1..=job.repeats_in_place()).cartesian_product(&job.plans);
     let outcome = sweeps.try_for_each(|(repeat, plan)| match sweep(&venue, job, plan, repeat, &log) {
@@ -52,7 +56,7 @@ pub(crate) fn take_part(group: &Group, job: &Job, logbook: Option<Logbook>) -> R
     Failure::of_all([outcome].into_iter().chain(closed))
 }
 
-/// Returns the wrong data that ended it, if any did.
+/// Runs one plan over its sizes. Returns the data mismatches that ended the sweep, if any. Collective.
 fn sweep(venue: &Venue, job: &Job, plan: &Plan, repeat: u32, log: &Log) -> Result<Vec<Mismatch>, Error> {
     let set_up = Bench::set_up(venue, plan).inspect_err(|_| _ = log.with(|logbook| logbook.miss(repeat, plan)));
     let (bench, mut run, paths) = set_up?;
@@ -73,7 +77,8 @@ fn sweep(venue: &Venue, job: &Job, plan: &Plan, repeat: u32, log: &Log) -> Resul
     outcome
 }
 
-/// Adds rows until the sizes end or one fails its checks. Keeps the warnings about `other_runs` up to date.
+/// Measures and records `sizes` until one fails validation, and returns its mismatches. After each size, `other_runs`
+/// is set to the warnings about other ferrybench runs on the same nodes. Collective.
 fn measure(
     venue: &Venue,
     bench: Bench,
@@ -81,7 +86,7 @@ fn measure(
     log: &Log,
     other_runs: &mut Vec<String>,
 ) -> Result<Vec<Mismatch>, Error> {
-    // Freeing buffers waits for the GPU, which may be what broke. The process's exit waits for nothing.
+    // The buffers are leaked on failure: freeing them waits for the GPU, which may hang, and exiting does not.
     let mut bench = ManuallyDrop::new(bench);
     for size in sizes {
         let row = bench.measure(size)?;
@@ -96,6 +101,7 @@ fn measure(
 }
 
 impl Log {
+    /// Calls `work` with the locked recorder. Returns `None` on ranks other than rank 0.
     fn with<T>(&self, work: impl FnOnce(&mut Logbook) -> T) -> Option<T> {
         Some(work(&mut self.0.as_ref()?.lock().unwrap_or_else(PoisonError::into_inner)))
     }

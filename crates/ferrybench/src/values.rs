@@ -1,4 +1,4 @@
-//! The values of options: their limits, their defaults, and reading them.
+//! Parsers, bounds and defaults for the values of command-line options.
 
 use std::env;
 use std::fmt::Debug;
@@ -21,16 +21,16 @@ pub(crate) const DEFAULT_WINDOW: usize = 64;
 const DEFAULT_SIZES: (usize, usize) = (1, 4 << 20);
 const TRANSPORT_VARIABLE: &str = "FERRY_TRANSPORT";
 
-/// A list that is the one value of its option.
+/// One number for each rank. The alias makes clap treat the list as a single value of its option.
 pub(crate) type PerRank = Vec<usize>;
 
-/// Bytes, with K, M or G for powers of 1024.
+/// Parses a size in bytes. The suffixes K, M and G are powers of 1024.
 pub(crate) fn size(text: &str) -> Result<usize, String> {
     let fits = Some(parse_size(text)?).filter(|&bytes| bytes <= Plan::MAX_SIZE);
     fits.ok_or(format!("{text} is above the limit of {}G", Plan::MAX_SIZE >> 30))
 }
 
-/// `[MIN:]MAX`. As in OSU, a lone number is the maximum, and a missing end is the default one.
+/// Parses `[MIN:]MAX`. As in OSU, a single number is the maximum, and an omitted bound takes its default.
 pub(crate) fn sizes(text: &str) -> Result<(usize, usize), String> {
     let (min, max) = text.split_once(':').unwrap_or(("", text));
     if (min.is_empty() && max.is_empty()) || max.contains(':') {
@@ -44,17 +44,18 @@ pub(crate) fn sizes(text: &str) -> Result<(usize, usize), String> {
     }
 }
 
+/// Parses a size of at least one byte.
 pub(crate) fn chunk(text: &str) -> Result<usize, String> {
     Some(size(text)?).filter(|&bytes| bytes > 0).ok_or("a chunk needs at least one byte".into())
 }
 
-/// `BYTES` for both, or `READ:WRITE`.
+/// Parses `READ:WRITE`, or one size for both thresholds.
 pub(crate) fn gdrcopy_limits(text: &str) -> Result<GdrcopyLimits, String> {
     let (read, write) = text.split_once(':').unwrap_or((text, text));
     Ok(GdrcopyLimits { read: size(read)?, write: size(write)? })
 }
 
-/// One name for both ranks, or one for each.
+/// Parses one NIC name for both ranks, or two names separated by a comma.
 pub(crate) fn nics(text: &str) -> Result<[String; 2], &'static str> {
     let (first, second) = text.split_once(',').unwrap_or((text, text));
     let is_name = |name: &str| !name.is_empty() && !name.contains(|c: char| c == ',' || c.is_whitespace());
@@ -62,12 +63,13 @@ pub(crate) fn nics(text: &str) -> Result<[String; 2], &'static str> {
     names.ok_or("expected one name, or one for rank 0 and one for rank 1, as in mlx5_0,mlx5_1")
 }
 
+/// Checks that `text` has the form `HOST:PORT`. The host is not resolved.
 pub(crate) fn socket_address(text: &str) -> Result<String, &'static str> {
     let valid = text.rsplit_once(':').is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok());
     valid.then(|| text.into()).ok_or("expected ADDR:PORT, as in node1:7000, 0.0.0.0:7000 or [::1]:7000")
 }
 
-/// A whole number from `MIN` to `MAX`.
+/// Parses an integer from `MIN` to `MAX`, inclusive.
 pub(crate) fn count<const MIN: usize, const MAX: usize>(text: &str) -> Result<usize, String> {
     let number = text.parse().ok().filter(|number| (MIN..=MAX).contains(number));
     number.ok_or(format!("expected a whole number from {MIN} to {MAX}"))
@@ -78,7 +80,7 @@ pub(crate) fn percentile(text: &str) -> Result<f64, String> {
     percent.map(f64::abs).ok_or("a percentile is a number from 0 to 100".into())
 }
 
-/// Percent, with or without its sign.
+/// Parses a percentage. The `%` sign is optional.
 pub(crate) fn threshold(text: &str) -> Result<f64, &'static str> {
     let percent = text.strip_suffix('%').unwrap_or(text).parse().ok();
     percent
@@ -92,19 +94,20 @@ pub(crate) fn seconds(text: &str) -> Result<Duration, String> {
     time.filter(|time| !time.is_zero()).ok_or("expected a positive number of seconds".into())
 }
 
-/// One number for each rank.
+/// Parses two numbers separated by a comma, for rank 0 and rank 1.
 pub(crate) fn pair(text: &str) -> Result<[usize; 2], String> {
     let numbers = text.split_once(',').and_then(|(first, second)| Some([first.parse().ok()?, second.parse().ok()?]));
     numbers.ok_or("expected two numbers, for rank 0 and rank 1, as in 0,1".into())
 }
 
-/// One number for each rank, however many there are.
+/// Parses a comma-separated list with one number for each of two or more ranks.
 pub(crate) fn for_each_rank(text: &str) -> Result<PerRank, String> {
     let numbers = text.split(',').map(|number| number.parse().ok()).collect::<Option<Vec<_>>>();
     let numbers = numbers.filter(|numbers| numbers.len() >= Plan::RANKS);
     numbers.ok_or("expected two numbers, for rank 0 and rank 1, as in 0,1; more ranks need one each".into())
 }
 
+/// Parses a buffer location that is `H` or `D`. Managed memory is rejected.
 pub(crate) fn location(text: &str) -> Result<Location, &'static str> {
     match any_location(text) {
         Ok(Some(place)) if !place.is_managed() => Ok(place),
@@ -113,7 +116,7 @@ pub(crate) fn location(text: &str) -> Result<Location, &'static str> {
     }
 }
 
-/// Pairs of device and host buffers, as in `DD,DH`.
+/// Parses a list of pairs of host and device buffers, such as `DD,DH`.
 pub(crate) fn plain_pairs(text: &str) -> Result<Vec<[Location; 2]>, String> {
     let places = |pair: &String| {
         let (first, second) = pair.split_once(' ').unwrap_or_default();
@@ -122,7 +125,7 @@ pub(crate) fn plain_pairs(text: &str) -> Result<Vec<[Location; 2]>, String> {
     buffers::pairs(text)?.iter().map(places).collect()
 }
 
-/// None for OSU's bare `M`.
+/// Parses any buffer location. Returns `None` for OSU's plain `M`, which does not say which processor uses the buffer.
 pub(crate) fn any_location(text: &str) -> Result<Option<Location>, &'static str> {
     Ok(Some(match text.to_ascii_uppercase().as_str() {
         "H" | "HOST" => Location::Host,
@@ -149,7 +152,7 @@ pub(crate) fn transport() -> impl TypedValueParser<Value = String> {
     PossibleValuesParser::new(names()).map(|name| name.to_lowercase())
 }
 
-/// The transport for a command line that names none, if the environment does.
+/// Returns the transport that `FERRY_TRANSPORT` names, or `None` if it is unset or empty. Fails on an unknown name.
 pub(crate) fn transport_variable() -> Result<Option<String>, String> {
     let name = env::var_os(TRANSPORT_VARIABLE).map(|name| name.to_string_lossy().trim().to_lowercase());
     match name.filter(|name| !name.is_empty()) {
@@ -160,7 +163,7 @@ pub(crate) fn transport_variable() -> Result<Option<String>, String> {
     }
 }
 
-/// A variant of an enum by its name, for an option that ignores case.
+/// Returns a parser for the variant names of an enum. The option must set `ignore_case` to accept upper case.
 pub(crate) fn named<T>() -> impl TypedValueParser<Value = T>
 where
     T: VariantNames + FromStr<Err: Debug> + Clone + Send + Sync + 'static,
@@ -173,7 +176,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn reads_size_ranges() {
+    fn parses_size_ranges() {
         let cases = [
             ("8", (1, 8)),
             (":8", (1, 8)),
@@ -190,7 +193,7 @@ mod tests {
     }
 
     #[test]
-    fn names_what_is_wrong_with_a_range() {
+    fn size_range_errors_name_the_cause() {
         let cases = [
             ("64:8", "above the maximum"),
             ("8M:", "above the maximum"),

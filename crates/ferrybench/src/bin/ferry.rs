@@ -1,4 +1,4 @@
-//! Every ferrybench command, as a subcommand.
+//! The `ferry` program, which has every benchmark and tool as a subcommand.
 
 fn main() -> std::process::ExitCode {
     ferrybench::main(None)

@@ -1,4 +1,4 @@
-//! `ferry bibw` as a program of its own.
+//! The `ferry_bibw` program, which is the same as `ferry bibw`.
 
 fn main() -> std::process::ExitCode {
     ferrybench::main(Some("bibw"))

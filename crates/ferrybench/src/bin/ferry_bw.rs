@@ -1,4 +1,4 @@
-//! `ferry bw` as a program of its own.
+//! The `ferry_bw` program, which is the same as `ferry bw`.
 
 fn main() -> std::process::ExitCode {
     ferrybench::main(Some("bw"))

@@ -1,4 +1,4 @@
-//! `ferry mbw_mr` as a program of its own.
+//! The `ferry_mbw_mr` program, which is the same as `ferry mbw_mr`.
 
 fn main() -> std::process::ExitCode {
     ferrybench::main(Some("mbw_mr"))

@@ -1,4 +1,5 @@
-//! The processes of one errand, from outside: their news, and how they ended or had to be ended.
+//! The supervisor's side of a worker: starts the process, receives its events, kills it on a timeout, and finds out why
+//! it failed.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Seek};
@@ -20,33 +21,40 @@ use crate::fresh;
 use crate::interruption::{self, Ward};
 use crate::starter::{self, TICK};
 
-/// How many lines of what a launch says on standard error are kept.
+/// The most lines of a worker's standard error that a failure reason quotes.
 const ERRORS: usize = 3;
-/// How long a launcher may take to start, or to end with its ranks.
+/// How long a launcher may take to start, or to terminate its ranks and exit.
 const GRACE: Duration = Duration::from_secs(3);
 
+/// A running worker, which sends events of type `Event`. The child is either a rank or a launcher that starts the
+/// ranks.
 pub(crate) struct Launch<News> {
     child: Child,
     _ward: Ward,
-    /// An item for each line of ours. Most complete no news, and only show progress.
+    /// Receives one item for each protocol line. A line that does not complete an event gives `None`, and only shows
+    /// that the worker is making progress.
     news: Receiver<Option<News>>,
+    /// An in-memory file that captures the worker's standard error.
     errors: File,
     /// Whether the child is the user's launcher, and not a rank.
     is_launcher: bool,
     timeout: Duration,
-    /// How long it has been silent, and how long stopped. Both count ticks, so that suspending the whole job adds nothing.
+    /// The time since the last protocol line. It is counted in poll intervals, so suspending the whole job adds
+    /// nothing.
     silent_for: Duration,
+    /// How long the child has been stopped by a signal, also counted in poll intervals.
     stopped_for: Duration,
 }
 
-/// Why ranks did not finish their errand.
+/// The reason that a worker did not finish its request.
 pub(crate) struct Stop {
-    /// Whether the machine lacks something.
+    /// Whether the request cannot run on this machine, as opposed to having aborted.
     pub(crate) unavailable: bool,
     pub(crate) reason: String,
 }
 
 impl<News: DeserializeOwned + Send + 'static> Launch<News> {
+    /// Starts `command`, and a thread that reads its events. `timeout` is the value of `--timeout`.
     pub(crate) fn start(mut command: Command, timeout: Duration) -> Result<Self, Failure> {
         let program = command.get_program().display().to_string();
         let is_launcher = !fresh::is_this_program(&command);
@@ -63,7 +71,7 @@ impl<News: DeserializeOwned + Send + 'static> Launch<News> {
             lines.filter(|line| line.contains(MARK)).all(|line| sender.send(listener.hear(&line)).is_ok())
         };
         if let Err(error) = thread::Builder::new().spawn(listen) {
-            // Until it is collected, it counts against the limit on processes.
+            // Reap the child, because a zombie counts against the resource limit on processes.
             child.kill().and_then(|()| child.wait()).map_err(broke)?;
             return Err(broke(error));
         }
@@ -71,7 +79,7 @@ impl<News: DeserializeOwned + Send + 'static> Launch<News> {
         Ok(Self { _ward: Ward::new(&child), child, news, errors, is_launcher, timeout, silent_for, stopped_for })
     }
 
-    /// None once the launch has ended or is overdue.
+    /// Waits for the next event. Returns `None` once the worker has closed its output or has timed out.
     pub(crate) fn hear(&mut self) -> Option<News> {
         while self.overdue().is_none() {
             match self.news.recv_timeout(TICK) {
@@ -88,8 +96,11 @@ impl<News: DeserializeOwned + Send + 'static> Launch<News> {
         None
     }
 
-    /// Sees to it that the launch has ended, and says what was wrong, if anything was or its errand is not done. One that
-    /// names no cause is said to have ended `when`. Fails if a signal to this process is what ended it.
+    /// Waits for the worker to exit, and kills it on a timeout. Returns the reason if it failed or if `is_done` is
+    /// false.
+    ///
+    /// If the worker printed no error, the reason is "the launch ended" followed by `when`. Fails if this process has
+    /// caught a signal, which is then the real cause.
     pub(crate) fn end(mut self, is_done: bool, when: &str) -> Result<Option<Stop>, Failure> {
         let stop = self.await_end(is_done, when);
         let stop = stop.map_err(|error| Failure::new(Exit::Broke, format!("cannot end a launch: {error}")))?;
@@ -110,7 +121,8 @@ impl<News: DeserializeOwned + Send + 'static> Launch<News> {
         Activity::of(Pid::from_child(&self.child)).is_some_and(Activity::is_stopped)
     }
 
-    /// Why it has to be ended, if it has. The ranks' own deadlines come first, since they can name the cause.
+    /// Returns why the worker must be killed, if it has timed out. These timeouts are longer than the ranks' own,
+    /// because the ranks can report a more precise cause.
     fn overdue(&self) -> Option<String> {
         let patience = self.timeout.saturating_mul(2).saturating_add(GRACE);
         if self.stopped_for > self.timeout.saturating_add(starter::GRACE) {
@@ -135,7 +147,8 @@ impl<News: DeserializeOwned + Send + 'static> Launch<News> {
         (!is_done || !status.success()).then(|| self.stop(unavailable, when, status.to_string())).transpose()
     }
 
-    /// A launcher gets SIGTERM first, so that it can end its ranks on other nodes.
+    /// Kills the worker and its descendants. A launcher gets SIGTERM first, so that it can end its ranks on other
+    /// nodes.
     fn terminate(&mut self) -> io::Result<()> {
         let pid = Pid::from_child(&self.child);
         if self.is_launcher {
@@ -148,7 +161,7 @@ impl<News: DeserializeOwned + Send + 'static> Launch<News> {
         self.child.try_wait().map(drop)
     }
 
-    /// From what it said on standard error, and `how` it ended.
+    /// Builds the failure from the worker's standard error, and from `how`, which is its exit status or the timeout.
     fn stop(&self, unavailable: bool, when: &str, how: String) -> io::Result<Stop> {
         (&self.errors).rewind()?;
         let lines = BufReader::new(&self.errors).split(b'\n').map_while(Result::ok);

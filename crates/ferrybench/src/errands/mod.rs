@@ -1,7 +1,8 @@
-//! Work that is left to other processes, because it may crash or hang: their errand in one word, and their news on
-//! standard output.
+//! The protocol between a supervisor and a worker, which is a child process that does work that may crash or hang. The
+//! request is one command-line argument, and the worker replies with events on standard output.
 //!
-//! Both have to cross any launcher, which may hand the words to a shell, put labels before lines, and break long ones.
+//! Both are hex-encoded JSON, because they must pass through any launcher. A launcher may hand the arguments to a
+//! shell, prefix output lines with labels, and split long lines.
 
 mod launch;
 
@@ -14,26 +15,29 @@ use serde::de::DeserializeOwned;
 
 pub(crate) use self::launch::{Launch, Stop};
 
+/// The text that starts the protocol part of a line. The last line of an event ends with a period.
 const MARK: &str = "ferrybench-news:";
+/// The most hex digits on one line.
 const LINE_BYTES: usize = 400;
-/// Far above any news of ours.
+/// The most hex digits that are buffered for one event. Real events are far smaller.
 const MOST_BYTES: usize = 16 << 20;
-/// The time between two signs of progress while there is no news.
+/// The interval between keep-alive lines while the worker has no event to send.
 const KEEP_ALIVE: Duration = Duration::from_secs(1);
 
 thread_local! {
     static LAST_TOLD: Cell<Instant> = Cell::new(Instant::now());
 }
 
-/// Puts news together from lines, among which there may be any others.
+/// Reassembles events from lines of output, and ignores lines that are not part of the protocol.
 #[derive(Default)]
 struct Listener(String);
 
-/// The words that have a subcommand run an errand.
+/// Returns the arguments that make `subcommand` run `request` as a worker.
 pub(crate) fn words(subcommand: &str, errand: &impl Serialize) -> [String; 2] {
     [subcommand.into(), format!("--internal-errand={}", encode(errand))]
 }
 
+/// Sends an event to the supervisor on standard output.
 pub(crate) fn tell(news: &impl Serialize) -> io::Result<()> {
     LAST_TOLD.set(Instant::now());
     let text = encode(news) + ".";
@@ -41,16 +45,18 @@ pub(crate) fn tell(news: &impl Serialize) -> io::Result<()> {
     lines.try_for_each(|line| io::stdout().write_all(&[MARK.as_bytes(), line, b"\n"].concat()))
 }
 
-/// Shows that data is moving during a long step, with an empty line of news. Call it as often as is convenient.
+/// Sends an empty protocol line to show that a long step is making progress. Calls are rate-limited, so it may be
+/// called often.
 pub(crate) fn keep_alive() {
     if LAST_TOLD.get().elapsed() > KEEP_ALIVE {
         LAST_TOLD.set(Instant::now());
-        // If nobody reads it, the next news ends this process.
+        // If the supervisor is gone, the next event fails and ends this process.
         let _ = writeln!(io::stdout(), "{MARK}");
     }
 }
 
 impl Listener {
+    /// Consumes one line, and returns the event that it completes, if any.
     fn hear<News: DeserializeOwned>(&mut self, line: &str) -> Option<News> {
         let (_, piece) = line.split_once(MARK).filter(|_| self.0.len() < MOST_BYTES)?;
         self.0.extend(piece.chars().take_while(|&c| c.is_ascii_hexdigit() || c == '.'));
@@ -65,6 +71,7 @@ fn encode(value: &impl Serialize) -> String {
     hex::encode(serde_json::to_vec(value).expect("plain data"))
 }
 
+/// Decodes a request or an event. Returns `None` if `text` is not a valid encoding of `T`.
 pub(crate) fn decode<T: DeserializeOwned>(text: &str) -> Option<T> {
     serde_json::from_slice(&hex::decode(text).ok()?).ok()
 }

@@ -1,5 +1,5 @@
-//! The thread that ends a run whose rank will not come back from MPI: the library has crashed or exited, another rank
-//! is gone, or the deadline has passed. It saves what has been measured, and names the cause.
+//! The watchdog thread, which ends the process if an MPI call will not return: the library has crashed or tried to
+//! exit, another rank is gone, or the timeout has expired. It saves the results so far and reports the cause.
 
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
@@ -18,44 +18,50 @@ use crate::failure::{Exit, Failure};
 use crate::{osu_name, rites};
 
 const TICK: Duration = Duration::from_millis(50);
-/// How long a rank has to read bad news itself.
+/// How many poll intervals the main thread has to read another rank's abort message before the watchdog acts on it.
 const TICKS_TO_READ: u64 = 10;
-/// How long a run that has failed waits for rank 0 to save it, or for the library to end.
+/// How long a failed rank waits for rank 0 to save the results, or for the library to finalize or abort.
 const PARTING: Duration = Duration::from_secs(3);
-/// Ranks whose `MPI_Init` fails cannot tell one another, and the first to exit has the launcher end the rest.
+/// How long a rank waits before it asks the launcher to abort, so that the other ranks can print their errors. Ranks
+/// whose `MPI_Init` fails cannot notify each other, and the launcher kills all of them when the first exits.
 const FOR_OTHERS_TO_REPORT: Duration = Duration::from_millis(300);
 
 static LOOKOUT: OnceLock<Lookout> = OnceLock::new();
 static RELAY: Mutex<Option<PmiRelay>> = Mutex::new(None);
+/// The exit code that was set before `MPI_Finalize` or `MPI_Abort`.
 static EXIT_CODE: AtomicU8 = AtomicU8::new(0);
 
+/// Starts the watchdog thread, and the PMI relay that intercepts the library's requests to abort the job.
 pub(super) fn start(timeout: Duration) -> io::Result<()> {
     thread::Builder::new().spawn(move || keep_watch(timeout))?;
     *RELAY.lock().unwrap_or_else(PoisonError::into_inner) = PmiRelay::start(watch::report_abort)?;
     Ok(())
 }
 
-/// Lets a request to abort reach the launcher from now on.
+/// Stops the PMI relay, so that requests to abort reach the launcher from now on.
 pub(super) fn allow_abort() {
     RELAY.lock().unwrap_or_else(PoisonError::into_inner).take().into_iter().for_each(PmiRelay::stop);
 }
 
-/// Lets it hear from the other ranks, and tell them.
+/// Lets the watchdog receive abort messages from the other ranks of `group`, and send its own.
 pub(crate) fn watch_over(group: &Group) -> Result<(), Error> {
     group.lookout().map(|lookout| _ = LOOKOUT.set(lookout))
 }
 
-/// Says that the run is over, with this code.
+/// Records the run's exit code. If it is nonzero, the watchdog exits with it should `MPI_Finalize` or `MPI_Abort` hang
+/// or crash.
 pub(super) fn expect_exit(code: u8) {
     EXIT_CODE.store(code, Relaxed);
 }
 
-/// Counts ticks and not time, so that a job that was suspended does not pass its deadline.
+/// Polls the current MPI call forever. It counts poll intervals instead of wall-clock time, so that a suspended job
+/// does not time out.
 fn keep_watch(timeout: Duration) {
     let (mut seen, mut waited, mut unread) = (None, Duration::ZERO, None);
     for tick in 0_u64.. {
         thread::sleep(TICK);
-        // A rank that waits for its pair does not hear what the ranks as a whole are told.
+        // A rank that is waiting on its pair does not read the abort messages of the whole group, so check for them
+        // here.
         if tick.is_multiple_of(TICKS_TO_READ) {
             let told = LOOKOUT.get().filter(|_| rites::are_pending()).and_then(Lookout::told);
             if let Some(error) = mem::replace(&mut unread, told.clone()).and(told) {
@@ -77,6 +83,7 @@ fn keep_watch(timeout: Duration) {
     }
 }
 
+/// Returns an error if the library has crashed, exited or aborted inside `call`.
 fn ending(call: Call) -> Option<Error> {
     let library = World::get().map(|world| format!(" ({}, {})", world.about.version, world.about.file));
     let hint = match call {
@@ -91,7 +98,7 @@ fn ending(call: Call) -> Option<Error> {
     Some(Error::Failed { rank: rank(), unavailable: call == Call::Init, message })
 }
 
-/// What a user can do whose MPI does not start.
+/// Returns advice on how to run without MPI, for a user whose MPI does not initialize.
 fn without_mpi() -> String {
     match (refusal_without_mpi(), osu_name::get()) {
         (Some(refusal), _) => format!(". {refusal}"),
@@ -109,7 +116,8 @@ fn stall(call: Call, timeout: Duration) -> Error {
     Error::Failed { rank: rank(), unavailable: false, message }
 }
 
-/// Rank 0 speaks for all, as long as it is heard.
+/// Saves the results, reports `error` and aborts the job. Rank 0 prints the error, and another rank prints it only if
+/// rank 0 does not respond. `is_finalizing` is true inside `MPI_Finalize` or `MPI_Abort`.
 fn end(error: Error, is_over: bool) -> ! {
     let (failure, lookout) = (Failure::from(error.clone()), LOOKOUT.get().filter(|_| !is_over));
     rites::perform(&failure);
@@ -125,7 +133,7 @@ fn end(error: Error, is_over: bool) -> ! {
 
     let code = if is_over { Exit::Broke } else { failure.exit } as u8;
     await_output_read();
-    // Otherwise a launcher reports the signal with which it ends the other ranks.
+    // Abort the job explicitly. Otherwise the launcher reports the signal with which it kills the other ranks.
     match World::get() {
         Some(_) if is_over => {}
         Some(world) if !watch::has_aborted() => {
@@ -133,7 +141,7 @@ fn end(error: Error, is_over: bool) -> ! {
             let _ = thread::Builder::new().spawn(move || world.abort(code));
             thread::sleep(PARTING);
         }
-        // The relay stays, since Intel MPI repeats its request to abort until it is killed.
+        // The relay keeps running, because Intel MPI repeats its request to abort until it is killed.
         _ => {
             thread::sleep(FOR_OTHERS_TO_REPORT);
             abort_through_pmi(code, RELAY.lock().unwrap_or_else(PoisonError::into_inner).as_ref());

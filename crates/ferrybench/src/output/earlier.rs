@@ -1,6 +1,6 @@
-//! Keeps the results that a command is about to replace, in a hidden folder beside them.
+//! Backs up the result files that a command is about to replace, in a hidden directory next to them.
 //!
-//! Commands that read a folder pass over hidden ones, so the earlier results are never pooled with the new ones.
+//! Commands that read a directory skip hidden ones, so the earlier results are never pooled with the new ones.
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -10,7 +10,7 @@ use std::{fs, io};
 use super::Output;
 use crate::failure::{Exit, Failure, note};
 
-/// The earlier contents of some output files.
+/// A backup of the earlier contents of a command's output files.
 #[derive(Default)]
 pub(crate) struct EarlierResults {
     files: Vec<PathBuf>,
@@ -19,12 +19,12 @@ pub(crate) struct EarlierResults {
 
 #[derive(Default)]
 enum State {
-    /// Nothing has been replaced yet.
+    /// No backup has been made yet.
     #[default]
     InPlace,
-    /// They are in this folder.
+    /// The backup is in this directory.
     Kept(PathBuf),
-    /// There were none, they were deleted, or the user has been told where they are.
+    /// Nothing is left to do: there were no earlier results, the backup was deleted, or its location was printed.
     Settled,
 }
 
@@ -33,7 +33,7 @@ impl EarlierResults {
         Self { files: outputs.into_iter().filter_map(Output::path).map(Into::into).collect(), ..Self::default() }
     }
 
-    /// Must succeed before any of the files is replaced. Later calls do nothing.
+    /// Makes the backup, which must succeed before any of the files is replaced. Later calls do nothing.
     pub(crate) fn keep(&self) -> Result<(), Failure> {
         let mut state = self.state();
         if let State::InPlace = *state {
@@ -49,7 +49,7 @@ impl EarlierResults {
         Ok(())
     }
 
-    /// Deletes the copies if the new results `supersede` them, and otherwise says where they are.
+    /// Deletes the backup if `is_superseded`, and otherwise prints its location.
     pub(crate) fn settle(&self, supersede: bool) {
         let mut state = self.state();
         if let State::Kept(folder) = &*state {
@@ -65,7 +65,7 @@ impl EarlierResults {
     }
 }
 
-/// Returns the new folder, which is named after the time at which the first file was written.
+/// Copies `files` into a new directory and returns it. Its name contains the modification time of the first file.
 fn copy_aside(files: &[&Path]) -> io::Result<PathBuf> {
     let written = jiff::Timestamp::try_from(fs::metadata(files[0])?.modified()?).unwrap_or_default();
     let prefix = format!(".earlier-{}-", written.strftime("%Y-%m-%dT%H%M%SZ"));
@@ -74,11 +74,11 @@ fn copy_aside(files: &[&Path]) -> io::Result<PathBuf> {
     let folder = folder.tempdir_in(super::folder_of(files[0]))?;
     for file in files {
         let mut copy = folder.path().join(file.file_name().unwrap_or_default());
-        // Files in different folders may have the same name.
+        // Files in different directories may have the same name.
         while copy.exists() {
             copy.as_mut_os_string().push("~");
         }
-        // A hard link needs no room on a full disk, but not every file system has them.
+        // A hard link needs no space on a full disk, but not every file system supports hard links.
         fs::hard_link(file, &copy).or_else(|_| fs::copy(file, &copy).map(drop))?;
     }
     Ok(folder.keep())

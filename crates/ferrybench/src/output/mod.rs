@@ -1,4 +1,5 @@
-//! Result files: refused before the run if they cannot be written, and then written whole or not at all.
+//! Writes results to files and to standard output. An output file is checked before the run starts, and is later
+//! replaced atomically.
 
 mod earlier;
 
@@ -15,20 +16,22 @@ use tempfile::NamedTempFile;
 pub(crate) use self::earlier::EarlierResults;
 use crate::failure::{Exit, Failure};
 
+/// An output file that has been checked to be writable.
 pub(crate) struct Output {
+    /// The path as the user gave it, for error messages.
     name: PathBuf,
     target: Target,
 }
 
 enum Target {
-    /// A regular file, by its real path. It keeps its old contents until the new ones are whole.
+    /// A regular file, with its canonical path. It keeps its old contents until the new ones are complete.
     File(PathBuf),
-    /// A pipe or a device, which cannot be replaced.
+    /// A pipe, a device or this process's standard output or error, which is written in place.
     Stream(File),
 }
 
 impl Output {
-    /// Refuses to replace a file of any other kind.
+    /// Checks that `name` can be written. Fails if it is an existing file of a kind other than `kind`.
     pub(crate) fn of_kind(name: &Path, kind: FileKind) -> Result<Self, Failure> {
         let output = Self::replacing_anything(name)?;
         let name = name.display();
@@ -41,18 +44,18 @@ impl Output {
         }
     }
 
-    /// The same, for an option that may be absent.
+    /// Works like [`Self::open`], for an option that may be absent.
     pub(crate) fn named(name: &Option<PathBuf>, kind: FileKind) -> Result<Option<Self>, Failure> {
         name.as_deref().map(|name| Self::of_kind(name, kind)).transpose()
     }
 
-    /// For a name that ferrybench has chosen, and not the user.
+    /// Checks that `name` can be written, whatever it holds now. It is meant for names that ferrybench chooses.
     pub(crate) fn replacing_anything(name: &Path) -> Result<Self, Failure> {
         let target = Target::open(name).map_err(|error| Failure::new(Exit::Usage, cannot_write(name, &error)))?;
         Ok(Self { name: name.into(), target })
     }
 
-    /// The real path of the file that it replaces or makes.
+    /// Returns the canonical path of the file, or `None` for a stream.
     pub(crate) fn path(&self) -> Option<&Path> {
         match &self.target {
             Target::File(path) => Some(path),
@@ -60,6 +63,7 @@ impl Output {
         }
     }
 
+    /// Writes the final contents. A regular file is synced to disk and replaced atomically.
     pub(crate) fn write(&self, contents: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<(), Failure> {
         let written = match &self.target {
             Target::Stream(stream) => {
@@ -71,24 +75,26 @@ impl Output {
         written.map_err(|error| Failure::new(Exit::Broke, cannot_write(&self.name, &error)))
     }
 
-    /// Writes what a later call will replace, unless this is a stream. What goes wrong shows then.
+    /// Writes provisional contents without syncing them, and does nothing for a stream. Errors are ignored, because the
+    /// final write reports them.
     pub(crate) fn draft(&self, contents: impl FnOnce(&mut dyn Write) -> io::Result<()>) {
         let _ = self.path().map(|path| replace(path, contents, |_| Ok(())));
     }
 }
 
-/// With those above it, unless it is there.
+/// Creates a directory and its parents, unless it exists.
 pub(crate) fn make_folder(folder: &Path) -> Result<(), Failure> {
     fs::create_dir_all(folder)
         .map_err(|error| Failure::usage(format!("cannot make the folder {}: {error}", folder.display())))
 }
 
-/// Makes a write past `ulimit -f` an error, and not a fatal signal.
+/// Catches SIGXFSZ, so that a write beyond `ulimit -f` returns an error instead of killing the process.
 pub(crate) fn survive_size_limit() {
     let _ = signal_hook::flag::register(signal_hook::consts::SIGXFSZ, Arc::default());
 }
 
-/// A process that is killed in here leaves the temporary file behind, so the contents are ready before that is made.
+/// Replaces `path` atomically by renaming a temporary file. The contents are built in memory first, which shortens the
+/// time in which a kill would leave the temporary file behind.
 fn replace(
     path: &Path,
     contents: impl FnOnce(&mut dyn Write) -> io::Result<()>,
@@ -111,7 +117,7 @@ impl Target {
             Ok(file) if !file.metadata()?.is_file() => return Ok(Self::Stream(file)),
             Ok(_) => fs::canonicalize(name)?,
             Err(error) if error.kind() == ErrorKind::NotFound => {
-                // Only making the file shows that its name is one that a file can have.
+                // Creating the file is the only reliable test that its name is valid.
                 File::create(name)?;
                 let path = fs::canonicalize(name)?;
                 fs::remove_file(&path)?;
@@ -119,13 +125,13 @@ impl Target {
             }
             Err(error) => return Err(error),
         };
-        // This one has no name, so a signal cannot leave it behind.
+        // Test that the directory is writable. This temporary file has no name, so a signal cannot leave it behind.
         tempfile::tempfile_in(folder_of(&path)).map(|_| Self::File(path))
     }
 }
 
-/// Standard output or error, if that is what `name` leads to. In a batch job `/dev/stdout` is the
-/// job's log, which replacing would lose.
+/// Returns standard output or standard error if `name` refers to the same file. In a batch job `/dev/stdout` is the
+/// job's log, which must not be replaced.
 fn own_stream(name: &Path) -> Option<File> {
     let identity = |metadata: io::Result<Metadata>| metadata.ok().map(|file| (file.dev(), file.ino()));
     let wanted = identity(fs::metadata(name))?;
@@ -137,11 +143,11 @@ fn folder_of(path: &Path) -> &Path {
     path.parent().unwrap_or(path)
 }
 
-/// A temporary file in the same folder, with the permissions of the file or of a new one.
+/// Creates a temporary file in the directory of `path`, with the permissions of `path` if that exists.
 fn temporary_beside(path: &Path) -> io::Result<NamedTempFile> {
     let (folder, of_a_new_file) = (folder_of(path), Permissions::from_mode(0o666));
     let temporary = tempfile::Builder::new().prefix(".ferry-").permissions(of_a_new_file).tempfile_in(folder)?;
-    // Not every file system has them.
+    // Errors are ignored, because the file may be new and not every file system supports permissions.
     let _ = fs::metadata(path).and_then(|old| temporary.as_file().set_permissions(old.permissions()));
     Ok(temporary)
 }

@@ -1,8 +1,8 @@
-//! Waiting for a rank in a child process, with `--timeout` as the limit on how long it may not run.
+//! Waits for a rank in a child process, and gives up if the child does not run at all for a timeout.
 //!
-//! A rank that runs keeps its own deadlines, however long a size takes. This covers one that cannot: it is stopped,
-//! frozen, or blocked in a system call. The parent may share a core with a rank, so while the child runs it wakes only
-//! four times in each timeout. A stop or an exit wakes it at once.
+//! A running rank enforces its own timeouts, however long a message size takes. This module covers a rank that cannot
+//! do so because it is stopped, frozen or blocked in a system call. The parent may share a core with a rank, so it
+//! wakes only four times per timeout while the child runs. It wakes at once if the child stops or exits.
 
 use std::io;
 use std::process::{Child, ExitStatus};
@@ -14,15 +14,16 @@ use ferrybench_system::{Activity, kill_process_tree};
 use rustix::io::retry_on_intr;
 use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
 
-/// The time between two looks at a child that does not run.
+/// The interval at which a child that is not running is polled.
 pub(crate) const TICK: Duration = Duration::from_millis(100);
-/// How long after the timeout a child is killed. Its peer's deadline comes first, since the peer can name the size.
+/// How long after the timeout a child is killed. The other rank should time out first, because it can report the
+/// message size.
 pub(crate) const GRACE: Duration = Duration::from_secs(1);
 
-/// A child that is killed, with its descendants, if it has not ended when this is dropped.
+/// A child process that is killed, with its descendants, if it has not exited when this value is dropped.
 pub(super) struct Supervised {
     child: Child,
-    /// Gets a message each time that the child is stopped, and closes when it has exited.
+    /// Receives a message each time the child is stopped, and disconnects when the child has exited.
     stops: Receiver<()>,
 }
 
@@ -34,9 +35,9 @@ impl Supervised {
         Ok(supervised)
     }
 
-    /// Waits until the child has exited, which gives true, or has not run for `limit`. It is not reaped yet.
+    /// Waits until the child exits, which returns true, or has not run for `timeout`. The child is not reaped.
     ///
-    /// Each sleep counts with its nominal length, so that suspending the whole job does not use the limit up.
+    /// Each sleep counts with its nominal length, so that suspending the whole job does not cause a timeout.
     pub(super) fn await_exit(&mut self, limit: Duration) -> bool {
         let (pid, long_sleep) = (Pid::from_child(&self.child), TICK.max(limit / 4));
         let (mut earlier, mut idle, mut sleep) = (None, Duration::ZERO, long_sleep);
@@ -55,7 +56,7 @@ impl Supervised {
         false
     }
 
-    /// How the child has ended. None if it had to be killed, because it had not run for `limit`.
+    /// Waits for the child and returns its exit status. If it has not run for `timeout`, kills it and returns `None`.
     pub(super) fn wait(mut self, limit: Duration) -> io::Result<Option<ExitStatus>> {
         self.await_exit(limit).then(|| self.child.wait()).transpose()
     }
@@ -65,13 +66,13 @@ impl Drop for Supervised {
     fn drop(&mut self) {
         if let Ok(None) = self.child.try_wait() {
             kill_process_tree(Pid::from_child(&self.child));
-            // A process that is stuck in the kernel cannot be reaped, and must not hold this one.
+            // Do not block: a process that hangs in the kernel cannot be reaped.
             let _ = self.child.try_wait();
         }
     }
 }
 
-/// Returns when the child has exited, and leaves reaping it to its owner.
+/// Sends a message each time the child is stopped. Returns when the child has exited, without reaping it.
 fn report_stops(pid: Pid, sender: &Sender<()>) {
     let wait = |options| retry_on_intr(|| waitid(WaitId::Pid(pid), options)).ok().flatten();
     let is_stop = || {
@@ -79,7 +80,7 @@ fn report_stops(pid: Pid, sender: &Sender<()>) {
             .is_some_and(|event| event.stopped())
     };
     while is_stop() && sender.send(()).is_ok() {
-        // This consumes the stop, which would otherwise be reported again.
+        // Consume the stop event, which would otherwise be reported again.
         wait(WaitIdOptions::STOPPED | WaitIdOptions::NOHANG);
     }
 }

@@ -1,4 +1,4 @@
-//! `ferry compare`: a gate on regressions, and on absolute limits.
+//! `ferry compare`: checks results for regressions against a baseline, and against the pass criteria of `--expect`.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -17,25 +17,26 @@ use crate::values::{self, named};
 #[command(allow_negative_numbers = true)]
 #[command(override_usage = "ferry compare [OPTIONS] BASE NEW\n       ferry compare [OPTIONS] --expect FILE [BASE] NEW")]
 pub(crate) struct Arguments {
-    /// The earlier results: a file or a folder
+    /// Baseline results: a file or a directory
     #[arg(value_name = "BASE")]
     first: PathBuf,
-    /// The results to judge
+    /// New results to check: a file or a directory
     #[arg(value_name = "NEW", required_unless_present = "expect")]
     second: Option<PathBuf>,
-    /// The least rise of a latency, or fall of a bandwidth, that is a regression [default: from 5 upwards, by the noise and the repeats]
+    /// Smallest rise in latency or drop in bandwidth that counts as a regression [default: 5 or more, depending on the
+    /// noise and the number of repeats]
     #[arg(long, value_name = "PERCENT", value_parser = values::threshold)]
     threshold: Option<f64>,
-    /// Exit 1 also where a result is inconclusive
+    /// Also exit with code 1 if a result is inconclusive
     #[arg(long)]
     strict: bool,
-    /// Limits that NEW has to meet, one a line: "D D bw at 4 MiB at least 20 GB/s, over ipc"
+    /// File of pass criteria for NEW, one per line, as in "D D bw at 4 MiB at least 20 GB/s, over ipc"
     #[arg(long, value_name = "FILE")]
     expect: Option<PathBuf>,
-    /// What to write [default: table, or by the ending of -o: .md, .json or .xml]
+    /// Output format [default: from the extension of -o (.md, .json or .xml); otherwise table]
     #[arg(long, value_name = "NAME", ignore_case = true, value_parser = named::<Format>())]
     format: Option<Format>,
-    /// Write it to this file, and print the table
+    /// Write the comparison to FILE, and print the table on standard output
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
     #[command(flatten)]
@@ -48,7 +49,8 @@ pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {
     let file =
         arguments.output.as_deref().map(|name| output_apart_from(name, FileKind::Comparison, read())).transpose()?;
     let format = format_of(arguments.format, arguments.output.as_deref());
-    // The verdict of an earlier comparison must not outlive this one, however this one ends.
+    // Overwrite any earlier comparison first, so that its verdict is not left in the file if this one fails or is
+    // killed.
     let write_error = |cause: &str| file.iter().for_each(|file| file.draft(|out| format.write_error(cause, out)));
     write_error("ferry compare did not finish");
     let comparison = compare(arguments, &paths).inspect_err(|failure| write_error(&failure.text()))?;
@@ -68,7 +70,8 @@ fn compare(arguments: &Arguments, paths: &[PathBuf]) -> Result<Comparison, Failu
     Ok(comparison.map_err(Failure::usage)?.expecting(checks))
 }
 
-/// Replaces the earlier comparison that a command line names as its output, when that line cannot be parsed.
+/// Overwrites the `-o` file with an error when the command line cannot be parsed, so that an earlier verdict is not
+/// mistaken for a new one.
 pub(crate) fn void_earlier_output(words: &[OsString], cause: &str) {
     let value = |short: Option<&str>, long: &str| {
         let words = || words.iter().map(|word| word.to_str().unwrap_or_default());
@@ -87,6 +90,7 @@ pub(crate) fn void_earlier_output(words: &[OsString], cause: &str) {
         .for_each(|file| file.draft(|out| format.write_error(cause, out)));
 }
 
+/// Returns the format that `--format` names, or otherwise the one that the output file's extension implies.
 fn format_of(named: Option<Format>, output: Option<&Path>) -> Format {
     named.unwrap_or(match output.map(ending).as_deref() {
         Some("md") => Format::Markdown,

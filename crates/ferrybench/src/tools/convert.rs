@@ -1,4 +1,4 @@
-//! `ferry convert`: any readable result as CSV.
+//! `ferry convert`: prints results of any supported input format as CSV.
 
 use ferrybench_results::Results;
 

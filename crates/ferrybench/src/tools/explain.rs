@@ -1,4 +1,4 @@
-//! `ferry explain`: what is wrong with a curve.
+//! `ferry explain`: finds anomalies in latency and bandwidth curves, and prints their likely causes.
 
 use ferrybench_results::explain::{Explanation, Verdict};
 use ferrybench_results::text::count;

@@ -1,4 +1,4 @@
-//! `ferry generate`: man pages and shell completions, from the definitions that parse the command lines.
+//! `ferry generate`: writes man pages and shell completions from the clap definitions of the programs.
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -13,7 +13,7 @@ use crate::output::{self, Output};
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
-    /// The folder of an installation's shared files, such as ~/.local/share
+    /// Data directory to install into, such as ~/.local/share
     #[arg(short, long, value_name = "DIR")]
     out: PathBuf,
 }

@@ -1,4 +1,4 @@
-//! Reading the results that a command line names, with the options that say what a file does not.
+//! Loads the result files that a command line names, and defines the options that supply what a file does not record.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -10,22 +10,23 @@ use crate::failure::{Failure, note, warn};
 use crate::output::Output;
 use crate::values::named;
 
-const UNSAID: &str = "Where a file does not say";
+const UNSAID: &str = "For input files that lack this information";
 
+/// The options that supply the buffer locations or the benchmark of a table that does not state them.
 #[derive(clap::Args)]
 pub(super) struct Inputs {
-    /// The buffers of its tables: one pair such as DD or "D H", or a list in table order such as DD,DH
+    /// Buffer locations of the tables: one pair such as DD or "D H", or a list in table order such as DD,DH
     #[arg(long, value_name = "PAIR,...", value_parser = buffers::pairs, help_heading = UNSAID)]
     buffers: Vec<Vec<String>>,
-    /// The benchmark of a table that has no title
+    /// Benchmark of a table that has no title line
     #[arg(long, value_name = "NAME", ignore_case = true, value_parser = named::<Benchmark>(), help_heading = UNSAID)]
     benchmark: Option<Benchmark>,
 }
 
-/// All that a command takes which only reads results.
+/// The arguments of a command that only reads results.
 #[derive(clap::Args)]
 pub(crate) struct Files {
-    /// Records, CSV, printed tables or OSU logs; folders of them; or - for standard input
+    /// JSON records, CSV files, printed tables or OSU logs, or directories of them; use - for standard input
     #[arg(value_name = "FILE", required = true)]
     files: Vec<PathBuf>,
     #[command(flatten)]
@@ -33,19 +34,19 @@ pub(crate) struct Files {
 }
 
 impl Files {
-    /// The results in each.
+    /// Returns the results of each file or directory, in the order given.
     pub(super) fn read(&self) -> Result<Vec<Results>, Failure> {
         self.inputs.read(&self.files)
     }
 }
 
 impl Inputs {
-    /// The results in each of `paths`.
+    /// Returns the results of each of `paths`, in the same order.
     pub(super) fn read(&self, paths: &[PathBuf]) -> Result<Vec<Results>, Failure> {
         self.read_with(Reader::new(self.benchmark), paths)
     }
 
-    /// With any hunts for corruption, and matrices.
+    /// Works like [`Self::read`], and also loads the stress tests and matrices that only a report can show.
     pub(super) fn read_with_exhibits(&self, paths: &[PathBuf]) -> Result<Vec<Results>, Failure> {
         self.read_with(Reader::new(self.benchmark).with_exhibits(), paths)
     }
@@ -62,7 +63,7 @@ impl Inputs {
     }
 }
 
-/// Opens an output file, unless it would replace one that is read, or one of another kind.
+/// Opens an output file. Fails if it is one of the `inputs`, or an existing file of another kind.
 pub(super) fn output_apart_from<'a>(
     name: &Path,
     kind: FileKind,
@@ -77,7 +78,7 @@ pub(super) fn output_apart_from<'a>(
     Output::of_kind(name, kind)
 }
 
-/// What follows the last dot of a file's name, in lower case.
+/// Returns the file name's extension in lower case, or an empty string if it has none.
 pub(super) fn ending(name: &Path) -> String {
     name.extension().unwrap_or_default().to_string_lossy().to_lowercase()
 }

@@ -1,4 +1,5 @@
-//! `ferry limits`: this machine's floors. Each pair of buffers is placed as a benchmark is, in processes of its own.
+//! `ferry limits`: measures the raw copy latency and bandwidth of this machine, without any transport. Each pair of
+//! buffer locations runs in new processes, placed in the same way as a benchmark's ranks.
 
 use std::ffi::OsString;
 use std::mem::ManuallyDrop;
@@ -24,34 +25,34 @@ use crate::{fresh, stdout};
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
 pub(crate) struct Arguments {
-    /// Only these pairs of buffers, as in DD,DH [default: all that this machine has]
+    /// Measure only these pairs of buffer locations, as in DD,DH [default: all that this machine supports]
     #[arg(long, value_name = "PAIR,...", value_parser = values::plain_pairs)]
     buffers: Vec<Vec<[Location; 2]>>,
     #[command(flatten)]
     scope: Scope,
-    /// Write the record, with every size, for ferry report
+    /// Write the record with all sizes to FILE, for `ferry report`
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
 }
 
-/// What is the same for every pair.
+/// The options of a raw copy measurement that are the same for every pair of buffer locations.
 #[derive(clap::Args)]
 pub(super) struct Scope {
-    /// Sizes double from MIN to MAX bytes
+    /// Message sizes in bytes, doubling from MIN to MAX
     #[arg(short, long, value_name = "[MIN:]MAX", default_value = "1:4M", value_parser = values::sizes)]
     pub(super) message_size: (usize, usize),
-    /// Only windows in one buffer, or only windows with a buffer for each message [default: both]
+    /// Measure only with one buffer per window (single), or one per message (multiple) [default: both]
     #[arg(short, long, value_name = "KIND", ignore_case = true, value_parser = named::<BufferNum>())]
     pub(super) buffer_num: Option<BufferNum>,
     #[command(flatten)]
     pub(super) seats: Seats,
-    /// Give up after this long without progress
+    /// Abort after this many seconds without progress
     #[arg(long, value_name = "SECONDS", default_value = DEFAULT_TIMEOUT.as_secs().to_string())]
     #[arg(value_parser = values::seconds)]
     pub(super) timeout: Duration,
 }
 
-/// Returns the exit code.
+/// Runs `ferry limits` as the supervisor or as one of its child runs, and returns the exit code.
 pub(super) fn run(arguments: &Arguments) -> u8 {
     let (scope, asked, shells) = (&arguments.scope, arguments.buffers.concat(), &Shells::default());
     let pairs = if asked.is_empty() { Location::PAIRS.into() } else { asked.iter().copied().unique().collect_vec() };
@@ -65,6 +66,8 @@ pub(super) fn run(arguments: &Arguments) -> u8 {
     company.start_runs(&command, |_, _| false, true, |starter| lead(arguments, &pairs, starter))
 }
 
+/// Starts a child run for each of `pairs` from rank 0, and prints and saves the results. An unsupported pair is an
+/// error only if `--buffers` named it or if no pair is supported.
 fn lead(arguments: &Arguments, pairs: &[[Location; 2]], starter: Starter) -> Result<(), Failure> {
     let (files, mut record, mut outcomes) =
         (RecordFiles::named(&arguments.json, &None)?, Record::new(Vec::new()), Vec::new());
@@ -95,7 +98,7 @@ fn lead(arguments: &Arguments, pairs: &[[Location; 2]], starter: Starter) -> Res
     Failure::of_all(outcomes)
 }
 
-/// One rank's part in the floors of one pair.
+/// Measures the raw copy results of one pair of buffer locations in a child run. Collective.
 fn measure(group: &Group, scope: &Scope, buffers: [Location; 2]) -> Result<(), Failure> {
     let files = (group.rank() == 0).then(RecordFiles::of_starter).transpose()?;
     let [gpus, cpus] = scope.seats.lists();
@@ -112,7 +115,7 @@ fn name([first, second]: &[Location; 2]) -> String {
 }
 
 impl Scope {
-    /// What follows `ferry` to measure one pair.
+    /// Returns the arguments of `ferry` that measure one pair of buffer locations.
     pub(super) fn words(&self, pair: [Location; 2]) -> Vec<OsString> {
         let options = self.options().chain([("buffers", Some(name(&pair)))]);
         ["limits".into()].into_iter().chain(fresh::words(options)).collect()

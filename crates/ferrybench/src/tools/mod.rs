@@ -1,4 +1,4 @@
-//! The subcommands of `ferry` that are not one benchmark.
+//! The tools: all subcommands of `ferry` other than the individual benchmarks.
 
 mod compare;
 mod convert;
@@ -22,37 +22,37 @@ use ferrybench_results::buffers::is_place;
 pub(crate) use self::compare::void_earlier_output;
 use crate::failure::conclude;
 
-/// Those that a launcher starts once for each rank.
+/// The tools that run on several ranks, so that a launcher may start one copy per rank.
 pub(crate) const WITH_RANKS: [&str; 6] = ["suite", "verify", "matrix", "doctor", "limits", "tune"];
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Tool {
-    /// Run every benchmark, pair of buffers and transport that this machine can, and write a report
+    /// Run latency, bw and bibw over every buffer pair and transport that this machine supports, and write a report
     Suite(Box<suite::Arguments>),
-    /// Hunt for corruption over every transport and pair of buffers, and say what kind it is
+    /// Stress test every transport and buffer pair for data corruption, and classify what is found
     Verify(Box<verify::Arguments>),
-    /// Measure every pair of GPUs on this node, or of ranks under a launcher, and name what is slow
+    /// Measure every pair of GPUs on this node, or of ranks under a launcher, and report slow links and ranks
     Matrix(Box<matrix::Arguments>),
-    /// Measure this machine's floors: each mechanism bare, with no transport around it
+    /// Measure this machine's raw copy latency and bandwidth, without the overhead of a transport
     Limits(limits::Arguments),
-    /// Find where the paths cross on this machine and the best chunk, and write a profile for --profile
+    /// Find the best protocol thresholds and chunk size for this machine, and write them to a profile
     Tune(Box<tune::Arguments>),
-    /// Say what works on this machine, or on every rank under a launcher, what does not, and why
+    /// Check which devices and transports work on this machine, or on every rank of a job, and explain failures
     Doctor(Box<doctor::Arguments>),
-    /// Say what is wrong with a curve, ours or OSU's, and what would tell its causes apart
+    /// Find anomalies in ferrybench or OSU results, list likely causes, and suggest runs that tell them apart
     Explain(inputs::Files),
-    /// Find regressions between two sets of results, ours or OSU's
+    /// Check ferrybench or OSU results for regressions against a baseline, or against pass criteria
     Compare(compare::Arguments),
-    /// Plot results, as a page or as one chart
+    /// Plot results as an HTML report or as a single chart
     Report(report::Arguments),
-    /// Print any readable result as CSV
+    /// Convert ferrybench or OSU results to CSV on standard output
     Convert(inputs::Files),
-    /// Write man pages, and completions for bash, zsh and fish
+    /// Write man pages and shell completions for bash, zsh and fish
     Generate(generate::Arguments),
 }
 
 impl Tool {
-    /// Returns the exit code. `programs` gives the definition of every command line.
+    /// Runs the tool and returns the exit code. `programs` returns the clap definitions that `ferry generate` needs.
     pub(crate) fn run(self, programs: fn() -> Vec<clap::Command>) -> u8 {
         match self {
             Self::Suite(mut arguments) => suite::run(&mut arguments),
@@ -70,7 +70,7 @@ impl Tool {
     }
 }
 
-/// Makes one word of the pair in `--buffers D H`, which is how the benchmarks take it.
+/// Joins the two values of `--buffers D H` into one argument, so that a pair can be written as in the benchmarks.
 pub(crate) fn join_buffers(mut words: Vec<OsString>) -> Vec<OsString> {
     let is_option = |words: &[OsString]| {
         words[0] == "--buffers" && words[1..].iter().all(|word| word.to_str().is_some_and(is_place))

@@ -1,4 +1,5 @@
-//! Progress on standard error: a bar on a terminal, and a line for each run in a log.
+//! Shows the progress of `ferry suite` and `ferry tune` on standard error: a bar on a terminal, and otherwise one line
+//! for each run.
 
 use std::io::{self, Write};
 use std::time::Duration;
@@ -14,14 +15,15 @@ impl Progress {
         Self(ProgressBar::no_length().with_style(style.progress_chars("=> ")))
     }
 
-    /// Shows a run while it lasts. The bar is drawn before it and not during it, when it would take a rank's core.
+    /// Shows that a run is starting, with at most `remaining` runs after it. The bar is not redrawn during the run,
+    /// because that could take CPU time from a rank.
     pub(super) fn start(&self, name: &str, to_follow: usize) {
         self.0.set_length(self.0.position() + 1 + to_follow as u64);
         self.0.set_message(name.to_owned());
         self.0.force_draw();
     }
 
-    /// `took` is None for a run that was skipped.
+    /// Counts the current run as done. `elapsed` is `None` for a skipped run, which is not counted.
     pub(super) fn end(&self, took: Option<Duration>) {
         let Some(took) = took else { return };
         self.0.inc(1);

@@ -1,4 +1,4 @@
-//! `ferry report`: a page of plots, or one chart.
+//! `ferry report`: plots results as an HTML page, or as one SVG or PNG chart.
 
 use std::path::PathBuf;
 
@@ -12,20 +12,22 @@ use crate::values;
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
 pub(crate) struct Arguments {
-    /// Results, as for convert, or records of hunts and matrices. Repeats in one file or folder make one curve
+    /// Results in any format that convert reads, or records of verify and matrix; repeats in one file or directory form
+    /// one curve
     #[arg(value_name = "FILE", required = true)]
     files: Vec<PathBuf>,
-    /// A page (.html), or one chart (.svg or .png)
+    /// File to write: a full report (.html) or one chart (.svg or .png)
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
-    /// Plot the ratio to these results too; one chart shows the ratio alone
+    /// Also plot the ratio to these results; a single chart shows only the ratio
     #[arg(long, value_name = "FILE")]
     baseline: Option<PathBuf>,
-    /// The least change that a page calls a regression, as for compare
+    /// Smallest change that the HTML report marks as a regression, as in `ferry compare`
     #[arg(long, value_name = "PERCENT", value_parser = values::threshold)]
     #[arg(requires = "baseline")]
     threshold: Option<f64>,
-    /// Which one chart: a benchmark, and perhaps buffers or a transport, as in "bw D H" or "latency auto"
+    /// Chart to write to .svg or .png: a benchmark, optionally with buffers or a transport, as in "bw D H" or "latency
+    /// auto"
     #[arg(long, value_name = "WORDS", value_parser = Choice::parse)]
     chart: Option<Choice>,
     #[command(flatten)]
@@ -59,7 +61,7 @@ pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {
     file.write(|out| if ending == "svg" { picture.write_svg(out) } else { picture.write_png(out) })
 }
 
-/// The paths without the folders that they all start with.
+/// Returns the paths without their common leading directories.
 fn short_names(paths: &[PathBuf]) -> Vec<String> {
     let is_shared = |folder: &&std::path::Path| paths.iter().all(|path| path.starts_with(folder) && path != folder);
     let shared = paths[0].ancestors().find(is_shared).unwrap_or("".as_ref());

@@ -1,4 +1,5 @@
-//! `ferry tune`: runs the contests of each setting in fresh processes, and writes the winners as a profile.
+//! `ferry tune`: benchmarks the candidate values of each tunable setting in new processes, and writes the best values
+//! to a profile.
 
 use std::cmp::Reverse;
 use std::ffi::OsString;
@@ -27,7 +28,7 @@ use crate::{fresh, refusal, stdout};
 
 const TIME_PER_SIZE: &str = "--time-per-size=0.02";
 const MOST_WARNINGS: usize = 5;
-/// Those that it is there to find.
+/// The options that `ferry tune` hides and rejects, because it determines their values itself.
 const TUNED: [&str; 5] = ["profile", "kernel-limit", "ring-limit", "gdr-limit", "gdrcopy-limit"];
 
 #[derive(clap::Args)]
@@ -37,18 +38,18 @@ const TUNED: [&str; 5] = ["profile", "kernel-limit", "ring-limit", "gdr-limit", 
     option.hide(is_tuned)
 })]
 pub(crate) struct Arguments {
-    /// The profile to write
+    /// File to write the profile to, for use with --profile
     #[arg(short, long, value_name = "FILE", default_value = "ferry-profile.json")]
     out: PathBuf,
-    /// Take the median of this many runs, in turns
+    /// Use the median of N interleaved runs of each candidate value
     #[arg(long, value_name = "N", default_value = "3", value_parser = count::<1, MAX_REPEATS>)]
     repeat: usize,
-    /// Timed iterations at every size [default: those of the benchmarks, within 20 ms]
+    /// Timed iterations per size [default: as in the benchmarks, reduced to about 20 ms per size]
     #[arg(short, long, value_name = "N", value_parser = count::<1, MAX_ITERATIONS>)]
     iterations: Option<usize>,
     #[command(flatten)]
     seats: Seats,
-    /// Give a run up after this long without progress
+    /// Abort a run after this many seconds without progress
     #[arg(long, value_name = "SECONDS", default_value = DEFAULT_TIMEOUT.as_secs().to_string())]
     #[arg(value_parser = values::seconds)]
     timeout: Duration,
@@ -56,23 +57,24 @@ pub(crate) struct Arguments {
     network: NetworkOptions,
 }
 
-/// A knob, its contest and its value, each by its number.
+/// One child run, given as the indices of the tunable, of its sweep and of the candidate value.
 type Case = [usize; 3];
 
-/// A knob with its verdict, or why this machine has none.
+/// A tunable with its result, or with the reason that it cannot be tuned on this machine.
 type Found = (Knob, Result<Verdict, String>);
 
+/// The state of `ferry tune` on rank 0.
 struct Tuner<'a> {
     starter: Starter<'a, Case>,
     repeats: usize,
     progress: Progress,
-    /// The most runs that may follow the present contest.
+    /// The largest number of runs that can follow the current sweep, for the progress bar.
     later: usize,
-    /// Every run that has counted.
+    /// All runs that have contributed to a result.
     runs: Vec<Run>,
 }
 
-/// Returns the exit code.
+/// Runs `ferry tune`, and returns the exit code. Collective.
 pub(super) fn run(arguments: &Arguments) -> u8 {
     let mut given = arguments.options().chain([arguments.network.profile_term()]);
     if let Some((name, _)) = given.find(|(name, value)| value.is_some() && TUNED.contains(name)) {
@@ -97,7 +99,7 @@ pub(super) fn run(arguments: &Arguments) -> u8 {
             warn_of(&tuner.runs, repeats);
             match tuned {
                 Ok(()) => conclude(&found, &tuner.runs, &file, &arguments.out),
-                // A partial profile would pass for a whole one, so the settings so far are only printed.
+                // A partial profile could be mistaken for a complete one, so the results so far are only printed.
                 Err(failure) => Failure::of_all([Err(failure), print_sheets(&found, &tuner.runs)]),
             }
         },
@@ -105,7 +107,7 @@ pub(super) fn run(arguments: &Arguments) -> u8 {
 }
 
 impl Tuner<'_> {
-    /// The verdict, or why this machine has none.
+    /// Runs all sweeps of one tunable. The inner error is the reason that it cannot be tuned on this machine.
     fn tune(&mut self, knob: Knob) -> Result<Result<Verdict, String>, Failure> {
         let (mut times, mut lacking, contests) = (Times::default(), Vec::new(), knob.contests());
         for (_, number) in iproduct!(0..self.repeats, 0..contests.len()) {
@@ -124,7 +126,8 @@ impl Tuner<'_> {
         Ok(times.verdict(knob).ok_or_else(|| lacking.swap_remove(0).1))
     }
 
-    /// A run with each value, or why they cannot be had or told apart.
+    /// Runs one sweep once with each candidate value. The inner error says that the sweep is unsupported, or that the
+    /// value does not change the path.
     fn contest(&self, knob: Knob, number: usize, contest: Contest) -> Result<Result<Vec<Run>, String>, Failure> {
         let mut runs = Vec::new();
         for (place, value) in knob.values().into_iter().enumerate() {
@@ -145,7 +148,7 @@ impl Tuner<'_> {
     }
 }
 
-/// Prints the warnings that enough runs have to move a median of `repeats`.
+/// Prints the most frequent warnings, if they occur often enough to affect a median of `repeats` runs.
 fn warn_of(runs: &[Run], repeats: usize) {
     let counts = runs.iter().flat_map(|run| &run.warnings).counts();
     let frequent = counts.into_iter().filter(|&(_, count)| 2 * count >= repeats);
@@ -168,7 +171,7 @@ fn print_sheets(found: &[Found], runs: &[Run]) -> Result<(), Failure> {
     stdout::print(|out| sheets.try_for_each(|sheet| writeln!(out, "{sheet}")))
 }
 
-/// Each setting that this machine has no verdict for, and why.
+/// Returns the name and the reason for each setting that could not be tuned.
 fn untuned(found: &[Found]) -> impl Iterator<Item = [String; 2]> {
     found.iter().filter_map(|(knob, verdict)| Some([knob.to_string(), verdict.clone().err()?]))
 }
@@ -177,6 +180,7 @@ fn not_a_result(runs: &[Run]) -> Option<String> {
     runs.iter().find_map(|run| run.not_a_result.clone())
 }
 
+/// Writes the profile and prints the results. Fails if no setting could be tuned.
 fn conclude(found: &[Found], runs: &[Run], file: &Output, name: &Path) -> Result<(), Failure> {
     let Some(first) = runs.first() else {
         let messages = untuned(found).map(|[knob, why]| format!("{knob} cannot be tuned: {why}")).collect();
@@ -207,7 +211,7 @@ fn conclude(found: &[Found], runs: &[Run], file: &Output, name: &Path) -> Result
 }
 
 impl Arguments {
-    /// What follows `ferry` to run a case.
+    /// Returns the arguments of `ferry` that run a case, or `None` if an index is out of range.
     fn words(&self, [knob, contest, value]: Case) -> Option<Vec<OsString>> {
         let knob = Knob::iter().nth(knob)?;
         let (Contest { benchmark, buffers }, (first, last)) = (*knob.contests().get(contest)?, knob.sizes());
@@ -223,7 +227,7 @@ impl Arguments {
         )
     }
 
-    /// Those that every run is given, by name.
+    /// Returns the options that every run receives, as long names and values.
     fn options(&self) -> impl Iterator<Item = (&'static str, Option<String>)> {
         let options = [
             ("iterations", self.iterations.map(|count| count.to_string())),

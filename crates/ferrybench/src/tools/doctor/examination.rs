@@ -1,4 +1,5 @@
-//! Gathering the facts: every rank's devices, and then trials between pairs of ranks.
+//! Collects the doctor's facts: first the inventory of every rank's devices, then a trial of each transport between
+//! pairs of ranks.
 
 use std::iter;
 use std::sync::Arc;
@@ -18,34 +19,39 @@ use crate::rites::LastRites;
 use crate::starter::Starter;
 use crate::{fresh, interruption, mpi};
 
-/// Those between host buffers, and those between device buffers.
+/// The names of the transports to try: first those for host buffers, then those for device buffers.
 type Transports = [&'static [&'static str]; 2];
 
 const WITHIN_A_NODE: Transports = [&["shm", "tcp", "verbs"], &["staged", "ipc", "resident", "gdrcopy", "gdr"]];
 const BETWEEN_NODES: Transports = [&["tcp", "verbs"], &["staged", "gdrcopy", "gdr"]];
-/// How many timeouts a rank may sit out before the others give it up: two for each trial, and some.
+/// How many timeouts a rank may spend on one round of trials before the other ranks give up: two for each trial, plus a
+/// margin.
 const SLACK: u32 = 20;
+/// How many timeouts a rank may spend on the inventory or on one worker.
 const SLACK_OF_A_STEP: u32 = 5;
 
-/// Prints and saves what there is, given the trials of an MPI that has not come back.
+/// A function that prints and saves the facts so far when MPI hangs or aborts. It receives the MPI trials.
 type Rescue = Arc<dyn Fn(Vec<Trial>) -> Result<(), Failure> + Send + Sync>;
 
+/// Runs the inventory and the transport trials.
 pub(super) struct Examination {
     pub(super) settings: Settings,
+    /// How long one step may go without progress.
     pub(super) timeout: Duration,
 }
 
 impl Examination {
-    /// With no launcher, each trial starts both its ranks.
+    /// Collects the facts when no launcher started this process. Each worker starts its own second rank.
     pub(super) fn alone(&self) -> Result<(Vec<Rank>, Vec<Trial>), Failure> {
         let (rank, mut trials) = (self.own_facts(Probe::new(0, false))?, self.try_pair(None, WITHIN_A_NODE)?);
         trials.push(without_mpi("it takes a launcher: mpirun -np 2 ferry doctor"));
         Ok((vec![rank], trials))
     }
 
-    /// Adds to the facts of rank 0 as it goes.
+    /// Collects the facts of all ranks. Rank 0's `facts` grow with each step, so they are usable after a failure.
+    /// Collective.
     pub(super) fn together(&self, group: &Group, facts: &mut Facts) -> Result<(), Failure> {
-        // Rank 0 gives up first, because it knows who is late.
+        // The other ranks wait twice as long as rank 0, because only rank 0 knows which rank is late.
         let allow =
             |timeouts: u32| group.set_slack(self.timeout.saturating_mul(timeouts << u32::from(group.rank() > 0)));
         let announce = |failure: &Failure| group.abort(false, failure.text());
@@ -54,11 +60,12 @@ impl Examination {
         for (round, transports) in rounds(group) {
             group.barrier()?;
             let own = round.into_iter().find(|pair| pair.contains(&group.rank()));
-            // A rank whose partner has stopped must be back before rank 0 takes it for the one that is late.
+            // Use the plain timeout here. A rank whose partner has stopped must return before rank 0 blames it for the
+            // delay.
             allow(0);
             let own = own.map(|ranks| (ranks, group.pair_with(ranks[0] + ranks[1] - group.rank())));
             allow(SLACK);
-            // Rank 0 passes on what the others have to arrange, which it cannot during a trial of its own.
+            // Rank 0 relays the messages that connect the other pairs, which it cannot do once its own trial has begun.
             group.barrier()?;
             let trials = own.into_iter().flat_map(|(ranks, pair)| {
                 let tried = pair.map_err(Failure::from).and_then(|pair| self.try_pair(Some(&pair), transports));
@@ -71,12 +78,12 @@ impl Examination {
             });
             facts.trials.extend(group.collect(trials.collect::<Vec<_>>())?.concat());
         }
-        // No rank leaves while another is still at work.
+        // Keep every rank here until all have finished.
         Ok(group.barrier()?)
     }
 
-    /// In this very process, between rank 0 and the first rank on another node, or else rank 1. After an MPI has broken, a
-    /// rank may be inside it for ever, so the job has to end.
+    /// Tries MPI in this process, between rank 0 and the first rank on another node, or rank 1 if there is only one
+    /// node. If MPI aborts, the job must end, because a rank may never return from it. Collective.
     pub(super) fn try_mpi(&self, group: &Group, rescue: Rescue) -> Result<Vec<Trial>, Failure> {
         let ranks = [0, (1..group.size()).find(|&rank| !group.node(rank).is_same(group.node(0))).unwrap_or(1)];
         let mut trials = Vec::new();
@@ -103,6 +110,8 @@ impl Examination {
         Ok(trials)
     }
 
+    /// Returns the inventory of this rank, which a worker collects. If the worker fails, the inventory records the step
+    /// that it was in.
     fn own_facts(&self, probe: Probe) -> Result<Rank, Failure> {
         let command =
             fresh::this_program(errands::words("doctor", &Errand::Devices(probe))).map_err(fresh::cannot_start)?;
@@ -122,10 +131,11 @@ impl Examination {
         Series { transports, on_gpu, settings: self.settings.clone(), timeout: self.timeout }
     }
 
-    /// Only the pair's first rank gets the trials. One that ends its processes costs no other.
+    /// Tries `transports` on one pair of ranks, and returns the trials on the pair's first rank only. If a trial kills
+    /// its worker, a new worker runs the remaining ones.
     fn try_pair(&self, pair: Option<&Group>, transports: Transports) -> Result<Vec<Trial>, Failure> {
         pair.iter().for_each(|pair| pair.set_slack(self.timeout.saturating_mul(SLACK_OF_A_STEP)));
-        // The libraries may be in another place on each node.
+        // Use this rank's own path of the GDRCopy library, which may differ between nodes.
         let own = |series: &Series| {
             let settings =
                 Settings { gdrcopy_library: self.settings.gdrcopy_library.clone(), ..series.settings.clone() };
@@ -146,13 +156,13 @@ impl Examination {
         Ok(trials)
     }
 
-    /// The trials that one pair of processes gets through, which is at least one.
+    /// Runs `batch` in one pair of worker processes. Returns the trials that they got through, which is at least one.
     fn launch(&self, starter: &Starter<Series>, series: Series) -> Result<Vec<Trial>, Failure> {
         let mut launch = Launch::<Trial>::start(starter.announce(series.clone())?, self.timeout)?;
         let mut told: Vec<_> = iter::from_fn(|| launch.hear()).collect();
         let next = series.transports.get(told.len());
         let stop = launch.end(next.is_none(), "early")?;
-        // After a trial that did not run to its end, they may have stopped for that one.
+        // If the last reported trial did not finish, it may be why the worker exited, so the next one is not blamed.
         let was_under_way = told.last().is_none_or(|last| matches!(last.outcome, Outcome::Works | Outcome::WrongData));
         if let Some((next, Stop { unavailable, reason })) = next.zip(stop).filter(|_| was_under_way) {
             told.push(series.trial(next, if unavailable { Outcome::Unavailable } else { Outcome::Broke }, reason));
@@ -161,7 +171,7 @@ impl Examination {
     }
 }
 
-/// Fails if it has broken.
+/// Runs one MPI trial with `peer` in this process. Fails if MPI aborts, but not if it is unavailable.
 fn in_place(group: &Group, peer: usize, series: &Series) -> Result<Trial, Failure> {
     let (pair, mut told) = (group.pair_with(peer)?, Trial::default());
     if let Err(failure) = mpi::running() {
@@ -171,11 +181,13 @@ fn in_place(group: &Group, peer: usize, series: &Series) -> Result<Trial, Failur
     outcome.err().filter(|error| !error.is_unavailable()).map_or(Ok(told), |error| Err(Failure::from(&error)))
 }
 
+/// Returns the entry for an MPI trial that was not attempted.
 pub(super) fn without_mpi(why: &str) -> Trial {
     Trial { transport: MPI.into(), outcome: Outcome::Untried, detail: why.into(), ..Trial::default() }
 }
 
-/// Rounds of disjoint pairs, in which every rank meets one of its node, and every node another.
+/// Returns rounds of disjoint pairs. Every rank is paired with another rank on its node, and every node with another
+/// node, where there is one.
 fn rounds(group: &Group) -> Vec<(Vec<[usize; 2]>, Transports)> {
     let nodes = group.sets(|first, other| first.is_same(other));
     let firsts = [nodes.iter().map(|ranks| ranks[0]).collect()];
@@ -184,7 +196,8 @@ fn rounds(group: &Group) -> Vec<(Vec<[usize; 2]>, Transports)> {
     rounds.into_iter().flatten().filter(|(round, _)| !round.is_empty()).collect()
 }
 
-/// Neighbours in each set, and then its odd one out with the one before.
+/// Returns two rounds. The first pairs adjacent ranks in each set. The second pairs the last two ranks of each set of
+/// odd size.
 fn pair_off(sets: &[Vec<usize>]) -> [Vec<[usize; 2]>; 2] {
     let odd = sets.iter().filter(|set| set.len() % 2 == 1).filter_map(|set| set.last_chunk().copied());
     [sets.iter().flat_map(|set| set.as_chunks().0).copied().collect(), odd.collect()]
@@ -195,7 +208,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn everybody_who_has_company_gets_a_partner() {
+    fn every_rank_that_is_not_alone_in_its_set_gets_a_partner() {
         let sets = [vec![0, 1, 2, 3], vec![4], vec![5, 6, 7]];
         assert_eq!(pair_off(&sets), [vec![[0, 1], [2, 3], [5, 6]], vec![[6, 7]]]);
     }

@@ -1,7 +1,7 @@
-//! `ferry doctor`: what works here, what does not, and why.
+//! `ferry doctor`: reports which devices and transports work on this machine or job, and why the others do not.
 //!
-//! This process calls no driver before the very last trials, which are MPI's. All else that could crash or hang is left
-//! to processes that it starts.
+//! This process calls no driver until the MPI trials, which come last. Everything else that could crash or hang runs in
+//! worker processes.
 
 mod examination;
 mod trials;
@@ -30,31 +30,32 @@ use crate::shells::Shells;
 use crate::values::{self, DEFAULT_TIMEOUT};
 use crate::{interruption, refusal, stdout};
 
-/// A step takes well under a second, but a driver that is not kept loaded takes several for each GPU.
+/// The default timeout of one step. A step normally takes well under a second, but a GPU driver that is not in
+/// persistence mode takes several seconds for each GPU.
 const STEP_TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
-    /// Save the facts, as one file to attach to a bug report
+    /// Save the collected facts to FILE, for example to attach to a bug report
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
-    /// Diagnose such a file, or - for standard input, and not this machine
+    /// Diagnose the facts saved in FILE instead of this machine; use - for standard input
     #[arg(long, value_name = "FILE", exclusive = true)]
     from: Option<PathBuf>,
-    /// Do not start the launcher's MPI
+    /// Do not initialize or test the launcher's MPI
     #[arg(long, conflicts_with = "mpi_library")]
     no_mpi: bool,
-    /// Give a step up after this long without progress [default: 20, and 60 for the ranks to meet]
+    /// Abort a step after this many seconds without progress [default: 20, and 60 for connecting the ranks]
     #[arg(long, value_name = "SECONDS", value_parser = values::seconds)]
     timeout: Option<Duration>,
-    /// What the processes that it starts are to do
+    /// The encoded request for a worker process (internal)
     #[arg(long, hide = true)]
     internal_errand: Option<String>,
     #[command(flatten)]
     network: NetworkOptions,
 }
 
-/// Returns the exit code.
+/// Runs `ferry doctor` or one of its workers, and returns the exit code.
 pub(super) fn run(arguments: &Arguments) -> u8 {
     if let Some(word) = &arguments.internal_errand {
         return worker::run(word);
@@ -77,12 +78,13 @@ pub(super) fn run(arguments: &Arguments) -> u8 {
             .map(|(name, value)| (name.into(), value))
             .collect(),
         size: Headcount::Any(None),
-        // A GPU that this process held might be one that the other trials cannot have.
+        // Open no GPU for MPI: a GPU that this process holds might be unavailable to the other trials.
         mpi: has_mpi.then(|| Wish { library: arguments.network.mpi_library.clone(), site: None }),
     };
     company.alone_or_together(|group| examine(arguments, group, has_mpi))
 }
 
+/// Collects the facts, and prints and saves the diagnosis on rank 0. Collective.
 fn examine(arguments: &Arguments, group: Option<&Group>, has_mpi: bool) -> Result<(), Failure> {
     let is_first = group.is_none_or(|group| group.rank() == 0);
     let file = arguments
@@ -97,7 +99,7 @@ fn examine(arguments: &Arguments, group: Option<&Group>, has_mpi: bool) -> Resul
     let mut facts = Facts::new(format!("{:.0}", jiff::Timestamp::now()));
     let Some(group) = group else {
         let examined = examination.alone();
-        // This does not return after a signal, which is no fault of the machine and gets no report.
+        // After a signal this call does not return. A signal is not a fault of the machine, so it gets no report.
         interruption::take_over();
         (facts.ranks, facts.trials) = examined?;
         return report(&facts, Option::as_ref(&file));
@@ -111,7 +113,7 @@ fn examine(arguments: &Arguments, group: Option<&Group>, has_mpi: bool) -> Resul
     }
     if has_mpi {
         let (so_far, file) = (facts.clone(), file.clone());
-        // Where MPI does not come back, its own failure decides the exit code.
+        // If MPI hangs or aborts, that failure decides the exit code, so the diagnosis is written without a verdict.
         let rescue = move |trials| {
             let facts = Facts { trials: [so_far.trials.clone(), trials].concat(), ..so_far.clone() };
             if is_first { write(&facts, &Diagnosis::of(&facts), Option::as_ref(&file)) } else { Ok(()) }
@@ -136,6 +138,7 @@ fn read(path: &Path) -> Result<Facts, Failure> {
     facts.map_err(|why| Failure::usage(clean_whole(&format!("{}: {why}", path.display()))))
 }
 
+/// Prints the diagnosis and saves the facts. Fails with exit code 1 if the diagnosis contains a fault.
 fn report(facts: &Facts, file: Option<&Output>) -> Result<(), Failure> {
     let diagnosis = Diagnosis::of(facts);
     let verdict = diagnosis.faults().map_or(Ok(()), |(worst, faults)| {

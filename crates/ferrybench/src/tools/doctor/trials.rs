@@ -1,4 +1,4 @@
-//! A few checked messages each way over one transport after another, between two ranks.
+//! The doctor's transport trials. A trial sends a few validated messages in each direction between two ranks.
 
 use std::mem::ManuallyDrop;
 use std::time::Duration;
@@ -12,26 +12,28 @@ use ferrybench_transport::{DETOUR, LOST_MESSAGE, Settings};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-/// One for each way that a transport has: inline, whole, and in chunks.
+/// The message sizes of a trial, one for each protocol that a transport may have: inline, single transfer and chunked.
 const SIZES: [usize; 3] = [8, 16 << 10, 2 << 20];
 
-/// Transports that take the same buffers, and so can share their processes.
+/// A list of transports that use the same kind of buffers, and can therefore be tried in the same processes.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Series {
     pub(super) transports: Vec<String>,
+    /// Whether both buffers are in device memory. Otherwise both are in host memory.
     pub(super) on_gpu: bool,
     pub(super) settings: Settings,
     pub(super) timeout: Duration,
 }
 
 impl Series {
-    /// The trial of a transport that went so.
+    /// Returns the entry that records `outcome` for `transport`.
     pub(super) fn trial(&self, transport: &str, outcome: Outcome, detail: String) -> Trial {
         let (buffers, lost_a_message) = (self.site(transport).pair(), detail.contains(LOST_MESSAGE));
         Trial { transport: transport.into(), buffers, outcome, detail, lost_a_message, ..Trial::default() }
     }
 
-    /// Tells of each trial as it ends. After anything but a refusal or wrong data, the ranks cannot go on.
+    /// Tries each transport and passes the result to `emit`. Continues after an unsupported transport or corrupted
+    /// data, and stops at any other error. Collective.
     pub(super) fn run(&self, pair: &Group, tell: &mut dyn FnMut(Trial)) -> Result<(), Error> {
         let stopped = |transport: &str, error: &Error| {
             self.trial(
@@ -44,7 +46,7 @@ impl Series {
             error.announce(pair);
             self.transports.iter().for_each(|transport| tell(stopped(transport, error)));
         });
-        // Freeing a GPU waits for it, and it may be what broke.
+        // The placed ranks are not dropped on failure, because closing a GPU waits for it, and it may have hung.
         let mut venue = ManuallyDrop::new(venue?);
         for transport in &self.transports {
             match self.try_one(&venue, transport) {
@@ -90,7 +92,8 @@ impl Series {
         Site { buffers, host_memory: HostMemory::usual(transport), gpus: None, cpus: None, require: Vec::new() }
     }
 
-    /// `--nic` names adapters or interfaces, and the transport of the other kind chooses its own.
+    /// Returns the settings for one transport. `--nic` names either HCAs or network interfaces, so it is dropped for
+    /// the transports that need the other kind.
     fn settings(&self, transport: &str) -> Settings {
         let interfaces = Interface::all().unwrap_or_default();
         let names_interface = interfaces.iter().any(|interface| self.settings.nics.contains(&interface.name));

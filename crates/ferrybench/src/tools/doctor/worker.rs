@@ -1,4 +1,4 @@
-//! A process that does a part of the examination.
+//! The worker process of `ferry doctor`, which runs the steps that may crash or hang.
 
 use std::process;
 
@@ -12,13 +12,16 @@ use crate::headcount::Headcount;
 use crate::shells::Shells;
 use crate::{errands, fresh};
 
+/// The work that a doctor worker is asked to do.
 #[derive(Serialize, Deserialize)]
 pub(super) enum Errand {
+    /// Collect the inventory of this rank's devices.
     Devices(Probe),
+    /// Try some transports between two ranks.
     Trials(Box<Series>),
 }
 
-/// Returns the exit code.
+/// Runs the `encoded` request, and returns the exit code.
 pub(super) fn run(word: &str) -> u8 {
     let end_with_starter = || fresh::end_with_starter().map_err(fresh::cannot_start);
     match errands::decode(word) {
@@ -27,7 +30,7 @@ pub(super) fn run(word: &str) -> u8 {
             let (shells, timeout) = (&Shells::default(), series.timeout);
             Company { shells, timeout, terms: Vec::new(), size: Headcount::Pair, mpi: None }.take_part(|pair| {
                 let is_heard = pair.rank() == 0;
-                // Rank 1 too: inside a library that hangs as it loads, it could not even exit.
+                // Rank 1 needs this too, because it cannot exit by itself if a library hangs while it is being loaded.
                 end_with_starter()?;
                 series.run(pair, &mut |trial| _ = is_heard.then(|| tell(&trial))).map_err(|error| Failure::from(&error))
             })
@@ -37,7 +40,7 @@ pub(super) fn run(word: &str) -> u8 {
 }
 
 fn tell(news: &impl Serialize) {
-    // Nobody is left to tell.
+    // The write fails only if the supervisor is gone, so there is no reason to continue.
     if errands::tell(news).is_err() {
         process::exit(Exit::Broke as i32);
     }

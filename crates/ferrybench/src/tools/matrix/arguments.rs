@@ -1,4 +1,4 @@
-//! The options of `ferry matrix`.
+//! The command-line options of `ferry matrix`, and the plan that they describe.
 
 use std::path::PathBuf;
 
@@ -18,54 +18,55 @@ use crate::values::{self, count};
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
 pub(crate) struct Arguments {
-    /// Every rank's buffers: D D or H H [default: D D if every rank has a GPU]
+    /// Buffer locations of all ranks: D D or H H [default: D D if every rank has a GPU, H H if none has]
     #[arg(value_name = "BUFFERS", value_parser = values::location, num_args = 0..=2)]
     buffers: Vec<Location>,
-    /// The size for the latency, and the one for the bandwidth
+    /// Measure latency at MIN bytes and bandwidth at MAX bytes
     #[arg(short, long, value_name = "[MIN:]MAX", default_value = "8:4M", value_parser = values::sizes)]
     message_size: (usize, usize),
-    /// Messages in a window
+    /// Number of messages sent back to back in each bandwidth iteration
     #[arg(short = 'W', long, value_name = "N", default_value = "8", value_parser = count::<1, { Plan::MAX_WINDOW }>)]
     window_size: usize,
-    /// Check every byte of every message
+    /// Validate every byte of every message
     #[arg(short = 'c', long)]
     validation: bool,
-    /// Measure one pair at a time
+    /// Measure one pair at a time instead of several pairs concurrently
     #[arg(long)]
     pub(super) serial: bool,
-    /// How much slower than is usual for its kind a pair may be [default: 50, or 200 if ranks share cores]
+    /// Report a pair that is this much slower than is typical for its kind of link [default: 50, or 200 if ranks share
+    /// cores]
     #[arg(long, value_name = "PERCENT", value_parser = values::threshold)]
     pub(super) threshold: Option<f64>,
-    /// Limits for every pair, one a line: "D D bw at 4 MiB at least 20 GB/s"
+    /// File of pass criteria for every pair, one per line, as in "D D bw at 4 MiB at least 20 GB/s"
     #[arg(long, value_name = "FILE")]
     pub(super) expect: Option<PathBuf>,
 
     #[command(flatten)]
     path: PathOptions,
-    /// Start this many ranks on this node [default: one for each GPU, or those of the launcher]
+    /// Number of ranks to start on this node [default: one per GPU, or the launcher's count]
     #[arg(long, value_name = "N", value_parser = count::<2, { Plan::MAX_RANKS }>, help_heading = PLACE)]
     ranks: Option<usize>,
     #[command(flatten)]
     network: NetworkOptions,
 
-    /// Write the record, which `ferry report` shows
+    /// Write the record to FILE, for `ferry report`
     #[arg(long, value_name = "FILE", help_heading = OUTPUT)]
     pub(super) json: Option<PathBuf>,
-    /// Write a line for each pair
+    /// Write one CSV line for each pair to FILE
     #[arg(long, value_name = "FILE", help_heading = OUTPUT)]
     pub(super) csv: Option<PathBuf>,
-    /// Write the report, with its heat maps
+    /// Write an HTML report with heat maps to FILE
     #[arg(long, value_name = "FILE", help_heading = OUTPUT)]
     pub(super) html: Option<PathBuf>,
 }
 
 impl Arguments {
-    /// Those that were named.
+    /// Returns the buffer location that the command line names, if any.
     pub(super) fn buffers(&self) -> Option<Location> {
         self.buffers.first().copied()
     }
 
-    /// That of the bandwidth, from the size of the latency.
+    /// Returns the plan of the bandwidth measurement. Its `min_size` is the size at which latency is measured.
     pub(super) fn plan(&self, buffers: Location) -> Result<Plan, String> {
         if self.buffers.iter().any(|&other| other != self.buffers[0]) {
             return Err("every rank of a matrix has the same buffers: D D or H H".into());

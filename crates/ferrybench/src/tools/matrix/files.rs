@@ -1,4 +1,4 @@
-//! Where a matrix goes.
+//! Writes the JSON, CSV and HTML files of `ferry matrix`.
 
 use ferrybench_results::Results;
 use ferrybench_results::expect::Check;
@@ -29,7 +29,7 @@ impl Files {
         Ok(Self { record, html })
     }
 
-    /// Saves the record so far.
+    /// Saves the cells so far, without verdicts. Does nothing until a pair has been measured successfully.
     pub(super) fn draft(&self, matrix: &Matrix) {
         if matrix.count(Verdict::Failed) < matrix.cells.len() {
             self.record.draft(|| {
@@ -40,6 +40,7 @@ impl Files {
         }
     }
 
+    /// Saves the final record and the HTML report.
     pub(super) fn save(&self, matrix: Matrix, checks: &[Check]) -> Result<(), Failure> {
         self.record.keep_earlier()?;
         let mut record = Record::of_matrix(matrix);

@@ -1,4 +1,4 @@
-//! `ferry matrix`: every pair of GPUs or ranks, and which link or rank is slow.
+//! `ferry matrix`: measures every pair of GPUs or ranks, and reports which link or rank is slow.
 
 mod arguments;
 mod files;
@@ -23,13 +23,14 @@ use crate::rites::LastRites;
 use crate::shells::Shells;
 use crate::{interruption, mpi, refusal, stdout};
 
-/// In percent: the usual one, and one for ranks whose figures the scheduler scatters.
+/// The default of `--threshold`, in percent.
 const THRESHOLD: f64 = 50.0;
+/// The default of `--threshold`, in percent, if ranks share cores, which makes the results noisy.
 const CROWDED_THRESHOLD: f64 = 200.0;
 
-/// Returns the exit code.
+/// Runs `ferry matrix`, and returns the exit code. Collective.
 pub(super) fn run(arguments: &Arguments) -> u8 {
-    // A rank that is stopped would keep the others waiting for its last message.
+    // After a failure, rank 0 kills any stopped rank, because the others would wait for it to finalize.
     let part = |group: &Group| {
         take_part(group, arguments).inspect_err(|_| _ = (group.rank() == 0).then(kill_stopped_descendants))
     };
@@ -39,6 +40,7 @@ pub(super) fn run(arguments: &Arguments) -> u8 {
     }
 }
 
+/// Returns the default number of ranks, which is the number of visible GPUs. Fails if there are fewer than two.
 fn one_for_each_gpu() -> Result<usize, Failure> {
     let obstacle = match GpuInfo::visible() {
         Ok(gpus) if gpus.len() > 1 => return Ok(gpus.len()),
@@ -49,6 +51,7 @@ fn one_for_each_gpu() -> Result<usize, Failure> {
     Err(Failure::new(Exit::Unavailable, format!("a matrix needs two GPUs or more: {obstacle}. {advice}")))
 }
 
+/// Measures the matrix. Rank 0 schedules the rounds, and prints and saves the result. Collective.
 fn take_part(group: &Group, arguments: &Arguments) -> Result<(), Failure> {
     let give_up = |error: Error| {
         error.announce(group);
@@ -79,7 +82,7 @@ fn take_part(group: &Group, arguments: &Arguments) -> Result<(), Failure> {
     let (matrix, files) = (Arc::new(matrix.into()), Arc::new(files));
     let spare = (Arc::clone(&matrix), files.clone());
     let rites = LastRites::new(move |failure| {
-        // The lock stays taken, so that the rounds cannot go on and save over this.
+        // The lock is never released, so that the main thread cannot continue and overwrite the saved files.
         let mut held = ManuallyDrop::new(lock(&spare.0));
         conclude(mem::take(&mut held), Some(failure), None, &spare.1)
     });
@@ -92,14 +95,15 @@ fn take_part(group: &Group, arguments: &Arguments) -> Result<(), Failure> {
     Failure::of_all([filled, concluded])
 }
 
-/// Adds and prints those that the matrix does not have yet.
+/// Adds and prints the warnings that the matrix does not have yet.
 fn add_warnings(matrix: &mut Matrix, mut warnings: Vec<String>) {
     warnings.retain(|warning| !matrix.warnings.contains(warning));
     warnings.iter().for_each(|warning| warn(warning));
     matrix.warnings.extend(warnings);
 }
 
-/// Those of the GPUs, or of the host with a note if no rank has a GPU.
+/// Chooses device buffers if every rank has a GPU, or host buffers with a note if none has. Fails if only some ranks
+/// have one. Collective.
 fn usual_buffers(group: &Group) -> Result<(Location, Option<String>), Failure> {
     let has_gpu =
         group.decide(GpuInfo::visible().is_ok(), |all| (all.contains(&true), all.iter().position(|has| !has)))?;
@@ -116,7 +120,8 @@ fn usual_buffers(group: &Group) -> Result<(Location, Option<String>), Failure> {
     }
 }
 
-/// A launcher may kill this rank as soon as another dies, so the cells are saved as they come.
+/// Measures all pairs from rank 0. A checkpoint is saved before each round, because a launcher may kill this rank as
+/// soon as another dies.
 fn fill(survey: &Survey, matrix: &Shared, serial: bool, files: &Files) -> Result<(), Error> {
     let ranks = lock(matrix).ranks.len() as u64;
     let style = ProgressStyle::with_template("{elapsed:>4} [{bar:30}] {pos}/{len} pairs").expect("a valid template");
@@ -133,7 +138,8 @@ fn fill(survey: &Survey, matrix: &Shared, serial: bool, files: &Files) -> Result
     filled
 }
 
-/// Prints and saves the matrix, however far it has got, and says what is wrong with it.
+/// Prints and saves the matrix, complete or not. Fails with exit code 1 if a complete matrix has a finding or misses a
+/// pass criterion. `aborted` is the failure that ended the measurement early.
 fn conclude(
     mut matrix: Matrix,
     broke: Option<&Failure>,
@@ -157,6 +163,7 @@ fn conclude(
     Failure::of_all([verdict, saved, printed])
 }
 
+/// Fails if no pair could be measured.
 fn require_a_pair(matrix: &Matrix, has_broken: bool) -> Result<(), Failure> {
     if matrix.count(Verdict::Failed) < matrix.cells.len() {
         return Ok(());

@@ -1,4 +1,4 @@
-//! The options of `ferry suite`, and the command line that they give each case.
+//! The command-line options of `ferry suite`, and the arguments that it passes to each child run.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -22,67 +22,68 @@ use crate::tools::seats::Seats;
 use crate::values::{self, DEFAULT_TIMEOUT, MAX_ITERATIONS, MAX_REPEATS, count, named};
 use crate::{fault, fresh};
 
-/// With this, a suite that repeats its `auto` cases ends within about 90 s on a node with one GPU.
+/// The default of `--time-per-size`. With it, a suite that repeats its `auto` cases takes at most about 90 s on a node
+/// with one GPU.
 const TIME_PER_SIZE: Duration = Duration::from_millis(25);
 const FILTERS: &str = "Filters";
-const EACH: &str = "For each run, as in the benchmarks";
+const EACH: &str = "Options passed to each benchmark run";
 
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
 pub(crate) struct Arguments {
-    /// The folder for results.json, results.csv and report.html
+    /// Directory to write results.json, results.csv and report.html to
     #[arg(short, long, value_name = "DIR", required_unless_present = "connect")]
     pub(super) out: Option<PathBuf>,
-    /// Run every case this many times, in turns [default: 3 for the transport auto, and 1 for the others]
+    /// Run every case N times, interleaved with the other cases [default: 3 for transport auto, 1 for the others]
     #[arg(long, value_name = "N", value_parser = count::<1, MAX_REPEATS>)]
     pub(super) repeat: Option<usize>,
-    /// Limits to meet, one a line: "D D bw at 4 MiB at least 20 GB/s, over ipc"
+    /// File of pass criteria, one per line, as in "D D bw at 4 MiB at least 20 GB/s, over ipc"
     #[arg(long, value_name = "FILE")]
     pub(super) expect: Option<PathBuf>,
-    /// Exit 3 before the first run unless the two ranks are placed so
+    /// Exit with code 3 before the first run unless the two ranks are placed like this
     #[arg(long, value_name = "WHAT,...", value_delimiter = ',', ignore_case = true)]
     #[arg(value_parser = named::<Requirement>())]
     pub(super) require: Vec<Requirement>,
 
-    /// Only these benchmarks
+    /// Run only these benchmarks
     #[arg(long, value_name = "NAME,...", value_delimiter = ',', ignore_case = true)]
     #[arg(value_parser = benchmark(), help_heading = FILTERS)]
     benchmark: Vec<Benchmark>,
-    /// Only these pairs of buffers, as in DD,DH
+    /// Run only these pairs of buffer locations, as in DD,DH
     #[arg(long, value_name = "PAIR,...", value_parser = values::plain_pairs, help_heading = FILTERS)]
     buffers: Vec<Vec<[Location; 2]>>,
-    /// Only these transports [default: FERRY_TRANSPORT, or else all; mpi only under its launcher]
+    /// Run only these transports [default: FERRY_TRANSPORT if set; otherwise all, with mpi only under an MPI launcher]
     #[arg(long, value_name = "NAME,...", value_delimiter = ',', ignore_case = true)]
     #[arg(value_parser = values::transport(), help_heading = FILTERS)]
     transport: Vec<String>,
 
-    /// Sizes double from MIN to MAX bytes
+    /// Message sizes in bytes, doubling from MIN to MAX
     #[arg(short, long, value_name = "[MIN:]MAX", default_value = "1:4M", value_parser = values::sizes, help_heading = EACH)]
     message_size: (usize, usize),
-    /// Timed iterations at every size
+    /// Timed iterations per size
     #[arg(short, long, value_name = "N", value_parser = count::<1, MAX_ITERATIONS>, help_heading = EACH)]
     iterations: Option<usize>,
-    /// Untimed iterations before them
+    /// Warm-up iterations per size
     #[arg(short = 'x', long, value_name = "N", value_parser = count::<0, MAX_ITERATIONS>, help_heading = EACH)]
     warmup: Option<usize>,
-    /// Run fewer iterations where a size would take longer [default: 0.025, without -i]
+    /// Reduce the iteration count so that each size takes at most about this long [default: 0.025, unless -i is given]
     #[arg(long, value_name = "SECONDS", value_parser = values::seconds, help_heading = EACH)]
     time_per_size: Option<Duration>,
-    /// Check every byte of every message
+    /// Validate every byte of every message
     #[arg(short = 'c', long, help_heading = EACH)]
     validation: bool,
-    /// Have the sender write and the receiver read every message, inside the timer
+    /// Make the sender write and the receiver read every message, inside the timed region
     #[arg(long, help_heading = EACH)]
     pub(super) touch: bool,
-    /// The kind of H buffers [default: pinned, but for mpi pageable, as in OSU]
+    /// Memory type of host (H) buffers [default: pinned; with mpi pageable, as in OSU]
     #[arg(long, value_name = "KIND", ignore_case = true, value_parser = named::<HostMemory>(), help_heading = EACH)]
     host_memory: Option<HostMemory>,
     #[command(flatten, next_help_heading = EACH)]
     seats: Seats,
-    /// Give a run up after this long without progress
+    /// Abort a run after this many seconds without progress [default: 60]
     #[arg(long, value_name = "SECONDS", value_parser = values::seconds, help_heading = EACH)]
     timeout: Option<Duration>,
-    /// Plant a fault, to test the checks
+    /// Inject a fault to test data validation; `ferry verify --help` lists the faults
     #[arg(long, value_name = "FAULT", value_parser = fault::parse, help_heading = EACH)]
     inject: Option<Fault>,
 
@@ -93,11 +94,13 @@ pub(crate) struct Arguments {
 }
 
 impl Arguments {
+    /// Takes the transport from `FERRY_TRANSPORT` if `--transport` was not given.
     pub(super) fn heed_environment(&mut self) -> Result<(), String> {
         self.transport.extend(self.transport.is_empty().then(values::transport_variable).transpose()?.flatten());
         Ok(())
     }
 
+    /// Returns the cases that pass the filters. The extra cases with pageable buffers run only together with MPI.
     pub(super) fn cases(&self) -> Vec<Case> {
         fn lets<T: PartialEq>(filter: &[T], item: T) -> bool {
             filter.is_empty() || filter.contains(&item)
@@ -114,6 +117,7 @@ impl Arguments {
         Case::all().filter(wanted).collect()
     }
 
+    /// Returns whether the suite includes the MPI transport.
     fn has_mpi(&self) -> bool {
         match self.transport.is_empty() {
             true => self.shells.shell().is_none() && (launcher_has_mpi() || self.network.mpi_library.is_some()),
@@ -134,7 +138,7 @@ impl Arguments {
             self.network.profile_term(),
         ];
         let terms = filters.into_iter().chain(self.options()).map(|(name, value)| (name.into(), value)).collect();
-        // A GPU that this process held might be one that the runs of other transports cannot have.
+        // Open no GPU for MPI: a GPU that this process holds might be unavailable to the runs of other transports.
         let wish = Wish { library: self.network.mpi_library.clone(), site: None };
         let mpi = (self.has_mpi() && self.shells.shell().is_none()).then_some(wish);
         Company {
@@ -146,7 +150,7 @@ impl Arguments {
         }
     }
 
-    /// What follows `ferry` to run a case.
+    /// Returns the arguments of `ferry` that run `case`.
     pub(super) fn words(&self, case: &Case) -> Vec<OsString> {
         let extras = [
             case.is_pageable.then(|| format!("--host-memory={}", HostMemory::Pageable)),
@@ -159,7 +163,7 @@ impl Arguments {
         words.chain(self.network.own_words(case.transport == MPI)).collect()
     }
 
-    /// What follows `ferry` to send one message under `--require`, which is refused if the ranks are placed otherwise.
+    /// Returns the arguments of `ferry` for a one-message run that fails unless the ranks satisfy `--require`.
     pub(super) fn placement_check(&self) -> Vec<OsString> {
         let place = if self.require.contains(&Requirement::DistinctGpus) { Location::Device } else { Location::Host };
         let own = ["latency", "--transport=auto", "--message-size=1:1", "--iterations=1", "--warmup=0"];
@@ -169,15 +173,16 @@ impl Arguments {
         words.chain([place; 2].map(|place| place.to_string().into())).chain(self.network.own_words(false)).collect()
     }
 
-    /// That of the floors.
+    /// Returns the options for the suite's raw copy measurements.
     pub(super) fn scope(&self) -> Scope {
         let Self { message_size, seats, timeout, .. } = *self;
-        // The runs of `-c` have a buffer for each message of a window, and all others have one.
+        // Match the benchmark runs: with `-c` each message of a window has its own buffer, and otherwise they share
+        // one.
         let buffer_num = Some(if self.validation { BufferNum::Multiple } else { BufferNum::Single });
         Scope { message_size, buffer_num, seats, timeout: timeout.unwrap_or(DEFAULT_TIMEOUT) }
     }
 
-    /// Those that every run is given, by name.
+    /// Returns the options that every benchmark run receives, as long names and values.
     fn options(&self) -> impl Iterator<Item = (&'static str, Option<String>)> {
         let options = [
             ("message-size", Some(format!("{}:{}", self.message_size.0, self.message_size.1))),

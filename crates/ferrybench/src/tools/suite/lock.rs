@@ -1,4 +1,4 @@
-//! Keeps two suites from writing into one folder at the same time.
+//! Prevents two suites from writing to the same directory at the same time.
 
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
@@ -9,29 +9,32 @@ use rustix::io::Errno;
 
 use crate::failure::Failure;
 
-/// NFS passes a lock to other nodes only if it is on a file that is open for writing, so the folder itself is not locked.
+/// The name of the lock file. The directory itself cannot be locked, because NFS propagates a lock to other nodes only
+/// for a file that is open for writing.
 const NAME: &str = ".ferry-suite.lock";
 
-/// The lock ends when this value is dropped or the process dies.
+/// An exclusive lock on an output directory. It is released when this value is dropped or the process dies.
 pub(super) struct FolderLock {
     path: PathBuf,
     _file: File,
 }
 
 impl FolderLock {
+    /// Takes the lock without waiting. Fails if another suite holds it.
     pub(super) fn take(folder: &Path) -> Result<Self, Failure> {
         let path = folder.join(NAME);
         loop {
             let file = File::options().append(true).create(true).open(&path);
             let file = file.map_err(|error| Failure::usage(format!("cannot write {}: {error}", path.display())))?;
-            // Any other error means that the file system has no locks, as Lustre may not, and the suite runs without one.
+            // Any other error means that the file system has no locks, which happens on Lustre. The suite then runs
+            // unlocked.
             if flock(&file, FlockOperation::NonBlockingLockExclusive) == Err(Errno::WOULDBLOCK) {
                 return Err(Failure::usage(format!(
                     "another ferry suite is writing to {}; wait for it to end, or give another --out",
                     folder.display()
                 )));
             }
-            // A suite that has just ended may have removed this file after it was opened here.
+            // A suite that has just exited may have removed the file after it was opened here. In that case, try again.
             if file.metadata().map_or(true, |file| file.nlink() > 0) {
                 return Ok(Self { path, _file: file });
             }

@@ -1,4 +1,5 @@
-//! `ferry suite`: all that this machine can run, with a summary and a report.
+//! `ferry suite`: runs the benchmarks over every buffer pair and transport that this machine supports, and writes a
+//! summary and a report.
 
 mod arguments;
 mod lock;
@@ -16,7 +17,7 @@ use self::outcome::Outlet;
 use self::running::{Runner, Step};
 use crate::{fresh, refusal};
 
-/// Returns the exit code.
+/// Runs `ferry suite`, and returns the exit code. Collective.
 pub(super) fn run(arguments: &mut Arguments) -> u8 {
     if let Err(why) = arguments.heed_environment() {
         return refusal::decline_for(&why);

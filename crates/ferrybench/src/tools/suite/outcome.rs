@@ -1,4 +1,4 @@
-//! What comes of a suite: its files, its summary and its exit code.
+//! Writes the result files and the summary of `ferry suite`, and decides its exit code.
 
 use std::fs;
 use std::io::{self, Write};
@@ -20,31 +20,33 @@ use crate::{interruption, stdout};
 
 const FILES: [&str; 3] = ["results.json", "results.csv", "report.html"];
 
-/// Where the record goes, and what it is held against.
+/// The suite's output files and pass criteria.
 pub(super) struct Outlet {
     folder: PathBuf,
     record: RecordFiles,
+    /// The HTML report.
     page: Output,
-    /// The number of runs in the last draft.
+    /// The number of runs in the last checkpoint.
     saved: Mutex<usize>,
     expectations: Option<Expectations>,
     _lock: FolderLock,
 }
 
 impl Outlet {
+    /// Reads the pass criteria, creates and locks the output directory, and checks that the files can be written.
     pub(super) fn open(arguments: &Arguments) -> Result<Self, Failure> {
         let expectations = arguments.expect.as_deref().map(Expectations::read).transpose().map_err(Failure::usage)?;
         let folder = arguments.out.clone().expect("only rank 1 may lack it");
         output::make_folder(&folder)?;
         let lock = FolderLock::take(&folder)?;
-        // Whatever has these names is kept with the earlier results, so its kind does not matter.
+        // Existing files with these names are backed up, so they may be replaced whatever they contain.
         let [json, csv, page] = FILES.map(|name| Output::replacing_anything(&folder.join(name)));
         let (json, csv, page) = (json?, csv?, page?);
         let record = RecordFiles::of(Some(json), Some(csv), Some(&page))?;
         Ok(Self { record, page, saved: Mutex::new(0), folder, expectations, _lock: lock })
     }
 
-    /// Saves the runs so far. A report that is there is then of other results.
+    /// Saves the runs so far, if there are new ones. Removes any existing report, because it shows other results.
     pub(super) fn draft(&self, record: &Record) {
         let mut saved = self.saved.lock().unwrap_or_else(PoisonError::into_inner);
         if record.runs.len() > *saved && self.record.keep_earlier().is_ok() {
@@ -56,12 +58,13 @@ impl Outlet {
         }
     }
 
+    /// Checks the pass criteria, saves the files and prints the summary. Returns all failures of the suite.
     pub(super) fn conclude(&self, mut record: Record, of_floors: Vec<Failure>) -> Result<(), Failure> {
         let results = Results::of(&record, FILES[0]);
         let checks = self.expectations.as_ref().map_or(Ok(Vec::new()), |limits| limits.check(&results));
         let unchecked = checks.as_ref().map(drop).map_err(Failure::usage);
         record.expectations = checks.unwrap_or_default();
-        // With nothing measured, earlier results stay as they are.
+        // If nothing was measured, the earlier results stay in place.
         let written = (!record.runs.is_empty()).then(|| self.save(&record, &results));
         let saved_in = matches!(written, Some(Ok(()))).then_some(self.folder.as_path());
         let printed = stdout::print(|out| summarise(&record, &results, saved_in, out));
@@ -93,7 +96,7 @@ fn summarise(record: &Record, results: &Results, saved_in: Option<&Path>, out: &
     })
 }
 
-/// Those that every run has, and a count of the rest.
+/// Returns the warnings that all runs have, and one more that counts the runs with other warnings.
 fn warnings(record: &Record) -> Vec<String> {
     let all = record.runs.iter().flat_map(|run| &run.warnings).unique();
     let common =
@@ -104,7 +107,8 @@ fn warnings(record: &Record) -> Vec<String> {
     common.into_iter().chain(others).collect()
 }
 
-/// In the order in which they decide the exit code: wrong data, what broke, nothing to run, a missed limit.
+/// Returns the failures in the order in which they decide the exit code: corrupted data, aborted runs, no supported
+/// case, and missed pass criteria.
 fn failures(record: &Record, of_floors: Vec<Failure>) -> Vec<Failure> {
     let of_runs = record.runs.iter().filter_map(|run| {
         let exit = if run.has_broken() { Exit::Broke } else { Exit::Found };

@@ -1,4 +1,5 @@
-//! Runs the cases of a suite: each in fresh processes, then the floors, and last those over MPI, in place.
+//! Runs a suite from rank 0: first each case in new processes, then the raw copy measurements, and last the MPI cases
+//! in this process.
 
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
@@ -20,13 +21,14 @@ use crate::starter::{Ending, Starter};
 use crate::tools::progress::Progress;
 use crate::{benchmarks, mpi, sweep};
 
-/// What rank 0 tells the other rank to start next.
+/// The next run to start, which rank 0 broadcasts to the other rank.
 #[derive(Serialize, Deserialize)]
 pub(super) enum Step {
+    /// The run that checks `--require`.
     PlacementCheck,
-    /// By its index among the suite's cases.
+    /// A benchmark run. The value is an index into the suite's cases.
     Case(usize),
-    /// By the index of the buffers in `Location::PAIRS`.
+    /// A raw copy measurement. The value is an index into `Location::PAIRS`.
     Floors(usize),
 }
 
@@ -38,13 +40,13 @@ pub(super) struct Runner<'a> {
 }
 
 impl Runner<'_> {
-    /// Fails unless the ranks meet `--require`.
+    /// Fails unless the placement of the ranks satisfies `--require`.
     pub(super) fn check_placement(&self) -> Result<(), Failure> {
         let failure = (!self.arguments.require.is_empty()).then(|| self.starter.run(Step::PlacementCheck).failure);
         failure.flatten().map_or(Ok(()), Err)
     }
 
-    /// The record, and what went wrong with its floors.
+    /// Runs the whole suite. Returns the record, and the failures of the raw copy measurements.
     pub(super) fn measure(self) -> (Record, Vec<Failure>) {
         let wanted = self.cases.iter().filter(|case| !case.is_pageable || mpi::running().is_ok());
         let (over_mpi, own): (Vec<_>, Vec<_>) = wanted.cloned().partition(|case| case.transport == MPI);
@@ -68,7 +70,8 @@ impl Runner<'_> {
             })
         };
         let mut failures = Vec::new();
-        // After a floor that was the last, the first case over MPI is recorded as broken.
+        // If no run can start after the raw copy measurements, the first MPI case is still tried and recorded as
+        // aborted.
         let complete = run(&mut record, own, over_mpi.len())
             && (self.add_floors(&mut record, &mut failures) || (mpi::running().is_ok() && !over_mpi.is_empty()))
             && run(&mut record, over_mpi, 0);
@@ -76,8 +79,8 @@ impl Runner<'_> {
         (record, failures)
     }
 
-    /// Those of each pair of buffers that has run. They touch nothing, and those of two nodes are not known.
-    /// Says whether further runs could start.
+    /// Measures the raw copy results of each buffer pair that has a benchmark result, and returns whether further runs
+    /// can start. They are skipped with `--touch`, which raw copies do not model, and are unavailable between nodes.
     fn add_floors(&self, record: &mut Record, failures: &mut Vec<Failure>) -> bool {
         for (number, pair) in Location::PAIRS.map(|pair| pair.iter().join(" ")).into_iter().enumerate() {
             if self.arguments.touch || record.runs.iter().all(|run| run.buffers != pair || run.has_broken()) {
@@ -96,6 +99,7 @@ impl Runner<'_> {
         true
     }
 
+    /// Runs one case: in this process if it uses MPI, and otherwise as a child run.
     fn run(&self, case: &Case, repeat: u32, so_far: &Record) -> Ending {
         let step = Step::Case(self.cases.iter().position(|listed| listed == case).expect("a listed case"));
         let Some(group) = self.starter.group.filter(|_| case.transport == MPI) else { return self.starter.run(step) };
@@ -122,7 +126,7 @@ impl Runner<'_> {
     }
 }
 
-/// This rank's part in a case over MPI.
+/// Runs this rank's part of an MPI case in this process. Collective.
 pub(super) fn in_place(
     arguments: &Arguments,
     case: &Case,
@@ -134,6 +138,7 @@ pub(super) fn in_place(
     mpi::in_place(group, |pair| sweep::take_part(pair, &job, logbook))
 }
 
+/// Converts an outcome into the run and whether it is the last one, or into the reason that there is no run.
 fn settle(Ending { mut runs, failure, is_last, .. }: Ending) -> Result<(Run, bool), Refusal> {
     let refusal = failure.map(|failure| Refusal {
         broke: failure.exit != Exit::Unavailable || is_last,
@@ -141,7 +146,7 @@ fn settle(Ending { mut runs, failure, is_last, .. }: Ending) -> Result<(Run, boo
         is_last,
     });
     match (runs.pop(), refusal) {
-        // A run that ended badly after it wrote its record is no pass.
+        // A run that failed after it wrote its record must not count as passed.
         (Some(run), refusal) => {
             Ok((Run { error: run.error.or(refusal.map(|refusal| refusal.reason)), ..run }, is_last))
         }

@@ -1,4 +1,5 @@
-//! The options of `ferry verify`: those of the whole hunt, and those that can differ from cell to cell.
+//! The command-line options of `ferry verify`: those of the whole stress test, and those that can differ between the
+//! cells of its grid.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -19,48 +20,52 @@ use crate::values::{self, DEFAULT_TIMEOUT, DEFAULT_WINDOW, count, named};
 
 pub(super) const BUFFERS: &str = "buffers";
 pub(super) const TRANSPORT: &str = "transport";
+/// The prefix of a `--vary` name that refers to an environment variable.
 pub(super) const ENV: &str = "env:";
 const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
-const EACH: &str = "For each cell; --vary takes these and the network's by their long names";
-const FAULTS: &str = "Plant a fault, to test the checks.\n\n\
-    In any transport: drop, stale, wrong-slot, wrong-sender, shift, swap, truncate, flip, overrun, late, misplace. \
-    Each can be followed by :above=BYTES, :up-to=BYTES, :every=N, :rank=N or :message=N.\n\n\
-    Bugs of a GPU transport: early-completion, no-stream-wait, slot-reuse, stale-mapping, default-stream, no-sync-memops.";
+const EACH: &str = "Options for each cell (--vary accepts these and the network options by their long names)";
+const FAULTS: &str = "Inject a fault to test data validation.\n\n\
+    Faults for any transport: drop, stale, wrong-slot, wrong-sender, shift, swap, truncate, flip, overrun, late, \
+    misplace. To affect only some messages, append :above=BYTES, :up-to=BYTES, :every=N, :rank=N or :message=N.\n\n\
+    Simulated bugs of a GPU transport: early-completion, no-stream-wait, slot-reuse, stale-mapping, default-stream, \
+    no-sync-memops.";
 
 #[derive(Args)]
 #[command(allow_negative_numbers = true)]
 pub(crate) struct Arguments {
-    /// Rank 0's buffers: H (host) or D (device) [default: every pair]
+    /// Buffer location of rank 0: H (host) or D (device) [default: test every pair]
     #[arg(value_name = "SRC", value_parser = values::location, requires = "destination")]
     pub(super) source: Option<Location>,
-    /// Rank 1's buffers
+    /// Buffer location of rank 1
     #[arg(value_name = "DST", value_parser = values::location)]
     pub(super) destination: Option<Location>,
-    /// Only these transports [default: FERRY_TRANSPORT, or else all but mpi]
+    /// Test only these transports [default: FERRY_TRANSPORT if set; otherwise all except mpi]
     #[arg(long, value_name = "NAME,...", value_delimiter = ',', ignore_case = true, value_parser = values::transport())]
     pub(super) transport: Vec<String>,
-    /// How long to hunt in all; every cell gets its first round, however long that takes
+    /// Total test time; each cell (a combination of buffers, transport and --vary values) runs one full round even if
+    /// that takes longer
     #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = duration)]
     pub(super) duration: Duration,
-    /// What decides the trials and their bytes [default: a random one]
+    /// Seed for the trials and their data [default: random]
     #[arg(long, value_name = "N", value_parser = count::<0, { u32::MAX as usize }>)]
     pub(super) seed: Option<usize>,
-    /// Sweep an option, buffers or env:NAME, as in gdrcopy-limit=8K,32K; part values that hold commas with ;
+    /// Test several values of an option, of buffers or of env:NAME, as in gdrcopy-limit=8K,32K; separate values with ;
+    /// if they contain commas
     #[arg(long, value_name = "NAME=VALUE,...", value_parser = axis)]
     pub(super) vary: Vec<Axis>,
-    /// Start the ranks of each cell with this command, as in 'mpirun -np 2'
+    /// Start the ranks of each cell with this launcher command, as in 'mpirun -np 2'
     #[arg(long, value_name = "COMMAND", value_parser = launcher, conflicts_with_all = ["listen", "connect", "token"])]
     pub(super) launch: Option<Launcher>,
-    /// Plant each kind of corruption, and show that it is caught and rightly named
+    /// Inject each kind of corruption, and check that it is detected and classified correctly
     #[arg(long, conflicts_with_all = ["inject", "replay", "duration"])]
     pub(super) self_test: bool,
-    /// Write the record, which `ferry report` shows
+    /// Write the record to FILE, for `ferry report`
     #[arg(long, value_name = "FILE")]
     pub(super) json: Option<PathBuf>,
-    /// Give a cell up after this long without progress
+    /// Abort a cell after this many seconds without progress
     #[arg(long, value_name = "SECONDS", default_value = DEFAULT_TIMEOUT.as_secs().to_string(), value_parser = values::seconds)]
     pub(super) timeout: Duration,
-    /// What the ranks that a hunt starts are to do
+    /// The encoded request for a worker process (internal)
     #[arg(long, hide = true)]
     pub(super) internal_errand: Option<String>,
 
@@ -70,37 +75,38 @@ pub(crate) struct Arguments {
     pub(super) shells: Shells,
 }
 
+/// The options that `--vary` can set to a different value in each cell.
 #[derive(Args)]
 #[group(skip)]
 pub(super) struct CellOptions {
-    /// The shortest and the longest message [default: 0 to twice the highest limit, which is 8M]
+    /// Smallest and largest message size in bytes [default: 0 to twice the highest protocol threshold, which gives 8M]
     #[arg(short, long, value_name = "[MIN:]MAX", value_parser = values::sizes, help_heading = EACH)]
     message_size: Option<(usize, usize)>,
-    /// Messages in a full window [default: 64]
+    /// Number of messages in a full window [default: 64]
     #[arg(short = 'W', long, value_name = "N", value_parser = count::<1, { Plan::MAX_WINDOW }>, help_heading = EACH)]
     window_size: Option<usize>,
-    /// The streams on which kernels write the sources [default: both kinds]
+    /// Kind of CUDA stream on which kernels write the send buffers [default: both kinds]
     #[arg(long, value_name = "KIND", ignore_case = true, value_parser = named::<Streams>(), help_heading = EACH)]
     streams: Option<Streams>,
-    /// The size of the chunks that staged pipelines
+    /// Pipeline chunk size of the staged transport [default: 2M]
     #[arg(long, value_name = "BYTES", value_parser = values::chunk, help_heading = EACH)]
     chunk: Option<usize>,
-    /// What carries those chunks between the ranks
+    /// Host-to-host link that the staged transport sends its chunks over [default: the first that works]
     #[arg(long, value_name = "NAME", ignore_case = true, value_parser = named::<HostLink>(), help_heading = EACH)]
     link: Option<HostLink>,
-    /// The kind of H buffers [default: pinned, but for mpi pageable]
+    /// Memory type of host (H) buffers [default: pinned; with mpi pageable]
     #[arg(long, value_name = "KIND", ignore_case = true, value_parser = named::<HostMemory>(), help_heading = EACH)]
     host_memory: Option<HostMemory>,
     #[command(flatten, next_help_heading = EACH)]
     seats: Seats,
-    /// Skip a cell unless its ranks are placed so
+    /// Skip a cell unless its ranks are placed like this
     #[arg(long, value_name = "WHAT,...", value_delimiter = ',', ignore_case = true)]
     #[arg(value_parser = named::<Requirement>(), help_heading = EACH)]
     require: Vec<Requirement>,
-    /// Plant a fault, to test the checks (--help lists them)
+    /// Inject a fault to test data validation (--help lists the faults)
     #[arg(long, value_name = "FAULT", value_parser = fault::parse, long_help = FAULTS, help_heading = EACH)]
     inject: Option<Fault>,
-    /// Run only this trial, which a finding names, again and again
+    /// Run only this trial, repeatedly; take TRIAL from the replay command of a finding
     #[arg(long, value_name = "TRIAL", help_heading = EACH)]
     replay: Option<Trial>,
 
@@ -108,20 +114,22 @@ pub(super) struct CellOptions {
     pub(super) network: NetworkOptions,
 }
 
-/// A command that starts two ranks.
+/// The value of `--launch`: a command that starts two ranks.
 #[derive(Clone)]
 pub(super) struct Launcher {
+    /// The command as the user typed it.
     pub(super) text: String,
+    /// The command split by shell rules. It has at least one element.
     pub(super) words: Vec<String>,
 }
 
 impl CellOptions {
-    /// The long names of them all.
+    /// Returns the long names of all cell options.
     pub(super) fn names() -> Vec<String> {
         Self::command().get_arguments().filter_map(|option| Some(option.get_long()?.into())).collect()
     }
 
-    /// From names and values, as a command line would give them.
+    /// Parses long names and values as if they were given on the command line.
     pub(super) fn parse<'a>(options: impl Iterator<Item = (&'a String, &'a String)>) -> Result<Self, String> {
         let matches = Self::command().try_get_matches_from(options.map(|(name, value)| format!("--{name}={value}")));
         matches.and_then(|matches| Self::from_arg_matches(&matches)).map_err(|error| {
@@ -130,7 +138,7 @@ impl CellOptions {
         })
     }
 
-    /// Those that were given, by name, apart from what may differ from node to node.
+    /// Returns the options that must be equal on both ranks, as long names and values. File paths are left out.
     pub(super) fn shared(&self) -> impl Iterator<Item = (&'static str, Option<String>)> {
         let options = [
             ("message-size", self.message_size.map(|(min, max)| format!("{min}:{max}"))),
@@ -182,7 +190,7 @@ fn launcher(text: &str) -> Result<Launcher, &'static str> {
     })
 }
 
-/// Reads the value of `--vary`.
+/// Parses a value of `--vary` into an axis of the grid.
 fn axis(text: &str) -> Result<Axis, String> {
     let (name, list) = text.split_once('=').ok_or("expected NAME=VALUE,..., as in chunk=64K,1M or env:NAME=0,1")?;
     let values = if list.contains(';') { list.split_terminator(';').collect_vec() } else { list.split(',').collect() };

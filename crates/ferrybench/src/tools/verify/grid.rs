@@ -1,4 +1,4 @@
-//! The cells of a hunt: every combination of buffers, transports and what `--vary` sweeps.
+//! The grid of a stress test. It has one cell for each combination of buffer pair, transport and `--vary` values.
 
 use std::collections::BTreeMap;
 
@@ -19,17 +19,18 @@ const INJECT: &str = "inject";
 
 pub(super) struct Grid {
     pub(super) axes: Vec<Axis>,
-    /// Those of every cell.
+    /// The options that are the same in every cell, by long name.
     pub(super) options: BTreeMap<String, String>,
-    /// With the last axis changing fastest.
+    /// The cells, ordered so that the last axis changes fastest.
     pub(super) cells: Vec<Setup>,
 }
 
-/// All that is said of one cell, by name: its options, and its value on each axis. An empty value is unset.
+/// The settings of one cell by name: the common options, and its value on each axis. An empty value means unset.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Setup(pub(super) BTreeMap<String, String>);
 
 impl Grid {
+    /// Builds the grid and checks every cell. The error is a usage message.
     pub(super) fn of(arguments: &Arguments) -> Result<Self, String> {
         let files = arguments.each.network.files().map(|(name, path)| (name, Some(path.to_string_lossy().into())));
         let options = arguments.each.shared().chain(files);
@@ -59,7 +60,8 @@ impl Grid {
     }
 }
 
-/// The last runs across the printed grid: what the user varies last, or else the buffers.
+/// Returns the axes of the grid. The last one gives the columns of the printed grid: it is the last `--vary`, or the
+/// buffer pair if there is none or in a self-test.
 fn axes(arguments: &Arguments) -> Result<Vec<Axis>, String> {
     let is_varied = |name: &str| arguments.vary.iter().any(|axis| axis.name == name);
     let axis = |name: &str, named: Vec<String>, all: Vec<String>| match named.is_empty() {
@@ -88,6 +90,7 @@ fn axes(arguments: &Arguments) -> Result<Vec<Axis>, String> {
 }
 
 impl Setup {
+    /// Parses the settings into a placement and a stress test configuration.
     pub(super) fn read(&self, self_test: bool) -> Result<(Site, Quarry), String> {
         let [buffers, transport] = [BUFFERS, TRANSPORT].map(|name| self.0.get(name).map_or("", String::as_str));
         if ferrybench_transport::names().all(|name| name != transport) {
@@ -104,25 +107,26 @@ impl Setup {
         ))
     }
 
-    /// Those that are set, and are neither the buffers, the transport nor a variable.
+    /// Returns the options that are set, without the buffers, the transport and environment variables.
     pub(super) fn options(&self) -> impl Iterator<Item = (&String, &String)> {
         let is_option = |name: &str| ![BUFFERS, TRANSPORT].contains(&name) && !name.starts_with(ENV);
         self.0.iter().filter(move |(name, value)| is_option(name) && !value.is_empty())
     }
 
+    /// Returns the environment variables that `--vary` controls. `None` means that a variable must be unset.
     pub(super) fn variables(&self) -> impl Iterator<Item = (&str, Option<&str>)> {
         self.0.iter().filter_map(|(name, value)| {
             Some((name.strip_prefix(ENV)?, Some(&**value).filter(|value| !value.is_empty())))
         })
     }
 
-    /// What a pair of processes cannot change.
+    /// Returns the settings that cannot change during the life of a process. Cells with equal keys can share processes.
     pub(super) fn for_life(&self) -> impl PartialEq {
         let mpi = self.mpi().map(|wish| wish.library);
         (self.read(false).ok().map(|(site, _)| site), self.variables().collect_vec(), mpi)
     }
 
-    /// If its transport is MPI.
+    /// Returns how to initialize MPI, or `None` if the cell uses another transport.
     pub(super) fn mpi(&self) -> Option<Wish> {
         let (site, _) = self.read(false).ok().filter(|(_, quarry)| quarry.settings.is_mpi())?;
         Some(Wish {
@@ -131,7 +135,7 @@ impl Setup {
         })
     }
 
-    /// What the checks should call the fault that is planted in it.
+    /// Returns the kind of mismatch that validation should report for the cell's injected fault, if it has one.
     pub(super) fn planted(&self) -> Option<String> {
         Some(self.read(true).ok()?.1.settings.fault?.kind.shows_as()?.to_string())
     }

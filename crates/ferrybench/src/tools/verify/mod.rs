@@ -1,7 +1,7 @@
-//! `ferry verify`: hunts for corruption, and says what kind it is.
+//! `ferry verify`: a stress test that looks for data corruption and classifies it.
 //!
-//! This process moves no data. It starts ranks that do, so that a crash costs one cell and not the hunt.
-//! Only under a launcher does it hunt over MPI itself.
+//! This process starts workers that move the data, so that a crash loses one cell and not the whole test. The exception
+//! is MPI under a launcher, which has to run in this process.
 
 mod arguments;
 mod errand;
@@ -37,7 +37,7 @@ use crate::record_files::RecordFiles;
 use crate::starter::Starter;
 use crate::{fresh, refusal};
 
-/// Returns the exit code.
+/// Runs `ferry verify` or one of its workers, and returns the exit code.
 pub(super) fn run(arguments: &Arguments) -> u8 {
     if let Some(errand) = &arguments.internal_errand {
         return worker::run(errand);
@@ -49,7 +49,7 @@ pub(super) fn run(arguments: &Arguments) -> u8 {
     if arguments.shells.connects() && arguments.json.is_some() {
         warn("--json has no effect with --connect: the listener writes the record");
     }
-    // A GPU that this process held might be one that the cells of other transports cannot have.
+    // Open no GPU for MPI: a GPU that this process holds might be unavailable to the cells of other transports.
     let mpi = grid
         .cells
         .iter()
@@ -71,7 +71,7 @@ pub(super) fn run(arguments: &Arguments) -> u8 {
     })
 }
 
-/// What has to be the same on both ranks, by name.
+/// Returns the options that must be equal on both ranks, as names and values.
 fn terms(arguments: &Arguments, grid: &Grid) -> Vec<(String, Option<String>)> {
     let axes = grid.axes.iter().map(|axis| format!("{}={}", axis.name, axis.values.join(","))).join(" by ");
     let own = [
@@ -84,6 +84,7 @@ fn terms(arguments: &Arguments, grid: &Grid) -> Vec<(String, Option<String>)> {
     own.into_iter().chain(arguments.each.shared()).map(|(name, value)| (name.into(), value)).collect()
 }
 
+/// Builds the worker request for a batch from this rank's own options.
 fn errand(arguments: &Arguments, grid: &Grid, order: &Order) -> Errand {
     Errand {
         cells: order.cells.iter().filter_map(|&number| grid.cells.get(number).cloned()).collect(),
@@ -94,6 +95,7 @@ fn errand(arguments: &Arguments, grid: &Grid, order: &Order) -> Errand {
     }
 }
 
+/// Returns the command that starts the worker for a batch, through the `--launch` command if there is one.
 fn command(arguments: &Arguments, grid: &Grid, order: &Order) -> io::Result<Command> {
     let errand = errand(arguments, grid, order);
     let mut command = match &arguments.launch {
@@ -108,6 +110,7 @@ fn command(arguments: &Arguments, grid: &Grid, order: &Order) -> io::Result<Comm
     Ok(command)
 }
 
+/// Runs the whole stress test from rank 0, and prints and saves the result.
 fn lead(arguments: &Arguments, grid: &Grid, starter: Starter<Order>) -> Result<(), Failure> {
     if starter.group.is_some() && arguments.launch.is_some() {
         return Err(Failure::usage("--launch starts the ranks itself, so run this once and not under a launcher"));
@@ -139,7 +142,7 @@ fn lead(arguments: &Arguments, grid: &Grid, starter: Starter<Order>) -> Result<(
     outlet.conclude(hunt, led)
 }
 
-/// The record of a hunt that has not started.
+/// Returns the record of a stress test in which no cell has run yet.
 fn blank(arguments: &Arguments, grid: &Grid) -> Hunt {
     let cell = |setup: &Setup| Cell {
         settings: grid.axes.iter().map(|axis| (axis.name.clone(), setup.0[&axis.name].clone())).collect(),

@@ -1,4 +1,4 @@
-//! What comes of a hunt: its text, its record and its exit code.
+//! Prints and saves the result of `ferry verify`, and decides its exit code.
 
 use std::time::Instant;
 
@@ -13,18 +13,18 @@ use crate::failure::{Exit, Failure};
 use crate::record_files::RecordFiles;
 use crate::{interruption, stdout};
 
-/// In a record that was saved during the hunt, for the cells that had not finished.
+/// The reason that a checkpoint gives for the cells that had not finished.
 const UNFINISHED: &str = "the hunt ended before this cell had finished";
 
 pub(super) struct Outlet {
     pub(super) files: RecordFiles,
-    /// The transports that the command line names.
+    /// The transports that the command line names. Each must run in at least one cell.
     pub(super) named: Vec<String>,
     pub(super) start: Instant,
 }
 
 impl Outlet {
-    /// Saves the cells so far, in case this process is killed while cell `current` is under way.
+    /// Saves the cells so far, in case this process is killed while cell `current` is running.
     pub(super) fn draft(&self, hunt: &Hunt, current: usize) {
         if is_blank(hunt) {
             return;
@@ -39,7 +39,7 @@ impl Outlet {
         });
     }
 
-    /// `led` is how leading it has ended.
+    /// Prints and saves the final result, and returns its failures. `outcome` is an error if the test ended early.
     pub(super) fn conclude(&self, mut hunt: Hunt, led: Result<(), Failure>) -> Result<(), Failure> {
         hunt.elapsed_s = self.start.elapsed().as_secs_f64();
         if let Err(failure) = &led {
@@ -50,9 +50,9 @@ impl Outlet {
             hunt.cells.iter_mut().filter(|cell| is_unrun(cell)).for_each(|cell| cut_short(cell, failure));
         }
 
-        // With nothing hunted, an earlier record stays as it is.
+        // If nothing was tested, an earlier record stays in place.
         let written = (!is_blank(&hunt)).then(|| self.files.write(&Record::of_hunt(hunt.clone())));
-        // What an early end has kept from running is not missing from the machine.
+        // After an early end, a transport that did not run must not be reported as unsupported.
         let required = if led.is_ok() { &self.named[..] } else { &[] };
         let (printed, verdict) = (stdout::print(|out| hunt.write_text(out)), verdict(&hunt, required));
         Failure::of_all(
@@ -67,13 +67,13 @@ fn is_unrun(cell: &Cell) -> bool {
     cell.outcome == Outcome::Skipped && cell.reason.is_none()
 }
 
-/// Whether no cell has a verdict or has checked a message.
+/// Returns true if no cell has a verdict and no message has been checked.
 fn is_blank(hunt: &Hunt) -> bool {
     hunt.cells.iter().all(|cell| cell.outcome == Outcome::Skipped && cell.tally.messages_checked == 0)
 }
 
-/// In the order in which they decide the exit code: wrong data, what broke, nothing to run, and a `required` transport that
-/// ran in no cell.
+/// Returns the failures in the order in which they decide the exit code: corrupted data, aborted cells, no supported
+/// cell, and a `required` transport that ran in no cell.
 fn verdict(hunt: &Hunt, required: &[String]) -> Result<(), Failure> {
     let found = hunt.has_failed().then(|| match hunt.self_test {
         true => Failure::new(Exit::Found, "the self-test failed, so a pass of a hunt cannot be trusted here"),

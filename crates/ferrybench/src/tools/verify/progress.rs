@@ -1,4 +1,5 @@
-//! Progress on standard error: a bar on a terminal, and a line for each round of each cell in a log.
+//! Shows the progress of `ferry verify` on standard error: a bar on a terminal, and otherwise one line for each round
+//! of each cell.
 
 use std::io::{self, Write};
 use std::time::Duration;
@@ -9,7 +10,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 pub(super) struct Progress {
     bar: ProgressBar,
-    /// What the bar measures, or else it counts the cells.
+    /// The test time that the bar represents. With `None`, the bar counts cells.
     duration: Option<Duration>,
 }
 
@@ -20,7 +21,7 @@ impl Progress {
         Self { bar: bar.with_style(style.progress_chars("=> ")), duration }
     }
 
-    /// Shows the cell that is under way.
+    /// Shows the status of the cell that is running.
     pub(super) fn show(&self, hunt: &Hunt, number: usize) {
         if self.duration.is_some() {
             self.bar.set_position(self.bar.elapsed().as_millis() as u64);
@@ -28,7 +29,8 @@ impl Progress {
         self.bar.set_message(standing(hunt, number));
     }
 
-    /// What is wrong stays on a terminal too, since a long hunt may be cut short.
+    /// Reports the end of a cell's round. A failure is printed on a terminal too, because a long test may be
+    /// interrupted.
     pub(super) fn end(&self, hunt: &Hunt, number: usize) {
         self.bar.inc(self.duration.is_none().into());
         let outcome = hunt.cells[number].outcome;

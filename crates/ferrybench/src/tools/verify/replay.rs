@@ -1,4 +1,4 @@
-//! The command that shows a finding again.
+//! Builds the `ferry verify` command that reproduces a finding.
 
 use std::env;
 
@@ -8,10 +8,11 @@ use itertools::Itertools;
 use super::arguments::{BUFFERS, ENV, TRANSPORT};
 use super::grid::Setup;
 
-/// What a trial says for itself.
+/// The options that a trial's description already determines, so `--replay` does not need them.
 const IN_TRIAL: [&str; 4] = ["message-size", "window-size", "streams", "replay"];
 
-/// One trial if that fails by itself, and otherwise the cell's whole hunt, which its seed repeats.
+/// Returns a command that replays the finding's trial, if it has one that fails by itself. Otherwise the command
+/// repeats the cell's whole test with the same seed. `on_both_ranks` adds a reminder to start it on both ranks.
 pub(super) fn command(hunt: &Hunt, setup: &Setup, finding: &Finding, in_company: bool) -> String {
     let options = setup.options().filter(|(name, _)| finding.trial.is_none() || !IN_TRIAL.contains(&name.as_str()));
     let variables = setup.variables().map(|(name, value)| {

@@ -1,7 +1,8 @@
-//! Leads a hunt: which cells run in which processes and for how long, and what becomes of those that break.
+//! Schedules a stress test: decides which cells run in which processes and for how long, and records those that abort.
 //!
-//! Every cell first gets one round of all provocations. Those that pass then share the time that is left. Last they
-//! get the trials that failed in the others, since a setting must not be blamed for what only chance kept from them.
+//! Every cell first gets one round of all scenarios. The cells that pass then share the remaining time. Finally they
+//! run the trials that failed in other cells, so that a setting is not blamed for a failure that the other cells missed
+//! by chance.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -22,13 +23,14 @@ use crate::rites::LastRites;
 use crate::starter::Starter;
 use crate::{interruption, mpi};
 
-/// The most cells of one pair of processes, and the most trials of other cells. An errand has to fit in one word.
+/// The most cells in one worker request. A request must fit in one command-line argument.
 const BATCH: usize = 32;
+/// The most failed trials of other cells in one worker request.
 const SUSPECTS: usize = 64;
-/// A cell gets no further round for less time than this.
+/// The cells get no further round if each would have less time than this.
 const WORTHWHILE: Duration = Duration::from_millis(50);
 
-/// Some cells by their numbers, which every rank knows.
+/// The next batch of cells, which rank 0 broadcasts. The cells are indices into the grid, which every rank has.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Order {
     pub(super) cells: Vec<usize>,
@@ -36,29 +38,33 @@ pub(super) struct Order {
     pub(super) task: Task,
 }
 
+/// The state of a stress test on rank 0.
 pub(super) struct Rounds<'a> {
     pub(super) hunt: &'a mut Hunt,
     pub(super) grid: &'a Grid,
     pub(super) starter: Starter<'a, Order>,
     pub(super) errand: &'a dyn Fn(&Order) -> Errand,
     pub(super) outlet: &'a Arc<Outlet>,
-    /// Whether each cell has processes of its own.
+    /// Whether each cell needs its own processes.
     pub(super) apart: bool,
     pub(super) timeout: Duration,
     pub(super) progress: Progress,
 }
 
-/// How far one pair of processes got.
+/// How far one pair of processes has got with its batch of cells.
 struct Reach {
-    /// Their cells, as they stood.
+    /// The results of the batch's cells before this round.
     before: Vec<Cell>,
+    /// Whether the ranks have been placed.
     placed: bool,
+    /// The number of cells that have finished.
     done: usize,
     stop: Option<Stop>,
 }
 
 impl Rounds<'_> {
-    /// Fails if ranks cannot be started at all, which leaves the other cells as they are.
+    /// Runs all rounds, or only the first if there is no `deadline`. Fails if the test cannot continue, and leaves the
+    /// remaining cells unchanged.
     pub(super) fn run(mut self, deadline: Option<Instant>) -> Result<(), Failure> {
         self.round(Outcome::Skipped, |_, _| Some(Task::First))?;
         let Some(deadline) = deadline else { return Ok(()) };
@@ -70,7 +76,8 @@ impl Rounds<'_> {
         self.round(Outcome::Pass, |_, _| (!suspects.is_empty()).then(|| Task::Again(suspects.clone())))
     }
 
-    /// The trials that have failed more than once, each with the runs that this took. Every kind has its turn.
+    /// Returns the trials that failed again when repeated, each with its number of repeats. One finding of each kind
+    /// comes first, so that no kind is lost when the list is truncated.
     fn suspects(&self) -> Vec<(String, u32)> {
         let findings = self.hunt.cells.iter().flat_map(|cell| &cell.findings).filter(|found| found.failed_repeats > 0);
         let unlike = findings.clone().unique_by(|found| (&found.mismatch.kind, &found.conditions));
@@ -79,7 +86,8 @@ impl Rounds<'_> {
         trials.unique().take(SUSPECTS).collect()
     }
 
-    /// Takes the cells that stand `so`. The `task` follows from how many are in a batch, and how many are waiting.
+    /// Runs one round in every cell whose outcome is `selected`. `kind` receives the batch size and the number of
+    /// waiting cells, and returns the kind of round, or `None` to stop.
     fn round(&mut self, so: Outcome, task: impl Fn(usize, usize) -> Option<Task>) -> Result<(), Failure> {
         let lives = self.grid.cells.iter().map(|cell| cell.for_life()).collect_vec();
         let mut waiting = self.hunt.cells.iter().positions(|cell| cell.outcome == so).collect_vec();
@@ -94,7 +102,7 @@ impl Rounds<'_> {
                     None => self.follow(order, batch)?,
                 };
 
-            // Where the ranks could not even be placed, neither could those of the cells that are alike.
+            // If the machine cannot place these ranks, it cannot place those of any cell with the same process key.
             let stricken = match &stop {
                 None => &[],
                 Some(stop) if !placed && stop.unavailable => &alike[..],
@@ -112,6 +120,7 @@ impl Rounds<'_> {
         Ok(())
     }
 
+    /// Runs a batch in worker processes, and records their events.
     fn follow(&mut self, order: Order, batch: &[usize]) -> Result<Reach, Failure> {
         let mut reach = self.set_out(batch);
         let seen = self.starter.announce(order).and_then(|command| {
@@ -130,7 +139,7 @@ impl Rounds<'_> {
         Ok(Reach { stop: reach.stop.or(seen?), ..reach })
     }
 
-    /// Hunts over MPI in this very process. If that breaks, no further cell can run.
+    /// Runs a batch over MPI in this process. If MPI aborts, no further cell can run.
     fn stay(&mut self, group: &Group, order: Order, batch: &[usize]) -> Result<Reach, Failure> {
         let (errand, mut reach) = ((self.errand)(&self.starter.name(order)?), self.set_out(batch));
         let mut rites = None;
@@ -142,7 +151,7 @@ impl Rounds<'_> {
                 drop(rites.take());
                 rites = Some(LastRites::new(move |failure| {
                     cut_short(&mut hunt.cells[number], failure);
-                    // The thread that ends the process reports the signal itself.
+                    // After a signal no message is needed, because the signal thread prints its own.
                     let messages =
                         interruption::check().map_or(Vec::new(), |()| vec!["no further cell could run".into()]);
                     outlet.conclude(hunt, Err(Failure { exit: Exit::Broke, messages }))
@@ -168,6 +177,7 @@ impl Rounds<'_> {
         Reach { before, placed: false, done: 0, stop: None }
     }
 
+    /// Applies a worker's event to the record, updates the progress display, and saves a checkpoint if needed.
     fn hear(&mut self, news: News, batch: &[usize], reach: &mut Reach) {
         let is_worth_saving = match (&news, batch.get(reach.done)) {
             (News::Standing(cell), Some(&number)) => cell.findings.len() > self.hunt.cells[number].findings.len(),
@@ -192,7 +202,7 @@ impl Rounds<'_> {
         }
     }
 
-    /// Adds what a round has come to `now` to the cell as it stood `before`.
+    /// Combines this round's result, `now`, with the cell's result `before` the round, and stores it.
     fn update(&mut self, number: usize, before: &Cell, mut now: Cell) {
         for finding in &mut now.findings {
             finding.replay =
@@ -200,7 +210,7 @@ impl Rounds<'_> {
         }
         now.tally.add(&before.tally);
         self.hunt.cells[number] = match (before.outcome, now.outcome) {
-            // What ran before and now cannot has broken.
+            // A cell that passed earlier and is now unsupported counts as aborted.
             (Outcome::Pass, Outcome::Skipped) => Cell { outcome: Outcome::Broke, reason: now.reason, ..before.clone() },
             (_, Outcome::Skipped) => Cell { reason: now.reason, ..before.clone() },
             _ => Cell { settings: before.settings.clone(), planted: before.planted.clone(), ..now },
@@ -208,7 +218,7 @@ impl Rounds<'_> {
     }
 }
 
-/// Marks a cell that the end of the hunt has kept from finishing. After an interruption it has neither broken nor passed.
+/// Marks a cell that could not finish because the test ended early. It counts as aborted, or as skipped after a signal.
 pub(super) fn cut_short(cell: &mut Cell, failure: &Failure) {
     match interruption::check() {
         Ok(()) => strike(cell, Outcome::Broke, failure.text()),
@@ -217,7 +227,7 @@ pub(super) fn cut_short(cell: &mut Cell, failure: &Failure) {
     }
 }
 
-/// Says why a cell went no further. Wrong data that it has found still stands.
+/// Records why a cell stopped. A cell that has found corrupted data stays failed.
 fn strike(cell: &mut Cell, outcome: Outcome, reason: String) {
     cell.reason = Some(reason);
     if cell.outcome != Outcome::Fail {

@@ -1,4 +1,5 @@
-//! A rank that runs an errand of a hunt.
+//! The worker process of `ferry verify`: one rank that runs the cells of a request and reports events to the
+//! supervisor.
 
 use std::env;
 use std::ffi::OsStr;
@@ -19,7 +20,7 @@ use crate::headcount::Headcount;
 use crate::shells::Shells;
 use crate::{errands, fresh};
 
-/// Returns the exit code.
+/// Runs the `encoded` request, and returns the exit code.
 pub(super) fn run(word: &str) -> u8 {
     let errand =
         Errand::read(word).filter(|errand| errand.cells.iter().all(|cell| cell.read(errand.self_test).is_ok()));
@@ -36,7 +37,7 @@ pub(super) fn run(word: &str) -> u8 {
         }
         let on_progress: fn() = if group.rank() == 0 { errands::keep_alive } else { || () };
         take_part(group, &errand, start, on_progress, &mut |news| {
-            // Nobody is left to hunt for.
+            // The write fails only if the supervisor is gone, so there is no reason to continue.
             if group.rank() == 0 && errands::tell(&news).is_err() {
                 process::exit(Exit::Broke as i32);
             }
@@ -44,7 +45,7 @@ pub(super) fn run(word: &str) -> u8 {
     })
 }
 
-/// Runs an errand that was given at `start`.
+/// Runs the cells of `request` and passes each event to `emit`. The request's duration counts from `start`. Collective.
 pub(super) fn take_part(
     group: &Group,
     errand: &Errand,
@@ -61,7 +62,8 @@ pub(super) fn take_part(
     })
 }
 
-/// Many launchers pass on only some variables, and a library may read its own as soon as it is loaded.
+/// Executes this program again with the environment variables of `--vary` set, and returns only on failure. Many
+/// launchers forward only some variables, and a library may read its variables as soon as it is loaded.
 fn restart(mut errand: Errand) -> Failure {
     let mut command = match env::current_exe() {
         Ok(program) => Command::new(program),
