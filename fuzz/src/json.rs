@@ -1,50 +1,50 @@
-//! Changes to JSON that leave it JSON, and mostly of the same types.
+//! A fuzzing mutator for JSON. Its output is always valid JSON, and most values keep their types.
 
 use fastrand::Rng;
 use serde_json::{Value, json};
 
-use crate::{number, word};
+use crate::{edge_number, random_word};
 
-/// None unless `text` is a JSON object.
+/// Applies one to three random mutations. Returns `None` if `text` is not a JSON object or a mutation finds no target.
 pub(crate) fn mutate(text: &str, random: &mut Rng, words: &str) -> Option<String> {
     let mut root = serde_json::from_str(text).ok().filter(Value::is_object)?;
     for _ in 0..random.usize(1..4) {
         let mut all = Vec::new();
-        pointers(&root, String::new(), &mut all);
+        collect_pointers(&root, String::new(), &mut all);
         let chosen = random.choice(&all)?;
-        let namesakes: Vec<_> = all.iter().filter(|other| name(other) == name(chosen)).collect();
+        let same_key: Vec<_> = all.iter().filter(|other| last_key(other) == last_key(chosen)).collect();
         let new = match random.u8(..8) {
-            0 => root.pointer(random.choice(&namesakes)?)?.clone(),
-            _ => changed(root.pointer(chosen)?.clone(), random, words),
+            0 => root.pointer(random.choice(&same_key)?)?.clone(),
+            _ => mutate_value(root.pointer(chosen)?.clone(), random, words),
         };
-        // Much takes several fields that agree.
+        // Many code paths need several fields to agree, so some mutations change every field with the same key.
         let is_everywhere = random.u8(..5) == 0;
-        for pointer in namesakes.into_iter().filter(|&other| other == chosen || is_everywhere) {
+        for pointer in same_key.into_iter().filter(|&other| other == chosen || is_everywhere) {
             root.pointer_mut(pointer).into_iter().for_each(|value| value.clone_from(&new));
         }
     }
     Some(root.to_string())
 }
 
-/// Those of all that is inside `value`.
-fn pointers(value: &Value, own: String, all: &mut Vec<String>) {
+/// Appends the JSON pointer of everything inside `value` to `all`. `own` is the pointer of `value` itself.
+fn collect_pointers(value: &Value, own: String, all: &mut Vec<String>) {
     let fields = value.as_object().into_iter().flatten();
     let fields = fields.map(|(key, field)| (key.replace('~', "~0").replace('/', "~1"), field));
     let items = value.as_array().into_iter().flatten().enumerate().map(|(index, item)| (index.to_string(), item));
     for (step, inner) in fields.chain(items) {
         all.push(format!("{own}/{step}"));
-        pointers(inner, format!("{own}/{step}"), all);
+        collect_pointers(inner, format!("{own}/{step}"), all);
     }
 }
 
-/// From its last key on.
-fn name(pointer: &str) -> &str {
+/// Returns the end of a JSON pointer, from its last object key on.
+fn last_key(pointer: &str) -> &str {
     let keyed = pointer.trim_end_matches(|c: char| c.is_ascii_digit() || c == '/');
     &pointer[keyed.rfind('/').unwrap_or(0)..]
 }
 
-fn changed(value: Value, random: &mut Rng, words: &str) -> Value {
-    let (extreme, text): (Value, Value) = (number(random).parse().unwrap(), word(random, words).into());
+fn mutate_value(value: Value, random: &mut Rng, words: &str) -> Value {
+    let (extreme, text): (Value, Value) = (edge_number(random).parse().unwrap(), random_word(random, words).into());
     match value {
         _ if random.u8(..24) == 0 => Value::Null,
         Value::Null => random.choice([extreme, text, true.into(), false.into(), json!({})]).unwrap(),
@@ -73,7 +73,7 @@ fn changed(value: Value, random: &mut Rng, words: &str) -> Value {
         }
         Value::Object(mut fields) => {
             let field = random.choice(fields.keys()).cloned().and_then(|key| fields.remove(&key));
-            fields.extend(random.bool().then(|| (word(random, words), field.unwrap_or(extreme))));
+            fields.extend(random.bool().then(|| (random_word(random, words), field.unwrap_or(extreme))));
             fields.into()
         }
     }

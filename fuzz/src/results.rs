@@ -1,5 +1,5 @@
-//! The readers of results and of expectations, and all that `ferry convert`, `explain`, `compare` and `report` do with
-//! what they read.
+//! The fuzz target for the parsers of results and of pass criteria, and for everything that `ferry convert`, `explain`,
+//! `compare` and `report` do with the parsed data.
 #![no_main]
 
 use std::io::sink;
@@ -7,7 +7,7 @@ use std::slice;
 use std::sync::LazyLock;
 
 use fastrand::Rng;
-use ferrybench_fuzz::{Audience, frugally, mutate, replace, written};
+use ferrybench_fuzz::{OutputChecker, capture_output, mutate, replace, with_heap_limit};
 use ferrybench_results::compare::{Comparison, Format, THRESHOLD};
 use ferrybench_results::expect::Expectations;
 use ferrybench_results::explain::Explanation;
@@ -16,17 +16,18 @@ use ferrybench_results::report::Report;
 use ferrybench_results::{Benchmark, Results};
 use libfuzzer_sys::{fuzz_mutator, fuzz_target};
 
-const WORDS: &str = "latency|bw|bibw|mbw_mr|multi_lat|us|MB/s|D D|D H|H H|MD MH|unknown|auto|mpi|shm|tcp|ipc|staged|gdr|\
+const DICTIONARY: &str = "latency|bw|bibw|mbw_mr|multi_lat|us|MB/s|D D|D H|H H|MD MH|unknown|auto|mpi|shm|tcp|\
+    ipc|staged|gdr|\
     gdrcopy|resident|verbs|pinned|pageable|single|multiple|Pass|Fail|pass|fail|skipped|broke|usual|slow|unjudged|failed|\
     wrong-data|complete|incomplete|not-a-result|buffers|transport|streams|planted|reallocation|p50|p99.9|size|value|\
     Latency|Bandwidth|Bi-Directional|Multiple|Multi|OSU|MPI-CUDA|Validation|Datatype|DEVICE|HOST|MANAGED|FAILED|\
     INCOMPLETE|NOT A RESULT|Ceiling|Tuning|Touch|[1,0]<stdout>:|0: |> |;|\t|\
     mpirun|srun|mpirun_rsh|osu_bw|osu_latency|export|unset|for|do|done|UCX_TLS|host|mca|Killed|ROCM|Size|MB|KiB|$ |+ |\\";
-const LIMITS: &str = "D H bw from 512 KiB to 1 MiB at least 0.5 GB/s, over ipc\n\
+const PASS_CRITERIA: &str = "D H bw from 512 KiB to 1 MiB at least 0.5 GB/s, over ipc\n\
     H H latency at 8 at most 2 us\nH H mbw_mr from 0 to 4G at least 1 MB/s\nD D latency at 1 at most 5 us, over mpi";
 
-/// Something else to compare with, which has sizes and buffers in common with the seeds.
-static OTHER: LazyLock<Results> = LazyLock::new(|| {
+/// Fixed results to compare with, which have sizes and buffers in common with the seed inputs.
+static FIXED_RESULTS: LazyLock<Results> = LazyLock::new(|| {
     let files: [&[u8]; 3] = [
         include_bytes!("../../crates/results/tests/format-1.json"),
         include_bytes!("../../crates/results/tests/format-1-mpi.json"),
@@ -37,73 +38,78 @@ static OTHER: LazyLock<Results> = LazyLock::new(|| {
     all
 });
 
-fuzz_target!(|input: &[u8]| frugally(|| use_it(input)));
+fuzz_target!(|input: &[u8]| with_heap_limit(|| run_input(input)));
 
-fn use_it(input: &[u8]) {
-    // The options, and which of the slow outputs are made, follow from the input.
+fn run_input(input: &[u8]) {
+    // A hash of the input selects the options and which of the slow outputs are produced.
     let mut random = Rng::with_seed(input.iter().fold(0, |sum: u64, &byte| sum.rotate_left(7) ^ u64::from(byte)));
-    let audience = Audience::of(input);
-    if let Ok(limits) = Expectations::parse(&String::from_utf8_lossy(input)).inspect_err(|why| audience.show(why)) {
-        compare(None, &OTHER, &limits, &audience);
+    let checker = OutputChecker::for_input(input);
+    if let Ok(criteria) = Expectations::parse(&String::from_utf8_lossy(input)).inspect_err(|why| checker.check(why)) {
+        compare(None, &FIXED_RESULTS, &criteria, &checker);
     }
     let untitled =
         random.choice([None, Some(Benchmark::Latency), Some(Benchmark::Bw), Some(Benchmark::MbwMr)]).unwrap();
     let pairs = &["D H", "H H"].map(String::from)[..random.usize(..=2)];
-    let results = read(Reader::new(untitled), input, pairs, &audience);
+    let results = read(Reader::new(untitled), input, pairs, &checker);
     if (results.is_none() || random.u8(..4) == 0)
-        && let Some(results) = read(Reader::new(untitled).with_exhibits(), input, pairs, &audience)
+        && let Some(results) = read(Reader::new(untitled).with_exhibits(), input, pairs, &checker)
     {
-        return report(&results, &mut random, &audience);
+        return report(&results, &mut random, &checker);
     }
     let Some(results) = results else { return };
-    convert(&results, &audience);
+    convert(&results, &checker);
     match Explanation::of_all(&results) {
-        Ok(all) => all.iter().flat_map(Explanation::lines).for_each(|line| audience.show(&line)),
-        Err(why) => audience.show(&why),
+        Ok(all) => all.iter().flat_map(Explanation::lines).for_each(|line| checker.check(&line)),
+        Err(why) => checker.check(&why),
     }
-    let limits = Expectations::parse(LIMITS).unwrap();
-    let sides = [(None, &results), (Some(&*OTHER), &results), (Some(&results), &*OTHER), (Some(&results), &results)];
+    let criteria = Expectations::parse(PASS_CRITERIA).unwrap();
+    let sides = [
+        (None, &results),
+        (Some(&*FIXED_RESULTS), &results),
+        (Some(&results), &*FIXED_RESULTS),
+        (Some(&results), &results),
+    ];
     let (base, new) = random.choice(sides).unwrap();
-    compare(base, new, &limits, &audience);
+    compare(base, new, &criteria, &checker);
 }
 
-fuzz_mutator!(|data: &mut [u8], size: usize, most: usize, seed: u32| {
+fuzz_mutator!(|data: &mut [u8], size: usize, max_size: usize, seed: u32| {
     let mut random = Rng::with_seed(seed.into());
-    let fresh = (random.u8(..) == 0).then(|| replace(data, most, LIMITS.as_bytes())).flatten();
-    fresh.unwrap_or_else(|| mutate(data, size, most, &mut random, WORDS))
+    let fresh = (random.u8(..) == 0).then(|| replace(data, max_size, PASS_CRITERIA.as_bytes())).flatten();
+    fresh.unwrap_or_else(|| mutate(data, size, max_size, &mut random, DICTIONARY))
 });
 
-fn read(mut reader: Reader, input: &[u8], pairs: &[String], audience: &Audience) -> Option<Results> {
-    let mut results = reader.stream("file", input).inspect_err(|error| audience.show(&error.to_string())).ok()?;
-    results.notes.iter().for_each(|note| audience.show(note));
+fn read(mut reader: Reader, input: &[u8], pairs: &[String], checker: &OutputChecker) -> Option<Results> {
+    let mut results = reader.stream("file", input).inspect_err(|error| checker.check(&error.to_string())).ok()?;
+    results.notes.iter().for_each(|note| checker.check(note));
     if !pairs.is_empty() {
-        settle_buffers(slice::from_mut(&mut results), pairs).map_or_else(|why| audience.show(&why), drop);
+        settle_buffers(slice::from_mut(&mut results), pairs).map_or_else(|why| checker.check(&why), drop);
     }
     results.drop_copies();
     Some(results)
 }
 
-/// What is converted opens again, with as many rows.
-fn convert(results: &Results, audience: &Audience) {
+/// Checks that the results convert to a CSV file that can be read back with the same number of rows.
+fn convert(results: &Results, checker: &OutputChecker) {
     let mut csv = Vec::new();
     if let Err(error) = results.write_csv(&mut csv) {
         return assert!(error.to_string().contains("different percentiles"), "{error}");
     }
     let csv = String::from_utf8(csv).unwrap();
-    audience.show(&csv);
+    checker.check(&csv);
     let again = Reader::default().stream("file", csv.as_bytes()).unwrap_or_else(|error| panic!("{error}\n{csv}"));
-    assert_eq!(written(|out| again.write_csv(out)).lines().count(), csv.lines().count(), "{csv}");
+    assert_eq!(capture_output(|out| again.write_csv(out)).lines().count(), csv.lines().count(), "{csv}");
 }
 
-fn compare(base: Option<&Results>, new: &Results, limits: &Expectations, audience: &Audience) {
-    let checks = limits.check(new).inspect_err(|why| audience.show(why)).unwrap_or_default();
+fn compare(base: Option<&Results>, new: &Results, criteria: &Expectations, checker: &OutputChecker) {
+    let checks = criteria.check(new).inspect_err(|why| checker.check(why)).unwrap_or_default();
     let comparison = match Comparison::of(base, new, THRESHOLD, false) {
         Ok(comparison) => comparison.expecting(checks),
-        Err(why) => return audience.show(&why),
+        Err(why) => return checker.check(&why),
     };
     let outputs = [Format::Json, Format::Table, Format::Markdown, Format::Junit];
-    let outputs = outputs.map(|format| written(|out| comparison.write(format, out)));
-    outputs.iter().for_each(|text| audience.show(text));
+    let outputs = outputs.map(|format| capture_output(|out| comparison.write(format, out)));
+    outputs.iter().for_each(|text| checker.check(text));
     if base.is_some_and(|base| std::ptr::eq(base, new)) {
         let json: serde_json::Value = serde_json::from_str(&outputs[0]).unwrap();
         let mut results = json["results"].as_array().unwrap().iter();
@@ -111,21 +117,21 @@ fn compare(base: Option<&Results>, new: &Results, limits: &Expectations, audienc
     }
 }
 
-fn report(results: &Results, random: &mut Rng, audience: &Audience) {
-    let inputs = [("file", results), ("other", &*OTHER)];
+fn report(results: &Results, random: &mut Rng, checker: &OutputChecker) {
+    let inputs = [("file", results), ("other", &*FIXED_RESULTS)];
     let inputs = &inputs[..1 + usize::from(random.u8(..8) == 0)];
-    let baseline = random.choice([None, Some(results), Some(&*OTHER)]).unwrap();
-    let compared = Report::new(inputs, baseline).inspect_err(|why| audience.show(why));
+    let baseline = random.choice([None, Some(results), Some(&*FIXED_RESULTS)]).unwrap();
+    let compared = Report::new(inputs, baseline).inspect_err(|why| checker.check(why));
     let report = match compared.or_else(|_| Report::new(inputs, None)) {
         Ok(report) => report,
-        Err(why) => return audience.show(&why),
+        Err(why) => return checker.check(&why),
     };
-    let page = written(|out| report.write_html(out));
-    audience.show(&page);
+    let page = capture_output(|out| report.write_html(out));
+    checker.check(&page);
     assert!(!page.contains("<script"), "text has become markup");
     match report.picture(None) {
         Ok(picture) if random.u8(..) == 0 => picture.write_png(&mut sink()).unwrap(),
-        Ok(picture) => audience.show(&written(|out| picture.write_svg(out))),
-        Err(why) => audience.show(&why),
+        Ok(picture) => checker.check(&capture_output(|out| picture.write_svg(out))),
+        Err(why) => checker.check(&why),
     }
 }

@@ -1,4 +1,4 @@
-//! How long the lists of facts may be.
+//! Limits on the lengths of the lists in a facts file, and a deserializer that bounds the memory that they take.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -6,13 +6,14 @@ use std::marker::PhantomData;
 use ferrybench_results::matrix::MAX_RANKS;
 use serde::de::{Deserialize, Deserializer, IgnoredAny, SeqAccess, Visitor};
 
-/// The most GPUs of a rank, and the most adapters.
+/// The most GPUs of one rank, and also the most NICs.
 pub(crate) const MAX_DEVICES: usize = 64;
 pub(crate) const MAX_TRIALS: usize = 32 * MAX_RANKS;
-/// The most of anything that one device has.
+/// The most entries in any list of one device: PCIe hops, NVLinks, P2P peers, ports or registrations.
 pub(crate) const MAX_PARTS: usize = 255;
 
-/// Reads a list up to one item beyond its limit, which is enough to refuse it. The two bytes of `{}` can take hundreds.
+/// Deserializes a list but keeps at most `MAX` + 1 items, which is enough for a later check to reject it. Without this
+/// bound, each two-byte `{}` in a file could take hundreds of bytes of memory.
 pub(crate) fn bounded<'de, D: Deserializer<'de>, T: Deserialize<'de>, const MOST: usize>(
     input: D,
 ) -> Result<Vec<T>, D::Error> {

@@ -1,4 +1,4 @@
-//! Where the ranks of a job are not alike.
+//! Builds the report's table of the hardware and software properties that differ between the ranks of a job.
 
 use ferrybench_results::Sheet;
 use itertools::Itertools;
@@ -6,9 +6,10 @@ use itertools::Itertools;
 use crate::facts::{Facts, Rank};
 use crate::rules::mebibytes;
 
+/// Returns one property of a rank as text, or `None` if it is absent or unknown.
 type Aspect = fn(&Rank) -> Option<String>;
 
-/// What should be the same on nodes that are to be equally fast.
+/// The properties that should be equal on nodes that are expected to perform equally, each with its label.
 const ASPECTS: [(&str, Aspect); 17] = [
     ("kernel", |rank| Some(format!("{} {}", rank.system.kernel, rank.system.architecture))),
     ("CPU", |rank| Some(format!("{} x {}", rank.cpus.sockets.len(), rank.cpus.model.as_ref()?))),
@@ -37,7 +38,7 @@ const ASPECTS: [(&str, Aspect); 17] = [
     ("ptrace scope", |rank| rank.system.ptrace_scope.map(|scope| scope.to_string())),
 ];
 
-/// None if they are all alike. The commonest value of each aspect comes first.
+/// Returns the table, or `None` if no property differs. The most common value of each property comes first.
 pub(crate) fn sheet(facts: &Facts) -> Option<Sheet> {
     let rows = ASPECTS.iter().flat_map(|&(name, aspect)| {
         let value = |&rank: &usize| aspect(&facts.ranks[rank]).filter(|text| !text.is_empty()).unwrap_or("none".into());
@@ -52,6 +53,7 @@ pub(crate) fn sheet(facts: &Facts) -> Option<Sheet> {
     Sheet::of_foreign("Where the ranks differ", ["what", "value", "where"], rows)
 }
 
+/// Counts equal items, in the form `4 x A; 1 x B`.
 fn counted(items: impl Iterator<Item = String>) -> Option<String> {
     Some(items.sorted().dedup_with_count().map(|(count, item)| format!("{count} x {item}")).join("; "))
 }

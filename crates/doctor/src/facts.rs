@@ -1,7 +1,8 @@
-//! The file of `ferry doctor --json`. `docs/formats.md` explains its fields.
+//! The facts that the doctor collects, as `ferry doctor --json` stores them. `docs/formats.md` documents the file.
 //!
-//! Every later release has to open what this one writes. So these types are the file's own, every field has a default, and
-//! any change but a new field needs a new format version and a migration. What could not be learnt is absent.
+//! Every later release must be able to read what this one writes. These types therefore belong to the file format
+//! alone, and every field has a default. Any change other than a new field needs a new format version and a migration.
+//! A value that could not be determined is `None`.
 #![allow(missing_docs)]
 
 use std::collections::BTreeMap;
@@ -11,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::bounds::{MAX_DEVICES, MAX_PARTS, MAX_TRIALS, bounded};
 
-/// Declares structs whose fields may be left out of a file.
+/// Declares structs whose fields all take their defaults when a file omits them.
 macro_rules! facts {
     ($($item:item)*) => {$(
         #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -21,21 +22,23 @@ macro_rules! facts {
 }
 
 facts! {
+    /// The contents of one facts file.
     pub struct Facts {
         pub format: String,
         pub format_version: u64,
+        /// The version of ferrybench that wrote the file.
         pub version: String,
         pub started: String,
-        /// One, unless a launcher started more.
+        /// The facts of each rank. There is one entry if no launcher was used.
         #[serde(deserialize_with = "bounded::<_, _, MAX_RANKS>")]
         pub ranks: Vec<Rank>,
         #[serde(deserialize_with = "bounded::<_, _, MAX_TRIALS>")]
         pub trials: Vec<Trial>,
-        /// Why the trials were cut short.
+        /// The error that ended the transport trials early, if any.
         pub error: Option<String>,
     }
 
-    /// What one process sees.
+    /// The node and its devices as one rank sees them.
     pub struct Rank {
         pub host: String,
         pub system: System,
@@ -43,36 +46,41 @@ facts! {
         pub devices: Devices,
     }
 
+    /// The kernel, its limits and its modules.
     pub struct System {
         pub kernel: String,
         pub architecture: String,
-        /// The same for all that run under one kernel.
+        /// The kernel's boot ID, which is the same for all processes and containers of one machine.
         pub boot: String,
-        /// By kind: `pid`, `ipc`, `user`, and `/dev/shm` for that folder's device.
+        /// The IDs of the `pid`, `ipc` and `user` namespaces, and under `/dev/shm` the device number of that directory.
         pub namespaces: BTreeMap<String, String>,
         pub is_virtual: bool,
-        /// Absent if there is no limit.
+        /// The soft RLIMIT_MEMLOCK, or `None` if it is unlimited.
         pub memlock_bytes: Option<u64>,
         pub shm_free_bytes: Option<u64>,
         pub ptrace_scope: Option<u8>,
         pub has_seccomp: bool,
         pub gpu_driver: Option<String>,
+        /// Whether the GPU driver is NVIDIA's open kernel module.
         pub is_open_driver: bool,
-        /// `CUDA_VISIBLE_DEVICES`.
+        /// The value of `CUDA_VISIBLE_DEVICES`.
         pub visible_devices: Option<String>,
-        /// The addresses of NVIDIA's GPUs, whether or not the driver shows them.
+        /// The PCI addresses of all NVIDIA GPUs, including those that the driver does not list.
         pub gpus_on_bus: Vec<String>,
+        /// The state of `nvidia-peermem` or `nv_peer_mem`.
         pub peer_memory: Option<Module>,
+        /// The state of GDRCopy's kernel module.
         pub gdrdrv: Option<Module>,
     }
 
+    /// The node's CPUs, and the share of them that the rank may use.
     pub struct Cpus {
         pub model: Option<String>,
         pub sockets: Vec<Socket>,
-        /// Those that the rank may run on, each named by its lowest CPU.
+        /// The physical cores in the rank's affinity mask, each identified by its lowest CPU number.
         pub usable_cores: Vec<usize>,
         pub usable_sockets: Vec<usize>,
-        /// How many CPUs' time its cgroup gets.
+        /// The cgroup's CPU quota, as a number of CPUs.
         pub quota: Option<f64>,
         pub governor: Option<String>,
         pub clock_source: Option<String>,
@@ -80,37 +88,42 @@ facts! {
 
     pub struct Socket {
         pub id: usize,
-        /// Such as `0-15,32-47`.
+        /// The socket's online CPUs, such as `0-15,32-47`.
         pub cpus: String,
     }
 
-    /// What takes a driver to learn.
+    /// The GPUs and NICs, and the results of the probes that run in a separate process.
     pub struct Devices {
         #[serde(deserialize_with = "bounded::<_, _, MAX_DEVICES>")]
         pub gpus: Vec<Gpu>,
-        /// The one that this rank would use, and has tried.
+        /// The index in `gpus` of the GPU that this rank would use, and has probed.
         pub own_gpu: Option<usize>,
-        /// Why there is none, or why that one cannot be used.
+        /// The reason why no GPU is listed, or why this rank's GPU cannot be used.
+        #[serde(rename = "gpu_obstacle")]
         pub gpu_obstacle: Option<String>,
-        /// Whether a driver is there, and does not start.
+        /// Whether a GPU driver is installed but fails to initialize.
         pub driver_fails: bool,
         pub cuda_version: Option<String>,
         #[serde(deserialize_with = "bounded::<_, _, MAX_DEVICES>")]
         pub adapters: Vec<Adapter>,
-        /// Why there is none.
+        /// The reason why libibverbs gave no devices.
+        #[serde(rename = "adapter_obstacle")]
         pub adapter_obstacle: Option<String>,
-        /// Whether the driver tells device pointers from host pointers.
+        /// The result of checking that the driver distinguishes device pointers from host pointers.
+        #[serde(rename = "pointers")]
         pub pointers: Option<Attempt>,
-        /// Whether one process may read another's memory.
+        /// The result of reading another process's memory with CMA (`process_vm_readv`).
+        #[serde(rename = "cross_memory")]
         pub cross_memory: Option<Attempt>,
-        /// Each says that something is a stand-in of the tests.
+        /// One message for each kind of device that a test emulates.
+        #[serde(rename = "stand_ins")]
         pub stand_ins: Vec<String>,
-        /// What the examination was doing when it crashed or hung, and how it ended.
+        /// If the probe process crashed or hung, the step that it was running and how it ended.
         pub interrupted: Option<String>,
     }
 
     pub struct Attempt {
-        /// Absent if it worked.
+        /// The error, or `None` if the probe succeeded.
         pub error: Option<String>,
     }
 
@@ -118,31 +131,37 @@ facts! {
         pub name: String,
         pub uuid: String,
         pub bus: Bus,
-        /// The others whose memory the driver lets it reach.
+        /// The indices of the GPUs to which the driver allows P2P access from this one.
         pub peers: Vec<usize>,
-        /// For each NVLink that is up, `switch` or the PCI address of its other end.
+        /// The remote end of each active NVLink: `switch` or a PCI address.
         pub nvlinks: Vec<String>,
         pub nvlinks_down: usize,
-        /// Whether it reaches the CPU over a coherent link, and not over PCIe.
+        /// Whether the GPU reaches the CPU over a coherent link, such as NVLink-C2C, instead of PCIe.
         pub is_coherent: bool,
-        /// Whether our kernels need a newer one.
+        /// Whether the GPU is too old for ferrybench's kernels.
         pub is_too_old: bool,
         pub supports_rdma: bool,
         pub mps: Option<bool>,
+        /// Whether the compute mode is not the default, so that several processes cannot use the GPU.
         pub is_exclusive: bool,
+        /// The number of processes on the GPU, other than ferrybench and MPS.
         pub other_processes: Option<usize>,
-        /// All, and those that are free.
+        /// The total size and the free size of BAR1.
         pub bar1_bytes: Option<[u64; 2]>,
         pub is_mig: Option<bool>,
         pub is_vgpu: Option<bool>,
     }
 
+    /// An RDMA device or a Slingshot NIC.
     pub struct Adapter {
         pub name: String,
-        /// Why it cannot be opened.
+        /// The reason why the device cannot be opened.
+        #[serde(rename = "obstacle")]
         pub obstacle: Option<String>,
-        /// Whether it is neither InfiniBand nor RoCE.
+        /// Whether the device is neither InfiniBand nor RoCE, so that only an MPI library can use it.
+        #[serde(rename = "is_foreign")]
         pub is_foreign: bool,
+        /// Whether the device is implemented in software, such as Soft-RoCE.
         pub is_software: bool,
         pub bus: Bus,
         pub ports: Vec<Port>,
@@ -152,70 +171,83 @@ facts! {
     pub struct Port {
         pub number: u8,
         pub is_active: bool,
-        /// In the kernel's words, such as `INIT, LinkUp`.
+        /// The logical and physical port states as sysfs gives them, such as `INIT, LinkUp`.
         pub state: String,
         pub is_ethernet: bool,
+        /// The link rate in Gb/s.
         pub gigabits: Option<f64>,
         pub mtu: u32,
-        /// Those of RoCE v2 that reach beyond their link.
+        /// The number of RoCE v2 GIDs that are not link-local.
         pub routable_gids: usize,
     }
 
+    /// The result of registering one kind of memory as an MR.
     pub struct Registration {
         pub memory: Memory,
         pub bytes: u64,
-        /// Absent if it worked.
+        /// The error, or `None` if the registration succeeded.
         pub error: Option<String>,
     }
 
-    /// Where a device sits.
+    /// The position of a device in the PCIe tree.
     pub struct Bus {
-        /// Its host bridge, such as `pci0000:10`.
+        /// The host bridge, such as `pci0000:10`.
         pub root: String,
-        /// The bridges below that, and last the device.
+        /// The bridges below the host bridge from the top down, followed by the device itself.
         #[serde(deserialize_with = "bounded::<_, _, MAX_PARTS>")]
         pub hops: Vec<Hop>,
         pub numa_node: Option<usize>,
         pub socket: Option<usize>,
-        /// The type of its IOMMU group, or `none`.
+        /// The type of the device's IOMMU group, such as `DMA-FQ` or `identity`, or `none` if it has no group.
         pub iommu: Option<String>,
-        /// Whether the speeds are those of a link that is awake. An idle GPU lowers its own.
+        /// Whether the link was read at its working speed. An idle GPU lowers its link speed to save power.
         pub is_awake: bool,
     }
 
+    /// One bridge or endpoint on a PCIe path.
     pub struct Hop {
         pub address: String,
+        /// The current speed and width of the link.
         pub link: Option<Link>,
+        /// The highest speed and width that this end of the link supports.
+        #[serde(rename = "best_link")]
         pub best_link: Option<Link>,
+        /// The total of correctable errors that AER has counted since boot.
         pub corrected_errors: Option<u64>,
-        /// Whether ACS sends traffic between its devices up to the root complex. This and the rest take root to read.
+        /// Whether ACS redirects P2P traffic to the root complex. Only root can read this field and the two below.
+        #[serde(rename = "redirects")]
         pub redirects: Option<bool>,
         pub relaxed_ordering: Option<bool>,
         pub read_request_bytes: Option<u32>,
     }
 
+    /// The speed and width of a PCIe link.
     #[derive(Copy)]
     pub struct Link {
+        /// The speed of each lane in GT/s.
         pub gigatransfers: f64,
         pub lanes: u32,
     }
 
-    /// A few checked messages each way.
+    /// The result of sending a few validated messages in each direction over one transport.
     pub struct Trial {
         pub transport: String,
+        /// The buffer locations, such as `H H` or `D D`.
         pub buffers: String,
-        /// Both 0 where a lone doctor started two processes.
+        /// The two ranks. Both are 0 if the doctor ran without a launcher and started two processes itself.
         pub ranks: [usize; 2],
         pub outcome: Outcome,
-        /// The path, or what went wrong.
+        /// The path that the messages took, or the error.
         pub detail: String,
-        /// Whether it is unavailable because a message between two active ports did not arrive.
+        /// Whether the transport is unavailable because a message between two active ports did not arrive.
         pub lost_a_message: bool,
-        /// Why it did not take the best adapters.
+        /// The reason why the transport fell back from the preferred HCAs, if it did.
+        #[serde(rename = "detour")]
         pub detour: Option<String>,
     }
 }
 
+/// The state of a kernel module.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "lowercase")]
@@ -225,11 +257,12 @@ pub enum Module {
     Installed,
     #[strum(to_string = "not installed")]
     Absent,
-    /// Whether it is installed cannot be seen, as in a container.
+    /// The module is not loaded, and whether it is installed cannot be seen, as in a container.
     #[strum(to_string = "not loaded")]
     Unloaded,
 }
 
+/// A kind of memory, and for GPU memory the mechanism, that the doctor tries to register with an HCA.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "kebab-case")]
 pub enum Memory {
@@ -246,6 +279,7 @@ pub enum Memory {
     PeerMemory,
 }
 
+/// How a transport trial ended. The rules rely on the order of the variants, which is from best to worst.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "kebab-case")]
 pub enum Outcome {
@@ -256,6 +290,7 @@ pub enum Outcome {
     #[default]
     #[strum(to_string = "no")]
     Unavailable,
+    #[serde(rename = "broke")]
     #[strum(to_string = "BROKE")]
     Broke,
     #[strum(to_string = "WRONG DATA")]
@@ -263,11 +298,12 @@ pub enum Outcome {
 }
 
 impl Rank {
-    /// The same for ranks that draw on the same CPUs and devices, as containers of one machine do.
+    /// Returns an ID that is the same for ranks that share CPUs and devices, such as containers on one machine.
     pub(crate) fn machine(&self) -> &str {
         if self.system.boot.is_empty() { &self.host } else { &self.system.boot }
     }
 
+    /// Returns an ID that is the same for ranks on one machine that also have the same host name.
     pub(crate) fn node(&self) -> (&str, &str) {
         (self.machine(), &self.host)
     }

@@ -1,4 +1,4 @@
-//! Writing facts, and opening them again within limits.
+//! Writes the facts file, and reads it back with checks of its size and consistency.
 
 use std::io::{self, Read, Write};
 
@@ -10,23 +10,23 @@ use crate::facts::{Facts, Rank};
 
 const FORMAT: Format =
     Format { name: "ferrybench-doctor", version: 1, title: "a file of ferry doctor --json", most_bytes: 256 << 20 };
-/// In GT/s, and far above any generation of PCIe.
+/// The highest PCIe speed that a file may contain, in GT/s. It is far above that of any PCIe generation.
 const FASTEST_LINK: f64 = 1e6;
 
 impl Facts {
-    /// Those of an examination that starts now, which is at `started`.
+    /// Creates empty facts in the current format, for a run whose start time is `started`.
     pub fn new(started: String) -> Self {
         let (format, version) = (FORMAT.name.into(), env!("CARGO_PKG_VERSION").into());
         Self { format, format_version: FORMAT.version, version, started, ..Self::default() }
     }
 
-    /// As one line of JSON.
+    /// Writes the facts as one line of JSON.
     pub fn write(&self, out: &mut dyn Write) -> io::Result<()> {
         serde_json::to_writer(&mut *out, self)?;
         writeln!(out)
     }
 
-    /// Reads what any release up to this one has written.
+    /// Reads and validates a file that this release or any earlier one wrote.
     pub fn read(input: impl Read) -> Result<Self, String> {
         let facts: Self = FORMAT.read(input)?;
         facts.check().map(|()| facts)

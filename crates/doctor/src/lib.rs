@@ -1,7 +1,8 @@
-//! What works on a machine, what does not, and why.
+//! The library behind `ferry doctor`: it finds out what works on a machine, what does not, and why.
 //!
-//! [`gather`] reads the machine into [`facts`], and nothing else here looks at it. So a file of facts gives the same
-//! [`Diagnosis`] anywhere. Internal to the ferrybench programs: the file is a stable interface, and these types are not.
+//! [`inventory`] collects the [`facts`], and no other module reads the machine. A facts file therefore gives the same
+//! [`Diagnosis`] anywhere. The file format is a stable interface, but these types are internal to the ferrybench
+//! programs.
 
 mod bounds;
 mod differences;

@@ -1,4 +1,5 @@
-//! The doctor's report: the machine, its transports, where its nodes differ, and the findings.
+//! Prints the doctor's report: the node topology, the transport trials, the differences between ranks, and the
+//! findings.
 
 use std::collections::HashMap;
 use std::io::{self, Write};
@@ -13,11 +14,11 @@ use crate::facts::{Adapter, Bus, Facts, Outcome, Port, Rank, Trial};
 use crate::rules::{Diagnosis, Severity};
 use crate::topology::{Device, Distance};
 
-/// The most kinds of node that are drawn.
+/// The most distinct node layouts that the report shows.
 const MOST_LAYOUTS: usize = 4;
 
 impl Diagnosis<'_> {
-    /// Writes the report. Every text of the facts is made safe for a terminal on its way out.
+    /// Writes the report. All text from the facts is sanitized, so that it cannot control a terminal.
     pub fn write(&self, out: &mut dyn Write) -> io::Result<()> {
         let facts = self.facts;
         let nodes = count(facts.ranks.iter().map(Rank::node).unique().count(), "node");
@@ -67,7 +68,7 @@ fn line(out: &mut dyn Write, indent: usize, text: &str) -> io::Result<()> {
     writeln!(out, "{:indent$}{}", "", clean_whole(text))
 }
 
-/// The same for nodes that are built alike.
+/// Describes a rank's sockets, GPUs, NICs and distance matrix. Nodes with the same hardware give the same text.
 fn layout(rank: &Rank) -> String {
     let Rank { cpus, devices, .. } = rank;
     let model = cpus.model.as_ref().unwrap_or(&rank.system.architecture);
@@ -100,7 +101,7 @@ fn adapter(adapter: &Adapter) -> String {
     )
 }
 
-/// Its branch of the PCIe tree.
+/// Formats a device's maximum link and its path through the PCIe tree, each preceded by a semicolon.
 fn place(bus: &Bus) -> String {
     let steps = [&bus.root].into_iter().chain(bus.hops.iter().map(|hop| &hop.address)).filter(|step| !step.is_empty());
     let link = bus.hops.last().and_then(|hop| hop.best_link).map(|link| link.name());
@@ -108,6 +109,7 @@ fn place(bus: &Bus) -> String {
     parts.map(|part| format!("; {part}")).collect()
 }
 
+/// Builds the table of distances between all GPUs and NICs, in the style of `nvidia-smi topo -m`.
 fn matrix(rank: &Rank) -> Option<Sheet> {
     let devices = rank.on_the_bus();
     let cell = |from: &Device, to: &Device| match from.gpu.zip(to.gpu).map(|(from, to)| from.nvlinks_to(to)) {
@@ -132,7 +134,7 @@ fn matrix(rank: &Rank) -> Option<Sheet> {
     Sheet::foreign("Distances", headings, rows.into_iter()).map(|sheet| sheet.with_notes(key))
 }
 
-/// Trials that went alike share a row.
+/// Builds the table of transport trials. Trials with the same outcome and similar details share a row.
 fn transports(facts: &Facts) -> Option<Sheet> {
     let key = |trial: &Trial| (trial.transport.clone(), trial.buffers.clone(), facts.is_between_nodes(trial));
     let order = facts.trials.iter().map(|trial| (&trial.transport, &trial.buffers)).unique().collect_vec();
@@ -161,7 +163,7 @@ fn transports(facts: &Facts) -> Option<Sheet> {
     )
 }
 
-/// Its detail, without the numbers that differ from node to node.
+/// Returns a trial's detail without its digits, which differ from node to node.
 fn shape(trial: &Trial) -> String {
     trial.detail.replace(|c: char| c.is_ascii_digit(), "")
 }

@@ -1,11 +1,11 @@
-//! How far apart two devices are, in the words of `nvidia-smi topo -m`.
+//! Computes the distance between two devices from their PCIe paths, in the terms of `nvidia-smi topo -m`.
 
 use ferrybench_memory::nvlinks_to;
 use ferrybench_system::pci;
 
 use crate::facts::{Bus, Facts, Gpu, Hop, Link, Rank, Trial};
 
-/// From the nearest.
+/// The kind of path between two devices. The variants are ordered from nearest to farthest.
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::Display, strum::EnumIter, strum::EnumMessage,
 )]
@@ -25,16 +25,16 @@ pub(crate) enum Distance {
     Unknown,
 }
 
-/// A GPU or an adapter of one rank.
+/// A GPU or a NIC of one rank.
 pub(crate) struct Device<'a> {
-    /// Such as `GPU 0` or `mlx5_0`.
+    /// The name that the report uses, such as `GPU 0` or `mlx5_0`.
     pub(crate) name: String,
     pub(crate) bus: &'a Bus,
     pub(crate) gpu: Option<&'a Gpu>,
 }
 
 impl Rank {
-    /// Its GPUs, and then the adapters that sit on a bus.
+    /// Returns the rank's GPUs, followed by its NICs except those that are implemented in software.
     pub(crate) fn on_the_bus(&self) -> Vec<Device<'_>> {
         let gpus = self.devices.gpus.iter().enumerate();
         let gpus = gpus.map(|(index, gpu)| Device { name: format!("GPU {index}"), bus: &gpu.bus, gpu: Some(gpu) });
@@ -54,7 +54,7 @@ impl Rank {
                 (None, _) => Distance::Unknown,
             };
         }
-        // A switch is two hops: its port towards the root, and its port towards the device.
+        // A PCIe switch appears as two hops: its upstream port and its downstream port.
         match first.below_the_fork(second).map(<[Hop]>::len) {
             [ours, _] if ours == first.hops.len() => Distance::Phb,
             [..=2, ..=2] => Distance::Pix,
@@ -64,7 +64,7 @@ impl Rank {
 }
 
 impl Gpu {
-    /// How many NVLinks it has to another.
+    /// Returns the number of NVLinks between this GPU and `other`, whether direct or through a switch.
     pub(crate) fn nvlinks_to(&self, other: &Self) -> usize {
         nvlinks_to(&self.nvlinks, other.bus.address()).min(nvlinks_to(&other.nvlinks, self.bus.address()))
     }
@@ -75,7 +75,7 @@ impl Bus {
         self.hops.last().map_or("", |hop| &hop.address)
     }
 
-    /// The hops of each that are not the other's too.
+    /// Returns the hops of each of the two paths below their last common bridge.
     pub(crate) fn below_the_fork<'a>(&'a self, other: &'a Self) -> [&'a [Hop]; 2] {
         let shared =
             self.hops.iter().zip(&other.hops).take_while(|(ours, theirs)| ours.address == theirs.address).count();
@@ -88,7 +88,7 @@ impl Bus {
 }
 
 impl Link {
-    /// In MB/s each way.
+    /// Returns the line rate in MB/s in each direction.
     pub(crate) fn rate(self) -> f64 {
         pci::link_rate(self.gigatransfers, self.lanes)
     }

@@ -1,4 +1,4 @@
-//! How hosts, ports and lists of numbers are named, in findings and in the report alike.
+//! Formats lists of hosts, ranks, GPUs and ports, for both the findings and the rest of the report.
 
 use std::collections::HashSet;
 
@@ -7,11 +7,11 @@ use itertools::Itertools;
 
 use crate::facts::{Facts, Port};
 
-/// The most hosts that are named in one place.
+/// The most host names that one list shows.
 const MOST_HOSTS: usize = 6;
 
 impl Facts {
-    /// Names hosts, and ranks too unless these are all that the hosts have.
+    /// Lists the hosts of `ranks`. The rank numbers are added unless `ranks` includes every rank on those hosts.
     pub(crate) fn whereabouts(&self, ranks: &[usize]) -> String {
         let hosts: HashSet<_> = ranks.iter().map(|&rank| &self.ranks[rank].host).collect();
         let is_all = self.ranks.iter().filter(|rank| hosts.contains(&rank.host)).count() == ranks.len();
@@ -28,7 +28,7 @@ impl Port {
     }
 }
 
-/// In the kernel's `0-3,8` notation.
+/// Formats numbers in the kernel's list notation, such as `0-3,8`.
 pub(crate) fn ranges(numbers: impl IntoIterator<Item = usize>) -> String {
     let numbers = numbers.into_iter().sorted().dedup().collect_vec();
     let range =
@@ -36,7 +36,7 @@ pub(crate) fn ranges(numbers: impl IntoIterator<Item = usize>) -> String {
     numbers.chunk_by(|low, high| high - low == 1).map(range).join(",")
 }
 
-/// Such as `GPU 0` or `GPUs 0-3,5`.
+/// Formats GPU indices, such as `GPU 0` or `GPUs 0-3,5`.
 pub(crate) fn gpus(numbers: impl IntoIterator<Item = usize>) -> String {
     let text = ranges(numbers);
     format!("GPU{} {text}", if text.contains(['-', ',']) { "s" } else { "" })

@@ -1,4 +1,4 @@
-//! One control connection: lines of JSON over a stream socket.
+//! The control channel between two ranks: a stream socket that carries one JSON frame per line.
 
 use std::io::{self, Write};
 use std::net::Shutdown;
@@ -13,29 +13,34 @@ use socket2::Socket;
 use crate::error::{Error, Result};
 
 const LONGEST_FRAME: usize = 16 << 20;
+/// The most characters of a JSON parse error that an error message quotes.
 const LONGEST_COMPLAINT: usize = 200;
 
+/// One line on a control channel. The encoding of `Message` is the same in every release, because the version check
+/// uses it.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Frame {
-    Message {
-        from: usize,
-        to: usize,
-        body: serde_json::Value,
-    },
-    /// The run is over for everybody.
+    /// A value for rank `to`. Rank 0 forwards the messages that are addressed to other ranks.
+    Message { from: usize, to: usize, body: serde_json::Value },
+    /// The run has failed, and all ranks must stop. Rank 0 may send this frame before the version check, so its encoded
+    /// name is fixed.
+    #[serde(rename = "Ended")]
     Ended(Error),
-    /// Its sender has written all that it has to, and is going to exit with this code.
+    /// The sender has written all of its output and is about to exit with this code.
     Farewell(u8),
 }
 
+/// The result of a nonblocking read from a control channel.
 pub(crate) enum Arrival {
     Frame(Frame),
     Nothing,
     Closed,
 }
 
+/// One end of a control connection. Sends block until the timeout at most, and receives never block.
 pub(crate) struct Channel {
     socket: Socket,
+    /// Bytes that have been read from the socket but not yet returned as a frame.
     unread: Vec<u8>,
 }
 
@@ -50,7 +55,7 @@ impl Frame {
 impl Channel {
     pub(crate) fn new(socket: Socket, timeout: Duration) -> Result<Self> {
         socket.set_write_timeout(Some(timeout)).map_err(Error::channel)?;
-        // A local socket has no such delay to turn off.
+        // This fails on a Unix socket, which has no Nagle algorithm to disable.
         let _ = socket.set_tcp_nodelay(true);
         Ok(Self { socket, unread: Vec::new() })
     }
@@ -59,7 +64,7 @@ impl Channel {
         frame.write_to(&self.socket)
     }
 
-    /// The next frame, without waiting for one.
+    /// Returns the next frame if a complete one has arrived. Never blocks.
     pub(crate) fn receive(&mut self) -> Result<Arrival> {
         let mut searched = 0;
         loop {
@@ -85,14 +90,15 @@ impl Channel {
     }
 }
 
-/// What is wrong with something that arrived. serde quotes what it did not expect, so only one short line of that is kept.
+/// Returns the error for received data that cannot be parsed. serde quotes the unexpected input, so its message is cut
+/// to one short line.
 pub(crate) fn misread(what: &str, error: &serde_json::Error) -> Error {
     let why: String = error.to_string().chars().take(LONGEST_COMPLAINT).collect();
     Error::channel(format!("{what} is not understood: {}", why.replace(char::is_control, " ")))
 }
 
 impl Drop for Channel {
-    /// The other end has to see it close, whoever holds a copy of the descriptor.
+    /// Shuts the socket down, so that the peer sees end of file even if a duplicate of the descriptor is still open.
     fn drop(&mut self) {
         let _ = self.socket.shutdown(Shutdown::Write);
     }
@@ -117,7 +123,7 @@ mod tests {
     }
 
     #[test]
-    fn a_frame_may_arrive_in_pieces_and_is_read_before_the_end() {
+    fn a_split_frame_is_reassembled_before_the_close_is_reported() {
         let (mut raw, mut channel) = pair();
         raw.write_all(br#"{"Message":{"from":1,"to":0,"#).unwrap();
         assert!(matches!(channel.receive(), Ok(Arrival::Nothing)));

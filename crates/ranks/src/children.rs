@@ -1,26 +1,27 @@
-//! The processes of ranks that ferrybench starts itself.
+//! The child processes that rank 0 starts as the other ranks when there is no launcher.
 
 use std::io;
 use std::process::{Child, ExitStatus};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-/// The ranks that this process started, in order from rank 1. They do not outlive this value.
+/// The processes of ranks 1 and above, in rank order. Dropping this value gives them 1 s to exit and then kills them.
 #[derive(Default)]
 pub(crate) struct Children(Vec<Child>);
 
 impl Children {
-    /// Takes on the next rank.
+    /// Adds the process of the next rank.
     pub(crate) fn adopt(&mut self, child: Child) {
         self.0.push(child);
     }
 
-    /// Kills them now.
+    /// Sends SIGKILL to all of the processes.
     pub(crate) fn kill(&mut self) {
         self.0.iter_mut().for_each(|child| _ = child.kill());
     }
 
-    /// How a rank whose socket has closed ended, if it is ours.
+    /// Waits up to 500 ms for the exit status of a rank whose socket has closed. Returns `None` if the rank is still
+    /// running or is not a child of this process.
     pub(crate) fn status(&mut self, rank: usize) -> Option<ExitStatus> {
         let child = self.0.get_mut(rank.checked_sub(1)?)?;
         wait_at_most(child, Duration::from_millis(500)).ok()?
@@ -33,14 +34,14 @@ impl Drop for Children {
         for child in &mut self.0 {
             let ending = wait_at_most(child, deadline.saturating_duration_since(Instant::now()));
             if !matches!(ending, Ok(Some(_))) && child.kill().is_ok() {
-                // Only a process that is stuck in the kernel survives this, and nothing can end that.
+                // Only a process that is stuck in the kernel survives SIGKILL, and nothing else can end it.
                 let _ = wait_at_most(child, Duration::from_secs(10));
             }
         }
     }
 }
 
-/// How a child has ended, if it does in time.
+/// Waits for `child` to exit and returns its status, or `None` if it is still running after `timeout`.
 pub fn wait_at_most(child: &mut Child, time: Duration) -> io::Result<Option<ExitStatus>> {
     let start = Instant::now();
     while child.try_wait()?.is_none() && start.elapsed() < time {

@@ -1,53 +1,55 @@
-//! The ways in which a group of ranks falls apart.
+//! The errors of starting ranks, connecting them and communicating between them.
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-/// Why another rank cannot be counted on.
+/// The reason why a group of ranks cannot form or cannot continue.
 #[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
 pub enum Error {
-    /// It ended without a word.
+    /// A rank exited, or its connection closed, without reporting an error.
     #[error("rank {rank} died ({how})")]
     Died {
-        /// The rank that is gone.
+        /// The world rank that died.
         rank: usize,
-        /// Its exit status, as far as known.
+        /// The rank's exit status if it is known, and otherwise a statement that its connection closed.
         how: String,
     },
-    /// It gave up, and said why.
+    /// A rank aborted the run and reported the reason.
     #[error("rank {rank}: {message}")]
     Failed {
-        /// The rank that gave up.
+        /// The world rank that aborted.
         rank: usize,
-        /// Whether its machine lacks something, rather than something broke.
+        /// True if the rank's machine lacks something that the run needs, and false for a runtime failure.
         unavailable: bool,
-        /// Its own account.
+        /// The rank's error message.
         message: String,
     },
-    /// The deadline passed.
+    /// A wait for another rank timed out.
     #[error("no progress from rank {rank} for {} s (--timeout)", timeout.as_secs_f64())]
     Stalled {
-        /// The rank that was waited for.
+        /// The world rank that was waited for.
         rank: usize,
-        /// How long.
+        /// The timeout that expired.
         timeout: Duration,
     },
-    /// The ranks cannot be started here.
+    /// The ranks cannot be started here, or cannot do what was requested on these machines.
     #[error("{0}")]
     Unavailable(String),
-    /// They were started, but did not find each other in time.
+    /// The ranks were started but did not connect to each other. Rank 0 may send this error before the version check,
+    /// so its encoded name is fixed.
+    #[serde(rename = "Unmet")]
     #[error("{0}")]
     Unmet(String),
-    /// They were given a token, versions or options that do not go together.
+    /// A command line is invalid, or the ranks have different tokens, versions or options.
     #[error("{0}")]
     Usage(String),
-    /// The control channel itself broke.
+    /// The control channel had an I/O error or carried invalid data.
     #[error("the control channel failed: {0}")]
     Channel(String),
 }
 
-/// The result of dealing with other ranks.
+/// The result of an operation that involves other ranks.
 pub type Result<T> = std::result::Result<T, Error>;
 
 impl Error {

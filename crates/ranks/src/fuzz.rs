@@ -1,8 +1,9 @@
-//! Plays any bytes to the control protocol, over pairs of sockets, and panics if it takes them badly. It is for
-//! `scripts/fuzz` and the tests.
+//! Feeds arbitrary bytes to the control protocol over socket pairs, and panics if an invariant is violated.
+//! `scripts/fuzz` and the tests use it.
 //!
-//! The first line of an input is a script: a byte that picks the seat, one that says how the bytes arrive, and one for
-//! each call. The rest is what the other ranks say, with an empty line between one rank and the next.
+//! The first line of an input is a script. Its first byte selects the rank and the group size, its second byte selects
+//! how the data arrives, and each further byte selects a call on the group. The remaining lines are what the other
+//! ranks send, with an empty line between one rank's data and the next.
 
 use std::io::Write;
 use std::net::Shutdown;
@@ -17,14 +18,14 @@ use crate::error::Result;
 use crate::group::Group;
 use crate::seat::Seat;
 
-/// A rank, and the size of its group.
+/// The (rank, group size) combinations that an input can select.
 const SEATS: [(usize, usize); 4] = [(0, 2), (1, 2), (0, 3), (2, 3)];
-/// All that will be said is there before a wait starts.
+/// The timeout can be tiny because all data is written to the sockets before any wait starts.
 const TIMEOUT: Duration = Duration::from_micros(1);
-/// A socket holds this much with nobody reading.
+/// Inputs are truncated to this length, which fits in a socket buffer while nothing reads from it.
 const LONGEST: usize = 32 << 10;
 
-/// An input in which the other ranks keep to the protocol.
+/// Returns a seed input in which the other ranks follow the protocol.
 pub fn sample(seat: u8) -> Vec<u8> {
     let (rank, size) = SEATS[usize::from(seat) % SEATS.len()];
     let (release, node) = (json!({"ferrybench": env!("CARGO_PKG_VERSION")}), json!(Node::here()));
@@ -45,7 +46,7 @@ pub fn sample(seat: u8) -> Vec<u8> {
     input
 }
 
-/// Plays an input to a door, a channel and a group. Returns the group's first error.
+/// Feeds an input to the handshake, to a control channel and to a group. Returns the group's first error.
 pub fn play(input: &[u8]) -> Result<()> {
     let mut lines = input[..input.len().min(LONGEST)].split_inclusive(|&byte| byte == b'\n');
     let Some([seat, manner, calls @ ..]) = lines.next() else { return Ok(()) };
@@ -61,18 +62,18 @@ fn peers(rank: usize, size: usize) -> std::ops::Range<usize> {
     if rank == 0 { 1..size } else { 0..1 }
 }
 
-/// What each whole line holds.
+/// Parses each complete line, and yields `None` for a line that is not a valid frame.
 fn frames(bytes: &[u8]) -> impl Iterator<Item = Option<Frame>> {
     let lines = bytes.split_inclusive(|&byte| byte == b'\n').filter(|line| line.ends_with(b"\n"));
     lines.map(|line| serde_json::from_slice(line).ok())
 }
 
-/// However the bytes are cut up, a channel gives one frame or one error for each line, and then closes.
+/// Checks that a channel yields one frame or one error per line and then closes, however the bytes are split.
 fn decode(bytes: &[u8], piece: usize) {
     let (ours, mut theirs) = pair();
     let (mut channel, mut heard) = (Channel::new(ours, TIMEOUT).unwrap(), Vec::new());
-    for piece in bytes.chunks(piece) {
-        theirs.write_all(piece).unwrap();
+    for chunk in bytes.chunks(piece) {
+        theirs.write_all(chunk).unwrap();
         loop {
             match channel.receive() {
                 Ok(Arrival::Nothing) => break,
@@ -91,12 +92,14 @@ fn decode(bytes: &[u8], piece: usize) {
     assert_eq!(heard, Vec::from_iter(frames(bytes).map(|frame| Some(json!(frame?)))));
 }
 
+/// Forms a group whose peers have already sent `streams`, makes the `calls`, and checks that no invalid frame is
+/// ignored.
 fn converse((rank, size): (usize, usize), streams: &[Vec<u8>], hangs_up: bool, calls: &[u8]) -> Result<()> {
     let (mut seat, mut others, mut is_garbled) = (Seat::new(rank, size), Vec::new(), false);
     for (index, peer) in peers(rank, size).enumerate() {
         let ((ours, mut theirs), said) = (pair(), streams.get(index).map_or(&[][..], Vec::as_slice));
         theirs.write_all(said).unwrap();
-        // Among three, a rank gives rank 0 a whole second more.
+        // With three ranks, a nonzero rank would wait an extra second for rank 0, so its peer always closes.
         if hangs_up || (rank > 0 && size > 2) {
             theirs.shutdown(Shutdown::Write).unwrap();
         }
@@ -136,32 +139,32 @@ mod tests {
     use super::*;
 
     #[test]
-    fn ranks_that_keep_to_the_protocol_get_through() {
+    fn valid_seed_inputs_succeed() {
         for seat in 0..SEATS.len() as u8 {
             assert_eq!(play(&sample(seat)).map_err(|error| error.to_string()), Ok(()), "seat {seat}");
         }
     }
 
-    /// What a seat makes of its sample, with the first `old` replaced.
+    /// Returns the error that a seed input causes once the first occurrence of `old` in it is replaced by `new`.
     fn refusal(seat: u8, old: &str, new: &str) -> String {
         let input = String::from_utf8(sample(seat)).unwrap().replacen(old, new, 1);
         play(input.as_bytes()).unwrap_err().to_string()
     }
 
     #[test]
-    fn a_bad_frame_is_not_passed_over() {
+    fn an_invalid_frame_is_an_error() {
         let refusal = refusal(0, r#"{"Message":{"body":null"#, "garbage\n{\"Message\":{\"body\":null");
         assert!(refusal.contains("a frame is not understood"), "{refusal}");
     }
 
     #[test]
-    fn a_stray_message_is_refused() {
+    fn a_misrouted_message_is_rejected() {
         assert!(refusal(2, r#""from":1"#, r#""from":2"#).ends_with("rank 1 sent a stray message, from 2 to 0"));
         assert!(refusal(3, r#""to":2"#, r#""to":1"#).ends_with("rank 0 sent a stray message, from 0 to 1"));
     }
 
     #[test]
-    fn a_gather_takes_one_value_for_each_rank() {
+    fn allgather_requires_one_value_per_rank() {
         let node = json!(Node::here());
         let refusal = refusal(1, &format!("[{node},"), "[");
         assert!(refusal.ends_with("rank 0 sent 1 values for 2 ranks"), "{refusal}");

@@ -1,4 +1,8 @@
-//! Who the peer is: starting or meeting the other ranks, talking to them, and never waiting for ever.
+//! Starts or connects the ranks of a run, and gives them a control channel whose waits have timeouts.
+//!
+//! [`BootstrapConfig::connect`] joins ranks that a launcher or the user started, and [`Group::start`] starts them as
+//! child processes. Both produce a [`Group`], which carries control messages, collectives and aborts. Benchmark data
+//! never goes through it.
 //!
 //! Internal to the ferrybench programs: not a stable interface.
 

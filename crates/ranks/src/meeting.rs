@@ -1,4 +1,5 @@
-//! How ranks that something else started find each other. Rank 0 opens a door, and the others knock.
+//! Connects ranks that a launcher, the user or a parent process has started, and forms their [`Group`]. Unless the
+//! sockets are inherited, rank 0 listens and the other ranks connect to it.
 
 mod convention;
 
@@ -19,55 +20,57 @@ use crate::secret::JobSecret;
 use crate::sockets::{DOZE, by_promise, interfaces, own_addresses, resolve};
 use crate::stopwatch::Stopwatch;
 
-/// Holds the token where no option gives it.
+/// The environment variable that supplies the token when `--token` is not given.
 pub const TOKEN_VARIABLE: &str = "FERRY_TOKEN";
 const BETWEEN_KNOCKS: Duration = Duration::from_millis(50);
-/// How long ranks keep trying once they have heard that they have different secrets. Anyone who knows the job could
-/// have told them that, and must not end it if the real rank is about to connect.
+/// How long ranks keep trying after they learn that they have different secrets. Anyone who knows the public job ID can
+/// claim a mismatch, and must not be able to end the job while the real rank is about to connect.
 const AFTER_MISMATCH: Duration = Duration::from_secs(2);
 
-/// What a command line says about meeting.
+/// The command-line settings and callbacks with which a rank connects to the others.
 pub struct Meeting<'a> {
-    /// Which of two shells this is, if it is one.
+    /// This process's role, if the user gave `--listen` or `--connect`.
     pub shell: Option<Shell>,
-    /// The secret, if the user gave one.
+    /// The token that the user gave, if any.
     pub token: Option<Token>,
-    /// How long a wait may be without progress.
+    /// How long any wait may last without progress.
     pub timeout: Duration,
-    /// Told where a listening shell listens, and its token if it made one.
+    /// Called under `--listen` with the listening address, and with the token if this process generated it.
     pub on_listening: &'a dyn Fn(SocketAddr, Option<&Token>),
-    /// Told why a rank failed to meet the others, before a launcher ends them all for it.
+    /// Reports a failure to connect and returns the exit code. It is called before the launcher is asked to abort the
+    /// job.
     pub on_failure: &'a dyn Fn(&Error) -> u8,
 }
 
-/// One of two programs that were started by hand, with an `ADDR:PORT`.
+/// The role of one of two processes that the user started by hand, with its `ADDR:PORT`.
 #[derive(Clone)]
 pub enum Shell {
-    /// Rank 0.
+    /// Rank 0, which listens on this address.
     Listen(String),
-    /// Rank 1.
+    /// Rank 1, which connects to this address.
     Connect(String),
 }
 
-/// What it means that a listener refuses a rank's token.
+/// What a rank does when a listener rejects its token.
 #[derive(Clone, Copy)]
 enum WrongToken<'a> {
-    /// The user named that listener, so the token is wrong.
+    /// Fail at once. The user named this listener, so the token is wrong.
     Fatal,
-    /// The listener is another job's.
+    /// Keep trying, because the listener belongs to another job.
     OtherJob,
-    /// Either, which the job ID settles.
+    /// Repeat the handshake with the job ID, to learn whether the listener belongs to this job.
     Ask(&'a JobSecret),
 }
 
 impl Meeting<'_> {
-    /// Joins the other ranks, unless this process was started alone. On failure, returns the exit code
-    /// that `on_failure` gave.
+    /// Connects to the other ranks. Collective. Returns `None` if this process was started alone. On failure, returns
+    /// the exit code from `on_failure`.
     pub fn hold(&self) -> std::result::Result<Option<Group>, u8> {
         self.hold_by(|launcher| self.seat(launcher)?.map(|seat| Group::new(seat, self.timeout)).transpose())
     }
 
-    /// Likewise, through an MPI that has started. A launcher serves one client for each rank, once.
+    /// Works like [`Self::connect`], but broadcasts rank 0's address through MPI. A launcher serves only one PMI client
+    /// per rank, and the MPI library has already been that client.
     pub fn hold_through(&self, mpi: &'static dyn Mpi) -> std::result::Result<Option<Group>, u8> {
         self.hold_by(|launcher| {
             let (one_node, local_rank) = Job::here().map(|job| (job.one_node, job.local_rank)).unwrap_or_default();
@@ -76,6 +79,8 @@ impl Meeting<'_> {
         })
     }
 
+    /// Runs `form_group`, and then hands the launcher connection that it opened to the group, or closes that
+    /// connection.
     fn hold_by(
         &self,
         meet: impl FnOnce(&mut Option<Launcher>) -> Result<Option<Group>>,
@@ -89,7 +94,7 @@ impl Meeting<'_> {
             Ok(Some(group)) => Ok(Some(group.under(launcher))),
             Err(error) => {
                 let code = (self.on_failure)(&error);
-                // A step's other tasks may be the user's shells, which never meant to be ranks.
+                // A Slurm step is not canceled, because its other tasks may be the user's shells and not ranks.
                 let service = launcher.filter(|launcher| !matches!(launcher, Launcher::Step(_)));
                 service.into_iter().for_each(|launcher| launcher.abort(code));
                 Err(code)
@@ -97,6 +102,7 @@ impl Meeting<'_> {
         }
     }
 
+    /// Determines this process's rank and connects its control sockets. Returns `None` if it was started alone.
     fn seat(&self, launcher: &mut Option<Launcher>) -> Result<Option<Seat>> {
         if let Some(seat) = seat::inherited_seat()? {
             return Ok(Some(seat));
@@ -146,7 +152,7 @@ impl Meeting<'_> {
         (size > 1).then(|| self.by_invitation(launcher, (job.rank, size), job.one_node)).transpose()
     }
 
-    /// Rank 0 tells the others where its door is, through the launcher.
+    /// Connects the ranks after rank 0 has broadcast its token and addresses through the launcher.
     fn by_invitation(&self, launcher: &mut Launcher, (rank, size): (usize, usize), one_node: bool) -> Result<Seat> {
         if rank == 0 {
             let (door, invitation) = invite(one_node)?;
@@ -157,6 +163,7 @@ impl Meeting<'_> {
         Ok(Seat::guest(rank, size, self.knock_until_in(&doors, rank, &token, WrongToken::OtherJob)?.0))
     }
 
+    /// Accepts a connection from every other rank, on rank 0.
     fn admit_all(&self, mut door: Door, size: usize, secret: Option<&JobSecret>) -> Result<Seat> {
         let (mut seat, mut stopwatch, mut mismatch) = (Seat::host(size), Stopwatch::start(), None);
         let error = loop {
@@ -174,7 +181,7 @@ impl Meeting<'_> {
                 _ => thread::sleep(DOZE),
             }
         };
-        // Otherwise the ranks that are in would report that rank 0 has died.
+        // Without this abort, the ranks that have already connected would report that rank 0 died.
         seat.sockets.iter().flatten().for_each(|socket| _ = Frame::Ended(error.clone()).write_to(socket));
         Err(error)
     }
@@ -190,7 +197,7 @@ impl Meeting<'_> {
         Error::Unmet(format!("rank {rank} of {size} did not connect{place} within {seconds} s (--timeout); {hint}"))
     }
 
-    /// Rank 0 may not be listening yet.
+    /// Connects to rank 0 and retries until the timeout, because rank 0 may not be listening yet.
     fn knock_until_in(
         &self,
         doors: &[SockAddr],
@@ -230,7 +237,7 @@ impl Meeting<'_> {
     }
 }
 
-/// The first of `places` that `open` succeeds at, or else its last error.
+/// Returns a listener on the first of `candidates` for which `open` succeeds, or else the last error.
 fn first_open<T>(places: impl IntoIterator<Item = T>, open: impl Fn(T) -> io::Result<Door>) -> io::Result<Door> {
     let mut door = Err(ErrorKind::AddrNotAvailable.into());
     for place in places {
@@ -243,7 +250,8 @@ fn cannot_listen(error: io::Error) -> Error {
     Error::Unavailable(format!("cannot listen for the other ranks: {error}"))
 }
 
-/// Opens a door, and writes down its token and then its local name or its addresses.
+/// Opens a listener with a random token. Also returns the text to broadcast: the token, followed by the Unix socket's
+/// name or the TCP addresses, separated by commas.
 fn invite(one_node: bool) -> Result<(Door, String)> {
     let token = Token::random()?;
     let (door, places) = if one_node {
@@ -252,13 +260,14 @@ fn invite(one_node: bool) -> Result<(Door, String)> {
     } else {
         let door = Door::open_wide(0, &token).map_err(cannot_listen)?;
         let port = door.address()?.port();
-        // The launcher has not said that the ranks are apart, either.
+        // Loopback is included because the ranks may still be on one node, although the launcher has not said so.
         let addresses = own_addresses(port)?.into_iter().chain([SocketAddr::from(([127, 0, 0, 1], port))]);
         (door, addresses.map(|address| address.to_string()).collect())
     };
     Ok((door, format!("{},{}", token.reveal(), places.join(","))))
 }
 
+/// Parses the text from [`listen_and_describe`] into the token and the addresses to try, best first.
 fn read_invitation(text: &str) -> Result<(Token, Vec<SockAddr>)> {
     let (token, places) = text.split_once(',').ok_or_else(|| Error::channel("the launcher garbled a message"))?;
     let doors = match places.split(',').map(str::parse).collect() {

@@ -1,6 +1,7 @@
-//! A rank's place in a group that has yet to form, and handing such a place on to a new process.
+//! A rank's identity and control sockets before its group has formed, and how a child process inherits them.
 //!
-//! That process's control socket is its standard input, so nothing listens and nothing is named.
+//! The child gets its identity in an environment variable and its first control socket as standard input, so no
+//! listener or address is needed.
 #![allow(unsafe_code)]
 
 use std::net::SocketAddr;
@@ -18,23 +19,25 @@ use crate::children::Children;
 use crate::error::{Error, Result};
 
 const SEAT_VARIABLE: &str = "FERRY_INTERNAL_RANK";
-/// Its socket, the copies that watch it, and some to spare.
+/// The file descriptors that rank 0 budgets for each rank: its socket, the duplicates in abort monitors, and spares.
 const DESCRIPTORS_A_RANK: u64 = 8;
 
+/// Everything that a process needs to form a [`Group`](crate::Group): its rank, the group size and connected sockets.
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Seat {
     pub(crate) rank: usize,
     pub(crate) size: usize,
-    /// As a launcher has it.
+    /// The index among the ranks on this node, if the launcher or the parent group has given it.
     pub(crate) local_rank: Option<usize>,
+    /// Rank 0's address, if the ranks were started by hand with `--listen` and `--connect`.
     pub(crate) paired_at: Option<SocketAddr>,
-    /// Whether the process that started this one is the same rank, which it must not outlive.
+    /// Whether this process takes over the rank of its parent process. If so, it is killed when the parent exits.
     pub(crate) is_successor: bool,
-    /// In a pair, the numbers that its ranks have among all.
+    /// The world ranks of the two members, if the group is a pair split from a larger group.
     pub(crate) names: Option<[usize; 2]>,
-    /// The descriptors of the sockets to rank 2 and above, which a successor of rank 0 inherits.
+    /// The descriptors of the sockets to ranks 2 and above, which a child that takes over rank 0 inherits.
     pub(crate) further: Vec<i32>,
-    /// By the rank at the other end.
+    /// The control sockets, indexed by peer rank.
     #[serde(skip)]
     pub(crate) sockets: Vec<Option<Socket>>,
     #[serde(skip)]
@@ -46,33 +49,33 @@ impl Seat {
         Self { rank, size, sockets: (0..size).map(|_| None).collect(), ..Self::default() }
     }
 
-    /// That of rank 0, which gets the room for a socket to each of the others.
+    /// Creates the identity of rank 0, and raises the open-file limit if it is too low for a socket to every rank.
     pub(crate) fn host(size: usize) -> Self {
         let limit = getrlimit(Resource::Nofile);
         if limit.current.is_some_and(|files| files < DESCRIPTORS_A_RANK * size as u64) {
-            // If the limit stays, the socket that passes it is refused by name.
+            // If the limit cannot be raised, the socket call that exceeds it reports the error.
             let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
         }
         Self::new(0, size)
     }
 
-    /// That of a rank with a socket to rank 0.
+    /// Creates the identity of a rank with a single control socket, which for a nonzero rank leads to rank 0.
     pub(crate) fn guest(rank: usize, size: usize, socket: Socket) -> Self {
         Self::new(rank, size).with_socket(socket)
     }
 
-    /// Gives it its first socket: to rank 0, or from there to rank 1.
+    /// Sets the first control socket: the one to rank 1 on rank 0, and the one to rank 0 on every other rank.
     pub(crate) fn with_socket(mut self, socket: Socket) -> Self {
         self.sockets.resize_with(self.size, || None);
         self.sockets[usize::from(self.rank == 0)] = Some(socket);
         self
     }
 
-    /// Starts the next rank, with this process's command line.
+    /// Starts `rank` as a child process with this process's command line. Ranks must be started in order.
     pub(crate) fn start_rank(&mut self, rank: usize) -> io::Result<()> {
         let (ours, theirs) = Socket::pair(Domain::UNIX, Type::STREAM, None)?;
         let mut command = Command::new(env::current_exe()?);
-        // The name that a program is called by may choose its benchmark and its transport.
+        // The child keeps argv[0], because the program's name can select the benchmark and the transport.
         command.arg0(env::args_os().next().unwrap_or_default());
         bequeath(Self::new(rank, self.size), vec![theirs.into()], &mut command)?;
         self.children.adopt(command.args(env::args_os().skip(1)).stdout(Stdio::null()).spawn()?);
@@ -81,37 +84,38 @@ impl Seat {
     }
 }
 
-/// Gives the process of `command` a seat with these sockets: to rank 0, or from there to each of the others.
+/// Sets up `command` so that its process inherits `identity` and `sockets`. Rank 0 has one socket for each other rank,
+/// in rank order, and every other rank has one socket to rank 0.
 pub(crate) fn bequeath(seat: Seat, mut sockets: Vec<OwnedFd>, command: &mut Command) -> io::Result<()> {
     command.stdin(sockets.remove(0));
     let seat = Seat { further: sockets.iter().map(AsRawFd::as_raw_fd).collect(), ..seat };
     command.env(SEAT_VARIABLE, serde_json::to_string(&seat)?);
     if !sockets.is_empty() {
         let keep_open = move || Ok(sockets.iter().try_for_each(|socket| fcntl_setfd(socket, FdFlags::empty()))?);
-        // SAFETY: it makes only system calls that are safe after a fork.
+        // SAFETY: the closure calls only `fcntl`, which is async-signal-safe and so may run between fork and exec.
         unsafe { command.pre_exec(keep_open) };
     }
     Ok(())
 }
 
-/// Whether another process of ours has started this one as a rank.
+/// Returns whether another ferrybench process started this one as a rank.
 pub fn has_inherited_seat() -> bool {
     env::var_os(SEAT_VARIABLE).is_some()
 }
 
-/// The seat that the process which started this one gave it.
+/// Returns the identity and sockets that the parent process passed to this one, if it passed any.
 pub(crate) fn inherited_seat() -> Result<Option<Seat>> {
     let Ok(seat) = env::var(SEAT_VARIABLE) else {
         return Ok(None);
     };
     let seat: Seat = serde_json::from_str(&seat).map_err(Error::channel)?;
-    // A stopped orphan has to run again to notice that its socket has closed.
+    // SIGCONT resumes a stopped rank when its parent dies, so that it can notice that its socket has closed.
     set_parent_process_death_signal(Some(if seat.is_successor { Signal::KILL } else { Signal::CONT }))
         .map_err(Error::channel)?;
     let socket = io::stdin().as_fd().try_clone_to_owned().map_err(Error::channel)?;
     let mut seat = seat.with_socket(socket.into());
     for (socket, &descriptor) in seat.sockets.iter_mut().skip(2).zip(&seat.further) {
-        // SAFETY: the process that wrote the seat left it open for this one use.
+        // SAFETY: the parent left this descriptor open for this purpose only, so nothing else in this process owns it.
         *socket = Some(unsafe { Socket::from_raw_fd(descriptor) });
     }
     Ok(Some(seat))

@@ -1,4 +1,5 @@
-//! The secret of ranks on several nodes whose launcher has no service to pass one through: plain `srun` and `torchrun`.
+//! Finds the shared secret of a multi-node job whose launcher cannot distribute one: plain `srun` and `torchrun`.
+//! Unless the user or the launcher gives a secret, it comes from a file in the user's home directory.
 
 use std::env;
 use std::fs::File;
@@ -14,31 +15,32 @@ use crate::door::Token;
 use crate::error::{Error, Result};
 use crate::meeting::TOKEN_VARIABLE;
 
-/// In the home folder itself, because sites often put the XDG folders on each node's own disk.
+/// The file is directly in the home directory, because sites often put the XDG directories on node-local disks.
 const FILE_NAME: &str = ".ferrybench-token";
-/// The length of a random token, which the file holds.
+/// The number of hexadecimal digits of the random token in the file.
 const DIGITS: usize = 32;
 
-/// What one rank has of its job's secret.
+/// The keys with which a rank authenticates itself to the other ranks of its job.
 pub(crate) struct JobSecret {
-    /// Admits a rank. It differs from job to job, so that two jobs of one user cannot join each other.
+    /// The key that authenticates a rank. It includes the job's identity, so two jobs of one user cannot join each
+    /// other.
     pub(crate) token: Token,
-    /// Follows from public facts, so it admits nobody. It tells a rank of this job that has another secret from a rank
-    /// of another job that uses the same port.
+    /// A key made of public information, which authenticates nobody. It distinguishes a rank of this job that has a
+    /// different secret from a rank of another job that uses the same port.
     pub(crate) job_id: Token,
     source: Source,
 }
 
 enum Source {
-    /// An option, or a variable of the user or the launcher.
+    /// The secret came from `--token`, or from an environment variable of the user or the launcher.
     Given,
     File(PathBuf),
-    /// There is none, for this reason. The token is then random, and matches no other rank's.
+    /// No secret is available, for this reason. The token is then random and matches no other rank's.
     Missing(String),
 }
 
 impl JobSecret {
-    /// Uses the `given` secret if there is one, and else the file in the user's home folder.
+    /// Builds the keys from the `given` secret if there is one, and otherwise from the file in the home directory.
     pub(crate) fn find(given: Option<Token>, job: &str) -> Result<Self> {
         let (secret, source) = match given.map_or_else(from_home, |secret| Ok((secret, Source::Given))) {
             Ok(found) => found,
@@ -51,7 +53,7 @@ impl JobSecret {
         matches!(self.source, Source::Missing(_))
     }
 
-    /// The error for ranks that do not all have this secret.
+    /// Returns the error to report when the ranks do not all have this secret.
     pub(crate) fn not_shared(&self) -> Error {
         let remedy = format!("set {TOKEN_VARIABLE} to the same random text on every node, or with srun add --mpi=pmi2");
         let why = match &self.source {
@@ -70,8 +72,11 @@ fn from_home() -> std::result::Result<(Token, Source), String> {
     Ok((secret, Source::File(path)))
 }
 
-/// Every rank that does not see the file tries to create it, and all read the one that came first. None waits for the
-/// file to appear: an NFS client remembers for up to a minute that a name is absent, unless it changes the folder itself.
+/// Reads the token file, and creates it first if it is missing.
+///
+/// Every rank that does not see the file tries to create it, and all then read the one that was created first. No rank
+/// waits for the file to appear, because an NFS client caches a failed lookup for up to a minute unless it modifies the
+/// directory itself.
 fn read_or_create(path: &Path) -> io::Result<Token> {
     match read(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => create(path).and_then(|()| read(path)),
@@ -79,7 +84,8 @@ fn read_or_create(path: &Path) -> io::Result<Token> {
     }
 }
 
-/// The file gets its name only once it is complete and on the server. Its mode is 0600 from the start.
+/// Creates the token file unless it exists. The file has mode 0600 from the start, and gets its final name only after
+/// it is complete and synced to the file server.
 fn create(path: &Path) -> io::Result<()> {
     let mut draft = Builder::new().prefix(FILE_NAME).tempfile_in(path.parent().unwrap_or(path))?;
     writeln!(draft, "{}", Token::random().map_err(io::Error::other)?.reveal())?;
@@ -91,7 +97,7 @@ fn create(path: &Path) -> io::Result<()> {
 }
 
 fn read(path: &Path) -> io::Result<Token> {
-    // Without NONBLOCK, opening a FIFO of that name would wait for ever.
+    // Without NONBLOCK, the open would block forever if the path were a FIFO.
     let file = File::from(rustix::fs::open(path, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?);
     let unfit = |why: &str| Err(io::Error::other(format!("{why} (delete it, and the next run makes a new one)")));
     let status = file.metadata()?;
@@ -141,7 +147,7 @@ mod tests {
     }
 
     #[test]
-    fn a_file_that_is_no_secret_is_refused_and_kept() {
+    fn an_insecure_or_invalid_token_file_is_rejected_and_kept() {
         let home = tempfile::tempdir().unwrap();
         let (path, token) = (home.path().join(FILE_NAME), "0123456789abcdef".repeat(2));
         let refusal = || read_or_create(&path).err().unwrap().to_string();
@@ -155,14 +161,14 @@ mod tests {
             assert!(refusal().contains(why), "{}", refusal());
             assert_eq!(fs::read_to_string(&path).unwrap(), text);
         }
-        // Only root can give a file away.
+        // Only root can change the owner of a file.
         if chown(&path, Some(geteuid().as_raw() + 1), None).is_ok() {
             assert!(refusal().contains("belongs to another user"));
         }
     }
 
     #[test]
-    fn the_token_takes_both_the_secret_and_the_job() {
+    fn the_token_depends_on_both_the_secret_and_the_job() {
         let token = |secret, job| JobSecret::find(Some(Token::new(secret)), job).unwrap().token.reveal().to_owned();
         assert_eq!(
             BTreeSet::from([token("a", "1.0"), token("a", "1.0"), token("b", "1.0"), token("a", "1.1")]).len(),

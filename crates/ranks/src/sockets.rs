@@ -1,4 +1,4 @@
-//! Further TCP connections between two ranks of a group, and the network that they take.
+//! Opens additional authenticated TCP connections between two ranks of a group, and selects the network that they use.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream, ToSocketAddrs};
@@ -14,34 +14,34 @@ use crate::error::{Error, Result};
 use crate::group::Group;
 use crate::stopwatch::Stopwatch;
 
-/// The most addresses that a rank offers.
+/// The most addresses that a rank advertises.
 const MOST_ADDRESSES: usize = 16;
-/// Between looks at a door.
+/// The sleep between two polls of a listener.
 pub(crate) const DOZE: Duration = Duration::from_millis(1);
 
-/// Where a door is, and what opens it.
+/// The addresses and the token of a listener, which its rank sends to the peer over the control channel.
 #[derive(Serialize, Deserialize)]
 struct Invitation {
     addresses: Vec<SocketAddr>,
     token: Token,
 }
 
-/// An interface that the user named.
+/// A network interface that the user selected by name.
 struct Chosen<'a> {
     name: &'a str,
     addresses: Vec<IpAddr>,
-    /// Whether another interface is in its subnet, so that an address alone would not keep packets on it.
+    /// Whether another interface is in the same subnet. If so, binding to an address does not keep packets on this one.
     has_twin: bool,
 }
 
-/// The addresses at which another node may reach a port of this one, the fastest first.
+/// Returns this node's addresses other than loopback, with `port`, starting with the fastest interface.
 pub(crate) fn own_addresses(port: u16) -> Result<Vec<SocketAddr>> {
     let outward = interfaces()?.into_iter().filter(|interface| !interface.address.is_loopback());
     Ok(outward.take(MOST_ADDRESSES).map(|interface| SocketAddr::new(interface.address, port)).collect())
 }
 
-/// Puts first the addresses in a subnet of this node's, and last those that it has itself, as every node
-/// may have that of a container bridge.
+/// Sorts a peer's addresses by how likely they are to reach it. Those in a subnet of this node come first. Those that
+/// this node also has come last, because every node may have the same container bridge address.
 pub(crate) fn by_promise(mut addresses: Vec<SocketAddr>, own: &[Interface]) -> Vec<SocketAddr> {
     addresses.sort_by_key(|address| {
         let any = |test: fn(&Interface, IpAddr) -> bool| own.iter().any(|interface| test(interface, address.ip()));
@@ -61,8 +61,9 @@ pub(crate) fn resolve(address: impl ToSocketAddrs, name: &str) -> Result<Vec<Soc
 }
 
 impl Group {
-    /// A new connection to `peer`, which makes the same call. It takes the network `interface` if one is
-    /// named; else the way that two shells were paired; else loopback; else the fastest network that works.
+    /// Opens a new TCP connection to `peer`, which must make the same call. It uses the first of these that applies:
+    /// the named `interface`, the address given to `--listen` and `--connect`, loopback, or the fastest network that
+    /// works.
     pub fn socket_to(&self, peer: usize, interface: Option<&str>) -> Result<TcpStream> {
         let chosen = self.agree(peer, interface.map(Chosen::find).transpose())?;
         let socket =
@@ -71,7 +72,7 @@ impl Group {
         Ok(socket)
     }
 
-    /// Whether connections to `peer` go through loopback, whichever address they use.
+    /// Returns whether connections to `peer` go through loopback, whichever address they use.
     pub fn shares_network_with(&self, peer: usize) -> bool {
         self.node(self.rank()).shares_network(self.node(peer))
     }
@@ -80,7 +81,7 @@ impl Group {
         let token = Token::random()?;
         let (mut door, addresses) = self.agree(peer, self.open_door(peer, chosen, &token))?;
         self.send(peer, &Invitation { addresses, token })?;
-        // The caller says when it is in, or has tried every address.
+        // The peer sends a control message once it has connected or has tried every address.
         let (mut socket, mut stopwatch) = (None, Stopwatch::start());
         while !self.has_message(peer)? {
             socket = door.admit().map(|(_, socket)| socket).or(socket);
@@ -97,13 +98,13 @@ impl Group {
         let near = self.shares_network_with(peer);
         let only = match (chosen, self.paired_at) {
             (Some(chosen), _) => Some(SocketAddr::new(chosen.addresses[0], 0)),
-            // A firewall that let the ranks meet may let nothing else through.
+            // A firewall that allowed the first connection may block every other port.
             (None, Some(address)) => Some(address),
             (None, None) => near.then_some((Ipv4Addr::LOCALHOST, 0).into()),
         };
         let door = only.map_or_else(|| Door::open_wide(0, token), |address| Door::open(&address.into(), token));
         let door = door.and_then(|door| {
-            // With no descriptor left for the caller, it would only seem not to answer.
+            // Check that a descriptor is free for the accept. Otherwise the peer would only see no answer.
             door.socket().try_clone()?;
             chosen.filter(|_| !near).map_or(Ok(()), |chosen| chosen.confine(door.socket())).map(|()| door)
         });
@@ -137,7 +138,7 @@ impl Group {
             self.check()?;
             match refusals[..] {
                 _ if time_left().is_zero() => return Err(self.stalled(peer)),
-                // On one node that door can only be the peer's, which is slow to answer among hundreds of ranks.
+                // Within one node the listener can only be the peer's, which may be slow with hundreds of ranks.
                 [(_, Refusal::NoDoor)] if self.shares_network_with(peer) => thread::sleep(DOZE),
                 _ => break refusals,
             }
@@ -146,7 +147,7 @@ impl Group {
         let twins = chosen.is_some_and(|chosen| chosen.has_twin);
         let hint = if twins { "; interfaces in one subnet need arp_ignore=1 to be told apart" } else { "" };
         let why = format!("cannot reach rank {} over TCP ({}){hint}", self.name(peer), refusals.join("; "));
-        // The peer may be the cause, and then has had some of its time already.
+        // The peer may have stalled, so it gets only the rest of the timeout to answer.
         self.agree_within(peer, Err(why), time_left())
     }
 }
@@ -166,7 +167,8 @@ impl<'a> Chosen<'a> {
         Ok(Self { name, addresses, has_twin })
     }
 
-    /// Before Linux 5.7 only root may do this.
+    /// Binds the socket to this interface with SO_BINDTODEVICE. Before Linux 5.7 that needs root, so a failure is an
+    /// error only if another interface shares the subnet.
     fn confine(&self, socket: &Socket) -> io::Result<()> {
         socket.bind_device(Some(self.name.as_bytes())).or_else(|error| if self.has_twin { Err(error) } else { Ok(()) })
     }
@@ -182,7 +184,7 @@ mod tests {
     use crate::seat::Seat;
 
     #[test]
-    fn a_knock_at_the_door_of_a_stopped_rank_keeps_the_deadline() {
+    fn connecting_to_a_stopped_rank_times_out_on_time() {
         let (timeout, promise) = (Duration::from_millis(800), Duration::from_secs(2));
         let ((first, second), (_alive, ended)) =
             (Socket::pair(Domain::UNIX, Type::STREAM, None).unwrap(), mpsc::channel::<()>());

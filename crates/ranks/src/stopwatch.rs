@@ -1,7 +1,8 @@
-//! Measures a wait, leaving out time in which this process was itself suspended.
+//! Measures the length of a wait for timeouts, leaving out most of any time during which this process was suspended.
 
 use std::time::{Duration, Instant};
 
+/// A clock that advances by at most 500 ms between two readings, so it must be read more often than that.
 pub(crate) struct Stopwatch {
     last: Instant,
     total: Duration,

@@ -1,4 +1,5 @@
-//! Waiting on a timed path: spin first, and look up from it ever more rarely than the data arrives.
+//! The backoff for polling loops on a timed path. It spins at first, later yields the core, and only rarely checks for
+//! aborts and the timeout.
 
 use std::time::Duration;
 use std::{hint, thread};
@@ -7,23 +8,25 @@ use crate::error::Result;
 use crate::group::Group;
 use crate::stopwatch::Stopwatch;
 
-/// Polls between readings of the clock.
+/// The number of polls between two readings of the clock.
 const POLLS: u32 = 128;
-/// After this long, the system call that offers the core to others costs a wait well under 1%.
+/// How long a wait spins before it starts to yield. By then a `sched_yield` adds well under 1% to the wait.
 const SPIN: Duration = Duration::from_micros(200);
+/// The time between two checks for an abort or a timeout.
 const CHECK_INTERVAL: Duration = Duration::from_millis(10);
 
-/// One stretch without progress. Start a new one when something moves.
+/// The state of one wait without progress. Create a new one whenever the operation makes progress.
 #[derive(Default)]
 pub struct Wait {
     polls: u32,
     stopwatch: Option<Stopwatch>,
+    /// The length of the wait at the last check for an abort.
     checked: Duration,
 }
 
 impl Wait {
-    /// Call after each fruitless poll for `peer`. Fails when a rank is gone or the deadline has
-    /// passed. Returns `true` now and then during a long wait, as the moment for other slow checks.
+    /// Backs off after an unsuccessful poll for `peer`. Fails if a rank has died or aborted, or if the timeout has
+    /// expired. Returns `true` about every 10 ms during a long wait, so that the caller can run its own slow checks.
     #[inline]
     pub fn idle(&mut self, group: &Group, peer: usize) -> Result<bool> {
         if self.polls < POLLS && !group.shares_core.get() {

@@ -1,4 +1,4 @@
-//! Where a device sits on the bus, and how each hop to it is set up.
+//! Reads a device's PCIe path from sysfs, with the link state and the configuration of each hop.
 
 use std::fs;
 use std::iter::successors;
@@ -9,7 +9,7 @@ use itertools::Itertools;
 
 use crate::facts::{Bus, Hop, Link};
 
-/// The registers of a device's configuration space, by the names of Linux's `pci_regs.h`.
+// Offsets, IDs and bits of the PCI configuration space, named as in Linux's `pci_regs.h`.
 const CAPABILITY_LIST: usize = 0x34;
 const CAP_ID_EXP: u8 = 0x10;
 const EXP_DEVCTL: usize = 8;
@@ -17,12 +17,12 @@ const EXP_DEVCTL_RELAX_EN: u16 = 0x10;
 const CFG_SPACE_SIZE: usize = 256;
 const EXT_CAP_ID_ACS: u16 = 0x0d;
 const ACS_CTRL: usize = 6;
-/// The redirection of requests, and of completions.
+/// The ACS control bits for P2P Request Redirect and P2P Completion Redirect.
 const ACS_RR_CR: u16 = 0x0c;
-/// A broken list may go round in a circle.
+/// A bound on the walk through a capability list, because a corrupt list may contain a cycle.
 const MOST_CAPABILITIES: usize = 480;
 
-/// That of the device with this folder in sysfs.
+/// Reads the PCIe path of the device whose sysfs directory is `device`.
 pub(super) fn of(device: &Path, is_awake: bool) -> Bus {
     let chain = pci::chain(device);
     let near = parse_list(&read(device.join("local_cpulist")).unwrap_or_default());
@@ -45,7 +45,7 @@ fn hop(folder: &Path) -> Hop {
     let link = |which: &str| {
         let gigatransfers = read(folder.join(format!("{which}_link_speed")))?.split(' ').next()?.parse().ok()?;
         let lanes = read(folder.join(format!("{which}_link_width")))?.parse().ok()?;
-        // A virtual function, and a device that is asleep, give a width that no link has.
+        // A virtual function or a sleeping device reports an invalid width.
         (1..=32).contains(&lanes).then_some(Link { gigatransfers, lanes })
     };
     let errors = read(folder.join("aer_dev_correctable")).unwrap_or_default();
@@ -66,13 +66,15 @@ fn word(config: &[u8], at: usize) -> Option<u16> {
     Some(u16::from_le_bytes(*config.get(at..)?.first_chunk()?))
 }
 
+/// Returns the Device Control register of the PCI Express capability.
 fn device_control(config: &[u8]) -> Option<u16> {
     let pointer = |at: usize| config.get(at).map(|&to| usize::from(to & !3)).filter(|&to| to != 0);
     let mut capabilities = successors(pointer(CAPABILITY_LIST), |&at| pointer(at + 1)).take(MOST_CAPABILITIES);
     word(config, capabilities.find(|&at| config.get(at) == Some(&CAP_ID_EXP))? + EXP_DEVCTL)
 }
 
-/// Without root, the kernel gives only the first 64 bytes.
+/// Returns whether ACS redirects P2P traffic. Returns `None` without root, which gets only the first 64 bytes of the
+/// configuration space.
 fn redirects(config: &[u8]) -> Option<bool> {
     let next = |&at: &usize| Some(usize::from(word(config, at + 2)? >> 4) & !3).filter(|&to| to >= CFG_SPACE_SIZE);
     let mut capabilities = successors(Some(CFG_SPACE_SIZE), next).take(MOST_CAPABILITIES);
@@ -85,7 +87,7 @@ fn redirects(config: &[u8]) -> Option<bool> {
 mod tests {
     use super::*;
 
-    /// With power management before PCI Express, and AER before ACS.
+    /// Builds a configuration space in which power management precedes PCI Express, and AER precedes ACS.
     fn config(device_control: u16, acs_control: u16) -> Vec<u8> {
         let mut config = vec![0; 4096];
         let words = [(0x34, 0x40), (0x40, 0x6801), (0x68, 0x10), (0x70, device_control), (0x100, 1), (0x102, 0xf241)];
@@ -96,7 +98,7 @@ mod tests {
     }
 
     #[test]
-    fn the_registers_are_found_through_their_lists_and_only_by_root() {
+    fn registers_are_found_through_capability_lists_and_need_root() {
         assert_eq!([0x1d, 0x01].map(|control| redirects(&config(0, control))), [Some(true), Some(false)]);
         assert_eq!(device_control(&config(0x2936, 0)), Some(0x2936));
         let unprivileged = &config(0x2936, 0x1d)[..64];

@@ -1,4 +1,4 @@
-//! Listing the GPUs and the adapters, which opens no context and registers nothing.
+//! Lists the GPUs and NICs, without creating a CUDA context or registering memory.
 
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
@@ -14,7 +14,8 @@ use crate::facts::{Adapter, Devices, Gpu, Hop, Port};
 
 const ADAPTERS: &str = "/sys/class/infiniband";
 
-/// Adds the GPUs, and returns this rank's. `has_company` says whether other doctors may be on them.
+/// Adds the GPUs to `devices` and returns this rank's GPU. `has_other_ranks` is true if other ranks of the doctor may
+/// be using the GPUs.
 pub(super) fn list_gpus(devices: &mut Devices, local_rank: usize, has_company: bool) -> Option<GpuInfo> {
     let mut visible = GpuInfo::visible()
         .inspect_err(|error| {
@@ -57,7 +58,8 @@ pub(super) fn folder(gpu: &GpuInfo) -> PathBuf {
     Path::new(pci::DEVICES).join(&gpu.pci_address)
 }
 
-/// How many of some processes are neither ours nor MPS. In a container their numbers mean nothing, and some may be doctors.
+/// Counts the processes that are neither ferrybench nor MPS. In a container, a PID from NVML may not exist. Such a
+/// process could be another rank of the doctor, so with `has_other_ranks` the count is then unknown.
 fn strangers(processes: &[u32], has_company: bool) -> Option<usize> {
     let ours = env::current_exe().ok();
     let is_stranger = |process: &u32| {
@@ -70,7 +72,7 @@ fn strangers(processes: &[u32], has_company: bool) -> Option<usize> {
     processes.iter().map(|process| is_stranger(process).map(usize::from)).sum()
 }
 
-/// Adds the adapters, and returns those that are open with their places among them.
+/// Adds the NICs to `devices`. Returns the HCAs that could be opened, each with its index in `devices.adapters`.
 pub(super) fn list_adapters(devices: &mut Devices) -> Vec<(usize, Rc<verbs::Adapter>)> {
     let opened = verbs::Adapter::open_all().map(|all| {
         all.into_iter().map(|(name, adapter)| (name, adapter.map_err(|error| error.to_string()))).collect_vec()
@@ -132,7 +134,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_process_that_cannot_be_seen_is_a_stranger_only_to_a_lone_doctor() {
+    fn an_invisible_process_is_counted_only_without_other_ranks() {
         let (ours, unseen) = (std::process::id(), u32::MAX);
         assert_eq!([false, true].map(|has_company| strangers(&[ours, 1], has_company)), [Some(1); 2]);
         assert_eq!([false, true].map(|has_company| strangers(&[ours, unseen], has_company)), [Some(1), None]);

@@ -1,5 +1,5 @@
-//! Trying what the drivers claim. Any of it may crash or hang, so it runs in a process of its own, and tells what it
-//! knows before each step.
+//! Probes the devices by using them: CMA, a CUDA context, and memory registration. Any step may crash or hang, so the
+//! probes run in a separate process that reports its results so far before each step.
 
 use std::process;
 use std::rc::Rc;
@@ -12,39 +12,40 @@ use serde::{Deserialize, Serialize};
 use super::{bus, devices};
 use crate::facts::{Attempt, Bus, Devices, Memory, Registration};
 
-/// Above the 8 MiB that a distribution lets a process lock, and about what an MPI job starts with.
+/// The size of a host memory registration. It exceeds the 8 MiB memlock limit that distributions set by default, and is
+/// about what an MPI job registers at startup.
 const HOST_BYTES: usize = 32 << 20;
-/// How long a GPU gets to wake its link.
+/// How long the GPU is kept busy, at most, for its PCIe link to reach full speed.
 const WAKING: Duration = Duration::from_millis(300);
 
-/// What another process tries to read.
+/// The byte that the probe process reads from its parent to test CMA.
 static LANDMARK: u8 = 1;
 
-/// What that process has to know.
+/// The parameters that a rank sends to its probe process.
 #[derive(Serialize, Deserialize)]
 pub struct Probe {
     local_rank: usize,
     has_company: bool,
-    /// The process that started it, and an address there.
+    /// The PID of the parent process, and the address of [`CMA_TARGET`] in it.
     parent: (u32, usize),
 }
 
-/// How far it has got.
+/// A progress report from the probe process.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Step {
-    /// All so far.
+    /// The facts that have been collected so far.
     pub devices: Devices,
-    /// What it does next, unless it is done.
+    /// A description of the step that starts next, or `None` if all steps are done.
     pub next: Option<String>,
 }
 
 impl Probe {
-    /// For this process, which is one of several doctors if it `has_company`.
+    /// Creates the parameters in the parent process. `has_other_ranks` is true if the doctor runs as several ranks.
     pub fn new(local_rank: usize, has_company: bool) -> Self {
         Self { local_rank, has_company, parent: (process::id(), &raw const LANDMARK as usize) }
     }
 
-    /// Examines the devices.
+    /// Runs all probes, and calls `report` before each step and once at the end.
     pub fn run(&self, tell: &mut dyn FnMut(Step)) {
         let mut found = Devices::default();
         let mut start =
@@ -59,7 +60,7 @@ impl Probe {
         let gpu =
             own.and_then(|own| Gpu::open(&own).inspect_err(|error| found.gpu_obstacle = Some(error.to_string())).ok());
         if let Some(gpu) = &gpu {
-            // Memory that cannot be had says nothing of either, and a GPU that fails shows in the trials.
+            // A failed allocation says nothing about pointers or the link, and a faulty GPU shows up in the trials.
             let pointers = Some(gpu.tell_pointers_apart()).filter(|told| !matches!(told, Err(Error::Unavailable(_))));
             found.pointers = pointers.map(attempt);
             if let Some(bus) = awake_bus(gpu).ok().filter(|bus| !bus.hops.is_empty()) {
@@ -78,7 +79,8 @@ fn attempt<T>(outcome: std::result::Result<T, impl ToString>) -> Attempt {
     Attempt { error: outcome.err().map(|error| error.to_string()) }
 }
 
-/// Keeps the link busy until it is as fast as it can be, or has had its time.
+/// Copies data to the GPU until its link reaches full speed or [`LINK_WAKE_TIMEOUT`] expires, and returns its PCIe
+/// path.
 fn awake_bus(gpu: &Gpu) -> Result<Bus> {
     let [host, device] = [MemoryKind::Pinned, MemoryKind::Device].map(|kind| Buffer::new(kind, 4 << 20, Some(gpu)));
     let (host, device, start) = (host?, device?, Instant::now());
@@ -91,7 +93,8 @@ fn awake_bus(gpu: &Gpu) -> Result<Bus> {
     }
 }
 
-/// Of each kind of memory that can be had. Each is given back before the next, so that none counts against another's limit.
+/// Tries to register each kind of memory that can be allocated. Each MR is released before the next is created, so that
+/// they do not add up against the memlock limit.
 fn registrations(adapter: &Rc<verbs::Adapter>, gpu: Option<&Gpu>) -> Vec<Registration> {
     let domain = match Domain::new(adapter, false) {
         Ok(domain) => domain,

@@ -1,4 +1,4 @@
-//! What the kernel says of this process and its node, with no driver involved.
+//! Collects the facts about this process and its node that come from the kernel, without calling any device driver.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -12,7 +12,7 @@ use rustix::process::{Resource, getrlimit};
 use crate::facts::{Cpus, Devices, Module, Rank, Socket, System};
 use crate::wording::ranges;
 
-/// This process's facts, given those of its devices.
+/// Collects this rank's system and CPU facts, and combines them with the device facts from the probe process.
 pub fn rank(devices: Devices) -> Rank {
     let Machine { kernel, architecture, cpu_model, gpu_driver } = Machine::here();
     let namespace = |kind| fs::read_link(format!("/proc/self/ns/{kind}")).unwrap_or_default().display().to_string();
@@ -52,7 +52,8 @@ pub fn rank(devices: Devices) -> Rank {
     Rank { host, system, cpus: cpus(cpu_model), devices }
 }
 
-/// Arm has no flag for it, so there the firmware's names have to tell.
+/// Returns whether this is a virtual machine. Arm has no `hypervisor` CPU flag, so there the DMI vendor and product
+/// names decide.
 fn is_virtual() -> bool {
     let has_flag =
         read("/proc/cpuinfo").and_then(|text| Some(field(&text, "flags")?.split(' ').any(|flag| flag == "hypervisor")));

@@ -1,4 +1,4 @@
-//! Reading the machine. It needs no root, and changes nothing.
+//! Collects the facts about a machine. It works without root and changes no settings.
 
 mod bus;
 mod devices;

@@ -1,4 +1,4 @@
-//! What lies between two devices.
+//! Rules about the PCIe path between two devices: ACS, the IOMMU, and the distances between GPUs, NICs and CPUs.
 
 use ferrybench_results::text::list;
 use itertools::Itertools;
@@ -9,7 +9,7 @@ use crate::facts::Outcome;
 use crate::topology::{Device, Distance};
 use crate::wording::gpus;
 
-/// The pairs in which one device would reach the other's memory over PCIe.
+/// Returns the pairs that would use PCIe P2P: each GPU with each NIC, and GPUs with no NVLink between them.
 fn peers<'a>(devices: &'a [Device<'a>]) -> impl Iterator<Item = (&'a Device<'a>, &'a Device<'a>)> {
     let pairs = devices.iter().tuple_combinations::<(_, _)>();
     pairs.filter(|(first, second)| {
@@ -17,6 +17,7 @@ fn peers<'a>(devices: &'a [Device<'a>]) -> impl Iterator<Item = (&'a Device<'a>,
     })
 }
 
+/// Reports bridges on which ACS redirects P2P traffic to the root complex. It is a fault if a P2P trial also failed.
 pub(super) fn acs(case: &Case) -> Option<Vec<Finding>> {
     let devices = case.rank.on_the_bus();
     let on_a_switch =
@@ -58,6 +59,7 @@ pub(super) fn acs(case: &Case) -> Option<Vec<Finding>> {
     Some(finding.into_iter().collect())
 }
 
+/// Reports devices whose DMA an IOMMU translates. The outcome of the P2P trials sets the severity.
 pub(super) fn iommu(case: &Case) -> Option<Vec<Finding>> {
     let devices = case.rank.on_the_bus();
     peers(&devices).next()?;
@@ -96,6 +98,7 @@ pub(super) fn iommu(case: &Case) -> Option<Vec<Finding>> {
     )])
 }
 
+/// Reports GPUs that share no PCIe switch with a NIC, and a rank that is bound to a different socket than its GPU.
 pub(super) fn distances(case: &Case) -> Option<Vec<Finding>> {
     let (rank, (own, gpu)) = (case.rank, case.rank.own_gpu()?);
     let mut findings = Vec::new();
@@ -106,7 +109,7 @@ pub(super) fn distances(case: &Case) -> Option<Vec<Finding>> {
     };
     let names = list(adapters.iter().map(|adapter| &adapter.name), 8);
     let fix = "Give the ranks that talk between nodes the GPUs on an adapter's switch, or add an adapter beside these.";
-    // A coherent GPU is on no switch, so only its socket counts.
+    // A GPU with a coherent CPU link is not behind a PCIe switch, so only its socket matters.
     let is_judged =
         |index: &usize| !rank.devices.gpus[*index].is_coherent || nearest(index).is_some_and(|(crosses, _)| crosses);
     for (nearest, far) in (0..rank.devices.gpus.len()).filter(is_judged).into_group_map_by(nearest) {

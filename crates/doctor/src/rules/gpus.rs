@@ -1,4 +1,4 @@
-//! The GPUs: their driver, who can reach them, and who else has them.
+//! Rules about GPUs: the driver, CUDA IPC between ranks, GPU sharing, the BAR1 size, MIG and vGPU.
 
 use ferrybench_results::text::{count, list};
 use itertools::Itertools;
@@ -8,11 +8,11 @@ use super::{Case, Finding, mebibytes};
 use crate::facts::{Gpu, Rank};
 use crate::wording::gpus;
 
-/// A window of 64 messages of 4 MiB.
+/// The free BAR1 space that a default bandwidth run needs: a window of 64 messages of 4 MiB.
 const USUAL_BUFFERS: u64 = 256 << 20;
 const NO_NVML: &str = "NVML does not say; it is libnvidia-ml.so.1, of the GPU's driver.";
 
-/// Those of which something is true, if there are any.
+/// Names the GPUs that satisfy a predicate, such as `GPUs 0-3`. Returns `None` if there are none.
 fn those(case: &Case, is: impl Fn(&Gpu) -> bool) -> Option<String> {
     let found = case.rank.devices.gpus.iter().positions(is).collect_vec();
     (!found.is_empty()).then(|| gpus(found))
@@ -22,6 +22,7 @@ fn has_usable_gpu(rank: &Rank) -> bool {
     rank.own_gpu().is_some() && rank.devices.gpu_obstacle.is_none()
 }
 
+/// Reports a driver that does not initialize, GPUs that are hidden or unusable, and a failed pointer check.
 pub(super) fn driver(case: &Case) -> Option<Vec<Finding>> {
     let Rank { system, devices, .. } = case.rank;
     let why = devices.gpu_obstacle.as_deref().unwrap_or_default();
@@ -72,6 +73,8 @@ pub(super) fn driver(case: &Case) -> Option<Vec<Finding>> {
     Some(unusable.into_iter().chain(unlisted).chain(confused).chain(unstaged).collect())
 }
 
+/// Reports namespaces or GPU visibility settings that keep the ranks of one machine from using shared memory or CUDA
+/// IPC.
 pub(super) fn isolation(case: &Case) -> Option<Vec<Finding>> {
     let rank = case.rank;
     if !case.has_gpu() && case.neighbours.len() == 1 && case.refused("shm", |_| true).next().is_none() {
@@ -113,7 +116,7 @@ pub(super) fn isolation(case: &Case) -> Option<Vec<Finding>> {
     Some(findings)
 }
 
-/// Which pairs can use IPC, and which cross the sockets.
+/// Returns a note on which GPU pairs can use CUDA IPC and which cross sockets, or `None` with fewer than two GPUs.
 fn ipc_pairs(case: &Case) -> Option<Finding> {
     let all = &case.rank.devices.gpus;
     all.get(1)?;
@@ -157,6 +160,7 @@ fn ipc_pairs(case: &Case) -> Option<Finding> {
     Some(Note.finding(title, evidence, "`ferry matrix` checks and measures every pair."))
 }
 
+/// Reports GPUs that several ranks or other processes share, and an exclusive compute mode.
 pub(super) fn sharing(case: &Case) -> Option<Vec<Finding>> {
     let (index, gpu) = case.rank.own_gpu()?;
     let sharers = case
@@ -201,7 +205,7 @@ pub(super) fn sharing(case: &Case) -> Option<Vec<Finding>> {
         .enumerate()
         .filter_map(|(index, gpu)| Some((index, gpu.other_processes.filter(|&n| n > 0)?)));
     let tenants = list(tenants.map(|(index, processes)| format!("{processes} on GPU {index}")), 16);
-    // In a container, MPS's own server cannot be told from a tenant.
+    // In a container, the MPS server looks like any other process, so under MPS this is only a note.
     if !tenants.is_empty() {
         let severity = if gpu.mps == Some(true) { Note } else { Warning };
         findings.push(severity.finding(
@@ -219,6 +223,7 @@ pub(super) fn sharing(case: &Case) -> Option<Vec<Finding>> {
     Some(findings)
 }
 
+/// Reports GPUs with too little free BAR1 space for GPUDirect RDMA and GDRCopy.
 pub(super) fn bar1(case: &Case) -> Option<Vec<Finding>> {
     let (_, gpu) = case.rank.own_gpu().filter(|(_, gpu)| !gpu.is_coherent)?;
     let is_small = |gpu: &Gpu| gpu.bar1_bytes.is_some_and(|[_, free]| free < USUAL_BUFFERS);
@@ -240,6 +245,7 @@ pub(super) fn bar1(case: &Case) -> Option<Vec<Finding>> {
     Some(small.into_iter().chain(unknown).collect())
 }
 
+/// Reports MIG instances and vGPUs.
 pub(super) fn partitions(case: &Case) -> Option<Vec<Finding>> {
     case.rank.own_gpu()?;
     let findings = [

@@ -1,4 +1,4 @@
-//! What the kernel and the job's limits allow.
+//! Rules about the host's kernel and the job's resource limits: `/dev/shm`, CMA, CPUs and the clock source.
 
 use ferrybench_results::text::count;
 use itertools::Itertools;
@@ -6,9 +6,9 @@ use itertools::Itertools;
 use super::Severity::{Note, Unknown, Warning};
 use super::{Case, Finding, mebibytes};
 
-/// An MPI or NCCL takes tens of MiB for each rank.
+/// The free space in `/dev/shm` below which the doctor warns. MPI and NCCL use tens of MiB per rank.
 const AMPLE_SHM: u64 = 512 << 20;
-/// Reading one of these takes a system call, and about a microsecond or more.
+/// The clock sources that need a system call to read, which takes about a microsecond or more.
 const SLOW_CLOCKS: [&str; 4] = ["hpet", "acpi_pm", "jiffies", "refined-jiffies"];
 const NO_CMA: &str = "one rank may not read another's memory (CMA), so an MPI fails or copies long messages twice";
 
@@ -29,6 +29,7 @@ pub(super) fn shm(case: &Case) -> Option<Vec<Finding>> {
     }))
 }
 
+/// Reports that one rank cannot read another's memory with CMA, and the likely cause.
 pub(super) fn cross_memory(case: &Case) -> Option<Vec<Finding>> {
     let system = &case.rank.system;
     if case.apart().iter().any(|kind| ["pid", "user"].contains(kind)) {
@@ -63,6 +64,7 @@ pub(super) fn cross_memory(case: &Case) -> Option<Vec<Finding>> {
     ))
 }
 
+/// Reports oversubscribed cores, a low CPU quota, a governor other than `performance`, and a slow clock source.
 pub(super) fn cpus(case: &Case) -> Option<Vec<Finding>> {
     let cpus = &case.rank.cpus;
     let ranks = if case.is_launched() { case.neighbours.len() } else { 2 };

@@ -1,4 +1,4 @@
-//! How each link runs, and how it is set up.
+//! Rules about individual PCIe links and NVLinks: speed, width, errors, relaxed ordering and the read request size.
 
 use ferrybench_results::text::list_any;
 use itertools::Itertools;
@@ -8,15 +8,16 @@ use super::{Case, Finding};
 use crate::facts::{Hop, Link};
 use crate::topology::Device;
 
-/// A healthy link corrects a few over its life.
+/// The number of corrected errors at which the doctor warns. A healthy link corrects only a few in its lifetime.
 const MANY_ERRORS: u64 = 1000;
-/// The default of the standard. Below it, reads are cut into too many requests.
+/// The PCIe specification's default for MaxReadReq. A smaller value splits reads into too many requests.
 const USUAL_READ_REQUEST: u32 = 512;
 
+/// Reports PCIe links that are slow, unreadable or have many errors, and NVLinks that are down.
 pub(super) fn links(case: &Case) -> Option<Vec<Finding>> {
     let devices = case.rank.on_the_bus();
     devices.first()?;
-    // Another rank has woken its own GPU, and knows better.
+    // A GPU that another rank has brought to full link speed is judged from that rank's facts.
     let is_anothers = |device: &Device| {
         let mut owned = case.neighbours.iter().filter_map(|rank| rank.own_gpu());
         !device.bus.is_awake
@@ -74,7 +75,10 @@ pub(super) fn links(case: &Case) -> Option<Vec<Finding>> {
     Some(findings)
 }
 
-/// The hops come in pairs: the two ends of each link. A virtual machine's bridges are made up, so there only the device counts.
+/// Reports the bottleneck link on a device's PCIe path, if it is slower than the device supports.
+///
+/// The hops come in pairs, which are the two ends of each link. The bridges of a virtual machine are emulated, so there
+/// only the device itself is checked.
 fn narrow_link(device: &Device, is_virtual: bool) -> Option<Finding> {
     let (hops, wanted) = (&device.bus.hops, device.bus.hops.last()?.best_link?);
     let links =
@@ -85,7 +89,7 @@ fn narrow_link(device: &Device, is_virtual: bool) -> Option<Finding> {
                 gigatransfers: a.gigatransfers.min(b.gigatransfers),
                 lanes: a.lanes.min(b.lanes),
             })?;
-            // Of a link that may be asleep, only the width is as it will be.
+            // An idle link may have lowered its speed, so only its width is taken as read.
             let is_awake = device.bus.is_awake || above > 0;
             Some((hop, if is_awake { now } else { Link { lanes: now.lanes, ..best } }, best, is_awake))
         });
@@ -112,6 +116,7 @@ fn narrow_link(device: &Device, is_virtual: bool) -> Option<Finding> {
     })
 }
 
+/// Reports HCAs that have relaxed ordering disabled or a small maximum read request.
 pub(super) fn ordering(case: &Case) -> Option<Vec<Finding>> {
     let adapters = case.rank.active_adapters().filter(|adapter| !adapter.is_software);
     let adapters = adapters.filter_map(|adapter| Some((&adapter.name, adapter.bus.hops.last()?))).collect_vec();

@@ -1,4 +1,5 @@
-//! The checks. Each looks at one rank's facts, and a verified transfer overrules any flag among them.
+//! The rules that turn facts into findings. Each rule runs once for each rank. The outcome of a validated transfer
+//! takes precedence over what a configuration flag suggests.
 
 mod bus;
 mod gpus;
@@ -14,10 +15,11 @@ use itertools::Itertools;
 
 use crate::facts::{Facts, Outcome, Rank, Trial};
 
-/// None if it does not apply.
+/// A rule returns `None` if it does not apply to the rank, and an empty list if it finds nothing.
 type Check = fn(&Case) -> Option<Vec<Finding>>;
 
-/// The first sixteen are the causes of slowness that are reported most, in that order.
+/// All rules, with the names that the report prints. The first 16 cover the most often reported causes of low
+/// performance, starting with the most frequent.
 const CHECKS: [(&str, Check); 19] = [
     ("registering GPU memory", registration::device_memory),
     ("ACS", bus::acs),
@@ -40,51 +42,53 @@ const CHECKS: [(&str, Check); 19] = [
     ("MPI", transfers::mpi),
 ];
 
-/// What is wrong with a machine.
+/// The findings of all rules for one set of facts.
 pub struct Diagnosis<'a> {
     pub(crate) facts: &'a Facts,
-    /// Worst first, each with the ranks that it holds for.
+    /// The findings, starting with the most severe, each with the ranks that it applies to.
     pub(crate) findings: Vec<(Finding, Vec<usize>)>,
-    /// The checks that found nothing.
+    /// The names of the rules that applied and found nothing.
     pub(crate) clear: Vec<&'static str>,
-    /// Those that had nothing to look at.
+    /// The names of the rules that applied to no rank.
     pub(crate) idle: Vec<&'static str>,
 }
 
-/// From the worst.
+/// The severity of a finding. The variants are ordered from most to least severe.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display)]
 #[strum(serialize_all = "lowercase")]
 pub(crate) enum Severity {
-    /// Something that is there fails.
+    /// Something that is installed does not work.
     #[strum(to_string = "FAULT")]
     Fault,
-    /// It works, but slowly or only within limits.
+    /// Something works, but slowly or with restrictions.
     Warning,
+    /// The facts are not enough to decide.
     Unknown,
     Note,
 }
 
+/// One entry in the findings section of the report.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Finding {
     pub(crate) severity: Severity,
     pub(crate) title: String,
     pub(crate) evidence: String,
-    /// Empty if there is nothing to do.
+    /// The recommended action. It is empty if there is nothing to do.
     pub(crate) fix: String,
 }
 
-/// One rank, and what bears on it.
+/// What a rule examines: one rank, with the other ranks and the trials that concern it.
 struct Case<'a> {
     facts: &'a Facts,
     rank: &'a Rank,
-    /// The ranks of its machine, itself included.
+    /// All ranks on the same machine, including this one.
     neighbours: &'a [&'a Rank],
-    /// Those that it took part in.
+    /// The trials in which this rank took part.
     trials: &'a [&'a Trial],
 }
 
 impl<'a> Diagnosis<'a> {
-    /// Runs every check on every rank.
+    /// Runs every rule on every rank, and merges identical findings.
     pub fn of(facts: &'a Facts) -> Self {
         let machines = facts.ranks.iter().into_group_map_by(|rank| rank.machine());
         let mut trials = vec![Vec::new(); facts.ranks.len()];
@@ -106,7 +110,7 @@ impl<'a> Diagnosis<'a> {
         Self { facts, findings, clear: those(Some(&false)), idle: those(None) }
     }
 
-    /// The title of the worst fault and the number of all, if there are any.
+    /// Returns the title of the first fault and the number of faults, or `None` if there is no fault.
     pub fn faults(&self) -> Option<(&str, usize)> {
         let (worst, _) = self.findings.first().filter(|(finding, _)| finding.severity == Severity::Fault)?;
         Some((&worst.title, self.count(Severity::Fault)))
@@ -140,13 +144,14 @@ impl<'a> Case<'a> {
         self.tried(transport).any(|trial| trial.outcome == Outcome::Works)
     }
 
-    /// The trials of a transport that could not run, though both ranks are `equipped` for it.
+    /// Returns the trials in which `transport` was unavailable although both ranks satisfy `equipped`.
     fn refused(&self, transport: &str, equipped: fn(&Rank) -> bool) -> impl Iterator<Item = &'a Trial> {
         let is_equipped = move |trial: &Trial| trial.ranks.iter().all(|&rank| equipped(&self.facts.ranks[rank]));
         self.tried(transport).filter(move |trial| trial.outcome == Outcome::Unavailable && is_equipped(trial))
     }
 
-    /// Whether its ranks had two GPUs with no NVLink between them. A lone doctor's have the first two.
+    /// Returns whether the trial used two different GPUs with no NVLink between them. Without a launcher, a trial uses
+    /// GPUs 0 and 1.
     fn crosses_pcie(&self, trial: &Trial) -> bool {
         let ends = match self.is_launched() {
             true => trial.ranks.map(|rank| self.facts.ranks[rank].own_gpu().map(|(_, gpu)| gpu)),
@@ -155,7 +160,7 @@ impl<'a> Case<'a> {
         ends[0].zip(ends[1]).is_some_and(|(first, second)| first.uuid != second.uuid && first.nvlinks_to(second) == 0)
     }
 
-    /// The kinds of namespace in which some rank of its machine is apart from it.
+    /// Returns the kinds of namespace in which this rank differs from some other rank on its machine.
     fn apart(&self) -> Vec<&'a str> {
         let differs = |(kind, own): &(&String, &String)| {
             self.neighbours.iter().any(|other| other.system.namespaces.get(*kind) != Some(own))
@@ -163,7 +168,7 @@ impl<'a> Case<'a> {
         self.rank.system.namespaces.iter().filter(differs).map(|(kind, _)| kind.as_str()).collect()
     }
 
-    /// One in which a device was to reach another's memory, and did not.
+    /// Returns a trial in which a P2P transfer over PCIe failed, between two GPUs or between a GPU and an HCA.
     fn failed_peer_transfer(&self) -> Option<&'a Trial> {
         let between_gpus =
             self.tried("ipc").filter(|trial| self.crosses_pcie(trial) && trial.outcome > Outcome::Unavailable);
@@ -174,6 +179,7 @@ impl<'a> Case<'a> {
     }
 }
 
+/// Formats a size in whole MiB, or in whole KiB if it is below 1 MiB.
 pub(crate) fn mebibytes(bytes: u64) -> String {
     if bytes < 1 << 20 { format!("{} KiB", bytes >> 10) } else { format!("{} MiB", bytes >> 20) }
 }

@@ -1,4 +1,4 @@
-//! The adapters' ports, and whether messages get through them.
+//! Rules about the ports of RDMA devices: their state, GIDs and MTU, and whether messages get through them.
 
 use ferrybench_results::text::{list, list_any};
 use itertools::Itertools;
@@ -8,7 +8,8 @@ use super::registration::names;
 use super::{Case, Finding};
 use crate::facts::{Outcome, Port, Rank};
 
-/// In Gb/s. Many a slower Ethernet port offers RoCE that nobody has set up.
+/// The rate in Gb/s from which an Ethernet port is assumed to be meant for RDMA. Many slower ports offer RoCE that
+/// nobody has configured.
 const FABRIC: f64 = 100.0;
 
 pub(super) fn ports(case: &Case) -> Option<Vec<Finding>> {
@@ -61,7 +62,7 @@ pub(super) fn ports(case: &Case) -> Option<Vec<Finding>> {
                 "Bring its interface up (`rdma link` names it), and check the cable. A port that is not meant to be used needs nothing."
             }
         };
-        // An Ethernet port with no cable is common, and wrong only where other nodes have one.
+        // An unplugged Ethernet port is common, so it can be a fault only if some rank has an active port.
         let is_needed = !is_ethernet || case.facts.ranks.iter().any(|rank| rank.active_ports().next().is_some());
         let severity = if is_needed && !has_active && !has_foreign { Fault } else { Warning };
         let others = if has_active { "Another port is active." } else { "No port is active." };
@@ -87,7 +88,7 @@ pub(super) fn ports(case: &Case) -> Option<Vec<Finding>> {
     Some(findings)
 }
 
-/// What the trials of verbs show.
+/// Returns the findings that follow from the trials of the `verbs` transport.
 fn messages(case: &Case) -> Vec<Finding> {
     let is_ready = |rank: &Rank| rank.active_adapters().any(|adapter| !adapter.refuses_plain_memory());
     let is_fabric = |port: &Port| !port.is_ethernet || (!case.rank.system.is_virtual && port.gigabits >= Some(FABRIC));

@@ -1,4 +1,4 @@
-//! What memory the adapters take.
+//! Rules about memory registration: whether the HCAs can register host memory and GPU memory (GPUDirect RDMA).
 
 use ferrybench_results::text::list;
 use itertools::Itertools;
@@ -7,7 +7,7 @@ use super::Severity::{Fault, Note, Unknown, Warning};
 use super::{Case, Finding, mebibytes};
 use crate::facts::{Adapter, Memory, Module, Outcome, Rank, Registration, Trial};
 
-/// A job's buffers and queues soon come to this.
+/// The memlock limit below which the doctor warns. A job's buffers and queues easily reach this size.
 const AMPLE_MEMLOCK: u64 = 1 << 30;
 const RAISE_MEMLOCK: &str = "Raise the limit where the ranks start: LimitMEMLOCK=infinity in slurmd's unit and \
     PropagateResourceLimitsExcept=MEMLOCK in slurm.conf, `* - memlock unlimited` in limits.conf for ssh, \
@@ -36,13 +36,15 @@ fn errors<'a>(refusals: impl Iterator<Item = &'a Registration>) -> String {
     refusals.filter_map(|refusal| refusal.error.as_ref()).join(". ")
 }
 
-/// The trials of GPUDirect RDMA in which the memory was registered and a message lost, though the network works.
+/// Returns the GPUDirect RDMA trials that registered their memory but lost a message, although `verbs` works between
+/// the same ranks.
 pub(super) fn blocked<'a>(case: &Case<'a>) -> impl Iterator<Item = &'a Trial> {
     let has_network =
         |trial: &Trial| case.tried("verbs").any(|other| other.ranks == trial.ranks && other.outcome == Outcome::Works);
     case.tried("gdr").filter(move |trial| trial.lost_a_message && has_network(trial))
 }
 
+/// Reports HCAs on which GPUDirect RDMA is unavailable, or on which it registers memory but transfers nothing.
 pub(super) fn device_memory(case: &Case) -> Option<Vec<Finding>> {
     let (Rank { system, devices, .. }, (_, gpu)) = (case.rank, case.rank.own_gpu()?);
     if case.rank.active_adapters().next().is_none() {
@@ -100,7 +102,8 @@ pub(super) fn device_memory(case: &Case) -> Option<Vec<Finding>> {
     Some(findings)
 }
 
-/// Plain memory tells a limit and a provider from the GPU's driver.
+/// Reports failures to register host memory, and a low memlock limit. If plain memory fails, the cause is the limit or
+/// the verbs provider. If only CUDA's pinned memory fails, the cause is the GPU driver.
 pub(super) fn host_memory(case: &Case) -> Option<Vec<Finding>> {
     const PINNED: [Memory; 2] = [Memory::CudaAllocated, Memory::CudaRegistered];
     let limit = case.rank.system.memlock_bytes;

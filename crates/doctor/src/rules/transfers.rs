@@ -1,4 +1,4 @@
-//! What the trials themselves show.
+//! Rules about the outcomes of the transport trials: corruption, failures, GDRCopy and MPI.
 
 use itertools::Itertools;
 
@@ -8,6 +8,8 @@ use crate::facts::{Module, Outcome, Trial};
 
 const MPI: &str = "mpi";
 
+/// Reports built-in transports that failed or delivered wrong data, unusable TCP, and probes or trials that ended
+/// early.
 pub(super) fn failures(case: &Case) -> Option<Vec<Finding>> {
     let launcher = if case.is_launched() { "under the launcher " } else { "" };
     let failed = case.trials.iter().filter(|trial| trial.transport != MPI).filter_map(|Trial { transport, buffers, outcome, detail, .. }| match outcome {
@@ -64,7 +66,8 @@ pub(super) fn gdrcopy(case: &Case) -> Option<Vec<Finding>> {
     Some(findings.collect())
 }
 
-/// Our own paths are the control: where they work and an MPI does not, the machine is not to blame.
+/// Reports MPI trials that failed. The built-in transports are the control experiment: if they work and MPI does not,
+/// the fault is in the MPI library and not in the machine.
 pub(super) fn mpi(case: &Case) -> Option<Vec<Finding>> {
     let tells_pointers = case.rank.devices.pointers.as_ref().is_some_and(|tried| tried.error.is_none());
     let control = |buffers: &str| {

@@ -1,11 +1,11 @@
-//! The machines of `docs/troubleshooting.md`.
+//! Tests the diagnosis of each example machine in the troubleshooting guide.
 
 use ferrybench_doctor::facts::*;
 
 use crate::machines::{launch, refuse, report, says, server, spoil, trial, troubles};
 
 #[test]
-fn eight_gpus_over_two_sockets_with_one_adapter_and_no_peer_memory() {
+fn eight_gpus_over_two_sockets_with_one_hca_and_no_peer_memory() {
     let mut facts = server();
     facts.ranks[0].devices.adapters.truncate(1);
     facts.ranks[0].system.peer_memory = Some(Module::Installed);

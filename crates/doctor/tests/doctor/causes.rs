@@ -1,4 +1,4 @@
-//! Each cause on a machine that has nothing else wrong.
+//! Tests each rule by introducing a problem into an otherwise healthy server.
 
 use ferrybench_doctor::facts::*;
 
@@ -92,7 +92,7 @@ fn each_cause_is_found_alone() {
 }
 
 #[test]
-fn what_only_looks_wrong_is_left_alone() {
+fn harmless_anomalies_are_not_reported() {
     let harmless: [Change; 3] = [
         |rank| {
             let grace = &mut rank.devices.gpus[0];
@@ -117,7 +117,7 @@ fn an_idle_gpus_speed_is_unknown_unless_another_rank_has_woken_it() {
 }
 
 #[test]
-fn a_port_that_nobody_uses_makes_no_fault_and_hides_none() {
+fn an_unused_port_neither_causes_nor_hides_a_fault() {
     let mut facts = server();
     let spare = &mut facts.ranks[0].devices.adapters[3];
     (spare.ports[0].is_ethernet, spare.ports[0].routable_gids, spare.ports[0].gigabits) = (true, 1, Some(25.0));
@@ -141,7 +141,7 @@ fn a_port_that_nobody_uses_makes_no_fault_and_hides_none() {
 }
 
 #[test]
-fn a_checked_transfer_overrules_a_flag_either_way() {
+fn trial_outcomes_set_the_severity_of_iommu_and_acs_findings() {
     let mut facts = changed(|rank| rank.devices.gpus[0].bus.iommu = Some("DMA-FQ".into()));
     assert_eq!(troubles(&facts), [""; 0]);
     says(&facts, &["note: an IOMMU translates", "arrived all the same"]);
@@ -157,7 +157,7 @@ fn a_checked_transfer_overrules_a_flag_either_way() {
 }
 
 #[test]
-fn ranks_that_each_see_one_gpu_are_told_which_option_does_that() {
+fn per_rank_gpu_visibility_names_the_slurm_option() {
     let mut facts = server();
     launch(&mut facts);
     for (own, rank) in facts.ranks.iter_mut().enumerate() {
@@ -178,7 +178,7 @@ fn gdrcopy_is_a_warning_only_where_somebody_has_installed_it() {
 }
 
 #[test]
-fn a_gpu_that_is_hidden_is_no_fault_and_a_driver_that_fails_is() {
+fn a_failing_driver_is_a_fault_but_a_hidden_gpu_is_not() {
     let mut facts = Facts { trials: Vec::new(), ..changed(|rank| rank.devices.gpus.clear()) };
     facts.ranks[0].system.gpus_on_bus = vec!["0000:23:00.0".into()];
     assert_eq!(troubles(&facts), [""; 0]);

@@ -1,4 +1,4 @@
-//! The file of facts: old ones, bad ones, and text in them.
+//! Tests the reading of facts files: format 1, invalid files, and control characters in their text.
 
 use ferrybench_doctor::Diagnosis;
 use ferrybench_doctor::facts::Facts;
@@ -6,11 +6,11 @@ use serde_json::{Value, json};
 
 use crate::machines::{launch, report, saved, says, server};
 
-/// As the first release wrote it. It is never edited.
+/// A file as the first release wrote it. It must never be edited.
 const FORMAT_1: &str = include_str!("../format-1.json");
 
 #[test]
-fn a_file_of_the_first_format_opens_whole() {
+fn a_format_1_file_is_read_without_loss() {
     let facts = Facts::read(FORMAT_1.as_bytes()).unwrap();
     fn holds(new: &Value, old: &Value) -> bool {
         match old {
@@ -24,13 +24,13 @@ fn a_file_of_the_first_format_opens_whole() {
 }
 
 #[test]
-fn an_editor_may_have_saved_it_again() {
+fn a_reformatted_file_with_bom_and_crlf_is_read() {
     let pretty = format!("{:#}", serde_json::from_str::<Value>(&saved(&server())).unwrap());
     assert_eq!(Facts::read(format!("\u{feff}\r\n{}", pretty.replace('\n', "\r\n")).as_bytes()), Ok(server()));
 }
 
 #[test]
-fn a_bad_one_is_refused_with_the_cause() {
+fn an_invalid_file_is_rejected_with_the_cause() {
     let (good, mut crowded) = (saved(&server()), server());
     crowded.ranks[0].devices.gpus.resize(65, Default::default());
     for (text, cause) in [
@@ -50,7 +50,7 @@ fn a_bad_one_is_refused_with_the_cause() {
 }
 
 #[test]
-fn a_list_is_not_kept_far_beyond_its_limit() {
+fn oversized_lists_are_truncated_while_parsing() {
     let many = Value::from(vec![json!({}); 40_000]);
     let devices = json!({"gpus": many, "adapters": [{"bus": {"hops": many}}]});
     let kept = |file: Value| serde_json::from_str::<Facts>(&file.to_string()).unwrap();
@@ -59,7 +59,7 @@ fn a_list_is_not_kept_far_beyond_its_limit() {
     assert_eq!([deep.ranks[0].devices.gpus.len(), deep.ranks[0].devices.adapters[0].bus.hops.len()], [65, 256]);
 }
 
-/// Puts something else of the same type in some places.
+/// Randomly replaces some values with others of the same type, and empties or shortens some objects and arrays.
 fn scramble(value: &mut Value, random: &mut fastrand::Rng) {
     match value {
         Value::Object(fields) if random.u8(..60) == 0 => fields.clear(),
@@ -80,7 +80,7 @@ fn scramble(value: &mut Value, random: &mut fastrand::Rng) {
 }
 
 #[test]
-fn no_facts_make_it_panic_or_steer_a_terminal() {
+fn scrambled_facts_cause_no_panic_and_no_control_characters() {
     let (mut facts, mut random, mut read) = (server(), fastrand::Rng::with_seed(1), 0);
     launch(&mut facts);
     let whole: Value = serde_json::from_str(&saved(&facts)).unwrap();

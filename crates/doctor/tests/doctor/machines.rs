@@ -1,11 +1,12 @@
-//! A healthy server to spoil, and ways to read its report.
+//! The facts of a healthy server, with helpers that inject problems into them and that inspect the report.
 
 use ferrybench_doctor::Diagnosis;
 use ferrybench_doctor::facts::*;
 
 pub(crate) const X16: Link = Link { gigatransfers: 16.0, lanes: 16 };
 
-/// On one of the ports of the switch of one of four host bridges, two to a socket.
+/// Returns the PCIe path of a device on `port` of the switch below host bridge `bridge`. Each socket has two host
+/// bridges.
 fn bus(bridge: usize, port: usize) -> Bus {
     let number = 0x20 * (bridge + 1);
     let addresses = [(number, 1), (number + 1, 0), (number + 2, port), (number + 3 + port, 0)];
@@ -33,7 +34,7 @@ pub(crate) fn trial(transport: &str, buffers: &str) -> Trial {
     Trial { transport: transport.into(), buffers: buffers.into(), outcome: Outcome::Works, ..Trial::default() }
 }
 
-/// Eight GPUs on four PCIe buses over two sockets, with an adapter on each bus.
+/// Returns the facts of a two-socket server with four PCIe switches, each of which has two GPUs and one HCA.
 pub(crate) fn server() -> Facts {
     let gpu = |index: usize| Gpu {
         name: "GPU model".into(),
@@ -81,7 +82,7 @@ pub(crate) fn server() -> Facts {
     }
 }
 
-/// Makes it two ranks of that node, each with the GPU of its number.
+/// Turns the facts into those of two ranks on the same node, in which rank N uses GPU N.
 pub(crate) fn launch(facts: &mut Facts) {
     facts.ranks.push(facts.ranks[0].clone());
     facts.ranks[1].devices.own_gpu = Some(1);
@@ -104,7 +105,7 @@ pub(crate) fn saved(facts: &Facts) -> String {
     String::from_utf8(file).unwrap()
 }
 
-/// By way of its file.
+/// Returns the report, after a round trip of the facts through their file format.
 pub(crate) fn report(facts: &Facts) -> String {
     let (facts, mut text) = (Facts::read(saved(facts).as_bytes()).unwrap(), Vec::new());
     Diagnosis::of(&facts).write(&mut text).unwrap();
@@ -113,12 +114,13 @@ pub(crate) fn report(facts: &Facts) -> String {
     text
 }
 
-/// The titles of all findings but the notes.
+/// Returns the severity and title of every finding that is not a note.
 pub(crate) fn troubles(facts: &Facts) -> Vec<String> {
     let is_trouble = |line: &&str| ["FAULT: ", "warning: ", "unknown: "].iter().any(|kind| line.starts_with(kind));
     report(facts).lines().map(str::trim).filter(is_trouble).map(Into::into).collect()
 }
 
+/// Asserts that the report contains each of `parts`, with runs of spaces collapsed to one.
 #[track_caller]
 pub(crate) fn says(facts: &Facts, parts: &[&str]) {
     let text = report(facts).split(' ').filter(|word| !word.is_empty()).collect::<Vec<_>>().join(" ");

@@ -1,4 +1,4 @@
-//! Made-up machines, and what the doctor says of them.
+//! Tests the doctor's rules, report and file format on the facts of synthetic machines.
 
 mod cases;
 mod causes;

@@ -1,4 +1,5 @@
-//! The side that knocks.
+//! The client side of the handshake: it connects to an [`AuthListener`](super::AuthListener), and each side proves that
+//! it has the token.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::sync::mpsc;
@@ -10,12 +11,13 @@ use socket2::{SockAddr, Socket, Type};
 use super::token::{Nonce, Proof, Token, nonce};
 use super::{GREETING, is_other_user};
 
-/// For an address that swallows packets, or a listener that is no door. Callers knock again.
+/// The longest wait for one connection or one reply. It limits the time lost on an address that drops packets or on an
+/// unrelated service. The users of [`AuthClient`] retry.
 const PATIENCE: Duration = Duration::from_secs(3);
-/// How long an address has to itself before the next is tried beside it.
+/// How long a connection attempt runs before an attempt on the next address starts in parallel.
 const HEAD_START: Duration = Duration::from_millis(100);
 
-/// Why a knock led nowhere.
+/// The reason why a connection attempt to one address failed.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Refusal {
     #[error("the listener has another token")]
@@ -28,13 +30,13 @@ pub(crate) enum Refusal {
     Unreachable(#[from] io::Error),
 }
 
-/// A rank that wants to be let in.
+/// The settings with which a rank connects to a listener and authenticates itself.
 pub(crate) struct Caller<'a> {
     pub(crate) rank: usize,
     pub(crate) token: &'a Token,
-    /// What is left of its deadline. No wait for one answer is longer.
+    /// The time until the rank's deadline, which also limits the wait for each reply.
     pub(crate) time_left: Duration,
-    /// Readies a socket that is about to connect to an address.
+    /// Configures a socket before it connects to the given address, for example by binding it to an interface.
     pub(crate) prepare: &'a dyn Fn(&Socket, &SockAddr) -> io::Result<()>,
 }
 
@@ -43,12 +45,13 @@ impl<'a> Caller<'a> {
         Self { rank, token, time_left: PATIENCE, prepare: &|_, _| Ok(()) }
     }
 
-    /// A socket takes a timeout of zero for none.
+    /// Returns the timeout of one socket operation. It has a lower bound because a socket treats zero as no timeout.
     fn patience(&self) -> Duration {
         self.time_left.clamp(HEAD_START, PATIENCE)
     }
 
-    /// Gets in at the first of `doors` that answers, or returns each one's place and refusal.
+    /// Connects to the first of `addresses` that completes the handshake. If none does, returns each address with its
+    /// error.
     pub(crate) fn knock(&self, doors: &[SockAddr]) -> Result<(Socket, SockAddr), Vec<(String, Refusal)>> {
         let ((sender, answers), mut untried, mut refusals) = (mpsc::channel(), doors.iter(), Vec::new());
         while refusals.len() < doors.len() {
@@ -58,7 +61,7 @@ impl<'a> Caller<'a> {
                 let (sender, to, patience) = (sender.clone(), door.clone(), self.patience());
                 let started = thread::Builder::new().spawn(move || {
                     let connected = socket.and_then(|socket| socket.connect_timeout(&to, patience).map(|()| socket));
-                    // Nobody waits for it once another door has answered.
+                    // The receiver is gone if another address has already succeeded.
                     let _ = sender.send((connected, to));
                 });
                 if let Err(error) = started {
@@ -75,6 +78,7 @@ impl<'a> Caller<'a> {
         Err(refusals)
     }
 
+    /// Runs the client side of the handshake on a connected socket.
     pub(super) fn greet(&self, mut socket: Socket) -> Result<Socket, Refusal> {
         if is_other_user(&socket) {
             return Err(Refusal::NoDoor);

@@ -1,4 +1,4 @@
-//! The door's part in [`crate::fuzz`].
+//! Fuzzes both sides of the handshake, as part of [`crate::fuzz`].
 
 use std::collections::VecDeque;
 use std::io::{Read, Write};
@@ -13,8 +13,8 @@ pub(crate) fn pair() -> (Socket, Socket) {
     Socket::pair(Domain::UNIX, Type::STREAM, None).unwrap()
 }
 
-/// Plays `bytes` to a door and to a caller. The bits of `manner` say whether a visitor starts with the greeting, and
-/// whether it knows the token.
+/// Feeds `bytes` to a listener, `chunk_bytes` at a time, and then to a client. The listener's peer starts with the
+/// correct magic bytes if bit 2 of `flags` is clear, and has the token if bit 3 is clear.
 pub(crate) fn play(bytes: &[u8], manner: u8, piece: usize) {
     let (token, greeting) = (Token::new("right"), if manner & 4 == 0 { &GREETING[..] } else { &[] });
     visit(&[greeting, bytes].concat(), &token, manner & 8 == 0, piece);
@@ -24,16 +24,17 @@ pub(crate) fn play(bytes: &[u8], manner: u8, piece: usize) {
     assert!(Caller::new(1, &token).greet(ours).is_err(), "a door without the token is trusted");
 }
 
-/// A visitor gets in if it greets and has the token, and otherwise hears a nonce at most.
+/// Checks that the listener accepts a peer exactly if it sends a valid hello and has the token. Any other peer must
+/// receive no more than a nonce.
 fn visit(bytes: &[u8], token: &Token, has_token: bool, piece: usize) {
     let ((socket, mut theirs), (listener, _)) = (pair(), pair());
     [&socket, &theirs, &listener].iter().for_each(|socket| socket.set_nonblocking(true).unwrap());
     let lobby = VecDeque::from([Visitor { socket, conversation: Vec::new() }]);
     let (mut door, mut admitted) = (Door { lobby, ..Door::new(listener, token) }, None);
     let mut say = |theirs: &mut Socket, bytes: &[u8]| {
-        for piece in bytes.chunks(piece) {
-            // The door may hang up at any point.
-            let _ = theirs.write_all(piece);
+        for chunk in bytes.chunks(piece) {
+            // The listener may close the connection at any point.
+            let _ = theirs.write_all(chunk);
             admitted = door.admit().map(|(rank, _)| rank).or(admitted);
         }
     };

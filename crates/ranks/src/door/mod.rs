@@ -1,17 +1,19 @@
-//! Connections between ranks that a stranger cannot join. One side opens a [`Door`], and the other knocks.
+//! The handshake that authenticates connections between ranks with a shared token. One rank opens an [`AuthListener`],
+//! and the other connects with an [`AuthClient`].
 //!
-//! | from | bytes |
+//! | sender | bytes |
 //! |---|---|
-//! | caller | [`GREETING`], its rank, a nonce |
-//! | door | a nonce |
-//! | caller | an HMAC of all that, keyed with the token |
-//! | door | one of its own |
+//! | client | the hello: [`MAGIC`], the client's rank and a nonce |
+//! | listener | a nonce |
+//! | client | an HMAC of all of the above, keyed with the token |
+//! | listener | its own HMAC of the same bytes |
 //!
-//! So a stranger learns sixteen random bytes, and nothing to guess the token against. Every release keeps
-//! this exchange, which is how ranks of different releases get far enough to say so.
+//! A client without the token receives only 16 random bytes, so it has nothing to test guesses against. Every release
+//! keeps this exchange, including the role labels `caller` and `door` in the HMACs, so that ranks of different releases
+//! can connect and report the version mismatch.
 //!
-//! A door may also know a public job ID. A caller that was refused can repeat the exchange with that as the key. It is
-//! not admitted, but both sides learn that they are of one job and have different tokens.
+//! A listener may also know a public job ID. A rejected client can repeat the exchange with the job ID as the key. The
+//! connection is still not accepted, but both sides learn that they belong to one job and have different tokens.
 
 mod caller;
 #[cfg(any(test, fuzzing))]
@@ -33,27 +35,30 @@ use crate::error::{Error, Result};
 
 const GREETING: &[u8; 12] = b"ferrybench/1";
 const HELLO_BYTES: usize = GREETING.len() + size_of::<u32>() + size_of::<Nonce>();
-/// The visitors that may be half way in. One more pushes the oldest out, so silent ones hold up nobody.
+/// The most connections with an unfinished handshake. A new connection evicts the oldest, so idle connections cannot
+/// block a rank.
 const LOBBY: usize = 64;
 
-/// A listening socket.
+/// A nonblocking listening socket that accepts only clients that have the token.
 pub(crate) struct Door {
     listener: Socket,
     token: Token,
     lobby: VecDeque<Visitor>,
-    /// How many have greeted as a rank does, and then shown a wrong token.
+    /// The number of clients that have sent a valid hello and then a proof made with the wrong token.
     pub(crate) wrong_tokens: usize,
     job_id: Option<Token>,
-    /// By rank, whether a caller has shown the job ID in place of the token.
+    /// For each rank, whether a client with that rank has authenticated with the job ID instead of the token.
     only_job_id: Vec<bool>,
 }
 
+/// An accepted socket whose handshake is not finished.
 struct Visitor {
     socket: Socket,
-    /// What both sides have said.
+    /// All bytes that both sides have sent so far, in order.
     conversation: Vec<u8>,
 }
 
+/// The state of a handshake after the bytes that have arrived so far.
 enum Verdict {
     Undecided,
     Rank(usize),
@@ -61,17 +66,17 @@ enum Verdict {
     OnlyJobId(usize),
 }
 
-/// An address that only this node has, and that leaves no file behind.
+/// Returns an abstract Unix socket address, which is reachable only on this node and creates no file.
 pub(crate) fn local_address(name: &str) -> SockAddr {
     SockAddr::unix(format!("\0ferrybench-{name}")).expect("a short name")
 }
 
-/// Whether the other end of a local socket belongs to another user. Over TCP that cannot be known.
+/// Returns whether the peer of a Unix socket belongs to another user. Returns false for TCP, where the user is unknown.
 #[allow(unsafe_code)]
 fn is_other_user(socket: &Socket) -> bool {
-    // rustix's call cannot return the process number 0, which a peer in another PID namespace has.
+    // rustix's wrapper cannot return PID 0, which the kernel reports for a peer in another PID namespace.
     let (mut peer, mut len) = (libc::ucred { pid: 0, uid: !0, gid: !0 }, size_of::<libc::ucred>() as libc::socklen_t);
-    // SAFETY: the pointers are to locals, of the type and length that the option has.
+    // SAFETY: both pointers refer to live locals, which have the type and length that SO_PEERCRED requires.
     unsafe {
         libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut len)
     };
@@ -98,17 +103,17 @@ impl Door {
         Self { listener, token: token.clone(), lobby, wrong_tokens: 0, job_id: None, only_job_id }
     }
 
-    /// Makes it the door of a job of `size` ranks.
+    /// Lets the listener recognize the ranks of this job, of `size` ranks, that have the wrong token.
     pub(crate) fn of_job(self, job_id: &Token, size: usize) -> Self {
         Self { job_id: Some(job_id.clone()), only_job_id: vec![false; size], ..self }
     }
 
-    /// Whether a caller has said that it is this rank of the job, and has another token.
+    /// Returns whether a client has identified itself as this rank of the job but has a different token.
     pub(crate) fn lacks_token(&self, rank: usize) -> bool {
         self.only_job_id.get(rank) == Some(&true)
     }
 
-    /// On every address of the node.
+    /// Listens on all addresses of the node: on IPv6 and IPv4 if possible, and otherwise on IPv4 only.
     pub(crate) fn open_wide(port: u16, token: &Token) -> io::Result<Self> {
         match Self::open(&SocketAddr::from((Ipv6Addr::UNSPECIFIED, port)).into(), token) {
             Err(error) if error.kind() != ErrorKind::AddrInUse => {
@@ -122,15 +127,16 @@ impl Door {
         &self.listener
     }
 
-    /// Where a door for TCP listens.
+    /// Returns the address of a TCP listener. Fails for a Unix socket.
     pub(crate) fn address(&self) -> Result<SocketAddr> {
         let address = self.listener.local_addr().map_err(Error::channel)?;
         address.as_socket().ok_or_else(|| Error::channel("a local socket has no port"))
     }
 
-    /// The next caller that has proved itself, with the rank that it claims, without waiting for one.
+    /// Advances the pending handshakes without blocking. Returns the next authenticated client, if there is one, with
+    /// the rank that it claims.
     pub(crate) fn admit(&mut self) -> Option<(usize, Socket)> {
-        // A connection that fails on its way in is a visitor that left.
+        // A failed accept is treated like a client that has disconnected.
         if let Ok((socket, _)) = self.listener.accept()
             && !is_other_user(&socket)
             && socket.set_nonblocking(true).is_ok()
@@ -140,7 +146,8 @@ impl Door {
         }
         for _ in 0..self.lobby.len() {
             let mut visitor = self.lobby.pop_front()?;
-            // A caller that was pushed out of a full lobby also thinks that its token is wrong.
+            // The job ID counts only after a wrong token has really been seen, because a client that was evicted from a
+            // full backlog also concludes that its token is wrong.
             let job_id = self.job_id.as_ref().filter(|_| self.wrong_tokens > 0);
             match visitor.hear(&self.token, job_id) {
                 Ok(Verdict::Undecided) => self.lobby.push_back(visitor),
@@ -155,6 +162,7 @@ impl Door {
 }
 
 impl Visitor {
+    /// Reads the bytes that have arrived, and replies if they complete the hello or the proof.
     fn hear(&mut self, token: &Token, job_id: Option<&Token>) -> io::Result<Verdict> {
         const ASKED: usize = HELLO_BYTES + size_of::<Nonce>();
         let wanted = if self.conversation.len() < HELLO_BYTES { HELLO_BYTES } else { ASKED + size_of::<Proof>() };
@@ -185,7 +193,7 @@ impl Visitor {
         Ok(Verdict::Rank(rank))
     }
 
-    /// A new socket has room for these few bytes.
+    /// Writes to the nonblocking socket. The send buffer of a new socket always has room for these few bytes.
     fn say(&self, bytes: &[u8]) -> io::Result<()> {
         io::Write::write_all(&mut &self.socket, bytes)
     }
@@ -210,7 +218,7 @@ mod tests {
         Some(Caller::new(rank, &Token::new(token)).knock(&[address.into()]).err()?.remove(0).1)
     }
 
-    /// What a visitor got, and whom the door let in meanwhile.
+    /// Runs `client` on a thread while polling the listener. Returns the client's result and the accepted ranks.
     fn visit<T: Send>(door: &mut Door, visitor: impl FnOnce() -> T + Send) -> (T, Vec<usize>) {
         thread::scope(|scope| {
             let (visitor, mut admitted) = (scope.spawn(visitor), Vec::new());
@@ -224,14 +232,14 @@ mod tests {
 
     fn tell(address: SocketAddr, bytes: &[u8]) -> Vec<u8> {
         let (mut socket, mut heard) = (TcpStream::connect(address).unwrap(), Vec::new());
-        // The door may hang up at any point.
+        // The listener may close the connection at any point.
         let _ = socket.write_all(bytes).and_then(|()| socket.shutdown(Shutdown::Write));
         let _ = socket.read_to_end(&mut heard);
         heard
     }
 
     #[test]
-    fn only_the_token_opens_the_door() {
+    fn only_the_right_token_is_accepted() {
         let (mut door, address) = door();
         let mut call = |token| visit(&mut door, || knock(address, 7, token));
         assert!(matches!(call("wrong"), (Some(Refusal::WrongToken), admitted) if admitted.is_empty()));
@@ -240,7 +248,7 @@ mod tests {
     }
 
     #[test]
-    fn the_job_id_is_acknowledged_after_a_wrong_token_and_admits_nobody() {
+    fn the_job_id_is_acknowledged_after_a_wrong_token_but_does_not_authenticate() {
         let (door, address) = door();
         let mut door = door.of_job(&Token::new("job"), 3);
         let mut call = |rank, token| visit(&mut door, || knock(address, rank, token));
@@ -253,7 +261,7 @@ mod tests {
     }
 
     #[test]
-    fn a_stranger_hears_a_nonce_at_most() {
+    fn an_unauthenticated_client_receives_at_most_a_nonce() {
         let (mut door, address) = door();
         let greeted = |more| [&GREETING[..], &vec![7; more]].concat();
         for (bytes, most) in
@@ -265,7 +273,7 @@ mod tests {
     }
 
     #[test]
-    fn silent_strangers_keep_no_rank_out() {
+    fn idle_connections_do_not_block_a_rank() {
         let (mut door, address) = door();
         let (_, admitted) = visit(&mut door, || {
             let _crowd: Vec<_> = (0..2 * LOBBY).map(|_| TcpStream::connect(address).unwrap()).collect();
@@ -275,8 +283,8 @@ mod tests {
     }
 
     #[test]
-    fn a_caller_that_gets_no_thread_says_so() {
-        // `ulimit -u` does not hold for root, so this test runs again with stacks that no thread can have.
+    fn a_client_that_gets_no_thread_reports_it() {
+        // `ulimit -u` does not apply to root, so the test reruns itself with a stack size that no thread can get.
         let stack = (1_u64 << 60).to_string();
         if env::var("RUST_MIN_STACK").as_ref() == Ok(&stack) {
             let (_door, address) = door();
@@ -288,7 +296,7 @@ mod tests {
     }
 
     #[test]
-    fn a_caller_does_not_trust_a_door_that_lacks_the_token() {
+    fn a_client_rejects_a_listener_without_the_token() {
         let impostor = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
         let address = impostor.local_addr().unwrap();
         let caller = thread::spawn(move || knock(address, 1, "right"));

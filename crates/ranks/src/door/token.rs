@@ -1,4 +1,4 @@
-//! The secret of a run, and proofs of knowing it.
+//! The shared secret of a run, and the HMAC-SHA256 proofs with which a rank shows that it has the secret.
 
 use hmac::{Hmac, KeyInit, Mac};
 use serde::{Deserialize, Serialize};
@@ -9,7 +9,7 @@ use crate::error::{Error, Result};
 pub(super) type Nonce = [u8; 16];
 pub(super) type Proof = [u8; 32];
 
-/// What a rank must know to be let in. It is never sent to one that has not proved that it does.
+/// The secret that a rank needs to connect to another. The handshake sends only proofs of it, never the secret itself.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Token(String);
 
@@ -20,22 +20,22 @@ pub(super) fn nonce() -> Result<Nonce> {
 }
 
 impl Token {
-    /// A secret that somebody chose.
+    /// Creates a token from the given text, such as the value of `--token`.
     pub fn new(text: impl Into<String>) -> Self {
         Self(text.into())
     }
 
-    /// 128 random bits.
+    /// Creates a token of 128 random bits, written as 32 hexadecimal digits.
     pub fn random() -> Result<Self> {
         Ok(Self(format!("{:032x}", u128::from_le_bytes(nonce()?))))
     }
 
-    /// The secret itself.
+    /// Returns the secret as plain text.
     pub fn reveal(&self) -> &str {
         &self.0
     }
 
-    /// Shows that `speaker` knows it, for this one conversation.
+    /// Returns the proof that the side called `role` has the token. The proof is valid only for this `transcript`.
     pub(super) fn prove(&self, speaker: &str, conversation: &[u8]) -> Proof {
         self.mac(speaker, conversation).finalize().into_bytes().into()
     }

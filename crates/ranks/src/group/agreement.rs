@@ -1,4 +1,4 @@
-//! Making ranks that know different things take the same decision.
+//! Checks that ranks agree: on their version, on their options, and on whether a setup step has succeeded.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -8,23 +8,25 @@ use super::Group;
 use crate::error::{Error, Result};
 
 impl Group {
-    /// Fails on every rank unless all have the same named `values`, which are their `what`.
+    /// Fails on every rank unless all ranks pass the same (name, value) pairs. `what` names the values in the error
+    /// message, for example "options". Collective.
     pub fn require_same(&self, what: &str, values: &[(impl AsRef<str>, impl Display)]) -> Result<()> {
         let ours = values.iter().map(|(name, value)| (name.as_ref().to_owned(), value.to_string()));
         self.decide(ours.collect(), |all| require_equal(what, &all))?
     }
 
-    /// Every release starts with this very exchange.
+    /// Fails unless all ranks run the same version. Collective. Every release must start with exactly this exchange.
     pub(super) fn require_same_release(&self) -> Result<()> {
         require_equal("versions", &self.gather([("ferrybench".into(), env!("CARGO_PKG_VERSION").into())].into())?)
     }
 
-    /// Passes on `ours` if `peer`, which makes the same call, has succeeded too. Otherwise both learn
-    /// why this cannot be done here, and can go on to something else.
+    /// Returns the value in `ours` if both this rank and `peer`, which must make the same call, have succeeded.
+    /// Otherwise both ranks get [`Error::Unavailable`] with the reasons, and the group remains usable.
     pub fn agree<T>(&self, peer: usize, ours: std::result::Result<T, impl Display>) -> Result<T> {
         self.agree_within(peer, ours, self.patience())
     }
 
+    /// Works like [`Self::agree`], with an explicit timeout for the peer's answer.
     pub(crate) fn agree_within<T>(
         &self,
         peer: usize,
@@ -55,7 +57,8 @@ fn require_equal(what: &str, all: &[BTreeMap<String, String>]) -> Result<()> {
         Some(format!("{name} is {first} on rank 0 and {second} on rank {rank}"))
     });
     let mut differences: Vec<_> = differences.collect();
-    // Other commands have other options, which say little beside a difference in one that both have.
+    // Options that only one rank has are listed only if no shared option differs. They usually just follow from the
+    // ranks running different commands.
     if differences.is_empty() {
         for (ours, theirs, owner) in [(&all[0], other, 0), (other, &all[0], rank)] {
             let lone = ours.keys().filter(|&name| !theirs.contains_key(name));
@@ -76,7 +79,7 @@ mod tests {
     use crate::seat::Seat;
 
     #[test]
-    fn a_rank_of_another_release_is_named() {
+    fn a_version_mismatch_names_both_versions() {
         let (ours, mut theirs) = Socket::pair(Domain::UNIX, Type::STREAM, None).unwrap();
         writeln!(theirs, r#"{{"Message":{{"from":1,"to":0,"body":{{"ferrybench":"9.9.9"}}}}}}"#).unwrap();
         let refusal = Group::new(Seat::new(0, 2).with_socket(ours), Duration::from_secs(30)).err();

@@ -1,4 +1,4 @@
-//! Calls that every rank of a group makes together.
+//! Collective operations on the control channel. All of them go through rank 0, and none is on a timed path.
 
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 use crate::stopwatch::Stopwatch;
 
 impl Group {
-    /// Every rank's value, in order, on every rank. Its cost grows with the square of their number.
+    /// Returns every rank's value, in rank order, on every rank. Collective. The cost is quadratic in the group size.
     pub fn gather<T: Serialize + DeserializeOwned>(&self, ours: T) -> Result<Vec<T>> {
         let all = self.broadcast(self.collect(ours)?)?;
         if all.len() != self.size {
@@ -20,7 +20,8 @@ impl Group {
         Ok(all)
     }
 
-    /// Every rank's value, in order, on rank 0. The others get none, and wait for nobody.
+    /// Returns every rank's value, in rank order, on rank 0. Collective. The other ranks get an empty vector and do not
+    /// wait.
     pub fn collect<T: Serialize + DeserializeOwned>(&self, ours: T) -> Result<Vec<T>> {
         if self.rank != 0 {
             return self.send(0, &ours).map(|()| Vec::new());
@@ -28,7 +29,7 @@ impl Group {
         [Ok(ours)].into_iter().chain((1..self.size).map(|rank| self.receive(rank))).collect()
     }
 
-    /// Rank 0's value, on every rank. Rank 0 waits for nobody.
+    /// Returns rank 0's value on every rank. Collective. Rank 0 does not wait for the others.
     pub fn broadcast<T: Serialize + DeserializeOwned>(&self, ours: T) -> Result<T> {
         if self.rank != 0 {
             return self.receive(0);
@@ -36,7 +37,7 @@ impl Group {
         (1..self.size).try_for_each(|rank| self.send(rank, &ours)).map(|()| ours)
     }
 
-    /// Gives each rank its own of the values that rank 0 has, one for each.
+    /// Returns `all[rank]` of rank 0's vector on each rank. Collective. Only rank 0's argument is used.
     pub fn scatter<T: Serialize + DeserializeOwned>(&self, mut all: Vec<T>) -> Result<T> {
         if self.rank != 0 {
             return self.receive(0);
@@ -44,7 +45,7 @@ impl Group {
         (1..self.size).try_for_each(|rank| self.send(rank, &all[rank])).map(|()| all.swap_remove(0))
     }
 
-    /// What rank 0 makes of every rank's value, on every rank.
+    /// Gathers every rank's value, applies `reduce` on rank 0, and returns the result on every rank. Collective.
     pub fn decide<T, U>(&self, ours: T, decide: impl FnOnce(Vec<T>) -> U) -> Result<U>
     where
         T: Serialize + DeserializeOwned,
@@ -54,13 +55,16 @@ impl Group {
         if self.rank == 0 { self.broadcast(decide(all)) } else { self.receive(0) }
     }
 
-    /// Returns once every rank has called it.
+    /// Waits until every rank has called it. Collective.
     pub fn barrier(&self) -> Result<()> {
         self.decide((), drop)
     }
 
-    /// A barrier for ranks that may first have `work` to do with a partner, under deadlines of their own. Rank 0 knows
-    /// the `partners`. Once one of a pair is here, the other has no more work to wait for.
+    /// Waits until every rank has called it, where pairs of ranks may first spend up to `work` under their own
+    /// timeouts. Collective.
+    ///
+    /// `partners` gives each rank's partner, and only rank 0 reads it. A rank's timeout starts when its partner
+    /// arrives, because it then has no work left, or else after `work`.
     pub fn barrier_after(&self, work: Duration, partners: &[Option<usize>]) -> Result<()> {
         if self.rank != 0 {
             return self.send(0, &()).and_then(|()| self.receive_within(0, self.patience().saturating_add(work)));
@@ -82,8 +86,8 @@ impl Group {
         }
     }
 
-    /// The first value that any rank has. Rank 0 leaves last, so that its clock never starts on a rank that is
-    /// still in here.
+    /// Synchronizes the ranks before a timed loop, and returns the value of the lowest rank that has one. Collective.
+    /// Rank 0 leaves last, so that it never starts its clock while another rank is still in the barrier.
     pub fn line_up<T: Serialize + DeserializeOwned>(&self, ours: Option<T>) -> Result<Option<T>> {
         let first = self.decide(ours, |all| all.into_iter().flatten().next())?;
         self.collect(()).map(|_| first)

@@ -1,4 +1,4 @@
-//! How a group ends: by agreement, by bad news, or by force.
+//! Shuts a group down: the normal exit, an abort that is sent to all ranks, and the detection of a hung rank.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
@@ -10,17 +10,19 @@ use crate::error::Error;
 use crate::launcher::Launcher;
 use crate::stopwatch::Stopwatch;
 
-/// How long a rank that has failed waits for the others to notice.
+/// How long a rank that exits with a nonzero code waits for the other ranks to finalize.
 const GRACE: Duration = Duration::from_secs(5);
-/// The same, after it has waited in vain once. The others may have met their deadlines at the same moment.
+/// Replaces [`GRACE`] once a wait has timed out. It is not zero because the other ranks may have timed out at the same
+/// moment.
 const SHORT_GRACE: Duration = Duration::from_millis(500);
 
 impl Group {
-    /// Calls `stuck` on another thread if this process outlives the ranks that it is connected to by the
-    /// timeout. It is then inside some call that has no deadline, such as a wait for a wedged GPU.
+    /// Calls `handler` on another thread if all control connections have closed and this rank still has not called
+    /// [`Self::finalize`] after the timeout (2 s at least). The rank is then stuck in a call that has no timeout, such
+    /// as a wait for a hung GPU.
     pub fn when_stuck(&self, stuck: impl FnOnce() + Send + 'static) {
         let (delay, leaving) = (self.timeout.max(Duration::from_secs(2)), self.leaving.clone());
-        // A run that cannot have this thread is still a run.
+        // If the monitor or its thread cannot be created, the run continues without hang detection.
         let Ok(lookout) = self.lookout() else { return };
         let _ = thread::Builder::new().spawn(move || {
             lookout.await_solitude();
@@ -31,17 +33,18 @@ impl Group {
         });
     }
 
-    /// Tells the others that this rank gives up.
+    /// Notifies the other ranks that this rank has failed. `unavailable` is true if its machine lacks something that
+    /// the run needs.
     pub fn abort(&self, unavailable: bool, message: String) {
         self.state.borrow_mut().announce(Error::Failed { rank: self.name(self.rank), unavailable, message });
     }
 
-    /// Tells the others that this rank's command line is wrong.
+    /// Notifies the other ranks that this rank's command line is invalid.
     pub fn refuse(&self, message: &str) {
         self.state.borrow_mut().announce(Error::Usage(format!("rank {}: {message}", self.rank)));
     }
 
-    /// Waits a moment for news that would explain a broken connection to another rank.
+    /// Waits up to 500 ms for another rank's abort or death, which would explain a broken data connection to it.
     pub fn bad_news(&self) -> Option<Error> {
         let start = Instant::now();
         while self.check().is_ok() && start.elapsed() < Duration::from_millis(500) {
@@ -50,11 +53,11 @@ impl Group {
         self.check().err()
     }
 
-    /// Ends this rank's part, and returns the code to exit with: rank 0's, on every rank.
+    /// Leaves the group and returns the exit code to use, which is rank 0's on every rank. Collective.
     ///
-    /// A launcher ends all ranks once one has failed, so none leaves before rank 0 has written its
-    /// results. If rank 0 does not answer, `unheard` is called, for this rank to give its own account.
-    /// If any rank does not, the launcher is asked to end the job.
+    /// A launcher kills all ranks as soon as one fails, so no rank returns before rank 0 has written its results. If
+    /// rank 0 does not answer, `on_root_lost` is called so that this rank can print its own error, and this rank keeps
+    /// its own code. If a rank does not answer and the code is not 0, the launcher is asked to abort the job.
     pub fn leave(mut self, code: u8, unheard: impl FnOnce()) -> u8 {
         self.leaving.store(true, Relaxed);
         if self.rank != 0 {
@@ -73,13 +76,13 @@ impl Group {
             unheard();
         }
         let code = leaders.unwrap_or(code);
-        // A rank that has sat out the deadline and the grace will not end by itself.
+        // A rank that has missed both the timeout and the grace period will not exit by itself.
         if !all_heard && self.size == 2 {
             self.state.borrow_mut().children.kill();
         }
         match self.launcher.take() {
             Some(launcher) if all_heard || code == 0 => launcher.finish(code),
-            // Slurm has nothing to end where the other rank has died.
+            // If every connection has closed, the other ranks have died, and there is nothing for Slurm to cancel.
             Some(Launcher::Step(_)) if self.state.borrow().channels.iter().all(Option::is_none) => {}
             Some(launcher) => launcher.abort(code),
             None => {}
@@ -93,11 +96,12 @@ impl Group {
         }
     }
 
-    /// Says whether all the ranks that this one is connected to have taken their leave.
+    /// Waits until every directly connected rank has sent [`Frame::Finalize`]. Returns false if the timeout expires or
+    /// the remaining ranks have disconnected.
     fn await_farewells(&self, patience: Duration) -> bool {
         let mut stopwatch = Stopwatch::start();
         loop {
-            // Bad news is old news by now.
+            // An abort no longer matters here: the call only reads the pending frames.
             let _ = self.check();
             let state = self.state.borrow();
             let mut unheard = self.neighbours().filter(|&rank| state.farewells[rank].is_none()).peekable();

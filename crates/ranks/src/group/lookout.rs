@@ -1,5 +1,4 @@
-//! What another thread can learn from the other ranks and tell them, while this rank is inside a call that does
-//! not return.
+//! Lets a watchdog thread detect and send aborts while the rank's main thread is stuck in a blocking call.
 
 use std::net::Shutdown;
 use std::os::fd::AsFd;
@@ -13,14 +12,15 @@ use super::Group;
 use crate::channel::Frame;
 use crate::error::{Error, Result};
 
-/// How far it looks into what is unread.
+/// How many unread bytes of each socket are searched for an abort frame.
 const HORIZON: usize = 64 << 10;
 
-/// Copies of a rank's control sockets, from which it takes nothing.
+/// Duplicates of a rank's control sockets, each with the rank at its other end. The monitor only peeks at them, so the
+/// [`Group`] still receives every frame.
 pub struct Lookout(Vec<(usize, Socket)>);
 
 impl Group {
-    /// One for this rank.
+    /// Creates a monitor of this rank's open control connections, for use on another thread.
     pub fn lookout(&self) -> Result<Lookout> {
         let state = self.state.borrow();
         let open = state.channels.iter().enumerate().filter_map(|(rank, channel)| Some((rank, channel.as_ref()?)));
@@ -30,7 +30,7 @@ impl Group {
 }
 
 impl Lookout {
-    /// Bad news that is waiting to be read.
+    /// Returns the error of an abort frame that has arrived but has not been read yet.
     pub fn told(&self) -> Option<Error> {
         let mut unread = vec![0; HORIZON];
         self.0.iter().find_map(|(_, socket)| {
@@ -42,27 +42,27 @@ impl Lookout {
         })
     }
 
-    /// That, or else a rank that is gone.
+    /// Returns the error of an unread abort frame, or else [`Error::Died`] for a rank whose connection has closed.
     pub fn news(&self) -> Option<Error> {
         let gone = || self.0.iter().find(|(_, socket)| is_closed(socket));
         self.told().or_else(|| Some(Error::Died { rank: gone()?.0, how: "its control channel closed".into() }))
     }
 
-    /// Tells the other ranks why the run is over, and that nothing more will come.
+    /// Sends `error` to the connected ranks as an abort, and shuts the connections down for writing.
     pub fn announce(&self, error: Error) {
         let frame = Frame::Ended(error);
         for (_, socket) in &self.0 {
-            // A rank that cannot be told has ended.
+            // A write fails only if that rank has exited or has stopped reading.
             let _ = frame.write_to(socket).and_then(|()| socket.shutdown(Shutdown::Write));
         }
     }
 
-    /// Whether the ranks that it is connected to have all said their last.
+    /// Returns whether all directly connected ranks have closed their connections.
     pub fn is_alone(&self) -> bool {
         self.0.iter().all(|(_, socket)| is_closed(socket))
     }
 
-    /// Sleeps until they have.
+    /// Blocks until all directly connected ranks have closed their connections.
     pub(super) fn await_solitude(&self) {
         for (_, socket) in &self.0 {
             let _ = retry_on_intr(|| poll(&mut [PollFd::new(socket, PollFlags::RDHUP)], None));

@@ -1,7 +1,7 @@
-//! The ranks of a run, and messages between any two of them.
+//! The group of all ranks of a run, and control messages between any two of them.
 //!
-//! Every rank has one connection, to rank 0, which passes on the messages of the others whenever it
-//! waits. None of this is on a timed path.
+//! The topology is a star: every other rank has one connection, to rank 0. Rank 0 forwards the messages between other
+//! ranks whenever it waits. No control message is on a timed path.
 
 mod agreement;
 mod collectives;
@@ -34,63 +34,69 @@ use crate::launcher::{Launcher, Mpi};
 use crate::seat::Seat;
 use crate::stopwatch::Stopwatch;
 
-/// A rank that is still awake leaves a barrier together with its peer; a sleeping one, much later.
+/// How long a wait busy-polls before it starts to sleep. A polling rank leaves a barrier together with its peer, and a
+/// sleeping rank leaves much later.
 const STAY_AWAKE: Duration = Duration::from_millis(2);
+/// The longest single sleep during a wait.
 const NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
-/// Between two turns of an MPI library.
+/// Replaces [`SLEEP_INTERVAL`] under MPI, whose progress engine is called between sleeps.
 const SHORT_NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000 };
-/// How much longer than rank 0 the others wait, since it knows better which of many is late.
+/// How much longer than rank 0 the other ranks wait in a group of three or more. Rank 0 should time out first, because
+/// only it knows which rank is late.
 const DEFERENCE: Duration = Duration::from_secs(1);
 
-/// This process's view of all the ranks.
+/// This process's handle on all ranks of a run, similar to an MPI communicator for control messages.
 pub struct Group {
     rank: usize,
     size: usize,
     local_rank: usize,
-    /// In a pair, the numbers that its ranks have among all.
+    /// The world ranks of the two members, if the group was made by [`Self::split_pair`].
     names: Option<[usize; 2]>,
-    /// By rank.
+    /// The node of each rank, indexed by rank.
     nodes: Vec<Node>,
-    /// Where rank 0 listens, as this rank knows it, if the ranks are two shells.
+    /// Rank 0's address as this rank sees it, if the ranks were started by hand with `--listen` and `--connect`.
     pub(crate) paired_at: Option<SocketAddr>,
     pub(crate) timeout: Duration,
-    /// How much longer than that a message may take.
+    /// The time that [`Self::extend_timeout`] adds to `timeout` for control messages.
     slack: Cell<Duration>,
     pub(crate) shares_core: Cell<bool>,
     mpi: Option<&'static dyn Mpi>,
     state: RefCell<State>,
     launcher: Option<Launcher>,
-    /// Set once this rank is known not to be stuck.
+    /// Set when [`Self::finalize`] starts, which shows the hang detector that this rank is not stuck.
     leaving: Arc<AtomicBool>,
 }
 
+/// The part of a group that changes as frames are sent and received.
 struct State {
-    /// By the rank at the other end. Closed before `children` waits for them to end.
+    /// The open connections, indexed by peer rank. This field comes before `children`, so that the connections close
+    /// before the drop of `children` waits for the processes.
     channels: Vec<Option<Channel>>,
-    /// By sender.
+    /// The messages that have arrived but have not been consumed, indexed by sender.
     inbox: Vec<VecDeque<serde_json::Value>>,
-    /// The exit codes of the ranks that have taken their leave.
+    /// The exit code of each rank that has sent [`Frame::Finalize`].
     farewells: Vec<Option<u8>>,
-    /// The first bad news.
+    /// The first error that aborted the run, on this rank or on another.
     ended: Option<Error>,
-    /// Whether a wait has passed its deadline.
+    /// Whether any wait has timed out.
     timed_out: bool,
     children: Children,
 }
 
 impl Group {
-    /// Becomes rank 0 of `size`, and starts the others on this node with this process's command line.
-    /// A wait fails after `timeout` without progress.
+    /// Makes this process rank 0 of `size` ranks, and starts the others on this node with the same command line. A wait
+    /// fails after `timeout` without progress.
     pub fn start(size: usize, timeout: Duration) -> Result<Self> {
         let mut seat = Seat::host(size);
         for rank in 1..size {
             let refused = |error| Error::Unavailable(format!("cannot start rank {rank}: {error}"));
-            // Those that have started would each tell of rank 0's death.
+            // On failure the ranks that have already started are killed, or each would report that rank 0 died.
             seat.start_rank(rank).inspect_err(|_| seat.children.kill()).map_err(refused)?;
         }
         Self::new(seat, timeout)
     }
 
+    /// Forms the group over connected sockets: checks the versions and exchanges the ranks' nodes. Collective.
     pub(crate) fn new(seat: Seat, timeout: Duration) -> Result<Self> {
         let Seat { rank, size, local_rank, names, paired_at, sockets, children, .. } = seat;
         let channels = sockets.into_iter().map(|socket| socket.map(|socket| Channel::new(socket, timeout)).transpose());
@@ -118,7 +124,7 @@ impl Group {
             launcher: None,
             leaving: Arc::default(),
         };
-        // Every release starts with this very message.
+        // The version check must be the first message in every release.
         group.require_same_release()?;
         group.nodes = group.gather(Node::here())?;
         let neighbours = group.nodes[..rank].iter().filter(|node| node.is_same(&group.nodes[rank])).count();
@@ -131,37 +137,38 @@ impl Group {
         Self { launcher, mpi, ..self }
     }
 
-    /// This process's rank.
+    /// Returns this process's rank in the group.
     pub fn rank(&self) -> usize {
         self.rank
     }
 
-    /// The number that a rank has among all. That is its own, unless this is a [pair](Self::pair_with).
+    /// Translates a rank of this group to its world rank. The two differ only after [`Self::split_pair`].
     pub fn name(&self, rank: usize) -> usize {
         self.names.map_or(rank, |names| names[rank])
     }
 
-    /// How many ranks there are.
+    /// Returns the number of ranks in the group.
     pub fn size(&self) -> usize {
         self.size
     }
 
-    /// This process's number among the ranks of its node.
+    /// Returns this process's index among the ranks on its node.
     pub fn local_rank(&self) -> usize {
         self.local_rank
     }
 
-    /// Those that it has a connection to.
+    /// Returns the ranks to which this rank has a direct connection.
     fn neighbours(&self) -> Range<usize> {
         if self.rank == 0 { 1..self.size } else { 0..1 }
     }
 
-    /// Where a rank runs.
+    /// Returns the node on which `rank` runs.
     pub fn node(&self, rank: usize) -> &Node {
         &self.nodes[rank]
     }
 
-    /// Every rank, in the first set whose first rank is on a node like its own.
+    /// Partitions the ranks by node. Each rank joins the first set whose first member's node matches its own according
+    /// to `matches`.
     pub fn sets(&self, alike: impl Fn(&Node, &Node) -> bool) -> Vec<Vec<usize>> {
         let mut sets: Vec<Vec<usize>> = Vec::new();
         for rank in 0..self.size() {
@@ -173,28 +180,31 @@ impl Group {
         sets
     }
 
-    /// Says whether another rank runs on this rank's core, so that spinning would only delay it.
+    /// Records whether another rank runs on this rank's core. If so, waits yield the core instead of spinning.
     pub fn set_shares_core(&self, shares: bool) {
         self.shares_core.set(shares);
     }
 
-    /// Lets messages take this much longer than the timeout, for ranks that have deadlines of their own to sit out.
+    /// Lets control messages take `extra` longer than the timeout, for peers that may first have to wait for timeouts
+    /// of their own. It replaces any earlier extension.
     pub fn set_slack(&self, slack: Duration) {
         self.slack.set(slack);
     }
 
+    /// Returns how long this rank waits for a control message.
     pub(crate) fn patience(&self) -> Duration {
         let deference = if self.rank > 0 && self.size > 2 { DEFERENCE } else { Duration::ZERO };
         self.timeout.saturating_add(self.slack.get()).saturating_add(deference)
     }
 
-    /// Sends `ours` to `peer`, which makes the same call, and returns what it sent.
+    /// Sends `ours` to `peer`, which must make the same call, and returns the peer's value.
     pub fn exchange<T: Serialize + DeserializeOwned>(&self, peer: usize, ours: &T) -> Result<T> {
         self.send(peer, ours)?;
         self.receive(peer)
     }
 
-    /// Fails if any rank has died or given up.
+    /// Reads and dispatches all frames that have arrived, without waiting for more. Fails if any rank has died or
+    /// aborted.
     pub(crate) fn check(&self) -> Result<()> {
         let mut state = self.state.borrow_mut();
         for rank in 0..self.size {
@@ -215,7 +225,8 @@ impl Group {
         state.ended.clone().map_or(Ok(()), Err)
     }
 
-    /// Rank 0 hears each rank's own messages, and the others hear those that are for them.
+    /// Rejects a misrouted message. Rank 0 accepts a message only from its sender's own connection, and other ranks
+    /// accept only messages that are addressed to them.
     fn require_route(&self, neighbour: usize, arrival: Arrival) -> Result<Arrival> {
         let Arrival::Frame(Frame::Message { from, to, .. }) = arrival else { return Ok(arrival) };
         if from.max(to) < self.size && if self.rank == 0 { from == neighbour } else { to == self.rank } {
@@ -224,7 +235,7 @@ impl Group {
         Err(Error::channel(format!("rank {} sent a stray message, from {from} to {to}", self.name(neighbour))))
     }
 
-    /// Whether a message from a rank is waiting.
+    /// Returns whether a message from rank `from` is ready. A message that has arrived takes precedence over an abort.
     pub(crate) fn has_message(&self, from: usize) -> Result<bool> {
         if !self.state.borrow().inbox[from].is_empty() {
             return Ok(true);
@@ -244,7 +255,7 @@ impl Group {
             Some(Err(error)) if error.kind() == ErrorKind::WouldBlock => {
                 Err(state.stalled(self.name(hop), self.timeout))
             }
-            // A closed connection shows when it is read, after the last words of its rank.
+            // A closed connection is reported by the next read, after the last frames that its rank sent.
             _ => Ok(()),
         }
     }
@@ -266,13 +277,14 @@ impl Group {
             .map_err(|error| misread(&format!("a message from rank {}", self.name(from)), &error))
     }
 
-    /// Passes a moment of a wait that has lasted so long.
+    /// Runs one step of a wait that has lasted for `waited`: calls MPI's progress engine, and then yields or sleeps.
     fn idle(&self, waited: Duration) {
         self.mpi.iter().for_each(|mpi| mpi.progress());
         if waited > STAY_AWAKE { self.nap() } else { thread::yield_now() }
     }
 
-    /// Sleeps, with no deadline, until a rank says something or `other` is readable or closed.
+    /// Blocks, with no timeout, until a control frame arrives or `other` is readable or closed. Returns at once if a
+    /// message or an abort is already pending.
     pub fn sleep_beside(&self, other: impl AsFd) {
         let state = self.state.borrow();
         let sockets = state.channels.iter().flatten().map(AsFd::as_fd).chain([other.as_fd()]);
@@ -282,15 +294,15 @@ impl Group {
         }
     }
 
-    /// Sleeps until something arrives, or for a moment.
+    /// Sleeps until a frame arrives or the sleep interval ends.
     fn nap(&self) {
         let state = self.state.borrow();
         let mut sockets: Vec<_> = state.channels.iter().flatten().map(|to| PollFd::new(to, PollFlags::IN)).collect();
-        // An interrupted sleep is only a shorter one.
+        // An interrupted poll only shortens the sleep.
         let _ = poll(&mut sockets, Some(if self.mpi.is_some() { &SHORT_NAP } else { &NAP }));
     }
 
-    /// The error for a rank that has passed the deadline. After it, `leave` does not wait long for that rank.
+    /// Returns the error for a wait on `rank` that has timed out. Afterwards [`Self::finalize`] waits only briefly.
     pub fn stalled(&self, rank: usize) -> Error {
         self.state.borrow_mut().stalled(self.name(rank), self.timeout.saturating_add(self.slack.get()))
     }
@@ -302,7 +314,7 @@ impl State {
         Error::Stalled { rank, timeout }
     }
 
-    /// Keeps the first bad news, and passes it on to whoever still listens.
+    /// Records the error and sends it on every open connection, unless the run has already been aborted.
     fn announce(&mut self, error: Error) {
         if self.ended.is_none() {
             for channel in self.channels.iter_mut().flatten() {
@@ -312,12 +324,14 @@ impl State {
         }
     }
 
-    /// After a frame that is lost, the next would be taken for it.
+    /// Aborts the run and closes a connection after an invalid frame. If it stayed open, the next message would be
+    /// mistaken for the lost one.
     fn hang_up(&mut self, rank: usize, error: Error) {
         self.announce(error);
         self.channels[rank] = None;
     }
 
+    /// Drops the connection of a rank that has closed it, and aborts the run with [`Error::Died`].
     fn bury(&mut self, rank: usize, name: usize) {
         self.channels[rank] = None;
         let how = self.children.status(rank).map_or("its control channel closed".into(), |status| status.to_string());

@@ -1,4 +1,4 @@
-//! Further groups that come of one: a pair of its ranks, or their successors in new processes.
+//! Derives new groups from a group: a pair of its ranks, or the same ranks in child processes.
 
 use std::process::Command;
 
@@ -7,8 +7,8 @@ use crate::error::{Error, Result};
 use crate::seat::{self, Seat};
 
 impl Group {
-    /// A group of this rank and `peer`, which makes the same call. The lower is its rank 0. It has a connection
-    /// of its own, so it needs nothing of the others, and its failure is not theirs.
+    /// Creates a group of this rank and `peer`, which must make the same call. The lower rank becomes rank 0. The pair
+    /// has its own connection, so it does not depend on the other ranks, and its failure does not abort them.
     pub fn pair_with(&self, peer: usize) -> Result<Self> {
         let seat = Seat {
             local_rank: Some(self.local_rank),
@@ -20,7 +20,8 @@ impl Group {
         Ok(Self { mpi: self.mpi, shares_core: self.shares_core.clone(), ..pair })
     }
 
-    /// Makes the processes of all ranks' commands a group like this one. It takes their standard input.
+    /// Sets up `command` so that the children of all ranks form a new group with the same ranks. Collective. The
+    /// child's control socket replaces its standard input.
     pub fn bequeath(&self, command: &mut Command) -> Result<()> {
         let sockets =
             self.neighbours().map(|rank| self.socket_to(rank, None).map(Into::into)).collect::<Result<_>>()?;

@@ -1,8 +1,8 @@
-//! Which launcher started this process, going by its variables.
+//! Detects from environment variables which launcher started this process, and with which rank.
 //!
-//! Launchers run inside one another, and the outer one's variables stay behind: under `mpirun` in a Slurm job,
-//! every rank may see `SLURM_PROCID=0`. So the innermost counts, and Slurm is always the outermost. A copy that
-//! its launcher started alone starts its own ranks.
+//! Launchers can be nested, and the outer launcher's variables stay set: under `mpirun` in a Slurm job, every rank may
+//! see `SLURM_PROCID=0`. The innermost launcher therefore takes precedence, and Slurm counts as the outermost. A
+//! process that is the only task of its launcher counts as not launched, and starts its own ranks.
 
 mod others;
 
@@ -10,48 +10,48 @@ use std::env;
 use std::io::{self, IsTerminal};
 use std::sync::LazyLock;
 
-/// What a launcher has told this process.
+/// What the launcher's environment variables say about this process and its job.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Job {
-    /// For people to read.
+    /// The launcher's name, as messages print it.
     pub(crate) kind: &'static str,
     pub(crate) rank: usize,
-    /// Some launchers tell it only through their service.
+    /// The number of ranks. It is `None` if no variable gives it: some launchers report it only through PMI or PMIx.
     pub(crate) size: Option<usize>,
-    /// Its number among the ranks of its node.
+    /// This process's index among the ranks on its node.
     pub(crate) local_rank: Option<usize>,
     /// Whether all ranks are known to be on this node.
     pub(crate) one_node: bool,
     pub(crate) service: Service,
 }
 
-/// How the ranks can tell one another where they are.
+/// The service through which the launcher lets ranks exchange their addresses.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Service {
-    /// PMI-1, on a socket that is already open.
+    /// PMI-1 on an inherited socket, whose descriptor is in `PMI_FD`.
     PmiDescriptor(i32),
-    /// PMI-1, at `HOST:PORT`.
+    /// PMI-1 at the `HOST:PORT` in `PMI_PORT`.
     PmiPort(String),
     Pmix,
-    /// They cannot, and have to work it out.
+    /// There is no service, so every rank derives rank 0's address from these values.
     None {
-        /// Rank 0 is on one of them, most likely the first.
+        /// The hosts on which rank 0 may run, with the most likely first.
         hosts: Vec<String>,
-        /// The same on every rank, and in no other job.
+        /// A string that is the same on every rank and differs between jobs.
         job: String,
-        /// The name under which Slurm can end them.
+        /// The Slurm step as `JOB.STEP`, which `scancel` takes to end the ranks.
         step: Option<String>,
-        /// A random number that the launcher has given to the ranks of this job alone.
+        /// A random number that the launcher gives only to the ranks of this job.
         secret: Option<String>,
     },
-    /// Only the launcher's MPI can talk to it.
+    /// The launcher has a service that only its own MPI library can use.
     OnlyMpi {
-        /// The one that shows the launcher.
+        /// The environment variable that identified the launcher.
         variable: &'static str,
     },
-    /// They cannot meet at all.
+    /// The ranks have no way to find each other.
     Unusable {
-        /// The one that shows the launcher.
+        /// The environment variable that identified the launcher.
         variable: &'static str,
     },
 }
@@ -59,17 +59,19 @@ pub(crate) enum Service {
 const LOCAL_RANKS: [&str; 3] = ["MV2_COMM_WORLD_LOCAL_RANK", "MVP_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID"];
 const LOCAL_SIZES: [&str; 3] = ["MV2_COMM_WORLD_LOCAL_SIZE", "MVP_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"];
 const SLURMS_NAMESPACE: &str = "slurm.pmix.";
-/// The most hosts of a step that are tried for rank 0.
+/// How many of a Slurm step's hosts, from the start of its list, are tried when connecting to rank 0.
 const MOST_HOSTS: usize = 2;
 
+/// A function that looks up environment variables, which tests replace with recorded environments.
 struct Variables<F>(F);
 
 impl Job {
-    /// Read once, since an MPI library sets some of these variables itself as it starts.
+    /// Returns this process's launch, or `None` if no launcher started it as one of several tasks. The environment is
+    /// read only once, because an MPI library sets some of these variables during `MPI_Init`.
     pub(crate) fn here() -> Option<Self> {
         static HERE: LazyLock<Option<Job>> = LazyLock::new(|| {
             let job = Job::from_variables(|name| env::var(name).ok());
-            // Of the tasks of `srun --pty`, only the one with the terminal runs what its user types.
+            // Under `srun --pty`, only the task with the terminal runs the user's commands, so it is not a rank.
             job.filter(|job| job.kind != "srun" || !io::stdin().is_terminal())
         });
         HERE.clone()
@@ -88,7 +90,8 @@ impl Job {
         jobs.into_iter().flatten().next().filter(|job| job.size != Some(1))
     }
 
-    /// Why a process does not run, if it has not met the other ranks through MPI. None if they can meet without MPI.
+    /// Returns the error message for a process that has not connected through MPI, or `None` if the ranks can connect
+    /// without MPI.
     pub(crate) fn refusal(&self) -> Option<String> {
         let (variable, obstacle) = match self.service {
             Service::OnlyMpi { variable } => (variable, "its ranks can meet only through its MPI"),
@@ -110,7 +113,7 @@ impl<F: Fn(&str) -> Option<String>> Variables<F> {
         self.0(name).filter(|text| !text.is_empty())
     }
 
-    /// The first of these that is a number.
+    /// Returns the value of the first of these variables that holds a number.
     fn number(&self, names: &[&str]) -> Option<usize> {
         names.iter().find_map(|name| self.text(name)?.parse().ok())
     }
@@ -119,7 +122,8 @@ impl<F: Fn(&str) -> Option<String>> Variables<F> {
         names.iter().map(|name| self.text(name).unwrap_or_default()).collect::<Vec<_>>().join(" ")
     }
 
-    /// `RANK` and `WORLD_SIZE` alone prove nothing: some platforms set them in every shell.
+    /// Detects `torchrun`. `RANK` and `WORLD_SIZE` alone are not enough, because some platforms set them in every
+    /// shell.
     fn torchrun(&self) -> Option<Job> {
         self.text("TORCHELASTIC_RUN_ID")?;
         let size = self.number(&["WORLD_SIZE"])?;
@@ -134,7 +138,7 @@ impl<F: Fn(&str) -> Option<String>> Variables<F> {
         })
     }
 
-    /// Open MPI, and others of its kind.
+    /// Detects Open MPI's `mpirun` and other PMIx launchers, except Slurm.
     fn pmix(&self) -> Option<Job> {
         self.text("PMIX_NAMESPACE").filter(|namespace| !namespace.starts_with(SLURMS_NAMESPACE))?;
         let (rank, size) = (self.number(&["PMIX_RANK"])?, self.number(&["OMPI_COMM_WORLD_SIZE"]));
@@ -144,7 +148,7 @@ impl<F: Fn(&str) -> Option<String>> Variables<F> {
         Some(Job { kind: "PMIx", rank, size, local_rank, one_node, service: Service::Pmix })
     }
 
-    /// Hydra and `mpirun_rsh`, and others of their kind.
+    /// Detects Hydra, `mpirun_rsh` and other PMI-1 launchers, except Slurm.
     fn pmi(&self) -> Option<Job> {
         if self.text("SLURM_STEP_ID").and(self.text("PMI_JOBID")).is_some() && self.number(&LOCAL_RANKS).is_none() {
             return None;
@@ -165,7 +169,8 @@ impl<F: Fn(&str) -> Option<String>> Variables<F> {
         self.text("PMI_FD")?.parse().ok().map(Service::PmiDescriptor)
     }
 
-    /// A batch script has `SLURM_NTASKS` too, but is in no step. A service counts if it is of this very step.
+    /// Detects a step of `srun`. A batch script also has `SLURM_NTASKS`, but has no step. PMI and PMIx variables are
+    /// used only if they belong to this step and not to an outer one.
     fn slurm(&self) -> Option<Job> {
         let step = format!("{}.{}", self.number(&["SLURM_JOB_ID"])?, self.number(&["SLURM_STEP_ID"])?);
         let is_of_step = |name, prefix| self.text(name) == Some(format!("{prefix}{step}"));
@@ -174,10 +179,10 @@ impl<F: Fn(&str) -> Option<String>> Variables<F> {
         } else if let Some(descriptor) = self.descriptor().filter(|_| is_of_step("PMI_JOBID", "")) {
             descriptor
         } else {
-            // Each part of a heterogeneous job has another port.
+            // The components of a heterogeneous job have different ports, so there the port is left out.
             let port = self.text("SLURM_SRUN_COMM_PORT").filter(|_| self.text("SLURM_HET_SIZE").is_none());
             let job = format!("{step} {} {}", self.join(&["SLURM_JOB_UID"]), port.unwrap_or_default());
-            // That of `--mpi=cray_shasta`.
+            // `srun --mpi=cray_shasta` sets this secret.
             let secret = self.text("PMI_SHARED_SECRET").filter(|secret| secret != "0");
             Service::None { hosts: hosts(&self.text("SLURM_STEP_NODELIST")?), job, step: Some(step), secret }
         };
@@ -192,7 +197,7 @@ impl<F: Fn(&str) -> Option<String>> Variables<F> {
     }
 }
 
-/// The first few of one of Slurm's lists, such as `rack[1-2]node[07,09],login`.
+/// Expands the first [`MAX_HOSTS`] names of a Slurm host list, such as `rack[1-2]node[07,09],login`.
 fn hosts(list: &str) -> Vec<String> {
     let (mut hosts, mut starts, mut rest) = (Vec::new(), vec![String::new()], list);
     while hosts.len() < MOST_HOSTS && !starts.is_empty() {
@@ -212,7 +217,7 @@ fn hosts(list: &str) -> Vec<String> {
     hosts
 }
 
-/// Those of `7` or `07-12`, with their leading zeroes.
+/// Expands a range such as `7` or `07-12`, and keeps its leading zeros.
 fn numbers(range: &str) -> impl Iterator<Item = String> {
     let (first, last) = range.split_once('-').unwrap_or((range, range));
     let bounds = first.parse::<u64>().ok().zip(last.parse().ok());

@@ -1,4 +1,5 @@
-//! The launchers that start several copies of a program, and the services through which those copies meet.
+//! Support for job launchers such as `mpirun`, `srun` and `torchrun`: detects them, broadcasts rank 0's address through
+//! PMI, PMIx or MPI, and finalizes or aborts the job.
 
 mod environment;
 mod mpi;
@@ -20,29 +21,30 @@ pub use self::pmi_relay::PmiRelay;
 use self::pmix::Pmix;
 use crate::error::{Error, Result};
 
-/// How long a launcher may take to hear that a rank is leaving.
+/// How long the launcher may take to acknowledge a finalize or an abort.
 const PARTING: Duration = Duration::from_secs(3);
 
-/// Room for what rank 0 tells the others through MPI.
+/// The size of the fixed buffer in which MPI broadcasts rank 0's token and addresses.
 const INVITATION_BYTES: usize = 1024;
 
-/// This process's rank, if a launcher started it as one of several.
+/// Returns this process's rank, if a launcher started it as one of several tasks.
 pub fn launcher_rank() -> Option<usize> {
     Job::here().map(|job| job.rank)
 }
 
-/// How many there are, if the launcher has told it.
+/// Returns the number of ranks, if the launcher's environment variables give it.
 pub fn launcher_size() -> Option<usize> {
     Job::here()?.size
 }
 
-/// Its number among the ranks of its node, if a launcher has told it.
+/// Returns this process's index among the ranks on its node, if the launcher's environment variables give it.
 pub fn launcher_local_rank() -> Option<usize> {
     Job::here()?.local_rank
 }
 
-/// Has a launcher that serves PMI end every rank with this code, for an MPI library that cannot ask for that. Hydra
-/// would otherwise report the signal with which it ends the other ranks. `srun` does so after an abort, so it gets none.
+/// Asks a PMI-1 launcher to end all ranks with this exit code, when the MPI library cannot make that request. Hydra
+/// would otherwise report the signal with which it kills the other ranks. Does nothing under `srun`, where an abort
+/// request is what causes the signal to be reported.
 pub fn abort_through_pmi(code: u8, relay: Option<&PmiRelay>) {
     let Some(job) = Job::here().filter(|job| job.kind != "srun") else { return };
     let pmi = match &job.service {
@@ -55,7 +57,7 @@ pub fn abort_through_pmi(code: u8, relay: Option<&PmiRelay>) {
     pmi.into_iter().for_each(|pmi| Launcher::Pmi(pmi).abort(code));
 }
 
-/// This process's parent, its parent, and so on.
+/// Returns the PIDs of this process's ancestors, starting with its parent.
 fn ancestors() -> impl Iterator<Item = u32> {
     let parent = |process: &u32| {
         let status = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
@@ -64,18 +66,18 @@ fn ancestors() -> impl Iterator<Item = u32> {
     iter::successors(parent(&process::id()), parent)
 }
 
-/// An open line to the launcher, which has to be told when the rank is done with it.
+/// An open connection to the launcher. It must be finalized or aborted before the rank exits.
 pub(crate) enum Launcher {
     Pmi(Pmi),
     Pmix(Pmix),
-    /// A Slurm step without either, by its name.
+    /// A Slurm step without PMI or PMIx, as `JOB.STEP`. It can only be canceled.
     Step(String),
-    /// MPI, which has the line.
+    /// An initialized MPI library, which owns the connection to the launcher.
     Mpi(&'static dyn Mpi),
 }
 
 impl Launcher {
-    /// Opens the line of a job that has one. Returns the number of ranks too.
+    /// Connects to the job's PMI or PMIx service, if it has one. Returns the client and the number of ranks.
     pub(crate) fn open(job: &Job, timeout: Duration) -> Result<Option<(Self, usize)>> {
         let pmi = |(pmi, size)| (Self::Pmi(pmi), size);
         let opened = match &job.service {
@@ -92,7 +94,8 @@ impl Launcher {
         })
     }
 
-    /// Gives every rank the text that rank 0 has, which holds no space or `=`. The others have none.
+    /// Returns rank 0's `text` on every rank. Collective. The text must not contain a space or `=`, and the other ranks
+    /// must pass an empty string.
     pub(crate) fn broadcast(&mut self, rank: usize, text: String, timeout: Duration) -> Result<String> {
         let heard = match self {
             Self::Pmi(pmi) => pmi.broadcast(rank, &text),
@@ -107,9 +110,9 @@ impl Launcher {
         heard.map_err(|why| Error::Unmet(format!("the ranks did not meet through the launcher: {why}")))
     }
 
-    /// Says that this rank ends of its own accord. All of them have to.
+    /// Notifies the launcher that this rank is exiting normally. Every rank must call it.
     pub(crate) fn finish(self, code: u8) {
-        // A launcher that does not listen any more is no reason to spoil a run.
+        // A launcher that no longer responds is not a reason to fail a completed run.
         let _ = match self {
             Self::Pmi(pmi) => pmi.finish(PARTING),
             Self::Pmix(pmix) => within(PARTING, move || pmix.finish()),
@@ -118,10 +121,10 @@ impl Launcher {
         };
     }
 
-    /// Ends every rank of the job, this one included.
+    /// Asks the launcher to end every rank of the job, including this one.
     pub(crate) fn abort(self, code: u8) {
         await_output_read();
-        // The exit code may still do it.
+        // If the request fails, this rank's exit code may still make the launcher end the job.
         let _ = match self {
             Self::Pmi(pmi) => pmi.abort(code, PARTING),
             Self::Pmix(pmix) => within(PARTING, move || pmix.abort(code)),
@@ -134,7 +137,8 @@ impl Launcher {
     }
 }
 
-/// Puts a deadline on a call that has none.
+/// Runs a blocking call on a new thread and waits for it for at most `timeout`. After a timeout the thread keeps
+/// running.
 fn within<T: Send + 'static>(
     timeout: Duration,
     call: impl FnOnce() -> std::result::Result<T, String> + Send + 'static,

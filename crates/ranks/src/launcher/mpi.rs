@@ -1,4 +1,4 @@
-//! The MPI that belongs to the launcher: where its library is, and what ranks ask of it once it has started.
+//! Finds the MPI library that matches the launcher, and defines the MPI operations that the bootstrap needs.
 
 use std::path::{Path, PathBuf};
 use std::{env, fs};
@@ -6,26 +6,27 @@ use std::{env, fs};
 use super::{Job, Service, ancestors};
 
 const OPEN_MPI: &[&str] = &["libmpi.so.40"];
-/// The name that MPICH's ABI goes by, and then Debian's, Cray's and MVAPICH's.
+/// The standard soname of the MPICH ABI, followed by those of Debian's MPICH, Cray MPICH and MVAPICH.
 const MPICH: &[&str] = &["libmpi.so.12", "libmpich.so.12", "libmpi_cray.so.12", "libmpi.so.0"];
-/// The programs that start ranks on a node.
+/// The programs with which MPI launchers start the ranks on a node.
 const STARTERS: [&str; 7] = ["orterun", "orted", "prte", "prted", "hydra_pmi_proxy", "mpiexec.hydra", "mpispawn"];
 
-/// An MPI that has started.
+/// An MPI library on which `MPI_Init` has succeeded.
 pub trait Mpi: Sync {
-    /// This process's rank, and how many there are.
+    /// Returns this process's rank in `MPI_COMM_WORLD` and the size of that communicator.
     fn place(&self) -> (usize, usize);
-    /// Gives every rank the bytes of rank 0.
+    /// Copies rank 0's bytes to every rank. Collective.
     fn broadcast(&self, bytes: &mut [u8]) -> Result<(), String>;
-    /// Lets it work, while this rank waits for something else.
+    /// Runs the library's progress engine while this rank waits for something else.
     fn progress(&self);
-    /// Ends it, on every rank.
+    /// Finalizes MPI before the process exits with `code`. Collective.
     fn finish(&self, code: u8);
-    /// Has the launcher end every rank.
+    /// Asks the launcher to end every rank with the exit code `code`.
     fn abort(&self, code: u8);
 }
 
-/// The files that may be the launcher's MPI, the likeliest first. None if no launcher that has one started this.
+/// Returns the files that may be the launcher's MPI library, with the most likely first. Returns `None` without a
+/// launcher, and under `torchrun`.
 pub fn mpi_libraries() -> Option<Vec<PathBuf>> {
     let names = match Job::here() {
         Some(Job { kind: "torchrun", .. }) => return None,
@@ -41,8 +42,10 @@ pub fn mpi_libraries() -> Option<Vec<PathBuf>> {
     Some(candidates(&names, starter.as_deref(), env::split_paths(&path)))
 }
 
-/// Whether it is plain that an MPI goes with the launcher. Slurm has none of its own, so there one has to be on the
-/// library path: a stray one may end the job when it is started. So may Open MPI in a step without PMIx.
+/// Returns whether the launcher clearly has a matching MPI library.
+///
+/// Slurm has no MPI of its own, so under `srun` a library must be on `LD_LIBRARY_PATH`: initializing an unrelated
+/// library may end the job. Open MPI may also end the job in a step without PMIx, so it does not count there.
 pub fn launcher_has_mpi() -> bool {
     mpi_libraries().is_some_and(|files| match Job::here() {
         Some(Job { kind: "srun", service, .. }) => {
@@ -54,12 +57,13 @@ pub fn launcher_has_mpi() -> bool {
     })
 }
 
-/// If the ranks can meet only through MPI, what to tell a user whose MPI does not start.
+/// Returns the error message for a failed MPI initialization, if the ranks can connect only through MPI.
 pub fn refusal_without_mpi() -> Option<String> {
     Job::here().filter(|job| matches!(job.service, Service::OnlyMpi { .. }))?.refusal()
 }
 
-/// A library that does not understand the launcher takes each process for a job of its own. `remedy` says how to choose another.
+/// Fails unless MPI's world has several ranks, and as many as the launcher started. A library that does not match the
+/// launcher treats each process as a job of its own. `remedy` is the advice on how to select another library.
 pub fn require_belonging(mpi: &dyn Mpi, remedy: &str) -> Result<(), String> {
     let (rank, size) = mpi.place();
     if size > 1 && Job::here().and_then(|job| job.size).is_none_or(|started| started == size) {
@@ -72,7 +76,7 @@ pub fn require_belonging(mpi: &dyn Mpi, remedy: &str) -> Result<(), String> {
     ))
 }
 
-/// A further remedy for an MPI that does not start, if the launcher is `srun`.
+/// Returns extra advice for a failed MPI initialization under `srun`, and an empty string under other launchers.
 pub fn srun_advice() -> &'static str {
     match Job::here() {
         Some(Job { kind: "srun", .. }) => ", or give srun --mpi=pmix for Open MPI and --mpi=pmi2 for MPICH's kind",
@@ -80,7 +84,8 @@ pub fn srun_advice() -> &'static str {
     }
 }
 
-/// Beside the launcher, unless that is the system's; on the library path, folder by folder; and by name alone.
+/// Lists library candidates in search order: those in the launcher's installation prefix unless it is `/usr`, then
+/// those in each directory of `path`, and last the bare names for the dynamic loader to resolve.
 fn candidates(names: &[&str], starter: Option<&Path>, path: impl Iterator<Item = PathBuf>) -> Vec<PathBuf> {
     let prefix = starter.and_then(|program| program.ancestors().nth(2)).filter(|&prefix| prefix != Path::new("/usr"));
     let beside =

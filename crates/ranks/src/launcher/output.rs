@@ -1,4 +1,4 @@
-//! What a rank has printed, on its way to the launcher.
+//! Waits for the launcher to read a rank's output, so that an abort does not discard the last messages.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -8,15 +8,16 @@ use std::time::{Duration, Instant};
 use rustix::fs::{FileType, fstat};
 use rustix::io::ioctl_fionread;
 
-/// A launcher that has stopped reading must not keep a job from ending.
+/// The wait is bounded, because a launcher that has stopped reading must not keep the job from ending.
 const PATIENCE: Duration = Duration::from_secs(1);
 
-/// Waits until the launcher has read this process's output. Hydra drops what it has not read when it hears of an abort.
+/// Waits up to 1 s until the launcher has read this process's standard output and standard error. Hydra discards unread
+/// output when it receives an abort.
 pub fn await_output_read() {
     await_read(&[io::stdout().as_fd(), io::stderr().as_fd()], PATIENCE);
 }
 
-/// Says whether they were.
+/// Waits until all pipes among `outputs` are empty. Returns false if the timeout expires first.
 fn await_read(outputs: &[BorrowedFd], patience: Duration) -> bool {
     let is_pipe = |output| fstat(output).is_ok_and(|status| FileType::from_raw_mode(status.st_mode).is_fifo());
     let start = Instant::now();

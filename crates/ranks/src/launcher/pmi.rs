@@ -1,4 +1,4 @@
-//! PMI-1: lines of `name=value` words, each answered by one such line.
+//! A minimal PMI-1 client. Each request is a line of `name=value` fields, and so is each response.
 #![allow(unsafe_code)]
 
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
@@ -13,16 +13,17 @@ use super::no_answer;
 
 type Result<T> = std::result::Result<T, String>;
 
-/// `mpirun_rsh` keeps 128 bytes of a value.
+/// The most bytes of text in one PMI value. `mpirun_rsh` truncates values to 128 bytes.
 const PIECE: usize = 100;
-/// Ends every piece but the last.
+/// The character that ends every chunk except the last.
 const MORE: char = '+';
 const LONGEST_LINE: u64 = 4096;
 
+/// A connection to the launcher's PMI-1 server.
 pub(crate) struct Pmi {
     socket: BufReader<Socket>,
     timeout: Duration,
-    /// The name of the job's store.
+    /// The name of the job's key-value store (KVS).
     store: String,
 }
 
@@ -37,22 +38,23 @@ pub(super) fn require_socket(descriptor: i32) -> Result<()> {
 }
 
 impl Pmi {
-    /// Over the socket that `PMI_FD` names. Returns `size` with it.
+    /// Initializes PMI on the inherited socket in `PMI_FD`. Returns the client and `size`, like [`Self::connect`].
     pub(super) fn inherit(descriptor: i32, size: usize, timeout: Duration) -> Result<(Self, usize)> {
         Ok((Self::on_descriptor(descriptor, timeout)?.greet()?, size))
     }
 
-    /// Likewise, without a greeting.
+    /// Wraps the inherited socket without sending the `init` request.
     pub(super) fn on_descriptor(descriptor: i32, timeout: Duration) -> Result<Self> {
         require_socket(descriptor)?;
-        // SAFETY: it is open, and the launcher left it for this use, so nothing in this process closes it.
+        // SAFETY: `require_socket` has checked that the descriptor is open. It is reserved for PMI, so nothing in this
+        // process closes it.
         let inherited = unsafe { BorrowedFd::borrow_raw(descriptor) };
         fcntl_setfd(inherited, FdFlags::CLOEXEC).map_err(|error| error.to_string())?;
         let socket = inherited.try_clone_to_owned().map_err(|error| error.to_string())?;
         Self::new(socket.into(), timeout)
     }
 
-    /// Over a new connection to `PMI_PORT`. Returns the number of ranks with it.
+    /// Connects to the address in `PMI_PORT` and initializes PMI. Returns the client and the number of ranks.
     pub(super) fn dial(address: &str, id: usize, timeout: Duration) -> Result<(Self, usize)> {
         let mut socket = Err(io::Error::from(ErrorKind::AddrNotAvailable));
         for resolved in address.to_socket_addrs().map_err(|error| format!("{address}: {error}"))? {
@@ -77,7 +79,8 @@ impl Pmi {
         Ok(self)
     }
 
-    /// A piece at a time. `mpirun_rsh` passes values between nodes only once every rank has put one, so all do.
+    /// Returns rank 0's `text` on every rank, sending one chunk per barrier. Collective. Every rank puts a value in
+    /// each round, because `mpirun_rsh` passes values between nodes only after all ranks have put one.
     pub(super) fn broadcast(&mut self, rank: usize, text: &str) -> Result<String> {
         let (mut pieces, mut heard) = (text.as_bytes().chunks(PIECE).peekable(), String::new());
         for round in 0.. {
@@ -100,7 +103,8 @@ impl Pmi {
         self.ask("finalize", "finalize_ack").map(drop)
     }
 
-    /// Waits to be ended: a launcher that sees this rank exit first may report that instead.
+    /// Requests an abort and then waits to be killed. A launcher that sees this rank exit first may report that exit
+    /// instead.
     pub(super) fn abort(mut self, code: u8, timeout: Duration) -> Result<()> {
         self.set_timeout(timeout)?;
         self.ask(&format!("abort exitcode={code}"), "").map(drop)
@@ -151,7 +155,8 @@ mod tests {
 
     const TIMEOUT: Duration = Duration::from_secs(30);
 
-    /// Serves ranks one after another, in the dialect and with the limits of `mpirun_rsh`.
+    /// Starts a mock PMI server with the dialect and limits of `mpirun_rsh`, which serves one rank after another.
+    /// Returns its address.
     fn serve(ranks: usize) -> String {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let address = listener.local_addr().unwrap().to_string();
@@ -180,7 +185,7 @@ mod tests {
     }
 
     #[test]
-    fn a_text_of_any_length_gets_through_short_values() {
+    fn broadcast_splits_long_text_into_short_values() {
         for length in [1, PIECE, PIECE + 1, 777] {
             let (address, text) = (serve(2), "0123456".repeat(length)[..length].to_owned());
             for (rank, given) in [&*text, ""].into_iter().enumerate() {
@@ -191,7 +196,7 @@ mod tests {
     }
 
     #[test]
-    fn a_refusal_and_a_closed_descriptor_are_named() {
+    fn a_failed_get_and_a_closed_descriptor_are_reported() {
         let (mut pmi, _) = Pmi::dial(&serve(1), 1, TIMEOUT).unwrap();
         assert!(pmi.broadcast(1, "").unwrap_err().contains("NOTFOUND"));
         assert!(Pmi::inherit(99_999, 2, TIMEOUT).err().unwrap().contains("no open socket"));

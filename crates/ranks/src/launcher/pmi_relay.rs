@@ -1,7 +1,7 @@
-//! Keeps an MPI library from ending the job through PMI with an exit code of its own.
+//! Prevents an MPI library from aborting the job through PMI with an exit code of its own.
 //!
-//! MPICH's PMI client is internal to it, so there is no function to wrap. Instead `PMI_FD` is replaced by a socket whose
-//! messages are passed on to the launcher, all but a request to abort. PMI is not on a timed path.
+//! MPICH's PMI client is internal to the library, so there is no function to intercept. Instead, `PMI_FD` is replaced
+//! by a socket, and a thread forwards every message except an abort request. PMI is not on a timed path.
 #![allow(unsafe_code)]
 
 use std::io::{self, Write};
@@ -18,34 +18,36 @@ use rustix::io::{DupFlags, dup3, read, retry_on_intr};
 use super::pmi::require_socket;
 use super::{Job, Service};
 
-/// In PMI-1 and in PMI-2. A client writes each request in one piece.
+/// The text of an abort request in both PMI-1 and PMI-2. A client sends each request in a single write.
 const ABORT: &[u8] = b"cmd=abort";
 
-/// Stands between the MPI library and the launcher.
+/// A proxy on the PMI connection between the MPI library and the launcher.
 pub struct PmiRelay {
-    /// `PMI_FD`.
+    /// The descriptor whose number is in `PMI_FD`. It is never closed.
     descriptor: ManuallyDrop<OwnedFd>,
-    /// The sockets to the library and to the launcher.
+    /// The socket to the MPI library, and then the socket to the launcher.
     sockets: Arc<[UnixStream; 2]>,
     thread: JoinHandle<()>,
 }
 
 impl PmiRelay {
-    /// Call before `MPI_Init`. Does nothing unless the launcher serves PMI on an open socket. `on_abort` is called on
-    /// another thread, in place of passing such a request on.
+    /// Starts the relay, which must happen before `MPI_Init`. Returns `None` unless the launcher serves PMI on an
+    /// inherited socket. When the library requests an abort, the relay's thread calls `on_abort` instead of forwarding
+    /// the request.
     pub fn start(on_abort: fn()) -> io::Result<Option<Self>> {
         let Some(Service::PmiDescriptor(number)) = Job::here().map(|job| job.service) else { return Ok(None) };
         if require_socket(number).is_err() {
             return Ok(None);
         }
-        // SAFETY: it is open, and this value never closes it.
+        // SAFETY: `require_socket` has checked that the descriptor is open, and `ManuallyDrop` keeps it from being
+        // closed.
         let mut descriptor = ManuallyDrop::new(unsafe { OwnedFd::from_raw_fd(number) });
         let ((theirs, library), launcher) = (UnixStream::pair()?, UnixStream::from(descriptor.try_clone()?));
         launcher.set_nonblocking(false)?;
         let sockets = Arc::new([library, launcher]);
         let shared = sockets.clone();
         let thread = thread::Builder::new().spawn(move || {
-            // However that ends, the library must not wait for an answer.
+            // Whatever ends the relay, its socket is shut down so that the library does not wait for a response.
             let _ = relay(&shared, on_abort);
             let _ = shared[0].shutdown(Shutdown::Both);
         })?;
@@ -53,20 +55,20 @@ impl PmiRelay {
         Ok(Some(Self { descriptor, sockets, thread }))
     }
 
-    /// The launcher's own socket.
+    /// Returns the descriptor of the real socket to the launcher.
     pub(super) fn launcher(&self) -> RawFd {
         self.sockets[1].as_raw_fd()
     }
 
-    /// Makes `PMI_FD` the launcher's socket again.
+    /// Stops the relay and makes `PMI_FD` refer to the launcher's socket again.
     pub fn stop(mut self) {
-        // If these fail, the exit code is what tells the launcher.
+        // If these calls fail, the launcher still learns the outcome from the exit code.
         let _ = dup3(&self.sockets[1], &mut self.descriptor, DupFlags::empty());
         let _ = self.sockets[0].shutdown(Shutdown::Both).map(|()| self.thread.join());
     }
 }
 
-/// Returns when either side has closed its socket.
+/// Forwards messages in both directions until either side closes its socket.
 fn relay(sockets: &[UnixStream; 2], on_abort: fn()) -> io::Result<()> {
     let mut bytes = vec![0; 1 << 16];
     loop {

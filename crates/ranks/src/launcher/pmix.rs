@@ -1,4 +1,4 @@
-//! The few PMIx calls that ranks need to meet, from a library that is loaded at run time.
+//! A minimal PMIx client that broadcasts one string from rank 0. It loads `libpmix` at run time.
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, CString, c_char, c_int};
@@ -8,6 +8,7 @@ use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 
 type Result<T> = std::result::Result<T, String>;
 
+/// The key under which rank 0 publishes its string.
 const KEY: &CStr = c"ferrybench";
 const BOOL: u16 = 1;
 const STRING: u16 = 3;
@@ -15,6 +16,7 @@ const UINT32: u16 = 14;
 const GLOBAL: u8 = 3;
 const WILDCARD: u32 = u32::MAX - 1;
 
+/// The layout of `pmix_proc_t`.
 #[derive(Clone, Copy)]
 #[repr(C)]
 struct Process {
@@ -22,21 +24,24 @@ struct Process {
     rank: u32,
 }
 
+/// The layout of `pmix_value_t`.
 #[repr(C)]
 struct Value {
     kind: u16,
     data: Data,
 }
 
+/// The members of the union in `pmix_value_t` that this client uses.
 #[repr(C)]
 union Data {
     flag: bool,
     string: *const c_char,
     uint32: u32,
-    /// The size of the largest member.
+    /// Pads the union to the size of its largest member in C.
     room: [usize; 3],
 }
 
+/// The layout of `pmix_info_t`.
 #[repr(C)]
 struct Info {
     key: [u8; 512],
@@ -44,14 +49,15 @@ struct Info {
     value: Value,
 }
 
+/// A connection to the launcher's PMIx server.
 #[derive(Clone, Copy)]
 pub(crate) struct Pmix {
-    /// Never unloaded: it has threads of its own.
+    /// The library is never unloaded, because it runs threads of its own.
     library: &'static Library,
     process: &'static Process,
 }
 
-/// Calls a function of the library, given the types of its parameters, and names it if it fails.
+/// Calls a libpmix function, with each argument written as `value => C type`. An error names the function.
 macro_rules! pmix {
     ($library:expr, $function:ident($($argument:expr => $type:ty),*)) => {{
         let name = stringify!($function);
@@ -64,7 +70,7 @@ fn check(library: &Library, call: &str, status: c_int) -> Result<()> {
     if status == 0 {
         return Ok(());
     }
-    // SAFETY: this is the function's signature, and it returns a static string.
+    // SAFETY: the signature is that of `PMIx_Error_string` in `pmix.h`, and the function returns a static C string.
     let text = unsafe {
         let describe = library.get::<unsafe extern "C" fn(c_int) -> *const c_char>("PMIx_Error_string");
         describe.map(|describe| CStr::from_ptr(describe(status)).to_string_lossy()).unwrap_or_default()
@@ -72,14 +78,15 @@ fn check(library: &Library, call: &str, status: c_int) -> Result<()> {
     Err(format!("{call} failed with {status} ({text})"))
 }
 
-/// The launcher's own library, which is mapped in some ancestor, and else the system's.
+/// Loads the libpmix that an ancestor process has mapped, which is the launcher's own, or else the system's.
 fn load() -> Result<&'static Library> {
     let mapped = super::ancestors().find_map(|process| {
         let maps = fs::read_to_string(format!("/proc/{process}/maps")).ok()?;
         let mut paths = maps.lines().filter_map(|line| Some(&line[line.find('/')?..]));
         paths.find(|path| path.contains("/libpmix.so")).map(String::from)
     });
-    // SAFETY: its initialisers have no preconditions. Its plug-ins look its symbols up globally.
+    // libpmix's plugins look its symbols up globally, so it needs RTLD_GLOBAL.
+    // SAFETY: the library's initializers have no preconditions.
     let open = |name: &str| unsafe { Library::open(Some(name), RTLD_NOW | RTLD_GLOBAL) };
     let library = mapped.and_then(|path| open(&path).ok()).or_else(|| open("libpmix.so.2").ok());
     let missing = "libpmix.so.2 cannot be loaded; add the launcher's copy to LD_LIBRARY_PATH, or use srun --mpi=pmi2";
@@ -87,19 +94,21 @@ fn load() -> Result<&'static Library> {
 }
 
 impl Pmix {
-    /// Returns the number of ranks with it.
+    /// Loads and initializes PMIx. Returns the client and the number of ranks.
     pub(super) fn open() -> Result<(Self, usize)> {
         let (library, process) = (load()?, Box::leak(Box::new(Process { namespace: [0; 256], rank: 0 })));
-        // SAFETY: the types are the header's, and the pointer is to a live value.
+        // SAFETY: the argument types match `pmix.h`, and `process` points to a leaked value that stays valid.
         unsafe { pmix!(library, PMIx_Init(process => *mut Process, ptr::null() => *const Info, 0 => usize))? };
         let pmix = Self { library, process };
-        // SAFETY: `get` has checked which member is set.
+        // SAFETY: `get` has checked that the value has the matching type, so `uint32` is the active member.
         Ok((pmix, unsafe { pmix.get(WILDCARD, c"pmix.job.size", UINT32, &[])?.uint32 } as usize))
     }
 
+    /// Returns rank 0's `text` on every rank. Collective. The other ranks must pass an empty string.
     pub(super) fn broadcast(self, text: String) -> Result<String> {
         let (library, collect) = (self.library, Info::flag("pmix.collect"));
-        // SAFETY: the types are the header's, the pointers are to live values, and the library copies what it keeps.
+        // SAFETY: the argument types match `pmix.h`, the pointers refer to live values, and the library copies what it
+        // keeps. `get` checks that the value is a string before `string` is read.
         unsafe {
             if !text.is_empty() {
                 let text = CString::new(text).map_err(|error| error.to_string())?;
@@ -109,30 +118,32 @@ impl Pmix {
             pmix!(library, PMIx_Commit())?;
             let everybody = &Process { rank: WILDCARD, ..*self.process };
             pmix!(library, PMIx_Fence(everybody => *const Process, 1 => usize, &collect => *const Info, 1 => usize))?;
-            // An earlier program of this launch may have left its value in a cache. Within a node there is
-            // none, and PMIx 5 then finds nothing to refresh.
+            // An earlier program of the same launch may have left its value in a cache, so the first attempt asks for a
+            // refresh. Within one node there is no cache, and with PMIx 5 the refresh then fails.
             let fresh = self.get(0, KEY, STRING, &[Info::flag("pmix.get.refresh")]);
             Ok(CStr::from_ptr(fresh.or_else(|_| self.get(0, KEY, STRING, &[]))?.string).to_string_lossy().into())
         }
     }
 
     pub(super) fn finish(self) -> Result<()> {
-        // SAFETY: the types are the header's.
+        // SAFETY: the argument types match `pmix.h`, and the null array has length 0.
         unsafe { pmix!(self.library, PMIx_Finalize(ptr::null() => *const Info, 0 => usize)) }
     }
 
     pub(super) fn abort(self, code: u8) -> Result<()> {
         let (why, everybody) = (c"a rank of ferrybench is gone".as_ptr(), ptr::null());
-        // SAFETY: the types are the header's.
+        // SAFETY: the argument types match `pmix.h`, the message is a static C string, and the null array has length 0.
         unsafe {
             pmix!(self.library, PMIx_Abort(code.into() => c_int, why => *const c_char, everybody => *const Process, 0 => usize))
         }
     }
 
-    /// The value is left allocated: how to free it differs between versions, and a run gets two.
+    /// Fetches the value of `key` from `rank` and checks its type. The value is leaked, because the way to free it
+    /// differs between PMIx versions and a run fetches only two.
     fn get(self, rank: u32, key: &CStr, kind: u16, how: &[Info]) -> Result<&'static Data> {
         let (owner, mut value) = (Process { rank, ..*self.process }, ptr::null());
-        // SAFETY: the types are the header's, and on success the library stores a value that is ours.
+        // SAFETY: the argument types match `pmix.h`. On success the library stores a pointer to a value that the caller
+        // owns, and that value is never freed.
         let value = unsafe {
             pmix!(self.library, PMIx_Get(&owner => *const Process, key.as_ptr() => *const c_char,
                 how.first().map_or(ptr::null(), |_| how.as_ptr()) => *const Info, how.len() => usize,

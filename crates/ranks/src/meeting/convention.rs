@@ -1,4 +1,5 @@
-//! Ranks whose launcher has no service to meet through: plain `srun` and `torchrun`.
+//! Connects ranks whose launcher offers neither PMI nor PMIx: plain `srun` and `torchrun`. Every rank derives rank 0's
+//! address from a hash of the job's identity.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -13,15 +14,16 @@ use crate::seat::Seat;
 use crate::secret::JobSecret;
 use crate::sockets::resolve;
 
-/// Where a port that ranks work out for themselves lies: below those that Linux hands out.
+/// The range of the first derived port. It lies below Linux's default range of ephemeral ports.
 const PORTS: std::ops::Range<u16> = 20_000..32_000;
-/// How many ports from there on may be taken.
+/// How many consecutive ports are tried, in case the first ones are in use.
 const SPARE_PORTS: u16 = 8;
-/// How long a rank that has no secret tries to tell the others.
+/// How long a rank that has no secret tries to report that to the other ranks.
 const WITHOUT_SECRET: Duration = Duration::from_secs(3);
 
 impl Meeting<'_> {
-    /// With no service to ask, every rank works out the same address from the job's `name`.
+    /// Connects the ranks at an address derived from the job's `name`: a Unix socket within one node, and otherwise a
+    /// TCP port on one of `hosts`.
     pub(super) fn by_convention(
         &self,
         job: &Job,
@@ -32,7 +34,7 @@ impl Meeting<'_> {
         let (rank, size) = (job.rank, job.size.unwrap_or(1));
         let number = u64::from_le_bytes(*Sha256::digest(name).first_chunk().expect("a long digest"));
         if job.one_node {
-            // A local socket is only for the same user, so this token need be no secret.
+            // The handshake on a Unix socket rejects other users, so this token does not have to be secret.
             let token = self.token.clone().unwrap_or_else(|| Token::new(name));
             let address = local_address(&format!("{number:016x}"));
             return match rank {
@@ -46,7 +48,7 @@ impl Meeting<'_> {
         let secret = JobSecret::find(self.token.clone().or(launchers_secret.map(Token::new)), name)?;
         if secret.is_missing() {
             let brief = Self { shell: None, token: None, timeout: self.timeout.min(WITHOUT_SECRET), ..*self };
-            // That cannot succeed, but it saves the other ranks from waiting for their deadlines.
+            // This attempt cannot succeed, but it lets the other ranks fail without waiting for their timeouts.
             let _ = brief.at_derived_port((rank, size), hosts, first_port, &secret);
             return Err(secret.not_shared());
         }

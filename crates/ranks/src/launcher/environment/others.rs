@@ -1,17 +1,19 @@
-//! Launchers that offer neither PMI-1 nor PMIx, or that were told not to.
+//! Detects launchers that offer neither PMI-1 nor PMIx, or that have them disabled.
 //!
-//! A copy that took itself for the only one would start its own rank 1, and report a figure from within one node for a
-//! job that was meant for two. So it joins the others through their MPI, or refuses to run.
+//! If a task of such a launcher believed that it was alone, it would start its own rank 1 and report an intra-node
+//! result for a job that was meant for two nodes. It therefore connects through the launcher's MPI, or exits with an
+//! error.
 
 use super::{Job, Service, Variables};
 
+/// The environment variables by which one such launcher is recognized.
 struct Other {
     kind: &'static str,
-    /// Set in each task, and not in the job script or the allocation's shell.
+    /// A variable that is set in each task, but not in the job script or in the allocation's shell.
     variable: &'static str,
-    /// Any of these holds the number of tasks, or an upper bound.
+    /// Variables that hold the number of tasks, or an upper bound on it.
     sizes: &'static [&'static str],
-    /// Whether an MPI with MPICH's ABI can talk to it. Then `variable` holds the rank.
+    /// Whether an MPI library with the MPICH ABI can use this launcher. If so, `variable` holds the rank.
     has_mpi: bool,
 }
 
@@ -24,10 +26,10 @@ const fn without_mpi(kind: &'static str, variable: &'static str, sizes: &'static
 }
 
 const UNNAMED: &str = "a launcher";
-/// Flux sets these variables too, for Cray MPICH.
+/// Cray PALS. Flux also sets the PALS variables, for Cray MPICH.
 const PALS: Other = with_mpi("Cray PALS", "PALS_RANKID", &["FLUX_JOB_SIZE", "PMI_SIZE"]);
 
-/// In a Slurm step, these were started inside it.
+/// Launchers that take precedence over Slurm: if a Slurm step is also detected, they were started inside it.
 const INNER: [Other; 7] = [
     without_mpi("Flux", "FLUX_TASK_RANK", &["FLUX_JOB_SIZE"]),
     without_mpi("jsrun", "JSM_NAMESPACE_RANK", &["JSM_NAMESPACE_SIZE"]),
@@ -38,7 +40,8 @@ const INNER: [Other; 7] = [
     without_mpi("deepspeed", "CROSS_RANK", &["WORLD_SIZE"]),
 ];
 
-/// Slurm sets some of these variables itself, and MPI launchers start their daemons through `blaunch`.
+/// Launchers that are checked last, because Slurm sets some of their variables itself, and because MPI launchers start
+/// their daemons through `blaunch`.
 const OUTER: [Other; 7] = [
     PALS,
     with_mpi("aprun", "ALPS_APP_PE", &["PMI_SIZE"]),
@@ -51,23 +54,23 @@ const OUTER: [Other; 7] = [
 const PMIX: Other = without_mpi(UNNAMED, "PMIX_RANK", &[]);
 const PBSDSH: Other = without_mpi("pbsdsh", "PBS_TASKNUM", &["PBS_NP"]);
 
-/// Where they put a task's number on its node, with or without a service.
+/// The variables in which these launchers put the local rank, whether or not they offer PMI or PMIx.
 pub(super) const LOCAL_RANKS: [&str; 4] =
     ["FLUX_TASK_LOCAL_ID", "PALS_LOCAL_RANKID", "JSM_NAMESPACE_LOCAL_RANK", "PMI_LOCAL_RANK"];
 
 impl<F: Fn(&str) -> Option<String>> Variables<F> {
-    /// One that counts before a Slurm step.
+    /// Detects a launcher that takes precedence over a Slurm step.
     pub(super) fn inner_other(&self) -> Option<Job> {
-        // `srun --mpi=cray_shasta` imitates PALS, with `JOB.STEP` as the ID.
+        // `srun --mpi=cray_shasta` imitates PALS, and is recognized by its ID of the form `JOB.STEP`.
         let pals = self.text("PALS_APID").filter(|id| !id.contains('.')).map(|_| &PALS);
         pals.into_iter().chain(&INNER).find_map(|other| self.task_of(other))
     }
 
-    /// One that counts only outside a Slurm step.
+    /// Detects a launcher that counts only outside a Slurm step.
     pub(super) fn outer_other(&self) -> Option<Job> {
-        // A batch script inherits this variable from the step that submitted it.
+        // A Slurm batch script inherits `PMIX_RANK` from the step that submitted it.
         let pmix = self.text("SLURM_JOB_ID").is_none().then_some(&PMIX);
-        // The job script is PBS's task 1. OpenPBS numbers the others in hexadecimal.
+        // In PBS the job script is task 1. OpenPBS numbers the other tasks in hexadecimal.
         let task = self.text(PBSDSH.variable).and_then(|task| u64::from_str_radix(&task, 16).ok());
         let pbsdsh = task.filter(|&task| task > 1).map(|_| &PBSDSH);
         OUTER.iter().chain(pmix).chain(pbsdsh).find_map(|other| self.task_of(other))
@@ -75,7 +78,7 @@ impl<F: Fn(&str) -> Option<String>> Variables<F> {
 
     fn task_of(&self, &Other { kind, variable, sizes, has_mpi }: &Other) -> Option<Job> {
         self.text(variable)?;
-        // Copies that cannot meet each have to speak for themselves.
+        // Tasks that cannot connect all act as rank 0, so that each prints its own error.
         let rank = self.number(&[variable]).filter(|_| has_mpi).unwrap_or(0);
         let service = if has_mpi { Service::OnlyMpi { variable } } else { Service::Unusable { variable } };
         Some(Job {

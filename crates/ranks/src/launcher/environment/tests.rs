@@ -1,3 +1,5 @@
+//! Tests launcher detection on the recorded environments in `tests/environments` and on synthetic ones.
+
 use std::fs;
 
 use super::*;
@@ -15,7 +17,7 @@ fn from_text(text: &str) -> Option<Job> {
 }
 
 #[test]
-fn every_launcher_gives_each_rank_its_place() {
+fn rank_size_and_local_rank_are_detected_for_every_launcher() {
     for (case, kind, one_node) in [
         ("srun-none-one-node", "srun", true),
         ("srun-none-two-nodes", "srun", false),
@@ -51,7 +53,7 @@ fn every_launcher_gives_each_rank_its_place() {
 }
 
 #[test]
-fn a_lone_copy_is_no_rank() {
+fn a_single_task_is_not_a_rank() {
     for case in ["sbatch-script", "salloc-shell", "srun-one-task-pmi2", "srun-one-task-pmix"] {
         assert_eq!(job(case, 0), None, "{case}");
     }
@@ -59,10 +61,10 @@ fn a_lone_copy_is_no_rank() {
 }
 
 #[test]
-fn what_an_outer_step_left_behind_is_passed_over() {
-    // The first line with a name counts, as an inner launcher's variable replaces an outer one's.
+fn variables_of_an_outer_slurm_step_are_ignored() {
+    // The first line that sets a variable wins, just as an inner launcher overwrites an outer launcher's variable.
     let inside = |outer, inner: &str| from_text(&format!("{inner}\n{}", variables(outer, 0)));
-    // Open MPI leaves empty what get_local_rank copies.
+    // Under Open MPI, the `get_local_rank` wrapper script sets `LOCAL_RANK` to an empty string.
     let mpirun = "PMIX_NAMESPACE=7\nPMIX_RANK=1\nOMPI_COMM_WORLD_SIZE=2\nOMPI_COMM_WORLD_LOCAL_RANK=1\nLOCAL_RANK=";
     for outer in ["srun-one-task-pmi2", "srun-pmi2-one-node", "srun-pmix-one-node", "srun-none-one-node"] {
         let job = inside(outer, mpirun).unwrap();
@@ -75,7 +77,7 @@ fn what_an_outer_step_left_behind_is_passed_over() {
     }
 }
 
-/// Variables that are made up from each launcher's manual or source, with spaces between them.
+/// Detects the launcher from space-separated assignments, which are written from each launcher's manual or source.
 fn made_up(words: &str) -> Option<Job> {
     from_text(&words.replace(' ', "\n"))
 }
@@ -84,7 +86,7 @@ const PBS_SCRIPT: &str = "PBS_JOBID=7.server PBS_NODENUM=0 PBS_TASKNUM=1 PBS_NP=
 const LSF_SCRIPT: &str = "LSB_JOBID=7 LSB_DJOB_NUMPROC=2";
 
 #[test]
-fn copies_of_a_launcher_without_a_service_never_run_alone() {
+fn tasks_of_a_launcher_without_pmi_never_run_standalone() {
     for (words, kind) in [
         ("FLUX_TASK_RANK=1 FLUX_JOB_SIZE=2", "Flux"),
         ("JSM_NAMESPACE_RANK=0 JSM_NAMESPACE_SIZE=2", "jsrun"),
@@ -107,7 +109,7 @@ fn copies_of_a_launcher_without_a_service_never_run_alone() {
 }
 
 #[test]
-fn the_ranks_of_crays_launchers_meet_through_mpi() {
+fn ranks_of_cray_launchers_connect_through_mpi() {
     for (words, kind, size, local_rank) in [
         ("PALS_RANKID=1", "Cray PALS", None, None),
         ("PALS_RANKID=1 PALS_APID=5e-1f PALS_LOCAL_RANKID=0 PMI_RANK=1 PMI_SIZE=2", "Cray PALS", Some(2), Some(0)),
@@ -127,7 +129,7 @@ fn the_ranks_of_crays_launchers_meet_through_mpi() {
 }
 
 #[test]
-fn a_service_is_used_whichever_launcher_offers_it() {
+fn pmi_or_pmix_is_used_whichever_launcher_offers_it() {
     for (words, service) in [
         ("PMIX_NAMESPACE=5e-1f PMIX_RANK=3 PALS_RANKID=3 PALS_APID=5e-1f PALS_LOCAL_RANKID=1", Service::Pmix),
         ("PMIX_NAMESPACE=2 PMIX_RANK=3 JSM_NAMESPACE_RANK=3 JSM_NAMESPACE_LOCAL_RANK=1", Service::Pmix),
@@ -140,7 +142,7 @@ fn a_service_is_used_whichever_launcher_offers_it() {
 }
 
 #[test]
-fn job_scripts_and_single_tasks_of_other_launchers_are_no_ranks() {
+fn job_scripts_and_single_tasks_of_other_launchers_are_not_ranks() {
     for words in [
         PBS_SCRIPT,
         LSF_SCRIPT,
@@ -171,7 +173,7 @@ fn slurms_imitation_of_pals_is_a_step_and_a_launcher_inside_a_step_is_not() {
 }
 
 #[test]
-fn finds_the_first_of_slurms_hosts() {
+fn expands_the_first_hosts_of_a_slurm_host_list() {
     for (list, first) in [
         ("n1", "n1"),
         ("n1,n2,n3", "n1 n2"),
