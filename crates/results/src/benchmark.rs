@@ -1,8 +1,8 @@
-//! The benchmarks, and the formula by which each turns time into its figure.
+//! The list of benchmarks, and the OSU formulas that convert an iteration time into a latency or a bandwidth.
 
 use serde::{Deserialize, Serialize};
 
-/// What is measured.
+/// A pt2pt benchmark. Each one measures the same thing as the OSU benchmark of the same name.
 #[derive(
     Clone,
     Copy,
@@ -21,23 +21,23 @@ use serde::{Deserialize, Serialize};
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case", ascii_case_insensitive)]
 pub enum Benchmark {
-    /// Half the time of a message and its reply.
+    /// Ping-pong latency: half the round-trip time of a message and its reply.
     Latency,
-    /// The rate of a window of messages, with its acknowledgement.
+    /// Unidirectional bandwidth of a window of messages, including the acknowledgement of the window.
     Bw,
-    /// The rate of two windows that cross.
+    /// Bidirectional bandwidth: both ranks send a window at the same time.
     Bibw,
-    /// The rate of windows between several pairs at once.
+    /// Total bandwidth and message rate of several pairs that run `bw` at the same time.
     MbwMr,
-    /// The latency of several pairs at once.
+    /// Mean latency of several pairs that run `latency` at the same time.
     MultiLat,
 }
 
 impl Benchmark {
-    /// Those of two ranks.
+    /// The benchmarks that run on exactly two ranks.
     pub const OF_ONE_PAIR: [Self; 3] = [Self::Latency, Self::Bw, Self::Bibw];
 
-    /// The one of those that each of its pairs runs.
+    /// Returns the two-rank benchmark that each pair of this benchmark runs.
     pub fn of_each_pair(self) -> Self {
         match self {
             Self::MbwMr => Self::Bw,
@@ -46,17 +46,17 @@ impl Benchmark {
         }
     }
 
-    /// Whether it takes any even number of ranks.
+    /// Returns whether the benchmark runs on any even number of ranks.
     pub fn has_pairs(self) -> bool {
         self != self.of_each_pair()
     }
 
-    /// Whether its figure is a time, so that less is better.
+    /// Returns whether the result is a latency (lower is better) rather than a bandwidth (higher is better).
     pub(crate) fn is_time(self) -> bool {
         matches!(self, Self::Latency | Self::MultiLat)
     }
 
-    /// How many times slower a figure is than the base's, unless one of them is 0.
+    /// Returns how many times slower `new` is than `base`, or `None` if either value is 0.
     pub(crate) fn slowdown(self, base: f64, new: f64) -> Option<f64> {
         Some(if self.is_time() { new / base } else { base / new }).filter(|ratio| (1e-30..1e30).contains(ratio))
     }
@@ -71,12 +71,12 @@ impl Benchmark {
         }
     }
 
-    /// The unit of its figure. A megabyte is 10^6 bytes.
+    /// Returns the unit of the benchmark's results, `us` or `MB/s`. A megabyte is 10^6 bytes.
     pub fn unit(self) -> &'static str {
         if self.is_time() { "us" } else { "MB/s" }
     }
 
-    /// One pair's figure for an iteration that took `nanoseconds`, with `window` messages of `size` bytes.
+    /// Returns one pair's result for an iteration that took `nanoseconds`, with `window` messages of `size` bytes.
     pub fn figure(self, size: usize, window: usize, nanoseconds: f64) -> f64 {
         let (bytes, microseconds) = (size as f64 * window as f64, nanoseconds / 1e3);
         match self {
@@ -86,7 +86,8 @@ impl Benchmark {
         }
     }
 
-    /// The figure of all pairs, given each one's mean time. As in OSU, it goes by the mean of those times.
+    /// Returns the result of all pairs together, given each pair's mean iteration time. As in OSU, the formula is
+    /// applied to the mean of those times.
     pub fn total(self, size: usize, window: usize, nanoseconds: &[f64]) -> f64 {
         let pairs = nanoseconds.len() as f64;
         self.figure(size, window, nanoseconds.iter().sum::<f64>() / pairs)
@@ -94,7 +95,7 @@ impl Benchmark {
     }
 }
 
-/// Whether a number can be a latency or a bandwidth.
+/// Returns whether a number is plausible as a latency or a bandwidth: 0, or between 1e-15 and 1e15.
 pub(crate) fn is_figure(value: f64) -> bool {
     value.is_sign_positive() && (value == 0.0 || (1e-15..1e15).contains(&value))
 }
@@ -104,7 +105,7 @@ mod tests {
     use super::Benchmark::*;
 
     #[test]
-    fn figures_follow_the_osu_formulas() {
+    fn values_follow_the_osu_formulas() {
         assert_eq!(Latency.figure(8, 1, 5_000.0), 2.5);
         assert_eq!(Bw.figure(1_000_000, 64, 2e9), 32.0);
         assert_eq!(Bibw.figure(1_000_000, 64, 2e9), 64.0);

@@ -1,13 +1,14 @@
-//! Pairs of buffers as people write them: `D H`, `dh` or `D-H`.
+//! Parses a buffer pair, which says where the two ranks keep their buffers. Users write it as `D H`, `dh` or `D-H`.
 
+/// OSU's buffer kinds: host, device, managed, and managed memory that is placed on the device or on the host.
 const PLACES: [&str; 5] = ["H", "D", "M", "MD", "MH"];
 
-/// Whether a word names where one rank keeps its buffers.
+/// Returns whether `word` is the buffer kind of one rank, such as `D`. Case is ignored.
 pub fn is_place(word: &str) -> bool {
     PLACES.iter().any(|place| place.eq_ignore_ascii_case(word))
 }
 
-/// A pair as results name it, such as `D H`.
+/// Parses a buffer pair into the spelling that results use, such as `D H`.
 pub fn pair(text: &str) -> Option<String> {
     let text = text.to_ascii_uppercase();
     match text
@@ -21,7 +22,7 @@ pub fn pair(text: &str) -> Option<String> {
     }
 }
 
-/// One pair, or several with commas between them.
+/// Parses one buffer pair, or a comma-separated list of pairs.
 pub fn pairs(text: &str) -> Result<Vec<String>, String> {
     let each = |item: &str| pair(item).ok_or(format!("'{item}' is not a pair of buffers, such as DD or \"D H\""));
     pair(text).map_or_else(|| text.split(',').map(each).collect(), |pair| Ok(vec![pair]))

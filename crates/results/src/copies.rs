@@ -1,4 +1,5 @@
-//! Finds a run that was saved in several forms, or copied. As repeats, its copies would hide the noise.
+//! Removes duplicates of a run that was copied or saved in several formats. If they counted as repeats, they would make
+//! the noise look smaller than it is.
 
 use std::collections::{BTreeMap, HashSet, VecDeque};
 
@@ -7,11 +8,11 @@ use itertools::Itertools;
 use crate::results::Results;
 use crate::table::{Fact, Form, Table};
 
-/// How many tables with much the same last row are searched for an original.
+/// The maximum number of tables with a similar last row that are searched for the original of one table.
 const SEARCHED: usize = 256;
 
 impl Results {
-    /// Drops each table that repeats another's figures in a form that keeps less, and each further copy of a record's run.
+    /// Removes each repeated copy of a record's run, and each table that duplicates another in a less detailed format.
     pub fn drop_copies(&mut self) {
         let mut seen = HashSet::new();
         self.tables.retain(|table| table.form != Form::Record || seen.insert(fingerprint(table)));
@@ -20,14 +21,15 @@ impl Results {
     }
 }
 
-/// The same for two runs of records only if they have the same facts, start time among them, and the same unrounded figures.
+/// Returns a key that is equal for two runs from records only if their facts, including the start time, and their
+/// unrounded values are equal.
 fn fingerprint(table: &Table) -> impl Eq + std::hash::Hash + use<> {
     let facts = table.facts.values().cloned().collect_vec();
     let figures = table.points.iter().map(|point| (point.size, point.value.to_bits(), point.passed)).collect_vec();
     (table.kind, table.buffers.clone(), table.status.map(|status| status as u8), facts, figures)
 }
 
-/// For each table, whether it is no copy.
+/// Returns, for each table, true unless it duplicates a table in a more detailed format.
 fn originals(tables: &[Table]) -> Vec<bool> {
     let mut kept = vec![true; tables.len()];
     let key = |table: &Table, near: i64| {
@@ -40,7 +42,7 @@ fn originals(tables: &[Table]) -> Vec<bool> {
         for (table, _) in tables.iter().zip(&kept).filter(|&(table, &kept)| kept && rank(table) < *form) {
             richer.entry(key(table, 0)).or_default().push_back(table);
         }
-        // An original accounts for one table of each form.
+        // Each original matches at most one table of each format. Further equal tables count as real repeats.
         for &index in indices {
             kept[index] = [0, -1, 1].into_iter().all(|near| {
                 let Some(candidates) = richer.get_mut(&key(&tables[index], near)) else { return true };
@@ -52,7 +54,8 @@ fn originals(tables: &[Table]) -> Vec<bool> {
     kept
 }
 
-/// A CSV keeps more than our printed table, and less than the log that it was converted from.
+/// Orders the formats from the most detailed (0) to the least. A CSV with more than two decimals was written from a
+/// record, and keeps more than a printed table. Any other CSV keeps less than the log that it was converted from.
 fn rank(table: &Table) -> usize {
     match table.form {
         Form::Record => 0,

@@ -1,4 +1,4 @@
-//! Tables as CSV: one line for each row of each.
+//! Writes results as CSV, with one line for each row of each table. `docs/formats.md` describes the columns.
 
 use std::io::{self, Write};
 
@@ -9,7 +9,7 @@ use crate::results::Results;
 use crate::spreadsheet::{defuse, into_io};
 use crate::table::{Detail, Fact, Point, Status, Table, UNKNOWN};
 
-/// The columns, in order. Those for further facts, the files' names and the percentiles follow where there are any.
+/// The columns that every file has, in order. Optional facts, the file name and percentiles follow where needed.
 const COLUMNS: [Column; 23] = [
     Column::Own("table", |line| Some(line.number.to_string())),
     Column::Own("benchmark", |line| Some(line.table.kind.to_string())),
@@ -35,7 +35,7 @@ const COLUMNS: [Column; 23] = [
     Column::Fact(Fact::Datatype),
     Column::Own("message_rate", |line| Some(line.figure(line.detail()?.message_rate?))),
 ];
-/// Each group has its columns if a table states one of its facts.
+/// Groups of optional columns. A group is written if any table states one of its facts.
 const STATED: [&[Fact]; 7] = [
     &[Fact::Adapter, Fact::Tuning],
     &[Fact::Mpi, Fact::MpiVariables],
@@ -47,14 +47,16 @@ const STATED: [&[Fact]; 7] = [
 ];
 const MISSING_RUNS: Column = Column::Own("missing_runs", |line| Some(line.missing_runs.to_string()));
 const FILE: Column = Column::Own("file", |line| Some(line.table.source.to_string()));
-/// The most columns of percentiles.
+/// The maximum number of percentile columns.
 const MAX_PERCENTILES: usize = 1000;
 
 enum Column {
+    /// A column with a name and a function that computes its cell.
     Own(&'static str, fn(&Line) -> Option<String>),
     Fact(Fact),
 }
 
+/// The data of one CSV line. `table_number` counts from 1.
 struct Line<'a> {
     number: usize,
     table: &'a Table,
@@ -64,7 +66,7 @@ struct Line<'a> {
 }
 
 impl Record {
-    /// Writes the rows of its runs, or the pairs of its matrix.
+    /// Writes the rows of the record's runs as CSV. A record with one matrix writes the pairs of that matrix instead.
     pub fn write_csv(&self, out: &mut dyn Write) -> io::Result<()> {
         match &self.matrices[..] {
             [matrix] => matrix.write_csv(out),
@@ -74,7 +76,7 @@ impl Record {
 }
 
 impl Results {
-    /// Writes the rows of all tables, each figure with the decimals that it was read with.
+    /// Writes the rows of all tables as CSV. Each value keeps the number of decimals that it was read with.
     pub fn write_csv(&self, out: &mut dyn Write) -> io::Result<()> {
         let details = self.tables.iter().flat_map(|table| &table.points).filter_map(|point| point.detail.as_ref());
         let percents = details.flat_map(|detail| &detail.percentiles).map(|&(percent, _)| percent);
@@ -94,7 +96,7 @@ impl Results {
         let headings = percents.iter().map(|percent| format!("p{percent}"));
         out.write_record(columns.iter().map(|column| column.name()).chain(headings)).map_err(into_io)?;
         for (number, table) in (1..).zip(&self.tables) {
-            // A CSV shows that its command did not finish by the status of its last table.
+            // CSV has no column for an unfinished command, so the last table is marked incomplete instead.
             let ends_early = number == self.tables.len() && self.unfinished.contains(&table.source);
             let status =
                 table.status.map(|own| if ends_early && own == Status::Complete { Status::Incomplete } else { own });

@@ -1,4 +1,5 @@
-//! A machine's floors: what its mechanisms reach bare, with no transport around them. They are part of the record.
+//! The record of raw copy results: the latency and bandwidth that each copy mechanism reaches by itself, without a
+//! transport's protocol. `ferry limits` and `ferry suite` measure them.
 #![allow(missing_docs)]
 
 use itertools::Itertools;
@@ -10,10 +11,10 @@ use crate::run::Rank;
 use crate::sheet::Sheet;
 use crate::text;
 
-/// The sizes at which figures are usually quoted.
+/// The message sizes, in bytes, that the summary table shows.
 const QUOTED: [usize; 3] = [8, 64 << 10, 4 << 20];
 
-/// Those of one pair of buffers.
+/// The raw copy results of one buffer pair.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Floor {
     pub version: String,
@@ -21,15 +22,15 @@ pub struct Floor {
     pub started: String,
     pub not_a_result: Option<String>,
     pub ranks: Vec<Rank>,
-    /// The messages of a window.
+    /// The number of messages in a window.
     pub window: usize,
-    /// What the figures measure.
+    /// Notes that explain what the results measure.
     #[serde(default)]
     pub notes: Vec<String>,
     pub curves: Vec<Curve>,
 }
 
-/// One mechanism in the pattern of one benchmark.
+/// The results of one copy mechanism in the traffic pattern of one benchmark.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Curve {
     pub benchmark: Benchmark,
@@ -41,12 +42,12 @@ pub struct Curve {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Row {
     pub size: usize,
-    /// In the benchmark's unit.
+    /// The latency in microseconds, or the bandwidth in MB/s.
     pub value: f64,
 }
 
 impl Floor {
-    /// Each curve at the usual sizes, and at the largest.
+    /// Returns a table of each curve at [`SUMMARY_SIZES`] and at the largest size, or `None` if there are no curves.
     pub fn sheet(&self) -> Option<Sheet> {
         let all = || self.curves.iter().flat_map(|curve| &curve.rows).map(|row| row.size);
         let sizes = all().filter(|size| QUOTED.contains(size)).chain(all().max()).sorted().dedup().collect_vec();

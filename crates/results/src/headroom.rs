@@ -1,4 +1,4 @@
-//! MPI beside the best of our own paths: how much of what the hardware can do it gets.
+//! Tables of MPI efficiency: the speed of the user's MPI as a fraction of the best native ferrybench transport.
 
 use itertools::Itertools;
 
@@ -7,31 +7,34 @@ use crate::sheet::Sheet;
 use crate::table::Fact;
 use crate::text::{self, figure};
 
-/// What two series must have in common to be set side by side.
+/// The facts that an MPI series and a native series must share to be compared.
 const ALIKE: [Fact; 6] = [Fact::Host, Fact::Window, Fact::BufferNum, Fact::Checked, Fact::Touch, Fact::Pairs];
-/// Above this share of the best path, MPI leaves nothing worth naming.
+/// The efficiency above which a size is not reported as inefficient.
 const NEAR: f64 = 0.9;
-/// The most bands of one benchmark and pair of buffers.
+/// The maximum number of inefficient size ranges that are listed for one MPI series.
 const MAX_BANDS: usize = 2;
 
-/// The tables, if there are results of both.
+/// The efficiency tables. They are empty unless there are comparable MPI and native results.
 pub(crate) struct Headroom {
-    /// One for each result of MPI.
+    /// For each MPI series, a table with a row for each message size.
     pub(crate) by_size: Vec<Sheet>,
+    /// One table of the size ranges in which MPI is least efficient.
     pub(crate) bands: Option<Sheet>,
 }
 
+/// An MPI series and the native series that it can be compared with.
 struct Rivalry<'a> {
     mpi: &'a Series<'a>,
     ours: Vec<&'a Series<'a>>,
 }
 
+/// The MPI result and the best native result at one message size.
 #[derive(Clone, Copy)]
 struct Gap<'a> {
     size: usize,
     mpi: f64,
     best: (f64, &'a Series<'a>),
-    /// MPI's speed, as a part of the best path's.
+    /// The speed of MPI as a fraction of the speed of the best native transport.
     share: f64,
 }
 
@@ -96,7 +99,8 @@ impl<'a> Rivalry<'a> {
         }
     }
 
-    /// The stretches of sizes that are nearer to MPI's worst share than to the whole, on a log scale.
+    /// Returns table rows for the size ranges whose efficiency is closer to the lowest efficiency than to 100%, on a
+    /// logarithmic scale.
     fn bands(&self) -> Vec<[String; 5]> {
         let ((kind, buffers), gaps) = (self.mpi.subject(), self.gaps());
         let worst = |gaps: &[Gap<'a>]| *gaps.iter().min_by(|a, b| a.share.total_cmp(&b.share)).expect("a size");
@@ -127,7 +131,7 @@ impl<'a> Rivalry<'a> {
 }
 
 impl Gap<'_> {
-    /// The transport that ran for the best figure.
+    /// Returns the transport that gave the best native result.
     fn path(&self) -> String {
         self.best.1.path(self.size, 0).unwrap_or(self.best.1.variant.clone())
     }
@@ -137,7 +141,7 @@ fn percent(share: f64) -> String {
     format!("{:.*}%", usize::from(share < 0.0995), 100.0 * share)
 }
 
-/// Why not all of the difference is MPI's fault.
+/// Returns footnotes on why part of the difference may not be the fault of the MPI library.
 fn caveats(rivalries: &[Rivalry]) -> Vec<String> {
     let is_pinned = |series: &&Series| series.fact(Fact::HostMemory) == Some("pinned");
     let caveats = [

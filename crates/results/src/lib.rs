@@ -1,7 +1,6 @@
-//! Results: the record of a run, the forms that it is written and read in, comparison and plots.
-//! Nothing here knows of CUDA.
+//! Stores, reads, analyzes and prints benchmark results. This crate does not depend on CUDA.
 //!
-//! Internal to the ferrybench programs: the files are a stable interface, and these types are not.
+//! The crate is internal to ferrybench. The file formats are a stable interface, but the Rust types are not.
 
 mod benchmark;
 pub mod buffers;

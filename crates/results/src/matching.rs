@@ -1,4 +1,4 @@
-//! Which series of the new side answers which of the base.
+//! Decides which series of the new results is compared with which series of the baseline.
 
 use std::collections::HashSet;
 use std::ptr;
@@ -9,21 +9,23 @@ use crate::series::{Series, hosts};
 use crate::table::{Fact, UNKNOWN};
 use crate::text::list;
 
+/// A baseline series and the new series that it is compared with.
 pub(crate) struct Pairing<'a> {
-    /// The base's series and the new side's. One may be absent.
+    /// The baseline series, followed by the new series. At most one of them is `None`.
     pub(crate) sides: [Option<&'a Series<'a>>; 2],
-    /// The new side's host that has the series, or lacks it.
+    /// The host on the new side that has the series, or that should have it.
     pub(super) host: Option<&'a str>,
 }
 
 impl<'a> Pairing<'a> {
-    /// The new series, or the base's if there is none.
+    /// Returns the new series, or the baseline series if there is no new one.
     pub(super) fn either(&self) -> &'a Series<'a> {
         self.sides[1].or(self.sides[0]).expect("a pairing has a side")
     }
 }
 
-/// Each series of the base with each of its partners or alone, and then the new ones that have no partner.
+/// Pairs each baseline series with every new series that matches it. Series of either side that have no match get a
+/// pairing with one side only, and the unmatched new series come last.
 pub(crate) fn pairings<'a>(base: &'a [Series], new: &'a [Series]) -> Vec<Pairing<'a>> {
     let (base_hosts, new_hosts, mut pairings) = (hosts(base), hosts(new), Vec::new());
     let is_elsewhere = base_hosts.iter().all(|host| !new_hosts.contains(host));
@@ -36,7 +38,7 @@ pub(crate) fn pairings<'a>(base: &'a [Series], new: &'a [Series]) -> Vec<Pairing
             let alike = side.iter().filter(|other| other.subject() == series.subject() && other.is_result());
             alike.filter(|other| other.fact(Fact::Host) == host).collect_vec()
         };
-        // The base's only host is the measure of every new one.
+        // If the baseline has only one host, every new host is compared with it.
         let own = series.fact(Fact::Host);
         let targets = match (own, base_hosts.len()) {
             (Some(_), 1) if new_hosts.is_empty() => vec![None],
@@ -44,7 +46,7 @@ pub(crate) fn pairings<'a>(base: &'a [Series], new: &'a [Series]) -> Vec<Pairing
             (None, 0) if on(new, None).is_empty() && !new_hosts.is_empty() => {
                 new_hosts.iter().copied().map(Some).collect()
             }
-            // A scheduler may put each benchmark on another host, and on yet others the next time.
+            // The sides have no host in common. A scheduler may place each benchmark on a different host in each job.
             (Some(_), _) if is_elsewhere => match (&having(base)[..], having(new)) {
                 ([_], others) if !others.is_empty() => others,
                 _ => vec![own],
@@ -63,7 +65,9 @@ pub(crate) fn pairings<'a>(base: &'a [Series], new: &'a [Series]) -> Vec<Pairing
     pairings
 }
 
-/// A fact has to match only where one side has several values of it. Elsewhere it is what changed.
+/// Returns the candidates that match a baseline series. `siblings` are the baseline series with the same benchmark,
+/// buffers and host. A fact must match only if one side has several values of it. Otherwise a difference in that fact
+/// is the change that is being measured.
 fn partners<'a>(
     series: &Series,
     mut siblings: Vec<&Series>,
@@ -79,10 +83,10 @@ fn partners<'a>(
             candidates.retain(|candidate| candidate.fact(fact) == own);
         } else if base_varies || varies(&candidates) {
             candidates.retain(|candidate| match (fact, own, candidate.fact(fact)) {
-                // An OSU log is held against our default.
+                // An OSU log is compared with ferrybench's default transport.
                 (Fact::Transport, Some("mpi") | None, theirs) => theirs == Some("auto") && !base_varies,
                 (Fact::Transport | Fact::Touch | Fact::Mps, ..) => false,
-                // What a side does not state may be anything.
+                // A fact that one side does not state matches any value.
                 (_, own, theirs) => own.is_none() || theirs.is_none(),
             });
         }
@@ -90,7 +94,8 @@ fn partners<'a>(
     candidates
 }
 
-/// Tables that would be repeats if their buffers were known may as well be of different pairs.
+/// Returns an error if several tables with unknown buffers agree in everything else. They could be repeats, but they
+/// could also have measured different buffer pairs.
 pub(crate) fn refuse_unknown(side: &[Series]) -> Result<(), String> {
     let unknown = side.iter().filter(|series| series.buffers == UNKNOWN && !series.rows.is_empty());
     let alike =
@@ -107,7 +112,7 @@ pub(crate) fn refuse_unknown(side: &[Series]) -> Result<(), String> {
     ))
 }
 
-/// Why there is nothing to compare.
+/// Returns the error message for two sides that have nothing in common. It lists what each side contains.
 pub(crate) fn mismatch(base: &[Series], new: &[Series]) -> String {
     let holds = |side: &[Series]| {
         let sizes = |series: &Series| {

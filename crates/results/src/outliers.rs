@@ -1,6 +1,7 @@
 //! Finds the runs that are many times slower than the other repeats of their series.
 //!
-//! Logs that name no hosts are pooled as repeats, so such a run may be that of a bad pair of nodes. A median would hide it.
+//! Logs that name no hosts are grouped as repeats, so such a run may come from a bad pair of nodes. The median would
+//! hide it.
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
@@ -11,16 +12,17 @@ use crate::series::{Series, median};
 use crate::table::{Fact, Point, Table};
 use crate::text;
 
-/// How many times slower than the median of the repeats a run has to be.
+/// An outlier is at least this many times slower than the median of the repeats.
 const FACTOR: f64 = 2.5;
-/// At how many neighbouring sizes, because one interrupt can slow a single size by any factor.
+/// An outlier is slow at this many consecutive sizes or more, because one interrupt can slow a single size by any
+/// factor.
 const SIZES: usize = 3;
-/// If its hosts are unknown, fewer sizes count too: if the run has no others, or if it is this many times slower.
+/// If a run's hosts are unknown, fewer sizes are enough when it is this many times slower, or has no other sizes.
 const FACTOR_AT_FEW_SIZES: f64 = 8.0;
 
-/// Neighbouring sizes at which one run is many times slower than the other repeats.
+/// A range of consecutive sizes at which one run is many times slower than the other repeats.
 pub(crate) struct Outlier<'a> {
-    /// The run's place among the repeats, from 1.
+    /// The position of the run among the repeats, counted from 1.
     number: usize,
     table: &'a Table,
     pub(crate) points: &'a [Point],
@@ -32,7 +34,7 @@ impl<'a> Series<'a> {
         if self.tables.len() < 2 {
             return Vec::new();
         }
-        // Of two middle figures the faster one is taken, so that one run of two can be an outlier.
+        // With an even number of repeats the faster middle value is used, so that one of two runs can be an outlier.
         let typical = |&size: &usize| {
             let values =
                 self.sound(size).iter().map(|sample| sample.point.value).sorted_by(f64::total_cmp).collect_vec();
@@ -42,7 +44,7 @@ impl<'a> Series<'a> {
         let typical: BTreeMap<_, _> = self.rows.keys().filter_map(typical).collect();
         let mut outliers = Vec::new();
         for (number, &table) in (1..).zip(&self.tables) {
-            // The figure is first moved to the fast end of what it was rounded from.
+            // Each value is moved to the fast end of its rounding interval, so that rounding cannot create an outlier.
             let rounding = if self.kind.is_time() { -table.step() } else { table.step() } / 2.0;
             let slowdown = |point: &Point| {
                 self.kind.slowdown(*typical.get(&point.size).filter(|_| !point.failed())?, point.value + rounding)
@@ -66,12 +68,12 @@ impl Outlier<'_> {
         self.points[0].size..=self.points[self.points.len() - 1].size
     }
 
-    /// Such as `run 3, in c.log`.
+    /// Returns the name of the run, such as `run 3, in c.log`.
     pub(crate) fn run(&self) -> String {
         format!("run {}, in {}", self.number, self.table.source)
     }
 
-    /// A sentence that names the run, the factor and the sizes.
+    /// Returns a sentence that names the run, its slowdown and the sizes.
     pub(crate) fn description(&self) -> String {
         let (run, sizes) = (self.run(), text::sizes(*self.sizes().start(), *self.sizes().end()));
         format!("{run}, is {:.1} times slower than the other repeats at {sizes}", self.slowdown)

@@ -1,4 +1,4 @@
-//! Regular expressions as statics, each compiled when it is first used.
+//! A macro that declares regular expressions as statics, each compiled on first use.
 
 macro_rules! patterns {
     ($($(#[$doc:meta])* $name:ident = $pattern:expr;)*) => {

@@ -1,4 +1,4 @@
-//! The printed table: rows in OSU's exact layout, and everything else on `#` lines.
+//! Formats the table that a benchmark prints. The rows have OSU's exact layout, and everything else is on `#` lines.
 
 use std::fmt;
 
@@ -8,12 +8,13 @@ use crate::benchmark::Benchmark;
 use crate::run::{Adapter, Ceiling, Mismatch, Mpi, Options, Path, Rank, Row, Run};
 use crate::text::list;
 
-/// The mark of a path that our tests have run only on a stand-in.
+/// The label of a path that the project has tested only on an emulator.
 pub const UNPROVEN: &str = "never run on real hardware";
 
+/// The header line of a run with `--touch`.
 pub(crate) const TOUCH: &str = "Touch: the sender writes and the receiver reads every message, inside the timer";
 
-/// The first line.
+/// Returns the first line of the table, which names the benchmark and the ferrybench version.
 pub fn title(benchmark: Benchmark, version: &str) -> String {
     let name = match benchmark {
         Benchmark::Latency => "Latency",
@@ -25,10 +26,10 @@ pub fn title(benchmark: Benchmark, version: &str) -> String {
     format!("# ferrybench {name} Test v{version}")
 }
 
-/// The paths that one pair takes at each size: from its first rank, and back.
+/// For each message size, the path from the first rank of a pair and the path back.
 pub type Paths = Vec<(usize, [Path; 2])>;
 
-/// The `#` lines that say what runs, given the paths of each pair.
+/// Returns the title and the `#` lines that describe the run. `paths` has one entry for each pair of ranks.
 pub fn header(run: &Run, paths: &[Paths]) -> Vec<String> {
     let mut facts: Vec<_> = run.not_a_result.iter().map(|why| format!("NOT A RESULT: {why}")).collect();
     if let Some((send, receive)) = run.buffers.split_once(' ') {
@@ -55,7 +56,8 @@ pub fn header(run: &Run, paths: &[Paths]) -> Vec<String> {
     [title(run.benchmark, &run.version)].into_iter().chain(facts.iter().map(|fact| comment(fact))).collect()
 }
 
-/// The lines between the header and the rows. `rate` says whether a message rate has its column.
+/// Returns the lines between the header and the rows, which end with the column headings. `with_message_rate` adds the
+/// message rate column of `mbw_mr`.
 pub fn headings(run: &Run, rate: bool) -> Vec<String> {
     let (figure, tail) = match run.benchmark {
         Benchmark::Latency | Benchmark::MultiLat => ("Avg Latency(us)", "Lat(us)"),
@@ -70,18 +72,18 @@ pub fn headings(run: &Run, rate: bool) -> Vec<String> {
     pairs.into_iter().chain(datatype_line(run)).chain([columns("# Size", &headings)]).collect()
 }
 
-/// A row. One that failed says so even where there is no column for it.
+/// Formats one row. A row that failed validation ends in `Fail` even if the table has no validation column.
 pub fn row(run: &Run, row: &Row, rate: bool) -> String {
     let mut cells = vec![format!("{:.2}", row.value)];
-    cells.extend(run.message_rate(row).filter(|_| rate).map(|rate| format!("{rate:.2}")));
+    cells.extend(run.message_rate(row).filter(|_| rate).map(|per_second| format!("{per_second:.2}")));
     cells.extend(run.options.validation.then(|| row.verification.verdict().into()));
     cells.extend(run.options.percentiles.iter().map(|&percent| format!("{:.2}", run.percentile(row, percent))));
     cells.extend((!run.options.validation && !row.verification.passed()).then(|| row.verification.verdict().into()));
     columns(&row.size.to_string(), &cells)
 }
 
-/// OSU's tables for `-V`, with a column for each of the runs, which differ in their windows. They end at the first
-/// size that one of them lacks or failed.
+/// Returns OSU's tables for `-V`, which have a column for each window size. Each run measured one window size. The
+/// tables end before the first message size that any run lacks or that failed validation.
 pub fn windows(runs: &[Run], rate: bool) -> Vec<String> {
     let Some(first) = runs.first() else { return Vec::new() };
     let table = |figure: fn(&Run, &Row) -> Option<f64>| {
@@ -111,17 +113,17 @@ fn datatype_line(run: &Run) -> Option<String> {
     run.options.datatype.as_ref().map(|datatype| comment(&format!("Datatype: {datatype}.")))
 }
 
-/// A `#` line, which stays one line whatever the text holds.
+/// Formats `text` as a `#` line. Control characters become spaces, so the result is always one line.
 pub fn comment(text: &str) -> String {
     format!("# {}", text.replace(char::is_control, " "))
 }
 
-/// The first in 10 columns and the others in 18, with a space between even those that overflow.
+/// Lays out the first cell in 10 characters and the others in 18. Cells that overflow are still separated by a space.
 fn columns(first: &str, others: &[String]) -> String {
     others.iter().fold(format!("{first:<10}"), |line, cell| format!("{line} {cell:>17}"))
 }
 
-/// Where each rank runs, and where it meets the network.
+/// Returns a line for the placement of each rank, followed by a line for each rank's NIC.
 pub(crate) fn rank_lines(ranks: &[Rank]) -> impl Iterator<Item = String> {
     let has_gpu = ranks.iter().any(|rank| rank.gpu.is_some());
     let adapters = ranks.iter().filter_map(|Rank { rank, adapter, .. }| {
@@ -130,7 +132,7 @@ pub(crate) fn rank_lines(ranks: &[Rank]) -> impl Iterator<Item = String> {
     ranks.iter().map(move |rank| rank_line(rank, has_gpu)).chain(adapters)
 }
 
-/// Which library it is, and how it is tuned.
+/// Returns one line that names the MPI library, and one that lists its environment variables.
 pub fn mpi_lines(mpi: &Mpi) -> [String; 2] {
     [format!("MPI: {}, from {}", mpi.version, mpi.library), format!("MPI variables: {}", mpi.variables_text())]
 }
@@ -151,6 +153,7 @@ fn rank_line(rank: &Rank, any_has_gpu: bool) -> String {
     format!("Rank {rank}: host {host}, {cpu}, {buffers}")
 }
 
+/// Returns the line that describes the window and how much data is validated.
 fn method(run: &Run) -> String {
     let options = &run.options;
     let checked = if options.validation {
@@ -167,7 +170,7 @@ fn method(run: &Run) -> String {
     format!("Window: {} messages, {window}. Checked: {checked}", options.window)
 }
 
-/// What was asked for, unless the paths say it all.
+/// Returns the line that names the requested transport. It is omitted for `auto`, unless a path is staged.
 fn transport_line(run: &Run, paths: &[(usize, [Path; 2])]) -> Option<String> {
     let Options { transport, chunk, link, .. } = &run.options;
     if paths.iter().flat_map(|(_, paths)| paths).any(|path| path.is_staged()) {
@@ -176,7 +179,7 @@ fn transport_line(run: &Run, paths: &[(usize, [Path; 2])]) -> Option<String> {
     (transport != "auto").then(|| format!("Transport: {transport}"))
 }
 
-/// The paths of each pair, with those that are like an earlier pair's only named.
+/// Returns the path lines of all pairs. A pair with the same paths as an earlier pair is only listed by its ranks.
 fn pair_lines(benchmark: Benchmark, pairs: &[Paths]) -> Vec<String> {
     let shape = |paths: &Paths| {
         let paths = paths.iter().flat_map(|(_, paths)| paths);
@@ -195,7 +198,7 @@ fn pair_lines(benchmark: Benchmark, pairs: &[Paths]) -> Vec<String> {
     lines
 }
 
-/// A line for each direction and band of sizes.
+/// Returns one line for each direction and each size range that uses one path.
 fn path_lines(benchmark: Benchmark, paths: &[(usize, [Path; 2])]) -> Vec<String> {
     let mut lines = Vec::new();
     for direction in 0..2 {

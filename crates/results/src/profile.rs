@@ -1,6 +1,7 @@
-//! A profile: the settings that `ferry tune` found best on a machine. `docs/formats.md` explains each field.
+//! The profile file, which stores the protocol thresholds and the chunk size that `ferry tune` found best on a machine.
+//! `docs/formats.md` describes each field.
 //!
-//! Every later release has to open what this one writes.
+//! Every later release must be able to read the profiles that this release writes.
 #![allow(missing_docs)]
 
 use std::io::{self, Read, Write};
@@ -17,14 +18,14 @@ const FORMAT: Format =
 pub struct Profile {
     format: String,
     format_version: u64,
-    /// The hosts and GPUs that it was measured on.
+    /// The hosts and GPUs on which the settings were tuned.
     pub machine: String,
     pub started: String,
     pub not_a_result: Option<String>,
     pub settings: Limits,
 }
 
-/// In bytes. Those that are absent keep their usual values.
+/// The tuned settings, in bytes. A setting that is `None` keeps its default.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case", deny_unknown_fields)]
 pub struct Limits {
@@ -47,7 +48,7 @@ impl Profile {
         writeln!(out)
     }
 
-    /// Refuses a setting above `most` bytes.
+    /// Reads a profile. Rejects it if a setting is above `max_bytes` or the chunk size is 0.
     pub fn read(input: impl Read, most: usize) -> Result<Self, String> {
         let profile: Self = FORMAT.read(input)?;
         match profile.settings.named().into_iter().find(|(_, bytes)| bytes.is_some_and(|bytes| bytes > most)) {
@@ -57,7 +58,7 @@ impl Profile {
         }
     }
 
-    /// What a record says of it, given the name of its file.
+    /// Returns the description of this profile that a run's record stores. `file` is the profile's file name.
     pub fn describe(&self, file: &str) -> String {
         let disclaimer = self.not_a_result.as_ref().map(|why| format!(", where {why}")).unwrap_or_default();
         clean(&format!("{file}, tuned at {} on {}{disclaimer}", self.started, self.machine))
@@ -65,7 +66,7 @@ impl Profile {
 }
 
 impl Limits {
-    /// By the names that the file has for them.
+    /// Returns each setting with its key in the profile file.
     pub fn named(&self) -> [(&'static str, Option<usize>); 7] {
         [
             ("kernel-limit", self.kernel_limit),

@@ -1,7 +1,8 @@
-//! The JSON record. `docs/formats.md` explains each field.
+//! The top level of the JSON record, the file in which commands store their results. `docs/formats.md` describes each
+//! field.
 //!
-//! Every later release has to open what this one writes. So these types are the record's own, and
-//! not those of the crates that gather the facts; a new field needs a default; and any other change
+//! Every later release must be able to read the records that this release writes. The record therefore has its own
+//! types, and does not reuse those of the crates that collect the data. A new field needs a default. Any other change
 //! needs a new format version and a migration.
 #![allow(missing_docs)]
 
@@ -26,33 +27,34 @@ pub struct Record {
     pub runs: Vec<Run>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub skipped: Vec<Skip>,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[serde(rename = "hunts", default, skip_serializing_if = "Vec::is_empty")]
     pub hunts: Vec<Hunt>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub matrices: Vec<Matrix>,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[serde(rename = "floors", default, skip_serializing_if = "Vec::is_empty")]
     pub floors: Vec<Floor>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub suite: Option<Suite>,
-    /// The verdicts on the lines of `--expect`.
+    /// The results of checking the pass criteria of `--expect`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub expectations: Vec<Check>,
 }
 
-/// What the record of a suite says of the suite as a whole.
+/// The status of a `ferry suite` run as a whole.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Suite {
-    /// Whether every planned run was tried.
+    /// Whether the suite attempted every planned run.
     pub complete: bool,
 }
 
-/// A case of a suite that left no run.
+/// A case of a suite that produced no run.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Skip {
     pub benchmark: Benchmark,
     pub buffers: String,
     pub transport: String,
-    /// Whether something broke, rather than the machine lacks something.
+    /// True if the case ended with an error, and false if the machine does not support it.
+    #[serde(rename = "broke")]
     pub broke: bool,
     pub reason: String,
 }
@@ -76,13 +78,14 @@ impl Record {
         Self { floors: vec![floor], ..Self::new(Vec::new()) }
     }
 
-    /// Whether its command ended before it had tried every run. A record that does not say so shows it in its last run.
+    /// Returns whether the command ended before it had attempted every run. A record without a suite status counts as
+    /// unfinished if its last run aborted.
     pub fn is_unfinished(&self) -> bool {
         let ends_early = || self.runs.last().is_some_and(|run| !run.complete && run.has_broken());
         self.suite.map_or_else(ends_early, |suite| !suite.complete)
     }
 
-    /// Whether everything in it ran to its end, and no wrong data arrived.
+    /// Returns whether all runs, stress tests and matrices completed without an error, and no stress test failed.
     pub fn is_sound(&self) -> bool {
         self.runs.iter().all(|run| run.complete && run.error.is_none())
             && self

@@ -1,4 +1,4 @@
-//! All that was read from some files: their tables, and the runs that should have given a table and did not.
+//! Everything that was loaded from a set of result files, including evidence of runs that produced no table.
 
 use std::fmt;
 use std::sync::Arc;
@@ -10,41 +10,42 @@ use crate::expect::Check;
 use crate::table::{Fact, Table};
 use crate::text::{self, clean};
 
-/// What some files hold.
+/// The contents of one or more result files, in the form that comparisons and reports use.
 #[derive(Clone, Debug, Default)]
 pub struct Results {
     pub(crate) tables: Vec<Table>,
     pub(crate) skipped: Vec<Absence>,
-    /// The files of a folder that were meant to hold a run and have no trace of one.
+    /// Files in a directory that should contain a run but contain no trace of one.
     pub(crate) empty_files: Vec<MissingRun>,
-    /// The records whose command ended before it had tried every run.
+    /// The names of the records whose command ended before it had attempted every run.
     pub(crate) unfinished: Vec<Arc<str>>,
-    /// The verdicts on `--expect` lines that the records hold.
+    /// The results of `--expect` checks that the records store.
     pub(crate) expectations: Vec<Check>,
     pub(crate) hunts: Vec<crate::hunt::Hunt>,
     pub(crate) matrices: Vec<crate::matrix::Matrix>,
     pub(crate) floors: Vec<Table>,
-    /// About what was left out in reading them.
+    /// Messages for the user about input that was ignored during loading.
     pub notes: Vec<String>,
 }
 
-/// A case of a suite that left no run.
+/// A case of a suite that produced no run.
 #[derive(Clone, Debug)]
 pub(crate) struct Absence {
     pub(crate) host: Option<String>,
     pub(crate) kind: Benchmark,
     pub(crate) buffers: String,
     pub(crate) transport: String,
+    /// True if the case ended with an error, and false if the machine does not support it.
     pub(crate) broke: bool,
     pub(crate) reason: String,
 }
 
-/// A run that was meant to give a result, and gave none or only a part of it.
+/// A run that should have produced a table, but produced none or only part of one.
 #[derive(Clone, Debug)]
 pub(crate) struct MissingRun {
-    /// A file, or a case of a suite.
+    /// The name of the file, or of the suite's case.
     pub(crate) name: String,
-    /// The benchmark, the buffers and the transport, where they are known.
+    /// The benchmark, the buffer pair and the transport, if they are known.
     pub(crate) case: Option<(Benchmark, String, Option<String>)>,
     pub(crate) reason: String,
 }
@@ -63,19 +64,19 @@ impl Results {
         self.notes.extend(other.notes);
     }
 
-    /// Whether it holds something that only a report shows.
+    /// Returns whether there are results that only `ferry report` shows: stress tests, matrices or raw copies.
     pub(crate) fn has_exhibits(&self) -> bool {
         !self.hunts.is_empty() || !self.matrices.is_empty() || !self.floors.is_empty()
     }
 
-    /// The cases of a benchmark and its buffers that left no run on a host.
+    /// Returns the skipped cases with the given benchmark, buffer pair and host.
     pub(crate) fn absences(&self, subject: (Benchmark, &str), host: Option<&str>) -> impl Iterator<Item = &Absence> {
         self.skipped
             .iter()
             .filter(move |case| (case.kind, case.buffers.as_str()) == subject && case.host.as_deref() == host)
     }
 
-    /// How many runs were meant to give a result and have no row, so that a CSV has no line for them.
+    /// Returns the number of runs that should have produced rows but have none, and so have no line in a CSV file.
     pub(crate) fn runs_without_rows(&self) -> usize {
         let tables = self.tables.iter().filter(|table| table.points.is_empty()).count();
         let cases = self.skipped.iter().filter(|case| case.broke).count();
@@ -83,13 +84,13 @@ impl Results {
         counted.fold(self.empty_files.len() + tables + cases, usize::saturating_add)
     }
 
-    /// Each CSV that says that its input had such runs, and their number.
+    /// Returns the name of each CSV file whose `missing_runs` column is not 0, with that count.
     fn counted_in_csv(&self) -> impl Iterator<Item = (&str, &str)> {
         let counts = self.tables.iter().filter_map(|table| Some((&*table.source, table.fact(Fact::MissingRuns)?)));
         counts.filter(|&(_, count)| count != "0").unique()
     }
 
-    /// Every sign of a run that broke or never started. A run that stopped at wrong data is not one of them.
+    /// Returns every run that aborted or never started. A run that stopped at a validation failure is not included.
     pub(crate) fn missing_runs(&self) -> impl Iterator<Item = MissingRun> {
         let broken = self.tables.iter().filter(|table| table.has_broken()).map(|table| {
             let end = table.points.last().map(|last| format!("ends after {}", text::size(last.size)));

@@ -1,4 +1,7 @@
-//! A run as [the record](crate::record) holds it, under that module's rules.
+//! The stored form of one benchmark run: its options, the hardware of its ranks, and a row for each message size.
+//!
+//! These types are part of the JSON [`Record`](crate::record::Record), so its compatibility rules apply.
+//! `docs/formats.md` describes each field.
 #![allow(missing_docs)]
 
 use std::collections::BTreeMap;
@@ -10,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::benchmark::Benchmark;
 use crate::timing::Timing;
 
-/// One sweep over the sizes, by one set of processes.
+/// One sweep over the message sizes by one set of processes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Run {
     pub version: String,
@@ -20,19 +23,20 @@ pub struct Run {
     pub started: String,
     pub complete: bool,
     pub error: Option<String>,
-    /// Why the figures are no measurement, if they are none.
+    /// The reason why the values are not real measurements, such as an emulated GPU. It is `None` for a normal run.
     pub not_a_result: Option<String>,
     pub options: Options,
     pub ranks: Vec<Rank>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mpi: Option<Mpi>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(rename = "ceiling", default, skip_serializing_if = "Option::is_none")]
     pub ceiling: Option<Ceiling>,
     pub notes: Vec<String>,
     pub warnings: Vec<String>,
     pub rows: Vec<Row>,
 }
 
+/// The options that were in effect for a run. Sizes are in bytes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Options {
     pub min_size: usize,
@@ -65,6 +69,7 @@ pub struct Options {
     pub seed: u32,
 }
 
+/// The host, CPU, GPU and NIC that one rank used.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rank {
     pub rank: usize,
@@ -74,11 +79,11 @@ pub struct Rank {
     pub memory: String,
     pub cpu: Cpu,
     pub gpu: Option<Gpu>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(rename = "adapter", default, skip_serializing_if = "Option::is_none")]
     pub adapter: Option<Adapter>,
 }
 
-/// The user's MPI, as rank 0 had it.
+/// The MPI library that rank 0 loaded, and its environment variables.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Mpi {
     pub version: String,
@@ -86,15 +91,15 @@ pub struct Mpi {
     pub variables: BTreeMap<String, String>,
 }
 
-/// The narrowest link that the bytes have to cross.
+/// The bottleneck link on the path of the messages, and its line rate.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Ceiling {
     pub link: String,
-    /// Each way.
+    /// The line rate in MB/s per direction.
     pub mb_s: f64,
 }
 
-/// An RDMA adapter or a network interface.
+/// An HCA or a network interface.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Adapter {
     pub name: String,
@@ -124,6 +129,7 @@ pub struct Gpu {
     pub mps: Option<bool>,
 }
 
+/// The result at one message size, over all pairs of ranks.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Row {
     pub size: usize,
@@ -134,36 +140,44 @@ pub struct Row {
     pub verification: Verification,
 }
 
+/// The result of one pair of ranks at one message size.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Pair {
-    /// The rank that holds the clock, and its peer.
+    /// The rank that times the iterations, followed by its peer.
     pub ranks: [usize; 2],
     pub value: f64,
     pub percentiles: BTreeMap<String, f64>,
     pub timing: Timing,
-    /// From the first rank to the second, and back.
+    /// The path from the first rank to the second, followed by the path back.
     pub paths: [Path; 2],
 }
 
+/// The transport and the copy mechanism that carried the messages in one direction.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Path {
     pub from: usize,
     pub to: usize,
     pub transport: String,
     pub mechanism: String,
+    /// The rank that initiates the copies, or `None` if both ranks do a part.
+    #[serde(rename = "driver")]
     pub driver: Option<usize>,
+    /// Whether the project had tested this path on real hardware when the release was made.
+    #[serde(rename = "proven")]
     pub proven: bool,
 }
 
+/// How much data was validated at one message size, and what was wrong with it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Verification {
     pub messages_moved: u64,
     pub messages_checked: u64,
     pub bytes_checked: u64,
-    /// The first that each rank found.
+    /// The first mismatch that each rank found.
     pub mismatches: Vec<Mismatch>,
 }
 
+/// A message that failed validation. `docs/verification.md` explains how to read the fields.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mismatch {
     pub rank: usize,
@@ -184,24 +198,25 @@ pub struct Mismatch {
 }
 
 impl Run {
-    /// Whether it ended badly, and not for wrong data.
+    /// Returns whether the run ended with an error other than a validation failure.
     pub fn has_broken(&self) -> bool {
         self.error.is_some() && self.rows.iter().all(|row| row.verification.passed())
     }
 
-    /// The path of each row, pair and direction.
+    /// Returns the paths of all rows, pairs and directions.
     pub fn paths(&self) -> impl Iterator<Item = &Path> {
         self.rows.iter().flat_map(|row| &row.pairs).flat_map(|pair| &pair.paths)
     }
 
-    /// A percentile of the figures of a row's iterations. Each pair's counts as its mean does.
+    /// Returns a percentile of the per-iteration results of a row. The percentiles of several pairs are summed for
+    /// `mbw_mr` and averaged otherwise.
     pub(crate) fn percentile(&self, row: &Row, percent: f64) -> f64 {
         let figure = |nanoseconds| self.benchmark.figure(row.size, self.options.window, nanoseconds);
         let sum: f64 = row.pairs.iter().map(|pair| pair.timing.percentile(percent, figure)).sum();
         sum / if self.benchmark == Benchmark::MbwMr { row.pairs.len().min(1) } else { row.pairs.len() } as f64
     }
 
-    /// The messages a second of all pairs, if the benchmark counts them.
+    /// Returns the messages per second of all pairs together for `mbw_mr`, and `None` for other benchmarks.
     pub(crate) fn message_rate(&self, row: &Row) -> Option<f64> {
         let times = row.pairs.iter().map(|pair| pair.timing.mean_ns()).collect_vec();
         (self.benchmark == Benchmark::MbwMr).then(|| 1e6 * self.benchmark.total(1, self.options.window, &times))
@@ -209,14 +224,14 @@ impl Run {
 }
 
 impl Options {
-    /// Such as `gdr-limit 8192, relaxed-ordering on`.
+    /// Formats the tuning options as in `gdr-limit 8192, relaxed-ordering on`.
     pub(crate) fn tuning_text(&self) -> String {
         self.tuning.iter().map(|(option, value)| format!("{option} {value}")).join(", ")
     }
 }
 
 impl Mpi {
-    /// Such as `UCX_RNDV_THRESH=8192 UCX_TLS=rc`.
+    /// Formats the environment variables as in `UCX_RNDV_THRESH=8192 UCX_TLS=rc`, or returns `none`.
     pub(crate) fn variables_text(&self) -> String {
         let text = self.variables.iter().map(|(name, value)| format!("{name}={value}")).join(" ");
         if text.is_empty() { "none".into() } else { text }
@@ -224,7 +239,7 @@ impl Mpi {
 }
 
 impl Path {
-    /// Whether its messages pass through host memory in chunks.
+    /// Returns whether messages on this path are staged through host memory in chunks.
     pub fn is_staged(&self) -> bool {
         ["staged", "gdrcopy"].contains(&self.transport.as_str())
     }

@@ -1,4 +1,5 @@
-//! Tables pooled into series: the repeats of one measurement.
+//! Groups result tables into series. A series holds all repeats of one measurement, and is the unit that is compared,
+//! checked and plotted.
 
 use std::collections::BTreeMap;
 
@@ -8,27 +9,32 @@ use crate::benchmark::Benchmark;
 use crate::table::{Fact, Point, Status, Table};
 use crate::text;
 
-/// The most series on one side of a comparison, or in one input of a report.
+/// The maximum number of series on one side of a comparison, or in one input of a report.
 const MAX_SERIES: usize = 2000;
 
+/// The repeats of one measurement: tables that agree in benchmark, buffers and every fact in [`Fact::IDENTITY`].
 pub(crate) struct Series<'a> {
     pub(crate) kind: Benchmark,
     pub(crate) buffers: &'a str,
+    /// One table for each repeat. The list is never empty.
     pub(crate) tables: Vec<&'a Table>,
-    /// The repeats of each size.
+    /// The samples of all repeats, by message size in bytes.
     pub(crate) rows: BTreeMap<usize, Vec<Sample<'a>>>,
-    /// Its transport, and what else tells it from others of its benchmark and buffers.
+    /// The transport, followed by the facts that distinguish this series from others with the same benchmark and
+    /// buffers.
     pub(crate) variant: String,
 }
 
+/// The result of one repeat at one message size.
 #[derive(Clone, Copy)]
 pub(crate) struct Sample<'a> {
     pub(crate) point: &'a Point,
-    /// How far the figure may be from what was measured, through rounding.
+    /// The largest error that rounding to the table's decimals can have caused, in the benchmark's unit.
     pub(crate) slack: f64,
 }
 
-/// Pools repeats. Tables of unknown buffers could each be of another pair, so they stay apart.
+/// Groups tables into series, sorted by benchmark and buffers. A table with unknown buffers gets a series of its own,
+/// because such tables may have measured different buffer pairs.
 pub(crate) fn pool(tables: &[Table]) -> Result<Vec<Series<'_>>, String> {
     let (mut all, mut places) = (Vec::new(), BTreeMap::new());
     for (number, table) in tables.iter().enumerate() {
@@ -54,12 +60,14 @@ pub(crate) fn pool(tables: &[Table]) -> Result<Vec<Series<'_>>, String> {
     Ok(all)
 }
 
-/// Those that the files name, in order.
+/// Returns the distinct hosts of the series, in order of first appearance.
 pub(crate) fn hosts<'a>(all: &[Series<'a>]) -> Vec<&'a str> {
     all.iter().filter_map(|series| series.fact(Fact::Host)).unique().collect()
 }
 
-/// Names each by the facts that tell it from those that agree with it so far.
+/// Sets the `variant` of each series in a group that shares benchmark and buffers. A fact is included only if it
+/// separates the series from another one that agrees in all earlier facts. With `several_hosts`, the host is always
+/// included.
 fn name_variants(group: &mut [Series], several_hosts: bool) {
     let names: Vec<_> = (0..group.len())
         .map(|index| {
@@ -89,50 +97,51 @@ fn name_variants(group: &mut [Series], several_hosts: bool) {
 }
 
 impl<'a> Series<'a> {
-    /// What was measured, however it was done.
+    /// Returns the benchmark and the buffer pair.
     pub(crate) fn subject(&self) -> (Benchmark, &'a str) {
         (self.kind, self.buffers)
     }
 
-    /// Such as `bw D D auto`.
+    /// Returns the display name, such as `bw D D auto`.
     pub(crate) fn name(&self) -> String {
         format!("{} {} {}", self.kind, self.buffers, self.variant).trim_end().into()
     }
 
-    /// One of the facts that all its tables share.
+    /// Returns a fact of the first repeat. Only the facts in [`Fact::IDENTITY`] are sure to be the same in all repeats.
     pub(crate) fn fact(&self, fact: Fact) -> Option<&'a str> {
         self.tables[0].fact(fact)
     }
 
-    /// Whether it was measured, and not made by an emulated device or with a planted fault.
+    /// Returns whether the values are real measurements, which they are not with an emulated device or an injected
+    /// fault.
     pub(crate) fn is_result(&self) -> bool {
         self.tables[0].status != Some(Status::NotAResult)
     }
 
-    /// Whether all its ranks have their buffers on the same GPU.
+    /// Returns whether all ranks have their buffers on the same GPU.
     pub(crate) fn shares_gpu(&self) -> bool {
         let differs = |fact| self.fact(fact).is_some_and(|text| text.contains(" and "));
         let pairs = self.fact(Fact::Pairs).and_then(|pairs| pairs.parse().ok()).unwrap_or(1);
         let gpus = self.fact(Fact::Gpus).unwrap_or_default().split(" and ");
-        // A log shows it only if its command names one host and lets the ranks see one GPU.
+        // An OSU log shows a shared GPU only if its command line names one host and makes one GPU visible.
         let visible = self
             .fact(Fact::MpiVariables)
             .and_then(|all| all.split(' ').find_map(|each| each.strip_prefix("CUDA_VISIBLE_DEVICES=")));
         let sees_one = self.buffers == "D D"
             && self.fact(Fact::Host).is_some()
             && visible.is_some_and(|gpus| gpus.parse::<usize>().is_ok());
-        // Ranks that each see only their own GPU both call it 0.
+        // GPU indexes are not enough: two ranks that each see only their own GPU both call it GPU 0.
         !differs(Fact::Host)
             && !differs(Fact::GpuAddress)
             && (sees_one || (gpus.clone().count() / 2 == pairs && gpus.dedup().count() == 1))
     }
 
-    /// Whether a note or a warning of its runs has these words.
+    /// Returns whether a note or a warning of any repeat contains the given text.
     pub(crate) fn remarks_on(&self, words: &str) -> bool {
         self.tables.iter().flat_map(|table| &table.remarks).any(|remark| remark.contains(words))
     }
 
-    /// Whether wrong data arrived at any size.
+    /// Returns whether validation failed at any size.
     pub(crate) fn failed(&self) -> bool {
         self.rows.keys().any(|&size| self.failed_at(size))
     }
@@ -141,14 +150,15 @@ impl<'a> Series<'a> {
         self.at(size).any(|sample| sample.point.failed())
     }
 
-    /// Whether one of its runs broke off before a size.
+    /// Returns whether any repeat aborted before it reached `size`. Stopping at a validation failure does not count.
     pub(crate) fn broke_before(&self, size: usize) -> bool {
         let mut broken = self.tables.iter().filter(|table| table.status == Some(Status::Incomplete));
         broken.any(|table| table.points.last().is_none_or(|last| last.size < size && !last.failed()))
     }
 
-    /// The runs that start with the other repeats and end before them, each with its last size. An OSU log does not say
-    /// whether its run was complete, and one that was killed may show nothing else.
+    /// Returns the repeats that start at the same size as the others but end earlier, each with its last size. Only
+    /// tables without a status are considered: an OSU log does not say whether its run completed, so an early end may
+    /// be the only sign that the job was killed.
     pub(crate) fn short_runs(&self) -> impl Iterator<Item = (&'a Table, usize)> {
         let (first, last) = (self.rows.keys().find(|&&size| size > 0).copied(), self.rows.keys().last().copied());
         self.tables.iter().filter(|table| table.status.is_none()).filter_map(move |&table| {
@@ -168,23 +178,25 @@ impl<'a> Series<'a> {
         })
     }
 
-    /// The repeats of a size whose data was not wrong.
+    /// Returns the samples at `size` that did not fail validation.
     pub(crate) fn sound(&self, size: usize) -> Vec<Sample<'a>> {
         self.at(size).filter(|sample| !sample.point.failed()).collect()
     }
 
-    /// The median of those.
+    /// Returns the median of the samples at `size` that did not fail validation.
     pub(crate) fn median(&self, size: usize) -> Option<f64> {
         median(self.sound(size).iter().map(|sample| sample.point.value))
     }
 
-    /// The transports that ran at a size, from rank 0 (0) or to it (1).
+    /// Returns the transports that the repeats used at `size`, joined with "or". Direction 0 is from rank 0, and
+    /// direction 1 is to rank 0.
     pub(crate) fn path(&self, size: usize, way: usize) -> Option<String> {
         Some(self.at(size).filter_map(|sample| sample.point.path(way)).sorted().dedup().join(" or "))
             .filter(|path| !path.is_empty())
     }
 
-    /// Why its runs failed, broke or are no result, each with the series' name.
+    /// Returns up to five reasons why repeats failed validation, aborted or are not real measurements. Each starts with
+    /// the name of the series.
     pub(crate) fn problems(&self) -> impl Iterator<Item = String> {
         let cut = |table: &Table| table.status == Some(Status::Incomplete) && table.problems.is_empty();
         let cut = self
@@ -206,7 +218,7 @@ pub(crate) fn median(values: impl Iterator<Item = f64>) -> Option<f64> {
     Some((values.get(values.len() / 2)? + values[(values.len() - 1) / 2]) / 2.0)
 }
 
-/// Neighbouring sizes of which the same is true, as a range and that thing.
+/// Merges consecutive sizes that have equal values. Yields each size range as text, with its value.
 pub(crate) fn stretches<T: PartialEq + Clone>(by_size: &[(usize, T)]) -> impl Iterator<Item = (String, T)> {
     let stretches = by_size.chunk_by(|first, second| first.1 == second.1);
     stretches.map(|stretch| (text::sizes(stretch[0].0, stretch[stretch.len() - 1].0), stretch[0].1.clone()))

@@ -1,4 +1,4 @@
-//! A titled grid of text, for a terminal, Markdown or a page.
+//! A table of text with a title and footnotes, which can be rendered for a terminal, as Markdown or as HTML.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -8,7 +8,7 @@ use itertools::Itertools;
 
 use crate::text::clean;
 
-/// Its cells are plain text, which each way of showing it escapes.
+/// A table of plain-text cells. Each output format escapes the cells itself. `Display` renders it for a terminal.
 pub struct Sheet {
     pub(crate) title: String,
     pub(crate) headings: Vec<String>,
@@ -17,7 +17,7 @@ pub struct Sheet {
 }
 
 impl Sheet {
-    /// None if there are no rows.
+    /// Builds a table from text that is already sanitized. Returns `None` if there are no rows.
     pub(crate) fn of<const N: usize>(
         title: &str,
         headings: [&str; N],
@@ -32,7 +32,7 @@ impl Sheet {
         (!sheet.rows.is_empty()).then_some(sheet)
     }
 
-    /// The same, of text that has yet to be made safe to show.
+    /// Builds a table and sanitizes its headings and cells. Returns `None` if there are no rows.
     pub fn of_foreign<const N: usize>(
         title: &str,
         headings: [&str; N],
@@ -41,7 +41,7 @@ impl Sheet {
         Self::foreign(title, headings.into_iter().map(Into::into), rows.map(Vec::from))
     }
 
-    /// Likewise, with any number of columns.
+    /// Builds a table as [`Self::sanitized`] does, for a number of columns that is known only at run time.
     pub fn foreign(
         title: &str,
         headings: impl Iterator<Item = String>,
@@ -52,12 +52,12 @@ impl Sheet {
         (!rows.is_empty()).then(|| Self { title: title.into(), headings, rows, footnotes: Vec::new() })
     }
 
-    /// With these lines under it.
+    /// Replaces the footnotes, which are printed below the table.
     pub fn with_notes(self, notes: impl IntoIterator<Item = String>) -> Self {
         Self { footnotes: notes.into_iter().collect(), ..self }
     }
 
-    /// Whether a cell is a verdict that fails, which is written in capitals.
+    /// Returns whether a cell is one of the uppercase failure verdicts, which the HTML report highlights.
     pub(crate) fn is_alarm(cell: &str) -> bool {
         ["FAIL", "FAILED", "BROKE", "MISNAMED", "INCOMPLETE", "REGRESSION", "MISSING", "MISSED"].contains(&cell)
     }
@@ -80,7 +80,7 @@ impl fmt::Display for Sheet {
     }
 }
 
-/// Text that Markdown shows as it is.
+/// Escapes text so that Markdown shows it literally, without formatting, links or mentions.
 pub(crate) fn markdown(text: &str) -> String {
     let escaped = text.chars().map(|c| match c {
         '<' | '>' | '&' | '@' => format!("&#{};", u32::from(c)),
@@ -90,7 +90,7 @@ pub(crate) fn markdown(text: &str) -> String {
     escaped.collect::<String>().replace("://", "\\://").replace("www.", "www\\.")
 }
 
-/// Makes one row of those that differ only in this column.
+/// Merges rows that differ only in `column` into one row, which lists their values separated by commas.
 pub(crate) fn merge<const N: usize>(rows: Vec<[String; N]>, column: usize) -> Vec<[String; N]> {
     let (mut merged, mut places) = (Vec::new(), BTreeMap::new());
     for mut row in rows.into_iter().unique() {

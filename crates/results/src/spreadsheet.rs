@@ -1,16 +1,16 @@
-//! What every CSV needs, so that a spreadsheet takes its text for text.
+//! Helpers for CSV files, chiefly the escaping that keeps a spreadsheet from evaluating a cell as a formula.
 
 use std::io;
 
 use crate::patterns::patterns;
 
 patterns! {
-    /// Where a spreadsheet would start a formula. In some languages it starts a cell at each semicolon.
+    /// Matches where a spreadsheet would start a formula. In some locales each semicolon starts a new cell.
     FORMULA = r#"(^|;)([\s"]*[-=+@'])"#;
     DEFUSED = r#"(^|;)'([\s"]*[-=+@'])"#;
 }
 
-/// Keeps the kind of an I/O error, by which a caller knows that its reader has left.
+/// Converts a CSV error and keeps the kind of an I/O error, so that the caller can recognize a broken pipe.
 pub(crate) fn into_io(error: csv::Error) -> io::Error {
     match error.kind() {
         csv::ErrorKind::Io(cause) => io::Error::new(cause.kind(), error),
@@ -18,12 +18,12 @@ pub(crate) fn into_io(error: csv::Error) -> io::Error {
     }
 }
 
-/// Puts an apostrophe before anything that a spreadsheet would run.
+/// Inserts an apostrophe before anything that a spreadsheet would evaluate as a formula.
 pub(crate) fn defuse(cell: String) -> String {
     if cell.contains(['-', '=', '+', '@', '\'']) { FORMULA.replace_all(&cell, "$1'$2").into() } else { cell }
 }
 
-/// The text of a cell, without those apostrophes.
+/// Removes the apostrophes that [`escape_formula`] inserted.
 pub(crate) fn restore(cell: &str) -> String {
     DEFUSED.replace_all(cell, "$1$2").into()
 }

@@ -1,4 +1,4 @@
-//! Results at a glance: the headline figures, and what did not run.
+//! The summary of a set of results: one headline value for each series, and the cases that did not run.
 
 use itertools::Itertools;
 
@@ -10,11 +10,11 @@ use crate::sheet::{Sheet, merge};
 use crate::table::Status;
 use crate::text::{self, plain_reason};
 
-/// The size at which latencies are usually quoted.
+/// The message size, in bytes, at which the summary shows latencies.
 const SMALL: usize = 8;
 
 impl Results {
-    /// The headline figures, MPI beside our own paths, and what broke or was skipped.
+    /// Returns the tables of headline values, of MPI efficiency, and of aborted and skipped cases.
     pub fn summary(&self) -> Result<Vec<Sheet>, String> {
         let series = series::pool(&self.tables)?;
         let named = series.iter().map(|series| (series.variant.clone(), series)).collect_vec();
@@ -22,6 +22,7 @@ impl Results {
         Ok(by_size.into_iter().chain(headlines(&named)).chain(bands).chain(self.skips()).collect())
     }
 
+    /// Returns a table of the aborted cases and a table of the skipped cases. An empty table is omitted.
     pub(crate) fn skips(&self) -> Vec<Sheet> {
         let sheet = |broke, title| {
             let cases = self.skipped.iter().filter(|case| case.broke == broke);
@@ -35,7 +36,7 @@ impl Results {
     }
 }
 
-/// A row for each pair of buffers and label, and a column for each benchmark.
+/// Returns the table of headline values, with a row for each buffer pair and label and a column for each benchmark.
 pub(crate) fn headlines(labelled: &[(String, &Series)]) -> Option<Sheet> {
     let kinds = labelled.iter().map(|(_, series)| series.kind).sorted().dedup();
     let columns = kinds.filter_map(|kind| {
@@ -66,7 +67,7 @@ pub(crate) fn headlines(labelled: &[(String, &Series)]) -> Option<Sheet> {
     })
 }
 
-/// What a headline figure must not be taken for, each with the buffers that it applies to.
+/// Returns footnotes on how the headline values could be misread, each with the buffer pairs that it applies to.
 fn caveats(labelled: &[(String, &Series)]) -> Vec<String> {
     let caveat = |applies: fn(&Series) -> bool, text: &str| {
         let buffers = labelled.iter().filter(|(_, series)| applies(series)).map(|(_, series)| series.buffers);
@@ -85,7 +86,7 @@ fn caveats(labelled: &[(String, &Series)]) -> Vec<String> {
     caveats.into_iter().flatten().collect()
 }
 
-/// A small size for a latency, and the largest for a bandwidth.
+/// Returns the size of the headline value: the first size of 8 B or more for a latency, and otherwise the largest size.
 fn quoted_size(series: &Series) -> Option<usize> {
     let small = series.rows.range(SMALL..).next().filter(|_| series.kind.is_time());
     small.or(series.rows.last_key_value()).map(|(&size, _)| size)
@@ -101,7 +102,7 @@ fn headline(series: &Series, wanted: usize) -> String {
     }
 }
 
-/// Whether the data arrived.
+/// Returns the cell that says whether the series of one row completed and passed validation.
 fn data(row: &[&Series]) -> &'static str {
     let tables = || row.iter().flat_map(|series| &series.tables);
     if row.iter().any(|series| series.failed()) {

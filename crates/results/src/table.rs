@@ -1,4 +1,4 @@
-//! A table of figures by size: what every form of result is read into.
+//! The common form of one run's results. Records, CSV files and printed logs are all loaded into a [`ResultTable`].
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -6,53 +6,57 @@ use std::sync::Arc;
 use crate::benchmark::Benchmark;
 use crate::run::Ceiling;
 
-/// One sweep over the sizes. All of its text has been through [`clean_whole`](crate::text::clean_whole).
+/// The results of one sweep over the message sizes. All of its text has been
+/// [sanitized](crate::text::sanitize_untruncated).
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Table {
-    /// The file's name.
+    /// The name of the file that the table was read from.
     pub(crate) source: Arc<str>,
     pub(crate) form: Form,
     pub(crate) kind: Benchmark,
     pub(crate) buffers: Option<String>,
     pub(crate) facts: Facts,
     pub(crate) ceiling: Option<Ceiling>,
+    /// `None` if the file does not say whether the run completed, as in most OSU logs.
     pub(crate) status: Option<Status>,
-    /// Why it failed, broke or is no result.
+    /// The reasons why the run failed validation, aborted or is not a real measurement.
     pub(crate) problems: Vec<String>,
-    /// Its notes and warnings.
+    /// The notes and warnings of the run.
     pub(crate) remarks: Vec<String>,
-    /// A line of its log in which the MPI warns that it cannot use the fast network.
+    /// A line of the log in which the MPI library warns that it cannot use the fast network.
     pub(crate) network_warning: Option<String>,
-    /// The kind of GPU that OSU was told to use, where its title or its command line says.
+    /// The GPU API that OSU used, if the table's title or the command line states it.
     pub(crate) accelerator: Option<Accelerator>,
-    /// How many its figures were rounded to.
+    /// The number of decimal places to which the values were rounded.
     pub(crate) decimals: usize,
-    /// By ascending size.
+    /// The rows, by ascending message size.
     pub(crate) points: Vec<Point>,
 }
 
+/// One row of a table: a message size in bytes, and its latency in microseconds or its bandwidth in MB/s.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Point {
     pub(crate) size: usize,
     pub(crate) value: f64,
-    /// Whether the data was right, if it was checked.
+    /// Whether validation passed, or `None` if the data was not validated.
     pub(crate) passed: Option<bool>,
-    /// Boxed, because a long log has millions of rows without any.
+    /// Optional columns. They are boxed because a long log has millions of rows that have none.
     pub(crate) detail: Option<Box<Detail>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Detail {
-    /// The transport that ran from rank 0 to rank 1, and back.
+    /// The transport that was used from rank 0 to rank 1, followed by the one that was used back.
     pub(crate) paths: [Option<String>; 2],
     pub(crate) iterations: Option<u64>,
     pub(crate) message_rate: Option<f64>,
-    /// Those that the run was asked for: the percent, and its figure.
+    /// The percentiles that were requested for the run, as pairs of percent and value.
     pub(crate) percentiles: Vec<(f64, f64)>,
     /// The 10th and the 90th percentile.
     pub(crate) deciles: Option<[f64; 2]>,
 }
 
+/// The kind of file that a table was read from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Form {
     Record,
@@ -63,14 +67,14 @@ pub(crate) enum Form {
 /// The GPU interface that OSU ran with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Accelerator {
-    /// Also OpenACC and managed memory.
+    /// CUDA, which here includes OpenACC and managed memory.
     Cuda,
     Rocm,
     Sycl,
 }
 
 impl Accelerator {
-    /// From the suffix of a title, or the value of `-d`.
+    /// Parses the suffix of an OSU title, or the value of OSU's `-d` option. An unknown name means CUDA.
     pub(crate) fn named(name: &str) -> Self {
         match name.to_ascii_lowercase().as_str() {
             "rocm" | "hip" => Self::Rocm,
@@ -88,10 +92,11 @@ pub(crate) enum Status {
     NotAResult,
 }
 
-/// What a file says of the machine and the settings. What it does not say is absent.
+/// What a file states about the machine and the settings of a run. A fact that the file does not state has no entry.
 pub(crate) type Facts = BTreeMap<Fact, String>;
 
-/// Their names are CSV columns, and keys of a comparison's JSON.
+/// A property of the machine or the settings of a run. The snake_case names are CSV columns and appear in a
+/// comparison's JSON, so they must not change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display, strum::EnumIter)]
 #[strum(serialize_all = "snake_case")]
 pub(crate) enum Fact {
@@ -106,7 +111,7 @@ pub(crate) enum Fact {
     GpuAddress,
     Driver,
     Cuda,
-    /// Stated only where it is on.
+    /// Whether MPS was active. The fact is present only if it was.
     Mps,
     Transport,
     HostMemory,
@@ -114,30 +119,31 @@ pub(crate) enum Fact {
     Window,
     BufferNum,
     Checked,
-    /// Stated only where it is on.
+    /// Whether `--touch` was given. The fact is present only if it was.
     Touch,
     Pairs,
     Datatype,
     Chunk,
     Link,
+    #[strum(serialize = "adapter")]
     Adapter,
     Tuning,
     Mpi,
     MpiVariables,
-    /// The options of a log's command line that place the ranks, and have no fact of their own.
+    /// The rank placement options on a log's command line that no other fact covers.
     Options,
-    /// How many nodes a log's command line asks for: `1`, `2` or more.
+    /// The number of nodes that a log's command line requests.
     Nodes,
-    /// What sets a run apart where nothing else does, such as the heading of its column in a table of several runs.
+    /// A name that distinguishes a run when nothing else does, such as its column heading in a table of several runs.
     Label,
     Iterations,
     Warmup,
     TimePerSize,
-    /// In a CSV, how many runs of its input had no row.
+    /// The `missing_runs` column of a CSV file: the number of runs in its input that had no rows.
     MissingRuns,
 }
 
-/// Stands for buffers or a transport that a file does not name.
+/// The placeholder for a buffer pair or a transport that a file does not name.
 pub(crate) const UNKNOWN: &str = "unknown";
 
 impl Table {
@@ -167,12 +173,12 @@ impl Table {
         self.facts.get(&fact).map(String::as_str)
     }
 
-    /// Whether its run ended early or gave no row, and not because wrong data arrived.
+    /// Returns whether the run ended early or has no rows, for a reason other than a validation failure.
     pub(crate) fn has_broken(&self) -> bool {
         (self.status == Some(Status::Incomplete) || self.points.is_empty()) && !self.points.iter().any(Point::failed)
     }
 
-    /// The distance between two figures that it could hold.
+    /// Returns the step between two printable values, such as 0.01 for two decimals.
     pub(crate) fn step(&self) -> f64 {
         0.1_f64.powi(self.decimals as i32)
     }
@@ -183,7 +189,7 @@ impl Point {
         self.passed == Some(false)
     }
 
-    /// The transport that ran from rank 0 (0) or to it (1).
+    /// Returns the transport that was used from rank 0 (direction 0) or to rank 0 (direction 1).
     pub(crate) fn path(&self, way: usize) -> Option<&str> {
         self.detail.as_ref()?.paths[way].as_deref()
     }
@@ -196,7 +202,7 @@ impl Detail {
 }
 
 impl Fact {
-    /// Tables that differ in one of these measure different things, and are never repeats.
+    /// The facts that identify a measurement. Tables that differ in any of them are never treated as repeats.
     pub(crate) const IDENTITY: [Self; 20] = [
         Self::Host,
         Self::Transport,
@@ -220,7 +226,7 @@ impl Fact {
         Self::Label,
     ];
 
-    /// Its name in running text.
+    /// Returns the name of the fact for use in a sentence, such as `GPU address`.
     pub(crate) fn label(self) -> String {
         match self {
             Self::Cpu | Self::Gpu | Self::Cuda | Self::Mps => self.to_string().to_uppercase(),

@@ -1,4 +1,4 @@
-//! Sizes and figures as people read them, and text from a file made safe to show.
+//! Formats and parses sizes, results and lists, and sanitizes untrusted text from files for display.
 
 use std::collections::HashSet;
 use std::fmt::Display;
@@ -8,27 +8,29 @@ use itertools::Itertools;
 use crate::benchmark::Benchmark;
 use crate::patterns::patterns;
 
-/// The most characters that are kept of a name or a message.
+/// The maximum number of characters that are kept of a name or a message.
 pub(crate) const LONGEST: usize = 400;
-/// The length in bytes up to which a fact is always shown whole.
+/// The length in bytes up to which the value of a fact is never abbreviated.
 const SHORT_FACT: usize = 60;
 
 patterns! {
-    /// The start of a reason, without which it is the same for several cases.
+    /// Matches the rank and transport prefixes of a skip reason.
     GENERAL = r"^(?:rank [0-9]+: )?(?:transport \S+ cannot serve these buffers: )?";
 }
 
-/// Why something did not run, in words that are the same for every case that shares the cause.
+/// Removes the rank and transport prefixes from a skip reason, so that cases with the same cause have the same text.
 pub fn plain_reason(reason: &str) -> String {
     GENERAL.replace(reason, "").into()
 }
 
-/// One line of bounded length, which can neither steer a terminal nor break XML.
+/// Returns `text` as one line of at most [`MAX_TEXT_CHARS`] characters. Characters that could control a terminal or
+/// break XML become spaces.
 pub(crate) fn clean(text: &str) -> String {
     shorten(&clean_whole(text), LONGEST)
 }
 
-/// The same at any length, for what would mislead if it were cut, such as a command.
+/// Replaces characters that could control a terminal or break XML with spaces, and does not limit the length. Use it
+/// for text that would mislead if it were truncated, such as a command.
 pub fn clean_whole(text: &str) -> String {
     let unfit = |c: char| {
         c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{fffe}' | '\u{ffff}')
@@ -36,6 +38,7 @@ pub fn clean_whole(text: &str) -> String {
     text.replace(unfit, " ").trim().into()
 }
 
+/// Truncates `text` to at most `characters` characters, ending in an ellipsis if anything was removed.
 pub(crate) fn shorten(text: &str, characters: usize) -> String {
     if text.chars().nth(characters).is_none() {
         return text.into();
@@ -43,7 +46,8 @@ pub(crate) fn shorten(text: &str, characters: usize) -> String {
     text.chars().take(characters - 1).chain(['…']).collect()
 }
 
-/// A fact's value for display beside `others`. Of a long value, the words that all of them have too are left out.
+/// Abbreviates a long value for display next to `others`, by replacing the words that all of them share with an
+/// ellipsis.
 pub(crate) fn distinctive(value: &str, others: &[&str]) -> String {
     if value.len() <= SHORT_FACT {
         return value.into();
@@ -57,7 +61,7 @@ pub(crate) fn distinctive(value: &str, others: &[&str]) -> String {
     }
 }
 
-/// Whole bytes, or a whole number of K, M or G, which are powers of 1024. One too large is `usize::MAX`.
+/// Parses a size in bytes, with an optional suffix K, M or G (powers of 1024). Overflow gives `usize::MAX`.
 pub fn parse_size(text: &str) -> Result<usize, String> {
     let (digits, suffix) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
     let shift = match suffix.to_ascii_uppercase().as_str() {
@@ -72,7 +76,7 @@ pub fn parse_size(text: &str) -> Result<usize, String> {
     Ok(digits.parse().unwrap_or(usize::MAX).saturating_mul(1 << shift))
 }
 
-/// Exact: `4 MiB`, but `1500 B`.
+/// Formats a size without rounding, in the largest binary unit that divides it: `4 MiB`, but `1500 B`.
 pub fn size(bytes: usize) -> String {
     let power = if bytes == 0 { 0 } else { (bytes.trailing_zeros() as usize / 10).min(4) };
     format!("{} {}", bytes >> (10 * power), ["B", "KiB", "MiB", "GiB", "TiB"][power])
@@ -82,7 +86,7 @@ pub(crate) fn sizes(first: usize, last: usize) -> String {
     if first == last { size(first) } else { format!("{} to {}", size(first), size(last)) }
 }
 
-/// With a comma between thousands.
+/// Formats a number with commas as thousands separators.
 pub fn grouped(number: u64) -> String {
     match number / 1000 {
         0 => number.to_string(),
@@ -90,7 +94,7 @@ pub fn grouped(number: u64) -> String {
     }
 }
 
-/// An amount of data, rounded.
+/// Formats an amount of data in decimal units, rounded to three significant digits.
 pub fn bytes(bytes: u64) -> String {
     match bytes.checked_ilog10().map_or(0, |digits| (digits as usize / 3).min(5)) {
         0 => format!("{bytes} B"),
@@ -102,13 +106,13 @@ pub fn bytes(bytes: u64) -> String {
     }
 }
 
-/// To three significant figures, or to the unit if it has more.
+/// Formats a number with three significant digits, or as an integer if it has more digits than that.
 pub(crate) fn number(value: f64) -> String {
     let decimals = if value == 0.0 { 0.0 } else { 2.0 - value.abs().log10().floor() };
     format!("{value:.*}", decimals.clamp(0.0, 6.0) as usize)
 }
 
-/// A figure in the unit that suits its size.
+/// Formats a latency (given in microseconds) or a bandwidth (given in MB/s) in a unit that suits its magnitude.
 pub(crate) fn figure(kind: Benchmark, value: f64) -> String {
     let (value, unit) = scaled(kind, value);
     format!("{} {unit}", number(value))
@@ -123,12 +127,12 @@ pub(crate) fn scaled(kind: Benchmark, value: f64) -> (f64, &'static str) {
     }
 }
 
-/// Such as `1 run` or `2 runs`.
+/// Formats a number with a singular or plural noun, as in `1 run` or `2 runs`.
 pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
-/// The first few distinct items, and how many others there are.
+/// Joins the first `shown` distinct items with commas, and says how many more there are.
 pub fn list(items: impl IntoIterator<Item = impl Display>, shown: usize) -> String {
     let mut items = items.into_iter().map(|item| item.to_string()).unique();
     let first = items.by_ref().take(shown).join(", ");
@@ -138,12 +142,12 @@ pub fn list(items: impl IntoIterator<Item = impl Display>, shown: usize) -> Stri
     }
 }
 
-/// As `list`, if there is anything to name.
+/// Formats the items as [`format_list`] does, or returns `None` if the text would be empty.
 pub fn list_any(items: impl IntoIterator<Item = impl Display>, shown: usize) -> Option<String> {
     Some(list(items, shown)).filter(|names| !names.is_empty())
 }
 
-/// What the ranks say of one thing: once, if they agree.
+/// Joins the distinct values that the ranks have for one fact with "and".
 pub(crate) fn of_ranks(values: impl IntoIterator<Item = impl Display>) -> String {
     values.into_iter().map(|value| value.to_string()).unique().join(" and ")
 }
@@ -158,7 +162,7 @@ mod tests {
     }
 
     #[test]
-    fn figures_keep_three_digits() {
+    fn values_keep_three_significant_digits() {
         assert_eq!(
             [0.2301, 3.734, 1290.74].map(|us| figure(Benchmark::Latency, us)),
             ["0.230 µs", "3.73 µs", "1.29 ms"]
@@ -170,7 +174,7 @@ mod tests {
     }
 
     #[test]
-    fn clean_text_is_one_short_line() {
+    fn sanitized_text_is_one_short_line() {
         assert_eq!(clean(" a\x1b[31m\nb\u{ffff}"), "a [31m b");
         assert_eq!(clean(&"é".repeat(1000)).chars().count(), LONGEST);
     }

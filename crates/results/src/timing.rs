@@ -1,14 +1,14 @@
-//! How long the iterations of one size took.
+//! Collects the iteration times of one message size, and summarizes them for the record.
 
 use std::time::Duration;
 
 use hdrhistogram::Histogram;
 use serde::{Deserialize, Serialize};
 
-/// About 13 days, in nanoseconds. A longer iteration counts as this long in the histogram alone.
+/// The upper bound of the histogram in nanoseconds, about 13 days. Longer times are clamped in the histogram only.
 const LONGEST: u64 = 1 << 50;
 
-/// Collects the times of iterations, in memory that does not grow with their number.
+/// Collects iteration times in a histogram, so that memory use does not grow with the number of iterations.
 pub struct Samples {
     histogram: Histogram<u64>,
     total: u64,
@@ -16,7 +16,8 @@ pub struct Samples {
     max: u64,
 }
 
-/// The times of whole iterations. All but the histogram and the deviation are exact.
+/// Statistics of the times of whole iterations. The histogram and the standard deviation are approximate, and the other
+/// fields are exact.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub struct Timing {
@@ -25,7 +26,7 @@ pub struct Timing {
     pub min_ns: u64,
     pub max_ns: u64,
     pub stdev_ns: f64,
-    /// Nanoseconds to three significant figures, ascending, each with its count of iterations.
+    /// Pairs of a time in nanoseconds (three significant digits) and its number of iterations, by ascending time.
     pub histogram: Vec<(u64, u64)>,
 }
 
@@ -37,7 +38,7 @@ impl Default for Samples {
 }
 
 impl Samples {
-    /// Adds an iteration. One too short for the clock counts as a nanosecond, which keeps rates finite.
+    /// Adds the time of one iteration. A time of 0 counts as one nanosecond, which keeps bandwidths finite.
     #[inline]
     pub fn add(&mut self, time: Duration) {
         let nanoseconds = (time.as_nanos() as u64).max(1);
@@ -47,7 +48,7 @@ impl Samples {
         self.max = self.max.max(nanoseconds);
     }
 
-    /// Sums the iterations up, if there were any.
+    /// Returns the statistics of the iterations so far, or `None` if there were none.
     pub fn timing(&self) -> Option<Timing> {
         let middle = |nanoseconds| self.histogram.median_equivalent(nanoseconds).clamp(self.min, self.max);
         let buckets = self.histogram.iter_recorded();
@@ -63,24 +64,26 @@ impl Samples {
 }
 
 impl Timing {
-    /// The mean time of an iteration.
+    /// Returns the mean time of an iteration in nanoseconds.
     pub fn mean_ns(&self) -> f64 {
         self.total_ns as f64 / self.iterations as f64
     }
 
-    /// A percentile of the `figure` of each iteration, as OSU takes it: the one at position
-    /// floor(n p / 100) in ascending order. So the 99th of a bandwidth is its fast end.
+    /// Returns a percentile of the per-iteration results, where `to_value` converts nanoseconds into a result.
+    ///
+    /// As in OSU, percentile p of n results is the one at position floor(n p / 100) in ascending order. The 99th
+    /// percentile of a bandwidth is therefore at the fast end.
     pub fn percentile(&self, percent: f64, figure: impl Fn(f64) -> f64) -> f64 {
         let mut figures: Vec<_> = self.histogram.iter().map(|&(time, count)| (figure(time as f64), count)).collect();
         figures.sort_by(|a, b| a.0.total_cmp(&b.0));
-        // The nudge keeps 99.9% of 1000 from rounding down to 998.
+        // Adding 1e-6 keeps floating-point error from rounding 99.9% of 1000 down to 998.
         let position = (self.iterations as f64 * percent / 100.0 + 1e-6) as u64;
         let mut seen = 0_u64;
         let reached = figures.into_iter().find(|(_, count)| {
             seen = seen.saturating_add(*count);
             seen >= position
         });
-        reached.map_or(f64::NAN, |(figure, _)| figure)
+        reached.map_or(f64::NAN, |(value, _)| value)
     }
 }
 
@@ -98,7 +101,7 @@ mod tests {
     }
 
     #[test]
-    fn percentiles_take_osu_positions() {
+    fn percentiles_use_the_same_positions_as_osu() {
         let thousand = timing(1..=1000);
         let percentiles = [0.0, 50.0, 99.0, 99.9, 100.0].map(|percent| thousand.percentile(percent, |time| time));
         assert_eq!(percentiles, [1.0, 500.0, 990.0, 999.0, 1000.0]);

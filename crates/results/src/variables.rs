@@ -1,10 +1,11 @@
 //! Decides which values of environment variables may be stored in results, which users pass on to others.
 //!
-//! Any variable could hold a secret. So a value is withheld unless its name is known, or it has the shape of a setting.
+//! Any variable could hold a secret, so a value is withheld unless the variable is on an allowlist or the value looks
+//! like an ordinary setting.
 
 use crate::patterns::patterns;
 
-/// Stands for a value that is not stored.
+/// The placeholder that is stored in place of a withheld value.
 pub const WITHHELD: &str = "(withheld)";
 
 patterns! {
@@ -28,7 +29,8 @@ patterns! {
       | NCCL_(?: ALGO | PROTO | DEBUG | NET | IB_HCA | SOCKET_IFNAME | (?:P2P|NET_GDR)_LEVEL )
       | (?:CUDA|ROCR|HIP)_VISIBLE_DEVICES | LD_PRELOAD | LD_LIBRARY_PATH | PATH
     )$";
-    /// Names that announce a secret. Their values are withheld whatever their shape, because a PIN is a number too.
+    /// Names that suggest a secret. Their values are withheld even if they look like settings, because a PIN is a
+    /// number too.
     SECRET_NAME = r"(?i)KEY|TOKEN|SECRET|PASS(?:W|PHRASE|CODE)|(?:^|_)(?:PASS|PSK|PWD|OTP)(?:_|$)|AUTH|CRED|COOKIE|UUID";
     /// One item of a list: a number or a size, a switch, the name of a transport or a protocol, or the name of a device.
     SETTING = r"(?xi)^(?:
@@ -48,7 +50,7 @@ patterns! {
 /// The longest list that counts as a setting. A longer list of numbers could be the bytes of a key.
 const MAX_ITEMS: usize = 16;
 
-/// The value of a variable as results may hold it: unchanged, or [`WITHHELD`].
+/// Returns the value to store for an environment variable: the value itself, or [`WITHHELD`].
 pub fn recorded_value(name: &str, value: &str) -> String {
     let items = || value.split([',', ':', ';', ' ']).map(|item| item.trim_start_matches(['^', '=']));
     let is_setting = || items().nth(MAX_ITEMS).is_none() && items().all(|item| SETTING.is_match(item));

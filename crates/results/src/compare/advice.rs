@@ -1,4 +1,4 @@
-//! The command that would settle what a comparison calls inconclusive.
+//! Suggests a command that repeats the inconclusive measurements of a comparison more often.
 
 use itertools::Itertools;
 
@@ -7,17 +7,17 @@ use crate::matching::Pairing;
 use crate::series::Series;
 use crate::table::{Fact, UNKNOWN};
 
-/// The range of repeats to ask for. The upper end is the limit of `--repeat`.
+/// The minimum and maximum number of repeats to suggest. The maximum is the highest value that `--repeat` accepts.
 const REPEATS: (usize, usize) = (5, 100);
 
-/// A command that measures the inconclusive pairings with more repeats, to be run for each side.
+/// Returns a command that measures the inconclusive pairings with more repeats. The user runs it once for each side.
 pub(super) fn command(inconclusive: &[&Pairing]) -> Option<String> {
     let runs =
         |pairing: &&Pairing| pairing.sides.map(|side| side.map_or(0, |side| side.tables.len())).into_iter().min();
     let fewest = inconclusive.iter().filter_map(runs).min()?;
     let repeats = (if fewest < REPEATS.0 { REPEATS.0 } else { 2 * fewest }).min(REPEATS.1);
     let all = inconclusive.iter().map(|pairing| pairing.either()).collect_vec();
-    // A word from a file goes into the command only if no shell could read anything else into it.
+    // Text from a file goes into the command only if it is alphanumeric, so that a shell cannot interpret it.
     let is_plain = |word: &String| word != UNKNOWN && word.chars().all(|c| c.is_ascii_alphanumeric());
     let words = |word: fn(&Series) -> String| {
         let words = all.iter().map(|series| word(series)).unique().collect_vec();

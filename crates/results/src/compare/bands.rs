@@ -1,4 +1,4 @@
-//! Neighbouring sizes with one verdict, in words.
+//! Merges consecutive sizes that have the same verdict into ranges, and describes each range in words.
 
 use serde::Serialize;
 
@@ -9,24 +9,26 @@ use crate::benchmark::Benchmark;
 use crate::series::median;
 use crate::text;
 
+/// Consecutive sizes with the same verdict. It is an item of `bands` in the JSON output.
 #[derive(Serialize)]
 pub(super) struct Band {
     first_size: usize,
     last_size: usize,
     pub(super) verdict: Verdict,
-    /// How many times slower the new side is: the median over the band's sizes.
+    /// How many times slower the new side is, as the median over the sizes of the range.
     pub(super) slowdown: Option<f64>,
-    /// Such as `16 KiB to 4 MiB: 6.5 times slower`.
+    /// The description, such as `16 KiB to 4 MiB: 6.5 times slower`.
     pub(super) text: String,
-    /// With a regression, if both sides hold raw copies.
+    /// How the raw copy changed. It is present only for a regression, and only if both sides have raw copy results.
     #[serde(skip_serializing_if = "Option::is_none")]
     raw_copy: Option<RawCopyChange>,
-    /// The figures at the size that changed most.
+    /// The baseline value and the new value at the size that changed most, as text.
     #[serde(skip)]
     pub(super) extreme: String,
 }
 
-/// `absence` is why the new side has no such run, if it says. `raw_copy` is given a band's rows and slowdown.
+/// Merges the rows of one series into ranges. `skip_reason` says why the new side has no such run, if that is known.
+/// `raw_copy` takes the rows and the slowdown of a range, and returns how the raw copy changed there.
 pub(super) fn of(
     kind: Benchmark,
     rows: &[Row],
@@ -94,7 +96,8 @@ fn slowdown(kind: Benchmark, row: &Row) -> Option<f64> {
     kind.slowdown(row.base?, row.new?)
 }
 
-/// A factor from two upwards, and below that a percentage of the base's figure.
+/// Formats a slowdown or a speedup: as a factor if it is about two or more, and otherwise as a percentage of the
+/// baseline value.
 fn change(kind: Benchmark, slowdown: f64) -> String {
     let (factor, word) = if slowdown >= 1.0 { (slowdown, "slower") } else { (1.0 / slowdown, "faster") };
     let percent = 100.0 * (if kind.is_time() { slowdown } else { 1.0 / slowdown } - 1.0).abs();
@@ -110,7 +113,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_small_change_is_a_share_of_the_figure() {
+    fn a_small_change_is_a_percentage_of_the_baseline() {
         assert_eq!(
             [1.25, 1.062, 0.8, 6.5].map(|times| change(Benchmark::Latency, times)),
             ["25% slower", "6.2% slower", "20% faster", "6.5 times slower"]

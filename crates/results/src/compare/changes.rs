@@ -1,4 +1,4 @@
-//! What differs between the two sides, apart from the figures.
+//! Lists how the machine, the settings and the paths differ between the baseline and the new results.
 
 use std::collections::BTreeMap;
 
@@ -11,28 +11,29 @@ use crate::series::{Series, stretches};
 use crate::table::{Fact, Table};
 use crate::text::{distinctive, list};
 
+/// A fact or a path that differs between the sides. Its field names are keys of the JSON output.
 #[derive(Serialize)]
 pub(super) struct Change {
-    /// A fact's name, `path` or `path_back`.
+    /// The name of a fact, or `path` or `path_back`.
     what: String,
-    /// With a path, the sizes.
+    /// The name to display. For a path it includes the size range.
     #[serde(skip)]
     pub(super) label: String,
     sizes: Option<String>,
     base: String,
     new: String,
-    /// The names of those that it applies to.
+    /// The names of the results that the change applies to.
     pub(super) results: Vec<String>,
 }
 
 impl Change {
-    /// The base's value and the new one, cut down to where they differ if they are long.
+    /// Returns the baseline value and the new value for display. Long values are abbreviated to the words that differ.
     pub(super) fn shown(&self) -> [String; 2] {
         [distinctive(&self.base, &[&self.new]), distinctive(&self.new, &[&self.base])]
     }
 }
 
-/// Only what both sides state can be seen to change.
+/// Returns the changes in all pairings. A fact counts as changed only if both sides state it.
 pub(super) fn between(pairings: &[Pairing]) -> Vec<Change> {
     let (mut facts, mut paths) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
     for [base, new] in pairings.iter().filter_map(|pairing| Some([pairing.sides[0]?, pairing.sides[1]?])) {

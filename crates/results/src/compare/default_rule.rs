@@ -1,7 +1,9 @@
-//! The verdicts without `--threshold`: how large a change has to be follows from the noise and the number of runs.
+//! The comparison rule without `--threshold`. The smallest change that counts, called the limit, is derived from the
+//! noise and the number of runs. A case is a combination of benchmark, buffers and transport.
 //!
-//! Real noise is not that of a t-test. It moves a whole curve at once, has spikes at single sizes, and differs between
-//! the sides by more than a few repeats show. The constants here are fitted to the measurements in `docs/comparing.md`.
+//! Real noise does not meet the assumptions of a t-test. It shifts a whole curve at once, has spikes at single sizes,
+//! and differs between the sides by more than a few repeats show. The constants here are fitted to the measurements in
+//! `docs/comparing.md`.
 
 use std::collections::HashSet;
 
@@ -11,48 +13,53 @@ use super::Verdict;
 use super::evidence::{Curve, DEVIATION_PER_MAD, Evidence, Shift};
 use crate::series::median;
 
-/// The least factor that counts as a change with one, two, three and four runs a side. With more it is the threshold.
+/// The smallest factor that counts as a change with one, two, three and four runs per side. With more runs, the default
+/// threshold is the minimum.
 const LEAST_FACTORS: [f64; 4] = [1.6, 1.3, 1.17, 1.1];
-/// By how many standard errors a change has to exceed the threshold.
+/// The number of standard errors by which a change must exceed the threshold.
 const STANDARD_ERRORS: f64 = 2.5;
-/// A change has to hold over so many neighbouring sizes, each of which reaches `LEAST_SHARE` of the limit.
+/// The number of consecutive sizes over which the mean change must exceed the limit.
 const BAND: usize = 3;
+/// The fraction of the limit that each of those consecutive sizes must exceed.
 const LEAST_SHARE: f64 = 2.0 / 3.0;
-/// How many times the limit a change has to be at a single size.
+/// The multiple of the limit that a change at a single size must exceed.
 const SINGLE_SIZE: f64 = 2.3;
-/// The noise at a size is the median of that of the sizes up to this many rows away.
+/// The noise at a size is estimated as the median over the sizes that are at most this many rows away.
 const NOISE_WINDOW: usize = 3;
-/// The limits are wider in a comparison of more cases than this, because each case is a chance of a false alarm.
+/// The limits widen in a comparison of more cases than this, because each case is another chance of a false alarm.
 const FEW_CASES: f64 = 4.0;
-/// They widen by this power of the number of cases with one run a side, and by less with repeats.
+/// With one run per side, the limits widen with this power of the number of cases. With repeats the power is smaller.
 const WIDENING: f64 = 0.6;
-/// A run lies far outside the other side if it is this many of that side's standard deviations away.
+/// A run is far outside the other side's runs if it is this many of that side's standard deviations away.
 const FAR_DEVIATIONS: f64 = 5.0;
-/// Factors that count however many cases there are: over one, two and three neighbouring sizes, and over most sizes of a curve.
+/// The factors that count regardless of the number of cases, at one, two and three consecutive sizes.
 const CERTAIN_IN_BAND: [f64; 3] = [16.0, 8.0, 6.0];
+/// The factor that counts regardless of the number of cases if most sizes of a curve exceed it.
 const CERTAIN_IN_CURVE: f64 = 2.5;
-/// A busy host can slow all cases for longer than three repeats last. So with many cases, the limits rise by this multiple of
-/// the median change of all sizes, up to `MOST_DRIFT`, and by less with more than `DRIFT_RUNS` runs a side.
+/// With many cases, the limits rise by this multiple of the median change of all sizes. This allows for drift: a busy
+/// host can slow all cases for longer than three repeats take.
 const DRIFT_MULTIPLE: f64 = 4.0;
+/// The largest factor by which drift can raise the limits.
 const MOST_DRIFT: f64 = 1.35;
+/// With more runs per side than this, the allowance for drift shrinks.
 const DRIFT_RUNS: f64 = 3.0;
-/// A size is inconclusive if it is slower by the threshold and by this many standard errors.
+/// A size is inconclusive if it is slower by more than the threshold and by more than this many standard errors.
 const SUSPICIOUS_ERRORS: f64 = 3.0;
-/// It is also inconclusive if two standard errors could hide this factor.
+/// A size is also inconclusive if its change plus two standard errors exceeds this factor.
 const HIDDEN_FACTOR: f64 = 1.3;
 
-/// Slower or faster.
+/// The direction of change that is being tested: slower or faster.
 #[derive(Clone, Copy)]
 pub(super) struct Direction {
     shift: fn(&Evidence) -> Shift,
-    /// The side that the other has moved away from.
+    /// The index of the side that is the faster one in this direction: 0 for the baseline, and 1 for the new side.
     reference: usize,
 }
 
 pub(super) const SLOWER: Direction = Direction { shift: |evidence| evidence.slower, reference: 0 };
 const FASTER: Direction = Direction { shift: |evidence| evidence.faster, reference: 1 };
 
-/// The verdict on each size of each curve, where there is evidence.
+/// Returns the verdict on each size of each series, or `None` for a size at which a side has no value.
 pub(super) fn judge(curves: &[Curve], threshold: f64) -> Vec<Vec<Option<Verdict>>> {
     let has_one_run = |evidence: &Evidence| evidence.sides.iter().any(|side| side.runs == 1);
     let first = |curve: &Curve| curve.sizes.iter().flatten().next().copied();
@@ -91,7 +98,7 @@ fn judge_sizes(sizes: &[Evidence], (worse, better): (f64, f64), widening: f64, d
         let shares = shifts.iter().zip(limits).map(|(shift, limit)| shift / limit).collect_vec();
         let far = far_outside(sizes, direction, widening);
         let proven = exceeding(&shares).into_iter().zip(far).map(|(exceeds, is_far)| exceeds || is_far).collect_vec();
-        // A band takes in the neighbours that have clearly moved too.
+        // A changed range is extended over adjacent sizes that have clearly shifted too.
         let is_likely = |&at: &usize| proven[at] || (shifts[at] > bound && shares[at] > LEAST_SHARE / widening);
         let all = (0..sizes.len()).collect_vec();
         let bands = all.chunk_by(|first, second| is_likely(first) && is_likely(second));
@@ -115,7 +122,8 @@ fn judge_sizes(sizes: &[Evidence], (worse, better): (f64, f64), widening: f64, d
     sizes.iter().enumerate().map(verdict).collect()
 }
 
-/// The sizes at which most runs of one side lie far outside those of the other, however much they differ among themselves.
+/// Returns the sizes at which most runs of one side are far outside the runs of the other side, however much they
+/// differ among themselves.
 pub(super) fn far_outside(sizes: &[Evidence], direction: Direction, widening: f64) -> Vec<bool> {
     let noise = smoothed(&sizes.iter().map(|size| size.sides[direction.reference].robust_deviation).collect_vec());
     let shares = |least: f64| {
@@ -137,7 +145,8 @@ pub(super) fn far_outside(sizes: &[Evidence], direction: Direction, widening: f6
     far.into_iter().zip(in_curve).map(|(in_band, share)| in_band || (most_sizes && share > 1.0)).collect()
 }
 
-/// Given each size's shift as a multiple of its limit, which sizes exceed the limit in a band or alone.
+/// Returns which sizes exceed their limit, alone or together with adjacent sizes. The argument holds each size's shift
+/// as a multiple of its limit.
 fn exceeding(shares: &[f64]) -> Vec<bool> {
     let mut exceeds = shares.iter().map(|&share| share > SINGLE_SIZE).collect_vec();
     let width = BAND.min(shares.len()).max(1);
@@ -149,25 +158,27 @@ fn exceeding(shares: &[f64]) -> Vec<bool> {
     exceeds
 }
 
-/// The runs a side: the harmonic mean, if the sides differ.
+/// Returns the number of runs per side, as the harmonic mean of the two sides.
 fn runs(size: &Evidence) -> f64 {
     2.0 / size.sides.iter().map(|side| (side.runs as f64).recip()).sum::<f64>()
 }
 
-/// The standard deviation of one run, from the repeats of both sides.
+/// Returns the standard deviation of a single run, pooled from the repeats of both sides.
 fn pooled_deviation(size: &Evidence) -> f64 {
     let squares: f64 = size.sides.iter().map(|side| side.variance * (side.runs - 1) as f64).sum();
     (squares / size.sides.iter().map(|side| side.runs - 1).sum::<usize>().max(1) as f64).sqrt()
 }
 
-/// The standard error of a shift between two single runs, as far as its changes from size to size show it.
+/// Estimates the standard error of the shift between two single runs from how much the shift varies between adjacent
+/// sizes. Returns 0 if there are too few sizes.
 fn scatter(sizes: &[Evidence]) -> f64 {
     let steps = sizes.iter().tuple_windows().map(|(first, next)| (next.slower.of_means - first.slower.of_means).abs());
     let step = median(steps).filter(|_| sizes.len() > 2 * BAND).unwrap_or_default();
     DEVIATION_PER_MAD * step / 2.0_f64.sqrt()
 }
 
-/// The running median. A few repeats say little about the noise of one size, and a spike would inflate it.
+/// Returns the running median of per-size noise estimates. A few repeats say little about the noise at one size, and a
+/// spike would inflate it.
 fn smoothed(values: &[f64]) -> Vec<f64> {
     let window = |at: usize| &values[at.saturating_sub(NOISE_WINDOW)..values.len().min(at + NOISE_WINDOW + 1)];
     (0..values.len()).filter_map(|at| median(window(at).iter().copied())).collect()

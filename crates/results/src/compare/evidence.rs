@@ -1,7 +1,7 @@
-//! What the repeats of the two sides say at one size.
+//! Computes the statistics of the baseline's and the new side's repeats at one size. Both comparison rules use them.
 //!
-//! It works on slowness: the logarithm of a time, or minus that of a rate. Noise is a share of the
-//! figure, so there it has the same spread whatever the figure.
+//! All statistics are in units of slowness: the logarithm of a latency, or the negative logarithm of a bandwidth. Noise
+//! is proportional to the value, so on this scale its spread does not depend on the value.
 
 use itertools::Itertools;
 use statrs::statistics::Statistics;
@@ -12,35 +12,40 @@ use crate::series::{Sample, median};
 /// The standard deviation of a normal distribution, as a multiple of its median absolute deviation.
 pub(super) const DEVIATION_PER_MAD: f64 = 1.4826;
 
-/// The evidence on one result.
+/// The statistics of one pairing at all of its sizes.
 pub(super) struct Curve<'a> {
     pub(super) kind: Benchmark,
-    /// The buffers and the transport.
+    /// The buffer pair and the transport.
     pub(super) path: (&'a str, Option<&'a str>),
-    /// In ascending order. None where a side has no figure.
+    /// The statistics by ascending size. An entry is `None` if a side has no value at that size.
     pub(super) sizes: Vec<Option<Evidence>>,
 }
 
+/// The statistics of both sides at one size.
 #[derive(Clone, Copy)]
 pub(super) struct Evidence {
+    /// How much slower the new side is than the baseline.
     pub(super) slower: Shift,
+    /// How much faster the new side is than the baseline.
     pub(super) faster: Shift,
-    /// That of the base, and that of the new side.
+    /// The spread of the baseline, followed by that of the new side.
     pub(super) sides: [Spread; 2],
 }
 
-/// The least change of slowness in one direction that rounding leaves possible.
+/// Several measures of how much slower one side is than a reference side. Each uses the smallest difference that the
+/// rounding of the values allows.
 #[derive(Clone, Copy)]
 pub(super) struct Shift {
     pub(super) of_means: f64,
     pub(super) of_medians: f64,
-    /// Of the means without the fastest and the slowest quarter of each side's runs.
+    /// The difference of the means, without the fastest and the slowest quarter of each side's runs.
     pub(super) of_trimmed_means: f64,
-    /// From the median of the faster side, the shift that more than half of the other side's runs reach.
+    /// The distance from the reference median that more than half of the other side's runs reach.
     pub(super) of_majority: f64,
-    /// From the run of one side to the nearest of the other.
+    /// The distance from the slowest reference run to the fastest run of the other side.
     pub(super) gap: f64,
-    /// From a side's median to that run, for the side where it is further. No outlier behind it counts.
+    /// The distance from a side's median to its run at the edge of `gap`, for the side where that is larger. Outliers
+    /// that lie away from the gap do not affect it.
     pub(super) spread: f64,
 }
 
@@ -48,14 +53,15 @@ pub(super) struct Shift {
 #[derive(Clone, Copy)]
 pub(super) struct Spread {
     pub(super) runs: usize,
-    /// 0 for one run.
+    /// The sample variance, which is 0 for a single run.
     pub(super) variance: f64,
-    /// The standard deviation as the median absolute deviation gives it, which one outlier does not raise.
+    /// The standard deviation as estimated from the median absolute deviation, which a single outlier does not raise.
     pub(super) robust_deviation: f64,
 }
 
 impl Curve<'_> {
-    /// A threshold that is a share of the base's figure, as a shift to the slower side and one to the faster side.
+    /// Converts a threshold, given as a fraction of the baseline value, into the shifts that count as slower and as
+    /// faster.
     pub(super) fn bounds(&self, threshold: f64) -> (f64, f64) {
         let (rise, fall) = (threshold.ln_1p(), -(-threshold.min(1.0)).ln_1p());
         if self.kind.is_time() { (rise, fall) } else { (fall, rise) }
@@ -63,10 +69,11 @@ impl Curve<'_> {
 }
 
 impl Evidence {
-    /// None if a side has no figure.
+    /// Computes the statistics at one size. Returns `None` if a side has no samples.
     pub(super) fn of(kind: Benchmark, base: &[Sample], new: &[Sample]) -> Option<Self> {
         let sign = if kind.is_time() { 1.0 } else { -1.0 };
-        // In ascending order. `lean` moves each figure to the slow (1) or fast (-1) end of what it was rounded from.
+        // Gives the slowness of each sample, ascending. `lean` moves each value to the slow (1) or the fast (-1) end of
+        // its rounding interval.
         let slowness = |samples: &[Sample], lean: f64| -> Vec<f64> {
             let moved = |sample: &Sample| (sample.point.value + sign * lean * sample.slack).max(sample.slack / 2.0);
             samples.iter().map(|sample| sign * moved(sample).ln()).sorted_by(f64::total_cmp).collect()
@@ -75,7 +82,8 @@ impl Evidence {
         let (slower, faster) = (shift(base, new)?, shift(new, base)?);
         let spread = |samples: &[Sample]| {
             let values = || samples.iter().map(|sample| sample.point.value);
-            // A last digit that flips is rounding, which the shifts allow for already.
+            // Values that differ only by one in the last digit show rounding, not noise. The shifts already allow for
+            // that.
             if Statistics::max(values()) - Statistics::min(values()) < 2.5 * samples[0].slack {
                 return Some(Spread { runs: samples.len(), variance: 0.0, robust_deviation: 0.0 });
             }
@@ -87,14 +95,15 @@ impl Evidence {
         Some(Self { slower, faster, sides: [spread(base)?, spread(new)?] })
     }
 
-    /// Whether a side has more than one run.
+    /// Returns whether either side has more than one run.
     pub(super) fn has_repeats(&self) -> bool {
         self.sides.iter().any(|side| side.runs > 1)
     }
 }
 
 impl Shift {
-    /// Both lists ascend. None if one is empty.
+    /// Measures how much slower `to` is than `from`. Both must be sorted in ascending order. Returns `None` if either
+    /// is empty.
     fn between(from: &[f64], to: &[f64]) -> Option<Self> {
         let (before, after) = (median(from.iter().copied())?, median(to.iter().copied())?);
         let (slowest, fastest) = (from[from.len() - 1], to[0]);

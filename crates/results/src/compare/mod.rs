@@ -1,4 +1,5 @@
-//! Did it get worse? `docs/comparing.md` gives the method.
+//! The analysis behind `ferry compare`, which decides whether new results are slower than a baseline.
+//! `docs/comparing.md` describes the method.
 
 mod advice;
 mod bands;
@@ -29,7 +30,7 @@ use crate::{matching, series};
 /// Without `--threshold`, a change of at most this many percent never counts.
 pub const THRESHOLD: f64 = 5.0;
 
-/// What was found. Its fields are those of the JSON output.
+/// The result of comparing new results with a baseline. Its field names are keys of the JSON output.
 #[derive(Serialize)]
 pub struct Comparison {
     threshold_percent: f64,
@@ -39,12 +40,12 @@ pub struct Comparison {
     changes: Vec<Change>,
     expectations: Vec<Check>,
     notes: Vec<String>,
-    /// The command that would settle the inconclusive results, if there are any.
+    /// A command that repeats the inconclusive measurements more often, if there are any.
     #[serde(skip_serializing_if = "Option::is_none")]
     settle_with: Option<String>,
 }
 
-/// The verdict on a comparison or a report as a whole, from the worst.
+/// The verdict on a whole comparison or report. The variants are ordered from worst to best.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "UPPERCASE")]
@@ -54,11 +55,12 @@ pub(crate) enum Overall {
     Pass,
 }
 
-/// From the worst.
+/// The verdict on one size or one series. The variants are ordered from worst to best, so `min` gives the worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 enum Verdict {
+    /// The new side failed validation.
     Failed,
     Regression,
     Missing,
@@ -69,8 +71,9 @@ enum Verdict {
 }
 
 impl Comparison {
-    /// Judges `new` against `base`, by a threshold in percent if one is given. With no base, it judges only whether
-    /// every run of `new` ended and had the right data.
+    /// Compares `new` with `base`. A `threshold` in percent selects the threshold rule instead of the default rule, and
+    /// `strict` makes inconclusive results fail. Without a baseline, it only checks that every run of `new` completed
+    /// and passed validation.
     pub fn of(
         base: Option<&Results>,
         new: &Results,
@@ -124,12 +127,12 @@ impl Comparison {
         Ok(Self { threshold_percent, threshold_given, strict, results, changes, expectations, notes, settle_with })
     }
 
-    /// Adds absolute limits to what has to hold.
+    /// Attaches the results of `--expect` checks, which must all be met for the comparison to pass.
     pub fn expecting(self, expectations: Vec<Check>) -> Self {
         Self { expectations, ..self }
     }
 
-    /// Whether nothing was found that fails the gate.
+    /// Returns whether no result has a failing verdict and every `--expect` check is met.
     pub fn passed(&self) -> bool {
         self.results.iter().all(|outcome| !self.fails(outcome.verdict))
             && self.expectations.iter().all(|check| check.met)

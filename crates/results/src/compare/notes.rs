@@ -1,4 +1,4 @@
-//! How far the verdicts of a comparison can be trusted.
+//! Builds the notes of a comparison, which tell the user how far its verdicts can be trusted.
 
 use itertools::Itertools;
 
@@ -13,10 +13,10 @@ const LONE_RUNS: &str = "with one run a side the noise is unknown, so only a lar
 const BY_THRESHOLD: &str = "with one run a side, --threshold alone decides, and noise may pass for a change";
 const UNKNOWN_BUFFERS: &str = "the buffers are taken to be the same; --buffers names them";
 const NO_EMPTY_MESSAGE: &str = "only the base has a row for 0 B, which is not counted as missing";
-/// The most runs of a side that are named for one reason.
+/// The maximum number of runs of one side that are named for the same kind of problem.
 const MAX_NAMED: usize = 50;
 
-/// What the comparison had to assume, each with the results that it applies to.
+/// Returns a note for each assumption that the comparison made, with the results that it applies to.
 pub(super) fn on_method(pairings: &[Pairing], weighed: &[Weighed], has_threshold: bool) -> Vec<String> {
     let evidence = |weighed: &Weighed| weighed.iter().filter_map(|(_, evidence)| *evidence).collect_vec();
     let compared = pairings.iter().zip(weighed.iter().map(evidence)).filter(|(_, evidence)| !evidence.is_empty());
@@ -41,7 +41,7 @@ pub(super) fn on_method(pairings: &[Pairing], weighed: &[Weighed], has_threshold
         .collect()
 }
 
-/// The runs that failed, broke, are no result, or are far slower than the other repeats.
+/// Returns notes on runs that are missing, failed validation, are not real measurements, or are outliers.
 pub(super) fn on_runs(base: &[Series], new: &[Series], base_side: Option<&Results>, new_side: &Results) -> Vec<String> {
     let mut notes = Vec::new();
     for (side, all, results) in [("base", base, base_side), ("new", new, Some(new_side))] {

@@ -1,4 +1,5 @@
-//! The verdict on one series at each of its sizes.
+//! Gives one series its final verdict at each size, by combining the statistical verdicts with validation failures,
+//! aborted runs and outliers.
 
 use std::collections::HashSet;
 
@@ -14,7 +15,8 @@ use crate::matching::Pairing;
 use crate::results::{MissingRun, Results};
 use crate::table::{Fact, UNKNOWN};
 
-/// A series of the new side against one of the base, or either alone.
+/// The comparison of a new series with a baseline series, either of which may be missing. It is an item of `results` in
+/// the JSON output.
 #[derive(Serialize)]
 pub(super) struct Outcome {
     pub(super) name: String,
@@ -26,7 +28,7 @@ pub(super) struct Outcome {
     pub(super) base_runs: usize,
     pub(super) new_runs: usize,
     pub(super) verdict: Verdict,
-    /// Why a run is missing, where that has no sizes to it.
+    /// The reason why a run is missing. It is set only for a missing run that has no rows to list.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) reason: Option<String>,
     pub(super) bands: Vec<Band>,
@@ -36,27 +38,28 @@ pub(super) struct Outcome {
 #[derive(Serialize)]
 pub(super) struct Row {
     pub(super) size: usize,
-    /// The medians of the repeats.
+    /// The median of the baseline's repeats.
     pub(super) base: Option<f64>,
+    /// The median of the new side's repeats.
     pub(super) new: Option<f64>,
     pub(super) verdict: Verdict,
-    /// Whether a new run is far slower here than the other repeats.
+    /// Whether a new run is much slower than the other repeats at this size.
     #[serde(skip)]
     pub(super) has_outlier: bool,
 }
 
-/// What is known of the two sides beyond the series of one pairing.
+/// The data about both sides that all pairings of a comparison share.
 pub(super) struct Context<'a> {
     pub(super) base: Option<&'a Results>,
     pub(super) new: &'a Results,
-    /// The cases of the base's missing runs. None stands for a file that does not show its case.
+    /// The benchmark, buffers and transport of each missing baseline run. `None` stands for a run of an unknown case.
     pub(super) missing_in_base: HashSet<Option<(Benchmark, String, Option<String>)>>,
     pub(super) raw_copies: RawCopies<'a>,
-    /// As a share of the base's figure.
+    /// The threshold as a fraction of the baseline value.
     pub(super) threshold: f64,
 }
 
-/// The sizes of a pairing, each with its evidence if both sides have figures there.
+/// The sizes of a pairing, each with its statistics if both sides have values at that size.
 pub(super) type Weighed = Vec<(usize, Option<Evidence>)>;
 
 pub(super) fn weigh(pairing: &Pairing) -> Weighed {
@@ -69,7 +72,7 @@ pub(super) fn weigh(pairing: &Pairing) -> Weighed {
 }
 
 impl Outcome {
-    /// `verdicts` are those of the statistics, for each size of `weighed`.
+    /// Builds the comparison of one pairing. `verdicts` holds the statistical verdict for each size in `stats`.
     pub(super) fn of(pairing: &Pairing, weighed: &Weighed, verdicts: Vec<Option<Verdict>>, context: &Context) -> Self {
         let ([base, new], series) = (pairing.sides, pairing.either());
         let transport = series.fact(Fact::Transport);
@@ -77,7 +80,7 @@ impl Outcome {
             .new
             .absences(series.subject(), pairing.host)
             .find(|case| Some(case.transport.as_str()) == transport);
-        // A sweep that is as short in the base too was meant to be.
+        // A run that ends early is taken to be intentional if a baseline run ends at the same size.
         let base_ends: HashSet<_> = base.iter().flat_map(|base| base.short_runs()).map(|(_, last)| last).collect();
         let new_ends = new.iter().flat_map(|new| new.short_runs()).map(|(_, last)| last);
         let early_end = new_ends.filter(|last| !base_ends.contains(last)).min();
@@ -105,7 +108,8 @@ impl Outcome {
                 (Some(verdict), ..) if broke_at(size) => verdict.min(Verdict::Missing),
                 (Some(verdict), ..) if has_outlier => verdict.min(Verdict::Inconclusive),
                 (Some(verdict), ..) => verdict,
-                // OSU has printed no row for 0 B since 7.1, and we print one only on request.
+                // A missing 0 B row is ignored: OSU has not printed it since 7.1, and ferrybench prints it only on
+                // request.
                 (None, Some(_), _) if size > 0 || new.is_none() => Verdict::Missing,
                 (None, None, Some(_)) if is_base_unfinished && (base.is_none() || has_base_broken) => Verdict::Missing,
                 (None, None, Some(_)) if has_base_broken => Verdict::Inconclusive,
@@ -135,7 +139,7 @@ impl Outcome {
         }
     }
 
-    /// That of a run of the new side that gave no result.
+    /// Builds the entry for a run of the new side that produced no result.
     pub(super) fn of_missing(run: MissingRun) -> Self {
         let (benchmark, buffers, transport, unit) = match run.case {
             Some((kind, buffers, transport)) => (kind.to_string(), buffers, transport, kind.unit()),
@@ -146,7 +150,7 @@ impl Outcome {
         Self { name, benchmark, buffers, transport, host, unit, base_runs, new_runs, verdict, reason, bands, rows }
     }
 
-    /// The benchmark, the buffers and the transport.
+    /// Returns the benchmark, the buffer pair and the transport.
     pub(super) fn case(&self) -> (String, String, Option<String>) {
         (self.benchmark.clone(), self.buffers.clone(), self.transport.clone())
     }

@@ -1,4 +1,4 @@
-//! A comparison for a terminal, a pull request, a script or a CI server.
+//! Writes a comparison as a terminal table, Markdown, JSON or JUnit XML.
 
 use std::io::{self, Write};
 
@@ -15,7 +15,7 @@ use crate::text::{clean_whole, count, list};
 const FORMAT: &str = "ferrybench-comparison";
 const FORMAT_VERSION: u32 = 1;
 
-/// How a comparison is written.
+/// The output formats of `ferry compare --format`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString, strum::VariantNames)]
 #[strum(serialize_all = "lowercase")]
 #[allow(missing_docs)]
@@ -46,7 +46,7 @@ struct Junit {
 struct Case {
     class: &'static str,
     name: String,
-    /// `failure`, `error` or `skipped`, unless it passed.
+    /// The XML element inside the test case: `failure`, `error` or `skipped`. It is `None` if the case passed.
     element: Option<&'static str>,
     message: String,
 }
@@ -58,7 +58,8 @@ impl Junit {
 }
 
 impl Format {
-    /// Writes what stands in place of a comparison that was not made, so that no reader takes it for a pass.
+    /// Writes an error document in place of a comparison that could not be made, so that no consumer mistakes it for a
+    /// pass.
     pub fn write_error(self, cause: &str, out: &mut dyn Write) -> io::Result<()> {
         let cause = format!("nothing was compared: {}", clean_whole(cause));
         match self {
@@ -81,7 +82,7 @@ impl Format {
 }
 
 impl Comparison {
-    /// Writes it whole.
+    /// Writes the verdicts, the changed facts and the notes in the given format.
     pub fn write(&self, format: Format, out: &mut dyn Write) -> io::Result<()> {
         match format {
             Format::Table => out.write_all(self.table().as_bytes()),
@@ -112,7 +113,7 @@ impl Comparison {
                 outcome.bands.iter().filter(|band| band.verdict != Verdict::Ok || outcome.verdict == Verdict::Ok);
             let (doubtful, others): (Vec<_>, Vec<_>) = bands.partition(|band| band.verdict == Verdict::Inconclusive);
             let rows = others.into_iter().map(|band| (band.verdict, band.text.clone(), band.extreme.clone()));
-            // Noise makes many inconclusive bands, so only the slowest of a result gets a row.
+            // Noise produces many inconclusive size ranges, so only the slowest one of each result gets a row.
             let slowest =
                 doubtful.iter().max_by(|a, b| a.slowdown.unwrap_or(0.0).total_cmp(&b.slowdown.unwrap_or(0.0)));
             let more = (doubtful.len() > 1).then(|| format!(" (and {})", count(doubtful.len() - 1, "more band")));
@@ -146,20 +147,21 @@ impl Comparison {
         &self.notes
     }
 
-    /// The last line of the table.
+    /// Returns the last line of the terminal output: the verdict counts, and any advice to measure again.
     pub(crate) fn conclusion(&self) -> String {
         let advice = self.advice().map(|(words, command)| format!(". {words} {command}"));
         self.tally() + &advice.unwrap_or_default()
     }
 
-    /// A sentence and its command, if inconclusive results are all that keeps it from passing.
+    /// Returns a sentence and a command for measuring again, if some result is inconclusive and none is worse than
+    /// that.
     fn advice(&self) -> Option<(&'static str, &str)> {
         let is_settled = self.results.iter().any(|outcome| outcome.verdict < Verdict::Inconclusive);
         let command = self.settle_with.as_deref().filter(|_| !is_settled)?;
         Some(("To settle it, measure both sides again with more repeats and their other options, as in:", command))
     }
 
-    /// Such as `FAIL: of 9 results, 2 regressed, 7 ok`.
+    /// Returns the overall verdict with the counts, such as `FAIL: of 9 results, 2 regressed, 7 ok`.
     fn tally(&self) -> String {
         let tally =
             self.results.iter().map(|outcome| outcome.verdict).dedup_with_count().map(

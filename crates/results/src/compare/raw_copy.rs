@@ -1,4 +1,5 @@
-//! Whether the raw copies that a suite measures slowed together with a result, which tells hardware from software.
+//! Checks whether the raw copy slowed down together with a regressed result. If it did, the cause is probably the
+//! hardware or other load, and otherwise the software.
 
 use serde::Serialize;
 
@@ -6,15 +7,15 @@ use crate::results::Results;
 use crate::series::{self, Series, median};
 use crate::table::Fact;
 
-/// The raw copies of the base and of the new side.
+/// The raw copy series of the baseline, followed by those of the new side.
 pub(super) struct RawCopies<'a>([Vec<Series<'a>>; 2]);
 
-/// How the raw copy changed at the sizes of a regression. Its fields are those of the JSON output.
+/// How the raw copy changed at the sizes of a regression. Its field names are keys of the JSON output.
 #[derive(Clone, Copy, Serialize)]
 pub(super) struct RawCopyChange {
-    /// How many times slower it is, as the median over those sizes.
+    /// How many times slower the new raw copy is, as the median over those sizes.
     pub(super) slowdown: f64,
-    /// Whether that is at least half of the result's slowdown, on a logarithmic scale.
+    /// Whether the raw copy's slowdown is at least half of the result's slowdown, on a logarithmic scale.
     pub(super) slowed_too: bool,
 }
 
@@ -23,7 +24,8 @@ impl<'a> RawCopies<'a> {
         Ok(Self([series::pool(base.map_or(&[], |base| &base.floors))?, series::pool(&new.floors)?]))
     }
 
-    /// None unless both sides have a raw copy for their series, at one of the sizes.
+    /// Returns how the raw copy changed at `sizes`, or `None` unless both sides have a matching raw copy at one of
+    /// them.
     pub(super) fn change(
         &self,
         sides: [&Series; 2],
@@ -37,11 +39,11 @@ impl<'a> RawCopies<'a> {
     }
 }
 
-/// Whether a raw copy was measured with the benchmark, the buffers, the hardware and the window of a series.
+/// Returns whether a raw copy was measured with the same benchmark, buffers, hardware and window as a series.
 pub(crate) fn is_raw_copy_of(raw: &Series, series: &Series) -> bool {
     const SHARED: [Fact; 7] =
         [Fact::Touch, Fact::Host, Fact::Cpu, Fact::Gpu, Fact::Gpus, Fact::Window, Fact::BufferNum];
-    // A lone message has one slot, even where it is checked.
+    // A latency has one message in flight, so it uses one buffer whatever `buffer_num` says.
     let counts = |fact: &&Fact| **fact != Fact::BufferNum || !raw.kind.is_time();
     (raw.subject(), raw.is_result()) == (series.subject(), series.is_result())
         && SHARED.iter().filter(counts).all(|&fact| raw.fact(fact) == series.fact(fact))

@@ -1,4 +1,4 @@
-//! The verdicts with `--threshold`: a change counts if it is beyond that threshold and t-tests rule out noise.
+//! The comparison rule for `--threshold`: a change counts if it exceeds the threshold and t-tests rule out noise.
 
 use statrs::distribution::{ContinuousCDF, StudentsT};
 
@@ -7,33 +7,34 @@ use super::default_rule::{SLOWER, far_outside};
 use super::evidence::{Curve, Evidence, Shift};
 use crate::series::median;
 
-/// The chance of a false alarm that all sizes of a comparison share.
+/// The probability of a false alarm in the whole comparison. It is divided among the sizes (Bonferroni correction).
 const FALSE_ALARM: f64 = 0.05;
-/// The doubt that may remain of a change's being beyond the threshold. Without this second test, a
-/// drift below the threshold would be significant, and noise would lift some size over it.
+/// The significance level of the test that a change exceeds the threshold. Without this second test, a drift below the
+/// threshold would be significant, and noise would lift some size above the threshold.
 const DOUBT_OF_SIZE: f64 = 0.01;
-/// The level of the tests that raise no alarm: widening a band, and calling a size ok.
+/// The significance level of the tests that cannot raise an alarm: extending a changed size range, and calling a size
+/// ok.
 const LENIENT: f64 = 0.05;
 
-/// How many times their usual spread two sides have to be apart to need no test.
+/// If the gap between the sides exceeds the threshold by this multiple of their typical spread, no t-test is needed.
 const FAR: f64 = 10.0;
 
 #[derive(Clone, Copy)]
 struct Rule {
-    /// As a share of the base's figure.
+    /// The threshold as a fraction of the baseline value.
     threshold: f64,
-    /// The sizes with repeats in the whole comparison.
+    /// The number of sizes with repeats in the whole comparison.
     tests: usize,
 }
 
-/// The verdict on each size of each curve, where there is evidence.
+/// Returns the verdict on each size of each series, or `None` for a size at which a side has no value.
 pub(super) fn judge(curves: &[Curve], threshold: f64) -> Vec<Vec<Option<Verdict>>> {
     let tests = curves.iter().flat_map(|curve| curve.sizes.iter().flatten()).filter(|size| size.has_repeats()).count();
     curves.iter().map(|curve| Rule { threshold, tests }.judge(curve)).collect()
 }
 
 impl Evidence {
-    /// The one-sided p-value of a shift that exceeds a bound by `excess`. Without noise it is 0 or 1.
+    /// Returns the one-sided p-value of a shift that exceeds a bound by `excess`. Without noise it is 0 or 1.
     fn doubt(&self, excess: f64) -> f64 {
         let [base, new] = self.sides.map(|side| (side.variance, side.runs as f64));
         let test = noise(base, new)
@@ -43,8 +44,8 @@ impl Evidence {
     }
 }
 
-/// Welch's standard error and degrees of freedom, from each side's variance and count. A lone run is
-/// taken to be as noisy as the other side's.
+/// Returns Welch's standard error and degrees of freedom, given each side's variance and number of runs. A single run
+/// is assumed to be as noisy as the runs of the other side.
 fn noise(first: (f64, f64), second: (f64, f64)) -> Option<(f64, f64)> {
     match [first, second] {
         [(_, 1.0), (_, 1.0)] => None,
@@ -63,7 +64,7 @@ impl Rule {
     fn judge(self, curve: &Curve) -> Vec<Option<Verdict>> {
         let (sizes, (worse, better)) = (&curve.sizes, curve.bounds(self.threshold));
         let mut slower = self.changed(sizes, worse, |evidence| evidence.slower);
-        // New runs that are slow by very different amounts defeat every test of their mean.
+        // A test of the mean misses new runs that are all slow but by very different amounts, so check for those too.
         let (places, compared): (Vec<_>, Vec<_>) =
             sizes.iter().enumerate().filter_map(|(index, evidence)| Some((index, (*evidence)?))).unzip();
         for (index, evidence, is_far) in itertools::izip!(places, &compared, far_outside(&compared, SLOWER, 1.0)) {
@@ -85,10 +86,11 @@ impl Rule {
         sizes.iter().enumerate().map(|(index, evidence)| Some(verdict(index, (*evidence)?))).collect()
     }
 
-    /// Which sizes have moved beyond `bound`: one that proves it, and its neighbours that are likely to have.
+    /// Returns which sizes have shifted by more than `bound`. A range of consecutive sizes counts if all of them have
+    /// probably shifted and at least one has shifted significantly.
     fn changed(self, sizes: &[Option<Evidence>], bound: f64, shift: fn(&Evidence) -> Shift) -> Vec<bool> {
-        // A t-test sees little through two runs a side, and one outlier blinds it. The other sizes show what
-        // spread is usual, so a gap far beyond that is proof too.
+        // A t-test has little power with two runs per side, and one outlier defeats it. The other sizes show the
+        // typical spread, so a gap far beyond that spread also counts as significant.
         let usual = median(sizes.iter().flatten().map(|evidence| shift(evidence).spread)).unwrap_or_default();
         let is_far = |evidence: &Evidence| shift(evidence).gap - bound > FAR * usual.max(shift(evidence).spread);
         let is_likely = |evidence: &Option<Evidence>| {

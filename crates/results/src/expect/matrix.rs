@@ -1,4 +1,4 @@
-//! Limits held against every pair of a matrix.
+//! Checks the pass criteria of `--expect` against every pair of a matrix.
 
 use super::sentence::Limit;
 use super::{Check, Expectations};
@@ -6,7 +6,7 @@ use crate::matrix::{Cell, Matrix};
 use crate::text::{self, count};
 
 impl Expectations {
-    /// Holds each limit against every pair, in its slower direction.
+    /// Checks each criterion against every pair. For a bandwidth, the slower direction counts.
     pub fn check_matrix(&self, matrix: &Matrix) -> Vec<Check> {
         let check = |(line, limit): &(String, Limit)| {
             let (met, found) = hold(matrix, limit);
@@ -16,6 +16,7 @@ impl Expectations {
     }
 }
 
+/// Returns whether every pair meets the criterion, and a description of the worst pair.
 fn hold(matrix: &Matrix, limit: &Limit) -> (bool, String) {
     let subjects = matrix.subjects();
     if limit.buffers != matrix.buffers
@@ -26,7 +27,7 @@ fn hold(matrix: &Matrix, limit: &Limit) -> (bool, String) {
     } else if matrix.not_a_result.is_some() || !matrix.complete {
         return (false, if matrix.complete { "no measurement" } else { "a run that broke off" }.into());
     }
-    // How far a pair is on the right side, and what it has.
+    // Gives a pair's margin, which is negative if the pair fails the criterion, and the text that reports it.
     let standing = |cell: &Cell| {
         let Some(figures) = &cell.figures else { return (f64::MIN, "no figure".into()) };
         let (path, value) = (&figures.paths[usize::from(!limit.kind.is_time())], figures.worst(limit.kind));

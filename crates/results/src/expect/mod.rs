@@ -1,4 +1,4 @@
-//! Absolute limits, for a machine that has no baseline.
+//! Checks results against the absolute pass criteria of an `--expect` file. This needs no baseline.
 
 mod matrix;
 mod sentence;
@@ -21,28 +21,28 @@ use crate::text::{self, clean, shorten};
 
 const MAX_BYTES: usize = 64 << 10;
 
-/// The limits of a file, each with its line.
+/// The pass criteria of an `--expect` file, each with the text of its line.
 pub struct Expectations(Vec<(String, Limit)>);
 
-/// A limit, held against one series. Its fields are those of a comparison's JSON and of the record.
+/// The result of checking one criterion against one series. It is stored in the record and in a comparison's JSON.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Check {
     pub(crate) expected: String,
     pub(crate) result: String,
     pub(crate) found: String,
-    /// Whether the limit held.
+    /// Whether the series meets the criterion.
     pub met: bool,
 }
 
 impl Check {
-    /// With its text made safe to show.
+    /// Returns a copy whose text is sanitized for display.
     pub(crate) fn cleaned(&self) -> Self {
         Self { expected: clean(&self.expected), result: clean(&self.result), found: clean(&self.found), met: self.met }
     }
 }
 
 impl Expectations {
-    /// Reads one limit from each line that is neither empty nor a comment.
+    /// Reads an `--expect` file, which has one criterion on each line that is neither empty nor a comment.
     pub fn read(path: &Path) -> Result<Self, String> {
         let mut text = String::new();
         let read = File::open(path).and_then(|file| decode(file).take(MAX_BYTES as u64 + 1).read_to_string(&mut text));
@@ -50,7 +50,7 @@ impl Expectations {
         parsed.map_err(|why| format!("{}: {why}", clean(&path.to_string_lossy())))
     }
 
-    /// The same, from the file's text.
+    /// Parses the text of an `--expect` file. A text without any criterion is an error.
     pub fn parse(text: &str) -> Result<Self, String> {
         if text.len() > MAX_BYTES {
             return Err(format!("it is longer than the limit of {} KiB for expectations", MAX_BYTES >> 10));
@@ -67,7 +67,7 @@ impl Expectations {
         if limits.is_empty() { Err(format!("it holds no limit; {}", sentence::EXAMPLE)) } else { Ok(Self(limits)) }
     }
 
-    /// Holds each limit against every host.
+    /// Checks each criterion on every host. A host that has no matching result fails the criterion.
     pub fn check(&self, results: &Results) -> Result<Vec<Check>, String> {
         let all = series::pool(&results.tables)?;
         matching::refuse_unknown(&all)?;
@@ -92,7 +92,9 @@ impl Expectations {
     }
 }
 
-/// A host's series with the transport that is named, or else those that took its path, or else all.
+/// Selects the series of one host that a criterion applies to. It prefers those whose requested transport is the
+/// criterion's (default: `auto`), then those that used that transport at the criterion's sizes, and otherwise takes
+/// all. The error says why there is no series to check.
 fn answers<'a>(
     results: &Results,
     alike: &[&'a Series],
@@ -101,7 +103,7 @@ fn answers<'a>(
 ) -> Result<Vec<&'a Series<'a>>, String> {
     let wanted = limit.path.as_deref().unwrap_or("auto");
     let mut answers = alike.iter().copied().filter(|series| series.fact(Fact::Host) == host).collect_vec();
-    // A suite runs `auto` on pageable memory too, only to set that beside MPI.
+    // A suite also runs `auto` on pageable memory, but only for comparison with MPI, so those series are ignored.
     let has = |fact, value| move |series: &&Series| series.fact(fact) == Some(value);
     let has_mpi = results.tables.iter().any(|table| table.fact(Fact::Mpi).is_some())
         || results.skipped.iter().any(|case| case.transport == "mpi");
@@ -128,7 +130,7 @@ fn answers<'a>(
     Ok(answers)
 }
 
-/// The checks as a table, if there are any.
+/// Returns a table of the checks, or `None` if there are none.
 pub fn sheet(checks: &[Check]) -> Option<Sheet> {
     let row = |check: &Check| {
         [
@@ -141,25 +143,25 @@ pub fn sheet(checks: &[Check]) -> Option<Sheet> {
     Sheet::of("Expectations", ["verdict", "expected", "result", "found"], checks.iter().map(row))
 }
 
-/// Says how many of the checks were missed, if any was.
+/// Returns a message with the number of failed checks, or `None` if all passed.
 pub fn misses(checks: &[Check]) -> Option<String> {
     let missed = checks.iter().filter(|check| !check.met).count();
     (missed > 0).then(|| format!("missed {missed} of {} expectations", checks.len()))
 }
 
-/// Both ends of the limit's range, and what the series has between them.
+/// Returns the sizes to check: both ends of the criterion's range, and the measured sizes between them.
 fn sizes(series: &Series, limit: &Limit) -> impl Iterator<Item = usize> {
     let between = series.rows.range(limit.sizes.clone()).map(|(&size, _)| size);
     [*limit.sizes.start()].into_iter().chain(between).chain([*limit.sizes.end()]).dedup()
 }
 
-/// The path from rank 0, or the transport if the file names no path.
+/// Returns the transport that was used from rank 0 at `size`, or the requested transport if the file names no path.
 fn path(series: &Series, size: usize) -> String {
     series.path(size, 0).unwrap_or(series.fact(Fact::Transport).unwrap_or(UNKNOWN).into())
 }
 
-/// Whether the median meets the limit, as does any run that is far slower than the other repeats; and the figure that is
-/// furthest on its wrong side.
+/// Returns whether a series meets a criterion, and a description of its worst value or of what prevented the check. The
+/// median must meet the criterion at every size, and so must any outlier run.
 fn hold(series: &Series, limit: &Limit) -> (bool, String) {
     let mut figures = Vec::new();
     for size in sizes(series, limit) {

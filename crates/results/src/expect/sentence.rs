@@ -1,4 +1,4 @@
-//! One limit, as a sentence: `D D bw at 4 MiB at least 20 GB/s, over gdr`.
+//! Parses one pass criterion of `--expect`, such as `D D bw at 4 MiB at least 20 GB/s, over gdr`.
 
 use std::ops::RangeInclusive;
 
@@ -18,21 +18,23 @@ patterns! {
         (?: ,? \s (?: over \s (?<path>[\w-]+) | (?<one_gpu>on \s (?:one|a\sshared|the\ssame) \s gpu) ) ){0,2} \.? $";
 }
 
+/// A bound on the latency or bandwidth of one benchmark and buffer pair, over a range of message sizes.
 pub(super) struct Limit {
     pub(super) kind: Benchmark,
     pub(super) buffers: String,
     pub(super) sizes: RangeInclusive<usize>,
-    /// Whether the figure has to be at least `value`, and not at most.
+    /// True if results must be at least `value`, and false if they must be at most `value`.
     pub(super) is_floor: bool,
-    /// In the benchmark's unit.
+    /// The bound, in microseconds or MB/s.
     pub(super) value: f64,
+    /// The transport that must have been used, if the criterion names one.
     pub(super) path: Option<String>,
-    /// Whether two ranks that share a GPU can meet it. Otherwise it is about a link.
+    /// Whether two ranks on one GPU can meet the criterion. By default they cannot, because they measure no link.
     pub(super) allows_one_gpu: bool,
 }
 
 impl Limit {
-    /// Reads a line whose words have one space between them.
+    /// Parses a line whose words are separated by single spaces.
     pub(super) fn parse(line: &str) -> Result<Self, String> {
         let found = SENTENCE.captures(line).ok_or(EXAMPLE)?;
         let subject = &found["subject"];
@@ -55,13 +57,14 @@ impl Limit {
         Ok(Self { kind, buffers, sizes: first..=last, is_floor, value, path, allows_one_gpu })
     }
 
-    /// How far a figure is on its right side. Converting the limit from another unit may have moved its last bit.
+    /// Returns the amount by which `value` passes, which is negative if it fails. A tiny tolerance covers the rounding
+    /// error of converting the bound from another unit.
     pub(super) fn margin(&self, value: f64) -> f64 {
         1e-12 * self.value + if self.is_floor { value - self.value } else { self.value - value }
     }
 }
 
-/// A unit, in that of the benchmark.
+/// Returns the factor that converts from `unit` to the benchmark's unit.
 fn scale(kind: Benchmark, unit: &str) -> Result<f64, String> {
     match (kind.is_time(), unit.to_lowercase().as_str()) {
         (true, "ns") => Ok(1e-3),
@@ -86,7 +89,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn reads_each_way_to_say_it() {
+    fn parses_every_spelling_of_a_criterion() {
         for line in [
             "D D bw at 4 MiB at least 20 GB/s, over gdr",
             "BW dd AT 4M >= 160Gbit/s OVER GDR.",
@@ -101,7 +104,7 @@ mod tests {
     }
 
     #[test]
-    fn names_what_is_wrong() {
+    fn parse_errors_name_the_problem() {
         for (line, cause) in [
             ("bw should be fast", "write a limit as in"),
             ("bw at 4M at least 1 GB/s", "not a pair of buffers and a benchmark"),

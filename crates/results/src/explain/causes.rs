@@ -1,4 +1,4 @@
-//! What is likely to be behind each shape, and the command that would show it.
+//! Lists the likely causes of each anomaly, each with a command that confirms it or rules it out.
 
 use super::curve::Curve;
 use super::other_gpus;
@@ -7,22 +7,25 @@ use super::shapes::{SLOW_MESSAGE, Shape};
 use super::switches::{self, Loss, Switch};
 use crate::table::UNKNOWN;
 
-/// In microseconds: what a message costs that has to wait for its process's turn on a GPU.
+/// The time in microseconds that a message takes if it has to wait for its process's time slice on a GPU.
 const A_TURN: std::ops::RangeInclusive<f64> = 100.0..=400.0;
 
-/// The smallest cache of a CPU, and the most that leaving one costs.
+/// The size in bytes of the smallest CPU cache.
 const SMALLEST_CACHE: usize = 32 << 10;
+/// The largest slowdown that outgrowing a CPU cache can explain.
 const A_CACHE: f64 = 10.0;
-/// In microseconds: a wait for one of TCP's timers.
+/// An added delay, in microseconds, that suggests a wait for a TCP timer.
 const A_STALL: f64 = 10_000.0;
 
+/// A possible cause of a finding, and the command that tests for it.
 pub(crate) struct Cause {
     pub(crate) what: String,
     pub(crate) command: String,
-    /// How to read what the command gives.
+    /// How to interpret the output of the command.
     pub(crate) verdict: &'static str,
 }
 
+/// The causes that can be inferred from a curve. [`CauseKind::describe`] has the explanation of each.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Suspect {
     TimeSlicing,
@@ -47,7 +50,7 @@ pub(super) enum Suspect {
 
 use Suspect::*;
 
-/// The likeliest first.
+/// Returns the possible causes of an anomaly, with the most likely first.
 pub(super) fn of(shape: Shape, curve: &Curve, setting: &Setting) -> Vec<Cause> {
     let (is_mpi, on_gpu) = (setting.is_mpi(), setting.may_use_gpu());
     let (sizes, suspects) = match shape {
@@ -100,7 +103,8 @@ pub(super) fn of(shape: Shape, curve: &Curve, setting: &Setting) -> Vec<Cause> {
     stated.chain(suspects.iter().map(|suspect| suspect.describe(sizes, setting))).collect()
 }
 
-/// What a variable of the run could take away to give this shape. Such a cause is stated, so it goes before any guess.
+/// Returns each feature that an environment variable could disable, and whether its absence would explain the anomaly.
+/// A variable that the run is known to have set is listed before any inferred cause.
 fn losses(shape: Shape, suspects: &[Suspect], setting: &Setting) -> [(Loss, bool); 5] {
     let suspects = |any: &[Suspect]| any.iter().any(|suspect| suspects.contains(suspect));
     let of_short = suspects(&[NoGpuDirect, ShortProtocol]) && !matches!(shape, Shape::LowPlateau { .. });
@@ -137,12 +141,12 @@ fn of_switch(loss: Loss, Switch { name, quote }: Switch, [low, high]: [usize; 2]
     Cause { what, command, verdict: "This runs without that setting. If it is the cause, those sizes become fast." }
 }
 
-/// For a run whose MPI has warned that it cannot use the fast network.
+/// Returns the cause for a run whose MPI library warned that it cannot use the fast network.
 pub(super) fn fallback(setting: &Setting) -> Cause {
     Cause { what: "The MPI has fallen back to TCP.".into(), ..Tcp.describe([0; 2], setting) }
 }
 
-/// For a run that broke off after its `last` size, or before its first.
+/// Returns the cause for a run that aborted after size `last`, or before its first row if `last` is `None`.
 pub(super) fn breakdown(last: Option<usize>, setting: &Setting) -> Cause {
     let next = last.map_or(1, |last| last.saturating_mul(2).max(1));
     Cause {
@@ -171,12 +175,13 @@ fn of_fixed_cost(cost: f64, curve: &Curve, setting: &Setting) -> Vec<(Suspect, b
     ]
 }
 
-/// Whether most of a cost is paid only by messages that have data. One with none crosses the network, and touches no buffer.
+/// Returns whether most of a fixed cost applies only to messages with a payload. A 0 B message crosses the network but
+/// touches no buffer. Both times are in microseconds.
 pub(super) fn is_in_data(empty: f64, cost: f64) -> bool {
     empty < cost / 3.0
 }
 
-/// Whether a message with no data is slow too.
+/// Returns whether a 0 B message is slow too, which points to the network. Both times are in microseconds.
 pub(super) fn is_in_network(empty: f64, cost: f64) -> bool {
     empty >= SLOW_MESSAGE || !is_in_data(empty, cost)
 }

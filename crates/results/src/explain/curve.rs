@@ -1,4 +1,4 @@
-//! A series as the time that one message takes, and the line that fits it.
+//! Converts a series into the time per message at each size, and fits a start-up time and a bandwidth to it.
 
 use itertools::Itertools;
 
@@ -6,43 +6,46 @@ use crate::benchmark::Benchmark;
 use crate::series::{Series, median};
 use crate::text::figure;
 
-/// Up to this size, the bytes themselves take no time worth naming on any link.
+/// Up to this size in bytes, transfer time is negligible next to the start-up time on any link.
 const SMALL: usize = 256;
-/// The most that rounding may have moved a figure, as a part of it.
+/// The largest relative rounding error at which a value is still used as it is.
 const ROUNDING: f64 = 0.2;
-/// A mean of fewer iterations is mostly chance.
+/// Sizes with fewer timed iterations than this are ignored, because their mean is too noisy.
 pub(super) const FEWEST_ITERATIONS: u64 = 10;
-/// From so many repeats, the median of one size is no accident.
+/// With at least this many repeats, the median at a single size is trusted without support from adjacent sizes.
 const REPEATS: usize = 3;
 
+/// The usable points of a series, and the model that was fitted to them.
 pub(super) struct Curve {
     pub(super) kind: Benchmark,
-    /// The microseconds of a message with no data.
+    /// The latency of a 0 B message in microseconds, if it was measured.
     pub(super) empty: Option<f64>,
-    /// By ascending size, from 1 B.
+    /// The usable points by ascending size. The point for 0 B is not among them.
     pub(super) spots: Vec<Spot>,
-    /// In microseconds.
+    /// The fixed time per message in microseconds, if the sizes are small enough to show it.
     pub(super) start_up: Option<f64>,
-    /// In MB/s, counted as the benchmark counts.
+    /// The large-message bandwidth in MB/s, if the sizes are large enough to show it. `bibw` counts both directions.
     pub(super) bandwidth: Option<f64>,
 }
 
 #[derive(Clone, Copy)]
 pub(super) struct Spot {
     pub(super) size: usize,
-    /// In microseconds: a latency, or one message's part of its window.
+    /// The time per message in microseconds: the latency, or the time of a window divided by its messages.
     pub(super) time: f64,
-    /// In MB/s, counted as the benchmark counts.
+    /// The rate in MB/s. `bibw` counts both directions.
     pub(super) rate: f64,
-    /// Whether the rate was rounded to nothing, and is known only to be below this.
+    /// Whether the printed rate had too few digits to use, so that `rate` is only an upper bound.
     pub(super) is_bound: bool,
+    /// Whether the point is the median of at least [`TRUSTED_REPEATS`] repeats.
     pub(super) is_repeated: bool,
 }
 
 impl Curve {
     pub(super) fn of(series: &Series) -> Self {
         let kind = series.kind;
-        // The pairs of mbw_mr share one link as a rule, so there it is the time from one message of any pair to the next.
+        // The pairs of mbw_mr usually share one link, so its time per message is the interval between messages of any
+        // pair.
         let ways = if kind == Benchmark::Bibw { 2.0 } else { 1.0 };
         let spot = |&size: &usize| {
             let (samples, value) = (series.sound(size), series.median(size)?);
@@ -56,7 +59,8 @@ impl Curve {
             is_fit.then_some(Spot { size, time, rate, is_bound, is_repeated: samples.len() >= REPEATS })
         };
         let mut spots = series.rows.keys().filter_map(spot).collect_vec();
-        // The rates of the smallest sizes are often lost to rounding. Where all are, the slowest says the most.
+        // The rates of the smallest sizes are often lost to rounding, and are dropped. If all rates are lost, the
+        // slowest small size is kept because it gives the strongest bound.
         match spots.iter().position(|spot| !spot.is_bound) {
             Some(first) => _ = spots.drain(..first),
             None => {
@@ -74,7 +78,7 @@ impl Curve {
         self.spots.iter().copied().max_by(|a, b| a.rate.total_cmp(&b.rate))
     }
 
-    /// What goes before the start-up, if that is only a bound.
+    /// Returns the prefix "over " if the start-up time is only a lower bound, and otherwise an empty string.
     pub(super) fn over(&self) -> &'static str {
         if self.spots.first().is_some_and(|spot| spot.is_bound) { "over " } else { "" }
     }
@@ -95,7 +99,8 @@ impl Curve {
     }
 }
 
-/// The lower median of the times of the four smallest sizes. A curve that starts later shows it only if it starts flat.
+/// Estimates the start-up time as the lower median of the times of up to four small sizes. A curve without small sizes
+/// gives an estimate only if it starts flat.
 fn start_up(spots: &[Spot]) -> Option<f64> {
     let small = spots.iter().take(4).filter(|spot| spot.size <= SMALL).map(|spot| spot.time);
     let small = small.sorted_by(f64::total_cmp).collect_vec();
@@ -105,8 +110,9 @@ fn start_up(spots: &[Spot]) -> Option<f64> {
     })
 }
 
-/// From the three largest sizes that take twice the start-up or more. A window hides the start-up behind other
-/// messages, so its rate stands as it is. A latency adds the two, so there it is the slope.
+/// Estimates the bandwidth from those of the three largest sizes that take at least twice the start-up time. A window
+/// overlaps the start-up with other messages, so a bandwidth benchmark's median rate is used directly. A latency is the
+/// sum of start-up and transfer time, so there the slope is used.
 fn bandwidth(kind: Benchmark, spots: &[Spot], start_up: Option<f64>) -> Option<f64> {
     let floor = start_up.unwrap_or(0.0);
     let large = spots
@@ -124,7 +130,7 @@ fn bandwidth(kind: Benchmark, spots: &[Spot], start_up: Option<f64>) -> Option<f
 }
 
 impl Spot {
-    /// Its figure, as the benchmark gives it.
+    /// Formats the point as its benchmark reports it: as a latency or as a bandwidth.
     pub(super) fn figure(self, kind: Benchmark) -> String {
         let under = if self.is_bound { "under " } else { "" };
         format!("{under}{}", figure(kind, if kind.is_time() { self.time } else { self.rate }))

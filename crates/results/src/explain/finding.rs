@@ -1,4 +1,4 @@
-//! A shape in words.
+//! Turns an anomaly, a validation failure or an aborted run into a finding with a title, evidence and likely causes.
 
 use super::causes::{self, Cause};
 use super::curve::{Curve, rate, time};
@@ -6,22 +6,23 @@ use super::setting::Setting;
 use super::shapes::Shape;
 use crate::table::{Status, Table};
 
-/// The least microseconds that TCP takes for a message and for each message of a window, and the most MB/s that one
-/// connection usually gives. RDMA does better than all three.
+/// The lowest latency of TCP, in microseconds. RDMA is faster.
 const TCP_LATENCY: f64 = 6.0;
+/// The lowest time per message of a window over TCP, in microseconds. RDMA is faster.
 const TCP_IN_A_WINDOW: f64 = 1.5;
+/// The highest rate that one TCP connection typically reaches, in MB/s. RDMA is faster.
 const TCP_RATE: f64 = 3000.0;
 
 pub(crate) struct Finding {
-    /// With its sizes in bytes.
+    /// What was found, with the affected sizes in bytes.
     pub(crate) title: String,
     pub(crate) evidence: String,
-    /// The likeliest first.
+    /// The possible causes, with the most likely first.
     pub(crate) causes: Vec<Cause>,
 }
 
 impl Finding {
-    /// What stands before its causes.
+    /// The sentence that introduces the list of causes.
     pub(crate) const PREAMBLE: &str = "Likely causes, each with a command to start on the same nodes and GPUs:";
 
     pub(super) fn of(shape: Shape, curve: &Curve, setting: &Setting) -> Self {
@@ -82,7 +83,7 @@ impl Finding {
         })
     }
 
-    /// For the first of its runs that ended early, other than for wrong data.
+    /// Returns a finding for the first repeat that ended early for a reason other than a validation failure.
     pub(super) fn of_breakdown(setting: &Setting) -> Option<Self> {
         let has_broken = |table: &&&Table| {
             table.status == Some(Status::Incomplete) && !table.points.iter().any(|point| point.failed())
@@ -98,12 +99,12 @@ impl Finding {
         })
     }
 
-    /// For a warning that the fast network cannot be used. An MPI that has another fast one gives such warnings too, so
-    /// the curve has to be as slow as TCP.
+    /// Returns a finding for an MPI warning that the fast network is unavailable, but only if the curve is as slow as
+    /// TCP. An MPI library also prints such warnings when it goes on to use another fast network.
     pub(super) fn of_network_warning(warning: &str, curve: &Curve, setting: &Setting) -> Option<Self> {
         let least = if curve.kind.is_time() { TCP_LATENCY } else { TCP_IN_A_WINDOW };
         let by_rate = curve.bandwidth.filter(|&mb_s| mb_s < TCP_RATE).map(|mb_s| format!("A rate of {}", rate(mb_s)));
-        // A device message is slow to start on any network, so there the rate decides if it is known.
+        // Device messages have a high start-up time on any network, so for them the bandwidth decides if it is known.
         let start_up = curve.empty.or(curve.start_up.filter(|_| !setting.may_use_gpu() || curve.bandwidth.is_none()));
         let figure = match start_up {
             Some(start_up) if start_up >= least => format!("A start-up of {}", time(start_up)),
@@ -127,6 +128,8 @@ impl Finding {
     }
 }
 
+/// Describes a fixed cost of `cost` microseconds, and uses the 0 B latency to attribute it to the network or the
+/// buffers.
 fn who_pays(cost: f64, curve: &Curve, setting: &Setting) -> String {
     let message = if setting.uses_gpu() { "device message" } else { "message" };
     let amount = if cost < 999.5 { format!("{cost:.0} µs") } else { format!("{:.1} ms", cost / 1e3) };

@@ -1,4 +1,5 @@
-//! What is wrong with a curve: its fit, the shapes that it should not have, and their likely causes.
+//! The analysis behind `ferry explain`. It fits a start-up time and a bandwidth to each curve, detects anomalies in the
+//! curve's shape, and lists their likely causes.
 
 mod causes;
 mod curve;
@@ -27,45 +28,46 @@ use crate::series::{self, Series};
 use crate::table::{Table, UNKNOWN};
 use crate::text::{count, list, list_any};
 
-/// In MB/s: less than a CPU copies from its memory.
+/// A rate in MB/s that any CPU exceeds when it copies from DRAM. Leaving the cache cannot explain a drop below it.
 const BEYOND_CACHES: f64 = 1000.0;
-/// As a part of its ceiling: a link that carries so much is full, since its own protocol may take the rest.
+/// The fraction of the line rate at which a link counts as saturated. Protocol overhead may take the rest.
 const FULL: f64 = 0.75;
 
-/// What can be said of one curve.
+/// The analysis of one curve.
 pub struct Explanation {
-    /// Such as `bw D D auto`.
+    /// The name of the series, such as `bw D D auto`.
     pub(crate) name: String,
-    /// Which tables of which file.
+    /// The files and tables that the curve comes from.
     pub(crate) origin: String,
-    /// What it comes to.
+    /// Whether the curve is healthy, has findings, or could not be analyzed.
     pub verdict: Verdict,
-    /// None if it was not judged.
+    /// The fitted start-up time and bandwidth as text, or `None` if the curve could not be analyzed.
     fit: Option<String>,
-    /// How much of its link's ceiling it reached.
+    /// Text that says what fraction of the line rate the curve reached.
     pub(crate) share: Option<String>,
-    /// Why its rate was not held against a line rate, although its shape was judged.
+    /// The reason why the bandwidth was not compared with a line rate, although the shape was analyzed.
     unjudged_rate: Option<String>,
     pub(crate) findings: Vec<Finding>,
     remarks: Vec<String>,
 }
 
-/// What it comes to.
+/// The overall result of analyzing one curve.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Verdict {
-    /// Nothing that could be judged is wrong with it.
+    /// None of the checks that could be made found an anomaly.
     Healthy,
-    /// Something is.
+    /// The curve has at least one finding.
     Found,
-    /// It has one size, which shows too little.
+    /// The curve has only one usable size, which is not enough to analyze.
     Short,
-    /// Its figures mean nothing.
+    /// The curve has no usable values, or they are not real measurements.
     Unfit,
 }
 
 impl Explanation {
-    /// One for each curve. Our repeats are pooled. OSU's logs say little of where and how it ran, so two of its tables may be
-    /// a good and a bad one, and each stands alone.
+    /// Analyzes every curve in `results`. Repeats of a ferrybench run form one curve. Each OSU table is analyzed by
+    /// itself, because OSU logs say little about where and how they ran, and two similar tables may be a good and a bad
+    /// run.
     pub fn of_all(results: &Results) -> Result<Vec<Self>, String> {
         let (mut counts, mut numbers) = (HashMap::<&str, usize>::new(), HashMap::new());
         for table in &results.tables {
@@ -129,7 +131,8 @@ impl Explanation {
                 _ => findings.push(Finding::of(shape, &curve, &setting)),
             }
         }
-        // Short messages cannot fill a link, so their share of it says nothing.
+        // Small messages cannot saturate a link, so the line rate is reported only if the sizes or the rate are high
+        // enough.
         let shows_rate =
             |ceiling: &f64| curve.spots.iter().any(|spot| spot.size >= LARGE || spot.rate >= FULL * ceiling);
         let ceiling = ceiling.filter(shows_rate);
@@ -156,12 +159,12 @@ impl Explanation {
         Self { name: series.name(), origin: String::new(), verdict, fit, share, unjudged_rate, findings, remarks }
     }
 
-    /// Whether it is healthy as far as its shape goes, while its rate could not be held against a line rate.
+    /// Returns whether the curve's shape is healthy but its bandwidth could not be compared with a line rate.
     pub fn is_healthy_in_shape_only(&self) -> bool {
         self.verdict == Verdict::Healthy && self.unjudged_rate.is_some()
     }
 
-    /// All of it, for a terminal.
+    /// Returns the whole analysis as lines for a terminal.
     pub fn lines(&self) -> impl Iterator<Item = String> {
         let fit = self.fit.iter().map(|fit| format!("Fit: {fit}"));
         let unjudged = self.unjudged_rate.iter().map(|why| format!("Not judged: {why}"));
@@ -175,7 +178,8 @@ impl Explanation {
     }
 }
 
-/// The `#` lines that go under the table of a run. One that failed has other lines there.
+/// Returns the `#` lines that follow a run's table: the fraction of the line rate that it reached, and any findings. A
+/// run that failed validation gets none.
 pub fn footer(run: &Run) -> Vec<String> {
     let results = Results::of(&Record::new(vec![run.clone()]), "");
     let sound = alone(&results.tables[0]).into_iter().filter(|series| !series.failed());
@@ -190,6 +194,7 @@ fn alone(table: &Table) -> Vec<Series<'_>> {
     series::pool(slice::from_ref(table)).unwrap_or_default()
 }
 
+/// Returns the reason why a curve cannot be analyzed, if there is one.
 fn obstacle(series: &Series, curve: &Curve) -> Option<String> {
     if !series.is_result() {
         return Some("it is no measurement, but ran on a stand-in or with a planted fault".into());
@@ -220,7 +225,7 @@ fn why_rate_is_unjudged(curve: &Curve, link: Option<&Ceiling>) -> String {
     }
 }
 
-/// What is no finding, and still worth knowing.
+/// Returns observations that are worth printing but are not findings.
 fn asides(series: &Series, curve: &Curve, verdict: Verdict) -> Vec<String> {
     let spikes = shapes::spikes(&curve.spots).filter(|spot| !spot.is_repeated).map(|spot| {
         format!(

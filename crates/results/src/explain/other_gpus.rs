@@ -1,10 +1,12 @@
-//! The causes for a run on AMD's or Intel's GPUs, where neither NVIDIA's tools nor our own device buffers can be used.
+//! Advice for OSU runs on AMD or Intel GPUs, where neither NVIDIA's tools nor ferrybench's device buffers are
+//! available.
 
 use super::causes::{Cause, Suspect};
 use super::setting::Setting;
 use crate::table::Accelerator;
 
-/// The cause in other words and with another command. None if the usual ones hold there too.
+/// Returns the text and the command for a cause on an AMD or Intel GPU. Returns `None` if the run used no such GPU, or
+/// if the default advice applies to it too.
 pub(super) fn describe(suspect: Suspect, sizes: &str, setting: &Setting) -> Option<Cause> {
     let is_rocm = setting.other_gpus()? == Accelerator::Rocm;
     let (launcher, osu) = (setting.launcher(), setting.program(sizes));

@@ -1,4 +1,7 @@
-//! What a file says of how a curve was measured, as far as that bears on its causes.
+//! Answers questions about how a curve was measured, and builds the commands that repeat the measurement.
+//!
+//! A file may leave facts unstated. The `is_` methods say what is known or assumed, and the `may_` methods say what
+//! cannot be ruled out.
 
 use itertools::Itertools;
 
@@ -6,24 +9,26 @@ use crate::buffers;
 use crate::series::Series;
 use crate::table::{Accelerator, Fact, UNKNOWN};
 
-/// OSU's and ours.
+/// The default number of messages in a window, in both OSU and ferrybench.
 const USUAL_WINDOW: u32 = 64;
 
+/// A view of a series that interprets its facts.
 pub(super) struct Setting<'a>(pub(super) &'a Series<'a>);
 
 impl Setting<'_> {
-    /// A table that names no transport is somebody else's, and so most likely an MPI's.
+    /// Returns whether the run used MPI. A table that names no transport comes from another tool, and is assumed to.
     pub(super) fn is_mpi(&self) -> bool {
         self.0.fact(Fact::Transport).is_none_or(|transport| ["mpi", UNKNOWN].contains(&transport))
     }
 
-    /// Whether ferrybench measured it, and so has said where and how. A command line of OSU's may state a host too.
+    /// Returns whether ferrybench made the run, in which case the placement and the settings are known. A stated host
+    /// is not enough to tell, because an OSU command line may name one too.
     pub(super) fn is_ours(&self) -> bool {
         let is_osus = self.0.fact(Fact::Checked).is_some_and(|checked| ["none", "validation"].contains(&checked));
         !is_osus && self.0.fact(Fact::Window).and(self.0.fact(Fact::Host)).is_some()
     }
 
-    /// The kind of its GPUs, if they are not NVIDIA's.
+    /// Returns the GPU API of the run if it is not CUDA.
     pub(super) fn other_gpus(&self) -> Option<Accelerator> {
         self.0.tables[0].accelerator.filter(|&accelerator| accelerator != Accelerator::Cuda)
     }
@@ -49,7 +54,7 @@ impl Setting<'_> {
         self.0.fact(Fact::Nodes).map_or_else(names_several, |nodes| nodes != "1")
     }
 
-    /// OSU does not say, though its command line may.
+    /// Returns whether the run may be inter-node. OSU's output does not say, although its command line may.
     pub(super) fn may_cross_nodes(&self) -> bool {
         self.is_between_nodes() || (self.is_mpi() && !self.is_ours() && self.0.fact(Fact::Nodes).is_none())
     }
@@ -66,7 +71,7 @@ impl Setting<'_> {
         self.0.shares_gpu() && self.0.fact(Fact::Mps) != Some("on")
     }
 
-    /// Whether the file leaves it open.
+    /// Returns whether the file leaves it open that both ranks shared one GPU.
     pub(super) fn may_be_time_sliced(&self) -> bool {
         let is_placed = self.is_between_nodes() || self.0.fact(Fact::Gpus).is_some();
         ["D D", UNKNOWN].contains(&self.0.buffers) && self.may_use_cuda() && !is_placed
@@ -84,7 +89,7 @@ impl Setting<'_> {
         self.0.fact(Fact::Window).and_then(|window| window.parse().ok()).unwrap_or(USUAL_WINDOW).max(1).into()
     }
 
-    /// One of our transports, if the file names it.
+    /// Returns the native transport that was used at `size`, if the file names one.
     pub(super) fn path(&self, size: usize) -> Option<String> {
         self.0.path(size, 0).filter(|path| path != "mpi" && path.chars().all(|c| c.is_ascii_lowercase()))
     }
@@ -93,18 +98,20 @@ impl Setting<'_> {
         self.path(size).as_deref() == Some(transport)
     }
 
-    /// Whether CPUs of one node copy both sizes in the same way, so that only their caches can set them apart.
+    /// Returns whether both sizes use the same intra-node CPU copy path, so that only cache effects can make them
+    /// differ.
     pub(super) fn copies_alike(&self, sizes: [usize; 2]) -> bool {
         let by_cpu = |transport| sizes.iter().all(|&size| self.takes(size, transport));
         !self.is_between_nodes() && self.may_use_host() && ["shm", "staged", "tcp"].into_iter().any(by_cpu)
     }
 
-    /// What starts two ranks as these were started, with a space after it.
+    /// Returns the launcher prefix for two ranks, with a trailing space. It is empty if the run needs no launcher.
     pub(super) fn launcher(&self) -> &'static str {
         if self.is_mpi() || self.is_between_nodes() { "mpirun -np 2 " } else { "" }
     }
 
-    /// The benchmark again, for as many ranks. Nothing in it is text from a file.
+    /// Returns a command that runs the benchmark on the same number of ranks, with the default transport unless
+    /// `options` names one. No free text from a file gets into the command.
     pub(super) fn ours(&self, options: &str) -> String {
         let pairs = self.0.fact(Fact::Pairs).and_then(|pairs| pairs.parse::<u16>().ok()).filter(|&pairs| pairs > 1);
         let ranks = pairs.filter(|_| self.0.kind.has_pairs()).map(|pairs| 2 * u32::from(pairs));
@@ -115,7 +122,7 @@ impl Setting<'_> {
         }
     }
 
-    /// The same over the transport that was measured, with further options.
+    /// Returns a command that repeats the run with the same transport, link and host memory, and with further options.
     pub(super) fn again(&self, options: &str) -> String {
         let word = |fact| self.0.fact(fact).filter(|word| word.chars().all(|c| c.is_ascii_alphanumeric()));
         let own = [
@@ -138,12 +145,13 @@ impl Setting<'_> {
         self.ours(&(own + options))
     }
 
-    /// The benchmark over the user's MPI, without its launcher.
+    /// Returns a command, without the launcher, that runs the benchmark over the user's MPI.
     pub(super) fn program_over_mpi(&self, options: &str) -> String {
         self.program(&if self.other_gpus().is_some() { options.into() } else { format!("--transport mpi {options}") })
     }
 
-    /// Our twin of the benchmark, or OSU's own where ours cannot use the GPUs.
+    /// Returns a command, without the launcher, for the ferrybench benchmark. On AMD and Intel GPUs it names OSU's
+    /// benchmark instead.
     pub(super) fn program(&self, options: &str) -> String {
         let window = (!self.0.kind.is_time() && self.window() != f64::from(USUAL_WINDOW))
             .then(|| format!(" -W {}", self.window()));
@@ -155,7 +163,7 @@ impl Setting<'_> {
         format!("{suite}_{} {options}{}{placement} {}", self.0.kind, window.unwrap_or_default(), self.buffers())
     }
 
-    /// Those of a file that does not name them are taken to be on GPUs.
+    /// Returns the buffer pair. Unknown buffers are assumed to be `D D`.
     pub(super) fn buffers(&self) -> String {
         buffers::pair(self.0.buffers).unwrap_or("D D".into())
     }

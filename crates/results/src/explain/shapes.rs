@@ -1,83 +1,66 @@
-//! The shapes that a healthy curve does not have. `docs/explain.md` gives the reason for each limit.
+//! Detects anomalies in the shape of a curve. `docs/explain.md` gives the reason for each threshold.
 
 use itertools::Itertools;
 
 use super::curve::{Curve, Spot};
 
-/// In microseconds: a latency that no working network has, and the same for each message of a window.
+/// A latency, in microseconds, that no healthy network reaches.
 pub(super) const SLOW_MESSAGE: f64 = 100.0;
+/// A time per message of a window, in microseconds, that no healthy network reaches.
 const SLOW_IN_A_WINDOW: f64 = 50.0;
-/// Far above the one copy by the driver that staging costs: in microseconds, and in times of a message with no data.
+/// A small message that is slower than both of these is far slower than the one driver copy that staging costs. The
+/// first is in microseconds, and the second is a multiple of the 0 B latency.
 const SLOW_DATA: [f64; 2] = [30.0, 20.0];
-/// An ordinary change of protocol costs up to a factor of two.
+/// The smallest slowdown that counts as an anomaly. A normal eager to rendezvous switch costs up to a factor of two.
 pub(super) const STEP: f64 = 2.5;
-/// In shared memory it costs a handshake of less than this many microseconds.
+/// In shared memory, a protocol switch adds a handshake that takes less than this many microseconds.
 const HANDSHAKE: f64 = 5.0;
-/// A fall by this factor is more than a handshake explains.
+/// A drop in rate by this factor is more than a handshake can explain.
 const STEEP: f64 = 4.0;
-/// The end of a CPU's caches costs less than this over several sizes.
+/// A gradual drop in rate by this factor is more than outgrowing the CPU caches can explain.
 const SLIDE: f64 = 8.0;
-/// One size that is this much slower than the next is worth a word.
+/// A single size that takes this many times as long as both adjacent sizes is reported as a spike.
 const SPIKE: f64 = 10.0;
-/// In microseconds. Smaller differences are those of cache lines.
+/// Time differences below this many microseconds are ignored, because cache-line effects can cause them.
 const TRIFLE: f64 = 1.0;
-/// As parts of a link's ceiling.
+/// Large messages that stay below this fraction of the line rate are an anomaly.
 const FAR_BELOW: f64 = 1.0 / 3.0;
+/// A rate above this multiple of the line rate cannot be real.
 const IMPOSSIBLE: f64 = 1.05;
-/// From this size, a path has had its chance to fill a link.
+/// Messages of at least this many bytes should be able to saturate a link.
 pub(super) const LARGE: usize = 1 << 20;
-/// In MB/s. SDR InfiniBand and 10 Gb/s Ethernet, the slowest fabrics that clusters have had for long, give 900 or more.
+/// A rate in MB/s that any cluster fabric exceeds. Even SDR InfiniBand and 10 Gb/s Ethernet reach 900 or more.
 const SLOWEST_FABRIC: f64 = 700.0;
-/// From this size, a path that is so slow has levelled off.
+/// At this size in bytes, a path that is slower than [`SLOWEST_FABRIC_MB_S`] has reached its plateau.
 const LONG: usize = 256 << 10;
-/// The most stretches of one shape.
+/// The maximum number of anomalies of one kind that are reported for a curve.
 const MOST: usize = 3;
 
+/// A shape that a healthy curve does not have. Sizes are in bytes, times in microseconds and rates in MB/s.
 #[derive(Clone, Copy)]
 pub(super) enum Shape {
-    /// So many microseconds, which decide the time of some sizes.
-    FixedCost {
-        cost: f64,
-        first: usize,
-        last: usize,
-    },
-    /// The rate falls from one size to a later one.
-    Cliff {
-        before: Spot,
-        after: Spot,
-    },
-    /// The sizes from `first` to `last` take longer than `faster`, which is larger.
-    Inversion {
-        first: Spot,
-        last: Spot,
-        slowest: Spot,
-        faster: Spot,
-    },
-    /// Both in MB/s.
-    FarBelow {
-        longest: Spot,
-        ceiling: f64,
-    },
+    /// A large fixed `cost` per message dominates the time of the sizes from `first` to `last`.
+    FixedCost { cost: f64, first: usize, last: usize },
+    /// The rate drops sharply from one size to a larger one.
+    Cliff { before: Spot, after: Spot },
+    /// The sizes from `first` to `last` take longer than the larger size `faster`.
+    Inversion { first: Spot, last: Spot, slowest: Spot, faster: Spot },
+    /// The largest size reaches only a small fraction of the line rate.
+    FarBelow { longest: Spot, ceiling: f64 },
     /// No size reaches the rate of the slowest fabric.
     LowPlateau {
         longest: Spot,
-        /// In MB/s.
+        /// The fitted bandwidth.
         rate: f64,
     },
-    /// A latency that does not grow with the size, up to a rate far above `one_way`, the best of its bw.
-    Unwaited {
-        longest: Spot,
-        one_way: f64,
-    },
-    Impossible {
-        first: usize,
-        last: usize,
-        best: Spot,
-        ceiling: f64,
-    },
+    /// The latency does not grow with the size, and implies a rate far above `best_bw`, the best rate of `bw`.
+    Unwaited { longest: Spot, one_way: f64 },
+    /// The sizes from `first` to `last` exceed the line rate.
+    Impossible { first: usize, last: usize, best: Spot, ceiling: f64 },
 }
 
-/// Takes the messages of a window, and the most MB/s that the benchmark could count.
+/// Returns the anomalies of a curve. `window` is the number of messages in a window, and `line_rate` is the highest
+/// rate in MB/s that the benchmark could report on its link.
 pub(super) fn find(curve: &Curve, window: f64, ceiling: Option<f64>) -> Vec<Shape> {
     let against_link = ceiling.and_then(|ceiling| impossible(curve, ceiling).or_else(|| far_below(curve, ceiling)));
     let cliffs = cliffs(&curve.spots).take(MOST).collect_vec();
@@ -97,7 +80,8 @@ fn fixed_cost(curve: &Curve, window: f64) -> Option<Shape> {
     Some(Shape::FixedCost { cost, first, last: near.last().unwrap_or(first) })
 }
 
-/// A single size that is slow or fast in a single run is noise: a larger size then takes less time than a smaller.
+/// Returns the sharp drops in rate between adjacent sizes. Without repeats, a single slow or fast size is treated as
+/// noise. It is recognized by a larger size taking less time than a smaller one.
 fn cliffs(spots: &[Spot]) -> impl Iterator<Item = Shape> {
     spots.iter().tuple_windows().enumerate().filter_map(|(index, (&before, &after))| {
         let lasts = after.is_repeated || spots.get(index + 2).is_none_or(|next| next.time * 1.5 >= after.time);
@@ -108,20 +92,21 @@ fn cliffs(spots: &[Spot]) -> impl Iterator<Item = Shape> {
     })
 }
 
-/// A cliff in several steps, from which the curve does not recover.
+/// Detects a drop in rate that is spread over several sizes, and from which the curve does not recover.
 fn slide(spots: &[Spot]) -> Option<Shape> {
     let before = *spots.iter().max_by(|a, b| a.rate.total_cmp(&b.rate))?;
     let low = spots.iter().rev().take_while(|spot| SLIDE * spot.rate <= before.rate);
     low.last().map(|&after| Shape::Cliff { before, after })
 }
 
-/// The sizes that alone are far slower than the next.
+/// Returns the single sizes that are much slower than both adjacent sizes.
 pub(super) fn spikes(spots: &[Spot]) -> impl Iterator<Item = Spot> {
     let is_spike = |(before, spot, after): &(&Spot, &Spot, &Spot)| spot.time >= SPIKE * before.time.max(after.time);
     spots.iter().tuple_windows().filter(is_spike).map(|(_, &spot, _)| spot).take(MOST)
 }
 
-/// Likewise, it takes two slow sizes in a row, and two fast ones.
+/// Returns the size ranges that take longer than a larger size. To exclude noise, two consecutive sizes must be fast,
+/// and two consecutive sizes must be slow unless there are repeats.
 fn inversions(spots: &[Spot]) -> Vec<Shape> {
     let mut fastest: Option<(f64, Spot)> = None;
     let mut outrun = Vec::new();
@@ -148,14 +133,16 @@ fn impossible(curve: &Curve, ceiling: f64) -> Option<Shape> {
     Some(Shape::Impossible { first, last: above.next_back().unwrap_or(first), best: curve.fastest()?, ceiling })
 }
 
-/// For a curve whose link is not known.
+/// Detects a bandwidth that levels off below that of any cluster fabric. It is meant for curves with no known line
+/// rate.
 pub(super) fn low_plateau(curve: &Curve) -> Option<Shape> {
     let (longest, rate) = (*curve.spots.last()?, curve.bandwidth?);
     let is_low = longest.size >= LONG && rate.max(curve.fastest()?.rate) < SLOWEST_FABRIC;
     is_low.then_some(Shape::LowPlateau { longest, rate })
 }
 
-/// The fit counts too, so that a latency's start-up is not held against its link.
+/// Detects large messages that stay far below the line rate. The fitted bandwidth must be low too, so that the start-up
+/// time in a latency is not blamed on the link.
 fn far_below(curve: &Curve, ceiling: f64) -> Option<Shape> {
     let (longest, bandwidth) = (*curve.spots.last()?, curve.bandwidth?);
     let is_low = longest.size >= LARGE && longest.rate.max(bandwidth) < FAR_BELOW * ceiling;

@@ -1,10 +1,10 @@
-//! The variables of a run that switch a fast path off.
+//! Finds environment variables of a run that disable a fast path of its MPI library.
 
 use super::setting::Setting;
 use crate::table::Fact;
 use crate::text::clean;
 
-/// What a variable takes away.
+/// A feature that an environment variable can disable.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Loss {
     GpuDirect,
@@ -14,7 +14,7 @@ pub(super) enum Loss {
     Rdma,
 }
 
-/// Says of a value, in lower case, whether it has that effect.
+/// Takes the value of a variable in lowercase, and returns whether that value disables the feature.
 type Test = fn(&str) -> bool;
 
 const SWITCHES: [(Loss, &str, Test); 29] = [
@@ -48,21 +48,22 @@ const SWITCHES: [(Loss, &str, Test); 29] = [
     (Loss::Rdma, "I_MPI_OFI_PROVIDER", has_only_tcp),
     (Loss::Rdma, "I_MPI_FABRICS", has_only_tcp),
 ];
-/// The transports that never leave a node, apart from those of GPUs.
+/// The names of the intra-node transports, other than the GPU transports.
 const LOCAL: [&str; 11] = ["self", "sm", "shm", "mm", "vader", "smcuda", "posix", "sysv", "cma", "knem", "xpmem"];
 
-/// A variable as a run had it.
+/// An environment variable of a run that disables a feature.
 pub(super) struct Switch {
-    /// From our own list, so that it may go into a command.
+    /// The variable's name. It comes from [`DISABLING_VARIABLES`] and not from a file, so it is safe to put in a
+    /// command.
     pub(super) name: &'static str,
-    /// Such as `UCX_TLS=rc`.
+    /// The name and the sanitized value, such as `UCX_TLS=rc`.
     pub(super) quote: String,
 }
 
-/// The first variable of a run that causes a loss.
+/// Returns the first environment variable of the run that disables the given feature.
 pub(super) fn find(loss: Loss, setting: &Setting) -> Option<Switch> {
     SWITCHES.iter().filter(|(own, ..)| *own == loss).find_map(|&(_, name, test)| {
-        // Open MPI's BTLs carry no messages under another PML.
+        // Open MPI's BTLs carry no pt2pt messages if the PML is ucx or cm.
         let is_unused =
             name == "OMPI_MCA_btl" && value(setting, "OMPI_MCA_pml").is_some_and(|pml| ["ucx", "cm"].contains(&pml));
         let value = value(setting, name).filter(|value| !is_unused && test(&value.to_lowercase()))?;
@@ -83,13 +84,13 @@ fn is_on(value: &str) -> bool {
     ["1", "y", "yes", "on", "t", "true", "enable", "enabled"].contains(&value)
 }
 
-/// Whether a list of UCX's transports excludes one of CUDA's. `cuda` stands for all of those.
+/// Returns whether a `UCX_TLS` list excludes the given CUDA transport. The aliases `cuda` and `all` include it.
 fn leaves_out(list: &str, transport: &str) -> bool {
     let names = |list: &str| list.split(',').any(|name| [transport, "cuda", "all"].contains(&name));
     list.strip_prefix('^').map_or(!names(list) && list.starts_with(char::is_alphabetic), names)
 }
 
-/// Whether TCP is all that a list of transports leaves between nodes.
+/// Returns whether a list of transports leaves TCP as the only inter-node transport.
 fn has_only_tcp(list: &str) -> bool {
     let is_local =
         |name: &&str| LOCAL.contains(name) || ["cuda", "gdr", "rocm"].iter().any(|gpu| name.starts_with(gpu));

@@ -1,5 +1,5 @@
-//! What only two curves together show: a link that is slow in the direction that bw does not measure, and a latency
-//! that is faster than its bw allows.
+//! Checks that compare a curve with the `bw` curve of the same setup. They detect a link that is slow in the direction
+//! that `bw` does not measure, and a latency that is lower than the bandwidth allows.
 
 use std::collections::HashMap;
 
@@ -11,21 +11,22 @@ use crate::benchmark::Benchmark;
 use crate::series::Series;
 use crate::table::Fact;
 
-/// Below this size, a window's figure is that of posting it, and not of its link.
+/// Below this size in bytes, bandwidth is limited by the cost of posting messages rather than by the link.
 const LONG: usize = 64 << 10;
-/// One message cannot move much faster than a window of them. The caches may give it this factor.
+/// A single message cannot move this many times faster than a window of messages. Caches can explain a smaller factor.
 const FASTER_THAN_BW: f64 = 4.0;
-/// A latency that grows by less than this factor over all its sizes is flat.
+/// A latency curve is flat if it grows by less than this factor from its smallest size to its largest.
 const FLAT: f64 = 2.0;
-/// What a latency has to share with a bw to be held against it. Their windows differ.
+/// The facts that a latency curve and a `bw` curve must share to be compared. The window always differs between them.
 const PLACEMENT: [Fact; 5] = [Fact::Host, Fact::Transport, Fact::Gpus, Fact::Mps, Fact::Label];
 
+/// A buffer pair, and the values of a list of facts.
 type Setup<'a> = (&'a str, Vec<Option<&'a str>>);
 
-/// The curves of bw, by how they were measured.
+/// The `bw` curves of a set of results, indexed by the setup that they were measured with.
 pub(super) struct OneWay<'a> {
     curves: HashMap<Setup<'a>, Vec<Curve>>,
-    /// For each placement, the best rate and the largest size of any curve.
+    /// For each placement, the highest rate in MB/s and the largest size in bytes of any `bw` curve.
     best: HashMap<Setup<'a>, (f64, usize)>,
 }
 
@@ -46,8 +47,9 @@ impl<'a> OneWay<'a> {
         Self { curves: curves.into_group_map(), best }
     }
 
-    /// For a flat latency whose longest messages move far faster than any of bw. Flatness alone is no fault: two ranks on
-    /// one GPU give it, and then bw is as fast.
+    /// Detects a flat latency curve whose largest message moves much faster than any `bw` result, which suggests that
+    /// the copy was not waited for. Flatness alone is not an anomaly: two ranks on one GPU give a flat curve, but then
+    /// `bw` is just as fast.
     pub(super) fn unwaited(&self, series: &Series<'a>, curve: &Curve) -> Option<Shape> {
         let &(one_way, largest) =
             self.best.get(&setup(series, &PLACEMENT)).filter(|_| series.kind == Benchmark::Latency)?;
@@ -57,7 +59,8 @@ impl<'a> OneWay<'a> {
         (is_flat && is_impossible).then_some(Shape::Unwaited { longest, one_way })
     }
 
-    /// For a curve of bibw that moves less than half of what its one curve of bw does.
+    /// Returns a note if a `bibw` curve reaches less than half the rate of the `bw` curve with the same setup. There
+    /// must be exactly one such `bw` curve.
     pub(super) fn remark(&self, series: &Series<'a>) -> Option<String> {
         let is_two_way = series.kind == Benchmark::Bibw && series.is_result();
         let [one_way] = &self.curves.get(&setup(series, &Fact::IDENTITY)).filter(|_| is_two_way)?[..] else {

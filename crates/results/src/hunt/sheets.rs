@@ -1,4 +1,4 @@
-//! A hunt as grids and sentences, which the terminal and the page both show.
+//! Formats a stress test as tables and sentences, for both the terminal and the HTML report.
 
 use std::io::{self, Write};
 
@@ -9,11 +9,12 @@ use crate::printed::{self, UNPROVEN};
 use crate::sheet::{Sheet, merge};
 use crate::text::{self, clean, count, grouped, list, plain_reason};
 
+/// The word by which a `not_a_result` reason is recognized as an injected fault.
 const PLANTED: &str = "planted";
 const UNHARMED: &str = "a planted fault passes where its path lacks that step, or where its filters pick no message";
 
 impl Hunt {
-    /// The details first, so that the verdict is what stays on the screen.
+    /// Writes the stress test for a terminal. The details come first, so that the conclusion stays on the screen.
     pub fn write_text(&self, out: &mut dyn Write) -> io::Result<()> {
         writeln!(out, "# ferrybench {}", self.title())?;
         self.disclaimers().iter().try_for_each(|line| writeln!(out, "{}", printed::comment(line)))?;
@@ -35,7 +36,7 @@ impl Hunt {
         others.into_iter().chain(faults).take(20).map(|why| format!("NOT A RESULT: {why}")).collect()
     }
 
-    /// One sentence on the whole.
+    /// Returns the one-line summary of all cells.
     pub(crate) fn conclusion(&self) -> String {
         let [passed, failed, broke, skipped] =
             [Outcome::Pass, Outcome::Fail, Outcome::Broke, Outcome::Skipped].map(|outcome| self.count(outcome));
@@ -59,7 +60,7 @@ impl Hunt {
         )
     }
 
-    /// The last axis runs across, and the others down.
+    /// Returns the table of each cell's outcome. The last axis gives the columns, and the other axes give the rows.
     pub(crate) fn grid(&self) -> Sheet {
         let (across, down) = self.axes.split_last().expect("a hunt has axes");
         let planted = |cell: &Cell| self.self_test.then(|| cell.planted.as_deref().map_or("-".into(), clean));
@@ -87,12 +88,13 @@ impl Hunt {
         }
     }
 
-    /// What did not run, and what did.
+    /// Returns the tables of skipped cells, of the amount of validated data, and of aborted cells.
     pub(crate) fn details(&self) -> Vec<Sheet> {
         let checked = self.checked().filter(|_| !self.self_test);
         [self.reasons("Skipped", true), checked, self.reasons("Broke", false)].into_iter().flatten().collect()
     }
 
+    /// Returns a table of the reasons of the skipped cells or, if `skipped` is false, of all other cells that have one.
     fn reasons(&self, title: &str, skipped: bool) -> Option<Sheet> {
         let cells = self.cells.iter().filter(|cell| (cell.outcome == Outcome::Skipped) == skipped);
         let rows = cells.filter_map(|cell| {
@@ -103,6 +105,7 @@ impl Hunt {
         Sheet::of(title, ["buffers", "transport", "why"], rows.into_iter())
     }
 
+    /// Returns a table of how much each cell validated, with footnotes on what its trials could not have shown.
     fn checked(&self) -> Option<Sheet> {
         let ran = || self.cells.iter().filter(|cell| cell.tally.trial_count() > 0);
         let rows = ran().map(|cell| {

@@ -1,4 +1,4 @@
-//! Findings as people read them: those that are alike told once, with the settings that show them.
+//! Groups the equal findings of a stress test for display, and works out which settings each group depends on.
 
 use std::collections::HashSet;
 use std::fmt;
@@ -8,21 +8,22 @@ use itertools::Itertools;
 use super::{Cell, Finding, Hunt, Outcome};
 use crate::text::{clean, clean_whole, grouped};
 
-/// The most that are told, and the most cells that are named in each.
+/// The maximum number of groups that are shown.
 const STORIES: usize = 100;
+/// The maximum number of cells that are named in one group.
 const CELLS: usize = 8;
 
-/// One kind of corruption under one set of conditions.
+/// The findings of all cells that have the same kind of corruption under the same conditions.
 pub struct Story {
-    /// The kind, and what it takes.
+    /// The kind of corruption, followed by the conditions under which it occurs.
     pub headline: String,
-    /// Each with its label.
+    /// The details, as pairs of label and text.
     pub(crate) lines: Vec<(&'static str, String)>,
     pub(crate) replay: String,
 }
 
 impl Hunt {
-    /// In a self-test, only those that should not be there.
+    /// Returns the findings in groups. A self-test returns only those that differ from the injected fault.
     pub fn stories(&self) -> Vec<Story> {
         let cells = self.cells.iter().filter(|cell| !self.self_test || cell.is_misjudged());
         let found = cells.flat_map(|cell| cell.findings.iter().map(move |finding| (cell, finding))).collect_vec();
@@ -39,7 +40,7 @@ impl Hunt {
         let findings = alike.iter().map(|&(_, finding)| finding);
         let finding = findings.min_by_key(|finding| (finding.trial.is_none(), finding.smallest_size)).expect("one");
         let Finding { mismatch, repeats, failed_repeats: failed, .. } = finding;
-        // What came only once may have spared the other cells by chance.
+        // Corruption that did not recur may have missed the other cells by chance, so no setting is blamed for it.
         let settings = (*repeats == 0 || *failed > 0).then(|| self.settings_that_show(&mismatch.kind));
         let conditions = finding.conditions.iter().cloned().chain(settings.into_iter().flatten()).unique();
         let loose =
@@ -63,7 +64,8 @@ impl Hunt {
         }
     }
 
-    /// An axis counts if a cell passed that differs in it alone from one with this kind of corruption.
+    /// Returns the settings that this kind of corruption depends on, such as `only with chunk=4K`. An axis is listed if
+    /// some cell passed that differs from an affected cell in that axis alone.
     fn settings_that_show(&self, kind: &str) -> Vec<String> {
         let shows = |cell: &&Cell| cell.findings.iter().any(|finding| finding.mismatch.kind == kind);
         let failed = self.cells.iter().filter(shows).collect_vec();

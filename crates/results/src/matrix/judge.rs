@@ -1,4 +1,4 @@
-//! Which pairs are slow for their kind, and whether one rank is to blame.
+//! Decides which pairs of a matrix are slow compared with their class, and whether a single rank is the cause.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,13 +7,14 @@ use itertools::Itertools;
 use super::{Cell, Figures, Matrix, SlowRank, Usual, Verdict};
 use crate::benchmark::Benchmark;
 
-/// A latency is slow only if it is this many microseconds above the usual. Cores of one socket differ by less.
+/// A latency is slow only if it is at least this many microseconds above the baseline. Cores of one socket differ by
+/// less.
 const LEAST_DELAY: f64 = 1.0;
-/// How many times slower than the best tenth a pair has to be to have no say in what is usual.
+/// A pair that is more than this many times slower than the 10th percentile of its class is left out of the baseline.
 const FAR_BEHIND: f64 = 3.0;
 
 impl Matrix {
-    /// Works out what is usual for each kind of pair.
+    /// Computes the typical latency and bandwidth of each class of pairs.
     pub fn calibrate(&mut self) {
         let mut kinds = BTreeMap::<_, (Vec<_>, Vec<_>)>::new();
         for figures in self.cells.iter().filter_map(|cell| cell.figures.as_ref()) {
@@ -31,13 +32,14 @@ impl Matrix {
         self.kinds = kinds.collect();
     }
 
-    /// For a matrix that was cut short: a pair that was slow once may not be slow.
+    /// Marks every measured pair as unjudged. Use it for a matrix that ended early, because one slow measurement does
+    /// not prove that a pair is slow.
     pub fn withhold_judgement(&mut self) {
         (self.kinds, self.slow_ranks) = Default::default();
         self.cells.iter_mut().filter(|cell| cell.figures.is_some()).for_each(|cell| cell.verdict = Verdict::Unjudged);
     }
 
-    /// Gives each cell that has figures its verdict, and finds the slow ranks.
+    /// Sets the verdict of every measured pair from the current baselines, and finds the slow ranks.
     pub fn judge(&mut self) {
         for index in 0..self.cells.len() {
             let Some(figures) = &self.cells[index].figures else { continue };
@@ -55,7 +57,7 @@ impl Matrix {
         }
         self.slow_ranks.clear();
         let mut standings = self.standings();
-        // Once a rank is blamed, its pairs say nothing about its partners.
+        // Once a rank is found to be slow, its pairs are removed from its partners' counts.
         while let Some(slow) = (0..).zip(&standings).filter_map(blame).max_by_key(|slow| slow.slow_with) {
             for (cell, kind) in
                 self.judged().filter(|(cell, _)| cell.ranks.contains(&slow.rank) && !self.is_explained(cell))
@@ -69,17 +71,17 @@ impl Matrix {
         }
     }
 
-    /// Whether a slow rank is one of the pair.
+    /// Returns whether one of the pair's ranks is a slow rank.
     pub(crate) fn is_explained(&self, cell: &Cell) -> bool {
         self.slow_ranks.iter().any(|slow| cell.ranks.contains(&slow.rank))
     }
 
-    /// What is usual for the kind of a pair, if there are others of it.
+    /// Returns the baseline of a pair's class, or `None` if no other pair is in that class.
     pub(crate) fn usual(&self, figures: &Figures) -> Option<&Usual> {
         self.kinds.iter().find(|usual| usual.kind == figures.kind && usual.pairs > 1)
     }
 
-    /// Whether `value` is beyond the threshold for such a pair.
+    /// Returns whether `value` is worse than the baseline of the pair's class by more than the threshold.
     pub(crate) fn is_slow(&self, figures: &Figures, kind: Benchmark, value: f64) -> bool {
         let factor = 1.0 + self.threshold_percent / 100.0;
         self.usual(figures).is_some_and(|usual| match kind.is_time() {
@@ -88,7 +90,7 @@ impl Matrix {
         })
     }
 
-    /// Each cell that has a verdict on its speed, with the number of its kind.
+    /// Returns each cell that was judged typical or slow, with the index of its class.
     fn judged(&self) -> impl Iterator<Item = (&Cell, usize)> {
         let judged = self.cells.iter().filter(|cell| matches!(cell.verdict, Verdict::Usual | Verdict::Slow));
         judged.filter_map(|cell| {
@@ -97,7 +99,7 @@ impl Matrix {
         })
     }
 
-    /// By rank and kind: how many partners it is slow with, and how many it has.
+    /// Returns `[slow partners, all partners]`, indexed by rank and then by class.
     fn standings(&self) -> Vec<Vec<[usize; 2]>> {
         let mut standings = vec![vec![[0; 2]; self.kinds.len()]; self.ranks.len()];
         for ((cell, kind), end) in self.judged().cartesian_product([0, 1]) {
@@ -107,7 +109,8 @@ impl Matrix {
         standings
     }
 
-    /// The ranks that could be measured with no other, though others could with one another.
+    /// Returns the ranks that failed with every partner while other pairs worked. The set is empty for an incomplete
+    /// matrix.
     pub(crate) fn cut_off(&self) -> BTreeSet<usize> {
         let ends = |has_figures| {
             self.cells.iter().filter(move |cell| cell.figures.is_some() == has_figures).flat_map(|cell| cell.ranks)
@@ -117,15 +120,17 @@ impl Matrix {
     }
 }
 
-/// The median, or of two in the middle the better, without those that are far behind the best tenth. So a few slow
-/// ranks do not set the standard, though most pairs have one of them.
+/// Returns the lower median of the times, leaving out those far above the 10th percentile. This keeps a few slow ranks
+/// from setting the baseline even when most pairs include one of them.
 fn usual(mut times: Vec<f64>) -> f64 {
     times.sort_by(f64::total_cmp);
     let near = times.partition_point(|&time| time <= FAR_BEHIND * times[times.len() / 10]);
     times[near.saturating_sub(1) / 2]
 }
 
-/// Three quarters of its partners, of the kinds in which it is slow at all: a bad adapter spares a node's own pairs.
+/// Returns the rank as a slow rank if it is slow with at least three quarters of its partners, and with at least three
+/// (two, if it has only two). Only classes in which it has a slow pair are counted, because a bad NIC does not affect
+/// intra-node pairs.
 fn blame((rank, kinds): (usize, &Vec<[usize; 2]>)) -> Option<SlowRank> {
     let sum = |field: usize| kinds.iter().filter(|kind| kind[0] > 0).map(|kind| kind[field]).sum::<usize>();
     let (slow_with, partners, all) = (sum(0), sum(1), kinds.iter().map(|kind| kind[1]).sum::<usize>());

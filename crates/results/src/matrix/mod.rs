@@ -1,6 +1,8 @@
-//! The record of `ferry matrix`: figures for every pair of ranks. `docs/formats.md` explains each field.
+//! The stored form of `ferry matrix`: the latency and bandwidth of every pair of ranks. Each pair belongs to a class,
+//! and is judged against the other pairs of that class. `docs/formats.md` describes each field.
 //!
-//! The rules of the record hold here too. A thousand ranks have half a million cells, so those share their text.
+//! These types are part of the JSON [`Record`](crate::record::Record), so its compatibility rules apply. A thousand
+//! ranks have half a million pairs, so the cells share their strings through `Arc<str>`.
 #![allow(missing_docs)]
 
 mod judge;
@@ -17,9 +19,9 @@ use crate::benchmark::{Benchmark, is_figure};
 use crate::run::{Mpi, Rank};
 use crate::spreadsheet::{defuse, into_io};
 
-/// The most ranks of a matrix.
+/// The maximum number of ranks in a matrix.
 pub const MAX_RANKS: usize = 1024;
-/// The most kinds of pair in one that is read. Each cell's is searched for.
+/// The maximum number of pair classes in a matrix from a file. It bounds the linear search for each cell's class.
 const MAX_KINDS: usize = 1024;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -36,27 +38,29 @@ pub struct Matrix {
     pub bw_size: usize,
     pub window: usize,
     pub threshold_percent: f64,
-    /// Those that measured every pair once.
+    /// The number of rounds that it took to measure every pair once.
     pub rounds: usize,
     pub ranks: Vec<Rank>,
     pub mpi: Option<Mpi>,
     pub notes: Vec<String>,
     pub warnings: Vec<String>,
+    #[serde(rename = "kinds")]
     pub kinds: Vec<Usual>,
     pub slow_ranks: Vec<SlowRank>,
     pub cells: Vec<Cell>,
 }
 
-/// What is usual for one kind of pair.
+/// The typical latency and bandwidth of one class of pairs.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Usual {
+    #[serde(rename = "kind")]
     pub kind: Arc<str>,
     pub pairs: usize,
     pub latency_us: f64,
     pub bw_mb_s: f64,
 }
 
-/// A rank that is slow with nearly all its partners of some kinds.
+/// A rank that is slow with `slow_with` of its `partners`. Only classes in which it has a slow pair are counted.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SlowRank {
     pub rank: usize,
@@ -64,26 +68,29 @@ pub struct SlowRank {
     pub partners: usize,
 }
 
+/// The result of one pair of ranks.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Cell {
-    /// The lower first.
+    /// The two ranks, with the lower one first.
     pub ranks: [usize; 2],
     pub verdict: Verdict,
     pub measurements: u8,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(rename = "figures", default, skip_serializing_if = "Option::is_none")]
     pub figures: Option<Figures>,
-    /// Why it has none.
+    /// The reason why the pair has no `values`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reason: Option<Arc<str>>,
 }
 
+/// The measured latency and bandwidth of one pair.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Figures {
+    #[serde(rename = "kind")]
     pub kind: Arc<str>,
-    /// The transports that ran for the latency and for the bandwidth.
+    /// The transport that was used for the latency, followed by the one that was used for the bandwidth.
     pub paths: [Arc<str>; 2],
     pub latency_us: f64,
-    /// From the first rank, and to it.
+    /// The bandwidth from the lower rank, followed by the bandwidth to it.
     pub bw_mb_s: [f64; 2],
 }
 
@@ -91,8 +98,10 @@ pub struct Figures {
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
 pub enum Verdict {
+    #[serde(rename = "usual")]
+    #[strum(serialize = "usual")]
     Usual,
-    /// No other pair is of its kind, or the run was cut short.
+    /// The pair is the only one in its class, or the matrix ended early.
     Unjudged,
     Slow,
     Failed,
@@ -100,17 +109,17 @@ pub enum Verdict {
 }
 
 impl Matrix {
-    /// How many cells have this verdict.
+    /// Returns the number of pairs with the given verdict.
     pub fn count(&self, verdict: Verdict) -> usize {
         self.cells.iter().filter(|cell| cell.verdict == verdict).count()
     }
 
-    /// Whether a pair is slow, failed or got wrong data.
+    /// Returns whether any pair is slow, could not be measured or failed validation.
     pub(crate) fn has_findings(&self) -> bool {
         self.cells.iter().any(|cell| !matches!(cell.verdict, Verdict::Usual | Verdict::Unjudged))
     }
 
-    /// Writes a line for each pair.
+    /// Writes the matrix as CSV, with one line for each pair.
     pub(crate) fn write_csv(&self, out: &mut dyn Write) -> io::Result<()> {
         let mut out = csv::Writer::from_writer(out);
         let headings =
@@ -132,7 +141,8 @@ impl Matrix {
         out.flush()
     }
 
-    /// What is wrong with one that was read, if it cannot be shown.
+    /// Checks that a matrix from a file is consistent enough to display. The error completes a sentence about the
+    /// matrix.
     pub(crate) fn check(&self) -> Result<(), &'static str> {
         let (count, pairs) = (self.ranks.len(), || self.cells.iter().map(|cell| cell.ranks));
         let is_sound = |cell: &Cell| match (&cell.figures, cell.verdict) {
@@ -155,14 +165,15 @@ impl Matrix {
         flaws.into_iter().find(|(is_flawed, _)| *is_flawed).map_or(Ok(()), |(_, flaw)| Err(flaw))
     }
 
-    /// The two benchmarks, each with its size.
+    /// Returns the two benchmarks that a matrix runs, each with its message size in bytes.
     pub(crate) fn subjects(&self) -> [(Benchmark, usize); 2] {
         [(Benchmark::Latency, self.latency_size), (Benchmark::Bw, self.bw_size)]
     }
 }
 
 impl Cell {
-    /// Takes in a further measurement. Noise only ever slows a pair down, so the best figures count.
+    /// Merges another measurement of the same pair. Noise can only slow a pair down, so the best values are kept. If
+    /// either measurement has no values, the new one replaces the old one.
     pub fn improve(&mut self, again: Self) {
         match (&mut self.figures, &again.figures) {
             (Some(ours), Some(new)) => {
@@ -176,12 +187,12 @@ impl Cell {
 }
 
 impl Figures {
-    /// The latency, or the bandwidth from the first rank (0) or to it (1).
+    /// Returns the latency, or the bandwidth from the lower rank (direction 0) or to it (direction 1).
     pub(crate) fn of(&self, kind: Benchmark, way: usize) -> f64 {
         if kind.is_time() { self.latency_us } else { self.bw_mb_s[way] }
     }
 
-    /// The latency, or the lower bandwidth.
+    /// Returns the latency, or the bandwidth of the slower direction.
     pub(crate) fn worst(&self, kind: Benchmark) -> f64 {
         self.of(kind, 0).min(self.of(kind, 1))
     }

@@ -1,4 +1,4 @@
-//! A matrix in words and grids.
+//! Formats a matrix as tables and sentences, for both the terminal and the HTML report.
 
 use std::io::{self, Write};
 
@@ -10,13 +10,13 @@ use crate::printed::{comment, mpi_lines, rank_lines};
 use crate::sheet::Sheet;
 use crate::text::{self, clean, count, figure, shorten};
 
-/// The most ranks whose figures fit side by side.
+/// The maximum number of ranks for which a grid shows every pair's value as a number.
 pub(crate) const WIDEST: usize = 16;
-/// The most findings that are spelled out.
+/// The maximum number of findings, and of pair classes, that are listed.
 const MAX_FINDINGS: usize = 40;
 
 impl Matrix {
-    /// Writes what ran, the grids if they fit, and what stands out.
+    /// Writes the matrix for a terminal: the header, the grids if they fit, the baselines and the findings.
     pub fn write_text(&self, out: &mut dyn Write) -> io::Result<()> {
         let disclaimer = self.not_a_result.iter().map(|why| format!("NOT A RESULT: {why}"));
         let lines = [format!("ferrybench Matrix v{}", self.version)].into_iter().chain(disclaimer).chain(self.facts());
@@ -28,7 +28,7 @@ impl Matrix {
         self.findings().iter().chain([&self.conclusion()]).try_for_each(|line| writeln!(out, "{line}"))
     }
 
-    /// What ran, and where.
+    /// Returns the lines that describe the method, the placement of the ranks, and any notes and warnings.
     pub(crate) fn facts(&self) -> Vec<String> {
         let (latency, bw) = (text::size(self.latency_size), text::size(self.bw_size));
         let method = format!(
@@ -48,7 +48,7 @@ impl Matrix {
             .collect()
     }
 
-    /// A sentence for each thing that is wrong, the gravest first.
+    /// Returns one sentence for each slow or failed rank or link, with the most serious first.
     pub fn findings(&self) -> Vec<String> {
         let cut_off = self.cut_off();
         let with = |verdict| self.cells.iter().filter(move |cell| cell.verdict == verdict);
@@ -111,13 +111,13 @@ impl Matrix {
         Sheet::of("What is usual", ["kind of pair", "pairs", "latency", "bandwidth", "paths"], rows)
     }
 
-    /// Such as `Latency at 8 B, in µs`.
+    /// Returns the title of a grid, such as `Latency at 8 B, in µs`.
     pub(crate) fn caption(&self, (kind, size): (Benchmark, usize)) -> String {
         let unit = if kind.is_time() { "µs" } else { "GB/s, from the row to the column" };
         format!("{} at {}, in {unit}", kind.title(), text::size(size))
     }
 
-    /// A figure in that unit.
+    /// Formats a value in the unit that the grid's title names: microseconds or GB/s.
     pub(crate) fn number(kind: Benchmark, value: f64) -> String {
         text::number(if kind.is_time() { value } else { value / 1e3 })
     }
@@ -141,7 +141,7 @@ impl Matrix {
         }
     }
 
-    /// Such as `3 (node7, GPU 1)`.
+    /// Returns a rank with its location, such as `3 (node7, GPU 1)`.
     fn rank(&self, number: usize) -> String {
         let rank = &self.ranks[number];
         format!(
@@ -155,7 +155,7 @@ impl Matrix {
         format!("ranks {} and {}", self.rank(cell.ranks[0]), self.rank(cell.ranks[1]))
     }
 
-    /// The figures of a slow pair that make it one.
+    /// Describes each value of a pair that is slow, next to the baseline of the pair's class.
     fn shortfall(&self, cell: &Cell) -> String {
         let Some((figures, usual)) = cell.figures.as_ref().and_then(|figures| Some((figures, self.usual(figures)?)))
         else {

@@ -1,4 +1,4 @@
-//! Logarithmic axes whose ticks are round sizes and figures, with their units.
+//! Logarithmic chart axes whose ticks are round sizes or values, labeled with their units.
 
 use std::iter;
 use std::ops::Range;
@@ -9,7 +9,7 @@ use plotters::coord::ranged1d::{KeyPointHint, NoDefaultFormatting, Ranged, Value
 use crate::benchmark::Benchmark;
 use crate::text;
 
-/// Where 0 B stands: one doubling below 1 B.
+/// The position of 0 B on the logarithmic size axis, one doubling below 1 B.
 const ZERO: f64 = 0.5;
 
 pub(super) struct Axis {
@@ -17,13 +17,13 @@ pub(super) struct Axis {
     ticks: Vec<(f64, String)>,
 }
 
-/// A size's place on its axis.
+/// Returns the coordinate of a message size on the size axis.
 pub(super) fn place(size: usize) -> f64 {
     (size as f64).max(ZERO)
 }
 
 impl Axis {
-    /// Up to `most` ticks, which count down from the largest size.
+    /// Builds the size axis with at most `max_ticks` ticks, which count down from the largest size.
     pub(super) fn of_sizes(sizes: impl Iterator<Item = usize>, most: usize) -> Self {
         let (first, last) = sizes.minmax().into_option().unwrap_or((1, 1));
         let doublings = (place(last) / place(first)).log2();
@@ -37,7 +37,8 @@ impl Axis {
         }
     }
 
-    /// For positive figures of a benchmark, or for ratios, which always show 1.
+    /// Builds the value axis for positive values. If `benchmark` is `None`, the values are ratios and the axis includes
+    /// 1.
     pub(super) fn of_figures(kind: Option<Benchmark>, figures: impl Iterator<Item = f64>) -> Self {
         let around_one = [0.9, 1.1].into_iter().filter(|_| kind.is_none());
         let (low, high) = figures.chain(around_one).minmax().into_option().unwrap_or((1.0, 1.0));

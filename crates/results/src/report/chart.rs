@@ -1,4 +1,4 @@
-//! What a chart shows, apart from how it is drawn.
+//! The data of a chart: its curves, their points and their error bands. The `draw` module renders it.
 
 use itertools::Itertools;
 
@@ -8,7 +8,7 @@ use crate::table::UNKNOWN;
 
 pub(super) struct Chart {
     pub(super) title: String,
-    /// None where the figures are speeds as a multiple of the baseline's.
+    /// The benchmark whose unit the values have, or `None` if the values are speeds relative to the baseline.
     pub(super) kind: Option<Benchmark>,
     pub(super) curves: Vec<Curve>,
 }
@@ -17,13 +17,13 @@ pub(super) struct Chart {
 pub(super) struct Curve {
     pub(super) label: String,
     pub(super) buffers: String,
-    /// Its repeats and its paths, in words.
+    /// The legend text after the label, which describes the curve's paths and repeats.
     pub(super) about: String,
-    /// Which colour and marker it has.
+    /// The index of the curve's color and marker.
     pub(super) style: usize,
     pub(super) is_dashed: bool,
     pub(super) points: Vec<Spot>,
-    /// Each size at which another path takes over, and that path.
+    /// Each size at which the curve switches to another path, with the name of the new path.
     pub(super) turns: Vec<(usize, String)>,
 }
 
@@ -31,7 +31,7 @@ pub(super) struct Curve {
 pub(super) struct Spot {
     pub(super) size: usize,
     pub(super) value: f64,
-    /// The low and the high edge of the band.
+    /// The lower and the upper edge of the error band.
     pub(super) band: [f64; 2],
     pub(super) failed: bool,
 }
@@ -50,7 +50,7 @@ impl Chart {
 }
 
 impl Curve {
-    /// The medians of the repeats, in a band that holds the band of each.
+    /// Builds the curve of a series' medians. The error band covers the values and the percentiles of all repeats.
     pub(super) fn of(label: String, series: &Series) -> Self {
         let points = series.rows.iter().map(|(&size, samples)| {
             let value = series.median(size).unwrap_or(samples[0].point.value);
@@ -61,7 +61,7 @@ impl Curve {
         Self::new(label, series, points.collect())
     }
 
-    /// How many times as fast as `base` it is.
+    /// Builds the curve of the speed of `new` relative to `base`. Values above 1 mean that `new` is faster.
     pub(super) fn ratio(label: String, base: &Series, new: &Series) -> Self {
         let points = new.rows.keys().filter_map(|&size| {
             let before = base.median(size)?;
@@ -94,7 +94,8 @@ impl Curve {
     }
 }
 
-/// A run's 10th and 90th percentile, or else those that it printed, with its figure.
+/// Returns the values that the error band must cover for one sample: its value, and its 10th and 90th percentiles if
+/// they are known, or else the percentiles that were printed.
 fn band(sample: Sample) -> Vec<f64> {
     let percentiles = sample.point.detail.as_ref().map(|detail| match detail.deciles {
         Some(deciles) => deciles.into(),

@@ -1,4 +1,4 @@
-//! Draws charts with plotters, as SVG or PNG, with a font of our own.
+//! Renders charts as SVG or PNG with plotters. The font is embedded in the program, so no system font is needed.
 
 use std::io::{self, Write};
 use std::sync::Once;
@@ -16,27 +16,29 @@ use super::chart::{Chart, Curve};
 use super::style::{colour, marker};
 use crate::text::shorten;
 
-/// plotters places things on whole pixels, so everything is drawn this many times as large.
+/// The supersampling factor. plotters rounds to whole pixels, so everything is drawn this many times larger.
 const FINE: i32 = 4;
 const FONT: &str = "sans-serif";
 const INK: RGBColor = RGBColor(0x1f, 0x29, 0x33);
 const FAINT: RGBColor = RGBColor(0x52, 0x60, 0x6d);
 const GRID: RGBColor = RGBColor(0xe4, 0xe7, 0xeb);
-/// The width and height of a chart in a page, and of the plot of a picture.
+/// The width and height in pixels of a chart in the HTML page.
 const IN_PAGE: (i32, i32) = (420, 290);
+/// The width and height in pixels of the plot area of a standalone chart.
 const ALONE: (i32, i32) = (760, 380);
-/// The heights of a picture's titles, and of a line of its legend.
+/// The height in pixels of the title and the subtitle of a standalone chart.
 const HEAD: i32 = 56;
+/// The height in pixels of one line of the legend.
 const LINE: i32 = 21;
-/// The characters in such a line.
+/// The maximum number of characters in one line of the legend.
 const COLUMNS: usize = 100;
 
-/// How text is set, on which plotters' back ends disagree.
+/// Corrections for the different ways in which plotters' SVG and bitmap backends size and place text.
 #[derive(Clone, Copy)]
 struct Setting {
-    /// What makes a font's size its em.
+    /// The factor that makes the requested font size equal to the font's em size.
     scale: f64,
-    /// How far text has to move down to be centred.
+    /// The number of supersampled pixels by which text must move down to be vertically centered.
     drop: i32,
 }
 const SVG_TYPE: Setting = Setting { scale: 1.24, drop: 0 };
@@ -46,19 +48,19 @@ type Area<Backend> = DrawingArea<Backend, Shift>;
 type Drawn<Backend> = Result<(), DrawingAreaErrorKind<<Backend as DrawingBackend>::ErrorType>>;
 
 impl Picture {
-    /// Its text stays text, in the reader's own font.
+    /// Writes the chart as SVG. Its text stays text, which the viewer renders in its own font.
     pub fn write_svg(&self, out: &mut dyn Write) -> io::Result<()> {
         out.write_all(svg(self.size(), |area| self.draw(area, SVG_TYPE))?.as_bytes())
     }
 
-    /// At twice the SVG's size.
+    /// Writes the chart as PNG, at twice the width and height of the SVG.
     pub fn write_png(&self, out: &mut dyn Write) -> io::Result<()> {
         load_font();
         let (width, height) = fine(self.size());
         let mut pixels = vec![0; 3 * (width * height) as usize];
         self.draw(&BitMapBackend::with_buffer(&mut pixels, (width, height)).into_drawing_area(), PNG_TYPE)
             .map_err(io::Error::other)?;
-        // Averaging squares of four smooths the lines.
+        // Averaging each 2x2 block of pixels halves the image and antialiases the lines.
         let row = 3 * width as usize;
         let squares = pixels.chunks(2 * row).flat_map(|rows| {
             (0..row)
@@ -77,7 +79,7 @@ impl Picture {
         (ALONE.0, HEAD + ALONE.1 + LINE * (self.legend().len() as i32 + 1) + 10)
     }
 
-    /// Its lines, each with the curve whose entry starts there.
+    /// Returns the lines of the legend. The first line of each entry comes with its curve.
     fn legend(&self) -> Vec<(Option<&Curve>, String)> {
         let entries = self.chart.curves.iter().flat_map(|curve| match format!("{} ({})", curve.label, curve.about) {
             _ if curve.about.is_empty() => vec![(Some(curve), curve.label.clone())],
@@ -105,12 +107,12 @@ impl Picture {
 }
 
 impl Chart {
-    /// The plot alone, for a page that has the title and the legend.
+    /// Renders only the plot area as SVG, because the HTML page supplies the title and the legend.
     pub(super) fn svg(&self) -> io::Result<String> {
         svg(IN_PAGE, |area| Pen { area, setting: SVG_TYPE }.plot(self, 0, IN_PAGE, 6))
     }
 
-    /// What the marks in it mean.
+    /// Returns the text that explains the bands, rings and crosses in this chart.
     pub(super) fn key(&self) -> String {
         let spots = || self.curves.iter().flat_map(|curve| &curve.points);
         let band = if self.kind.is_some() { "Band: percentiles and repeats." } else { "Band: repeats." };
@@ -125,7 +127,7 @@ impl Chart {
 }
 
 impl Curve {
-    /// Its line and marker, for a page's legend.
+    /// Renders a sample of the curve's line and marker as SVG, for the legend in the HTML page.
     pub(super) fn swatch(&self) -> io::Result<String> {
         svg((28, 12), |area| Pen { area, setting: SVG_TYPE }.swatch(self, (14 * FINE, 6 * FINE)))
     }
@@ -161,7 +163,7 @@ impl<Backend: DrawingBackend> Pen<'_, Backend> {
             let ends = [plot.x_range().start, plot.x_range().end].map(|end| plot.backend_coord(&(end, 1.0)));
             self.area.draw(&PathElement::new(ends, FAINT.stroke_width(FINE as u32)))?;
         }
-        // A logarithmic axis has no place for a figure of 0.
+        // A logarithmic axis cannot show a value of 0.
         let sound =
             |curve: &Curve| curve.points.iter().copied().filter(|spot| spot.value > 0.0 && !spot.failed).collect_vec();
         for curve in chart.curves.iter().filter(|curve| !curve.is_dashed) {
@@ -171,7 +173,7 @@ impl<Backend: DrawingBackend> Pen<'_, Backend> {
             let outline = edge(0).chain(edge(1).rev()).map(|(size, value)| at(size, value)).collect_vec();
             self.area.draw(&Polygon::new(outline, colour(curve.style).mix(0.16)))?;
         }
-        // The first curve is drawn last and finest, so that one that it covers still shows.
+        // The first curve is drawn last and with smaller markers, so that a curve underneath it stays visible.
         for (index, curve) in chart.curves.iter().enumerate().rev() {
             let points = sound(curve).iter().map(|spot| at(spot.size, spot.value)).collect_vec();
             self.line(curve, &points, &points, if index == 0 && chart.curves.len() > 1 { 2.0 } else { 2.7 })?;
@@ -187,7 +189,8 @@ impl<Backend: DrawingBackend> Pen<'_, Backend> {
                 {
                     let ring = marker(0, (x, y), 7.0 * f64::from(FINE));
                     self.stroke(&[&ring[..], &ring[..1]].concat(), INK.stroke_width(FINE as u32))?;
-                    // Curves rise, so there is room below and to the right, or else above and to the left.
+                    // Curves rise, so the label goes below and to the right. Near the right edge it goes above and to
+                    // the left.
                     let fits = x < (width - 7 * path.len().min(16) as i32) * FINE;
                     let (side, anchor) = if fits { (1, HPos::Left) } else { (-1, HPos::Right) };
                     self.write(&shorten(path, 16), (x + side * 2 * FINE, y + side * 14 * FINE), 11.0, INK, anchor)?;

@@ -1,4 +1,4 @@
-//! Which floor a curve is drawn against.
+//! Selects the raw copy curves that a chart draws as a reference for its benchmark curves.
 
 use itertools::Itertools;
 
@@ -9,7 +9,7 @@ use crate::series::Series;
 use crate::table::Fact;
 
 impl Report<'_> {
-    /// The floors of some series, from any input, over the sizes of those series.
+    /// Returns the raw copy curves from any input that match the shown series, trimmed to the sizes of those series.
     pub(super) fn floors_of(&self, shown: &[&Series]) -> Vec<Curve> {
         let floors = self.inputs.iter().flat_map(|input| input.floors.iter().map(move |floor| (input, floor)));
         let curves = floors.filter_map(|(input, floor)| {

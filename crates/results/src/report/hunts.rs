@@ -1,4 +1,4 @@
-//! A hunt for corruption as a part of the page.
+//! Prepares a stress test for the HTML template.
 
 use crate::hunt::{Hunt, Outcome, Story};
 use crate::sheet::Sheet;
@@ -6,7 +6,7 @@ use crate::text::clean;
 
 pub(super) struct HuntView {
     pub(super) title: String,
-    /// A sentence, and its class in the style sheet.
+    /// The verdict as a sentence, with its CSS class.
     pub(super) verdict: (String, &'static str),
     pub(super) disclaimers: Vec<String>,
     pub(super) grid: Sheet,

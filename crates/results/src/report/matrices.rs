@@ -1,4 +1,4 @@
-//! A matrix as a part of the page: a heat map for each benchmark.
+//! Prepares a matrix for the HTML template, with one heat map for latency and one for bandwidth.
 
 use itertools::Itertools;
 
@@ -7,16 +7,16 @@ use crate::matrix::{Matrix, WIDEST};
 use crate::sheet::Sheet;
 use crate::text::{clean, figure};
 
-/// The most tiles along a side. With more ranks, each tile shows the worst of several pairs.
+/// The maximum number of tiles along a side of a heat map. With more ranks, each tile shows the worst of several pairs.
 const MAX_TILES: usize = 64;
-/// Their classes in the style sheet, from the fastest.
+/// The CSS classes of the tiles' shades, from the fastest to the slowest.
 const SHADES: [&str; 6] = ["h0", "h1", "h2", "h3", "h4", "h5"];
 /// The shades span at least this ratio, so that noise does not look like structure.
 const LEAST_SPAN: f64 = 4.0;
 
 pub(super) struct MatrixView {
     pub(super) title: String,
-    /// A sentence, and its class in the style sheet.
+    /// The verdict as a sentence, with its CSS class.
     pub(super) verdict: (String, &'static str),
     pub(super) disclaimer: Option<String>,
     pub(super) findings: Vec<String>,
@@ -28,9 +28,9 @@ pub(super) struct MatrixView {
 pub(super) struct HeatMap {
     pub(super) caption: String,
     pub(super) key: String,
-    /// Whether its tiles are too small for figures.
+    /// Whether the tiles are too small to show numbers.
     pub(super) is_dense: bool,
-    /// The first rank of each row and column, where there is room.
+    /// The first rank of each row and column. In a dense map, only every eighth label is filled in.
     pub(super) labels: Vec<String>,
     pub(super) rows: Vec<Vec<Tile>>,
 }
@@ -42,12 +42,12 @@ pub(super) struct Tile {
     pub(super) tip: String,
 }
 
-/// The worst that a tile holds.
+/// The worst pair of a tile. The derived ordering relies on the order of the fields: a greater value is worse.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 struct Worst {
     failed: bool,
     slow: bool,
-    /// More is slower.
+    /// The latency, or the reciprocal of the bandwidth, so that a higher cost is always slower.
     cost: f64,
     value: f64,
     ranks: [usize; 2],
@@ -111,7 +111,7 @@ impl HeatMap {
 }
 
 impl Worst {
-    /// `darkness` runs from 0 to 1.
+    /// Builds the tile for this pair. `darkness` ranges from 0 (fastest) to 1 (slowest).
     fn tile(self, kind: Benchmark, darkness: f64, is_dense: bool) -> Tile {
         let (number, found) =
             (if is_dense { String::new() } else { Matrix::number(kind, self.value) }, figure(kind, self.value));

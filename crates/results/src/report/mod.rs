@@ -1,4 +1,5 @@
-//! Plots: a page of all results, or one chart.
+//! Collects the inputs of `ferry report` and matches them with the baseline. A [`Report`] is then written as an HTML
+//! page or as a single chart.
 
 mod axis;
 mod chart;
@@ -28,18 +29,18 @@ const MAX_POINTS: usize = 50_000;
 const MAX_HUNTS: usize = 100;
 const MAX_MATRICES: usize = 20;
 
-/// Results to show, from one or more inputs.
+/// The results to show, from one or more inputs, and an optional baseline to compare them with.
 pub struct Report<'a> {
     inputs: Vec<Input<'a>>,
     baseline: Option<Input<'a>>,
-    /// In percent, for the verdicts against the baseline.
+    /// The `--threshold` in percent for the comparison with the baseline. `None` selects the default rule.
     threshold: Option<f64>,
     expectations: Vec<Check>,
-    /// Whether several inputs have the same benchmark and buffers, so that only their names tell them apart.
+    /// Whether several inputs have the same benchmark and buffers, so that curve labels must include the input's name.
     overlaid: bool,
 }
 
-/// A file or a folder. Its repeats are pooled, and those of other inputs are drawn beside them.
+/// One file or directory. Repeats within an input form one curve, and different inputs give separate curves.
 struct Input<'a> {
     name: String,
     results: &'a Results,
@@ -47,7 +48,7 @@ struct Input<'a> {
     floors: Vec<Series<'a>>,
 }
 
-/// A series with its label, and the baseline's that it is held against.
+/// A labeled series and the baseline series that it is compared with.
 struct Partners<'a> {
     label: String,
     base: &'a Series<'a>,
@@ -55,9 +56,9 @@ struct Partners<'a> {
 }
 
 impl<'a> Report<'a> {
-    /// Takes each input with its name.
+    /// Builds a report from named inputs. Fails if they are too large, or if nothing in them matches the baseline.
     pub fn new(inputs: &[(&str, &'a Results)], baseline: Option<&'a Results>) -> Result<Self, String> {
-        // With no curves to stand beside, the floors are the curves.
+        // If no input has benchmark results, the raw copies are drawn as the main curves.
         let only_floors = inputs.iter().all(|(_, results)| results.tables.is_empty());
         let input = |name: &str, results: &'a Results| {
             let (series, floors) = (series::pool(&results.tables)?, series::pool(&results.floors)?);
@@ -98,18 +99,18 @@ impl<'a> Report<'a> {
         Ok(report)
     }
 
-    /// Sets the least change against the baseline that a page calls a regression, in percent.
+    /// Sets the smallest change from the baseline, in percent, that the HTML page reports as a regression.
     pub fn with_threshold(self, threshold: Option<f64>) -> Self {
         Self { threshold, ..self }
     }
 
-    /// Writes the page of one input, with a table of the limits that it was held against.
+    /// Writes the HTML page for a single input, with a table of the given `--expect` checks.
     pub fn write_checked(name: &str, results: &'a Results, checks: &[Check], out: &mut dyn Write) -> io::Result<()> {
         let report = Self::new(&[(name, results)], None).map_err(io::Error::other)?;
         Self { expectations: checks.into(), ..report }.write_html(out)
     }
 
-    /// Every series, with what tells it from others of its benchmark and buffers.
+    /// Returns every series, with the label that distinguishes it from others of the same benchmark and buffers.
     fn labelled(&self) -> impl Iterator<Item = (String, &Series<'a>)> {
         self.inputs.iter().flat_map(|input| input.series.iter().map(|series| (self.label(input, series), series)))
     }
@@ -127,7 +128,7 @@ impl<'a> Report<'a> {
         series.map(|(label, series)| Curve::of(label, series)).collect()
     }
 
-    /// Each series that the baseline has a partner for.
+    /// Returns each series that has a match in the baseline, together with that match.
     fn partners(&self) -> Vec<Partners<'_>> {
         let base = self.baseline.as_ref().map_or(&[][..], |baseline| &baseline.series);
         let pairs = self.inputs.iter().flat_map(|input| {

@@ -1,4 +1,4 @@
-//! The report as one HTML file that needs nothing else.
+//! Writes a report as one self-contained HTML file, from the template `report.html`.
 
 use std::io::{self, Write};
 
@@ -21,18 +21,19 @@ use crate::summary;
 use crate::table::{Fact, Table};
 use crate::text::{self, count, list};
 
+/// The data that the template renders.
 #[derive(Template)]
 #[template(path = "report.html")]
 struct Page<'a> {
     subject: String,
     version: &'static str,
-    /// The overall verdict and then whether the data arrived, each with its class in the style sheet.
+    /// The overall verdict, followed by those on validation, stress tests and matrices. Each has its CSS class.
     verification: Vec<(String, &'static str)>,
     problems: Vec<String>,
     hunts: Vec<HuntView>,
     matrices: Vec<MatrixView>,
     above: Vec<&'a Sheet>,
-    /// The curves that something is wrong with.
+    /// The analyses of the curves that have findings.
     explained: Vec<&'a Explanation>,
     headroom: Vec<Headroom>,
     comparisons: Vec<(String, Result<Comparison, String>)>,
@@ -41,11 +42,12 @@ struct Page<'a> {
     notes: Vec<&'a String>,
 }
 
+/// One chart on the page, with its legend and a table of its values.
 struct Figure {
     title: String,
-    /// Drawn by plotters, which escapes the text in it.
+    /// The chart as SVG. The template inserts it unescaped, because plotters has already escaped the text in it.
     svg: String,
-    /// Each curve's swatch, as SVG.
+    /// Each curve, preceded by the SVG of its legend symbol.
     legend: Vec<(String, Curve)>,
     key: String,
     numbers: Sheet,
@@ -53,7 +55,7 @@ struct Figure {
 }
 
 impl Report<'_> {
-    /// Writes the page.
+    /// Writes the report as a self-contained HTML page.
     pub fn write_html(&self, out: &mut dyn Write) -> io::Result<()> {
         let labelled = self.labelled().collect_vec();
         let subjects = labelled.iter().map(|(_, series)| series.subject()).sorted().dedup();
@@ -129,14 +131,15 @@ impl Report<'_> {
         writeln!(out, "{page}")
     }
 
-    /// The charts of one benchmark and pair of buffers: as many as its curves need, each with its ratios.
+    /// Returns the charts of one benchmark and buffer pair. The curves are split over as many charts as they need, and
+    /// each chart is followed by a chart of the ratios to the baseline, if there are any.
     fn figures(&self, (kind, buffers): (Benchmark, &str), partners: &[Partners]) -> io::Result<Vec<Figure>> {
         let wanted = |series: &Series| series.subject() == (kind, buffers);
         let labels = self.labelled().map(|(label, _)| label).unique().collect_vec();
         let ratios = ratios(partners, wanted);
         let mut figures = Vec::new();
         for curves in self.curves(wanted).chunks(style::COUNT) {
-            // A label keeps its colour from chart to chart, while there are colours enough.
+            // A label keeps its color in all charts, provided that there are enough colors for all labels.
             let order = if labels.len() <= style::COUNT {
                 labels.iter().collect_vec()
             } else {
@@ -222,6 +225,7 @@ impl Figure {
     }
 }
 
+/// Returns a sentence on how many rows passed validation, with its CSS class.
 fn verification<'a>(tables: impl Iterator<Item = &'a Table>) -> (String, &'static str) {
     let tally = tables.flat_map(|table| &table.points).counts_by(|point| point.passed);
     let [failed, passed, unchecked] =

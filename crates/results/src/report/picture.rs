@@ -1,4 +1,4 @@
-//! One chart of a report, by itself.
+//! Selects the curves for a standalone chart, which `ferry report` writes as an SVG or PNG file.
 
 use itertools::Itertools;
 
@@ -11,7 +11,7 @@ use crate::series::Series;
 use crate::table::Fact;
 use crate::text::list;
 
-/// Which results one chart shows: a benchmark, and perhaps a pair of buffers or a transport.
+/// The value of `--chart`: a benchmark, and optionally a buffer pair and a transport.
 #[derive(Clone)]
 pub struct Choice {
     kind: Benchmark,
@@ -19,16 +19,17 @@ pub struct Choice {
     transport: Option<String>,
 }
 
-/// One chart, with its title and legend.
+/// A chart that is written to a file of its own, with a title and a legend.
 pub struct Picture {
     pub(super) chart: Chart,
     pub(super) subtitle: String,
-    /// What the inputs hold that it does not show.
+    /// A message for the user about results in the inputs that the chart does not show.
     pub left_out: Option<String>,
 }
 
 impl Report<'_> {
-    /// The chosen results, or as many of the first benchmark's as fit. With a baseline it shows their ratio to it.
+    /// Builds the chart of the selected results. Without a selection, it takes the first benchmark, or benchmark and
+    /// buffer pair, whose curves fit in one chart. With a baseline, the chart shows ratios to the baseline.
     pub fn picture(&self, choice: Option<&Choice>) -> Result<Picture, String> {
         if self.labelled().next().is_none() {
             return Err("a hunt for corruption has nothing to draw, and a matrix no curve; write a page (.html)".into());
@@ -60,7 +61,7 @@ impl Report<'_> {
             self.labelled().map(|(_, series)| series).partition(|series| chosen.takes(series));
         let buffers = shown.iter().map(|series| series.buffers).all_equal_value().ok();
         curves.iter_mut().enumerate().for_each(|(index, curve)| curve.style = index);
-        // The floors of several pairs of buffers could not be told apart.
+        // Raw copies are drawn only for a single buffer pair, because they all have the same line style.
         curves.extend(buffers.filter(|_| self.baseline.is_none()).into_iter().flat_map(|_| self.floors_of(&shown)));
         curves
             .iter_mut()
@@ -88,7 +89,7 @@ impl Report<'_> {
 }
 
 impl Choice {
-    /// Reads words such as `bw`, `bw D H` or `latency auto`.
+    /// Parses a selection such as `bw`, `bw D H` or `latency auto`.
     pub fn parse(text: &str) -> Result<Self, String> {
         let mut words =
             text.split(|c: char| c.is_whitespace() || c == ',').filter(|word| !word.is_empty()).collect_vec();

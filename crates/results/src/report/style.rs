@@ -1,13 +1,14 @@
-//! How curves are told apart: by Okabe and Ito's colours for colour-blind readers, and also by shape.
+//! The colors and markers of curves. The colors follow the Okabe-Ito palette for color-blind readers, and each curve
+//! also has its own marker shape.
 
 use std::f64::consts::TAU;
 
 use plotters::style::RGBColor;
 
-/// The most curves in one chart.
+/// The number of styles, which is also the maximum number of curves in one chart.
 pub(super) const COUNT: usize = STYLES.len();
 
-/// A colour, and the corners of a marker with the turn of its first.
+/// For each style: the color, the marker's number of corners, and the angle of its first corner in turns.
 const STYLES: [(RGBColor, u32, f64); 8] = [
     (RGBColor(0x00, 0x72, 0xb2), 20, 0.0),
     (RGBColor(0xe6, 0x9f, 0x00), 4, 0.125),
@@ -19,14 +20,14 @@ const STYLES: [(RGBColor, u32, f64); 8] = [
     (RGBColor(0x88, 0x88, 0x88), 5, 0.75),
 ];
 
-/// That of a floor, which is dashed and has no marker.
+/// The style index of a raw copy curve, which is dashed and has no marker.
 pub(super) const FLOOR: usize = COUNT;
 
 pub(super) fn colour(style: usize) -> RGBColor {
     if style == FLOOR { RGBColor(0x55, 0x55, 0x55) } else { STYLES[style % COUNT].0 }
 }
 
-/// The corners of a marker with about the area of a circle of this radius.
+/// Returns the corners of a marker that has about the same area as a circle of the given radius.
 pub(super) fn marker(style: usize, (x, y): (i32, i32), radius: f64) -> Vec<(i32, i32)> {
     let (_, corners, turn) = STYLES[style % COUNT];
     let step = TAU / f64::from(corners);

@@ -1,4 +1,4 @@
-//! The overall verdict with which a page opens.
+//! Works out the overall verdict at the top of the HTML report.
 
 use itertools::Itertools;
 
@@ -6,7 +6,8 @@ use super::Report;
 use crate::compare::{Comparison, Overall};
 use crate::text::count;
 
-/// The sentence, and its class in the style sheet. `others` are the classes of the verdicts on hunts and matrices.
+/// Returns the verdict as a sentence, with its CSS class. `others` holds the CSS classes of the verdicts on stress
+/// tests and matrices.
 pub(super) fn of<'a>(
     report: &Report,
     comparisons: &[(String, Result<Comparison, String>)],
