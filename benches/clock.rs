@@ -1,4 +1,4 @@
-//! What the harness adds to an iteration.
+//! Measures the overhead that the harness's timer and histogram add to each iteration.
 
 use std::hint::black_box;
 use std::time::Duration;
@@ -17,7 +17,7 @@ pub(crate) fn bench(criterion: &mut Criterion) {
             let start = black_box(timer.start());
             timer.stop(start)
         };
-        // Only this reaches a figure.
+        // This part of the overhead lies between the two clock reads, so only it affects reported results.
         group.bench_function("an empty iteration, as it is timed", |bencher| {
             bencher.iter_custom(|count| (0..count).map(|_| empty()).sum::<Duration>());
         });

@@ -1,4 +1,4 @@
-//! One message's copy on the host: by this thread, through its caches and past them, and by cross-memory attach.
+//! Measures the host copy of one message with `memcpy`, with non-temporal stores, and with cross-memory attach (CMA).
 
 use criterion::{Criterion, Throughput};
 use ferrybench_memory::{Buffer, Copies, MemoryKind};

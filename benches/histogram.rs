@@ -1,4 +1,4 @@
-//! Collecting the times of iterations, and summing them up.
+//! Measures adding an iteration's time to the histogram, and computing the statistics from it.
 
 use std::time::Duration;
 

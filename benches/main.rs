@@ -1,4 +1,4 @@
-//! What ferrybench's own hot paths cost. `cargo bench -- clock` picks some by name.
+//! Microbenchmarks of ferrybench's own hot paths. Select some by name, as in `cargo bench -- clock`.
 #![allow(missing_docs)]
 
 mod clock;
@@ -8,7 +8,7 @@ mod patterns;
 mod readers;
 mod rings;
 
-// These are private to their crates.
+// These modules are private to their crates, so their source files are compiled in here.
 #[path = "../crates/transport/src/protocols/ring.rs"]
 mod ring;
 #[path = "../crates/harness/src/timer.rs"]

@@ -1,4 +1,4 @@
-//! Filling and checking buffers, beside a plain copy: on the host, and on the first GPU if there is one.
+//! Measures filling and checking the payload pattern against a plain copy, in host memory and on the first GPU, if any.
 
 use criterion::{Criterion, Throughput};
 use ferrybench_memory::{Buffer, Copies, Gpu, GpuInfo, Inspector, MemoryKind, Series, Slots, Stream};
@@ -11,7 +11,7 @@ pub(crate) fn bench(criterion: &mut Criterion) {
     }
 }
 
-/// Each of the three returns when its work is done.
+/// Measures copy, fill and check in one kind of memory. All three block until their work is complete.
 fn measure(criterion: &mut Criterion, memory: MemoryKind, gpu: Option<&Gpu>) {
     let (inspector, stream) = (Inspector::new(gpu).unwrap(), gpu.map(|gpu| Stream::new(gpu).unwrap()));
     for len in [64 << 10, 4 << 20, 256 << 20] {

@@ -1,4 +1,4 @@
-//! Reading results in each form.
+//! Measures parsing results from a JSON record, from printed tables and from CSV.
 
 use criterion::{Criterion, Throughput};
 use ferrybench_results::read::Reader;

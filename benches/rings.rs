@@ -1,4 +1,4 @@
-//! The ring of cache lines: its instructions alone, and a trip to another thread and back.
+//! Measures the shared-memory ring buffer: a push and pop on one thread, and a round trip between two threads.
 
 use std::hint::black_box;
 use std::thread;
@@ -8,6 +8,7 @@ use ferrybench_memory::{Buffer, MemoryKind};
 
 use crate::ring::{BYTES, Payload, Reader, Writer};
 
+/// The value in a ring entry's stamp that tells the echo thread to exit.
 const LAST: u16 = 1;
 
 fn pop(reader: &mut Reader) -> (u16, Payload) {
@@ -43,7 +44,7 @@ pub(crate) fn bench(criterion: &mut Criterion) {
             assert!(writer.push(0, &[payload]));
         }
     });
-    // The rings have to outlive the echo's opening of them.
+    // Pass clones, so that the rings stay allocated until the echo thread has imported them.
     trip("there and back", there.clone(), back.clone());
     echo.join().unwrap();
 }

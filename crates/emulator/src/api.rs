@@ -1,6 +1,6 @@
-//! The driver calls that ferrybench makes. Handles are small numbers.
+//! The emulated entry points of the CUDA driver API and NVML that ferrybench calls. Handles are small integers.
 //!
-//! Every pointer argument is trusted to be what the driver's documentation asks for.
+//! All pointer arguments are trusted to be valid as the driver's documentation requires.
 #![allow(unsafe_code, non_snake_case)]
 
 use std::ffi::{CStr, c_char, c_void};
@@ -26,7 +26,7 @@ const MEMORY_TYPE: u32 = 2;
 const NVLINK_SPEED: u32 = 90;
 const SYNC_MEMOPS: u32 = 6;
 
-/// Exports each function with its body's `Result` turned into a status.
+/// Exports each function as a C symbol that converts the `Result` of its body into a status code.
 macro_rules! driver {
     ($(fn $name:ident($($argument:ident: $type:ty),*) $body:block)*) => {$(
         #[unsafe(no_mangle)]
@@ -38,13 +38,13 @@ macro_rules! driver {
     )*};
 }
 
-/// Where a call stores its answer.
+/// An output parameter of a C function.
 #[repr(transparent)]
 struct Out<T>(*mut T);
 
 impl<T> Out<T> {
     fn put(self, value: T) -> Result<(), Status> {
-        // SAFETY: the caller passed a pointer to a `T`.
+        // SAFETY: the C caller passes a valid pointer to a `T`.
         unsafe { self.0.write(value) };
         Ok(())
     }
@@ -53,7 +53,7 @@ impl<T> Out<T> {
 impl Out<u8> {
     fn put_text(self, room: i32, text: &str) -> Result<(), Status> {
         require(text.len() < room as usize, INVALID_VALUE)?;
-        // SAFETY: the caller passed a pointer to `room` bytes.
+        // SAFETY: the C caller passes a buffer of the stated size, and the text with its terminator fits in it.
         unsafe { ptr::copy_nonoverlapping(format!("{text}\0").as_ptr(), self.0, text.len() + 1) };
         Ok(())
     }
@@ -63,7 +63,7 @@ fn require(condition: bool, otherwise: Status) -> Result<(), Status> {
     condition.then_some(()).ok_or(otherwise)
 }
 
-/// Frees wait for all streams, as the real ones do.
+/// Frees an allocation after waiting for all streams, as the real `cuMemFree` does.
 fn remove(address: u64) -> Result<(), Status> {
     finish(|_| true)?;
     device()?.memory.remove(address)
@@ -151,7 +151,7 @@ driver! {
     fn nvmlDeviceGetNvLinkRemoteDeviceType(_gpu: usize, _link: u32, kind: Out<u32>) { kind.put(2) }
     fn nvmlDeviceGetFieldValues(_gpu: usize, count: u32, field: &mut [u32; 10]) {
         require(count == 1 && field[0] == NVLINK_SPEED, INVALID_VALUE)?;
-        // After its name, its scope and two times: its type, its status and its value.
+        // In `nvmlFieldValue_t`, the value type, the status and the value follow the field ID, the scope and two times.
         field[6..9].copy_from_slice(&[1, 0, 25_000]);
         Ok(())
     }
@@ -178,7 +178,7 @@ driver! {
         let Some(pageable) = pageable else {
             return gpu.enqueue(stream, streams::copy(streams::Copies { dst, src, len, count: 1, dst_stride: 0, src_stride: 0 }));
         };
-        // A copy to or from pageable memory happens within the call.
+        // A copy to or from pageable memory completes before the call returns.
         drop(gpu);
         finish(|other| other == stream)?;
         let memory = &mut device()?.memory;
@@ -223,7 +223,7 @@ driver! {
         stream: usize, parameters: *const *const c_void, _extra: *const c_void
     ) {
         require(blocks > 0 && (1..1 << 16).contains(&rows), INVALID_VALUE)?;
-        // SAFETY: the caller passed a pointer to the one parameter of the kernel in `KERNELS`.
+        // SAFETY: each kernel in `KERNELS` has one parameter, and the caller passes a pointer to it.
         let work = unsafe {
             match function {
                 1 => kernels::handle(*(*parameters).cast(), rows.into()),

@@ -1,4 +1,5 @@
-//! Device memory as the emulated adapter and GDRCopy reach it: through whichever CUDA driver is loaded.
+//! Emulated GPUDirect access to device memory, for the emulated HCA and GDRCopy. It goes through whichever CUDA driver
+//! is loaded, real or emulated.
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
@@ -12,10 +13,10 @@ use crate::peripherals::insist;
 
 const MEMORY_TYPE: sys::CUpointer_attribute = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
 
-/// An adapter's writes that the emulated GPU has not seen yet.
+/// The RDMA writes that have completed but are not visible to the emulated GPU until the next flush.
 static WITHHELD: Mutex<Vec<(Pinned, u64, Vec<u8>)>> = Mutex::new(Vec::new());
 
-/// Pages of one device allocation.
+/// A pinned range of pages within one device allocation.
 #[derive(Clone, Copy)]
 pub(crate) struct Pinned {
     context: usize,
@@ -27,27 +28,28 @@ fn succeed(status: CUresult) {
     insist(status == CUresult::CUDA_SUCCESS, "pinned device memory must stay allocated, and its context open");
 }
 
-/// The start and the length of the device allocation that holds `address`.
+/// Returns the start and the length of the device allocation that contains `address`, if there is one.
 pub(crate) fn allocation(address: u64) -> Option<(u64, u64)> {
     let (mut start, mut len, mut kind) = (0, 0, sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u32);
-    // SAFETY: the pointers are to locals.
+    // SAFETY: the pointers refer to local variables.
     let found = unsafe {
         sys::is_culib_present()
             && sys::cuMemGetAddressRange_v2(&mut start, &mut len, address) == CUresult::CUDA_SUCCESS
-            // A real driver knows the ranges of page-locked host memory too.
+            // A real driver also reports a range for page-locked host memory, so check the memory type too.
             && (is_emulated() || sys::cuPointerGetAttribute((&raw mut kind).cast(), MEMORY_TYPE, address) == CUresult::CUDA_SUCCESS)
     };
     (found && kind == sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u32).then_some((start, len as u64))
 }
 
 impl Pinned {
-    /// Holds the caller to GPUDirect's rules.
+    /// Pins a range. Aborts the process unless the range is within one allocation that has `SYNC_MEMOPS` set, as
+    /// GPUDirect requires.
     pub(crate) fn new(start: u64, len: u64) -> Self {
         let inside = allocation(start).is_some_and(|(first, room)| start + len <= first + room);
         insist(inside, "pinned pages must lie within one device allocation");
         let (mut context, mut sync_memops) = (ptr::null_mut(), 0_u32);
         let attribute = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_SYNC_MEMOPS;
-        // SAFETY: the pointers are to locals.
+        // SAFETY: the pointers refer to local variables.
         unsafe {
             succeed(sys::cuCtxGetCurrent(&mut context));
             succeed(sys::cuPointerGetAttribute((&raw mut sync_memops).cast(), attribute, start));
@@ -69,7 +71,7 @@ impl Pinned {
         self.copy(address, bytes.as_ptr() as u64, bytes.len());
     }
 
-    /// A GPU that does not order an adapter's writes sees none until they are flushed.
+    /// Performs an RDMA write. On an emulated GPU that does not order such writes, it stays invisible until a flush.
     pub(crate) fn write_remotely(self, address: u64, bytes: Vec<u8>) {
         if is_emulated() && !MACHINE.orders_writes {
             WITHHELD.lock().unwrap().push((self, address, bytes));
@@ -78,7 +80,7 @@ impl Pinned {
         }
     }
 
-    /// Waits for none of the program's own streams.
+    /// Copies on a private non-blocking stream, so that it waits for none of the program's own streams.
     fn copy(self, to: u64, from: u64, len: usize) {
         thread_local!(static STREAM: Cell<sys::CUstream> = const { Cell::new(ptr::null_mut()) });
         let mut stream = STREAM.get();
@@ -97,6 +99,7 @@ impl Pinned {
     }
 }
 
+/// Makes all pending RDMA writes visible, as `cuFlushGPUDirectRDMAWrites` does.
 pub(crate) fn flush() {
     WITHHELD.lock().unwrap().drain(..).for_each(|(pinned, address, bytes)| pinned.write(address, &bytes));
 }

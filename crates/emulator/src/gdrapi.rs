@@ -1,6 +1,6 @@
-//! A stand-in for libgdrapi, which ends the process that breaks its documented contract.
+//! An emulated GDRCopy (libgdrapi) that aborts the process if it violates the documented API contract.
 //!
-//! A mapping is address space that faults, and the copy functions work out where in device memory it stands for.
+//! A mapping is an address range that faults on direct access. The copy functions translate it to device addresses.
 #![allow(unsafe_code)]
 
 use std::cell::RefCell;
@@ -13,15 +13,15 @@ use crate::peripherals::{Backend, PERIPHERALS, Trouble, insist};
 const GPU_PAGE: u64 = 64 << 10;
 const HOST_PAGE: u64 = 4096;
 const USES_DMA_BUF: i32 = 3;
-/// Mappings lie beyond what the CPU can address, one after another.
+/// The address at which mappings start. It is above the addresses that the CPU can access.
 const FIRST_MAPPING: u64 = 1 << 56;
 
 struct Pin {
     library: usize,
-    /// As the caller gave it.
+    /// The address that was passed to `gdr_pin_buffer`, before rounding to a page.
     address: u64,
     pages: Pinned,
-    /// Its start and its length.
+    /// The start and the length of the mapping, while the buffer is mapped.
     mapping: Option<(u64, u64)>,
 }
 
@@ -29,12 +29,12 @@ struct Pin {
 struct State {
     open: Vec<usize>,
     pins: BTreeMap<u64, Pin>,
-    /// Makes each handle a new one.
+    /// A counter that makes every library handle and pin handle unique.
     serial: u64,
 }
 
 thread_local! {
-    /// The library is not thread-safe, so to another thread every handle is unknown.
+    /// The state is thread-local because GDRCopy is not thread-safe. Using a handle on another thread therefore aborts.
     static STATE: RefCell<State> = RefCell::default();
 }
 
@@ -54,7 +54,7 @@ fn with_pin<T>(library: Option<usize>, handle: u64, work: impl FnOnce(&mut Pin) 
     })
 }
 
-/// The pages and the device address that a range of a mapping stands for.
+/// Translates a range of a mapping into its pinned pages and its device address.
 fn resolve(handle: u64, pointer: u64, len: u64) -> (Pinned, u64) {
     with_pin(None, handle, |pin| {
         let inside = pin.mapping.filter(|&(start, room)| start <= pointer && pointer + len <= start + room);
@@ -63,6 +63,7 @@ fn resolve(handle: u64, pointer: u64, len: u64) -> (Pinned, u64) {
     })
 }
 
+/// Flips one bit of the last byte if the given fault is injected.
 fn spoil(bytes: &mut [u8], trouble: Trouble) {
     bytes.last_mut().into_iter().for_each(|byte| *byte ^= u8::from(PERIPHERALS.0.trouble == Some(trouble)));
 }
@@ -144,7 +145,7 @@ extern "C" fn gdr_get_info(_library: usize, _handle: u64, _info: &mut [u64; 5]) 
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn gdr_copy_to_mapping(handle: u64, to: u64, from: *const u8, len: usize) -> i32 {
-    // SAFETY: the caller passed that many bytes.
+    // SAFETY: the caller passes a pointer to `len` readable bytes.
     let (mut bytes, (pages, address)) =
         (unsafe { slice::from_raw_parts(from, len) }.to_vec(), resolve(handle, to, len as u64));
     spoil(&mut bytes, Trouble::BadWrites);
@@ -157,7 +158,7 @@ unsafe extern "C" fn gdr_copy_from_mapping(handle: u64, to: *mut u8, from: u64, 
     let (mut bytes, (pages, address)) = (vec![0; len], resolve(handle, from, len as u64));
     pages.read(address, &mut bytes);
     spoil(&mut bytes, Trouble::BadReads);
-    // SAFETY: the caller passed room for that many bytes.
+    // SAFETY: the caller passes a pointer to `len` writable bytes.
     unsafe { to.copy_from(bytes.as_ptr(), len) };
     0
 }

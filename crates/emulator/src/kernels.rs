@@ -1,4 +1,4 @@
-//! What each kernel does, restated for the emulated device.
+//! Reimplements the kernels of `crates/memory/kernels` for the emulated GPU.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::{Duration, Instant};
@@ -10,11 +10,12 @@ use ferrybench_memory::abi::{Finding, HandleArgs, PatternArgs, ResidentArgs, Tou
 
 use crate::streams::{Copies, Step, Work, copy, once, store, then};
 
-/// Its copies start so late that a kernel has to be slower than a real one to come after them.
+/// The length of an emulated clock cycle. Emulated copies start late, so a delayed kernel must be slower than on a real
+/// GPU to write after them.
 const SLOW_CYCLE_NANOSECONDS: u64 = 8;
 
-/// It gives up far sooner than the real one, and takes its time over it, so that the host often
-/// rings the doorbell of a kernel that is on its way out.
+/// Emulates `ferry_resident`. Its idle timeout is much shorter than the real one and its exit is slow, so that the host
+/// often writes a command while the kernel is exiting.
 pub(crate) fn resident(args: ResidentArgs) -> Work {
     let patience = || Instant::now() + Duration::from_micros(fastrand::u64(..2000));
     let (mut tag, mut deadline, mut leaving) = (args.tag, patience(), None);
@@ -47,6 +48,7 @@ pub(crate) fn resident(args: ResidentArgs) -> Work {
     })
 }
 
+/// Returns the work for one doorbell command, whose tags have been removed.
 fn obey(args: ResidentArgs, [dst, flags, value, rest @ ..]: [u64; 7], tag: u64) -> Work {
     let ([src, count, dst_stride, src_stride], len) = (rest, flags & (SECOND - 1));
     let raise = store(args.counters[usize::from(flags & SECOND != 0)], value);
@@ -64,6 +66,7 @@ fn obey(args: ResidentArgs, [dst, flags, value, rest @ ..]: [u64; 7], tag: u64) 
     })
 }
 
+/// Emulates `ferry_handle`, which reads each message and optionally rewrites it.
 pub(crate) fn handle(args: HandleArgs, messages: u64) -> Work {
     once(move |memory| {
         let mut bytes = vec![0; args.len.next_multiple_of(16) as usize];
@@ -74,6 +77,7 @@ pub(crate) fn handle(args: HandleArgs, messages: u64) -> Work {
     })
 }
 
+/// Emulates `ferry_touch`, which reads and rewrites a range.
 pub(crate) fn touch(args: TouchArgs) -> Work {
     Box::new(move |memory| {
         if args.len > 0 {
@@ -89,7 +93,7 @@ fn series(args: &PatternArgs) -> Series {
     Series { id: args.series, first_message: args.first_message }
 }
 
-/// Goes through the slots from the last, one a step.
+/// Emulates `ferry_fill`. It fills one slot in each step, starting with the last.
 pub(crate) fn fill(args: PatternArgs, mut slots: u64) -> Work {
     let start = Instant::now() + Duration::from_nanos(args.delay * SLOW_CYCLE_NANOSECONDS);
     Box::new(move |memory| {
@@ -104,7 +108,7 @@ pub(crate) fn fill(args: PatternArgs, mut slots: u64) -> Work {
     })
 }
 
-/// Behind a gate, it reads the last 4 KiB alone.
+/// Emulates `ferry_check`. With a gate, it checks only the last 4 KiB of a slot, like the real kernel.
 pub(crate) fn check(args: PatternArgs, mut slots: u64) -> Work {
     let deadline = Instant::now() + Duration::from_millis(10);
     let wanted = if args.gate == 0 { usize::MAX } else { 512 };

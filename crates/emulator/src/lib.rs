@@ -1,11 +1,12 @@
-//! Stand-ins for `libcuda.so`, libibverbs and GDRCopy, so that every path can be tested with no hardware. They
-//! are one library under several names. The last two also work with a real GPU.
+//! Emulators of the CUDA driver, NVML, libibverbs and GDRCopy, so that every transport can be tested without hardware.
+//! They are one shared library that tests install under several names. The emulated libibverbs and GDRCopy also work
+//! with a real GPU.
 //!
-//! The GPU takes every liberty that CUDA allows. Work starts late, streams overtake one another, and a
-//! copy lands piecemeal in a random order, so a missing wait shows as wrong bytes. Device addresses
-//! fault on the CPU, and a GPU access to freed or unregistered memory is a sticky error.
+//! The emulated GPU behaves as adversarially as CUDA allows. Work starts late, streams overtake one another, and a copy
+//! arrives in chunks in random order, so missing synchronization shows up as wrong bytes. Device addresses fault on the
+//! CPU, and a GPU access to freed or unregistered memory is a sticky error.
 //!
-//! It does not run PTX: `kernels.rs` restates the kernels, and the real ones need a real GPU.
+//! The emulator does not execute PTX. `kernels.rs` reimplements the kernels, and only a real GPU tests the real ones.
 
 mod adapter;
 mod api;
@@ -20,7 +21,7 @@ mod streams;
 pub use machine::Emulator;
 pub use peripherals::{Backend, Network, Peripherals, Trouble};
 
-/// A `CUresult`.
+/// A `CUresult` status code. The constants below are the `CUDA_ERROR_*` values that the emulator returns.
 type Status = u32;
 
 const INVALID_VALUE: Status = 1;

@@ -1,4 +1,4 @@
-//! The emulated machine: described by a test, and read back inside the process under test.
+//! The configuration of the emulated GPUs. A test passes it to the process under test in an environment variable.
 
 use std::os::unix::fs::symlink;
 use std::process::Command;
@@ -10,35 +10,36 @@ use tempfile::TempDir;
 
 const VARIABLE: &str = "FERRY_EMULATED_MACHINE";
 
-/// What the stand-in driver reports.
+/// The properties of the emulated GPUs and their driver.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Emulator {
-    /// How many GPUs there are.
+    /// The number of GPUs.
     pub gpus: u32,
-    /// Whether they reach one another's memory.
+    /// Whether the GPUs have P2P access to one another.
     pub peer_access: bool,
-    /// How many NVLinks each has to a switch.
+    /// The number of NVLinks from each GPU to an NVSwitch.
     pub nvlinks: u32,
-    /// The driver's CUDA version, as `cuDriverGetVersion` gives it.
+    /// The driver's CUDA version, as `cuDriverGetVersion` returns it.
     pub version: u32,
-    /// After how many operations the GPU faults; 0 for never.
+    /// The number of the enqueued operation that faults, counting from 1. With 0, the GPU never faults.
     pub fault_after: u32,
-    /// The free bytes of each GPU's BAR1.
+    /// The free size of each GPU's BAR1, in bytes.
     pub bar1: u64,
-    /// Whether an adapter's writes show without a flush.
+    /// Whether RDMA writes are visible to the GPU without a flush.
     pub orders_writes: bool,
-    /// Whether a real adapter can register device addresses, as a peer-memory module lets it. They then no
-    /// longer fault on the CPU.
+    /// Whether a real HCA can register device addresses, as with a peer-memory module. Device addresses are then host
+    /// addresses, and do not fault on the CPU.
     pub peer_memory: bool,
 }
 
+/// The configuration that the test passed to this process.
 pub(crate) static MACHINE: LazyLock<Emulator> = LazyLock::new(|| {
     let text = env::var(VARIABLE).expect("the emulator is only for tests, which describe its machine");
     serde_json::from_str(&text).expect("a machine")
 });
 
 impl Emulator {
-    /// A healthy machine whose GPUs reach one another.
+    /// Returns a fault-free configuration with `gpus` GPUs that have P2P access to one another.
     pub const fn with_gpus(gpus: u32) -> Self {
         Self {
             gpus,
@@ -52,7 +53,7 @@ impl Emulator {
         }
     }
 
-    /// Makes `command` load the stand-in as its driver. Keep the folder until the command ends.
+    /// Makes `command` load the emulator as its CUDA driver and NVML. Keep the directory until the command has exited.
     #[must_use]
     pub fn install(self, command: &mut Command) -> TempDir {
         command.env(VARIABLE, serde_json::to_string(&self).expect("plain data"));
@@ -60,10 +61,10 @@ impl Emulator {
     }
 }
 
-/// Puts this library first on the library path of `command`, under these names.
+/// Links this library under each of `names` in a new directory, and prepends that to the command's `LD_LIBRARY_PATH`.
 pub(crate) fn install_as(names: &[&str], command: &mut Command) -> TempDir {
     const PATH: &str = "LD_LIBRARY_PATH";
-    // Cargo leaves the library beside the test programs that depend on it.
+    // Cargo puts the library in the same directory as the test executables that depend on it.
     let library = env::current_exe().expect("a test program").with_file_name("libferrybench_emulator.so");
     let library = fs::canonicalize(library).expect("the emulator's library is built");
     let folder = tempfile::tempdir().expect("a temporary folder");
@@ -75,7 +76,7 @@ pub(crate) fn install_as(names: &[&str], command: &mut Command) -> TempDir {
     folder
 }
 
-/// Whether the GPU of this process is the emulated one.
+/// Returns whether this process uses the emulated GPU instead of a real one.
 pub(crate) fn is_emulated() -> bool {
     env::var_os(VARIABLE).is_some()
 }

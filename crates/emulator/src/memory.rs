@@ -1,4 +1,4 @@
-//! The emulated GPU's address space.
+//! The emulated GPU's address space: allocations, registered host memory, CUDA IPC and bounds-checked access.
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
@@ -14,29 +14,30 @@ use crate::machine::MACHINE;
 use crate::{ILLEGAL_ADDRESS, INVALID_CONTEXT, INVALID_VALUE, OUT_OF_MEMORY, PEER_ACCESS_UNSUPPORTED, Status};
 
 pub(crate) const CAPACITY: u64 = 16 << 30;
-/// Device addresses start above those that a CPU can use.
+/// The lowest device address. It is above the addresses that the CPU can access, so a CPU access faults.
 pub(crate) const FIRST_DEVICE_ADDRESS: u64 = 1 << 52;
-/// CUDA aligns an allocation to 256 bytes, and promises no more.
+/// The offset of every allocation from a page boundary, in bytes. CUDA guarantees only 256-byte alignment.
 const MISALIGNMENT: u64 = 512;
-/// New device memory holds junk.
+/// The initial value of every byte of device memory, which CUDA does not zero.
 const JUNK: u8 = 0xA5;
 
-/// The process, its descriptor and its GPU, padded to the size of a `CUipcMemHandle`.
+/// The owner's PID, file descriptor and GPU index, padded to the size of a `CUipcMemHandle`.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(crate) struct IpcHandle([u32; 16]);
 
 struct Range {
     len: u64,
-    /// Where the bytes really are.
+    /// The host address at which the bytes are stored.
     host: u64,
+    /// The memfd and mapping that back device or managed memory. It is `None` for registered host memory.
     device: Option<(File, MmapRaw)>,
     sync_memops: bool,
 }
 
 #[derive(Default)]
 pub(crate) struct Memory {
-    /// The GPU whose context is current.
+    /// The index of the GPU whose context is current.
     pub(crate) gpu: u32,
     ranges: BTreeMap<u64, Range>,
 }
@@ -56,7 +57,8 @@ impl Memory {
         Ok(address)
     }
 
-    /// Like the real driver, this hands out the address of a freed allocation again.
+    /// Maps `file` as GPU memory and returns its address. Like the real driver, it reuses the addresses of freed
+    /// allocations.
     fn map(&mut self, file: File, managed: bool) -> Result<u64, Status> {
         let map = MmapRaw::map_raw(&file).map_err(|_| OUT_OF_MEMORY)?;
         let (len, host) = (map.len() as u64 - MISALIGNMENT, map.as_mut_ptr() as u64 + MISALIGNMENT);
@@ -67,7 +69,7 @@ impl Memory {
         Ok(address)
     }
 
-    /// Its pages are never given back.
+    /// Allocates and registers host memory for `cuMemHostAlloc`. The memory is never freed.
     pub(crate) fn allocate_on_host(&mut self, len: u64) -> Result<u64, Status> {
         let start = vec![0_u8; len as usize].leak().as_mut_ptr() as u64;
         self.register(start, len).map(|()| start)
@@ -83,14 +85,14 @@ impl Memory {
         self.ranges.remove(&address).map(drop).ok_or(INVALID_VALUE)
     }
 
-    /// The start and the length of the device allocation that holds `address`, and its `SYNC_MEMOPS`.
+    /// Returns the start, the length and the `SYNC_MEMOPS` flag of the device allocation that contains `address`.
     pub(crate) fn allocation(&mut self, address: u64) -> Result<(u64, u64, &mut bool), Status> {
         let holder = self.ranges.range_mut(..=address).next_back();
         let holder = holder.filter(|(start, range)| range.device.is_some() && address < **start + range.len);
         holder.map(|(&start, range)| (start, range.len, &mut range.sync_memops)).ok_or(INVALID_VALUE)
     }
 
-    /// Stands for the dma-buf of whole host pages of one allocation.
+    /// Returns a memfd that represents the dma-buf of a range. The range must be whole host pages of one allocation.
     pub(crate) fn dma_buf(&mut self, address: u64, len: u64) -> Result<i32, Status> {
         let (start, room, _) = self.allocation(address)?;
         if !(address | len).is_multiple_of(4096) || address + len > start + room {
@@ -119,7 +121,7 @@ impl Memory {
         self.map(file.map_err(|_| INVALID_VALUE)?, false)
     }
 
-    /// Where the bytes of a range are, if the GPU may touch it now.
+    /// Translates a GPU address range into a host pointer. Fails unless the range is allocated or registered.
     pub(crate) fn pointer(&self, address: u64, len: u64) -> Result<*mut u8, Status> {
         match self.ranges.range(..=address).next_back() {
             Some((start, range)) if address + len <= start + range.len => Ok((range.host + address - start) as *mut u8),
@@ -136,19 +138,19 @@ impl Memory {
     }
 
     pub(crate) fn read(&self, address: u64, bytes: &mut [u8]) -> Result<(), Status> {
-        // SAFETY: the range is mapped.
+        // SAFETY: `pointer` has checked that the range is mapped.
         unsafe { ptr::copy(self.pointer(address, bytes.len() as u64)?, bytes.as_mut_ptr(), bytes.len()) };
         Ok(())
     }
 
     pub(crate) fn write(&self, address: u64, bytes: &[u8]) -> Result<(), Status> {
-        // SAFETY: the range is mapped.
+        // SAFETY: `pointer` has checked that the range is mapped.
         unsafe { ptr::copy(bytes.as_ptr(), self.pointer(address, bytes.len() as u64)?, bytes.len()) };
         Ok(())
     }
 
     pub(crate) fn copy(&self, to: u64, from: u64, len: u64) -> Result<(), Status> {
-        // SAFETY: both ranges are mapped.
+        // SAFETY: `pointer` has checked that both ranges are mapped.
         unsafe { ptr::copy(self.pointer(from, len)?, self.pointer(to, len)?, len as usize) };
         Ok(())
     }

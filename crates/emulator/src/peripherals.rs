@@ -1,4 +1,5 @@
-//! The emulated adapters and GDRCopy: described by a test, and read back inside the process under test.
+//! The configuration of the emulated HCAs and GDRCopy. A test passes it to the process under test in an environment
+//! variable.
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -13,75 +14,75 @@ use crate::machine::install_as;
 const VARIABLE: &str = "FERRY_EMULATED_PERIPHERALS";
 pub(crate) const ADAPTERS: [&str; 2] = ["emu0", "emu1"];
 
-/// What the stand-ins for libibverbs and libgdrapi find.
+/// The properties of the emulated libibverbs and GDRCopy.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Peripherals {
-    /// What two adapters, `emu0` and `emu1`, are on, unless there are none.
+    /// The link layer of the two HCAs, `emu0` and `emu1`. With `None`, there are no HCAs.
     pub network: Option<Network>,
-    /// Whether they take a dma-buf.
+    /// Whether the HCAs can register a dma-buf.
     pub dma_buf: bool,
-    /// Whether they take device addresses.
+    /// Whether the HCAs can register device memory by its address, as with `nvidia-peermem`.
     pub peer_memory: bool,
-    /// With none, the library does not open.
+    /// The backend of GDRCopy. With `None`, `gdr_open` fails.
     pub gdrcopy: Option<Backend>,
-    /// What is wrong with them.
+    /// The fault to inject, if any.
     pub trouble: Option<Trouble>,
 }
 
-/// A link layer.
+/// The link layer of the emulated HCAs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Network {
-    /// Addressed by LID.
+    /// InfiniBand, on which ports are addressed by LID.
     InfiniBand,
-    /// Of its four GIDs, only the last leads anywhere.
+    /// RoCE with four GIDs on each port, of which only the last is routable.
     Roce,
 }
 
-/// How GDRCopy reaches the GPU.
+/// The mechanism by which GDRCopy maps device memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Backend {
-    /// Through its kernel module.
+    /// GDRCopy's own kernel module, `gdrdrv`.
     Gdrdrv,
-    /// Through the GPU's driver.
+    /// A dma-buf that the GPU driver exports.
     DmaBuf,
 }
 
-/// Something that goes wrong on real clusters.
+/// A fault that occurs on real clusters and that the emulator can inject.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Trouble {
     /// No port is active.
     PortsDown,
-    /// The port of `emu0` is active, but nothing reaches it.
+    /// The port of `emu0` is active, but no packets reach it.
     FirstUnplugged,
-    /// The network passes only traffic class 106 at service level 3.
+    /// The network drops all packets except those with traffic class 106 and service level 3.
     OneClass,
-    /// A bridge keeps the adapters from device memory.
+    /// ACS on a PCIe bridge blocks the HCAs' access to device memory.
     Acs,
-    /// They refuse a registration above the memlock limit, for root too.
+    /// The HCAs reject a registration that exceeds the memlock limit, even for root.
     Memlock,
-    /// They refuse host memory that the GPU has pinned.
+    /// The HCAs cannot register host memory that CUDA has pinned.
     Pinned,
-    /// GDRCopy's reads flip a bit.
+    /// Every GDRCopy read flips one bit.
     BadReads,
-    /// Its writes do.
+    /// Every GDRCopy write flips one bit.
     BadWrites,
 }
 
-/// With the folder that stands for sysfs and for the network.
+/// The configuration that the test passed to this process, and the directory with the mock sysfs and the QPs' sockets.
 pub(crate) static PERIPHERALS: LazyLock<(Peripherals, PathBuf)> = LazyLock::new(|| {
     let text = env::var(VARIABLE).expect("the emulator is only for tests, which describe its peripherals");
     serde_json::from_str(&text).expect("peripherals")
 });
 
-/// What tells ferrybench that nothing measured through this library is a result.
+/// The marker symbol by which ferrybench recognizes an emulated library, and marks measurements as not being results.
 #[allow(unsafe_code)]
 #[unsafe(no_mangle)]
 extern "C" fn ferrybench_stand_in() {}
 
 impl Peripherals {
-    /// A machine that has none.
+    /// A node with no HCAs and no usable GDRCopy.
     pub const NONE: Self = Self { network: None, dma_buf: false, peer_memory: false, gdrcopy: None, trouble: None };
-    /// One on which everything works.
+    /// A node with InfiniBand HCAs, both kinds of GPUDirect RDMA registration, GDRCopy, and no faults.
     pub const ALL: Self = Self {
         network: Some(Network::InfiniBand),
         dma_buf: true,
@@ -90,13 +91,13 @@ impl Peripherals {
         trouble: None,
     };
 
-    /// Makes `command` load the stand-ins. Keep the folder until the command ends.
+    /// Makes `command` load the emulated libibverbs and GDRCopy. Keep the directory until the command has exited.
     #[must_use]
     pub fn install(self, command: &mut Command) -> TempDir {
         self.install_beside(command, false, false)
     }
 
-    /// The same, but leaves libibverbs or GDRCopy to the system.
+    /// Works like [`install`](Self::install), but lets `command` load the system's real libibverbs or GDRCopy.
     #[must_use]
     pub fn install_beside(self, command: &mut Command, real_verbs: bool, real_gdrcopy: bool) -> TempDir {
         let names = [(!real_verbs).then_some("libibverbs.so.1"), (!real_gdrcopy).then_some("libgdrapi.so.2")];
@@ -113,7 +114,7 @@ impl Peripherals {
     }
 }
 
-/// Ends the process under test, which has broken a library's contract.
+/// Aborts the process under test unless `condition` holds. `rule` states the part of the API contract that it tests.
 pub(crate) fn insist(condition: bool, rule: &str) {
     if !condition {
         eprintln!("the contract of an emulated library is broken: {rule}");

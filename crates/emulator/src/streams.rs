@@ -1,4 +1,4 @@
-//! The emulated GPU's scheduler: a thread that advances a randomly chosen stream by a small step.
+//! The emulated GPU's streams and scheduler. A background thread repeatedly advances a random stream by one small step.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::Ordering::Release;
@@ -11,8 +11,10 @@ use crate::memory::Memory;
 use crate::{ILLEGAL_ADDRESS, INVALID_VALUE, Status};
 
 const PAUSE: Duration = Duration::from_micros(20);
-/// How long queued copies may lie before they start. It dwarfs the time that a check takes.
+/// The maximum delay before an enqueued copy starts. It is much longer than a check takes, so a check that does not
+/// wait for the copy sees wrong bytes.
 const LONGEST_DELAY_MICROSECONDS: u64 = 600;
+/// The number of bytes that a copy transfers in one step.
 const PIECE: u64 = 24 << 10;
 
 pub(crate) const DEFAULT_STREAM: usize = 0;
@@ -21,19 +23,21 @@ static DEVICE: LazyLock<Mutex<Device>> =
     LazyLock::new(|| Mutex::new(Device { streams: [(DEFAULT_STREAM, Stream::new(true))].into(), ..Device::default() }));
 static WORKER: LazyLock<Thread> = LazyLock::new(|| thread::spawn(work).thread().clone());
 
+/// The outcome of one step of an operation.
 pub(crate) enum Step {
     Waiting,
     Moved,
     Done,
 }
 
-/// An operation in a stream, which takes one small step each time it is called.
+/// An operation in a stream. Each call performs one small step of it.
 pub(crate) type Work = Box<dyn FnMut(&Memory) -> Result<Step, Status> + Send>;
 
 pub(crate) struct Stream {
-    /// Whether the default stream waits for it.
+    /// Whether this is a blocking stream, which the default stream waits for.
     blocking: bool,
     queue: VecDeque<Work>,
+    /// The number of operations that have completed.
     pub(crate) finished: usize,
 }
 
@@ -41,20 +45,20 @@ pub(crate) struct Stream {
 pub(crate) struct Device {
     pub(crate) memory: Memory,
     pub(crate) streams: BTreeMap<usize, Stream>,
-    /// Some streams, and how many operations each must have finished.
+    /// For each event, the streams that it waits for, each with the number of operations that must have completed.
     pub(crate) events: Vec<Vec<(usize, usize)>>,
     fault: Option<Status>,
     operations: u32,
 }
 
-/// The device, unless it has faulted.
+/// Locks and returns the device. Once the device has faulted, it returns that sticky error instead.
 pub(crate) fn device() -> Result<MutexGuard<'static, Device>, Status> {
     let device = DEVICE.lock().expect("the emulator has not panicked");
     device.fault.map_or(Ok(device), Err)
 }
 
-/// Blocks until the streams that `which` picks are idle. The caller does their work meanwhile, so
-/// that a check on one stream is quick beside the late copies of another.
+/// Blocks until the streams that `which` selects are idle. The calling thread executes their work meanwhile, so that a
+/// check on one stream finishes before the delayed copies on another.
 pub(crate) fn finish(which: impl Fn(usize) -> bool) -> Result<(), Status> {
     loop {
         let mut device = device()?;
@@ -88,6 +92,7 @@ impl Stream {
         Self { blocking, queue: VecDeque::new(), finished: 0 }
     }
 
+    /// Returns the number of operations that have ever been enqueued.
     pub(crate) fn queued(&self) -> usize {
         self.finished + self.queue.len()
     }
@@ -98,7 +103,8 @@ impl Device {
         self.streams.get_mut(&stream).ok_or(INVALID_VALUE)
     }
 
-    /// The work that an event on this stream comes after.
+    /// Returns the streams that an event recorded now on stream `id` waits for, each with its count of enqueued
+    /// operations.
     pub(crate) fn marks(&self, id: usize) -> Vec<(usize, usize)> {
         let awaited =
             self.streams.iter().filter(|&(&other, stream)| other == id || (id == DEFAULT_STREAM && stream.blocking));
@@ -117,7 +123,7 @@ impl Device {
         self.streams.iter().filter(|(_, stream)| !stream.queue.is_empty()).map(|(&id, _)| id)
     }
 
-    /// Advances one of `streams`, and says whether any could move.
+    /// Advances one of `streams` by a step, and returns whether any of them could advance.
     fn step(&mut self, mut streams: Vec<usize>) -> bool {
         fastrand::shuffle(&mut streams);
         for id in streams {
@@ -137,7 +143,7 @@ impl Device {
     }
 }
 
-/// Evenly spaced messages.
+/// A batch of `count` evenly spaced messages of `len` bytes to copy.
 pub(crate) struct Copies {
     pub(crate) dst: u64,
     pub(crate) src: u64,
@@ -147,7 +153,7 @@ pub(crate) struct Copies {
     pub(crate) src_stride: u64,
 }
 
-/// Copies that start late and land in pieces, in any order.
+/// Returns an operation that starts after a random delay, and copies the messages in chunks in random order.
 pub(crate) fn copy(copies: Copies) -> Work {
     let Copies { dst, src, len, count, dst_stride, src_stride } = copies;
     let start = late();
@@ -166,7 +172,7 @@ pub(crate) fn copy(copies: Copies) -> Work {
     })
 }
 
-/// One step, which starts as late as a copy.
+/// Returns an operation that runs `step` once, after the same random delay as a copy.
 pub(crate) fn once(step: impl Fn(&Memory) -> Result<(), Status> + Send + 'static) -> Work {
     let start = late();
     Box::new(move |memory| if Instant::now() < start { Ok(Step::Waiting) } else { step(memory).map(|()| Step::Done) })
@@ -176,7 +182,8 @@ fn late() -> Instant {
     Instant::now() + Duration::from_micros(fastrand::u64(LONGEST_DELAY_MICROSECONDS / 4..LONGEST_DELAY_MICROSECONDS))
 }
 
-/// The part of a copy from pageable memory that is left when the call returns. It outlasts other copies.
+/// Returns the part of a copy from pageable memory that remains when `cuMemcpyHtoD` returns. Its delay is longer than
+/// that of any other copy.
 pub(crate) fn upload(address: u64, bytes: Vec<u8>) -> Work {
     let start = Instant::now() + Duration::from_micros(4 * LONGEST_DELAY_MICROSECONDS);
     Box::new(move |memory| {
@@ -191,7 +198,7 @@ pub(crate) fn store(address: u64, value: u64) -> Work {
     })
 }
 
-/// `first`, and once that is done `second`.
+/// Returns an operation that runs `first` to completion and then runs `second`.
 pub(crate) fn then(first: Work, mut second: Work) -> Work {
     let mut first = Some(first);
     Box::new(move |memory| match first.as_mut().map(|work| work(memory)).transpose()? {

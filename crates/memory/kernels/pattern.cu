@@ -1,25 +1,26 @@
-// Fills and checks slots of the payload pattern. src/pattern/mod.rs defines the pattern, and
-// src/cuda/abi.rs mirrors every struct here.
+// Kernels that fill slots with the payload pattern and check them. The pattern must match the Rust type `Pattern`, and
+// src/cuda/abi.rs mirrors the argument and result structs.
 
 typedef unsigned long long u64;
 typedef unsigned int u32;
 
 constexpr u64 GUARD = 256;
-constexpr u64 PATIENCE = 20000000;  // cycles: about 10 ms
+constexpr u64 GATE_TIMEOUT = 20000000;  // In clock cycles, about 10 ms.
 constexpr u64 GOLDEN = 0x9E3779B97F4A7C15ull;
 
 struct PatternArgs {
   u64 base, stride, len, series, first_message;
-  u64 invert;    // fill: the bits to flip in every word
-  u64 delay;     // fill: cycles to spend before the first write
-  u64 findings;  // check: one Finding a slot, zeroed
-  u64 failed;    // check: a word in host memory
-  u64 gate;      // check: null, or a word in host memory to wait for
+  u64 invert;    // For ferry_fill: the mask to XOR into every word.
+  u64 delay;     // For ferry_fill: the clock cycles to spin before the first write.
+  u64 findings;  // For ferry_check: the address of one zeroed SlotFinding for each slot.
+  u64 failed;    // For ferry_check: the address of a host flag that is set on any mismatch.
+  u64 gate;      // For ferry_check: the address of a host flag to wait for, or 0.
 };
 
-struct Finding {
-  // Four quarters of the first bad word, each below the word's complemented index, so that the
-  // maxima agree on one word and keep the bytes as they were when read.
+// The mismatches in one slot. `end` is the byte offset just past the last wrong byte.
+struct SlotFinding {
+  // The four 16-bit parts of the first wrong word, each with the complement of the word's index in the upper bits. All
+  // four atomicMax operations therefore select the same word, and keep its bytes as they were when read.
   u64 first[4];
   u64 end, bad_bytes;
 };
@@ -39,14 +40,14 @@ struct Key {
   }
 };
 
-// Ones in the bytes of a word that lie outside the payload.
+// Returns a mask of the bytes of word `index` that lie outside the message.
 __device__ u64 guard_mask(u64 index, u64 len) {
   u64 at = index * 8, end = GUARD + len;
   if (at < GUARD || at >= end) return ~0ull;
   return end - at >= 8 ? 0 : ~0ull << (8 * (end - at));
 }
 
-// A slot may start at any byte. One that is not aligned goes byte by byte.
+// Stores 16 bytes. A slot may start at any byte, so an unaligned address is written one byte at a time.
 __device__ void store_pair(unsigned char* at, u64 low, u64 high) {
   if ((u64)at % 16 == 0) {
     *(ulonglong2*)at = make_ulonglong2(low, high);
@@ -62,7 +63,7 @@ __device__ ulonglong2 load_pair(const unsigned char* at) {
   return pair;
 }
 
-// blockIdx.y is the slot.
+// Writes the pattern to each slot. blockIdx.y is the index of the slot.
 extern "C" __global__ void ferry_fill(PatternArgs a) {
   Key key(a.series, a.first_message + blockIdx.y);
   unsigned char* slot = (unsigned char*)(a.base + blockIdx.y * a.stride);
@@ -72,17 +73,17 @@ extern "C" __global__ void ferry_fill(PatternArgs a) {
     store_pair(slot + 16 * i, key.word(2 * i) ^ a.invert, key.word(2 * i + 1) ^ a.invert);
 }
 
-// Whether the host opens the gate before the block runs out of patience.
+// Waits for the host to set the flag at `gate`, and returns whether it did so before the timeout.
 __device__ bool gate_opens(u64 gate) {
   u64 open = 0;
   if (threadIdx.x == 0)
-    for (u64 since = clock64(); !open && clock64() - since < PATIENCE;)
+    for (u64 since = clock64(); !open && clock64() - since < GATE_TIMEOUT;)
       asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(open) : "l"(gate) : "memory");
   return __syncthreads_or(open != 0);
 }
 
-// Reads from the last byte of the last slot backwards, to meet a copy that is still under way.
-// Behind a gate, it reads only as much as its threads take in one go.
+// Checks the slots backwards from the last byte of the last slot, to catch a copy that is still in progress. With a
+// gate, it checks only the last 16 bytes times the number of threads in a block.
 extern "C" __global__ void ferry_check(PatternArgs a) {
   u64 s = gridDim.y - 1 - blockIdx.y, pairs = a.stride / 16;
   Key key(a.series, a.first_message + s);
@@ -105,7 +106,7 @@ extern "C" __global__ void ferry_check(PatternArgs a) {
     compare(2 * pair, got.x);
   }
   if (!bad_bytes) return;
-  Finding* finding = (Finding*)a.findings + s;
+  SlotFinding* finding = (SlotFinding*)a.findings + s;
   for (int q = 0; q < 4; q++) atomicMax(&finding->first[q], ~first << 16 | (actual >> (16 * q) & 0xFFFF));
   atomicMax(&finding->end, end);
   if (atomicAdd(&finding->bad_bytes, bad_bytes) == 0) *(volatile u64*)a.failed = 1;

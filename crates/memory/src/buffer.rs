@@ -1,7 +1,7 @@
-//! One handle for every kind of memory.
+//! [`Buffer`], the one handle for pageable, pinned, device and managed memory, and its export to other processes.
 //!
-//! Another process or a GPU may write a buffer at any time, so its bytes are only ever copied in
-//! and out: no Rust reference to them exists, other than to atomics.
+//! Another process or a GPU may write to a buffer at any time. Its bytes are therefore only copied in and out, and the
+//! only Rust references into a buffer are references to atomics.
 #![allow(unsafe_code)]
 
 use std::ops::Deref;
@@ -17,52 +17,53 @@ use crate::host::{Mapping, SharedFile};
 
 const UNREACHED: &str = "the CPU cannot reach this buffer";
 
-/// Where a buffer lives.
+/// The kind of memory that a buffer is allocated in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[strum(serialize_all = "lowercase")]
 pub enum MemoryKind {
-    /// Private host memory, as `malloc` gives it.
+    /// Private host memory that is not page-locked, like memory from `malloc`.
     Pageable,
-    /// Shared host memory, page-locked by each process whose GPU reaches it.
+    /// Shared host memory. Each process whose GPU accesses it page-locks it with `cuMemHostRegister`.
     Pinned,
-    /// A GPU's own memory.
+    /// GPU memory from `cuMemAlloc`.
     Device,
-    /// CUDA's managed memory.
+    /// CUDA managed (unified) memory from `cuMemAllocManaged`.
     Managed,
 }
 
 impl MemoryKind {
-    /// Whether this is host memory, for the CPU to read and write.
+    /// Returns whether this is pageable or pinned host memory.
     pub fn is_host(self) -> bool {
         matches!(self, Self::Pageable | Self::Pinned)
     }
 }
 
-/// A handle to memory, which is freed with the last handle.
+/// A reference-counted handle to an allocation. The memory is freed when the last clone is dropped.
 #[derive(Clone)]
 pub struct Buffer {
     address: u64,
     size: usize,
     kind: MemoryKind,
-    /// Whether this process can load and store at that address.
+    /// Whether this is host memory that is mapped into this process, so that the CPU accesses it at `address`.
     is_mapped: bool,
     backing: Rc<Backing>,
 }
 
+/// The resource that owns the memory of a buffer.
 enum Backing {
-    // The lock comes first, to be dropped before its pages.
+    // The registration is declared first so that it is dropped before its pages are unmapped.
     Host {
         lock: Option<PageLock>,
         mapping: Mapping,
     },
     Gpu(Allocation),
-    /// The pageable memory of another process, which only the system can copy.
+    /// Pageable memory of another process, which is accessible only with cross-memory attach (CMA).
     Distant {
         process: u32,
     },
 }
 
-/// What another process on this node needs to map a buffer.
+/// A serializable descriptor that another process on the same node passes to [`Buffer::import`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Export(Exported);
 
@@ -73,18 +74,18 @@ enum Exported {
     Private { process: u32, address: u64, size: usize },
 }
 
-/// An offset in a buffer, and the distance from there to each further message.
+/// The position of evenly spaced messages in a buffer.
 #[derive(Clone, Copy)]
 pub struct Place<'a> {
-    /// The buffer.
+    /// The buffer that contains the messages.
     pub buffer: &'a Buffer,
-    /// Where the first message starts.
+    /// The offset of the first message, in bytes.
     pub offset: usize,
-    /// From one message's start to the next; 0 puts them all on the same bytes.
+    /// The distance between the starts of consecutive messages, in bytes. With 0, all messages use the same bytes.
     pub stride: usize,
 }
 
-/// An atomic word in host memory, which keeps its buffer alive.
+/// An atomic 64-bit word in a host buffer, used as a counter or a flag. The handle keeps its buffer alive.
 #[derive(Clone)]
 pub struct Word {
     address: u64,
@@ -92,7 +93,8 @@ pub struct Word {
 }
 
 impl Buffer {
-    /// Allocates `size` bytes. `gpu` holds device and managed memory, and page-locks pinned memory.
+    /// Allocates `size` bytes, and at least one. Device and managed memory are allocated on `gpu`, which they require.
+    /// Pinned memory is page-locked only if `gpu` is given.
     pub fn new(kind: MemoryKind, size: usize, gpu: Option<&Gpu>) -> Result<Self> {
         let size = size.max(1);
         let what = format!("allocate {size} bytes of {kind} memory");
@@ -108,8 +110,10 @@ impl Buffer {
         }
     }
 
-    /// Maps another process's buffer, for `gpu` too if there is one. Drop it before its owner does.
-    /// A pageable one serves only for [`copy_across`](crate::Copies::copy_across).
+    /// Maps a buffer that another process has exported, and makes it accessible to `gpu` if one is given.
+    ///
+    /// Drop the result before the owner frees the buffer. A pageable buffer is not mapped, and can be used only with
+    /// [`copy_with_cma`](crate::CopyBatch::copy_with_cma).
     pub fn import(export: &Export, gpu: Option<&Gpu>) -> Result<Self> {
         match (&export.0, gpu) {
             (Exported::Host(file), _) => {
@@ -142,7 +146,7 @@ impl Buffer {
         Self { address: allocation.address(), size, kind, is_mapped: false, backing: Rc::new(Backing::Gpu(allocation)) }
     }
 
-    /// Describes a buffer that is not managed to another process.
+    /// Returns a descriptor with which another process can import this buffer. Managed memory cannot be exported.
     pub fn export(&self) -> Result<Export> {
         let exported = match &*self.backing {
             Backing::Host { mapping, .. } => Some(mapping.shared_file().map_or(
@@ -160,27 +164,27 @@ impl Buffer {
         exported.map(Export).ok_or_else(private)
     }
 
-    /// Its length in bytes.
+    /// Returns the size in bytes.
     pub fn size(&self) -> usize {
         self.size
     }
 
-    /// The address of its first byte, which a later buffer may have too.
+    /// Returns the address of the first byte. A later buffer may get the same address once this one is freed.
     pub fn start(&self) -> u64 {
         self.address
     }
 
-    /// Where it lives.
+    /// Returns the kind of memory that the buffer is allocated in.
     pub fn kind(&self) -> MemoryKind {
         self.kind
     }
 
-    /// The place at `offset`, for one message.
+    /// Returns the position of a single message at byte `offset`.
     pub fn at(&self, offset: usize) -> Place<'_> {
         Place { buffer: self, offset, stride: 0 }
     }
 
-    /// Copies `bytes` in, and returns when they are there.
+    /// Copies `bytes` into the buffer at `offset`, and waits until the copy is complete.
     #[inline]
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         let to = self.address(offset, bytes.len());
@@ -194,7 +198,7 @@ impl Buffer {
         Ok(())
     }
 
-    /// Copies bytes out, without waiting for any other work on the GPU.
+    /// Copies from the buffer at `offset` into `bytes`. It does not wait for work on the transports' streams.
     #[inline]
     pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
         let (from, to, len) = (self.address(offset, bytes.len()), bytes.as_mut_ptr(), bytes.len());
@@ -208,15 +212,15 @@ impl Buffer {
         Ok(())
     }
 
-    /// Copies from host to device memory as `cudaMemcpy` does. From pageable memory, that may return before the
-    /// bytes are there: see [`sync_memops`](Self::sync_memops).
+    /// Copies from host memory into this device buffer with `cuMemcpyHtoD`, as `cudaMemcpy` does. From pageable memory,
+    /// the call may return before the data has reached the GPU: see [`sync_memops`](Self::sync_memops).
     pub fn upload(&self, offset: usize, from: Place, len: usize) -> Result<()> {
         let (to, from) = (self.address(offset, len), from.buffer.host_pointer(from.offset, len));
-        // SAFETY: both ranges are inside buffers, which wait for the GPU before they go.
+        // SAFETY: both ranges are inside live buffers, and a device buffer synchronizes the GPU before it is freed.
         unsafe { self.device_memory()?.gpu().upload(to, from, len) }
     }
 
-    /// The GPU that holds it.
+    /// Returns the GPU of a device or managed buffer.
     pub(crate) fn holder(&self) -> Option<&Gpu> {
         match &*self.backing {
             Backing::Host { .. } | Backing::Distant { .. } => None,
@@ -224,28 +228,28 @@ impl Buffer {
         }
     }
 
-    /// The other process whose private memory it is.
+    /// Returns the PID of the owner, if this is pageable memory imported from another process.
     #[inline]
     pub(crate) fn owner(&self) -> Option<u32> {
         if let Backing::Distant { process } = *self.backing { Some(process) } else { None }
     }
 
-    /// The whole of a host buffer as atomic words.
+    /// Returns the whole buffer as atomic words. Panics unless it is mapped host memory.
     #[inline]
     pub fn words(&self) -> &[AtomicU64] {
         let start = self.host_pointer(0, self.size).cast();
-        // SAFETY: the mapping is page-aligned, initialised and lives as long as `self`, and atomics
+        // SAFETY: the mapping is page-aligned, initialized and lives as long as `self`, and atomics
         // may change under a shared reference.
         unsafe { std::slice::from_raw_parts(start, self.size / 8) }
     }
 
-    /// A handle to the aligned word at byte `offset` of a host buffer.
+    /// Returns a handle to the word at byte `offset` of a host buffer. The offset must be a multiple of 8.
     pub fn word(&self, offset: usize) -> Word {
         assert!(offset.is_multiple_of(8), "a word at offset {offset} is not aligned");
         Word { address: self.host_pointer(offset, 8) as u64, buffer: self.clone() }
     }
 
-    /// The memory of a device buffer, which is all that an adapter or GDRCopy can pin.
+    /// Returns the allocation of a device buffer. Fails for other kinds, which GPUDirect RDMA and GDRCopy cannot pin.
     pub(crate) fn device_memory(&self) -> Result<&Allocation> {
         match &*self.backing {
             Backing::Gpu(allocation) if self.kind == MemoryKind::Device => Ok(allocation),
@@ -253,19 +257,21 @@ impl Buffer {
         }
     }
 
-    /// The address of a range, which must lie inside the buffer.
+    /// Returns the address of a range. Panics if the range is not inside the buffer.
     #[inline]
     pub(crate) fn address(&self, offset: usize, len: usize) -> u64 {
         assert!(offset <= self.size && len <= self.size - offset, "a range lies outside its buffer");
         self.address + offset as u64
     }
 
+    /// Returns a pointer to a range. Panics unless the range is inside the buffer and mapped for the CPU.
     #[inline]
     pub(crate) fn host_pointer(&self, offset: usize, len: usize) -> *mut u8 {
         assert!(self.is_mapped, "{UNREACHED}");
         self.address(offset, len) as *mut u8
     }
 
+    /// Returns the GPU's address of a range. Panics unless the range is inside the buffer and mapped for the GPU.
     #[inline]
     pub(crate) fn gpu_address(&self, offset: usize, len: usize) -> u64 {
         let unlocked = matches!(*self.backing, Backing::Host { lock: None, .. } | Backing::Distant { .. });
@@ -285,7 +291,7 @@ impl Deref for Word {
 
     #[inline]
     fn deref(&self) -> &AtomicU64 {
-        // SAFETY: `Buffer::word` checked the alignment and bounds, and `self.buffer` keeps it mapped.
+        // SAFETY: `Buffer::counter` checked the alignment and bounds, and `self.buffer` keeps the word mapped.
         unsafe { AtomicU64::from_ptr(self.address as *mut u64) }
     }
 }

@@ -1,4 +1,4 @@
-//! Messages to be copied between two buffers, and copying them on the host.
+//! [`CopyBatch`], which describes messages to copy between two buffers, and the ways to copy them with the CPU.
 #![allow(unsafe_code)]
 
 use std::{io, ptr};
@@ -6,51 +6,53 @@ use std::{io, ptr};
 use crate::buffer::Place;
 use crate::{cross_memory, uncached};
 
-/// Evenly spaced messages of one length, each to be copied.
+/// A batch of evenly spaced messages of equal length, each of which is copied separately.
 #[derive(Clone, Copy)]
 pub struct Copies<'a> {
-    /// Where they go.
+    /// The destination of the messages.
     pub to: Place<'a>,
-    /// Where they are.
+    /// The source of the messages.
     pub from: Place<'a>,
-    /// The bytes of each.
+    /// The length of each message, in bytes.
     pub len: usize,
-    /// How many there are.
+    /// The number of messages.
     pub count: usize,
 }
 
 impl Place<'_> {
-    /// The address at which a GPU finds the first of `count` messages, all inside the buffer.
+    /// Returns the GPU's address of the first of `count` messages. Panics unless all of them are inside the buffer.
     pub(crate) fn gpu_address(&self, len: usize, count: usize) -> u64 {
         self.buffer.gpu_address(self.offset, self.extent(len, count))
     }
 
-    /// From the first message's start to the last one's end.
+    /// Returns the number of bytes from the start of the first message to the end of the last.
     fn extent(&self, len: usize, count: usize) -> usize {
         self.stride.saturating_mul(count.saturating_sub(1)).saturating_add(len)
     }
 }
 
 impl<'a> Copies<'a> {
-    /// A single message.
+    /// Returns a batch of one message of `len` bytes.
     pub fn one(to: Place<'a>, from: Place<'a>, len: usize) -> Self {
         Self { to, from, len, count: 1 }
     }
 
-    /// Copies them between host buffers, with this thread.
+    /// Copies the messages between host buffers with `memmove`, on the calling thread.
     #[inline]
     pub fn copy_on_host(&self) {
         // SAFETY: both ranges are inside live host mappings, and `copy` allows them to overlap.
         self.host_pointers().for_each(|(from, to)| unsafe { ptr::copy(from, to, self.len) });
     }
 
-    /// The same, faster where they are too long for a core's own cache. The copies are left in no cache.
+    /// Copies the messages between host buffers with non-temporal stores, which bypass the caches. This is faster than
+    /// [`Self::copy_on_host`] for messages that do not fit in a core's own cache.
     pub fn copy_past_caches(&self) {
         // SAFETY: both ranges are inside live host mappings.
         self.host_pointers().for_each(|(from, to)| unsafe { uncached::copy(from, to, self.len) });
     }
 
-    /// As [`Self::copy_on_host`], where one of the buffers may be another process's pageable one.
+    /// Copies the messages with cross-memory attach (CMA) if one buffer is pageable memory of another process, and with
+    /// [`Self::copy_on_host`] otherwise.
     #[inline]
     pub fn copy_across(&self) -> io::Result<()> {
         let (process, ours, theirs, reads) = match (self.from.buffer.owner(), self.to.buffer.owner()) {
@@ -64,18 +66,20 @@ impl<'a> Copies<'a> {
         let (len, count) = (self.len, self.count);
         let ours = (ours.buffer.host_pointer(ours.offset, ours.extent(len, count)), ours.stride);
         let theirs = (theirs.buffer.address(theirs.offset, theirs.extent(len, count)) as *mut u8, theirs.stride);
-        // SAFETY: our range is inside a live mapping, and theirs inside a buffer that its owner has handed over.
+        // SAFETY: the local range is inside a live mapping, and the remote one is inside a buffer that its owner has
+        // exported.
         unsafe { cross_memory::copy(process, [ours, theirs], len, count, reads) }
     }
 
-    /// Where each message is, and where it goes.
+    /// Returns the source and destination pointers of each message.
     #[inline]
     fn host_pointers(&self) -> impl Iterator<Item = (*mut u8, *mut u8)> {
         let pointer = |place: Place, index| place.buffer.host_pointer(place.offset + index * place.stride, self.len);
         (0..self.count).map(move |index| (pointer(self.from, index), pointer(self.to, index)))
     }
 
-    /// The first half of each message, and the rest. They part at a multiple of 4 KiB, unless they are short.
+    /// Splits the batch into one for the first half of each message and one for the rest. The split is at a multiple of
+    /// 4 KiB, or of 64 bytes for messages shorter than 8 KiB.
     #[inline]
     pub fn halves(&self) -> [Self; 2] {
         let first = (self.len / 2) & if self.len >= 8192 { !4095 } else { !63 };

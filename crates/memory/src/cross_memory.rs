@@ -1,31 +1,32 @@
-//! Cross-memory attach, by which the system copies once between the private memories of two processes.
+//! Cross-memory attach (CMA): single-copy transfers between the private memory of two processes, with
+//! `process_vm_readv` and `process_vm_writev`.
 #![allow(unsafe_code)]
 
 use std::{array, io};
 
 use rustix::process::{PTracer, Pid, set_ptracer};
 
-/// The messages that share the cost of one system call.
+/// The maximum number of messages that one system call copies.
 const BATCH: usize = 16;
 
-/// The byte at an address of another process, if the kernel allows that.
+/// Reads one byte at `address` in another process. Callers use this to test whether the kernel permits CMA.
 pub fn read_other_process(process: u32, address: usize) -> io::Result<u8> {
     let mut byte = 0_u8;
-    // SAFETY: the call writes only the local.
+    // SAFETY: the call writes only to `byte`, and the kernel checks the remote address.
     unsafe { copy(process, [(&raw mut byte, 0), (address as *mut u8, 0)], 1, 1, true) }.map(|()| byte)
 }
 
-/// Lets one process reach into this one where Yama would not, in place of any that was named before.
+/// Permits one process to use CMA on this one despite Yama's ptrace restrictions. It replaces any earlier permission.
 pub fn admit_other_process(process: u32) {
-    // It fails where there is no Yama to ask.
+    // The call fails on kernels without Yama, where no permission is needed.
     let _ = Pid::from_raw(process as i32).map(|process| set_ptracer(PTracer::ProcessID(process)));
 }
 
-/// Copies `count` messages of `len` bytes out of another process if it `reads`, and else into it. The `places` are
-/// ours and then theirs, each as the first message's address and the stride.
+/// Copies `count` messages of `len` bytes from another process if `reads` is true, and to it otherwise. `places` holds
+/// the address of the first message and the stride, first for the local side and then for the remote side.
 ///
 /// # Safety
-/// Our place must be valid for that, and the other process must expect it.
+/// The local ranges must be valid for the copy, and the other process must expect the access to its ranges.
 pub(crate) unsafe fn copy(
     process: u32,
     places: [(*mut u8, usize); 2],
@@ -34,7 +35,7 @@ pub(crate) unsafe fn copy(
     reads: bool,
 ) -> io::Result<()> {
     let (call, mut done) = (if reads { libc::process_vm_readv } else { libc::process_vm_writev }, 0);
-    // A call moves at most 2 GiB, and so may stop inside a message.
+    // One call transfers at most 2 GiB, so it may stop in the middle of a message.
     while done < len * count {
         let (first, within) = (done / len, done % len);
         let [ours, theirs] = places.map(|(start, stride)| {
@@ -45,7 +46,7 @@ pub(crate) unsafe fn copy(
             })
         });
         let pieces = BATCH.min(count - first) as libc::c_ulong;
-        // SAFETY: the caller vouches for our messages, and the system checks the others.
+        // SAFETY: the caller guarantees the local ranges, and the kernel checks the remote ones.
         match unsafe { call(process as libc::pid_t, ours.as_ptr(), pieces, theirs.as_ptr(), pieces, 0) } {
             moved @ 1.. => done += moved as usize,
             _ => return Err(io::Error::last_os_error()),

@@ -1,12 +1,12 @@
-//! Failures, split by whether the machine lacks something or something broke.
+//! The error type, which distinguishes a missing capability from a failure at run time.
 
-/// Why memory or a GPU could not be used.
+/// The reason that an operation on memory, a GPU or a communication library did not succeed.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// This machine lacks what was asked for.
+    /// This machine lacks the hardware, software or resources that the operation needs.
     #[error("{0}")]
     Unavailable(String),
-    /// A call that should have worked did not.
+    /// A call that was expected to succeed has failed.
     #[error("{0}")]
     Failed(String),
 }
@@ -15,7 +15,7 @@ pub enum Error {
 pub type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
-    /// Reads a failed set-up call as something that this machine cannot do.
+    /// Converts the failure of a setup call into [`Error::Unavailable`], with the prefix "cannot `what`".
     pub(crate) fn cannot(self, what: impl std::fmt::Display) -> Self {
         Self::Unavailable(format!("cannot {what}: {self}"))
     }

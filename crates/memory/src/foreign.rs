@@ -1,10 +1,10 @@
-//! Tables of the functions of a library that is loaded at run time.
+//! A macro that declares the function table of a shared library that is loaded at run time.
 
-/// Only the stand-in libraries of the tests export this.
+/// A symbol that only the emulated and mock libraries of the tests export.
 pub(crate) const STAND_IN_SYMBOL: &str = "ferrybench_stand_in";
 
-/// Declares a struct of C functions, which `bind` looks up. It fails with the name of one that is required and
-/// absent. The library is never unloaded.
+/// Declares a struct of C function pointers, with a `bind` function that looks them up in a library. `bind` fails with
+/// the name of the first required function that is missing. The library is never unloaded.
 macro_rules! functions {
     (
         struct $table:ident;
@@ -22,7 +22,7 @@ macro_rules! functions {
         impl $table {
             fn bind(library: libloading::Library) -> std::result::Result<Self, &'static str> {
                 let library = std::mem::ManuallyDrop::new(library);
-                // SAFETY: the types are those of the library's header, and it stays loaded.
+                // SAFETY: the signatures match the library's header, and the library stays loaded.
                 unsafe {
                     Ok(Self {
                         $($name: *library.get(stringify!($name)).map_err(|_| stringify!($name))?,)*
@@ -36,7 +36,7 @@ macro_rules! functions {
 }
 pub(crate) use functions;
 
-/// The loader's own words, which name the file that it missed.
+/// Returns the dynamic loader's own error message, which names the file that it could not load.
 pub(crate) fn why_not_loaded(error: &libloading::Error) -> String {
     std::error::Error::source(error).map_or_else(|| error.to_string(), ToString::to_string)
 }

@@ -1,4 +1,5 @@
-//! GDRCopy, loaded at run time: the CPU's own loads and stores, through a mapping of device memory.
+//! Bindings for GDRCopy, which is loaded at run time. GDRCopy maps device memory into the process, so that the CPU can
+//! copy to and from it with ordinary loads and stores.
 //!
 //! The library is not thread-safe, and these handles are not `Send`.
 #![allow(unsafe_code)]
@@ -16,14 +17,15 @@ use crate::foreign::{functions, why_not_loaded};
 
 const SONAME: &str = "libgdrapi.so.2";
 const DRIVER: &str = "/dev/gdrdrv";
-/// `GDR_ATTR_USING_DMA_BUF_MMAP`
+/// The value of `GDR_ATTR_USING_DMA_BUF_MMAP`.
 const USES_DMA_BUF: c_int = 3;
 
+/// The C type `gdr_mh_t`, which identifies a pinned buffer.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub(crate) struct Handle(c_ulong);
 
-/// `gdr_info_v2_t`, of which the first version is a prefix.
+/// The C type `gdr_info_v2_t`. The older `gdr_info_t` is a prefix of it.
 #[derive(Default)]
 #[repr(C)]
 pub(crate) struct Info {
@@ -52,29 +54,29 @@ functions! {
     }
 }
 
-/// The open library.
+/// The loaded GDRCopy library and its open `gdr_t` handle.
 pub struct Gdrcopy {
     api: Api,
     raw: *mut c_void,
 }
 
-/// A device buffer that the CPU can reach.
+/// A device buffer that GDRCopy has pinned and mapped for the CPU.
 pub struct Mapping {
     library: Rc<Gdrcopy>,
     handle: Handle,
-    /// Null until it is mapped.
+    /// The CPU address of the mapping. It is null until `gdr_map` has succeeded.
     start: *mut u8,
     len: usize,
-    /// From `start` to the buffer's first byte.
+    /// The number of bytes from `start` to the first byte of the buffer.
     offset: usize,
     buffer: Buffer,
 }
 
 impl Gdrcopy {
-    /// Loads the library from `path`, or else by its usual name, and opens it.
+    /// Loads the library from `path`, by default `libgdrapi.so.2`, and calls `gdr_open`.
     pub fn open(path: Option<&Path>) -> Result<Rc<Self>> {
         let name = path.unwrap_or(SONAME.as_ref());
-        // SAFETY: loading the vendor's library runs its initialisers, which have no preconditions.
+        // SAFETY: loading the vendor's library runs its initializers, which have no preconditions.
         let library = unsafe { Library::new(name) }.map_err(|error| {
             let why = why_not_loaded(&error);
             Error::Unavailable(format!("GDRCopy cannot be loaded ({why}); install it, or pass --gdrcopy-library"))
@@ -94,16 +96,16 @@ impl Gdrcopy {
         Ok(Rc::new(Self { api, raw }))
     }
 
-    /// Its version and its back end.
+    /// Returns the version and the backend as text, such as `GDRCopy 2.6 through gdrdrv`.
     pub fn describe(&self) -> String {
         let mut dma_buf = 0;
-        // SAFETY: the library is open, and the pointer is to a local. One that does not know this attribute
-        // has only the module, and leaves 0.
+        // SAFETY: the library is open, and the pointer refers to a local variable. A release that does not know this
+        // attribute supports only gdrdrv, and leaves the value at 0.
         self.api.gdr_get_attribute.map(|get| unsafe { get(self.raw, USES_DMA_BUF, &mut dma_buf) });
         format!("GDRCopy {} through {}", version(&self.api), if dma_buf == 0 { "gdrdrv" } else { "dma-buf" })
     }
 
-    /// Whether this is the test library.
+    /// Returns whether the library is the test emulator.
     pub fn is_stand_in(&self) -> bool {
         self.api.is_stand_in
     }
@@ -121,7 +123,7 @@ impl Gdrcopy {
             ))),
         };
         // SAFETY: the range is whole GPU pages of one allocation, which the mapping keeps alive, and the
-        // pointers are to locals.
+        // pointers refer to local variables.
         let mut mapping = unsafe {
             refused("gdr_pin_buffer", (api.gdr_pin_buffer)(*raw, address as c_ulong, len, 0, 0, &mut handle))?;
             let mut mapping =
@@ -129,7 +131,7 @@ impl Gdrcopy {
             let mut start = ptr::null_mut();
             refused("gdr_map", (api.gdr_map)(*raw, handle, &mut start, len))?;
             mapping.start = start;
-            // The symbol without a suffix is the old call, which works only with the module.
+            // The symbol `gdr_get_info` is the old version of the call, which works only with gdrdrv.
             refused("gdr_get_info", api.gdr_get_info_v2.unwrap_or(api.gdr_get_info)(*raw, handle, &mut info))?;
             mapping
         };
@@ -141,7 +143,8 @@ impl Gdrcopy {
 }
 
 impl Mapping {
-    /// Stores `len` bytes from host memory at `offset`. A kernel that is launched afterwards sees them.
+    /// Copies `len` bytes from host memory to `offset` in the device buffer. A kernel that is launched afterwards sees
+    /// them.
     #[inline]
     pub fn write(&self, offset: usize, from: Place, len: usize) -> Result<()> {
         let (to, from) = (self.pointer(offset, len), from.buffer.host_pointer(from.offset, len));
@@ -149,7 +152,7 @@ impl Mapping {
         copied(unsafe { (self.library.api.gdr_copy_to_mapping)(self.handle, to, from, len) })
     }
 
-    /// Loads `len` bytes at `offset` into host memory.
+    /// Copies `len` bytes from `offset` in the device buffer to host memory.
     #[inline]
     pub fn read(&self, offset: usize, to: Place, len: usize) -> Result<()> {
         let (to, from) = (to.buffer.host_pointer(to.offset, len), self.pointer(offset, len));
@@ -165,7 +168,8 @@ impl Mapping {
 }
 
 impl Drop for Mapping {
-    /// In the order that the library asks for: unmap, unpin, free, close.
+    /// Releases in the order that GDRCopy requires: unmap and unpin here, and then the buffer and the library when the
+    /// fields are dropped.
     fn drop(&mut self) {
         let Gdrcopy { api, raw } = &*self.library;
         // SAFETY: the handle is pinned, and mapped at `start` unless that is null.
@@ -180,18 +184,19 @@ impl Drop for Mapping {
 
 impl Drop for Gdrcopy {
     fn drop(&mut self) {
-        // SAFETY: it is open, and every mapping holds it.
+        // SAFETY: the handle is open, and no mapping is left, because each one holds an `Rc` of this value.
         unsafe { (self.api.gdr_close)(self.raw) };
     }
 }
 
 fn version(api: &Api) -> String {
     let (mut major, mut minor) = (0, 0);
-    // SAFETY: the pointers are to locals.
+    // SAFETY: the pointers refer to local variables.
     unsafe { (api.gdr_runtime_get_version)(&mut major, &mut minor) };
     format!("{major}.{minor}")
 }
 
+/// Returns the likely reason that `gdr_open` failed, judging by the gdrdrv kernel module and its device file.
 fn state_of_driver() -> String {
     match std::fs::File::options().read(true).write(true).open(DRIVER) {
         Ok(_) => format!("{DRIVER} is of a version that does not match it"),
@@ -204,7 +209,7 @@ fn state_of_driver() -> String {
     }
 }
 
-/// The dma-buf back end may return a CUDA status in place of an `errno`.
+/// Formats a status both as a number and as an `errno`, because the dma-buf backend may return a CUDA status.
 fn describe(status: c_int) -> String {
     format!("status {status} (as an errno: {})", io::Error::from_raw_os_error(status).kind())
 }

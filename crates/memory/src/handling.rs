@@ -1,4 +1,4 @@
-//! Reading and writing messages as a program would, without changing a byte.
+//! Reads and rewrites messages as an application would between transfers, without changing their contents.
 
 use std::hint::black_box;
 
@@ -6,18 +6,18 @@ use crate::buffer::Buffer;
 use crate::error::Result;
 use crate::pattern::Slots;
 
-/// What the CPU takes at a time, which stays in its nearest cache.
+/// The number of bytes that the CPU copies at a time. A chunk of this size stays in the L1 cache.
 const PIECE: usize = 4096;
 
 impl Buffer {
-    /// Reads each message of the slots, and perhaps writes it back, with the CPU or else the GPU that holds it.
-    /// Returns when that is done.
+    /// Reads every message in `slots`, writes it back if `writes` is true, and waits until that is complete. The CPU
+    /// does this for host memory, and the GPU for other memory.
     #[inline]
     pub fn handle(&self, slots: Slots, writes: bool) -> Result<()> {
         if !self.kind().is_host() {
             return self.handle_on_gpu(slots, writes);
         }
-        // Zeroing a whole piece would cost a short message more than its trip.
+        // For a short message, zeroing a full-size chunk would take longer than the transfer.
         if slots.len <= 64 { self.handle_in::<64>(slots, writes) } else { self.handle_in::<PIECE>(slots, writes) }
     }
 

@@ -1,7 +1,7 @@
-//! Mappings of host memory, private or shared.
+//! Private and shared mappings of host memory.
 //!
-//! Shared memory is an unnamed file that another process of the same user opens through `/proc`.
-//! The kernel frees it with its last user, however that user ends, and `/dev/shm` does not limit it.
+//! Shared memory is a memfd, which another process of the same user opens through `/proc`. The kernel frees it when its
+//! last user exits, even after a crash, and the size of `/dev/shm` does not limit it.
 
 use std::fs::File;
 use std::io;
@@ -13,13 +13,13 @@ use rustix::io::retry_on_intr;
 use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 
-/// Page-aligned, zeroed host memory whose pages are already in place.
+/// Page-aligned host memory that is zeroed at allocation and whose pages are already faulted in.
 pub(crate) struct Mapping {
     map: MmapRaw,
     file: Option<File>,
 }
 
-/// Where another process finds a shared mapping.
+/// The PID and the file descriptor through which another process opens a shared mapping.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct SharedFile {
     process: u32,
@@ -33,12 +33,12 @@ impl Mapping {
     }
 
     pub(crate) fn shared(len: usize) -> io::Result<Self> {
-        // Past this limit the kernel sends a fatal signal, and no error.
+        // Exceeding this resource limit raises the fatal signal SIGXFSZ, so check it first.
         if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < len as u64) {
             return Err(io::Error::other("shared memory counts against the file size limit (ulimit -f)"));
         }
         let file = memfd_create("ferrybench", MemfdFlags::CLOEXEC)?;
-        // Taking the pages now turns a later SIGBUS into an error here.
+        // Allocating the pages now reports a lack of memory as an error here, instead of as SIGBUS later.
         retry_on_intr(|| fallocate(&file, FallocateFlags::empty(), 0, len as u64))?;
         Self::of(file.into())
     }

@@ -1,4 +1,4 @@
-//! A write that lands by itself some time later, as a copy does that was reported complete too early.
+//! A delayed write to a buffer, for fault injection. It imitates a copy that was reported complete too early.
 #![allow(unsafe_code)]
 
 use std::ptr;
@@ -9,25 +9,25 @@ use std::time::Duration;
 use crate::buffer::Buffer;
 use crate::error::{Error, Result};
 
-/// A write that is under way. Dropping this makes it land now.
+/// A pending delayed write. Dropping it performs the write at once and waits for it.
 pub struct LateWrite {
-    /// The thread waits for the channel to close.
+    /// The writing thread, and a channel whose closing ends the thread's delay.
     writer: Option<(Sender<()>, JoinHandle<()>)>,
     _buffer: Buffer,
 }
 
 impl Buffer {
-    /// Copies `bytes` in after `delay`, from another thread.
+    /// Starts a thread that copies `bytes` into the buffer at `offset` after `delay`.
     pub fn write_late(&self, offset: usize, bytes: Vec<u8>, delay: Duration) -> Result<LateWrite> {
         let to = self.address(offset, bytes.len());
         let write: Box<dyn FnOnce() + Send> = match self.holder() {
             Some(gpu) => {
-                // SAFETY: the `LateWrite` holds the buffer, and with it the GPU, until the thread has ended.
+                // SAFETY: the `DelayedWrite` holds the buffer, and with it the GPU, until the thread has ended.
                 let write = unsafe { gpu.writer(to, bytes) };
-                // A GPU that has failed tells its own thread so too.
+                // The error is ignored, because the thread that owns the GPU sees the same failure.
                 Box::new(|| _ = write())
             }
-            // SAFETY: likewise, and no reference points into a buffer.
+            // SAFETY: the `DelayedWrite` holds the buffer until the thread has ended, and no reference points into it.
             None => Box::new(move || unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), to as *mut u8, bytes.len()) }),
         };
         let (sender, receiver) = mpsc::channel();

@@ -1,9 +1,9 @@
-//! Where bytes live: host and device buffers, the libraries that reach into them, and the payload pattern.
+//! Host and device buffers, copies between them, and the parts of the CUDA driver API that these need.
 //!
-//! Every pointer into a buffer is in this crate. What it offers is bounds-checked, and a buffer
-//! outlives the device work that touches it, so the crates above need no `unsafe`.
+//! Every access to a buffer is bounds-checked, and a buffer is not freed until the GPU work that uses it has finished.
+//! Crates that only use this API therefore need no `unsafe`.
 //!
-//! Internal to the ferrybench programs: not a stable interface.
+//! This crate is internal to the ferrybench programs and is not a stable interface.
 
 #[macro_use]
 mod cuda;

@@ -1,4 +1,5 @@
-//! Using memory on the GPU, or managed memory on the CPU, which draws its pages there. No byte changes.
+//! Accesses GPU memory with a kernel, or managed memory with the CPU, without changing its contents. Accessing managed
+//! memory migrates its pages to the processor that accesses them.
 #![allow(unsafe_code)]
 
 use crate::buffer::{Buffer, MemoryKind};
@@ -7,22 +8,24 @@ use crate::cuda::{Gpu, THREADS};
 use crate::error::Result;
 use crate::pattern::Slots;
 
-/// Above this length, OSU prefetches to the CPU in place of faulting.
+/// Above this many bytes, OSU prefetches managed memory to the CPU instead of faulting it in.
 const PREFETCH_ABOVE: usize = 128 << 10;
 const CU_DEVICE_CPU: i32 = -1;
 
 impl Buffer {
-    /// Has a kernel read and write a range, and waits for it.
+    /// Reads and rewrites a range of managed memory with a kernel, and waits for the kernel.
     pub fn touch_on_gpu(&self, offset: usize, len: usize) -> Result<()> {
         self.launch_touch(len, TouchArgs { base: self.address(offset, len), len: len as u64 })
     }
 
-    /// The same launch and wait, with nothing to do.
+    /// Launches and waits for the same grid as [`touch_on_gpu`](Self::touch_on_gpu), but accesses no memory. Callers
+    /// use it to measure the launch overhead.
     pub fn launch_idly(&self, len: usize) -> Result<()> {
         self.launch_touch(len, TouchArgs { base: 0, len: 0 })
     }
 
-    /// Has this thread read and write a range that starts on a word, or prefetches a long one.
+    /// Migrates a range of managed memory to the CPU: by reading and rewriting it, or above 128 KiB by prefetching it.
+    /// `offset` must be a multiple of 8.
     pub fn touch_on_cpu(&self, offset: usize, len: usize) -> Result<()> {
         let (gpu, start) = (self.manager(), self.address(offset, len.next_multiple_of(8)));
         if len > PREFETCH_ABOVE {
@@ -38,7 +41,8 @@ impl Buffer {
         Ok(())
     }
 
-    /// With one launch for all the slots, whose messages start on 16 bytes. It takes in the guard up to the next such.
+    /// Reads, and optionally rewrites, all the messages with one kernel launch. Each message must be aligned to 16
+    /// bytes, and the access extends into the guard bytes up to the next multiple of 16.
     pub(crate) fn handle_on_gpu(&self, slots: Slots, writes: bool) -> Result<()> {
         let (gpu, first) = (self.holder().expect("a buffer on a GPU"), slots.message_offset(0));
         let extent = slots.message_offset(slots.count - 1) + slots.len.next_multiple_of(16) - first;

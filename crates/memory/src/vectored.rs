@@ -1,4 +1,4 @@
-//! Socket reads and writes straight into and out of host buffers.
+//! Scatter/gather socket I/O (`sendmsg` and `recvmsg`) directly from and into host buffers.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -10,7 +10,7 @@ use crate::buffer::Buffer;
 
 const CAPACITY: usize = 128;
 
-/// Ranges of host buffers that one system call sends or fills.
+/// A list of ranges in host buffers that one system call sends or receives.
 pub struct Pieces<'a> {
     pieces: [MaybeUninit<libc::iovec>; CAPACITY],
     count: usize,
@@ -19,15 +19,15 @@ pub struct Pieces<'a> {
 }
 
 impl<'a> Pieces<'a> {
-    /// The most ranges that one call takes.
+    /// The maximum number of ranges in one list.
     pub const CAPACITY: usize = CAPACITY;
 
-    /// An empty list that will leave out the first `skip` bytes, moved by an earlier call.
+    /// Creates an empty list that omits the first `skip` bytes pushed to it, because an earlier call transferred them.
     pub fn skipping(skip: usize) -> Self {
         Self { pieces: [MaybeUninit::uninit(); CAPACITY], count: 0, skip, buffers: PhantomData }
     }
 
-    /// Appends a range.
+    /// Appends the `len` bytes at `offset` in `buffer`. Panics if the list is full.
     pub fn push(&mut self, buffer: &'a Buffer, offset: usize, len: usize) {
         let skipped = self.skip.min(len);
         self.skip -= skipped;
@@ -38,7 +38,7 @@ impl<'a> Pieces<'a> {
         }
     }
 
-    /// Sends what the socket takes now, and returns how many bytes that was.
+    /// Sends as much as the socket accepts without blocking, and returns the number of bytes sent.
     pub fn send(&mut self, socket: impl AsFd) -> io::Result<usize> {
         let flags = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
         // SAFETY: the header lists ranges of host buffers that are borrowed for `'a`.
@@ -46,7 +46,8 @@ impl<'a> Pieces<'a> {
         usize::try_from(sent).map_err(|_| io::Error::last_os_error())
     }
 
-    /// Receives what the socket holds now, and returns how many bytes that was; 0 at its end.
+    /// Receives what is available without blocking. Returns the number of bytes received, or 0 at the end of the
+    /// stream.
     pub fn receive(&mut self, socket: impl AsFd) -> io::Result<usize> {
         // SAFETY: the header lists ranges of host buffers that are borrowed for `'a`.
         let got = unsafe { libc::recvmsg(socket.as_fd().as_raw_fd(), &mut self.header(), libc::MSG_DONTWAIT) };

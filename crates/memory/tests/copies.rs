@@ -1,4 +1,4 @@
-//! Each way of copying on the host moves its messages, and no other byte.
+//! Tests that each host copy method copies exactly the bytes of its messages.
 
 use ferrybench_memory::{Buffer, Copies, MemoryKind, Place};
 use proptest::prelude::*;
@@ -8,7 +8,7 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
-    fn messages_land_where_they_belong(
+    fn every_method_copies_exactly_the_message_bytes(
         (len, count) in prop_oneof![(0..100_usize, 0..40_usize), (0..70_000_usize, 1..3_usize)],
         offsets in [0..130_usize, 0..130_usize],
         gaps in [proptest::option::of(0..70_usize), proptest::option::of(0..70_usize)],

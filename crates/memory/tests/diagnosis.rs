@@ -1,10 +1,10 @@
-//! Each kind of damage gets its own name, wherever it lies in a message and however that is aligned.
+//! Tests that each kind of corruption is classified correctly, at any position in a message and at any alignment.
 
 use ferrybench_memory::{Buffer, Corruption, Inspector, Ledger, MemoryKind, Series, Slots};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-/// A window of three messages from rank 0, after an earlier one of its own and one of rank 1's.
+/// Three logged windows of three messages each: one from rank 0, one from rank 1, and rank 0's window under test.
 struct Scene {
     inspector: Inspector,
     ledger: Ledger,
@@ -23,7 +23,7 @@ impl Scene {
         Buffer::new(MemoryKind::Pageable, self.slots.buffer_size(), None).unwrap()
     }
 
-    /// A message as it is sent, or as its source is once it has been overwritten.
+    /// Returns the bytes of a message as it is sent, or as its source looks after it has been overwritten.
     fn message(&self, row: usize, slot: usize, spoiled: bool) -> Vec<u8> {
         let (buffer, series, mut bytes) = (self.buffer(), self.rows[row], vec![0; self.slots.len]);
         self.inspector.fill(&buffer, self.slots, series).unwrap();
@@ -34,7 +34,7 @@ impl Scene {
         bytes
     }
 
-    /// Lets the window land, with these bytes for its second message.
+    /// Delivers the window under test with the given bytes as its second message, and returns the diagnosis.
     fn diagnose(&self, landed: &[u8]) -> (Corruption, String) {
         let (buffer, series) = (self.buffer(), self.rows[2]);
         self.inspector.poison(&buffer, self.slots, series).unwrap();
@@ -51,7 +51,7 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 48, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
-    fn a_stray_piece_is_traced(len in 200..40_000_usize, start in 256..600_usize, piece in 24..100_usize, from: usize, to: usize) {
+    fn a_foreign_chunk_is_traced_to_its_origin(len in 200..40_000_usize, start in 256..600_usize, piece in 24..100_usize, from: usize, to: usize) {
         let (scene, [from, to]) = (Scene::new(len, start), [from, to].map(|at| at % (len - piece)));
         let origins = [
             ((0, 1, false), Corruption::EarlierMessage),
@@ -70,7 +70,7 @@ proptest! {
     }
 
     #[test]
-    fn swapped_pieces_and_flipped_bits_are_told_apart(piece in 24..5000_usize, gap in 0..300_usize, at: usize, bit in 0..8_u8) {
+    fn swapped_chunks_and_flipped_bits_are_distinguished(piece in 24..5000_usize, gap in 0..300_usize, at: usize, bit in 0..8_u8) {
         let scene = Scene::new(2 * piece + gap, 4096 + gap);
         let (mut swapped, mut flipped) = (scene.message(2, 1, false), scene.message(2, 1, false));
         let (first, rest) = swapped.split_at_mut(piece);
@@ -82,7 +82,7 @@ proptest! {
 }
 
 #[test]
-fn what_is_missing_too_long_or_from_nowhere_is_named() {
+fn missing_extra_and_unknown_bytes_are_classified() {
     let scene = Scene::new(1000, 4097);
     let right = scene.message(2, 1, false);
     let with = |bytes: &[u8]| [&right[..100], bytes, &right[100 + bytes.len()..]].concat();

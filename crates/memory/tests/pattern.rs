@@ -1,4 +1,4 @@
-//! What the pattern promises, on host buffers. The conformance suite holds the kernels to the same.
+//! Tests the guarantees of the payload pattern on host buffers. The conformance suite tests the same for the kernels.
 
 use std::collections::HashSet;
 
@@ -15,7 +15,7 @@ struct Transfer {
 }
 
 impl Transfer {
-    /// A filled source and a poisoned destination.
+    /// Allocates a filled source and a poisoned destination for `count` messages of `len` bytes.
     fn prepared(len: usize, count: usize) -> Self {
         let (slots, series) = (Slots::new(len, count), Series { first_message: 40, ..Series::new(7, 0) });
         let [source, destination] =
@@ -42,7 +42,7 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
-    fn a_true_copy_passes(len in 0..600_000_usize, count in 1..4_usize) {
+    fn a_correct_copy_passes(len in 0..600_000_usize, count in 1..4_usize) {
         prop_assert_eq!(Transfer::prepared(len, count).copy(len).check(), None);
     }
 
@@ -60,7 +60,7 @@ proptest! {
     }
 
     #[test]
-    fn every_byte_too_few_or_too_many_is_wrong(len in 0..600_000_usize, error in 1..200_usize, short: bool) {
+    fn every_missing_or_extra_byte_is_detected(len in 0..600_000_usize, error in 1..200_usize, short: bool) {
         let copied = if short { len.saturating_sub(error * 2000) } else { len + error };
         prop_assume!(copied != len);
         let found = Transfer::prepared(len, 2).copy(copied).check().unwrap();

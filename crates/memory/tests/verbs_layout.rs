@@ -1,4 +1,4 @@
-//! Our binding of libibverbs, held against the system's header by the C compiler.
+//! Uses the C compiler to check the struct layouts and constants of the verbs bindings against the system's header.
 
 use std::fmt::Write;
 use std::fs;

@@ -1,4 +1,4 @@
-//! Choosing a CPU for each rank of a node.
+//! Chooses a CPU for each rank on a node, taking into account NUMA locality and the CPUs that other runs use.
 
 use std::collections::HashMap;
 
@@ -6,24 +6,27 @@ use serde::{Deserialize, Serialize};
 
 use crate::cpus::Cpu;
 
-/// Where a rank can run, and where it would like to.
+/// The CPUs on which a rank may run, and those that it prefers.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Wish {
-    /// At least one CPU.
+    /// The CPUs in the rank's affinity mask. There must be at least one.
     pub usable: Vec<Cpu>,
-    /// The CPUs near its GPU; empty if it does not matter.
+    /// The CPUs that are NUMA-local to the rank's GPU. It is empty if the rank has no preference.
     pub near: Vec<usize>,
 }
 
-/// A CPU for each wish. In order of importance, it is on a core that no other run and no other rank uses, near its GPU,
-/// near the first rank, and not on core 0, which serves the most interrupts.
+/// Returns one CPU for each request. In order of importance, it prefers a CPU that is:
+/// 1. on a core that no other run and no other rank uses;
+/// 2. NUMA-local to the rank's GPU;
+/// 3. on the same socket and last-level cache as the first rank;
+/// 4. not on core 0, which handles the most interrupts.
 ///
-/// `load` says how many other runs use a CPU, and how many use its core.
+/// `load` returns the number of other runs that use a CPU, and the number that use any thread of its core.
 pub fn choose_cpus(wishes: &[Wish], load: impl Fn(&Cpu) -> [usize; 2]) -> Vec<Cpu> {
     let all: HashMap<_, _> = wishes.iter().flat_map(|wish| &wish.usable).map(|cpu| (cpu.id, cpu)).collect();
     let loads: HashMap<_, _> = all.iter().map(|(&id, cpu)| (id, load(cpu))).collect();
     let (free, taken): (Vec<&Cpu>, Vec<_>) = all.values().partition(|cpu| loads[&cpu.id] == [0, 0]);
-    // Whether other runs have left no second core in the socket or the cache of `cpu`.
+    // This tests whether other runs have left no second free core in the socket or cache domain of `cpu`.
     let is_last_free = |cpu: &Cpu, domain: fn(&Cpu) -> usize| {
         let is_neighbour = |other: &&Cpu| domain(other) == domain(cpu) && other.core != cpu.core;
         wishes.len() > 1 && taken.iter().any(is_neighbour) && !free.iter().any(is_neighbour)
@@ -53,8 +56,8 @@ pub fn choose_cpus(wishes: &[Wish], load: impl Fn(&Cpu) -> [usize; 2]) -> Vec<Cp
     chosen
 }
 
-/// The first wish that other runs have made worse than it would be on an idle node: its CPU is not near its GPU, or
-/// shares less with the first rank.
+/// Returns the index of the first request whose CPU is worse than it would be on an idle node, because of other runs.
+/// Worse means not NUMA-local to its GPU, or on another socket or cache than the first rank.
 pub fn displaced(wishes: &[Wish], chosen: &[Cpu]) -> Option<usize> {
     let distances = |cpus: &[Cpu], place: usize| {
         let (cpu, first) = (cpus[place], cpus[0]);
@@ -68,12 +71,12 @@ pub fn displaced(wishes: &[Wish], chosen: &[Cpu]) -> Option<usize> {
 mod tests {
     use super::*;
 
-    /// Two sockets of four cores, whose threads are numbered side by side.
+    /// Describes a CPU of a node with two sockets of four cores. CPUs 2n and 2n + 1 are the threads of one core.
     fn cpu(&id: &usize) -> Cpu {
         Cpu { id, core: id & !1, socket: id / 8, cache: id & !7, cache_bytes: None }
     }
 
-    /// The CPUs of two ranks while other runs use those that are `taken`, and the rank that is displaced by them.
+    /// Returns the CPUs of two ranks while other runs use those in `taken`, and the rank that those runs displace.
     fn choose_beside(taken: &[usize], usable: &[usize], near: [&[usize]; 2]) -> (Vec<usize>, Option<usize>) {
         let wishes = near.map(|near| Wish { usable: usable.iter().map(cpu).collect(), near: near.to_vec() });
         let count = |key: fn(&Cpu) -> usize, own: &Cpu| taken.iter().filter(|id| key(&cpu(id)) == key(own)).count();
@@ -102,7 +105,7 @@ mod tests {
     }
 
     #[test]
-    fn a_free_core_far_from_the_gpu_is_taken_and_reported() {
+    fn a_free_core_on_a_remote_numa_node_is_chosen_and_reported() {
         let all: Vec<_> = (0..16).collect();
         assert_eq!(choose_beside(&[8, 10, 12, 14], &all, [&all[8..]; 2]), (vec![2, 4], Some(0)));
     }
@@ -114,7 +117,7 @@ mod tests {
     }
 
     #[test]
-    fn ranks_get_distinct_cores_near_their_gpus() {
+    fn ranks_get_distinct_cores_numa_local_to_their_gpus() {
         let all: Vec<_> = (0..16).collect();
         let (left, right) = all.split_at(8);
         assert_eq!(choose(&all, [&[], &[]]), [2, 4]);
@@ -124,7 +127,7 @@ mod tests {
     }
 
     #[test]
-    fn a_narrow_mask_is_used_as_well_as_it_can_be() {
+    fn a_small_affinity_mask_gives_the_best_cpus_within_it() {
         assert_eq!(choose(&[0, 1, 2, 3], [&[], &[]]), [2, 0]);
         assert_eq!(choose(&[2, 8, 9], [&[8, 9], &[8, 9]]), [8, 2]);
         assert_eq!(choose(&[2, 3], [&[], &[]]), [2, 3]);

@@ -1,10 +1,10 @@
-//! The control groups of this process, in either version.
+//! Finds the control groups of this process and their CPU quota, for cgroup v1 and v2.
 
 use std::path::{Path, PathBuf};
 
 use crate::read;
 
-/// Those of its group and of all above it. Version 2 has no `controller`.
+/// Returns the directories of this process's cgroup and of all its ancestors. For cgroup v2, `controller` is empty.
 pub(crate) fn folders(root: &Path, controller: &str) -> Vec<PathBuf> {
     let groups = read(root.join("proc/self/cgroup")).unwrap_or_default();
     let mut memberships = groups.lines().filter_map(|line| line.split_once(':')?.1.split_once(":/"));
@@ -13,7 +13,7 @@ pub(crate) fn folders(root: &Path, controller: &str) -> Vec<PathBuf> {
     group.iter().flat_map(|(_, group)| Path::new(group).ancestors()).map(|group| mount.join(group)).collect()
 }
 
-/// How many CPUs' time this process's job or container gets, if there is a limit.
+/// Returns the tightest CPU quota of this process's cgroups as a number of CPUs, or `None` if there is no quota.
 pub fn cpu_quota() -> Option<f64> {
     quota_under(Path::new("/"))
 }

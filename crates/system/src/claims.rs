@@ -1,4 +1,4 @@
-//! Which CPUs and GPUs the runs on this node use.
+//! Lets concurrent ferrybench runs on a node see which CPUs and GPUs the others use.
 //!
 //! A claim is the name of a Unix datagram socket in the abstract namespace. Every user in the network namespace can
 //! see it, it needs no file, and the kernel removes it when its process ends. Nothing is ever read from the socket: a
@@ -16,28 +16,29 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use crate::cpus::Cpu;
 
 const PREFIX: &str = "ferrybench/";
-/// The most runs that can claim the same CPU or GPU.
+/// The maximum number of runs that can claim the same CPU or GPU.
 const SLOTS: usize = 256;
-/// How many milliseconds a run waits for another to finish choosing. That one may have been stopped meanwhile.
+/// The longest wait for another run to finish choosing, in milliseconds. It is limited because that run may be stopped.
 const LOCK_WAIT_MS: usize = 250;
 
-/// The claims of other runs. While this value lives, runs that start at the same moment wait to make their choice.
+/// A snapshot of the claims of other runs. It holds a node-wide lock, so that runs that start together choose in turn.
 pub struct Claims {
     prefix: String,
-    /// Without the prefix: `core/CORE/CPU/SLOT` or `gpu/UUID/SLOT`.
+    /// The socket names without the prefix, in the form `core/CORE/CPU/SLOT` or `gpu/UUID/SLOT`.
     names: Vec<String>,
     _lock: Option<UnixDatagram>,
 }
 
 /// This run's claim to a CPU or a GPU, which lasts until it is dropped or the process ends.
 pub struct Claim {
-    /// None if no socket could be had. The run is then invisible to later ones.
+    /// The socket that holds the name. It is `None` if binding failed, and later runs then cannot see this claim.
     socket: Option<UnixDatagram>,
+    /// Whether another run already used the same core or GPU when the claim was made.
     was_taken: bool,
 }
 
 impl Claims {
-    /// Reads them from the kernel's list of sockets.
+    /// Takes the lock, and reads the current claims from `/proc/net/unix`.
     pub fn on_this_node() -> Self {
         Self::under(PREFIX)
     }
@@ -54,7 +55,7 @@ impl Claims {
         Self { prefix: prefix.into(), names, _lock: lock }
     }
 
-    /// How many other runs use this CPU, and how many use any thread of its core.
+    /// Returns the number of other runs that use this CPU, and the number that use any thread of its core.
     pub fn load(&self, cpu: &Cpu) -> [usize; 2] {
         [thread_name(cpu), core_name(cpu)].map(|start| self.starting_with(&start).count())
     }
@@ -87,7 +88,7 @@ impl Claims {
 }
 
 impl Claim {
-    /// Whether another run has used the same core or GPU at any time since the claim was made.
+    /// Returns whether another run has used the same core or GPU at any time since the claim was made.
     pub fn has_been_shared(&self) -> bool {
         let is_notified = |socket: &UnixDatagram| {
             poll(&mut [PollFd::new(socket, PollFlags::IN)], Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
@@ -119,12 +120,12 @@ mod tests {
 
     use super::*;
 
-    /// Claims that no real run and no other test sees.
+    /// Returns the claims under a prefix that no real run and no other test uses.
     fn claims(test: &str) -> Claims {
         Claims::under(&format!("ferrybench-test/{}/{test}/", std::process::id()))
     }
 
-    /// CPUs 2n and 2n + 1 are the threads of one core.
+    /// Describes a CPU of a node on which CPUs 2n and 2n + 1 are the threads of one core.
     fn cpu(id: usize) -> Cpu {
         Cpu { id, core: id & !1, socket: 0, cache: 0, cache_bytes: None }
     }

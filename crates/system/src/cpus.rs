@@ -1,4 +1,4 @@
-//! The CPUs that this process may use, and how they relate.
+//! Reads the CPU topology from sysfs, and gets and sets the CPU affinity of the calling thread.
 
 use std::io;
 
@@ -7,23 +7,23 @@ use serde::{Deserialize, Serialize};
 
 use crate::read;
 
-/// A hardware thread.
+/// A logical CPU (a hardware thread) and its position in the topology.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Cpu {
-    /// The kernel's number for it.
+    /// The kernel's number for the CPU.
     pub id: usize,
-    /// Its physical core, named by that core's lowest CPU.
+    /// The physical core, identified by the lowest CPU number on that core.
     pub core: usize,
-    /// Its socket.
+    /// The number of the socket (physical package).
     pub socket: usize,
-    /// Its last-level cache, named by the lowest CPU that shares it.
+    /// The last-level cache, identified by the lowest CPU number that shares it.
     pub cache: usize,
-    /// The size of that cache, if the kernel tells.
+    /// The size of the last-level cache in bytes, if the kernel reports it.
     pub cache_bytes: Option<usize>,
 }
 
 impl Cpu {
-    /// Looks a CPU up. Where the kernel shows no topology, each CPU counts as a core of one socket.
+    /// Reads the topology of CPU `id`. If the kernel shows no topology, each CPU counts as its own core on socket 0.
     pub fn describe(id: usize) -> Self {
         let file = |name: &str| read(format!("/sys/devices/system/cpu/cpu{id}/{name}"));
         let lowest = |name: &str| parse_list(&file(name)?).first().copied();
@@ -40,23 +40,23 @@ impl Cpu {
     }
 }
 
-/// The CPUs in this thread's affinity mask.
+/// Returns the CPUs in the calling thread's affinity mask.
 pub fn usable_cpus() -> io::Result<Vec<Cpu>> {
     let mask = sched_getaffinity(None)?;
     Ok((0..CpuSet::MAX_CPU).filter(|&id| mask.is_set(id)).map(Cpu::describe).collect())
 }
 
-/// The CPU that this thread is on.
+/// Returns the number of the CPU on which the calling thread is running.
 pub fn current_cpu() -> usize {
     rustix::thread::sched_getcpu()
 }
 
-/// The CPUs on the NUMA node of a PCI device; none if the kernel does not tell.
+/// Returns the CPUs that are NUMA-local to a PCI device. The list is empty if the kernel does not report them.
 pub fn cpus_near(pci_address: &str) -> Vec<usize> {
     parse_list(&read(format!("/sys/bus/pci/devices/{pci_address}/local_cpulist")).unwrap_or_default())
 }
 
-/// Keeps this thread on one CPU.
+/// Binds the calling thread to one CPU.
 pub fn bind(cpu: usize) -> io::Result<()> {
     let mut mask = CpuSet::new();
     if cpu < CpuSet::MAX_CPU {
@@ -65,15 +65,15 @@ pub fn bind(cpu: usize) -> io::Result<()> {
     Ok(sched_setaffinity(None, &mask)?)
 }
 
-/// Does something that may bind this thread, and then lets it run wherever it could before.
+/// Runs `work`, which may bind the calling thread, and then restores the thread's previous affinity mask.
 pub fn binding_for_now<T>(work: impl FnOnce() -> T) -> T {
     let (before, outcome) = (sched_getaffinity(None), work());
-    // A thread that stays bound still runs.
+    // A failure is ignored, because a thread that stays bound still works.
     let _ = before.and_then(|before| sched_setaffinity(None, &before));
     outcome
 }
 
-/// Reads the kernel's `0-3,8` notation.
+/// Parses a list in the kernel's notation, such as `0-3,8`. Malformed items are skipped.
 pub fn parse_list(list: &str) -> Vec<usize> {
     let range = |item: &str| {
         let (first, last) = item.split_once('-').unwrap_or((item, item));
@@ -93,7 +93,7 @@ mod tests {
     }
 
     #[test]
-    fn binding_narrows_the_usable_cpus() {
+    fn binding_restricts_the_affinity_mask() {
         let last = *usable_cpus().unwrap().last().unwrap();
         bind(last.id).unwrap();
         assert_eq!(usable_cpus().unwrap(), [last]);

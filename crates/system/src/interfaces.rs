@@ -1,4 +1,4 @@
-//! The node's IP addresses.
+//! Lists the node's network interfaces with their IP addresses and speeds.
 
 use std::cmp::Reverse;
 use std::io;
@@ -12,18 +12,18 @@ use crate::read;
 /// One address of a network interface that is up.
 #[derive(Clone, Debug)]
 pub struct Interface {
-    /// Such as `eth0`.
+    /// The interface name, such as `eth0`.
     pub name: String,
-    /// Never one that is valid only on its link.
+    /// The IP address, which is never link-local.
     pub address: IpAddr,
-    /// The bits of the address that name its subnet.
+    /// The length of the subnet prefix, in bits.
     pub prefix: u8,
-    /// Its speed, if the kernel tells.
+    /// The link speed in Mb/s, if the kernel reports it.
     pub megabits: Option<u32>,
 }
 
 impl Interface {
-    /// All of them, the fastest first and IPv4 before IPv6.
+    /// Lists the addresses of all interfaces that are up: the fastest first, and IPv4 before IPv6 at equal speed.
     pub fn all() -> io::Result<Vec<Self>> {
         let usable = if_addrs::get_if_addrs()?
             .into_iter()
@@ -43,12 +43,12 @@ impl Interface {
         Ok(all)
     }
 
-    /// Whether a device is behind it. One that is only software states a speed that means nothing.
+    /// Returns whether a device backs the interface. The speed that a virtual interface reports is meaningless.
     pub fn is_hardware(&self) -> bool {
         Path::new("/sys/class/net").join(&self.name).join("device").exists()
     }
 
-    /// Whether `other` lies in its subnet.
+    /// Returns whether `other` is in the subnet of this address.
     pub fn is_beside(&self, other: IpAddr) -> bool {
         let common = match (self.address, other) {
             (IpAddr::V4(ours), IpAddr::V4(theirs)) => (ours.to_bits() ^ theirs.to_bits()).leading_zeros(),

@@ -1,6 +1,7 @@
-//! Facts about the machine, and where on it the ranks should run.
+//! Reads facts about the node from `/proc` and sysfs (CPUs, memory, PCIe, network devices and processes), and chooses
+//! the CPUs that ranks are bound to.
 //!
-//! Internal to the ferrybench programs: not a stable interface.
+//! This crate is internal to the ferrybench programs and is not a stable interface.
 
 mod binding;
 mod cgroups;
@@ -29,17 +30,17 @@ pub use signals::ignores_signal;
 
 use std::path::Path;
 
-/// The trimmed text of a kernel file, or nothing if this kernel lacks it.
+/// Returns the trimmed contents of a file in `/proc` or sysfs, or `None` if it is missing or unreadable.
 pub fn read(path: impl AsRef<Path>) -> Option<String> {
     Some(std::fs::read_to_string(path).ok()?.trim().to_owned())
 }
 
-/// The value of the first `name: value` line.
+/// Returns the value of the first line in `text` that has the form `name: value`.
 pub fn field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
     text.lines().filter_map(|line| line.split_once(':')).find(|(key, _)| key.trim() == name).map(|line| line.1.trim())
 }
 
-/// A folder that stands for the root, with these files in it.
+/// Creates a temporary directory with these files, which a test uses in place of the root directory.
 #[cfg(test)]
 fn with_files(files: &[(&str, &str)]) -> tempfile::TempDir {
     let root = tempfile::tempdir().unwrap();

@@ -1,24 +1,24 @@
-//! What a node is made of, and its software.
+//! Reads the CPU model and the versions of the kernel and the GPU driver.
 
 use serde::{Deserialize, Serialize};
 
 use crate::{field, read};
 
-/// The node that a rank runs on.
+/// The processor and the system software of a node.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Machine {
-    /// The kernel's release.
+    /// The kernel release, as `uname -r` prints it.
     pub kernel: String,
-    /// The processor's instruction set.
+    /// The CPU architecture, as `uname -m` prints it.
     pub architecture: String,
-    /// The processor's name, or on Arm its maker's number and its own.
+    /// The CPU's model name or, on Arm, its implementer and part numbers.
     pub cpu_model: Option<String>,
     /// The version of NVIDIA's kernel module.
     pub gpu_driver: Option<String>,
 }
 
 impl Machine {
-    /// This node.
+    /// Describes the node on which this process runs.
     pub fn here() -> Self {
         let names = rustix::system::uname();
         Self {
@@ -36,7 +36,8 @@ fn cpu_model(cpuinfo: &str) -> Option<String> {
     field(cpuinfo, "model name").map(Into::into).or_else(of_arm)
 }
 
-/// The open and the proprietary module word their banners differently around the number.
+/// Extracts the version from `/proc/driver/nvidia/version`, whose wording differs between the open and the proprietary
+/// kernel module.
 fn driver_version(banner: &str) -> Option<&str> {
     let is_version = |word: &&str| word.contains('.') && word.chars().all(|c| c == '.' || c.is_ascii_digit());
     field(banner, "NVRM version")?.split_whitespace().find(is_version)
@@ -47,7 +48,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_arm_processor_is_known_by_its_numbers() {
+    fn an_arm_cpu_is_named_by_implementer_and_part() {
         let cpuinfo = "processor\t: 0\nCPU implementer\t: 0x41\nCPU architecture: 8\nCPU part\t: 0xd4f\n";
         assert_eq!(cpu_model(cpuinfo).unwrap(), "implementer 0x41, part 0xd4f");
     }

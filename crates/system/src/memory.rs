@@ -1,10 +1,10 @@
-//! How much host memory a run can take before the kernel would kill something for it.
+//! Estimates how much host memory a run can allocate without triggering the kernel's OOM killer.
 
 use std::path::Path;
 
 use crate::{cgroups, field, read};
 
-/// Where each version of cgroups keeps its limit, its usage, and the part of that it can reclaim.
+/// The memory controller's files in cgroup v2 and in cgroup v1.
 const CGROUPS: [Hierarchy; 2] = [
     Hierarchy { controller: "", limit: "memory.max", usage: "memory.current", cache: ["inactive_file", "active_file"] },
     Hierarchy {
@@ -15,6 +15,8 @@ const CGROUPS: [Hierarchy; 2] = [
     },
 ];
 
+/// The names of a memory controller's limit and usage files, and of the reclaimable page cache entries in
+/// `memory.stat`.
 struct Hierarchy {
     controller: &'static str,
     limit: &'static str,
@@ -22,7 +24,7 @@ struct Hierarchy {
     cache: [&'static str; 2],
 }
 
-/// The bytes left on the node, or in this process's job or container if that is less.
+/// Returns the bytes of memory that are available on the node, or in this process's cgroups if that is less.
 pub fn available_memory() -> Option<u64> {
     available_under(Path::new("/"))
 }
@@ -34,7 +36,7 @@ fn available_under(root: &Path) -> Option<u64> {
 }
 
 impl Hierarchy {
-    /// The least room in this process's group and those above it.
+    /// Returns the smallest number of available bytes among this process's cgroup and its ancestors.
     fn room(&self, root: &Path) -> Option<u64> {
         cgroups::folders(root, self.controller).iter().filter_map(|group| self.room_in(group)).min()
     }

@@ -1,4 +1,4 @@
-//! What two processes compare to learn how close together they are.
+//! Identifies the node and the namespaces of a process, so that two ranks can tell what they share.
 
 use std::fs;
 
@@ -6,20 +6,21 @@ use serde::{Deserialize, Serialize};
 
 use crate::read;
 
-/// Where a process runs.
+/// The host name, boot ID and namespaces of a process.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Node {
-    /// Its host name.
+    /// The host name, as `uname -n` prints it.
     pub host: String,
-    /// Differs between machines, and between boots of one.
+    /// The kernel's boot ID, which differs between machines and between boots of one machine.
     boot: Option<String>,
-    /// Namespaces, whose names mean something only under one kernel.
+    /// The ID of the network namespace. Namespace IDs can be compared only under the same kernel.
     network: Option<String>,
+    /// The ID of the PID namespace.
     processes: Option<String>,
 }
 
 impl Node {
-    /// This process's.
+    /// Returns the identity of the calling process's node.
     pub fn here() -> Self {
         let namespace = |kind| Some(fs::read_link(format!("/proc/self/ns/{kind}")).ok()?.display().to_string());
         Self {
@@ -30,22 +31,24 @@ impl Node {
         }
     }
 
-    /// Whether both draw on the same CPUs and memory, as two containers of one machine do.
+    /// Returns whether both processes run under one kernel and so share CPUs and memory, as two containers on one
+    /// machine do.
     pub fn shares_kernel(&self, other: &Self) -> bool {
         self.boot == other.boot && (self.boot.is_some() || self.host == other.host)
     }
 
-    /// Whether they are one node. Host names alone would not tell: many machines are `localhost`.
+    /// Returns whether both processes have the same kernel and the same host name. The name alone is not enough,
+    /// because many machines are called `localhost`.
     pub fn is_same(&self, other: &Self) -> bool {
         self.shares_kernel(other) && self.host == other.host
     }
 
-    /// Whether each reaches the other over loopback.
+    /// Returns whether both processes are in one network namespace, so that they can connect over loopback.
     pub fn shares_network(&self, other: &Self) -> bool {
         self.shares_kernel(other) && self.network == other.network
     }
 
-    /// Whether a process number means the same to both.
+    /// Returns whether both processes are in one PID namespace, so that a PID means the same to both.
     pub fn shares_processes(&self, other: &Self) -> bool {
         self.shares_kernel(other) && self.processes == other.processes
     }
@@ -56,7 +59,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_name_alone_makes_no_node() {
+    fn the_host_name_alone_does_not_identify_a_node() {
         let here = Node { boot: Some("first".into()), ..Node::here() };
         let closeness = |other: Node| {
             [Node::is_same, Node::shares_kernel, Node::shares_network, Node::shares_processes]

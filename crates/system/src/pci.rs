@@ -1,14 +1,15 @@
-//! The PCI bus, as sysfs shows it.
+//! Reads the PCIe topology from sysfs, and computes the line rates of PCIe links.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use crate::read;
 
-/// Where every device has a link to its folder.
+/// The sysfs directory that has a link to every PCI device, named by its address.
 pub const DEVICES: &str = "/sys/bus/pci/devices";
 
-/// The real folders of a device's host bridge, of the bridges below that, and of the device. None if it is on no bus.
+/// Returns the canonical sysfs directories from a device's host bridge, through the bridges below it, to the device.
+/// The list is empty if the device is not on PCI.
 pub fn chain(device: &Path) -> Vec<PathBuf> {
     let path = fs::canonicalize(device).unwrap_or_default();
     let is_bridge = |folder: &&Path| folder.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"pci"));
@@ -16,13 +17,13 @@ pub fn chain(device: &Path) -> Vec<PathBuf> {
     upwards.into_iter().rev().skip_while(|folder| !is_bridge(folder)).map(Path::to_owned).collect()
 }
 
-/// Whether the device in a folder is one of NVIDIA's GPUs.
+/// Returns whether the PCI device in this sysfs directory is an NVIDIA GPU.
 pub fn is_gpu(device: &Path) -> bool {
     read(device.join("vendor")).is_some_and(|vendor| vendor == "0x10de")
         && read(device.join("class")).is_some_and(|class| class.starts_with("0x03"))
 }
 
-/// What a link carries each way in MB/s, less its line code, given its GT/s and its lanes.
+/// Returns a link's line rate in each direction in MB/s, less encoding overhead, from its speed in GT/s and its width.
 pub fn link_rate(gigatransfers: f64, lanes: u32) -> f64 {
     let payload = match gigatransfers {
         ..=5.0 => 0.8,
@@ -32,10 +33,10 @@ pub fn link_rate(gigatransfers: f64, lanes: u32) -> f64 {
     gigatransfers * payload * f64::from(lanes) * 125.0
 }
 
-/// The GT/s of each generation, from the first.
+/// The speed of each PCIe generation in GT/s, starting with PCIe 1.0.
 pub const GENERATIONS: [f64; 7] = [2.5, 5.0, 8.0, 16.0, 32.0, 64.0, 128.0];
 
-/// Such as `PCIe 4.0 x16`.
+/// Formats a link's speed and width, such as `PCIe 4.0 x16`.
 pub fn link_name(gigatransfers: f64, lanes: u32) -> String {
     let generation = GENERATIONS.iter().position(|&speed| speed == gigatransfers);
     generation.map_or(format!("PCIe {gigatransfers} GT/s x{lanes}"), |index| format!("PCIe {}.0 x{lanes}", index + 1))
@@ -46,7 +47,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn links_carry_what_the_standard_says() {
+    fn line_rates_match_the_pcie_specification() {
         let links = [(2.5, 1), (5.0, 8), (8.0, 16), (32.0, 16)];
         assert_eq!(links.map(|(speed, lanes)| link_rate(speed, lanes).round()), [250.0, 4000.0, 15_754.0, 63_015.0]);
         assert_eq!(link_name(16.0, 8), "PCIe 4.0 x8");

@@ -1,4 +1,4 @@
-//! Other processes, as `/proc` shows them: whether they run, and killing those that do not.
+//! Inspects other processes through `/proc`, to detect those that are stopped or stalled, and kills process trees.
 
 use std::time::{Duration, Instant};
 use std::{fs, thread};
@@ -7,19 +7,19 @@ use rustix::process::{Pid, Signal, getpid, kill_process};
 
 use crate::{field, read};
 
-/// How long a killed process may take to end. Only one that is stuck in the kernel takes longer.
+/// The longest wait for killed processes to exit. Only a process that is stuck in the kernel takes longer.
 const KILL_TIME: Duration = Duration::from_secs(3);
 
-/// The scheduler's view of a process's main thread at one moment.
+/// A snapshot of the scheduling state of a process's main thread.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Activity {
-    /// The letter that `ps` prints.
+    /// The state letter that `ps` prints, such as `R` or `T`.
     state: char,
     context_switches: u64,
 }
 
 impl Activity {
-    /// None if there is no such process.
+    /// Takes a snapshot of process `pid`. Returns `None` if there is no such process.
     pub fn of(pid: Pid) -> Option<Self> {
         let status = status(pid)?;
         let switches = ["voluntary_ctxt_switches", "nonvoluntary_ctxt_switches"];
@@ -27,22 +27,23 @@ impl Activity {
         Some(Self { state: field(&status, "State")?.chars().next()?, context_switches })
     }
 
-    /// Whether a signal or a debugger has stopped it.
+    /// Returns whether a signal or a debugger has stopped the process.
     pub fn is_stopped(self) -> bool {
         matches!(self.state, 'T' | 't')
     }
 
-    /// Whether the thread has not run at all since `earlier`: it is stopped, frozen, or blocked in one system call.
+    /// Returns whether the thread has not run since `earlier`, because it is stopped, frozen or blocked in a system
+    /// call.
     pub fn is_idle_since(self, earlier: Self) -> bool {
         self.state != 'R' && self == earlier
     }
 }
 
-/// Kills a process and its descendants, and waits until they have ended. The process must be a child of this one that
-/// has not been reaped, so that its number cannot belong to another.
+/// Kills a process and its descendants, and waits up to 3 s for them to exit. The process must be an unreaped child of
+/// this one, so that its PID cannot have been reused.
 pub fn kill_process_tree(root: Pid) {
     let tree = process_tree(root);
-    // Descendants go first, so that none reports its parent's death. One that cannot be signalled has ended.
+    // Kill descendants first, so that none reports its parent's death. A process that cannot be signaled has exited.
     tree.iter().rev().for_each(|&pid| _ = kill_process(pid, Signal::KILL));
     let is_alive = |&pid: &Pid| Activity::of(pid).is_some_and(|activity| activity.state != 'Z');
     let start = Instant::now();
@@ -51,13 +52,13 @@ pub fn kill_process_tree(root: Pid) {
     }
 }
 
-/// Kills those descendants of this process that are stopped.
+/// Kills every descendant of this process that a signal or a debugger has stopped.
 pub fn kill_stopped_descendants() {
     let is_stopped = |&pid: &Pid| Activity::of(pid).is_some_and(Activity::is_stopped);
     process_tree(getpid()).into_iter().filter(is_stopped).for_each(|pid| _ = kill_process(pid, Signal::KILL));
 }
 
-/// A process and its descendants, each parent before its children.
+/// Returns the PIDs of a process and its descendants, with each parent before its children.
 pub fn process_tree(root: Pid) -> Vec<Pid> {
     let number = |text: &str| Pid::from_raw(text.parse().ok()?);
     let with_parent = |entry: fs::DirEntry| {

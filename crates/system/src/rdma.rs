@@ -1,4 +1,4 @@
-//! What sysfs says of an RDMA adapter, and how far it is from a GPU or a CPU.
+//! Reads an HCA's properties from sysfs, and ranks HCAs by their PCIe and NUMA locality to a GPU or a CPU.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -7,42 +7,45 @@ use crate::cpus::parse_list;
 use crate::pci::{DEVICES, chain};
 use crate::read;
 
-/// An adapter, by its folder, such as `/sys/class/infiniband/mlx5_0`.
+/// An HCA, identified by its sysfs directory, such as `/sys/class/infiniband/mlx5_0`.
 pub struct RdmaDevice(pub PathBuf);
 
-/// How close an adapter is to a rank. The greater is the closer.
+/// The locality of an HCA to a rank. A greater value means a closer HCA.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Closeness {
-    /// The PCIe root complex and bridges that lie above both it and the GPU.
+    /// The number of PCIe host bridges and bridges that are upstream of both the HCA and the GPU.
     shared_bridges: usize,
+    /// Whether the HCA is on the NUMA node of the rank's GPU or, without a GPU, of its CPU.
     on_numa_node: bool,
 }
 
 impl Closeness {
-    /// Whether it reaches the GPU without passing a root complex: they share a root port, and a switch below that.
+    /// Returns whether the HCA and the GPU are under one PCIe switch, so that their traffic avoids the root complex.
+    /// They then share at least the host bridge, a root port and the switch's upstream port.
     pub fn shares_switch(self) -> bool {
         self.shared_bridges >= 3
     }
 }
 
 impl RdmaDevice {
-    /// Whether it is a software device, such as Soft-RoCE, which sits on no bus.
+    /// Returns whether this is a software RDMA device, such as Soft-RoCE, and not a PCIe device.
     pub fn is_software(&self) -> bool {
         fs::canonicalize(&self.0).is_ok_and(|path| path.starts_with("/sys/devices/virtual"))
             || self.0.join("parent").exists()
     }
 
-    /// A port's rate in Gb/s.
+    /// Returns the line rate of a port in Gb/s.
     pub fn gigabits(&self, port: u8) -> Option<f64> {
         read(self.0.join(format!("ports/{port}/rate")))?.split(' ').next()?.parse().ok()
     }
 
-    /// Whether a GID is of RoCE v2, which routers pass.
+    /// Returns whether a GID has the type RoCE v2, which is routable.
     pub fn is_roce_v2(&self, port: u8, gid_index: u8) -> bool {
         read(self.0.join(format!("ports/{port}/gid_attrs/types/{gid_index}"))).is_some_and(|kind| kind == "RoCE v2")
     }
 
-    /// How close it is to a rank on `cpu`, with its buffers on the GPU at a PCI address, if any.
+    /// Returns the HCA's locality to a rank that runs on `cpu`. `gpu` is the PCI address of the GPU that holds the
+    /// rank's buffers, if any.
     pub fn closeness(&self, gpu: Option<&str>, cpu: usize) -> Closeness {
         self.closeness_under(Path::new(DEVICES), gpu, cpu)
     }
@@ -51,7 +54,7 @@ impl RdmaDevice {
         let device = self.0.join("device");
         let above_gpu: Vec<PathBuf> = gpu.map(|gpu| chain(&devices.join(gpu))).unwrap_or_default();
         let local_cpus = |device: &Path| parse_list(&read(device.join("local_cpulist")).unwrap_or_default());
-        // A launcher may have bound the rank far from its GPU, and it is the GPU that the adapter talks to.
+        // Prefer the GPU's NUMA node: the HCA transfers to the GPU, and a launcher may have bound the rank elsewhere.
         let home = gpu.and_then(|gpu| local_cpus(&devices.join(gpu)).first().copied()).unwrap_or(cpu);
         Closeness {
             shared_bridges: chain(&device).iter().zip(&above_gpu).take_while(|(ours, theirs)| ours == theirs).count(),
@@ -67,7 +70,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_shared_switch_beats_a_shared_root_and_that_a_shared_socket() {
+    fn locality_ranks_switch_above_root_complex_above_numa_node() {
         let root = tempfile::tempdir().unwrap();
         let plug = |link: &str, place: &str, cpus: &str| {
             let (link, place) = (root.path().join(link), root.path().join(place));

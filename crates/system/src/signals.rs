@@ -1,8 +1,8 @@
-//! What this process has inherited about signals.
+//! Reads which signals this process ignores, a setting that it may have inherited from its parent.
 
 use crate::{field, read};
 
-/// Whether it is set to ignore the signal of this number, as `nohup` sets a hang-up.
+/// Returns whether this process ignores the signal with this number, as it ignores SIGHUP under `nohup`.
 pub fn ignores_signal(number: i32) -> bool {
     let mask = || u64::from_str_radix(field(&read("/proc/self/status")?, "SigIgn")?, 16).ok();
     mask().is_some_and(|mask| mask >> (number - 1) & 1 == 1)

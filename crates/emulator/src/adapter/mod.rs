@@ -1,8 +1,9 @@
-//! A stand-in for libibverbs with two adapters, for what Soft-RoCE cannot show.
+//! An emulated libibverbs with two HCAs, for the cases that Soft-RoCE cannot test.
 //!
-//! It has LIDs, takes a dma-buf, and reaches device memory. Like real adapters, it reads a source late, frees a
-//! request's place only when a later completion is polled, and fails a message that finds no receive. Its limits
-//! are small and odd. Every pointer argument is trusted to be what the manual asks for.
+//! The emulated HCAs have LIDs, register dma-bufs, and access device memory. Like real HCAs, they read a source buffer
+//! some time after the post, free a send queue entry only when a later completion is polled, and fail a message for
+//! which no receive is posted. Their limits are deliberately small and unusual. All pointer arguments are trusted to be
+//! valid as the verbs manual requires.
 #![allow(unsafe_code)]
 
 mod queues;
@@ -19,21 +20,24 @@ use ferrybench_memory::verbs::abi::*;
 use crate::peripherals::{ADAPTERS, Network, PERIPHERALS, Trouble};
 
 const LONGEST_MESSAGE: u32 = 700_000;
-/// The GID that routers pass.
+/// The index of the only GID that is routable on the emulated RoCE network.
 const ROUTABLE: u8 = 3;
 
-/// As in a cloud: a limited member of the default partition, an empty entry, and the tenant's own.
+/// The P_Key table, as in a cloud: limited membership of the default partition, an empty entry, and the tenant's
+/// partition.
 const PARTITIONS: [u16; 3] = [0x7fff, 0x8000, 0x8012];
 
-/// One of [`ADAPTERS`].
+/// An emulated HCA, identified by its index in [`HCA_NAMES`].
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Adapter(u8);
 
 impl Adapter {
+    /// Returns the HCA that `context` was opened on.
+    ///
     /// # Safety
-    /// The context must be one of ours.
+    /// `context` must come from this library's `ibv_open_device`.
     unsafe fn of(context: *mut ibv_context) -> Self {
-        // SAFETY: its device is never freed.
+        // SAFETY: the caller guarantees the context, and neither contexts nor devices are ever freed.
         Self(unsafe { (*(*context).device).name[3] } - b'0')
     }
 
@@ -53,7 +57,7 @@ impl Adapter {
         })
     }
 
-    /// The adapter that the packets of a pair with these attributes reach.
+    /// Returns the HCA that receives the packets of a QP with these attributes, or `None` if the network drops them.
     fn at(attributes: &ibv_qp_attr) -> Option<Self> {
         let ibv_ah_attr { grh, dlid, is_global, sl, .. } = attributes.ah_attr;
         let is_dropped = has(Trouble::OneClass) && (grh.traffic_class, sl) != (106, 3);
@@ -77,13 +81,14 @@ fn has(trouble: Trouble) -> bool {
     PERIPHERALS.0.trouble == Some(trouble)
 }
 
-/// Handles are never freed, so that a late thread finds them.
+/// Allocates a handle that is never freed, so that a background thread can still use it after it is destroyed.
 fn leak<T>(value: T) -> *mut T {
     Box::into_raw(Box::new(value))
 }
 
+/// Sets `errno` and returns null, as a verbs call does on failure.
 fn fail<T>(errno: i32) -> *mut T {
-    // SAFETY: the location is this thread's own.
+    // SAFETY: `__errno_location` returns a valid pointer to the calling thread's `errno`.
     unsafe { *libc::__errno_location() = errno };
     ptr::null_mut()
 }
@@ -115,7 +120,7 @@ extern "C" fn ibv_close_device(_context: usize) -> i32 {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_query_port(context: *mut ibv_context, port: u8, attributes: &mut ibv_port_attr) -> i32 {
-    // SAFETY: the caller passed a context.
+    // SAFETY: the caller passes a context from this library's `ibv_open_device`.
     let adapter = unsafe { Adapter::of(context) };
     *attributes = ibv_port_attr {
         state: if has(Trouble::PortsDown) { 1 } else { IBV_PORT_ACTIVE },
@@ -132,7 +137,7 @@ unsafe extern "C" fn ibv_query_port(context: *mut ibv_context, port: u8, attribu
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_query_gid(context: *mut ibv_context, _port: u8, index: i32, gid: &mut [u64; 2]) -> i32 {
-    // SAFETY: the caller passed a context.
+    // SAFETY: the caller passes a context from this library's `ibv_open_device`.
     *gid = unsafe { Adapter::of(context) }.gid(index as u8);
     0
 }

@@ -1,4 +1,4 @@
-//! Queue pairs and completion queues, as the program sees them.
+//! The emulated verbs calls for queue pairs (QPs) and completion queues (CQs).
 
 use std::collections::VecDeque;
 use std::sync::atomic::AtomicU32;
@@ -13,14 +13,16 @@ use crate::peripherals::insist;
 
 const MOST_INLINE: u32 = 100;
 
+/// An emulated CQ. It starts with the `ibv_cq` that the program sees, so that pointers can be cast between the two.
 #[repr(C)]
 pub(super) struct Completions {
     public: ibv_cq,
     room: usize,
-    /// Each with the number of its pair's requests whose places polling it frees.
+    /// The completions, each with its QP and the number of the last send request that polling it frees.
     entries: Mutex<VecDeque<(ibv_wc, &'static Pair, u64)>>,
 }
 
+/// An emulated QP. It starts with the `ibv_qp` that the program sees, so that pointers can be cast between the two.
 #[repr(C)]
 pub(super) struct Pair {
     pub(super) public: ibv_qp,
@@ -34,11 +36,13 @@ pub(super) struct Pair {
 
 #[derive(Default)]
 pub(super) struct State {
-    /// All that the program has set.
+    /// The attributes that the program has set with `ibv_modify_qp`.
     pub(super) attributes: ibv_qp_attr,
     pub(super) sends: VecDeque<Request>,
     pub(super) receives: VecDeque<(u64, ibv_sge)>,
+    /// The number of send requests that have been posted.
     requests: u64,
+    /// The number of send requests whose queue entries have been freed by polling a completion.
     freed: u64,
     pub(super) destroyed: bool,
 }
@@ -50,13 +54,13 @@ pub(super) struct Request {
     pub(super) number: u64,
 }
 
-// SAFETY: the pointers in them are never followed on another thread.
+// SAFETY: the raw pointers in a QP are never dereferenced on another thread, and its mutable state is behind a mutex.
 unsafe impl Sync for Pair {}
-// SAFETY: as above.
+// SAFETY: the raw pointers in a CQ are never dereferenced on another thread, and its entries are behind a mutex.
 unsafe impl Sync for Completions {}
 
 impl Pair {
-    /// `frees` is the number of the request that it completes, or 0 for a receive.
+    /// Appends a completion to the CQ. `frees` is the number of the send request that it completes, or 0 for a receive.
     pub(super) fn complete(&'static self, completion: ibv_wc, frees: u64) {
         let mut entries = self.completions.entries.lock().unwrap();
         insist(entries.len() < self.completions.room, "a completion queue must not overflow");
@@ -95,7 +99,7 @@ unsafe extern "C" fn ibv_create_qp(domain: &ibv_pd, wanted: &ibv_qp_init_attr) -
         qp_num: process::id() << 6 | SERIAL.fetch_add(1, Relaxed),
         ..Default::default()
     };
-    // SAFETY: the caller passed a domain and a completion queue of ours, and the pair is never freed.
+    // SAFETY: the caller passes a PD and a CQ from this library, and the QP is never freed.
     unsafe {
         let (adapter, completions) = (Adapter::of(domain.context), &*wanted.send_cq.cast());
         let (domain, state) = (std::ptr::from_ref(domain) as usize, Mutex::default());
@@ -140,12 +144,12 @@ extern "C" fn ibv_destroy_qp(pair: &Pair) -> i32 {
 }
 
 unsafe extern "C" fn post_send(pair: *mut ibv_qp, mut next: *mut ibv_send_wr, _bad: *mut *mut ibv_send_wr) -> i32 {
-    // SAFETY: the caller passed a pair of ours.
+    // SAFETY: the caller passes a QP from this library's `ibv_create_qp`.
     let pair = unsafe { &*pair.cast::<Pair>() };
     let mut state = pair.state.lock().unwrap();
-    // SAFETY: the caller passed a chain of requests.
+    // SAFETY: the caller passes a valid, null-terminated list of work requests.
     while let Some(&work) = unsafe { next.as_ref() } {
-        // SAFETY: it has that many pieces.
+        // SAFETY: `sg_list` has `num_sge` entries, and is read only if that is not 0.
         let piece = if work.num_sge == 0 { ibv_sge::default() } else { unsafe { *work.sg_list } };
         let is_inline = work.send_flags & IBV_SEND_INLINE != 0;
         insist(state.attributes.qp_state == IBV_QPS_RTS, "a pair must be ready to send");
@@ -158,7 +162,7 @@ unsafe extern "C" fn post_send(pair: *mut ibv_qp, mut next: *mut ibv_send_wr, _b
         {
             return libc::ENOMEM;
         }
-        // SAFETY: an inline source is the CPU's to read, and a device address faults as it should.
+        // SAFETY: inline data must be readable by the CPU. A device address faults here, as it does with a real HCA.
         let inline = is_inline
             .then(|| unsafe { slice::from_raw_parts(piece.addr as *const u8, piece.length as usize) }.to_vec());
         state.requests += 1;
@@ -171,7 +175,7 @@ unsafe extern "C" fn post_send(pair: *mut ibv_qp, mut next: *mut ibv_send_wr, _b
 }
 
 unsafe extern "C" fn post_receive(pair: *mut ibv_qp, work: *mut ibv_recv_wr, _bad: *mut *mut ibv_recv_wr) -> i32 {
-    // SAFETY: the caller passed a pair of ours, and a request with one piece.
+    // SAFETY: the caller passes a QP from this library, and a work request with one SGE.
     let (pair, work, piece) = unsafe { (&*pair.cast::<Pair>(), *work, *(*work).sg_list) };
     insist(work.next.is_null() && work.num_sge == 1, "only what ferrybench uses is emulated");
     let receives = &mut pair.state.lock().unwrap().receives;
@@ -183,7 +187,7 @@ unsafe extern "C" fn post_receive(pair: *mut ibv_qp, work: *mut ibv_recv_wr, _ba
 }
 
 unsafe extern "C" fn poll(completions: *mut ibv_cq, room: i32, polled: *mut ibv_wc) -> i32 {
-    // SAFETY: the caller passed a queue of ours, and that much room.
+    // SAFETY: the caller passes a CQ from this library, and an array with as many entries as it asks for.
     let (completions, polled) =
         unsafe { (&*completions.cast::<Completions>(), slice::from_raw_parts_mut(polled, room as usize)) };
     let mut entries = completions.entries.lock().unwrap();

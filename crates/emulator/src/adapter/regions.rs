@@ -1,4 +1,4 @@
-//! Registered memory, and an adapter's access to it.
+//! The emulated protection domains and memory regions (MRs), and the HCA's checked access to registered memory.
 
 use std::sync::Mutex;
 
@@ -10,9 +10,9 @@ use crate::bus::{self, Pinned};
 use crate::peripherals::{PERIPHERALS, Trouble, insist};
 use crate::streams::device;
 
-/// By local key. The lock is held through each access, so none comes after a deregistration.
+/// The regions, indexed by lkey. Each access holds the lock, so no access can follow a deregistration.
 static REGIONS: Mutex<Vec<Option<Region>>> = Mutex::new(Vec::new());
-/// Sets a remote key apart from its local one.
+/// The bit that distinguishes an rkey from its lkey, so that using one in place of the other fails.
 const REMOTE: u32 = 1 << 30;
 
 #[derive(Clone, Copy)]
@@ -24,7 +24,8 @@ struct Region {
     device: Option<Pinned>,
 }
 
-/// Runs `work` on the region that a piece lies in, if it has one that allows `access`.
+/// Runs `work` if the SGE lies in a region of this PD that permits `access`, and returns `None` otherwise. `work`
+/// receives the pinned pages if the region is device memory.
 fn reach<T>(domain: usize, piece: ibv_sge, access: u32, work: impl FnOnce(Option<Pinned>) -> T) -> Option<T> {
     let key = if access & IBV_ACCESS_REMOTE_WRITE == 0 { piece.lkey } else { piece.lkey ^ REMOTE };
     let regions = REGIONS.lock().unwrap();
@@ -35,6 +36,7 @@ fn reach<T>(domain: usize, piece: ibv_sge, access: u32, work: impl FnOnce(Option
     (region.device.is_none() || !has(Trouble::Acs)).then(|| work(region.device))
 }
 
+/// Reads the bytes of an SGE. Returns `None` on a protection error.
 pub(super) fn read(domain: usize, piece: ibv_sge) -> Option<Vec<u8>> {
     let mut bytes = vec![0; piece.length as usize];
     reach(domain, piece, 0, |device| match device {
@@ -45,7 +47,8 @@ pub(super) fn read(domain: usize, piece: ibv_sge) -> Option<Vec<u8>> {
     Some(bytes)
 }
 
-/// With a remote `access`, the key is the remote one.
+/// Writes `bytes` at the address of an SGE, whose key is an rkey if `access` is remote. Returns `None` on a protection
+/// error.
 pub(super) fn write(domain: usize, piece: ibv_sge, access: u32, bytes: Vec<u8>) -> Option<()> {
     reach(domain, ibv_sge { length: bytes.len() as u32, ..piece }, access, |device| match device {
         Some(pinned) => pinned.write_remotely(piece.addr, bytes),
@@ -101,7 +104,7 @@ extern "C" fn ibv_reg_dmabuf_mr(
     }
     let is_dma_buf =
         std::fs::read_link(format!("/proc/self/fd/{file}")).is_ok_and(|to| to.to_string_lossy().contains("dmabuf"));
-    // SAFETY: seeking any descriptor is harmless.
+    // SAFETY: `lseek` accesses no memory, and fails harmlessly on an invalid descriptor.
     let size = unsafe { libc::lseek(file, 0, libc::SEEK_END) };
     insist(is_dma_buf && offset + len <= size as u64, "the range must lie within a dma-buf");
     insist(iova % 4096 == offset % 4096, "iova and offset must be equally far into a page");

@@ -1,4 +1,5 @@
-//! What an adapter does by itself: a thread that sends a pair's requests over a socket, and one that takes the peer's.
+//! The emulated HCA's data path. Each QP has a requester thread, which sends its work requests over a Unix socket, and
+//! a responder thread, which executes those of the peer.
 
 use std::io::{self, Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -13,10 +14,12 @@ use super::queues::{Pair, Request};
 use super::{Adapter, regions};
 use crate::peripherals::PERIPHERALS;
 
+/// The value of `IBV_WC_RNR_RETRY_EXC_ERR`, the status of a message for which no receive is posted.
 const NO_RECEIVE: u32 = 13;
-/// What a Mellanox adapter adds to a protection error.
+/// The vendor error code that a Mellanox HCA reports with a protection error.
 const VENDOR_CODE: u32 = 81;
 
+/// The header that precedes each message on the socket.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 struct Header {
@@ -33,12 +36,14 @@ fn socket_of(adapter: Adapter, pair: u32) -> PathBuf {
     PERIPHERALS.1.join(format!("{}-{pair}", adapter.0))
 }
 
+/// Starts the requester and responder threads of a new QP.
 pub(super) fn plug_in(pair: &'static Pair) {
     let listener = UnixListener::bind(socket_of(pair.adapter, pair.public.qp_num)).expect("a socket for a pair");
     thread::spawn(move || listener.accept().and_then(|(socket, _)| respond(pair, socket)));
     thread::spawn(move || request(pair));
 }
 
+/// Executes the QP's send requests in order, with random delays, until one fails or the QP is destroyed.
 fn request(pair: &'static Pair) {
     let mut socket = None;
     loop {
@@ -66,7 +71,7 @@ fn request(pair: &'static Pair) {
     }
 }
 
-/// Returns the status.
+/// Sends one work request to the peer, waits for the acknowledgement, and returns the completion status.
 fn carry(pair: &Pair, request: Request, attributes: &ibv_qp_attr, socket: &mut UnixStream) -> io::Result<u32> {
     let Request { work, piece, inline, .. } = request;
     let empty = (piece.length == 0).then(Vec::new);
@@ -97,6 +102,7 @@ fn respond(pair: &'static Pair, mut socket: UnixStream) -> io::Result<()> {
     }
 }
 
+/// Delivers an incoming message into registered memory. The error is the completion status for the sender.
 fn place(pair: &'static Pair, header: Header, bytes: Vec<u8>) -> Result<(), u32> {
     let mut state = pair.state.lock().unwrap();
     let ibv_qp_attr { qp_state, rq_psn, path_mtu, qp_access_flags, .. } = state.attributes;

@@ -1,12 +1,13 @@
-//! The structs that the kernels take and share with the host, as `kernels/*.cu` declares and
-//! explains them. The emulated device of the tests reads the same definitions.
+//! Rust mirrors of the structs and constants that the host shares with the kernels. `kernels/*.cu` documents their
+//! fields. The GPU emulator uses these definitions too.
 #![allow(missing_docs)]
 
 use bytemuck::{Pod, Zeroable};
 
-/// How the name of an emulated GPU begins. Such a device never produces a result.
+/// The prefix of an emulated GPU's name. Measurements on such a GPU are marked as not being results.
 pub const STAND_IN_NAME: &str = "ferrybench emulated";
 
+/// The argument of the persistent copy kernel, `ferry_resident`.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct ResidentArgs {
@@ -18,6 +19,7 @@ pub struct ResidentArgs {
     pub idle_cycles: u64,
 }
 
+/// The argument of the kernels `ferry_fill` and `ferry_check`.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct PatternArgs {
@@ -33,6 +35,7 @@ pub struct PatternArgs {
     pub gate: u64,
 }
 
+/// The mismatches that `ferry_check` found in one slot.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct Finding {
@@ -41,6 +44,7 @@ pub struct Finding {
     pub bad_bytes: u64,
 }
 
+/// The argument of `ferry_touch`, which reads and rewrites a range of managed memory.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct TouchArgs {
@@ -48,6 +52,7 @@ pub struct TouchArgs {
     pub len: u64,
 }
 
+/// The argument of `ferry_handle`, which reads each message of a batch and optionally rewrites it.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct HandleArgs {
@@ -57,37 +62,44 @@ pub struct HandleArgs {
     pub writes: u64,
 }
 
-/// The doorbell, which starts with the words of a command.
+/// The layout of the doorbell: the pinned host memory that the persistent kernel polls. Words 0 to 6 hold a command.
 pub mod doorbell {
     use std::array;
     use std::ops::Range;
 
-    /// Indices of words.
+    /// The index of the word in which the host writes the number of the launch that must exit.
     pub const STOP: usize = 7;
+    /// The indices of the words in which the kernel returns an inline device-to-host message.
     pub const MAILBOX: Range<usize> = 16..20;
+    /// The index of the word in which the kernel writes `launch << 8 | last tag` when it exits.
     pub const ENDED: usize = 32;
 
-    /// Where the tag starts in each word of a command or a letter.
+    /// The bit position of the 8-bit tag in each word of a command or of the mailbox.
     pub const TAG_SHIFT: u32 = 56;
-    /// Flags above the length.
+    /// A flag in the length word: the payload is inline in the last four words of the command.
     pub const CARRIED: u64 = 1 << 55;
+    /// A flag in the length word: the kernel returns the payload inline in the mailbox.
     pub const MAILED: u64 = 1 << 54;
+    /// A flag in the length word: the kernel keeps few loads in flight, because all messages have one host source.
     pub const GENTLE: u64 = 1 << 53;
+    /// A flag in the length word: the command updates the second completion counter instead of the first.
     pub const SECOND: u64 = 1 << 52;
 
-    /// What four words hold beside their tags.
+    /// The longest inline payload, in bytes: four words, each with seven bytes and a tag.
     pub const LETTER_BYTES: usize = 28;
 
+    /// Packs an inline payload into four words, and leaves the top byte of each zero for the tag.
     #[inline]
     pub fn to_words(bytes: [u8; LETTER_BYTES]) -> [u64; 4] {
         array::from_fn(|word| u64::from_le_bytes(array::from_fn(|at| if at < 7 { bytes[7 * word + at] } else { 0 })))
     }
 
+    /// Unpacks an inline payload from four words, and ignores their tags.
     #[inline]
     pub fn to_bytes(words: [u64; 4]) -> [u8; LETTER_BYTES] {
         array::from_fn(|at| words[at / 7].to_le_bytes()[at % 7])
     }
 }
 
-/// Room for a `Doorbell` or a `Relay`.
+/// The number of bytes that are allocated for the kernel's `Doorbell` struct, and for its `Relay` struct.
 pub const CONTROL_BYTES: usize = 512;

@@ -1,6 +1,8 @@
-//! Memory that a GPU can reach: its own, another process's, and page-locked host memory.
+//! Owned handles for memory that a GPU can access: device and managed allocations, CUDA IPC mappings, and page-locked
+//! host memory.
 //!
-//! Each waits for the GPU to go idle before it goes, which is what makes it safe to queue work on it.
+//! Each handle synchronizes the GPU before it releases its memory, which makes it safe to enqueue asynchronous work on
+//! that memory.
 
 use std::ffi::c_void;
 
@@ -11,28 +13,30 @@ use super::context::Gpu;
 use crate::error::{Error, Result};
 use crate::host::Mapping;
 
-/// The driver packs smaller allocations into blocks of this size, and IPC shares a whole block.
+/// The driver packs smaller allocations into blocks of this many bytes, and CUDA IPC shares a whole block.
 const BLOCK: usize = 2 << 20;
-/// What an adapter or GDRCopy pins at a time. CUDA does not promise to align an allocation to it.
+/// The granularity in bytes at which GPUDirect RDMA and GDRCopy pin device memory. CUDA does not guarantee that an
+/// allocation is aligned to it.
 pub const GPU_PAGE: usize = 64 << 10;
 
-/// Device or managed memory. Device memory starts on a GPU page, and shares none with other allocations.
+/// Device or managed memory. Device memory is aligned to [`GPU_PAGE`] and shares no page with another allocation.
 pub(crate) struct Allocation {
-    /// As the driver gave it.
+    /// The address that the driver returned.
     address: u64,
-    /// From there to the first byte that is used.
+    /// The number of bytes after `address` that are skipped for alignment.
     padding: u64,
     imported: bool,
     gpu: Gpu,
 }
 
+/// A serializable `CUipcMemHandle`, with the alignment padding of its allocation.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct IpcHandle {
     words: [u32; 16],
     padding: u64,
 }
 
-/// Keeps a mapping page-locked and reachable by the GPU at its host address.
+/// Keeps a host mapping page-locked and mapped for the GPU at the same address (`cuMemHostRegister`).
 pub(crate) struct PageLock {
     start: *mut c_void,
     gpu: Gpu,
@@ -41,9 +45,9 @@ pub(crate) struct PageLock {
 impl Allocation {
     pub(crate) fn new(gpu: &Gpu, size: usize, managed: bool) -> Result<Self> {
         let (mut address, mut free, mut total) = (0, 0, 0);
-        // SAFETY: the pointers are to locals.
+        // SAFETY: the pointers refer to local variables.
         unsafe {
-            // Managed memory beyond this would be granted, and then thrash.
+            // The driver would grant more managed memory than is free, and the benchmark would then thrash.
             cu!(cuMemGetInfo_v2(&mut free, &mut total))?;
             if size > free {
                 return Err(Error::Unavailable(format!("GPU {} has {free} bytes free", gpu.info().index)));
@@ -58,19 +62,19 @@ impl Allocation {
         Ok(Self { address, padding, imported: false, gpu: gpu.clone() })
     }
 
-    /// Maps another process's allocation, and enables peer access if it is on another GPU.
+    /// Maps another process's allocation with CUDA IPC, and enables P2P access if it is on another GPU.
     pub(crate) fn open(gpu: &Gpu, handle: &IpcHandle) -> Result<Self> {
         let (padding, handle) = (handle.padding, CUipcMemHandle { reserved: bytemuck::cast(handle.words) });
         let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
         let mut address = 0;
-        // SAFETY: the pointer is to a local, and the driver validates the handle.
+        // SAFETY: the pointer refers to a local variable, and the driver validates the handle.
         unsafe { cu!(cuIpcOpenMemHandle_v2(&mut address, handle, flags))? };
         Ok(Self { address, padding, imported: true, gpu: gpu.clone() })
     }
 
     pub(crate) fn export(&self) -> Result<IpcHandle> {
         let mut handle = CUipcMemHandle { reserved: [0; 64] };
-        // SAFETY: the pointer is to a local, and the address is the start of a live allocation.
+        // SAFETY: the pointer refers to a local variable, and the address is the start of a live allocation.
         unsafe { cu!(cuIpcGetMemHandle(&mut handle, self.address))? };
         Ok(IpcHandle { words: bytemuck::cast(handle.reserved), padding: self.padding })
     }
@@ -94,7 +98,7 @@ impl Drop for Allocation {
 }
 
 impl PageLock {
-    /// Locks `mapping`, which must be dropped after the lock.
+    /// Page-locks `mapping`. The caller must drop the result before it drops the mapping.
     pub(crate) fn new(gpu: &Gpu, mapping: &Mapping) -> Result<Self> {
         let start = mapping.address() as *mut c_void;
         let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
@@ -102,7 +106,7 @@ impl PageLock {
         unsafe { cu!(cuMemHostRegister_v2(start, mapping.size(), flags))? };
         let lock = Self { start, gpu: gpu.clone() };
         let mut on_gpu = 0;
-        // SAFETY: the pointer is to a local, and the range is registered.
+        // SAFETY: the pointer refers to a local variable, and the range is registered.
         unsafe { cu!(cuMemHostGetDevicePointer_v2(&mut on_gpu, start, 0))? };
         if on_gpu != mapping.address() {
             return Err(Error::Unavailable("this driver maps host memory at another address on the GPU".into()));

@@ -1,4 +1,4 @@
-//! An open GPU: its context and our kernels.
+//! [`Gpu`], the handle to an open GPU: its primary context, the loaded kernels and a utility stream.
 
 use std::ptr;
 use std::rc::Rc;
@@ -9,19 +9,19 @@ use super::driver::{self, GpuInfo};
 use super::kernels::Kernels;
 use crate::error::Result;
 
-/// A handle to this process's GPU.
+/// A reference-counted handle to the GPU that this process has opened.
 #[derive(Clone)]
 pub struct Gpu(Rc<Open>);
 
 struct Open {
     info: GpuInfo,
     kernels: Kernels,
-    /// For reading, writing, filling and checking. No transport uses it.
+    /// The stream for reading, writing, filling and checking buffers. No transport uses it.
     side_stream: CUstream,
     context: Context,
 }
 
-/// A hold on the primary context. Letting go of the last one frees all that the context owns.
+/// A reference to a device's primary context. Releasing the last reference frees everything that the context owns.
 struct Context(CUdevice, CUcontext);
 
 impl Gpu {
@@ -32,18 +32,19 @@ impl Gpu {
             let context = Context::enter(driver::device(info.index)?)?;
             let side_stream = create_stream(sys::CUstream_flags::CU_STREAM_NON_BLOCKING)?;
             let gpu = Self(Rc::new(Open { info: info.clone(), kernels: Kernels::load()?, side_stream, context }));
-            // A driver's function is looked up at its first call, which for this one would come in a timed wait.
+            // Driver symbols are resolved at their first call. Call `cuStreamQuery` now, so that its first call is not
+            // in a timed wait.
             gpu.check_health().map(|()| gpu)
         };
         open().map_err(|error| error.cannot(format_args!("use GPU {} ({})", info.index, info.name)))
     }
 
-    /// What the driver says about it.
+    /// Returns the properties of the GPU.
     pub fn info(&self) -> &GpuInfo {
         &self.0.info
     }
 
-    /// Reports a fault of any earlier kernel or copy, without waiting for anything.
+    /// Fails if an earlier kernel or copy has faulted. It does not block.
     pub fn check_health(&self) -> Result<()> {
         // SAFETY: the stream lives as long as `self`.
         finished("the GPU's work", unsafe { sys::cuStreamQuery(self.0.side_stream) }).map(drop)
@@ -62,34 +63,34 @@ impl Gpu {
         unsafe { cu!(cuStreamSynchronize(self.0.side_stream)) }
     }
 
-    /// Copies on the side stream and waits for that stream alone.
+    /// Copies `len` bytes on the utility stream, and synchronizes only that stream.
     ///
     /// # Safety
     /// Both addresses must be valid for `len` bytes until this returns.
     pub(crate) unsafe fn copy_now(&self, to: u64, from: u64, len: usize) -> Result<()> {
         if len > 0 {
-            // SAFETY: the caller vouches for the ranges, and the copy ends before we return.
+            // SAFETY: the caller guarantees both ranges, and the copy completes before this function returns.
             unsafe { cu!(cuMemcpyAsync(to, from, len, self.0.side_stream))? };
         }
         self.finish_side_stream()
     }
 
-    /// Copies from the host as `cudaMemcpy` does, on the default stream.
+    /// Copies from host memory on the default stream with `cuMemcpyHtoD`, as `cudaMemcpy` does.
     ///
     /// # Safety
     /// `from` must be valid for `len` bytes until this returns, and `to` until the GPU is idle.
     pub(crate) unsafe fn upload(&self, to: u64, from: *const u8, len: usize) -> Result<()> {
-        // SAFETY: the caller vouches for the ranges.
+        // SAFETY: the caller guarantees both ranges.
         unsafe { cu!(cuMemcpyHtoD_v2(to, from.cast(), len)) }
     }
 
-    /// What another thread can call to copy `bytes` to an address, and wait for that.
+    /// Returns a closure that copies `bytes` to the address `to` and waits for the copy. Any thread may call it.
     ///
     /// # Safety
-    /// The GPU must stay open, and the range allocated, until that call has returned.
+    /// The GPU must stay open, and the range must stay allocated, until the closure has returned.
     pub(crate) unsafe fn writer(&self, to: u64, bytes: Vec<u8>) -> impl FnOnce() -> Result<()> + Send + use<> {
         let (context, stream) = (self.0.context.1 as usize, self.0.side_stream as usize);
-        // SAFETY: the driver takes calls from any thread, and the caller keeps the handles and the range alive.
+        // SAFETY: the driver is thread-safe, and the caller keeps the handles and the range alive.
         move || unsafe {
             cu!(cuCtxSetCurrent(context as CUcontext))?;
             cu!(cuMemcpyAsync(to, bytes.as_ptr() as u64, bytes.len(), stream as CUstream))?;
@@ -97,10 +98,10 @@ impl Gpu {
         }
     }
 
-    /// Waits until this process has no work left on it. A resident kernel that nobody paused holds this
-    /// up until it ends by itself.
+    /// Waits until all work of this process on the GPU has finished. A persistent kernel that has not been stopped
+    /// delays this until its idle timeout expires.
     pub fn drain(&self) {
-        // SAFETY: the context is current. A failure means that it runs nothing any more.
+        // SAFETY: the context is current. The status is ignored, because a context that has failed runs no more work.
         unsafe { sys::cuCtxSynchronize() };
     }
 }
@@ -108,7 +109,7 @@ impl Gpu {
 impl Context {
     fn enter(device: CUdevice) -> Result<Self> {
         let mut raw = ptr::null_mut();
-        // SAFETY: the pointer is to a local, and the context is held while it is current.
+        // SAFETY: the pointer refers to a local variable, and the context is held while it is current.
         unsafe {
             cu!(cuDevicePrimaryCtxRetain(&mut raw, device))?;
             let context = Self(device, raw);
@@ -120,18 +121,19 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
-        // SAFETY: every stream, event and allocation holds a `Gpu`, so none is left.
+        // SAFETY: every stream, event and allocation holds a `Gpu`, so all of them have been dropped.
         unsafe { sys::cuDevicePrimaryCtxRelease_v2(self.0) };
     }
 }
 
 pub(crate) fn create_stream(flags: sys::CUstream_flags) -> Result<CUstream> {
     let mut raw = ptr::null_mut();
-    // SAFETY: the pointer is to a local.
+    // SAFETY: the pointer refers to a local variable.
     unsafe { cu!(cuStreamCreate(&mut raw, flags as u32))? };
     Ok(raw)
 }
 
+/// Converts the status of `cuStreamQuery` or `cuEventQuery` into whether the work is complete.
 pub(crate) fn finished(what: &str, status: CUresult) -> Result<bool> {
     match status {
         CUresult::CUDA_ERROR_NOT_READY => Ok(false),

@@ -1,4 +1,4 @@
-//! Finding the driver, decoding its errors, and listing its GPUs.
+//! Loads the CUDA driver, converts its status codes into errors, and lists the GPUs with their properties.
 
 use std::ffi::{CStr, c_char};
 use std::ptr;
@@ -9,34 +9,36 @@ use serde::{Deserialize, Serialize};
 use super::abi::STAND_IN_NAME;
 use crate::error::{Error, Result};
 
-/// The version that our PTX and the stream memory operations need.
+/// The oldest supported driver, CUDA 12.0. The embedded PTX and the stream memory operations need it.
 const OLDEST_DRIVER: i32 = 12_000;
-/// The kernels rely on the memory model that came with Volta.
+/// The oldest supported major compute capability. The kernels rely on the memory model that Volta introduced.
 const OLDEST_ARCHITECTURE: i32 = 7;
 
-/// What the driver says about a GPU.
+/// The properties of a GPU, as the CUDA driver reports them.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct GpuInfo {
-    /// Its number among the GPUs that this process sees.
+    /// The device ordinal among the GPUs that are visible to this process.
     pub index: usize,
-    /// Its product name.
+    /// The product name, such as `NVIDIA H200`.
     pub name: String,
-    /// Its identity, the same in every process.
+    /// The UUID in the form `GPU-...`. Unlike the ordinal, it is the same in every process.
     pub uuid: String,
-    /// Its PCI address, as sysfs spells it.
+    /// The PCI address in lower case, as in sysfs.
     pub pci_address: String,
-    /// The size of its memory.
+    /// The total device memory, in bytes.
     pub memory_bytes: usize,
-    /// The size of its L2 cache.
+    /// The size of the L2 cache, in bytes.
     pub cache_bytes: usize,
-    /// How many multiprocessors it has.
+    /// The number of streaming multiprocessors (SMs).
     pub multiprocessors: usize,
-    /// The CUDA version that the driver implements.
+    /// The CUDA version that the driver implements, such as `12.6`.
     pub cuda_version: String,
-    /// Whether this process shares it through MPS; drivers before CUDA 12.3 do not say.
+    /// Whether this process uses the GPU through MPS. It is `None` with drivers before CUDA 12.3, which do not report
+    /// it.
     pub mps: Option<bool>,
 }
 
+/// Converts the status of the driver function `call` into a `Result`.
 #[inline]
 pub(crate) fn check(call: &str, status: CUresult) -> Result<()> {
     match status {
@@ -62,10 +64,10 @@ fn describe(call: &str, status: CUresult) -> Error {
     Error::Failed(format!("{call} failed with {} ({})", text(sys::cuGetErrorName), text(sys::cuGetErrorString)))
 }
 
-/// Loads the driver and returns its version, or says what is missing.
+/// Loads and initializes the driver, and returns its version. The error says what is missing.
 fn load() -> Result<i32> {
     let missing = |what: &str| Error::Unavailable(what.into());
-    // SAFETY: loading the vendor's library runs its initialisers, which have no preconditions.
+    // SAFETY: loading the vendor's library runs its initializers, which have no preconditions.
     if !unsafe { sys::is_culib_present() } {
         return Err(missing("no CUDA driver: libcuda.so.1 cannot be loaded, and device buffers need it"));
     }
@@ -80,7 +82,7 @@ fn load() -> Result<i32> {
         status => check("cuInit", status).map_err(|error| error.cannot("start the CUDA driver"))?,
     }
     let mut version = 0;
-    // SAFETY: the pointer is to a local.
+    // SAFETY: the pointer refers to a local variable.
     unsafe { cu!(cuDriverGetVersion(&mut version))? };
     if version < OLDEST_DRIVER {
         let (found, needed) = (version_text(version), version_text(OLDEST_DRIVER));
@@ -95,34 +97,34 @@ fn version_text(version: i32) -> String {
 
 pub(super) fn device(index: usize) -> Result<CUdevice> {
     let mut device = 0;
-    // SAFETY: the pointer is to a local.
+    // SAFETY: the pointer refers to a local variable.
     unsafe { cu!(cuDeviceGet(&mut device, index as i32))? };
     Ok(device)
 }
 
 pub(super) fn attribute(device: CUdevice, attribute: Attribute) -> Result<i32> {
     let mut value = 0;
-    // SAFETY: the pointer is to a local.
+    // SAFETY: the pointer refers to a local variable.
     unsafe { cu!(cuDeviceGetAttribute(&mut value, attribute, device))? };
     Ok(value)
 }
 
 impl GpuInfo {
-    /// Whether an adapter may reach its memory at all. GeForce cards and most vGPUs say no.
+    /// Returns whether the GPU supports GPUDirect RDMA. GeForce cards and most vGPUs do not.
     pub fn supports_rdma(&self) -> bool {
         self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED) != 0
     }
 
-    /// Whether it is joined to the CPU as in Grace Hopper, and not by PCIe.
+    /// Returns whether the GPU is attached to the CPU by a coherent link, as on Grace Hopper, instead of PCIe.
     pub fn is_coherent(&self) -> bool {
         self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES) != 0
     }
 
-    /// The GPUs that this process sees: at least one, or an error that says what is missing.
+    /// Lists the GPUs that are visible to this process. If there are none, it fails and says what is missing.
     pub fn visible() -> Result<Vec<Self>> {
         let version = load()?;
         let mut count = 0;
-        // SAFETY: the pointer is to a local.
+        // SAFETY: the pointer refers to a local variable.
         unsafe { cu!(cuDeviceGetCount(&mut count))? };
         if count < 1 {
             return Err(Error::Unavailable("no GPU: the CUDA driver is installed but lists none".into()));
@@ -130,10 +132,10 @@ impl GpuInfo {
         (0..count as usize).map(|index| Self::query(index, version)).collect()
     }
 
-    /// Whether there is a driver that does not start, for another reason than that it has no GPU.
+    /// Returns whether a driver is installed and `cuInit` fails for a reason other than the absence of a GPU.
     pub fn driver_fails() -> bool {
         use CUresult::{CUDA_ERROR_NO_DEVICE, CUDA_ERROR_STUB_LIBRARY, CUDA_SUCCESS};
-        // SAFETY: as in `load`.
+        // SAFETY: loading the library has no preconditions, and `cuInit` is called only if the library is present.
         unsafe {
             sys::is_culib_present()
                 && !matches!(sys::cuInit(0), CUDA_SUCCESS | CUDA_ERROR_NO_DEVICE | CUDA_ERROR_STUB_LIBRARY)
@@ -144,7 +146,7 @@ impl GpuInfo {
         let device = device(index)?;
         let (mut name, mut pci_address, mut memory_bytes) = ([0_u8; 256], [0_u8; 32], 0);
         let mut uuid = sys::CUuuid { bytes: [0; 16] };
-        // SAFETY: the pointers are to locals, of the lengths given.
+        // SAFETY: the pointers refer to local variables, of the lengths given.
         unsafe {
             cu!(cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
             cu!(cuDeviceGetPCIBusId(pci_address.as_mut_ptr().cast(), 31, device))?;
@@ -166,7 +168,7 @@ impl GpuInfo {
         })
     }
 
-    /// Fails if our kernels need a newer GPU.
+    /// Fails if the GPU's compute capability is too low for the kernels.
     pub fn require_supported(&self) -> Result<()> {
         let major = attribute(device(self.index)?, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
         if major < OLDEST_ARCHITECTURE {
@@ -177,27 +179,28 @@ impl GpuInfo {
         Ok(())
     }
 
-    /// 0 for one that the driver does not know.
+    /// Returns a device attribute, or 0 if the driver does not know it.
     pub(crate) fn attribute(&self, name: Attribute) -> i32 {
         device(self.index).and_then(|device| attribute(device, name)).unwrap_or(0)
     }
 
-    /// Whether this is the emulated device of the tests.
+    /// Returns whether this GPU is provided by the test emulator.
     pub fn is_stand_in(&self) -> bool {
         self.name.starts_with(STAND_IN_NAME)
     }
 
-    /// How the driver ranks the link to the GPU named `uuid`, 0 being the best, if this process sees that one.
+    /// Returns the driver's performance rank of the P2P link to the GPU with this UUID, where 0 is best. Returns `None`
+    /// if that GPU is this one or is not visible to this process.
     pub fn link_rank(&self, uuid: &str) -> Option<i32> {
         let other = Self::named(uuid).ok()?.filter(|_| uuid != self.uuid)?;
         let (mut rank, attribute) = (0, sys::CUdevice_P2PAttribute::CU_DEVICE_P2P_ATTRIBUTE_PERFORMANCE_RANK);
         let (ours, theirs) = (device(self.index).ok()?, device(other.index).ok()?);
-        // SAFETY: the pointer is to a local.
+        // SAFETY: the pointer refers to a local variable.
         unsafe { cu!(cuDeviceGetP2PAttribute(&mut rank, attribute, ours, theirs)) }.ok().map(|()| rank)
     }
 
-    /// Whether this GPU can reach the memory of the one named `uuid`. One that this process does
-    /// not see cannot be asked about, and counts as out of reach.
+    /// Returns whether this GPU can access the memory of the GPU with this UUID, which may be itself. A GPU that is not
+    /// visible to this process cannot be queried, and counts as inaccessible.
     pub fn reaches(&self, uuid: &str) -> Result<bool> {
         if uuid == self.uuid {
             return Ok(true);
@@ -209,10 +212,10 @@ impl GpuInfo {
         Ok(Self::visible()?.into_iter().find(|gpu| gpu.uuid == uuid))
     }
 
-    /// Whether it can reach the memory of another GPU.
+    /// Returns whether this GPU has P2P access to the memory of `other` (`cuDeviceCanAccessPeer`).
     pub fn has_peer(&self, other: &Self) -> Result<bool> {
         let mut reaches = 0;
-        // SAFETY: the pointer is to a local.
+        // SAFETY: the pointer refers to a local variable.
         unsafe { cu!(cuDeviceCanAccessPeer(&mut reaches, device(self.index)?, device(other.index)?))? };
         Ok(reaches != 0)
     }

@@ -1,4 +1,4 @@
-//! Our kernels, embedded as PTX that `scripts/build-ptx` writes.
+//! Loads and launches ferrybench's CUDA kernels. They are embedded as PTX, which `scripts/build-ptx` generates.
 
 use std::ffi::{CStr, CString};
 use std::marker::PhantomData;
@@ -14,11 +14,11 @@ const MOVER_PTX: &str = include_str!("../../kernels/mover.ptx");
 const PATTERN_PTX: &str = include_str!("../../kernels/pattern.ptx");
 const TOUCH_PTX: &str = include_str!("../../kernels/touch.ptx");
 
-/// Threads in a block. A resident block for each direction leaves every multiprocessor the
-/// registers and threads for the kernels that must run beside them.
+/// The number of threads in a block, for every kernel. With one persistent block for each direction, an SM still has
+/// enough registers and threads for the kernels that must run concurrently.
 pub(crate) const THREADS: usize = 256;
 
-/// A kernel that takes one `Args` by value.
+/// A loaded kernel whose only parameter is one `Args`, passed by value.
 pub(crate) struct Kernel<Args>(CUfunction, PhantomData<Args>);
 
 pub(crate) struct Kernels {
@@ -30,7 +30,7 @@ pub(crate) struct Kernels {
 }
 
 impl Kernels {
-    /// Loads every kernel now, because loading one later would wait for a resident kernel.
+    /// Loads every kernel at once, because loading one later would block until a running persistent kernel exits.
     pub(super) fn load() -> Result<Self> {
         let (mover, pattern, touch) = (module(MOVER_PTX)?, module(PATTERN_PTX)?, module(TOUCH_PTX)?);
         Ok(Self {
@@ -59,10 +59,10 @@ impl<Args: Pod> Kernel<Args> {
         Ok(Self(function, PhantomData))
     }
 
-    /// Queues a grid of `blocks` by `rows` blocks.
+    /// Enqueues the kernel on `stream` with a grid of `blocks` by `rows` blocks.
     ///
     /// # Safety
-    /// The stream must be live, and the GPU must be able to reach every range that `args` names.
+    /// The stream must be live, and the GPU must be able to access every range that `args` refers to.
     pub(crate) unsafe fn launch(&self, stream: CUstream, blocks: usize, rows: usize, mut args: Args) -> Result<()> {
         let mut parameters = [(&raw mut args).cast()];
         let (x, y, threads, none) = (blocks as u32, rows as u32, THREADS as u32, ptr::null_mut());
@@ -91,7 +91,7 @@ mod tests {
         }
     }
 
-    /// In the PTX memory model, a relaxed atomic releases only with a fence before it and acquires only with one after it.
+    /// In the PTX memory model, a relaxed atomic needs a fence before it to release, and one after it to acquire.
     #[test]
     fn the_arrival_count_has_a_fence_on_each_side() {
         let is_ordered = |line: &&str| ["fence.", "atom.", "st."].iter().any(|opcode| line.starts_with(opcode));
@@ -103,7 +103,7 @@ mod tests {
     }
 
     #[test]
-    fn the_kernels_take_structs_of_our_sizes() {
+    fn kernel_parameter_sizes_match_the_rust_structs() {
         for (ptx, kernel, size) in [
             (TOUCH_PTX, "ferry_handle", size_of::<HandleArgs>()),
             (MOVER_PTX, "ferry_resident", size_of::<ResidentArgs>()),

@@ -1,10 +1,10 @@
-//! The CUDA driver, loaded at run time, behind owned handles.
+//! Owned handles for the CUDA driver API, which is loaded at run time.
 //!
-//! A process uses one GPU from one thread: the handles are not `Send`, and the GPU's context stays
-//! current on the thread that opened it.
+//! A process uses one GPU from one thread. The handles are not `Send`, and the GPU's context stays current on the
+//! thread that opened it.
 #![allow(unsafe_code)]
 
-/// Calls the driver and turns its status into a `Result` that names the call.
+/// Calls a driver function and converts its status into a `Result` whose error names the function.
 macro_rules! cu {
     ($function:ident($($argument:expr),* $(,)?)) => {
         $crate::cuda::check(stringify!($function), cudarc::driver::sys::$function($($argument),*))

@@ -1,4 +1,5 @@
-//! What the driver and NVML say of a GPU's links and of who else has it. None of it needs a context.
+//! Queries NVML and the CUDA driver for a GPU's PCIe and NVLink connections and for how the GPU is shared. No query
+//! needs a CUDA context.
 
 use cudarc::driver::sys::{CUcomputemode, CUdevice_attribute as Attribute};
 use nvml_wrapper::enum_wrappers::device::GpuVirtualizationMode;
@@ -10,53 +11,54 @@ use serde::{Deserialize, Serialize};
 
 use super::driver::GpuInfo;
 
-/// Above the NVLinks of any GPU. NVML refuses a number that one lacks.
+/// An upper bound on the number of NVLinks of a GPU. NVML rejects the index of a link that does not exist.
 const MOST_NVLINKS: u32 = 64;
-/// `NVML_NVLINK_DEVICE_TYPE_SWITCH`, and our word for it.
+/// The value of `NVML_NVLINK_DEVICE_TYPE_SWITCH`.
 const DEVICE_TYPE_SWITCH: u32 = 2;
+/// The entry in [`GpuLinks::nvlinks`] for a link that ends at an NVSwitch.
 const SWITCH: &str = "switch";
 
-/// NVML, if it can be loaded. What it does not tell is absent.
+/// A handle to NVML. If NVML cannot be loaded, the queries still succeed and leave its values empty.
 pub struct Monitor(Option<Nvml>);
 
-/// How a GPU is connected.
+/// The PCIe and NVLink connections of a GPU.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Links {
-    /// The highest PCIe generation of the GPU and its slot together, and the GPU's lanes.
+    /// The highest PCIe generation that both the GPU and its slot support, and the GPU's maximum number of lanes.
     pub pcie: Option<(u32, u32)>,
-    /// Whether it reaches the CPU over a coherent link, as on Grace Hopper, and not over PCIe.
+    /// Whether the GPU is attached to the CPU by a coherent link, as on Grace Hopper, instead of PCIe.
     pub is_coherent: bool,
-    /// For each NVLink that is up, `switch`, or else the PCI address of its other end as sysfs spells it, or nothing.
+    /// The remote end of each active NVLink: `switch`, a PCI address as in sysfs, or an empty string if it is unknown.
     pub nvlinks: Vec<String>,
-    /// How many are down.
+    /// The number of NVLinks that are inactive.
     pub nvlinks_down: usize,
-    /// What one carries each way.
+    /// The rate of one NVLink in each direction, in MB/s.
     pub nvlink_mb_s: Option<u32>,
 }
 
-/// What a GPU offers, and how it is shared.
+/// The capabilities of a GPU and how it is shared. A field is `None` if NVML does not report it.
 pub struct Status {
-    /// Whether an adapter may reach its memory.
+    /// Whether the GPU supports GPUDirect RDMA.
     pub supports_rdma: bool,
-    /// Whether its compute mode keeps a second process out.
+    /// Whether the compute mode prevents a second process from using the GPU.
     pub is_exclusive: bool,
-    /// The bytes of its BAR1: all, and those that are free.
+    /// The total and the free size of BAR1, in bytes.
     pub bar1: Option<[u64; 2]>,
-    /// Whether it is cut into MIG instances.
+    /// Whether MIG mode is enabled.
     pub is_mig: Option<bool>,
-    /// Whether it is a part of a GPU that a hypervisor shares out.
+    /// Whether this is a vGPU, which is a share of a physical GPU that a hypervisor provides.
     pub is_vgpu: Option<bool>,
-    /// Those that compute on it.
+    /// The PIDs of the compute processes that run on the GPU.
     pub processes: Option<Vec<u32>>,
 }
 
 impl Monitor {
-    /// Starts NVML.
+    /// Loads and initializes NVML, if it is installed.
     pub fn open() -> Self {
         Self(Nvml::init().ok())
     }
 
-    /// Those of a GPU.
+    /// Returns the PCIe and NVLink connections of `gpu`.
     pub fn links(&self, gpu: &GpuInfo) -> Links {
         let is_coherent = gpu.is_coherent();
         let Some(device) = self.device(gpu) else { return Links { is_coherent, ..Links::default() } };
@@ -80,7 +82,7 @@ impl Monitor {
         }
     }
 
-    /// That of a GPU.
+    /// Returns the capabilities of `gpu` and how it is shared.
     pub fn status(&self, gpu: &GpuInfo) -> Status {
         let device = self.device(gpu);
         let device = device.as_ref();
@@ -104,27 +106,29 @@ impl Monitor {
         self.device(gpu)?.bar1_memory_info().ok().map(|bar1| [bar1.total, bar1.free])
     }
 
-    /// A MIG instance has a UUID of its own, and its GPU's address.
+    /// Finds the NVML device by UUID, or else by PCI address, because a MIG instance has a different UUID from its GPU.
     fn device(&self, gpu: &GpuInfo) -> Option<Device<'_>> {
         let nvml = self.0.as_ref()?;
         nvml.device_by_uuid(&*gpu.uuid).or_else(|_| nvml.device_by_pci_bus_id(&*gpu.pci_address)).ok()
     }
 }
 
-/// The wrapper's own call loses the answer.
+/// Returns whether an NVLink ends at an NVSwitch. It calls NVML directly, because `nvml_wrapper` loses the output value
+/// of this function.
 fn ends_at_switch(device: &Device, link: u32) -> bool {
     let (call, mut kind) = (device.nvml().lib().nvmlDeviceGetNvLinkRemoteDeviceType.as_ref(), 0);
-    // SAFETY: the handle is live, and the pointer is to a local.
+    // SAFETY: the handle is live, and the pointer refers to a local variable.
     call.is_ok_and(|call| unsafe { call(device.handle(), link, &mut kind) } == 0) && kind == DEVICE_TYPE_SWITCH
 }
 
-/// How many of the NVLinks that have these `ends` lead to the GPU at an address: straight, or else through a switch.
+/// Counts the NVLinks that lead to the GPU at the PCI address `gpu`: the direct links if there are any, and otherwise
+/// the links to an NVSwitch. `ends` is [`GpuLinks::nvlinks`].
 pub fn nvlinks_to(ends: &[String], gpu: &str) -> usize {
     let counts = [gpu, SWITCH].map(|wanted| ends.iter().filter(|&end| end == wanted && !end.is_empty()).count());
     if counts[0] > 0 { counts[0] } else { counts[1] }
 }
 
-/// NVML gives the domain eight digits.
+/// Converts NVML's PCI address, whose domain has eight digits, into the form that sysfs uses.
 fn as_in_sysfs(address: &str) -> String {
     address.strip_prefix("0000").filter(|rest| rest.len() == 12).unwrap_or(address).to_lowercase()
 }

@@ -1,4 +1,4 @@
-//! What an MPI asks of the driver and our transports never do, for the doctor to try.
+//! Driver calls that a CUDA-aware MPI relies on and ferrybench's own transports never make. `ferry doctor` probes them.
 
 use std::ffi::c_void;
 use std::ptr;
@@ -9,19 +9,19 @@ use crate::buffer::{Buffer, MemoryKind};
 use crate::cuda::{Gpu, check};
 use crate::error::{Error, Result};
 
-/// Pinned host memory that the driver itself has allocated.
+/// Pinned host memory from `cuMemHostAlloc`.
 pub struct DriverPages {
     pub(crate) start: *mut c_void,
     pub(crate) len: usize,
-    /// It keeps the context open.
+    /// Keeps the context alive until the memory is freed.
     _gpu: Gpu,
 }
 
 impl DriverPages {
-    /// Allocates `len` bytes.
+    /// Allocates `len` bytes of pinned memory in the context of `gpu`.
     pub fn new(gpu: &Gpu, len: usize) -> Result<Self> {
         let mut start = ptr::null_mut();
-        // SAFETY: the pointer is to a local.
+        // SAFETY: the pointer refers to a local variable.
         unsafe { cu!(cuMemHostAlloc(&mut start, len, 0))? };
         Ok(Self { start, len, _gpu: gpu.clone() })
     }
@@ -29,20 +29,20 @@ impl DriverPages {
 
 impl Drop for DriverPages {
     fn drop(&mut self) {
-        // SAFETY: the driver allocated it, and no work was ever given it.
+        // SAFETY: the pointer came from `cuMemHostAlloc`, and no GPU work ever uses this memory.
         unsafe { sys::cuMemFreeHost(self.start) };
     }
 }
 
 impl Gpu {
-    /// Fails unless the driver knows device memory, pinned and pageable host memory for what they are.
+    /// Fails unless `cuPointerGetAttribute` tells device memory from pinned and pageable host memory.
     pub fn tell_pointers_apart(&self) -> Result<()> {
         [MemoryKind::Device, MemoryKind::Pinned, MemoryKind::Pageable].into_iter().try_for_each(|kind| {
             let (buffer, mut found) = (Buffer::new(kind, 4096, Some(self))?, 0_u32);
             let attribute = CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
-            // SAFETY: the pointer is to a local of the attribute's type, and the driver only looks the address up.
+            // SAFETY: the pointer refers to a local of the attribute's type, and the driver only looks the address up.
             match unsafe { sys::cuPointerGetAttribute((&raw mut found).cast(), attribute, buffer.start() + 8) } {
-                // That is its word for memory that it does not know.
+                // The driver returns this status for memory that is not known to it, such as pageable memory.
                 CUresult::CUDA_ERROR_INVALID_VALUE => {}
                 status => check("cuPointerGetAttribute", status)?,
             }

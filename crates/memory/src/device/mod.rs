@@ -1,4 +1,4 @@
-//! Work on a GPU's buffers: the driver's copies, our kernel's, and letting others reach them.
+//! Operations on GPU buffers: copies by the driver on streams, copies by the persistent kernel, and GPUDirect support.
 #![allow(unsafe_code)]
 
 mod as_mpi_does;

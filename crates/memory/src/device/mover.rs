@@ -1,7 +1,8 @@
-//! The host's half of the kernel that moves messages.
+//! The host side of the persistent copy kernel in `kernels/copy.cu`.
 //!
-//! A command rings a doorbell that a resident kernel polls, which saves a launch. The GPU raises a counter in host
-//! memory once the bytes have landed. The kernel ends when its host goes quiet, and is launched again on demand.
+//! The host writes a command to a doorbell in pinned memory that the kernel polls, which saves a kernel launch for each
+//! message. When the data has arrived, the GPU updates a completion counter in host memory. The kernel exits after an
+//! idle timeout, and is launched again when the next command needs it.
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -15,48 +16,54 @@ use crate::cuda::abi::doorbell::{self, CARRIED, GENTLE, LETTER_BYTES, MAILED, SE
 use crate::cuda::abi::{CONTROL_BYTES, ResidentArgs};
 use crate::error::Result;
 
-/// About 10 ms. While it lives, the kernel delays frees and other processes on its GPU.
+/// The kernel exits after this many idle GPU clock cycles, about 10 ms. While it runs, it delays frees and other
+/// processes on its GPU.
 const IDLE_CYCLES: u64 = 20_000_000;
-/// The blocks that copy to or from the host. They fill its bus, and more would only queue.
+/// The number of blocks that copy to or from host memory. This many saturate PCIe, and more would only queue.
 const HOST_BLOCKS: usize = 32;
 
-/// Copies messages in order with our own kernel.
+/// An ordered queue of copies that the persistent kernel performs.
 pub struct Mover {
     kernel: Rc<RefCell<Resident>>,
-    /// Which of the kernel's counters is this mover's.
+    /// The index of the kernel's completion counter that this queue uses: 0 or 1.
     lane: usize,
-    /// Its value once all that was started has landed.
+    /// The number of messages started so far. The counter reaches this value when all of them are complete.
     started: u64,
 }
 
-/// It takes one command at a time.
+/// The state of one persistent kernel, which executes one command at a time.
 struct Resident {
     stream: Stream,
     doorbell: Buffer,
+    /// Device memory through which block 0 passes commands to the other blocks.
     relay: Buffer,
     blocks: usize,
     counters: [Word; 2],
-    /// The counter that the latest command raises, and to what.
+    /// The index of the counter that the latest command updates, and the value that marks its completion.
     awaited: (usize, u64),
-    /// The buffer, offset and length of a message that is to come through the mailbox.
+    /// The destination buffer, offset and length of an inline message that the kernel has yet to put in the mailbox.
     mail: Option<(Buffer, usize, usize)>,
+    /// The tag of the latest command. It increases by one for each command, and wraps.
     tag: u8,
+    /// The number of the latest launch, or 0 before the first.
     launch: u64,
     alive: bool,
 }
 
 impl Mover {
-    /// The lengths above which a lone message is handled differently.
+    /// The protocol thresholds for a single message, in bytes: the longest inline payload, and the longest message that
+    /// one warp copies.
     pub const LIMITS: [usize; 2] = [LETTER_BYTES, 4096];
 
-    /// Whether such messages to or from the host travel in the words that announce them, which saves a trip across the bus.
+    /// Returns whether such a batch to or from host memory is sent inline in the doorbell, which saves a PCIe round
+    /// trip.
     #[inline]
     pub fn carries(len: usize, count: usize) -> bool {
         count == 1 && len <= LETTER_BYTES
     }
 
-    /// A mover that adds each landed message to `counter`, which starts at 0. It is told whether its messages
-    /// have an end `on_host`.
+    /// Creates a queue that adds the number of completed messages to `counter`, which must start at 0. `on_host` says
+    /// whether the source or the destination of its messages is host memory.
     pub fn new(gpu: &Gpu, counter: Word, on_host: bool) -> Result<Self> {
         let relay = Buffer::new(MemoryKind::Device, CONTROL_BYTES, Some(gpu))?;
         relay.write(0, &[0; CONTROL_BYTES])?;
@@ -75,8 +82,9 @@ impl Mover {
         Ok(Self { kernel: Rc::new(kernel.into()), lane: 0, started: 0 })
     }
 
-    /// One more that takes turns with this one, before either has started. Within a GPU that loses nothing, and one
-    /// doorbell is answered sooner than two.
+    /// Creates a second queue, with its own `counter`, that shares this queue's kernel. Call it at most once, before
+    /// any copy has started. For copies within one GPU, sharing costs nothing, and one doorbell has lower latency than
+    /// two.
     pub fn twin(&self, counter: Word) -> Self {
         let mut kernel = self.kernel.borrow_mut();
         assert!(kernel.launch == 0 && Rc::strong_count(&self.kernel) == 1, "a kernel has two counters, from its start");
@@ -84,7 +92,8 @@ impl Mover {
         Self { kernel: self.kernel.clone(), lane: 1, started: 0 }
     }
 
-    /// Starts the copies, or returns `false` if earlier ones have yet to land: try again later.
+    /// Starts the copies and returns `true`. Returns `false` if the previous command is incomplete, and the caller must
+    /// then try again later.
     #[inline]
     pub fn start(&mut self, copies: &Copies) -> Result<bool> {
         let (Copies { to, from, len, count }, mut kernel) = (*copies, self.kernel.borrow_mut());
@@ -102,7 +111,7 @@ impl Mover {
             }
             (true, _, true) => {
                 kernel.mail = Some((to.buffer.clone(), to.offset, len));
-                // An earlier letter may have had this tag.
+                // Reset the mailbox to the previous tag, because an old payload in it may carry the new tag.
                 let blank = u64::from(kernel.tag) << TAG_SHIFT;
                 kernel.doorbell.words()[doorbell::MAILBOX].iter().for_each(|word| word.store(blank, Release));
                 MAILED
@@ -119,20 +128,21 @@ impl Mover {
         kernel.tend().map(|()| true)
     }
 
-    /// Keeps what was started going. Call it while waiting.
+    /// Makes progress on the copies that have been started. Call it repeatedly while waiting for the counter.
     #[inline]
     pub fn tend(&mut self) -> Result<()> {
         self.kernel.borrow_mut().tend()
     }
 
-    /// Ends the resident kernel, and returns when it has left the GPU.
+    /// Stops the persistent kernel and waits until it has exited. The next copy launches it again.
     pub fn pause(&mut self) -> Result<()> {
         self.kernel.borrow_mut().pause()
     }
 }
 
 impl Resident {
-    /// Launches the kernel if a command waits for one: it may have given up just before the doorbell rang.
+    /// Launches the kernel if a command is pending and no kernel is running. The kernel may have reached its idle
+    /// timeout just before the host wrote the command.
     #[inline]
     fn tend(&mut self) -> Result<()> {
         self.deliver()?;
@@ -142,6 +152,7 @@ impl Resident {
         if self.alive || last_taken == self.tag { Ok(()) } else { self.launch(last_taken) }
     }
 
+    /// Copies an inline message from the mailbox to its destination once it is complete, and updates the counter.
     #[inline]
     fn deliver(&mut self) -> Result<()> {
         let Some((buffer, offset, len)) = &self.mail else { return Ok(()) };
@@ -171,14 +182,14 @@ impl Resident {
             launch: self.launch,
             idle_cycles: IDLE_CYCLES,
         };
-        // SAFETY: every address, those in the doorbell too, is inside a buffer that the GPU reaches.
+        // SAFETY: every address, including those in the doorbell, is inside a buffer that the GPU can access.
         unsafe { self.stream.gpu.kernels().resident.launch(self.stream.raw, self.blocks, 1, args) }
     }
 }
 
 impl Drop for Resident {
     fn drop(&mut self) {
-        // This fails only on a context that runs nothing any more.
+        // Stopping fails only if the context has failed, and then the kernel is no longer running.
         let _ = self.pause();
     }
 }

@@ -1,4 +1,4 @@
-//! What CUDA asks of a program that lets something other than the GPU reach device memory.
+//! GPUDirect support: the steps that CUDA requires when an HCA or GDRCopy accesses device memory.
 
 use std::os::fd::{FromRawFd, OwnedFd};
 
@@ -11,20 +11,22 @@ use crate::buffer::{Buffer, MemoryKind};
 use crate::cuda::{GPU_PAGE, Gpu, Monitor};
 use crate::error::{Error, Result};
 
-/// How an adapter's writes to a GPU become visible to it. Their completion, which goes to host memory,
-/// can overtake them.
+/// The method that makes an HCA's RDMA writes visible to a GPU. It is needed because the completion, which is written
+/// to host memory, can arrive before the data reaches the GPU.
 pub struct RemoteWrites(Flush);
 
 enum Flush {
+    /// The GPU orders RDMA writes itself.
     Needless,
-    /// It keeps the context open.
+    /// Call `cuFlushGPUDirectRDMAWrites`. The handle keeps the context alive.
     ByDriver(Gpu),
-    /// Any copy that CUDA is given comes after the writes that the CPU has heard of.
+    /// Read one byte of this device buffer. CUDA orders any copy after the writes whose completion the CPU has seen.
     ByCopy(Buffer),
 }
 
 impl Gpu {
-    /// Fails if `bytes` do not fit in the window through which the bus sees its memory, as far as NVML tells.
+    /// Fails if NVML reports fewer than `bytes` free in BAR1, the PCIe aperture for device memory. A GPU with a
+    /// coherent link to the CPU always passes.
     pub fn require_bar1(&self, bytes: usize) -> Result<()> {
         match Monitor::open().bar1(self.info()).filter(|_| !self.info().is_coherent()) {
             Some([total, free]) if free < bytes as u64 => Err(Error::Unavailable(format!(
@@ -41,7 +43,7 @@ impl Gpu {
 }
 
 impl RemoteWrites {
-    /// Asks the GPU what it needs.
+    /// Chooses the flush method from the GPU's attributes.
     pub fn of(gpu: &Gpu) -> Result<Self> {
         let ordering = gpu.info().attribute(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING);
         let options = gpu.info().attribute(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS);
@@ -54,17 +56,17 @@ impl RemoteWrites {
         }))
     }
 
-    /// Whether [`flush`](Self::flush) does anything.
+    /// Returns whether the GPU needs a flush. If not, [`flush`](Self::flush) does nothing.
     pub fn need_flush(&self) -> bool {
         !matches!(self.0, Flush::Needless)
     }
 
-    /// Whether a kernel that was running before the flush sees the writes too.
+    /// Returns whether a kernel that was already running before the flush also sees the writes.
     pub fn reach_running_kernels(&self) -> bool {
         !matches!(self.0, Flush::ByCopy(_))
     }
 
-    /// Returns once the GPU sees every write that has completed.
+    /// Waits until every completed RDMA write is visible to the GPU.
     #[inline]
     pub fn flush(&self) -> Result<()> {
         let target = Target::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX;
@@ -80,29 +82,29 @@ impl RemoteWrites {
 }
 
 impl Buffer {
-    /// Makes a blocking copy to a device buffer return only once the bytes are there, and not once they are
-    /// queued. Whatever does not wait for the default stream needs that.
+    /// Sets `CU_POINTER_ATTRIBUTE_SYNC_MEMOPS` on a device buffer. A blocking copy to the buffer then returns when the
+    /// data has arrived, and not when it is enqueued. Any reader that does not wait for the default stream needs this.
     pub fn sync_memops(&self) -> Result<()> {
         let (address, on) = (self.device_memory()?.address(), 1_u32);
         let attribute = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_SYNC_MEMOPS;
-        // SAFETY: the pointer is to a local of the attribute's type, and the address is in a live allocation.
+        // SAFETY: the pointer refers to a local of the attribute's type, and the address is in a live allocation.
         unsafe { cu!(cuPointerSetAttribute((&raw const on).cast(), attribute, address)) }
     }
 
-    /// Readies a device buffer to be pinned, and returns the address and length of its GPU pages.
+    /// Prepares a device buffer for pinning by an HCA or GDRCopy, and returns the address and length of its GPU pages.
     pub(crate) fn expose(&self) -> Result<(u64, usize)> {
         self.sync_memops()?;
         Ok((self.start(), self.size().next_multiple_of(GPU_PAGE)))
     }
 
-    /// The GPU pages of a device buffer, as a dma-buf.
+    /// Exports the GPU pages of a device buffer as a dma-buf file descriptor.
     pub fn dma_buf(&self) -> Result<OwnedFd> {
         if self.device_memory()?.gpu().info().attribute(Attribute::CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED) == 0 {
             return Err(Error::Unavailable("the GPU's driver exports none; NVIDIA's open kernel module does".into()));
         }
         let ((address, len), mut descriptor) = (self.expose()?, -1);
         let kind = sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
-        // SAFETY: the range is whole pages of a live allocation, and the call stores a descriptor that is ours.
+        // SAFETY: the range is whole pages of a live allocation, and the call returns a new descriptor that we own.
         unsafe {
             cu!(cuMemGetHandleForAddressRange((&raw mut descriptor).cast(), address, len, kind, 0))?;
             Ok(OwnedFd::from_raw_fd(descriptor))

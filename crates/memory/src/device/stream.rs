@@ -1,4 +1,4 @@
-//! Streams of the driver's copies, and events that mark a point in one.
+//! Owned CUDA streams, on which the driver copies messages, and CUDA events.
 
 use std::ptr;
 
@@ -9,30 +9,30 @@ use crate::copies::Copies;
 use crate::cuda::{Gpu, create_stream, finished};
 use crate::error::Result;
 
-/// A queue of GPU work.
+/// A CUDA stream, which is destroyed when it is dropped.
 pub struct Stream {
     pub(crate) raw: CUstream,
     pub(super) gpu: Gpu,
 }
 
-/// A point in a stream.
+/// A CUDA event that has been recorded on a stream, with timing disabled.
 pub struct Event {
     raw: CUevent,
     _gpu: Gpu,
 }
 
 impl Stream {
-    /// One that waits for no other stream, not even the default one.
+    /// Creates a non-blocking stream, which does not synchronize with the default stream.
     pub fn new(gpu: &Gpu) -> Result<Self> {
         Ok(Self { raw: create_stream(CUstream_flags::CU_STREAM_NON_BLOCKING)?, gpu: gpu.clone() })
     }
 
-    /// One that keeps in order with the default stream.
+    /// Creates a blocking stream, which synchronizes with the legacy default stream.
     pub fn blocking(gpu: &Gpu) -> Result<Self> {
         Ok(Self { raw: create_stream(CUstream_flags::CU_STREAM_DEFAULT)?, gpu: gpu.clone() })
     }
 
-    /// Queues one copy for each message, between buffers that the GPU can reach.
+    /// Enqueues one `cuMemcpyAsync` for each message. The GPU must be able to access both buffers.
     pub fn copy(&self, copies: &Copies) -> Result<()> {
         let Copies { to, from, len, count } = *copies;
         let (dst, src) = (to.gpu_address(len, count), from.gpu_address(len, count));
@@ -41,24 +41,25 @@ impl Stream {
         }
         (0..count).try_for_each(|index| {
             let (dst, src) = (dst + (index * to.stride) as u64, src + (index * from.stride) as u64);
-            // SAFETY: the ranges are inside buffers, which wait for the GPU before they go.
+            // SAFETY: the ranges are inside buffers, which synchronize the GPU before they are freed.
             unsafe { cu!(cuMemcpyAsync(dst, src, len, self.raw)) }
         })
     }
 
-    /// Queues a store of `value`, which the driver fences behind all earlier work of this stream.
+    /// Enqueues a write of `value` to `word` (`cuStreamWriteValue64`). The driver puts a memory fence between the
+    /// stream's earlier work and the write.
     pub fn signal(&self, word: &Word, value: u64) -> Result<()> {
         let fenced = sys::CUstreamWriteValue_flags::CU_STREAM_WRITE_VALUE_DEFAULT as u32;
-        // SAFETY: the word is inside a buffer, which waits for the GPU before it goes.
+        // SAFETY: the word is inside a buffer, which synchronizes the GPU before it is freed.
         unsafe { cu!(cuStreamWriteValue64_v2(self.raw, word.gpu_address(), value, fenced)) }
     }
 
-    /// Marks the end of the work queued so far.
+    /// Records an event after the work that has been enqueued so far.
     pub fn record(&self) -> Result<Event> {
         Event::on(&self.gpu, self.raw)
     }
 
-    /// Returns when all that was queued is done.
+    /// Waits until all enqueued work is complete.
     pub fn synchronise(&self) -> Result<()> {
         // SAFETY: the stream is live.
         unsafe { cu!(cuStreamSynchronize(self.raw)) }
@@ -67,20 +68,20 @@ impl Stream {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        // SAFETY: the stream is ours. The driver lets its queued work finish.
+        // SAFETY: this value owns the stream. The driver lets enqueued work finish.
         unsafe { sys::cuStreamDestroy_v2(self.raw) };
     }
 }
 
 impl Event {
-    /// Marks the end of the default stream, which takes in the blocking streams and no others.
+    /// Records an event on the legacy default stream. It waits for blocking streams, and not for non-blocking ones.
     pub fn on_default_stream(gpu: &Gpu) -> Result<Self> {
         Self::on(gpu, ptr::null_mut())
     }
 
     fn on(gpu: &Gpu, stream: CUstream) -> Result<Self> {
         let mut event = Self { raw: ptr::null_mut(), _gpu: gpu.clone() };
-        // SAFETY: the pointer is to a local, and the stream is live or the default one.
+        // SAFETY: the pointer refers to a local variable, and the stream is live or the default one.
         unsafe {
             cu!(cuEventCreate(&mut event.raw, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))?;
             cu!(cuEventRecord(event.raw, stream))?;
@@ -88,7 +89,7 @@ impl Event {
         Ok(event)
     }
 
-    /// Whether the stream has got this far.
+    /// Returns whether the work before the event is complete. It does not block.
     pub fn reached(&self) -> Result<bool> {
         // SAFETY: the event is live.
         finished("cuEventQuery", unsafe { sys::cuEventQuery(self.raw) })
@@ -97,7 +98,7 @@ impl Event {
 
 impl Drop for Event {
     fn drop(&mut self) {
-        // SAFETY: the event is ours, or null, which the driver refuses.
+        // SAFETY: this value owns the event. The handle is null if creation failed, and the driver rejects null.
         unsafe { sys::cuEventDestroy_v2(self.raw) };
     }
 }

@@ -1,6 +1,7 @@
-//! Loading an MPI library, and telling its ABI.
+//! Loads an MPI library and detects whether it has the ABI of Open MPI or of MPICH.
 //!
-//! Functions are looked up as a linked program would find them, so one that is preloaded wraps the library's.
+//! Functions are looked up in the global scope, as in a program that is linked with MPI. A library in `LD_PRELOAD` can
+//! therefore wrap them.
 
 use std::ffi::{CStr, c_int, c_void};
 use std::path::{Path, PathBuf};
@@ -11,16 +12,16 @@ use libloading::os::unix::{self, RTLD_GLOBAL, RTLD_LAZY};
 use crate::error::{Error, Result};
 use crate::foreign::{functions, why_not_loaded};
 
-/// A pointer in Open MPI, and a positive `int` in MPICH. Each is passed in one register, or one slot of the stack.
+/// An MPI handle: a pointer in Open MPI and a positive `int` in MPICH. Both are passed in one register or stack slot.
 pub(super) type Handle = usize;
-/// Room for the `MPI_Status` of either.
+/// Storage that is large enough for the `MPI_Status` of either ABI.
 pub(super) type Status = [u64; 4];
 
-/// MPICH's `MPI_MAX_LIBRARY_VERSION_STRING`, which is the larger.
+/// MPICH's `MPI_MAX_LIBRARY_VERSION_STRING`, which is larger than Open MPI's.
 const LONGEST_VERSION: usize = 8192;
-/// What the libraries with MPICH's ABI call themselves.
+/// Names in the version string that identify a library with MPICH's ABI.
 const MPICH_FAMILY: [&str; 3] = ["MPICH", "MVAPICH", "Intel(R) MPI"];
-/// With GPU support switched on, Cray MPICH aborts unless the program has this, even for host buffers.
+/// With GPU support enabled, Cray MPICH aborts unless this library is loaded, even for host buffers.
 const CRAY_GPU_LIBRARY: &str = "libmpi_gtl_cuda.so";
 
 functions! {
@@ -49,7 +50,7 @@ functions! {
     }
 }
 
-/// What `mpi.h` would have put into a program.
+/// The predefined handles and sizes that a C program would get from `mpi.h`.
 #[derive(Clone, Copy)]
 pub(super) struct Handles {
     pub(super) world: Handle,
@@ -57,7 +58,7 @@ pub(super) struct Handles {
     pub(super) char: Handle,
     pub(super) int: Handle,
     pub(super) float: Handle,
-    /// The size of an `MPI_Request`.
+    /// The size of an `MPI_Request`, in bytes.
     pub(super) request_bytes: usize,
 }
 
@@ -78,12 +79,13 @@ pub(super) struct Library {
 }
 
 impl Library {
+    /// Loads the first of `files` that can be loaded. Fails if that library is not MPI 3 or has an unknown ABI.
     pub(super) fn load(files: &[PathBuf]) -> Result<Self> {
         let mut obstacles = Vec::new();
-        // SAFETY: its initialisers have no preconditions. Its plug-ins look its symbols up globally.
+        // SAFETY: the library's initializers have no preconditions. `RTLD_GLOBAL` lets its plugins find its symbols.
         let open = |file: &Path| unsafe { unix::Library::open(Some(file), RTLD_LAZY | RTLD_GLOBAL) };
         if env::var_os("MPICH_GPU_SUPPORT_ENABLED").is_some_and(|value| value == "1") {
-            // If it is needed and missing, `MPI_Init` says so.
+            // A failure is ignored here, because `MPI_Init` reports it if the library is needed.
             mem::forget(open(Path::new(CRAY_GPU_LIBRARY)));
         }
         let loaded = files
@@ -98,7 +100,7 @@ impl Library {
             .map_err(|name| unfit(format!("is no MPI 3 library: it lacks {name}")))?;
 
         let (mut banner, mut len) = (vec![0_u8; LONGEST_VERSION + 1], 0);
-        // SAFETY: MPI allows this call before `MPI_Init`, and the text has the room that it asks for.
+        // SAFETY: MPI allows this call before `MPI_Init`, and `banner` is large enough for either ABI.
         unsafe { (functions.MPI_Get_library_version)(banner.as_mut_ptr(), &mut len) };
         let banner = CStr::from_bytes_until_nul(&banner).unwrap_or_default().to_string_lossy();
         let (version, is_standard) = (version(&banner), file.to_string_lossy().contains("libmpi_abi"));
@@ -110,10 +112,10 @@ impl Library {
     }
 }
 
-/// Its handles are the addresses of its own variables.
+/// Returns Open MPI's predefined handles, which are the addresses of its global variables, if Open MPI is loaded.
 fn open_mpi() -> Option<Handles> {
     let everything = unix::Library::this();
-    // SAFETY: the address is only handed back to the library.
+    // SAFETY: the address is never dereferenced here. It is only passed back to the library.
     let handle = |name: &str| Some(*unsafe { everything.get::<*const c_void>(name) }.ok()? as Handle);
     Some(Handles {
         world: handle("ompi_mpi_comm_world")?,
@@ -125,8 +127,9 @@ fn open_mpi() -> Option<Handles> {
     })
 }
 
+/// Returns the canonical path of the shared library that defines `function`.
 fn file_of(function: *const c_void) -> Option<PathBuf> {
-    // SAFETY: zeroes are a valid `Dl_info`, and on success its name is a C string of the loader's.
+    // SAFETY: all zeroes is a valid `Dl_info`, and on success `dli_fname` is a C string that the loader owns.
     let name = unsafe {
         let mut info: libc::Dl_info = mem::zeroed();
         (libc::dladdr(function, &mut info) != 0).then(|| CStr::from_ptr(info.dli_fname))?
@@ -134,7 +137,7 @@ fn file_of(function: *const c_void) -> Option<PathBuf> {
     fs::canonicalize(name.to_str().ok()?).ok()
 }
 
-/// The name and the release, without the pages on the build that follow them.
+/// Extracts the name and release from the output of `MPI_Get_library_version`, and drops the build details.
 fn version(banner: &str) -> String {
     let line = banner.lines().next().unwrap_or_default().split(", package:").next().unwrap_or_default();
     let words = line.split([' ', '\t', ':']).filter(|word| !word.is_empty() && !word.eq_ignore_ascii_case("version"));
@@ -146,7 +149,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_banner_comes_down_to_a_name_and_a_release() {
+    fn version_string_is_reduced_to_name_and_release() {
         let banners =
             ["Open MPI v5.0.1, package: Open MPI user@host, ident: 5.0.1", "MPICH Version:\t4.2\nMPICH ABI:\t16"];
         assert_eq!(banners.map(version), ["Open MPI v5.0.1", "MPICH 4.2"]);

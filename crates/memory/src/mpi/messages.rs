@@ -1,4 +1,4 @@
-//! Messages one way between this rank and another, in the calls that OSU makes.
+//! Point-to-point messages in one direction between this rank and a peer, with the same MPI calls that OSU makes.
 
 use std::ffi::c_int;
 use std::mem;
@@ -11,10 +11,10 @@ use super::watch::{self, Call};
 use crate::buffer::Buffer;
 use crate::error::{Error, Result};
 
-/// MPI keeps the messages of one tag in order.
+/// The tag of every message. MPI delivers messages with the same source and tag in order.
 const TAG: c_int = 1;
 
-/// What a message is said to consist of.
+/// The MPI datatype that is passed with a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display, strum::EnumString)]
 #[strum(ascii_case_insensitive)]
 #[allow(missing_docs)]
@@ -27,38 +27,39 @@ pub enum Datatype {
     Float,
 }
 
-/// The sends to a peer, or the receives from it.
+/// Either the sends to one peer or the receives from it, with their outstanding MPI requests.
 pub struct Lane {
     world: &'static World,
     peer: c_int,
     sends: bool,
-    /// With its size, as a power of two.
+    /// The handle of the datatype, and the base-2 logarithm of its size in bytes.
     datatype: (Handle, u32),
-    /// The library's requests, in its own layout. Those in `first..end` are outstanding.
+    /// Storage for the `MPI_Request` array, in the library's layout. The requests in `first..end` are outstanding.
     requests: Vec<Handle>,
     first: usize,
     end: usize,
     statuses: Vec<Status>,
-    /// The address, count and datatype of each message that has been lined up and not started.
+    /// The address, count and datatype of each message that has been prepared and not yet started.
     lined_up: Vec<(u64, c_int, Handle)>,
-    /// What the outstanding requests point into.
+    /// The buffers that prepared and outstanding messages point into, which this keeps alive.
     held: Vec<Buffer>,
 }
 
 impl Datatype {
-    /// The size of one element.
+    /// Returns the size of one element, in bytes.
     pub fn bytes(self) -> usize {
         if self == Self::Char { 1 } else { 4 }
     }
 
-    /// The longest message: MPI counts its elements in an `int`.
+    /// Returns the maximum message size in bytes. The limit exists because MPI's element count is an `int`.
     pub fn longest_message(self) -> usize {
         c_int::MAX as usize * self.bytes()
     }
 }
 
 impl Lane {
-    /// A message that is no whole number of `datatype`, such as an acknowledgement, goes as characters.
+    /// Creates a queue of sends to `peer` if `sends` is true, and of receives otherwise. A message whose length is not
+    /// a multiple of the size of `datatype`, such as an acknowledgement, is sent as `MPI_CHAR`.
     pub fn new(world: &'static World, peer: usize, sends: bool, datatype: Datatype) -> Self {
         let handle = match datatype {
             Datatype::Char => world.handles.char,
@@ -70,13 +71,14 @@ impl Lane {
         Self { world, peer: peer as c_int, sends, datatype, requests, first: 0, end: 0, statuses, lined_up, held }
     }
 
-    /// How many messages have been started and not waited for.
+    /// Returns the number of messages that have been started and not yet waited for.
     #[inline]
     pub fn outstanding(&self) -> usize {
         self.end - self.first
     }
 
-    /// Readies `MPI_Send` or `MPI_Recv`, so that nothing is left to do between two such calls.
+    /// Returns a closure that calls `MPI_Send` or `MPI_Recv`. The arguments are computed in advance, so that no work
+    /// remains between two such calls in a timed loop.
     #[inline(always)]
     pub fn blocking<'a>(
         &'a mut self,
@@ -92,14 +94,14 @@ impl Lane {
             move || match sends {
                 // SAFETY: the range is inside the buffer, which outlives the call.
                 true => world.call(Call::Send, || unsafe { (mpi.MPI_Send)(address, count, datatype, peer, TAG, all) }),
-                // SAFETY: likewise, and there is always room for one status.
+                // SAFETY: the range is inside the buffer, which outlives the call, and `statuses` is never empty.
                 false => world
                     .call(Call::Recv, || unsafe { (mpi.MPI_Recv)(address, count, datatype, peer, TAG, all, status) }),
             },
         )
     }
 
-    /// Does all that a message at each offset needs before its [`start`](Self::start).
+    /// Prepares one message of `len` bytes at each offset, so that [`start`](Self::start) only has to call MPI.
     #[inline]
     pub fn line_up(
         &mut self,
@@ -122,8 +124,8 @@ impl Lane {
         Ok(())
     }
 
-    /// `MPI_Isend` or `MPI_Irecv` for each message that is lined up. The loop does no more than OSU's: a library takes
-    /// only some hundred instructions for a short message.
+    /// Calls `MPI_Isend` or `MPI_Irecv` for each prepared message. The loop must do no more work than OSU's, because a
+    /// library needs only a few hundred instructions for a short message.
     #[inline(always)]
     pub fn start(&mut self) -> Result<()> {
         let (world, peer, mut request) = (self.world, self.peer, self.request(self.end));
@@ -131,7 +133,8 @@ impl Lane {
         let (call, start) = if self.sends { (Call::Isend, mpi.MPI_Isend) } else { (Call::Irecv, mpi.MPI_Irecv) };
         watch::inside(call, || {
             for (address, count, datatype) in self.lined_up.drain(..) {
-                // SAFETY: the range is inside a buffer that is held until the request is complete, which has its room.
+                // SAFETY: the range is inside a buffer that is held until the request completes, and `prepare` has
+                // allocated storage for the request.
                 match unsafe { start(address, count, datatype, peer, TAG, all, request) } {
                     0 => (self.end, request) = (self.end + 1, request.wrapping_add(request_bytes)),
                     status => return Err(world.describe(call, status)),
@@ -141,12 +144,12 @@ impl Lane {
         })
     }
 
-    /// `MPI_Waitall` for the oldest `count` messages.
+    /// Waits for the oldest `count` outstanding messages with `MPI_Waitall`.
     #[inline(always)]
     pub fn wait(&mut self, count: usize) -> Result<()> {
         assert!(count <= self.outstanding(), "only a message that has started can be waited for");
         let (world, requests, statuses) = (self.world, self.request(self.first), self.statuses.as_mut_ptr());
-        // SAFETY: that many requests are live, and there is a status for each.
+        // SAFETY: at least `count` requests are outstanding, and there is a status for each.
         world.call(Call::Waitall, || unsafe { (world.functions.MPI_Waitall)(count as c_int, requests, statuses) })?;
         self.first += count;
         if self.first == self.end && self.lined_up.is_empty() {
@@ -156,7 +159,7 @@ impl Lane {
         Ok(())
     }
 
-    /// How many of the oldest messages a [`wait`](Self::wait) would not have to wait for.
+    /// Returns the number of oldest messages that are already complete, so that [`wait`](Self::wait) would not block.
     pub fn ready(&mut self) -> Result<usize> {
         for index in self.first..self.end {
             let (world, request, mut flag, mut status) = (self.world, self.request(index), 0, Status::default());
@@ -178,6 +181,7 @@ impl Lane {
         self.requests.as_mut_ptr().cast::<u8>().wrapping_add(index * self.world.handles.request_bytes)
     }
 
+    /// Returns the element count and the datatype for a message of `len` bytes.
     #[inline(always)]
     fn elements(&self, len: usize) -> Result<(c_int, Handle)> {
         let is_whole = len.trailing_zeros() >= self.datatype.1;
@@ -202,7 +206,7 @@ fn too_long(len: usize) -> Error {
 }
 
 impl Drop for Lane {
-    /// The library may yet write to a buffer whose message was never waited for.
+    /// Leaks the buffers of outstanding messages, because the library may still access them.
     fn drop(&mut self) {
         mem::take(&mut self.held).into_iter().for_each(mem::forget);
     }

@@ -1,7 +1,7 @@
-//! The user's MPI library, loaded at run time, with Open MPI's ABI or MPICH's.
+//! Bindings for the user's MPI library, which is loaded at run time and may have the ABI of Open MPI or of MPICH.
 //!
-//! A process can start MPI once, so there is one [`World`]. Only the thread that started it may use it,
-//! except to abort.
+//! A process can initialize MPI only once, so there is a single [`World`]. Only the thread that initialized it may use
+//! it, except that any thread may abort.
 #![allow(unsafe_code)]
 
 mod library;
@@ -20,38 +20,38 @@ pub use self::messages::{Datatype, Lane};
 use self::watch::{Call, inside};
 use crate::error::{Error, Result};
 
-/// A tag that no message has.
+/// A tag that no message uses, so that probing for it only drives progress.
 const UNUSED_TAG: c_int = 7;
-/// Above the `MPI_MAX_ERROR_STRING` of both ABIs.
+/// A buffer size that exceeds the `MPI_MAX_ERROR_STRING` of both ABIs.
 const LONGEST_ERROR: usize = 2048;
 
 static WORLD: OnceLock<World> = OnceLock::new();
 
-/// `MPI_COMM_WORLD` of a library that has started.
+/// An initialized MPI library and its `MPI_COMM_WORLD`.
 pub struct World {
     functions: Functions,
     handles: Handles,
-    /// This process's rank.
+    /// The rank of this process in `MPI_COMM_WORLD`.
     pub rank: usize,
-    /// How many ranks there are.
+    /// The number of ranks in `MPI_COMM_WORLD`.
     pub size: usize,
-    /// The library.
+    /// The identity and configuration of the library.
     pub about: About,
 }
 
-/// What tells one MPI, as it was set up, from another.
+/// The facts that identify an MPI library and its configuration.
 #[derive(Clone, Debug)]
 pub struct About {
-    /// The file that serves `MPI_Send`.
+    /// The path of the shared library that provides `MPI_Send`.
     pub file: String,
-    /// The library's name and release, in its own words.
+    /// The name and release, from `MPI_Get_library_version`.
     pub version: String,
-    /// Those of the environment that tune it, as they were before it started. A value may be a secret.
+    /// The environment variables that tune the library, as they were before `MPI_Init`. A value may be a secret.
     pub variables: BTreeMap<String, String>,
 }
 
 impl World {
-    /// Loads the first of `files` that can be loaded, and calls `MPI_Init`.
+    /// Loads the first of `files` that can be loaded, and calls `MPI_Init`. Collective.
     pub fn start(files: &[PathBuf]) -> Result<&'static Self> {
         let variables = variables::tuning(env::vars_os());
         let Library { functions, handles, file, version } = Library::load(files)?;
@@ -60,12 +60,12 @@ impl World {
         watch::catch_endings();
         // SAFETY: MPI allows null arguments here.
         let status = inside(Call::Init, || unsafe { (functions.MPI_Init)(ptr::null_mut(), ptr::null_mut()) });
-        // The library has put in handlers of its own.
+        // `MPI_Init` installs the library's own signal handlers, so install ours again.
         watch::catch_endings();
         if status != 0 {
             return Err(Error::Unavailable(format!("MPI_Init of {} failed with error {status}", world.about.file)));
         }
-        // SAFETY: the handles are this library's, and the pointers are to locals.
+        // SAFETY: the handles belong to this library, and the pointers refer to local variables.
         world.call(Call::Init, || unsafe {
             (functions.MPI_Comm_set_errhandler)(handles.world, handles.errors_return)
                 | (functions.MPI_Comm_rank)(handles.world, &mut rank)
@@ -75,17 +75,17 @@ impl World {
         Ok(WORLD.get_or_init(|| world))
     }
 
-    /// The one that this process has started.
+    /// Returns the world if this process has initialized MPI.
     pub fn get() -> Option<&'static Self> {
         WORLD.get()
     }
 
-    /// Whether the library is wrapped by a stand-in of the tests.
+    /// Returns whether a mock library of the tests wraps the MPI library.
     pub fn is_stand_in(&self) -> bool {
         self.functions.is_stand_in
     }
 
-    /// Why it cannot take device memory, where that can be known.
+    /// Returns the reason that the library is not CUDA-aware. Returns `None` if it is, or if that cannot be determined.
     pub fn obstacle_to_devices(&self) -> Option<String> {
         let is_off = |variable: &str| env::var(variable).ok().is_none_or(|value| value == "0");
         let switches = [
@@ -97,21 +97,23 @@ impl World {
         if let Some((_, variable)) = switches.iter().find(|(name, _)| version.contains(name)) {
             return is_off(variable).then(|| format!("{version} is not CUDA-aware unless {variable}=1 is set"));
         }
-        // SAFETY: it takes no argument.
+        // SAFETY: the function takes no arguments and has no preconditions once MPI is initialized.
         let denies = self.functions.MPIX_Query_cuda_support.is_some_and(|query| unsafe { query() } == 0);
-        // Open MPI 4 speaks only for its own code, and hands device memory to a UCX that can take it.
+        // Open MPI 4 reports only on its own CUDA support. It still passes device memory to a CUDA-aware UCX.
         let maps = fs::read_to_string("/proc/self/maps").unwrap_or_default();
         let through_ucx = maps.contains("/mca_pml_ucx.so") && maps.contains("/libuct_cuda.so");
         (denies && !through_ucx)
             .then(|| format!("{version} is not CUDA-aware as it was built or set up (MPIX_Query_cuda_support says so)"))
     }
 
-    /// Gives every rank the bytes of rank 0. All ranks send as much: a message one way alone would leave the rings of a
-    /// shared-memory transport out of step, and a short message's latency depends on where in them it lies.
+    /// Replaces `bytes` on every rank with those of rank 0. Collective.
+    ///
+    /// It uses `MPI_Allgather` so that every rank sends the same amount. A one-way message would leave the two ring
+    /// buffers of a shared-memory transport at different positions, and small-message latency depends on that position.
     pub fn broadcast(&self, bytes: &mut [u8]) -> Result<()> {
         let (mut all, count) = (vec![0; bytes.len() * self.size], bytes.len() as c_int);
         let Handles { char, world, .. } = self.handles;
-        // SAFETY: the ranges are those of the slice and of the vector, which has room for every rank.
+        // SAFETY: `bytes` holds `count` bytes, and `all` holds that many for every rank.
         self.call(Call::Allgather, || unsafe {
             (self.functions.MPI_Allgather)(bytes.as_ptr(), count, char, all.as_mut_ptr(), count, char, world)
         })?;
@@ -119,29 +121,31 @@ impl World {
         Ok(())
     }
 
-    /// Returns once every rank has called it.
+    /// Waits in `MPI_Barrier` until every rank has called it. Collective.
     #[inline]
     pub fn barrier(&self) -> Result<()> {
-        // SAFETY: the handle is this library's.
+        // SAFETY: the handle belongs to this library.
         self.call(Call::Barrier, || unsafe { (self.functions.MPI_Barrier)(self.handles.world) })
     }
 
-    /// Lets the library work. A send that it has called complete may still be in its queues.
+    /// Drives the library's progress engine once. A send that MPI has reported complete may still be queued inside it.
     pub fn progress(&self) {
         let (mut flag, mut status, world) = (0, Status::default(), self.handles.world);
-        // SAFETY: the pointers are to locals. What is wrong shows in the next call that matters.
+        // SAFETY: the pointers refer to local variables. The status is ignored, because a later call reports any
+        // failure.
         inside(Call::Iprobe, || unsafe { (self.functions.MPI_Iprobe)(0, UNUSED_TAG, world, &mut flag, &mut status) });
     }
 
-    /// Ends MPI, together with every other rank.
+    /// Calls `MPI_Finalize`. Collective.
     pub fn finish(&self) {
-        // SAFETY: it takes no argument. A library that cannot end well is no reason to spoil a run.
+        // SAFETY: the function takes no arguments. The status is ignored, because a failure here does not invalidate a
+        // run.
         inside(Call::Finalize, || unsafe { (self.functions.MPI_Finalize)() });
     }
 
-    /// Has the launcher end every rank.
+    /// Calls `MPI_Abort`, which asks the launcher to terminate every rank with exit code `code`.
     pub fn abort(&self, code: u8) {
-        // SAFETY: the handle is this library's.
+        // SAFETY: the handle belongs to this library.
         inside(Call::Abort, || unsafe { (self.functions.MPI_Abort)(self.handles.world, code.into()) });
     }
 
@@ -156,7 +160,7 @@ impl World {
     #[cold]
     fn describe(&self, call: Call, status: c_int) -> Error {
         let (mut text, mut len) = ([0_u8; LONGEST_ERROR], 0);
-        // SAFETY: the pointers are to locals, and the text has the room that MPI asks for.
+        // SAFETY: the pointers refer to local variables, and `text` is longer than `MPI_MAX_ERROR_STRING`.
         inside(call, || unsafe { (self.functions.MPI_Error_string)(status, text.as_mut_ptr(), &mut len) });
         let text = CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy().replace('\n', " ");
         Error::Failed(format!("MPI_{call} failed with error {status} ({text})"))

@@ -1,10 +1,10 @@
-//! Picks the variables that tune an MPI out of the environment.
+//! Selects the environment variables that tune an MPI library, so that a run can record them.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 
 const PREFIXES: [&str; 8] = ["MV2_", "MVP_", "UCX_", "OMPI_MCA_", "I_MPI_", "FI_", "MPIR_CVAR_", "MPICH_"];
-/// What launchers tell their own ranks, which differs from job to job and tunes nothing.
+/// Prefixes of variables that launchers set for their ranks. These differ from job to job and are not tuning.
 const LAUNCHERS_OWN: [&str; 14] = [
     "OMPI_MCA_orte_",
     "OMPI_MCA_ess",
@@ -34,7 +34,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn keeps_what_tunes_and_not_what_the_launcher_sets() {
+    fn keeps_tuning_variables_and_drops_launcher_variables() {
         let names =
             ["UCX_TLS", "OMPI_MCA_pml", "OMPI_MCA_orte_precondition_transports", "MPICH_GPU_SUPPORT_ENABLED", "HOME"];
         let kept = tuning(names.into_iter().map(|name| (name.into(), "1".into())));

@@ -1,6 +1,7 @@
-//! Lets another thread see which MPI call is under way, and whether the process crashed or exited inside it.
+//! Tracks the MPI call in progress for a watchdog thread, and detects a crash, exit or abort inside that call.
 //!
-//! MPI's calls have no deadline. A thread that ends inside one is held, so that the other can say what happened.
+//! MPI calls have no timeout, so only another thread can report a hang. A thread that crashes or exits inside a call is
+//! put to sleep for a while, which gives the watchdog time to report what happened.
 
 mod interposed;
 
@@ -17,20 +18,24 @@ const SIGNALS: [(c_int, &str); 5] = [
     (libc::SIGFPE, "SIGFPE"),
     (libc::SIGABRT, "SIGABRT"),
 ];
-/// In place of a signal.
+/// The value of `TERMINATION` after the library has called `exit` or `_exit`.
 const EXITED: c_int = -1;
+/// The value of `TERMINATION` after the library has asked the launcher to abort the job.
 const ABORTED: c_int = -2;
-/// How long a thread is held, in seconds. It may have a lock that the other needs.
+/// The number of seconds for which a terminating thread sleeps. The time is limited because the thread may hold a lock
+/// that the watchdog needs.
 const HOLD: u32 = 10;
 
-/// The number of the latest call, above a byte that holds its kind until it returns.
+/// The sequence number of the latest call, shifted left by 8. The low byte is its [`MpiCall`], or 0 once it has
+/// returned.
 static CURRENT: AtomicU64 = AtomicU64::new(0);
+/// How the process is terminating: a signal number, [`EXITED`] or [`ABORTED`]. It is 0 until then.
 static ENDING: AtomicI32 = AtomicI32::new(0);
-/// The process that has loaded the library, as opposed to one that the library has forked.
+/// The PID of the process that loaded the library. It distinguishes that process from children that the library forks.
 static PROCESS: AtomicU32 = AtomicU32::new(0);
 static HAS_DEVICE_MEMORY: AtomicBool = AtomicBool::new(false);
 
-/// A function of MPI, without its prefix.
+/// An MPI function. It is displayed without the `MPI_` prefix.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::FromRepr)]
 #[repr(u8)]
 #[allow(missing_docs)]
@@ -50,13 +55,13 @@ pub enum Call {
     RequestGetStatus,
 }
 
-/// The call that is under way, with a number that no other has.
+/// Returns the MPI call in progress, if any, and a sequence number that is unique to that call.
 pub fn current() -> Option<(Call, u64)> {
     let word = CURRENT.load(Relaxed);
     Some((Call::from_repr(word as u8)?, word >> 8))
 }
 
-/// How the process has come to an end inside that call, such as `crashed with SIGSEGV`.
+/// Describes how the process is terminating inside an MPI call, such as `crashed with SIGSEGV`, if it is.
 pub fn ending() -> Option<String> {
     match ENDING.load(Relaxed) {
         EXITED => Some("ended the process".into()),
@@ -65,34 +70,36 @@ pub fn ending() -> Option<String> {
     }
 }
 
-/// Says that the library has asked the launcher to end the job, and that the request was not passed on.
+/// Records that the library asked the launcher to abort the job, and that the request was intercepted.
 pub fn report_abort() {
     ENDING.store(ABORTED, Relaxed);
 }
 
-/// Whether the library has tried to end the job.
+/// Returns whether the library has tried to abort the job.
 pub fn has_aborted() -> bool {
     ENDING.load(Relaxed) == ABORTED
 }
 
-/// Says whether the messages from now on are in device memory on this rank.
+/// Records whether this rank's messages are in device memory from now on, for the watchdog's diagnosis.
 pub fn set_device_memory(has: bool) {
     HAS_DEVICE_MEMORY.store(has, Relaxed);
 }
 
-/// Whether they are.
+/// Returns whether this rank's current messages are in device memory.
 pub fn has_device_memory() -> bool {
     HAS_DEVICE_MEMORY.load(Relaxed)
 }
 
-/// Ends the process without its exit handlers, which would wait for the library.
+/// Terminates the process without running its exit handlers, which would wait for the library.
 pub fn exit_now(code: u8) -> ! {
     loop {
-        // SAFETY: it has no preconditions. The C library's `_exit` is replaced by one that calls this.
+        // SAFETY: `exit_group` has no preconditions. `libc::_exit` cannot be used, because the `_exit` in `interposed`
+        // replaces it and calls this function.
         unsafe { libc::syscall(libc::SYS_exit_group, libc::c_long::from(code)) };
     }
 }
 
+/// Runs `body`, and publishes `call` as the MPI call in progress until it returns.
 #[inline(always)]
 pub(super) fn inside<T>(call: Call, body: impl FnOnce() -> T) -> T {
     let number = (CURRENT.load(Relaxed) | 0xFF) + 1;
@@ -102,10 +109,11 @@ pub(super) fn inside<T>(call: Call, body: impl FnOnce() -> T) -> T {
     result
 }
 
+/// Installs the handlers for fatal signals and for `exit`.
 pub(super) fn catch_endings() {
     static AT_EXIT: Once = Once::new();
     PROCESS.store(process::id(), Relaxed);
-    // SAFETY: the handlers use only atomics and calls that are safe in one, and zeroes are a valid `sigaction`.
+    // SAFETY: the handlers use only atomics and async-signal-safe calls, and all zeroes is a valid `sigaction`.
     unsafe {
         AT_EXIT.call_once(|| _ = libc::atexit(on_exit));
         let mut action: libc::sigaction = mem::zeroed();
@@ -128,16 +136,17 @@ extern "C" fn on_signal(signal: c_int) {
     if current().is_some() {
         hold(signal);
     }
-    // SAFETY: both are safe in a handler. The signal ends the process once this returns.
+    // SAFETY: both calls are async-signal-safe. The raised signal terminates the process when the handler returns.
     unsafe {
         libc::signal(signal, libc::SIG_DFL);
         libc::raise(signal);
     }
 }
 
+/// Records the cause of termination, and sleeps so that the watchdog can report it.
 fn hold(ending: c_int) {
-    // An exit that follows an abort is not the cause.
+    // Keep the first cause: an exit that follows an abort is only its consequence.
     let _ = ENDING.compare_exchange(0, ending, Relaxed, Relaxed);
-    // SAFETY: it is safe in a handler.
+    // SAFETY: `sleep` is async-signal-safe.
     (0..HOLD).for_each(|_| _ = unsafe { libc::sleep(1) });
 }

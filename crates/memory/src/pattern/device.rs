@@ -1,4 +1,4 @@
-//! The pattern on the GPU, through the kernels of `kernels/pattern.cu`.
+//! Fills and checks the payload pattern in GPU memory, with the kernels in `kernels/pattern.cu`.
 #![allow(unsafe_code)]
 
 use std::sync::atomic::Ordering::{Relaxed, Release};
@@ -12,15 +12,17 @@ use crate::cuda::{Gpu, THREADS};
 use crate::device::Stream;
 use crate::error::Result;
 
-/// Blocks of a launch for each multiprocessor, over all slots.
+/// The target number of blocks for each SM in one launch, summed over all slots.
 const DEPTH: usize = 32;
 
+/// Launches the fill and check kernels, and owns the memory in which they return their results.
 pub(super) struct Scanner {
     gpu: Gpu,
-    /// One for each slot and then one for the watch, all zero between checks.
+    /// One [`SlotFinding`] for each slot, followed by one for the early check. All are zero between checks.
     findings: Buffer,
+    /// A flag that a kernel sets when it finds any mismatch, which saves reading `findings` after a clean check.
     failed: Word,
-    /// Lets a watching kernel go.
+    /// A flag that the host sets to release the kernel that [`arm_early_check`](Self::arm_early_check) launched.
     gate: Word,
 }
 
@@ -33,14 +35,15 @@ impl Scanner {
         Ok(Self { gpu: gpu.clone(), findings, failed: flags.word(0), gate: flags.word(128) })
     }
 
+    /// Writes the pattern, XORed with `invert`, to every slot, and waits until that is complete.
     pub(super) fn fill(&self, buffer: &Buffer, slots: Slots, series: Series, invert: u64) -> Result<()> {
         let args = PatternArgs { invert, ..self.arguments(buffer, slots, series) };
-        // SAFETY: `arguments` checked every range.
+        // SAFETY: `kernel_args` has checked every range.
         unsafe { self.gpu.kernels().fill.launch(self.gpu.side_stream(), self.blocks(slots), slots.count, args)? };
         self.gpu.finish_side_stream()
     }
 
-    /// Queues a fill on a stream of the caller's. Each block first spends `delay` cycles.
+    /// Enqueues a fill on the caller's stream and does not wait. Each block first spins for `delay` clock cycles.
     pub(super) fn queue_fill(
         &self,
         stream: &Stream,
@@ -50,10 +53,12 @@ impl Scanner {
         delay: u64,
     ) -> Result<()> {
         let args = PatternArgs { invert, delay, ..self.arguments(buffer, slots, series) };
-        // SAFETY: `arguments` checked every range, and a buffer waits for the GPU before it goes.
+        // SAFETY: `kernel_args` has checked every range, and a buffer synchronizes the GPU before it is freed.
         unsafe { self.gpu.kernels().fill.launch(stream.raw, self.blocks(slots), slots.count, args) }
     }
 
+    /// Launches a kernel that waits for the next [`check`](Self::check), and then at once checks the end of the last
+    /// slot.
     pub(super) fn watch(&self, buffer: &Buffer, slots: Slots, series: Series) -> Result<()> {
         let (all, last) = (self.arguments(buffer, slots, series), slots.count as u64 - 1);
         let args = PatternArgs {
@@ -64,16 +69,16 @@ impl Scanner {
             ..all
         };
         self.gate.store(0, Release);
-        // SAFETY: `arguments` checked the range of all the slots. One block, because a GPU's reads
-        // of one word in host memory queue behind one another.
+        // Launch only one block, because a GPU's reads of one word in host memory are serialized.
+        // SAFETY: `kernel_args` has checked the range of all the slots.
         unsafe { self.gpu.kernels().check.launch(self.gpu.side_stream(), 1, 1, args) }
     }
 
-    /// The first damaged slot, and its damage.
+    /// Checks every slot, and returns the index and the scan result of the first one with a mismatch.
     pub(super) fn check(&self, buffer: &Buffer, slots: Slots, series: Series) -> Result<Option<(usize, Damage)>> {
         self.gate.store(1, Release);
         let args = self.arguments(buffer, slots, series);
-        // SAFETY: `arguments` checked every range.
+        // SAFETY: `kernel_args` has checked every range.
         unsafe { self.gpu.kernels().check.launch(self.gpu.side_stream(), self.blocks(slots), slots.count, args)? };
         self.gpu.finish_side_stream()?;
         if self.failed.swap(0, Relaxed) == 0 {
@@ -101,6 +106,7 @@ impl Scanner {
         }
     }
 
+    /// Returns the number of blocks to launch for each slot.
     fn blocks(&self, slots: Slots) -> usize {
         let share = (self.gpu.info().multiprocessors * DEPTH).div_ceil(slots.count);
         slots.stride().div_ceil(THREADS * 16).min(share)

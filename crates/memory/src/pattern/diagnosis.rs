@@ -1,4 +1,5 @@
-//! Says what kind of corruption a mismatch is, from the bytes alone. It knows nothing of the transport.
+//! Classifies a mismatch as a kind of corruption. It uses only the received bytes and the log of recent messages, so it
+//! works for any transport.
 
 use std::cmp::Ordering;
 use std::thread::sleep;
@@ -9,15 +10,16 @@ use super::{GUARD, Inspector, Mismatch, POISONED, SPOILED, Series, Slots};
 use crate::buffer::Buffer;
 use crate::error::Result;
 
-/// How long bytes that have not arrived are waited for, and the time between two looks.
+/// The longest time to wait for bytes that have not arrived.
 const PATIENCE: Duration = Duration::from_millis(200);
+/// The time between two checks of a message while waiting for its bytes.
 const GLANCE: Duration = Duration::from_millis(2);
-/// How much of the damage is examined, from its start.
+/// The maximum number of bytes to examine, from the start of the corrupt range.
 const SAMPLE: usize = 1 << 20;
-/// So many bytes hold a whole word of the pattern, however they are shifted.
+/// The shortest run of bytes that contains a whole 8-byte pattern word at any alignment.
 const TRACEABLE: usize = 15;
 
-/// The kinds of corruption, in the words that every program prints.
+/// A kind of corruption. Its `Display` text is the name that every command prints.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
 #[allow(missing_docs)]
 pub enum Corruption {
@@ -45,16 +47,16 @@ pub enum Corruption {
     Unknown,
 }
 
-/// What became of a message.
+/// The classification of a corrupt message.
 #[derive(Clone, Debug)]
 pub struct Diagnosis {
-    /// Its kind.
+    /// The kind of corruption that the bytes indicate.
     pub kind: Corruption,
-    /// What that rests on.
+    /// A phrase for the user that states the observation behind the classification.
     pub evidence: String,
 }
 
-/// One message where it should have landed.
+/// One message in its destination slot.
 #[derive(Clone, Copy)]
 struct Message<'a> {
     buffer: &'a Buffer,
@@ -62,18 +64,20 @@ struct Message<'a> {
     series: Series,
 }
 
-/// The start of a message's damage, without its guard bytes.
+/// The start of the corrupt range of a message, excluding guard bytes.
 struct Sample {
-    /// From the start of the message.
+    /// The offset of the sample from the start of the message, in bytes.
     offset: usize,
     bytes: Vec<u8>,
-    /// The bits in which each differs from the right one.
+    /// For each byte, the XOR of its actual and its expected value.
     errors: Vec<u8>,
 }
 
 impl Inspector {
-    /// Examines a mismatch that [`check`](Self::check) has found in these slots, which must not have been reused.
-    /// `window` is the number of the first message that was posted together with it.
+    /// Classifies a mismatch that [`check`](Self::check) found in these slots, which must not have been reused since.
+    /// `window` is the number of the first message that was posted in the same window as the corrupt one.
+    ///
+    /// It checks the message again for up to 200 ms, to detect bytes that arrive late.
     pub fn diagnose(
         &self,
         buffer: &Buffer,
@@ -103,7 +107,7 @@ impl Inspector {
 impl Message<'_> {
     fn sample(self, damage: &Mismatch) -> Result<Sample> {
         let inside = |offset: i64| offset.clamp(0, self.slots.len as i64) as usize;
-        // A little more on each side, where a stray byte may have been right by chance.
+        // Include one more byte on each side, because a foreign byte may equal the expected one by chance.
         let (offset, end) = (inside(damage.offset - 1), inside(damage.offset + damage.extent as i64 + 1));
         let bytes = self.read(offset, (end - offset).min(SAMPLE))?;
         let errors = (offset..).zip(&bytes).map(|(offset, byte)| byte ^ self.right_byte(offset)).collect();
@@ -113,7 +117,7 @@ impl Message<'_> {
     fn judge(self, damage: &Mismatch, sample: &Sample, window: u64, ledger: &Ledger) -> Result<Diagnosis> {
         let (len, wrong) = (self.slots.len, sample.wrong().count());
         let bits: usize = sample.wrong().map(|error| error.count_ones() as usize).sum();
-        // Another message's byte differs in four bits on average, and in a single one 3 times in 100.
+        // A byte from another message differs in four bits on average, and in exactly one bit in 3% of cases.
         let few_bits = if len < 8 { wrong } else { 2 * wrong };
         Ok(if wrong == 0 {
             let side = if damage.offset < 0 { "before" } else { "after" };
@@ -142,6 +146,7 @@ impl Message<'_> {
         })
     }
 
+    /// Classifies bytes that have been traced to `origin`.
     fn stray(self, origin: Origin, window: u64, ledger: &Ledger) -> Result<Diagnosis> {
         let Origin { sender, message, offset, found_at } = origin;
         let kind = match message.cmp(&self.series.first_message) {
@@ -161,7 +166,7 @@ impl Message<'_> {
         Ok(kind.because(format!("offset {found_at} holds {shift}message {message} from rank {sender}")))
     }
 
-    /// Whether the word at `offset` is the one that belongs at `home`.
+    /// Returns whether the 8 bytes at `offset` are those that belong at offset `home` of the same message.
     fn holds_at(self, offset: i64, home: i64) -> Result<bool> {
         let is_inside = (0..=self.slots.len as i64 - 8).contains(&offset);
         let expected = (home as usize..).take(8).map(|offset| self.right_byte(offset));
@@ -183,17 +188,18 @@ impl Sample {
         self.errors.iter().copied().filter(|&error| error != 0)
     }
 
-    /// Whether every wrong byte still holds its poison.
+    /// Returns whether some bytes are wrong and all of those still hold the poison value.
     fn is_unwritten(&self) -> bool {
         self.wrong().next().is_some() && self.wrong().all(|error| error == POISONED as u8)
     }
 
-    /// Where the bytes lie that this message never held, at its source or its destination.
+    /// Returns the indices of the bytes that are not the expected value, the poison, or the overwritten source.
     fn strays(&self) -> impl Iterator<Item = usize> {
         (0..self.errors.len()).filter(|&at| ![0, POISONED as u8, SPOILED as u8].contains(&self.errors[at]))
     }
 
-    /// From the start, the middle and the end of those, since they may be pieces of several messages.
+    /// Returns words to trace from the start, middle and end of the foreign bytes, which may come from several
+    /// messages.
     fn probes(&self) -> Vec<Stray> {
         let strays: Vec<_> = self.strays().collect();
         let starts = [0, strays.len() / 2, strays.len().saturating_sub(TRACEABLE)].map(|nth| strays[nth]);

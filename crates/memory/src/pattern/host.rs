@@ -1,7 +1,7 @@
-//! The pattern on the CPU, a cache-resident block at a time.
+//! Fills and checks the payload pattern in host memory with the CPU, one cache-sized block at a time.
 //!
-//! A check compares a copy of each block, so what it reports is what it saw, even if the right
-//! bytes land a moment later.
+//! A check works on a copy of each block. It therefore reports the bytes as they were when it read them, even if the
+//! correct bytes arrive a moment later.
 
 use multiversion::multiversion;
 
@@ -10,13 +10,14 @@ use crate::buffer::Buffer;
 use crate::error::Result;
 
 const BLOCK_WORDS: usize = 1024;
-/// Work goes backwards in stretches, to meet a copy that is still under way, and forwards within each, for the
-/// prefetcher's sake.
+/// The size of a segment, in words. Segments are visited from last to first, to catch a copy that is still in progress.
+/// The blocks within a segment are visited in ascending order, which suits the hardware prefetcher.
 const STRETCH_WORDS: usize = 32 * BLOCK_WORDS;
 
 #[repr(align(64))]
 struct Block([u64; BLOCK_WORDS]);
 
+/// Fills `words` with the pattern, starting at word index `first` of the slot.
 #[multiversion(targets("x86_64+avx512f+avx512vl", "x86_64+avx2"))]
 pub(super) fn generate(pattern: Pattern, first: usize, words: &mut [u64]) {
     let mut state = pattern.state(first);
@@ -36,12 +37,13 @@ fn matches(pattern: Pattern, first: usize, words: &[u64]) -> bool {
     wrong == 0
 }
 
-/// The first word of each block of a slot.
+/// Returns the first word index of each block in a slot of `total` words, in the order in which to visit them.
 fn blocks(total: usize) -> impl Iterator<Item = usize> {
     let stretches = (0..total).step_by(STRETCH_WORDS).rev();
     stretches.flat_map(move |stretch| (stretch..total.min(stretch + STRETCH_WORDS)).step_by(BLOCK_WORDS))
 }
 
+/// Writes the pattern, XORed with `invert`, to every slot.
 pub(super) fn fill(buffer: &Buffer, slots: Slots, series: Series, invert: u64) -> Result<()> {
     let (mut block, total) = (Block([0; BLOCK_WORDS]), slots.stride() / 8);
     for index in (0..slots.count).rev() {
@@ -56,7 +58,7 @@ pub(super) fn fill(buffer: &Buffer, slots: Slots, series: Series, invert: u64) -
     Ok(())
 }
 
-/// The first damaged slot, and its damage.
+/// Checks every slot, and returns the index and the scan result of the first one with a mismatch.
 pub(super) fn check(buffer: &Buffer, slots: Slots, series: Series) -> Result<Option<(usize, Damage)>> {
     let (mut block, total, mut found) = (Block([0; BLOCK_WORDS]), slots.stride() / 8, None);
     for index in (0..slots.count).rev() {
@@ -74,7 +76,7 @@ pub(super) fn check(buffer: &Buffer, slots: Slots, series: Series) -> Result<Opt
 }
 
 impl Damage {
-    /// Adds the damage in `words`, which start `first` words into the slot of a message of `len` bytes.
+    /// Adds the mismatches in `words`, which start at word index `first` in the slot of a message of `len` bytes.
     fn scan(&mut self, pattern: Pattern, len: usize, first: usize, words: &[u64]) {
         let guard = Pattern { mask: !pattern.mask, ..pattern };
         let within = |word: usize| word.saturating_sub(first).min(words.len());

@@ -1,24 +1,26 @@
-//! Numbers the messages of a run and remembers the latest, so that stray bytes can be traced to where they belong.
+//! Numbers the messages of a run and remembers the most recent ones, so that unexpected bytes can be traced to the
+//! message that they came from.
 
 use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 
 use super::{GUARD, SPOILED, Series, Slots, host};
 
-/// How many rows of messages are remembered.
+/// The number of recent batches of messages that the log keeps.
 const ROWS: usize = 4096;
-/// The most words that one search generates, which takes a fraction of a second.
+/// The maximum number of pattern words that one search generates. This many take a fraction of a second.
 const SEARCHED_WORDS: usize = 1 << 26;
 const BLOCK_WORDS: usize = 1024;
 
-/// Every rank keeps the same one, of all senders.
+/// The log of recent messages from all senders. Every rank keeps an identical copy.
 pub struct Ledger {
-    /// Each sender's next message. A message's number is its place among all that its sender sends.
+    /// The next message of each sender, by rank. Each sender's messages are numbered consecutively from 0.
     next: Vec<Series>,
-    /// The newest first.
+    /// The recent batches, newest first.
     rows: VecDeque<Row>,
 }
 
+/// Consecutive messages of one sender, one in each slot.
 #[derive(Clone, Copy)]
 struct Row {
     sender: usize,
@@ -26,14 +28,15 @@ struct Row {
     series: Series,
 }
 
-/// Eight bytes that were found in a message, and their offset from the start of its slot.
+/// Eight unexpected bytes that were found in a message, and their byte offset from the start of its slot.
 #[derive(Clone, Copy)]
 pub(super) struct Stray {
     pub(super) word: u64,
     pub(super) at: usize,
 }
 
-/// Where stray bytes belong. Offsets count from the start of a message.
+/// The message and the `offset` that unexpected bytes came from, and the offset at which they were found. Both offsets
+/// are in bytes from the start of a message.
 #[derive(Clone, Copy)]
 pub(super) struct Origin {
     pub(super) sender: usize,
@@ -43,12 +46,13 @@ pub(super) struct Origin {
 }
 
 impl Ledger {
-    /// For a run of this many ranks.
+    /// Creates an empty log for `ranks` senders, whose patterns are derived from `seed`.
     pub fn new(seed: u64, ranks: usize) -> Self {
         Self { next: (0..ranks).map(|sender| Series::new(seed, sender)).collect(), rows: VecDeque::new() }
     }
 
-    /// Numbers `messages` that take turns in a row of slots, which carries the patterns of the last of them.
+    /// Assigns numbers to the next `messages` messages of `sender`, which reuse `slots` in rotation. Returns the
+    /// sequence of the last `slots.count` of them, whose patterns the slots carry.
     pub fn issue(&mut self, sender: usize, slots: Slots, messages: u64) -> Series {
         let next = &mut self.next[sender];
         next.first_message += messages;
@@ -58,13 +62,14 @@ impl Ledger {
         series
     }
 
-    /// Whose messages these are.
+    /// Returns the rank that sends the messages of `series`.
     pub(super) fn sender(&self, series: Series) -> Option<usize> {
         self.next.iter().position(|next| next.id == series.id)
     }
 
-    /// Looks for any of the bytes that were found in the one message of `slots` and `series`: at their own offset
-    /// in every message, and then at any offset in that message and the latest others.
+    /// Searches for the origin of any of the unexpected words, which were found in the single message that `slots` and
+    /// `series` describe. It first tries the same offset in every logged message, and then every offset in that message
+    /// and in the most recent others.
     pub(super) fn trace(&self, strays: &[Stray], slots: Slots, series: Series) -> Option<Origin> {
         let own = Row { sender: self.sender(series)?, slots, series };
         let messages = [&own]
@@ -78,7 +83,7 @@ impl Ledger {
             (!is_in_place).then_some(Origin { sender, message, offset, found_at })
         };
         let place = strays.first()?.at / 8;
-        // A source that was overwritten after its send is an earlier message all the same.
+        // Also match a source that was overwritten after its send, because its bytes still identify the message.
         let strays = strays.iter().flat_map(|&stray| [stray, Stray { word: stray.word ^ SPOILED, ..stray }]);
 
         let aligned: Vec<_> = strays.clone().filter(|stray| stray.at.is_multiple_of(8)).collect();
@@ -89,7 +94,7 @@ impl Ledger {
         });
 
         let wanted: HashMap<_, _> = strays.map(|stray| (stray.word, stray.at)).collect();
-        // Far quicker than the map at saying no.
+        // This filter on the top 16 bits rejects most words much faster than the hash map does.
         let mut sieve = vec![false; 1 << 16];
         wanted.keys().for_each(|word| sieve[(word >> 48) as usize] = true);
         let blocks = messages.flat_map(|message| {
@@ -111,8 +116,9 @@ impl Ledger {
     }
 }
 
-/// Where to look in a message of `total` words for what was found at `place`. One that is too long to search whole is
-/// searched where an offset that has lost its upper bits would lead, and then around that place.
+/// Returns the ranges to search in a slot of `total` words for a word that was found at index `place`. If the slot is
+/// too long to search completely, these are the positions at multiples of 2 GiB from `place`, where an offset that lost
+/// its upper bits would point, and then the area around `place`.
 fn searched_words(total: usize, place: usize) -> impl Iterator<Item = Range<usize>> {
     const WRAP: usize = (1 << 31) / 8;
     let around = move |word: usize, reach: usize| word.saturating_sub(reach)..total.min(word + reach);

@@ -1,9 +1,9 @@
-//! The bytes that messages carry, and finding where a buffer departs from them.
+//! The payload pattern that messages carry, and the check that finds where a buffer differs from it.
 //!
-//! A message sits in a slot, between guard bytes. Its pattern covers the whole slot and depends on
-//! the seed, the sender, the message's number and the offset. A source slot holds the pattern, and a
-//! destination slot is poisoned with its complement. So every byte that was not written, and every
-//! byte copied from beyond the source's ends, is certain to be wrong.
+//! Each message is stored in a slot, between guard bytes. The pattern covers the whole slot and depends on the seed,
+//! the sender, the message number and the offset. A source slot holds the pattern, and a destination slot is poisoned
+//! with its bitwise complement. The check therefore always detects a byte that was not written, and a byte that was
+//! copied from outside the source message.
 
 mod device;
 mod diagnosis;
@@ -21,74 +21,80 @@ use crate::cuda::Gpu;
 use crate::device::Stream;
 use crate::error::Result;
 
-/// The least number of guard bytes on each side of a message. Slots lie a multiple of it apart.
+/// The minimum number of guard bytes on each side of a message. The slot stride is a multiple of this.
 const GUARD: usize = 256;
+/// 2^64 divided by the golden ratio, which is the increment of the pattern's Weyl sequence.
 const GOLDEN: u64 = 0x9E37_79B9_7F4A_7C15;
-/// The bits in which poison differs from the pattern, and those in which a source does once it is overwritten.
+/// The XOR mask that turns the pattern into the poison of a destination slot.
 const POISONED: u64 = !0;
+/// The XOR mask that turns the pattern into the contents of a source that was overwritten after its send.
 const SPOILED: u64 = 0x5A5A_5A5A_5A5A_5A5A;
-/// What a slow kernel spends before it writes: about 200 µs, or forty launches.
+/// The number of GPU clock cycles for which a delayed fill spins before it writes: about 200 µs, or 40 kernel launches.
 const SLOW_CYCLES: u64 = 400_000;
 
-/// Consecutive messages of one sender in one run.
+/// Identifies consecutive messages of one sender in one run, and so determines their patterns.
 #[derive(Clone, Copy, Debug)]
 pub struct Series {
-    /// The seed and the sender, mixed.
+    /// A hash of the run's seed and the sender's rank.
     pub id: u64,
     /// The number of the message in the first slot.
     pub first_message: u64,
 }
 
-/// The contents of one message's slot.
+/// The generator of the contents of one message's slot.
 #[derive(Clone, Copy, Debug)]
 pub struct Pattern {
     start: u64,
     mask: u64,
 }
 
-/// A row of slots for messages of one length.
+/// The layout of consecutive slots in a buffer. Each slot holds one message, with guard bytes on both sides.
 #[derive(Clone, Copy, Debug)]
 pub struct Slots {
-    /// The bytes of each message.
+    /// The length of each message, in bytes.
     pub len: usize,
-    /// How many slots there are.
+    /// The number of slots.
     pub count: usize,
-    /// Where in the buffer the first message starts: any byte that leaves room for its guard.
+    /// The byte offset of the first message in the buffer. It needs no alignment, but must be at least [`Self::GUARD`].
     pub start: usize,
 }
 
-/// What was wrong with a message.
+/// The location and extent of the wrong bytes in a received message.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mismatch {
-    /// The message's number.
+    /// The number of the message among all messages of its sender.
     pub message: u64,
-    /// The first wrong byte, from the message's start. Outside the message, it is a guard byte.
+    /// The offset of the first wrong byte from the start of the message. An offset outside the message is a guard byte.
     pub offset: i64,
-    /// From the first wrong byte to the last, inclusive.
+    /// The number of bytes from the first wrong byte to the last, inclusive.
     pub extent: u64,
-    /// How many bytes are wrong.
+    /// The number of wrong bytes.
     pub bad_bytes: u64,
-    /// Up to 8 bytes that belong at `offset`.
+    /// Up to 8 expected bytes, starting at `offset`.
     pub expected: Vec<u8>,
-    /// The bytes that were there.
+    /// The bytes that were found instead of `expected`.
     pub actual: Vec<u8>,
 }
 
-/// What a scan of one slot found, in bytes and words from the slot's start.
+/// The mismatches that a scan found in one slot. Positions count from the start of the slot.
 #[derive(Clone, Copy, Default)]
 struct Damage {
+    /// The index of the first wrong 8-byte word.
     first_word: usize,
+    /// The value that was read from that word.
     actual: u64,
+    /// The byte offset just past the last wrong byte.
     end: u64,
     bad_bytes: u64,
 }
 
-/// Fills and checks slots: with kernels on a stream of its own, or with this thread.
+/// Fills and checks slots. It uses the calling thread for host memory, and kernels on a stream that no transport uses
+/// for GPU memory.
 pub struct Inspector {
     device: Option<device::Scanner>,
 }
 
-/// The finaliser of SplitMix64.
+/// Hashes `x` with the finalizer of SplitMix64.
 fn mix(x: u64) -> u64 {
     let x = (x ^ x >> 30).wrapping_mul(0xBF58_476D_1CE4_E5B9);
     let x = (x ^ x >> 27).wrapping_mul(0x94D0_49BB_1331_11EB);
@@ -96,17 +102,17 @@ fn mix(x: u64) -> u64 {
 }
 
 impl Series {
-    /// The messages that `sender` sends, from its first.
+    /// Returns the sequence of all messages that rank `sender` sends in a run with this seed.
     pub fn new(seed: u64, sender: usize) -> Self {
         Self { id: mix(mix(seed) ^ GOLDEN.wrapping_mul(sender as u64 + 1)), first_message: 0 }
     }
 
-    /// Those from slot `index` on.
+    /// Returns the sequence that starts at the message in slot `index`.
     pub fn from(self, index: usize) -> Self {
         Self { first_message: self.first_message + index as u64, ..self }
     }
 
-    /// The pattern of the message in slot `index`.
+    /// Returns the pattern of the message in slot `index`.
     pub fn pattern(self, index: usize) -> Pattern {
         let message = self.first_message + index as u64;
         let start = mix(self.id.wrapping_add(message.wrapping_mul(GOLDEN)));
@@ -115,12 +121,13 @@ impl Series {
 }
 
 impl Pattern {
-    /// The little-endian word at `index` words into a source slot.
+    /// Returns the little-endian word at word index `index` of a source slot.
     pub fn word(self, index: usize) -> u64 {
         self.scramble(self.state(index))
     }
 
-    /// That word in the destination, once a message of `len` bytes has landed.
+    /// Returns the word at `index` of a destination slot after a message of `len` bytes has arrived. The guard bytes
+    /// still hold their poison.
     pub fn landed_word(self, index: usize, len: usize) -> u64 {
         let (at, end) = (index * 8, GUARD + len);
         let guard = match end.saturating_sub(at) {
@@ -131,13 +138,13 @@ impl Pattern {
         self.word(index) ^ guard
     }
 
-    /// A Weyl sequence, which takes 2^64 words to repeat.
+    /// Returns element `index` of a Weyl sequence, whose period is 2^64.
     #[inline(always)]
     fn state(self, index: usize) -> u64 {
         self.start.wrapping_add((index as u64).wrapping_mul(GOLDEN))
     }
 
-    /// Uses the one widening multiplication that every vector unit has.
+    /// Turns a state into a pattern word. It uses a 32 by 32 to 64-bit multiplication, which every SIMD unit has.
     #[inline(always)]
     fn scramble(self, state: u64) -> u64 {
         ((state & 0xFFFF_FFFF) * (state >> 32)) ^ state.rotate_left(32) ^ self.mask
@@ -145,62 +152,63 @@ impl Pattern {
 }
 
 impl Slots {
-    /// The most slots in a row.
+    /// The maximum number of slots in one layout.
     pub const MAX_COUNT: usize = 1 << 15;
-    /// As aligned as the smallest page.
+    /// The default offset of the first message, which aligns it to a 4 KiB page.
     pub const USUAL_START: usize = 4096;
-    /// The lowest start.
+    /// The number of guard bytes before each message, which is also the lowest valid `start`.
     pub const GUARD: usize = GUARD;
 
-    /// A row with the usual start.
+    /// Returns a layout of `count` messages of `len` bytes that starts at the default offset.
     pub fn new(len: usize, count: usize) -> Self {
         Self { len, count, start: Self::USUAL_START }
     }
 
-    /// Some of its slots, as a row of their own.
+    /// Returns the layout that consists of the given range of these slots.
     pub fn part(self, slots: Range<usize>) -> Self {
         Self { count: slots.len(), start: self.message_offset(slots.start), ..self }
     }
 
-    /// From one message's start to the next.
+    /// Returns the distance between the starts of consecutive messages, in bytes.
     pub fn stride(self) -> usize {
         self.len.next_multiple_of(GUARD) + 2 * GUARD
     }
 
-    /// Where the message of slot `index` starts.
+    /// Returns the byte offset of the message in slot `index`.
     pub fn message_offset(self, index: usize) -> usize {
         self.start + index * self.stride()
     }
 
-    /// The size of a buffer that holds the row.
+    /// Returns a buffer size, in bytes, that holds all the slots.
     pub fn buffer_size(self) -> usize {
         self.message_offset(self.count)
     }
 
-    /// Where slot `index` starts, with its guard bytes.
+    /// Returns the byte offset of slot `index`, including its leading guard bytes.
     pub fn slot_offset(self, index: usize) -> usize {
         self.message_offset(index) - GUARD
     }
 }
 
 impl Inspector {
-    /// An inspector for host buffers and, given a GPU, for the device buffers that it reaches.
+    /// Creates a checker for host buffers and, if `gpu` is given, for the GPU buffers that it can access.
     pub fn new(gpu: Option<&Gpu>) -> Result<Self> {
         Ok(Self { device: gpu.map(device::Scanner::new).transpose()? })
     }
 
-    /// Writes messages to be sent, and returns when they are there.
+    /// Writes the pattern to source slots, and waits until that is complete.
     pub fn fill(&self, buffer: &Buffer, slots: Slots, series: Series) -> Result<()> {
         self.write(buffer, slots, series, 0)
     }
 
-    /// Makes every byte differ from what [`fill`](Self::fill) writes, and returns when it does.
+    /// Makes every byte of destination slots differ from what [`fill`](Self::fill) writes, and waits until that is
+    /// complete.
     pub fn poison(&self, buffer: &Buffer, slots: Slots, series: Series) -> Result<()> {
         self.write(buffer, slots, series, POISONED)
     }
 
-    /// Overwrites messages that have been sent, with bytes that tell of it if they arrive. Given a stream, a GPU
-    /// does it there and this does not wait.
+    /// Overwrites messages that have been sent, with bytes that a diagnosis recognizes if they reach the receiver. For
+    /// a GPU buffer with a `stream`, it enqueues the write on that stream and does not wait.
     pub fn spoil(&self, buffer: &Buffer, slots: Slots, series: Series, stream: Option<&Stream>) -> Result<()> {
         match self.scanner(buffer).zip(stream) {
             Some((scanner, stream)) => scanner.queue_fill(stream, buffer, (slots, series), SPOILED, 0),
@@ -208,21 +216,23 @@ impl Inspector {
         }
     }
 
-    /// Queues a kernel that takes its time before it writes messages to a device buffer.
+    /// Enqueues a kernel on `stream` that spins for about 200 µs and then fills the slots of a GPU buffer.
     pub fn fill_slowly(&self, buffer: &Buffer, slots: Slots, series: Series, stream: &Stream) -> Result<()> {
         let scanner = self.scanner(buffer).expect("a stream comes with a GPU");
         scanner.queue_fill(stream, buffer, (slots, series), 0, SLOW_CYCLES)
     }
 
-    /// Gives the next [`check`](Self::check), which must be of the same slots, a head start: a kernel
-    /// waits for it, for up to 10 ms, and then reads the end of the last slot. Launching one takes
-    /// longer than a GPU needs to copy megabytes. The CPU needs no such start.
+    /// Launches a kernel in advance of the next [`check`](Self::check), which must be of the same slots. The kernel
+    /// waits up to 10 ms for that check to begin, and then reads the end of the last slot at once.
+    ///
+    /// Without this, the check could miss an early completion, because a GPU copies megabytes in the time of one kernel
+    /// launch. For a host buffer it does nothing.
     pub fn watch(&self, buffer: &Buffer, slots: Slots, series: Series) -> Result<()> {
         self.scanner(buffer).map_or(Ok(()), |scanner| scanner.watch(buffer, slots, series))
     }
 
-    /// Checks that the messages have landed in poisoned slots. It waits for no other work, and reads
-    /// the last bytes first, which are the likeliest to be late.
+    /// Checks that the messages have arrived in slots that were poisoned, and returns the first mismatch. It waits for
+    /// no other work, and reads the last bytes first, because they are the most likely to be late.
     pub fn check(&self, buffer: &Buffer, slots: Slots, series: Series) -> Result<Option<Mismatch>> {
         let found = match self.scanner(buffer) {
             Some(scanner) => scanner.check(buffer, slots, series)?,
@@ -244,6 +254,7 @@ impl Inspector {
 }
 
 impl Damage {
+    /// Converts the scan result of slot `index` into a mismatch whose offsets count from the start of the message.
     fn describe(self, series: Series, index: usize, len: usize) -> Mismatch {
         let expected = series.pattern(index).landed_word(self.first_word, len);
         let skipped = ((expected ^ self.actual).trailing_zeros() / 8) as usize;

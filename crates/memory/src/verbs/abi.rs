@@ -1,11 +1,13 @@
-//! The structs and constants of `infiniband/verbs.h` that we use, under their C names. A test holds each size,
-//! offset and value against the system's header. The emulated adapter of the tests reads the same definitions.
+//! The structs and constants of `infiniband/verbs.h` that ferrybench uses, under their C names. A test compares every
+//! size, offset and value with the system's header. The HCA emulator uses these definitions too.
 #![allow(missing_docs, non_camel_case_types)]
 
 use std::ffi::{c_int, c_void};
 
-/// Declares structs that may be all zeroes, and lists their layouts. Fields that start with `_` are padding. A
-/// `partial` one is only the start of a struct that the library allocates.
+/// Declares C structs whose default is all zeroes, and lists their layouts. Fields that start with `_` are padding.
+///
+/// A `whole` struct has exactly the size of the C struct. A `partial` one is a prefix of a struct that the library
+/// allocates. A `roomy` one is at least as large as the C struct.
 macro_rules! structs {
     ($($extent:ident $name:ident { $($field:ident: $type:ty),* })*) => {
         $(
@@ -16,13 +18,15 @@ macro_rules! structs {
             impl Default for $name {
                 #[inline]
                 fn default() -> Self {
-                    // SAFETY: it holds only integers, raw pointers and optional function pointers.
+                    // SAFETY: all zeroes is valid for integers, raw pointers and optional function pointers, which are
+                    // the only field types.
                     unsafe { std::mem::zeroed() }
                 }
             }
         )*
 
-        /// Each struct's name, whether it is `whole`, its size, and its fields' names, offsets and sizes.
+        /// For each struct: its name, its extent (`whole`, `partial` or `roomy`), its size, and the name, offset and
+        /// size of each field.
         pub const LAYOUTS: &[(&str, &str, usize, &[(&str, usize, usize)])] = &[$((
             stringify!($name), stringify!($extent), size_of::<$name>(),
             &[$((stringify!($field), std::mem::offset_of!($name, $field), size_of::<$type>())),*],
@@ -30,6 +34,7 @@ macro_rules! structs {
     };
 }
 
+/// Declares the constants, and lists them in `CONSTANTS` for the layout test.
 macro_rules! constants {
     ($($name:ident = $value:expr),* $(,)?) => {
         $(pub const $name: u32 = $value;)*

@@ -1,4 +1,4 @@
-//! The node's RDMA adapters, and their ports.
+//! Opens the node's HCAs (InfiniBand and RoCE devices), and queries their ports and GIDs.
 
 use std::ffi::CStr;
 use std::net::Ipv6Addr;
@@ -12,54 +12,56 @@ use super::causes;
 use super::library::{Api, load, made};
 use crate::error::{Error, Result};
 
-/// The bit of a P_Key. With no other, the entry is empty.
+/// The full-membership bit of a P_Key. A table entry with no other bit set is empty.
 const FULL_MEMBER: u16 = 0x8000;
 
-/// An open adapter.
+/// An open HCA, which owns its `ibv_context`.
 pub struct Adapter {
     pub(super) api: Api,
     pub(super) raw: *mut ibv_context,
-    /// Such as `mlx5_0`.
+    /// The device name, such as `mlx5_0`.
     pub name: String,
-    /// Its folder in sysfs.
+    /// The device's directory in sysfs.
     pub folder: PathBuf,
 }
 
-/// What an adapter says of one of its ports.
+/// The attributes of one port of an HCA.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Port {
-    /// From 1.
+    /// The port number, starting at 1.
     pub number: u8,
-    /// Whether it can carry messages now.
+    /// Whether the port state is `IBV_PORT_ACTIVE`.
     pub active: bool,
-    /// RoCE, rather than InfiniBand.
+    /// Whether the link layer is Ethernet (RoCE) instead of InfiniBand.
     pub ethernet: bool,
-    /// Whether it needs a GID even within its subnet, as RoCE and some virtual functions do.
+    /// Whether packets need a global route header (GRH) even within the subnet, as on RoCE and some virtual functions.
     pub needs_gid: bool,
-    /// Its address within an InfiniBand subnet.
+    /// The local identifier (LID), which is the port's address within an InfiniBand subnet.
     pub lid: u16,
-    /// The index of the first partition that it is a full member of. Two limited members cannot talk.
+    /// The index of the first P_Key with full membership, or 0 if there is none. Two limited members cannot
+    /// communicate.
     pub partition: u16,
-    /// In bytes.
+    /// The active MTU, in bytes.
     pub mtu: u32,
-    /// The longest write, in bytes.
+    /// The maximum size of one message, in bytes.
     pub longest: u32,
 }
 
-/// An entry of a port's table of global addresses.
+/// An entry in a port's table of global identifiers (GIDs).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Gid {
-    /// Its place in the table.
+    /// The index in the GID table.
     pub index: u8,
-    /// For RoCE v2, an IP address.
+    /// The 128-bit GID. For RoCE v2, it is an IP address.
     pub value: Ipv6Addr,
 }
 
 impl Adapter {
-    /// Opens every adapter, or says by its name why one cannot be used. Fails if there are none.
+    /// Opens every HCA, and returns each name with the open HCA or the reason that it is unusable. Fails if there are
+    /// no HCAs.
     pub fn open_all() -> Result<Vec<(String, Result<Rc<Self>>)>> {
         let (api, mut count) = (load()?, 0);
-        // SAFETY: the list holds `count` devices until it is freed, and those that are open outlive it.
+        // SAFETY: the list holds `count` devices until it is freed, and an open device stays valid after that.
         let adapters: Vec<_> = unsafe {
             let list = made((api.ibv_get_device_list)(&mut count)).map_err(|_| causes::no_adapter())?;
             let adapters = (0..count as usize).map(|index| Self::open(api, *list.add(index))).collect();
@@ -70,28 +72,28 @@ impl Adapter {
     }
 
     /// # Safety
-    /// The device must be of a list that has not been freed.
+    /// `device` must belong to a device list that has not been freed.
     unsafe fn open(api: Api, device: *mut ibv_device) -> (String, Result<Rc<Self>>) {
         let text = |bytes: &[u8]| CStr::from_bytes_until_nul(bytes).unwrap_or_default().to_string_lossy().into_owned();
-        // SAFETY: the caller vouches for it.
+        // SAFETY: the caller guarantees that the device is valid.
         let ibv_device { transport_type, name, ibdev_path, .. } = unsafe { *device };
         let (name, folder) = (text(&name), text(&ibdev_path).into());
         if transport_type != IBV_TRANSPORT_IB {
             return (name, Err(Error::Unavailable("it is neither InfiniBand nor RoCE".into())));
         }
-        // SAFETY: as above.
+        // SAFETY: the caller guarantees that the device is valid.
         let raw = made(unsafe { (api.ibv_open_device)(device) }).map_err(|error| {
             Error::Unavailable(format!("it cannot be opened ({error}); this job needs access to /dev/infiniband"))
         });
         (name.clone(), raw.map(|raw| Rc::new(Self { api, raw, name, folder })))
     }
 
-    /// Its ports, each with the GIDs that are set.
+    /// Returns the ports, each with the entries of its GID table that are in use.
     pub fn ports(&self) -> Vec<(Port, Vec<Gid>)> {
         (1..=u8::MAX).map_while(|number| self.port(number)).collect()
     }
 
-    /// Whether this is the emulated adapter of the tests.
+    /// Returns whether this HCA is provided by the test emulator.
     pub fn is_stand_in(&self) -> bool {
         self.api.is_stand_in
     }
@@ -102,15 +104,15 @@ impl Adapter {
         (unsafe { (self.api.ibv_query_port)(self.raw, number, &mut port) } == 0).then_some(())?;
         let gid = |index: u8| {
             let mut words = [0; 2];
-            // SAFETY: the context is open, and the pointer is to a local.
+            // SAFETY: the context is open, and the pointer refers to a local variable.
             (unsafe { (self.api.ibv_query_gid)(self.raw, number, index.into(), &mut words) } == 0).then_some(())?;
-            // An unused entry is all zeroes, or on InfiniBand the subnet's prefix alone.
+            // An unused entry is all zeroes or, on InfiniBand, has only the subnet prefix.
             (words[1] != 0).then(|| Gid { index, value: bytemuck::cast::<_, [u8; 16]>(words).into() })
         };
         let gids = (0..=u8::MAX).take(port.gid_tbl_len as usize).filter_map(gid).collect();
         let is_full_member = |&index: &u16| {
             let mut key = 0;
-            // SAFETY: the context is open, and the pointer is to a local.
+            // SAFETY: the context is open, and the pointer refers to a local variable.
             let found = unsafe { (self.api.ibv_query_pkey)(self.raw, number, index.into(), &mut key) } == 0;
             found && u16::from_be(key) > FULL_MEMBER
         };
@@ -131,7 +133,7 @@ impl Adapter {
 
 impl Drop for Adapter {
     fn drop(&mut self) {
-        // SAFETY: it is open, and all that was made with it holds it.
+        // SAFETY: the context is open, and every object that was created from it holds an `Rc` of this value.
         unsafe { (self.api.ibv_close_device)(self.raw) };
     }
 }

@@ -1,4 +1,4 @@
-//! What the bare codes of libibverbs usually mean, and what to do about them.
+//! Translates the error codes of libibverbs into their likely causes and remedies, for error messages.
 
 use std::io;
 use std::path::Path;
@@ -8,16 +8,17 @@ use rustix::process::{Resource, getrlimit};
 use super::abi::*;
 use crate::error::Error;
 
-/// Mellanox adapters give this when a bridge keeps them from device memory.
+/// The vendor error code that Mellanox HCAs report when a PCIe bridge blocks their access to device memory.
 const BLOCKED_ON_THE_BUS: u32 = 0x51;
 const PEER_MEMORY: [&str; 3] =
     ["/sys/module/nvidia_peermem", "/sys/kernel/mm/memory_peers/nv_mem", "/sys/kernel/mm/memory_peers/nv_mem_nc"];
 
-/// Whether a module is loaded that lets adapters register device memory by its address.
+/// Returns whether a peer-memory kernel module is loaded, which lets HCAs register device memory by its address.
 pub fn has_peer_memory() -> bool {
     PEER_MEMORY.iter().any(|module| Path::new(module).exists())
 }
 
+/// Returns the error for a node on which libibverbs lists no HCA.
 pub(super) fn no_adapter() -> Error {
     let in_kernel = Path::new("/sys/class/infiniband").read_dir().is_ok_and(|mut adapters| adapters.next().is_some());
     Error::Unavailable(if in_kernel {
@@ -29,7 +30,7 @@ pub(super) fn no_adapter() -> Error {
     })
 }
 
-/// Of a call that pins host memory, as registering it and making a queue both do.
+/// Explains the failure of a call that pins host memory, such as registering an MR or creating a QP or CQ.
 pub(super) fn of_pinning(error: &io::Error) -> String {
     match (error.raw_os_error(), getrlimit(Resource::Memlock).current) {
         (Some(libc::ENOMEM | libc::EPERM | libc::EAGAIN), Some(limit)) => format!(
@@ -41,6 +42,7 @@ pub(super) fn of_pinning(error: &io::Error) -> String {
     }
 }
 
+/// Explains a failure of `ibv_reg_dmabuf_mr`.
 pub(super) fn of_dma_buf(error: &io::Error) -> String {
     match error.raw_os_error() {
         Some(libc::EOPNOTSUPP | libc::EPROTONOSUPPORT) => {
@@ -51,6 +53,7 @@ pub(super) fn of_dma_buf(error: &io::Error) -> String {
     }
 }
 
+/// Explains a failure to register device memory through `nvidia-peermem`.
 pub(super) fn of_peer_memory(error: &io::Error) -> String {
     match error.raw_os_error() {
         Some(libc::EFAULT) if !has_peer_memory() => "the module is not loaded; run modprobe nvidia-peermem".into(),
@@ -62,6 +65,7 @@ pub(super) fn of_peer_memory(error: &io::Error) -> String {
     }
 }
 
+/// Explains a failure to move a QP to the RTR or RTS state.
 pub(super) fn of_connecting(error: &io::Error) -> String {
     match error.raw_os_error() {
         Some(
@@ -73,7 +77,7 @@ pub(super) fn of_connecting(error: &io::Error) -> String {
     }
 }
 
-/// `on_gpu` says whether either end's buffers are device memory.
+/// Explains the error status of a work completion. `on_gpu` says whether either side's buffers are device memory.
 pub(super) fn of_completion(status: u32, vendor_code: u32, on_gpu: bool) -> &'static str {
     const ACS: &str = "something on the bus keeps the adapter from the GPU, most often ACS on a PCIe bridge \
                        (ACSCtl in lspci -vvv) or an IOMMU that translates (iommu=pt); --transport staged avoids that path";

@@ -1,4 +1,5 @@
-//! The functions that libibverbs exports. Those for a message are in each context's own table.
+//! Loads libibverbs and looks up its exported functions. The data-path functions (post and poll) are not exported: each
+//! `ibv_context` has them in its `ops` table.
 
 use std::ffi::{c_char, c_int};
 
@@ -35,7 +36,7 @@ functions! {
 }
 
 pub(super) fn load() -> Result<Api> {
-    // SAFETY: loading the library runs its initialisers, which have no preconditions.
+    // SAFETY: loading the library runs its initializers, which have no preconditions.
     let library = unsafe { Library::new("libibverbs.so.1") }.map_err(|error| {
         let why = why_not_loaded(&error);
         Error::Unavailable(format!("libibverbs cannot be loaded ({why}); install rdma-core"))
@@ -44,12 +45,12 @@ pub(super) fn load() -> Result<Api> {
         .map_err(|function| Error::Unavailable(format!("libibverbs lacks {function}; install rdma-core 28 or later")))
 }
 
-/// For a call that returns null and sets `errno`.
+/// Checks the result of a call that returns null and sets `errno` on failure.
 pub(super) fn made<T>(pointer: *mut T) -> std::io::Result<*mut T> {
     if pointer.is_null() { Err(std::io::Error::last_os_error()) } else { Ok(pointer) }
 }
 
-/// For a call that returns an `errno`. Some providers negate it.
+/// Checks the result of a call that returns an `errno` value. Some providers return it negated.
 pub(super) fn done(status: c_int) -> std::io::Result<()> {
     if status == 0 { Ok(()) } else { Err(std::io::Error::from_raw_os_error(status.abs())) }
 }

@@ -1,4 +1,5 @@
-//! libibverbs, loaded at run time, behind owned handles: just what RDMA writes over a reliable connection need.
+//! Owned handles for libibverbs, which is loaded at run time. They cover only what sends and RDMA writes over a
+//! reliable connection (RC) need.
 #![allow(unsafe_code)]
 
 pub mod abi;

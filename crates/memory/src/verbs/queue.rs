@@ -1,4 +1,4 @@
-//! A reliable connection: a queue pair, and the queue of its completions. Nothing here allocates for a message.
+//! A reliable connection (RC) queue pair with its completion queue. Posting and polling do not allocate memory.
 
 use std::ffi::{CStr, c_int};
 use std::rc::Rc;
@@ -13,17 +13,17 @@ use super::library::{done, made};
 use super::registration::{Domain, Registration, Remote};
 use crate::error::{Error, Result};
 
-/// Adapters do not tell how much they take inline, so we ask for these in turn. On mlx5, the first is the
-/// most that keeps a write within the 256 bytes that the CPU hands over in one piece.
+/// The values of `max_inline_data` to try in order, because an HCA does not report its limit. On mlx5, 220 is the most
+/// that keeps an RDMA write within the 256 bytes that the CPU writes to the HCA in one piece.
 const INLINE_BYTES: [u32; 6] = [220, 128, 96, 64, 32, 0];
-/// The most work requests in one call, and completions from one.
+/// The maximum number of work requests in one post, and of completions in one poll.
 const CHAIN: usize = 64;
-/// A packet is sent again after 4.096 µs times two to this power, which is 0.27 s.
+/// The QP's local ACK timeout. A packet is retransmitted after 4.096 µs times 2 to this power, which is 0.27 s.
 const ACK_TIMEOUT: u8 = 16;
-/// With 7, Soft-RoCE never gives up on a dead peer.
+/// The QP's `retry_cnt` and `rnr_retry`. With 7, Soft-RoCE would retry forever when the peer has died.
 const RETRIES: u8 = 6;
 
-/// One end of a connection.
+/// An RC queue pair (QP), and one completion queue (CQ) for both its sends and its receives.
 pub struct Queue {
     pair: *mut ibv_qp,
     completions: *mut ibv_cq,
@@ -31,79 +31,81 @@ pub struct Queue {
     post_send: PostSend,
     post_recv: PostRecv,
     inline_bytes: usize,
-    /// Whether device memory is at either end, for telling why a write failed.
+    /// Whether either side's buffers are device memory. It is used only to explain a failed completion.
     on_gpu: bool,
     sends: Box<[(ibv_send_wr, ibv_sge); CHAIN]>,
     polled: Box<[ibv_wc; CHAIN]>,
     domain: Rc<Domain>,
 }
 
-/// What the other end needs to know of one.
+/// The information that a peer needs to connect to a QP.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Address {
-    /// Its port.
+    /// The attributes of the QP's port.
     pub port: Port,
-    /// With none, it is reached by its LID.
+    /// The GID of the port, or `None` if the port is addressed by its LID alone.
     pub gid: Option<Gid>,
-    /// The number of its queue pair.
+    /// The queue pair number (QPN).
     pub number: u32,
-    /// That of its first packet, of 24 bits.
+    /// The initial packet sequence number (PSN), which has 24 bits.
     pub sequence: u32,
 }
 
-/// How the network treats a connection's packets.
+/// The quality-of-service settings for a connection's packets.
 #[derive(Clone, Copy, Debug)]
 pub struct Service {
-    /// From 0 to 15.
+    /// The InfiniBand service level (SL), from 0 to 15.
     pub level: u8,
-    /// For RoCE v2, the IP header's: the DSCP, and two bits for ECN.
+    /// The traffic class in the GRH. For RoCE v2 it is the IP header's field: six bits of DSCP and two of ECN.
     pub traffic_class: u8,
 }
 
-/// A range of a registered buffer.
+/// A scatter/gather element: a range in a registered buffer.
 #[derive(Clone, Copy)]
 pub struct Source<'a> {
-    /// The buffer.
+    /// The memory region that contains the range.
     pub registration: &'a Registration,
-    /// Where it starts.
+    /// The start of the range, in bytes from the start of the buffer.
     pub offset: usize,
-    /// Its bytes.
+    /// The length of the range, in bytes. It must be less than 4 GiB.
     pub len: usize,
 }
 
-/// What to do with a source.
+/// The operation of a work request on the send queue.
 #[derive(Clone, Copy)]
 pub enum Work {
-    /// Put it in the peer's next receive.
+    /// A send, which is delivered into the peer's next posted receive.
     Send,
-    /// Write it there. With a word, that takes the peer's next receive, to tell it so.
+    /// An RDMA write to the given remote address. With immediate data, it also consumes the peer's next posted receive,
+    /// which notifies the peer.
     Write(Remote, Option<u32>),
 }
 
-/// Work that has been done.
+/// A successful work completion.
 #[derive(Clone, Copy)]
 pub enum Completion {
-    /// Ours, with this id, and all before it.
+    /// The local send or write with this ID is complete, and so are all that were posted before it.
     Sent(u64),
-    /// A send of the peer's, into the receive with this id.
+    /// A send from the peer has filled the receive with this ID.
     Received(u64),
-    /// A write of the peer's with this word, and all before it.
+    /// An RDMA write from the peer with this immediate data has arrived, and so have all its earlier writes.
     Written(u32),
 }
 
-/// Work requests that are posted together.
+/// A chain of work requests that are posted with one `ibv_post_send`.
 pub struct Batch<'a> {
     queue: &'a mut Queue,
     count: usize,
 }
 
 impl Queue {
-    /// Makes one with room for so many outstanding `sends` and `receives`. Receives can be posted at once.
+    /// Creates a QP with capacity for `sends` and `receives` outstanding work requests. The QP is in the INIT state, so
+    /// receives can be posted at once.
     pub fn new(domain: &Rc<Domain>, port: &Port, [sends, receives]: [usize; 2], on_gpu: bool) -> Result<Self> {
         let (api, context, adapter) = (&domain.adapter.api, domain.adapter.raw, &domain.adapter.name);
         let refused =
             |error| Error::Unavailable(format!("cannot make a queue on {adapter}: {}", causes::of_pinning(&error)));
-        // SAFETY: the context is open, and its table does not change.
+        // SAFETY: the context is open, and its `ops` table never changes.
         let ibv_context_ops { poll_cq: Some(poll_cq), post_send: Some(post_send), post_recv: Some(post_recv), .. } =
             (unsafe { (*context).ops })
         else {
@@ -148,18 +150,19 @@ impl Queue {
         Ok(queue)
     }
 
-    /// The number of its queue pair.
+    /// Returns the queue pair number (QPN).
     pub fn number(&self) -> u32 {
-        // SAFETY: the pair is live.
+        // SAFETY: the QP is live.
         unsafe { (*self.pair).qp_num }
     }
 
-    /// The longest host source that goes into the request itself.
+    /// Returns the maximum size, in bytes, of host data that is sent inline in a work request.
     pub fn inline_bytes(&self) -> usize {
         self.inline_bytes
     }
 
-    /// Joins it, at `ours`, to the queue at `theirs`. Send nothing before that one is joined too.
+    /// Connects this QP, whose address is `ours`, to the QP at `theirs`, and moves it to the RTS state. Do not send
+    /// until the peer has connected its QP too.
     pub fn connect(&mut self, ours: &Address, theirs: &Address, service: Service) -> Result<()> {
         let mut ah_attr =
             ibv_ah_attr { dlid: theirs.port.lid, sl: service.level, port_num: ours.port.number, ..Default::default() };
@@ -202,29 +205,30 @@ impl Queue {
     }
 
     fn modify(&mut self, mut attributes: ibv_qp_attr, which: u32) -> io::Result<()> {
-        // SAFETY: the pair is live, and the pointer is to a local.
+        // SAFETY: the QP is live, and the pointer refers to a local variable.
         done(unsafe { (self.domain.adapter.api.ibv_modify_qp)(self.pair, &mut attributes, which | IBV_QP_STATE) })
     }
 
-    /// Adds a receive, which a send of the peer's fills or a write with a word takes.
+    /// Posts a receive. The peer consumes it with a send, or with an RDMA write that has immediate data.
     #[inline]
     pub fn receive(&mut self, id: u64, into: Source) -> Result<()> {
         let mut piece = into.piece();
         let mut request = ibv_recv_wr { wr_id: id, next: ptr::null_mut(), sg_list: &mut piece, num_sge: 1 };
-        // SAFETY: the pair is live, the library copies the request, and the adapter checks its key.
+        // SAFETY: the QP is live, the library copies the request, and the HCA checks the local key.
         posted("ibv_post_recv", unsafe { (self.post_recv)(self.pair, &mut request, &mut ptr::null_mut()) })
     }
 
-    /// An empty batch.
+    /// Starts an empty chain of work requests for the send queue.
     #[inline]
     pub fn batch(&mut self) -> Batch<'_> {
         Batch { queue: self, count: 0 }
     }
 
-    /// What has been done since the last call, in order. Failed work is an error, after which the queue is dead.
+    /// Polls the CQ once, and returns the new completions in order. A failed completion is returned as an error, and
+    /// the QP is unusable after it.
     #[inline]
     pub fn poll(&mut self) -> Result<impl Iterator<Item = Completion>> {
-        // SAFETY: the queue is live, and the array has that much room.
+        // SAFETY: the CQ is live, and `polled` holds `MAX_BATCH` entries.
         let count = unsafe { (self.poll_cq)(self.completions, CHAIN as c_int, self.polled.as_mut_ptr()) };
         let polled = &self.polled[..usize::try_from(count).map_err(|_| Error::Failed("ibv_poll_cq failed".into()))?];
         if polled.iter().any(|work| work.status != 0) {
@@ -239,10 +243,10 @@ impl Queue {
 
     #[cold]
     fn failure(&self, polled: &[ibv_wc]) -> Error {
-        // One failure flushes all other work, and that may be reported first.
+        // One failure flushes all other work requests, and their flush errors may be reported before the real cause.
         let first = polled.iter().filter(|work| work.status != 0).min_by_key(|work| work.status == IBV_WC_WR_FLUSH_ERR);
         let ibv_wc { status, vendor_err, .. } = first.copied().unwrap_or_default();
-        // SAFETY: it returns a static string for any status.
+        // SAFETY: `ibv_wc_status_str` returns a static C string for any status.
         let text = unsafe { CStr::from_ptr((self.domain.adapter.api.ibv_wc_status_str)(status)) }.to_string_lossy();
         let (adapter, cause) = (&self.domain.adapter.name, causes::of_completion(status, vendor_err, self.on_gpu));
         Error::Failed(format!(
@@ -252,14 +256,14 @@ impl Queue {
 }
 
 impl<'a> Batch<'a> {
-    /// Whether a source goes into the request itself, and so is free again once that is posted.
+    /// Returns whether `source` is empty or is sent inline, so that its memory can be reused as soon as it is posted.
     #[inline]
     pub fn inlines(&self, source: Source) -> bool {
         source.len == 0 || (source.len <= self.queue.inline_bytes && source.registration.buffer.kind().is_host())
     }
 
-    /// Adds a request. One with an `id` is signalled: it has a completion, which frees its place in the queue
-    /// and those of all before it.
+    /// Appends a work request, and first posts the chain if it is full. A request with an `id` is signaled: it
+    /// generates a completion, which frees its send queue entry and those of all earlier requests.
     #[inline]
     pub fn push(&mut self, source: Source<'a>, work: Work, id: Option<u64>) -> Result<()> {
         if self.count == CHAIN {
@@ -273,7 +277,7 @@ impl<'a> Batch<'a> {
         let inline = if source.len > 0 && self.inlines(source) { IBV_SEND_INLINE } else { 0 };
         let request = ibv_send_wr {
             wr_id: id.unwrap_or(0),
-            // A piece of length 0 would mean 2 GiB.
+            // An empty message has no SGE, because an SGE of length 0 would mean 2 GiB.
             num_sge: (source.len > 0).into(),
             opcode,
             send_flags: inline | id.map_or(0, |_| IBV_SEND_SIGNALED),
@@ -287,7 +291,7 @@ impl<'a> Batch<'a> {
         Ok(())
     }
 
-    /// Hands what has been added to the adapter.
+    /// Posts the work requests that have been appended, and empties the chain.
     #[inline]
     pub fn post(&mut self) -> Result<()> {
         let mut first = ptr::null_mut();
@@ -298,8 +302,8 @@ impl<'a> Batch<'a> {
         if first.is_null() {
             return Ok(());
         }
-        // SAFETY: the pair is live and the library copies the requests. It reads inline sources now, while they
-        // are borrowed, and the adapter checks the keys of the others.
+        // SAFETY: the QP is live, and the library copies the requests. It reads inline data during the call, while that
+        // is borrowed, and the HCA checks the local keys of all other data.
         posted("ibv_post_send", unsafe { (self.queue.post_send)(self.queue.pair, first, &mut ptr::null_mut()) })
     }
 }
@@ -315,7 +319,7 @@ impl Source<'_> {
 impl Drop for Queue {
     fn drop(&mut self) {
         let api = &self.domain.adapter.api;
-        // SAFETY: both are ours, and the pair goes first.
+        // SAFETY: this value owns the QP and the CQ, and the QP is destroyed before the CQ that it uses.
         unsafe {
             if !self.pair.is_null() {
                 (api.ibv_destroy_qp)(self.pair);

@@ -1,5 +1,8 @@
-//! Functions through which an MPI library ends the job with an exit code of its own, often 1, and without running any
-//! exit handler. The programs export these definitions, so the dynamic linker binds the library's calls to them.
+//! Interposes `_exit` and `PMIx_Abort`, so that the watchdog can report a failure inside an MPI call.
+//!
+//! An MPI library uses these functions to end the job with its own exit code, often 1, without running any exit
+//! handler. The ferrybench programs export the definitions below, so the dynamic linker binds the library's calls to
+//! them.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::mem;
@@ -17,11 +20,11 @@ extern "C" fn _exit(code: c_int) -> ! {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn PMIx_Abort(code: c_int, why: *const c_char, ranks: *mut c_void, count: usize) -> c_int {
-    // SAFETY: the arguments are the caller's.
+    // SAFETY: the arguments are passed unchanged to the function that the caller meant to call.
     unsafe { intercept(c"PMIx_Abort")(code, why, ranks, count) }
 }
 
-/// Its name in the copy of PMIx that some builds of Open MPI embed.
+/// Interposes `PMIx_Abort` under its name in the copy of PMIx that some builds of Open MPI embed.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn OPAL_MCA_PMIX3X_PMIx_Abort(
     code: c_int,
@@ -29,13 +32,13 @@ unsafe extern "C" fn OPAL_MCA_PMIX3X_PMIx_Abort(
     ranks: *mut c_void,
     count: usize,
 ) -> c_int {
-    // SAFETY: the arguments are the caller's.
+    // SAFETY: the arguments are passed unchanged to the function that the caller meant to call.
     unsafe { intercept(c"OPAL_MCA_PMIX3X_PMIx_Abort")(code, why, ranks, count) }
 }
 
-/// Returns the library's own function, if the abort may go ahead.
+/// Gives the watchdog time to report an unexpected abort, and then returns the real function called `name`.
 fn intercept(name: &CStr) -> Abort {
-    /// The caller goes on to exit, which also tells the launcher.
+    /// Replaces a real function that cannot be found. The caller then exits, which also notifies the launcher.
     extern "C" fn not_found(_: c_int, _: *const c_char, _: *mut c_void, _: usize) -> c_int {
         PMIX_ERROR
     }
