@@ -1,6 +1,6 @@
-//! Binds each rank to a CPU, away from other runs on its node, and reports what it has to share with them.
+//! Binds each rank to a CPU that other ferrybench runs are not using, and warns about cores and GPUs shared with them.
 //!
-//! The first rank of each machine chooses and claims for all ranks there, so that the choice is one atomic step.
+//! The lowest rank on each machine selects and claims the CPUs of all ranks there, so that the selection is atomic.
 
 use ferrybench_memory::GpuInfo;
 use ferrybench_ranks::Group;
@@ -12,39 +12,40 @@ use crate::error::{Error, Result};
 use crate::placement::machines;
 use crate::plan::Site;
 
-/// The most warnings about other runs. A large job could have some for every node.
+/// The cap on warnings about other runs. A large job could otherwise print some for every node.
 const MOST_WARNINGS: usize = 8;
 
-/// The claims of one machine's ranks. It is empty except on the first of them.
+/// The CPUs and GPUs that the ranks on one machine have claimed. It is empty except on that machine's lowest rank.
 #[derive(Default)]
 pub(crate) struct Reservation {
-    /// By CPU number.
+    /// The claimed CPUs, each with its number.
     cpus: Vec<(usize, Claim)>,
-    /// By PCI address, which means the same to runs that number their GPUs differently.
+    /// The claimed GPUs, each with its PCI address, which identifies it even to runs that number GPUs differently.
     gpus: Vec<(String, Claim)>,
-    /// A rank that other runs have kept from the CPUs that suit it.
+    /// A rank that did not get one of its preferred CPUs because other runs had claimed them.
     displaced: Option<usize>,
 }
 
-/// What one rank needs.
+/// One rank's request for a CPU.
 #[derive(Clone, Serialize, Deserialize)]
 struct Request {
     rank: usize,
     wish: Wish,
-    /// The UUID and PCI address of the GPU that holds its buffers.
+    /// The UUID and the PCI address of the GPU that holds the rank's buffers.
     gpu: Option<(String, String)>,
 }
 
-/// The CPU that a rank gets.
+/// The CPU that was assigned to a rank.
 #[derive(Serialize, Deserialize)]
 struct Grant {
     rank: usize,
     cpu: Cpu,
-    /// Whether another rank of this run has it too.
+    /// Whether another rank of this run was assigned the same CPU.
     is_shared: bool,
 }
 
-/// Binds this rank to a CPU `near` a GPU, and claims that CPU and the GPU that it has `opened`.
+/// Binds this rank to a CPU that is NUMA-local to `preferred_gpu` if possible, and claims that CPU and the `opened`
+/// GPU. Collective.
 pub(crate) fn bind_rank(
     group: &Group,
     site: &Site,
@@ -70,7 +71,8 @@ pub(crate) fn bind_rank(
     Ok((cpu, reservation))
 }
 
-/// For the first rank of each machine, the requests of all ranks there. For every other rank, none.
+/// Returns one list for each rank. The lowest rank on each machine gets all requests from there, and the others get
+/// none.
 fn by_machine(group: &Group, requests: &[Request]) -> Vec<Vec<Request>> {
     let mut shares = vec![Vec::new(); group.size()];
     for ranks in machines(group) {
@@ -79,7 +81,8 @@ fn by_machine(group: &Group, requests: &[Request]) -> Vec<Vec<Request>> {
     shares
 }
 
-/// Chooses and claims for the ranks of this machine. A rank with no GPU goes near a neighbour's.
+/// Selects and claims the CPUs of this machine's ranks. A rank without a GPU prefers the CPUs that are NUMA-local to
+/// another rank's GPU.
 fn reserve(requests: &[Request]) -> (Vec<Grant>, Reservation) {
     let mut wishes = requests.iter().map(|request| request.wish.clone()).collect_vec();
     let any_near = wishes.iter().map(|wish| wish.near.clone()).find(|near| !near.is_empty()).unwrap_or_default();
@@ -99,7 +102,7 @@ fn reserve(requests: &[Request]) -> (Vec<Grant>, Reservation) {
 }
 
 impl Reservation {
-    /// How other runs have affected any rank so far. Every rank makes this call, and rank 0 gets the warnings.
+    /// Returns, on rank 0, warnings about how other runs have affected any rank so far. Collective.
     pub(crate) fn warnings(&self, group: &Group) -> Result<Vec<String>> {
         let host = &group.node(group.rank()).host;
         let shared = |what: &str, which: String, advice: &str| {
@@ -125,6 +128,7 @@ impl Reservation {
     }
 }
 
+/// Lists the names of the claims that another run has also held, separated by commas.
 fn list_shared<Name: Ord + ToString>(claims: &[(Name, Claim)]) -> String {
     let shared = claims.iter().filter(|(_, claim)| claim.has_been_shared());
     shared.map(|(name, _)| name).sorted().map(Name::to_string).join(", ")

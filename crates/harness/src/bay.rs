@@ -1,4 +1,4 @@
-//! A rank's source and destination buffers, registered with its transport.
+//! A rank's source and destination buffers for a pt2pt benchmark, registered with its endpoint.
 
 use ferrybench_memory::{Buffer, Slots};
 use ferrybench_transport::{Endpoint, Region, Span};
@@ -7,10 +7,12 @@ use crate::error::Result;
 use crate::layout::Flow;
 use crate::station::Station;
 
+/// The buffer that this rank sends from, and the buffer that it receives into.
 pub(crate) struct Bay {
     pub(crate) source: Registered,
     pub(crate) destination: Registered,
-    /// A mapping of the peer's destination that is not the transport's, for the rank that checks first.
+    /// A mapping of the peer's destination that is independent of the transport's. Only the initiator on a shared GPU
+    /// has one, because it validates first.
     pub(crate) peer_destination: Option<Buffer>,
 }
 
@@ -20,7 +22,8 @@ pub(crate) struct Registered {
 }
 
 impl Bay {
-    /// Allocates and registers, together with the peer. `bytes` go by sender.
+    /// Allocates and registers both buffers. `bytes` holds their sizes, indexed by sending rank. Collective over the
+    /// pair.
     pub(crate) fn new(endpoint: &mut Endpoint, station: &Station, bytes: [usize; 2]) -> Result<Self> {
         let Station { group, memory, ref gpu, sole_driver } = *station;
         let mut register = |sender: usize| -> Result<_> {
@@ -37,7 +40,7 @@ impl Bay {
         Ok(bay)
     }
 
-    /// Frees the buffers, once the peer has let go of them.
+    /// Deregisters the buffers, and frees them after the peer has unmapped them. Collective over the pair.
     pub(crate) fn close(self, endpoint: &mut Endpoint) -> Result<()> {
         endpoint.pause()?;
         drop(self.peer_destination);
@@ -47,12 +50,12 @@ impl Bay {
 }
 
 impl Registered {
-    /// Where each message of a flow lies.
+    /// Returns the span of each message of a flow.
     pub(crate) fn spans(&self, flow: Flow) -> Vec<Span> {
         self.spans_from(flow, Slots::message_offset)
     }
 
-    /// As many bytes from the same slots, but shifted, so that they do not pass for the messages.
+    /// Returns spans of the same length in the same slots, but shifted, so that their data fails validation.
     pub(crate) fn decoys(&self, flow: Flow) -> Vec<Span> {
         self.spans_from(flow, Slots::slot_offset)
     }

@@ -1,4 +1,4 @@
-//! One rank's side of a run: setting it up, describing it, and measuring size after size.
+//! Runs a size sweep on one rank: places and connects the ranks, starts the record, and measures one size at a time.
 
 use std::slice;
 
@@ -19,27 +19,28 @@ use crate::plan::{Plan, Site};
 use crate::station::{self, Description};
 use crate::{ceiling, checker};
 
-/// The percentiles that every record holds.
+/// The percentiles that every record holds, in addition to those that the user requests.
 const USUAL_PERCENTS: [f64; 5] = [0.0, 50.0, 90.0, 99.0, 100.0];
 
-/// Placed ranks in pairs. As in OSU, each of the lower half has the one at the same place in the upper.
+/// Ranks that have been given their GPUs, CPUs and peers. As in OSU, rank `r` of the lower half is paired with rank `r
+/// + size / 2`.
 pub struct Venue<'a> {
     everybody: &'a Group,
-    /// This rank's, unless there is no other.
+    /// The group of this rank's pair. `None` if there are only two ranks, so that `world` is the pair.
     pair: Option<Group>,
     pub(crate) placement: Placement,
 }
 
-/// Connected pairs, with their buffers.
+/// Measures the sizes of one plan on connected pairs of ranks.
 pub struct Bench<'a> {
     plan: &'a Plan,
     duet: Duet<'a>,
-    /// The mean nanoseconds of an iteration in the last row, which is the same on every rank.
+    /// The slowest pair's mean iteration time at the previous size, in nanoseconds. It is the same on every rank.
     pace: Option<f64>,
 }
 
 impl<'a> Venue<'a> {
-    /// Gives each rank its GPU, its core and its peer.
+    /// Gives each rank its GPU, its CPU and its peer, and checks the placement requirements. Collective.
     pub fn new(everybody: &'a Group, site: &Site) -> Result<Self> {
         let open = || {
             let (placement, size) = (Placement::settle(everybody, site)?, everybody.size());
@@ -52,18 +53,17 @@ impl<'a> Venue<'a> {
         open().map_err(in_set_up)
     }
 
-    /// Tells the other ranks that this one gives up.
+    /// Notifies the other ranks that this rank is aborting with `error`.
     pub fn announce(&self, error: &Error) {
         [self.everybody].into_iter().chain(&self.pair).for_each(|group| error.announce(group));
     }
 
-    /// Lets other runs have the ranks' cores and GPUs. Dropping the venue does that too.
+    /// Releases the claims on CPUs and GPUs, so that other runs can use them. Dropping the value also does this.
     pub fn release(&mut self) {
         self.placement.reservation = Reservation::default();
     }
 
-    /// Warnings about other runs on the ranks' nodes, since the ranks were placed. Every rank makes this call, and rank 0
-    /// gets the warnings.
+    /// Returns, on rank 0, warnings about other runs that have affected the ranks since they were placed. Collective.
     pub fn other_runs(&self) -> Result<Vec<String>> {
         self.placement.reservation.warnings(self.everybody).map_err(|error| error.at("between two sizes".into()))
     }
@@ -73,13 +73,16 @@ impl<'a> Venue<'a> {
     }
 }
 
+/// Adds "while setting up" to an error, unless the error only says that something is unavailable.
 fn in_set_up(error: Error) -> Error {
     if error.is_unavailable() { error } else { error.at("while setting up".into()) }
 }
 
 impl<'a> Bench<'a> {
-    /// Does everything that can be refused. Returns the run's record too, as yet without rows, and the paths of each
-    /// pair. Only rank 0 learns of the other ranks.
+    /// Connects the pairs and allocates their buffers. Anything unsupported is rejected here. Collective.
+    ///
+    /// Also returns the run's record, still without rows, and the paths of each pair. Only rank 0's record and paths
+    /// describe all ranks.
     pub fn set_up(venue: &'a Venue, plan: &'a Plan) -> Result<(Self, Run, Vec<Paths>)> {
         Self::connect(venue, plan).map_err(in_set_up)
     }
@@ -99,7 +102,8 @@ impl<'a> Bench<'a> {
         let notes = endpoint.account().notes.iter().cloned().chain(notes::one_machine(pair));
         let notes = notes.chain(notes::notes(plan, &ranks, local, pairs)).collect_vec();
         let paths: Paths = plan.sizes().map(|size| Ok::<_, Error>((size, duet.paths(plan, size)?))).try_collect()?;
-        // Several pairs have a link each, and managed pages need not move with their message.
+        // No line rate applies to several pairs, which each have their own link, or to managed memory, whose pages need
+        // not move with the message.
         let longest = paths.last().filter(|_| pairs == 1 && !plan.site.is_managed());
         let gpu = venue.placement.gpu.as_ref();
         let ceiling = longest.map(|(_, [path, _])| ceiling::of(pair, gpu, &ranks, endpoint.account(), path));
@@ -133,7 +137,8 @@ impl<'a> Bench<'a> {
         Ok((Self { plan, duet, pace: None }, run, paths))
     }
 
-    /// Times and checks one size. Every rank gets the same row, but only rank 0 the pairs in it.
+    /// Times and validates one size. Every rank gets the same row, but only rank 0's has the per-pair results.
+    /// Collective.
     pub fn measure(&mut self, size: usize) -> Result<Row> {
         let (plan, everybody, counts) = (self.plan, self.duet.everybody, self.plan.counts(size, self.pace));
         let (paths, mut pairs) = (self.duet.paths(plan, size)?, Vec::new());
@@ -149,12 +154,13 @@ impl<'a> Bench<'a> {
         Ok(Row { size, value, unit, warmup: counts.0, pairs, verification })
     }
 
-    /// Gives the buffers back.
+    /// Deregisters and frees the buffers. Collective.
     pub fn finish(self) -> Result<()> {
         self.duet.finish()
     }
 }
 
+/// Converts one pair's iteration times into its result and percentiles, in the benchmark's unit.
 fn describe(plan: &Plan, size: usize, timing: Timing, paths: [Path; 2]) -> Pair {
     let figure = |nanoseconds| plan.benchmark.figure(size, plan.window, nanoseconds);
     let percents = USUAL_PERCENTS.iter().chain(&plan.percentiles);

@@ -1,4 +1,6 @@
-//! The narrowest link between two ranks, where it is certain that their bytes cross it.
+//! Finds the bottleneck link between two ranks and its line rate.
+//!
+//! A link is reported only if it is certain that the messages cross it.
 
 use ferrybench_memory::{Gpu, Links, Monitor, nvlinks_to};
 use ferrybench_ranks::Group;
@@ -10,18 +12,18 @@ use serde::{Deserialize, Serialize};
 use crate::error::Result;
 use crate::placement::shared_gpu;
 
-/// What one rank knows.
+/// The links at one rank's end of the path.
 #[derive(Default, Serialize, Deserialize)]
 struct End {
-    /// With the GPU's number.
+    /// The index of the rank's GPU, and that GPU's PCIe link and NVLinks.
     gpu: Option<(usize, Links)>,
-    /// How many of its NVLinks lead to the other rank's GPU.
+    /// The number of NVLinks from this rank's GPU to the other rank's GPU.
     nvlinks: usize,
-    /// With its Gb/s.
+    /// The name of the rank's NIC, and its line rate in Gb/s.
     adapter: Option<(String, f64)>,
 }
 
-/// That of `path`, which the longest messages take. Both ranks call it.
+/// Returns the bottleneck link of `path`, which is the path of the largest messages. Collective over the pair.
 pub(crate) fn of(
     pair: &Group,
     gpu: Option<&Gpu>,
@@ -30,7 +32,7 @@ pub(crate) fn of(
     path: &record::Path,
 ) -> Result<Option<Ceiling>> {
     let is_one_machine = pair.node(0).shares_kernel(pair.node(1));
-    // What a network does within one machine has no stated rate, and an MPI may use any number of a node's adapters.
+    // Network loopback within one machine has no defined line rate, and between nodes MPI may use any number of NICs.
     let is_looped =
         account.link.is_some_and(|link| link != HostLink::Shm) || ["gdr", "verbs", "tcp"].contains(&&*path.transport);
     if shared_gpu(ranks).is_some() || if is_one_machine { is_looped } else { account.mpi.is_some() } {
@@ -45,17 +47,19 @@ pub(crate) fn of(
     Ok(if is_one_machine { within_a_node(&ends, !path.is_staged()) } else { between_nodes(&ends) })
 }
 
+/// Returns the NVLinks between two GPUs if a direct copy uses them, and otherwise the slowest PCIe link.
 fn within_a_node(ends: &[End], is_direct: bool) -> Option<Ceiling> {
     let nvlinks = ends[0].nvlinks.min(ends[1].nvlinks);
     let have_nvlinks = ends.iter().all(|end| end.gpu.as_ref().is_some_and(|(_, links)| !links.nvlinks.is_empty()));
     if !(have_nvlinks && is_direct) {
         return narrowest(ends.iter().filter_map(End::pcie));
     }
-    // In a virtual machine, links that lead to the other GPU name it by the host's address.
+    // In a virtual machine, NVLinks report the host's PCI address of the remote GPU, so none may appear to lead there.
     let each = ends[0].gpu.as_ref()?.1.nvlink_mb_s.filter(|_| nvlinks > 0)?;
     Some(Ceiling { link: format!("NVLink x{nvlinks}"), mb_s: f64::from(each) * nvlinks as f64 })
 }
 
+/// Returns the slowest of both NIC ports and the known PCIe links of the GPUs.
 fn between_nodes(ends: &[End]) -> Option<Ceiling> {
     let ports = ends.iter().map(|end| {
         let (name, gigabits) = end.adapter.as_ref()?;
@@ -64,7 +68,7 @@ fn between_nodes(ends: &[End]) -> Option<Ceiling> {
     narrowest(ports.chain(ends.iter().filter_map(End::pcie).filter(Option::is_some)))
 }
 
-/// None if any is unknown.
+/// Returns the slowest of the links, or `None` if the rate of any is unknown.
 fn narrowest(links: impl Iterator<Item = Option<Ceiling>>) -> Option<Ceiling> {
     links
         .collect::<Option<Vec<_>>>()?
@@ -74,7 +78,8 @@ fn narrowest(links: impl Iterator<Item = Option<Ceiling>>) -> Option<Ceiling> {
 }
 
 impl End {
-    /// None without a GPU, and else its link to the host, if that is known.
+    /// Returns the PCIe link of the rank's GPU: `None` without a GPU, and `Some(None)` if the link is unknown or not
+    /// PCIe.
     fn pcie(&self) -> Option<Option<Ceiling>> {
         let (index, links) = self.gpu.as_ref()?;
         Some(links.pcie.filter(|_| !links.is_coherent).and_then(|(generation, lanes)| {
@@ -106,7 +111,7 @@ mod tests {
     }
 
     #[test]
-    fn within_a_node_it_is_nvlink_or_the_slower_slot() {
+    fn within_a_node_the_bottleneck_is_nvlink_or_the_slower_pcie_link() {
         let mut coherent = gpu(4, 0);
         coherent.gpu.as_mut().unwrap().1.is_coherent = true;
         for (ends, is_direct, expected) in [
@@ -123,7 +128,7 @@ mod tests {
     }
 
     #[test]
-    fn between_nodes_it_takes_both_ports() {
+    fn between_nodes_both_port_rates_must_be_known() {
         let with = |end: End, gigabits| End { adapter: Some(("mlx5_0".into(), gigabits)), ..end };
         let ceiling = |first, second| text(between_nodes(&[first, second]));
         assert_eq!(ceiling(with(End::default(), 400.0), with(gpu(5, 0), 100.0)), "mlx5_0's port of 100 Gb/s 12500");

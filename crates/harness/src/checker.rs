@@ -1,4 +1,4 @@
-//! Readies buffers for messages, checks what landed, and keeps the count of both.
+//! Validation for pt2pt benchmarks: fills sources, poisons destinations, checks received data, and counts the messages.
 
 use ferrybench_memory::{self as memory, Buffer, Diagnosis, Gpu, Inspector, Ledger, Result, Series, Slots};
 use ferrybench_ranks::Group;
@@ -8,24 +8,25 @@ use crate::bay::Bay;
 use crate::layout::Flow;
 use crate::plan::Plan;
 
+/// One rank's validation state. Both ranks of a pair must prepare the same flows in the same order.
 pub(crate) struct Checker {
     inspector: Inspector,
     rank: usize,
-    /// The numbers that the pair's ranks have among all.
+    /// The world ranks of the pair's two ranks.
     names: [usize; 2],
     ledger: Ledger,
     tally: Verification,
 }
 
-/// Messages that are ready to go, with the pattern that each slot should end up with.
+/// Messages whose buffers have been prepared, and the pattern that each destination slot should hold afterwards.
 #[derive(Clone, Copy)]
 pub(crate) struct Cargo {
     sender: usize,
     slots: Slots,
     series: Series,
-    /// How many land in those slots.
+    /// The total number of messages that are delivered to the slots.
     messages: u64,
-    /// How many are posted together.
+    /// The number of messages that are posted together.
     batch: usize,
 }
 
@@ -36,8 +37,8 @@ impl Checker {
         Ok(Self { inspector: Inspector::new(gpu)?, rank, names, ledger, tally: Verification::default() })
     }
 
-    /// Fills the source or poisons the destination of a flow that is going to run `times` times.
-    /// Messages that share a slot carry the pattern of the last of them.
+    /// Fills the source or poisons the destination of a flow that will run `times` times. Messages that share a slot
+    /// all carry the pattern of the last of them.
     pub(crate) fn load(&mut self, bay: &Bay, sender: usize, flow: Flow, times: u64) -> Result<Cargo> {
         let (slots, messages) = (flow.slots, flow.messages() as u64 * times);
         let series = self.ledger.issue(sender, slots, messages);
@@ -49,12 +50,12 @@ impl Checker {
         Ok(Cargo { sender, slots, series, messages, batch: flow.batch })
     }
 
-    /// Makes the next check, of this cargo, start sooner than a kernel could be launched.
+    /// Launches the check kernel for these messages in advance, so that the next check starts without launch latency.
     pub(crate) fn watch(&self, bay: &Bay, cargo: Cargo) -> Result<()> {
         self.view(bay, cargo).map_or(Ok(()), |destination| self.inspector.watch(destination, cargo.slots, cargo.series))
     }
 
-    /// Checks a cargo, if this rank can see where it lands.
+    /// Checks the messages if this rank can read their destination. The receiver also adds them to its counts.
     pub(crate) fn check(&mut self, bay: &Bay, cargo: Cargo, size: usize, stage: impl ToString) -> Result<()> {
         if cargo.sender != self.rank {
             self.tally.messages_moved += cargo.messages;
@@ -64,25 +65,28 @@ impl Checker {
         self.view(bay, cargo).map_or(Ok(()), |destination| self.inspect(destination, cargo, size, stage))
     }
 
-    /// Overwrites the source of a cargo, which a complete send allows.
+    /// Overwrites the source of messages whose sends are complete, so that a send that completed early corrupts them.
     pub(crate) fn spoil(&self, bay: &Bay, cargo: Cargo) -> Result<()> {
         self.inspector.spoil(&bay.source.buffer, cargo.slots, cargo.series, None)
     }
 
-    /// The first that this rank has found since its tally was last taken.
+    /// Returns the first mismatch that this rank has found since the last
+    /// [`take_verification`](Self::take_verification).
     pub(crate) fn mismatch(&self) -> Option<Mismatch> {
         self.tally.mismatches.first().cloned()
     }
 
-    /// What this rank has counted and found since the last call.
+    /// Returns this rank's counts and mismatches, and resets them.
     pub(crate) fn take_tally(&mut self) -> Verification {
         std::mem::take(&mut self.tally)
     }
 
+    /// Returns the buffer that the messages are delivered to, if this rank owns or maps it.
     fn view<'a>(&self, bay: &'a Bay, cargo: Cargo) -> Option<&'a Buffer> {
         if cargo.sender == self.rank { bay.peer_destination.as_ref() } else { Some(&bay.destination.buffer) }
     }
 
+    /// Compares `destination` with the expected pattern. Only the first mismatch is diagnosed and recorded.
     fn inspect(&mut self, destination: &Buffer, cargo: Cargo, size: usize, stage: impl ToString) -> Result<()> {
         let Cargo { sender, slots, series, .. } = cargo;
         if let Some(found) = self.inspector.check(destination, slots, series)?
@@ -102,7 +106,7 @@ impl Checker {
     }
 }
 
-/// What was found in a message of `len` bytes, as the record has it.
+/// Converts a mismatch in a message of `len` bytes into the form that the record stores.
 pub(crate) fn describe(
     found: &memory::Mismatch,
     diagnosis: Option<Diagnosis>,
@@ -129,7 +133,7 @@ pub(crate) fn describe(
     }
 }
 
-/// Adds up the ranks' tallies. Where two ranks checked the same message, it is reported once.
+/// Adds up the counts and mismatches of all ranks. A mismatch that both ranks of a pair found is reported once.
 pub(crate) fn sum(tallies: Vec<Verification>) -> Verification {
     let mut sum = Verification::default();
     for tally in tallies {

@@ -1,4 +1,4 @@
-//! A connected pair of ranks with its buffers, which times and checks one size at a time.
+//! One rank's side of a connected pair, with the buffers and state to time and validate one size at a time.
 
 use ferrybench_ranks::Group;
 use ferrybench_results::Timing;
@@ -17,33 +17,38 @@ use crate::plan::Plan;
 use crate::stages::{Stage, Stages};
 use crate::station::{self, Description, Station};
 
+/// The endpoint, buffers and validator that a rank keeps across the sizes of a pt2pt benchmark.
 pub(crate) struct Duet<'a> {
     pub(crate) pair: &'a Group,
-    /// The ranks that it keeps in step with: its own, unless it has joined others.
+    /// The ranks that synchronize with each other: the pair alone, or all pairs after
+    /// [`synchronize_with`](Self::synchronize_with).
     pub(crate) everybody: &'a Group,
     pacer: Option<Pacer<'a>>,
     player: Player<'a>,
     checker: Checker,
     main: Bay,
+    /// Separate buffers for the validation warm-up, if the plan has one.
     rehearsals: Option<Bay>,
-    /// The rank that does all the copying on a GPU that both use.
+    /// The rank that issues all copies, if both ranks use the same GPU.
     sole_driver: Option<usize>,
+    /// Whether both ranks touch their messages on one GPU without MPS, so that their kernels are time-sliced.
     takes_turns: bool,
 }
 
-/// One measurement.
+/// The parameters for measuring one message size.
 #[derive(Clone, Copy)]
 pub(crate) struct Piece<'p> {
     pub(crate) plan: &'p Plan,
     pub(crate) size: usize,
-    /// The untimed and the timed iterations.
+    /// The numbers of warm-up iterations and of timed iterations.
     pub(crate) counts: (u64, u64),
-    /// Whether the untimed pass follows them.
+    /// Whether the untimed validation pass follows the timed loop.
     pub(crate) has_pass: bool,
 }
 
 impl<'a> Duet<'a> {
-    /// Connects with room for each of `plans`, which have the same site and settings.
+    /// Connects the pair and allocates buffers that are large enough for all `plans`, which must have the same
+    /// placement and transport settings. Collective over the pair.
     pub(crate) fn connect(
         pair: &'a Group,
         placement: &Placement,
@@ -56,7 +61,7 @@ impl<'a> Duet<'a> {
             Station::connect(pair, placement, buffers, &plan.settings, (plan.min_size, plan.window))?;
         let mut bay = |bytes| Bay::new(&mut endpoint, &station, bytes);
         let (main, rehearsals) = (bay(room.main)?, room.rehearsals.map(bay).transpose()?);
-        // So that a message that reaches the wrong pair is wrong there.
+        // Each pair has its own seed, so that a message delivered to the wrong pair fails validation.
         let checker = Checker::new(station.gpu.as_ref(), pair, seed.wrapping_add(pair.name(0) as u32))?;
         let (player, sole_driver) = (Player::new(endpoint, pair.rank()), station.sole_driver);
         let takes_turns = notes::touching_in_turns(plan, &description.ranks).is_some();
@@ -66,9 +71,9 @@ impl<'a> Duet<'a> {
         ))
     }
 
-    /// From now on, starts every iteration together with all other pairs.
+    /// Makes every later iteration start at the same time on all pairs of `world`. Collective over `world`.
     pub(crate) fn join(&mut self, everybody: &'a Group, plan: &Plan) -> Result<()> {
-        // Only now is rank 0 free to pass on what the others have to arrange.
+        // Rank 0 relays the other ranks' setup messages, which it can do only after it has connected its own pair.
         everybody.barrier()?;
         (self.everybody, self.pacer) = (everybody, Some(Pacer::new(everybody, plan)?));
         Ok(())
@@ -78,7 +83,7 @@ impl<'a> Duet<'a> {
         &self.player.endpoint
     }
 
-    /// The paths that the timed messages of a size take, by sender.
+    /// Returns the paths of the timed messages of a size, indexed by sending rank.
     pub(crate) fn paths(&self, plan: &Plan, size: usize) -> Result<[Path; 2]> {
         let flows = layout::timed(plan, size);
         let path =
@@ -86,7 +91,9 @@ impl<'a> Duet<'a> {
         Ok([path(0)?, path(1)?])
     }
 
-    /// Gives `share` this rank's times, if it leads, and what it has checked.
+    /// Times and validates one size, and returns the result of `share`. Collective.
+    ///
+    /// `share` receives the iteration times, which only the initiator has, and this rank's validation results.
     pub(crate) fn play<T>(
         &mut self,
         Piece { plan, size, counts, has_pass }: Piece,
@@ -115,10 +122,10 @@ impl<'a> Duet<'a> {
         outcome.map_err(|error| error.at(stages.whereabouts()))
     }
 
-    /// Gives the buffers back in the order that CUDA asks for.
+    /// Unmaps and frees the buffers, in the order that CUDA requires. Collective.
     pub(crate) fn finish(mut self) -> Result<()> {
         [self.main].into_iter().chain(self.rehearsals).try_for_each(|bay| bay.close(&mut self.player.endpoint))?;
-        // No rank hangs up on one that is still at work.
+        // The barrier keeps a rank from closing its connections while another rank is still using them.
         Ok(self.everybody.barrier()?)
     }
 }

@@ -1,10 +1,10 @@
-//! Why a run stopped, and where.
+//! The error type of the harness: a transport error, and the point of the run at which it occurred.
 
 use ferrybench_memory as memory;
 use ferrybench_ranks as ranks;
 use ferrybench_transport as transport;
 
-/// Why a benchmark could not go on.
+/// The reason why a benchmark could not continue.
 #[derive(Debug, thiserror::Error)]
 #[error("{cause}{}", place.as_ref().map(|place| format!(", {place}")).unwrap_or_default())]
 pub struct Error {
@@ -20,26 +20,27 @@ impl Error {
         transport::Error::Unavailable(why).into()
     }
 
+    /// Sets the phrase that says where the run was, such as "while setting up".
     pub(crate) fn at(self, place: String) -> Self {
         Self { place: Some(place), ..self }
     }
 
-    /// Whether the machine lacks something, rather than something broke.
+    /// Returns whether the machine lacks a capability, as opposed to a failure at run time.
     pub fn is_unavailable(&self) -> bool {
         self.cause.is_unavailable()
     }
 
-    /// Whether both ranks have given up the same thing at the same point, and can go on to another.
+    /// Returns whether both ranks rejected the same request at the same point, so that they can continue with another.
     pub fn is_refusal(&self) -> bool {
         matches!(self.cause, transport::Error::Refused(_))
     }
 
-    /// Whether the ranks were given something that does not go together.
+    /// Returns whether the ranks were started with inconsistent arguments.
     pub fn is_usage(&self) -> bool {
         matches!(self.cause, transport::Error::Ranks(ranks::Error::Usage(_)))
     }
 
-    /// Tells the other ranks that this one gives up.
+    /// Notifies the other ranks of `group` that this rank is aborting with this error.
     pub fn announce(&self, group: &ranks::Group) {
         group.abort(self.is_unavailable(), self.cause.to_string());
     }

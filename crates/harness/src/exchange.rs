@@ -1,4 +1,4 @@
-//! What is timed: one iteration of each benchmark, in the order of OSU's calls.
+//! The code that is timed: one iteration of each pt2pt benchmark, with its calls in the same order as in OSU.
 
 use std::time::Duration;
 
@@ -9,17 +9,17 @@ use ferrybench_transport::{Direction, Endpoint, Request, Result, Span, Volley};
 use crate::plan::Plan;
 use crate::touch::Touch;
 
-/// This rank's part in the benchmark of its pair.
+/// Runs this rank's side of each iteration of a pt2pt benchmark.
 pub(crate) struct Player<'a> {
     pub(crate) endpoint: Endpoint<'a>,
     benchmark: Benchmark,
     pub(crate) rank: usize,
     pub(crate) peer: usize,
-    /// Whether this rank starts each exchange, and holds the clock.
+    /// Whether this rank starts each exchange and measures its time.
     pub(crate) leads: bool,
-    /// Whether receives are posted ahead of the send that prompts their messages.
+    /// Whether each receive is posted before the send that makes the peer send its message.
     posts_ahead: bool,
-    /// Those of the next iteration, if they have been.
+    /// The request for the next iteration's receives, if they have already been posted.
     posted: Option<Request>,
 }
 
@@ -29,15 +29,18 @@ impl<'a> Player<'a> {
         Self { endpoint, benchmark, rank, peer: 1 - rank, leads: rank == 0, posts_ahead: false, posted: None }
     }
 
-    /// Gets ready for a plan in which it receives `batch` messages of `len` bytes at a time.
+    /// Configures the loop for a plan in which this rank receives `batch` messages of `len` bytes at a time.
     pub(crate) fn take_up(&mut self, plan: &Plan, len: usize, batch: usize) -> Result<()> {
         (self.benchmark, self.leads) = (plan.benchmark.of_each_pair(), self.rank == plan.leader);
         self.posts_ahead = self.endpoint.route(self.peer, Receive, len, batch)?.awaits_receive;
         Ok(())
     }
 
-    /// One iteration. Latency and bandwidth differ only in their messages: one each way, or a window
-    /// and its acknowledgement. `next` holds the destinations of an iteration that follows with no check between.
+    /// Runs one iteration. Latency and bandwidth differ only in their spans: one message each way, or a window and its
+    /// acknowledgement.
+    ///
+    /// `next` holds the destinations of the next iteration, if no validation comes between the two. Their receives may
+    /// then be posted early.
     #[inline(always)]
     pub(crate) fn exchange(
         &mut self,
@@ -60,7 +63,7 @@ impl<'a> Player<'a> {
             touch.destinations()?;
             Ok(writes_late.map_or(Ok(()), Touch::sources)?)
         };
-        // Short enough to be inlined, so that a run that touches nothing makes no call for it.
+        // This closure is small enough to be inlined, so a run that does not touch its buffers makes no extra call.
         let use_buffers = |endpoint: &mut Endpoint| match touch {
             Some(touch) => touch_buffers(touch, endpoint),
             None => Ok(()),
@@ -93,7 +96,7 @@ impl<'a> Player<'a> {
         }
     }
 
-    /// An iteration that the transport times itself, if it is one that it can.
+    /// Lets an external library's link run and time one iteration. Does nothing and returns `None` if the link cannot.
     #[inline(always)]
     pub(crate) fn volley(&mut self, sources: &[Span], destinations: &[Span]) -> Result<Option<Duration>> {
         let volley = match self.benchmark {
@@ -104,7 +107,7 @@ impl<'a> Player<'a> {
         self.endpoint.volley(volley, self.leads, [sources, destinations])
     }
 
-    /// This rank's end of the messages that start an exchange.
+    /// Sends or receives the messages that start an exchange: one message for latency, and otherwise a window.
     #[inline(always)]
     pub(crate) fn prompt(&mut self, direction: Direction, spans: &[Span]) -> Result<()> {
         self.endpoint.transfer_as(self.peer, direction, spans, self.benchmark != Benchmark::Latency)

@@ -1,22 +1,22 @@
-//! Which messages each stage of a size moves, and how much room they need.
+//! Computes which messages each stage of a pt2pt measurement sends, and the buffer sizes that they need.
 
 use ferrybench_memory::Slots;
 use ferrybench_results::Benchmark;
 
 use crate::plan::{BufferNum, Plan};
 
-/// The room that a buffer gets beyond its timed messages, for the distinct ones of the untimed pass.
+/// The extra bytes that a buffer may take so that each message of the validation pass has its own slot.
 const SPARE: usize = 6 << 20;
-/// The lone messages of one direction in that pass.
+/// The most messages in one direction of the validation pass when the window size is 1.
 const LONE_MESSAGES: usize = 8;
-/// The room for rehearsals in each direction, unless a single one needs more.
+/// The buffer size for one direction of the validation warm-up, unless a single exchange needs more.
 const REHEARSAL_ROOM: usize = 8 << 20;
 
-/// Batches of messages that go one way. Message `n` lies in slot `n` modulo their count.
+/// Batches of messages in one direction. Message `n` uses slot `n` modulo the number of slots.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Flow {
     pub(crate) slots: Slots,
-    /// The messages that are posted together.
+    /// The number of messages that are posted together.
     pub(crate) batch: usize,
     pub(crate) batches: usize,
 }
@@ -27,7 +27,7 @@ impl Flow {
     }
 }
 
-/// One iteration, by sender.
+/// Returns the flows of one timed iteration, indexed by sending rank.
 pub(crate) fn timed(plan: &Plan, size: usize) -> [Flow; 2] {
     let count = if plan.buffer_num_in_effect() == BufferNum::Multiple { plan.window } else { 1 };
     let window = Flow { slots: Slots::new(size, count), batch: plan.window, batches: 1 };
@@ -36,8 +36,10 @@ pub(crate) fn timed(plan: &Plan, size: usize) -> [Flow; 2] {
     if plan.leader == 0 { [window, reply] } else { [reply, window] }
 }
 
-/// The untimed pass in either direction. A window stays a window, which may take another path than
-/// a lone message, even where it has room for one slot only.
+/// Returns the flow of the untimed validation pass, which is the same in both directions.
+///
+/// A window may take a different path than a single message, so the pass sends at least two messages together even if
+/// only one slot fits.
 pub(crate) fn pass(plan: &Plan, size: usize) -> Flow {
     let fit = 1 + SPARE / Slots::new(size, 1).stride();
     let fit = fit.max(timed(plan, size)[plan.leader].slots.count.min(2));
@@ -46,9 +48,11 @@ pub(crate) fn pass(plan: &Plan, size: usize) -> Flow {
     Flow { slots: Slots::new(size, count), batch, batches }
 }
 
-/// The untimed exchanges that come between a check and a timed iteration, by sender. They bring the
-/// ranks and the GPU back into step. Each of their messages is checked too, and so needs a slot of
-/// its own. Where that would take too much room, their windows are narrower, and then they are fewer.
+/// Returns the flows of the validation warm-up, indexed by sending rank, or `None` if the plan has none.
+///
+/// These untimed exchanges run between a check and the next timed iteration, to bring the ranks and the GPU back to a
+/// steady state. Their messages are validated too, so each needs its own slot. If that would take too much memory, the
+/// windows are made smaller first, and then the number of exchanges is reduced.
 pub(crate) fn rehearsals(plan: &Plan, size: usize) -> Option<[Flow; 2]> {
     let wanted = Some(plan.validation_warmup).filter(|&wanted| plan.validation && wanted > 0)?;
     let fit = REHEARSAL_ROOM / Slots::new(size, 1).stride();
@@ -60,7 +64,7 @@ pub(crate) fn rehearsals(plan: &Plan, size: usize) -> Option<[Flow; 2]> {
     }))
 }
 
-/// The bytes of the buffers that serve every size, by sender.
+/// The buffer sizes in bytes that suffice for every message size, indexed by sending rank.
 #[derive(Clone, Copy)]
 pub(crate) struct Room {
     pub(crate) main: [usize; 2],
@@ -73,7 +77,7 @@ impl Room {
         let bytes = |flows: [Flow; 2]| flows.map(|flow| flow.slots.buffer_size());
         let sizes = || plans.iter().flat_map(|plan| plan.sizes().map(move |size| (plan, size)));
         let main = sizes().flat_map(|(plan, size)| {
-            // A whole window is touched in both buffers, even where the reply is one byte.
+            // With managed memory, a whole window is touched in both buffers, even if the reply is only one byte.
             let touched = plan.site.is_managed().then(|| [timed(plan, size)[plan.leader]; 2]);
             [timed(plan, size), [pass(plan, size); 2]].into_iter().chain(touched)
         });
@@ -83,7 +87,7 @@ impl Room {
         }
     }
 
-    /// What each rank allocates: a source for one direction, and a destination for the other.
+    /// Returns the total bytes that each rank allocates: sources for one direction and destinations for the other.
     pub(crate) fn per_rank(self) -> usize {
         self.main.iter().chain(self.rehearsals.iter().flatten()).sum()
     }
@@ -128,7 +132,7 @@ mod tests {
     }
 
     #[test]
-    fn a_rank_takes_little_more_than_the_buffers_that_the_options_call_for() {
+    fn buffers_exceed_the_requested_size_by_at_most_48_mib() {
         for plan in plans() {
             let rehearsal = if plan.validation_warmup > 0 { plan.window.min(2) } else { 0 };
             let called_for = 2 * plan.max_size * if plan.validation { plan.window + rehearsal } else { 1 };
@@ -151,7 +155,7 @@ mod tests {
     }
 
     #[test]
-    fn the_pass_sends_windows_as_windows() {
+    fn the_validation_pass_sends_windows_as_windows() {
         for plan in plans() {
             assert!(plan.sizes().all(|size| (pass(&plan, size).batch > 1) == (plan.window > 1)), "{plan:?}");
         }

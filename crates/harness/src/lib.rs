@@ -1,7 +1,7 @@
-//! The benchmarks and the hunt for corruption: placing the ranks, the timed loops, and the checks around them.
+//! Runs the benchmarks and the stress test: rank placement, the timed loops, and the validation around them.
 //!
-//! Every rank makes the same calls on a [`Bench`] or a [`hunt::Hunter`]. Internal to the ferrybench programs: not a
-//! stable interface.
+//! Every rank makes the same calls on a [`SweepRunner`] or a [`stress::StressRunner`]. This crate is internal to the
+//! ferrybench programs and has no stable interface.
 
 mod affinity;
 mod bay;

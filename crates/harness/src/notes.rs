@@ -1,4 +1,4 @@
-//! What a reader has to know so as not to take the figures for something that they are not.
+//! The notes and warnings that keep a user from misreading results, such as buffers that fit in a cache.
 
 use ferrybench_ranks::Group;
 use ferrybench_results::record::Rank;
@@ -10,7 +10,8 @@ use crate::placement::{machines, shared_gpu};
 use crate::plan::Plan;
 use crate::touch;
 
-/// What the figures measure. A `local` route stays within one memory. So many `pairs` may share a cache.
+/// Returns the notes on what a sweep really measures. `local` says that the route stays within one memory, and `pairs`
+/// is the number of pairs that may share a cache.
 pub(crate) fn notes(plan: &Plan, ranks: &[Rank], local: bool, pairs: usize) -> Vec<String> {
     let fits = |ends: usize, what: &str, cache: &str, bytes: usize| {
         let touched =
@@ -34,7 +35,7 @@ pub(crate) fn notes(plan: &Plan, ranks: &[Rank], local: bool, pairs: usize) -> V
     notes.into_iter().flatten().chain(touch::note(plan)).chain(touching_in_turns(plan, ranks)).collect()
 }
 
-/// What floors measure.
+/// Returns the notes on what raw copy results really measure.
 pub(crate) fn of_floors(ranks: &[Rank]) -> Vec<String> {
     let between_gpus = ranks.iter().all(|rank| rank.gpu.is_some()).then(|| match shared_gpu(ranks) {
         Some(gpu) => no_link(gpu.index),
@@ -48,14 +49,15 @@ fn no_link(gpu: usize) -> String {
     format!("both ranks use GPU {gpu}, so this measures its memory and not a link")
 }
 
-/// For nodes that are only containers of one machine.
+/// Returns a note if the first two ranks appear to be on different nodes that are containers on one machine.
 pub(crate) fn one_machine(group: &Group) -> Option<String> {
     let (first, second) = (group.node(0), group.node(1));
     (first.shares_kernel(second) && !first.is_same(second))
         .then(|| format!("{} and {} run on one kernel, so they are parts of one machine", first.host, second.host))
 }
 
-/// For ranks that share cores, which makes the figures worse than the machine could give. It takes all the ranks of `group`.
+/// Returns a warning if ranks share CPUs or cores, which makes results worse than the machine can achieve. `ranks` must
+/// hold all ranks of `group`.
 pub(crate) fn crowding(group: &Group, ranks: &[Rank]) -> Option<String> {
     let sharing = |key: fn(&Rank) -> usize| {
         let machines = machines(group).into_iter();
@@ -80,7 +82,8 @@ pub(crate) fn crowding(group: &Group, ranks: &[Rank]) -> Option<String> {
     }
 }
 
-/// For ranks on several nodes, whose figure one would take for that of the network. It takes all the ranks of `group`.
+/// Returns a warning if a multi-node job has pairs within one node, whose results could be mistaken for the network's.
+/// `ranks` must hold all ranks of `group`.
 pub(crate) fn pairs_within_nodes(group: &Group, ranks: &[Rank]) -> Option<String> {
     let (pairs, together) = (ranks.len() / 2, |first, second| group.node(first).is_same(group.node(second)));
     let within = (0..pairs).filter(|&rank| together(rank, rank + pairs)).count();
@@ -92,7 +95,7 @@ pub(crate) fn pairs_within_nodes(group: &Group, ranks: &[Rank]) -> Option<String
     })
 }
 
-/// For pairs that run at the same time.
+/// Returns a warning if pairs that run at the same time share a GPU without MPS.
 pub(crate) fn time_slicing(ranks: &[Rank]) -> Option<String> {
     let on_gpus = ranks.iter().filter_map(|rank| Some((rank.gpu.as_ref()?, rank.rank % (ranks.len() / 2))));
     let by_pair = on_gpus.filter(|(gpu, _)| gpu.mps != Some(true)).map(|(gpu, pair)| (&gpu.uuid, pair)).unique();
@@ -100,14 +103,14 @@ pub(crate) fn time_slicing(ranks: &[Rank]) -> Option<String> {
         .then(|| "pairs share a GPU without MPS, so they wait for its time-slicing".into())
 }
 
-/// For two ranks that touch their messages on one GPU.
+/// Returns a note if both ranks of a pair touch their messages on one GPU without MPS.
 pub(crate) fn touching_in_turns(plan: &Plan, ranks: &[Rank]) -> Option<String> {
     let gpu = shared_gpu(ranks).filter(|gpu| plan.touch && gpu.mps != Some(true))?;
     Some(format!("both ranks touch their messages on GPU {} without MPS, so they wait for its time-slicing", gpu.index))
 }
 
-/// Why the figures are no measurement at all.
-/// `stand_ins` are those that any rank has met.
+/// Returns the reason why the results are not a valid measurement, if emulators or an injected fault are involved.
+/// `emulated_parts` lists the emulators and mocks that any rank has used.
 pub(crate) fn disclaimer(settings: &Settings, stand_ins: Vec<String>) -> Option<String> {
     let fault = settings.fault.map(|fault| format!("a fault is planted ({fault})"));
     stand_ins.into_iter().unique().chain(fault).reduce(|first, second| format!("{first}, and {second}"))

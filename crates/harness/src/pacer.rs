@@ -1,7 +1,7 @@
-//! The barrier that starts each iteration of several pairs together.
+//! The low-latency barrier that starts each iteration on all pairs at the same time.
 //!
-//! Ranks leave a barrier of the control channel tens of microseconds apart. Short windows would then take turns, and
-//! the sum of their rates would be one that the machine never reached.
+//! Ranks leave a barrier on the control channel tens of microseconds apart. Short windows would then run one after
+//! another, and the sum of their rates would be higher than any that the machine really reached.
 
 use std::iter;
 
@@ -16,23 +16,25 @@ use itertools::Itertools;
 use crate::error::Result;
 use crate::plan::Plan;
 
+/// The size of the buffer that the barrier's one-byte signals are sent from and received into.
 const ROOM: usize = 4096;
 
 pub(crate) enum Pacer<'a> {
-    /// `MPI_Barrier`, as often as in OSU.
+    /// `MPI_Barrier`, called as many times per iteration as in OSU.
     Mpi { world: &'static World, barriers: usize },
-    /// In step `k`, each rank signals the one that is 2^k after it, over the fastest way between host memories.
+    /// A dissemination barrier over the fastest host transport. In step `k`, rank `r` signals rank `r + 2^k`.
     Own { endpoint: Box<Endpoint<'a>>, steps: Vec<[usize; 2]>, signals: [Span; 2] },
 }
 
-/// Starts a size over MPI as OSU does, if `group` has all of its ranks. How far apart they start sets the rhythm of
-/// all that follows.
+/// Calls `MPI_Barrier` before a size, as OSU does, if the transport is MPI and `group` has all MPI ranks. The skew with
+/// which the ranks start affects the timing of all iterations that follow. Collective.
 pub(crate) fn start_size(group: &Group, measured: &Settings) -> Result<()> {
     let world = World::get().filter(|world| measured.is_mpi() && world.size == group.size());
     Ok(world.map_or(Ok(()), World::barrier)?)
 }
 
 impl<'a> Pacer<'a> {
+    /// Connects a barrier for all ranks of `group`. Collective.
     pub(crate) fn new(group: &'a Group, plan: &Plan) -> Result<Self> {
         let measured = &plan.settings;
         if let Some(world) = World::get().filter(|_| measured.is_mpi()) {
@@ -44,7 +46,7 @@ impl<'a> Pacer<'a> {
         let steps = distances.map(|distance| [(rank + distance) % size, (rank + size - distance) % size]).collect_vec();
         let peers = steps.iter().flatten().copied().unique().collect_vec();
 
-        // Whoever asks for TCP may have an adapter that does not work.
+        // A user who selects TCP may have an HCA that does not work, so the barrier avoids RDMA too.
         let over_tcp = measured.transport == "tcp" || measured.link == Some(HostLink::Tcp);
         let transport = if over_tcp { "tcp" } else { "auto" }.into();
         let nics = measured.nics.iter().all_equal_value().into_iter().cloned().collect();
@@ -55,6 +57,7 @@ impl<'a> Pacer<'a> {
         Ok(Self::Own { endpoint: endpoint.into(), steps, signals: [0, ROOM / 2].map(|offset| region.span(offset, 1)) })
     }
 
+    /// Waits until all ranks have reached the barrier. Collective.
     pub(crate) fn wait(&mut self) -> Result<()> {
         match self {
             Self::Mpi { world, barriers } => Ok((0..*barriers).try_for_each(|_| world.barrier())?),

@@ -1,4 +1,4 @@
-//! Gives each rank its GPU and its core, and refuses a placement or a size that cannot work.
+//! Assigns each rank its GPU and its CPU, and rejects placements and buffer sizes that cannot work.
 
 use std::mem;
 
@@ -12,25 +12,27 @@ use crate::affinity::{self, Reservation};
 use crate::error::{Error, Result};
 use crate::plan::{Location, Requirement, Site};
 
+/// This rank's GPU, its description for the record, and its claims against other runs.
 pub(crate) struct Placement {
-    /// The one that holds this rank's buffers.
+    /// The GPU that holds this rank's buffers. `None` for host buffers.
     pub(crate) gpu: Option<Gpu>,
     pub(crate) rank: Rank,
     pub(crate) reservation: Reservation,
 }
 
 impl Placement {
+    /// Opens this rank's GPU if it needs one, and binds the rank to a CPU. Collective.
     pub(crate) fn settle(group: &Group, site: &Site) -> Result<Self> {
         let on_gpu = !site.memory(group).is_host();
         let info = (on_gpu || site.gpus.is_some()).then(|| choose_gpu(site, group.rank(), group.local_rank()));
         let info = info.transpose()?;
-        // The driver's own threads start here, and must not inherit the one core.
+        // Open the GPU before binding, because the CUDA driver starts threads that must not inherit the single CPU.
         let gpu = info.as_ref().filter(|_| on_gpu).map(Gpu::open).transpose()?;
         let (cpu, reservation) = affinity::bind_rank(group, site, info.as_ref(), gpu.as_ref().map(Gpu::info))?;
         Ok(Self { rank: describe(group, site, cpu, gpu.as_ref().map(Gpu::info)), gpu, reservation })
     }
 
-    /// Refuses a pair that is not placed as the site requires.
+    /// Fails if the pair's placement does not meet a `--require` option. Collective over the pair.
     pub(crate) fn enforce(&self, pair: &Group, site: &Site) -> Result<()> {
         let ranks = pair.gather(self.rank.clone())?;
         site.require.iter().try_for_each(|&requirement| enforce(requirement, pair, &ranks))
@@ -38,8 +40,8 @@ impl Placement {
 }
 
 impl Site {
-    /// Opens this rank's GPU for life, as OSU does before `MPI_Init`: some libraries look for it only then.
-    /// What goes wrong here is named when the ranks are placed.
+    /// Opens this rank's GPU for the life of the process, as OSU does before `MPI_Init`. Some MPI libraries look for a
+    /// CUDA context only then. Errors are ignored here, and reported when the ranks are placed.
     pub fn open_gpu_for_mpi(&self) {
         let place = launcher_rank().zip(launcher_local_rank()).filter(|_| self.buffers != [Location::Host; 2]);
         let info = place.and_then(|(rank, local_rank)| choose_gpu(self, rank, local_rank).ok());
@@ -47,21 +49,24 @@ impl Site {
     }
 }
 
-/// The ranks in sets that draw on the same CPUs and memory.
+/// Groups the ranks by physical machine. Ranks in different containers on one machine are in the same group.
 pub(crate) fn machines(group: &Group) -> Vec<Vec<usize>> {
     group.sets(|first, other| first.shares_kernel(other))
 }
 
-/// Whether both ranks of a pair have their buffers on the same GPU.
+/// Returns the GPU that holds the buffers of both ranks of a pair, if they use the same one.
 pub(crate) fn shared_gpu(ranks: &[Rank]) -> Option<&record::Gpu> {
     ranks[0].gpu.as_ref().filter(|first| ranks[1].gpu.as_ref().is_some_and(|second| first.uuid == second.uuid))
 }
 
-/// The kernel would grant too much host memory, and then kill for it. A GPU refuses by itself.
+/// Fails if a machine lacks the host memory for its ranks' buffers of `bytes` each and their staging memory.
+/// Collective.
+///
+/// Linux would overcommit and later kill the process. Device memory needs no check, because its allocation fails.
 pub(crate) fn require_host_memory(group: &Group, site: &Site, bytes: usize, settings: &Settings) -> Result<()> {
     let staging = if site.buffers == [Location::Host; 2] { 0 } else { settings.staging_bytes() };
     let own = (staging + if site.memory(group).is_host() { bytes } else { 0 }) as u64;
-    // Asked before any rank allocates.
+    // This collective call makes every rank read the available memory before any rank allocates.
     let shortage = group.decide((own, available_memory()), |all| {
         machines(group).iter().find_map(|ranks| {
             let needed = ranks.iter().map(|&rank| all[rank].0).sum::<u64>();
@@ -78,6 +83,7 @@ pub(crate) fn require_host_memory(group: &Group, site: &Site, bytes: usize, sett
     })
 }
 
+/// Returns the GPU that `--gpus` names for `rank`, or else the local rank modulo the number of visible GPUs.
 fn choose_gpu(site: &Site, rank: usize, local_rank: usize) -> Result<GpuInfo> {
     let visible = GpuInfo::visible()?;
     let (count, named) = (visible.len(), site.gpus.as_ref().and_then(|gpus| gpus.get(rank)));
@@ -99,6 +105,7 @@ fn enforce(requirement: Requirement, pair: &Group, ranks: &[Rank]) -> Result<()>
     obstacle.map_or(Ok(()), |why| Err(Error::unavailable(format!("--require {requirement} is not met: {why}"))))
 }
 
+/// Describes this rank's host, CPU and GPU for the record.
 fn describe(group: &Group, site: &Site, cpu: Cpu, gpu: Option<&GpuInfo>) -> Rank {
     let (rank, host) = (group.rank(), group.node(group.rank()).host.clone());
     let Machine { kernel, architecture, cpu_model, gpu_driver } = Machine::here();

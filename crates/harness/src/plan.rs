@@ -1,4 +1,4 @@
-//! What a run is asked to do, with OSU's defaults for what it is not told.
+//! The parameters of a benchmark run, and OSU's defaults for those that the user does not set.
 
 use std::iter;
 use std::time::Duration;
@@ -11,130 +11,131 @@ use ferrybench_results::record::Options;
 use ferrybench_transport::{Account, HostLink, MPI, Settings};
 use strum::{Display, EnumString, VariantNames};
 
-/// Above this size, OSU runs fewer iterations.
+/// The message size in bytes above which OSU runs fewer iterations.
 const LARGE: usize = 8192;
-/// The fewest iterations that a limit on time leaves.
+/// The number of iterations below which a time limit does not reduce a size.
 const FEWEST: u64 = 10;
 
-/// The same on every rank.
+/// Everything that defines one size sweep. Every rank must have the same plan.
 #[derive(Clone, Debug)]
 pub struct Plan {
-    /// What is measured.
+    /// The benchmark to run at each size.
     pub benchmark: Benchmark,
-    /// Where the ranks and their buffers are.
+    /// Where the ranks run and where their buffers are.
     pub site: Site,
-    /// The rank of a pair that starts each exchange, and holds the clock.
+    /// The rank within each pair, 0 or 1, that starts each exchange and measures its time.
     pub leader: usize,
-    /// The first size.
+    /// The first message size, in bytes.
     pub min_size: usize,
-    /// What the sizes double up to: from `min_size` to [`MAX_SIZE`](Self::MAX_SIZE).
+    /// The upper bound in bytes up to which the size doubles. It is between `min_size` and
+    /// [`MAX_SIZE`](Self::MAX_SIZE).
     pub max_size: usize,
-    /// Timed iterations at every size, at least 1, in place of OSU's.
+    /// The number of timed iterations at each size, at least 1. Default: OSU's number for that size.
     pub iterations: Option<u64>,
-    /// Untimed iterations before them, in place of OSU's.
+    /// The number of warm-up iterations at each size. Default: OSU's number for that size.
     pub warmup: Option<u64>,
-    /// About how long the timed loop of a size may take, at the cost of iterations.
+    /// The approximate time limit for the timed loop of one size, which is met by running fewer iterations.
     pub time_per_size: Option<Duration>,
-    /// The messages of a window: from 1, as for latency, to [`MAX_WINDOW`](Self::MAX_WINDOW).
+    /// The number of messages in a window, from 1 (as for latency) to [`MAX_WINDOW`](Self::MAX_WINDOW).
     pub window: usize,
-    /// Whether they share a buffer.
+    /// Whether the messages of a window use the same bytes or separate slots.
     pub buffer_num: BufferNum,
-    /// Whether every message is checked.
+    /// Whether every message is validated, and not only the last in each slot.
     pub validation: bool,
-    /// The untimed exchanges between such a check and the next timed one.
+    /// With `validation`, the number of untimed exchanges between a check and the next timed iteration.
     pub validation_warmup: usize,
-    /// Whether the sender writes and the receiver reads every message, inside the timer.
+    /// Whether the sender writes and the receiver reads every message inside the timed region.
     pub touch: bool,
-    /// The percentiles to show.
+    /// The percentiles to print, each from 0 to 100.
     pub percentiles: Vec<f64>,
-    /// The transport.
+    /// The transport and its tuning options.
     pub settings: Settings,
-    /// How long a rank waits without progress.
+    /// How long a rank waits without progress before it aborts.
     pub timeout: Duration,
 }
 
-/// What the processes keep for life.
+/// The requested placement of the ranks and their buffers. It cannot change during the life of the processes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Site {
-    /// Where the lower half of the ranks keeps both of its buffers, and the upper.
+    /// The buffer location of the lower half of the ranks, and that of the upper half.
     pub buffers: [Location; 2],
-    /// The kind of host buffers.
+    /// The kind of memory for ranks that have host buffers.
     pub host_memory: HostMemory,
-    /// Each rank's GPU, in place of its local rank modulo their count.
+    /// Each rank's GPU index. Default: the local rank modulo the number of visible GPUs.
     pub gpus: Option<Vec<usize>>,
-    /// Each rank's CPU, in place of one near its GPU.
+    /// Each rank's CPU number. Default: a CPU that is NUMA-local to the rank's GPU.
     pub cpus: Option<Vec<usize>>,
-    /// What must hold of the placement.
+    /// The conditions that the placement of each pair must meet (`--require`).
     pub require: Vec<Requirement>,
 }
 
-/// Where a rank keeps its buffers.
+/// The location of a rank's buffers, which prints as OSU's `H`, `D`, `MD` or `MH`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display)]
 pub enum Location {
-    /// In host memory.
+    /// Host memory, of the kind that [`HostMemory`] selects.
     #[strum(to_string = "H")]
     Host,
-    /// On its GPU.
+    /// Device memory on the rank's GPU.
     #[strum(to_string = "D")]
     Device,
-    /// In managed memory, which a kernel uses between messages.
+    /// Managed memory that a kernel touches between messages.
     #[strum(to_string = "MD")]
     ManagedOnDevice,
-    /// In managed memory, which the CPU uses between them.
+    /// Managed memory that the CPU touches between messages.
     #[strum(to_string = "MH")]
     ManagedOnHost,
 }
 
-/// Where the messages of a window lie.
+/// The layout of a window's messages in their buffer, as in OSU's `--buffer-num`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString, VariantNames)]
 #[strum(serialize_all = "lowercase")]
 pub enum BufferNum {
-    /// All on the same bytes.
+    /// All messages use the same bytes.
     Single,
-    /// Each in a slot of its own.
+    /// Each message has its own slot.
     Multiple,
 }
 
-/// The kind of a host buffer.
+/// The way in which host buffers are allocated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString, VariantNames)]
 #[strum(serialize_all = "lowercase")]
 pub enum HostMemory {
-    /// Shared, and page-locked for a GPU.
+    /// Shared memory that the peer can map, which is page-locked when a GPU uses it.
     Pinned,
-    /// Private, as OSU allocates it.
+    /// Ordinary private memory, as OSU allocates it.
     Pageable,
 }
 
-/// Something that must hold of the placement.
+/// A condition that the placement of each pair must meet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString, VariantNames)]
 #[strum(serialize_all = "kebab-case")]
 pub enum Requirement {
-    /// Each rank's buffers are on a GPU of its own.
+    /// The two ranks have their buffers on different GPUs.
     DistinctGpus,
-    /// Each rank is on a node of its own.
+    /// The two ranks are on different nodes.
     DistinctNodes,
 }
 
 impl Location {
-    /// Those of device and host buffers.
+    /// The four combinations of device and host buffers: `D D`, `D H`, `H D` and `H H`.
     pub const PAIRS: [[Self; 2]; 4] =
         [[Self::Device; 2], [Self::Device, Self::Host], [Self::Host, Self::Device], [Self::Host; 2]];
 
-    /// Whether it is managed memory.
+    /// Returns whether the location is `MD` or `MH`.
     pub fn is_managed(self) -> bool {
         matches!(self, Self::ManagedOnDevice | Self::ManagedOnHost)
     }
 }
 
 impl HostMemory {
-    /// The kind that a transport gets unless one is named. MPI gets what OSU would give it.
+    /// Returns the default for a transport: pageable for MPI, as in OSU, and otherwise pinned.
     pub fn usual(transport: &str) -> Self {
         if transport == MPI { Self::Pageable } else { Self::Pinned }
     }
 }
 
 impl Site {
-    /// Such as `D H`.
+    /// Returns both buffer locations as text, such as `D H`.
     pub fn pair(&self) -> String {
         format!("{} {}", self.buffers[0], self.buffers[1])
     }
@@ -143,7 +144,7 @@ impl Site {
         self.buffers.iter().any(|place| place.is_managed())
     }
 
-    /// That of this rank of `group`.
+    /// Returns the kind of memory that the calling rank of `group` allocates.
     pub(crate) fn memory(&self, group: &Group) -> MemoryKind {
         match (self.buffers[usize::from(group.rank() >= group.size() / 2)], self.host_memory) {
             (Location::ManagedOnDevice | Location::ManagedOnHost, _) => MemoryKind::Managed,
@@ -155,26 +156,27 @@ impl Site {
 }
 
 impl Plan {
-    /// The ranks of a pair.
+    /// The number of ranks in a pair.
     pub const RANKS: usize = 2;
-    /// The most ranks of a run.
+    /// The largest number of ranks in a run.
     pub const MAX_RANKS: usize = ferrybench_results::matrix::MAX_RANKS;
-    /// The longest message.
+    /// The largest message size, in bytes.
     pub const MAX_SIZE: usize = 1 << 40;
-    /// The widest window.
+    /// The largest number of messages in a window.
     pub const MAX_WINDOW: usize = 8192;
 
-    /// The sizes, in order, that are whole elements of the datatype.
+    /// Returns the message sizes in ascending order, without those that are not a multiple of the MPI datatype's size.
     pub fn sizes(&self) -> impl Iterator<Item = usize> {
         let element = self.settings.datatype.map_or(1, Datatype::bytes);
         Self::doubling(self.min_size, self.max_size).filter(move |size| size.is_multiple_of(element))
     }
 
+    /// Returns the sizes that double from `min` up to at most `max`. The size after 0 is 1.
     pub(crate) fn doubling(min: usize, max: usize) -> impl Iterator<Item = usize> {
         iter::successors(Some(min), |size| Some((size * 2).max(1))).take_while(move |&size| size <= max)
     }
 
-    /// Refuses a size that its transport has no way to name.
+    /// Rejects a plan with a message size whose element count does not fit in MPI's `int`.
     pub fn check(&self) -> Result<(), String> {
         let datatype = self.settings.datatype.unwrap_or(Datatype::Char);
         match self.sizes().find(|&size| self.settings.is_mpi() && size > datatype.longest_message()) {
@@ -183,7 +185,8 @@ impl Plan {
         }
     }
 
-    /// The untimed and the timed iterations at a size, given the mean nanoseconds of one at the size before.
+    /// Returns the numbers of warm-up and timed iterations for `size`. `iteration_ns` is the mean iteration time at the
+    /// previous size, from which the time limit is estimated.
     pub(crate) fn counts(&self, size: usize, pace: Option<f64>) -> (u64, u64) {
         let (warmup, iterations) = match (self.benchmark, size > LARGE) {
             (Benchmark::Latency | Benchmark::MultiLat, false) => (100, 10_000),
@@ -198,7 +201,10 @@ impl Plan {
         (self.warmup.unwrap_or(warmup.min(most)), self.iterations.unwrap_or(iterations).min(most))
     }
 
-    /// A message cannot be checked or read once the next has landed on it. Managed pages would move only once a window.
+    /// Returns the window layout that is really used.
+    ///
+    /// Validation and touching need separate slots, because a message cannot be read once the next has overwritten it.
+    /// Managed memory needs them too, because its pages would otherwise migrate only once per window.
     pub(crate) fn buffer_num_in_effect(&self) -> BufferNum {
         if self.validation || ((self.touch || self.site.is_managed()) && self.window > 1) {
             BufferNum::Multiple
@@ -207,7 +213,7 @@ impl Plan {
         }
     }
 
-    /// As the record has them, given what the path made of the settings.
+    /// Returns the options in the form that the record stores, with the host link and tuning values that `path` used.
     pub fn options(&self, seed: u32, path: &Account) -> Options {
         Options {
             min_size: self.min_size,

@@ -1,6 +1,6 @@
-//! The stages of one size, in order: the timed loop, the checks around it, and the untimed pass.
+//! Measures one message size: the timed loop, the validation around it, and the untimed validation pass after it.
 //!
-//! No check is inside the timer, and none waits for anything that the transport did not wait for.
+//! Validation is never inside the timed region. It adds no synchronization that could hide an early completion.
 
 use std::{fmt, ptr};
 
@@ -20,51 +20,53 @@ use crate::plan::Plan;
 use crate::timer::Timer;
 use crate::touch::{self, Touch};
 
-/// How often the untimed pass runs in each direction.
+/// The number of times that the validation pass runs in each direction.
 const PASSES: usize = 2;
 
+/// The state of measuring one size, mostly borrowed from a `ConnectedPair`.
 pub(crate) struct Stages<'a, 'b> {
     pub(crate) plan: &'a Plan,
-    /// The ranks that keep in step: those of the pair, or of all pairs.
+    /// The ranks that synchronize with each other: this pair, or all pairs.
     pub(crate) everybody: &'a Group,
     pub(crate) pair: &'a Group,
     pub(crate) pacer: Option<&'a mut Pacer<'b>>,
     pub(crate) size: usize,
-    /// The untimed and the timed iterations.
+    /// The numbers of warm-up iterations and of timed iterations.
     pub(crate) counts: (u64, u64),
     pub(crate) player: &'a mut Player<'b>,
     pub(crate) checker: &'a mut Checker,
     pub(crate) main: &'a Bay,
     pub(crate) rehearsals: Option<&'a Bay>,
+    /// The rank that issues all copies, if both ranks use the same GPU.
     pub(crate) sole_driver: Option<usize>,
-    /// Whether both ranks touch their messages on a GPU that serves one at a time.
+    /// Whether both ranks touch their messages on one GPU without MPS, so that their kernels are time-sliced.
     pub(crate) takes_turns: bool,
     pub(crate) stage: Stage,
-    /// The first that any rank has told of.
+    /// The first mismatch that any rank had found at the last synchronization.
     pub(crate) mismatch: Option<Mismatch>,
 }
 
-/// Where a size has got to, for reports of what went wrong.
+/// The stage that a measurement is in, for error and mismatch reports. Iterations are numbered from 1.
 #[derive(Clone, Copy)]
 pub(crate) enum Stage {
     Preparation,
-    /// Iterations count from 1.
     WarmUp(u64),
     Timed(u64),
     Pass,
 }
 
-/// Exchanges between a bay and the peer's, with this rank's spans worked out beforehand.
+/// The messages of an exchange in both directions, with this rank's spans computed in advance.
 struct Traffic<'a> {
     bay: &'a Bay,
-    /// By sender.
+    /// The flows of both directions, indexed by sending rank.
     flows: [Flow; 2],
     sources: Vec<Span>,
     destinations: Vec<Span>,
 }
 
 impl<'a> Stages<'a, '_> {
-    /// The timed loop and its checks. Returns the times, which only the leading rank takes.
+    /// Runs the warm-up and timed iterations with their validation. Returns the iteration times, which are empty except
+    /// on the initiator. Collective.
     pub(crate) fn time(&mut self) -> Result<Samples> {
         let (warmup, iterations) = self.counts;
         let timed = self.traffic(self.main, layout::timed(self.plan, self.size));
@@ -76,7 +78,8 @@ impl<'a> Stages<'a, '_> {
         let touch = Touch::new(self.plan, self.player.rank, self.main, self.size, self.takes_turns);
         let allowance = touch::allowance(self.pair, self.plan, touch.as_ref(), iterations)?;
 
-        // Iterations run in stretches, with the buffers readied before each and checked after it.
+        // The buffers are prepared before a group of iterations and checked after it. With validation, a group is one
+        // iteration, and otherwise it is the whole loop.
         let total = warmup + iterations;
         let stretch = if self.plan.validation { 1 } else { total };
         let load = |stages: &mut Self| {
@@ -90,8 +93,8 @@ impl<'a> Stages<'a, '_> {
         };
 
         let (mut timer, mut samples) = (self.player.leads.then(|| Timer::new(&self.plan.settings)), Samples::default());
-        // Without validation, only the last state of a slot is checked. Were the warm-up to send the
-        // right bytes, that check would hold even if no timed message moved.
+        // Without validation, only the final content of each slot is checked. The warm-up must therefore send wrong
+        // bytes, or that check would pass even if no timed message arrived.
         let decoys = self.main.source.decoys(timed.flows[self.player.rank]);
         let mut cargo = self.take_turns(load)?;
         pacer::start_size(self.everybody, &self.plan.settings)?;
@@ -117,11 +120,11 @@ impl<'a> Stages<'a, '_> {
             }
             if self.plan.validation || done == total {
                 cargo = self.take_turns(|stages| {
-                    // The latest messages first, which are the likeliest to be late.
+                    // Check the newest messages first, because they are the most likely to be still in flight.
                     cargo.iter().rev().try_for_each(|&(bay, cargo)| stages.check(bay, cargo))?;
                     if done < total { load(stages) } else { Ok(Vec::new()) }
                 })?;
-                // Even a row that fails needs one timed iteration for its figure.
+                // Even a row that fails validation needs one timed iteration for its result.
                 if counts && self.mismatch.is_some() {
                     break;
                 }
@@ -130,19 +133,20 @@ impl<'a> Stages<'a, '_> {
         Ok(samples)
     }
 
-    /// The untimed pass, unless wrong data has arrived already.
+    /// Runs the untimed validation pass in both directions, unless a mismatch has already been found. Collective.
     pub(crate) fn pass_both_ways(&mut self) -> Result<()> {
         self.stage = Stage::Pass;
         (0..if self.mismatch.is_none() { 2 * PASSES } else { 0 }).try_for_each(|turn| self.pass(turn % 2))
     }
 
-    /// Where a run that broke had got to, with any wrong data that came before.
+    /// Describes the current size and stage, and any earlier mismatch, for an error message.
     pub(crate) fn whereabouts(&self) -> String {
         let found = self.mismatch.clone().or_else(|| self.checker.mismatch());
         let found = found.map(|mismatch| format!("; before that, {mismatch}")).unwrap_or_default();
         format!("at size {}, in {}{found}", self.size, self.stage)
     }
 
+    /// Runs the untimed exchanges that come between a check and the next timed iteration.
     fn rehearse(&mut self, traffic: &Traffic, timed_destinations: &[Span]) -> Result<()> {
         let sources = traffic.sources.chunks(traffic.flows[self.player.rank].batch);
         let destinations = traffic.destinations.chunks(traffic.flows[self.player.peer].batch);
@@ -152,12 +156,13 @@ impl<'a> Stages<'a, '_> {
         })?)
     }
 
-    /// Distinct messages from `sender`. The moment that they are complete, their destination is read
-    /// and their source overwritten, so that a completion that came early leaves wrong bytes.
+    /// Transfers distinct messages from `sender`. As soon as they are complete, their destination is checked and their
+    /// source is overwritten, so that an early completion shows as wrong data.
     fn pass(&mut self, sender: usize) -> Result<()> {
         let (bay, flow) = (self.main, layout::pass(self.plan, self.size));
         let cargo = self.take_turns(|stages| Ok(stages.checker.load(bay, sender, flow, 1)?))?;
-        // Only within one GPU is a copy quicker than a launch, and only its driver may keep a kernel on it.
+        // Only a copy within one GPU is faster than a kernel launch, and only the initiator may keep a kernel running
+        // there.
         if self.sole_driver == Some(self.player.rank) {
             self.checker.watch(bay, cargo)?;
         }
@@ -180,10 +185,10 @@ impl<'a> Stages<'a, '_> {
         Ok(self.checker.check(bay, cargo, self.size, format_args!("{part}{}", self.stage))?)
     }
 
-    /// Does untimed work on both ranks, and leaves the GPU idle and the ranks lined up.
+    /// Runs untimed `work` on both ranks, then stops the persistent kernels and synchronizes the ranks. Collective.
     ///
-    /// On a shared GPU, the rank that drives the copies goes first and at once. The other's kernels
-    /// would start 140 µs late, when an unfinished copy has long landed.
+    /// On a shared GPU, the rank that issues the copies goes first and without delay. The other rank's kernels would
+    /// start 140 µs later, long after a copy that was reported too early has finished.
     fn take_turns<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         if self.sole_driver == Some(self.player.peer) {
             self.pair.barrier()?;

@@ -1,4 +1,4 @@
-//! A placed rank that has connected to its peer, and what the record says of that connection.
+//! Connects a placed rank to its peer, and converts the facts about that connection into the record's types.
 
 use ferrybench_memory::mpi::About;
 use ferrybench_memory::{Gpu, MemoryKind};
@@ -10,23 +10,25 @@ use ferrybench_transport::{Buffers, Direction, Endpoint, Settings};
 use crate::error::Result;
 use crate::placement::{Placement, shared_gpu};
 
+/// What a rank of a connected pair needs to allocate buffers and to order its validation.
 pub(crate) struct Station<'a> {
     pub(crate) group: &'a Group,
     pub(crate) memory: MemoryKind,
     pub(crate) gpu: Option<Gpu>,
-    /// The rank that does all the copying on a GPU that both use.
+    /// The rank that issues all copies, if both ranks use the same GPU.
     pub(crate) sole_driver: Option<usize>,
 }
 
-/// The same on both ranks.
+/// The description of a connected pair for the record. It is the same on both ranks.
 pub(crate) struct Description {
     pub(crate) ranks: Vec<Rank>,
-    /// Each says that something on the path is a stand-in of the tests.
+    /// One sentence for each component on the path that is an emulator or a mock.
     pub(crate) stand_ins: Vec<String>,
 }
 
 impl<'a> Station<'a> {
-    /// Connects a pair for `buffers`, and messages such as `batch` of `len` bytes.
+    /// Connects a pair for `buffers`. The route of `batch` messages of `len` bytes determines which rank issues the
+    /// copies on a shared GPU. Collective over the pair.
     pub(crate) fn connect(
         group: &'a Group,
         placement: &Placement,
@@ -47,7 +49,7 @@ impl<'a> Station<'a> {
     }
 }
 
-/// The path that `batch` messages of `len` bytes take from rank `from` of a pair.
+/// Returns the path that `batch` messages of `len` bytes take from rank `from` of a pair, in world ranks.
 pub(crate) fn path(endpoint: &Endpoint, pair: &Group, from: usize, len: usize, batch: usize) -> Result<Path> {
     let direction = if from == pair.rank() { Direction::Send } else { Direction::Receive };
     let route = endpoint.route(1 - pair.rank(), direction, len, batch)?;
@@ -56,7 +58,7 @@ pub(crate) fn path(endpoint: &Endpoint, pair: &Group, from: usize, len: usize, b
     Ok(Path { from: pair.name(from), to: pair.name(1 - from), transport, mechanism, driver, proven: route.proven })
 }
 
-/// The library, if the path is MPI.
+/// Returns the description of the MPI library for the record, if the transport is `mpi`.
 pub(crate) fn mpi(endpoint: &Endpoint) -> Option<Mpi> {
     endpoint.account().mpi.as_ref().map(library)
 }
@@ -66,7 +68,7 @@ pub(crate) fn library(about: &About) -> Mpi {
     Mpi { version: about.version.clone(), library: about.file.clone(), variables }
 }
 
-/// For a GPU that is a stand-in of the tests.
+/// Returns the sentence that marks a result as invalid, if `gpu` is emulated.
 pub(crate) fn emulated(gpu: Option<&Gpu>) -> Option<String> {
     gpu.filter(|gpu| gpu.info().is_stand_in()).map(|_| "the GPU is emulated".into())
 }

@@ -1,4 +1,4 @@
-//! A suite: which cases there are, in what order they run, and what is kept of each.
+//! The logic of `ferry suite`: lists its cases, orders their runs, and records each as a run or as skipped.
 
 use ferrybench_results::Benchmark;
 use ferrybench_results::record::{Record, Run, Skip};
@@ -6,63 +6,63 @@ use ferrybench_transport::{MPI, own_names};
 
 use crate::plan::Location;
 
-/// One sweep.
+/// One size sweep of a suite: a benchmark with its buffers and transport.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Case {
-    /// What is measured.
+    /// The benchmark to run, which is one of those for a single pair.
     pub benchmark: Benchmark,
-    /// Where each rank keeps its buffers.
+    /// The buffer locations of rank 0 and rank 1.
     pub buffers: [Location; 2],
-    /// How the bytes move.
+    /// The name of the transport, as `--transport` accepts it.
     pub transport: &'static str,
-    /// Whether it has OSU's kind of host memory, whatever the other cases have, to stand beside MPI.
+    /// Whether the case always uses pageable host memory, as OSU does, so that it can be compared with MPI.
     pub is_pageable: bool,
 }
 
-/// Why a case left no run.
+/// The reason why a case produced no run.
 #[derive(Clone, Debug)]
 pub struct Refusal {
-    /// Whether something broke, rather than the machine lacks something.
+    /// Whether the case failed at run time, as opposed to being unsupported on this machine.
     pub broke: bool,
-    /// In the words of the ranks.
+    /// The error message of the ranks.
     pub reason: String,
-    /// Whether no other case could start either, which ends the suite.
+    /// Whether no other case could start either, so that the suite must end.
     pub is_last: bool,
 }
 
 impl Case {
-    /// Every combination. Whether one can run is for its ranks to find out.
+    /// Returns every combination of buffers, transport and benchmark. The ranks find out which of them can run.
     pub fn all() -> impl Iterator<Item = Self> {
         let buffers = Location::PAIRS.into_iter();
         let own = buffers.clone().flat_map(|buffers| own_names().map(move |transport| (buffers, transport, false)));
         let pageable =
             buffers.clone().filter(|buffers| buffers.contains(&Location::Host)).map(|buffers| (buffers, "auto", true));
-        // An MPI that is not CUDA-aware may crash, so its host buffers come first.
+        // An MPI that is not CUDA-aware may crash on device buffers, so its `H H` cases come first.
         let paths = own.chain(pageable).chain(buffers.rev().map(|buffers| (buffers, MPI, false)));
-        // By the memory that they need, so that what one lacks the later ones lack too.
+        // Benchmarks are ordered by the memory that they need, so if one does not fit, the later ones do not either.
         paths.flat_map(|(buffers, transport, is_pageable)| {
             Benchmark::OF_ONE_PAIR.map(|benchmark| Self { benchmark, buffers, transport, is_pageable })
         })
     }
 
-    /// Such as `D H`.
+    /// Returns both buffer locations as text, such as `D H`.
     pub fn pair(&self) -> String {
         format!("{} {}", self.buffers[0], self.buffers[1])
     }
 
-    /// As the record has it.
+    /// Returns the record's entry for this case when it is skipped.
     pub fn skip(&self, Refusal { broke, reason, .. }: Refusal) -> Skip {
         Skip { benchmark: self.benchmark, buffers: self.pair(), transport: self.transport.into(), broke, reason }
     }
 }
 
-/// How often a suite runs each `auto` case unless `--repeat` is given. Three runs show `ferry compare` the noise.
+/// The number of runs of each `auto` case without `--repeat`. Three runs let `ferry compare` estimate the noise.
 const AUTO_REPEATS: usize = 3;
 
-/// The runs in order, each with the number of its repeat. Repeats take turns, so that a slow period of the machine shows
-/// as noise in many results and not as a change in one.
+/// Returns the runs in order, each with its repeat number, counting from 1.
 ///
-/// Without `repeats`, only the `auto` cases are repeated, and the other cases run between their rounds.
+/// Repeats are interleaved, so that a slow period of the machine shows as noise in many results and not as a change in
+/// one. Without `repeats`, only the `auto` cases are repeated, and the other cases run between their rounds.
 pub fn schedule(cases: &[Case], repeats: Option<u32>) -> Vec<(Case, u32)> {
     let is_repeated = |case: &&Case| repeats.is_some() || (case.transport == "auto" && !case.is_pageable);
     let (repeated, once): (Vec<_>, Vec<_>) = cases.iter().partition(is_repeated);
@@ -74,10 +74,10 @@ pub fn schedule(cases: &[Case], repeats: Option<u32>) -> Vec<(Case, u32)> {
     (1..=repeats.unwrap_or(AUTO_REPEATS as u32)).flat_map(round).collect()
 }
 
-/// Carries out a schedule, and adds to the record. Says whether further cases could start.
+/// Runs a schedule and adds its runs and skipped cases to `record`. Returns false if no further case can start.
 ///
-/// `launch` is told the repeat, how many runs may follow, and the record so far. It says of a run whether it has
-/// to be the last.
+/// `launch` receives the case, its repeat number, the number of runs still waiting, and the record so far. It returns
+/// the run, and whether the suite must end after it.
 pub fn run(
     record: &mut Record,
     mut waiting: Vec<(Case, u32)>,
@@ -97,12 +97,12 @@ pub fn run(
                 record.skipped.push(case.skip(refusal));
                 return false;
             }
-            // What ran before and now cannot has broken.
+            // A case that ran in an earlier repeat and cannot run now counts as failed, and not as unsupported.
             Err(refusal) if refusal.broke || repeat > 1 => {
                 waiting.retain(|(other, _)| *other != case);
                 record.skipped.push(case.skip(Refusal { broke: true, ..refusal }));
             }
-            // The later benchmarks of these buffers and this transport need at least as much as this one.
+            // The later benchmarks with the same buffers and transport need at least as much, so skip them too.
             Err(refusal) => {
                 let is_alike = |(other, _): &mut (Case, u32)| {
                     other.benchmark >= case.benchmark && Case { benchmark: case.benchmark, ..*other } == case

@@ -1,4 +1,4 @@
-//! The clock of the timed loop.
+//! The clock that times each iteration of a benchmark.
 
 use std::time::{Duration, Instant};
 
@@ -6,9 +6,9 @@ use ferrybench_transport::Settings;
 use quanta::Clock;
 
 pub(crate) enum Timer {
-    /// The CPU's own counter: asking the system would add a tenth to a latency between host buffers.
+    /// The CPU's cycle counter. Reading the system clock would add 10% to the latency between host buffers.
     Counter(Clock),
-    /// The system's clock, since then. It is what `MPI_Wtime` reads, so its cost is the same as in OSU.
+    /// The system clock and the last start time, for MPI. `MPI_Wtime` reads this clock, so the overhead matches OSU's.
     System(Instant),
 }
 
@@ -17,7 +17,7 @@ impl Timer {
         if settings.is_mpi() { Self::System(Instant::now()) } else { Self::Counter(Clock::new()) }
     }
 
-    /// Returns what [`stop`](Self::stop) needs.
+    /// Starts timing, and returns the value to pass to [`stop`](Self::stop).
     #[inline(always)]
     pub(crate) fn start(&mut self) -> u64 {
         match self {

@@ -1,5 +1,6 @@
-//! What a rank does with its buffers inside the timer: it uses them before sending and after receiving. It does so
-//! when asked to, and with managed buffers always, as in OSU.
+//! Touches buffers inside the timed region: a rank writes its messages before sending and reads them after receiving.
+//!
+//! This happens with `--touch`, and always with managed buffers, as in OSU.
 
 use std::time::{Duration, Instant};
 
@@ -11,21 +12,24 @@ use crate::bay::Bay;
 use crate::layout;
 use crate::plan::{Location, Plan};
 
-/// The most launches whose mean is taken.
+/// The most empty kernel launches that are averaged to estimate the launch overhead.
 const LAUNCHES: u64 = 1000;
 
+/// Touches one rank's source and destination buffers for one message size.
 pub(crate) struct Touch<'a> {
     bay: &'a Bay,
-    /// Those of the leader's messages.
+    /// The slots of the initiator's messages.
     slots: Slots,
     place: Location,
-    /// Whether this rank writes, and whether it reads. An acknowledgement is no message.
+    /// Whether this rank touches its source, and whether it touches its destination. Acknowledgements are not touched,
+    /// except in managed memory.
     does: [bool; 2],
-    /// Whether resident kernels have to leave a GPU that the peer is about to use.
+    /// Whether persistent kernels must be stopped so that the peer can run its kernels on the same GPU.
     pub(crate) makes_way: bool,
 }
 
 impl<'a> Touch<'a> {
+    /// Returns `None` if the plan does not touch this rank's buffers.
     pub(crate) fn new(plan: &Plan, rank: usize, bay: &'a Bay, size: usize, takes_turns: bool) -> Option<Self> {
         let (place, slots) = (plan.site.buffers[rank], layout::timed(plan, size)[plan.leader].slots);
         let is_one_way = plan.benchmark.of_each_pair() == Benchmark::Bw && !place.is_managed();
@@ -33,7 +37,8 @@ impl<'a> Touch<'a> {
         (plan.touch || place.is_managed()).then_some(Self { bay, slots, place, does, makes_way: takes_turns })
     }
 
-    /// Whether a reply is written only once its prompt has been read. OSU writes it while it waits.
+    /// Returns whether a reply is written only after the incoming message has been read. With managed memory, OSU
+    /// writes the reply before it waits for that message.
     pub(crate) fn is_in_order(&self) -> bool {
         !self.place.is_managed()
     }
@@ -55,7 +60,7 @@ impl<'a> Touch<'a> {
         (0..self.slots.count).try_for_each(|slot| touch(buffer, self.slots.message_offset(slot), self.slots.len))
     }
 
-    /// What it takes to launch one kernel for each slot and wait for it, if they do nothing.
+    /// Measures the time to launch and wait for one empty kernel per slot, averaged over `launches` launches.
     fn launch_time(&self, launches: u32) -> Result<Duration> {
         let launch = |_| self.bay.source.buffer.launch_idly(self.slots.len);
         launch(0)?;
@@ -65,8 +70,10 @@ impl<'a> Touch<'a> {
     }
 }
 
-/// What OSU takes off each iteration: a window of empty launches for each rank with `MD` buffers, and in a bandwidth
-/// for the receiver alone. The ranks take turns, as they may share a GPU.
+/// Measures the launch overhead that OSU subtracts from each iteration. Collective over the pair.
+///
+/// The overhead is one window of empty launches for each rank with `MD` buffers, except the sender of a one-way
+/// bandwidth. The ranks measure one after the other, because they may share a GPU.
 pub(crate) fn allowance(pair: &Group, plan: &Plan, ours: Option<&Touch>, iterations: u64) -> crate::Result<Duration> {
     let mut allowance = Duration::ZERO;
     for rank in (0..Plan::RANKS).filter(|&rank| is_allowed_for(plan, rank)) {
@@ -81,7 +88,7 @@ fn is_allowed_for(plan: &Plan, rank: usize) -> bool {
     plan.site.buffers[rank] == Location::ManagedOnDevice && !only_sends
 }
 
-/// What a reader has to know of such figures.
+/// Returns the note that explains how managed buffers are timed, if the plan has any.
 pub(crate) fn note(plan: &Plan) -> Option<String> {
     let allowed = (0..Plan::RANKS).any(|rank| is_allowed_for(plan, rank));
     let allowance = if allowed { ", and the time of launching empty kernels is taken off" } else { "" };

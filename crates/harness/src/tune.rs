@@ -1,6 +1,7 @@
-//! Tuning: which runs show the best value of each setting, and what that value is.
+//! The logic of `ferry tune`: which sweeps to run for each tunable setting, and how to select its best value.
 //!
-//! A limit parts two paths. Each is run alone at every size, and the limit is put where the joined curve is best.
+//! A threshold switches between two paths. Each path is measured alone at every size, and the threshold is placed where
+//! the combined curve is best.
 
 use std::collections::BTreeMap;
 
@@ -14,10 +15,10 @@ use crate::plan::Location::{self, Device, Host};
 
 const K: usize = 1 << 10;
 const M: usize = 1 << 20;
-/// A value replaces the usual one only if it makes some message this many times as fast. Less may be noise.
+/// The speedup that a value must give at some size before it replaces the default. A smaller one may be noise.
 const WORTH_IT: f64 = 1.05;
 
-/// A setting that can be tuned.
+/// A transport setting that `ferry tune` can tune. Each is a size in bytes, and prints as its option's name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumIter)]
 #[strum(serialize_all = "kebab-case")]
 #[allow(missing_docs)]
@@ -31,7 +32,7 @@ pub enum Knob {
     GdrcopyWriteLimit,
 }
 
-/// A sweep that is run with each of a knob's values.
+/// A sweep that is run once with each trial value of a [`Tunable`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub struct Contest {
@@ -39,24 +40,25 @@ pub struct Contest {
     pub buffers: [Location; 2],
 }
 
-/// The times of the messages of a knob's contests.
+/// The measurements from all sweeps of one [`Tunable`].
 #[derive(Default)]
 pub struct Times {
-    /// By contest and size, and then by value: one for each repeat.
+    /// The time of each repeat, keyed by sweep index and message size, and then by trial value. For a bandwidth, the
+    /// time is its reciprocal.
     cells: BTreeMap<(usize, usize), BTreeMap<usize, Vec<f64>>>,
 }
 
-/// What the times say.
+/// The best value of a [`Tunable`], and its effect.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Verdict {
-    /// None for a limit that is best left off.
+    /// The best value in bytes, or `None` if it is best to set no threshold.
     pub best: Option<usize>,
-    /// How many times as fast as with the usual value a message is where that helps most, and where least.
+    /// The largest and the smallest speedup over the default value, across all sweeps and sizes.
     pub gains: [f64; 2],
 }
 
 impl Knob {
-    /// The options of its runs, other than its own.
+    /// Returns the command-line options that select the path that this setting affects.
     pub fn path(self) -> &'static [&'static str] {
         match self {
             Self::KernelLimit | Self::BibwKernelLimit => &["--transport=auto"],
@@ -67,7 +69,7 @@ impl Knob {
         }
     }
 
-    /// The option that gives it a value.
+    /// Returns the command-line option that sets this setting to `value`.
     pub fn option(self, value: usize) -> String {
         match self {
             Self::BibwKernelLimit => Self::KernelLimit.option(value),
@@ -77,7 +79,7 @@ impl Knob {
         }
     }
 
-    /// The first and the last size of its sweeps.
+    /// Returns the first and the last message size of this setting's sweeps, in bytes.
     pub fn sizes(self) -> (usize, usize) {
         match self {
             Self::KernelLimit | Self::BibwKernelLimit => (32 * K, 4 * M),
@@ -88,12 +90,12 @@ impl Knob {
         }
     }
 
-    /// Those that it is run with. A limit's give each of its paths alone.
+    /// Returns the values to measure. A threshold has two, each of which sends all sizes over one of its paths.
     pub fn values(self) -> Vec<usize> {
         if self == Self::Chunk { vec![256 * K, 512 * K, M, 2 * M, 4 * M] } else { vec![0, self.sizes().1] }
     }
 
-    /// Those on the same buffers follow each other.
+    /// Returns the sweeps to run. Sweeps with the same buffers are adjacent.
     pub fn contests(self) -> Vec<Contest> {
         let (buffers, benchmarks): (&[_], &[_]) = match self {
             Self::KernelLimit => (&[[Device, Host], [Host, Device], [Device; 2]], &[Latency, Bw]),
@@ -106,7 +108,7 @@ impl Knob {
         iproduct!(buffers, benchmarks).map(|(&buffers, &benchmark)| Contest { benchmark, buffers }).collect()
     }
 
-    /// Its value without a profile.
+    /// Returns the value that applies without a profile, or `None` if there is no threshold by default.
     pub fn usual(self) -> Option<usize> {
         let usual = Settings::default();
         match self {
@@ -120,7 +122,7 @@ impl Knob {
         }
     }
 
-    /// Its place in a profile.
+    /// Returns the field of a profile that stores this setting.
     pub fn of(self, limits: &mut Limits) -> &mut Option<usize> {
         match self {
             Self::KernelLimit => &mut limits.kernel_limit,
@@ -134,7 +136,7 @@ impl Knob {
     }
 }
 
-/// The variables of MVAPICH2 and UCX that do the like of some limits.
+/// Returns assignments for the MVAPICH2 and UCX environment variables that correspond to the tuned values.
 pub fn suggestions(limits: &Limits) -> Vec<String> {
     let gdrcopy = limits.gdrcopy_read_limit.into_iter().chain(limits.gdrcopy_write_limit).min();
     let variables = [
@@ -142,7 +144,7 @@ pub fn suggestions(limits: &Limits) -> Vec<String> {
         ("MV2_CUDA_BLOCK_SIZE=", limits.chunk),
         ("MV2_GPUDIRECT_LIMIT=", limits.gdr_limit),
         ("MV2_GDRCOPY_LIMIT=", gdrcopy),
-        // UCX names the first length of the second path.
+        // UCX's threshold is the first size of the second path, whereas ours is the last size of the first.
         ("UCX_RNDV_THRESH=inter:auto,intra:", limits.ring_limit.map(|limit| limit + 1)),
         ("UCX_RNDV_FRAG_SIZE=cuda:4M,host:", limits.chunk),
     ];
@@ -150,7 +152,7 @@ pub fn suggestions(limits: &Limits) -> Vec<String> {
 }
 
 impl Times {
-    /// Adds a run of the contest with this number.
+    /// Adds the rows of `run`, which is the sweep with the given index, measured with the setting at `value`.
     pub fn add(&mut self, contest: usize, value: usize, run: &Run) {
         for row in &run.rows {
             self.note(contest, row.size, value, if run.benchmark == Latency { row.value } else { 1.0 / row.value });
@@ -161,8 +163,9 @@ impl Times {
         self.cells.entry((contest, size)).or_default().entry(value).or_default().push(time);
     }
 
-    /// The value that leaves every message nearest to its best time, with large losses counting most.
-    /// None if nothing has run.
+    /// Returns the value that keeps all sizes closest to their best times, or `None` if nothing was measured.
+    ///
+    /// It minimizes the sum of squared logarithms of the slowdowns, so that large slowdowns count most.
     pub fn verdict(&self, knob: Knob) -> Option<Verdict> {
         let (values, (first, last), usual) = (knob.values(), knob.sizes(), knob.usual());
         let times = |candidate: Option<usize>| {
@@ -198,13 +201,13 @@ impl Times {
 mod tests {
     use super::*;
 
-    /// Of two paths, each with a start-up time and a time for a byte.
+    /// Tunes a threshold between two simulated paths, each given as a fixed latency and a time per byte.
     fn verdict(knob: Knob, short: [f64; 2], long: [f64; 2]) -> Verdict {
         let (mut times, (first, last)) = (Times::default(), knob.sizes());
         for (size, (value, [start, pace])) in
             iproduct!(crate::Plan::doubling(first, last).collect_vec(), [(last, short), (0, long)])
         {
-            // One repeat in three is disturbed.
+            // One of the three repeats of the large-message path is an outlier.
             [1.0, if value == 0 { 9.0 } else { 1.0 }, 1.0]
                 .into_iter()
                 .for_each(|noise| times.note(0, size, value, noise * (start + pace * size as f64)));
@@ -213,7 +216,7 @@ mod tests {
     }
 
     #[test]
-    fn a_limit_goes_where_the_paths_cross() {
+    fn a_threshold_goes_where_the_paths_cross() {
         let found = verdict(Knob::RingLimit, [0.0, 2.0], [50_000.0, 1.0]);
         assert_eq!(found.best, Some(32 * K));
         assert_eq!(found.gains, [(50_000.0 + 16_384.0) / 32_768.0, 1.0]);
@@ -227,7 +230,7 @@ mod tests {
     }
 
     #[test]
-    fn paths_that_are_about_equal_keep_the_usual_limit() {
+    fn nearly_equal_paths_keep_the_default_threshold() {
         for other in [0.97, 1.0, 1.03] {
             let usual = Verdict { best: Knob::KernelLimit.usual(), gains: [1.0; 2] };
             assert_eq!(verdict(Knob::KernelLimit, [1.0; 2], [other; 2]), usual);
@@ -235,7 +238,7 @@ mod tests {
     }
 
     #[test]
-    fn the_chunk_is_the_one_that_suits_all_contests() {
+    fn the_chunk_size_is_the_best_compromise_across_sweeps() {
         let mut times = Times::default();
         assert_eq!(times.verdict(Knob::Chunk), None);
         for (contest, row) in [[1.0, 1.1, 1.2, 2.0, 3.0], [3.0, 2.0, 1.1, 1.0, 1.0]].into_iter().enumerate() {

@@ -1,4 +1,4 @@
-//! The timed loop takes nothing from the heap. Each rank is this program.
+//! Tests that the timed loop makes no heap allocations. The test runs this program again as its two ranks.
 
 #[path = "../../transport/tests/conformance/allocations.rs"]
 mod counter;
@@ -13,7 +13,7 @@ use libtest_mimic::{Arguments, Trial};
 const RANK: &str = "--rank";
 const TIMEOUT: Duration = Duration::from_secs(60);
 
-/// What measuring a size takes, checks and record included.
+/// Returns the number of allocations for measuring one size, including its validation and its row of the record.
 fn allocations(venue: &Venue, plan: &Plan) -> u64 {
     let (mut bench, ..) = Bench::set_up(venue, plan).unwrap();
     let before = counter::so_far();
@@ -57,7 +57,7 @@ fn take_part() {
             timeout: TIMEOUT,
         };
         let [few, many] = [10, 5000].map(|iterations| allocations(&venue, &plan(iterations)));
-        // A fuller histogram takes a few more to sum up.
+        // The margin allows for summarizing a histogram with more samples, which takes a few more allocations.
         assert!(many < few + 500, "{benchmark}: {few} allocations for 10 iterations, and {many} for 5000");
     }
     group.leave(0, || panic!("rank 0 has not taken its leave"));

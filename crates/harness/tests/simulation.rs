@@ -1,4 +1,4 @@
-//! The matrix's schedule, verdicts and memory, with made-up figures in place of ranks.
+//! Tests the schedule, verdicts and memory use of `ferry matrix` with simulated measurements and no real ranks.
 #![allow(unsafe_code)]
 
 use std::alloc::{GlobalAlloc, Layout, System};
@@ -15,6 +15,7 @@ use ferrybench_results::report::Report;
 
 thread_local!(static HELD_AND_PEAK: Counter<(isize, isize)> = const { Counter::new((0, 0)) });
 
+/// A global allocator that tracks each thread's current and peak heap usage.
 struct Weighing;
 
 #[global_allocator]
@@ -25,23 +26,25 @@ fn weigh(bytes: isize) {
     HELD_AND_PEAK.set((held + bytes, peak.max(held + bytes)));
 }
 
-// SAFETY: the system's allocator does the work.
+// SAFETY: every call is forwarded unchanged to the system allocator, and updating the counters does not allocate.
 unsafe impl GlobalAlloc for Weighing {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         weigh(layout.size() as isize);
-        // SAFETY: the caller's promises are passed on.
+        // SAFETY: the caller meets the requirements of `GlobalAlloc::alloc` for `layout`.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
         weigh(-(layout.size() as isize));
-        // SAFETY: the caller's promises are passed on.
+        // SAFETY: the caller guarantees that `alloc` returned `pointer` for `layout`, so it came from `System`.
         unsafe { System.dealloc(pointer, layout) }
     }
 }
 
-/// Nodes of four ranks, within which pairs are ten times as fast. Every figure is off by up to a tenth, and one in a
-/// hundred measurements is disturbed. Returns how many rounds ran in all.
+/// Fills a matrix for simulated nodes of four ranks, and returns it with the total number of rounds, retries included.
+///
+/// Pairs within a node are ten times as fast as the others. Every result has up to 10% noise, and one measurement in a
+/// hundred is an outlier.
 fn simulate(ranks: usize, slowdown: impl Fn([usize; 2]) -> f64) -> (Matrix, usize) {
     let rank = |rank| Rank {
         rank,
@@ -81,12 +84,13 @@ fn simulate(ranks: usize, slowdown: impl Fn([usize; 2]) -> f64) -> (Matrix, usiz
     (matrix, rounds)
 }
 
+/// Returns the start of each finding, which names the slow rank or link.
 fn blamed(matrix: &Matrix) -> Vec<String> {
     matrix.findings().iter().map(|finding| finding.split(" (").next().unwrap().into()).collect()
 }
 
 #[test]
-fn a_thousand_ranks_take_as_many_rounds_and_fit_in_rank_0() {
+fn a_matrix_of_1024_ranks_takes_1023_rounds_and_bounded_memory() {
     let (matrix, rounds) = simulate(1024, |ranks| if ranks.contains(&777) || ranks == [3, 900] { 2.0 } else { 1.0 });
     assert_eq!((matrix.rounds, matrix.count(Verdict::Slow)), (1023, 1024));
     assert_eq!(blamed(&matrix), ["SLOW RANK: rank 777", "SLOW LINK: ranks 3"]);
@@ -115,20 +119,21 @@ fn any_number_of_healthy_ranks_has_no_finding() {
 }
 
 #[test]
-fn blame_goes_to_the_fewest_that_explain_it() {
+fn findings_name_the_fewest_ranks_that_explain_the_slow_pairs() {
     let blame = |ranks, is_slow: fn([usize; 2]) -> bool| {
         blamed(&simulate(ranks, |pair| if is_slow(pair) { 9.0 } else { 1.0 }).0)
     };
     assert_eq!(blame(4, |pair| pair.contains(&2)), ["SLOW RANK: rank 2"]);
     assert_eq!(blame(3, |pair| pair.contains(&1)), ["SLOW RANK: rank 1"]);
-    // Most pairs between nodes have one of them.
+    // Two thirds of the inter-node pairs are slow, and each of them includes one of the last four ranks.
     assert_eq!(blame(12, |[first, second]| first < 8 && second >= 8).len(), 4);
-    // Slower than its own kind, and yet faster than the other.
+    // This pair is slow for an intra-node pair, but still faster than the inter-node pairs.
     assert_eq!(blame(8, |pair| pair == [1, 2]), ["SLOW LINK: ranks 1"]);
     assert_eq!(blame(8, |[first, second]| first < 4 && second == 6), ["SLOW RANK: rank 6"]);
     assert_eq!(blame(16, |pair| pair.contains(&2) || pair.contains(&9)), ["SLOW RANK: rank 9", "SLOW RANK: rank 2"]);
 }
 
+/// A writer that only counts its bytes.
 struct Length(usize);
 
 impl io::Write for Length {

@@ -1,4 +1,4 @@
-//! What the transports tell a reader of the result about the path that they chose.
+//! The description of the path that a transport selected, for the table's header and the record.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -7,59 +7,60 @@ use ferrybench_memory::mpi;
 
 use crate::settings::HostLink;
 
-/// The path, as this rank knows it.
+/// What this rank knows about the selected path. Transports fill it in while they connect.
 #[derive(Clone, Debug, Default)]
 pub struct Account {
-    /// The same on both ranks of a pair.
+    /// Notes for the user about the path. Both ranks of a pair have the same notes.
     pub notes: Vec<String>,
+    /// The subset of `notes` that is about how to interpret results, and not about why the path was selected.
     caveats: Vec<String>,
-    /// Each says that something on the path is a stand-in of the tests.
+    /// One sentence for each component on the path that is an emulator or a mock.
     pub stand_ins: Vec<String>,
-    /// What carries staged chunks.
+    /// The host link that carries staged chunks, if the path stages messages.
     pub link: Option<HostLink>,
-    /// The further settings that the path heeds, by the names of their options.
+    /// The values of the tuning options that affect this path, keyed by option name without the leading dashes.
     pub tuning: BTreeMap<String, String>,
-    /// Where this rank meets the network.
+    /// The HCA or network interface that this rank uses, if the path goes through one.
     pub adapter: Option<Adapter>,
-    /// The library, if the path is MPI.
+    /// The MPI library in use, if the transport is `mpi`.
     pub mpi: Option<mpi::About>,
 }
 
-/// An RDMA adapter or a network interface.
+/// An HCA port or a network interface that a rank uses.
 #[derive(Clone, Debug)]
 pub struct Adapter {
-    /// As `--nic` takes it.
+    /// The device name, in the form that `--nic` accepts.
     pub name: String,
-    /// How it is addressed.
+    /// The address and link properties as text, such as the LID or GID and the MTU.
     pub details: String,
-    /// The Gb/s of its port, if that is a real one.
+    /// The line rate of the port in Gb/s. `None` if it is unknown or the device is implemented in software.
     pub gigabits: Option<f64>,
 }
 
 impl Account {
-    /// The notes on why this path ran, without those on what its figures mean.
+    /// Returns the notes that explain why this path was selected, leaving out the caveats about results.
     pub fn choices(&self) -> impl Iterator<Item = String> {
         self.notes.iter().filter(|note| !self.caveats.contains(note)).cloned()
     }
 
-    /// Says something that matters only to a figure.
+    /// Adds a note that only affects how results should be interpreted.
     pub(crate) fn caveat(&mut self, note: impl Into<String>) {
         let note = note.into();
         self.caveats.push(note.clone());
         self.note(note);
     }
 
-    /// Says that the path heeds a setting.
+    /// Records that `option` affects this path and has the given value.
     pub(crate) fn heed(&mut self, option: &str, value: impl Display) {
         self.tuning.insert(option.into(), value.to_string());
     }
 
-    /// The same for a limit that has a usual value. Returns the one that holds.
+    /// Returns the `given` threshold or else the default. Only a threshold that was given is recorded.
     pub(crate) fn heed_if_given(&mut self, option: &str, given: Option<usize>, usual: usize) -> usize {
         given.inspect(|limit| self.heed(option, limit)).unwrap_or(usual)
     }
 
-    /// Says something once, however many links or peers it holds for.
+    /// Adds a note, unless another link or peer has already added the same text.
     pub(crate) fn note(&mut self, note: impl Into<String>) {
         let note = note.into();
         if !self.notes.contains(&note) {

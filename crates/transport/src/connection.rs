@@ -1,4 +1,4 @@
-//! A link together with the buffers that are registered for it.
+//! A link to one peer, together with its registered buffers and its completion counts.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -11,12 +11,14 @@ use crate::link::{Attempt, Direction, Link, Progress, Volley};
 use crate::pair::import;
 use crate::regions::{Regions, Span};
 
+/// Owns a [`Link`] and the state that the link's methods take as arguments.
 pub(crate) struct Connection {
     pub(crate) link: Box<dyn Link>,
     pub(crate) peer: usize,
     pub(crate) progress: Progress,
     regions: Regions,
-    /// For a planted bug: the peer's buffers by their address and size, kept when they are freed.
+    /// Mappings of the peer's buffers, keyed by address and size, that outlive the buffers. Only the `stale-mapping`
+    /// fault uses this.
     stale_mappings: Option<HashMap<(u64, usize), Buffer>>,
 }
 
@@ -25,12 +27,13 @@ impl Connection {
         Self { link, peer, progress: Progress::default(), regions: Regions::default(), stale_mappings: None }
     }
 
-    /// Plants a bug: a mapping serves every later buffer of the peer that has the same address.
+    /// Injects the `stale-mapping` fault: a mapping is reused for any later buffer of the peer with the same address
+    /// and size.
     pub(crate) fn keep_mappings(&mut self) {
         self.stale_mappings = Some(HashMap::new());
     }
 
-    /// Registers `buffer` while the peer registers one of its own.
+    /// Registers `buffer` as `region`, and maps the peer's new buffer if the link needs it. Collective over the pair.
     pub(crate) fn register(&mut self, group: &Group, gpu: Option<&Gpu>, region: usize, buffer: &Buffer) -> Result<()> {
         self.link.register(region, Some(buffer))?;
         let wanted = group.exchange(self.peer, &self.link.maps_peer())?;
@@ -47,8 +50,10 @@ impl Connection {
         Ok(())
     }
 
-    /// Forgets a region while the peer forgets one of its own. CUDA forbids freeing memory that
-    /// another process still maps, so this returns only once the peer has let go.
+    /// Deregisters `region`. Collective over the pair.
+    ///
+    /// CUDA forbids freeing memory that another process still maps, so this returns only after the peer has unmapped
+    /// it.
     pub(crate) fn deregister(&mut self, group: &Group, region: usize) -> Result<()> {
         self.link.pause()?;
         self.regions.theirs.set(group.exchange(self.peer, &region)?, None);
@@ -77,7 +82,7 @@ impl Connection {
         self.link.finish(direction, count, &self.regions, &mut self.progress)
     }
 
-    /// Says whether anything moved.
+    /// Makes progress on the link without blocking, and returns whether any data moved.
     #[inline]
     pub(crate) fn advance(&mut self) -> Result<bool> {
         let before = self.progress.steps();

@@ -1,4 +1,4 @@
-//! The interface that benchmarks are written over: one rank's connections to its peers.
+//! The pt2pt interface that the benchmarks use: one rank's connections to its peers.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -19,51 +19,54 @@ use crate::transports;
 
 /// Non-blocking, ordered messages between the caller's buffers and those of other ranks.
 ///
-/// The n-th send to a peer meets that peer's n-th receive, which must have the same length.
-/// Receives that overlap and are outstanding together leave any mixture of their messages.
+/// The n-th send to a peer matches that peer's n-th receive, which must have the same length. If outstanding receives
+/// overlap, the shared bytes may end up with any mixture of their messages.
 pub struct Endpoint<'a> {
     group: &'a Group,
     gpu: Option<Gpu>,
     memory: MemoryKind,
-    /// In ascending order, which keeps the steps that both ends take together free of deadlock.
+    /// Sorted by rank. All ranks run their pairwise collective steps in this order, which prevents deadlock.
     peers: Vec<Peer>,
     regions: Table,
     account: Account,
     fault: Option<Fault>,
-    /// Whether its links are somebody else's library.
+    /// Whether the links are an external library, such as MPI.
     is_a_library: bool,
 }
 
+/// The connection to one peer, and the messages that have been posted for it.
 struct Peer {
     connection: Connection,
+    /// The number of sends and receives posted so far, including deferred sends.
     posted: Duplex<u64>,
-    /// A send that waits for an event, and the sends behind it.
+    /// Sends that the link has not been given yet: one that waits for a CUDA event, and all that were posted after it.
     held: VecDeque<(Span, Option<Event>)>,
 }
 
-/// A registered buffer.
+/// The handle of a buffer that is registered with an [`Endpoint`].
 #[derive(Debug)]
 pub struct Region(usize);
 
-/// A send or a receive that has been posted. When it is complete, so are all earlier ones with the
-/// same peer and direction.
+/// The handle of a posted send or receive. When it is complete, so are all earlier requests with the same peer and
+/// direction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Request {
+    /// The index into the endpoint's peers, which is not the peer's rank.
     peer: usize,
     direction: Direction,
+    /// The position among the messages of this peer and direction, counting from 1.
     number: u64,
 }
 
 impl Region {
-    /// The `len` bytes at `offset`.
+    /// Returns the span of `len` bytes that starts `offset` bytes into the buffer.
     pub fn span(&self, offset: usize, len: usize) -> Span {
         Span { region: self.0, offset, len }
     }
 }
 
 impl<'a> Endpoint<'a> {
-    /// Connects to `peers`, each of which makes the same call, for `buffers` of one kind.
-    /// `gpu` is the one that holds them.
+    /// Connects to `peers` for buffers of one memory kind. `gpu` is the GPU that holds them. Collective with each peer.
     pub fn connect(
         group: &'a Group,
         peers: &[usize],
@@ -87,13 +90,14 @@ impl<'a> Endpoint<'a> {
         Ok(Self { group, gpu: gpu.cloned(), memory, peers, regions: Table::default(), account, fault, is_a_library })
     }
 
-    /// Makes a buffer usable in messages. Each peer registers one of its own at the same point.
+    /// Registers a buffer for use in messages. Collective: each peer must register one of its own at the same point.
     pub fn register(&mut self, buffer: &Buffer) -> Result<Region> {
         self.require_quiet()?;
         if buffer.kind() != self.memory {
             return Err(Error::Misuse(format!("connected for {} memory, but given {}", self.memory, buffer.kind())));
         }
-        // No transport waits for the default stream, on which a program's own `cudaMemcpy` may still be under way.
+        // No transport waits for the default stream, where an application's `cudaMemcpy` may still be running after it
+        // has returned. `SYNC_MEMOPS` makes such copies synchronous.
         if buffer.kind() == MemoryKind::Device && !self.is_a_library && self.planted(FaultKind::NoSyncMemops).is_none()
         {
             buffer.sync_memops()?;
@@ -106,7 +110,7 @@ impl<'a> Endpoint<'a> {
         Ok(Region(region))
     }
 
-    /// Lets go of a buffer, which may then be freed. Each peer gives one up at the same point.
+    /// Deregisters a buffer, which may then be freed. Collective: each peer must deregister one at the same point.
     pub fn deregister(&mut self, region: Region) -> Result<()> {
         self.require_quiet()?;
         self.pause()?;
@@ -115,10 +119,11 @@ impl<'a> Endpoint<'a> {
         Ok(())
     }
 
-    /// Posts a send or a receive for each span, and returns the request of the last.
+    /// Posts a send or a receive for each span, and returns the request of the last one.
     ///
-    /// Once a send is complete, its source may be overwritten. A receive hands its destination over;
-    /// once it is complete, the CPU or any later kernel reads the whole message there.
+    /// When a send is complete, its source may be overwritten. The transport owns a destination from the moment its
+    /// receive is posted. When the receive is complete, the CPU or any kernel launched afterwards reads the whole
+    /// message.
     #[inline(always)]
     pub fn post(&mut self, peer: usize, direction: Direction, spans: &[Span]) -> Result<Request> {
         self.post_as(peer, direction, spans, spans.len() > 1)
@@ -129,7 +134,7 @@ impl<'a> Endpoint<'a> {
         let (index, is_for_library) = (self.index(peer)?, self.is_a_library && is_window);
         let run = if is_for_library { None } else { Run::of(spans) };
         if !is_for_library {
-            // No message of a run ends later than its last.
+            // The last message of a strided batch ends highest, so checking its bounds covers all of them.
             let checked = if run.is_some() { &spans[spans.len() - 1..] } else { spans };
             checked.iter().try_for_each(|span| self.require_inside(span))?;
         }
@@ -147,7 +152,7 @@ impl<'a> Endpoint<'a> {
         Ok(Request { peer: index, direction, number: peer.posted[direction] })
     }
 
-    /// Posts a send whose source is not read before `event` is reached.
+    /// Posts a send whose source is not read until the CUDA `event` has completed. Later sends queue behind it.
     pub fn send_after(&mut self, peer: usize, span: Span, event: Event) -> Result<Request> {
         self.require_inside(&span)?;
         let careless = self.planted(FaultKind::DefaultStream).filter(|fault| fault.covers(span.len));
@@ -159,8 +164,8 @@ impl<'a> Endpoint<'a> {
         Ok(Request { peer: index, direction: Direction::Send, number: peer.posted.send })
     }
 
-    /// Starts what has been posted, as one batch, and moves everything on without waiting.
-    /// Says whether anything moved.
+    /// Starts all posted messages as one batch, and makes progress on every link without blocking. Returns whether any
+    /// data moved.
     #[inline]
     pub fn flush(&mut self) -> Result<bool> {
         let mut moved = false;
@@ -173,28 +178,28 @@ impl<'a> Endpoint<'a> {
         Ok(moved)
     }
 
-    /// Whether a request was complete at the latest flush.
+    /// Returns whether a request was complete at the last call to [`progress`](Self::progress).
     #[inline]
     pub fn is_complete(&self, request: Request) -> bool {
         self.peers[request.peer].connection.progress.complete[request.direction] >= request.number
     }
 
-    /// Flushes until a request is complete, a rank is gone, or the deadline passes.
+    /// Waits until a request is complete. Fails if a rank exits or nothing moves within the timeout.
     #[inline]
     pub fn wait(&mut self, request: Request) -> Result<()> {
         self.wait_either(request, request)
     }
 
-    /// Likewise, for one of two requests.
+    /// Waits until at least one of two requests is complete, and fails as [`wait`](Self::wait) does.
     #[inline]
     pub fn wait_either(&mut self, first: Request, second: Request) -> Result<()> {
         self.wait_either_with(first, second, || ())
     }
 
-    /// Likewise, and calls `on_progress` whenever something has moved.
+    /// Waits until at least one of two requests is complete, and calls `on_progress` whenever data has moved.
     #[inline(always)]
     pub fn wait_either_with(&mut self, first: Request, second: Request, on_progress: impl Fn()) -> Result<()> {
-        // A library does its own waiting, unless something that it has not been given needs looking after.
+        // An external library blocks in its own wait call, unless another peer or a deferred send needs polling.
         if self.is_a_library
             && first == second
             && !self.is_complete(first)
@@ -215,14 +220,18 @@ impl<'a> Endpoint<'a> {
         Ok(())
     }
 
-    /// Does what [`post`](Self::post) and [`wait`](Self::wait) do. With nothing else outstanding,
-    /// a lone message that a link can move at once skips the queues, which cost as much as it does.
+    /// Sends or receives `spans` and blocks until they are complete, like [`post`](Self::post) followed by
+    /// [`wait`](Self::wait).
+    ///
+    /// If nothing else is outstanding and the link can move a single message immediately, that message bypasses the
+    /// queues, which would cost as much time as the transfer itself.
     #[inline(always)]
     pub fn transfer(&mut self, peer: usize, direction: Direction, spans: &[Span]) -> Result<()> {
         self.transfer_as(peer, direction, spans, spans.len() > 1)
     }
 
-    /// The same, given whether the messages are a window. A library gets one as such, even if it has one message.
+    /// Transfers like [`transfer`](Self::transfer), but lets the caller say whether the messages are a window. An
+    /// external library gets the nonblocking calls of a window even if the window has one message.
     #[inline(always)]
     pub fn transfer_as(&mut self, peer: usize, direction: Direction, spans: &[Span], is_window: bool) -> Result<()> {
         if self.is_a_library {
@@ -252,9 +261,11 @@ impl<'a> Endpoint<'a> {
         self.wait(last)
     }
 
-    /// Has a library play a volley with its one peer, or else does nothing. `spans` are this rank's sources and then its
-    /// destinations. The rank that `leads` gets the time of the library's calls alone: between short host messages,
-    /// the way there and back through this interface would add up to a tenth to it.
+    /// Runs one whole iteration inside an external library's link. Does nothing and returns `None` unless the endpoint
+    /// has exactly one peer, an external link and no outstanding messages.
+    ///
+    /// `spans` holds this rank's sources and then its destinations. The initiator gets the time of the library's calls
+    /// alone, because the overhead of this interface would add up to 10% to the latency of small host messages.
     #[inline(always)]
     pub fn volley(&mut self, volley: Volley, leads: bool, spans: [&[Span]; 2]) -> Result<Option<Duration>> {
         match &mut self.peers[..] {
@@ -263,27 +274,29 @@ impl<'a> Endpoint<'a> {
         }
     }
 
-    /// Takes resident kernels off the GPU until the next message. While one runs, it holds up frees
-    /// and other processes.
+    /// Stops the persistent kernels until the next message. A running kernel blocks frees of GPU memory and delays
+    /// other processes on the same GPU.
     pub fn pause(&mut self) -> Result<()> {
         self.peers.iter_mut().try_for_each(|peer| peer.connection.link.pause())
     }
 
-    /// How `batch` messages of `len` bytes travel when both ranks post them together.
+    /// Returns the path that `batch` messages of `len` bytes take when both ranks post them together.
     pub fn route(&self, peer: usize, direction: Direction, len: usize, batch: usize) -> Result<Route> {
         Ok(self.peers[self.index(peer)?].connection.link.route(direction, len, batch))
     }
 
-    /// The lengths above which a message to or from a peer is handled differently. The peer may know of others.
+    /// Returns the message sizes above which the link to `peer` switches protocol. The peer may know of other
+    /// thresholds.
     pub fn limits(&self, peer: usize) -> Result<Vec<usize>> {
         Ok(self.peers[self.index(peer)?].connection.link.limits())
     }
 
-    /// What a reader of the result should know about the choice of path.
+    /// Returns the description of the selected path, for the table's header and the record.
     pub fn account(&self) -> &Account {
         &self.account
     }
 
+    /// Returns the injected fault if it is of this kind.
     fn planted(&self, kind: FaultKind) -> Option<Fault> {
         self.fault.filter(|fault| fault.kind == kind)
     }
@@ -305,7 +318,8 @@ impl<'a> Endpoint<'a> {
         found.map_err(|_| Error::Misuse(format!("rank {rank} is not a peer")))
     }
 
-    /// A rank moves no message while it talks to its peers, which might be waiting for one.
+    /// Fails if any message is outstanding. A rank makes no progress during a collective step, so a peer that is
+    /// waiting for one of its messages would deadlock.
     fn require_quiet(&self) -> Result<()> {
         if self.peers.iter().all(Peer::is_quiet) {
             return Ok(());
@@ -319,6 +333,7 @@ impl Peer {
         self.connection.progress.complete == self.posted
     }
 
+    /// Releases the deferred sends whose events have completed, and makes progress. Returns whether any data moved.
     #[inline]
     fn advance(&mut self) -> Result<bool> {
         if self.is_quiet() {

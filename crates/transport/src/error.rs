@@ -1,27 +1,28 @@
-//! Everything that can stop a transfer.
+//! The error type of the transport layer.
 
 use ferrybench_memory as memory;
 use ferrybench_ranks as ranks;
 
-/// Why bytes could not be moved.
+/// The reason why connecting or transferring failed.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// What was asked for cannot run here.
+    /// The request cannot run on this machine.
     #[error("{0}")]
     Unavailable(String),
-    /// So, and both ranks know it, which lets them go on to something else together.
+    /// The request cannot run here, and both ranks of the pair get this error, so they can fall back to another path
+    /// together.
     #[error("{0}")]
     Refused(String),
-    /// The caller broke a rule of the interface.
+    /// The caller violated the interface, for example with a span outside its buffer.
     #[error("{0}")]
     Misuse(String),
-    /// A data connection failed.
+    /// A socket or a queue pair (QP) that carries messages failed.
     #[error("the data connection failed: {0}")]
     Connection(#[from] std::io::Error),
-    /// Memory or a GPU failed.
+    /// An allocation, a GPU call or a call into a loaded library failed.
     #[error(transparent)]
     Memory(#[from] memory::Error),
-    /// Another rank failed.
+    /// Another rank failed or timed out, or the control channel failed.
     #[error(transparent)]
     Ranks(#[from] ranks::Error),
 }
@@ -30,7 +31,7 @@ pub enum Error {
 pub type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
-    /// Whether the machine lacks something, rather than something broke.
+    /// Returns whether the machine lacks a capability, as opposed to a failure at run time.
     pub fn is_unavailable(&self) -> bool {
         matches!(
             self,
@@ -41,13 +42,13 @@ impl Error {
         )
     }
 
-    /// Keeps the making of the error out of the timed paths.
+    /// Builds a [`Misuse`](Self::Misuse) error. It is marked cold to keep the allocation out of the timed code.
     #[cold]
     pub(crate) fn misuse(what: &str) -> Self {
         Self::Misuse(what.into())
     }
 
-    /// Fails unless a send and its receive are equally long.
+    /// Returns an error unless a send and its matching receive have the same length.
     #[inline]
     pub(crate) fn match_lengths(sent: usize, expected: usize) -> Result<()> {
         if sent == expected {
@@ -56,7 +57,8 @@ impl Error {
         Err(Self::Misuse(format!("a send of {sent} bytes met a receive of {expected} bytes")))
     }
 
-    /// Sets a refusal apart from the errors after which nothing else can be tried.
+    /// Moves the reason of an [`Unsupported`](Self::Unsupported) error into the inner result, so that the caller can
+    /// fall back. All other errors are fatal and stay in the outer result.
     pub(crate) fn attempt<T>(outcome: Result<T>) -> Result<std::result::Result<T, String>> {
         match outcome {
             Err(Self::Refused(why)) => Ok(Err(why)),
@@ -64,7 +66,7 @@ impl Error {
         }
     }
 
-    /// For an error that the end of another rank would cause: that end, if there was one.
+    /// Returns another rank's abort or exit if there was one, since that is the likely cause, and otherwise this error.
     pub(crate) fn or_its_cause(self, group: &ranks::Group) -> Self {
         group.bad_news().map_or(self, Self::Ranks)
     }

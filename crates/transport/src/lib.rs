@@ -1,7 +1,9 @@
-//! How bytes move. Callers use an [`Endpoint`]; each transport is a module under `transports` that
-//! builds a `Link` to one peer, mostly out of the shared `protocols`.
+//! Point-to-point (pt2pt) messages between the host or GPU buffers of two ranks.
 //!
-//! Internal to the ferrybench programs: not a stable interface.
+//! Callers use an [`Endpoint`]. Each transport is a module under `transports` that builds a `Link` to one peer, mostly
+//! from the shared building blocks in `protocols`.
+//!
+//! This crate is internal to the ferrybench programs and has no stable interface.
 
 mod account;
 mod connection;

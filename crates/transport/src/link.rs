@@ -1,4 +1,4 @@
-//! What a transport implements: ordered messages to and from one peer.
+//! The [`Link`] trait that every transport implements, and the types in its interface.
 
 use std::ops::{Index, IndexMut};
 use std::time::Duration;
@@ -9,117 +9,123 @@ use crate::error::Result;
 use crate::regions::{Regions, Span};
 use crate::run::Run;
 
-/// Messages to and from one peer.
+/// Ordered messages to and from one peer.
 ///
-/// The n-th send of one side meets the n-th receive of the other, which has the same length. A send
-/// is complete when its source may be overwritten and its delivery needs nothing more from this
-/// rank. A receive is complete when the CPU, or a kernel launched afterwards on any stream, would
-/// read the whole message. Nothing is written to a destination before its receive is posted.
+/// - The n-th send of one rank matches the n-th receive of the other, which has the same length.
+/// - A send is complete when its source may be overwritten and its delivery needs no more calls on this rank.
+/// - A receive is complete when the CPU, or a kernel launched afterwards on any stream, would read the whole message.
+/// - Nothing is written to a destination before its receive is posted.
 pub(crate) trait Link {
-    /// Queues a send or a receive. Nothing needs to start before [`advance`](Self::advance).
+    /// Queues a send or a receive. The link need not start it before the next call to [`progress`](Self::progress).
     fn post(&mut self, direction: Direction, span: Span);
 
-    /// The same for each message of a run.
+    /// Queues a send or a receive for each message of a strided batch.
     fn post_run(&mut self, direction: Direction, run: Run) {
         run.spans().for_each(|span| self.post(direction, span));
     }
 
-    /// Gives a library messages that it is not to take for lone ones.
+    /// Posts the messages of a window. An external library uses nonblocking calls for them, even if there is only one.
     fn post_window(&mut self, direction: Direction, spans: &[Span], _: &Regions) -> Result<()> {
         spans.iter().for_each(|&span| self.post(direction, span));
         Ok(())
     }
 
-    /// Starts and moves on what it can, without waiting, and updates `progress`. That is the same
-    /// value each time, because returning a copy through every layer stalls the CPU.
+    /// Starts and advances messages without blocking, and updates the counts in `progress`.
+    ///
+    /// The caller passes the same `progress` every time. Returning a copy through every layer would stall the CPU.
     fn advance(&mut self, regions: &Regions, progress: &mut Progress) -> Result<()>;
 
-    /// Moves a message whole, or does nothing, with no queue in between. It is called only while
-    /// nothing is outstanding, and such a message counts in no [`Progress`].
+    /// Transfers a whole message without queueing it, or else does nothing.
+    ///
+    /// This is called only while nothing is outstanding. A message that is moved this way is not counted in
+    /// [`Progress`].
     fn attempt(&mut self, _: Direction, _: Span, _: &Regions) -> Result<Attempt> {
         Ok(Attempt::MustPost)
     }
 
-    /// What [`Endpoint::volley`](crate::Endpoint::volley) asks of a library.
+    /// Implements [`Endpoint::timed_exchange`](crate::Endpoint::timed_exchange). Only external libraries override this.
     fn volley(&mut self, _: Volley, _leads: bool, _spans: [&[Span]; 2], _: &Regions) -> Result<Option<Duration>> {
         Ok(None)
     }
 
-    /// Whether it is somebody else's library, which is measured as its users call it. It then waits inside
-    /// [`attempt`](Self::attempt) and [`finish`](Self::finish), and checks and readies their buffers itself. A send that it
-    /// calls complete may still need this rank to call it.
+    /// Returns whether the link is an external library, such as MPI, which is measured with the calls that its users
+    /// make.
+    ///
+    /// Such a link blocks inside [`try_immediate`](Self::try_immediate) and [`wait_for_count`](Self::wait_for_count),
+    /// and checks and prepares buffers itself. A send that it reports complete may still need further calls on this
+    /// rank.
     fn is_a_library(&self) -> bool {
         false
     }
 
-    /// Like [`advance`](Self::advance), but a library returns only once so many messages are complete, counting
-    /// from the link's first.
+    /// Blocks until `count` messages in this direction are complete, counting from the link's first message. Only an
+    /// external library blocks. Other links just call [`progress`](Self::progress).
     fn finish(&mut self, _: Direction, _count: u64, regions: &Regions, progress: &mut Progress) -> Result<()> {
         self.advance(regions, progress)
     }
 
-    /// How `batch` messages of `len` bytes travel when they are posted together.
+    /// Returns the path that `batch` messages of `len` bytes take when they are posted together.
     fn route(&self, direction: Direction, len: usize, batch: usize) -> Route;
 
-    /// The lengths above which it handles a message differently, as far as this rank knows.
+    /// Returns the message sizes above which the link switches protocol, as far as this rank knows them.
     fn limits(&self) -> Vec<usize> {
         Vec::new()
     }
 
-    /// Readies one of this rank's buffers for messages, or with none lets go of it.
+    /// Registers one of this rank's buffers as `region`, or deregisters the region if the buffer is `None`.
     fn register(&mut self, _region: usize, _: Option<&Buffer>) -> Result<()> {
         Ok(())
     }
 
-    /// Whether this rank needs the peer's regions mapped.
+    /// Returns whether the link needs the peer's buffers to be mapped into this process.
     fn maps_peer(&self) -> bool {
         false
     }
 
-    /// Takes resident kernels off the GPU until the next message.
+    /// Stops the link's persistent kernels until the next message.
     fn pause(&mut self) -> Result<()> {
         Ok(())
     }
 }
 
-/// What became of an attempt to move a message at once.
+/// The outcome of [`Link::try_immediate`].
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Attempt {
+    /// The message was transferred.
     Done,
-    /// It has not arrived, or there is no room for it.
+    /// The message has not arrived, or there is no room to send it. The caller should try again.
     NotYet,
-    /// The link does not move such a message this way.
+    /// The link has no immediate path for this message, so the caller must post it.
     MustPost,
 }
 
-/// Which way a message goes, as this rank sees it.
-// A whole word: moving a struct with padding in it stalls the CPU's store forwarding.
+/// The direction of a message, as seen from this rank.
+// This takes a whole word, because copying a struct that contains padding stalls the CPU's store forwarding.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(usize)]
 pub enum Direction {
-    /// To the peer.
+    /// From this rank to the peer.
     Send,
-    /// From the peer.
+    /// From the peer to this rank.
     Receive,
 }
 
 impl Direction {
-    /// Both of them.
     pub(crate) const BOTH: [Self; 2] = [Self::Send, Self::Receive];
 }
 
-/// What two ranks exchange in one iteration of a benchmark.
+/// The traffic between two ranks in one iteration of a benchmark.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Volley {
-    /// One message from the leader, and then one back.
+    /// The initiator sends one message, and the peer replies with one, as in `latency`.
     Messages,
-    /// A window from the leader, and then one message back.
+    /// The initiator sends a window, and the peer replies with an acknowledgement, as in `bw`.
     Window,
-    /// A window each way at once.
+    /// Both ranks send a window at the same time, as in `bibw`.
     Windows,
 }
 
-/// One value for each direction.
+/// One value for the send direction and one for the receive direction.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Duplex<T> {
     pub(crate) send: T,
@@ -152,40 +158,40 @@ impl<T> IndexMut<Direction> for Duplex<T> {
     }
 }
 
-/// How far a link has got.
+/// The counters through which a link reports completions.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Progress {
-    /// How many of the posted sends and receives are complete, counting in order from the first.
+    /// The number of complete sends and receives. Messages complete in the order in which they were posted.
     pub(crate) complete: Duplex<u64>,
-    /// Rises when part of a message moves, which holds off the deadline.
+    /// A counter that increases whenever part of a message moves. Each increase restarts the timeout.
     pub(crate) activity: u64,
 }
 
 impl Progress {
-    /// Rises when anything moves.
+    /// Returns a number that increases whenever a message completes or part of one moves.
     #[inline]
     pub(crate) fn steps(&self) -> u64 {
         self.complete.send + self.complete.receive + self.activity
     }
 }
 
-/// The path that messages take.
+/// The path that messages of a given size and direction take.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Route {
-    /// The transport, never `auto`.
+    /// The name of the transport that carries the messages. This is never `auto`.
     pub transport: &'static str,
-    /// How it moves them, in a few words.
+    /// A few words for the user on how the transport moves the messages.
     pub mechanism: String,
-    /// The rank that moves them all the way, if one does. Its completion is then the peer's too.
+    /// The rank that issues the whole copy, if one rank does. Completion on that rank implies completion on its peer.
     pub driver: Option<usize>,
-    /// Whether it stays within one memory, the host's or a GPU's, with no bus or socket on the way.
+    /// Whether the data stays within host memory or within one GPU's memory, and crosses neither PCIe nor a network.
     pub local: bool,
-    /// Whether a message cannot start before its sender has heard of the receive, over a network. A receive
-    /// that is posted ahead of the reply then saves a round trip.
+    /// Whether the sender must wait for a clear-to-send over the network, as in a rendezvous protocol. Posting the
+    /// receive for a reply ahead of time then saves a round trip.
     pub awaits_receive: bool,
-    /// Whether, as the receiver knows it, even a kernel that was running before a receive completed then reads the
-    /// whole message.
+    /// Whether a kernel that was already running when a receive completed is sure to read the whole message. Only the
+    /// receiver's value is reliable.
     pub reaches_running_kernels: bool,
-    /// Whether this path has ever run on real hardware.
+    /// Whether the project has tested this path on real hardware.
     pub proven: bool,
 }

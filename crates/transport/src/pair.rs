@@ -1,4 +1,4 @@
-//! What a transport knows about the two ranks that it joins.
+//! What a transport knows about its two ranks while it connects, and the checks of whether it can serve them.
 
 use std::fmt::Display;
 
@@ -11,39 +11,42 @@ use crate::account::Account;
 use crate::error::{Error, Result};
 use crate::link::{Direction, Duplex, Route};
 
-/// Both ranks build the same picture, so they take the same decisions without further talk.
+/// The memory, GPUs and locations of two ranks that are connecting. Both ranks hold the same facts, so they reach the
+/// same decisions without further communication.
 pub(crate) struct Pair<'a> {
     pub(crate) group: &'a Group,
     pub(crate) peer: usize,
     pub(crate) gpu: Option<&'a Gpu>,
-    /// The lower rank first.
+    /// Both ranks, with the lower rank first.
     sides: [Side; 2],
-    /// Why they cannot share memory, if they cannot.
+    /// The reason why the ranks cannot share memory, or `None` if they can.
     pub(crate) apart: Option<String>,
-    /// Whether each GPU reaches the other's memory.
+    /// Whether each GPU has P2P access to the other's memory. Also true if the pair has fewer than two GPUs.
     peer_access: bool,
     pub(crate) account: &'a mut Account,
 }
 
-/// The buffers that a rank is going to register.
+/// A summary of the buffers that a rank is going to register.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Buffers {
-    /// Where all of them live.
+    /// The kind of memory that all of the buffers use.
     pub memory: MemoryKind,
-    /// About how large they are together, so that a path with no room for them is known early.
+    /// The approximate total size, so that a path without room for the buffers is rejected while connecting.
     pub bytes: usize,
 }
 
+/// What each rank sends to its peer about its buffers.
 #[derive(Serialize, Deserialize)]
 struct Side {
     rank: usize,
     memory: MemoryKind,
     bytes: usize,
+    /// The UUID of the GPU that holds the buffers.
     gpu: Option<String>,
 }
 
 impl<'a> Pair<'a> {
-    /// Compares notes with `peer`. `gpu` is the one that holds this rank's buffers.
+    /// Exchanges buffer and GPU information with `peer`. `gpu` holds this rank's buffers. Collective over the pair.
     pub(crate) fn meet(
         group: &'a Group,
         peer: usize,
@@ -64,7 +67,10 @@ impl<'a> Pair<'a> {
         Ok(pair)
     }
 
-    /// Only a trial tells whether two users, or two containers of one, may open each other's memory.
+    /// Returns the reason why the ranks cannot share memory, if there is one. Collective over the pair.
+    ///
+    /// It maps a test buffer, because nothing else shows whether two users or two containers may open each other's
+    /// memory.
     fn obstacle_to_sharing(&self) -> Result<Option<String>> {
         let [first, second] = self.sides.each_ref().map(|side| self.group.node(side.rank));
         if !self.on_one_node() {
@@ -81,23 +87,24 @@ impl<'a> Pair<'a> {
         self.group.node(self.group.rank()).is_same(self.group.node(self.peer))
     }
 
-    /// Passes on `ours` if the peer has succeeded too, and otherwise refuses on both ranks.
+    /// Returns the value of `ours` if both ranks succeeded, and otherwise [`Error::Unsupported`] on both. Collective
+    /// over the pair.
     pub(crate) fn agree<T>(&self, ours: std::result::Result<T, impl Display>) -> Result<T> {
         self.group.agree(self.peer, ours).map_err(refused)
     }
 
-    /// Both ranks' values, the lower rank's first.
+    /// Returns both ranks' values, with the lower rank's first. Collective over the pair.
     pub(crate) fn gather<T: Serialize + DeserializeOwned>(&self, ours: T) -> Result<[T; 2]> {
         let theirs = self.group.exchange(self.peer, &ours)?;
         Ok(if self.side() == 0 { [ours, theirs] } else { [theirs, ours] })
     }
 
-    /// This rank's place in what [`gather`](Self::gather) returns.
+    /// Returns this rank's index in the result of [`allgather`](Self::allgather).
     pub(crate) fn side(&self) -> usize {
         usize::from(self.group.rank() > self.peer)
     }
 
-    /// Whether `test` holds for the memory of both ranks.
+    /// Returns whether `test` holds for the memory kinds of both ranks.
     pub(crate) fn both(&self, test: impl Fn(MemoryKind) -> bool) -> bool {
         self.sides.iter().all(|side| test(side.memory))
     }
@@ -111,7 +118,7 @@ impl<'a> Pair<'a> {
         }
     }
 
-    /// Refuses `transport` unless both ranks have host buffers.
+    /// Rejects `transport` unless both ranks have host buffers. The message suggests using `instead`.
     pub(crate) fn require_host(&self, transport: &str, instead: &str) -> Result<()> {
         match self.sides.iter().find(|side| !side.memory.is_host()) {
             Some(Side { memory, .. }) => {
@@ -121,7 +128,7 @@ impl<'a> Pair<'a> {
         }
     }
 
-    /// Refuses `transport` unless a rank has its buffers on a GPU.
+    /// Rejects `transport` unless at least one rank has device or managed buffers.
     pub(crate) fn require_gpu(&self, transport: &str) -> Result<()> {
         if self.both(MemoryKind::is_host) {
             return Err(refusal(
@@ -132,7 +139,7 @@ impl<'a> Pair<'a> {
         Ok(())
     }
 
-    /// Refuses `transport` unless the device buffers can be pinned, and the bus has a window on all of them.
+    /// Rejects `transport` unless the device buffers can be pinned and fit in the GPU's BAR1. Collective over the pair.
     pub(crate) fn require_pinning(&self, transport: &str) -> Result<()> {
         self.require_gpu(transport)?;
         if let Some(Side { rank, .. }) = self.sides.iter().find(|side| side.memory == MemoryKind::Managed) {
@@ -143,18 +150,19 @@ impl<'a> Pair<'a> {
         self.agree(self.gpu.map_or(Ok(()), |gpu| gpu.require_bar1(bytes)))
     }
 
-    /// Refuses `what`, a transport or a link, unless the ranks can share memory.
+    /// Rejects `what`, which names a transport or a host link, unless the ranks can share memory.
     pub(crate) fn require_sharing(&self, what: &str, instead: &str) -> Result<()> {
         self.apart.as_ref().map_or(Ok(()), |why| Err(refusal(what, &format!("{why}; use {instead}"))))
     }
 
-    /// Refuses `transport` unless a GPU can copy straight between the ranks' buffers.
+    /// Rejects `transport` unless a GPU can copy directly between the two ranks' buffers.
     pub(crate) fn require_mapping(&self, transport: &str) -> Result<()> {
         self.require_gpu(transport)?;
         self.require_sharing(transport, "gdr, gdrcopy or staged")?;
         self.obstacle_to_mapping().map_or(Ok(()), |why| Err(refusal(transport, &format!("{why}; use staged"))))
     }
 
+    /// Returns the reason why one rank cannot map the other's buffers for a GPU copy, if there is one.
     pub(crate) fn obstacle_to_mapping(&self) -> Option<String> {
         let private = self.sides.iter().find(|side| matches!(side.memory, MemoryKind::Pageable | MemoryKind::Managed));
         match private {
@@ -165,8 +173,10 @@ impl<'a> Pair<'a> {
         }
     }
 
-    /// The rank that copies straight between the buffers: the sender, unless only one rank has a GPU
-    /// or both have the same. Two processes would take turns on that, at about 140 µs a turn.
+    /// Returns the rank that issues direct copies in `direction`.
+    ///
+    /// Normally that is the sender. If only one rank has a GPU, it issues all copies. If both use the same GPU, the
+    /// lower rank does, because two processes would be time-sliced at about 140 µs per switch.
     pub(crate) fn driver(&self, direction: Direction) -> usize {
         match (self.gpus(), direction) {
             (Gpus::One | Gpus::Shared, _) => self.sides[usize::from(self.sides[0].gpu.is_none())].rank,
@@ -175,7 +185,7 @@ impl<'a> Pair<'a> {
         }
     }
 
-    /// A route on which each rank does its own half, over some link.
+    /// Returns a route with default properties: it has no single initiator and is not local to one memory.
     pub(crate) fn route(&self, transport: &'static str, mechanism: impl Into<String>) -> Route {
         let proven = ARCHITECTURE_IS_PROVEN && self.gpus() != Gpus::Two && self.on_one_node();
         Route {
@@ -189,7 +199,8 @@ impl<'a> Pair<'a> {
         }
     }
 
-    /// Zeroed memory that both ranks see, one piece for each direction, which `gpu` can reach too.
+    /// Allocates `size` bytes of zeroed shared memory for each direction, which `gpu` can also access. Collective over
+    /// the pair.
     pub(crate) fn share(&self, size: usize, gpu: Option<&Gpu>) -> Result<Duplex<Buffer>> {
         let send = Buffer::new(MemoryKind::Pinned, size, gpu)?;
         let receive = import(self.group, &self.group.exchange(self.peer, &send.export()?)?, gpu)?;
@@ -197,25 +208,28 @@ impl<'a> Pair<'a> {
     }
 }
 
-/// Others have run only in QEMU.
+/// Whether the project has tested this CPU architecture on real hardware. The others have run only in QEMU.
 pub(crate) const ARCHITECTURE_IS_PROVEN: bool = cfg!(target_arch = "x86_64");
 
-/// The GPUs that hold a pair's buffers.
+/// How the buffers of a pair are spread over GPUs.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Gpus {
+    /// Both ranks have host buffers.
     None,
-    /// The other rank has host buffers.
+    /// One rank has its buffers on a GPU, and the other has host buffers.
     One,
-    /// Both ranks use the same.
+    /// Both ranks use the same GPU.
     Shared,
+    /// Each rank has its own GPU.
     Two,
 }
 
+/// Maps a buffer that the peer exported. If that fails because a rank has exited, the exit is reported.
 pub(crate) fn import(group: &Group, export: &Export, gpu: Option<&Gpu>) -> Result<Buffer> {
     Buffer::import(export, gpu).map_err(|error| Error::from(error).or_its_cause(group))
 }
 
-/// For the error of a call that fails on both ranks alike.
+/// Converts the error of a call that fails on both ranks alike, so that an unavailable resource allows a fallback.
 pub(crate) fn refused(error: ranks::Error) -> Error {
     match error {
         ranks::Error::Unavailable(why) => Error::Refused(why),

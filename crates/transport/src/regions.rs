@@ -1,10 +1,10 @@
-//! Registered buffers, and the spans of them that messages name.
+//! Tables of registered buffers (regions), and the byte ranges (spans) that messages refer to.
 
 use ferrybench_memory::{Buffer, Place};
 
 use crate::error::{Error, Result};
 
-/// A range of a registered buffer.
+/// A byte range in a registered buffer: the source or the destination of one message.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Span {
     pub(crate) region: usize,
@@ -12,15 +12,15 @@ pub struct Span {
     pub(crate) len: usize,
 }
 
-/// Registered buffers, by the number that their owner gave them.
+/// The registered buffers of both ranks of a link, indexed by the region number that their owner assigned.
 #[derive(Default)]
 pub(crate) struct Regions {
-    /// Filled only for a link that maps its peer.
+    /// Mappings of the peer's buffers. Empty unless [`Link::maps_peer`](crate::link::Link::maps_peer) is true.
     pub(crate) theirs: Table,
     pub(crate) ours: Table,
 }
 
-/// A buffer, or what a link keeps of one, for each region.
+/// One entry for each region number: the buffer itself, or a link's handle for it, such as a memory region (MR).
 pub(crate) struct Table<T = Buffer>(Vec<Option<T>>);
 
 impl<T> Default for Table<T> {
@@ -49,6 +49,7 @@ impl<T> Table<T> {
 }
 
 impl Table {
+    /// Returns the buffer and the offset at which `span` starts.
     #[inline]
     pub(crate) fn place(&self, span: Span) -> Result<Place<'_>> {
         Ok(self.get(span.region)?.at(span.offset))

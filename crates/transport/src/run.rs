@@ -1,9 +1,12 @@
-//! Evenly spaced messages of one length, so that posting a whole window, or telling the peer of it, takes a few words.
+//! A compact form for evenly spaced messages of one length.
+//!
+//! With it, posting a whole window or describing it to the peer takes a few words, whatever the window size.
 
 use std::collections::VecDeque;
 
 use crate::regions::Span;
 
+/// `count` messages with the region and length of `first`, whose offsets are `stride` bytes apart.
 #[derive(Clone, Copy)]
 pub(crate) struct Run {
     pub(crate) first: Span,
@@ -17,7 +20,9 @@ impl Run {
         Self { first, stride: 0, count: 1 }
     }
 
-    /// The run that several spans make, if they do. Out of line, it leaves the code for a lone message short.
+    /// Returns the batch that two or more spans form, if they are evenly spaced and have one region and length.
+    ///
+    /// It is not inlined, so that the caller's code for a single message stays short.
     #[inline(never)]
     pub(crate) fn of(spans: &[Span]) -> Option<Self> {
         let &[first, second, ..] = spans else { return None };
@@ -35,7 +40,7 @@ impl Run {
         (0..self.count).map(move |index| Span { offset: self.first.offset + index * self.stride, ..self.first })
     }
 
-    /// Adds `span` to the last of `runs`, or else as a new one.
+    /// Adds `span` to the last batch in the queue if it continues that batch, and otherwise starts a new one.
     #[inline]
     pub(crate) fn append(runs: &mut VecDeque<Self>, span: Span) {
         if !runs.back_mut().is_some_and(|run| run.extend(span)) {
@@ -43,7 +48,7 @@ impl Run {
         }
     }
 
-    /// Adds `span` if it continues the run.
+    /// Adds `span` if it is the next message of this batch, and returns whether it was.
     #[inline]
     fn extend(&mut self, span: Span) -> bool {
         if (span.region, span.len) != (self.first.region, self.first.len) || span.offset < self.first.offset {
@@ -58,7 +63,7 @@ impl Run {
         continues
     }
 
-    /// Drops the first `count` messages, and says whether that was all of them.
+    /// Removes the first `count` messages, and returns whether the batch is now empty.
     pub(crate) fn consume(&mut self, count: usize) -> bool {
         self.first.offset += count * self.stride;
         self.count -= count;
@@ -75,7 +80,7 @@ mod tests {
     }
 
     #[test]
-    fn evenly_spaced_spans_make_a_run_that_gives_them_back() {
+    fn evenly_spaced_spans_round_trip_through_a_batch() {
         for offsets in [&[5, 5, 5][..], &[3, 11], &[0, 64, 128, 192]] {
             let spans = Run::of(&at(offsets)).unwrap().spans();
             assert_eq!(spans.map(|span| span.offset).collect::<Vec<_>>(), offsets);
@@ -83,7 +88,7 @@ mod tests {
     }
 
     #[test]
-    fn other_spans_make_none() {
+    fn irregular_spans_do_not_form_a_batch() {
         let half = usize::MAX / 2 + 1;
         for offsets in [&[][..], &[0], &[8, 0], &[0, 8, 24], &[0, 8, 0, 24], &[0, half, 0]] {
             assert!(Run::of(&at(offsets)).is_none(), "{offsets:?}");

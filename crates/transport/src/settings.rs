@@ -1,4 +1,4 @@
-//! Everything that can be chosen about a transport, as plain data.
+//! The options that select and tune a transport, as plain data.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -8,72 +8,75 @@ use serde::{Deserialize, Serialize};
 
 use crate::fault::{Fault, FaultKind};
 
-/// Its name. `auto` never picks it.
+/// The name of the transport that uses the user's MPI library. `auto` never selects it.
 pub const MPI: &str = "mpi";
 
-/// The same on every rank.
+/// The transport and its tuning options. Every rank must use the same settings. All sizes are in bytes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Settings {
-    /// One of [`names`](crate::names).
+    /// The transport's name, one of [`names`](crate::names). Default: `auto`.
     pub transport: String,
-    /// The bytes in each chunk of `staged`.
+    /// The size of the chunks in which messages are staged through host memory. Default: 2 MiB.
     pub chunk: usize,
-    /// What carries those chunks between the ranks, in place of the best that they have.
+    /// The host link that carries staged chunks. Default: the best one that both ranks have.
     pub link: Option<HostLink>,
-    /// The longest message that `auto` moves across a bus with our kernel, in place of the usual.
+    /// The largest message that `auto` copies with the persistent kernel between host and GPU or between two GPUs.
+    /// Default: [`DEFAULT_KERNEL_THRESHOLD`](Self::DEFAULT_KERNEL_THRESHOLD).
     pub kernel_limit: Option<usize>,
-    /// The same where `is_two_way`.
+    /// Replaces `kernel_threshold` for bidirectional traffic. Default:
+    /// [`DEFAULT_BIDIR_KERNEL_THRESHOLD`](Self::DEFAULT_BIDIR_KERNEL_THRESHOLD).
     pub two_way_kernel_limit: Option<usize>,
-    /// Whether windows are to flow both ways at once.
+    /// Whether both ranks will send windows at the same time, as in `bibw`.
     pub is_two_way: bool,
-    /// The longest that `shm` copies twice between pageable buffers, likewise.
+    /// The largest message between pageable buffers that `shm` copies twice through its ring. Larger ones use CMA.
+    /// Default: [`DEFAULT_RING_THRESHOLD`](Self::DEFAULT_RING_THRESHOLD).
     pub ring_limit: Option<usize>,
-    /// The profile that some of these came from, in words.
+    /// A description of the tuning profile that supplied some of these values, if one did.
     pub profile: Option<String>,
-    /// Each rank's RDMA adapter, as `NAME[:PORT]`, or its network interface. The list repeats; with
-    /// none, each takes the nearest.
+    /// Each rank's HCA, as `NAME[:PORT]`, or its network interface. Rank `r` uses entry `r` modulo the length. If the
+    /// list is empty, each rank selects its own.
     pub nics: Vec<String>,
-    /// The entry of the GID table to use, in place of the best.
+    /// The index of the GID table entry to use. Default: the best entry that can reach the peer.
     pub gid_index: Option<u8>,
-    /// That of the packets, in place of 0.
+    /// The traffic class of outgoing RDMA packets. Default: 0.
     pub traffic_class: Option<u8>,
-    /// Theirs too.
+    /// The InfiniBand service level (SL) of outgoing packets. Default: 0.
     pub service_level: Option<u8>,
-    /// Whether an adapter's writes may pass one another on the bus.
+    /// Whether memory is registered with PCIe relaxed ordering. Default: true.
     pub relaxed_ordering: bool,
-    /// The longest message that `gdr` does not stage.
+    /// The largest message that `gdr` sends by GPUDirect RDMA. Larger ones are staged. Default: no threshold.
     pub gdr_limit: Option<usize>,
-    /// Those that `gdrcopy` does not.
+    /// The largest messages that `gdrcopy` copies with the CPU. Default: 2 KiB for reads and 64 KiB for writes.
     pub gdrcopy_limits: GdrcopyLimits,
-    /// Where libgdrapi is, unless the loader finds it.
+    /// The path of libgdrapi. Default: the dynamic loader searches for it.
     pub gdrcopy_library: Option<PathBuf>,
-    /// What `mpi` says that its messages consist of, in place of characters.
+    /// The datatype that the `mpi` transport passes to MPI. Default: `MPI_CHAR`.
     pub datatype: Option<Datatype>,
-    /// A fault to plant, to test the checks.
+    /// A fault to inject, to show that validation detects it.
     pub fault: Option<Fault>,
 }
 
-/// The longest messages that the CPU moves itself.
+/// The largest messages, in bytes, that the CPU copies through a GDRCopy mapping.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct GdrcopyLimits {
-    /// Out of device memory, where each load waits for the bus.
+    /// The threshold for reads from device memory, which are slow because each load waits for a PCIe round trip.
     pub read: usize,
-    /// Into it.
+    /// The threshold for writes to device memory.
     pub write: usize,
 }
 
-/// A way between the host memories of two ranks.
+/// The way in which staged chunks travel between the host memories of two ranks.
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::EnumString, strum::VariantNames,
 )]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 pub enum HostLink {
-    /// Both ranks use the same staging memory.
+    /// Both ranks map the same staging memory.
     Shm,
-    /// Sockets.
+    /// A TCP socket.
     Tcp,
-    /// RDMA writes.
+    /// RDMA writes over InfiniBand or RoCE.
     Verbs,
 }
 
@@ -87,7 +90,7 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             transport: "auto".into(),
-            // Each copy leaves the bus idle for about 5 µs, which is a fifth of the time that 1 MiB takes.
+            // Each copy leaves PCIe idle for about 5 µs, which is a fifth of the time that 1 MiB takes.
             chunk: 2 << 20,
             link: None,
             kernel_limit: None,
@@ -101,7 +104,7 @@ impl Default for Settings {
             service_level: None,
             relaxed_ordering: true,
             gdr_limit: None,
-            // Where GDRCopy's published times cross the 6 to 7 µs of a copy by the driver.
+            // At these sizes, GDRCopy's published times reach the 6 to 7 µs of a copy by the CUDA driver.
             gdrcopy_limits: GdrcopyLimits { read: 2 << 10, write: 64 << 10 },
             gdrcopy_library: None,
             datatype: None,
@@ -111,23 +114,25 @@ impl Default for Settings {
 }
 
 impl Settings {
-    /// Across a bus, the copy engines catch up with our kernel above this size.
+    /// The message size above which the GPU's copy engines are as fast over PCIe as the persistent kernel.
     pub const KERNEL_LIMIT: usize = 2 << 20;
-    /// They do so sooner with both directions busy, where the kernel's reads and writes hinder each other.
+    /// The kernel threshold for bidirectional traffic. It is lower because the kernel's reads and writes contend.
     pub const TWO_WAY_KERNEL_LIMIT: usize = 256 << 10;
-    /// Up to this one, a second copy costs less than a system call, if the messages are written and read.
+    /// The message size up to which a second copy costs less than a CMA system call, provided that the application
+    /// writes and reads its messages.
     pub const RING_LIMIT: usize = 8 << 10;
 
-    /// Whether the bytes move through the user's MPI.
+    /// Returns whether messages go through the user's MPI library.
     pub fn is_mpi(&self) -> bool {
         self.transport == MPI
     }
 
-    /// The profile, unless the bytes move through MPI, which heeds none.
+    /// Returns the description of the tuning profile, or `None` for `mpi`, which no profile affects.
     pub fn profile_in_effect(&self) -> Option<String> {
         self.profile.clone().filter(|_| !self.is_mpi())
     }
 
+    /// Returns the HCA or network interface that `--nic` assigns to `rank`.
     pub(crate) fn nic(&self, rank: usize) -> Option<&str> {
         self.nics.iter().cycle().nth(rank).map(String::as_str)
     }

@@ -1,4 +1,4 @@
-//! Between host buffers: memcpy, and a flag in a shared cache line.
+//! Raw copies between host buffers: `memcpy` on one core or on both, and a payload inside the flag's cache line.
 
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
@@ -10,27 +10,32 @@ use super::yard::Yard;
 use super::{Mechanism, Trip};
 use crate::error::Result;
 
-/// The words that a cache line has beside its flag.
+/// The number of words that remain in a cache line after its flag.
 const SPARE_WORDS: usize = 7;
-/// Below this, sharing out a message only adds a wait.
+/// The smallest message, in bytes, that is split between both cores. For smaller ones, splitting only adds a wait.
 const SHORTEST_SHARED: usize = 1024;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Way {
+    /// The message travels in the same cache line as the flag.
     InLine,
+    /// The sender copies the whole message.
     OneCore,
+    /// Each rank copies half of the message.
     BothCores,
 }
 
 struct Cores {
     way: Way,
-    /// A line that this rank writes, and one that its peer does. Each starts with a count of its signals.
+    /// The cache line that this rank writes. Its first word counts this rank's signals.
     ours: Buffer,
+    /// The cache line that the peer writes, with the same layout.
     theirs: Buffer,
     told: u64,
     heard: u64,
 }
 
+/// Returns one mechanism for each copy method. Collective over the pair.
 pub(super) fn all(pair: &Group) -> Result<Vec<Box<dyn Mechanism>>> {
     let new = |way| -> Result<Box<dyn Mechanism>> {
         let ours = Buffer::new(MemoryKind::Pinned, 8 * (1 + SPARE_WORDS), None)?;
@@ -57,7 +62,7 @@ impl Mechanism for Cores {
             }
             Benchmark::Bibw => {
                 if self.way == Way::BothCores {
-                    // A core has as much to copy, but in two halves, each of which may fit in its cache.
+                    // Each core copies the same amount as on its own, but as two halves that may each fit in its cache.
                     yard.copies(rank, trip).halves()[0].copy_on_host();
                     yard.copies(1 - rank, trip).halves()[1].copy_on_host();
                 } else {
@@ -68,7 +73,7 @@ impl Mechanism for Cores {
             }
             _ => {
                 self.leg(yard, yard.copies(0, trip), rank == 0)?;
-                // Without an answer, the sender would time its own cache alone.
+                // Without an acknowledgement, the sender would time only writes to its own cache.
                 match (self.way, rank) {
                     (Way::BothCores, _) => Ok(()),
                     (_, 0) => self.hear(yard),
@@ -83,7 +88,7 @@ impl Mechanism for Cores {
 }
 
 impl Cores {
-    /// This rank's part in moving messages one way.
+    /// Does this rank's part of moving messages in one direction.
     #[inline]
     fn leg(&mut self, yard: &Yard, copies: Copies, sends: bool) -> Result<()> {
         let (mut payload, len) = ([0_u64; SPARE_WORDS], copies.len);

@@ -1,4 +1,4 @@
-//! With a device buffer: the driver's copies and our kernel, all driven by one thread.
+//! Raw copies with a device buffer, by `cuMemcpyAsync` or by the persistent kernel. One thread issues all of them.
 
 use ferrybench_memory::{Buffer, Copies, Gpu, MemoryKind, Mover, Stream, Word};
 use ferrybench_results::Benchmark;
@@ -17,12 +17,14 @@ enum Way {
 
 struct OnGpu {
     way: Way,
-    /// Whether the leader would have to pull what the transports have another GPU push.
+    /// Whether only `bw` is measured. Between two GPUs the initiator would have to pull the reverse direction, which
+    /// the transports push from the other GPU.
     is_one_way: bool,
-    /// One for each sender, on the leader alone.
+    /// The state of each direction, indexed by sending rank. Empty except on the initiator.
     lanes: Vec<Lane>,
 }
 
+/// The copier of one direction, with its counts of started and completed messages.
 struct Lane {
     carrier: Carrier,
     landed: Word,
@@ -34,6 +36,7 @@ enum Carrier {
     Mover(Mover),
 }
 
+/// Returns one mechanism for each copy method.
 pub(super) fn all(yard: &Yard, ranks: &[Rank]) -> Result<Vec<Box<dyn Mechanism>>> {
     let (on_host, is_shared) = (ranks.iter().any(|rank| rank.gpu.is_none()), shared_gpu(ranks).is_some());
     let new = |way| -> Result<Box<dyn Mechanism>> {
@@ -55,7 +58,7 @@ impl Mechanism for OnGpu {
     fn iterate(&mut self, yard: &Yard, trip: Trip) -> Result<()> {
         let senders = if trip.benchmark == Benchmark::Bw { 1 } else { 2 };
         for sender in 0..self.lanes.len().min(senders) {
-            // Twins take turns.
+            // On a shared GPU both directions use one kernel, which must finish the other direction's copies first.
             while !self.lanes[sender].start(&yard.copies(sender, trip))? {
                 self.lanes[1 - sender].finish(yard)?;
             }
@@ -85,7 +88,7 @@ impl Lane {
         Ok(Self { carrier, landed, started: 0 })
     }
 
-    /// Says whether it could.
+    /// Starts the copies, and returns false if the kernel is busy and cannot accept them yet.
     fn start(&mut self, copies: &Copies) -> Result<bool> {
         let started = self.started + copies.count as u64;
         let could = match &mut self.carrier {
@@ -98,6 +101,7 @@ impl Lane {
         Ok(could)
     }
 
+    /// Waits until all started copies are complete.
     fn finish(&mut self, yard: &Yard) -> Result<()> {
         yard.wait(&self.landed, self.started, || match &mut self.carrier {
             Carrier::Stream(_) => Ok(()),

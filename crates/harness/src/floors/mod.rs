@@ -1,6 +1,7 @@
-//! The floors of a pair of buffers: each mechanism in the pattern of each benchmark, with no transport around it.
+//! Measures raw copy latency and bandwidth between two ranks' buffers, for `ferry limits`.
 //!
-//! Nothing is posted, matched or timed one by one. What is left is the copies, and learning that they have landed.
+//! Each copy mechanism runs in the traffic pattern of each benchmark, without a transport. Messages are not posted,
+//! matched or timed individually, so only the copies and the detection of their completion remain.
 
 mod cores;
 mod gpu;
@@ -22,31 +23,33 @@ use crate::placement::require_host_memory;
 use crate::plan::{BufferNum, Plan, Site};
 use crate::{notes, station};
 
-/// OSU's.
+/// The window size, which is OSU's default.
 const WINDOW: usize = 64;
-/// The longest message of which a window gets a slot for each.
+/// The largest message size that is also measured with a separate slot for each message of a window.
 const LONGEST_IN_SLOTS: usize = 4 << 20;
-/// A figure is the median of so many batches of iterations, each about this long.
+/// The number of timed batches of iterations. The result is their median.
 const BATCHES: usize = 5;
+/// The approximate duration of one timed batch.
 const BATCH: Duration = Duration::from_millis(1);
-/// A CPU's last-level cache takes many windows to fill with their slots. This is about as many as a benchmark runs.
+/// The warm-up iterations for host windows with separate slots, about as many as a benchmark runs. It takes many
+/// windows to fill the CPU's last-level cache with the slots.
 const CACHE_WARM_UP: u32 = 20;
 
-/// A way of moving bytes. Both ranks make the same calls.
+/// A way to copy messages between the two ranks' buffers. Both ranks make the same calls.
 trait Mechanism {
-    /// None where it has nothing to add to the others.
+    /// Returns the mechanism's name, or `None` if it should not be measured for this benchmark and size.
     fn name(&self, benchmark: Benchmark, len: usize) -> Option<&'static str>;
 
-    /// One iteration of a benchmark, which is over for the yard's leader when its bytes have landed.
+    /// Runs one iteration of a benchmark. On the initiator, it returns only when the copies are complete.
     fn iterate(&mut self, yard: &Yard, trip: Trip) -> Result<()>;
 
-    /// Leaves the GPU to others.
+    /// Stops any persistent kernel, so that other work can use the GPU.
     fn rest(&mut self) -> Result<()> {
         Ok(())
     }
 }
 
-/// The messages of one iteration, in either direction.
+/// The benchmark, slots and number of messages of one iteration. They apply to each direction.
 #[derive(Clone, Copy)]
 struct Trip {
     benchmark: Benchmark,
@@ -54,8 +57,10 @@ struct Trip {
     messages: usize,
 }
 
-/// Measures the floors of a site, at the sizes that double from the first to the second. Wrong data ends that.
-/// With `buffer_num`, only windows of that kind are measured.
+/// Measures the raw copy results at sizes that double from `sizes.0` to `sizes.1`. Collective.
+///
+/// It stops at the first wrong data and returns that mismatch. If `buffer_num` is given, only windows of that kind are
+/// measured.
 pub fn measure(
     venue: &Venue,
     site: &Site,
@@ -107,6 +112,8 @@ pub fn measure(
     Ok(Ok(Floor { version, buffers: site.pair(), started, not_a_result, ranks, window: WINDOW, notes, curves }))
 }
 
+/// Returns the iterations to measure for messages of `len` bytes: latency, then `bw` and `bibw` with each kind of
+/// window.
 fn trips(len: usize, only: Option<BufferNum>) -> impl Iterator<Item = Trip> {
     let counts = [(BufferNum::Single, 1), (BufferNum::Multiple, WINDOW)].into_iter();
     let counts = counts.filter(move |&(kind, _)| only.is_none_or(|only| only == kind)).map(|(_, count)| count);
@@ -117,7 +124,7 @@ fn trips(len: usize, only: Option<BufferNum>) -> impl Iterator<Item = Trip> {
     [Trip { benchmark: Benchmark::Latency, slots: Slots::new(len, 1), messages: 1 }].into_iter().chain(windows)
 }
 
-/// The nanoseconds of an iteration, by the clock of the `leader`.
+/// Returns the median time of one iteration in nanoseconds, as the initiator measured it. Collective over the pair.
 fn time(pair: &Group, leader: usize, warm_up: u32, mut iterate: impl FnMut() -> Result<()>) -> Result<f64> {
     let mut batch = |iterations: u32| -> Result<Duration> {
         let start = Instant::now();

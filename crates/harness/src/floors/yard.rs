@@ -1,4 +1,4 @@
-//! Both ranks' buffers, mapped wherever a mechanism runs, and the check of what it moved.
+//! The buffers for raw copy measurements, mapped into each rank that copies, and the validation of the copied data.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Acquire;
@@ -13,18 +13,20 @@ use crate::checker;
 use crate::error::Result;
 use crate::plan::{Location, Plan, Site};
 
+/// The source and destination buffers of both ranks, as far as this rank needs them.
 pub(super) struct Yard<'a> {
     pub(super) pair: &'a Group,
-    /// The first rank that has a GPU, or else rank 0. It holds the clock, and fills and checks all buffers.
+    /// The first rank that has a GPU, or else rank 0. It measures the time, and fills and checks all buffers.
     pub(super) leader: usize,
     pub(super) gpu: Option<Gpu>,
-    /// Each rank's source and destination. A rank that copies nothing has none of its peer's.
+    /// Each rank's source and destination, indexed by rank. The peer's entry is empty on a rank that copies nothing.
     buffers: [Vec<Buffer>; 2],
     inspector: Inspector,
     ledger: Ledger,
 }
 
 impl<'a> Yard<'a> {
+    /// Allocates a source and a destination of `bytes` each, and maps the peer's if needed. Collective over the pair.
     pub(super) fn open(pair: &'a Group, site: &Site, gpu: Option<&Gpu>, bytes: usize) -> Result<Self> {
         let (rank, first_gpu) = (pair.rank(), site.buffers.iter().position(|&place| place == Location::Device));
         let mut buffers = [Vec::new(), Vec::new()];
@@ -44,7 +46,7 @@ impl<'a> Yard<'a> {
         self.leader == self.pair.rank()
     }
 
-    /// The messages that `sender` has on a trip.
+    /// Returns the copies that move the messages of `sender` in one iteration.
     #[inline]
     pub(super) fn copies(&self, sender: usize, Trip { slots, messages, .. }: Trip) -> Copies<'_> {
         let stride = if slots.count == 1 { 0 } else { slots.stride() };
@@ -53,7 +55,7 @@ impl<'a> Yard<'a> {
         Copies { to, from, len: slots.len, count: messages }
     }
 
-    /// Spins until a word has reached `value`.
+    /// Spins until `word` is at least `value`, and calls `meanwhile` on every poll.
     #[inline]
     pub(super) fn wait(&self, word: &AtomicU64, value: u64, mut meanwhile: impl FnMut() -> Result<()>) -> Result<()> {
         let mut wait = Wait::default();
@@ -66,7 +68,8 @@ impl<'a> Yard<'a> {
         Ok(())
     }
 
-    /// Fills the sources and poisons the destinations. Returns each sender's series.
+    /// Fills the sources and poisons the destinations. Returns each sender's message sequence on the initiator, and an
+    /// empty list on the other rank. Collective over the pair.
     pub(super) fn load(&mut self, trip: Trip) -> Result<Vec<Series>> {
         let senders = if trip.benchmark == Benchmark::Bw { 1 } else { Plan::RANKS };
         let senders = if self.leads() { senders } else { 0 };
@@ -82,7 +85,7 @@ impl<'a> Yard<'a> {
         Ok(all)
     }
 
-    /// The first wrong byte that a mechanism left, on both ranks.
+    /// Checks the destinations, and returns the first mismatch on both ranks. Collective over the pair.
     pub(super) fn check(&self, trip: Trip, all: Vec<Series>, mechanism: &str) -> Result<Option<Mismatch>> {
         let mut first = None;
         for (sender, series) in all.into_iter().enumerate() {
@@ -93,7 +96,8 @@ impl<'a> Yard<'a> {
         Ok(self.pair.line_up(first)?)
     }
 
-    /// CUDA forbids freeing memory that another process still maps.
+    /// Unmaps the peer's buffers, because CUDA forbids freeing memory that another process maps. Collective over the
+    /// pair.
     pub(super) fn close(&mut self) -> Result<()> {
         self.buffers[1 - self.pair.rank()].clear();
         Ok(self.pair.barrier()?)

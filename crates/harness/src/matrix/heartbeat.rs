@@ -1,8 +1,9 @@
-//! Tells a stopped rank from one that is busy on a slow or broken link.
+//! Heartbeats that distinguish a stopped rank from one that is busy on a slow or failed link.
 //!
-//! A pair may take far longer than the timeout, so the other ranks cannot put a deadline on it. Instead each rank has a
-//! further connection to rank 0, and a thread that sends a byte each way at every tick. The threads send nothing while
-//! the ranks pass a barrier in each tick, as they do on a healthy machine.
+//! A pair may take far longer than the timeout, so the other ranks cannot simply time out on it. Each rank therefore
+//! has
+//! an extra connection to rank 0, and a thread at each end sends one byte per tick. A thread sends nothing if its rank
+//! has passed a barrier since the last tick, which is the normal case on a healthy machine.
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;
@@ -13,44 +14,45 @@ use std::{mem, thread};
 use ferrybench_ranks::{Error, Group, Result};
 
 const TICK: Duration = Duration::from_millis(100);
-/// A rank that has been silent for this long may have stopped.
+/// The silence after which a rank is suspected of having stopped.
 const SUSPICIOUS: Duration = Duration::from_millis(400);
-/// The shortest timeout that the ticks can resolve.
+/// The shortest timeout that can be detected reliably at the tick interval.
 const SHORTEST: Duration = Duration::from_secs(1);
-/// How long a rank may try the addresses of another node before it gives up.
+/// How long a rank may spend trying the addresses of another node.
 const CONNECTING: Duration = Duration::from_secs(15);
-/// How long rank 0 may take to connect to one rank.
+/// The time that rank 0 is allowed for connecting to each rank.
 const HANDSHAKE: Duration = Duration::from_millis(50);
-/// After so many ranks that cannot connect, rank 0 tries no others. Each takes seconds, while the rest wait.
+/// The number of failed connections after which rank 0 stops trying. Each takes seconds, while all other ranks wait.
 const MOST_FAILURES: usize = 3;
 
-/// What the ranks do before a barrier.
+/// A description of the work that the ranks do between two barriers.
 #[derive(Default)]
 pub(super) struct Step<'a> {
-    /// Each rank's partner. Only rank 0 knows them.
+    /// Each rank's partner in this step, indexed by rank. Empty except on rank 0.
     pub(super) partners: &'a [Option<usize>],
-    /// Whether the pairs make connections.
+    /// Whether the pairs open connections in this step, which allows them extra time.
     pub(super) connects: bool,
-    /// How much longer than the timeout two partners may take.
+    /// The time that a pair may take in addition to the timeout.
     pub(super) work: Duration,
 }
 
-/// One rank's end. Its thread ends soon after it is dropped.
+/// One rank's heartbeat. Its thread exits within one tick after this is dropped.
 pub(super) struct Heartbeat<'a> {
     group: &'a Group,
     timeout: Duration,
     state: Arc<Mutex<State>>,
 }
 
+/// The state that the main thread shares with the heartbeat thread.
 #[derive(Default)]
 struct State {
-    /// Rank 0 has one for every other rank, and they have one for rank 0.
+    /// The heartbeat connections. Rank 0 has one to every other rank, and the others have one to rank 0.
     peers: Vec<Peer>,
-    /// By rank: how long it has waited at the barrier, or None if it is at work.
+    /// How long each rank has waited at the barrier, indexed by rank. `None` if it is still working.
     waited: Vec<Option<Duration>>,
     /// Whether this rank has passed a barrier since the last tick.
     has_advanced: bool,
-    /// Rank 0's partner, and how long it may wait for rank 0.
+    /// On rank 0: its partner, and how long that partner may wait at the barrier before rank 0 counts as stuck.
     own_partner: Option<(usize, Duration)>,
 }
 
@@ -61,7 +63,8 @@ struct Peer {
 }
 
 impl<'a> Heartbeat<'a> {
-    /// Every rank makes this call, before it is bound to a core that the thread would inherit.
+    /// Connects the ranks and starts the thread. Call it before binding the rank to a CPU, because the thread would
+    /// inherit the binding. Collective.
     pub(super) fn start(group: &'a Group, timeout: Duration) -> Result<Self> {
         let (own, size, mut peers) = (group.rank(), group.size(), Vec::new());
         let connecting = (0..size).map(|rank| time_to_connect(group, [0, rank])).max().unwrap_or_default();
@@ -74,7 +77,8 @@ impl<'a> Heartbeat<'a> {
                     socket.set_nonblocking(true).map_err(|error| Error::Channel(error.to_string()))?;
                     peers.push(Peer { rank, socket, silence: Duration::ZERO });
                 }
-                // The matrix will report this link. Until then, the rank has only the deadline of a step's work.
+                // The matrix will report this link. Without a heartbeat, only the step's overall timeout covers the
+                // rank.
                 Err(Error::Unavailable(_)) => failures += 1,
                 Err(error) => return Err(error),
             }
@@ -95,8 +99,9 @@ impl<'a> Heartbeat<'a> {
         Ok(Self { group, timeout, state })
     }
 
-    /// Does this rank's part of a step, and waits until every rank has done its own. Fails if a rank has stopped for the
-    /// timeout, or is stuck in a call for that long after its partner has finished.
+    /// Runs this rank's `work`, and waits until all ranks have finished theirs. Collective.
+    ///
+    /// Fails if a rank has been silent for the timeout, or is still working that long after its partner has finished.
     pub(super) fn in_step<T>(&self, step: &Step, work: impl FnOnce() -> crate::Result<T>) -> crate::Result<T> {
         let partner = step.partners.first().copied().flatten();
         lock(&self.state).own_partner = partner.map(|partner| (partner, self.patience(step, [0, partner])));
@@ -115,9 +120,9 @@ impl<'a> Heartbeat<'a> {
         Ok(outcome)
     }
 
-    /// Repeats a `receive` each time that it passes the timeout, as long as the ranks are still at their work.
+    /// Calls `receive`, and retries it after each timeout as long as the other ranks are alive and making progress.
     pub(super) fn wait<T>(&self, step: &Step, mut receive: impl FnMut() -> Result<T>) -> Result<T> {
-        // Rank 0 gives up first, because it knows which rank is late.
+        // Rank 0 times out first, because it knows which rank is late.
         let longest = step.work.saturating_add(self.timeout.saturating_mul(if self.group.rank() == 0 { 2 } else { 4 }));
         let mut waited = Duration::ZERO;
         self.await_heartbeats()?;
@@ -136,7 +141,7 @@ impl<'a> Heartbeat<'a> {
         }
     }
 
-    /// Returns once no rank is suspiciously silent.
+    /// Waits until every peer has sent a recent heartbeat. Fails if one stays silent for the timeout.
     fn await_heartbeats(&self) -> Result<()> {
         loop {
             let longest = lock(&self.state).peers.iter().map(|peer| (peer.silence, peer.rank)).max();
@@ -148,7 +153,7 @@ impl<'a> Heartbeat<'a> {
         }
     }
 
-    /// A rank that is still at work although it has nobody to work with. Only rank 0 can tell.
+    /// Returns a rank that is still working long after its partner has finished. Only rank 0 can detect this.
     fn stuck_rank(&self, step: &Step) -> Option<usize> {
         let state = lock(&self.state);
         let is_stuck = |&rank: &usize| {
@@ -159,7 +164,7 @@ impl<'a> Heartbeat<'a> {
         state.peers.iter().map(|peer| peer.rank).find(is_stuck)
     }
 
-    /// How long a rank may still work after its partner has finished. It may have a deadline of its own to reach.
+    /// Returns how long a rank may keep working after its partner has finished. This lets its own timeout expire first.
     fn patience(&self, step: &Step, pair: [usize; 2]) -> Duration {
         let connecting = if step.connects { time_to_connect(self.group, pair) } else { Duration::ZERO };
         self.timeout.saturating_add(SHORTEST + connecting)
@@ -171,19 +176,20 @@ impl<'a> Heartbeat<'a> {
 }
 
 impl State {
-    /// Time is counted in ticks, so that suspending the whole job adds none.
+    /// Sends and receives one round of heartbeats. Time is counted in ticks, so suspending the whole job adds none.
     fn tick(&mut self, own: usize) {
         if mem::take(&mut self.has_advanced) {
             return;
         }
-        // A rank 0 that is stuck cannot end the run. It falls silent, so that the others do.
+        // If rank 0 is stuck, it cannot abort the run. It stops its heartbeats so that the other ranks abort.
         let is_stuck = self.waited[own].is_none()
             && self.own_partner.is_some_and(|(partner, patience)| self.waited[partner] > Some(patience));
         let beat = [u8::from(self.waited[own].is_some())];
         let Self { peers, waited, .. } = self;
-        // A connection that has closed belongs to a rank that has ended, which its control channel reports.
+        // A closed connection means that the rank has exited. The control channel reports that, so just drop the peer.
         peers.retain_mut(|peer| {
-            // A full buffer means that the peer has stopped reading, and then it does not send either.
+            // A failed write can be ignored: a full buffer means that the peer has stopped, which its silence will
+            // show.
             let _ = (!is_stuck).then(|| peer.socket.write(&beat));
             let mut beats = [0; 4096];
             match peer.socket.read(&mut beats) {
@@ -203,7 +209,7 @@ impl State {
     }
 }
 
-/// How much longer than the timeout two ranks may take to find that they cannot connect. Over loopback that shows at once.
+/// Returns the extra time that two ranks may need to find that they cannot connect. It is zero over loopback.
 pub(super) fn time_to_connect(group: &Group, [first, second]: [usize; 2]) -> Duration {
     if group.node(first).shares_network(group.node(second)) { Duration::ZERO } else { CONNECTING }
 }

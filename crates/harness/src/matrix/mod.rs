@@ -1,4 +1,4 @@
-//! Every pair of ranks: in which order they are measured, and which are measured again.
+//! Measures every pair of ranks for `ferry matrix`: schedules the rounds, and remeasures the pairs that look slow.
 
 mod heartbeat;
 mod schedule;
@@ -13,18 +13,20 @@ use itertools::Itertools;
 
 pub use self::survey::Survey;
 
-/// How often a pair has to be slow to count as slow.
+/// The number of measurements in which a pair must be slow before it is reported as slow.
 const MEASUREMENTS: u8 = 4;
 
-/// A matrix that is being filled, which another thread may have to save.
+/// A matrix that is being filled. It is shared so that another thread can save it if the run is interrupted.
 pub type Shared = Arc<Mutex<Matrix>>;
 
-/// Gets at it, whatever has happened to the thread that fills it.
+/// Locks the matrix, even if the thread that fills it has panicked.
 pub fn lock(matrix: &Shared) -> MutexGuard<'_, Matrix> {
     matrix.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Fills a matrix that has its ranks, and judges it. `measure` runs one round. If it fails, the cells so far stay.
+/// Measures and judges all pairs of a matrix whose ranks are already set. With `serial`, one pair runs at a time.
+///
+/// `measure` runs one round. If it fails, the cells measured so far stay in the matrix.
 pub fn fill<E>(
     matrix: &Shared,
     serial: bool,
@@ -49,7 +51,8 @@ pub fn fill<E>(
         lock(matrix).judge();
         let slow =
             lock(matrix).cells.iter().filter(|cell| cell.verdict == Verdict::Slow).map(|cell| cell.ranks).collect_vec();
-        // Other pairs may be what slows them. One at a time, they must not take far longer than the matrix has.
+        // Concurrent pairs may be the cause, so later retries run one pair at a time, unless there are so many slow
+        // pairs that this would take far longer than the matrix itself.
         let is_alone = serial || (again > 1 && slow.len() <= 4 * ranks);
         for pairs in schedule::pack(slow, if is_alone { &alone } else { &together }) {
             for cell in measure(&pairs)? {
@@ -65,13 +68,15 @@ pub fn fill<E>(
     Ok(())
 }
 
-/// For each rank, the first that has the same GPU, or else itself. Pairs on one GPU would measure one another.
+/// Returns the resource that each rank needs exclusively: the first rank with the same GPU, or else the rank itself.
+/// Pairs on one GPU would disturb each other, so they must not run in the same round.
 fn needs(ranks: &[Rank]) -> Vec<usize> {
     let first_on =
         |gpu: &Gpu| ranks.iter().position(|rank| rank.gpu.as_ref().is_some_and(|other| other.uuid == gpu.uuid));
     ranks.iter().enumerate().map(|(own, rank)| rank.gpu.as_ref().and_then(first_on).unwrap_or(own)).collect()
 }
 
+/// Replaces the cell's strings with shared copies from `known`, which saves memory in a large matrix.
 fn share_text(mut cell: Cell, known: &mut HashSet<Arc<str>>) -> Cell {
     let figures = cell.figures.iter_mut().flat_map(|figures| figures.paths.iter_mut().chain([&mut figures.kind]));
     for text in figures.chain(&mut cell.reason) {

@@ -1,9 +1,10 @@
-//! Which pairs run together.
+//! Splits the pairs of a matrix into rounds whose pairs can run at the same time.
 
-/// A pair of ranks, the lower first.
+/// Two ranks, with the lower one first.
 pub(super) type Pair = [usize; 2];
 
-/// Every pair once, in the fewest rounds that have no rank twice: one rank stays, and the others turn in a circle.
+/// Returns every pair once, in the fewest rounds in which no rank appears twice. This is a round-robin tournament by
+/// the circle method: one rank stays fixed while the others rotate.
 pub(super) fn tournament(ranks: usize) -> impl Iterator<Item = Vec<Pair>> {
     let circle = ranks.next_multiple_of(2) - 1;
     (0..circle).map(move |round| {
@@ -13,7 +14,8 @@ pub(super) fn tournament(ranks: usize) -> impl Iterator<Item = Vec<Pair>> {
     })
 }
 
-/// Some pairs in rounds in which no two need the same thing. Each rank `needs` one, which has a rank's number.
+/// Splits pairs greedily into rounds in which no two pairs use the same resource. `resources` holds each rank's
+/// resource, as a number below the number of ranks.
 pub(super) fn pack(mut waiting: Vec<Pair>, needs: &[usize]) -> impl Iterator<Item = Vec<Pair>> {
     std::iter::from_fn(move || {
         let mut is_taken = vec![false; needs.len()];

@@ -1,6 +1,6 @@
-//! One rank's side of a matrix. Rank 0 names the pairs of each round, and each pair measures on its own.
+//! Runs the rounds of `ferry matrix`. Rank 0 assigns the pairs of each round, and each pair measures independently.
 //!
-//! A pair has a control connection of its own, so that whatever breaks it costs nothing else.
+//! Each pair has its own control connection, so the failure of one pair does not affect the others.
 
 use std::time::Duration;
 
@@ -23,28 +23,28 @@ use crate::placement::{Placement, require_host_memory, shared_gpu};
 use crate::plan::Plan;
 use crate::{notes, station};
 
-/// About how long each figure is timed for.
+/// The approximate time for which each result is measured.
 const BUDGET: Duration = Duration::from_millis(20);
-/// The most iterations in that time.
+/// The most timed iterations for one result.
 const MOST_ITERATIONS: u64 = 1000;
-/// How much longer than their own deadlines ranks may take to connect, or rank 0 to judge and save the cells.
+/// The time beyond the timeout that ranks are allowed for connecting, and rank 0 for judging and saving the cells.
 const LEAST_WORK: Duration = Duration::from_secs(15);
-/// The others wait for a pair whose link moves a byte in this time, which is 1 Mbit/s.
+/// The time per byte on the slowest link that the other ranks still wait for. This corresponds to 1 Mbit/s.
 const SLOWEST_BYTE: Duration = Duration::from_micros(8);
 
-/// Placed ranks.
+/// One rank's state while it measures a matrix of all pairs.
 pub struct Survey<'a> {
     group: &'a Group,
     heartbeat: Heartbeat<'a>,
     placement: Placement,
-    /// Latency, bandwidth, and bandwidth back.
+    /// The plans for latency, for bandwidth from the pair's rank 0, and for bandwidth in the reverse direction.
     plans: [Plan; 3],
     has_broken: std::cell::Cell<bool>,
-    /// Whether ranks share cores, which only rank 0 knows.
+    /// Whether any ranks share a core. It is set only on rank 0.
     pub is_crowded: bool,
 }
 
-/// What rank 0 tells a rank.
+/// The instruction that rank 0 sends to each rank at the start of a round.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 enum Order {
     Measure { peer: usize, seed: u32 },
@@ -52,12 +52,13 @@ enum Order {
     Stop,
 }
 
-/// What a rank tells rank 0 after a round.
+/// The outcome that each rank sends to rank 0 at the end of a round.
 #[derive(Default, Serialize, Deserialize)]
 struct Reading {
     figures: Option<Figures>,
     mismatch: Option<Mismatch>,
     failure: Option<String>,
+    /// Whether the failure was a run-time error, as opposed to a transport that does not support the pair.
     has_broken: bool,
     adapter: Option<Adapter>,
     notes: Vec<String>,
@@ -65,8 +66,9 @@ struct Reading {
 }
 
 impl<'a> Survey<'a> {
-    /// Takes the plan of a bandwidth at its highest size, whose lowest is that of the latency. On rank 0 it returns the
-    /// record too, as yet without cells.
+    /// Places the ranks. On rank 0, it also returns the matrix record, still without cells. Collective.
+    ///
+    /// `plan` is a bandwidth plan. Bandwidth is measured at its largest size, and latency at its smallest.
     pub fn place(group: &'a Group, plan: &Plan) -> Result<(Self, Option<Matrix>)> {
         let latency = Plan { benchmark: Benchmark::Latency, window: 1, max_size: plan.min_size, ..plan.clone() };
         let bw = Plan { min_size: plan.max_size, ..plan.clone() };
@@ -101,7 +103,7 @@ impl<'a> Survey<'a> {
         Ok((Self { group, heartbeat, placement, plans, has_broken: false.into(), is_crowded }, matrix))
     }
 
-    /// Runs a round, on rank 0. What holds for more than a cell goes straight into the matrix.
+    /// Runs one round on rank 0, and returns a cell for each pair. Notes and NIC details go directly into `matrix`.
     pub fn lead(&self, pairs: &[[usize; 2]], matrix: &Shared) -> Result<Vec<Cell>> {
         let mut orders = vec![Order::Wait; self.group.size()];
         for &[first, second] in pairs {
@@ -125,18 +127,19 @@ impl<'a> Survey<'a> {
         Ok(pairs.iter().map(|&ranks| cell(ranks, ranks.map(|rank| &readings[rank]))).collect())
     }
 
-    /// Whether a pair has failed for another reason than that its transport cannot serve it.
+    /// Returns whether any pair has failed with a run-time error, as opposed to being unsupported by the transport.
     pub fn has_broken(&self) -> bool {
         self.has_broken.get()
     }
 
-    /// Tells the others that there is no further round. Returns the warnings about other runs on their nodes.
+    /// Ends the other ranks' [`run_worker`](Self::run_worker), and returns the warnings about other runs on their
+    /// nodes.
     pub fn dismiss(&self) -> Result<Vec<String>> {
         self.group.scatter(vec![Order::Stop; self.group.size()])?;
         self.placement.reservation.warnings(self.group)
     }
 
-    /// Runs the rounds that rank 0 does.
+    /// Runs the rounds that rank 0 requests, until it stops the workers. Every rank except rank 0 calls this.
     pub fn follow(&self) -> Result<()> {
         let between_rounds = Step { work: LEAST_WORK, ..Step::default() };
         loop {
@@ -147,7 +150,9 @@ impl<'a> Survey<'a> {
         }
     }
 
-    /// Fails only if the ranks as a whole cannot go on. Rank 0 knows the `partners`.
+    /// Runs one round, and returns all ranks' results on rank 0, which alone passes `partners`. Collective.
+    ///
+    /// A pair's failure is part of its result. This fails only if the job as a whole cannot continue.
     fn round(&self, order: Order, partners: &[Option<usize>]) -> Result<Vec<Reading>> {
         let (room, is_mpi) = (Room::of(&self.plans).per_rank(), self.plans[0].settings.is_mpi());
         let work =
@@ -155,7 +160,8 @@ impl<'a> Survey<'a> {
         let [measuring, connecting] = [false, true].map(|connects| Step { partners, connects, work });
         let mut reading = Reading::default();
 
-        // Rank 0 passes on what the others have to arrange, which it cannot while it measures.
+        // Pairing is a separate step, because rank 0 relays the other ranks' setup messages and cannot while it
+        // measures.
         let paired = self.heartbeat.in_step(&connecting, || {
             let Order::Measure { peer, seed } = order else { return Ok(None) };
             self.group.set_slack(time_to_connect(self.group, [self.group.rank(), peer]));
@@ -168,12 +174,12 @@ impl<'a> Survey<'a> {
             let connected = paired.as_ref().map(|(pair, seed)| self.connect(pair, *seed, &mut reading));
             Ok(connected.and_then(|connected| reading.unless_failed(connected, pair)))
         })?;
-        // No pair's latency is taken during another's bandwidth.
+        // Each plan is a separate step, so that no pair measures latency while another measures bandwidth.
         for plan in &self.plans {
             duet = self.heartbeat.in_step(&measuring, || {
                 let Some(mut playing) = duet.take().filter(|_| reading.mismatch.is_none()) else { return Ok(None) };
                 match measure(&mut playing, plan, &mut reading) {
-                    // The other rank may be inside a call that will never return.
+                    // An MPI error ends the job, because the peer may be inside an MPI call that will never return.
                     Err(error) if is_mpi => Err(error),
                     measured => Ok(reading.unless_failed(measured.map(|()| playing), pair)),
                 }
@@ -183,6 +189,7 @@ impl<'a> Survey<'a> {
         Ok(self.group.collect(reading)?)
     }
 
+    /// Connects a pair, and stores its paths, class, NIC and notes in the round's result.
     fn connect<'p>(&self, pair: &'p Group, seed: u32, reading: &mut Reading) -> Result<Duet<'p>> {
         let (duet, description) = Duet::connect(pair, &self.placement, &self.plans, seed)?;
         let path = |plan: &Plan| Ok::<_, Error>(duet.paths(plan, plan.max_size)?[0].clone());
@@ -200,8 +207,9 @@ impl<'a> Survey<'a> {
         Ok(duet)
     }
 
-    /// What makes a pair faster or slower than another by design. Between nodes the path is no part of it: a pair that
-    /// has fallen back to TCP is what a matrix is there to find.
+    /// Describes what makes this pair faster or slower than others by design. Only pairs of one class are compared.
+    ///
+    /// Between nodes the transport is not part of the class, because the matrix must flag a pair that fell back to TCP.
     fn kind(&self, pair: &Group, ranks: &[Rank], path: &str) -> String {
         let (nodes, [first, second]) = ([pair.node(0), pair.node(1)], [&ranks[0], &ranks[1]]);
         let is_one_node = nodes[0].is_same(nodes[1]);
@@ -226,7 +234,7 @@ impl<'a> Survey<'a> {
 }
 
 impl Reading {
-    /// Keeps a failure, and tells the other rank of the pair.
+    /// Returns the value of `outcome`. On an error, it records the failure, notifies the peer and returns `None`.
     fn unless_failed<T>(&mut self, outcome: Result<T>, pair: Option<&Group>) -> Option<T> {
         let keep = |error: &Error| {
             pair.iter().for_each(|pair| error.announce(pair));
@@ -236,7 +244,8 @@ impl Reading {
     }
 }
 
-/// One iteration shows how many there is time for. Both ranks end up with the same reading.
+/// Measures one plan, and stores the same result on both ranks. A first timed iteration determines how many more fit in
+/// the time budget. Collective over the pair.
 fn measure(duet: &mut Duet, plan: &Plan, reading: &mut Reading) -> Result<()> {
     let (pair, size) = (duet.pair, plan.max_size);
     let mut play = |counts, has_pass| {
@@ -258,6 +267,7 @@ fn measure(duet: &mut Duet, plan: &Plan, reading: &mut Reading) -> Result<()> {
     Ok(())
 }
 
+/// Builds a pair's cell from the results of both ranks. Wrong data takes precedence over a failure.
 fn cell(ranks: [usize; 2], readings: [&Reading; 2]) -> Cell {
     let wrong = readings.iter().find_map(|reading| Some((Verdict::WrongData, reading.mismatch.as_ref()?.to_string())));
     let trouble =

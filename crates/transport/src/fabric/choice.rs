@@ -1,4 +1,6 @@
-//! Which port and which GID each of two ranks uses. Both reach the same answer from the same lists.
+//! Selects the HCA port and the GID that each of two ranks uses.
+//!
+//! The selection is deterministic, so both ranks get the same answer from the same lists of ports.
 
 use std::cmp::Reverse;
 use std::net::Ipv6Addr;
@@ -7,24 +9,26 @@ use ferrybench_memory::verbs::{Gid, Port};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-/// An active port.
+/// An HCA port that a rank could use.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Candidate {
-    /// As `--nic` takes it.
+    /// The port's name, in the form that `--nic` accepts.
     pub(super) name: String,
     pub(super) port: Port,
-    /// Each with whether it is of RoCE v2.
+    /// The port's GIDs, each with a flag that is true for RoCE v2.
     pub(super) gids: Vec<(Gid, bool)>,
     pub(super) gigabits: Option<f64>,
+    /// Whether the device implements RDMA in software, as Soft-RoCE does.
     pub(super) software: bool,
-    /// Whether its rank has a GPU, which shares no PCIe switch with it.
+    /// Whether the rank has a PCIe-attached GPU that shares no PCIe switch with this HCA.
     pub(super) far_from_gpu: bool,
 }
 
-/// A rank's candidate, by its place in the list, and its GID unless a LID will do.
+/// The index of a port in its rank's list, and the GID to use. There is no GID if the port is addressed by LID.
 pub(super) type Choice = (usize, Option<Gid>);
 
-/// What a RoCE GID can reach, from the farthest. Only two of a kind can talk.
+/// The kind of address in a RoCE GID, with the most widely routable first. Two GIDs must have the same scope to
+/// connect.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Reach {
     Ipv4,
@@ -34,14 +38,15 @@ enum Reach {
     RoceV1,
 }
 
-/// The pairs that might talk, from the best, given each rank's candidates from its best.
+/// Returns the pairs of ports that might reach each other, best first. Each rank's candidates must be sorted best
+/// first. `by_gid` forces addressing by GID on InfiniBand too.
 pub(super) fn choose(candidates: &[Vec<Candidate>; 2], by_gid: bool) -> Result<Vec<[Choice; 2]>, String> {
     let pairs = candidates[0].iter().enumerate().cartesian_product(candidates[1].iter().enumerate());
     let possible = pairs.filter_map(|((i, first), (j, second))| {
         let [ours, theirs] = gids(first, second, by_gid)?;
         Some([(i, ours), (j, theirs)])
     });
-    // Ports in the same place of both lists are the likeliest to be on one rail.
+    // Ports at the same index of both lists are the most likely to be on the same rail.
     let possible = possible.sorted_by_key(|&[(i, _), (j, _)]| (i.max(j), i != j)).collect_vec();
     Some(possible).filter(|possible| !possible.is_empty()).ok_or_else(|| {
         let [first, second] = candidates.each_ref().map(|ports| ports.iter().map(Candidate::summary).join(", "));
@@ -49,6 +54,7 @@ pub(super) fn choose(candidates: &[Vec<Candidate>; 2], by_gid: bool) -> Result<V
     })
 }
 
+/// Returns the GIDs with which two ports should connect, or `None` if they cannot. Ports that use LIDs get no GIDs.
 fn gids(first: &Candidate, second: &Candidate, by_gid: bool) -> Option<[Option<Gid>; 2]> {
     if first.port.ethernet != second.port.ethernet {
         return None;
@@ -56,7 +62,7 @@ fn gids(first: &Candidate, second: &Candidate, by_gid: bool) -> Option<[Option<G
         return Some([None; 2]);
     }
     let alike = first.gids.iter().cartesian_product(&second.gids).filter(|(ours, theirs)| reach(ours) == reach(theirs));
-    // Of several addresses, those in one subnet have the longest start in common.
+    // Prefer the addresses with the longest common prefix, which are the most likely to be in one subnet.
     let common = |ours: Ipv6Addr, theirs: Ipv6Addr| (ours.to_bits() ^ theirs.to_bits()).leading_zeros();
     let best = alike.min_by_key(|(ours, theirs)| {
         (reach(ours), Reverse(if first.port.ethernet { common(ours.0.value, theirs.0.value) } else { 0 }))
@@ -75,7 +81,7 @@ fn reach(&(gid, is_v2): &(Gid, bool)) -> Reach {
 }
 
 impl Candidate {
-    /// How it is addressed, with `gid` or else by its LID.
+    /// Describes the port's address as text: the link type, the LID on InfiniBand, and `gid` if one is used.
     pub(super) fn address(&self, gid: Option<Gid>) -> String {
         let kind = match self.gids.iter().find(|(own, _)| Some(*own) == gid) {
             _ if !self.port.ethernet => format!("InfiniBand, LID {}", self.port.lid),
@@ -85,6 +91,7 @@ impl Candidate {
         kind + &gid.map(|gid| format!(", GID {} = {}", gid.index, gid.value)).unwrap_or_default()
     }
 
+    /// Describes the port and its first few addresses, for error messages.
     pub(super) fn summary(&self) -> String {
         let gids = self.gids.iter().take(if self.port.ethernet { 8 } else { 1 });
         format!("{} ({})", self.name, gids.map(|&(gid, _)| self.address(Some(gid))).join("; "))
@@ -95,7 +102,7 @@ impl Candidate {
 mod tests {
     use super::*;
 
-    /// Its table is as mlx5 fills it: each address once for RoCE v1, and once for v2.
+    /// Returns a RoCE port whose GID table is filled as mlx5 does it: each address once for v1 and once for v2.
     fn roce(addresses: &[&str]) -> Candidate {
         let entries = addresses.iter().flat_map(|address| [(address, false), (address, true)]);
         let gids = (0..).zip(entries).map(|(index, (at, is_v2))| (Gid { index, value: at.parse().unwrap() }, is_v2));
@@ -131,7 +138,7 @@ mod tests {
     }
 
     #[test]
-    fn roce_takes_a_routable_v2_gid_of_a_kind_that_both_have() {
+    fn roce_selects_a_routable_v2_gid_with_a_common_scope() {
         let dual = roce(&["fe80::1", "2001:db8::1", "::ffff:169.254.0.1", "::ffff:198.51.100.1", "::ffff:192.0.2.1"]);
         for (other, expected) in [
             (roce(&["fe80::2", "::ffff:192.0.2.2"]), [9, 3]),
@@ -144,7 +151,7 @@ mod tests {
     }
 
     #[test]
-    fn infiniband_goes_by_lid_unless_a_gid_is_needed_or_asked_for() {
+    fn infiniband_uses_lids_unless_a_gid_is_required_or_requested() {
         let mut function = infiniband();
         function.port.needs_gid = true;
         assert_eq!(chosen(&[infiniband()], &[infiniband()], false), [(0, None); 2]);
@@ -153,7 +160,7 @@ mod tests {
     }
 
     #[test]
-    fn the_ports_must_be_on_one_kind_of_network() {
+    fn both_ports_must_have_the_same_link_layer() {
         let ethernet = || roce(&["::ffff:192.0.2.1"]);
         assert_eq!(chosen(&[ethernet(), infiniband()], &[infiniband()], false), [(1, None), (0, None)]);
         let refusal = choose(&[vec![ethernet()], vec![infiniband()]], false).unwrap_err();

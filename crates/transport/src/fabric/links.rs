@@ -1,4 +1,4 @@
-//! Making a link over two chosen ports, and trying it.
+//! Creates and connects a queue pair (QP) over the two selected ports, and tests it with a probe message each way.
 
 use std::time::{Duration, Instant};
 
@@ -17,27 +17,28 @@ use crate::protocols::rdma::{self, Parts, Rdma, Registrar};
 use crate::regions::{Regions, Span};
 use crate::settings::Settings;
 
-/// More than a packet, so that an MTU which some switch does not pass shows at once.
+/// The size of a probe message. It spans several packets, so an MTU that a switch drops is detected immediately.
 const TRIAL_BYTES: usize = 16 << 10;
-/// Well beyond the time after which an adapter gives up on its peer.
+/// How long to wait for the probe. This is well above the time after which an HCA stops retransmitting.
 const TRIAL_TIME: Duration = Duration::from_secs(8);
-/// A poll that takes longer was suspended, which must not use up the time of a trial.
+/// The most that one poll counts toward the probe's timeout. A longer poll means that the process was suspended.
 const LONGEST_POLL: Duration = Duration::from_millis(500);
-/// Adapters differ in how they count beyond this.
+/// The largest single RDMA write, in bytes. HCAs differ in how they handle lengths above this.
 const LONGEST_WRITE: u32 = 1 << 30;
 
-/// How one end of a link works.
+/// What each rank sends to its peer about its QP.
 #[derive(Serialize, Deserialize)]
 struct Manner {
     address: Address,
-    /// The longest message that it sends inline, if its buffers are the host's.
+    /// The largest message that the QP sends inline, in bytes. `None` for device buffers.
     inline: Option<usize>,
-    /// How its buffers are pinned, if they are the GPU's.
+    /// A description of how device buffers are registered. `None` for host buffers.
     pinning: Option<String>,
 }
 
 impl Fabric {
-    /// A link for this rank's buffers on `gpu`, or with none on the host.
+    /// Connects and probes a link for this rank's buffers, which are on `gpu` or else in host memory. Collective over
+    /// the pair.
     pub(crate) fn link(
         &self,
         pair: &Pair,
@@ -83,7 +84,8 @@ impl Fabric {
         Ok(link)
     }
 
-    /// Finds out, on `sample`, how buffers of its kind can be registered.
+    /// Returns a function that registers buffers like `sample`. For device memory it tries dma-buf and then the peer
+    /// memory module on `sample`, and also returns the method that worked.
     fn registrar(&self, gpu: Option<&Gpu>, sample: &Buffer) -> memory::Result<(Registrar, Option<Pinning>)> {
         let domain = self.domain.clone();
         let Some(gpu) = gpu else { return Ok((Box::new(move |buffer| domain.register(buffer)), None)) };
@@ -105,7 +107,7 @@ impl Fabric {
         }))
     }
 
-    /// One message each way. A wrong GID or a blocked bus shows only when bytes have to move.
+    /// Sends one message each way. A wrong GID or blocked PCIe P2P traffic shows only when data has to move.
     fn try_out(&self, pair: &Pair, link: &mut Rdma, buffer: &Buffer) -> Result<()> {
         pair.agree(link.register(0, Some(buffer)))?;
         for direction in Direction::BOTH {
@@ -120,7 +122,7 @@ impl Fabric {
             std::thread::yield_now();
             waited += start.elapsed().min(LONGEST_POLL);
         }
-        // Where one rank has the cause, the other has only waited.
+        // Errors are exchanged before timeouts, because the rank without the error has only seen nothing arrive.
         let tried =
             pair.agree(outcome).and_then(|()| pair.agree(is_done(&progress).then_some(()).ok_or("nothing arrived")));
         let between = self.ends.iter().map(|(end, gid)| format!("{} ({})", end.name, end.address(*gid))).join(" and ");

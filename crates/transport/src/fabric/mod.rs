@@ -1,4 +1,4 @@
-//! The RDMA network between two ranks: finding two ports that reach each other, and saying which they are.
+//! RDMA connection setup: finds two HCA ports that reach each other, and describes them for the record.
 
 mod choice;
 mod links;
@@ -15,25 +15,27 @@ use crate::pair::Pair;
 use crate::protocols::rdma::Rdma;
 use crate::settings::Settings;
 
-/// The most pairs of ports that are tried. One that does not work takes seconds to show it.
+/// The most pairs of ports to try. It takes seconds to find out that a pair does not work.
 const TRIES: usize = 4;
 
-/// In a refusal for ports that should have worked.
+/// The text that starts the error for a failed probe between two ports that should have worked.
 pub const LOST_MESSAGE: &str = "a trial message between";
-/// At the start of a note, before the reason.
+/// The text that starts the note about a fallback from the preferred HCAs. The reason follows it.
 pub const DETOUR: &str = "these are not the best adapters, because ";
 
+/// Two HCA ports that are known to reach each other, and this rank's protection domain on its port.
 pub(crate) struct Fabric {
     domain: Rc<Domain>,
-    /// The lower rank's first.
+    /// Each rank's port and GID, with the lower rank's first.
     ends: [(Candidate, Option<Gid>); 2],
     is_stand_in: bool,
-    /// Why the best two were passed over, if they were.
+    /// The reason why the preferred pair of ports failed, if it did.
     detour: Option<String>,
 }
 
 impl Fabric {
-    /// Returns the link for host buffers too, with which it has tried the ports.
+    /// Selects the best pair of ports that passes a probe. Also returns the link for host buffers that the probe used.
+    /// Collective over the pair.
     pub(crate) fn connect(pair: &Pair, settings: &Settings) -> Result<(Self, Rdma)> {
         let ports = survey::survey(pair.gpu, settings.nic(pair.group.rank()), settings.gid_index);
         let (candidates, adapters): (Vec<_>, Vec<_>) = pair.agree(ports)?.into_iter().unzip();
@@ -56,12 +58,14 @@ impl Fabric {
         Err(Error::Refused(first_failure.unwrap_or_default()))
     }
 
-    /// The name of an adapter that reaches its rank's GPU only through a root complex.
+    /// Returns the name of a hardware HCA that reaches its rank's GPU only through a PCIe root complex, if there is
+    /// one.
     pub(crate) fn far_from_gpu(&self) -> Option<&str> {
         self.ends.iter().find(|(end, _)| end.far_from_gpu && !end.software).map(|(end, _)| &*end.name)
     }
 
-    /// Puts it on the pair's account, once it is sure to be used.
+    /// Adds the ports, settings and notes to the pair's [`PathInfo`](crate::PathInfo). Call it only when it is certain
+    /// that this fabric will be used.
     pub(crate) fn own_up(&self, pair: &mut Pair, settings: &Settings) {
         pair.account.heed("relaxed-ordering", if settings.relaxed_ordering { "on" } else { "off" });
         let given = [

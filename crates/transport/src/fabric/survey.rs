@@ -1,4 +1,4 @@
-//! The ports that this rank could use, from its best.
+//! Lists the HCA ports that this rank could use, in order of preference.
 
 use std::cmp::Reverse;
 use std::rc::Rc;
@@ -10,8 +10,10 @@ use itertools::Itertools;
 
 use super::choice::Candidate;
 
-/// Real adapters come first, then those on the GPU's PCIe switch, then the fast ones, then those nearest
-/// the GPU or else this thread's CPU. `nic` and `gid_index` leave only what they name.
+/// Returns the usable ports, best first, or the reason why there are none. `nic` and `gid_index` restrict the list.
+///
+/// The order of criteria is: hardware before software, on the GPU's PCIe switch, highest line rate, and closest to the
+/// GPU (or to this thread's CPU if there is no GPU).
 pub(super) fn survey(
     gpu: Option<&Gpu>,
     nic: Option<&str>,
@@ -65,6 +67,7 @@ pub(super) fn survey(
     }
 }
 
+/// Keeps only the GID that `gid_index` selects, if given. Fails if the port is down or lacks a GID that it needs.
 fn narrow(mut candidate: Candidate, gid_index: Option<u8>) -> Result<Candidate, String> {
     if !candidate.port.active {
         let check = if candidate.port.ethernet { "its interface is up" } else { "a subnet manager runs" };

@@ -1,7 +1,7 @@
-//! Faults planted on purpose, to show that the checks catch them.
+//! Fault injection (`--inject`), which shows that validation detects a faulty transport.
 //!
-//! Damage to the bytes is done by a wrapper around any link. A bug of a protocol is planted by that protocol,
-//! which leaves out one of its own precautions.
+//! Faults that corrupt data are injected by a wrapper that works with any link. Protocol bugs are injected by the
+//! affected protocol, which skips one of its own synchronization or cleanup steps.
 
 mod wrapper;
 
@@ -13,49 +13,65 @@ use strum::{Display, EnumIter, EnumString, VariantNames};
 
 use crate::link::Link;
 
-/// Something that a faulty transport would do, and to which messages.
+/// A fault to inject, and the filters that select the messages it affects. A filter of `None` selects all messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Fault {
-    /// What it does.
+    /// What goes wrong with the selected messages.
     pub kind: FaultKind,
-    /// Only to what this rank receives.
+    /// Selects only the messages that this rank receives.
     pub rank: Option<usize>,
-    /// Only to this one of a rank's receives, from 0.
+    /// Selects only the receive with this number on each rank, counting from 0.
     pub message: Option<usize>,
-    /// Only to messages longer than this.
+    /// Selects only messages larger than this many bytes.
     pub above: Option<usize>,
-    /// Only to messages no longer than this.
+    /// Selects only messages of at most this many bytes.
     pub up_to: Option<usize>,
-    /// Only to the last of so many that the rest allows.
+    /// Selects only every n-th of the messages that pass the other filters, starting with the n-th.
     pub every: Option<usize>,
 }
 
-/// `docs/hunting.md` lists what each does.
+/// The faults that can be injected. Those up to `Misplace` corrupt data, and the rest are protocol bugs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display, EnumIter, EnumString, VariantNames)]
 #[strum(serialize_all = "kebab-case")]
-#[allow(missing_docs)]
 pub enum FaultKind {
+    /// Leaves the destination unchanged.
     Drop,
+    /// Overwrites the start of the message with a message of an earlier window.
     Stale,
+    /// Overwrites the start of the message with the previous message of the same window.
     WrongSlot,
+    /// Overwrites the start of the message with the last message that the receiver itself sent.
     WrongSender,
+    /// Shifts up to the first 4 KiB of the message by 3 bytes.
     Shift,
+    /// Swaps the first two chunks of the message, each of up to 4 KiB.
     Swap,
+    /// Leaves the second half of the destination unchanged.
     Truncate,
+    /// Flips one bit in the middle of the message.
     Flip,
+    /// Flips one bit in the byte after the message.
     Overrun,
+    /// Writes the end of the message 20 ms after its receive has completed.
     Late,
+    /// Delivers the message to the start of its buffer.
     Misplace,
+    /// Reports completion without waiting for the GPU copy or the RDMA write, and skips the GPUDirect RDMA flush.
     EarlyCompletion,
+    /// Sends a staging slot without waiting for the copy into it.
     NoStreamWait,
+    /// Releases a staging slot without waiting for the copy out of it.
     SlotReuse,
+    /// Reuses the mapping of a buffer that the peer has freed.
     StaleMapping,
+    /// Makes a send wait for the default stream, and not for the event that it was given.
     DefaultStream,
+    /// Does not set `SYNC_MEMOPS` on device buffers.
     NoSyncMemops,
 }
 
 impl FaultKind {
-    /// What the checks should call it, if it does the same on every transport.
+    /// Returns the diagnosis that validation should give, if the fault has the same effect on every transport.
     pub fn shows_as(self) -> Option<Corruption> {
         Some(match self {
             Self::Drop => Corruption::NeverWritten,
@@ -72,7 +88,7 @@ impl FaultKind {
         })
     }
 
-    /// Whether the wrapper does it, which can pick its messages.
+    /// Returns whether the fault corrupts delivered data. Only such faults support all of the filters of a [`Fault`].
     pub fn is_damage(self) -> bool {
         self.shows_as().is_some() || self == Self::Misplace
     }
@@ -100,13 +116,14 @@ impl fmt::Display for Fault {
 }
 
 impl Fault {
-    /// Makes any link of `rank` do the damage.
+    /// Wraps a link of `rank` so that it corrupts data. Returns the link unchanged if the fault is a protocol bug or
+    /// selects another rank.
     pub(crate) fn wrap(self, link: Box<dyn Link>, rank: usize) -> Box<dyn Link> {
         let applies = self.kind.is_damage() && self.rank.is_none_or(|target| target == rank);
         if applies { Box::new(wrapper::Faulty::new(link, self)) } else { link }
     }
 
-    /// Whether a message is within its sizes.
+    /// Returns whether a message of `len` bytes passes the size filters.
     pub(crate) fn covers(self, len: usize) -> bool {
         self.above.is_none_or(|above| len > above) && self.up_to.is_none_or(|most| len <= most)
     }

@@ -1,6 +1,6 @@
-//! A link that damages what another has delivered, in the moment before it reports the receive complete.
+//! A link that wraps another, and corrupts delivered messages just before it reports their receives complete.
 //!
-//! It knows nothing of the pattern: every wrong byte is one that it has seen pass.
+//! The wrapper does not know the validation pattern. It builds all wrong data from bytes that it has seen in buffers.
 
 use std::collections::VecDeque;
 use std::mem;
@@ -13,34 +13,40 @@ use crate::error::Result;
 use crate::link::{Direction, Link, Progress, Route};
 use crate::regions::{Regions, Span};
 
-/// The most bytes of a message that are moved or replaced.
+/// The most bytes of a message that a fault shifts, swaps, replaces or delays.
 const CHUNK: usize = 4096;
-/// Shorter messages have no two chunks that could be told apart, and are neither mixed up nor mixed in.
+/// The smallest message that is shifted, swapped, replaced or used as a replacement. In a smaller one, validation could
+/// not tell two chunks apart.
 const SHORTEST_MIXED: usize = 32;
+/// The distance in bytes by which the `shift` fault moves data.
 const SHIFT: usize = 3;
 const LATENESS: Duration = Duration::from_millis(20);
 
 pub(super) struct Faulty {
     link: Box<dyn Link>,
     fault: Fault,
-    /// The window that has been posted, and that the link has not been told of.
+    /// The messages that have been posted but not yet passed to the inner link.
     window: Vec<(Direction, Span)>,
     outstanding: VecDeque<Receive>,
-    /// How many receives the link has been told of, and how many of them could have been victims.
+    /// The number of receives passed to the inner link so far.
     receives: usize,
+    /// The number of those receives that passed the fault's size and message filters.
     candidates: usize,
-    /// The starts of the latest message of this window, of an earlier window, and of this rank's own.
+    /// The first bytes of the last message received in this window.
     neighbour: Vec<u8>,
+    /// The first bytes of the last message of an earlier window.
     earlier: Vec<u8>,
+    /// The first bytes of the last message that this rank sent.
     sent: Vec<u8>,
     late: Option<LateWrite>,
 }
 
+/// A receive that the inner link has not completed yet.
 struct Receive {
     span: Span,
     opens_window: bool,
     is_victim: bool,
-    /// The end of the destination as it was, where the fault leaves that unwritten.
+    /// The original bytes at the end of the destination, which are restored to make that part look unwritten.
     tail: Vec<u8>,
 }
 
@@ -50,6 +56,7 @@ impl Faulty {
         Self { link, fault, window, outstanding, receives: 0, candidates: 0, neighbour, earlier, sent, late: None }
     }
 
+    /// Posts the queued messages on the inner link, after saving the bytes that the fault will need.
     fn pass_window_on(&mut self, regions: &Regions) -> Result<()> {
         let mut opens_window = true;
         for (direction, mut span) in mem::take(&mut self.window) {
@@ -80,6 +87,7 @@ impl Faulty {
         Ok(())
     }
 
+    /// Counts a receive of `len` bytes, and returns whether the fault's filters select it.
     fn picks(&mut self, len: usize) -> bool {
         let is_candidate = self.fault.covers(len) && self.fault.message.is_none_or(|number| number == self.receives);
         self.receives += 1;
@@ -87,6 +95,7 @@ impl Faulty {
         is_candidate && self.candidates.is_multiple_of(self.fault.every.unwrap_or(1))
     }
 
+    /// Handles a receive that the inner link has completed, and corrupts its data if it was selected.
     fn deliver(&mut self, receive: Receive, regions: &Regions) -> Result<()> {
         let Receive { span, opens_window, is_victim, tail } = receive;
         let (kind, len, read) = (self.fault.kind, span.len, |offset, len| read(regions, span, offset, len));

@@ -1,4 +1,6 @@
-//! How a pipeline's filled slots reach the receiver: by being the same memory, or over any host link.
+//! The middle stage of a pipeline, which gets filled staging slots to the receiver.
+//!
+//! Either both ranks map the same slots, or each chunk is sent as a message over a host link.
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -11,58 +13,63 @@ use crate::link::{Direction, Duplex, Link};
 use crate::pair::Pair;
 use crate::regions::Span;
 
-/// Carries chunks in order, from a ring of slots on the sender to one on the receiver.
+/// Carries chunks in order from the sender's ring of staging slots to the receiver's.
 pub(crate) trait Conveyor {
     fn shape(&self) -> Shape;
 
-    /// The most chunks that may be under way in one direction.
+    /// Returns the most chunks that may be in flight in one direction.
     fn depth(&self) -> usize;
 
-    /// Where in the slots' memory a chunk of `len` bytes goes, if there is room beside the chunks that are
-    /// under way, of which `ends` are the oldest and the newest.
+    /// Returns the offset in the staging memory for a chunk of `len` bytes, or `None` if there is no room. `ends` holds
+    /// the oldest and the newest chunk in flight, if there are any.
     fn place(&self, slot: usize, len: usize, ends: Option<[Chunk; 2]>) -> Option<usize>;
 
+    /// Returns the staging memory of one direction.
     fn slots(&self, direction: Direction) -> &Buffer;
 
-    /// The lengths above which it carries a chunk differently.
+    /// Returns the chunk sizes above which the channel switches protocol.
     fn limits(&self) -> Vec<usize> {
         Vec::new()
     }
 
-    /// Sends the next chunk, whose slot is filled, or asks for the next, whose slot is free.
+    /// Sends the next chunk, whose slot must be filled, or posts the receive for the next chunk, whose slot must be
+    /// free.
     fn post(&mut self, direction: Direction, chunk: Chunk);
 
-    /// Moves chunks on. The first `drained` that arrived have been copied out of their slots.
+    /// Makes progress and returns the current counts. `drained` is the number of received chunks that have been copied
+    /// out of their slots so far.
     fn advance(&mut self, drained: u64) -> Result<Marks>;
 }
 
-/// The ring of one direction.
+/// The dimensions of one direction's staging ring: `depth` slots of `chunk` bytes each.
 #[derive(Clone, Copy)]
 pub(crate) struct Shape {
     pub(crate) chunk: usize,
     pub(crate) depth: usize,
 }
 
+/// A part of a message that fits in one staging slot.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Chunk {
-    /// Its place in the caller's buffer.
+    /// The chunk's position in the caller's buffer.
     pub(crate) span: Span,
-    /// Its number modulo the depth, and where it lies in the slots' memory.
+    /// The chunk's sequence number modulo the channel's depth.
     pub(crate) slot: usize,
+    /// The chunk's byte offset in the staging memory.
     pub(crate) offset: usize,
     pub(crate) message_len: usize,
-    /// Whether it ends its message.
+    /// Whether this is the last chunk of its message.
     pub(crate) last: bool,
 }
 
-/// Counts of chunks.
+/// Running totals of the chunks that a channel has moved.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Marks {
-    /// Sent, and sure to arrive with no more help from this rank.
+    /// The chunks that were sent and will arrive without further calls on this rank.
     pub(crate) handed_on: u64,
-    /// Handed on, and their slots may be filled again.
+    /// The sent chunks whose slots may be filled again.
     pub(crate) freed: u64,
-    /// Asked for, and in their slots.
+    /// The received chunks that are ready in their slots.
     pub(crate) arrived: u64,
 }
 
@@ -76,25 +83,26 @@ impl Shape {
     }
 }
 
+/// Returns the staging memory that a chunk of `len` bytes occupies. Chunks are aligned to 256 bytes.
 fn footprint(len: usize) -> usize {
     len.max(1).next_multiple_of(256)
 }
 
-/// Both ranks map the same slots, so carrying a chunk is only telling the other.
+/// A channel whose slots are mapped by both ranks, so that sending a chunk only takes setting a flag.
 pub(crate) struct SharedSlots {
     shape: Shape,
     slots: Duplex<Buffer>,
-    /// A stamp for each slot, which the sender writes, and after them the receiver's drained count.
+    /// One stamp for each slot, written by the sender, followed by the receiver's count of drained chunks.
     flags: Duplex<Buffer>,
-    /// The message length of each chunk that has been asked for and has not arrived.
+    /// The expected message length of each chunk whose receive is posted and that has not arrived.
     awaited: VecDeque<usize>,
     marks: Marks,
     drained: u64,
 }
 
-/// Keeps the flags on cache lines that no prefetcher pairs.
+/// The distance between flags, in words. At 128 bytes, the adjacent-line prefetcher never fetches two flags together.
 const FLAG_WORDS: usize = 16;
-/// A stamp holds the low bits of the chunk's count, above the length of its message.
+/// A stamp holds the message length below this bit, and the low bits of the chunk count from this bit up.
 const COUNT_SHIFT: u32 = 44;
 
 impl SharedSlots {
@@ -139,7 +147,7 @@ impl Conveyor for SharedSlots {
             self.drained = drained;
             incoming[depth * FLAG_WORDS].store(drained, Release);
         }
-        // The receiver keeps writing this line, so a look at it costs a miss: look only when short of slots.
+        // The receiver keeps writing this cache line, so each read is a miss. Read it only when slots run low.
         if self.marks.handed_on - self.marks.freed >= depth as u64 / 2 {
             self.marks.freed = self.flags.send.words()[depth * FLAG_WORDS].load(Acquire);
         }
@@ -157,15 +165,16 @@ impl Conveyor for SharedSlots {
     }
 }
 
-/// Each rank has slots of its own, and each chunk is a message on a link between host buffers.
+/// A channel in which each rank has its own slots, and each chunk is a message on a link between host buffers.
 ///
-/// Chunks lie packed, so that a whole window of short ones is under way during one round trip.
+/// Chunks are packed back to back, so that a whole window of small messages can be in flight during one round trip.
 pub(crate) struct OverLink {
     shape: Shape,
     slots: Duplex<Buffer>,
     connection: Connection,
 }
 
+/// The most chunks in flight in one direction of a [`LinkChannel`].
 const PACKED_DEPTH: usize = 256;
 
 impl OverLink {

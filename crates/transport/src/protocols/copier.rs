@@ -1,7 +1,7 @@
-//! A pipeline's copies between the caller's buffers and the slots.
+//! The first and last stages of a pipeline, which copy between the caller's buffers and the staging slots.
 //!
-//! A rank with host buffers copies itself. One with device buffers has its GPU do it, unless GDRCopy
-//! offers a [`Shortcut`] for a message that short.
+//! Host buffers are copied by the CPU. Device buffers are copied on a CUDA stream, unless the message is small enough
+//! for the [`GdrcopyPath`].
 
 use std::rc::Rc;
 use std::sync::atomic::Ordering::Acquire;
@@ -15,27 +15,27 @@ use crate::link::{Direction, Duplex};
 use crate::pair::{Gpus, Pair};
 use crate::regions::{Regions, Table};
 
-/// Above this length, a chunk and its copy do not fit in a core's own cache.
+/// The chunk size in bytes above which the source and the destination no longer fit in a core's private cache.
 const CACHED_LIMIT: usize = 1 << 20;
 
-/// Copies the chunks of one direction, which are numbered from 1.
+/// Copies the chunks of one direction, and tracks how many of the copies have finished. Chunks are numbered from 1.
 pub(super) struct Copier {
     direction: Direction,
-    /// A stream, and the word in which it puts the number of each copy that it has finished.
+    /// For GPU buffers: the stream, and the counter in which the stream stores the number of each finished copy.
     gpu: Option<(Stream, Word)>,
-    /// Whether the other rank has a GPU, and so no core waits to read what this one puts in a slot.
+    /// Whether exactly one rank has a GPU. On the host rank, this means that no CPU core is waiting to read the slots.
     faces_gpu: bool,
     pub(super) started: u64,
-    /// The latest chunk that was left to the stream.
+    /// The number of the last chunk that was enqueued on the stream.
     streamed: u64,
-    /// Whether a bug is planted: it does not wait for the stream.
+    /// Whether an injected fault makes copies count as finished without waiting for the stream.
     hasty: bool,
 }
 
-/// The CPU's own way into this rank's device buffers.
+/// GDRCopy mappings through which the CPU reads and writes this rank's device buffers.
 pub(crate) struct Shortcut {
     library: Rc<Gdrcopy>,
-    /// The longest messages that take it.
+    /// The largest message, in bytes, that uses GDRCopy in each direction.
     pub(super) limits: Duplex<usize>,
     mappings: Table<Mapping>,
 }
@@ -49,7 +49,7 @@ impl Copier {
         Ok(Self { direction, gpu, faces_gpu: pair.gpus() == Gpus::One, started: 0, streamed: 0, hasty })
     }
 
-    /// Starts the copy of the next chunk into its `slot`, or out of it.
+    /// Starts copying the next chunk: into `slot` on the sender, and out of it on the receiver.
     #[inline]
     pub(super) fn copy(
         &mut self,
@@ -78,7 +78,7 @@ impl Copier {
         Ok(())
     }
 
-    /// A number of chunks, from the first, that have all been copied. An earlier answer may have been higher.
+    /// Returns a count `n` such that the first `n` chunks have been copied. It may be lower than an earlier result.
     #[inline]
     pub(super) fn finished(&self) -> u64 {
         let by_stream = self.gpu.as_ref().filter(|_| !self.hasty).map(|(_, finished)| finished.load(Acquire));

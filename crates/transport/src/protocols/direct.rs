@@ -1,10 +1,10 @@
-//! One copy, straight from the sender's buffer into the receiver's.
+//! The single-copy protocol, which copies directly from the sender's buffer into the receiver's.
 //!
-//! In each direction one rank drives: it maps the other's buffers, learns from a ring what the other
-//! has posted, and gives the matching pairs to an [`Engine`]. The engine raises a shared counter when
-//! they have landed, which completes them on both ranks.
+//! In each direction, one rank is the initiator. It maps the peer's buffers, reads the peer's posted messages from a
+//! shared ring, and passes matching sends and receives to a [`CopyBackend`]. The backend advances a shared counter when
+//! the copies are done, which completes the messages on both ranks.
 //!
-//! In two parts, each message is halved, and the other rank drives its second half.
+//! With `PARTS = 2`, each message is split in half, and the other rank copies the second half.
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -20,65 +20,73 @@ use crate::regions::{Regions, Span, Table};
 use crate::run::Run;
 use crate::settings::Settings;
 
-/// An engine counts messages only once all that it was given have landed, and the deadline sees no other progress.
+/// The approximate cap on the bytes in one call to a backend. A backend reports messages only when the whole call is
+/// done, so a larger call could look like a hang and hit the timeout.
 const COMMAND_BYTES: usize = 2 << 30;
 
-/// Something that copies, in order, and counts the messages that have landed in a word.
+/// Performs copies in order, and keeps the number of completed messages in a counter that both ranks read.
 pub(crate) trait Engine: Sized {
-    /// The transport's name.
+    /// The name of the transport that routes report for this backend.
     const TRANSPORT: &str;
 
-    /// The lengths above which it handles a message differently.
+    /// The message sizes above which the backend copies differently.
     const LIMITS: &[usize] = &[];
 
-    /// How it moves messages.
+    /// Returns a few words for the user on how the backend copies.
     fn mechanism(pair: &Pair) -> &'static str;
 
-    /// What it does differently for `batch` messages of `len` bytes.
+    /// Returns text to append to the mechanism if `batch` messages of `len` bytes get special treatment.
     fn twist(_: Gpus, _len: usize, _batch: usize) -> Option<&'static str> {
         None
     }
 
-    /// `other` is the one that this rank has made before it, if any.
+    /// Creates a backend that reports to the given counter. `other` is this rank's backend for the opposite direction,
+    /// if it has already created one.
     fn new(pair: &Pair, landed: Word, other: Option<&Self>) -> Result<Self>;
 
-    /// Starts as many of the copies as it can take now, and returns how many that was.
+    /// Starts as many of the copies as the backend can accept now, and returns their number.
     fn start(&mut self, copies: &Copies) -> Result<usize>;
 
-    /// Keeps what was started going.
+    /// Keeps the started copies going. The link calls this on every poll.
     fn tend(&mut self) -> Result<()> {
         Ok(())
     }
 
-    /// Leaves the GPU to others.
+    /// Stops the backend's persistent kernel, if it has one, so that other processes can use the GPU.
     fn pause(&mut self) -> Result<()> {
         Ok(())
     }
 }
 
+/// A link that moves each message with one copy by the backend `E`, or with two half copies if `PARTS` is 2.
 pub(crate) struct Direct<E, const PARTS: usize = 1> {
     parts: [Duplex<Lane<E>>; PARTS],
     route: Route,
     gpus: Gpus,
 }
 
+/// The state of one direction, for one part of each message.
 struct Lane<E> {
     posted: VecDeque<Run>,
     role: Role<E>,
     driver: usize,
+    /// The number of completed messages, in memory that both ranks share.
     landed: Word,
 }
 
 enum Role<E> {
+    /// This rank only publishes its posted messages in the ring, and the peer copies them.
     Follow(Writer),
+    /// This rank issues the copies.
     Drive(Driver<E>),
 }
 
 struct Driver<E> {
     engine: E,
     ring: Reader,
+    /// The peer's oldest posted messages that have been read from the ring and not yet started.
     theirs: Option<Run>,
-    /// The shared counter, when an early completion is planted.
+    /// The shared counter, if the `early-completion` fault is injected. It is then advanced as soon as copies start.
     raise_early: Option<Word>,
 }
 
@@ -142,7 +150,7 @@ impl<E: Engine, const PARTS: usize> Link for Direct<E, PARTS> {
     }
 
     fn advance(&mut self, regions: &Regions, progress: &mut Progress) -> Result<()> {
-        // The peer hears of its work before this rank gets busy with its own.
+        // Publish posted messages first, so that the peer can start its copies while this rank does its own.
         for Lane { posted, role, .. } in self.lanes() {
             while let (Role::Follow(ring), Some(run)) = (&mut *role, posted.front())
                 && ring.push(0, &[run.encode()])
@@ -184,6 +192,8 @@ impl<E: Engine, const PARTS: usize> Link for Direct<E, PARTS> {
 }
 
 impl<E: Engine> Driver<E> {
+    /// Matches this rank's posted messages with the peer's, and starts their copies. `half` selects the half of each
+    /// message to copy, if messages are split.
     #[inline]
     fn drive(
         &mut self,
@@ -193,7 +203,7 @@ impl<E: Engine> Driver<E> {
         half: Option<usize>,
     ) -> Result<()> {
         loop {
-            // Reading ahead, before this rank has posted its half, takes the cache miss off the clock.
+            // Reading the ring before this rank has posted its own side keeps that cache miss out of the timed path.
             self.theirs = self.theirs.or_else(|| self.ring.peek(0).map(|_| Run::decode(self.ring.take())));
             let (Some(ours), Some(theirs)) = (posted.front_mut(), &mut self.theirs) else { break };
             let (here, there) =

@@ -1,6 +1,7 @@
-//! Host messages so short that they travel in the cache lines that announce them.
+//! The eager protocol for small host messages, which travel inside the cache lines of a shared ring.
 //!
-//! Those of one length that are posted together share a parcel of lines, each with bytes of its own.
+//! Messages of one length that are posted together are packed into a packet of up to five lines. Each message still has
+//! its own bytes in the packet.
 
 use std::collections::VecDeque;
 use std::hint::black_box;
@@ -13,23 +14,25 @@ use crate::regions::{Regions, Span};
 use crate::run::Run;
 
 const PARCEL_LINES: usize = 5;
-/// The longest message.
+/// The largest message that this protocol carries, in bytes.
 pub(crate) const LIMIT: usize = size_of::<Parcel>();
-/// A parcel's note has its count of messages above their length.
+/// A packet's ring tag holds the message length below this bit, and the number of messages from this bit up.
 const COUNT_SHIFT: u32 = 9;
 
 type Parcel = [Payload; PARCEL_LINES];
 
+/// A link that copies each message into a shared ring on the sender, and out of it on the receiver.
 pub(crate) struct Inline {
     writer: Writer,
     reader: Reader,
     posted: Duplex<VecDeque<Run>>,
     parcels: Duplex<Parcel>,
-    /// What is left in the parcel that came last: where it starts, the length of a message, and how many there are.
+    /// The unread part of the last received packet: its byte offset, the message length, and the number of messages.
     unread: (usize, usize, usize),
     route: Route,
 }
 
+/// Returns the bytes that a message occupies in a packet. Messages are aligned to 8 bytes.
 #[inline(always)]
 fn footprint(len: usize) -> usize {
     len.max(1).next_multiple_of(8)
@@ -40,6 +43,7 @@ fn note(len: usize, count: usize) -> u16 {
     (count << COUNT_SHIFT | len) as u16
 }
 
+/// Returns the number of cache lines in a packet of `count` messages of `len` bytes.
 #[inline(always)]
 fn lines(len: usize, count: usize) -> usize {
     (footprint(len) * count).div_ceil(size_of::<Payload>())
@@ -52,7 +56,7 @@ impl Inline {
         Ok(Self { writer, reader, posted: Duplex::default(), parcels: Duplex::default(), unread: (0, 0, 0), route })
     }
 
-    /// Moves up to a parcel of a run's messages, and returns how many.
+    /// Sends or receives up to one packet of a batch's messages, and returns the number of messages moved.
     #[inline(always)]
     fn step(&mut self, direction: Direction, Run { first, stride, count }: Run, regions: &Regions) -> Result<usize> {
         let (buffer, len) = (regions.ours.get(first.region)?, first.len);
@@ -78,14 +82,14 @@ impl Inline {
         Ok(count)
     }
 
-    /// Moves one message, and says whether it did.
+    /// Sends or receives one message, and returns whether it was moved.
     #[inline(never)]
     fn step_alone(&mut self, direction: Direction, first: Span, regions: &Regions) -> Result<bool> {
         Ok(self.step(direction, Run::lone(first), regions)? == 1)
     }
 
-    /// The same for a message that fits in a line, with nothing unread. It has the least to do between the arrival
-    /// of a line and the answer.
+    /// Sends or receives one message that fits in one cache line, and returns whether it was moved. No received packet
+    /// may be partly unread. This fast path minimizes the work between the arrival of a line and the reply.
     #[inline(always)]
     fn step_in_one_line(&mut self, direction: Direction, span: Span, regions: &Regions) -> Result<bool> {
         let (buffer, alone) = (regions.ours.get(span.region)?, note(span.len, 1));
@@ -104,10 +108,10 @@ impl Inline {
         }
     }
 
-    /// Takes the next parcel out of the ring, if all of it is there.
+    /// Reads the next packet from the ring if all of its lines have arrived, and returns whether they had.
     #[inline(always)]
     fn fetch(&mut self, len: usize) -> Result<bool> {
-        // Polling every line of the message lets their misses overlap.
+        // Polling every line of the message lets their cache misses overlap.
         (1..lines(len, 1)).for_each(|ahead| _ = black_box(self.reader.peek(ahead)));
         let Some(note) = self.reader.peek(0).map(usize::from) else { return Ok(false) };
         let count = note >> COUNT_SHIFT;

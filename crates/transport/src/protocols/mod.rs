@@ -1,4 +1,5 @@
-//! The parts that transports are built from.
+//! The protocols that transports are built from: eager, direct copy, staged pipeline and RDMA write, and a selector
+//! that switches between two of them by message size.
 
 pub(crate) mod conveyor;
 pub(crate) mod copier;

@@ -1,7 +1,7 @@
-//! Two copies through a ring of host slots, with several chunks under way at once.
+//! The two-copy protocol, which stages messages through a ring of host slots with several chunks in flight.
 //!
-//! The sender copies a chunk into a slot, a [`Conveyor`] takes it to the receiver, and the receiver
-//! copies it out. Each does so with a [`Copier`].
+//! The sender copies a chunk into a slot, a [`ChunkChannel`] gets it to the receiver, and the receiver copies it out.
+//! Each rank uses a [`StagingCopier`] for its copies.
 
 use std::collections::VecDeque;
 
@@ -16,42 +16,45 @@ use crate::pair::Pair;
 use crate::regions::{Regions, Span};
 use crate::settings::Settings;
 
+/// A link that splits messages into chunks and stages them through the channel `C`.
 pub(crate) struct Pipeline<C> {
     conveyor: C,
     lanes: Duplex<Lane>,
     legs: Legs,
-    /// Whether a bug is planted: a slot is given back as soon as the copy out of it is queued.
+    /// Whether the `slot-reuse` fault is injected, which releases a slot as soon as the copy out of it is enqueued.
     frees_early: bool,
 }
 
-/// How messages get into the slots and out of them.
+/// How a pipeline copies messages into and out of its slots, and how it describes that to the user.
 pub(crate) struct Legs {
-    /// For short messages, on a rank with device buffers.
+    /// The GDRCopy path for small messages, if this rank has device buffers and uses GDRCopy.
     pub(crate) shortcut: Option<Shortcut>,
-    /// By direction and length.
+    /// Returns the route for a direction and a message size.
     pub(crate) route: Box<dyn Fn(Direction, usize) -> Route>,
 }
 
 impl Legs {
-    /// The same way for every message.
+    /// Returns paths that do not use GDRCopy, and report the same route for every message.
     pub(crate) fn plain(route: Route) -> Self {
         Self { shortcut: None, route: Box::new(move |_, _| route.clone()) }
     }
 }
 
-/// One direction. Chunks are numbered from 0, and each count trails the one before it.
+/// The state of one direction. Chunks are numbered from 0, and each counter is the total that has passed one stage.
 struct Lane {
     posted: VecDeque<Span>,
-    /// How much of the first posted message has been cut into chunks.
+    /// The bytes of the first posted message that have been split into chunks.
     cut_bytes: usize,
-    /// The latest chunk of each slot.
+    /// The most recent chunk in each slot.
     chunks: Vec<Chunk>,
+    /// The number of chunks that have been assigned a slot.
     cut: u64,
     copier: Copier,
-    /// The chunks that the conveyor has been told of.
+    /// The number of chunks that have been posted on the channel.
     conveyed: u64,
-    /// The chunks that need nothing more from this rank.
+    /// The number of chunks that need no more work from this rank.
     finished: u64,
+    /// The number of messages whose last chunk is finished.
     complete: u64,
 }
 
@@ -75,7 +78,8 @@ impl<C: Conveyor> Pipeline<C> {
         Ok(Self { conveyor, lanes, legs, frees_early: settings.plants(FaultKind::SlotReuse) })
     }
 
-    /// Copies a chunk into a free slot, and sends the filled ones on. Says whether anything moved.
+    /// Starts copying one chunk into a free slot, and sends the slots that are filled. Returns whether anything
+    /// advanced.
     fn step_out(&mut self, marks: Marks, regions: &Regions) -> Result<bool> {
         let lane = &mut self.lanes.send;
         let before = lane.steps();
@@ -91,7 +95,8 @@ impl<C: Conveyor> Pipeline<C> {
         Ok(lane.steps() != before)
     }
 
-    /// Asks for chunks, and copies one out that has arrived. Says whether anything moved.
+    /// Posts receives for free slots, and starts copying out one chunk that has arrived. Returns whether anything
+    /// advanced.
     fn step_in(&mut self, marks: Marks, regions: &Regions) -> Result<bool> {
         let lane = &mut self.lanes.receive;
         let before = lane.steps();
@@ -149,7 +154,7 @@ impl Lane {
         self.chunks[number as usize % self.chunks.len()]
     }
 
-    /// Cuts the next chunk if it has a slot, given that the first `freed` chunks have left theirs.
+    /// Splits off the next chunk if there is room for it. The first `freed` chunks have released their slots.
     fn cut(&mut self, conveyor: &impl Conveyor, freed: u64) -> Option<Chunk> {
         let message = *self.posted.front().filter(|_| self.cut < freed + self.chunks.len() as u64)?;
         let (len, slot) =
@@ -171,6 +176,7 @@ impl Lane {
         Some(self.chunks[slot])
     }
 
+    /// Marks the first `chunks` chunks as finished, and counts the messages that this completes.
     fn finish(&mut self, chunks: u64) {
         while self.finished < chunks {
             self.complete += u64::from(self.chunk(self.finished).last);
@@ -178,6 +184,7 @@ impl Lane {
         }
     }
 
+    /// Returns a number that increases whenever a chunk passes a stage.
     fn steps(&self) -> u64 {
         self.copier.started + self.conveyed + self.finished
     }

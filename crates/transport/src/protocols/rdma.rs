@@ -1,11 +1,12 @@
-//! RDMA writes, straight from the sender's buffer into the receiver's.
+//! A rendezvous protocol that moves messages by RDMA writes, directly from the sender's buffer into the receiver's.
 //!
-//! The receiver offers the places of its receives, a whole run of them in one short send. The sender writes
-//! there, and its last write carries a word that says how many messages have landed. Nobody polls memory,
-//! so neither the order of a write's bytes nor relaxed ordering matters.
+//! The receiver sends one clear-to-send (CTS) with the addresses of a whole strided batch of receives. The sender
+//! writes to those addresses, and the immediate data of its last write holds the number of messages delivered. Neither
+//! rank polls the destination, so the order in which a write's bytes arrive does not matter, even with relaxed
+//! ordering.
 //!
-//! In a steady exchange each offer is the same as the last. A bit in a reply's word then stands for it,
-//! and a message takes a single work request.
+//! In a steady exchange, each CTS equals the previous one. It is then piggybacked as one bit in the immediate data of a
+//! write in the opposite direction, so that a message takes a single work request.
 
 use std::collections::VecDeque;
 use std::io;
@@ -19,40 +20,43 @@ use crate::link::{Direction, Link, Progress, Route};
 use crate::regions::{Regions, Span, Table};
 use crate::run::Run;
 
-/// The most messages that may be offered and not have landed.
+/// The most messages for which a CTS has been sent and that have not yet arrived.
 const OFFERED: usize = 512;
-/// The work requests that a queue has room for. Each offer and each word takes a receive, and each stands
-/// for at least one offered message of one rank or the other, so receives never run out.
+/// The depth of the send queue, in work requests.
 pub(crate) const SENDS: usize = 512;
+/// The depth of the receive queue. Each CTS and each write with immediate data consumes one receive, and accounts for
+/// at least one cleared message of one rank or the other, so the queue never runs empty.
 pub(crate) const RECEIVES: usize = 2 * OFFERED + RESTOCK;
-/// Receives are put back when the link has nothing else to do, or once this many are missing.
+/// Receives are reposted when the link is idle, or as soon as this many have been consumed.
 const RESTOCK: usize = 64;
-/// A completion is asked for at least once in this many requests, and after the message that passes
-/// this many bytes, so that both ranks hear of progress.
+/// At least one in this many work requests is signaled, so that the send queue drains.
 const SIGNAL_REQUESTS: u64 = 64;
+/// After this many bytes, a write is signaled and reports the messages so far, so that both ranks see progress.
 const SIGNAL_BYTES: usize = 1 << 20;
-/// The longest write that may stand for an offer. Behind a longer one, the offer would come late.
+/// The largest write that may carry a piggybacked CTS. A larger one would delay the CTS too much.
 const CARRIER_BYTES: usize = 4096;
-/// In a write's word, above the count: the last offer holds once more.
+/// The bit in a write's immediate data that repeats the previous CTS. The lower bits hold the message count.
 const AGAIN: u32 = 1 << 31;
 
-/// Shows a buffer to the adapter.
+/// A function that registers a buffer with the HCA and returns its memory region (MR).
 pub(crate) type Registrar = Box<dyn Fn(&Buffer) -> ferrybench_memory::Result<Registration>>;
 
+/// A link that runs this protocol over one connected queue pair (QP).
 pub(crate) struct Rdma {
     queue: Queue,
     registrar: Registrar,
     regions: Table<Registration>,
-    /// A place for an offer in each receive, and then one for each send.
+    /// Registered host memory with one CTS slot for each receive queue entry, followed by one for each send queue
+    /// entry.
     letters: Registration,
     inbound: Inbound,
     outbound: Outbound,
-    /// For device buffers.
+    /// For device buffers, the flush that makes GPUDirect RDMA writes visible to the GPU.
     visibility: Option<RemoteWrites>,
     route: Box<dyn Fn(Direction, usize) -> Route>,
 }
 
-/// A run of receives, as the other rank's adapter needs it. Its fields travel in little-endian order.
+/// The remote address and key of a strided batch of receives. The fields are little-endian on the wire.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 struct Offer {
@@ -63,42 +67,49 @@ struct Offer {
     count: u32,
 }
 
+/// The receiver's state.
 #[derive(Default)]
 struct Inbound {
-    /// Not yet offered.
+    /// The receives for which no CTS has been sent yet.
     posted: VecDeque<Run>,
+    /// The number of messages for which a CTS has been sent.
     offered: u64,
     last_offer: Offer,
     landed: u64,
-    /// Receives that have been taken, and that have been posted, since the start.
+    /// The number of receive work requests that have been consumed since the QP was created.
     taken: usize,
+    /// The number of receive work requests that have been posted since the QP was created.
     stocked: usize,
 }
 
+/// The sender's state.
 #[derive(Default)]
 struct Outbound {
     posted: VecDeque<Span>,
-    /// How much of the first has been written.
+    /// The bytes of the first posted message that have been written so far.
     partial: usize,
-    /// The longest write.
+    /// The largest single RDMA write, in bytes. Larger messages are split.
     longest: usize,
-    /// The peer's.
+    /// The CTS messages from the peer that have not been used up.
     offers: VecDeque<Offer>,
     last_offer: Offer,
-    /// Counts of requests: all, those up to the latest signalled one, those up to the latest whose source the
-    /// adapter reads in its own time, and those that are known to be done.
+    /// The number of work requests posted so far. Work requests are numbered from 1.
     requests: u64,
+    /// The number of the last signaled work request.
     signalled: u64,
+    /// The number of the last write that was not inline. The HCA may read its source until it completes.
     borrowing: u64,
+    /// The number of work requests that are known to be complete.
     retired: u64,
-    /// The messages that have been written whole: now, and as of each recent request.
+    /// The number of messages whose writes have all been posted.
     written: u64,
+    /// The value of `written` at each recent work request, indexed by the request's number modulo the length.
     written_at: Vec<u64>,
-    /// Whether an early completion is planted.
+    /// Whether the `early-completion` fault is injected, which completes sends as soon as they are posted.
     hasty: bool,
 }
 
-/// What a connected queue needs to become a link.
+/// The arguments of [`RdmaLink::new`]: a connected QP and the resources that go with it.
 pub(crate) struct Parts {
     pub(crate) queue: Queue,
     pub(crate) letters: Registration,
@@ -110,12 +121,12 @@ pub(crate) struct Parts {
 }
 
 impl Rdma {
-    /// The host memory to register as `letters`.
+    /// Allocates the host memory for CTS messages, which the caller must register.
     pub(crate) fn letters() -> ferrybench_memory::Result<Buffer> {
         Buffer::new(MemoryKind::Pageable, (RECEIVES + SENDS) * size_of::<Offer>(), None)
     }
 
-    /// Posts the receives. The peer may send once this has returned.
+    /// Creates the link and fills its receive queue. The peer may send once this has returned.
     pub(crate) fn new(parts: Parts) -> Result<Self> {
         let Parts { queue, letters, registrar, visibility, longest, hasty, route } = parts;
         let outbound = Outbound { longest, hasty, written_at: vec![0; 2 * SENDS], ..Outbound::default() };
@@ -125,13 +136,13 @@ impl Rdma {
         Ok(link)
     }
 
-    /// Makes the next messages count from 0. All earlier ones must be complete.
+    /// Resets the message counts to 0, for use after the probe. All earlier messages must be complete.
     pub(crate) fn start_afresh(&mut self) {
         (self.inbound.offered, self.inbound.landed, self.outbound.written) = (0, 0, 0);
         self.outbound.written_at.fill(0);
     }
 
-    /// Says whether there was any news.
+    /// Polls the completion queue (CQ), and returns whether it had any completions.
     #[inline]
     fn listen(&mut self) -> Result<bool> {
         let Self { inbound, outbound, .. } = self;
@@ -162,7 +173,7 @@ impl Rdma {
         Ok(news)
     }
 
-    /// Offers what has been posted, and writes what has been offered.
+    /// Sends a CTS for the posted receives, and posts the writes for which a CTS has arrived.
     #[inline]
     fn speak(&mut self) -> Result<()> {
         let Self { inbound, outbound, regions, letters, .. } = self;
@@ -179,7 +190,8 @@ impl Rdma {
             letters.buffer().write(source.offset, bytemuck::bytes_of(&offer.little_endian()))?;
             outbound.request(&mut batch, source, Work::Send, false)?;
         }
-        // Mellanox adapters take a lone request from the CPU's own store, and fetch a chain across the bus.
+        // Mellanox HCAs take a single work request directly from the CPU's store (BlueFlame), but fetch a chain over
+        // PCIe. So the CTS and a single small write are posted separately.
         if outbound.has_lone_carrier() {
             batch.post().map_err(broken)?;
         }
@@ -187,6 +199,7 @@ impl Rdma {
         batch.post().map_err(broken)
     }
 
+    /// Posts receive work requests until the receive queue is full.
     fn restock(&mut self) -> Result<()> {
         while self.inbound.stocked < self.inbound.taken + RECEIVES {
             let slot = self.inbound.stocked % RECEIVES;
@@ -208,7 +221,7 @@ impl Link for Rdma {
 
     fn advance(&mut self, _: &Regions, progress: &mut Progress) -> Result<()> {
         let (news, requests) = (self.listen()?, self.outbound.requests);
-        // The peer learns only from what this rank says that it may take more receives.
+        // The peer can consume more receives only in response to what this rank sends, so repost before sending.
         if self.inbound.taken + RECEIVES - self.inbound.stocked >= RESTOCK {
             self.restock()?;
         }
@@ -237,7 +250,7 @@ impl Link for Rdma {
 }
 
 impl Inbound {
-    /// Takes as much of the first run as may be offered now.
+    /// Returns a CTS for as many receives of the first posted batch as flow control allows, and dequeues them.
     #[inline]
     fn next_offer(&mut self, regions: &Table<Registration>) -> Result<Option<Offer>> {
         let room = OFFERED - (self.offered - self.landed) as usize;
@@ -254,16 +267,18 @@ impl Inbound {
 }
 
 impl Outbound {
+    /// Returns the number of free entries in the send queue.
     fn room(&self) -> usize {
         SENDS - (self.requests - self.retired) as usize
     }
 
-    /// Whether the next batch is going to hold one short write and no other.
+    /// Returns whether the next writes will consist of exactly one that is small enough to carry a piggybacked CTS.
     fn has_lone_carrier(&self) -> bool {
         self.posted.len() == 1 && self.posted[0].len <= CARRIER_BYTES.min(self.longest) && !self.offers.is_empty()
     }
 
-    /// Writes the messages that have an offer, as far as the queue has room. The first word gets `flags`.
+    /// Adds writes for the messages that have a CTS, until the send queue is full. `flags` is set in the first
+    /// immediate data.
     #[inline]
     fn write<'a>(&mut self, batch: &mut Batch<'a>, regions: &'a Table<Registration>, mut flags: u32) -> Result<()> {
         let (mut untold, mut untold_bytes, mut borrows) = (0, 0, false);
@@ -288,7 +303,7 @@ impl Outbound {
 
             let is_last = self.posted.is_empty() || self.offers.is_empty() || self.room() == 1;
             let tells = is_last || untold_bytes >= SIGNAL_BYTES;
-            // A word that counts nothing would take a receive that no offer stands for.
+            // Immediate data with a count of 0 would consume a receive that no cleared message accounts for.
             let word = (tells && untold > 0).then(|| std::mem::take(&mut untold) | std::mem::take(&mut flags));
             self.request(batch, source, Work::Write(to, word), tells && borrows)?;
             if !batch.inlines(source) {
@@ -301,6 +316,7 @@ impl Outbound {
         Ok(())
     }
 
+    /// Adds one work request to `batch`. It is signaled if `signal` is set or too many unsignaled ones precede it.
     #[inline]
     fn request<'a>(&mut self, batch: &mut Batch<'a>, source: Source<'a>, work: Work, signal: bool) -> Result<()> {
         self.requests += 1;
@@ -311,7 +327,8 @@ impl Outbound {
         batch.push(source, work, Some(self.requests).filter(|&id| id == self.signalled)).map_err(broken)
     }
 
-    /// A number of sends, from the first, whose sources are free. An earlier answer may have been higher.
+    /// Returns a count `n` such that the sources of the first `n` sends may be reused. It may be lower than an earlier
+    /// result.
     #[inline]
     fn complete(&self) -> u64 {
         let all_free = self.retired >= self.borrowing || self.hasty;
@@ -320,7 +337,7 @@ impl Outbound {
 }
 
 impl Offer {
-    /// From the CPU's order, or back.
+    /// Converts the fields from native to little-endian byte order, or back.
     fn little_endian(self) -> Self {
         let [address, stride, len] = [self.address, self.stride, self.len].map(u64::to_le);
         Self { address, stride, len, key: self.key.to_le(), count: self.count.to_le() }
@@ -331,7 +348,7 @@ fn letter(letters: &Registration, slot: usize) -> Source<'_> {
     Source { registration: letters, offset: slot * size_of::<Offer>(), len: size_of::<Offer>() }
 }
 
-/// The other rank's death causes such errors too.
+/// Classifies a verbs error as a connection error, so that the endpoint checks whether the peer's exit caused it.
 fn broken(error: ferrybench_memory::Error) -> Error {
     Error::Connection(io::Error::other(error))
 }

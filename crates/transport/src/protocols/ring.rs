@@ -1,7 +1,8 @@
-//! A queue of cache lines in shared memory, from one process to one other.
+//! A single-producer, single-consumer queue of cache lines in shared memory.
 //!
-//! A line starts with a stamp that is stored last, so the reader polls the very line that carries
-//! the data. The writer looks at the reader's position only when the ring seems full.
+//! Each line starts with a stamp, which holds a sequence number and a 16-bit tag. The writer stores the stamp last, so
+//! the reader polls the same cache line that carries the data. The writer reads the reader's position only when the
+//! ring appears to be full.
 
 use std::hint;
 use std::sync::atomic::AtomicU64;
@@ -12,20 +13,21 @@ use ferrybench_memory::Buffer;
 const LINES: u64 = 256;
 const LINE_WORDS: usize = 8;
 const NOTE_BITS: u32 = u16::BITS;
-/// So many take about as long as a round trip between two cores.
+/// The number of polls in [`Reader::poll_briefly`], which take about as long as a round trip between two cores.
 const POLLS: usize = 16;
-/// The word that holds the reader's position.
+/// The index of the word in which the reader publishes its position.
 const CURSOR: usize = LINES as usize * LINE_WORDS;
 
-/// The shared memory that a ring takes.
+/// The size of the shared memory that one ring needs.
 pub(super) const BYTES: usize = (CURSOR + 1) * 8;
 
-/// What a line carries after its stamp.
+/// The 56 bytes that follow the stamp in a cache line.
 pub(super) type Payload = [u64; LINE_WORDS - 1];
 
 pub(super) struct Writer {
     memory: Buffer,
     written: u64,
+    /// The reader's position when the writer last looked at it.
     read: u64,
 }
 
@@ -39,7 +41,7 @@ fn line(memory: &Buffer, number: u64) -> &[AtomicU64] {
     &memory.words()[(number % LINES) as usize * LINE_WORDS..][..LINE_WORDS]
 }
 
-/// The note in a stamp, if that is the stamp of the line with this number.
+/// Returns the tag in `stamp` if the stamp belongs to line `number`, and `None` if that line has not been written yet.
 #[inline(always)]
 fn note_of(stamp: u64, number: u64) -> Option<u16> {
     (stamp >> NOTE_BITS == number + 1).then_some(stamp as u16)
@@ -50,7 +52,8 @@ impl Writer {
         Self { memory, written: 0, read: 0 }
     }
 
-    /// Publishes a line for each payload, with a note of the caller's own, unless the ring has no room for all.
+    /// Publishes one line for each payload, all with the caller's tag. Writes nothing and returns false if they do not
+    /// all fit.
     #[inline(always)]
     pub(super) fn push(&mut self, note: u16, payloads: &[Payload]) -> bool {
         let end = self.written + payloads.len() as u64;
@@ -75,14 +78,14 @@ impl Reader {
         Self { memory, read: 0 }
     }
 
-    /// The note of a line that lies so far ahead, once that is there.
+    /// Returns the tag of the line that is `ahead` lines after the next one, if that line has been written.
     #[inline(always)]
     pub(super) fn peek(&self, ahead: usize) -> Option<u16> {
         let number = self.read + ahead as u64;
         note_of(line(&self.memory, number)[0].load(Acquire), number)
     }
 
-    /// The note of the next line, if that comes within a few polls.
+    /// Polls the next line a few times, and returns its tag if it arrives.
     #[inline(always)]
     pub(super) fn linger(&self) -> Option<u16> {
         let stamp = &line(&self.memory, self.read)[0];
@@ -95,7 +98,7 @@ impl Reader {
         None
     }
 
-    /// The next line, which has been seen to be there.
+    /// Consumes the next line and returns its payload. The caller must already have seen the line's tag.
     #[inline(always)]
     pub(super) fn take(&mut self) -> Payload {
         let line = line(&self.memory, self.read);

@@ -1,7 +1,7 @@
-//! Routing by size: short messages take one link, and long ones another.
+//! Protocol selection by message size: small messages use one link, and large messages another.
 //!
-//! A send and its receive are equally long, so both ranks choose alike without a word. The two
-//! links overtake each other; the router reports their completions in the order of posting.
+//! A send and its receive have the same length, so both ranks select the same link without communicating. Messages on
+//! one link may overtake those on the other, but completions are reported in the order of posting.
 
 use std::collections::VecDeque;
 
@@ -12,23 +12,26 @@ use crate::link::{Attempt, Direction, Duplex, Link, Progress, Route};
 use crate::regions::{Regions, Span};
 use crate::run::Run;
 
+/// A link that forwards each message to one of two inner links, depending on its size.
 pub(crate) struct Router<Short, Long> {
     short: Branch<Short>,
     long: Branch<Long>,
-    /// The longest message that counts as short.
+    /// The largest message, in bytes, that uses the `short` link.
     limit: usize,
-    /// The outstanding messages, in stretches that take the same link.
+    /// The outstanding messages in the order of posting, grouped into segments that use the same link.
     order: Duplex<VecDeque<Stretch>>,
 }
 
+/// One of the two inner links, with its own message counts.
 struct Branch<L> {
     link: L,
     posted: Duplex<u64>,
     progress: Progress,
-    /// The completions that the router has passed on.
+    /// The number of this link's completions that have been reported to the caller.
     reported: Duplex<u64>,
 }
 
+/// Consecutive messages that use the same inner link.
 struct Stretch {
     long: bool,
     count: u64,
@@ -39,7 +42,7 @@ impl<Short: Link, Long: Link> Router<Short, Long> {
         Self { short: Branch::new(short), long: Branch::new(long), limit, order: Duplex::default() }
     }
 
-    /// Takes note of `count` more messages of this length, and says whether they are long.
+    /// Records `count` new messages of `len` bytes, and returns whether they use the `long` link.
     #[inline]
     fn enter(&mut self, direction: Direction, len: usize, count: u64) -> bool {
         let long = len > self.limit;
@@ -57,6 +60,7 @@ impl<L: Link> Branch<L> {
         Self { link, posted: Duplex::default(), progress: Progress::default(), reported: Duplex::default() }
     }
 
+    /// Makes progress if any message is outstanding, and returns the link's activity counter.
     #[inline]
     fn advance(&mut self, regions: &Regions) -> Result<u64> {
         if self.progress.complete != self.posted {
@@ -65,7 +69,7 @@ impl<L: Link> Branch<L> {
         Ok(self.progress.activity)
     }
 
-    /// Passes on up to `most` new completions.
+    /// Marks up to `most` new completions as reported, and returns their number.
     #[inline]
     fn report(&mut self, direction: Direction, most: u64) -> u64 {
         let count = most.min(self.progress.complete[direction] - self.reported[direction]);

@@ -1,4 +1,4 @@
-//! `auto`: the fastest of the other transports for this pair and size.
+//! The `auto` transport, which selects the fastest built-in transport for the pair's buffers and each message size.
 
 use ferrybench_memory::Mover;
 
@@ -40,6 +40,7 @@ pub(super) fn connect(pair: &mut Pair, settings: &Settings) -> Result<Box<dyn Li
     }
 }
 
+/// Connects ranks that cannot share memory. GPU buffers use `gdr` if it works, then `gdrcopy`, and then `staged`.
 fn over_network(pair: &mut Pair, settings: &Settings) -> Result<Box<dyn Link>> {
     if pair.gpus() == Gpus::None {
         return Ok(network::connect(pair, settings, None)?.1);
@@ -50,14 +51,14 @@ fn over_network(pair: &mut Pair, settings: &Settings) -> Result<Box<dyn Link>> {
     };
     let link = match Error::attempt(Libraries::open(pair, settings))? {
         Ok(libraries) => libraries.connect(pair, settings)?,
-        // A library that was named is expected to work.
+        // The user named a GDRCopy library, so its failure is an error and not a reason to fall back.
         Err(obstacle) if settings.gdrcopy_library.is_some() => return Err(Error::Refused(obstacle)),
         Err(obstacle) => {
             pair.account.note(format!("auto stages short messages too: {obstacle}"));
             staged::connect(pair, settings)?
         }
     };
-    // Falling back to TCP has said why there is no RDMA at all.
+    // After a fallback to TCP, an earlier note already explains why RDMA is unavailable.
     if settings.link.is_some() || pair.account.link == Some(HostLink::Verbs) {
         pair.account.note(format!("auto falls back to staging through host memory: {no_gdr}"));
     }

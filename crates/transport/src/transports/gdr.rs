@@ -1,4 +1,6 @@
-//! `gdr`: GPUDirect RDMA. The adapters read and write device memory themselves, up to a limit if one is set.
+//! The `gdr` transport: GPUDirect RDMA, in which the HCAs read and write device memory directly.
+//!
+//! If `--gdr-limit` is set, larger messages are staged through host memory.
 
 use super::staged;
 use crate::error::Result;

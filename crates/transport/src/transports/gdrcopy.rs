@@ -1,6 +1,6 @@
-//! `gdrcopy`: as `staged`, but the CPU itself moves short messages into device memory and out of it.
+//! The `gdrcopy` transport: like `staged`, but the CPU copies small messages to and from device memory with GDRCopy.
 //!
-//! The sender's read and the receiver's write each have a limit, so a message may take the shortcut at one end only.
+//! The sender's read and the receiver's write have separate thresholds, so a message may use GDRCopy at one end only.
 
 use std::rc::Rc;
 
@@ -18,7 +18,7 @@ use crate::settings::Settings;
 
 const NAME: &str = "gdrcopy";
 
-/// The library on each rank that has device buffers.
+/// Proof that GDRCopy works on each rank that has device buffers, with this rank's library if it needs one.
 pub(super) struct Libraries {
     ours: Option<Rc<Gdrcopy>>,
 }
@@ -28,11 +28,12 @@ pub(super) fn connect(pair: &mut Pair, settings: &Settings) -> Result<Box<dyn Li
 }
 
 impl Libraries {
+    /// Loads and tests GDRCopy on each rank that has device buffers. Collective over the pair.
     pub(super) fn open(pair: &Pair, settings: &Settings) -> Result<Self> {
         pair.require_pinning(NAME)?;
         let open = |gpu: &Gpu| -> memory::Result<_> {
             let library = Gdrcopy::open(settings.gdrcopy_library.as_deref())?;
-            // It opens on any machine with the module, whatever the GPU allows.
+            // The library opens wherever the kernel module is loaded. Only a mapping shows that the GPU supports it.
             library.map(&Buffer::new(MemoryKind::Device, 1, Some(gpu))?)?;
             Ok(library)
         };
@@ -57,7 +58,7 @@ impl Libraries {
                 let legs = [from_gpu.then(|| leg(reads, "reads")), to_gpu.then(|| leg(writes, "writes"))];
                 let mechanism = format!("{} device memory, over {link}", legs.into_iter().flatten().join(" and "));
                 if reads || writes {
-                    // GDRCopy does not order its stores with a kernel that is running.
+                    // GDRCopy's stores are not ordered with respect to a kernel that is already running.
                     Route {
                         transport: NAME,
                         mechanism,

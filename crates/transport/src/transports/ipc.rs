@@ -1,4 +1,5 @@
-//! `ipc`: the driver's copies, straight into the peer's device buffer or shared host memory.
+//! The `ipc` transport: `cuMemcpyAsync` directly between the ranks' buffers, mapped by CUDA IPC or as shared host
+//! memory.
 
 use ferrybench_memory::{Copies, Stream, Word};
 
@@ -13,6 +14,7 @@ pub(super) fn connect(pair: &mut Pair, settings: &Settings) -> Result<Box<dyn Li
     Ok(Box::new(Direct::<DriverCopies>::connect(pair, settings)?))
 }
 
+/// A backend that enqueues the copies on a CUDA stream, followed by a write of the completion counter.
 pub(super) struct DriverCopies {
     stream: Stream,
     landed: Word,

@@ -1,4 +1,4 @@
-//! The transports that can be asked for by name.
+//! The registry of the transports that `--transport` can select. Each transport is one module.
 
 mod auto;
 mod gdr;
@@ -17,7 +17,7 @@ use crate::link::Link;
 use crate::pair::Pair;
 use crate::settings::{MPI, Settings};
 
-/// Both ranks of the pair call it together. It refuses buffers that it cannot serve.
+/// Connects a transport, or returns [`Error::Unsupported`] if it cannot serve the buffers. Collective over the pair.
 type Connect = fn(&mut Pair, &Settings) -> Result<Box<dyn Link>>;
 
 const REGISTRY: &[(&str, Connect)] = &[
@@ -33,16 +33,17 @@ const REGISTRY: &[(&str, Connect)] = &[
     (MPI, mpi::connect),
 ];
 
-/// The names of all transports.
+/// Returns the names of all transports, including `auto` and `mpi`.
 pub fn names() -> impl Iterator<Item = &'static str> {
     REGISTRY.iter().map(|(name, _)| *name)
 }
 
-/// Those that need no MPI.
+/// Returns the names of ferrybench's own transports, which are all except `mpi`.
 pub fn own_names() -> impl Iterator<Item = &'static str> {
     names().filter(|&name| name != MPI)
 }
 
+/// Connects the transport that `settings` names, and wraps it if a fault is injected. Collective over the pair.
 pub(crate) fn connect(pair: &mut Pair, settings: &Settings) -> Result<Box<dyn Link>> {
     let Some((_, connect)) = REGISTRY.iter().find(|(name, _)| *name == settings.transport) else {
         return Err(Error::Misuse(format!("there is no transport called {}", settings.transport)));

@@ -1,6 +1,7 @@
-//! `mpi`: the user's own MPI library, in the calls that OSU makes.
+//! The `mpi` transport, which makes the same calls into the user's MPI library as OSU does.
 //!
-//! A lone message is a blocking call. Others are started together and completed by `MPI_Waitall`.
+//! A single message uses `MPI_Send` or `MPI_Recv`. The messages of a window are started together with nonblocking calls
+//! and completed by `MPI_Waitall`.
 
 use std::mem;
 use std::time::{Duration, Instant};
@@ -15,7 +16,7 @@ use crate::regions::{Regions, Span};
 use crate::settings::{MPI, Settings};
 
 struct Mpi {
-    /// What has been posted and not started, in order.
+    /// The messages that have been posted but not yet passed to MPI, in order.
     waiting: Vec<(Direction, Span)>,
     lanes: Duplex<Lane>,
     route: Route,
@@ -29,7 +30,7 @@ pub(super) fn connect(pair: &mut Pair, settings: &Settings) -> Result<Box<dyn Li
     pair.agree(obstacle.map_or(Ok(()), |why| Err(format!("{why}; {advice}"))))?;
 
     watch::set_device_memory(on_device && pair.gpu.is_some());
-    // The library keeps streams and mappings in the GPU's context until it ends.
+    // Leak a reference to the CUDA context, because MPI keeps streams and mappings in it until it is finalized.
     mem::forget(pair.gpu.cloned());
     if pair.gpus() == Gpus::Shared
         && pair.gather(pair.gpu.is_some_and(|gpu| gpu.info().mps != Some(true)))?.contains(&true)
@@ -41,7 +42,7 @@ pub(super) fn connect(pair: &mut Pair, settings: &Settings) -> Result<Box<dyn Li
 
     let (peer, datatype) = (pair.group.name(pair.peer), settings.datatype.unwrap_or(Datatype::Char));
     let lanes = Duplex::try_from_fn(|direction| Ok(Lane::new(world, peer, direction == Direction::Send, datatype)))?;
-    // The path is the library's own, and it promises a running kernel nothing.
+    // MPI selects the path itself, and guarantees nothing to a kernel that is already running.
     let route = Route {
         reaches_running_kernels: false,
         proven: ARCHITECTURE_IS_PROVEN,
@@ -54,6 +55,7 @@ const TIME_SLICING: &str = "the ranks share one GPU without MPS, so an MPI that 
                             time-slicing, at about 150 µs a turn; MPS or a second GPU ends that";
 
 impl Mpi {
+    /// Starts a nonblocking call for each message that has been posted but not yet passed to MPI.
     fn start(&mut self, regions: &Regions) -> Result<()> {
         self.waiting.drain(..).try_for_each(|(direction, span)| start(&mut self.lanes[direction], &[span], regions))
     }
@@ -64,13 +66,14 @@ fn start(lane: &mut Lane, spans: &[Span], regions: &Regions) -> Result<()> {
     Ok(lane.start()?)
 }
 
+/// Prepares the arguments of a nonblocking call for each span, so that this work stays outside the timer.
 fn line_up(lane: &mut Lane, spans: &[Span], regions: &Regions) -> Result<()> {
     spans.chunk_by(|first, next| (first.region, first.len) == (next.region, next.len)).try_for_each(|alike| {
         Ok(lane.line_up(regions.ours.get(alike[0].region)?, alike.iter().map(|span| span.offset), alike[0].len)?)
     })
 }
 
-/// Readies a blocking call for the only one of `spans`.
+/// Returns a closure that makes the blocking call for one message. Panics unless `spans` has exactly one element.
 #[inline(always)]
 fn lone<'a>(lane: &'a mut Lane, spans: &[Span], regions: &'a Regions) -> Result<impl FnOnce() -> Called + use<'a>> {
     let [span] = spans else { panic!("{} messages are not a lone one", spans.len()) };
@@ -79,7 +82,7 @@ fn lone<'a>(lane: &'a mut Lane, spans: &[Span], regions: &'a Regions) -> Result<
 
 type Called = ferrybench_memory::Result<()>;
 
-/// Only the leader reads the clock.
+/// Runs `calls` and returns their duration. Only the initiator reads the clock, and the other rank gets zero.
 #[inline(always)]
 fn timed(leads: bool, calls: impl FnOnce() -> Called) -> Result<Duration> {
     let start = leads.then(Instant::now);
@@ -88,7 +91,7 @@ fn timed(leads: bool, calls: impl FnOnce() -> Called) -> Result<Duration> {
 }
 
 impl Link for Mpi {
-    /// Whether it is alone is known only when it is waited for.
+    /// Queues the message. Whether it can use a blocking call is not known until the caller waits for it.
     fn post(&mut self, direction: Direction, span: Span) {
         self.waiting.push((direction, span));
     }
@@ -143,7 +146,7 @@ impl Link for Mpi {
                 line_up(first, firsts, regions)?;
                 line_up(second, seconds, regions)?;
                 timed(leads, || {
-                    // Both ranks start their receives first.
+                    // As in OSU, both ranks start their receives before their sends.
                     let (receive, send) = if leads { (&mut *second, &mut *first) } else { (&mut *first, &mut *second) };
                     receive.start()?;
                     send.start()?;

@@ -1,4 +1,4 @@
-//! The link between the host memories of two ranks that share none, or that are asked not to.
+//! Selects the network link, verbs or TCP, between the host memories of two ranks.
 
 use super::tcp::Tcp;
 use super::verbs;
@@ -7,7 +7,7 @@ use crate::link::Link;
 use crate::pair::Pair;
 use crate::settings::{HostLink, Settings};
 
-/// Of the kind that is `wanted`, or else verbs if that works and TCP if not.
+/// Connects the `wanted` kind of link. By default it tries verbs and falls back to TCP. Collective over the pair.
 pub(super) fn connect(
     pair: &mut Pair,
     settings: &Settings,

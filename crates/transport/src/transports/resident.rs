@@ -1,4 +1,4 @@
-//! `resident`: our own kernel, over the same mappings as `ipc`.
+//! The `resident` transport: a persistent kernel copies directly between the ranks' buffers, mapped as for `ipc`.
 
 use ferrybench_memory::{Copies, Mover, Word};
 

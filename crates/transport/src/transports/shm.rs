@@ -1,4 +1,7 @@
-//! `shm`: host buffers, through shared memory.
+//! The `shm` transport, for host buffers on one node.
+//!
+//! Small messages use the eager protocol. Larger ones take one `memcpy` if both buffers are pinned, and so shared.
+//! Otherwise they take two copies through a shared ring or, above a threshold, one copy by cross-memory attach (CMA).
 
 use std::sync::atomic::Ordering::Release;
 
@@ -15,13 +18,14 @@ use crate::protocols::router::Router;
 use crate::settings::Settings;
 
 const NAME: &str = "shm";
-/// The ring for pageable buffers: small enough to stay in the cores' own caches.
+/// The staging ring for pageable buffers. It is small enough to stay in the cores' private caches.
 const RING: Shape = Shape { chunk: 32 << 10, depth: 16 };
-/// After messages of this many bytes, a rank tells its peer, who is watching the deadline.
+/// The bytes after which a rank publishes its completed messages, so that the waiting peer does not time out.
 const BURST: usize = 16 << 20;
-/// Three cache lines. Waiting for more of them takes longer than a memcpy into the peer's buffer and its flag.
+/// The eager threshold for pinned buffers: the payload of three cache lines. Waiting for more lines takes longer than a
+/// `memcpy` into the peer's buffer followed by a flag.
 const PINNED_INLINE_LIMIT: usize = 168;
-/// Above this length, the ranks copy half each.
+/// The message size in bytes above which each rank copies half of the message.
 const ONE_CORE_LIMIT: usize = 8 << 10;
 
 pub(super) fn connect(pair: &mut Pair, settings: &Settings) -> Result<Box<dyn Link>> {
@@ -44,7 +48,7 @@ pub(super) fn connect(pair: &mut Pair, settings: &Settings) -> Result<Box<dyn Li
     Ok(Box::new(Router::new(short, inline::LIMIT, long)))
 }
 
-/// For the messages above a length.
+/// Connects the single-copy path, which the caller uses for messages larger than `above` bytes.
 fn one_copy(pair: &mut Pair, settings: &Settings, above: usize) -> Result<impl Link + use<>> {
     pair.account.caveat(format!(
         "above {above} B a message is copied once, and unless it is read (--touch) it may never leave the cache of the core that copied it"
@@ -56,10 +60,10 @@ fn one_copy(pair: &mut Pair, settings: &Settings, above: usize) -> Result<impl L
     ))
 }
 
-/// Refuses unless the system copies between the ranks' private memories, both ways.
+/// Returns [`Error::Unsupported`] unless CMA can read and write the peer's memory. Collective over the pair.
 fn require_attachment(pair: &Pair) -> Result<()> {
     let processes = pair.gather(std::process::id())?;
-    // Only one process can be named.
+    // `PR_SET_PTRACER` can name only one process, so it is of no use with more than one peer.
     if pair.group.size() == 2 {
         admit_other_process(processes[1 - pair.side()]);
     }
@@ -70,6 +74,7 @@ fn require_attachment(pair: &Pair) -> Result<()> {
     pair.agree(tried.map_err(|error| format!("the system refuses cross-memory attach ({error})")))
 }
 
+/// A backend that copies synchronously on the CPU, with `memcpy` or CMA.
 struct CpuCopies {
     landed: Word,
     copied: u64,

@@ -1,4 +1,4 @@
-//! `staged`: device to pinned host memory to device, in pipelined chunks, over any host link.
+//! The `staged` transport, which pipelines GPU messages in chunks through pinned host memory and any host link.
 
 use super::network;
 use crate::error::Result;
@@ -9,7 +9,7 @@ use crate::protocols::pipeline::{Legs, Pipeline};
 use crate::settings::{GdrcopyLimits, HostLink, Settings};
 
 const NAME: &str = "staged";
-/// The staging memory of one direction, unless the chunks are so large that four need more.
+/// The target size of one direction's staging memory. The ring always has between 4 and 64 slots.
 const RING_BYTES: usize = 4 << 20;
 
 pub(crate) fn shape(settings: &Settings) -> Shape {
@@ -24,7 +24,8 @@ pub(super) fn connect(pair: &mut Pair, settings: &Settings) -> Result<Box<dyn Li
     with_legs(pair, settings, |route, _| Legs::plain(route))
 }
 
-/// Over the link that the settings name, or else the best. `legs` is given the plain route, and that link.
+/// Connects a pipeline over the host link that the settings name, or else the best one. The callback builds the staging
+/// paths from the plain staged route and the selected host link.
 pub(super) fn with_legs(
     pair: &mut Pair,
     settings: &Settings,
@@ -40,11 +41,12 @@ pub(super) fn with_legs(
     Ok(Box::new(over(pair, settings, link, legs)?))
 }
 
+/// Builds a pipeline that sends its chunks over an already connected host `link`.
 pub(super) fn over(pair: &Pair, settings: &Settings, link: Box<dyn Link>, legs: Legs) -> Result<Pipeline<OverLink>> {
     Pipeline::new(pair, settings, OverLink::connect(pair, shape(settings), link)?, legs)
 }
 
-/// Also puts `link` on the pair's account.
+/// Returns the route of messages that are staged over `link`, and records that link in the pair's path information.
 pub(super) fn route(pair: &mut Pair, settings: &Settings, link: HostLink) -> Route {
     pair.account.link = Some(link);
     let route = pair.route(NAME, format!("{} B chunks through pinned host memory, over {link}", settings.chunk));
@@ -53,12 +55,12 @@ pub(super) fn route(pair: &mut Pair, settings: &Settings, link: HostLink) -> Rou
 }
 
 impl Settings {
-    /// The most host memory that a transport takes for itself, on each rank and for each peer.
+    /// Returns an upper bound on the bytes of staging memory that a rank allocates for each peer.
     pub fn staging_bytes(&self) -> usize {
         2 * shape(self).bytes()
     }
 
-    /// The longest message at which these settings could change how a transport works.
+    /// Returns the largest message size, in bytes, at which these settings could cause a protocol switch.
     pub fn highest_limit(&self) -> usize {
         let GdrcopyLimits { read, write } = self.gdrcopy_limits;
         let given =

@@ -1,6 +1,6 @@
-//! `tcp`: host buffers over one socket. Each message is a header with its length, and then its bytes.
+//! The `tcp` transport, for host buffers over one socket. Each message is a header with its length, then its payload.
 //!
-//! A rank reads only what it has posted receives for, straight into their buffers.
+//! A rank reads only the messages for which it has posted receives, and reads them directly into their destinations.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
@@ -18,11 +18,12 @@ use crate::settings::Settings;
 
 const NAME: &str = "tcp";
 const LENGTH: usize = size_of::<u64>();
-/// The header of a long message. Were its bytes 8 further into a page in the socket than in their buffer,
-/// the kernel's copy would take several times as long on AMD's Zen 4.
+/// The header size of a large message. With an 8-byte header, the payload would lie 8 bytes further into a page in the
+/// socket than in its buffer, which makes the kernel's copy several times slower on AMD Zen 4.
 const PADDED: usize = 64;
+/// The smallest message, in bytes, that gets a padded header.
 const LONG: usize = 2048;
-/// The most messages in one system call.
+/// The most messages in one system call. Each needs one I/O vector for its header and one for its payload.
 const BATCH: usize = Pieces::CAPACITY / 2;
 
 pub(super) fn connect(pair: &mut Pair, settings: &Settings) -> Result<Box<dyn Link>> {
@@ -38,9 +39,9 @@ pub(super) struct Tcp {
 
 struct Lane {
     posted: VecDeque<Span>,
-    /// The headers of the messages under way, by their number modulo `BATCH`.
+    /// The headers of the messages in flight, indexed by message number modulo `MAX_MESSAGES_PER_CALL`.
     headers: Buffer,
-    /// The bytes of the first posted message and its header that have been moved.
+    /// The bytes of the first posted message, including its header, that have been transferred.
     partial: usize,
     complete: u64,
 }
@@ -59,7 +60,8 @@ impl Tcp {
         let looped = pair.group.shares_network_with(pair.peer);
         pair.account.adapter = adapter.filter(|_| !looped);
         if looped {
-            // Nothing there can be congested, and BBR's pacing costs a fifth. A kernel that refuses keeps its own.
+            // Loopback has no congestion, and BBR's pacing costs 20% of the bandwidth. If the kernel rejects Reno, the
+            // default stays.
             let _ = rustix::net::sockopt::set_tcp_congestion(&socket, "reno");
         }
 
@@ -100,7 +102,7 @@ impl Link for Tcp {
 }
 
 impl Lane {
-    /// Moves what the socket allows now, and returns how many bytes that was.
+    /// Sends or receives as much as the socket allows without blocking, and returns the number of bytes.
     fn transfer(&self, socket: &TcpStream, direction: Direction, regions: &Regions) -> Result<usize> {
         let mut pieces = Pieces::skipping(self.partial);
         for (number, span) in (self.complete..).zip(&self.posted).take(BATCH) {
@@ -117,7 +119,7 @@ impl Lane {
         }
     }
 
-    /// Completes the messages that have moved whole.
+    /// Checks the length in each transferred header, and completes the messages that have been transferred in full.
     fn retire(&mut self) -> Result<()> {
         while let Some(span) = self.posted.front().filter(|_| self.partial >= LENGTH) {
             let mut header = [0; LENGTH];

@@ -1,4 +1,4 @@
-//! `verbs`: host buffers, by RDMA writes over InfiniBand or RoCE.
+//! The `verbs` transport, which moves host buffers by RDMA writes over InfiniBand or RoCE.
 
 use crate::error::Result;
 use crate::fabric::Fabric;
@@ -11,7 +11,7 @@ pub(super) fn connect(pair: &mut Pair, settings: &Settings) -> Result<Box<dyn Li
     between_hosts(pair, settings)
 }
 
-/// For the host memory of ranks with any buffers.
+/// Connects a verbs link for host memory, whatever kind the ranks' own buffers are. Staged chunks use this too.
 pub(super) fn between_hosts(pair: &mut Pair, settings: &Settings) -> Result<Box<dyn Link>> {
     let (fabric, link) = Fabric::connect(pair, settings)?;
     fabric.own_up(pair, settings);

@@ -1,4 +1,4 @@
-//! The promises of the transport interface. Every rank runs every case, in this order.
+//! The test cases for the guarantees of the transport interface. Every rank runs every case, in the order of [`ALL`].
 
 use std::sync::atomic::Ordering::Acquire;
 use std::time::{Duration, Instant};
@@ -10,7 +10,7 @@ use ferrybench_transport::{Direction, Error, Result};
 use crate::allocations;
 use crate::rig::{FENCE, Message, ROOM, Registered, Rig};
 
-/// Neither a power of two nor aligned, and small enough that long messages go round the ring.
+/// The staging chunk size. It is odd, to test misalignment, and small enough that large messages wrap around the ring.
 pub(crate) const CHUNK: usize = 20_001;
 pub(crate) const GDR_LIMIT: usize = 8192;
 
@@ -33,8 +33,8 @@ pub(crate) const ALL: [(&str, Case); 14] = [
     ("misuse is refused", misuse),
 ];
 
-/// Where the protocols change: a cache line, an inline write, the kernels' tiles, the chunks, and the limits of
-/// `gdr`, `gdrcopy` and `auto`.
+/// The message sizes at which a protocol switches: cache lines, inline RDMA writes, the copy kernel's tiles, staging
+/// chunks, and the thresholds of `gdr`, `gdrcopy` and `auto`.
 const LIMITS: [usize; 16] =
     [1, 16, 28, 56, 96, 168, 220, 280, 2048, 4096, GDR_LIMIT, CHUNK, 32 << 10, 64 << 10, 512 << 10, 2 << 20];
 
@@ -60,7 +60,8 @@ fn any_alignment(rig: &mut Rig) -> Result<()> {
     Ok(())
 }
 
-/// Messages of these lengths between all ranks, each in a place of its own.
+/// Returns messages of these lengths from every rank to every other, with source and destination offsets that do not
+/// overlap.
 fn all_to_all(rig: &Rig, lengths: &[usize]) -> Vec<(Message, [usize; 2])> {
     let (mut batch, mut used) = (Vec::new(), vec![[0, 0]; rig.peers.len() + 1]);
     for (from, to) in rig.directions() {
@@ -74,7 +75,7 @@ fn all_to_all(rig: &Rig, lengths: &[usize]) -> Vec<(Message, [usize; 2])> {
 }
 
 fn windows_at_once(rig: &mut Rig) -> Result<()> {
-    // The first two are more than a ring holds, and the second more than an adapter's queue.
+    // The first two windows overflow a shared ring, and the second also overflows a QP's send queue.
     for (len, window) in [(8, 300), (72, 1100), (0, 5), (24_000, 64), (ROOM / rig.peers.len() / 4 - 64, 4)] {
         rig.transfer(&all_to_all(rig, &vec![len; window]))?;
     }
@@ -89,7 +90,8 @@ fn mixed_sizes(rig: &mut Rig) -> Result<()> {
 }
 
 fn blocking(rig: &mut Rig) -> Result<()> {
-    // More short messages than a ring holds, in threes that may be packed together, and a long one between them.
+    // There are more small messages than a ring holds. They come in threes of one length, which may share a packet, and
+    // one large message is among them.
     let lengths = (0..400).map(|number| if number == 350 { 5000 } else { number / 3 % 60 });
     for (round, blocks) in (0..).zip([[true, true], [true, false], [false, true]]) {
         let message =
@@ -117,7 +119,7 @@ fn blocking(rig: &mut Rig) -> Result<()> {
     Ok(())
 }
 
-/// Checks only at the end, which lets two processes on one GPU run at full speed.
+/// Runs many ping-pongs and validates only at the end, so that two processes on one GPU run at full speed.
 fn ping_pong(rig: &mut Rig) -> Result<()> {
     let message = |seed: usize| Message {
         seed: seed as u64,
@@ -137,7 +139,8 @@ fn ping_pong(rig: &mut Rig) -> Result<()> {
     received.try_for_each(|&(message, offset)| rig.expect(offset, &message.landed(), message))
 }
 
-/// Every message of a rank lands on the same bytes, and has other contents.
+/// Posts each receive before the send that triggers its message. All messages use one destination but differ in
+/// content.
 fn posted_ahead(rig: &mut Rig) -> Result<()> {
     let rank = rig.rank();
     for len in [8, 3000].into_iter().filter(|_| rank < 2) {
@@ -176,14 +179,15 @@ fn no_allocation(rig: &mut Rig) -> Result<()> {
     exchange()?;
     let before = allocations::so_far();
     for round in 0..20 {
-        // Each rank is late once, so that the other's wait gets as far as its slow checks.
+        // Each rank is late once, so that its peer waits long enough to reach the periodic health checks.
         if round == rank {
             thread::sleep(Duration::from_millis(30));
         }
         exchange()?;
     }
     assert_eq!(allocations::so_far(), before);
-    // Talk that arrives during a wait is kept on the heap, so neither rank goes on before both have counted.
+    // A control message that arrives during a wait is buffered on the heap. One more exchange keeps each rank from
+    // sending any until both have read their counts.
     exchange()
 }
 
@@ -203,7 +207,7 @@ fn hand_over(rig: &mut Rig) -> Result<()> {
         let message = Message { seed, from, to: 1 - from, len };
         rig.prepare(message, 0)?;
         let send = if rig.rank() == from { rig.post(message, 0)? } else { None };
-        // Long enough, too, for a resident kernel to give up.
+        // This is also long enough for an idle persistent kernel to exit.
         let start = Instant::now();
         while start.elapsed() < Duration::from_millis(30) {
             rig.endpoint.flush()?;
@@ -232,7 +236,7 @@ fn send_after_event(rig: &mut Rig) -> Result<()> {
             rig.complete(requests[0], late, 0)?;
             rig.complete(requests[1], behind, 200_000)?;
         } else {
-            // The right bytes come last of many copies.
+            // Many copies of wrong data precede the right data, so a send that ignores the event is detected.
             let gpu = rig.gpu.clone().unwrap();
             let (stream, host) = (Stream::new(&gpu)?, Buffer::new(MemoryKind::Pinned, 1 << 20, Some(&gpu))?);
             host.write(4096, &late.fenced())?;

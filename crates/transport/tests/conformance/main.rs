@@ -1,8 +1,10 @@
-//! One suite for every transport and every pair of buffers, with each rank in a process of its own.
+//! The conformance suite, which runs the same cases on every built-in transport and every combination of memory kinds.
 //!
-//! The GPU, the adapters and GDRCopy are emulated, unless a variable asks for the machine's own:
-//! `FERRY_TEST_GPU`, `FERRY_TEST_VERBS` or `FERRY_TEST_GDRCOPY` set to `real`. `FERRY_TEST_NIC` names RDMA adapters, as `--nic` does.
-//! `FERRY_TEST_LAUNCHER` holds the words of a command that starts two ranks, such as `mpirun -np 2`.
+//! Each rank is a separate process. These environment variables change what the suite runs on:
+//! - `FERRY_TEST_GPU`, `FERRY_TEST_VERBS`, `FERRY_TEST_GDRCOPY`: `real` uses the machine's GPUs, HCAs or GDRCopy. By
+//!   default they are emulated.
+//! - `FERRY_TEST_NIC`: the HCAs to use, in the form that `--nic` accepts.
+//! - `FERRY_TEST_LAUNCHER`: a command that starts two ranks, such as `mpirun -np 2`.
 
 mod allocations;
 mod cases;
@@ -17,10 +19,10 @@ use ferrybench_memory::MemoryKind::{self, Device, Managed, Pageable, Pinned};
 use ferrybench_transport::{HostLink, Settings};
 use libtest_mimic::{Arguments, Failed, Trial};
 
-/// Comes before the name of the setup that this process is a rank of.
+/// The flag that makes this program run as a rank. The next argument is the name of the setup.
 const RANK_OF: &str = "--rank-of";
 
-/// The ranks, their memory, their machine and their transport.
+/// One test configuration: each rank's memory kind, the emulated hardware, and the transport settings.
 #[derive(Clone)]
 struct Setup {
     memory: Vec<MemoryKind>,
@@ -47,7 +49,7 @@ impl Setup {
         self.memory.iter().all(|memory| memory.is_host())
     }
 
-    /// Whether the transport promises to serve these buffers. If not, it has to say why.
+    /// Returns whether the transport must support these buffers. Otherwise it must reject them with a reason.
     fn is_served(&self, one_node: bool) -> bool {
         let mappable = self.memory.iter().all(|memory| matches!(memory, Pinned | Device)) && self.machine.peer_access;
         match self.settings.transport.as_str() {
@@ -86,7 +88,7 @@ fn setups() -> Vec<Setup> {
         nics: nics.clone(),
         ..Settings::default()
     };
-    // What each transport does not meet by default, it meets in its variants.
+    // The variants run on different emulated hardware, to cover RoCE, the peer memory module and GDRCopy over dma-buf.
     let other = Peripherals {
         network: Some(Network::Roce),
         dma_buf: false,
@@ -113,7 +115,7 @@ fn setups() -> Vec<Setup> {
             peripherals,
             settings: settings.clone(),
         };
-        // Among more than two ranks, some pairs might be served and others not.
+        // With more than two ranks, only some pairs might be rejected, so unsupported setups are tested with two only.
         setups
             .extend(placements.map(setup).into_iter().filter(|setup| setup.memory.len() == 2 || setup.is_served(true)));
     }
@@ -128,6 +130,7 @@ fn launcher() -> Vec<String> {
     env::var("FERRY_TEST_LAUNCHER").unwrap_or_default().split_whitespace().map(String::from).collect()
 }
 
+/// Runs a setup in child processes, and returns their standard error as the failure if they fail.
 fn launch(setup: &Setup) -> Result<(), Failed> {
     let mut words = launcher().into_iter().map(Into::into).chain([env::current_exe()?]);
     let mut command = Command::new(words.next().expect("a program"));
@@ -155,7 +158,7 @@ fn main() {
     });
     let mut arguments = Arguments::from_args();
     if !launcher().is_empty() {
-        // Open MPI's jobs share a temporary folder, which one that ends may remove under one that starts.
+        // Open MPI jobs share a temporary directory, which a finishing job may remove while another is starting.
         arguments.test_threads = Some(1);
     }
     libtest_mimic::run(&arguments, trials.collect()).exit();

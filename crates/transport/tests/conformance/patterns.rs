@@ -1,4 +1,4 @@
-//! The fill and check kernels must give exactly the answers of the host's code.
+//! Tests that the GPU kernels that fill, poison and check buffers give exactly the same results as the CPU code.
 
 use ferrybench_memory::{Buffer, Inspector, MemoryKind, Result, Series, Slots};
 

@@ -1,7 +1,7 @@
-//! One rank of a setup, and what the cases need to make and check messages.
+//! The main function of each test rank, and the fixture with which the cases build, transfer and check messages.
 //!
-//! Messages here are seeded random bytes, written and read with plain copies, so that the suite does
-//! not lean on the product's own checker.
+//! Messages are seeded random bytes that are written and read with plain copies, so that the suite does not depend on
+//! ferrybench's own validation code.
 
 use std::time::Duration;
 
@@ -11,11 +11,12 @@ use ferrybench_transport::{Buffers, Direction, Endpoint, Region, Request, Result
 
 use crate::{Setup, cases, patterns};
 
-/// The size of each of the rig's buffers.
+/// The size in bytes of the source buffer and of the destination buffer.
 pub(crate) const ROOM: usize = 5 << 20;
-/// Bytes on each side of a destination that must stay as they are.
+/// The number of guard bytes on each side of a message, which the transfer must leave unchanged.
 pub(crate) const FENCE: usize = 32;
 
+/// One rank's connected endpoint and registered buffers.
 pub(crate) struct Rig<'a> {
     pub(crate) group: &'a Group,
     pub(crate) gpu: Option<Gpu>,
@@ -31,7 +32,7 @@ pub(crate) struct Registered {
     pub(crate) region: Region,
 }
 
-/// A message that both of its ranks can work out.
+/// A message whose content both ranks can compute from these fields.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Message {
     pub(crate) seed: u64,
@@ -50,7 +51,7 @@ pub(crate) fn run(setup: &Setup) {
 }
 
 fn take_part(group: &Group, setup: &Setup) {
-    // Nothing is pinned, and other setups run beside this one.
+    // The ranks are not bound to cores, and other setups run at the same time.
     group.set_shares_core(true);
     let (rank, memory) = (group.rank(), setup.memory[group.rank()]);
     let gpu = (!memory.is_host())
@@ -86,19 +87,19 @@ impl Registered {
 }
 
 impl Message {
-    /// The message, between the fences of its source.
+    /// Returns the content of the source: the message with guard bytes on both sides.
     pub(crate) fn fenced(self) -> Vec<u8> {
         let mut bytes = vec![0; self.len + 2 * FENCE];
         fastrand::Rng::with_seed(self.seed << 16 | (self.from << 8 | self.to) as u64).fill(&mut bytes);
         bytes
     }
 
-    /// What the destination holds beforehand: no byte of it is right.
+    /// Returns the content of the destination before the transfer, which differs from the source in every byte.
     pub(crate) fn poison(self) -> Vec<u8> {
         self.fenced().into_iter().map(|byte| !byte).collect()
     }
 
-    /// What the destination holds afterwards.
+    /// Returns the expected content of the destination after the transfer: the message between poisoned guard bytes.
     pub(crate) fn landed(self) -> Vec<u8> {
         let mut bytes = self.poison();
         bytes[FENCE..][..self.len].iter_mut().for_each(|byte| *byte = !*byte);
@@ -111,18 +112,20 @@ impl Rig<'_> {
         self.group.rank()
     }
 
-    /// Every ordered pair of ranks, in the same order on all of them.
+    /// Returns every (sender, receiver) pair, in the same order on all ranks.
     pub(crate) fn directions(&self) -> Vec<(usize, usize)> {
         let ranks = 0..=self.peers.len();
         ranks.clone().flat_map(|from| ranks.clone().map(move |to| (from, to))).filter(|(from, to)| from != to).collect()
     }
 
+    /// Stops the persistent kernels and waits for all ranks. Collective.
     pub(crate) fn meet(&mut self) -> Result<()> {
         self.endpoint.pause()?;
         Ok(self.group.barrier()?)
     }
 
-    /// Readies this rank's end of a message, if it has one, with its first fence at `offset`.
+    /// Fills the source or poisons the destination, if this rank is an end of `message`. The leading guard starts at
+    /// `offset`.
     pub(crate) fn prepare(&self, message: Message, offset: usize) -> Result<()> {
         if self.rank() == message.from {
             self.source.buffer.write(offset, &message.fenced())?;
@@ -132,7 +135,7 @@ impl Rig<'_> {
         Ok(())
     }
 
-    /// Posts this rank's end of a message, if it has one.
+    /// Posts the send or the receive, if this rank is an end of `message`.
     pub(crate) fn post(&mut self, message: Message, offset: usize) -> Result<Option<Request>> {
         let span = |end: &Registered| end.region.span(offset + FENCE, message.len);
         match self.rank() {
@@ -146,7 +149,7 @@ impl Rig<'_> {
         }
     }
 
-    /// Waits, and at once overwrites a source or checks a destination.
+    /// Waits for `request`, and then immediately overwrites the source or checks the destination.
     pub(crate) fn complete(&mut self, request: Option<Request>, message: Message, offset: usize) -> Result<()> {
         let Some(request) = request else { return Ok(()) };
         let (poison, landed) = (message.poison(), message.landed());
@@ -167,7 +170,7 @@ impl Rig<'_> {
         Ok(())
     }
 
-    /// Moves messages as one batch, each with the offsets of its source and its destination.
+    /// Transfers and checks messages as one batch. Each comes with its source and destination offsets. Collective.
     pub(crate) fn transfer(&mut self, batch: &[(Message, [usize; 2])]) -> Result<()> {
         let rank = self.rank();
         let batch: Vec<_> =
