@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use criterion::Criterion;
 use ferrybench_results::Samples;
-use ferrybench_transport::Settings;
+use ferrybench_transport::TransportSettings;
 
 use crate::timer::Timer;
 
 pub(crate) fn bench(criterion: &mut Criterion) {
     for (name, transport) in [("counter", "auto"), ("system", "mpi")] {
-        let mut timer = Timer::new(&Settings { transport: transport.into(), ..Settings::default() });
+        let mut timer = Timer::new(&TransportSettings { transport: transport.into(), ..TransportSettings::default() });
         let (mut group, mut samples) = (criterion.benchmark_group(format!("clock, {name}")), Samples::default());
         let mut empty = || {
             let start = black_box(timer.start());

@@ -1,18 +1,18 @@
 //! Measures parsing results from a JSON record, from printed tables and from CSV.
 
 use criterion::{Criterion, Throughput};
-use ferrybench_results::read::Reader;
+use ferrybench_results::read::Loader;
 
 const RECORD: &[u8] = include_bytes!("../results/h200/d-d-multiple/ferry.json");
 const PRINTED: &[u8] = include_bytes!("../results/h200/latency-d-d.txt");
 
 pub(crate) fn bench(criterion: &mut Criterion) {
     let mut csv = Vec::new();
-    Reader::default().stream("record", RECORD).unwrap().write_csv(&mut csv).unwrap();
+    Loader::default().load_stream("record", RECORD).unwrap().write_csv(&mut csv).unwrap();
 
     let mut group = criterion.benchmark_group("readers");
     for (name, text) in [("record", RECORD), ("printed tables", PRINTED), ("CSV", &csv)] {
         group.throughput(Throughput::BytesDecimal(text.len() as u64));
-        group.bench_function(name, |bencher| bencher.iter(|| Reader::default().stream(name, text).unwrap()));
+        group.bench_function(name, |bencher| bencher.iter(|| Loader::default().load_stream(name, text).unwrap()));
     }
 }

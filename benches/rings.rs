@@ -13,7 +13,7 @@ const LAST: u16 = 1;
 
 fn pop(reader: &mut Reader) -> (u16, Payload) {
     loop {
-        if let Some(note) = reader.peek(0).or_else(|| reader.linger()) {
+        if let Some(note) = reader.peek(0).or_else(|| reader.poll_briefly()) {
             return (note, reader.take());
         }
     }
@@ -22,7 +22,7 @@ fn pop(reader: &mut Reader) -> (u16, Payload) {
 pub(crate) fn bench(criterion: &mut Criterion) {
     let (mut group, ring) =
         (criterion.benchmark_group("rings"), || Buffer::new(MemoryKind::Pinned, BYTES, None).unwrap());
-    let mut trip = |name: &str, there: Buffer, back: Buffer| {
+    let mut round_trip = |name: &str, there: Buffer, back: Buffer| {
         let (mut writer, mut reader) = (Writer::new(there), Reader::new(back));
         group.bench_function(name, |bencher| {
             bencher.iter(|| {
@@ -33,7 +33,7 @@ pub(crate) fn bench(criterion: &mut Criterion) {
         writer.push(LAST, &[[0; 7]]);
     };
     let own = ring();
-    trip("push and pop", own.clone(), own);
+    round_trip("push and pop", own.clone(), own);
 
     let (there, back) = (ring(), ring());
     let exports = [&there, &back].map(|ring| ring.export().unwrap());
@@ -45,6 +45,6 @@ pub(crate) fn bench(criterion: &mut Criterion) {
         }
     });
     // Pass clones, so that the rings stay allocated until the echo thread has imported them.
-    trip("there and back", there.clone(), back.clone());
+    round_trip("there and back", there.clone(), back.clone());
     echo.join().unwrap();
 }

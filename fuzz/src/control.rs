@@ -4,10 +4,10 @@
 
 use fastrand::Rng;
 use ferrybench_fuzz::{mutate, replace, with_heap_limit};
-use ferrybench_ranks::fuzz::{play, sample};
+use ferrybench_ranks::fuzz::{run_input, seed_input};
 use libfuzzer_sys::{fuzz_mutator, fuzz_target};
 
-const DICTIONARY: &str = "Message|Ended|Farewell|Ok|Err|Usage|Unmet|Unavailable|Channel|ferrybench|size|host|boot|secs";
+const DICTIONARY: &str = "Message|Ended|Finalize|Ok|Err|Usage|Unmet|Unavailable|Channel|ferrybench|size|host|boot|secs";
 const ABORT_FRAMES: [&str; 4] = [
     r#"{"Ended":{"Died":{"rank":1,"how":"signal 9"}}}"#,
     r#"{"Ended":{"Failed":{"rank":1,"unavailable":true,"message":"no GPU"}}}"#,
@@ -16,13 +16,13 @@ const ABORT_FRAMES: [&str; 4] = [
 ];
 
 fuzz_target!(init: ignore_broken_pipes(), |input: &[u8]| {
-    let _ = with_heap_limit(|| play(input).map_err(|error| error.to_string()));
+    let _ = with_heap_limit(|| run_input(input).map_err(|error| error.to_string()));
 });
 
 fuzz_mutator!(|data: &mut [u8], size: usize, max_size: usize, seed: u32| {
     let mut random = Rng::with_seed(seed.into());
     let fresh = match random.u8(..100) {
-        0 => Some(sample(random.u8(..))),
+        0 => Some(seed_input(random.u8(..))),
         1 => Some(
             [data[..size].trim_ascii_end(), b"\n", random.choice(ABORT_FRAMES).unwrap().as_bytes(), b"\n"].concat(),
         ),

@@ -38,7 +38,7 @@ fn run_input(input: &[u8]) {
             let report = capture_output(|out| diagnosis.write(out));
             checker.check(&report);
             assert!(diagnosis.faults().is_none() || report.contains("\n FAULT:"));
-            assert_eq!(Facts::read(machines::saved(&facts).as_bytes()).as_ref(), Ok(&facts));
+            assert_eq!(Facts::read(machines::to_json(&facts).as_bytes()).as_ref(), Ok(&facts));
         }
         Err(why) => checker.check(&why),
     }
@@ -53,11 +53,11 @@ fuzz_mutator!(|data: &mut [u8], size: usize, max_size: usize, seed: u32| {
 });
 
 fn server(random: &mut Rng) -> Vec<u8> {
-    let mut facts = machines::server();
+    let mut facts = machines::healthy_server();
     facts.ranks[0].devices.gpus.truncate(random.usize(1..6));
     facts.ranks[0].devices.adapters.truncate(random.usize(..3));
     if random.bool() {
-        machines::launch(&mut facts);
+        machines::make_two_ranks(&mut facts);
     }
-    machines::saved(&facts).into()
+    machines::to_json(&facts).into()
 }

@@ -10,16 +10,16 @@ use serde::de::{Deserialize, Deserializer, IgnoredAny, SeqAccess, Visitor};
 pub(crate) const MAX_DEVICES: usize = 64;
 pub(crate) const MAX_TRIALS: usize = 32 * MAX_RANKS;
 /// The most entries in any list of one device: PCIe hops, NVLinks, P2P peers, ports or registrations.
-pub(crate) const MAX_PARTS: usize = 255;
+pub(crate) const MAX_DEVICE_ENTRIES: usize = 255;
 
 /// Deserializes a list but keeps at most `MAX` + 1 items, which is enough for a later check to reject it. Without this
 /// bound, each two-byte `{}` in a file could take hundreds of bytes of memory.
-pub(crate) fn bounded<'de, D: Deserializer<'de>, T: Deserialize<'de>, const MOST: usize>(
+pub(crate) fn bounded<'de, D: Deserializer<'de>, T: Deserialize<'de>, const MAX: usize>(
     input: D,
 ) -> Result<Vec<T>, D::Error> {
-    struct List<T>(usize, PhantomData<T>);
+    struct BoundedList<T>(usize, PhantomData<T>);
 
-    impl<'de, T: Deserialize<'de>> Visitor<'de> for List<T> {
+    impl<'de, T: Deserialize<'de>> Visitor<'de> for BoundedList<T> {
         type Value = Vec<T>;
 
         fn expecting(&self, out: &mut fmt::Formatter) -> fmt::Result {
@@ -38,5 +38,5 @@ pub(crate) fn bounded<'de, D: Deserializer<'de>, T: Deserialize<'de>, const MOST
         }
     }
 
-    input.deserialize_seq(List(MOST, PhantomData))
+    input.deserialize_seq(BoundedList(MAX, PhantomData))
 }

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use ferrybench_results::matrix::MAX_RANKS;
 use serde::{Deserialize, Serialize};
 
-use crate::bounds::{MAX_DEVICES, MAX_PARTS, MAX_TRIALS, bounded};
+use crate::bounds::{MAX_DEVICE_ENTRIES, MAX_DEVICES, MAX_TRIALS, bounded};
 
 /// Declares structs whose fields all take their defaults when a file omits them.
 macro_rules! facts {
@@ -31,23 +31,23 @@ facts! {
         pub started: String,
         /// The facts of each rank. There is one entry if no launcher was used.
         #[serde(deserialize_with = "bounded::<_, _, MAX_RANKS>")]
-        pub ranks: Vec<Rank>,
+        pub ranks: Vec<RankFacts>,
         #[serde(deserialize_with = "bounded::<_, _, MAX_TRIALS>")]
-        pub trials: Vec<Trial>,
+        pub trials: Vec<TransportTrial>,
         /// The error that ended the transport trials early, if any.
         pub error: Option<String>,
     }
 
     /// The node and its devices as one rank sees them.
-    pub struct Rank {
+    pub struct RankFacts {
         pub host: String,
-        pub system: System,
-        pub cpus: Cpus,
-        pub devices: Devices,
+        pub system: SystemFacts,
+        pub cpus: CpuFacts,
+        pub devices: DeviceFacts,
     }
 
     /// The kernel, its limits and its modules.
-    pub struct System {
+    pub struct SystemFacts {
         pub kernel: String,
         pub architecture: String,
         /// The kernel's boot ID, which is the same for all processes and containers of one machine.
@@ -68,15 +68,15 @@ facts! {
         /// The PCI addresses of all NVIDIA GPUs, including those that the driver does not list.
         pub gpus_on_bus: Vec<String>,
         /// The state of `nvidia-peermem` or `nv_peer_mem`.
-        pub peer_memory: Option<Module>,
+        pub peer_memory: Option<ModuleState>,
         /// The state of GDRCopy's kernel module.
-        pub gdrdrv: Option<Module>,
+        pub gdrdrv: Option<ModuleState>,
     }
 
     /// The node's CPUs, and the share of them that the rank may use.
-    pub struct Cpus {
+    pub struct CpuFacts {
         pub model: Option<String>,
-        pub sockets: Vec<Socket>,
+        pub sockets: Vec<CpuSocket>,
         /// The physical cores in the rank's affinity mask, each identified by its lowest CPU number.
         pub usable_cores: Vec<usize>,
         pub usable_sockets: Vec<usize>,
@@ -86,51 +86,51 @@ facts! {
         pub clock_source: Option<String>,
     }
 
-    pub struct Socket {
+    pub struct CpuSocket {
         pub id: usize,
         /// The socket's online CPUs, such as `0-15,32-47`.
         pub cpus: String,
     }
 
     /// The GPUs and NICs, and the results of the probes that run in a separate process.
-    pub struct Devices {
+    pub struct DeviceFacts {
         #[serde(deserialize_with = "bounded::<_, _, MAX_DEVICES>")]
-        pub gpus: Vec<Gpu>,
+        pub gpus: Vec<GpuFacts>,
         /// The index in `gpus` of the GPU that this rank would use, and has probed.
         pub own_gpu: Option<usize>,
         /// The reason why no GPU is listed, or why this rank's GPU cannot be used.
         #[serde(rename = "gpu_obstacle")]
-        pub gpu_obstacle: Option<String>,
+        pub gpu_error: Option<String>,
         /// Whether a GPU driver is installed but fails to initialize.
         pub driver_fails: bool,
         pub cuda_version: Option<String>,
         #[serde(deserialize_with = "bounded::<_, _, MAX_DEVICES>")]
-        pub adapters: Vec<Adapter>,
+        pub adapters: Vec<NicFacts>,
         /// The reason why libibverbs gave no devices.
         #[serde(rename = "adapter_obstacle")]
-        pub adapter_obstacle: Option<String>,
+        pub verbs_error: Option<String>,
         /// The result of checking that the driver distinguishes device pointers from host pointers.
         #[serde(rename = "pointers")]
-        pub pointers: Option<Attempt>,
+        pub pointer_check: Option<ProbeResult>,
         /// The result of reading another process's memory with CMA (`process_vm_readv`).
         #[serde(rename = "cross_memory")]
-        pub cross_memory: Option<Attempt>,
+        pub cma: Option<ProbeResult>,
         /// One message for each kind of device that a test emulates.
         #[serde(rename = "stand_ins")]
-        pub stand_ins: Vec<String>,
+        pub emulation_notes: Vec<String>,
         /// If the probe process crashed or hung, the step that it was running and how it ended.
         pub interrupted: Option<String>,
     }
 
-    pub struct Attempt {
+    pub struct ProbeResult {
         /// The error, or `None` if the probe succeeded.
         pub error: Option<String>,
     }
 
-    pub struct Gpu {
+    pub struct GpuFacts {
         pub name: String,
         pub uuid: String,
-        pub bus: Bus,
+        pub bus: PciePath,
         /// The indices of the GPUs to which the driver allows P2P access from this one.
         pub peers: Vec<usize>,
         /// The remote end of each active NVLink: `switch` or a PCI address.
@@ -153,22 +153,22 @@ facts! {
     }
 
     /// An RDMA device or a Slingshot NIC.
-    pub struct Adapter {
+    pub struct NicFacts {
         pub name: String,
         /// The reason why the device cannot be opened.
         #[serde(rename = "obstacle")]
-        pub obstacle: Option<String>,
+        pub open_error: Option<String>,
         /// Whether the device is neither InfiniBand nor RoCE, so that only an MPI library can use it.
         #[serde(rename = "is_foreign")]
-        pub is_foreign: bool,
+        pub is_unsupported: bool,
         /// Whether the device is implemented in software, such as Soft-RoCE.
         pub is_software: bool,
-        pub bus: Bus,
-        pub ports: Vec<Port>,
-        pub registrations: Vec<Registration>,
+        pub bus: PciePath,
+        pub ports: Vec<PortFacts>,
+        pub registrations: Vec<RegistrationResult>,
     }
 
-    pub struct Port {
+    pub struct PortFacts {
         pub number: u8,
         pub is_active: bool,
         /// The logical and physical port states as sysfs gives them, such as `INIT, LinkUp`.
@@ -182,20 +182,20 @@ facts! {
     }
 
     /// The result of registering one kind of memory as an MR.
-    pub struct Registration {
-        pub memory: Memory,
+    pub struct RegistrationResult {
+        pub memory: RegistrationKind,
         pub bytes: u64,
         /// The error, or `None` if the registration succeeded.
         pub error: Option<String>,
     }
 
     /// The position of a device in the PCIe tree.
-    pub struct Bus {
+    pub struct PciePath {
         /// The host bridge, such as `pci0000:10`.
         pub root: String,
         /// The bridges below the host bridge from the top down, followed by the device itself.
-        #[serde(deserialize_with = "bounded::<_, _, MAX_PARTS>")]
-        pub hops: Vec<Hop>,
+        #[serde(deserialize_with = "bounded::<_, _, MAX_DEVICE_ENTRIES>")]
+        pub hops: Vec<PcieHop>,
         pub numa_node: Option<usize>,
         pub socket: Option<usize>,
         /// The type of the device's IOMMU group, such as `DMA-FQ` or `identity`, or `none` if it has no group.
@@ -205,45 +205,45 @@ facts! {
     }
 
     /// One bridge or endpoint on a PCIe path.
-    pub struct Hop {
+    pub struct PcieHop {
         pub address: String,
         /// The current speed and width of the link.
-        pub link: Option<Link>,
+        pub link: Option<PcieLink>,
         /// The highest speed and width that this end of the link supports.
         #[serde(rename = "best_link")]
-        pub best_link: Option<Link>,
+        pub max_link: Option<PcieLink>,
         /// The total of correctable errors that AER has counted since boot.
         pub corrected_errors: Option<u64>,
         /// Whether ACS redirects P2P traffic to the root complex. Only root can read this field and the two below.
         #[serde(rename = "redirects")]
-        pub redirects: Option<bool>,
+        pub acs_redirects: Option<bool>,
         pub relaxed_ordering: Option<bool>,
         pub read_request_bytes: Option<u32>,
     }
 
     /// The speed and width of a PCIe link.
     #[derive(Copy)]
-    pub struct Link {
+    pub struct PcieLink {
         /// The speed of each lane in GT/s.
         pub gigatransfers: f64,
         pub lanes: u32,
     }
 
     /// The result of sending a few validated messages in each direction over one transport.
-    pub struct Trial {
+    pub struct TransportTrial {
         pub transport: String,
         /// The buffer locations, such as `H H` or `D D`.
         pub buffers: String,
         /// The two ranks. Both are 0 if the doctor ran without a launcher and started two processes itself.
         pub ranks: [usize; 2],
-        pub outcome: Outcome,
+        pub outcome: TrialOutcome,
         /// The path that the messages took, or the error.
         pub detail: String,
         /// Whether the transport is unavailable because a message between two active ports did not arrive.
         pub lost_a_message: bool,
         /// The reason why the transport fell back from the preferred HCAs, if it did.
         #[serde(rename = "detour")]
-        pub detour: Option<String>,
+        pub nic_fallback: Option<String>,
     }
 }
 
@@ -251,7 +251,7 @@ facts! {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "lowercase")]
-pub enum Module {
+pub enum ModuleState {
     Loaded,
     #[strum(to_string = "installed but not loaded")]
     Installed,
@@ -265,7 +265,7 @@ pub enum Module {
 /// A kind of memory, and for GPU memory the mechanism, that the doctor tries to register with an HCA.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "kebab-case")]
-pub enum Memory {
+pub enum RegistrationKind {
     #[default]
     #[strum(to_string = "plain host memory")]
     Plain,
@@ -282,7 +282,7 @@ pub enum Memory {
 /// How a transport trial ended. The rules rely on the order of the variants, which is from best to worst.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "kebab-case")]
-pub enum Outcome {
+pub enum TrialOutcome {
     #[strum(to_string = "works")]
     Works,
     #[strum(to_string = "not tried")]
@@ -292,36 +292,36 @@ pub enum Outcome {
     Unavailable,
     #[serde(rename = "broke")]
     #[strum(to_string = "BROKE")]
-    Broke,
+    Failed,
     #[strum(to_string = "WRONG DATA")]
     WrongData,
 }
 
-impl Rank {
+impl RankFacts {
     /// Returns an ID that is the same for ranks that share CPUs and devices, such as containers on one machine.
-    pub(crate) fn machine(&self) -> &str {
+    pub(crate) fn machine_id(&self) -> &str {
         if self.system.boot.is_empty() { &self.host } else { &self.system.boot }
     }
 
     /// Returns an ID that is the same for ranks on one machine that also have the same host name.
-    pub(crate) fn node(&self) -> (&str, &str) {
-        (self.machine(), &self.host)
+    pub(crate) fn node_id(&self) -> (&str, &str) {
+        (self.machine_id(), &self.host)
     }
 
-    pub(crate) fn own_gpu(&self) -> Option<(usize, &Gpu)> {
+    pub(crate) fn own_gpu(&self) -> Option<(usize, &GpuFacts)> {
         self.devices.own_gpu.and_then(|index| Some((index, self.devices.gpus.get(index)?)))
     }
 
-    pub(crate) fn active_adapters(&self) -> impl Iterator<Item = &Adapter> + Clone {
-        self.devices.adapters.iter().filter(|adapter| adapter.is_active())
+    pub(crate) fn active_nics(&self) -> impl Iterator<Item = &NicFacts> + Clone {
+        self.devices.adapters.iter().filter(|nic| nic.is_active())
     }
 
-    pub(crate) fn active_ports(&self) -> impl Iterator<Item = &Port> {
-        self.devices.adapters.iter().flat_map(|adapter| &adapter.ports).filter(|port| port.is_active)
+    pub(crate) fn active_ports(&self) -> impl Iterator<Item = &PortFacts> {
+        self.devices.adapters.iter().flat_map(|nic| &nic.ports).filter(|port| port.is_active)
     }
 }
 
-impl Adapter {
+impl NicFacts {
     pub(crate) fn is_active(&self) -> bool {
         self.ports.iter().any(|port| port.is_active)
     }

@@ -3,15 +3,19 @@
 use std::io::{self, Read, Write};
 
 use ferrybench_results::matrix::MAX_RANKS;
-use ferrybench_results::read::Format;
+use ferrybench_results::read::JsonFormat;
 
-use crate::bounds::{MAX_DEVICES, MAX_PARTS, MAX_TRIALS};
-use crate::facts::{Facts, Rank};
+use crate::bounds::{MAX_DEVICE_ENTRIES, MAX_DEVICES, MAX_TRIALS};
+use crate::facts::{Facts, RankFacts};
 
-const FORMAT: Format =
-    Format { name: "ferrybench-doctor", version: 1, title: "a file of ferry doctor --json", most_bytes: 256 << 20 };
+const FORMAT: JsonFormat = JsonFormat {
+    name: "ferrybench-doctor",
+    version: 1,
+    description: "a file of ferry doctor --json",
+    max_bytes: 256 << 20,
+};
 /// The highest PCIe speed that a file may contain, in GT/s. It is far above that of any PCIe generation.
-const FASTEST_LINK: f64 = 1e6;
+const MAX_GIGATRANSFERS: f64 = 1e6;
 
 impl Facts {
     /// Creates empty facts in the current format, for a run whose start time is `started`.
@@ -29,10 +33,10 @@ impl Facts {
     /// Reads and validates a file that this release or any earlier one wrote.
     pub fn read(input: impl Read) -> Result<Self, String> {
         let facts: Self = FORMAT.read(input)?;
-        facts.check().map(|()| facts)
+        facts.validate().map(|()| facts)
     }
 
-    fn check(&self) -> Result<(), String> {
+    fn validate(&self) -> Result<(), String> {
         if !(1..=MAX_RANKS).contains(&self.ranks.len()) || self.trials.len() > MAX_TRIALS {
             return Err(format!("it has to hold from 1 to {MAX_RANKS} ranks, and at most {MAX_TRIALS} trials"));
         }
@@ -44,22 +48,22 @@ impl Facts {
         }
         self.ranks.iter().position(is_too_large).map_or(Ok(()), |rank| {
             Err(format!(
-                "rank {rank} is beyond the limits of {MAX_DEVICES} GPUs or adapters, with {MAX_PARTS} links each"
+                "rank {rank} is beyond the limits of {MAX_DEVICES} GPUs or adapters, with {MAX_DEVICE_ENTRIES} links each"
             ))
         })
     }
 }
 
-fn has_impossible_link(Rank { devices, .. }: &Rank) -> bool {
-    let buses = devices.gpus.iter().map(|gpu| &gpu.bus).chain(devices.adapters.iter().map(|nic| &nic.bus));
-    let mut links = buses.flat_map(|bus| &bus.hops).flat_map(|hop| [hop.link, hop.best_link]).flatten();
-    links.any(|link| !(0.0..=FASTEST_LINK).contains(&link.gigatransfers))
+fn has_impossible_link(RankFacts { devices, .. }: &RankFacts) -> bool {
+    let paths = devices.gpus.iter().map(|gpu| &gpu.bus).chain(devices.adapters.iter().map(|nic| &nic.bus));
+    let mut links = paths.flat_map(|bus| &bus.hops).flat_map(|hop| [hop.link, hop.max_link]).flatten();
+    links.any(|link| !(0.0..=MAX_GIGATRANSFERS).contains(&link.gigatransfers))
 }
 
-fn is_too_large(Rank { devices, .. }: &Rank) -> bool {
-    let of_gpus = devices.gpus.iter().flat_map(|gpu| [gpu.bus.hops.len(), gpu.nvlinks.len(), gpu.peers.len()]);
-    let of_adapters =
+fn is_too_large(RankFacts { devices, .. }: &RankFacts) -> bool {
+    let gpu_list_lengths = devices.gpus.iter().flat_map(|gpu| [gpu.bus.hops.len(), gpu.nvlinks.len(), gpu.peers.len()]);
+    let nic_list_lengths =
         devices.adapters.iter().flat_map(|nic| [nic.bus.hops.len(), nic.ports.len(), nic.registrations.len()]);
     devices.gpus.len().max(devices.adapters.len()) > MAX_DEVICES
-        || of_gpus.chain(of_adapters).any(|parts| parts > MAX_PARTS)
+        || gpu_list_lengths.chain(nic_list_lengths).any(|length| length > MAX_DEVICE_ENTRIES)
 }

@@ -1,9 +1,9 @@
 //! Computes the distance between two devices from their PCIe paths, in the terms of `nvidia-smi topo -m`.
 
-use ferrybench_memory::nvlinks_to;
+use ferrybench_memory::count_nvlinks_to;
 use ferrybench_system::pci;
 
-use crate::facts::{Bus, Facts, Gpu, Hop, Link, Rank, Trial};
+use crate::facts::{Facts, GpuFacts, PcieHop, PcieLink, PciePath, RankFacts, TransportTrial};
 
 /// The kind of path between two devices. The variants are ordered from nearest to farthest.
 #[derive(
@@ -26,24 +26,23 @@ pub(crate) enum Distance {
 }
 
 /// A GPU or a NIC of one rank.
-pub(crate) struct Device<'a> {
+pub(crate) struct PcieDevice<'a> {
     /// The name that the report uses, such as `GPU 0` or `mlx5_0`.
     pub(crate) name: String,
-    pub(crate) bus: &'a Bus,
-    pub(crate) gpu: Option<&'a Gpu>,
+    pub(crate) bus: &'a PciePath,
+    pub(crate) gpu: Option<&'a GpuFacts>,
 }
 
-impl Rank {
+impl RankFacts {
     /// Returns the rank's GPUs, followed by its NICs except those that are implemented in software.
-    pub(crate) fn on_the_bus(&self) -> Vec<Device<'_>> {
+    pub(crate) fn pcie_devices(&self) -> Vec<PcieDevice<'_>> {
         let gpus = self.devices.gpus.iter().enumerate();
-        let gpus = gpus.map(|(index, gpu)| Device { name: format!("GPU {index}"), bus: &gpu.bus, gpu: Some(gpu) });
-        let adapters = self.devices.adapters.iter().filter(|adapter| !adapter.is_software);
-        gpus.chain(adapters.map(|adapter| Device { name: adapter.name.clone(), bus: &adapter.bus, gpu: None }))
-            .collect()
+        let gpus = gpus.map(|(index, gpu)| PcieDevice { name: format!("GPU {index}"), bus: &gpu.bus, gpu: Some(gpu) });
+        let nics = self.devices.adapters.iter().filter(|nic| !nic.is_software);
+        gpus.chain(nics.map(|nic| PcieDevice { name: nic.name.clone(), bus: &nic.bus, gpu: None })).collect()
     }
 
-    pub(crate) fn distance(&self, first: &Bus, second: &Bus) -> Distance {
+    pub(crate) fn distance(&self, first: &PciePath, second: &PciePath) -> Distance {
         if first.root.is_empty() || second.root.is_empty() {
             return Distance::Unknown;
         }
@@ -55,7 +54,7 @@ impl Rank {
             };
         }
         // A PCIe switch appears as two hops: its upstream port and its downstream port.
-        match first.below_the_fork(second).map(<[Hop]>::len) {
+        match first.unshared_hops(second).map(<[PcieHop]>::len) {
             [ours, _] if ours == first.hops.len() => Distance::Phb,
             [..=2, ..=2] => Distance::Pix,
             _ => Distance::Pxb,
@@ -63,20 +62,20 @@ impl Rank {
     }
 }
 
-impl Gpu {
+impl GpuFacts {
     /// Returns the number of NVLinks between this GPU and `other`, whether direct or through a switch.
     pub(crate) fn nvlinks_to(&self, other: &Self) -> usize {
-        nvlinks_to(&self.nvlinks, other.bus.address()).min(nvlinks_to(&other.nvlinks, self.bus.address()))
+        count_nvlinks_to(&self.nvlinks, other.bus.address()).min(count_nvlinks_to(&other.nvlinks, self.bus.address()))
     }
 }
 
-impl Bus {
+impl PciePath {
     pub(crate) fn address(&self) -> &str {
         self.hops.last().map_or("", |hop| &hop.address)
     }
 
     /// Returns the hops of each of the two paths below their last common bridge.
-    pub(crate) fn below_the_fork<'a>(&'a self, other: &'a Self) -> [&'a [Hop]; 2] {
+    pub(crate) fn unshared_hops<'a>(&'a self, other: &'a Self) -> [&'a [PcieHop]; 2] {
         let shared =
             self.hops.iter().zip(&other.hops).take_while(|(ours, theirs)| ours.address == theirs.address).count();
         [&self.hops[shared..], &other.hops[shared..]]
@@ -87,10 +86,10 @@ impl Bus {
     }
 }
 
-impl Link {
+impl PcieLink {
     /// Returns the line rate in MB/s in each direction.
     pub(crate) fn rate(self) -> f64 {
-        pci::link_rate(self.gigatransfers, self.lanes)
+        pci::line_rate(self.gigatransfers, self.lanes)
     }
 
     pub(crate) fn name(self) -> String {
@@ -99,7 +98,7 @@ impl Link {
 }
 
 impl Facts {
-    pub(crate) fn is_between_nodes(&self, trial: &Trial) -> bool {
-        self.ranks[trial.ranks[0]].node() != self.ranks[trial.ranks[1]].node()
+    pub(crate) fn is_between_nodes(&self, trial: &TransportTrial) -> bool {
+        self.ranks[trial.ranks[0]].node_id() != self.ranks[trial.ranks[1]].node_id()
     }
 }

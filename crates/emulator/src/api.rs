@@ -6,12 +6,12 @@
 use std::ffi::{CStr, c_char, c_void};
 use std::ptr;
 
-use ferrybench_memory::abi::STAND_IN_NAME;
+use ferrybench_memory::abi::EMULATED_GPU_NAME;
 
-use crate::machine::MACHINE;
+use crate::machine::GPU_CONFIG;
 use crate::memory::{CAPACITY, FIRST_DEVICE_ADDRESS, IpcHandle};
-use crate::streams::{self, DEFAULT_STREAM, Stream, device, finish};
-use crate::{ILLEGAL_ADDRESS, INVALID_VALUE, NO_DEVICE, NOT_FOUND, NOT_READY, Status, bus, kernels};
+use crate::streams::{self, DEFAULT_STREAM, Stream, device, synchronize};
+use crate::{CuResult, ILLEGAL_ADDRESS, INVALID_VALUE, NO_DEVICE, NOT_FOUND, NOT_READY, bus, kernels};
 
 const KERNELS: [&CStr; 5] = [c"ferry_handle", c"ferry_resident", c"ferry_fill", c"ferry_check", c"ferry_touch"];
 const NON_BLOCKING: u32 = 1;
@@ -30,9 +30,9 @@ const SYNC_MEMOPS: u32 = 6;
 macro_rules! driver {
     ($(fn $name:ident($($argument:ident: $type:ty),*) $body:block)*) => {$(
         #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name($($argument: $type),*) -> Status {
+        unsafe extern "C" fn $name($($argument: $type),*) -> CuResult {
             #[allow(clippy::redundant_closure_call)]
-            let result: Result<(), Status> = (|| $body)();
+            let result: Result<(), CuResult> = (|| $body)();
             result.err().unwrap_or(0)
         }
     )*};
@@ -43,7 +43,7 @@ macro_rules! driver {
 struct Out<T>(*mut T);
 
 impl<T> Out<T> {
-    fn put(self, value: T) -> Result<(), Status> {
+    fn put(self, value: T) -> Result<(), CuResult> {
         // SAFETY: the C caller passes a valid pointer to a `T`.
         unsafe { self.0.write(value) };
         Ok(())
@@ -51,40 +51,40 @@ impl<T> Out<T> {
 }
 
 impl Out<u8> {
-    fn put_text(self, room: i32, text: &str) -> Result<(), Status> {
-        require(text.len() < room as usize, INVALID_VALUE)?;
+    fn put_text(self, capacity: i32, text: &str) -> Result<(), CuResult> {
+        require(text.len() < capacity as usize, INVALID_VALUE)?;
         // SAFETY: the C caller passes a buffer of the stated size, and the text with its terminator fits in it.
         unsafe { ptr::copy_nonoverlapping(format!("{text}\0").as_ptr(), self.0, text.len() + 1) };
         Ok(())
     }
 }
 
-fn require(condition: bool, otherwise: Status) -> Result<(), Status> {
+fn require(condition: bool, otherwise: CuResult) -> Result<(), CuResult> {
     condition.then_some(()).ok_or(otherwise)
 }
 
 /// Frees an allocation after waiting for all streams, as the real `cuMemFree` does.
-fn remove(address: u64) -> Result<(), Status> {
-    finish(|_| true)?;
+fn free_after_sync(address: u64) -> Result<(), CuResult> {
+    synchronize(|_| true)?;
     device()?.memory.remove(address)
 }
 
 driver! {
-    fn cuInit(_flags: u32) { require(MACHINE.gpus > 0, NO_DEVICE) }
-    fn cuDriverGetVersion(version: Out<u32>) { version.put(MACHINE.version) }
-    fn cuGetErrorName(status: Status, name: Out<*const c_char>) {
+    fn cuInit(_flags: u32) { require(GPU_CONFIG.gpus > 0, NO_DEVICE) }
+    fn cuDriverGetVersion(version: Out<u32>) { version.put(GPU_CONFIG.version) }
+    fn cuGetErrorName(status: CuResult, name: Out<*const c_char>) {
         require(status == ILLEGAL_ADDRESS, INVALID_VALUE)?;
         name.put(c"CUDA_ERROR_ILLEGAL_ADDRESS".as_ptr())
     }
-    fn cuGetErrorString(_status: Status, text: Out<*const c_char>) { text.put(c"emulated".as_ptr()) }
+    fn cuGetErrorString(_status: CuResult, text: Out<*const c_char>) { text.put(c"emulated".as_ptr()) }
 
-    fn cuDeviceGetCount(count: Out<u32>) { count.put(MACHINE.gpus) }
-    fn cuDeviceGet(gpu: Out<u32>, index: u32) { require(index < MACHINE.gpus, INVALID_VALUE).and(gpu.put(index)) }
-    fn cuDeviceGetName(name: Out<u8>, room: i32, _gpu: u32) { name.put_text(room, &format!("{STAND_IN_NAME} GPU")) }
+    fn cuDeviceGetCount(count: Out<u32>) { count.put(GPU_CONFIG.gpus) }
+    fn cuDeviceGet(gpu: Out<u32>, index: u32) { require(index < GPU_CONFIG.gpus, INVALID_VALUE).and(gpu.put(index)) }
+    fn cuDeviceGetName(name: Out<u8>, room: i32, _gpu: u32) { name.put_text(room, &format!("{EMULATED_GPU_NAME} GPU")) }
     fn cuDeviceGetPCIBusId(address: Out<u8>, room: i32, gpu: u32) { address.put_text(room, &format!("FFFF:{gpu:02X}:00.0")) }
     fn cuDeviceGetUuid_v2(uuid: Out<[u8; 16]>, gpu: u32) { uuid.put([gpu as u8; 16]) }
     fn cuDeviceTotalMem_v2(bytes: Out<u64>, _gpu: u32) { bytes.put(CAPACITY) }
-    fn cuDeviceCanAccessPeer(can: Out<u32>, gpu: u32, peer: u32) { can.put((MACHINE.peer_access && gpu != peer).into()) }
+    fn cuDeviceCanAccessPeer(can: Out<u32>, gpu: u32, peer: u32) { can.put((GPU_CONFIG.peer_access && gpu != peer).into()) }
     fn cuDeviceGetP2PAttribute(rank: Out<u32>, _attribute: u32, gpu: u32, peer: u32) { rank.put((gpu / 2 != peer / 2).into()) }
     fn cuDeviceGetAttribute(value: Out<u32>, attribute: u32, _gpu: u32) {
         match attribute {
@@ -92,22 +92,22 @@ driver! {
             L2_CACHE_SIZE => value.put(1 << 20),
             COMPUTE_CAPABILITY_MAJOR => value.put(9),
             RDMA_SUPPORTED | RDMA_FLUSH_OPTIONS | DMA_BUF_SUPPORTED => value.put(1),
-            RDMA_WRITES_ORDERING => value.put(if MACHINE.orders_writes { 100 } else { 0 }),
+            RDMA_WRITES_ORDERING => value.put(if GPU_CONFIG.orders_writes { 100 } else { 0 }),
             _ => Err(INVALID_VALUE),
         }
     }
 
     fn cuDevicePrimaryCtxRetain(context: Out<usize>, gpu: u32) { context.put(gpu as usize + 1) }
-    fn cuDevicePrimaryCtxRelease_v2(_gpu: u32) { finish(|_| true) }
+    fn cuDevicePrimaryCtxRelease_v2(_gpu: u32) { synchronize(|_| true) }
     fn cuCtxSetCurrent(context: usize) { device().map(|mut device| device.memory.gpu = context as u32 - 1) }
     fn cuCtxGetCurrent(context: Out<usize>) { context.put(device()?.memory.gpu as usize + 1) }
-    fn cuCtxSynchronize() { finish(|_| true) }
+    fn cuCtxSynchronize() { synchronize(|_| true) }
 
     fn cuMemGetInfo_v2(free: Out<u64>, total: Out<u64>) { free.put(device()?.memory.free_bytes()).and(total.put(CAPACITY)) }
     fn cuMemAlloc_v2(address: Out<u64>, len: u64) { address.put(device()?.memory.allocate(len, false)?) }
     fn cuMemAllocManaged(address: Out<u64>, len: u64, _flags: u32) { address.put(device()?.memory.allocate(len, true)?) }
     fn cuMemPrefetchAsync(address: u64, len: u64, _to: i32, _stream: usize) { device()?.memory.pointer(address, len).map(drop) }
-    fn cuMemFree_v2(address: u64) { remove(address) }
+    fn cuMemFree_v2(address: u64) { free_after_sync(address) }
     fn cuMemHostRegister_v2(start: u64, len: u64, _flags: u32) { device()?.memory.register(start, len) }
     fn cuMemHostGetDevicePointer_v2(address: Out<u64>, start: u64, _flags: u32) { address.put(start) }
     fn cuMemHostAlloc(start: Out<u64>, len: u64, _flags: u32) { start.put(device()?.memory.allocate_on_host(len)?) }
@@ -147,7 +147,7 @@ driver! {
     fn nvmlDeviceGetMigMode(_gpu: usize, current: Out<u32>, pending: Out<u32>) { current.put(0).and(pending.put(0)) }
     fn nvmlDeviceGetVirtualizationMode(_gpu: usize, mode: Out<u32>) { mode.put(0) }
     fn nvmlDeviceGetComputeRunningProcesses_v3(_gpu: usize, count: Out<u32>, _processes: usize) { count.put(0) }
-    fn nvmlDeviceGetNvLinkState(_gpu: usize, link: u32, is_up: Out<u32>) { require(link < MACHINE.nvlinks, INVALID_VALUE).and(is_up.put(1)) }
+    fn nvmlDeviceGetNvLinkState(_gpu: usize, link: u32, is_up: Out<u32>) { require(link < GPU_CONFIG.nvlinks, INVALID_VALUE).and(is_up.put(1)) }
     fn nvmlDeviceGetNvLinkRemoteDeviceType(_gpu: usize, _link: u32, kind: Out<u32>) { kind.put(2) }
     fn nvmlDeviceGetFieldValues(_gpu: usize, count: u32, field: &mut [u32; 10]) {
         require(count == 1 && field[0] == NVLINK_SPEED, INVALID_VALUE)?;
@@ -155,7 +155,7 @@ driver! {
         field[6..9].copy_from_slice(&[1, 0, 25_000]);
         Ok(())
     }
-    fn nvmlDeviceGetBAR1MemoryInfo(_gpu: usize, total_free_used: Out<[u64; 3]>) { total_free_used.put([MACHINE.bar1, MACHINE.bar1, 0]) }
+    fn nvmlDeviceGetBAR1MemoryInfo(_gpu: usize, total_free_used: Out<[u64; 3]>) { total_free_used.put([GPU_CONFIG.bar1, GPU_CONFIG.bar1, 0]) }
 
     fn cuStreamCreate(stream: Out<usize>, flags: u32) {
         require(flags <= NON_BLOCKING, INVALID_VALUE)?;
@@ -165,7 +165,7 @@ driver! {
         stream.put(id)
     }
     fn cuStreamDestroy_v2(stream: usize) { device()?.stream(stream).map(drop) }
-    fn cuStreamSynchronize(stream: usize) { finish(|other| other == stream) }
+    fn cuStreamSynchronize(stream: usize) { synchronize(|other| other == stream) }
     fn cuStreamQuery(stream: usize) {
         device()?.stream(stream).and_then(|stream| require(stream.finished == stream.queued(), NOT_READY))
     }
@@ -176,24 +176,24 @@ driver! {
         let mut gpu = device()?;
         let pageable = [dst, src].into_iter().find(|&at| at < FIRST_DEVICE_ADDRESS && gpu.memory.pointer(at, len).is_err());
         let Some(pageable) = pageable else {
-            return gpu.enqueue(stream, streams::copy(streams::Copies { dst, src, len, count: 1, dst_stride: 0, src_stride: 0 }));
+            return gpu.enqueue(stream, streams::copy(streams::CopyBatch { dst, src, len, count: 1, dst_stride: 0, src_stride: 0 }));
         };
         // A copy to or from pageable memory completes before the call returns.
         drop(gpu);
-        finish(|other| other == stream)?;
+        synchronize(|other| other == stream)?;
         let memory = &mut device()?.memory;
         memory.register(pageable, len)?;
         memory.copy(dst, src, len).and(memory.remove(pageable))
     }
 
     fn cuMemcpyHtoD_v2(dst: u64, src: *const u8, len: usize) {
-        let marks = device()?.marks(DEFAULT_STREAM);
-        finish(|stream| marks.iter().any(|&(awaited, _)| awaited == stream))?;
+        let marks = device()?.event_dependencies(DEFAULT_STREAM);
+        synchronize(|stream| marks.iter().any(|&(awaited, _)| awaited == stream))?;
         // SAFETY: the caller passed a pointer to `len` bytes.
         let bytes = unsafe { std::slice::from_raw_parts(src, len) }.to_vec();
         device()?.enqueue(DEFAULT_STREAM, streams::upload(dst, bytes))?;
         let waits = *device()?.memory.allocation(dst)?.2;
-        finish(|stream| waits && stream == DEFAULT_STREAM)
+        synchronize(|stream| waits && stream == DEFAULT_STREAM)
     }
 
     fn cuEventCreate(event: Out<usize>, _flags: u32) {
@@ -203,7 +203,7 @@ driver! {
     }
     fn cuEventRecord(event: usize, stream: usize) {
         let mut device = device()?;
-        device.events[event - 1] = device.marks(stream);
+        device.events[event - 1] = device.event_dependencies(stream);
         Ok(())
     }
     fn cuEventQuery(event: usize) {
@@ -226,8 +226,8 @@ driver! {
         // SAFETY: each kernel in `KERNELS` has one parameter, and the caller passes a pointer to it.
         let work = unsafe {
             match function {
-                1 => kernels::handle(*(*parameters).cast(), rows.into()),
-                2 => kernels::resident(*(*parameters).cast()),
+                1 => kernels::access_messages(*(*parameters).cast(), rows.into()),
+                2 => kernels::persistent_copy(*(*parameters).cast()),
                 3 => kernels::fill(*(*parameters).cast(), rows.into()),
                 4 => kernels::check(*(*parameters).cast(), rows.into()),
                 _ => kernels::touch(*(*parameters).cast()),

@@ -8,24 +8,24 @@ use std::sync::Mutex;
 
 use cudarc::driver::sys::{self, CUresult};
 
-use crate::machine::{MACHINE, is_emulated};
-use crate::peripherals::insist;
+use crate::machine::{GPU_CONFIG, is_emulated};
+use crate::peripherals::check_contract;
 
 const MEMORY_TYPE: sys::CUpointer_attribute = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
 
 /// The RDMA writes that have completed but are not visible to the emulated GPU until the next flush.
-static WITHHELD: Mutex<Vec<(Pinned, u64, Vec<u8>)>> = Mutex::new(Vec::new());
+static UNFLUSHED_WRITES: Mutex<Vec<(PinnedPages, u64, Vec<u8>)>> = Mutex::new(Vec::new());
 
 /// A pinned range of pages within one device allocation.
 #[derive(Clone, Copy)]
-pub(crate) struct Pinned {
+pub(crate) struct PinnedPages {
     context: usize,
     pub(crate) start: u64,
     pub(crate) len: u64,
 }
 
-fn succeed(status: CUresult) {
-    insist(status == CUresult::CUDA_SUCCESS, "pinned device memory must stay allocated, and its context open");
+fn require_success(status: CUresult) {
+    check_contract(status == CUresult::CUDA_SUCCESS, "pinned device memory must stay allocated, and its context open");
 }
 
 /// Returns the start and the length of the device allocation that contains `address`, if there is one.
@@ -41,26 +41,26 @@ pub(crate) fn allocation(address: u64) -> Option<(u64, u64)> {
     (found && kind == sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u32).then_some((start, len as u64))
 }
 
-impl Pinned {
+impl PinnedPages {
     /// Pins a range. Aborts the process unless the range is within one allocation that has `SYNC_MEMOPS` set, as
     /// GPUDirect requires.
     pub(crate) fn new(start: u64, len: u64) -> Self {
-        let inside = allocation(start).is_some_and(|(first, room)| start + len <= first + room);
-        insist(inside, "pinned pages must lie within one device allocation");
+        let inside = allocation(start).is_some_and(|(first, size)| start + len <= first + size);
+        check_contract(inside, "pinned pages must lie within one device allocation");
         let (mut context, mut sync_memops) = (ptr::null_mut(), 0_u32);
         let attribute = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_SYNC_MEMOPS;
         // SAFETY: the pointers refer to local variables.
         unsafe {
-            succeed(sys::cuCtxGetCurrent(&mut context));
-            succeed(sys::cuPointerGetAttribute((&raw mut sync_memops).cast(), attribute, start));
+            require_success(sys::cuCtxGetCurrent(&mut context));
+            require_success(sys::cuPointerGetAttribute((&raw mut sync_memops).cast(), attribute, start));
         }
-        insist(sync_memops != 0, "SYNC_MEMOPS must be set before memory is pinned");
+        check_contract(sync_memops != 0, "SYNC_MEMOPS must be set before memory is pinned");
         Self { context: context as usize, start, len }
     }
 
     pub(crate) fn release(self) {
-        insist(allocation(self.start).is_some(), "memory must be unpinned before it is freed");
-        WITHHELD.lock().unwrap().retain(|(pinned, ..)| pinned.start != self.start);
+        check_contract(allocation(self.start).is_some(), "memory must be unpinned before it is freed");
+        UNFLUSHED_WRITES.lock().unwrap().retain(|(pinned, ..)| pinned.start != self.start);
     }
 
     pub(crate) fn read(self, address: u64, bytes: &mut [u8]) {
@@ -72,9 +72,9 @@ impl Pinned {
     }
 
     /// Performs an RDMA write. On an emulated GPU that does not order such writes, it stays invisible until a flush.
-    pub(crate) fn write_remotely(self, address: u64, bytes: Vec<u8>) {
-        if is_emulated() && !MACHINE.orders_writes {
-            WITHHELD.lock().unwrap().push((self, address, bytes));
+    pub(crate) fn rdma_write(self, address: u64, bytes: Vec<u8>) {
+        if is_emulated() && !GPU_CONFIG.orders_writes {
+            UNFLUSHED_WRITES.lock().unwrap().push((self, address, bytes));
         } else {
             self.write(address, &bytes);
         }
@@ -87,13 +87,13 @@ impl Pinned {
         // SAFETY: the callers have checked both ranges, and the copy ends before this returns.
         unsafe {
             if stream.is_null() {
-                succeed(sys::cuCtxSetCurrent(self.context as _));
-                succeed(sys::cuStreamCreate(&mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32));
+                require_success(sys::cuCtxSetCurrent(self.context as _));
+                require_success(sys::cuStreamCreate(&mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32));
                 STREAM.set(stream);
             }
             if len > 0 {
-                succeed(sys::cuMemcpyAsync(to, from, len, stream));
-                succeed(sys::cuStreamSynchronize(stream));
+                require_success(sys::cuMemcpyAsync(to, from, len, stream));
+                require_success(sys::cuStreamSynchronize(stream));
             }
         }
     }
@@ -101,5 +101,5 @@ impl Pinned {
 
 /// Makes all pending RDMA writes visible, as `cuFlushGPUDirectRDMAWrites` does.
 pub(crate) fn flush() {
-    WITHHELD.lock().unwrap().drain(..).for_each(|(pinned, address, bytes)| pinned.write(address, &bytes));
+    UNFLUSHED_WRITES.lock().unwrap().drain(..).for_each(|(pinned, address, bytes)| pinned.write(address, &bytes));
 }

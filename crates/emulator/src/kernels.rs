@@ -4,11 +4,13 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::{Duration, Instant};
 
 use bytemuck::Zeroable;
-use ferrybench_memory::Series;
-use ferrybench_memory::abi::doorbell::{self, CARRIED, LETTER_BYTES, MAILED, SECOND, TAG_SHIFT};
-use ferrybench_memory::abi::{Finding, HandleArgs, PatternArgs, ResidentArgs, TouchArgs};
+use ferrybench_memory::MessageSequence;
+use ferrybench_memory::abi::doorbell::{
+    self, INLINE_TO_DEVICE, INLINE_TO_HOST, MAX_INLINE_BYTES, SECOND_COUNTER, TAG_SHIFT,
+};
+use ferrybench_memory::abi::{HandleArgs, PatternArgs, ResidentArgs, SlotFinding, TouchArgs};
 
-use crate::streams::{Copies, Step, Work, copy, once, store, then};
+use crate::streams::{CopyBatch, Operation, Step, copy, delayed_step, store, then};
 
 /// The length of an emulated clock cycle. Emulated copies start late, so a delayed kernel must be slower than on a real
 /// GPU to write after them.
@@ -16,59 +18,64 @@ const SLOW_CYCLE_NANOSECONDS: u64 = 8;
 
 /// Emulates `ferry_resident`. Its idle timeout is much shorter than the real one and its exit is slow, so that the host
 /// often writes a command while the kernel is exiting.
-pub(crate) fn resident(args: ResidentArgs) -> Work {
-    let patience = || Instant::now() + Duration::from_micros(fastrand::u64(..2000));
-    let (mut tag, mut deadline, mut leaving) = (args.tag, patience(), None);
-    let mut message: Option<Work> = None;
+pub(crate) fn persistent_copy(args: ResidentArgs) -> Operation {
+    let idle_deadline = || Instant::now() + Duration::from_micros(fastrand::u64(..2000));
+    let (mut tag, mut deadline, mut exit_time) = (args.tag, idle_deadline(), None);
+    let mut message: Option<Operation> = None;
     Box::new(move |memory| {
         if let Some(work) = &mut message {
             return Ok(match work(memory)? {
                 Step::Done => {
-                    (message, deadline) = (None, patience());
-                    Step::Moved
+                    (message, deadline) = (None, idle_deadline());
+                    Step::Advanced
                 }
                 step => step,
             });
         }
-        let bell = memory.words(args.doorbell, doorbell::ENDED + 1)?;
-        if let Some(gone) = leaving {
+        let doorbell_words = memory.words(args.doorbell, doorbell::ENDED + 1)?;
+        if let Some(gone) = exit_time {
             if Instant::now() < gone {
                 return Ok(Step::Waiting);
             }
-            bell[doorbell::ENDED].store(args.launch << 8 | tag, Release);
+            doorbell_words[doorbell::ENDED].store(args.launch << 8 | tag, Release);
             return Ok(Step::Done);
         }
-        let (command, next) = (std::array::from_fn(|word| bell[word].load(Acquire)), (tag + 1) & 0xFF);
+        let (command, next) = (std::array::from_fn(|word| doorbell_words[word].load(Acquire)), (tag + 1) & 0xFF);
         if command.iter().all(|word| word >> TAG_SHIFT == next) {
-            (tag, message) = (next, Some(obey(args, command.map(|word| word & !(!0 << TAG_SHIFT)), next)));
-        } else if bell[doorbell::STOP].load(Acquire) == args.launch || Instant::now() > deadline {
-            leaving = Some(Instant::now() + Duration::from_micros(300));
+            (tag, message) = (next, Some(execute_command(args, command.map(|word| word & !(!0 << TAG_SHIFT)), next)));
+        } else if doorbell_words[doorbell::STOP].load(Acquire) == args.launch || Instant::now() > deadline {
+            exit_time = Some(Instant::now() + Duration::from_micros(300));
         }
         Ok(Step::Waiting)
     })
 }
 
 /// Returns the work for one doorbell command, whose tags have been removed.
-fn obey(args: ResidentArgs, [dst, flags, value, rest @ ..]: [u64; 7], tag: u64) -> Work {
-    let ([src, count, dst_stride, src_stride], len) = (rest, flags & (SECOND - 1));
-    let raise = store(args.counters[usize::from(flags & SECOND != 0)], value);
-    if flags & CARRIED != 0 {
-        return then(once(move |memory| memory.write(dst, &doorbell::to_bytes(rest)[..len as usize])), raise);
-    } else if flags & MAILED == 0 {
-        return then(copy(Copies { dst, src, len, count, dst_stride, src_stride }), raise);
+fn execute_command(args: ResidentArgs, [dst, flags, value, rest @ ..]: [u64; 7], tag: u64) -> Operation {
+    let ([src, count, dst_stride, src_stride], len) = (rest, flags & (SECOND_COUNTER - 1));
+    let update_counter = store(args.counters[usize::from(flags & SECOND_COUNTER != 0)], value);
+    if flags & INLINE_TO_DEVICE != 0 {
+        return then(
+            delayed_step(move |memory| memory.write(dst, &doorbell::unpack_inline(rest)[..len as usize])),
+            update_counter,
+        );
+    } else if flags & INLINE_TO_HOST == 0 {
+        return then(copy(CopyBatch { dst, src, len, count, dst_stride, src_stride }), update_counter);
     }
-    once(move |memory| {
-        let mut bytes = [0; LETTER_BYTES];
+    delayed_step(move |memory| {
+        let mut bytes = [0; MAX_INLINE_BYTES];
         memory.read(src, &mut bytes[..len as usize])?;
         let mailbox = memory.words(args.doorbell, doorbell::ENDED)?[doorbell::MAILBOX].iter();
-        mailbox.zip(doorbell::to_words(bytes)).for_each(|(word, value)| word.store(tag << TAG_SHIFT | value, Release));
+        mailbox
+            .zip(doorbell::pack_inline(bytes))
+            .for_each(|(word, value)| word.store(tag << TAG_SHIFT | value, Release));
         Ok(())
     })
 }
 
 /// Emulates `ferry_handle`, which reads each message and optionally rewrites it.
-pub(crate) fn handle(args: HandleArgs, messages: u64) -> Work {
-    once(move |memory| {
+pub(crate) fn access_messages(args: HandleArgs, messages: u64) -> Operation {
+    delayed_step(move |memory| {
         let mut bytes = vec![0; args.len.next_multiple_of(16) as usize];
         (0..messages).map(|message| args.base + message * args.stride).try_for_each(|start| {
             memory.read(start, &mut bytes)?;
@@ -78,7 +85,7 @@ pub(crate) fn handle(args: HandleArgs, messages: u64) -> Work {
 }
 
 /// Emulates `ferry_touch`, which reads and rewrites a range.
-pub(crate) fn touch(args: TouchArgs) -> Work {
+pub(crate) fn touch(args: TouchArgs) -> Operation {
     Box::new(move |memory| {
         if args.len > 0 {
             let mut bytes = vec![0; args.len as usize];
@@ -89,12 +96,12 @@ pub(crate) fn touch(args: TouchArgs) -> Work {
     })
 }
 
-fn series(args: &PatternArgs) -> Series {
-    Series { id: args.series, first_message: args.first_message }
+fn series(args: &PatternArgs) -> MessageSequence {
+    MessageSequence { id: args.series, first_message: args.first_message }
 }
 
 /// Emulates `ferry_fill`. It fills one slot in each step, starting with the last.
-pub(crate) fn fill(args: PatternArgs, mut slots: u64) -> Work {
+pub(crate) fn fill(args: PatternArgs, mut slots: u64) -> Operation {
     let start = Instant::now() + Duration::from_nanos(args.delay * SLOW_CYCLE_NANOSECONDS);
     Box::new(move |memory| {
         if Instant::now() < start {
@@ -104,12 +111,12 @@ pub(crate) fn fill(args: PatternArgs, mut slots: u64) -> Work {
         let pattern = series(&args).pattern(slots as usize);
         let words: Vec<_> = (0..args.stride as usize / 8).map(|index| pattern.word(index) ^ args.invert).collect();
         memory.write(args.base + slots * args.stride, bytemuck::cast_slice(&words))?;
-        Ok(if slots == 0 { Step::Done } else { Step::Moved })
+        Ok(if slots == 0 { Step::Done } else { Step::Advanced })
     })
 }
 
 /// Emulates `ferry_check`. With a gate, it checks only the last 4 KiB of a slot, like the real kernel.
-pub(crate) fn check(args: PatternArgs, mut slots: u64) -> Work {
+pub(crate) fn check(args: PatternArgs, mut slots: u64) -> Operation {
     let deadline = Instant::now() + Duration::from_millis(10);
     let wanted = if args.gate == 0 { usize::MAX } else { 512 };
     Box::new(move |memory| {
@@ -117,11 +124,11 @@ pub(crate) fn check(args: PatternArgs, mut slots: u64) -> Work {
             return Ok(if Instant::now() < deadline { Step::Waiting } else { Step::Done });
         }
         slots -= 1;
-        let (pattern, mut finding) = (series(&args).pattern(slots as usize), Finding::zeroed());
+        let (pattern, mut finding) = (series(&args).pattern(slots as usize), SlotFinding::zeroed());
         let mut words = vec![0_u64; args.stride as usize / 8];
         memory.read(args.base + slots * args.stride, bytemuck::cast_slice_mut(&mut words))?;
         for (index, actual) in words.into_iter().enumerate().rev().take(wanted) {
-            let wrong = actual ^ pattern.landed_word(index, args.len as usize);
+            let wrong = actual ^ pattern.received_word(index, args.len as usize);
             if wrong != 0 {
                 finding.first = [0, 16, 32, 48].map(|shift| !(index as u64) << 16 | actual >> shift & 0xFFFF);
                 finding.end = finding.end.max(index as u64 * 8 + 8 - u64::from(wrong.leading_zeros() / 8));
@@ -130,12 +137,13 @@ pub(crate) fn check(args: PatternArgs, mut slots: u64) -> Work {
         }
         if finding.bad_bytes > 0 {
             let found: [u64; 6] = bytemuck::cast(finding);
-            for (word, value) in memory.words(args.findings + slots * size_of::<Finding>() as u64, 6)?.iter().zip(found)
+            for (word, value) in
+                memory.words(args.findings + slots * size_of::<SlotFinding>() as u64, 6)?.iter().zip(found)
             {
                 word.fetch_max(value, Relaxed);
             }
             memory.words(args.failed, 1)?[0].store(1, Release);
         }
-        Ok(if slots == 0 { Step::Done } else { Step::Moved })
+        Ok(if slots == 0 { Step::Done } else { Step::Advanced })
     })
 }

@@ -18,17 +18,17 @@ mod memory;
 mod peripherals;
 mod streams;
 
-pub use machine::Emulator;
-pub use peripherals::{Backend, Network, Peripherals, Trouble};
+pub use machine::GpuEmulator;
+pub use peripherals::{GdrcopyBackend, LinkLayer, PeripheralFault, Peripherals};
 
 /// A `CUresult` status code. The constants below are the `CUDA_ERROR_*` values that the emulator returns.
-type Status = u32;
+type CuResult = u32;
 
-const INVALID_VALUE: Status = 1;
-const OUT_OF_MEMORY: Status = 2;
-const NO_DEVICE: Status = 100;
-const INVALID_CONTEXT: Status = 201;
-const PEER_ACCESS_UNSUPPORTED: Status = 217;
-const NOT_FOUND: Status = 500;
-const NOT_READY: Status = 600;
-const ILLEGAL_ADDRESS: Status = 700;
+const INVALID_VALUE: CuResult = 1;
+const OUT_OF_MEMORY: CuResult = 2;
+const NO_DEVICE: CuResult = 100;
+const INVALID_CONTEXT: CuResult = 201;
+const PEER_ACCESS_UNSUPPORTED: CuResult = 217;
+const NOT_FOUND: CuResult = 500;
+const NOT_READY: CuResult = 600;
+const ILLEGAL_ADDRESS: CuResult = 700;

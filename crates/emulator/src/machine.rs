@@ -12,7 +12,7 @@ const VARIABLE: &str = "FERRY_EMULATED_MACHINE";
 
 /// The properties of the emulated GPUs and their driver.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Emulator {
+pub struct GpuEmulator {
     /// The number of GPUs.
     pub gpus: u32,
     /// Whether the GPUs have P2P access to one another.
@@ -33,12 +33,12 @@ pub struct Emulator {
 }
 
 /// The configuration that the test passed to this process.
-pub(crate) static MACHINE: LazyLock<Emulator> = LazyLock::new(|| {
+pub(crate) static GPU_CONFIG: LazyLock<GpuEmulator> = LazyLock::new(|| {
     let text = env::var(VARIABLE).expect("the emulator is only for tests, which describe its machine");
     serde_json::from_str(&text).expect("a machine")
 });
 
-impl Emulator {
+impl GpuEmulator {
     /// Returns a fault-free configuration with `gpus` GPUs that have P2P access to one another.
     pub const fn with_gpus(gpus: u32) -> Self {
         Self {
@@ -67,13 +67,13 @@ pub(crate) fn install_as(names: &[&str], command: &mut Command) -> TempDir {
     // Cargo puts the library in the same directory as the test executables that depend on it.
     let library = env::current_exe().expect("a test program").with_file_name("libferrybench_emulator.so");
     let library = fs::canonicalize(library).expect("the emulator's library is built");
-    let folder = tempfile::tempdir().expect("a temporary folder");
-    names.iter().try_for_each(|name| symlink(&library, folder.path().join(name))).expect("links to the emulator");
+    let directory = tempfile::tempdir().expect("a temporary folder");
+    names.iter().try_for_each(|name| symlink(&library, directory.path().join(name))).expect("links to the emulator");
     let set = command.get_envs().find(|(name, _)| *name == PATH).and_then(|(_, path)| Some(path?.to_owned()));
     let rest = set.or(env::var_os(PATH));
-    let path = [folder.path().to_owned()].into_iter().chain(rest.iter().flat_map(env::split_paths));
+    let path = [directory.path().to_owned()].into_iter().chain(rest.iter().flat_map(env::split_paths));
     command.env(PATH, env::join_paths(path).expect("a library path"));
-    folder
+    directory
 }
 
 /// Returns whether this process uses the emulated GPU instead of a real one.

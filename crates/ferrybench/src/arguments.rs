@@ -3,38 +3,38 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use ferrybench_harness::{BufferNum, Location, Plan, Requirement, Site};
+use ferrybench_harness::{BufferLocation, BufferNum, PlacementSpec, Plan, Requirement};
 use ferrybench_memory::mpi::Datatype;
 use ferrybench_results::Benchmark;
-use ferrybench_transport::Settings;
+use ferrybench_transport::TransportSettings;
 use itertools::Itertools;
 
-use crate::headcount::Headcount;
-use crate::job::{Job, VARIED_WINDOWS};
-use crate::network_options::NetworkOptions;
+use crate::headcount::RankRule;
+use crate::job::{BenchmarkJob, VARIED_WINDOWS};
+use crate::network_options::NetworkArgs;
 use crate::osu_name;
-use crate::path_options::{PLACE, PathOptions};
-use crate::shells::Shells;
+use crate::path_options::{PLACEMENT_HEADING, TransportArgs};
+use crate::shells::ManualLaunchArgs;
 use crate::values::{self, DEFAULT_WINDOW, MAX_ITERATIONS, MAX_REPEATS, count, named};
 
 const OSU: &str = "OSU-compatible options";
-const RUNS: &str = "Measurement";
-pub(crate) const OUTPUT: &str = "Output";
+const MEASUREMENT_HEADING: &str = "Measurement";
+pub(crate) const OUTPUT_HEADING: &str = "Output";
 
 /// The value of SRC or DST. `None` stands for OSU's plain `M`, which is run as `MH` with a warning.
-type Place = Option<Location>;
+type BufferArg = Option<BufferLocation>;
 
 /// The options of all pt2pt benchmarks. Those that do not apply to a benchmark are hidden from its help and rejected.
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true, args_override_self = true)]
-pub(crate) struct Arguments {
+pub(crate) struct BenchmarkArgs {
     /// Buffer location of rank 0, or of the lower half of the ranks: H (host), D (device), MD (managed, used by the
     /// GPU) or MH (managed, used by the CPU) [default: H]
     #[arg(value_name = "SRC", value_parser = values::any_location, requires = "destination")]
-    source: Option<Place>,
+    source: Option<BufferArg>,
     /// Buffer location of rank 1, or of the upper half of the ranks [default: H]
     #[arg(value_name = "DST", value_parser = values::any_location)]
-    destination: Option<Place>,
+    destination: Option<BufferArg>,
 
     /// Message sizes in bytes, doubling from MIN to MAX; the suffixes K, M and G are powers of 1024
     #[arg(short, long, value_name = "[MIN:]MAX", default_value = "1:4M", value_parser = values::sizes, help_heading = OSU)]
@@ -80,68 +80,76 @@ pub(crate) struct Arguments {
     num_pairs: Option<usize>,
 
     /// Run the benchmark N times, each time in new processes (with --transport mpi, in the same processes)
-    #[arg(long, value_name = "N", default_value = "1", value_parser = count::<1, MAX_REPEATS>, help_heading = RUNS)]
+    #[arg(long, value_name = "N", default_value = "1", value_parser = count::<1, MAX_REPEATS>, help_heading = MEASUREMENT_HEADING)]
     repeat: usize,
     /// Reduce the iteration count so that each size takes at most about this long
-    #[arg(long, value_name = "SECONDS", value_parser = values::seconds, help_heading = RUNS)]
+    #[arg(long, value_name = "SECONDS", value_parser = values::seconds, help_heading = MEASUREMENT_HEADING)]
     time_per_size: Option<Duration>,
     /// Make the sender write and the receiver read every message, inside the timed region
-    #[arg(long, help_heading = RUNS)]
+    #[arg(long, help_heading = MEASUREMENT_HEADING)]
     touch: bool,
 
     #[command(flatten)]
-    path: PathOptions,
+    transport_args: TransportArgs,
     /// Number of ranks to start on this node, which must be even [default: 2, or the launcher's count]
-    #[arg(long, value_name = "N", value_parser = count::<2, { Plan::MAX_RANKS }>, help_heading = PLACE)]
+    #[arg(long, value_name = "N", value_parser = count::<2, { Plan::MAX_RANKS }>, help_heading = PLACEMENT_HEADING)]
     ranks: Option<usize>,
     /// Exit with code 3 unless the ranks of each pair are placed like this
     #[arg(long, value_name = "WHAT,...", value_delimiter = ',', ignore_case = true)]
-    #[arg(value_parser = named::<Requirement>(), help_heading = PLACE)]
+    #[arg(value_parser = named::<Requirement>(), help_heading = PLACEMENT_HEADING)]
     require: Vec<Requirement>,
 
     #[command(flatten)]
-    network: NetworkOptions,
+    network: NetworkArgs,
     #[command(flatten)]
-    shells: Shells,
+    manual_launch: ManualLaunchArgs,
 
     /// Write the full record of the run to FILE as JSON
-    #[arg(long, value_name = "FILE", help_heading = OUTPUT)]
+    #[arg(long, value_name = "FILE", help_heading = OUTPUT_HEADING)]
     json: Option<PathBuf>,
     /// Write the result rows to FILE as CSV
-    #[arg(long, value_name = "FILE", help_heading = OUTPUT)]
+    #[arg(long, value_name = "FILE", help_heading = OUTPUT_HEADING)]
     csv: Option<PathBuf>,
 }
 
-impl Arguments {
+impl BenchmarkArgs {
     /// Returns the clap ids of the options that do not apply to `benchmark`.
-    pub(crate) fn lacked_by(benchmark: Benchmark) -> impl Iterator<Item = &'static str> {
+    pub(crate) fn inapplicable_options(benchmark: Benchmark) -> impl Iterator<Item = &'static str> {
         let of_mbw_mr = ["print_rate", "vary_window", "num_pairs"].map(|name| (benchmark != Benchmark::MbwMr, name));
-        let others =
-            [(benchmark.of_each_pair() == Benchmark::Latency, "window_size"), (!benchmark.has_pairs(), "ranks")];
-        of_mbw_mr.into_iter().chain(others).filter_map(|(lacks, name)| lacks.then_some(name))
+        let others = [
+            (benchmark.single_pair_benchmark() == Benchmark::Latency, "window_size"),
+            (!benchmark.is_multi_pair(), "ranks"),
+        ];
+        of_mbw_mr.into_iter().chain(others).filter_map(|(is_inapplicable, name)| is_inapplicable.then_some(name))
     }
 
     /// Checks the options against each other and builds the job. The error is a usage message.
-    pub(crate) fn into_job(self, benchmark: Benchmark) -> Result<Job, String> {
-        self.refuse_lacked(benchmark)?;
-        let size = match self.path.ranks(self.ranks.or((!benchmark.has_pairs()).then_some(Plan::RANKS)))? {
+    pub(crate) fn into_job(self, benchmark: Benchmark) -> Result<BenchmarkJob, String> {
+        self.reject_inapplicable_options(benchmark)?;
+        let rank_rule = match self
+            .transport_args
+            .rank_count(self.ranks.or((!benchmark.is_multi_pair()).then_some(Plan::RANKS_PER_PAIR)))?
+        {
             Some(ranks) if ranks % 2 == 1 => return Err(format!("ranks run in pairs, and {ranks} is odd")),
-            ranks if benchmark.has_pairs() => Headcount::Pairs(ranks),
-            _ => Headcount::Pair,
+            ranks if benchmark.is_multi_pair() => RankRule::Even(ranks),
+            _ => RankRule::Two,
         };
-        let places = [self.source, self.destination];
-        let buffers =
-            places.map(|place| place.map_or(Location::Host, |place| place.unwrap_or(Location::ManagedOnHost)));
-        let (site, settings) = self.path.choose(buffers, &self.network)?;
-        if settings.is_mpi() && self.shells.shell().is_some() {
-            return Err(format!("transport mpi needs a launcher, and two shells have none{}", osu_name::advice()));
+        let buffer_args = [self.source, self.destination];
+        let buffers = buffer_args
+            .map(|place| place.map_or(BufferLocation::Host, |place| place.unwrap_or(BufferLocation::ManagedOnHost)));
+        let (placement, settings) = self.transport_args.resolve(buffers, &self.network)?;
+        if settings.is_mpi() && self.manual_launch.role().is_some() {
+            return Err(format!("transport mpi needs a launcher, and two shells have none{}", osu_name::mpi_hint()));
         }
         let warnings = [
             (
                 self.accelerator.is_some() && self.source.is_none(),
                 "-d cuda places no buffers, so this is H H; add D D for device buffers",
             ),
-            (places.contains(&Some(None)), "M is MH, as in OSU: managed memory that the CPU uses; MD is for the GPU"),
+            (
+                buffer_args.contains(&Some(None)),
+                "M is MH, as in OSU: managed memory that the CPU uses; MD is for the GPU",
+            ),
             (
                 self.num_pairs.is_some(),
                 "-p has no effect, as in OSU: all ranks are paired; --ranks or the launcher says how many",
@@ -151,16 +159,16 @@ impl Arguments {
                 "--mpi-library has no effect without --transport mpi",
             ),
         ];
-        let usual = Plan {
+        let base = Plan {
             benchmark,
-            site: Site { require: self.require.clone(), ..site },
-            leader: 0,
+            placement: PlacementSpec { require: self.require.clone(), ..placement },
+            initiator: 0,
             min_size: self.message_size.0,
             max_size: self.message_size.1,
             iterations: self.iterations.map(|count| count as u64),
             warmup: self.warmup.map(|count| count as u64),
             time_per_size: self.time_per_size,
-            window: if benchmark.of_each_pair() == Benchmark::Latency {
+            window: if benchmark.single_pair_benchmark() == Benchmark::Latency {
                 1
             } else {
                 self.window_size.unwrap_or(DEFAULT_WINDOW)
@@ -171,16 +179,16 @@ impl Arguments {
             touch: self.touch,
             percentiles: self.tail_lat.clone(),
             settings,
-            timeout: self.path.timeout,
+            timeout: self.transport_args.timeout,
         };
-        Ok(Job {
-            plans: self.plans(&usual)?,
-            size,
+        Ok(BenchmarkJob {
+            plans: self.plans(&base)?,
+            rank_rule,
             varies_window: self.vary_window,
             prints_rate: self.print_rate != Some(0),
             repeats: self.repeat as u32,
             network: self.network,
-            shells: self.shells,
+            manual_launch: self.manual_launch,
             json: self.json,
             csv: self.csv,
             warnings: warnings.into_iter().filter_map(|(applies, warning)| applies.then_some(warning)).collect(),
@@ -188,9 +196,9 @@ impl Arguments {
     }
 
     /// Fails with a usage message if an option was given that does not apply to `benchmark`.
-    fn refuse_lacked(&self, benchmark: Benchmark) -> Result<(), String> {
+    fn reject_inapplicable_options(&self, benchmark: Benchmark) -> Result<(), String> {
         let only_mbw_mr = |option| format!("OSU's {option} is not supported: it belongs to mbw_mr");
-        let refusal = Self::lacked_by(benchmark).find_map(|name| match name {
+        let error = Self::inapplicable_options(benchmark).find_map(|name| match name {
             "window_size" => self.window_size.map(|_| "-W (--window-size) does not apply to latency".into()),
             "ranks" => {
                 self.ranks.map(|_| format!("{benchmark} takes 2 ranks; --ranks is for mbw_mr, multi_lat and matrix"))
@@ -199,19 +207,23 @@ impl Arguments {
             "num_pairs" => self.num_pairs.map(|_| only_mbw_mr("-p (--num-pairs)")),
             _ => self.vary_window.then(|| only_mbw_mr("-V (--vary-window)") + "; -v prints the version"),
         });
-        refusal.map_or(Ok(()), Err)
+        error.map_or(Ok(()), Err)
     }
 
     /// Returns a copy of `base` for each combination of datatype and window size. A datatype is left out if no message
     /// size is a multiple of its element size.
-    fn plans(&self, usual: &Plan) -> Result<Vec<Plan>, String> {
+    fn plans(&self, base: &Plan) -> Result<Vec<Plan>, String> {
         let mut datatypes = self.datatypes.iter().flatten().copied().map(Some).unique().collect_vec();
-        datatypes.extend(datatypes.is_empty().then_some(usual.settings.is_mpi().then_some(Datatype::Char)));
-        let windows = if self.vary_window { &VARIED_WINDOWS[..] } else { &[usual.window] };
+        datatypes.extend(datatypes.is_empty().then_some(base.settings.is_mpi().then_some(Datatype::Char)));
+        let windows = if self.vary_window { &VARIED_WINDOWS[..] } else { &[base.window] };
         let plans = datatypes.into_iter().cartesian_product(windows).map(|(datatype, &window)| Plan {
             window,
-            settings: Settings { datatype, is_two_way: usual.benchmark == Benchmark::Bibw, ..usual.settings.clone() },
-            ..usual.clone()
+            settings: TransportSettings {
+                datatype,
+                is_bidirectional: base.benchmark == Benchmark::Bibw,
+                ..base.settings.clone()
+            },
+            ..base.clone()
         });
         let plans = plans.filter(|plan| plan.sizes().next().is_some()).collect_vec();
         plans.iter().try_for_each(Plan::check)?;

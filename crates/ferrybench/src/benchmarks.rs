@@ -6,8 +6,8 @@ use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, Args, Command, FromArgMatches};
 use ferrybench_results::{Benchmark, printed};
 
-use crate::arguments::Arguments;
-use crate::job::Job;
+use crate::arguments::BenchmarkArgs;
+use crate::job::BenchmarkJob;
 use crate::osu_syntax;
 
 pub(crate) const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -18,30 +18,31 @@ const EXIT_CODES: &str = "Exit codes: 0 success; 1 a check failed (corrupted dat
                           4 the run aborted (a rank died, a timeout expired or a driver failed).";
 
 /// Returns the benchmark with this subcommand name, such as `bw`.
-pub(crate) fn named(name: &str) -> Option<Benchmark> {
+pub(crate) fn from_name(name: &str) -> Option<Benchmark> {
     ALL.into_iter().find(|benchmark| name == benchmark.to_string())
 }
 
 /// Parses a benchmark's arguments. `bin_name` is the name that help and error messages show, such as `ferry bw`.
-pub(crate) fn parse(benchmark: Benchmark, called: String, words: Vec<OsString>) -> Result<Job, clap::Error> {
-    let mut command = command(benchmark).bin_name(called).no_binary_name(true);
-    let words = osu_syntax::translate(words).map_err(|why| command.error(ErrorKind::UnknownArgument, why))?;
-    let arguments = Arguments::from_arg_matches(&command.try_get_matches_from_mut(words)?)?;
+pub(crate) fn parse(benchmark: Benchmark, bin_name: String, args: Vec<OsString>) -> Result<BenchmarkJob, clap::Error> {
+    let mut command = command(benchmark).bin_name(bin_name).no_binary_name(true);
+    let args = osu_syntax::translate(args).map_err(|why| command.error(ErrorKind::UnknownArgument, why))?;
+    let arguments = BenchmarkArgs::from_arg_matches(&command.try_get_matches_from_mut(args)?)?;
     arguments.into_job(benchmark).map_err(|why| command.error(ErrorKind::ArgumentConflict, why))
 }
 
 /// Returns the clap definition of a benchmark's command line.
 pub(crate) fn command(benchmark: Benchmark) -> Command {
     // As in OSU, -v prints the title line. clap prints a name, a space and a version, so the title is split into those.
-    let title = printed::title(benchmark, VERSION);
+    let title = printed::title_line(benchmark, VERSION);
     let (name, version) = title.split_once(' ').unwrap_or_default();
     let command = Command::new(benchmark.to_string()).display_name(name).version(version.to_owned());
-    let command = Arguments::augment_args(as_a_program(command)).about(about(benchmark));
-    Arguments::lacked_by(benchmark).fold(command, |command, name| command.mut_arg(name, |option| option.hide(true)))
+    let command = BenchmarkArgs::augment_args(with_version_and_exit_codes(command)).about(about(benchmark));
+    BenchmarkArgs::inapplicable_options(benchmark)
+        .fold(command, |command, name| command.mut_arg(name, |option| option.hide(true)))
 }
 
 /// Adds OSU's `-v` option and the list of exit codes to a command.
-pub(crate) fn as_a_program(command: Command) -> Command {
+pub(crate) fn with_version_and_exit_codes(command: Command) -> Command {
     let flag = Arg::new("version").short('v').long("version").action(ArgAction::Version).help("Print the version");
     command.disable_version_flag(true).arg(flag).after_help(EXIT_CODES)
 }
@@ -58,14 +59,14 @@ fn about(benchmark: Benchmark) -> &'static str {
 
 #[cfg(test)]
 mod tests {
-    use ferrybench_harness::{BufferNum, Location, Plan};
+    use ferrybench_harness::{BufferLocation, BufferNum, Plan};
 
     use super::*;
 
     fn plan(line: &str) -> Plan {
-        let mut words = line.split(' ');
-        let benchmark = words.next().and_then(named).unwrap();
-        parse(benchmark, line.into(), words.map(Into::into).collect()).unwrap().plan().clone()
+        let mut args = line.split(' ');
+        let benchmark = args.next().and_then(from_name).unwrap();
+        parse(benchmark, line.into(), args.map(Into::into).collect()).unwrap().plan().clone()
     }
 
     #[test]
@@ -83,14 +84,17 @@ mod tests {
             assert_eq!((plan.iterations, plan.warmup, plan.window), (Some(7), Some(3), 5));
             assert_eq!((plan.buffer_num, plan.validation, plan.validation_warmup), (BufferNum::Multiple, true, 2));
             assert_eq!(plan.percentiles, [95.0, 99.9]);
-            assert_eq!(plan.site.buffers, [Location::Device, Location::Host]);
+            assert_eq!(plan.placement.buffers, [BufferLocation::Device, BufferLocation::Host]);
         }
     }
 
     #[test]
     fn z_without_a_value_does_not_consume_the_buffer_arguments() {
         for plan in ["latency -z D D", "latency --tail-lat D D", "latency -cz D D", "latency D D -z"].map(plan) {
-            assert_eq!((plan.percentiles, plan.site.buffers), (vec![50.0, 90.0, 99.0], [Location::Device; 2]));
+            assert_eq!(
+                (plan.percentiles, plan.placement.buffers),
+                (vec![50.0, 90.0, 99.0], [BufferLocation::Device; 2])
+            );
         }
     }
 

@@ -6,13 +6,13 @@ use std::io::{self, Write};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Exit {
     /// The command ran and found a problem, such as corrupted data or a regression.
-    Found = 1,
+    CheckFailed = 1,
     /// The command line is wrong, or an input cannot be read.
     Usage = 2,
     /// The request cannot run on this machine, for example because it has no GPU.
     Unavailable = 3,
     /// The run aborted: a rank died, a timeout expired, or a driver or system call failed.
-    Broke = 4,
+    RuntimeError = 4,
 }
 
 /// The reason that a command failed, with the exit code to return.
@@ -32,7 +32,7 @@ impl Failure {
     }
 
     /// Merges several outcomes into one that has the exit code of the first failure and the messages of all failures.
-    pub(crate) fn of_all(outcomes: impl IntoIterator<Item = Result<(), Self>>) -> Result<(), Self> {
+    pub(crate) fn merge(outcomes: impl IntoIterator<Item = Result<(), Self>>) -> Result<(), Self> {
         let failures = outcomes.into_iter().filter_map(Result::err);
         let joined =
             failures.reduce(|first, next| Self { messages: [first.messages, next.messages].concat(), ..first });
@@ -45,20 +45,20 @@ impl Failure {
     }
 
     /// Joins the messages into one, prefixed with the `name` of the step that failed.
-    pub(crate) fn of_part(self, name: &str) -> Self {
+    pub(crate) fn with_context(self, name: &str) -> Self {
         Self::new(self.exit, format!("{name}: {}", self.text()))
     }
 
     /// Prints the messages on standard error, and returns the exit code.
     pub(crate) fn report(&self) -> u8 {
-        self.messages.iter().for_each(|message| say("error", message));
+        self.messages.iter().for_each(|message| print_to_stderr("error", message));
         self.exit as u8
     }
 }
 
 impl From<&ferrybench_harness::Error> for Failure {
     fn from(error: &ferrybench_harness::Error) -> Self {
-        let exit = if error.is_unavailable() { Exit::Unavailable } else { Exit::Broke };
+        let exit = if error.is_unavailable() { Exit::Unavailable } else { Exit::RuntimeError };
         Self::new(if error.is_usage() { Exit::Usage } else { exit }, error)
     }
 }
@@ -70,24 +70,24 @@ impl From<ferrybench_ranks::Error> for Failure {
 }
 
 /// Prints the failure, if there is one, and returns the exit code.
-pub(crate) fn conclude(outcome: &Result<(), Failure>) -> u8 {
+pub(crate) fn report_outcome(outcome: &Result<(), Failure>) -> u8 {
     outcome.as_ref().map_or_else(Failure::report, |()| 0)
 }
 
 /// Returns the first line of a clap error, without its `error: ` prefix.
-pub(crate) fn usage_cause(error: &clap::Error) -> String {
+pub(crate) fn usage_error_line(error: &clap::Error) -> String {
     error.to_string().lines().next().unwrap_or_default().trim_start_matches("error: ").into()
 }
 
 pub(crate) fn warn(message: &str) {
-    say("warning", message);
+    print_to_stderr("warning", message);
 }
 
 pub(crate) fn note(message: &str) {
-    say("note", message);
+    print_to_stderr("note", message);
 }
 
-fn say(kind: &str, message: &str) {
+fn print_to_stderr(kind: &str, message: &str) {
     // If standard error cannot be written, only the exit code can report the problem.
     let _ = io::stderr().write_all(format!("{kind}: {message}\n").as_bytes());
 }

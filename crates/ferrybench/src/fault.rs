@@ -26,7 +26,7 @@ pub(crate) fn parse(text: &str) -> Result<Fault, String> {
             _ => return Err("a filter is :above=BYTES, :up-to=BYTES, :every=N, :rank=N or :message=N".into()),
         };
         *filter = Some(value.map_err(|why| format!("{name}: {why}"))?);
-        if !(kind.is_damage() || (kind == FaultKind::DefaultStream && ["above", "up-to"].contains(&name))) {
+        if !(kind.corrupts_data() || (kind == FaultKind::DefaultStream && ["above", "up-to"].contains(&name))) {
             return Err(format!("{kind} is a bug of the whole transport, and takes no :{name}"));
         }
     }

@@ -23,36 +23,36 @@ use crate::rites;
 
 /// How long saving may take after a signal. A second signal does not shorten this, because `timeout` and some launchers
 /// send two.
-const PATIENCE: Duration = Duration::from_secs(10);
+const SAVE_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a rank other than rank 0 waits before it dies of a signal. A launcher forwards the signal to every rank,
 /// and kills rank 0 as soon as another rank has died.
-const LINGERING: Duration = Duration::from_secs(1);
+const NON_ROOT_EXIT_DELAY: Duration = Duration::from_secs(1);
 /// The longest expected delay between a job-wide signal reaching a child and reaching this process.
-const DELIVERY: Duration = Duration::from_millis(300);
-const TICK: Duration = Duration::from_millis(20);
+const DELIVERY_DELAY: Duration = Duration::from_millis(300);
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 /// The number of the signal that was caught, or 0. The signal handler itself stores it, so it is set before this
 /// process can see that the same Ctrl-C has killed another rank.
-static CAUGHT: LazyLock<Arc<AtomicUsize>> = LazyLock::new(Arc::default);
+static CAUGHT_SIGNAL: LazyLock<Arc<AtomicUsize>> = LazyLock::new(Arc::default);
 /// Whether [`defer_to_main_thread`] has been called.
-static IS_TAKEN_OVER: AtomicBool = AtomicBool::new(false);
+static IS_DEFERRED: AtomicBool = AtomicBool::new(false);
 /// The process id of the child that a signal terminates, or 0.
-static WARD: AtomicI32 = AtomicI32::new(0);
+static GUARDED_PID: AtomicI32 = AtomicI32::new(0);
 
 /// While this guard exists, a signal to this process terminates the child. Only one child can be guarded at a time.
 #[must_use]
-pub(crate) struct Ward(());
+pub(crate) struct ChildGuard(());
 
-impl Ward {
+impl ChildGuard {
     pub(crate) fn new(child: &Child) -> Self {
-        WARD.store(Pid::from_child(child).as_raw_nonzero().get(), SeqCst);
+        GUARDED_PID.store(Pid::from_child(child).as_raw_nonzero().get(), SeqCst);
         Self(())
     }
 }
 
-impl Drop for Ward {
+impl Drop for ChildGuard {
     fn drop(&mut self) {
-        WARD.store(0, SeqCst);
+        GUARDED_PID.store(0, SeqCst);
     }
 }
 
@@ -60,83 +60,83 @@ impl Drop for Ward {
 ///
 /// Signals that are already ignored, as under `nohup`, stay ignored. If the thread cannot be started, a signal kills
 /// the process at once and only its checkpoints remain.
-pub(crate) fn expect(leads: bool) {
+pub(crate) fn install(is_root: bool) {
     let (closed_when_ready, ready) = mpsc::channel::<()>();
     let _ = thread::Builder::new().spawn(move || -> io::Result<()> {
         let wanted: Vec<_> = [SIGINT, SIGTERM, SIGHUP].into_iter().filter(|&signal| !ignores_signal(signal)).collect();
         let mut signals = Signals::new(&wanted)?;
         for signal in wanted {
-            flag::register_usize(signal, CAUGHT.clone(), signal as usize)?;
+            flag::register_usize(signal, CAUGHT_SIGNAL.clone(), signal as usize)?;
         }
         drop(closed_when_ready);
         let Some(signal) = signals.forever().next() else { return Ok(()) };
-        if leads { respond(signal) } else { linger(signal) }
+        if is_root { save_and_die(signal) } else { die_after_delay(signal) }
     });
     // Wait until the handlers are installed. Otherwise a child's death could be seen without the signal that caused it.
     let _ = ready.recv();
 }
 
-fn linger(signal: c_int) -> ! {
-    thread::sleep(LINGERING);
+fn die_after_delay(signal: c_int) -> ! {
+    thread::sleep(NON_ROOT_EXIT_DELAY);
     die_of(signal)
 }
 
 /// Terminates the current child, runs the shutdown hooks and dies of `signal`. If there are no hooks and the main
 /// thread handles signals, it leaves the exit to that thread until `SAVE_TIMEOUT` expires.
-fn respond(signal: c_int) -> ! {
-    CAUGHT.store(signal as usize, SeqCst);
-    rites::allow(PATIENCE, move || die_of(signal));
+fn save_and_die(signal: c_int) -> ! {
+    CAUGHT_SIGNAL.store(signal as usize, SeqCst);
+    rites::set_deadline(SAVE_TIMEOUT, move || die_of(signal));
     loop {
-        if let Some(ward) = Pid::from_raw(WARD.swap(0, SeqCst)) {
-            let _ = kill_process(ward, Signal::TERM).and_then(|()| kill_process(ward, Signal::CONT));
+        if let Some(child) = Pid::from_raw(GUARDED_PID.swap(0, SeqCst)) {
+            let _ = kill_process(child, Signal::TERM).and_then(|()| kill_process(child, Signal::CONT));
         }
         let failure = failure(signal);
-        if rites::perform(&failure) || !IS_TAKEN_OVER.load(SeqCst) {
+        if rites::run_hooks(&failure) || !IS_DEFERRED.load(SeqCst) {
             failure.report();
             die_of(signal);
         }
-        thread::sleep(TICK);
+        thread::sleep(POLL_INTERVAL);
     }
 }
 
 /// Makes the calling thread responsible for signals from now on. It must call [`check`] regularly or be about to exit.
 /// Never returns if the signal thread is already handling a signal.
-pub(crate) fn take_over() {
-    while caught().is_some() && !IS_TAKEN_OVER.load(SeqCst) {
+pub(crate) fn defer_to_main_thread() {
+    while caught_signal().is_some() && !IS_DEFERRED.load(SeqCst) {
         thread::park();
     }
-    IS_TAKEN_OVER.store(true, SeqCst);
+    IS_DEFERRED.store(true, SeqCst);
 }
 
 /// Fails if a signal has been caught.
 pub(crate) fn check() -> Result<(), Failure> {
-    caught().map(failure).map_or(Ok(()), Err)
+    caught_signal().map(failure).map_or(Ok(()), Err)
 }
 
 /// Works like [`check`], but first waits briefly for a signal. Call it after another process has died, which may be the
 /// first effect of a signal to the whole job.
-pub(crate) fn check_after_death() -> Result<(), Failure> {
-    for _ in 0..DELIVERY.as_millis() / TICK.as_millis() {
+pub(crate) fn check_after_peer_exit() -> Result<(), Failure> {
+    for _ in 0..DELIVERY_DELAY.as_millis() / POLL_INTERVAL.as_millis() {
         check()?;
-        thread::sleep(TICK);
+        thread::sleep(POLL_INTERVAL);
     }
     check()
 }
 
 /// Dies of the signal that was caught, if there was one.
-pub(crate) fn heed() {
-    take_over();
-    if let Some(signal) = caught() {
+pub(crate) fn exit_if_signalled() {
+    defer_to_main_thread();
+    if let Some(signal) = caught_signal() {
         die_of(signal)
     }
 }
 
-fn caught() -> Option<c_int> {
-    Some(CAUGHT.load(SeqCst) as c_int).filter(|&signal| signal != 0)
+fn caught_signal() -> Option<c_int> {
+    Some(CAUGHT_SIGNAL.load(SeqCst) as c_int).filter(|&signal| signal != 0)
 }
 
 fn failure(signal: c_int) -> Failure {
-    Failure::new(Exit::Broke, format!("interrupted by {}", low_level::signal_name(signal).unwrap_or("a signal")))
+    Failure::new(Exit::RuntimeError, format!("interrupted by {}", low_level::signal_name(signal).unwrap_or("a signal")))
 }
 
 fn die_of(signal: c_int) -> ! {

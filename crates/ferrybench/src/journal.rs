@@ -7,7 +7,7 @@ use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::process;
 
-use ferrybench_results::record::{Record, Row, Run};
+use ferrybench_results::record::{Record, RowRecord, Run};
 use rustix::fs::{MemfdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
 
@@ -19,9 +19,9 @@ enum Entry {
     /// Replaces all runs from this index on.
     Runs(usize, Vec<Run>),
     /// Appends a row to the last run.
-    Row(Box<Row>),
+    Row(Box<RowRecord>),
     /// The final record, which replaces all earlier entries.
-    End(Record),
+    Final(Record),
 }
 
 impl Journal {
@@ -40,22 +40,22 @@ impl Journal {
     /// Appends the row that was just added to the last of `runs`.
     pub(crate) fn add_row(&self, runs: &[Run]) -> io::Result<()> {
         match runs.last().map(|run| &run.rows[..]) {
-            Some([_, .., row]) => self.add(&Entry::Row(row.clone().into())),
+            Some([_, .., row]) => self.append(&Entry::Row(row.clone().into())),
             // This is the first row of a run. The previous run is written again, because its status and warnings were
             // set after its last row.
             _ => {
                 let from = runs.len().saturating_sub(2);
-                self.add(&Entry::Runs(from, runs[from..].into()))
+                self.append(&Entry::Runs(from, runs[from..].into()))
             }
         }
     }
 
     /// Appends the final record.
-    pub(crate) fn end(&self, record: &Record) -> io::Result<()> {
-        self.add(&Entry::End(record.clone()))
+    pub(crate) fn write_final(&self, record: &Record) -> io::Result<()> {
+        self.append(&Entry::Final(record.clone()))
     }
 
-    fn add(&self, entry: &Entry) -> io::Result<()> {
+    fn append(&self, entry: &Entry) -> io::Result<()> {
         (&self.0).write_all(&serde_json::to_vec(entry)?)
     }
 
@@ -70,7 +70,7 @@ impl Journal {
                         run.rows.push(*row);
                     }
                 }
-                Entry::End(record) => return Ok(record),
+                Entry::Final(record) => return Ok(record),
             }
         }
         Err(runs)

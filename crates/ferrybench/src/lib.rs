@@ -37,32 +37,34 @@ mod values;
 
 use std::process::ExitCode;
 
-use command::Task;
-use ferrybench_ranks::{has_inherited_seat, launcher_rank};
+use command::Invocation;
+use ferrybench_ranks::{is_child_rank, launcher_rank};
 
 /// Runs the program and returns its exit code. `subcommand` is `None` for `ferry`, and `Some("bw")` for `ferry_bw`.
 #[doc(hidden)]
 pub fn main(subcommand: Option<&str>) -> ExitCode {
-    let words: Vec<_> = std::env::args_os().skip(1).collect();
-    let has_ranks = command::has_ranks(subcommand, &words);
-    output::survive_size_limit();
+    let args: Vec<_> = std::env::args_os().skip(1).collect();
+    let has_ranks = command::has_ranks(subcommand, &args);
+    output::catch_sigxfsz();
     // The processes that ferrybench starts itself need no signal handling, because their parent saves and reports.
-    if has_ranks && !fresh::is_this_run() && !has_inherited_seat() {
-        interruption::expect(launcher_rank().is_none_or(|rank| rank == 0));
+    if has_ranks && !fresh::is_child_run() && !is_child_rank() {
+        interruption::install(launcher_rank().is_none_or(|rank| rank == 0));
     }
-    let code = match command::parse(subcommand, words.clone()) {
-        Ok(Task::Benchmark(job)) if job.repeats > job.repeats_in_place() && !fresh::is_this_run() => repeat::run(&job),
-        Ok(Task::Benchmark(job)) => sweep::run(&job),
-        Ok(Task::Tool(tool)) => tool.run(command::programs),
-        Err(error) if has_ranks => refusal::decline(&error),
+    let code = match command::parse(subcommand, args.clone()) {
+        Ok(Invocation::Benchmark(job)) if job.repeats > job.repeats_per_launch() && !fresh::is_child_run() => {
+            repeat::run(&job)
+        }
+        Ok(Invocation::Benchmark(job)) => sweep::run(&job),
+        Ok(Invocation::Tool(tool)) => tool.run(command::programs),
+        Err(error) if has_ranks => refusal::report(&error),
         Err(error) => {
-            if error.use_stderr() && words.first().is_some_and(|word| word == "compare") {
-                tools::void_earlier_output(&words, &failure::usage_cause(&error));
+            if error.use_stderr() && args.first().is_some_and(|word| word == "compare") {
+                tools::invalidate_earlier_output(&args, &failure::usage_error_line(&error));
             }
             // clap exits with 0 for --help and --version, and with 2 for a usage error.
             error.exit()
         }
     };
-    interruption::heed();
+    interruption::exit_if_signalled();
     code.into()
 }

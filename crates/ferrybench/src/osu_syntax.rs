@@ -4,7 +4,7 @@ use std::ffi::OsString;
 
 /// The long options of OSU that ferrybench supports. Only OSU's options may be abbreviated, so that a new ferrybench
 /// option can never make an abbreviation in a user's script ambiguous.
-const SHARED: [&str; 15] = [
+const SUPPORTED: [&str; 15] = [
     "message-size",
     "iterations",
     "warmup",
@@ -23,7 +23,7 @@ const SHARED: [&str; 15] = [
 ];
 
 /// The OSU options that ferrybench does not support: the short name, the long name, and the reason or an alternative.
-const LACKED: [(char, &str, &str); 7] = [
+const UNSUPPORTED: [(char, &str, &str); 7] = [
     ('D', "ddt", "messages are contiguous"),
     ('G', "graph", "--json keeps a histogram of every size"),
     ('P', "papi", "no hardware counters are read"),
@@ -34,11 +34,11 @@ const LACKED: [(char, &str, &str); 7] = [
 ];
 
 /// Expands abbreviated long options and attaches the percentiles to `-z`. Fails on an unsupported OSU option.
-pub(crate) fn translate(words: Vec<OsString>) -> Result<Vec<OsString>, String> {
+pub(crate) fn translate(args: Vec<OsString>) -> Result<Vec<OsString>, String> {
     let mut translated: Vec<OsString> = Vec::new();
-    for word in words {
-        let Some(text) = word.to_str() else {
-            translated.push(word);
+    for arg in args {
+        let Some(text) = arg.to_str() else {
+            translated.push(arg);
             continue;
         };
         // Split a group such as `-cz`. -c is the only flag without a value that another option may follow in this way.
@@ -57,34 +57,35 @@ pub(crate) fn translate(words: Vec<OsString>) -> Result<Vec<OsString>, String> {
         }
         let text = match text.strip_prefix("-z") {
             Some(percentiles) if is_number(percentiles) => format!("--tail-lat={percentiles}"),
-            _ => spell_out(text),
+            _ => expand_abbreviation(text),
         };
-        refuse_lacked(&text)?;
+        reject_unsupported(&text)?;
         translated.push(text.into());
     }
     Ok(translated)
 }
 
-fn long_name(word: &str) -> Option<&str> {
-    word.strip_prefix("--")?.split('=').next().filter(|name| !name.is_empty())
+fn long_name(arg: &str) -> Option<&str> {
+    arg.strip_prefix("--")?.split('=').next().filter(|name| !name.is_empty())
 }
 
 /// Expands `arg` if it is an unambiguous abbreviation of an OSU long option.
-fn spell_out(word: &str) -> String {
-    let Some(prefix) = long_name(word) else { return word.into() };
-    let mut names = SHARED.into_iter().chain(LACKED.map(|(_, name, _)| name)).filter(|name| name.starts_with(prefix));
+fn expand_abbreviation(arg: &str) -> String {
+    let Some(prefix) = long_name(arg) else { return arg.into() };
+    let mut names =
+        SUPPORTED.into_iter().chain(UNSUPPORTED.map(|(_, name, _)| name)).filter(|name| name.starts_with(prefix));
     match (names.next(), names.next()) {
-        (Some(name), None) => word.replacen(prefix, name, 1),
-        _ => word.into(),
+        (Some(name), None) => arg.replacen(prefix, name, 1),
+        _ => arg.into(),
     }
 }
 
-fn refuse_lacked(word: &str) -> Result<(), String> {
-    if word.starts_with("-clog") || word.starts_with("--validation=log") {
+fn reject_unsupported(arg: &str) -> Result<(), String> {
+    if arg.starts_with("-clog") || arg.starts_with("--validation=log") {
         return Err("OSU's -clog is not supported: -c names each mismatch, and --json keeps it".into());
     }
-    let letter = word.strip_prefix('-').and_then(|rest| rest.chars().next());
-    match LACKED.into_iter().find(|&(short, long, _)| letter == Some(short) || long_name(word) == Some(long)) {
+    let letter = arg.strip_prefix('-').and_then(|rest| rest.chars().next());
+    match UNSUPPORTED.into_iter().find(|&(short, long, _)| letter == Some(short) || long_name(arg) == Some(long)) {
         Some((short, long, why)) => Err(format!("OSU's -{short} (--{long}) is not supported: {why}")),
         None => Ok(()),
     }

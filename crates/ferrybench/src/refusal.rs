@@ -2,25 +2,25 @@
 
 use std::time::Duration;
 
-use ferrybench_ranks::{Meeting, launcher_rank};
+use ferrybench_ranks::{BootstrapConfig, launcher_rank};
 
-use crate::failure::usage_cause;
-use crate::shells::{self, Shells};
+use crate::failure::usage_error_line;
+use crate::shells::{self, ManualLaunchArgs};
 
 /// How long a rank with a usage error tries to connect to the other ranks in order to notify them.
-const BRIEF: Duration = Duration::from_secs(5);
+const NOTIFY_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Works like [`report`], for a usage error that was found after clap had parsed the options.
-pub(crate) fn decline_for(why: &str) -> u8 {
-    decline(&clap::Error::raw(clap::error::ErrorKind::InvalidValue, format!("{why}\n")))
+pub(crate) fn report_message(why: &str) -> u8 {
+    report(&clap::Error::raw(clap::error::ErrorKind::InvalidValue, format!("{why}\n")))
 }
 
 /// Prints help or a usage error, and returns the exit code. A rank other than rank 0 prints the error only if it cannot
 /// reach rank 0.
-pub(crate) fn decline(error: &clap::Error) -> u8 {
+pub(crate) fn report(error: &clap::Error) -> u8 {
     let (rank, code) = (launcher_rank(), error.exit_code() as u8);
     let print = || _ = error.print();
-    let print_late = || rank.into_iter().filter(|&rank| rank > 0).for_each(|_| print());
+    let print_unless_root = || rank.into_iter().filter(|&rank| rank > 0).for_each(|_| print());
     if rank.is_none_or(|rank| rank == 0) {
         print();
     }
@@ -29,14 +29,22 @@ pub(crate) fn decline(error: &clap::Error) -> u8 {
     }
     // The other ranks may have valid command lines and be waiting for this rank, so connect and abort them.
     let on_failure = &|_: &ferrybench_ranks::Error| {
-        print_late();
+        print_unless_root();
         code
     };
-    let token = Shells::default().token();
-    match (Meeting { shell: None, token, timeout: BRIEF, on_listening: &shells::invite, on_failure }).hold() {
+    let token = ManualLaunchArgs::default().token();
+    match (BootstrapConfig {
+        manual_role: None,
+        token,
+        timeout: NOTIFY_TIMEOUT,
+        on_listening: &shells::print_connect_command,
+        on_failure,
+    })
+    .connect()
+    {
         Ok(Some(group)) => {
-            group.refuse(&usage_cause(error));
-            group.leave(code, print_late)
+            group.abort_with_usage_error(&usage_error_line(error));
+            group.finalize(code, print_unless_root)
         }
         _ => code,
     }

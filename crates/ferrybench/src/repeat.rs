@@ -7,42 +7,43 @@ use ferrybench_results::printed;
 use ferrybench_results::record::{Record, Run};
 use itertools::Itertools;
 
-use crate::company::Company;
+use crate::company::RankContext;
 use crate::failure::{Exit, Failure};
-use crate::job::Job;
-use crate::logbook::last_windows;
+use crate::job::BenchmarkJob;
+use crate::logbook::last_window_table;
 use crate::record_files::RecordFiles;
-use crate::starter::Starter;
+use crate::starter::Supervisor;
 use crate::{fresh, stdout};
 
 /// Runs all repeats of `job`, and returns the exit code. Collective.
-pub(crate) fn run(job: &Job) -> u8 {
-    Company::of(job).start_runs(
-        &|_| fresh::this_program(env::args_os().skip(1)),
+pub(crate) fn run(job: &BenchmarkJob) -> u8 {
+    RankContext::for_job(job).supervise(
+        &|_| fresh::child_command(env::args_os().skip(1)),
         |_, _| false,
         false,
-        |starter| lead(job, starter),
+        |supervisor| run_root(job, supervisor),
     )
 }
 
 /// Starts the repeats from rank 0 and saves their record. Stops at the first repeat that fails.
-fn lead(job: &Job, starter: Starter) -> Result<(), Failure> {
+fn run_root(job: &BenchmarkJob, supervisor: Supervisor) -> Result<(), Failure> {
     let files = RecordFiles::open(job)?;
     let (mut runs, mut outcome, mut unprinted) = (Vec::new(), Ok(()), Vec::new());
     for repeat in 1..=job.repeats {
         if repeat > 1 {
-            files.draft(|| Record::new(runs.clone()));
+            files.checkpoint(|| Record::new(runs.clone()));
         }
-        let ending = starter.run(0);
-        if ending.was_killed {
-            unprinted = end_of_table(job, &ending.runs);
+        let child = supervisor.run(0);
+        if child.was_killed {
+            unprinted = unprinted_lines(job, &child.runs);
         }
-        runs.extend(ending.runs.into_iter().map(|run| Run { repeat, ..run }));
-        if let Some(failure) = ending.failure {
+        runs.extend(child.runs.into_iter().map(|run| Run { repeat, ..run }));
+        if let Some(failure) = child.failure {
             // Mark the record as incomplete, so that the repeats so far are not mistaken for all of them. A record with
             // corrupted data is already marked as failed.
-            let is_short = |last: &&mut Run| last.complete && last.repeat < job.repeats && failure.exit != Exit::Found;
-            if let Some(last) = runs.last_mut().filter(is_short) {
+            let lacks_repeats =
+                |last: &&mut Run| last.complete && last.repeat < job.repeats && failure.exit != Exit::CheckFailed;
+            if let Some(last) = runs.last_mut().filter(lacks_repeats) {
                 let why =
                     [format!("repeat {} measured nothing", last.repeat + 1)].iter().chain(&failure.messages).join(": ");
                 (last.complete, last.error) = (false, Some(why));
@@ -51,14 +52,14 @@ fn lead(job: &Job, starter: Starter) -> Result<(), Failure> {
             break;
         }
     }
-    drop(starter);
+    drop(supervisor);
     let written = if runs.is_empty() { Ok(()) } else { files.write(&Record::new(runs)) };
-    Failure::of_all([outcome, written, stdout::print_lines(unprinted)])
+    Failure::merge([outcome, written, stdout::print_lines(unprinted)])
 }
 
 /// Returns the lines that a killed child run could not print: its pending `-V` table and the `INCOMPLETE` comment.
-fn end_of_table(job: &Job, runs: &[Run]) -> Vec<String> {
-    let windows = if job.varies_window { last_windows(runs, job.prints_rate) } else { Vec::new() };
+fn unprinted_lines(job: &BenchmarkJob, runs: &[Run]) -> Vec<String> {
+    let windows = if job.varies_window { last_window_table(runs, job.prints_rate) } else { Vec::new() };
     let why = runs.last().and_then(|run| run.error.as_ref());
-    windows.into_iter().chain(why.map(|why| printed::comment(&format!("INCOMPLETE: {why}")))).collect()
+    windows.into_iter().chain(why.map(|why| printed::comment_line(&format!("INCOMPLETE: {why}")))).collect()
 }

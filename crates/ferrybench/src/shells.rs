@@ -5,7 +5,7 @@ use std::env;
 use std::net::SocketAddr;
 
 use clap::builder::NonEmptyStringValueParser;
-use ferrybench_ranks::{Shell, TOKEN_VARIABLE, Token};
+use ferrybench_ranks::{ManualRole, TOKEN_VARIABLE, Token};
 use itertools::Itertools;
 
 use crate::failure::note;
@@ -13,12 +13,12 @@ use crate::values;
 
 const HEADING: &str = "Starting two ranks by hand, without a launcher";
 /// The options that are left out of the command for rank 1. Each takes a value.
-const LISTENERS_OWN: [&str; 5] = ["--listen", "--token", "--json", "--csv", "--expect"];
+const LISTENER_ONLY_OPTIONS: [&str; 5] = ["--listen", "--token", "--json", "--csv", "--expect"];
 
 /// The options for starting two ranks by hand.
 #[derive(Default, clap::Args)]
 #[group(skip)]
-pub(crate) struct Shells {
+pub(crate) struct ManualLaunchArgs {
     /// Run as rank 0, and wait for rank 1 on this address
     #[arg(long, value_name = "ADDR:PORT", value_parser = values::socket_address, help_heading = HEADING)]
     listen: Option<String>,
@@ -31,10 +31,10 @@ pub(crate) struct Shells {
     token: Option<String>,
 }
 
-impl Shells {
+impl ManualLaunchArgs {
     /// Returns whether this process listens or connects, or `None` if neither option was given.
-    pub(crate) fn shell(&self) -> Option<Shell> {
-        self.listen.clone().map(Shell::Listen).or(self.connect.clone().map(Shell::Connect))
+    pub(crate) fn role(&self) -> Option<ManualRole> {
+        self.listen.clone().map(ManualRole::Listen).or(self.connect.clone().map(ManualRole::Connect))
     }
 
     pub(crate) fn connects(&self) -> bool {
@@ -50,32 +50,32 @@ impl Shells {
 
 /// Prints the command that starts rank 1. Only a `generated` token is printed: the user's own token must stay out of
 /// logs.
-pub(crate) fn invite(address: SocketAddr, made: Option<&Token>) {
+pub(crate) fn print_connect_command(address: SocketAddr, generated: Option<&Token>) {
     let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
     let address =
         if address.ip().is_unspecified() { format!("{host}:{}", address.port()) } else { address.to_string() };
-    let command = other_side(env::args_os().map(|word| word.to_string_lossy().into()), &address);
-    note(&match made {
-        Some(token) => format!("waiting for the other side:\n    {TOKEN_VARIABLE}={} {command}", token.reveal()),
+    let command = connect_command(env::args_os().map(|arg| arg.to_string_lossy().into()), &address);
+    note(&match generated {
+        Some(token) => format!("waiting for the other side:\n    {TOKEN_VARIABLE}={} {command}", token.expose_secret()),
         None => format!("waiting for the other side, with the same token:\n    {command}"),
     });
 }
 
 /// Converts the listener's command line into a shell-quoted command that connects to `address`.
-fn other_side(mut words: impl Iterator<Item = String>, address: &str) -> String {
+fn connect_command(mut args: impl Iterator<Item = String>, address: &str) -> String {
     let mut kept = Vec::new();
-    while let Some(word) = words.next() {
-        let name = word.split('=').next().unwrap_or_default();
+    while let Some(arg) = args.next() {
+        let name = arg.split('=').next().unwrap_or_default();
         if name == "--listen" {
             kept.extend(["--connect".into(), address.into()]);
         }
-        if !LISTENERS_OWN.contains(&name) {
-            kept.push(word);
-        } else if name == word {
-            words.next();
+        if !LISTENER_ONLY_OPTIONS.contains(&name) {
+            kept.push(arg);
+        } else if name == arg {
+            args.next();
         }
     }
-    kept.iter().map(|word| shlex::try_quote(word).expect("an argument holds no NUL")).join(" ")
+    kept.iter().map(|arg| shlex::try_quote(arg).expect("an argument holds no NUL")).join(" ")
 }
 
 #[cfg(test)]
@@ -84,8 +84,8 @@ mod tests {
 
     #[test]
     fn connect_command_keeps_and_quotes_the_listeners_arguments() {
-        let words = ["ferry_bw", "--json", "r.json", "--listen=[::]:0", "--token", "s", "--nic", "$(x); y", "D", "H"];
-        let command = other_side(words.map(String::from).into_iter(), "[::1]:7000");
+        let args = ["ferry_bw", "--json", "r.json", "--listen=[::]:0", "--token", "s", "--nic", "$(x); y", "D", "H"];
+        let command = connect_command(args.map(String::from).into_iter(), "[::1]:7000");
         let expected = ["ferry_bw", "--connect", "[::1]:7000", "--nic", "$(x); y", "D", "H"];
         assert!(shlex::split(&command).unwrap() == expected && command.contains("'$(x); y'"), "{command}");
     }

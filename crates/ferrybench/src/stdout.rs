@@ -15,7 +15,7 @@ pub(crate) fn print(contents: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> 
     let mut out = BufWriter::new(io::stdout().lock());
     match contents(&mut out).and_then(|()| out.flush()) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => {
-            Err(Failure::new(Exit::Broke, format!("cannot write standard output: {error}")))
+            Err(Failure::new(Exit::RuntimeError, format!("cannot write standard output: {error}")))
         }
         _ => Ok(()),
     }

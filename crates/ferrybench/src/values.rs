@@ -6,11 +6,11 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use ferrybench_harness::{Location, Plan};
+use ferrybench_harness::{BufferLocation, Plan};
 use ferrybench_memory::mpi::Datatype;
 use ferrybench_results::buffers;
 use ferrybench_results::text::parse_size;
-use ferrybench_transport::{GdrcopyLimits, names};
+use ferrybench_transport::{GdrcopyThresholds, names};
 use itertools::Itertools;
 use strum::VariantNames;
 
@@ -50,9 +50,9 @@ pub(crate) fn chunk(text: &str) -> Result<usize, String> {
 }
 
 /// Parses `READ:WRITE`, or one size for both thresholds.
-pub(crate) fn gdrcopy_limits(text: &str) -> Result<GdrcopyLimits, String> {
+pub(crate) fn gdrcopy_limits(text: &str) -> Result<GdrcopyThresholds, String> {
     let (read, write) = text.split_once(':').unwrap_or((text, text));
-    Ok(GdrcopyLimits { read: size(read)?, write: size(write)? })
+    Ok(GdrcopyThresholds { read: size(read)?, write: size(write)? })
 }
 
 /// Parses one NIC name for both ranks, or two names separated by a comma.
@@ -103,35 +103,35 @@ pub(crate) fn pair(text: &str) -> Result<[usize; 2], String> {
 /// Parses a comma-separated list with one number for each of two or more ranks.
 pub(crate) fn for_each_rank(text: &str) -> Result<PerRank, String> {
     let numbers = text.split(',').map(|number| number.parse().ok()).collect::<Option<Vec<_>>>();
-    let numbers = numbers.filter(|numbers| numbers.len() >= Plan::RANKS);
+    let numbers = numbers.filter(|numbers| numbers.len() >= Plan::RANKS_PER_PAIR);
     numbers.ok_or("expected two numbers, for rank 0 and rank 1, as in 0,1; more ranks need one each".into())
 }
 
 /// Parses a buffer location that is `H` or `D`. Managed memory is rejected.
-pub(crate) fn location(text: &str) -> Result<Location, &'static str> {
+pub(crate) fn location(text: &str) -> Result<BufferLocation, &'static str> {
     match any_location(text) {
-        Ok(Some(place)) if !place.is_managed() => Ok(place),
+        Ok(Some(location_value)) if !location_value.is_managed() => Ok(location_value),
         Ok(_) => Err("managed buffers (M, MD, MH) are for the single benchmarks; use H or D"),
         Err(_) => Err("a buffer is H (host) or D (device)"),
     }
 }
 
 /// Parses a list of pairs of host and device buffers, such as `DD,DH`.
-pub(crate) fn plain_pairs(text: &str) -> Result<Vec<[Location; 2]>, String> {
-    let places = |pair: &String| {
+pub(crate) fn host_device_pairs(text: &str) -> Result<Vec<[BufferLocation; 2]>, String> {
+    let locations = |pair: &String| {
         let (first, second) = pair.split_once(' ').unwrap_or_default();
         Ok([location(first)?, location(second)?])
     };
-    buffers::pairs(text)?.iter().map(places).collect()
+    buffers::parse_pair_list(text)?.iter().map(locations).collect()
 }
 
 /// Parses any buffer location. Returns `None` for OSU's plain `M`, which does not say which processor uses the buffer.
-pub(crate) fn any_location(text: &str) -> Result<Option<Location>, &'static str> {
+pub(crate) fn any_location(text: &str) -> Result<Option<BufferLocation>, &'static str> {
     Ok(Some(match text.to_ascii_uppercase().as_str() {
-        "H" | "HOST" => Location::Host,
-        "D" | "DEVICE" => Location::Device,
-        "MD" => Location::ManagedOnDevice,
-        "MH" => Location::ManagedOnHost,
+        "H" | "HOST" => BufferLocation::Host,
+        "D" | "DEVICE" => BufferLocation::Device,
+        "MD" => BufferLocation::ManagedOnDevice,
+        "MH" => BufferLocation::ManagedOnHost,
         "M" => return Ok(None),
         _ => return Err("a buffer is H (host) or D (device), or managed: MD, MH or M"),
     }))
@@ -153,7 +153,7 @@ pub(crate) fn transport() -> impl TypedValueParser<Value = String> {
 }
 
 /// Returns the transport that `FERRY_TRANSPORT` names, or `None` if it is unset or empty. Fails on an unknown name.
-pub(crate) fn transport_variable() -> Result<Option<String>, String> {
+pub(crate) fn transport_from_env() -> Result<Option<String>, String> {
     let name = env::var_os(TRANSPORT_VARIABLE).map(|name| name.to_string_lossy().trim().to_lowercase());
     match name.filter(|name| !name.is_empty()) {
         Some(name) if names().all(|known| known != name) => {

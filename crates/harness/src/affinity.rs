@@ -4,16 +4,18 @@
 
 use ferrybench_memory::GpuInfo;
 use ferrybench_ranks::Group;
-use ferrybench_system::{Claim, Claims, Cpu, Wish, bind, choose_cpus, cpus_near, displaced, usable_cpus};
+use ferrybench_system::{
+    AffinityRequest, Claim, Claims, Cpu, bind_to_cpu, choose_cpus, first_displaced, numa_local_cpus, usable_cpus,
+};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
 use crate::placement::machines;
-use crate::plan::Site;
+use crate::plan::PlacementSpec;
 
 /// The cap on warnings about other runs. A large job could otherwise print some for every node.
-const MOST_WARNINGS: usize = 8;
+const MAX_WARNINGS: usize = 8;
 
 /// The CPUs and GPUs that the ranks on one machine have claimed. It is empty except on that machine's lowest rank.
 #[derive(Default)]
@@ -23,21 +25,21 @@ pub(crate) struct Reservation {
     /// The claimed GPUs, each with its PCI address, which identifies it even to runs that number GPUs differently.
     gpus: Vec<(String, Claim)>,
     /// A rank that did not get one of its preferred CPUs because other runs had claimed them.
-    displaced: Option<usize>,
+    displaced_rank: Option<usize>,
 }
 
 /// One rank's request for a CPU.
 #[derive(Clone, Serialize, Deserialize)]
-struct Request {
+struct CpuRequest {
     rank: usize,
-    wish: Wish,
+    affinity: AffinityRequest,
     /// The UUID and the PCI address of the GPU that holds the rank's buffers.
     gpu: Option<(String, String)>,
 }
 
 /// The CPU that was assigned to a rank.
 #[derive(Serialize, Deserialize)]
-struct Grant {
+struct CpuAssignment {
     rank: usize,
     cpu: Cpu,
     /// Whether another rank of this run was assigned the same CPU.
@@ -48,32 +50,35 @@ struct Grant {
 /// GPU. Collective.
 pub(crate) fn bind_rank(
     group: &Group,
-    site: &Site,
-    near: Option<&GpuInfo>,
+    spec: &PlacementSpec,
+    preferred_gpu: Option<&GpuInfo>,
     opened: Option<&GpuInfo>,
 ) -> Result<(Cpu, Reservation)> {
-    let usable = match &site.cpus {
-        Some(cpus) => vec![Cpu::describe(cpus[group.rank()])],
+    let usable = match &spec.cpus {
+        Some(cpus) => vec![Cpu::from_sysfs(cpus[group.rank()])],
         None => usable_cpus().map_err(|error| Error::unavailable(format!("cannot list the CPUs: {error}")))?,
     };
-    let wish = Wish { usable, near: near.map(|gpu| cpus_near(&gpu.pci_address)).unwrap_or_default() };
+    let affinity = AffinityRequest {
+        usable,
+        numa_local: preferred_gpu.map(|gpu| numa_local_cpus(&gpu.pci_address)).unwrap_or_default(),
+    };
     let gpu = opened.map(|gpu| (gpu.uuid.clone(), gpu.pci_address.clone()));
-    let requests = group.collect(Request { rank: group.rank(), wish, gpu })?;
+    let requests = group.gather(CpuRequest { rank: group.rank(), affinity, gpu })?;
     let requests = group.scatter(if group.rank() == 0 { by_machine(group, &requests) } else { Vec::new() })?;
-    let (grants, reservation) = if requests.is_empty() { Default::default() } else { reserve(&requests) };
-    let grants = group.collect(grants)?.into_iter().flatten().sorted_by_key(|grant| grant.rank);
-    let Grant { cpu, is_shared, .. } = group.scatter(grants.collect())?;
+    let (assignments, reservation) = if requests.is_empty() { Default::default() } else { reserve(&requests) };
+    let assignments = group.gather(assignments)?.into_iter().flatten().sorted_by_key(|assignment| assignment.rank);
+    let CpuAssignment { cpu, is_shared, .. } = group.scatter(assignments.collect())?;
 
-    let refused =
+    let bind_failed =
         |_| Error::unavailable(format!("cannot run on CPU {}: it is absent, or not allowed to this job", cpu.id));
-    bind(cpu.id).map_err(refused)?;
+    bind_to_cpu(cpu.id).map_err(bind_failed)?;
     group.set_shares_core(is_shared);
     Ok((cpu, reservation))
 }
 
 /// Returns one list for each rank. The lowest rank on each machine gets all requests from there, and the others get
 /// none.
-fn by_machine(group: &Group, requests: &[Request]) -> Vec<Vec<Request>> {
+fn by_machine(group: &Group, requests: &[CpuRequest]) -> Vec<Vec<CpuRequest>> {
     let mut shares = vec![Vec::new(); group.size()];
     for ranks in machines(group) {
         shares[ranks[0]] = ranks.iter().map(|&rank| requests[rank].clone()).collect();
@@ -83,22 +88,33 @@ fn by_machine(group: &Group, requests: &[Request]) -> Vec<Vec<Request>> {
 
 /// Selects and claims the CPUs of this machine's ranks. A rank without a GPU prefers the CPUs that are NUMA-local to
 /// another rank's GPU.
-fn reserve(requests: &[Request]) -> (Vec<Grant>, Reservation) {
-    let mut wishes = requests.iter().map(|request| request.wish.clone()).collect_vec();
-    let any_near = wishes.iter().map(|wish| wish.near.clone()).find(|near| !near.is_empty()).unwrap_or_default();
-    wishes.iter_mut().filter(|wish| wish.near.is_empty()).for_each(|wish| wish.near.clone_from(&any_near));
+fn reserve(requests: &[CpuRequest]) -> (Vec<CpuAssignment>, Reservation) {
+    let mut affinities = requests.iter().map(|request| request.affinity.clone()).collect_vec();
+    let any_local_cpus = affinities
+        .iter()
+        .map(|affinity| affinity.numa_local.clone())
+        .find(|local_cpus| !local_cpus.is_empty())
+        .unwrap_or_default();
+    affinities
+        .iter_mut()
+        .filter(|affinity| affinity.numa_local.is_empty())
+        .for_each(|affinity| affinity.numa_local.clone_from(&any_local_cpus));
 
-    let others = Claims::on_this_node();
-    let chosen = choose_cpus(&wishes, |cpu| others.load(cpu));
-    let cpus = chosen.iter().unique_by(|cpu| cpu.id).map(|cpu| (cpu.id, others.claim_cpu(cpu))).collect();
+    let claims = Claims::on_this_node();
+    let chosen = choose_cpus(&affinities, |cpu| claims.load(cpu));
+    let cpus = chosen.iter().unique_by(|cpu| cpu.id).map(|cpu| (cpu.id, claims.claim_cpu(cpu))).collect();
     let gpus = requests.iter().filter_map(|request| request.gpu.as_ref()).unique();
-    let gpus = gpus.map(|(uuid, address)| (address.clone(), others.claim_gpu(uuid))).collect();
-    drop(others);
+    let gpus = gpus.map(|(uuid, address)| (address.clone(), claims.claim_gpu(uuid))).collect();
+    drop(claims);
 
-    let displaced = displaced(&wishes, &chosen).map(|place| requests[place].rank);
-    let takers = chosen.iter().counts_by(|cpu| cpu.id);
-    let grant = |(request, cpu): (&Request, Cpu)| Grant { rank: request.rank, cpu, is_shared: takers[&cpu.id] > 1 };
-    (requests.iter().zip(chosen).map(grant).collect(), Reservation { cpus, gpus, displaced })
+    let displaced = first_displaced(&affinities, &chosen).map(|place| requests[place].rank);
+    let ranks_per_cpu = chosen.iter().counts_by(|cpu| cpu.id);
+    let assignment = |(request, cpu): (&CpuRequest, Cpu)| CpuAssignment {
+        rank: request.rank,
+        cpu,
+        is_shared: ranks_per_cpu[&cpu.id] > 1,
+    };
+    (requests.iter().zip(chosen).map(assignment).collect(), Reservation { cpus, gpus, displaced_rank: displaced })
 }
 
 impl Reservation {
@@ -113,7 +129,7 @@ impl Reservation {
                 )
             })
         };
-        let displaced = self.displaced.map(|rank| {
+        let displaced = self.displaced_rank.map(|rank| {
             format!(
                 "another ferrybench run on {host} has the best cores, so rank {rank} is farther from its GPU or its peer \
                  than on an idle node, and the figures may be too slow"
@@ -124,7 +140,7 @@ impl Reservation {
             shared("the GPU at", list_shared(&self.gpus), "give each run its own --gpus"),
             displaced,
         ];
-        Ok(group.collect(own)?.into_iter().flatten().flatten().take(MOST_WARNINGS).collect())
+        Ok(group.gather(own)?.into_iter().flatten().flatten().take(MAX_WARNINGS).collect())
     }
 }
 

@@ -5,39 +5,40 @@ use ferrybench_transport::{Endpoint, Region, Span};
 
 use crate::error::Result;
 use crate::layout::Flow;
-use crate::station::Station;
+use crate::station::PairContext;
 
 /// The buffer that this rank sends from, and the buffer that it receives into.
-pub(crate) struct Bay {
-    pub(crate) source: Registered,
-    pub(crate) destination: Registered,
+pub(crate) struct BufferPair {
+    pub(crate) source: RegisteredBuffer,
+    pub(crate) destination: RegisteredBuffer,
     /// A mapping of the peer's destination that is independent of the transport's. Only the initiator on a shared GPU
     /// has one, because it validates first.
     pub(crate) peer_destination: Option<Buffer>,
 }
 
-pub(crate) struct Registered {
+pub(crate) struct RegisteredBuffer {
     pub(crate) buffer: Buffer,
     pub(crate) region: Region,
 }
 
-impl Bay {
+impl BufferPair {
     /// Allocates and registers both buffers. `bytes` holds their sizes, indexed by sending rank. Collective over the
     /// pair.
-    pub(crate) fn new(endpoint: &mut Endpoint, station: &Station, bytes: [usize; 2]) -> Result<Self> {
-        let Station { group, memory, ref gpu, sole_driver } = *station;
+    pub(crate) fn new(endpoint: &mut Endpoint, context: &PairContext, bytes: [usize; 2]) -> Result<Self> {
+        let PairContext { group, memory, ref gpu, shared_gpu_initiator } = *context;
         let mut register = |sender: usize| -> Result<_> {
             let buffer = Buffer::new(memory, bytes[sender], gpu.as_ref())?;
-            Ok(Registered { region: endpoint.register(&buffer)?, buffer })
+            Ok(RegisteredBuffer { region: endpoint.register(&buffer)?, buffer })
         };
         let peer = 1 - group.rank();
-        let mut bay = Self { source: register(group.rank())?, destination: register(peer)?, peer_destination: None };
-        if let Some(viewer) = sole_driver {
-            let ours = (viewer == peer).then(|| bay.destination.buffer.export()).transpose()?;
-            let theirs = group.exchange(peer, &ours)?;
-            bay.peer_destination = theirs.map(|export| Buffer::import(&export, gpu.as_ref())).transpose()?;
+        let mut buffers =
+            Self { source: register(group.rank())?, destination: register(peer)?, peer_destination: None };
+        if let Some(initiator) = shared_gpu_initiator {
+            let ours = (initiator == peer).then(|| buffers.destination.buffer.export()).transpose()?;
+            let theirs = group.sendrecv(peer, &ours)?;
+            buffers.peer_destination = theirs.map(|export| Buffer::import(&export, gpu.as_ref())).transpose()?;
         }
-        Ok(bay)
+        Ok(buffers)
     }
 
     /// Deregisters the buffers, and frees them after the peer has unmapped them. Collective over the pair.
@@ -49,14 +50,14 @@ impl Bay {
     }
 }
 
-impl Registered {
+impl RegisteredBuffer {
     /// Returns the span of each message of a flow.
     pub(crate) fn spans(&self, flow: Flow) -> Vec<Span> {
         self.spans_from(flow, Slots::message_offset)
     }
 
     /// Returns spans of the same length in the same slots, but shifted, so that their data fails validation.
-    pub(crate) fn decoys(&self, flow: Flow) -> Vec<Span> {
+    pub(crate) fn warmup_spans(&self, flow: Flow) -> Vec<Span> {
         self.spans_from(flow, Slots::slot_offset)
     }
 

@@ -32,7 +32,7 @@ impl Error {
 
     /// Returns whether both ranks rejected the same request at the same point, so that they can continue with another.
     pub fn is_refusal(&self) -> bool {
-        matches!(self.cause, transport::Error::Refused(_))
+        matches!(self.cause, transport::Error::Unsupported(_))
     }
 
     /// Returns whether the ranks were started with inconsistent arguments.

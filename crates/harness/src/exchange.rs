@@ -4,35 +4,43 @@ use std::time::Duration;
 
 use ferrybench_results::Benchmark;
 use ferrybench_transport::Direction::{Receive, Send};
-use ferrybench_transport::{Direction, Endpoint, Request, Result, Span, Volley};
+use ferrybench_transport::{Direction, Endpoint, Exchange, Request, Result, Span};
 
 use crate::plan::Plan;
 use crate::touch::Touch;
 
 /// Runs this rank's side of each iteration of a pt2pt benchmark.
-pub(crate) struct Player<'a> {
+pub(crate) struct Pt2ptLoop<'a> {
     pub(crate) endpoint: Endpoint<'a>,
     benchmark: Benchmark,
     pub(crate) rank: usize,
     pub(crate) peer: usize,
     /// Whether this rank starts each exchange and measures its time.
-    pub(crate) leads: bool,
+    pub(crate) is_initiator: bool,
     /// Whether each receive is posted before the send that makes the peer send its message.
-    posts_ahead: bool,
+    preposts_receives: bool,
     /// The request for the next iteration's receives, if they have already been posted.
-    posted: Option<Request>,
+    preposted: Option<Request>,
 }
 
-impl<'a> Player<'a> {
+impl<'a> Pt2ptLoop<'a> {
     pub(crate) fn new(endpoint: Endpoint<'a>, rank: usize) -> Self {
         let benchmark = Benchmark::Latency;
-        Self { endpoint, benchmark, rank, peer: 1 - rank, leads: rank == 0, posts_ahead: false, posted: None }
+        Self {
+            endpoint,
+            benchmark,
+            rank,
+            peer: 1 - rank,
+            is_initiator: rank == 0,
+            preposts_receives: false,
+            preposted: None,
+        }
     }
 
     /// Configures the loop for a plan in which this rank receives `batch` messages of `len` bytes at a time.
-    pub(crate) fn take_up(&mut self, plan: &Plan, len: usize, batch: usize) -> Result<()> {
-        (self.benchmark, self.leads) = (plan.benchmark.of_each_pair(), self.rank == plan.leader);
-        self.posts_ahead = self.endpoint.route(self.peer, Receive, len, batch)?.awaits_receive;
+    pub(crate) fn configure(&mut self, plan: &Plan, len: usize, batch: usize) -> Result<()> {
+        (self.benchmark, self.is_initiator) = (plan.benchmark.single_pair_benchmark(), self.rank == plan.initiator);
+        self.preposts_receives = self.endpoint.route(self.peer, Receive, len, batch)?.needs_clear_to_send;
         Ok(())
     }
 
@@ -49,17 +57,17 @@ impl<'a> Player<'a> {
         next: Option<&[Span]>,
         touch: Option<&Touch>,
     ) -> Result<()> {
-        let (leads, peer, is_two_way) = (self.leads, self.peer, self.benchmark == Benchmark::Bibw);
-        let writes_late = touch.filter(|touch| touch.is_in_order() && !leads && !is_two_way);
+        let (is_initiator, peer, is_bidirectional) = (self.is_initiator, self.peer, self.benchmark == Benchmark::Bibw);
+        let writes_late = touch.filter(|touch| touch.reads_before_writing() && !is_initiator && !is_bidirectional);
         if let Some(touch) = touch.filter(|_| writes_late.is_none()) {
             touch.sources()?;
         }
-        let make_way = |endpoint: &mut Endpoint| match touch {
-            Some(touch) if touch.makes_way => endpoint.pause(),
+        let yield_gpu = |endpoint: &mut Endpoint| match touch {
+            Some(touch) if touch.yields_gpu => endpoint.pause(),
             _ => Ok(()),
         };
         let touch_buffers = |touch: &Touch, endpoint: &mut Endpoint| -> Result<()> {
-            make_way(endpoint)?;
+            yield_gpu(endpoint)?;
             touch.destinations()?;
             Ok(writes_late.map_or(Ok(()), Touch::sources)?)
         };
@@ -69,28 +77,28 @@ impl<'a> Player<'a> {
             None => Ok(()),
         };
         let endpoint = &mut self.endpoint;
-        if is_two_way || (self.posts_ahead && leads) {
+        if is_bidirectional || (self.preposts_receives && is_initiator) {
             let (received, sent) = (endpoint.post(peer, Receive, destinations)?, endpoint.post(peer, Send, sources)?);
-            if leads {
+            if is_initiator {
                 endpoint.wait(sent)?;
             }
             endpoint.wait(received)?;
             use_buffers(endpoint)?;
             endpoint.wait(sent)
-        } else if self.posts_ahead {
-            let received = self.posted.take().map_or_else(|| endpoint.post(peer, Receive, destinations), Ok)?;
+        } else if self.preposts_receives {
+            let received = self.preposted.take().map_or_else(|| endpoint.post(peer, Receive, destinations), Ok)?;
             endpoint.wait(received)?;
             use_buffers(endpoint)?;
-            self.posted = next.map(|next| endpoint.post(peer, Receive, next)).transpose()?;
+            self.preposted = next.map(|next| endpoint.post(peer, Receive, next)).transpose()?;
             let sent = endpoint.post(peer, Send, sources)?;
             endpoint.wait(sent)
-        } else if leads {
-            self.prompt(Send, sources)?;
-            make_way(&mut self.endpoint)?;
+        } else if is_initiator {
+            self.transfer_first(Send, sources)?;
+            yield_gpu(&mut self.endpoint)?;
             self.endpoint.transfer(peer, Receive, destinations)?;
             use_buffers(&mut self.endpoint)
         } else {
-            self.prompt(Receive, destinations)?;
+            self.transfer_first(Receive, destinations)?;
             use_buffers(&mut self.endpoint)?;
             self.endpoint.transfer(peer, Send, sources)
         }
@@ -98,18 +106,18 @@ impl<'a> Player<'a> {
 
     /// Lets an external library's link run and time one iteration. Does nothing and returns `None` if the link cannot.
     #[inline(always)]
-    pub(crate) fn volley(&mut self, sources: &[Span], destinations: &[Span]) -> Result<Option<Duration>> {
-        let volley = match self.benchmark {
-            Benchmark::Latency => Volley::Messages,
-            Benchmark::Bibw => Volley::Windows,
-            _ => Volley::Window,
+    pub(crate) fn timed_exchange(&mut self, sources: &[Span], destinations: &[Span]) -> Result<Option<Duration>> {
+        let pattern = match self.benchmark {
+            Benchmark::Latency => Exchange::PingPong,
+            Benchmark::Bibw => Exchange::BidirStream,
+            _ => Exchange::Stream,
         };
-        self.endpoint.volley(volley, self.leads, [sources, destinations])
+        self.endpoint.timed_exchange(pattern, self.is_initiator, [sources, destinations])
     }
 
     /// Sends or receives the messages that start an exchange: one message for latency, and otherwise a window.
     #[inline(always)]
-    pub(crate) fn prompt(&mut self, direction: Direction, spans: &[Span]) -> Result<()> {
+    pub(crate) fn transfer_first(&mut self, direction: Direction, spans: &[Span]) -> Result<()> {
         self.endpoint.transfer_as(self.peer, direction, spans, self.benchmark != Benchmark::Latency)
     }
 }

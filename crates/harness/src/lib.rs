@@ -26,6 +26,6 @@ mod timer;
 mod touch;
 pub mod tune;
 
-pub use bench::{Bench, Venue};
+pub use bench::{PlacedRanks, SweepRunner};
 pub use error::{Error, Result};
-pub use plan::{BufferNum, HostMemory, Location, Plan, Requirement, Site};
+pub use plan::{BufferLocation, BufferNum, HostMemory, PlacementSpec, Plan, Requirement};

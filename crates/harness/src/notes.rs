@@ -1,8 +1,8 @@
 //! The notes and warnings that keep a user from misreading results, such as buffers that fit in a cache.
 
 use ferrybench_ranks::Group;
-use ferrybench_results::record::Rank;
-use ferrybench_transport::Settings;
+use ferrybench_results::record::RankRecord;
+use ferrybench_transport::TransportSettings;
 use itertools::Itertools;
 
 use crate::layout;
@@ -12,7 +12,7 @@ use crate::touch;
 
 /// Returns the notes on what a sweep really measures. `local` says that the route stays within one memory, and `pairs`
 /// is the number of pairs that may share a cache.
-pub(crate) fn notes(plan: &Plan, ranks: &[Rank], local: bool, pairs: usize) -> Vec<String> {
+pub(crate) fn sweep_notes(plan: &Plan, ranks: &[RankRecord], local: bool, pairs: usize) -> Vec<String> {
     let fits = |ends: usize, what: &str, cache: &str, bytes: usize| {
         let touched =
             |size| layout::timed(plan, size).iter().map(|flow| pairs * ends * flow.slots.len * flow.slots.count).sum();
@@ -24,28 +24,28 @@ pub(crate) fn notes(plan: &Plan, ranks: &[Rank], local: bool, pairs: usize) -> V
     };
     let on_host: Vec<_> = ranks.iter().filter(|rank| rank.gpu.is_none()).collect();
     let in_cpu_cache = |ends, what| fits(ends, what, "the CPU's last-level cache", on_host[0].cpu.cache_bytes?);
-    let notes = match (shared_gpu(ranks), on_host.len()) {
+    let sweep_notes = match (shared_gpu(ranks), on_host.len()) {
         (Some(gpu), _) if local => {
-            [Some(no_link(gpu.index)), fits(2, "the buffers", "the GPU's L2 cache", gpu.cache_bytes)]
+            [Some(shared_gpu_note(gpu.index)), fits(2, "the buffers", "the GPU's L2 cache", gpu.cache_bytes)]
         }
         (None, 1) => [in_cpu_cache(1, "the host buffers"), None],
         (None, 2) if local => [in_cpu_cache(2, "the buffers"), None],
         _ => [None, None],
     };
-    notes.into_iter().flatten().chain(touch::note(plan)).chain(touching_in_turns(plan, ranks)).collect()
+    sweep_notes.into_iter().flatten().chain(touch::note(plan)).chain(time_sliced_touch(plan, ranks)).collect()
 }
 
 /// Returns the notes on what raw copy results really measure.
-pub(crate) fn of_floors(ranks: &[Rank]) -> Vec<String> {
+pub(crate) fn raw_copy_notes(ranks: &[RankRecord]) -> Vec<String> {
     let between_gpus = ranks.iter().all(|rank| rank.gpu.is_some()).then(|| match shared_gpu(ranks) {
-        Some(gpu) => no_link(gpu.index),
+        Some(gpu) => shared_gpu_note(gpu.index),
         None => "between two GPUs there are floors of bw alone, and they have never run on real hardware".into(),
     });
     let unread = "nobody reads the messages, and buffers that fit in a cache need not reach the memory behind it";
     between_gpus.into_iter().chain([unread.into()]).collect()
 }
 
-fn no_link(gpu: usize) -> String {
+fn shared_gpu_note(gpu: usize) -> String {
     format!("both ranks use GPU {gpu}, so this measures its memory and not a link")
 }
 
@@ -58,8 +58,8 @@ pub(crate) fn one_machine(group: &Group) -> Option<String> {
 
 /// Returns a warning if ranks share CPUs or cores, which makes results worse than the machine can achieve. `ranks` must
 /// hold all ranks of `group`.
-pub(crate) fn crowding(group: &Group, ranks: &[Rank]) -> Option<String> {
-    let sharing = |key: fn(&Rank) -> usize| {
+pub(crate) fn oversubscription(group: &Group, ranks: &[RankRecord]) -> Option<String> {
+    let sharing = |key: fn(&RankRecord) -> usize| {
         let machines = machines(group).into_iter();
         machines
             .map(|machine| machine.len() - machine.iter().map(|&rank| key(&ranks[rank])).unique().count())
@@ -84,7 +84,7 @@ pub(crate) fn crowding(group: &Group, ranks: &[Rank]) -> Option<String> {
 
 /// Returns a warning if a multi-node job has pairs within one node, whose results could be mistaken for the network's.
 /// `ranks` must hold all ranks of `group`.
-pub(crate) fn pairs_within_nodes(group: &Group, ranks: &[Rank]) -> Option<String> {
+pub(crate) fn pairs_within_nodes(group: &Group, ranks: &[RankRecord]) -> Option<String> {
     let (pairs, together) = (ranks.len() / 2, |first, second| group.node(first).is_same(group.node(second)));
     let within = (0..pairs).filter(|&rank| together(rank, rank + pairs)).count();
     (within > 0 && !(0..ranks.len()).all(|rank| together(0, rank))).then(|| {
@@ -96,7 +96,7 @@ pub(crate) fn pairs_within_nodes(group: &Group, ranks: &[Rank]) -> Option<String
 }
 
 /// Returns a warning if pairs that run at the same time share a GPU without MPS.
-pub(crate) fn time_slicing(ranks: &[Rank]) -> Option<String> {
+pub(crate) fn time_slicing(ranks: &[RankRecord]) -> Option<String> {
     let on_gpus = ranks.iter().filter_map(|rank| Some((rank.gpu.as_ref()?, rank.rank % (ranks.len() / 2))));
     let by_pair = on_gpus.filter(|(gpu, _)| gpu.mps != Some(true)).map(|(gpu, pair)| (&gpu.uuid, pair)).unique();
     (!by_pair.map(|(uuid, _)| uuid).all_unique())
@@ -104,14 +104,14 @@ pub(crate) fn time_slicing(ranks: &[Rank]) -> Option<String> {
 }
 
 /// Returns a note if both ranks of a pair touch their messages on one GPU without MPS.
-pub(crate) fn touching_in_turns(plan: &Plan, ranks: &[Rank]) -> Option<String> {
+pub(crate) fn time_sliced_touch(plan: &Plan, ranks: &[RankRecord]) -> Option<String> {
     let gpu = shared_gpu(ranks).filter(|gpu| plan.touch && gpu.mps != Some(true))?;
     Some(format!("both ranks touch their messages on GPU {} without MPS, so they wait for its time-slicing", gpu.index))
 }
 
 /// Returns the reason why the results are not a valid measurement, if emulators or an injected fault are involved.
 /// `emulated_parts` lists the emulators and mocks that any rank has used.
-pub(crate) fn disclaimer(settings: &Settings, stand_ins: Vec<String>) -> Option<String> {
+pub(crate) fn invalid_reason(settings: &TransportSettings, emulated_parts: Vec<String>) -> Option<String> {
     let fault = settings.fault.map(|fault| format!("a fault is planted ({fault})"));
-    stand_ins.into_iter().unique().chain(fault).reduce(|first, second| format!("{first}, and {second}"))
+    emulated_parts.into_iter().unique().chain(fault).reduce(|first, second| format!("{first}, and {second}"))
 }

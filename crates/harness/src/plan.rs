@@ -7,14 +7,14 @@ use ferrybench_memory::MemoryKind;
 use ferrybench_memory::mpi::Datatype;
 use ferrybench_ranks::Group;
 use ferrybench_results::Benchmark;
-use ferrybench_results::record::Options;
-use ferrybench_transport::{Account, HostLink, MPI, Settings};
+use ferrybench_results::record::RunOptions;
+use ferrybench_transport::{HostLink, MPI, PathInfo, TransportSettings};
 use strum::{Display, EnumString, VariantNames};
 
 /// The message size in bytes above which OSU runs fewer iterations.
-const LARGE: usize = 8192;
+const LARGE_MESSAGE_BYTES: usize = 8192;
 /// The number of iterations below which a time limit does not reduce a size.
-const FEWEST: u64 = 10;
+const MIN_ITERATIONS: u64 = 10;
 
 /// Everything that defines one size sweep. Every rank must have the same plan.
 #[derive(Clone, Debug)]
@@ -22,9 +22,9 @@ pub struct Plan {
     /// The benchmark to run at each size.
     pub benchmark: Benchmark,
     /// Where the ranks run and where their buffers are.
-    pub site: Site,
+    pub placement: PlacementSpec,
     /// The rank within each pair, 0 or 1, that starts each exchange and measures its time.
-    pub leader: usize,
+    pub initiator: usize,
     /// The first message size, in bytes.
     pub min_size: usize,
     /// The upper bound in bytes up to which the size doubles. It is between `min_size` and
@@ -49,16 +49,16 @@ pub struct Plan {
     /// The percentiles to print, each from 0 to 100.
     pub percentiles: Vec<f64>,
     /// The transport and its tuning options.
-    pub settings: Settings,
+    pub settings: TransportSettings,
     /// How long a rank waits without progress before it aborts.
     pub timeout: Duration,
 }
 
 /// The requested placement of the ranks and their buffers. It cannot change during the life of the processes.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Site {
+pub struct PlacementSpec {
     /// The buffer location of the lower half of the ranks, and that of the upper half.
-    pub buffers: [Location; 2],
+    pub buffers: [BufferLocation; 2],
     /// The kind of memory for ranks that have host buffers.
     pub host_memory: HostMemory,
     /// Each rank's GPU index. Default: the local rank modulo the number of visible GPUs.
@@ -71,7 +71,7 @@ pub struct Site {
 
 /// The location of a rank's buffers, which prints as OSU's `H`, `D`, `MD` or `MH`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display)]
-pub enum Location {
+pub enum BufferLocation {
     /// Host memory, of the kind that [`HostMemory`] selects.
     #[strum(to_string = "H")]
     Host,
@@ -116,7 +116,7 @@ pub enum Requirement {
     DistinctNodes,
 }
 
-impl Location {
+impl BufferLocation {
     /// The four combinations of device and host buffers: `D D`, `D H`, `H D` and `H H`.
     pub const PAIRS: [[Self; 2]; 4] =
         [[Self::Device; 2], [Self::Device, Self::Host], [Self::Host, Self::Device], [Self::Host; 2]];
@@ -129,14 +129,14 @@ impl Location {
 
 impl HostMemory {
     /// Returns the default for a transport: pageable for MPI, as in OSU, and otherwise pinned.
-    pub fn usual(transport: &str) -> Self {
+    pub fn default_for(transport: &str) -> Self {
         if transport == MPI { Self::Pageable } else { Self::Pinned }
     }
 }
 
-impl Site {
+impl PlacementSpec {
     /// Returns both buffer locations as text, such as `D H`.
-    pub fn pair(&self) -> String {
+    pub fn buffers_label(&self) -> String {
         format!("{} {}", self.buffers[0], self.buffers[1])
     }
 
@@ -147,17 +147,17 @@ impl Site {
     /// Returns the kind of memory that the calling rank of `group` allocates.
     pub(crate) fn memory(&self, group: &Group) -> MemoryKind {
         match (self.buffers[usize::from(group.rank() >= group.size() / 2)], self.host_memory) {
-            (Location::ManagedOnDevice | Location::ManagedOnHost, _) => MemoryKind::Managed,
-            (Location::Device, _) => MemoryKind::Device,
-            (Location::Host, HostMemory::Pinned) => MemoryKind::Pinned,
-            (Location::Host, HostMemory::Pageable) => MemoryKind::Pageable,
+            (BufferLocation::ManagedOnDevice | BufferLocation::ManagedOnHost, _) => MemoryKind::Managed,
+            (BufferLocation::Device, _) => MemoryKind::Device,
+            (BufferLocation::Host, HostMemory::Pinned) => MemoryKind::Pinned,
+            (BufferLocation::Host, HostMemory::Pageable) => MemoryKind::Pageable,
         }
     }
 }
 
 impl Plan {
     /// The number of ranks in a pair.
-    pub const RANKS: usize = 2;
+    pub const RANKS_PER_PAIR: usize = 2;
     /// The largest number of ranks in a run.
     pub const MAX_RANKS: usize = ferrybench_results::matrix::MAX_RANKS;
     /// The largest message size, in bytes.
@@ -168,18 +168,18 @@ impl Plan {
     /// Returns the message sizes in ascending order, without those that are not a multiple of the MPI datatype's size.
     pub fn sizes(&self) -> impl Iterator<Item = usize> {
         let element = self.settings.datatype.map_or(1, Datatype::bytes);
-        Self::doubling(self.min_size, self.max_size).filter(move |size| size.is_multiple_of(element))
+        Self::doubling_sizes(self.min_size, self.max_size).filter(move |size| size.is_multiple_of(element))
     }
 
     /// Returns the sizes that double from `min` up to at most `max`. The size after 0 is 1.
-    pub(crate) fn doubling(min: usize, max: usize) -> impl Iterator<Item = usize> {
+    pub(crate) fn doubling_sizes(min: usize, max: usize) -> impl Iterator<Item = usize> {
         iter::successors(Some(min), |size| Some((size * 2).max(1))).take_while(move |&size| size <= max)
     }
 
     /// Rejects a plan with a message size whose element count does not fit in MPI's `int`.
     pub fn check(&self) -> Result<(), String> {
         let datatype = self.settings.datatype.unwrap_or(Datatype::Char);
-        match self.sizes().find(|&size| self.settings.is_mpi() && size > datatype.longest_message()) {
+        match self.sizes().find(|&size| self.settings.is_mpi() && size > datatype.max_message_bytes()) {
             Some(size) => Err(format!("MPI counts elements in an int, so {size} B are too many of {datatype}")),
             None => Ok(()),
         }
@@ -187,17 +187,19 @@ impl Plan {
 
     /// Returns the numbers of warm-up and timed iterations for `size`. `iteration_ns` is the mean iteration time at the
     /// previous size, from which the time limit is estimated.
-    pub(crate) fn counts(&self, size: usize, pace: Option<f64>) -> (u64, u64) {
-        let (warmup, iterations) = match (self.benchmark, size > LARGE) {
+    pub(crate) fn iteration_counts(&self, size: usize, iteration_ns: Option<f64>) -> (u64, u64) {
+        let (warmup, iterations) = match (self.benchmark, size > LARGE_MESSAGE_BYTES) {
             (Benchmark::Latency | Benchmark::MultiLat, false) => (100, 10_000),
             (Benchmark::Latency | Benchmark::MultiLat, true) => (10, 1000),
             (Benchmark::MbwMr, _) | (_, false) => (10, 100),
             (_, true) => (2, 20),
         };
         let exchanges = if self.validation { 1 + self.validation_warmup } else { 1 };
-        let affordable =
-            self.time_per_size.zip(pace).map(|(time, pace)| time.as_nanos() as f64 / (pace * exchanges as f64));
-        let most = affordable.map_or(u64::MAX, |count| FEWEST.max(count as u64));
+        let affordable = self
+            .time_per_size
+            .zip(iteration_ns)
+            .map(|(time, iteration_ns)| time.as_nanos() as f64 / (iteration_ns * exchanges as f64));
+        let most = affordable.map_or(u64::MAX, |count| MIN_ITERATIONS.max(count as u64));
         (self.warmup.unwrap_or(warmup.min(most)), self.iterations.unwrap_or(iterations).min(most))
     }
 
@@ -206,7 +208,7 @@ impl Plan {
     /// Validation and touching need separate slots, because a message cannot be read once the next has overwritten it.
     /// Managed memory needs them too, because its pages would otherwise migrate only once per window.
     pub(crate) fn buffer_num_in_effect(&self) -> BufferNum {
-        if self.validation || ((self.touch || self.site.is_managed()) && self.window > 1) {
+        if self.validation || ((self.touch || self.placement.is_managed()) && self.window > 1) {
             BufferNum::Multiple
         } else {
             self.buffer_num
@@ -214,8 +216,8 @@ impl Plan {
     }
 
     /// Returns the options in the form that the record stores, with the host link and tuning values that `path` used.
-    pub fn options(&self, seed: u32, path: &Account) -> Options {
-        Options {
+    pub fn options(&self, seed: u32, path: &PathInfo) -> RunOptions {
+        RunOptions {
             min_size: self.min_size,
             max_size: self.max_size,
             iterations: self.iterations,
@@ -230,13 +232,13 @@ impl Plan {
             datatype: self.settings.datatype.map(|datatype| datatype.to_string()),
             transport: self.settings.transport.clone(),
             chunk: self.settings.chunk,
-            link: path.link.or(self.settings.link).unwrap_or(HostLink::Shm).to_string(),
+            link: path.host_link.or(self.settings.link).unwrap_or(HostLink::Shm).to_string(),
             tuning: path.tuning.clone(),
             profile: self.settings.profile_in_effect(),
-            host_memory: self.site.host_memory.to_string(),
-            gpus: self.site.gpus.clone(),
-            cpus: self.site.cpus.clone(),
-            require: self.site.require.iter().map(ToString::to_string).collect(),
+            host_memory: self.placement.host_memory.to_string(),
+            gpus: self.placement.gpus.clone(),
+            cpus: self.placement.cpus.clone(),
+            require: self.placement.require.iter().map(ToString::to_string).collect(),
             timeout_s: self.timeout.as_secs_f64(),
             seed,
         }

@@ -1,18 +1,18 @@
 //! The logic of `ferry suite`: lists its cases, orders their runs, and records each as a run or as skipped.
 
 use ferrybench_results::Benchmark;
-use ferrybench_results::record::{Record, Run, Skip};
-use ferrybench_transport::{MPI, own_names};
+use ferrybench_results::record::{Record, Run, SkipRecord};
+use ferrybench_transport::{MPI, builtin_names};
 
-use crate::plan::Location;
+use crate::plan::BufferLocation;
 
 /// One size sweep of a suite: a benchmark with its buffers and transport.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Case {
+pub struct SuiteCase {
     /// The benchmark to run, which is one of those for a single pair.
     pub benchmark: Benchmark,
     /// The buffer locations of rank 0 and rank 1.
-    pub buffers: [Location; 2],
+    pub buffers: [BufferLocation; 2],
     /// The name of the transport, as `--transport` accepts it.
     pub transport: &'static str,
     /// Whether the case always uses pageable host memory, as OSU does, so that it can be compared with MPI.
@@ -21,38 +21,47 @@ pub struct Case {
 
 /// The reason why a case produced no run.
 #[derive(Clone, Debug)]
-pub struct Refusal {
+pub struct SkipReason {
     /// Whether the case failed at run time, as opposed to being unsupported on this machine.
-    pub broke: bool,
+    pub failed: bool,
     /// The error message of the ranks.
     pub reason: String,
     /// Whether no other case could start either, so that the suite must end.
-    pub is_last: bool,
+    pub ends_suite: bool,
 }
 
-impl Case {
+impl SuiteCase {
     /// Returns every combination of buffers, transport and benchmark. The ranks find out which of them can run.
     pub fn all() -> impl Iterator<Item = Self> {
-        let buffers = Location::PAIRS.into_iter();
-        let own = buffers.clone().flat_map(|buffers| own_names().map(move |transport| (buffers, transport, false)));
-        let pageable =
-            buffers.clone().filter(|buffers| buffers.contains(&Location::Host)).map(|buffers| (buffers, "auto", true));
+        let buffers = BufferLocation::PAIRS.into_iter();
+        let builtin =
+            buffers.clone().flat_map(|buffers| builtin_names().map(move |transport| (buffers, transport, false)));
+        let pageable = buffers
+            .clone()
+            .filter(|buffers| buffers.contains(&BufferLocation::Host))
+            .map(|buffers| (buffers, "auto", true));
         // An MPI that is not CUDA-aware may crash on device buffers, so its `H H` cases come first.
-        let paths = own.chain(pageable).chain(buffers.rev().map(|buffers| (buffers, MPI, false)));
+        let paths = builtin.chain(pageable).chain(buffers.rev().map(|buffers| (buffers, MPI, false)));
         // Benchmarks are ordered by the memory that they need, so if one does not fit, the later ones do not either.
         paths.flat_map(|(buffers, transport, is_pageable)| {
-            Benchmark::OF_ONE_PAIR.map(|benchmark| Self { benchmark, buffers, transport, is_pageable })
+            Benchmark::SINGLE_PAIR.map(|benchmark| Self { benchmark, buffers, transport, is_pageable })
         })
     }
 
     /// Returns both buffer locations as text, such as `D H`.
-    pub fn pair(&self) -> String {
+    pub fn buffers_label(&self) -> String {
         format!("{} {}", self.buffers[0], self.buffers[1])
     }
 
     /// Returns the record's entry for this case when it is skipped.
-    pub fn skip(&self, Refusal { broke, reason, .. }: Refusal) -> Skip {
-        Skip { benchmark: self.benchmark, buffers: self.pair(), transport: self.transport.into(), broke, reason }
+    pub fn skip(&self, SkipReason { failed, reason, .. }: SkipReason) -> SkipRecord {
+        SkipRecord {
+            benchmark: self.benchmark,
+            buffers: self.buffers_label(),
+            transport: self.transport.into(),
+            aborted: failed,
+            reason,
+        }
     }
 }
 
@@ -63,8 +72,8 @@ const AUTO_REPEATS: usize = 3;
 ///
 /// Repeats are interleaved, so that a slow period of the machine shows as noise in many results and not as a change in
 /// one. Without `repeats`, only the `auto` cases are repeated, and the other cases run between their rounds.
-pub fn schedule(cases: &[Case], repeats: Option<u32>) -> Vec<(Case, u32)> {
-    let is_repeated = |case: &&Case| repeats.is_some() || (case.transport == "auto" && !case.is_pageable);
+pub fn schedule(cases: &[SuiteCase], repeats: Option<u32>) -> Vec<(SuiteCase, u32)> {
+    let is_repeated = |case: &&SuiteCase| repeats.is_some() || (case.transport == "auto" && !case.is_pageable);
     let (repeated, once): (Vec<_>, Vec<_>) = cases.iter().partition(is_repeated);
     let mut between = once.chunks(once.len().div_ceil(AUTO_REPEATS - 1).max(1));
     let round = |repeat| {
@@ -80,35 +89,35 @@ pub fn schedule(cases: &[Case], repeats: Option<u32>) -> Vec<(Case, u32)> {
 /// the run, and whether the suite must end after it.
 pub fn run(
     record: &mut Record,
-    mut waiting: Vec<(Case, u32)>,
-    mut launch: impl FnMut(&Case, u32, usize, &Record) -> Result<(Run, bool), Refusal>,
+    mut waiting: Vec<(SuiteCase, u32)>,
+    mut launch: impl FnMut(&SuiteCase, u32, usize, &Record) -> Result<(Run, bool), SkipReason>,
 ) -> bool {
     while !waiting.is_empty() {
         let (case, repeat) = waiting.remove(0);
         match launch(&case, repeat, waiting.len(), record) {
-            Ok((run, is_last)) => {
-                let has_spoilt_mpi = run.mpi.is_some() && run.has_broken();
+            Ok((run, ends_suite)) => {
+                let has_mpi_failed = run.mpi.is_some() && run.has_aborted();
                 record.runs.push(Run { repeat, ..run });
-                if is_last || has_spoilt_mpi {
+                if ends_suite || has_mpi_failed {
                     return false;
                 }
             }
-            Err(refusal) if refusal.is_last => {
-                record.skipped.push(case.skip(refusal));
+            Err(reason) if reason.ends_suite => {
+                record.skipped.push(case.skip(reason));
                 return false;
             }
             // A case that ran in an earlier repeat and cannot run now counts as failed, and not as unsupported.
-            Err(refusal) if refusal.broke || repeat > 1 => {
+            Err(reason) if reason.failed || repeat > 1 => {
                 waiting.retain(|(other, _)| *other != case);
-                record.skipped.push(case.skip(Refusal { broke: true, ..refusal }));
+                record.skipped.push(case.skip(SkipReason { failed: true, ..reason }));
             }
             // The later benchmarks with the same buffers and transport need at least as much, so skip them too.
-            Err(refusal) => {
-                let is_alike = |(other, _): &mut (Case, u32)| {
-                    other.benchmark >= case.benchmark && Case { benchmark: case.benchmark, ..*other } == case
+            Err(reason) => {
+                let is_alike = |(other, _): &mut (SuiteCase, u32)| {
+                    other.benchmark >= case.benchmark && SuiteCase { benchmark: case.benchmark, ..*other } == case
                 };
                 let alike = waiting.extract_if(.., is_alike).filter(|&(_, repeat)| repeat == 1).map(|(case, _)| case);
-                record.skipped.extend([case.clone()].into_iter().chain(alike).map(|case| case.skip(refusal.clone())));
+                record.skipped.extend([case.clone()].into_iter().chain(alike).map(|case| case.skip(reason.clone())));
             }
         }
     }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use ferrybench_transport::Settings;
+use ferrybench_transport::TransportSettings;
 use quanta::Clock;
 
 pub(crate) enum Timer {
@@ -13,7 +13,7 @@ pub(crate) enum Timer {
 }
 
 impl Timer {
-    pub(crate) fn new(settings: &Settings) -> Self {
+    pub(crate) fn new(settings: &TransportSettings) -> Self {
         if settings.is_mpi() { Self::System(Instant::now()) } else { Self::Counter(Clock::new()) }
     }
 

@@ -8,61 +8,73 @@ use ferrybench_memory::{Buffer, Result, Slots};
 use ferrybench_ranks::Group;
 use ferrybench_results::Benchmark;
 
-use crate::bay::Bay;
+use crate::bay::BufferPair;
 use crate::layout;
-use crate::plan::{Location, Plan};
+use crate::plan::{BufferLocation, Plan};
 
 /// The most empty kernel launches that are averaged to estimate the launch overhead.
-const LAUNCHES: u64 = 1000;
+const MAX_LAUNCHES: u64 = 1000;
 
 /// Touches one rank's source and destination buffers for one message size.
 pub(crate) struct Touch<'a> {
-    bay: &'a Bay,
+    buffers: &'a BufferPair,
     /// The slots of the initiator's messages.
     slots: Slots,
-    place: Location,
+    location: BufferLocation,
     /// Whether this rank touches its source, and whether it touches its destination. Acknowledgements are not touched,
     /// except in managed memory.
-    does: [bool; 2],
+    touches: [bool; 2],
     /// Whether persistent kernels must be stopped so that the peer can run its kernels on the same GPU.
-    pub(crate) makes_way: bool,
+    pub(crate) yields_gpu: bool,
 }
 
 impl<'a> Touch<'a> {
     /// Returns `None` if the plan does not touch this rank's buffers.
-    pub(crate) fn new(plan: &Plan, rank: usize, bay: &'a Bay, size: usize, takes_turns: bool) -> Option<Self> {
-        let (place, slots) = (plan.site.buffers[rank], layout::timed(plan, size)[plan.leader].slots);
-        let is_one_way = plan.benchmark.of_each_pair() == Benchmark::Bw && !place.is_managed();
-        let does = if is_one_way { [rank == plan.leader, rank != plan.leader] } else { [true; 2] };
-        (plan.touch || place.is_managed()).then_some(Self { bay, slots, place, does, makes_way: takes_turns })
+    pub(crate) fn new(
+        plan: &Plan,
+        rank: usize,
+        buffers: &'a BufferPair,
+        size: usize,
+        is_time_sliced: bool,
+    ) -> Option<Self> {
+        let (location, slots) = (plan.placement.buffers[rank], layout::timed(plan, size)[plan.initiator].slots);
+        let is_one_way = plan.benchmark.single_pair_benchmark() == Benchmark::Bw && !location.is_managed();
+        let touches = if is_one_way { [rank == plan.initiator, rank != plan.initiator] } else { [true; 2] };
+        (plan.touch || location.is_managed()).then_some(Self {
+            buffers,
+            slots,
+            location,
+            touches,
+            yields_gpu: is_time_sliced,
+        })
     }
 
     /// Returns whether a reply is written only after the incoming message has been read. With managed memory, OSU
     /// writes the reply before it waits for that message.
-    pub(crate) fn is_in_order(&self) -> bool {
-        !self.place.is_managed()
+    pub(crate) fn reads_before_writing(&self) -> bool {
+        !self.location.is_managed()
     }
 
     pub(crate) fn sources(&self) -> Result<()> {
-        if self.does[0] { self.touch(&self.bay.source.buffer, true) } else { Ok(()) }
+        if self.touches[0] { self.touch(&self.buffers.source.buffer, true) } else { Ok(()) }
     }
 
     pub(crate) fn destinations(&self) -> Result<()> {
-        if self.does[1] { self.touch(&self.bay.destination.buffer, false) } else { Ok(()) }
+        if self.touches[1] { self.touch(&self.buffers.destination.buffer, false) } else { Ok(()) }
     }
 
     fn touch(&self, buffer: &Buffer, writes: bool) -> Result<()> {
-        let touch = match self.place {
-            Location::ManagedOnDevice => Buffer::touch_on_gpu,
-            Location::ManagedOnHost => Buffer::touch_on_cpu,
-            Location::Host | Location::Device => return buffer.handle(self.slots, writes),
+        let touch = match self.location {
+            BufferLocation::ManagedOnDevice => Buffer::touch_on_gpu,
+            BufferLocation::ManagedOnHost => Buffer::touch_on_cpu,
+            BufferLocation::Host | BufferLocation::Device => return buffer.access_messages(self.slots, writes),
         };
         (0..self.slots.count).try_for_each(|slot| touch(buffer, self.slots.message_offset(slot), self.slots.len))
     }
 
     /// Measures the time to launch and wait for one empty kernel per slot, averaged over `launches` launches.
     fn launch_time(&self, launches: u32) -> Result<Duration> {
-        let launch = |_| self.bay.source.buffer.launch_idly(self.slots.len);
+        let launch = |_| self.buffers.source.buffer.launch_empty_kernel(self.slots.len);
         launch(0)?;
         let start = Instant::now();
         (0..launches).try_for_each(launch)?;
@@ -74,23 +86,31 @@ impl<'a> Touch<'a> {
 ///
 /// The overhead is one window of empty launches for each rank with `MD` buffers, except the sender of a one-way
 /// bandwidth. The ranks measure one after the other, because they may share a GPU.
-pub(crate) fn allowance(pair: &Group, plan: &Plan, ours: Option<&Touch>, iterations: u64) -> crate::Result<Duration> {
-    let mut allowance = Duration::ZERO;
-    for rank in (0..Plan::RANKS).filter(|&rank| is_allowed_for(plan, rank)) {
-        let own = ours.filter(|_| rank == pair.rank()).map(|touch| touch.launch_time(iterations.min(LAUNCHES) as u32));
-        allowance += pair.gather(own.transpose()?)?[rank].unwrap_or_default();
+pub(crate) fn launch_overhead(
+    pair: &Group,
+    plan: &Plan,
+    ours: Option<&Touch>,
+    iterations: u64,
+) -> crate::Result<Duration> {
+    let mut launch_overhead = Duration::ZERO;
+    for rank in (0..Plan::RANKS_PER_PAIR).filter(|&rank| subtracts_launch_overhead(plan, rank)) {
+        let own =
+            ours.filter(|_| rank == pair.rank()).map(|touch| touch.launch_time(iterations.min(MAX_LAUNCHES) as u32));
+        launch_overhead += pair.allgather(own.transpose()?)?[rank].unwrap_or_default();
     }
-    Ok(allowance)
+    Ok(launch_overhead)
 }
 
-fn is_allowed_for(plan: &Plan, rank: usize) -> bool {
-    let only_sends = plan.benchmark.of_each_pair() == Benchmark::Bw && rank == plan.leader;
-    plan.site.buffers[rank] == Location::ManagedOnDevice && !only_sends
+fn subtracts_launch_overhead(plan: &Plan, rank: usize) -> bool {
+    let only_sends = plan.benchmark.single_pair_benchmark() == Benchmark::Bw && rank == plan.initiator;
+    plan.placement.buffers[rank] == BufferLocation::ManagedOnDevice && !only_sends
 }
 
 /// Returns the note that explains how managed buffers are timed, if the plan has any.
 pub(crate) fn note(plan: &Plan) -> Option<String> {
-    let allowed = (0..Plan::RANKS).any(|rank| is_allowed_for(plan, rank));
-    let allowance = if allowed { ", and the time of launching empty kernels is taken off" } else { "" };
-    plan.site.is_managed().then(|| format!("as in OSU, managed buffers are used inside the timer{allowance}"))
+    let subtracts = (0..Plan::RANKS_PER_PAIR).any(|rank| subtracts_launch_overhead(plan, rank));
+    let launch_overhead = if subtracts { ", and the time of launching empty kernels is taken off" } else { "" };
+    plan.placement
+        .is_managed()
+        .then(|| format!("as in OSU, managed buffers are used inside the timer{launch_overhead}"))
 }

@@ -6,23 +6,23 @@
 use std::collections::BTreeMap;
 
 use ferrybench_results::Benchmark::{self, Bibw, Bw, Latency};
-use ferrybench_results::profile::Limits;
+use ferrybench_results::profile::TunedSettings;
 use ferrybench_results::record::Run;
-use ferrybench_transport::Settings;
+use ferrybench_transport::TransportSettings;
 use itertools::{Itertools, iproduct};
 
-use crate::plan::Location::{self, Device, Host};
+use crate::plan::BufferLocation::{self, Device, Host};
 
-const K: usize = 1 << 10;
-const M: usize = 1 << 20;
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
 /// The speedup that a value must give at some size before it replaces the default. A smaller one may be noise.
-const WORTH_IT: f64 = 1.05;
+const MIN_SPEEDUP: f64 = 1.05;
 
 /// A transport setting that `ferry tune` can tune. Each is a size in bytes, and prints as its option's name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumIter)]
 #[strum(serialize_all = "kebab-case")]
 #[allow(missing_docs)]
-pub enum Knob {
+pub enum Tunable {
     KernelLimit,
     BibwKernelLimit,
     RingLimit,
@@ -35,14 +35,14 @@ pub enum Knob {
 /// A sweep that is run once with each trial value of a [`Tunable`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
-pub struct Contest {
+pub struct TuningSweep {
     pub benchmark: Benchmark,
-    pub buffers: [Location; 2],
+    pub buffers: [BufferLocation; 2],
 }
 
 /// The measurements from all sweeps of one [`Tunable`].
 #[derive(Default)]
-pub struct Times {
+pub struct TuningSamples {
     /// The time of each repeat, keyed by sweep index and message size, and then by trial value. For a bandwidth, the
     /// time is its reciprocal.
     cells: BTreeMap<(usize, usize), BTreeMap<usize, Vec<f64>>>,
@@ -50,16 +50,16 @@ pub struct Times {
 
 /// The best value of a [`Tunable`], and its effect.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Verdict {
+pub struct TuningResult {
     /// The best value in bytes, or `None` if it is best to set no threshold.
     pub best: Option<usize>,
     /// The largest and the smallest speedup over the default value, across all sweeps and sizes.
-    pub gains: [f64; 2],
+    pub speedups: [f64; 2],
 }
 
-impl Knob {
+impl Tunable {
     /// Returns the command-line options that select the path that this setting affects.
-    pub fn path(self) -> &'static [&'static str] {
+    pub fn path_options(self) -> &'static [&'static str] {
         match self {
             Self::KernelLimit | Self::BibwKernelLimit => &["--transport=auto"],
             Self::RingLimit => &["--transport=shm", "--host-memory=pageable"],
@@ -82,21 +82,21 @@ impl Knob {
     /// Returns the first and the last message size of this setting's sweeps, in bytes.
     pub fn sizes(self) -> (usize, usize) {
         match self {
-            Self::KernelLimit | Self::BibwKernelLimit => (32 * K, 4 * M),
-            Self::RingLimit => (512, 256 * K),
-            Self::Chunk => (M, 4 * M),
-            Self::GdrLimit => (K, 4 * M),
-            Self::GdrcopyReadLimit | Self::GdrcopyWriteLimit => (64, 256 * K),
+            Self::KernelLimit | Self::BibwKernelLimit => (32 * KIB, 4 * MIB),
+            Self::RingLimit => (512, 256 * KIB),
+            Self::Chunk => (MIB, 4 * MIB),
+            Self::GdrLimit => (KIB, 4 * MIB),
+            Self::GdrcopyReadLimit | Self::GdrcopyWriteLimit => (64, 256 * KIB),
         }
     }
 
     /// Returns the values to measure. A threshold has two, each of which sends all sizes over one of its paths.
-    pub fn values(self) -> Vec<usize> {
-        if self == Self::Chunk { vec![256 * K, 512 * K, M, 2 * M, 4 * M] } else { vec![0, self.sizes().1] }
+    pub fn trial_values(self) -> Vec<usize> {
+        if self == Self::Chunk { vec![256 * KIB, 512 * KIB, MIB, 2 * MIB, 4 * MIB] } else { vec![0, self.sizes().1] }
     }
 
     /// Returns the sweeps to run. Sweeps with the same buffers are adjacent.
-    pub fn contests(self) -> Vec<Contest> {
+    pub fn sweeps(self) -> Vec<TuningSweep> {
         let (buffers, benchmarks): (&[_], &[_]) = match self {
             Self::KernelLimit => (&[[Device, Host], [Host, Device], [Device; 2]], &[Latency, Bw]),
             Self::BibwKernelLimit => (&[[Device, Host], [Device; 2]], &[Bibw]),
@@ -105,25 +105,25 @@ impl Knob {
             Self::GdrcopyReadLimit => (&[[Device, Host]], &[Latency, Bw]),
             Self::GdrcopyWriteLimit => (&[[Host, Device]], &[Latency, Bw]),
         };
-        iproduct!(buffers, benchmarks).map(|(&buffers, &benchmark)| Contest { benchmark, buffers }).collect()
+        iproduct!(buffers, benchmarks).map(|(&buffers, &benchmark)| TuningSweep { benchmark, buffers }).collect()
     }
 
     /// Returns the value that applies without a profile, or `None` if there is no threshold by default.
-    pub fn usual(self) -> Option<usize> {
-        let usual = Settings::default();
+    pub fn default_value(self) -> Option<usize> {
+        let defaults = TransportSettings::default();
         match self {
-            Self::KernelLimit => Some(Settings::KERNEL_LIMIT),
-            Self::BibwKernelLimit => Some(Settings::TWO_WAY_KERNEL_LIMIT),
-            Self::RingLimit => Some(Settings::RING_LIMIT),
-            Self::Chunk => Some(usual.chunk),
-            Self::GdrLimit => usual.gdr_limit,
-            Self::GdrcopyReadLimit => Some(usual.gdrcopy_limits.read),
-            Self::GdrcopyWriteLimit => Some(usual.gdrcopy_limits.write),
+            Self::KernelLimit => Some(TransportSettings::DEFAULT_KERNEL_THRESHOLD),
+            Self::BibwKernelLimit => Some(TransportSettings::DEFAULT_BIDIR_KERNEL_THRESHOLD),
+            Self::RingLimit => Some(TransportSettings::DEFAULT_RING_THRESHOLD),
+            Self::Chunk => Some(defaults.chunk),
+            Self::GdrLimit => defaults.gdr_threshold,
+            Self::GdrcopyReadLimit => Some(defaults.gdrcopy_thresholds.read),
+            Self::GdrcopyWriteLimit => Some(defaults.gdrcopy_thresholds.write),
         }
     }
 
     /// Returns the field of a profile that stores this setting.
-    pub fn of(self, limits: &mut Limits) -> &mut Option<usize> {
+    pub fn profile_field(self, limits: &mut TunedSettings) -> &mut Option<usize> {
         match self {
             Self::KernelLimit => &mut limits.kernel_limit,
             Self::BibwKernelLimit => &mut limits.bibw_kernel_limit,
@@ -137,7 +137,7 @@ impl Knob {
 }
 
 /// Returns assignments for the MVAPICH2 and UCX environment variables that correspond to the tuned values.
-pub fn suggestions(limits: &Limits) -> Vec<String> {
+pub fn mpi_variables(limits: &TunedSettings) -> Vec<String> {
     let gdrcopy = limits.gdrcopy_read_limit.into_iter().chain(limits.gdrcopy_write_limit).min();
     let variables = [
         ("MV2_SMP_EAGERSIZE=", limits.ring_limit),
@@ -151,27 +151,27 @@ pub fn suggestions(limits: &Limits) -> Vec<String> {
     variables.into_iter().filter_map(|(start, bytes)| Some(format!("{start}{}", bytes?))).collect()
 }
 
-impl Times {
+impl TuningSamples {
     /// Adds the rows of `run`, which is the sweep with the given index, measured with the setting at `value`.
-    pub fn add(&mut self, contest: usize, value: usize, run: &Run) {
+    pub fn add(&mut self, sweep: usize, value: usize, run: &Run) {
         for row in &run.rows {
-            self.note(contest, row.size, value, if run.benchmark == Latency { row.value } else { 1.0 / row.value });
+            self.add_time(sweep, row.size, value, if run.benchmark == Latency { row.value } else { 1.0 / row.value });
         }
     }
 
-    fn note(&mut self, contest: usize, size: usize, value: usize, time: f64) {
-        self.cells.entry((contest, size)).or_default().entry(value).or_default().push(time);
+    fn add_time(&mut self, sweep: usize, size: usize, value: usize, time: f64) {
+        self.cells.entry((sweep, size)).or_default().entry(value).or_default().push(time);
     }
 
     /// Returns the value that keeps all sizes closest to their best times, or `None` if nothing was measured.
     ///
     /// It minimizes the sum of squared logarithms of the slowdowns, so that large slowdowns count most.
-    pub fn verdict(&self, knob: Knob) -> Option<Verdict> {
-        let (values, (first, last), usual) = (knob.values(), knob.sizes(), knob.usual());
+    pub fn best_value(&self, tunable: Tunable) -> Option<TuningResult> {
+        let (values, (first, last), default) = (tunable.trial_values(), tunable.sizes(), tunable.default_value());
         let times = |candidate: Option<usize>| {
             self.cells.iter().map(move |(&(_, size), runs)| {
                 let value = match candidate {
-                    Some(chunk) if knob == Knob::Chunk => chunk,
+                    Some(chunk) if tunable == Tunable::Chunk => chunk,
                     Some(limit) if size > limit => 0,
                     _ => last,
                 };
@@ -179,20 +179,24 @@ impl Times {
                 repeats[(repeats.len() - 1) / 2]
             })
         };
-        let limits = [first / 2].into_iter().chain(crate::Plan::doubling(first, last)).collect();
-        let candidates =
-            [usual].into_iter().chain((if knob == Knob::Chunk { values } else { limits }).into_iter().map(Some));
+        let limits = [first / 2].into_iter().chain(crate::Plan::doubling_sizes(first, last)).collect();
+        let candidates = [default]
+            .into_iter()
+            .chain((if tunable == Tunable::Chunk { values } else { limits }).into_iter().map(Some));
         let candidates = candidates.collect_vec();
-        let least = candidates.iter().map(|&candidate| times(candidate).collect_vec());
-        let least = least.reduce(|first, second| first.into_iter().zip(second).map(|(a, b)| a.min(b)).collect())?;
-        let loss =
-            |candidate| times(candidate).zip(&least).map(|(time, least)| (time / least).ln().powi(2)).sum::<f64>();
+        let best_times = candidates.iter().map(|&candidate| times(candidate).collect_vec());
+        let best_times =
+            best_times.reduce(|first, second| first.into_iter().zip(second).map(|(a, b)| a.min(b)).collect())?;
+        let loss = |candidate| {
+            times(candidate).zip(&best_times).map(|(time, best_times)| (time / best_times).ln().powi(2)).sum::<f64>()
+        };
         let best = candidates.into_iter().min_by(|&first, &second| loss(first).total_cmp(&loss(second)))?;
-        let (low, high) = times(usual).zip(times(best)).map(|(before, after)| before / after).minmax().into_option()?;
-        Some(if high < WORTH_IT {
-            Verdict { best: usual, gains: [1.0; 2] }
+        let (low, high) =
+            times(default).zip(times(best)).map(|(before, after)| before / after).minmax().into_option()?;
+        Some(if high < MIN_SPEEDUP {
+            TuningResult { best: default, speedups: [1.0; 2] }
         } else {
-            Verdict { best, gains: [high, low] }
+            TuningResult { best, speedups: [high, low] }
         })
     }
 }
@@ -202,48 +206,52 @@ mod tests {
     use super::*;
 
     /// Tunes a threshold between two simulated paths, each given as a fixed latency and a time per byte.
-    fn verdict(knob: Knob, short: [f64; 2], long: [f64; 2]) -> Verdict {
-        let (mut times, (first, last)) = (Times::default(), knob.sizes());
-        for (size, (value, [start, pace])) in
-            iproduct!(crate::Plan::doubling(first, last).collect_vec(), [(last, short), (0, long)])
+    fn best_value(tunable: Tunable, short: [f64; 2], long: [f64; 2]) -> TuningResult {
+        let (mut times, (first, last)) = (TuningSamples::default(), tunable.sizes());
+        for (size, (value, [start, time_per_byte])) in
+            iproduct!(crate::Plan::doubling_sizes(first, last).collect_vec(), [(last, short), (0, long)])
         {
             // One of the three repeats of the large-message path is an outlier.
             [1.0, if value == 0 { 9.0 } else { 1.0 }, 1.0]
                 .into_iter()
-                .for_each(|noise| times.note(0, size, value, noise * (start + pace * size as f64)));
+                .for_each(|noise| times.add_time(0, size, value, noise * (start + time_per_byte * size as f64)));
         }
-        times.verdict(knob).unwrap()
+        times.best_value(tunable).unwrap()
     }
 
     #[test]
     fn a_threshold_goes_where_the_paths_cross() {
-        let found = verdict(Knob::RingLimit, [0.0, 2.0], [50_000.0, 1.0]);
-        assert_eq!(found.best, Some(32 * K));
-        assert_eq!(found.gains, [(50_000.0 + 16_384.0) / 32_768.0, 1.0]);
+        let found = best_value(Tunable::RingLimit, [0.0, 2.0], [50_000.0, 1.0]);
+        assert_eq!(found.best, Some(32 * KIB));
+        assert_eq!(found.speedups, [(50_000.0 + 16_384.0) / 32_768.0, 1.0]);
     }
 
     #[test]
     fn a_path_that_always_wins_gets_every_size() {
-        assert_eq!(verdict(Knob::GdrLimit, [1.0, 1.0], [2.0, 2.0]).best, None);
-        assert_eq!(verdict(Knob::KernelLimit, [1.0, 1.0], [2.0, 2.0]).best, Some(4 * M));
-        assert_eq!(verdict(Knob::KernelLimit, [2.0, 2.0], [1.0, 1.0]).best, Some(16 * K));
+        assert_eq!(best_value(Tunable::GdrLimit, [1.0, 1.0], [2.0, 2.0]).best, None);
+        assert_eq!(best_value(Tunable::KernelLimit, [1.0, 1.0], [2.0, 2.0]).best, Some(4 * MIB));
+        assert_eq!(best_value(Tunable::KernelLimit, [2.0, 2.0], [1.0, 1.0]).best, Some(16 * KIB));
     }
 
     #[test]
     fn nearly_equal_paths_keep_the_default_threshold() {
         for other in [0.97, 1.0, 1.03] {
-            let usual = Verdict { best: Knob::KernelLimit.usual(), gains: [1.0; 2] };
-            assert_eq!(verdict(Knob::KernelLimit, [1.0; 2], [other; 2]), usual);
+            let usual = TuningResult { best: Tunable::KernelLimit.default_value(), speedups: [1.0; 2] };
+            assert_eq!(best_value(Tunable::KernelLimit, [1.0; 2], [other; 2]), usual);
         }
     }
 
     #[test]
     fn the_chunk_size_is_the_best_compromise_across_sweeps() {
-        let mut times = Times::default();
-        assert_eq!(times.verdict(Knob::Chunk), None);
-        for (contest, row) in [[1.0, 1.1, 1.2, 2.0, 3.0], [3.0, 2.0, 1.1, 1.0, 1.0]].into_iter().enumerate() {
-            Knob::Chunk.values().into_iter().zip(row).for_each(|(value, time)| times.note(contest, M, value, time));
+        let mut times = TuningSamples::default();
+        assert_eq!(times.best_value(Tunable::Chunk), None);
+        for (sweep, row) in [[1.0, 1.1, 1.2, 2.0, 3.0], [3.0, 2.0, 1.1, 1.0, 1.0]].into_iter().enumerate() {
+            Tunable::Chunk
+                .trial_values()
+                .into_iter()
+                .zip(row)
+                .for_each(|(value, time)| times.add_time(sweep, MIB, value, time));
         }
-        assert_eq!(times.verdict(Knob::Chunk).unwrap().best, Some(M));
+        assert_eq!(times.best_value(Tunable::Chunk).unwrap().best, Some(MIB));
     }
 }

@@ -5,8 +5,8 @@ mod counter;
 
 use std::time::Duration;
 
-use ferrybench_harness::{Bench, BufferNum, HostMemory, Location, Plan, Site, Venue};
-use ferrybench_ranks::{Group, Meeting};
+use ferrybench_harness::{BufferLocation, BufferNum, HostMemory, PlacedRanks, PlacementSpec, Plan, SweepRunner};
+use ferrybench_ranks::{BootstrapConfig, Group};
 use ferrybench_results::Benchmark;
 use libtest_mimic::{Arguments, Trial};
 
@@ -14,34 +14,35 @@ const RANK: &str = "--rank";
 const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Returns the number of allocations for measuring one size, including its validation and its row of the record.
-fn allocations(venue: &Venue, plan: &Plan) -> u64 {
-    let (mut bench, ..) = Bench::set_up(venue, plan).unwrap();
-    let before = counter::so_far();
-    assert!(bench.measure(plan.max_size).unwrap().verification.passed());
-    let taken = counter::so_far() - before;
-    bench.finish().unwrap();
+fn allocations(placed: &PlacedRanks, plan: &Plan) -> u64 {
+    let (mut runner, ..) = SweepRunner::set_up(placed, plan).unwrap();
+    let before = counter::allocation_count();
+    assert!(runner.measure(plan.max_size).unwrap().verification.passed());
+    let taken = counter::allocation_count() - before;
+    runner.finish().unwrap();
     taken
 }
 
-fn take_part() {
+fn run_rank() {
     let on_failure = &|error: &_| panic!("{error}");
-    let meeting = Meeting { shell: None, token: None, timeout: TIMEOUT, on_listening: &|_, _| (), on_failure };
-    let group = meeting.hold().unwrap().unwrap_or_else(|| Group::start(2, TIMEOUT).unwrap());
-    let site = Site {
-        buffers: [Location::Host; 2],
+    let bootstrap =
+        BootstrapConfig { manual_role: None, token: None, timeout: TIMEOUT, on_listening: &|_, _| (), on_failure };
+    let group = bootstrap.connect().unwrap().unwrap_or_else(|| Group::start(2, TIMEOUT).unwrap());
+    let spec = PlacementSpec {
+        buffers: [BufferLocation::Host; 2],
         host_memory: HostMemory::Pinned,
         gpus: None,
         cpus: None,
         require: Vec::new(),
     };
-    let venue = Venue::new(&group, &site).unwrap();
+    let placed = PlacedRanks::new(&group, &spec).unwrap();
     for (benchmark, window, size, touch) in
         [(Benchmark::Latency, 1, 8, false), (Benchmark::Bw, 4, 16 << 10, true), (Benchmark::Bibw, 64, 8, false)]
     {
         let plan = |iterations| Plan {
             benchmark,
-            site: site.clone(),
-            leader: 0,
+            placement: spec.clone(),
+            initiator: 0,
             min_size: size,
             max_size: size,
             iterations: Some(iterations),
@@ -56,16 +57,16 @@ fn take_part() {
             settings: Default::default(),
             timeout: TIMEOUT,
         };
-        let [few, many] = [10, 5000].map(|iterations| allocations(&venue, &plan(iterations)));
+        let [few, many] = [10, 5000].map(|iterations| allocations(&placed, &plan(iterations)));
         // The margin allows for summarizing a histogram with more samples, which takes a few more allocations.
         assert!(many < few + 500, "{benchmark}: {few} allocations for 10 iterations, and {many} for 5000");
     }
-    group.leave(0, || panic!("rank 0 has not taken its leave"));
+    group.finalize(0, || panic!("rank 0 has not taken its leave"));
 }
 
 fn main() {
-    if std::env::args().any(|word| word == RANK) {
-        return take_part();
+    if std::env::args().any(|argument| argument == RANK) {
+        return run_rank();
     }
     let trial = Trial::test("the_timed_loop_allocates_nothing", || {
         let status = std::process::Command::new(std::env::current_exe()?).arg(RANK).status()?;

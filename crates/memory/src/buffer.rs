@@ -11,11 +11,11 @@ use std::sync::atomic::AtomicU64;
 
 use serde::{Deserialize, Serialize};
 
-use crate::cuda::{Allocation, Gpu, IpcHandle, PageLock};
+use crate::cuda::{Gpu, GpuAllocation, HostRegistration, IpcHandle};
 use crate::error::{Error, Result};
-use crate::host::{Mapping, SharedFile};
+use crate::host::{HostMapping, SharedFile};
 
-const UNREACHED: &str = "the CPU cannot reach this buffer";
+const NOT_CPU_ACCESSIBLE: &str = "the CPU cannot reach this buffer";
 
 /// The kind of memory that a buffer is allocated in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
@@ -53,22 +53,22 @@ pub struct Buffer {
 enum Backing {
     // The registration is declared first so that it is dropped before its pages are unmapped.
     Host {
-        lock: Option<PageLock>,
-        mapping: Mapping,
+        lock: Option<HostRegistration>,
+        mapping: HostMapping,
     },
-    Gpu(Allocation),
+    Gpu(GpuAllocation),
     /// Pageable memory of another process, which is accessible only with cross-memory attach (CMA).
-    Distant {
+    RemoteProcess {
         process: u32,
     },
 }
 
 /// A serializable descriptor that another process on the same node passes to [`Buffer::import`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Export(Exported);
+pub struct ExportedBuffer(ExportedMemory);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-enum Exported {
+enum ExportedMemory {
     Host(SharedFile),
     Device(IpcHandle, usize),
     Private { process: u32, address: u64, size: usize },
@@ -76,7 +76,7 @@ enum Exported {
 
 /// The position of evenly spaced messages in a buffer.
 #[derive(Clone, Copy)]
-pub struct Place<'a> {
+pub struct StridedOffset<'a> {
     /// The buffer that contains the messages.
     pub buffer: &'a Buffer,
     /// The offset of the first message, in bytes.
@@ -87,7 +87,7 @@ pub struct Place<'a> {
 
 /// An atomic 64-bit word in a host buffer, used as a counter or a flag. The handle keeps its buffer alive.
 #[derive(Clone)]
-pub struct Word {
+pub struct HostCounter {
     address: u64,
     buffer: Buffer,
 }
@@ -98,14 +98,18 @@ impl Buffer {
     pub fn new(kind: MemoryKind, size: usize, gpu: Option<&Gpu>) -> Result<Self> {
         let size = size.max(1);
         let what = format!("allocate {size} bytes of {kind} memory");
-        let refused = |error| Error::Unavailable(format!("cannot {what}: {error}"));
+        let unavailable = |error| Error::Unavailable(format!("cannot {what}: {error}"));
         match (kind, gpu) {
-            (MemoryKind::Pageable, _) => Self::host(kind, Mapping::private(size).map_err(refused)?, None),
-            (MemoryKind::Pinned, _) => Self::host(kind, Mapping::shared(size).map_err(refused)?, gpu),
+            (MemoryKind::Pageable, _) => {
+                Self::from_host_mapping(kind, HostMapping::private(size).map_err(unavailable)?, None)
+            }
+            (MemoryKind::Pinned, _) => {
+                Self::from_host_mapping(kind, HostMapping::shared(size).map_err(unavailable)?, gpu)
+            }
             (_, None) => Err(Error::Unavailable(format!("cannot {what} without a GPU"))),
             (_, Some(gpu)) => {
-                let allocation = Allocation::new(gpu, size, kind == MemoryKind::Managed);
-                Ok(Self::on_gpu(kind, size, allocation.map_err(|error| error.cannot(what))?))
+                let allocation = GpuAllocation::new(gpu, size, kind == MemoryKind::Managed);
+                Ok(Self::from_gpu_allocation(kind, size, allocation.map_err(|error| error.into_unavailable(what))?))
             }
         }
     }
@@ -114,54 +118,58 @@ impl Buffer {
     ///
     /// Drop the result before the owner frees the buffer. A pageable buffer is not mapped, and can be used only with
     /// [`copy_with_cma`](crate::CopyBatch::copy_with_cma).
-    pub fn import(export: &Export, gpu: Option<&Gpu>) -> Result<Self> {
+    pub fn import(export: &ExportedBuffer, gpu: Option<&Gpu>) -> Result<Self> {
         match (&export.0, gpu) {
-            (Exported::Host(file), _) => {
-                let mapping = Mapping::open(*file).map_err(|error| {
+            (ExportedMemory::Host(file), _) => {
+                let mapping = HostMapping::open(*file).map_err(|error| {
                     Error::Unavailable(format!("cannot map the other rank's shared memory through /proc: {error}"))
                 })?;
-                Self::host(MemoryKind::Pinned, mapping, gpu)
+                Self::from_host_mapping(MemoryKind::Pinned, mapping, gpu)
             }
-            (Exported::Device(handle, size), Some(gpu)) => {
-                let allocation = Allocation::open(gpu, handle)
-                    .map_err(|error| error.cannot("map the other rank's device memory with CUDA IPC"))?;
-                Ok(Self::on_gpu(MemoryKind::Device, *size, allocation))
+            (ExportedMemory::Device(handle, size), Some(gpu)) => {
+                let allocation = GpuAllocation::import(gpu, handle)
+                    .map_err(|error| error.into_unavailable("map the other rank's device memory with CUDA IPC"))?;
+                Ok(Self::from_gpu_allocation(MemoryKind::Device, *size, allocation))
             }
-            (Exported::Device(..), None) => Err(Error::Unavailable("cannot map device memory without a GPU".into())),
-            (&Exported::Private { process, address, size }, _) => {
-                let backing = Rc::new(Backing::Distant { process });
+            (ExportedMemory::Device(..), None) => {
+                Err(Error::Unavailable("cannot map device memory without a GPU".into()))
+            }
+            (&ExportedMemory::Private { process, address, size }, _) => {
+                let backing = Rc::new(Backing::RemoteProcess { process });
                 Ok(Self { address, size, kind: MemoryKind::Pageable, is_mapped: false, backing })
             }
         }
     }
 
-    fn host(kind: MemoryKind, mapping: Mapping, gpu: Option<&Gpu>) -> Result<Self> {
+    fn from_host_mapping(kind: MemoryKind, mapping: HostMapping, gpu: Option<&Gpu>) -> Result<Self> {
         let (address, size) = (mapping.address(), mapping.size());
-        let lock = gpu.map(|gpu| PageLock::new(gpu, &mapping)).transpose();
-        let lock = lock.map_err(|error| error.cannot(format_args!("page-lock {size} bytes of host memory")))?;
+        let lock = gpu.map(|gpu| HostRegistration::new(gpu, &mapping)).transpose();
+        let lock =
+            lock.map_err(|error| error.into_unavailable(format_args!("page-lock {size} bytes of host memory")))?;
         Ok(Self { address, size, kind, is_mapped: true, backing: Rc::new(Backing::Host { lock, mapping }) })
     }
 
-    fn on_gpu(kind: MemoryKind, size: usize, allocation: Allocation) -> Self {
+    fn from_gpu_allocation(kind: MemoryKind, size: usize, allocation: GpuAllocation) -> Self {
         Self { address: allocation.address(), size, kind, is_mapped: false, backing: Rc::new(Backing::Gpu(allocation)) }
     }
 
     /// Returns a descriptor with which another process can import this buffer. Managed memory cannot be exported.
-    pub fn export(&self) -> Result<Export> {
+    pub fn export(&self) -> Result<ExportedBuffer> {
         let exported = match &*self.backing {
             Backing::Host { mapping, .. } => Some(mapping.shared_file().map_or(
-                Exported::Private { process: std::process::id(), address: self.address, size: self.size },
-                Exported::Host,
+                ExportedMemory::Private { process: std::process::id(), address: self.address, size: self.size },
+                ExportedMemory::Host,
             )),
-            Backing::Distant { .. } => None,
+            Backing::RemoteProcess { .. } => None,
             Backing::Gpu(_) if self.kind == MemoryKind::Managed => None,
             Backing::Gpu(allocation) => {
-                let handle = allocation.export().map_err(|error| error.cannot("share device memory with CUDA IPC"))?;
-                Some(Exported::Device(handle, self.size))
+                let handle =
+                    allocation.export().map_err(|error| error.into_unavailable("share device memory with CUDA IPC"))?;
+                Some(ExportedMemory::Device(handle, self.size))
             }
         };
         let private = || Error::Unavailable(format!("another process cannot map {} memory", self.kind));
-        exported.map(Export).ok_or_else(private)
+        exported.map(ExportedBuffer).ok_or_else(private)
     }
 
     /// Returns the size in bytes.
@@ -170,7 +178,7 @@ impl Buffer {
     }
 
     /// Returns the address of the first byte. A later buffer may get the same address once this one is freed.
-    pub fn start(&self) -> u64 {
+    pub fn base_address(&self) -> u64 {
         self.address
     }
 
@@ -180,8 +188,8 @@ impl Buffer {
     }
 
     /// Returns the position of a single message at byte `offset`.
-    pub fn at(&self, offset: usize) -> Place<'_> {
-        Place { buffer: self, offset, stride: 0 }
+    pub fn at(&self, offset: usize) -> StridedOffset<'_> {
+        StridedOffset { buffer: self, offset, stride: 0 }
     }
 
     /// Copies `bytes` into the buffer at `offset`, and waits until the copy is complete.
@@ -193,7 +201,9 @@ impl Buffer {
             unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), to as *mut u8, bytes.len()) }
         } else {
             // SAFETY: both ranges are valid for the length until the call returns.
-            unsafe { self.holder().expect(UNREACHED).copy_now(to, bytes.as_ptr() as u64, bytes.len())? }
+            unsafe {
+                self.owning_gpu().expect(NOT_CPU_ACCESSIBLE).copy_blocking(to, bytes.as_ptr() as u64, bytes.len())?
+            }
         }
         Ok(())
     }
@@ -207,36 +217,36 @@ impl Buffer {
             unsafe { ptr::copy_nonoverlapping(from as *const u8, to, len) }
         } else {
             // SAFETY: both ranges are valid for the length until the call returns.
-            unsafe { self.holder().expect(UNREACHED).copy_now(to as u64, from, len)? }
+            unsafe { self.owning_gpu().expect(NOT_CPU_ACCESSIBLE).copy_blocking(to as u64, from, len)? }
         }
         Ok(())
     }
 
     /// Copies from host memory into this device buffer with `cuMemcpyHtoD`, as `cudaMemcpy` does. From pageable memory,
     /// the call may return before the data has reached the GPU: see [`sync_memops`](Self::sync_memops).
-    pub fn upload(&self, offset: usize, from: Place, len: usize) -> Result<()> {
+    pub fn memcpy_htod(&self, offset: usize, from: StridedOffset, len: usize) -> Result<()> {
         let (to, from) = (self.address(offset, len), from.buffer.host_pointer(from.offset, len));
         // SAFETY: both ranges are inside live buffers, and a device buffer synchronizes the GPU before it is freed.
-        unsafe { self.device_memory()?.gpu().upload(to, from, len) }
+        unsafe { self.device_allocation()?.gpu().memcpy_htod(to, from, len) }
     }
 
     /// Returns the GPU of a device or managed buffer.
-    pub(crate) fn holder(&self) -> Option<&Gpu> {
+    pub(crate) fn owning_gpu(&self) -> Option<&Gpu> {
         match &*self.backing {
-            Backing::Host { .. } | Backing::Distant { .. } => None,
+            Backing::Host { .. } | Backing::RemoteProcess { .. } => None,
             Backing::Gpu(memory) => Some(memory.gpu()),
         }
     }
 
     /// Returns the PID of the owner, if this is pageable memory imported from another process.
     #[inline]
-    pub(crate) fn owner(&self) -> Option<u32> {
-        if let Backing::Distant { process } = *self.backing { Some(process) } else { None }
+    pub(crate) fn remote_pid(&self) -> Option<u32> {
+        if let Backing::RemoteProcess { process } = *self.backing { Some(process) } else { None }
     }
 
     /// Returns the whole buffer as atomic words. Panics unless it is mapped host memory.
     #[inline]
-    pub fn words(&self) -> &[AtomicU64] {
+    pub fn atomic_words(&self) -> &[AtomicU64] {
         let start = self.host_pointer(0, self.size).cast();
         // SAFETY: the mapping is page-aligned, initialized and lives as long as `self`, and atomics
         // may change under a shared reference.
@@ -244,13 +254,13 @@ impl Buffer {
     }
 
     /// Returns a handle to the word at byte `offset` of a host buffer. The offset must be a multiple of 8.
-    pub fn word(&self, offset: usize) -> Word {
+    pub fn counter(&self, offset: usize) -> HostCounter {
         assert!(offset.is_multiple_of(8), "a word at offset {offset} is not aligned");
-        Word { address: self.host_pointer(offset, 8) as u64, buffer: self.clone() }
+        HostCounter { address: self.host_pointer(offset, 8) as u64, buffer: self.clone() }
     }
 
     /// Returns the allocation of a device buffer. Fails for other kinds, which GPUDirect RDMA and GDRCopy cannot pin.
-    pub(crate) fn device_memory(&self) -> Result<&Allocation> {
+    pub(crate) fn device_allocation(&self) -> Result<&GpuAllocation> {
         match &*self.backing {
             Backing::Gpu(allocation) if self.kind == MemoryKind::Device => Ok(allocation),
             _ => Err(Error::Unavailable(format!("{} memory cannot be pinned on a GPU", self.kind))),
@@ -267,26 +277,26 @@ impl Buffer {
     /// Returns a pointer to a range. Panics unless the range is inside the buffer and mapped for the CPU.
     #[inline]
     pub(crate) fn host_pointer(&self, offset: usize, len: usize) -> *mut u8 {
-        assert!(self.is_mapped, "{UNREACHED}");
+        assert!(self.is_mapped, "{NOT_CPU_ACCESSIBLE}");
         self.address(offset, len) as *mut u8
     }
 
     /// Returns the GPU's address of a range. Panics unless the range is inside the buffer and mapped for the GPU.
     #[inline]
     pub(crate) fn gpu_address(&self, offset: usize, len: usize) -> u64 {
-        let unlocked = matches!(*self.backing, Backing::Host { lock: None, .. } | Backing::Distant { .. });
+        let unlocked = matches!(*self.backing, Backing::Host { lock: None, .. } | Backing::RemoteProcess { .. });
         assert!(!unlocked, "the GPU cannot reach this buffer");
         self.address(offset, len)
     }
 }
 
-impl Word {
+impl HostCounter {
     pub(crate) fn gpu_address(&self) -> u64 {
         self.buffer.gpu_address((self.address - self.buffer.address) as usize, 8)
     }
 }
 
-impl Deref for Word {
+impl Deref for HostCounter {
     type Target = AtomicU64;
 
     #[inline]

@@ -3,23 +3,23 @@
 
 use std::{io, ptr};
 
-use crate::buffer::Place;
+use crate::buffer::StridedOffset;
 use crate::{cross_memory, uncached};
 
 /// A batch of evenly spaced messages of equal length, each of which is copied separately.
 #[derive(Clone, Copy)]
-pub struct Copies<'a> {
+pub struct CopyBatch<'a> {
     /// The destination of the messages.
-    pub to: Place<'a>,
+    pub to: StridedOffset<'a>,
     /// The source of the messages.
-    pub from: Place<'a>,
+    pub from: StridedOffset<'a>,
     /// The length of each message, in bytes.
     pub len: usize,
     /// The number of messages.
     pub count: usize,
 }
 
-impl Place<'_> {
+impl StridedOffset<'_> {
     /// Returns the GPU's address of the first of `count` messages. Panics unless all of them are inside the buffer.
     pub(crate) fn gpu_address(&self, len: usize, count: usize) -> u64 {
         self.buffer.gpu_address(self.offset, self.extent(len, count))
@@ -31,9 +31,9 @@ impl Place<'_> {
     }
 }
 
-impl<'a> Copies<'a> {
+impl<'a> CopyBatch<'a> {
     /// Returns a batch of one message of `len` bytes.
-    pub fn one(to: Place<'a>, from: Place<'a>, len: usize) -> Self {
+    pub fn single(to: StridedOffset<'a>, from: StridedOffset<'a>, len: usize) -> Self {
         Self { to, from, len, count: 1 }
     }
 
@@ -46,7 +46,7 @@ impl<'a> Copies<'a> {
 
     /// Copies the messages between host buffers with non-temporal stores, which bypass the caches. This is faster than
     /// [`Self::copy_on_host`] for messages that do not fit in a core's own cache.
-    pub fn copy_past_caches(&self) {
+    pub fn copy_non_temporal(&self) {
         // SAFETY: both ranges are inside live host mappings.
         self.host_pointers().for_each(|(from, to)| unsafe { uncached::copy(from, to, self.len) });
     }
@@ -54,8 +54,8 @@ impl<'a> Copies<'a> {
     /// Copies the messages with cross-memory attach (CMA) if one buffer is pageable memory of another process, and with
     /// [`Self::copy_on_host`] otherwise.
     #[inline]
-    pub fn copy_across(&self) -> io::Result<()> {
-        let (process, ours, theirs, reads) = match (self.from.buffer.owner(), self.to.buffer.owner()) {
+    pub fn copy_with_cma(&self) -> io::Result<()> {
+        let (process, local, remote, reads) = match (self.from.buffer.remote_pid(), self.to.buffer.remote_pid()) {
             (None, None) => {
                 self.copy_on_host();
                 return Ok(());
@@ -64,26 +64,27 @@ impl<'a> Copies<'a> {
             (_, Some(process)) => (process, self.from, self.to, false),
         };
         let (len, count) = (self.len, self.count);
-        let ours = (ours.buffer.host_pointer(ours.offset, ours.extent(len, count)), ours.stride);
-        let theirs = (theirs.buffer.address(theirs.offset, theirs.extent(len, count)) as *mut u8, theirs.stride);
+        let local = (local.buffer.host_pointer(local.offset, local.extent(len, count)), local.stride);
+        let remote = (remote.buffer.address(remote.offset, remote.extent(len, count)) as *mut u8, remote.stride);
         // SAFETY: the local range is inside a live mapping, and the remote one is inside a buffer that its owner has
         // exported.
-        unsafe { cross_memory::copy(process, [ours, theirs], len, count, reads) }
+        unsafe { cross_memory::copy(process, [local, remote], len, count, reads) }
     }
 
     /// Returns the source and destination pointers of each message.
     #[inline]
     fn host_pointers(&self) -> impl Iterator<Item = (*mut u8, *mut u8)> {
-        let pointer = |place: Place, index| place.buffer.host_pointer(place.offset + index * place.stride, self.len);
+        let pointer =
+            |place: StridedOffset, index| place.buffer.host_pointer(place.offset + index * place.stride, self.len);
         (0..self.count).map(move |index| (pointer(self.from, index), pointer(self.to, index)))
     }
 
     /// Splits the batch into one for the first half of each message and one for the rest. The split is at a multiple of
     /// 4 KiB, or of 64 bytes for messages shorter than 8 KiB.
     #[inline]
-    pub fn halves(&self) -> [Self; 2] {
+    pub fn split_in_half(&self) -> [Self; 2] {
         let first = (self.len / 2) & if self.len >= 8192 { !4095 } else { !63 };
-        let later = |place: Place<'a>| Place { offset: place.offset + first, ..place };
+        let later = |place: StridedOffset<'a>| StridedOffset { offset: place.offset + first, ..place };
         [
             Self { len: first, ..*self },
             Self { to: later(self.to), from: later(self.from), len: self.len - first, ..*self },

@@ -16,7 +16,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
     /// Converts the failure of a setup call into [`Error::Unavailable`], with the prefix "cannot `what`".
-    pub(crate) fn cannot(self, what: impl std::fmt::Display) -> Self {
+    pub(crate) fn into_unavailable(self, what: impl std::fmt::Display) -> Self {
         Self::Unavailable(format!("cannot {what}: {self}"))
     }
 }

@@ -1,7 +1,7 @@
 //! A macro that declares the function table of a shared library that is loaded at run time.
 
 /// A symbol that only the emulated and mock libraries of the tests export.
-pub(crate) const STAND_IN_SYMBOL: &str = "ferrybench_stand_in";
+pub(crate) const EMULATOR_SYMBOL: &str = "ferrybench_stand_in";
 
 /// Declares a struct of C function pointers, with a `bind` function that looks them up in a library. `bind` fails with
 /// the name of the first required function that is missing. The library is never unloaded.
@@ -16,7 +16,7 @@ macro_rules! functions {
         pub(super) struct $table {
             $(pub(super) $name: unsafe extern "C" fn($($parameter),*) $(-> $result)?,)*
             $(pub(super) $optional: Option<unsafe extern "C" fn($($optional_parameter),*) -> $optional_result>,)*
-            pub(super) is_stand_in: bool,
+            pub(super) is_emulated: bool,
         }
 
         impl $table {
@@ -27,7 +27,7 @@ macro_rules! functions {
                     Ok(Self {
                         $($name: *library.get(stringify!($name)).map_err(|_| stringify!($name))?,)*
                         $($optional: library.get(stringify!($optional)).ok().map(|function| *function),)*
-                        is_stand_in: library.get::<*const u8>($crate::foreign::STAND_IN_SYMBOL).is_ok(),
+                        is_emulated: library.get::<*const u8>($crate::foreign::EMULATOR_SYMBOL).is_ok(),
                     })
                 }
             }
@@ -37,6 +37,6 @@ macro_rules! functions {
 pub(crate) use functions;
 
 /// Returns the dynamic loader's own error message, which names the file that it could not load.
-pub(crate) fn why_not_loaded(error: &libloading::Error) -> String {
+pub(crate) fn loader_error_text(error: &libloading::Error) -> String {
     std::error::Error::source(error).map_or_else(|| error.to_string(), ToString::to_string)
 }

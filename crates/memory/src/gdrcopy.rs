@@ -11,24 +11,24 @@ use std::{io, ptr};
 
 use libloading::Library;
 
-use crate::buffer::{Buffer, Place};
+use crate::buffer::{Buffer, StridedOffset};
 use crate::error::{Error, Result};
-use crate::foreign::{functions, why_not_loaded};
+use crate::foreign::{functions, loader_error_text};
 
 const SONAME: &str = "libgdrapi.so.2";
-const DRIVER: &str = "/dev/gdrdrv";
+const GDRDRV_DEVICE: &str = "/dev/gdrdrv";
 /// The value of `GDR_ATTR_USING_DMA_BUF_MMAP`.
 const USES_DMA_BUF: c_int = 3;
 
 /// The C type `gdr_mh_t`, which identifies a pinned buffer.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-pub(crate) struct Handle(c_ulong);
+pub(crate) struct PinHandle(c_ulong);
 
 /// The C type `gdr_info_v2_t`. The older `gdr_info_t` is a prefix of it.
 #[derive(Default)]
 #[repr(C)]
-pub(crate) struct Info {
+pub(crate) struct PinInfo {
     va: u64,
     mapped_size: u64,
     rest: [u64; 4],
@@ -39,17 +39,17 @@ functions! {
     required {
         fn gdr_open() -> *mut c_void;
         fn gdr_close(*mut c_void) -> c_int;
-        fn gdr_pin_buffer(*mut c_void, c_ulong, usize, u64, u32, *mut Handle) -> c_int;
-        fn gdr_unpin_buffer(*mut c_void, Handle) -> c_int;
-        fn gdr_get_info(*mut c_void, Handle, *mut Info) -> c_int;
-        fn gdr_map(*mut c_void, Handle, *mut *mut u8, usize) -> c_int;
-        fn gdr_unmap(*mut c_void, Handle, *mut u8, usize) -> c_int;
-        fn gdr_copy_to_mapping(Handle, *mut u8, *const u8, usize) -> c_int;
-        fn gdr_copy_from_mapping(Handle, *mut u8, *const u8, usize) -> c_int;
+        fn gdr_pin_buffer(*mut c_void, c_ulong, usize, u64, u32, *mut PinHandle) -> c_int;
+        fn gdr_unpin_buffer(*mut c_void, PinHandle) -> c_int;
+        fn gdr_get_info(*mut c_void, PinHandle, *mut PinInfo) -> c_int;
+        fn gdr_map(*mut c_void, PinHandle, *mut *mut u8, usize) -> c_int;
+        fn gdr_unmap(*mut c_void, PinHandle, *mut u8, usize) -> c_int;
+        fn gdr_copy_to_mapping(PinHandle, *mut u8, *const u8, usize) -> c_int;
+        fn gdr_copy_from_mapping(PinHandle, *mut u8, *const u8, usize) -> c_int;
         fn gdr_runtime_get_version(*mut c_int, *mut c_int);
     }
     optional {
-        fn gdr_get_info_v2(*mut c_void, Handle, *mut Info) -> c_int;
+        fn gdr_get_info_v2(*mut c_void, PinHandle, *mut PinInfo) -> c_int;
         fn gdr_get_attribute(*mut c_void, c_int, *mut c_int) -> c_int;
     }
 }
@@ -61,9 +61,9 @@ pub struct Gdrcopy {
 }
 
 /// A device buffer that GDRCopy has pinned and mapped for the CPU.
-pub struct Mapping {
+pub struct GdrMapping {
     library: Rc<Gdrcopy>,
-    handle: Handle,
+    handle: PinHandle,
     /// The CPU address of the mapping. It is null until `gdr_map` has succeeded.
     start: *mut u8,
     len: usize,
@@ -78,7 +78,7 @@ impl Gdrcopy {
         let name = path.unwrap_or(SONAME.as_ref());
         // SAFETY: loading the vendor's library runs its initializers, which have no preconditions.
         let library = unsafe { Library::new(name) }.map_err(|error| {
-            let why = why_not_loaded(&error);
+            let why = loader_error_text(&error);
             Error::Unavailable(format!("GDRCopy cannot be loaded ({why}); install it, or pass --gdrcopy-library"))
         })?;
         let api = Api::bind(library).map_err(|function| {
@@ -90,7 +90,7 @@ impl Gdrcopy {
             return Err(Error::Unavailable(format!(
                 "GDRCopy {} does not open: {}; from GDRCopy 2.6, a driver for CUDA 13.3 does without that module",
                 version(&api),
-                state_of_driver()
+                gdrdrv_problem()
             )));
         }
         Ok(Rc::new(Self { api, raw }))
@@ -106,15 +106,16 @@ impl Gdrcopy {
     }
 
     /// Returns whether the library is the test emulator.
-    pub fn is_stand_in(&self) -> bool {
-        self.api.is_stand_in
+    pub fn is_emulated(&self) -> bool {
+        self.api.is_emulated
     }
 
     /// Pins and maps the whole of a device buffer.
-    pub fn map(self: &Rc<Self>, buffer: &Buffer) -> Result<Mapping> {
-        let ((address, len), mut handle, mut info) = (buffer.expose()?, Handle::default(), Info::default());
+    pub fn map(self: &Rc<Self>, buffer: &Buffer) -> Result<GdrMapping> {
+        let ((address, len), mut handle, mut info) =
+            (buffer.prepare_for_pinning()?, PinHandle::default(), PinInfo::default());
         let (Self { api, raw }, library) = (&**self, self.clone());
-        let refused = |call, status| match status {
+        let check_status = |call, status| match status {
             0 => Ok(()),
             _ => Err(Error::Unavailable(format!(
                 "{call} failed for {len} bytes with {}; the GPU's BAR1 may be full, or it has no GPUDirect RDMA, \
@@ -125,14 +126,14 @@ impl Gdrcopy {
         // SAFETY: the range is whole GPU pages of one allocation, which the mapping keeps alive, and the
         // pointers refer to local variables.
         let mut mapping = unsafe {
-            refused("gdr_pin_buffer", (api.gdr_pin_buffer)(*raw, address as c_ulong, len, 0, 0, &mut handle))?;
+            check_status("gdr_pin_buffer", (api.gdr_pin_buffer)(*raw, address as c_ulong, len, 0, 0, &mut handle))?;
             let mut mapping =
-                Mapping { library, handle, start: ptr::null_mut(), len, offset: 0, buffer: buffer.clone() };
+                GdrMapping { library, handle, start: ptr::null_mut(), len, offset: 0, buffer: buffer.clone() };
             let mut start = ptr::null_mut();
-            refused("gdr_map", (api.gdr_map)(*raw, handle, &mut start, len))?;
+            check_status("gdr_map", (api.gdr_map)(*raw, handle, &mut start, len))?;
             mapping.start = start;
             // The symbol `gdr_get_info` is the old version of the call, which works only with gdrdrv.
-            refused("gdr_get_info", api.gdr_get_info_v2.unwrap_or(api.gdr_get_info)(*raw, handle, &mut info))?;
+            check_status("gdr_get_info", api.gdr_get_info_v2.unwrap_or(api.gdr_get_info)(*raw, handle, &mut info))?;
             mapping
         };
         let offset = address.checked_sub(info.va).map(|offset| offset as usize);
@@ -142,22 +143,22 @@ impl Gdrcopy {
     }
 }
 
-impl Mapping {
+impl GdrMapping {
     /// Copies `len` bytes from host memory to `offset` in the device buffer. A kernel that is launched afterwards sees
     /// them.
     #[inline]
-    pub fn write(&self, offset: usize, from: Place, len: usize) -> Result<()> {
+    pub fn write(&self, offset: usize, from: StridedOffset, len: usize) -> Result<()> {
         let (to, from) = (self.pointer(offset, len), from.buffer.host_pointer(from.offset, len));
         // SAFETY: both ranges are inside live mappings.
-        copied(unsafe { (self.library.api.gdr_copy_to_mapping)(self.handle, to, from, len) })
+        check_copy(unsafe { (self.library.api.gdr_copy_to_mapping)(self.handle, to, from, len) })
     }
 
     /// Copies `len` bytes from `offset` in the device buffer to host memory.
     #[inline]
-    pub fn read(&self, offset: usize, to: Place, len: usize) -> Result<()> {
+    pub fn read(&self, offset: usize, to: StridedOffset, len: usize) -> Result<()> {
         let (to, from) = (to.buffer.host_pointer(to.offset, len), self.pointer(offset, len));
         // SAFETY: both ranges are inside live mappings.
-        copied(unsafe { (self.library.api.gdr_copy_from_mapping)(self.handle, to, from, len) })
+        check_copy(unsafe { (self.library.api.gdr_copy_from_mapping)(self.handle, to, from, len) })
     }
 
     #[inline]
@@ -167,7 +168,7 @@ impl Mapping {
     }
 }
 
-impl Drop for Mapping {
+impl Drop for GdrMapping {
     /// Releases in the order that GDRCopy requires: unmap and unpin here, and then the buffer and the library when the
     /// fields are dropped.
     fn drop(&mut self) {
@@ -197,12 +198,12 @@ fn version(api: &Api) -> String {
 }
 
 /// Returns the likely reason that `gdr_open` failed, judging by the gdrdrv kernel module and its device file.
-fn state_of_driver() -> String {
-    match std::fs::File::options().read(true).write(true).open(DRIVER) {
-        Ok(_) => format!("{DRIVER} is of a version that does not match it"),
+fn gdrdrv_problem() -> String {
+    match std::fs::File::options().read(true).write(true).open(GDRDRV_DEVICE) {
+        Ok(_) => format!("{GDRDRV_DEVICE} is of a version that does not match it"),
         Err(error) if Path::new("/sys/module/gdrdrv").exists() => {
             format!(
-                "gdrdrv is loaded, but {DRIVER} cannot be opened ({error}); a container needs that device passed in"
+                "gdrdrv is loaded, but {GDRDRV_DEVICE} cannot be opened ({error}); a container needs that device passed in"
             )
         }
         Err(_) => "the kernel module gdrdrv is not loaded".into(),
@@ -215,6 +216,6 @@ fn describe(status: c_int) -> String {
 }
 
 #[inline]
-fn copied(status: c_int) -> Result<()> {
+fn check_copy(status: c_int) -> Result<()> {
     if status == 0 { Ok(()) } else { Err(Error::Failed(format!("a copy by GDRCopy failed with {}", describe(status)))) }
 }

@@ -7,30 +7,34 @@ use crate::error::Result;
 use crate::pattern::Slots;
 
 /// The number of bytes that the CPU copies at a time. A chunk of this size stays in the L1 cache.
-const PIECE: usize = 4096;
+const CHUNK_BYTES: usize = 4096;
 
 impl Buffer {
     /// Reads every message in `slots`, writes it back if `writes` is true, and waits until that is complete. The CPU
     /// does this for host memory, and the GPU for other memory.
     #[inline]
-    pub fn handle(&self, slots: Slots, writes: bool) -> Result<()> {
+    pub fn access_messages(&self, slots: Slots, writes: bool) -> Result<()> {
         if !self.kind().is_host() {
-            return self.handle_on_gpu(slots, writes);
+            return self.access_messages_on_gpu(slots, writes);
         }
         // For a short message, zeroing a full-size chunk would take longer than the transfer.
-        if slots.len <= 64 { self.handle_in::<64>(slots, writes) } else { self.handle_in::<PIECE>(slots, writes) }
+        if slots.len <= 64 {
+            self.access_in_chunks::<64>(slots, writes)
+        } else {
+            self.access_in_chunks::<CHUNK_BYTES>(slots, writes)
+        }
     }
 
     #[inline]
-    fn handle_in<const N: usize>(&self, slots: Slots, writes: bool) -> Result<()> {
-        let mut piece = [0; N];
+    fn access_in_chunks<const N: usize>(&self, slots: Slots, writes: bool) -> Result<()> {
+        let mut chunk = [0; N];
         for start in (0..slots.count).map(|slot| slots.message_offset(slot)) {
             for at in (0..slots.len).step_by(N) {
-                let piece = &mut piece[..N.min(slots.len - at)];
-                self.read(start + at, piece)?;
-                black_box(&mut *piece);
+                let chunk = &mut chunk[..N.min(slots.len - at)];
+                self.read(start + at, chunk)?;
+                black_box(&mut *chunk);
                 if writes {
-                    self.write(start + at, piece)?;
+                    self.write(start + at, chunk)?;
                 }
             }
         }

@@ -14,7 +14,7 @@ use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 
 /// Page-aligned host memory that is zeroed at allocation and whose pages are already faulted in.
-pub(crate) struct Mapping {
+pub(crate) struct HostMapping {
     map: MmapRaw,
     file: Option<File>,
 }
@@ -26,7 +26,7 @@ pub(crate) struct SharedFile {
     descriptor: i32,
 }
 
-impl Mapping {
+impl HostMapping {
     pub(crate) fn private(len: usize) -> io::Result<Self> {
         let map = MmapOptions::new().len(len).populate().map_anon()?.into();
         Ok(Self { map, file: None })
@@ -40,15 +40,15 @@ impl Mapping {
         let file = memfd_create("ferrybench", MemfdFlags::CLOEXEC)?;
         // Allocating the pages now reports a lack of memory as an error here, instead of as SIGBUS later.
         retry_on_intr(|| fallocate(&file, FallocateFlags::empty(), 0, len as u64))?;
-        Self::of(file.into())
+        Self::from_file(file.into())
     }
 
     pub(crate) fn open(shared: SharedFile) -> io::Result<Self> {
         let path = format!("/proc/{}/fd/{}", shared.process, shared.descriptor);
-        Self::of(File::options().read(true).write(true).open(path)?)
+        Self::from_file(File::options().read(true).write(true).open(path)?)
     }
 
-    fn of(file: File) -> io::Result<Self> {
+    fn from_file(file: File) -> io::Result<Self> {
         let map = MmapOptions::new().populate().map_raw(&file)?;
         Ok(Self { map, file: Some(file) })
     }

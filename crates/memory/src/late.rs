@@ -10,7 +10,7 @@ use crate::buffer::Buffer;
 use crate::error::{Error, Result};
 
 /// A pending delayed write. Dropping it performs the write at once and waits for it.
-pub struct LateWrite {
+pub struct DelayedWrite {
     /// The writing thread, and a channel whose closing ends the thread's delay.
     writer: Option<(Sender<()>, JoinHandle<()>)>,
     _buffer: Buffer,
@@ -18,12 +18,12 @@ pub struct LateWrite {
 
 impl Buffer {
     /// Starts a thread that copies `bytes` into the buffer at `offset` after `delay`.
-    pub fn write_late(&self, offset: usize, bytes: Vec<u8>, delay: Duration) -> Result<LateWrite> {
+    pub fn write_delayed(&self, offset: usize, bytes: Vec<u8>, delay: Duration) -> Result<DelayedWrite> {
         let to = self.address(offset, bytes.len());
-        let write: Box<dyn FnOnce() + Send> = match self.holder() {
+        let write: Box<dyn FnOnce() + Send> = match self.owning_gpu() {
             Some(gpu) => {
                 // SAFETY: the `DelayedWrite` holds the buffer, and with it the GPU, until the thread has ended.
-                let write = unsafe { gpu.writer(to, bytes) };
+                let write = unsafe { gpu.deferred_write(to, bytes) };
                 // The error is ignored, because the thread that owns the GPU sees the same failure.
                 Box::new(|| _ = write())
             }
@@ -36,11 +36,11 @@ impl Buffer {
             write();
         });
         let thread = thread.map_err(|error| Error::Failed(format!("cannot start a thread: {error}")))?;
-        Ok(LateWrite { writer: Some((sender, thread)), _buffer: self.clone() })
+        Ok(DelayedWrite { writer: Some((sender, thread)), _buffer: self.clone() })
     }
 }
 
-impl Drop for LateWrite {
+impl Drop for DelayedWrite {
     fn drop(&mut self) {
         if let Some((sender, thread)) = self.writer.take() {
             drop(sender);

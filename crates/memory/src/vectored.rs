@@ -11,20 +11,20 @@ use crate::buffer::Buffer;
 const CAPACITY: usize = 128;
 
 /// A list of ranges in host buffers that one system call sends or receives.
-pub struct Pieces<'a> {
-    pieces: [MaybeUninit<libc::iovec>; CAPACITY],
+pub struct IoVecs<'a> {
+    iovecs: [MaybeUninit<libc::iovec>; CAPACITY],
     count: usize,
     skip: usize,
     buffers: PhantomData<&'a Buffer>,
 }
 
-impl<'a> Pieces<'a> {
+impl<'a> IoVecs<'a> {
     /// The maximum number of ranges in one list.
     pub const CAPACITY: usize = CAPACITY;
 
     /// Creates an empty list that omits the first `skip` bytes pushed to it, because an earlier call transferred them.
     pub fn skipping(skip: usize) -> Self {
-        Self { pieces: [MaybeUninit::uninit(); CAPACITY], count: 0, skip, buffers: PhantomData }
+        Self { iovecs: [MaybeUninit::uninit(); CAPACITY], count: 0, skip, buffers: PhantomData }
     }
 
     /// Appends the `len` bytes at `offset` in `buffer`. Panics if the list is full.
@@ -33,7 +33,7 @@ impl<'a> Pieces<'a> {
         self.skip -= skipped;
         if skipped < len {
             let iov_base = buffer.host_pointer(offset + skipped, len - skipped).cast();
-            self.pieces[self.count].write(libc::iovec { iov_base, iov_len: len - skipped });
+            self.iovecs[self.count].write(libc::iovec { iov_base, iov_len: len - skipped });
             self.count += 1;
         }
     }
@@ -57,7 +57,7 @@ impl<'a> Pieces<'a> {
     fn header(&mut self) -> libc::msghdr {
         // SAFETY: all zeroes is a valid `msghdr`, whose padding fields differ between C libraries.
         let mut header: libc::msghdr = unsafe { mem::zeroed() };
-        header.msg_iov = self.pieces.as_mut_ptr().cast();
+        header.msg_iov = self.iovecs.as_mut_ptr().cast();
         header.msg_iovlen = self.count as _;
         header
     }

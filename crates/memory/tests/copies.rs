@@ -1,6 +1,6 @@
 //! Tests that each host copy method copies exactly the bytes of its messages.
 
-use ferrybench_memory::{Buffer, Copies, MemoryKind, Place};
+use ferrybench_memory::{Buffer, CopyBatch, MemoryKind, StridedOffset};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -22,24 +22,24 @@ proptest! {
             expected[to..to + len].copy_from_slice(&sent[from..from + len]);
         }
 
-        for way in ["plain", "past the caches", "read across", "write across"] {
+        for method in ["plain", "past the caches", "read across", "write across"] {
             let [from, to] = [&sent, &vec![0; size]].map(|bytes| {
                 let buffer = Buffer::new(MemoryKind::Pageable, size, None).unwrap();
                 buffer.write(0, bytes).unwrap();
                 buffer
             });
-            let distant = [&from, &to].map(|buffer| Buffer::import(&buffer.export().unwrap(), None).unwrap());
-            let place = |buffer, end: usize| Place { buffer, offset: offsets[end], stride: strides[end] };
-            let copies = Copies { from: place(&from, 0), to: place(&to, 1), len, count };
-            match way {
+            let remote = [&from, &to].map(|buffer| Buffer::import(&buffer.export().unwrap(), None).unwrap());
+            let place = |buffer, end: usize| StridedOffset { buffer, offset: offsets[end], stride: strides[end] };
+            let copies = CopyBatch { from: place(&from, 0), to: place(&to, 1), len, count };
+            match method {
                 "plain" => copies.copy_on_host(),
-                "past the caches" => copies.copy_past_caches(),
-                "read across" => Copies { from: place(&distant[0], 0), ..copies }.copy_across().unwrap(),
-                _ => Copies { to: place(&distant[1], 1), ..copies }.copy_across().unwrap(),
+                "past the caches" => copies.copy_non_temporal(),
+                "read across" => CopyBatch { from: place(&remote[0], 0), ..copies }.copy_with_cma().unwrap(),
+                _ => CopyBatch { to: place(&remote[1], 1), ..copies }.copy_with_cma().unwrap(),
             }
             let mut landed = vec![0; size];
             to.read(0, &mut landed).unwrap();
-            prop_assert!(landed == expected, "{}", way);
+            prop_assert!(landed == expected, "{}", method);
         }
     }
 }

@@ -2,7 +2,9 @@
 
 use std::collections::HashSet;
 
-use ferrybench_memory::{Buffer, Copies, Inspector, MemoryKind, Mismatch, Place, Series, Slots};
+use ferrybench_memory::{
+    Buffer, CopyBatch, MemoryKind, MessageSequence, Mismatch, PatternChecker, Slots, StridedOffset,
+};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -10,31 +12,34 @@ struct Transfer {
     source: Buffer,
     destination: Buffer,
     slots: Slots,
-    series: Series,
-    inspector: Inspector,
+    series: MessageSequence,
+    checker: PatternChecker,
 }
 
 impl Transfer {
     /// Allocates a filled source and a poisoned destination for `count` messages of `len` bytes.
     fn prepared(len: usize, count: usize) -> Self {
-        let (slots, series) = (Slots::new(len, count), Series { first_message: 40, ..Series::new(7, 0) });
+        let (slots, series) =
+            (Slots::new(len, count), MessageSequence { first_message: 40, ..MessageSequence::new(7, 0) });
         let [source, destination] =
             [(); 2].map(|()| Buffer::new(MemoryKind::Pageable, slots.buffer_size(), None).unwrap());
-        let inspector = Inspector::new(None).unwrap();
-        inspector.fill(&source, slots, series).unwrap();
-        inspector.poison(&destination, slots, series).unwrap();
-        Self { source, destination, slots, series, inspector }
+        let checker = PatternChecker::new(None).unwrap();
+        checker.fill(&source, slots, series).unwrap();
+        checker.poison(&destination, slots, series).unwrap();
+        Self { source, destination, slots, series, checker }
     }
 
     fn copy(self, len: usize) -> Self {
-        let place = |buffer| Place { buffer, offset: self.slots.message_offset(0), stride: self.slots.stride() };
-        let copies = Copies { to: place(&self.destination), from: place(&self.source), len, count: self.slots.count };
+        let place =
+            |buffer| StridedOffset { buffer, offset: self.slots.message_offset(0), stride: self.slots.stride() };
+        let copies =
+            CopyBatch { to: place(&self.destination), from: place(&self.source), len, count: self.slots.count };
         copies.copy_on_host();
         self
     }
 
     fn check(&self) -> Option<Mismatch> {
-        self.inspector.check(&self.destination, self.slots, self.series).unwrap()
+        self.checker.check(&self.destination, self.slots, self.series).unwrap()
     }
 }
 
@@ -73,7 +78,9 @@ proptest! {
 #[test]
 fn no_word_repeats_across_offsets_messages_senders_or_seeds() {
     let mut seen = HashSet::new();
-    for series in [Series::new(1, 0), Series::new(1, 1), Series::new(2, 0), Series::new(0, 0)] {
+    for series in
+        [MessageSequence::new(1, 0), MessageSequence::new(1, 1), MessageSequence::new(2, 0), MessageSequence::new(0, 0)]
+    {
         for message in 0..4 {
             let far = (16..40).map(|power| 1 << power);
             for index in (0..1 << 16).chain(far) {

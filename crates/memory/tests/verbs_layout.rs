@@ -26,8 +26,8 @@ fn headers_agree_with_every_size_offset_and_constant() {
     }
     CONSTANTS.iter().for_each(|(name, value)| require(format!("{name} == {value}")));
 
-    let folder = tempfile::tempdir().unwrap();
-    fs::write(folder.path().join("layout.c"), program).unwrap();
-    let compiled = Command::new("cc").args(["-fsyntax-only", "layout.c"]).current_dir(&folder).output().unwrap();
+    let directory = tempfile::tempdir().unwrap();
+    fs::write(directory.path().join("layout.c"), program).unwrap();
+    let compiled = Command::new("cc").args(["-fsyntax-only", "layout.c"]).current_dir(&directory).output().unwrap();
     assert!(compiled.status.success(), "{}", String::from_utf8_lossy(&compiled.stderr));
 }

@@ -12,9 +12,9 @@ use socket2::Socket;
 
 use crate::error::{Error, Result};
 
-const LONGEST_FRAME: usize = 16 << 20;
+const MAX_FRAME_BYTES: usize = 16 << 20;
 /// The most characters of a JSON parse error that an error message quotes.
-const LONGEST_COMPLAINT: usize = 200;
+const MAX_ERROR_CHARS: usize = 200;
 
 /// One line on a control channel. The encoding of `Message` is the same in every release, because the version check
 /// uses it.
@@ -25,20 +25,20 @@ pub(crate) enum Frame {
     /// The run has failed, and all ranks must stop. Rank 0 may send this frame before the version check, so its encoded
     /// name is fixed.
     #[serde(rename = "Ended")]
-    Ended(Error),
+    Abort(Error),
     /// The sender has written all of its output and is about to exit with this code.
-    Farewell(u8),
+    Finalize(u8),
 }
 
 /// The result of a nonblocking read from a control channel.
-pub(crate) enum Arrival {
+pub(crate) enum Received {
     Frame(Frame),
     Nothing,
     Closed,
 }
 
 /// One end of a control connection. Sends block until the timeout at most, and receives never block.
-pub(crate) struct Channel {
+pub(crate) struct ControlChannel {
     socket: Socket,
     /// Bytes that have been read from the socket but not yet returned as a frame.
     unread: Vec<u8>,
@@ -52,7 +52,7 @@ impl Frame {
     }
 }
 
-impl Channel {
+impl ControlChannel {
     pub(crate) fn new(socket: Socket, timeout: Duration) -> Result<Self> {
         socket.set_write_timeout(Some(timeout)).map_err(Error::channel)?;
         // This fails on a Unix socket, which has no Nagle algorithm to disable.
@@ -65,25 +65,25 @@ impl Channel {
     }
 
     /// Returns the next frame if a complete one has arrived. Never blocks.
-    pub(crate) fn receive(&mut self) -> Result<Arrival> {
+    pub(crate) fn try_receive(&mut self) -> Result<Received> {
         let mut searched = 0;
         loop {
             if let Some(end) = self.unread[searched..].iter().position(|&byte| byte == b'\n') {
                 let frame = serde_json::from_slice(&self.unread[..searched + end]);
                 self.unread.drain(..=searched + end);
-                return frame.map(Arrival::Frame).map_err(|error| misread("a frame", &error));
+                return frame.map(Received::Frame).map_err(|error| parse_error("a frame", &error));
             }
             searched = self.unread.len();
-            if searched > LONGEST_FRAME {
-                return Err(Error::channel(format!("a frame is longer than {LONGEST_FRAME} bytes")));
+            if searched > MAX_FRAME_BYTES {
+                return Err(Error::channel(format!("a frame is longer than {MAX_FRAME_BYTES} bytes")));
             }
             let mut bytes = [0; 4096];
             match recv(&self.socket, &mut bytes, RecvFlags::DONTWAIT) {
                 Ok((0, _)) | Err(Errno::CONNRESET | Errno::PIPE | Errno::TIMEDOUT | Errno::HOSTUNREACH) => {
-                    return Ok(Arrival::Closed);
+                    return Ok(Received::Closed);
                 }
                 Ok((count, _)) => self.unread.extend_from_slice(&bytes[..count]),
-                Err(Errno::AGAIN | Errno::INTR) => return Ok(Arrival::Nothing),
+                Err(Errno::AGAIN | Errno::INTR) => return Ok(Received::Nothing),
                 Err(error) => return Err(Error::channel(error)),
             }
         }
@@ -92,19 +92,19 @@ impl Channel {
 
 /// Returns the error for received data that cannot be parsed. serde quotes the unexpected input, so its message is cut
 /// to one short line.
-pub(crate) fn misread(what: &str, error: &serde_json::Error) -> Error {
-    let why: String = error.to_string().chars().take(LONGEST_COMPLAINT).collect();
+pub(crate) fn parse_error(what: &str, error: &serde_json::Error) -> Error {
+    let why: String = error.to_string().chars().take(MAX_ERROR_CHARS).collect();
     Error::channel(format!("{what} is not understood: {}", why.replace(char::is_control, " ")))
 }
 
-impl Drop for Channel {
+impl Drop for ControlChannel {
     /// Shuts the socket down, so that the peer sees end of file even if a duplicate of the descriptor is still open.
     fn drop(&mut self) {
         let _ = self.socket.shutdown(Shutdown::Write);
     }
 }
 
-impl AsFd for Channel {
+impl AsFd for ControlChannel {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
     }
@@ -117,34 +117,36 @@ mod tests {
 
     use super::*;
 
-    fn pair() -> (UnixStream, Channel) {
+    fn socket_and_channel() -> (UnixStream, ControlChannel) {
         let (raw, socket) = UnixStream::pair().unwrap();
-        (raw, Channel::new(OwnedFd::from(socket).into(), Duration::from_secs(5)).unwrap())
+        (raw, ControlChannel::new(OwnedFd::from(socket).into(), Duration::from_secs(5)).unwrap())
     }
 
     #[test]
     fn a_split_frame_is_reassembled_before_the_close_is_reported() {
-        let (mut raw, mut channel) = pair();
+        let (mut raw, mut channel) = socket_and_channel();
         raw.write_all(br#"{"Message":{"from":1,"to":0,"#).unwrap();
-        assert!(matches!(channel.receive(), Ok(Arrival::Nothing)));
+        assert!(matches!(channel.try_receive(), Ok(Received::Nothing)));
         raw.write_all(b"\"body\":7}}\n").unwrap();
         drop(raw);
-        assert!(matches!(channel.receive(), Ok(Arrival::Frame(Frame::Message { from: 1, body, .. })) if body == 7));
-        assert!(matches!(channel.receive(), Ok(Arrival::Closed)));
+        assert!(
+            matches!(channel.try_receive(), Ok(Received::Frame(Frame::Message { from: 1, body, .. })) if body == 7)
+        );
+        assert!(matches!(channel.try_receive(), Ok(Received::Closed)));
     }
 
     #[test]
     fn garbage_is_an_error() {
-        let (mut raw, mut channel) = pair();
+        let (mut raw, mut channel) = socket_and_channel();
         raw.write_all(b"\xff\x00 hello\n").unwrap();
-        assert!(matches!(channel.receive(), Err(Error::Channel(_))));
+        assert!(matches!(channel.try_receive(), Err(Error::Channel(_))));
     }
 
     #[test]
     fn an_error_quotes_one_short_line_of_a_frame() {
-        let (mut raw, mut channel) = pair();
+        let (mut raw, mut channel) = socket_and_channel();
         writeln!(raw, r#"{{"\u001b[2J\n{}":0}}"#, "x".repeat(9999)).unwrap();
-        let text = channel.receive().err().unwrap().to_string();
+        let text = channel.try_receive().err().unwrap().to_string();
         assert!(text.contains("a frame is not understood: unknown variant ` [2J xx") && text.len() < 300, "{text}");
     }
 }

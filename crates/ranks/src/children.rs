@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 
 /// The processes of ranks 1 and above, in rank order. Dropping this value gives them 1 s to exit and then kills them.
 #[derive(Default)]
-pub(crate) struct Children(Vec<Child>);
+pub(crate) struct ChildRanks(Vec<Child>);
 
-impl Children {
+impl ChildRanks {
     /// Adds the process of the next rank.
-    pub(crate) fn adopt(&mut self, child: Child) {
+    pub(crate) fn push(&mut self, child: Child) {
         self.0.push(child);
     }
 
@@ -22,29 +22,29 @@ impl Children {
 
     /// Waits up to 500 ms for the exit status of a rank whose socket has closed. Returns `None` if the rank is still
     /// running or is not a child of this process.
-    pub(crate) fn status(&mut self, rank: usize) -> Option<ExitStatus> {
+    pub(crate) fn exit_status(&mut self, rank: usize) -> Option<ExitStatus> {
         let child = self.0.get_mut(rank.checked_sub(1)?)?;
-        wait_at_most(child, Duration::from_millis(500)).ok()?
+        wait_with_timeout(child, Duration::from_millis(500)).ok()?
     }
 }
 
-impl Drop for Children {
+impl Drop for ChildRanks {
     fn drop(&mut self) {
         let deadline = Instant::now() + Duration::from_secs(1);
         for child in &mut self.0 {
-            let ending = wait_at_most(child, deadline.saturating_duration_since(Instant::now()));
-            if !matches!(ending, Ok(Some(_))) && child.kill().is_ok() {
+            let status = wait_with_timeout(child, deadline.saturating_duration_since(Instant::now()));
+            if !matches!(status, Ok(Some(_))) && child.kill().is_ok() {
                 // Only a process that is stuck in the kernel survives SIGKILL, and nothing else can end it.
-                let _ = wait_at_most(child, Duration::from_secs(10));
+                let _ = wait_with_timeout(child, Duration::from_secs(10));
             }
         }
     }
 }
 
 /// Waits for `child` to exit and returns its status, or `None` if it is still running after `timeout`.
-pub fn wait_at_most(child: &mut Child, time: Duration) -> io::Result<Option<ExitStatus>> {
+pub fn wait_with_timeout(child: &mut Child, timeout: Duration) -> io::Result<Option<ExitStatus>> {
     let start = Instant::now();
-    while child.try_wait()?.is_none() && start.elapsed() < time {
+    while child.try_wait()?.is_none() && start.elapsed() < timeout {
         sleep(Duration::from_millis(1));
     }
     child.try_wait()

@@ -40,7 +40,7 @@ pub enum Error {
     /// so its encoded name is fixed.
     #[serde(rename = "Unmet")]
     #[error("{0}")]
-    Unmet(String),
+    NotConnected(String),
     /// A command line is invalid, or the ranks have different tokens, versions or options.
     #[error("{0}")]
     Usage(String),

@@ -21,14 +21,14 @@ mod sockets;
 mod stopwatch;
 mod wait;
 
-pub use children::wait_at_most;
+pub use children::wait_with_timeout;
 pub use door::Token;
 pub use error::{Error, Result};
-pub use group::{Group, Lookout};
+pub use group::{AbortMonitor, Group};
 pub use launcher::{
-    Mpi, PmiRelay, abort_through_pmi, await_output_read, launcher_has_mpi, launcher_local_rank, launcher_rank,
-    launcher_size, mpi_libraries, refusal_without_mpi, require_belonging, srun_advice,
+    MpiRuntime, PmiRelay, abort_through_pmi, check_world_size, drain_output, launcher_has_mpi, launcher_local_rank,
+    launcher_rank, launcher_size, mpi_library_candidates, mpi_required_message, srun_advice,
 };
-pub use meeting::{Meeting, Shell, TOKEN_VARIABLE};
-pub use seat::has_inherited_seat;
-pub use wait::Wait;
+pub use meeting::{BootstrapConfig, ManualRole, TOKEN_VARIABLE};
+pub use seat::is_child_rank;
+pub use wait::Backoff;

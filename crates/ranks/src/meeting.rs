@@ -11,26 +11,26 @@ use std::time::{Duration, Instant};
 use socket2::{SockAddr, Socket};
 
 use crate::channel::Frame;
-use crate::door::{Caller, Door, Refusal, Token, local_address};
+use crate::door::{AuthClient, AuthListener, ConnectError, Token, abstract_address};
 use crate::error::{Error, Result};
 use crate::group::Group;
-use crate::launcher::{Job, Launcher, Mpi, Service};
-use crate::seat::{self, Seat};
+use crate::launcher::{BootstrapService, LaunchInfo, LauncherClient, MpiRuntime};
+use crate::seat::{self, RankIdentity};
 use crate::secret::JobSecret;
-use crate::sockets::{DOZE, by_promise, interfaces, own_addresses, resolve};
+use crate::sockets::{ACCEPT_POLL_INTERVAL, interfaces, own_addresses, resolve, sort_by_reachability};
 use crate::stopwatch::Stopwatch;
 
 /// The environment variable that supplies the token when `--token` is not given.
 pub const TOKEN_VARIABLE: &str = "FERRY_TOKEN";
-const BETWEEN_KNOCKS: Duration = Duration::from_millis(50);
+const RETRY_INTERVAL: Duration = Duration::from_millis(50);
 /// How long ranks keep trying after they learn that they have different secrets. Anyone who knows the public job ID can
 /// claim a mismatch, and must not be able to end the job while the real rank is about to connect.
-const AFTER_MISMATCH: Duration = Duration::from_secs(2);
+const MISMATCH_GRACE: Duration = Duration::from_secs(2);
 
 /// The command-line settings and callbacks with which a rank connects to the others.
-pub struct Meeting<'a> {
+pub struct BootstrapConfig<'a> {
     /// This process's role, if the user gave `--listen` or `--connect`.
-    pub shell: Option<Shell>,
+    pub manual_role: Option<ManualRole>,
     /// The token that the user gave, if any.
     pub token: Option<Token>,
     /// How long any wait may last without progress.
@@ -44,7 +44,7 @@ pub struct Meeting<'a> {
 
 /// The role of one of two processes that the user started by hand, with its `ADDR:PORT`.
 #[derive(Clone)]
-pub enum Shell {
+pub enum ManualRole {
     /// Rank 0, which listens on this address.
     Listen(String),
     /// Rank 1, which connects to this address.
@@ -53,49 +53,53 @@ pub enum Shell {
 
 /// What a rank does when a listener rejects its token.
 #[derive(Clone, Copy)]
-enum WrongToken<'a> {
+enum OnWrongToken<'a> {
     /// Fail at once. The user named this listener, so the token is wrong.
-    Fatal,
+    Fail,
     /// Keep trying, because the listener belongs to another job.
-    OtherJob,
+    Retry,
     /// Repeat the handshake with the job ID, to learn whether the listener belongs to this job.
-    Ask(&'a JobSecret),
+    CheckJobId(&'a JobSecret),
 }
 
-impl Meeting<'_> {
+impl BootstrapConfig<'_> {
     /// Connects to the other ranks. Collective. Returns `None` if this process was started alone. On failure, returns
     /// the exit code from `on_failure`.
-    pub fn hold(&self) -> std::result::Result<Option<Group>, u8> {
-        self.hold_by(|launcher| self.seat(launcher)?.map(|seat| Group::new(seat, self.timeout)).transpose())
+    pub fn connect(&self) -> std::result::Result<Option<Group>, u8> {
+        self.connect_with(|launcher| {
+            self.establish_identity(launcher)?.map(|identity| Group::new(identity, self.timeout)).transpose()
+        })
     }
 
     /// Works like [`Self::connect`], but broadcasts rank 0's address through MPI. A launcher serves only one PMI client
     /// per rank, and the MPI library has already been that client.
-    pub fn hold_through(&self, mpi: &'static dyn Mpi) -> std::result::Result<Option<Group>, u8> {
-        self.hold_by(|launcher| {
-            let (one_node, local_rank) = Job::here().map(|job| (job.one_node, job.local_rank)).unwrap_or_default();
-            let seat = self.by_invitation(launcher.insert(Launcher::Mpi(mpi)), mpi.place(), one_node)?;
-            Group::new(Seat { local_rank, ..seat }, self.timeout).map(Some)
+    pub fn connect_via_mpi(&self, mpi: &'static dyn MpiRuntime) -> std::result::Result<Option<Group>, u8> {
+        self.connect_with(|launcher| {
+            let (one_node, local_rank) =
+                LaunchInfo::detect().map(|job| (job.one_node, job.local_rank)).unwrap_or_default();
+            let identity =
+                self.connect_by_broadcast(launcher.insert(LauncherClient::Mpi(mpi)), mpi.rank_and_size(), one_node)?;
+            Group::new(RankIdentity { local_rank, ..identity }, self.timeout).map(Some)
         })
     }
 
     /// Runs `form_group`, and then hands the launcher connection that it opened to the group, or closes that
     /// connection.
-    fn hold_by(
+    fn connect_with(
         &self,
-        meet: impl FnOnce(&mut Option<Launcher>) -> Result<Option<Group>>,
+        form_group: impl FnOnce(&mut Option<LauncherClient>) -> Result<Option<Group>>,
     ) -> std::result::Result<Option<Group>, u8> {
         let mut launcher = None;
-        match meet(&mut launcher) {
+        match form_group(&mut launcher) {
             Ok(None) => {
-                launcher.into_iter().for_each(|launcher| launcher.finish(0));
+                launcher.into_iter().for_each(|launcher| launcher.finalize(0));
                 Ok(None)
             }
-            Ok(Some(group)) => Ok(Some(group.under(launcher))),
+            Ok(Some(group)) => Ok(Some(group.with_launcher(launcher))),
             Err(error) => {
                 let code = (self.on_failure)(&error);
                 // A Slurm step is not canceled, because its other tasks may be the user's shells and not ranks.
-                let service = launcher.filter(|launcher| !matches!(launcher, Launcher::Step(_)));
+                let service = launcher.filter(|launcher| !matches!(launcher, LauncherClient::SlurmStep(_)));
                 service.into_iter().for_each(|launcher| launcher.abort(code));
                 Err(code)
             }
@@ -103,147 +107,170 @@ impl Meeting<'_> {
     }
 
     /// Determines this process's rank and connects its control sockets. Returns `None` if it was started alone.
-    fn seat(&self, launcher: &mut Option<Launcher>) -> Result<Option<Seat>> {
-        if let Some(seat) = seat::inherited_seat()? {
-            return Ok(Some(seat));
+    fn establish_identity(&self, launcher: &mut Option<LauncherClient>) -> Result<Option<RankIdentity>> {
+        if let Some(identity) = seat::inherited_identity()? {
+            return Ok(Some(identity));
         }
-        match (&self.shell, Job::here()) {
-            (Some(Shell::Listen(address)), _) => self.listen(address).map(Some),
-            (Some(Shell::Connect(address)), _) => self.connect(address).map(Some),
+        match (&self.manual_role, LaunchInfo::detect()) {
+            (Some(ManualRole::Listen(address)), _) => self.listen_manually(address).map(Some),
+            (Some(ManualRole::Connect(address)), _) => self.connect_manually(address).map(Some),
             (None, Some(job)) => {
-                let seat = self.in_job(&job, launcher).map_err(|error| match error {
-                    Error::Unmet(why) => {
-                        Error::Unmet(format!("{why}. Under {}, every task has to run this, once", job.kind))
+                let identity = self.connect_under_launcher(&job, launcher).map_err(|error| match error {
+                    Error::NotConnected(why) => {
+                        Error::NotConnected(format!("{why}. Under {}, every task has to run this, once", job.launcher))
                     }
                     other => other,
                 })?;
-                Ok(seat.map(|seat| Seat { local_rank: job.local_rank, ..seat }))
+                Ok(identity.map(|identity| RankIdentity { local_rank: job.local_rank, ..identity }))
             }
             (None, None) => Ok(None),
         }
     }
 
-    fn listen(&self, address: &str) -> Result<Seat> {
+    fn listen_manually(&self, address: &str) -> Result<RankIdentity> {
         let token = self.token.clone().map_or_else(Token::random, Ok)?;
-        let door = first_open(resolve(address, address)?, |resolved| Door::open(&resolved.into(), &token));
-        let door = door.map_err(|error| Error::Unavailable(format!("cannot listen on {address}: {error}")))?;
-        let address = door.address()?;
+        let listener =
+            first_listener(resolve(address, address)?, |resolved| AuthListener::bind(&resolved.into(), &token));
+        let listener = listener.map_err(|error| Error::Unavailable(format!("cannot listen on {address}: {error}")))?;
+        let address = listener.address()?;
         (self.on_listening)(address, self.token.is_none().then_some(&token));
-        Ok(Seat { paired_at: Some(address), ..self.admit_all(door, 2, None)? })
+        Ok(RankIdentity { manual_address: Some(address), ..self.accept_all(listener, 2, None)? })
     }
 
-    fn connect(&self, address: &str) -> Result<Seat> {
+    fn connect_manually(&self, address: &str) -> Result<RankIdentity> {
         let missing = || Error::Usage(format!("--connect needs the listener's token, in --token or {TOKEN_VARIABLE}"));
         let token = self.token.as_ref().ok_or_else(missing)?;
-        let doors: Vec<_> = resolve(address, address)?.into_iter().map(Into::into).collect();
-        let (socket, door) = self.knock_until_in(&doors, 1, token, WrongToken::Fatal)?;
-        Ok(Seat { paired_at: door.as_socket(), ..Seat::guest(1, 2, socket) })
+        let addresses: Vec<_> = resolve(address, address)?.into_iter().map(Into::into).collect();
+        let (socket, root_address) = self.connect_with_retry(&addresses, 1, token, OnWrongToken::Fail)?;
+        Ok(RankIdentity { manual_address: root_address.as_socket(), ..RankIdentity::connected(1, 2, socket) })
     }
 
-    fn in_job(&self, job: &Job, launcher: &mut Option<Launcher>) -> Result<Option<Seat>> {
-        if let Service::None { hosts, job: name, step, secret } = &job.service {
-            *launcher = step.clone().map(Launcher::Step);
-            return self.by_convention(job, hosts, name, secret.as_deref()).map(Some);
-        } else if let Some(why) = job.refusal() {
+    fn connect_under_launcher(
+        &self,
+        job: &LaunchInfo,
+        launcher: &mut Option<LauncherClient>,
+    ) -> Result<Option<RankIdentity>> {
+        if let BootstrapService::None { hosts, job: name, step, secret } = &job.service {
+            *launcher = step.clone().map(LauncherClient::SlurmStep);
+            return self.connect_at_derived_address(job, hosts, name, secret.as_deref()).map(Some);
+        } else if let Some(why) = job.unsupported_reason() {
             return Err(Error::Unavailable(why));
         }
-        let Some((opened, size)) = Launcher::open(job, self.timeout)? else { return Ok(None) };
+        let Some((opened, size)) = LauncherClient::open(job, self.timeout)? else { return Ok(None) };
         let launcher = launcher.insert(opened);
-        (size > 1).then(|| self.by_invitation(launcher, (job.rank, size), job.one_node)).transpose()
+        (size > 1).then(|| self.connect_by_broadcast(launcher, (job.rank, size), job.one_node)).transpose()
     }
 
     /// Connects the ranks after rank 0 has broadcast its token and addresses through the launcher.
-    fn by_invitation(&self, launcher: &mut Launcher, (rank, size): (usize, usize), one_node: bool) -> Result<Seat> {
+    fn connect_by_broadcast(
+        &self,
+        launcher: &mut LauncherClient,
+        (rank, size): (usize, usize),
+        one_node: bool,
+    ) -> Result<RankIdentity> {
         if rank == 0 {
-            let (door, invitation) = invite(one_node)?;
-            launcher.broadcast(0, invitation, self.timeout)?;
-            return self.admit_all(door, size, None);
+            let (listener, connect_info) = listen_and_describe(one_node)?;
+            launcher.broadcast(0, connect_info, self.timeout)?;
+            return self.accept_all(listener, size, None);
         }
-        let (token, doors) = read_invitation(&launcher.broadcast(rank, String::new(), self.timeout)?)?;
-        Ok(Seat::guest(rank, size, self.knock_until_in(&doors, rank, &token, WrongToken::OtherJob)?.0))
+        let (token, addresses) = parse_connect_info(&launcher.broadcast(rank, String::new(), self.timeout)?)?;
+        Ok(RankIdentity::connected(
+            rank,
+            size,
+            self.connect_with_retry(&addresses, rank, &token, OnWrongToken::Retry)?.0,
+        ))
     }
 
     /// Accepts a connection from every other rank, on rank 0.
-    fn admit_all(&self, mut door: Door, size: usize, secret: Option<&JobSecret>) -> Result<Seat> {
-        let (mut seat, mut stopwatch, mut mismatch) = (Seat::host(size), Stopwatch::start(), None);
+    fn accept_all(&self, mut listener: AuthListener, size: usize, secret: Option<&JobSecret>) -> Result<RankIdentity> {
+        let (mut identity, mut stopwatch, mut mismatch) = (RankIdentity::root(size), Stopwatch::start(), None);
         let error = loop {
-            let mut absent = (1..size).filter(|&rank| seat.sockets[rank].is_none()).peekable();
-            let Some(&first_absent) = absent.peek() else { return Ok(seat) };
+            let mut absent = (1..size).filter(|&rank| identity.sockets[rank].is_none()).peekable();
+            let Some(&first_absent) = absent.peek() else { return Ok(identity) };
             let is_late = stopwatch.elapsed() > self.timeout;
-            if let Some(secret) = secret.filter(|_| absent.all(|rank| door.lacks_token(rank)))
-                && (is_late || mismatch.get_or_insert_with(Instant::now).elapsed() > AFTER_MISMATCH)
+            if let Some(secret) = secret.filter(|_| absent.all(|rank| listener.has_wrong_token(rank)))
+                && (is_late || mismatch.get_or_insert_with(Instant::now).elapsed() > MISMATCH_GRACE)
             {
-                break secret.not_shared();
+                break secret.mismatch_error();
             }
-            match door.admit() {
-                Some((rank, socket)) if (1..size).contains(&rank) => _ = seat.sockets[rank].get_or_insert(socket),
-                _ if is_late => break self.not_connected(&door, first_absent, size),
-                _ => thread::sleep(DOZE),
+            match listener.try_accept() {
+                Some((rank, socket)) if (1..size).contains(&rank) => _ = identity.sockets[rank].get_or_insert(socket),
+                _ if is_late => break self.not_connected(&listener, first_absent, size),
+                _ => thread::sleep(ACCEPT_POLL_INTERVAL),
             }
         };
         // Without this abort, the ranks that have already connected would report that rank 0 died.
-        seat.sockets.iter().flatten().for_each(|socket| _ = Frame::Ended(error.clone()).write_to(socket));
+        identity.sockets.iter().flatten().for_each(|socket| _ = Frame::Abort(error.clone()).write_to(socket));
         Err(error)
     }
 
-    fn not_connected(&self, door: &Door, rank: usize, size: usize) -> Error {
-        let place = door.address().map(|address| format!(" to port {}", address.port())).unwrap_or_default();
-        let hint = match door.wrong_tokens {
-            0 if place.is_empty() => "it may not have been started",
+    fn not_connected(&self, listener: &AuthListener, rank: usize, size: usize) -> Error {
+        let port_text = listener.address().map(|address| format!(" to port {}", address.port())).unwrap_or_default();
+        let hint = match listener.wrong_token_count {
+            0 if port_text.is_empty() => "it may not have been started",
             0 => "it may not have been started, or a firewall keeps it out",
             _ => "a caller had another token",
         };
         let seconds = self.timeout.as_secs_f64();
-        Error::Unmet(format!("rank {rank} of {size} did not connect{place} within {seconds} s (--timeout); {hint}"))
+        Error::NotConnected(format!(
+            "rank {rank} of {size} did not connect{port_text} within {seconds} s (--timeout); {hint}"
+        ))
     }
 
     /// Connects to rank 0 and retries until the timeout, because rank 0 may not be listening yet.
-    fn knock_until_in(
+    fn connect_with_retry(
         &self,
-        doors: &[SockAddr],
+        addresses: &[SockAddr],
         rank: usize,
         token: &Token,
-        wrong_token: WrongToken,
+        on_wrong_token: OnWrongToken,
     ) -> Result<(Socket, SockAddr)> {
         let (start, mut mismatch) = (Instant::now(), None);
-        let knock = |token| {
-            Caller { time_left: self.timeout.saturating_sub(start.elapsed()), ..Caller::new(rank, token) }.knock(doors)
+        let try_connect = |token| {
+            AuthClient { time_left: self.timeout.saturating_sub(start.elapsed()), ..AuthClient::new(rank, token) }
+                .connect(addresses)
         };
-        let telling = loop {
-            let refusals = match knock(token) {
-                Ok(admitted) => return Ok(admitted),
-                Err(refusals) => refusals,
+        let best_error = loop {
+            let errors = match try_connect(token) {
+                Ok(connection) => return Ok(connection),
+                Err(errors) => errors,
             };
-            let telling = refusals.into_iter().min_by_key(|(_, refusal)| !matches!(refusal, Refusal::WrongToken));
-            match (&telling, wrong_token) {
-                (Some((place, refusal @ Refusal::WrongToken)), WrongToken::Fatal) => {
-                    return Err(Error::Usage(format!("{place}: {refusal}")));
+            let best_error = errors.into_iter().min_by_key(|(_, error)| !matches!(error, ConnectError::WrongToken));
+            match (&best_error, on_wrong_token) {
+                (Some((endpoint, error @ ConnectError::WrongToken)), OnWrongToken::Fail) => {
+                    return Err(Error::Usage(format!("{endpoint}: {error}")));
                 }
-                (Some((_, Refusal::WrongToken)), WrongToken::Ask(secret)) if mismatch.is_none() => {
-                    mismatch = knock(&secret.job_id).ok().map(|_| (Instant::now(), secret));
+                (Some((_, ConnectError::WrongToken)), OnWrongToken::CheckJobId(secret)) if mismatch.is_none() => {
+                    mismatch = try_connect(&secret.job_id).ok().map(|_| (Instant::now(), secret));
                 }
                 _ => {}
             }
             let is_late = start.elapsed() > self.timeout;
             match mismatch {
-                Some((since, secret)) if is_late || since.elapsed() > AFTER_MISMATCH => return Err(secret.not_shared()),
-                _ if is_late => break telling,
-                _ => thread::sleep(BETWEEN_KNOCKS),
+                Some((since, secret)) if is_late || since.elapsed() > MISMATCH_GRACE => {
+                    return Err(secret.mismatch_error());
+                }
+                _ if is_late => break best_error,
+                _ => thread::sleep(RETRY_INTERVAL),
             }
         };
-        let why = telling.map_or("its node has no address".into(), |(place, refusal)| format!("{place}: {refusal}"));
+        let why =
+            best_error.map_or("its node has no address".into(), |(endpoint, error)| format!("{endpoint}: {error}"));
         let seconds = self.timeout.as_secs_f64();
-        Err(Error::Unmet(format!("rank {rank} did not reach rank 0 within {seconds} s (--timeout): {why}")))
+        Err(Error::NotConnected(format!("rank {rank} did not reach rank 0 within {seconds} s (--timeout): {why}")))
     }
 }
 
 /// Returns a listener on the first of `candidates` for which `open` succeeds, or else the last error.
-fn first_open<T>(places: impl IntoIterator<Item = T>, open: impl Fn(T) -> io::Result<Door>) -> io::Result<Door> {
-    let mut door = Err(ErrorKind::AddrNotAvailable.into());
-    for place in places {
-        door = door.or_else(|_| open(place));
+fn first_listener<T>(
+    candidates: impl IntoIterator<Item = T>,
+    open: impl Fn(T) -> io::Result<AuthListener>,
+) -> io::Result<AuthListener> {
+    let mut listener = Err(ErrorKind::AddrNotAvailable.into());
+    for candidate in candidates {
+        listener = listener.or_else(|_| open(candidate));
     }
-    door
+    listener
 }
 
 fn cannot_listen(error: io::Error) -> Error {
@@ -252,27 +279,27 @@ fn cannot_listen(error: io::Error) -> Error {
 
 /// Opens a listener with a random token. Also returns the text to broadcast: the token, followed by the Unix socket's
 /// name or the TCP addresses, separated by commas.
-fn invite(one_node: bool) -> Result<(Door, String)> {
+fn listen_and_describe(one_node: bool) -> Result<(AuthListener, String)> {
     let token = Token::random()?;
-    let (door, places) = if one_node {
-        let name = Token::random()?.reveal().to_owned();
-        (Door::open(&local_address(&name), &token).map_err(cannot_listen)?, vec![name])
+    let (listener, endpoints) = if one_node {
+        let name = Token::random()?.expose_secret().to_owned();
+        (AuthListener::bind(&abstract_address(&name), &token).map_err(cannot_listen)?, vec![name])
     } else {
-        let door = Door::open_wide(0, &token).map_err(cannot_listen)?;
-        let port = door.address()?.port();
+        let listener = AuthListener::bind_all(0, &token).map_err(cannot_listen)?;
+        let port = listener.address()?.port();
         // Loopback is included because the ranks may still be on one node, although the launcher has not said so.
         let addresses = own_addresses(port)?.into_iter().chain([SocketAddr::from(([127, 0, 0, 1], port))]);
-        (door, addresses.map(|address| address.to_string()).collect())
+        (listener, addresses.map(|address| address.to_string()).collect())
     };
-    Ok((door, format!("{},{}", token.reveal(), places.join(","))))
+    Ok((listener, format!("{},{}", token.expose_secret(), endpoints.join(","))))
 }
 
 /// Parses the text from [`listen_and_describe`] into the token and the addresses to try, best first.
-fn read_invitation(text: &str) -> Result<(Token, Vec<SockAddr>)> {
-    let (token, places) = text.split_once(',').ok_or_else(|| Error::channel("the launcher garbled a message"))?;
-    let doors = match places.split(',').map(str::parse).collect() {
-        Ok(addresses) => by_promise(addresses, &interfaces()?).into_iter().map(Into::into).collect(),
-        Err(_) => vec![local_address(places.get(..32).unwrap_or_default())],
+fn parse_connect_info(text: &str) -> Result<(Token, Vec<SockAddr>)> {
+    let (token, endpoints) = text.split_once(',').ok_or_else(|| Error::channel("the launcher garbled a message"))?;
+    let addresses = match endpoints.split(',').map(str::parse).collect() {
+        Ok(parsed) => sort_by_reachability(parsed, &interfaces()?).into_iter().map(Into::into).collect(),
+        Err(_) => vec![abstract_address(endpoints.get(..32).unwrap_or_default())],
     };
-    Ok((Token::new(token), doors))
+    Ok((Token::new(token), addresses))
 }

@@ -15,44 +15,44 @@ use rustix::process::{Resource, Rlimit, Signal, getrlimit, set_parent_process_de
 use serde::{Deserialize, Serialize};
 use socket2::{Domain, Socket, Type};
 
-use crate::children::Children;
+use crate::children::ChildRanks;
 use crate::error::{Error, Result};
 
-const SEAT_VARIABLE: &str = "FERRY_INTERNAL_RANK";
+const IDENTITY_VARIABLE: &str = "FERRY_INTERNAL_RANK";
 /// The file descriptors that rank 0 budgets for each rank: its socket, the duplicates in abort monitors, and spares.
-const DESCRIPTORS_A_RANK: u64 = 8;
+const DESCRIPTORS_PER_RANK: u64 = 8;
 
 /// Everything that a process needs to form a [`Group`](crate::Group): its rank, the group size and connected sockets.
 #[derive(Default, Serialize, Deserialize)]
-pub(crate) struct Seat {
+pub(crate) struct RankIdentity {
     pub(crate) rank: usize,
     pub(crate) size: usize,
     /// The index among the ranks on this node, if the launcher or the parent group has given it.
     pub(crate) local_rank: Option<usize>,
     /// Rank 0's address, if the ranks were started by hand with `--listen` and `--connect`.
-    pub(crate) paired_at: Option<SocketAddr>,
+    pub(crate) manual_address: Option<SocketAddr>,
     /// Whether this process takes over the rank of its parent process. If so, it is killed when the parent exits.
-    pub(crate) is_successor: bool,
+    pub(crate) replaces_parent: bool,
     /// The world ranks of the two members, if the group is a pair split from a larger group.
-    pub(crate) names: Option<[usize; 2]>,
+    pub(crate) world_ranks: Option<[usize; 2]>,
     /// The descriptors of the sockets to ranks 2 and above, which a child that takes over rank 0 inherits.
-    pub(crate) further: Vec<i32>,
+    pub(crate) extra_descriptors: Vec<i32>,
     /// The control sockets, indexed by peer rank.
     #[serde(skip)]
     pub(crate) sockets: Vec<Option<Socket>>,
     #[serde(skip)]
-    pub(crate) children: Children,
+    pub(crate) children: ChildRanks,
 }
 
-impl Seat {
+impl RankIdentity {
     pub(crate) fn new(rank: usize, size: usize) -> Self {
         Self { rank, size, sockets: (0..size).map(|_| None).collect(), ..Self::default() }
     }
 
     /// Creates the identity of rank 0, and raises the open-file limit if it is too low for a socket to every rank.
-    pub(crate) fn host(size: usize) -> Self {
+    pub(crate) fn root(size: usize) -> Self {
         let limit = getrlimit(Resource::Nofile);
-        if limit.current.is_some_and(|files| files < DESCRIPTORS_A_RANK * size as u64) {
+        if limit.current.is_some_and(|files| files < DESCRIPTORS_PER_RANK * size as u64) {
             // If the limit cannot be raised, the socket call that exceeds it reports the error.
             let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
         }
@@ -60,7 +60,7 @@ impl Seat {
     }
 
     /// Creates the identity of a rank with a single control socket, which for a nonzero rank leads to rank 0.
-    pub(crate) fn guest(rank: usize, size: usize, socket: Socket) -> Self {
+    pub(crate) fn connected(rank: usize, size: usize, socket: Socket) -> Self {
         Self::new(rank, size).with_socket(socket)
     }
 
@@ -72,13 +72,13 @@ impl Seat {
     }
 
     /// Starts `rank` as a child process with this process's command line. Ranks must be started in order.
-    pub(crate) fn start_rank(&mut self, rank: usize) -> io::Result<()> {
+    pub(crate) fn spawn_rank(&mut self, rank: usize) -> io::Result<()> {
         let (ours, theirs) = Socket::pair(Domain::UNIX, Type::STREAM, None)?;
         let mut command = Command::new(env::current_exe()?);
         // The child keeps argv[0], because the program's name can select the benchmark and the transport.
         command.arg0(env::args_os().next().unwrap_or_default());
-        bequeath(Self::new(rank, self.size), vec![theirs.into()], &mut command)?;
-        self.children.adopt(command.args(env::args_os().skip(1)).stdout(Stdio::null()).spawn()?);
+        pass_to_child(Self::new(rank, self.size), vec![theirs.into()], &mut command)?;
+        self.children.push(command.args(env::args_os().skip(1)).stdout(Stdio::null()).spawn()?);
         self.sockets[rank] = Some(ours);
         Ok(())
     }
@@ -86,10 +86,14 @@ impl Seat {
 
 /// Sets up `command` so that its process inherits `identity` and `sockets`. Rank 0 has one socket for each other rank,
 /// in rank order, and every other rank has one socket to rank 0.
-pub(crate) fn bequeath(seat: Seat, mut sockets: Vec<OwnedFd>, command: &mut Command) -> io::Result<()> {
+pub(crate) fn pass_to_child(
+    identity: RankIdentity,
+    mut sockets: Vec<OwnedFd>,
+    command: &mut Command,
+) -> io::Result<()> {
     command.stdin(sockets.remove(0));
-    let seat = Seat { further: sockets.iter().map(AsRawFd::as_raw_fd).collect(), ..seat };
-    command.env(SEAT_VARIABLE, serde_json::to_string(&seat)?);
+    let identity = RankIdentity { extra_descriptors: sockets.iter().map(AsRawFd::as_raw_fd).collect(), ..identity };
+    command.env(IDENTITY_VARIABLE, serde_json::to_string(&identity)?);
     if !sockets.is_empty() {
         let keep_open = move || Ok(sockets.iter().try_for_each(|socket| fcntl_setfd(socket, FdFlags::empty()))?);
         // SAFETY: the closure calls only `fcntl`, which is async-signal-safe and so may run between fork and exec.
@@ -99,24 +103,24 @@ pub(crate) fn bequeath(seat: Seat, mut sockets: Vec<OwnedFd>, command: &mut Comm
 }
 
 /// Returns whether another ferrybench process started this one as a rank.
-pub fn has_inherited_seat() -> bool {
-    env::var_os(SEAT_VARIABLE).is_some()
+pub fn is_child_rank() -> bool {
+    env::var_os(IDENTITY_VARIABLE).is_some()
 }
 
 /// Returns the identity and sockets that the parent process passed to this one, if it passed any.
-pub(crate) fn inherited_seat() -> Result<Option<Seat>> {
-    let Ok(seat) = env::var(SEAT_VARIABLE) else {
+pub(crate) fn inherited_identity() -> Result<Option<RankIdentity>> {
+    let Ok(identity) = env::var(IDENTITY_VARIABLE) else {
         return Ok(None);
     };
-    let seat: Seat = serde_json::from_str(&seat).map_err(Error::channel)?;
+    let identity: RankIdentity = serde_json::from_str(&identity).map_err(Error::channel)?;
     // SIGCONT resumes a stopped rank when its parent dies, so that it can notice that its socket has closed.
-    set_parent_process_death_signal(Some(if seat.is_successor { Signal::KILL } else { Signal::CONT }))
+    set_parent_process_death_signal(Some(if identity.replaces_parent { Signal::KILL } else { Signal::CONT }))
         .map_err(Error::channel)?;
     let socket = io::stdin().as_fd().try_clone_to_owned().map_err(Error::channel)?;
-    let mut seat = seat.with_socket(socket.into());
-    for (socket, &descriptor) in seat.sockets.iter_mut().skip(2).zip(&seat.further) {
+    let mut identity = identity.with_socket(socket.into());
+    for (socket, &descriptor) in identity.sockets.iter_mut().skip(2).zip(&identity.extra_descriptors) {
         // SAFETY: the parent left this descriptor open for this purpose only, so nothing else in this process owns it.
         *socket = Some(unsafe { Socket::from_raw_fd(descriptor) });
     }
-    Ok(Some(seat))
+    Ok(Some(identity))
 }

@@ -18,7 +18,7 @@ use crate::meeting::TOKEN_VARIABLE;
 /// The file is directly in the home directory, because sites often put the XDG directories on node-local disks.
 const FILE_NAME: &str = ".ferrybench-token";
 /// The number of hexadecimal digits of the random token in the file.
-const DIGITS: usize = 32;
+const TOKEN_DIGITS: usize = 32;
 
 /// The keys with which a rank authenticates itself to the other ranks of its job.
 pub(crate) struct JobSecret {
@@ -28,10 +28,10 @@ pub(crate) struct JobSecret {
     /// A key made of public information, which authenticates nobody. It distinguishes a rank of this job that has a
     /// different secret from a rank of another job that uses the same port.
     pub(crate) job_id: Token,
-    source: Source,
+    source: SecretSource,
 }
 
-enum Source {
+enum SecretSource {
     /// The secret came from `--token`, or from an environment variable of the user or the launcher.
     Given,
     File(PathBuf),
@@ -42,34 +42,34 @@ enum Source {
 impl JobSecret {
     /// Builds the keys from the `given` secret if there is one, and otherwise from the file in the home directory.
     pub(crate) fn find(given: Option<Token>, job: &str) -> Result<Self> {
-        let (secret, source) = match given.map_or_else(from_home, |secret| Ok((secret, Source::Given))) {
+        let (secret, source) = match given.map_or_else(from_home, |secret| Ok((secret, SecretSource::Given))) {
             Ok(found) => found,
-            Err(why) => (Token::random()?, Source::Missing(why)),
+            Err(why) => (Token::random()?, SecretSource::Missing(why)),
         };
-        Ok(Self { token: Token::new(format!("{} {job}", secret.reveal())), job_id: Token::new(job), source })
+        Ok(Self { token: Token::new(format!("{} {job}", secret.expose_secret())), job_id: Token::new(job), source })
     }
 
     pub(crate) fn is_missing(&self) -> bool {
-        matches!(self.source, Source::Missing(_))
+        matches!(self.source, SecretSource::Missing(_))
     }
 
     /// Returns the error to report when the ranks do not all have this secret.
-    pub(crate) fn not_shared(&self) -> Error {
+    pub(crate) fn mismatch_error(&self) -> Error {
         let remedy = format!("set {TOKEN_VARIABLE} to the same random text on every node, or with srun add --mpi=pmi2");
         let why = match &self.source {
-            Source::Given => return Error::Usage(format!("the ranks have different secrets; {remedy}")),
-            Source::File(path) => format!("not all of them read the same {}", path.display()),
-            Source::Missing(why) => why.clone(),
+            SecretSource::Given => return Error::Usage(format!("the ranks have different secrets; {remedy}")),
+            SecretSource::File(path) => format!("not all of them read the same {}", path.display()),
+            SecretSource::Missing(why) => why.clone(),
         };
         Error::Unavailable(format!("the ranks have no secret in common, because {why}; {remedy}"))
     }
 }
 
-fn from_home() -> std::result::Result<(Token, Source), String> {
+fn from_home() -> std::result::Result<(Token, SecretSource), String> {
     let home = env::home_dir().filter(|home| home.is_absolute()).ok_or("this user has no home folder")?;
     let path = home.join(FILE_NAME);
     let secret = read_or_create(&path).map_err(|error| format!("{} cannot be used: {error}", path.display()))?;
-    Ok((secret, Source::File(path)))
+    Ok((secret, SecretSource::File(path)))
 }
 
 /// Reads the token file, and creates it first if it is missing.
@@ -87,10 +87,10 @@ fn read_or_create(path: &Path) -> io::Result<Token> {
 /// Creates the token file unless it exists. The file has mode 0600 from the start, and gets its final name only after
 /// it is complete and synced to the file server.
 fn create(path: &Path) -> io::Result<()> {
-    let mut draft = Builder::new().prefix(FILE_NAME).tempfile_in(path.parent().unwrap_or(path))?;
-    writeln!(draft, "{}", Token::random().map_err(io::Error::other)?.reveal())?;
-    draft.as_file().sync_all()?;
-    match draft.persist_noclobber(path) {
+    let mut temporary = Builder::new().prefix(FILE_NAME).tempfile_in(path.parent().unwrap_or(path))?;
+    writeln!(temporary, "{}", Token::random().map_err(io::Error::other)?.expose_secret())?;
+    temporary.as_file().sync_all()?;
+    match temporary.persist_noclobber(path) {
         Err(failure) if failure.error.kind() != ErrorKind::AlreadyExists => Err(failure.error),
         _ => Ok(()),
     }
@@ -99,20 +99,20 @@ fn create(path: &Path) -> io::Result<()> {
 fn read(path: &Path) -> io::Result<Token> {
     // Without NONBLOCK, the open would block forever if the path were a FIFO.
     let file = File::from(rustix::fs::open(path, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?);
-    let unfit = |why: &str| Err(io::Error::other(format!("{why} (delete it, and the next run makes a new one)")));
+    let reject = |why: &str| Err(io::Error::other(format!("{why} (delete it, and the next run makes a new one)")));
     let status = file.metadata()?;
     if status.uid() != geteuid().as_raw() {
-        return unfit("it belongs to another user");
+        return reject("it belongs to another user");
     } else if status.mode() & 0o077 != 0 {
-        return unfit("other users have access to it");
+        return reject("other users have access to it");
     }
     let mut bytes = Vec::new();
-    file.take(2 * DIGITS as u64).read_to_end(&mut bytes)?;
+    file.take(2 * TOKEN_DIGITS as u64).read_to_end(&mut bytes)?;
     match bytes.trim_ascii() {
-        digits if digits.len() == DIGITS && digits.iter().all(u8::is_ascii_hexdigit) => {
+        digits if digits.len() == TOKEN_DIGITS && digits.iter().all(u8::is_ascii_hexdigit) => {
             Ok(Token::new(String::from_utf8_lossy(digits)))
         }
-        _ => unfit("it does not hold a token"),
+        _ => reject("it does not hold a token"),
     }
 }
 
@@ -135,7 +135,7 @@ mod tests {
             let path = home.path().join(FILE_NAME);
             let rank = || {
                 start.wait();
-                read_or_create(&path).unwrap().reveal().to_owned()
+                read_or_create(&path).unwrap().expose_secret().to_owned()
             };
             thread::scope(|scope| {
                 of_all_homes.extend([(); RANKS].map(|()| scope.spawn(rank)).map(|r| r.join().unwrap()))
@@ -150,7 +150,7 @@ mod tests {
     fn an_insecure_or_invalid_token_file_is_rejected_and_kept() {
         let home = tempfile::tempdir().unwrap();
         let (path, token) = (home.path().join(FILE_NAME), "0123456789abcdef".repeat(2));
-        let refusal = || read_or_create(&path).err().unwrap().to_string();
+        let error = || read_or_create(&path).err().unwrap().to_string();
         for (text, mode, why) in [
             (&*token, 0o640, "other users have access"),
             (&token, 0o602, "other users have access"),
@@ -158,18 +158,19 @@ mod tests {
             ("1234\n", 0o600, "does not hold a token"),
         ] {
             fs::write(&path, text).and_then(|()| fs::set_permissions(&path, Permissions::from_mode(mode))).unwrap();
-            assert!(refusal().contains(why), "{}", refusal());
+            assert!(error().contains(why), "{}", error());
             assert_eq!(fs::read_to_string(&path).unwrap(), text);
         }
         // Only root can change the owner of a file.
         if chown(&path, Some(geteuid().as_raw() + 1), None).is_ok() {
-            assert!(refusal().contains("belongs to another user"));
+            assert!(error().contains("belongs to another user"));
         }
     }
 
     #[test]
     fn the_token_depends_on_both_the_secret_and_the_job() {
-        let token = |secret, job| JobSecret::find(Some(Token::new(secret)), job).unwrap().token.reveal().to_owned();
+        let token =
+            |secret, job| JobSecret::find(Some(Token::new(secret)), job).unwrap().token.expose_secret().to_owned();
         assert_eq!(
             BTreeSet::from([token("a", "1.0"), token("a", "1.0"), token("b", "1.0"), token("a", "1.1")]).len(),
             3

@@ -35,10 +35,10 @@ pub enum Benchmark {
 
 impl Benchmark {
     /// The benchmarks that run on exactly two ranks.
-    pub const OF_ONE_PAIR: [Self; 3] = [Self::Latency, Self::Bw, Self::Bibw];
+    pub const SINGLE_PAIR: [Self; 3] = [Self::Latency, Self::Bw, Self::Bibw];
 
     /// Returns the two-rank benchmark that each pair of this benchmark runs.
-    pub fn of_each_pair(self) -> Self {
+    pub fn single_pair_benchmark(self) -> Self {
         match self {
             Self::MbwMr => Self::Bw,
             Self::MultiLat => Self::Latency,
@@ -47,18 +47,18 @@ impl Benchmark {
     }
 
     /// Returns whether the benchmark runs on any even number of ranks.
-    pub fn has_pairs(self) -> bool {
-        self != self.of_each_pair()
+    pub fn is_multi_pair(self) -> bool {
+        self != self.single_pair_benchmark()
     }
 
     /// Returns whether the result is a latency (lower is better) rather than a bandwidth (higher is better).
-    pub(crate) fn is_time(self) -> bool {
+    pub(crate) fn is_latency(self) -> bool {
         matches!(self, Self::Latency | Self::MultiLat)
     }
 
     /// Returns how many times slower `new` is than `base`, or `None` if either value is 0.
     pub(crate) fn slowdown(self, base: f64, new: f64) -> Option<f64> {
-        Some(if self.is_time() { new / base } else { base / new }).filter(|ratio| (1e-30..1e30).contains(ratio))
+        Some(if self.is_latency() { new / base } else { base / new }).filter(|ratio| (1e-30..1e30).contains(ratio))
     }
 
     pub(crate) fn title(self) -> &'static str {
@@ -73,11 +73,11 @@ impl Benchmark {
 
     /// Returns the unit of the benchmark's results, `us` or `MB/s`. A megabyte is 10^6 bytes.
     pub fn unit(self) -> &'static str {
-        if self.is_time() { "us" } else { "MB/s" }
+        if self.is_latency() { "us" } else { "MB/s" }
     }
 
     /// Returns one pair's result for an iteration that took `nanoseconds`, with `window` messages of `size` bytes.
-    pub fn figure(self, size: usize, window: usize, nanoseconds: f64) -> f64 {
+    pub fn pair_value(self, size: usize, window: usize, nanoseconds: f64) -> f64 {
         let (bytes, microseconds) = (size as f64 * window as f64, nanoseconds / 1e3);
         match self {
             Self::Latency | Self::MultiLat => microseconds / 2.0,
@@ -88,15 +88,15 @@ impl Benchmark {
 
     /// Returns the result of all pairs together, given each pair's mean iteration time. As in OSU, the formula is
     /// applied to the mean of those times.
-    pub fn total(self, size: usize, window: usize, nanoseconds: &[f64]) -> f64 {
+    pub fn aggregate_value(self, size: usize, window: usize, nanoseconds: &[f64]) -> f64 {
         let pairs = nanoseconds.len() as f64;
-        self.figure(size, window, nanoseconds.iter().sum::<f64>() / pairs)
+        self.pair_value(size, window, nanoseconds.iter().sum::<f64>() / pairs)
             * if self == Self::MbwMr { pairs } else { 1.0 }
     }
 }
 
 /// Returns whether a number is plausible as a latency or a bandwidth: 0, or between 1e-15 and 1e15.
-pub(crate) fn is_figure(value: f64) -> bool {
+pub(crate) fn is_valid_value(value: f64) -> bool {
     value.is_sign_positive() && (value == 0.0 || (1e-15..1e15).contains(&value))
 }
 
@@ -106,10 +106,10 @@ mod tests {
 
     #[test]
     fn values_follow_the_osu_formulas() {
-        assert_eq!(Latency.figure(8, 1, 5_000.0), 2.5);
-        assert_eq!(Bw.figure(1_000_000, 64, 2e9), 32.0);
-        assert_eq!(Bibw.figure(1_000_000, 64, 2e9), 64.0);
-        assert_eq!(MbwMr.total(1_000_000, 64, &[1e9, 3e9]), 64.0);
-        assert_eq!(MultiLat.total(8, 1, &[4_000.0, 6_000.0]), 2.5);
+        assert_eq!(Latency.pair_value(8, 1, 5_000.0), 2.5);
+        assert_eq!(Bw.pair_value(1_000_000, 64, 2e9), 32.0);
+        assert_eq!(Bibw.pair_value(1_000_000, 64, 2e9), 64.0);
+        assert_eq!(MbwMr.aggregate_value(1_000_000, 64, &[1e9, 3e9]), 64.0);
+        assert_eq!(MultiLat.aggregate_value(8, 1, &[4_000.0, 6_000.0]), 2.5);
     }
 }

@@ -1,31 +1,31 @@
 //! Parses a buffer pair, which says where the two ranks keep their buffers. Users write it as `D H`, `dh` or `D-H`.
 
 /// OSU's buffer kinds: host, device, managed, and managed memory that is placed on the device or on the host.
-const PLACES: [&str; 5] = ["H", "D", "M", "MD", "MH"];
+const BUFFER_KINDS: [&str; 5] = ["H", "D", "M", "MD", "MH"];
 
 /// Returns whether `word` is the buffer kind of one rank, such as `D`. Case is ignored.
-pub fn is_place(word: &str) -> bool {
-    PLACES.iter().any(|place| place.eq_ignore_ascii_case(word))
+pub fn is_buffer_kind(word: &str) -> bool {
+    BUFFER_KINDS.iter().any(|kind| kind.eq_ignore_ascii_case(word))
 }
 
 /// Parses a buffer pair into the spelling that results use, such as `D H`.
-pub fn pair(text: &str) -> Option<String> {
+pub fn parse_pair(text: &str) -> Option<String> {
     let text = text.to_ascii_uppercase();
     match text
         .split(|c: char| c.is_whitespace() || "-:/,".contains(c))
         .filter(|word| !word.is_empty())
         .collect::<Vec<_>>()[..]
     {
-        [send, receive] if is_place(send) && is_place(receive) => Some(format!("{send} {receive}")),
+        [send, receive] if is_buffer_kind(send) && is_buffer_kind(receive) => Some(format!("{send} {receive}")),
         [both @ ("HH" | "HD" | "DH" | "DD" | "MM")] => Some(format!("{} {}", &both[..1], &both[1..])),
         _ => None,
     }
 }
 
 /// Parses one buffer pair, or a comma-separated list of pairs.
-pub fn pairs(text: &str) -> Result<Vec<String>, String> {
-    let each = |item: &str| pair(item).ok_or(format!("'{item}' is not a pair of buffers, such as DD or \"D H\""));
-    pair(text).map_or_else(|| text.split(',').map(each).collect(), |pair| Ok(vec![pair]))
+pub fn parse_pair_list(text: &str) -> Result<Vec<String>, String> {
+    let each = |item: &str| parse_pair(item).ok_or(format!("'{item}' is not a pair of buffers, such as DD or \"D H\""));
+    parse_pair(text).map_or_else(|| text.split(',').map(each).collect(), |single| Ok(vec![single]))
 }
 
 #[cfg(test)]
@@ -35,11 +35,11 @@ mod tests {
     #[test]
     fn reads_a_pair_or_a_list() {
         for text in ["D H", "dh", "D-H", " d,h "] {
-            assert_eq!(pairs(text).unwrap(), ["D H"]);
+            assert_eq!(parse_pair_list(text).unwrap(), ["D H"]);
         }
-        assert_eq!(pairs("DD, h d,MD MH").unwrap(), ["D D", "H D", "MD MH"]);
+        assert_eq!(parse_pair_list("DD, h d,MD MH").unwrap(), ["D D", "H D", "MD MH"]);
         for text in ["", "D", "MD", "DD,H", "D D D", "XY"] {
-            assert!(pairs(text).unwrap_err().contains("not a pair"), "{text}");
+            assert!(parse_pair_list(text).unwrap_err().contains("not a pair"), "{text}");
         }
     }
 }

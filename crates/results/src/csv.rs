@@ -5,39 +5,39 @@ use std::io::{self, Write};
 use itertools::Itertools;
 
 use crate::record::Record;
-use crate::results::Results;
-use crate::spreadsheet::{defuse, into_io};
-use crate::table::{Detail, Fact, Point, Status, Table, UNKNOWN};
+use crate::results::ResultSet;
+use crate::spreadsheet::{escape_formula, into_io_error};
+use crate::table::{DataPoint, Fact, PointDetail, ResultTable, RunStatus, UNKNOWN};
 
 /// The columns that every file has, in order. Optional facts, the file name and percentiles follow where needed.
-const COLUMNS: [Column; 23] = [
-    Column::Own("table", |line| Some(line.number.to_string())),
-    Column::Own("benchmark", |line| Some(line.table.kind.to_string())),
-    Column::Own("buffers", |line| Some(line.table.buffers().into())),
-    Column::Own("transport", |line| Some(line.table.fact(Fact::Transport).unwrap_or(UNKNOWN).into())),
-    Column::Own("size", |line| Some(line.point.size.to_string())),
-    Column::Own("value", |line| Some(line.figure(line.point.value))),
-    Column::Own("unit", |line| Some(line.table.kind.unit().into())),
-    Column::Own("validation", |line| Some(if line.point.passed? { "Pass" } else { "Fail" }.into())),
-    Column::Own("path", |line| Some(line.point.path(0)?.into())),
-    Column::Own("path_back", |line| Some(line.point.path(1)?.into())),
+const FIXED_COLUMNS: [Column; 23] = [
+    Column::Computed("table", |line| Some(line.table_number.to_string())),
+    Column::Computed("benchmark", |line| Some(line.table.benchmark.to_string())),
+    Column::Computed("buffers", |line| Some(line.table.buffers().into())),
+    Column::Computed("transport", |line| Some(line.table.fact(Fact::Transport).unwrap_or(UNKNOWN).into())),
+    Column::Computed("size", |line| Some(line.point.size.to_string())),
+    Column::Computed("value", |line| Some(line.format_value(line.point.value))),
+    Column::Computed("unit", |line| Some(line.table.benchmark.unit().into())),
+    Column::Computed("validation", |line| Some(if line.point.passed? { "Pass" } else { "Fail" }.into())),
+    Column::Computed("path", |line| Some(line.point.path(0)?.into())),
+    Column::Computed("path_back", |line| Some(line.point.path(1)?.into())),
     Column::Fact(Fact::Window),
     Column::Fact(Fact::BufferNum),
     Column::Fact(Fact::HostMemory),
     Column::Fact(Fact::Checked),
-    Column::Own("iterations", |line| Some(line.detail()?.iterations?.to_string())),
-    Column::Own("status", |line| Some(line.status?.to_string())),
+    Column::Computed("iterations", |line| Some(line.detail()?.iterations?.to_string())),
+    Column::Computed("status", |line| Some(line.status?.to_string())),
     Column::Fact(Fact::Host),
     Column::Fact(Fact::Gpus),
     Column::Fact(Fact::Chunk),
     Column::Fact(Fact::Link),
     Column::Fact(Fact::Pairs),
     Column::Fact(Fact::Datatype),
-    Column::Own("message_rate", |line| Some(line.figure(line.detail()?.message_rate?))),
+    Column::Computed("message_rate", |line| Some(line.format_value(line.detail()?.message_rate?))),
 ];
 /// Groups of optional columns. A group is written if any table states one of its facts.
-const STATED: [&[Fact]; 7] = [
-    &[Fact::Adapter, Fact::Tuning],
+const OPTIONAL_FACT_GROUPS: [&[Fact]; 7] = [
+    &[Fact::Nic, Fact::Tuning],
     &[Fact::Mpi, Fact::MpiVariables],
     &[Fact::Touch],
     &[Fact::Options],
@@ -45,23 +45,23 @@ const STATED: [&[Fact]; 7] = [
     &[Fact::Gpu, Fact::GpuAddress],
     &[Fact::Mps],
 ];
-const MISSING_RUNS: Column = Column::Own("missing_runs", |line| Some(line.missing_runs.to_string()));
-const FILE: Column = Column::Own("file", |line| Some(line.table.source.to_string()));
+const MISSING_RUNS_COLUMN: Column = Column::Computed("missing_runs", |line| Some(line.missing_runs.to_string()));
+const FILE_COLUMN: Column = Column::Computed("file", |line| Some(line.table.source.to_string()));
 /// The maximum number of percentile columns.
 const MAX_PERCENTILES: usize = 1000;
 
 enum Column {
     /// A column with a name and a function that computes its cell.
-    Own(&'static str, fn(&Line) -> Option<String>),
+    Computed(&'static str, fn(&CsvLine) -> Option<String>),
     Fact(Fact),
 }
 
 /// The data of one CSV line. `table_number` counts from 1.
-struct Line<'a> {
-    number: usize,
-    table: &'a Table,
-    point: &'a Point,
-    status: Option<Status>,
+struct CsvLine<'a> {
+    table_number: usize,
+    table: &'a ResultTable,
+    point: &'a DataPoint,
+    status: Option<RunStatus>,
     missing_runs: usize,
 }
 
@@ -70,12 +70,12 @@ impl Record {
     pub fn write_csv(&self, out: &mut dyn Write) -> io::Result<()> {
         match &self.matrices[..] {
             [matrix] => matrix.write_csv(out),
-            _ => Results::of(self, "").write_csv(out),
+            _ => ResultSet::from_record(self, "").write_csv(out),
         }
     }
 }
 
-impl Results {
+impl ResultSet {
     /// Writes the rows of all tables as CSV. Each value keeps the number of decimals that it was read with.
     pub fn write_csv(&self, out: &mut dyn Write) -> io::Result<()> {
         let details = self.tables.iter().flat_map(|table| &table.points).filter_map(|point| point.detail.as_ref());
@@ -86,25 +86,28 @@ impl Results {
         }
         let several = !self.tables.iter().map(|table| &table.source).all_equal();
         let values = |fact| self.tables.iter().filter_map(move |table| table.fact(fact));
-        let stated = STATED.into_iter().filter(|group| group.iter().any(|&fact| values(fact).next().is_some()));
+        let stated =
+            OPTIONAL_FACT_GROUPS.into_iter().filter(|group| group.iter().any(|&fact| values(fact).next().is_some()));
         let further = stated.flatten().copied().map(Column::Fact);
         let missing_runs = self.runs_without_rows();
-        let further = further.chain((missing_runs > 0).then_some(MISSING_RUNS));
-        let columns: Vec<_> = COLUMNS.into_iter().chain(further).chain(several.then_some(FILE)).collect();
+        let further = further.chain((missing_runs > 0).then_some(MISSING_RUNS_COLUMN));
+        let columns: Vec<_> = FIXED_COLUMNS.into_iter().chain(further).chain(several.then_some(FILE_COLUMN)).collect();
 
         let mut out = csv::Writer::from_writer(out);
         let headings = percents.iter().map(|percent| format!("p{percent}"));
-        out.write_record(columns.iter().map(|column| column.name()).chain(headings)).map_err(into_io)?;
-        for (number, table) in (1..).zip(&self.tables) {
+        out.write_record(columns.iter().map(|column| column.name()).chain(headings)).map_err(into_io_error)?;
+        for (table_number, table) in (1..).zip(&self.tables) {
             // CSV has no column for an unfinished command, so the last table is marked incomplete instead.
-            let ends_early = number == self.tables.len() && self.unfinished.contains(&table.source);
-            let status =
-                table.status.map(|own| if ends_early && own == Status::Complete { Status::Incomplete } else { own });
+            let ends_early = table_number == self.tables.len() && self.unfinished.contains(&table.source);
+            let status = table
+                .status
+                .map(|own| if ends_early && own == RunStatus::Complete { RunStatus::Incomplete } else { own });
             for point in &table.points {
-                let line = Line { number, table, point, status, missing_runs };
-                let tails = percents.iter().map(|&percent| line.percentile(percent));
-                let cells = columns.iter().map(|column| column.cell(&line)).chain(tails);
-                out.write_record(cells.map(|cell| cell.map(defuse).unwrap_or_default())).map_err(into_io)?;
+                let line = CsvLine { table_number, table, point, status, missing_runs };
+                let percentile_cells = percents.iter().map(|&percent| line.percentile(percent));
+                let cells = columns.iter().map(|column| column.cell(&line)).chain(percentile_cells);
+                out.write_record(cells.map(|cell| cell.map(escape_formula).unwrap_or_default()))
+                    .map_err(into_io_error)?;
             }
         }
         out.flush()
@@ -114,29 +117,33 @@ impl Results {
 impl Column {
     fn name(&self) -> String {
         match self {
-            Self::Own(name, _) => (*name).into(),
+            Self::Computed(name, _) => (*name).into(),
             Self::Fact(fact) => fact.to_string(),
         }
     }
 
-    fn cell(&self, line: &Line) -> Option<String> {
+    fn cell(&self, line: &CsvLine) -> Option<String> {
         match self {
-            Self::Own(_, cell) => cell(line),
+            Self::Computed(_, cell) => cell(line),
             Self::Fact(fact) => line.table.facts.get(fact).cloned(),
         }
     }
 }
 
-impl Line<'_> {
-    fn detail(&self) -> Option<&Detail> {
+impl CsvLine<'_> {
+    fn detail(&self) -> Option<&PointDetail> {
         self.point.detail.as_deref()
     }
 
-    fn figure(&self, value: f64) -> String {
+    fn format_value(&self, value: f64) -> String {
         format!("{value:.*}", self.table.decimals)
     }
 
     fn percentile(&self, wanted: f64) -> Option<String> {
-        self.detail()?.percentiles.iter().find(|(percent, _)| *percent == wanted).map(|&(_, value)| self.figure(value))
+        self.detail()?
+            .percentiles
+            .iter()
+            .find(|(percent, _)| *percent == wanted)
+            .map(|&(_, value)| self.format_value(value))
     }
 }

@@ -33,6 +33,6 @@ mod timing;
 pub mod variables;
 
 pub use benchmark::Benchmark;
-pub use results::Results;
-pub use sheet::Sheet;
+pub use results::ResultSet;
+pub use sheet::TextTable;
 pub use timing::{Samples, Timing};

@@ -8,53 +8,57 @@ use std::ops::RangeInclusive;
 
 use itertools::Itertools;
 
-use crate::series::{Series, median};
-use crate::table::{Fact, Point, Table};
+use crate::series::{ResultSeries, median};
+use crate::table::{DataPoint, Fact, ResultTable};
 use crate::text;
 
 /// An outlier is at least this many times slower than the median of the repeats.
-const FACTOR: f64 = 2.5;
+const MIN_SLOWDOWN: f64 = 2.5;
 /// An outlier is slow at this many consecutive sizes or more, because one interrupt can slow a single size by any
 /// factor.
-const SIZES: usize = 3;
+const MIN_CONSECUTIVE_SIZES: usize = 3;
 /// If a run's hosts are unknown, fewer sizes are enough when it is this many times slower, or has no other sizes.
-const FACTOR_AT_FEW_SIZES: f64 = 8.0;
+const MIN_SLOWDOWN_AT_FEW_SIZES: f64 = 8.0;
 
 /// A range of consecutive sizes at which one run is many times slower than the other repeats.
 pub(crate) struct Outlier<'a> {
     /// The position of the run among the repeats, counted from 1.
     number: usize,
-    table: &'a Table,
-    pub(crate) points: &'a [Point],
+    table: &'a ResultTable,
+    pub(crate) points: &'a [DataPoint],
     slowdown: f64,
 }
 
-impl<'a> Series<'a> {
+impl<'a> ResultSeries<'a> {
     pub(crate) fn outliers(&self) -> Vec<Outlier<'a>> {
         if self.tables.len() < 2 {
             return Vec::new();
         }
         // With an even number of repeats the faster middle value is used, so that one of two runs can be an outlier.
         let typical = |&size: &usize| {
-            let values =
-                self.sound(size).iter().map(|sample| sample.point.value).sorted_by(f64::total_cmp).collect_vec();
-            let middle = if self.kind.is_time() { values.len().checked_sub(1)? / 2 } else { values.len() / 2 };
+            let values = self
+                .valid_samples(size)
+                .iter()
+                .map(|sample| sample.point.value)
+                .sorted_by(f64::total_cmp)
+                .collect_vec();
+            let middle = if self.benchmark.is_latency() { values.len().checked_sub(1)? / 2 } else { values.len() / 2 };
             Some((size, *values.get(middle)?))
         };
         let typical: BTreeMap<_, _> = self.rows.keys().filter_map(typical).collect();
         let mut outliers = Vec::new();
         for (number, &table) in (1..).zip(&self.tables) {
             // Each value is moved to the fast end of its rounding interval, so that rounding cannot create an outlier.
-            let rounding = if self.kind.is_time() { -table.step() } else { table.step() } / 2.0;
-            let slowdown = |point: &Point| {
-                self.kind.slowdown(*typical.get(&point.size).filter(|_| !point.failed())?, point.value + rounding)
+            let rounding = if self.benchmark.is_latency() { -table.resolution() } else { table.resolution() } / 2.0;
+            let slowdown = |point: &DataPoint| {
+                self.benchmark.slowdown(*typical.get(&point.size).filter(|_| !point.failed())?, point.value + rounding)
             };
-            let is_slow = |point: &Point| slowdown(point).is_some_and(|times| times >= FACTOR);
+            let is_slow = |point: &DataPoint| slowdown(point).is_some_and(|times| times >= MIN_SLOWDOWN);
             let bands = table.points.chunk_by(|first, second| is_slow(first) && is_slow(second));
             for points in bands.filter(|band| is_slow(&band[0])) {
-                let slowdown = median(points.iter().filter_map(slowdown)).unwrap_or(FACTOR);
-                let is_plain = points.len() == table.points.len() || slowdown >= FACTOR_AT_FEW_SIZES;
-                if points.len() >= SIZES || (table.fact(Fact::Host).is_none() && is_plain) {
+                let slowdown = median(points.iter().filter_map(slowdown)).unwrap_or(MIN_SLOWDOWN);
+                let is_unmistakable = points.len() == table.points.len() || slowdown >= MIN_SLOWDOWN_AT_FEW_SIZES;
+                if points.len() >= MIN_CONSECUTIVE_SIZES || (table.fact(Fact::Host).is_none() && is_unmistakable) {
                     outliers.push(Outlier { number, table, points, slowdown });
                 }
             }
@@ -69,13 +73,13 @@ impl Outlier<'_> {
     }
 
     /// Returns the name of the run, such as `run 3, in c.log`.
-    pub(crate) fn run(&self) -> String {
+    pub(crate) fn run_name(&self) -> String {
         format!("run {}, in {}", self.number, self.table.source)
     }
 
     /// Returns a sentence that names the run, its slowdown and the sizes.
     pub(crate) fn description(&self) -> String {
-        let (run, sizes) = (self.run(), text::sizes(*self.sizes().start(), *self.sizes().end()));
+        let (run, sizes) = (self.run_name(), text::format_size_range(*self.sizes().start(), *self.sizes().end()));
         format!("{run}, is {:.1} times slower than the other repeats at {sizes}", self.slowdown)
     }
 }

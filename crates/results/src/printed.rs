@@ -5,17 +5,17 @@ use std::fmt;
 use itertools::Itertools;
 
 use crate::benchmark::Benchmark;
-use crate::run::{Adapter, Ceiling, Mismatch, Mpi, Options, Path, Rank, Row, Run};
-use crate::text::list;
+use crate::run::{LineRate, Mismatch, MpiRecord, NicRecord, PathRecord, RankRecord, RowRecord, Run, RunOptions};
+use crate::text::format_list;
 
 /// The label of a path that the project has tested only on an emulator.
-pub const UNPROVEN: &str = "never run on real hardware";
+pub const UNTESTED_PATH_LABEL: &str = "never run on real hardware";
 
 /// The header line of a run with `--touch`.
-pub(crate) const TOUCH: &str = "Touch: the sender writes and the receiver reads every message, inside the timer";
+pub(crate) const TOUCH_LINE: &str = "Touch: the sender writes and the receiver reads every message, inside the timer";
 
 /// Returns the first line of the table, which names the benchmark and the ferrybench version.
-pub fn title(benchmark: Benchmark, version: &str) -> String {
+pub fn title_line(benchmark: Benchmark, version: &str) -> String {
     let name = match benchmark {
         Benchmark::Latency => "Latency",
         Benchmark::Bw => "Bandwidth",
@@ -27,79 +27,82 @@ pub fn title(benchmark: Benchmark, version: &str) -> String {
 }
 
 /// For each message size, the path from the first rank of a pair and the path back.
-pub type Paths = Vec<(usize, [Path; 2])>;
+pub type PathsBySize = Vec<(usize, [PathRecord; 2])>;
 
 /// Returns the title and the `#` lines that describe the run. `paths` has one entry for each pair of ranks.
-pub fn header(run: &Run, paths: &[Paths]) -> Vec<String> {
+pub fn header_lines(run: &Run, paths: &[PathsBySize]) -> Vec<String> {
     let mut facts: Vec<_> = run.not_a_result.iter().map(|why| format!("NOT A RESULT: {why}")).collect();
     if let Some((send, receive)) = run.buffers.split_once(' ') {
-        let place = |word| match word {
+        let buffer_label = |word| match word {
             "D" => "DEVICE (D)".into(),
             "H" => "HOST (H)".into(),
             managed => format!("MANAGED ({managed})"),
         };
-        facts.push(format!("Send Buffer on {} and Receive Buffer on {}", place(send), place(receive)));
+        facts.push(format!("Send Buffer on {} and Receive Buffer on {}", buffer_label(send), buffer_label(receive)));
     }
     facts.extend(rank_lines(&run.ranks));
-    facts.push(method(run));
-    facts.extend(run.options.touch.then(|| TOUCH.into()));
+    facts.push(method_line(run));
+    facts.extend(run.options.touch.then(|| TOUCH_LINE.into()));
     facts.extend(transport_line(run, &paths.concat()));
     facts.extend(run.mpi.iter().flat_map(mpi_lines));
     facts.extend((!run.options.tuning.is_empty()).then(|| format!("Tuning: {}", run.options.tuning_text())));
     facts.extend(run.options.profile.iter().map(|profile| format!("Profile: {profile}")));
-    facts.extend(pair_lines(run.benchmark, paths));
+    facts.extend(path_lines_of_all_pairs(run.benchmark, paths));
     facts.extend(
-        run.ceiling.iter().map(|Ceiling { link, mb_s }| format!("Ceiling: {mb_s:.0} MB/s each way, of {link}")),
+        run.line_rate.iter().map(|LineRate { link, mb_s }| format!("Ceiling: {mb_s:.0} MB/s each way, of {link}")),
     );
     facts.extend(run.notes.iter().map(|note| format!("Note: {note}")));
     facts.extend(run.warnings.iter().map(|warning| format!("Warning: {warning}")));
-    [title(run.benchmark, &run.version)].into_iter().chain(facts.iter().map(|fact| comment(fact))).collect()
+    [title_line(run.benchmark, &run.version)].into_iter().chain(facts.iter().map(|fact| comment_line(fact))).collect()
 }
 
 /// Returns the lines between the header and the rows, which end with the column headings. `with_message_rate` adds the
 /// message rate column of `mbw_mr`.
-pub fn headings(run: &Run, rate: bool) -> Vec<String> {
-    let (figure, tail) = match run.benchmark {
+pub fn headings(run: &Run, with_message_rate: bool) -> Vec<String> {
+    let (value_heading, tail) = match run.benchmark {
         Benchmark::Latency | Benchmark::MultiLat => ("Avg Latency(us)", "Lat(us)"),
         Benchmark::Bw | Benchmark::Bibw => ("Bandwidth (MB/s)", "BW(MB/s)"),
         Benchmark::MbwMr => ("MB/s", "BW(MB/s)"),
     };
-    let mut headings = vec![figure.to_owned()];
-    headings.extend((rate && run.benchmark == Benchmark::MbwMr).then(|| "Messages/s".into()));
+    let mut headings = vec![value_heading.to_owned()];
+    headings.extend((with_message_rate && run.benchmark == Benchmark::MbwMr).then(|| "Messages/s".into()));
     headings.extend(run.options.validation.then(|| "Validation".into()));
     headings.extend(run.options.percentiles.iter().map(|percent| format!("P{percent} Tail {tail}")));
-    let pairs = run.benchmark.has_pairs().then(|| pairs_line(run, run.options.window));
-    pairs.into_iter().chain(datatype_line(run)).chain([columns("# Size", &headings)]).collect()
+    let pairs = run.benchmark.is_multi_pair().then(|| pairs_line(run, run.options.window));
+    pairs.into_iter().chain(datatype_line(run)).chain([format_columns("# Size", &headings)]).collect()
 }
 
 /// Formats one row. A row that failed validation ends in `Fail` even if the table has no validation column.
-pub fn row(run: &Run, row: &Row, rate: bool) -> String {
+pub fn row(run: &Run, row: &RowRecord, with_message_rate: bool) -> String {
     let mut cells = vec![format!("{:.2}", row.value)];
-    cells.extend(run.message_rate(row).filter(|_| rate).map(|per_second| format!("{per_second:.2}")));
-    cells.extend(run.options.validation.then(|| row.verification.verdict().into()));
+    cells.extend(run.message_rate(row).filter(|_| with_message_rate).map(|per_second| format!("{per_second:.2}")));
+    cells.extend(run.options.validation.then(|| row.verification.pass_or_fail().into()));
     cells.extend(run.options.percentiles.iter().map(|&percent| format!("{:.2}", run.percentile(row, percent))));
-    cells.extend((!run.options.validation && !row.verification.passed()).then(|| row.verification.verdict().into()));
-    columns(&row.size.to_string(), &cells)
+    cells.extend(
+        (!run.options.validation && !row.verification.passed()).then(|| row.verification.pass_or_fail().into()),
+    );
+    format_columns(&row.size.to_string(), &cells)
 }
 
 /// Returns OSU's tables for `-V`, which have a column for each window size. Each run measured one window size. The
 /// tables end before the first message size that any run lacks or that failed validation.
-pub fn windows(runs: &[Run], rate: bool) -> Vec<String> {
+pub fn window_sweep_lines(runs: &[Run], with_message_rate: bool) -> Vec<String> {
     let Some(first) = runs.first() else { return Vec::new() };
-    let table = |figure: fn(&Run, &Row) -> Option<f64>| {
+    let table = |value_of: fn(&Run, &RowRecord) -> Option<f64>| {
         let heading = runs.iter().fold("#      ".to_owned(), |line, run| format!("{line}  {:>10}", run.options.window));
         let rows = first.rows.iter().enumerate().map_while(move |(number, row)| {
             runs.iter().try_fold(format!("{:<7}", row.size), |line, run| {
                 let row = run.rows.get(number).filter(|row| row.verification.passed())?;
-                Some(format!("{line}  {:>10.2}", figure(run, row)?))
+                Some(format!("{line}  {:>10.2}", value_of(run, row)?))
             })
         });
         [heading].into_iter().chain(rows)
     };
-    let mut lines = vec![pairs_line(first, "varied"), String::new(), comment("Uni-directional Bandwidth (MB/sec)")];
+    let mut lines =
+        vec![pairs_line(first, "varied"), String::new(), comment_line("Uni-directional Bandwidth (MB/sec)")];
     lines.extend(datatype_line(first).into_iter().chain(table(|_, row| Some(row.value))));
-    if rate {
-        lines.extend([String::new(), comment("Message Rate Profile")].into_iter().chain(table(Run::message_rate)));
+    if with_message_rate {
+        lines.extend([String::new(), comment_line("Message Rate Profile")].into_iter().chain(table(Run::message_rate)));
     }
     lines
 }
@@ -110,35 +113,35 @@ fn pairs_line(run: &Run, window: impl fmt::Display) -> String {
 }
 
 fn datatype_line(run: &Run) -> Option<String> {
-    run.options.datatype.as_ref().map(|datatype| comment(&format!("Datatype: {datatype}.")))
+    run.options.datatype.as_ref().map(|datatype| comment_line(&format!("Datatype: {datatype}.")))
 }
 
 /// Formats `text` as a `#` line. Control characters become spaces, so the result is always one line.
-pub fn comment(text: &str) -> String {
+pub fn comment_line(text: &str) -> String {
     format!("# {}", text.replace(char::is_control, " "))
 }
 
 /// Lays out the first cell in 10 characters and the others in 18. Cells that overflow are still separated by a space.
-fn columns(first: &str, others: &[String]) -> String {
+fn format_columns(first: &str, others: &[String]) -> String {
     others.iter().fold(format!("{first:<10}"), |line, cell| format!("{line} {cell:>17}"))
 }
 
 /// Returns a line for the placement of each rank, followed by a line for each rank's NIC.
-pub(crate) fn rank_lines(ranks: &[Rank]) -> impl Iterator<Item = String> {
+pub(crate) fn rank_lines(ranks: &[RankRecord]) -> impl Iterator<Item = String> {
     let has_gpu = ranks.iter().any(|rank| rank.gpu.is_some());
-    let adapters = ranks.iter().filter_map(|Rank { rank, adapter, .. }| {
-        adapter.as_ref().map(|Adapter { name, details }| format!("Adapter of rank {rank}: {name} ({details})"))
+    let nics = ranks.iter().filter_map(|RankRecord { rank, nic, .. }| {
+        nic.as_ref().map(|NicRecord { name, details }| format!("Adapter of rank {rank}: {name} ({details})"))
     });
-    ranks.iter().map(move |rank| rank_line(rank, has_gpu)).chain(adapters)
+    ranks.iter().map(move |rank| rank_line(rank, has_gpu)).chain(nics)
 }
 
 /// Returns one line that names the MPI library, and one that lists its environment variables.
-pub fn mpi_lines(mpi: &Mpi) -> [String; 2] {
+pub fn mpi_lines(mpi: &MpiRecord) -> [String; 2] {
     [format!("MPI: {}, from {}", mpi.version, mpi.library), format!("MPI variables: {}", mpi.variables_text())]
 }
 
-fn rank_line(rank: &Rank, any_has_gpu: bool) -> String {
-    let Rank { rank, host, memory, cpu, gpu, .. } = rank;
+fn rank_line(rank: &RankRecord, any_has_gpu: bool) -> String {
+    let RankRecord { rank, host, memory, cpu, gpu, .. } = rank;
     let buffers = match gpu {
         Some(gpu) => {
             let mps = if gpu.mps == Some(true) { ", under MPS" } else { "" };
@@ -154,14 +157,14 @@ fn rank_line(rank: &Rank, any_has_gpu: bool) -> String {
 }
 
 /// Returns the line that describes the window and how much data is validated.
-fn method(run: &Run) -> String {
+fn method_line(run: &Run) -> String {
     let options = &run.options;
     let checked = if options.validation {
         "every byte of every message"
     } else {
         "what the timed loop left, and an untimed pass each way"
     };
-    let window = match (run.benchmark.of_each_pair(), options.validation, options.buffer_num.as_str()) {
+    let window = match (run.benchmark.single_pair_benchmark(), options.validation, options.buffer_num.as_str()) {
         (Benchmark::Latency, ..) => return format!("Checked: {checked}"),
         (_, true, _) => "each in a slot of its own, as with -b multiple",
         (_, _, "multiple") => "each in a slot of its own",
@@ -171,8 +174,8 @@ fn method(run: &Run) -> String {
 }
 
 /// Returns the line that names the requested transport. It is omitted for `auto`, unless a path is staged.
-fn transport_line(run: &Run, paths: &[(usize, [Path; 2])]) -> Option<String> {
-    let Options { transport, chunk, link, .. } = &run.options;
+fn transport_line(run: &Run, paths: &[(usize, [PathRecord; 2])]) -> Option<String> {
+    let RunOptions { transport, chunk, link, .. } = &run.options;
     if paths.iter().flat_map(|(_, paths)| paths).any(|path| path.is_staged()) {
         return Some(format!("Transport: {transport}, {chunk} B chunks over {link}"));
     }
@@ -180,26 +183,28 @@ fn transport_line(run: &Run, paths: &[(usize, [Path; 2])]) -> Option<String> {
 }
 
 /// Returns the path lines of all pairs. A pair with the same paths as an earlier pair is only listed by its ranks.
-fn pair_lines(benchmark: Benchmark, pairs: &[Paths]) -> Vec<String> {
-    let shape = |paths: &Paths| {
+fn path_lines_of_all_pairs(benchmark: Benchmark, pairs: &[PathsBySize]) -> Vec<String> {
+    let shape = |paths: &PathsBySize| {
         let paths = paths.iter().flat_map(|(_, paths)| paths);
-        paths.map(|path| (path.mechanism.clone(), path.driver.map(|rank| rank == path.from), path.proven)).collect_vec()
+        paths
+            .map(|path| (path.mechanism.clone(), path.initiator.map(|rank| rank == path.from), path.tested_on_hardware))
+            .collect_vec()
     };
     let name =
-        |paths: &Paths| paths.iter().take(1).map(|(_, [path, _])| format!("{}->{}", path.from, path.to)).join("");
+        |paths: &PathsBySize| paths.iter().take(1).map(|(_, [path, _])| format!("{}->{}", path.from, path.to)).join("");
     let mut lines = Vec::new();
     for alike in
         pairs.iter().into_group_map_by(|paths| shape(paths)).into_values().sorted_by_key(|alike| alike[0][0].1[0].from)
     {
-        lines.extend(path_lines(benchmark.of_each_pair(), alike[0]));
-        let others = list(alike[1..].iter().map(|paths| name(paths)), 32);
+        lines.extend(path_lines(benchmark.single_pair_benchmark(), alike[0]));
+        let others = format_list(alike[1..].iter().map(|paths| name(paths)), 32);
         lines.extend((alike.len() > 1).then(|| format!("Paths like those of {}: {others}", name(alike[0]))));
     }
     lines
 }
 
 /// Returns one line for each direction and each size range that uses one path.
-fn path_lines(benchmark: Benchmark, paths: &[(usize, [Path; 2])]) -> Vec<String> {
+fn path_lines(benchmark: Benchmark, paths: &[(usize, [PathRecord; 2])]) -> Vec<String> {
     let mut lines = Vec::new();
     for direction in 0..2 {
         for band in paths.chunk_by(|a, b| a.1[direction] == b.1[direction]) {
@@ -209,11 +214,11 @@ fn path_lines(benchmark: Benchmark, paths: &[(usize, [Path; 2])]) -> Vec<String>
                 _ if first == last => format!("{first} B"),
                 _ => format!("{first} to {last} B"),
             };
-            let driver = path.driver.map_or("both ranks".into(), |rank| format!("rank {rank}"));
-            let unproven = if path.proven { String::new() } else { format!(" [{UNPROVEN}]") };
-            let Path { from, to, transport, mechanism, .. } = path;
+            let initiator = path.initiator.map_or("both ranks".into(), |rank| format!("rank {rank}"));
+            let untested = if path.tested_on_hardware { String::new() } else { format!(" [{UNTESTED_PATH_LABEL}]") };
+            let PathRecord { from, to, transport, mechanism, .. } = path;
             lines.push(format!(
-                "Path {from}->{to}, {messages}: {transport} ({mechanism}), driven by {driver}{unproven}"
+                "Path {from}->{to}, {messages}: {transport} ({mechanism}), driven by {initiator}{untested}"
             ));
         }
     }

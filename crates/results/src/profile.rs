@@ -8,11 +8,11 @@ use std::io::{self, Read, Write};
 
 use serde::{Deserialize, Serialize};
 
-use crate::read::Format;
-use crate::text::clean;
+use crate::read::JsonFormat;
+use crate::text::sanitize;
 
-const FORMAT: Format =
-    Format { name: "ferrybench-profile", version: 1, title: "a profile of ferry tune", most_bytes: 1 << 20 };
+const FORMAT: JsonFormat =
+    JsonFormat { name: "ferrybench-profile", version: 1, description: "a profile of ferry tune", max_bytes: 1 << 20 };
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Profile {
@@ -22,13 +22,13 @@ pub struct Profile {
     pub machine: String,
     pub started: String,
     pub not_a_result: Option<String>,
-    pub settings: Limits,
+    pub settings: TunedSettings,
 }
 
 /// The tuned settings, in bytes. A setting that is `None` keeps its default.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case", deny_unknown_fields)]
-pub struct Limits {
+pub struct TunedSettings {
     pub kernel_limit: Option<usize>,
     pub bibw_kernel_limit: Option<usize>,
     pub ring_limit: Option<usize>,
@@ -39,7 +39,7 @@ pub struct Limits {
 }
 
 impl Profile {
-    pub fn new(machine: String, started: String, not_a_result: Option<String>, settings: Limits) -> Self {
+    pub fn new(machine: String, started: String, not_a_result: Option<String>, settings: TunedSettings) -> Self {
         Self { format: FORMAT.name.into(), format_version: FORMAT.version, machine, started, not_a_result, settings }
     }
 
@@ -49,10 +49,10 @@ impl Profile {
     }
 
     /// Reads a profile. Rejects it if a setting is above `max_bytes` or the chunk size is 0.
-    pub fn read(input: impl Read, most: usize) -> Result<Self, String> {
+    pub fn read(input: impl Read, max_bytes: usize) -> Result<Self, String> {
         let profile: Self = FORMAT.read(input)?;
-        match profile.settings.named().into_iter().find(|(_, bytes)| bytes.is_some_and(|bytes| bytes > most)) {
-            Some((name, _)) => Err(format!("its {name} is above the limit of {}G", most >> 30)),
+        match profile.settings.by_key().into_iter().find(|(_, bytes)| bytes.is_some_and(|bytes| bytes > max_bytes)) {
+            Some((name, _)) => Err(format!("its {name} is above the limit of {}G", max_bytes >> 30)),
             None if profile.settings.chunk == Some(0) => Err("its chunk needs at least one byte".into()),
             None => Ok(profile),
         }
@@ -61,13 +61,13 @@ impl Profile {
     /// Returns the description of this profile that a run's record stores. `file` is the profile's file name.
     pub fn describe(&self, file: &str) -> String {
         let disclaimer = self.not_a_result.as_ref().map(|why| format!(", where {why}")).unwrap_or_default();
-        clean(&format!("{file}, tuned at {} on {}{disclaimer}", self.started, self.machine))
+        sanitize(&format!("{file}, tuned at {} on {}{disclaimer}", self.started, self.machine))
     }
 }
 
-impl Limits {
+impl TunedSettings {
     /// Returns each setting with its key in the profile file.
-    pub fn named(&self) -> [(&'static str, Option<usize>); 7] {
+    pub fn by_key(&self) -> [(&'static str, Option<usize>); 7] {
         [
             ("kernel-limit", self.kernel_limit),
             ("bibw-kernel-limit", self.bibw_kernel_limit),

@@ -11,9 +11,9 @@ use std::io::{self, Write};
 use serde::{Deserialize, Serialize};
 
 use crate::benchmark::Benchmark;
-use crate::expect::Check;
-use crate::floor::Floor;
-use crate::hunt::{Hunt, Outcome};
+use crate::expect::ExpectationCheck;
+use crate::floor::RawCopyRecord;
+use crate::hunt::{CellOutcome, StressTest};
 use crate::matrix::Matrix;
 pub use crate::run::*;
 
@@ -26,72 +26,73 @@ pub struct Record {
     format_version: u32,
     pub runs: Vec<Run>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub skipped: Vec<Skip>,
+    pub skipped: Vec<SkipRecord>,
     #[serde(rename = "hunts", default, skip_serializing_if = "Vec::is_empty")]
-    pub hunts: Vec<Hunt>,
+    pub stress_tests: Vec<StressTest>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub matrices: Vec<Matrix>,
     #[serde(rename = "floors", default, skip_serializing_if = "Vec::is_empty")]
-    pub floors: Vec<Floor>,
+    pub raw_copies: Vec<RawCopyRecord>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub suite: Option<Suite>,
+    pub suite: Option<SuiteStatus>,
     /// The results of checking the pass criteria of `--expect`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub expectations: Vec<Check>,
+    pub expectations: Vec<ExpectationCheck>,
 }
 
 /// The status of a `ferry suite` run as a whole.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Suite {
+pub struct SuiteStatus {
     /// Whether the suite attempted every planned run.
     pub complete: bool,
 }
 
 /// A case of a suite that produced no run.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Skip {
+pub struct SkipRecord {
     pub benchmark: Benchmark,
     pub buffers: String,
     pub transport: String,
     /// True if the case ended with an error, and false if the machine does not support it.
     #[serde(rename = "broke")]
-    pub broke: bool,
+    pub aborted: bool,
     pub reason: String,
 }
 
 impl Record {
     pub fn new(runs: Vec<Run>) -> Self {
         let (format, format_version) = (FORMAT.into(), FORMAT_VERSION);
-        let (skipped, hunts, matrices, floors, suite, expectations) = Default::default();
-        Self { format, format_version, runs, skipped, hunts, matrices, floors, suite, expectations }
+        let (skipped, stress_tests, matrices, raw_copies, suite, expectations) = Default::default();
+        Self { format, format_version, runs, skipped, stress_tests, matrices, raw_copies, suite, expectations }
     }
 
-    pub fn of_hunt(hunt: Hunt) -> Self {
-        Self { hunts: vec![hunt], ..Self::new(Vec::new()) }
+    pub fn from_stress_test(stress_test: StressTest) -> Self {
+        Self { stress_tests: vec![stress_test], ..Self::new(Vec::new()) }
     }
 
-    pub fn of_matrix(matrix: Matrix) -> Self {
+    pub fn from_matrix(matrix: Matrix) -> Self {
         Self { matrices: vec![matrix], ..Self::new(Vec::new()) }
     }
 
-    pub fn of_floor(floor: Floor) -> Self {
-        Self { floors: vec![floor], ..Self::new(Vec::new()) }
+    pub fn from_raw_copy(raw_copy: RawCopyRecord) -> Self {
+        Self { raw_copies: vec![raw_copy], ..Self::new(Vec::new()) }
     }
 
     /// Returns whether the command ended before it had attempted every run. A record without a suite status counts as
     /// unfinished if its last run aborted.
     pub fn is_unfinished(&self) -> bool {
-        let ends_early = || self.runs.last().is_some_and(|run| !run.complete && run.has_broken());
+        let ends_early = || self.runs.last().is_some_and(|run| !run.complete && run.has_aborted());
         self.suite.map_or_else(ends_early, |suite| !suite.complete)
     }
 
     /// Returns whether all runs, stress tests and matrices completed without an error, and no stress test failed.
-    pub fn is_sound(&self) -> bool {
+    pub fn is_successful(&self) -> bool {
         self.runs.iter().all(|run| run.complete && run.error.is_none())
-            && self
-                .hunts
-                .iter()
-                .all(|hunt| hunt.error.is_none() && hunt.count(Outcome::Broke) == 0 && !hunt.has_failed())
+            && self.stress_tests.iter().all(|stress_test| {
+                stress_test.error.is_none()
+                    && stress_test.count_cells(CellOutcome::Aborted) == 0
+                    && !stress_test.has_failed()
+            })
             && self.matrices.iter().all(|matrix| matrix.complete && matrix.error.is_none())
     }
 

@@ -25,20 +25,20 @@ pub struct Run {
     pub error: Option<String>,
     /// The reason why the values are not real measurements, such as an emulated GPU. It is `None` for a normal run.
     pub not_a_result: Option<String>,
-    pub options: Options,
-    pub ranks: Vec<Rank>,
+    pub options: RunOptions,
+    pub ranks: Vec<RankRecord>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub mpi: Option<Mpi>,
+    pub mpi: Option<MpiRecord>,
     #[serde(rename = "ceiling", default, skip_serializing_if = "Option::is_none")]
-    pub ceiling: Option<Ceiling>,
+    pub line_rate: Option<LineRate>,
     pub notes: Vec<String>,
     pub warnings: Vec<String>,
-    pub rows: Vec<Row>,
+    pub rows: Vec<RowRecord>,
 }
 
 /// The options that were in effect for a run. Sizes are in bytes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Options {
+pub struct RunOptions {
     pub min_size: usize,
     pub max_size: usize,
     pub iterations: Option<u64>,
@@ -71,21 +71,21 @@ pub struct Options {
 
 /// The host, CPU, GPU and NIC that one rank used.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Rank {
+pub struct RankRecord {
     pub rank: usize,
     pub host: String,
     pub kernel: String,
     pub architecture: String,
     pub memory: String,
-    pub cpu: Cpu,
-    pub gpu: Option<Gpu>,
+    pub cpu: CpuRecord,
+    pub gpu: Option<GpuRecord>,
     #[serde(rename = "adapter", default, skip_serializing_if = "Option::is_none")]
-    pub adapter: Option<Adapter>,
+    pub nic: Option<NicRecord>,
 }
 
 /// The MPI library that rank 0 loaded, and its environment variables.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Mpi {
+pub struct MpiRecord {
     pub version: String,
     pub library: String,
     pub variables: BTreeMap<String, String>,
@@ -93,7 +93,7 @@ pub struct Mpi {
 
 /// The bottleneck link on the path of the messages, and its line rate.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Ceiling {
+pub struct LineRate {
     pub link: String,
     /// The line rate in MB/s per direction.
     pub mb_s: f64,
@@ -101,14 +101,14 @@ pub struct Ceiling {
 
 /// An HCA or a network interface.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Adapter {
+pub struct NicRecord {
     pub name: String,
     pub details: String,
 }
 
 /// The hardware thread that a rank was bound to.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Cpu {
+pub struct CpuRecord {
     pub model: Option<String>,
     pub id: usize,
     pub core: usize,
@@ -117,7 +117,7 @@ pub struct Cpu {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Gpu {
+pub struct GpuRecord {
     pub index: usize,
     pub name: String,
     pub uuid: String,
@@ -131,40 +131,40 @@ pub struct Gpu {
 
 /// The result at one message size, over all pairs of ranks.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Row {
+pub struct RowRecord {
     pub size: usize,
     pub value: f64,
     pub unit: String,
     pub warmup: u64,
-    pub pairs: Vec<Pair>,
+    pub pairs: Vec<PairRecord>,
     pub verification: Verification,
 }
 
 /// The result of one pair of ranks at one message size.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Pair {
+pub struct PairRecord {
     /// The rank that times the iterations, followed by its peer.
     pub ranks: [usize; 2],
     pub value: f64,
     pub percentiles: BTreeMap<String, f64>,
     pub timing: Timing,
     /// The path from the first rank to the second, followed by the path back.
-    pub paths: [Path; 2],
+    pub paths: [PathRecord; 2],
 }
 
 /// The transport and the copy mechanism that carried the messages in one direction.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Path {
+pub struct PathRecord {
     pub from: usize,
     pub to: usize,
     pub transport: String,
     pub mechanism: String,
     /// The rank that initiates the copies, or `None` if both ranks do a part.
     #[serde(rename = "driver")]
-    pub driver: Option<usize>,
+    pub initiator: Option<usize>,
     /// Whether the project had tested this path on real hardware when the release was made.
     #[serde(rename = "proven")]
-    pub proven: bool,
+    pub tested_on_hardware: bool,
 }
 
 /// How much data was validated at one message size, and what was wrong with it.
@@ -199,38 +199,39 @@ pub struct Mismatch {
 
 impl Run {
     /// Returns whether the run ended with an error other than a validation failure.
-    pub fn has_broken(&self) -> bool {
+    pub fn has_aborted(&self) -> bool {
         self.error.is_some() && self.rows.iter().all(|row| row.verification.passed())
     }
 
     /// Returns the paths of all rows, pairs and directions.
-    pub fn paths(&self) -> impl Iterator<Item = &Path> {
+    pub fn paths(&self) -> impl Iterator<Item = &PathRecord> {
         self.rows.iter().flat_map(|row| &row.pairs).flat_map(|pair| &pair.paths)
     }
 
     /// Returns a percentile of the per-iteration results of a row. The percentiles of several pairs are summed for
     /// `mbw_mr` and averaged otherwise.
-    pub(crate) fn percentile(&self, row: &Row, percent: f64) -> f64 {
-        let figure = |nanoseconds| self.benchmark.figure(row.size, self.options.window, nanoseconds);
-        let sum: f64 = row.pairs.iter().map(|pair| pair.timing.percentile(percent, figure)).sum();
+    pub(crate) fn percentile(&self, row: &RowRecord, percent: f64) -> f64 {
+        let to_value = |nanoseconds| self.benchmark.pair_value(row.size, self.options.window, nanoseconds);
+        let sum: f64 = row.pairs.iter().map(|pair| pair.timing.percentile(percent, to_value)).sum();
         sum / if self.benchmark == Benchmark::MbwMr { row.pairs.len().min(1) } else { row.pairs.len() } as f64
     }
 
     /// Returns the messages per second of all pairs together for `mbw_mr`, and `None` for other benchmarks.
-    pub(crate) fn message_rate(&self, row: &Row) -> Option<f64> {
+    pub(crate) fn message_rate(&self, row: &RowRecord) -> Option<f64> {
         let times = row.pairs.iter().map(|pair| pair.timing.mean_ns()).collect_vec();
-        (self.benchmark == Benchmark::MbwMr).then(|| 1e6 * self.benchmark.total(1, self.options.window, &times))
+        (self.benchmark == Benchmark::MbwMr)
+            .then(|| 1e6 * self.benchmark.aggregate_value(1, self.options.window, &times))
     }
 }
 
-impl Options {
+impl RunOptions {
     /// Formats the tuning options as in `gdr-limit 8192, relaxed-ordering on`.
     pub(crate) fn tuning_text(&self) -> String {
         self.tuning.iter().map(|(option, value)| format!("{option} {value}")).join(", ")
     }
 }
 
-impl Mpi {
+impl MpiRecord {
     /// Formats the environment variables as in `UCX_RNDV_THRESH=8192 UCX_TLS=rc`, or returns `none`.
     pub(crate) fn variables_text(&self) -> String {
         let text = self.variables.iter().map(|(name, value)| format!("{name}={value}")).join(" ");
@@ -238,14 +239,14 @@ impl Mpi {
     }
 }
 
-impl Path {
+impl PathRecord {
     /// Returns whether messages on this path are staged through host memory in chunks.
     pub fn is_staged(&self) -> bool {
         ["staged", "gdrcopy"].contains(&self.transport.as_str())
     }
 }
 
-impl fmt::Display for Cpu {
+impl fmt::Display for CpuRecord {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         write!(out, "CPU {} (core {}, socket {})", self.id, self.core, self.socket)
     }
@@ -256,7 +257,7 @@ impl Verification {
         self.mismatches.is_empty()
     }
 
-    pub(crate) fn verdict(&self) -> &'static str {
+    pub(crate) fn pass_or_fail(&self) -> &'static str {
         if self.passed() { "Pass" } else { "Fail" }
     }
 }

@@ -7,11 +7,11 @@ use crate::patterns::patterns;
 patterns! {
     /// Matches where a spreadsheet would start a formula. In some locales each semicolon starts a new cell.
     FORMULA = r#"(^|;)([\s"]*[-=+@'])"#;
-    DEFUSED = r#"(^|;)'([\s"]*[-=+@'])"#;
+    ESCAPED_FORMULA = r#"(^|;)'([\s"]*[-=+@'])"#;
 }
 
 /// Converts a CSV error and keeps the kind of an I/O error, so that the caller can recognize a broken pipe.
-pub(crate) fn into_io(error: csv::Error) -> io::Error {
+pub(crate) fn into_io_error(error: csv::Error) -> io::Error {
     match error.kind() {
         csv::ErrorKind::Io(cause) => io::Error::new(cause.kind(), error),
         _ => error.into(),
@@ -19,11 +19,11 @@ pub(crate) fn into_io(error: csv::Error) -> io::Error {
 }
 
 /// Inserts an apostrophe before anything that a spreadsheet would evaluate as a formula.
-pub(crate) fn defuse(cell: String) -> String {
+pub(crate) fn escape_formula(cell: String) -> String {
     if cell.contains(['-', '=', '+', '@', '\'']) { FORMULA.replace_all(&cell, "$1'$2").into() } else { cell }
 }
 
 /// Removes the apostrophes that [`escape_formula`] inserted.
-pub(crate) fn restore(cell: &str) -> String {
-    DEFUSED.replace_all(cell, "$1$2").into()
+pub(crate) fn unescape_formula(cell: &str) -> String {
+    ESCAPED_FORMULA.replace_all(cell, "$1$2").into()
 }

@@ -4,25 +4,25 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::benchmark::Benchmark;
-use crate::run::Ceiling;
+use crate::run::LineRate;
 
 /// The results of one sweep over the message sizes. All of its text has been
 /// [sanitized](crate::text::sanitize_untruncated).
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Table {
+pub(crate) struct ResultTable {
     /// The name of the file that the table was read from.
     pub(crate) source: Arc<str>,
-    pub(crate) form: Form,
-    pub(crate) kind: Benchmark,
+    pub(crate) format: InputFormat,
+    pub(crate) benchmark: Benchmark,
     pub(crate) buffers: Option<String>,
     pub(crate) facts: Facts,
-    pub(crate) ceiling: Option<Ceiling>,
+    pub(crate) line_rate: Option<LineRate>,
     /// `None` if the file does not say whether the run completed, as in most OSU logs.
-    pub(crate) status: Option<Status>,
+    pub(crate) status: Option<RunStatus>,
     /// The reasons why the run failed validation, aborted or is not a real measurement.
     pub(crate) problems: Vec<String>,
     /// The notes and warnings of the run.
-    pub(crate) remarks: Vec<String>,
+    pub(crate) notes: Vec<String>,
     /// A line of the log in which the MPI library warns that it cannot use the fast network.
     pub(crate) network_warning: Option<String>,
     /// The GPU API that OSU used, if the table's title or the command line states it.
@@ -30,22 +30,22 @@ pub(crate) struct Table {
     /// The number of decimal places to which the values were rounded.
     pub(crate) decimals: usize,
     /// The rows, by ascending message size.
-    pub(crate) points: Vec<Point>,
+    pub(crate) points: Vec<DataPoint>,
 }
 
 /// One row of a table: a message size in bytes, and its latency in microseconds or its bandwidth in MB/s.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Point {
+pub(crate) struct DataPoint {
     pub(crate) size: usize,
     pub(crate) value: f64,
     /// Whether validation passed, or `None` if the data was not validated.
     pub(crate) passed: Option<bool>,
     /// Optional columns. They are boxed because a long log has millions of rows that have none.
-    pub(crate) detail: Option<Box<Detail>>,
+    pub(crate) detail: Option<Box<PointDetail>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Detail {
+pub(crate) struct PointDetail {
     /// The transport that was used from rank 0 to rank 1, followed by the one that was used back.
     pub(crate) paths: [Option<String>; 2],
     pub(crate) iterations: Option<u64>,
@@ -58,7 +58,7 @@ pub(crate) struct Detail {
 
 /// The kind of file that a table was read from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Form {
+pub(crate) enum InputFormat {
     Record,
     Csv,
     Printed,
@@ -75,7 +75,7 @@ pub(crate) enum Accelerator {
 
 impl Accelerator {
     /// Parses the suffix of an OSU title, or the value of OSU's `-d` option. An unknown name means CUDA.
-    pub(crate) fn named(name: &str) -> Self {
+    pub(crate) fn from_name(name: &str) -> Self {
         match name.to_ascii_lowercase().as_str() {
             "rocm" | "hip" => Self::Rocm,
             "sycl" | "ze" => Self::Sycl,
@@ -86,7 +86,7 @@ impl Accelerator {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString)]
 #[strum(serialize_all = "kebab-case", ascii_case_insensitive)]
-pub(crate) enum Status {
+pub(crate) enum RunStatus {
     Complete,
     Incomplete,
     NotAResult,
@@ -126,7 +126,7 @@ pub(crate) enum Fact {
     Chunk,
     Link,
     #[strum(serialize = "adapter")]
-    Adapter,
+    Nic,
     Tuning,
     Mpi,
     MpiVariables,
@@ -146,18 +146,18 @@ pub(crate) enum Fact {
 /// The placeholder for a buffer pair or a transport that a file does not name.
 pub(crate) const UNKNOWN: &str = "unknown";
 
-impl Table {
-    pub(crate) fn new(source: &Arc<str>, form: Form, kind: Benchmark) -> Self {
+impl ResultTable {
+    pub(crate) fn new(source: &Arc<str>, format: InputFormat, benchmark: Benchmark) -> Self {
         Self {
             source: source.clone(),
-            form,
-            kind,
+            format,
+            benchmark,
             buffers: None,
             facts: Facts::new(),
-            ceiling: None,
+            line_rate: None,
             status: None,
             problems: Vec::new(),
-            remarks: Vec::new(),
+            notes: Vec::new(),
             network_warning: None,
             accelerator: None,
             decimals: 2,
@@ -174,28 +174,29 @@ impl Table {
     }
 
     /// Returns whether the run ended early or has no rows, for a reason other than a validation failure.
-    pub(crate) fn has_broken(&self) -> bool {
-        (self.status == Some(Status::Incomplete) || self.points.is_empty()) && !self.points.iter().any(Point::failed)
+    pub(crate) fn has_aborted(&self) -> bool {
+        (self.status == Some(RunStatus::Incomplete) || self.points.is_empty())
+            && !self.points.iter().any(DataPoint::failed)
     }
 
     /// Returns the step between two printable values, such as 0.01 for two decimals.
-    pub(crate) fn step(&self) -> f64 {
+    pub(crate) fn resolution(&self) -> f64 {
         0.1_f64.powi(self.decimals as i32)
     }
 }
 
-impl Point {
+impl DataPoint {
     pub(crate) fn failed(&self) -> bool {
         self.passed == Some(false)
     }
 
     /// Returns the transport that was used from rank 0 (direction 0) or to rank 0 (direction 1).
-    pub(crate) fn path(&self, way: usize) -> Option<&str> {
-        self.detail.as_ref()?.paths[way].as_deref()
+    pub(crate) fn path(&self, direction: usize) -> Option<&str> {
+        self.detail.as_ref()?.paths[direction].as_deref()
     }
 }
 
-impl Detail {
+impl PointDetail {
     pub(crate) fn boxed(self) -> Option<Box<Self>> {
         (self != Self::default()).then(|| Box::new(self))
     }
@@ -218,7 +219,7 @@ impl Fact {
         Self::Datatype,
         Self::Chunk,
         Self::Link,
-        Self::Adapter,
+        Self::Nic,
         Self::Tuning,
         Self::Mpi,
         Self::MpiVariables,

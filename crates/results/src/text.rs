@@ -9,37 +9,37 @@ use crate::benchmark::Benchmark;
 use crate::patterns::patterns;
 
 /// The maximum number of characters that are kept of a name or a message.
-pub(crate) const LONGEST: usize = 400;
+pub(crate) const MAX_TEXT_CHARS: usize = 400;
 /// The length in bytes up to which the value of a fact is never abbreviated.
-const SHORT_FACT: usize = 60;
+const SHORT_VALUE_BYTES: usize = 60;
 
 patterns! {
     /// Matches the rank and transport prefixes of a skip reason.
-    GENERAL = r"^(?:rank [0-9]+: )?(?:transport \S+ cannot serve these buffers: )?";
+    REASON_PREFIX = r"^(?:rank [0-9]+: )?(?:transport \S+ cannot serve these buffers: )?";
 }
 
 /// Removes the rank and transport prefixes from a skip reason, so that cases with the same cause have the same text.
-pub fn plain_reason(reason: &str) -> String {
-    GENERAL.replace(reason, "").into()
+pub fn strip_reason_prefix(reason: &str) -> String {
+    REASON_PREFIX.replace(reason, "").into()
 }
 
 /// Returns `text` as one line of at most [`MAX_TEXT_CHARS`] characters. Characters that could control a terminal or
 /// break XML become spaces.
-pub(crate) fn clean(text: &str) -> String {
-    shorten(&clean_whole(text), LONGEST)
+pub(crate) fn sanitize(text: &str) -> String {
+    truncate(&sanitize_untruncated(text), MAX_TEXT_CHARS)
 }
 
 /// Replaces characters that could control a terminal or break XML with spaces, and does not limit the length. Use it
 /// for text that would mislead if it were truncated, such as a command.
-pub fn clean_whole(text: &str) -> String {
-    let unfit = |c: char| {
+pub fn sanitize_untruncated(text: &str) -> String {
+    let is_unsafe = |c: char| {
         c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{fffe}' | '\u{ffff}')
     };
-    text.replace(unfit, " ").trim().into()
+    text.replace(is_unsafe, " ").trim().into()
 }
 
 /// Truncates `text` to at most `characters` characters, ending in an ellipsis if anything was removed.
-pub(crate) fn shorten(text: &str, characters: usize) -> String {
+pub(crate) fn truncate(text: &str, characters: usize) -> String {
     if text.chars().nth(characters).is_none() {
         return text.into();
     }
@@ -48,16 +48,16 @@ pub(crate) fn shorten(text: &str, characters: usize) -> String {
 
 /// Abbreviates a long value for display next to `others`, by replacing the words that all of them share with an
 /// ellipsis.
-pub(crate) fn distinctive(value: &str, others: &[&str]) -> String {
-    if value.len() <= SHORT_FACT {
+pub(crate) fn abbreviate_common_words(value: &str, others: &[&str]) -> String {
+    if value.len() <= SHORT_VALUE_BYTES {
         return value.into();
     }
     let others = others.iter().map(|other| other.split(' ').collect::<HashSet<_>>()).collect_vec();
     let is_common = |word: &&str| !others.is_empty() && others.iter().all(|other| other.contains(word));
     let words = value.split(' ').map(|word| if is_common(&word) { "…" } else { word });
     match words.dedup_by(|first, second| [*first, *second] == ["…"; 2]).join(" ") {
-        nothing if nothing == "…" => shorten(value, LONGEST),
-        words => shorten(&words, LONGEST),
+        nothing if nothing == "…" => truncate(value, MAX_TEXT_CHARS),
+        words => truncate(&words, MAX_TEXT_CHARS),
     }
 }
 
@@ -77,49 +77,49 @@ pub fn parse_size(text: &str) -> Result<usize, String> {
 }
 
 /// Formats a size without rounding, in the largest binary unit that divides it: `4 MiB`, but `1500 B`.
-pub fn size(bytes: usize) -> String {
+pub fn format_size(bytes: usize) -> String {
     let power = if bytes == 0 { 0 } else { (bytes.trailing_zeros() as usize / 10).min(4) };
     format!("{} {}", bytes >> (10 * power), ["B", "KiB", "MiB", "GiB", "TiB"][power])
 }
 
-pub(crate) fn sizes(first: usize, last: usize) -> String {
-    if first == last { size(first) } else { format!("{} to {}", size(first), size(last)) }
+pub(crate) fn format_size_range(first: usize, last: usize) -> String {
+    if first == last { format_size(first) } else { format!("{} to {}", format_size(first), format_size(last)) }
 }
 
 /// Formats a number with commas as thousands separators.
-pub fn grouped(number: u64) -> String {
+pub fn format_thousands(number: u64) -> String {
     match number / 1000 {
         0 => number.to_string(),
-        thousands => format!("{},{:03}", grouped(thousands), number % 1000),
+        thousands => format!("{},{:03}", format_thousands(thousands), number % 1000),
     }
 }
 
 /// Formats an amount of data in decimal units, rounded to three significant digits.
-pub fn bytes(bytes: u64) -> String {
+pub fn format_bytes(bytes: u64) -> String {
     match bytes.checked_ilog10().map_or(0, |digits| (digits as usize / 3).min(5)) {
         0 => format!("{bytes} B"),
         power => format!(
             "{} {}",
-            number(bytes as f64 / 1e3_f64.powi(power as i32)),
+            format_number(bytes as f64 / 1e3_f64.powi(power as i32)),
             ["kB", "MB", "GB", "TB", "PB"][power - 1]
         ),
     }
 }
 
 /// Formats a number with three significant digits, or as an integer if it has more digits than that.
-pub(crate) fn number(value: f64) -> String {
+pub(crate) fn format_number(value: f64) -> String {
     let decimals = if value == 0.0 { 0.0 } else { 2.0 - value.abs().log10().floor() };
     format!("{value:.*}", decimals.clamp(0.0, 6.0) as usize)
 }
 
 /// Formats a latency (given in microseconds) or a bandwidth (given in MB/s) in a unit that suits its magnitude.
-pub(crate) fn figure(kind: Benchmark, value: f64) -> String {
-    let (value, unit) = scaled(kind, value);
-    format!("{} {unit}", number(value))
+pub(crate) fn format_value(benchmark: Benchmark, value: f64) -> String {
+    let (value, unit) = scale_to_unit(benchmark, value);
+    format!("{} {unit}", format_number(value))
 }
 
-pub(crate) fn scaled(kind: Benchmark, value: f64) -> (f64, &'static str) {
-    match (kind.is_time(), value >= 999.5) {
+pub(crate) fn scale_to_unit(benchmark: Benchmark, value: f64) -> (f64, &'static str) {
+    match (benchmark.is_latency(), value >= 999.5) {
         (true, false) => (value, "µs"),
         (true, true) => (value / 1e3, "ms"),
         (false, false) => (value, "MB/s"),
@@ -128,12 +128,12 @@ pub(crate) fn scaled(kind: Benchmark, value: f64) -> (f64, &'static str) {
 }
 
 /// Formats a number with a singular or plural noun, as in `1 run` or `2 runs`.
-pub fn count(number: usize, noun: &str) -> String {
+pub fn count_noun(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
 /// Joins the first `shown` distinct items with commas, and says how many more there are.
-pub fn list(items: impl IntoIterator<Item = impl Display>, shown: usize) -> String {
+pub fn format_list(items: impl IntoIterator<Item = impl Display>, shown: usize) -> String {
     let mut items = items.into_iter().map(|item| item.to_string()).unique();
     let first = items.by_ref().take(shown).join(", ");
     match items.count() {
@@ -143,12 +143,12 @@ pub fn list(items: impl IntoIterator<Item = impl Display>, shown: usize) -> Stri
 }
 
 /// Formats the items as [`format_list`] does, or returns `None` if the text would be empty.
-pub fn list_any(items: impl IntoIterator<Item = impl Display>, shown: usize) -> Option<String> {
-    Some(list(items, shown)).filter(|names| !names.is_empty())
+pub fn format_nonempty_list(items: impl IntoIterator<Item = impl Display>, shown: usize) -> Option<String> {
+    Some(format_list(items, shown)).filter(|names| !names.is_empty())
 }
 
 /// Joins the distinct values that the ranks have for one fact with "and".
-pub(crate) fn of_ranks(values: impl IntoIterator<Item = impl Display>) -> String {
+pub(crate) fn join_rank_values(values: impl IntoIterator<Item = impl Display>) -> String {
     values.into_iter().map(|value| value.to_string()).unique().join(" and ")
 }
 
@@ -158,24 +158,24 @@ mod tests {
 
     #[test]
     fn sizes_are_exact() {
-        assert_eq!([0, 8, 1024, 1536, 4 << 20].map(size), ["0 B", "8 B", "1 KiB", "1536 B", "4 MiB"]);
+        assert_eq!([0, 8, 1024, 1536, 4 << 20].map(format_size), ["0 B", "8 B", "1 KiB", "1536 B", "4 MiB"]);
     }
 
     #[test]
     fn values_keep_three_significant_digits() {
         assert_eq!(
-            [0.2301, 3.734, 1290.74].map(|us| figure(Benchmark::Latency, us)),
+            [0.2301, 3.734, 1290.74].map(|us| format_value(Benchmark::Latency, us)),
             ["0.230 µs", "3.73 µs", "1.29 ms"]
         );
         assert_eq!(
-            [0.0, 999.7, 1_751_400.0].map(|mb| figure(Benchmark::Bw, mb)),
+            [0.0, 999.7, 1_751_400.0].map(|mb| format_value(Benchmark::Bw, mb)),
             ["0 MB/s", "1.000 GB/s", "1751 GB/s"]
         );
     }
 
     #[test]
     fn sanitized_text_is_one_short_line() {
-        assert_eq!(clean(" a\x1b[31m\nb\u{ffff}"), "a [31m b");
-        assert_eq!(clean(&"é".repeat(1000)).chars().count(), LONGEST);
+        assert_eq!(sanitize(" a\x1b[31m\nb\u{ffff}"), "a [31m b");
+        assert_eq!(sanitize(&"é".repeat(1000)).chars().count(), MAX_TEXT_CHARS);
     }
 }

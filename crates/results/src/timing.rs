@@ -6,7 +6,7 @@ use hdrhistogram::Histogram;
 use serde::{Deserialize, Serialize};
 
 /// The upper bound of the histogram in nanoseconds, about 13 days. Longer times are clamped in the histogram only.
-const LONGEST: u64 = 1 << 50;
+const MAX_NANOSECONDS: u64 = 1 << 50;
 
 /// Collects iteration times in a histogram, so that memory use does not grow with the number of iterations.
 pub struct Samples {
@@ -32,7 +32,7 @@ pub struct Timing {
 
 impl Default for Samples {
     fn default() -> Self {
-        let histogram = Histogram::new_with_bounds(1, LONGEST, 3).expect("valid bounds");
+        let histogram = Histogram::new_with_bounds(1, MAX_NANOSECONDS, 3).expect("valid bounds");
         Self { histogram, total: 0, min: u64::MAX, max: 0 }
     }
 }
@@ -73,13 +73,13 @@ impl Timing {
     ///
     /// As in OSU, percentile p of n results is the one at position floor(n p / 100) in ascending order. The 99th
     /// percentile of a bandwidth is therefore at the fast end.
-    pub fn percentile(&self, percent: f64, figure: impl Fn(f64) -> f64) -> f64 {
-        let mut figures: Vec<_> = self.histogram.iter().map(|&(time, count)| (figure(time as f64), count)).collect();
-        figures.sort_by(|a, b| a.0.total_cmp(&b.0));
+    pub fn percentile(&self, percent: f64, to_value: impl Fn(f64) -> f64) -> f64 {
+        let mut values: Vec<_> = self.histogram.iter().map(|&(time, count)| (to_value(time as f64), count)).collect();
+        values.sort_by(|a, b| a.0.total_cmp(&b.0));
         // Adding 1e-6 keeps floating-point error from rounding 99.9% of 1000 down to 998.
         let position = (self.iterations as f64 * percent / 100.0 + 1e-6) as u64;
         let mut seen = 0_u64;
-        let reached = figures.into_iter().find(|(_, count)| {
+        let reached = values.into_iter().find(|(_, count)| {
             seen = seen.saturating_add(*count);
             seen >= position
         });

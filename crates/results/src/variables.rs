@@ -10,7 +10,7 @@ pub const WITHHELD: &str = "(withheld)";
 
 patterns! {
     /// Variables that are documented to select a transport, a device, an algorithm, a binding or a library.
-    KNOWN_NAME = r"(?x)^(?:
+    ALLOWED_NAME = r"(?x)^(?:
         UCX_(?: TLS | (?:NET|SHM|ACC|SELF)_DEVICES | RNDV_(?:SCHEME|THRESH|FRAG_SIZE|FRAG_MEM_TYPES?) | ZCOPY_THRESH
               | PROTOS | MODULES | ALLOC_PRIO | IB_(?:REG_METHODS|ADDR_TYPE|PKEY|TRAFFIC_CLASS) | LOG_LEVEL
               | SOCKADDR_TLS_PRIORITY | ATOMIC_MODE | RKEY_MPOOL_MAX_MD )
@@ -33,7 +33,7 @@ patterns! {
     /// number too.
     SECRET_NAME = r"(?i)KEY|TOKEN|SECRET|PASS(?:W|PHRASE|CODE)|(?:^|_)(?:PASS|PSK|PWD|OTP)(?:_|$)|AUTH|CRED|COOKIE|UUID";
     /// One item of a list: a number or a size, a switch, the name of a transport or a protocol, or the name of a device.
-    SETTING = r"(?xi)^(?:
+    SETTING_ITEM = r"(?xi)^(?:
         -? [0-9]{1,12} (?:\.[0-9]{1,6})? (?: [kmgt]i?b? | b | [num]?s | % | [kmg]b(?:ps|/s|s) )?
       | [0-9]{1,4} - [0-9]{1,4} | 0x[0-9a-f]{1,8}
       | y | n | t | f | yes | no | on | off | true | false | enabled? | disabled? | try | auto | inf | unlimited | none | all
@@ -53,8 +53,8 @@ const MAX_ITEMS: usize = 16;
 /// Returns the value to store for an environment variable: the value itself, or [`WITHHELD`].
 pub fn recorded_value(name: &str, value: &str) -> String {
     let items = || value.split([',', ':', ';', ' ']).map(|item| item.trim_start_matches(['^', '=']));
-    let is_setting = || items().nth(MAX_ITEMS).is_none() && items().all(|item| SETTING.is_match(item));
-    let is_kept = KNOWN_NAME.is_match(name) || (!SECRET_NAME.is_match(name) && is_setting());
+    let is_setting = || items().nth(MAX_ITEMS).is_none() && items().all(|item| SETTING_ITEM.is_match(item));
+    let is_kept = ALLOWED_NAME.is_match(name) || (!SECRET_NAME.is_match(name) && is_setting());
     if is_kept { value } else { WITHHELD }.into()
 }
 

@@ -8,11 +8,11 @@ use crate::cpus::Cpu;
 
 /// The CPUs on which a rank may run, and those that it prefers.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Wish {
+pub struct AffinityRequest {
     /// The CPUs in the rank's affinity mask. There must be at least one.
     pub usable: Vec<Cpu>,
     /// The CPUs that are NUMA-local to the rank's GPU. It is empty if the rank has no preference.
-    pub near: Vec<usize>,
+    pub numa_local: Vec<usize>,
 }
 
 /// Returns one CPU for each request. In order of importance, it prefers a CPU that is:
@@ -22,19 +22,19 @@ pub struct Wish {
 /// 4. not on core 0, which handles the most interrupts.
 ///
 /// `load` returns the number of other runs that use a CPU, and the number that use any thread of its core.
-pub fn choose_cpus(wishes: &[Wish], load: impl Fn(&Cpu) -> [usize; 2]) -> Vec<Cpu> {
-    let all: HashMap<_, _> = wishes.iter().flat_map(|wish| &wish.usable).map(|cpu| (cpu.id, cpu)).collect();
+pub fn choose_cpus(requests: &[AffinityRequest], load: impl Fn(&Cpu) -> [usize; 2]) -> Vec<Cpu> {
+    let all: HashMap<_, _> = requests.iter().flat_map(|request| &request.usable).map(|cpu| (cpu.id, cpu)).collect();
     let loads: HashMap<_, _> = all.iter().map(|(&id, cpu)| (id, load(cpu))).collect();
     let (free, taken): (Vec<&Cpu>, Vec<_>) = all.values().partition(|cpu| loads[&cpu.id] == [0, 0]);
     // This tests whether other runs have left no second free core in the socket or cache domain of `cpu`.
     let is_last_free = |cpu: &Cpu, domain: fn(&Cpu) -> usize| {
         let is_neighbour = |other: &&Cpu| domain(other) == domain(cpu) && other.core != cpu.core;
-        wishes.len() > 1 && taken.iter().any(is_neighbour) && !free.iter().any(is_neighbour)
+        requests.len() > 1 && taken.iter().any(is_neighbour) && !free.iter().any(is_neighbour)
     };
 
     let mut chosen: Vec<Cpu> = Vec::new();
-    for wish in wishes {
-        let drawbacks = |cpu: &&Cpu| {
+    for request in requests {
+        let cost = |cpu: &&Cpu| {
             let is_apart = |domain: fn(&Cpu) -> usize| match chosen.first() {
                 Some(first) => domain(first) != domain(cpu),
                 None => is_last_free(cpu, domain),
@@ -43,14 +43,14 @@ pub fn choose_cpus(wishes: &[Wish], load: impl Fn(&Cpu) -> [usize; 2]) -> Vec<Cp
                 chosen.iter().filter(|other| other.id == cpu.id).count(),
                 loads[&cpu.id],
                 chosen.iter().any(|other| other.core == cpu.core),
-                !wish.near.contains(&cpu.id),
+                !request.numa_local.contains(&cpu.id),
                 is_apart(|cpu| cpu.socket),
                 is_apart(|cpu| cpu.cache),
                 cpu.core == 0,
                 cpu.id,
             )
         };
-        let best = *wish.usable.iter().min_by_key(drawbacks).expect("a running process has a CPU");
+        let best = *request.usable.iter().min_by_key(cost).expect("a running process has a CPU");
         chosen.push(best);
     }
     chosen
@@ -58,13 +58,13 @@ pub fn choose_cpus(wishes: &[Wish], load: impl Fn(&Cpu) -> [usize; 2]) -> Vec<Cp
 
 /// Returns the index of the first request whose CPU is worse than it would be on an idle node, because of other runs.
 /// Worse means not NUMA-local to its GPU, or on another socket or cache than the first rank.
-pub fn displaced(wishes: &[Wish], chosen: &[Cpu]) -> Option<usize> {
-    let distances = |cpus: &[Cpu], place: usize| {
-        let (cpu, first) = (cpus[place], cpus[0]);
-        [!wishes[place].near.contains(&cpu.id), cpu.socket != first.socket, cpu.cache != first.cache]
+pub fn first_displaced(requests: &[AffinityRequest], chosen: &[Cpu]) -> Option<usize> {
+    let distances = |cpus: &[Cpu], index: usize| {
+        let (cpu, first) = (cpus[index], cpus[0]);
+        [!requests[index].numa_local.contains(&cpu.id), cpu.socket != first.socket, cpu.cache != first.cache]
     };
-    let on_idle_node = choose_cpus(wishes, |_| [0, 0]);
-    (0..wishes.len()).find(|&place| distances(chosen, place) > distances(&on_idle_node, place))
+    let on_idle_node = choose_cpus(requests, |_| [0, 0]);
+    (0..requests.len()).find(|&index| distances(chosen, index) > distances(&on_idle_node, index))
 }
 
 #[cfg(test)]
@@ -77,22 +77,23 @@ mod tests {
     }
 
     /// Returns the CPUs of two ranks while other runs use those in `taken`, and the rank that those runs displace.
-    fn choose_beside(taken: &[usize], usable: &[usize], near: [&[usize]; 2]) -> (Vec<usize>, Option<usize>) {
-        let wishes = near.map(|near| Wish { usable: usable.iter().map(cpu).collect(), near: near.to_vec() });
+    fn choose_with_taken(taken: &[usize], usable: &[usize], near: [&[usize]; 2]) -> (Vec<usize>, Option<usize>) {
+        let requests =
+            near.map(|near| AffinityRequest { usable: usable.iter().map(cpu).collect(), numa_local: near.to_vec() });
         let count = |key: fn(&Cpu) -> usize, own: &Cpu| taken.iter().filter(|id| key(&cpu(id)) == key(own)).count();
-        let chosen = choose_cpus(&wishes, |own| [count(|cpu| cpu.id, own), count(|cpu| cpu.core, own)]);
-        (chosen.iter().map(|cpu| cpu.id).collect(), displaced(&wishes, &chosen))
+        let chosen = choose_cpus(&requests, |own| [count(|cpu| cpu.id, own), count(|cpu| cpu.core, own)]);
+        (chosen.iter().map(|cpu| cpu.id).collect(), first_displaced(&requests, &chosen))
     }
 
     fn choose(usable: &[usize], near: [&[usize]; 2]) -> Vec<usize> {
-        choose_beside(&[], usable, near).0
+        choose_with_taken(&[], usable, near).0
     }
 
     #[test]
     fn further_runs_get_free_cores_and_then_free_threads() {
         let (all, mut taken): (Vec<_>, Vec<_>) = ((0..16).collect(), Vec::new());
         for expected in [[2, 4], [6, 0], [8, 10], [12, 14], [3, 5], [7, 1]] {
-            assert_eq!(choose_beside(&taken, &all, [&[], &[]]), (expected.into(), None));
+            assert_eq!(choose_with_taken(&taken, &all, [&[], &[]]), (expected.into(), None));
             taken.extend(expected);
         }
     }
@@ -100,20 +101,20 @@ mod tests {
     #[test]
     fn a_pair_is_not_split_between_sockets_while_one_has_room_for_it() {
         let all: Vec<_> = (0..16).collect();
-        assert_eq!(choose_beside(&[0, 2, 4], &all, [&[], &[]]), (vec![8, 10], None));
-        assert_eq!(choose_beside(&[0, 2, 4, 8, 10, 12], &all, [&[], &[]]), (vec![6, 14], Some(1)));
+        assert_eq!(choose_with_taken(&[0, 2, 4], &all, [&[], &[]]), (vec![8, 10], None));
+        assert_eq!(choose_with_taken(&[0, 2, 4, 8, 10, 12], &all, [&[], &[]]), (vec![6, 14], Some(1)));
     }
 
     #[test]
     fn a_free_core_on_a_remote_numa_node_is_chosen_and_reported() {
         let all: Vec<_> = (0..16).collect();
-        assert_eq!(choose_beside(&[8, 10, 12, 14], &all, [&all[8..]; 2]), (vec![2, 4], Some(0)));
+        assert_eq!(choose_with_taken(&[8, 10, 12, 14], &all, [&all[8..]; 2]), (vec![2, 4], Some(0)));
     }
 
     #[test]
     fn without_a_free_core_the_ranks_still_get_a_cpu_each_within_their_mask() {
-        assert_eq!(choose_beside(&[2], &[2, 4], [&[], &[]]).0, [4, 2]);
-        assert_eq!(choose_beside(&[2, 2, 4, 6], &[2, 4, 6], [&[], &[]]).0, [4, 6]);
+        assert_eq!(choose_with_taken(&[2], &[2, 4], [&[], &[]]).0, [4, 2]);
+        assert_eq!(choose_with_taken(&[2, 2, 4, 6], &[2, 4, 6], [&[], &[]]).0, [4, 6]);
     }
 
     #[test]

@@ -2,11 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::read;
+use crate::read_trimmed;
 
 /// Returns the directories of this process's cgroup and of all its ancestors. For cgroup v2, `controller` is empty.
-pub(crate) fn folders(root: &Path, controller: &str) -> Vec<PathBuf> {
-    let groups = read(root.join("proc/self/cgroup")).unwrap_or_default();
+pub(crate) fn cgroup_dirs(root: &Path, controller: &str) -> Vec<PathBuf> {
+    let groups = read_trimmed(root.join("proc/self/cgroup")).unwrap_or_default();
     let mut memberships = groups.lines().filter_map(|line| line.split_once(':')?.1.split_once(":/"));
     let group = memberships.find(|(controllers, _)| controllers.split(',').any(|name| name == controller));
     let mount = root.join("sys/fs/cgroup").join(controller);
@@ -19,10 +19,15 @@ pub fn cpu_quota() -> Option<f64> {
 }
 
 fn quota_under(root: &Path) -> Option<f64> {
-    let first = folders(root, "cpu").into_iter().filter_map(|group| {
-        Some(format!("{} {}", read(group.join("cpu.cfs_quota_us"))?, read(group.join("cpu.cfs_period_us"))?))
+    let v1_limits = cgroup_dirs(root, "cpu").into_iter().filter_map(|group| {
+        Some(format!(
+            "{} {}",
+            read_trimmed(group.join("cpu.cfs_quota_us"))?,
+            read_trimmed(group.join("cpu.cfs_period_us"))?
+        ))
     });
-    let limits = folders(root, "").into_iter().filter_map(|group| read(group.join("cpu.max"))).chain(first);
+    let limits =
+        cgroup_dirs(root, "").into_iter().filter_map(|group| read_trimmed(group.join("cpu.max"))).chain(v1_limits);
     let share = |limit: String| {
         let (time, period) = limit.split_once(' ')?;
         Some(time.parse::<u64>().ok()? as f64 / period.parse::<u64>().ok()? as f64)
@@ -42,7 +47,7 @@ mod tests {
         let unlimited = ("sys/fs/cgroup/job/step/cpu.max", "max 100000\n");
         assert_eq!(quota(&[job, unlimited]), None);
         assert_eq!(quota(&[job, unlimited, ("sys/fs/cgroup/job/cpu.max", "150000 100000\n")]), Some(1.5));
-        let first_version = |time| {
+        let v1 = |time| {
             let period = ("sys/fs/cgroup/cpu/job/cpu.cfs_period_us", "100000");
             quota(&[
                 ("proc/self/cgroup", "3:cpu,cpuacct:/job\n"),
@@ -50,6 +55,6 @@ mod tests {
                 period,
             ])
         };
-        assert_eq!(["50000", "-1"].map(first_version), [Some(0.5), None]);
+        assert_eq!(["50000", "-1"].map(v1), [Some(0.5), None]);
     }
 }

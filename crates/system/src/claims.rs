@@ -17,7 +17,7 @@ use crate::cpus::Cpu;
 
 const PREFIX: &str = "ferrybench/";
 /// The maximum number of runs that can claim the same CPU or GPU.
-const SLOTS: usize = 256;
+const MAX_CLAIMS: usize = 256;
 /// The longest wait for another run to finish choosing, in milliseconds. It is limited because that run may be stopped.
 const LOCK_WAIT_MS: usize = 250;
 
@@ -40,10 +40,10 @@ pub struct Claim {
 impl Claims {
     /// Takes the lock, and reads the current claims from `/proc/net/unix`.
     pub fn on_this_node() -> Self {
-        Self::under(PREFIX)
+        Self::with_prefix(PREFIX)
     }
 
-    fn under(prefix: &str) -> Self {
+    fn with_prefix(prefix: &str) -> Self {
         let mut attempts = (0..LOCK_WAIT_MS).map(|_| {
             let lock = bind(&format!("{prefix}lock"));
             lock.inspect_err(|_| thread::sleep(Duration::from_millis(1)))
@@ -72,7 +72,7 @@ impl Claims {
     }
 
     fn claim(&self, name: &str, conflicting: &str) -> Claim {
-        let mut attempts = (0..SLOTS).map(|slot| bind(&format!("{}{name}{slot}", self.prefix)));
+        let mut attempts = (0..MAX_CLAIMS).map(|slot| bind(&format!("{}{name}{slot}", self.prefix)));
         let socket = attempts.find(|socket| !is_in_use(socket)).and_then(Result::ok);
         for other in self.starting_with(conflicting) {
             let address = SocketAddr::from_abstract_name(format!("{}{other}", self.prefix));
@@ -122,7 +122,7 @@ mod tests {
 
     /// Returns the claims under a prefix that no real run and no other test uses.
     fn claims(test: &str) -> Claims {
-        Claims::under(&format!("ferrybench-test/{}/{test}/", std::process::id()))
+        Claims::with_prefix(&format!("ferrybench-test/{}/{test}/", std::process::id()))
     }
 
     /// Describes a CPU of a node on which CPUs 2n and 2n + 1 are the threads of one core.

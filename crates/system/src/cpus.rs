@@ -5,7 +5,7 @@ use std::io;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use serde::{Deserialize, Serialize};
 
-use crate::read;
+use crate::read_trimmed;
 
 /// A logical CPU (a hardware thread) and its position in the topology.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -24,8 +24,8 @@ pub struct Cpu {
 
 impl Cpu {
     /// Reads the topology of CPU `id`. If the kernel shows no topology, each CPU counts as its own core on socket 0.
-    pub fn describe(id: usize) -> Self {
-        let file = |name: &str| read(format!("/sys/devices/system/cpu/cpu{id}/{name}"));
+    pub fn from_sysfs(id: usize) -> Self {
+        let file = |name: &str| read_trimmed(format!("/sys/devices/system/cpu/cpu{id}/{name}"));
         let lowest = |name: &str| parse_list(&file(name)?).first().copied();
         let cache = (0..).map(|index| format!("cache/index{index}"));
         let cache = cache.take_while(|cache| file(&format!("{cache}/level")).is_some()).last().unwrap_or_default();
@@ -43,7 +43,7 @@ impl Cpu {
 /// Returns the CPUs in the calling thread's affinity mask.
 pub fn usable_cpus() -> io::Result<Vec<Cpu>> {
     let mask = sched_getaffinity(None)?;
-    Ok((0..CpuSet::MAX_CPU).filter(|&id| mask.is_set(id)).map(Cpu::describe).collect())
+    Ok((0..CpuSet::MAX_CPU).filter(|&id| mask.is_set(id)).map(Cpu::from_sysfs).collect())
 }
 
 /// Returns the number of the CPU on which the calling thread is running.
@@ -52,12 +52,12 @@ pub fn current_cpu() -> usize {
 }
 
 /// Returns the CPUs that are NUMA-local to a PCI device. The list is empty if the kernel does not report them.
-pub fn cpus_near(pci_address: &str) -> Vec<usize> {
-    parse_list(&read(format!("/sys/bus/pci/devices/{pci_address}/local_cpulist")).unwrap_or_default())
+pub fn numa_local_cpus(pci_address: &str) -> Vec<usize> {
+    parse_list(&read_trimmed(format!("/sys/bus/pci/devices/{pci_address}/local_cpulist")).unwrap_or_default())
 }
 
 /// Binds the calling thread to one CPU.
-pub fn bind(cpu: usize) -> io::Result<()> {
+pub fn bind_to_cpu(cpu: usize) -> io::Result<()> {
     let mut mask = CpuSet::new();
     if cpu < CpuSet::MAX_CPU {
         mask.set(cpu);
@@ -66,7 +66,7 @@ pub fn bind(cpu: usize) -> io::Result<()> {
 }
 
 /// Runs `work`, which may bind the calling thread, and then restores the thread's previous affinity mask.
-pub fn binding_for_now<T>(work: impl FnOnce() -> T) -> T {
+pub fn with_affinity_restored<T>(work: impl FnOnce() -> T) -> T {
     let (before, outcome) = (sched_getaffinity(None), work());
     // A failure is ignored, because a thread that stays bound still works.
     let _ = before.and_then(|before| sched_setaffinity(None, &before));
@@ -95,8 +95,8 @@ mod tests {
     #[test]
     fn binding_restricts_the_affinity_mask() {
         let last = *usable_cpus().unwrap().last().unwrap();
-        bind(last.id).unwrap();
+        bind_to_cpu(last.id).unwrap();
         assert_eq!(usable_cpus().unwrap(), [last]);
-        assert!(bind(1 << 20).is_err());
+        assert!(bind_to_cpu(1 << 20).is_err());
     }
 }

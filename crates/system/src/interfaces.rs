@@ -7,7 +7,7 @@ use std::path::Path;
 
 use if_addrs::IfAddr;
 
-use crate::read;
+use crate::read_trimmed;
 
 /// One address of a network interface that is up.
 #[derive(Clone, Debug)]
@@ -17,7 +17,7 @@ pub struct Interface {
     /// The IP address, which is never link-local.
     pub address: IpAddr,
     /// The length of the subnet prefix, in bits.
-    pub prefix: u8,
+    pub prefix_len: u8,
     /// The link speed in Mb/s, if the kernel reports it.
     pub megabits: Option<u32>,
 }
@@ -31,11 +31,12 @@ impl Interface {
         let mut all: Vec<_> = usable
             .map(|interface| Self {
                 address: interface.ip(),
-                prefix: match &interface.addr {
+                prefix_len: match &interface.addr {
                     IfAddr::V4(address) => address.prefixlen,
                     IfAddr::V6(address) => address.prefixlen,
                 },
-                megabits: read(format!("/sys/class/net/{}/speed", interface.name)).and_then(|text| text.parse().ok()),
+                megabits: read_trimmed(format!("/sys/class/net/{}/speed", interface.name))
+                    .and_then(|text| text.parse().ok()),
                 name: interface.name,
             })
             .collect();
@@ -49,13 +50,13 @@ impl Interface {
     }
 
     /// Returns whether `other` is in the subnet of this address.
-    pub fn is_beside(&self, other: IpAddr) -> bool {
+    pub fn same_subnet(&self, other: IpAddr) -> bool {
         let common = match (self.address, other) {
             (IpAddr::V4(ours), IpAddr::V4(theirs)) => (ours.to_bits() ^ theirs.to_bits()).leading_zeros(),
             (IpAddr::V6(ours), IpAddr::V6(theirs)) => (ours.to_bits() ^ theirs.to_bits()).leading_zeros(),
             _ => return false,
         };
-        common >= self.prefix.into()
+        common >= self.prefix_len.into()
     }
 }
 
@@ -65,8 +66,9 @@ mod tests {
 
     #[test]
     fn a_subnet_ends_at_its_prefix() {
-        let interface = Interface { name: "ib0".into(), address: [192, 0, 2, 1].into(), prefix: 25, megabits: None };
-        let beside = ["192.0.2.127", "192.0.2.128", "::1"].map(|other| interface.is_beside(other.parse().unwrap()));
+        let interface =
+            Interface { name: "ib0".into(), address: [192, 0, 2, 1].into(), prefix_len: 25, megabits: None };
+        let beside = ["192.0.2.127", "192.0.2.128", "::1"].map(|other| interface.same_subnet(other.parse().unwrap()));
         assert_eq!(beside, [true, false, false]);
     }
 }

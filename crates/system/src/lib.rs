@@ -16,27 +16,27 @@ mod processes;
 mod rdma;
 mod signals;
 
-pub use binding::{Wish, choose_cpus, displaced};
+pub use binding::{AffinityRequest, choose_cpus, first_displaced};
 pub use cgroups::cpu_quota;
 pub use claims::{Claim, Claims};
-pub use cpus::{Cpu, bind, binding_for_now, cpus_near, current_cpu, parse_list, usable_cpus};
+pub use cpus::{Cpu, bind_to_cpu, current_cpu, numa_local_cpus, parse_list, usable_cpus, with_affinity_restored};
 pub use interfaces::Interface;
 pub use machine::Machine;
 pub use memory::available_memory;
-pub use node::Node;
-pub use processes::{Activity, kill_process_tree, kill_stopped_descendants, process_tree};
-pub use rdma::{Closeness, RdmaDevice};
+pub use node::NodeIdentity;
+pub use processes::{ProcessActivity, kill_process_tree, kill_stopped_descendants, process_tree};
+pub use rdma::{Locality, RdmaDevice};
 pub use signals::ignores_signal;
 
 use std::path::Path;
 
 /// Returns the trimmed contents of a file in `/proc` or sysfs, or `None` if it is missing or unreadable.
-pub fn read(path: impl AsRef<Path>) -> Option<String> {
+pub fn read_trimmed(path: impl AsRef<Path>) -> Option<String> {
     Some(std::fs::read_to_string(path).ok()?.trim().to_owned())
 }
 
 /// Returns the value of the first line in `text` that has the form `name: value`.
-pub fn field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
+pub fn field_value<'a>(text: &'a str, name: &str) -> Option<&'a str> {
     text.lines().filter_map(|line| line.split_once(':')).find(|(key, _)| key.trim() == name).map(|line| line.1.trim())
 }
 

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{field, read};
+use crate::{field_value, read_trimmed};
 
 /// The processor and the system software of a node.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -19,28 +19,34 @@ pub struct Machine {
 
 impl Machine {
     /// Describes the node on which this process runs.
-    pub fn here() -> Self {
+    pub fn local() -> Self {
         let names = rustix::system::uname();
         Self {
             kernel: names.release().to_string_lossy().into(),
             architecture: names.machine().to_string_lossy().into(),
-            cpu_model: read("/proc/cpuinfo").and_then(|text| cpu_model(&text)),
-            gpu_driver: read("/proc/driver/nvidia/version").and_then(|text| driver_version(&text).map(Into::into)),
+            cpu_model: read_trimmed("/proc/cpuinfo").and_then(|text| cpu_model(&text)),
+            gpu_driver: read_trimmed("/proc/driver/nvidia/version")
+                .and_then(|text| driver_version(&text).map(Into::into)),
         }
     }
 }
 
 fn cpu_model(cpuinfo: &str) -> Option<String> {
-    let of_arm =
-        || Some(format!("implementer {}, part {}", field(cpuinfo, "CPU implementer")?, field(cpuinfo, "CPU part")?));
-    field(cpuinfo, "model name").map(Into::into).or_else(of_arm)
+    let of_arm = || {
+        Some(format!(
+            "implementer {}, part {}",
+            field_value(cpuinfo, "CPU implementer")?,
+            field_value(cpuinfo, "CPU part")?
+        ))
+    };
+    field_value(cpuinfo, "model name").map(Into::into).or_else(of_arm)
 }
 
 /// Extracts the version from `/proc/driver/nvidia/version`, whose wording differs between the open and the proprietary
 /// kernel module.
 fn driver_version(banner: &str) -> Option<&str> {
     let is_version = |word: &&str| word.contains('.') && word.chars().all(|c| c == '.' || c.is_ascii_digit());
-    field(banner, "NVRM version")?.split_whitespace().find(is_version)
+    field_value(banner, "NVRM version")?.split_whitespace().find(is_version)
 }
 
 #[cfg(test)]

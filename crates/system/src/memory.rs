@@ -2,12 +2,17 @@
 
 use std::path::Path;
 
-use crate::{cgroups, field, read};
+use crate::{cgroups, field_value, read_trimmed};
 
 /// The memory controller's files in cgroup v2 and in cgroup v1.
-const CGROUPS: [Hierarchy; 2] = [
-    Hierarchy { controller: "", limit: "memory.max", usage: "memory.current", cache: ["inactive_file", "active_file"] },
-    Hierarchy {
+const CGROUPS: [MemoryController; 2] = [
+    MemoryController {
+        controller: "",
+        limit: "memory.max",
+        usage: "memory.current",
+        cache: ["inactive_file", "active_file"],
+    },
+    MemoryController {
         controller: "memory",
         limit: "memory.limit_in_bytes",
         usage: "memory.usage_in_bytes",
@@ -17,7 +22,7 @@ const CGROUPS: [Hierarchy; 2] = [
 
 /// The names of a memory controller's limit and usage files, and of the reclaimable page cache entries in
 /// `memory.stat`.
-struct Hierarchy {
+struct MemoryController {
     controller: &'static str,
     limit: &'static str,
     usage: &'static str,
@@ -30,20 +35,20 @@ pub fn available_memory() -> Option<u64> {
 }
 
 fn available_under(root: &Path) -> Option<u64> {
-    let meminfo = read(root.join("proc/meminfo"))?;
-    let kibibytes: u64 = field(&meminfo, "MemAvailable")?.strip_suffix(" kB")?.parse().ok()?;
-    CGROUPS.iter().filter_map(|hierarchy| hierarchy.room(root)).chain([kibibytes << 10]).min()
+    let meminfo = read_trimmed(root.join("proc/meminfo"))?;
+    let kibibytes: u64 = field_value(&meminfo, "MemAvailable")?.strip_suffix(" kB")?.parse().ok()?;
+    CGROUPS.iter().filter_map(|controller| controller.available(root)).chain([kibibytes << 10]).min()
 }
 
-impl Hierarchy {
+impl MemoryController {
     /// Returns the smallest number of available bytes among this process's cgroup and its ancestors.
-    fn room(&self, root: &Path) -> Option<u64> {
-        cgroups::folders(root, self.controller).iter().filter_map(|group| self.room_in(group)).min()
+    fn available(&self, root: &Path) -> Option<u64> {
+        cgroups::cgroup_dirs(root, self.controller).iter().filter_map(|group| self.available_in(group)).min()
     }
 
-    fn room_in(&self, group: &Path) -> Option<u64> {
-        let number = |name: &str| read(group.join(name))?.parse::<u64>().ok();
-        let statistics = read(group.join("memory.stat")).unwrap_or_default();
+    fn available_in(&self, group: &Path) -> Option<u64> {
+        let number = |name: &str| read_trimmed(group.join(name))?.parse::<u64>().ok();
+        let statistics = read_trimmed(group.join("memory.stat")).unwrap_or_default();
         let cached =
             statistics.lines().filter_map(|line| line.split_once(' ')).filter(|(name, _)| self.cache.contains(name));
         let cached: u64 = cached.filter_map(|(_, bytes)| bytes.parse::<u64>().ok()).sum();
@@ -74,11 +79,11 @@ mod tests {
             ("sys/fs/cgroup/job/memory.stat", "anon 2500\ninactive_file 400\nactive_file 100\n"),
         ];
         assert_eq!(available(&job), Some(2500));
-        let first_version = [
+        let v1 = [
             ("proc/self/cgroup", "5:cpu:/other\n4:memory:/job\n"),
             ("sys/fs/cgroup/memory/job/memory.limit_in_bytes", "700\n"),
             ("sys/fs/cgroup/memory/job/memory.usage_in_bytes", "200\n"),
         ];
-        assert_eq!(available(&first_version), Some(500));
+        assert_eq!(available(&v1), Some(500));
     }
 }

@@ -4,11 +4,11 @@ use std::fs;
 
 use serde::{Deserialize, Serialize};
 
-use crate::read;
+use crate::read_trimmed;
 
 /// The host name, boot ID and namespaces of a process.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Node {
+pub struct NodeIdentity {
     /// The host name, as `uname -n` prints it.
     pub host: String,
     /// The kernel's boot ID, which differs between machines and between boots of one machine.
@@ -19,13 +19,13 @@ pub struct Node {
     processes: Option<String>,
 }
 
-impl Node {
+impl NodeIdentity {
     /// Returns the identity of the calling process's node.
-    pub fn here() -> Self {
+    pub fn local() -> Self {
         let namespace = |kind| Some(fs::read_link(format!("/proc/self/ns/{kind}")).ok()?.display().to_string());
         Self {
             host: rustix::system::uname().nodename().to_string_lossy().into(),
-            boot: read("/proc/sys/kernel/random/boot_id"),
+            boot: read_trimmed("/proc/sys/kernel/random/boot_id"),
             network: namespace("net"),
             processes: namespace("pid"),
         }
@@ -44,12 +44,12 @@ impl Node {
     }
 
     /// Returns whether both processes are in one network namespace, so that they can connect over loopback.
-    pub fn shares_network(&self, other: &Self) -> bool {
+    pub fn shares_network_namespace(&self, other: &Self) -> bool {
         self.shares_kernel(other) && self.network == other.network
     }
 
     /// Returns whether both processes are in one PID namespace, so that a PID means the same to both.
-    pub fn shares_processes(&self, other: &Self) -> bool {
+    pub fn shares_pid_namespace(&self, other: &Self) -> bool {
         self.shares_kernel(other) && self.processes == other.processes
     }
 }
@@ -60,14 +60,19 @@ mod tests {
 
     #[test]
     fn the_host_name_alone_does_not_identify_a_node() {
-        let here = Node { boot: Some("first".into()), ..Node::here() };
-        let closeness = |other: Node| {
-            [Node::is_same, Node::shares_kernel, Node::shares_network, Node::shares_processes]
-                .map(|is| is(&here, &other))
+        let here = NodeIdentity { boot: Some("first".into()), ..NodeIdentity::local() };
+        let closeness = |other: NodeIdentity| {
+            [
+                NodeIdentity::is_same,
+                NodeIdentity::shares_kernel,
+                NodeIdentity::shares_network_namespace,
+                NodeIdentity::shares_pid_namespace,
+            ]
+            .map(|is| is(&here, &other))
         };
         assert_eq!(closeness(here.clone()), [true; 4]);
-        assert_eq!(closeness(Node { boot: Some("second".into()), ..here.clone() }), [false; 4]);
-        let container = Node { host: "other".into(), processes: Some("pid:[1]".into()), ..here.clone() };
+        assert_eq!(closeness(NodeIdentity { boot: Some("second".into()), ..here.clone() }), [false; 4]);
+        let container = NodeIdentity { host: "other".into(), processes: Some("pid:[1]".into()), ..here.clone() };
         assert_eq!(closeness(container), [false, true, true, false]);
     }
 }

@@ -3,28 +3,29 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::read;
+use crate::read_trimmed;
 
 /// The sysfs directory that has a link to every PCI device, named by its address.
 pub const DEVICES: &str = "/sys/bus/pci/devices";
 
 /// Returns the canonical sysfs directories from a device's host bridge, through the bridges below it, to the device.
 /// The list is empty if the device is not on PCI.
-pub fn chain(device: &Path) -> Vec<PathBuf> {
+pub fn upstream_path(device: &Path) -> Vec<PathBuf> {
     let path = fs::canonicalize(device).unwrap_or_default();
-    let is_bridge = |folder: &&Path| folder.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"pci"));
+    let is_bridge =
+        |directory: &&Path| directory.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"pci"));
     let upwards: Vec<_> = path.ancestors().collect();
-    upwards.into_iter().rev().skip_while(|folder| !is_bridge(folder)).map(Path::to_owned).collect()
+    upwards.into_iter().rev().skip_while(|directory| !is_bridge(directory)).map(Path::to_owned).collect()
 }
 
 /// Returns whether the PCI device in this sysfs directory is an NVIDIA GPU.
 pub fn is_gpu(device: &Path) -> bool {
-    read(device.join("vendor")).is_some_and(|vendor| vendor == "0x10de")
-        && read(device.join("class")).is_some_and(|class| class.starts_with("0x03"))
+    read_trimmed(device.join("vendor")).is_some_and(|vendor| vendor == "0x10de")
+        && read_trimmed(device.join("class")).is_some_and(|class| class.starts_with("0x03"))
 }
 
 /// Returns a link's line rate in each direction in MB/s, less encoding overhead, from its speed in GT/s and its width.
-pub fn link_rate(gigatransfers: f64, lanes: u32) -> f64 {
+pub fn line_rate(gigatransfers: f64, lanes: u32) -> f64 {
     let payload = match gigatransfers {
         ..=5.0 => 0.8,
         ..=32.0 => 128.0 / 130.0,
@@ -49,7 +50,7 @@ mod tests {
     #[test]
     fn line_rates_match_the_pcie_specification() {
         let links = [(2.5, 1), (5.0, 8), (8.0, 16), (32.0, 16)];
-        assert_eq!(links.map(|(speed, lanes)| link_rate(speed, lanes).round()), [250.0, 4000.0, 15_754.0, 63_015.0]);
+        assert_eq!(links.map(|(speed, lanes)| line_rate(speed, lanes).round()), [250.0, 4000.0, 15_754.0, 63_015.0]);
         assert_eq!(link_name(16.0, 8), "PCIe 4.0 x8");
     }
 }

@@ -5,26 +5,26 @@ use std::{fs, thread};
 
 use rustix::process::{Pid, Signal, getpid, kill_process};
 
-use crate::{field, read};
+use crate::{field_value, read_trimmed};
 
 /// The longest wait for killed processes to exit. Only a process that is stuck in the kernel takes longer.
-const KILL_TIME: Duration = Duration::from_secs(3);
+const KILL_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// A snapshot of the scheduling state of a process's main thread.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Activity {
+pub struct ProcessActivity {
     /// The state letter that `ps` prints, such as `R` or `T`.
     state: char,
     context_switches: u64,
 }
 
-impl Activity {
+impl ProcessActivity {
     /// Takes a snapshot of process `pid`. Returns `None` if there is no such process.
     pub fn of(pid: Pid) -> Option<Self> {
         let status = status(pid)?;
         let switches = ["voluntary_ctxt_switches", "nonvoluntary_ctxt_switches"];
-        let context_switches = switches.iter().filter_map(|name| field(&status, name)?.parse::<u64>().ok()).sum();
-        Some(Self { state: field(&status, "State")?.chars().next()?, context_switches })
+        let context_switches = switches.iter().filter_map(|name| field_value(&status, name)?.parse::<u64>().ok()).sum();
+        Some(Self { state: field_value(&status, "State")?.chars().next()?, context_switches })
     }
 
     /// Returns whether a signal or a debugger has stopped the process.
@@ -45,16 +45,16 @@ pub fn kill_process_tree(root: Pid) {
     let tree = process_tree(root);
     // Kill descendants first, so that none reports its parent's death. A process that cannot be signaled has exited.
     tree.iter().rev().for_each(|&pid| _ = kill_process(pid, Signal::KILL));
-    let is_alive = |&pid: &Pid| Activity::of(pid).is_some_and(|activity| activity.state != 'Z');
+    let is_alive = |&pid: &Pid| ProcessActivity::of(pid).is_some_and(|activity| activity.state != 'Z');
     let start = Instant::now();
-    while tree.iter().any(is_alive) && start.elapsed() < KILL_TIME {
+    while tree.iter().any(is_alive) && start.elapsed() < KILL_TIMEOUT {
         thread::sleep(Duration::from_millis(1));
     }
 }
 
 /// Kills every descendant of this process that a signal or a debugger has stopped.
 pub fn kill_stopped_descendants() {
-    let is_stopped = |&pid: &Pid| Activity::of(pid).is_some_and(Activity::is_stopped);
+    let is_stopped = |&pid: &Pid| ProcessActivity::of(pid).is_some_and(ProcessActivity::is_stopped);
     process_tree(getpid()).into_iter().filter(is_stopped).for_each(|pid| _ = kill_process(pid, Signal::KILL));
 }
 
@@ -63,7 +63,7 @@ pub fn process_tree(root: Pid) -> Vec<Pid> {
     let number = |text: &str| Pid::from_raw(text.parse().ok()?);
     let with_parent = |entry: fs::DirEntry| {
         let pid = number(entry.file_name().to_str()?)?;
-        Some((pid, number(field(&status(pid)?, "PPid")?)?))
+        Some((pid, number(field_value(&status(pid)?, "PPid")?)?))
     };
     let mut others: Vec<_> = fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(with_parent).collect();
     let (mut tree, mut next) = (vec![root], 0);
@@ -75,5 +75,5 @@ pub fn process_tree(root: Pid) -> Vec<Pid> {
 }
 
 fn status(pid: Pid) -> Option<String> {
-    read(format!("/proc/{}/status", pid.as_raw_nonzero()))
+    read_trimmed(format!("/proc/{}/status", pid.as_raw_nonzero()))
 }

@@ -4,22 +4,22 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use crate::cpus::parse_list;
-use crate::pci::{DEVICES, chain};
-use crate::read;
+use crate::pci::{DEVICES, upstream_path};
+use crate::read_trimmed;
 
 /// An HCA, identified by its sysfs directory, such as `/sys/class/infiniband/mlx5_0`.
 pub struct RdmaDevice(pub PathBuf);
 
 /// The locality of an HCA to a rank. A greater value means a closer HCA.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Closeness {
+pub struct Locality {
     /// The number of PCIe host bridges and bridges that are upstream of both the HCA and the GPU.
     shared_bridges: usize,
     /// Whether the HCA is on the NUMA node of the rank's GPU or, without a GPU, of its CPU.
     on_numa_node: bool,
 }
 
-impl Closeness {
+impl Locality {
     /// Returns whether the HCA and the GPU are under one PCIe switch, so that their traffic avoids the root complex.
     /// They then share at least the host bridge, a root port and the switch's upstream port.
     pub fn shares_switch(self) -> bool {
@@ -36,29 +36,34 @@ impl RdmaDevice {
 
     /// Returns the line rate of a port in Gb/s.
     pub fn gigabits(&self, port: u8) -> Option<f64> {
-        read(self.0.join(format!("ports/{port}/rate")))?.split(' ').next()?.parse().ok()
+        read_trimmed(self.0.join(format!("ports/{port}/rate")))?.split(' ').next()?.parse().ok()
     }
 
     /// Returns whether a GID has the type RoCE v2, which is routable.
     pub fn is_roce_v2(&self, port: u8, gid_index: u8) -> bool {
-        read(self.0.join(format!("ports/{port}/gid_attrs/types/{gid_index}"))).is_some_and(|kind| kind == "RoCE v2")
+        read_trimmed(self.0.join(format!("ports/{port}/gid_attrs/types/{gid_index}")))
+            .is_some_and(|kind| kind == "RoCE v2")
     }
 
     /// Returns the HCA's locality to a rank that runs on `cpu`. `gpu` is the PCI address of the GPU that holds the
     /// rank's buffers, if any.
-    pub fn closeness(&self, gpu: Option<&str>, cpu: usize) -> Closeness {
-        self.closeness_under(Path::new(DEVICES), gpu, cpu)
+    pub fn locality(&self, gpu: Option<&str>, cpu: usize) -> Locality {
+        self.locality_under(Path::new(DEVICES), gpu, cpu)
     }
 
-    fn closeness_under(&self, devices: &Path, gpu: Option<&str>, cpu: usize) -> Closeness {
+    fn locality_under(&self, devices: &Path, gpu: Option<&str>, cpu: usize) -> Locality {
         let device = self.0.join("device");
-        let above_gpu: Vec<PathBuf> = gpu.map(|gpu| chain(&devices.join(gpu))).unwrap_or_default();
-        let local_cpus = |device: &Path| parse_list(&read(device.join("local_cpulist")).unwrap_or_default());
+        let above_gpu: Vec<PathBuf> = gpu.map(|gpu| upstream_path(&devices.join(gpu))).unwrap_or_default();
+        let local_cpus = |device: &Path| parse_list(&read_trimmed(device.join("local_cpulist")).unwrap_or_default());
         // Prefer the GPU's NUMA node: the HCA transfers to the GPU, and a launcher may have bound the rank elsewhere.
-        let home = gpu.and_then(|gpu| local_cpus(&devices.join(gpu)).first().copied()).unwrap_or(cpu);
-        Closeness {
-            shared_bridges: chain(&device).iter().zip(&above_gpu).take_while(|(ours, theirs)| ours == theirs).count(),
-            on_numa_node: local_cpus(&device).contains(&home),
+        let reference_cpu = gpu.and_then(|gpu| local_cpus(&devices.join(gpu)).first().copied()).unwrap_or(cpu);
+        Locality {
+            shared_bridges: upstream_path(&device)
+                .iter()
+                .zip(&above_gpu)
+                .take_while(|(ours, theirs)| ours == theirs)
+                .count(),
+            on_numa_node: local_cpus(&device).contains(&reference_cpu),
         }
     }
 }
@@ -84,19 +89,19 @@ mod tests {
             ("pci0000:10/port1/nic", "0-3"),
             ("pci0000:10/port0/switch/down1/nic", "0-3"),
         ];
-        let closeness = |gpu, cpu| -> Vec<_> {
+        let locality = |gpu, cpu| -> Vec<_> {
             let of = |index| RdmaDevice(root.path().join(format!("mlx5_{index}")));
-            (0..4).map(|index| of(index).closeness_under(&root.path().join("devices"), gpu, cpu)).collect()
+            (0..4).map(|index| of(index).locality_under(&root.path().join("devices"), gpu, cpu)).collect()
         };
         for (index, (place, cpus)) in adapters.into_iter().enumerate() {
             plug(&format!("mlx5_{index}/device"), place, cpus);
         }
-        assert!(closeness(Some("gpu"), 5).is_sorted_by(|far, near| far < near));
+        assert!(locality(Some("gpu"), 5).is_sorted_by(|far, near| far < near));
         assert_eq!(
-            closeness(Some("gpu"), 5).into_iter().map(Closeness::shares_switch).collect::<Vec<_>>(),
+            locality(Some("gpu"), 5).into_iter().map(Locality::shares_switch).collect::<Vec<_>>(),
             [false, false, false, true]
         );
-        let on_host = closeness(None, 5);
+        let on_host = locality(None, 5);
         assert!(on_host[1..].iter().all(|other| *other < on_host[0]));
     }
 }

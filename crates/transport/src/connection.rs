@@ -7,7 +7,7 @@ use ferrybench_memory::{Buffer, Gpu};
 use ferrybench_ranks::Group;
 
 use crate::error::Result;
-use crate::link::{Attempt, Direction, Link, Progress, Volley};
+use crate::link::{Direction, Exchange, ImmediateOutcome, Link, Progress};
 use crate::pair::import;
 use crate::regions::{Regions, Span};
 
@@ -29,24 +29,24 @@ impl Connection {
 
     /// Injects the `stale-mapping` fault: a mapping is reused for any later buffer of the peer with the same address
     /// and size.
-    pub(crate) fn keep_mappings(&mut self) {
+    pub(crate) fn inject_stale_mappings(&mut self) {
         self.stale_mappings = Some(HashMap::new());
     }
 
     /// Registers `buffer` as `region`, and maps the peer's new buffer if the link needs it. Collective over the pair.
     pub(crate) fn register(&mut self, group: &Group, gpu: Option<&Gpu>, region: usize, buffer: &Buffer) -> Result<()> {
         self.link.register(region, Some(buffer))?;
-        let wanted = group.exchange(self.peer, &self.link.maps_peer())?;
+        let wanted = group.sendrecv(self.peer, &self.link.maps_peer())?;
         let export = wanted.then(|| buffer.export()).transpose()?;
-        let offer = export.map(|export| (region, (buffer.start(), buffer.size()), export));
-        if let Some((theirs, place, export)) = group.exchange(self.peer, &offer)? {
+        let offer = export.map(|export| (region, (buffer.base_address(), buffer.size()), export));
+        if let Some((peer_region, address_and_size, export)) = group.sendrecv(self.peer, &offer)? {
             self.link.pause()?;
-            let kept = self.stale_mappings.as_ref().and_then(|kept| kept.get(&place).cloned());
+            let kept = self.stale_mappings.as_ref().and_then(|kept| kept.get(&address_and_size).cloned());
             let mapping = kept.map_or_else(|| import(group, &export, gpu), Ok)?;
-            self.stale_mappings.iter_mut().for_each(|kept| _ = kept.insert(place, mapping.clone()));
-            self.regions.theirs.set(theirs, Some(mapping));
+            self.stale_mappings.iter_mut().for_each(|kept| _ = kept.insert(address_and_size, mapping.clone()));
+            self.regions.remote.set(peer_region, Some(mapping));
         }
-        self.regions.ours.set(region, Some(buffer.clone()));
+        self.regions.local.set(region, Some(buffer.clone()));
         Ok(())
     }
 
@@ -56,20 +56,25 @@ impl Connection {
     /// it.
     pub(crate) fn deregister(&mut self, group: &Group, region: usize) -> Result<()> {
         self.link.pause()?;
-        self.regions.theirs.set(group.exchange(self.peer, &region)?, None);
-        group.exchange(self.peer, &())?;
-        self.regions.ours.set(region, None);
+        self.regions.remote.set(group.sendrecv(self.peer, &region)?, None);
+        group.sendrecv(self.peer, &())?;
+        self.regions.local.set(region, None);
         self.link.register(region, None)
     }
 
     #[inline]
-    pub(crate) fn attempt(&mut self, direction: Direction, span: Span) -> Result<Attempt> {
-        self.link.attempt(direction, span, &self.regions)
+    pub(crate) fn try_immediate(&mut self, direction: Direction, span: Span) -> Result<ImmediateOutcome> {
+        self.link.try_immediate(direction, span, &self.regions)
     }
 
     #[inline]
-    pub(crate) fn volley(&mut self, volley: Volley, leads: bool, spans: [&[Span]; 2]) -> Result<Option<Duration>> {
-        self.link.volley(volley, leads, spans, &self.regions)
+    pub(crate) fn timed_exchange(
+        &mut self,
+        pattern: Exchange,
+        is_initiator: bool,
+        spans: [&[Span]; 2],
+    ) -> Result<Option<Duration>> {
+        self.link.timed_exchange(pattern, is_initiator, spans, &self.regions)
     }
 
     #[inline]
@@ -78,15 +83,15 @@ impl Connection {
     }
 
     #[inline]
-    pub(crate) fn finish(&mut self, direction: Direction, count: u64) -> Result<()> {
-        self.link.finish(direction, count, &self.regions, &mut self.progress)
+    pub(crate) fn wait_for_count(&mut self, direction: Direction, count: u64) -> Result<()> {
+        self.link.wait_for_count(direction, count, &self.regions, &mut self.progress)
     }
 
     /// Makes progress on the link without blocking, and returns whether any data moved.
     #[inline]
-    pub(crate) fn advance(&mut self) -> Result<bool> {
+    pub(crate) fn progress(&mut self) -> Result<bool> {
         let before = self.progress.steps();
-        self.link.advance(&self.regions, &mut self.progress)?;
+        self.link.progress(&self.regions, &mut self.progress)?;
         Ok(self.progress.steps() != before)
     }
 }

@@ -4,17 +4,17 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use ferrybench_memory::{Buffer, Event, Gpu, MemoryKind};
-use ferrybench_ranks::{Group, Wait};
+use ferrybench_ranks::{Backoff, Group};
 
-use crate::account::Account;
+use crate::account::PathInfo;
 use crate::connection::Connection;
 use crate::error::{Error, Result};
 use crate::fault::{Fault, FaultKind};
-use crate::link::{Attempt, Direction, Duplex, Route, Volley};
-use crate::pair::{Buffers, Pair};
-use crate::regions::{Span, Table};
-use crate::run::Run;
-use crate::settings::Settings;
+use crate::link::{Direction, Exchange, ImmediateOutcome, PerDirection, Route};
+use crate::pair::{BufferSpec, PairSetup};
+use crate::regions::{RegionTable, Span};
+use crate::run::StridedBatch;
+use crate::settings::TransportSettings;
 use crate::transports;
 
 /// Non-blocking, ordered messages between the caller's buffers and those of other ranks.
@@ -27,20 +27,20 @@ pub struct Endpoint<'a> {
     memory: MemoryKind,
     /// Sorted by rank. All ranks run their pairwise collective steps in this order, which prevents deadlock.
     peers: Vec<Peer>,
-    regions: Table,
-    account: Account,
+    regions: RegionTable,
+    path_info: PathInfo,
     fault: Option<Fault>,
     /// Whether the links are an external library, such as MPI.
-    is_a_library: bool,
+    is_external: bool,
 }
 
 /// The connection to one peer, and the messages that have been posted for it.
 struct Peer {
     connection: Connection,
     /// The number of sends and receives posted so far, including deferred sends.
-    posted: Duplex<u64>,
+    posted: PerDirection<u64>,
     /// Sends that the link has not been given yet: one that waits for a CUDA event, and all that were posted after it.
-    held: VecDeque<(Span, Option<Event>)>,
+    deferred_sends: VecDeque<(Span, Option<Event>)>,
 }
 
 /// The handle of a buffer that is registered with an [`Endpoint`].
@@ -70,35 +70,46 @@ impl<'a> Endpoint<'a> {
     pub fn connect(
         group: &'a Group,
         peers: &[usize],
-        buffers: Buffers,
+        buffers: BufferSpec,
         gpu: Option<&Gpu>,
-        settings: &Settings,
+        settings: &TransportSettings,
     ) -> Result<Self> {
         let (memory, gpu) = (buffers.memory, gpu.filter(|_| !buffers.memory.is_host()));
         let mut ranks = peers.to_vec();
         ranks.sort_unstable();
-        let (mut peers, mut account) = (Vec::new(), Account::default());
+        let (mut peers, mut path_info) = (Vec::new(), PathInfo::default());
         for rank in ranks {
-            let mut pair = Pair::meet(group, rank, buffers, gpu, &mut account)?;
+            let mut pair = PairSetup::new(group, rank, buffers, gpu, &mut path_info)?;
             let mut connection = Connection::new(transports::connect(&mut pair, settings)?, rank);
-            if settings.plants(FaultKind::StaleMapping) {
-                connection.keep_mappings();
+            if settings.injects(FaultKind::StaleMapping) {
+                connection.inject_stale_mappings();
             }
-            peers.push(Peer { connection, posted: Duplex::default(), held: VecDeque::new() });
+            peers.push(Peer { connection, posted: PerDirection::default(), deferred_sends: VecDeque::new() });
         }
-        let (is_a_library, fault) = (peers.iter().any(|peer| peer.connection.link.is_a_library()), settings.fault);
-        Ok(Self { group, gpu: gpu.cloned(), memory, peers, regions: Table::default(), account, fault, is_a_library })
+        let (is_external, fault) = (peers.iter().any(|peer| peer.connection.link.is_external()), settings.fault);
+        Ok(Self {
+            group,
+            gpu: gpu.cloned(),
+            memory,
+            peers,
+            regions: RegionTable::default(),
+            path_info,
+            fault,
+            is_external,
+        })
     }
 
     /// Registers a buffer for use in messages. Collective: each peer must register one of its own at the same point.
     pub fn register(&mut self, buffer: &Buffer) -> Result<Region> {
-        self.require_quiet()?;
+        self.require_idle()?;
         if buffer.kind() != self.memory {
             return Err(Error::Misuse(format!("connected for {} memory, but given {}", self.memory, buffer.kind())));
         }
         // No transport waits for the default stream, where an application's `cudaMemcpy` may still be running after it
         // has returned. `SYNC_MEMOPS` makes such copies synchronous.
-        if buffer.kind() == MemoryKind::Device && !self.is_a_library && self.planted(FaultKind::NoSyncMemops).is_none()
+        if buffer.kind() == MemoryKind::Device
+            && !self.is_external
+            && self.injected_fault(FaultKind::NoSyncMemops).is_none()
         {
             buffer.sync_memops()?;
         }
@@ -112,7 +123,7 @@ impl<'a> Endpoint<'a> {
 
     /// Deregisters a buffer, which may then be freed. Collective: each peer must deregister one at the same point.
     pub fn deregister(&mut self, region: Region) -> Result<()> {
-        self.require_quiet()?;
+        self.require_idle()?;
         self.pause()?;
         self.peers.iter_mut().try_for_each(|peer| peer.connection.deregister(self.group, region.0))?;
         self.regions.set(region.0, None);
@@ -131,20 +142,20 @@ impl<'a> Endpoint<'a> {
 
     #[inline(always)]
     fn post_as(&mut self, peer: usize, direction: Direction, spans: &[Span], is_window: bool) -> Result<Request> {
-        let (index, is_for_library) = (self.index(peer)?, self.is_a_library && is_window);
-        let run = if is_for_library { None } else { Run::of(spans) };
-        if !is_for_library {
+        let (index, is_external_window) = (self.peer_index(peer)?, self.is_external && is_window);
+        let batch = if is_external_window { None } else { StridedBatch::from_spans(spans) };
+        if !is_external_window {
             // The last message of a strided batch ends highest, so checking its bounds covers all of them.
-            let checked = if run.is_some() { &spans[spans.len() - 1..] } else { spans };
-            checked.iter().try_for_each(|span| self.require_inside(span))?;
+            let checked = if batch.is_some() { &spans[spans.len() - 1..] } else { spans };
+            checked.iter().try_for_each(|span| self.check_bounds(span))?;
         }
         let peer = &mut self.peers[index];
-        if direction == Direction::Send && !peer.held.is_empty() {
-            peer.held.extend(spans.iter().map(|&span| (span, None)));
-        } else if is_for_library {
+        if direction == Direction::Send && !peer.deferred_sends.is_empty() {
+            peer.deferred_sends.extend(spans.iter().map(|&span| (span, None)));
+        } else if is_external_window {
             peer.connection.post_window(direction, spans)?;
-        } else if let Some(run) = run {
-            peer.connection.link.post_run(direction, run);
+        } else if let Some(batch) = batch {
+            peer.connection.link.post_batch(direction, batch);
         } else {
             spans.iter().for_each(|&span| peer.connection.link.post(direction, span));
         }
@@ -154,12 +165,13 @@ impl<'a> Endpoint<'a> {
 
     /// Posts a send whose source is not read until the CUDA `event` has completed. Later sends queue behind it.
     pub fn send_after(&mut self, peer: usize, span: Span, event: Event) -> Result<Request> {
-        self.require_inside(&span)?;
-        let careless = self.planted(FaultKind::DefaultStream).filter(|fault| fault.covers(span.len));
-        let event = careless.and(self.gpu.as_ref()).map_or(Ok(event), Event::on_default_stream)?;
-        let index = self.index(peer)?;
+        self.check_bounds(&span)?;
+        let default_stream_fault =
+            self.injected_fault(FaultKind::DefaultStream).filter(|fault| fault.matches_size(span.len));
+        let event = default_stream_fault.and(self.gpu.as_ref()).map_or(Ok(event), Event::on_default_stream)?;
+        let index = self.peer_index(peer)?;
         let peer = &mut self.peers[index];
-        peer.held.push_back((span, Some(event)));
+        peer.deferred_sends.push_back((span, Some(event)));
         peer.posted.send += 1;
         Ok(Request { peer: index, direction: Direction::Send, number: peer.posted.send })
     }
@@ -167,11 +179,11 @@ impl<'a> Endpoint<'a> {
     /// Starts all posted messages as one batch, and makes progress on every link without blocking. Returns whether any
     /// data moved.
     #[inline]
-    pub fn flush(&mut self) -> Result<bool> {
+    pub fn progress(&mut self) -> Result<bool> {
         let mut moved = false;
         for peer in &mut self.peers {
-            moved |= peer.advance().map_err(|error| match error {
-                Error::Connection(_) => error.or_its_cause(self.group),
+            moved |= peer.progress().map_err(|error| match error {
+                Error::Connection(_) => error.or_peer_abort(self.group),
                 _ => error,
             })?;
         }
@@ -200,20 +212,20 @@ impl<'a> Endpoint<'a> {
     #[inline(always)]
     pub fn wait_either_with(&mut self, first: Request, second: Request, on_progress: impl Fn()) -> Result<()> {
         // An external library blocks in its own wait call, unless another peer or a deferred send needs polling.
-        if self.is_a_library
+        if self.is_external
             && first == second
             && !self.is_complete(first)
             && let [only] = &mut self.peers[..]
-            && only.held.is_empty()
+            && only.deferred_sends.is_empty()
         {
-            only.connection.finish(first.direction, first.number)?;
+            only.connection.wait_for_count(first.direction, first.number)?;
         }
-        let mut wait = Wait::default();
+        let mut backoff = Backoff::default();
         while !self.is_complete(first) && !self.is_complete(second) {
-            if self.flush()? {
+            if self.progress()? {
                 on_progress();
-                wait = Wait::default();
-            } else if wait.idle(self.group, self.peers[first.peer].connection.peer)? {
+                backoff = Backoff::default();
+            } else if backoff.idle(self.group, self.peers[first.peer].connection.peer)? {
                 self.gpu.iter().try_for_each(Gpu::check_health)?;
             }
         }
@@ -234,26 +246,26 @@ impl<'a> Endpoint<'a> {
     /// external library gets the nonblocking calls of a window even if the window has one message.
     #[inline(always)]
     pub fn transfer_as(&mut self, peer: usize, direction: Direction, spans: &[Span], is_window: bool) -> Result<()> {
-        if self.is_a_library {
+        if self.is_external {
             return match (&mut self.peers[..], spans) {
                 ([only], &[span])
-                    if !is_window && only.connection.peer == peer && only.is_quiet() && self.fault.is_none() =>
+                    if !is_window && only.connection.peer == peer && only.is_idle() && self.fault.is_none() =>
                 {
-                    only.connection.attempt(direction, span).map(drop)
+                    only.connection.try_immediate(direction, span).map(drop)
                 }
                 _ => self.post_as(peer, direction, spans, is_window).and_then(|last| self.wait(last)),
             };
         }
         if let [span] = spans
-            && self.peers.iter().all(Peer::is_quiet)
+            && self.peers.iter().all(Peer::is_idle)
         {
-            let (index, mut wait) = (self.index(peer)?, Wait::default());
-            self.require_inside(span)?;
+            let (index, mut backoff) = (self.peer_index(peer)?, Backoff::default());
+            self.check_bounds(span)?;
             loop {
-                match self.peers[index].connection.attempt(direction, *span)? {
-                    Attempt::Done => return Ok(()),
-                    Attempt::NotYet => _ = wait.idle(self.group, peer)?,
-                    Attempt::MustPost => break,
+                match self.peers[index].connection.try_immediate(direction, *span)? {
+                    ImmediateOutcome::Done => return Ok(()),
+                    ImmediateOutcome::NotYet => _ = backoff.idle(self.group, peer)?,
+                    ImmediateOutcome::MustPost => break,
                 }
             }
         }
@@ -267,9 +279,16 @@ impl<'a> Endpoint<'a> {
     /// `spans` holds this rank's sources and then its destinations. The initiator gets the time of the library's calls
     /// alone, because the overhead of this interface would add up to 10% to the latency of small host messages.
     #[inline(always)]
-    pub fn volley(&mut self, volley: Volley, leads: bool, spans: [&[Span]; 2]) -> Result<Option<Duration>> {
+    pub fn timed_exchange(
+        &mut self,
+        pattern: Exchange,
+        is_initiator: bool,
+        spans: [&[Span]; 2],
+    ) -> Result<Option<Duration>> {
         match &mut self.peers[..] {
-            [only] if self.is_a_library && only.is_quiet() => only.connection.volley(volley, leads, spans),
+            [only] if self.is_external && only.is_idle() => {
+                only.connection.timed_exchange(pattern, is_initiator, spans)
+            }
             _ => Ok(None),
         }
     }
@@ -282,27 +301,27 @@ impl<'a> Endpoint<'a> {
 
     /// Returns the path that `batch` messages of `len` bytes take when both ranks post them together.
     pub fn route(&self, peer: usize, direction: Direction, len: usize, batch: usize) -> Result<Route> {
-        Ok(self.peers[self.index(peer)?].connection.link.route(direction, len, batch))
+        Ok(self.peers[self.peer_index(peer)?].connection.link.route(direction, len, batch))
     }
 
     /// Returns the message sizes above which the link to `peer` switches protocol. The peer may know of other
     /// thresholds.
-    pub fn limits(&self, peer: usize) -> Result<Vec<usize>> {
-        Ok(self.peers[self.index(peer)?].connection.link.limits())
+    pub fn protocol_thresholds(&self, peer: usize) -> Result<Vec<usize>> {
+        Ok(self.peers[self.peer_index(peer)?].connection.link.protocol_thresholds())
     }
 
     /// Returns the description of the selected path, for the table's header and the record.
-    pub fn account(&self) -> &Account {
-        &self.account
+    pub fn path_info(&self) -> &PathInfo {
+        &self.path_info
     }
 
     /// Returns the injected fault if it is of this kind.
-    fn planted(&self, kind: FaultKind) -> Option<Fault> {
+    fn injected_fault(&self, kind: FaultKind) -> Option<Fault> {
         self.fault.filter(|fault| fault.kind == kind)
     }
 
     #[inline(always)]
-    fn require_inside(&self, span: &Span) -> Result<()> {
+    fn check_bounds(&self, span: &Span) -> Result<()> {
         if span.offset.saturating_add(span.len) > self.regions.get(span.region)?.size() {
             return Err(Error::misuse("a message lies outside its buffer"));
         }
@@ -310,7 +329,7 @@ impl<'a> Endpoint<'a> {
     }
 
     #[inline(always)]
-    fn index(&self, rank: usize) -> Result<usize> {
+    fn peer_index(&self, rank: usize) -> Result<usize> {
         if matches!(&self.peers[..], [only] if only.connection.peer == rank) {
             return Ok(0);
         }
@@ -320,8 +339,8 @@ impl<'a> Endpoint<'a> {
 
     /// Fails if any message is outstanding. A rank makes no progress during a collective step, so a peer that is
     /// waiting for one of its messages would deadlock.
-    fn require_quiet(&self) -> Result<()> {
-        if self.peers.iter().all(Peer::is_quiet) {
+    fn require_idle(&self) -> Result<()> {
+        if self.peers.iter().all(Peer::is_idle) {
             return Ok(());
         }
         Err(Error::Misuse("buffers cannot come or go while messages are outstanding".into()))
@@ -329,22 +348,22 @@ impl<'a> Endpoint<'a> {
 }
 
 impl Peer {
-    fn is_quiet(&self) -> bool {
+    fn is_idle(&self) -> bool {
         self.connection.progress.complete == self.posted
     }
 
     /// Releases the deferred sends whose events have completed, and makes progress. Returns whether any data moved.
     #[inline]
-    fn advance(&mut self) -> Result<bool> {
-        if self.is_quiet() {
+    fn progress(&mut self) -> Result<bool> {
+        if self.is_idle() {
             return Ok(false);
         }
-        while let Some((span, event)) = self.held.front()
-            && event.as_ref().map_or(Ok(true), Event::reached)?
+        while let Some((span, event)) = self.deferred_sends.front()
+            && event.as_ref().map_or(Ok(true), Event::is_complete)?
         {
             self.connection.link.post(Direction::Send, *span);
-            self.held.pop_front();
+            self.deferred_sends.pop_front();
         }
-        self.connection.advance()
+        self.connection.progress()
     }
 }

@@ -12,7 +12,7 @@ pub enum Error {
     /// The request cannot run here, and both ranks of the pair get this error, so they can fall back to another path
     /// together.
     #[error("{0}")]
-    Refused(String),
+    Unsupported(String),
     /// The caller violated the interface, for example with a span outside its buffer.
     #[error("{0}")]
     Misuse(String),
@@ -36,7 +36,7 @@ impl Error {
         matches!(
             self,
             Self::Unavailable(_)
-                | Self::Refused(_)
+                | Self::Unsupported(_)
                 | Self::Memory(memory::Error::Unavailable(_))
                 | Self::Ranks(ranks::Error::Unavailable(_) | ranks::Error::Failed { unavailable: true, .. })
         )
@@ -50,7 +50,7 @@ impl Error {
 
     /// Returns an error unless a send and its matching receive have the same length.
     #[inline]
-    pub(crate) fn match_lengths(sent: usize, expected: usize) -> Result<()> {
+    pub(crate) fn check_lengths(sent: usize, expected: usize) -> Result<()> {
         if sent == expected {
             return Ok(());
         }
@@ -59,15 +59,15 @@ impl Error {
 
     /// Moves the reason of an [`Unsupported`](Self::Unsupported) error into the inner result, so that the caller can
     /// fall back. All other errors are fatal and stay in the outer result.
-    pub(crate) fn attempt<T>(outcome: Result<T>) -> Result<std::result::Result<T, String>> {
+    pub(crate) fn catch_unsupported<T>(outcome: Result<T>) -> Result<std::result::Result<T, String>> {
         match outcome {
-            Err(Self::Refused(why)) => Ok(Err(why)),
+            Err(Self::Unsupported(why)) => Ok(Err(why)),
             other => other.map(Ok),
         }
     }
 
     /// Returns another rank's abort or exit if there was one, since that is the likely cause, and otherwise this error.
-    pub(crate) fn or_its_cause(self, group: &ranks::Group) -> Self {
-        group.bad_news().map_or(self, Self::Ranks)
+    pub(crate) fn or_peer_abort(self, group: &ranks::Group) -> Self {
+        group.pending_abort().map_or(self, Self::Ranks)
     }
 }

@@ -7,7 +7,7 @@ use ferrybench_memory::Buffer;
 
 use crate::error::Result;
 use crate::regions::{Regions, Span};
-use crate::run::Run;
+use crate::run::StridedBatch;
 
 /// Ordered messages to and from one peer.
 ///
@@ -20,8 +20,8 @@ pub(crate) trait Link {
     fn post(&mut self, direction: Direction, span: Span);
 
     /// Queues a send or a receive for each message of a strided batch.
-    fn post_run(&mut self, direction: Direction, run: Run) {
-        run.spans().for_each(|span| self.post(direction, span));
+    fn post_batch(&mut self, direction: Direction, batch: StridedBatch) {
+        batch.spans().for_each(|span| self.post(direction, span));
     }
 
     /// Posts the messages of a window. An external library uses nonblocking calls for them, even if there is only one.
@@ -33,18 +33,24 @@ pub(crate) trait Link {
     /// Starts and advances messages without blocking, and updates the counts in `progress`.
     ///
     /// The caller passes the same `progress` every time. Returning a copy through every layer would stall the CPU.
-    fn advance(&mut self, regions: &Regions, progress: &mut Progress) -> Result<()>;
+    fn progress(&mut self, regions: &Regions, progress: &mut Progress) -> Result<()>;
 
     /// Transfers a whole message without queueing it, or else does nothing.
     ///
     /// This is called only while nothing is outstanding. A message that is moved this way is not counted in
     /// [`Progress`].
-    fn attempt(&mut self, _: Direction, _: Span, _: &Regions) -> Result<Attempt> {
-        Ok(Attempt::MustPost)
+    fn try_immediate(&mut self, _: Direction, _: Span, _: &Regions) -> Result<ImmediateOutcome> {
+        Ok(ImmediateOutcome::MustPost)
     }
 
     /// Implements [`Endpoint::timed_exchange`](crate::Endpoint::timed_exchange). Only external libraries override this.
-    fn volley(&mut self, _: Volley, _leads: bool, _spans: [&[Span]; 2], _: &Regions) -> Result<Option<Duration>> {
+    fn timed_exchange(
+        &mut self,
+        _: Exchange,
+        _is_initiator: bool,
+        _spans: [&[Span]; 2],
+        _: &Regions,
+    ) -> Result<Option<Duration>> {
         Ok(None)
     }
 
@@ -54,21 +60,21 @@ pub(crate) trait Link {
     /// Such a link blocks inside [`try_immediate`](Self::try_immediate) and [`wait_for_count`](Self::wait_for_count),
     /// and checks and prepares buffers itself. A send that it reports complete may still need further calls on this
     /// rank.
-    fn is_a_library(&self) -> bool {
+    fn is_external(&self) -> bool {
         false
     }
 
     /// Blocks until `count` messages in this direction are complete, counting from the link's first message. Only an
     /// external library blocks. Other links just call [`progress`](Self::progress).
-    fn finish(&mut self, _: Direction, _count: u64, regions: &Regions, progress: &mut Progress) -> Result<()> {
-        self.advance(regions, progress)
+    fn wait_for_count(&mut self, _: Direction, _count: u64, regions: &Regions, progress: &mut Progress) -> Result<()> {
+        self.progress(regions, progress)
     }
 
     /// Returns the path that `batch` messages of `len` bytes take when they are posted together.
     fn route(&self, direction: Direction, len: usize, batch: usize) -> Route;
 
     /// Returns the message sizes above which the link switches protocol, as far as this rank knows them.
-    fn limits(&self) -> Vec<usize> {
+    fn protocol_thresholds(&self) -> Vec<usize> {
         Vec::new()
     }
 
@@ -90,7 +96,7 @@ pub(crate) trait Link {
 
 /// The outcome of [`Link::try_immediate`].
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Attempt {
+pub(crate) enum ImmediateOutcome {
     /// The message was transferred.
     Done,
     /// The message has not arrived, or there is no room to send it. The caller should try again.
@@ -116,29 +122,29 @@ impl Direction {
 
 /// The traffic between two ranks in one iteration of a benchmark.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Volley {
+pub enum Exchange {
     /// The initiator sends one message, and the peer replies with one, as in `latency`.
-    Messages,
+    PingPong,
     /// The initiator sends a window, and the peer replies with an acknowledgement, as in `bw`.
-    Window,
+    Stream,
     /// Both ranks send a window at the same time, as in `bibw`.
-    Windows,
+    BidirStream,
 }
 
 /// One value for the send direction and one for the receive direction.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Duplex<T> {
+pub(crate) struct PerDirection<T> {
     pub(crate) send: T,
     pub(crate) receive: T,
 }
 
-impl<T> Duplex<T> {
+impl<T> PerDirection<T> {
     pub(crate) fn try_from_fn(mut make: impl FnMut(Direction) -> Result<T>) -> Result<Self> {
         Ok(Self { send: make(Direction::Send)?, receive: make(Direction::Receive)? })
     }
 }
 
-impl<T> Index<Direction> for Duplex<T> {
+impl<T> Index<Direction> for PerDirection<T> {
     type Output = T;
 
     fn index(&self, direction: Direction) -> &T {
@@ -149,7 +155,7 @@ impl<T> Index<Direction> for Duplex<T> {
     }
 }
 
-impl<T> IndexMut<Direction> for Duplex<T> {
+impl<T> IndexMut<Direction> for PerDirection<T> {
     fn index_mut(&mut self, direction: Direction) -> &mut T {
         match direction {
             Direction::Send => &mut self.send,
@@ -162,7 +168,7 @@ impl<T> IndexMut<Direction> for Duplex<T> {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Progress {
     /// The number of complete sends and receives. Messages complete in the order in which they were posted.
-    pub(crate) complete: Duplex<u64>,
+    pub(crate) complete: PerDirection<u64>,
     /// A counter that increases whenever part of a message moves. Each increase restarts the timeout.
     pub(crate) activity: u64,
 }
@@ -183,15 +189,15 @@ pub struct Route {
     /// A few words for the user on how the transport moves the messages.
     pub mechanism: String,
     /// The rank that issues the whole copy, if one rank does. Completion on that rank implies completion on its peer.
-    pub driver: Option<usize>,
+    pub initiator: Option<usize>,
     /// Whether the data stays within host memory or within one GPU's memory, and crosses neither PCIe nor a network.
-    pub local: bool,
+    pub is_local: bool,
     /// Whether the sender must wait for a clear-to-send over the network, as in a rendezvous protocol. Posting the
     /// receive for a reply ahead of time then saves a round trip.
-    pub awaits_receive: bool,
+    pub needs_clear_to_send: bool,
     /// Whether a kernel that was already running when a receive completed is sure to read the whole message. Only the
     /// receiver's value is reliable.
-    pub reaches_running_kernels: bool,
+    pub visible_to_running_kernels: bool,
     /// Whether the project has tested this path on real hardware.
-    pub proven: bool,
+    pub is_tested: bool,
 }

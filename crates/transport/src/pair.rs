@@ -2,33 +2,33 @@
 
 use std::fmt::Display;
 
-use ferrybench_memory::{Buffer, Export, Gpu, MemoryKind};
+use ferrybench_memory::{Buffer, ExportedBuffer, Gpu, MemoryKind};
 use ferrybench_ranks::{self as ranks, Group};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::account::Account;
+use crate::account::PathInfo;
 use crate::error::{Error, Result};
-use crate::link::{Direction, Duplex, Route};
+use crate::link::{Direction, PerDirection, Route};
 
 /// The memory, GPUs and locations of two ranks that are connecting. Both ranks hold the same facts, so they reach the
 /// same decisions without further communication.
-pub(crate) struct Pair<'a> {
+pub(crate) struct PairSetup<'a> {
     pub(crate) group: &'a Group,
     pub(crate) peer: usize,
     pub(crate) gpu: Option<&'a Gpu>,
     /// Both ranks, with the lower rank first.
-    sides: [Side; 2],
+    sides: [RankBuffers; 2],
     /// The reason why the ranks cannot share memory, or `None` if they can.
-    pub(crate) apart: Option<String>,
+    pub(crate) no_sharing_reason: Option<String>,
     /// Whether each GPU has P2P access to the other's memory. Also true if the pair has fewer than two GPUs.
-    peer_access: bool,
-    pub(crate) account: &'a mut Account,
+    has_p2p: bool,
+    pub(crate) path_info: &'a mut PathInfo,
 }
 
 /// A summary of the buffers that a rank is going to register.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Buffers {
+pub struct BufferSpec {
     /// The kind of memory that all of the buffers use.
     pub memory: MemoryKind,
     /// The approximate total size, so that a path without room for the buffers is rejected while connecting.
@@ -37,7 +37,7 @@ pub struct Buffers {
 
 /// What each rank sends to its peer about its buffers.
 #[derive(Serialize, Deserialize)]
-struct Side {
+struct RankBuffers {
     rank: usize,
     memory: MemoryKind,
     bytes: usize,
@@ -45,25 +45,25 @@ struct Side {
     gpu: Option<String>,
 }
 
-impl<'a> Pair<'a> {
+impl<'a> PairSetup<'a> {
     /// Exchanges buffer and GPU information with `peer`. `gpu` holds this rank's buffers. Collective over the pair.
-    pub(crate) fn meet(
+    pub(crate) fn new(
         group: &'a Group,
         peer: usize,
-        Buffers { memory, bytes }: Buffers,
+        BufferSpec { memory, bytes }: BufferSpec,
         gpu: Option<&'a Gpu>,
-        account: &'a mut Account,
+        path_info: &'a mut PathInfo,
     ) -> Result<Self> {
-        let ours = Side { rank: group.rank(), memory, bytes, gpu: gpu.map(|gpu| gpu.info().uuid.clone()) };
-        let theirs = group.exchange(peer, &ours)?;
-        let reaches = match (gpu, &theirs.gpu) {
-            (Some(gpu), Some(uuid)) => gpu.info().reaches(uuid)?,
+        let ours = RankBuffers { rank: group.rank(), memory, bytes, gpu: gpu.map(|gpu| gpu.info().uuid.clone()) };
+        let theirs = group.sendrecv(peer, &ours)?;
+        let can_access_peer = match (gpu, &theirs.gpu) {
+            (Some(gpu), Some(uuid)) => gpu.info().can_access(uuid)?,
             _ => true,
         };
-        let peer_access = group.exchange(peer, &reaches)? && reaches;
+        let has_p2p = group.sendrecv(peer, &can_access_peer)? && can_access_peer;
         let sides = if ours.rank < peer { [ours, theirs] } else { [theirs, ours] };
-        let mut pair = Self { group, peer, gpu, sides, apart: None, peer_access, account };
-        pair.apart = pair.obstacle_to_sharing()?;
+        let mut pair = Self { group, peer, gpu, sides, no_sharing_reason: None, has_p2p, path_info };
+        pair.no_sharing_reason = pair.probe_memory_sharing()?;
         Ok(pair)
     }
 
@@ -71,16 +71,16 @@ impl<'a> Pair<'a> {
     ///
     /// It maps a test buffer, because nothing else shows whether two users or two containers may open each other's
     /// memory.
-    fn obstacle_to_sharing(&self) -> Result<Option<String>> {
+    fn probe_memory_sharing(&self) -> Result<Option<String>> {
         let [first, second] = self.sides.each_ref().map(|side| self.group.node(side.rank));
         if !self.on_one_node() {
             return Ok(Some(format!("the ranks are on different nodes, {} and {}", first.host, second.host)));
-        } else if !first.shares_processes(second) {
+        } else if !first.shares_pid_namespace(second) {
             return Ok(Some("the ranks share a node, but not its PID namespace, as in two containers".into()));
         }
         let ours = Buffer::new(MemoryKind::Pinned, 1, None)?;
-        let theirs = Buffer::import(&self.group.exchange(self.peer, &ours.export()?)?, None);
-        Ok(Error::attempt(self.agree(theirs))?.err())
+        let theirs = Buffer::import(&self.group.sendrecv(self.peer, &ours.export()?)?, None);
+        Ok(Error::catch_unsupported(self.agree(theirs))?.err())
     }
 
     pub(crate) fn on_one_node(&self) -> bool {
@@ -90,12 +90,12 @@ impl<'a> Pair<'a> {
     /// Returns the value of `ours` if both ranks succeeded, and otherwise [`Error::Unsupported`] on both. Collective
     /// over the pair.
     pub(crate) fn agree<T>(&self, ours: std::result::Result<T, impl Display>) -> Result<T> {
-        self.group.agree(self.peer, ours).map_err(refused)
+        self.group.agree(self.peer, ours).map_err(unavailable_to_unsupported)
     }
 
     /// Returns both ranks' values, with the lower rank's first. Collective over the pair.
-    pub(crate) fn gather<T: Serialize + DeserializeOwned>(&self, ours: T) -> Result<[T; 2]> {
-        let theirs = self.group.exchange(self.peer, &ours)?;
+    pub(crate) fn allgather<T: Serialize + DeserializeOwned>(&self, ours: T) -> Result<[T; 2]> {
+        let theirs = self.group.sendrecv(self.peer, &ours)?;
         Ok(if self.side() == 0 { [ours, theirs] } else { [theirs, ours] })
     }
 
@@ -109,21 +109,22 @@ impl<'a> Pair<'a> {
         self.sides.iter().all(|side| test(side.memory))
     }
 
-    pub(crate) fn gpus(&self) -> Gpus {
+    pub(crate) fn gpu_layout(&self) -> GpuLayout {
         match (&self.sides[0].gpu, &self.sides[1].gpu) {
-            (None, None) => Gpus::None,
-            (Some(first), Some(second)) if first == second => Gpus::Shared,
-            (Some(_), Some(_)) => Gpus::Two,
-            _ => Gpus::One,
+            (None, None) => GpuLayout::None,
+            (Some(first), Some(second)) if first == second => GpuLayout::Shared,
+            (Some(_), Some(_)) => GpuLayout::Two,
+            _ => GpuLayout::One,
         }
     }
 
     /// Rejects `transport` unless both ranks have host buffers. The message suggests using `instead`.
     pub(crate) fn require_host(&self, transport: &str, instead: &str) -> Result<()> {
         match self.sides.iter().find(|side| !side.memory.is_host()) {
-            Some(Side { memory, .. }) => {
-                Err(refusal(transport, &format!("it moves host memory, and a rank has {memory} memory; use {instead}")))
-            }
+            Some(RankBuffers { memory, .. }) => Err(unsupported_buffers(
+                transport,
+                &format!("it moves host memory, and a rank has {memory} memory; use {instead}"),
+            )),
             None => Ok(()),
         }
     }
@@ -131,7 +132,7 @@ impl<'a> Pair<'a> {
     /// Rejects `transport` unless at least one rank has device or managed buffers.
     pub(crate) fn require_gpu(&self, transport: &str) -> Result<()> {
         if self.both(MemoryKind::is_host) {
-            return Err(refusal(
+            return Err(unsupported_buffers(
                 transport,
                 "it needs a device buffer, and both ranks have host memory; use shm, verbs or tcp",
             ));
@@ -142,8 +143,11 @@ impl<'a> Pair<'a> {
     /// Rejects `transport` unless the device buffers can be pinned and fit in the GPU's BAR1. Collective over the pair.
     pub(crate) fn require_pinning(&self, transport: &str) -> Result<()> {
         self.require_gpu(transport)?;
-        if let Some(Side { rank, .. }) = self.sides.iter().find(|side| side.memory == MemoryKind::Managed) {
-            return Err(refusal(transport, &format!("rank {rank}'s managed memory cannot be pinned; use staged")));
+        if let Some(RankBuffers { rank, .. }) = self.sides.iter().find(|side| side.memory == MemoryKind::Managed) {
+            return Err(unsupported_buffers(
+                transport,
+                &format!("rank {rank}'s managed memory cannot be pinned; use staged"),
+            ));
         }
         let on_our_gpu = self.sides.iter().filter(|side| side.gpu == self.sides[self.side()].gpu);
         let bytes = on_our_gpu.map(|side| side.bytes).sum();
@@ -152,24 +156,27 @@ impl<'a> Pair<'a> {
 
     /// Rejects `what`, which names a transport or a host link, unless the ranks can share memory.
     pub(crate) fn require_sharing(&self, what: &str, instead: &str) -> Result<()> {
-        self.apart.as_ref().map_or(Ok(()), |why| Err(refusal(what, &format!("{why}; use {instead}"))))
+        self.no_sharing_reason
+            .as_ref()
+            .map_or(Ok(()), |why| Err(unsupported_buffers(what, &format!("{why}; use {instead}"))))
     }
 
     /// Rejects `transport` unless a GPU can copy directly between the two ranks' buffers.
     pub(crate) fn require_mapping(&self, transport: &str) -> Result<()> {
         self.require_gpu(transport)?;
         self.require_sharing(transport, "gdr, gdrcopy or staged")?;
-        self.obstacle_to_mapping().map_or(Ok(()), |why| Err(refusal(transport, &format!("{why}; use staged"))))
+        self.no_mapping_reason()
+            .map_or(Ok(()), |why| Err(unsupported_buffers(transport, &format!("{why}; use staged"))))
     }
 
     /// Returns the reason why one rank cannot map the other's buffers for a GPU copy, if there is one.
-    pub(crate) fn obstacle_to_mapping(&self) -> Option<String> {
+    pub(crate) fn no_mapping_reason(&self) -> Option<String> {
         let private = self.sides.iter().find(|side| matches!(side.memory, MemoryKind::Pageable | MemoryKind::Managed));
         match private {
-            Some(Side { rank, memory, .. }) => {
+            Some(RankBuffers { rank, memory, .. }) => {
                 Some(format!("another process cannot map rank {rank}'s {memory} memory"))
             }
-            None => (!self.peer_access).then(|| "there is no peer access between the two GPUs".into()),
+            None => (!self.has_p2p).then(|| "there is no peer access between the two GPUs".into()),
         }
     }
 
@@ -177,9 +184,9 @@ impl<'a> Pair<'a> {
     ///
     /// Normally that is the sender. If only one rank has a GPU, it issues all copies. If both use the same GPU, the
     /// lower rank does, because two processes would be time-sliced at about 140 µs per switch.
-    pub(crate) fn driver(&self, direction: Direction) -> usize {
-        match (self.gpus(), direction) {
-            (Gpus::One | Gpus::Shared, _) => self.sides[usize::from(self.sides[0].gpu.is_none())].rank,
+    pub(crate) fn initiator(&self, direction: Direction) -> usize {
+        match (self.gpu_layout(), direction) {
+            (GpuLayout::One | GpuLayout::Shared, _) => self.sides[usize::from(self.sides[0].gpu.is_none())].rank,
             (_, Direction::Send) => self.group.rank(),
             (_, Direction::Receive) => self.peer,
         }
@@ -187,33 +194,33 @@ impl<'a> Pair<'a> {
 
     /// Returns a route with default properties: it has no single initiator and is not local to one memory.
     pub(crate) fn route(&self, transport: &'static str, mechanism: impl Into<String>) -> Route {
-        let proven = ARCHITECTURE_IS_PROVEN && self.gpus() != Gpus::Two && self.on_one_node();
+        let is_tested = ARCHITECTURE_IS_TESTED && self.gpu_layout() != GpuLayout::Two && self.on_one_node();
         Route {
             transport,
             mechanism: mechanism.into(),
-            driver: None,
-            local: false,
-            awaits_receive: false,
-            reaches_running_kernels: true,
-            proven,
+            initiator: None,
+            is_local: false,
+            needs_clear_to_send: false,
+            visible_to_running_kernels: true,
+            is_tested,
         }
     }
 
     /// Allocates `size` bytes of zeroed shared memory for each direction, which `gpu` can also access. Collective over
     /// the pair.
-    pub(crate) fn share(&self, size: usize, gpu: Option<&Gpu>) -> Result<Duplex<Buffer>> {
+    pub(crate) fn alloc_shared(&self, size: usize, gpu: Option<&Gpu>) -> Result<PerDirection<Buffer>> {
         let send = Buffer::new(MemoryKind::Pinned, size, gpu)?;
-        let receive = import(self.group, &self.group.exchange(self.peer, &send.export()?)?, gpu)?;
-        Ok(Duplex { send, receive })
+        let receive = import(self.group, &self.group.sendrecv(self.peer, &send.export()?)?, gpu)?;
+        Ok(PerDirection { send, receive })
     }
 }
 
 /// Whether the project has tested this CPU architecture on real hardware. The others have run only in QEMU.
-pub(crate) const ARCHITECTURE_IS_PROVEN: bool = cfg!(target_arch = "x86_64");
+pub(crate) const ARCHITECTURE_IS_TESTED: bool = cfg!(target_arch = "x86_64");
 
 /// How the buffers of a pair are spread over GPUs.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Gpus {
+pub(crate) enum GpuLayout {
     /// Both ranks have host buffers.
     None,
     /// One rank has its buffers on a GPU, and the other has host buffers.
@@ -225,18 +232,18 @@ pub(crate) enum Gpus {
 }
 
 /// Maps a buffer that the peer exported. If that fails because a rank has exited, the exit is reported.
-pub(crate) fn import(group: &Group, export: &Export, gpu: Option<&Gpu>) -> Result<Buffer> {
-    Buffer::import(export, gpu).map_err(|error| Error::from(error).or_its_cause(group))
+pub(crate) fn import(group: &Group, export: &ExportedBuffer, gpu: Option<&Gpu>) -> Result<Buffer> {
+    Buffer::import(export, gpu).map_err(|error| Error::from(error).or_peer_abort(group))
 }
 
 /// Converts the error of a call that fails on both ranks alike, so that an unavailable resource allows a fallback.
-pub(crate) fn refused(error: ranks::Error) -> Error {
+pub(crate) fn unavailable_to_unsupported(error: ranks::Error) -> Error {
     match error {
-        ranks::Error::Unavailable(why) => Error::Refused(why),
+        ranks::Error::Unavailable(why) => Error::Unsupported(why),
         other => other.into(),
     }
 }
 
-fn refusal(transport: &str, why: &str) -> Error {
-    Error::Refused(format!("transport {transport} cannot serve these buffers: {why}"))
+fn unsupported_buffers(transport: &str, why: &str) -> Error {
+    Error::Unsupported(format!("transport {transport} cannot serve these buffers: {why}"))
 }

@@ -1,6 +1,6 @@
 //! Tables of registered buffers (regions), and the byte ranges (spans) that messages refer to.
 
-use ferrybench_memory::{Buffer, Place};
+use ferrybench_memory::{Buffer, StridedOffset};
 
 use crate::error::{Error, Result};
 
@@ -16,20 +16,20 @@ pub struct Span {
 #[derive(Default)]
 pub(crate) struct Regions {
     /// Mappings of the peer's buffers. Empty unless [`Link::maps_peer`](crate::link::Link::maps_peer) is true.
-    pub(crate) theirs: Table,
-    pub(crate) ours: Table,
+    pub(crate) remote: RegionTable,
+    pub(crate) local: RegionTable,
 }
 
 /// One entry for each region number: the buffer itself, or a link's handle for it, such as a memory region (MR).
-pub(crate) struct Table<T = Buffer>(Vec<Option<T>>);
+pub(crate) struct RegionTable<T = Buffer>(Vec<Option<T>>);
 
-impl<T> Default for Table<T> {
+impl<T> Default for RegionTable<T> {
     fn default() -> Self {
         Self(Vec::new())
     }
 }
 
-impl<T> Table<T> {
+impl<T> RegionTable<T> {
     pub(crate) fn set(&mut self, region: usize, entry: Option<T>) {
         self.0.resize_with(self.0.len().max(region + 1), || None);
         self.0[region] = entry;
@@ -48,10 +48,10 @@ impl<T> Table<T> {
     }
 }
 
-impl Table {
+impl RegionTable {
     /// Returns the buffer and the offset at which `span` starts.
     #[inline]
-    pub(crate) fn place(&self, span: Span) -> Result<Place<'_>> {
+    pub(crate) fn locate(&self, span: Span) -> Result<StridedOffset<'_>> {
         Ok(self.get(span.region)?.at(span.offset))
     }
 }

@@ -8,15 +8,15 @@ use crate::regions::Span;
 
 /// `count` messages with the region and length of `first`, whose offsets are `stride` bytes apart.
 #[derive(Clone, Copy)]
-pub(crate) struct Run {
+pub(crate) struct StridedBatch {
     pub(crate) first: Span,
     pub(crate) stride: usize,
     pub(crate) count: usize,
 }
 
-impl Run {
+impl StridedBatch {
     #[inline(always)]
-    pub(crate) fn lone(first: Span) -> Self {
+    pub(crate) fn single(first: Span) -> Self {
         Self { first, stride: 0, count: 1 }
     }
 
@@ -24,7 +24,7 @@ impl Run {
     ///
     /// It is not inlined, so that the caller's code for a single message stays short.
     #[inline(never)]
-    pub(crate) fn of(spans: &[Span]) -> Option<Self> {
+    pub(crate) fn from_spans(spans: &[Span]) -> Option<Self> {
         let &[first, second, ..] = spans else { return None };
         let stride = second.offset.checked_sub(first.offset)?;
         stride.checked_mul(spans.len())?.checked_add(first.offset)?;
@@ -42,15 +42,15 @@ impl Run {
 
     /// Adds `span` to the last batch in the queue if it continues that batch, and otherwise starts a new one.
     #[inline]
-    pub(crate) fn append(runs: &mut VecDeque<Self>, span: Span) {
-        if !runs.back_mut().is_some_and(|run| run.extend(span)) {
-            runs.push_back(Self::lone(span));
+    pub(crate) fn append(batches: &mut VecDeque<Self>, span: Span) {
+        if !batches.back_mut().is_some_and(|batch| batch.try_extend(span)) {
+            batches.push_back(Self::single(span));
         }
     }
 
     /// Adds `span` if it is the next message of this batch, and returns whether it was.
     #[inline]
-    fn extend(&mut self, span: Span) -> bool {
+    fn try_extend(&mut self, span: Span) -> bool {
         if (span.region, span.len) != (self.first.region, self.first.len) || span.offset < self.first.offset {
             return false;
         }
@@ -75,14 +75,14 @@ impl Run {
 mod tests {
     use super::*;
 
-    fn at(offsets: &[usize]) -> Vec<Span> {
+    fn spans_at(offsets: &[usize]) -> Vec<Span> {
         offsets.iter().map(|&offset| Span { region: 1, offset, len: 8 }).collect()
     }
 
     #[test]
     fn evenly_spaced_spans_round_trip_through_a_batch() {
         for offsets in [&[5, 5, 5][..], &[3, 11], &[0, 64, 128, 192]] {
-            let spans = Run::of(&at(offsets)).unwrap().spans();
+            let spans = StridedBatch::from_spans(&spans_at(offsets)).unwrap().spans();
             assert_eq!(spans.map(|span| span.offset).collect::<Vec<_>>(), offsets);
         }
     }
@@ -91,11 +91,11 @@ mod tests {
     fn irregular_spans_do_not_form_a_batch() {
         let half = usize::MAX / 2 + 1;
         for offsets in [&[][..], &[0], &[8, 0], &[0, 8, 24], &[0, 8, 0, 24], &[0, half, 0]] {
-            assert!(Run::of(&at(offsets)).is_none(), "{offsets:?}");
+            assert!(StridedBatch::from_spans(&spans_at(offsets)).is_none(), "{offsets:?}");
         }
-        let [first, second, last] = at(&[0, 8, 16])[..] else { unreachable!() };
+        let [first, second, last] = spans_at(&[0, 8, 16])[..] else { unreachable!() };
         for odd in [Span { region: 2, ..second }, Span { len: 9, ..second }] {
-            assert!(Run::of(&[first, odd, last]).is_none());
+            assert!(StridedBatch::from_spans(&[first, odd, last]).is_none());
         }
     }
 }

@@ -13,7 +13,7 @@ pub const MPI: &str = "mpi";
 
 /// The transport and its tuning options. Every rank must use the same settings. All sizes are in bytes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Settings {
+pub struct TransportSettings {
     /// The transport's name, one of [`names`](crate::names). Default: `auto`.
     pub transport: String,
     /// The size of the chunks in which messages are staged through host memory. Default: 2 MiB.
@@ -22,15 +22,15 @@ pub struct Settings {
     pub link: Option<HostLink>,
     /// The largest message that `auto` copies with the persistent kernel between host and GPU or between two GPUs.
     /// Default: [`DEFAULT_KERNEL_THRESHOLD`](Self::DEFAULT_KERNEL_THRESHOLD).
-    pub kernel_limit: Option<usize>,
+    pub kernel_threshold: Option<usize>,
     /// Replaces `kernel_threshold` for bidirectional traffic. Default:
     /// [`DEFAULT_BIDIR_KERNEL_THRESHOLD`](Self::DEFAULT_BIDIR_KERNEL_THRESHOLD).
-    pub two_way_kernel_limit: Option<usize>,
+    pub bidir_kernel_threshold: Option<usize>,
     /// Whether both ranks will send windows at the same time, as in `bibw`.
-    pub is_two_way: bool,
+    pub is_bidirectional: bool,
     /// The largest message between pageable buffers that `shm` copies twice through its ring. Larger ones use CMA.
     /// Default: [`DEFAULT_RING_THRESHOLD`](Self::DEFAULT_RING_THRESHOLD).
-    pub ring_limit: Option<usize>,
+    pub ring_threshold: Option<usize>,
     /// A description of the tuning profile that supplied some of these values, if one did.
     pub profile: Option<String>,
     /// Each rank's HCA, as `NAME[:PORT]`, or its network interface. Rank `r` uses entry `r` modulo the length. If the
@@ -45,9 +45,9 @@ pub struct Settings {
     /// Whether memory is registered with PCIe relaxed ordering. Default: true.
     pub relaxed_ordering: bool,
     /// The largest message that `gdr` sends by GPUDirect RDMA. Larger ones are staged. Default: no threshold.
-    pub gdr_limit: Option<usize>,
+    pub gdr_threshold: Option<usize>,
     /// The largest messages that `gdrcopy` copies with the CPU. Default: 2 KiB for reads and 64 KiB for writes.
-    pub gdrcopy_limits: GdrcopyLimits,
+    pub gdrcopy_thresholds: GdrcopyThresholds,
     /// The path of libgdrapi. Default: the dynamic loader searches for it.
     pub gdrcopy_library: Option<PathBuf>,
     /// The datatype that the `mpi` transport passes to MPI. Default: `MPI_CHAR`.
@@ -58,7 +58,7 @@ pub struct Settings {
 
 /// The largest messages, in bytes, that the CPU copies through a GDRCopy mapping.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct GdrcopyLimits {
+pub struct GdrcopyThresholds {
     /// The threshold for reads from device memory, which are slow because each load waits for a PCIe round trip.
     pub read: usize,
     /// The threshold for writes to device memory.
@@ -80,32 +80,32 @@ pub enum HostLink {
     Verbs,
 }
 
-impl fmt::Display for GdrcopyLimits {
+impl fmt::Display for GdrcopyThresholds {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         write!(out, "{}:{}", self.read, self.write)
     }
 }
 
-impl Default for Settings {
+impl Default for TransportSettings {
     fn default() -> Self {
         Self {
             transport: "auto".into(),
             // Each copy leaves PCIe idle for about 5 µs, which is a fifth of the time that 1 MiB takes.
             chunk: 2 << 20,
             link: None,
-            kernel_limit: None,
-            two_way_kernel_limit: None,
-            is_two_way: false,
-            ring_limit: None,
+            kernel_threshold: None,
+            bidir_kernel_threshold: None,
+            is_bidirectional: false,
+            ring_threshold: None,
             profile: None,
             nics: Vec::new(),
             gid_index: None,
             traffic_class: None,
             service_level: None,
             relaxed_ordering: true,
-            gdr_limit: None,
+            gdr_threshold: None,
             // At these sizes, GDRCopy's published times reach the 6 to 7 µs of a copy by the CUDA driver.
-            gdrcopy_limits: GdrcopyLimits { read: 2 << 10, write: 64 << 10 },
+            gdrcopy_thresholds: GdrcopyThresholds { read: 2 << 10, write: 64 << 10 },
             gdrcopy_library: None,
             datatype: None,
             fault: None,
@@ -113,14 +113,14 @@ impl Default for Settings {
     }
 }
 
-impl Settings {
+impl TransportSettings {
     /// The message size above which the GPU's copy engines are as fast over PCIe as the persistent kernel.
-    pub const KERNEL_LIMIT: usize = 2 << 20;
+    pub const DEFAULT_KERNEL_THRESHOLD: usize = 2 << 20;
     /// The kernel threshold for bidirectional traffic. It is lower because the kernel's reads and writes contend.
-    pub const TWO_WAY_KERNEL_LIMIT: usize = 256 << 10;
+    pub const DEFAULT_BIDIR_KERNEL_THRESHOLD: usize = 256 << 10;
     /// The message size up to which a second copy costs less than a CMA system call, provided that the application
     /// writes and reads its messages.
-    pub const RING_LIMIT: usize = 8 << 10;
+    pub const DEFAULT_RING_THRESHOLD: usize = 8 << 10;
 
     /// Returns whether messages go through the user's MPI library.
     pub fn is_mpi(&self) -> bool {
@@ -137,7 +137,7 @@ impl Settings {
         self.nics.iter().cycle().nth(rank).map(String::as_str)
     }
 
-    pub(crate) fn plants(&self, kind: FaultKind) -> bool {
+    pub(crate) fn injects(&self, kind: FaultKind) -> bool {
         self.fault.is_some_and(|fault| fault.kind == kind)
     }
 }

@@ -5,5 +5,5 @@ mod devices;
 mod exercises;
 mod host;
 
-pub use exercises::{Probe, Step};
-pub use host::rank;
+pub use exercises::{DeviceProbe, ProbeProgress};
+pub use host::rank_facts;

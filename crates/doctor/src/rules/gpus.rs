@@ -1,36 +1,36 @@
 //! Rules about GPUs: the driver, CUDA IPC between ranks, GPU sharing, the BAR1 size, MIG and vGPU.
 
-use ferrybench_results::text::{count, list};
+use ferrybench_results::text::{count_noun, format_list};
 use itertools::Itertools;
 
 use super::Severity::{Fault, Note, Unknown, Warning};
-use super::{Case, Finding, mebibytes};
-use crate::facts::{Gpu, Rank};
-use crate::wording::gpus;
+use super::{DoctorFinding, RuleInput, format_size};
+use crate::facts::{GpuFacts, RankFacts};
+use crate::wording::format_gpus;
 
 /// The free BAR1 space that a default bandwidth run needs: a window of 64 messages of 4 MiB.
-const USUAL_BUFFERS: u64 = 256 << 20;
+const DEFAULT_BUFFER_BYTES: u64 = 256 << 20;
 const NO_NVML: &str = "NVML does not say; it is libnvidia-ml.so.1, of the GPU's driver.";
 
 /// Names the GPUs that satisfy a predicate, such as `GPUs 0-3`. Returns `None` if there are none.
-fn those(case: &Case, is: impl Fn(&Gpu) -> bool) -> Option<String> {
-    let found = case.rank.devices.gpus.iter().positions(is).collect_vec();
-    (!found.is_empty()).then(|| gpus(found))
+fn matching_gpus(input: &RuleInput, predicate: impl Fn(&GpuFacts) -> bool) -> Option<String> {
+    let found = input.rank.devices.gpus.iter().positions(predicate).collect_vec();
+    (!found.is_empty()).then(|| format_gpus(found))
 }
 
-fn has_usable_gpu(rank: &Rank) -> bool {
-    rank.own_gpu().is_some() && rank.devices.gpu_obstacle.is_none()
+fn has_usable_gpu(rank: &RankFacts) -> bool {
+    rank.own_gpu().is_some() && rank.devices.gpu_error.is_none()
 }
 
 /// Reports a driver that does not initialize, GPUs that are hidden or unusable, and a failed pointer check.
-pub(super) fn driver(case: &Case) -> Option<Vec<Finding>> {
-    let Rank { system, devices, .. } = case.rank;
-    let why = devices.gpu_obstacle.as_deref().unwrap_or_default();
-    if !case.has_gpu() {
-        let is_there = !system.gpus_on_bus.is_empty();
+pub(super) fn check_driver(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
+    let RankFacts { system, devices, .. } = input.rank;
+    let why = devices.gpu_error.as_deref().unwrap_or_default();
+    if !input.has_gpu() {
+        let has_gpus_on_bus = !system.gpus_on_bus.is_empty();
         let finding = if devices.driver_fails {
             let fix = "Make libcuda match the kernel module (a reboot, after an update), load nvidia-uvm, and with NVSwitches start the fabric manager.";
-            if is_there || system.gpu_driver.is_some() { Fault } else { Warning }.finding(
+            if has_gpus_on_bus || system.gpu_driver.is_some() { Fault } else { Warning }.finding(
                 "the GPU's driver does not start",
                 why,
                 fix,
@@ -42,15 +42,15 @@ pub(super) fn driver(case: &Case) -> Option<Vec<Finding>> {
                     "NVIDIA's kernel module is not loaded, or is hidden: build it for this kernel, or start the container with --gpus."
                 }
             };
-            let evidence = format!("The bus has {}, but: {why}", count(system.gpus_on_bus.len(), "GPU"));
+            let evidence = format!("The bus has {}, but: {why}", count_noun(system.gpus_on_bus.len(), "GPU"));
             Some(Note.finding("this process cannot use the node's GPUs", evidence, fix))
-                .filter(|_| is_there && !why.is_empty())?
+                .filter(|_| has_gpus_on_bus && !why.is_empty())?
         };
         return Some(vec![finding]);
     }
-    let has_excuse = |gpu: &Gpu| gpu.is_too_old || gpu.is_exclusive || gpu.other_processes != Some(0);
-    let unusable = devices.gpu_obstacle.as_ref().map(|why| {
-        let severity = if case.rank.own_gpu().is_none_or(|(_, gpu)| has_excuse(gpu)) { Warning } else { Fault };
+    let has_known_cause = |gpu: &GpuFacts| gpu.is_too_old || gpu.is_exclusive || gpu.other_processes != Some(0);
+    let unusable = devices.gpu_error.as_ref().map(|why| {
+        let severity = if input.rank.own_gpu().is_none_or(|(_, gpu)| has_known_cause(gpu)) { Warning } else { Fault };
         severity.finding(
             "a GPU is listed, but cannot be used",
             why,
@@ -59,53 +59,55 @@ pub(super) fn driver(case: &Case) -> Option<Vec<Finding>> {
     });
     let unlisted =
         system.gpus_on_bus.iter().filter(|&address| devices.gpus.iter().all(|gpu| gpu.bus.address() != address));
-    let unlisted = Some(list(unlisted, 16)).filter(|addresses| !addresses.is_empty() && system.visible_devices.is_none()).map(|addresses| {
+    let unlisted = Some(format_list(unlisted, 16)).filter(|addresses| !addresses.is_empty() && system.visible_devices.is_none()).map(|addresses| {
         let fix = "If the job was to have them all, see whether `nvidia-smi -L` lists them, and the kernel's log for Xid errors.";
         Note.finding("the bus has GPUs that the driver does not list", format!("They are at {addresses}."), fix)
     });
-    let confused = devices.pointers.as_ref().and_then(|tried| tried.error.as_ref()).map(|why| {
+    let pointer_failure = devices.pointer_check.as_ref().and_then(|tried| tried.error.as_ref()).map(|why| {
         let fix = "Every CUDA-aware MPI relies on this. Reinstall the driver, and check that nvidia-uvm is loaded.";
         Fault.finding("the driver does not tell device pointers from host pointers", why, fix)
     });
-    let unstaged = case
-        .refused("staged", has_usable_gpu)
+    let staging_failure = input
+        .unavailable_trials("staged", has_usable_gpu)
         .map(|trial| Warning.finding("two ranks cannot both use a GPU", &trial.detail, ""));
-    Some(unusable.into_iter().chain(unlisted).chain(confused).chain(unstaged).collect())
+    Some(unusable.into_iter().chain(unlisted).chain(pointer_failure).chain(staging_failure).collect())
 }
 
 /// Reports namespaces or GPU visibility settings that keep the ranks of one machine from using shared memory or CUDA
 /// IPC.
-pub(super) fn isolation(case: &Case) -> Option<Vec<Finding>> {
-    let rank = case.rank;
-    if !case.has_gpu() && case.neighbours.len() == 1 && case.refused("shm", |_| true).next().is_none() {
+pub(super) fn check_isolation(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
+    let rank = input.rank;
+    if !input.has_gpu() && input.machine_ranks.len() == 1 && input.unavailable_trials("shm", |_| true).next().is_none()
+    {
         return None;
     }
-    let mut findings = ipc_pairs(case).into_iter().collect_vec();
-    let apart = case.apart().join(", ");
-    if !apart.is_empty() {
-        findings.push(if case.works("shm") { Note } else { Warning }.finding(
+    let mut findings = describe_ipc_pairs(input).into_iter().collect_vec();
+    let namespaces = input.differing_namespaces().join(", ");
+    if !namespaces.is_empty() {
+        findings.push(if input.works("shm") { Note } else { Warning }.finding(
             "ranks of one machine are kept apart, so an MPI may use the network between them",
-            format!("They differ in these namespaces: {apart}."),
+            format!("They differ in these namespaces: {namespaces}."),
             "Put them in one container, or share those: --pid=host --ipc=host for Docker, --sharens for Apptainer.",
         ));
     }
-    let is_hidden = |other: &&Rank| {
+    let is_hidden = |other: &&RankFacts| {
         other.own_gpu().is_some_and(|(_, theirs)| rank.devices.gpus.iter().all(|gpu| gpu.uuid != theirs.uuid))
     };
-    if case.has_gpu() && case.neighbours.iter().any(is_hidden) {
+    if input.has_gpu() && input.machine_ranks.iter().any(is_hidden) {
         let how = match rank.system.visible_devices {
             Some(_) => "CUDA_VISIBLE_DEVICES is set for each, and a cgroup may hide the rest too.",
             None => "A cgroup or a container hides them.",
         };
-        findings.push(if case.works("ipc") { Note } else { Warning }.finding(
+        findings.push(if input.works("ipc") { Note } else { Warning }.finding(
             "ranks do not see one another's GPUs, which can keep them from CUDA IPC",
             how,
             "Let each rank see all the GPUs of its node: with Slurm, --gpus-per-node and --gpu-bind=none in place of --gpus-per-task.",
         ));
-    } else if apart.is_empty() {
-        let refused =
-            case.refused("shm", |_| true).chain(case.refused("ipc", has_usable_gpu).filter(|_| case.works("staged")));
-        findings.extend(refused.map(|trial| {
+    } else if namespaces.is_empty() {
+        let unavailable = input
+            .unavailable_trials("shm", |_| true)
+            .chain(input.unavailable_trials("ipc", has_usable_gpu).filter(|_| input.works("staged")));
+        findings.extend(unavailable.map(|trial| {
             Warning.finding(
                 format!("{} cannot be used within the node, so messages take a slower path", trial.transport),
                 &trial.detail,
@@ -117,20 +119,24 @@ pub(super) fn isolation(case: &Case) -> Option<Vec<Finding>> {
 }
 
 /// Returns a note on which GPU pairs can use CUDA IPC and which cross sockets, or `None` with fewer than two GPUs.
-fn ipc_pairs(case: &Case) -> Option<Finding> {
-    let all = &case.rank.devices.gpus;
+fn describe_ipc_pairs(input: &RuleInput) -> Option<DoctorFinding> {
+    let all = &input.rank.devices.gpus;
     all.get(1)?;
-    let reaches =
+    let has_p2p =
         |&(first, second): &(usize, usize)| all[first].peers.contains(&second) && all[second].peers.contains(&first);
-    let circle = |gpu: usize| (0..all.len()).filter(|&other| other == gpu || reaches(&(gpu, other))).collect_vec();
-    let circles = (0..all.len()).map(circle).collect_vec();
-    let can = circles.iter().enumerate().filter(|(_, circle)| circle.len() > 1).map(|(gpu, circle)| {
-        match circle.iter().all(|&other| circles[other] == *circle) {
-            true => format!("among {}", gpus(circle.iter().copied())),
-            false => format!("from GPU {gpu} to {}", gpus(circle.iter().copied().filter(|&other| other != gpu))),
-        }
-    });
-    let can = can.unique().join(", and ");
+    let p2p_group = |gpu: usize| (0..all.len()).filter(|&other| other == gpu || has_p2p(&(gpu, other))).collect_vec();
+    let p2p_groups = (0..all.len()).map(p2p_group).collect_vec();
+    let ipc_groups =
+        p2p_groups.iter().enumerate().filter(|(_, p2p_group)| p2p_group.len() > 1).map(|(gpu, p2p_group)| {
+            match p2p_group.iter().all(|&other| p2p_groups[other] == *p2p_group) {
+                true => format!("among {}", format_gpus(p2p_group.iter().copied())),
+                false => format!(
+                    "from GPU {gpu} to {}",
+                    format_gpus(p2p_group.iter().copied().filter(|&other| other != gpu))
+                ),
+            }
+        });
+    let ipc_groups = ipc_groups.unique().join(", and ");
     let pairs = || (0..all.len()).tuple_combinations::<(_, _)>();
     let crossing = pairs()
         .filter(|&(a, b)| all[a].bus.crosses_sockets_to(&all[b].bus) && all[a].nvlinks_to(&all[b]) == 0)
@@ -140,35 +146,38 @@ fn ipc_pairs(case: &Case) -> Option<Finding> {
     let sockets = sockets
         .into_iter()
         .sorted()
-        .map(|(socket, members)| format!("{} on socket {socket}", gpus(members)))
+        .map(|(socket, members)| format!("{} on socket {socket}", format_gpus(members)))
         .join(" and ");
-    let with_ipc = match crossing.iter().filter(|pair| reaches(pair)).count() {
+    let with_ipc = match crossing.iter().filter(|pair| has_p2p(pair)).count() {
         0 => "None of those can use IPC.".into(),
         some => format!("Of those, {some} can use IPC, which is slow that way."),
     };
     let across = (!crossing.is_empty())
-        .then(|| format!(" Between {sockets}, {} cross the sockets. {with_ipc}", count(crossing.len(), "pair")));
-    let rest = if pairs().all(|pair| reaches(&pair)) { "" } else { ", and the rest are staged" };
+        .then(|| format!(" Between {sockets}, {} cross the sockets. {with_ipc}", count_noun(crossing.len(), "pair")));
+    let rest = if pairs().all(|pair| has_p2p(&pair)) { "" } else { ", and the rest are staged" };
     let evidence = format!(
         "The driver allows it for {} of {}{rest}. It needs no adapter and no peer-memory module.{}",
-        pairs().filter(reaches).count(),
-        count(pairs().count(), "pair"),
+        pairs().filter(has_p2p).count(),
+        count_noun(pairs().count(), "pair"),
         across.unwrap_or_default()
     );
-    let title =
-        if can.is_empty() { "no two GPUs can use CUDA IPC".into() } else { format!("CUDA IPC can be used {can}") };
+    let title = if ipc_groups.is_empty() {
+        "no two GPUs can use CUDA IPC".into()
+    } else {
+        format!("CUDA IPC can be used {ipc_groups}")
+    };
     Some(Note.finding(title, evidence, "`ferry matrix` checks and measures every pair."))
 }
 
 /// Reports GPUs that several ranks or other processes share, and an exclusive compute mode.
-pub(super) fn sharing(case: &Case) -> Option<Vec<Finding>> {
-    let (index, gpu) = case.rank.own_gpu()?;
-    let sharers = case
-        .neighbours
+pub(super) fn check_sharing(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
+    let (index, gpu) = input.rank.own_gpu()?;
+    let sharers = input
+        .machine_ranks
         .iter()
         .filter(|other| other.own_gpu().is_some_and(|(_, theirs)| theirs.uuid == gpu.uuid))
         .count();
-    let would_share = !case.is_launched() && case.rank.devices.gpus.len() == 1;
+    let would_share = !input.is_launched() && input.rank.devices.gpus.len() == 1;
     let mps = if gpu.mps.is_none() { "This driver does not say whether MPS is on" } else { "MPS is off" };
     let cost = format!(
         "{mps}. Without it, two processes take turns on a GPU, and an MPI's D D message of any size takes about 150 µs."
@@ -197,20 +206,20 @@ pub(super) fn sharing(case: &Case) -> Option<Vec<Finding>> {
             fix,
         ));
     }
-    let tenants = case
+    let other_users = input
         .rank
         .devices
         .gpus
         .iter()
         .enumerate()
         .filter_map(|(index, gpu)| Some((index, gpu.other_processes.filter(|&n| n > 0)?)));
-    let tenants = list(tenants.map(|(index, processes)| format!("{processes} on GPU {index}")), 16);
+    let other_users = format_list(other_users.map(|(index, processes)| format!("{processes} on GPU {index}")), 16);
     // In a container, the MPS server looks like any other process, so under MPS this is only a note.
-    if !tenants.is_empty() {
+    if !other_users.is_empty() {
         let severity = if gpu.mps == Some(true) { Note } else { Warning };
         findings.push(severity.finding(
             "other processes use the GPUs",
-            format!("NVML lists {tenants}."),
+            format!("NVML lists {other_users}."),
             "Measure when they have ended.",
         ));
     } else if gpu.other_processes.is_none() {
@@ -224,19 +233,19 @@ pub(super) fn sharing(case: &Case) -> Option<Vec<Finding>> {
 }
 
 /// Reports GPUs with too little free BAR1 space for GPUDirect RDMA and GDRCopy.
-pub(super) fn bar1(case: &Case) -> Option<Vec<Finding>> {
-    let (_, gpu) = case.rank.own_gpu().filter(|(_, gpu)| !gpu.is_coherent)?;
-    let is_small = |gpu: &Gpu| gpu.bar1_bytes.is_some_and(|[_, free]| free < USUAL_BUFFERS);
-    let small = those(case, is_small)
-        .zip(case.rank.devices.gpus.iter().filter(|gpu| is_small(gpu)).find_map(|gpu| gpu.bar1_bytes));
+pub(super) fn check_bar1(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
+    let (_, gpu) = input.rank.own_gpu().filter(|(_, gpu)| !gpu.is_coherent)?;
+    let is_small = |gpu: &GpuFacts| gpu.bar1_bytes.is_some_and(|[_, free]| free < DEFAULT_BUFFER_BYTES);
+    let small = matching_gpus(input, is_small)
+        .zip(input.rank.devices.gpus.iter().filter(|gpu| is_small(gpu)).find_map(|gpu| gpu.bar1_bytes));
     let small = small.map(|(names, [all, free])| {
-        let is_used = !case.rank.devices.adapters.is_empty() || case.works("gdrcopy");
+        let is_used = !input.rank.devices.adapters.is_empty() || input.works("gdrcopy");
         if is_used { Warning } else { Note }.finding(
             format!("BAR1 is small on {names}"),
             format!(
                 "{} of {} are free. GPUDirect RDMA and GDRCopy fail on buffers beyond that.",
-                mebibytes(free),
-                mebibytes(all)
+                format_size(free),
+                format_size(all)
             ),
             "Enable Resizable BAR and Above 4G Decoding in the firmware, or keep size times window below that.",
         )
@@ -246,10 +255,10 @@ pub(super) fn bar1(case: &Case) -> Option<Vec<Finding>> {
 }
 
 /// Reports MIG instances and vGPUs.
-pub(super) fn partitions(case: &Case) -> Option<Vec<Finding>> {
-    case.rank.own_gpu()?;
+pub(super) fn check_mig_and_vgpu(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
+    input.rank.own_gpu()?;
     let findings = [
-        those(case, |gpu| gpu.is_mig == Some(true)).map(|names| {
+        matching_gpus(input, |gpu| gpu.is_mig == Some(true)).map(|names| {
             let evidence = "Instances have no peer access to one another, so messages between them are staged.";
             Warning.finding(
                 format!("MIG is on for {names}"),
@@ -257,11 +266,11 @@ pub(super) fn partitions(case: &Case) -> Option<Vec<Finding>> {
                 "Ask for whole GPUs, or as root run `nvidia-smi -mig 0`.",
             )
         }),
-        those(case, |gpu| gpu.is_vgpu == Some(true)).map(|names| {
+        matching_gpus(input, |gpu| gpu.is_vgpu == Some(true)).map(|names| {
             let evidence = "A hypervisor shares it out, and most profiles have neither peer access nor GPUDirect RDMA.";
             Warning.finding(format!("a vGPU: {names}"), evidence, "Have the whole GPU passed through.")
         }),
-        those(case, |gpu| gpu.is_mig.and(gpu.is_vgpu).is_none())
+        matching_gpus(input, |gpu| gpu.is_mig.and(gpu.is_vgpu).is_none())
             .map(|_| Unknown.finding("whether a GPU is a MIG instance or a vGPU", NO_NVML, "")),
     ];
     Some(findings.into_iter().flatten().collect())

@@ -1,23 +1,23 @@
 //! Rules about the host's kernel and the job's resource limits: `/dev/shm`, CMA, CPUs and the clock source.
 
-use ferrybench_results::text::count;
+use ferrybench_results::text::count_noun;
 use itertools::Itertools;
 
 use super::Severity::{Note, Unknown, Warning};
-use super::{Case, Finding, mebibytes};
+use super::{DoctorFinding, RuleInput, format_size};
 
 /// The free space in `/dev/shm` below which the doctor warns. MPI and NCCL use tens of MiB per rank.
-const AMPLE_SHM: u64 = 512 << 20;
+const MIN_FREE_SHM_BYTES: u64 = 512 << 20;
 /// The clock sources that need a system call to read, which takes about a microsecond or more.
 const SLOW_CLOCKS: [&str; 4] = ["hpet", "acpi_pm", "jiffies", "refined-jiffies"];
 const NO_CMA: &str = "one rank may not read another's memory (CMA), so an MPI fails or copies long messages twice";
 
-pub(super) fn shm(case: &Case) -> Option<Vec<Finding>> {
+pub(super) fn check_shm(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
     let fix = "Give the container more with --shm-size=1g or --ipc=host, or clear out what old jobs have left.";
-    Some(Vec::from_iter(match case.rank.system.shm_free_bytes {
-        Some(AMPLE_SHM..) => None,
+    Some(Vec::from_iter(match input.rank.system.shm_free_bytes {
+        Some(MIN_FREE_SHM_BYTES..) => None,
         Some(free) => Some(Warning.finding(
-            format!("/dev/shm has only {} free", mebibytes(free)),
+            format!("/dev/shm has only {} free", format_size(free)),
             "An MPI or NCCL that runs out of it dies with a bus error. Our own transports do not use it.",
             fix,
         )),
@@ -30,13 +30,13 @@ pub(super) fn shm(case: &Case) -> Option<Vec<Finding>> {
 }
 
 /// Reports that one rank cannot read another's memory with CMA, and the likely cause.
-pub(super) fn cross_memory(case: &Case) -> Option<Vec<Finding>> {
-    let system = &case.rank.system;
-    if case.apart().iter().any(|kind| ["pid", "user"].contains(kind)) {
+pub(super) fn check_cma(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
+    let system = &input.rank.system;
+    if input.differing_namespaces().iter().any(|kind| ["pid", "user"].contains(kind)) {
         let fix = "Let the ranks share them, or have the MPI copy through shared memory, as UCX_TLS=^cma does.";
         return Some(vec![Warning.finding(NO_CMA, "The ranks are in different PID or user namespaces.", fix)]);
     }
-    let Some(tried) = &case.rank.devices.cross_memory else {
+    let Some(tried) = &input.rank.devices.cma else {
         return Some(vec![Unknown.finding("whether one rank may read another's memory", "It could not be tried.", "")]);
     };
     let (severity, cause, fix) = match system.ptrace_scope {
@@ -65,27 +65,33 @@ pub(super) fn cross_memory(case: &Case) -> Option<Vec<Finding>> {
 }
 
 /// Reports oversubscribed cores, a low CPU quota, a governor other than `performance`, and a slow clock source.
-pub(super) fn cpus(case: &Case) -> Option<Vec<Finding>> {
-    let cpus = &case.rank.cpus;
-    let ranks = if case.is_launched() { case.neighbours.len() } else { 2 };
-    let cores = case.neighbours.iter().flat_map(|rank| &rank.cpus.usable_cores).unique().count();
-    let twins = case.neighbours.iter().filter(|other| other.cpus.usable_cores == cpus.usable_cores).count();
-    let (ranks_here, cores_here) =
-        if twins > cpus.usable_cores.len() { (twins, cpus.usable_cores.len()) } else { (ranks, cores) };
-    let in_container = case
-        .neighbours
+pub(super) fn check_cpus(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
+    let cpus = &input.rank.cpus;
+    let ranks = if input.is_launched() { input.machine_ranks.len() } else { 2 };
+    let cores = input.machine_ranks.iter().flat_map(|rank| &rank.cpus.usable_cores).unique().count();
+    let ranks_with_same_cores =
+        input.machine_ranks.iter().filter(|other| other.cpus.usable_cores == cpus.usable_cores).count();
+    let (ranks_here, cores_here) = if ranks_with_same_cores > cpus.usable_cores.len() {
+        (ranks_with_same_cores, cpus.usable_cores.len())
+    } else {
+        (ranks, cores)
+    };
+    let in_container = input
+        .machine_ranks
         .iter()
-        .filter(|other| other.node() == case.rank.node() && other.system.namespaces == case.rank.system.namespaces)
+        .filter(|other| {
+            other.node_id() == input.rank.node_id() && other.system.namespaces == input.rank.system.namespaces
+        })
         .count();
     let findings = [
         (ranks_here > cores_here && cores_here > 0).then(|| {
             Warning.finding(
-                format!("{ranks_here} ranks have {} between them", count(cores_here, "core")),
+                format!("{ranks_here} ranks have {} between them", count_noun(cores_here, "core")),
                 "Ranks poll, so those that share a core wait for the scheduler.",
                 "Allow a core for each: srun --cpus-per-task with --hint=nomultithread, or mpirun --map-by core.",
             )
         }),
-        cpus.quota.filter(|&quota| quota < if case.is_launched() { in_container as f64 } else { 2.0 }).map(|quota| {
+        cpus.quota.filter(|&quota| quota < if input.is_launched() { in_container as f64 } else { 2.0 }).map(|quota| {
             let evidence = "A rank that polls uses it up, and is then stopped for the rest of each period.";
             Warning.finding(
                 format!("a cgroup allows only the time of {quota:.1} CPUs"),

@@ -1,40 +1,41 @@
 //! Rules about individual PCIe links and NVLinks: speed, width, errors, relaxed ordering and the read request size.
 
-use ferrybench_results::text::list_any;
+use ferrybench_results::text::format_nonempty_list;
 use itertools::Itertools;
 
 use super::Severity::{Fault, Note, Unknown, Warning};
-use super::{Case, Finding};
-use crate::facts::{Hop, Link};
-use crate::topology::Device;
+use super::{DoctorFinding, RuleInput};
+use crate::facts::{PcieHop, PcieLink};
+use crate::topology::PcieDevice;
 
 /// The number of corrected errors at which the doctor warns. A healthy link corrects only a few in its lifetime.
-const MANY_ERRORS: u64 = 1000;
+const CORRECTED_ERROR_THRESHOLD: u64 = 1000;
 /// The PCIe specification's default for MaxReadReq. A smaller value splits reads into too many requests.
-const USUAL_READ_REQUEST: u32 = 512;
+const DEFAULT_READ_REQUEST_BYTES: u32 = 512;
 
 /// Reports PCIe links that are slow, unreadable or have many errors, and NVLinks that are down.
-pub(super) fn links(case: &Case) -> Option<Vec<Finding>> {
-    let devices = case.rank.on_the_bus();
+pub(super) fn check_links(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
+    let devices = input.rank.pcie_devices();
     devices.first()?;
     // A GPU that another rank has brought to full link speed is judged from that rank's facts.
-    let is_anothers = |device: &Device| {
-        let mut owned = case.neighbours.iter().filter_map(|rank| rank.own_gpu());
+    let is_covered_by_other_rank = |device: &PcieDevice| {
+        let mut owned = input.machine_ranks.iter().filter_map(|rank| rank.own_gpu());
         !device.bus.is_awake
             && device.gpu.is_some_and(|gpu| owned.any(|(_, own)| own.uuid == gpu.uuid && own.bus.is_awake))
     };
-    let is_idle = |device: &Device| {
-        case.rank.devices.adapters.iter().any(|nic| nic.name == device.name && !nic.is_active() && !nic.is_foreign)
+    let is_idle = |device: &PcieDevice| {
+        input.rank.devices.adapters.iter().any(|nic| nic.name == device.name && !nic.is_active() && !nic.is_unsupported)
     };
-    let on_pcie = devices
-        .iter()
-        .filter(|device| device.gpu.is_none_or(|gpu| !gpu.is_coherent) && !is_anothers(device) && !is_idle(device));
+    let on_pcie = devices.iter().filter(|device| {
+        device.gpu.is_none_or(|gpu| !gpu.is_coherent) && !is_covered_by_other_rank(device) && !is_idle(device)
+    });
     let on_pcie = || on_pcie.clone();
-    let mut findings = on_pcie().filter_map(|device| narrow_link(device, case.rank.system.is_virtual)).collect_vec();
+    let mut findings =
+        on_pcie().filter_map(|device| bottleneck_link(device, input.rank.system.is_virtual)).collect_vec();
     let is_slow =
-        |hop: &Hop| hop.link.zip(hop.best_link).is_some_and(|(now, best)| now.gigatransfers < best.gigatransfers);
+        |hop: &PcieHop| hop.link.zip(hop.max_link).is_some_and(|(now, best)| now.gigatransfers < best.gigatransfers);
     let asleep = on_pcie().filter(|device| !device.bus.is_awake && device.bus.hops.last().is_some_and(is_slow));
-    findings.extend(list_any(asleep.map(|device| &device.name), 16).map(|names| {
+    findings.extend(format_nonempty_list(asleep.map(|device| &device.name), 16).map(|names| {
         Unknown.finding(
             format!("the PCIe speed of {names}"),
             "It is below the best, as an idle GPU's is.",
@@ -42,8 +43,8 @@ pub(super) fn links(case: &Case) -> Option<Vec<Finding>> {
         )
     }));
     let unread =
-        on_pcie().filter(|device| device.bus.hops.last().is_none_or(|hop| hop.link.and(hop.best_link).is_none()));
-    findings.extend(list_any(unread.map(|device| &device.name), 16).map(|names| {
+        on_pcie().filter(|device| device.bus.hops.last().is_none_or(|hop| hop.link.and(hop.max_link).is_none()));
+    findings.extend(format_nonempty_list(unread.map(|device| &device.name), 16).map(|names| {
         Unknown.finding(
             format!("the PCIe link of {names}"),
             "The kernel does not show it.",
@@ -52,18 +53,17 @@ pub(super) fn links(case: &Case) -> Option<Vec<Finding>> {
     }));
     let hops = devices.iter().flat_map(|device| &device.bus.hops).unique_by(|hop| &hop.address);
     findings.extend(
-        hops.filter_map(|hop| Some((hop, hop.corrected_errors.filter(|&errors| errors >= MANY_ERRORS)?))).map(
-            |(hop, errors)| {
+        hops.filter_map(|hop| Some((hop, hop.corrected_errors.filter(|&errors| errors >= CORRECTED_ERROR_THRESHOLD)?)))
+            .map(|(hop, errors)| {
                 let evidence = format!("It has corrected {errors} since the boot, and each costs a replay.");
                 Warning.finding(
                     format!("the PCIe link of {} has errors", hop.address),
                     evidence,
                     "Reseat the card, its riser or its cable.",
                 )
-            },
-        ),
+            }),
     );
-    let uses_nvlink = case.rank.devices.gpus.iter().any(|gpu| !gpu.nvlinks.is_empty());
+    let uses_nvlink = input.rank.devices.gpus.iter().any(|gpu| !gpu.nvlinks.is_empty());
     findings.extend(devices.iter().filter_map(|device| {
         let gpu = device.gpu.filter(|gpu| uses_nvlink && gpu.nvlinks_down > 0)?;
         Some(Warning.finding(
@@ -79,19 +79,19 @@ pub(super) fn links(case: &Case) -> Option<Vec<Finding>> {
 ///
 /// The hops come in pairs, which are the two ends of each link. The bridges of a virtual machine are emulated, so there
 /// only the device itself is checked.
-fn narrow_link(device: &Device, is_virtual: bool) -> Option<Finding> {
-    let (hops, wanted) = (&device.bus.hops, device.bus.hops.last()?.best_link?);
+fn bottleneck_link(device: &PcieDevice, is_virtual: bool) -> Option<DoctorFinding> {
+    let (hops, wanted) = (&device.bus.hops, device.bus.hops.last()?.max_link?);
     let links =
         hops.rchunks(2).take(if is_virtual { 1 } else { hops.len() }).enumerate().filter_map(|(above, ends)| {
             let (hop, now) = ends.last().and_then(|hop| Some((hop, hop.link?)))?;
-            let ends = ends.iter().skip(if is_virtual { ends.len() - 1 } else { 0 }).filter_map(|end| end.best_link);
-            let best = ends.reduce(|a, b| Link {
+            let ends = ends.iter().skip(if is_virtual { ends.len() - 1 } else { 0 }).filter_map(|end| end.max_link);
+            let best = ends.reduce(|a, b| PcieLink {
                 gigatransfers: a.gigatransfers.min(b.gigatransfers),
                 lanes: a.lanes.min(b.lanes),
             })?;
             // An idle link may have lowered its speed, so only its width is taken as read.
             let is_awake = device.bus.is_awake || above > 0;
-            Some((hop, if is_awake { now } else { Link { lanes: now.lanes, ..best } }, best, is_awake))
+            Some((hop, if is_awake { now } else { PcieLink { lanes: now.lanes, ..best } }, best, is_awake))
         });
     let (hop, now, best, is_awake) =
         links.min_by(|a, b| a.1.rate().total_cmp(&b.1.rate())).filter(|link| link.1.rate() < wanted.rate())?;
@@ -117,14 +117,16 @@ fn narrow_link(device: &Device, is_virtual: bool) -> Option<Finding> {
 }
 
 /// Reports HCAs that have relaxed ordering disabled or a small maximum read request.
-pub(super) fn ordering(case: &Case) -> Option<Vec<Finding>> {
-    let adapters = case.rank.active_adapters().filter(|adapter| !adapter.is_software);
-    let adapters = adapters.filter_map(|adapter| Some((&adapter.name, adapter.bus.hops.last()?))).collect_vec();
-    adapters.first()?;
-    let those = |is: fn(&Hop) -> bool| list_any(adapters.iter().filter(|(_, hop)| is(hop)).map(|(name, _)| name), 8);
+pub(super) fn check_relaxed_ordering(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
+    let hcas = input.rank.active_nics().filter(|hca| !hca.is_software);
+    let hcas = hcas.filter_map(|hca| Some((&hca.name, hca.bus.hops.last()?))).collect_vec();
+    hcas.first()?;
+    let matching_hcas = |predicate: fn(&PcieHop) -> bool| {
+        format_nonempty_list(hcas.iter().filter(|(_, hop)| predicate(hop)).map(|(name, _)| name), 8)
+    };
     let compare = "Which is faster depends on the platform: compare `ferry_bw --transport verbs --relaxed-ordering on` and `off`.";
     let findings = [
-        those(|hop| hop.relaxed_ordering == Some(false)).map(|names| {
+        matching_hcas(|hop| hop.relaxed_ordering == Some(false)).map(|names| {
             let evidence =
                 "Its Device Control register forbids it, which on some CPUs costs more than half the bandwidth.";
             Warning.finding(
@@ -133,15 +135,17 @@ pub(super) fn ordering(case: &Case) -> Option<Vec<Finding>> {
                 format!("Allow it in the firmware. {compare}"),
             )
         }),
-        those(|hop| hop.read_request_bytes.is_some_and(|bytes| bytes < USUAL_READ_REQUEST)).map(|names| {
-            let evidence = format!("Its MaxReadReq is under {USUAL_READ_REQUEST} B.");
-            Warning.finding(
-                format!("{names} reads in small requests"),
-                evidence,
-                "Raise the maximum read request in the firmware.",
-            )
-        }),
-        those(|hop| hop.relaxed_ordering.is_none()).map(|names| {
+        matching_hcas(|hop| hop.read_request_bytes.is_some_and(|bytes| bytes < DEFAULT_READ_REQUEST_BYTES)).map(
+            |names| {
+                let evidence = format!("Its MaxReadReq is under {DEFAULT_READ_REQUEST_BYTES} B.");
+                Warning.finding(
+                    format!("{names} reads in small requests"),
+                    evidence,
+                    "Raise the maximum read request in the firmware.",
+                )
+            },
+        ),
+        matching_hcas(|hop| hop.relaxed_ordering.is_none()).map(|names| {
             Unknown.finding(
                 format!("relaxed ordering and the read request size of {names}"),
                 "Only root on the host can read them.",

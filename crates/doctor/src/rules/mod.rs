@@ -13,44 +13,44 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use itertools::Itertools;
 
-use crate::facts::{Facts, Outcome, Rank, Trial};
+use crate::facts::{Facts, RankFacts, TransportTrial, TrialOutcome};
 
 /// A rule returns `None` if it does not apply to the rank, and an empty list if it finds nothing.
-type Check = fn(&Case) -> Option<Vec<Finding>>;
+type Rule = fn(&RuleInput) -> Option<Vec<DoctorFinding>>;
 
 /// All rules, with the names that the report prints. The first 16 cover the most often reported causes of low
 /// performance, starting with the most frequent.
-const CHECKS: [(&str, Check); 19] = [
-    ("registering GPU memory", registration::device_memory),
-    ("ACS", bus::acs),
-    ("distances", bus::distances),
-    ("isolation", gpus::isolation),
-    ("IOMMU", bus::iommu),
-    ("sharing a GPU", gpus::sharing),
-    ("registering host memory", registration::host_memory),
-    ("ports and GIDs", ports::ports),
-    ("BAR1", gpus::bar1),
-    ("link widths and speeds", links::links),
-    ("GDRCopy", transfers::gdrcopy),
-    ("relaxed ordering", links::ordering),
-    ("/dev/shm", host::shm),
-    ("cross-memory attach", host::cross_memory),
-    ("MIG and vGPU", gpus::partitions),
-    ("CPUs and clocks", host::cpus),
-    ("the GPU's driver", gpus::driver),
-    ("transfers", transfers::failures),
-    ("MPI", transfers::mpi),
+const RULES: [(&str, Rule); 19] = [
+    ("registering GPU memory", registration::check_device_memory),
+    ("ACS", bus::check_acs),
+    ("distances", bus::check_distances),
+    ("isolation", gpus::check_isolation),
+    ("IOMMU", bus::check_iommu),
+    ("sharing a GPU", gpus::check_sharing),
+    ("registering host memory", registration::check_host_memory),
+    ("ports and GIDs", ports::check_ports),
+    ("BAR1", gpus::check_bar1),
+    ("link widths and speeds", links::check_links),
+    ("GDRCopy", transfers::check_gdrcopy),
+    ("relaxed ordering", links::check_relaxed_ordering),
+    ("/dev/shm", host::check_shm),
+    ("cross-memory attach", host::check_cma),
+    ("MIG and vGPU", gpus::check_mig_and_vgpu),
+    ("CPUs and clocks", host::check_cpus),
+    ("the GPU's driver", gpus::check_driver),
+    ("transfers", transfers::check_failures),
+    ("MPI", transfers::check_mpi),
 ];
 
 /// The findings of all rules for one set of facts.
 pub struct Diagnosis<'a> {
     pub(crate) facts: &'a Facts,
     /// The findings, starting with the most severe, each with the ranks that it applies to.
-    pub(crate) findings: Vec<(Finding, Vec<usize>)>,
+    pub(crate) findings: Vec<(DoctorFinding, Vec<usize>)>,
     /// The names of the rules that applied and found nothing.
-    pub(crate) clear: Vec<&'static str>,
+    pub(crate) passed_rules: Vec<&'static str>,
     /// The names of the rules that applied to no rank.
-    pub(crate) idle: Vec<&'static str>,
+    pub(crate) inapplicable_rules: Vec<&'static str>,
 }
 
 /// The severity of a finding. The variants are ordered from most to least severe.
@@ -69,7 +69,7 @@ pub(crate) enum Severity {
 
 /// One entry in the findings section of the report.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Finding {
+pub(crate) struct DoctorFinding {
     pub(crate) severity: Severity,
     pub(crate) title: String,
     pub(crate) evidence: String,
@@ -78,36 +78,36 @@ pub(crate) struct Finding {
 }
 
 /// What a rule examines: one rank, with the other ranks and the trials that concern it.
-struct Case<'a> {
+struct RuleInput<'a> {
     facts: &'a Facts,
-    rank: &'a Rank,
+    rank: &'a RankFacts,
     /// All ranks on the same machine, including this one.
-    neighbours: &'a [&'a Rank],
+    machine_ranks: &'a [&'a RankFacts],
     /// The trials in which this rank took part.
-    trials: &'a [&'a Trial],
+    trials: &'a [&'a TransportTrial],
 }
 
 impl<'a> Diagnosis<'a> {
     /// Runs every rule on every rank, and merges identical findings.
     pub fn of(facts: &'a Facts) -> Self {
-        let machines = facts.ranks.iter().into_group_map_by(|rank| rank.machine());
+        let machines = facts.ranks.iter().into_group_map_by(|rank| rank.machine_id());
         let mut trials = vec![Vec::new(); facts.ranks.len()];
         facts.trials.iter().for_each(|trial| trial.ranks.iter().dedup().for_each(|&rank| trials[rank].push(trial)));
         let (mut found, mut has_found) = (BTreeMap::<_, BTreeSet<_>>::new(), HashMap::<_, bool>::new());
         for (number, (rank, trials)) in facts.ranks.iter().zip(&trials).enumerate() {
-            let case = Case { facts, rank, neighbours: &machines[rank.machine()], trials };
-            for (place, (name, check)) in CHECKS.into_iter().enumerate() {
-                let Some(findings) = check(&case) else { continue };
+            let input = RuleInput { facts, rank, machine_ranks: &machines[rank.machine_id()], trials };
+            for (rule_index, (name, rule)) in RULES.into_iter().enumerate() {
+                let Some(findings) = rule(&input) else { continue };
                 *has_found.entry(name).or_default() |= !findings.is_empty();
                 findings.into_iter().for_each(|finding| {
-                    _ = found.entry((finding.severity, place, finding)).or_default().insert(number)
+                    _ = found.entry((finding.severity, rule_index, finding)).or_default().insert(number)
                 });
             }
         }
-        let those =
-            |wanted| CHECKS.iter().map(|&(name, _)| name).filter(|name| has_found.get(name) == wanted).collect();
+        let rules_with =
+            |wanted| RULES.iter().map(|&(name, _)| name).filter(|name| has_found.get(name) == wanted).collect();
         let findings = found.into_iter().map(|((.., finding), ranks)| (finding, ranks.into_iter().collect())).collect();
-        Self { facts, findings, clear: those(Some(&false)), idle: those(None) }
+        Self { facts, findings, passed_rules: rules_with(Some(&false)), inapplicable_rules: rules_with(None) }
     }
 
     /// Returns the title of the first fault and the number of faults, or `None` if there is no fault.
@@ -122,12 +122,12 @@ impl<'a> Diagnosis<'a> {
 }
 
 impl Severity {
-    fn finding(self, title: impl Into<String>, evidence: impl Into<String>, fix: impl Into<String>) -> Finding {
-        Finding { severity: self, title: title.into(), evidence: evidence.into(), fix: fix.into() }
+    fn finding(self, title: impl Into<String>, evidence: impl Into<String>, fix: impl Into<String>) -> DoctorFinding {
+        DoctorFinding { severity: self, title: title.into(), evidence: evidence.into(), fix: fix.into() }
     }
 }
 
-impl<'a> Case<'a> {
+impl<'a> RuleInput<'a> {
     fn is_launched(&self) -> bool {
         self.facts.ranks.len() > 1
     }
@@ -136,23 +136,28 @@ impl<'a> Case<'a> {
         !self.rank.devices.gpus.is_empty()
     }
 
-    fn tried(&self, transport: &str) -> impl Iterator<Item = &'a Trial> {
+    fn trials_of(&self, transport: &str) -> impl Iterator<Item = &'a TransportTrial> {
         self.trials.iter().copied().filter(move |trial| trial.transport == transport)
     }
 
     fn works(&self, transport: &str) -> bool {
-        self.tried(transport).any(|trial| trial.outcome == Outcome::Works)
+        self.trials_of(transport).any(|trial| trial.outcome == TrialOutcome::Works)
     }
 
     /// Returns the trials in which `transport` was unavailable although both ranks satisfy `equipped`.
-    fn refused(&self, transport: &str, equipped: fn(&Rank) -> bool) -> impl Iterator<Item = &'a Trial> {
-        let is_equipped = move |trial: &Trial| trial.ranks.iter().all(|&rank| equipped(&self.facts.ranks[rank]));
-        self.tried(transport).filter(move |trial| trial.outcome == Outcome::Unavailable && is_equipped(trial))
+    fn unavailable_trials(
+        &self,
+        transport: &str,
+        equipped: fn(&RankFacts) -> bool,
+    ) -> impl Iterator<Item = &'a TransportTrial> {
+        let is_equipped =
+            move |trial: &TransportTrial| trial.ranks.iter().all(|&rank| equipped(&self.facts.ranks[rank]));
+        self.trials_of(transport).filter(move |trial| trial.outcome == TrialOutcome::Unavailable && is_equipped(trial))
     }
 
     /// Returns whether the trial used two different GPUs with no NVLink between them. Without a launcher, a trial uses
     /// GPUs 0 and 1.
-    fn crosses_pcie(&self, trial: &Trial) -> bool {
+    fn crosses_pcie(&self, trial: &TransportTrial) -> bool {
         let ends = match self.is_launched() {
             true => trial.ranks.map(|rank| self.facts.ranks[rank].own_gpu().map(|(_, gpu)| gpu)),
             false => [0, 1].map(|index| self.rank.devices.gpus.get(index)),
@@ -161,25 +166,25 @@ impl<'a> Case<'a> {
     }
 
     /// Returns the kinds of namespace in which this rank differs from some other rank on its machine.
-    fn apart(&self) -> Vec<&'a str> {
+    fn differing_namespaces(&self) -> Vec<&'a str> {
         let differs = |(kind, own): &(&String, &String)| {
-            self.neighbours.iter().any(|other| other.system.namespaces.get(*kind) != Some(own))
+            self.machine_ranks.iter().any(|other| other.system.namespaces.get(*kind) != Some(own))
         };
         self.rank.system.namespaces.iter().filter(differs).map(|(kind, _)| kind.as_str()).collect()
     }
 
     /// Returns a trial in which a P2P transfer over PCIe failed, between two GPUs or between a GPU and an HCA.
-    fn failed_peer_transfer(&self) -> Option<&'a Trial> {
+    fn failed_p2p_trial(&self) -> Option<&'a TransportTrial> {
         let between_gpus =
-            self.tried("ipc").filter(|trial| self.crosses_pcie(trial) && trial.outcome > Outcome::Unavailable);
+            self.trials_of("ipc").filter(|trial| self.crosses_pcie(trial) && trial.outcome > TrialOutcome::Unavailable);
         between_gpus
-            .chain(self.tried("gdr").filter(|trial| trial.outcome > Outcome::Unavailable))
-            .chain(registration::blocked(self))
+            .chain(self.trials_of("gdr").filter(|trial| trial.outcome > TrialOutcome::Unavailable))
+            .chain(registration::lost_gdr_trials(self))
             .next()
     }
 }
 
 /// Formats a size in whole MiB, or in whole KiB if it is below 1 MiB.
-pub(crate) fn mebibytes(bytes: u64) -> String {
+pub(crate) fn format_size(bytes: u64) -> String {
     if bytes < 1 << 20 { format!("{} KiB", bytes >> 10) } else { format!("{} MiB", bytes >> 20) }
 }

@@ -2,17 +2,19 @@
 
 use ferrybench_doctor::facts::*;
 
-use crate::machines::{launch, refuse, report, says, server, spoil, trial, troubles};
+use crate::machines::{
+    assert_report_contains, fail_registrations, healthy_server, make_two_ranks, problems, report, set_outcome, trial,
+};
 
 #[test]
 fn eight_gpus_over_two_sockets_with_one_hca_and_no_peer_memory() {
-    let mut facts = server();
+    let mut facts = healthy_server();
     facts.ranks[0].devices.adapters.truncate(1);
-    facts.ranks[0].system.peer_memory = Some(Module::Installed);
-    refuse(&mut facts, &[Memory::DmaBuf, Memory::PeerMemory]);
-    spoil(&mut facts, "gdr", Outcome::Unavailable);
+    facts.ranks[0].system.peer_memory = Some(ModuleState::Installed);
+    fail_registrations(&mut facts, &[RegistrationKind::DmaBuf, RegistrationKind::PeerMemory]);
+    set_outcome(&mut facts, "gdr", TrialOutcome::Unavailable);
     let unavailable = "warning: GPUDirect RDMA is unavailable on mlx5_0, so device messages between nodes are staged";
-    assert_eq!(troubles(&facts), [unavailable, "warning: far from every adapter: GPUs 4-7"]);
+    assert_eq!(problems(&facts), [unavailable, "warning: far from every adapter: GPUs 4-7"]);
     let parts = [
         "GPU0 X PIX NODE NODE SYS SYS SYS SYS PIX 0 0\n",
         "GPU7 SYS SYS SYS SYS NODE NODE PIX X SYS 1 1\n",
@@ -23,50 +25,51 @@ fn eight_gpus_over_two_sockets_with_one_hca_and_no_peer_memory() {
         "CUDA IPC within a node does not need it.",
         "on no adapter's PCIe switch: GPUs 2-3",
     ];
-    says(&facts, &parts);
+    assert_report_contains(&facts, &parts);
 }
 
 #[test]
 fn one_node_with_no_infiniband_whose_mpi_takes_a_device_pointer_for_a_host_pointer() {
-    let mut facts = server();
+    let mut facts = healthy_server();
     facts.ranks[0].devices.adapters.clear();
-    facts.ranks[0].devices.adapter_obstacle = Some("there is no RDMA adapter".into());
-    ["verbs", "gdr"].into_iter().for_each(|transport| spoil(&mut facts, transport, Outcome::Unavailable));
+    facts.ranks[0].devices.verbs_error = Some("there is no RDMA adapter".into());
+    ["verbs", "gdr"].into_iter().for_each(|transport| set_outcome(&mut facts, transport, TrialOutcome::Unavailable));
     let control = "The driver tells device pointers from host pointers, and our own paths work between D D buffers";
-    assert_eq!(troubles(&facts), [""; 0]);
-    says(&facts, &["within one node none is needed", control, "the fault is in the MPI"]);
+    assert_eq!(problems(&facts), [""; 0]);
+    assert_report_contains(&facts, &["within one node none is needed", control, "the fault is in the MPI"]);
 
     let mut two_names = facts.clone();
-    launch(&mut two_names);
+    make_two_ranks(&mut two_names);
     two_names.ranks.iter_mut().for_each(|rank| rank.system.boot = "one kernel".into());
     two_names.ranks[1].host = "b".into();
-    says(&two_names, &["messages between nodes go over TCP"]);
+    assert_report_contains(&two_names, &["messages between nodes go over TCP"]);
 
-    let mut confused = facts.clone();
-    confused.ranks[0].devices.pointers = Some(Attempt { error: Some("it is wrong".into()) });
-    assert_eq!(troubles(&confused), ["FAULT: the driver does not tell device pointers from host pointers"]);
-    assert!(!report(&confused).contains("the fault is in the MPI"));
+    let mut bad_pointers = facts.clone();
+    bad_pointers.ranks[0].devices.pointer_check = Some(ProbeResult { error: Some("it is wrong".into()) });
+    assert_eq!(problems(&bad_pointers), ["FAULT: the driver does not tell device pointers from host pointers"]);
+    assert!(!report(&bad_pointers).contains("the fault is in the MPI"));
 
-    facts.trials.extend([trial("mpi", "H H"), Trial { outcome: Outcome::Broke, ..trial("mpi", "D D") }]);
-    launch(&mut facts);
-    assert_eq!(troubles(&facts), ["FAULT: the MPI breaks (D D)"]);
-    says(&facts, &[control, "So the fault is in the MPI."]);
-    spoil(&mut facts, "ipc", Outcome::Broke);
+    facts.trials.extend([trial("mpi", "H H"), TransportTrial { outcome: TrialOutcome::Failed, ..trial("mpi", "D D") }]);
+    make_two_ranks(&mut facts);
+    assert_eq!(problems(&facts), ["FAULT: the MPI breaks (D D)"]);
+    assert_report_contains(&facts, &[control, "So the fault is in the MPI."]);
+    set_outcome(&mut facts, "ipc", TrialOutcome::Failed);
     assert!(!report(&facts).contains("the fault is in the MPI"));
 }
 
 #[test]
 fn memory_that_cuda_has_pinned_cannot_be_registered() {
-    const HOST: [Memory; 3] = [Memory::Plain, Memory::CudaAllocated, Memory::CudaRegistered];
-    for (refused, limit, cause) in [
+    const HOST: [RegistrationKind; 3] =
+        [RegistrationKind::Plain, RegistrationKind::CudaAllocated, RegistrationKind::CudaRegistered];
+    for (rejected, limit, cause) in [
         (&HOST[..], Some(8 << 20), "the memlock limit of 8 MiB"),
         (&HOST[..], None, "the adapter's provider or its kernel driver"),
         (&HOST[1..2], Some(64 << 20), "the GPU's driver"),
     ] {
-        let mut facts = server();
+        let mut facts = healthy_server();
         facts.ranks[0].system.memlock_bytes = limit;
-        refuse(&mut facts, refused);
-        let found = troubles(&facts);
+        fail_registrations(&mut facts, rejected);
+        let found = problems(&facts);
         assert!(
             found.len() == 1 && found[0].starts_with("FAULT") && found[0].ends_with(&format!("the cause is {cause}")),
             "{found:?}"
@@ -76,12 +79,15 @@ fn memory_that_cuda_has_pinned_cannot_be_registered() {
 
 #[test]
 fn two_ranks_share_one_gpu() {
-    let mut facts = server();
-    launch(&mut facts);
-    assert_eq!(troubles(&facts), [""; 0]);
+    let mut facts = healthy_server();
+    make_two_ranks(&mut facts);
+    assert_eq!(problems(&facts), [""; 0]);
     facts.ranks[1].devices.own_gpu = Some(0);
-    assert_eq!(troubles(&facts), ["warning: 2 ranks share a GPU, and wait for its time-slicing"]);
-    says(&facts, &["Start MPS with `nvidia-cuda-mps-control -d`, or give each rank a GPU of its own."]);
+    assert_eq!(problems(&facts), ["warning: 2 ranks share a GPU, and wait for its time-slicing"]);
+    assert_report_contains(
+        &facts,
+        &["Start MPS with `nvidia-cuda-mps-control -d`, or give each rank a GPU of its own."],
+    );
     facts.ranks.iter_mut().for_each(|rank| rank.devices.gpus[0].mps = Some(true));
-    assert_eq!(troubles(&facts), [""; 0]);
+    assert_eq!(problems(&facts), [""; 0]);
 }

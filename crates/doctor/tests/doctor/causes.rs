@@ -2,32 +2,32 @@
 
 use ferrybench_doctor::facts::*;
 
-use crate::machines::{X16, launch, report, says, server, spoil, troubles};
+use crate::machines::{X16, assert_report_contains, healthy_server, make_two_ranks, problems, report, set_outcome};
 
-type Change = fn(&mut Rank);
+type Change = fn(&mut RankFacts);
 
-fn changed(change: Change) -> Facts {
-    let mut facts = server();
+fn server_with(change: Change) -> Facts {
+    let mut facts = healthy_server();
     change(&mut facts.ranks[0]);
     facts
 }
 
 #[test]
 fn a_healthy_server_has_only_notes() {
-    assert_eq!(troubles(&server()), [""; 0]);
-    assert!(!report(&server()).contains("Does not apply"));
+    assert_eq!(problems(&healthy_server()), [""; 0]);
+    assert!(!report(&healthy_server()).contains("Does not apply"));
 }
 
 #[test]
 fn each_cause_is_found_alone() {
     let causes: [(Change, &str); 33] = [
-        (|rank| rank.devices.gpu_obstacle = Some("ECC".into()), "FAULT: a GPU is listed, but cannot be used"),
+        (|rank| rank.devices.gpu_error = Some("ECC".into()), "FAULT: a GPU is listed, but cannot be used"),
         (
             |rank| (rank.devices.gpus[0].nvlinks, rank.devices.gpus[3].nvlinks_down) = (vec!["switch".into()], 1),
             "warning: GPU 3 has NVLinks down",
         ),
-        (|rank| rank.devices.gpus[0].bus.hops[2].redirects = Some(true), "warning: ACS sends traffic"),
-        (|rank| rank.devices.gpus[0].bus.hops[2].redirects = None, "unknown: whether ACS"),
+        (|rank| rank.devices.gpus[0].bus.hops[2].acs_redirects = Some(true), "warning: ACS sends traffic"),
+        (|rank| rank.devices.gpus[0].bus.hops[2].acs_redirects = None, "unknown: whether ACS"),
         (|rank| rank.system.is_virtual = true, "unknown: whether ACS"),
         (|rank| rank.cpus.usable_sockets = vec![1], "warning: a rank is bound to another socket"),
         (|rank| rank.devices.gpus[3].bus.iommu = None, "unknown: whether an IOMMU"),
@@ -35,24 +35,24 @@ fn each_cause_is_found_alone() {
         (|rank| rank.devices.gpus[0].other_processes = None, "unknown: whether other processes"),
         (|rank| rank.system.memlock_bytes = Some(64 << 20), "warning: the memlock limit is only 64 MiB"),
         (
-            |rank| rank.devices.adapters[0].ports.push(Port { number: 2, ..Port::default() }),
+            |rank| rank.devices.adapters[0].ports.push(PortFacts { number: 2, ..PortFacts::default() }),
             "warning: a port is down: mlx5_0:2",
         ),
         (|rank| rank.devices.adapters[1].ports[0].is_ethernet = true, "warning: mlx5_1:1 has no routable RoCE v2 GID"),
-        (|rank| rank.devices.adapters[1].is_foreign = true, "unknown: whether mlx5_1 works"),
-        (|rank| rank.devices.adapters[1].obstacle = Some("closed".into()), "warning: mlx5_1 cannot be used"),
+        (|rank| rank.devices.adapters[1].is_unsupported = true, "unknown: whether mlx5_1 works"),
+        (|rank| rank.devices.adapters[1].open_error = Some("closed".into()), "warning: mlx5_1 cannot be used"),
         (|rank| rank.devices.gpus[2].bar1_bytes = Some([256 << 20, 250 << 20]), "warning: BAR1 is small on GPU 2"),
         (|rank| rank.devices.gpus[0].bar1_bytes = None, "unknown: the size of BAR1"),
         (
-            |rank| rank.devices.gpus[1].bus.hops[3].link = Some(Link { lanes: 8, ..X16 }),
+            |rank| rank.devices.gpus[1].bus.hops[3].link = Some(PcieLink { lanes: 8, ..X16 }),
             "FAULT: GPU 1 has a degraded PCIe link",
         ),
         (
-            |rank| rank.devices.adapters[2].bus.hops[1].link = Some(Link { gigatransfers: 8.0, ..X16 }),
+            |rank| rank.devices.adapters[2].bus.hops[1].link = Some(PcieLink { gigatransfers: 8.0, ..X16 }),
             "FAULT: mlx5_2 has a degraded",
         ),
         (
-            |rank| rank.devices.gpus[1].bus.hops[3].best_link = Some(Link { gigatransfers: 32.0, ..X16 }),
+            |rank| rank.devices.gpus[1].bus.hops[3].max_link = Some(PcieLink { gigatransfers: 32.0, ..X16 }),
             "warning: GPU 1 has a slower PCIe link",
         ),
         (|rank| rank.devices.gpus[1].bus.hops[3].link = None, "unknown: the PCIe link of GPU 1"),
@@ -74,10 +74,7 @@ fn each_cause_is_found_alone() {
             "warning: mlx5_0 reads in small requests",
         ),
         (|rank| rank.system.shm_free_bytes = Some(64 << 20), "warning: /dev/shm has only 64 MiB free"),
-        (
-            |rank| rank.devices.cross_memory = Some(Attempt { error: Some("no".into()) }),
-            "warning: one rank may not read",
-        ),
+        (|rank| rank.devices.cma = Some(ProbeResult { error: Some("no".into()) }), "warning: one rank may not read"),
         (|rank| rank.devices.gpus[6].is_mig = Some(true), "warning: MIG is on for GPU 6"),
         (|rank| rank.devices.gpus[0].is_vgpu = Some(true), "warning: a vGPU: GPU 0"),
         (|rank| rank.cpus.usable_cores = vec![3], "warning: 2 ranks have 1 core between them"),
@@ -86,7 +83,7 @@ fn each_cause_is_found_alone() {
         (|rank| rank.devices.interrupted = Some("while".into()), "FAULT: the examination crashed or hung"),
     ];
     for (change, title) in causes {
-        let found = troubles(&changed(change));
+        let found = problems(&server_with(change));
         assert!(found.len() == 1 && found[0].starts_with(title), "{title}: {found:?}");
     }
 }
@@ -96,114 +93,118 @@ fn harmless_anomalies_are_not_reported() {
     let harmless: [Change; 3] = [
         |rank| {
             let grace = &mut rank.devices.gpus[0];
-            (grace.is_coherent, grace.bus.hops[3].link) = (true, Some(Link { lanes: 1, ..X16 }));
+            (grace.is_coherent, grace.bus.hops[3].link) = (true, Some(PcieLink { lanes: 1, ..X16 }));
         },
-        |rank| rank.devices.gpus.iter_mut().for_each(|gpu| gpu.bus.hops[0].redirects = Some(true)),
+        |rank| rank.devices.gpus.iter_mut().for_each(|gpu| gpu.bus.hops[0].acs_redirects = Some(true)),
         |rank| rank.devices.gpus[0].nvlinks_down = 12,
     ];
-    harmless.into_iter().for_each(|change| assert_eq!(troubles(&changed(change)), [""; 0]));
-    assert!(!report(&changed(|rank| rank.system.is_virtual = true)).contains("Turn ACS off"));
+    harmless.into_iter().for_each(|change| assert_eq!(problems(&server_with(change)), [""; 0]));
+    assert!(!report(&server_with(|rank| rank.system.is_virtual = true)).contains("Turn ACS off"));
 }
 
 #[test]
 fn an_idle_gpus_speed_is_unknown_unless_another_rank_has_woken_it() {
-    let mut facts = server();
-    launch(&mut facts);
+    let mut facts = healthy_server();
+    make_two_ranks(&mut facts);
     let asleep = &mut facts.ranks[0].devices.gpus[1].bus;
-    (asleep.is_awake, asleep.hops[3].link) = (false, Some(Link { gigatransfers: 2.5, ..X16 }));
-    assert_eq!(troubles(&facts), [""; 0]);
+    (asleep.is_awake, asleep.hops[3].link) = (false, Some(PcieLink { gigatransfers: 2.5, ..X16 }));
+    assert_eq!(problems(&facts), [""; 0]);
     facts.ranks[1].devices.own_gpu = Some(2);
-    assert_eq!(troubles(&facts), ["unknown: the PCIe speed of GPU 1"]);
+    assert_eq!(problems(&facts), ["unknown: the PCIe speed of GPU 1"]);
 }
 
 #[test]
 fn an_unused_port_neither_causes_nor_hides_a_fault() {
-    let mut facts = server();
+    let mut facts = healthy_server();
     let spare = &mut facts.ranks[0].devices.adapters[3];
     (spare.ports[0].is_ethernet, spare.ports[0].routable_gids, spare.ports[0].gigabits) = (true, 1, Some(25.0));
     spare.registrations[3..].iter_mut().for_each(|tried| tried.error = Some("no".into()));
-    assert_eq!(troubles(&facts), [""; 0]);
+    assert_eq!(problems(&facts), [""; 0]);
     let lose = |facts: &mut Facts, transport| {
-        spoil(facts, transport, Outcome::Unavailable);
+        set_outcome(facts, transport, TrialOutcome::Unavailable);
         facts.trials.iter_mut().for_each(|trial| trial.lost_a_message |= trial.transport == transport);
     };
     lose(&mut facts, "gdr");
-    assert_eq!(troubles(&facts), ["FAULT: GPU memory registers, but GPUDirect RDMA moves nothing"]);
+    assert_eq!(problems(&facts), ["FAULT: GPU memory registers, but GPUDirect RDMA moves nothing"]);
 
     facts.ranks[0].devices.adapters.drain(..3);
     lose(&mut facts, "verbs");
-    assert!(troubles(&facts).contains(&"warning: ports are active, but RDMA moves nothing".into()));
+    assert!(problems(&facts).contains(&"warning: ports are active, but RDMA moves nothing".into()));
     facts.ranks[0].system.memlock_bytes = Some(8 << 20);
     let spare = &mut facts.ranks[0].devices.adapters[0];
-    (spare.ports[0].is_active, spare.bus.hops[3].link) = (false, Some(Link { lanes: 4, ..X16 }));
+    (spare.ports[0].is_active, spare.bus.hops[3].link) = (false, Some(PcieLink { lanes: 4, ..X16 }));
     spare.registrations[0].error = Some("no".into());
-    assert_eq!(troubles(&facts), ["warning: a port is down: mlx5_3:1"]);
+    assert_eq!(problems(&facts), ["warning: a port is down: mlx5_3:1"]);
 }
 
 #[test]
 fn trial_outcomes_set_the_severity_of_iommu_and_acs_findings() {
-    let mut facts = changed(|rank| rank.devices.gpus[0].bus.iommu = Some("DMA-FQ".into()));
-    assert_eq!(troubles(&facts), [""; 0]);
-    says(&facts, &["note: an IOMMU translates", "arrived all the same"]);
+    let mut facts = server_with(|rank| rank.devices.gpus[0].bus.iommu = Some("DMA-FQ".into()));
+    assert_eq!(problems(&facts), [""; 0]);
+    assert_report_contains(&facts, &["note: an IOMMU translates", "arrived all the same"]);
     let mut over_nvlink = facts.clone();
     over_nvlink.ranks[0].devices.gpus.iter_mut().for_each(|gpu| gpu.nvlinks = vec!["switch".into()]);
-    spoil(&mut over_nvlink, "gdr", Outcome::Unavailable);
-    assert_eq!(troubles(&over_nvlink), ["warning: an IOMMU translates the devices' addresses"]);
-    facts.ranks[0].devices.gpus[0].bus.hops[2].redirects = Some(true);
-    spoil(&mut facts, "ipc", Outcome::WrongData);
-    let found = troubles(&facts);
+    set_outcome(&mut over_nvlink, "gdr", TrialOutcome::Unavailable);
+    assert_eq!(problems(&over_nvlink), ["warning: an IOMMU translates the devices' addresses"]);
+    facts.ranks[0].devices.gpus[0].bus.hops[2].acs_redirects = Some(true);
+    set_outcome(&mut facts, "ipc", TrialOutcome::WrongData);
+    let found = problems(&facts);
     assert!(found.len() == 3 && found.iter().all(|title| title.starts_with("FAULT")), "{found:?}");
-    says(&facts, &["It redirects on 0000:22:00.0. The ipc trial failed.", "Boot with iommu=pt"]);
+    assert_report_contains(&facts, &["It redirects on 0000:22:00.0. The ipc trial failed.", "Boot with iommu=pt"]);
 }
 
 #[test]
 fn per_rank_gpu_visibility_names_the_slurm_option() {
-    let mut facts = server();
-    launch(&mut facts);
+    let mut facts = healthy_server();
+    make_two_ranks(&mut facts);
     for (own, rank) in facts.ranks.iter_mut().enumerate() {
         (rank.devices.gpus, rank.devices.own_gpu) = (vec![rank.devices.gpus[own].clone()], Some(0));
     }
-    spoil(&mut facts, "ipc", Outcome::Unavailable);
-    assert_eq!(troubles(&facts), ["warning: ranks do not see one another's GPUs, which can keep them from CUDA IPC"]);
-    says(&facts, &["--gpus-per-task"]);
+    set_outcome(&mut facts, "ipc", TrialOutcome::Unavailable);
+    assert_eq!(problems(&facts), ["warning: ranks do not see one another's GPUs, which can keep them from CUDA IPC"]);
+    assert_report_contains(&facts, &["--gpus-per-task"]);
 }
 
 #[test]
 fn gdrcopy_is_a_warning_only_where_somebody_has_installed_it() {
-    let mut facts = server();
-    spoil(&mut facts, "gdrcopy", Outcome::Unavailable);
-    assert_eq!(troubles(&facts), ["warning: GDRCopy is installed, but cannot be used"]);
-    facts.ranks[0].system.gdrdrv = Some(Module::Absent);
-    assert_eq!(troubles(&facts), [""; 0]);
+    let mut facts = healthy_server();
+    set_outcome(&mut facts, "gdrcopy", TrialOutcome::Unavailable);
+    assert_eq!(problems(&facts), ["warning: GDRCopy is installed, but cannot be used"]);
+    facts.ranks[0].system.gdrdrv = Some(ModuleState::Absent);
+    assert_eq!(problems(&facts), [""; 0]);
 }
 
 #[test]
 fn a_failing_driver_is_a_fault_but_a_hidden_gpu_is_not() {
-    let mut facts = Facts { trials: Vec::new(), ..changed(|rank| rank.devices.gpus.clear()) };
+    let mut facts = Facts { trials: Vec::new(), ..server_with(|rank| rank.devices.gpus.clear()) };
     facts.ranks[0].system.gpus_on_bus = vec!["0000:23:00.0".into()];
-    assert_eq!(troubles(&facts), [""; 0]);
+    assert_eq!(problems(&facts), [""; 0]);
     facts.ranks[0].devices.driver_fails = true;
-    assert_eq!(troubles(&facts), ["FAULT: the GPU's driver does not start"]);
+    assert_eq!(problems(&facts), ["FAULT: the GPU's driver does not start"]);
 }
 
 #[test]
 fn nvlinks_count_between_the_gpus_that_they_join() {
-    let bridged = changed(|rank| {
+    let bridged = server_with(|rank| {
         (rank.devices.gpus[0].nvlinks, rank.devices.gpus[1].nvlinks) =
             (vec!["0000:24:00.0".into(); 4], vec!["0000:23:00.0".into(); 4]);
     });
-    says(&bridged, &["GPU0 X NV4 NODE NODE SYS"]);
-    let switched = changed(|rank| rank.devices.gpus.iter_mut().for_each(|gpu| gpu.nvlinks = vec!["switch".into(); 18]));
-    says(&switched, &["GPU0 X NV18 NV18 NV18 NV18"]);
+    assert_report_contains(&bridged, &["GPU0 X NV4 NODE NODE SYS"]);
+    let switched =
+        server_with(|rank| rank.devices.gpus.iter_mut().for_each(|gpu| gpu.nvlinks = vec!["switch".into(); 18]));
+    assert_report_contains(&switched, &["GPU0 X NV18 NV18 NV18 NV18"]);
     assert!(!report(&switched).contains("cross the sockets"));
 }
 
 #[test]
 fn the_one_node_of_many_that_differs_is_named() {
-    let mut facts = server();
-    facts.ranks = (0..1024).map(|number| Rank { host: format!("n{number}"), ..facts.ranks[0].clone() }).collect();
+    let mut facts = healthy_server();
+    facts.ranks = (0..1024).map(|number| RankFacts { host: format!("n{number}"), ..facts.ranks[0].clone() }).collect();
     facts.ranks[700].system.kernel = "5.4".into();
     facts.ranks[700].system.shm_free_bytes = Some(0);
-    says(&facts, &["Where the ranks differ", "kernel 5.4 n700\n", "/dev/shm has only 0 KiB free\n where: n700\n"]);
+    assert_report_contains(
+        &facts,
+        &["Where the ranks differ", "kernel 5.4 n700\n", "/dev/shm has only 0 KiB free\n where: n700\n"],
+    );
     assert!(report(&facts).lines().count() < 100);
 }

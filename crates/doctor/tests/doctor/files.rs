@@ -4,7 +4,7 @@ use ferrybench_doctor::Diagnosis;
 use ferrybench_doctor::facts::Facts;
 use serde_json::{Value, json};
 
-use crate::machines::{launch, report, saved, says, server};
+use crate::machines::{assert_report_contains, healthy_server, make_two_ranks, report, to_json};
 
 /// A file as the first release wrote it. It must never be edited.
 const FORMAT_1: &str = include_str!("../format-1.json");
@@ -12,26 +12,29 @@ const FORMAT_1: &str = include_str!("../format-1.json");
 #[test]
 fn a_format_1_file_is_read_without_loss() {
     let facts = Facts::read(FORMAT_1.as_bytes()).unwrap();
-    fn holds(new: &Value, old: &Value) -> bool {
+    fn contains_all(new: &Value, old: &Value) -> bool {
         match old {
-            Value::Object(fields) => fields.iter().all(|(name, old)| holds(&new[name], old)),
-            Value::Array(items) => items.iter().enumerate().all(|(index, old)| holds(&new[index], old)),
+            Value::Object(fields) => fields.iter().all(|(name, old)| contains_all(&new[name], old)),
+            Value::Array(items) => items.iter().enumerate().all(|(index, old)| contains_all(&new[index], old)),
             _ => new == old,
         }
     }
-    assert!(holds(&serde_json::from_str(&saved(&facts)).unwrap(), &serde_json::from_str(FORMAT_1).unwrap()));
-    says(&facts, &["NOT A RESULT: the GPU is emulated", "GPUDirect RDMA is unavailable on rxe0, rxe1"]);
+    assert!(contains_all(&serde_json::from_str(&to_json(&facts)).unwrap(), &serde_json::from_str(FORMAT_1).unwrap()));
+    assert_report_contains(
+        &facts,
+        &["NOT A RESULT: the GPU is emulated", "GPUDirect RDMA is unavailable on rxe0, rxe1"],
+    );
 }
 
 #[test]
 fn a_reformatted_file_with_bom_and_crlf_is_read() {
-    let pretty = format!("{:#}", serde_json::from_str::<Value>(&saved(&server())).unwrap());
-    assert_eq!(Facts::read(format!("\u{feff}\r\n{}", pretty.replace('\n', "\r\n")).as_bytes()), Ok(server()));
+    let pretty = format!("{:#}", serde_json::from_str::<Value>(&to_json(&healthy_server())).unwrap());
+    assert_eq!(Facts::read(format!("\u{feff}\r\n{}", pretty.replace('\n', "\r\n")).as_bytes()), Ok(healthy_server()));
 }
 
 #[test]
 fn an_invalid_file_is_rejected_with_the_cause() {
-    let (good, mut crowded) = (saved(&server()), server());
+    let (good, mut crowded) = (to_json(&healthy_server()), healthy_server());
     crowded.ranks[0].devices.gpus.resize(65, Default::default());
     for (text, cause) in [
         (String::new(), "it is empty"),
@@ -41,8 +44,8 @@ fn an_invalid_file_is_rejected_with_the_cause() {
         (good.replace("ferrybench-doctor", "ferrybench"), "ferry explain reads those"),
         (good.replace(r#""ranks":[0,0]"#, r#""ranks":[0,9]"#), "names a rank that it does not hold"),
         (good.replace(r#""mtu":4096"#, r#""mtu":"big""#), "damaged: invalid type"),
-        (saved(&Facts { ranks: Vec::new(), ..server() }), "from 1 to 1024 ranks"),
-        (saved(&crowded), "limits of 64 GPUs"),
+        (to_json(&Facts { ranks: Vec::new(), ..healthy_server() }), "from 1 to 1024 ranks"),
+        (to_json(&crowded), "limits of 64 GPUs"),
         (good.replacen(r#""gigatransfers":16.0"#, r#""gigatransfers":-1"#, 1), "a PCIe link of an impossible speed"),
     ] {
         assert!(Facts::read(text.as_bytes()).unwrap_err().contains(cause), "{cause}");
@@ -81,9 +84,9 @@ fn scramble(value: &mut Value, random: &mut fastrand::Rng) {
 
 #[test]
 fn scrambled_facts_cause_no_panic_and_no_control_characters() {
-    let (mut facts, mut random, mut read) = (server(), fastrand::Rng::with_seed(1), 0);
-    launch(&mut facts);
-    let whole: Value = serde_json::from_str(&saved(&facts)).unwrap();
+    let (mut facts, mut random, mut read) = (healthy_server(), fastrand::Rng::with_seed(1), 0);
+    make_two_ranks(&mut facts);
+    let whole: Value = serde_json::from_str(&to_json(&facts)).unwrap();
     for _ in 0..300 {
         let mut file = whole.clone();
         scramble(&mut file, &mut random);

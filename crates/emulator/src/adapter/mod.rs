@@ -17,26 +17,26 @@ use std::ptr;
 
 use ferrybench_memory::verbs::abi::*;
 
-use crate::peripherals::{ADAPTERS, Network, PERIPHERALS, Trouble};
+use crate::peripherals::{HCA_NAMES, LinkLayer, PERIPHERALS, PeripheralFault};
 
-const LONGEST_MESSAGE: u32 = 700_000;
+const MAX_MESSAGE_BYTES: u32 = 700_000;
 /// The index of the only GID that is routable on the emulated RoCE network.
-const ROUTABLE: u8 = 3;
+const ROUTABLE_GID_INDEX: u8 = 3;
 
 /// The P_Key table, as in a cloud: limited membership of the default partition, an empty entry, and the tenant's
 /// partition.
-const PARTITIONS: [u16; 3] = [0x7fff, 0x8000, 0x8012];
+const PKEY_TABLE: [u16; 3] = [0x7fff, 0x8000, 0x8012];
 
 /// An emulated HCA, identified by its index in [`HCA_NAMES`].
 #[derive(Clone, Copy, PartialEq, Eq)]
-struct Adapter(u8);
+struct Hca(u8);
 
-impl Adapter {
+impl Hca {
     /// Returns the HCA that `context` was opened on.
     ///
     /// # Safety
     /// `context` must come from this library's `ibv_open_device`.
-    unsafe fn of(context: *mut ibv_context) -> Self {
+    unsafe fn from_context(context: *mut ibv_context) -> Self {
         // SAFETY: the caller guarantees the context, and neither contexts nor devices are ever freed.
         Self(unsafe { (*(*context).device).name[3] } - b'0')
     }
@@ -58,27 +58,28 @@ impl Adapter {
     }
 
     /// Returns the HCA that receives the packets of a QP with these attributes, or `None` if the network drops them.
-    fn at(attributes: &ibv_qp_attr) -> Option<Self> {
+    fn destination(attributes: &ibv_qp_attr) -> Option<Self> {
         let ibv_ah_attr { grh, dlid, is_global, sl, .. } = attributes.ah_attr;
-        let is_dropped = has(Trouble::OneClass) && (grh.traffic_class, sl) != (106, 3);
-        let is_plugged = |adapter: &Self| !(has(Trouble::FirstUnplugged) && adapter.0 == 0);
-        [Self(0), Self(1)]
-            .into_iter()
-            .filter(|adapter| is_plugged(adapter) && !is_dropped && attributes.pkey_index == 2)
-            .find(|adapter| match (is_roce(), is_global != 0) {
-                (true, true) => grh.sgid_index == ROUTABLE && grh.dgid == adapter.gid(ROUTABLE) && grh.hop_limit > 1,
+        let is_dropped = has_fault(PeripheralFault::SingleTrafficClass) && (grh.traffic_class, sl) != (106, 3);
+        let is_plugged = |hca: &Self| !(has_fault(PeripheralFault::FirstHcaUnreachable) && hca.0 == 0);
+        [Self(0), Self(1)].into_iter().filter(|hca| is_plugged(hca) && !is_dropped && attributes.pkey_index == 2).find(
+            |hca| match (is_roce(), is_global != 0) {
+                (true, true) => {
+                    grh.sgid_index == ROUTABLE_GID_INDEX && grh.dgid == hca.gid(ROUTABLE_GID_INDEX) && grh.hop_limit > 1
+                }
                 (true, false) => false,
-                (false, global) => dlid == adapter.lid() && (!global || grh.dgid == adapter.gid(0)),
-            })
+                (false, global) => dlid == hca.lid() && (!global || grh.dgid == hca.gid(0)),
+            },
+        )
     }
 }
 
 fn is_roce() -> bool {
-    PERIPHERALS.0.network == Some(Network::Roce)
+    PERIPHERALS.0.network == Some(LinkLayer::Roce)
 }
 
-fn has(trouble: Trouble) -> bool {
-    PERIPHERALS.0.trouble == Some(trouble)
+fn has_fault(fault: PeripheralFault) -> bool {
+    PERIPHERALS.0.fault == Some(fault)
 }
 
 /// Allocates a handle that is never freed, so that a background thread can still use it after it is destroyed.
@@ -101,8 +102,8 @@ extern "C" fn ibv_get_device_list(count: &mut i32) -> *mut *mut ibv_device {
         device.ibdev_path[..path.as_os_str().len()].copy_from_slice(path.as_os_str().as_bytes());
         leak(device)
     };
-    *count = PERIPHERALS.0.network.map_or(0, |_| ADAPTERS.len() as i32);
-    leak(ADAPTERS.map(device)).cast()
+    *count = PERIPHERALS.0.network.map_or(0, |_| HCA_NAMES.len() as i32);
+    leak(HCA_NAMES.map(device)).cast()
 }
 
 #[unsafe(no_mangle)]
@@ -110,7 +111,7 @@ extern "C" fn ibv_free_device_list(_list: usize) {}
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_context {
-    leak(ibv_context { device, ops: queues::operations() })
+    leak(ibv_context { device, ops: queues::context_ops() })
 }
 
 #[unsafe(no_mangle)]
@@ -121,14 +122,14 @@ extern "C" fn ibv_close_device(_context: usize) -> i32 {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_query_port(context: *mut ibv_context, port: u8, attributes: &mut ibv_port_attr) -> i32 {
     // SAFETY: the caller passes a context from this library's `ibv_open_device`.
-    let adapter = unsafe { Adapter::of(context) };
+    let hca = unsafe { Hca::from_context(context) };
     *attributes = ibv_port_attr {
-        state: if has(Trouble::PortsDown) { 1 } else { IBV_PORT_ACTIVE },
-        active_mtu: adapter.mtu(),
+        state: if has_fault(PeripheralFault::PortsDown) { 1 } else { IBV_PORT_ACTIVE },
+        active_mtu: hca.mtu(),
         gid_tbl_len: 8,
-        pkey_tbl_len: PARTITIONS.len() as u16,
-        max_msg_sz: LONGEST_MESSAGE,
-        lid: adapter.lid(),
+        pkey_tbl_len: PKEY_TABLE.len() as u16,
+        max_msg_sz: MAX_MESSAGE_BYTES,
+        lid: hca.lid(),
         link_layer: if is_roce() { IBV_LINK_LAYER_ETHERNET } else { IBV_LINK_LAYER_INFINIBAND } as u8,
         ..Default::default()
     };
@@ -138,13 +139,13 @@ unsafe extern "C" fn ibv_query_port(context: *mut ibv_context, port: u8, attribu
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_query_gid(context: *mut ibv_context, _port: u8, index: i32, gid: &mut [u64; 2]) -> i32 {
     // SAFETY: the caller passes a context from this library's `ibv_open_device`.
-    *gid = unsafe { Adapter::of(context) }.gid(index as u8);
+    *gid = unsafe { Hca::from_context(context) }.gid(index as u8);
     0
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_query_pkey(_context: usize, _port: u8, index: i32, key: &mut u16) -> i32 {
-    *key = PARTITIONS[index as usize].to_be();
+    *key = PKEY_TABLE[index as usize].to_be();
     0
 }
 

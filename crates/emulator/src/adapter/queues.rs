@@ -8,37 +8,37 @@ use std::{process, slice};
 
 use ferrybench_memory::verbs::abi::*;
 
-use super::{Adapter, LONGEST_MESSAGE, fail, leak, wire};
-use crate::peripherals::insist;
+use super::{Hca, MAX_MESSAGE_BYTES, fail, leak, wire};
+use crate::peripherals::check_contract;
 
-const MOST_INLINE: u32 = 100;
+const MAX_INLINE_BYTES: u32 = 100;
 
 /// An emulated CQ. It starts with the `ibv_cq` that the program sees, so that pointers can be cast between the two.
 #[repr(C)]
-pub(super) struct Completions {
+pub(super) struct CompletionQueue {
     public: ibv_cq,
-    room: usize,
+    capacity: usize,
     /// The completions, each with its QP and the number of the last send request that polling it frees.
-    entries: Mutex<VecDeque<(ibv_wc, &'static Pair, u64)>>,
+    entries: Mutex<VecDeque<(ibv_wc, &'static QueuePair, u64)>>,
 }
 
 /// An emulated QP. It starts with the `ibv_qp` that the program sees, so that pointers can be cast between the two.
 #[repr(C)]
-pub(super) struct Pair {
+pub(super) struct QueuePair {
     pub(super) public: ibv_qp,
-    pub(super) adapter: Adapter,
+    pub(super) hca: Hca,
     pub(super) domain: usize,
     capacity: ibv_qp_cap,
-    completions: &'static Completions,
-    pub(super) state: Mutex<State>,
+    completions: &'static CompletionQueue,
+    pub(super) state: Mutex<QpState>,
     pub(super) posted: Condvar,
 }
 
 #[derive(Default)]
-pub(super) struct State {
+pub(super) struct QpState {
     /// The attributes that the program has set with `ibv_modify_qp`.
     pub(super) attributes: ibv_qp_attr,
-    pub(super) sends: VecDeque<Request>,
+    pub(super) sends: VecDeque<SendRequest>,
     pub(super) receives: VecDeque<(u64, ibv_sge)>,
     /// The number of send requests that have been posted.
     requests: u64,
@@ -47,28 +47,28 @@ pub(super) struct State {
     pub(super) destroyed: bool,
 }
 
-pub(super) struct Request {
+pub(super) struct SendRequest {
     pub(super) work: ibv_send_wr,
-    pub(super) piece: ibv_sge,
+    pub(super) sge: ibv_sge,
     pub(super) inline: Option<Vec<u8>>,
     pub(super) number: u64,
 }
 
 // SAFETY: the raw pointers in a QP are never dereferenced on another thread, and its mutable state is behind a mutex.
-unsafe impl Sync for Pair {}
+unsafe impl Sync for QueuePair {}
 // SAFETY: the raw pointers in a CQ are never dereferenced on another thread, and its entries are behind a mutex.
-unsafe impl Sync for Completions {}
+unsafe impl Sync for CompletionQueue {}
 
-impl Pair {
+impl QueuePair {
     /// Appends a completion to the CQ. `frees` is the number of the send request that it completes, or 0 for a receive.
     pub(super) fn complete(&'static self, completion: ibv_wc, frees: u64) {
         let mut entries = self.completions.entries.lock().unwrap();
-        insist(entries.len() < self.completions.room, "a completion queue must not overflow");
+        check_contract(entries.len() < self.completions.capacity, "a completion queue must not overflow");
         entries.push_back((completion, self, frees));
     }
 }
 
-pub(super) fn operations() -> ibv_context_ops {
+pub(super) fn context_ops() -> ibv_context_ops {
     ibv_context_ops {
         poll_cq: Some(poll),
         post_send: Some(post_send),
@@ -78,8 +78,14 @@ pub(super) fn operations() -> ibv_context_ops {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_create_cq(context: *mut ibv_context, room: i32, _: usize, _: usize, _: i32) -> *mut Completions {
-    leak(Completions { public: ibv_cq { context }, room: room as usize, entries: Mutex::default() })
+extern "C" fn ibv_create_cq(
+    context: *mut ibv_context,
+    capacity: i32,
+    _: usize,
+    _: usize,
+    _: i32,
+) -> *mut CompletionQueue {
+    leak(CompletionQueue { public: ibv_cq { context }, capacity: capacity as usize, entries: Mutex::default() })
 }
 
 #[unsafe(no_mangle)]
@@ -88,10 +94,13 @@ extern "C" fn ibv_destroy_cq(_completions: usize) -> i32 {
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ibv_create_qp(domain: &ibv_pd, wanted: &ibv_qp_init_attr) -> *mut Pair {
+unsafe extern "C" fn ibv_create_qp(domain: &ibv_pd, wanted: &ibv_qp_init_attr) -> *mut QueuePair {
     static SERIAL: AtomicU32 = AtomicU32::new(0);
-    insist(wanted.qp_type == IBV_QPT_RC && wanted.send_cq == wanted.recv_cq, "only what ferrybench uses is emulated");
-    if wanted.cap.max_inline_data > MOST_INLINE {
+    check_contract(
+        wanted.qp_type == IBV_QPT_RC && wanted.send_cq == wanted.recv_cq,
+        "only what ferrybench uses is emulated",
+    );
+    if wanted.cap.max_inline_data > MAX_INLINE_BYTES {
         return fail(libc::EINVAL);
     }
     let public = ibv_qp {
@@ -101,18 +110,25 @@ unsafe extern "C" fn ibv_create_qp(domain: &ibv_pd, wanted: &ibv_qp_init_attr) -
     };
     // SAFETY: the caller passes a PD and a CQ from this library, and the QP is never freed.
     unsafe {
-        let (adapter, completions) = (Adapter::of(domain.context), &*wanted.send_cq.cast());
+        let (adapter, completions) = (Hca::from_context(domain.context), &*wanted.send_cq.cast());
         let (domain, state) = (std::ptr::from_ref(domain) as usize, Mutex::default());
-        let pair =
-            leak(Pair { public, adapter, domain, capacity: wanted.cap, completions, state, posted: Condvar::new() });
-        wire::plug_in(&*pair);
-        pair
+        let qp = leak(QueuePair {
+            public,
+            hca: adapter,
+            domain,
+            capacity: wanted.cap,
+            completions,
+            state,
+            posted: Condvar::new(),
+        });
+        wire::start_threads(&*qp);
+        qp
     }
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_modify_qp(pair: &Pair, given: &ibv_qp_attr, which: u32) -> i32 {
-    let kept = &mut pair.state.lock().unwrap().attributes;
+extern "C" fn ibv_modify_qp(qp: &QueuePair, given: &ibv_qp_attr, mask: u32) -> i32 {
+    let current = &mut qp.state.lock().unwrap().attributes;
     let required = match given.qp_state {
         IBV_QPS_INIT => IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS,
         IBV_QPS_RTR => {
@@ -125,77 +141,79 @@ extern "C" fn ibv_modify_qp(pair: &Pair, given: &ibv_qp_attr, which: u32) -> i32
         }
         _ => IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_TIMEOUT,
     };
-    if which != required | IBV_QP_STATE || given.qp_state != kept.qp_state + 1 {
+    if mask != required | IBV_QP_STATE || given.qp_state != current.qp_state + 1 {
         return libc::EINVAL;
     }
-    *kept = match given.qp_state {
+    *current = match given.qp_state {
         IBV_QPS_INIT => *given,
-        IBV_QPS_RTR => ibv_qp_attr { qp_access_flags: kept.qp_access_flags, pkey_index: kept.pkey_index, ..*given },
-        _ => ibv_qp_attr { qp_state: given.qp_state, sq_psn: given.sq_psn, ..*kept },
+        IBV_QPS_RTR => {
+            ibv_qp_attr { qp_access_flags: current.qp_access_flags, pkey_index: current.pkey_index, ..*given }
+        }
+        _ => ibv_qp_attr { qp_state: given.qp_state, sq_psn: given.sq_psn, ..*current },
     };
     0
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_destroy_qp(pair: &Pair) -> i32 {
-    pair.state.lock().unwrap().destroyed = true;
-    pair.posted.notify_all();
+extern "C" fn ibv_destroy_qp(qp: &QueuePair) -> i32 {
+    qp.state.lock().unwrap().destroyed = true;
+    qp.posted.notify_all();
     0
 }
 
-unsafe extern "C" fn post_send(pair: *mut ibv_qp, mut next: *mut ibv_send_wr, _bad: *mut *mut ibv_send_wr) -> i32 {
+unsafe extern "C" fn post_send(qp: *mut ibv_qp, mut next: *mut ibv_send_wr, _bad: *mut *mut ibv_send_wr) -> i32 {
     // SAFETY: the caller passes a QP from this library's `ibv_create_qp`.
-    let pair = unsafe { &*pair.cast::<Pair>() };
-    let mut state = pair.state.lock().unwrap();
+    let qp = unsafe { &*qp.cast::<QueuePair>() };
+    let mut state = qp.state.lock().unwrap();
     // SAFETY: the caller passes a valid, null-terminated list of work requests.
     while let Some(&work) = unsafe { next.as_ref() } {
         // SAFETY: `sg_list` has `num_sge` entries, and is read only if that is not 0.
-        let piece = if work.num_sge == 0 { ibv_sge::default() } else { unsafe { *work.sg_list } };
+        let sge = if work.num_sge == 0 { ibv_sge::default() } else { unsafe { *work.sg_list } };
         let is_inline = work.send_flags & IBV_SEND_INLINE != 0;
-        insist(state.attributes.qp_state == IBV_QPS_RTS, "a pair must be ready to send");
-        insist(
-            work.num_sge == 0 || (1..=LONGEST_MESSAGE).contains(&piece.length),
+        check_contract(state.attributes.qp_state == IBV_QPS_RTS, "a pair must be ready to send");
+        check_contract(
+            work.num_sge == 0 || (1..=MAX_MESSAGE_BYTES).contains(&sge.length),
             "a piece is neither empty nor too long",
         );
-        if state.requests - state.freed == u64::from(pair.capacity.max_send_wr)
-            || (is_inline && piece.length > pair.capacity.max_inline_data)
+        if state.requests - state.freed == u64::from(qp.capacity.max_send_wr)
+            || (is_inline && sge.length > qp.capacity.max_inline_data)
         {
             return libc::ENOMEM;
         }
         // SAFETY: inline data must be readable by the CPU. A device address faults here, as it does with a real HCA.
-        let inline = is_inline
-            .then(|| unsafe { slice::from_raw_parts(piece.addr as *const u8, piece.length as usize) }.to_vec());
+        let inline =
+            is_inline.then(|| unsafe { slice::from_raw_parts(sge.addr as *const u8, sge.length as usize) }.to_vec());
         state.requests += 1;
         let number = state.requests;
-        state.sends.push_back(Request { work, piece, inline, number });
+        state.sends.push_back(SendRequest { work, sge, inline, number });
         next = work.next;
     }
-    pair.posted.notify_all();
+    qp.posted.notify_all();
     0
 }
 
-unsafe extern "C" fn post_receive(pair: *mut ibv_qp, work: *mut ibv_recv_wr, _bad: *mut *mut ibv_recv_wr) -> i32 {
+unsafe extern "C" fn post_receive(qp: *mut ibv_qp, work: *mut ibv_recv_wr, _bad: *mut *mut ibv_recv_wr) -> i32 {
     // SAFETY: the caller passes a QP from this library, and a work request with one SGE.
-    let (pair, work, piece) = unsafe { (&*pair.cast::<Pair>(), *work, *(*work).sg_list) };
-    insist(work.next.is_null() && work.num_sge == 1, "only what ferrybench uses is emulated");
-    let receives = &mut pair.state.lock().unwrap().receives;
-    if receives.len() == pair.capacity.max_recv_wr as usize {
+    let (qp, work, sge) = unsafe { (&*qp.cast::<QueuePair>(), *work, *(*work).sg_list) };
+    check_contract(work.next.is_null() && work.num_sge == 1, "only what ferrybench uses is emulated");
+    let receives = &mut qp.state.lock().unwrap().receives;
+    if receives.len() == qp.capacity.max_recv_wr as usize {
         return libc::ENOMEM;
     }
-    receives.push_back((work.wr_id, piece));
+    receives.push_back((work.wr_id, sge));
     0
 }
 
-unsafe extern "C" fn poll(completions: *mut ibv_cq, room: i32, polled: *mut ibv_wc) -> i32 {
+unsafe extern "C" fn poll(completions: *mut ibv_cq, max_entries: i32, polled: *mut ibv_wc) -> i32 {
     // SAFETY: the caller passes a CQ from this library, and an array with as many entries as it asks for.
     let (completions, polled) =
-        unsafe { (&*completions.cast::<Completions>(), slice::from_raw_parts_mut(polled, room as usize)) };
+        unsafe { (&*completions.cast::<CompletionQueue>(), slice::from_raw_parts_mut(polled, max_entries as usize)) };
     let mut entries = completions.entries.lock().unwrap();
     let count = entries.len().min(polled.len());
     let taken: Vec<_> = entries.drain(..count).collect();
     drop(entries);
-    for (place, (completion, pair, frees)) in polled.iter_mut().zip(taken) {
-        let freed = &mut pair.state.lock().unwrap().freed;
+    for (place, (completion, qp, frees)) in polled.iter_mut().zip(taken) {
+        let freed = &mut qp.state.lock().unwrap().freed;
         (*place, *freed) = (completion, frees.max(*freed));
     }
     count as i32

@@ -8,34 +8,34 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
 
-use ferrybench_ranks::wait_at_most;
-use ferrybench_system::{Activity, kill_process_tree};
+use ferrybench_ranks::wait_with_timeout;
+use ferrybench_system::{ProcessActivity, kill_process_tree};
 use itertools::Itertools;
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Pid, Signal, kill_process};
 use serde::de::DeserializeOwned;
 
-use super::{Listener, MARK};
+use super::{EventDecoder, LINE_PREFIX};
 use crate::failure::{Exit, Failure};
 use crate::fresh;
-use crate::interruption::{self, Ward};
-use crate::starter::{self, TICK};
+use crate::interruption::{self, ChildGuard};
+use crate::starter::{self, POLL_INTERVAL};
 
 /// The most lines of a worker's standard error that a failure reason quotes.
-const ERRORS: usize = 3;
+const MAX_ERROR_LINES: usize = 3;
 /// How long a launcher may take to start, or to terminate its ranks and exit.
-const GRACE: Duration = Duration::from_secs(3);
+const LAUNCHER_GRACE: Duration = Duration::from_secs(3);
 
 /// A running worker, which sends events of type `Event`. The child is either a rank or a launcher that starts the
 /// ranks.
-pub(crate) struct Launch<News> {
+pub(crate) struct Worker<Event> {
     child: Child,
-    _ward: Ward,
+    _guard: ChildGuard,
     /// Receives one item for each protocol line. A line that does not complete an event gives `None`, and only shows
     /// that the worker is making progress.
-    news: Receiver<Option<News>>,
+    events: Receiver<Option<Event>>,
     /// An in-memory file that captures the worker's standard error.
-    errors: File,
+    stderr: File,
     /// Whether the child is the user's launcher, and not a rank.
     is_launcher: bool,
     timeout: Duration,
@@ -47,49 +47,59 @@ pub(crate) struct Launch<News> {
 }
 
 /// The reason that a worker did not finish its request.
-pub(crate) struct Stop {
+pub(crate) struct WorkerFailure {
     /// Whether the request cannot run on this machine, as opposed to having aborted.
     pub(crate) unavailable: bool,
     pub(crate) reason: String,
 }
 
-impl<News: DeserializeOwned + Send + 'static> Launch<News> {
+impl<Event: DeserializeOwned + Send + 'static> Worker<Event> {
     /// Starts `command`, and a thread that reads its events. `timeout` is the value of `--timeout`.
     pub(crate) fn start(mut command: Command, timeout: Duration) -> Result<Self, Failure> {
         let program = command.get_program().display().to_string();
-        let is_launcher = !fresh::is_this_program(&command);
-        let cannot = |exit, error: io::Error| Failure::new(exit, format!("cannot start {program}: {error}"));
-        let broke = |error| cannot(Exit::Broke, error);
-        let errors = File::from(memfd_create("errors", MemfdFlags::CLOEXEC).map_err(|error| broke(error.into()))?);
-        command.stdout(Stdio::piped()).stderr(errors.try_clone().map_err(broke)?);
-        let mut child = command.spawn().map_err(|error| cannot(Exit::Unavailable, error))?;
+        let is_launcher = !fresh::is_child_command(&command);
+        let spawn_failure = |exit, error: io::Error| Failure::new(exit, format!("cannot start {program}: {error}"));
+        let runtime_error = |error| spawn_failure(Exit::RuntimeError, error);
+        let stderr =
+            File::from(memfd_create("errors", MemfdFlags::CLOEXEC).map_err(|error| runtime_error(error.into()))?);
+        command.stdout(Stdio::piped()).stderr(stderr.try_clone().map_err(runtime_error)?);
+        let mut child = command.spawn().map_err(|error| spawn_failure(Exit::Unavailable, error))?;
 
-        let (lines, (sender, news)) = (BufReader::new(child.stdout.take().expect("a pipe")), mpsc::channel());
-        let listen = move || {
-            let (mut listener, lines) = (Listener::default(), lines.split(b'\n').map_while(Result::ok));
+        let (lines, (sender, events)) = (BufReader::new(child.stdout.take().expect("a pipe")), mpsc::channel());
+        let read_events = move || {
+            let (mut decoder, lines) = (EventDecoder::default(), lines.split(b'\n').map_while(Result::ok));
             let lines = lines.map(|line| String::from_utf8_lossy(&line).into_owned());
-            lines.filter(|line| line.contains(MARK)).all(|line| sender.send(listener.hear(&line)).is_ok())
+            lines.filter(|line| line.contains(LINE_PREFIX)).all(|line| sender.send(decoder.push_line(&line)).is_ok())
         };
-        if let Err(error) = thread::Builder::new().spawn(listen) {
+        if let Err(error) = thread::Builder::new().spawn(read_events) {
             // Reap the child, because a zombie counts against the resource limit on processes.
-            child.kill().and_then(|()| child.wait()).map_err(broke)?;
-            return Err(broke(error));
+            child.kill().and_then(|()| child.wait()).map_err(runtime_error)?;
+            return Err(runtime_error(error));
         }
         let (silent_for, stopped_for) = Default::default();
-        Ok(Self { _ward: Ward::new(&child), child, news, errors, is_launcher, timeout, silent_for, stopped_for })
+        Ok(Self {
+            _guard: ChildGuard::new(&child),
+            child,
+            events,
+            stderr,
+            is_launcher,
+            timeout,
+            silent_for,
+            stopped_for,
+        })
     }
 
     /// Waits for the next event. Returns `None` once the worker has closed its output or has timed out.
-    pub(crate) fn hear(&mut self) -> Option<News> {
-        while self.overdue().is_none() {
-            match self.news.recv_timeout(TICK) {
-                Ok(news) => {
+    pub(crate) fn recv(&mut self) -> Option<Event> {
+        while self.timeout_reason().is_none() {
+            match self.events.recv_timeout(POLL_INTERVAL) {
+                Ok(event) => {
                     self.silent_for = Duration::ZERO;
-                    if news.is_some() {
-                        return news;
+                    if event.is_some() {
+                        return event;
                     }
                 }
-                Err(RecvTimeoutError::Timeout) => self.count_tick(),
+                Err(RecvTimeoutError::Timeout) => self.advance_timers(),
                 Err(RecvTimeoutError::Disconnected) => break,
             }
         }
@@ -101,50 +111,54 @@ impl<News: DeserializeOwned + Send + 'static> Launch<News> {
     ///
     /// If the worker printed no error, the reason is "the launch ended" followed by `when`. Fails if this process has
     /// caught a signal, which is then the real cause.
-    pub(crate) fn end(mut self, is_done: bool, when: &str) -> Result<Option<Stop>, Failure> {
-        let stop = self.await_end(is_done, when);
-        let stop = stop.map_err(|error| Failure::new(Exit::Broke, format!("cannot end a launch: {error}")))?;
-        match &stop {
-            Some(Stop { unavailable: false, .. }) => interruption::check_after_death()?,
+    pub(crate) fn finish(mut self, is_done: bool, when: &str) -> Result<Option<WorkerFailure>, Failure> {
+        let failure = self.wait_for_exit(is_done, when);
+        let failure =
+            failure.map_err(|error| Failure::new(Exit::RuntimeError, format!("cannot end a launch: {error}")))?;
+        match &failure {
+            Some(WorkerFailure { unavailable: false, .. }) => interruption::check_after_peer_exit()?,
             Some(_) => interruption::check()?,
             None => {}
         }
-        Ok(stop)
+        Ok(failure)
     }
 
-    fn count_tick(&mut self) {
-        self.silent_for += TICK;
-        self.stopped_for = if self.is_stopped() { self.stopped_for + TICK } else { Duration::ZERO };
+    fn advance_timers(&mut self) {
+        self.silent_for += POLL_INTERVAL;
+        self.stopped_for = if self.is_stopped() { self.stopped_for + POLL_INTERVAL } else { Duration::ZERO };
     }
 
     fn is_stopped(&self) -> bool {
-        Activity::of(Pid::from_child(&self.child)).is_some_and(Activity::is_stopped)
+        ProcessActivity::of(Pid::from_child(&self.child)).is_some_and(ProcessActivity::is_stopped)
     }
 
     /// Returns why the worker must be killed, if it has timed out. These timeouts are longer than the ranks' own,
     /// because the ranks can report a more precise cause.
-    fn overdue(&self) -> Option<String> {
-        let patience = self.timeout.saturating_mul(2).saturating_add(GRACE);
-        if self.stopped_for > self.timeout.saturating_add(starter::GRACE) {
+    fn timeout_reason(&self) -> Option<String> {
+        let silence_timeout = self.timeout.saturating_mul(2).saturating_add(LAUNCHER_GRACE);
+        if self.stopped_for > self.timeout.saturating_add(starter::KILL_GRACE) {
             Some(format!("it was stopped for {} s; see --timeout", self.timeout.as_secs_f64()))
         } else {
-            (self.silent_for > patience).then(|| format!("it was silent for {patience:.0?}; see --timeout"))
+            (self.silent_for > silence_timeout)
+                .then(|| format!("it was silent for {silence_timeout:.0?}; see --timeout"))
         }
     }
 
-    fn await_end(&mut self, is_done: bool, when: &str) -> io::Result<Option<Stop>> {
+    fn wait_for_exit(&mut self, is_done: bool, when: &str) -> io::Result<Option<WorkerFailure>> {
         let status = loop {
-            if let Some(why) = self.overdue() {
+            if let Some(why) = self.timeout_reason() {
                 self.terminate()?;
-                return self.stop(false, when, why).map(Some);
+                return self.describe_failure(false, when, why).map(Some);
             }
-            match wait_at_most(&mut self.child, TICK)? {
+            match wait_with_timeout(&mut self.child, POLL_INTERVAL)? {
                 Some(status) => break status,
-                None => self.count_tick(),
+                None => self.advance_timers(),
             }
         };
         let unavailable = status.code() == Some(Exit::Unavailable as i32);
-        (!is_done || !status.success()).then(|| self.stop(unavailable, when, status.to_string())).transpose()
+        (!is_done || !status.success())
+            .then(|| self.describe_failure(unavailable, when, status.to_string()))
+            .transpose()
     }
 
     /// Kills the worker and its descendants. A launcher gets SIGTERM first, so that it can end its ranks on other
@@ -153,7 +167,7 @@ impl<News: DeserializeOwned + Send + 'static> Launch<News> {
         let pid = Pid::from_child(&self.child);
         if self.is_launcher {
             kill_process(pid, Signal::TERM).and_then(|()| kill_process(pid, Signal::CONT))?;
-            wait_at_most(&mut self.child, GRACE)?;
+            wait_with_timeout(&mut self.child, LAUNCHER_GRACE)?;
         }
         if self.child.try_wait()?.is_none() {
             kill_process_tree(pid);
@@ -162,20 +176,24 @@ impl<News: DeserializeOwned + Send + 'static> Launch<News> {
     }
 
     /// Builds the failure from the worker's standard error, and from `how`, which is its exit status or the timeout.
-    fn stop(&self, unavailable: bool, when: &str, how: String) -> io::Result<Stop> {
-        (&self.errors).rewind()?;
-        let lines = BufReader::new(&self.errors).split(b'\n').map_while(Result::ok);
+    fn describe_failure(&self, unavailable: bool, when: &str, how: String) -> io::Result<WorkerFailure> {
+        (&self.stderr).rewind()?;
+        let lines = BufReader::new(&self.stderr).split(b'\n').map_while(Result::ok);
         let lines = lines.map(|line| String::from_utf8_lossy(&line).trim().to_owned());
         let lines = lines.filter(|line| line.contains(char::is_alphabetic)).take(1000).collect_vec();
-        let named =
-            lines.iter().filter_map(|line| Some(line.split_once("error: ")?.1)).unique().take(ERRORS).join("; ");
+        let named = lines
+            .iter()
+            .filter_map(|line| Some(line.split_once("error: ")?.1))
+            .unique()
+            .take(MAX_ERROR_LINES)
+            .join("; ");
         let reason = if named.is_empty() {
-            [format!("the launch ended {when} ({how})")].iter().chain(lines.iter().take(ERRORS)).join(": ")
+            [format!("the launch ended {when} ({how})")].iter().chain(lines.iter().take(MAX_ERROR_LINES)).join(": ")
         } else if unavailable {
             named
         } else {
             format!("{named} ({how})")
         };
-        Ok(Stop { unavailable, reason })
+        Ok(WorkerFailure { unavailable, reason })
     }
 }

@@ -13,57 +13,57 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub(crate) use self::launch::{Launch, Stop};
+pub(crate) use self::launch::{Worker, WorkerFailure};
 
 /// The text that starts the protocol part of a line. The last line of an event ends with a period.
-const MARK: &str = "ferrybench-news:";
+const LINE_PREFIX: &str = "ferrybench-news:";
 /// The most hex digits on one line.
 const LINE_BYTES: usize = 400;
 /// The most hex digits that are buffered for one event. Real events are far smaller.
-const MOST_BYTES: usize = 16 << 20;
+const MAX_EVENT_BYTES: usize = 16 << 20;
 /// The interval between keep-alive lines while the worker has no event to send.
-const KEEP_ALIVE: Duration = Duration::from_secs(1);
+const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(1);
 
 thread_local! {
-    static LAST_TOLD: Cell<Instant> = Cell::new(Instant::now());
+    static LAST_EMIT: Cell<Instant> = Cell::new(Instant::now());
 }
 
 /// Reassembles events from lines of output, and ignores lines that are not part of the protocol.
 #[derive(Default)]
-struct Listener(String);
+struct EventDecoder(String);
 
 /// Returns the arguments that make `subcommand` run `request` as a worker.
-pub(crate) fn words(subcommand: &str, errand: &impl Serialize) -> [String; 2] {
-    [subcommand.into(), format!("--internal-errand={}", encode(errand))]
+pub(crate) fn request_args(subcommand: &str, request: &impl Serialize) -> [String; 2] {
+    [subcommand.into(), format!("--internal-errand={}", encode(request))]
 }
 
 /// Sends an event to the supervisor on standard output.
-pub(crate) fn tell(news: &impl Serialize) -> io::Result<()> {
-    LAST_TOLD.set(Instant::now());
-    let text = encode(news) + ".";
+pub(crate) fn emit(event: &impl Serialize) -> io::Result<()> {
+    LAST_EMIT.set(Instant::now());
+    let text = encode(event) + ".";
     let mut lines = text.as_bytes().chunks(LINE_BYTES);
-    lines.try_for_each(|line| io::stdout().write_all(&[MARK.as_bytes(), line, b"\n"].concat()))
+    lines.try_for_each(|line| io::stdout().write_all(&[LINE_PREFIX.as_bytes(), line, b"\n"].concat()))
 }
 
 /// Sends an empty protocol line to show that a long step is making progress. Calls are rate-limited, so it may be
 /// called often.
 pub(crate) fn keep_alive() {
-    if LAST_TOLD.get().elapsed() > KEEP_ALIVE {
-        LAST_TOLD.set(Instant::now());
+    if LAST_EMIT.get().elapsed() > KEEP_ALIVE_INTERVAL {
+        LAST_EMIT.set(Instant::now());
         // If the supervisor is gone, the next event fails and ends this process.
-        let _ = writeln!(io::stdout(), "{MARK}");
+        let _ = writeln!(io::stdout(), "{LINE_PREFIX}");
     }
 }
 
-impl Listener {
+impl EventDecoder {
     /// Consumes one line, and returns the event that it completes, if any.
-    fn hear<News: DeserializeOwned>(&mut self, line: &str) -> Option<News> {
-        let (_, piece) = line.split_once(MARK).filter(|_| self.0.len() < MOST_BYTES)?;
+    fn push_line<Event: DeserializeOwned>(&mut self, line: &str) -> Option<Event> {
+        let (_, piece) = line.split_once(LINE_PREFIX).filter(|_| self.0.len() < MAX_EVENT_BYTES)?;
         self.0.extend(piece.chars().take_while(|&c| c.is_ascii_hexdigit() || c == '.'));
         let text = self.0.strip_suffix('.')?;
-        let news = decode(text);
+        let event = decode(text);
         self.0.clear();
-        news
+        event
     }
 }
 

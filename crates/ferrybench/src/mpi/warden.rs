@@ -8,143 +8,147 @@ use std::time::Duration;
 use std::{io, iter, mem, thread};
 
 use ferrybench_memory::mpi::World;
-use ferrybench_memory::mpi::watch::{self, Call};
+use ferrybench_memory::mpi::watch::{self, MpiCall};
 use ferrybench_ranks::{
-    Error, Group, Lookout, PmiRelay, abort_through_pmi, await_output_read, refusal_without_mpi, srun_advice,
+    AbortMonitor, Error, Group, PmiRelay, abort_through_pmi, drain_output, mpi_required_message, srun_advice,
 };
 
 use super::rank;
 use crate::failure::{Exit, Failure};
 use crate::{osu_name, rites};
 
-const TICK: Duration = Duration::from_millis(50);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// How many poll intervals the main thread has to read another rank's abort message before the watchdog acts on it.
-const TICKS_TO_READ: u64 = 10;
+const POLLS_BEFORE_ABORT: u64 = 10;
 /// How long a failed rank waits for rank 0 to save the results, or for the library to finalize or abort.
-const PARTING: Duration = Duration::from_secs(3);
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(3);
 /// How long a rank waits before it asks the launcher to abort, so that the other ranks can print their errors. Ranks
 /// whose `MPI_Init` fails cannot notify each other, and the launcher kills all of them when the first exits.
-const FOR_OTHERS_TO_REPORT: Duration = Duration::from_millis(300);
+const ABORT_DELAY: Duration = Duration::from_millis(300);
 
-static LOOKOUT: OnceLock<Lookout> = OnceLock::new();
-static RELAY: Mutex<Option<PmiRelay>> = Mutex::new(None);
+static ABORT_MONITOR: OnceLock<AbortMonitor> = OnceLock::new();
+static PMI_RELAY: Mutex<Option<PmiRelay>> = Mutex::new(None);
 /// The exit code that was set before `MPI_Finalize` or `MPI_Abort`.
 static EXIT_CODE: AtomicU8 = AtomicU8::new(0);
 
 /// Starts the watchdog thread, and the PMI relay that intercepts the library's requests to abort the job.
 pub(super) fn start(timeout: Duration) -> io::Result<()> {
-    thread::Builder::new().spawn(move || keep_watch(timeout))?;
-    *RELAY.lock().unwrap_or_else(PoisonError::into_inner) = PmiRelay::start(watch::report_abort)?;
+    thread::Builder::new().spawn(move || poll_forever(timeout))?;
+    *PMI_RELAY.lock().unwrap_or_else(PoisonError::into_inner) = PmiRelay::start(watch::report_abort)?;
     Ok(())
 }
 
 /// Stops the PMI relay, so that requests to abort reach the launcher from now on.
 pub(super) fn allow_abort() {
-    RELAY.lock().unwrap_or_else(PoisonError::into_inner).take().into_iter().for_each(PmiRelay::stop);
+    PMI_RELAY.lock().unwrap_or_else(PoisonError::into_inner).take().into_iter().for_each(PmiRelay::stop);
 }
 
 /// Lets the watchdog receive abort messages from the other ranks of `group`, and send its own.
-pub(crate) fn watch_over(group: &Group) -> Result<(), Error> {
-    group.lookout().map(|lookout| _ = LOOKOUT.set(lookout))
+pub(crate) fn monitor_group(group: &Group) -> Result<(), Error> {
+    group.abort_monitor().map(|monitor| _ = ABORT_MONITOR.set(monitor))
 }
 
 /// Records the run's exit code. If it is nonzero, the watchdog exits with it should `MPI_Finalize` or `MPI_Abort` hang
 /// or crash.
-pub(super) fn expect_exit(code: u8) {
+pub(super) fn set_exit_code(code: u8) {
     EXIT_CODE.store(code, Relaxed);
 }
 
 /// Polls the current MPI call forever. It counts poll intervals instead of wall-clock time, so that a suspended job
 /// does not time out.
-fn keep_watch(timeout: Duration) {
+fn poll_forever(timeout: Duration) {
     let (mut seen, mut waited, mut unread) = (None, Duration::ZERO, None);
     for tick in 0_u64.. {
-        thread::sleep(TICK);
+        thread::sleep(POLL_INTERVAL);
         // A rank that is waiting on its pair does not read the abort messages of the whole group, so check for them
         // here.
-        if tick.is_multiple_of(TICKS_TO_READ) {
-            let told = LOOKOUT.get().filter(|_| rites::are_pending()).and_then(Lookout::told);
-            if let Some(error) = mem::replace(&mut unread, told.clone()).and(told) {
-                end(error, false);
+        if tick.is_multiple_of(POLLS_BEFORE_ABORT) {
+            let abort = ABORT_MONITOR.get().filter(|_| rites::has_hooks()).and_then(AbortMonitor::peek_abort);
+            if let Some(error) = mem::replace(&mut unread, abort.clone()).and(abort) {
+                save_and_abort(error, false);
             }
         }
-        let current = watch::current();
-        waited = if current == seen { waited + TICK } else { Duration::ZERO };
+        let current = watch::current_call();
+        waited = if current == seen { waited + POLL_INTERVAL } else { Duration::ZERO };
         seen = current;
         let Some((call, _)) = current.filter(|_| !waited.is_zero()) else { continue };
-        let (code, is_over) = (EXIT_CODE.load(Relaxed), matches!(call, Call::Finalize | Call::Abort));
-        if code != 0 && (waited > PARTING || watch::ending().is_some()) {
+        let (code, is_finalizing) = (EXIT_CODE.load(Relaxed), matches!(call, MpiCall::Finalize | MpiCall::Abort));
+        if code != 0 && (waited > SHUTDOWN_GRACE || watch::termination().is_some()) {
             watch::exit_now(code);
         }
-        let news = || LOOKOUT.get().filter(|_| !is_over)?.news();
-        if let Some(error) = ending(call).or_else(news).or_else(|| (waited > timeout).then(|| stall(call, timeout))) {
-            end(error, is_over);
+        let peer_failure = || ABORT_MONITOR.get().filter(|_| !is_finalizing)?.peek_failure();
+        if let Some(error) = library_failure(call)
+            .or_else(peer_failure)
+            .or_else(|| (waited > timeout).then(|| timeout_error(call, timeout)))
+        {
+            save_and_abort(error, is_finalizing);
         }
     }
 }
 
 /// Returns an error if the library has crashed, exited or aborted inside `call`.
-fn ending(call: Call) -> Option<Error> {
-    let library = World::get().map(|world| format!(" ({}, {})", world.about.version, world.about.file));
+fn library_failure(call: MpiCall) -> Option<Error> {
+    let library = World::get().map(|world| format!(" ({}, {})", world.library.version, world.library.file));
     let hint = match call {
-        Call::Init => format!("; check its settings{}{}", srun_advice(), without_mpi()),
+        MpiCall::Init => format!("; check its settings{}{}", srun_advice(), advice_without_mpi()),
         _ if watch::has_device_memory() => {
             "; an MPI that is not CUDA-aware does that when it is given device memory".into()
         }
         _ => String::new(),
     };
     let message =
-        format!("the MPI library{} {} inside MPI_{call}{hint}", library.unwrap_or_default(), watch::ending()?);
-    Some(Error::Failed { rank: rank(), unavailable: call == Call::Init, message })
+        format!("the MPI library{} {} inside MPI_{call}{hint}", library.unwrap_or_default(), watch::termination()?);
+    Some(Error::Failed { rank: rank(), unavailable: call == MpiCall::Init, message })
 }
 
 /// Returns advice on how to run without MPI, for a user whose MPI does not initialize.
-fn without_mpi() -> String {
-    match (refusal_without_mpi(), osu_name::get()) {
-        (Some(refusal), _) => format!(". {refusal}"),
-        (None, Some(_)) => osu_name::advice(),
+fn advice_without_mpi() -> String {
+    match (mpi_required_message(), osu_name::get()) {
+        (Some(advice), _) => format!(". {advice}"),
+        (None, Some(_)) => osu_name::mpi_hint(),
         (None, None) => {
             ". To run without MPI, name other transports with --transport, or give ferry doctor --no-mpi".into()
         }
     }
 }
 
-fn stall(call: Call, timeout: Duration) -> Error {
+fn timeout_error(call: MpiCall, timeout: Duration) -> Error {
     let hint = "; every rank needs --transport mpi, or FERRY_TRANSPORT passed on, as with mpirun -x";
-    let (seconds, hint) = (timeout.as_secs_f64(), if call == Call::Init { hint } else { "" });
+    let (seconds, hint) = (timeout.as_secs_f64(), if call == MpiCall::Init { hint } else { "" });
     let message = format!("MPI_{call} has not returned for {seconds} s (--timeout){hint}");
     Error::Failed { rank: rank(), unavailable: false, message }
 }
 
 /// Saves the results, reports `error` and aborts the job. Rank 0 prints the error, and another rank prints it only if
 /// rank 0 does not respond. `is_finalizing` is true inside `MPI_Finalize` or `MPI_Abort`.
-fn end(error: Error, is_over: bool) -> ! {
-    let (failure, lookout) = (Failure::from(error.clone()), LOOKOUT.get().filter(|_| !is_over));
-    rites::perform(&failure);
-    let speaks = rank() == 0 || lookout.is_none() || matches!(error, Error::Died { rank: 0, .. });
-    if speaks {
+fn save_and_abort(error: Error, is_finalizing: bool) -> ! {
+    let (failure, monitor) = (Failure::from(error.clone()), ABORT_MONITOR.get().filter(|_| !is_finalizing));
+    rites::run_hooks(&failure);
+    let prints_error = rank() == 0 || monitor.is_none() || matches!(error, Error::Died { rank: 0, .. });
+    if prints_error {
         failure.report();
     }
-    lookout.iter().for_each(|lookout| lookout.announce(error.clone()));
-    let mut ticks = iter::repeat_with(|| thread::sleep(TICK)).take(PARTING.div_duration_f64(TICK) as usize);
-    if !speaks && !ticks.any(|()| lookout.is_some_and(Lookout::is_alone)) {
+    monitor.iter().for_each(|monitor| monitor.broadcast_abort(error.clone()));
+    let mut ticks = iter::repeat_with(|| thread::sleep(POLL_INTERVAL))
+        .take(SHUTDOWN_GRACE.div_duration_f64(POLL_INTERVAL) as usize);
+    if !prints_error && !ticks.any(|()| monitor.is_some_and(AbortMonitor::all_peers_closed)) {
         failure.report();
     }
 
-    let code = if is_over { Exit::Broke } else { failure.exit } as u8;
-    await_output_read();
+    let code = if is_finalizing { Exit::RuntimeError } else { failure.exit } as u8;
+    drain_output();
     // Abort the job explicitly. Otherwise the launcher reports the signal with which it kills the other ranks.
     match World::get() {
-        Some(_) if is_over => {}
+        Some(_) if is_finalizing => {}
         Some(world) if !watch::has_aborted() => {
             allow_abort();
             let _ = thread::Builder::new().spawn(move || world.abort(code));
-            thread::sleep(PARTING);
+            thread::sleep(SHUTDOWN_GRACE);
         }
         // The relay keeps running, because Intel MPI repeats its request to abort until it is killed.
         _ => {
-            thread::sleep(FOR_OTHERS_TO_REPORT);
-            abort_through_pmi(code, RELAY.lock().unwrap_or_else(PoisonError::into_inner).as_ref());
+            thread::sleep(ABORT_DELAY);
+            abort_through_pmi(code, PMI_RELAY.lock().unwrap_or_else(PoisonError::into_inner).as_ref());
         }
     }
     watch::exit_now(code)

@@ -13,11 +13,11 @@ use std::sync::Arc;
 use ferrybench_results::read::FileKind;
 use tempfile::NamedTempFile;
 
-pub(crate) use self::earlier::EarlierResults;
+pub(crate) use self::earlier::Backup;
 use crate::failure::{Exit, Failure};
 
 /// An output file that has been checked to be writable.
-pub(crate) struct Output {
+pub(crate) struct OutputFile {
     /// The path as the user gave it, for error messages.
     name: PathBuf,
     target: Target,
@@ -30,12 +30,12 @@ enum Target {
     Stream(File),
 }
 
-impl Output {
+impl OutputFile {
     /// Checks that `name` can be written. Fails if it is an existing file of a kind other than `kind`.
-    pub(crate) fn of_kind(name: &Path, kind: FileKind) -> Result<Self, Failure> {
-        let output = Self::replacing_anything(name)?;
+    pub(crate) fn open(name: &Path, kind: FileKind) -> Result<Self, Failure> {
+        let output = Self::open_any_kind(name)?;
         let name = name.display();
-        match output.path().filter(|path| path.exists()).map_or(Ok(true), |path| kind.may_replace(path)) {
+        match output.path().filter(|path| path.exists()).map_or(Ok(true), |path| kind.may_overwrite(path)) {
             Ok(true) => Ok(output),
             Ok(false) => Err(Failure::usage(format!(
                 "{name} exists and is not {kind}, so it is not replaced; give another name, or remove it"
@@ -45,12 +45,12 @@ impl Output {
     }
 
     /// Works like [`Self::open`], for an option that may be absent.
-    pub(crate) fn named(name: &Option<PathBuf>, kind: FileKind) -> Result<Option<Self>, Failure> {
-        name.as_deref().map(|name| Self::of_kind(name, kind)).transpose()
+    pub(crate) fn open_optional(name: &Option<PathBuf>, kind: FileKind) -> Result<Option<Self>, Failure> {
+        name.as_deref().map(|name| Self::open(name, kind)).transpose()
     }
 
     /// Checks that `name` can be written, whatever it holds now. It is meant for names that ferrybench chooses.
-    pub(crate) fn replacing_anything(name: &Path) -> Result<Self, Failure> {
+    pub(crate) fn open_any_kind(name: &Path) -> Result<Self, Failure> {
         let target = Target::open(name).map_err(|error| Failure::new(Exit::Usage, cannot_write(name, &error)))?;
         Ok(Self { name: name.into(), target })
     }
@@ -70,47 +70,47 @@ impl Output {
                 let mut out = BufWriter::new(stream);
                 contents(&mut out).and_then(|()| out.flush())
             }
-            Target::File(path) => replace(path, contents, File::sync_all),
+            Target::File(path) => replace_atomically(path, contents, File::sync_all),
         };
-        written.map_err(|error| Failure::new(Exit::Broke, cannot_write(&self.name, &error)))
+        written.map_err(|error| Failure::new(Exit::RuntimeError, cannot_write(&self.name, &error)))
     }
 
     /// Writes provisional contents without syncing them, and does nothing for a stream. Errors are ignored, because the
     /// final write reports them.
-    pub(crate) fn draft(&self, contents: impl FnOnce(&mut dyn Write) -> io::Result<()>) {
-        let _ = self.path().map(|path| replace(path, contents, |_| Ok(())));
+    pub(crate) fn write_provisional(&self, contents: impl FnOnce(&mut dyn Write) -> io::Result<()>) {
+        let _ = self.path().map(|path| replace_atomically(path, contents, |_| Ok(())));
     }
 }
 
 /// Creates a directory and its parents, unless it exists.
-pub(crate) fn make_folder(folder: &Path) -> Result<(), Failure> {
-    fs::create_dir_all(folder)
-        .map_err(|error| Failure::usage(format!("cannot make the folder {}: {error}", folder.display())))
+pub(crate) fn create_directory(directory: &Path) -> Result<(), Failure> {
+    fs::create_dir_all(directory)
+        .map_err(|error| Failure::usage(format!("cannot make the folder {}: {error}", directory.display())))
 }
 
 /// Catches SIGXFSZ, so that a write beyond `ulimit -f` returns an error instead of killing the process.
-pub(crate) fn survive_size_limit() {
+pub(crate) fn catch_sigxfsz() {
     let _ = signal_hook::flag::register(signal_hook::consts::SIGXFSZ, Arc::default());
 }
 
 /// Replaces `path` atomically by renaming a temporary file. The contents are built in memory first, which shortens the
 /// time in which a kill would leave the temporary file behind.
-fn replace(
+fn replace_atomically(
     path: &Path,
     contents: impl FnOnce(&mut dyn Write) -> io::Result<()>,
-    settle: impl FnOnce(&File) -> io::Result<()>,
+    sync: impl FnOnce(&File) -> io::Result<()>,
 ) -> io::Result<()> {
     let mut bytes = Vec::new();
     contents(&mut bytes)?;
-    let temporary = temporary_beside(path)?;
+    let temporary = create_temporary(path)?;
     temporary.as_file().write_all(&bytes)?;
-    settle(temporary.as_file())?;
+    sync(temporary.as_file())?;
     Ok(temporary.persist(path).map(drop)?)
 }
 
 impl Target {
     fn open(name: &Path) -> io::Result<Self> {
-        if let Some(stream) = own_stream(name) {
+        if let Some(stream) = standard_stream(name) {
             return Ok(Self::Stream(stream));
         }
         let path = match File::options().write(true).open(name) {
@@ -126,27 +126,27 @@ impl Target {
             Err(error) => return Err(error),
         };
         // Test that the directory is writable. This temporary file has no name, so a signal cannot leave it behind.
-        tempfile::tempfile_in(folder_of(&path)).map(|_| Self::File(path))
+        tempfile::tempfile_in(parent_directory(&path)).map(|_| Self::File(path))
     }
 }
 
 /// Returns standard output or standard error if `name` refers to the same file. In a batch job `/dev/stdout` is the
 /// job's log, which must not be replaced.
-fn own_stream(name: &Path) -> Option<File> {
+fn standard_stream(name: &Path) -> Option<File> {
     let identity = |metadata: io::Result<Metadata>| metadata.ok().map(|file| (file.dev(), file.ino()));
     let wanted = identity(fs::metadata(name))?;
     let streams = [io::stdout().as_fd().try_clone_to_owned(), io::stderr().as_fd().try_clone_to_owned()];
     streams.into_iter().flatten().map(File::from).find(|stream| identity(stream.metadata()) == Some(wanted))
 }
 
-fn folder_of(path: &Path) -> &Path {
+fn parent_directory(path: &Path) -> &Path {
     path.parent().unwrap_or(path)
 }
 
 /// Creates a temporary file in the directory of `path`, with the permissions of `path` if that exists.
-fn temporary_beside(path: &Path) -> io::Result<NamedTempFile> {
-    let (folder, of_a_new_file) = (folder_of(path), Permissions::from_mode(0o666));
-    let temporary = tempfile::Builder::new().prefix(".ferry-").permissions(of_a_new_file).tempfile_in(folder)?;
+fn create_temporary(path: &Path) -> io::Result<NamedTempFile> {
+    let (directory, of_a_new_file) = (parent_directory(path), Permissions::from_mode(0o666));
+    let temporary = tempfile::Builder::new().prefix(".ferry-").permissions(of_a_new_file).tempfile_in(directory)?;
     // Errors are ignored, because the file may be new and not every file system supports permissions.
     let _ = fs::metadata(path).and_then(|old| temporary.as_file().set_permissions(old.permissions()));
     Ok(temporary)

@@ -10,59 +10,59 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread;
 use std::time::Duration;
 
-use ferrybench_system::{Activity, kill_process_tree};
+use ferrybench_system::{ProcessActivity, kill_process_tree};
 use rustix::io::retry_on_intr;
 use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
 
 /// The interval at which a child that is not running is polled.
-pub(crate) const TICK: Duration = Duration::from_millis(100);
+pub(crate) const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// How long after the timeout a child is killed. The other rank should time out first, because it can report the
 /// message size.
-pub(crate) const GRACE: Duration = Duration::from_secs(1);
+pub(crate) const KILL_GRACE: Duration = Duration::from_secs(1);
 
 /// A child process that is killed, with its descendants, if it has not exited when this value is dropped.
-pub(super) struct Supervised {
+pub(super) struct MonitoredChild {
     child: Child,
     /// Receives a message each time the child is stopped, and disconnects when the child has exited.
     stops: Receiver<()>,
 }
 
-impl Supervised {
+impl MonitoredChild {
     pub(super) fn new(child: Child) -> io::Result<Self> {
         let (pid, (sender, stops)) = (Pid::from_child(&child), mpsc::channel());
-        let supervised = Self { child, stops };
+        let monitored = Self { child, stops };
         thread::Builder::new().spawn(move || report_stops(pid, &sender))?;
-        Ok(supervised)
+        Ok(monitored)
     }
 
     /// Waits until the child exits, which returns true, or has not run for `timeout`. The child is not reaped.
     ///
     /// Each sleep counts with its nominal length, so that suspending the whole job does not cause a timeout.
-    pub(super) fn await_exit(&mut self, limit: Duration) -> bool {
-        let (pid, long_sleep) = (Pid::from_child(&self.child), TICK.max(limit / 4));
+    pub(super) fn wait_for_exit(&mut self, timeout: Duration) -> bool {
+        let (pid, long_sleep) = (Pid::from_child(&self.child), POLL_INTERVAL.max(timeout / 4));
         let (mut earlier, mut idle, mut sleep) = (None, Duration::ZERO, long_sleep);
-        while idle <= limit {
+        while idle <= timeout {
             let slept = match self.stops.recv_timeout(sleep) {
                 Ok(()) => Duration::ZERO,
                 Err(RecvTimeoutError::Timeout) => sleep,
                 Err(RecvTimeoutError::Disconnected) => return true,
             };
-            let now = Activity::of(pid);
+            let now = ProcessActivity::of(pid);
             let is_idle = now.zip(earlier).is_some_and(|(now, earlier)| now.is_idle_since(earlier));
             idle = if is_idle { idle.saturating_add(slept) } else { Duration::ZERO };
-            sleep = if is_idle || now.is_some_and(Activity::is_stopped) { TICK } else { long_sleep };
+            sleep = if is_idle || now.is_some_and(ProcessActivity::is_stopped) { POLL_INTERVAL } else { long_sleep };
             earlier = now;
         }
         false
     }
 
     /// Waits for the child and returns its exit status. If it has not run for `timeout`, kills it and returns `None`.
-    pub(super) fn wait(mut self, limit: Duration) -> io::Result<Option<ExitStatus>> {
-        self.await_exit(limit).then(|| self.child.wait()).transpose()
+    pub(super) fn wait(mut self, timeout: Duration) -> io::Result<Option<ExitStatus>> {
+        self.wait_for_exit(timeout).then(|| self.child.wait()).transpose()
     }
 }
 
-impl Drop for Supervised {
+impl Drop for MonitoredChild {
     fn drop(&mut self) {
         if let Ok(None) = self.child.try_wait() {
             kill_process_tree(Pid::from_child(&self.child));

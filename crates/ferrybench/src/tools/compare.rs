@@ -3,20 +3,20 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use ferrybench_results::compare::{Comparison, Format};
+use ferrybench_results::compare::{Comparison, ComparisonFormat};
 use ferrybench_results::expect::Expectations;
 use ferrybench_results::read::FileKind;
 
-use super::inputs::{Inputs, ending, output_apart_from};
+use super::inputs::{InputArgs, extension, open_output_not_among};
 use crate::failure::{Exit, Failure};
-use crate::output::Output;
+use crate::output::OutputFile;
 use crate::stdout;
 use crate::values::{self, named};
 
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
 #[command(override_usage = "ferry compare [OPTIONS] BASE NEW\n       ferry compare [OPTIONS] --expect FILE [BASE] NEW")]
-pub(crate) struct Arguments {
+pub(crate) struct CompareArgs {
     /// Baseline results: a file or a directory
     #[arg(value_name = "BASE")]
     first: PathBuf,
@@ -34,68 +34,74 @@ pub(crate) struct Arguments {
     #[arg(long, value_name = "FILE")]
     expect: Option<PathBuf>,
     /// Output format [default: from the extension of -o (.md, .json or .xml); otherwise table]
-    #[arg(long, value_name = "NAME", ignore_case = true, value_parser = named::<Format>())]
-    format: Option<Format>,
+    #[arg(long, value_name = "NAME", ignore_case = true, value_parser = named::<ComparisonFormat>())]
+    format: Option<ComparisonFormat>,
     /// Write the comparison to FILE, and print the table on standard output
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
     #[command(flatten)]
-    inputs: Inputs,
+    inputs: InputArgs,
 }
 
-pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {
+pub(super) fn run(arguments: &CompareArgs) -> Result<(), Failure> {
     let paths: Vec<_> = [&arguments.first].into_iter().chain(&arguments.second).cloned().collect();
     let read = || paths.iter().chain(&arguments.expect);
-    let file =
-        arguments.output.as_deref().map(|name| output_apart_from(name, FileKind::Comparison, read())).transpose()?;
-    let format = format_of(arguments.format, arguments.output.as_deref());
+    let file = arguments
+        .output
+        .as_deref()
+        .map(|name| open_output_not_among(name, FileKind::Comparison, read()))
+        .transpose()?;
+    let format = output_format(arguments.format, arguments.output.as_deref());
     // Overwrite any earlier comparison first, so that its verdict is not left in the file if this one fails or is
     // killed.
-    let write_error = |cause: &str| file.iter().for_each(|file| file.draft(|out| format.write_error(cause, out)));
+    let write_error =
+        |cause: &str| file.iter().for_each(|file| file.write_provisional(|out| format.write_error(cause, out)));
     write_error("ferry compare did not finish");
     let comparison = compare(arguments, &paths).inspect_err(|failure| write_error(&failure.text()))?;
 
-    let printed = stdout::print(|out| comparison.write(if file.is_some() { Format::Table } else { format }, out));
+    let printed =
+        stdout::print(|out| comparison.write(if file.is_some() { ComparisonFormat::Table } else { format }, out));
     let written = file.map_or(Ok(()), |file| file.write(|out| comparison.write(format, out)));
-    let verdict = if comparison.passed() { Ok(()) } else { Err(Failure { exit: Exit::Found, messages: Vec::new() }) };
-    Failure::of_all([verdict, printed, written])
+    let verdict =
+        if comparison.passed() { Ok(()) } else { Err(Failure { exit: Exit::CheckFailed, messages: Vec::new() }) };
+    Failure::merge([verdict, printed, written])
 }
 
-fn compare(arguments: &Arguments, paths: &[PathBuf]) -> Result<Comparison, Failure> {
+fn compare(arguments: &CompareArgs, paths: &[PathBuf]) -> Result<Comparison, Failure> {
     let expectations = arguments.expect.as_deref().map(Expectations::read).transpose().map_err(Failure::usage)?;
     let mut sides = arguments.inputs.read(paths)?;
     let (new, base) = (sides.pop().unwrap_or_default(), sides.pop());
-    let checks = expectations.map_or(Ok(Vec::new()), |limits| limits.check(&new)).map_err(Failure::usage)?;
-    let comparison = Comparison::of(base.as_ref(), &new, arguments.threshold, arguments.strict);
-    Ok(comparison.map_err(Failure::usage)?.expecting(checks))
+    let checks = expectations.map_or(Ok(Vec::new()), |criteria| criteria.check(&new)).map_err(Failure::usage)?;
+    let comparison = Comparison::new(base.as_ref(), &new, arguments.threshold, arguments.strict);
+    Ok(comparison.map_err(Failure::usage)?.with_expectations(checks))
 }
 
 /// Overwrites the `-o` file with an error when the command line cannot be parsed, so that an earlier verdict is not
 /// mistaken for a new one.
-pub(crate) fn void_earlier_output(words: &[OsString], cause: &str) {
+pub(crate) fn invalidate_earlier_output(args: &[OsString], cause: &str) {
     let value = |short: Option<&str>, long: &str| {
-        let words = || words.iter().map(|word| word.to_str().unwrap_or_default());
-        let apart = words().zip(words().skip(1)).find(|&(name, _)| name == long || Some(name) == short);
-        let joined = |word: &'_ str| {
+        let args = || args.iter().map(|arg| arg.to_str().unwrap_or_default());
+        let apart = args().zip(args().skip(1)).find(|&(name, _)| name == long || Some(name) == short);
+        let joined = |arg: &'_ str| {
             let after_short =
-                || short.and_then(|short| word.strip_prefix(short)).map(|rest| rest.trim_start_matches('='));
-            word.strip_prefix(long).and_then(|rest| rest.strip_prefix('=')).or_else(after_short).map(String::from)
+                || short.and_then(|short| arg.strip_prefix(short)).map(|rest| rest.trim_start_matches('='));
+            arg.strip_prefix(long).and_then(|rest| rest.strip_prefix('=')).or_else(after_short).map(String::from)
         };
-        apart.map(|(_, value)| value.into()).or_else(|| words().find_map(joined))
+        apart.map(|(_, value)| value.into()).or_else(|| args().find_map(joined))
     };
     let Some(name) = value(Some("-o"), "--output").map(PathBuf::from).filter(|name| name.is_file()) else { return };
-    let format = format_of(value(None, "--format").and_then(|name| name.to_lowercase().parse().ok()), Some(&name));
-    Output::of_kind(&name, FileKind::Comparison)
+    let format = output_format(value(None, "--format").and_then(|name| name.to_lowercase().parse().ok()), Some(&name));
+    OutputFile::open(&name, FileKind::Comparison)
         .iter()
-        .for_each(|file| file.draft(|out| format.write_error(cause, out)));
+        .for_each(|file| file.write_provisional(|out| format.write_error(cause, out)));
 }
 
 /// Returns the format that `--format` names, or otherwise the one that the output file's extension implies.
-fn format_of(named: Option<Format>, output: Option<&Path>) -> Format {
-    named.unwrap_or(match output.map(ending).as_deref() {
-        Some("md") => Format::Markdown,
-        Some("json") => Format::Json,
-        Some("xml") => Format::Junit,
-        _ => Format::Table,
+fn output_format(named: Option<ComparisonFormat>, output: Option<&Path>) -> ComparisonFormat {
+    named.unwrap_or(match output.map(extension).as_deref() {
+        Some("md") => ComparisonFormat::Markdown,
+        Some("json") => ComparisonFormat::Json,
+        Some("xml") => ComparisonFormat::Junit,
+        _ => ComparisonFormat::Table,
     })
 }

@@ -1,13 +1,13 @@
 //! `ferry convert`: prints results of any supported input format as CSV.
 
-use ferrybench_results::Results;
+use ferrybench_results::ResultSet;
 
-use super::inputs::Files;
+use super::inputs::InputFiles;
 use crate::failure::Failure;
 use crate::stdout;
 
-pub(super) fn run(files: &Files) -> Result<(), Failure> {
-    let mut all = Results::default();
+pub(super) fn run(files: &InputFiles) -> Result<(), Failure> {
+    let mut all = ResultSet::default();
     files.read()?.into_iter().for_each(|results| all.append(results));
     stdout::print(|out| all.write_csv(out))
 }

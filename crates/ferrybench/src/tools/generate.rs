@@ -9,24 +9,24 @@ use clap_mangen::Man;
 
 use crate::benchmarks::VERSION;
 use crate::failure::Failure;
-use crate::output::{self, Output};
+use crate::output::{self, OutputFile};
 
 #[derive(clap::Args)]
-pub(crate) struct Arguments {
+pub(crate) struct GenerateArgs {
     /// Data directory to install into, such as ~/.local/share
     #[arg(short, long, value_name = "DIR")]
     out: PathBuf,
 }
 
-pub(super) fn run(arguments: &Arguments, programs: Vec<Command>) -> Result<(), Failure> {
+pub(super) fn run(arguments: &GenerateArgs, programs: Vec<Command>) -> Result<(), Failure> {
     for program in programs {
         let name = program.get_name().to_owned();
         let mut program = program.bin_name(&name).display_name(&name).no_binary_name(false);
         program = program.disable_help_subcommand(true);
         program.build();
-        write_page(&arguments.out, &name, &program)?;
+        write_man_page(&arguments.out, &name, &program)?;
         for tool in program.get_subcommands() {
-            write_page(&arguments.out, &format!("{name}-{}", tool.get_name()), tool)?;
+            write_man_page(&arguments.out, &format!("{name}-{}", tool.get_name()), tool)?;
         }
         for (shell, path) in [
             (Shell::Bash, format!("bash-completion/completions/{name}")),
@@ -39,13 +39,13 @@ pub(super) fn run(arguments: &Arguments, programs: Vec<Command>) -> Result<(), F
     Ok(())
 }
 
-fn write_page(share: &Path, name: &str, command: &Command) -> Result<(), Failure> {
+fn write_man_page(data_directory: &Path, name: &str, command: &Command) -> Result<(), Failure> {
     let page = Man::new(command.clone().display_name(name.to_owned()).version(VERSION));
     let page = page.title(name.to_uppercase()).source(format!("ferrybench {VERSION}"));
-    write(&share.join(format!("man/man1/{name}.1")), |out| page.render(out))
+    write(&data_directory.join(format!("man/man1/{name}.1")), |out| page.render(out))
 }
 
 fn write(path: &Path, contents: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<(), Failure> {
-    path.parent().map_or(Ok(()), output::make_folder)?;
-    Output::replacing_anything(path)?.write(contents)
+    path.parent().map_or(Ok(()), output::create_directory)?;
+    OutputFile::open_any_kind(path)?.write(contents)
 }

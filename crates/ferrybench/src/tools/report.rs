@@ -3,15 +3,15 @@
 use std::path::PathBuf;
 
 use ferrybench_results::read::FileKind;
-use ferrybench_results::report::{Choice, Report};
+use ferrybench_results::report::{ChartSelection, Report};
 
-use super::inputs::{Inputs, ending, output_apart_from};
+use super::inputs::{InputArgs, extension, open_output_not_among};
 use crate::failure::{Failure, note};
 use crate::values;
 
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
-pub(crate) struct Arguments {
+pub(crate) struct ReportArgs {
     /// Results in any format that convert reads, or records of verify and matrix; repeats in one file or directory form
     /// one curve
     #[arg(value_name = "FILE", required = true)]
@@ -28,15 +28,15 @@ pub(crate) struct Arguments {
     threshold: Option<f64>,
     /// Chart to write to .svg or .png: a benchmark, optionally with buffers or a transport, as in "bw D H" or "latency
     /// auto"
-    #[arg(long, value_name = "WORDS", value_parser = Choice::parse)]
-    chart: Option<Choice>,
+    #[arg(long, value_name = "WORDS", value_parser = ChartSelection::parse)]
+    chart: Option<ChartSelection>,
     #[command(flatten)]
-    inputs: Inputs,
+    inputs: InputArgs,
 }
 
-pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {
-    let ending = ending(&arguments.output);
-    match (ending.as_str(), &arguments.chart) {
+pub(super) fn run(arguments: &ReportArgs) -> Result<(), Failure> {
+    let suffix = extension(&arguments.output);
+    match (suffix.as_str(), &arguments.chart) {
         ("html" | "htm", None) | ("svg" | "png", _) => {}
         ("html" | "htm", Some(_)) => {
             return Err(Failure::usage("--chart applies to .svg and .png; a page has every chart"));
@@ -44,26 +44,27 @@ pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {
         _ => return Err(Failure::usage(format!("{} does not end in .html, .svg or .png", arguments.output.display()))),
     }
     let paths: Vec<_> = arguments.files.iter().chain(&arguments.baseline).cloned().collect();
-    let file = output_apart_from(
+    let file = open_output_not_among(
         &arguments.output,
-        if ending.starts_with("htm") { FileKind::Page } else { FileKind::Chart },
+        if suffix.starts_with("htm") { FileKind::HtmlReport } else { FileKind::Chart },
         &paths,
     )?;
-    let results = arguments.inputs.read_with_exhibits(&paths)?;
+    let results = arguments.inputs.read_for_report(&paths)?;
     let names = short_names(&arguments.files);
     let inputs: Vec<_> = names.iter().map(String::as_str).zip(&results).collect();
     let report = Report::new(&inputs, results.get(inputs.len())).map_err(Failure::usage)?;
-    if ending.starts_with("htm") {
+    if suffix.starts_with("htm") {
         return file.write(|out| report.with_threshold(arguments.threshold).write_html(out));
     }
-    let picture = report.picture(arguments.chart.as_ref()).map_err(Failure::usage)?;
-    picture.left_out.iter().for_each(|text| note(text));
-    file.write(|out| if ending == "svg" { picture.write_svg(out) } else { picture.write_png(out) })
+    let picture = report.standalone_chart(arguments.chart.as_ref()).map_err(Failure::usage)?;
+    picture.omitted_note.iter().for_each(|text| note(text));
+    file.write(|out| if suffix == "svg" { picture.write_svg(out) } else { picture.write_png(out) })
 }
 
 /// Returns the paths without their common leading directories.
 fn short_names(paths: &[PathBuf]) -> Vec<String> {
-    let is_shared = |folder: &&std::path::Path| paths.iter().all(|path| path.starts_with(folder) && path != folder);
+    let is_shared =
+        |directory: &&std::path::Path| paths.iter().all(|path| path.starts_with(directory) && path != directory);
     let shared = paths[0].ancestors().find(is_shared).unwrap_or("".as_ref());
     paths.iter().map(|path| path.strip_prefix(shared).unwrap_or(path).to_string_lossy().into()).collect()
 }

@@ -5,7 +5,7 @@ use itertools::Itertools;
 use crate::values;
 
 #[derive(Clone, Copy, clap::Args)]
-pub(super) struct Seats {
+pub(super) struct PlacementArgs {
     /// GPU indices of rank 0 and rank 1 [default: the local rank modulo the number of GPUs]
     #[arg(long, value_name = "A,B", value_parser = values::pair)]
     gpus: Option<[usize; 2]>,
@@ -14,7 +14,7 @@ pub(super) struct Seats {
     cpus: Option<[usize; 2]>,
 }
 
-impl Seats {
+impl PlacementArgs {
     /// Returns the list of GPUs and the list of CPUs, each in rank order.
     pub(super) fn lists(self) -> [Option<Vec<usize>>; 2] {
         [self.gpus, self.cpus].map(|pair| pair.map(Vec::from))

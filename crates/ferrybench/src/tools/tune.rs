@@ -6,28 +6,28 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use ferrybench_harness::tune::{Contest, Knob, Times, Verdict, suggestions};
-use ferrybench_results::profile::{Limits, Profile};
+use ferrybench_harness::tune::{Tunable, TuningResult, TuningSamples, TuningSweep, mpi_variables};
+use ferrybench_results::profile::{Profile, TunedSettings};
 use ferrybench_results::read::FileKind;
 use ferrybench_results::record::Run;
-use ferrybench_results::{Sheet, text};
+use ferrybench_results::{TextTable, text};
 use itertools::{Itertools, iproduct};
 use strum::IntoEnumIterator;
 
-use super::progress::Progress;
-use super::seats::Seats;
-use crate::company::Company;
+use super::progress::RunProgress;
+use super::seats::PlacementArgs;
+use crate::company::RankContext;
 use crate::failure::{Exit, Failure, warn};
-use crate::headcount::Headcount;
-use crate::network_options::NetworkOptions;
-use crate::output::Output;
-use crate::shells::Shells;
-use crate::starter::Starter;
+use crate::headcount::RankRule;
+use crate::network_options::NetworkArgs;
+use crate::output::OutputFile;
+use crate::shells::ManualLaunchArgs;
+use crate::starter::Supervisor;
 use crate::values::{self, DEFAULT_TIMEOUT, MAX_ITERATIONS, MAX_REPEATS, count};
 use crate::{fresh, refusal, stdout};
 
 const TIME_PER_SIZE: &str = "--time-per-size=0.02";
-const MOST_WARNINGS: usize = 5;
+const MAX_WARNINGS: usize = 5;
 /// The options that `ferry tune` hides and rejects, because it determines their values itself.
 const TUNED: [&str; 5] = ["profile", "kernel-limit", "ring-limit", "gdr-limit", "gdrcopy-limit"];
 
@@ -37,7 +37,7 @@ const TUNED: [&str; 5] = ["profile", "kernel-limit", "ring-limit", "gdr-limit", 
     let is_tuned = option.get_long().is_some_and(|name| TUNED.contains(&name));
     option.hide(is_tuned)
 })]
-pub(crate) struct Arguments {
+pub(crate) struct TuneArgs {
     /// File to write the profile to, for use with --profile
     #[arg(short, long, value_name = "FILE", default_value = "ferry-profile.json")]
     out: PathBuf,
@@ -48,59 +48,71 @@ pub(crate) struct Arguments {
     #[arg(short, long, value_name = "N", value_parser = count::<1, MAX_ITERATIONS>)]
     iterations: Option<usize>,
     #[command(flatten)]
-    seats: Seats,
+    placement: PlacementArgs,
     /// Abort a run after this many seconds without progress
     #[arg(long, value_name = "SECONDS", default_value = DEFAULT_TIMEOUT.as_secs().to_string())]
     #[arg(value_parser = values::seconds)]
     timeout: Duration,
     #[command(flatten)]
-    network: NetworkOptions,
+    network: NetworkArgs,
 }
 
 /// One child run, given as the indices of the tunable, of its sweep and of the candidate value.
-type Case = [usize; 3];
+type TuneCase = [usize; 3];
 
 /// A tunable with its result, or with the reason that it cannot be tuned on this machine.
-type Found = (Knob, Result<Verdict, String>);
+type TunableOutcome = (Tunable, Result<TuningResult, String>);
 
 /// The state of `ferry tune` on rank 0.
 struct Tuner<'a> {
-    starter: Starter<'a, Case>,
+    supervisor: Supervisor<'a, TuneCase>,
     repeats: usize,
-    progress: Progress,
+    progress: RunProgress,
     /// The largest number of runs that can follow the current sweep, for the progress bar.
-    later: usize,
+    remaining_runs: usize,
     /// All runs that have contributed to a result.
     runs: Vec<Run>,
 }
 
 /// Runs `ferry tune`, and returns the exit code. Collective.
-pub(super) fn run(arguments: &Arguments) -> u8 {
-    let mut given = arguments.options().chain([arguments.network.profile_term()]);
+pub(super) fn run(arguments: &TuneArgs) -> u8 {
+    let mut given = arguments.options().chain([arguments.network.profile_option()]);
     if let Some((name, _)) = given.find(|(name, value)| value.is_some() && TUNED.contains(name)) {
-        return refusal::decline_for(&format!("--{name} is for the benchmarks; ferry tune tries every value itself"));
+        return refusal::report_message(&format!(
+            "--{name} is for the benchmarks; ferry tune tries every value itself"
+        ));
     }
-    let terms = [("the benchmark", Some("tune".into()))].into_iter().chain(arguments.options());
-    let (terms, shells) = (terms.map(|(name, value)| (name.into(), value)).collect(), &Shells::default());
-    let company = Company { shells, timeout: arguments.timeout, terms, size: Headcount::Pair, mpi: None };
-    let command = |&case: &Case| fresh::this_program(arguments.words(case).unwrap_or_default());
-    company.start_runs(
+    let options_to_match = [("the benchmark", Some("tune".into()))].into_iter().chain(arguments.options());
+    let (options_to_match, manual_launch) =
+        (options_to_match.map(|(name, value)| (name.into(), value)).collect(), &ManualLaunchArgs::default());
+    let context = RankContext {
+        manual_launch,
+        timeout: arguments.timeout,
+        options_to_match,
+        rank_rule: RankRule::Two,
+        mpi: None,
+    };
+    let command = |&case: &TuneCase| fresh::child_command(arguments.child_args(case).unwrap_or_default());
+    context.supervise(
         &command,
         |_, _| false,
         true,
-        |starter| {
-            let file = Output::of_kind(&arguments.out, FileKind::Profile)?;
+        |supervisor| {
+            let file = OutputFile::open(&arguments.out, FileKind::Profile)?;
             let repeats = arguments.repeat;
-            let later = Knob::iter().map(|knob| repeats * knob.contests().len() * knob.values().len()).sum();
-            let mut tuner = Tuner { starter, repeats, progress: Progress::new(), later, runs: Vec::new() };
-            let mut found = Vec::new();
-            let tuned = Knob::iter().try_for_each(|knob| tuner.tune(knob).map(|verdict| found.push((knob, verdict))));
+            let remaining_runs =
+                Tunable::iter().map(|tunable| repeats * tunable.sweeps().len() * tunable.trial_values().len()).sum();
+            let mut tuner =
+                Tuner { supervisor, repeats, progress: RunProgress::new(), remaining_runs, runs: Vec::new() };
+            let mut results = Vec::new();
+            let tuned = Tunable::iter()
+                .try_for_each(|tunable| tuner.tune(tunable).map(|verdict| results.push((tunable, verdict))));
             drop(tuner.progress);
-            warn_of(&tuner.runs, repeats);
+            print_frequent_warnings(&tuner.runs, repeats);
             match tuned {
-                Ok(()) => conclude(&found, &tuner.runs, &file, &arguments.out),
+                Ok(()) => write_profile(&results, &tuner.runs, &file, &arguments.out),
                 // A partial profile could be mistaken for a complete one, so the results so far are only printed.
-                Err(failure) => Failure::of_all([Err(failure), print_sheets(&found, &tuner.runs)]),
+                Err(failure) => Failure::merge([Err(failure), print_tables(&results, &tuner.runs)]),
             }
         },
     )
@@ -108,72 +120,86 @@ pub(super) fn run(arguments: &Arguments) -> u8 {
 
 impl Tuner<'_> {
     /// Runs all sweeps of one tunable. The inner error is the reason that it cannot be tuned on this machine.
-    fn tune(&mut self, knob: Knob) -> Result<Result<Verdict, String>, Failure> {
-        let (mut times, mut lacking, contests) = (Times::default(), Vec::new(), knob.contests());
-        for (_, number) in iproduct!(0..self.repeats, 0..contests.len()) {
-            let buffers = contests[number].buffers;
-            self.later -= knob.values().len();
-            if lacking.iter().all(|(other, _)| *other != buffers) {
-                match self.contest(knob, number, contests[number])? {
+    fn tune(&mut self, tunable: Tunable) -> Result<Result<TuningResult, String>, Failure> {
+        let (mut times, mut unsupported, sweeps) = (TuningSamples::default(), Vec::new(), tunable.sweeps());
+        for (_, number) in iproduct!(0..self.repeats, 0..sweeps.len()) {
+            let buffers = sweeps[number].buffers;
+            self.remaining_runs -= tunable.trial_values().len();
+            if unsupported.iter().all(|(other, _)| *other != buffers) {
+                match self.run_sweep(tunable, number, sweeps[number])? {
                     Ok(runs) => {
-                        knob.values().into_iter().zip(&runs).for_each(|(value, run)| times.add(number, value, run));
+                        tunable
+                            .trial_values()
+                            .into_iter()
+                            .zip(&runs)
+                            .for_each(|(value, run)| times.add(number, value, run));
                         self.runs.extend(runs);
                     }
-                    Err(why) => lacking.push((buffers, why)),
+                    Err(why) => unsupported.push((buffers, why)),
                 }
             }
         }
-        Ok(times.verdict(knob).ok_or_else(|| lacking.swap_remove(0).1))
+        Ok(times.best_value(tunable).ok_or_else(|| unsupported.swap_remove(0).1))
     }
 
     /// Runs one sweep once with each candidate value. The inner error says that the sweep is unsupported, or that the
     /// value does not change the path.
-    fn contest(&self, knob: Knob, number: usize, contest: Contest) -> Result<Result<Vec<Run>, String>, Failure> {
+    fn run_sweep(
+        &self,
+        tunable: Tunable,
+        number: usize,
+        sweep: TuningSweep,
+    ) -> Result<Result<Vec<Run>, String>, Failure> {
         let mut runs = Vec::new();
-        for (place, value) in knob.values().into_iter().enumerate() {
-            let name = format!("{} {} {}", contest.benchmark, contest.buffers.iter().join(" "), knob.option(value));
-            self.progress.start(&name, self.later + knob.values().len() - place - 1);
-            let (started, ending) = (Instant::now(), self.starter.run([knob as usize, number, place]));
-            match ending.failure {
+        for (value_index, value) in tunable.trial_values().into_iter().enumerate() {
+            let name = format!("{} {} {}", sweep.benchmark, sweep.buffers.iter().join(" "), tunable.option(value));
+            self.progress.start(&name, self.remaining_runs + tunable.trial_values().len() - value_index - 1);
+            let (started, child) = (Instant::now(), self.supervisor.run([tunable as usize, number, value_index]));
+            match child.failure {
                 Some(failure) if failure.exit == Exit::Unavailable => {
-                    return Ok(Err(text::plain_reason(&failure.text())));
+                    return Ok(Err(text::strip_reason_prefix(&failure.text())));
                 }
-                Some(failure) => return Err(failure.of_part(&name)),
-                None => runs.extend(ending.runs),
+                Some(failure) => return Err(failure.with_context(&name)),
+                None => runs.extend(child.runs),
             }
             self.progress.end(Some(started.elapsed()));
         }
-        let is_idle = runs[0].paths().eq(runs[1].paths());
-        Ok(if is_idle { Err("it changes no path here".into()) } else { Ok(runs) })
+        let has_no_effect = runs[0].paths().eq(runs[1].paths());
+        Ok(if has_no_effect { Err("it changes no path here".into()) } else { Ok(runs) })
     }
 }
 
 /// Prints the most frequent warnings, if they occur often enough to affect a median of `repeats` runs.
-fn warn_of(runs: &[Run], repeats: usize) {
+fn print_frequent_warnings(runs: &[Run], repeats: usize) {
     let counts = runs.iter().flat_map(|run| &run.warnings).counts();
     let frequent = counts.into_iter().filter(|&(_, count)| 2 * count >= repeats);
-    for (warning, count) in frequent.sorted_by_key(|&(warning, count)| (Reverse(count), warning)).take(MOST_WARNINGS) {
+    for (warning, count) in frequent.sorted_by_key(|&(warning, count)| (Reverse(count), warning)).take(MAX_WARNINGS) {
         warn(&format!("in {count} of {} runs, {warning}", runs.len()));
     }
 }
 
-fn print_sheets(found: &[Found], runs: &[Run]) -> Result<(), Failure> {
-    let size = |bytes: Option<usize>| bytes.map_or("none".into(), text::size);
-    let tuned = found.iter().filter_map(|(knob, verdict)| {
-        let Verdict { best, gains: [most, least] } = *verdict.as_ref().ok()?;
+fn print_tables(results: &[TunableOutcome], runs: &[Run]) -> Result<(), Failure> {
+    let size = |bytes: Option<usize>| bytes.map_or("none".into(), text::format_size);
+    let tuned = results.iter().filter_map(|(tunable, verdict)| {
+        let TuningResult { best, speedups: [most, least] } = *verdict.as_ref().ok()?;
         let change = format!("{:+.0}% to {:+.0}%", 100.0 * (least - 1.0), 100.0 * (most - 1.0));
-        Some([knob.to_string(), size(best), size(knob.usual()), if best == knob.usual() { "-".into() } else { change }])
+        Some([
+            tunable.to_string(),
+            size(best),
+            size(tunable.default_value()),
+            if best == tunable.default_value() { "-".into() } else { change },
+        ])
     });
-    let tuned = Sheet::of_foreign("Tuned", ["setting", "best", "usual", "change in speed"], tuned);
+    let tuned = TextTable::sanitized("Tuned", ["setting", "best", "usual", "change in speed"], tuned);
     let tuned =
-        tuned.map(|sheet| sheet.with_notes(not_a_result(runs).iter().map(|why| format!("NOT A RESULT: {why}"))));
-    let mut sheets = tuned.into_iter().chain(Sheet::of_foreign("Not tuned", ["setting", "why"], untuned(found)));
-    stdout::print(|out| sheets.try_for_each(|sheet| writeln!(out, "{sheet}")))
+        tuned.map(|table| table.with_footnotes(not_a_result(runs).iter().map(|why| format!("NOT A RESULT: {why}"))));
+    let mut tables = tuned.into_iter().chain(TextTable::sanitized("Not tuned", ["setting", "why"], untuned(results)));
+    stdout::print(|out| tables.try_for_each(|table| writeln!(out, "{table}")))
 }
 
 /// Returns the name and the reason for each setting that could not be tuned.
-fn untuned(found: &[Found]) -> impl Iterator<Item = [String; 2]> {
-    found.iter().filter_map(|(knob, verdict)| Some([knob.to_string(), verdict.clone().err()?]))
+fn untuned(results: &[TunableOutcome]) -> impl Iterator<Item = [String; 2]> {
+    results.iter().filter_map(|(tunable, verdict)| Some([tunable.to_string(), verdict.clone().err()?]))
 }
 
 fn not_a_result(runs: &[Run]) -> Option<String> {
@@ -181,22 +207,22 @@ fn not_a_result(runs: &[Run]) -> Option<String> {
 }
 
 /// Writes the profile and prints the results. Fails if no setting could be tuned.
-fn conclude(found: &[Found], runs: &[Run], file: &Output, name: &Path) -> Result<(), Failure> {
+fn write_profile(results: &[TunableOutcome], runs: &[Run], file: &OutputFile, name: &Path) -> Result<(), Failure> {
     let Some(first) = runs.first() else {
-        let messages = untuned(found).map(|[knob, why]| format!("{knob} cannot be tuned: {why}")).collect();
+        let messages = untuned(results).map(|[tunable, why]| format!("{tunable} cannot be tuned: {why}")).collect();
         return Err(Failure { exit: Exit::Unavailable, messages });
     };
-    let mut limits = Limits::default();
-    for (knob, verdict) in found {
-        verdict.iter().for_each(|verdict| *knob.of(&mut limits) = verdict.best);
+    let mut thresholds = TunedSettings::default();
+    for (tunable, verdict) in results {
+        verdict.iter().for_each(|verdict| *tunable.profile_field(&mut thresholds) = verdict.best);
     }
     let ranks = || runs.iter().flat_map(|run| &run.ranks);
     let names = ranks().map(|rank| &rank.host).chain(ranks().filter_map(|rank| Some(&rank.gpu.as_ref()?.name)));
-    let profile = Profile::new(names.unique().join(", "), first.started.clone(), not_a_result(runs), limits);
+    let profile = Profile::new(names.unique().join(", "), first.started.clone(), not_a_result(runs), thresholds);
     let written = file.write(|out| profile.write(out));
-    let printed = print_sheets(found, runs).and_then(|()| {
+    let printed = print_tables(results, runs).and_then(|()| {
         stdout::print(|out| {
-            let variables = suggestions(&limits);
+            let variables = mpi_variables(&thresholds);
             if !variables.is_empty() {
                 writeln!(
                     out,
@@ -207,22 +233,23 @@ fn conclude(found: &[Found], runs: &[Run], file: &Output, name: &Path) -> Result
             written.iter().try_for_each(|()| writeln!(out, "Wrote {}, for --profile", name.display()))
         })
     });
-    Failure::of_all([written, printed])
+    Failure::merge([written, printed])
 }
 
-impl Arguments {
+impl TuneArgs {
     /// Returns the arguments of `ferry` that run a case, or `None` if an index is out of range.
-    fn words(&self, [knob, contest, value]: Case) -> Option<Vec<OsString>> {
-        let knob = Knob::iter().nth(knob)?;
-        let (Contest { benchmark, buffers }, (first, last)) = (*knob.contests().get(contest)?, knob.sizes());
-        let own = [benchmark.to_string(), knob.option(*knob.values().get(value)?), format!("-m{first}:{last}")];
-        let fixed = knob.path().iter().copied().chain(self.iterations.is_none().then_some(TIME_PER_SIZE));
-        let words = own.into_iter().chain(fixed.map(String::from)).chain(buffers.map(|place| place.to_string()));
+    fn child_args(&self, [tunable, sweep, value]: TuneCase) -> Option<Vec<OsString>> {
+        let tunable = Tunable::iter().nth(tunable)?;
+        let (TuningSweep { benchmark, buffers }, (first, last)) = (*tunable.sweeps().get(sweep)?, tunable.sizes());
+        let own =
+            [benchmark.to_string(), tunable.option(*tunable.trial_values().get(value)?), format!("-m{first}:{last}")];
+        let fixed = tunable.path_options().iter().copied().chain(self.iterations.is_none().then_some(TIME_PER_SIZE));
+        let args =
+            own.into_iter().chain(fixed.map(String::from)).chain(buffers.map(|value_index| value_index.to_string()));
         Some(
-            words
-                .map(OsString::from)
-                .chain(fresh::words(self.options()))
-                .chain(self.network.own_words(false))
+            args.map(OsString::from)
+                .chain(fresh::option_args(self.options()))
+                .chain(self.network.file_args(false))
                 .collect(),
         )
     }
@@ -233,6 +260,6 @@ impl Arguments {
             ("iterations", self.iterations.map(|count| count.to_string())),
             ("timeout", Some(self.timeout.as_secs_f64().to_string())),
         ];
-        options.into_iter().chain(self.seats.options()).chain(self.network.shared())
+        options.into_iter().chain(self.placement.options()).chain(self.network.shared_options())
     }
 }

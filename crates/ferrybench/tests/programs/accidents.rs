@@ -8,7 +8,7 @@ use fastrand::Rng;
 use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, set_child_subreaper, waitpid};
 use serde_json::Value;
 
-use crate::support::{Ferry, Finished, Running, await_end, ferry, on_real_gpu, take_turn};
+use crate::support::{FinishedCommand, RunningCommand, TestCommand, await_exit, ferry, lock_runs, on_real_gpu};
 
 const HOST_PATHS: [&str; 5] =
     ["H H", "--transport shm H H", "--host-memory pageable H H", "--transport tcp H H", "--transport tcp -c -u 0 H H"];
@@ -23,14 +23,14 @@ const DEVICE_PATHS: [&str; 6] = [
 /// The options of a sweep that takes several seconds, so that the signal arrives well before its end.
 const SWEEP: &str = "-T all -x 0 -i 500 --time-per-size 0.2 --json r.json --csv r.csv";
 /// The time within which the manual says that a rank exits, after its peer has died or `--timeout` has passed.
-const PROMISE: Duration = Duration::from_secs(2);
+const MAX_EXIT_DELAY: Duration = Duration::from_secs(2);
 
 /// One random choice of benchmark, launch method, signal, target rank and moment.
 #[derive(Debug)]
-struct Trial {
+struct SignalCase {
     line: String,
     has_gpu: bool,
-    in_two_shells: bool,
+    uses_listen_connect: bool,
     victim: usize,
     signal: Signal,
     /// When to send the signal: the size whose row to wait for, if any, and the delay after that.
@@ -39,14 +39,14 @@ struct Trial {
 }
 
 /// A run whose two ranks have both started. It has a second command if it uses `--listen` and `--connect`.
-struct Scene {
-    first: Running,
-    second: Option<Running>,
+struct StartedRun {
+    first: RunningCommand,
+    second: Option<RunningCommand>,
     ranks: [Pid; 2],
 }
 
-impl Trial {
-    fn draw(seed: u64, paths: &[&str], has_gpu: bool) -> Self {
+impl SignalCase {
+    fn from_seed(seed: u64, paths: &[&str], has_gpu: bool) -> Self {
         let mut random = Rng::with_seed(seed);
         let line = format!(
             "ferry_{} {}",
@@ -56,75 +56,75 @@ impl Trial {
         let signal = random.choice([Signal::KILL, Signal::KILL, Signal::INT, Signal::INT, Signal::STOP]).unwrap();
         let size = random.choice([None, Some(1), Some(4), Some(16)]).unwrap();
         // GPU initialization counts against `--timeout`, so a real GPU needs a longer one. Both are in milliseconds.
-        let stall = if has_gpu && on_real_gpu() { 4000 } else { 1200 };
+        let stall_timeout_ms = if has_gpu && on_real_gpu() { 4000 } else { 1200 };
         Self {
             line,
             has_gpu,
             // A listener cannot detect that its peer died before connecting, so such cases wait for a row first.
-            in_two_shells: size.is_some() && random.bool(),
+            uses_listen_connect: size.is_some() && random.bool(),
             victim: random.usize(..2),
             signal,
             moment: (size, Duration::from_micros(random.u64(..20_000))),
-            timeout: Duration::from_millis(if signal == Signal::STOP { stall } else { 100_000 }),
+            timeout: Duration::from_millis(if signal == Signal::STOP { stall_timeout_ms } else { 100_000 }),
         }
     }
 
-    fn command(&self, options: &str) -> Ferry {
+    fn command(&self, options: &str) -> TestCommand {
         let command = ferry(&format!("{} {options}", self.line));
         if self.has_gpu { command.with_gpu() } else { command }
     }
 
-    fn start(&self) -> Scene {
+    fn start(&self) -> StartedRun {
         let rank = |options: &str| {
-            self.command(&format!("{SWEEP} --timeout {} {options}", self.timeout.as_secs_f64())).start_beside()
+            self.command(&format!("{SWEEP} --timeout {} {options}", self.timeout.as_secs_f64())).start_unlocked()
         };
-        if !self.in_two_shells {
+        if !self.uses_listen_connect {
             let first = rank("");
-            return Scene { ranks: [0, 1].map(|rank| first.await_rank(rank)), first, second: None };
+            return StartedRun { ranks: [0, 1].map(|rank| first.await_rank(rank)), first, second: None };
         }
         let mut first = rank("--token secret --listen 127.0.0.1:0");
         let second = rank(&format!("--token secret --connect {}", first.await_address()));
-        Scene { ranks: [first.pid(), second.pid()], first, second: Some(second) }
+        StartedRun { ranks: [first.pid(), second.pid()], first, second: Some(second) }
     }
 
     /// Runs and checks the case. Returns how long the survivor took to exit after its peer's death or the timeout.
     fn run(&self) -> Duration {
-        let Scene { mut first, second, ranks } = self.start();
+        let StartedRun { mut first, second, ranks } = self.start();
         self.moment.0.iter().for_each(|size| first.await_line(&format!("{size} ")));
         thread::sleep(self.moment.1);
 
         kill_process(ranks[self.victim], self.signal).unwrap();
         let start = Instant::now();
-        await_end(ranks[1 - self.victim]);
+        await_exit(ranks[1 - self.victim]);
         let is_stall = self.signal == Signal::STOP;
         let delay = start.elapsed().saturating_sub(if is_stall { self.timeout } else { Duration::ZERO });
-        assert!(delay < PROMISE, "the survivor took {delay:?}");
+        assert!(delay < MAX_EXIT_DELAY, "the survivor took {delay:?}");
         // A stopped rank is killed only by its parent rank. One that has no such parent must be resumed to exit.
-        if is_stall && (self.in_two_shells || self.victim == 0) {
+        if is_stall && (self.uses_listen_connect || self.victim == 0) {
             kill_process(ranks[self.victim], Signal::CONT).unwrap();
         }
 
-        let (first, second) = (first.finish(), second.map(Running::finish));
-        ranks.into_iter().for_each(await_end);
-        let (code, said) = match (self.victim, &second) {
+        let (first, second) = (first.finish(), second.map(RunningCommand::finish));
+        ranks.into_iter().for_each(await_exit);
+        let (code, stderr) = match (self.victim, &second) {
             (1, _) => (first.code, &first.stderr),
             (_, Some(second)) => (second.code, &second.stderr),
             // If rank 1 cannot be waited for, rank 0 reaped it before exiting.
-            (_, None) => (code_of_orphan(ranks[1]).unwrap_or(Some(4)), &first.stderr),
+            (_, None) => (reap_orphan(ranks[1]).unwrap_or(Some(4)), &first.stderr),
         };
-        assert_eq!(code, Some(4), "{said}");
+        assert_eq!(code, Some(4), "{stderr}");
         let cause = format!("rank {}{}", self.victim, if is_stall { " for " } else { " died" });
-        assert!(said.contains(&cause) && !said.contains("panicked"), "expected `{cause}` in\n{said}");
+        assert!(stderr.contains(&cause) && !stderr.contains("panicked"), "expected `{cause}` in\n{stderr}");
         self.check_files(&first);
-        assert_eq!(self.command("-m 8:8 -i 2 -x 0").start_beside().finish().exited(Some(0)).sizes(), [8]);
+        assert_eq!(self.command("-m 8:8 -i 2 -x 0").start_unlocked().finish().exited(Some(0)).sizes(), [8]);
         delay
     }
 
     /// Asserts that the result files contain every printed row and are marked incomplete.
-    fn check_files(&self, run: &Finished) {
-        let is_abrupt = (self.victim, self.signal) == (0, Signal::KILL);
-        let mut names = fs::read_dir(&run.folder).unwrap().map(|entry| entry.unwrap().file_name());
-        assert!(is_abrupt || names.all(|name| name == "r.json" || name == "r.csv"));
+    fn check_files(&self, run: &FinishedCommand) {
+        let rank_0_killed = (self.victim, self.signal) == (0, Signal::KILL);
+        let mut names = fs::read_dir(&run.dir).unwrap().map(|entry| entry.unwrap().file_name());
+        assert!(rank_0_killed || names.all(|name| name == "r.json" || name == "r.csv"));
         let printed = run.sizes();
         if printed.is_empty() {
             return;
@@ -138,29 +138,29 @@ impl Trial {
         let csv = run.file("r.csv");
         assert!(csv.lines().count() > printed.len(), "{csv}");
         assert!(self.has_gpu || csv.lines().last().unwrap().contains(",incomplete,"), "{csv}");
-        assert!(is_abrupt || run.stdout.contains("# INCOMPLETE: "), "{}", run.stdout);
+        assert!(rank_0_killed || run.stdout.contains("# INCOMPLETE: "), "{}", run.stdout);
     }
 }
 
 /// Reaps an orphan that this process has adopted, and returns its exit code. The outer `None` means that the process is
 /// not a child of this one, and the inner `None` that a signal killed it.
-fn code_of_orphan(orphan: Pid) -> Option<Option<i32>> {
+fn reap_orphan(orphan: Pid) -> Option<Option<i32>> {
     Some(waitpid(Some(orphan), WaitOptions::empty()).ok()??.1.exit_status())
 }
 
 /// Runs the cases for the seeds `0..count`, with `concurrency` of them in parallel.
-fn run_trials(count: u64, at_once: u64, paths: &[&str], has_gpu: bool) {
-    let _turn = take_turn();
+fn run_cases(count: u64, concurrency: u64, paths: &[&str], has_gpu: bool) {
+    let _turn = lock_runs();
     set_child_subreaper(Some(getpid())).unwrap();
     let run = |seed: u64| {
-        let trial = Trial::draw(seed, paths, has_gpu);
-        let name = format!("seed {seed}: {trial:?}");
-        thread::Builder::new().name(name).spawn(move || trial.run()).unwrap().join().unwrap()
+        let case = SignalCase::from_seed(seed, paths, has_gpu);
+        let name = format!("seed {seed}: {case:?}");
+        thread::Builder::new().name(name).spawn(move || case.run()).unwrap().join().unwrap()
     };
     let longest = thread::scope(|scope| {
-        let lane = |lane| scope.spawn(move || (lane..count).step_by(at_once as usize).map(run).max());
-        let lanes: Vec<_> = (0..at_once).map(lane).collect();
-        lanes.into_iter().filter_map(|lane| lane.join().unwrap()).max().unwrap()
+        let worker = |worker| scope.spawn(move || (worker..count).step_by(concurrency as usize).map(run).max());
+        let workers: Vec<_> = (0..concurrency).map(worker).collect();
+        workers.into_iter().filter_map(|worker| worker.join().unwrap()).max().unwrap()
     });
     set_child_subreaper(None).unwrap();
     println!("the slowest of {count} survivors took {longest:?}");
@@ -168,10 +168,10 @@ fn run_trials(count: u64, at_once: u64, paths: &[&str], has_gpu: bool) {
 
 #[test]
 fn with_host_buffers_the_survivor_exits_4_and_no_row_is_lost() {
-    run_trials(200, 3, &HOST_PATHS, false);
+    run_cases(200, 3, &HOST_PATHS, false);
 }
 
 #[test]
 fn with_device_buffers_the_survivor_exits_4_and_no_row_is_lost() {
-    run_trials(36, if on_real_gpu() { 1 } else { 2 }, &DEVICE_PATHS, true);
+    run_cases(36, if on_real_gpu() { 1 } else { 2 }, &DEVICE_PATHS, true);
 }

@@ -3,24 +3,24 @@
 use std::fs;
 use std::process::Command;
 
-use ferrybench_emulator::{Emulator, Network, Peripherals, Trouble};
+use ferrybench_emulator::{GpuEmulator, LinkLayer, PeripheralFault, Peripherals};
 use rustix::process::Pid;
 
-use crate::support::{Ferry, Finished, await_end, ferry, on_real_gpu, under};
+use crate::support::{FinishedCommand, TestCommand, await_exit, ferry, launched_by, on_real_gpu};
 
 const TRANSPORTS: [&str; 8] = ["shm", "tcp", "verbs", "staged", "ipc", "resident", "gdrcopy", "gdr"];
 
-fn doctor(gpus: u32, peripherals: Peripherals) -> Ferry {
-    ferry("ferry doctor --json f.json").emulating(Emulator::with_gpus(gpus)).with(peripherals)
+fn doctor(gpus: u32, peripherals: Peripherals) -> TestCommand {
+    ferry("ferry doctor --json f.json").emulating(GpuEmulator::with_gpus(gpus)).with_peripherals(peripherals)
 }
 
-fn troubled(trouble: Trouble) -> Peripherals {
-    Peripherals { trouble: Some(trouble), ..Peripherals::ALL }
+fn with_fault(fault: PeripheralFault) -> Peripherals {
+    Peripherals { fault: Some(fault), ..Peripherals::ALL }
 }
 
-impl Finished {
+impl FinishedCommand {
     /// Returns each row of the doctor's transport table as the transport's name and the first word of its result.
-    pub(crate) fn trials(&self) -> Vec<String> {
+    pub(crate) fn probe_results(&self) -> Vec<String> {
         let rows = self.stdout.lines().skip_while(|line| !line.starts_with("Transports")).skip(2);
         let words =
             rows.take_while(|row| !row.is_empty()).map(|row| row.split_whitespace().filter(|word| word.len() > 1));
@@ -35,24 +35,30 @@ impl Finished {
 
     /// Asserts that exactly the transports in `working` work, and that MPI was not probed.
     #[track_caller]
-    fn works_over(self, working: &[&str]) -> Self {
+    fn assert_working_transports(self, working: &[&str]) -> Self {
         let expected =
             TRANSPORTS.map(|name| format!("{name} {}", if working.contains(&name) { "works" } else { "no" }));
-        assert_eq!(self.trials(), [&expected[..], &["mpi not".into()]].concat(), "{}", self.stdout);
+        assert_eq!(self.probe_results(), [&expected[..], &["mpi not".into()]].concat(), "{}", self.stdout);
         self
     }
 }
 
 #[test]
 fn a_machine_without_gpu_or_rdma_has_no_fault() {
-    let run = doctor(0, Peripherals::NONE).exits(0).prints("GPUs: none (no GPU").prints("\n0 faults, ");
-    assert!(run.works_over(&["shm", "tcp"]).checks("Does not apply").contains(&"registering GPU memory"));
+    let run = doctor(0, Peripherals::NONE).exits(0).stdout_has("GPUs: none (no GPU").stdout_has("\n0 faults, ");
+    assert!(
+        run.assert_working_transports(&["shm", "tcp"]).checks("Does not apply").contains(&"registering GPU memory")
+    );
 }
 
 #[test]
 fn every_transport_is_probed_by_a_transfer_and_the_saved_file_gives_the_same_report() {
-    let run = doctor(2, Peripherals::ALL).exits(0).works_over(&TRANSPORTS).prints("NOT A RESULT: the GPU is emulated");
-    let run = run.prints("CUDA IPC can be used among GPUs 0-1").prints("one cuMemcpyAsync a message; GPU 0 and 1");
+    let run = doctor(2, Peripherals::ALL)
+        .exits(0)
+        .assert_working_transports(&TRANSPORTS)
+        .stdout_has("NOT A RESULT: the GPU is emulated");
+    let run =
+        run.stdout_has("CUDA IPC can be used among GPUs 0-1").stdout_has("one cuMemcpyAsync a message; GPU 0 and 1");
     assert!(["MIG and vGPU", "sharing a GPU", "BAR1"].iter().all(|check| run.checks("Nothing found").contains(check)));
     let (report, file) = (run.stdout.clone(), run.file("f.json"));
     assert_eq!(ferry("ferry doctor --from there").with_file("there", &file).exits(0).stdout, report);
@@ -60,61 +66,78 @@ fn every_transport_is_probed_by_a_transfer_and_the_saved_file_gives_the_same_rep
 
 #[test]
 fn a_single_node_needs_no_hca_and_the_gpu_driver_is_ruled_out() {
-    let doctor = ferry("ferry doctor").with(Peripherals::NONE);
-    let run = if on_real_gpu() { doctor } else { doctor.emulating(Emulator::with_gpus(8)) }.exits(0);
-    run.works_over(&["shm", "tcp", "staged", "ipc", "resident"])
-        .prints("there is no RDMA adapter, and within one node none is needed")
-        .prints("takes a device pointer for a host pointer, the fault is in the MPI")
-        .prints("The driver tells device pointers from host pointers, and our own paths work between D D buffers");
+    let doctor = ferry("ferry doctor").with_peripherals(Peripherals::NONE);
+    let run = if on_real_gpu() { doctor } else { doctor.emulating(GpuEmulator::with_gpus(8)) }.exits(0);
+    run.assert_working_transports(&["shm", "tcp", "staged", "ipc", "resident"])
+        .stdout_has("there is no RDMA adapter, and within one node none is needed")
+        .stdout_has("takes a device pointer for a host pointer, the fault is in the MPI")
+        .stdout_has("The driver tells device pointers from host pointers, and our own paths work between D D buffers");
 }
 
 #[test]
 fn a_failed_memory_registration_is_attributed_to_its_cause() {
-    let limited = under("prlimit --memlock=65536", "ferry doctor").emulating(Emulator::with_gpus(1));
-    limited.with(troubled(Trouble::Memlock)).exits(1).says("the cause is the memlock limit of 64 KiB");
-    let run = doctor(1, troubled(Trouble::Pinned)).exits(1);
-    run.says("memory that CUDA has pinned cannot be registered with emu0, emu1: the cause is the GPU's driver");
+    let limited = launched_by("prlimit --memlock=65536", "ferry doctor").emulating(GpuEmulator::with_gpus(1));
+    limited
+        .with_peripherals(with_fault(PeripheralFault::Memlock))
+        .exits(1)
+        .stderr_has("the cause is the memlock limit of 64 KiB");
+    let run = doctor(1, with_fault(PeripheralFault::PinnedHostRejected)).exits(1);
+    run.stderr_has("memory that CUDA has pinned cannot be registered with emu0, emu1: the cause is the GPU's driver");
 }
 
 #[test]
 fn a_component_that_is_present_but_fails_is_a_fault() {
     for (trouble, fault) in [
-        (Trouble::PortsDown, "a port is down: emu0:1, emu1:1"),
-        (Trouble::OneClass, "ports are active, but RDMA moves nothing"),
-        (Trouble::Acs, "GPU memory registers, but GPUDirect RDMA moves nothing"),
-        (Trouble::BadWrites, "gdrcopy delivers wrong data between D D buffers"),
+        (PeripheralFault::PortsDown, "a port is down: emu0:1, emu1:1"),
+        (PeripheralFault::SingleTrafficClass, "ports are active, but RDMA moves nothing"),
+        (PeripheralFault::Acs, "GPU memory registers, but GPUDirect RDMA moves nothing"),
+        (PeripheralFault::CorruptGdrcopyWrites, "gdrcopy delivers wrong data between D D buffers"),
     ] {
-        let run =
-            doctor(2, troubled(trouble)).exits(1).prints(&format!("Findings\n FAULT: {fault}")).prints("\n1 fault, ");
-        run.then("ferry doctor --from f.json").exits(1).says(fault);
+        let run = doctor(2, with_fault(trouble))
+            .exits(1)
+            .stdout_has(&format!("Findings\n FAULT: {fault}"))
+            .stdout_has("\n1 fault, ");
+        run.then("ferry doctor --from f.json").exits(1).stderr_has(fault);
     }
-    let mut with_class = doctor(2, Peripherals { network: Some(Network::Roce), ..troubled(Trouble::OneClass) });
+    let mut with_class =
+        doctor(2, Peripherals { network: Some(LinkLayer::Roce), ..with_fault(PeripheralFault::SingleTrafficClass) });
     with_class.command.args(["--traffic-class", "106", "--service-level", "3"]);
-    with_class.exits(0).works_over(&TRANSPORTS);
+    with_class.exits(0).assert_working_transports(&TRANSPORTS);
 }
 
 #[test]
 fn a_feature_that_is_only_missing_is_not_a_fault() {
     let no_pinning = Peripherals { dma_buf: false, peer_memory: false, ..Peripherals::ALL };
-    let apart =
-        ferry("ferry doctor").emulating(Emulator { peer_access: false, bar1: 1 << 27, ..Emulator::with_gpus(2) });
-    let run = apart.with(no_pinning).exits(0).works_over(&["shm", "tcp", "verbs", "staged", "gdrcopy"]);
-    run.prints("warning: GPUDirect RDMA is unavailable").prints("no two GPUs can use CUDA IPC").prints("BAR1 is small");
+    let no_p2p =
+        ferry("ferry doctor").emulating(GpuEmulator { peer_access: false, bar1: 1 << 27, ..GpuEmulator::with_gpus(2) });
+    let run = no_p2p
+        .with_peripherals(no_pinning)
+        .exits(0)
+        .assert_working_transports(&["shm", "tcp", "verbs", "staged", "gdrcopy"]);
+    run.stdout_has("warning: GPUDirect RDMA is unavailable")
+        .stdout_has("no two GPUs can use CUDA IPC")
+        .stdout_has("BAR1 is small");
 }
 
 #[test]
 fn a_dead_port_is_reported_although_another_port_works() {
-    let run = doctor(0, troubled(Trouble::FirstUnplugged)).exits(0).works_over(&["shm", "tcp", "verbs"]);
-    run.prints("warning: the nearest port is active, but moves nothing").prints("a trial message between emu0");
-    ferry("ferry doctor --nic typo0").with(Peripherals::ALL).exits(0).prints("RDMA cannot be tried").prints("typo0");
+    let run = doctor(0, with_fault(PeripheralFault::FirstHcaUnreachable))
+        .exits(0)
+        .assert_working_transports(&["shm", "tcp", "verbs"]);
+    run.stdout_has("warning: the nearest port is active, but moves nothing").stdout_has("a trial message between emu0");
+    ferry("ferry doctor --nic typo0")
+        .with_peripherals(Peripherals::ALL)
+        .exits(0)
+        .stdout_has("RDMA cannot be tried")
+        .stdout_has("typo0");
 }
 
 #[test]
 fn a_gpu_fault_does_not_stop_the_other_probes() {
-    let faulty = ferry("ferry doctor").emulating(Emulator { fault_after: 3, ..Emulator::with_gpus(1) });
-    let run = faulty.with(Peripherals::NONE).exits(1).prints("CUDA_ERROR_ILLEGAL_ADDRESS");
+    let faulty = ferry("ferry doctor").emulating(GpuEmulator { fault_after: 3, ..GpuEmulator::with_gpus(1) });
+    let run = faulty.with_peripherals(Peripherals::NONE).exits(1).stdout_has("CUDA_ERROR_ILLEGAL_ADDRESS");
     assert_eq!(
-        run.trials()[..6],
+        run.probe_results()[..6],
         ["shm works", "tcp works", "verbs no", "staged BROKE", "ipc BROKE", "resident BROKE"]
     );
 }
@@ -122,28 +145,27 @@ fn a_gpu_fault_does_not_stop_the_other_probes() {
 #[test]
 fn a_hung_library_is_reported_with_the_step_that_hung() {
     // The dynamic loader blocks forever on a library that is a FIFO with no writer.
-    let doctor =
-        ferry("ferry doctor --timeout 2").with_variables([("LD_LIBRARY_PATH", "."), ("CUDA_VISIBLE_DEVICES", "")]);
-    assert!(Command::new("mkfifo").arg(doctor.folder.path().join("libibverbs.so.1")).status().unwrap().success());
-    let run = doctor.exits(1).prints("FAULT: the examination crashed or hung");
+    let doctor = ferry("ferry doctor --timeout 2").with_env([("LD_LIBRARY_PATH", "."), ("CUDA_VISIBLE_DEVICES", "")]);
+    assert!(Command::new("mkfifo").arg(doctor.dir.path().join("libibverbs.so.1")).status().unwrap().success());
+    let run = doctor.exits(1).stdout_has("FAULT: the examination crashed or hung");
     let run = run
-        .prints("while listing the RDMA adapters, the launch ended early (it was silent for 7s")
-        .prints("GPUs: unknown");
+        .stdout_has("while listing the RDMA adapters, the launch ended early (it was silent for 7s")
+        .stdout_has("GPUs: unknown");
     assert!(run.checks("Not reached, or does not apply").contains(&"BAR1"));
-    assert_eq!(run.trials()[..3], ["shm works", "tcp works", "verbs BROKE"]);
+    assert_eq!(run.probe_results()[..3], ["shm works", "tcp works", "verbs BROKE"]);
     let processes = fs::read_dir("/proc").unwrap().flatten();
     let left = processes
-        .filter(|process| fs::read_link(process.path().join("cwd")).is_ok_and(|folder| folder == run.folder.path()));
-    left.filter_map(|process| Pid::from_raw(process.file_name().to_str()?.parse().ok()?)).for_each(await_end);
+        .filter(|process| fs::read_link(process.path().join("cwd")).is_ok_and(|folder| folder == run.dir.path()));
+    left.filter_map(|process| Pid::from_raw(process.file_name().to_str()?.parse().ok()?)).for_each(await_exit);
 }
 
 #[test]
 fn bad_usage_and_files_of_other_formats_are_rejected() {
-    ferry("ferry doctor --json absent/f.json").exits(2).refuses("cannot write absent/f.json");
-    ferry("ferry doctor --from f --json g").exits(2).refuses("cannot be used with");
-    ferry("ferry doctor --from absent").exits(2).refuses("absent: ");
+    ferry("ferry doctor --json absent/f.json").exits(2).fails_with("cannot write absent/f.json");
+    ferry("ferry doctor --from f --json g").exits(2).fails_with("cannot be used with");
+    ferry("ferry doctor --from absent").exits(2).fails_with("absent: ");
     ferry("ferry doctor --from log")
         .with_file("log", "# OSU")
         .exits(2)
-        .refuses("log: it is not a file of ferry doctor");
+        .fails_with("log: it is not a file of ferry doctor");
 }

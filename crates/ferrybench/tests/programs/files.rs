@@ -12,7 +12,7 @@ fn the_record_holds_the_whole_run() {
     let run = ferry("ferry_bw -m 32:64 -W 3 -x 1 -i 4 -z99.9 --json r.json D H").with_gpu().exits(0);
     let file: Value = serde_json::from_str(&run.file("r.json")).unwrap();
     assert_eq!([&file["format"], &file["format_version"]], [&json!("ferrybench"), &json!(1)]);
-    let record = run.record();
+    let record = run.recorded_run();
     for (pointer, expected) in [
         ("/benchmark", json!("bw")),
         ("/buffers", json!("D H")),
@@ -69,49 +69,50 @@ fn an_unwritable_file_is_rejected_before_the_run() {
         ("--csv .", "cannot write .: Is a directory"),
         ("--json same --csv ./same", "name the same file"),
     ] {
-        let run = ferry(&format!("ferry_latency {options}")).exits(2).refuses(cause);
-        assert_eq!(fs::read_dir(&run.folder).unwrap().count(), 0);
+        let run = ferry(&format!("ferry_latency {options}")).exits(2).fails_with(cause);
+        assert_eq!(fs::read_dir(&run.dir).unwrap().count(), 0);
     }
 }
 
 #[test]
 fn a_rejected_run_leaves_an_earlier_file_unchanged() {
     let command = ferry("ferry_latency --json r.json --csv r.csv --require distinct-nodes");
-    fs::write(command.folder.path().join("r.json"), EMPTY_RECORD).unwrap();
+    fs::write(command.dir.path().join("r.json"), EMPTY_RECORD).unwrap();
     let run = command.exits(3);
-    assert_eq!((run.file("r.json").as_str(), fs::read_dir(&run.folder).unwrap().count()), (EMPTY_RECORD, 1));
+    assert_eq!((run.file("r.json").as_str(), fs::read_dir(&run.dir).unwrap().count()), (EMPTY_RECORD, 1));
 }
 
 #[test]
 fn output_to_a_symlink_goes_to_its_target() {
     let command = ferry("ferry_latency -m 1 -i 1 --csv latest");
-    fs::write(command.folder.path().join("r.csv"), "").unwrap();
-    symlink("r.csv", command.folder.path().join("latest")).unwrap();
+    fs::write(command.dir.path().join("r.csv"), "").unwrap();
+    symlink("r.csv", command.dir.path().join("latest")).unwrap();
     assert!(command.exits(0).file("r.csv").starts_with("table,"));
 }
 
 #[test]
 fn a_job_log_named_as_dev_stdout_keeps_its_table() {
     let mut command = ferry("ferry_latency -m 1 -i 1 --csv /dev/stdout");
-    command.command.stdout(File::create(command.folder.path().join("log")).unwrap());
+    command.command.stdout(File::create(command.dir.path().join("log")).unwrap());
     let log = command.exits(0).file("log");
     assert!(log.starts_with("# ferrybench") && log.contains("\ntable,"), "{log}");
 }
 
 #[test]
 fn a_full_disk_exits_4_and_the_other_outputs_are_still_written() {
-    let run = ferry("ferry_latency -m 1 -i 1 --json /dev/full --csv r.csv").exits(4).says("cannot write /dev/full");
+    let run =
+        ferry("ferry_latency -m 1 -i 1 --json /dev/full --csv r.csv").exits(4).stderr_has("cannot write /dev/full");
     assert_eq!((run.rows().len(), run.file("r.csv").lines().count()), (1, 2));
 
     let mut command = ferry("ferry_latency -m 1 -i 1 --json r.json");
     command.command.stdout(File::create("/dev/full").unwrap());
-    assert_eq!(command.exits(4).says("cannot write standard output").record()["complete"], json!(true));
+    assert_eq!(command.exits(4).stderr_has("cannot write standard output").recorded_run()["complete"], json!(true));
 }
 
 #[test]
 fn a_replaced_file_keeps_its_permissions() {
     let command = ferry("ferry_latency -m 2 -i 1 --json r.json").with_file("r.json", EMPTY_RECORD);
-    let path = command.folder.path().join("r.json");
+    let path = command.dir.path().join("r.json");
     fs::set_permissions(&path, PermissionsExt::from_mode(0o666)).unwrap();
     let _run = command.exits(0);
     assert_eq!(fs::metadata(path).unwrap().permissions().mode() & 0o777, 0o666);

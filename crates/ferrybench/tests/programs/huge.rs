@@ -13,8 +13,8 @@ fn messages_above_2_and_4_gib_arrive_intact() {
     for path in on_host.into_iter().chain(on_gpu) {
         let command =
             ferry(&format!("ferry_latency -m 2049M:4098M -i 1 -x 0 --timeout 300 --json r.json --transport {path}"));
-        let run = command.with(Peripherals::ALL).with_gpu().exits(0);
+        let run = command.with_peripherals(Peripherals::ALL).with_gpu().exits(0);
         assert_eq!(run.sizes(), [2049 << 20, 4098 << 20]);
-        assert!(run.record()["rows"][1]["verification"]["bytes_checked"].as_u64().unwrap() > 2 << 32, "{path}");
+        assert!(run.recorded_run()["rows"][1]["verification"]["bytes_checked"].as_u64().unwrap() > 2 << 32, "{path}");
     }
 }

@@ -7,16 +7,16 @@ use std::time::Duration;
 
 use rustix::process::{Signal, kill_process, kill_process_group};
 
-use crate::support::{Finished, Running, await_end, ferry, under};
+use crate::support::{FinishedCommand, RunningCommand, await_exit, ferry, launched_by};
 
 /// The options of a sweep that prints rows for several seconds.
 const LONG: &str = "-x 0 -i 50000 --time-per-size 0.1";
 
 /// Signals the whole job. Asserts that it reports one error, which names the signal, and terminates by that signal.
 #[track_caller]
-fn interrupt(running: Running, signal: Signal, name: &str) -> Finished {
+fn interrupt(running: RunningCommand, signal: Signal, name: &str) -> FinishedCommand {
     kill_process_group(running.pid(), signal).unwrap();
-    let run = running.finish().exited(None).says(&format!("interrupted by {name}"));
+    let run = running.finish().exited(None).stderr_has(&format!("interrupted by {name}"));
     assert_eq!(run.signal, Some(signal.as_raw()));
     assert_eq!(run.stderr.matches("error:").count(), 1, "{}", run.stderr);
     run
@@ -27,15 +27,18 @@ fn an_interrupted_benchmark_keeps_its_rows() {
     for (signal, name) in [(Signal::INT, "SIGINT"), (Signal::TERM, "SIGTERM"), (Signal::HUP, "SIGHUP")] {
         let mut running = ferry(&format!("ferry_bw {LONG} --json r.json")).start_as_job();
         running.await_line("2 ");
-        let run = interrupt(running, signal, name).prints(&format!("# INCOMPLETE: interrupted by {name}"));
-        assert_eq!(run.listed("r.json", "runs", &["/complete", "/error"]), [format!("false interrupted by {name}")]);
-        assert_eq!(run.record()["rows"].as_array().unwrap().len(), run.rows().len());
+        let run = interrupt(running, signal, name).stdout_has(&format!("# INCOMPLETE: interrupted by {name}"));
+        assert_eq!(
+            run.json_fields("r.json", "runs", &["/complete", "/error"]),
+            [format!("false interrupted by {name}")]
+        );
+        assert_eq!(run.recorded_run()["rows"].as_array().unwrap().len(), run.rows().len());
     }
 }
 
 #[test]
 fn a_run_under_nohup_ignores_sighup() {
-    let mut running = under("nohup", &format!("ferry_bw {LONG} -m 16")).start_as_job();
+    let mut running = launched_by("nohup", &format!("ferry_bw {LONG} -m 16")).start_as_job();
     running.await_line("1 ");
     kill_process_group(running.pid(), Signal::HUP).unwrap();
     assert_eq!(running.finish().exited(Some(0)).sizes(), [1, 2, 4, 8, 16]);
@@ -51,9 +54,9 @@ fn interrupted_repeats_keep_the_finished_runs_and_the_rows_of_the_current_one() 
             interrupt(running, Signal::INT, "SIGINT")
         } else {
             running.signal(0, Signal::INT);
-            running.finish().exited(None).says("interrupted by SIGINT")
+            running.finish().exited(None).stderr_has("interrupted by SIGINT")
         };
-        let runs = run.listed("r.json", "runs", &["/complete", "/rows/1/size"]);
+        let runs = run.json_fields("r.json", "runs", &["/complete", "/rows/1/size"]);
         assert_eq!(runs, ["true 2", "false 2"]);
     }
 }
@@ -63,15 +66,15 @@ fn repeats_that_stop_early_are_marked_incomplete() {
     let mut command = ferry("ferry_latency -m 8 -i 2 --repeat 5 --json r.json");
     command.command.stdout(File::create("/dev/full").unwrap());
     let run = command.exits(4);
-    assert_eq!(run.listed("r.json", "runs", &["/complete", "/error"]), ["false repeat 2 measured nothing"]);
+    assert_eq!(run.json_fields("r.json", "runs", &["/complete", "/error"]), ["false repeat 2 measured nothing"]);
 }
 
 #[test]
 fn interrupted_repeats_of_varied_windows_print_their_table() {
     let mut running = ferry("ferry_mbw_mr -V -x 0 -i 200 --repeat 2").start_as_job();
     running.await_line("# ");
-    running.await_busy_child();
-    let run = interrupt(running, Signal::INT, "SIGINT").prints("# INCOMPLETE: interrupted");
+    running.await_long_lived_child();
+    let run = interrupt(running, Signal::INT, "SIGINT").stdout_has("# INCOMPLETE: interrupted");
     assert!(run.rows().iter().any(|row| row.first() == Some(&"2")), "{}", run.stdout);
 }
 
@@ -79,11 +82,11 @@ fn interrupted_repeats_of_varied_windows_print_their_table() {
 fn sigterm_on_the_connecting_side_stops_the_repeats() {
     let line = format!("ferry_bw {LONG} -m 64 --repeat 100 --token secret");
     let mut listener = ferry(&format!("{line} --listen 127.0.0.1:0")).start();
-    let caller = ferry(&format!("{line} --connect {}", listener.await_address())).start_beside();
+    let connector = ferry(&format!("{line} --connect {}", listener.await_address())).start_unlocked();
     listener.await_line("1 ");
-    caller.signal(0, Signal::TERM);
-    caller.finish().exited(None).says("interrupted by SIGTERM");
-    listener.finish().exited(Some(4)).says("rank 1 died");
+    connector.signal(0, Signal::TERM);
+    connector.finish().exited(None).stderr_has("interrupted by SIGTERM");
+    listener.finish().exited(Some(4)).stderr_has("rank 1 died");
 }
 
 #[test]
@@ -95,24 +98,27 @@ fn a_suite_keeps_its_runs_even_if_it_is_killed() {
         running.await_file("out/results.csv");
         running
     };
-    let interrupted = interrupt(start(), Signal::INT, "SIGINT").prints("1 failed, broke or interrupted");
+    let interrupted = interrupt(start(), Signal::INT, "SIGINT").stdout_has("1 failed, broke or interrupted");
     assert!(interrupted.file("out/report.html").contains("interrupted by SIGINT"));
-    assert_eq!(interrupted.listed("out/results.json", "runs", &["/complete"])[0], "true");
+    assert_eq!(interrupted.json_fields("out/results.json", "runs", &["/complete"])[0], "true");
 
     let killed = start();
     killed.signal(0, Signal::KILL);
     let killed = killed.finish().exited(None);
-    assert_eq!(killed.listed("out/results.json", "runs", &["/complete", "/rows/2/size"]).last().unwrap(), "false 4");
-    assert!(!killed.folder.path().join("out/report.html").exists());
+    assert_eq!(
+        killed.json_fields("out/results.json", "runs", &["/complete", "/rows/2/size"]).last().unwrap(),
+        "false 4"
+    );
+    assert!(!killed.dir.path().join("out/report.html").exists());
 }
 
 #[test]
 fn an_interrupted_stress_test_or_matrix_records_the_interruption() {
-    let mut hunt = ferry("ferry verify --duration 600 --transport shm H H --json r.json").start_as_job();
-    hunt.await_saying("H H, shm");
-    hunt.await_busy_child();
-    let hunt = interrupt(hunt, Signal::INT, "SIGINT");
-    assert_eq!(hunt.cells(&["/outcome", "/reason"]), ["skipped interrupted by SIGINT"]);
+    let mut stress = ferry("ferry verify --duration 600 --transport shm H H --json r.json").start_as_job();
+    stress.await_stderr("H H, shm");
+    stress.await_long_lived_child();
+    let stress = interrupt(stress, Signal::INT, "SIGINT");
+    assert_eq!(stress.cell_fields(&["/outcome", "/reason"]), ["skipped interrupted by SIGINT"]);
 
     let matrix = ferry("ferry matrix --ranks 12 --serial H H --json r.json").start_as_job();
     matrix.await_file("r.json");
@@ -126,7 +132,7 @@ fn limits_and_tune_end_cleanly_on_sigterm() {
         running.await_child();
         running.signal(0, Signal::TERM);
         let run = running.finish().exited(None);
-        assert!(!run.stderr.contains("panicked") && !run.folder.path().join("profile.json").exists());
+        assert!(!run.stderr.contains("panicked") && !run.dir.path().join("profile.json").exists());
     }
 }
 
@@ -142,21 +148,21 @@ fn an_early_interruption_is_not_reported_as_a_failure() {
             thread::sleep(Duration::from_millis(delay));
             kill_process_group(running.pid(), Signal::INT).unwrap();
             let run = running.finish();
-            let said = run.stdout + &run.stderr;
-            let blames = ["BROKE", ": broke", "FAULT", "FAILED"].iter().any(|word| said.contains(word));
-            assert!(run.signal.is_none() || !blames, "{line}, after {delay} ms:\n{said}");
+            let output = run.stdout + &run.stderr;
+            let blames = ["BROKE", ": broke", "FAULT", "FAILED"].iter().any(|word| output.contains(word));
+            assert!(run.signal.is_none() || !blames, "{line}, after {delay} ms:\n{output}");
         }
     }
 }
 
 #[test]
 fn a_signal_that_reaches_the_ranks_first_is_still_an_interruption() {
-    let mut hunt = ferry("ferry verify --duration 600 -m 64 --transport shm,tcp H H --json r.json").start();
-    hunt.await_saying("H H, tcp");
-    let rank = hunt.await_busy_child();
+    let mut stress = ferry("ferry verify --duration 600 -m 64 --transport shm,tcp H H --json r.json").start();
+    stress.await_stderr("H H, tcp");
+    let rank = stress.await_long_lived_child();
     kill_process(rank, Signal::TERM).unwrap();
-    await_end(rank);
-    hunt.signal(0, Signal::TERM);
-    let run = hunt.finish().exited(None).prints(" 0 broke, 1 skipped");
-    assert_eq!(run.cells(&["/outcome"]), ["skipped", "pass"]);
+    await_exit(rank);
+    stress.signal(0, Signal::TERM);
+    let run = stress.finish().exited(None).stdout_has(" 0 broke, 1 skipped");
+    assert_eq!(run.cell_fields(&["/outcome"]), ["skipped", "pass"]);
 }

@@ -4,13 +4,13 @@
 use std::time::Duration;
 use std::{fs, thread};
 
-use ferrybench_emulator::Emulator;
+use ferrybench_emulator::GpuEmulator;
 use rustix::process::Signal;
 
-use crate::support::{Ferry, ferry};
+use crate::support::{TestCommand, ferry};
 
 /// Builds a short `ferry matrix` command, with a `--threshold` so high that a busy machine never has a slow pair.
-fn matrix(options: &str) -> Ferry {
+fn matrix(options: &str) -> TestCommand {
     ferry(&format!("ferry matrix -m 8:4K -W 2 --threshold 1000000 {options}"))
 }
 
@@ -24,74 +24,88 @@ fn every_pair_is_measured_in_the_fewest_rounds() {
     ] {
         matrix(&format!("H H {options}"))
             .exits(0)
-            .prints(&format!("in {rounds}"))
-            .prints("; 0 failed, 0 with wrong data");
+            .stdout_has(&format!("in {rounds}"))
+            .stdout_has("; 0 failed, 0 with wrong data");
     }
     let run = matrix("H --ranks 3 --transport tcp --json r.json --csv r.csv --html r.html").exits(0);
     assert_eq!(
-        run.listed("r.json", "matrices", &["/complete", "/cells/2/ranks", "/cells/2/figures/paths"]),
+        run.json_fields("r.json", "matrices", &["/complete", "/cells/2/ranks", "/cells/2/figures/paths"]),
         ["true [1,2] [tcp,tcp]"]
     );
     assert!(run.file("r.csv").lines().count() == 4 && run.file("r.html").contains(r#"title="2 to 1: "#));
-    run.then("ferry convert r.json").exits(2).refuses("a matrix, which only ferry report shows");
+    run.then("ferry convert r.json").exits(2).fails_with("a matrix, which only ferry report shows");
 }
 
 #[test]
 fn sixty_four_ranks_start_and_finish() {
     let run = ferry("ferry matrix H H --ranks 64 -m 8:8 -W 1 --threshold 1000000 --html r.html").exits(0);
-    let run = run.prints("in 63 rounds").prints("Pairs: 2016 of 2016 measured and verified");
+    let run = run.stdout_has("in 63 rounds").stdout_has("Pairs: 2016 of 2016 measured and verified");
     assert_eq!(run.file("r.html").matches(" to 63: ").count(), 2 * 63);
 }
 
 #[test]
 fn each_gpu_gets_a_rank_and_each_link_class_its_own_baseline() {
-    let run =
-        matrix("").emulating(Emulator::with_gpus(4)).exits(0).prints("# Rank 3: ").prints("device memory on GPU 3");
-    run.prints("# NOT A RESULT: the GPU is emulated").prints("link class 0").prints("link class 1");
-    matrix("").emulating(Emulator::with_gpus(1)).exits(3).refuses("this node has one");
-    matrix("--ranks 2").with_gpu().exits(0).prints("# D D over auto").prints("on one GPU");
-    matrix("--ranks 4").emulating(Emulator::with_gpus(1)).exits(0).prints("in 6 rounds");
+    let run = matrix("")
+        .emulating(GpuEmulator::with_gpus(4))
+        .exits(0)
+        .stdout_has("# Rank 3: ")
+        .stdout_has("device memory on GPU 3");
+    run.stdout_has("# NOT A RESULT: the GPU is emulated").stdout_has("link class 0").stdout_has("link class 1");
+    matrix("").emulating(GpuEmulator::with_gpus(1)).exits(3).fails_with("this node has one");
+    matrix("--ranks 2").with_gpu().exits(0).stdout_has("# D D over auto").stdout_has("on one GPU");
+    matrix("--ranks 4").emulating(GpuEmulator::with_gpus(1)).exits(0).stdout_has("in 6 rounds");
 }
 
 #[test]
 fn wrong_data_fails_its_cell_and_exits_1() {
     let run = matrix("H H --ranks 3 --inject flip:rank=1:above=8 --json r.json").exits(1);
-    run.prints("WRONG DATA: ranks 1 (").prints("rank 2 holds wrong data").prints("0 failed, 3 with wrong data");
+    run.stdout_has("WRONG DATA: ranks 1 (")
+        .stdout_has("rank 2 holds wrong data")
+        .stdout_has("0 failed, 3 with wrong data");
 }
 
 #[test]
 fn pass_criteria_apply_to_every_pair() {
     let expecting = |limit: &str| matrix("H H --ranks 3 --expect limits").with_file("limits", limit);
-    expecting("H H bw at 4K at least 0 MB/s, over shm\nH H latency at 8 at most 100000 ms").exits(0).prints("met");
-    expecting("H H bw at 4K at least 9000 TB/s").exits(1).prints("; 3 pairs miss it").says("missed 1 of 1");
-    expecting("H H bw at 4K at least 0 MB/s, over verbs").exits(1).prints("the path shm between ranks 0 and 1");
-    expecting("H H bw at 4M at least 0 MB/s").exits(1).prints("this has H H latency at 8 B and bw at 4 KiB");
-    expecting("fast").exits(2).refuses("write a limit as in");
+    expecting("H H bw at 4K at least 0 MB/s, over shm\nH H latency at 8 at most 100000 ms").exits(0).stdout_has("met");
+    expecting("H H bw at 4K at least 9000 TB/s").exits(1).stdout_has("; 3 pairs miss it").stderr_has("missed 1 of 1");
+    expecting("H H bw at 4K at least 0 MB/s, over verbs").exits(1).stdout_has("the path shm between ranks 0 and 1");
+    expecting("H H bw at 4M at least 0 MB/s").exits(1).stdout_has("this has H H latency at 8 B and bw at 4 KiB");
+    expecting("fast").exits(2).fails_with("write a limit as in");
 }
 
 #[test]
 fn a_dead_rank_exits_4_with_the_cells_so_far() {
     let ferry = matrix("H H --ranks 16 --serial --json r.json");
-    let (file, running) = (ferry.folder.path().join("r.json"), ferry.start());
+    let (file, running) = (ferry.dir.path().join("r.json"), ferry.start());
     while !fs::metadata(&file).is_ok_and(|file| file.len() > 0) {
         thread::sleep(Duration::from_millis(1));
     }
     running.signal(9, Signal::KILL);
-    let run =
-        running.finish().exited(Some(4)).says("rank 9 died").prints("INCOMPLETE: rank 9 died").prints("none judged");
-    assert_eq!(run.listed("r.json", "matrices", &["/complete", "/cells/0/figures/paths/0"]), ["false shm"]);
+    let run = running
+        .finish()
+        .exited(Some(4))
+        .stderr_has("rank 9 died")
+        .stdout_has("INCOMPLETE: rank 9 died")
+        .stdout_has("none judged");
+    assert_eq!(run.json_fields("r.json", "matrices", &["/complete", "/cells/0/figures/paths/0"]), ["false shm"]);
 }
 
 #[test]
 fn a_gpu_that_fails_every_pair_exits_4_with_the_record() {
-    let run = matrix("--json r.json").emulating(Emulator { fault_after: 20, ..Emulator::with_gpus(2) }).exits(4);
-    assert_eq!(run.says("no pair could be measured").listed("r.json", "matrices", &["/cells/0/verdict"]), ["failed"]);
+    let run = matrix("--json r.json").emulating(GpuEmulator { fault_after: 20, ..GpuEmulator::with_gpus(2) }).exits(4);
+    assert_eq!(
+        run.stderr_has("no pair could be measured").json_fields("r.json", "matrices", &["/cells/0/verdict"]),
+        ["failed"]
+    );
 }
 
 #[test]
 fn invalid_matrix_options_are_rejected() {
-    matrix("D H --ranks 2").exits(2).refuses("the same buffers");
-    matrix("H H --ranks 2 --json a --html a").exits(2).refuses("the same file");
-    ferry("ferry matrix --ranks 2 -m 0").exits(2).refuses("a size above 0");
-    matrix("H H --ranks 3 --transport ipc").exits(3).refuses("no pair could be measured: transport ipc cannot serve");
+    matrix("D H --ranks 2").exits(2).fails_with("the same buffers");
+    matrix("H H --ranks 2 --json a --html a").exits(2).fails_with("the same file");
+    ferry("ferry matrix --ranks 2 -m 0").exits(2).fails_with("a size above 0");
+    matrix("H H --ranks 3 --transport ipc")
+        .exits(3)
+        .fails_with("no pair could be measured: transport ipc cannot serve");
 }

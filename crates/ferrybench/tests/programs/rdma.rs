@@ -1,18 +1,18 @@
 //! Tests of the RDMA transports `verbs` and `gdr` (GPUDirect RDMA) over emulated HCAs.
 
-use ferrybench_emulator::{Emulator, Network, Peripherals, Trouble};
+use ferrybench_emulator::{GpuEmulator, LinkLayer, PeripheralFault, Peripherals};
 use rustix::process::Signal;
 
-use crate::support::{BENCHMARKS, Ferry, ferry, on_real_gpu, under};
+use crate::support::{BENCHMARKS, TestCommand, ferry, launched_by, on_real_gpu};
 
-const ROCE: Peripherals = Peripherals { network: Some(Network::Roce), ..Peripherals::ALL };
+const ROCE: Peripherals = Peripherals { network: Some(LinkLayer::Roce), ..Peripherals::ALL };
 
-fn short(options: &str) -> Ferry {
+fn short(options: &str) -> TestCommand {
     ferry(&format!("ferry_latency -m 8:8 -i 2 -x 0 {options}"))
 }
 
-fn troubled(trouble: Trouble) -> Peripherals {
-    Peripherals { trouble: Some(trouble), ..Peripherals::ALL }
+fn with_fault(fault: PeripheralFault) -> Peripherals {
+    Peripherals { fault: Some(fault), ..Peripherals::ALL }
 }
 
 #[test]
@@ -22,7 +22,11 @@ fn every_benchmark_runs_with_and_without_validation() {
         for (benchmark, window) in BENCHMARKS.into_iter().zip(["", "-W 3", "-W 2"]) {
             for checks in ["", "-c -u 2"] {
                 let line = format!("ferry_{benchmark} {window} {checks} -m {sizes} -x 1 -i 2 --transport {path}");
-                ferry(&line).with(Peripherals::ALL).with_gpu().exits(0).prints("the RDMA adapter is emulated");
+                ferry(&line)
+                    .with_peripherals(Peripherals::ALL)
+                    .with_gpu()
+                    .exits(0)
+                    .stdout_has("the RDMA adapter is emulated");
             }
         }
     }
@@ -31,84 +35,94 @@ fn every_benchmark_runs_with_and_without_validation() {
 #[test]
 fn the_header_says_how_each_rank_is_addressed() {
     ferry("ferry_latency -m 64:128 -i 2 --transport verbs --nic emu0,emu1:1")
-        .with(Peripherals::ALL)
+        .with_peripherals(Peripherals::ALL)
         .exits(0)
-        .prints("# NOT A RESULT: the RDMA adapter is emulated\n")
-        .prints("# Adapter of rank 0: emu0 (InfiniBand, LID 11, MTU 1024)\n")
-        .prints("# Adapter of rank 1: emu1 (InfiniBand, LID 12, MTU 1024)\n")
-        .prints("# Path 0->1, 64 B: verbs (an inline RDMA write), driven by both ranks [never run on real hardware]\n")
-        .prints("# Path 0->1, 128 B: verbs (an RDMA write)");
+        .stdout_has("# NOT A RESULT: the RDMA adapter is emulated\n")
+        .stdout_has("# Adapter of rank 0: emu0 (InfiniBand, LID 11, MTU 1024)\n")
+        .stdout_has("# Adapter of rank 1: emu1 (InfiniBand, LID 12, MTU 1024)\n")
+        .stdout_has(
+            "# Path 0->1, 64 B: verbs (an inline RDMA write), driven by both ranks [never run on real hardware]\n",
+        )
+        .stdout_has("# Path 0->1, 128 B: verbs (an RDMA write)");
     short("--transport verbs --relaxed-ordering OFF")
-        .with(ROCE)
+        .with_peripherals(ROCE)
         .exits(0)
-        .prints("emu0 (RoCE v2, GID 3 = ::ffff:192.0.2.1, MTU 4096)")
-        .prints("# Tuning: relaxed-ordering off\n")
-        .prints("both ranks use emu0, so messages turn round inside it");
+        .stdout_has("emu0 (RoCE v2, GID 3 = ::ffff:192.0.2.1, MTU 4096)")
+        .stdout_has("# Tuning: relaxed-ordering off\n")
+        .stdout_has("both ranks use emu0, so messages turn round inside it");
 }
 
 #[test]
 fn the_hca_and_the_tuning_are_read_back_from_every_format() {
-    let run = short("--transport verbs --nic emu1,emu0 --gid-index 3 --json r.json --csv r.csv").with(ROCE).exits(0);
+    let run = short("--transport verbs --nic emu1,emu0 --gid-index 3 --json r.json --csv r.csv")
+        .with_peripherals(ROCE)
+        .exits(0);
     let printed = run.stdout.clone();
     ["r.json", "r.csv", "printed"].into_iter().fold(run, |run, file| {
         let converted = run.then(&format!("ferry convert {file}")).with_file("printed", &printed).exits(0);
-        converted.prints(",adapter,tuning\n").prints(",emu1 and emu0,\"gid-index 3, relaxed-ordering on\"\n")
+        converted.stdout_has(",adapter,tuning\n").stdout_has(",emu1 and emu0,\"gid-index 3, relaxed-ordering on\"\n")
     });
 }
 
 #[test]
 fn unreachable_hcas_fall_back_to_the_next_unless_named() {
-    let unplugged = troubled(Trouble::FirstUnplugged);
-    let run = short("--transport verbs").with(unplugged).exits(0).prints("# Adapter of rank 1: emu1");
-    run.prints("these are not the best adapters, because a trial message between emu0 (InfiniBand, LID 11) and emu0");
-    short("--transport verbs --nic emu0").with(unplugged).exits(3).refuses("a trial message");
+    let unplugged = with_fault(PeripheralFault::FirstHcaUnreachable);
+    let run = short("--transport verbs").with_peripherals(unplugged).exits(0).stdout_has("# Adapter of rank 1: emu1");
+    run.stdout_has(
+        "these are not the best adapters, because a trial message between emu0 (InfiniBand, LID 11) and emu0",
+    );
+    short("--transport verbs --nic emu0").with_peripherals(unplugged).exits(3).fails_with("a trial message");
 }
 
 #[test]
 fn packets_get_the_requested_traffic_class_and_service_level() {
-    let strict = Peripherals { trouble: Some(Trouble::OneClass), ..ROCE };
-    short("--transport verbs").with(strict).exits(3).refuses("status 12");
-    let run = short("--transport verbs --traffic-class 106 --service-level 3").with(strict).exits(0);
-    run.prints("# Tuning: relaxed-ordering on, service-level 3, traffic-class 106\n");
+    let strict = Peripherals { fault: Some(PeripheralFault::SingleTrafficClass), ..ROCE };
+    short("--transport verbs").with_peripherals(strict).exits(3).fails_with("status 12");
+    let run = short("--transport verbs --traffic-class 106 --service-level 3").with_peripherals(strict).exits(0);
+    run.stdout_has("# Tuning: relaxed-ordering on, service-level 3, traffic-class 106\n");
 }
 
 #[test]
 fn gdr_prefers_dma_buf_and_falls_back_to_peer_memory() {
-    let run = |peripherals| short("--transport gdr D H").with(peripherals).with_gpu();
-    run(Peripherals::ALL).exits(0).prints("gdr (an RDMA write, device memory by dma-buf");
-    run(Peripherals { dma_buf: false, ..Peripherals::ALL }).exits(0).prints("device memory by peer memory");
+    let run = |peripherals| short("--transport gdr D H").with_peripherals(peripherals).with_gpu();
+    run(Peripherals::ALL).exits(0).stdout_has("gdr (an RDMA write, device memory by dma-buf");
+    run(Peripherals { dma_buf: false, ..Peripherals::ALL }).exits(0).stdout_has("device memory by peer memory");
     let neither = run(Peripherals { dma_buf: false, peer_memory: false, ..Peripherals::ALL }).exits(3);
-    neither.refuses("by dma-buf: the adapter's driver takes none").says("by peer memory: ").says("the module is ");
+    neither
+        .fails_with("by dma-buf: the adapter's driver takes none")
+        .stderr_has("by peer memory: ")
+        .stderr_has("the module is ");
 }
 
 #[test]
 fn gdr_flushes_only_if_the_gpu_does_not_order_remote_writes() {
     for orders_writes in [false, true] {
-        let run = short("-c --transport gdr H D").with(Peripherals::ALL);
-        let run = run.emulating(Emulator { orders_writes, ..Emulator::with_gpus(1) }).exits(0);
+        let run = short("-c --transport gdr H D").with_peripherals(Peripherals::ALL);
+        let run = run.emulating(GpuEmulator { orders_writes, ..GpuEmulator::with_gpus(1) }).exits(0);
         assert_eq!(run.stdout.contains("with a flush"), !orders_writes);
     }
-    let hasty = short("--transport gdr --inject early-completion H D").with(Peripherals::ALL);
-    hasty.emulating(Emulator::with_gpus(1)).exits(1).says("rank 1 holds wrong data");
+    let injected = short("--transport gdr --inject early-completion H D").with_peripherals(Peripherals::ALL);
+    injected.emulating(GpuEmulator::with_gpus(1)).exits(1).stderr_has("rank 1 holds wrong data");
 }
 
 #[test]
 fn gdr_stages_above_its_threshold() {
     ferry("ferry_bw -m 4K:16K -W 2 -i 1 -x 0 --transport gdr --gdr-limit 8K D D")
-        .with(Peripherals::ALL)
+        .with_peripherals(Peripherals::ALL)
         .with_gpu()
         .exits(0)
-        .prints("# Tuning: gdr-limit 8192, relaxed-ordering on\n")
-        .prints("# Path 0->1, 4096 to 8192 B: gdr (")
-        .prints("# Path 0->1, 16384 B: staged (2097152 B chunks through pinned host memory, over verbs)");
+        .stdout_has("# Tuning: gdr-limit 8192, relaxed-ordering on\n")
+        .stdout_has("# Path 0->1, 4096 to 8192 B: gdr (")
+        .stdout_has("# Path 0->1, 16384 B: staged (2097152 B chunks through pinned host memory, over verbs)");
 }
 
 #[test]
 fn buffers_that_do_not_fit_in_bar1_are_rejected() {
     for transport in ["gdr", "gdrcopy"] {
-        let run = ferry(&format!("ferry_bw -b multiple --transport {transport} D H")).with(Peripherals::ALL);
-        let small = Emulator { bar1: 256 << 20, ..Emulator::with_gpus(1) };
-        run.emulating(small).exits(3).refuses("of GPU 0's BAR1, and 256 of its 256 MiB are free");
+        let run =
+            ferry(&format!("ferry_bw -b multiple --transport {transport} D H")).with_peripherals(Peripherals::ALL);
+        let small = GpuEmulator { bar1: 256 << 20, ..GpuEmulator::with_gpus(1) };
+        run.emulating(small).exits(3).fails_with("of GPU 0's BAR1, and 256 of its 256 MiB are free");
     }
 }
 
@@ -116,7 +130,11 @@ fn buffers_that_do_not_fit_in_bar1_are_rejected() {
 fn a_missing_or_blocked_rdma_path_is_reported_with_its_fix() {
     for (options, peripherals, cause) in [
         ("verbs", Peripherals::NONE, "RDMA adapter"),
-        ("verbs", troubled(Trouble::PortsDown), "emu0 is not active; check its cable, and that a subnet manager runs"),
+        (
+            "verbs",
+            with_fault(PeripheralFault::PortsDown),
+            "emu0 is not active; check its cable, and that a subnet manager runs",
+        ),
         ("verbs --nic emu0,mlx5_9", ROCE, "(rank 1), there is no RDMA adapter or port mlx5_9; there are: emu0, emu1"),
         ("verbs --nic emu0:2", ROCE, "there is no RDMA adapter or port emu0:2"),
         ("verbs --gid-index 7", ROCE, "--gid-index 7 is not among the GIDs of emu0 (RoCE v1, GID 0 = fe80::1; "),
@@ -127,19 +145,21 @@ fn a_missing_or_blocked_rdma_path_is_reported_with_its_fix() {
         ),
         ("verbs D H", ROCE, "use gdr, or --transport staged --link verbs"),
         ("gdr H H", ROCE, "it needs a device buffer"),
-        ("gdr D D", troubled(Trouble::Acs), "most often ACS on a PCIe bridge"),
+        ("gdr D D", with_fault(PeripheralFault::Acs), "most often ACS on a PCIe bridge"),
         ("tcp --nic no-such", ROCE, "no network interface no-such is up"),
     ] {
-        short(&format!("--transport {options}")).with(peripherals).with_gpu().exits(3).refuses(cause);
+        short(&format!("--transport {options}")).with_peripherals(peripherals).with_gpu().exits(3).fails_with(cause);
     }
-    let limited = under("prlimit --memlock=65536", "ferry_bw --transport verbs").with(troubled(Trouble::Memlock));
-    limited.exits(3).refuses("this rank may lock only 64 KiB (ulimit -l)");
+    let limited = launched_by("prlimit --memlock=65536", "ferry_bw --transport verbs")
+        .with_peripherals(with_fault(PeripheralFault::Memlock));
+    limited.exits(3).fails_with("this rank may lock only 64 KiB (ulimit -l)");
 }
 
 #[test]
 fn a_dead_rank_is_reported_as_such_and_not_as_an_hca_error() {
-    let mut running = ferry("ferry_bw -i 1000000000 -m 4K:4K --transport verbs").with(Peripherals::ALL).start();
+    let mut running =
+        ferry("ferry_bw -i 1000000000 -m 4K:4K --transport verbs").with_peripherals(Peripherals::ALL).start();
     running.await_line("# Size");
     running.signal(1, Signal::KILL);
-    running.finish().exited(Some(4)).says("rank 1 died");
+    running.finish().exited(Some(4)).stderr_has("rank 1 died");
 }

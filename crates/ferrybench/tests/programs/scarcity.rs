@@ -3,14 +3,14 @@
 
 use rustix::process::{Signal, geteuid};
 
-use crate::support::{Finished, ferry, program, status, take_turn, under};
+use crate::support::{FinishedCommand, ferry, launched_by, lock_runs, program, status};
 
 const SHORT: &str = "-m 8:16 -i 2 -x 0";
-const HUNT: &str = "ferry verify --duration 0.05 -m 64 -W 2 --transport shm H H";
+const STRESS_TEST: &str = "ferry verify --duration 0.05 -m 64 -W 2 --transport shm H H";
 
 /// Raises a resource limit until the command succeeds. Asserts that it fails at first, and that each failure names one
 /// of `causes`.
-fn raise_until_it_works(limited: impl Fn(usize) -> Finished, causes: &[&str]) {
+fn raise_until_it_works(limited: impl Fn(usize) -> FinishedCommand, causes: &[&str]) {
     let works = |limit: &usize| {
         let run = limited(*limit);
         let is_named = causes.iter().any(|cause| run.stderr.contains(cause)) && matches!(run.code, Some(2..=4));
@@ -25,7 +25,7 @@ fn a_low_file_descriptor_limit_is_reported() {
     for line in ["ferry_bw --json r.json", "ferry_latency --transport tcp --repeat 2", "ferry_mbw_mr --ranks 4"] {
         // The limit starts at 4, because the dynamic loader needs one descriptor besides the three standard ones.
         let limited =
-            |more| under(&format!("prlimit --nofile={}", 4 + more), &format!("{line} {SHORT}")).start().finish();
+            |more| launched_by(&format!("prlimit --nofile={}", 4 + more), &format!("{line} {SHORT}")).start().finish();
         raise_until_it_works(limited, &["Too many open files"]);
     }
 }
@@ -36,19 +36,20 @@ fn a_low_thread_limit_is_reported() {
     // user, so any other user can only test the case in which no thread can start.
     let (user, is_root) =
         ("setpriv --reuid 64999 --inh-caps +dac_override --ambient-caps +dac_override", geteuid().is_root());
-    for line in [&format!("ferry_bw --transport tcp {SHORT}"), &format!("ferry_mbw_mr --ranks 4 {SHORT}"), HUNT] {
+    for line in [&format!("ferry_bw --transport tcp {SHORT}"), &format!("ferry_mbw_mr --ranks 4 {SHORT}"), STRESS_TEST]
+    {
         if is_root {
-            let limited = |more| under(&format!("{user} prlimit --nproc={}", 1 + more), line).start().finish();
+            let limited = |more| launched_by(&format!("{user} prlimit --nproc={}", 1 + more), line).start().finish();
             raise_until_it_works(limited, &["Resource temporarily unavailable"]);
         } else {
-            under("prlimit --nproc=1", line).start().finish().says("Resource temporarily unavailable");
+            launched_by("prlimit --nproc=1", line).start().finish().stderr_has("Resource temporarily unavailable");
         }
     }
 }
 
 #[test]
 fn host_buffers_need_no_locked_memory() {
-    assert_eq!(under("prlimit --memlock=0", "ferry_bw -c -u 0 -i 1 -x 0 -m 1M:1M").exits(0).sizes(), [1 << 20]);
+    assert_eq!(launched_by("prlimit --memlock=0", "ferry_bw -c -u 0 -i 1 -x 0 -m 1M:1M").exits(0).sizes(), [1 << 20]);
 }
 
 #[test]
@@ -56,7 +57,7 @@ fn exceeding_the_file_size_limit_gives_an_error_and_not_sigxfsz() {
     let run = ferry("ferry_bw -i 1 -x 0 --json r.json").exits(0);
     let mut limited = run.then("/usr/bin/env prlimit --fsize=1000");
     limited.command.arg(program("ferry")).args(["report", "r.json", "-o", "r.html"]);
-    assert!(!limited.exits(4).says("cannot write r.html: File too large").folder.path().join("r.html").exists());
+    assert!(!limited.exits(4).stderr_has("cannot write r.html: File too large").dir.path().join("r.html").exists());
 }
 
 #[test]
@@ -73,7 +74,7 @@ fn extreme_values_are_rejected_without_exhausting_memory() {
         ("ferry limits -m 1024G --buffers HH", 3, "the buffers do not fit"),
         ("ferry matrix --ranks 3 -m 1024G H H", 3, "the buffers do not fit"),
     ] {
-        under("prlimit --as=500000000", line).exits(code).says(cause);
+        launched_by("prlimit --as=500000000", line).exits(code).stderr_has(cause);
     }
 }
 
@@ -94,10 +95,10 @@ fn memory_does_not_grow_with_the_iterations() {
 
 #[test]
 fn twenty_concurrent_runs_all_pass_validation() {
-    let _turn = take_turn();
+    let _run_lock = lock_runs();
     let start = |number: usize| {
         let transport = ["auto", "tcp"][number % 2];
-        ferry(&format!("ferry_bibw -c -u 0 -W 4 -m 16K:64K -i 3 -x 0 --transport {transport}")).start_beside()
+        ferry(&format!("ferry_bibw -c -u 0 -W 4 -m 16K:64K -i 3 -x 0 --transport {transport}")).start_unlocked()
     };
     for running in (0..20).map(start).collect::<Vec<_>>() {
         let run = running.finish().exited(Some(0));

@@ -1,27 +1,30 @@
 //! Tests of `ferry suite`: which cases it runs and skips, the files that it writes, and its exit codes.
 
-use ferrybench_emulator::{Emulator, Peripherals};
+use ferrybench_emulator::{GpuEmulator, Peripherals};
 use rustix::process::{Signal, kill_process};
 
-use crate::support::{Ferry, ferry};
+use crate::support::{TestCommand, ferry};
 
 const RECORD: &str = "out/results.json";
 /// The JSON pointers of the fields that identify a run's case.
-const CASE: [&str; 3] = ["/benchmark", "/buffers", "/options/transport"];
+const CASE_FIELDS: [&str; 3] = ["/benchmark", "/buffers", "/options/transport"];
 
-fn suite(options: &str) -> Ferry {
-    ferry(&format!("ferry suite --out out -m 8:16 -i 3 -x 1 {options}")).with(Peripherals::NONE)
+fn suite(options: &str) -> TestCommand {
+    ferry(&format!("ferry suite --out out -m 8:16 -i 3 -x 1 {options}")).with_peripherals(Peripherals::NONE)
 }
 
 #[test]
 fn with_a_gpu_every_transport_runs_on_the_buffers_that_it_supports() {
-    let ran = suite("--benchmark bw").with_gpu().exits(0).prints("Runs: 23 passed, 0 failed or broke, 21 skipped");
+    let ran = suite("--benchmark bw").with_gpu().exits(0).stdout_has("Runs: 23 passed, 0 failed or broke, 21 skipped");
     let auto = ["D D", "D H", "H D", "H H"].map(|pair| format!("bw {pair} auto"));
     let [d_d, d_h, h_d] =
         ["D D", "D H", "H D"].map(|pair| ["staged", "ipc", "resident"].map(|name| format!("bw {pair} {name}")));
     let h_h = ["shm", "tcp"].map(|name| format!("bw H H {name}"));
     // The three repeats of the `auto` transport run at the start, the middle and the end of the suite.
-    assert_eq!(ran.listed(RECORD, "runs", &CASE), [&auto[..], &d_d, &d_h, &auto, &h_d, &h_h, &auto].concat());
+    assert_eq!(
+        ran.json_fields(RECORD, "runs", &CASE_FIELDS),
+        [&auto[..], &d_d, &d_h, &auto, &h_d, &h_h, &auto].concat()
+    );
     assert_eq!(ran.file("out/results.csv").lines().count(), 1 + 23 * 2);
     assert!(ran.file(RECORD).contains(r#""suite":{"complete":true}"#));
     assert_eq!(ran.file("out/report.html").matches("<figure>").count(), 4);
@@ -29,47 +32,57 @@ fn with_a_gpu_every_transport_runs_on_the_buffers_that_it_supports() {
 
 #[test]
 fn without_a_gpu_the_skipped_cases_are_listed_with_reasons() {
-    let ran =
-        suite("").emulating(Emulator::with_gpus(0)).exits(0).prints("Runs: 15 passed, 0 failed or broke, 99 skipped");
-    let skips = ran.listed(RECORD, "skipped", &["/benchmark", "/buffers", "/transport", "/broke", "/reason"]);
+    let ran = suite("")
+        .emulating(GpuEmulator::with_gpus(0))
+        .exits(0)
+        .stdout_has("Runs: 15 passed, 0 failed or broke, 99 skipped");
+    let skips = ran.json_fields(RECORD, "skipped", &["/benchmark", "/buffers", "/transport", "/broke", "/reason"]);
     assert!(skips[0].starts_with("latency D D auto false ") && skips[0].contains("GPU"), "{skips:?}");
     assert!(ran.file("out/report.html").contains("it needs a device buffer"));
-    ran.prints("it needs a device buffer").says("[15/15] bibw H H auto, repeat 3");
+    ran.stdout_has("it needs a device buffer").stderr_has("[15/15] bibw H H auto, repeat 3");
 }
 
 #[test]
 fn the_network_options_reach_every_run() {
     let options =
         "--benchmark bw --buffers DH,HH --transport verbs,gdr,gdrcopy --nic emu1 --gdr-limit 8 --gdrcopy-limit 8";
-    let ran = suite(options).with(Peripherals::ALL).with_gpu().exits(0);
+    let ran = suite(options).with_peripherals(Peripherals::ALL).with_gpu().exits(0);
     let paths = ["/options/transport", "/rows/0/pairs/0/paths/0/transport", "/rows/1/pairs/0/paths/0/transport"];
-    assert_eq!(ran.listed(RECORD, "runs", &paths), ["gdrcopy gdrcopy staged", "gdr gdr staged", "verbs verbs verbs"]);
+    assert_eq!(
+        ran.json_fields(RECORD, "runs", &paths),
+        ["gdrcopy gdrcopy staged", "gdr gdr staged", "verbs verbs verbs"]
+    );
     assert!(ran.file("out/results.csv").contains(",emu1,") && !ran.stderr.contains("had no effect"), "{}", ran.stderr);
 }
 
 #[test]
 fn repeats_are_interleaved() {
     let ran = suite("--buffers H H --transport SHM --benchmark latency,bibw --repeat 2").exits(0);
-    assert_eq!(ran.listed(RECORD, "runs", &["/benchmark", "/repeat"]), ["latency 1", "bibw 1", "latency 2", "bibw 2"]);
+    assert_eq!(
+        ran.json_fields(RECORD, "runs", &["/benchmark", "/repeat"]),
+        ["latency 1", "bibw 1", "latency 2", "bibw 2"]
+    );
     // The CSV file beside the record holds the same runs, and must not count as additional repeats.
     let converted = ran.then("ferry convert out").exits(0);
     assert_eq!(converted.stdout, converted.file("out/results.csv"));
-    converted.then("ferry compare out out/results.json").exits(0).prints("2 v 2");
+    converted.then("ferry compare out out/results.json").exits(0).stdout_has("2 v 2");
 }
 
 #[test]
 fn a_skipped_case_does_not_count_as_a_pass() {
-    let nothing =
-        suite("--buffers HH --transport ipc").with_file(RECORD, "old").exits(3).says("nothing that was asked for ran");
+    let nothing = suite("--buffers HH --transport ipc")
+        .with_file(RECORD, "old")
+        .exits(3)
+        .stderr_has("nothing that was asked for ran");
     assert_eq!(nothing.file(RECORD), "old");
     let limits = "H H bw at 16 at least 0 MB/s\nD D bw at 16 at least 0 MB/s\n";
     let gated = suite("--transport auto --expect limits")
-        .emulating(Emulator::with_gpus(0))
+        .emulating(GpuEmulator::with_gpus(0))
         .with_file("limits", limits)
         .exits(1);
     assert!(gated.file("out/report.html").contains("FAIL: 1 of 2 expectations missed"));
-    assert_eq!(gated.listed(RECORD, "expectations", &["/met"]), ["true", "false"]);
-    let gated = gated.says("missed 1 of 2 expectations").prints("it did not run: ");
+    assert_eq!(gated.json_fields(RECORD, "expectations", &["/met"]), ["true", "false"]);
+    let gated = gated.stderr_has("missed 1 of 2 expectations").stdout_has("it did not run: ");
     assert!(gated.then("ferry report out -o again.html").exits(0).file("again.html").contains("MISSED"));
 }
 
@@ -77,20 +90,22 @@ fn a_skipped_case_does_not_count_as_a_pass() {
 fn nothing_runs_if_the_required_placement_is_not_met() {
     let on = |gpus, required: &str| {
         suite(&format!("--benchmark bw --transport auto --repeat 1 --require {required}"))
-            .emulating(Emulator::with_gpus(gpus))
+            .emulating(GpuEmulator::with_gpus(gpus))
     };
-    on(2, "distinct-gpus").exits(0).prints("Runs: 4 passed");
+    on(2, "distinct-gpus").exits(0).stdout_has("Runs: 4 passed");
     for (gpus, required) in [(0, "distinct-gpus"), (1, "distinct-gpus"), (2, "distinct-nodes")] {
-        assert!(!on(gpus, required).exits(3).refuses(if gpus == 0 { "GPU" } else { required }).stderr.contains("[1/"));
+        assert!(
+            !on(gpus, required).exits(3).fails_with(if gpus == 0 { "GPU" } else { required }).stderr.contains("[1/")
+        );
     }
 }
 
 #[test]
 fn wrong_data_fails_the_suite_and_the_other_cases_still_run() {
     let ran = suite("--buffers HH --transport shm,tcp --benchmark bw -c --inject flip:1:0").exits(1);
-    assert_eq!(ran.listed(RECORD, "runs", &CASE), ["bw H H shm", "bw H H tcp"]);
+    assert_eq!(ran.json_fields(RECORD, "runs", &CASE_FIELDS), ["bw H H shm", "bw H H tcp"]);
     assert!(ran.file("out/report.html").contains("Verification FAILED"));
-    ran.says("bw H H tcp: rank 1 holds wrong data").prints("0 passed, 2 failed");
+    ran.stderr_has("bw H H tcp: rank 1 holds wrong data").stdout_has("0 passed, 2 failed");
 }
 
 #[test]
@@ -98,8 +113,8 @@ fn a_run_that_dies_is_neither_a_pass_nor_a_skip() {
     let running =
         ferry("ferry suite --out out --buffers HH --transport shm --benchmark bw -i 1000000000 --repeat 2").start();
     kill_process(running.await_child(), Signal::KILL).unwrap();
-    let ended = running.finish().exited(Some(4)).says("error: bw H H shm: ").says("ended with signal: 9");
-    ended.prints("Broke before it measured").prints("0 passed, 1 failed or broke, 0 skipped");
+    let ended = running.finish().exited(Some(4)).stderr_has("error: bw H H shm: ").stderr_has("ended with signal: 9");
+    ended.stdout_has("Broke before it measured").stdout_has("0 passed, 1 failed or broke, 0 skipped");
 }
 
 #[test]
@@ -110,6 +125,6 @@ fn bad_usage_is_rejected_before_any_run() {
         ("--expect limits", "limits", "limits: line 1, 'text'"),
         ("--buffers MM", "file", "managed buffers"),
     ] {
-        assert!(!suite(options).with_file(file, "text").exits(2).refuses(cause).stderr.contains("[1/"));
+        assert!(!suite(options).with_file(file, "text").exits(2).fails_with(cause).stderr.contains("[1/"));
     }
 }

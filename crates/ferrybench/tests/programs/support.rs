@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
-use ferrybench_emulator::{Emulator, Peripherals};
+use ferrybench_emulator::{GpuEmulator, Peripherals};
 use ferrybench_system::{ignores_signal, process_tree};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
@@ -18,22 +18,23 @@ use signal_hook::consts::{SIGHUP, SIGINT};
 use tempfile::TempDir;
 
 /// A lock that lets one test run programs at a time, because concurrent runs would busy-wait on the same cores.
-static TURN: Mutex<()> = Mutex::new(());
+static RUN_LOCK: Mutex<()> = Mutex::new(());
 /// The time after which a polling wait fails the test. It is long enough that only a hang reaches it.
-const HANG: Duration = Duration::from_secs(120);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// The suffix of the `# Path` line of an intra-node path with at most one GPU. These are marked untested except on
 /// x86-64.
-pub(crate) const MARK: &str = if cfg!(target_arch = "x86_64") { "" } else { " [never run on real hardware]" };
+pub(crate) const UNTESTED_SUFFIX: &str =
+    if cfg!(target_arch = "x86_64") { "" } else { " [never run on real hardware]" };
 /// A valid record with no runs, for tests that need an existing result file.
 pub(crate) const EMPTY_RECORD: &str = r#"{"format":"ferrybench","format_version":1,"runs":[]}"#;
 /// The benchmarks that run on exactly two ranks.
 pub(crate) const BENCHMARKS: [&str; 3] = ["latency", "bw", "bibw"];
 
 /// A command that has not started yet, with its own temporary working directory.
-pub(crate) struct Ferry {
+pub(crate) struct TestCommand {
     pub(crate) command: Command,
-    pub(crate) folder: TempDir,
+    pub(crate) dir: TempDir,
     /// The command line, for assertion messages.
     line: String,
     /// The directories of the emulator's libraries, which must exist until the command has ended.
@@ -41,29 +42,29 @@ pub(crate) struct Ferry {
 }
 
 /// A command that has started, with the output that has been read from it so far.
-pub(crate) struct Running {
-    ferry: Ferry,
+pub(crate) struct RunningCommand {
+    test_command: TestCommand,
     child: Child,
     stdout: Option<BufReader<ChildStdout>>,
-    printed: String,
+    stdout_text: String,
     stderr: BufReader<ChildStderr>,
-    said: String,
-    _turn: Option<MutexGuard<'static, ()>>,
+    stderr_text: String,
+    _run_lock: Option<MutexGuard<'static, ()>>,
 }
 
 /// The output, exit status and working directory of a command that has ended.
-pub(crate) struct Finished {
+pub(crate) struct FinishedCommand {
     pub(crate) stdout: String,
     pub(crate) stderr: String,
-    pub(crate) folder: TempDir,
+    pub(crate) dir: TempDir,
     pub(crate) code: Option<i32>,
     pub(crate) signal: Option<i32>,
     line: String,
 }
 
 /// Waits until no other test is running a program, and blocks other tests until the guard is dropped.
-pub(crate) fn take_turn() -> MutexGuard<'static, ()> {
-    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+pub(crate) fn lock_runs() -> MutexGuard<'static, ()> {
+    RUN_LOCK.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 pub(crate) fn on_real_gpu() -> bool {
@@ -77,67 +78,67 @@ pub(crate) fn program(name: &str) -> PathBuf {
 }
 
 /// Builds a command that runs `line` under `launcher`, such as `mpirun -np 2` or `prlimit --nofile=4`.
-pub(crate) fn under(launcher: &str, line: &str) -> Ferry {
-    let (mut launched, mut words) = (ferry(&format!("/usr/bin/env {launcher}")), line.split_whitespace());
-    launched.command.arg(program(words.next().unwrap())).args(words);
-    Ferry { line: format!("{launcher} {line}"), ..launched }
+pub(crate) fn launched_by(launcher: &str, line: &str) -> TestCommand {
+    let (mut launched, mut args) = (ferry(&format!("/usr/bin/env {launcher}")), line.split_whitespace());
+    launched.command.arg(program(args.next().unwrap())).args(args);
+    TestCommand { line: format!("{launcher} {line}"), ..launched }
 }
 
 /// Builds a command from a line that is split at whitespace, with no quoting. The first word names the program.
-pub(crate) fn ferry(line: &str) -> Ferry {
-    let (mut words, folder) = (line.split_whitespace(), tempfile::tempdir().unwrap());
-    let mut command = Command::new(program(words.next().unwrap()));
-    command.args(words).current_dir(&folder).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
-    Ferry { command, folder, line: line.into(), libraries: Vec::new() }
+pub(crate) fn ferry(line: &str) -> TestCommand {
+    let (mut args, dir) = (line.split_whitespace(), tempfile::tempdir().unwrap());
+    let mut command = Command::new(program(args.next().unwrap()));
+    command.args(args).current_dir(&dir).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    TestCommand { command, dir, line: line.into(), libraries: Vec::new() }
 }
 
-impl Ferry {
+impl TestCommand {
     /// Gives both ranks the same GPU, real or emulated.
     pub(crate) fn with_gpu(mut self) -> Self {
         if !on_real_gpu() {
-            return self.emulating(Emulator::with_gpus(1));
+            return self.emulating(GpuEmulator::with_gpus(1));
         }
         self.command.args(["--gpus", "0,0"]);
         self
     }
 
     /// Runs the command with emulated CUDA and NVML libraries, even if the tests use a real GPU otherwise.
-    pub(crate) fn emulating(mut self, machine: Emulator) -> Self {
+    pub(crate) fn emulating(mut self, machine: GpuEmulator) -> Self {
         self.libraries.push(machine.install(&mut self.command));
         self
     }
 
     /// Runs the command with the given emulated HCAs and GDRCopy library.
-    pub(crate) fn with(mut self, peripherals: Peripherals) -> Self {
+    pub(crate) fn with_peripherals(mut self, peripherals: Peripherals) -> Self {
         self.libraries.push(peripherals.install(&mut self.command));
         self
     }
 
-    pub(crate) fn with_variables<'a>(mut self, variables: impl IntoIterator<Item = (&'a str, &'a str)>) -> Self {
+    pub(crate) fn with_env<'a>(mut self, variables: impl IntoIterator<Item = (&'a str, &'a str)>) -> Self {
         self.command.envs(variables);
         self
     }
 
     /// Creates a file, and its parent directories, in the command's working directory.
     pub(crate) fn with_file(self, name: &str, text: &str) -> Self {
-        let path = self.folder.path().join(name);
+        let path = self.dir.path().join(name);
         fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(path, text)).unwrap();
         self
     }
 
     /// Takes the run lock and starts the command. The lock is held until the command has finished.
-    pub(crate) fn start(self) -> Running {
-        Running { _turn: Some(take_turn()), ..self.start_beside() }
+    pub(crate) fn start(self) -> RunningCommand {
+        RunningCommand { _run_lock: Some(lock_runs()), ..self.start_unlocked() }
     }
 
     /// Starts the command in its own process group, as a shell does, so that a test can signal the whole job.
-    pub(crate) fn start_as_job(mut self) -> Running {
+    pub(crate) fn start_as_job(mut self) -> RunningCommand {
         self.command.process_group(0);
         self.start()
     }
 
     /// Starts the command without taking the run lock. Use it when this test already holds the lock.
-    pub(crate) fn start_beside(mut self) -> Running {
+    pub(crate) fn start_unlocked(mut self) -> RunningCommand {
         // A test run in the background or under `nohup` ignores these signals, and its children would inherit that.
         // Installing a handler prevents it, because `exec` resets handled signals to their default action.
         for signal in [SIGINT, SIGHUP].into_iter().filter(|&signal| ignores_signal(signal)) {
@@ -145,29 +146,37 @@ impl Ferry {
         }
         let mut child = self.command.spawn().unwrap();
         let (stdout, stderr) = (child.stdout.take().map(BufReader::new), BufReader::new(child.stderr.take().unwrap()));
-        Running { stdout, stderr, child, ferry: self, printed: String::new(), said: String::new(), _turn: None }
+        RunningCommand {
+            stdout,
+            stderr,
+            child,
+            test_command: self,
+            stdout_text: String::new(),
+            stderr_text: String::new(),
+            _run_lock: None,
+        }
     }
 
     /// Runs the command to its end and asserts its exit code.
     #[track_caller]
-    pub(crate) fn exits(self, code: i32) -> Finished {
+    pub(crate) fn exits(self, code: i32) -> FinishedCommand {
         self.start().finish().exited(Some(code))
     }
 }
 
-impl Running {
+impl RunningCommand {
     /// Reads standard error until a line contains `text`, and returns the first such line.
-    pub(crate) fn await_saying(&mut self, text: &str) -> String {
-        while !self.said.contains(text) {
-            assert_ne!(self.stderr.read_line(&mut self.said).unwrap(), 0, "{}", self.said);
+    pub(crate) fn await_stderr(&mut self, text: &str) -> String {
+        while !self.stderr_text.contains(text) {
+            assert_ne!(self.stderr.read_line(&mut self.stderr_text).unwrap(), 0, "{}", self.stderr_text);
         }
-        self.said.lines().find(|line| line.contains(text)).unwrap().into()
+        self.stderr_text.lines().find(|line| line.contains(text)).unwrap().into()
     }
 
     /// Waits until a `--listen` command prints the address to connect to, and returns that address.
     pub(crate) fn await_address(&mut self) -> String {
-        let invitation = self.await_saying("--connect");
-        invitation.split_whitespace().skip_while(|word| *word != "--connect").nth(1).unwrap().into()
+        let connect_line = self.await_stderr("--connect");
+        connect_line.split_whitespace().skip_while(|word| *word != "--connect").nth(1).unwrap().into()
     }
 
     pub(crate) fn pid(&self) -> Pid {
@@ -176,7 +185,7 @@ impl Running {
 
     /// Reads standard output until a line starts with `start`, unless such a line has already been read.
     pub(crate) fn await_line(&mut self, start: &str) {
-        if !self.printed.lines().any(|line| line.starts_with(start)) {
+        if !self.stdout_text.lines().any(|line| line.starts_with(start)) {
             self.await_next_line(start);
         }
     }
@@ -187,17 +196,17 @@ impl Running {
         while !line.starts_with(start) {
             line.clear();
             if self.stdout.as_mut().unwrap().read_line(&mut line).unwrap() == 0 {
-                self.stderr.read_to_string(&mut self.said).unwrap();
-                panic!("{}: expected `{start}` in\n{}{}", self.ferry.line, self.printed, self.said);
+                self.stderr.read_to_string(&mut self.stderr_text).unwrap();
+                panic!("{}: expected `{start}` in\n{}{}", self.test_command.line, self.stdout_text, self.stderr_text);
             }
-            self.printed += &line;
+            self.stdout_text += &line;
         }
     }
 
     /// Waits until the named file in the working directory exists and is not empty.
     pub(crate) fn await_file(&self, name: &str) {
-        let is_filled = || fs::metadata(self.ferry.folder.path().join(name)).is_ok_and(|file| file.len() > 0);
-        await_that(is_filled, "it wrote nothing");
+        let is_filled = || fs::metadata(self.test_command.dir.path().join(name)).is_ok_and(|file| file.len() > 0);
+        await_condition(is_filled, "it wrote nothing");
     }
 
     pub(crate) fn close_stdout(&mut self) {
@@ -213,21 +222,21 @@ impl Running {
 
     /// Waits until the command has a child process, and returns its ID.
     pub(crate) fn await_child(&self) -> Pid {
-        self.await_child_that(|_| true)
+        self.await_child_matching(|_| true)
     }
 
-    fn await_child_that(&self, suits: impl Fn(&Pid) -> bool) -> Pid {
+    fn await_child_matching(&self, predicate: impl Fn(&Pid) -> bool) -> Pid {
         let start = Instant::now();
         loop {
-            if let Some(child) = self.children().into_iter().rfind(&suits) {
+            if let Some(child) = self.children().into_iter().rfind(&predicate) {
                 return child;
             }
-            assert!(start.elapsed() < HANG, "it started nothing");
+            assert!(start.elapsed() < WAIT_TIMEOUT, "it started nothing");
         }
     }
 
     /// Waits for a child process that stays alive for half a second, and so is past its startup. Returns its ID.
-    pub(crate) fn await_busy_child(&self) -> Pid {
+    pub(crate) fn await_long_lived_child(&self) -> Pid {
         let start = Instant::now();
         loop {
             let child = self.await_child();
@@ -235,7 +244,7 @@ impl Running {
             if self.children().contains(&child) {
                 return child;
             }
-            assert!(start.elapsed() < HANG, "nothing that it started has lasted");
+            assert!(start.elapsed() < WAIT_TIMEOUT, "nothing that it started has lasted");
         }
     }
 
@@ -246,7 +255,7 @@ impl Running {
 
     /// Waits for a two-rank run in child processes, and sends SIGSTOP to its first `count` ranks. Returns the process
     /// IDs of both ranks.
-    pub(crate) fn stop_fresh_ranks(&self, count: usize) -> Vec<Pid> {
+    pub(crate) fn stop_child_ranks(&self, count: usize) -> Vec<Pid> {
         loop {
             let ranks = process_tree(self.await_child());
             // A rank binds itself to one CPU only after it has connected to its peer.
@@ -255,7 +264,7 @@ impl Running {
             if ranks.len() == 2 && ranks.iter().all(is_bound) {
                 ranks[..count].iter().for_each(|&pid| _ = kill_process(pid, Signal::STOP));
                 let state = || status(ranks[0], "State").unwrap_or("Z".into());
-                await_that(|| state().starts_with(['T', 'Z']), "it did not stop");
+                await_condition(|| state().starts_with(['T', 'Z']), "it did not stop");
                 if state().starts_with('T') {
                     return ranks;
                 }
@@ -266,11 +275,12 @@ impl Running {
     /// Returns the process ID of a rank, after that process has called `exec`. Stopping it any earlier would block its
     /// parent in the kernel, where no timeout applies.
     pub(crate) fn await_rank(&self, rank: usize) -> Pid {
-        let seat = format!(r#"FERRY_INTERNAL_RANK={{"rank":{rank},"#);
-        let has_seat = |pid: &Pid| {
-            fs::read_to_string(format!("/proc/{}/environ", pid.as_raw_nonzero())).is_ok_and(|all| all.contains(&seat))
+        let identity = format!(r#"FERRY_INTERNAL_RANK={{"rank":{rank},"#);
+        let has_identity = |pid: &Pid| {
+            fs::read_to_string(format!("/proc/{}/environ", pid.as_raw_nonzero()))
+                .is_ok_and(|all| all.contains(&identity))
         };
-        if rank == 0 { self.pid() } else { self.await_child_that(has_seat) }
+        if rank == 0 { self.pid() } else { self.await_child_matching(has_identity) }
     }
 
     pub(crate) fn signal(&self, rank: usize, signal: Signal) {
@@ -279,15 +289,22 @@ impl Running {
 
     /// Reads the remaining output and waits for the command. This also waits for every rank, because each one holds
     /// standard error open.
-    pub(crate) fn finish(mut self) -> Finished {
-        self.stdout.iter_mut().for_each(|stdout| _ = stdout.read_to_string(&mut self.printed).unwrap());
-        self.stderr.read_to_string(&mut self.said).unwrap();
-        let (status, Ferry { folder, line, .. }) = (self.child.wait().unwrap(), self.ferry);
-        Finished { stdout: self.printed, stderr: self.said, code: status.code(), signal: status.signal(), folder, line }
+    pub(crate) fn finish(mut self) -> FinishedCommand {
+        self.stdout.iter_mut().for_each(|stdout| _ = stdout.read_to_string(&mut self.stdout_text).unwrap());
+        self.stderr.read_to_string(&mut self.stderr_text).unwrap();
+        let (status, TestCommand { dir, line, .. }) = (self.child.wait().unwrap(), self.test_command);
+        FinishedCommand {
+            stdout: self.stdout_text,
+            stderr: self.stderr_text,
+            code: status.code(),
+            signal: status.signal(),
+            dir,
+            line,
+        }
     }
 }
 
-impl Finished {
+impl FinishedCommand {
     /// Asserts the exit code. `None` means that a signal killed the process.
     #[track_caller]
     pub(crate) fn exited(self, code: Option<i32>) -> Self {
@@ -297,29 +314,29 @@ impl Finished {
 
     /// Asserts that standard error contains `text`.
     #[track_caller]
-    pub(crate) fn says(self, text: &str) -> Self {
+    pub(crate) fn stderr_has(self, text: &str) -> Self {
         assert!(self.stderr.contains(text), "{}: expected `{text}` in\n{}", self.line, self.stderr);
         self
     }
 
     /// Asserts that standard output contains `text`.
     #[track_caller]
-    pub(crate) fn prints(self, text: &str) -> Self {
+    pub(crate) fn stdout_has(self, text: &str) -> Self {
         assert!(self.stdout.contains(text), "{}: expected `{text}` in\n{}", self.line, self.stdout);
         self
     }
 
     /// Asserts that standard output is empty, and that standard error has exactly one error and contains `cause`.
     #[track_caller]
-    pub(crate) fn refuses(self, cause: &str) -> Self {
+    pub(crate) fn fails_with(self, cause: &str) -> Self {
         assert_eq!((self.stdout.as_str(), self.stderr.matches("error:").count()), ("", 1), "{}", self.line);
-        self.says(cause)
+        self.stderr_has(cause)
     }
 
     /// Builds another command that runs in the same working directory.
-    pub(crate) fn then(self, line: &str) -> Ferry {
-        let mut next = Ferry { folder: self.folder, ..ferry(line) };
-        next.command.current_dir(&next.folder);
+    pub(crate) fn then(self, line: &str) -> TestCommand {
+        let mut next = TestCommand { dir: self.dir, ..ferry(line) };
+        next.command.current_dir(&next.dir);
         next
     }
 
@@ -334,12 +351,12 @@ impl Finished {
     }
 
     pub(crate) fn file(&self, name: &str) -> String {
-        fs::read_to_string(self.folder.path().join(name)).unwrap()
+        fs::read_to_string(self.dir.path().join(name)).unwrap()
     }
 
     /// Returns one string for each item of a top-level array of a JSON file, such as `runs`. The string holds the
     /// values at the JSON `pointers`, separated by spaces and without quotes.
-    pub(crate) fn listed(&self, file: &str, list: &str, pointers: &[&str]) -> Vec<String> {
+    pub(crate) fn json_fields(&self, file: &str, list: &str, pointers: &[&str]) -> Vec<String> {
         let record: Value = serde_json::from_str(&self.file(file)).unwrap();
         let item =
             |item: &Value| pointers.iter().map(|field| item.pointer(field).unwrap().to_string()).collect::<Vec<_>>();
@@ -347,7 +364,7 @@ impl Finished {
     }
 
     /// Returns the first run in the record that `--json r.json` wrote.
-    pub(crate) fn record(&self) -> Value {
+    pub(crate) fn recorded_run(&self) -> Value {
         serde_json::from_str::<Value>(&self.file("r.json")).unwrap()["runs"][0].take()
     }
 }
@@ -359,14 +376,14 @@ pub(crate) fn status(pid: Pid, field: &str) -> Option<String> {
 }
 
 /// Waits until a process has exited. A zombie counts as exited.
-pub(crate) fn await_end(pid: Pid) {
-    await_that(|| status(pid, "State").is_none_or(|state| state.starts_with('Z')), "a rank outlived its run");
+pub(crate) fn await_exit(pid: Pid) {
+    await_condition(|| status(pid, "State").is_none_or(|state| state.starts_with('Z')), "a rank outlived its run");
 }
 
-fn await_that(holds: impl Fn() -> bool, otherwise: &str) {
+fn await_condition(condition: impl Fn() -> bool, timeout_message: &str) {
     let start = Instant::now();
-    while !holds() {
-        assert!(start.elapsed() < HANG, "{otherwise}");
+    while !condition() {
+        assert!(start.elapsed() < WAIT_TIMEOUT, "{timeout_message}");
         thread::sleep(Duration::from_millis(5));
     }
 }

@@ -3,7 +3,7 @@
 use regex::Regex;
 use serde_json::json;
 
-use crate::support::{BENCHMARKS, MARK, ferry};
+use crate::support::{BENCHMARKS, UNTESTED_SUFFIX, ferry};
 
 fn matches(pattern: &str, text: &str) -> bool {
     Regex::new(&format!("(?m){pattern}")).unwrap().is_match(text)
@@ -16,7 +16,7 @@ fn a_default_sweep_has_osu_sizes_counts_and_formulas() {
     {
         let run = ferry(&format!("ferry_{benchmark} --json r.json")).exits(0);
         assert_eq!(run.sizes(), (0..=22).map(|power| 1 << power).collect::<Vec<_>>());
-        let record = run.record();
+        let record = run.recorded_run();
         assert_eq!(record["options"]["window"], window);
         for (printed, row) in run.rows().iter().zip(record["rows"].as_array().unwrap()) {
             let (size, timing) = (row["size"].as_f64().unwrap(), &row["pairs"][0]["timing"]);
@@ -37,11 +37,11 @@ fn a_default_sweep_has_osu_sizes_counts_and_formulas() {
 
 #[test]
 fn rows_have_exactly_osu_columns() {
-    let plain = ferry("ferry_bw -m 8 -i 3").exits(0).prints("\n# Size      Bandwidth (MB/s)\n1 ");
+    let plain = ferry("ferry_bw -m 8 -i 3").exits(0).stdout_has("\n# Size      Bandwidth (MB/s)\n1 ");
     assert!(plain.stdout.lines().all(|line| line.starts_with('#') || line.len() == 28), "{}", plain.stdout);
     assert!(matches(r"^8\s+\d+\.\d\d$", &plain.stdout));
 
-    let full = ferry("ferry_latency -c -z -m 8 -i 3").exits(0).prints(
+    let full = ferry("ferry_latency -c -z -m 8 -i 3").exits(0).stdout_has(
         "\n# Size       Avg Latency(us)        Validation  P50 Tail Lat(us)  P90 Tail Lat(us)  P99 Tail Lat(us)\n1 ",
     );
     assert!(full.stdout.lines().all(|line| line.starts_with('#') || line.len() == 100), "{}", full.stdout);
@@ -53,7 +53,7 @@ fn rows_have_exactly_osu_columns() {
 fn percentiles_ascend_and_enclose_the_mean() {
     for (benchmark, heading) in BENCHMARKS.into_iter().zip(["Lat(us)", "BW(MB/s)", "BW(MB/s)"]) {
         let run = ferry(&format!("ferry_{benchmark} -m 64:64 -i 50 -z0,50,99.9,100")).exits(0);
-        let run = run.prints(&format!(" P99.9 Tail {heading} "));
+        let run = run.stdout_has(&format!(" P99.9 Tail {heading} "));
         let row: Vec<f64> = run.rows()[0].iter().map(|cell| cell.parse().unwrap()).collect();
         assert!(row.len() == 6 && row[2..].is_sorted(), "{row:?}");
         assert!(row[2] <= row[1] * 1.01 && row[1] <= row[5] * 1.01, "the mean lies outside: {row:?}");
@@ -72,28 +72,30 @@ fn sizes_that_osu_misreads_work() {
 fn the_header_says_what_ran() {
     let pinned = ferry("ferry_latency -m 16K -i 2")
         .exits(0)
-        .prints("# Send Buffer on HOST (H) and Receive Buffer on HOST (H)\n")
-        .prints(&format!(
-            "# Path 0->1, 1 to 128 B: shm (inside the cache lines of a ring), driven by both ranks{MARK}\n"
+        .stdout_has("# Send Buffer on HOST (H) and Receive Buffer on HOST (H)\n")
+        .stdout_has(&format!(
+            "# Path 0->1, 1 to 128 B: shm (inside the cache lines of a ring), driven by both ranks{UNTESTED_SUFFIX}\n"
         ))
-        .prints(&format!(
-            "# Path 1->0, 256 to 8192 B: shm (one memcpy into the peer's buffer), driven by rank 1{MARK}\n"
+        .stdout_has(&format!(
+            "# Path 1->0, 256 to 8192 B: shm (one memcpy into the peer's buffer), driven by rank 1{UNTESTED_SUFFIX}\n"
         ))
-        .prints(&format!(
-            "16384 B: shm (one memcpy into the peer's buffer, half by each rank), driven by both ranks{MARK}\n"
+        .stdout_has(&format!(
+            "16384 B: shm (one memcpy into the peer's buffer, half by each rank), driven by both ranks{UNTESTED_SUFFIX}\n"
         ));
     assert!(matches(r"^# Rank 1: host \S+, CPU \d+ \(core \d+, socket \d+\), shared host memory", &pinned.stdout));
     assert!(!pinned.stdout.contains("NOT A RESULT"));
 
     ferry("ferry_bw -m 16K -i 2 --host-memory pageable")
         .exits(0)
-        .prints("1 to 128 B: shm (inside the cache lines of a ring, several at a time)")
-        .prints("pageable host memory")
-        .prints("64 messages, all on one buffer")
-        .prints("512 to 8192 B: shm (two copies through a shared ring)")
-        .prints("16384 B: shm (one copy by cross-memory attach, half by each rank)")
-        .prints("# Path 1->0, acknowledgement: shm");
-    let tcp =
-        ferry("ferry_bw -m 1 -i 2 -c --transport tcp").exits(0).prints("as with -b multiple").prints("1 B: tcp (");
+        .stdout_has("1 to 128 B: shm (inside the cache lines of a ring, several at a time)")
+        .stdout_has("pageable host memory")
+        .stdout_has("64 messages, all on one buffer")
+        .stdout_has("512 to 8192 B: shm (two copies through a shared ring)")
+        .stdout_has("16384 B: shm (one copy by cross-memory attach, half by each rank)")
+        .stdout_has("# Path 1->0, acknowledgement: shm");
+    let tcp = ferry("ferry_bw -m 1 -i 2 -c --transport tcp")
+        .exits(0)
+        .stdout_has("as with -b multiple")
+        .stdout_has("1 B: tcp (");
     assert!(!tcp.stdout.contains("cache") && pinned.stdout.contains("may never leave the cache"));
 }

@@ -2,7 +2,7 @@
 
 use crate::support::{BENCHMARKS, ferry};
 
-const LINE: &str = "# Touch: the sender writes and the receiver reads every message, inside the timer\n";
+const TOUCH_HEADER: &str = "# Touch: the sender writes and the receiver reads every message, inside the timer\n";
 
 #[test]
 fn touched_messages_arrive_and_each_has_a_slot() {
@@ -10,7 +10,7 @@ fn touched_messages_arrive_and_each_has_a_slot() {
         for path in ["H H", "--host-memory pageable H H", "--transport tcp H H", "D D", "D H", "H D", "MD D"] {
             let line = format!("ferry_{benchmark} --touch -m 9:18K -i 2 -x 1 --json r.json {path}");
             let window = if benchmark == "latency" { "" } else { " -W 3" };
-            let record = ferry(&(line + window)).with_gpu().exits(0).prints(LINE).record();
+            let record = ferry(&(line + window)).with_gpu().exits(0).stdout_has(TOUCH_HEADER).recorded_run();
             assert_eq!(record["options"]["touch"], true);
             assert_eq!(record["options"]["buffer_num"], if window.is_empty() { "single" } else { "multiple" });
         }
@@ -19,18 +19,18 @@ fn touched_messages_arrive_and_each_has_a_slot() {
 
 #[test]
 fn touching_hides_no_fault() {
-    ferry("ferry_bw --touch -m 64:64 -i 2 -W 4 --inject stale").exits(1).says("holds wrong data");
+    ferry("ferry_bw --touch -m 64:64 -i 2 -W 4 --inject stale").exits(1).stderr_has("holds wrong data");
 }
 
 #[test]
 fn touch_on_a_shared_gpu_mentions_time_slicing() {
-    ferry("ferry_latency --touch -m 1 -i 2 -x 0 D D").with_gpu().exits(0).prints("wait for its time-slicing");
+    ferry("ferry_latency --touch -m 1 -i 2 -x 0 D D").with_gpu().exits(0).stdout_has("wait for its time-slicing");
 }
 
 #[test]
 fn touched_and_untouched_runs_are_never_repeats_in_any_form() {
     let run = ferry("ferry_latency --touch -m 8:8 -i 20 --json on.json --csv on.csv").exits(0);
-    std::fs::write(run.folder.path().join("on.txt"), &run.stdout).unwrap();
+    std::fs::write(run.dir.path().join("on.txt"), &run.stdout).unwrap();
     let mut run = run.then("ferry_latency -m 8:8 -i 20 --json off.json --csv off.csv").exits(0);
     assert!(!run.stdout.contains("Touch") && !run.file("off.csv").contains("touch"));
     for form in ["json", "csv", "txt"] {

@@ -8,13 +8,13 @@ fn each_program_is_also_a_subcommand() {
         for program in [format!("ferry_{benchmark}"), format!("ferry {benchmark}")] {
             let title = format!("# ferrybench {name} Test v{}\n", env!("CARGO_PKG_VERSION"));
             assert_eq!(ferry(&format!("{program} -v")).exits(0).stdout, title);
-            ferry(&format!("{program} --help")).exits(0).prints(&format!("Usage: {program} [OPTIONS] [SRC] [DST]"));
+            ferry(&format!("{program} --help")).exits(0).stdout_has(&format!("Usage: {program} [OPTIONS] [SRC] [DST]"));
             assert!(ferry(&format!("{program} -m 1 -i 2")).exits(0).stdout.starts_with(&title));
         }
     }
-    ferry("ferry --version").exits(0).prints("ferrybench 0.");
-    ferry("ferry").exits(2).says("bibw");
-    ferry("ferry latncy").exits(2).refuses("latency");
+    ferry("ferry --version").exits(0).stdout_has("ferrybench 0.");
+    ferry("ferry").exits(2).stderr_has("bibw");
+    ferry("ferry latncy").exits(2).fails_with("latency");
 }
 
 #[test]
@@ -54,9 +54,9 @@ fn invalid_arguments_exit_2_with_the_cause() {
         ("--cpus 0,1,2", "one number for each of 2 ranks"),
         ("--require luck", "distinct-gpus, distinct-nodes"),
     ] {
-        ferry(&format!("ferry_bw {arguments}")).exits(2).refuses(cause);
+        ferry(&format!("ferry_bw {arguments}")).exits(2).fails_with(cause);
     }
-    ferry("ferry_latency -W 4").exits(2).refuses("-W (--window-size) does not apply to latency");
+    ferry("ferry_latency -W 4").exits(2).fails_with("-W (--window-size) does not apply to latency");
 }
 
 #[test]
@@ -74,17 +74,17 @@ fn unsupported_osu_flags_are_rejected_by_name() {
         ("-clog:dir", "OSU's -clog"),
         ("-d rocm D D", "'rocm'"),
     ] {
-        ferry(&format!("ferry_bw {arguments}")).exits(2).refuses(name);
+        ferry(&format!("ferry_bw {arguments}")).exits(2).fails_with(name);
     }
 }
 
 #[test]
 fn an_accelerator_without_buffers_is_not_taken_for_a_device_run() {
-    ferry("ferry_latency -d cuda -m 1 -i 2").exits(0).says("this is H H").prints("on HOST (H) and");
+    ferry("ferry_latency -d cuda -m 1 -i 2").exits(0).stderr_has("this is H H").stdout_has("on HOST (H) and");
 }
 
 #[test]
 fn options_of_a_transport_that_did_not_run_get_a_warning() {
-    ferry("ferry_latency --link tcp -m 1 -i 2").exits(0).says("--chunk and --link had no effect");
-    ferry("ferry_latency --gdr-limit 8 --nic a -m 1 -i 2").exits(0).says("--nic and --gdr-limit had no effect");
+    ferry("ferry_latency --link tcp -m 1 -i 2").exits(0).stderr_has("--chunk and --link had no effect");
+    ferry("ferry_latency --gdr-limit 8 --nic a -m 1 -i 2").exits(0).stderr_has("--nic and --gdr-limit had no effect");
 }

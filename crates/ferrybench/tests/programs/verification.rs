@@ -1,13 +1,13 @@
 //! Tests of data validation in the benchmarks. Injected faults must be detected and classified, and `-c` must check
 //! every message.
 
-use ferrybench_emulator::Emulator;
+use ferrybench_emulator::GpuEmulator;
 use serde_json::json;
 
-use crate::support::{BENCHMARKS, Ferry, ferry, on_real_gpu};
+use crate::support::{BENCHMARKS, TestCommand, ferry, on_real_gpu};
 
 /// Returns the command four times, once for each combination of host and device buffers.
-fn with_every_buffer(line: &str) -> [Ferry; 4] {
+fn with_every_buffer(line: &str) -> [TestCommand; 4] {
     ["H H", "D H", "H D", "D D"].map(|buffers| ferry(&format!("{line} {buffers}")).with_gpu())
 }
 
@@ -15,12 +15,12 @@ fn with_every_buffer(line: &str) -> [Ferry; 4] {
 fn a_mismatch_is_reported_and_ends_the_run() {
     // At each size, rank 1 receives 3 messages in the warm-up and timed iterations, and 16 in the untimed pass.
     for command in with_every_buffer("ferry_latency -c -u 0 -x 1 -i 2 -m 50:400 --inject flip:1:21 --json r.json") {
-        let run = command.exits(1).prints("# FAILED: rank 1 holds wrong data").says(
+        let run = command.exits(1).stdout_has("# FAILED: rank 1 holds wrong data").stderr_has(
             "rank 1 holds wrong data: size 100, message 21 from rank 0 (timed iteration 2), offset 50, \
              extent 1 B with 1 wrong, expected ",
         );
         assert_eq!(run.rows().iter().map(|row| row[2]).collect::<Vec<_>>(), ["Pass", "Fail"]);
-        let record = run.record();
+        let record = run.recorded_run();
         let mismatches = record["rows"][1]["verification"]["mismatches"].as_array().unwrap();
         let byte = |field: &str| u8::from_str_radix(mismatches[0][field].as_str().unwrap(), 16).unwrap();
         assert_eq!((mismatches.len(), byte("expected") ^ byte("actual")), (1, 0x10));
@@ -34,7 +34,7 @@ fn validation_checks_every_message_on_both_ranks() {
         let window = if benchmark == "latency" { "" } else { "-W 2" };
         let line = format!("ferry_{benchmark} -c -u 1 -x 1 -i 1 -m 70:70 {window} {buffers}");
         let ferry = |line: &str| if buffers == "H H" { ferry(line) } else { ferry(line).with_gpu() };
-        let record = ferry(&format!("{line} --json r.json")).exits(0).record();
+        let record = ferry(&format!("{line} --json r.json")).exits(0).recorded_run();
         let counts = &record["rows"][0]["verification"];
         assert_eq!(counts["messages_checked"], counts["messages_moved"]);
 
@@ -46,8 +46,8 @@ fn validation_checks_every_message_on_both_ranks() {
                 if !run.stdout.contains("Fail") {
                     break;
                 }
-                let run = run.exited(Some(1)).says(&format!("rank {rank} holds"));
-                run.says(&format!("message {message} from")).says(": flipped bits (");
+                let run = run.exited(Some(1)).stderr_has(&format!("rank {rank} holds"));
+                run.stderr_has(&format!("message {message} from")).stderr_has(": flipped bits (");
                 caught += 1;
             }
         }
@@ -57,7 +57,7 @@ fn validation_checks_every_message_on_both_ranks() {
 
 #[test]
 fn a_benchmark_classifies_corruption_as_the_stress_test_does() {
-    for (fault, words) in [
+    for (fault, description) in [
         ("drop", "never written (no byte of it arrived)"),
         ("stale", "an earlier message (offset * holds message 3 from rank 0)"),
         ("wrong-slot", "another slot's message (offset * holds message 0 from rank 0)"),
@@ -70,9 +70,12 @@ fn a_benchmark_classifies_corruption_as_the_stress_test_does() {
     ] {
         let line = format!("ferry_bibw -c -u 0 -W 4 -x 0 -i 50 -m 10000:10000 --inject {fault}:rank=1 --json r.json");
         // A wrong byte matches by chance once in 256 runs, which shifts the offsets. A `*` therefore stands for them.
-        let run = words.split('*').fold(ferry(&line).exits(1), |run, part| run.says(part));
-        let run = run.prints("# NOT A RESULT: a fault is planted");
-        assert!(words.starts_with(run.record()["rows"][0]["verification"]["mismatches"][0]["kind"].as_str().unwrap()));
+        let run = description.split('*').fold(ferry(&line).exits(1), |run, part| run.stderr_has(part));
+        let run = run.stdout_has("# NOT A RESULT: a fault is planted");
+        assert!(
+            description
+                .starts_with(run.recorded_run()["rows"][0]["verification"]["mismatches"][0]["kind"].as_str().unwrap())
+        );
     }
 }
 
@@ -81,15 +84,15 @@ fn by_default_the_last_timed_messages_and_the_untimed_pass_are_checked() {
     for (fault, stage) in
         [("1:2", "timed iteration 3"), ("0:2", "timed iteration 3"), ("1:3", "pass"), ("0:18", "pass")]
     {
-        let run = ferry(&format!("ferry_latency -x 0 -i 3 -m 8:16 --inject flip:{fault}")).exits(1).says(stage);
+        let run = ferry(&format!("ferry_latency -x 0 -i 3 -m 8:16 --inject flip:{fault}")).exits(1).stderr_has(stage);
         assert!(matches!(run.rows()[..], [ref row] if row[0] == "8" && row[2] == "Fail"), "{}", run.stdout);
     }
-    ferry("ferry_bw -b multiple -W 4 -x 0 -i 2 -m 8:8 --inject flip:1:5").exits(1).says("message 5 from rank 0");
+    ferry("ferry_bw -b multiple -W 4 -x 0 -i 2 -m 8:8 --inject flip:1:5").exits(1).stderr_has("message 5 from rank 0");
 }
 
 #[test]
 fn warm_up_data_does_not_hide_a_missing_timed_message() {
-    ferry("ferry_latency -x 1 -i 1 -m 64:64 --inject misplace:1:1").exits(1).says("message 1 from rank 0 (timed");
+    ferry("ferry_latency -x 1 -i 1 -m 64:64 --inject misplace:1:1").exits(1).stderr_has("message 1 from rank 0 (timed");
 }
 
 #[test]
@@ -97,23 +100,23 @@ fn validation_stops_at_the_first_mismatch_and_says_which_message_it_was() {
     let endless = "-c -x 0 -i 1000000000 -m 1M:1M --inject";
     ferry(&format!("ferry_latency {endless} flip:1:0"))
         .exits(1)
-        .says("size 1048576, message 0 from rank 0 (a rehearsal for timed iteration 1), offset 524288");
+        .stderr_has("size 1048576, message 0 from rank 0 (a rehearsal for timed iteration 1), offset 524288");
     ferry(&format!("ferry_bw -W 2 -u 0 {endless} flip:0:1"))
         .exits(1)
-        .says("size 1048576, message 1 from rank 1 (the acknowledgement of timed iteration 2), offset 0");
+        .stderr_has("size 1048576, message 1 from rank 1 (the acknowledgement of timed iteration 2), offset 0");
 }
 
 #[test]
 fn wrong_data_is_still_reported_when_the_run_then_aborts() {
-    let faulty = Emulator { fault_after: 60, ..Emulator::with_gpus(1) };
+    let faulty = GpuEmulator { fault_after: 60, ..GpuEmulator::with_gpus(1) };
     let run = ferry("ferry_latency -c -u 0 -m 8:8 --transport ipc --inject flip:1:0 D H").emulating(faulty);
-    run.exits(4).says("; before that, rank 1 holds wrong data: size 8, message 0");
+    run.exits(4).stderr_has("; before that, rank 1 holds wrong data: size 8, message 0");
 }
 
 #[test]
 fn guard_bytes_catch_an_overrun() {
     for command in with_every_buffer("ferry_bw -W 4 -x 0 -i 2 -m 1000:1000 --inject overrun:1:0") {
-        command.exits(1).says("offset 1000 (a guard byte), extent 1 B");
+        command.exits(1).stderr_has("offset 1000 (a guard byte), extent 1 B");
     }
 }
 
@@ -125,8 +128,8 @@ fn an_early_completion_fails() {
         for buffers in ["D D", "D H", "H D"] {
             for benchmark in BENCHMARKS {
                 let line = format!("ferry_{benchmark} {sizes} -i 3 -x 0 --transport {transport} {buffers}");
-                let planted = ferry(&format!("{line} --inject early-completion")).with_gpu();
-                planted.exits(1).says("holds wrong data").prints("a fault is planted (early-completion)");
+                let injected = ferry(&format!("{line} --inject early-completion")).with_gpu();
+                injected.exits(1).stderr_has("holds wrong data").stdout_has("a fault is planted (early-completion)");
             }
         }
     }

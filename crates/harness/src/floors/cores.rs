@@ -2,83 +2,85 @@
 
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use ferrybench_memory::{Buffer, Copies, MemoryKind};
+use ferrybench_memory::{Buffer, CopyBatch, MemoryKind};
 use ferrybench_ranks::Group;
 use ferrybench_results::Benchmark;
 
-use super::yard::Yard;
-use super::{Mechanism, Trip};
+use super::yard::MappedBuffers;
+use super::{Iteration, Mechanism};
 use crate::error::Result;
 
 /// The number of words that remain in a cache line after its flag.
-const SPARE_WORDS: usize = 7;
+const PAYLOAD_WORDS: usize = 7;
 /// The smallest message, in bytes, that is split between both cores. For smaller ones, splitting only adds a wait.
-const SHORTEST_SHARED: usize = 1024;
+const MIN_SPLIT_BYTES: usize = 1024;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Way {
+enum CopyMethod {
     /// The message travels in the same cache line as the flag.
-    InLine,
+    Inline,
     /// The sender copies the whole message.
     OneCore,
     /// Each rank copies half of the message.
     BothCores,
 }
 
-struct Cores {
-    way: Way,
+struct HostCopy {
+    method: CopyMethod,
     /// The cache line that this rank writes. Its first word counts this rank's signals.
     ours: Buffer,
     /// The cache line that the peer writes, with the same layout.
     theirs: Buffer,
-    told: u64,
-    heard: u64,
+    signals_sent: u64,
+    signals_received: u64,
 }
 
 /// Returns one mechanism for each copy method. Collective over the pair.
-pub(super) fn all(pair: &Group) -> Result<Vec<Box<dyn Mechanism>>> {
-    let new = |way| -> Result<Box<dyn Mechanism>> {
-        let ours = Buffer::new(MemoryKind::Pinned, 8 * (1 + SPARE_WORDS), None)?;
-        let theirs = Buffer::import(&pair.exchange(1 - pair.rank(), &ours.export()?)?, None)?;
-        Ok(Box::new(Cores { way, ours, theirs, told: 0, heard: 0 }))
+pub(super) fn mechanisms(pair: &Group) -> Result<Vec<Box<dyn Mechanism>>> {
+    let new = |method| -> Result<Box<dyn Mechanism>> {
+        let ours = Buffer::new(MemoryKind::Pinned, 8 * (1 + PAYLOAD_WORDS), None)?;
+        let theirs = Buffer::import(&pair.sendrecv(1 - pair.rank(), &ours.export()?)?, None)?;
+        Ok(Box::new(HostCopy { method, ours, theirs, signals_sent: 0, signals_received: 0 }))
     };
-    [Way::InLine, Way::OneCore, Way::BothCores].into_iter().map(new).collect()
+    [CopyMethod::Inline, CopyMethod::OneCore, CopyMethod::BothCores].into_iter().map(new).collect()
 }
 
-impl Mechanism for Cores {
+impl Mechanism for HostCopy {
     fn name(&self, benchmark: Benchmark, len: usize) -> Option<&'static str> {
-        match self.way {
-            Way::InLine => (benchmark == Benchmark::Latency && len <= 8 * SPARE_WORDS).then_some("a cache line's flag"),
-            Way::OneCore => Some("memcpy"),
-            Way::BothCores => (len >= SHORTEST_SHARED).then_some("memcpy on both cores"),
+        match self.method {
+            CopyMethod::Inline => {
+                (benchmark == Benchmark::Latency && len <= 8 * PAYLOAD_WORDS).then_some("a cache line's flag")
+            }
+            CopyMethod::OneCore => Some("memcpy"),
+            CopyMethod::BothCores => (len >= MIN_SPLIT_BYTES).then_some("memcpy on both cores"),
         }
     }
 
-    fn iterate(&mut self, yard: &Yard, trip: Trip) -> Result<()> {
-        let rank = yard.pair.rank();
-        match trip.benchmark {
-            Benchmark::Latency => {
-                (0..2).try_for_each(|sender| self.leg(yard, yard.copies(sender, trip), sender == rank))
-            }
+    fn iterate(&mut self, buffers: &MappedBuffers, iteration: Iteration) -> Result<()> {
+        let rank = buffers.pair.rank();
+        match iteration.benchmark {
+            Benchmark::Latency => (0..2).try_for_each(|sender| {
+                self.transfer_one_way(buffers, buffers.copies(sender, iteration), sender == rank)
+            }),
             Benchmark::Bibw => {
-                if self.way == Way::BothCores {
+                if self.method == CopyMethod::BothCores {
                     // Each core copies the same amount as on its own, but as two halves that may each fit in its cache.
-                    yard.copies(rank, trip).halves()[0].copy_on_host();
-                    yard.copies(1 - rank, trip).halves()[1].copy_on_host();
+                    buffers.copies(rank, iteration).split_in_half()[0].copy_on_host();
+                    buffers.copies(1 - rank, iteration).split_in_half()[1].copy_on_host();
                 } else {
-                    yard.copies(rank, trip).copy_on_host();
+                    buffers.copies(rank, iteration).copy_on_host();
                 }
-                self.tell();
-                self.hear(yard)
+                self.signal_peer();
+                self.wait_for_peer(buffers)
             }
             _ => {
-                self.leg(yard, yard.copies(0, trip), rank == 0)?;
+                self.transfer_one_way(buffers, buffers.copies(0, iteration), rank == 0)?;
                 // Without an acknowledgement, the sender would time only writes to its own cache.
-                match (self.way, rank) {
-                    (Way::BothCores, _) => Ok(()),
-                    (_, 0) => self.hear(yard),
+                match (self.method, rank) {
+                    (CopyMethod::BothCores, _) => Ok(()),
+                    (_, 0) => self.wait_for_peer(buffers),
                     _ => {
-                        self.tell();
+                        self.signal_peer();
                         Ok(())
                     }
                 }
@@ -87,45 +89,45 @@ impl Mechanism for Cores {
     }
 }
 
-impl Cores {
+impl HostCopy {
     /// Does this rank's part of moving messages in one direction.
     #[inline]
-    fn leg(&mut self, yard: &Yard, copies: Copies, sends: bool) -> Result<()> {
-        let (mut payload, len) = ([0_u64; SPARE_WORDS], copies.len);
-        match (self.way, sends) {
-            (Way::InLine, true) => {
+    fn transfer_one_way(&mut self, buffers: &MappedBuffers, copies: CopyBatch, sends: bool) -> Result<()> {
+        let (mut payload, len) = ([0_u64; PAYLOAD_WORDS], copies.len);
+        match (self.method, sends) {
+            (CopyMethod::Inline, true) => {
                 copies.from.buffer.read(copies.from.offset, &mut bytemuck::bytes_of_mut(&mut payload)[..len])?;
-                self.ours.words()[1..].iter().zip(payload).for_each(|(word, value)| word.store(value, Relaxed));
-                self.tell();
+                self.ours.atomic_words()[1..].iter().zip(payload).for_each(|(word, value)| word.store(value, Relaxed));
+                self.signal_peer();
             }
-            (Way::InLine, false) => {
-                self.hear(yard)?;
-                payload = std::array::from_fn(|word| self.theirs.words()[1 + word].load(Relaxed));
+            (CopyMethod::Inline, false) => {
+                self.wait_for_peer(buffers)?;
+                payload = std::array::from_fn(|word| self.theirs.atomic_words()[1 + word].load(Relaxed));
                 copies.to.buffer.write(copies.to.offset, &bytemuck::bytes_of(&payload)[..len])?;
             }
-            (Way::OneCore, true) => {
+            (CopyMethod::OneCore, true) => {
                 copies.copy_on_host();
-                self.tell();
+                self.signal_peer();
             }
-            (Way::OneCore, false) => self.hear(yard)?,
-            (Way::BothCores, _) => {
-                copies.halves()[usize::from(!sends)].copy_on_host();
-                self.tell();
-                self.hear(yard)?;
+            (CopyMethod::OneCore, false) => self.wait_for_peer(buffers)?,
+            (CopyMethod::BothCores, _) => {
+                copies.split_in_half()[usize::from(!sends)].copy_on_host();
+                self.signal_peer();
+                self.wait_for_peer(buffers)?;
             }
         }
         Ok(())
     }
 
     #[inline]
-    fn tell(&mut self) {
-        self.told += 1;
-        self.ours.words()[0].store(self.told, Release);
+    fn signal_peer(&mut self) {
+        self.signals_sent += 1;
+        self.ours.atomic_words()[0].store(self.signals_sent, Release);
     }
 
     #[inline]
-    fn hear(&mut self, yard: &Yard) -> Result<()> {
-        self.heard += 1;
-        yard.wait(&self.theirs.words()[0], self.heard, || Ok(()))
+    fn wait_for_peer(&mut self, buffers: &MappedBuffers) -> Result<()> {
+        self.signals_received += 1;
+        buffers.wait(&self.theirs.atomic_words()[0], self.signals_received, || Ok(()))
     }
 }

@@ -4,175 +4,194 @@ use std::iter;
 use std::time::{Duration, Instant};
 
 use ferrybench_memory::Corruption;
-use ferrybench_results::hunt::{Cell, Finding, Outcome};
+use ferrybench_results::hunt::{CellOutcome, CorruptionFinding, StressCell};
 use ferrybench_results::record::Mismatch;
 
-use super::courier::Verdict;
-use super::field::Field;
-use super::narrow::{Narrowed, narrow};
-use super::schedule::{Provocation, Schedule};
+use super::courier::ExchangeResult;
+use super::field::CellBuffers;
+use super::narrow::{Reproducer, minimize};
+use super::schedule::{Scenario, Schedule};
 use super::trial::Trial;
-use super::{Quarry, Round};
+use super::{StressConfig, StressRound};
 use crate::error::Result;
 
 /// The time limit for minimizing one failure.
-const NARROWING: Duration = Duration::from_secs(20);
+const MINIMIZE_TIME_LIMIT: Duration = Duration::from_secs(20);
 /// The interval between status reports. The parent process treats ranks that stop reporting as hung.
-const REPORTS: Duration = Duration::from_millis(250);
+const REPORT_INTERVAL: Duration = Duration::from_millis(250);
 /// The shortest message, in bytes, whose kind of corruption can be classified reliably.
-const TELLING_SIZE: usize = 64;
+const MIN_CLASSIFIABLE_SIZE: usize = 64;
 /// The sizes in bytes at which a failure of a shorter message is retried in order to classify it.
-pub(super) const TELLING_SIZES: [usize; 2] = [4096, TELLING_SIZE];
+pub(super) const CLASSIFICATION_SIZES: [usize; 2] = [4096, MIN_CLASSIFIABLE_SIZE];
 /// The number of retries at each size to get a mismatch that can be classified.
-const TELLING_TRIES: usize = 8;
+const CLASSIFICATION_RETRIES: usize = 8;
 /// A round ends after this many consecutive trials have been skipped because a known failure explains them.
-const EXHAUSTED: usize = 2000;
+const MAX_CONSECUTIVE_SKIPS: usize = 2000;
 /// The number of times that the first round runs a replayed trial.
-pub(super) const REPLAYS: u32 = 20;
+pub(super) const REPLAY_RUNS: u32 = 20;
 
 /// The state of one round in one cell. Both ranks hold one and make the same decisions.
-pub(super) struct Chase<'a, 'b> {
-    field: &'b mut Field<'a>,
+pub(super) struct CellRun<'a, 'b> {
+    buffers: &'b mut CellBuffers<'a>,
     schedule: &'b Schedule,
-    quarry: &'b Quarry,
+    config: &'b StressConfig,
     /// The parts of the result that are known before the round: all but the outcome, the counters and the findings.
-    cell: Cell,
+    cell: StressCell,
     /// The failures so far, one for each kind of corruption.
-    found: Vec<(Mismatch, Narrowed)>,
+    failures: Vec<(Mismatch, Reproducer)>,
     /// The failure that is being classified or minimized. Status reports include it, in case that work aborts the run.
-    pending: Option<(Mismatch, Narrowed)>,
-    tell: &'b mut dyn FnMut(&Cell),
-    told: Instant,
+    pending: Option<(Mismatch, Reproducer)>,
+    on_status: &'b mut dyn FnMut(&StressCell),
+    last_report: Instant,
 }
 
-impl<'a, 'b> Chase<'a, 'b> {
+impl<'a, 'b> CellRun<'a, 'b> {
     pub(super) fn new(
-        field: &'b mut Field<'a>,
+        buffers: &'b mut CellBuffers<'a>,
         schedule: &'b Schedule,
-        quarry: &'b Quarry,
-        cell: Cell,
-        tell: &'b mut dyn FnMut(&Cell),
+        config: &'b StressConfig,
+        cell: StressCell,
+        on_status: &'b mut dyn FnMut(&StressCell),
     ) -> Self {
-        Self { field, schedule, quarry, cell, found: Vec::new(), pending: None, tell, told: Instant::now() }
+        Self {
+            buffers,
+            schedule,
+            config,
+            cell,
+            failures: Vec::new(),
+            pending: None,
+            on_status,
+            last_report: Instant::now(),
+        }
     }
 
     /// Runs the trials of a round, except those that a known failure explains. Collective.
-    pub(super) fn run(mut self, seed: u32, round: Round) -> Result<Cell> {
+    pub(super) fn run(mut self, seed: u32, round: StressRound) -> Result<StressCell> {
         let schedule = self.schedule;
-        let named = |(provocation, trial)| (Some(provocation), trial);
-        let trials: Box<dyn Iterator<Item = _>> = match (self.quarry.replay, round) {
-            (_, Round::Again(trials)) => {
-                let adopted = trials.iter().filter_map(|&(trial, runs)| Some((schedule.adopt(trial)?, runs)));
-                Box::new(adopted.flat_map(|(trial, runs)| iter::repeat_n((None, trial), runs as usize)))
+        let with_scenario = |(scenario, trial)| (Some(scenario), trial);
+        let trials: Box<dyn Iterator<Item = _>> = match (self.config.replay, round) {
+            (_, StressRound::Rerun(trials)) => {
+                let adapted = trials.iter().filter_map(|&(trial, runs)| Some((schedule.adapt(trial)?, runs)));
+                Box::new(adapted.flat_map(|(trial, runs)| iter::repeat_n((None, trial), runs as usize)))
             }
-            (Some(trial), Round::First) => Box::new(iter::repeat_n((None, trial), REPLAYS as usize)),
-            (Some(trial), Round::Until(_)) => Box::new(iter::repeat((None, trial))),
-            (None, Round::First) => Box::new(schedule.first_round(seed).into_iter().map(named)),
-            (None, Round::Until(_)) => Box::new(schedule.sequel(seed).map(named)),
+            (Some(trial), StressRound::First) => Box::new(iter::repeat_n((None, trial), REPLAY_RUNS as usize)),
+            (Some(trial), StressRound::RandomUntil(_)) => Box::new(iter::repeat((None, trial))),
+            (None, StressRound::First) => Box::new(schedule.first_round(seed).into_iter().map(with_scenario)),
+            (None, StressRound::RandomUntil(_)) => Box::new(schedule.random_trials(seed).map(with_scenario)),
         };
-        let mut explained = 0;
-        for (provocation, trial) in trials {
-            let is_known = self.found.iter().any(|(_, narrowed)| narrowed.explains(&trial));
-            explained = if is_known { explained + 1 } else { 0 };
+        let mut consecutive_skips = 0;
+        for (scenario, trial) in trials {
+            let is_known = self.failures.iter().any(|(_, reproducer)| reproducer.explains(&trial));
+            consecutive_skips = if is_known { consecutive_skips + 1 } else { 0 };
             let is_over = match round {
-                _ if explained > EXHAUSTED || (!self.quarry.narrows && !self.found.is_empty()) => true,
-                Round::Until(deadline) if !is_known => self.has_passed(deadline)?,
+                _ if consecutive_skips > MAX_CONSECUTIVE_SKIPS
+                    || (!self.config.minimize && !self.failures.is_empty()) =>
+                {
+                    true
+                }
+                StressRound::RandomUntil(deadline) if !is_known => self.deadline_passed(deadline)?,
                 _ => false,
             };
             if is_over {
                 break;
             } else if !is_known {
-                self.attempt(provocation, trial).map_err(|error| error.at(format!("in the trial {trial}")))?;
+                self.run_trial(scenario, trial).map_err(|error| error.at(format!("in the trial {trial}")))?;
             }
         }
-        Ok(self.state())
+        Ok(self.snapshot())
     }
 
     /// Runs and counts one trial. A failure is merged into the known one of its kind, or else recorded as a new one.
-    fn attempt(&mut self, provocation: Option<Provocation>, trial: Trial) -> Result<()> {
-        let verdict = self.try_out(&trial, true)?;
-        let name = match provocation {
-            Some(Provocation::RunningKernel) if !verdict.watched => Provocation::Sizes.to_string(),
-            Some(provocation) => provocation.to_string(),
+    fn run_trial(&mut self, scenario: Option<Scenario>, trial: Trial) -> Result<()> {
+        let result = self.execute(&trial, true)?;
+        let name = match scenario {
+            Some(Scenario::RunningKernel) if !result.read_by_kernel => Scenario::Sizes.to_string(),
+            Some(scenario) => scenario.to_string(),
             None => "replay".into(),
         };
-        *self.field.tally.trials.entry(name).or_default() += 1;
-        let Some(mismatch) = verdict.mismatch else { return Ok(()) };
+        *self.buffers.counters.trials.entry(name).or_default() += 1;
+        let Some(mismatch) = result.mismatch else { return Ok(()) };
 
-        self.pending = Some((mismatch.clone(), Narrowed::bare(trial)));
-        self.report();
-        let mismatch = self.clearer(trial, mismatch)?;
-        match self.found.iter_mut().find(|(known, _)| mismatch.size < TELLING_SIZE || known.kind == mismatch.kind) {
-            Some((_, narrowed)) => narrowed.widen(&trial),
+        self.pending = Some((mismatch.clone(), Reproducer::unminimized(trial)));
+        self.report_status();
+        let mismatch = self.classify(trial, mismatch)?;
+        match self
+            .failures
+            .iter_mut()
+            .find(|(known, _)| mismatch.size < MIN_CLASSIFIABLE_SIZE || known.kind == mismatch.kind)
+        {
+            Some((_, reproducer)) => reproducer.merge(&trial),
             None => {
-                let narrowed = if self.quarry.narrows { self.narrow(trial)? } else { Narrowed::bare(trial) };
-                self.found.push((mismatch, narrowed));
+                let reproducer =
+                    if self.config.minimize { self.minimize(trial)? } else { Reproducer::unminimized(trial) };
+                self.failures.push((mismatch, reproducer));
             }
         }
         self.pending = None;
-        self.report();
+        self.report_status();
         Ok(())
     }
 
     /// Executes a trial once, after sending a status report if one is due.
-    fn try_out(&mut self, trial: &Trial, diagnoses: bool) -> Result<Verdict> {
-        if self.told.elapsed() > REPORTS {
-            self.report();
+    fn execute(&mut self, trial: &Trial, diagnose: bool) -> Result<ExchangeResult> {
+        if self.last_report.elapsed() > REPORT_INTERVAL {
+            self.report_status();
         }
-        self.field.run(trial, diagnoses.then(|| format!("the trial {trial}")).as_deref())
+        self.buffers.run(trial, diagnose.then(|| format!("the trial {trial}")).as_deref())
     }
 
     /// Retries a failed trial until its corruption can be classified, at larger sizes if the message is too short.
     /// Returns the mismatch of the last retry that failed, or else the original one.
-    fn clearer(&mut self, trial: Trial, mut mismatch: Mismatch) -> Result<Mismatch> {
-        let sizes = if trial.size < TELLING_SIZE { &TELLING_SIZES[..] } else { &[trial.size] };
+    fn classify(&mut self, trial: Trial, mut mismatch: Mismatch) -> Result<Mismatch> {
+        let sizes = if trial.size < MIN_CLASSIFIABLE_SIZE { &CLASSIFICATION_SIZES[..] } else { &[trial.size] };
         let sizes = sizes
             .iter()
-            .filter(|&size| *size == trial.size || self.quarry.replay.is_some() || self.schedule.sizes.contains(size));
-        for again in sizes.flat_map(|&size| [Trial { size, ..trial }; TELLING_TRIES]) {
-            if mismatch.size >= TELLING_SIZE && mismatch.kind != Corruption::Unknown.to_string() {
+            .filter(|&size| *size == trial.size || self.config.replay.is_some() || self.schedule.sizes.contains(size));
+        for retry in sizes.flat_map(|&size| [Trial { size, ..trial }; CLASSIFICATION_RETRIES]) {
+            if mismatch.size >= MIN_CLASSIFIABLE_SIZE && mismatch.kind != Corruption::Unknown.to_string() {
                 break;
             }
-            mismatch = self.try_out(&again, true)?.mismatch.unwrap_or(mismatch);
+            mismatch = self.execute(&retry, true)?.mismatch.unwrap_or(mismatch);
         }
         Ok(mismatch)
     }
 
-    fn narrow(&mut self, failed: Trial) -> Result<Narrowed> {
-        let (Schedule { sizes, room, .. }, deadline) = (self.schedule, Instant::now() + NARROWING);
+    fn minimize(&mut self, failed: Trial) -> Result<Reproducer> {
+        let (Schedule { sizes, capacity: room, .. }, deadline) = (self.schedule, Instant::now() + MINIMIZE_TIME_LIMIT);
         let mut cut_short = false;
-        let narrowed = narrow(failed, sizes, *room, &mut |trial| {
-            cut_short = self.has_passed(deadline)?;
-            if cut_short { Ok(None) } else { Ok(Some(self.try_out(trial, false)?.mismatch.is_some())) }
+        let reproducer = minimize(failed, sizes, *room, &mut |trial| {
+            cut_short = self.deadline_passed(deadline)?;
+            if cut_short { Ok(None) } else { Ok(Some(self.execute(trial, false)?.mismatch.is_some())) }
         })?;
-        Ok(Narrowed { cut_short, ..narrowed })
+        Ok(Reproducer { cut_short, ..reproducer })
     }
 
     /// Returns whether the deadline has passed on rank 0, so that both ranks get the same answer. Collective.
-    fn has_passed(&self, deadline: Instant) -> Result<bool> {
-        Ok(self.field.courier.station.group.broadcast(Instant::now() > deadline)?)
+    fn deadline_passed(&self, deadline: Instant) -> Result<bool> {
+        Ok(self.buffers.executor.context.group.broadcast(Instant::now() > deadline)?)
     }
 
-    fn report(&mut self) {
-        let cell = self.state();
-        (self.tell)(&cell);
-        self.told = Instant::now();
+    fn report_status(&mut self) {
+        let cell = self.snapshot();
+        (self.on_status)(&cell);
+        self.last_report = Instant::now();
     }
 
     /// Returns the result of the round so far.
-    fn state(&self) -> Cell {
-        let findings = self.found.iter().chain(&self.pending).map(|(mismatch, narrowed)| Finding {
+    fn snapshot(&self) -> StressCell {
+        let findings = self.failures.iter().chain(&self.pending).map(|(mismatch, reproducer)| CorruptionFinding {
             mismatch: mismatch.clone(),
-            conditions: narrowed.conditions.iter().map(ToString::to_string).collect(),
-            smallest_size: narrowed.trial.size,
-            cut_short: narrowed.cut_short,
-            found_by: narrowed.found_by.to_string(),
-            repeats: narrowed.repeats,
-            failed_repeats: narrowed.failed_repeats,
-            trial: Some(narrowed.trial.to_string()),
+            conditions: reproducer.conditions.iter().map(ToString::to_string).collect(),
+            smallest_size: reproducer.trial.size,
+            cut_short: reproducer.cut_short,
+            found_by: reproducer.found_by.to_string(),
+            repeats: reproducer.repeats,
+            failed_repeats: reproducer.failed_repeats,
+            trial: Some(reproducer.trial.to_string()),
             replay: String::new(),
         });
-        let outcome = if self.found.is_empty() && self.pending.is_none() { Outcome::Pass } else { Outcome::Fail };
-        Cell { outcome, tally: self.field.tally.clone(), findings: findings.collect(), ..self.cell.clone() }
+        let outcome =
+            if self.failures.is_empty() && self.pending.is_none() { CellOutcome::Pass } else { CellOutcome::Fail };
+        StressCell { outcome, counts: self.buffers.counters.clone(), findings: findings.collect(), ..self.cell.clone() }
     }
 }

@@ -7,30 +7,32 @@ use std::ops::Range;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use ferrybench_memory::{self as memory, Buffer, Inspector, Ledger, MemoryKind, Series, Slots, Stream};
+use ferrybench_memory::{
+    self as memory, Buffer, MemoryKind, MessageLog, MessageSequence, PatternChecker, Slots, Stream,
+};
 use ferrybench_results::record::Mismatch;
 use ferrybench_transport::Direction::{Receive, Send};
 use ferrybench_transport::{Endpoint, Request};
 use serde::{Deserialize, Serialize};
 
-use super::room::Rows;
-use super::trial::{Late, Layout, Read, Source, Streams, Trial};
-use crate::bay::{Bay, Registered};
+use super::room::SlotRanges;
+use super::trial::{BufferLayout, LatePost, ReadTiming, SourceWrite, StreamKind, Trial};
+use crate::bay::{BufferPair, RegisteredBuffer};
 use crate::checker;
 use crate::error::Result;
 use crate::plan::Plan;
-use crate::station::Station;
+use crate::station::PairContext;
 
 /// The delay before a late send or receive is posted. The operations that were posted first can fill any ring buffer in
 /// that time.
-const LATENESS: Duration = Duration::from_millis(1);
+const LATE_POST_DELAY: Duration = Duration::from_millis(1);
 
 /// One rank's connection, with the state that it needs to fill, send and check the messages of trials.
-pub(super) struct Courier<'a> {
-    pub(super) station: Station<'a>,
+pub(super) struct TrialExecutor<'a> {
+    pub(super) context: PairContext<'a>,
     pub(super) endpoint: Endpoint<'a>,
-    inspector: Inspector,
-    ledger: Ledger,
+    pattern_checker: PatternChecker,
+    message_log: MessageLog,
     /// A blocking and a non-blocking CUDA stream, in that order, if this rank has device buffers.
     streams: Option<[Stream; 2]>,
     rank: usize,
@@ -41,35 +43,35 @@ pub(super) struct Courier<'a> {
 
 /// The result of one exchange. [`TrialExecutor::exchange`] returns the same value on both ranks.
 #[derive(Default, Serialize, Deserialize)]
-pub(super) struct Verdict {
+pub(super) struct ExchangeResult {
     pub(super) mismatch: Option<Mismatch>,
     /// Whether a kernel that was already running read a destination buffer.
-    pub(super) watched: bool,
+    pub(super) read_by_kernel: bool,
 }
 
 /// Consecutive messages from one sender that lie in one buffer pair.
 #[derive(Clone, Copy)]
-struct Lot<'b> {
+struct MessageBatch<'b> {
     sender: usize,
-    source: &'b Registered,
+    source: &'b RegisteredBuffer,
     /// The destination buffer as this rank can read it: its own buffer, or the peer's if that is mapped here.
-    view: Option<&'b Buffer>,
-    bay: &'b Bay,
-    rows: Rows,
-    series: Series,
+    destination_view: Option<&'b Buffer>,
+    buffer_pair: &'b BufferPair,
+    slot_ranges: SlotRanges,
+    sequence: MessageSequence,
     /// The index of the batch's first message within the window.
-    first: usize,
+    first_index: usize,
 }
 
 /// The first mismatch that this rank has detected, if any, with the batch that contains it.
-type Sighting<'b> = Option<(Lot<'b>, memory::Mismatch)>;
+type FirstMismatch<'b> = Option<(MessageBatch<'b>, memory::Mismatch)>;
 
-impl<'a> Courier<'a> {
-    pub(super) fn new(station: Station<'a>, endpoint: Endpoint<'a>, seed: u64, on_progress: fn()) -> Result<Self> {
-        let (gpu, rank) = (station.gpu.as_ref(), station.group.rank());
+impl<'a> TrialExecutor<'a> {
+    pub(super) fn new(context: PairContext<'a>, endpoint: Endpoint<'a>, seed: u64, on_progress: fn()) -> Result<Self> {
+        let (gpu, rank) = (context.gpu.as_ref(), context.group.rank());
         let streams = gpu.map(|gpu| Ok::<_, memory::Error>([Stream::blocking(gpu)?, Stream::new(gpu)?])).transpose()?;
-        let (inspector, ledger) = (Inspector::new(gpu)?, Ledger::new(seed, Plan::RANKS));
-        Ok(Self { station, endpoint, inspector, ledger, streams, rank, peer: 1 - rank, on_progress })
+        let (pattern_checker, message_log) = (PatternChecker::new(gpu)?, MessageLog::new(seed, Plan::RANKS_PER_PAIR));
+        Ok(Self { context, endpoint, pattern_checker, message_log, streams, rank, peer: 1 - rank, on_progress })
     }
 
     /// Sends one window of a trial and checks every message. Collective.
@@ -79,127 +81,170 @@ impl<'a> Courier<'a> {
     pub(super) fn exchange(
         &mut self,
         trial: &Trial,
-        bays: &[Bay],
-        rows: &[Rows],
+        buffer_pairs: &[BufferPair],
+        slot_ranges: &[SlotRanges],
         stage: Option<&str>,
-    ) -> Result<Verdict> {
-        let group = self.station.group;
-        let lots = [self.load(trial, 0, bays, rows)?, self.load(trial, 1, bays, rows)?];
-        let (outgoing, incoming) = (&lots[self.rank], &lots[self.peer]);
-        let pageable = self.pageable_copy(trial, outgoing)?;
+    ) -> Result<ExchangeResult> {
+        let group = self.context.group;
+        let batches = [
+            self.prepare_batches(trial, 0, buffer_pairs, slot_ranges)?,
+            self.prepare_batches(trial, 1, buffer_pairs, slot_ranges)?,
+        ];
+        let (outgoing, incoming) = (&batches[self.rank], &batches[self.peer]);
+        let pageable = self.pageable_source(trial, outgoing)?;
         group.barrier()?;
 
         // On a shared GPU, only the rank that initiates the copies can check soon enough to catch one still in flight.
-        let looks_first = self.station.sole_driver != Some(self.peer);
-        let in_view: Vec<_> = outgoing.iter().chain(incoming).filter(|lot| lot.view.is_some()).copied().collect();
-        let watched = looks_first && self.watch(trial, in_view.last())?;
-        if trial.read == Read::RunningKernel {
+        let checks_first = self.context.shared_gpu_initiator != Some(self.peer);
+        let readable: Vec<_> =
+            outgoing.iter().chain(incoming).filter(|batch| batch.destination_view.is_some()).copied().collect();
+        let read_by_kernel = checks_first && self.launch_reader_kernel(trial, readable.last())?;
+        if trial.read == ReadTiming::RunningKernel {
             group.barrier()?;
         }
         let requests = self.post(trial, outgoing, incoming, pageable.as_ref())?;
-        let at_once = trial.read != Read::Later;
-        let mut sighting = self.complete(trial, [outgoing, incoming], &requests, at_once && looks_first && !watched)?;
-        if watched {
-            self.look(&mut sighting, in_view.iter().copied())?;
+        let reads_immediately = trial.read != ReadTiming::Later;
+        let mut first_mismatch = self.wait_and_check(
+            trial,
+            [outgoing, incoming],
+            &requests,
+            reads_immediately && checks_first && !read_by_kernel,
+        )?;
+        if read_by_kernel {
+            self.check_batches(&mut first_mismatch, readable.iter().copied())?;
         }
-        if self.station.sole_driver.is_some() {
-            if looks_first {
+        if self.context.shared_gpu_initiator.is_some() {
+            if checks_first {
                 self.endpoint.pause()?;
             }
             group.barrier()?;
-            self.look(&mut sighting, incoming.iter().copied().filter(|_| at_once && !looks_first))?;
+            self.check_batches(
+                &mut first_mismatch,
+                incoming.iter().copied().filter(|_| reads_immediately && !checks_first),
+            )?;
         }
 
         // Check again after all activity has ended, because a later write must not change a completed message.
         self.endpoint.pause()?;
-        self.stream(trial).map_or(Ok(()), Stream::synchronise)?;
+        self.stream(trial).map_or(Ok(()), Stream::synchronize)?;
         group.barrier()?;
-        self.look(&mut sighting, incoming.iter().copied())?;
-        let mismatch = sighting.map(|(lot, found)| self.describe(lot, &found, stage)).transpose()?;
-        let verdicts = group.gather(Verdict { mismatch, watched })?;
-        let watched = verdicts.iter().any(|verdict| verdict.watched);
-        let mismatch = verdicts.into_iter().find_map(|verdict| verdict.mismatch);
+        self.check_batches(&mut first_mismatch, incoming.iter().copied())?;
+        let mismatch = first_mismatch.map(|(batch, found)| self.describe_mismatch(batch, &found, stage)).transpose()?;
+        let results = group.allgather(ExchangeResult { mismatch, read_by_kernel })?;
+        let read_by_kernel = results.iter().any(|result| result.read_by_kernel);
+        let mismatch = results.into_iter().find_map(|result| result.mismatch);
         if mismatch.is_some() {
             // Drain the GPU, so that a copy still in flight does not cause a mismatch in the next trial.
-            self.station.gpu.iter().for_each(|gpu| gpu.drain());
+            self.context.gpu.iter().for_each(|gpu| gpu.synchronize());
             group.barrier()?;
         }
-        Ok(Verdict { mismatch, watched })
+        Ok(ExchangeResult { mismatch, read_by_kernel })
     }
 
     /// Assigns sequence numbers to the messages of `sender`, and returns them in batches. The sender fills the sources,
     /// and the receiver poisons the destinations.
-    fn load<'b>(&mut self, trial: &Trial, sender: usize, bays: &'b [Bay], rows: &[Rows]) -> Result<Vec<Lot<'b>>> {
+    fn prepare_batches<'b>(
+        &mut self,
+        trial: &Trial,
+        sender: usize,
+        buffer_pairs: &'b [BufferPair],
+        slot_ranges: &[SlotRanges],
+    ) -> Result<Vec<MessageBatch<'b>>> {
         if !trial.is_sent_by(sender) {
             return Ok(Vec::new());
         }
-        let window = Slots::new(trial.size, rows.iter().map(|rows| rows.to.count).sum());
-        let mut issue = || self.ledger.issue(sender, window, window.count as u64);
+        let window = Slots::new(trial.size, slot_ranges.iter().map(|slot_ranges| slot_ranges.to.count).sum());
+        let mut next_sequence = || self.message_log.next_sequence(sender, window, window.count as u64);
         // A source that is written just before its send holds an earlier message until then, as in an application.
-        let (earlier, series) = ((trial.source != Source::Ready).then(&mut issue), issue());
-        let at_first = earlier.filter(|_| self.station.gpu.is_some()).unwrap_or(series);
-        let (mut lots, mut first) = (Vec::new(), 0);
-        for (bay, &rows) in bays.iter().zip(rows) {
-            let source = if trial.layout == Layout::SharedPage { &bay.destination } else { &bay.source };
-            let view = if sender == self.rank {
-                self.inspector.fill(&source.buffer, rows.from, at_first.from(first))?;
-                bay.peer_destination.as_ref()
+        let (earlier, sequence) = ((trial.source != SourceWrite::Ready).then(&mut next_sequence), next_sequence());
+        let initial_contents = earlier.filter(|_| self.context.gpu.is_some()).unwrap_or(sequence);
+        let (mut batches, mut first_index) = (Vec::new(), 0);
+        for (buffer_pair, &slot_ranges) in buffer_pairs.iter().zip(slot_ranges) {
+            let source =
+                if trial.layout == BufferLayout::SharedPage { &buffer_pair.destination } else { &buffer_pair.source };
+            let destination_view = if sender == self.rank {
+                self.pattern_checker.fill(
+                    &source.buffer,
+                    slot_ranges.from,
+                    initial_contents.starting_at(first_index),
+                )?;
+                buffer_pair.peer_destination.as_ref()
             } else {
-                self.inspector.poison(&bay.destination.buffer, rows.to, series.from(first))?;
-                Some(&bay.destination.buffer)
+                self.pattern_checker.poison(
+                    &buffer_pair.destination.buffer,
+                    slot_ranges.to,
+                    sequence.starting_at(first_index),
+                )?;
+                Some(&buffer_pair.destination.buffer)
             };
-            lots.push(Lot { sender, source, view, bay, rows, series: series.from(first), first });
-            first += rows.to.count;
+            batches.push(MessageBatch {
+                sender,
+                source,
+                destination_view,
+                buffer_pair,
+                slot_ranges,
+                sequence: sequence.starting_at(first_index),
+                first_index,
+            });
+            first_index += slot_ranges.to.count;
         }
-        Ok(lots)
+        Ok(batches)
     }
 
     /// Returns a pageable host buffer that holds the whole window, if the trial uploads this rank's sources from one.
-    fn pageable_copy(&self, trial: &Trial, lots: &[Lot]) -> Result<Option<Buffer>> {
-        let Some(last) = lots.last().filter(|_| trial.source == Source::PageableCopy && self.station.gpu.is_some())
+    fn pageable_source(&self, trial: &Trial, batches: &[MessageBatch]) -> Result<Option<Buffer>> {
+        let Some(last) =
+            batches.last().filter(|_| trial.source == SourceWrite::PageableCopy && self.context.gpu.is_some())
         else {
             return Ok(None);
         };
-        let slots = Slots::new(trial.size, last.first + last.rows.to.count);
+        let slots = Slots::new(trial.size, last.first_index + last.slot_ranges.to.count);
         let buffer = Buffer::new(MemoryKind::Pageable, slots.buffer_size(), None)?;
-        self.inspector.fill(&buffer, slots, lots[0].series)?;
+        self.pattern_checker.fill(&buffer, slots, batches[0].sequence)?;
         Ok(Some(buffer))
     }
 
     /// Launches a kernel that waits to read the end of `batch`, if the trial asks for one and the transport guarantees
     /// that running kernels see its writes. Returns whether the kernel was launched.
-    fn watch(&self, trial: &Trial, lot: Option<&Lot>) -> Result<bool> {
-        let wanted = lot.filter(|_| trial.read == Read::RunningKernel && self.station.gpu.is_some());
-        let Some(&Lot { view: Some(view), rows, series, .. }) = wanted else { return Ok(false) };
-        let is_promised = self.endpoint.route(self.peer, Receive, trial.size, rows.to.count)?.reaches_running_kernels;
-        if is_promised {
-            self.inspector.watch(view, rows.to, series)?;
+    fn launch_reader_kernel(&self, trial: &Trial, batch: Option<&MessageBatch>) -> Result<bool> {
+        let wanted = batch.filter(|_| trial.read == ReadTiming::RunningKernel && self.context.gpu.is_some());
+        let Some(&MessageBatch { destination_view: Some(destination_view), slot_ranges, sequence, .. }) = wanted else {
+            return Ok(false);
+        };
+        let is_supported =
+            self.endpoint.route(self.peer, Receive, trial.size, slot_ranges.to.count)?.visible_to_running_kernels;
+        if is_supported {
+            self.pattern_checker.arm_early_check(destination_view, slot_ranges.to, sequence)?;
         }
-        Ok(is_promised)
+        Ok(is_supported)
     }
 
     /// Posts the receives and sends in the trial's order. Returns the send requests and then the receive requests.
     fn post(
         &mut self,
         trial: &Trial,
-        outgoing: &[Lot],
-        incoming: &[Lot],
+        outgoing: &[MessageBatch],
+        incoming: &[MessageBatch],
         pageable: Option<&Buffer>,
     ) -> Result<[Vec<Request>; 2]> {
         let mut requests = [Vec::new(), Vec::new()];
-        let halves = if trial.late == Late::Receive { [Send, Receive] } else { [Receive, Send] };
-        for direction in halves {
+        let posting_order = if trial.late == LatePost::Receive { [Send, Receive] } else { [Receive, Send] };
+        for direction in posting_order {
             let start = Instant::now();
-            while direction == halves[1] && trial.late != Late::InStep && start.elapsed() < LATENESS {
-                self.endpoint.flush()?;
+            while direction == posting_order[1] && trial.late != LatePost::Neither && start.elapsed() < LATE_POST_DELAY
+            {
+                self.endpoint.progress()?;
                 thread::yield_now();
             }
-            for lot in if direction == Send { outgoing } else { incoming } {
-                let (end, slots) =
-                    if direction == Send { (lot.source, lot.rows.from) } else { (&lot.bay.destination, lot.rows.to) };
-                let mut produced = if direction == Send { self.produce(trial, lot, pageable)? } else { None };
-                for span in (0..slots.count).map(|slot| end.region.span(slots.message_offset(slot), slots.len)) {
-                    requests[direction as usize].push(match produced.take() {
+            for batch in if direction == Send { outgoing } else { incoming } {
+                let (registered, slots) = if direction == Send {
+                    (batch.source, batch.slot_ranges.from)
+                } else {
+                    (&batch.buffer_pair.destination, batch.slot_ranges.to)
+                };
+                let mut ready_event = if direction == Send { self.write_source(trial, batch, pageable)? } else { None };
+                for span in (0..slots.count).map(|slot| registered.region.span(slots.message_offset(slot), slots.len)) {
+                    requests[direction as usize].push(match ready_event.take() {
                         Some(event) => self.endpoint.send_after(self.peer, span, event)?,
                         None => self.endpoint.post(self.peer, direction, &[span])?,
                     });
@@ -211,72 +256,119 @@ impl<'a> Courier<'a> {
 
     /// Writes a source immediately before its sends, if the trial asks for that. Returns the CUDA event that the sends
     /// must wait for, if a kernel does the writing.
-    fn produce(&self, trial: &Trial, lot: &Lot, pageable: Option<&Buffer>) -> Result<Option<memory::Event>> {
-        let (buffer, slots) = (&lot.source.buffer, lot.rows.from);
+    fn write_source(
+        &self,
+        trial: &Trial,
+        batch: &MessageBatch,
+        pageable: Option<&Buffer>,
+    ) -> Result<Option<memory::Event>> {
+        let (buffer, slots) = (&batch.source.buffer, batch.slot_ranges.from);
         if let Some(pageable) = pageable {
-            let from = pageable.at(Slots::new(slots.len, 0).slot_offset(lot.first));
-            buffer.upload(slots.slot_offset(0), from, slots.count * slots.stride())?;
+            let from = pageable.at(Slots::new(slots.len, 0).slot_offset(batch.first_index));
+            buffer.memcpy_htod(slots.slot_offset(0), from, slots.count * slots.stride())?;
         }
-        let Some(stream) = self.stream(trial).filter(|_| trial.source == Source::SlowKernel) else { return Ok(None) };
-        self.inspector.fill_slowly(buffer, slots, lot.series, stream)?;
-        Ok(Some(stream.record()?))
+        let Some(stream) = self.stream(trial).filter(|_| trial.source == SourceWrite::SlowKernel) else {
+            return Ok(None);
+        };
+        self.pattern_checker.fill_delayed(buffer, slots, batch.sequence, stream)?;
+        Ok(Some(stream.record_event()?))
     }
 
     /// Waits for every request. As soon as a message completes, its destination is checked if `check_immediately` is
     /// set, and its source is overwritten if the trial asks for that.
-    fn complete<'b>(
+    fn wait_and_check<'b>(
         &mut self,
         trial: &Trial,
-        lots: [&[Lot<'b>]; 2],
+        batches: [&[MessageBatch<'b>]; 2],
         requests: &[Vec<Request>; 2],
-        reads: bool,
-    ) -> Result<Sighting<'b>> {
-        let (mut done, mut sighting) = ([0; 2], None);
+        check_immediately: bool,
+    ) -> Result<FirstMismatch<'b>> {
+        let (mut done, mut first_mismatch) = ([0; 2], None);
         loop {
             let [send, receive] = [0, 1].map(|side| requests[side].get(done[side]).copied());
-            let Some(either) = send.or(receive) else { return Ok(sighting) };
+            let Some(either) = send.or(receive) else { return Ok(first_mismatch) };
             self.endpoint.wait_either_with(either, receive.unwrap_or(either), self.on_progress)?;
             let [sent, received] = [0, 1].map(|side| {
-                let fresh = done[side]..requests[side].partition_point(|&request| self.endpoint.is_complete(request));
-                done[side] = fresh.end;
-                lots[side].iter().filter_map(move |lot| lot.within(fresh.clone()))
+                let newly_complete =
+                    done[side]..requests[side].partition_point(|&request| self.endpoint.is_complete(request));
+                done[side] = newly_complete.end;
+                batches[side].iter().filter_map(move |batch| batch.slice(newly_complete.clone()))
             });
-            self.look(&mut sighting, sent.clone().chain(received).filter(|_| reads))?;
-            for lot in sent.rev().filter(|_| trial.overwrite) {
-                self.inspector.spoil(&lot.source.buffer, lot.rows.from, lot.series, self.stream(trial))?;
+            self.check_batches(&mut first_mismatch, sent.clone().chain(received).filter(|_| check_immediately))?;
+            for batch in sent.rev().filter(|_| trial.overwrite) {
+                self.pattern_checker.overwrite_source(
+                    &batch.source.buffer,
+                    batch.slot_ranges.from,
+                    batch.sequence,
+                    self.stream(trial),
+                )?;
             }
         }
     }
 
     /// Checks the batches whose destinations this rank can read, last one first, unless a mismatch is already known.
-    fn look<'b>(&self, sighting: &mut Sighting<'b>, lots: impl DoubleEndedIterator<Item = Lot<'b>>) -> Result<()> {
-        for lot in lots.rev() {
-            if let Some(view) = lot.view.filter(|_| sighting.is_none()) {
-                *sighting = self.inspector.check(view, lot.rows.to, lot.series)?.map(|found| (lot, found));
+    fn check_batches<'b>(
+        &self,
+        first_mismatch: &mut FirstMismatch<'b>,
+        batches: impl DoubleEndedIterator<Item = MessageBatch<'b>>,
+    ) -> Result<()> {
+        for batch in batches.rev() {
+            if let Some(destination_view) = batch.destination_view.filter(|_| first_mismatch.is_none()) {
+                *first_mismatch = self
+                    .pattern_checker
+                    .check(destination_view, batch.slot_ranges.to, batch.sequence)?
+                    .map(|found| (batch, found));
             }
         }
         Ok(())
     }
 
     /// Converts a mismatch to its form in the record, with a diagnosis if `stage` is given.
-    fn describe(&self, lot: Lot, found: &memory::Mismatch, stage: Option<&str>) -> Result<Mismatch> {
-        let window = lot.series.first_message - lot.first as u64;
-        let diagnose = |view| self.inspector.diagnose(view, (lot.rows.to, lot.series), found, window, &self.ledger);
-        let diagnosis = stage.and(lot.view).map(diagnose).transpose()?;
-        Ok(checker::describe(found, diagnosis, lot.sender, lot.rows.to.len, stage.unwrap_or_default().into()))
+    fn describe_mismatch(
+        &self,
+        batch: MessageBatch,
+        found: &memory::Mismatch,
+        stage: Option<&str>,
+    ) -> Result<Mismatch> {
+        let window = batch.sequence.first_message - batch.first_index as u64;
+        let diagnose = |destination_view| {
+            self.pattern_checker.diagnose(
+                destination_view,
+                (batch.slot_ranges.to, batch.sequence),
+                found,
+                window,
+                &self.message_log,
+            )
+        };
+        let diagnosis = stage.and(batch.destination_view).map(diagnose).transpose()?;
+        Ok(checker::to_record_mismatch(
+            found,
+            diagnosis,
+            batch.sender,
+            batch.slot_ranges.to.len,
+            stage.unwrap_or_default().into(),
+        ))
     }
 
     fn stream(&self, trial: &Trial) -> Option<&Stream> {
-        Some(&self.streams.as_ref()?[usize::from(trial.streams == Streams::NonBlocking)])
+        Some(&self.streams.as_ref()?[usize::from(trial.streams == StreamKind::NonBlocking)])
     }
 }
 
-impl Lot<'_> {
+impl MessageBatch<'_> {
     /// Returns the part of this batch whose indices in the window lie in `indices`, or `None` if that is empty.
-    fn within(self, places: Range<usize>) -> Option<Self> {
-        let inside = |place: usize| place.saturating_sub(self.first).min(self.rows.to.count);
-        let slots = Some(inside(places.start)..inside(places.end)).filter(|slots| !slots.is_empty())?;
-        let rows = Rows { from: self.rows.from.part(slots.clone()), to: self.rows.to.part(slots.clone()) };
-        Some(Self { rows, series: self.series.from(slots.start), first: self.first + slots.start, ..self })
+    fn slice(self, indices: Range<usize>) -> Option<Self> {
+        let slot_of = |index: usize| index.saturating_sub(self.first_index).min(self.slot_ranges.to.count);
+        let slots = Some(slot_of(indices.start)..slot_of(indices.end)).filter(|slots| !slots.is_empty())?;
+        let slot_ranges = SlotRanges {
+            from: self.slot_ranges.from.slice(slots.clone()),
+            to: self.slot_ranges.to.slice(slots.clone()),
+        };
+        Some(Self {
+            slot_ranges,
+            sequence: self.sequence.starting_at(slots.start),
+            first_index: self.first_index + slots.start,
+            ..self
+        })
     }
 }

@@ -3,82 +3,93 @@
 use std::collections::HashSet;
 use std::slice;
 
-use ferrybench_results::hunt::Tally;
+use ferrybench_results::hunt::TrialCounts;
 
-use super::courier::{Courier, Verdict};
-use super::room::{ALLOCATIONS, Room};
-use super::trial::{Layout, Trial};
-use crate::bay::Bay;
+use super::courier::{ExchangeResult, TrialExecutor};
+use super::room::{ALLOCATION_COUNT, BufferCapacity};
+use super::trial::{BufferLayout, Trial};
+use crate::bay::BufferPair;
 use crate::error::Result;
 
 /// The most allocate-and-free cycles that one trial makes while trying to get a freed address again.
-const REALLOCATIONS: usize = 16;
+const MAX_REALLOCATIONS: usize = 16;
 
 /// The buffers of one cell on this rank, with the executor that transfers messages between them and the peer's.
-pub(super) struct Field<'a> {
-    pub(super) courier: Courier<'a>,
-    pub(super) tally: Tally,
-    room: Room,
-    main: Bay,
+pub(super) struct CellBuffers<'a> {
+    pub(super) executor: TrialExecutor<'a>,
+    pub(super) counters: TrialCounts,
+    capacity: BufferCapacity,
+    main: BufferPair,
     /// The buffers of [`BufferLayout::ManyAllocations`], which are allocated on first use.
-    many: Vec<Bay>,
+    many_allocations: Vec<BufferPair>,
 }
 
-impl<'a> Field<'a> {
-    pub(super) fn new(mut courier: Courier<'a>, room: Room) -> Result<Self> {
-        let main = Bay::new(&mut courier.endpoint, &courier.station, [room.buffer_size(&Trial::plain(0)); 2])?;
-        Ok(Self { courier, tally: Tally::default(), room, main, many: Vec::new() })
+impl<'a> CellBuffers<'a> {
+    pub(super) fn new(mut executor: TrialExecutor<'a>, capacity: BufferCapacity) -> Result<Self> {
+        let main =
+            BufferPair::new(&mut executor.endpoint, &executor.context, [capacity.buffer_size(&Trial::baseline(0)); 2])?;
+        Ok(Self { executor, counters: TrialCounts::default(), capacity, main, many_allocations: Vec::new() })
     }
 
     /// Runs one trial in the buffers of its layout. Collective.
     ///
     /// If `stage` is given, a mismatch is also diagnosed, and `stage` says in its report where it occurred.
-    pub(super) fn run(&mut self, trial: &Trial, stage: Option<&str>) -> Result<Verdict> {
-        while trial.layout == Layout::ManyAllocations && self.many.len() < ALLOCATIONS {
-            let bay = self.allocate(trial)?;
-            self.many.push(bay);
+    pub(super) fn run(&mut self, trial: &Trial, stage: Option<&str>) -> Result<ExchangeResult> {
+        while trial.layout == BufferLayout::ManyAllocations && self.many_allocations.len() < ALLOCATION_COUNT {
+            let buffer_pair = self.allocate(trial)?;
+            self.many_allocations.push(buffer_pair);
         }
-        let bays = match trial.layout {
-            Layout::Apart | Layout::SharedPage => slice::from_ref(&self.main),
-            Layout::ManyAllocations => &self.many,
-            Layout::Reallocated => return self.reallocate(trial, stage),
+        let buffer_pairs = match trial.layout {
+            BufferLayout::Separate | BufferLayout::SharedPage => slice::from_ref(&self.main),
+            BufferLayout::ManyAllocations => &self.many_allocations,
+            BufferLayout::Reallocated => return self.run_with_reallocation(trial, stage),
         };
-        let verdict = self.courier.exchange(trial, bays, &self.room.rows(trial), stage)?;
-        self.count(trial);
-        Ok(verdict)
+        let result = self.executor.exchange(trial, buffer_pairs, &self.capacity.slot_ranges(trial), stage)?;
+        self.count_checked(trial);
+        Ok(result)
     }
 
     /// Allocates, exchanges and frees repeatedly, until the data is wrong or both ranks have received an address that
     /// they had freed. A reused address exposes stale entries in registration and IPC caches.
-    fn reallocate(&mut self, trial: &Trial, stage: Option<&str>) -> Result<Verdict> {
-        let (mut freed, mut has_repeated) = (HashSet::new(), false);
-        for _ in 0..REALLOCATIONS {
-            let bay = self.allocate(trial)?;
-            [&bay.source, &bay.destination].iter().for_each(|end| has_repeated |= !freed.insert(end.buffer.start()));
-            let verdict = self.courier.exchange(trial, slice::from_ref(&bay), &self.room.rows(trial), stage)?;
-            self.count(trial);
-            bay.close(&mut self.courier.endpoint)?;
-            let on_both = !self.courier.station.group.gather(has_repeated)?.contains(&false);
-            self.tally.addresses_repeated += u64::from(on_both);
-            if on_both || verdict.mismatch.is_some() {
-                return Ok(verdict);
+    fn run_with_reallocation(&mut self, trial: &Trial, stage: Option<&str>) -> Result<ExchangeResult> {
+        let (mut freed, mut address_reused) = (HashSet::new(), false);
+        for _ in 0..MAX_REALLOCATIONS {
+            let buffer_pair = self.allocate(trial)?;
+            [&buffer_pair.source, &buffer_pair.destination]
+                .iter()
+                .for_each(|end| address_reused |= !freed.insert(end.buffer.base_address()));
+            let result = self.executor.exchange(
+                trial,
+                slice::from_ref(&buffer_pair),
+                &self.capacity.slot_ranges(trial),
+                stage,
+            )?;
+            self.count_checked(trial);
+            buffer_pair.close(&mut self.executor.endpoint)?;
+            let reused_on_both_ranks = !self.executor.context.group.allgather(address_reused)?.contains(&false);
+            self.counters.addresses_repeated += u64::from(reused_on_both_ranks);
+            if reused_on_both_ranks || result.mismatch.is_some() {
+                return Ok(result);
             }
         }
-        Ok(Verdict::default())
+        Ok(ExchangeResult::default())
     }
 
-    fn allocate(&mut self, trial: &Trial) -> Result<Bay> {
-        Bay::new(&mut self.courier.endpoint, &self.courier.station, [self.room.buffer_size(trial); 2])
+    fn allocate(&mut self, trial: &Trial) -> Result<BufferPair> {
+        BufferPair::new(&mut self.executor.endpoint, &self.executor.context, [self.capacity.buffer_size(trial); 2])
     }
 
-    fn count(&mut self, trial: &Trial) {
-        let messages = self.room.messages(trial) as u64;
-        self.tally.messages_checked += messages;
-        self.tally.bytes_checked += messages * trial.size as u64;
+    fn count_checked(&mut self, trial: &Trial) {
+        let messages = self.capacity.message_count(trial) as u64;
+        self.counters.messages_checked += messages;
+        self.counters.bytes_checked += messages * trial.size as u64;
     }
 
     /// Releases all buffers, in the order that CUDA requires.
     pub(super) fn close(mut self) -> Result<()> {
-        [self.main].into_iter().chain(self.many).try_for_each(|bay| bay.close(&mut self.courier.endpoint))
+        [self.main]
+            .into_iter()
+            .chain(self.many_allocations)
+            .try_for_each(|buffer_pair| buffer_pair.close(&mut self.executor.endpoint))
     }
 }

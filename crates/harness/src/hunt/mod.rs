@@ -17,78 +17,78 @@ use std::ops::RangeInclusive;
 use std::time::Instant;
 
 use ferrybench_ranks::Group;
-use ferrybench_results::hunt::{Band, Cell, Finding, Outcome};
+use ferrybench_results::hunt::{CellOutcome, CorruptionFinding, PathRange, StressCell};
 use ferrybench_results::printed;
-use ferrybench_transport::{Buffers, Endpoint, Settings};
+use ferrybench_transport::{BufferSpec, Endpoint, TransportSettings};
 use itertools::Itertools;
 
-use self::chase::Chase;
-use self::courier::Courier;
-use self::field::Field;
-use self::room::Room;
+use self::chase::CellRun;
+use self::courier::TrialExecutor;
+use self::field::CellBuffers;
+use self::room::BufferCapacity;
 use self::schedule::Schedule;
-pub use self::trial::{Streams, Trial};
+pub use self::trial::{StreamKind, Trial};
 use crate::error::{Error, Result};
 use crate::notes;
 use crate::placement::{Placement, require_host_memory};
-use crate::plan::{Location, Plan, Site};
-use crate::station::{self, Description, Station};
+use crate::plan::{BufferLocation, PlacementSpec, Plan};
+use crate::station::{self, PairContext, PairDescription};
 
 /// The upper bound, in bytes, of the default size range, however high the protocol thresholds are set.
-const LONGEST: usize = 256 << 20;
+const MAX_DEFAULT_SIZE: usize = 256 << 20;
 
 /// The configuration of one cell of a stress test. It must be the same on both ranks.
 #[derive(Clone, Debug)]
-pub struct Quarry {
+pub struct StressConfig {
     /// The transport under test, and its settings.
-    pub settings: Settings,
+    pub settings: TransportSettings,
     /// The message sizes in bytes. Default: 0 to twice the highest protocol threshold, and at most 256 MiB.
     pub sizes: Option<RangeInclusive<usize>>,
     /// The number of messages in a full window.
     pub window: usize,
     /// The only kind of CUDA stream on which test kernels write sources. Default: both kinds are tested.
-    pub streams: Option<Streams>,
+    pub streams: Option<StreamKind>,
     /// A trial to run in place of the scheduled ones (`--replay`). It overrides `sizes` and `window`.
     pub replay: Option<Trial>,
     /// If true, each failure is minimized and the round continues. If false, the first failure ends the round.
-    pub narrows: bool,
+    pub minimize: bool,
 }
 
 /// Selects the trials that one call of [`StressRunner::run_round`] runs.
 #[derive(Clone, Copy)]
-pub enum Round<'a> {
+pub enum StressRound<'a> {
     /// Covers every boundary size and every scenario, with no time limit.
     First,
     /// Runs random trials until the given deadline has passed on rank 0.
-    Until(Instant),
+    RandomUntil(Instant),
     /// Runs trials that have already failed, such as those of another cell, each for the given number of times.
-    Again(&'a [(Trial, u32)]),
+    Rerun(&'a [(Trial, u32)]),
 }
 
 /// Runs stress test rounds on two ranks, which keep their CPUs and GPUs from one cell to the next.
-pub struct Hunter<'a> {
+pub struct StressRunner<'a> {
     group: &'a Group,
-    site: &'a Site,
+    placement_spec: &'a PlacementSpec,
     placement: Placement,
     on_progress: fn(),
 }
 
-impl Quarry {
+impl StressConfig {
     /// Returns an error message if not even one message of the replayed trial fits in the buffers of its layout.
-    pub fn check(&self) -> std::result::Result<(), String> {
-        let unfit = self.replay.filter(|trial| self.room().window(trial) == 0);
-        unfit.map_or(Ok(()), |trial| Err(format!("a message of {} B does not fit in {}", trial.size, trial.layout)))
+    pub fn check_replay_fits(&self) -> std::result::Result<(), String> {
+        let oversized = self.replay.filter(|trial| self.capacity().effective_window(trial) == 0);
+        oversized.map_or(Ok(()), |trial| Err(format!("a message of {} B does not fit in {}", trial.size, trial.layout)))
     }
 
     /// Returns the reason why this cell's result will not describe the machine, such as an injected fault. Emulated
     /// devices are not covered, because they are only detected after connecting.
-    pub fn disclaimer(&self) -> Option<String> {
-        notes::disclaimer(&self.settings, Vec::new())
+    pub fn invalid_reason(&self) -> Option<String> {
+        notes::invalid_reason(&self.settings, Vec::new())
     }
 
     fn sizes(&self) -> RangeInclusive<usize> {
-        let usual = || 0..=(2 * self.settings.highest_limit()).min(LONGEST);
-        self.replay.map(|trial| trial.size..=trial.size).or(self.sizes.clone()).unwrap_or_else(usual)
+        let default_sizes = || 0..=(2 * self.settings.max_threshold()).min(MAX_DEFAULT_SIZE);
+        self.replay.map(|trial| trial.size..=trial.size).or(self.sizes.clone()).unwrap_or_else(default_sizes)
     }
 
     fn window(&self) -> usize {
@@ -96,34 +96,42 @@ impl Quarry {
     }
 
     /// Sizes the buffers. A replayed trial also gets space for the longer messages that classify its corruption.
-    fn room(&self) -> Room {
-        let to_name_it = self.replay.map_or(0, |_| chase::TELLING_SIZES[0]);
-        Room::new(to_name_it.max(*self.sizes().end()), self.window())
+    fn capacity(&self) -> BufferCapacity {
+        let classification_size = self.replay.map_or(0, |_| chase::CLASSIFICATION_SIZES[0]);
+        BufferCapacity::new(classification_size.max(*self.sizes().end()), self.window())
     }
 }
 
-impl<'a> Hunter<'a> {
+impl<'a> StressRunner<'a> {
     /// Assigns each rank its GPU and binds it to its CPU for the rest of the process. Collective.
     ///
     /// Later rounds call `on_progress` whenever data has moved.
-    pub fn place(group: &'a Group, site: &'a Site, on_progress: fn()) -> Result<Self> {
-        let placement = Placement::settle(group, site)?;
-        placement.enforce(group, site)?;
-        Ok(Self { group, site, placement, on_progress })
+    pub fn place(group: &'a Group, placement_spec: &'a PlacementSpec, on_progress: fn()) -> Result<Self> {
+        let placement = Placement::new(group, placement_spec)?;
+        placement.check_requirements(group, placement_spec)?;
+        Ok(Self { group, placement_spec, placement, on_progress })
     }
 
     /// Runs one round in one cell and returns its result. Collective.
     ///
     /// `on_status` is called periodically with the result so far. A configuration that the transport does not support
     /// gives a skipped cell. After an error, this runner must not be used again.
-    pub fn hunt(&self, quarry: &Quarry, seed: u32, round: Round, tell: &mut dyn FnMut(&Cell)) -> Result<Cell> {
-        if quarry.replay.is_some_and(|trial| trial.needs_gpu()) && !self.site.buffers.contains(&Location::Device) {
-            return Ok(skipped("the trial needs a device buffer".into()));
+    pub fn run_round(
+        &self,
+        config: &StressConfig,
+        seed: u32,
+        round: StressRound,
+        on_status: &mut dyn FnMut(&StressCell),
+    ) -> Result<StressCell> {
+        if config.replay.is_some_and(|trial| trial.needs_gpu())
+            && !self.placement_spec.buffers.contains(&BufferLocation::Device)
+        {
+            return Ok(skipped_cell("the trial needs a device buffer".into()));
         }
-        let mut cell = self.connect_and_chase(quarry, seed, round, tell)?;
-        let standing = cell.clone();
+        let mut cell = self.connect_and_run(config, seed, round, on_status)?;
+        let snapshot = cell.clone();
         for finding in cell.findings.iter_mut().filter(|finding| finding.repeats > 0) {
-            finding.trial = self.trial_to_replay(quarry, seed, finding, &mut |_| tell(&standing))?;
+            finding.trial = self.find_replayable_trial(config, seed, finding, &mut |_| on_status(&snapshot))?;
         }
         Ok(cell)
     }
@@ -131,18 +139,20 @@ impl<'a> Hunter<'a> {
     /// Returns the simplest trial of a finding that also fails on a new connection, if any does. Collective.
     ///
     /// A failure can depend on the messages that preceded it, which a user's `--replay` does not send.
-    fn trial_to_replay(
+    fn find_replayable_trial(
         &self,
-        quarry: &Quarry,
+        config: &StressConfig,
         seed: u32,
-        finding: &Finding,
-        tell: &mut dyn FnMut(&Cell),
+        finding: &CorruptionFinding,
+        on_status: &mut dyn FnMut(&StressCell),
     ) -> Result<Option<String>> {
         for text in finding.trials().filter(|_| finding.failed_repeats > 0) {
             let trial = text.parse().expect("a trial reads back");
-            let alone = Quarry { replay: Some(trial), narrows: false, ..quarry.clone() };
-            let runs = [(trial, finding.repeats.max(chase::REPLAYS))];
-            if self.connect_and_chase(&alone, seed, Round::Again(&runs), tell)?.outcome == Outcome::Fail {
+            let replay_config = StressConfig { replay: Some(trial), minimize: false, ..config.clone() };
+            let runs = [(trial, finding.repeats.max(chase::REPLAY_RUNS))];
+            if self.connect_and_run(&replay_config, seed, StressRound::Rerun(&runs), on_status)?.outcome
+                == CellOutcome::Fail
+            {
                 return Ok(Some(text.clone()));
             }
         }
@@ -150,49 +160,72 @@ impl<'a> Hunter<'a> {
     }
 
     /// Opens a new connection, runs a round over it and closes it. Collective.
-    fn connect_and_chase(&self, quarry: &Quarry, seed: u32, round: Round, tell: &mut dyn FnMut(&Cell)) -> Result<Cell> {
-        let (group, rank, room, range) = (self.group, self.group.rank(), quarry.room(), quarry.sizes());
-        require_host_memory(group, self.site, room.per_rank(), &quarry.settings)?;
-        let buffers = Buffers { memory: self.site.memory(group), bytes: room.per_rank() };
-        let (station, endpoint, Description { ranks, stand_ins }) =
-            match Station::connect(group, &self.placement, buffers, &quarry.settings, (*range.start(), 1)) {
-                Err(error) if error.is_refusal() => return Ok(skipped(error.to_string())),
+    fn connect_and_run(
+        &self,
+        config: &StressConfig,
+        seed: u32,
+        round: StressRound,
+        on_status: &mut dyn FnMut(&StressCell),
+    ) -> Result<StressCell> {
+        let (group, rank, capacity, range) = (self.group, self.group.rank(), config.capacity(), config.sizes());
+        require_host_memory(group, self.placement_spec, capacity.peak_bytes_per_rank(), &config.settings)?;
+        let buffers = BufferSpec { memory: self.placement_spec.memory(group), bytes: capacity.peak_bytes_per_rank() };
+        let (context, endpoint, PairDescription { ranks, emulated_parts: stand_ins }) =
+            match PairContext::connect(group, &self.placement, buffers, &config.settings, (*range.start(), 1)) {
+                Err(error) if error.is_refusal() => return Ok(skipped_cell(error.to_string())),
                 connected => connected?,
             };
 
-        let sizes = schedule::ladder(&range, group.gather(endpoint.limits(1 - rank)?)?.concat());
-        let on_device = self.site.buffers.iter().positions(|&place| place == Location::Device).collect();
-        let schedule = Schedule { sizes, room, window: quarry.window(), on_device, streams: quarry.streams };
+        let sizes =
+            schedule::boundary_sizes(&range, group.allgather(endpoint.protocol_thresholds(1 - rank)?)?.concat());
+        let on_device =
+            self.placement_spec.buffers.iter().positions(|&place| place == BufferLocation::Device).collect();
+        let schedule =
+            Schedule { sizes, capacity, window: config.window(), device_ranks: on_device, streams: config.streams };
         let library = station::mpi(&endpoint).into_iter().flat_map(|mpi| printed::mpi_lines(&mpi));
-        let notes = endpoint.account().choices().chain(library).chain(notes::one_machine(group)).collect();
-        let not_a_result = notes::disclaimer(&quarry.settings, stand_ins);
-        let cell = Cell { not_a_result, ranks, bands: bands(&endpoint, group, &schedule)?, notes, ..Cell::default() };
+        let notes = endpoint.path_info().selection_notes().chain(library).chain(notes::one_machine(group)).collect();
+        let not_a_result = notes::invalid_reason(&config.settings, stand_ins);
+        let cell = StressCell {
+            not_a_result,
+            ranks,
+            path_ranges: bands(&endpoint, group, &schedule)?,
+            notes,
+            ..StressCell::default()
+        };
 
-        let pattern = u64::from(seed) << 1 | u64::from(matches!(round, Round::First));
+        let pattern_seed = u64::from(seed) << 1 | u64::from(matches!(round, StressRound::First));
         // Freeing buffers waits for the GPU, which may have hung. After an error they are leaked to the process's exit.
-        let mut field =
-            ManuallyDrop::new(Field::new(Courier::new(station, endpoint, pattern, self.on_progress)?, room)?);
-        let cell = Chase::new(&mut field, &schedule, quarry, cell, tell).run(seed, round)?;
-        tell(&cell);
-        ManuallyDrop::into_inner(field).close().map_err(|error: Error| error.at("while freeing the buffers".into()))?;
+        let mut cell_buffers = ManuallyDrop::new(CellBuffers::new(
+            TrialExecutor::new(context, endpoint, pattern_seed, self.on_progress)?,
+            capacity,
+        )?);
+        let cell = CellRun::new(&mut cell_buffers, &schedule, config, cell, on_status).run(seed, round)?;
+        on_status(&cell);
+        ManuallyDrop::into_inner(cell_buffers)
+            .close()
+            .map_err(|error: Error| error.at("while freeing the buffers".into()))?;
         // A rank must not release shared resources while its peer may still be using them.
         group.barrier()?;
         Ok(cell)
     }
 }
 
-fn skipped(reason: String) -> Cell {
-    Cell { outcome: Outcome::Skipped, reason: Some(reason), ..Cell::default() }
+fn skipped_cell(reason: String) -> StressCell {
+    StressCell { outcome: CellOutcome::Skipped, reason: Some(reason), ..StressCell::default() }
 }
 
 /// Returns the size ranges that each transport path serves, for single messages and full windows in both directions.
-fn bands(endpoint: &Endpoint, pair: &Group, schedule: &Schedule) -> Result<Vec<Band>> {
-    let mut bands: Vec<Band> = Vec::new();
-    for (from, batch) in (0..Plan::RANKS).cartesian_product([1, schedule.window]) {
+fn bands(endpoint: &Endpoint, pair: &Group, schedule: &Schedule) -> Result<Vec<PathRange>> {
+    let mut bands: Vec<PathRange> = Vec::new();
+    for (from, batch) in (0..Plan::RANKS_PER_PAIR).cartesian_product([1, schedule.window]) {
         let path = |&size: &usize| Ok::<_, Error>((size, station::path(endpoint, pair, from, size, batch)?));
         let paths: Vec<_> = schedule.sizes.iter().map(path).try_collect()?;
-        for alike in paths.chunk_by(|first, second| first.1 == second.1) {
-            let band = Band { min_size: alike[0].0, max_size: alike[alike.len() - 1].0, path: alike[0].1.clone() };
+        for same_path in paths.chunk_by(|first, second| first.1 == second.1) {
+            let band = PathRange {
+                min_size: same_path[0].0,
+                max_size: same_path[same_path.len() - 1].0,
+                path: same_path[0].1.clone(),
+            };
             bands.extend((!bands.contains(&band)).then_some(band));
         }
     }

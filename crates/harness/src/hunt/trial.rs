@@ -22,23 +22,23 @@ pub struct Trial {
     /// The rank that sends, or `None` if both send at once.
     pub(super) sender: Option<usize>,
     /// The byte offsets of the first message in its source buffer and in its destination buffer.
-    pub(super) starts: [usize; 2],
-    pub(super) layout: Layout,
-    pub(super) source: Source,
-    pub(super) streams: Streams,
+    pub(super) start_offsets: [usize; 2],
+    pub(super) layout: BufferLayout,
+    pub(super) source: SourceWrite,
+    pub(super) streams: StreamKind,
     /// Whether each source is overwritten as soon as its send completes.
     pub(super) overwrite: bool,
-    pub(super) read: Read,
-    pub(super) late: Late,
+    pub(super) read: ReadTiming,
+    pub(super) late: LatePost,
 }
 
 /// The allocations that hold a trial's messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString)]
 #[strum(serialize_all = "kebab-case")]
-pub(super) enum Layout {
+pub(super) enum BufferLayout {
     /// Sources are in one allocation and destinations in another. Both last for the whole round.
     #[strum(to_string = "apart")]
-    Apart,
+    Separate,
     /// Sources and destinations are adjacent in one allocation, so that they can share a GPU page.
     SharedPage,
     /// The window is spread over more allocations than a registration or IPC cache commonly holds.
@@ -50,7 +50,7 @@ pub(super) enum Layout {
 /// How a device source buffer is filled with the bytes that it sends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString)]
 #[strum(serialize_all = "kebab-case")]
-pub(super) enum Source {
+pub(super) enum SourceWrite {
     /// The source is completely written before the exchange starts.
     Ready,
     /// The source is uploaded from pageable memory just before the send. Such a copy can return before it is done.
@@ -62,7 +62,7 @@ pub(super) enum Source {
 /// The kind of CUDA stream on which the stress test's own kernels write a source buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString, VariantNames)]
 #[strum(serialize_all = "kebab-case")]
-pub enum Streams {
+pub enum StreamKind {
     /// A stream that synchronizes implicitly with the default stream.
     Blocking,
     /// A stream created with `CU_STREAM_NON_BLOCKING`, which does not synchronize with the default stream.
@@ -72,13 +72,13 @@ pub enum Streams {
 /// When a destination buffer is first read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString)]
 #[strum(serialize_all = "kebab-case")]
-pub(super) enum Read {
+pub(super) enum ReadTiming {
     /// The destination is read after both ranks have completed all their requests.
     #[strum(to_string = "read-later")]
     Later,
     /// The destination is read as soon as its message completes.
     #[strum(to_string = "read-at-once")]
-    AtOnce,
+    Immediate,
     /// The destination is read as soon as its message completes, by a kernel that is already running.
     RunningKernel,
 }
@@ -86,9 +86,9 @@ pub(super) enum Read {
 /// Which operation, the send or the receive, is posted with a delay.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString)]
 #[strum(serialize_all = "kebab-case")]
-pub(super) enum Late {
+pub(super) enum LatePost {
     #[strum(to_string = "in-step")]
-    InStep,
+    Neither,
     #[strum(to_string = "late-send")]
     Send,
     #[strum(to_string = "late-receive")]
@@ -97,21 +97,21 @@ pub(super) enum Late {
 
 impl Trial {
     /// The largest allowed start offset, in bytes.
-    pub(super) const MAX_START: usize = GPU_PAGE;
+    pub(super) const MAX_START_OFFSET: usize = GPU_PAGE;
 
     /// Returns the baseline trial: one aligned message from rank 0, written in advance and read after the exchange.
-    pub(super) fn plain(size: usize) -> Self {
+    pub(super) fn baseline(size: usize) -> Self {
         Self {
             size,
             window: 1,
             sender: Some(0),
-            starts: [Slots::USUAL_START; 2],
-            layout: Layout::Apart,
-            source: Source::Ready,
-            streams: Streams::NonBlocking,
+            start_offsets: [Slots::DEFAULT_START; 2],
+            layout: BufferLayout::Separate,
+            source: SourceWrite::Ready,
+            streams: StreamKind::NonBlocking,
             overwrite: false,
-            read: Read::Later,
-            late: Late::InStep,
+            read: ReadTiming::Later,
+            late: LatePost::Neither,
         }
     }
 
@@ -120,20 +120,24 @@ impl Trial {
     }
 
     pub(super) fn needs_gpu(&self) -> bool {
-        self.source != Source::Ready || self.read == Read::RunningKernel
+        self.source != SourceWrite::Ready || self.read == ReadTiming::RunningKernel
     }
 
     /// Returns the text of every field, in a fixed order. The kind of stream appears only where it has an effect.
-    fn words(&self) -> [String; 10] {
+    fn tokens(&self) -> [String; 10] {
         [
             format!("size={}", self.size),
             format!("window={}", self.window),
             format!("from={}", self.sender.map_or("both".into(), |rank| rank.to_string())),
-            format!("starts={}:{}", self.starts[0], self.starts[1]),
+            format!("starts={}:{}", self.start_offsets[0], self.start_offsets[1]),
             self.layout.to_string(),
             self.source.to_string(),
-            if self.source == Source::SlowKernel || self.overwrite { self.streams } else { Streams::NonBlocking }
-                .to_string(),
+            if self.source == SourceWrite::SlowKernel || self.overwrite {
+                self.streams
+            } else {
+                StreamKind::NonBlocking
+            }
+            .to_string(),
             if self.overwrite { "overwrite" } else { "" }.into(),
             self.read.to_string(),
             self.late.to_string(),
@@ -141,24 +145,25 @@ impl Trial {
     }
 
     /// Sets the field that one comma-separated token names. Returns `None` if the token is unknown or out of range.
-    fn take(&mut self, word: &str) -> Option<()> {
-        let start = |text: &str| text.parse().ok().filter(|start| (Slots::GUARD..=Self::MAX_START).contains(start));
-        match word.split_once('=') {
+    fn apply_token(&mut self, token: &str) -> Option<()> {
+        let start =
+            |text: &str| text.parse().ok().filter(|start| (Slots::GUARD..=Self::MAX_START_OFFSET).contains(start));
+        match token.split_once('=') {
             Some(("size", size)) => self.size = parse_size(size).ok().filter(|&size| size <= Plan::MAX_SIZE)?,
             Some(("window", count)) => {
                 self.window = count.parse().ok().filter(|count| (1..=Plan::MAX_WINDOW).contains(count))?
             }
             Some(("from", "both")) => self.sender = None,
-            Some(("from", rank)) => self.sender = Some(rank.parse().ok().filter(|&rank| rank < Plan::RANKS)?),
+            Some(("from", rank)) => self.sender = Some(rank.parse().ok().filter(|&rank| rank < Plan::RANKS_PER_PAIR)?),
             Some(("starts", both)) => {
-                self.starts = both.split_once(':').and_then(|(a, b)| Some([start(a)?, start(b)?]))?
+                self.start_offsets = both.split_once(':').and_then(|(a, b)| Some([start(a)?, start(b)?]))?
             }
-            None if word == "overwrite" => self.overwrite = true,
-            _ => (word.parse().map(|layout| self.layout = layout))
-                .or_else(|_| word.parse().map(|source| self.source = source))
-                .or_else(|_| word.parse().map(|streams| self.streams = streams))
-                .or_else(|_| word.parse().map(|read| self.read = read))
-                .or_else(|_| word.parse().map(|late| self.late = late))
+            None if token == "overwrite" => self.overwrite = true,
+            _ => (token.parse().map(|layout| self.layout = layout))
+                .or_else(|_| token.parse().map(|source| self.source = source))
+                .or_else(|_| token.parse().map(|streams| self.streams = streams))
+                .or_else(|_| token.parse().map(|read| self.read = read))
+                .or_else(|_| token.parse().map(|late| self.late = late))
                 .ok()?,
         }
         Some(())
@@ -167,9 +172,9 @@ impl Trial {
 
 impl fmt::Display for Trial {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let words = self.words().into_iter().zip(Self::plain(usize::MAX).words());
-        let telling: Vec<_> = words.filter(|(word, plain)| word != plain).map(|(word, _)| word).collect();
-        out.write_str(&telling.join(","))
+        let tokens = self.tokens().into_iter().zip(Self::baseline(usize::MAX).tokens());
+        let differing: Vec<_> = tokens.filter(|(token, baseline)| token != baseline).map(|(token, _)| token).collect();
+        out.write_str(&differing.join(","))
     }
 }
 
@@ -177,10 +182,10 @@ impl FromStr for Trial {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let mut trial = Self::plain(usize::MAX);
+        let mut trial = Self::baseline(usize::MAX);
         for word in text.split(',') {
             trial
-                .take(&word.trim().to_lowercase())
+                .apply_token(&word.trim().to_lowercase())
                 .ok_or(format!("'{word}' is no part of a trial, or is out of range"))?;
         }
         if trial.size == usize::MAX { Err("a trial needs its size=BYTES".into()) } else { Ok(trial) }

@@ -15,15 +15,15 @@ use ferrybench_ranks::{Error, Group, Result};
 
 const TICK: Duration = Duration::from_millis(100);
 /// The silence after which a rank is suspected of having stopped.
-const SUSPICIOUS: Duration = Duration::from_millis(400);
+const SUSPECT_SILENCE: Duration = Duration::from_millis(400);
 /// The shortest timeout that can be detected reliably at the tick interval.
-const SHORTEST: Duration = Duration::from_secs(1);
+const MIN_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long a rank may spend trying the addresses of another node.
-const CONNECTING: Duration = Duration::from_secs(15);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 /// The time that rank 0 is allowed for connecting to each rank.
-const HANDSHAKE: Duration = Duration::from_millis(50);
+const HANDSHAKE_TIME: Duration = Duration::from_millis(50);
 /// The number of failed connections after which rank 0 stops trying. Each takes seconds, while all other ranks wait.
-const MOST_FAILURES: usize = 3;
+const MAX_CONNECT_FAILURES: usize = 3;
 
 /// A description of the work that the ranks do between two barriers.
 #[derive(Default)]
@@ -33,7 +33,7 @@ pub(super) struct Step<'a> {
     /// Whether the pairs open connections in this step, which allows them extra time.
     pub(super) connects: bool,
     /// The time that a pair may take in addition to the timeout.
-    pub(super) work: Duration,
+    pub(super) extra_time: Duration,
 }
 
 /// One rank's heartbeat. Its thread exits within one tick after this is dropped.
@@ -51,7 +51,7 @@ struct State {
     /// How long each rank has waited at the barrier, indexed by rank. `None` if it is still working.
     waited: Vec<Option<Duration>>,
     /// Whether this rank has passed a barrier since the last tick.
-    has_advanced: bool,
+    passed_barrier: bool,
     /// On rank 0: its partner, and how long that partner may wait at the barrier before rank 0 counts as stuck.
     own_partner: Option<(usize, Duration)>,
 }
@@ -66,13 +66,13 @@ impl<'a> Heartbeat<'a> {
     /// Connects the ranks and starts the thread. Call it before binding the rank to a CPU, because the thread would
     /// inherit the binding. Collective.
     pub(super) fn start(group: &'a Group, timeout: Duration) -> Result<Self> {
-        let (own, size, mut peers) = (group.rank(), group.size(), Vec::new());
+        let (own_rank, size, mut peers) = (group.rank(), group.size(), Vec::new());
         let connecting = (0..size).map(|rank| time_to_connect(group, [0, rank])).max().unwrap_or_default();
-        group.set_slack(connecting + HANDSHAKE * size as u32);
+        group.extend_timeout(connecting + HANDSHAKE_TIME * size as u32);
         let mut failures = 0;
-        for rank in if own == 0 { 1..size } else { 0..1 } {
-            let is_worth_trying = (failures < MOST_FAILURES).then_some(()).ok_or("other ranks were unreachable");
-            match group.agree(rank, is_worth_trying).and_then(|()| group.socket_to(rank, None)) {
+        for rank in if own_rank == 0 { 1..size } else { 0..1 } {
+            let is_worth_trying = (failures < MAX_CONNECT_FAILURES).then_some(()).ok_or("other ranks were unreachable");
+            match group.agree(rank, is_worth_trying).and_then(|()| group.connect_tcp(rank, None)) {
                 Ok(socket) => {
                     socket.set_nonblocking(true).map_err(|error| Error::Channel(error.to_string()))?;
                     peers.push(Peer { rank, socket, silence: Duration::ZERO });
@@ -87,7 +87,7 @@ impl<'a> Heartbeat<'a> {
         let shared = Arc::downgrade(&state);
         let beat = move || {
             while let Some(state) = shared.upgrade() {
-                lock(&state).tick(own);
+                lock(&state).tick(own_rank);
                 drop(state);
                 thread::sleep(TICK);
             }
@@ -95,35 +95,36 @@ impl<'a> Heartbeat<'a> {
         let no_thread = |error| Error::Unavailable(format!("cannot start a thread (see ulimit -u): {error}"));
         thread::Builder::new().spawn(beat).map_err(no_thread)?;
         group.barrier()?;
-        group.set_slack(Duration::ZERO);
+        group.extend_timeout(Duration::ZERO);
         Ok(Self { group, timeout, state })
     }
 
     /// Runs this rank's `work`, and waits until all ranks have finished theirs. Collective.
     ///
     /// Fails if a rank has been silent for the timeout, or is still working that long after its partner has finished.
-    pub(super) fn in_step<T>(&self, step: &Step, work: impl FnOnce() -> crate::Result<T>) -> crate::Result<T> {
+    pub(super) fn run_step<T>(&self, step: &Step, work: impl FnOnce() -> crate::Result<T>) -> crate::Result<T> {
         let partner = step.partners.first().copied().flatten();
-        lock(&self.state).own_partner = partner.map(|partner| (partner, self.patience(step, [0, partner])));
+        lock(&self.state).own_partner = partner.map(|partner| (partner, self.partner_timeout(step, [0, partner])));
         let outcome = work()?;
         lock(&self.state).waited[self.group.rank()] = Some(Duration::ZERO);
         if self.group.rank() == 0 {
             self.wait(step, || self.group.barrier_after(Duration::ZERO, &vec![None; self.group.size()]))?;
         } else {
-            self.group.collect(())?;
+            self.group.gather(())?;
             self.wait(step, || self.group.broadcast(()))?;
         }
         let mut state = lock(&self.state);
         state.waited.fill(None);
         state.peers.iter_mut().for_each(|peer| peer.silence = Duration::ZERO);
-        (state.has_advanced, state.own_partner) = (true, None);
+        (state.passed_barrier, state.own_partner) = (true, None);
         Ok(outcome)
     }
 
     /// Calls `receive`, and retries it after each timeout as long as the other ranks are alive and making progress.
     pub(super) fn wait<T>(&self, step: &Step, mut receive: impl FnMut() -> Result<T>) -> Result<T> {
         // Rank 0 times out first, because it knows which rank is late.
-        let longest = step.work.saturating_add(self.timeout.saturating_mul(if self.group.rank() == 0 { 2 } else { 4 }));
+        let longest =
+            step.extra_time.saturating_add(self.timeout.saturating_mul(if self.group.rank() == 0 { 2 } else { 4 }));
         let mut waited = Duration::ZERO;
         self.await_heartbeats()?;
         loop {
@@ -146,8 +147,8 @@ impl<'a> Heartbeat<'a> {
         loop {
             let longest = lock(&self.state).peers.iter().map(|peer| (peer.silence, peer.rank)).max();
             match longest {
-                Some((silence, rank)) if silence >= self.timeout.max(SHORTEST) => return Err(self.stalled(rank)),
-                Some((silence, _)) if silence >= SUSPICIOUS => thread::sleep(TICK / 4),
+                Some((silence, rank)) if silence >= self.timeout.max(MIN_TIMEOUT) => return Err(self.stalled(rank)),
+                Some((silence, _)) if silence >= SUSPECT_SILENCE => thread::sleep(TICK / 4),
                 _ => return Ok(()),
             }
         }
@@ -158,33 +159,33 @@ impl<'a> Heartbeat<'a> {
         let state = lock(&self.state);
         let is_stuck = |&rank: &usize| {
             let partner = step.partners.get(rank).copied().flatten();
-            let is_overdue = |partner| state.waited[partner] > Some(self.patience(step, [rank, partner]));
+            let is_overdue = |partner| state.waited[partner] > Some(self.partner_timeout(step, [rank, partner]));
             state.waited[rank].is_none() && partner.is_some_and(is_overdue)
         };
         state.peers.iter().map(|peer| peer.rank).find(is_stuck)
     }
 
     /// Returns how long a rank may keep working after its partner has finished. This lets its own timeout expire first.
-    fn patience(&self, step: &Step, pair: [usize; 2]) -> Duration {
+    fn partner_timeout(&self, step: &Step, pair: [usize; 2]) -> Duration {
         let connecting = if step.connects { time_to_connect(self.group, pair) } else { Duration::ZERO };
-        self.timeout.saturating_add(SHORTEST + connecting)
+        self.timeout.saturating_add(MIN_TIMEOUT + connecting)
     }
 
     fn stalled(&self, rank: usize) -> Error {
-        self.group.stalled(rank)
+        self.group.timeout_error(rank)
     }
 }
 
 impl State {
     /// Sends and receives one round of heartbeats. Time is counted in ticks, so suspending the whole job adds none.
-    fn tick(&mut self, own: usize) {
-        if mem::take(&mut self.has_advanced) {
+    fn tick(&mut self, own_rank: usize) {
+        if mem::take(&mut self.passed_barrier) {
             return;
         }
         // If rank 0 is stuck, it cannot abort the run. It stops its heartbeats so that the other ranks abort.
-        let is_stuck = self.waited[own].is_none()
-            && self.own_partner.is_some_and(|(partner, patience)| self.waited[partner] > Some(patience));
-        let beat = [u8::from(self.waited[own].is_some())];
+        let is_stuck = self.waited[own_rank].is_none()
+            && self.own_partner.is_some_and(|(partner, partner_timeout)| self.waited[partner] > Some(partner_timeout));
+        let beat = [u8::from(self.waited[own_rank].is_some())];
         let Self { peers, waited, .. } = self;
         // A closed connection means that the rank has exited. The control channel reports that, so just drop the peer.
         peers.retain_mut(|peer| {
@@ -211,7 +212,7 @@ impl State {
 
 /// Returns the extra time that two ranks may need to find that they cannot connect. It is zero over loopback.
 pub(super) fn time_to_connect(group: &Group, [first, second]: [usize; 2]) -> Duration {
-    if group.node(first).shares_network(group.node(second)) { Duration::ZERO } else { CONNECTING }
+    if group.node(first).shares_network_namespace(group.node(second)) { Duration::ZERO } else { CONNECT_TIMEOUT }
 }
 
 fn lock(state: &Mutex<State>) -> MutexGuard<'_, State> {

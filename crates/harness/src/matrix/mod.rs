@@ -7,20 +7,20 @@ mod survey;
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use ferrybench_results::matrix::{Cell, Matrix, Verdict};
-use ferrybench_results::record::{Gpu, Rank};
+use ferrybench_results::matrix::{Matrix, MatrixCell, PairVerdict};
+use ferrybench_results::record::{GpuRecord, RankRecord};
 use itertools::Itertools;
 
-pub use self::survey::Survey;
+pub use self::survey::MatrixRunner;
 
 /// The number of measurements in which a pair must be slow before it is reported as slow.
 const MEASUREMENTS: u8 = 4;
 
 /// A matrix that is being filled. It is shared so that another thread can save it if the run is interrupted.
-pub type Shared = Arc<Mutex<Matrix>>;
+pub type SharedMatrix = Arc<Mutex<Matrix>>;
 
 /// Locks the matrix, even if the thread that fills it has panicked.
-pub fn lock(matrix: &Shared) -> MutexGuard<'_, Matrix> {
+pub fn lock(matrix: &SharedMatrix) -> MutexGuard<'_, Matrix> {
     matrix.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -28,58 +28,62 @@ pub fn lock(matrix: &Shared) -> MutexGuard<'_, Matrix> {
 ///
 /// `measure` runs one round. If it fails, the cells measured so far stay in the matrix.
 pub fn fill<E>(
-    matrix: &Shared,
+    matrix: &SharedMatrix,
     serial: bool,
-    mut measure: impl FnMut(&[[usize; 2]]) -> Result<Vec<Cell>, E>,
+    mut measure: impl FnMut(&[[usize; 2]]) -> Result<Vec<MatrixCell>, E>,
 ) -> Result<(), E> {
     let ranks = lock(matrix).ranks.len();
     lock(matrix).cells.reserve_exact(ranks * (ranks - 1) / 2);
-    let (alone, together) = (vec![0; ranks], needs(&lock(matrix).ranks));
+    let (alone, together) = (vec![0; ranks], exclusive_resources(&lock(matrix).ranks));
     let mut texts = HashSet::new();
-    for round in schedule::tournament(ranks) {
+    for round in schedule::round_robin(ranks) {
         for pairs in schedule::pack(round, if serial { &alone } else { &together }) {
             let cells = measure(&pairs)?;
             let mut matrix = lock(matrix);
-            matrix.cells.extend(cells.into_iter().map(|cell| share_text(cell, &mut texts)));
+            matrix.cells.extend(cells.into_iter().map(|cell| intern_strings(cell, &mut texts)));
             matrix.rounds += 1;
         }
     }
     lock(matrix).cells.sort_unstable_by_key(|cell| cell.ranks);
-    lock(matrix).calibrate();
+    lock(matrix).compute_baselines();
 
-    for again in 1..MEASUREMENTS {
-        lock(matrix).judge();
-        let slow =
-            lock(matrix).cells.iter().filter(|cell| cell.verdict == Verdict::Slow).map(|cell| cell.ranks).collect_vec();
+    for retry in 1..MEASUREMENTS {
+        lock(matrix).assign_verdicts();
+        let slow = lock(matrix)
+            .cells
+            .iter()
+            .filter(|cell| cell.verdict == PairVerdict::Slow)
+            .map(|cell| cell.ranks)
+            .collect_vec();
         // Concurrent pairs may be the cause, so later retries run one pair at a time, unless there are so many slow
         // pairs that this would take far longer than the matrix itself.
-        let is_alone = serial || (again > 1 && slow.len() <= 4 * ranks);
+        let is_alone = serial || (retry > 1 && slow.len() <= 4 * ranks);
         for pairs in schedule::pack(slow, if is_alone { &alone } else { &together }) {
             for cell in measure(&pairs)? {
                 let cells = &mut lock(matrix).cells;
                 let place = cells.partition_point(|other| other.ranks < cell.ranks);
-                cells[place].improve(cell);
+                cells[place].merge_best(cell);
             }
         }
     }
     let mut matrix = lock(matrix);
     matrix.complete = true;
-    matrix.judge();
+    matrix.assign_verdicts();
     Ok(())
 }
 
 /// Returns the resource that each rank needs exclusively: the first rank with the same GPU, or else the rank itself.
 /// Pairs on one GPU would disturb each other, so they must not run in the same round.
-fn needs(ranks: &[Rank]) -> Vec<usize> {
+fn exclusive_resources(ranks: &[RankRecord]) -> Vec<usize> {
     let first_on =
-        |gpu: &Gpu| ranks.iter().position(|rank| rank.gpu.as_ref().is_some_and(|other| other.uuid == gpu.uuid));
+        |gpu: &GpuRecord| ranks.iter().position(|rank| rank.gpu.as_ref().is_some_and(|other| other.uuid == gpu.uuid));
     ranks.iter().enumerate().map(|(own, rank)| rank.gpu.as_ref().and_then(first_on).unwrap_or(own)).collect()
 }
 
 /// Replaces the cell's strings with shared copies from `known`, which saves memory in a large matrix.
-fn share_text(mut cell: Cell, known: &mut HashSet<Arc<str>>) -> Cell {
-    let figures = cell.figures.iter_mut().flat_map(|figures| figures.paths.iter_mut().chain([&mut figures.kind]));
-    for text in figures.chain(&mut cell.reason) {
+fn intern_strings(mut cell: MatrixCell, known: &mut HashSet<Arc<str>>) -> MatrixCell {
+    let values = cell.values.iter_mut().flat_map(|values| values.paths.iter_mut().chain([&mut values.pair_class]));
+    for text in values.chain(&mut cell.reason) {
         *text = known.get(text).unwrap_or(text).clone();
         known.insert(text.clone());
     }

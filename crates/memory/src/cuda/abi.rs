@@ -5,7 +5,7 @@
 use bytemuck::{Pod, Zeroable};
 
 /// The prefix of an emulated GPU's name. Measurements on such a GPU are marked as not being results.
-pub const STAND_IN_NAME: &str = "ferrybench emulated";
+pub const EMULATED_GPU_NAME: &str = "ferrybench emulated";
 
 /// The argument of the persistent copy kernel, `ferry_resident`.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -38,7 +38,7 @@ pub struct PatternArgs {
 /// The mismatches that `ferry_check` found in one slot.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-pub struct Finding {
+pub struct SlotFinding {
     pub first: [u64; 4],
     pub end: u64,
     pub bad_bytes: u64,
@@ -77,26 +77,26 @@ pub mod doorbell {
     /// The bit position of the 8-bit tag in each word of a command or of the mailbox.
     pub const TAG_SHIFT: u32 = 56;
     /// A flag in the length word: the payload is inline in the last four words of the command.
-    pub const CARRIED: u64 = 1 << 55;
+    pub const INLINE_TO_DEVICE: u64 = 1 << 55;
     /// A flag in the length word: the kernel returns the payload inline in the mailbox.
-    pub const MAILED: u64 = 1 << 54;
+    pub const INLINE_TO_HOST: u64 = 1 << 54;
     /// A flag in the length word: the kernel keeps few loads in flight, because all messages have one host source.
-    pub const GENTLE: u64 = 1 << 53;
+    pub const SMALL_TILES: u64 = 1 << 53;
     /// A flag in the length word: the command updates the second completion counter instead of the first.
-    pub const SECOND: u64 = 1 << 52;
+    pub const SECOND_COUNTER: u64 = 1 << 52;
 
     /// The longest inline payload, in bytes: four words, each with seven bytes and a tag.
-    pub const LETTER_BYTES: usize = 28;
+    pub const MAX_INLINE_BYTES: usize = 28;
 
     /// Packs an inline payload into four words, and leaves the top byte of each zero for the tag.
     #[inline]
-    pub fn to_words(bytes: [u8; LETTER_BYTES]) -> [u64; 4] {
+    pub fn pack_inline(bytes: [u8; MAX_INLINE_BYTES]) -> [u64; 4] {
         array::from_fn(|word| u64::from_le_bytes(array::from_fn(|at| if at < 7 { bytes[7 * word + at] } else { 0 })))
     }
 
     /// Unpacks an inline payload from four words, and ignores their tags.
     #[inline]
-    pub fn to_bytes(words: [u64; 4]) -> [u8; LETTER_BYTES] {
+    pub fn unpack_inline(words: [u64; 4]) -> [u8; MAX_INLINE_BYTES] {
         array::from_fn(|at| words[at / 7].to_le_bytes()[at % 7])
     }
 }

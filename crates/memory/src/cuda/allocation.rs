@@ -11,16 +11,16 @@ use serde::{Deserialize, Serialize};
 
 use super::context::Gpu;
 use crate::error::{Error, Result};
-use crate::host::Mapping;
+use crate::host::HostMapping;
 
 /// The driver packs smaller allocations into blocks of this many bytes, and CUDA IPC shares a whole block.
-const BLOCK: usize = 2 << 20;
+const DRIVER_BLOCK_BYTES: usize = 2 << 20;
 /// The granularity in bytes at which GPUDirect RDMA and GDRCopy pin device memory. CUDA does not guarantee that an
 /// allocation is aligned to it.
 pub const GPU_PAGE: usize = 64 << 10;
 
 /// Device or managed memory. Device memory is aligned to [`GPU_PAGE`] and shares no page with another allocation.
-pub(crate) struct Allocation {
+pub(crate) struct GpuAllocation {
     /// The address that the driver returned.
     address: u64,
     /// The number of bytes after `address` that are skipped for alignment.
@@ -37,12 +37,12 @@ pub(crate) struct IpcHandle {
 }
 
 /// Keeps a host mapping page-locked and mapped for the GPU at the same address (`cuMemHostRegister`).
-pub(crate) struct PageLock {
+pub(crate) struct HostRegistration {
     start: *mut c_void,
     gpu: Gpu,
 }
 
-impl Allocation {
+impl GpuAllocation {
     pub(crate) fn new(gpu: &Gpu, size: usize, managed: bool) -> Result<Self> {
         let (mut address, mut free, mut total) = (0, 0, 0);
         // SAFETY: the pointers refer to local variables.
@@ -55,7 +55,7 @@ impl Allocation {
             if managed {
                 cu!(cuMemAllocManaged(&mut address, size, sys::CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL as u32))?;
             } else {
-                cu!(cuMemAlloc_v2(&mut address, (size + GPU_PAGE).next_multiple_of(BLOCK)))?;
+                cu!(cuMemAlloc_v2(&mut address, (size + GPU_PAGE).next_multiple_of(DRIVER_BLOCK_BYTES)))?;
             }
         }
         let padding = if managed { 0 } else { address.next_multiple_of(GPU_PAGE as u64) - address };
@@ -63,7 +63,7 @@ impl Allocation {
     }
 
     /// Maps another process's allocation with CUDA IPC, and enables P2P access if it is on another GPU.
-    pub(crate) fn open(gpu: &Gpu, handle: &IpcHandle) -> Result<Self> {
+    pub(crate) fn import(gpu: &Gpu, handle: &IpcHandle) -> Result<Self> {
         let (padding, handle) = (handle.padding, CUipcMemHandle { reserved: bytemuck::cast(handle.words) });
         let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
         let mut address = 0;
@@ -88,18 +88,18 @@ impl Allocation {
     }
 }
 
-impl Drop for Allocation {
+impl Drop for GpuAllocation {
     fn drop(&mut self) {
-        self.gpu.drain();
+        self.gpu.synchronize();
         let release = if self.imported { sys::cuIpcCloseMemHandle } else { sys::cuMemFree_v2 };
         // SAFETY: the address came from the matching call, and no work is left that could use it.
         unsafe { release(self.address) };
     }
 }
 
-impl PageLock {
+impl HostRegistration {
     /// Page-locks `mapping`. The caller must drop the result before it drops the mapping.
-    pub(crate) fn new(gpu: &Gpu, mapping: &Mapping) -> Result<Self> {
+    pub(crate) fn new(gpu: &Gpu, mapping: &HostMapping) -> Result<Self> {
         let start = mapping.address() as *mut c_void;
         let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
         // SAFETY: the range is a live mapping.
@@ -115,9 +115,9 @@ impl PageLock {
     }
 }
 
-impl Drop for PageLock {
+impl Drop for HostRegistration {
     fn drop(&mut self) {
-        self.gpu.drain();
+        self.gpu.synchronize();
         // SAFETY: the range is registered and still mapped, and no work is left that could use it.
         unsafe { sys::cuMemHostUnregister(self.start) };
     }

@@ -11,32 +11,33 @@ use crate::error::Result;
 
 /// A reference-counted handle to the GPU that this process has opened.
 #[derive(Clone)]
-pub struct Gpu(Rc<Open>);
+pub struct Gpu(Rc<GpuInner>);
 
-struct Open {
+struct GpuInner {
     info: GpuInfo,
     kernels: Kernels,
     /// The stream for reading, writing, filling and checking buffers. No transport uses it.
-    side_stream: CUstream,
-    context: Context,
+    utility_stream: CUstream,
+    context: PrimaryContext,
 }
 
 /// A reference to a device's primary context. Releasing the last reference frees everything that the context owns.
-struct Context(CUdevice, CUcontext);
+struct PrimaryContext(CUdevice, CUcontext);
 
 impl Gpu {
     /// Makes the GPU's context current on this thread and loads the kernels.
     pub fn open(info: &GpuInfo) -> Result<Self> {
         let open = || {
             info.require_supported()?;
-            let context = Context::enter(driver::device(info.index)?)?;
-            let side_stream = create_stream(sys::CUstream_flags::CU_STREAM_NON_BLOCKING)?;
-            let gpu = Self(Rc::new(Open { info: info.clone(), kernels: Kernels::load()?, side_stream, context }));
+            let context = PrimaryContext::retain_and_set_current(driver::device(info.index)?)?;
+            let utility_stream = create_stream(sys::CUstream_flags::CU_STREAM_NON_BLOCKING)?;
+            let gpu =
+                Self(Rc::new(GpuInner { info: info.clone(), kernels: Kernels::load()?, utility_stream, context }));
             // Driver symbols are resolved at their first call. Call `cuStreamQuery` now, so that its first call is not
             // in a timed wait.
             gpu.check_health().map(|()| gpu)
         };
-        open().map_err(|error| error.cannot(format_args!("use GPU {} ({})", info.index, info.name)))
+        open().map_err(|error| error.into_unavailable(format_args!("use GPU {} ({})", info.index, info.name)))
     }
 
     /// Returns the properties of the GPU.
@@ -47,39 +48,39 @@ impl Gpu {
     /// Fails if an earlier kernel or copy has faulted. It does not block.
     pub fn check_health(&self) -> Result<()> {
         // SAFETY: the stream lives as long as `self`.
-        finished("the GPU's work", unsafe { sys::cuStreamQuery(self.0.side_stream) }).map(drop)
+        query_result("the GPU's work", unsafe { sys::cuStreamQuery(self.0.utility_stream) }).map(drop)
     }
 
     pub(crate) fn kernels(&self) -> &Kernels {
         &self.0.kernels
     }
 
-    pub(crate) fn side_stream(&self) -> CUstream {
-        self.0.side_stream
+    pub(crate) fn utility_stream(&self) -> CUstream {
+        self.0.utility_stream
     }
 
-    pub(crate) fn finish_side_stream(&self) -> Result<()> {
+    pub(crate) fn synchronize_utility_stream(&self) -> Result<()> {
         // SAFETY: the stream lives as long as `self`.
-        unsafe { cu!(cuStreamSynchronize(self.0.side_stream)) }
+        unsafe { cu!(cuStreamSynchronize(self.0.utility_stream)) }
     }
 
     /// Copies `len` bytes on the utility stream, and synchronizes only that stream.
     ///
     /// # Safety
     /// Both addresses must be valid for `len` bytes until this returns.
-    pub(crate) unsafe fn copy_now(&self, to: u64, from: u64, len: usize) -> Result<()> {
+    pub(crate) unsafe fn copy_blocking(&self, to: u64, from: u64, len: usize) -> Result<()> {
         if len > 0 {
             // SAFETY: the caller guarantees both ranges, and the copy completes before this function returns.
-            unsafe { cu!(cuMemcpyAsync(to, from, len, self.0.side_stream))? };
+            unsafe { cu!(cuMemcpyAsync(to, from, len, self.0.utility_stream))? };
         }
-        self.finish_side_stream()
+        self.synchronize_utility_stream()
     }
 
     /// Copies from host memory on the default stream with `cuMemcpyHtoD`, as `cudaMemcpy` does.
     ///
     /// # Safety
     /// `from` must be valid for `len` bytes until this returns, and `to` until the GPU is idle.
-    pub(crate) unsafe fn upload(&self, to: u64, from: *const u8, len: usize) -> Result<()> {
+    pub(crate) unsafe fn memcpy_htod(&self, to: u64, from: *const u8, len: usize) -> Result<()> {
         // SAFETY: the caller guarantees both ranges.
         unsafe { cu!(cuMemcpyHtoD_v2(to, from.cast(), len)) }
     }
@@ -88,8 +89,8 @@ impl Gpu {
     ///
     /// # Safety
     /// The GPU must stay open, and the range must stay allocated, until the closure has returned.
-    pub(crate) unsafe fn writer(&self, to: u64, bytes: Vec<u8>) -> impl FnOnce() -> Result<()> + Send + use<> {
-        let (context, stream) = (self.0.context.1 as usize, self.0.side_stream as usize);
+    pub(crate) unsafe fn deferred_write(&self, to: u64, bytes: Vec<u8>) -> impl FnOnce() -> Result<()> + Send + use<> {
+        let (context, stream) = (self.0.context.1 as usize, self.0.utility_stream as usize);
         // SAFETY: the driver is thread-safe, and the caller keeps the handles and the range alive.
         move || unsafe {
             cu!(cuCtxSetCurrent(context as CUcontext))?;
@@ -100,14 +101,14 @@ impl Gpu {
 
     /// Waits until all work of this process on the GPU has finished. A persistent kernel that has not been stopped
     /// delays this until its idle timeout expires.
-    pub fn drain(&self) {
+    pub fn synchronize(&self) {
         // SAFETY: the context is current. The status is ignored, because a context that has failed runs no more work.
         unsafe { sys::cuCtxSynchronize() };
     }
 }
 
-impl Context {
-    fn enter(device: CUdevice) -> Result<Self> {
+impl PrimaryContext {
+    fn retain_and_set_current(device: CUdevice) -> Result<Self> {
         let mut raw = ptr::null_mut();
         // SAFETY: the pointer refers to a local variable, and the context is held while it is current.
         unsafe {
@@ -119,7 +120,7 @@ impl Context {
     }
 }
 
-impl Drop for Context {
+impl Drop for PrimaryContext {
     fn drop(&mut self) {
         // SAFETY: every stream, event and allocation holds a `Gpu`, so all of them have been dropped.
         unsafe { sys::cuDevicePrimaryCtxRelease_v2(self.0) };
@@ -134,7 +135,7 @@ pub(crate) fn create_stream(flags: sys::CUstream_flags) -> Result<CUstream> {
 }
 
 /// Converts the status of `cuStreamQuery` or `cuEventQuery` into whether the work is complete.
-pub(crate) fn finished(what: &str, status: CUresult) -> Result<bool> {
+pub(crate) fn query_result(what: &str, status: CUresult) -> Result<bool> {
     match status {
         CUresult::CUDA_ERROR_NOT_READY => Ok(false),
         _ => driver::check(what, status).map(|()| true),

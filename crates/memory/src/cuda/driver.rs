@@ -6,13 +6,13 @@ use std::ptr;
 use cudarc::driver::sys::{self, CUdevice, CUdevice_attribute as Attribute, CUresult};
 use serde::{Deserialize, Serialize};
 
-use super::abi::STAND_IN_NAME;
+use super::abi::EMULATED_GPU_NAME;
 use crate::error::{Error, Result};
 
 /// The oldest supported driver, CUDA 12.0. The embedded PTX and the stream memory operations need it.
-const OLDEST_DRIVER: i32 = 12_000;
+const MIN_DRIVER_VERSION: i32 = 12_000;
 /// The oldest supported major compute capability. The kernels rely on the memory model that Volta introduced.
-const OLDEST_ARCHITECTURE: i32 = 7;
+const MIN_COMPUTE_CAPABILITY: i32 = 7;
 
 /// The properties of a GPU, as the CUDA driver reports them.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -43,12 +43,12 @@ pub struct GpuInfo {
 pub(crate) fn check(call: &str, status: CUresult) -> Result<()> {
     match status {
         CUresult::CUDA_SUCCESS => Ok(()),
-        _ => Err(describe(call, status)),
+        _ => Err(driver_error(call, status)),
     }
 }
 
 #[cold]
-fn describe(call: &str, status: CUresult) -> Error {
+fn driver_error(call: &str, status: CUresult) -> Error {
     let text = |get: unsafe fn(CUresult, *mut *const c_char) -> CUresult| {
         let mut text = ptr::null();
         // SAFETY: the driver stores a static C string, or leaves null for a code it does not know.
@@ -79,13 +79,13 @@ fn load() -> Result<i32> {
         CUresult::CUDA_ERROR_NO_DEVICE => {
             return Err(missing("no GPU: the CUDA driver is installed but sees none (check CUDA_VISIBLE_DEVICES)"));
         }
-        status => check("cuInit", status).map_err(|error| error.cannot("start the CUDA driver"))?,
+        status => check("cuInit", status).map_err(|error| error.into_unavailable("start the CUDA driver"))?,
     }
     let mut version = 0;
     // SAFETY: the pointer refers to a local variable.
     unsafe { cu!(cuDriverGetVersion(&mut version))? };
-    if version < OLDEST_DRIVER {
-        let (found, needed) = (version_text(version), version_text(OLDEST_DRIVER));
+    if version < MIN_DRIVER_VERSION {
+        let (found, needed) = (version_text(version), version_text(MIN_DRIVER_VERSION));
         return Err(missing(&format!("the driver implements CUDA {found}, and {needed} or later is needed")));
     }
     Ok(version)
@@ -133,7 +133,7 @@ impl GpuInfo {
     }
 
     /// Returns whether a driver is installed and `cuInit` fails for a reason other than the absence of a GPU.
-    pub fn driver_fails() -> bool {
+    pub fn driver_init_fails() -> bool {
         use CUresult::{CUDA_ERROR_NO_DEVICE, CUDA_ERROR_STUB_LIBRARY, CUDA_SUCCESS};
         // SAFETY: loading the library has no preconditions, and `cuInit` is called only if the library is present.
         unsafe {
@@ -171,9 +171,9 @@ impl GpuInfo {
     /// Fails if the GPU's compute capability is too low for the kernels.
     pub fn require_supported(&self) -> Result<()> {
         let major = attribute(device(self.index)?, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
-        if major < OLDEST_ARCHITECTURE {
+        if major < MIN_COMPUTE_CAPABILITY {
             return Err(Error::Unavailable(format!(
-                "it has compute capability {major}.x, and {OLDEST_ARCHITECTURE}.0 or later is needed"
+                "it has compute capability {major}.x, and {MIN_COMPUTE_CAPABILITY}.0 or later is needed"
             )));
         }
         Ok(())
@@ -185,14 +185,14 @@ impl GpuInfo {
     }
 
     /// Returns whether this GPU is provided by the test emulator.
-    pub fn is_stand_in(&self) -> bool {
-        self.name.starts_with(STAND_IN_NAME)
+    pub fn is_emulated(&self) -> bool {
+        self.name.starts_with(EMULATED_GPU_NAME)
     }
 
     /// Returns the driver's performance rank of the P2P link to the GPU with this UUID, where 0 is best. Returns `None`
     /// if that GPU is this one or is not visible to this process.
-    pub fn link_rank(&self, uuid: &str) -> Option<i32> {
-        let other = Self::named(uuid).ok()?.filter(|_| uuid != self.uuid)?;
+    pub fn p2p_performance_rank(&self, uuid: &str) -> Option<i32> {
+        let other = Self::find_by_uuid(uuid).ok()?.filter(|_| uuid != self.uuid)?;
         let (mut rank, attribute) = (0, sys::CUdevice_P2PAttribute::CU_DEVICE_P2P_ATTRIBUTE_PERFORMANCE_RANK);
         let (ours, theirs) = (device(self.index).ok()?, device(other.index).ok()?);
         // SAFETY: the pointer refers to a local variable.
@@ -201,22 +201,22 @@ impl GpuInfo {
 
     /// Returns whether this GPU can access the memory of the GPU with this UUID, which may be itself. A GPU that is not
     /// visible to this process cannot be queried, and counts as inaccessible.
-    pub fn reaches(&self, uuid: &str) -> Result<bool> {
+    pub fn can_access(&self, uuid: &str) -> Result<bool> {
         if uuid == self.uuid {
             return Ok(true);
         }
-        Self::named(uuid)?.map_or(Ok(false), |other| self.has_peer(&other))
+        Self::find_by_uuid(uuid)?.map_or(Ok(false), |other| self.can_access_peer(&other))
     }
 
-    fn named(uuid: &str) -> Result<Option<Self>> {
+    fn find_by_uuid(uuid: &str) -> Result<Option<Self>> {
         Ok(Self::visible()?.into_iter().find(|gpu| gpu.uuid == uuid))
     }
 
     /// Returns whether this GPU has P2P access to the memory of `other` (`cuDeviceCanAccessPeer`).
-    pub fn has_peer(&self, other: &Self) -> Result<bool> {
-        let mut reaches = 0;
+    pub fn can_access_peer(&self, other: &Self) -> Result<bool> {
+        let mut can_access = 0;
         // SAFETY: the pointer refers to a local variable.
-        unsafe { cu!(cuDeviceCanAccessPeer(&mut reaches, device(self.index)?, device(other.index)?))? };
-        Ok(reaches != 0)
+        unsafe { cu!(cuDeviceCanAccessPeer(&mut can_access, device(self.index)?, device(other.index)?))? };
+        Ok(can_access != 0)
     }
 }

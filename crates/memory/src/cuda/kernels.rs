@@ -10,35 +10,35 @@ use cudarc::driver::sys::{CUfunction, CUmodule, CUstream};
 use super::abi::{HandleArgs, PatternArgs, ResidentArgs, TouchArgs};
 use crate::error::Result;
 
-const MOVER_PTX: &str = include_str!("../../kernels/mover.ptx");
+const COPY_PTX: &str = include_str!("../../kernels/copy.ptx");
 const PATTERN_PTX: &str = include_str!("../../kernels/pattern.ptx");
 const TOUCH_PTX: &str = include_str!("../../kernels/touch.ptx");
 
 /// The number of threads in a block, for every kernel. With one persistent block for each direction, an SM still has
 /// enough registers and threads for the kernels that must run concurrently.
-pub(crate) const THREADS: usize = 256;
+pub(crate) const THREADS_PER_BLOCK: usize = 256;
 
 /// A loaded kernel whose only parameter is one `Args`, passed by value.
 pub(crate) struct Kernel<Args>(CUfunction, PhantomData<Args>);
 
 pub(crate) struct Kernels {
-    pub(crate) resident: Kernel<ResidentArgs>,
+    pub(crate) persistent_copy: Kernel<ResidentArgs>,
     pub(crate) fill: Kernel<PatternArgs>,
     pub(crate) check: Kernel<PatternArgs>,
     pub(crate) touch: Kernel<TouchArgs>,
-    pub(crate) handle: Kernel<HandleArgs>,
+    pub(crate) access_messages: Kernel<HandleArgs>,
 }
 
 impl Kernels {
     /// Loads every kernel at once, because loading one later would block until a running persistent kernel exits.
     pub(super) fn load() -> Result<Self> {
-        let (mover, pattern, touch) = (module(MOVER_PTX)?, module(PATTERN_PTX)?, module(TOUCH_PTX)?);
+        let (copy, pattern, touch) = (module(COPY_PTX)?, module(PATTERN_PTX)?, module(TOUCH_PTX)?);
         Ok(Self {
-            resident: Kernel::find(mover, c"ferry_resident")?,
+            persistent_copy: Kernel::find(copy, c"ferry_resident")?,
             fill: Kernel::find(pattern, c"ferry_fill")?,
             check: Kernel::find(pattern, c"ferry_check")?,
             touch: Kernel::find(touch, c"ferry_touch")?,
-            handle: Kernel::find(touch, c"ferry_handle")?,
+            access_messages: Kernel::find(touch, c"ferry_handle")?,
         })
     }
 }
@@ -65,7 +65,7 @@ impl<Args: Pod> Kernel<Args> {
     /// The stream must be live, and the GPU must be able to access every range that `args` refers to.
     pub(crate) unsafe fn launch(&self, stream: CUstream, blocks: usize, rows: usize, mut args: Args) -> Result<()> {
         let mut parameters = [(&raw mut args).cast()];
-        let (x, y, threads, none) = (blocks as u32, rows as u32, THREADS as u32, ptr::null_mut());
+        let (x, y, threads, none) = (blocks as u32, rows as u32, THREADS_PER_BLOCK as u32, ptr::null_mut());
         // SAFETY: `Args` is the kernel's one parameter, which the driver copies before it returns.
         unsafe { cu!(cuLaunchKernel(self.0, x, y, 1, threads, 1, 1, 0, stream, parameters.as_mut_ptr(), none)) }
     }
@@ -80,11 +80,11 @@ mod tests {
     #[test]
     fn the_ptx_comes_from_the_current_sources() {
         let sources = [
-            include_str!("../../kernels/mover.cu"),
+            include_str!("../../kernels/copy.cu"),
             include_str!("../../kernels/pattern.cu"),
             include_str!("../../kernels/touch.cu"),
         ];
-        for (source, ptx) in sources.into_iter().zip([MOVER_PTX, PATTERN_PTX, TOUCH_PTX]) {
+        for (source, ptx) in sources.into_iter().zip([COPY_PTX, PATTERN_PTX, TOUCH_PTX]) {
             let hash: String = Sha256::digest(source).iter().map(|byte| format!("{byte:02x}")).collect();
             assert!(ptx.lines().next().unwrap().ends_with(&hash), "run scripts/build-ptx");
             assert!(ptx.contains("\n.version 8.0\n.target sm_70\n"), "an older driver would refuse this");
@@ -95,7 +95,7 @@ mod tests {
     #[test]
     fn the_arrival_count_has_a_fence_on_each_side() {
         let is_ordered = |line: &&str| ["fence.", "atom.", "st."].iter().any(|opcode| line.starts_with(opcode));
-        let ordered: Vec<_> = MOVER_PTX.lines().map(str::trim).filter(is_ordered).collect();
+        let ordered: Vec<_> = COPY_PTX.lines().map(str::trim).filter(is_ordered).collect();
         let counts: Vec<_> = ordered.windows(3).filter(|three| three[1].starts_with("atom.global.inc")).collect();
         let [[before, _, after]] = counts[..] else { panic!("expected one arrival count: {counts:?}") };
         assert!(before.starts_with("fence.acq_rel."), "{before}");
@@ -106,7 +106,7 @@ mod tests {
     fn kernel_parameter_sizes_match_the_rust_structs() {
         for (ptx, kernel, size) in [
             (TOUCH_PTX, "ferry_handle", size_of::<HandleArgs>()),
-            (MOVER_PTX, "ferry_resident", size_of::<ResidentArgs>()),
+            (COPY_PTX, "ferry_resident", size_of::<ResidentArgs>()),
             (PATTERN_PTX, "ferry_fill", size_of::<PatternArgs>()),
             (PATTERN_PTX, "ferry_check", size_of::<PatternArgs>()),
             (TOUCH_PTX, "ferry_touch", size_of::<TouchArgs>()),

@@ -19,10 +19,10 @@ mod kernels;
 mod status;
 
 pub use allocation::GPU_PAGE;
-pub(crate) use allocation::{Allocation, IpcHandle, PageLock};
+pub(crate) use allocation::{GpuAllocation, HostRegistration, IpcHandle};
 pub use context::Gpu;
-pub(crate) use context::{create_stream, finished};
+pub(crate) use context::{create_stream, query_result};
 pub use driver::GpuInfo;
 pub(crate) use driver::check;
-pub(crate) use kernels::THREADS;
-pub use status::{Links, Monitor, Status, nvlinks_to};
+pub(crate) use kernels::THREADS_PER_BLOCK;
+pub use status::{GpuLinks, GpuStatus, NvmlMonitor, count_nvlinks_to};

@@ -12,18 +12,18 @@ use serde::{Deserialize, Serialize};
 use super::driver::GpuInfo;
 
 /// An upper bound on the number of NVLinks of a GPU. NVML rejects the index of a link that does not exist.
-const MOST_NVLINKS: u32 = 64;
+const MAX_NVLINKS: u32 = 64;
 /// The value of `NVML_NVLINK_DEVICE_TYPE_SWITCH`.
 const DEVICE_TYPE_SWITCH: u32 = 2;
 /// The entry in [`GpuLinks::nvlinks`] for a link that ends at an NVSwitch.
 const SWITCH: &str = "switch";
 
 /// A handle to NVML. If NVML cannot be loaded, the queries still succeed and leave its values empty.
-pub struct Monitor(Option<Nvml>);
+pub struct NvmlMonitor(Option<Nvml>);
 
 /// The PCIe and NVLink connections of a GPU.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Links {
+pub struct GpuLinks {
     /// The highest PCIe generation that both the GPU and its slot support, and the GPU's maximum number of lanes.
     pub pcie: Option<(u32, u32)>,
     /// Whether the GPU is attached to the CPU by a coherent link, as on Grace Hopper, instead of PCIe.
@@ -37,7 +37,7 @@ pub struct Links {
 }
 
 /// The capabilities of a GPU and how it is shared. A field is `None` if NVML does not report it.
-pub struct Status {
+pub struct GpuStatus {
     /// Whether the GPU supports GPUDirect RDMA.
     pub supports_rdma: bool,
     /// Whether the compute mode prevents a second process from using the GPU.
@@ -52,25 +52,25 @@ pub struct Status {
     pub processes: Option<Vec<u32>>,
 }
 
-impl Monitor {
+impl NvmlMonitor {
     /// Loads and initializes NVML, if it is installed.
     pub fn open() -> Self {
         Self(Nvml::init().ok())
     }
 
     /// Returns the PCIe and NVLink connections of `gpu`.
-    pub fn links(&self, gpu: &GpuInfo) -> Links {
+    pub fn links(&self, gpu: &GpuInfo) -> GpuLinks {
         let is_coherent = gpu.is_coherent();
-        let Some(device) = self.device(gpu) else { return Links { is_coherent, ..Links::default() } };
-        let links = (0..MOST_NVLINKS).map(|number| device.link_wrapper_for(number));
+        let Some(device) = self.device(gpu) else { return GpuLinks { is_coherent, ..GpuLinks::default() } };
+        let links = (0..MAX_NVLINKS).map(|number| device.link_wrapper_for(number));
         let (up, down): (Vec<_>, Vec<_>) =
             links.filter_map(|link| Some((link.is_active().ok()?, link))).partition(|(is_up, _)| *is_up);
         let ends = up.iter().map(|(_, link)| match ends_at_switch(&device, link.link()) {
             true => Ok(SWITCH.into()),
-            false => link.remote_pci_info().map(|end| as_in_sysfs(&end.bus_id)),
+            false => link.remote_pci_info().map(|end| to_sysfs_address(&end.bus_id)),
         });
         let speed = device.field_values_for(&[FieldId(NVML_FI_DEV_NVLINK_SPEED_MBPS_COMMON)]).unwrap_or_default();
-        Links {
+        GpuLinks {
             pcie: device.max_pcie_link_gen().ok().zip(device.max_pcie_link_width().ok()),
             is_coherent,
             nvlinks: ends.map(Result::unwrap_or_default).collect(),
@@ -83,7 +83,7 @@ impl Monitor {
     }
 
     /// Returns the capabilities of `gpu` and how it is shared.
-    pub fn status(&self, gpu: &GpuInfo) -> Status {
+    pub fn status(&self, gpu: &GpuInfo) -> GpuStatus {
         let device = self.device(gpu);
         let device = device.as_ref();
         let is_mig = |device: &Device| match device.mig_mode() {
@@ -91,7 +91,7 @@ impl Monitor {
             mode => mode.ok().map(|mode| mode.current != 0),
         };
         let processes = device.and_then(|device| device.running_compute_processes().ok());
-        Status {
+        GpuStatus {
             supports_rdma: gpu.supports_rdma(),
             is_exclusive: gpu.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_MODE)
                 != CUcomputemode::CU_COMPUTEMODE_DEFAULT as i32,
@@ -123,12 +123,12 @@ fn ends_at_switch(device: &Device, link: u32) -> bool {
 
 /// Counts the NVLinks that lead to the GPU at the PCI address `gpu`: the direct links if there are any, and otherwise
 /// the links to an NVSwitch. `ends` is [`GpuLinks::nvlinks`].
-pub fn nvlinks_to(ends: &[String], gpu: &str) -> usize {
+pub fn count_nvlinks_to(ends: &[String], gpu: &str) -> usize {
     let counts = [gpu, SWITCH].map(|wanted| ends.iter().filter(|&end| end == wanted && !end.is_empty()).count());
     if counts[0] > 0 { counts[0] } else { counts[1] }
 }
 
 /// Converts NVML's PCI address, whose domain has eight digits, into the form that sysfs uses.
-fn as_in_sysfs(address: &str) -> String {
+fn to_sysfs_address(address: &str) -> String {
     address.strip_prefix("0000").filter(|rest| rest.len() == 12).unwrap_or(address).to_lowercase()
 }

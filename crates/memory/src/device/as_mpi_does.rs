@@ -10,14 +10,14 @@ use crate::cuda::{Gpu, check};
 use crate::error::{Error, Result};
 
 /// Pinned host memory from `cuMemHostAlloc`.
-pub struct DriverPages {
+pub struct CudaHostAlloc {
     pub(crate) start: *mut c_void,
     pub(crate) len: usize,
     /// Keeps the context alive until the memory is freed.
     _gpu: Gpu,
 }
 
-impl DriverPages {
+impl CudaHostAlloc {
     /// Allocates `len` bytes of pinned memory in the context of `gpu`.
     pub fn new(gpu: &Gpu, len: usize) -> Result<Self> {
         let mut start = ptr::null_mut();
@@ -27,7 +27,7 @@ impl DriverPages {
     }
 }
 
-impl Drop for DriverPages {
+impl Drop for CudaHostAlloc {
     fn drop(&mut self) {
         // SAFETY: the pointer came from `cuMemHostAlloc`, and no GPU work ever uses this memory.
         unsafe { sys::cuMemFreeHost(self.start) };
@@ -36,12 +36,12 @@ impl Drop for DriverPages {
 
 impl Gpu {
     /// Fails unless `cuPointerGetAttribute` tells device memory from pinned and pageable host memory.
-    pub fn tell_pointers_apart(&self) -> Result<()> {
+    pub fn check_pointer_attributes(&self) -> Result<()> {
         [MemoryKind::Device, MemoryKind::Pinned, MemoryKind::Pageable].into_iter().try_for_each(|kind| {
             let (buffer, mut found) = (Buffer::new(kind, 4096, Some(self))?, 0_u32);
             let attribute = CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
             // SAFETY: the pointer refers to a local of the attribute's type, and the driver only looks the address up.
-            match unsafe { sys::cuPointerGetAttribute((&raw mut found).cast(), attribute, buffer.start() + 8) } {
+            match unsafe { sys::cuPointerGetAttribute((&raw mut found).cast(), attribute, buffer.base_address() + 8) } {
                 // The driver returns this status for memory that is not known to it, such as pageable memory.
                 CUresult::CUDA_ERROR_INVALID_VALUE => {}
                 status => check("cuPointerGetAttribute", status)?,

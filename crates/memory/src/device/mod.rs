@@ -6,7 +6,7 @@ mod mover;
 mod peer;
 mod stream;
 
-pub use as_mpi_does::DriverPages;
-pub use mover::Mover;
-pub use peer::RemoteWrites;
+pub use as_mpi_does::CudaHostAlloc;
+pub use mover::CopyKernel;
+pub use peer::GdrFlush;
 pub use stream::{Event, Stream};

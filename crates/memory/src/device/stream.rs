@@ -4,9 +4,9 @@ use std::ptr;
 
 use cudarc::driver::sys::{self, CUevent, CUstream, CUstream_flags};
 
-use crate::buffer::Word;
-use crate::copies::Copies;
-use crate::cuda::{Gpu, create_stream, finished};
+use crate::buffer::HostCounter;
+use crate::copies::CopyBatch;
+use crate::cuda::{Gpu, create_stream, query_result};
 use crate::error::Result;
 
 /// A CUDA stream, which is destroyed when it is dropped.
@@ -33,8 +33,8 @@ impl Stream {
     }
 
     /// Enqueues one `cuMemcpyAsync` for each message. The GPU must be able to access both buffers.
-    pub fn copy(&self, copies: &Copies) -> Result<()> {
-        let Copies { to, from, len, count } = *copies;
+    pub fn copy(&self, copies: &CopyBatch) -> Result<()> {
+        let CopyBatch { to, from, len, count } = *copies;
         let (dst, src) = (to.gpu_address(len, count), from.gpu_address(len, count));
         if len == 0 {
             return Ok(());
@@ -48,19 +48,19 @@ impl Stream {
 
     /// Enqueues a write of `value` to `word` (`cuStreamWriteValue64`). The driver puts a memory fence between the
     /// stream's earlier work and the write.
-    pub fn signal(&self, word: &Word, value: u64) -> Result<()> {
+    pub fn write_value(&self, word: &HostCounter, value: u64) -> Result<()> {
         let fenced = sys::CUstreamWriteValue_flags::CU_STREAM_WRITE_VALUE_DEFAULT as u32;
         // SAFETY: the word is inside a buffer, which synchronizes the GPU before it is freed.
         unsafe { cu!(cuStreamWriteValue64_v2(self.raw, word.gpu_address(), value, fenced)) }
     }
 
     /// Records an event after the work that has been enqueued so far.
-    pub fn record(&self) -> Result<Event> {
-        Event::on(&self.gpu, self.raw)
+    pub fn record_event(&self) -> Result<Event> {
+        Event::record_on(&self.gpu, self.raw)
     }
 
     /// Waits until all enqueued work is complete.
-    pub fn synchronise(&self) -> Result<()> {
+    pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the stream is live.
         unsafe { cu!(cuStreamSynchronize(self.raw)) }
     }
@@ -76,10 +76,10 @@ impl Drop for Stream {
 impl Event {
     /// Records an event on the legacy default stream. It waits for blocking streams, and not for non-blocking ones.
     pub fn on_default_stream(gpu: &Gpu) -> Result<Self> {
-        Self::on(gpu, ptr::null_mut())
+        Self::record_on(gpu, ptr::null_mut())
     }
 
-    fn on(gpu: &Gpu, stream: CUstream) -> Result<Self> {
+    fn record_on(gpu: &Gpu, stream: CUstream) -> Result<Self> {
         let mut event = Self { raw: ptr::null_mut(), _gpu: gpu.clone() };
         // SAFETY: the pointer refers to a local variable, and the stream is live or the default one.
         unsafe {
@@ -90,9 +90,9 @@ impl Event {
     }
 
     /// Returns whether the work before the event is complete. It does not block.
-    pub fn reached(&self) -> Result<bool> {
+    pub fn is_complete(&self) -> Result<bool> {
         // SAFETY: the event is live.
-        finished("cuEventQuery", unsafe { sys::cuEventQuery(self.raw) })
+        query_result("cuEventQuery", unsafe { sys::cuEventQuery(self.raw) })
     }
 }
 

@@ -10,7 +10,7 @@ use std::{env, fs, mem};
 use libloading::os::unix::{self, RTLD_GLOBAL, RTLD_LAZY};
 
 use crate::error::{Error, Result};
-use crate::foreign::{functions, why_not_loaded};
+use crate::foreign::{functions, loader_error_text};
 
 /// An MPI handle: a pointer in Open MPI and a positive `int` in MPICH. Both are passed in one register or stack slot.
 pub(super) type Handle = usize;
@@ -18,7 +18,7 @@ pub(super) type Handle = usize;
 pub(super) type Status = [u64; 4];
 
 /// MPICH's `MPI_MAX_LIBRARY_VERSION_STRING`, which is larger than Open MPI's.
-const LONGEST_VERSION: usize = 8192;
+const MAX_VERSION_BYTES: usize = 8192;
 /// Names in the version string that identify a library with MPICH's ABI.
 const MPICH_FAMILY: [&str; 3] = ["MPICH", "MVAPICH", "Intel(R) MPI"];
 /// With GPU support enabled, Cray MPICH aborts unless this library is loaded, even for host buffers.
@@ -62,7 +62,7 @@ pub(super) struct Handles {
     pub(super) request_bytes: usize,
 }
 
-const MPICH: Handles = Handles {
+const MPICH_HANDLES: Handles = Handles {
     world: 0x4400_0000,
     errors_return: 0x5400_0001,
     char: 0x4c00_0101,
@@ -81,42 +81,43 @@ pub(super) struct Library {
 impl Library {
     /// Loads the first of `files` that can be loaded. Fails if that library is not MPI 3 or has an unknown ABI.
     pub(super) fn load(files: &[PathBuf]) -> Result<Self> {
-        let mut obstacles = Vec::new();
+        let mut load_errors = Vec::new();
         // SAFETY: the library's initializers have no preconditions. `RTLD_GLOBAL` lets its plugins find its symbols.
         let open = |file: &Path| unsafe { unix::Library::open(Some(file), RTLD_LAZY | RTLD_GLOBAL) };
         if env::var_os("MPICH_GPU_SUPPORT_ENABLED").is_some_and(|value| value == "1") {
             // A failure is ignored here, because `MPI_Init` reports it if the library is needed.
             mem::forget(open(Path::new(CRAY_GPU_LIBRARY)));
         }
-        let loaded = files
-            .iter()
-            .find_map(|file| Some((file, open(file).inspect_err(|error| obstacles.push(why_not_loaded(error))).ok()?)));
+        let loaded = files.iter().find_map(|file| {
+            Some((file, open(file).inspect_err(|error| load_errors.push(loader_error_text(error))).ok()?))
+        });
         let Some((file, library)) = loaded else {
-            return Err(Error::Unavailable(format!("no MPI library can be loaded ({})", obstacles.join("; "))));
+            return Err(Error::Unavailable(format!("no MPI library can be loaded ({})", load_errors.join("; "))));
         };
         mem::forget(library);
-        let unfit = |why: String| Error::Unavailable(format!("{} {why}", file.display()));
+        let unsupported = |why: String| Error::Unavailable(format!("{} {why}", file.display()));
         let functions = Functions::bind(unix::Library::this().into())
-            .map_err(|name| unfit(format!("is no MPI 3 library: it lacks {name}")))?;
+            .map_err(|name| unsupported(format!("is no MPI 3 library: it lacks {name}")))?;
 
-        let (mut banner, mut len) = (vec![0_u8; LONGEST_VERSION + 1], 0);
+        let (mut banner, mut len) = (vec![0_u8; MAX_VERSION_BYTES + 1], 0);
         // SAFETY: MPI allows this call before `MPI_Init`, and `banner` is large enough for either ABI.
         unsafe { (functions.MPI_Get_library_version)(banner.as_mut_ptr(), &mut len) };
         let banner = CStr::from_bytes_until_nul(&banner).unwrap_or_default().to_string_lossy();
-        let (version, is_standard) = (version(&banner), file.to_string_lossy().contains("libmpi_abi"));
-        let is_mpich = MPICH_FAMILY.iter().any(|name| banner.contains(name)) && !is_standard;
-        let handles = open_mpi().or(is_mpich.then_some(MPICH));
-        let handles = handles.ok_or_else(|| unfit(format!("({version}) has neither Open MPI's ABI nor MPICH's")))?;
-        let file = file_of(functions.MPI_Send as *const c_void).unwrap_or(file.clone()).display().to_string();
+        let (version, is_standard_abi) = (version(&banner), file.to_string_lossy().contains("libmpi_abi"));
+        let is_mpich = MPICH_FAMILY.iter().any(|name| banner.contains(name)) && !is_standard_abi;
+        let handles = open_mpi_handles().or(is_mpich.then_some(MPICH_HANDLES));
+        let handles =
+            handles.ok_or_else(|| unsupported(format!("({version}) has neither Open MPI's ABI nor MPICH's")))?;
+        let file = library_path_of(functions.MPI_Send as *const c_void).unwrap_or(file.clone()).display().to_string();
         Ok(Self { functions, handles, file, version })
     }
 }
 
 /// Returns Open MPI's predefined handles, which are the addresses of its global variables, if Open MPI is loaded.
-fn open_mpi() -> Option<Handles> {
-    let everything = unix::Library::this();
+fn open_mpi_handles() -> Option<Handles> {
+    let global_scope = unix::Library::this();
     // SAFETY: the address is never dereferenced here. It is only passed back to the library.
-    let handle = |name: &str| Some(*unsafe { everything.get::<*const c_void>(name) }.ok()? as Handle);
+    let handle = |name: &str| Some(*unsafe { global_scope.get::<*const c_void>(name) }.ok()? as Handle);
     Some(Handles {
         world: handle("ompi_mpi_comm_world")?,
         errors_return: handle("ompi_mpi_errors_return")?,
@@ -128,7 +129,7 @@ fn open_mpi() -> Option<Handles> {
 }
 
 /// Returns the canonical path of the shared library that defines `function`.
-fn file_of(function: *const c_void) -> Option<PathBuf> {
+fn library_path_of(function: *const c_void) -> Option<PathBuf> {
     // SAFETY: all zeroes is a valid `Dl_info`, and on success `dli_fname` is a C string that the loader owns.
     let name = unsafe {
         let mut info: libc::Dl_info = mem::zeroed();

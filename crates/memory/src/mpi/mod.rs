@@ -16,14 +16,14 @@ use std::sync::OnceLock;
 use std::{env, fs, ptr};
 
 use self::library::{Functions, Handles, Library, Status};
-pub use self::messages::{Datatype, Lane};
-use self::watch::{Call, inside};
+pub use self::messages::{Datatype, RequestQueue};
+use self::watch::{MpiCall, track_call};
 use crate::error::{Error, Result};
 
 /// A tag that no message uses, so that probing for it only drives progress.
 const UNUSED_TAG: c_int = 7;
 /// A buffer size that exceeds the `MPI_MAX_ERROR_STRING` of both ABIs.
-const LONGEST_ERROR: usize = 2048;
+const MAX_ERROR_BYTES: usize = 2048;
 
 static WORLD: OnceLock<World> = OnceLock::new();
 
@@ -36,12 +36,12 @@ pub struct World {
     /// The number of ranks in `MPI_COMM_WORLD`.
     pub size: usize,
     /// The identity and configuration of the library.
-    pub about: About,
+    pub library: LibraryInfo,
 }
 
 /// The facts that identify an MPI library and its configuration.
 #[derive(Clone, Debug)]
-pub struct About {
+pub struct LibraryInfo {
     /// The path of the shared library that provides `MPI_Send`.
     pub file: String,
     /// The name and release, from `MPI_Get_library_version`.
@@ -52,21 +52,22 @@ pub struct About {
 
 impl World {
     /// Loads the first of `files` that can be loaded, and calls `MPI_Init`. Collective.
-    pub fn start(files: &[PathBuf]) -> Result<&'static Self> {
-        let variables = variables::tuning(env::vars_os());
+    pub fn init(files: &[PathBuf]) -> Result<&'static Self> {
+        let variables = variables::tuning_variables(env::vars_os());
         let Library { functions, handles, file, version } = Library::load(files)?;
-        let mut world = Self { functions, handles, rank: 0, size: 0, about: About { file, version, variables } };
+        let mut world =
+            Self { functions, handles, rank: 0, size: 0, library: LibraryInfo { file, version, variables } };
         let (mut rank, mut size) = (0, 0);
-        watch::catch_endings();
+        watch::install_termination_handlers();
         // SAFETY: MPI allows null arguments here.
-        let status = inside(Call::Init, || unsafe { (functions.MPI_Init)(ptr::null_mut(), ptr::null_mut()) });
+        let status = track_call(MpiCall::Init, || unsafe { (functions.MPI_Init)(ptr::null_mut(), ptr::null_mut()) });
         // `MPI_Init` installs the library's own signal handlers, so install ours again.
-        watch::catch_endings();
+        watch::install_termination_handlers();
         if status != 0 {
-            return Err(Error::Unavailable(format!("MPI_Init of {} failed with error {status}", world.about.file)));
+            return Err(Error::Unavailable(format!("MPI_Init of {} failed with error {status}", world.library.file)));
         }
         // SAFETY: the handles belong to this library, and the pointers refer to local variables.
-        world.call(Call::Init, || unsafe {
+        world.call(MpiCall::Init, || unsafe {
             (functions.MPI_Comm_set_errhandler)(handles.world, handles.errors_return)
                 | (functions.MPI_Comm_rank)(handles.world, &mut rank)
                 | (functions.MPI_Comm_size)(handles.world, &mut size)
@@ -81,19 +82,19 @@ impl World {
     }
 
     /// Returns whether a mock library of the tests wraps the MPI library.
-    pub fn is_stand_in(&self) -> bool {
-        self.functions.is_stand_in
+    pub fn is_emulated(&self) -> bool {
+        self.functions.is_emulated
     }
 
     /// Returns the reason that the library is not CUDA-aware. Returns `None` if it is, or if that cannot be determined.
-    pub fn obstacle_to_devices(&self) -> Option<String> {
+    pub fn why_not_cuda_aware(&self) -> Option<String> {
         let is_off = |variable: &str| env::var(variable).ok().is_none_or(|value| value == "0");
         let switches = [
             ("CRAY MPICH", "MPICH_GPU_SUPPORT_ENABLED"),
             ("MVAPICH2", "MV2_USE_CUDA"),
             ("Intel(R) MPI", "I_MPI_OFFLOAD"),
         ];
-        let version = &self.about.version;
+        let version = &self.library.version;
         if let Some((_, variable)) = switches.iter().find(|(name, _)| version.contains(name)) {
             return is_off(variable).then(|| format!("{version} is not CUDA-aware unless {variable}=1 is set"));
         }
@@ -114,7 +115,7 @@ impl World {
         let (mut all, count) = (vec![0; bytes.len() * self.size], bytes.len() as c_int);
         let Handles { char, world, .. } = self.handles;
         // SAFETY: `bytes` holds `count` bytes, and `all` holds that many for every rank.
-        self.call(Call::Allgather, || unsafe {
+        self.call(MpiCall::Allgather, || unsafe {
             (self.functions.MPI_Allgather)(bytes.as_ptr(), count, char, all.as_mut_ptr(), count, char, world)
         })?;
         bytes.copy_from_slice(&all[..bytes.len()]);
@@ -125,7 +126,7 @@ impl World {
     #[inline]
     pub fn barrier(&self) -> Result<()> {
         // SAFETY: the handle belongs to this library.
-        self.call(Call::Barrier, || unsafe { (self.functions.MPI_Barrier)(self.handles.world) })
+        self.call(MpiCall::Barrier, || unsafe { (self.functions.MPI_Barrier)(self.handles.world) })
     }
 
     /// Drives the library's progress engine once. A send that MPI has reported complete may still be queued inside it.
@@ -133,35 +134,37 @@ impl World {
         let (mut flag, mut status, world) = (0, Status::default(), self.handles.world);
         // SAFETY: the pointers refer to local variables. The status is ignored, because a later call reports any
         // failure.
-        inside(Call::Iprobe, || unsafe { (self.functions.MPI_Iprobe)(0, UNUSED_TAG, world, &mut flag, &mut status) });
+        track_call(MpiCall::Iprobe, || unsafe {
+            (self.functions.MPI_Iprobe)(0, UNUSED_TAG, world, &mut flag, &mut status)
+        });
     }
 
     /// Calls `MPI_Finalize`. Collective.
-    pub fn finish(&self) {
+    pub fn finalize(&self) {
         // SAFETY: the function takes no arguments. The status is ignored, because a failure here does not invalidate a
         // run.
-        inside(Call::Finalize, || unsafe { (self.functions.MPI_Finalize)() });
+        track_call(MpiCall::Finalize, || unsafe { (self.functions.MPI_Finalize)() });
     }
 
     /// Calls `MPI_Abort`, which asks the launcher to terminate every rank with exit code `code`.
     pub fn abort(&self, code: u8) {
         // SAFETY: the handle belongs to this library.
-        inside(Call::Abort, || unsafe { (self.functions.MPI_Abort)(self.handles.world, code.into()) });
+        track_call(MpiCall::Abort, || unsafe { (self.functions.MPI_Abort)(self.handles.world, code.into()) });
     }
 
     #[inline(always)]
-    fn call(&self, call: Call, body: impl FnOnce() -> c_int) -> Result<()> {
-        match inside(call, body) {
+    fn call(&self, call: MpiCall, body: impl FnOnce() -> c_int) -> Result<()> {
+        match track_call(call, body) {
             0 => Ok(()),
-            status => Err(self.describe(call, status)),
+            status => Err(self.error_from_status(call, status)),
         }
     }
 
     #[cold]
-    fn describe(&self, call: Call, status: c_int) -> Error {
-        let (mut text, mut len) = ([0_u8; LONGEST_ERROR], 0);
+    fn error_from_status(&self, call: MpiCall, status: c_int) -> Error {
+        let (mut text, mut len) = ([0_u8; MAX_ERROR_BYTES], 0);
         // SAFETY: the pointers refer to local variables, and `text` is longer than `MPI_MAX_ERROR_STRING`.
-        inside(call, || unsafe { (self.functions.MPI_Error_string)(status, text.as_mut_ptr(), &mut len) });
+        track_call(call, || unsafe { (self.functions.MPI_Error_string)(status, text.as_mut_ptr(), &mut len) });
         let text = CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy().replace('\n', " ");
         Error::Failed(format!("MPI_{call} failed with error {status} ({text})"))
     }

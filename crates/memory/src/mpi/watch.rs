@@ -24,22 +24,22 @@ const EXITED: c_int = -1;
 const ABORTED: c_int = -2;
 /// The number of seconds for which a terminating thread sleeps. The time is limited because the thread may hold a lock
 /// that the watchdog needs.
-const HOLD: u32 = 10;
+const HOLD_SECONDS: u32 = 10;
 
 /// The sequence number of the latest call, shifted left by 8. The low byte is its [`MpiCall`], or 0 once it has
 /// returned.
-static CURRENT: AtomicU64 = AtomicU64::new(0);
+static CURRENT_CALL: AtomicU64 = AtomicU64::new(0);
 /// How the process is terminating: a signal number, [`EXITED`] or [`ABORTED`]. It is 0 until then.
-static ENDING: AtomicI32 = AtomicI32::new(0);
+static TERMINATION: AtomicI32 = AtomicI32::new(0);
 /// The PID of the process that loaded the library. It distinguishes that process from children that the library forks.
-static PROCESS: AtomicU32 = AtomicU32::new(0);
+static MAIN_PID: AtomicU32 = AtomicU32::new(0);
 static HAS_DEVICE_MEMORY: AtomicBool = AtomicBool::new(false);
 
 /// An MPI function. It is displayed without the `MPI_` prefix.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::FromRepr)]
 #[repr(u8)]
 #[allow(missing_docs)]
-pub enum Call {
+pub enum MpiCall {
     Init = 1,
     Finalize,
     Abort,
@@ -56,14 +56,14 @@ pub enum Call {
 }
 
 /// Returns the MPI call in progress, if any, and a sequence number that is unique to that call.
-pub fn current() -> Option<(Call, u64)> {
-    let word = CURRENT.load(Relaxed);
-    Some((Call::from_repr(word as u8)?, word >> 8))
+pub fn current_call() -> Option<(MpiCall, u64)> {
+    let word = CURRENT_CALL.load(Relaxed);
+    Some((MpiCall::from_repr(word as u8)?, word >> 8))
 }
 
 /// Describes how the process is terminating inside an MPI call, such as `crashed with SIGSEGV`, if it is.
-pub fn ending() -> Option<String> {
-    match ENDING.load(Relaxed) {
+pub fn termination() -> Option<String> {
+    match TERMINATION.load(Relaxed) {
         EXITED => Some("ended the process".into()),
         ABORTED => Some("aborted".into()),
         number => SIGNALS.iter().find(|signal| signal.0 == number).map(|(_, name)| format!("crashed with {name}")),
@@ -72,12 +72,12 @@ pub fn ending() -> Option<String> {
 
 /// Records that the library asked the launcher to abort the job, and that the request was intercepted.
 pub fn report_abort() {
-    ENDING.store(ABORTED, Relaxed);
+    TERMINATION.store(ABORTED, Relaxed);
 }
 
 /// Returns whether the library has tried to abort the job.
 pub fn has_aborted() -> bool {
-    ENDING.load(Relaxed) == ABORTED
+    TERMINATION.load(Relaxed) == ABORTED
 }
 
 /// Records whether this rank's messages are in device memory from now on, for the watchdog's diagnosis.
@@ -101,18 +101,18 @@ pub fn exit_now(code: u8) -> ! {
 
 /// Runs `body`, and publishes `call` as the MPI call in progress until it returns.
 #[inline(always)]
-pub(super) fn inside<T>(call: Call, body: impl FnOnce() -> T) -> T {
-    let number = (CURRENT.load(Relaxed) | 0xFF) + 1;
-    CURRENT.store(number | call as u64, Relaxed);
+pub(super) fn track_call<T>(call: MpiCall, body: impl FnOnce() -> T) -> T {
+    let number = (CURRENT_CALL.load(Relaxed) | 0xFF) + 1;
+    CURRENT_CALL.store(number | call as u64, Relaxed);
     let result = body();
-    CURRENT.store(number, Relaxed);
+    CURRENT_CALL.store(number, Relaxed);
     result
 }
 
 /// Installs the handlers for fatal signals and for `exit`.
-pub(super) fn catch_endings() {
+pub(super) fn install_termination_handlers() {
     static AT_EXIT: Once = Once::new();
-    PROCESS.store(process::id(), Relaxed);
+    MAIN_PID.store(process::id(), Relaxed);
     // SAFETY: the handlers use only atomics and async-signal-safe calls, and all zeroes is a valid `sigaction`.
     unsafe {
         AT_EXIT.call_once(|| _ = libc::atexit(on_exit));
@@ -123,18 +123,18 @@ pub(super) fn catch_endings() {
 }
 
 extern "C" fn on_exit() {
-    hold_unless_expected(EXITED);
+    hold_if_inside_call(EXITED);
 }
 
-fn hold_unless_expected(ending: c_int) {
-    if current().is_some_and(|(call, _)| call != Call::Abort) && process::id() == PROCESS.load(Relaxed) {
-        hold(ending);
+fn hold_if_inside_call(termination: c_int) {
+    if current_call().is_some_and(|(call, _)| call != MpiCall::Abort) && process::id() == MAIN_PID.load(Relaxed) {
+        hold_for_watchdog(termination);
     }
 }
 
 extern "C" fn on_signal(signal: c_int) {
-    if current().is_some() {
-        hold(signal);
+    if current_call().is_some() {
+        hold_for_watchdog(signal);
     }
     // SAFETY: both calls are async-signal-safe. The raised signal terminates the process when the handler returns.
     unsafe {
@@ -144,9 +144,9 @@ extern "C" fn on_signal(signal: c_int) {
 }
 
 /// Records the cause of termination, and sleeps so that the watchdog can report it.
-fn hold(ending: c_int) {
+fn hold_for_watchdog(termination: c_int) {
     // Keep the first cause: an exit that follows an abort is only its consequence.
-    let _ = ENDING.compare_exchange(0, ending, Relaxed, Relaxed);
+    let _ = TERMINATION.compare_exchange(0, termination, Relaxed, Relaxed);
     // SAFETY: `sleep` is async-signal-safe.
-    (0..HOLD).for_each(|_| _ = unsafe { libc::sleep(1) });
+    (0..HOLD_SECONDS).for_each(|_| _ = unsafe { libc::sleep(1) });
 }

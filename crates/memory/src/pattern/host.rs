@@ -5,14 +5,14 @@
 
 use multiversion::multiversion;
 
-use super::{Damage, GOLDEN, GUARD, Pattern, Series, Slots};
+use super::{GOLDEN, GUARD, MessageSequence, Pattern, ScanResult, Slots};
 use crate::buffer::Buffer;
 use crate::error::Result;
 
 const BLOCK_WORDS: usize = 1024;
 /// The size of a segment, in words. Segments are visited from last to first, to catch a copy that is still in progress.
 /// The blocks within a segment are visited in ascending order, which suits the hardware prefetcher.
-const STRETCH_WORDS: usize = 32 * BLOCK_WORDS;
+const SEGMENT_WORDS: usize = 32 * BLOCK_WORDS;
 
 #[repr(align(64))]
 struct Block([u64; BLOCK_WORDS]);
@@ -39,12 +39,12 @@ fn matches(pattern: Pattern, first: usize, words: &[u64]) -> bool {
 
 /// Returns the first word index of each block in a slot of `total` words, in the order in which to visit them.
 fn blocks(total: usize) -> impl Iterator<Item = usize> {
-    let stretches = (0..total).step_by(STRETCH_WORDS).rev();
-    stretches.flat_map(move |stretch| (stretch..total.min(stretch + STRETCH_WORDS)).step_by(BLOCK_WORDS))
+    let segments = (0..total).step_by(SEGMENT_WORDS).rev();
+    segments.flat_map(move |segment| (segment..total.min(segment + SEGMENT_WORDS)).step_by(BLOCK_WORDS))
 }
 
 /// Writes the pattern, XORed with `invert`, to every slot.
-pub(super) fn fill(buffer: &Buffer, slots: Slots, series: Series, invert: u64) -> Result<()> {
+pub(super) fn fill(buffer: &Buffer, slots: Slots, series: MessageSequence, invert: u64) -> Result<()> {
     let (mut block, total) = (Block([0; BLOCK_WORDS]), slots.stride() / 8);
     for index in (0..slots.count).rev() {
         let mut pattern = series.pattern(index);
@@ -59,38 +59,38 @@ pub(super) fn fill(buffer: &Buffer, slots: Slots, series: Series, invert: u64) -
 }
 
 /// Checks every slot, and returns the index and the scan result of the first one with a mismatch.
-pub(super) fn check(buffer: &Buffer, slots: Slots, series: Series) -> Result<Option<(usize, Damage)>> {
+pub(super) fn check(buffer: &Buffer, slots: Slots, series: MessageSequence) -> Result<Option<(usize, ScanResult)>> {
     let (mut block, total, mut found) = (Block([0; BLOCK_WORDS]), slots.stride() / 8, None);
     for index in (0..slots.count).rev() {
-        let mut damage = Damage::default();
+        let mut result = ScanResult::default();
         for first in blocks(total) {
             let words = &mut block.0[..BLOCK_WORDS.min(total - first)];
             buffer.read(slots.slot_offset(index) + first * 8, bytemuck::cast_slice_mut(words))?;
-            damage.scan(series.pattern(index), slots.len, first, words);
+            result.scan(series.pattern(index), slots.len, first, words);
         }
-        if damage.bad_bytes > 0 {
-            found = Some((index, damage));
+        if result.bad_bytes > 0 {
+            found = Some((index, result));
         }
     }
     Ok(found)
 }
 
-impl Damage {
+impl ScanResult {
     /// Adds the mismatches in `words`, which start at word index `first` in the slot of a message of `len` bytes.
     fn scan(&mut self, pattern: Pattern, len: usize, first: usize, words: &[u64]) {
         let guard = Pattern { mask: !pattern.mask, ..pattern };
         let within = |word: usize| word.saturating_sub(first).min(words.len());
-        let [start, ragged, after] = [GUARD / 8, (GUARD + len) / 8, (GUARD + len).div_ceil(8)].map(within);
-        let is_landed = |at: usize| u64::from_le(words[at]) == pattern.landed_word(first + at, len);
+        let [start, partial, after] = [GUARD / 8, (GUARD + len) / 8, (GUARD + len).div_ceil(8)].map(within);
+        let is_expected = |at: usize| u64::from_le(words[at]) == pattern.received_word(first + at, len);
         if matches(guard, first, &words[..start])
-            && matches(pattern, first + start, &words[start..ragged])
-            && (ragged..after).all(is_landed)
+            && matches(pattern, first + start, &words[start..partial])
+            && (partial..after).all(is_expected)
             && matches(guard, first + after, &words[after..])
         {
             return;
         }
         for (index, actual) in (first..).zip(words.iter().copied().map(u64::from_le)) {
-            let wrong = actual ^ pattern.landed_word(index, len);
+            let wrong = actual ^ pattern.received_word(index, len);
             if wrong == 0 {
                 continue;
             }

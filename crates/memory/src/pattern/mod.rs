@@ -15,7 +15,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 pub use self::diagnosis::{Corruption, Diagnosis};
-pub use self::ledger::Ledger;
+pub use self::ledger::MessageLog;
 use crate::buffer::Buffer;
 use crate::cuda::Gpu;
 use crate::device::Stream;
@@ -26,15 +26,15 @@ const GUARD: usize = 256;
 /// 2^64 divided by the golden ratio, which is the increment of the pattern's Weyl sequence.
 const GOLDEN: u64 = 0x9E37_79B9_7F4A_7C15;
 /// The XOR mask that turns the pattern into the poison of a destination slot.
-const POISONED: u64 = !0;
+const POISON_MASK: u64 = !0;
 /// The XOR mask that turns the pattern into the contents of a source that was overwritten after its send.
-const SPOILED: u64 = 0x5A5A_5A5A_5A5A_5A5A;
+const OVERWRITE_MASK: u64 = 0x5A5A_5A5A_5A5A_5A5A;
 /// The number of GPU clock cycles for which a delayed fill spins before it writes: about 200 µs, or 40 kernel launches.
-const SLOW_CYCLES: u64 = 400_000;
+const FILL_DELAY_CYCLES: u64 = 400_000;
 
 /// Identifies consecutive messages of one sender in one run, and so determines their patterns.
 #[derive(Clone, Copy, Debug)]
-pub struct Series {
+pub struct MessageSequence {
     /// A hash of the run's seed and the sender's rank.
     pub id: u64,
     /// The number of the message in the first slot.
@@ -78,7 +78,7 @@ pub struct Mismatch {
 
 /// The mismatches that a scan found in one slot. Positions count from the start of the slot.
 #[derive(Clone, Copy, Default)]
-struct Damage {
+struct ScanResult {
     /// The index of the first wrong 8-byte word.
     first_word: usize,
     /// The value that was read from that word.
@@ -90,8 +90,8 @@ struct Damage {
 
 /// Fills and checks slots. It uses the calling thread for host memory, and kernels on a stream that no transport uses
 /// for GPU memory.
-pub struct Inspector {
-    device: Option<device::Scanner>,
+pub struct PatternChecker {
+    device: Option<device::GpuScanner>,
 }
 
 /// Hashes `x` with the finalizer of SplitMix64.
@@ -101,14 +101,14 @@ fn mix(x: u64) -> u64 {
     x ^ x >> 31
 }
 
-impl Series {
+impl MessageSequence {
     /// Returns the sequence of all messages that rank `sender` sends in a run with this seed.
     pub fn new(seed: u64, sender: usize) -> Self {
         Self { id: mix(mix(seed) ^ GOLDEN.wrapping_mul(sender as u64 + 1)), first_message: 0 }
     }
 
     /// Returns the sequence that starts at the message in slot `index`.
-    pub fn from(self, index: usize) -> Self {
+    pub fn starting_at(self, index: usize) -> Self {
         Self { first_message: self.first_message + index as u64, ..self }
     }
 
@@ -128,7 +128,7 @@ impl Pattern {
 
     /// Returns the word at `index` of a destination slot after a message of `len` bytes has arrived. The guard bytes
     /// still hold their poison.
-    pub fn landed_word(self, index: usize, len: usize) -> u64 {
+    pub fn received_word(self, index: usize, len: usize) -> u64 {
         let (at, end) = (index * 8, GUARD + len);
         let guard = match end.saturating_sub(at) {
             _ if at < GUARD => !0,
@@ -155,17 +155,17 @@ impl Slots {
     /// The maximum number of slots in one layout.
     pub const MAX_COUNT: usize = 1 << 15;
     /// The default offset of the first message, which aligns it to a 4 KiB page.
-    pub const USUAL_START: usize = 4096;
+    pub const DEFAULT_START: usize = 4096;
     /// The number of guard bytes before each message, which is also the lowest valid `start`.
     pub const GUARD: usize = GUARD;
 
     /// Returns a layout of `count` messages of `len` bytes that starts at the default offset.
     pub fn new(len: usize, count: usize) -> Self {
-        Self { len, count, start: Self::USUAL_START }
+        Self { len, count, start: Self::DEFAULT_START }
     }
 
     /// Returns the layout that consists of the given range of these slots.
-    pub fn part(self, slots: Range<usize>) -> Self {
+    pub fn slice(self, slots: Range<usize>) -> Self {
         Self { count: slots.len(), start: self.message_offset(slots.start), ..self }
     }
 
@@ -190,36 +190,42 @@ impl Slots {
     }
 }
 
-impl Inspector {
+impl PatternChecker {
     /// Creates a checker for host buffers and, if `gpu` is given, for the GPU buffers that it can access.
     pub fn new(gpu: Option<&Gpu>) -> Result<Self> {
-        Ok(Self { device: gpu.map(device::Scanner::new).transpose()? })
+        Ok(Self { device: gpu.map(device::GpuScanner::new).transpose()? })
     }
 
     /// Writes the pattern to source slots, and waits until that is complete.
-    pub fn fill(&self, buffer: &Buffer, slots: Slots, series: Series) -> Result<()> {
+    pub fn fill(&self, buffer: &Buffer, slots: Slots, series: MessageSequence) -> Result<()> {
         self.write(buffer, slots, series, 0)
     }
 
     /// Makes every byte of destination slots differ from what [`fill`](Self::fill) writes, and waits until that is
     /// complete.
-    pub fn poison(&self, buffer: &Buffer, slots: Slots, series: Series) -> Result<()> {
-        self.write(buffer, slots, series, POISONED)
+    pub fn poison(&self, buffer: &Buffer, slots: Slots, series: MessageSequence) -> Result<()> {
+        self.write(buffer, slots, series, POISON_MASK)
     }
 
     /// Overwrites messages that have been sent, with bytes that a diagnosis recognizes if they reach the receiver. For
     /// a GPU buffer with a `stream`, it enqueues the write on that stream and does not wait.
-    pub fn spoil(&self, buffer: &Buffer, slots: Slots, series: Series, stream: Option<&Stream>) -> Result<()> {
+    pub fn overwrite_source(
+        &self,
+        buffer: &Buffer,
+        slots: Slots,
+        series: MessageSequence,
+        stream: Option<&Stream>,
+    ) -> Result<()> {
         match self.scanner(buffer).zip(stream) {
-            Some((scanner, stream)) => scanner.queue_fill(stream, buffer, (slots, series), SPOILED, 0),
-            None => self.write(buffer, slots, series, SPOILED),
+            Some((scanner, stream)) => scanner.enqueue_fill(stream, buffer, (slots, series), OVERWRITE_MASK, 0),
+            None => self.write(buffer, slots, series, OVERWRITE_MASK),
         }
     }
 
     /// Enqueues a kernel on `stream` that spins for about 200 µs and then fills the slots of a GPU buffer.
-    pub fn fill_slowly(&self, buffer: &Buffer, slots: Slots, series: Series, stream: &Stream) -> Result<()> {
+    pub fn fill_delayed(&self, buffer: &Buffer, slots: Slots, series: MessageSequence, stream: &Stream) -> Result<()> {
         let scanner = self.scanner(buffer).expect("a stream comes with a GPU");
-        scanner.queue_fill(stream, buffer, (slots, series), 0, SLOW_CYCLES)
+        scanner.enqueue_fill(stream, buffer, (slots, series), 0, FILL_DELAY_CYCLES)
     }
 
     /// Launches a kernel in advance of the next [`check`](Self::check), which must be of the same slots. The kernel
@@ -227,36 +233,36 @@ impl Inspector {
     ///
     /// Without this, the check could miss an early completion, because a GPU copies megabytes in the time of one kernel
     /// launch. For a host buffer it does nothing.
-    pub fn watch(&self, buffer: &Buffer, slots: Slots, series: Series) -> Result<()> {
-        self.scanner(buffer).map_or(Ok(()), |scanner| scanner.watch(buffer, slots, series))
+    pub fn arm_early_check(&self, buffer: &Buffer, slots: Slots, series: MessageSequence) -> Result<()> {
+        self.scanner(buffer).map_or(Ok(()), |scanner| scanner.arm_early_check(buffer, slots, series))
     }
 
     /// Checks that the messages have arrived in slots that were poisoned, and returns the first mismatch. It waits for
     /// no other work, and reads the last bytes first, because they are the most likely to be late.
-    pub fn check(&self, buffer: &Buffer, slots: Slots, series: Series) -> Result<Option<Mismatch>> {
+    pub fn check(&self, buffer: &Buffer, slots: Slots, series: MessageSequence) -> Result<Option<Mismatch>> {
         let found = match self.scanner(buffer) {
             Some(scanner) => scanner.check(buffer, slots, series)?,
             None => host::check(buffer, slots, series)?,
         };
-        Ok(found.map(|(index, damage)| damage.describe(series, index, slots.len)))
+        Ok(found.map(|(index, result)| result.into_mismatch(series, index, slots.len)))
     }
 
-    fn write(&self, buffer: &Buffer, slots: Slots, series: Series, invert: u64) -> Result<()> {
+    fn write(&self, buffer: &Buffer, slots: Slots, series: MessageSequence, invert: u64) -> Result<()> {
         match self.scanner(buffer) {
             Some(scanner) => scanner.fill(buffer, slots, series, invert),
             None => host::fill(buffer, slots, series, invert),
         }
     }
 
-    fn scanner(&self, buffer: &Buffer) -> Option<&device::Scanner> {
+    fn scanner(&self, buffer: &Buffer) -> Option<&device::GpuScanner> {
         self.device.as_ref().filter(|_| !buffer.kind().is_host())
     }
 }
 
-impl Damage {
+impl ScanResult {
     /// Converts the scan result of slot `index` into a mismatch whose offsets count from the start of the message.
-    fn describe(self, series: Series, index: usize, len: usize) -> Mismatch {
-        let expected = series.pattern(index).landed_word(self.first_word, len);
+    fn into_mismatch(self, series: MessageSequence, index: usize, len: usize) -> Mismatch {
+        let expected = series.pattern(index).received_word(self.first_word, len);
         let skipped = ((expected ^ self.actual).trailing_zeros() / 8) as usize;
         let first = self.first_word * 8 + skipped;
         let extent = self.end - first as u64;

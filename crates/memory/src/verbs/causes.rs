@@ -9,17 +9,17 @@ use super::abi::*;
 use crate::error::Error;
 
 /// The vendor error code that Mellanox HCAs report when a PCIe bridge blocks their access to device memory.
-const BLOCKED_ON_THE_BUS: u32 = 0x51;
-const PEER_MEMORY: [&str; 3] =
+const VENDOR_CODE_PCIE_BLOCKED: u32 = 0x51;
+const PEER_MEMORY_MODULES: [&str; 3] =
     ["/sys/module/nvidia_peermem", "/sys/kernel/mm/memory_peers/nv_mem", "/sys/kernel/mm/memory_peers/nv_mem_nc"];
 
 /// Returns whether a peer-memory kernel module is loaded, which lets HCAs register device memory by its address.
 pub fn has_peer_memory() -> bool {
-    PEER_MEMORY.iter().any(|module| Path::new(module).exists())
+    PEER_MEMORY_MODULES.iter().any(|module| Path::new(module).exists())
 }
 
 /// Returns the error for a node on which libibverbs lists no HCA.
-pub(super) fn no_adapter() -> Error {
+pub(super) fn no_hca_error() -> Error {
     let in_kernel = Path::new("/sys/class/infiniband").read_dir().is_ok_and(|mut adapters| adapters.next().is_some());
     Error::Unavailable(if in_kernel {
         "libibverbs finds none of the kernel's RDMA adapters; install its providers (ibverbs-providers), \
@@ -31,7 +31,7 @@ pub(super) fn no_adapter() -> Error {
 }
 
 /// Explains the failure of a call that pins host memory, such as registering an MR or creating a QP or CQ.
-pub(super) fn of_pinning(error: &io::Error) -> String {
+pub(super) fn for_pinning(error: &io::Error) -> String {
     match (error.raw_os_error(), getrlimit(Resource::Memlock).current) {
         (Some(libc::ENOMEM | libc::EPERM | libc::EAGAIN), Some(limit)) => format!(
             "{error}; this rank may lock only {} KiB (ulimit -l). Raise the memlock limit where the ranks start: \
@@ -43,7 +43,7 @@ pub(super) fn of_pinning(error: &io::Error) -> String {
 }
 
 /// Explains a failure of `ibv_reg_dmabuf_mr`.
-pub(super) fn of_dma_buf(error: &io::Error) -> String {
+pub(super) fn for_dma_buf(error: &io::Error) -> String {
     match error.raw_os_error() {
         Some(libc::EOPNOTSUPP | libc::EPROTONOSUPPORT) => {
             "the adapter's driver takes none; it needs Linux 5.12 or later, and an adapter such as mlx5".into()
@@ -54,19 +54,19 @@ pub(super) fn of_dma_buf(error: &io::Error) -> String {
 }
 
 /// Explains a failure to register device memory through `nvidia-peermem`.
-pub(super) fn of_peer_memory(error: &io::Error) -> String {
+pub(super) fn for_peer_memory(error: &io::Error) -> String {
     match error.raw_os_error() {
         Some(libc::EFAULT) if !has_peer_memory() => "the module is not loaded; run modprobe nvidia-peermem".into(),
         Some(libc::EFAULT) => {
             format!("{error}; the module is loaded, so BAR1 may be full, or it was built for another RDMA stack")
         }
-        Some(libc::ENOMEM) => format!("the GPU's BAR1 may be full, or: {}", of_pinning(error)),
+        Some(libc::ENOMEM) => format!("the GPU's BAR1 may be full, or: {}", for_pinning(error)),
         _ => error.to_string(),
     }
 }
 
 /// Explains a failure to move a QP to the RTR or RTS state.
-pub(super) fn of_connecting(error: &io::Error) -> String {
+pub(super) fn for_connect(error: &io::Error) -> String {
     match error.raw_os_error() {
         Some(
             libc::ETIMEDOUT | libc::ENETUNREACH | libc::EHOSTUNREACH | libc::ENODATA | libc::ENODEV | libc::EINVAL,
@@ -78,7 +78,7 @@ pub(super) fn of_connecting(error: &io::Error) -> String {
 }
 
 /// Explains the error status of a work completion. `on_gpu` says whether either side's buffers are device memory.
-pub(super) fn of_completion(status: u32, vendor_code: u32, on_gpu: bool) -> &'static str {
+pub(super) fn for_completion(status: u32, vendor_code: u32, on_gpu: bool) -> &'static str {
     const ACS: &str = "something on the bus keeps the adapter from the GPU, most often ACS on a PCIe bridge \
                        (ACSCtl in lspci -vvv) or an IOMMU that translates (iommu=pt); --transport staged avoids that path";
     match status {
@@ -86,7 +86,7 @@ pub(super) fn of_completion(status: u32, vendor_code: u32, on_gpu: bool) -> &'st
             "the other adapter does not answer: a wrong GID (--gid-index), ports on different fabrics or partitions (--nic), \
              an MTU that a switch drops, or a rank that has died"
         }
-        IBV_WC_LOC_PROT_ERR if on_gpu && vendor_code == BLOCKED_ON_THE_BUS => ACS,
+        IBV_WC_LOC_PROT_ERR if on_gpu && vendor_code == VENDOR_CODE_PCIE_BLOCKED => ACS,
         IBV_WC_LOC_ACCESS_ERR | IBV_WC_REM_OP_ERR if on_gpu => ACS,
         IBV_WC_LOC_PROT_ERR => "this adapter cannot reach memory that was registered with it; check the IOMMU and ACS",
         IBV_WC_REM_ACCESS_ERR | IBV_WC_REM_OP_ERR => {
@@ -104,8 +104,8 @@ mod tests {
 
     #[test]
     fn acs_is_blamed_only_where_a_gpu_is_involved() {
-        assert!(of_completion(IBV_WC_LOC_PROT_ERR, 81, true).contains("ACS on a PCIe bridge"));
-        assert!(!of_completion(IBV_WC_LOC_PROT_ERR, 81, false).contains("GPU"));
-        assert!(of_completion(IBV_WC_RETRY_EXC_ERR, 129, true).contains("--gid-index"));
+        assert!(for_completion(IBV_WC_LOC_PROT_ERR, 81, true).contains("ACS on a PCIe bridge"));
+        assert!(!for_completion(IBV_WC_LOC_PROT_ERR, 81, false).contains("GPU"));
+        assert!(for_completion(IBV_WC_RETRY_EXC_ERR, 129, true).contains("--gid-index"));
     }
 }

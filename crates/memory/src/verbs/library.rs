@@ -7,7 +7,7 @@ use libloading::Library;
 
 use super::abi::*;
 use crate::error::{Error, Result};
-use crate::foreign::{functions, why_not_loaded};
+use crate::foreign::{functions, loader_error_text};
 
 functions! {
     struct Api;
@@ -38,7 +38,7 @@ functions! {
 pub(super) fn load() -> Result<Api> {
     // SAFETY: loading the library runs its initializers, which have no preconditions.
     let library = unsafe { Library::new("libibverbs.so.1") }.map_err(|error| {
-        let why = why_not_loaded(&error);
+        let why = loader_error_text(&error);
         Error::Unavailable(format!("libibverbs cannot be loaded ({why}); install rdma-core"))
     })?;
     Api::bind(library)
@@ -46,11 +46,11 @@ pub(super) fn load() -> Result<Api> {
 }
 
 /// Checks the result of a call that returns null and sets `errno` on failure.
-pub(super) fn made<T>(pointer: *mut T) -> std::io::Result<*mut T> {
+pub(super) fn check_pointer<T>(pointer: *mut T) -> std::io::Result<*mut T> {
     if pointer.is_null() { Err(std::io::Error::last_os_error()) } else { Ok(pointer) }
 }
 
 /// Checks the result of a call that returns an `errno` value. Some providers return it negated.
-pub(super) fn done(status: c_int) -> std::io::Result<()> {
+pub(super) fn check_status(status: c_int) -> std::io::Result<()> {
     if status == 0 { Ok(()) } else { Err(std::io::Error::from_raw_os_error(status.abs())) }
 }

@@ -9,7 +9,7 @@ mod library;
 mod queue;
 mod registration;
 
-pub use adapter::{Adapter, Gid, Port};
+pub use adapter::{Gid, Hca, HcaPort};
 pub use causes::has_peer_memory;
-pub use queue::{Address, Batch, Completion, Queue, Service, Source, Work};
-pub use registration::{Domain, Pinning, Registration, Remote};
+pub use queue::{Qos, QpAddress, QueuePair, SendBatch, Sge, WorkCompletion, WorkRequest};
+pub use registration::{GdrMethod, MemoryRegion, ProtectionDomain, RemoteKey};

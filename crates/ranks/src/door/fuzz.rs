@@ -7,48 +7,51 @@ use std::net::Shutdown;
 use socket2::{Domain, Socket, Type};
 
 use super::token::{Nonce, Proof};
-use super::{Caller, Door, GREETING, HELLO_BYTES, Token, Visitor};
+use super::{AuthClient, AuthListener, HELLO_BYTES, MAGIC, PendingConnection, Token};
 
-pub(crate) fn pair() -> (Socket, Socket) {
+pub(crate) fn socket_pair() -> (Socket, Socket) {
     Socket::pair(Domain::UNIX, Type::STREAM, None).unwrap()
 }
 
 /// Feeds `bytes` to a listener, `chunk_bytes` at a time, and then to a client. The listener's peer starts with the
 /// correct magic bytes if bit 2 of `flags` is clear, and has the token if bit 3 is clear.
-pub(crate) fn play(bytes: &[u8], manner: u8, piece: usize) {
-    let (token, greeting) = (Token::new("right"), if manner & 4 == 0 { &GREETING[..] } else { &[] });
-    visit(&[greeting, bytes].concat(), &token, manner & 8 == 0, piece);
+pub(crate) fn fuzz_handshake(bytes: &[u8], flags: u8, chunk_bytes: usize) {
+    let (token, magic) = (Token::new("right"), if flags & 4 == 0 { &MAGIC[..] } else { &[] });
+    fuzz_listener(&[magic, bytes].concat(), &token, flags & 8 == 0, chunk_bytes);
 
-    let (ours, mut theirs) = pair();
+    let (ours, mut theirs) = socket_pair();
     theirs.write_all(bytes).and_then(|()| theirs.shutdown(Shutdown::Write)).unwrap();
-    assert!(Caller::new(1, &token).greet(ours).is_err(), "a door without the token is trusted");
+    assert!(AuthClient::new(1, &token).handshake(ours).is_err(), "a door without the token is trusted");
 }
 
 /// Checks that the listener accepts a peer exactly if it sends a valid hello and has the token. Any other peer must
 /// receive no more than a nonce.
-fn visit(bytes: &[u8], token: &Token, has_token: bool, piece: usize) {
-    let ((socket, mut theirs), (listener, _)) = (pair(), pair());
-    [&socket, &theirs, &listener].iter().for_each(|socket| socket.set_nonblocking(true).unwrap());
-    let lobby = VecDeque::from([Visitor { socket, conversation: Vec::new() }]);
-    let (mut door, mut admitted) = (Door { lobby, ..Door::new(listener, token) }, None);
-    let mut say = |theirs: &mut Socket, bytes: &[u8]| {
-        for chunk in bytes.chunks(piece) {
+fn fuzz_listener(bytes: &[u8], token: &Token, has_token: bool, chunk_bytes: usize) {
+    let ((socket, mut theirs), (listening_socket, _)) = (socket_pair(), socket_pair());
+    [&socket, &theirs, &listening_socket].iter().for_each(|socket| socket.set_nonblocking(true).unwrap());
+    let backlog = VecDeque::from([PendingConnection { socket, transcript: Vec::new() }]);
+    let (mut listener, mut accepted) = (AuthListener { backlog, ..AuthListener::new(listening_socket, token) }, None);
+    let mut send = |theirs: &mut Socket, bytes: &[u8]| {
+        for chunk in bytes.chunks(chunk_bytes) {
             // The listener may close the connection at any point.
             let _ = theirs.write_all(chunk);
-            admitted = door.admit().map(|(rank, _)| rank).or(admitted);
+            accepted = listener.try_accept().map(|(rank, _)| rank).or(accepted);
         }
     };
-    let ((hello, rest), mut heard) = (bytes.split_at(bytes.len().min(HELLO_BYTES)), Vec::new());
-    say(&mut theirs, hello);
-    let _ = theirs.read_to_end(&mut heard);
-    let proof = token.prove("caller", &[hello, &heard].concat());
-    let is_whole = hello.len() == HELLO_BYTES;
-    say(&mut theirs, if has_token && is_whole { &proof } else { &rest[..rest.len().min(2 * size_of::<Proof>())] });
-    let _ = theirs.read_to_end(&mut heard);
+    let ((hello, rest), mut received) = (bytes.split_at(bytes.len().min(HELLO_BYTES)), Vec::new());
+    send(&mut theirs, hello);
+    let _ = theirs.read_to_end(&mut received);
+    let proof = token.prove("caller", &[hello, &received].concat());
+    let has_full_hello = hello.len() == HELLO_BYTES;
+    send(
+        &mut theirs,
+        if has_token && has_full_hello { &proof } else { &rest[..rest.len().min(2 * size_of::<Proof>())] },
+    );
+    let _ = theirs.read_to_end(&mut received);
 
-    let claim = hello.strip_prefix(GREETING).filter(|_| has_token && is_whole).and_then(<[u8]>::first_chunk);
-    assert_eq!(admitted, claim.map(|rank| u32::from_le_bytes(*rank) as usize));
-    assert!(admitted.is_some() || heard.len() <= size_of::<Nonce>());
+    let claimed_rank = hello.strip_prefix(MAGIC).filter(|_| has_token && has_full_hello).and_then(<[u8]>::first_chunk);
+    assert_eq!(accepted, claimed_rank.map(|rank| u32::from_le_bytes(*rank) as usize));
+    assert!(accepted.is_some() || received.len() <= size_of::<Nonce>());
     drop(theirs);
-    assert!(door.admit().is_none() && door.lobby.is_empty(), "a visitor that has left is kept");
+    assert!(listener.try_accept().is_none() && listener.backlog.is_empty(), "a visitor that has left is kept");
 }

@@ -28,46 +28,46 @@ use std::os::fd::AsRawFd;
 use rustix::process::geteuid;
 use socket2::{SockAddr, Socket, Type};
 
-pub(crate) use self::caller::{Caller, Refusal};
+pub(crate) use self::caller::{AuthClient, ConnectError};
 pub use self::token::Token;
-use self::token::{Nonce, Proof, nonce};
+use self::token::{Nonce, Proof, random_nonce};
 use crate::error::{Error, Result};
 
-const GREETING: &[u8; 12] = b"ferrybench/1";
-const HELLO_BYTES: usize = GREETING.len() + size_of::<u32>() + size_of::<Nonce>();
+const MAGIC: &[u8; 12] = b"ferrybench/1";
+const HELLO_BYTES: usize = MAGIC.len() + size_of::<u32>() + size_of::<Nonce>();
 /// The most connections with an unfinished handshake. A new connection evicts the oldest, so idle connections cannot
 /// block a rank.
-const LOBBY: usize = 64;
+const MAX_PENDING: usize = 64;
 
 /// A nonblocking listening socket that accepts only clients that have the token.
-pub(crate) struct Door {
-    listener: Socket,
+pub(crate) struct AuthListener {
+    socket: Socket,
     token: Token,
-    lobby: VecDeque<Visitor>,
+    backlog: VecDeque<PendingConnection>,
     /// The number of clients that have sent a valid hello and then a proof made with the wrong token.
-    pub(crate) wrong_tokens: usize,
+    pub(crate) wrong_token_count: usize,
     job_id: Option<Token>,
     /// For each rank, whether a client with that rank has authenticated with the job ID instead of the token.
-    only_job_id: Vec<bool>,
+    job_id_only: Vec<bool>,
 }
 
 /// An accepted socket whose handshake is not finished.
-struct Visitor {
+struct PendingConnection {
     socket: Socket,
     /// All bytes that both sides have sent so far, in order.
-    conversation: Vec<u8>,
+    transcript: Vec<u8>,
 }
 
 /// The state of a handshake after the bytes that have arrived so far.
-enum Verdict {
-    Undecided,
-    Rank(usize),
+enum HandshakeState {
+    Incomplete,
+    Authenticated(usize),
     WrongToken,
-    OnlyJobId(usize),
+    JobIdOnly(usize),
 }
 
 /// Returns an abstract Unix socket address, which is reachable only on this node and creates no file.
-pub(crate) fn local_address(name: &str) -> SockAddr {
+pub(crate) fn abstract_address(name: &str) -> SockAddr {
     SockAddr::unix(format!("\0ferrybench-{name}")).expect("a short name")
 }
 
@@ -83,8 +83,8 @@ fn is_other_user(socket: &Socket) -> bool {
     socket.local_addr().is_ok_and(|address| address.is_unix()) && peer.uid != geteuid().as_raw()
 }
 
-impl Door {
-    pub(crate) fn open(address: &SockAddr, token: &Token) -> io::Result<Self> {
+impl AuthListener {
+    pub(crate) fn bind(address: &SockAddr, token: &Token) -> io::Result<Self> {
         let listener = Socket::new(address.domain(), Type::STREAM, None)?;
         if !address.is_unix() {
             listener.set_reuse_address(true)?;
@@ -93,108 +93,112 @@ impl Door {
             listener.set_only_v6(false)?;
         }
         listener.bind(address)?;
-        listener.listen(LOBBY as i32)?;
+        listener.listen(MAX_PENDING as i32)?;
         listener.set_nonblocking(true)?;
         Ok(Self::new(listener, token))
     }
 
     fn new(listener: Socket, token: &Token) -> Self {
-        let (lobby, only_job_id) = Default::default();
-        Self { listener, token: token.clone(), lobby, wrong_tokens: 0, job_id: None, only_job_id }
+        let (backlog, job_id_only) = Default::default();
+        Self { socket: listener, token: token.clone(), backlog, wrong_token_count: 0, job_id: None, job_id_only }
     }
 
     /// Lets the listener recognize the ranks of this job, of `size` ranks, that have the wrong token.
-    pub(crate) fn of_job(self, job_id: &Token, size: usize) -> Self {
-        Self { job_id: Some(job_id.clone()), only_job_id: vec![false; size], ..self }
+    pub(crate) fn with_job_id(self, job_id: &Token, size: usize) -> Self {
+        Self { job_id: Some(job_id.clone()), job_id_only: vec![false; size], ..self }
     }
 
     /// Returns whether a client has identified itself as this rank of the job but has a different token.
-    pub(crate) fn lacks_token(&self, rank: usize) -> bool {
-        self.only_job_id.get(rank) == Some(&true)
+    pub(crate) fn has_wrong_token(&self, rank: usize) -> bool {
+        self.job_id_only.get(rank) == Some(&true)
     }
 
     /// Listens on all addresses of the node: on IPv6 and IPv4 if possible, and otherwise on IPv4 only.
-    pub(crate) fn open_wide(port: u16, token: &Token) -> io::Result<Self> {
-        match Self::open(&SocketAddr::from((Ipv6Addr::UNSPECIFIED, port)).into(), token) {
+    pub(crate) fn bind_all(port: u16, token: &Token) -> io::Result<Self> {
+        match Self::bind(&SocketAddr::from((Ipv6Addr::UNSPECIFIED, port)).into(), token) {
             Err(error) if error.kind() != ErrorKind::AddrInUse => {
-                Self::open(&SocketAddr::from((Ipv4Addr::UNSPECIFIED, port)).into(), token)
+                Self::bind(&SocketAddr::from((Ipv4Addr::UNSPECIFIED, port)).into(), token)
             }
-            door => door,
+            listener => listener,
         }
     }
 
     pub(crate) fn socket(&self) -> &Socket {
-        &self.listener
+        &self.socket
     }
 
     /// Returns the address of a TCP listener. Fails for a Unix socket.
     pub(crate) fn address(&self) -> Result<SocketAddr> {
-        let address = self.listener.local_addr().map_err(Error::channel)?;
+        let address = self.socket.local_addr().map_err(Error::channel)?;
         address.as_socket().ok_or_else(|| Error::channel("a local socket has no port"))
     }
 
     /// Advances the pending handshakes without blocking. Returns the next authenticated client, if there is one, with
     /// the rank that it claims.
-    pub(crate) fn admit(&mut self) -> Option<(usize, Socket)> {
+    pub(crate) fn try_accept(&mut self) -> Option<(usize, Socket)> {
         // A failed accept is treated like a client that has disconnected.
-        if let Ok((socket, _)) = self.listener.accept()
+        if let Ok((socket, _)) = self.socket.accept()
             && !is_other_user(&socket)
             && socket.set_nonblocking(true).is_ok()
         {
-            self.lobby.push_front(Visitor { socket, conversation: Vec::new() });
-            self.lobby.truncate(LOBBY);
+            self.backlog.push_front(PendingConnection { socket, transcript: Vec::new() });
+            self.backlog.truncate(MAX_PENDING);
         }
-        for _ in 0..self.lobby.len() {
-            let mut visitor = self.lobby.pop_front()?;
+        for _ in 0..self.backlog.len() {
+            let mut pending = self.backlog.pop_front()?;
             // The job ID counts only after a wrong token has really been seen, because a client that was evicted from a
             // full backlog also concludes that its token is wrong.
-            let job_id = self.job_id.as_ref().filter(|_| self.wrong_tokens > 0);
-            match visitor.hear(&self.token, job_id) {
-                Ok(Verdict::Undecided) => self.lobby.push_back(visitor),
-                Ok(Verdict::Rank(rank)) => return Some((rank, visitor.socket)),
-                Ok(Verdict::WrongToken) => self.wrong_tokens += 1,
-                Ok(Verdict::OnlyJobId(rank)) if rank < self.only_job_id.len() => self.only_job_id[rank] = true,
-                Ok(Verdict::OnlyJobId(_)) | Err(_) => {}
+            let job_id = self.job_id.as_ref().filter(|_| self.wrong_token_count > 0);
+            match pending.advance(&self.token, job_id) {
+                Ok(HandshakeState::Incomplete) => self.backlog.push_back(pending),
+                Ok(HandshakeState::Authenticated(rank)) => return Some((rank, pending.socket)),
+                Ok(HandshakeState::WrongToken) => self.wrong_token_count += 1,
+                Ok(HandshakeState::JobIdOnly(rank)) if rank < self.job_id_only.len() => self.job_id_only[rank] = true,
+                Ok(HandshakeState::JobIdOnly(_)) | Err(_) => {}
             }
         }
         None
     }
 }
 
-impl Visitor {
+impl PendingConnection {
     /// Reads the bytes that have arrived, and replies if they complete the hello or the proof.
-    fn hear(&mut self, token: &Token, job_id: Option<&Token>) -> io::Result<Verdict> {
-        const ASKED: usize = HELLO_BYTES + size_of::<Nonce>();
-        let wanted = if self.conversation.len() < HELLO_BYTES { HELLO_BYTES } else { ASKED + size_of::<Proof>() };
-        match (&self.socket).take((wanted - self.conversation.len()) as u64).read_to_end(&mut self.conversation) {
+    fn advance(&mut self, token: &Token, job_id: Option<&Token>) -> io::Result<HandshakeState> {
+        const HELLO_AND_CHALLENGE_BYTES: usize = HELLO_BYTES + size_of::<Nonce>();
+        let wanted = if self.transcript.len() < HELLO_BYTES {
+            HELLO_BYTES
+        } else {
+            HELLO_AND_CHALLENGE_BYTES + size_of::<Proof>()
+        };
+        match (&self.socket).take((wanted - self.transcript.len()) as u64).read_to_end(&mut self.transcript) {
             Err(error) if error.kind() != ErrorKind::WouldBlock => return Err(error),
-            Ok(_) if self.conversation.len() < wanted => return Err(ErrorKind::UnexpectedEof.into()),
-            _ if self.conversation.iter().zip(GREETING).any(|(said, right)| said != right) => {
+            Ok(_) if self.transcript.len() < wanted => return Err(ErrorKind::UnexpectedEof.into()),
+            _ if self.transcript.iter().zip(MAGIC).any(|(received, expected)| received != expected) => {
                 return Err(ErrorKind::InvalidData.into());
             }
-            _ if self.conversation.len() < wanted => return Ok(Verdict::Undecided),
+            _ if self.transcript.len() < wanted => return Ok(HandshakeState::Incomplete),
             _ => {}
         }
         if wanted == HELLO_BYTES {
-            let challenge = nonce().map_err(io::Error::other)?;
-            self.conversation.extend(challenge);
-            return self.say(&challenge).map(|()| Verdict::Undecided);
+            let challenge = random_nonce().map_err(io::Error::other)?;
+            self.transcript.extend(challenge);
+            return self.send(&challenge).map(|()| HandshakeState::Incomplete);
         }
-        let (conversation, proof) = self.conversation.split_at(ASKED);
-        let rank = u32::from_le_bytes(*conversation[GREETING.len()..].first_chunk().expect("a whole hello")) as usize;
-        if !token.accepts("caller", conversation, proof) {
-            return match job_id.filter(|job_id| job_id.accepts("caller", conversation, proof)) {
-                Some(job_id) => self.say(&job_id.prove("door", conversation)).map(|()| Verdict::OnlyJobId(rank)),
-                None => Ok(Verdict::WrongToken),
+        let (transcript, proof) = self.transcript.split_at(HELLO_AND_CHALLENGE_BYTES);
+        let rank = u32::from_le_bytes(*transcript[MAGIC.len()..].first_chunk().expect("a whole hello")) as usize;
+        if !token.verify("caller", transcript, proof) {
+            return match job_id.filter(|job_id| job_id.verify("caller", transcript, proof)) {
+                Some(job_id) => self.send(&job_id.prove("door", transcript)).map(|()| HandshakeState::JobIdOnly(rank)),
+                None => Ok(HandshakeState::WrongToken),
             };
         }
-        self.say(&token.prove("door", conversation))?;
+        self.send(&token.prove("door", transcript))?;
         self.socket.set_nonblocking(false)?;
-        Ok(Verdict::Rank(rank))
+        Ok(HandshakeState::Authenticated(rank))
     }
 
     /// Writes to the nonblocking socket. The send buffer of a new socket always has room for these few bytes.
-    fn say(&self, bytes: &[u8]) -> io::Result<()> {
+    fn send(&self, bytes: &[u8]) -> io::Result<()> {
         io::Write::write_all(&mut &self.socket, bytes)
     }
 }
@@ -208,78 +212,80 @@ mod tests {
 
     use super::*;
 
-    fn door() -> (Door, SocketAddr) {
-        let door = Door::open(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into(), &Token::new("right")).unwrap();
-        let address = door.address().unwrap();
-        (door, address)
+    fn listener() -> (AuthListener, SocketAddr) {
+        let listener =
+            AuthListener::bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into(), &Token::new("right")).unwrap();
+        let address = listener.address().unwrap();
+        (listener, address)
     }
 
-    fn knock(address: SocketAddr, rank: usize, token: &str) -> Option<Refusal> {
-        Some(Caller::new(rank, &Token::new(token)).knock(&[address.into()]).err()?.remove(0).1)
+    fn try_connect(address: SocketAddr, rank: usize, token: &str) -> Option<ConnectError> {
+        Some(AuthClient::new(rank, &Token::new(token)).connect(&[address.into()]).err()?.remove(0).1)
     }
 
     /// Runs `client` on a thread while polling the listener. Returns the client's result and the accepted ranks.
-    fn visit<T: Send>(door: &mut Door, visitor: impl FnOnce() -> T + Send) -> (T, Vec<usize>) {
+    fn run_client<T: Send>(listener: &mut AuthListener, client: impl FnOnce() -> T + Send) -> (T, Vec<usize>) {
         thread::scope(|scope| {
-            let (visitor, mut admitted) = (scope.spawn(visitor), Vec::new());
-            while !visitor.is_finished() {
-                admitted.extend(door.admit().map(|(rank, _)| rank));
+            let (client, mut accepted) = (scope.spawn(client), Vec::new());
+            while !client.is_finished() {
+                accepted.extend(listener.try_accept().map(|(rank, _)| rank));
                 thread::yield_now();
             }
-            (visitor.join().unwrap(), admitted)
+            (client.join().unwrap(), accepted)
         })
     }
 
-    fn tell(address: SocketAddr, bytes: &[u8]) -> Vec<u8> {
-        let (mut socket, mut heard) = (TcpStream::connect(address).unwrap(), Vec::new());
+    fn send_raw(address: SocketAddr, bytes: &[u8]) -> Vec<u8> {
+        let (mut socket, mut received) = (TcpStream::connect(address).unwrap(), Vec::new());
         // The listener may close the connection at any point.
         let _ = socket.write_all(bytes).and_then(|()| socket.shutdown(Shutdown::Write));
-        let _ = socket.read_to_end(&mut heard);
-        heard
+        let _ = socket.read_to_end(&mut received);
+        received
     }
 
     #[test]
     fn only_the_right_token_is_accepted() {
-        let (mut door, address) = door();
-        let mut call = |token| visit(&mut door, || knock(address, 7, token));
-        assert!(matches!(call("wrong"), (Some(Refusal::WrongToken), admitted) if admitted.is_empty()));
-        assert!(matches!(call("right"), (None, admitted) if admitted == [7]));
-        assert_eq!(door.wrong_tokens, 1);
+        let (mut listener, address) = listener();
+        let mut call = |token| run_client(&mut listener, || try_connect(address, 7, token));
+        assert!(matches!(call("wrong"), (Some(ConnectError::WrongToken), accepted) if accepted.is_empty()));
+        assert!(matches!(call("right"), (None, accepted) if accepted == [7]));
+        assert_eq!(listener.wrong_token_count, 1);
     }
 
     #[test]
     fn the_job_id_is_acknowledged_after_a_wrong_token_but_does_not_authenticate() {
-        let (door, address) = door();
-        let mut door = door.of_job(&Token::new("job"), 3);
-        let mut call = |rank, token| visit(&mut door, || knock(address, rank, token));
-        assert!(matches!(call(2, "job"), (Some(Refusal::WrongToken), _)));
+        let (listener, address) = listener();
+        let mut listener = listener.with_job_id(&Token::new("job"), 3);
+        let mut call = |rank, token| run_client(&mut listener, || try_connect(address, rank, token));
+        assert!(matches!(call(2, "job"), (Some(ConnectError::WrongToken), _)));
         for rank in [1, 3] {
-            assert!(matches!(call(rank, "job"), (None, admitted) if admitted.is_empty()));
+            assert!(matches!(call(rank, "job"), (None, accepted) if accepted.is_empty()));
         }
-        assert!(matches!(call(2, "another job"), (Some(Refusal::WrongToken), _)));
-        assert_eq!([1, 2, 3].map(|rank| door.lacks_token(rank)), [true, false, false]);
+        assert!(matches!(call(2, "another job"), (Some(ConnectError::WrongToken), _)));
+        assert_eq!([1, 2, 3].map(|rank| listener.has_wrong_token(rank)), [true, false, false]);
     }
 
     #[test]
     fn an_unauthenticated_client_receives_at_most_a_nonce() {
-        let (mut door, address) = door();
-        let greeted = |more| [&GREETING[..], &vec![7; more]].concat();
-        for (bytes, most) in
-            [(b"GET / HTTP/1.1\r\n\r\n".into(), 0), (vec![0xff; 9999], 0), (greeted(3), 0), (greeted(999), 16)]
+        let (mut listener, address) = listener();
+        let with_magic = |more| [&MAGIC[..], &vec![7; more]].concat();
+        for (bytes, max_bytes) in
+            [(b"GET / HTTP/1.1\r\n\r\n".into(), 0), (vec![0xff; 9999], 0), (with_magic(3), 0), (with_magic(999), 16)]
         {
-            let (heard, admitted) = visit(&mut door, || tell(address, &bytes));
-            assert!(heard.len() <= most && admitted.is_empty(), "{heard:?}");
+            let (received, accepted) = run_client(&mut listener, || send_raw(address, &bytes));
+            assert!(received.len() <= max_bytes && accepted.is_empty(), "{received:?}");
         }
     }
 
     #[test]
     fn idle_connections_do_not_block_a_rank() {
-        let (mut door, address) = door();
-        let (_, admitted) = visit(&mut door, || {
-            let _crowd: Vec<_> = (0..2 * LOBBY).map(|_| TcpStream::connect(address).unwrap()).collect();
-            knock(address, 1, "right")
+        let (mut listener, address) = listener();
+        let (_, accepted) = run_client(&mut listener, || {
+            let _idle_connections: Vec<_> =
+                (0..2 * MAX_PENDING).map(|_| TcpStream::connect(address).unwrap()).collect();
+            try_connect(address, 1, "right")
         });
-        assert_eq!(admitted, [1]);
+        assert_eq!(accepted, [1]);
     }
 
     #[test]
@@ -287,8 +293,8 @@ mod tests {
         // `ulimit -u` does not apply to root, so the test reruns itself with a stack size that no thread can get.
         let stack = (1_u64 << 60).to_string();
         if env::var("RUST_MIN_STACK").as_ref() == Ok(&stack) {
-            let (_door, address) = door();
-            return println!("{}", knock(address, 1, "right").unwrap());
+            let (_listener, address) = listener();
+            return println!("{}", try_connect(address, 1, "right").unwrap());
         }
         let mut again = Command::new(env::current_exe().unwrap());
         let output = again.args(["gets_no_thread", "--nocapture"]).env("RUST_MIN_STACK", stack).output().unwrap();
@@ -297,11 +303,11 @@ mod tests {
 
     #[test]
     fn a_client_rejects_a_listener_without_the_token() {
-        let impostor = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
-        let address = impostor.local_addr().unwrap();
-        let caller = thread::spawn(move || knock(address, 1, "right"));
-        let (mut socket, _) = impostor.accept().unwrap();
+        let fake_listener = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+        let address = fake_listener.local_addr().unwrap();
+        let client = thread::spawn(move || try_connect(address, 1, "right"));
+        let (mut socket, _) = fake_listener.accept().unwrap();
         socket.write_all(&[0; 48]).unwrap();
-        assert!(matches!(caller.join().unwrap(), Some(Refusal::WrongToken)));
+        assert!(matches!(client.join().unwrap(), Some(ConnectError::WrongToken)));
     }
 }

@@ -13,7 +13,7 @@ pub(super) type Proof = [u8; 32];
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Token(String);
 
-pub(super) fn nonce() -> Result<Nonce> {
+pub(super) fn random_nonce() -> Result<Nonce> {
     let mut bytes = Nonce::default();
     getrandom::fill(&mut bytes).map_err(|error| Error::Unavailable(format!("cannot get random bytes: {error}")))?;
     Ok(bytes)
@@ -27,25 +27,25 @@ impl Token {
 
     /// Creates a token of 128 random bits, written as 32 hexadecimal digits.
     pub fn random() -> Result<Self> {
-        Ok(Self(format!("{:032x}", u128::from_le_bytes(nonce()?))))
+        Ok(Self(format!("{:032x}", u128::from_le_bytes(random_nonce()?))))
     }
 
     /// Returns the secret as plain text.
-    pub fn reveal(&self) -> &str {
+    pub fn expose_secret(&self) -> &str {
         &self.0
     }
 
     /// Returns the proof that the side called `role` has the token. The proof is valid only for this `transcript`.
-    pub(super) fn prove(&self, speaker: &str, conversation: &[u8]) -> Proof {
-        self.mac(speaker, conversation).finalize().into_bytes().into()
+    pub(super) fn prove(&self, role: &str, transcript: &[u8]) -> Proof {
+        self.mac(role, transcript).finalize().into_bytes().into()
     }
 
-    pub(super) fn accepts(&self, speaker: &str, conversation: &[u8], proof: &[u8]) -> bool {
-        self.mac(speaker, conversation).verify_slice(proof).is_ok()
+    pub(super) fn verify(&self, role: &str, transcript: &[u8], proof: &[u8]) -> bool {
+        self.mac(role, transcript).verify_slice(proof).is_ok()
     }
 
-    fn mac(&self, speaker: &str, conversation: &[u8]) -> Hmac<Sha256> {
+    fn mac(&self, role: &str, transcript: &[u8]) -> Hmac<Sha256> {
         let mac = Hmac::new_from_slice(self.0.as_bytes()).expect("HMAC takes a key of any length");
-        mac.chain_update(speaker).chain_update(conversation)
+        mac.chain_update(role).chain_update(transcript)
     }
 }

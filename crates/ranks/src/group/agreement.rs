@@ -12,40 +12,41 @@ impl Group {
     /// message, for example "options". Collective.
     pub fn require_same(&self, what: &str, values: &[(impl AsRef<str>, impl Display)]) -> Result<()> {
         let ours = values.iter().map(|(name, value)| (name.as_ref().to_owned(), value.to_string()));
-        self.decide(ours.collect(), |all| require_equal(what, &all))?
+        self.reduce_broadcast(ours.collect(), |all| require_equal(what, &all))?
     }
 
     /// Fails unless all ranks run the same version. Collective. Every release must start with exactly this exchange.
-    pub(super) fn require_same_release(&self) -> Result<()> {
-        require_equal("versions", &self.gather([("ferrybench".into(), env!("CARGO_PKG_VERSION").into())].into())?)
+    pub(super) fn require_same_version(&self) -> Result<()> {
+        require_equal("versions", &self.allgather([("ferrybench".into(), env!("CARGO_PKG_VERSION").into())].into())?)
     }
 
     /// Returns the value in `ours` if both this rank and `peer`, which must make the same call, have succeeded.
     /// Otherwise both ranks get [`Error::Unavailable`] with the reasons, and the group remains usable.
     pub fn agree<T>(&self, peer: usize, ours: std::result::Result<T, impl Display>) -> Result<T> {
-        self.agree_within(peer, ours, self.patience())
+        self.agree_with_timeout(peer, ours, self.receive_timeout())
     }
 
     /// Works like [`Self::agree`], with an explicit timeout for the peer's answer.
-    pub(crate) fn agree_within<T>(
+    pub(crate) fn agree_with_timeout<T>(
         &self,
         peer: usize,
         ours: std::result::Result<T, impl Display>,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<T> {
         let failure = ours.as_ref().err().map(ToString::to_string);
         self.send(peer, &failure)?;
-        let mut failures = [(self.rank, failure), (peer, self.receive_within(peer, patience)?)];
+        let mut failures = [(self.rank, failure), (peer, self.receive_with_timeout(peer, timeout)?)];
         failures.sort();
-        let alike = failures[0].1 == failures[1].1;
-        let of_rank = |(rank, why): (usize, Option<String>)| {
-            Some(if alike {
+        let same_failure = failures[0].1 == failures[1].1;
+        let describe_failure = |(rank, why): (usize, Option<String>)| {
+            Some(if same_failure {
                 why?
             } else {
-                format!("on {} (rank {}), {}", self.nodes[rank].host, self.name(rank), why?)
+                format!("on {} (rank {}), {}", self.nodes[rank].host, self.world_rank(rank), why?)
             })
         };
-        let reasons: Vec<_> = failures.into_iter().filter_map(of_rank).take(if alike { 1 } else { 2 }).collect();
+        let reasons: Vec<_> =
+            failures.into_iter().filter_map(describe_failure).take(if same_failure { 1 } else { 2 }).collect();
         ours.ok().filter(|_| reasons.is_empty()).ok_or_else(|| Error::Unavailable(reasons.join("; and ")))
     }
 }
@@ -61,8 +62,8 @@ fn require_equal(what: &str, all: &[BTreeMap<String, String>]) -> Result<()> {
     // ranks running different commands.
     if differences.is_empty() {
         for (ours, theirs, owner) in [(&all[0], other, 0), (other, &all[0], rank)] {
-            let lone = ours.keys().filter(|&name| !theirs.contains_key(name));
-            differences.extend(lone.map(|name| format!("only rank {owner} has {name}")));
+            let unshared = ours.keys().filter(|&name| !theirs.contains_key(name));
+            differences.extend(unshared.map(|name| format!("only rank {owner} has {name}")));
         }
     }
     let differences = differences.join("; ").replace(char::is_control, " ");
@@ -76,22 +77,22 @@ mod tests {
     use socket2::{Domain, Socket, Type};
 
     use super::*;
-    use crate::seat::Seat;
+    use crate::seat::RankIdentity;
 
     #[test]
     fn a_version_mismatch_names_both_versions() {
         let (ours, mut theirs) = Socket::pair(Domain::UNIX, Type::STREAM, None).unwrap();
         writeln!(theirs, r#"{{"Message":{{"from":1,"to":0,"body":{{"ferrybench":"9.9.9"}}}}}}"#).unwrap();
-        let refusal = Group::new(Seat::new(0, 2).with_socket(ours), Duration::from_secs(30)).err();
+        let error = Group::new(RankIdentity::new(0, 2).with_socket(ours), Duration::from_secs(30)).err();
         let version = env!("CARGO_PKG_VERSION");
         let expected = format!("the ranks' versions differ: ferrybench is {version} on rank 0 and 9.9.9 on rank 1");
-        assert!(matches!(&refusal, Some(Error::Usage(message)) if *message == expected), "{refusal:?}");
+        assert!(matches!(&error, Some(Error::Usage(message)) if *message == expected), "{error:?}");
     }
 
     #[test]
     fn a_value_that_one_rank_lacks_is_named() {
         let all = ["window", "chunk"].map(|name| [(name.into(), "1".into())].into());
-        let refusal = require_equal("options", &all).unwrap_err().to_string();
-        assert_eq!(refusal, "the ranks' options differ: only rank 0 has window; only rank 1 has chunk");
+        let error = require_equal("options", &all).unwrap_err().to_string();
+        assert_eq!(error, "the ranks' options differ: only rank 0 has window; only rank 1 has chunk");
     }
 }

@@ -11,18 +11,18 @@ use crate::stopwatch::Stopwatch;
 
 impl Group {
     /// Returns every rank's value, in rank order, on every rank. Collective. The cost is quadratic in the group size.
-    pub fn gather<T: Serialize + DeserializeOwned>(&self, ours: T) -> Result<Vec<T>> {
-        let all = self.broadcast(self.collect(ours)?)?;
+    pub fn allgather<T: Serialize + DeserializeOwned>(&self, ours: T) -> Result<Vec<T>> {
+        let all = self.broadcast(self.gather(ours)?)?;
         if all.len() != self.size {
-            let (leader, count, size) = (self.name(0), all.len(), self.size);
-            return Err(Error::channel(format!("rank {leader} sent {count} values for {size} ranks")));
+            let (root, count, size) = (self.world_rank(0), all.len(), self.size);
+            return Err(Error::channel(format!("rank {root} sent {count} values for {size} ranks")));
         }
         Ok(all)
     }
 
     /// Returns every rank's value, in rank order, on rank 0. Collective. The other ranks get an empty vector and do not
     /// wait.
-    pub fn collect<T: Serialize + DeserializeOwned>(&self, ours: T) -> Result<Vec<T>> {
+    pub fn gather<T: Serialize + DeserializeOwned>(&self, ours: T) -> Result<Vec<T>> {
         if self.rank != 0 {
             return self.send(0, &ours).map(|()| Vec::new());
         }
@@ -46,18 +46,18 @@ impl Group {
     }
 
     /// Gathers every rank's value, applies `reduce` on rank 0, and returns the result on every rank. Collective.
-    pub fn decide<T, U>(&self, ours: T, decide: impl FnOnce(Vec<T>) -> U) -> Result<U>
+    pub fn reduce_broadcast<T, U>(&self, ours: T, reduce: impl FnOnce(Vec<T>) -> U) -> Result<U>
     where
         T: Serialize + DeserializeOwned,
         U: Serialize + DeserializeOwned,
     {
-        let all = self.collect(ours)?;
-        if self.rank == 0 { self.broadcast(decide(all)) } else { self.receive(0) }
+        let all = self.gather(ours)?;
+        if self.rank == 0 { self.broadcast(reduce(all)) } else { self.receive(0) }
     }
 
     /// Waits until every rank has called it. Collective.
     pub fn barrier(&self) -> Result<()> {
-        self.decide((), drop)
+        self.reduce_broadcast((), drop)
     }
 
     /// Waits until every rank has called it, where pairs of ranks may first spend up to `work` under their own
@@ -67,29 +67,33 @@ impl Group {
     /// arrives, because it then has no work left, or else after `work`.
     pub fn barrier_after(&self, work: Duration, partners: &[Option<usize>]) -> Result<()> {
         if self.rank != 0 {
-            return self.send(0, &()).and_then(|()| self.receive_within(0, self.patience().saturating_add(work)));
+            return self
+                .send(0, &())
+                .and_then(|()| self.receive_with_timeout(0, self.receive_timeout().saturating_add(work)));
         }
         let (mut arrivals, mut stopwatch) = (vec![None; self.size], Stopwatch::start());
         loop {
-            self.check()?;
+            self.poll_channels()?;
             let (now, state) = (stopwatch.elapsed(), self.state.borrow());
-            let here = (0..self.size).filter(|&rank| rank == 0 || !state.inbox[rank].is_empty());
-            here.for_each(|rank| _ = arrivals[rank].get_or_insert(now));
+            let arrived = (0..self.size).filter(|&rank| rank == 0 || !state.inbox[rank].is_empty());
+            arrived.for_each(|rank| _ = arrivals[rank].get_or_insert(now));
             drop(state);
-            let free_since =
+            let timeout_start =
                 |rank: usize| partners[rank].map_or(Duration::ZERO, |partner| arrivals[partner].unwrap_or(work));
-            match (0..self.size).filter(|&rank| arrivals[rank].is_none()).min_by_key(|&rank| free_since(rank)) {
+            match (0..self.size).filter(|&rank| arrivals[rank].is_none()).min_by_key(|&rank| timeout_start(rank)) {
                 None => return self.barrier(),
-                Some(rank) if now > free_since(rank).saturating_add(self.patience()) => return Err(self.stalled(rank)),
-                Some(_) => self.idle(now),
+                Some(rank) if now > timeout_start(rank).saturating_add(self.receive_timeout()) => {
+                    return Err(self.timeout_error(rank));
+                }
+                Some(_) => self.wait_step(now),
             }
         }
     }
 
     /// Synchronizes the ranks before a timed loop, and returns the value of the lowest rank that has one. Collective.
     /// Rank 0 leaves last, so that it never starts its clock while another rank is still in the barrier.
-    pub fn line_up<T: Serialize + DeserializeOwned>(&self, ours: Option<T>) -> Result<Option<T>> {
-        let first = self.decide(ours, |all| all.into_iter().flatten().next())?;
-        self.collect(()).map(|_| first)
+    pub fn start_barrier<T: Serialize + DeserializeOwned>(&self, ours: Option<T>) -> Result<Option<T>> {
+        let first = self.reduce_broadcast(ours, |all| all.into_iter().flatten().next())?;
+        self.gather(()).map(|_| first)
     }
 }

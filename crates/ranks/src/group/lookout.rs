@@ -13,44 +13,44 @@ use crate::channel::Frame;
 use crate::error::{Error, Result};
 
 /// How many unread bytes of each socket are searched for an abort frame.
-const HORIZON: usize = 64 << 10;
+const PEEK_BYTES: usize = 64 << 10;
 
 /// Duplicates of a rank's control sockets, each with the rank at its other end. The monitor only peeks at them, so the
 /// [`Group`] still receives every frame.
-pub struct Lookout(Vec<(usize, Socket)>);
+pub struct AbortMonitor(Vec<(usize, Socket)>);
 
 impl Group {
     /// Creates a monitor of this rank's open control connections, for use on another thread.
-    pub fn lookout(&self) -> Result<Lookout> {
+    pub fn abort_monitor(&self) -> Result<AbortMonitor> {
         let state = self.state.borrow();
         let open = state.channels.iter().enumerate().filter_map(|(rank, channel)| Some((rank, channel.as_ref()?)));
         let copies = open.map(|(rank, channel)| Ok((rank, channel.as_fd().try_clone_to_owned()?.into())));
-        copies.collect::<std::io::Result<_>>().map(Lookout).map_err(Error::channel)
+        copies.collect::<std::io::Result<_>>().map(AbortMonitor).map_err(Error::channel)
     }
 }
 
-impl Lookout {
+impl AbortMonitor {
     /// Returns the error of an abort frame that has arrived but has not been read yet.
-    pub fn told(&self) -> Option<Error> {
-        let mut unread = vec![0; HORIZON];
+    pub fn peek_abort(&self) -> Option<Error> {
+        let mut unread = vec![0; PEEK_BYTES];
         self.0.iter().find_map(|(_, socket)| {
             let (len, _) = recv(socket, &mut unread[..], RecvFlags::PEEK | RecvFlags::DONTWAIT).unwrap_or_default();
             unread[..len].split(|&byte| byte == b'\n').find_map(|line| match serde_json::from_slice(line) {
-                Ok(Frame::Ended(error)) => Some(error),
+                Ok(Frame::Abort(error)) => Some(error),
                 _ => None,
             })
         })
     }
 
     /// Returns the error of an unread abort frame, or else [`Error::Died`] for a rank whose connection has closed.
-    pub fn news(&self) -> Option<Error> {
+    pub fn peek_failure(&self) -> Option<Error> {
         let gone = || self.0.iter().find(|(_, socket)| is_closed(socket));
-        self.told().or_else(|| Some(Error::Died { rank: gone()?.0, how: "its control channel closed".into() }))
+        self.peek_abort().or_else(|| Some(Error::Died { rank: gone()?.0, how: "its control channel closed".into() }))
     }
 
     /// Sends `error` to the connected ranks as an abort, and shuts the connections down for writing.
-    pub fn announce(&self, error: Error) {
-        let frame = Frame::Ended(error);
+    pub fn broadcast_abort(&self, error: Error) {
+        let frame = Frame::Abort(error);
         for (_, socket) in &self.0 {
             // A write fails only if that rank has exited or has stopped reading.
             let _ = frame.write_to(socket).and_then(|()| socket.shutdown(Shutdown::Write));
@@ -58,12 +58,12 @@ impl Lookout {
     }
 
     /// Returns whether all directly connected ranks have closed their connections.
-    pub fn is_alone(&self) -> bool {
+    pub fn all_peers_closed(&self) -> bool {
         self.0.iter().all(|(_, socket)| is_closed(socket))
     }
 
     /// Blocks until all directly connected ranks have closed their connections.
-    pub(super) fn await_solitude(&self) {
+    pub(super) fn wait_until_peers_closed(&self) {
         for (_, socket) in &self.0 {
             let _ = retry_on_intr(|| poll(&mut [PollFd::new(socket, PollFlags::RDHUP)], None));
         }

@@ -4,33 +4,33 @@ use std::process::Command;
 
 use super::Group;
 use crate::error::{Error, Result};
-use crate::seat::{self, Seat};
+use crate::seat::{self, RankIdentity};
 
 impl Group {
     /// Creates a group of this rank and `peer`, which must make the same call. The lower rank becomes rank 0. The pair
     /// has its own connection, so it does not depend on the other ranks, and its failure does not abort them.
-    pub fn pair_with(&self, peer: usize) -> Result<Self> {
-        let seat = Seat {
+    pub fn split_pair(&self, peer: usize) -> Result<Self> {
+        let identity = RankIdentity {
             local_rank: Some(self.local_rank),
-            paired_at: self.paired_at,
-            names: Some([self.rank.min(peer), self.rank.max(peer)]),
-            ..Seat::guest(usize::from(self.rank > peer), 2, self.socket_to(peer, None)?.into())
+            manual_address: self.manual_address,
+            world_ranks: Some([self.rank.min(peer), self.rank.max(peer)]),
+            ..RankIdentity::connected(usize::from(self.rank > peer), 2, self.connect_tcp(peer, None)?.into())
         };
-        let pair = Self::new(seat, self.timeout)?;
+        let pair = Self::new(identity, self.timeout)?;
         Ok(Self { mpi: self.mpi, shares_core: self.shares_core.clone(), ..pair })
     }
 
     /// Sets up `command` so that the children of all ranks form a new group with the same ranks. Collective. The
     /// child's control socket replaces its standard input.
-    pub fn bequeath(&self, command: &mut Command) -> Result<()> {
+    pub fn pass_to_child(&self, command: &mut Command) -> Result<()> {
         let sockets =
-            self.neighbours().map(|rank| self.socket_to(rank, None).map(Into::into)).collect::<Result<_>>()?;
-        let seat = Seat {
+            self.direct_peers().map(|rank| self.connect_tcp(rank, None).map(Into::into)).collect::<Result<_>>()?;
+        let identity = RankIdentity {
             local_rank: Some(self.local_rank),
-            paired_at: self.paired_at,
-            is_successor: true,
-            ..Seat::new(self.rank, self.size)
+            manual_address: self.manual_address,
+            replaces_parent: true,
+            ..RankIdentity::new(self.rank, self.size)
         };
-        seat::bequeath(seat, sockets, command).map_err(Error::channel)
+        seat::pass_to_child(identity, sockets, command).map_err(Error::channel)
     }
 }

@@ -12,9 +12,9 @@ use std::sync::LazyLock;
 
 /// What the launcher's environment variables say about this process and its job.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Job {
+pub(crate) struct LaunchInfo {
     /// The launcher's name, as messages print it.
-    pub(crate) kind: &'static str,
+    pub(crate) launcher: &'static str,
     pub(crate) rank: usize,
     /// The number of ranks. It is `None` if no variable gives it: some launchers report it only through PMI or PMIx.
     pub(crate) size: Option<usize>,
@@ -22,12 +22,12 @@ pub(crate) struct Job {
     pub(crate) local_rank: Option<usize>,
     /// Whether all ranks are known to be on this node.
     pub(crate) one_node: bool,
-    pub(crate) service: Service,
+    pub(crate) service: BootstrapService,
 }
 
 /// The service through which the launcher lets ranks exchange their addresses.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Service {
+pub(crate) enum BootstrapService {
     /// PMI-1 on an inherited socket, whose descriptor is in `PMI_FD`.
     PmiDescriptor(i32),
     /// PMI-1 at the `HOST:PORT` in `PMI_PORT`.
@@ -56,59 +56,59 @@ pub(crate) enum Service {
     },
 }
 
-const LOCAL_RANKS: [&str; 3] = ["MV2_COMM_WORLD_LOCAL_RANK", "MVP_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID"];
-const LOCAL_SIZES: [&str; 3] = ["MV2_COMM_WORLD_LOCAL_SIZE", "MVP_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"];
-const SLURMS_NAMESPACE: &str = "slurm.pmix.";
+const LOCAL_RANK_VARIABLES: [&str; 3] = ["MV2_COMM_WORLD_LOCAL_RANK", "MVP_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID"];
+const LOCAL_SIZE_VARIABLES: [&str; 3] = ["MV2_COMM_WORLD_LOCAL_SIZE", "MVP_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"];
+const SLURM_PMIX_PREFIX: &str = "slurm.pmix.";
 /// How many of a Slurm step's hosts, from the start of its list, are tried when connecting to rank 0.
-const MOST_HOSTS: usize = 2;
+const MAX_HOSTS: usize = 2;
 
 /// A function that looks up environment variables, which tests replace with recorded environments.
-struct Variables<F>(F);
+struct Environment<F>(F);
 
-impl Job {
+impl LaunchInfo {
     /// Returns this process's launch, or `None` if no launcher started it as one of several tasks. The environment is
     /// read only once, because an MPI library sets some of these variables during `MPI_Init`.
-    pub(crate) fn here() -> Option<Self> {
-        static HERE: LazyLock<Option<Job>> = LazyLock::new(|| {
-            let job = Job::from_variables(|name| env::var(name).ok());
+    pub(crate) fn detect() -> Option<Self> {
+        static DETECTED: LazyLock<Option<LaunchInfo>> = LazyLock::new(|| {
+            let job = LaunchInfo::from_variables(|name| env::var(name).ok());
             // Under `srun --pty`, only the task with the terminal runs the user's commands, so it is not a rank.
-            job.filter(|job| job.kind != "srun" || !io::stdin().is_terminal())
+            job.filter(|job| job.launcher != "srun" || !io::stdin().is_terminal())
         });
-        HERE.clone()
+        DETECTED.clone()
     }
 
     fn from_variables(get: impl Fn(&str) -> Option<String>) -> Option<Self> {
-        let variables = Variables(get);
+        let environment = Environment(get);
         let jobs = [
-            variables.torchrun(),
-            variables.pmix(),
-            variables.pmi(),
-            variables.inner_other(),
-            variables.slurm(),
-            variables.outer_other(),
+            environment.detect_torchrun(),
+            environment.detect_pmix(),
+            environment.detect_pmi(),
+            environment.detect_inner_launcher(),
+            environment.detect_slurm(),
+            environment.detect_outer_launcher(),
         ];
         jobs.into_iter().flatten().next().filter(|job| job.size != Some(1))
     }
 
     /// Returns the error message for a process that has not connected through MPI, or `None` if the ranks can connect
     /// without MPI.
-    pub(crate) fn refusal(&self) -> Option<String> {
-        let (variable, obstacle) = match self.service {
-            Service::OnlyMpi { variable } => (variable, "its ranks can meet only through its MPI"),
-            Service::Unusable { variable } => {
+    pub(crate) fn unsupported_reason(&self) -> Option<String> {
+        let (variable, reason) = match self.service {
+            BootstrapService::OnlyMpi { variable } => (variable, "its ranks can meet only through its MPI"),
+            BootstrapService::Unusable { variable } => {
                 (variable, "it offers neither PMI-1 nor PMIx for the ranks to meet through")
             }
             _ => return None,
         };
         Some(format!(
-            "{} started this process ({variable} is set), and {obstacle}. Two nodes can be paired with --listen and \
+            "{} started this process ({variable} is set), and {reason}. Two nodes can be paired with --listen and \
              --connect instead. To measure within one node, run it without mpirun or any other launcher, or unset {variable}",
-            self.kind
+            self.launcher
         ))
     }
 }
 
-impl<F: Fn(&str) -> Option<String>> Variables<F> {
+impl<F: Fn(&str) -> Option<String>> Environment<F> {
     fn text(&self, name: &str) -> Option<String> {
         self.0(name).filter(|text| !text.is_empty())
     }
@@ -124,59 +124,65 @@ impl<F: Fn(&str) -> Option<String>> Variables<F> {
 
     /// Detects `torchrun`. `RANK` and `WORLD_SIZE` alone are not enough, because some platforms set them in every
     /// shell.
-    fn torchrun(&self) -> Option<Job> {
+    fn detect_torchrun(&self) -> Option<LaunchInfo> {
         self.text("TORCHELASTIC_RUN_ID")?;
         let size = self.number(&["WORLD_SIZE"])?;
         let job = self.join(&["TORCHELASTIC_RUN_ID", "MASTER_PORT"]);
-        Some(Job {
-            kind: "torchrun",
+        Some(LaunchInfo {
+            launcher: "torchrun",
             rank: self.number(&["RANK"])?,
             size: Some(size),
             local_rank: self.number(&["LOCAL_RANK"]),
             one_node: self.number(&["LOCAL_WORLD_SIZE"]) == Some(size),
-            service: Service::None { hosts: vec![self.text("MASTER_ADDR")?], job, step: None, secret: None },
+            service: BootstrapService::None { hosts: vec![self.text("MASTER_ADDR")?], job, step: None, secret: None },
         })
     }
 
     /// Detects Open MPI's `mpirun` and other PMIx launchers, except Slurm.
-    fn pmix(&self) -> Option<Job> {
-        self.text("PMIX_NAMESPACE").filter(|namespace| !namespace.starts_with(SLURMS_NAMESPACE))?;
+    fn detect_pmix(&self) -> Option<LaunchInfo> {
+        self.text("PMIX_NAMESPACE").filter(|namespace| !namespace.starts_with(SLURM_PMIX_PREFIX))?;
         let (rank, size) = (self.number(&["PMIX_RANK"])?, self.number(&["OMPI_COMM_WORLD_SIZE"]));
         let one_node = size.is_some() && self.number(&["OMPI_COMM_WORLD_LOCAL_SIZE"]) == size;
         let local_rank =
-            self.number(&["OMPI_COMM_WORLD_LOCAL_RANK", "LOCAL_RANK"]).or(self.number(&others::LOCAL_RANKS));
-        Some(Job { kind: "PMIx", rank, size, local_rank, one_node, service: Service::Pmix })
+            self.number(&["OMPI_COMM_WORLD_LOCAL_RANK", "LOCAL_RANK"]).or(self.number(&others::LOCAL_RANK_VARIABLES));
+        Some(LaunchInfo { launcher: "PMIx", rank, size, local_rank, one_node, service: BootstrapService::Pmix })
     }
 
     /// Detects Hydra, `mpirun_rsh` and other PMI-1 launchers, except Slurm.
-    fn pmi(&self) -> Option<Job> {
-        if self.text("SLURM_STEP_ID").and(self.text("PMI_JOBID")).is_some() && self.number(&LOCAL_RANKS).is_none() {
+    fn detect_pmi(&self) -> Option<LaunchInfo> {
+        if self.text("SLURM_STEP_ID").and(self.text("PMI_JOBID")).is_some()
+            && self.number(&LOCAL_RANK_VARIABLES).is_none()
+        {
             return None;
         }
         let (service, rank, size) = match self.text("PMI_PORT").filter(|_| self.text("PMI_ID").is_some()) {
-            Some(port) => {
-                (Service::PmiPort(port), "PMI_ID", self.number(&["MV2_COMM_WORLD_SIZE", "MVP_COMM_WORLD_SIZE"]))
-            }
-            None => (self.descriptor()?, "PMI_RANK", Some(self.number(&["PMI_SIZE"])?)),
+            Some(port) => (
+                BootstrapService::PmiPort(port),
+                "PMI_ID",
+                self.number(&["MV2_COMM_WORLD_SIZE", "MVP_COMM_WORLD_SIZE"]),
+            ),
+            None => (self.pmi_descriptor()?, "PMI_RANK", Some(self.number(&["PMI_SIZE"])?)),
         };
-        let one_node = size.is_some() && self.number(&LOCAL_SIZES) == size;
-        let local_rank =
-            self.number(&LOCAL_RANKS).or(self.number(&["LOCAL_RANK"])).or(self.number(&others::LOCAL_RANKS));
-        Some(Job { kind: "PMI", rank: self.number(&[rank])?, size, local_rank, one_node, service })
+        let one_node = size.is_some() && self.number(&LOCAL_SIZE_VARIABLES) == size;
+        let local_rank = self
+            .number(&LOCAL_RANK_VARIABLES)
+            .or(self.number(&["LOCAL_RANK"]))
+            .or(self.number(&others::LOCAL_RANK_VARIABLES));
+        Some(LaunchInfo { launcher: "PMI", rank: self.number(&[rank])?, size, local_rank, one_node, service })
     }
 
-    fn descriptor(&self) -> Option<Service> {
-        self.text("PMI_FD")?.parse().ok().map(Service::PmiDescriptor)
+    fn pmi_descriptor(&self) -> Option<BootstrapService> {
+        self.text("PMI_FD")?.parse().ok().map(BootstrapService::PmiDescriptor)
     }
 
     /// Detects a step of `srun`. A batch script also has `SLURM_NTASKS`, but has no step. PMI and PMIx variables are
     /// used only if they belong to this step and not to an outer one.
-    fn slurm(&self) -> Option<Job> {
+    fn detect_slurm(&self) -> Option<LaunchInfo> {
         let step = format!("{}.{}", self.number(&["SLURM_JOB_ID"])?, self.number(&["SLURM_STEP_ID"])?);
         let is_of_step = |name, prefix| self.text(name) == Some(format!("{prefix}{step}"));
-        let service = if is_of_step("PMIX_NAMESPACE", SLURMS_NAMESPACE) {
-            Service::Pmix
-        } else if let Some(descriptor) = self.descriptor().filter(|_| is_of_step("PMI_JOBID", "")) {
+        let service = if is_of_step("PMIX_NAMESPACE", SLURM_PMIX_PREFIX) {
+            BootstrapService::Pmix
+        } else if let Some(descriptor) = self.pmi_descriptor().filter(|_| is_of_step("PMI_JOBID", "")) {
             descriptor
         } else {
             // The components of a heterogeneous job have different ports, so there the port is left out.
@@ -184,10 +190,15 @@ impl<F: Fn(&str) -> Option<String>> Variables<F> {
             let job = format!("{step} {} {}", self.join(&["SLURM_JOB_UID"]), port.unwrap_or_default());
             // `srun --mpi=cray_shasta` sets this secret.
             let secret = self.text("PMI_SHARED_SECRET").filter(|secret| secret != "0");
-            Service::None { hosts: hosts(&self.text("SLURM_STEP_NODELIST")?), job, step: Some(step), secret }
+            BootstrapService::None {
+                hosts: first_hosts(&self.text("SLURM_STEP_NODELIST")?),
+                job,
+                step: Some(step),
+                secret,
+            }
         };
-        Some(Job {
-            kind: "srun",
+        Some(LaunchInfo {
+            launcher: "srun",
             rank: self.number(&["SLURM_PROCID"])?,
             size: Some(self.number(&["SLURM_STEP_NUM_TASKS"])?),
             local_rank: self.number(&["SLURM_LOCALID"]),
@@ -198,27 +209,27 @@ impl<F: Fn(&str) -> Option<String>> Variables<F> {
 }
 
 /// Expands the first [`MAX_HOSTS`] names of a Slurm host list, such as `rack[1-2]node[07,09],login`.
-fn hosts(list: &str) -> Vec<String> {
-    let (mut hosts, mut starts, mut rest) = (Vec::new(), vec![String::new()], list);
-    while hosts.len() < MOST_HOSTS && !starts.is_empty() {
+fn first_hosts(list: &str) -> Vec<String> {
+    let (mut hosts, mut prefixes, mut rest) = (Vec::new(), vec![String::new()], list);
+    while hosts.len() < MAX_HOSTS && !prefixes.is_empty() {
         let (text, after) = rest.split_at(rest.find(['[', ',']).unwrap_or(rest.len()));
-        starts.iter_mut().for_each(|start| *start += text);
+        prefixes.iter_mut().for_each(|start| *start += text);
         if let Some((ranges, after)) = after.strip_prefix('[').and_then(|after| after.split_once(']')) {
-            let longer = starts
-                .iter()
-                .flat_map(|start| ranges.split(',').flat_map(numbers).map(move |number| format!("{start}{number}")));
-            (starts, rest) = (longer.take(MOST_HOSTS).collect(), after);
+            let longer = prefixes.iter().flat_map(|start| {
+                ranges.split(',').flat_map(expand_range).map(move |number| format!("{start}{number}"))
+            });
+            (prefixes, rest) = (longer.take(MAX_HOSTS).collect(), after);
         } else {
-            hosts.append(&mut starts);
-            starts.extend(after.strip_prefix(',').inspect(|after| rest = after).map(|_| String::new()));
+            hosts.append(&mut prefixes);
+            prefixes.extend(after.strip_prefix(',').inspect(|after| rest = after).map(|_| String::new()));
         }
     }
-    hosts.truncate(MOST_HOSTS);
+    hosts.truncate(MAX_HOSTS);
     hosts
 }
 
 /// Expands a range such as `7` or `07-12`, and keeps its leading zeros.
-fn numbers(range: &str) -> impl Iterator<Item = String> {
+fn expand_range(range: &str) -> impl Iterator<Item = String> {
     let (first, last) = range.split_once('-').unwrap_or((range, range));
     let bounds = first.parse::<u64>().ok().zip(last.parse().ok());
     bounds

@@ -9,25 +9,25 @@ use std::time::Duration;
 use rustix::io::{FdFlags, fcntl_setfd};
 use socket2::Socket;
 
-use super::no_answer;
+use super::timeout_message;
 
 type Result<T> = std::result::Result<T, String>;
 
 /// The most bytes of text in one PMI value. `mpirun_rsh` truncates values to 128 bytes.
-const PIECE: usize = 100;
+const CHUNK_BYTES: usize = 100;
 /// The character that ends every chunk except the last.
-const MORE: char = '+';
-const LONGEST_LINE: u64 = 4096;
+const CONTINUATION: char = '+';
+const MAX_LINE_BYTES: u64 = 4096;
 
 /// A connection to the launcher's PMI-1 server.
-pub(crate) struct Pmi {
+pub(crate) struct PmiClient {
     socket: BufReader<Socket>,
     timeout: Duration,
     /// The name of the job's key-value store (KVS).
-    store: String,
+    kvs_name: String,
 }
 
-struct Answer(String);
+struct Response(String);
 
 pub(super) fn require_socket(descriptor: i32) -> Result<()> {
     let target = std::fs::read_link(format!("/proc/self/fd/{descriptor}"));
@@ -37,14 +37,14 @@ pub(super) fn require_socket(descriptor: i32) -> Result<()> {
     Ok(())
 }
 
-impl Pmi {
+impl PmiClient {
     /// Initializes PMI on the inherited socket in `PMI_FD`. Returns the client and `size`, like [`Self::connect`].
-    pub(super) fn inherit(descriptor: i32, size: usize, timeout: Duration) -> Result<(Self, usize)> {
-        Ok((Self::on_descriptor(descriptor, timeout)?.greet()?, size))
+    pub(super) fn from_inherited_socket(descriptor: i32, size: usize, timeout: Duration) -> Result<(Self, usize)> {
+        Ok((Self::wrap_descriptor(descriptor, timeout)?.initialize()?, size))
     }
 
     /// Wraps the inherited socket without sending the `init` request.
-    pub(super) fn on_descriptor(descriptor: i32, timeout: Duration) -> Result<Self> {
+    pub(super) fn wrap_descriptor(descriptor: i32, timeout: Duration) -> Result<Self> {
         require_socket(descriptor)?;
         // SAFETY: `require_socket` has checked that the descriptor is open. It is reserved for PMI, so nothing in this
         // process closes it.
@@ -55,59 +55,59 @@ impl Pmi {
     }
 
     /// Connects to the address in `PMI_PORT` and initializes PMI. Returns the client and the number of ranks.
-    pub(super) fn dial(address: &str, id: usize, timeout: Duration) -> Result<(Self, usize)> {
+    pub(super) fn connect(address: &str, id: usize, timeout: Duration) -> Result<(Self, usize)> {
         let mut socket = Err(io::Error::from(ErrorKind::AddrNotAvailable));
         for resolved in address.to_socket_addrs().map_err(|error| format!("{address}: {error}"))? {
             socket = socket.or_else(|_| TcpStream::connect_timeout(&resolved, timeout));
         }
         let mut pmi = Self::new(socket.map_err(|error| format!("{address}: {error}"))?.into(), timeout)?;
-        pmi.ask(&format!("initack pmiid={id}"), "initack")?;
-        let [size, _rank, _debug] = [pmi.hear("set")?, pmi.hear("set")?, pmi.hear("set")?];
+        pmi.request(&format!("initack pmiid={id}"), "initack")?;
+        let [size, _rank, _debug] = [pmi.read_response("set")?, pmi.read_response("set")?, pmi.read_response("set")?];
         let size = size.field("size")?.parse().map_err(|_| size.unexpected())?;
-        Ok((pmi.greet()?, size))
+        Ok((pmi.initialize()?, size))
     }
 
     fn new(socket: Socket, timeout: Duration) -> Result<Self> {
-        let mut pmi = Self { socket: BufReader::new(socket), timeout, store: String::new() };
+        let mut pmi = Self { socket: BufReader::new(socket), timeout, kvs_name: String::new() };
         pmi.set_timeout(timeout)?;
         Ok(pmi)
     }
 
-    fn greet(mut self) -> Result<Self> {
-        self.ask("init pmi_version=1 pmi_subversion=1", "response_to_init")?;
-        self.store = self.ask("get_my_kvsname", "my_kvsname")?.field("kvsname")?.into();
+    fn initialize(mut self) -> Result<Self> {
+        self.request("init pmi_version=1 pmi_subversion=1", "response_to_init")?;
+        self.kvs_name = self.request("get_my_kvsname", "my_kvsname")?.field("kvsname")?.into();
         Ok(self)
     }
 
     /// Returns rank 0's `text` on every rank, sending one chunk per barrier. Collective. Every rank puts a value in
     /// each round, because `mpirun_rsh` passes values between nodes only after all ranks have put one.
     pub(super) fn broadcast(&mut self, rank: usize, text: &str) -> Result<String> {
-        let (mut pieces, mut heard) = (text.as_bytes().chunks(PIECE).peekable(), String::new());
+        let (mut chunks, mut received) = (text.as_bytes().chunks(CHUNK_BYTES).peekable(), String::new());
         for round in 0.. {
-            let mut value = String::from_utf8_lossy(pieces.next().unwrap_or(b"none")).into_owned();
-            value.extend(pieces.peek().map(|_| MORE));
-            let key = |store: &str, rank| format!("kvsname={store} key=ferrybench-{round}-{rank}");
-            self.ask(&format!("put {} value={value}", key(&self.store, rank)), "put_result")?;
-            self.ask("barrier_in", "barrier_out")?;
-            heard += self.ask(&format!("get {}", key(&self.store, 0)), "get_result")?.field("value")?;
-            if !heard.ends_with(MORE) {
+            let mut value = String::from_utf8_lossy(chunks.next().unwrap_or(b"none")).into_owned();
+            value.extend(chunks.peek().map(|_| CONTINUATION));
+            let key = |kvs_name: &str, rank| format!("kvsname={kvs_name} key=ferrybench-{round}-{rank}");
+            self.request(&format!("put {} value={value}", key(&self.kvs_name, rank)), "put_result")?;
+            self.request("barrier_in", "barrier_out")?;
+            received += self.request(&format!("get {}", key(&self.kvs_name, 0)), "get_result")?.field("value")?;
+            if !received.ends_with(CONTINUATION) {
                 break;
             }
-            heard.pop();
+            received.pop();
         }
-        Ok(heard)
+        Ok(received)
     }
 
-    pub(super) fn finish(mut self, timeout: Duration) -> Result<()> {
+    pub(super) fn finalize(mut self, timeout: Duration) -> Result<()> {
         self.set_timeout(timeout)?;
-        self.ask("finalize", "finalize_ack").map(drop)
+        self.request("finalize", "finalize_ack").map(drop)
     }
 
     /// Requests an abort and then waits to be killed. A launcher that sees this rank exit first may report that exit
     /// instead.
     pub(super) fn abort(mut self, code: u8, timeout: Duration) -> Result<()> {
         self.set_timeout(timeout)?;
-        self.ask(&format!("abort exitcode={code}"), "").map(drop)
+        self.request(&format!("abort exitcode={code}"), "").map(drop)
     }
 
     fn set_timeout(&mut self, timeout: Duration) -> Result<()> {
@@ -117,24 +117,24 @@ impl Pmi {
         set.and(socket.set_write_timeout(Some(timeout))).map_err(|error| error.to_string())
     }
 
-    fn ask(&mut self, command: &str, answer: &str) -> Result<Answer> {
+    fn request(&mut self, command: &str, expected: &str) -> Result<Response> {
         self.socket.get_mut().write_all(format!("cmd={command}\n").as_bytes()).map_err(|error| error.to_string())?;
-        self.hear(answer)
+        self.read_response(expected)
     }
 
-    fn hear(&mut self, command: &str) -> Result<Answer> {
-        let mut answer = Answer(String::new());
-        match (&mut self.socket).take(LONGEST_LINE).read_line(&mut answer.0) {
+    fn read_response(&mut self, command: &str) -> Result<Response> {
+        let mut response = Response(String::new());
+        match (&mut self.socket).take(MAX_LINE_BYTES).read_line(&mut response.0) {
             Ok(0) => Err("it closed the connection".into()),
-            Ok(_) if answer.field("cmd")? == command && answer.field("rc").unwrap_or("0") == "0" => Ok(answer),
-            Ok(_) => Err(answer.unexpected()),
-            Err(error) if error.kind() == ErrorKind::WouldBlock => Err(no_answer(self.timeout)),
+            Ok(_) if response.field("cmd")? == command && response.field("rc").unwrap_or("0") == "0" => Ok(response),
+            Ok(_) => Err(response.unexpected()),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => Err(timeout_message(self.timeout)),
             Err(error) => Err(error.to_string()),
         }
     }
 }
 
-impl Answer {
+impl Response {
     fn field(&self, name: &str) -> Result<&str> {
         let found = self.0.split_whitespace().find_map(|word| word.strip_prefix(name)?.strip_prefix('='));
         found.ok_or_else(|| self.unexpected())
@@ -157,27 +157,27 @@ mod tests {
 
     /// Starts a mock PMI server with the dialect and limits of `mpirun_rsh`, which serves one rank after another.
     /// Returns its address.
-    fn serve(ranks: usize) -> String {
+    fn start_mock_server(ranks: usize) -> String {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let address = listener.local_addr().unwrap().to_string();
         thread::spawn(move || {
-            let mut store = HashMap::new();
+            let mut kvs = HashMap::new();
             for mut socket in listener.incoming().take(ranks).flatten() {
                 for line in BufReader::new(socket.try_clone().unwrap()).lines().map_while(io::Result::ok) {
-                    let line = Answer(line);
+                    let line = Response(line);
                     let field = |name| line.field(name).unwrap().chars().take(127).collect::<String>();
-                    let answer = match line.field("cmd").unwrap() {
+                    let response = match line.field("cmd").unwrap() {
                         "initack" => "initack rc=0\ncmd=set size=2\ncmd=set rank=0\ncmd=set debug=0".into(),
                         "init" => "response_to_init pmi_version=1 pmi_subversion=1 rc=0".into(),
                         "get_my_kvsname" => "my_kvsname kvsname=kvs_0".into(),
                         "barrier_in" => "barrier_out".into(),
-                        "put" => store.insert(field("key"), field("value")).unwrap_or("put_result rc=0".into()),
-                        _ => match store.get(&field("key")) {
+                        "put" => kvs.insert(field("key"), field("value")).unwrap_or("put_result rc=0".into()),
+                        _ => match kvs.get(&field("key")) {
                             Some(value) => format!("get_result rc=0 value={value}"),
                             None => "get_result rc=1 value=NOTFOUND".into(),
                         },
                     };
-                    writeln!(socket, "cmd={answer}").unwrap();
+                    writeln!(socket, "cmd={response}").unwrap();
                 }
             }
         });
@@ -186,10 +186,10 @@ mod tests {
 
     #[test]
     fn broadcast_splits_long_text_into_short_values() {
-        for length in [1, PIECE, PIECE + 1, 777] {
-            let (address, text) = (serve(2), "0123456".repeat(length)[..length].to_owned());
+        for length in [1, CHUNK_BYTES, CHUNK_BYTES + 1, 777] {
+            let (address, text) = (start_mock_server(2), "0123456".repeat(length)[..length].to_owned());
             for (rank, given) in [&*text, ""].into_iter().enumerate() {
-                let (mut pmi, size) = Pmi::dial(&address, rank, TIMEOUT).unwrap();
+                let (mut pmi, size) = PmiClient::connect(&address, rank, TIMEOUT).unwrap();
                 assert_eq!((pmi.broadcast(rank, given).unwrap(), size), (text.clone(), 2));
             }
         }
@@ -197,8 +197,8 @@ mod tests {
 
     #[test]
     fn a_failed_get_and_a_closed_descriptor_are_reported() {
-        let (mut pmi, _) = Pmi::dial(&serve(1), 1, TIMEOUT).unwrap();
+        let (mut pmi, _) = PmiClient::connect(&start_mock_server(1), 1, TIMEOUT).unwrap();
         assert!(pmi.broadcast(1, "").unwrap_err().contains("NOTFOUND"));
-        assert!(Pmi::inherit(99_999, 2, TIMEOUT).err().unwrap().contains("no open socket"));
+        assert!(PmiClient::from_inherited_socket(99_999, 2, TIMEOUT).err().unwrap().contains("no open socket"));
     }
 }

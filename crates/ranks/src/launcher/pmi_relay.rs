@@ -16,10 +16,10 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{DupFlags, dup3, read, retry_on_intr};
 
 use super::pmi::require_socket;
-use super::{Job, Service};
+use super::{BootstrapService, LaunchInfo};
 
 /// The text of an abort request in both PMI-1 and PMI-2. A client sends each request in a single write.
-const ABORT: &[u8] = b"cmd=abort";
+const ABORT_REQUEST: &[u8] = b"cmd=abort";
 
 /// A proxy on the PMI connection between the MPI library and the launcher.
 pub struct PmiRelay {
@@ -35,7 +35,9 @@ impl PmiRelay {
     /// inherited socket. When the library requests an abort, the relay's thread calls `on_abort` instead of forwarding
     /// the request.
     pub fn start(on_abort: fn()) -> io::Result<Option<Self>> {
-        let Some(Service::PmiDescriptor(number)) = Job::here().map(|job| job.service) else { return Ok(None) };
+        let Some(BootstrapService::PmiDescriptor(number)) = LaunchInfo::detect().map(|job| job.service) else {
+            return Ok(None);
+        };
         if require_socket(number).is_err() {
             return Ok(None);
         }
@@ -56,7 +58,7 @@ impl PmiRelay {
     }
 
     /// Returns the descriptor of the real socket to the launcher.
-    pub(super) fn launcher(&self) -> RawFd {
+    pub(super) fn launcher_descriptor(&self) -> RawFd {
         self.sockets[1].as_raw_fd()
     }
 
@@ -78,7 +80,9 @@ fn relay(sockets: &[UnixStream; 2], on_abort: fn()) -> io::Result<()> {
         let count = retry_on_intr(|| read(&sockets[from], &mut bytes))?;
         match &bytes[..count] {
             [] => return Ok(()),
-            request if from == 0 && request.windows(ABORT.len()).any(|part| part == ABORT) => on_abort(),
+            request if from == 0 && request.windows(ABORT_REQUEST.len()).any(|part| part == ABORT_REQUEST) => {
+                on_abort()
+            }
             message => (&sockets[1 - from]).write_all(message)?,
         }
     }

@@ -10,11 +10,11 @@ type Result<T> = std::result::Result<T, String>;
 
 /// The key under which rank 0 publishes its string.
 const KEY: &CStr = c"ferrybench";
-const BOOL: u16 = 1;
-const STRING: u16 = 3;
-const UINT32: u16 = 14;
-const GLOBAL: u8 = 3;
-const WILDCARD: u32 = u32::MAX - 1;
+const PMIX_BOOL: u16 = 1;
+const PMIX_STRING: u16 = 3;
+const PMIX_UINT32: u16 = 14;
+const PMIX_GLOBAL: u8 = 3;
+const PMIX_RANK_WILDCARD: u32 = u32::MAX - 1;
 
 /// The layout of `pmix_proc_t`.
 #[derive(Clone, Copy)]
@@ -38,7 +38,7 @@ union Data {
     string: *const c_char,
     uint32: u32,
     /// Pads the union to the size of its largest member in C.
-    room: [usize; 3],
+    padding: [usize; 3],
 }
 
 /// The layout of `pmix_info_t`.
@@ -51,7 +51,7 @@ struct Info {
 
 /// A connection to the launcher's PMIx server.
 #[derive(Clone, Copy)]
-pub(crate) struct Pmix {
+pub(crate) struct PmixClient {
     /// The library is never unloaded, because it runs threads of its own.
     library: &'static Library,
     process: &'static Process,
@@ -93,7 +93,7 @@ fn load() -> Result<&'static Library> {
     Ok(Box::leak(Box::new(library.ok_or(missing)?)))
 }
 
-impl Pmix {
+impl PmixClient {
     /// Loads and initializes PMIx. Returns the client and the number of ranks.
     pub(super) fn open() -> Result<(Self, usize)> {
         let (library, process) = (load()?, Box::leak(Box::new(Process { namespace: [0; 256], rank: 0 })));
@@ -101,7 +101,7 @@ impl Pmix {
         unsafe { pmix!(library, PMIx_Init(process => *mut Process, ptr::null() => *const Info, 0 => usize))? };
         let pmix = Self { library, process };
         // SAFETY: `get` has checked that the value has the matching type, so `uint32` is the active member.
-        Ok((pmix, unsafe { pmix.get(WILDCARD, c"pmix.job.size", UINT32, &[])?.uint32 } as usize))
+        Ok((pmix, unsafe { pmix.get(PMIX_RANK_WILDCARD, c"pmix.job.size", PMIX_UINT32, &[])?.uint32 } as usize))
     }
 
     /// Returns rank 0's `text` on every rank. Collective. The other ranks must pass an empty string.
@@ -112,41 +112,41 @@ impl Pmix {
         unsafe {
             if !text.is_empty() {
                 let text = CString::new(text).map_err(|error| error.to_string())?;
-                let mut value = Value::new(STRING, |data| data.string = text.as_ptr());
-                pmix!(library, PMIx_Put(GLOBAL => u8, KEY.as_ptr() => *const c_char, &mut value => *mut Value))?;
+                let mut value = Value::new(PMIX_STRING, |data| data.string = text.as_ptr());
+                pmix!(library, PMIx_Put(PMIX_GLOBAL => u8, KEY.as_ptr() => *const c_char, &mut value => *mut Value))?;
             }
             pmix!(library, PMIx_Commit())?;
-            let everybody = &Process { rank: WILDCARD, ..*self.process };
-            pmix!(library, PMIx_Fence(everybody => *const Process, 1 => usize, &collect => *const Info, 1 => usize))?;
+            let all_ranks = &Process { rank: PMIX_RANK_WILDCARD, ..*self.process };
+            pmix!(library, PMIx_Fence(all_ranks => *const Process, 1 => usize, &collect => *const Info, 1 => usize))?;
             // An earlier program of the same launch may have left its value in a cache, so the first attempt asks for a
             // refresh. Within one node there is no cache, and with PMIx 5 the refresh then fails.
-            let fresh = self.get(0, KEY, STRING, &[Info::flag("pmix.get.refresh")]);
-            Ok(CStr::from_ptr(fresh.or_else(|_| self.get(0, KEY, STRING, &[]))?.string).to_string_lossy().into())
+            let fresh = self.get(0, KEY, PMIX_STRING, &[Info::flag("pmix.get.refresh")]);
+            Ok(CStr::from_ptr(fresh.or_else(|_| self.get(0, KEY, PMIX_STRING, &[]))?.string).to_string_lossy().into())
         }
     }
 
-    pub(super) fn finish(self) -> Result<()> {
+    pub(super) fn finalize(self) -> Result<()> {
         // SAFETY: the argument types match `pmix.h`, and the null array has length 0.
         unsafe { pmix!(self.library, PMIx_Finalize(ptr::null() => *const Info, 0 => usize)) }
     }
 
     pub(super) fn abort(self, code: u8) -> Result<()> {
-        let (why, everybody) = (c"a rank of ferrybench is gone".as_ptr(), ptr::null());
+        let (why, all_ranks) = (c"a rank of ferrybench is gone".as_ptr(), ptr::null());
         // SAFETY: the argument types match `pmix.h`, the message is a static C string, and the null array has length 0.
         unsafe {
-            pmix!(self.library, PMIx_Abort(code.into() => c_int, why => *const c_char, everybody => *const Process, 0 => usize))
+            pmix!(self.library, PMIx_Abort(code.into() => c_int, why => *const c_char, all_ranks => *const Process, 0 => usize))
         }
     }
 
     /// Fetches the value of `key` from `rank` and checks its type. The value is leaked, because the way to free it
     /// differs between PMIx versions and a run fetches only two.
-    fn get(self, rank: u32, key: &CStr, kind: u16, how: &[Info]) -> Result<&'static Data> {
+    fn get(self, rank: u32, key: &CStr, kind: u16, directives: &[Info]) -> Result<&'static Data> {
         let (owner, mut value) = (Process { rank, ..*self.process }, ptr::null());
         // SAFETY: the argument types match `pmix.h`. On success the library stores a pointer to a value that the caller
         // owns, and that value is never freed.
         let value = unsafe {
             pmix!(self.library, PMIx_Get(&owner => *const Process, key.as_ptr() => *const c_char,
-                how.first().map_or(ptr::null(), |_| how.as_ptr()) => *const Info, how.len() => usize,
+                directives.first().map_or(ptr::null(), |_| directives.as_ptr()) => *const Info, directives.len() => usize,
                 &mut value => *mut *const Value))?;
             value.as_ref()
         };
@@ -158,13 +158,13 @@ impl Info {
     fn flag(name: &str) -> Self {
         let mut key = [0; 512];
         key[..name.len()].copy_from_slice(name.as_bytes());
-        Self { key, flags: 0, value: Value::new(BOOL, |data| data.flag = true) }
+        Self { key, flags: 0, value: Value::new(PMIX_BOOL, |data| data.flag = true) }
     }
 }
 
 impl Value {
     fn new(kind: u16, set: impl FnOnce(&mut Data)) -> Self {
-        let mut data = Data { room: [0; 3] };
+        let mut data = Data { padding: [0; 3] };
         set(&mut data);
         Self { kind, data }
     }

@@ -6,14 +6,14 @@ use itertools::Itertools;
 use serde::Serialize;
 use strum::IntoEnumIterator;
 
-use crate::matching::Pairing;
-use crate::series::{Series, stretches};
-use crate::table::{Fact, Table};
-use crate::text::{distinctive, list};
+use crate::matching::SeriesPairing;
+use crate::series::{ResultSeries, equal_ranges};
+use crate::table::{Fact, ResultTable};
+use crate::text::{abbreviate_common_words, format_list};
 
 /// A fact or a path that differs between the sides. Its field names are keys of the JSON output.
 #[derive(Serialize)]
-pub(super) struct Change {
+pub(super) struct SetupChange {
     /// The name of a fact, or `path` or `path_back`.
     what: String,
     /// The name to display. For a path it includes the size range.
@@ -26,32 +26,38 @@ pub(super) struct Change {
     pub(super) results: Vec<String>,
 }
 
-impl Change {
+impl SetupChange {
     /// Returns the baseline value and the new value for display. Long values are abbreviated to the words that differ.
-    pub(super) fn shown(&self) -> [String; 2] {
-        [distinctive(&self.base, &[&self.new]), distinctive(&self.new, &[&self.base])]
+    pub(super) fn display_values(&self) -> [String; 2] {
+        [abbreviate_common_words(&self.base, &[&self.new]), abbreviate_common_words(&self.new, &[&self.base])]
     }
 }
 
 /// Returns the changes in all pairings. A fact counts as changed only if both sides state it.
-pub(super) fn between(pairings: &[Pairing]) -> Vec<Change> {
+pub(super) fn find_changes(pairings: &[SeriesPairing]) -> Vec<SetupChange> {
     let (mut facts, mut paths) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
     for [base, new] in pairings.iter().filter_map(|pairing| Some([pairing.sides[0]?, pairing.sides[1]?])) {
         for fact in Fact::iter().filter(|&fact| fact != Fact::Started) {
             let is_off_unless_stated =
-                |table: &Table| fact == Fact::Touch || (fact == Fact::Mps && table.fact(Fact::Gpu).is_some());
-            let unsaid = |table: &Table| is_off_unless_stated(table).then_some("off");
-            let stated = |series: &Series| {
-                list(series.tables.iter().filter_map(|table| table.fact(fact).or(unsaid(table))).sorted(), 4)
+                |table: &ResultTable| fact == Fact::Touch || (fact == Fact::Mps && table.fact(Fact::Gpu).is_some());
+            let implied_value = |table: &ResultTable| is_off_unless_stated(table).then_some("off");
+            let stated = |series: &ResultSeries| {
+                format_list(
+                    series.tables.iter().filter_map(|table| table.fact(fact).or(implied_value(table))).sorted(),
+                    4,
+                )
             };
             let (before, after) = (stated(base), stated(new));
             if before != after && !before.is_empty() && !after.is_empty() {
                 facts.entry((fact, before, after)).or_default().push(new.name());
             }
         }
-        let changed = |way| {
-            let both = base.rows.keys().filter_map(|&size| Some((size, (base.path(size, way)?, new.path(size, way)?))));
-            stretches(&both.collect_vec()).filter(|(_, (before, after))| before != after).collect_vec()
+        let changed = |direction| {
+            let both = base
+                .rows
+                .keys()
+                .filter_map(|&size| Some((size, (base.path(size, direction)?, new.path(size, direction)?))));
+            equal_ranges(&both.collect_vec()).filter(|(_, (before, after))| before != after).collect_vec()
         };
         let (forth, back) = (changed(0), changed(1));
         let back =
@@ -60,7 +66,7 @@ pub(super) fn between(pairings: &[Pairing]) -> Vec<Change> {
             paths.entry(change).or_default().push(new.name());
         }
     }
-    let facts = facts.into_iter().map(|((fact, base, new), results)| Change {
+    let facts = facts.into_iter().map(|((fact, base, new), results)| SetupChange {
         what: fact.to_string(),
         label: fact.label(),
         sizes: None,
@@ -68,7 +74,7 @@ pub(super) fn between(pairings: &[Pairing]) -> Vec<Change> {
         new,
         results,
     });
-    let paths = paths.into_iter().map(|((what, (sizes, (base, new))), results)| Change {
+    let paths = paths.into_iter().map(|((what, (sizes, (base, new))), results)| SetupChange {
         what: what.into(),
         label: format!("{}, {sizes}", what.replace('_', " ")),
         sizes: Some(sizes),

@@ -13,23 +13,23 @@ use crate::series::{Sample, median};
 pub(super) const DEVIATION_PER_MAD: f64 = 1.4826;
 
 /// The statistics of one pairing at all of its sizes.
-pub(super) struct Curve<'a> {
-    pub(super) kind: Benchmark,
+pub(super) struct SeriesStats<'a> {
+    pub(super) benchmark: Benchmark,
     /// The buffer pair and the transport.
-    pub(super) path: (&'a str, Option<&'a str>),
+    pub(super) buffers_and_transport: (&'a str, Option<&'a str>),
     /// The statistics by ascending size. An entry is `None` if a side has no value at that size.
-    pub(super) sizes: Vec<Option<Evidence>>,
+    pub(super) sizes: Vec<Option<SizeStats>>,
 }
 
 /// The statistics of both sides at one size.
 #[derive(Clone, Copy)]
-pub(super) struct Evidence {
+pub(super) struct SizeStats {
     /// How much slower the new side is than the baseline.
     pub(super) slower: Shift,
     /// How much faster the new side is than the baseline.
     pub(super) faster: Shift,
     /// The spread of the baseline, followed by that of the new side.
-    pub(super) sides: [Spread; 2],
+    pub(super) sides: [RunSpread; 2],
 }
 
 /// Several measures of how much slower one side is than a reference side. Each uses the smallest difference that the
@@ -51,7 +51,7 @@ pub(super) struct Shift {
 
 /// How much the runs of one side differ.
 #[derive(Clone, Copy)]
-pub(super) struct Spread {
+pub(super) struct RunSpread {
     pub(super) runs: usize,
     /// The sample variance, which is 0 for a single run.
     pub(super) variance: f64,
@@ -59,23 +59,25 @@ pub(super) struct Spread {
     pub(super) robust_deviation: f64,
 }
 
-impl Curve<'_> {
+impl SeriesStats<'_> {
     /// Converts a threshold, given as a fraction of the baseline value, into the shifts that count as slower and as
     /// faster.
     pub(super) fn bounds(&self, threshold: f64) -> (f64, f64) {
         let (rise, fall) = (threshold.ln_1p(), -(-threshold.min(1.0)).ln_1p());
-        if self.kind.is_time() { (rise, fall) } else { (fall, rise) }
+        if self.benchmark.is_latency() { (rise, fall) } else { (fall, rise) }
     }
 }
 
-impl Evidence {
+impl SizeStats {
     /// Computes the statistics at one size. Returns `None` if a side has no samples.
-    pub(super) fn of(kind: Benchmark, base: &[Sample], new: &[Sample]) -> Option<Self> {
-        let sign = if kind.is_time() { 1.0 } else { -1.0 };
+    pub(super) fn new(benchmark: Benchmark, base: &[Sample], new: &[Sample]) -> Option<Self> {
+        let sign = if benchmark.is_latency() { 1.0 } else { -1.0 };
         // Gives the slowness of each sample, ascending. `lean` moves each value to the slow (1) or the fast (-1) end of
         // its rounding interval.
         let slowness = |samples: &[Sample], lean: f64| -> Vec<f64> {
-            let moved = |sample: &Sample| (sample.point.value + sign * lean * sample.slack).max(sample.slack / 2.0);
+            let moved = |sample: &Sample| {
+                (sample.point.value + sign * lean * sample.rounding_error).max(sample.rounding_error / 2.0)
+            };
             samples.iter().map(|sample| sign * moved(sample).ln()).sorted_by(f64::total_cmp).collect()
         };
         let shift = |from, to| Shift::between(&slowness(from, 1.0), &slowness(to, -1.0));
@@ -84,13 +86,13 @@ impl Evidence {
             let values = || samples.iter().map(|sample| sample.point.value);
             // Values that differ only by one in the last digit show rounding, not noise. The shifts already allow for
             // that.
-            if Statistics::max(values()) - Statistics::min(values()) < 2.5 * samples[0].slack {
-                return Some(Spread { runs: samples.len(), variance: 0.0, robust_deviation: 0.0 });
+            if Statistics::max(values()) - Statistics::min(values()) < 2.5 * samples[0].rounding_error {
+                return Some(RunSpread { runs: samples.len(), variance: 0.0, robust_deviation: 0.0 });
             }
             let slowness = slowness(samples, 0.0);
             let middle = median(slowness.iter().copied())?;
             let robust_deviation = DEVIATION_PER_MAD * median(slowness.iter().map(|each| (each - middle).abs()))?;
-            Some(Spread { runs: samples.len(), variance: slowness.variance(), robust_deviation })
+            Some(RunSpread { runs: samples.len(), variance: slowness.variance(), robust_deviation })
         };
         Some(Self { slower, faster, sides: [spread(base)?, spread(new)?] })
     }

@@ -17,18 +17,18 @@ use std::collections::HashSet;
 use itertools::Itertools;
 use serde::Serialize;
 
-use self::changes::Change;
-use self::outcome::{Context, Outcome, weigh};
-pub use self::output::Format;
+use self::changes::SetupChange;
+use self::outcome::{ComparisonContext, SeriesComparison, stats_by_size};
+pub use self::output::ComparisonFormat;
 use self::raw_copy::RawCopies;
 pub(crate) use self::raw_copy::is_raw_copy_of;
-use crate::expect::Check;
-use crate::results::Results;
+use crate::expect::ExpectationCheck;
+use crate::results::ResultSet;
 use crate::table::Fact;
 use crate::{matching, series};
 
 /// Without `--threshold`, a change of at most this many percent never counts.
-pub const THRESHOLD: f64 = 5.0;
+pub const DEFAULT_THRESHOLD_PERCENT: f64 = 5.0;
 
 /// The result of comparing new results with a baseline. Its field names are keys of the JSON output.
 #[derive(Serialize)]
@@ -36,9 +36,9 @@ pub struct Comparison {
     threshold_percent: f64,
     threshold_given: bool,
     strict: bool,
-    results: Vec<Outcome>,
-    changes: Vec<Change>,
-    expectations: Vec<Check>,
+    results: Vec<SeriesComparison>,
+    changes: Vec<SetupChange>,
+    expectations: Vec<ExpectationCheck>,
     notes: Vec<String>,
     /// A command that repeats the inconclusive measurements more often, if there are any.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -49,7 +49,7 @@ pub struct Comparison {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "UPPERCASE")]
-pub(crate) enum Overall {
+pub(crate) enum OverallVerdict {
     Fail,
     Inconclusive,
     Pass,
@@ -59,7 +59,7 @@ pub(crate) enum Overall {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
-enum Verdict {
+enum ComparisonVerdict {
     /// The new side failed validation.
     Failed,
     Regression,
@@ -74,61 +74,78 @@ impl Comparison {
     /// Compares `new` with `base`. A `threshold` in percent selects the threshold rule instead of the default rule, and
     /// `strict` makes inconclusive results fail. Without a baseline, it only checks that every run of `new` completed
     /// and passed validation.
-    pub fn of(
-        base: Option<&Results>,
-        new: &Results,
+    pub fn new(
+        base: Option<&ResultSet>,
+        new: &ResultSet,
         threshold: impl Into<Option<f64>>,
         strict: bool,
     ) -> Result<Self, String> {
-        let (old, now) = (series::pool(base.map_or(&[], |base| &base.tables))?, series::pool(&new.tables)?);
-        [&old, &now].into_iter().filter(|_| base.is_some()).try_for_each(|side| matching::refuse_unknown(side))?;
-        let pairings = matching::pairings(&old, &now);
-        let weighed = pairings.iter().map(weigh).collect_vec();
+        let (base_series, new_series) =
+            (series::group_repeats(base.map_or(&[], |base| &base.tables))?, series::group_repeats(&new.tables)?);
+        [&base_series, &new_series]
+            .into_iter()
+            .filter(|_| base.is_some())
+            .try_for_each(|side| matching::reject_ambiguous_buffers(side))?;
+        let pairings = matching::match_series(&base_series, &new_series);
+        let stats = pairings.iter().map(stats_by_size).collect_vec();
         let threshold: Option<f64> = threshold.into();
-        let (threshold_given, threshold_percent) = (threshold.is_some(), threshold.unwrap_or(THRESHOLD));
-        let missing_in_base = base.into_iter().flat_map(Results::missing_runs).map(|run| run.case).collect();
-        let context = Context {
+        let (threshold_given, threshold_percent) =
+            (threshold.is_some(), threshold.unwrap_or(DEFAULT_THRESHOLD_PERCENT));
+        let missing_in_base = base.into_iter().flat_map(ResultSet::missing_runs).map(|run| run.case).collect();
+        let context = ComparisonContext {
             base,
             new,
             missing_in_base,
-            raw_copies: RawCopies::of(base, new)?,
+            raw_copies: RawCopies::new(base, new)?,
             threshold: threshold_percent / 100.0,
         };
-        let curves = pairings.iter().zip(&weighed).map(|(pairing, weighed)| evidence::Curve {
-            kind: pairing.either().kind,
-            path: (pairing.either().buffers, pairing.either().fact(Fact::Transport)),
-            sizes: weighed.iter().map(|(_, evidence)| *evidence).collect(),
+        let curves = pairings.iter().zip(&stats).map(|(pairing, stats)| evidence::SeriesStats {
+            benchmark: pairing.new_or_base().benchmark,
+            buffers_and_transport: (pairing.new_or_base().buffers, pairing.new_or_base().fact(Fact::Transport)),
+            sizes: stats.iter().map(|(_, size_stats)| *size_stats).collect(),
         });
         let judge = if threshold_given { threshold_rule::judge } else { default_rule::judge };
         let verdicts = judge(&curves.collect_vec(), context.threshold);
 
-        let outcomes = itertools::izip!(&pairings, &weighed, verdicts);
+        let outcomes = itertools::izip!(&pairings, &stats, verdicts);
         let mut results = outcomes
-            .map(|(pairing, weighed, verdicts)| Outcome::of(pairing, weighed, verdicts, &context))
+            .map(|(pairing, stats, verdicts)| SeriesComparison::new(pairing, stats, verdicts, &context))
             .collect_vec();
         let inconclusive =
-            pairings.iter().zip(&results).filter(|(_, outcome)| outcome.verdict == Verdict::Inconclusive);
-        let settle_with = advice::command(&inconclusive.map(|(pairing, _)| pairing).collect_vec());
-        results.retain(|outcome| !outcome.bands.is_empty() && (base.is_some() || outcome.verdict == Verdict::Failed));
+            pairings.iter().zip(&results).filter(|(_, outcome)| outcome.verdict == ComparisonVerdict::Inconclusive);
+        let settle_with = advice::rerun_command(&inconclusive.map(|(pairing, _)| pairing).collect_vec());
+        results.retain(|outcome| {
+            !outcome.bands.is_empty() && (base.is_some() || outcome.verdict == ComparisonVerdict::Failed)
+        });
         if base.is_some()
-            && weighed.iter().flatten().all(|(_, evidence)| evidence.is_none())
-            && results.iter().all(|outcome| outcome.verdict != Verdict::Failed)
+            && stats.iter().flatten().all(|(_, size_stats)| size_stats.is_none())
+            && results.iter().all(|outcome| outcome.verdict != ComparisonVerdict::Failed)
         {
-            return Err(matching::mismatch(&old, &now));
+            return Err(matching::no_match_message(&base_series, &new_series));
         }
-        let shown: HashSet<_> =
-            results.iter().filter(|outcome| outcome.verdict == Verdict::Missing).map(Outcome::case).collect();
-        results.extend(new.missing_runs().map(Outcome::of_missing).filter(|outcome| !shown.contains(&outcome.case())));
+        let shown: HashSet<_> = results
+            .iter()
+            .filter(|outcome| outcome.verdict == ComparisonVerdict::Missing)
+            .map(SeriesComparison::case)
+            .collect();
+        results.extend(
+            new.missing_runs()
+                .map(SeriesComparison::from_missing_run)
+                .filter(|outcome| !shown.contains(&outcome.case())),
+        );
         results.sort_by_key(|outcome| outcome.verdict);
 
-        let notes =
-            [notes::on_method(&pairings, &weighed, threshold_given), notes::on_runs(&old, &now, base, new)].concat();
-        let (changes, expectations) = (changes::between(&pairings), Vec::new());
+        let notes = [
+            notes::method_notes(&pairings, &stats, threshold_given),
+            notes::run_notes(&base_series, &new_series, base, new),
+        ]
+        .concat();
+        let (changes, expectations) = (changes::find_changes(&pairings), Vec::new());
         Ok(Self { threshold_percent, threshold_given, strict, results, changes, expectations, notes, settle_with })
     }
 
     /// Attaches the results of `--expect` checks, which must all be met for the comparison to pass.
-    pub fn expecting(self, expectations: Vec<Check>) -> Self {
+    pub fn with_expectations(self, expectations: Vec<ExpectationCheck>) -> Self {
         Self { expectations, ..self }
     }
 
@@ -138,15 +155,15 @@ impl Comparison {
             && self.expectations.iter().all(|check| check.met)
     }
 
-    pub(crate) fn overall(&self) -> Overall {
-        match self.results.iter().any(|outcome| outcome.verdict == Verdict::Inconclusive) {
-            _ if !self.passed() => Overall::Fail,
-            true => Overall::Inconclusive,
-            false => Overall::Pass,
+    pub(crate) fn overall(&self) -> OverallVerdict {
+        match self.results.iter().any(|outcome| outcome.verdict == ComparisonVerdict::Inconclusive) {
+            _ if !self.passed() => OverallVerdict::Fail,
+            true => OverallVerdict::Inconclusive,
+            false => OverallVerdict::Pass,
         }
     }
 
-    fn fails(&self, verdict: Verdict) -> bool {
-        verdict < Verdict::Inconclusive || (self.strict && verdict == Verdict::Inconclusive)
+    fn fails(&self, verdict: ComparisonVerdict) -> bool {
+        verdict < ComparisonVerdict::Inconclusive || (self.strict && verdict == ComparisonVerdict::Inconclusive)
     }
 }

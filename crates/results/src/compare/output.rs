@@ -6,11 +6,11 @@ use askama::Template;
 use itertools::Itertools;
 use serde::Serialize;
 
-use super::outcome::Outcome;
-use super::{Comparison, Overall, Verdict};
+use super::outcome::SeriesComparison;
+use super::{Comparison, ComparisonVerdict, OverallVerdict};
 use crate::expect;
-use crate::sheet::{Sheet, markdown};
-use crate::text::{clean_whole, count, list};
+use crate::sheet::{TextTable, escape_markdown};
+use crate::text::{count_noun, format_list, sanitize_untruncated};
 
 const FORMAT: &str = "ferrybench-comparison";
 const FORMAT_VERSION: u32 = 1;
@@ -19,7 +19,7 @@ const FORMAT_VERSION: u32 = 1;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString, strum::VariantNames)]
 #[strum(serialize_all = "lowercase")]
 #[allow(missing_docs)]
-pub enum Format {
+pub enum ComparisonFormat {
     Table,
     Markdown,
     Json,
@@ -27,23 +27,23 @@ pub enum Format {
 }
 
 #[derive(Serialize)]
-struct Json<'a> {
+struct JsonDocument<'a> {
     format: &'static str,
     format_version: u32,
     passed: bool,
-    verdict: Overall,
+    verdict: OverallVerdict,
     #[serde(flatten)]
     comparison: &'a Comparison,
 }
 
 #[derive(Template)]
 #[template(path = "junit.xml")]
-struct Junit {
-    cases: Vec<Case>,
+struct JunitDocument {
+    cases: Vec<JunitCase>,
     log: String,
 }
 
-struct Case {
+struct JunitCase {
     class: &'static str,
     name: String,
     /// The XML element inside the test case: `failure`, `error` or `skipped`. It is `None` if the case passed.
@@ -51,20 +51,20 @@ struct Case {
     message: String,
 }
 
-impl Junit {
+impl JunitDocument {
     fn count(&self, element: &str) -> usize {
         self.cases.iter().filter(|case| case.element == Some(element)).count()
     }
 }
 
-impl Format {
+impl ComparisonFormat {
     /// Writes an error document in place of a comparison that could not be made, so that no consumer mistakes it for a
     /// pass.
     pub fn write_error(self, cause: &str, out: &mut dyn Write) -> io::Result<()> {
-        let cause = format!("nothing was compared: {}", clean_whole(cause));
+        let cause = format!("nothing was compared: {}", sanitize_untruncated(cause));
         match self {
             Self::Table => writeln!(out, "ERROR: {cause}"),
-            Self::Markdown => writeln!(out, "**ERROR: {}**", markdown(&cause)),
+            Self::Markdown => writeln!(out, "**ERROR: {}**", escape_markdown(&cause)),
             Self::Json => {
                 let json = serde_json::json!({
                     "format": FORMAT, "format_version": FORMAT_VERSION, "passed": false, "verdict": "error",
@@ -74,8 +74,8 @@ impl Format {
             }
             Self::Junit => {
                 let (log, name) = (format!("ERROR: {cause}\n"), "comparison".into());
-                let case = Case { class: "ferrybench.compare", name, element: Some("error"), message: cause };
-                writeln!(out, "{}", Junit { cases: vec![case], log })
+                let case = JunitCase { class: "ferrybench.compare", name, element: Some("error"), message: cause };
+                writeln!(out, "{}", JunitDocument { cases: vec![case], log })
             }
         }
     }
@@ -83,17 +83,17 @@ impl Format {
 
 impl Comparison {
     /// Writes the verdicts, the changed facts and the notes in the given format.
-    pub fn write(&self, format: Format, out: &mut dyn Write) -> io::Result<()> {
+    pub fn write(&self, format: ComparisonFormat, out: &mut dyn Write) -> io::Result<()> {
         match format {
-            Format::Table => out.write_all(self.table().as_bytes()),
-            Format::Markdown => {
-                writeln!(out, "**{}**", self.tally())?;
-                self.advice().iter().try_for_each(|(words, command)| writeln!(out, "\n{words} `{command}`"))?;
-                self.sheets().iter().try_for_each(|sheet| write!(out, "\n{}", sheet.markdown()))?;
-                self.notes.iter().try_for_each(|note| writeln!(out, "\nNote: {}", markdown(note)))
+            ComparisonFormat::Table => out.write_all(self.terminal_text().as_bytes()),
+            ComparisonFormat::Markdown => {
+                writeln!(out, "**{}**", self.verdict_counts())?;
+                self.advice().iter().try_for_each(|(sentence, command)| writeln!(out, "\n{sentence} `{command}`"))?;
+                self.tables().iter().try_for_each(|table| write!(out, "\n{}", table.to_markdown()))?;
+                self.notes.iter().try_for_each(|note| writeln!(out, "\nNote: {}", escape_markdown(note)))
             }
-            Format::Json => {
-                let json = Json {
+            ComparisonFormat::Json => {
+                let json = JsonDocument {
                     format: FORMAT,
                     format_version: FORMAT_VERSION,
                     verdict: self.overall(),
@@ -103,23 +103,27 @@ impl Comparison {
                 serde_json::to_writer_pretty(&mut *out, &json)?;
                 writeln!(out)
             }
-            Format::Junit => writeln!(out, "{}", self.junit()),
+            ComparisonFormat::Junit => writeln!(out, "{}", self.junit()),
         }
     }
 
-    pub(crate) fn sheets(&self) -> Vec<Sheet> {
+    pub(crate) fn tables(&self) -> Vec<TextTable> {
         let findings = self.results.iter().flat_map(|outcome| {
-            let bands =
-                outcome.bands.iter().filter(|band| band.verdict != Verdict::Ok || outcome.verdict == Verdict::Ok);
-            let (doubtful, others): (Vec<_>, Vec<_>) = bands.partition(|band| band.verdict == Verdict::Inconclusive);
-            let rows = others.into_iter().map(|band| (band.verdict, band.text.clone(), band.extreme.clone()));
+            let bands = outcome
+                .bands
+                .iter()
+                .filter(|band| band.verdict != ComparisonVerdict::Ok || outcome.verdict == ComparisonVerdict::Ok);
+            let (inconclusive, others): (Vec<_>, Vec<_>) =
+                bands.partition(|band| band.verdict == ComparisonVerdict::Inconclusive);
+            let rows = others.into_iter().map(|band| (band.verdict, band.text.clone(), band.largest_change.clone()));
             // Noise produces many inconclusive size ranges, so only the slowest one of each result gets a row.
             let slowest =
-                doubtful.iter().max_by(|a, b| a.slowdown.unwrap_or(0.0).total_cmp(&b.slowdown.unwrap_or(0.0)));
-            let more = (doubtful.len() > 1).then(|| format!(" (and {})", count(doubtful.len() - 1, "more band")));
-            let rows = rows.chain(
-                slowest.map(|band| (band.verdict, band.text.clone() + &more.unwrap_or_default(), band.extreme.clone())),
-            );
+                inconclusive.iter().max_by(|a, b| a.slowdown.unwrap_or(0.0).total_cmp(&b.slowdown.unwrap_or(0.0)));
+            let more =
+                (inconclusive.len() > 1).then(|| format!(" (and {})", count_noun(inconclusive.len() - 1, "more band")));
+            let rows = rows.chain(slowest.map(|band| {
+                (band.verdict, band.text.clone() + &more.unwrap_or_default(), band.largest_change.clone())
+            }));
             let rows = rows.chain(outcome.reason.clone().map(|reason| (outcome.verdict, reason, String::new())));
             rows.map(|(verdict, finding, extreme)| {
                 let word = if self.fails(verdict) { verdict.to_string().to_uppercase() } else { verdict.to_string() };
@@ -129,18 +133,18 @@ impl Comparison {
         });
         let compared = self.results.iter().filter(|outcome| outcome.base_runs.min(outcome.new_runs) > 0).count();
         let changes = self.changes.iter().map(|change| {
-            let results = if change.results.len() == compared { "all".into() } else { list(&change.results, 2) };
-            let [base, new] = change.shown();
+            let results = if change.results.len() == compared { "all".into() } else { format_list(&change.results, 2) };
+            let [base, new] = change.display_values();
             [change.label.clone(), base, new, results]
         });
         let threshold = self.threshold_given.then(|| format!(", with a threshold of {}%", self.threshold_percent));
         let title = format!("New against base{}", threshold.unwrap_or_default());
-        let sheets = [
-            Sheet::of(&title, ["result", "runs", "verdict", "finding", "largest change"], findings),
-            Sheet::of("What changed", ["what", "base", "new", "in"], changes),
-            expect::sheet(&self.expectations),
+        let tables = [
+            TextTable::new(&title, ["result", "runs", "verdict", "finding", "largest change"], findings),
+            TextTable::new("What changed", ["what", "base", "new", "in"], changes),
+            expect::checks_table(&self.expectations),
         ];
-        sheets.into_iter().flatten().collect()
+        tables.into_iter().flatten().collect()
     }
 
     pub(crate) fn notes(&self) -> &[String] {
@@ -149,66 +153,68 @@ impl Comparison {
 
     /// Returns the last line of the terminal output: the verdict counts, and any advice to measure again.
     pub(crate) fn conclusion(&self) -> String {
-        let advice = self.advice().map(|(words, command)| format!(". {words} {command}"));
-        self.tally() + &advice.unwrap_or_default()
+        let advice = self.advice().map(|(sentence, command)| format!(". {sentence} {command}"));
+        self.verdict_counts() + &advice.unwrap_or_default()
     }
 
     /// Returns a sentence and a command for measuring again, if some result is inconclusive and none is worse than
     /// that.
     fn advice(&self) -> Option<(&'static str, &str)> {
-        let is_settled = self.results.iter().any(|outcome| outcome.verdict < Verdict::Inconclusive);
+        let is_settled = self.results.iter().any(|outcome| outcome.verdict < ComparisonVerdict::Inconclusive);
         let command = self.settle_with.as_deref().filter(|_| !is_settled)?;
         Some(("To settle it, measure both sides again with more repeats and their other options, as in:", command))
     }
 
     /// Returns the overall verdict with the counts, such as `FAIL: of 9 results, 2 regressed, 7 ok`.
-    fn tally(&self) -> String {
-        let tally =
-            self.results.iter().map(|outcome| outcome.verdict).dedup_with_count().map(
-                |(number, verdict)| match verdict {
-                    Verdict::Failed => format!("{number} failed verification"),
-                    Verdict::Regression => format!("{number} regressed"),
-                    Verdict::Improvement => format!("{number} improved"),
-                    _ => format!("{number} {verdict}"),
-                },
-            );
+    fn verdict_counts(&self) -> String {
+        let verdict_counts = self.results.iter().map(|outcome| outcome.verdict).dedup_with_count().map(
+            |(number, verdict)| match verdict {
+                ComparisonVerdict::Failed => format!("{number} failed verification"),
+                ComparisonVerdict::Regression => format!("{number} regressed"),
+                ComparisonVerdict::Improvement => format!("{number} improved"),
+                _ => format!("{number} {verdict}"),
+            },
+        );
         let met = self.expectations.iter().filter(|check| check.met).count();
         let parts = [
             (!self.results.is_empty())
-                .then(|| format!("of {}, {}", count(self.results.len(), "result"), { tally }.join(", "))),
+                .then(|| format!("of {}, {}", count_noun(self.results.len(), "result"), { verdict_counts }.join(", "))),
             (!self.expectations.is_empty())
-                .then(|| format!("{met} of {} met", count(self.expectations.len(), "expectation"))),
+                .then(|| format!("{met} of {} met", count_noun(self.expectations.len(), "expectation"))),
         ];
         format!("{}: {}", self.overall(), parts.into_iter().flatten().join("; "))
     }
 
-    fn table(&self) -> String {
-        let sheets = self.sheets().into_iter().map(|sheet| format!("{sheet}\n"));
-        sheets
+    fn terminal_text(&self) -> String {
+        let tables = self.tables().into_iter().map(|table| format!("{table}\n"));
+        tables
             .chain(self.notes.iter().map(|note| format!("Note: {note}\n")))
             .chain([self.conclusion() + "\n"])
             .collect()
     }
 
-    fn junit(&self) -> Junit {
-        let compared = |outcome: &Outcome| {
-            let bands = outcome.bands.iter().filter(|band| band.verdict <= outcome.verdict.max(Verdict::Inconclusive));
+    fn junit(&self) -> JunitDocument {
+        let compared = |outcome: &SeriesComparison| {
+            let bands = outcome
+                .bands
+                .iter()
+                .filter(|band| band.verdict <= outcome.verdict.max(ComparisonVerdict::Inconclusive));
             let element = match outcome.verdict {
                 verdict if self.fails(verdict) => Some("failure"),
-                Verdict::Inconclusive | Verdict::New => Some("skipped"),
+                ComparisonVerdict::Inconclusive | ComparisonVerdict::New => Some("skipped"),
                 _ => None,
             };
             let message = bands.map(|band| format!("{}, {}", band.verdict, band.text));
             let message =
                 message.chain(outcome.reason.iter().map(|why| format!("{}, {why}", outcome.verdict))).join("; ");
-            Case { class: "ferrybench.compare", name: outcome.name.clone(), element, message }
+            JunitCase { class: "ferrybench.compare", name: outcome.name.clone(), element, message }
         };
-        let expected = self.expectations.iter().map(|check| Case {
+        let expected = self.expectations.iter().map(|check| JunitCase {
             class: "ferrybench.expect",
             name: format!("{} [{}]", check.expected, check.result),
             element: (!check.met).then_some("failure"),
             message: check.found.clone(),
         });
-        Junit { cases: self.results.iter().map(compared).chain(expected).collect(), log: self.table() }
+        JunitDocument { cases: self.results.iter().map(compared).chain(expected).collect(), log: self.terminal_text() }
     }
 }

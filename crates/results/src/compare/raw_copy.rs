@@ -3,12 +3,12 @@
 
 use serde::Serialize;
 
-use crate::results::Results;
-use crate::series::{self, Series, median};
+use crate::results::ResultSet;
+use crate::series::{self, ResultSeries, median};
 use crate::table::Fact;
 
 /// The raw copy series of the baseline, followed by those of the new side.
-pub(super) struct RawCopies<'a>([Vec<Series<'a>>; 2]);
+pub(super) struct RawCopies<'a>([Vec<ResultSeries<'a>>; 2]);
 
 /// How the raw copy changed at the sizes of a regression. Its field names are keys of the JSON output.
 #[derive(Clone, Copy, Serialize)]
@@ -20,31 +20,34 @@ pub(super) struct RawCopyChange {
 }
 
 impl<'a> RawCopies<'a> {
-    pub(super) fn of(base: Option<&'a Results>, new: &'a Results) -> Result<Self, String> {
-        Ok(Self([series::pool(base.map_or(&[], |base| &base.floors))?, series::pool(&new.floors)?]))
+    pub(super) fn new(base: Option<&'a ResultSet>, new: &'a ResultSet) -> Result<Self, String> {
+        Ok(Self([
+            series::group_repeats(base.map_or(&[], |base| &base.raw_copies))?,
+            series::group_repeats(&new.raw_copies)?,
+        ]))
     }
 
     /// Returns how the raw copy changed at `sizes`, or `None` unless both sides have a matching raw copy at one of
     /// them.
     pub(super) fn change(
         &self,
-        sides: [&Series; 2],
+        sides: [&ResultSeries; 2],
         sizes: impl Iterator<Item = usize>,
         slowdown_of_result: f64,
     ) -> Option<RawCopyChange> {
         let [base, new] = [0, 1].map(|side| self.0[side].iter().find(|raw| is_raw_copy_of(raw, sides[side])));
         let (base, new) = (base?, new?);
-        let slowdown = median(sizes.filter_map(|size| base.kind.slowdown(base.median(size)?, new.median(size)?)))?;
+        let slowdown = median(sizes.filter_map(|size| base.benchmark.slowdown(base.median(size)?, new.median(size)?)))?;
         Some(RawCopyChange { slowdown, slowed_too: slowdown >= slowdown_of_result.sqrt() })
     }
 }
 
 /// Returns whether a raw copy was measured with the same benchmark, buffers, hardware and window as a series.
-pub(crate) fn is_raw_copy_of(raw: &Series, series: &Series) -> bool {
-    const SHARED: [Fact; 7] =
+pub(crate) fn is_raw_copy_of(raw: &ResultSeries, series: &ResultSeries) -> bool {
+    const MATCHING_FACTS: [Fact; 7] =
         [Fact::Touch, Fact::Host, Fact::Cpu, Fact::Gpu, Fact::Gpus, Fact::Window, Fact::BufferNum];
     // A latency has one message in flight, so it uses one buffer whatever `buffer_num` says.
-    let counts = |fact: &&Fact| **fact != Fact::BufferNum || !raw.kind.is_time();
-    (raw.subject(), raw.is_result()) == (series.subject(), series.is_result())
-        && SHARED.iter().filter(counts).all(|&fact| raw.fact(fact) == series.fact(fact))
+    let counts = |fact: &&Fact| **fact != Fact::BufferNum || !raw.benchmark.is_latency();
+    (raw.benchmark_and_buffers(), raw.is_measurement()) == (series.benchmark_and_buffers(), series.is_measurement())
+        && MATCHING_FACTS.iter().filter(counts).all(|&fact| raw.fact(fact) == series.fact(fact))
 }

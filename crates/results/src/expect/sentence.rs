@@ -7,11 +7,11 @@ use crate::buffers;
 use crate::patterns::patterns;
 use crate::text::parse_size;
 
-pub(super) const EXAMPLE: &str =
+pub(super) const SYNTAX_HINT: &str =
     "write a limit as in 'D D bw at 4 MiB at least 20 GB/s, over ipc', and a remark after #";
 
 patterns! {
-    SENTENCE = r"(?ix)^ (?<subject>.+?)
+    CRITERION = r"(?ix)^ (?<subject>.+?)
         \s (?:at|from) \s (?<first>[0-9][^\s:]*? (?:\s[a-z]+)??)
         (?: \s to \s (?<last>[0-9][^\s:]*? (?:\s[a-z]+)??) )?
         [,:]? \s (?: (?<floor>at\sleast|>=) | at\smost | <= ) \s? (?<value>[0-9][0-9.,]*) \s? (?<unit>[^\s,]+?)
@@ -19,12 +19,12 @@ patterns! {
 }
 
 /// A bound on the latency or bandwidth of one benchmark and buffer pair, over a range of message sizes.
-pub(super) struct Limit {
-    pub(super) kind: Benchmark,
+pub(super) struct Criterion {
+    pub(super) benchmark: Benchmark,
     pub(super) buffers: String,
     pub(super) sizes: RangeInclusive<usize>,
     /// True if results must be at least `value`, and false if they must be at most `value`.
-    pub(super) is_floor: bool,
+    pub(super) is_minimum: bool,
     /// The bound, in microseconds or MB/s.
     pub(super) value: f64,
     /// The transport that must have been used, if the criterion names one.
@@ -33,14 +33,17 @@ pub(super) struct Limit {
     pub(super) allows_one_gpu: bool,
 }
 
-impl Limit {
+impl Criterion {
     /// Parses a line whose words are separated by single spaces.
     pub(super) fn parse(line: &str) -> Result<Self, String> {
-        let found = SENTENCE.captures(line).ok_or(EXAMPLE)?;
+        let found = CRITERION.captures(line).ok_or(SYNTAX_HINT)?;
         let subject = &found["subject"];
-        let orders = [subject.rsplit_once(' '), subject.split_once(' ').map(|(kind, buffers)| (buffers, kind))];
-        let read = |(buffers, kind): (&str, &str)| Some((buffers::pair(buffers)?, kind.parse::<Benchmark>().ok()?));
-        let (buffers, kind) = orders.into_iter().flatten().find_map(read).ok_or(format!(
+        let orders =
+            [subject.rsplit_once(' '), subject.split_once(' ').map(|(benchmark, buffers)| (buffers, benchmark))];
+        let read = |(buffers, benchmark): (&str, &str)| {
+            Some((buffers::parse_pair(buffers)?, benchmark.parse::<Benchmark>().ok()?))
+        };
+        let (buffers, benchmark) = orders.into_iter().flatten().find_map(read).ok_or(format!(
             "'{subject}' is not a pair of buffers and a benchmark (latency, bw, bibw, mbw_mr or multi_lat), as in 'D D bw'"
         ))?;
 
@@ -51,26 +54,27 @@ impl Limit {
             return Err("its sizes do not ascend".into());
         }
         let value: f64 = found["value"].parse().map_err(|_| "write its figure with a decimal point, and no comma")?;
-        let (is_floor, path) =
+        let (is_minimum, path) =
             (found.name("floor").is_some(), found.name("path").map(|path| path.as_str().to_lowercase()));
-        let (value, allows_one_gpu) = (value * scale(kind, &found["unit"])?, found.name("one_gpu").is_some());
-        Ok(Self { kind, buffers, sizes: first..=last, is_floor, value, path, allows_one_gpu })
+        let (value, allows_one_gpu) =
+            (value * unit_factor(benchmark, &found["unit"])?, found.name("one_gpu").is_some());
+        Ok(Self { benchmark, buffers, sizes: first..=last, is_minimum, value, path, allows_one_gpu })
     }
 
     /// Returns the amount by which `value` passes, which is negative if it fails. A tiny tolerance covers the rounding
     /// error of converting the bound from another unit.
     pub(super) fn margin(&self, value: f64) -> f64 {
-        1e-12 * self.value + if self.is_floor { value - self.value } else { self.value - value }
+        1e-12 * self.value + if self.is_minimum { value - self.value } else { self.value - value }
     }
 }
 
 /// Returns the factor that converts from `unit` to the benchmark's unit.
-fn scale(kind: Benchmark, unit: &str) -> Result<f64, String> {
-    match (kind.is_time(), unit.to_lowercase().as_str()) {
+fn unit_factor(benchmark: Benchmark, unit: &str) -> Result<f64, String> {
+    match (benchmark.is_latency(), unit.to_lowercase().as_str()) {
         (true, "ns") => Ok(1e-3),
         (true, "us" | "µs" | "μs") => Ok(1.0),
         (true, "ms") => Ok(1e3),
-        (true, _) => Err(format!("'{unit}' is no unit of {kind}: use ns, us or ms")),
+        (true, _) => Err(format!("'{unit}' is no unit of {benchmark}: use ns, us or ms")),
         (false, "gbit/s") => Ok(125.0),
         (false, "mb/s" | "gb/s" | "tb/s") if unit.contains('b') => {
             Err(format!("'{unit}' could be bits or bytes: use GB/s or Gbit/s"))
@@ -80,7 +84,7 @@ fn scale(kind: Benchmark, unit: &str) -> Result<f64, String> {
         (false, "tb/s") => Ok(1e6),
         (false, "mib/s") => Ok(f64::from(1 << 20) / 1e6),
         (false, "gib/s") => Ok(f64::from(1 << 30) / 1e6),
-        (false, _) => Err(format!("'{unit}' is no unit of {kind}: use MB/s, GB/s, TB/s, MiB/s, GiB/s or Gbit/s")),
+        (false, _) => Err(format!("'{unit}' is no unit of {benchmark}: use MB/s, GB/s, TB/s, MiB/s, GiB/s or Gbit/s")),
     }
 }
 
@@ -95,12 +99,21 @@ mod tests {
             "BW dd AT 4M >= 160Gbit/s OVER GDR.",
             "bw D D at 4194304: at least 20000 MB/s over gdr",
         ] {
-            let limit = Limit::parse(line).unwrap();
-            assert_eq!((limit.kind, limit.buffers.as_str(), limit.sizes), (Benchmark::Bw, "D D", 4 << 20..=4 << 20));
-            assert_eq!((limit.is_floor, limit.value, limit.path.as_deref()), (true, 20_000.0, Some("gdr")));
+            let criterion = Criterion::parse(line).unwrap();
+            assert_eq!(
+                (criterion.benchmark, criterion.buffers.as_str(), criterion.sizes),
+                (Benchmark::Bw, "D D", 4 << 20..=4 << 20)
+            );
+            assert_eq!(
+                (criterion.is_minimum, criterion.value, criterion.path.as_deref()),
+                (true, 20_000.0, Some("gdr"))
+            );
         }
-        let limit = Limit::parse("H H latency from 1 to 1 KiB at most 1500 ns").unwrap();
-        assert_eq!((limit.sizes, limit.is_floor, limit.value, limit.path), (1..=1024, false, 1.5, None));
+        let criterion = Criterion::parse("H H latency from 1 to 1 KiB at most 1500 ns").unwrap();
+        assert_eq!(
+            (criterion.sizes, criterion.is_minimum, criterion.value, criterion.path),
+            (1..=1024, false, 1.5, None)
+        );
     }
 
     #[test]
@@ -115,7 +128,7 @@ mod tests {
             ("D D bw at 4M at least 5 us", "no unit of bw"),
             ("D D latency at 8 at most 5 GB/s", "no unit of latency"),
         ] {
-            let error = Limit::parse(line).err().unwrap();
+            let error = Criterion::parse(line).err().unwrap();
             assert!(error.contains(cause), "{line}: {error}");
         }
     }

@@ -14,15 +14,15 @@ use std::sync::Arc;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::sheets::WIDEST;
-use crate::benchmark::{Benchmark, is_figure};
-use crate::run::{Mpi, Rank};
-use crate::spreadsheet::{defuse, into_io};
+pub(crate) use self::sheets::MAX_GRID_RANKS;
+use crate::benchmark::{Benchmark, is_valid_value};
+use crate::run::{MpiRecord, RankRecord};
+use crate::spreadsheet::{escape_formula, into_io_error};
 
 /// The maximum number of ranks in a matrix.
 pub const MAX_RANKS: usize = 1024;
 /// The maximum number of pair classes in a matrix from a file. It bounds the linear search for each cell's class.
-const MAX_KINDS: usize = 1024;
+const MAX_PAIR_CLASSES: usize = 1024;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Matrix {
@@ -40,21 +40,21 @@ pub struct Matrix {
     pub threshold_percent: f64,
     /// The number of rounds that it took to measure every pair once.
     pub rounds: usize,
-    pub ranks: Vec<Rank>,
-    pub mpi: Option<Mpi>,
+    pub ranks: Vec<RankRecord>,
+    pub mpi: Option<MpiRecord>,
     pub notes: Vec<String>,
     pub warnings: Vec<String>,
     #[serde(rename = "kinds")]
-    pub kinds: Vec<Usual>,
+    pub baselines: Vec<PairClassBaseline>,
     pub slow_ranks: Vec<SlowRank>,
-    pub cells: Vec<Cell>,
+    pub cells: Vec<MatrixCell>,
 }
 
 /// The typical latency and bandwidth of one class of pairs.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Usual {
+pub struct PairClassBaseline {
     #[serde(rename = "kind")]
-    pub kind: Arc<str>,
+    pub pair_class: Arc<str>,
     pub pairs: usize,
     pub latency_us: f64,
     pub bw_mb_s: f64,
@@ -70,13 +70,13 @@ pub struct SlowRank {
 
 /// The result of one pair of ranks.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Cell {
+pub struct MatrixCell {
     /// The two ranks, with the lower one first.
     pub ranks: [usize; 2],
-    pub verdict: Verdict,
+    pub verdict: PairVerdict,
     pub measurements: u8,
     #[serde(rename = "figures", default, skip_serializing_if = "Option::is_none")]
-    pub figures: Option<Figures>,
+    pub values: Option<PairValues>,
     /// The reason why the pair has no `values`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reason: Option<Arc<str>>,
@@ -84,9 +84,9 @@ pub struct Cell {
 
 /// The measured latency and bandwidth of one pair.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Figures {
+pub struct PairValues {
     #[serde(rename = "kind")]
-    pub kind: Arc<str>,
+    pub pair_class: Arc<str>,
     /// The transport that was used for the latency, followed by the one that was used for the bandwidth.
     pub paths: [Arc<str>; 2],
     pub latency_us: f64,
@@ -97,10 +97,10 @@ pub struct Figures {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
-pub enum Verdict {
+pub enum PairVerdict {
     #[serde(rename = "usual")]
     #[strum(serialize = "usual")]
-    Usual,
+    Typical,
     /// The pair is the only one in its class, or the matrix ended early.
     Unjudged,
     Slow,
@@ -110,13 +110,13 @@ pub enum Verdict {
 
 impl Matrix {
     /// Returns the number of pairs with the given verdict.
-    pub fn count(&self, verdict: Verdict) -> usize {
+    pub fn count_pairs(&self, verdict: PairVerdict) -> usize {
         self.cells.iter().filter(|cell| cell.verdict == verdict).count()
     }
 
     /// Returns whether any pair is slow, could not be measured or failed validation.
     pub(crate) fn has_findings(&self) -> bool {
-        self.cells.iter().any(|cell| !matches!(cell.verdict, Verdict::Usual | Verdict::Unjudged))
+        self.cells.iter().any(|cell| !matches!(cell.verdict, PairVerdict::Typical | PairVerdict::Unjudged))
     }
 
     /// Writes the matrix as CSV, with one line for each pair.
@@ -124,32 +124,32 @@ impl Matrix {
         let mut out = csv::Writer::from_writer(out);
         let headings =
             "rank_a,rank_b,host_a,host_b,verdict,latency_us,bw_mb_s,bw_back_mb_s,latency_path,bw_path,kind,reason";
-        out.write_record(headings.split(',').chain(["status"])).map_err(into_io)?;
+        out.write_record(headings.split(',').chain(["status"])).map_err(into_io_error)?;
         let status = if self.complete { "complete" } else { "incomplete" };
         let status = if self.not_a_result.is_some() { "not-a-result" } else { status };
-        for Cell { ranks, verdict, figures, reason, .. } in &self.cells {
-            let figures = figures.as_ref().map(|Figures { kind, paths, latency_us, bw_mb_s: [forth, back] }| {
-                let [latency, forth, back] = [latency_us, forth, back].map(|figure| format!("{figure:.4}"));
-                [latency, forth, back, paths[0].to_string(), paths[1].to_string(), kind.to_string()]
+        for MatrixCell { ranks, verdict, values, reason, .. } in &self.cells {
+            let values = values.as_ref().map(|PairValues { pair_class, paths, latency_us, bw_mb_s: [forth, back] }| {
+                let [latency, forth, back] = [latency_us, forth, back].map(|value| format!("{value:.4}"));
+                [latency, forth, back, paths[0].to_string(), paths[1].to_string(), pair_class.to_string()]
             });
             let who =
                 ranks.map(|rank| rank.to_string()).into_iter().chain(ranks.map(|rank| self.ranks[rank].host.clone()));
-            let cells = who.chain([verdict.to_string()]).chain(figures.unwrap_or_default());
+            let cells = who.chain([verdict.to_string()]).chain(values.unwrap_or_default());
             let cells = cells.chain([reason.as_deref().unwrap_or_default().into(), status.into()]);
-            out.write_record(cells.map(defuse)).map_err(into_io)?;
+            out.write_record(cells.map(escape_formula)).map_err(into_io_error)?;
         }
         out.flush()
     }
 
     /// Checks that a matrix from a file is consistent enough to display. The error completes a sentence about the
     /// matrix.
-    pub(crate) fn check(&self) -> Result<(), &'static str> {
+    pub(crate) fn validate(&self) -> Result<(), &'static str> {
         let (count, pairs) = (self.ranks.len(), || self.cells.iter().map(|cell| cell.ranks));
-        let is_sound = |cell: &Cell| match (&cell.figures, cell.verdict) {
-            (figures, Verdict::Failed | Verdict::WrongData) => figures.is_none(),
+        let is_consistent = |cell: &MatrixCell| match (&cell.values, cell.verdict) {
+            (values, PairVerdict::Failed | PairVerdict::WrongData) => values.is_none(),
             (None, _) => false,
-            (Some(figures), _) => {
-                figures.bw_mb_s.iter().chain([&figures.latency_us]).all(|&figure| figure > 0.0 && is_figure(figure))
+            (Some(values), _) => {
+                values.bw_mb_s.iter().chain([&values.latency_us]).all(|&value| value > 0.0 && is_valid_value(value))
             }
         };
         let flaws = [
@@ -157,28 +157,28 @@ impl Matrix {
             (pairs().any(|[first, second]| first >= second || second >= count), "names a pair that it cannot have"),
             (self.slow_ranks.iter().any(|slow| slow.rank >= count), "names a rank that it lacks"),
             (!self.slow_ranks.iter().map(|slow| slow.rank).all_unique(), "has a slow rank twice"),
-            (self.kinds.len() > MAX_KINDS, "has more kinds of pair than a matrix may"),
+            (self.baselines.len() > MAX_PAIR_CLASSES, "has more kinds of pair than a matrix may"),
             (!pairs().all_unique(), "has a pair twice"),
             (self.complete && 2 * self.cells.len() + count != count * count, "is complete, and yet lacks pairs"),
-            (!self.cells.iter().all(is_sound), "has figures that do not go with their verdict"),
+            (!self.cells.iter().all(is_consistent), "has figures that do not go with their verdict"),
         ];
         flaws.into_iter().find(|(is_flawed, _)| *is_flawed).map_or(Ok(()), |(_, flaw)| Err(flaw))
     }
 
     /// Returns the two benchmarks that a matrix runs, each with its message size in bytes.
-    pub(crate) fn subjects(&self) -> [(Benchmark, usize); 2] {
+    pub(crate) fn benchmarks(&self) -> [(Benchmark, usize); 2] {
         [(Benchmark::Latency, self.latency_size), (Benchmark::Bw, self.bw_size)]
     }
 }
 
-impl Cell {
+impl MatrixCell {
     /// Merges another measurement of the same pair. Noise can only slow a pair down, so the best values are kept. If
     /// either measurement has no values, the new one replaces the old one.
-    pub fn improve(&mut self, again: Self) {
-        match (&mut self.figures, &again.figures) {
+    pub fn merge_best(&mut self, again: Self) {
+        match (&mut self.values, &again.values) {
             (Some(ours), Some(new)) => {
                 ours.latency_us = ours.latency_us.min(new.latency_us);
-                ours.bw_mb_s = [0, 1].map(|way| ours.bw_mb_s[way].max(new.bw_mb_s[way]));
+                ours.bw_mb_s = [0, 1].map(|direction| ours.bw_mb_s[direction].max(new.bw_mb_s[direction]));
             }
             _ => *self = Self { measurements: self.measurements, ..again },
         }
@@ -186,14 +186,14 @@ impl Cell {
     }
 }
 
-impl Figures {
+impl PairValues {
     /// Returns the latency, or the bandwidth from the lower rank (direction 0) or to it (direction 1).
-    pub(crate) fn of(&self, kind: Benchmark, way: usize) -> f64 {
-        if kind.is_time() { self.latency_us } else { self.bw_mb_s[way] }
+    pub(crate) fn value(&self, benchmark: Benchmark, direction: usize) -> f64 {
+        if benchmark.is_latency() { self.latency_us } else { self.bw_mb_s[direction] }
     }
 
     /// Returns the latency, or the bandwidth of the slower direction.
-    pub(crate) fn worst(&self, kind: Benchmark) -> f64 {
-        self.of(kind, 0).min(self.of(kind, 1))
+    pub(crate) fn worst(&self, benchmark: Benchmark) -> f64 {
+        self.value(benchmark, 0).min(self.value(benchmark, 1))
     }
 }

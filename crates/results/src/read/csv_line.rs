@@ -2,79 +2,95 @@
 
 use csv::StringRecord;
 
-use super::csv::Header;
-use super::rows::verdict;
-use super::{Cause, Reading, cells};
+use super::csv::CsvHeader;
+use super::rows::parse_pass_fail;
+use super::{FileSink, ReadErrorKind, cells};
 use crate::benchmark::Benchmark;
 use crate::buffers;
-use crate::spreadsheet::restore;
-use crate::table::{Detail, Fact, Facts, Form, Point, Table, UNKNOWN};
-use crate::text::{clean, clean_whole, shorten};
+use crate::spreadsheet::unescape_formula;
+use crate::table::{DataPoint, Fact, Facts, InputFormat, PointDetail, ResultTable, UNKNOWN};
+use crate::text::{sanitize, sanitize_untruncated, truncate};
 
 /// A line of a CSV file, with the header that names its cells.
-pub(super) struct Line<'a> {
-    pub(super) header: &'a Header,
+pub(super) struct CsvLine<'a> {
+    pub(super) header: &'a CsvHeader,
     pub(super) cells: &'a StringRecord,
-    pub(super) number: usize,
+    pub(super) line_number: usize,
     pub(super) decimal_mark: Option<char>,
 }
 
 /// The cells that all rows of one table have in common.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Key {
+pub(super) struct TableKey {
     /// The number of header lines above this row's own header. Each concatenated file numbers its tables from 1.
     section: usize,
     /// The `table` cell, or 0 if there is none.
-    pub(super) number: usize,
-    kind: Benchmark,
+    pub(super) table_number: usize,
+    benchmark: Benchmark,
     buffers: Option<String>,
     facts: Facts,
     file: Option<String>,
 }
 
-impl Line<'_> {
+impl CsvLine<'_> {
     /// Returns the cell in the first column called `name`, or `None` if it is absent or empty.
     pub(super) fn cell(&self, name: &str) -> Option<&str> {
-        let cell = self.cells.get(self.header.places.get(name)?[0])?.trim_matches(char::is_control);
+        let cell = self.cells.get(self.header.column_indices.get(name)?[0])?.trim_matches(char::is_control);
         // The `csv` crate keeps the quotes if a space follows the delimiter.
         Some(cell.strip_prefix('"').and_then(|cell| cell.strip_suffix('"')).unwrap_or(cell))
             .filter(|cell| !cell.is_empty())
     }
 
     fn text(&self, name: &str) -> Option<String> {
-        Some(clean_whole(&restore(self.cell(name)?)).replace('\u{a0}', " ")).filter(|text| !text.is_empty())
+        Some(sanitize_untruncated(&unescape_formula(self.cell(name)?)).replace('\u{a0}', " "))
+            .filter(|text| !text.is_empty())
     }
 
     /// Parses the cell in column `name`, or returns `None` if it is empty. An error names the line and the column.
-    fn parsed<T>(&self, name: &str, parse: impl Fn(&str) -> Result<T, &'static str>) -> Result<Option<T>, Cause> {
-        let wrong = |cell, why: &str| {
-            Cause::Bad(format!("line {}: the {name} '{}' {why}", self.number, shorten(&clean(cell), 40)))
+    fn parse_optional<T>(
+        &self,
+        name: &str,
+        parse: impl Fn(&str) -> Result<T, &'static str>,
+    ) -> Result<Option<T>, ReadErrorKind> {
+        let invalid_cell = |cell, why: &str| {
+            ReadErrorKind::Invalid(format!(
+                "line {}: the {name} '{}' {why}",
+                self.line_number,
+                truncate(&sanitize(cell), 40)
+            ))
         };
-        self.cell(name).map(|cell| parse(cell).map_err(|why| wrong(cell, why))).transpose()
+        self.cell(name).map(|cell| parse(cell).map_err(|why| invalid_cell(cell, why))).transpose()
     }
 
-    fn required<T>(&self, name: &str, parse: impl Fn(&str) -> Result<T, &'static str>) -> Result<T, Cause> {
-        self.parsed(name, parse)?.ok_or_else(|| Cause::Bad(format!("line {} has no {name}", self.number)))
+    fn parse_required<T>(
+        &self,
+        name: &str,
+        parse: impl Fn(&str) -> Result<T, &'static str>,
+    ) -> Result<T, ReadErrorKind> {
+        self.parse_optional(name, parse)?
+            .ok_or_else(|| ReadErrorKind::Invalid(format!("line {} has no {name}", self.line_number)))
     }
 
     /// Returns whether the line is meant as a result row, and is not a blank line, a total or a comment.
     pub(super) fn is_row(&self) -> bool {
-        self.kind().is_ok()
+        self.benchmark().is_ok()
             || self.cell("unit").is_some()
-            || (self.cell("benchmark").is_some() && self.required("size", cells::whole).is_ok())
+            || (self.cell("benchmark").is_some() && self.parse_required("size", cells::parse_integer).is_ok())
     }
 
-    fn kind(&self) -> Result<Benchmark, Cause> {
-        self.required("benchmark", |cell| cell.parse().map_err(|_| "is not latency, bw, bibw, mbw_mr or multi_lat"))
+    fn benchmark(&self) -> Result<Benchmark, ReadErrorKind> {
+        self.parse_required("benchmark", |cell| {
+            cell.parse().map_err(|_| "is not latency, bw, bibw, mbw_mr or multi_lat")
+        })
     }
 
-    pub(super) fn key(&self, section: usize) -> Result<Key, Cause> {
+    pub(super) fn table_key(&self, section: usize) -> Result<TableKey, ReadErrorKind> {
         let known = |text: &String| !text.eq_ignore_ascii_case(UNKNOWN);
         let fact = |fact: Fact| {
             let text = self.text(&fact.to_string()).filter(|text| fact != Fact::Transport || known(text))?;
             let text = match fact {
                 Fact::Host
-                | Fact::Adapter
+                | Fact::Nic
                 | Fact::Mpi
                 | Fact::MpiVariables
                 | Fact::Gpu
@@ -84,61 +100,70 @@ impl Line<'_> {
                 Fact::Touch | Fact::Mps if text.eq_ignore_ascii_case("off") => return None,
                 Fact::Datatype => text.to_uppercase(),
                 Fact::Window | Fact::Pairs | Fact::Chunk | Fact::Gpus => {
-                    cells::whole(&text).map_or(text.to_lowercase(), |number| number.to_string())
+                    cells::parse_integer(&text).map_or(text.to_lowercase(), |number| number.to_string())
                 }
                 _ => text.to_lowercase(),
             };
             Some((fact, text))
         };
-        Ok(Key {
+        Ok(TableKey {
             section,
-            number: self.parsed("table", cells::whole)?.unwrap_or_default(),
-            kind: self.kind()?,
+            table_number: self.parse_optional("table", cells::parse_integer)?.unwrap_or_default(),
+            benchmark: self.benchmark()?,
             buffers: self
                 .text("buffers")
                 .filter(known)
-                .map(|text| buffers::pair(&text).unwrap_or_else(|| clean(&text))),
+                .map(|text| buffers::parse_pair(&text).unwrap_or_else(|| sanitize(&text))),
             facts: Fact::IDENTITY.into_iter().chain([Fact::GpuAddress, Fact::MissingRuns]).filter_map(fact).collect(),
-            file: self.text("file").map(|name| clean(&name)),
+            file: self.text("file").map(|name| sanitize(&name)),
         })
     }
 
     /// Creates the empty table that this line is the first row of.
-    pub(super) fn table(&self, key: Key, reading: &Reading) -> Result<Table, Cause> {
-        let status =
-            self.parsed("status", |cell| cell.parse().map_err(|_| "is not complete, incomplete or not-a-result"))?;
-        let source = key.file.map_or(reading.source.clone(), Into::into);
-        Ok(Table { buffers: key.buffers, facts: key.facts, status, ..Table::new(&source, Form::Csv, key.kind) })
+    pub(super) fn new_table(&self, key: TableKey, sink: &FileSink) -> Result<ResultTable, ReadErrorKind> {
+        let status = self
+            .parse_optional("status", |cell| cell.parse().map_err(|_| "is not complete, incomplete or not-a-result"))?;
+        let source = key.file.map_or(sink.source.clone(), Into::into);
+        Ok(ResultTable {
+            buffers: key.buffers,
+            facts: key.facts,
+            status,
+            ..ResultTable::new(&source, InputFormat::Csv, key.benchmark)
+        })
     }
 
     /// Parses the result row, and returns it with the number of decimal places of its value.
-    pub(super) fn point(&self) -> Result<(Point, i32), Cause> {
+    pub(super) fn parse_point(&self) -> Result<(DataPoint, i32), ReadErrorKind> {
         // A unit in the right column also proves that the value before it was not split at a decimal comma.
-        if self.header.places.contains_key("unit") {
-            let unit = self.kind()?.unit();
+        if self.header.column_indices.contains_key("unit") {
+            let unit = self.benchmark()?.unit();
             let is_right = |cell: &str| cell.replace(['µ', 'μ'], "u").eq_ignore_ascii_case(unit) && cell != "Mb/s";
-            self.required("unit", |cell| is_right(cell).then_some(()).ok_or("is not its benchmark's: us, or MB/s"))?;
+            self.parse_required("unit", |cell| {
+                is_right(cell).then_some(()).ok_or("is not its benchmark's: us, or MB/s")
+            })?;
         } else if self.cells.iter().skip(self.header.width).any(|cell| !cell.is_empty()) {
-            return Err(Cause::Bad(format!(
+            return Err(ReadErrorKind::Invalid(format!(
                 "line {} has more cells than the header; quote a decimal comma",
-                self.number
+                self.line_number
             )));
         }
-        let figure = |name: &str| {
-            Ok::<_, Cause>(self.parsed(name, |cell| cells::figure(cell, self.decimal_mark))?.map(|(value, _)| value))
+        let optional_value = |name: &str| {
+            Ok::<_, ReadErrorKind>(
+                self.parse_optional(name, |cell| cells::parse_value(cell, self.decimal_mark))?.map(|(value, _)| value),
+            )
         };
-        let mut detail = Detail {
-            paths: ["path", "path_back"].map(|name| self.text(name).map(|path| clean(&path).to_lowercase())),
-            iterations: self.parsed("iterations", cells::whole)?.map(|count| count as u64),
-            message_rate: figure("message_rate")?,
-            ..Detail::default()
+        let mut detail = PointDetail {
+            paths: ["path", "path_back"].map(|name| self.text(name).map(|path| sanitize(&path).to_lowercase())),
+            iterations: self.parse_optional("iterations", cells::parse_integer)?.map(|count| count as u64),
+            message_rate: optional_value("message_rate")?,
+            ..PointDetail::default()
         };
         for (_, name, percent) in self.header.percentiles.iter().take_while(|(place, ..)| *place < self.cells.len()) {
-            detail.percentiles.extend(figure(name)?.map(|value| (*percent, value)));
+            detail.percentiles.extend(optional_value(name)?.map(|value| (*percent, value)));
         }
-        let passed = self.parsed("validation", |cell| verdict(cell).ok_or("is not Pass or Fail"))?;
-        let size = self.required("size", cells::whole)?;
-        let (value, decimals) = self.required("value", |cell| cells::figure(cell, self.decimal_mark))?;
-        Ok((Point { size, value, passed, detail: detail.boxed() }, decimals))
+        let passed = self.parse_optional("validation", |cell| parse_pass_fail(cell).ok_or("is not Pass or Fail"))?;
+        let size = self.parse_required("size", cells::parse_integer)?;
+        let (value, decimals) = self.parse_required("value", |cell| cells::parse_value(cell, self.decimal_mark))?;
+        Ok((DataPoint { size, value, passed, detail: detail.boxed() }, decimals))
     }
 }

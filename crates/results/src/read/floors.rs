@@ -6,60 +6,61 @@ use std::sync::Arc;
 
 use itertools::Itertools;
 
-use super::is_figure;
-use super::runs::{machine_facts, stated};
+use super::is_valid_value;
+use super::runs::{machine_facts, sanitize_facts};
 use crate::benchmark::Benchmark;
-use crate::floor::{Curve, Floor};
-use crate::table::{Detail, Fact, Form, Point, Status, Table};
-use crate::text::clean;
+use crate::floor::{RawCopyCurve, RawCopyRecord};
+use crate::table::{DataPoint, Fact, InputFormat, PointDetail, ResultTable, RunStatus};
+use crate::text::sanitize;
 
 /// The transport name that raw copy tables are given.
-const NAME: &str = "floor";
+const TRANSPORT_NAME: &str = "floor";
 
 /// Checks that every value can be a latency or a bandwidth. The error describes the first one that cannot.
-pub(super) fn check(floor: &Floor) -> Result<(), String> {
-    let mut rows = floor.curves.iter().flat_map(|curve| curve.rows.iter().map(move |row| (curve.benchmark, row)));
-    let wrong = rows.find(|(_, row)| !is_figure(row.value));
-    wrong.map_or(Ok(()), |(benchmark, row)| Err(format!("gives {:?} as its {benchmark} at {} B", row.value, row.size)))
+pub(super) fn validate(raw_copy: &RawCopyRecord) -> Result<(), String> {
+    let mut rows = raw_copy.curves.iter().flat_map(|curve| curve.rows.iter().map(move |row| (curve.benchmark, row)));
+    let invalid = rows.find(|(_, row)| !is_valid_value(row.value));
+    invalid
+        .map_or(Ok(()), |(benchmark, row)| Err(format!("gives {:?} as its {benchmark} at {} B", row.value, row.size)))
 }
 
-pub(super) fn tables(floor: &Floor, source: &Arc<str>) -> Vec<Table> {
-    let groups = floor.curves.iter().into_group_map_by(|curve| (curve.benchmark, &curve.buffer_num));
-    let table = |((kind, buffer_num), curves): ((Benchmark, &String), Vec<&Curve>)| {
-        let own = [
-            (Fact::Started, floor.started.clone()),
-            (Fact::Program, format!("ferrybench {}", floor.version)),
-            (Fact::Transport, NAME.into()),
-            (Fact::Window, if kind.is_time() { 1 } else { floor.window }.to_string()),
+pub(super) fn to_tables(raw_copy: &RawCopyRecord, source: &Arc<str>) -> Vec<ResultTable> {
+    let groups = raw_copy.curves.iter().into_group_map_by(|curve| (curve.benchmark, &curve.buffer_num));
+    let table = |((benchmark, buffer_num), curves): ((Benchmark, &String), Vec<&RawCopyCurve>)| {
+        let settings = [
+            (Fact::Started, raw_copy.started.clone()),
+            (Fact::Program, format!("ferrybench {}", raw_copy.version)),
+            (Fact::Transport, TRANSPORT_NAME.into()),
+            (Fact::Window, if benchmark.is_latency() { 1 } else { raw_copy.window }.to_string()),
             (Fact::BufferNum, buffer_num.clone()),
         ];
-        Table {
-            buffers: Some(clean(&floor.buffers)),
-            facts: stated(machine_facts(&floor.ranks).into_iter().chain(own)),
-            status: Some(if floor.not_a_result.is_some() { Status::NotAResult } else { Status::Complete }),
-            problems: floor.not_a_result.iter().map(|why| clean(&format!("NOT A RESULT: {why}"))).collect(),
+        ResultTable {
+            buffers: Some(sanitize(&raw_copy.buffers)),
+            facts: sanitize_facts(machine_facts(&raw_copy.ranks).into_iter().chain(settings)),
+            status: Some(if raw_copy.not_a_result.is_some() { RunStatus::NotAResult } else { RunStatus::Complete }),
+            problems: raw_copy.not_a_result.iter().map(|why| sanitize(&format!("NOT A RESULT: {why}"))).collect(),
             decimals: 4,
-            points: best(kind, &curves),
-            ..Table::new(source, Form::Record, kind)
+            points: best(benchmark, &curves),
+            ..ResultTable::new(source, InputFormat::Record, benchmark)
         }
     };
     groups.into_iter().sorted_by_key(|(key, _)| *key).map(table).collect()
 }
 
 /// Returns the best value at each size among `curves`. The mechanism that achieved it is stored as the row's path.
-fn best(kind: Benchmark, curves: &[&Curve]) -> Vec<Point> {
+fn best(benchmark: Benchmark, curves: &[&RawCopyCurve]) -> Vec<DataPoint> {
     let mut best = BTreeMap::<usize, (f64, &str)>::new();
     for curve in curves {
         for row in &curve.rows {
-            let so_far = best.entry(row.size).or_insert((row.value, &curve.mechanism));
-            if (row.value < so_far.0) == kind.is_time() {
-                *so_far = (row.value, &curve.mechanism);
+            let current = best.entry(row.size).or_insert((row.value, &curve.mechanism));
+            if (row.value < current.0) == benchmark.is_latency() {
+                *current = (row.value, &curve.mechanism);
             }
         }
     }
     let point = |(size, (value, mechanism))| {
-        let detail = Detail { paths: [Some(clean(mechanism)), None], ..Detail::default() };
-        Point { size, value, passed: Some(true), detail: detail.boxed() }
+        let detail = PointDetail { paths: [Some(sanitize(mechanism)), None], ..PointDetail::default() };
+        DataPoint { size, value, passed: Some(true), detail: detail.boxed() }
     };
     best.into_iter().map(point).collect()
 }

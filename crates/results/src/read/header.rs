@@ -7,12 +7,12 @@ use std::ops::RangeInclusive;
 
 use itertools::Itertools;
 
-use super::ceiling;
+use super::checked_line_rate;
 use crate::patterns::patterns;
-use crate::printed::{TOUCH, UNPROVEN};
-use crate::record::Ceiling;
-use crate::table::{Fact, Facts, Status, Table};
-use crate::text::{clean, clean_whole, of_ranks};
+use crate::printed::{TOUCH_LINE, UNTESTED_PATH_LABEL};
+use crate::record::LineRate;
+use crate::table::{Fact, Facts, ResultTable, RunStatus};
+use crate::text::{join_rank_values, sanitize, sanitize_untruncated};
 
 /// The maximum number of header lines that are parsed for one table. It allows two lines each for thousands of ranks.
 const MAX_LINES: usize = 10_000;
@@ -23,107 +23,116 @@ patterns! {
         r"^Rank [0-9]+: host (.*), (CPU [0-9]+ \([^)]*\)), ",
         r"(?:.* on GPU ([0-9]+) \((.*), ([0-9a-fA-F:.]+)(, under MPS)?\)|(.*))$"
     );
-    ADAPTER = r"^Adapter of rank [0-9]+: (\S+)";
-    METHOD = r"^(?:Window: ([0-9]+) messages, (each|all)[^.]*\. )?Checked: (every)?";
-    ASKED = r"^Transport: (\S+?)(?:, ([0-9]+) B chunks over (\S+))?$";
+    NIC = r"^Adapter of rank [0-9]+: (\S+)";
+    WINDOW_AND_VALIDATION = r"^(?:Window: ([0-9]+) messages, (each|all)[^.]*\. )?Checked: (every)?";
+    REQUESTED_TRANSPORT = r"^Transport: (\S+?)(?:, ([0-9]+) B chunks over (\S+))?$";
     MPI = r"^MPI: (.*?), from ";
-    CEILING = r"^Ceiling: ([0-9.]+) MB/s each way, of (.*)";
+    LINE_RATE = r"^Ceiling: ([0-9.]+) MB/s each way, of (.*)";
     PATH = r"^Path ([0-9]+->[0-9]+), (?:([0-9]+)(?: to ([0-9]+))? B|acknowledgement): (\S+)";
 }
 
 /// What the `#` lines of one ferrybench table have stated so far.
 #[derive(Default)]
-pub(super) struct Header {
-    lines: usize,
+pub(super) struct FerrybenchHeader {
+    line_count: usize,
     facts: Facts,
     /// The values of each per-rank fact, in the order of the lines.
-    ranks: BTreeMap<Fact, Vec<String>>,
+    rank_facts: BTreeMap<Fact, Vec<String>>,
     /// The direction (0 from rank 0, 1 to rank 0), the size range in bytes and the transport of each `Path` line.
     paths: Vec<(usize, RangeInclusive<usize>, String)>,
-    ceiling: Option<Ceiling>,
-    status: Option<Status>,
+    line_rate: Option<LineRate>,
+    status: Option<RunStatus>,
     problems: Vec<String>,
     remarks: Vec<String>,
 }
 
-impl Header {
+impl FerrybenchHeader {
     /// Parses one line, given without its `#`. Unknown lines are ignored.
-    pub(super) fn read(&mut self, line: &str) {
-        self.lines += 1;
-        if self.lines > MAX_LINES {
+    pub(super) fn parse_line(&mut self, line: &str) {
+        self.line_count += 1;
+        if self.line_count > MAX_LINES {
             return;
         }
-        let line = clean_whole(line);
+        let line = sanitize_untruncated(line);
         if let Some(found) = RANK.captures(&line) {
             let facts = [Fact::Host, Fact::Binding, Fact::Gpus, Fact::Gpu, Fact::GpuAddress];
-            let said =
+            let parsed =
                 facts.into_iter().zip(found.iter().skip(1)).filter_map(|(fact, text)| Some((fact, text?.as_str())));
             let memory = found.get(7).map(|text| if text.as_str().contains("pinned") { "pinned" } else { "pageable" });
             let more = [memory.map(|memory| (Fact::HostMemory, memory)), found.get(6).map(|_| (Fact::Mps, "on"))];
-            said.chain(more.into_iter().flatten())
-                .for_each(|(fact, text)| self.ranks.entry(fact).or_default().push(text.into()));
-        } else if let Some(found) = ADAPTER.captures(&line) {
-            self.ranks.entry(Fact::Adapter).or_default().push(found[1].into());
+            parsed
+                .chain(more.into_iter().flatten())
+                .for_each(|(fact, text)| self.rank_facts.entry(fact).or_default().push(text.into()));
+        } else if let Some(found) = NIC.captures(&line) {
+            self.rank_facts.entry(Fact::Nic).or_default().push(found[1].into());
         } else if let Some(tuning) = line.strip_prefix("Tuning: ") {
             self.facts.insert(Fact::Tuning, tuning.into());
-        } else if line == TOUCH {
+        } else if line == TOUCH_LINE {
             self.facts.insert(Fact::Touch, "on".into());
         } else if let Some(found) = MPI.captures(&line) {
             self.facts.insert(Fact::Mpi, found[1].into());
         } else if let Some(variables) = line.strip_prefix("MPI variables: ") {
             self.facts.insert(Fact::MpiVariables, variables.into());
-        } else if let Some(found) = CEILING.captures(&line) {
-            self.ceiling = found[1].parse().ok().and_then(|mb_s| ceiling(&found[2], mb_s));
-        } else if let Some(found) = METHOD.captures(&line) {
+        } else if let Some(found) = LINE_RATE.captures(&line) {
+            self.line_rate = found[1].parse().ok().and_then(|mb_s| checked_line_rate(&found[2], mb_s));
+        } else if let Some(found) = WINDOW_AND_VALIDATION.captures(&line) {
             let (window, all) = (found.get(1).map_or("1", |window| window.as_str()), found.get(3).is_some());
             let multiple = all || found.get(2).is_some_and(|word| word.as_str() == "each");
             self.facts.insert(Fact::Window, window.into());
             self.facts.insert(Fact::BufferNum, if multiple { "multiple" } else { "single" }.into());
             self.facts.insert(Fact::Checked, if all { "all" } else { "sample" }.into());
-        } else if let Some(found) = ASKED.captures(&line) {
-            let said = [Fact::Transport, Fact::Chunk, Fact::Link].into_iter().zip(found.iter().skip(1));
-            self.facts.extend(said.filter_map(|(fact, text)| Some((fact, text?.as_str().into()))));
+        } else if let Some(found) = REQUESTED_TRANSPORT.captures(&line) {
+            let parsed = [Fact::Transport, Fact::Chunk, Fact::Link].into_iter().zip(found.iter().skip(1));
+            self.facts.extend(parsed.filter_map(|(fact, text)| Some((fact, text?.as_str().into()))));
         } else if let Some(found) = PATH.captures(&line) {
             let size = |group| found.get(group).and_then(|size| size.as_str().parse().ok());
             let sizes = size(2).unwrap_or(0)..=size(3).or(size(2)).unwrap_or(usize::MAX);
             // As when a record is read, the paths of the first pair represent all pairs.
-            let way = if found[1].starts_with("0->") { Some(0) } else { found[1].ends_with("->0").then_some(1) };
-            self.paths.extend(way.filter(|_| self.paths.len() < MAX_PATHS).map(|way| (way, sizes, found[4].into())));
-            self.remarks.extend(line.contains(UNPROVEN).then(|| format!("Note: {} [{UNPROVEN}]", &found[4])));
+            let direction = if found[1].starts_with("0->") { Some(0) } else { found[1].ends_with("->0").then_some(1) };
+            self.paths.extend(
+                direction.filter(|_| self.paths.len() < MAX_PATHS).map(|direction| (direction, sizes, found[4].into())),
+            );
+            self.remarks.extend(
+                line.contains(UNTESTED_PATH_LABEL).then(|| format!("Note: {} [{UNTESTED_PATH_LABEL}]", &found[4])),
+            );
         } else {
             match line.split_once(": ") {
-                Some(("Note" | "Warning", _)) => return self.remarks.push(clean(&line)),
-                Some(("NOT A RESULT", _)) => self.status = Some(Status::NotAResult),
-                Some(("INCOMPLETE", _)) => self.status = self.status.or(Some(Status::Incomplete)),
+                Some(("Note" | "Warning", _)) => return self.remarks.push(sanitize(&line)),
+                Some(("NOT A RESULT", _)) => self.status = Some(RunStatus::NotAResult),
+                Some(("INCOMPLETE", _)) => self.status = self.status.or(Some(RunStatus::Incomplete)),
                 Some(("FAILED", _)) => {}
                 _ => return,
             }
-            self.problems.push(clean(&line));
+            self.problems.push(sanitize(&line));
         }
     }
 
     /// Copies what the header stated into `table`, whose rows must already be in place. If nothing else gave a status,
     /// the table is complete when its last row has the largest size in the `Path` lines.
-    pub(super) fn apply(self, table: &mut Table) {
+    pub(super) fn apply_to(self, table: &mut ResultTable) {
         table.facts.extend(self.facts);
-        for (fact, values) in self.ranks {
-            let each_counts = matches!(fact, Fact::Binding | Fact::Gpus);
-            table.facts.insert(fact, if each_counts { values.iter().join(" and ") } else { of_ranks(values) });
+        for (fact, values) in self.rank_facts {
+            let keeps_duplicates = matches!(fact, Fact::Binding | Fact::Gpus);
+            table
+                .facts
+                .insert(fact, if keeps_duplicates { values.iter().join(" and ") } else { join_rank_values(values) });
         }
         for point in &mut table.points {
             // ferrybench validates every row, and marks those that failed.
             point.passed.get_or_insert(true);
-            for (way, _, transport) in self.paths.iter().filter(|(_, sizes, _)| sizes.contains(&point.size)) {
-                point.detail.get_or_insert_default().paths[*way] = Some(transport.clone());
+            for (direction, _, transport) in self.paths.iter().filter(|(_, sizes, _)| sizes.contains(&point.size)) {
+                point.detail.get_or_insert_default().paths[*direction] = Some(transport.clone());
             }
         }
-        let planned = self.paths.iter().filter(|(way, ..)| *way == 0).map(|(_, sizes, _)| *sizes.end()).max();
-        if planned.is_some() {
+        let planned_max_size =
+            self.paths.iter().filter(|(direction, ..)| *direction == 0).map(|(_, sizes, _)| *sizes.end()).max();
+        if planned_max_size.is_some() {
             table.facts.entry(Fact::Transport).or_insert("auto".into());
         }
-        let reached = table.points.last().map(|point| point.size);
-        let by_rows = planned.map(|_| if reached == planned { Status::Complete } else { Status::Incomplete });
-        table.status = self.status.or(table.status).or(by_rows);
-        (table.ceiling, table.problems, table.remarks) = (self.ceiling, self.problems, self.remarks);
+        let last_size = table.points.last().map(|point| point.size);
+        let status_from_rows = planned_max_size
+            .map(|_| if last_size == planned_max_size { RunStatus::Complete } else { RunStatus::Incomplete });
+        table.status = self.status.or(table.status).or(status_from_rows);
+        (table.line_rate, table.problems, table.notes) = (self.line_rate, self.problems, self.remarks);
     }
 }

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
-use super::{decode, record};
+use super::{decode_utf8, record};
 use crate::patterns::patterns;
 
 /// How many bytes at the start of a file are examined.
@@ -15,7 +15,7 @@ patterns! {
     CSV = r"^(?:table,benchmark,buffers,transport,size,|rank_a,rank_b,host_a,)";
     PROFILE = r#"^\{[^{}]*"format"\s*:\s*"ferrybench-profile""#;
     DOCTOR_FACTS = r#"^\{[^{}]*"format"\s*:\s*"ferrybench-doctor""#;
-    PAGE = r"(?s)^<!DOCTYPE html>.*<title>ferrybench: ";
+    HTML_REPORT = r"(?s)^<!DOCTYPE html>.*<title>ferrybench: ";
     /// Matches an SVG or PNG image with the width of a ferrybench chart. The bytes of a PNG header that are not valid
     /// UTF-8 have been decoded as U+FFFD.
     CHART = r#"^(?:<svg width="760" height="[0-9]+" viewBox="0 0 3040 |\x{fffd}PNG\r\n\x1a\n\x00{3}\rIHDR\x00\x00\x05\x{fffd})"#;
@@ -39,7 +39,7 @@ pub enum FileKind {
     #[strum(to_string = "a file of ferry doctor")]
     DoctorFacts,
     #[strum(to_string = "a report of ferrybench")]
-    Page,
+    HtmlReport,
     #[strum(to_string = "a chart of ferrybench")]
     Chart,
     #[strum(to_string = "an output of ferry compare")]
@@ -48,29 +48,29 @@ pub enum FileKind {
 
 impl FileKind {
     /// Returns whether the existing file at `path` is empty or of this kind, and so may be overwritten.
-    pub fn may_replace(self, path: &Path) -> io::Result<bool> {
+    pub fn may_overwrite(self, path: &Path) -> io::Result<bool> {
         let head = head(path)?;
-        Ok((head.is_empty() && path.metadata()?.len() <= HEAD_BYTES) || Self::of(&head) == Some(self))
+        Ok((head.is_empty() && path.metadata()?.len() <= HEAD_BYTES) || Self::detect(&head) == Some(self))
     }
 
     /// Returns the kind of a file that starts with `head`, or `None` if ferrybench did not write it.
-    pub(super) fn of(head: &str) -> Option<Self> {
+    pub(super) fn detect(head: &str) -> Option<Self> {
         let patterns = [
             (Self::Csv, &CSV),
             (Self::Profile, &PROFILE),
             (Self::DoctorFacts, &DOCTOR_FACTS),
-            (Self::Page, &PAGE),
+            (Self::HtmlReport, &HTML_REPORT),
             (Self::Chart, &CHART),
             (Self::Comparison, &COMPARISON),
         ];
         let other = || patterns.into_iter().find(|(_, pattern)| pattern.is_match(head)).map(|(kind, _)| kind);
-        other().or_else(|| record::starts(head.as_bytes()).then_some(Self::Record))
+        other().or_else(|| record::is_record_start(head.as_bytes()).then_some(Self::Record))
     }
 }
 
 /// Reads the first [`HEAD_BYTES`] of a file as text, and trims white space from both ends.
 pub(super) fn head(path: &Path) -> io::Result<String> {
     let mut text = String::new();
-    decode(File::open(path)?.take(HEAD_BYTES)).read_to_string(&mut text)?;
+    decode_utf8(File::open(path)?.take(HEAD_BYTES)).read_to_string(&mut text)?;
     Ok(text.trim().into())
 }

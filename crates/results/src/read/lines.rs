@@ -4,40 +4,40 @@ use std::io::{self, BufRead};
 use std::str::Utf8Error;
 
 /// The length in bytes at which a line is truncated. It fits a whole table that a terminal has joined into one line.
-const LONGEST: usize = 64 << 10;
+const MAX_LINE_BYTES: usize = 64 << 10;
 
 /// Reads UTF-8 text one line at a time into a reused buffer.
-pub(super) struct Lines<R> {
+pub(super) struct LineReader<R> {
     input: R,
     line: Vec<u8>,
     /// The number of the current line, counted from 1.
-    pub(super) number: usize,
+    pub(super) line_number: usize,
     /// Whether the input ended before the current line's terminator.
-    pub(super) cut: bool,
+    pub(super) is_unterminated: bool,
 }
 
-impl<R: BufRead> Lines<R> {
+impl<R: BufRead> LineReader<R> {
     pub(super) fn new(input: R) -> Self {
-        Self { input, line: Vec::new(), number: 0, cut: false }
+        Self { input, line: Vec::new(), line_number: 0, is_unterminated: false }
     }
 
     /// Reads the next line, and returns false at the end of the input. A line ends at LF, at CRLF, or at a bare CR as
     /// progress bars write it.
     pub(super) fn advance(&mut self) -> io::Result<bool> {
         self.line.clear();
-        self.number += 1;
+        self.line_number += 1;
         loop {
             let bytes = self.input.fill_buf()?;
             let end = memchr::memchr2(b'\n', b'\r', bytes);
             let (len, ending) = (end.unwrap_or(bytes.len()), end.map(|end| bytes[end]));
-            self.line.extend(&bytes[..len.min(LONGEST - self.line.len())]);
+            self.line.extend(&bytes[..len.min(MAX_LINE_BYTES - self.line.len())]);
             self.input.consume(len + usize::from(ending.is_some()));
             if ending == Some(b'\r') && self.input.fill_buf()?.first() == Some(&b'\n') {
                 self.input.consume(1);
             }
             if ending.is_some() || len == 0 {
-                self.cut = ending.is_none();
-                return Ok(!self.cut || !self.line.is_empty());
+                self.is_unterminated = ending.is_none();
+                return Ok(!self.is_unterminated || !self.line.is_empty());
             }
         }
     }
@@ -45,17 +45,17 @@ impl<R: BufRead> Lines<R> {
     /// Returns the current line without its terminator.
     pub(super) fn text(&self) -> &str {
         // The input is valid UTF-8, so only truncation can split a character.
-        let whole = |error: Utf8Error| str::from_utf8(&self.line[..error.valid_up_to()]);
-        str::from_utf8(&self.line).or_else(whole).unwrap_or_default()
+        let valid_prefix = |error: Utf8Error| str::from_utf8(&self.line[..error.valid_up_to()]);
+        str::from_utf8(&self.line).or_else(valid_prefix).unwrap_or_default()
     }
 
     /// Returns whether the current line reached [`MAX_LINE_BYTES`], beyond which it is truncated.
-    pub(super) fn is_shortened(&self) -> bool {
-        self.line.len() == LONGEST
+    pub(super) fn is_truncated(&self) -> bool {
+        self.line.len() == MAX_LINE_BYTES
     }
 
     /// Returns the input that follows the current line.
-    pub(super) fn rest(self) -> R {
+    pub(super) fn into_rest(self) -> R {
         self.input
     }
 }

@@ -18,177 +18,205 @@ mod untitled;
 
 use std::io::BufRead;
 
-use self::context::Event;
-use self::grid::Grids;
-use self::marks::Writer;
-use self::pieces::{Lanes, Piece};
-use self::tables::Tables;
-pub(super) use self::trouble::death;
-use super::draft::Draft;
-use super::lines::Lines;
-use super::rows::{Place, verdict};
-use super::syntax::Line;
-use super::{Cause, MAX_TABLES, Reading, beyond, csv, record};
+use self::context::ContextEvent;
+use self::grid::GridParser;
+use self::marks::LogStream;
+use self::pieces::{Panes, Segment};
+use self::tables::OpenTables;
+pub(super) use self::trouble::crash_message;
+use super::draft::TableBuilder;
+use super::lines::LineReader;
+use super::rows::{LinePosition, parse_pass_fail};
+use super::syntax::LogLine;
+use super::{FileSink, MAX_TABLES, ReadErrorKind, count_limit_error, csv, record};
 use crate::patterns::patterns;
 
 patterns! {
     /// Matches the start of a damaged row: a size followed by OSU's padding, or by a decimal number later in the line.
-    CUT_ROW = r"^([0-9]+)(?:  |\s.*[0-9]\.[0-9])";
+    INTERRUPTED_ROW = r"^([0-9]+)(?:  |\s.*[0-9]\.[0-9])";
     /// Matches a line that has some of the column names of ferrybench's CSV format.
-    HALF_A_HEADER = r#"(?i-u)\b(?:benchmark|buffers)[,;\t" ]+(?:buffers|transport)[,;\t" ]+(?:transport|size|value)\b"#;
+    PARTIAL_CSV_HEADER = r#"(?i-u)\b(?:benchmark|buffers)[,;\t" ]+(?:buffers|transport)[,;\t" ]+(?:transport|size|value)\b"#;
     /// Matches a size and a value in a format that OSU does not print, such as `1,024  2.50` or `8;2,50`.
-    LIKE_A_ROW = r#"^"?[0-9][0-9,.']*(?: ?[KMG]?i?B?)"?[\s,;]+"?[-+]?[0-9][0-9,']*[.,][0-9]+(?:$|[\s,;"])"#;
+    MALFORMED_ROW = r#"^"?[0-9][0-9,.']*(?: ?[KMG]?i?B?)"?[\s,;]+"?[-+]?[0-9][0-9,']*[.,][0-9]+(?:$|[\s,;"])"#;
 }
 
 /// The state of parsing one log.
-struct Log<'a, 'b> {
-    tables: Tables<'a, 'b>,
-    lanes: Lanes,
-    grids: Grids,
+struct LogParser<'a, 'b> {
+    tables: OpenTables<'a, 'b>,
+    panes: Panes,
+    grids: GridParser,
     /// A note about the first line that resembled a record or a CSV header. It is shown only if no table is found.
-    near_miss: Option<String>,
+    format_hint: Option<String>,
 }
 
 /// Reads the tables of a log. If a CSV header comes before any title or heading, the rest is read as CSV instead.
-pub(super) fn read(reading: &mut Reading, text: impl BufRead) -> Result<(), Cause> {
-    let mut log =
-        Log { tables: Tables::new(reading), lanes: Lanes::default(), grids: Grids::default(), near_miss: None };
-    let mut lines = Lines::new(text);
+pub(super) fn read(sink: &mut FileSink, text: impl BufRead) -> Result<(), ReadErrorKind> {
+    let mut log = LogParser {
+        tables: OpenTables::new(sink),
+        panes: Panes::default(),
+        grids: GridParser::default(),
+        format_hint: None,
+    };
+    let mut lines = LineReader::new(text);
     while lines.advance()? {
-        let (raw, place) = (lines.text(), Place { line: lines.number, cut: lines.cut });
+        let (raw, position) =
+            (lines.text(), LinePosition { line: lines.line_number, is_unterminated: lines.is_unterminated });
         if raw.len() < 2 {
             continue;
         }
-        if let Some(header) = (!log.tables.any_headed).then(|| csv::Header::of(raw)).flatten() {
-            return csv::read(log.tables.reading, header, lines.number, lines.rest());
+        if let Some(header) = (!log.tables.has_seen_header).then(|| csv::CsvHeader::parse(raw)).flatten() {
+            return csv::read(log.tables.sink, header, lines.line_number, lines.into_rest());
         }
-        let line = marks::plain(raw);
-        let has_tables = match marks::untangle(&line) {
-            Some(parts) => {
-                parts.iter().try_fold(false, |any, part| Ok::<_, Cause>(log.read_line(part, place)? || any))?
-            }
-            None => log.read_line(&line, place)?,
+        let line = marks::normalize(raw);
+        let has_tables = match marks::split_open_mpi_tags(&line) {
+            Some(parts) => parts
+                .iter()
+                .try_fold(false, |any, part| Ok::<_, ReadErrorKind>(log.parse_line(part, position)? || any))?,
+            None => log.parse_line(&line, position)?,
         };
-        log.tables.budget.spend_bytes(log.tables.context.take_exported_bytes())?;
-        if has_tables && lines.is_shortened() {
-            log.tables.reading.notes.add(format!("left out the end of line {}, which is too long", place.line));
+        log.tables.budget.charge_bytes(log.tables.context.take_exported_bytes())?;
+        if has_tables && lines.is_truncated() {
+            log.tables.sink.notes.add(format!("left out the end of line {}, which is too long", position.line));
         }
     }
     log.grids.close(&mut log.tables)?;
-    let Log { tables, near_miss, .. } = log;
+    let LogParser { tables, format_hint, .. } = log;
     if !tables.finish()? {
-        near_miss.into_iter().for_each(|what| reading.notes.add(what));
+        format_hint.into_iter().for_each(|what| sink.notes.add(what));
     }
     Ok(())
 }
 
-impl Log<'_, '_> {
+impl LogParser<'_, '_> {
     /// Parses one line, and returns whether it held part of a table.
-    fn read_line(&mut self, line: &str, place: Place) -> Result<bool, Cause> {
-        if self.grids.read_line(line, place.line, &mut self.tables)? {
+    fn parse_line(&mut self, line: &str, position: LinePosition) -> Result<bool, ReadErrorKind> {
+        if self.grids.try_parse_line(line, position.line, &mut self.tables)? {
             return Ok(true);
         }
-        let mut pieces = pieces::split(line);
-        if self.lanes.assign(line, &mut pieces) {
-            self.tables.close_where(|writer| writer.lane > 0)?;
+        let mut segments = pieces::split(line);
+        if self.panes.assign(line, &mut segments) {
+            self.tables.close_where(|stream| stream.pane > 0)?;
         }
-        let (mut has_tables, mut left) = (false, None::<Writer>);
-        let mut pieces = pieces.into_iter().peekable();
-        while let Some(mut piece) = pieces.next() {
+        let (mut has_tables, mut previous_stream) = (false, None::<LogStream>);
+        let mut segments = segments.into_iter().peekable();
+        while let Some(mut segment) = segments.next() {
             // When a terminal joins the lines of one stream, only the first may still have its label.
-            let is_orphan = piece.writer == Writer::default() && matches!(piece.line, Line::Row(_));
-            if let Some(left) = left.take().filter(|_| is_orphan && self.tables.of(&piece.writer).is_none()) {
-                piece.writer = left;
+            let is_unlabeled_row =
+                segment.stream == LogStream::default() && matches!(segment.line, LogLine::PrintedRow(_));
+            if let Some(previous_stream) =
+                previous_stream.take().filter(|_| is_unlabeled_row && self.tables.table_of(&segment.stream).is_none())
+            {
+                segment.stream = previous_stream;
             }
-            if matches!(piece.line, Line::Noise) {
-                let is_prefix =
-                    |next: &Piece| next.prefix.is_some() && !matches!(&next.line, Line::Row(row) if !row.laid_out);
-                if !pieces.peek().is_some_and(is_prefix) {
-                    self.read_noise(&piece, place)?;
+            if matches!(segment.line, LogLine::Noise) {
+                let is_prefix = |next: &Segment| {
+                    next.unknown_prefix.is_some() && !matches!(&next.line, LogLine::PrintedRow(row) if !row.is_aligned)
+                };
+                if !segments.peek().is_some_and(is_prefix) {
+                    self.handle_noise(&segment, position)?;
                 }
                 continue;
             }
             // Another process may have written into a line of a table, so such lines are searched for messages too.
-            let other_text = match &piece.line {
-                Line::Comment(_) => (!self.is_ours(&piece)).then_some(piece.text),
-                Line::Row(row) => (!row.cells.iter().all(|cell| is_cell(cell))).then_some(""),
-                Line::Heading(_) | Line::Title(_) => Some(""),
+            let other_text = match &segment.line {
+                LogLine::Comment(_) => (!self.is_in_ferrybench_table(&segment)).then_some(segment.text),
+                LogLine::PrintedRow(row) => (!row.cells.iter().all(|cell| is_result_cell(cell))).then_some(""),
+                LogLine::Heading(_) | LogLine::Title(_) => Some(""),
                 _ => None,
             };
-            has_tables |= !matches!(piece.line, Line::Comment(_));
-            left = (!piece.writer.labels.is_empty()).then(|| piece.writer.clone());
-            let raw = piece.raw;
-            self.take(piece, place)?;
+            has_tables |= !matches!(segment.line, LogLine::Comment(_));
+            previous_stream = (!segment.stream.labels.is_empty()).then(|| segment.stream.clone());
+            let raw = segment.raw;
+            self.route_segment(segment, position)?;
             if let Some(text) = other_text {
-                self.read_text(raw, text, left.as_ref().unwrap_or(&Writer::default()), place.line)?;
+                self.handle_other_text(
+                    raw,
+                    text,
+                    previous_stream.as_ref().unwrap_or(&LogStream::default()),
+                    position.line,
+                )?;
             }
         }
         Ok(has_tables)
     }
 
-    fn is_ours(&self, piece: &Piece) -> bool {
-        self.tables.of(&piece.full_writer()).is_some_and(Draft::is_ours)
+    fn is_in_ferrybench_table(&self, segment: &Segment) -> bool {
+        self.tables.table_of(&segment.full_stream()).is_some_and(TableBuilder::is_ferrybench)
     }
 
     /// Handles a segment that was not recognized as part of a table.
-    fn read_noise(&mut self, piece: &Piece, place: Place) -> Result<(), Cause> {
+    fn handle_noise(&mut self, segment: &Segment, position: LinePosition) -> Result<(), ReadErrorKind> {
         // Every `#` line of a ferrybench header matters, so look for one behind an unknown logger prefix.
-        if let Some(comment) = piece.comment_within().filter(|comment| self.is_ours(comment)) {
-            return self.take(comment, place);
+        if let Some(comment) = segment.embedded_comment().filter(|comment| self.is_in_ferrybench_table(comment)) {
+            return self.route_segment(comment, position);
         }
-        self.check_noise(piece, place.line);
-        self.read_text(piece.raw, piece.text, &piece.writer, place.line)
+        self.note_unparsed_text(segment, position.line);
+        self.handle_other_text(segment.raw, segment.text, &segment.stream, position.line)
     }
 
     /// Passes part of a table to the grid parser, or else to the open table of its stream.
-    fn take(&mut self, piece: Piece, place: Place) -> Result<(), Cause> {
-        let writer = self.tables.owner(&piece);
-        if self.grids.take(&piece, &writer, place.line, &mut self.tables)? {
+    fn route_segment(&mut self, segment: Segment, position: LinePosition) -> Result<(), ReadErrorKind> {
+        let stream = self.tables.owning_stream(&segment);
+        if self.grids.try_consume_segment(&segment, &stream, position.line, &mut self.tables)? {
             return Ok(());
         }
-        self.tables.take(writer, piece, place)
+        self.tables.add_segment(stream, segment, position)
     }
 
     /// Adds a note if unparsed text looks like a row. Before the first table, looks for a record or a CSV header.
-    fn check_noise(&mut self, piece: &Piece, number: usize) {
-        let text = piece.text;
-        if self.tables.any_headed {
-            let draft = || self.tables.of(&piece.writer).filter(|draft| draft.is_read());
+    fn note_unparsed_text(&mut self, segment: &Segment, line_number: usize) {
+        let text = segment.text;
+        if self.tables.has_seen_header {
+            let builder = || self.tables.table_of(&segment.stream).filter(|builder| builder.is_supported());
             // Another process may have written between a size and its value.
-            let is_next_size = |draft: &Draft| {
-                let size = CUT_ROW.captures(text).and_then(|found| found[1].parse::<usize>().ok());
-                draft.rows.points.last().map_or(draft.is_headed() && size.is_some_and(|size| size <= 1), |last| {
-                    size == Some(last.size.saturating_mul(2).max(1))
-                })
+            let is_next_size = |builder: &TableBuilder| {
+                let size = INTERRUPTED_ROW.captures(text).and_then(|found| found[1].parse::<usize>().ok());
+                builder
+                    .rows
+                    .points
+                    .last()
+                    .map_or(builder.has_title_or_heading() && size.is_some_and(|size| size <= 1), |last| {
+                        size == Some(last.size.saturating_mul(2).max(1))
+                    })
             };
             if text.starts_with(|c: char| c.is_ascii_digit() || c == '"')
-                && draft().is_some_and(|draft| LIKE_A_ROW.is_match(text) || is_next_size(draft))
+                && builder().is_some_and(|builder| MALFORMED_ROW.is_match(text) || is_next_size(builder))
             {
                 self.tables
-                    .reading
+                    .sink
                     .notes
-                    .add(format!("left out line {number}, which is not written as OSU writes a row"));
+                    .add(format!("left out line {line_number}, which is not written as OSU writes a row"));
             }
-        } else if self.near_miss.is_none() {
-            self.near_miss = near_miss(text).map(|what| format!("line {number} {what}"));
+        } else if self.format_hint.is_none() {
+            self.format_hint = format_hint(text).map(|what| format!("line {line_number} {what}"));
         }
     }
 
     /// Passes other text to the context, and applies any command, crash or warning in it to the open tables. `text` is
     /// `line` without its prefixes.
-    fn read_text(&mut self, line: &str, text: &str, writer: &Writer, number: usize) -> Result<(), Cause> {
-        let known = self.tables.context.runs.len();
-        match self.tables.context.read(line, text, writer, number) {
-            Some(Event::Death(death)) => self.tables.take_death(writer, death),
-            Some(Event::NetworkWarning(quote)) => self.tables.take_network_warning(writer, quote),
-            Some(Event::Command) => {
-                let runs = &self.tables.context.runs;
-                if runs.len() > MAX_TABLES {
-                    return Err(beyond(MAX_TABLES, "commands"));
+    fn handle_other_text(
+        &mut self,
+        line: &str,
+        text: &str,
+        stream: &LogStream,
+        line_number: usize,
+    ) -> Result<(), ReadErrorKind> {
+        let earlier_commands = self.tables.context.runs.len();
+        match self.tables.context.parse_line(line, text, stream, line_number) {
+            Some(ContextEvent::Crash(crash)) => self.tables.record_crash(stream, crash),
+            Some(ContextEvent::NetworkWarning(quote)) => self.tables.record_network_warning(stream, quote),
+            Some(ContextEvent::Command) => {
+                let commands = &self.tables.context.runs;
+                if commands.len() > MAX_TABLES {
+                    return Err(count_limit_error(MAX_TABLES, "commands"));
                 }
-                self.tables.budget.spend(runs[known..].iter().flat_map(|run| run.facts.values().chain(&run.label)))?;
+                self.tables.budget.charge(
+                    commands[earlier_commands..]
+                        .iter()
+                        .flat_map(|command| command.facts.values().chain(&command.host_label)),
+                )?;
                 self.grids.close(&mut self.tables)?;
-                self.tables.end_run(writer)?;
+                self.tables.end_run(stream)?;
             }
             None => {}
         }
@@ -196,14 +224,16 @@ impl Log<'_, '_> {
     }
 }
 
-fn is_cell(word: &str) -> bool {
-    word.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.') || verdict(word).is_some()
+fn is_result_cell(word: &str) -> bool {
+    word.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.') || parse_pass_fail(word).is_some()
 }
 
 /// Returns a hint for the user if `text` looks like a record inside a log, or like an incomplete CSV header.
-fn near_miss(text: &str) -> Option<&'static str> {
-    if text.starts_with('{') && record::starts(text.as_bytes()) {
+fn format_hint(text: &str) -> Option<&'static str> {
+    if text.starts_with('{') && record::is_record_start(text.as_bytes()) {
         return Some("starts a record among other text; save the record as a file of its own");
     }
-    HALF_A_HEADER.is_match(text).then_some("is like the header of our CSV, but lacks one of benchmark, size and value")
+    PARTIAL_CSV_HEADER
+        .is_match(text)
+        .then_some("is like the header of our CSV, but lacks one of benchmark, size and value")
 }

@@ -28,15 +28,15 @@ use std::sync::Arc;
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
-pub use self::document::Format;
+pub use self::document::JsonFormat;
 pub use self::kind::FileKind;
-use self::notes::Notes;
-pub use self::settle::settle_buffers;
-use crate::benchmark::{Benchmark, is_figure};
-use crate::record::Ceiling;
-use crate::results::Results;
-use crate::table::{Form, Table};
-use crate::text::{clean, list};
+use self::notes::ReadNotes;
+pub use self::settle::assign_buffers;
+use crate::benchmark::{Benchmark, is_valid_value};
+use crate::record::LineRate;
+use crate::results::ResultSet;
+use crate::table::{InputFormat, ResultTable};
+use crate::text::{format_list, sanitize};
 
 const MAX_FILE_BYTES: u64 = 1 << 30;
 /// The size limit for a record or a CSV file, which is lower than for a log because it is held in memory whole.
@@ -49,123 +49,124 @@ const MAX_ROWS: usize = 5_000_000;
 #[error("{file}: {cause}")]
 pub struct ReadError {
     file: String,
-    cause: Cause,
+    cause: ReadErrorKind,
 }
 
 #[derive(Debug, thiserror::Error)]
-enum Cause {
+enum ReadErrorKind {
     /// The input has no result rows. Holds what it contains instead, and an explanation for the user.
     #[error("no rows to read: {1}")]
-    NoRows(Contents, String),
+    NoRows(RowlessContents, String),
     /// The input is damaged or exceeds a limit.
     #[error("{0}")]
-    Bad(String),
+    Invalid(String),
     #[error("{0}")]
     Io(#[from] io::Error),
 }
 
 /// What a file without result rows contains instead.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Contents {
+enum RowlessContents {
     Empty,
     /// Results that were skipped, such as those of an unsupported OSU test.
-    LeftOut,
+    Skipped,
     Unknown,
 }
 
 /// Loads results in any supported format. The limits on tables and rows apply to the total of all that it loads.
 #[derive(Default)]
-pub struct Reader {
+pub struct Loader {
     /// The benchmark that is assumed for a table without a title, from `--benchmark`.
-    untitled: Option<Benchmark>,
+    untitled_benchmark: Option<Benchmark>,
     /// Whether results that only `ferry report` shows are accepted: stress tests, matrices and raw copy results.
-    takes_exhibits: bool,
-    tables: usize,
-    rows: usize,
+    keeps_report_only: bool,
+    table_count: usize,
+    row_count: usize,
 }
 
 /// Collects the results and notes of the file that is being read, and counts them against the loader's limits.
-struct Reading<'a> {
-    reader: &'a mut Reader,
+struct FileSink<'a> {
+    loader: &'a mut Loader,
     source: Arc<str>,
-    results: Results,
-    notes: Notes,
+    results: ResultSet,
+    notes: ReadNotes,
 }
 
-impl Reader {
+impl Loader {
     /// Creates a loader that reads a table without a title as `untitled_benchmark`. With `None`, the benchmark is
     /// inferred from the rest of the log if possible, and otherwise the table is skipped.
-    pub fn new(untitled: Option<Benchmark>) -> Self {
-        Self { untitled, ..Self::default() }
+    pub fn new(untitled_benchmark: Option<Benchmark>) -> Self {
+        Self { untitled_benchmark, ..Self::default() }
     }
 
     /// Makes the loader keep stress tests and matrices, and accept a file that holds only those or raw copy results.
     /// Only `ferry report` shows them.
-    pub fn with_exhibits(self) -> Self {
-        Self { takes_exhibits: true, ..self }
+    pub fn with_report_only_results(self) -> Self {
+        Self { keeps_report_only: true, ..self }
     }
 
     /// Loads a file, a directory with all its subdirectories, or standard input if `path` is `-`.
-    pub fn path(&mut self, path: &Path) -> Result<Results, ReadError> {
+    pub fn load_path(&mut self, path: &Path) -> Result<ResultSet, ReadError> {
         match path.to_str() {
-            Some("-") => self.stream("standard input", io::stdin()),
-            _ if path.is_dir() => self.folder(path),
-            _ => self.file(path).and_then(|results| self.require_rows(&path.to_string_lossy(), results)),
+            Some("-") => self.load_stream("standard input", io::stdin()),
+            _ if path.is_dir() => self.load_directory(path),
+            _ => self.load_file(path).and_then(|results| self.require_rows(&path.to_string_lossy(), results)),
         }
     }
 
     /// Loads `input` as if it were a file called `name`. It is an error if the input has no result rows.
-    pub fn stream(&mut self, name: &str, input: impl Read) -> Result<Results, ReadError> {
-        self.runs(name, input).and_then(|results| self.require_rows(name, results))
+    pub fn load_stream(&mut self, name: &str, input: impl Read) -> Result<ResultSet, ReadError> {
+        self.load_allowing_no_rows(name, input).and_then(|results| self.require_rows(name, results))
     }
 
     /// Loads `input`, and succeeds even if every run in it aborted before its first row.
-    fn runs(&mut self, name: &str, input: impl Read) -> Result<Results, ReadError> {
-        let (source, notes) = (clean(name).into(), Notes::default());
-        let reading = Reading { reader: self, source, results: Results::default(), notes };
-        reading.read(input).map_err(|cause| ReadError { file: clean(name), cause })
+    fn load_allowing_no_rows(&mut self, name: &str, input: impl Read) -> Result<ResultSet, ReadError> {
+        let (source, notes) = (sanitize(name).into(), ReadNotes::default());
+        let sink = FileSink { loader: self, source, results: ResultSet::default(), notes };
+        sink.read(input).map_err(|cause| ReadError { file: sanitize(name), cause })
     }
 
-    fn has_rows(&self, results: &Results) -> bool {
-        results.tables.iter().any(|table| !table.points.is_empty()) || (self.takes_exhibits && results.has_exhibits())
+    fn has_rows(&self, results: &ResultSet) -> bool {
+        results.tables.iter().any(|table| !table.points.is_empty())
+            || (self.keeps_report_only && results.has_report_only_results())
     }
 
-    fn require_rows(&self, name: &str, results: Results) -> Result<Results, ReadError> {
+    fn require_rows(&self, name: &str, results: ResultSet) -> Result<ResultSet, ReadError> {
         if self.has_rows(&results) {
             return Ok(results);
         }
-        let why = list(results.missing_runs().map(|run| run.reason), 3);
-        Err(ReadError { file: clean(name), cause: Cause::NoRows(Contents::Unknown, why) })
+        let why = format_list(results.missing_runs().map(|run| run.reason), 3);
+        Err(ReadError { file: sanitize(name), cause: ReadErrorKind::NoRows(RowlessContents::Unknown, why) })
     }
 
-    fn file(&mut self, path: &Path) -> Result<Results, ReadError> {
+    fn load_file(&mut self, path: &Path) -> Result<ResultSet, ReadError> {
         let open = || match File::open(path)? {
-            file if file.metadata()?.len() > MAX_FILE_BYTES => Err(too_long(MAX_FILE_BYTES, "a file")),
+            file if file.metadata()?.len() > MAX_FILE_BYTES => Err(size_limit_error(MAX_FILE_BYTES, "a file")),
             file => Ok(file),
         };
-        self.runs(&path.to_string_lossy(), open().map_err(|cause| ReadError::new(path, cause))?)
+        self.load_allowing_no_rows(&path.to_string_lossy(), open().map_err(|cause| ReadError::new(path, cause))?)
     }
 }
 
-impl Reading<'_> {
+impl FileSink<'_> {
     /// Reads the whole input. It is an error if that holds neither result rows nor evidence of a missing run.
-    fn read(mut self, input: impl Read) -> Result<Results, Cause> {
+    fn read(mut self, input: impl Read) -> Result<ResultSet, ReadErrorKind> {
         let mut input = input.take(MAX_FILE_BYTES + 1);
-        let read = self.read_text(BufReader::with_capacity(1 << 16, decode(&mut input)));
+        let read = self.detect_and_read(BufReader::with_capacity(1 << 16, decode_utf8(&mut input)));
         if input.limit() == 0 {
-            return Err(too_long(MAX_FILE_BYTES, "a file"));
+            return Err(size_limit_error(MAX_FILE_BYTES, "a file"));
         }
         read?;
 
         let notes = self.notes.finish();
-        if !self.reader.has_rows(&self.results) && self.results.missing_runs().next().is_none() {
+        if !self.loader.has_rows(&self.results) && self.results.missing_runs().next().is_none() {
             let none = "it holds no table of latency, bw, bibw, mbw_mr or multi_lat, from OSU or ferrybench";
             return Err(match notes.is_empty() {
-                true => Cause::NoRows(Contents::Unknown, none.into()),
-                false => Cause::NoRows(Contents::LeftOut, list(notes, 3)),
+                true => ReadErrorKind::NoRows(RowlessContents::Unknown, none.into()),
+                false => ReadErrorKind::NoRows(RowlessContents::Skipped, format_list(notes, 3)),
             });
         }
-        if self.results.tables.last().is_some_and(|last| last.form == Form::Csv && last.has_broken()) {
+        if self.results.tables.last().is_some_and(|last| last.format == InputFormat::Csv && last.has_aborted()) {
             self.results.unfinished.push(self.source.clone());
         }
         self.results.notes = notes.iter().map(|note| format!("{}: {note}", self.source)).collect();
@@ -173,65 +174,65 @@ impl Reading<'_> {
     }
 
     /// Detects the format from the first 4 KiB, and runs its reader. The log reader detects CSV itself.
-    fn read_text(&mut self, mut text: impl BufRead) -> Result<(), Cause> {
+    fn detect_and_read(&mut self, mut text: impl BufRead) -> Result<(), ReadErrorKind> {
         let mut head = Vec::new();
         text.by_ref().take(4096).read_to_end(&mut head)?;
         let text = head.as_slice().chain(text);
         match head.trim_ascii() {
-            [] if head.len() < 4096 => Err(Cause::NoRows(Contents::Empty, "it is empty".into())),
-            start if record::starts(start) => record::read(self, &whole(text, "a record")?),
+            [] if head.len() < 4096 => Err(ReadErrorKind::NoRows(RowlessContents::Empty, "it is empty".into())),
+            start if record::is_record_start(start) => record::read(self, &read_to_memory(text, "a record")?),
             _ => log::read(self, text),
         }
     }
 
     /// Counts one row, and fails once the total exceeds [`MAX_ROWS`].
-    fn count_row(&mut self) -> Result<(), Cause> {
-        self.reader.rows += 1;
-        if self.reader.rows > MAX_ROWS { Err(beyond(MAX_ROWS, "rows")) } else { Ok(()) }
+    fn count_row(&mut self) -> Result<(), ReadErrorKind> {
+        self.loader.row_count += 1;
+        if self.loader.row_count > MAX_ROWS { Err(count_limit_error(MAX_ROWS, "rows")) } else { Ok(()) }
     }
 
     /// Adds a finished table, and fails once the total exceeds [`MAX_TABLES`].
-    fn keep(&mut self, mut table: Table) -> Result<(), Cause> {
-        self.reader.tables += 1;
+    fn add_table(&mut self, mut table: ResultTable) -> Result<(), ReadErrorKind> {
+        self.loader.table_count += 1;
         table.points.shrink_to_fit();
         self.results.tables.push(table);
-        if self.reader.tables > MAX_TABLES { Err(beyond(MAX_TABLES, "tables")) } else { Ok(()) }
+        if self.loader.table_count > MAX_TABLES { Err(count_limit_error(MAX_TABLES, "tables")) } else { Ok(()) }
     }
 }
 
 impl ReadError {
-    fn new(path: &Path, cause: Cause) -> Self {
-        Self { file: clean(&path.to_string_lossy()), cause }
+    fn new(path: &Path, cause: ReadErrorKind) -> Self {
+        Self { file: sanitize(&path.to_string_lossy()), cause }
     }
 }
 
 /// Wraps `bytes` in a reader that yields valid UTF-8. A byte order mark selects UTF-16 or is removed, and invalid bytes
 /// become U+FFFD.
-pub fn decode(bytes: impl Read) -> impl Read {
+pub fn decode_utf8(bytes: impl Read) -> impl Read {
     DecodeReaderBytesBuilder::new().encoding(Some(encoding_rs::UTF_8)).bom_override(true).build(bytes)
 }
 
 /// Reads all of `text` into memory, up to [`MAX_PARSED_BYTES`]. `what` names the format in the error.
-fn whole(text: impl Read, what: &str) -> Result<Vec<u8>, Cause> {
+fn read_to_memory(text: impl Read, what: &str) -> Result<Vec<u8>, ReadErrorKind> {
     let mut bytes = Vec::new();
     text.take(MAX_PARSED_BYTES + 1).read_to_end(&mut bytes)?;
-    if bytes.len() as u64 > MAX_PARSED_BYTES { Err(too_long(MAX_PARSED_BYTES, what)) } else { Ok(bytes) }
+    if bytes.len() as u64 > MAX_PARSED_BYTES { Err(size_limit_error(MAX_PARSED_BYTES, what)) } else { Ok(bytes) }
 }
 
 /// Returns the line rate of `link`, or `None` if `mb_s` is not a plausible positive bandwidth in MB/s.
-fn ceiling(link: &str, mb_s: f64) -> Option<Ceiling> {
-    (is_figure(mb_s) && mb_s > 0.0).then(|| Ceiling { link: clean(link), mb_s })
+fn checked_line_rate(link: &str, mb_s: f64) -> Option<LineRate> {
+    (is_valid_value(mb_s) && mb_s > 0.0).then(|| LineRate { link: sanitize(link), mb_s })
 }
 
 /// Returns the percent in a lower-case column name such as `p99.9`.
-fn percent(name: &str) -> Option<f64> {
-    name.strip_prefix('p')?.parse().ok().filter(|percent| (0.0..=100.0).contains(percent))
+fn parse_percentile_name(name: &str) -> Option<f64> {
+    name.strip_prefix('p')?.parse().ok().filter(|value| (0.0..=100.0).contains(value))
 }
 
-fn too_long(limit: u64, what: &str) -> Cause {
-    Cause::Bad(format!("it is longer than the limit of {} MiB for {what}", limit >> 20))
+fn size_limit_error(limit: u64, what: &str) -> ReadErrorKind {
+    ReadErrorKind::Invalid(format!("it is longer than the limit of {} MiB for {what}", limit >> 20))
 }
 
-fn beyond(limit: usize, noun: &str) -> Cause {
-    Cause::Bad(format!("more than the limit of {limit} {noun}; read fewer at a time"))
+fn count_limit_error(limit: usize, noun: &str) -> ReadErrorKind {
+    ReadErrorKind::Invalid(format!("more than the limit of {limit} {noun}; read fewer at a time"))
 }

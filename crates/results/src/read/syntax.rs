@@ -1,11 +1,11 @@
 //! Classifies one line of OSU or ferrybench output, with its prefixes already stripped, as a title, a column heading,
 //! another header line, a row or noise.
 
-use super::percent;
+use super::parse_percentile_name;
 use crate::benchmark::Benchmark;
 use crate::patterns::patterns;
 use crate::table::Accelerator;
-use crate::text::{clean, parse_size};
+use crate::text::{parse_size, sanitize};
 
 patterns! {
     TITLE = r"(?i-u)^(?:#\s*)?(OSU|OMB-Py|OMB\s+Python|ferrybench)\s+([ -~]{1,80}?)\s+Test\b(?:\s+v([0-9][\w.+-]*))?";
@@ -14,16 +14,16 @@ patterns! {
     /// Matches one column name: a known name that contains spaces, or else any single word.
     COLUMN = r"(?ix) (?:(?:Avg|Min|Max)\s+)? Latency\s*\([uµ]s(?:ec)?\) | (?:Bi-)? Bandwidth\s*\(MB/s(?:ec)?\)
         | P[0-9.]+\s+Tail\s+\S+ | Transmit\s+Size | \S+";
-    PLACES = r"(?i-u)^#?\s*Send Buffer on \w+ \((\w+)\) and Receive Buffer on \w+ \((\w+)\)";
+    BUFFERS = r"(?i-u)^#?\s*Send Buffer on \w+ \((\w+)\) and Receive Buffer on \w+ \((\w+)\)";
     DATATYPE = r"(?i-u)^#\s*Datatype:\s*(\w+)";
     PAIRS = r"(?i-u)^#\s*\[ pairs: (\d+) \](?:\s*\[ window size: (\w+) \])?";
 }
 
 /// The kind and the parsed contents of one line.
-pub(super) enum Line<'a> {
+pub(super) enum LogLine<'a> {
     Title(Title),
     /// The `# Size ...` line, with the columns after the size.
-    Heading(Vec<Column>),
+    Heading(Vec<ColumnKind>),
     /// The send and receive buffers, such as `D H`.
     Buffers(String),
     Datatype(String),
@@ -31,7 +31,7 @@ pub(super) enum Line<'a> {
     Pairs(&'a str, Option<&'a str>),
     /// OSU's `DATA VALIDATION ERROR` line, with the message size that it names.
     ValidationError(Option<usize>),
-    Row(Row<'a>),
+    PrintedRow(PrintedRow<'a>),
     /// The text of any other `#` line.
     Comment(&'a str),
     /// Any other text.
@@ -42,12 +42,12 @@ pub(super) enum Line<'a> {
 #[derive(Clone)]
 pub(super) struct Title {
     /// The benchmark, or `None` for an unsupported test.
-    pub(super) kind: Option<Benchmark>,
+    pub(super) benchmark: Option<Benchmark>,
     /// The name of the test, such as `MPI-CUDA Latency`.
     pub(super) name: String,
     /// The suite and its version, such as `OSU 7.4`.
     pub(super) program: String,
-    pub(super) suite: Suite,
+    pub(super) suite: BenchmarkSuite,
     /// The GPU runtime that a suffix such as `-CUDA` names.
     pub(super) accelerator: Option<Accelerator>,
     /// Whether the title has a version. Real output does, but a section heading in a document may not.
@@ -58,7 +58,7 @@ pub(super) struct Title {
 
 /// The benchmark suite that printed a title.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Suite {
+pub(super) enum BenchmarkSuite {
     Ferrybench,
     Osu,
     /// OMB-Py, the Python port of the OSU micro-benchmarks.
@@ -67,58 +67,58 @@ pub(super) enum Suite {
 
 /// What a column of a printed table holds. Latency is in microseconds, and bandwidth in MB/s.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Column {
-    Time,
-    Rate,
-    Messages,
+pub(super) enum ColumnKind {
+    Latency,
+    Bandwidth,
+    MessageRate,
     Percentile(f64),
     Other,
 }
 
-impl Column {
+impl ColumnKind {
     /// Returns the column that holds the main result of `benchmark`.
-    pub(super) fn of(kind: Benchmark) -> Self {
-        if kind.is_time() { Self::Time } else { Self::Rate }
+    pub(super) fn for_benchmark(benchmark: Benchmark) -> Self {
+        if benchmark.is_latency() { Self::Latency } else { Self::Bandwidth }
     }
 
-    pub(super) fn is_figure(self) -> bool {
-        matches!(self, Self::Time | Self::Rate)
+    pub(super) fn is_main_result(self) -> bool {
+        matches!(self, Self::Latency | Self::Bandwidth)
     }
 }
 
 /// A line that starts with a size followed by something like a number, and so may be a row of a table.
-pub(super) struct Row<'a> {
+pub(super) struct PrintedRow<'a> {
     pub(super) size: usize,
     /// The value, and any cells after it.
     pub(super) cells: Vec<&'a str>,
     /// Whether the value ends in the column where OSU's output format puts it.
-    pub(super) laid_out: bool,
+    pub(super) is_aligned: bool,
 }
 
-pub(super) fn classify(text: &str) -> Line<'_> {
+pub(super) fn classify(text: &str) -> LogLine<'_> {
     if let Some(row) = row(text) {
-        return Line::Row(row);
+        return LogLine::PrintedRow(row);
     }
     if let Some(title) = title(text) {
-        return Line::Title(title);
+        return LogLine::Title(title);
     }
     if text.starts_with("DATA VALIDATION ERROR") {
         let size = text.split_once("size ").and_then(|(_, size)| size.trim_end_matches('.').parse().ok());
-        return Line::ValidationError(size);
+        return LogLine::ValidationError(size);
     }
     if !text.starts_with(['#', 'S', 's']) {
-        return Line::Noise;
+        return LogLine::Noise;
     }
     if let Some(names) = column_names(text) {
-        Line::Heading(names.map(column).collect())
-    } else if let Some(found) = PLACES.captures(text) {
-        Line::Buffers(clean(&format!("{} {}", &found[1], &found[2]).to_uppercase()))
+        LogLine::Heading(names.map(classify_column).collect())
+    } else if let Some(found) = BUFFERS.captures(text) {
+        LogLine::Buffers(sanitize(&format!("{} {}", &found[1], &found[2]).to_uppercase()))
     } else if let Some(found) = DATATYPE.captures(text) {
-        Line::Datatype(clean(&found[1].to_uppercase()))
+        LogLine::Datatype(sanitize(&found[1].to_uppercase()))
     } else if let Some(found) = PAIRS.captures(text) {
-        Line::Pairs(found.get(1).map_or("", |pairs| pairs.as_str()), found.get(2).map(|window| window.as_str()))
+        LogLine::Pairs(found.get(1).map_or("", |pairs| pairs.as_str()), found.get(2).map(|window| window.as_str()))
     } else {
-        text.strip_prefix('#').map_or(Line::Noise, |comment| Line::Comment(comment.trim()))
+        text.strip_prefix('#').map_or(LogLine::Noise, |comment| LogLine::Comment(comment.trim()))
     }
 }
 
@@ -130,13 +130,13 @@ pub(super) fn column_names(text: &str) -> Option<impl Iterator<Item = &str>> {
 }
 
 /// Returns whether `text` starts with a size and a value that ends in columns 28 to 31, as in OSU's output.
-pub(super) fn is_laid_out(text: &str) -> bool {
-    let figure = text.trim_start_matches(|c: char| c.is_ascii_digit()).trim_start_matches(' ');
-    let after = figure.trim_start_matches(|c: char| c.is_ascii_digit() || c == '.');
-    (28..=31).contains(&(text.len() - after.len())) && after.len() < figure.len()
+pub(super) fn is_osu_aligned(text: &str) -> bool {
+    let value = text.trim_start_matches(|c: char| c.is_ascii_digit()).trim_start_matches(' ');
+    let after = value.trim_start_matches(|c: char| c.is_ascii_digit() || c == '.');
+    (28..=31).contains(&(text.len() - after.len())) && after.len() < value.len()
 }
 
-fn row(text: &str) -> Option<Row<'_>> {
+fn row(text: &str) -> Option<PrintedRow<'_>> {
     let (size, rest) =
         text.split_once(char::is_whitespace).filter(|_| text.starts_with(|c: char| c.is_ascii_digit()))?;
     let rest = rest.trim_start();
@@ -144,20 +144,21 @@ fn row(text: &str) -> Option<Row<'_>> {
         || ["inf", "nan", "-nan"].iter().any(|word| rest.starts_with(word));
     let size =
         is_number.then(|| size.parse().ok().or_else(|| parse_size(size).ok().filter(|&size| size < usize::MAX)))??;
-    Some(Row { size, cells: rest.split_whitespace().collect(), laid_out: is_laid_out(text) })
+    Some(PrintedRow { size, cells: rest.split_whitespace().collect(), is_aligned: is_osu_aligned(text) })
 }
 
 pub(super) fn title(text: &str) -> Option<Title> {
     let found = TITLE.is_match(text).then(|| TITLE.captures(text))??;
     let (suite, program) = match found[1].to_ascii_lowercase().as_str() {
-        "ferrybench" => (Suite::Ferrybench, "ferrybench"),
-        "osu" => (Suite::Osu, "OSU"),
-        _ => (Suite::OsuPython, "OMB-Py"),
+        "ferrybench" => (BenchmarkSuite::Ferrybench, "ferrybench"),
+        "osu" => (BenchmarkSuite::Osu, "OSU"),
+        _ => (BenchmarkSuite::OsuPython, "OMB-Py"),
     };
-    let (ours, name) = (suite == Suite::Ferrybench, found[2].split_whitespace().collect::<Vec<_>>().join(" "));
-    let osu = if ours { None } else { Some(OSU_NAME.captures(&name)?) };
-    let benchmark = osu.as_ref().map_or(name.as_str(), |osu| if osu.get(1).is_some() { &osu[3] } else { "" });
-    let kind = match benchmark.to_ascii_lowercase().as_str() {
+    let (is_ferrybench, name) =
+        (suite == BenchmarkSuite::Ferrybench, found[2].split_whitespace().collect::<Vec<_>>().join(" "));
+    let osu = if is_ferrybench { None } else { Some(OSU_NAME.captures(&name)?) };
+    let test_name = osu.as_ref().map_or(name.as_str(), |osu| if osu.get(1).is_some() { &osu[3] } else { "" });
+    let benchmark = match test_name.to_ascii_lowercase().as_str() {
         "latency" => Some(Benchmark::Latency),
         "bandwidth" => Some(Benchmark::Bw),
         "bi-directional bandwidth" => Some(Benchmark::Bibw),
@@ -165,22 +166,26 @@ pub(super) fn title(text: &str) -> Option<Title> {
         "multi latency" => Some(Benchmark::MultiLat),
         _ => None,
     };
-    let accelerator = osu.as_ref().and_then(|osu| osu.get(2)).map(|suffix| Accelerator::named(&suffix.as_str()[1..]));
-    let host_only = suite == Suite::Osu && accelerator.is_none() && !kind.is_some_and(Benchmark::has_pairs);
+    let accelerator =
+        osu.as_ref().and_then(|osu| osu.get(2)).map(|suffix| Accelerator::from_name(&suffix.as_str()[1..]));
+    let host_only =
+        suite == BenchmarkSuite::Osu && accelerator.is_none() && !benchmark.is_some_and(Benchmark::is_multi_pair);
     let version = found.get(3).map_or("", |version| version.as_str());
-    let (name, program) = (clean(&name), clean(&format!("{program} {version}")));
-    Some(Title { kind, name, program, suite, accelerator, has_version: !version.is_empty(), host_only })
+    let (name, program) = (sanitize(&name), sanitize(&format!("{program} {version}")));
+    Some(Title { benchmark, name, program, suite, accelerator, has_version: !version.is_empty(), host_only })
 }
 
-pub(super) fn column(name: &str) -> Column {
+pub(super) fn classify_column(name: &str) -> ColumnKind {
     let name = name.to_ascii_lowercase();
-    match name.split_whitespace().next().and_then(percent) {
-        Some(percent) => Column::Percentile(percent),
-        None if name.starts_with("min") || name.starts_with("max") => Column::Other,
-        None if name.contains("latency") && ["(us", "(µs"].iter().any(|unit| name.contains(unit)) => Column::Time,
-        None if name == "(us)" => Column::Time,
-        None if name.contains("mb/s") => Column::Rate,
-        None if name == "messages/s" => Column::Messages,
-        None => Column::Other,
+    match name.split_whitespace().next().and_then(parse_percentile_name) {
+        Some(percent) => ColumnKind::Percentile(percent),
+        None if name.starts_with("min") || name.starts_with("max") => ColumnKind::Other,
+        None if name.contains("latency") && ["(us", "(µs"].iter().any(|unit| name.contains(unit)) => {
+            ColumnKind::Latency
+        }
+        None if name == "(us)" => ColumnKind::Latency,
+        None if name.contains("mb/s") => ColumnKind::Bandwidth,
+        None if name == "messages/s" => ColumnKind::MessageRate,
+        None => ColumnKind::Other,
     }
 }

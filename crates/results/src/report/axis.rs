@@ -10,43 +10,43 @@ use crate::benchmark::Benchmark;
 use crate::text;
 
 /// The position of 0 B on the logarithmic size axis, one doubling below 1 B.
-const ZERO: f64 = 0.5;
+const ZERO_SIZE_POSITION: f64 = 0.5;
 
-pub(super) struct Axis {
+pub(super) struct LogAxis {
     range: Range<f64>,
     ticks: Vec<(f64, String)>,
 }
 
 /// Returns the coordinate of a message size on the size axis.
-pub(super) fn place(size: usize) -> f64 {
-    (size as f64).max(ZERO)
+pub(super) fn size_position(size: usize) -> f64 {
+    (size as f64).max(ZERO_SIZE_POSITION)
 }
 
-impl Axis {
+impl LogAxis {
     /// Builds the size axis with at most `max_ticks` ticks, which count down from the largest size.
-    pub(super) fn of_sizes(sizes: impl Iterator<Item = usize>, most: usize) -> Self {
+    pub(super) fn for_sizes(sizes: impl Iterator<Item = usize>, max_ticks: usize) -> Self {
         let (first, last) = sizes.minmax().into_option().unwrap_or((1, 1));
-        let doublings = (place(last) / place(first)).log2();
-        let step = (doublings / (most as f64 - 0.01)).ceil().max(1.0) as u32;
+        let doublings = (size_position(last) / size_position(first)).log2();
+        let step = (doublings / (max_ticks as f64 - 0.01)).ceil().max(1.0) as u32;
         let top = if doublings >= 2.0 { 1 << last.ilog2() } else { last };
         let ticks = iter::successors(Some(top), |size| size.checked_shr(step).filter(|&size| size >= first.max(1)));
         let margin = (doublings / 40.0).max(0.25).exp2();
         Self {
-            range: place(first) / margin..place(last) * margin,
-            ticks: ticks.map(|size| (place(size), text::size(size))).collect(),
+            range: size_position(first) / margin..size_position(last) * margin,
+            ticks: ticks.map(|size| (size_position(size), text::format_size(size))).collect(),
         }
     }
 
     /// Builds the value axis for positive values. If `benchmark` is `None`, the values are ratios and the axis includes
     /// 1.
-    pub(super) fn of_figures(kind: Option<Benchmark>, figures: impl Iterator<Item = f64>) -> Self {
-        let around_one = [0.9, 1.1].into_iter().filter(|_| kind.is_none());
-        let (low, high) = figures.chain(around_one).minmax().into_option().unwrap_or((1.0, 1.0));
-        let margin = (high / low).powf(0.05).max(if kind.is_some() { 1.3 } else { 1.02 });
+    pub(super) fn for_values(benchmark: Option<Benchmark>, values: impl Iterator<Item = f64>) -> Self {
+        let around_one = [0.9, 1.1].into_iter().filter(|_| benchmark.is_none());
+        let (low, high) = values.chain(around_one).minmax().into_option().unwrap_or((1.0, 1.0));
+        let margin = (high / low).powf(0.05).max(if benchmark.is_some() { 1.3 } else { 1.02 });
         let range = low / margin..high * margin;
         let decades = (range.end / range.start).log10();
         let steps: &[f64] = match decades {
-            ..0.2 if kind.is_none() => &[1.0, 1.1, 1.2, 1.3, 1.4, 7.0, 8.0, 9.0],
+            ..0.2 if benchmark.is_none() => &[1.0, 1.1, 1.2, 1.3, 1.4, 7.0, 8.0, 9.0],
             ..0.8 => &[1.0, 1.2, 1.5, 2.0, 3.0, 4.0, 5.0, 6.0, 8.0],
             ..2.6 => &[1.0, 2.0, 5.0],
             _ => &[1.0],
@@ -57,14 +57,14 @@ impl Axis {
             .flat_map(|power| steps.iter().map(move |step| step * 10_f64.powi(power)))
             .filter(|tick| range.contains(tick));
         let label = |tick| {
-            let (value, unit) = kind.map_or((tick, "×"), |kind| text::scaled(kind, tick));
+            let (value, unit) = benchmark.map_or((tick, "×"), |benchmark| text::scale_to_unit(benchmark, tick));
             format!("{} {unit}", value as f32)
         };
         Self { ticks: ticks.map(|tick| (tick, label(tick))).collect(), range }
     }
 }
 
-impl Ranged for Axis {
+impl Ranged for LogAxis {
     type FormatOption = NoDefaultFormatting;
     type ValueType = f64;
 
@@ -82,7 +82,7 @@ impl Ranged for Axis {
     }
 }
 
-impl ValueFormatter<f64> for Axis {
+impl ValueFormatter<f64> for LogAxis {
     fn format_ext(&self, value: &f64) -> String {
         self.ticks.iter().find(|(tick, _)| tick == value).map(|(_, label)| label.clone()).unwrap_or_default()
     }
@@ -92,21 +92,21 @@ impl ValueFormatter<f64> for Axis {
 mod tests {
     use super::*;
 
-    fn labels(axis: Axis) -> Vec<String> {
+    fn labels(axis: LogAxis) -> Vec<String> {
         axis.ticks.into_iter().map(|(_, label)| label).collect()
     }
 
     #[test]
     fn ticks_are_round_and_have_units() {
         assert_eq!(
-            labels(Axis::of_sizes([1, 4 << 20].into_iter(), 6)),
+            labels(LogAxis::for_sizes([1, 4 << 20].into_iter(), 6)),
             ["4 MiB", "256 KiB", "16 KiB", "1 KiB", "64 B", "4 B"]
         );
-        assert_eq!(labels(Axis::of_sizes([0].into_iter(), 6)), ["0 B"]);
+        assert_eq!(labels(LogAxis::for_sizes([0].into_iter(), 6)), ["0 B"]);
         assert_eq!(
-            labels(Axis::of_figures(Some(Benchmark::Bw), [9.0, 9e3].into_iter())),
+            labels(LogAxis::for_values(Some(Benchmark::Bw), [9.0, 9e3].into_iter())),
             ["10 MB/s", "100 MB/s", "1 GB/s", "10 GB/s"]
         );
-        assert_eq!(labels(Axis::of_figures(None, [1.0].into_iter())), ["0.9 ×", "1 ×", "1.1 ×"]);
+        assert_eq!(labels(LogAxis::for_values(None, [1.0].into_iter())), ["0.9 ×", "1 ×", "1.1 ×"]);
     }
 }

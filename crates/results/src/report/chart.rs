@@ -3,32 +3,32 @@
 use itertools::Itertools;
 
 use crate::benchmark::Benchmark;
-use crate::series::{Sample, Series, stretches};
+use crate::series::{ResultSeries, Sample, equal_ranges};
 use crate::table::UNKNOWN;
 
 pub(super) struct Chart {
     pub(super) title: String,
     /// The benchmark whose unit the values have, or `None` if the values are speeds relative to the baseline.
-    pub(super) kind: Option<Benchmark>,
-    pub(super) curves: Vec<Curve>,
+    pub(super) benchmark: Option<Benchmark>,
+    pub(super) curves: Vec<ChartCurve>,
 }
 
 #[derive(Clone)]
-pub(super) struct Curve {
+pub(super) struct ChartCurve {
     pub(super) label: String,
     pub(super) buffers: String,
     /// The legend text after the label, which describes the curve's paths and repeats.
-    pub(super) about: String,
+    pub(super) description: String,
     /// The index of the curve's color and marker.
     pub(super) style: usize,
     pub(super) is_dashed: bool,
-    pub(super) points: Vec<Spot>,
+    pub(super) points: Vec<ChartPoint>,
     /// Each size at which the curve switches to another path, with the name of the new path.
-    pub(super) turns: Vec<(usize, String)>,
+    pub(super) path_switches: Vec<(usize, String)>,
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Spot {
+pub(super) struct ChartPoint {
     pub(super) size: usize,
     pub(super) value: f64,
     /// The lower and the upper edge of the error band.
@@ -37,60 +37,61 @@ pub(super) struct Spot {
 }
 
 impl Chart {
-    pub(super) fn new(kind: Benchmark, buffers: Option<&str>, is_ratio: bool, curves: Vec<Curve>) -> Self {
+    pub(super) fn new(benchmark: Benchmark, buffers: Option<&str>, is_ratio: bool, curves: Vec<ChartCurve>) -> Self {
         let buffers =
             buffers.map(|buffers| if buffers == UNKNOWN { ", buffers unknown".into() } else { format!(", {buffers}") });
         let ratio = if is_ratio { ": speed relative to the baseline" } else { "" };
         Self {
-            title: format!("{}{}{ratio}", kind.title(), buffers.unwrap_or_default()),
-            kind: (!is_ratio).then_some(kind),
+            title: format!("{}{}{ratio}", benchmark.title(), buffers.unwrap_or_default()),
+            benchmark: (!is_ratio).then_some(benchmark),
             curves,
         }
     }
 }
 
-impl Curve {
+impl ChartCurve {
     /// Builds the curve of a series' medians. The error band covers the values and the percentiles of all repeats.
-    pub(super) fn of(label: String, series: &Series) -> Self {
+    pub(super) fn from_series(label: String, series: &ResultSeries) -> Self {
         let points = series.rows.iter().map(|(&size, samples)| {
             let value = series.median(size).unwrap_or(samples[0].point.value);
-            let edges = series.sound(size).into_iter().flat_map(band).chain([value]);
+            let edges = series.valid_samples(size).into_iter().flat_map(band).chain([value]);
             let band = edges.minmax().into_option().map_or([value; 2], Into::into);
-            Spot { size, value, band, failed: series.failed_at(size) }
+            ChartPoint { size, value, band, failed: series.failed_at(size) }
         });
         Self::new(label, series, points.collect())
     }
 
     /// Builds the curve of the speed of `new` relative to `base`. Values above 1 mean that `new` is faster.
-    pub(super) fn ratio(label: String, base: &Series, new: &Series) -> Self {
+    pub(super) fn ratio(label: String, base: &ResultSeries, new: &ResultSeries) -> Self {
         let points = new.rows.keys().filter_map(|&size| {
             let before = base.median(size)?;
-            let speed = |value| Some(1.0 / new.kind.slowdown(before, value)?);
+            let speed = |value| Some(1.0 / new.benchmark.slowdown(before, value)?);
             let value = speed(new.median(size)?)?;
-            let repeats = new.sound(size).into_iter().filter_map(|sample| speed(sample.point.value));
-            Some(Spot { size, value, band: repeats.minmax().into_option()?.into(), failed: new.failed_at(size) })
+            let repeats = new.valid_samples(size).into_iter().filter_map(|sample| speed(sample.point.value));
+            Some(ChartPoint { size, value, band: repeats.minmax().into_option()?.into(), failed: new.failed_at(size) })
         });
         Self::new(label, new, points.collect())
     }
 
-    fn new(label: String, series: &Series, points: Vec<Spot>) -> Self {
+    fn new(label: String, series: &ResultSeries, points: Vec<ChartPoint>) -> Self {
         let paths = series.rows.keys().filter_map(|&size| Some((size, series.path(size, 0)?))).collect_vec();
-        let turns = paths
+        let path_switches = paths
             .iter()
             .tuple_windows()
             .filter(|(before, after)| before.1 != after.1)
             .map(|(_, after)| after.clone())
             .collect_vec();
         let route = match paths.first() {
-            Some(_) if !turns.is_empty() => {
-                Some(stretches(&paths).take(4).map(|(sizes, path)| format!("{path} at {sizes}")).join(", "))
+            Some(_) if !path_switches.is_empty() => {
+                Some(equal_ranges(&paths).take(4).map(|(sizes, path)| format!("{path} at {sizes}")).join(", "))
             }
             Some((_, path)) if !series.variant.starts_with(path.as_str()) => Some(format!("over {path}")),
             _ => None,
         };
         let runs = (series.tables.len() > 1).then(|| format!("{} runs", series.tables.len()));
-        let about = route.into_iter().chain(series.shares_gpu().then(|| "on one GPU".into())).chain(runs).join("; ");
-        Self { label, buffers: series.buffers.into(), about, style: 0, is_dashed: false, points, turns }
+        let description =
+            route.into_iter().chain(series.shares_gpu().then(|| "on one GPU".into())).chain(runs).join("; ");
+        Self { label, buffers: series.buffers.into(), description, style: 0, is_dashed: false, points, path_switches }
     }
 }
 

@@ -2,24 +2,31 @@
 
 use itertools::Itertools;
 
-use super::chart::Curve;
+use super::chart::ChartCurve;
 use super::{Report, style};
 use crate::compare::is_raw_copy_of;
-use crate::series::Series;
+use crate::series::ResultSeries;
 use crate::table::Fact;
 
 impl Report<'_> {
     /// Returns the raw copy curves from any input that match the shown series, trimmed to the sizes of those series.
-    pub(super) fn floors_of(&self, shown: &[&Series]) -> Vec<Curve> {
-        let floors = self.inputs.iter().flat_map(|input| input.floors.iter().map(move |floor| (input, floor)));
-        let curves = floors.filter_map(|(input, floor)| {
-            let served = shown.iter().filter(|series| is_raw_copy_of(floor, series));
+    pub(super) fn raw_copy_curves(&self, shown: &[&ResultSeries]) -> Vec<ChartCurve> {
+        let raw_copies =
+            self.inputs.iter().flat_map(|input| input.raw_copies.iter().map(move |raw_copy| (input, raw_copy)));
+        let curves = raw_copies.filter_map(|(input, raw_copy)| {
+            let served = shown.iter().filter(|series| is_raw_copy_of(raw_copy, series));
             let (first, last) = served.flat_map(|series| series.rows.keys().copied()).minmax().into_option()?;
-            let mut curve = Curve::of(self.label(input, floor), floor);
-            curve.points.retain(|spot| (first..=last).contains(&spot.size));
-            let cores = floor.fact(Fact::Binding).map(|cores| format!(", on {cores}")).unwrap_or_default();
-            let about = format!("the best bare mechanism at each size{cores}");
-            Some(Curve { about, style: style::FLOOR, is_dashed: true, turns: Vec::new(), ..curve })
+            let mut curve = ChartCurve::from_series(self.label(input, raw_copy), raw_copy);
+            curve.points.retain(|point| (first..=last).contains(&point.size));
+            let cores = raw_copy.fact(Fact::Binding).map(|cores| format!(", on {cores}")).unwrap_or_default();
+            let description = format!("the best bare mechanism at each size{cores}");
+            Some(ChartCurve {
+                description,
+                style: style::RAW_COPY_STYLE,
+                is_dashed: true,
+                path_switches: Vec::new(),
+                ..curve
+            })
         });
         curves.filter(|curve| !curve.points.is_empty()).collect()
     }

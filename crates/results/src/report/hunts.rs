@@ -1,41 +1,49 @@
 //! Prepares a stress test for the HTML template.
 
-use crate::hunt::{Hunt, Outcome, Story};
-use crate::sheet::Sheet;
-use crate::text::clean;
+use crate::hunt::{CellOutcome, FindingGroup, StressTest};
+use crate::sheet::TextTable;
+use crate::text::sanitize;
 
-pub(super) struct HuntView {
+pub(super) struct StressView {
     pub(super) title: String,
     /// The verdict as a sentence, with its CSS class.
     pub(super) verdict: (String, &'static str),
-    pub(super) disclaimers: Vec<String>,
-    pub(super) grid: Sheet,
-    pub(super) stories: Vec<Story>,
-    pub(super) details: Vec<Sheet>,
+    pub(super) not_a_result_lines: Vec<String>,
+    pub(super) grid: TextTable,
+    pub(super) finding_groups: Vec<FindingGroup>,
+    pub(super) details: Vec<TextTable>,
 }
 
-impl HuntView {
-    pub(super) fn of(hunt: &Hunt, input: &str) -> Self {
-        let (verdict, class) = match (hunt.has_failed(), hunt.self_test) {
+impl StressView {
+    pub(super) fn new(stress_test: &StressTest, input: &str) -> Self {
+        let (verdict, class) = match (stress_test.has_failed(), stress_test.self_test) {
             (true, false) => ("The hunt FAILED: wrong data arrived.", "bad"),
             (true, true) => ("The self-test FAILED.", "bad"),
-            _ if hunt.count(Outcome::Broke) > 0 => ("The hunt is INCOMPLETE: a cell broke.", "bad"),
-            _ if hunt.error.is_some() || hunt.count(Outcome::Skipped) == hunt.cells.len() => {
+            _ if stress_test.count_cells(CellOutcome::Aborted) > 0 => ("The hunt is INCOMPLETE: a cell broke.", "bad"),
+            _ if stress_test.error.is_some()
+                || stress_test.count_cells(CellOutcome::Skipped) == stress_test.cells.len() =>
+            {
                 ("The hunt is INCOMPLETE.", "unsure")
             }
             (false, false) => ("The hunt found no wrong data.", "good"),
             (false, true) => ("The checks work.", "good"),
         };
-        let facts =
-            [("started", &hunt.started)].into_iter().chain(hunt.options.iter().map(|(name, value)| (&**name, value)));
-        let options = Sheet::of("Options", ["what", "value"], facts.map(|(name, value)| [clean(name), clean(value)]));
+        let facts = [("started", &stress_test.started)]
+            .into_iter()
+            .chain(stress_test.options.iter().map(|(name, value)| (&**name, value)));
+        let options =
+            TextTable::new("Options", ["what", "value"], facts.map(|(name, value)| [sanitize(name), sanitize(value)]));
         Self {
-            title: format!("{input}: {}", hunt.title()),
-            verdict: (format!("{input}: {verdict} {}", hunt.conclusion()), class),
-            disclaimers: hunt.disclaimers().iter().map(|line| format!("{input}: {line}")).collect(),
-            grid: hunt.grid(),
-            stories: hunt.stories(),
-            details: hunt.details().into_iter().chain(options).collect(),
+            title: format!("{input}: {}", stress_test.title()),
+            verdict: (format!("{input}: {verdict} {}", stress_test.conclusion()), class),
+            not_a_result_lines: stress_test
+                .not_a_result_lines()
+                .iter()
+                .map(|line| format!("{input}: {line}"))
+                .collect(),
+            grid: stress_test.outcome_table(),
+            finding_groups: stress_test.finding_groups(),
+            details: stress_test.detail_tables().into_iter().chain(options).collect(),
         }
     }
 }

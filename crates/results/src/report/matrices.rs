@@ -3,25 +3,25 @@
 use itertools::Itertools;
 
 use crate::benchmark::Benchmark;
-use crate::matrix::{Matrix, WIDEST};
-use crate::sheet::Sheet;
-use crate::text::{clean, figure};
+use crate::matrix::{MAX_GRID_RANKS, Matrix};
+use crate::sheet::TextTable;
+use crate::text::{format_value, sanitize};
 
 /// The maximum number of tiles along a side of a heat map. With more ranks, each tile shows the worst of several pairs.
 const MAX_TILES: usize = 64;
 /// The CSS classes of the tiles' shades, from the fastest to the slowest.
 const SHADES: [&str; 6] = ["h0", "h1", "h2", "h3", "h4", "h5"];
 /// The shades span at least this ratio, so that noise does not look like structure.
-const LEAST_SPAN: f64 = 4.0;
+const MIN_SHADE_RATIO: f64 = 4.0;
 
 pub(super) struct MatrixView {
     pub(super) title: String,
     /// The verdict as a sentence, with its CSS class.
     pub(super) verdict: (String, &'static str),
-    pub(super) disclaimer: Option<String>,
+    pub(super) not_a_result_line: Option<String>,
     pub(super) findings: Vec<String>,
     pub(super) maps: Vec<HeatMap>,
-    pub(super) kinds: Option<Sheet>,
+    pub(super) baselines: Option<TextTable>,
     pub(super) facts: Vec<String>,
 }
 
@@ -44,7 +44,7 @@ pub(super) struct Tile {
 
 /// The worst pair of a tile. The derived ordering relies on the order of the fields: a greater value is worse.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
-struct Worst {
+struct WorstPair {
     failed: bool,
     slow: bool,
     /// The latency, or the reciprocal of the bandwidth, so that a higher cost is always slower.
@@ -54,36 +54,39 @@ struct Worst {
 }
 
 impl MatrixView {
-    pub(super) fn of(matrix: &Matrix, input: &str) -> Self {
+    pub(super) fn new(matrix: &Matrix, input: &str) -> Self {
         let class = match (matrix.has_findings(), matrix.complete) {
             (true, _) => "bad",
             (false, true) => "good",
             (false, false) => "unsure",
         };
         Self {
-            title: clean(&format!("{input}: every pair of {} ranks, {}", matrix.ranks.len(), matrix.buffers)),
+            title: sanitize(&format!("{input}: every pair of {} ranks, {}", matrix.ranks.len(), matrix.buffers)),
             verdict: (format!("{input}: {}.", matrix.conclusion()), class),
-            disclaimer: matrix.not_a_result.as_ref().map(|why| clean(&format!("{input}: NOT A RESULT: {why}"))),
+            not_a_result_line: matrix
+                .not_a_result
+                .as_ref()
+                .map(|why| sanitize(&format!("{input}: NOT A RESULT: {why}"))),
             findings: matrix.findings(),
-            maps: matrix.subjects().map(|subject| HeatMap::of(matrix, subject)).into(),
-            kinds: matrix.kinds_sheet(),
-            facts: matrix.facts().iter().map(|fact| clean(fact)).collect(),
+            maps: matrix.benchmarks().map(|subject| HeatMap::new(matrix, subject)).into(),
+            baselines: matrix.baseline_table(),
+            facts: matrix.header_lines().iter().map(|fact| sanitize(fact)).collect(),
         }
     }
 }
 
 impl HeatMap {
-    fn of(matrix: &Matrix, (kind, size): (Benchmark, usize)) -> Self {
+    fn new(matrix: &Matrix, (benchmark, size): (Benchmark, usize)) -> Self {
         let span = matrix.ranks.len().div_ceil(MAX_TILES);
-        let (side, is_dense) = (matrix.ranks.len().div_ceil(span), matrix.ranks.len() > WIDEST);
+        let (side, is_dense) = (matrix.ranks.len().div_ceil(span), matrix.ranks.len() > MAX_GRID_RANKS);
         let mut worst = vec![vec![None; side]; side];
-        for (cell, way) in matrix.cells.iter().cartesian_product([0, 1]) {
-            let (ranks, figures) = ([cell.ranks[way], cell.ranks[1 - way]], cell.figures.as_ref());
-            let value = figures.map_or(1.0, |figures| figures.of(kind, way));
-            let slow = figures.is_some_and(|figures| matrix.is_slow(figures, kind, value));
-            let cost = if kind.is_time() { value } else { value.recip() };
+        for (cell, direction) in matrix.cells.iter().cartesian_product([0, 1]) {
+            let (ranks, values) = ([cell.ranks[direction], cell.ranks[1 - direction]], cell.values.as_ref());
+            let value = values.map_or(1.0, |values| values.value(benchmark, direction));
+            let slow = values.is_some_and(|values| matrix.is_slow(values, benchmark, value));
+            let cost = if benchmark.is_latency() { value } else { value.recip() };
             let (found, tile) = (
-                Some(Worst { failed: figures.is_none(), slow, cost, value, ranks }),
+                Some(WorstPair { failed: values.is_none(), slow, cost, value, ranks }),
                 &mut worst[ranks[0] / span][ranks[1] / span],
             );
             *tile = if found > *tile { found } else { *tile };
@@ -91,15 +94,16 @@ impl HeatMap {
         let costs =
             worst.iter().flatten().flatten().filter(|worst| !worst.failed && !worst.slow).map(|worst| worst.cost);
         let (least, most) = costs.minmax().into_option().unwrap_or((1.0, 1.0));
-        let ratio = (most / least).max(LEAST_SPAN);
-        let tile =
-            |worst: &Option<Worst>| worst.map(|worst| worst.tile(kind, (worst.cost / least).log(ratio), is_dense));
+        let ratio = (most / least).max(MIN_SHADE_RATIO);
+        let tile = |worst: &Option<WorstPair>| {
+            worst.map(|worst| worst.tile(benchmark, (worst.cost / least).log(ratio), is_dense))
+        };
         let label =
             |tile: usize| if is_dense && !tile.is_multiple_of(8) { String::new() } else { (tile * span).to_string() };
         let merged =
             if span > 1 { format!(" Each tile shows the worst of {span} by {span} pairs.") } else { String::new() };
         Self {
-            caption: matrix.caption((kind, size)),
+            caption: matrix.caption((benchmark, size)),
             key: format!(
                 "Darker is slower, by up to {ratio:.0} times. Orange (*) is slow for its kind of pair, and black (×) failed.{merged}"
             ),
@@ -110,11 +114,13 @@ impl HeatMap {
     }
 }
 
-impl Worst {
+impl WorstPair {
     /// Builds the tile for this pair. `darkness` ranges from 0 (fastest) to 1 (slowest).
-    fn tile(self, kind: Benchmark, darkness: f64, is_dense: bool) -> Tile {
-        let (number, found) =
-            (if is_dense { String::new() } else { Matrix::number(kind, self.value) }, figure(kind, self.value));
+    fn tile(self, benchmark: Benchmark, darkness: f64, is_dense: bool) -> Tile {
+        let (number, found) = (
+            if is_dense { String::new() } else { Matrix::format_grid_value(benchmark, self.value) },
+            format_value(benchmark, self.value),
+        );
         let (class, text, found) = match (self.failed, self.slow) {
             (true, _) => ("failed", "×".into(), "failed".into()),
             (false, true) => ("slow", number + "*", found + ", slow"),

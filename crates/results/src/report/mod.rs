@@ -16,17 +16,17 @@ use std::io::{self, Write};
 
 use itertools::Itertools;
 
-use self::chart::Curve;
-pub use self::picture::{Choice, Picture};
-use crate::expect::Check;
+use self::chart::ChartCurve;
+pub use self::picture::{ChartSelection, StandaloneChart};
+use crate::expect::ExpectationCheck;
 use crate::matching;
-use crate::results::Results;
-use crate::series::{self, Series};
-use crate::text::clean;
+use crate::results::ResultSet;
+use crate::series::{self, ResultSeries};
+use crate::text::sanitize;
 
 const MAX_CURVES: usize = 500;
 const MAX_POINTS: usize = 50_000;
-const MAX_HUNTS: usize = 100;
+const MAX_STRESS_TESTS: usize = 100;
 const MAX_MATRICES: usize = 20;
 
 /// The results to show, from one or more inputs, and an optional baseline to compare them with.
@@ -35,7 +35,7 @@ pub struct Report<'a> {
     baseline: Option<Input<'a>>,
     /// The `--threshold` in percent for the comparison with the baseline. `None` selects the default rule.
     threshold: Option<f64>,
-    expectations: Vec<Check>,
+    expectations: Vec<ExpectationCheck>,
     /// Whether several inputs have the same benchmark and buffers, so that curve labels must include the input's name.
     overlaid: bool,
 }
@@ -43,39 +43,41 @@ pub struct Report<'a> {
 /// One file or directory. Repeats within an input form one curve, and different inputs give separate curves.
 struct Input<'a> {
     name: String,
-    results: &'a Results,
-    series: Vec<Series<'a>>,
-    floors: Vec<Series<'a>>,
+    results: &'a ResultSet,
+    series: Vec<ResultSeries<'a>>,
+    raw_copies: Vec<ResultSeries<'a>>,
 }
 
 /// A labeled series and the baseline series that it is compared with.
-struct Partners<'a> {
+struct BaselineMatch<'a> {
     label: String,
-    base: &'a Series<'a>,
-    new: &'a Series<'a>,
+    base: &'a ResultSeries<'a>,
+    new: &'a ResultSeries<'a>,
 }
 
 impl<'a> Report<'a> {
     /// Builds a report from named inputs. Fails if they are too large, or if nothing in them matches the baseline.
-    pub fn new(inputs: &[(&str, &'a Results)], baseline: Option<&'a Results>) -> Result<Self, String> {
+    pub fn new(inputs: &[(&str, &'a ResultSet)], baseline: Option<&'a ResultSet>) -> Result<Self, String> {
         // If no input has benchmark results, the raw copies are drawn as the main curves.
-        let only_floors = inputs.iter().all(|(_, results)| results.tables.is_empty());
-        let input = |name: &str, results: &'a Results| {
-            let (series, floors) = (series::pool(&results.tables)?, series::pool(&results.floors)?);
-            let (series, floors) = if only_floors && series.is_empty() { (floors, series) } else { (series, floors) };
-            Ok::<_, String>(Input { name: clean(name), results, series, floors })
+        let only_raw_copies = inputs.iter().all(|(_, results)| results.tables.is_empty());
+        let input = |name: &str, results: &'a ResultSet| {
+            let (series, raw_copies) =
+                (series::group_repeats(&results.tables)?, series::group_repeats(&results.raw_copies)?);
+            let (series, raw_copies) =
+                if only_raw_copies && series.is_empty() { (raw_copies, series) } else { (series, raw_copies) };
+            Ok::<_, String>(Input { name: sanitize(name), results, series, raw_copies })
         };
         let inputs: Vec<_> = inputs.iter().map(|(name, results)| input(name, results)).try_collect()?;
         let baseline = baseline.map(|results| input("baseline", results)).transpose()?;
-        let all = || inputs.iter().chain(&baseline).flat_map(|input| input.series.iter().chain(&input.floors));
+        let all = || inputs.iter().chain(&baseline).flat_map(|input| input.series.iter().chain(&input.raw_copies));
         if all().count() > MAX_CURVES || all().map(|series| series.rows.len()).sum::<usize>() > MAX_POINTS {
             return Err(format!(
                 "more than a report's limit of {MAX_CURVES} curves or {MAX_POINTS} points; \
                  repeats make one curve if they are in one file or folder, and their buffers are known"
             ));
         }
-        if inputs.iter().map(|input| input.results.hunts.len()).sum::<usize>() > MAX_HUNTS {
-            return Err(format!("more than a report's limit of {MAX_HUNTS} hunts"));
+        if inputs.iter().map(|input| input.results.stress_tests.len()).sum::<usize>() > MAX_STRESS_TESTS {
+            return Err(format!("more than a report's limit of {MAX_STRESS_TESTS} hunts"));
         }
         if inputs.iter().map(|input| input.results.matrices.len()).sum::<usize>() > MAX_MATRICES {
             return Err(format!("more than a report's limit of {MAX_MATRICES} matrices"));
@@ -86,14 +88,18 @@ impl<'a> Report<'a> {
                 "--baseline compares curves, and a hunt for corruption has none, nor have floors or a matrix".into()
             );
         }
-        let overlaid = !inputs.iter().flat_map(|input| input.series.iter().map(Series::subject).dedup()).all_unique();
+        let overlaid = !inputs
+            .iter()
+            .flat_map(|input| input.series.iter().map(ResultSeries::benchmark_and_buffers).dedup())
+            .all_unique();
         let expectations = inputs.iter().flat_map(|input| input.results.expectations.clone()).collect();
         let report = Self { inputs, baseline, threshold: None, expectations, overlaid };
         if let Some(baseline) = &report.baseline {
-            matching::refuse_unknown(&baseline.series)?;
-            let shares_a_size = |pair: &Partners| pair.new.rows.keys().any(|size| pair.base.rows.contains_key(size));
-            if !report.partners().iter().any(shares_a_size) {
-                return Err(matching::mismatch(&baseline.series, &report.inputs[0].series));
+            matching::reject_ambiguous_buffers(&baseline.series)?;
+            let shares_a_size =
+                |pair: &BaselineMatch| pair.new.rows.keys().any(|size| pair.base.rows.contains_key(size));
+            if !report.baseline_matches().iter().any(shares_a_size) {
+                return Err(matching::no_match_message(&baseline.series, &report.inputs[0].series));
             }
         }
         Ok(report)
@@ -105,17 +111,22 @@ impl<'a> Report<'a> {
     }
 
     /// Writes the HTML page for a single input, with a table of the given `--expect` checks.
-    pub fn write_checked(name: &str, results: &'a Results, checks: &[Check], out: &mut dyn Write) -> io::Result<()> {
+    pub fn write_html_with_checks(
+        name: &str,
+        results: &'a ResultSet,
+        checks: &[ExpectationCheck],
+        out: &mut dyn Write,
+    ) -> io::Result<()> {
         let report = Self::new(&[(name, results)], None).map_err(io::Error::other)?;
         Self { expectations: checks.into(), ..report }.write_html(out)
     }
 
     /// Returns every series, with the label that distinguishes it from others of the same benchmark and buffers.
-    fn labelled(&self) -> impl Iterator<Item = (String, &Series<'a>)> {
+    fn labeled_series(&self) -> impl Iterator<Item = (String, &ResultSeries<'a>)> {
         self.inputs.iter().flat_map(|input| input.series.iter().map(|series| (self.label(input, series), series)))
     }
 
-    fn label(&self, input: &Input, series: &Series) -> String {
+    fn label(&self, input: &Input, series: &ResultSeries) -> String {
         match series.variant.as_str() {
             "" => input.name.clone(),
             variant if self.overlaid => format!("{}: {variant}", input.name),
@@ -123,27 +134,27 @@ impl<'a> Report<'a> {
         }
     }
 
-    fn curves(&self, wanted: impl Fn(&Series) -> bool) -> Vec<Curve> {
-        let series = self.labelled().filter(|(_, series)| wanted(series) && !series.rows.is_empty());
-        series.map(|(label, series)| Curve::of(label, series)).collect()
+    fn curves(&self, wanted: impl Fn(&ResultSeries) -> bool) -> Vec<ChartCurve> {
+        let series = self.labeled_series().filter(|(_, series)| wanted(series) && !series.rows.is_empty());
+        series.map(|(label, series)| ChartCurve::from_series(label, series)).collect()
     }
 
     /// Returns each series that has a match in the baseline, together with that match.
-    fn partners(&self) -> Vec<Partners<'_>> {
+    fn baseline_matches(&self) -> Vec<BaselineMatch<'_>> {
         let base = self.baseline.as_ref().map_or(&[][..], |baseline| &baseline.series);
         let pairs = self.inputs.iter().flat_map(|input| {
-            matching::pairings(base, &input.series).into_iter().map(move |pairing| (input, pairing.sides))
+            matching::match_series(base, &input.series).into_iter().map(move |pairing| (input, pairing.sides))
         });
         pairs
             .filter_map(|(input, [base, new])| {
-                Some(Partners { label: self.label(input, new?), base: base?, new: new? })
+                Some(BaselineMatch { label: self.label(input, new?), base: base?, new: new? })
             })
             .collect()
     }
 }
 
-fn ratios(partners: &[Partners], wanted: impl Fn(&Series) -> bool) -> Vec<Curve> {
-    let partners = partners.iter().filter(|pair| wanted(pair.new));
-    let curves = partners.map(|pair| Curve::ratio(pair.label.clone(), pair.base, pair.new));
+fn ratio_curves(baseline_matches: &[BaselineMatch], wanted: impl Fn(&ResultSeries) -> bool) -> Vec<ChartCurve> {
+    let baseline_matches = baseline_matches.iter().filter(|pair| wanted(pair.new));
+    let curves = baseline_matches.map(|pair| ChartCurve::ratio(pair.label.clone(), pair.base, pair.new));
     curves.filter(|curve| !curve.points.is_empty()).collect()
 }

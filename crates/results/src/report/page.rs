@@ -6,20 +6,20 @@ use askama::Template;
 use itertools::Itertools;
 use strum::IntoEnumIterator;
 
-use super::chart::{Chart, Curve};
-use super::hunts::HuntView;
+use super::chart::{Chart, ChartCurve};
+use super::hunts::StressView;
 use super::matrices::MatrixView;
-use super::{Input, MAX_CURVES, Partners, Report, ratios, style, verdict};
+use super::{BaselineMatch, Input, MAX_CURVES, Report, ratio_curves, style, verdict};
 use crate::benchmark::Benchmark;
 use crate::compare::Comparison;
 use crate::expect;
-use crate::explain::{Explanation, Finding, Verdict};
-use crate::headroom::Headroom;
-use crate::series::Series;
-use crate::sheet::Sheet;
+use crate::explain::{CurveFinding, CurveVerdict, Explanation};
+use crate::headroom::MpiEfficiency;
+use crate::series::ResultSeries;
+use crate::sheet::TextTable;
 use crate::summary;
-use crate::table::{Fact, Table};
-use crate::text::{self, count, list};
+use crate::table::{Fact, ResultTable};
+use crate::text::{self, count_noun, format_list};
 
 /// The data that the template renders.
 #[derive(Template)]
@@ -28,104 +28,117 @@ struct Page<'a> {
     subject: String,
     version: &'static str,
     /// The overall verdict, followed by those on validation, stress tests and matrices. Each has its CSS class.
-    verification: Vec<(String, &'static str)>,
+    verdicts: Vec<(String, &'static str)>,
     problems: Vec<String>,
-    hunts: Vec<HuntView>,
+    stress_tests: Vec<StressView>,
     matrices: Vec<MatrixView>,
-    above: Vec<&'a Sheet>,
+    summary_tables: Vec<&'a TextTable>,
     /// The analyses of the curves that have findings.
     explained: Vec<&'a Explanation>,
-    headroom: Vec<Headroom>,
+    mpi_efficiency: Vec<MpiEfficiency>,
     comparisons: Vec<(String, Result<Comparison, String>)>,
-    sections: Vec<(Benchmark, Vec<Figure>)>,
-    below: Vec<Sheet>,
+    sections: Vec<(Benchmark, Vec<ChartView>)>,
+    detail_tables: Vec<TextTable>,
     notes: Vec<&'a String>,
 }
 
 /// One chart on the page, with its legend and a table of its values.
-struct Figure {
+struct ChartView {
     title: String,
     /// The chart as SVG. The template inserts it unescaped, because plotters has already escaped the text in it.
     svg: String,
     /// Each curve, preceded by the SVG of its legend symbol.
-    legend: Vec<(String, Curve)>,
+    legend: Vec<(String, ChartCurve)>,
     key: String,
-    numbers: Sheet,
+    numbers: TextTable,
     remarks: Vec<String>,
 }
 
 impl Report<'_> {
     /// Writes the report as a self-contained HTML page.
     pub fn write_html(&self, out: &mut dyn Write) -> io::Result<()> {
-        let labelled = self.labelled().collect_vec();
-        let subjects = labelled.iter().map(|(_, series)| series.subject()).sorted().dedup();
-        let (partners, mut sections) = (self.partners(), Vec::new());
-        for (kind, subjects) in &subjects.chunk_by(|&(kind, _)| kind) {
-            sections.push((kind, subjects.map(|subject| self.figures(subject, &partners)).flatten_ok().try_collect()?));
+        let labeled = self.labeled_series().collect_vec();
+        let subjects = labeled.iter().map(|(_, series)| series.benchmark_and_buffers()).sorted().dedup();
+        let (matches, mut sections) = (self.baseline_matches(), Vec::new());
+        for (benchmark, subjects) in &subjects.chunk_by(|&(benchmark, _)| benchmark) {
+            sections.push((
+                benchmark,
+                subjects.map(|subject| self.chart_views(subject, &matches)).flatten_ok().try_collect()?,
+            ));
         }
         let compare = |input: &Input| {
             Some((
                 input.name.clone(),
-                Comparison::of(Some(self.baseline.as_ref()?.results), input.results, self.threshold, false),
+                Comparison::new(Some(self.baseline.as_ref()?.results), input.results, self.threshold, false),
             ))
         };
-        let (headlines, tables) = (summary::headlines(&labelled), || self.inputs.iter().flat_map(Input::tables));
-        let facts = [Fact::Gpu, Fact::Host].map(|fact| list(tables().filter_map(|table| table.fact(fact)), 2));
-        let skips = self.inputs.iter().flat_map(|input| input.results.skips());
+        let (headlines, tables) = (summary::headline_table(&labeled), || self.inputs.iter().flat_map(Input::tables));
+        let facts = [Fact::Gpu, Fact::Host].map(|fact| format_list(tables().filter_map(|table| table.fact(fact)), 2));
+        let skips = self.inputs.iter().flat_map(|input| input.results.skip_tables());
         let missing = self.inputs.iter().flat_map(|input| input.results.missing_runs()).map(|run| run.to_string());
-        let outliers = labelled.iter().flat_map(|(_, series)| {
+        let outliers = labeled.iter().flat_map(|(_, series)| {
             series.outliers().into_iter().map(|outlier| format!("{}: {}", series.name(), outlier.description()))
         });
         let comparisons = self.inputs.iter().filter_map(compare).collect_vec();
-        let expectations = expect::sheet(&self.expectations);
-        let hunts =
-            self.inputs.iter().flat_map(|input| input.results.hunts.iter().map(|hunt| HuntView::of(hunt, &input.name)));
-        let hunts = hunts.collect_vec();
+        let expectations = expect::checks_table(&self.expectations);
+        let stress_tests = self.inputs.iter().flat_map(|input| {
+            input.results.stress_tests.iter().map(|stress_test| StressView::new(stress_test, &input.name))
+        });
+        let stress_tests = stress_tests.collect_vec();
         let matrices = self
             .inputs
             .iter()
-            .flat_map(|input| input.results.matrices.iter().map(|matrix| MatrixView::of(matrix, &input.name)));
+            .flat_map(|input| input.results.matrices.iter().map(|matrix| MatrixView::new(matrix, &input.name)));
         let matrices = matrices.collect_vec();
-        let verdicts = hunts.iter().map(|hunt| &hunt.verdict).chain(matrices.iter().map(|matrix| &matrix.verdict));
-        let of_rows = (!labelled.is_empty()).then(|| verification(tables()));
+        let verdicts = stress_tests
+            .iter()
+            .map(|stress_test| &stress_test.verdict)
+            .chain(matrices.iter().map(|matrix| &matrix.verdict));
+        let of_rows = (!labeled.is_empty()).then(|| validation_summary(tables()));
         let explanations: Vec<_> = self
             .inputs
             .iter()
-            .map(|input| Explanation::of_all(input.results))
+            .map(|input| Explanation::analyze_all(input.results))
             .flatten_ok()
             .try_collect()
             .map_err(io::Error::other)?;
         let shares = explanations
             .iter()
-            .filter_map(|curve| Some([curve.name.clone(), curve.share.clone()?, curve.origin.clone()]));
-        let shares = Sheet::of("Share of the link's ceiling", ["result", "reached", "from"], shares);
-        let overall = verdict::of(self, &comparisons, verdicts.clone().map(|(_, class)| *class));
+            .filter_map(|curve| Some([curve.name.clone(), curve.line_rate_reached.clone()?, curve.origin.clone()]));
+        let shares = TextTable::new("Share of the link's ceiling", ["result", "reached", "from"], shares);
+        let overall = verdict::overall_verdict(self, &comparisons, verdicts.clone().map(|(_, class)| *class));
         let page = Page {
             subject: match facts {
                 [gpu, host] if !gpu.is_empty() => format!("{gpu} on {host}"),
                 [_, host] if !host.is_empty() => format!("Host {host}"),
-                _ => list(self.inputs.iter().map(|input| &input.name), 3),
+                _ => format_list(self.inputs.iter().map(|input| &input.name), 3),
             },
             version: env!("CARGO_PKG_VERSION"),
-            verification: [overall].into_iter().chain(of_rows).chain(verdicts.cloned()).collect(),
-            problems: labelled
+            verdicts: [overall].into_iter().chain(of_rows).chain(verdicts.cloned()).collect(),
+            problems: labeled
                 .iter()
-                .filter(|(_, series)| series.failed() || !series.is_result())
+                .filter(|(_, series)| series.failed() || !series.is_measurement())
                 .flat_map(|(_, series)| series.problems())
                 .chain(missing.unique().take(MAX_CURVES))
-                .chain(labelled.iter().flat_map(|(_, series)| series.describe_short_runs()).take(MAX_CURVES))
+                .chain(labeled.iter().flat_map(|(_, series)| series.describe_truncated_runs()).take(MAX_CURVES))
                 .chain(outliers.take(MAX_CURVES))
-                .chain(hunts.iter().flat_map(|hunt| hunt.disclaimers.clone()).unique())
-                .chain(matrices.iter().filter_map(|matrix| matrix.disclaimer.clone()))
+                .chain(stress_tests.iter().flat_map(|stress_test| stress_test.not_a_result_lines.clone()).unique())
+                .chain(matrices.iter().filter_map(|matrix| matrix.not_a_result_line.clone()))
                 .collect(),
-            hunts,
+            stress_tests,
             matrices,
-            explained: explanations.iter().filter(|curve| curve.verdict == Verdict::Found).take(MAX_CURVES).collect(),
-            headroom: self.inputs.iter().map(|input| Headroom::of(&input.series)).collect(),
-            above: headlines.iter().chain(&expectations).chain(&shares).collect(),
+            explained: explanations
+                .iter()
+                .filter(|curve| curve.verdict == CurveVerdict::Anomalous)
+                .take(MAX_CURVES)
+                .collect(),
+            mpi_efficiency: self.inputs.iter().map(|input| MpiEfficiency::new(&input.series)).collect(),
+            summary_tables: headlines.iter().chain(&expectations).chain(&shares).collect(),
             comparisons,
             sections,
-            below: skips.chain(self.inputs.iter().chain(&self.baseline).filter_map(Input::machine)).collect(),
+            detail_tables: skips
+                .chain(self.inputs.iter().chain(&self.baseline).filter_map(Input::machine_table))
+                .collect(),
             notes: self.inputs.iter().chain(&self.baseline).flat_map(|input| &input.results.notes).collect(),
         };
         writeln!(out, "{page}")
@@ -133,14 +146,18 @@ impl Report<'_> {
 
     /// Returns the charts of one benchmark and buffer pair. The curves are split over as many charts as they need, and
     /// each chart is followed by a chart of the ratios to the baseline, if there are any.
-    fn figures(&self, (kind, buffers): (Benchmark, &str), partners: &[Partners]) -> io::Result<Vec<Figure>> {
-        let wanted = |series: &Series| series.subject() == (kind, buffers);
-        let labels = self.labelled().map(|(label, _)| label).unique().collect_vec();
-        let ratios = ratios(partners, wanted);
-        let mut figures = Vec::new();
-        for curves in self.curves(wanted).chunks(style::COUNT) {
+    fn chart_views(
+        &self,
+        (benchmark, buffers): (Benchmark, &str),
+        matches: &[BaselineMatch],
+    ) -> io::Result<Vec<ChartView>> {
+        let wanted = |series: &ResultSeries| series.benchmark_and_buffers() == (benchmark, buffers);
+        let labels = self.labeled_series().map(|(label, _)| label).unique().collect_vec();
+        let ratios = ratio_curves(matches, wanted);
+        let mut views = Vec::new();
+        for curves in self.curves(wanted).chunks(style::STYLE_COUNT) {
             // A label keeps its color in all charts, provided that there are enough colors for all labels.
-            let order = if labels.len() <= style::COUNT {
+            let order = if labels.len() <= style::STYLE_COUNT {
                 labels.iter().collect_vec()
             } else {
                 curves.iter().map(|curve| &curve.label).collect()
@@ -151,86 +168,95 @@ impl Report<'_> {
                     .position(|other| *other == label)
                     .filter(|_| curves.iter().any(|curve| curve.label == *label))
             };
-            let styled = |curve: &Curve| Some(Curve { style: style(&curve.label)?, ..curve.clone() });
+            let styled = |curve: &ChartCurve| Some(ChartCurve { style: style(&curve.label)?, ..curve.clone() });
             let bases =
-                partners.iter().filter(|pair| wanted(pair.new)).filter_map(|Partners { label, base, .. }| {
-                    Some(Curve {
+                matches.iter().filter(|pair| wanted(pair.new)).filter_map(|BaselineMatch { label, base, .. }| {
+                    Some(ChartCurve {
                         style: style(label)?,
                         is_dashed: true,
-                        ..Curve::of(format!("baseline {}", base.variant), base)
+                        ..ChartCurve::from_series(format!("baseline {}", base.variant), base)
                     })
                 });
             let shown =
-                self.labelled().filter(|(label, series)| wanted(series) && style(label).is_some()).collect_vec();
-            let floors = self.floors_of(&shown.iter().map(|&(_, series)| series).collect_vec());
+                self.labeled_series().filter(|(label, series)| wanted(series) && style(label).is_some()).collect_vec();
+            let raw_copies = self.raw_copy_curves(&shown.iter().map(|&(_, series)| series).collect_vec());
             let bases = bases.unique_by(|curve| curve.label.clone());
-            let curves = curves.iter().filter_map(styled).chain(bases).chain(floors).collect_vec();
+            let curves = curves.iter().filter_map(styled).chain(bases).chain(raw_copies).collect_vec();
             let remarks = shown.into_iter().flat_map(|(label, series)| {
-                let remarks = series.tables.iter().flat_map(|table| &table.remarks).unique().take(10);
+                let remarks = series.tables.iter().flat_map(|table| &table.notes).unique().take(10);
                 remarks.map(move |remark| format!("{label}. {remark}"))
             });
-            figures.push(Figure::of(&Chart::new(kind, Some(buffers), false, curves), remarks.collect())?);
+            views.push(ChartView::new(&Chart::new(benchmark, Some(buffers), false, curves), remarks.collect())?);
             let ratios = ratios.iter().filter_map(styled).collect_vec();
             if !ratios.is_empty() {
-                figures.push(Figure::of(&Chart::new(kind, Some(buffers), true, ratios), Vec::new())?);
+                views.push(ChartView::new(&Chart::new(benchmark, Some(buffers), true, ratios), Vec::new())?);
             }
         }
-        Ok(figures)
+        Ok(views)
     }
 }
 
 impl Input<'_> {
-    fn tables(&self) -> impl Iterator<Item = &Table> {
+    fn tables(&self) -> impl Iterator<Item = &ResultTable> {
         self.series.iter().flat_map(|series| series.tables.iter().copied())
     }
 
-    fn machine(&self) -> Option<Sheet> {
+    fn machine_table(&self) -> Option<TextTable> {
         let rows = Fact::iter().filter_map(|fact| {
             let stated = self.tables().filter_map(|table| table.fact(fact));
             let values = if fact == Fact::Started {
                 stated.min()?.into()
             } else {
-                list(stated.map(|value| text::shorten(value, text::LONGEST)), 8)
+                format_list(stated.map(|value| text::truncate(value, text::MAX_TEXT_CHARS)), 8)
             };
             (!values.is_empty()).then(|| [fact.label(), values])
         });
-        Sheet::of(&format!("Machine and settings of {}", self.name), ["what", "value"], rows)
+        TextTable::new(&format!("Machine and settings of {}", self.name), ["what", "value"], rows)
     }
 }
 
-impl Figure {
-    fn of(chart: &Chart, remarks: Vec<String>) -> io::Result<Self> {
-        let sizes = chart.curves.iter().flat_map(|curve| &curve.points).map(|spot| spot.size).sorted().dedup();
-        let cell = |curve: &Curve, size| match curve
+impl ChartView {
+    fn new(chart: &Chart, remarks: Vec<String>) -> io::Result<Self> {
+        let sizes = chart.curves.iter().flat_map(|curve| &curve.points).map(|point| point.size).sorted().dedup();
+        let cell = |curve: &ChartCurve, size| match curve
             .points
-            .binary_search_by_key(&size, |spot| spot.size)
+            .binary_search_by_key(&size, |point| point.size)
             .map(|at| curve.points[at])
         {
-            Ok(spot) if spot.failed => "FAILED".into(),
-            Ok(spot) => format!("{:.2}", spot.value),
+            Ok(point) if point.failed => "FAILED".into(),
+            Ok(point) => format!("{:.2}", point.value),
             Err(_) => String::new(),
         };
         let rows = sizes.map(|size| {
-            [text::size(size)].into_iter().chain(chart.curves.iter().map(|curve| cell(curve, size))).collect()
+            [text::format_size(size)].into_iter().chain(chart.curves.iter().map(|curve| cell(curve, size))).collect()
         });
-        let numbers = Sheet {
-            title: chart.kind.map_or("Ratios".into(), |kind| format!("Numbers, in {}", text::scaled(kind, 1.0).1)),
+        let numbers = TextTable {
+            title: chart
+                .benchmark
+                .map_or("Ratios".into(), |benchmark| format!("Numbers, in {}", text::scale_to_unit(benchmark, 1.0).1)),
             headings: ["size".into()].into_iter().chain(chart.curves.iter().map(|curve| curve.label.clone())).collect(),
             rows: rows.collect(),
             footnotes: Vec::new(),
         };
         let legend =
             chart.curves.iter().map(|curve| Ok::<_, io::Error>((curve.swatch()?, curve.clone()))).try_collect()?;
-        Ok(Self { title: chart.title.clone(), svg: chart.svg()?, legend, key: chart.key(), numbers, remarks })
+        Ok(Self {
+            title: chart.title.clone(),
+            svg: chart.render_svg()?,
+            legend,
+            key: chart.symbol_key(),
+            numbers,
+            remarks,
+        })
     }
 }
 
 /// Returns a sentence on how many rows passed validation, with its CSS class.
-fn verification<'a>(tables: impl Iterator<Item = &'a Table>) -> (String, &'static str) {
+fn validation_summary<'a>(tables: impl Iterator<Item = &'a ResultTable>) -> (String, &'static str) {
     let tally = tables.flat_map(|table| &table.points).counts_by(|point| point.passed);
     let [failed, passed, unchecked] =
         [Some(false), Some(true), None].map(|verdict| tally.get(&verdict).copied().unwrap_or(0));
-    let rows = count(failed + passed + unchecked, "row");
+    let rows = count_noun(failed + passed + unchecked, "row");
     match (failed, passed, unchecked) {
         (1.., ..) => (format!("Verification FAILED: wrong data arrived in {failed} of {rows}."), "bad"),
         (0, 1.., 0) => (format!("Verified: the data was checked in each of {rows}, and none was wrong."), "good"),

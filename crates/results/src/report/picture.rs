@@ -3,92 +3,105 @@
 use itertools::Itertools;
 
 use super::chart::Chart;
-use super::{Report, ratios, style};
+use super::{Report, ratio_curves, style};
 use crate::benchmark::Benchmark;
 use crate::buffers;
-use crate::hunt::Hunt;
-use crate::series::Series;
+use crate::hunt::StressTest;
+use crate::series::ResultSeries;
 use crate::table::Fact;
-use crate::text::list;
+use crate::text::format_list;
 
 /// The value of `--chart`: a benchmark, and optionally a buffer pair and a transport.
 #[derive(Clone)]
-pub struct Choice {
-    kind: Benchmark,
+pub struct ChartSelection {
+    benchmark: Benchmark,
     buffers: Option<String>,
     transport: Option<String>,
 }
 
 /// A chart that is written to a file of its own, with a title and a legend.
-pub struct Picture {
+pub struct StandaloneChart {
     pub(super) chart: Chart,
     pub(super) subtitle: String,
     /// A message for the user about results in the inputs that the chart does not show.
-    pub left_out: Option<String>,
+    pub omitted_note: Option<String>,
 }
 
 impl Report<'_> {
     /// Builds the chart of the selected results. Without a selection, it takes the first benchmark, or benchmark and
     /// buffer pair, whose curves fit in one chart. With a baseline, the chart shows ratios to the baseline.
-    pub fn picture(&self, choice: Option<&Choice>) -> Result<Picture, String> {
-        if self.labelled().next().is_none() {
+    pub fn standalone_chart(&self, selection: Option<&ChartSelection>) -> Result<StandaloneChart, String> {
+        if self.labeled_series().next().is_none() {
             return Err("a hunt for corruption has nothing to draw, and a matrix no curve; write a page (.html)".into());
         }
-        let partners = self.partners();
-        let curves = |choice: &Choice| match self.baseline {
-            Some(_) => ratios(&partners, |series| choice.takes(series)),
-            None => self.curves(|series| choice.takes(series)),
+        let baseline_matches = self.baseline_matches();
+        let curves = |selection: &ChartSelection| match self.baseline {
+            Some(_) => ratio_curves(&baseline_matches, |series| selection.matches(series)),
+            None => self.curves(|series| selection.matches(series)),
         };
-        let everything = || self.labelled().map(|(_, series)| format!("{} {}", series.kind, series.buffers));
-        let usual = self.labelled().map(|(_, series)| series.subject()).sorted().dedup().flat_map(|(kind, buffers)| {
-            [None, Some(buffers.into())].map(|buffers| Choice { kind, buffers, transport: None })
-        });
-        let choices = choice.map_or(usual.collect_vec(), |choice| vec![choice.clone()]);
-        let mut candidates = choices.iter().map(|choice| (choice, curves(choice)));
-        let Some((chosen, mut curves)) = candidates.find(|(_, curves)| (1..=style::COUNT).contains(&curves.len()))
+        let everything = || self.labeled_series().map(|(_, series)| format!("{} {}", series.benchmark, series.buffers));
+        let defaults =
+            self.labeled_series().map(|(_, series)| series.benchmark_and_buffers()).sorted().dedup().flat_map(
+                |(benchmark, buffers)| {
+                    [None, Some(buffers.into())].map(|buffers| ChartSelection { benchmark, buffers, transport: None })
+                },
+            );
+        let selections = selection.map_or(defaults.collect_vec(), |selection| vec![selection.clone()]);
+        let mut candidates = selections.iter().map(|selection| (selection, curves(selection)));
+        let Some((chosen, mut curves)) =
+            candidates.find(|(_, curves)| (1..=style::STYLE_COUNT).contains(&curves.len()))
         else {
-            return Err(match choices.iter().map(|choice| curves(choice).len()).max() {
+            return Err(match selections.iter().map(|selection| curves(selection).len()).max() {
                 Some(0) | None => {
-                    format!("--chart matches nothing to draw; the results are {}", list(everything(), 12))
+                    format!("--chart matches nothing to draw; the results are {}", format_list(everything(), 12))
                 }
                 Some(_) => {
-                    format!("one chart holds up to {} curves; narrow it with --chart, or write a page", style::COUNT)
+                    format!(
+                        "one chart holds up to {} curves; narrow it with --chart, or write a page",
+                        style::STYLE_COUNT
+                    )
                 }
             });
         };
 
         let (shown, hidden): (Vec<_>, Vec<_>) =
-            self.labelled().map(|(_, series)| series).partition(|series| chosen.takes(series));
+            self.labeled_series().map(|(_, series)| series).partition(|series| chosen.matches(series));
         let buffers = shown.iter().map(|series| series.buffers).all_equal_value().ok();
         curves.iter_mut().enumerate().for_each(|(index, curve)| curve.style = index);
         // Raw copies are drawn only for a single buffer pair, because they all have the same line style.
-        curves.extend(buffers.filter(|_| self.baseline.is_none()).into_iter().flat_map(|_| self.floors_of(&shown)));
+        curves
+            .extend(buffers.filter(|_| self.baseline.is_none()).into_iter().flat_map(|_| self.raw_copy_curves(&shown)));
         curves
             .iter_mut()
             .filter(|_| buffers.is_none())
             .for_each(|curve| curve.label = format!("{} {}", curve.buffers, curve.label));
-        let facts = [Fact::Gpu, Fact::Cpu, Fact::Program]
-            .map(|fact| list(shown.iter().flat_map(|series| &series.tables).filter_map(|table| table.fact(fact)), 2));
-        let left_out = (choice.is_none() && !hidden.is_empty()).then(|| {
+        let facts = [Fact::Gpu, Fact::Cpu, Fact::Program].map(|fact| {
+            format_list(shown.iter().flat_map(|series| &series.tables).filter_map(|table| table.fact(fact)), 2)
+        });
+        let omitted_note = (selection.is_none() && !hidden.is_empty()).then(|| {
             format!(
                 "the chart leaves out {}; --chart picks another",
-                list(hidden.iter().map(|series| series.name()), 4)
+                format_list(hidden.iter().map(|series| series.name()), 4)
             )
         });
-        let hunts = self.inputs.iter().filter(|input| !input.results.hunts.is_empty()).map(|input| {
-            let outcome = if input.results.hunts.iter().any(Hunt::has_failed) { " that FAILED" } else { "" };
+        let stress_tests = self.inputs.iter().filter(|input| !input.results.stress_tests.is_empty()).map(|input| {
+            let outcome =
+                if input.results.stress_tests.iter().any(StressTest::has_failed) { " that FAILED" } else { "" };
             format!("{} holds a hunt for corruption{outcome}, which only a page (.html) shows", input.name)
         });
         let matrices = self.inputs.iter().filter(|input| !input.results.matrices.is_empty());
         let matrices = matrices.map(|input| format!("{} holds a matrix, which only a page (.html) shows", input.name));
-        let left_out =
-            left_out.into_iter().chain(hunts).chain(matrices).reduce(|first, second| format!("{first}; {second}"));
-        let chart = Chart::new(chosen.kind, buffers, self.baseline.is_some(), curves);
-        Ok(Picture { chart, subtitle: facts.iter().filter(|fact| !fact.is_empty()).join(" · "), left_out })
+        let omitted_note = omitted_note
+            .into_iter()
+            .chain(stress_tests)
+            .chain(matrices)
+            .reduce(|first, second| format!("{first}; {second}"));
+        let chart = Chart::new(chosen.benchmark, buffers, self.baseline.is_some(), curves);
+        Ok(StandaloneChart { chart, subtitle: facts.iter().filter(|fact| !fact.is_empty()).join(" · "), omitted_note })
     }
 }
 
-impl Choice {
+impl ChartSelection {
     /// Parses a selection such as `bw`, `bw D H` or `latency auto`.
     pub fn parse(text: &str) -> Result<Self, String> {
         let mut words =
@@ -96,19 +109,20 @@ impl Choice {
         let wrong = || {
             "expected a benchmark, and perhaps buffers or a transport, as in \"bw D H\" or \"latency auto\"".to_owned()
         };
-        let kind = words
+        let benchmark = words
             .extract_if(.., |word| word.parse::<Benchmark>().is_ok())
             .exactly_one()
             .ok()
             .and_then(|word| word.parse().ok());
-        let places = words.extract_if(.., |word| buffers::is_place(word) || buffers::pair(word).is_some()).join(" ");
-        let buffers = (!places.is_empty()).then(|| buffers::pair(&places).ok_or_else(wrong)).transpose()?;
+        let places =
+            words.extract_if(.., |word| buffers::is_buffer_kind(word) || buffers::parse_pair(word).is_some()).join(" ");
+        let buffers = (!places.is_empty()).then(|| buffers::parse_pair(&places).ok_or_else(wrong)).transpose()?;
         let transport = words.into_iter().at_most_one().map_err(|_| wrong())?.map(str::to_lowercase);
-        Ok(Self { kind: kind.ok_or_else(wrong)?, buffers, transport })
+        Ok(Self { benchmark: benchmark.ok_or_else(wrong)?, buffers, transport })
     }
 
-    fn takes(&self, series: &Series) -> bool {
-        series.kind == self.kind
+    fn matches(&self, series: &ResultSeries) -> bool {
+        series.benchmark == self.benchmark
             && self.buffers.iter().all(|buffers| buffers == series.buffers)
             && self.transport.iter().all(|transport| series.fact(Fact::Transport) == Some(transport))
     }

@@ -6,7 +6,7 @@ use std::f64::consts::TAU;
 use plotters::style::RGBColor;
 
 /// The number of styles, which is also the maximum number of curves in one chart.
-pub(super) const COUNT: usize = STYLES.len();
+pub(super) const STYLE_COUNT: usize = STYLES.len();
 
 /// For each style: the color, the marker's number of corners, and the angle of its first corner in turns.
 const STYLES: [(RGBColor, u32, f64); 8] = [
@@ -21,15 +21,15 @@ const STYLES: [(RGBColor, u32, f64); 8] = [
 ];
 
 /// The style index of a raw copy curve, which is dashed and has no marker.
-pub(super) const FLOOR: usize = COUNT;
+pub(super) const RAW_COPY_STYLE: usize = STYLE_COUNT;
 
-pub(super) fn colour(style: usize) -> RGBColor {
-    if style == FLOOR { RGBColor(0x55, 0x55, 0x55) } else { STYLES[style % COUNT].0 }
+pub(super) fn color(style: usize) -> RGBColor {
+    if style == RAW_COPY_STYLE { RGBColor(0x55, 0x55, 0x55) } else { STYLES[style % STYLE_COUNT].0 }
 }
 
 /// Returns the corners of a marker that has about the same area as a circle of the given radius.
 pub(super) fn marker(style: usize, (x, y): (i32, i32), radius: f64) -> Vec<(i32, i32)> {
-    let (_, corners, turn) = STYLES[style % COUNT];
+    let (_, corners, turn) = STYLES[style % STYLE_COUNT];
     let step = TAU / f64::from(corners);
     let radius = radius * (step / step.sin()).sqrt();
     let angles = (0..corners).map(|corner| turn * TAU + f64::from(corner) * step);

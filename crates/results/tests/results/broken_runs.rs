@@ -3,33 +3,33 @@
 use std::fs;
 use std::os::unix::fs::symlink;
 
-use ferrybench_results::Results;
+use ferrybench_results::ResultSet;
 use ferrybench_results::compare::Comparison;
 use ferrybench_results::expect::Expectations;
-use ferrybench_results::read::Reader;
+use ferrybench_results::read::Loader;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::support::{compare, csv, fields, json, latencies, osu, read, record, sizes};
+use crate::support::{compare, csv, fields, json, latencies, osu_table, read, record, sizes};
 
 /// Creates a temporary directory with the given relative paths and contents.
-fn folder(files: &[(&str, &str)]) -> TempDir {
-    let folder = tempfile::tempdir().unwrap();
+fn directory_with(files: &[(&str, &str)]) -> TempDir {
+    let directory = tempfile::tempdir().unwrap();
     for (name, text) in files {
-        let path = folder.path().join(name);
+        let path = directory.path().join(name);
         fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(path, text)).unwrap();
     }
-    folder
+    directory
 }
 
-fn read_folder(folder: &TempDir) -> Results {
-    let mut results = Reader::default().path(folder.path()).unwrap();
-    results.drop_copies();
+fn load_directory(directory: &TempDir) -> ResultSet {
+    let mut results = Loader::default().load_path(directory.path()).unwrap();
+    results.remove_duplicates();
     results
 }
 
-fn judged(base: Option<&Results>, new: &Results) -> Value {
-    json(&Comparison::of(base, new, None, false).unwrap())
+fn comparison_json(base: Option<&ResultSet>, new: &ResultSet) -> Value {
+    json(&Comparison::new(base, new, None, false).unwrap())
 }
 
 /// Returns the fixture record with `edit` applied to its run, and the top-level key `field` set to `value`.
@@ -42,7 +42,7 @@ fn record_with(field: &str, value: Value, edit: impl FnOnce(&mut Value)) -> Stri
 #[test]
 fn a_run_file_without_rows_fails_the_new_side_and_is_noted_on_the_base_side() {
     let (log, json) = (latencies(|_| 1.0), record(|_| ()));
-    for (sound, name, text) in [
+    for (good, name, text) in [
         (("run1.log", &log), "run2.log", ""),
         (("alpha.log", &log), "beta.log", "\n"),
         (("alpha.log", &log), "beta.log", "# OSU MPI Latency Test v7.4\n# Size       Avg Latency(us)\n"),
@@ -60,9 +60,9 @@ fn a_run_file_without_rows_fails_the_new_side_and_is_noted_on_the_base_side() {
         (("alpha.log", &log), "beta.log", "\0\0\0\0"),
         (("nodes-a-b.log", &log), "nodes-c-d.log", ""),
     ] {
-        let (whole, broken) = (read(sound.1), read_folder(&folder(&[(sound.0, sound.1), (name, text)])));
-        for base in [Some(&whole), None] {
-            let comparison = judged(base, &broken);
+        let (complete, broken) = (read(good.1), load_directory(&directory_with(&[(good.0, good.1), (name, text)])));
+        for base in [Some(&complete), None] {
+            let comparison = comparison_json(base, &broken);
             assert_eq!(
                 (&comparison["passed"], &comparison["results"][0]["verdict"]),
                 (&json!(false), &json!("missing")),
@@ -71,8 +71,8 @@ fn a_run_file_without_rows_fails_the_new_side_and_is_noted_on_the_base_side() {
             assert!(comparison["notes"].to_string().contains(name), "{comparison}");
         }
         let converted = read(csv(&read(csv(&broken))));
-        assert_eq!(judged(Some(&whole), &converted)["passed"], false, "{name}: {text}");
-        let comparison = judged(Some(&broken), &whole);
+        assert_eq!(comparison_json(Some(&complete), &converted)["passed"], false, "{name}: {text}");
+        let comparison = comparison_json(Some(&broken), &complete);
         assert!(comparison["passed"] == true && comparison["notes"].to_string().contains(name), "{comparison}");
     }
 }
@@ -80,7 +80,7 @@ fn a_run_file_without_rows_fails_the_new_side_and_is_noted_on_the_base_side() {
 #[test]
 fn unrelated_files_are_not_missing_runs() {
     let log = latencies(|_| 1.0);
-    let files = folder(&[
+    let files = directory_with(&[
         ("slurm-1.out", &log),
         ("latency.txt", &log),
         ("slurm-1.err", ""),
@@ -96,69 +96,70 @@ fn unrelated_files_are_not_missing_runs() {
         ("bandwidth", &log),
         ("DONE", ""),
     ]);
-    assert_eq!(judged(Some(&read(&log)), &read_folder(&files))["verdict"], "pass");
+    assert_eq!(comparison_json(Some(&read(&log)), &load_directory(&files))["verdict"], "pass");
 }
 
 #[test]
 fn an_empty_directory_among_suite_directories_is_a_missing_run() {
     let json = record(|_| ());
     for (file, verdict) in [("a/results.json", "fail"), ("results.json", "pass")] {
-        let fleet = folder(&[(file, &json)]);
+        let fleet = directory_with(&[(file, &json)]);
         fs::create_dir(fleet.path().join("b")).unwrap();
-        assert_eq!(judged(Some(&read(&json)), &read_folder(&fleet))["verdict"], verdict);
+        assert_eq!(comparison_json(Some(&read(&json)), &load_directory(&fleet))["verdict"], verdict);
     }
 }
 
 #[test]
 fn a_repeat_that_ends_before_the_others_is_missing_unless_the_base_has_one_as_short() {
-    let whole = latencies(|_| 1.0);
-    let mixed = whole.clone() + &osu("MPI Latency", sizes().take(5).map(|size| (size, 1.0)));
-    let comparison = json(&compare(&whole, &mixed));
+    let complete = latencies(|_| 1.0);
+    let mixed = complete.clone() + &osu_table("MPI Latency", sizes().take(5).map(|size| (size, 1.0)));
+    let comparison = json(&compare(&complete, &mixed));
     assert_eq!(comparison["results"][0]["bands"][1]["text"], "32 B to 4 MiB: a new run broke off before this");
     assert!(comparison["notes"].to_string().contains("ends after 16 B, before the other repeats"));
     assert!(compare(&mixed, &mixed).passed());
-    let limits = Expectations::parse("H H latency at 8 at most 2 us\nH H latency at 1K at most 2 us").unwrap();
-    assert_eq!(limits.check(&read(mixed)).unwrap().iter().map(|check| check.met).collect::<Vec<_>>(), [true, false]);
+    let criteria = Expectations::parse("H H latency at 8 at most 2 us\nH H latency at 1K at most 2 us").unwrap();
+    assert_eq!(criteria.check(&read(mixed)).unwrap().iter().map(|check| check.met).collect::<Vec<_>>(), [true, false]);
 }
 
 #[test]
 fn a_result_whose_base_may_be_an_empty_file_is_inconclusive() {
-    let bw = osu("MPI Bandwidth", [(8, 1.0)]);
-    let base = read_folder(&folder(&[("bw.log", &bw), ("latency.log", "")]));
-    assert_eq!(judged(Some(&base), &read(bw + &latencies(|_| 1.0)))["verdict"], "inconclusive");
+    let bw = osu_table("MPI Bandwidth", [(8, 1.0)]);
+    let base = load_directory(&directory_with(&[("bw.log", &bw), ("latency.log", "")]));
+    assert_eq!(comparison_json(Some(&base), &read(bw + &latencies(|_| 1.0)))["verdict"], "inconclusive");
 }
 
 #[test]
 fn a_linked_or_copied_run_counts_once() {
     let (json, log) = (record(|_| ()), latencies(|_| 1.0));
-    let nights = folder(&[("2026-01-01/results.json", &json), ("2026-01-01/osu.log", &log), ("baseline.json", &json)]);
+    let nights =
+        directory_with(&[("2026-01-01/results.json", &json), ("2026-01-01/osu.log", &log), ("baseline.json", &json)]);
     symlink("2026-01-01", nights.path().join("latest")).unwrap();
-    let nights = read_folder(&nights);
-    assert_eq!(fields(&judged(Some(&nights), &nights)["results"], &["new_runs"]), ["1", "1"]);
+    let nights = load_directory(&nights);
+    assert_eq!(fields(&comparison_json(Some(&nights), &nights)["results"], &["new_runs"]), ["1", "1"]);
 }
 
 #[test]
 fn the_cases_that_an_unfinished_suite_lacks_are_missing() {
     let other = record(|run| run["buffers"] = "H D".into());
-    let [whole, unfinished] =
+    let [complete, unfinished] =
         [true, false].map(|complete| record_with("suite", json!({ "complete": complete }), |_| ()));
     let verdicts = |base: &str, new: &str| fields(&json(&compare(base, new))["results"], &["verdict", "buffers"]);
-    assert_eq!(verdicts(&whole, &(whole.clone() + &other)), ["ok D H", "new H D"]);
-    assert_eq!(verdicts(&unfinished, &(whole.clone() + &other)), ["missing H D", "ok D H"]);
-    assert_eq!(verdicts(&csv(&read(&unfinished)), &(whole.clone() + &other)), ["missing H D", "ok D H"]);
-    assert_eq!(verdicts(&unfinished, &whole), ["ok D H"]);
-    assert_eq!(verdicts(&whole, &unfinished), ["missing unknown", "ok D H"]);
+    assert_eq!(verdicts(&complete, &(complete.clone() + &other)), ["ok D H", "new H D"]);
+    assert_eq!(verdicts(&unfinished, &(complete.clone() + &other)), ["missing H D", "ok D H"]);
+    assert_eq!(verdicts(&csv(&read(&unfinished)), &(complete.clone() + &other)), ["missing H D", "ok D H"]);
+    assert_eq!(verdicts(&unfinished, &complete), ["ok D H"]);
+    assert_eq!(verdicts(&complete, &unfinished), ["missing unknown", "ok D H"]);
     // A record without the `suite` key shows that it is unfinished by the state of its last run.
-    let draft = record(|run| (run["complete"], run["error"]) = (false.into(), "interrupted".into()));
-    assert_eq!(verdicts(&draft, &(whole + &other)), ["missing H D", "ok D H"]);
+    let checkpoint = record(|run| (run["complete"], run["error"]) = (false.into(), "interrupted".into()));
+    assert_eq!(verdicts(&checkpoint, &(complete + &other)), ["missing H D", "ok D H"]);
 }
 
 #[test]
 fn an_aborted_case_fails_on_the_new_side_and_is_inconclusive_on_the_base_side() {
     let case = json!([{"benchmark": "bw", "buffers": "H D", "transport": "auto", "broke": true, "reason": "it died"}]);
-    let (broken, sound) = (record_with("skipped", case, |_| ()), record(|_| ()));
-    assert_eq!(json(&compare(&sound, &broken))["results"][0]["verdict"], "missing");
-    let both = sound + &record(|run| run["buffers"] = "H D".into());
+    let (broken, good) = (record_with("skipped", case, |_| ()), record(|_| ()));
+    assert_eq!(json(&compare(&good, &broken))["results"][0]["verdict"], "missing");
+    let both = good + &record(|run| run["buffers"] = "H D".into());
     assert_eq!(json(&compare(&broken, &both))["verdict"], "inconclusive");
 }
 

@@ -1,24 +1,24 @@
 //! Tests the verdicts of `ferry compare`, and its output formats.
 
-use ferrybench_results::compare::{Comparison, Format};
+use ferrybench_results::compare::{Comparison, ComparisonFormat};
 
-use crate::support::{FORMAT_1, compare, fields, json, latencies, osu, read, record, sizes, written};
+use crate::support::{FORMAT_1, capture_output, compare, fields, json, latencies, osu_table, read, record, sizes};
 
 /// Returns the verdict and the text of each size range of the first result.
-fn bands(comparison: &Comparison) -> Vec<String> {
+fn size_ranges(comparison: &Comparison) -> Vec<String> {
     fields(&json(comparison)["results"][0]["bands"], &["verdict", "text"])
 }
 
 /// Returns a log of five latency runs, which deviate from `value` by up to the fraction `spread` in each direction.
-fn five(spread: f64, value: impl Fn(usize) -> f64) -> String {
+fn five_runs(spread: f64, value: impl Fn(usize) -> f64) -> String {
     [-1.0, -0.5, 0.0, 0.5, 1.0].map(|share| latencies(|size| value(size) * (1.0 + share * spread))).concat()
 }
 
 #[test]
 fn neighboring_sizes_with_the_same_verdict_are_merged() {
     let comparison = compare(
-        &five(0.01, |_| 100.0),
-        &five(0.01, |size| match size {
+        &five_runs(0.01, |_| 100.0),
+        &five_runs(0.01, |size| match size {
             ..4 => 50.0,
             16384.. => 650.0,
             _ => 101.0,
@@ -29,15 +29,15 @@ fn neighboring_sizes_with_the_same_verdict_are_merged() {
         "ok 4 B to 8 KiB: no regression",
         "regression 16 KiB to 4 MiB: 6.5 times slower",
     ];
-    assert_eq!(bands(&comparison), expected);
+    assert_eq!(size_ranges(&comparison), expected);
     assert!(!comparison.passed());
 }
 
 #[test]
 fn the_threshold_for_bandwidth_is_a_percentage_drop_from_the_base() {
-    let rate = |value| read(osu("MPI Bandwidth", [(8, value)]));
+    let rate = |value| read(osu_table("MPI Bandwidth", [(8, value)]));
     let passes =
-        |value, threshold| Comparison::of(Some(&rate(1000.0)), &rate(value), threshold, true).unwrap().passed();
+        |value, threshold| Comparison::new(Some(&rate(1000.0)), &rate(value), threshold, true).unwrap().passed();
     assert!(
         passes(2000.0, 5.0) && passes(951.0, 5.0) && passes(801.0, 20.0) && passes(1.0, 100.0) && passes(1000.0, 0.0)
     );
@@ -46,39 +46,42 @@ fn the_threshold_for_bandwidth_is_a_percentage_drop_from_the_base() {
 
 #[test]
 fn a_significant_change_below_the_threshold_is_ok() {
-    assert_eq!(bands(&compare(&five(0.001, |_| 100.0), &five(0.001, |_| 104.0))), ["ok 1 B to 4 MiB: no regression"]);
+    assert_eq!(
+        size_ranges(&compare(&five_runs(0.001, |_| 100.0), &five_runs(0.001, |_| 104.0))),
+        ["ok 1 B to 4 MiB: no regression"]
+    );
 }
 
 #[test]
 fn noisy_results_are_inconclusive_and_fail_only_with_strict() {
     for value in [100.0, 115.0] {
-        let (base, new) = (read(five(0.3, |_| 100.0)), read(five(0.3, |_| value)));
+        let (base, new) = (read(five_runs(0.3, |_| 100.0)), read(five_runs(0.3, |_| value)));
         for threshold in [None, Some(5.0)] {
-            let [usual, strict] =
-                [false, true].map(|strict| Comparison::of(Some(&base), &new, threshold, strict).unwrap());
-            assert_eq!(json(&usual)["results"][0]["verdict"], "inconclusive");
-            assert!(usual.passed() && !strict.passed());
+            let [default, strict] =
+                [false, true].map(|strict| Comparison::new(Some(&base), &new, threshold, strict).unwrap());
+            assert_eq!(json(&default)["results"][0]["verdict"], "inconclusive");
+            assert!(default.passed() && !strict.passed());
         }
     }
 }
 
 fn with_threshold(base: &str, new: &str) -> Comparison {
-    Comparison::of(Some(&read(base)), &read(new), 5.0, false).unwrap()
+    Comparison::new(Some(&read(base)), &read(new), 5.0, false).unwrap()
 }
 
 fn last_line(comparison: &Comparison) -> String {
-    written(|out| comparison.write(Format::Table, out)).lines().last().unwrap().into()
+    capture_output(|out| comparison.write(ComparisonFormat::Table, out)).lines().last().unwrap().into()
 }
 
 #[test]
 fn single_runs_are_judged_by_the_threshold_alone_with_a_note() {
-    let says_so = |comparison: &Comparison| json(comparison)["notes"].to_string().contains("--threshold alone");
+    let has_note = |comparison: &Comparison| json(comparison)["notes"].to_string().contains("--threshold alone");
     let lone = with_threshold(&latencies(|_| 100.0), &latencies(|_| 106.0));
-    assert!(!lone.passed() && says_so(&lone));
+    assert!(!lone.passed() && has_note(&lone));
     // If the base has repeats, a single new run is judged against their noise.
-    let within_noise = with_threshold(&five(0.1, |_| 100.0), &latencies(|_| 106.0));
-    assert!(within_noise.passed() && !says_so(&within_noise));
-    assert!(!with_threshold(&five(0.1, |_| 100.0), &latencies(|_| 200.0)).passed());
+    let within_noise = with_threshold(&five_runs(0.1, |_| 100.0), &latencies(|_| 106.0));
+    assert!(within_noise.passed() && !has_note(&within_noise));
+    assert!(!with_threshold(&five_runs(0.1, |_| 100.0), &latencies(|_| 200.0)).passed());
 }
 
 #[test]
@@ -87,13 +90,13 @@ fn by_default_single_runs_fail_only_for_several_sizes_or_a_large_factor() {
         compare(&latencies(|_| 2.0), &latencies(|size| if sizes.contains(&size) { 2.0 * factor } else { 2.0 }))
     };
     assert!(last_line(&slowed(1..=1, 1.0)).starts_with("PASS: "));
-    let blip = slowed(2048..=2048, 1.14);
-    assert!(blip.passed());
-    assert_eq!(bands(&blip)[1], "inconclusive 2 KiB: 14% slower, but that may be noise");
-    assert!(last_line(&blip).starts_with("INCONCLUSIVE: of 1 result, 1 inconclusive. To settle it"));
-    assert!(last_line(&blip).ends_with("for run in $(seq 5); do mpirun -np 2 osu_latency H H; done > LOG"));
-    assert_eq!(bands(&slowed(2048..=8192, 2.0))[1], "regression 2 KiB to 8 KiB: 2.0 times slower");
-    assert_eq!(bands(&slowed(2048..=2048, 4.0))[1], "regression 2 KiB: 4.0 times slower");
+    let spike = slowed(2048..=2048, 1.14);
+    assert!(spike.passed());
+    assert_eq!(size_ranges(&spike)[1], "inconclusive 2 KiB: 14% slower, but that may be noise");
+    assert!(last_line(&spike).starts_with("INCONCLUSIVE: of 1 result, 1 inconclusive. To settle it"));
+    assert!(last_line(&spike).ends_with("for run in $(seq 5); do mpirun -np 2 osu_latency H H; done > LOG"));
+    assert_eq!(size_ranges(&slowed(2048..=8192, 2.0))[1], "regression 2 KiB to 8 KiB: 2.0 times slower");
+    assert_eq!(size_ranges(&slowed(2048..=2048, 4.0))[1], "regression 2 KiB: 4.0 times slower");
 }
 
 #[test]
@@ -151,7 +154,7 @@ fn a_regression_says_whether_the_raw_copy_slowed_too() {
         }]);
         suite.to_string()
     };
-    let finding = |raw| bands(&compare(&suite(900.0, 1000.0), &suite(300.0, raw))).remove(0);
+    let finding = |raw| size_ranges(&compare(&suite(900.0, 1000.0), &suite(300.0, raw))).remove(0);
     assert!(
         finding(400.0).ends_with("the raw copy slowed too (2.5 times slower), so suspect the hardware or other load")
     );
@@ -165,22 +168,22 @@ fn a_large_slowdown_is_found_despite_an_outlier_or_few_runs() {
         (&[99.0, 100.0, 100.0, 101.0, 102.0][..], &[198.0, 200.0, 200.0, 204.0, 600.0][..]),
         (&[100.0], &[196.0, 204.0]),
     ] {
-        assert_eq!(bands(&compare(&runs(base), &runs(new))), ["regression 1 B to 4 MiB: 2.0 times slower"]);
+        assert_eq!(size_ranges(&compare(&runs(base), &runs(new))), ["regression 1 B to 4 MiB: 2.0 times slower"]);
     }
 }
 
 #[test]
 fn an_aborted_repeat_fails_the_new_side() {
-    let whole = record(|_| ());
+    let complete = record(|_| ());
     let broken = record(|run| {
         run["complete"] = false.into();
         run["rows"].as_array_mut().unwrap().pop();
     });
     assert_eq!(
-        bands(&compare(&whole, &(whole.clone() + &broken)))[1],
+        size_ranges(&compare(&complete, &(complete.clone() + &broken)))[1],
         "missing 1 MiB: a new run broke off before this"
     );
-    assert!(compare(&(whole.clone() + &broken), &whole).passed());
+    assert!(compare(&(complete.clone() + &broken), &complete).passed());
 }
 
 #[test]
@@ -189,7 +192,7 @@ fn rounding_is_no_regression() {
         let side = |value| latencies(|_| value).repeat(repeats);
         let converted = crate::support::csv(&read(side(0.06)));
         for new in [side(0.06), converted] {
-            assert_eq!(bands(&compare(&side(0.05), &new)), ["ok 1 B to 4 MiB: no regression"]);
+            assert_eq!(size_ranges(&compare(&side(0.05), &new)), ["ok 1 B to 4 MiB: no regression"]);
         }
         assert!(!with_threshold(&side(0.05), &side(0.07)).passed());
     }
@@ -197,18 +200,18 @@ fn rounding_is_no_regression() {
 
 #[test]
 fn sizes_that_the_new_side_lacks_fail_it() {
-    let (whole, cut) = (latencies(|_| 1.0), osu("MPI Latency", sizes().take(11).map(|size| (size, 1.0))));
-    assert_eq!(bands(&compare(&whole, &cut))[1], "missing 2 KiB to 4 MiB: only in the base");
-    assert!(!compare(&whole, &cut).passed() && compare(&cut, &whole).passed());
-    let older = osu("MPI Latency", [0].into_iter().chain(sizes()).map(|size| (size, 1.0)));
-    assert!(compare(&older, &whole).passed());
+    let (complete, cut) = (latencies(|_| 1.0), osu_table("MPI Latency", sizes().take(11).map(|size| (size, 1.0))));
+    assert_eq!(size_ranges(&compare(&complete, &cut))[1], "missing 2 KiB to 4 MiB: only in the base");
+    assert!(!compare(&complete, &cut).passed() && compare(&cut, &complete).passed());
+    let older = osu_table("MPI Latency", [0].into_iter().chain(sizes()).map(|size| (size, 1.0)));
+    assert!(compare(&older, &complete).passed());
 }
 
 #[test]
 fn wrong_data_fails_the_new_side_whatever_its_speed() {
     let good = "# OSU MPI Latency Test\n1 2.00 Pass\n2 2.00 Pass\n";
     let bad = good.replace("2 2.00 Pass", "2 1.00 Fail");
-    assert_eq!(bands(&compare(good, &format!("{good}{bad}")))[1], "failed 2 B: wrong data arrived");
+    assert_eq!(size_ranges(&compare(good, &format!("{good}{bad}")))[1], "failed 2 B: wrong data arrived");
     assert!(compare(&bad, good).passed());
     assert!(!compare(good, FORMAT_1).passed());
 }
@@ -244,8 +247,8 @@ fn input_text_is_escaped_in_every_output_format() {
         run["rows"][0]["value"] = 1.into();
     });
     let comparison = compare(&record(|_| ()), &new);
-    let [table, markdown, junit] =
-        [Format::Table, Format::Markdown, Format::Junit].map(|format| written(|out| comparison.write(format, out)));
+    let [table, markdown, junit] = [ComparisonFormat::Table, ComparisonFormat::Markdown, ComparisonFormat::Junit]
+        .map(|format| capture_output(|out| comparison.write(format, out)));
     assert!(
         table.contains("<b>&\"|*x*[a](http://b) [2J ]]> and vm") && table.ends_with("FAIL: of 1 result, 1 regressed\n")
     );

@@ -2,7 +2,7 @@
 
 use ferrybench_results::expect::Expectations;
 
-use crate::support::{FORMAT_1, csv, fields, osu, read, record};
+use crate::support::{FORMAT_1, csv, fields, osu_table, read, record};
 
 const RESULTS: &str = "\
 benchmark,buffers,host,transport,path,size,value
@@ -16,14 +16,14 @@ latency,H H,a,mpi,,8,1.00
 ";
 
 /// Checks `results` against the criteria, and returns for each check whether it was met and what was found.
-fn checks(limit: &str, results: &str) -> Vec<String> {
-    let checks = Expectations::parse(limit).unwrap().check(&read(results)).unwrap();
+fn checks(criterion: &str, results: &str) -> Vec<String> {
+    let checks = Expectations::parse(criterion).unwrap().check(&read(results)).unwrap();
     fields(&serde_json::to_value(checks).unwrap(), &["met", "found"])
 }
 
 #[test]
 fn each_host_is_checked_on_its_default_path_or_the_named_one() {
-    let found = |limit| checks(limit, RESULTS);
+    let found = |criterion| checks(criterion, RESULTS);
     assert_eq!(found("D D bw at 2K at least 25 GB/s"), ["false 20.0 GB/s at 2 KiB", "true 30.0 GB/s at 2 KiB"]);
     assert_eq!(
         found("D D bw at 2K at least 20 GB/s, over ipc"),
@@ -44,20 +44,20 @@ fn repeats_are_checked_by_their_median_and_a_host_without_results_fails() {
 
 #[test]
 fn missing_emulated_and_corrupt_results_meet_no_criterion() {
-    let limit = "D H bw at 1 MiB at least 1 MB/s";
+    let criterion = "D H bw at 1 MiB at least 1 MB/s";
     let corrupt = FORMAT_1.replace(
         r#""not_a_result":"the GPU is emulated, and a fault is planted (flip:1:15)""#,
         r#""not_a_result":null"#,
     );
-    assert_eq!(checks(limit, &record(|_| ())), ["true 1.33 GB/s at 1 MiB"]);
-    assert_eq!(checks(limit, RESULTS), ["false no such result"; 2]);
+    assert_eq!(checks(criterion, &record(|_| ())), ["true 1.33 GB/s at 1 MiB"]);
+    assert_eq!(checks(criterion, RESULTS), ["false no such result"; 2]);
     let skipped =
         r#"{"skipped":[{"benchmark":"bw","buffers":"D H","transport":"auto","broke":true,"reason":"it died"}],"#;
     let only_ipc = record(|run| run["options"]["transport"] = "ipc".into());
-    assert_eq!(checks(limit, &only_ipc), ["true 1.33 GB/s at 1 MiB"]);
-    assert_eq!(checks(limit, &only_ipc.replacen('{', skipped, 1)), ["false it did not run: it died"]);
-    assert_eq!(checks(limit, FORMAT_1), ["false no measurement at 1 MiB"]);
-    assert_eq!(checks(limit, &corrupt), ["false wrong data at 1 MiB"]);
+    assert_eq!(checks(criterion, &only_ipc), ["true 1.33 GB/s at 1 MiB"]);
+    assert_eq!(checks(criterion, &only_ipc.replacen('{', skipped, 1)), ["false it did not run: it died"]);
+    assert_eq!(checks(criterion, FORMAT_1), ["false no measurement at 1 MiB"]);
+    assert_eq!(checks(criterion, &corrupt), ["false wrong data at 1 MiB"]);
 }
 
 #[test]
@@ -66,12 +66,12 @@ fn comments_and_blank_lines_are_allowed_but_malformed_lines_are_rejected() {
         checks("# Acceptance\r\n\r\n\tH H  latency at 8 at most 2 us # agreed\r\n", RESULTS)[0],
         "true 1.10 µs at 8 B"
     );
-    let refusal = |text| Expectations::parse(text).err().unwrap();
+    let parse_error = |text| Expectations::parse(text).err().unwrap();
     assert!(
-        refusal("# a\r\nH H latency at 8 at mots 2 us")
+        parse_error("# a\r\nH H latency at 8 at mots 2 us")
             .starts_with("line 2, 'H H latency at 8 at mots 2 us': write a limit")
     );
-    assert!(refusal("# nothing\n").starts_with("it holds no limit"));
+    assert!(parse_error("# nothing\n").starts_with("it holds no limit"));
 }
 
 #[test]
@@ -82,14 +82,14 @@ fn two_ranks_on_one_gpu_meet_only_a_criterion_that_allows_it() {
             second_address.iter().for_each(|&address| run["ranks"][1]["gpu"]["pci_address"] = address.into());
         })
     };
-    let limit = "D D bw at 1 MiB at least 1 GB/s";
+    let criterion = "D D bw at 1 MiB at least 1 GB/s";
     // Two ranks that each see only their own GPU both report index 0, so only the PCI address tells the GPUs apart.
     let (one, two) = (on_gpus(None), on_gpus(Some("0000:99:00.0")));
     for (one, two) in [(csv(&read(&one)), csv(&read(&two))), (one, two)] {
-        assert!(checks(limit, &one)[0].starts_with("false one GPU and no link; to accept that"));
-        assert_eq!(checks(limit, &two), ["true 1.33 GB/s at 1 MiB"]);
+        assert!(checks(criterion, &one)[0].starts_with("false one GPU and no link; to accept that"));
+        assert_eq!(checks(criterion, &two), ["true 1.33 GB/s at 1 MiB"]);
         for ending in [", on one GPU", " over auto on a shared GPU", ", on the same GPU, over auto."] {
-            assert_eq!(checks(&format!("{limit}{ending}"), &one), ["true 1.33 GB/s at 1 MiB"]);
+            assert_eq!(checks(&format!("{criterion}{ending}"), &one), ["true 1.33 GB/s at 1 MiB"]);
         }
     }
 }
@@ -98,7 +98,7 @@ fn two_ranks_on_one_gpu_meet_only_a_criterion_that_allows_it() {
 fn a_log_whose_command_shows_one_gpu_fails_a_link_criterion() {
     let log = |gpus: &str| {
         format!("$ mpirun -np 2 -H a,a -x CUDA_VISIBLE_DEVICES={gpus} osu_bw D D\n")
-            + &osu("MPI-CUDA Bandwidth", [(8, 2.0)])
+            + &osu_table("MPI-CUDA Bandwidth", [(8, 2.0)])
     };
     let found = ["0", "0,1"].map(|gpus| checks("D D bw at 8 at least 1 MB/s", &log(gpus)).remove(0));
     assert!(found[0].starts_with("false one GPU") && found[1].starts_with("true"), "{found:?}");

@@ -1,21 +1,21 @@
 //! Tests that the stored files of every format version still load without loss. Never edit those fixtures.
 
-use ferrybench_results::read::Reader;
+use ferrybench_results::read::Loader;
 use ferrybench_results::record::Record;
 use serde_json::Value;
 
-use crate::support::{FORMAT_1, FORMAT_1_FLOORS, FORMAT_1_HUNT, FORMAT_1_MPI, cells, csv, read, refusal};
+use crate::support::{FORMAT_1, FORMAT_1_MPI, FORMAT_1_RAW_COPY, FORMAT_1_STRESS, cells, csv, load_error, read};
 
-const STORED: [&str; 4] = [FORMAT_1, FORMAT_1_HUNT, FORMAT_1_MPI, FORMAT_1_FLOORS];
+const STORED: [&str; 4] = [FORMAT_1, FORMAT_1_STRESS, FORMAT_1_MPI, FORMAT_1_RAW_COPY];
 
 /// Returns whether `new` has every key and value of `old`. It may have additional keys.
-fn keeps(new: &Value, old: &Value) -> bool {
+fn is_superset(new: &Value, old: &Value) -> bool {
     match (new, old) {
         (Value::Object(new), Value::Object(old)) => {
-            old.iter().all(|(key, old)| new.get(key).is_some_and(|new| keeps(new, old)))
+            old.iter().all(|(key, old)| new.get(key).is_some_and(|new| is_superset(new, old)))
         }
         (Value::Array(new), Value::Array(old)) => {
-            new.len() == old.len() && new.iter().zip(old).all(|(new, old)| keeps(new, old))
+            new.len() == old.len() && new.iter().zip(old).all(|(new, old)| is_superset(new, old))
         }
         _ => new == old,
     }
@@ -26,7 +26,7 @@ fn format_1_opens_and_loses_nothing() {
     for stored in STORED {
         let mut written = Vec::new();
         serde_json::from_str::<Record>(stored).unwrap().write_json(&mut written).unwrap();
-        assert!(keeps(&serde_json::from_slice(&written).unwrap(), &serde_json::from_str(stored).unwrap()));
+        assert!(is_superset(&serde_json::from_slice(&written).unwrap(), &serde_json::from_str(stored).unwrap()));
     }
 }
 
@@ -68,7 +68,7 @@ fn rotated(value: &Value, first: usize) -> String {
 #[test]
 fn a_record_opens_whichever_key_comes_first() {
     let opened = |text: &str| {
-        let results = Reader::default().with_exhibits().stream("file", text.as_bytes());
+        let results = Loader::default().with_report_only_results().load_stream("file", text.as_bytes());
         format!("{:?}", results.unwrap_or_else(|error| panic!("{error}: {text:.200}")))
     };
     for stored in STORED {
@@ -89,7 +89,7 @@ fn an_invalid_record_is_rejected_with_the_cause() {
         (FORMAT_1.replace("MB/s", "GB/s"), "GB/s as its bw"),
         (FORMAT_1.replace(r#""value":785"#, r#""value":-785"#), "gives -785"),
     ] {
-        assert!(refusal(&text).contains(cause), "{cause}: {}", refusal(&text));
+        assert!(load_error(&text).contains(cause), "{cause}: {}", load_error(&text));
     }
 }
 

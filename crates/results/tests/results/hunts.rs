@@ -1,19 +1,21 @@
 //! Tests how the HTML report shows a stored stress test (`ferry verify`), and that inconsistent ones are rejected.
 
-use ferrybench_results::read::Reader;
+use ferrybench_results::read::Loader;
 use ferrybench_results::report::Report;
 use serde_json::{Value, json};
 
-use crate::support::{FORMAT_1_HUNT, written};
+use crate::support::{FORMAT_1_STRESS, capture_output};
 
 /// Returns the HTML report of the stress test fixture, whose second cell failed, after `edit` has changed it.
 fn page(edit: impl FnOnce(&mut Value)) -> Result<String, String> {
-    let mut record: Value = serde_json::from_str(FORMAT_1_HUNT).unwrap();
+    let mut record: Value = serde_json::from_str(FORMAT_1_STRESS).unwrap();
     edit(&mut record["hunts"][0]);
     let text = serde_json::to_string_pretty(&record).unwrap();
-    let results =
-        Reader::default().with_exhibits().stream("file", text.as_bytes()).map_err(|error| error.to_string())?;
-    Ok(written(|out| Report::new(&[("file", &results)], None).unwrap().write_html(out)))
+    let results = Loader::default()
+        .with_report_only_results()
+        .load_stream("file", text.as_bytes())
+        .map_err(|error| error.to_string())?;
+    Ok(capture_output(|out| Report::new(&[("file", &results)], None).unwrap().write_html(out)))
 }
 
 #[test]
@@ -33,9 +35,9 @@ fn the_report_has_the_grid_the_finding_and_its_replay_command() {
 #[test]
 fn a_setting_is_blamed_only_where_its_other_value_passed() {
     let blames = |outcome: &str| {
-        let page = page(|hunt| {
-            hunt["cells"][0]["outcome"] = json!(outcome);
-            hunt["cells"][1]["findings"][0]["conditions"] = json!([]);
+        let page = page(|stress_test| {
+            stress_test["cells"][0]["outcome"] = json!(outcome);
+            stress_test["cells"][1]["findings"][0]["conditions"] = json!([]);
         });
         ["only with non-blocking streams", "only with transport"].map(|text| page.as_ref().unwrap().contains(text))
     };
@@ -45,8 +47,8 @@ fn a_setting_is_blamed_only_where_its_other_value_passed() {
 #[test]
 fn a_setting_is_blamed_only_if_the_failure_reproduced() {
     let with = |field: &str, value: Value| {
-        let page = page(|hunt| {
-            let finding = &mut hunt["cells"][1]["findings"][0];
+        let page = page(|stress_test| {
+            let finding = &mut stress_test["cells"][1]["findings"][0];
             (finding["conditions"], finding[field]) = (json!([]), value);
         });
         ["only with non-blocking streams", "ran out of time"].map(|text| page.as_ref().unwrap().contains(text))
@@ -56,14 +58,16 @@ fn a_setting_is_blamed_only_if_the_failure_reproduced() {
 
 #[test]
 fn an_aborted_stress_test_is_incomplete() {
-    let page = page(|hunt| (hunt["cells"][1]["outcome"], hunt["cells"][1]["findings"]) = (json!("broke"), json!([])));
+    let page = page(|stress_test| {
+        (stress_test["cells"][1]["outcome"], stress_test["cells"][1]["findings"]) = (json!("broke"), json!([]))
+    });
     assert!(page.unwrap().contains("The hunt is INCOMPLETE"));
 }
 
 #[test]
 fn input_text_is_escaped() {
     let text = json!("<script>\u{1b}[2J");
-    let page = page(|hunt| {
+    let page = page(|stress_test| {
         for pointer in [
             "/version",
             "/axes/0/name",
@@ -73,7 +77,7 @@ fn input_text_is_escaped() {
             "/cells/1/findings/0/replay",
             "/cells/1/findings/0/mismatch/kind",
         ] {
-            *hunt.pointer_mut(pointer).unwrap() = text.clone();
+            *stress_test.pointer_mut(pointer).unwrap() = text.clone();
         }
     });
     assert!(page.is_ok_and(|page| !page.contains("<script") && !page.contains('\u{1b}')));
@@ -87,6 +91,9 @@ fn an_inconsistent_stress_test_is_rejected() {
         ("/cells/1/outcome", json!("pass"), "findings and outcome disagree"),
         ("/cells/0/outcome", json!("fine"), "the record is damaged"),
     ] {
-        assert!(page(|hunt| *hunt.pointer_mut(pointer).unwrap() = value).unwrap_err().contains(cause), "{pointer}");
+        assert!(
+            page(|stress_test| *stress_test.pointer_mut(pointer).unwrap() = value).unwrap_err().contains(cause),
+            "{pointer}"
+        );
     }
 }

@@ -8,13 +8,13 @@ mod untitled;
 
 use std::io::{self, Read};
 
-use ferrybench_results::read::{Reader, settle_buffers};
-use ferrybench_results::{Benchmark, Results};
+use ferrybench_results::read::{Loader, assign_buffers};
+use ferrybench_results::{Benchmark, ResultSet};
 use itertools::Itertools;
 
-use crate::support::{cells, csv, osu, read, refusal};
+use crate::support::{cells, csv, load_error, osu_table, read};
 
-const PLAIN: &str = "\
+const PLAIN_LOG: &str = "\
 # OSU MPI Latency Test v3.3
 # Size            Latency (us)
 0                         1.50
@@ -27,12 +27,12 @@ fn rows(text: &str) -> Vec<String> {
 }
 
 /// Reads a fixture from `tests/field`. Each is a synthetic log in the format of one from a public report.
-pub(crate) fn field(name: &str) -> String {
+pub(crate) fn sample_log(name: &str) -> String {
     std::fs::read_to_string(format!("{}/tests/field/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap()
 }
 
 /// Returns, for each table, its number of rows and the given columns of its first row.
-fn tables(results: &Results, columns: &str) -> Vec<String> {
+fn tables(results: &ResultSet, columns: &str) -> Vec<String> {
     let rows = cells(results, "table").into_iter().zip(cells(results, columns));
     let counted = rows.dedup_by_with_count(|first, second| first.0 == second.0);
     counted.map(|(count, (_, cells))| format!("{count}: {cells}")).collect()
@@ -92,14 +92,14 @@ fn prefixes_line_endings_and_encodings_change_nothing() {
     ];
     for (start, end) in starts.into_iter().map(|start| (start, "\n")).chain([("", "\r\n"), ("", "\r"), ("", "  \n\n")])
     {
-        let marked: String = PLAIN.lines().map(|line| format!("{start}{line}{end}")).collect();
-        assert_eq!(csv(&read(marked)), csv(&read(PLAIN)), "{start:?} {end:?}");
+        let prefixed: String = PLAIN_LOG.lines().map(|line| format!("{start}{line}{end}")).collect();
+        assert_eq!(csv(&read(prefixed)), csv(&read(PLAIN_LOG)), "{start:?} {end:?}");
     }
-    let wide: Vec<_> = format!("\u{feff}{PLAIN}").encode_utf16().flat_map(u16::to_le_bytes).collect();
-    assert_eq!(csv(&read(wide)), csv(&read(PLAIN)));
-    assert_eq!(rows(&PLAIN.replace(' ', "\u{a0}")), rows(PLAIN));
-    assert_eq!(rows(&PLAIN.trim_end().repeat(2)), rows(&PLAIN.repeat(2)));
-    assert_eq!(rows(&PLAIN.replace("    ", "").to_lowercase()), rows(PLAIN));
+    let wide: Vec<_> = format!("\u{feff}{PLAIN_LOG}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    assert_eq!(csv(&read(wide)), csv(&read(PLAIN_LOG)));
+    assert_eq!(rows(&PLAIN_LOG.replace(' ', "\u{a0}")), rows(PLAIN_LOG));
+    assert_eq!(rows(&PLAIN_LOG.trim_end().repeat(2)), rows(&PLAIN_LOG.repeat(2)));
+    assert_eq!(rows(&PLAIN_LOG.replace("    ", "").to_lowercase()), rows(PLAIN_LOG));
     assert_eq!(rows("[1,0]<stdout>:# OSU MPI Latency Test\n[1,0]<stdout>:8  [1,0]<stdout>:  1.25\n"), ["1,8,1.25"]);
 }
 
@@ -127,9 +127,9 @@ real 0m1.50s
 
 #[test]
 fn an_unaligned_line_of_numbers_displaces_no_row() {
-    let (before, after) = PLAIN.split_at(PLAIN.find("2    ").unwrap());
+    let (before, after) = PLAIN_LOG.split_at(PLAIN_LOG.find("2    ").unwrap());
     for noise in ["2 0.50 0.40 0.30", "1024 12.50", "0 12.50", "4 0.50 seconds"] {
-        assert_eq!(rows(&format!("{before}{noise}\n{after}16 12.5\n")), rows(PLAIN), "{noise}");
+        assert_eq!(rows(&format!("{before}{noise}\n{after}16 12.5\n")), rows(PLAIN_LOG), "{noise}");
     }
 }
 
@@ -142,14 +142,14 @@ fn rows_followed_by_text_are_kept() {
 #[test]
 fn interleaved_hosts_stay_apart() {
     let both: String =
-        PLAIN.lines().map(|line| format!("n1: {line}\n10.0.0.2: {}\n", line.replace(" 1.", " 9."))).collect();
+        PLAIN_LOG.lines().map(|line| format!("n1: {line}\n10.0.0.2: {}\n", line.replace(" 1.", " 9."))).collect();
     let expected = ["1,n1,1.50", "1,n1,1.60", "1,n1,1.70", "2,10.0.0.2,9.50", "2,10.0.0.2,9.60", "2,10.0.0.2,9.70"];
     assert_eq!(cells(&read(both), "table,host,value"), expected);
 }
 
 #[test]
 fn a_truncated_last_row_gives_no_wrong_value() {
-    let log = osu("MPI Bandwidth", [(1, 5.0), (2, 12345.67)]);
+    let log = osu_table("MPI Bandwidth", [(1, 5.0), (2, 12345.67)]);
     for lost in 2..=9 {
         assert_eq!(rows(&log[..log.len() - lost]), ["1,1,5.00"], "{lost}");
     }
@@ -177,9 +177,10 @@ DATA VALIDATION ERROR: osu_latency exited with status 1 on message size 2.
 
 #[test]
 fn a_failed_size_is_inserted_before_at_most_a_thousand_rows() {
-    let log = |rows| osu("MPI Latency", (2..).take(rows).map(|size| (size, 1.0))) + "DATA VALIDATION ERROR: size 1.\n";
+    let log =
+        |rows| osu_table("MPI Latency", (2..).take(rows).map(|size| (size, 1.0))) + "DATA VALIDATION ERROR: size 1.\n";
     assert_eq!(cells(&read(log(1000)), "size,validation")[0], "1,Fail");
-    assert!(refusal(&log(1001)).contains("line 1004 names a failed size that has no row"));
+    assert!(load_error(&log(1001)).contains("line 1004 names a failed size that has no row"));
 }
 
 #[test]
@@ -199,7 +200,7 @@ fn each_datatype_under_one_title_is_a_table() {
 #[test]
 fn unsupported_tests_are_skipped_with_a_note() {
     let others = ["MPI Allreduce Latency", "MPI_Put Latency", "MPI Multi-threaded Latency", "NCCL-CUDA Bandwidth"];
-    let results = read(others.map(|name| osu(name, [(4, 9.0), (8, 9.0)])).join(PLAIN));
+    let results = read(others.map(|name| osu_table(name, [(4, 9.0), (8, 9.0)])).join(PLAIN_LOG));
     assert_eq!(cells(&results, "value").len(), 9);
     assert_eq!(results.notes, others.map(|name| format!("file: left out '{name}', which is another test")));
 }
@@ -211,20 +212,20 @@ fn a_file_without_rows_is_rejected_with_the_cause() {
     for (text, cause) in [
         ("", "it is empty"),
         ("#bytes #iterations BW\n2 5000 11.50\n", "it holds no table of latency"),
-        (&osu("MPI Bandwidth", []), "the table at line 1 has no rows"),
-        (&osu("MPI Allreduce Latency", [(4, 1.0)]), "'MPI Allreduce Latency', which is another test"),
-        (PLAIN.split_once('\n').unwrap().1, "1 table with no title, from line 1; --benchmark"),
+        (&osu_table("MPI Bandwidth", []), "the table at line 1 has no rows"),
+        (&osu_table("MPI Allreduce Latency", [(4, 1.0)]), "'MPI Allreduce Latency', which is another test"),
+        (PLAIN_LOG.split_once('\n').unwrap().1, "1 table with no title, from line 1; --benchmark"),
         (matrix, "the matrix of windows"),
     ] {
-        assert!(refusal(text).contains(cause), "{cause}: {}", refusal(text));
+        assert!(load_error(text).contains(cause), "{cause}: {}", load_error(text));
     }
 }
 
 #[test]
 fn the_user_names_the_benchmark_of_a_table_without_a_title() {
-    let read_as = |kind, text: &str| Reader::new(Some(kind)).stream("file", text.as_bytes());
-    let (headed, bare) = (PLAIN.split_once('\n').unwrap().1, "1 2.50\n2 2.60\n1 3.50\n2 3.60\n");
-    let results = read_as(Benchmark::MultiLat, &format!("{PLAIN}{headed}")).unwrap();
+    let read_as = |kind, text: &str| Loader::new(Some(kind)).load_stream("file", text.as_bytes());
+    let (headed, bare) = (PLAIN_LOG.split_once('\n').unwrap().1, "1 2.50\n2 2.60\n1 3.50\n2 3.60\n");
+    let results = read_as(Benchmark::MultiLat, &format!("{PLAIN_LOG}{headed}")).unwrap();
     assert_eq!(cells(&results, "table,benchmark,buffers")[2..4], ["1,latency,H H", "2,multi_lat,unknown"]);
     assert_eq!(cells(&read_as(Benchmark::Bw, bare).unwrap(), "table,value"), ["1,2.50", "1,2.60", "2,3.50", "2,3.60"]);
     assert!(read_as(Benchmark::Bw, headed).unwrap_err().to_string().contains("unit is not that of bw"));
@@ -232,31 +233,31 @@ fn the_user_names_the_benchmark_of_a_table_without_a_title() {
 
 #[test]
 fn the_user_names_unknown_buffers_once_or_in_table_order() {
-    let [unknown, known] = ["MPI-CUDA Latency", "MPI Latency"].map(|name| osu(name, [(1, 1.0)]));
-    let settled = |pairs: &str| {
+    let [unknown, known] = ["MPI-CUDA Latency", "MPI Latency"].map(|name| osu_table(name, [(1, 1.0)]));
+    let assigned = |pairs: &str| {
         let mut inputs = [0, 1].map(|_| read(format!("{unknown}{known}{unknown}")));
-        settle_buffers(&mut inputs, &ferrybench_results::buffers::pairs(pairs).unwrap())?;
+        assign_buffers(&mut inputs, &ferrybench_results::buffers::parse_pair_list(pairs).unwrap())?;
         Ok::<_, String>(cells(&inputs[1], "buffers").join(","))
     };
-    assert_eq!(settled("DD").unwrap(), "D D,H H,D D");
+    assert_eq!(assigned("DD").unwrap(), "D D,H H,D D");
     for pairs in ["DH,HD", "DH,HH,HD", "DD,DD,DH,HD"] {
-        assert_eq!(settled(pairs).unwrap(), "D H,H H,H D");
+        assert_eq!(assigned(pairs).unwrap(), "D H,H H,H D");
     }
-    assert!(settled("DD,DD,DD").unwrap_err().contains("names D D for table 2, but file says H H"));
-    assert!(settled("DD,DD,DD,DD,DD").unwrap_err().contains("lists 5 pairs, but file has 2 tables"));
+    assert!(assigned("DD,DD,DD").unwrap_err().contains("names D D for table 2, but file says H H"));
+    assert!(assigned("DD,DD,DD,DD,DD").unwrap_err().contains("lists 5 pairs, but file has 2 tables"));
 }
 
 #[test]
 fn a_very_long_line_is_skipped_up_to_the_file_size_limit() {
-    let long = io::repeat(b'x').take(20 << 20).chain(&b"\n"[..]).chain(PLAIN.as_bytes());
-    assert_eq!(csv(&Reader::default().stream("file", long).unwrap()), csv(&read(PLAIN)));
-    let endless = Reader::default().stream("file", io::repeat(b'x')).unwrap_err();
+    let long = io::repeat(b'x').take(20 << 20).chain(&b"\n"[..]).chain(PLAIN_LOG.as_bytes());
+    assert_eq!(csv(&Loader::default().load_stream("file", long).unwrap()), csv(&read(PLAIN_LOG)));
+    let endless = Loader::default().load_stream("file", io::repeat(b'x')).unwrap_err();
     assert!(endless.to_string().contains("longer than the limit of 1024 MiB"));
 }
 
 #[test]
 fn too_many_tables_are_rejected() {
-    assert!(refusal(&"# OSU MPI Latency Test\n1 1.00\n".repeat(250_001)).contains("limit of 250000 tables"));
+    assert!(load_error(&"# OSU MPI Latency Test\n1 1.00\n".repeat(250_001)).contains("limit of 250000 tables"));
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use ferrybench_results::compare::Comparison;
 
-use crate::support::{compare, csv, fields, json, osu, read, record, try_compare};
+use crate::support::{compare, csv, fields, json, osu_table, read, record, try_compare};
 
 /// Returns a CSV with a one-row latency table for each entry, which has the form `host transport host_memory value`.
 fn side(tables: &[&str]) -> String {
@@ -65,25 +65,25 @@ fn a_table_with_fewer_facts_is_matched_with_one_that_has_the_same_facts() {
 
 #[test]
 fn a_run_saved_in_two_formats_is_one_repeat() {
-    for original in [record(|_| ()), osu("MPI Latency", [(8, 1.0)]).repeat(2)] {
+    for original in [record(|_| ()), osu_table("MPI Latency", [(8, 1.0)]).repeat(2)] {
         let (alone, mut both) = (read(&original), read(csv(&read(&original))));
         both.append(alone.clone());
-        both.drop_copies();
-        let result = json(&Comparison::of(Some(&alone), &both, 5.0, false).unwrap())["results"].take();
+        both.remove_duplicates();
+        let result = json(&Comparison::new(Some(&alone), &both, 5.0, false).unwrap())["results"].take();
         assert_eq!((result.as_array().unwrap().len(), &result[0]["new_runs"]), (1, &result[0]["base_runs"]));
     }
 }
 
 #[test]
 fn several_tables_of_unknown_buffers_need_their_buffers_named() {
-    let unknown = osu("MPI-CUDA Latency", [(8, 1.0)]);
+    let unknown = osu_table("MPI-CUDA Latency", [(8, 1.0)]);
     assert!(compare(&unknown, &unknown).passed());
     assert!(try_compare(&unknown, &unknown.repeat(2)).err().unwrap().contains("pass --buffers"));
 }
 
 #[test]
 fn the_error_for_no_matches_lists_what_each_side_has() {
-    let [small, large] = [8, 1024].map(|size| osu("MPI Latency", [(size, 1.0)]));
+    let [small, large] = [8, 1024].map(|size| osu_table("MPI Latency", [(size, 1.0)]));
     let error = try_compare(&small, &large).err().unwrap();
     assert_eq!(
         error,

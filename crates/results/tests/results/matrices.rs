@@ -1,17 +1,17 @@
 //! Tests how the record of `ferry matrix` is validated and shown in the HTML report.
 
-use ferrybench_results::read::Reader;
+use ferrybench_results::read::Loader;
 use ferrybench_results::report::Report;
 use serde_json::{Value, json};
 
-use crate::support::{FORMAT_1_MPI, written};
+use crate::support::{FORMAT_1_MPI, capture_output};
 
 fn page(edit: impl FnOnce(&mut Value)) -> Result<String, String> {
     let mut record: Value = serde_json::from_str(FORMAT_1_MPI).unwrap();
     edit(&mut record["matrices"][0]);
-    let read = Reader::default().with_exhibits().stream("file", record.to_string().as_bytes());
+    let read = Loader::default().with_report_only_results().load_stream("file", record.to_string().as_bytes());
     let results = read.map_err(|error| error.to_string())?;
-    Ok(written(|out| Report::new(&[("file", &results)], None).unwrap().write_html(out)))
+    Ok(capture_output(|out| Report::new(&[("file", &results)], None).unwrap().write_html(out)))
 }
 
 #[test]
@@ -49,7 +49,7 @@ fn an_inconsistent_matrix_is_rejected() {
         ("/slow_ranks", vec![json!({"rank": 0, "slow_with": 1, "partners": 1}); 2].into(), "a slow rank twice"),
         ("/kinds", vec![json!({"kind": "", "pairs": 1, "latency_us": 1, "bw_mb_s": 1}); 1025].into(), "more kinds"),
     ] {
-        let refusal = page(|matrix| *matrix.pointer_mut(pointer).unwrap() = value).unwrap_err();
-        assert!(refusal.contains(cause), "{refusal}");
+        let message = page(|matrix| *matrix.pointer_mut(pointer).unwrap() = value).unwrap_err();
+        assert!(message.contains(cause), "{message}");
     }
 }

@@ -3,22 +3,22 @@
 use std::io::sink;
 
 use ferrybench_results::Benchmark;
-use ferrybench_results::compare::{Comparison, Format};
+use ferrybench_results::compare::{Comparison, ComparisonFormat};
 use ferrybench_results::expect::Expectations;
-use ferrybench_results::read::Reader;
+use ferrybench_results::read::Loader;
 use ferrybench_results::report::Report;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
 
-use crate::logs::field;
-use crate::support::{FORMAT_1, cells, csv, osu, read, record};
+use crate::logs::sample_log;
+use crate::support::{FORMAT_1, cells, csv, osu_table, read, record};
 
-const LIMIT: &str = "D H bw from 512 KiB to 1 MiB at least 0.5 GB/s, over ipc";
+const CRITERION: &str = "D H bw from 512 KiB to 1 MiB at least 0.5 GB/s, over ipc";
 const NOISE: [&str; 8] =
     ["", "[...]", "2 warnings", "{\"t\": 1.25}", "  3) ucx/1.15", "10.0.0.1", "7: 8 9.00", "# done"];
-const SPLINTERS: [&str; 16] =
+const FRAGMENTS: [&str; 16] =
     ["", "\n", "0", "9", "-", ",", "\"", "#", " ", "é", "e99", "0.00", "18446744073709551615", "null", "Fail", "> 0: "];
 
 fn samples() -> Vec<String> {
@@ -28,9 +28,9 @@ fn samples() -> Vec<String> {
         record(|_| ()),
         csv(&read(FORMAT_1)),
         printed.into(),
-        osu("MPI Latency", [(0, 1.0), (1, 2.0), (2, 0.0)]).repeat(2),
-        ["side-by-side-labelled.txt", "pipe-table-two-runs.md", "joined-lines.txt"].map(field).concat(),
-        ["cause-two-hosts.txt", "prefix-logger.txt", "died-midway.txt"].map(field).concat(),
+        osu_table("MPI Latency", [(0, 1.0), (1, 2.0), (2, 0.0)]).repeat(2),
+        ["side-by-side-labelled.txt", "pipe-table-two-runs.md", "joined-lines.txt"].map(sample_log).concat(),
+        ["cause-two-hosts.txt", "prefix-logger.txt", "died-midway.txt"].map(sample_log).concat(),
     ]
 }
 
@@ -41,34 +41,34 @@ fn sample_lines() -> Vec<String> {
 /// Returns `text` with each edit applied. An edit gives a position, a number of bytes, and their replacement.
 fn damage(text: &str, edits: Vec<(Index, usize, &str)>) -> Vec<u8> {
     let mut bytes = text.as_bytes().to_vec();
-    for (place, len, splinter) in edits {
-        let start = place.index(bytes.len());
-        bytes.splice(start..bytes.len().min(start + len), splinter.bytes());
+    for (position, len, fragment) in edits {
+        let start = position.index(bytes.len());
+        bytes.splice(start..bytes.len().min(start + len), fragment.bytes());
     }
     bytes
 }
 
 fn edits() -> impl Strategy<Value = Vec<(Index, usize, &'static str)>> {
-    vec((any::<Index>(), 0..4_usize, select(&SPLINTERS[..])), 1..4)
+    vec((any::<Index>(), 0..4_usize, select(&FRAGMENTS[..])), 1..4)
 }
 
 /// Checks that the input is either rejected with its file name, or survives a CSV round trip, a comparison and a
 /// report.
-fn use_it(bytes: &[u8]) -> Result<(), TestCaseError> {
-    let results = match Reader::new(Some(Benchmark::Bw)).stream("file", bytes) {
+fn check_pipeline(bytes: &[u8]) -> Result<(), TestCaseError> {
+    let results = match Loader::new(Some(Benchmark::Bw)).load_stream("file", bytes) {
         Ok(results) => results,
         Err(error) => {
             prop_assert!(error.to_string().starts_with("file: "));
             return Ok(());
         }
     };
-    let figures = "benchmark,size,validation";
-    prop_assert_eq!(cells(&read(csv(&results)), figures), cells(&results, figures));
-    if let Ok(comparison) = Comparison::of(Some(&results), &results, 5.0, false) {
+    let columns = "benchmark,size,validation";
+    prop_assert_eq!(cells(&read(csv(&results)), columns), cells(&results, columns));
+    if let Ok(comparison) = Comparison::new(Some(&results), &results, 5.0, false) {
         prop_assert!(!crate::support::json(&comparison).to_string().contains("\"regression\""));
-        comparison.write(Format::Junit, &mut sink())?;
+        comparison.write(ComparisonFormat::Junit, &mut sink())?;
     }
-    let _ = Expectations::parse(LIMIT).unwrap().check(&results);
+    let _ = Expectations::parse(CRITERION).unwrap().check(&results);
     for baseline in [None, Some(&results)] {
         Report::new(&[("file", &results)], baseline).iter().try_for_each(|report| report.write_html(&mut sink()))?;
     }
@@ -82,22 +82,22 @@ proptest! {
 
     #[test]
     fn damaged_files_are_read_or_rejected(sample in select(samples()), edits in edits()) {
-        use_it(&damage(&sample, edits))?;
+        check_pipeline(&damage(&sample, edits))?;
     }
 
     #[test]
     fn any_bytes_are_read_or_rejected(bytes in vec(any::<u8>(), 0..300)) {
-        use_it(&bytes)?;
+        check_pipeline(&bytes)?;
     }
 
     #[test]
     fn shuffled_lines_are_read_or_rejected(lines in vec(select(sample_lines()), 0..30)) {
-        use_it(lines.join("\n").as_bytes())?;
+        check_pipeline(lines.join("\n").as_bytes())?;
     }
 
     #[test]
     fn damaged_criteria_are_read_or_rejected(edits in edits()) {
-        match Expectations::parse(&String::from_utf8_lossy(&damage(LIMIT, edits))) {
+        match Expectations::parse(&String::from_utf8_lossy(&damage(CRITERION, edits))) {
             Ok(limits) => prop_assert!(limits.check(&read(FORMAT_1)).unwrap().iter().all(|check| !check.met)),
             Err(error) => prop_assert!(error.starts_with("line ") || error.starts_with("it holds no limit")),
         }
@@ -112,7 +112,7 @@ proptest! {
         noise in vec(select(&NOISE[..]), 14),
     ) {
         let rows: Vec<_> = (0..).zip(hundredths).map(|(row, value)| (first << row, f64::from(value) / 100.0)).collect();
-        let table = osu("MPI Bandwidth", rows.clone());
+        let table = osu_table("MPI Bandwidth", rows.clone());
         let log: String = table.lines().zip(noise).map(|(line, noise)| format!("{mark}{line}{end}{noise}{end}")).collect();
         let expected: Vec<_> = rows.iter().map(|(size, value)| format!("1,{size},{value:.2}")).collect();
         prop_assert_eq!(cells(&read(log), "table,size,value"), expected);

@@ -13,22 +13,22 @@ const MEASURED: &str = include_str!("../h200-noise.csv");
 const TRIALS: usize = 400;
 
 #[derive(Clone)]
-struct Run {
+struct MeasuredRun {
     /// The benchmark, the buffers and the transport, separated by commas.
     case: String,
     values: Vec<f64>,
 }
 
-fn set(name: &str) -> Vec<Run> {
+fn data_set(name: &str) -> Vec<MeasuredRun> {
     let lines = MEASURED.lines().map(|line| line.split(',').collect_vec()).filter(|cells| cells[0] == name);
-    let run = |cells: Vec<&str>| Run {
+    let run = |cells: Vec<&str>| MeasuredRun {
         case: cells[1..4].join(","),
         values: cells[4..].iter().map(|cell| cell.parse().unwrap()).collect(),
     };
     lines.map(run).collect()
 }
 
-fn csv(runs: &[Run]) -> String {
+fn csv(runs: &[MeasuredRun]) -> String {
     let rows = (1..).zip(runs).flat_map(|(table, run)| {
         sizes().zip(&run.values).map(move |(size, value)| format!("{table},{},{size},{value:.4}\n", run.case))
     });
@@ -40,7 +40,7 @@ fn csv(runs: &[Run]) -> String {
 /// Each comparison draws `runs` runs of every case for each side, and makes `width` neighboring sizes of one case
 /// `factor` times slower. Unless `width` is 0, a regression counts only if it is at those sizes.
 fn rates(runs: usize, width: usize, factor: f64) -> [f64; 2] {
-    let by_case = set("repeats").into_iter().into_group_map_by(|run| run.case.clone());
+    let by_case = data_set("repeats").into_iter().into_group_map_by(|run| run.case.clone());
     let cases = by_case.into_iter().sorted_by(|a, b| a.0.cmp(&b.0)).map(|(_, runs)| runs).collect_vec();
     let (mut rng, mut rounds) = (Rng::with_seed(1), (0..cases[0].len()).collect_vec());
     let mut trial = || {
@@ -84,11 +84,11 @@ fn slowdowns_are_found() {
 #[test]
 fn default_suites_of_an_unchanged_machine_pass_and_one_with_pcie_loaded_fails() {
     for (machine, count) in [("a", 4), ("b", 6)] {
-        let suites = (1..=count).map(|number| set(&format!("{machine}{number}"))).collect_vec();
+        let suites = (1..=count).map(|number| data_set(&format!("{machine}{number}"))).collect_vec();
         for pair in suites.iter().permutations(2) {
             assert!(compare(&csv(pair[0]), &csv(pair[1])).passed());
         }
-        let loaded = set(&format!("{machine}-loaded"));
+        let loaded = data_set(&format!("{machine}-loaded"));
         for mut suite in suites {
             suite.retain(|run| loaded.iter().any(|other| other.case == run.case));
             let comparison = json(&compare(&csv(&suite), &csv(&loaded)));
@@ -103,9 +103,9 @@ fn a_default_suite_shows_slowdowns_of_one_case() {
     for (case, sizes, factor) in
         [("bw,D H,auto", 10..13, 1.5), ("bw,D H,ipc", 22..23, 20.0), ("bw,D H,ipc", 0..23, 3.0)]
     {
-        let mut new = set("a2");
+        let mut new = data_set("a2");
         let slowed = new.iter_mut().filter(|run| run.case == case);
         slowed.flat_map(|run| &mut run.values[sizes.clone()]).for_each(|value| *value /= factor);
-        assert!(!compare(&csv(&set("a1")), &csv(&new)).passed(), "{case} {factor}");
+        assert!(!compare(&csv(&data_set("a1")), &csv(&new)).passed(), "{case} {factor}");
     }
 }

@@ -1,22 +1,22 @@
 //! Tests the HTML report and the SVG and PNG charts of `ferry report`.
 
-use ferrybench_results::report::{Choice, Report};
+use ferrybench_results::report::{ChartSelection, Report};
 
-use crate::support::{FORMAT_1, latencies, osu, read, record, written};
+use crate::support::{FORMAT_1, capture_output, latencies, osu_table, read, record};
 
 fn page(text: &str, baseline: Option<&str>) -> String {
     let (results, baseline) = (read(text), baseline.map(read));
-    written(|out| Report::new(&[("file", &results)], baseline.as_ref()).unwrap().write_html(out))
+    capture_output(|out| Report::new(&[("file", &results)], baseline.as_ref()).unwrap().write_html(out))
 }
 
 /// Draws a chart as SVG, checks that it is well-formed, and returns its text elements and any note on omitted curves.
-fn texts(text: &str, choice: Option<&str>) -> Result<Vec<String>, String> {
-    let (results, choice) = (read(text), choice.map(Choice::parse).transpose()?);
-    let picture = Report::new(&[("file", &results)], None)?.picture(choice.as_ref())?;
-    let svg = written(|out| picture.write_svg(out));
+fn chart_texts(text: &str, choice: Option<&str>) -> Result<Vec<String>, String> {
+    let (results, choice) = (read(text), choice.map(ChartSelection::parse).transpose()?);
+    let picture = Report::new(&[("file", &results)], None)?.standalone_chart(choice.as_ref())?;
+    let svg = capture_output(|out| picture.write_svg(out));
     let svg = roxmltree::Document::parse(&svg).unwrap();
-    let texts = svg.descendants().filter(|node| node.has_tag_name("text"));
-    Ok(texts.filter_map(|node| Some(node.text()?.trim().into())).chain(picture.left_out).collect())
+    let elements = svg.descendants().filter(|node| node.has_tag_name("text"));
+    Ok(elements.filter_map(|node| Some(node.text()?.trim().into())).chain(picture.omitted_note).collect())
 }
 
 #[test]
@@ -48,14 +48,14 @@ fn a_report_opens_with_the_overall_verdict() {
         let page = page(text, baseline);
         page.split("<p class=\"status ").nth(1).unwrap().split("</p>").next().unwrap().replace("\">", " ")
     };
-    let sound = record(|_| ());
+    let good = record(|_| ());
     let checked = |met: bool| {
         let check = serde_json::json!([{"expected": "D H bw at 1M at least 2 GB/s", "result": "bw", "found": "1 GB/s", "met": met}]);
-        let mut record: serde_json::Value = serde_json::from_str(&sound).unwrap();
+        let mut record: serde_json::Value = serde_json::from_str(&good).unwrap();
         record["expectations"] = check;
         record.to_string()
     };
-    assert!(banner(&sound, None).starts_with("good PASS: no run broke. The speed was not judged"));
+    assert!(banner(&good, None).starts_with("good PASS: no run broke. The speed was not judged"));
     assert_eq!(banner(&checked(true), None), "good PASS: no run broke; 1 of 1 expectation met.");
     assert_eq!(banner(&checked(false), None), "bad FAIL: 1 of 1 expectation missed.");
     assert!(page(&checked(false), None).contains("<td class=\"alarm\">MISSED</td>"));
@@ -69,7 +69,7 @@ fn a_report_opens_with_the_overall_verdict() {
 #[test]
 fn the_summary_warns_of_a_shared_gpu_cache_effects_and_untested_paths() {
     let caveats = ["D H: both ranks use one GPU", "D H: the buffers can fit in a cache", "never run this path"];
-    let said = |text: &str| caveats.map(|caveat| read(text).summary().unwrap()[0].to_string().contains(caveat));
+    let said = |text: &str| caveats.map(|caveat| read(text).summary_tables().unwrap()[0].to_string().contains(caveat));
     assert_eq!(said(&record(|_| ())), [false, true, false]);
     let shared = record(|run| {
         run["ranks"][1]["gpu"] = run["ranks"][0]["gpu"].clone();
@@ -93,7 +93,7 @@ fn a_baseline_adds_ratios_and_verdicts() {
     for part in ["speed relative to the baseline", "<td>4 MiB</td><td>0.25</td>", "1 B to 4 MiB: 4.0 times slower"] {
         assert!(page.contains(part), "{part}");
     }
-    let [new, other] = [latencies(|_| 1.0), osu("MPI Bandwidth", [(1, 1.0)])].map(read);
+    let [new, other] = [latencies(|_| 1.0), osu_table("MPI Bandwidth", [(1, 1.0)])].map(read);
     assert!(Report::new(&[("new", &new)], Some(&other)).err().unwrap().starts_with("nothing matches"));
 }
 
@@ -113,42 +113,42 @@ fn input_text_is_escaped_in_reports_and_charts() {
         }
     });
     assert!(!page(&hostile, Some(&hostile)).contains("<b>"));
-    assert_eq!(texts(&hostile, None).unwrap().iter().filter(|text| text.contains(label)).count(), 4);
+    assert_eq!(chart_texts(&hostile, None).unwrap().iter().filter(|text| text.contains(label)).count(), 4);
 }
 
 #[test]
 fn one_chart_is_of_the_first_benchmark_or_the_chosen_one() {
-    let both = osu("MPI Bandwidth", [(1, 1.0)]) + &latencies(|size| 1.0 + size as f64 / 1e3);
-    let first = texts(&both, None).unwrap();
+    let both = osu_table("MPI Bandwidth", [(1, 1.0)]) + &latencies(|size| 1.0 + size as f64 / 1e3);
+    let first = chart_texts(&both, None).unwrap();
     for text in
         ["Latency, H H", "1 KiB", "4 MiB", "10 µs", "1 ms", "the chart leaves out bw H H mpi; --chart picks another"]
     {
         assert!(first.contains(&text.into()), "{text}: {first:?}");
     }
-    assert_eq!(texts(&both, Some("H H bw mpi")).unwrap()[0], "Bandwidth, H H");
-    assert!(texts(&both, Some("bw D D")).unwrap_err().contains("the results are latency H H, bw H H"));
+    assert_eq!(chart_texts(&both, Some("H H bw mpi")).unwrap()[0], "Bandwidth, H H");
+    assert!(chart_texts(&both, Some("bw D D")).unwrap_err().contains("the results are latency H H, bw H H"));
 }
 
 #[test]
 fn a_long_entry_of_the_legend_takes_two_lines() {
     let transport = "t".repeat(90);
-    let legend = texts(&record(|run| run["options"]["transport"] = transport.as_str().into()), None).unwrap();
+    let legend = chart_texts(&record(|run| run["options"]["transport"] = transport.as_str().into()), None).unwrap();
     let label = legend.iter().position(|text| *text == transport).unwrap();
     assert!(legend[label + 1].contains(" at ") && !legend[label + 1].ends_with('…'), "{legend:?}");
 }
 
 #[test]
 fn many_curves_make_more_charts_up_to_a_limit() {
-    let unknown = |tables| osu("MPI-CUDA Latency", [(1, 1.0)]).repeat(tables);
+    let unknown = |tables| osu_table("MPI-CUDA Latency", [(1, 1.0)]).repeat(tables);
     assert_eq!(page(&unknown(9), None).matches("<figure>").count(), 2);
-    assert!(texts(&unknown(9), None).unwrap_err().contains("up to 8 curves"));
-    assert!(texts(&unknown(501), None).unwrap_err().contains("limit of 500 curves"));
+    assert!(chart_texts(&unknown(9), None).unwrap_err().contains("up to 8 curves"));
+    assert!(chart_texts(&unknown(501), None).unwrap_err().contains("limit of 500 curves"));
 }
 
 #[test]
 fn a_png_has_its_title_and_its_curve() {
     let (results, mut bytes) = (read(latencies(|size| size as f64)), Vec::new());
-    Report::new(&[("file", &results)], None).unwrap().picture(None).unwrap().write_png(&mut bytes).unwrap();
+    Report::new(&[("file", &results)], None).unwrap().standalone_chart(None).unwrap().write_png(&mut bytes).unwrap();
     let mut image = png::Decoder::new(std::io::Cursor::new(bytes)).read_info().unwrap();
     let mut pixels = vec![0; image.output_buffer_size().unwrap()];
     let row = image.next_frame(&mut pixels).unwrap().line_size;

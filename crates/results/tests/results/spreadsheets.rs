@@ -1,6 +1,6 @@
 //! Tests that ferrybench's CSV still loads after a spreadsheet has edited and saved it, and that damage is reported.
 
-use crate::support::{cells, csv, read, record, refusal};
+use crate::support::{cells, csv, load_error, read, record};
 
 const CLEAN: &str = "\
 table,benchmark,buffers,transport,size,value,unit,validation
@@ -65,13 +65,13 @@ fn damage_is_named_with_its_line() {
         ("validation", "Value", "line 1 names two columns 'value'"),
     ] {
         for end in ["\n", "\r\n", "\r"] {
-            let error = refusal(&CLEAN.replace(from, to).replace('\n', end));
+            let error = load_error(&CLEAN.replace(from, to).replace('\n', end));
             assert!(error.contains(cause), "{cause}, {end:?}: {error}");
         }
     }
-    assert!(refusal("benchmark,size,value\nbw,8,1,5\n").contains("more cells than the header"));
+    assert!(load_error("benchmark,size,value\nbw,8,1,5\n").contains("more cells than the header"));
     assert_eq!(read(&CLEAN[..CLEAN.len() - 8]).notes, ["file: left out line 4, in which the file ends"]);
-    assert!(refusal("benchmark;size;value\nbw;8;1,234\n").contains("could have decimals or thousands"));
+    assert!(load_error("benchmark;size;value\nbw;8;1,234\n").contains("could have decimals or thousands"));
 }
 
 #[test]

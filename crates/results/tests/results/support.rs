@@ -1,15 +1,15 @@
 //! Shared test helpers: fixtures, builders of synthetic results, and functions that load, convert and compare them.
 
-use ferrybench_results::Results;
-use ferrybench_results::compare::{Comparison, Format};
-use ferrybench_results::read::Reader;
+use ferrybench_results::ResultSet;
+use ferrybench_results::compare::{Comparison, ComparisonFormat};
+use ferrybench_results::read::Loader;
 use serde_json::Value;
 
 pub(crate) const FORMAT_1: &str = include_str!("../format-1.json");
-pub(crate) const FORMAT_1_HUNT: &str = include_str!("../format-1-hunt.json");
+pub(crate) const FORMAT_1_STRESS: &str = include_str!("../format-1-hunt.json");
 /// A record with a run of two pairs over MPI, and a matrix.
 pub(crate) const FORMAT_1_MPI: &str = include_str!("../format-1-mpi.json");
-pub(crate) const FORMAT_1_FLOORS: &str = include_str!("../format-1-floors.json");
+pub(crate) const FORMAT_1_RAW_COPY: &str = include_str!("../format-1-floors.json");
 
 /// Returns the 23 default message sizes, from 1 B to 4 MiB.
 pub(crate) fn sizes() -> impl Iterator<Item = usize> {
@@ -17,7 +17,7 @@ pub(crate) fn sizes() -> impl Iterator<Item = usize> {
 }
 
 /// Returns a table as OSU prints it. `name` is the test name in its title, such as `MPI Latency`.
-pub(crate) fn osu(name: &str, rows: impl IntoIterator<Item = (usize, f64)>) -> String {
+pub(crate) fn osu_table(name: &str, rows: impl IntoIterator<Item = (usize, f64)>) -> String {
     let heading = if name.contains("Latency") { "Latency (us)" } else { "Bandwidth (MB/s)" };
     let rows = rows.into_iter().map(|(size, value)| format!("{size:<10}{value:>18.2}\n"));
     format!("# OSU {name} Test v5.9\n# Size    {heading:>18}\n{}", rows.collect::<String>())
@@ -25,7 +25,7 @@ pub(crate) fn osu(name: &str, rows: impl IntoIterator<Item = (usize, f64)>) -> S
 
 /// Returns an OSU latency table at the default sizes, with `value` giving each latency in microseconds.
 pub(crate) fn latencies(mut value: impl FnMut(usize) -> f64) -> String {
-    osu("MPI Latency", sizes().map(|size| (size, value(size))))
+    osu_table("MPI Latency", sizes().map(|size| (size, value(size))))
 }
 
 /// Returns the format 1 fixture with its run made complete, valid and not emulated, and then changed by `edit`.
@@ -39,39 +39,39 @@ pub(crate) fn record(edit: impl FnOnce(&mut Value)) -> String {
 }
 
 #[track_caller]
-pub(crate) fn read(text: impl AsRef<[u8]>) -> Results {
-    Reader::default().stream("file", text.as_ref()).unwrap_or_else(|error| panic!("{error}"))
+pub(crate) fn read(text: impl AsRef<[u8]>) -> ResultSet {
+    Loader::default().load_stream("file", text.as_ref()).unwrap_or_else(|error| panic!("{error}"))
 }
 
 /// Returns the error message for input that the loader must reject.
 #[track_caller]
-pub(crate) fn refusal(text: &str) -> String {
-    Reader::default().stream("file", text.as_bytes()).unwrap_err().to_string()
+pub(crate) fn load_error(text: &str) -> String {
+    Loader::default().load_stream("file", text.as_bytes()).unwrap_err().to_string()
 }
 
-pub(crate) fn written(write: impl FnOnce(&mut Vec<u8>) -> std::io::Result<()>) -> String {
+pub(crate) fn capture_output(write: impl FnOnce(&mut Vec<u8>) -> std::io::Result<()>) -> String {
     let mut out = Vec::new();
     write(&mut out).unwrap();
     String::from_utf8(out).unwrap()
 }
 
-pub(crate) fn csv(results: &Results) -> String {
-    written(|out| results.write_csv(out))
+pub(crate) fn csv(results: &ResultSet) -> String {
+    capture_output(|out| results.write_csv(out))
 }
 
 /// Converts `results` to CSV, and returns each row reduced to the comma-separated `columns`.
-pub(crate) fn cells(results: &Results, columns: &str) -> Vec<String> {
+pub(crate) fn cells(results: &ResultSet, columns: &str) -> Vec<String> {
     let text = csv(results);
     let mut reader = csv::Reader::from_reader(text.as_bytes());
     let names = reader.headers().unwrap().clone();
-    let places: Vec<_> =
+    let indices: Vec<_> =
         columns.split(',').map(|column| names.iter().position(|name| name == column).unwrap()).collect();
-    let cut = |row: csv::StringRecord| places.iter().map(|&place| &row[place]).collect::<Vec<_>>().join(",");
+    let cut = |row: csv::StringRecord| indices.iter().map(|&index| &row[index]).collect::<Vec<_>>().join(",");
     reader.records().map(|row| cut(row.unwrap())).collect()
 }
 
 pub(crate) fn try_compare(base: &str, new: &str) -> Result<Comparison, String> {
-    Comparison::of(Some(&read(base)), &read(new), None, false)
+    Comparison::new(Some(&read(base)), &read(new), None, false)
 }
 
 #[track_caller]
@@ -80,7 +80,7 @@ pub(crate) fn compare(base: &str, new: &str) -> Comparison {
 }
 
 pub(crate) fn json(comparison: &Comparison) -> Value {
-    serde_json::from_str(&written(|out| comparison.write(Format::Json, out))).unwrap()
+    serde_json::from_str(&capture_output(|out| comparison.write(ComparisonFormat::Json, out))).unwrap()
 }
 
 /// Returns, for each item of a JSON array, the named fields joined by spaces.

@@ -6,94 +6,96 @@ mod survey;
 
 use std::rc::Rc;
 
-use ferrybench_memory::verbs::{Domain, Gid};
+use ferrybench_memory::verbs::{Gid, ProtectionDomain};
 
-use self::choice::{Candidate, choose};
-use crate::account::Adapter;
+use self::choice::{PortCandidate, compatible_port_pairs};
+use crate::account::NicInfo;
 use crate::error::{Error, Result};
-use crate::pair::Pair;
-use crate::protocols::rdma::Rdma;
-use crate::settings::Settings;
+use crate::pair::PairSetup;
+use crate::protocols::rdma::RdmaLink;
+use crate::settings::TransportSettings;
 
 /// The most pairs of ports to try. It takes seconds to find out that a pair does not work.
-const TRIES: usize = 4;
+const MAX_PORT_PAIRS: usize = 4;
 
 /// The text that starts the error for a failed probe between two ports that should have worked.
-pub const LOST_MESSAGE: &str = "a trial message between";
+pub const PROBE_FAILED_PREFIX: &str = "a trial message between";
 /// The text that starts the note about a fallback from the preferred HCAs. The reason follows it.
-pub const DETOUR: &str = "these are not the best adapters, because ";
+pub const NIC_FALLBACK_PREFIX: &str = "these are not the best adapters, because ";
 
 /// Two HCA ports that are known to reach each other, and this rank's protection domain on its port.
 pub(crate) struct Fabric {
-    domain: Rc<Domain>,
+    domain: Rc<ProtectionDomain>,
     /// Each rank's port and GID, with the lower rank's first.
-    ends: [(Candidate, Option<Gid>); 2],
-    is_stand_in: bool,
+    ends: [(PortCandidate, Option<Gid>); 2],
+    is_emulated: bool,
     /// The reason why the preferred pair of ports failed, if it did.
-    detour: Option<String>,
+    fallback_reason: Option<String>,
 }
 
 impl Fabric {
     /// Selects the best pair of ports that passes a probe. Also returns the link for host buffers that the probe used.
     /// Collective over the pair.
-    pub(crate) fn connect(pair: &Pair, settings: &Settings) -> Result<(Self, Rdma)> {
-        let ports = survey::survey(pair.gpu, settings.nic(pair.group.rank()), settings.gid_index);
-        let (candidates, adapters): (Vec<_>, Vec<_>) = pair.agree(ports)?.into_iter().unzip();
-        let (candidates, mut first_failure) = (pair.gather(candidates)?, None);
-        for choices in
-            choose(&candidates, settings.gid_index.is_some()).map_err(Error::Refused)?.into_iter().take(TRIES)
+    pub(crate) fn connect(pair: &PairSetup, settings: &TransportSettings) -> Result<(Self, RdmaLink)> {
+        let ports = survey::usable_ports(pair.gpu, settings.nic(pair.group.rank()), settings.gid_index);
+        let (candidates, hcas): (Vec<_>, Vec<_>) = pair.agree(ports)?.into_iter().unzip();
+        let (candidates, mut first_failure) = (pair.allgather(candidates)?, None);
+        for choices in compatible_port_pairs(&candidates, settings.gid_index.is_some())
+            .map_err(Error::Unsupported)?
+            .into_iter()
+            .take(MAX_PORT_PAIRS)
         {
-            let adapter = &adapters[choices[pair.side()].0];
+            let hca = &hcas[choices[pair.side()].0];
             let fabric = Self {
-                domain: pair.agree(Domain::new(adapter, settings.relaxed_ordering))?,
+                domain: pair.agree(ProtectionDomain::new(hca, settings.relaxed_ordering))?,
                 ends: [0, 1].map(|side| (candidates[side][choices[side].0].clone(), choices[side].1)),
-                is_stand_in: adapter.is_stand_in(),
-                detour: first_failure.clone(),
+                is_emulated: hca.is_emulated(),
+                fallback_reason: first_failure.clone(),
             };
-            match Error::attempt(fabric.link(pair, settings, "verbs", None))? {
+            match Error::catch_unsupported(fabric.connect_link(pair, settings, "verbs", None))? {
                 Ok(link) => return Ok((fabric, link)),
                 Err(why) => _ = first_failure.get_or_insert(why),
             }
         }
-        Err(Error::Refused(first_failure.unwrap_or_default()))
+        Err(Error::Unsupported(first_failure.unwrap_or_default()))
     }
 
     /// Returns the name of a hardware HCA that reaches its rank's GPU only through a PCIe root complex, if there is
     /// one.
-    pub(crate) fn far_from_gpu(&self) -> Option<&str> {
-        self.ends.iter().find(|(end, _)| end.far_from_gpu && !end.software).map(|(end, _)| &*end.name)
+    pub(crate) fn hca_far_from_gpu(&self) -> Option<&str> {
+        self.ends.iter().find(|(end, _)| end.far_from_gpu && !end.is_software).map(|(end, _)| &*end.name)
     }
 
     /// Adds the ports, settings and notes to the pair's [`PathInfo`](crate::PathInfo). Call it only when it is certain
     /// that this fabric will be used.
-    pub(crate) fn own_up(&self, pair: &mut Pair, settings: &Settings) {
-        pair.account.heed("relaxed-ordering", if settings.relaxed_ordering { "on" } else { "off" });
+    pub(crate) fn record_path_info(&self, pair: &mut PairSetup, settings: &TransportSettings) {
+        pair.path_info.record_setting("relaxed-ordering", if settings.relaxed_ordering { "on" } else { "off" });
         let given = [
             ("gid-index", settings.gid_index),
             ("traffic-class", settings.traffic_class),
             ("service-level", settings.service_level),
         ];
-        given
-            .into_iter()
-            .for_each(|(option, value)| value.into_iter().for_each(|value| pair.account.heed(option, value)));
-        self.detour.iter().for_each(|why| pair.account.note(format!("{DETOUR}{why}")));
+        given.into_iter().for_each(|(option, value)| {
+            value.into_iter().for_each(|value| pair.path_info.record_setting(option, value))
+        });
+        self.fallback_reason.iter().for_each(|why| pair.path_info.add_note(format!("{NIC_FALLBACK_PREFIX}{why}")));
         let (end, gid) = &self.ends[pair.side()];
         let mtu = self.ends[0].0.port.mtu.min(self.ends[1].0.port.mtu);
-        let gigabits = end.gigabits.filter(|_| !end.software);
+        let gigabits = end.gigabits.filter(|_| !end.is_software);
         let rate = gigabits.map(|rate| format!(", {rate} Gb/s")).unwrap_or_default();
-        pair.account.adapter = Some(Adapter {
+        pair.path_info.nic = Some(NicInfo {
             name: end.name.clone(),
-            details: format!("{}, MTU {mtu}{rate}", end.address(*gid)),
+            details: format!("{}, MTU {mtu}{rate}", end.describe_address(*gid)),
             gigabits,
         });
-        pair.account.stand_ins.extend(self.is_stand_in.then(|| "the RDMA adapter is emulated".into()));
-        if let Some((end, _)) = self.ends.iter().find(|(end, _)| end.software) {
-            pair.account
-                .note(format!("{} is RDMA in software, so this measures the kernel and not an adapter", end.name));
+        pair.path_info.emulated_parts.extend(self.is_emulated.then(|| "the RDMA adapter is emulated".into()));
+        if let Some((end, _)) = self.ends.iter().find(|(end, _)| end.is_software) {
+            pair.path_info
+                .add_note(format!("{} is RDMA in software, so this measures the kernel and not an adapter", end.name));
         }
         if pair.on_one_node() && self.ends[0].0.name == self.ends[1].0.name {
-            pair.account
-                .note(format!("both ranks use {}, so messages turn round inside it and cross no cable", end.name));
+            pair.path_info
+                .add_note(format!("both ranks use {}, so messages turn round inside it and cross no cable", end.name));
         }
     }
 }

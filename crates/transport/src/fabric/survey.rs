@@ -4,35 +4,35 @@ use std::cmp::Reverse;
 use std::rc::Rc;
 
 use ferrybench_memory::Gpu;
-use ferrybench_memory::verbs::Adapter;
+use ferrybench_memory::verbs::Hca;
 use ferrybench_system::{RdmaDevice, current_cpu};
 use itertools::Itertools;
 
-use super::choice::Candidate;
+use super::choice::PortCandidate;
 
 /// Returns the usable ports, best first, or the reason why there are none. `nic` and `gid_index` restrict the list.
 ///
 /// The order of criteria is: hardware before software, on the GPU's PCIe switch, highest line rate, and closest to the
 /// GPU (or to this thread's CPU if there is no GPU).
-pub(super) fn survey(
+pub(super) fn usable_ports(
     gpu: Option<&Gpu>,
     nic: Option<&str>,
     gid_index: Option<u8>,
-) -> Result<Vec<(Candidate, Rc<Adapter>)>, String> {
-    let adapters = Adapter::open_all().map_err(|error| error.to_string())?;
-    let names = adapters.iter().map(|(name, _)| name).join(", ");
+) -> Result<Vec<(PortCandidate, Rc<Hca>)>, String> {
+    let hcas = Hca::open_all().map_err(|error| error.to_string())?;
+    let names = hcas.iter().map(|(name, _)| name).join(", ");
     let (wanted, wanted_port) = nic.map(|nic| nic.split_once(':').unwrap_or((nic, ""))).unzip();
-    let (mut usable, mut obstacles) = (Vec::new(), Vec::new());
-    for (name, adapter) in adapters.into_iter().filter(|(name, _)| wanted.is_none_or(|wanted| wanted == name)) {
-        let Ok(adapter) = adapter.map_err(|error| obstacles.push(format!("{name}: {error}"))) else { continue };
-        let device = RdmaDevice(adapter.folder.clone());
-        let closeness = device.closeness(gpu.map(|gpu| &*gpu.info().pci_address), current_cpu());
-        for (port, gids) in adapter.ports() {
+    let (mut usable, mut reasons) = (Vec::new(), Vec::new());
+    for (name, hca) in hcas.into_iter().filter(|(name, _)| wanted.is_none_or(|wanted| wanted == name)) {
+        let Ok(hca) = hca.map_err(|error| reasons.push(format!("{name}: {error}"))) else { continue };
+        let device = RdmaDevice(hca.sysfs_dir.clone());
+        let locality = device.locality(gpu.map(|gpu| &*gpu.info().pci_address), current_cpu());
+        for (port, gids) in hca.ports() {
             let number = port.number;
             if wanted_port.is_some_and(|wanted| !wanted.is_empty() && wanted != number.to_string()) {
                 continue;
             }
-            let candidate = Candidate {
+            let candidate = PortCandidate {
                 name: if number == 1 { name.clone() } else { format!("{name}:{number}") },
                 gids: gids
                     .into_iter()
@@ -40,35 +40,35 @@ pub(super) fn survey(
                     .collect(),
                 port,
                 gigabits: device.gigabits(number),
-                software: device.is_software(),
-                far_from_gpu: gpu.is_some_and(|gpu| !gpu.info().is_coherent()) && !closeness.shares_switch(),
+                is_software: device.is_software(),
+                far_from_gpu: gpu.is_some_and(|gpu| !gpu.info().is_coherent()) && !locality.shares_switch(),
             };
-            match narrow(candidate, gid_index) {
-                Ok(candidate) => usable.push((candidate, adapter.clone(), closeness)),
-                Err(obstacle) => obstacles.push(obstacle),
+            match check_port(candidate, gid_index) {
+                Ok(candidate) => usable.push((candidate, hca.clone(), locality)),
+                Err(reason) => reasons.push(reason),
             }
         }
     }
-    usable.sort_by_key(|(candidate, _, closeness)| {
+    usable.sort_by_key(|(candidate, _, locality)| {
         (
-            candidate.software,
+            candidate.is_software,
             candidate.far_from_gpu,
             Reverse(candidate.gigabits.map(|rate| rate as u32)),
-            Reverse(*closeness),
+            Reverse(*locality),
             candidate.name.clone(),
         )
     });
     match (usable.is_empty(), nic) {
-        (false, _) => Ok(usable.into_iter().map(|(candidate, adapter, _)| (candidate, adapter)).collect()),
-        (true, Some(nic)) if obstacles.is_empty() => {
+        (false, _) => Ok(usable.into_iter().map(|(candidate, hca, _)| (candidate, hca)).collect()),
+        (true, Some(nic)) if reasons.is_empty() => {
             Err(format!("there is no RDMA adapter or port {nic}; there are: {names}"))
         }
-        (true, _) => Err(format!("no RDMA port can be used: {}", obstacles.join("; "))),
+        (true, _) => Err(format!("no RDMA port can be used: {}", reasons.join("; "))),
     }
 }
 
 /// Keeps only the GID that `gid_index` selects, if given. Fails if the port is down or lacks a GID that it needs.
-fn narrow(mut candidate: Candidate, gid_index: Option<u8>) -> Result<Candidate, String> {
+fn check_port(mut candidate: PortCandidate, gid_index: Option<u8>) -> Result<PortCandidate, String> {
     if !candidate.port.active {
         let check = if candidate.port.ethernet { "its interface is up" } else { "a subnet manager runs" };
         return Err(format!("{} is not active; check its cable, and that {check}", candidate.name));

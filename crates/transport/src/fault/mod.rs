@@ -72,7 +72,7 @@ pub enum FaultKind {
 
 impl FaultKind {
     /// Returns the diagnosis that validation should give, if the fault has the same effect on every transport.
-    pub fn shows_as(self) -> Option<Corruption> {
+    pub fn expected_diagnosis(self) -> Option<Corruption> {
         Some(match self {
             Self::Drop => Corruption::NeverWritten,
             Self::Stale => Corruption::EarlierMessage,
@@ -89,8 +89,8 @@ impl FaultKind {
     }
 
     /// Returns whether the fault corrupts delivered data. Only such faults support all of the filters of a [`Fault`].
-    pub fn is_damage(self) -> bool {
-        self.shows_as().is_some() || self == Self::Misplace
+    pub fn corrupts_data(self) -> bool {
+        self.expected_diagnosis().is_some() || self == Self::Misplace
     }
 }
 
@@ -119,12 +119,12 @@ impl Fault {
     /// Wraps a link of `rank` so that it corrupts data. Returns the link unchanged if the fault is a protocol bug or
     /// selects another rank.
     pub(crate) fn wrap(self, link: Box<dyn Link>, rank: usize) -> Box<dyn Link> {
-        let applies = self.kind.is_damage() && self.rank.is_none_or(|target| target == rank);
-        if applies { Box::new(wrapper::Faulty::new(link, self)) } else { link }
+        let applies = self.kind.corrupts_data() && self.rank.is_none_or(|target| target == rank);
+        if applies { Box::new(wrapper::CorruptingLink::new(link, self)) } else { link }
     }
 
     /// Returns whether a message of `len` bytes passes the size filters.
-    pub(crate) fn covers(self, len: usize) -> bool {
+    pub(crate) fn matches_size(self, len: usize) -> bool {
         self.above.is_none_or(|above| len > above) && self.up_to.is_none_or(|most| len <= most)
     }
 }

@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use std::mem;
 use std::time::Duration;
 
-use ferrybench_memory::{Buffer, LateWrite};
+use ferrybench_memory::{Buffer, DelayedWrite};
 
 use super::{Fault, FaultKind};
 use crate::error::Result;
@@ -14,73 +14,84 @@ use crate::link::{Direction, Link, Progress, Route};
 use crate::regions::{Regions, Span};
 
 /// The most bytes of a message that a fault shifts, swaps, replaces or delays.
-const CHUNK: usize = 4096;
+const MAX_CORRUPTED_BYTES: usize = 4096;
 /// The smallest message that is shifted, swapped, replaced or used as a replacement. In a smaller one, validation could
 /// not tell two chunks apart.
-const SHORTEST_MIXED: usize = 32;
+const MIN_MIXED_BYTES: usize = 32;
 /// The distance in bytes by which the `shift` fault moves data.
-const SHIFT: usize = 3;
-const LATENESS: Duration = Duration::from_millis(20);
+const SHIFT_BYTES: usize = 3;
+const LATE_WRITE_DELAY: Duration = Duration::from_millis(20);
 
-pub(super) struct Faulty {
+pub(super) struct CorruptingLink {
     link: Box<dyn Link>,
     fault: Fault,
     /// The messages that have been posted but not yet passed to the inner link.
     window: Vec<(Direction, Span)>,
-    outstanding: VecDeque<Receive>,
+    outstanding: VecDeque<PendingReceive>,
     /// The number of receives passed to the inner link so far.
     receives: usize,
     /// The number of those receives that passed the fault's size and message filters.
     candidates: usize,
     /// The first bytes of the last message received in this window.
-    neighbour: Vec<u8>,
+    previous_in_window: Vec<u8>,
     /// The first bytes of the last message of an earlier window.
-    earlier: Vec<u8>,
+    from_earlier_window: Vec<u8>,
     /// The first bytes of the last message that this rank sent.
-    sent: Vec<u8>,
-    late: Option<LateWrite>,
+    last_sent: Vec<u8>,
+    late_write: Option<DelayedWrite>,
 }
 
 /// A receive that the inner link has not completed yet.
-struct Receive {
+struct PendingReceive {
     span: Span,
-    opens_window: bool,
-    is_victim: bool,
+    starts_window: bool,
+    is_selected: bool,
     /// The original bytes at the end of the destination, which are restored to make that part look unwritten.
     tail: Vec<u8>,
 }
 
-impl Faulty {
+impl CorruptingLink {
     pub(super) fn new(link: Box<dyn Link>, fault: Fault) -> Self {
-        let (window, outstanding, [neighbour, earlier, sent]) = Default::default();
-        Self { link, fault, window, outstanding, receives: 0, candidates: 0, neighbour, earlier, sent, late: None }
+        let (window, outstanding, [previous_in_window, from_earlier_window, last_sent]) = Default::default();
+        Self {
+            link,
+            fault,
+            window,
+            outstanding,
+            receives: 0,
+            candidates: 0,
+            previous_in_window,
+            from_earlier_window,
+            last_sent,
+            late_write: None,
+        }
     }
 
     /// Posts the queued messages on the inner link, after saving the bytes that the fault will need.
-    fn pass_window_on(&mut self, regions: &Regions) -> Result<()> {
-        let mut opens_window = true;
+    fn forward_posted(&mut self, regions: &Regions) -> Result<()> {
+        let mut starts_window = true;
         for (direction, mut span) in mem::take(&mut self.window) {
             if direction == Direction::Receive {
-                self.late = None;
-                let is_victim = self.picks(span.len);
+                self.late_write = None;
+                let is_selected = self.select_next(span.len);
                 let unwritten = match self.fault.kind {
-                    FaultKind::Drop if is_victim => span.len,
-                    FaultKind::Truncate if is_victim => span.len / 2,
-                    FaultKind::Late if is_victim => span.len.min(CHUNK),
+                    FaultKind::Drop if is_selected => span.len,
+                    FaultKind::Truncate if is_selected => span.len / 2,
+                    FaultKind::Late if is_selected => span.len.min(MAX_CORRUPTED_BYTES),
                     _ => 0,
                 };
                 let tail = read(regions, span, span.len - unwritten, unwritten)?;
-                self.outstanding.push_back(Receive {
+                self.outstanding.push_back(PendingReceive {
                     span,
-                    opens_window: mem::take(&mut opens_window),
-                    is_victim,
+                    starts_window: mem::take(&mut starts_window),
+                    is_selected,
                     tail,
                 });
-                if is_victim && self.fault.kind == FaultKind::Misplace {
+                if is_selected && self.fault.kind == FaultKind::Misplace {
                     span.offset = 0;
                 }
-            } else if self.fault.kind == FaultKind::WrongSender && span.len >= SHORTEST_MIXED {
-                self.sent = read(regions, span, 0, span.len.min(CHUNK))?;
+            } else if self.fault.kind == FaultKind::WrongSender && span.len >= MIN_MIXED_BYTES {
+                self.last_sent = read(regions, span, 0, span.len.min(MAX_CORRUPTED_BYTES))?;
             }
             self.link.post(direction, span);
         }
@@ -88,46 +99,51 @@ impl Faulty {
     }
 
     /// Counts a receive of `len` bytes, and returns whether the fault's filters select it.
-    fn picks(&mut self, len: usize) -> bool {
-        let is_candidate = self.fault.covers(len) && self.fault.message.is_none_or(|number| number == self.receives);
+    fn select_next(&mut self, len: usize) -> bool {
+        let is_candidate =
+            self.fault.matches_size(len) && self.fault.message.is_none_or(|number| number == self.receives);
         self.receives += 1;
         self.candidates += usize::from(is_candidate);
         is_candidate && self.candidates.is_multiple_of(self.fault.every.unwrap_or(1))
     }
 
     /// Handles a receive that the inner link has completed, and corrupts its data if it was selected.
-    fn deliver(&mut self, receive: Receive, regions: &Regions) -> Result<()> {
-        let Receive { span, opens_window, is_victim, tail } = receive;
+    fn complete_receive(&mut self, receive: PendingReceive, regions: &Regions) -> Result<()> {
+        let PendingReceive { span, starts_window, is_selected, tail } = receive;
         let (kind, len, read) = (self.fault.kind, span.len, |offset, len| read(regions, span, offset, len));
-        if opens_window && !self.neighbour.is_empty() {
-            self.earlier = mem::take(&mut self.neighbour);
+        if starts_window && !self.previous_in_window.is_empty() {
+            self.from_earlier_window = mem::take(&mut self.previous_in_window);
         }
-        let is_mixed = len >= SHORTEST_MIXED;
+        let is_mixed = len >= MIN_MIXED_BYTES;
         let remembers = is_mixed && matches!(kind, FaultKind::Stale | FaultKind::WrongSlot);
-        let neighbour =
-            if remembers { mem::replace(&mut self.neighbour, read(0, len.min(CHUNK))?) } else { Vec::new() };
+        let previous_in_window = if remembers {
+            mem::replace(&mut self.previous_in_window, read(0, len.min(MAX_CORRUPTED_BYTES))?)
+        } else {
+            Vec::new()
+        };
 
         let (offset, mut bytes) = match kind {
-            _ if !is_victim => return Ok(()),
+            _ if !is_selected => return Ok(()),
             FaultKind::Drop | FaultKind::Truncate | FaultKind::Late => (len - tail.len(), tail),
             FaultKind::Flip if len > 0 => (len / 2, vec![read(len / 2, 1)?[0] ^ 0x10]),
             FaultKind::Overrun => (len, vec![read(len, 1)?[0] ^ 0x10]),
-            FaultKind::Stale if is_mixed => (0, self.earlier.clone()),
-            FaultKind::WrongSlot if is_mixed => (0, neighbour),
-            FaultKind::WrongSender if is_mixed => (0, self.sent.clone()),
-            FaultKind::Shift if is_mixed => (SHIFT, read(0, CHUNK.min(len - SHIFT))?),
+            FaultKind::Stale if is_mixed => (0, self.from_earlier_window.clone()),
+            FaultKind::WrongSlot if is_mixed => (0, previous_in_window),
+            FaultKind::WrongSender if is_mixed => (0, self.last_sent.clone()),
+            FaultKind::Shift if is_mixed => (SHIFT_BYTES, read(0, MAX_CORRUPTED_BYTES.min(len - SHIFT_BYTES))?),
             FaultKind::Swap if is_mixed => {
-                let chunk = CHUNK.min(len / 2);
+                let chunk = MAX_CORRUPTED_BYTES.min(len / 2);
                 (0, [read(chunk, chunk)?, read(0, chunk)?].concat())
             }
             _ => return Ok(()),
         };
         bytes.truncate(len.max(1));
-        let buffer = regions.ours.get(span.region)?;
+        let buffer = regions.local.get(span.region)?;
         let withheld = (kind == FaultKind::Late).then(|| read(offset, bytes.len())).transpose()?;
-        self.late = None;
+        self.late_write = None;
         buffer.write(span.offset + offset, &bytes)?;
-        self.late = withheld.map(|bytes| buffer.write_late(span.offset + offset, bytes, LATENESS)).transpose()?;
+        self.late_write =
+            withheld.map(|bytes| buffer.write_delayed(span.offset + offset, bytes, LATE_WRITE_DELAY)).transpose()?;
         Ok(())
     }
 }
@@ -135,36 +151,36 @@ impl Faulty {
 fn read(regions: &Regions, span: Span, offset: usize, len: usize) -> Result<Vec<u8>> {
     let mut bytes = vec![0; len];
     if len > 0 {
-        regions.ours.get(span.region)?.read(span.offset + offset, &mut bytes)?;
+        regions.local.get(span.region)?.read(span.offset + offset, &mut bytes)?;
     }
     Ok(bytes)
 }
 
-impl Link for Faulty {
+impl Link for CorruptingLink {
     fn post(&mut self, direction: Direction, span: Span) {
         self.window.push((direction, span));
     }
 
-    fn advance(&mut self, regions: &Regions, progress: &mut Progress) -> Result<()> {
-        self.pass_window_on(regions)?;
+    fn progress(&mut self, regions: &Regions, progress: &mut Progress) -> Result<()> {
+        self.forward_posted(regions)?;
         let before = progress.complete.receive;
-        self.link.advance(regions, progress)?;
+        self.link.progress(regions, progress)?;
         (before..progress.complete.receive).try_for_each(|_| {
             let receive = self.outstanding.pop_front().expect("a link completes only what was posted");
-            self.deliver(receive, regions)
+            self.complete_receive(receive, regions)
         })
     }
 
-    fn is_a_library(&self) -> bool {
-        self.link.is_a_library()
+    fn is_external(&self) -> bool {
+        self.link.is_external()
     }
 
     fn route(&self, direction: Direction, len: usize, batch: usize) -> Route {
         self.link.route(direction, len, batch)
     }
 
-    fn limits(&self) -> Vec<usize> {
-        self.link.limits()
+    fn protocol_thresholds(&self) -> Vec<usize> {
+        self.link.protocol_thresholds()
     }
 
     fn register(&mut self, region: usize, buffer: Option<&Buffer>) -> Result<()> {
@@ -176,7 +192,7 @@ impl Link for Faulty {
     }
 
     fn pause(&mut self) -> Result<()> {
-        self.late = None;
+        self.late_write = None;
         self.link.pause()
     }
 }

@@ -7,126 +7,127 @@ use std::collections::VecDeque;
 
 use ferrybench_memory::Buffer;
 
-use super::conveyor::{Chunk, Conveyor, Marks, Shape};
-use super::copier::{Copier, Shortcut};
+use super::conveyor::{Chunk, ChunkChannel, ChunkCounters, RingGeometry};
+use super::copier::{GdrcopyPath, StagingCopier};
 use crate::error::Result;
 use crate::fault::FaultKind;
-use crate::link::{Direction, Duplex, Link, Progress, Route};
-use crate::pair::Pair;
+use crate::link::{Direction, Link, PerDirection, Progress, Route};
+use crate::pair::PairSetup;
 use crate::regions::{Regions, Span};
-use crate::settings::Settings;
+use crate::settings::TransportSettings;
 
 /// A link that splits messages into chunks and stages them through the channel `C`.
 pub(crate) struct Pipeline<C> {
-    conveyor: C,
-    lanes: Duplex<Lane>,
-    legs: Legs,
+    channel: C,
+    states: PerDirection<DirectionState>,
+    paths: StagingPaths,
     /// Whether the `slot-reuse` fault is injected, which releases a slot as soon as the copy out of it is enqueued.
     frees_early: bool,
 }
 
 /// How a pipeline copies messages into and out of its slots, and how it describes that to the user.
-pub(crate) struct Legs {
+pub(crate) struct StagingPaths {
     /// The GDRCopy path for small messages, if this rank has device buffers and uses GDRCopy.
-    pub(crate) shortcut: Option<Shortcut>,
+    pub(crate) gdrcopy: Option<GdrcopyPath>,
     /// Returns the route for a direction and a message size.
     pub(crate) route: Box<dyn Fn(Direction, usize) -> Route>,
 }
 
-impl Legs {
+impl StagingPaths {
     /// Returns paths that do not use GDRCopy, and report the same route for every message.
-    pub(crate) fn plain(route: Route) -> Self {
-        Self { shortcut: None, route: Box::new(move |_, _| route.clone()) }
+    pub(crate) fn without_gdrcopy(route: Route) -> Self {
+        Self { gdrcopy: None, route: Box::new(move |_, _| route.clone()) }
     }
 }
 
 /// The state of one direction. Chunks are numbered from 0, and each counter is the total that has passed one stage.
-struct Lane {
+struct DirectionState {
     posted: VecDeque<Span>,
     /// The bytes of the first posted message that have been split into chunks.
-    cut_bytes: usize,
+    chunked_bytes: usize,
     /// The most recent chunk in each slot.
     chunks: Vec<Chunk>,
     /// The number of chunks that have been assigned a slot.
-    cut: u64,
-    copier: Copier,
+    next_chunk: u64,
+    copier: StagingCopier,
     /// The number of chunks that have been posted on the channel.
-    conveyed: u64,
+    posted_chunks: u64,
     /// The number of chunks that need no more work from this rank.
     finished: u64,
     /// The number of messages whose last chunk is finished.
     complete: u64,
 }
 
-impl<C: Conveyor> Pipeline<C> {
-    pub(crate) fn new(pair: &Pair, settings: &Settings, conveyor: C, legs: Legs) -> Result<Self> {
-        let lanes = Duplex::try_from_fn(|direction| {
-            let haste = if direction == Direction::Send { FaultKind::NoStreamWait } else { FaultKind::EarlyCompletion };
-            let copier = Copier::new(direction, pair, settings.plants(haste))?;
-            let chunks = vec![Chunk::default(); conveyor.depth()];
-            Ok(Lane {
+impl<C: ChunkChannel> Pipeline<C> {
+    pub(crate) fn new(pair: &PairSetup, settings: &TransportSettings, channel: C, paths: StagingPaths) -> Result<Self> {
+        let states = PerDirection::try_from_fn(|direction| {
+            let fault_kind =
+                if direction == Direction::Send { FaultKind::NoStreamWait } else { FaultKind::EarlyCompletion };
+            let copier = StagingCopier::new(direction, pair, settings.injects(fault_kind))?;
+            let chunks = vec![Chunk::default(); channel.depth()];
+            Ok(DirectionState {
                 posted: VecDeque::new(),
-                cut_bytes: 0,
+                chunked_bytes: 0,
                 chunks,
-                cut: 0,
+                next_chunk: 0,
                 copier,
-                conveyed: 0,
+                posted_chunks: 0,
                 finished: 0,
                 complete: 0,
             })
         })?;
-        Ok(Self { conveyor, lanes, legs, frees_early: settings.plants(FaultKind::SlotReuse) })
+        Ok(Self { channel, states, paths, frees_early: settings.injects(FaultKind::SlotReuse) })
     }
 
     /// Starts copying one chunk into a free slot, and sends the slots that are filled. Returns whether anything
     /// advanced.
-    fn step_out(&mut self, marks: Marks, regions: &Regions) -> Result<bool> {
-        let lane = &mut self.lanes.send;
-        let before = lane.steps();
-        lane.finish(marks.handed_on);
-        if let Some(chunk) = lane.cut(&self.conveyor, marks.freed) {
-            let slot = self.conveyor.slots(Direction::Send).at(chunk.offset);
-            lane.copier.copy(chunk, slot, regions, self.legs.shortcut.as_ref())?;
+    fn progress_send(&mut self, counters: ChunkCounters, regions: &Regions) -> Result<bool> {
+        let state = &mut self.states.send;
+        let before = state.steps();
+        state.finish(counters.sent);
+        if let Some(chunk) = state.next_chunk(&self.channel, counters.freed) {
+            let slot = self.channel.slots(Direction::Send).at(chunk.offset);
+            state.copier.copy(chunk, slot, regions, self.paths.gdrcopy.as_ref())?;
         }
-        while lane.conveyed < lane.copier.finished() {
-            self.conveyor.post(Direction::Send, lane.chunk(lane.conveyed));
-            lane.conveyed += 1;
+        while state.posted_chunks < state.copier.finished() {
+            self.channel.post(Direction::Send, state.chunk(state.posted_chunks));
+            state.posted_chunks += 1;
         }
-        Ok(lane.steps() != before)
+        Ok(state.steps() != before)
     }
 
     /// Posts receives for free slots, and starts copying out one chunk that has arrived. Returns whether anything
     /// advanced.
-    fn step_in(&mut self, marks: Marks, regions: &Regions) -> Result<bool> {
-        let lane = &mut self.lanes.receive;
-        let before = lane.steps();
-        while let Some(chunk) = lane.cut(&self.conveyor, lane.finished) {
-            self.conveyor.post(Direction::Receive, chunk);
-            lane.conveyed += 1;
+    fn progress_receive(&mut self, counters: ChunkCounters, regions: &Regions) -> Result<bool> {
+        let state = &mut self.states.receive;
+        let before = state.steps();
+        while let Some(chunk) = state.next_chunk(&self.channel, state.finished) {
+            self.channel.post(Direction::Receive, chunk);
+            state.posted_chunks += 1;
         }
-        if lane.copier.started < marks.arrived {
-            let chunk = lane.chunk(lane.copier.started);
-            let slot = self.conveyor.slots(Direction::Receive).at(chunk.offset);
-            lane.copier.copy(chunk, slot, regions, self.legs.shortcut.as_ref())?;
+        if state.copier.started < counters.arrived {
+            let chunk = state.chunk(state.copier.started);
+            let slot = self.channel.slots(Direction::Receive).at(chunk.offset);
+            state.copier.copy(chunk, slot, regions, self.paths.gdrcopy.as_ref())?;
         }
-        lane.finish(lane.copier.finished());
-        Ok(lane.steps() != before)
+        state.finish(state.copier.finished());
+        Ok(state.steps() != before)
     }
 }
 
-impl<C: Conveyor> Link for Pipeline<C> {
+impl<C: ChunkChannel> Link for Pipeline<C> {
     fn post(&mut self, direction: Direction, span: Span) {
-        self.lanes[direction].posted.push_back(span);
+        self.states[direction].posted.push_back(span);
     }
 
-    fn advance(&mut self, regions: &Regions, progress: &mut Progress) -> Result<()> {
+    fn progress(&mut self, regions: &Regions, progress: &mut Progress) -> Result<()> {
         loop {
-            let receive = &self.lanes.receive;
-            let marks =
-                self.conveyor.advance(if self.frees_early { receive.copier.started } else { receive.finished })?;
-            if !(self.step_out(marks, regions)? | self.step_in(marks, regions)?) {
-                let Duplex { send, receive } = &self.lanes;
-                progress.complete = Duplex { send: send.complete, receive: receive.complete };
+            let receive = &self.states.receive;
+            let counters =
+                self.channel.progress(if self.frees_early { receive.copier.started } else { receive.finished })?;
+            if !(self.progress_send(counters, regions)? | self.progress_receive(counters, regions)?) {
+                let PerDirection { send, receive } = &self.states;
+                progress.complete = PerDirection { send: send.complete, receive: receive.complete };
                 progress.activity = send.steps() + receive.steps();
                 return Ok(());
             }
@@ -134,45 +135,48 @@ impl<C: Conveyor> Link for Pipeline<C> {
     }
 
     fn route(&self, direction: Direction, len: usize, _: usize) -> Route {
-        (self.legs.route)(direction, len)
+        (self.paths.route)(direction, len)
     }
 
-    fn limits(&self) -> Vec<usize> {
-        let Shape { chunk, depth } = self.conveyor.shape();
+    fn protocol_thresholds(&self) -> Vec<usize> {
+        let RingGeometry { chunk, depth } = self.channel.geometry();
         let chunks = [1, 2, 3, depth, depth + 1].map(|count| count * chunk);
-        let shortcuts = self.legs.shortcut.iter().flat_map(|shortcut| [shortcut.limits.send, shortcut.limits.receive]);
-        chunks.into_iter().chain(shortcuts).chain(self.conveyor.limits()).collect()
+        let gdrcopy_thresholds =
+            self.paths.gdrcopy.iter().flat_map(|gdrcopy| [gdrcopy.thresholds.send, gdrcopy.thresholds.receive]);
+        chunks.into_iter().chain(gdrcopy_thresholds).chain(self.channel.protocol_thresholds()).collect()
     }
 
     fn register(&mut self, region: usize, buffer: Option<&Buffer>) -> Result<()> {
-        self.legs.shortcut.as_mut().map_or(Ok(()), |shortcut| shortcut.register(region, buffer))
+        self.paths.gdrcopy.as_mut().map_or(Ok(()), |gdrcopy| gdrcopy.register(region, buffer))
     }
 }
 
-impl Lane {
+impl DirectionState {
     fn chunk(&self, number: u64) -> Chunk {
         self.chunks[number as usize % self.chunks.len()]
     }
 
     /// Splits off the next chunk if there is room for it. The first `freed` chunks have released their slots.
-    fn cut(&mut self, conveyor: &impl Conveyor, freed: u64) -> Option<Chunk> {
-        let message = *self.posted.front().filter(|_| self.cut < freed + self.chunks.len() as u64)?;
-        let (len, slot) =
-            (conveyor.shape().chunk.min(message.len - self.cut_bytes), self.cut as usize % self.chunks.len());
-        let offset = conveyor.place(
+    fn next_chunk(&mut self, channel: &impl ChunkChannel, freed: u64) -> Option<Chunk> {
+        let message = *self.posted.front().filter(|_| self.next_chunk < freed + self.chunks.len() as u64)?;
+        let (len, slot) = (
+            channel.geometry().chunk.min(message.len - self.chunked_bytes),
+            self.next_chunk as usize % self.chunks.len(),
+        );
+        let offset = channel.find_room(
             slot,
             len,
-            (freed < self.cut).then(|| [freed, self.cut - 1].map(|number| self.chunk(number))),
+            (freed < self.next_chunk).then(|| [freed, self.next_chunk - 1].map(|number| self.chunk(number))),
         )?;
-        let span = Span { offset: message.offset + self.cut_bytes, len, ..message };
-        self.cut_bytes += len;
-        let last = self.cut_bytes == message.len;
+        let span = Span { offset: message.offset + self.chunked_bytes, len, ..message };
+        self.chunked_bytes += len;
+        let last = self.chunked_bytes == message.len;
         if last {
             self.posted.pop_front();
-            self.cut_bytes = 0;
+            self.chunked_bytes = 0;
         }
         self.chunks[slot] = Chunk { span, slot, offset, message_len: message.len, last };
-        self.cut += 1;
+        self.next_chunk += 1;
         Some(self.chunks[slot])
     }
 
@@ -186,6 +190,6 @@ impl Lane {
 
     /// Returns a number that increases whenever a chunk passes a stage.
     fn steps(&self) -> u64 {
-        self.copier.started + self.conveyed + self.finished
+        self.copier.started + self.posted_chunks + self.finished
     }
 }

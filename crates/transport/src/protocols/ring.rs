@@ -12,14 +12,14 @@ use ferrybench_memory::Buffer;
 
 const LINES: u64 = 256;
 const LINE_WORDS: usize = 8;
-const NOTE_BITS: u32 = u16::BITS;
+const TAG_BITS: u32 = u16::BITS;
 /// The number of polls in [`Reader::poll_briefly`], which take about as long as a round trip between two cores.
-const POLLS: usize = 16;
+const BRIEF_POLLS: usize = 16;
 /// The index of the word in which the reader publishes its position.
-const CURSOR: usize = LINES as usize * LINE_WORDS;
+const READ_POSITION_WORD: usize = LINES as usize * LINE_WORDS;
 
 /// The size of the shared memory that one ring needs.
-pub(super) const BYTES: usize = (CURSOR + 1) * 8;
+pub(super) const BYTES: usize = (READ_POSITION_WORD + 1) * 8;
 
 /// The 56 bytes that follow the stamp in a cache line.
 pub(super) type Payload = [u64; LINE_WORDS - 1];
@@ -38,13 +38,13 @@ pub(super) struct Reader {
 
 #[inline]
 fn line(memory: &Buffer, number: u64) -> &[AtomicU64] {
-    &memory.words()[(number % LINES) as usize * LINE_WORDS..][..LINE_WORDS]
+    &memory.atomic_words()[(number % LINES) as usize * LINE_WORDS..][..LINE_WORDS]
 }
 
 /// Returns the tag in `stamp` if the stamp belongs to line `number`, and `None` if that line has not been written yet.
 #[inline(always)]
-fn note_of(stamp: u64, number: u64) -> Option<u16> {
-    (stamp >> NOTE_BITS == number + 1).then_some(stamp as u16)
+fn tag_of(stamp: u64, number: u64) -> Option<u16> {
+    (stamp >> TAG_BITS == number + 1).then_some(stamp as u16)
 }
 
 impl Writer {
@@ -55,10 +55,10 @@ impl Writer {
     /// Publishes one line for each payload, all with the caller's tag. Writes nothing and returns false if they do not
     /// all fit.
     #[inline(always)]
-    pub(super) fn push(&mut self, note: u16, payloads: &[Payload]) -> bool {
+    pub(super) fn push(&mut self, tag: u16, payloads: &[Payload]) -> bool {
         let end = self.written + payloads.len() as u64;
         if end - self.read > LINES {
-            self.read = self.memory.words()[CURSOR].load(Acquire);
+            self.read = self.memory.atomic_words()[READ_POSITION_WORD].load(Acquire);
             if end - self.read > LINES {
                 return false;
             }
@@ -67,7 +67,7 @@ impl Writer {
             let line = line(&self.memory, self.written);
             line[1..].iter().zip(payload).for_each(|(word, &value)| word.store(value, Relaxed));
             self.written += 1;
-            line[0].store(self.written << NOTE_BITS | u64::from(note), Release);
+            line[0].store(self.written << TAG_BITS | u64::from(tag), Release);
         }
         true
     }
@@ -82,16 +82,16 @@ impl Reader {
     #[inline(always)]
     pub(super) fn peek(&self, ahead: usize) -> Option<u16> {
         let number = self.read + ahead as u64;
-        note_of(line(&self.memory, number)[0].load(Acquire), number)
+        tag_of(line(&self.memory, number)[0].load(Acquire), number)
     }
 
     /// Polls the next line a few times, and returns its tag if it arrives.
     #[inline(always)]
-    pub(super) fn linger(&self) -> Option<u16> {
+    pub(super) fn poll_briefly(&self) -> Option<u16> {
         let stamp = &line(&self.memory, self.read)[0];
-        for _ in 0..POLLS {
-            if let Some(note) = note_of(stamp.load(Acquire), self.read) {
-                return Some(note);
+        for _ in 0..BRIEF_POLLS {
+            if let Some(tag) = tag_of(stamp.load(Acquire), self.read) {
+                return Some(tag);
             }
             hint::spin_loop();
         }
@@ -105,7 +105,7 @@ impl Reader {
         let payload = std::array::from_fn(|word| line[1 + word].load(Relaxed));
         self.read += 1;
         if self.read.is_multiple_of(LINES / 4) {
-            self.memory.words()[CURSOR].store(self.read, Release);
+            self.memory.atomic_words()[READ_POSITION_WORD].store(self.read, Release);
         }
         payload
     }

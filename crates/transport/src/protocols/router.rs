@@ -8,47 +8,47 @@ use std::collections::VecDeque;
 use ferrybench_memory::Buffer;
 
 use crate::error::Result;
-use crate::link::{Attempt, Direction, Duplex, Link, Progress, Route};
+use crate::link::{Direction, ImmediateOutcome, Link, PerDirection, Progress, Route};
 use crate::regions::{Regions, Span};
-use crate::run::Run;
+use crate::run::StridedBatch;
 
 /// A link that forwards each message to one of two inner links, depending on its size.
-pub(crate) struct Router<Short, Long> {
+pub(crate) struct SizeSelector<Short, Long> {
     short: Branch<Short>,
     long: Branch<Long>,
     /// The largest message, in bytes, that uses the `short` link.
-    limit: usize,
+    threshold: usize,
     /// The outstanding messages in the order of posting, grouped into segments that use the same link.
-    order: Duplex<VecDeque<Stretch>>,
+    order: PerDirection<VecDeque<Segment>>,
 }
 
 /// One of the two inner links, with its own message counts.
 struct Branch<L> {
     link: L,
-    posted: Duplex<u64>,
+    posted: PerDirection<u64>,
     progress: Progress,
     /// The number of this link's completions that have been reported to the caller.
-    reported: Duplex<u64>,
+    reported: PerDirection<u64>,
 }
 
 /// Consecutive messages that use the same inner link.
-struct Stretch {
+struct Segment {
     long: bool,
     count: u64,
 }
 
-impl<Short: Link, Long: Link> Router<Short, Long> {
-    pub(crate) fn new(short: Short, limit: usize, long: Long) -> Self {
-        Self { short: Branch::new(short), long: Branch::new(long), limit, order: Duplex::default() }
+impl<Short: Link, Long: Link> SizeSelector<Short, Long> {
+    pub(crate) fn new(short: Short, threshold: usize, long: Long) -> Self {
+        Self { short: Branch::new(short), long: Branch::new(long), threshold, order: PerDirection::default() }
     }
 
     /// Records `count` new messages of `len` bytes, and returns whether they use the `long` link.
     #[inline]
-    fn enter(&mut self, direction: Direction, len: usize, count: u64) -> bool {
-        let long = len > self.limit;
+    fn record_posted(&mut self, direction: Direction, len: usize, count: u64) -> bool {
+        let long = len > self.threshold;
         match self.order[direction].back_mut() {
-            Some(stretch) if stretch.long == long => stretch.count += count,
-            _ => self.order[direction].push_back(Stretch { long, count }),
+            Some(segment) if segment.long == long => segment.count += count,
+            _ => self.order[direction].push_back(Segment { long, count }),
         }
         (if long { &mut self.long.posted } else { &mut self.short.posted })[direction] += count;
         long
@@ -57,14 +57,14 @@ impl<Short: Link, Long: Link> Router<Short, Long> {
 
 impl<L: Link> Branch<L> {
     fn new(link: L) -> Self {
-        Self { link, posted: Duplex::default(), progress: Progress::default(), reported: Duplex::default() }
+        Self { link, posted: PerDirection::default(), progress: Progress::default(), reported: PerDirection::default() }
     }
 
     /// Makes progress if any message is outstanding, and returns the link's activity counter.
     #[inline]
-    fn advance(&mut self, regions: &Regions) -> Result<u64> {
+    fn progress(&mut self, regions: &Regions) -> Result<u64> {
         if self.progress.complete != self.posted {
-            self.link.advance(regions, &mut self.progress)?;
+            self.link.progress(regions, &mut self.progress)?;
         }
         Ok(self.progress.activity)
     }
@@ -78,10 +78,10 @@ impl<L: Link> Branch<L> {
     }
 }
 
-impl<Short: Link, Long: Link> Link for Router<Short, Long> {
+impl<Short: Link, Long: Link> Link for SizeSelector<Short, Long> {
     #[inline]
     fn post(&mut self, direction: Direction, span: Span) {
-        if self.enter(direction, span.len, 1) {
+        if self.record_posted(direction, span.len, 1) {
             self.long.link.post(direction, span);
         } else {
             self.short.link.post(direction, span);
@@ -89,18 +89,18 @@ impl<Short: Link, Long: Link> Link for Router<Short, Long> {
     }
 
     #[inline]
-    fn post_run(&mut self, direction: Direction, run: Run) {
-        if self.enter(direction, run.first.len, run.count as u64) {
-            self.long.link.post_run(direction, run);
+    fn post_batch(&mut self, direction: Direction, batch: StridedBatch) {
+        if self.record_posted(direction, batch.first.len, batch.count as u64) {
+            self.long.link.post_batch(direction, batch);
         } else {
-            self.short.link.post_run(direction, run);
+            self.short.link.post_batch(direction, batch);
         }
     }
 
-    fn advance(&mut self, regions: &Regions, progress: &mut Progress) -> Result<()> {
-        progress.activity = self.short.advance(regions)? + self.long.advance(regions)?;
+    fn progress(&mut self, regions: &Regions, progress: &mut Progress) -> Result<()> {
+        progress.activity = self.short.progress(regions)? + self.long.progress(regions)?;
         for direction in Direction::BOTH {
-            while let Some(Stretch { long, count }) = self.order[direction].front_mut() {
+            while let Some(Segment { long, count }) = self.order[direction].front_mut() {
                 let done =
                     if *long { self.long.report(direction, *count) } else { self.short.report(direction, *count) };
                 progress.complete[direction] += done;
@@ -114,21 +114,21 @@ impl<Short: Link, Long: Link> Link for Router<Short, Long> {
         Ok(())
     }
 
-    fn attempt(&mut self, direction: Direction, span: Span, regions: &Regions) -> Result<Attempt> {
-        if span.len > self.limit {
-            self.long.link.attempt(direction, span, regions)
+    fn try_immediate(&mut self, direction: Direction, span: Span, regions: &Regions) -> Result<ImmediateOutcome> {
+        if span.len > self.threshold {
+            self.long.link.try_immediate(direction, span, regions)
         } else {
-            self.short.link.attempt(direction, span, regions)
+            self.short.link.try_immediate(direction, span, regions)
         }
     }
 
     fn route(&self, direction: Direction, len: usize, batch: usize) -> Route {
-        let link: &dyn Link = if len > self.limit { &self.long.link } else { &self.short.link };
+        let link: &dyn Link = if len > self.threshold { &self.long.link } else { &self.short.link };
         link.route(direction, len, batch)
     }
 
-    fn limits(&self) -> Vec<usize> {
-        [self.short.link.limits(), vec![self.limit], self.long.link.limits()].concat()
+    fn protocol_thresholds(&self) -> Vec<usize> {
+        [self.short.link.protocol_thresholds(), vec![self.threshold], self.long.link.protocol_thresholds()].concat()
     }
 
     fn register(&mut self, region: usize, buffer: Option<&Buffer>) -> Result<()> {

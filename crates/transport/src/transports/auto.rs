@@ -1,66 +1,68 @@
 //! The `auto` transport, which selects the fastest built-in transport for the pair's buffers and each message size.
 
-use ferrybench_memory::Mover;
+use ferrybench_memory::CopyKernel;
 
-use super::gdrcopy::Libraries;
-use super::ipc::DriverCopies;
+use super::gdrcopy::GdrcopySetup;
+use super::ipc::CudaMemcpyBackend;
 use super::{gdr, network, resident, shm, staged};
 use crate::error::{Error, Result};
 use crate::link::Link;
-use crate::pair::{Gpus, Pair};
-use crate::protocols::direct::Direct;
-use crate::protocols::router::Router;
-use crate::settings::{HostLink, Settings};
+use crate::pair::{GpuLayout, PairSetup};
+use crate::protocols::direct::DirectCopy;
+use crate::protocols::router::SizeSelector;
+use crate::settings::{HostLink, TransportSettings};
 
-pub(super) fn connect(pair: &mut Pair, settings: &Settings) -> Result<Box<dyn Link>> {
-    if let Some(obstacle) = pair.apart.clone() {
+pub(super) fn connect(pair: &mut PairSetup, settings: &TransportSettings) -> Result<Box<dyn Link>> {
+    if let Some(reason) = pair.no_sharing_reason.clone() {
         if pair.on_one_node() {
-            pair.account.note(format!("auto falls back to the network: {obstacle}"));
+            pair.path_info.add_note(format!("auto falls back to the network: {reason}"));
         }
         return over_network(pair, settings);
     }
-    match (pair.gpus(), pair.obstacle_to_mapping()) {
-        (Gpus::None, _) => shm::connect(pair, settings),
-        (_, Some(obstacle)) => {
-            pair.account.note(format!("auto falls back to staging through host memory: {obstacle}"));
+    match (pair.gpu_layout(), pair.no_mapping_reason()) {
+        (GpuLayout::None, _) => shm::connect(pair, settings),
+        (_, Some(reason)) => {
+            pair.path_info.add_note(format!("auto falls back to staging through host memory: {reason}"));
             staged::connect(pair, settings)
         }
-        (Gpus::Shared, None) => resident::connect(pair, settings),
-        (Gpus::One | Gpus::Two, None) => {
-            let (kernels, engines) =
-                (Direct::<Mover>::connect(pair, settings)?, Direct::<DriverCopies>::connect(pair, settings)?);
-            let (given, usual) = if settings.is_two_way {
-                (settings.two_way_kernel_limit, Settings::TWO_WAY_KERNEL_LIMIT)
+        (GpuLayout::Shared, None) => resident::connect(pair, settings),
+        (GpuLayout::One | GpuLayout::Two, None) => {
+            let (kernels, copy_engines) = (
+                DirectCopy::<CopyKernel>::connect(pair, settings)?,
+                DirectCopy::<CudaMemcpyBackend>::connect(pair, settings)?,
+            );
+            let (given, default) = if settings.is_bidirectional {
+                (settings.bidir_kernel_threshold, TransportSettings::DEFAULT_BIDIR_KERNEL_THRESHOLD)
             } else {
-                (settings.kernel_limit, Settings::KERNEL_LIMIT)
+                (settings.kernel_threshold, TransportSettings::DEFAULT_KERNEL_THRESHOLD)
             };
-            let limit = pair.account.heed_if_given("kernel-limit", given, usual);
-            Ok(Box::new(Router::new(kernels, limit, engines)))
+            let threshold = pair.path_info.resolve_threshold("kernel-limit", given, default);
+            Ok(Box::new(SizeSelector::new(kernels, threshold, copy_engines)))
         }
     }
 }
 
 /// Connects ranks that cannot share memory. GPU buffers use `gdr` if it works, then `gdrcopy`, and then `staged`.
-fn over_network(pair: &mut Pair, settings: &Settings) -> Result<Box<dyn Link>> {
-    if pair.gpus() == Gpus::None {
+fn over_network(pair: &mut PairSetup, settings: &TransportSettings) -> Result<Box<dyn Link>> {
+    if pair.gpu_layout() == GpuLayout::None {
         return Ok(network::connect(pair, settings, None)?.1);
     }
-    let no_gdr = match Error::attempt(gdr::connect(pair, settings))? {
+    let no_gdr_reason = match Error::catch_unsupported(gdr::connect(pair, settings))? {
         Ok(link) => return Ok(link),
-        Err(obstacle) => obstacle,
+        Err(reason) => reason,
     };
-    let link = match Error::attempt(Libraries::open(pair, settings))? {
+    let link = match Error::catch_unsupported(GdrcopySetup::open(pair, settings))? {
         Ok(libraries) => libraries.connect(pair, settings)?,
         // The user named a GDRCopy library, so its failure is an error and not a reason to fall back.
-        Err(obstacle) if settings.gdrcopy_library.is_some() => return Err(Error::Refused(obstacle)),
-        Err(obstacle) => {
-            pair.account.note(format!("auto stages short messages too: {obstacle}"));
+        Err(reason) if settings.gdrcopy_library.is_some() => return Err(Error::Unsupported(reason)),
+        Err(reason) => {
+            pair.path_info.add_note(format!("auto stages short messages too: {reason}"));
             staged::connect(pair, settings)?
         }
     };
     // After a fallback to TCP, an earlier note already explains why RDMA is unavailable.
-    if settings.link.is_some() || pair.account.link == Some(HostLink::Verbs) {
-        pair.account.note(format!("auto falls back to staging through host memory: {no_gdr}"));
+    if settings.link.is_some() || pair.path_info.host_link == Some(HostLink::Verbs) {
+        pair.path_info.add_note(format!("auto falls back to staging through host memory: {no_gdr_reason}"));
     }
     Ok(link)
 }

@@ -6,25 +6,30 @@ use super::staged;
 use crate::error::Result;
 use crate::fabric::Fabric;
 use crate::link::Link;
-use crate::pair::Pair;
-use crate::protocols::pipeline::Legs;
-use crate::protocols::router::Router;
-use crate::settings::{HostLink, Settings};
+use crate::pair::PairSetup;
+use crate::protocols::pipeline::StagingPaths;
+use crate::protocols::router::SizeSelector;
+use crate::settings::{HostLink, TransportSettings};
 
 const NAME: &str = "gdr";
 
-pub(super) fn connect(pair: &mut Pair, settings: &Settings) -> Result<Box<dyn Link>> {
+pub(super) fn connect(pair: &mut PairSetup, settings: &TransportSettings) -> Result<Box<dyn Link>> {
     pair.require_pinning(NAME)?;
     let (fabric, host_link) = Fabric::connect(pair, settings)?;
-    let direct = fabric.link(pair, settings, NAME, pair.gpu)?;
-    fabric.own_up(pair, settings);
-    if let Some(adapter) = fabric.far_from_gpu() {
-        pair.account.caveat(format!(
-            "{adapter} shares no PCIe switch with its GPU, so long messages may be faster staged (--gdr-limit)"
+    let direct = fabric.connect_link(pair, settings, NAME, pair.gpu)?;
+    fabric.record_path_info(pair, settings);
+    if let Some(hca) = fabric.hca_far_from_gpu() {
+        pair.path_info.add_caveat(format!(
+            "{hca} shares no PCIe switch with its GPU, so long messages may be faster staged (--gdr-limit)"
         ));
     }
-    pair.account.heed("gdr-limit", settings.gdr_limit.map_or("none".into(), |limit| limit.to_string()));
-    let Some(limit) = settings.gdr_limit else { return Ok(Box::new(direct)) };
-    let legs = Legs::plain(staged::route(pair, settings, HostLink::Verbs));
-    Ok(Box::new(Router::new(direct, limit, staged::over(pair, settings, Box::new(host_link), legs)?)))
+    pair.path_info
+        .record_setting("gdr-limit", settings.gdr_threshold.map_or("none".into(), |threshold| threshold.to_string()));
+    let Some(threshold) = settings.gdr_threshold else { return Ok(Box::new(direct)) };
+    let paths = StagingPaths::without_gdrcopy(staged::route(pair, settings, HostLink::Verbs));
+    Ok(Box::new(SizeSelector::new(
+        direct,
+        threshold,
+        staged::pipeline_over(pair, settings, Box::new(host_link), paths)?,
+    )))
 }

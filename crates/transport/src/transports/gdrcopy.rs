@@ -10,26 +10,26 @@ use itertools::Itertools;
 
 use super::staged;
 use crate::error::Result;
-use crate::link::{Direction, Duplex, Link, Route};
-use crate::pair::Pair;
-use crate::protocols::copier::Shortcut;
-use crate::protocols::pipeline::Legs;
-use crate::settings::Settings;
+use crate::link::{Direction, Link, PerDirection, Route};
+use crate::pair::PairSetup;
+use crate::protocols::copier::GdrcopyPath;
+use crate::protocols::pipeline::StagingPaths;
+use crate::settings::TransportSettings;
 
 const NAME: &str = "gdrcopy";
 
 /// Proof that GDRCopy works on each rank that has device buffers, with this rank's library if it needs one.
-pub(super) struct Libraries {
+pub(super) struct GdrcopySetup {
     ours: Option<Rc<Gdrcopy>>,
 }
 
-pub(super) fn connect(pair: &mut Pair, settings: &Settings) -> Result<Box<dyn Link>> {
-    Libraries::open(pair, settings)?.connect(pair, settings)
+pub(super) fn connect(pair: &mut PairSetup, settings: &TransportSettings) -> Result<Box<dyn Link>> {
+    GdrcopySetup::open(pair, settings)?.connect(pair, settings)
 }
 
-impl Libraries {
+impl GdrcopySetup {
     /// Loads and tests GDRCopy on each rank that has device buffers. Collective over the pair.
-    pub(super) fn open(pair: &Pair, settings: &Settings) -> Result<Self> {
+    pub(super) fn open(pair: &PairSetup, settings: &TransportSettings) -> Result<Self> {
         pair.require_pinning(NAME)?;
         let open = |gpu: &Gpu| -> memory::Result<_> {
             let library = Gdrcopy::open(settings.gdrcopy_library.as_deref())?;
@@ -40,30 +40,32 @@ impl Libraries {
         Ok(Self { ours: pair.agree(pair.gpu.map(open).transpose())? })
     }
 
-    pub(super) fn connect(self, pair: &mut Pair, settings: &Settings) -> Result<Box<dyn Link>> {
-        let libraries = pair.gather(self.ours.as_ref().map(|library| library.describe()))?;
-        pair.account.note(format!("short messages go by {}", libraries.iter().flatten().unique().join(" and ")));
-        let is_stand_in = self.ours.as_ref().is_some_and(|library| library.is_stand_in());
-        pair.account.stand_ins.extend(is_stand_in.then(|| "GDRCopy is a test library".into()));
+    pub(super) fn connect(self, pair: &mut PairSetup, settings: &TransportSettings) -> Result<Box<dyn Link>> {
+        let libraries = pair.allgather(self.ours.as_ref().map(|library| library.describe()))?;
+        pair.path_info.add_note(format!("short messages go by {}", libraries.iter().flatten().unique().join(" and ")));
+        let is_mock = self.ours.as_ref().is_some_and(|library| library.is_emulated());
+        pair.path_info.emulated_parts.extend(is_mock.then(|| "GDRCopy is a test library".into()));
 
-        pair.account.heed("gdrcopy-limit", settings.gdrcopy_limits);
-        let limits = Duplex { send: settings.gdrcopy_limits.read, receive: settings.gdrcopy_limits.write };
+        pair.path_info.record_setting("gdrcopy-limit", settings.gdrcopy_thresholds);
+        let thresholds =
+            PerDirection { send: settings.gdrcopy_thresholds.read, receive: settings.gdrcopy_thresholds.write };
         let [here, there] = [pair.side(), 1 - pair.side()].map(|side| libraries[side].is_some());
-        staged::with_legs(pair, settings, |staged, link| Legs {
-            shortcut: self.ours.map(|library| Shortcut::new(library, limits)),
+        staged::connect_with_paths(pair, settings, |staged, link| StagingPaths {
+            gdrcopy: self.ours.map(|library| GdrcopyPath::new(library, thresholds)),
             route: Box::new(move |direction, len| {
                 let (from_gpu, to_gpu) = if direction == Direction::Send { (here, there) } else { (there, here) };
-                let (reads, writes) = (from_gpu && len <= limits.send, to_gpu && len <= limits.receive);
-                let leg = |by_cpu, verb| format!("the {} {verb}", if by_cpu { "CPU" } else { "copy engine" });
-                let legs = [from_gpu.then(|| leg(reads, "reads")), to_gpu.then(|| leg(writes, "writes"))];
-                let mechanism = format!("{} device memory, over {link}", legs.into_iter().flatten().join(" and "));
+                let (reads, writes) = (from_gpu && len <= thresholds.send, to_gpu && len <= thresholds.receive);
+                let describe_copy = |by_cpu, verb| format!("the {} {verb}", if by_cpu { "CPU" } else { "copy engine" });
+                let copies =
+                    [from_gpu.then(|| describe_copy(reads, "reads")), to_gpu.then(|| describe_copy(writes, "writes"))];
+                let mechanism = format!("{} device memory, over {link}", copies.into_iter().flatten().join(" and "));
                 if reads || writes {
                     // GDRCopy's stores are not ordered with respect to a kernel that is already running.
                     Route {
                         transport: NAME,
                         mechanism,
-                        reaches_running_kernels: !writes,
-                        proven: false,
+                        visible_to_running_kernels: !writes,
+                        is_tested: false,
                         ..staged.clone()
                     }
                 } else {

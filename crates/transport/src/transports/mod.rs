@@ -14,11 +14,11 @@ mod verbs;
 
 use crate::error::{Error, Result};
 use crate::link::Link;
-use crate::pair::Pair;
-use crate::settings::{MPI, Settings};
+use crate::pair::PairSetup;
+use crate::settings::{MPI, TransportSettings};
 
 /// Connects a transport, or returns [`Error::Unsupported`] if it cannot serve the buffers. Collective over the pair.
-type Connect = fn(&mut Pair, &Settings) -> Result<Box<dyn Link>>;
+type Connect = fn(&mut PairSetup, &TransportSettings) -> Result<Box<dyn Link>>;
 
 const REGISTRY: &[(&str, Connect)] = &[
     ("auto", auto::connect),
@@ -39,12 +39,12 @@ pub fn names() -> impl Iterator<Item = &'static str> {
 }
 
 /// Returns the names of ferrybench's own transports, which are all except `mpi`.
-pub fn own_names() -> impl Iterator<Item = &'static str> {
+pub fn builtin_names() -> impl Iterator<Item = &'static str> {
     names().filter(|&name| name != MPI)
 }
 
 /// Connects the transport that `settings` names, and wraps it if a fault is injected. Collective over the pair.
-pub(crate) fn connect(pair: &mut Pair, settings: &Settings) -> Result<Box<dyn Link>> {
+pub(crate) fn connect(pair: &mut PairSetup, settings: &TransportSettings) -> Result<Box<dyn Link>> {
     let Some((_, connect)) = REGISTRY.iter().find(|(name, _)| *name == settings.transport) else {
         return Err(Error::Misuse(format!("there is no transport called {}", settings.transport)));
     };

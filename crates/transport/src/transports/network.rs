@@ -1,28 +1,28 @@
 //! Selects the network link, verbs or TCP, between the host memories of two ranks.
 
-use super::tcp::Tcp;
+use super::tcp::TcpLink;
 use super::verbs;
 use crate::error::{Error, Result};
 use crate::link::Link;
-use crate::pair::Pair;
-use crate::settings::{HostLink, Settings};
+use crate::pair::PairSetup;
+use crate::settings::{HostLink, TransportSettings};
 
 /// Connects the `wanted` kind of link. By default it tries verbs and falls back to TCP. Collective over the pair.
 pub(super) fn connect(
-    pair: &mut Pair,
-    settings: &Settings,
+    pair: &mut PairSetup,
+    settings: &TransportSettings,
     wanted: Option<HostLink>,
 ) -> Result<(HostLink, Box<dyn Link>)> {
     if wanted == Some(HostLink::Tcp) {
-        return Ok((HostLink::Tcp, Box::new(Tcp::connect(pair, settings)?)));
+        return Ok((HostLink::Tcp, Box::new(TcpLink::connect(pair, settings)?)));
     }
-    let obstacle = match Error::attempt(verbs::between_hosts(pair, settings))? {
+    let no_rdma_reason = match Error::catch_unsupported(verbs::connect_host_link(pair, settings))? {
         Ok(link) => return Ok((HostLink::Verbs, link)),
-        Err(obstacle) if wanted.is_some() => return Err(Error::Refused(obstacle)),
-        Err(obstacle) => obstacle,
+        Err(no_rdma_reason) if wanted.is_some() => return Err(Error::Unsupported(no_rdma_reason)),
+        Err(no_rdma_reason) => no_rdma_reason,
     };
-    let neither = |why| Error::Refused(format!("RDMA cannot be used: {obstacle}. Nor can TCP: {why}"));
-    let link = Error::attempt(Tcp::connect(pair, settings))?.map_err(neither)?;
-    pair.account.note(format!("this runs over TCP, because RDMA cannot be used: {obstacle}"));
+    let neither = |why| Error::Unsupported(format!("RDMA cannot be used: {no_rdma_reason}. Nor can TCP: {why}"));
+    let link = Error::catch_unsupported(TcpLink::connect(pair, settings))?.map_err(neither)?;
+    pair.path_info.add_note(format!("this runs over TCP, because RDMA cannot be used: {no_rdma_reason}"));
     Ok((HostLink::Tcp, Box::new(link)))
 }

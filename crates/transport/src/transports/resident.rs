@@ -1,49 +1,49 @@
 //! The `resident` transport: a persistent kernel copies directly between the ranks' buffers, mapped as for `ipc`.
 
-use ferrybench_memory::{Copies, Mover, Word};
+use ferrybench_memory::{CopyBatch, CopyKernel, HostCounter};
 
 use crate::error::Result;
 use crate::link::Link;
-use crate::pair::{Gpus, Pair};
-use crate::protocols::direct::{Direct, Engine};
-use crate::settings::Settings;
+use crate::pair::{GpuLayout, PairSetup};
+use crate::protocols::direct::{CopyBackend, DirectCopy};
+use crate::settings::TransportSettings;
 
-pub(super) fn connect(pair: &mut Pair, settings: &Settings) -> Result<Box<dyn Link>> {
-    pair.require_mapping(Mover::TRANSPORT)?;
-    Ok(Box::new(Direct::<Mover>::connect(pair, settings)?))
+pub(super) fn connect(pair: &mut PairSetup, settings: &TransportSettings) -> Result<Box<dyn Link>> {
+    pair.require_mapping(CopyKernel::TRANSPORT)?;
+    Ok(Box::new(DirectCopy::<CopyKernel>::connect(pair, settings)?))
 }
 
-impl Engine for Mover {
+impl CopyBackend for CopyKernel {
     const TRANSPORT: &str = "resident";
-    const LIMITS: &[usize] = &Mover::LIMITS;
+    const THRESHOLDS: &[usize] = &CopyKernel::THRESHOLDS;
 
-    fn mechanism(_: &Pair) -> &'static str {
+    fn mechanism(_: &PairSetup) -> &'static str {
         "a resident kernel"
     }
 
-    fn twist(gpus: Gpus, len: usize, batch: usize) -> Option<&'static str> {
-        (gpus == Gpus::One && Mover::carries(len, batch)).then_some(", with the message in its doorbell")
+    fn mechanism_suffix(gpus: GpuLayout, len: usize, batch: usize) -> Option<&'static str> {
+        (gpus == GpuLayout::One && CopyKernel::is_inline(len, batch)).then_some(", with the message in its doorbell")
     }
 
-    fn new(pair: &Pair, landed: Word, other: Option<&Self>) -> Result<Self> {
+    fn new(pair: &PairSetup, completed: HostCounter, other: Option<&Self>) -> Result<Self> {
         let gpu = pair.gpu.expect("the driving rank has a GPU");
-        match other.filter(|_| pair.gpus() == Gpus::Shared) {
-            Some(other) => Ok(other.twin(landed)),
-            None => Ok(Mover::new(gpu, landed, pair.gpus() == Gpus::One)?),
+        match other.filter(|_| pair.gpu_layout() == GpuLayout::Shared) {
+            Some(other) => Ok(other.share_kernel(completed)),
+            None => Ok(CopyKernel::new(gpu, completed, pair.gpu_layout() == GpuLayout::One)?),
         }
     }
 
     #[inline]
-    fn start(&mut self, copies: &Copies) -> Result<usize> {
-        Ok(if Mover::start(self, copies)? { copies.count } else { 0 })
+    fn start(&mut self, copies: &CopyBatch) -> Result<usize> {
+        Ok(if CopyKernel::start(self, copies)? { copies.count } else { 0 })
     }
 
     #[inline]
-    fn tend(&mut self) -> Result<()> {
-        Ok(Mover::tend(self)?)
+    fn progress(&mut self) -> Result<()> {
+        Ok(CopyKernel::progress(self)?)
     }
 
     fn pause(&mut self) -> Result<()> {
-        Ok(Mover::pause(self)?)
+        Ok(CopyKernel::stop(self)?)
     }
 }

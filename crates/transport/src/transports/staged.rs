@@ -3,68 +3,80 @@
 use super::network;
 use crate::error::Result;
 use crate::link::{Link, Route};
-use crate::pair::{Gpus, Pair};
-use crate::protocols::conveyor::{OverLink, Shape, SharedSlots};
-use crate::protocols::pipeline::{Legs, Pipeline};
-use crate::settings::{GdrcopyLimits, HostLink, Settings};
+use crate::pair::{GpuLayout, PairSetup};
+use crate::protocols::conveyor::{LinkChannel, RingGeometry, SharedMemoryChannel};
+use crate::protocols::pipeline::{Pipeline, StagingPaths};
+use crate::settings::{GdrcopyThresholds, HostLink, TransportSettings};
 
 const NAME: &str = "staged";
 /// The target size of one direction's staging memory. The ring always has between 4 and 64 slots.
 const RING_BYTES: usize = 4 << 20;
 
-pub(crate) fn shape(settings: &Settings) -> Shape {
-    Shape { chunk: settings.chunk, depth: (RING_BYTES / settings.chunk).clamp(4, 64) }
+pub(crate) fn ring_geometry(settings: &TransportSettings) -> RingGeometry {
+    RingGeometry { chunk: settings.chunk, depth: (RING_BYTES / settings.chunk).clamp(4, 64) }
 }
 
-pub(super) fn connect(pair: &mut Pair, settings: &Settings) -> Result<Box<dyn Link>> {
+pub(super) fn connect(pair: &mut PairSetup, settings: &TransportSettings) -> Result<Box<dyn Link>> {
     pair.require_gpu(NAME)?;
-    if pair.gpus() == Gpus::Shared {
-        pair.account.caveat("both ranks copy with the same GPU: without MPS, small messages time their turns on it");
+    if pair.gpu_layout() == GpuLayout::Shared {
+        pair.path_info
+            .add_caveat("both ranks copy with the same GPU: without MPS, small messages time their turns on it");
     }
-    with_legs(pair, settings, |route, _| Legs::plain(route))
+    connect_with_paths(pair, settings, |route, _| StagingPaths::without_gdrcopy(route))
 }
 
 /// Connects a pipeline over the host link that the settings name, or else the best one. The callback builds the staging
 /// paths from the plain staged route and the selected host link.
-pub(super) fn with_legs(
-    pair: &mut Pair,
-    settings: &Settings,
-    legs: impl FnOnce(Route, HostLink) -> Legs,
+pub(super) fn connect_with_paths(
+    pair: &mut PairSetup,
+    settings: &TransportSettings,
+    paths: impl FnOnce(Route, HostLink) -> StagingPaths,
 ) -> Result<Box<dyn Link>> {
-    if settings.link.map_or(pair.apart.is_none(), |link| link == HostLink::Shm) {
+    if settings.link.map_or(pair.no_sharing_reason.is_none(), |link| link == HostLink::Shm) {
         pair.require_sharing("staged over shm", "--link verbs or --link tcp")?;
-        let legs = legs(route(pair, settings, HostLink::Shm), HostLink::Shm);
-        return Ok(Box::new(Pipeline::new(pair, settings, SharedSlots::connect(pair, shape(settings))?, legs)?));
+        let paths = paths(route(pair, settings, HostLink::Shm), HostLink::Shm);
+        return Ok(Box::new(Pipeline::new(
+            pair,
+            settings,
+            SharedMemoryChannel::connect(pair, ring_geometry(settings))?,
+            paths,
+        )?));
     }
     let (kind, link) = network::connect(pair, settings, settings.link)?;
-    let legs = legs(route(pair, settings, kind), kind);
-    Ok(Box::new(over(pair, settings, link, legs)?))
+    let paths = paths(route(pair, settings, kind), kind);
+    Ok(Box::new(pipeline_over(pair, settings, link, paths)?))
 }
 
 /// Builds a pipeline that sends its chunks over an already connected host `link`.
-pub(super) fn over(pair: &Pair, settings: &Settings, link: Box<dyn Link>, legs: Legs) -> Result<Pipeline<OverLink>> {
-    Pipeline::new(pair, settings, OverLink::connect(pair, shape(settings), link)?, legs)
+pub(super) fn pipeline_over(
+    pair: &PairSetup,
+    settings: &TransportSettings,
+    link: Box<dyn Link>,
+    paths: StagingPaths,
+) -> Result<Pipeline<LinkChannel>> {
+    Pipeline::new(pair, settings, LinkChannel::connect(pair, ring_geometry(settings), link)?, paths)
 }
 
 /// Returns the route of messages that are staged over `link`, and records that link in the pair's path information.
-pub(super) fn route(pair: &mut Pair, settings: &Settings, link: HostLink) -> Route {
-    pair.account.link = Some(link);
+pub(super) fn route(pair: &mut PairSetup, settings: &TransportSettings, link: HostLink) -> Route {
+    pair.path_info.host_link = Some(link);
     let route = pair.route(NAME, format!("{} B chunks through pinned host memory, over {link}", settings.chunk));
     let by_rdma = link == HostLink::Verbs;
-    Route { awaits_receive: by_rdma, proven: route.proven && !by_rdma, ..route }
+    Route { needs_clear_to_send: by_rdma, is_tested: route.is_tested && !by_rdma, ..route }
 }
 
-impl Settings {
+impl TransportSettings {
     /// Returns an upper bound on the bytes of staging memory that a rank allocates for each peer.
     pub fn staging_bytes(&self) -> usize {
-        2 * shape(self).bytes()
+        2 * ring_geometry(self).bytes()
     }
 
     /// Returns the largest message size, in bytes, at which these settings could cause a protocol switch.
-    pub fn highest_limit(&self) -> usize {
-        let GdrcopyLimits { read, write } = self.gdrcopy_limits;
-        let given =
-            [self.gdr_limit, self.kernel_limit, self.two_way_kernel_limit, self.ring_limit].into_iter().flatten();
-        given.fold(read.max(write).max(shape(self).bytes()), usize::max)
+    pub fn max_threshold(&self) -> usize {
+        let GdrcopyThresholds { read, write } = self.gdrcopy_thresholds;
+        let given = [self.gdr_threshold, self.kernel_threshold, self.bidir_kernel_threshold, self.ring_threshold]
+            .into_iter()
+            .flatten();
+        given.fold(read.max(write).max(ring_geometry(self).bytes()), usize::max)
     }
 }

@@ -6,13 +6,13 @@ use std::cell::Cell;
 
 thread_local!(static COUNT: Cell<u64> = const { Cell::new(0) });
 
-struct Counting;
+struct CountingAllocator;
 
 #[global_allocator]
-static ALLOCATOR: Counting = Counting;
+static ALLOCATOR: CountingAllocator = CountingAllocator;
 
 // SAFETY: every call is forwarded unchanged to the system allocator, and updating the counter does not allocate.
-unsafe impl GlobalAlloc for Counting {
+unsafe impl GlobalAlloc for CountingAllocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         COUNT.set(COUNT.get() + 1);
         // SAFETY: the caller meets the requirements of `GlobalAlloc::alloc` for `layout`.
@@ -26,6 +26,6 @@ unsafe impl GlobalAlloc for Counting {
 }
 
 /// Returns the number of allocations that the calling thread has made.
-pub(crate) fn so_far() -> u64 {
+pub(crate) fn allocation_count() -> u64 {
     COUNT.get()
 }

@@ -14,9 +14,9 @@ mod rig;
 use std::env;
 use std::process::Command;
 
-use ferrybench_emulator::{Backend, Emulator, Network, Peripherals};
+use ferrybench_emulator::{GdrcopyBackend, GpuEmulator, LinkLayer, Peripherals};
 use ferrybench_memory::MemoryKind::{self, Device, Managed, Pageable, Pinned};
-use ferrybench_transport::{HostLink, Settings};
+use ferrybench_transport::{HostLink, TransportSettings};
 use libtest_mimic::{Arguments, Failed, Trial};
 
 /// The flag that makes this program run as a rank. The next argument is the name of the setup.
@@ -26,20 +26,20 @@ const RANK_OF: &str = "--rank-of";
 #[derive(Clone)]
 struct Setup {
     memory: Vec<MemoryKind>,
-    machine: Emulator,
+    machine: GpuEmulator,
     peripherals: Peripherals,
-    settings: Settings,
+    settings: TransportSettings,
 }
 
 impl Setup {
     fn name(&self) -> String {
         let memory: Vec<_> = self.memory.iter().map(ToString::to_string).collect();
-        let Settings { transport, link, gdr_limit, .. } = &self.settings;
+        let TransportSettings { transport, link, gdr_threshold: gdr_limit, .. } = &self.settings;
         let link =
             link.map(|link| format!("-over-{link}")).or(gdr_limit.map(|_| "-limited".into())).unwrap_or_default();
         let machine = match self.machine {
-            Emulator { gpus: 1, .. } => "",
-            Emulator { peer_access: true, .. } => "::two-gpus",
+            GpuEmulator { gpus: 1, .. } => "",
+            GpuEmulator { peer_access: true, .. } => "::two-gpus",
             _ => "::two-gpus-apart",
         };
         format!("{transport}{link}::{}{machine}", memory.join("-"))
@@ -50,7 +50,7 @@ impl Setup {
     }
 
     /// Returns whether the transport must support these buffers. Otherwise it must reject them with a reason.
-    fn is_served(&self, one_node: bool) -> bool {
+    fn is_supported(&self, one_node: bool) -> bool {
         let mappable = self.memory.iter().all(|memory| matches!(memory, Pinned | Device)) && self.machine.peer_access;
         match self.settings.transport.as_str() {
             "auto" => true,
@@ -65,8 +65,8 @@ impl Setup {
 }
 
 fn setups() -> Vec<Setup> {
-    let (one, two) = (Emulator::with_gpus(1), Emulator::with_gpus(2));
-    let placements: [(&[MemoryKind], Emulator); 13] = [
+    let (one, two) = (GpuEmulator::with_gpus(1), GpuEmulator::with_gpus(2));
+    let placements: [(&[MemoryKind], GpuEmulator); 13] = [
         (&[Pinned, Pinned], one),
         (&[Pageable, Pageable], one),
         (&[Pinned, Pageable], one),
@@ -79,31 +79,31 @@ fn setups() -> Vec<Setup> {
         (&[Pinned, Managed], one),
         (&[Device, Device, Pinned], one),
         (&[Device, Device], two),
-        (&[Device, Device], Emulator { peer_access: false, ..two }),
+        (&[Device, Device], GpuEmulator { peer_access: false, ..two }),
     ];
     let nics: Vec<_> = env::var("FERRY_TEST_NIC").iter().flat_map(|nics| nics.split(',')).map(String::from).collect();
-    let usual = |name: &str| Settings {
+    let default_settings = |name: &str| TransportSettings {
         transport: name.into(),
         chunk: cases::CHUNK,
         nics: nics.clone(),
-        ..Settings::default()
+        ..TransportSettings::default()
     };
     // The variants run on different emulated hardware, to cover RoCE, the peer memory module and GDRCopy over dma-buf.
     let other = Peripherals {
-        network: Some(Network::Roce),
+        network: Some(LinkLayer::Roce),
         dma_buf: false,
-        gdrcopy: Some(Backend::DmaBuf),
+        gdrcopy: Some(GdrcopyBackend::DmaBuf),
         ..Peripherals::ALL
     };
-    let over = |name, link| Settings { link: Some(link), ..usual(name) };
+    let over = |name, link| TransportSettings { link: Some(link), ..default_settings(name) };
     let variants = [
         over("staged", HostLink::Tcp),
         over("staged", HostLink::Verbs),
         over("gdrcopy", HostLink::Tcp),
         over("gdrcopy", HostLink::Verbs),
-        Settings { gdr_limit: Some(cases::GDR_LIMIT), ..usual("gdr") },
+        TransportSettings { gdr_threshold: Some(cases::GDR_THRESHOLD), ..default_settings("gdr") },
     ];
-    let by_default = ferrybench_transport::own_names().map(|name| (usual(name), Peripherals::ALL));
+    let by_default = ferrybench_transport::builtin_names().map(|name| (default_settings(name), Peripherals::ALL));
     let mut setups = Vec::new();
     for (mut settings, peripherals) in by_default.chain(variants.map(|settings| (settings, other))) {
         if settings.transport == "tcp" || settings.link == Some(HostLink::Tcp) {
@@ -116,8 +116,9 @@ fn setups() -> Vec<Setup> {
             settings: settings.clone(),
         };
         // With more than two ranks, only some pairs might be rejected, so unsupported setups are tested with two only.
-        setups
-            .extend(placements.map(setup).into_iter().filter(|setup| setup.memory.len() == 2 || setup.is_served(true)));
+        setups.extend(
+            placements.map(setup).into_iter().filter(|setup| setup.memory.len() == 2 || setup.is_supported(true)),
+        );
     }
     setups
 }
@@ -132,27 +133,27 @@ fn launcher() -> Vec<String> {
 
 /// Runs a setup in child processes, and returns their standard error as the failure if they fail.
 fn launch(setup: &Setup) -> Result<(), Failed> {
-    let mut words = launcher().into_iter().map(Into::into).chain([env::current_exe()?]);
-    let mut command = Command::new(words.next().expect("a program"));
-    command.args(words).args([RANK_OF, &setup.name()]);
-    let machine = Emulator { peer_memory: is_real("VERBS"), ..setup.machine };
+    let mut arguments = launcher().into_iter().map(Into::into).chain([env::current_exe()?]);
+    let mut command = Command::new(arguments.next().expect("a program"));
+    command.args(arguments).args([RANK_OF, &setup.name()]);
+    let machine = GpuEmulator { peer_memory: is_real("VERBS"), ..setup.machine };
     let _driver = (!is_real("GPU")).then(|| machine.install(&mut command));
-    let _peripherals = setup.peripherals.install_beside(&mut command, is_real("VERBS"), is_real("GDRCOPY"));
+    let _peripherals = setup.peripherals.install_except(&mut command, is_real("VERBS"), is_real("GDRCOPY"));
     let output = command.output()?;
     if output.status.success() { Ok(()) } else { Err(String::from_utf8_lossy(&output.stderr).into()) }
 }
 
 fn main() {
-    if let Some(name) = env::args().skip_while(|word| word != RANK_OF).nth(1) {
+    if let Some(name) = env::args().skip_while(|argument| argument != RANK_OF).nth(1) {
         return rig::run(&setups().into_iter().find(|setup| setup.name() == name).expect("a known setup"));
     }
     let gpus = if is_real("GPU") { ferrybench_memory::GpuInfo::visible().unwrap_or_default() } else { Vec::new() };
-    let peer_access = gpus.get(1).map(|second| gpus[0].reaches(&second.uuid).unwrap());
+    let has_p2p = gpus.get(1).map(|second| gpus[0].can_access(&second.uuid).unwrap());
     let trials = setups().into_iter().map(|setup| {
         let possible = match (launcher().is_empty(), setup.machine.gpus) {
             (false, gpus) => setup.memory.len() == 2 && gpus == 1,
             (true, 1) => true,
-            (true, _) => !is_real("GPU") || peer_access == Some(setup.machine.peer_access),
+            (true, _) => !is_real("GPU") || has_p2p == Some(setup.machine.peer_access),
         };
         Trial::test(setup.name(), move || launch(&setup)).with_ignored_flag(!possible)
     });

@@ -6,28 +6,28 @@
 use std::time::Duration;
 
 use ferrybench_memory::{Buffer, Gpu, GpuInfo, MemoryKind};
-use ferrybench_ranks::{Group, Meeting};
-use ferrybench_transport::{Buffers, Direction, Endpoint, Region, Request, Result};
+use ferrybench_ranks::{BootstrapConfig, Group};
+use ferrybench_transport::{BufferSpec, Direction, Endpoint, Region, Request, Result};
 
 use crate::{Setup, cases, patterns};
 
 /// The size in bytes of the source buffer and of the destination buffer.
-pub(crate) const ROOM: usize = 5 << 20;
+pub(crate) const BUFFER_BYTES: usize = 5 << 20;
 /// The number of guard bytes on each side of a message, which the transfer must leave unchanged.
-pub(crate) const FENCE: usize = 32;
+pub(crate) const GUARD_BYTES: usize = 32;
 
 /// One rank's connected endpoint and registered buffers.
-pub(crate) struct Rig<'a> {
+pub(crate) struct Fixture<'a> {
     pub(crate) group: &'a Group,
     pub(crate) gpu: Option<Gpu>,
     pub(crate) memory: MemoryKind,
     pub(crate) peers: Vec<usize>,
     pub(crate) endpoint: Endpoint<'a>,
-    pub(crate) source: Registered,
-    pub(crate) destination: Registered,
+    pub(crate) source: RegisteredBuffer,
+    pub(crate) destination: RegisteredBuffer,
 }
 
-pub(crate) struct Registered {
+pub(crate) struct RegisteredBuffer {
     pub(crate) buffer: Buffer,
     pub(crate) region: Region,
 }
@@ -43,14 +43,19 @@ pub(crate) struct Message {
 
 pub(crate) fn run(setup: &Setup) {
     let timeout = Duration::from_secs(60);
-    let meeting =
-        Meeting { shell: None, token: None, timeout, on_listening: &|_, _| (), on_failure: &|error| panic!("{error}") };
-    let group = meeting.hold().unwrap().unwrap_or_else(|| Group::start(setup.memory.len(), timeout).unwrap());
-    take_part(&group, setup);
-    group.leave(0, || panic!("rank 0 has not taken its leave"));
+    let bootstrap = BootstrapConfig {
+        manual_role: None,
+        token: None,
+        timeout,
+        on_listening: &|_, _| (),
+        on_failure: &|error| panic!("{error}"),
+    };
+    let group = bootstrap.connect().unwrap().unwrap_or_else(|| Group::start(setup.memory.len(), timeout).unwrap());
+    run_cases(&group, setup);
+    group.finalize(0, || panic!("rank 0 has not taken its leave"));
 }
 
-fn take_part(group: &Group, setup: &Setup) {
+fn run_cases(group: &Group, setup: &Setup) {
     // The ranks are not bound to cores, and other setups run at the same time.
     group.set_shares_core(true);
     let (rank, memory) = (group.rank(), setup.memory[group.rank()]);
@@ -58,28 +63,28 @@ fn take_part(group: &Group, setup: &Setup) {
         .then(|| Gpu::open(&GpuInfo::visible().unwrap()[rank % setup.machine.gpus as usize]).unwrap());
     let peers: Vec<_> = (0..setup.memory.len()).filter(|&peer| peer != rank).collect();
     let connected =
-        Endpoint::connect(group, &peers, Buffers { memory, bytes: 2 * ROOM }, gpu.as_ref(), &setup.settings);
-    if setup.is_served(group.node(0).is_same(group.node(1))) {
+        Endpoint::connect(group, &peers, BufferSpec { memory, bytes: 2 * BUFFER_BYTES }, gpu.as_ref(), &setup.settings);
+    if setup.is_supported(group.node(0).is_same(group.node(1))) {
         let mut endpoint = connected.unwrap();
         let [source, destination] =
-            [(); 2].map(|()| Registered::new(&mut endpoint, memory, gpu.as_ref(), ROOM).unwrap());
-        let mut rig = Rig { group, gpu, memory, peers, endpoint, source, destination };
-        patterns::kernels_agree_with_the_host(&rig).unwrap();
+            [(); 2].map(|()| RegisteredBuffer::new(&mut endpoint, memory, gpu.as_ref(), BUFFER_BYTES).unwrap());
+        let mut fixture = Fixture { group, gpu, memory, peers, endpoint, source, destination };
+        patterns::kernels_agree_with_the_host(&fixture).unwrap();
         for (name, case) in cases::ALL {
             eprintln!("rank {rank}: {name}");
-            case(&mut rig).unwrap();
-            rig.meet().unwrap();
+            case(&mut fixture).unwrap();
+            fixture.barrier().unwrap();
         }
-        rig.endpoint.deregister(rig.source.region).unwrap();
-        rig.endpoint.deregister(rig.destination.region).unwrap();
+        fixture.endpoint.deregister(fixture.source.region).unwrap();
+        fixture.endpoint.deregister(fixture.destination.region).unwrap();
     } else {
-        let refusal = connected.err().expect("a refusal");
-        assert!(refusal.is_unavailable() && refusal.to_string().contains("cannot serve these buffers: "), "{refusal}");
+        let error = connected.err().expect("a refusal");
+        assert!(error.is_unavailable() && error.to_string().contains("cannot serve these buffers: "), "{error}");
     }
     group.barrier().unwrap();
 }
 
-impl Registered {
+impl RegisteredBuffer {
     pub(crate) fn new(endpoint: &mut Endpoint, memory: MemoryKind, gpu: Option<&Gpu>, size: usize) -> Result<Self> {
         let buffer = Buffer::new(memory, size, gpu)?;
         Ok(Self { region: endpoint.register(&buffer)?, buffer })
@@ -88,26 +93,26 @@ impl Registered {
 
 impl Message {
     /// Returns the content of the source: the message with guard bytes on both sides.
-    pub(crate) fn fenced(self) -> Vec<u8> {
-        let mut bytes = vec![0; self.len + 2 * FENCE];
+    pub(crate) fn with_guards(self) -> Vec<u8> {
+        let mut bytes = vec![0; self.len + 2 * GUARD_BYTES];
         fastrand::Rng::with_seed(self.seed << 16 | (self.from << 8 | self.to) as u64).fill(&mut bytes);
         bytes
     }
 
     /// Returns the content of the destination before the transfer, which differs from the source in every byte.
     pub(crate) fn poison(self) -> Vec<u8> {
-        self.fenced().into_iter().map(|byte| !byte).collect()
+        self.with_guards().into_iter().map(|byte| !byte).collect()
     }
 
     /// Returns the expected content of the destination after the transfer: the message between poisoned guard bytes.
-    pub(crate) fn landed(self) -> Vec<u8> {
+    pub(crate) fn after_transfer(self) -> Vec<u8> {
         let mut bytes = self.poison();
-        bytes[FENCE..][..self.len].iter_mut().for_each(|byte| *byte = !*byte);
+        bytes[GUARD_BYTES..][..self.len].iter_mut().for_each(|byte| *byte = !*byte);
         bytes
     }
 }
 
-impl Rig<'_> {
+impl Fixture<'_> {
     pub(crate) fn rank(&self) -> usize {
         self.group.rank()
     }
@@ -119,7 +124,7 @@ impl Rig<'_> {
     }
 
     /// Stops the persistent kernels and waits for all ranks. Collective.
-    pub(crate) fn meet(&mut self) -> Result<()> {
+    pub(crate) fn barrier(&mut self) -> Result<()> {
         self.endpoint.pause()?;
         Ok(self.group.barrier()?)
     }
@@ -128,7 +133,7 @@ impl Rig<'_> {
     /// `offset`.
     pub(crate) fn prepare(&self, message: Message, offset: usize) -> Result<()> {
         if self.rank() == message.from {
-            self.source.buffer.write(offset, &message.fenced())?;
+            self.source.buffer.write(offset, &message.with_guards())?;
         } else if self.rank() == message.to {
             self.destination.buffer.write(offset, &message.poison())?;
         }
@@ -137,7 +142,7 @@ impl Rig<'_> {
 
     /// Posts the send or the receive, if this rank is an end of `message`.
     pub(crate) fn post(&mut self, message: Message, offset: usize) -> Result<Option<Request>> {
-        let span = |end: &Registered| end.region.span(offset + FENCE, message.len);
+        let span = |end: &RegisteredBuffer| end.region.span(offset + GUARD_BYTES, message.len);
         match self.rank() {
             rank if rank == message.from => {
                 self.endpoint.post(message.to, Direction::Send, &[span(&self.source)]).map(Some)
@@ -152,15 +157,15 @@ impl Rig<'_> {
     /// Waits for `request`, and then immediately overwrites the source or checks the destination.
     pub(crate) fn complete(&mut self, request: Option<Request>, message: Message, offset: usize) -> Result<()> {
         let Some(request) = request else { return Ok(()) };
-        let (poison, landed) = (message.poison(), message.landed());
+        let (poison, after_transfer) = (message.poison(), message.after_transfer());
         self.endpoint.wait(request)?;
         if self.rank() == message.from {
             return Ok(self.source.buffer.write(offset, &poison)?);
         }
-        self.expect(offset, &landed, message)
+        self.assert_destination(offset, &after_transfer, message)
     }
 
-    pub(crate) fn expect(&self, offset: usize, expected: &[u8], message: Message) -> Result<()> {
+    pub(crate) fn assert_destination(&self, offset: usize, expected: &[u8], message: Message) -> Result<()> {
         let mut actual = vec![0; expected.len()];
         self.destination.buffer.read(offset, &mut actual)?;
         if actual != expected {
@@ -182,6 +187,6 @@ impl Rig<'_> {
             .iter()
             .zip(requests)
             .try_for_each(|(&(message, offset), request)| self.complete(request, message, offset))?;
-        self.meet()
+        self.barrier()
     }
 }

@@ -2,46 +2,51 @@
 
 use std::process;
 
-use ferrybench_doctor::gather::Probe;
+use ferrybench_doctor::gather::DeviceProbe;
 use serde::{Deserialize, Serialize};
 
-use super::trials::Series;
-use crate::company::Company;
-use crate::failure::{Exit, Failure, conclude};
-use crate::headcount::Headcount;
-use crate::shells::Shells;
+use super::trials::TrialBatch;
+use crate::company::RankContext;
+use crate::failure::{Exit, Failure, report_outcome};
+use crate::headcount::RankRule;
+use crate::shells::ManualLaunchArgs;
 use crate::{errands, fresh};
 
 /// The work that a doctor worker is asked to do.
 #[derive(Serialize, Deserialize)]
-pub(super) enum Errand {
+pub(super) enum WorkerRequest {
     /// Collect the inventory of this rank's devices.
-    Devices(Probe),
+    Inventory(DeviceProbe),
     /// Try some transports between two ranks.
-    Trials(Box<Series>),
+    Trials(Box<TrialBatch>),
 }
 
 /// Runs the `encoded` request, and returns the exit code.
-pub(super) fn run(word: &str) -> u8 {
-    let end_with_starter = || fresh::end_with_starter().map_err(fresh::cannot_start);
-    match errands::decode(word) {
-        Some(Errand::Devices(probe)) => conclude(&end_with_starter().map(|()| probe.run(&mut |step| tell(&step)))),
-        Some(Errand::Trials(series)) if !series.transports.is_empty() => {
-            let (shells, timeout) = (&Shells::default(), series.timeout);
-            Company { shells, timeout, terms: Vec::new(), size: Headcount::Pair, mpi: None }.take_part(|pair| {
-                let is_heard = pair.rank() == 0;
-                // Rank 1 needs this too, because it cannot exit by itself if a library hangs while it is being loaded.
-                end_with_starter()?;
-                series.run(pair, &mut |trial| _ = is_heard.then(|| tell(&trial))).map_err(|error| Failure::from(&error))
-            })
+pub(super) fn run(encoded: &str) -> u8 {
+    let exit_with_parent = || fresh::exit_with_parent().map_err(fresh::spawn_failure);
+    match errands::decode(encoded) {
+        Some(WorkerRequest::Inventory(probe)) => {
+            report_outcome(&exit_with_parent().map(|()| probe.run(&mut |step| emit(&step))))
+        }
+        Some(WorkerRequest::Trials(batch)) if !batch.transports.is_empty() => {
+            let (manual_launch, timeout) = (&ManualLaunchArgs::default(), batch.timeout);
+            RankContext { manual_launch, timeout, options_to_match: Vec::new(), rank_rule: RankRule::Two, mpi: None }
+                .run_rank(|pair| {
+                    let is_root = pair.rank() == 0;
+                    // Rank 1 needs this too, because it cannot exit by itself if a library hangs while it is being loaded.
+                    exit_with_parent()?;
+                    batch
+                        .run(pair, &mut |trial| _ = is_root.then(|| emit(&trial)))
+                        .map_err(|error| Failure::from(&error))
+                })
         }
         _ => Failure::usage("the doctor was started by another release of ferrybench").report(),
     }
 }
 
-fn tell(news: &impl Serialize) {
+fn emit(event: &impl Serialize) {
     // The write fails only if the supervisor is gone, so there is no reason to continue.
-    if errands::tell(news).is_err() {
-        process::exit(Exit::Broke as i32);
+    if errands::emit(event).is_err() {
+        process::exit(Exit::RuntimeError as i32);
     }
 }

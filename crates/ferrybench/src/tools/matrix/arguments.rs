@@ -2,25 +2,25 @@
 
 use std::path::PathBuf;
 
-use ferrybench_harness::{BufferNum, Location, Plan};
+use ferrybench_harness::{BufferLocation, BufferNum, Plan};
 use ferrybench_results::Benchmark;
 
-use crate::arguments::OUTPUT;
-use crate::company::Company;
-use crate::headcount::Headcount;
+use crate::arguments::OUTPUT_HEADING;
+use crate::company::RankContext;
+use crate::headcount::RankRule;
 use crate::job;
-use crate::mpi::Wish;
-use crate::network_options::NetworkOptions;
-use crate::path_options::{PLACE, PathOptions};
-use crate::shells::Shells;
+use crate::mpi::MpiConfig;
+use crate::network_options::NetworkArgs;
+use crate::path_options::{PLACEMENT_HEADING, TransportArgs};
+use crate::shells::ManualLaunchArgs;
 use crate::values::{self, count};
 
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
-pub(crate) struct Arguments {
+pub(crate) struct MatrixArgs {
     /// Buffer locations of all ranks: D D or H H [default: D D if every rank has a GPU, H H if none has]
     #[arg(value_name = "BUFFERS", value_parser = values::location, num_args = 0..=2)]
-    buffers: Vec<Location>,
+    buffers: Vec<BufferLocation>,
     /// Measure latency at MIN bytes and bandwidth at MAX bytes
     #[arg(short, long, value_name = "[MIN:]MAX", default_value = "8:4M", value_parser = values::sizes)]
     message_size: (usize, usize),
@@ -42,42 +42,42 @@ pub(crate) struct Arguments {
     pub(super) expect: Option<PathBuf>,
 
     #[command(flatten)]
-    path: PathOptions,
+    transport_args: TransportArgs,
     /// Number of ranks to start on this node [default: one per GPU, or the launcher's count]
-    #[arg(long, value_name = "N", value_parser = count::<2, { Plan::MAX_RANKS }>, help_heading = PLACE)]
+    #[arg(long, value_name = "N", value_parser = count::<2, { Plan::MAX_RANKS }>, help_heading = PLACEMENT_HEADING)]
     ranks: Option<usize>,
     #[command(flatten)]
-    network: NetworkOptions,
+    network: NetworkArgs,
 
     /// Write the record to FILE, for `ferry report`
-    #[arg(long, value_name = "FILE", help_heading = OUTPUT)]
+    #[arg(long, value_name = "FILE", help_heading = OUTPUT_HEADING)]
     pub(super) json: Option<PathBuf>,
     /// Write one CSV line for each pair to FILE
-    #[arg(long, value_name = "FILE", help_heading = OUTPUT)]
+    #[arg(long, value_name = "FILE", help_heading = OUTPUT_HEADING)]
     pub(super) csv: Option<PathBuf>,
     /// Write an HTML report with heat maps to FILE
-    #[arg(long, value_name = "FILE", help_heading = OUTPUT)]
+    #[arg(long, value_name = "FILE", help_heading = OUTPUT_HEADING)]
     pub(super) html: Option<PathBuf>,
 }
 
-impl Arguments {
+impl MatrixArgs {
     /// Returns the buffer location that the command line names, if any.
-    pub(super) fn buffers(&self) -> Option<Location> {
+    pub(super) fn buffers(&self) -> Option<BufferLocation> {
         self.buffers.first().copied()
     }
 
     /// Returns the plan of the bandwidth measurement. Its `min_size` is the size at which latency is measured.
-    pub(super) fn plan(&self, buffers: Location) -> Result<Plan, String> {
+    pub(super) fn plan(&self, buffers: BufferLocation) -> Result<Plan, String> {
         if self.buffers.iter().any(|&other| other != self.buffers[0]) {
             return Err("every rank of a matrix has the same buffers: D D or H H".into());
         } else if self.message_size.1 == 0 {
             return Err("a bandwidth needs a size above 0".into());
         }
-        let (site, settings) = self.path.choose([buffers; 2], &self.network)?;
+        let (placement, settings) = self.transport_args.resolve([buffers; 2], &self.network)?;
         let plan = Plan {
             benchmark: Benchmark::Bw,
-            site,
-            leader: 0,
+            placement,
+            initiator: 0,
             min_size: self.message_size.0,
             max_size: self.message_size.1,
             iterations: None,
@@ -90,20 +90,25 @@ impl Arguments {
             touch: false,
             percentiles: Vec::new(),
             settings,
-            timeout: self.path.timeout,
+            timeout: self.transport_args.timeout,
         };
         Plan { min_size: plan.max_size, ..plan.clone() }.check().map(|()| plan)
     }
 
-    pub(super) fn company<'a>(&self, shells: &'a Shells) -> Result<Company<'a>, String> {
-        let plan = self.plan(self.buffers().unwrap_or(Location::Device))?;
-        let own = [
+    pub(super) fn rank_context<'a>(&self, manual_launch: &'a ManualLaunchArgs) -> Result<RankContext<'a>, String> {
+        let plan = self.plan(self.buffers().unwrap_or(BufferLocation::Device))?;
+        let extra = [
             ("the benchmark", Some("matrix".into())),
-            ("the pair of buffers", self.buffers().map(|_| plan.site.pair())),
+            ("the pair of buffers", self.buffers().map(|_| plan.placement.buffers_label())),
         ];
-        let (terms, size) = (job::terms(&plan, &self.network, own), Headcount::Any(self.path.ranks(self.ranks)?));
-        let mpi =
-            plan.settings.is_mpi().then(|| Wish { library: self.network.mpi_library.clone(), site: Some(plan.site) });
-        Ok(Company { shells, timeout: plan.timeout, terms, size, mpi })
+        let (options_to_match, rank_rule) = (
+            job::options_to_match(&plan, &self.network, extra),
+            RankRule::Any(self.transport_args.rank_count(self.ranks)?),
+        );
+        let mpi = plan
+            .settings
+            .is_mpi()
+            .then(|| MpiConfig { library: self.network.mpi_library.clone(), placement: Some(plan.placement) });
+        Ok(RankContext { manual_launch, timeout: plan.timeout, options_to_match, rank_rule, mpi })
     }
 }

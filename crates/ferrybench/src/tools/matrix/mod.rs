@@ -7,92 +7,97 @@ use std::mem::{self, ManuallyDrop};
 use std::sync::Arc;
 use std::time::Instant;
 
-use ferrybench_harness::matrix::{self, Shared, Survey, lock};
-use ferrybench_harness::{Error, Location};
+use ferrybench_harness::matrix::{self, MatrixRunner, SharedMatrix, lock};
+use ferrybench_harness::{BufferLocation, Error};
 use ferrybench_memory::GpuInfo;
 use ferrybench_ranks::{Group, launcher_rank};
-use ferrybench_results::expect::{self, Check, Expectations};
-use ferrybench_results::matrix::{Matrix, Verdict};
+use ferrybench_results::expect::{self, ExpectationCheck, Expectations};
+use ferrybench_results::matrix::{Matrix, PairVerdict};
 use ferrybench_system::kill_stopped_descendants;
 use indicatif::{ProgressBar, ProgressStyle};
 
-pub(crate) use self::arguments::Arguments;
-use self::files::Files;
+pub(crate) use self::arguments::MatrixArgs;
+use self::files::ResultWriter;
 use crate::failure::{Exit, Failure, warn};
-use crate::rites::LastRites;
-use crate::shells::Shells;
+use crate::rites::ShutdownHook;
+use crate::shells::ManualLaunchArgs;
 use crate::{interruption, mpi, refusal, stdout};
 
 /// The default of `--threshold`, in percent.
-const THRESHOLD: f64 = 50.0;
+const DEFAULT_THRESHOLD: f64 = 50.0;
 /// The default of `--threshold`, in percent, if ranks share cores, which makes the results noisy.
-const CROWDED_THRESHOLD: f64 = 200.0;
+const OVERSUBSCRIBED_THRESHOLD: f64 = 200.0;
 
 /// Runs `ferry matrix`, and returns the exit code. Collective.
-pub(super) fn run(arguments: &Arguments) -> u8 {
+pub(super) fn run(arguments: &MatrixArgs) -> u8 {
     // After a failure, rank 0 kills any stopped rank, because the others would wait for it to finalize.
-    let part = |group: &Group| {
-        take_part(group, arguments).inspect_err(|_| _ = (group.rank() == 0).then(kill_stopped_descendants))
+    let body = |group: &Group| {
+        run_rank(group, arguments).inspect_err(|_| _ = (group.rank() == 0).then(kill_stopped_descendants))
     };
-    match arguments.company(&Shells::default()) {
-        Ok(company) => company.take_part_among(one_for_each_gpu, part),
-        Err(why) => refusal::decline_for(&why),
+    match arguments.rank_context(&ManualLaunchArgs::default()) {
+        Ok(context) => context.run_rank_with_default_size(default_rank_count, body),
+        Err(why) => refusal::report_message(&why),
     }
 }
 
 /// Returns the default number of ranks, which is the number of visible GPUs. Fails if there are fewer than two.
-fn one_for_each_gpu() -> Result<usize, Failure> {
-    let obstacle = match GpuInfo::visible() {
+fn default_rank_count() -> Result<usize, Failure> {
+    let reason = match GpuInfo::visible() {
         Ok(gpus) if gpus.len() > 1 => return Ok(gpus.len()),
         Ok(_) => "this node has one".into(),
         Err(error) => error.to_string(),
     };
     let advice = "Start ranks with a launcher, or on this node with --ranks";
-    Err(Failure::new(Exit::Unavailable, format!("a matrix needs two GPUs or more: {obstacle}. {advice}")))
+    Err(Failure::new(Exit::Unavailable, format!("a matrix needs two GPUs or more: {reason}. {advice}")))
 }
 
 /// Measures the matrix. Rank 0 schedules the rounds, and prints and saves the result. Collective.
-fn take_part(group: &Group, arguments: &Arguments) -> Result<(), Failure> {
-    let give_up = |error: Error| {
+fn run_rank(group: &Group, arguments: &MatrixArgs) -> Result<(), Failure> {
+    let abort_group = |error: Error| {
         error.announce(group);
         Failure::from(&error)
     };
     let prepare = || {
         let expectations = arguments.expect.as_deref().map(Expectations::read).transpose().map_err(Failure::usage)?;
-        Ok((expectations, Files::open(arguments)?))
+        Ok((expectations, ResultWriter::open(arguments)?))
     };
     let prepared = (group.rank() == 0).then(prepare).transpose();
     let prepared = prepared.inspect_err(|failure: &Failure| group.abort(false, failure.text()))?;
 
-    let (buffers, note) = arguments.buffers().map_or_else(|| usual_buffers(group), |named| Ok((named, None)))?;
+    let (buffers, note) = arguments.buffers().map_or_else(|| default_buffers(group), |named| Ok((named, None)))?;
     let plan = arguments.plan(buffers).map_err(Failure::usage)?;
-    let (survey, matrix) = Survey::place(group, &plan).map_err(give_up)?;
+    let (runner, matrix) = MatrixRunner::place(group, &plan).map_err(abort_group)?;
     let Some((mut matrix, (expectations, files))) = matrix.zip(prepared) else {
-        return survey.follow().map_err(give_up);
+        return runner.run_worker().map_err(abort_group);
     };
-    let is_crowded = arguments.threshold.is_none() && survey.is_crowded;
-    matrix.threshold_percent = arguments.threshold.unwrap_or(if is_crowded { CROWDED_THRESHOLD } else { THRESHOLD });
-    matrix.notes.extend(is_crowded.then(|| format!("as ranks share cores, --threshold is {CROWDED_THRESHOLD}%")));
+    let is_oversubscribed = arguments.threshold.is_none() && runner.is_oversubscribed;
+    matrix.threshold_percent =
+        arguments.threshold.unwrap_or(if is_oversubscribed { OVERSUBSCRIBED_THRESHOLD } else { DEFAULT_THRESHOLD });
+    matrix
+        .notes
+        .extend(is_oversubscribed.then(|| format!("as ranks share cores, --threshold is {OVERSUBSCRIBED_THRESHOLD}%")));
     matrix.notes.extend(
         note.into_iter()
-            .chain((launcher_rank().is_some() && !plan.settings.is_mpi()).then(|| mpi::NOT_MEASURED.into())),
+            .chain((launcher_rank().is_some() && !plan.settings.is_mpi()).then(|| mpi::NOT_MEASURED_NOTE.into())),
     );
     matrix.warnings.iter().for_each(|warning| warn(warning));
 
     let (matrix, files) = (Arc::new(matrix.into()), Arc::new(files));
-    let spare = (Arc::clone(&matrix), files.clone());
-    let rites = LastRites::new(move |failure| {
+    let for_hook = (Arc::clone(&matrix), files.clone());
+    let hook = ShutdownHook::new(move |failure| {
         // The lock is never released, so that the main thread cannot continue and overwrite the saved files.
-        let mut held = ManuallyDrop::new(lock(&spare.0));
-        conclude(mem::take(&mut held), Some(failure), None, &spare.1)
+        let mut held = ManuallyDrop::new(lock(&for_hook.0));
+        print_and_save(mem::take(&mut held), Some(failure), None, &for_hook.1)
     });
-    let filled = fill(&survey, &matrix, arguments.serial, &files).and_then(|()| survey.dismiss()).map_err(give_up);
-    let filled = filled.map(|warnings| add_warnings(&mut lock(&matrix), warnings));
-    interruption::take_over();
-    drop(rites);
-    let filled = filled.and_then(|()| require_a_pair(&lock(&matrix), survey.has_broken()));
-    let concluded = conclude(mem::take(&mut lock(&matrix)), filled.as_ref().err(), expectations.as_ref(), &files);
-    Failure::of_all([filled, concluded])
+    let measured = measure_all_pairs(&runner, &matrix, arguments.serial, &files)
+        .and_then(|()| runner.stop_workers())
+        .map_err(abort_group);
+    let measured = measured.map(|warnings| add_warnings(&mut lock(&matrix), warnings));
+    interruption::defer_to_main_thread();
+    drop(hook);
+    let measured = measured.and_then(|()| require_measured_pair(&lock(&matrix), runner.has_runtime_error()));
+    let saved = print_and_save(mem::take(&mut lock(&matrix)), measured.as_ref().err(), expectations.as_ref(), &files);
+    Failure::merge([measured, saved])
 }
 
 /// Adds and prints the warnings that the matrix does not have yet.
@@ -104,12 +109,12 @@ fn add_warnings(matrix: &mut Matrix, mut warnings: Vec<String>) {
 
 /// Chooses device buffers if every rank has a GPU, or host buffers with a note if none has. Fails if only some ranks
 /// have one. Collective.
-fn usual_buffers(group: &Group) -> Result<(Location, Option<String>), Failure> {
-    let has_gpu =
-        group.decide(GpuInfo::visible().is_ok(), |all| (all.contains(&true), all.iter().position(|has| !has)))?;
+fn default_buffers(group: &Group) -> Result<(BufferLocation, Option<String>), Failure> {
+    let has_gpu = group
+        .reduce_broadcast(GpuInfo::visible().is_ok(), |all| (all.contains(&true), all.iter().position(|has| !has)))?;
     match has_gpu {
-        (_, None) => Ok((Location::Device, None)),
-        (false, _) => Ok((Location::Host, Some("no rank has a GPU, so the buffers are on the host".into()))),
+        (_, None) => Ok((BufferLocation::Device, None)),
+        (false, _) => Ok((BufferLocation::Host, Some("no rank has a GPU, so the buffers are on the host".into()))),
         (true, Some(rank)) => {
             let host = &group.node(rank).host;
             Err(Failure::new(
@@ -122,60 +127,65 @@ fn usual_buffers(group: &Group) -> Result<(Location, Option<String>), Failure> {
 
 /// Measures all pairs from rank 0. A checkpoint is saved before each round, because a launcher may kill this rank as
 /// soon as another dies.
-fn fill(survey: &Survey, matrix: &Shared, serial: bool, files: &Files) -> Result<(), Error> {
+fn measure_all_pairs(
+    runner: &MatrixRunner,
+    matrix: &SharedMatrix,
+    serial: bool,
+    files: &ResultWriter,
+) -> Result<(), Error> {
     let ranks = lock(matrix).ranks.len() as u64;
     let style = ProgressStyle::with_template("{elapsed:>4} [{bar:30}] {pos}/{len} pairs").expect("a valid template");
     let bar = ProgressBar::new(ranks * (ranks - 1) / 2).with_style(style.progress_chars("=> "));
     let start = Instant::now();
-    let filled = matrix::fill(matrix, serial, |pairs| {
-        files.draft(&lock(matrix));
-        let cells = survey.lead(pairs, matrix);
+    let measured = matrix::fill(matrix, serial, |pairs| {
+        files.checkpoint(&lock(matrix));
+        let cells = runner.run_root(pairs, matrix);
         lock(matrix).elapsed_s = start.elapsed().as_secs_f64();
         bar.set_position(lock(matrix).cells.len() as u64);
         cells
     });
     bar.finish_and_clear();
-    filled
+    measured
 }
 
 /// Prints and saves the matrix, complete or not. Fails with exit code 1 if a complete matrix has a finding or misses a
 /// pass criterion. `aborted` is the failure that ended the measurement early.
-fn conclude(
+fn print_and_save(
     mut matrix: Matrix,
-    broke: Option<&Failure>,
-    limits: Option<&Expectations>,
-    files: &Files,
+    aborted: Option<&Failure>,
+    criteria: Option<&Expectations>,
+    files: &ResultWriter,
 ) -> Result<(), Failure> {
-    if matrix.cells.is_empty() || broke.is_some_and(|failure| failure.exit == Exit::Unavailable) {
+    if matrix.cells.is_empty() || aborted.is_some_and(|failure| failure.exit == Exit::Unavailable) {
         return Ok(());
     }
-    if let Some(failure) = broke {
+    if let Some(failure) = aborted {
         (matrix.complete, matrix.error) = (false, Some(failure.text()));
-        matrix.withhold_judgement();
+        matrix.clear_verdicts();
     }
-    let checks = limits.map(|limits| limits.check_matrix(&matrix)).unwrap_or_default();
-    let verdict = if broke.is_none() { verdict(&matrix, &checks) } else { Ok(()) };
+    let checks = criteria.map(|criteria| criteria.check_matrix(&matrix)).unwrap_or_default();
+    let verdict = if aborted.is_none() { verdict(&matrix, &checks) } else { Ok(()) };
     let saved = files.save(matrix.clone(), &checks);
     let printed = stdout::print(|out| {
         matrix.write_text(out)?;
-        expect::sheet(&checks).map_or(Ok(()), |sheet| write!(out, "\n{sheet}"))
+        expect::checks_table(&checks).map_or(Ok(()), |table| write!(out, "\n{table}"))
     });
-    Failure::of_all([verdict, saved, printed])
+    Failure::merge([verdict, saved, printed])
 }
 
 /// Fails if no pair could be measured.
-fn require_a_pair(matrix: &Matrix, has_broken: bool) -> Result<(), Failure> {
-    if matrix.count(Verdict::Failed) < matrix.cells.len() {
+fn require_measured_pair(matrix: &Matrix, has_aborted: bool) -> Result<(), Failure> {
+    if matrix.count_pairs(PairVerdict::Failed) < matrix.cells.len() {
         return Ok(());
     }
     let why = matrix.cells[0].reason.as_deref().unwrap_or_default();
     Err(Failure::new(
-        if has_broken { Exit::Broke } else { Exit::Unavailable },
+        if has_aborted { Exit::RuntimeError } else { Exit::Unavailable },
         format!("no pair could be measured: {why}"),
     ))
 }
 
-fn verdict(matrix: &Matrix, checks: &[Check]) -> Result<(), Failure> {
-    let messages: Vec<_> = matrix.findings().into_iter().take(1).chain(expect::misses(checks)).collect();
-    if messages.is_empty() { Ok(()) } else { Err(Failure { exit: Exit::Found, messages }) }
+fn verdict(matrix: &Matrix, checks: &[ExpectationCheck]) -> Result<(), Failure> {
+    let messages: Vec<_> = matrix.findings().into_iter().take(1).chain(expect::failure_summary(checks)).collect();
+    if messages.is_empty() { Ok(()) } else { Err(Failure { exit: Exit::CheckFailed, messages }) }
 }

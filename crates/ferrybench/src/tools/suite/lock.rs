@@ -11,18 +11,18 @@ use crate::failure::Failure;
 
 /// The name of the lock file. The directory itself cannot be locked, because NFS propagates a lock to other nodes only
 /// for a file that is open for writing.
-const NAME: &str = ".ferry-suite.lock";
+const LOCK_FILE: &str = ".ferry-suite.lock";
 
 /// An exclusive lock on an output directory. It is released when this value is dropped or the process dies.
-pub(super) struct FolderLock {
+pub(super) struct DirectoryLock {
     path: PathBuf,
     _file: File,
 }
 
-impl FolderLock {
+impl DirectoryLock {
     /// Takes the lock without waiting. Fails if another suite holds it.
-    pub(super) fn take(folder: &Path) -> Result<Self, Failure> {
-        let path = folder.join(NAME);
+    pub(super) fn acquire(directory: &Path) -> Result<Self, Failure> {
+        let path = directory.join(LOCK_FILE);
         loop {
             let file = File::options().append(true).create(true).open(&path);
             let file = file.map_err(|error| Failure::usage(format!("cannot write {}: {error}", path.display())))?;
@@ -31,7 +31,7 @@ impl FolderLock {
             if flock(&file, FlockOperation::NonBlockingLockExclusive) == Err(Errno::WOULDBLOCK) {
                 return Err(Failure::usage(format!(
                     "another ferry suite is writing to {}; wait for it to end, or give another --out",
-                    folder.display()
+                    directory.display()
                 )));
             }
             // A suite that has just exited may have removed the file after it was opened here. In that case, try again.
@@ -42,7 +42,7 @@ impl FolderLock {
     }
 }
 
-impl Drop for FolderLock {
+impl Drop for DirectoryLock {
     fn drop(&mut self) {
         let _ = fs::remove_file(&self.path);
     }

@@ -8,40 +8,41 @@ mod running;
 
 use std::sync::Arc;
 
-use ferrybench_harness::Location;
+use ferrybench_harness::BufferLocation;
 use ferrybench_ranks::Group;
 use ferrybench_transport::MPI;
 
-pub(crate) use self::arguments::Arguments;
-use self::outcome::Outlet;
-use self::running::{Runner, Step};
+pub(crate) use self::arguments::SuiteArgs;
+use self::outcome::ResultWriter;
+use self::running::{SuiteRunner, SuiteStep};
 use crate::{fresh, refusal};
 
 /// Runs `ferry suite`, and returns the exit code. Collective.
-pub(super) fn run(arguments: &mut Arguments) -> u8 {
-    if let Err(why) = arguments.heed_environment() {
-        return refusal::decline_for(&why);
+pub(super) fn run(arguments: &mut SuiteArgs) -> u8 {
+    if let Err(why) = arguments.apply_environment() {
+        return refusal::report_message(&why);
     }
     let (arguments, cases) = (&*arguments, &arguments.cases());
-    let command = |step: &Step| {
-        fresh::this_program(match *step {
-            Step::PlacementCheck => arguments.placement_check(),
-            Step::Case(number) => cases.get(number).map(|case| arguments.words(case)).unwrap_or_default(),
-            Step::Floors(number) => {
-                Location::PAIRS.get(number).map(|&pair| arguments.scope().words(pair)).unwrap_or_default()
-            }
+    let command = |step: &SuiteStep| {
+        fresh::child_command(match *step {
+            SuiteStep::PlacementCheck => arguments.placement_check_args(),
+            SuiteStep::Case(number) => cases.get(number).map(|case| arguments.child_args(case)).unwrap_or_default(),
+            SuiteStep::RawCopy(number) => BufferLocation::PAIRS
+                .get(number)
+                .map(|&pair| arguments.raw_copy_args().child_args(pair))
+                .unwrap_or_default(),
         })
     };
-    let in_place = |step: &Step, group: &Group| {
-        let Step::Case(number) = *step else { return false };
+    let in_process = |step: &SuiteStep, group: &Group| {
+        let SuiteStep::Case(number) = *step else { return false };
         let over_mpi = cases.get(number).filter(|case| case.transport == MPI);
-        over_mpi.map(|case| running::in_place(arguments, case, group, None)).is_some()
+        over_mpi.map(|case| running::run_in_process(arguments, case, group, None)).is_some()
     };
-    arguments.company().start_runs(&command, in_place, true, |starter| {
-        let outlet = &Arc::new(Outlet::open(arguments)?);
-        let runner = Runner { arguments, cases, starter, outlet };
+    arguments.rank_context().supervise(&command, in_process, true, |supervisor| {
+        let writer = &Arc::new(ResultWriter::open(arguments)?);
+        let runner = SuiteRunner { arguments, cases, supervisor, writer };
         runner.check_placement()?;
-        let (record, of_floors) = runner.measure();
-        outlet.conclude(record, of_floors)
+        let (record, raw_copy_failures) = runner.measure();
+        writer.finish(record, raw_copy_failures)
     })
 }

@@ -18,106 +18,113 @@ use std::time::Instant;
 use std::{env, io};
 
 use ferrybench_ranks::Group;
-use ferrybench_results::hunt::{Axis, Cell, Hunt};
+use ferrybench_results::hunt::{StressAxis, StressCell, StressTest};
 use itertools::Itertools;
 
-pub(crate) use self::arguments::Arguments;
-use self::arguments::{ENV, TRANSPORT};
-use self::errand::Errand;
-use self::grid::{Grid, Setup};
-use self::outlet::Outlet;
-use self::progress::Progress;
-use self::rounds::{Order, Rounds};
-use crate::company::Company;
+pub(crate) use self::arguments::VerifyArgs;
+use self::arguments::{ENV_PREFIX, TRANSPORT};
+use self::errand::WorkerRequest;
+use self::grid::{CellSpec, Grid};
+use self::outlet::ResultWriter;
+use self::progress::StressProgress;
+use self::rounds::{BatchRequest, Scheduler};
+use crate::company::RankContext;
 use crate::failure::{Failure, warn};
-use crate::headcount::Headcount;
-use crate::mpi::{self, Wish};
+use crate::headcount::RankRule;
+use crate::mpi::{self, MpiConfig};
 use crate::network_options::MPI_LIBRARY;
 use crate::record_files::RecordFiles;
-use crate::starter::Starter;
+use crate::starter::Supervisor;
 use crate::{fresh, refusal};
 
 /// Runs `ferry verify` or one of its workers, and returns the exit code.
-pub(super) fn run(arguments: &Arguments) -> u8 {
-    if let Some(errand) = &arguments.internal_errand {
-        return worker::run(errand);
+pub(super) fn run(arguments: &VerifyArgs) -> u8 {
+    if let Some(request) = &arguments.internal_errand {
+        return worker::run(request);
     }
-    let grid = match Grid::of(arguments) {
+    let grid = match Grid::new(arguments) {
         Ok(grid) => grid,
-        Err(why) => return refusal::decline_for(&why),
+        Err(why) => return refusal::report_message(&why),
     };
-    if arguments.shells.connects() && arguments.json.is_some() {
+    if arguments.manual_launch.connects() && arguments.json.is_some() {
         warn("--json has no effect with --connect: the listener writes the record");
     }
     // Open no GPU for MPI: a GPU that this process holds might be unavailable to the cells of other transports.
     let mpi = grid
         .cells
         .iter()
-        .find_map(Setup::mpi)
-        .filter(|_| arguments.launch.is_none() && arguments.shells.shell().is_none());
-    let (terms, mpi) = (terms(arguments, &grid), mpi.map(|wish| Wish { site: None, ..wish }));
-    let in_place = |order: &Order, group: &Group| {
-        let over_mpi =
-            Some(errand(arguments, &grid, order)).filter(|errand| errand.cells.iter().any(|cell| cell.mpi().is_some()));
+        .find_map(CellSpec::mpi_config)
+        .filter(|_| arguments.launch.is_none() && arguments.manual_launch.role().is_none());
+    let (options_to_match, mpi) =
+        (options_to_match(arguments, &grid), mpi.map(|config| MpiConfig { placement: None, ..config }));
+    let in_process = |batch: &BatchRequest, group: &Group| {
+        let over_mpi = Some(worker_request(arguments, &grid, batch))
+            .filter(|request| request.cells.iter().any(|cell| cell.mpi_config().is_some()));
         over_mpi
-            .map(|errand| {
-                mpi::in_place(group, |pair| worker::take_part(pair, &errand, Instant::now(), || (), &mut drop))
+            .map(|request| {
+                mpi::run_in_process(group, |pair| worker::run_rank(pair, &request, Instant::now(), || (), &mut drop))
             })
             .is_some()
     };
-    let company = Company { shells: &arguments.shells, timeout: arguments.timeout, terms, size: Headcount::Pair, mpi };
-    company.start_runs(&|order| command(arguments, &grid, order), in_place, true, |starter| {
-        lead(arguments, &grid, starter)
+    let context = RankContext {
+        manual_launch: &arguments.manual_launch,
+        timeout: arguments.timeout,
+        options_to_match,
+        rank_rule: RankRule::Two,
+        mpi,
+    };
+    context.supervise(&|batch| worker_command(arguments, &grid, batch), in_process, true, |supervisor| {
+        run_root(arguments, &grid, supervisor)
     })
 }
 
 /// Returns the options that must be equal on both ranks, as names and values.
-fn terms(arguments: &Arguments, grid: &Grid) -> Vec<(String, Option<String>)> {
+fn options_to_match(arguments: &VerifyArgs, grid: &Grid) -> Vec<(String, Option<String>)> {
     let axes = grid.axes.iter().map(|axis| format!("{}={}", axis.name, axis.values.join(","))).join(" by ");
     let own = [
         ("the benchmark", Some(if arguments.self_test { "verify --self-test" } else { "verify" }.into())),
         ("the grid", Some(axes)),
         ("duration", Some(arguments.duration.as_secs_f64().to_string())),
         ("seed", arguments.seed.map(|seed| seed.to_string())),
-        arguments.each.network.profile_term(),
+        arguments.cell.network.profile_option(),
     ];
-    own.into_iter().chain(arguments.each.shared()).map(|(name, value)| (name.into(), value)).collect()
+    own.into_iter().chain(arguments.cell.shared_options()).map(|(name, value)| (name.into(), value)).collect()
 }
 
 /// Builds the worker request for a batch from this rank's own options.
-fn errand(arguments: &Arguments, grid: &Grid, order: &Order) -> Errand {
-    Errand {
-        cells: order.cells.iter().filter_map(|&number| grid.cells.get(number).cloned()).collect(),
-        seed: order.seed,
-        task: order.task.clone(),
+fn worker_request(arguments: &VerifyArgs, grid: &Grid, batch: &BatchRequest) -> WorkerRequest {
+    WorkerRequest {
+        cells: batch.cells.iter().filter_map(|&number| grid.cells.get(number).cloned()).collect(),
+        seed: batch.seed,
+        round: batch.round.clone(),
         self_test: arguments.self_test,
         timeout: arguments.timeout,
     }
 }
 
 /// Returns the command that starts the worker for a batch, through the `--launch` command if there is one.
-fn command(arguments: &Arguments, grid: &Grid, order: &Order) -> io::Result<Command> {
-    let errand = errand(arguments, grid, order);
-    let mut command = match &arguments.launch {
+fn worker_command(arguments: &VerifyArgs, grid: &Grid, batch: &BatchRequest) -> io::Result<Command> {
+    let request = worker_request(arguments, grid, batch);
+    let mut worker = match &arguments.launch {
         Some(launcher) => {
-            let mut command = Command::new(&launcher.words[0]);
-            command.args(&launcher.words[1..]).arg(env::current_exe()?).args(errand.words());
-            command
+            let mut worker = Command::new(&launcher.args[0]);
+            worker.args(&launcher.args[1..]).arg(env::current_exe()?).args(request.args());
+            worker
         }
-        None => fresh::this_program(errand.words())?,
+        None => fresh::child_command(request.args())?,
     };
-    errand.set_variables(&mut command);
-    Ok(command)
+    request.set_variables(&mut worker);
+    Ok(worker)
 }
 
 /// Runs the whole stress test from rank 0, and prints and saves the result.
-fn lead(arguments: &Arguments, grid: &Grid, starter: Starter<Order>) -> Result<(), Failure> {
-    if starter.group.is_some() && arguments.launch.is_some() {
+fn run_root(arguments: &VerifyArgs, grid: &Grid, supervisor: Supervisor<BatchRequest>) -> Result<(), Failure> {
+    if supervisor.group.is_some() && arguments.launch.is_some() {
         return Err(Failure::usage("--launch starts the ranks itself, so run this once and not under a launcher"));
     }
-    let is_read_at_start = |axis: &&Axis| axis.name.starts_with(ENV) || axis.name == MPI_LIBRARY;
+    let is_read_at_start = |axis: &&StressAxis| axis.name.starts_with(ENV_PREFIX) || axis.name == MPI_LIBRARY;
     if let Some(axis) =
-        grid.axes.iter().find(is_read_at_start).filter(|_| starter.group.is_some() && mpi::running().is_ok())
+        grid.axes.iter().find(is_read_at_start).filter(|_| supervisor.group.is_some() && mpi::get().is_ok())
     {
         return Err(Failure::usage(format!(
             "MPI starts once for each launch, so {} cannot be varied in one; run this without the launcher, \
@@ -125,33 +132,44 @@ fn lead(arguments: &Arguments, grid: &Grid, starter: Starter<Order>) -> Result<(
             axis.name
         )));
     }
-    let files = RecordFiles::named(&arguments.json, &None)?;
+    let files = RecordFiles::open_paths(&arguments.json, &None)?;
     let varied = arguments.vary.iter().filter(|axis| axis.name == TRANSPORT).flat_map(|axis| &axis.values);
-    let named = arguments.transport.iter().chain(varied).unique().cloned().collect();
+    let required_transports = arguments.transport.iter().chain(varied).unique().cloned().collect();
     if !arguments.self_test && grid.cells.iter().any(|cell| cell.options().any(|(name, _)| name == "inject")) {
         warn("a fault is planted (--inject), so this hunt says nothing about the machine");
     }
 
-    let (outlet, mut hunt) = (&Arc::new(Outlet { files, named, start: Instant::now() }), blank(arguments, grid));
+    let (writer, mut stress) =
+        (&Arc::new(ResultWriter { files, required_transports, start: Instant::now() }), empty_record(arguments, grid));
     let duration = Some(arguments.duration).filter(|_| !arguments.self_test);
-    let apart = arguments.launch.is_some() || grid.axes.iter().any(|axis| axis.name.starts_with(ENV));
-    let (progress, errand) =
-        (Progress::new(grid.cells.len(), duration), &|order: &Order| errand(arguments, grid, order));
-    let rounds = Rounds { hunt: &mut hunt, grid, starter, errand, outlet, apart, timeout: arguments.timeout, progress };
-    let led = rounds.run(duration.map(|time| outlet.start + time));
-    outlet.conclude(hunt, led)
+    let isolates_cells = arguments.launch.is_some() || grid.axes.iter().any(|axis| axis.name.starts_with(ENV_PREFIX));
+    let (progress, request) = (StressProgress::new(grid.cells.len(), duration), &|batch: &BatchRequest| {
+        worker_request(arguments, grid, batch)
+    });
+    let scheduler = Scheduler {
+        stress: &mut stress,
+        grid,
+        supervisor,
+        worker_request: request,
+        writer,
+        isolates_cells,
+        timeout: arguments.timeout,
+        progress,
+    };
+    let outcome = scheduler.run(duration.map(|time| writer.start + time));
+    writer.finish(stress, outcome)
 }
 
 /// Returns the record of a stress test in which no cell has run yet.
-fn blank(arguments: &Arguments, grid: &Grid) -> Hunt {
-    let cell = |setup: &Setup| Cell {
-        settings: grid.axes.iter().map(|axis| (axis.name.clone(), setup.0[&axis.name].clone())).collect(),
-        not_a_result: setup.read(false).ok().and_then(|(_, quarry)| quarry.disclaimer()),
-        planted: setup.planted().filter(|_| arguments.self_test),
-        ..Cell::default()
+fn empty_record(arguments: &VerifyArgs, grid: &Grid) -> StressTest {
+    let cell = |spec: &CellSpec| StressCell {
+        settings: grid.axes.iter().map(|axis| (axis.name.clone(), spec.0[&axis.name].clone())).collect(),
+        not_a_result: spec.parse(false).ok().and_then(|(_, config)| config.invalid_reason()),
+        injected: spec.expected_mismatch().filter(|_| arguments.self_test),
+        ..StressCell::default()
     };
     let launch = arguments.launch.as_ref().map(|launcher| ("launch".into(), launcher.text.clone()));
-    Hunt {
+    StressTest {
         error: None,
         version: env!("CARGO_PKG_VERSION").into(),
         started: format!("{:.0}", jiff::Timestamp::now()),

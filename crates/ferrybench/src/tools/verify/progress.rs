@@ -4,17 +4,17 @@
 use std::io::{self, Write};
 use std::time::Duration;
 
-use ferrybench_results::hunt::{Hunt, Outcome};
-use ferrybench_results::text::{bytes, clean_whole, grouped};
+use ferrybench_results::hunt::{CellOutcome, StressTest};
+use ferrybench_results::text::{format_bytes, format_thousands, sanitize_untruncated};
 use indicatif::{ProgressBar, ProgressStyle};
 
-pub(super) struct Progress {
+pub(super) struct StressProgress {
     bar: ProgressBar,
     /// The test time that the bar represents. With `None`, the bar counts cells.
     duration: Option<Duration>,
 }
 
-impl Progress {
+impl StressProgress {
     pub(super) fn new(cells: usize, duration: Option<Duration>) -> Self {
         let style = ProgressStyle::with_template("{elapsed:>4} [{bar:30}] {wide_msg}").expect("a valid template");
         let bar = ProgressBar::new(duration.map_or(cells as u64, |time| time.as_millis() as u64));
@@ -22,40 +22,45 @@ impl Progress {
     }
 
     /// Shows the status of the cell that is running.
-    pub(super) fn show(&self, hunt: &Hunt, number: usize) {
+    pub(super) fn show(&self, stress: &StressTest, number: usize) {
         if self.duration.is_some() {
             self.bar.set_position(self.bar.elapsed().as_millis() as u64);
         }
-        self.bar.set_message(standing(hunt, number));
+        self.bar.set_message(status_line(stress, number));
     }
 
     /// Reports the end of a cell's round. A failure is printed on a terminal too, because a long test may be
     /// interrupted.
-    pub(super) fn end(&self, hunt: &Hunt, number: usize) {
+    pub(super) fn end(&self, stress: &StressTest, number: usize) {
         self.bar.inc(self.duration.is_none().into());
-        let outcome = hunt.cells[number].outcome;
-        let is_wrong = outcome == Outcome::Broke || (outcome == Outcome::Fail && !hunt.self_test);
-        if is_wrong || (outcome != Outcome::Skipped && self.bar.is_hidden()) {
-            let findings = hunt.cells[number].findings.iter().filter(|_| is_wrong);
+        let outcome = stress.cells[number].outcome;
+        let is_wrong = outcome == CellOutcome::Aborted || (outcome == CellOutcome::Fail && !stress.self_test);
+        if is_wrong || (outcome != CellOutcome::Skipped && self.bar.is_hidden()) {
+            let findings = stress.cells[number].findings.iter().filter(|_| is_wrong);
             let replays: String =
-                findings.map(|finding| format!("  replay: {}\n", clean_whole(&finding.replay))).collect();
-            let line = format!("[{:.1} s] {}\n{replays}", self.bar.elapsed().as_secs_f64(), standing(hunt, number));
+                findings.map(|finding| format!("  replay: {}\n", sanitize_untruncated(&finding.replay))).collect();
+            let line =
+                format!("[{:.1} s] {}\n{replays}", self.bar.elapsed().as_secs_f64(), status_line(stress, number));
             let _ = self.bar.suspend(|| io::stderr().write_all(line.as_bytes()));
         }
     }
 }
 
-fn standing(hunt: &Hunt, number: usize) -> String {
-    let (cell, name) = (&hunt.cells[number], hunt.name(&hunt.cells[number]));
-    let checked = format!("{} messages, {}", grouped(cell.tally.messages_checked), bytes(cell.tally.bytes_checked));
+fn status_line(stress: &StressTest, number: usize) -> String {
+    let (cell, name) = (&stress.cells[number], stress.cell_name(&stress.cells[number]));
+    let checked = format!(
+        "{} messages, {}",
+        format_thousands(cell.counts.messages_checked),
+        format_bytes(cell.counts.bytes_checked)
+    );
     match (cell.findings.first(), cell.outcome) {
         (Some(finding), _) => format!("{name}: found {}, after {checked}", finding.mismatch.kind),
-        (None, Outcome::Broke) => format!("{name}: broke, after {checked}"),
+        (None, CellOutcome::Aborted) => format!("{name}: broke, after {checked}"),
         (None, _) => format!("{name}: {checked}"),
     }
 }
 
-impl Drop for Progress {
+impl Drop for StressProgress {
     fn drop(&mut self) {
         self.bar.finish_and_clear();
     }

@@ -7,17 +7,17 @@ use std::time::Duration;
 use rustix::fs::{CWD, Mode, mkfifoat};
 use rustix::process::{Signal, kill_process, kill_process_group};
 
-use crate::support::{Finished, Running, await_end, ferry, status};
+use crate::support::{FinishedCommand, RunningCommand, await_exit, ferry, status};
 
 const KILLED: &str = "no progress from rank 0 for 2 s (--timeout), so it was killed";
 /// The options of a sweep that prints rows for several seconds, with a short timeout.
 const LONG: &str = "-x 0 -i 50000 --time-per-size 0.1 --timeout 2";
 
 /// Sends SIGSTOP to `count` ranks of the current child run. Asserts that the command exits 4 and that both ranks end.
-fn stop(running: Running, count: usize) -> Finished {
-    let ranks = running.stop_fresh_ranks(count);
+fn stop_ranks_and_finish(running: RunningCommand, count: usize) -> FinishedCommand {
+    let ranks = running.stop_child_ranks(count);
     let run = running.finish().exited(Some(4));
-    ranks.into_iter().for_each(await_end);
+    ranks.into_iter().for_each(await_exit);
     run
 }
 
@@ -26,34 +26,35 @@ fn a_stopped_repeat_is_killed_and_its_rows_are_kept() {
     for count in [1, 2] {
         let mut running = ferry(&format!("ferry_bw {LONG} --repeat 3 --json r.json")).start();
         running.await_line("2 ");
-        let run = stop(running, count).says(KILLED).prints(&format!("# INCOMPLETE: {KILLED}"));
-        assert_eq!(run.listed("r.json", "runs", &["/complete", "/rows/1/size"]), ["false 2"]);
+        let run =
+            stop_ranks_and_finish(running, count).stderr_has(KILLED).stdout_has(&format!("# INCOMPLETE: {KILLED}"));
+        assert_eq!(run.json_fields("r.json", "runs", &["/complete", "/rows/1/size"]), ["false 2"]);
     }
 }
 
 #[test]
 fn a_suite_continues_after_a_stopped_case() {
     let line = format!("ferry suite --out out --buffers HH --benchmark bw --transport shm,tcp -m 8 --repeat 1 {LONG}");
-    let run = stop(ferry(&line).start(), 1).says(&format!("bw H H shm: {KILLED}"));
-    let runs = run.listed("out/results.json", "runs", &["/options/transport", "/complete"]);
+    let run = stop_ranks_and_finish(ferry(&line).start(), 1).stderr_has(&format!("bw H H shm: {KILLED}"));
+    let runs = run.json_fields("out/results.json", "runs", &["/options/transport", "/complete"]);
     assert_eq!(runs.last().unwrap(), "tcp true");
 }
 
 #[test]
 fn tune_limits_and_verify_end_when_their_ranks_are_stopped() {
-    let tune = stop(ferry("ferry tune --timeout 2 --out p.json").start(), 2).says(KILLED);
-    assert!(!tune.folder.path().join("p.json").exists());
-    stop(ferry("ferry limits --buffers HH --timeout 2").start(), 1).says(KILLED);
-    stop(ferry("ferry verify H H --transport shm --timeout 2").start(), 2).says("it was stopped for 2 s");
+    let tune = stop_ranks_and_finish(ferry("ferry tune --timeout 2 --out p.json").start(), 2).stderr_has(KILLED);
+    assert!(!tune.dir.path().join("p.json").exists());
+    stop_ranks_and_finish(ferry("ferry limits --buffers HH --timeout 2").start(), 1).stderr_has(KILLED);
+    stop_ranks_and_finish(ferry("ferry verify H H --transport shm --timeout 2").start(), 2)
+        .stderr_has("it was stopped for 2 s");
 }
 
 #[test]
 fn ranks_that_are_both_blocked_in_a_system_call_are_killed() {
     // The dynamic loader blocks forever on a library that is a FIFO with no writer.
-    let command =
-        ferry("ferry_latency --transport verbs --repeat 2 --timeout 2").with_variables([("LD_LIBRARY_PATH", ".")]);
-    mkfifoat(CWD, command.folder.path().join("libibverbs.so.1"), Mode::RWXU).unwrap();
-    command.exits(4).says(KILLED);
+    let command = ferry("ferry_latency --transport verbs --repeat 2 --timeout 2").with_env([("LD_LIBRARY_PATH", ".")]);
+    mkfifoat(CWD, command.dir.path().join("libibverbs.so.1"), Mode::RWXU).unwrap();
+    command.exits(4).stderr_has(KILLED);
 }
 
 #[test]
@@ -61,14 +62,14 @@ fn with_listen_and_connect_a_stopped_rank_on_either_side_is_killed() {
     for victim in [0, 1] {
         let line = format!("ferry_bw {LONG} --repeat 3 --token secret");
         let mut listener = ferry(&format!("{line} --listen 127.0.0.1:0 --json r.json")).start();
-        let caller = ferry(&format!("{line} --connect {}", listener.await_address())).start_beside();
+        let connector = ferry(&format!("{line} --connect {}", listener.await_address())).start_unlocked();
         listener.await_line("2 ");
-        let rank = [&listener, &caller][victim].await_child();
+        let rank = [&listener, &connector][victim].await_child();
         kill_process(rank, Signal::STOP).unwrap();
-        let run = listener.finish().exited(Some(4)).says(&format!("no progress from rank {victim} for 2 s"));
-        assert_eq!(run.listed("r.json", "runs", &["/complete", "/rows/1/size"]), ["false 2"]);
-        caller.finish().exited(Some(4));
-        await_end(rank);
+        let run = listener.finish().exited(Some(4)).stderr_has(&format!("no progress from rank {victim} for 2 s"));
+        assert_eq!(run.json_fields("r.json", "runs", &["/complete", "/rows/1/size"]), ["false 2"]);
+        connector.finish().exited(Some(4));
+        await_exit(rank);
     }
 }
 
@@ -82,7 +83,7 @@ fn a_size_may_outlast_the_timeout_and_the_supervisor_rarely_wakes() {
     thread::sleep(Duration::from_secs(5));
     assert!(wakeups() - before < 20);
     kill_process(rank, Signal::KILL).unwrap();
-    running.finish().exited(Some(4)).says("rank 0 ended with signal: 9");
+    running.finish().exited(Some(4)).stderr_has("rank 0 ended with signal: 9");
 }
 
 #[test]
@@ -109,10 +110,13 @@ fn a_matrix_times_out_on_stopped_ranks() {
         let running = ferry("ferry matrix H H --ranks 8 --serial -m 8:4K --timeout 2 --json r.json").start();
         running.await_file("r.json");
         victims.iter().for_each(|&rank| running.signal(rank, Signal::STOP));
-        let run =
-            running.finish().exited(Some(4)).says(" for 2 s (--timeout)").prints("INCOMPLETE: no progress from rank ");
+        let run = running
+            .finish()
+            .exited(Some(4))
+            .stderr_has(" for 2 s (--timeout)")
+            .stdout_has("INCOMPLETE: no progress from rank ");
         assert_eq!(run.stderr.matches("error:").count(), 1, "{}", run.stderr);
-        assert_eq!(run.listed("r.json", "matrices", &["/complete", "/cells/0/figures/paths/0"]), ["false shm"]);
+        assert_eq!(run.json_fields("r.json", "matrices", &["/complete", "/cells/0/figures/paths/0"]), ["false shm"]);
     }
 }
 
@@ -122,8 +126,8 @@ fn the_other_ranks_of_a_matrix_end_when_rank_0_is_stopped() {
     running.await_file("r.json");
     let others: Vec<_> = (1..8).map(|rank| running.await_rank(rank)).collect();
     running.signal(0, Signal::STOP);
-    running.await_saying("no progress from rank 0 for 2 s");
-    others.into_iter().for_each(await_end);
+    running.await_stderr("no progress from rank 0 for 2 s");
+    others.into_iter().for_each(await_exit);
     running.signal(0, Signal::CONT);
     running.finish().exited(Some(4));
 }

@@ -1,6 +1,6 @@
 //! Tests of the grid of settings that `ferry verify` covers, its record and report, and its usage errors.
 
-use ferrybench_emulator::Emulator;
+use ferrybench_emulator::GpuEmulator;
 
 use super::verify;
 use crate::support::EMPTY_RECORD;
@@ -21,8 +21,9 @@ fn the_grid_says_what_passed_failed_and_was_skipped() {
             "H H ipc skipped skipped"
         ]
     );
-    let run = run.prints("it needs a device buffer").prints("Cells: 2 passed, 2 failed, 0 broke, 2 skipped");
-    run.prints("Found: flipped bits, only above 100 B, only with inject=flip:above=100\n").prints("smallest: 101 B");
+    let run = run.stdout_has("it needs a device buffer").stdout_has("Cells: 2 passed, 2 failed, 0 broke, 2 skipped");
+    run.stdout_has("Found: flipped bits, only above 100 B, only with inject=flip:above=100\n")
+        .stdout_has("smallest: 101 B");
 }
 
 #[test]
@@ -31,7 +32,7 @@ fn the_same_seed_repeats_a_stress_test() {
         let line = format!(
             "ferry verify {SMALL} --duration 0.001 --seed {seed} --json r.json --transport shm --inject swap:1:40 H H"
         );
-        ferry(&line).exits(1).cells(&["/findings/0/mismatch", "/tally"])
+        ferry(&line).exits(1).cell_fields(&["/findings/0/mismatch", "/tally"])
     };
     assert!(found(7) == found(7) && found(7) != found(8));
 }
@@ -53,38 +54,45 @@ fn the_record_appears_in_a_report_but_cannot_be_charted_or_converted() {
     }
     let run = run.then("ferry report r.json -o hunt.html").exits(0);
     assert!(!run.file("hunt.html").contains("Not verified"));
-    let run = run.then("ferry report . -o bw.svg").exits(0).says("a hunt for corruption that FAILED");
-    let run = run.then("ferry report r.json -o hunt.svg").exits(2).refuses("nothing to draw");
-    let run = run.then("ferry report r.json --baseline bw.json -o hunt.html").exits(2).refuses("has none");
-    let run =
-        run.then("ferry convert r.json").exits(2).refuses("a hunt for corruption that FAILED, which only ferry report");
-    run.then("ferry convert .").exits(0).says("a hunt for corruption");
+    let run = run.then("ferry report . -o bw.svg").exits(0).stderr_has("a hunt for corruption that FAILED");
+    let run = run.then("ferry report r.json -o hunt.svg").exits(2).fails_with("nothing to draw");
+    let run = run.then("ferry report r.json --baseline bw.json -o hunt.html").exits(2).fails_with("has none");
+    let run = run
+        .then("ferry convert r.json")
+        .exits(2)
+        .fails_with("a hunt for corruption that FAILED, which only ferry report");
+    run.then("ferry convert .").exits(0).stderr_has("a hunt for corruption");
 }
 
 #[test]
 fn a_cell_that_aborts_does_not_affect_the_others() {
-    let faulty = Emulator { fault_after: 40, ..Emulator::with_gpus(1) };
+    let faulty = GpuEmulator { fault_after: 40, ..GpuEmulator::with_gpus(1) };
     let run = verify(&format!("{SMALL} --vary buffers=DH,HH --transport auto,ipc")).emulating(faulty).exits(4);
-    assert_eq!(run.cells(&["/outcome"]), ["broke", "pass", "broke", "skipped"]);
-    run.prints("BROKE").says("CUDA_ERROR_ILLEGAL_ADDRESS").says("in the trial size=");
+    assert_eq!(run.cell_fields(&["/outcome"]), ["broke", "pass", "broke", "skipped"]);
+    run.stdout_has("BROKE").stderr_has("CUDA_ERROR_ILLEGAL_ADDRESS").stderr_has("in the trial size=");
 }
 
 #[test]
 fn with_nothing_to_run_it_says_why_and_keeps_an_earlier_record() {
-    let run = verify("--transport ipc,staged D D").emulating(Emulator::with_gpus(0)).with_file("r.json", EMPTY_RECORD);
-    assert_eq!(run.exits(3).says("nothing that was asked for ran: ").says("no GPU").file("r.json"), EMPTY_RECORD);
-    verify("--transport shm -m 1024G H H").exits(3).says("the buffers do not fit");
+    let run =
+        verify("--transport ipc,staged D D").emulating(GpuEmulator::with_gpus(0)).with_file("r.json", EMPTY_RECORD);
+    assert_eq!(
+        run.exits(3).stderr_has("nothing that was asked for ran: ").stderr_has("no GPU").file("r.json"),
+        EMPTY_RECORD
+    );
+    verify("--transport shm -m 1024G H H").exits(3).stderr_has("the buffers do not fit");
 }
 
 #[test]
 fn a_requested_transport_that_never_ran_does_not_pass() {
     for named in ["--transport shm,IPC", "--vary transport=shm,IPC"] {
-        let run =
-            verify(&format!("{SMALL} {named} H H")).exits(3).says("transport ipc was asked for, and ran in no cell: ");
-        assert_eq!(run.cells(&["/outcome"]), ["pass", "skipped"]);
+        let run = verify(&format!("{SMALL} {named} H H"))
+            .exits(3)
+            .stderr_has("transport ipc was asked for, and ran in no cell: ");
+        assert_eq!(run.cell_fields(&["/outcome"]), ["pass", "skipped"]);
     }
-    verify(&format!("{SMALL} H H")).exits(0).prints("it needs a device buffer");
-    verify(&format!("{SMALL} --transport shm,ipc --vary buffers=HH,DH")).with_gpu().exits(0).prints(", 2 skipped");
+    verify(&format!("{SMALL} H H")).exits(0).stdout_has("it needs a device buffer");
+    verify(&format!("{SMALL} --transport shm,ipc --vary buffers=HH,DH")).with_gpu().exits(0).stdout_has(", 2 skipped");
 }
 
 #[test]
@@ -113,6 +121,6 @@ fn bad_usage_is_rejected_before_anything_runs() {
         ("--launch 'mpirun", "with its quotes closed"),
         ("--json missing/r.json", "cannot write missing/r.json"),
     ] {
-        ferry(&format!("ferry verify {options}")).exits(2).refuses(cause);
+        ferry(&format!("ferry verify {options}")).exits(2).fails_with(cause);
     }
 }

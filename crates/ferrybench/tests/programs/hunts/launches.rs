@@ -1,15 +1,15 @@
 //! Tests of `ferry verify --launch` and `--vary env:NAME`, which start new ranks for each cell.
 
-use ferrybench_emulator::Emulator;
+use ferrybench_emulator::GpuEmulator;
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::verify;
-use crate::support::{Ferry, await_end, ferry};
+use crate::support::{TestCommand, await_exit, ferry};
 
 const SMALL: &str = "-m 64:256 -W 2";
 
 /// Builds a stress test whose launcher is the shell script `script`, which gets the ranks' command as its arguments.
-fn launched(options: &str, script: &str) -> Ferry {
+fn with_launch_script(options: &str, script: &str) -> TestCommand {
     let mut run = verify(&format!("{SMALL} {options}")).with_file("my launcher", script);
     run.command.args(["--launch", "sh 'my launcher'"]);
     run
@@ -18,25 +18,25 @@ fn launched(options: &str, script: &str) -> Ferry {
 #[test]
 fn each_cell_gets_a_launch_of_its_own_with_its_variables() {
     let script = "echo \"${A-unset} $B\" >>launches; exec \"$@\"";
-    let run = launched("--transport shm,tcp --vary env:A=1, --vary env:B=x,y;$(z) H H", script);
-    let run = run.with_variables([("A", "inherited")]).exits(0);
+    let run = with_launch_script("--transport shm,tcp --vary env:A=1, --vary env:B=x,y;$(z) H H", script);
+    let run = run.with_env([("A", "inherited")]).exits(0);
     assert_eq!(run.file("launches"), "1 x,y\n1 $(z)\nunset x,y\nunset $(z)\n".repeat(2));
 }
 
 #[test]
 fn a_variable_reaches_the_ranks_through_a_launcher_that_drops_it_and_labels_their_lines() {
-    let machines = [0, 1].map(|gpus| serde_json::to_string(&Emulator::with_gpus(gpus)).unwrap()).join(";");
+    let machines = [0, 1].map(|gpus| serde_json::to_string(&GpuEmulator::with_gpus(gpus)).unwrap()).join(";");
     let script = "echo a banner; env -u FERRY_EMULATED_MACHINE sh -c \"$*\" | sed 's/^/[1,0]<stdout>: /; s/$/\\r/'";
-    let run = launched(&format!("--transport ipc --vary env:FERRY_EMULATED_MACHINE={machines} D H"), script);
-    assert_eq!(run.emulating(Emulator::with_gpus(1)).exits(0).cells(&["/outcome"]), ["skipped", "pass"]);
+    let run = with_launch_script(&format!("--transport ipc --vary env:FERRY_EMULATED_MACHINE={machines} D H"), script);
+    assert_eq!(run.emulating(GpuEmulator::with_gpus(1)).exits(0).cell_fields(&["/outcome"]), ["skipped", "pass"]);
 }
 
 #[test]
 fn a_replay_keeps_the_launcher_and_the_variables() {
     let mut run = verify(&format!("{SMALL} --transport shm --inject flip --vary env:A=x,$y; H H"));
     run.command.args(["--launch", "env B='1 2'"]);
-    let replayed = run.exits(1).replay().exits(1).prints("env:A=x,$y\n").prints("Found: flipped bits");
-    replayed.prints("--launch \"env B='1 2'\"");
+    let replayed = run.exits(1).replay_command().exits(1).stdout_has("env:A=x,$y\n").stdout_has("Found: flipped bits");
+    replayed.stdout_has("--launch \"env B='1 2'\"");
 }
 
 #[test]
@@ -46,32 +46,35 @@ fn a_failed_launch_does_not_pass() {
         ("true", "before any rank had started to hunt (exit status: 0)"),
         ("\"$@\"; exit 9", "(exit status: 9)"),
     ] {
-        assert_eq!(launched("--transport shm H H", script).exits(4).says(cause).cells(&["/outcome"]), ["broke"]);
+        assert_eq!(
+            with_launch_script("--transport shm H H", script).exits(4).stderr_has(cause).cell_fields(&["/outcome"]),
+            ["broke"]
+        );
     }
-    verify("--launch true --inject flip --transport shm H H").exits(4).prints("NOT A RESULT: a fault is planted");
-    verify("--launch ./no-such-launcher").exits(3).refuses("cannot start ./no-such-launcher");
+    verify("--launch true --inject flip --transport shm H H").exits(4).stdout_has("NOT A RESULT: a fault is planted");
+    verify("--launch ./no-such-launcher").exits(3).fails_with("cannot start ./no-such-launcher");
 }
 
 #[test]
 fn a_silent_launch_is_killed_and_only_its_cell_aborts() {
     let script = "[ $A = go ] && exec \"$@\"; echo $$ >pid; trap '' TERM; exec sleep 1000";
-    let run = launched("--transport shm --timeout 2 --vary env:A=stall,go H H", script).exits(4);
-    assert_eq!(run.cells(&["/outcome"]), ["broke", "pass"]);
-    await_end(Pid::from_raw(run.says("it was silent for 7s").file("pid").trim().parse().unwrap()).unwrap());
+    let run = with_launch_script("--transport shm --timeout 2 --vary env:A=stall,go H H", script).exits(4);
+    assert_eq!(run.cell_fields(&["/outcome"]), ["broke", "pass"]);
+    await_exit(Pid::from_raw(run.stderr_has("it was silent for 7s").file("pid").trim().parse().unwrap()).unwrap());
 }
 
 #[test]
 fn killed_ranks_abort_one_cell_and_ranks_exit_with_their_parent() {
     let line = format!("ferry verify {SMALL} --transport shm,tcp --duration 1000 --json r.json H H");
-    let mut hunt = ferry(&line).start();
-    hunt.await_saying("H H, tcp");
-    let victim = hunt.await_busy_child();
+    let mut stress = ferry(&line).start();
+    stress.await_stderr("H H, tcp");
+    let victim = stress.await_long_lived_child();
     kill_process(victim, Signal::KILL).unwrap();
-    hunt.await_saying(": broke");
-    await_end(victim);
-    let orphan = hunt.await_busy_child();
-    kill_process(hunt.pid(), Signal::KILL).unwrap();
-    await_end(orphan);
-    let cells = hunt.finish().exited(None).cells(&["/outcome", "/reason"]);
+    stress.await_stderr(": broke");
+    await_exit(victim);
+    let orphan = stress.await_long_lived_child();
+    kill_process(stress.pid(), Signal::KILL).unwrap();
+    await_exit(orphan);
+    let cells = stress.finish().exited(None).cell_fields(&["/outcome", "/reason"]);
     assert_eq!(cells[1], "broke the hunt ended before this cell had finished");
 }

@@ -1,27 +1,29 @@
 //! Tests of `ferry doctor` under real launchers, and of a `ferry explain` finding that needs a throttled link.
 
-use ferrybench_emulator::{Emulator, Peripherals};
+use ferrybench_emulator::{GpuEmulator, Peripherals};
 
 use super::{HYDRA, OPEN_MPI};
-use crate::support::{ferry, program, under};
+use crate::support::{ferry, launched_by, program};
 
 #[test]
 #[ignore = "needs scripts/labs/nodes"]
 fn the_doctor_probes_the_paths_between_the_launched_ranks() {
     for launcher in [OPEN_MPI[1], HYDRA[1]] {
-        let run = under(launcher, "ferry doctor --json f.json")
-            .emulating(Emulator::with_gpus(1))
-            .with(Peripherals::ALL)
+        let run = launched_by(launcher, "ferry doctor --json f.json")
+            .emulating(GpuEmulator::with_gpus(1))
+            .with_peripherals(Peripherals::ALL)
             .exits(0);
         let expected =
             ["tcp works", "verbs works", "staged works", "gdrcopy works", "gdr works", "mpi works", "mpi no"];
-        assert_eq!(run.trials(), expected, "{}", run.stdout);
-        let run =
-            run.prints("2 ranks on 2 nodes").prints("node-a to node-b").prints("the MPI does not take device memory");
-        assert_eq!(run.listed("f.json", "ranks", &["/host"]), ["node-a", "node-b"]);
+        assert_eq!(run.probe_results(), expected, "{}", run.stdout);
+        let run = run
+            .stdout_has("2 ranks on 2 nodes")
+            .stdout_has("node-a to node-b")
+            .stdout_has("the MPI does not take device memory");
+        assert_eq!(run.json_fields("f.json", "ranks", &["/host"]), ["node-a", "node-b"]);
     }
     for launcher in ["mpiexec.hydra -n 1", "mpiexec.hydra -pmi-port -n 1"] {
-        assert_eq!(under(launcher, "ferry doctor").exits(0).trials()[..2], ["shm works", "tcp works"]);
+        assert_eq!(launched_by(launcher, "ferry doctor").exits(0).probe_results()[..2], ["shm works", "tcp works"]);
     }
 }
 
@@ -31,36 +33,40 @@ fn the_doctor_checks_every_rank_and_shows_where_they_differ() {
     let doctor = program("ferry").display().to_string();
     let last = format!("ferry doctor --no-mpi : -n 1 prlimit --memlock=65536 {doctor} doctor --no-mpi");
     let launcher = "mpiexec.hydra -launcher ssh -launcher-exec on-node -hosts node-a:2,node-b:2 -n 3";
-    let run = under(launcher, &last).emulating(Emulator::with_gpus(1)).with(Peripherals::ALL).exits(0);
+    let run =
+        launched_by(launcher, &last).emulating(GpuEmulator::with_gpus(1)).with_peripherals(Peripherals::ALL).exits(0);
     let run = run
-        .prints("Where the ranks differ")
-        .prints("warning: the memlock limit is only 64 KiB\n    where:    rank 3 of node-b");
-    let run = run.prints("warning: 4 ranks share a GPU, and wait for its time-slicing");
-    assert_eq!(run.trials().iter().filter(|trial| trial.ends_with("works")).count(), 13, "{}", run.stdout);
+        .stdout_has("Where the ranks differ")
+        .stdout_has("warning: the memlock limit is only 64 KiB\n    where:    rank 3 of node-b");
+    let run = run.stdout_has("warning: 4 ranks share a GPU, and wait for its time-slicing");
+    assert_eq!(run.probe_results().iter().filter(|trial| trial.ends_with("works")).count(), 13, "{}", run.stdout);
 }
 
 #[test]
 #[ignore = "needs scripts/labs/nodes"]
 fn the_doctor_reports_ranks_in_different_namespaces() {
-    let run = under(&format!("{} unshare --pid --fork --mount-proc", HYDRA[0]), "ferry doctor --no-mpi").exits(0);
-    run.prints("warning: ranks of one machine are kept apart")
-        .prints("They differ in these namespaces: pid.")
-        .prints("may not read another's memory (CMA)");
+    let run = launched_by(&format!("{} unshare --pid --fork --mount-proc", HYDRA[0]), "ferry doctor --no-mpi").exits(0);
+    run.stdout_has("warning: ranks of one machine are kept apart")
+        .stdout_has("They differ in these namespaces: pid.")
+        .stdout_has("may not read another's memory (CMA)");
 }
 
 #[test]
 #[ignore = "needs scripts/labs/nodes"]
 fn the_doctor_finishes_when_two_nodes_cannot_reach_each_other() {
     let cut = r#"on-node node-b ip route add prohibit 10.78.0.3/32 && "$@""#;
-    let mut lab = ferry(concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/labs/nodes 3 bash -c"));
+    let mut environment = ferry(concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/labs/nodes 3 bash -c"));
     let launcher = "mpiexec.hydra -launcher ssh -launcher-exec on-node -hosts node-a,node-b,node-c -n 3";
-    lab.command.args([cut, "bash"]).args(under(launcher, "ferry doctor --no-mpi --timeout 10").command.get_args());
-    let run = lab
+    environment
+        .command
+        .args([cut, "bash"])
+        .args(launched_by(launcher, "ferry doctor --no-mpi --timeout 10").command.get_args());
+    let run = environment
         .exits(1)
-        .prints("3 ranks on 3 nodes")
-        .prints("node-b to node-c")
-        .says("TCP cannot be used between two nodes");
-    assert_eq!(run.trials()[..2], ["tcp works", "tcp no"], "{}", run.stdout);
+        .stdout_has("3 ranks on 3 nodes")
+        .stdout_has("node-b to node-c")
+        .stderr_has("TCP cannot be used between two nodes");
+    assert_eq!(run.probe_results()[..2], ["tcp works", "tcp no"], "{}", run.stdout);
 }
 
 /// At 100 kbit/s a packet takes milliseconds, so the finding appears however fast the machine is.
@@ -68,11 +74,11 @@ fn the_doctor_finishes_when_two_nodes_cannot_reach_each_other() {
 #[ignore = "needs scripts/labs/nodes"]
 fn a_benchmark_prints_the_findings_of_explain_under_its_table() {
     let slowed = r#"tc qdisc add dev wire-a root tbf rate 100kbit burst 1600 latency 10s && "$@""#;
-    let mut lab = ferry(concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/labs/nodes 2 bash -c"));
+    let mut environment = ferry(concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/labs/nodes 2 bash -c"));
     let line = "ferry_latency -m 1:2 -i 20 -x 20 --transport tcp --json r.json";
-    lab.command.args([slowed, "bash"]).args(under(HYDRA[1], line).command.get_args());
+    environment.command.args([slowed, "bash"]).args(launched_by(HYDRA[1], line).command.get_args());
     let finding = "Finding: a large fixed cost a message, from 1 to ";
-    let run = lab.exits(0).prints(&format!("\n# {finding}")).prints("The messages go over TCP");
+    let run = environment.exits(0).stdout_has(&format!("\n# {finding}")).stdout_has("The messages go over TCP");
     assert_eq!(run.sizes(), [1, 2]);
-    run.then("ferry explain r.json").exits(1).prints(finding);
+    run.then("ferry explain r.json").exits(1).stdout_has(finding);
 }

@@ -8,17 +8,17 @@ use ferrybench_emulator::Peripherals;
 use rustix::process::{Signal, kill_process};
 use serde_json::{Value, json};
 
-use super::process_of;
-use crate::support::{Ferry, Finished, under};
+use super::rank_pid;
+use crate::support::{FinishedCommand, TestCommand, launched_by};
 
 const HOSTS: &str = "node-a,node-b,node-c,node-d,node-e,node-f,node-g,node-h";
 /// The default options. A throttled link exceeds this `--threshold` by far, and contention for two cores does not.
 const OPTIONS: &str = "H H -m 8:64K -W 4 --threshold 900 --json r.json";
 
 /// A change to one node's network, which is undone on drop. It holds the node's letter and the commands that undo it.
-struct Planted(&'static str, String);
+struct NetworkFault(&'static str, String);
 
-impl Planted {
+impl NetworkFault {
     fn new(node: &'static str, commands: &str, undo: &str) -> Self {
         on_node(node, commands);
         Self(node, undo.into())
@@ -34,7 +34,7 @@ impl Planted {
     }
 }
 
-impl Drop for Planted {
+impl Drop for NetworkFault {
     fn drop(&mut self) {
         on_node(self.0, &self.1);
     }
@@ -47,31 +47,32 @@ fn on_node(node: &str, commands: &str) {
     );
 }
 
-fn matrix(options: &str) -> Ferry {
+fn matrix(options: &str) -> TestCommand {
     let hydra = format!("mpiexec.hydra -launcher ssh -launcher-exec on-node -hosts {HOSTS} -n 8");
-    under(&hydra, &format!("ferry matrix {options}")).with(Peripherals::NONE)
+    launched_by(&hydra, &format!("ferry matrix {options}")).with_peripherals(Peripherals::NONE)
 }
 
-fn record(run: &Finished) -> Value {
+fn matrix_record(run: &FinishedCommand) -> Value {
     serde_json::from_str::<Value>(&run.file("r.json")).unwrap()["matrices"][0].take()
 }
 
-fn pairs_with(record: &Value, verdict: &str) -> Value {
-    let cells = record["cells"].as_array().unwrap().iter();
+fn pairs_with(matrix_record: &Value, verdict: &str) -> Value {
+    let cells = matrix_record["cells"].as_array().unwrap().iter();
     cells.filter(|cell| cell["verdict"] == verdict).map(|cell| cell["ranks"].clone()).collect()
 }
 
 #[test]
 #[ignore = "needs scripts/labs/nodes"]
 fn a_slow_link_and_a_slow_rank_are_distinguished() {
-    let _planted = [Planted::throttle("c", "10.78.0.7"), Planted::throttle("f", "10.78.0.0/24")];
+    let _fault = [NetworkFault::throttle("c", "10.78.0.7"), NetworkFault::throttle("f", "10.78.0.0/24")];
     let run = matrix(OPTIONS)
         .exits(1)
-        .prints("in 7 rounds")
-        .prints("SLOW RANK: rank 5 (node-f) is slow with 7 of 7 partners");
-    let run = run.prints("SLOW LINK: ranks 2 (node-c) and 6 (node-g): ").prints("MB/s from 2 to 6 over tcp, where ");
+        .stdout_has("in 7 rounds")
+        .stdout_has("SLOW RANK: rank 5 (node-f) is slow with 7 of 7 partners");
+    let run =
+        run.stdout_has("SLOW LINK: ranks 2 (node-c) and 6 (node-g): ").stdout_has("MB/s from 2 to 6 over tcp, where ");
     assert_eq!(run.stdout.matches("SLOW ").count(), 2, "{}", run.stdout);
-    assert_eq!(record(&run)["slow_ranks"], json!([{"rank": 5, "slow_with": 7, "partners": 7}]));
+    assert_eq!(matrix_record(&run)["slow_ranks"], json!([{"rank": 5, "slow_with": 7, "partners": 7}]));
     let page = run.then("ferry report r.json -o page.html").exits(0).file("page.html");
     assert!(page.contains(r#"class="slow" title="2 to 6: "#) && !page.contains(r#"class="slow" title="2 to 3: "#));
 }
@@ -79,20 +80,21 @@ fn a_slow_link_and_a_slow_rank_are_distinguished() {
 #[test]
 #[ignore = "needs scripts/labs/nodes"]
 fn the_other_ranks_wait_for_a_slow_pair_that_outlasts_every_timeout() {
-    let _planted = Planted::throttle("a", "10.78.0.2");
+    let _fault = NetworkFault::throttle("a", "10.78.0.2");
     let hydra = format!("mpiexec.hydra -launcher ssh -launcher-exec on-node -hosts {HOSTS} -n 3");
-    let run = under(&hydra, "ferry matrix H H -m 8:1M -W 24 --timeout 2 --threshold 1000000").with(Peripherals::NONE);
-    run.exits(0).prints("Pairs: 3 of 3 measured");
+    let run = launched_by(&hydra, "ferry matrix H H -m 8:1M -W 24 --timeout 2 --threshold 1000000")
+        .with_peripherals(Peripherals::NONE);
+    run.exits(0).stdout_has("Pairs: 3 of 3 measured");
 }
 
 #[test]
 #[ignore = "needs scripts/labs/nodes"]
 fn a_stress_test_waits_for_a_slow_trial_that_outlasts_every_timeout() {
-    let _planted = Planted::throttle("a", "10.78.0.2");
+    let _fault = NetworkFault::throttle("a", "10.78.0.2");
     let hydra = format!("mpiexec.hydra -launcher ssh -launcher-exec on-node -hosts {HOSTS} -n 2");
     // One trial takes 10 s, and a launch times out after 7 s of silence. SIGINT skips the remaining 19 replays.
     let line = "ferry verify H H --transport tcp --replay size=24M --timeout 2";
-    let run = under(&format!("timeout --foreground -s INT 12 {hydra}"), line).start().finish();
+    let run = launched_by(&format!("timeout --foreground -s INT 12 {hydra}"), line).start().finish();
     assert!(
         run.stderr.contains("interrupted by SIGINT") && !run.stdout.contains("BROKE"),
         "{}{}",
@@ -104,10 +106,12 @@ fn a_stress_test_waits_for_a_slow_trial_that_outlasts_every_timeout() {
 #[test]
 #[ignore = "needs scripts/labs/nodes"]
 fn a_link_that_is_down_fails_only_its_cell() {
-    let _planted = Planted::new("d", "ip route add blackhole 10.78.0.5", "ip route del blackhole 10.78.0.5");
-    let run =
-        matrix(OPTIONS).exits(1).prints("FAILED LINK: ranks 3 (node-d) and 4 (node-e): ").prints("27 of 28 measured");
-    assert_eq!(pairs_with(&record(&run), "failed"), json!([[3, 4]]));
+    let _fault = NetworkFault::new("d", "ip route add blackhole 10.78.0.5", "ip route del blackhole 10.78.0.5");
+    let run = matrix(OPTIONS)
+        .exits(1)
+        .stdout_has("FAILED LINK: ranks 3 (node-d) and 4 (node-e): ")
+        .stdout_has("27 of 28 measured");
+    assert_eq!(pairs_with(&matrix_record(&run), "failed"), json!([[3, 4]]));
 }
 
 #[test]
@@ -116,24 +120,26 @@ fn a_link_that_drops_every_long_packet_fails_only_its_cell() {
     let filter = "tc qdisc add dev wire-b root handle 1: htb && tc class add dev wire-b parent 1: classid 1:1 htb rate 1gbit quantum 1500 && \
                   tc qdisc add dev wire-b parent 1:1 bfifo limit 1400 && \
                   tc filter add dev wire-b parent 1: u32 match ip dst 10.78.0.8 flowid 1:1";
-    let _planted = Planted::new("b", filter, "tc qdisc del dev wire-b root");
+    let _fault = NetworkFault::new("b", filter, "tc qdisc del dev wire-b root");
     let run =
-        matrix(&format!("{OPTIONS} --timeout 3")).exits(1).prints("FAILED LINK: ranks 1 (node-b) and 7 (node-h): ");
-    assert_eq!(pairs_with(&record(&run.prints("no progress from rank ")), "failed"), json!([[1, 7]]));
+        matrix(&format!("{OPTIONS} --timeout 3")).exits(1).stdout_has("FAILED LINK: ranks 1 (node-b) and 7 (node-h): ");
+    assert_eq!(pairs_with(&matrix_record(&run.stdout_has("no progress from rank ")), "failed"), json!([[1, 7]]));
 }
 
 #[test]
 #[ignore = "needs scripts/labs/nodes"]
 fn a_dead_rank_leaves_the_cells_so_far_even_if_the_launcher_kills_rank_0() {
-    let _planted = Planted::throttle("f", "10.78.0.0/24");
+    let _fault = NetworkFault::throttle("f", "10.78.0.0/24");
     let ferry = matrix("H H -m 8:1M -W 1 --serial --json r.json");
-    let (file, running) = (ferry.folder.path().join("r.json"), ferry.start());
+    let (file, running) = (ferry.dir.path().join("r.json"), ferry.start());
     while !fs::exists(&file).unwrap() {
         thread::sleep(Duration::from_millis(5));
     }
-    kill_process(process_of(3), Signal::KILL).unwrap();
+    kill_process(rank_pid(3), Signal::KILL).unwrap();
     let run = running.finish();
     assert!(
-        run.code != Some(0) && record(&run)["complete"] == false && record(&run)["cells"][0]["figures"].is_object()
+        run.code != Some(0)
+            && matrix_record(&run)["complete"] == false
+            && matrix_record(&run)["cells"][0]["figures"].is_object()
     );
 }

@@ -24,12 +24,12 @@ const HYDRA: [&str; 2] =
 
 /// Returns the process ID of a launched rank. Panics outside the PID namespace of the `nodes` environment, so that a
 /// test never signals a rank of an unrelated job.
-fn process_of(rank: usize) -> Pid {
+fn rank_pid(rank: usize) -> Pid {
     let processes = fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
-    let marks = ["PMI_RANK", "PMIX_RANK", "SLURM_PROCID"].map(|name| format!("{name}={rank}").into_bytes());
+    let rank_variables = ["PMI_RANK", "PMIX_RANK", "SLURM_PROCID"].map(|name| format!("{name}={rank}").into_bytes());
     let is_the_rank = |process: &i32| {
         let variables = fs::read(format!("/proc/{process}/environ")).unwrap_or_default();
-        variables.split(|&byte| byte == 0).any(|variable| marks.iter().any(|mark| mark == variable))
+        variables.split(|&byte| byte == 0).any(|variable| rank_variables.iter().any(|mark| mark == variable))
     };
     assert!(
         fs::read_to_string("/proc/1/cmdline").unwrap().contains("labs/nodes"),

@@ -6,26 +6,26 @@ use std::os::unix::fs::symlink;
 use ferrybench_emulator::Peripherals;
 use rustix::process::{Signal, kill_process};
 
-use super::process_of;
-use crate::support::{Ferry, await_end, ferry, program, under};
+use super::rank_pid;
+use crate::support::{TestCommand, await_exit, ferry, launched_by, program};
 
-const SERVICES: [&str; 3] = ["none", "pmi2", "pmix"];
+const MPI_PLUGINS: [&str; 3] = ["none", "pmi2", "pmix"];
 const SHORT: &str = "-m 8:8 -i 2 -x 0";
 
-fn srun(service: &str, nodes: usize, line: &str) -> Ferry {
-    under(&format!("srun --mpi={service} -N{nodes} -n2"), line)
+fn srun(service: &str, nodes: usize, line: &str) -> TestCommand {
+    launched_by(&format!("srun --mpi={service} -N{nodes} -n2"), line)
 }
 
 #[test]
 #[ignore = "needs scripts/labs/slurm"]
 fn the_ranks_connect_with_every_mpi_plugin_and_pass_on_their_exit_code() {
-    for service in SERVICES {
+    for service in MPI_PLUGINS {
         let line = format!("ferry_bw -c {SHORT}");
-        srun(service, 1, &line).exits(0).prints("8 B: shm (").prints("Pass");
-        let apart = srun(service, 2, &line).with(Peripherals::NONE).exits(0);
-        let apart = apart.prints("# Rank 1: host node-b").prints("8 B: tcp (").prints("Pass");
-        assert!(!apart.stderr.contains("FERRY_TOKEN"), "{}", apart.stderr);
-        srun(service, 2, &format!("{line} --inject flip:1:0")).exits(1).says("holds wrong data");
+        srun(service, 1, &line).exits(0).stdout_has("8 B: shm (").stdout_has("Pass");
+        let inter_node = srun(service, 2, &line).with_peripherals(Peripherals::NONE).exits(0);
+        let inter_node = inter_node.stdout_has("# Rank 1: host node-b").stdout_has("8 B: tcp (").stdout_has("Pass");
+        assert!(!inter_node.stderr.contains("FERRY_TOKEN"), "{}", inter_node.stderr);
+        srun(service, 2, &format!("{line} --inject flip:1:0")).exits(1).stderr_has("holds wrong data");
     }
 }
 
@@ -34,9 +34,9 @@ fn the_ranks_connect_with_every_mpi_plugin_and_pass_on_their_exit_code() {
 fn each_mpi_plugin_selects_a_compatible_mpi_library() {
     let line = format!("ferry_bw --transport mpi -c {SHORT}");
     for nodes in [1, 2] {
-        srun("pmix", nodes, &line).exits(0).prints("# MPI: Open MPI").prints("Pass");
-        srun("pmi2", nodes, &line).exits(0).prints("# MPI: MPICH").prints("Pass");
-        srun("none", nodes, &line).exits(3).says("give srun --mpi=pmix for Open MPI");
+        srun("pmix", nodes, &line).exits(0).stdout_has("# MPI: Open MPI").stdout_has("Pass");
+        srun("pmi2", nodes, &line).exits(0).stdout_has("# MPI: MPICH").stdout_has("Pass");
+        srun("none", nodes, &line).exits(3).stderr_has("give srun --mpi=pmix for Open MPI");
     }
 }
 
@@ -51,8 +51,8 @@ fn an_mpi_that_cannot_start_exits_3() {
             ("pmi2", "--mpi-library libmpi.so.40", None),
             ("none", "--mpi-library libmpi.so.40", None),
         ] {
-            let run = srun(service, nodes, &format!("{line} {options}")).with_variables(setting);
-            run.exits(3).says("inside MPI_Init").says("give srun --mpi=pmix for Open MPI");
+            let run = srun(service, nodes, &format!("{line} {options}")).with_env(setting);
+            run.exits(3).stderr_has("inside MPI_Init").stderr_has("give srun --mpi=pmix for Open MPI");
         }
     }
 }
@@ -66,8 +66,8 @@ fn nodes_without_a_shared_home_directory_need_a_token_or_pmi() {
         step.command.args([own_home, "sh"]).arg(program("ferry_mbw_mr")).args(SHORT.split(' '));
         step
     };
-    run("--mpi=none --time 1").exits(3).says("no secret in common").says("set FERRY_TOKEN");
-    run("--mpi=none").with_variables([("FERRY_TOKEN", "secret")]).exits(0);
+    run("--mpi=none --time 1").exits(3).stderr_has("no secret in common").stderr_has("set FERRY_TOKEN");
+    run("--mpi=none").with_env([("FERRY_TOKEN", "secret")]).exits(0);
     run("--mpi=pmi2").exits(0);
 }
 
@@ -77,12 +77,12 @@ fn an_open_mpi_on_the_library_path_is_used_by_default_only_under_pmix() {
     let module = tempfile::tempdir().unwrap();
     symlink("/usr/lib/x86_64-linux-gnu/libmpi.so.40", module.path().join("libmpi.so.40")).unwrap();
     let loaded = [("LD_LIBRARY_PATH", module.path().to_str().unwrap()), ("CUDA_VISIBLE_DEVICES", "")];
-    for service in SERVICES {
+    for service in MPI_PLUGINS {
         let suite = srun(service, 2, &format!("ferry suite --out out --buffers HH --benchmark bw {SHORT}"));
         let transports =
-            suite.with_variables(loaded).exits(0).listed("out/results.json", "runs", &["/options/transport"]);
+            suite.with_env(loaded).exits(0).json_fields("out/results.json", "runs", &["/options/transport"]);
         assert_eq!(transports.contains(&"mpi".into()), service == "pmix", "{service}: {transports:?}");
-        let doctor = srun(service, 2, "ferry doctor").with_variables(loaded).exits(0);
+        let doctor = srun(service, 2, "ferry doctor").with_env(loaded).exits(0);
         assert_eq!(doctor.stdout.contains("for Open MPI give srun --mpi=pmix"), service != "pmix");
     }
 }
@@ -90,13 +90,13 @@ fn an_open_mpi_on_the_library_path_is_used_by_default_only_under_pmix() {
 #[test]
 #[ignore = "needs scripts/labs/slurm"]
 fn a_multi_node_job_whose_pairs_are_intra_node_gets_a_warning() {
-    for (placement, is_mixed_up) in
+    for (placement, expects_warning) in
         [("-N2 --ntasks-per-node 2", false), ("-N2 --ntasks-per-node 2 -m cyclic", true), ("-N1 -n4", false)]
     {
-        let run = under(&format!("srun {placement}"), &format!("ferry_mbw_mr {SHORT}")).exits(0);
+        let run = launched_by(&format!("srun {placement}"), &format!("ferry_mbw_mr {SHORT}")).exits(0);
         assert_eq!(
             run.stdout.contains("# Warning: in 2 of 2 pairs both ranks are on one node"),
-            is_mixed_up,
+            expects_warning,
             "{}",
             run.stdout
         );
@@ -106,15 +106,15 @@ fn a_multi_node_job_whose_pairs_are_intra_node_gets_a_warning() {
 #[test]
 #[ignore = "needs scripts/labs/slurm"]
 fn a_rank_that_dies_or_stops_ends_the_step() {
-    for service in SERVICES {
+    for service in MPI_PLUGINS {
         for (signal, cause) in [(Signal::KILL, "rank 1"), (Signal::STOP, "no progress from rank 1")] {
             let mut running = srun(service, 2, "ferry_latency -i 1000000000 --timeout 2 --json r.json").start();
             running.await_line("# Size");
-            let victim = process_of(1);
+            let victim = rank_pid(1);
             kill_process(victim, signal).unwrap();
-            let ended = running.finish().says(cause);
-            await_end(victim);
-            assert!(ended.code != Some(0) && ended.record()["complete"] == false, "{service}: {}", ended.stderr);
+            let ended = running.finish().stderr_has(cause);
+            await_exit(victim);
+            assert!(ended.code != Some(0) && ended.recorded_run()["complete"] == false, "{service}: {}", ended.stderr);
         }
     }
 }
@@ -130,8 +130,8 @@ fn the_example_job_gates_a_pair_of_nodes_on_its_pass_criteria() {
         let job = job
             .with_file("job", &script)
             .with_file("limits", &format!("H H bw at 8 at least 0 MB/s, over {transport}"));
-        let job = job.with_variables([("PATH", &*path)]).with(Peripherals::NONE).exits(code);
-        let hosts = job.listed(&format!("ferry-{}/results.json", job.stdout.trim()), "runs", &["/ranks/1/host"]);
+        let job = job.with_env([("PATH", &*path)]).with_peripherals(Peripherals::NONE).exits(code);
+        let hosts = job.json_fields(&format!("ferry-{}/results.json", job.stdout.trim()), "runs", &["/ranks/1/host"]);
         assert_eq!(hosts, ["node-b"; 6]);
     }
 }

@@ -7,14 +7,14 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::mem;
 
-use super::{ABORTED, EXITED, exit_now, hold_unless_expected};
+use super::{ABORTED, EXITED, exit_now, hold_if_inside_call};
 
 type Abort = unsafe extern "C" fn(c_int, *const c_char, *mut c_void, usize) -> c_int;
 const PMIX_ERROR: c_int = -1;
 
 #[unsafe(no_mangle)]
 extern "C" fn _exit(code: c_int) -> ! {
-    hold_unless_expected(EXITED);
+    hold_if_inside_call(EXITED);
     exit_now(code as u8)
 }
 
@@ -42,7 +42,7 @@ fn intercept(name: &CStr) -> Abort {
     extern "C" fn not_found(_: c_int, _: *const c_char, _: *mut c_void, _: usize) -> c_int {
         PMIX_ERROR
     }
-    hold_unless_expected(ABORTED);
+    hold_if_inside_call(ABORTED);
     // SAFETY: the name is a C string, and a function of that name has this signature.
     unsafe { mem::transmute::<*mut c_void, Option<Abort>>(libc::dlsym(libc::RTLD_NEXT, name.as_ptr())) }
         .unwrap_or(not_found)

@@ -4,33 +4,41 @@
 //! result for a job that was meant for two nodes. It therefore connects through the launcher's MPI, or exits with an
 //! error.
 
-use super::{Job, Service, Variables};
+use super::{BootstrapService, Environment, LaunchInfo};
 
 /// The environment variables by which one such launcher is recognized.
-struct Other {
-    kind: &'static str,
+struct OtherLauncher {
+    launcher: &'static str,
     /// A variable that is set in each task, but not in the job script or in the allocation's shell.
     variable: &'static str,
     /// Variables that hold the number of tasks, or an upper bound on it.
-    sizes: &'static [&'static str],
+    size_variables: &'static [&'static str],
     /// Whether an MPI library with the MPICH ABI can use this launcher. If so, `variable` holds the rank.
     has_mpi: bool,
 }
 
-const fn with_mpi(kind: &'static str, variable: &'static str, sizes: &'static [&'static str]) -> Other {
-    Other { kind, variable, sizes, has_mpi: true }
+const fn with_mpi(
+    launcher: &'static str,
+    variable: &'static str,
+    size_variables: &'static [&'static str],
+) -> OtherLauncher {
+    OtherLauncher { launcher, variable, size_variables, has_mpi: true }
 }
 
-const fn without_mpi(kind: &'static str, variable: &'static str, sizes: &'static [&'static str]) -> Other {
-    Other { kind, variable, sizes, has_mpi: false }
+const fn without_mpi(
+    launcher: &'static str,
+    variable: &'static str,
+    size_variables: &'static [&'static str],
+) -> OtherLauncher {
+    OtherLauncher { launcher, variable, size_variables, has_mpi: false }
 }
 
 const UNNAMED: &str = "a launcher";
 /// Cray PALS. Flux also sets the PALS variables, for Cray MPICH.
-const PALS: Other = with_mpi("Cray PALS", "PALS_RANKID", &["FLUX_JOB_SIZE", "PMI_SIZE"]);
+const PALS: OtherLauncher = with_mpi("Cray PALS", "PALS_RANKID", &["FLUX_JOB_SIZE", "PMI_SIZE"]);
 
 /// Launchers that take precedence over Slurm: if a Slurm step is also detected, they were started inside it.
-const INNER: [Other; 7] = [
+const INNER: [OtherLauncher; 7] = [
     without_mpi("Flux", "FLUX_TASK_RANK", &["FLUX_JOB_SIZE"]),
     without_mpi("jsrun", "JSM_NAMESPACE_RANK", &["JSM_NAMESPACE_SIZE"]),
     without_mpi("HPE MPT", "MPT_MPI_RANK", &[]),
@@ -42,7 +50,7 @@ const INNER: [Other; 7] = [
 
 /// Launchers that are checked last, because Slurm sets some of their variables itself, and because MPI launchers start
 /// their daemons through `blaunch`.
-const OUTER: [Other; 7] = [
+const OUTER: [OtherLauncher; 7] = [
     PALS,
     with_mpi("aprun", "ALPS_APP_PE", &["PMI_SIZE"]),
     with_mpi(UNNAMED, "PMI_RANK", &["PMI_SIZE"]),
@@ -51,41 +59,45 @@ const OUTER: [Other; 7] = [
     without_mpi(UNNAMED, "MV2_COMM_WORLD_SIZE", &["MV2_COMM_WORLD_SIZE"]),
     without_mpi("blaunch", "LSF_PM_TASKID", &["LSB_DJOB_NUMPROC"]),
 ];
-const PMIX: Other = without_mpi(UNNAMED, "PMIX_RANK", &[]);
-const PBSDSH: Other = without_mpi("pbsdsh", "PBS_TASKNUM", &["PBS_NP"]);
+const PMIX: OtherLauncher = without_mpi(UNNAMED, "PMIX_RANK", &[]);
+const PBSDSH: OtherLauncher = without_mpi("pbsdsh", "PBS_TASKNUM", &["PBS_NP"]);
 
 /// The variables in which these launchers put the local rank, whether or not they offer PMI or PMIx.
-pub(super) const LOCAL_RANKS: [&str; 4] =
+pub(super) const LOCAL_RANK_VARIABLES: [&str; 4] =
     ["FLUX_TASK_LOCAL_ID", "PALS_LOCAL_RANKID", "JSM_NAMESPACE_LOCAL_RANK", "PMI_LOCAL_RANK"];
 
-impl<F: Fn(&str) -> Option<String>> Variables<F> {
+impl<F: Fn(&str) -> Option<String>> Environment<F> {
     /// Detects a launcher that takes precedence over a Slurm step.
-    pub(super) fn inner_other(&self) -> Option<Job> {
+    pub(super) fn detect_inner_launcher(&self) -> Option<LaunchInfo> {
         // `srun --mpi=cray_shasta` imitates PALS, and is recognized by its ID of the form `JOB.STEP`.
         let pals = self.text("PALS_APID").filter(|id| !id.contains('.')).map(|_| &PALS);
-        pals.into_iter().chain(&INNER).find_map(|other| self.task_of(other))
+        pals.into_iter().chain(&INNER).find_map(|other| self.detect_task(other))
     }
 
     /// Detects a launcher that counts only outside a Slurm step.
-    pub(super) fn outer_other(&self) -> Option<Job> {
+    pub(super) fn detect_outer_launcher(&self) -> Option<LaunchInfo> {
         // A Slurm batch script inherits `PMIX_RANK` from the step that submitted it.
         let pmix = self.text("SLURM_JOB_ID").is_none().then_some(&PMIX);
         // In PBS the job script is task 1. OpenPBS numbers the other tasks in hexadecimal.
         let task = self.text(PBSDSH.variable).and_then(|task| u64::from_str_radix(&task, 16).ok());
         let pbsdsh = task.filter(|&task| task > 1).map(|_| &PBSDSH);
-        OUTER.iter().chain(pmix).chain(pbsdsh).find_map(|other| self.task_of(other))
+        OUTER.iter().chain(pmix).chain(pbsdsh).find_map(|other| self.detect_task(other))
     }
 
-    fn task_of(&self, &Other { kind, variable, sizes, has_mpi }: &Other) -> Option<Job> {
+    fn detect_task(
+        &self,
+        &OtherLauncher { launcher, variable, size_variables, has_mpi }: &OtherLauncher,
+    ) -> Option<LaunchInfo> {
         self.text(variable)?;
         // Tasks that cannot connect all act as rank 0, so that each prints its own error.
         let rank = self.number(&[variable]).filter(|_| has_mpi).unwrap_or(0);
-        let service = if has_mpi { Service::OnlyMpi { variable } } else { Service::Unusable { variable } };
-        Some(Job {
-            kind,
+        let service =
+            if has_mpi { BootstrapService::OnlyMpi { variable } } else { BootstrapService::Unusable { variable } };
+        Some(LaunchInfo {
+            launcher,
             rank,
-            size: self.number(sizes),
-            local_rank: self.number(&LOCAL_RANKS),
+            size: self.number(size_variables),
+            local_rank: self.number(&LOCAL_RANK_VARIABLES),
             one_node: false,
             service,
         })

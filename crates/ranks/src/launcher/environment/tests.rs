@@ -4,21 +4,23 @@ use std::fs;
 
 use super::*;
 
-fn variables(case: &str, rank: usize) -> String {
+fn recorded_environment(case: &str, rank: usize) -> String {
     fs::read_to_string(format!("{}/tests/environments/{case}.{rank}.env", env!("CARGO_MANIFEST_DIR"))).unwrap()
 }
 
-fn job(case: &str, rank: usize) -> Option<Job> {
-    from_text(&variables(case, rank))
+fn job(case: &str, rank: usize) -> Option<LaunchInfo> {
+    from_text(&recorded_environment(case, rank))
 }
 
-fn from_text(text: &str) -> Option<Job> {
-    Job::from_variables(|name| text.lines().find_map(|line| Some(line.strip_prefix(name)?.strip_prefix('=')?.into())))
+fn from_text(text: &str) -> Option<LaunchInfo> {
+    LaunchInfo::from_variables(|name| {
+        text.lines().find_map(|line| Some(line.strip_prefix(name)?.strip_prefix('=')?.into()))
+    })
 }
 
 #[test]
 fn rank_size_and_local_rank_are_detected_for_every_launcher() {
-    for (case, kind, one_node) in [
+    for (case, launcher, one_node) in [
         ("srun-none-one-node", "srun", true),
         ("srun-none-two-nodes", "srun", false),
         ("srun-pmi2-one-node", "srun", true),
@@ -37,8 +39,8 @@ fn rank_size_and_local_rank_are_detected_for_every_launcher() {
         for (rank, job) in jobs.iter().enumerate() {
             let local_rank = Some(if one_node { rank } else { 0 });
             assert_eq!(
-                (job.kind, job.rank, job.size, job.local_rank, job.one_node),
-                (kind, rank, Some(2), local_rank, one_node),
+                (job.launcher, job.rank, job.size, job.local_rank, job.one_node),
+                (launcher, rank, Some(2), local_rank, one_node),
                 "{case}"
             );
         }
@@ -46,7 +48,7 @@ fn rank_size_and_local_rank_are_detected_for_every_launcher() {
         for (part, name) in [("pmi2", "PmiDescriptor"), ("pmix-", "Pmix"), ("none", "None"), ("rsh", "PmiPort")] {
             assert!(!case.contains(part) || service.starts_with(name), "{case}: {service}");
         }
-        if let Service::None { hosts, .. } = &jobs[0].service {
+        if let BootstrapService::None { hosts, .. } = &jobs[0].service {
             assert!(jobs[0].service == jobs[1].service && (one_node || hosts[0] == "node-a"), "{jobs:?}");
         }
     }
@@ -63,23 +65,23 @@ fn a_single_task_is_not_a_rank() {
 #[test]
 fn variables_of_an_outer_slurm_step_are_ignored() {
     // The first line that sets a variable wins, just as an inner launcher overwrites an outer launcher's variable.
-    let inside = |outer, inner: &str| from_text(&format!("{inner}\n{}", variables(outer, 0)));
+    let inside = |outer, inner: &str| from_text(&format!("{inner}\n{}", recorded_environment(outer, 0)));
     // Under Open MPI, the `get_local_rank` wrapper script sets `LOCAL_RANK` to an empty string.
     let mpirun = "PMIX_NAMESPACE=7\nPMIX_RANK=1\nOMPI_COMM_WORLD_SIZE=2\nOMPI_COMM_WORLD_LOCAL_RANK=1\nLOCAL_RANK=";
     for outer in ["srun-one-task-pmi2", "srun-pmi2-one-node", "srun-pmix-one-node", "srun-none-one-node"] {
         let job = inside(outer, mpirun).unwrap();
-        assert_eq!((job.service, job.rank, job.local_rank), (Service::Pmix, 1, Some(1)));
+        assert_eq!((job.service, job.rank, job.local_rank), (BootstrapService::Pmix, 1, Some(1)));
         assert_eq!(inside(outer, &format!("OMPI_COMM_WORLD_SIZE=1\n{mpirun}")), None);
         let hydra = inside(outer, "PMI_FD=99\nPMI_RANK=1\nPMI_SIZE=2\nMPI_LOCALRANKID=0").unwrap();
-        assert_eq!((hydra.service, hydra.local_rank), (Service::PmiDescriptor(99), Some(0)));
+        assert_eq!((hydra.service, hydra.local_rank), (BootstrapService::PmiDescriptor(99), Some(0)));
         let step = inside(outer, "SLURM_STEP_ID=5\nSLURM_STEP_NUM_TASKS=2").unwrap();
-        assert!(matches!(step.service, Service::None { .. }), "{outer}");
+        assert!(matches!(step.service, BootstrapService::None { .. }), "{outer}");
     }
 }
 
 /// Detects the launcher from space-separated assignments, which are written from each launcher's manual or source.
-fn made_up(words: &str) -> Option<Job> {
-    from_text(&words.replace(' ', "\n"))
+fn from_assignments(assignments: &str) -> Option<LaunchInfo> {
+    from_text(&assignments.replace(' ', "\n"))
 }
 
 const PBS_SCRIPT: &str = "PBS_JOBID=7.server PBS_NODENUM=0 PBS_TASKNUM=1 PBS_NP=2";
@@ -87,7 +89,7 @@ const LSF_SCRIPT: &str = "LSB_JOBID=7 LSB_DJOB_NUMPROC=2";
 
 #[test]
 fn tasks_of_a_launcher_without_pmi_never_run_standalone() {
-    for (words, kind) in [
+    for (assignments, launcher) in [
         ("FLUX_TASK_RANK=1 FLUX_JOB_SIZE=2", "Flux"),
         ("JSM_NAMESPACE_RANK=0 JSM_NAMESPACE_SIZE=2", "jsrun"),
         ("MPT_MPI_RANK=0", "HPE MPT"),
@@ -102,15 +104,18 @@ fn tasks_of_a_launcher_without_pmi_never_run_standalone() {
         ("OMPI_COMM_WORLD_SIZE=2", "a launcher"),
         ("PMIX_RANK=0 PMIX_NAMESPACE=slurm.pmix.1.0", "a launcher"),
     ] {
-        let job = made_up(&format!("{words} {PBS_SCRIPT} {LSF_SCRIPT}")).unwrap();
-        assert!(matches!(job.service, Service::Unusable { variable } if words.starts_with(variable)), "{job:?}");
-        assert_eq!((job.kind, job.rank), (kind, 0));
+        let job = from_assignments(&format!("{assignments} {PBS_SCRIPT} {LSF_SCRIPT}")).unwrap();
+        assert!(
+            matches!(job.service, BootstrapService::Unusable { variable } if assignments.starts_with(variable)),
+            "{job:?}"
+        );
+        assert_eq!((job.launcher, job.rank), (launcher, 0));
     }
 }
 
 #[test]
 fn ranks_of_cray_launchers_connect_through_mpi() {
-    for (words, kind, size, local_rank) in [
+    for (assignments, launcher, size, local_rank) in [
         ("PALS_RANKID=1", "Cray PALS", None, None),
         ("PALS_RANKID=1 PALS_APID=5e-1f PALS_LOCAL_RANKID=0 PMI_RANK=1 PMI_SIZE=2", "Cray PALS", Some(2), Some(0)),
         (
@@ -122,28 +127,31 @@ fn ranks_of_cray_launchers_connect_through_mpi() {
         ("ALPS_APP_PE=1", "aprun", None, None),
         ("PMI_RANK=1", "a launcher", None, None),
     ] {
-        let job = made_up(&format!("{words} {PBS_SCRIPT}")).unwrap();
-        assert!(matches!(job.service, Service::OnlyMpi { .. }), "{job:?}");
-        assert_eq!((job.kind, job.rank, job.size, job.local_rank), (kind, 1, size, local_rank));
+        let job = from_assignments(&format!("{assignments} {PBS_SCRIPT}")).unwrap();
+        assert!(matches!(job.service, BootstrapService::OnlyMpi { .. }), "{job:?}");
+        assert_eq!((job.launcher, job.rank, job.size, job.local_rank), (launcher, 1, size, local_rank));
     }
 }
 
 #[test]
 fn pmi_or_pmix_is_used_whichever_launcher_offers_it() {
-    for (words, service) in [
-        ("PMIX_NAMESPACE=5e-1f PMIX_RANK=3 PALS_RANKID=3 PALS_APID=5e-1f PALS_LOCAL_RANKID=1", Service::Pmix),
-        ("PMIX_NAMESPACE=2 PMIX_RANK=3 JSM_NAMESPACE_RANK=3 JSM_NAMESPACE_LOCAL_RANK=1", Service::Pmix),
-        ("PMI_FD=9 PMI_RANK=3 PMI_SIZE=4 FLUX_TASK_RANK=3 FLUX_TASK_LOCAL_ID=1", Service::PmiDescriptor(9)),
-        ("PMI_FD=9 PMI_RANK=3 PMI_SIZE=4 MPI_LOCALRANKID=1 LSF_PM_TASKID=2 PBS_TASKNUM=2", Service::PmiDescriptor(9)),
+    for (assignments, service) in [
+        ("PMIX_NAMESPACE=5e-1f PMIX_RANK=3 PALS_RANKID=3 PALS_APID=5e-1f PALS_LOCAL_RANKID=1", BootstrapService::Pmix),
+        ("PMIX_NAMESPACE=2 PMIX_RANK=3 JSM_NAMESPACE_RANK=3 JSM_NAMESPACE_LOCAL_RANK=1", BootstrapService::Pmix),
+        ("PMI_FD=9 PMI_RANK=3 PMI_SIZE=4 FLUX_TASK_RANK=3 FLUX_TASK_LOCAL_ID=1", BootstrapService::PmiDescriptor(9)),
+        (
+            "PMI_FD=9 PMI_RANK=3 PMI_SIZE=4 MPI_LOCALRANKID=1 LSF_PM_TASKID=2 PBS_TASKNUM=2",
+            BootstrapService::PmiDescriptor(9),
+        ),
     ] {
-        let job = made_up(words).unwrap();
-        assert_eq!((job.service, job.rank, job.local_rank), (service, 3, Some(1)), "{words}");
+        let job = from_assignments(assignments).unwrap();
+        assert_eq!((job.service, job.rank, job.local_rank), (service, 3, Some(1)), "{assignments}");
     }
 }
 
 #[test]
 fn job_scripts_and_single_tasks_of_other_launchers_are_not_ranks() {
-    for words in [
+    for assignments in [
         PBS_SCRIPT,
         LSF_SCRIPT,
         "FLUX_URI=local:///run/flux/local",
@@ -156,19 +164,21 @@ fn job_scripts_and_single_tasks_of_other_launchers_are_not_ranks() {
         "PBS_TASKNUM=2 PBS_NP=1",
         "PMI_FD=9 PMI_RANK=0 PMI_SIZE=1 LSF_PM_TASKID=1",
     ] {
-        assert_eq!(made_up(words), None, "{words}");
+        assert_eq!(from_assignments(assignments), None, "{assignments}");
     }
 }
 
 #[test]
 fn slurms_imitation_of_pals_is_a_step_and_a_launcher_inside_a_step_is_not() {
-    let inside = |step, words: &str| from_text(&format!("{}\n{}", words.replace(' ', "\n"), variables(step, 0)));
+    let inside = |step, assignments: &str| {
+        from_text(&format!("{}\n{}", assignments.replace(' ', "\n"), recorded_environment(step, 0)))
+    };
     let shasta = "PALS_RANKID=0 PALS_APID=1.0 PMI_SHARED_SECRET=12345";
     let job = inside("srun-none-two-nodes", shasta).unwrap();
-    assert!(matches!(job.service, Service::None { secret: Some(secret), .. } if secret == "12345"));
+    assert!(matches!(job.service, BootstrapService::None { secret: Some(secret), .. } if secret == "12345"));
     assert_eq!(inside("srun-one-task-pmix", shasta), None);
-    for (words, kind) in [("PALS_RANKID=0 PALS_APID=5e-1f", "Cray PALS"), ("MPT_MPI_RANK=0", "HPE MPT")] {
-        assert_eq!(inside("srun-one-task-pmix", words).unwrap().kind, kind);
+    for (assignments, launcher) in [("PALS_RANKID=0 PALS_APID=5e-1f", "Cray PALS"), ("MPT_MPI_RANK=0", "HPE MPT")] {
+        assert_eq!(inside("srun-one-task-pmix", assignments).unwrap().launcher, launcher);
     }
 }
 
@@ -183,6 +193,6 @@ fn expands_the_first_hosts_of_a_slurm_host_list() {
         ("rack[1-2]node[03,05]-ib", "rack1node03-ib rack1node05-ib"),
         ("odd[", "odd"),
     ] {
-        assert_eq!(hosts(list).join(" "), first);
+        assert_eq!(first_hosts(list).join(" "), first);
     }
 }

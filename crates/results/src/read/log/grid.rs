@@ -5,160 +5,173 @@ mod columns;
 mod header;
 
 use self::columns::Grid;
-use self::header::Header;
-use super::marks::Writer;
-use super::pieces::Piece;
-use super::tables::{Open, Tables};
-use super::untitled::{Caption, Named};
-use crate::read::Cause;
-use crate::read::draft::Draft;
-use crate::read::rows::Fit;
-use crate::read::syntax::Line;
+use self::header::GridHeader;
+use super::marks::LogStream;
+use super::pieces::Segment;
+use super::tables::{OpenTable, OpenTables};
+use super::untitled::{Caption, NamedProgram};
+use crate::read::ReadErrorKind;
+use crate::read::draft::TableBuilder;
+use crate::read::rows::RowOutcome;
+use crate::read::syntax::LogLine;
 
 /// If no heading mentions sizes, a column with this many powers of two may hold message sizes.
-const PERHAPS_SIZES: usize = 3;
+const MIN_POSSIBLE_SIZES: usize = 3;
 /// If no heading mentions sizes, a column with this many powers of two is assumed to hold message sizes.
-const SURELY_SIZES: usize = 8;
+const MIN_CERTAIN_SIZES: usize = 8;
 
 /// The state of parsing the grids of one log. At most one grid is open at a time.
 #[derive(Default)]
-pub(super) struct Grids {
+pub(super) struct GridParser {
     /// The `|`-separated lines that no row has followed yet.
-    header: Header,
+    header: GridHeader,
     /// The previous line, if it had a `|` but was not split into cells. It is a header if a separator line follows.
     last_line: String,
     /// The stream, text and line number of an OSU-style heading that names several runs, until its first row.
-    heading: Option<(Writer, String, usize)>,
+    heading: Option<(LogStream, String, usize)>,
     open: Option<OpenGrid>,
 }
 
 struct OpenGrid {
     grid: Grid,
     /// The table that a title or heading above the grid had started, or an empty one. Every run inherits from it.
-    above: Open,
+    above: OpenTable,
     /// The stream that prints the rows, or `None` if the rows are `|`-separated.
-    writer: Option<Writer>,
+    stream: Option<LogStream>,
     /// Whether a title or a heading shows that the rows are message sizes.
-    is_by_size: bool,
+    has_size_rows: bool,
     has_header: bool,
 }
 
-impl Grids {
+impl GridParser {
     /// Parses `line` if it consists of `|`-separated cells, and returns whether it does.
-    pub(super) fn read_line(&mut self, line: &str, number: usize, tables: &mut Tables) -> Result<bool, Cause> {
-        let Some(cells) = header::cells_of(line) else {
+    pub(super) fn try_parse_line(
+        &mut self,
+        line: &str,
+        line_number: usize,
+        tables: &mut OpenTables,
+    ) -> Result<bool, ReadErrorKind> {
+        let Some(cells) = header::split_cells(line) else {
             self.last_line.clear();
             self.last_line.push_str(if line.contains('|') { line } else { "" });
             if (self.open.is_some() || !self.header.is_empty()) && line.contains(char::is_alphanumeric) {
-                self.header = Header::default();
-                if self.open.as_ref().is_some_and(|open| open.writer.is_none()) {
+                self.header = GridHeader::default();
+                if self.open.as_ref().is_some_and(|open| open.stream.is_none()) {
                     self.close(tables)?;
                 }
             }
             return Ok(false);
         };
         let last_line = std::mem::take(&mut self.last_line);
-        if header::is_rule(&cells) && !last_line.is_empty() {
-            self.header.push(&last_line.split('|').collect::<Vec<_>>(), number - 1);
+        if header::is_separator(&cells) && !last_line.is_empty() {
+            self.header.push(&last_line.split('|').collect::<Vec<_>>(), line_number - 1);
         }
         if !header::is_row(&cells) {
-            self.header.push(&cells, number);
+            self.header.push(&cells, line_number);
             return Ok(true);
         }
         let mut header = std::mem::take(&mut self.header);
         if self.open.is_none() || header.is_new_table() {
             self.close(tables)?;
             if header.is_empty() {
-                header.start = number;
+                header.start_line = line_number;
             }
-            self.start(&header, &cells, None, tables);
+            self.open_grid(&header, &cells, None, tables);
         }
-        self.add(&cells, number, tables).map(|()| true)
+        self.add_row(&cells, line_number, tables).map(|()| true)
     }
 
     /// Consumes an OSU-style heading or row if it belongs to a table with several runs, and returns whether it does.
-    pub(super) fn take(
+    pub(super) fn try_consume_segment(
         &mut self,
-        piece: &Piece,
-        writer: &Writer,
-        number: usize,
-        tables: &mut Tables,
-    ) -> Result<bool, Cause> {
-        match &piece.line {
-            Line::Row(row) if self.heading.is_some() || self.open.is_some() => {
-                let (size, has_figure) = (row.size.to_string(), row.cells.iter().any(|cell| cell.contains(['.', ','])));
+        segment: &Segment,
+        stream: &LogStream,
+        line_number: usize,
+        tables: &mut OpenTables,
+    ) -> Result<bool, ReadErrorKind> {
+        match &segment.line {
+            LogLine::PrintedRow(row) if self.heading.is_some() || self.open.is_some() => {
+                let (size, has_value) = (row.size.to_string(), row.cells.iter().any(|cell| cell.contains(['.', ','])));
                 let cells: Vec<_> = [size.as_str()].into_iter().chain(row.cells.iter().copied()).collect();
-                if let Some((_, text, start)) = self.heading.take_if(|(own, ..)| own == writer && has_figure) {
-                    self.start(
-                        &Header::of_heading(&text, start, row.cells.len()),
+                if let Some((_, text, start)) =
+                    self.heading.take_if(|(heading_stream, ..)| heading_stream == stream && has_value)
+                {
+                    self.open_grid(
+                        &GridHeader::from_heading(&text, start, row.cells.len()),
                         &cells,
-                        Some(writer.clone()),
+                        Some(stream.clone()),
                         tables,
                     );
                 }
-                match self.open.as_ref().is_some_and(|open| open.writer.as_ref() == Some(writer)) {
-                    true if has_figure => self.add(&cells, number, tables)?,
-                    true => tables.account(Fit::Doubtful("whose figure has no decimals"), number)?,
+                match self.open.as_ref().is_some_and(|open| open.stream.as_ref() == Some(stream)) {
+                    true if has_value => self.add_row(&cells, line_number, tables)?,
+                    true => {
+                        tables.count_or_note_row(RowOutcome::Suspicious("whose figure has no decimals"), line_number)?
+                    }
                     false => return Ok(false),
                 }
                 Ok(true)
             }
-            Line::Title(_) => self.close(tables).map(|()| false),
-            Line::Heading(columns) => {
+            LogLine::Title(_) => self.close(tables).map(|()| false),
+            LogLine::Heading(columns) => {
                 self.close(tables)?;
-                let is_titled = tables.of(writer).is_some_and(|draft| draft.awaits_rows() && draft.is_read());
-                let figures = columns.iter().filter(|column| column.is_figure()).count();
-                let names_runs = figures > 1 || (is_titled && !columns.first().is_some_and(|first| first.is_figure()));
-                self.heading = names_runs.then(|| (writer.clone(), piece.text.into(), number));
-                Ok(names_runs)
+                let is_titled =
+                    tables.table_of(stream).is_some_and(|builder| builder.awaits_rows() && builder.is_supported());
+                let value_count = columns.iter().filter(|column| column.is_main_result()).count();
+                let has_run_columns =
+                    value_count > 1 || (is_titled && !columns.first().is_some_and(|first| first.is_main_result()));
+                self.heading = has_run_columns.then(|| (stream.clone(), segment.text.into(), line_number));
+                Ok(has_run_columns)
             }
             _ => Ok(false),
         }
     }
 
-    fn start(&mut self, header: &Header, first: &[&str], writer: Option<Writer>, tables: &mut Tables) {
-        let is_by_size = header.names_sizes() || tables.is_awaiting();
-        let mut above = tables.take_awaiting().unwrap_or_else(|| {
-            let surroundings = tables.context.surroundings(writer.as_ref().unwrap_or(&Writer::default()));
-            Open { draft: Draft::default(), surroundings, is_quoted: false }
+    fn open_grid(&mut self, header: &GridHeader, first: &[&str], stream: Option<LogStream>, tables: &mut OpenTables) {
+        let has_size_rows = header.indicates_size_rows() || tables.is_awaiting_rows();
+        let mut above = tables.take_table_awaiting_rows().unwrap_or_else(|| {
+            let table_context = tables.context.new_table_context(stream.as_ref().unwrap_or(&LogStream::default()));
+            OpenTable { builder: TableBuilder::default(), table_context, is_quoted: false }
         });
-        if is_by_size {
-            tables.context.enter(&Writer::default(), &mut above.surroundings);
+        if has_size_rows {
+            tables.context.enter_table(&LogStream::default(), &mut above.table_context);
         }
-        let (grid, has_header) = (Grid::new(header, first, &above.draft), !header.is_empty());
-        self.open = Some(OpenGrid { grid, above, writer, is_by_size, has_header });
+        let (grid, has_header) = (Grid::new(header, first, &above.builder), !header.is_empty());
+        self.open = Some(OpenGrid { grid, above, stream, has_size_rows, has_header });
     }
 
-    fn add(&mut self, cells: &[&str], number: usize, tables: &mut Tables) -> Result<(), Cause> {
+    fn add_row(&mut self, cells: &[&str], line_number: usize, tables: &mut OpenTables) -> Result<(), ReadErrorKind> {
         let Some(open) = &mut self.open else { return Ok(()) };
-        for fit in open.grid.add(cells) {
-            match fit {
-                Fit::Doubtful(_) if !open.is_by_size && !open.grid.has_powers_of_two(PERHAPS_SIZES) => {}
-                fit => tables.account(fit, number)?,
+        for outcome in open.grid.add_row(cells) {
+            match outcome {
+                RowOutcome::Suspicious(_)
+                    if !open.has_size_rows && !open.grid.has_powers_of_two(MIN_POSSIBLE_SIZES) => {}
+                outcome => tables.count_or_note_row(outcome, line_number)?,
             }
         }
         Ok(())
     }
 
     /// Closes the open grid and passes on its runs as tables, unless its rows do not seem to be message sizes.
-    pub(super) fn close(&mut self, tables: &mut Tables) -> Result<(), Cause> {
+    pub(super) fn close(&mut self, tables: &mut OpenTables) -> Result<(), ReadErrorKind> {
         self.heading = None;
-        let Some(OpenGrid { grid, mut above, is_by_size, has_header, .. }) = self.open.take() else { return Ok(()) };
+        let Some(OpenGrid { grid, mut above, has_size_rows, has_header, .. }) = self.open.take() else { return Ok(()) };
         // Rows without a header may be the rest of a table that other text interrupted.
-        let fewest = if !has_header && tables.any_headed { 1 } else { PERHAPS_SIZES };
-        if !is_by_size && !grid.has_powers_of_two(fewest) {
-            tables.reading.reader.rows -= grid.runs.iter().map(|run| run.draft.rows.points.len()).sum::<usize>();
+        let min_rows = if !has_header && tables.has_seen_header { 1 } else { MIN_POSSIBLE_SIZES };
+        if !has_size_rows && !grid.has_powers_of_two(min_rows) {
+            tables.sink.loader.row_count -= grid.runs.iter().map(|run| run.builder.rows.points.len()).sum::<usize>();
             return Ok(());
         }
-        if !is_by_size && !grid.has_powers_of_two(SURELY_SIZES) {
+        if !has_size_rows && !grid.has_powers_of_two(MIN_CERTAIN_SIZES) {
             // Ignore any program named above, so that an untitled grid is read only if `--benchmark` is given.
-            above.surroundings.caption = Caption { program: Some(Named::AnotherTest), ..Caption::default() };
+            above.table_context.caption = Caption { program: Some(NamedProgram::Unsupported), ..Caption::default() };
         }
-        grid.notes.into_iter().for_each(|note| tables.reading.notes.add(note));
-        let mut drafts = grid.runs.into_iter().map(|run| run.draft).filter(|draft| !draft.rows.points.is_empty());
-        drafts.try_for_each(|draft| {
-            tables.any_headed = true;
-            tables.close(Open { draft, surroundings: above.surroundings.clone(), is_quoted: false })
+        grid.notes.into_iter().for_each(|note| tables.sink.notes.add(note));
+        let mut builders =
+            grid.runs.into_iter().map(|run| run.builder).filter(|builder| !builder.rows.points.is_empty());
+        builders.try_for_each(|builder| {
+            tables.has_seen_header = true;
+            tables.close(OpenTable { builder, table_context: above.table_context.clone(), is_quoted: false })
         })
     }
 }

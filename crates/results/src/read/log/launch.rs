@@ -17,48 +17,48 @@ pub(super) const LAUNCHERS: &str =
 patterns! {
     LAUNCHER = &format!("^(?:{LAUNCHERS})$");
     ASSIGNMENT = r"^(?:[A-Z][A-Za-z0-9_]*)=";
-    RANGES = r"^([^\[\]]*)\[([0-9,-]+)\]([^\[\]]*)$";
+    HOST_RANGES = r"^([^\[\]]*)\[([0-9,-]+)\]([^\[\]]*)$";
     /// Matches the path of a host file that a job generates. It differs between repeats and does not identify the
     /// hosts.
-    TEMPORARY = r"^/(?:tmp|var)/|[0-9]{5}|\$(?:\{?(?:PBS|LSB|SLURM|COBALT|PE)_|\$)";
+    TEMPORARY_HOSTFILE = r"^/(?:tmp|var)/|[0-9]{5}|\$(?:\{?(?:PBS|LSB|SLURM|COBALT|PE)_|\$)";
     /// Matches a `--map-by` policy that puts consecutive ranks on different nodes.
-    SPREAD = r"^(?:node|ppr:1:node)\b";
+    MAP_BY_NODE = r"^(?:node|ppr:1:node)\b";
 }
 
 /// The program that the following options on a command line belong to.
 #[derive(Clone, Copy, PartialEq)]
-enum Tool {
+enum Wrapper {
     Mpirun,
     /// MVAPICH's `mpirun_rsh`, which takes hosts as positional arguments.
     MpirunRsh,
     Srun,
     Flux,
     /// Any other launcher. Only its rank count and its tasks per node are parsed.
-    Launcher,
+    OtherLauncher,
     /// `numactl` or `taskset`.
-    Binder,
+    AffinityTool,
     /// A program such as `env` or a container runtime, whose options are ignored.
     Other,
 }
 
 /// What the value of a launcher option specifies.
 #[derive(Clone, Copy)]
-enum Meaning {
+enum OptionKind {
     Ranks,
     Hosts,
     /// An environment variable, as `NAME=VALUE` or as two arguments. After `-x`, a name alone forwards the variable.
     Variable,
     /// The comma-separated variables of `srun --export`.
-    Variables,
+    ExportList,
     /// The name of an Open MPI MCA parameter, whose value is the next argument.
-    Parameter,
+    McaParameter,
     /// A placement option, which is stored under this launcher-independent name.
     Placement(&'static str),
 }
 
 /// The settings in the launcher part of a command line.
 #[derive(Default)]
-pub(super) struct Launch {
+pub(super) struct LauncherArgs {
     pub(super) has_launcher: bool,
     pub(super) variables: Vec<(String, String)>,
     /// The names of the variables that the launcher forwards from the shell to the ranks.
@@ -71,66 +71,72 @@ pub(super) struct Launch {
     ranks: usize,
 }
 
-impl Launch {
+impl LauncherArgs {
     /// Parses the arguments that precede a program. For an MPMD command, call it once for each `:`-separated part.
-    pub(super) fn read(&mut self, words: &[String]) {
-        let mut tool = if self.has_launcher { Tool::Mpirun } else { Tool::Other };
-        let mut words = words.iter().map(String::as_str);
-        while let Some(word) = words.next() {
-            if let Some(option) = word.strip_prefix('-') {
-                let (name, attached) = split_option(option, tool);
-                let Some(meaning) = meaning(name, tool) else { continue };
-                let Some(value) = attached.or_else(|| words.next()) else { return };
-                self.take(meaning, value, name == "x", &mut words);
-            } else if let Some(assignment) = assignment(word) {
-                self.variables.push(assignment);
-            } else if let Some(next) = Tool::named(word) {
-                self.has_launcher |= !matches!(next, Tool::Binder | Tool::Other);
-                tool = next;
-            } else if tool == Tool::MpirunRsh && self.hosts.len() < self.ranks && !word.contains('/') {
-                self.take_hosts(word);
+    pub(super) fn parse(&mut self, arguments: &[String]) {
+        let mut wrapper = if self.has_launcher { Wrapper::Mpirun } else { Wrapper::Other };
+        let mut arguments = arguments.iter().map(String::as_str);
+        while let Some(argument) = arguments.next() {
+            if let Some(option) = argument.strip_prefix('-') {
+                let (name, attached) = split_option(option, wrapper);
+                let Some(kind) = option_kind(name, wrapper) else { continue };
+                let Some(value) = attached.or_else(|| arguments.next()) else { return };
+                self.apply_option(kind, value, name == "x", &mut arguments);
+            } else if let Some(variable) = parse_assignment(argument) {
+                self.variables.push(variable);
+            } else if let Some(next) = Wrapper::from_path(argument) {
+                self.has_launcher |= !matches!(next, Wrapper::AffinityTool | Wrapper::Other);
+                wrapper = next;
+            } else if wrapper == Wrapper::MpirunRsh && self.hosts.len() < self.ranks && !argument.contains('/') {
+                self.add_hosts(argument);
             }
         }
     }
 
-    fn take<'a>(&mut self, meaning: Meaning, value: &str, is_alone: bool, rest: &mut impl Iterator<Item = &'a str>) {
-        match meaning {
-            Meaning::Ranks => self.ranks = self.ranks.saturating_add(value.parse().unwrap_or(0)),
-            Meaning::Hosts => self.take_hosts(value),
-            Meaning::Variable => match value.split_once('=') {
+    fn apply_option<'a>(
+        &mut self,
+        kind: OptionKind,
+        value: &str,
+        forwards_bare_name: bool,
+        rest: &mut impl Iterator<Item = &'a str>,
+    ) {
+        match kind {
+            OptionKind::Ranks => self.ranks = self.ranks.saturating_add(value.parse().unwrap_or(0)),
+            OptionKind::Hosts => self.add_hosts(value),
+            OptionKind::Variable => match value.split_once('=') {
                 Some((name, value)) => self.variables.push((name.into(), value.into())),
-                None if is_alone => self.forwarded.push(value.into()),
+                None if forwards_bare_name => self.forwarded.push(value.into()),
                 None => self.variables.extend(rest.next().map(|next| (value.into(), next.into()))),
             },
-            Meaning::Variables => {
+            OptionKind::ExportList => {
                 // A value may itself contain commas, as in `ALL,UCX_TLS=rc,sm`.
                 let first = self.variables.len();
                 for item in value.split(',').map(|item| item.trim_matches(['"', '\''])) {
-                    match (assignment(item), self.variables[first..].last_mut()) {
-                        (Some(assignment), _) => self.variables.push(assignment),
+                    match (parse_assignment(item), self.variables[first..].last_mut()) {
+                        (Some(variable), _) => self.variables.push(variable),
                         (None, Some((_, value))) if item != item.to_uppercase() => value.extend([",", item]),
                         (None, _) => self.forwarded.push(item.into()),
                     }
                 }
             }
-            Meaning::Parameter => {
+            OptionKind::McaParameter => {
                 self.variables.extend(rest.next().map(|next| (format!("OMPI_MCA_{value}"), next.into())));
             }
-            Meaning::Placement("hostfile") if TEMPORARY.is_match(value) => {}
+            OptionKind::Placement("hostfile") if TEMPORARY_HOSTFILE.is_match(value) => {}
             // Drop everything up to an `@`, because the URL of a container image may contain a password.
-            Meaning::Placement(name) => self.place(name, value.rsplit('@').next().unwrap_or(value)),
+            OptionKind::Placement(name) => self.add_placement(name, value.rsplit('@').next().unwrap_or(value)),
         }
     }
 
-    fn place(&mut self, name: &'static str, value: &str) {
+    fn add_placement(&mut self, name: &'static str, value: &str) {
         let all = self.options.entry(name).or_default();
         all.extend([if all.is_empty() { "" } else { "," }, value.trim_start_matches("./")]);
     }
 
     /// Adds the hosts of a list. A list that cannot be expanded is stored unchanged as the placement option `hosts`.
-    fn take_hosts(&mut self, list: &str) {
-        let Some(hosts) = expand(list).filter(|_| !list.contains(['$', '/', '<'])) else {
-            return self.place("hosts", list);
+    fn add_hosts(&mut self, list: &str) {
+        let Some(hosts) = expand_host_list(list).filter(|_| !list.contains(['$', '/', '<'])) else {
+            return self.add_placement("hosts", list);
         };
         for host in hosts.into_iter().take(MAX_HOSTS.saturating_sub(self.hosts.len())) {
             let with_slots = host.rsplit_once(':').and_then(|(name, slots)| Some((name.into(), slots.parse().ok()?)));
@@ -154,9 +160,9 @@ impl Launch {
     }
 
     /// Returns the number of nodes that the ranks ran on, if the command determines it.
-    pub(super) fn nodes(&self) -> Option<usize> {
+    pub(super) fn node_count(&self) -> Option<usize> {
         let number = |name| self.options.get(name)?.parse::<usize>().ok().filter(|&number| number > 0);
-        let is_spread = self.options.get("map-by").is_some_and(|policy| SPREAD.is_match(policy));
+        let is_spread = self.options.get("map-by").is_some_and(|policy| MAP_BY_NODE.is_match(policy));
         let per_node = number("per-node").or(is_spread.then_some(1));
         let by_ranks = per_node.map(|per_node| self.ranks.max(2).div_ceil(per_node));
         let by_hosts = Some(self.hosts().len()).filter(|&hosts| hosts > 0);
@@ -164,20 +170,20 @@ impl Launch {
     }
 
     /// Returns the number of ranks if it is more than two.
-    pub(super) fn unusual_ranks(&self) -> Option<usize> {
+    pub(super) fn ranks_above_two(&self) -> Option<usize> {
         Some(self.ranks).filter(|&ranks| ranks > 2)
     }
 }
 
-impl Tool {
-    fn named(word: &str) -> Option<Self> {
-        Some(match word.rsplit('/').next()? {
+impl Wrapper {
+    fn from_path(argument: &str) -> Option<Self> {
+        Some(match argument.rsplit('/').next()? {
             "mpirun_rsh" => Self::MpirunRsh,
             "srun" => Self::Srun,
             "flux" => Self::Flux,
-            "aprun" | "jsrun" | "lrun" | "ibrun" | "torchrun" => Self::Launcher,
+            "aprun" | "jsrun" | "lrun" | "ibrun" | "torchrun" => Self::OtherLauncher,
             name if LAUNCHER.is_match(name) => Self::Mpirun,
-            "numactl" | "taskset" => Self::Binder,
+            "numactl" | "taskset" => Self::AffinityTool,
             "env" | "bash" | "sh" | "singularity" | "apptainer" | "docker" | "podman" | "shifter" | "nsys" | "gdb"
             | "strace" | "python" | "python3" => Self::Other,
             _ => return None,
@@ -185,19 +191,19 @@ impl Tool {
     }
 }
 
-pub(super) fn is_launcher(word: &str) -> bool {
-    word.rsplit('/').next().is_some_and(|name| LAUNCHER.is_match(name))
+pub(super) fn is_launcher(argument: &str) -> bool {
+    argument.rsplit('/').next().is_some_and(|name| LAUNCHER.is_match(name))
 }
 
 /// Splits a variable assignment such as `UCX_TLS=rc` into its name and value.
-pub(super) fn assignment(word: &str) -> Option<(String, String)> {
-    word.split_once('=').filter(|_| ASSIGNMENT.is_match(word)).map(|(name, value)| (name.into(), value.into()))
+pub(super) fn parse_assignment(argument: &str) -> Option<(String, String)> {
+    argument.split_once('=').filter(|_| ASSIGNMENT.is_match(argument)).map(|(name, value)| (name.into(), value.into()))
 }
 
 /// Splits an option such as `-N2` or `--nodes=2`, given without its first `-`, into its name and any attached value.
-fn split_option(option: &str, tool: Tool) -> (&str, Option<&str>) {
+fn split_option(option: &str, wrapper: Wrapper) -> (&str, Option<&str>) {
     let is_short = !option.starts_with('-') && option.len() > 1 && option.is_char_boundary(1);
-    let has_getopt = matches!(tool, Tool::Srun | Tool::Flux | Tool::Binder);
+    let has_getopt = matches!(wrapper, Wrapper::Srun | Wrapper::Flux | Wrapper::AffinityTool);
     if is_short && (has_getopt || option[1..].parse::<usize>().is_ok()) {
         return (&option[..1], Some(option[1..].trim_start_matches('=')));
     }
@@ -205,18 +211,18 @@ fn split_option(option: &str, tool: Tool) -> (&str, Option<&str>) {
     option.split_once('=').map_or((option, None), |(name, value)| (name, Some(value)))
 }
 
-fn meaning(name: &str, tool: Tool) -> Option<Meaning> {
-    use {Meaning::*, Tool::*};
-    Some(match (tool, name) {
-        (Binder, "N" | "cpunodebind") => Placement("cpunodebind"),
-        (Binder, "m" | "membind") => Placement("membind"),
-        (Binder, "C" | "c" | "physcpubind" | "cpu-list") => Placement("cpu-list"),
-        (Binder | Other, _) => return None,
+fn option_kind(name: &str, wrapper: Wrapper) -> Option<OptionKind> {
+    use {OptionKind::*, Wrapper::*};
+    Some(match (wrapper, name) {
+        (AffinityTool, "N" | "cpunodebind") => Placement("cpunodebind"),
+        (AffinityTool, "m" | "membind") => Placement("membind"),
+        (AffinityTool, "C" | "c" | "physcpubind" | "cpu-list") => Placement("cpu-list"),
+        (AffinityTool | Other, _) => return None,
         (_, "n" | "np" | "ntasks") | (Mpirun, "c") => Ranks,
         (Mpirun, "H" | "host" | "hosts" | "hostlist") | (Srun, "w" | "nodelist") => Hosts,
         (Mpirun, "x" | "env" | "genv") | (Flux, "env") => Variable,
-        (Srun, "export") => Variables,
-        (Mpirun, "mca" | "gmca" | "omca" | "gomca") => Parameter,
+        (Srun, "export") => ExportList,
+        (Mpirun, "mca" | "gmca" | "omca" | "gomca") => McaParameter,
         (Mpirun | MpirunRsh, "hostfile" | "machinefile" | "machine" | "f") | (Srun, "F" | "nodefile") => {
             Placement("hostfile")
         }
@@ -243,7 +249,7 @@ fn meaning(name: &str, tool: Tool) -> Option<Meaning> {
 }
 
 /// Expands a host list such as `a,b` or `node[01-02,07]`. Returns `None` if it is malformed or too long.
-fn expand(list: &str) -> Option<Vec<String>> {
+fn expand_host_list(list: &str) -> Option<Vec<String>> {
     let (mut hosts, mut is_inside) = (Vec::new(), false);
     let items = list.split(|c| {
         is_inside = (is_inside || c == '[') && c != ']';
@@ -254,7 +260,7 @@ fn expand(list: &str) -> Option<Vec<String>> {
             hosts.push(item.into());
             continue;
         }
-        let (_, [before, ranges, after]) = RANGES.captures(item).filter(|_| item.len() <= 256)?.extract();
+        let (_, [before, ranges, after]) = HOST_RANGES.captures(item).filter(|_| item.len() <= 256)?.extract();
         for range in ranges.split(',') {
             let (first, last) = range.split_once('-').unwrap_or((range, range));
             let numbers = first.parse::<u32>().ok()?..=last.parse().ok()?;

@@ -4,59 +4,59 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use super::command::Command;
+use super::command::BenchmarkCommand;
 use super::launch::{self, LAUNCHERS};
-use super::untitled::Named;
+use super::untitled::NamedProgram;
 use crate::patterns::patterns;
-use crate::run::Mpi;
-use crate::text::clean_whole;
+use crate::run::MpiRecord;
+use crate::text::sanitize_untruncated;
 use crate::variables::recorded_value;
 
 /// The maximum number of shell variables that are tracked.
 const MAX_VARIABLES: usize = 1024;
 /// The longest variable value that is substituted, and the longest line that may be a wrapped command, in bytes.
-const LONGEST_EXPANSION: usize = 4096;
+const MAX_EXPANSION_BYTES: usize = 4096;
 /// The limit in bytes on a command with its continuation lines, and on the values substituted into one line.
-const LONGEST_COMMAND: usize = 64 << 10;
+const MAX_COMMAND_BYTES: usize = 64 << 10;
 /// The maximum nesting depth of loops, and the maximum number of variables of one loop.
-const MAX_LOOPS: usize = 16;
+const MAX_LOOP_DEPTH: usize = 16;
 /// The maximum number of benchmark commands that are taken from one line.
-const MAX_ON_A_LINE: usize = 64;
+const MAX_COMMANDS_PER_LINE: usize = 64;
 const SEPARATORS: [&str; 7] = [";", "&&", "||", "|", "|&", "&", "$"];
 
 /// Returns a regular expression that matches every line that [`ShellTracker::parse_line`] needs to see.
-pub(super) fn relevant() -> String {
-    let words = format!(r"(?-u:\b)(?:{LAUNCHERS}|export|setenv|unset|ferry)(?-u:\b)|osu_|ferry_");
+pub(super) fn relevant_line_pattern() -> String {
+    let keywords = format!(r"(?-u:\b)(?:{LAUNCHERS}|export|setenv|unset|ferry)(?-u:\b)|osu_|ferry_");
     let loops = r"for [A-Za-z_]+ in |for \(\(|while (?:read|\[|true|:)|(?:^|[;>:] *|  )(?:do|done)(?-u:\b)";
     let prompts = r"[$❯] |@[!-~]+[#%>] |\]# |(?:^| )\++ ";
-    [&words, loops, prompts, r"[A-Z][A-Za-z0-9_]*=|#(?:!|SBATCH|PBS|BSUB)|\\$"].join("|")
+    [&keywords, loops, prompts, r"[A-Z][A-Za-z0-9_]*=|#(?:!|SBATCH|PBS|BSUB)|\\$"].join("|")
 }
 
 patterns! {
     /// Matches the first word of a launcher, benchmark, export, loop or assignment.
-    START = &format!(
+    COMMAND_START = &format!(
         r#"(?x) (?:^|[\s$\#`"'(\]]) ( (?: [^\s`"'=]*/ )? (?: {LAUNCHERS} | osu_[a-z_.]+ | ferry(?:_[a-z_]+)? ) (?:\s|$)
             | (?: export | setenv | unset | declare\ -x | for | while | do ) \s | done \s* (?:$|[;|>]) | [A-Z][A-Za-z0-9_]*= )"#
     );
     /// Matches a shell prompt, or the `+` of `set -x`, at the end of the text before a command.
     PROMPT = r"(?:^|\s)(?:\++|[$%❯]|\S*[@:~\])]\S*[$#%>])\s*(?:(?:time|sudo|env|exec|nohup|timeout \S+)\s+)*$";
     /// Matches a line that starts with a shell prompt and any command.
-    TYPED = r"^(?:\(\S+\) )?(?:[$❯]|\[[^\]]*@[^\]]*\][$#]|\S+@\S+[$#%>]) +[A-Za-z./]";
+    PROMPTED_LINE = r"^(?:\(\S+\) )?(?:[$❯]|\[[^\]]*@[^\]]*\][$#]|\S+@\S+[$#%>]) +[A-Za-z./]";
     /// Matches the start of a line that can only be the continuation of a command.
-    GOES_ON = r"^(?:--?[A-Za-z]|\S*osu_|[A-Z]\w*=\S* +(?:-|\S*osu_))";
-    SCRIPT = r"^#(?:!\s*/|SBATCH |PBS |BSUB )";
-    REFERENCE = r"\$(?:\{([A-Za-z_]\w*)\}|([A-Za-z_]\w*))";
+    CONTINUATION = r"^(?:--?[A-Za-z]|\S*osu_|[A-Z]\w*=\S* +(?:-|\S*osu_))";
+    SCRIPT_HEADER = r"^#(?:!\s*/|SBATCH |PBS |BSUB )";
+    VARIABLE_REFERENCE = r"\$(?:\{([A-Za-z_]\w*)\}|([A-Za-z_]\w*))";
     /// Matches the names of the variables that configure MPI libraries, network libraries and GPU runtimes.
-    TUNES = r"(?x)^(?: MV2 | MVP | UCX | UCC | OMPI_MCA | I_MPI | FI | MPIR_CVAR | MPICH | PSM[23]? | HCOLL | NCCL | MLX5
+    TUNING_VARIABLE = r"(?x)^(?: MV2 | MVP | UCX | UCC | OMPI_MCA | I_MPI | FI | MPIR_CVAR | MPICH | PSM[23]? | HCOLL | NCCL | MLX5
         | PAMI | HSA | CUDA | HIP | ROCR | ZE )_ | ^LD_PRELOAD$";
     /// Matches variables that only locate software or start the job. They can differ between repeats, and are ignored.
-    IRRELEVANT = r"(?x) ^PATH$ | ^(?:SLURM|PBS|OMPI_ALLOW)_ | (?:^|_)(?:HOME|ROOT|DIR|TMPDIR|VERSION|UUID|DIRECTORY)$
+    IGNORED_VARIABLE = r"(?x) ^PATH$ | ^(?:SLURM|PBS|OMPI_ALLOW)_ | (?:^|_)(?:HOME|ROOT|DIR|TMPDIR|VERSION|UUID|DIRECTORY)$
         | ^(?:CUDA|HIP|UCX|MV2|NCCL)_PATH$ | ^OMPI_MCA_(?:orte|ess|plm|oob|routed|pmix) | ^I_MPI_HYDRA_";
 }
 
 /// The state of the shell, as far as the lines of the log so far reveal it.
 #[derive(Default)]
-pub(super) struct Shell {
+pub(super) struct ShellTracker {
     /// The value of every variable that was set, for substitution into later commands.
     values: BTreeMap<String, String>,
     /// The exported tuning variables. Values that might be secrets have been withheld.
@@ -70,7 +70,7 @@ pub(super) struct Shell {
     /// The lines so far of a command that is continued with a backslash.
     continued: String,
     /// The previous line, if it had a launcher but no benchmark. An email client may have wrapped the command there.
-    unfinished: String,
+    maybe_wrapped: String,
     /// The variables of a loop whose `do` has not been seen yet.
     loop_header: Option<Vec<String>>,
     /// The variables of each open loop, outermost first.
@@ -83,7 +83,7 @@ pub(super) struct Shell {
 
 /// A benchmark command, with the state of the shell when it ran.
 pub(super) struct Invocation {
-    pub(super) command: Command,
+    pub(super) command: BenchmarkCommand,
     /// The command's environment variables, as a formatted list.
     pub(super) variables: String,
     pub(super) repetition: Repetition,
@@ -100,26 +100,26 @@ pub(super) enum Repetition {
     Varied,
 }
 
-impl Shell {
+impl ShellTracker {
     /// Returns whether the next line may continue the previous command.
     pub(super) fn is_continued(&self) -> bool {
-        !self.continued.is_empty() || !self.unfinished.is_empty()
+        !self.continued.is_empty() || !self.maybe_wrapped.is_empty()
     }
 
     /// Updates the shell state from one line, and returns the benchmark commands on it.
-    pub(super) fn read(&mut self, line: &str) -> Vec<Invocation> {
-        self.in_script |= SCRIPT.is_match(line);
-        let unfinished = std::mem::take(&mut self.unfinished);
-        if !unfinished.is_empty() && GOES_ON.is_match(line) {
-            self.continued = unfinished + " ";
+    pub(super) fn parse_line(&mut self, line: &str) -> Vec<Invocation> {
+        self.in_script |= SCRIPT_HEADER.is_match(line);
+        let maybe_wrapped = std::mem::take(&mut self.maybe_wrapped);
+        if !maybe_wrapped.is_empty() && CONTINUATION.is_match(line) {
+            self.continued = maybe_wrapped + " ";
         }
-        if let Some(start) = line.strip_suffix('\\').filter(|_| self.continued.len() < LONGEST_COMMAND) {
+        if let Some(start) = line.strip_suffix('\\').filter(|_| self.continued.len() < MAX_COMMAND_BYTES) {
             self.continued.extend([start, " "]);
             return Vec::new();
         }
         let line = std::mem::take(&mut self.continued) + line;
         let traced = std::mem::take(&mut self.traced);
-        let Some(start) = START.captures(&line).and_then(|found| found.get(1)) else { return Vec::new() };
+        let Some(start) = COMMAND_START.captures(&line).and_then(|found| found.get(1)) else { return Vec::new() };
         let (before, text) = line.split_at(start.start());
         if self.in_script && before.starts_with('#') {
             return Vec::new();
@@ -127,38 +127,40 @@ impl Shell {
         let (is_prompted, is_traced) = (PROMPT.is_match(before), before.trim_end().ends_with('+'));
         self.in_script &= !is_prompted;
         // After prose or a logger prefix, only a launcher or an export counts as a command.
-        let is_plain =
+        let is_shell_line =
             is_prompted || ["", "#", "time", "env"].contains(&before.trim()) || before.trim_end().ends_with([';', '&']);
-        let words = split(&self.expand(text));
+        let arguments = split_arguments(&self.expand_variables(text));
         let mut invocations = Vec::new();
-        for words in words.split(|word| SEPARATORS.contains(&word.as_str())) {
-            let words = if is_plain && !is_traced { self.follow_loops(words) } else { words };
-            match words {
+        for arguments in arguments.split(|argument| SEPARATORS.contains(&argument.as_str())) {
+            let arguments = if is_shell_line && !is_traced { self.track_loops(arguments) } else { arguments };
+            match arguments {
                 [first, rest @ ..] if ["export", "declare", "setenv", "unset"].contains(&first.as_str()) => {
-                    self.note_loop_variables(rest);
-                    self.export(first, rest);
+                    self.detect_loop_variable_use(rest);
+                    self.apply_export_builtin(first, rest);
                 }
-                _ if is_plain && words.iter().all(|word| launch::assignment(word).is_some()) => {
-                    let assignments = words.iter().filter_map(|word| launch::assignment(word));
+                _ if is_shell_line && arguments.iter().all(|argument| launch::parse_assignment(argument).is_some()) => {
+                    let assignments = arguments.iter().filter_map(|argument| launch::parse_assignment(argument));
                     assignments.clone().for_each(|(name, value)| self.assign(name, value, before.is_empty()));
                     if is_traced {
                         self.traced = traced.iter().cloned().chain(assignments).take(MAX_VARIABLES).collect();
                     }
                 }
                 _ => {
-                    let stands_alone = is_prompted || (is_plain && words.iter().any(|word| word.contains('/')));
-                    let command = Command::of(words, stands_alone).filter(|_| invocations.len() < MAX_ON_A_LINE);
+                    let launcher_optional =
+                        is_prompted || (is_shell_line && arguments.iter().any(|argument| argument.contains('/')));
+                    let command = BenchmarkCommand::parse(arguments, launcher_optional)
+                        .filter(|_| invocations.len() < MAX_COMMANDS_PER_LINE);
                     let Some(command) = command else { continue };
-                    self.note_loop_variables(words);
-                    invocations.push(self.invoke(command, &traced));
+                    self.detect_loop_variable_use(arguments);
+                    invocations.push(self.make_invocation(command, &traced));
                 }
             }
         }
         if invocations.is_empty()
-            && line.len() < LONGEST_EXPANSION
-            && words.iter().any(|word| launch::is_launcher(word))
+            && line.len() < MAX_EXPANSION_BYTES
+            && arguments.iter().any(|argument| launch::is_launcher(argument))
         {
-            self.unfinished.clone_from(&line);
+            self.maybe_wrapped.clone_from(&line);
         }
         invocations
     }
@@ -166,7 +168,7 @@ impl Shell {
     /// Returns the exported tuning variables as a formatted list, or `None` if there are none.
     pub(super) fn exported(&mut self) -> Option<Rc<str>> {
         if self.exported_text.is_none() && !self.exported.is_empty() {
-            let text = text_of(self.exported.clone());
+            let text = format_variables(self.exported.clone());
             self.exported_bytes += text.len();
             self.exported_text = Some(text.into());
         }
@@ -174,43 +176,53 @@ impl Shell {
     }
 
     /// Tracks any loop that a simple command starts or ends, and returns the arguments that remain.
-    fn follow_loops<'a>(&mut self, words: &'a [String]) -> &'a [String] {
-        let Some((first, rest)) = words.split_first() else { return words };
+    fn track_loops<'a>(&mut self, arguments: &'a [String]) -> &'a [String] {
+        let Some((first, rest)) = arguments.split_first() else { return arguments };
         match first.as_str() {
             "for" | "while" => {
-                let names = rest.iter().take_while(|word| *word != "in").take(MAX_LOOPS).cloned();
+                let names = rest.iter().take_while(|argument| *argument != "in").take(MAX_LOOP_DEPTH).cloned();
                 self.loop_header = Some(names.inspect(|name| _ = self.values.remove(name)).collect());
             }
             "do" => {
-                self.loops.extend(self.loop_header.take().filter(|_| self.loops.len() < MAX_LOOPS));
-                return if rest.first().is_some_and(|word| word == "do") { rest } else { self.follow_loops(rest) };
+                self.loops.extend(self.loop_header.take().filter(|_| self.loops.len() < MAX_LOOP_DEPTH));
+                return if rest.first().is_some_and(|argument| argument == "do") {
+                    rest
+                } else {
+                    self.track_loops(rest)
+                };
             }
             "done" => {
                 self.loops.pop();
                 self.loop_varies &= !self.loops.is_empty();
             }
-            _ => return words,
+            _ => return arguments,
         }
         &[]
     }
 
-    fn note_loop_variables(&mut self, words: &[String]) {
-        let mut names = words.iter().flat_map(|word| REFERENCE.captures_iter(word)).map(|found| name_in(&found));
-        let is_of_loop = |name| self.loops.iter().flatten().any(|own| own == name);
+    fn detect_loop_variable_use(&mut self, arguments: &[String]) {
+        let mut names = arguments
+            .iter()
+            .flat_map(|argument| VARIABLE_REFERENCE.captures_iter(argument))
+            .map(|found| referenced_name(&found));
+        let is_of_loop = |name| self.loops.iter().flatten().any(|loop_variable| loop_variable == name);
         self.loop_varies |= !self.loops.is_empty() && names.any(is_of_loop);
     }
 
-    fn export(&mut self, builtin: &str, words: &[String]) {
-        match (builtin, words) {
-            ("setenv", [name, value, ..]) => self.set(name, Some(value)),
-            ("unset", names) => names.iter().for_each(|name| self.set(name, None)),
+    fn apply_export_builtin(&mut self, builtin: &str, arguments: &[String]) {
+        match (builtin, arguments) {
+            ("setenv", [name, value, ..]) => self.set_exported(name, Some(value)),
+            ("unset", names) => names.iter().for_each(|name| self.set_exported(name, None)),
             _ => {
-                for word in words {
-                    match word.split_once('=') {
-                        Some((name, value)) => self.set(name, Some(value)),
-                        None => {
-                            self.values.get(word).cloned().into_iter().for_each(|value| self.set(word, Some(&value)))
-                        }
+                for argument in arguments {
+                    match argument.split_once('=') {
+                        Some((name, value)) => self.set_exported(name, Some(value)),
+                        None => self
+                            .values
+                            .get(argument)
+                            .cloned()
+                            .into_iter()
+                            .for_each(|value| self.set_exported(argument, Some(&value))),
                     }
                 }
             }
@@ -220,39 +232,40 @@ impl Shell {
     /// Records an assignment. One without a prompt, outside a script, may be the output of `env` and counts as
     /// exported.
     /// `*_VISIBLE_DEVICES` is an exception, because each rank prints its own value in arbitrary order.
-    fn assign(&mut self, name: String, value: String, may_be_listing: bool) {
-        let is_listed = may_be_listing && !self.in_script && !name.ends_with("_VISIBLE_DEVICES");
-        if is_listed {
-            self.set(&name, Some(&value));
-        } else if self.values.len() < MAX_VARIABLES && value.len() <= LONGEST_EXPANSION {
+    fn assign(&mut self, name: String, value: String, may_be_env_output: bool) {
+        let is_env_output = may_be_env_output && !self.in_script && !name.ends_with("_VISIBLE_DEVICES");
+        if is_env_output {
+            self.set_exported(&name, Some(&value));
+        } else if self.values.len() < MAX_VARIABLES && value.len() <= MAX_EXPANSION_BYTES {
             self.values.insert(name, value);
         }
     }
 
     /// Exports a variable, or unsets it if `value` is `None`.
-    fn set(&mut self, name: &str, value: Option<&str>) {
+    fn set_exported(&mut self, name: &str, value: Option<&str>) {
         self.values.remove(name);
-        if self.exported.remove(name).is_some() || TUNES.is_match(name) {
+        if self.exported.remove(name).is_some() || TUNING_VARIABLE.is_match(name) {
             self.exported_text = None;
         }
         let Some(value) = value else { return };
         self.assign(name.into(), value.into(), false);
-        if TUNES.is_match(name) && !IRRELEVANT.is_match(name) && self.exported.len() < MAX_VARIABLES {
+        if TUNING_VARIABLE.is_match(name) && !IGNORED_VARIABLE.is_match(name) && self.exported.len() < MAX_VARIABLES {
             self.exported.insert(name.into(), recorded_value(name, value));
         }
     }
 
     /// Combines the exported variables with the command's own, which take precedence.
-    fn invoke(&self, mut command: Command, traced: &[(String, String)]) -> Invocation {
-        let forwarded = command.launch.forwarded.iter().filter(|name| TUNES.is_match(name));
+    fn make_invocation(&self, mut command: BenchmarkCommand, traced: &[(String, String)]) -> Invocation {
+        let forwarded = command.launcher.forwarded.iter().filter(|name| TUNING_VARIABLE.is_match(name));
         let forwarded: Vec<_> =
             forwarded.filter_map(|name| Some((name.clone(), self.values.get(name)?.clone()))).collect();
         // A traced assignment may also be one of the script's own variables, such as a counter.
-        let traced = traced.iter().filter(|(name, _)| TUNES.is_match(name)).cloned();
-        let own = forwarded.into_iter().chain(traced).chain(std::mem::take(&mut command.launch.variables));
-        let is_read = command.program != Named::AnotherTest;
-        let mut variables = if is_read { self.exported.clone() } else { BTreeMap::new() };
-        for (name, value) in own.filter(|(name, _)| !IRRELEVANT.is_match(name)) {
+        let traced = traced.iter().filter(|(name, _)| TUNING_VARIABLE.is_match(name)).cloned();
+        let command_variables =
+            forwarded.into_iter().chain(traced).chain(std::mem::take(&mut command.launcher.variables));
+        let is_supported = command.program != NamedProgram::Unsupported;
+        let mut variables = if is_supported { self.exported.clone() } else { BTreeMap::new() };
+        for (name, value) in command_variables.filter(|(name, _)| !IGNORED_VARIABLE.is_match(name)) {
             let value = recorded_value(&name, &value);
             variables.insert(name, value);
         }
@@ -261,49 +274,53 @@ impl Shell {
             (false, false) => Repetition::Repeated,
             (false, true) => Repetition::Varied,
         };
-        Invocation { command, variables: text_of(variables), repetition, in_script: self.in_script }
+        Invocation { command, variables: format_variables(variables), repetition, in_script: self.in_script }
     }
 
     /// Replaces `$NAME` and `${NAME}` in `text` with the value of each known variable.
-    fn expand(&self, text: &str) -> String {
-        let mut room = LONGEST_COMMAND;
+    fn expand_variables(&self, text: &str) -> String {
+        let mut remaining_bytes = MAX_COMMAND_BYTES;
         let value = |found: &regex::Captures| {
-            let value = self.values.get(name_in(found)).filter(|value| value.len() <= room);
-            room -= value.map_or(0, String::len);
+            let value = self.values.get(referenced_name(found)).filter(|value| value.len() <= remaining_bytes);
+            remaining_bytes -= value.map_or(0, String::len);
             value.map_or(&found[0], String::as_str).to_owned()
         };
-        REFERENCE.replace_all(text, value).into()
+        VARIABLE_REFERENCE.replace_all(text, value).into()
     }
 }
 
 /// Returns whether `line` is a command typed at a prompt. The output after it no longer belongs to the previous run.
-pub(super) fn is_typed(line: &str) -> bool {
-    TYPED.is_match(line)
+pub(super) fn starts_with_prompt(line: &str) -> bool {
+    PROMPTED_LINE.is_match(line)
 }
 
-fn name_in<'a>(reference: &regex::Captures<'a>) -> &'a str {
+fn referenced_name<'a>(reference: &regex::Captures<'a>) -> &'a str {
     reference.get(1).or(reference.get(2)).map_or("", |name| name.as_str())
 }
 
 /// Formats variables in the same way as those of a record, so that runs from logs and records can be compared.
-fn text_of(variables: BTreeMap<String, String>) -> String {
-    clean_whole(&Mpi { version: String::new(), library: String::new(), variables }.variables_text())
+fn format_variables(variables: BTreeMap<String, String>) -> String {
+    sanitize_untruncated(&MpiRecord { version: String::new(), library: String::new(), variables }.variables_text())
 }
 
 /// Splits a line into arguments as a shell does. A quoted benchmark command, as after `bash -c`, is split too.
-fn split(line: &str) -> Vec<String> {
-    let words = |text: &str| {
+fn split_arguments(line: &str) -> Vec<String> {
+    let tokenize = |text: &str| {
         let text = text.replace(';', " ; ").replace('`', " ");
-        let loosely = || text.split_whitespace().map(|word| word.trim_matches(['"', '\'']).into()).collect();
+        let loosely = || text.split_whitespace().map(|argument| argument.trim_matches(['"', '\'']).into()).collect();
         shlex::split(&text).unwrap_or_else(loosely)
     };
     let mut is_script = false;
-    let all = words(line).into_iter().flat_map(|word: String| {
-        let holds_command =
-            word.contains(' ') && word.contains("osu_") && (is_script || launch::assignment(&word).is_none());
-        is_script = word.starts_with('-') && word.ends_with('c');
-        if holds_command { words(&word) } else { vec![word] }
+    let all = tokenize(line).into_iter().flat_map(|argument: String| {
+        let holds_command = argument.contains(' ')
+            && argument.contains("osu_")
+            && (is_script || launch::parse_assignment(&argument).is_none());
+        is_script = argument.starts_with('-') && argument.ends_with('c');
+        if holds_command { tokenize(&argument) } else { vec![argument] }
     });
     // A redirection becomes `;`, so that its target is skipped as a separate command.
-    all.map(|word| if word.trim_start_matches(['1', '2', '&']).starts_with('>') { ";".into() } else { word }).collect()
+    all.map(
+        |argument| if argument.trim_start_matches(['1', '2', '&']).starts_with('>') { ";".into() } else { argument },
+    )
+    .collect()
 }

@@ -2,15 +2,15 @@
 //! that the fast network cannot be used.
 
 use crate::patterns::patterns;
-use crate::text::{clean, shorten};
+use crate::text::{sanitize, truncate};
 use crate::variables::recorded_value;
 
 /// The maximum number of characters that are quoted from a line.
-const LONGEST_QUOTE: usize = 300;
+const MAX_QUOTE_CHARS: usize = 300;
 
 /// A regular expression for signal names, and for the fatal messages of Slurm, Open MPI, Hydra, MVAPICH, PALS, Flux,
 /// PBS, LSF, UCX, OSU, Python and the shell.
-pub(super) const DEATH: &str = concat!(
+pub(super) const CRASH_PATTERN: &str = concat!(
     r"Segmentation fault|Bus error|Illegal instruction|Floating point exception|core dumped|\^C",
     r"|(?:^|[0-9:] +)(?:Killed|Aborted|Terminated)(?:$|  | \(| by signal)",
     r"|Caught (?:signal|error:)|Process received signal|(?:exited on|died from|[Kk]illed by) signal",
@@ -29,7 +29,7 @@ pub(super) const DEATH: &str = concat!(
 );
 /// A regular expression for the warnings of UCX, Open MPI, libibverbs, libfabric, Intel MPI and MVAPICH that the fast
 /// network is unavailable.
-pub(super) const NO_FAST_NETWORK: &str = concat!(
+pub(super) const NETWORK_WARNING_PATTERN: &str = concat!(
     r"(?:network devices?|transports?) '[^ ]*' (?:is|are) not available",
     r"|unable to find any relevant network interfaces|Another transport will be used instead",
     r"|[Nn]o active ports|No OpenFabrics connection schemes|error initializing an OpenFabrics device",
@@ -40,30 +40,30 @@ pub(super) const NO_FAST_NETWORK: &str = concat!(
 );
 
 patterns! {
-    DIED = DEATH;
-    WARNS = NO_FAST_NETWORK;
+    CRASH = CRASH_PATTERN;
+    NETWORK_WARNING = NETWORK_WARNING_PATTERN;
     /// Matches a line of a script or a manual that only mentions a crash.
-    SPEAKS_OF = r#"^(?:[-*] )?(?:If|When|Should|In case|Note|You|A|An?y|On)\b|`[^`]+`|\b(?:echo|printf|e?grep|trap) +["'-]"#;
+    MENTION_ONLY = r#"^(?:[-*] )?(?:If|When|Should|In case|Note|You|A|An?y|On)\b|`[^`]+`|\b(?:echo|printf|e?grep|trap) +["'-]"#;
     /// Matches the start of a launcher command, which a shell repeats when it reports a crash.
-    COMMAND = r"\s(?:\S*/)?(?:mpirun|mpiexec|srun)\S* +-|\s(?:-x|-g?env|--?mca) ";
+    LAUNCHER_COMMAND = r"\s(?:\S*/)?(?:mpirun|mpiexec|srun)\S* +-|\s(?:-x|-g?env|--?mca) ";
     VARIABLE = r"\b([A-Z][A-Z0-9]*_\w+)=(\S+)";
 }
 
 /// Returns `line`, made safe to quote, if it reports that a process crashed or was killed.
-pub(in crate::read) fn death(line: &str) -> Option<String> {
-    (DIED.is_match(line) && !SPEAKS_OF.is_match(line)).then(|| quote(line))
+pub(in crate::read) fn crash_message(line: &str) -> Option<String> {
+    (CRASH.is_match(line) && !MENTION_ONLY.is_match(line)).then(|| quote_safely(line))
 }
 
 /// Returns `line`, made safe to quote, if it reports that the fast network cannot be used.
 pub(super) fn network_warning(line: &str) -> Option<String> {
-    WARNS.is_match(line).then(|| quote(line))
+    NETWORK_WARNING.is_match(line).then(|| quote_safely(line))
 }
 
 /// Shortens `line` for quoting, and removes what might hold a secret: any launcher command and the values of unknown
 /// variables.
-fn quote(line: &str) -> String {
-    let line = &line[..COMMAND.find(line).map_or(line.len(), |command| command.start())];
-    let line = clean(&line.split_whitespace().collect::<Vec<_>>().join(" "));
+fn quote_safely(line: &str) -> String {
+    let line = &line[..LAUNCHER_COMMAND.find(line).map_or(line.len(), |command| command.start())];
+    let line = sanitize(&line.split_whitespace().collect::<Vec<_>>().join(" "));
     let recorded = |found: &regex::Captures| format!("{}={}", &found[1], recorded_value(&found[1], &found[2]));
-    shorten(&VARIABLE.replace_all(&line, recorded), LONGEST_QUOTE)
+    truncate(&VARIABLE.replace_all(&line, recorded), MAX_QUOTE_CHARS)
 }

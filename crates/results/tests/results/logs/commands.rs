@@ -1,29 +1,30 @@
 //! Tests how the command lines in a log supply the buffers, hosts, variables and options of its tables.
 
-use super::{field, tables};
-use crate::support::{cells, compare, csv, fields, json, osu, read, refusal};
+use super::{sample_log, tables};
+use crate::support::{cells, compare, csv, fields, json, load_error, osu_table, read};
 
-const CUDA: &str = "# OSU MPI-CUDA Bandwidth Test v7.4\n# Size      Bandwidth (MB/s)\n8                      10.00\n";
+const CUDA_TABLE: &str =
+    "# OSU MPI-CUDA Bandwidth Test v7.4\n# Size      Bandwidth (MB/s)\n8                      10.00\n";
 
 /// Returns one CSV column of a table that follows `lines`, or an empty string if the CSV has no such column.
-fn stated(lines: &str, column: &str) -> String {
-    let results = read(format!("{lines}\n{CUDA}"));
+fn column_after(lines: &str, column: &str) -> String {
+    let results = read(format!("{lines}\n{CUDA_TABLE}"));
     let has_column = csv(&results).lines().next().unwrap().split(',').any(|name| name == column);
     if has_column { cells(&results, column).concat() } else { String::new() }
 }
 
 #[track_caller]
-fn assert_all(column: &str, cases: &[(&str, &str)]) {
-    let wrong = cases.iter().map(|&(lines, expected)| (lines, stated(lines, column), expected));
+fn assert_column(column: &str, cases: &[(&str, &str)]) {
+    let wrong = cases.iter().map(|&(lines, expected)| (lines, column_after(lines, column), expected));
     assert_eq!(wrong.filter(|(_, found, expected)| found != expected).collect::<Vec<_>>(), []);
 }
 
 #[test]
 fn buffers_come_from_the_command_above_each_table() {
-    let log = field("buffers-in-command.txt");
+    let log = sample_log("buffers-in-command.txt");
     assert_eq!(tables(&read(&log), "buffers"), ["3: D D", "3: D H", "3: H D"]);
     assert_eq!(json(&compare(&log, &log))["passed"], true);
-    assert_all(
+    assert_column(
         "buffers",
         &[
             ("mpirun -np 2 ./osu_bw -d cuda -m $((16 * 1024)) D H > out.txt 2>&1", "D H"),
@@ -49,7 +50,7 @@ fn buffers_come_from_the_command_above_each_table() {
 
 #[test]
 fn a_build_without_gpus_stays_on_the_host_whatever_the_command_asks() {
-    let results = read(format!("$ srun osu_bw D D\n{}", CUDA.replace("-CUDA", "")));
+    let results = read(format!("$ srun osu_bw D D\n{}", CUDA_TABLE.replace("-CUDA", "")));
     assert_eq!(cells(&results, "buffers"), ["H H"]);
     assert!(results.notes[0].contains("line 1 asks for D D, but the title at line 2 names no accelerator"));
 }
@@ -57,7 +58,7 @@ fn a_build_without_gpus_stays_on_the_host_whatever_the_command_asks() {
 #[test]
 fn each_launcher_names_its_hosts() {
     let both = "n01 and n02";
-    assert_all(
+    assert_column(
         "host",
         &[
             ("mpirun -np 2 -H n01,n02 osu_bw", both),
@@ -84,7 +85,7 @@ fn each_launcher_names_its_hosts() {
 #[test]
 fn variables_come_from_the_launcher_and_the_shell() {
     let rc = "UCX_TLS=rc,sm";
-    assert_all(
+    assert_column(
         "mpi_variables",
         &[
             ("$ mpirun -x UCX_TLS=rc,sm -x PATH -x LD_LIBRARY_PATH osu_bw -x 10", rc),
@@ -120,7 +121,7 @@ fn no_secret_of_a_command_line_is_kept() {
     let log =
         "$ export UCX_PASSPHRASE=hunter2\n$ FI_PSK=hunter2 mpirun -x MY_TOKEN=hunter2 --mca x_y hunter2 osu_bw D D\n";
     let crash = "job.sh: line 3: 77 Segmentation fault (core dumped) FI_PSK=hunter2 mpirun --mca x_y hunter2 osu_bw\n";
-    for log in [format!("{log}{CUDA}{crash}"), format!("{CUDA}{log}{crash}")] {
+    for log in [format!("{log}{CUDA_TABLE}{crash}"), format!("{CUDA_TABLE}{log}{crash}")] {
         let all = format!("{:?}", read(log));
         assert!(all.contains("UCX_PASSPHRASE=(withheld)") && all.contains("Segmentation fault"), "{all}");
         assert!(!all.contains("hunter2"), "{all}");
@@ -129,7 +130,7 @@ fn no_secret_of_a_command_line_is_kept() {
 
 #[test]
 fn placement_options_and_osu_options_are_recorded() {
-    assert_all(
+    assert_column(
         "options",
         &[
             ("srun -N2 --time=10 --cpu-bind=cores osu_bw", "bind-to=cores nodes=2"),
@@ -138,14 +139,14 @@ fn placement_options_and_osu_options_are_recorded() {
             ("mpirun osu_bw -D vect:4:2", "ddt=vect:4:2"),
         ],
     );
-    assert_all("window", &[("srun osu_bw -W 8", "8"), ("srun osu_bw --window=8", "8"), ("srun osu_bw -W64", "")]);
-    assert_all("buffer_num", &[("srun osu_bw -b multiple", "multiple"), ("srun osu_bw -b single", "")]);
+    assert_column("window", &[("srun osu_bw -W 8", "8"), ("srun osu_bw --window=8", "8"), ("srun osu_bw -W64", "")]);
+    assert_column("buffer_num", &[("srun osu_bw -b multiple", "multiple"), ("srun osu_bw -b single", "")]);
 }
 
 #[test]
 fn runs_with_different_settings_or_hosts_are_not_repeats() {
     let results = |base: &str, new: &str| fields(&json(&compare(base, new))["results"], &["name", "new_runs"]);
-    let (base, mixed) = (field("settings-base.txt"), field("settings-mixed.txt"));
+    let (base, mixed) = (sample_log("settings-base.txt"), sample_log("settings-mixed.txt"));
     let mut named = results(&base, &mixed);
     named.sort();
     assert_eq!(named, ["rc", "tcp", "ud"].map(|name| format!("bw H H mpi (MPI variables UCX_TLS={name}) 1")));
@@ -161,32 +162,37 @@ fn runs_with_different_settings_or_hosts_are_not_repeats() {
 
 #[test]
 fn commands_and_tables_are_matched_only_if_unambiguous() {
-    let buffers = |lines: &str, tables: usize| cells(&read(format!("{lines}\n{}", CUDA.repeat(tables))), "buffers");
+    let buffers =
+        |lines: &str, tables: usize| cells(&read(format!("{lines}\n{}", CUDA_TABLE.repeat(tables))), "buffers");
     let script = "#!/bin/bash\nsrun osu_bw D D\nsrun osu_latency H H\nsrun osu_bw D H";
     assert_eq!(buffers(script, 2), ["D D", "D H"]);
     assert_eq!(buffers(script, 1), ["unknown"]);
     assert!(
-        read(format!("{script}\n{CUDA}")).notes[0].contains("cannot tell which command printed the table at line 5")
+        read(format!("{script}\n{CUDA_TABLE}")).notes[0]
+            .contains("cannot tell which command printed the table at line 5")
     );
     assert_eq!(buffers("$ srun osu_bw D D\n$ srun osu_bw D H", 1), ["D H"]);
     assert_eq!(buffers("$ srun osu_bw D D", 2), ["D D", "unknown"]);
     assert_eq!(buffers("$ for i in 1 2; do srun osu_bw D D; srun osu_bw H D; done", 4), ["D D", "H D", "D D", "H D"]);
 
     let varied = "$ for tls in rc tcp; do\n> export UCX_TLS=$tls\n> srun osu_bw D D\n> done";
-    assert_eq!(cells(&read(format!("{varied}\n{CUDA}{CUDA}")), "label"), ["pass 1 of a loop", "pass 2 of a loop"]);
-    let on_each: String = CUDA.lines().map(|line| format!("n1: {line}\nn2: {line}\n")).collect();
+    assert_eq!(
+        cells(&read(format!("{varied}\n{CUDA_TABLE}{CUDA_TABLE}")), "label"),
+        ["pass 1 of a loop", "pass 2 of a loop"]
+    );
+    let on_each: String = CUDA_TABLE.lines().map(|line| format!("n1: {line}\nn2: {line}\n")).collect();
     assert_eq!(
         cells(&read(format!("$ pdsh -w n[1-2] mpirun osu_bw D D\n{on_each}")), "host,buffers"),
         ["n1,D D", "n2,D D"]
     );
-    let of_host = format!("$ srun osu_latency D D\n{}", osu("MPI Bandwidth", [(1, 1.0)]));
+    let of_host = format!("$ srun osu_latency D D\n{}", osu_table("MPI Bandwidth", [(1, 1.0)]));
     assert_eq!(cells(&read(of_host), "buffers"), ["H H"]);
 }
 
 #[test]
 fn settings_copied_into_many_tables_are_limited_in_total_size() {
-    let log = format!("export UCX_TLS={}\n{}", "x".repeat(60_000), CUDA.repeat(5000));
-    assert!(refusal(&log).contains("the settings of its runs exceed the limit of 256 MiB"));
+    let log = format!("export UCX_TLS={}\n{}", "x".repeat(60_000), CUDA_TABLE.repeat(5000));
+    assert!(load_error(&log).contains("the settings of its runs exceed the limit of 256 MiB"));
 }
 
 #[test]

@@ -3,10 +3,10 @@
 use ferrybench_results::explain::Explanation;
 use itertools::Itertools;
 
-use super::{PLAIN, field};
-use crate::support::{cells, latencies, osu, read, refusal};
+use super::{PLAIN_LOG, sample_log};
+use crate::support::{cells, latencies, load_error, osu_table, read};
 
-const DEATHS: [&str; 12] = [
+const CRASH_MESSAGES: [&str; 12] = [
     "srun: error: n2: task 1: Bus error",
     "slurmstepd: error: *** STEP 7.0 ON n1 CANCELLED AT 2026-02-09T03:15:20 DUE TO TIME LIMIT ***",
     "[n1:42] *** Process received signal ***",
@@ -22,60 +22,62 @@ const DEATHS: [&str; 12] = [
 ];
 
 /// Puts a complete run before `log`, and returns what `ferry explain` reports about aborted runs.
-fn breakdowns(log: &str) -> Vec<String> {
+fn abort_findings(log: &str) -> Vec<String> {
     let results = read(latencies(|_| 1.0) + log);
-    let lines = Explanation::of_all(&results).unwrap().iter().flat_map(Explanation::lines).collect_vec();
+    let lines = Explanation::analyze_all(&results).unwrap().iter().flat_map(Explanation::lines).collect_vec();
     let findings = lines.iter().tuple_windows().filter(|(line, _)| line.contains("Finding: the run broke off"));
     findings.map(|(title, evidence)| format!("{} {}", title.trim(), evidence.trim())).collect()
 }
 
 #[test]
 fn a_run_that_crashes_midway_is_incomplete_and_the_message_is_quoted() {
-    assert_eq!(cells(&read(field("died-midway.txt")), "status"), ["incomplete"; 9]);
-    for (death, end) in DEATHS.into_iter().cartesian_product(["\n", " "]).filter(|&pair| pair != ("Killed", " ")) {
-        let found = breakdowns(&format!("{}{end}{death}\nSignal: 11\n", PLAIN.trim_end()));
-        let words = death.split_whitespace().join(" ");
+    assert_eq!(cells(&read(sample_log("died-midway.txt")), "status"), ["incomplete"; 9]);
+    for (crash, end) in
+        CRASH_MESSAGES.into_iter().cartesian_product(["\n", " "]).filter(|&pair| pair != ("Killed", " "))
+    {
+        let found = abort_findings(&format!("{}{end}{crash}\nSignal: 11\n", PLAIN_LOG.trim_end()));
+        let words = crash.split_whitespace().join(" ");
         assert!(
             matches!(&found[..], [one] if one.contains("after 2 B") && one.ends_with(&words)),
-            "{death}: {found:?}"
+            "{crash}: {found:?}"
         );
     }
-    let error_first = format!("flux-job: task(s) exited with exit code 143\n{PLAIN}");
+    let error_first = format!("flux-job: task(s) exited with exit code 143\n{PLAIN_LOG}");
     assert_eq!(cells(&read(error_first), "status"), ["incomplete"; 3]);
 }
 
 #[test]
 fn a_crash_after_the_last_size_or_another_command_does_not_abort_the_run() {
-    let death = DEATHS[0];
+    let crash = CRASH_MESSAGES[0];
     for log in [
-        format!("{}{death}\n", latencies(|_| 1.0)),
-        format!("$ srun osu_latency -m 2\n{PLAIN}{death}\n"),
-        format!("{PLAIN}$ ./a.out\n{death}\n"),
-        format!("{PLAIN}srun osu_allreduce\n{death}\n"),
-        format!("{PLAIN}{}{death}\n", osu("MPI Allreduce Latency", [])),
-        format!("{PLAIN}[n1:42] tl_cuda_context.c:60 TL_CUDA ERROR failed to initialize\n"),
+        format!("{}{crash}\n", latencies(|_| 1.0)),
+        format!("$ srun osu_latency -m 2\n{PLAIN_LOG}{crash}\n"),
+        format!("{PLAIN_LOG}$ ./a.out\n{crash}\n"),
+        format!("{PLAIN_LOG}srun osu_allreduce\n{crash}\n"),
+        format!("{PLAIN_LOG}{}{crash}\n", osu_table("MPI Allreduce Latency", [])),
+        format!("{PLAIN_LOG}[n1:42] tl_cuda_context.c:60 TL_CUDA ERROR failed to initialize\n"),
     ] {
-        assert_eq!(breakdowns(&log), [""; 0], "{log}");
+        assert_eq!(abort_findings(&log), [""; 0], "{log}");
     }
-    assert!(read(latencies(|_| 1.0) + death).notes[0].contains("is complete, but line 26 says: srun: error"));
+    assert!(read(latencies(|_| 1.0) + crash).notes[0].contains("is complete, but line 26 says: srun: error"));
 }
 
 #[test]
 fn a_run_that_gave_no_rows_is_kept() {
-    let death = DEATHS[0];
+    let crash = CRASH_MESSAGES[0];
     for (log, cause) in [
-        (osu("MPI Bandwidth", []), "the table at line 26 has no rows"),
+        (osu_table("MPI Bandwidth", []), "the table at line 26 has no rows"),
         ("# ferrybench Bandwidth Test v0.1.0\n".into(), "the table at line 26 has no rows"),
-        (format!("{}{death}\n", osu("MPI Bandwidth", [])), "line 28 says: srun: error"),
-        (format!("$ srun osu_bw D D\n{death}\n"), "the command at line 26 printed no table; line 27 says: srun: error"),
-        (format!("+ srun ferry bw\n{death}\n"), "the command at line 26 printed no table"),
+        (format!("{}{crash}\n", osu_table("MPI Bandwidth", [])), "line 28 says: srun: error"),
+        (format!("$ srun osu_bw D D\n{crash}\n"), "the command at line 26 printed no table; line 27 says: srun: error"),
+        (format!("+ srun ferry bw\n{crash}\n"), "the command at line 26 printed no table"),
         (
-            format!("mpirun osu_bw\n{death}\nmpirun osu_bw\n{}", osu("MPI Bandwidth", [(1, 1.0)])),
+            format!("mpirun osu_bw\n{crash}\nmpirun osu_bw\n{}", osu_table("MPI Bandwidth", [(1, 1.0)])),
             "the command at line 26",
         ),
         ("$ ./osu_bw\nbash: ./osu_bw: No such file or directory\n".into(), "No such file"),
     ] {
-        let found = breakdowns(&log);
+        let found = abort_findings(&log);
         assert!(
             matches!(&found[..], [one] if one.contains("before its first row") && one.contains(cause)),
             "{log}{found:?}"
@@ -93,6 +95,6 @@ fn a_script_or_a_manual_is_no_run() {
         "$ osu_bw -v\n# OSU MPI Bandwidth Test v7.4\n",
         "$ srun osu_bw > out.txt\n$ echo done\n",
     ] {
-        assert!(refusal(text).contains("it holds no table"), "{text}");
+        assert!(load_error(text).contains("it holds no table"), "{text}");
     }
 }

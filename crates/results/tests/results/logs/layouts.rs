@@ -2,16 +2,16 @@
 
 use itertools::Itertools;
 
-use super::{PLAIN, field, rows, tables};
-use crate::support::{cells, csv, osu, read};
+use super::{PLAIN_LOG, rows, sample_log, tables};
+use crate::support::{cells, csv, osu_table, read};
 
 /// Returns a latency table of `count` rows. Sizes double from `first`, and values rise by 1 from `value`.
-fn run(first: usize, count: usize, value: f64) -> String {
-    osu("MPI Latency", (0..count).map(|row| (first << row, value + row as f64)))
+fn latency_table(first: usize, count: usize, value: f64) -> String {
+    osu_table("MPI Latency", (0..count).map(|row| (first << row, value + row as f64)))
 }
 
 /// Puts two texts side by side. `join` combines each left line with its right line.
-fn beside(left: &str, right: &str, join: impl Fn(&str, &str) -> String) -> String {
+fn side_by_side(left: &str, right: &str, join: impl Fn(&str, &str) -> String) -> String {
     let lines = left.lines().zip_longest(right.lines()).map(|pair| pair.or("", ""));
     lines.map(|(left, right)| join(left, right) + "\n").collect()
 }
@@ -28,7 +28,7 @@ fn the_sample_log_layouts_give_all_their_rows_and_no_note() {
         ("prefix-gh-run-log.txt", &["6: latency,H H,1.71"]),
         ("prefix-compose.txt", &["6: latency,H H,14.46"]),
     ] {
-        let results = read(field(name));
+        let results = read(sample_log(name));
         assert_eq!(tables(&results, "benchmark,buffers,value"), expected, "{name}");
         assert_eq!(results.notes, [""; 0], "{name}");
     }
@@ -36,7 +36,7 @@ fn the_sample_log_layouts_give_all_their_rows_and_no_note() {
 
 #[test]
 fn runs_side_by_side_are_read_as_if_one_followed_the_other() {
-    let newer = run(1, 4, 20.0).replace("v5.9\n", "v7.4\n# Datatype: MPI_CHAR.\n");
+    let newer = latency_table(1, 4, 20.0).replace("v5.9\n", "v7.4\n# Datatype: MPI_CHAR.\n");
     let joins: [fn(&str, &str) -> String; 9] = [
         |left, right| format!("{left:<44}{right}"),
         |left, right| format!("{left:<29}{right}"),
@@ -49,16 +49,16 @@ fn runs_side_by_side_are_read_as_if_one_followed_the_other() {
         |left, right| format!("[1,0]<stdout>:{left}\t[1,0]<stdout>:{right}"),
     ];
     let pairs = [
-        (run(1, 4, 1.0), run(1, 4, 20.0)),
-        (run(1, 2, 1.0), run(1, 5, 20.0)),
-        (run(1, 5, 1.0), run(1, 2, 20.0)),
-        (PLAIN.into(), run(1, 4, 20.0)),
-        (run(1, 4, 1.0), newer.clone()),
-        (newer, run(1, 4, 1.0)),
-        (run(1, 4, 1.0), osu("MPI Bandwidth", [(64, 5.0), (128, 9.0)])),
+        (latency_table(1, 4, 1.0), latency_table(1, 4, 20.0)),
+        (latency_table(1, 2, 1.0), latency_table(1, 5, 20.0)),
+        (latency_table(1, 5, 1.0), latency_table(1, 2, 20.0)),
+        (PLAIN_LOG.into(), latency_table(1, 4, 20.0)),
+        (latency_table(1, 4, 1.0), newer.clone()),
+        (newer, latency_table(1, 4, 1.0)),
+        (latency_table(1, 4, 1.0), osu_table("MPI Bandwidth", [(64, 5.0), (128, 9.0)])),
     ];
     for ((left, right), join) in pairs.iter().cartesian_product(joins) {
-        let log = beside(left, right, join);
+        let log = side_by_side(left, right, join);
         let results = read(&log);
         assert_eq!(csv(&results), csv(&read(format!("{left}{right}"))), "{log}");
         assert_eq!(results.notes, [""; 0], "{log}");
@@ -68,14 +68,20 @@ fn runs_side_by_side_are_read_as_if_one_followed_the_other() {
 #[test]
 fn there_may_be_three_runs_or_one_title_and_more_tables_below() {
     let wide = |left: &str, right: &str| format!("{left:<40}{right}");
-    let three = beside(&run(1, 3, 1.0), &beside(&run(1, 3, 10.0), &run(1, 3, 20.0), wide), wide);
+    let three = side_by_side(
+        &latency_table(1, 3, 1.0),
+        &side_by_side(&latency_table(1, 3, 10.0), &latency_table(1, 3, 20.0), wide),
+        wide,
+    );
     assert_eq!(
-        tables(&read(three.clone() + &run(8, 2, 30.0)), "value"),
+        tables(&read(three.clone() + &latency_table(8, 2, 30.0)), "value"),
         ["3: 1.00", "3: 10.00", "3: 20.00", "2: 30.00"]
     );
     let one_title = format!("# OSU MPI Latency Test v5.9\n{}", three.split_once('\n').unwrap().1);
     assert_eq!(tables(&read(one_title), "value"), ["3: 1.00", "3: 10.00", "3: 20.00"]);
-    let hosts = beside(&run(1, 3, 1.0), &run(1, 3, 10.0), |left, right| format!("n1: {left:<40}n2: {right}"));
+    let hosts = side_by_side(&latency_table(1, 3, 1.0), &latency_table(1, 3, 10.0), |left, right| {
+        format!("n1: {left:<40}n2: {right}")
+    });
     assert_eq!(tables(&read(hosts), "host,value"), ["3: n1,1.00", "3: n2,10.00"]);
 }
 
@@ -84,7 +90,7 @@ fn any_newline_may_be_lost_or_replaced_by_padding() {
     let validated = "# OSU MPI-CUDA Bandwidth Test v5.9\n# Send Buffer on DEVICE (D) and Receive Buffer on HOST (H)\n\
         # Size      Bandwidth (MB/s)        Validation\n1                       1.00              Pass\n\
         2                       2.00              Pass\n4                       4.00              Fail\n";
-    for log in [run(512, 4, 1.0) + PLAIN, validated.into(), include_str!("../../printed.txt").into()] {
+    for log in [latency_table(512, 4, 1.0) + PLAIN_LOG, validated.into(), include_str!("../../printed.txt").into()] {
         for (end, _) in log.trim_end().match_indices('\n') {
             let after_row = log[..end].lines().last().unwrap().starts_with(|c: char| c.is_ascii_digit());
             for gap in [" ".repeat(120), "\t".into()].into_iter().chain(after_row.then(String::new)) {
@@ -93,7 +99,7 @@ fn any_newline_may_be_lost_or_replaced_by_padding() {
             }
         }
     }
-    let log = run(1, 23, 1.0);
+    let log = latency_table(1, 23, 1.0);
     assert_eq!(csv(&read(log.replace('\n', &" ".repeat(400)))), csv(&read(&log)));
 }
 
@@ -108,10 +114,10 @@ fn two_rows_may_share_a_line_behind_open_mpi_tags_and_timestamps() {
         "2026-01-02T03:04:05.678Z ",
     ];
     for (tag, joined) in tags.into_iter().cartesian_product(2..4) {
-        let lines = PLAIN.lines().enumerate();
+        let lines = PLAIN_LOG.lines().enumerate();
         let log: String =
             lines.map(|(at, line)| format!("{tag}{line}{}", if at == joined { "" } else { "\n" })).collect();
-        assert_eq!(csv(&read(&log)), csv(&read(PLAIN)), "{log}");
+        assert_eq!(csv(&read(&log)), csv(&read(PLAIN_LOG)), "{log}");
     }
     let [out, err] = ["[1,0]<stdout>:", "[1,1]<stderr>:"].map(|tag| format!("Tue Jan  9 12:00:01 2024{tag}"));
     let log = format!("{out}# OSU MPI Latency Test\n{out}8   {out} 1.25{err}32 9.00 warnings{out}16   {out} 1.50\n");
@@ -145,38 +151,40 @@ fn a_prefix_may_have_any_form_and_differ_between_header_and_rows() {
     ];
     let differing =
         [("[bench.header] ", "[bench.rows] "), ("INFO: ", "DEBUG: "), ("INFO main - ", "INFO loop - "), ("", "out> ")];
-    let log = run(1, 3, 1.0) + &osu("MPI Bandwidth", [(64, 5.0), (128, 9.0)]);
+    let log = latency_table(1, 3, 1.0) + &osu_table("MPI Bandwidth", [(64, 5.0), (128, 9.0)]);
     for (header, row) in same.map(|prefix| (prefix, prefix)).into_iter().chain(differing) {
         let line = |(number, line): (usize, &str)| {
             format!("{}{line}\n", if line.starts_with('#') { header } else { row }.replace("NNN", &number.to_string()))
         };
-        let marked: String = (100..).zip(log.lines()).map(line).collect();
-        let results = read(&marked);
-        assert_eq!(csv(&results), csv(&read(&log)), "{marked}");
-        assert_eq!(results.notes, [""; 0], "{marked}");
+        let prefixed: String = (100..).zip(log.lines()).map(line).collect();
+        let results = read(&prefixed);
+        assert_eq!(csv(&results), csv(&read(&log)), "{prefixed}");
+        assert_eq!(results.notes, [""; 0], "{prefixed}");
     }
 }
 
 #[test]
 fn a_ferrybench_header_and_a_command_are_found_behind_a_prefix_or_before_padding() {
     let printed = include_str!("../../printed.txt").replacen('\n', "\n# NOT A RESULT: emulated\n", 1);
-    let marked: String = printed.lines().map(|line| format!("14:03:07 bench - INFO - {line}\n")).collect();
-    assert_eq!(csv(&read(marked)), csv(&read(printed)));
-    let log = field("buffers-in-command.txt");
+    let prefixed: String = printed.lines().map(|line| format!("14:03:07 bench - INFO - {line}\n")).collect();
+    assert_eq!(csv(&read(prefixed)), csv(&read(printed)));
+    let log = sample_log("buffers-in-command.txt");
     assert_eq!(csv(&read(log.replace('\n', &" ".repeat(90)))), csv(&read(log)));
 }
 
 #[test]
 fn interleaved_containers_and_workers_stay_apart() {
     for [one, other] in [["a-1  | ", "b-1  | "], ["(Worker a) ", "(Worker b) "]] {
-        let both = beside(&run(1, 3, 1.0), &run(1, 3, 20.0), |left, right| format!("{one}{left}\n{other}{right}"));
+        let both = side_by_side(&latency_table(1, 3, 1.0), &latency_table(1, 3, 20.0), |left, right| {
+            format!("{one}{left}\n{other}{right}")
+        });
         assert_eq!(tables(&read(both), "value"), ["3: 1.00", "3: 20.00"]);
     }
 }
 
 #[test]
 fn a_line_like_a_row_is_read_or_has_a_note() {
-    let (before, after) = (run(256, 2, 1.0), "2048                    4.00\n");
+    let (before, after) = (latency_table(256, 2, 1.0), "2048                    4.00\n");
     for line in [
         "1024                    3,00",
         "1,024                   3.00",

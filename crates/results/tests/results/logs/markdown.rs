@@ -1,21 +1,21 @@
 //! Tests grids: tables with `|` between their cells, as in Markdown, and tables with one column for each run.
 
 use ferrybench_results::Benchmark;
-use ferrybench_results::read::Reader;
+use ferrybench_results::read::Loader;
 
-use super::{field, tables};
-use crate::support::{cells, csv, read, refusal};
+use super::{sample_log, tables};
+use crate::support::{cells, csv, load_error, read};
 
 #[test]
 fn the_sample_markdown_tables_give_a_table_for_each_column() {
-    assert_eq!(tables(&read(field("pipe-table.md")), "benchmark,buffers,value"), ["6: latency,H H,2.11"]);
-    let two_runs = field("pipe-table-two-runs.md");
+    assert_eq!(tables(&read(sample_log("pipe-table.md")), "benchmark,buffers,value"), ["6: latency,H H,2.11"]);
+    let two_runs = sample_log("pipe-table-two-runs.md");
     let without_name = two_runs.split_once('\n').unwrap().1;
-    let chosen = Reader::new(Some(Benchmark::Bw)).stream("file", without_name.as_bytes()).unwrap();
+    let chosen = Loader::new(Some(Benchmark::Bw)).load_stream("file", without_name.as_bytes()).unwrap();
     for results in [read(&two_runs), read(csv(&chosen)), chosen] {
         assert_eq!(tables(&results, "benchmark,label,value"), ["6: bw,old driver,9314.60", "6: bw,new driver,7542.40"]);
     }
-    assert!(refusal(without_name).contains("left out 2 tables with no title, from line 2; --benchmark"));
+    assert!(load_error(without_name).contains("left out 2 tables with no title, from line 2; --benchmark"));
 }
 
 #[test]
@@ -74,24 +74,27 @@ fn a_column_of_powers_of_two_is_the_sizes_where_no_heading_says_so() {
         format!("osu_bw:\n\nD->H | on | off\n-- | -- | --\n{rows}")
     };
     assert_eq!(tables(&read(table(8)), "benchmark,buffers,label"), ["8: bw,D H,on", "8: bw,D H,off"]);
-    assert!(refusal(&table(4)).contains("left out 2 tables with no title"));
-    let chosen = Reader::new(Some(Benchmark::Bw)).stream("file", table(4).as_bytes()).unwrap();
+    assert!(load_error(&table(4)).contains("left out 2 tables with no title"));
+    let chosen = Loader::new(Some(Benchmark::Bw)).load_stream("file", table(4).as_bytes()).unwrap();
     assert_eq!(tables(&chosen, "label,value"), ["4: on,1.50", "4: off,1.00"]);
-    let interrupted = read(field("pipe-table.md").replace("| 32", "and then\n| 32"));
+    let interrupted = read(sample_log("pipe-table.md").replace("| 32", "and then\n| 32"));
     assert!(interrupted.notes[0].contains("from line 11"), "{:?}", interrupted.notes);
 }
 
 #[test]
 fn other_tables_of_a_document_give_no_rows() {
     let other = " | \n| GPUs | price |\n|---|---|\n| 64 | 2.50 |\n| 128 | 4.50 |\n";
-    assert!(refusal(&format!("We ran osu_bw.\n{other}")).contains("it holds no table"));
-    assert_eq!(csv(&read(format!("{}\n{other}", field("pipe-table.md")))), csv(&read(field("pipe-table.md"))));
+    assert!(load_error(&format!("We ran osu_bw.\n{other}")).contains("it holds no table"));
+    assert_eq!(
+        csv(&read(format!("{}\n{other}", sample_log("pipe-table.md")))),
+        csv(&read(sample_log("pipe-table.md")))
+    );
 }
 
 #[test]
 fn values_without_a_unit_need_a_program_named_just_above_them() {
     let (text, other) = ("Some text.\n".repeat(10), "| size | copy | fill |\n|-|-|-|\n| 64 KiB | 27.8 | 25.6 |\n");
-    let results = read(format!("{}We ran osu_bw.\n{text}{other}", field("pipe-table.md")));
+    let results = read(format!("{}We ran osu_bw.\n{text}{other}", sample_log("pipe-table.md")));
     assert!(tables(&results, "benchmark") == ["6: latency"] && results.notes[0].contains("2 tables with no title"));
 }
 

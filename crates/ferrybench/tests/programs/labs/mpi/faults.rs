@@ -3,14 +3,14 @@
 use std::process::Command;
 use std::sync::LazyLock;
 
-use ferrybench_emulator::Emulator;
+use ferrybench_emulator::GpuEmulator;
 use serde_json::json;
 
 use crate::labs::{HYDRA, OPEN_MPI};
-use crate::support::{BENCHMARKS, Ferry, ferry, under};
+use crate::support::{BENCHMARKS, TestCommand, ferry, launched_by};
 
 /// Each launcher, with the path of `faulty.c` compiled for its MPI. The libraries are built on first use.
-pub(super) static WRAPPED: LazyLock<[(&str, String); 2]> = LazyLock::new(|| {
+pub(super) static FAULTY_LIBRARIES: LazyLock<[(&str, String); 2]> = LazyLock::new(|| {
     [(OPEN_MPI[0], "openmpi"), (HYDRA[0], "mpich")].map(|(launcher, name)| {
         let library = format!("{}/libfaulty-{name}.so", env!("CARGO_TARGET_TMPDIR"));
         let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/labs/mpi/faulty.c");
@@ -21,9 +21,9 @@ pub(super) static WRAPPED: LazyLock<[(&str, String); 2]> = LazyLock::new(|| {
 });
 
 /// Returns the command for Open MPI and for MPICH, each with the wrapper set to inject `fault`.
-fn with_fault(fault: &str, line: &str) -> [Ferry; 2] {
-    WRAPPED.each_ref().map(|(launcher, library)| {
-        under(launcher, &format!("{line} --mpi-library {library}")).with_variables([("FAULTY_MPI", fault)])
+fn with_fault(fault: &str, line: &str) -> [TestCommand; 2] {
+    FAULTY_LIBRARIES.each_ref().map(|(launcher, library)| {
+        launched_by(launcher, &format!("{line} --mpi-library {library}")).with_env([("FAULTY_MPI", fault)])
     })
 }
 
@@ -41,7 +41,7 @@ fn the_mpi_call_counts_match_osus() {
         ("multi_lat", "rank 0: Send 116, Recv 116, Isend 0, Irecv 0, Waitall 0, of ints 0; Barrier 101\n"),
     ] {
         for run in with_fault("count", &format!("ferry {line} --transport mpi -m 8:8 -i 90 -x 10")) {
-            run.exits(0).says(calls).prints("# NOT A RESULT: the MPI library is wrapped by a test");
+            run.exits(0).stderr_has(calls).stdout_has("# NOT A RESULT: the MPI library is wrapped by a test");
         }
     }
 }
@@ -54,7 +54,7 @@ fn validation_detects_every_kind_of_corruption() {
     {
         for benchmark in BENCHMARKS {
             for run in with_fault(fault, &format!("ferry_{benchmark} --transport mpi -c -m 16K:32K -i 3 -x 0")) {
-                assert_eq!(run.exits(1).says(found).rows()[0][2], "Fail");
+                assert_eq!(run.exits(1).stderr_has(found).rows()[0][2], "Fail");
             }
         }
     }
@@ -63,23 +63,23 @@ fn validation_detects_every_kind_of_corruption() {
 #[test]
 #[ignore = "needs scripts/labs/nodes"]
 fn a_preloaded_wrapper_is_what_gets_called() {
-    for (launcher, library) in &*WRAPPED {
+    for (launcher, library) in &*FAULTY_LIBRARIES {
         let launcher = format!("{launcher} env LD_PRELOAD={library} FAULTY_MPI=swap");
-        under(&launcher, "ferry_latency --transport mpi -m 16K:16K -i 3").exits(1).prints("libfaulty-");
+        launched_by(&launcher, "ferry_latency --transport mpi -m 16K:16K -i 3").exits(1).stdout_has("libfaulty-");
     }
 }
 
 #[test]
 #[ignore = "needs scripts/labs/nodes"]
 fn a_stress_test_finds_the_one_setting_that_corrupts_data() {
-    for (launcher, library) in &*WRAPPED {
+    for (launcher, library) in &*FAULTY_LIBRARIES {
         let options =
             "--transport mpi -m 0:32K -W 4 --duration 0.1 --seed 1 --json r.json --vary env:FAULTY_MPI=,swap,fine";
-        let mut hunt = ferry(&format!("ferry verify H H {options} --mpi-library {library}"));
-        hunt.command.args(["--launch", launcher]);
-        let hunt = hunt.exits(1).prints("FAULTY_MPI=swap").prints("swapped");
+        let mut stress = ferry(&format!("ferry verify H H {options} --mpi-library {library}"));
+        stress.command.args(["--launch", launcher]);
+        let stress = stress.exits(1).stdout_has("FAULTY_MPI=swap").stdout_has("swapped");
         assert_eq!(
-            hunt.listed("r.json", "hunts", &["/cells/0/outcome", "/cells/1/outcome", "/cells/2/outcome"]),
+            stress.json_fields("r.json", "hunts", &["/cells/0/outcome", "/cells/1/outcome", "/cells/2/outcome"]),
             ["pass fail pass"]
         );
     }
@@ -99,20 +99,20 @@ fn an_mpi_call_that_crashes_hangs_or_fails_is_reported_and_the_rows_are_kept() {
         ("error", "0", "MPI_Send failed with error"),
     ] {
         for run in with_fault(fault, "ferry_latency --transport mpi -m 4K:8K -i 3 --timeout 2 --json r.json") {
-            let run = run.with_variables([("FAULTY_RANK", rank)]).exits(4).says(cause).prints("# INCOMPLETE: ");
+            let run = run.with_env([("FAULTY_RANK", rank)]).exits(4).stderr_has(cause).stdout_has("# INCOMPLETE: ");
             assert_eq!(
-                (run.sizes(), &run.record()["complete"], &run.record()["rows"][0]["size"]),
+                (run.sizes(), &run.recorded_run()["complete"], &run.recorded_run()["rows"][0]["size"]),
                 (vec![4096], &json!(false), &json!(4096))
             );
         }
     }
     for run in with_fault("error", "ferry matrix H H --transport mpi -m 8K:8K") {
-        run.exits(4).says("MPI_Send failed with error");
+        run.exits(4).stderr_has("MPI_Send failed with error");
     }
     for run in with_fault("boast", "ferry_latency --transport mpi -m 8:8 D H") {
-        run.emulating(Emulator::with_gpus(1))
+        run.emulating(GpuEmulator::with_gpus(1))
             .exits(4)
-            .says("crashed with SIGSEGV inside MPI_Send; an MPI that is not CUDA-aware");
+            .stderr_has("crashed with SIGSEGV inside MPI_Send; an MPI that is not CUDA-aware");
     }
 }
 
@@ -123,7 +123,7 @@ fn a_library_that_aborts_on_one_rank_as_it_starts_exits_3() {
         .into_iter()
         .flat_map(|fault| with_fault(fault, "ferry_latency --transport mpi"))
     {
-        run.exits(3).says("rank 1: the MPI library aborted inside MPI_Init");
+        run.exits(3).stderr_has("rank 1: the MPI library aborted inside MPI_Init");
     }
 }
 
@@ -131,16 +131,16 @@ fn a_library_that_aborts_on_one_rank_as_it_starts_exits_3() {
 #[ignore = "needs scripts/labs/nodes"]
 fn a_suite_and_a_stress_test_keep_their_results_when_mpi_crashes() {
     for suite in with_fault("crash", "ferry suite --out out --buffers HH --transport shm,mpi -m 4K:8K -i 2") {
-        let suite = suite.exits(4).says("latency H H mpi: rank 1: the MPI library (");
-        let runs = suite.listed("out/results.json", "runs", &["/options/transport", "/complete"]);
+        let suite = suite.exits(4).stderr_has("latency H H mpi: rank 1: the MPI library (");
+        let runs = suite.json_fields("out/results.json", "runs", &["/options/transport", "/complete"]);
         assert_eq!(runs, ["shm true", "shm true", "shm true", "mpi false"]);
     }
-    for hunt in with_fault("crash", "ferry verify H H --transport shm,mpi -m 0:16K --duration 0.1 --json r.json") {
-        let hunt = hunt.exits(4).says("crashed with SIGSEGV");
-        assert_eq!(hunt.listed("r.json", "hunts", &["/cells/0/outcome", "/cells/1/outcome"]), ["pass broke"]);
+    for stress in with_fault("crash", "ferry verify H H --transport shm,mpi -m 0:16K --duration 0.1 --json r.json") {
+        let stress = stress.exits(4).stderr_has("crashed with SIGSEGV");
+        assert_eq!(stress.json_fields("r.json", "hunts", &["/cells/0/outcome", "/cells/1/outcome"]), ["pass broke"]);
     }
     for suite in with_fault("swap", "ferry suite --out out --buffers HH --transport mpi -m 4K:8K -i 2") {
-        suite.exits(1).prints("Runs: 0 passed, 3 failed");
+        suite.exits(1).stdout_has("Runs: 0 passed, 3 failed");
     }
 }
 
@@ -148,20 +148,24 @@ fn a_suite_and_a_stress_test_keep_their_results_when_mpi_crashes() {
 #[ignore = "needs scripts/labs/nodes"]
 fn the_doctor_blames_the_mpi_library_when_the_native_transports_work() {
     let doctors =
-        |fault| with_fault(fault, "ferry doctor --json f.json").map(|run| run.emulating(Emulator::with_gpus(2)));
+        |fault| with_fault(fault, "ferry doctor --json f.json").map(|run| run.emulating(GpuEmulator::with_gpus(2)));
     let control = "The driver tells device pointers from host pointers, and our own paths work between D D buffers \
                    (staged, ipc, resident). So the fault is in the MPI.";
     for doctor in doctors("boast") {
-        let run = doctor.exits(4).prints("FAULT: the MPI breaks (D D)").prints("crashed with SIGSEGV").prints(control);
-        run.then("ferry doctor --from f.json").exits(1).prints(control);
+        let run = doctor
+            .exits(4)
+            .stdout_has("FAULT: the MPI breaks (D D)")
+            .stdout_has("crashed with SIGSEGV")
+            .stdout_has(control);
+        run.then("ferry doctor --from f.json").exits(1).stdout_has(control);
     }
     for doctor in doctors("swap") {
         doctor
             .exits(1)
-            .prints("FAULT: the MPI delivers wrong data (H H)")
-            .prints("warning: the MPI does not take device memory");
+            .stdout_has("FAULT: the MPI delivers wrong data (H H)")
+            .stdout_has("warning: the MPI does not take device memory");
     }
     for doctor in doctors("error") {
-        doctor.exits(4).prints("FAULT: the MPI breaks (H H)").prints("MPI_Send failed with error");
+        doctor.exits(4).stdout_has("FAULT: the MPI breaks (H H)").stdout_has("MPI_Send failed with error");
     }
 }

@@ -5,11 +5,11 @@ mod faults;
 
 use std::os::unix::fs::symlink;
 
-use ferrybench_emulator::{Emulator, Peripherals};
+use ferrybench_emulator::{GpuEmulator, Peripherals};
 use serde_json::json;
 
 use super::{HYDRA, OPEN_MPI};
-use crate::support::{BENCHMARKS, ferry, program, under};
+use crate::support::{BENCHMARKS, ferry, launched_by, program};
 
 /// Each single-node launcher, with the start of the version string of its MPI.
 const LAUNCHERS: [(&str, &str); 2] = [(OPEN_MPI[0], "Open MPI v"), (HYDRA[0], "MPICH ")];
@@ -19,10 +19,12 @@ const LAUNCHERS: [(&str, &str); 2] = [(OPEN_MPI[0], "Open MPI v"), (HYDRA[0], "M
 fn every_benchmark_is_checked_over_the_launchers_own_mpi() {
     for (launcher, name) in LAUNCHERS.into_iter().chain([(OPEN_MPI[1], "Open MPI v")]) {
         for benchmark in BENCHMARKS.into_iter().chain(["mbw_mr", "multi_lat"]) {
-            let run =
-                under(launcher, &format!("ferry_{benchmark} --transport mpi -c -u 1 -i 2 -x 1 -m 0:256K")).exits(0);
-            let run =
-                run.prints(&format!("# MPI: {name}")).prints("pageable host memory").prints("# Datatype: MPI_CHAR.");
+            let run = launched_by(launcher, &format!("ferry_{benchmark} --transport mpi -c -u 1 -i 2 -x 1 -m 0:256K"))
+                .exits(0);
+            let run = run
+                .stdout_has(&format!("# MPI: {name}"))
+                .stdout_has("pageable host memory")
+                .stdout_has("# Datatype: MPI_CHAR.");
             assert!(run.rows().len() == 20 && run.rows().iter().all(|row| row.contains(&"Pass")), "{}", run.stdout);
             assert!(!run.stdout.contains("MPI is not what"));
         }
@@ -40,14 +42,15 @@ fn the_record_keeps_the_library_and_its_tuning_and_no_secret() {
             ("FI_PSK", "hush"),
             ("OTHER", "hush"),
         ];
-        let run = under(launcher, "ferry_bw -m 8:8 -i 2 --repeat 2 --json r.json").with_variables(variables).exits(0);
-        let mpi = &run.record()["mpi"];
+        let run = launched_by(launcher, "ferry_bw -m 8:8 -i 2 --repeat 2 --json r.json").with_env(variables).exits(0);
+        let mpi = &run.recorded_run()["mpi"];
         assert!(mpi["version"].as_str().unwrap().starts_with(name) && mpi["variables"]["MV2_X"] == json!("1,2"));
         let everything = run.file("r.json") + &run.stdout;
         assert!(!everything.contains("hush") && !everything.contains("precondition"), "{everything}");
-        assert_eq!(run.listed("r.json", "runs", &["/repeat", "/options/transport"]), ["1 mpi", "2 mpi"]);
+        assert_eq!(run.json_fields("r.json", "runs", &["/repeat", "/options/transport"]), ["1 mpi", "2 mpi"]);
 
-        let (log, record) = (run.stdout.clone(), run.then("ferry convert r.json").exits(0).prints("MV2_X=1,2").stdout);
+        let (log, record) =
+            (run.stdout.clone(), run.then("ferry convert r.json").exits(0).stdout_has("MV2_X=1,2").stdout);
         let printed = ferry("ferry convert log").with_file("log", &log).exits(0).stdout;
         let facts = |csv: &str| csv.lines().nth(1).unwrap().split_once("MPI_CHAR").unwrap().1.to_owned();
         assert_eq!(facts(&printed), facts(&record));
@@ -58,12 +61,12 @@ fn the_record_keeps_the_library_and_its_tuning_and_no_secret() {
 #[ignore = "needs scripts/labs/nodes"]
 fn an_unusable_mpi_library_exits_3_with_the_cause() {
     for (launcher, other) in [(OPEN_MPI[0], "libmpich.so.12"), (HYDRA[0], "libm.so.6")] {
-        let line = |options: &str| under(launcher, &format!("ferry_latency --transport mpi {options}"));
-        line("D H").emulating(Emulator::with_gpus(1)).exits(3).refuses("is not CUDA-aware");
-        line("--mpi-library ./none.so").exits(3).says("no MPI library can be loaded (./none.so: ");
+        let line = |options: &str| launched_by(launcher, &format!("ferry_latency --transport mpi {options}"));
+        line("D H").emulating(GpuEmulator::with_gpus(1)).exits(3).fails_with("is not CUDA-aware");
+        line("--mpi-library ./none.so").exits(3).stderr_has("no MPI library can be loaded (./none.so: ");
         let cause = if other == "libm.so.6" { "is no MPI 3 library" } else { "does not belong to this launcher" };
-        line(&format!("--mpi-library {other}")).exits(3).says(cause);
-        under(launcher, "ferry_latency -m 1 -i 2").exits(0).prints("# Note: MPI is not what is measured");
+        line(&format!("--mpi-library {other}")).exits(3).stderr_has(cause);
+        launched_by(launcher, "ferry_latency -m 1 -i 2").exits(0).stdout_has("# Note: MPI is not what is measured");
     }
 }
 
@@ -74,7 +77,11 @@ fn an_mpi_that_cannot_start_exits_3() {
     let mpich = [HYDRA[0], HYDRA[1], "mpiexec.hydra -pmi-port -n 2"].map(|hydra| (hydra, ("UCX_TLS", "nonesuch")));
     for (launcher, setting) in OPEN_MPI.into_iter().zip(open_mpi).chain(mpich) {
         for line in ["ferry_bw --transport mpi", "ferry suite --out out", "ferry doctor"] {
-            under(launcher, line).with_variables([setting]).exits(3).says("inside MPI_Init").says("To run without MPI");
+            launched_by(launcher, line)
+                .with_env([setting])
+                .exits(3)
+                .stderr_has("inside MPI_Init")
+                .stderr_has("To run without MPI");
         }
     }
 }
@@ -88,9 +95,11 @@ fn osus_names_measure_the_launchers_mpi() {
         symlink(program(target), &link).unwrap();
         let line = format!("{} -m 8:8 -i 2", link.display());
         for (launcher, mpi) in LAUNCHERS {
-            under(launcher, &line).exits(0).prints(&format!("# MPI: {mpi}")).prints("8 B: mpi");
-            under(launcher, &format!("{line} --transport auto --repeat 2")).exits(0).prints("8 B: shm");
-            under(launcher, &format!("{line} --mpi-library ./none.so")).exits(3).says("add --transport auto");
+            launched_by(launcher, &line).exits(0).stdout_has(&format!("# MPI: {mpi}")).stdout_has("8 B: mpi");
+            launched_by(launcher, &format!("{line} --transport auto --repeat 2")).exits(0).stdout_has("8 B: shm");
+            launched_by(launcher, &format!("{line} --mpi-library ./none.so"))
+                .exits(3)
+                .stderr_has("add --transport auto");
         }
     }
 }
@@ -99,12 +108,12 @@ fn osus_names_measure_the_launchers_mpi() {
 #[ignore = "needs scripts/labs/nodes"]
 fn several_pairs_and_a_matrix_go_over_mpi() {
     for launcher in LAUNCHERS.map(|(launcher, _)| launcher.replace(" 2", " 4")) {
-        let pairs = under(&launcher, "ferry_mbw_mr --transport mpi -c -u 0 -m 8:8 -i 2 -x 0").exits(0);
-        pairs.prints("# Path 0->2, 8 B: mpi").prints("# [ pairs: 2 ]");
-        let repeats = under(&launcher, "ferry_multi_lat -m 8:8 -i 2 --repeat 2").exits(0);
-        assert_eq!(repeats.prints("# Rank 3: ").sizes(), [8, 8]);
-        let matrix = under(&launcher, "ferry matrix H H --transport mpi -m 8:64K --threshold 1000000").exits(0);
-        matrix.prints("# MPI: ").prints("Pairs: 6 of 6 measured and verified");
+        let pairs = launched_by(&launcher, "ferry_mbw_mr --transport mpi -c -u 0 -m 8:8 -i 2 -x 0").exits(0);
+        pairs.stdout_has("# Path 0->2, 8 B: mpi").stdout_has("# [ pairs: 2 ]");
+        let repeats = launched_by(&launcher, "ferry_multi_lat -m 8:8 -i 2 --repeat 2").exits(0);
+        assert_eq!(repeats.stdout_has("# Rank 3: ").sizes(), [8, 8]);
+        let matrix = launched_by(&launcher, "ferry matrix H H --transport mpi -m 8:64K --threshold 1000000").exits(0);
+        matrix.stdout_has("# MPI: ").stdout_has("Pairs: 6 of 6 measured and verified");
     }
 }
 
@@ -113,7 +122,8 @@ fn several_pairs_and_a_matrix_go_over_mpi() {
 fn a_suite_compares_mpi_with_the_native_transports() {
     for (launcher, _) in LAUNCHERS {
         let line = "ferry suite --out out --buffers HH,DH --benchmark bw -m 8:16 -i 2 --repeat 2 --expect limits";
-        let suite = under(launcher, line).emulating(Emulator::with_gpus(1)).with(Peripherals::NONE);
+        let suite =
+            launched_by(launcher, line).emulating(GpuEmulator::with_gpus(1)).with_peripherals(Peripherals::NONE);
         let suite = suite.with_file("limits", "H H bw at 8 at least 0 MB/s").exits(0);
         assert_eq!(suite.stdout.matches("at least 0 MB/s").count(), 1, "the pageable runs answer no limit");
         for text in [&suite.stdout, &suite.file("out/report.html")] {
@@ -122,12 +132,12 @@ fn a_suite_compares_mpi_with_the_native_transports() {
             assert!(wanted.iter().all(|part| text.contains(part)) && text.contains("pageable memory"), "{text}");
         }
         let runs =
-            suite.listed("out/results.json", "runs", &["/buffers", "/options/transport", "/options/host_memory"]);
+            suite.json_fields("out/results.json", "runs", &["/buffers", "/options/transport", "/options/host_memory"]);
         assert!(runs.ends_with(&["H H mpi pageable".into(), "H H mpi pageable".into()]), "{runs:?}");
 
         let without =
-            under(launcher, "ferry suite --out out --buffers HH -m 8:8 -i 2 --mpi-library ./none.so").exits(0);
-        assert!(!without.prints("no MPI library can be loaded").stdout.contains("pageable"));
+            launched_by(launcher, "ferry suite --out out --buffers HH -m 8:8 -i 2 --mpi-library ./none.so").exits(0);
+        assert!(!without.stdout_has("no MPI library can be loaded").stdout.contains("pageable"));
     }
 }
 
@@ -136,10 +146,10 @@ fn a_suite_compares_mpi_with_the_native_transports() {
 fn a_stress_test_over_mpi_passes_under_a_launcher() {
     for (launcher, _) in LAUNCHERS {
         let line = "ferry verify --transport mpi,shm -m 0:64K --duration 0.5";
-        under(launcher, line)
-            .emulating(Emulator::with_gpus(1))
+        launched_by(launcher, line)
+            .emulating(GpuEmulator::with_gpus(1))
             .exits(0)
-            .prints("Cells: 2 passed, 0 failed, 0 broke, 6 skipped");
-        under(launcher, &format!("{line} --vary env:X=1,2")).exits(2).says("give it that as --launch");
+            .stdout_has("Cells: 2 passed, 0 failed, 0 broke, 6 skipped");
+        launched_by(launcher, &format!("{line} --vary env:X=1,2")).exits(2).stderr_has("give it that as --launch");
     }
 }

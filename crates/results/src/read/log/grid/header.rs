@@ -7,8 +7,8 @@ use itertools::Itertools;
 use crate::patterns::patterns;
 use crate::read::cells;
 use crate::read::log::marks;
-use crate::read::syntax::{self, Line, Title};
-use crate::text::{clean_whole, parse_size};
+use crate::read::syntax::{self, LogLine, Title};
+use crate::text::{parse_size, sanitize_untruncated};
 
 /// The maximum number of columns that are read from a grid.
 pub(super) const MAX_COLUMNS: usize = 128;
@@ -21,78 +21,81 @@ patterns! {
 }
 
 /// Splits `line` into trimmed cells, or returns `None` if it is not a line of a `|`-separated table.
-pub(super) fn cells_of(line: &str) -> Option<Vec<&str>> {
+pub(super) fn split_cells(line: &str) -> Option<Vec<&str>> {
     let first_bar = if line.is_ascii() { line.find('|') } else { line.find(BARS) }?;
     // A `|` after a timestamp may belong to a logger's prefix, so the line must then end with a `|` too.
     let (before, is_closed) = (line[..first_bar].trim_matches(['>', ' ', '\t']), line.trim_end().ends_with(BARS));
-    let is_boxed = before.is_empty() || (is_closed && marks::unwrap(&line[..first_bar]).1.is_empty());
+    let is_boxed = before.is_empty() || (is_closed && marks::strip_prefixes(&line[..first_bar]).1.is_empty());
     let text = if is_boxed { &line[first_bar..] } else { line.trim_start_matches(['>', ' ']) };
     let text = text.trim_end();
     let cells = text.strip_suffix(BARS).filter(|_| is_boxed).unwrap_or(text).split(BARS).skip(usize::from(is_boxed));
     let cells = cells.map(|cell| cell.trim_matches(|c: char| c.is_whitespace() || c == '*' || c == '`')).collect_vec();
     // A `|` may also separate two whole tables, or follow the container name that `docker compose` prints.
-    let holds_row = |cell: &&str| matches!(syntax::classify(cell), Line::Row(row) if row.cells[0].contains('.'));
+    let holds_row =
+        |cell: &&str| matches!(syntax::classify(cell), LogLine::PrintedRow(row) if row.cells[0].contains('.'));
     let is_plain = cells.iter().all(|cell| cell.is_empty() || cell.starts_with('#'));
     let is_container = cells.first()?.ends_with(|c: char| c.is_ascii_digit());
     let is_grid = is_boxed
-        || is_rule(&cells)
-        || size_in(cells[0]).is_some()
+        || is_separator(&cells)
+        || parse_size_cell(cells[0]).is_some()
         || (!is_plain && (cells[0].starts_with('#') || (SIZE.is_match(cells[0]) && !is_container)));
     (is_grid && cells.len() >= 2 && !cells.iter().any(holds_row)).then_some(cells)
 }
 
 /// Returns whether the cells form a separator line, such as `|---|--:|`.
-pub(super) fn is_rule(cells: &[&str]) -> bool {
+pub(super) fn is_separator(cells: &[&str]) -> bool {
     cells.iter().all(|cell| !cell.is_empty() && cell.chars().all(|c| "-:=+ ".contains(c)))
 }
 
 /// Parses a message size such as `1024`, `1,024` or `1 KiB` into bytes. `KB`, `MB` and `GB` are read as binary units.
-pub(super) fn size_in(cell: &str) -> Option<usize> {
+pub(super) fn parse_size_cell(cell: &str) -> Option<usize> {
     let with_unit = || {
         let text = cell.replace(' ', "").to_ascii_uppercase();
         let text = text.strip_suffix("B").filter(|rest| rest.ends_with(['K', 'M', 'G'])).unwrap_or(&text);
         parse_size(text).ok().filter(|&size| size < usize::MAX)
     };
-    let whole = || cells::whole(cell).ok().filter(|_| cells::decimal_mark(cell).is_none());
-    cell.starts_with(|c: char| c.is_ascii_digit()).then(|| whole().or_else(with_unit))?
+    let as_integer = || cells::parse_integer(cell).ok().filter(|_| cells::detect_decimal_mark(cell).is_none());
+    cell.starts_with(|c: char| c.is_ascii_digit()).then(|| as_integer().or_else(with_unit))?
 }
 
 /// The lines above the rows of a grid.
 #[derive(Default)]
-pub(super) struct Header {
+pub(super) struct GridHeader {
     /// The number of the header's first line in the log.
-    pub(super) start: usize,
+    pub(super) start_line: usize,
     /// The cells of each line. Lines without letters or digits are omitted.
     pub(super) lines: Vec<Vec<String>>,
-    has_rule: bool,
+    has_separator: bool,
 }
 
-impl Header {
+impl GridHeader {
     /// Builds a header from an OSU-style heading on line `start`, for rows that have `value_count` values.
-    pub(super) fn of_heading(text: &str, start: usize, figures: usize) -> Self {
+    pub(super) fn from_heading(text: &str, start: usize, value_count: usize) -> Self {
         let spaced = text.split('\t').flat_map(|part| part.split("  ")).map(str::trim).filter(|name| !name.is_empty());
         let (spaced, known) =
             (spaced.skip(1).collect_vec(), syntax::column_names(text).into_iter().flatten().collect_vec());
-        let names =
-            [spaced, known].into_iter().find(|names| names.len() == figures).unwrap_or_else(|| vec![text; figures]);
+        let names = [spaced, known]
+            .into_iter()
+            .find(|names| names.len() == value_count)
+            .unwrap_or_else(|| vec![text; value_count]);
         let mut header = Self::default();
         header.push(&["Size"].into_iter().chain(names).collect_vec(), start);
         header
     }
 
-    pub(super) fn push(&mut self, cells: &[&str], number: usize) {
+    pub(super) fn push(&mut self, cells: &[&str], line_number: usize) {
         if self.lines.is_empty() {
-            self.start = number;
+            self.start_line = line_number;
         }
-        self.has_rule |= is_rule(cells);
+        self.has_separator |= is_separator(cells);
         if cells.iter().any(|cell| cell.contains(char::is_alphanumeric)) && self.lines.len() < MAX_HEADER_LINES {
-            self.lines.push(cells.iter().take(MAX_COLUMNS).map(|cell| clean_whole(cell)).collect());
+            self.lines.push(cells.iter().take(MAX_COLUMNS).map(|cell| sanitize_untruncated(cell)).collect());
         }
     }
 
     /// Returns whether these lines start a new table, and are not a comment between two rows.
     pub(super) fn is_new_table(&self) -> bool {
-        (self.has_rule && !self.lines.is_empty()) || self.names_sizes()
+        (self.has_separator && !self.lines.is_empty()) || self.indicates_size_rows()
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -100,13 +103,13 @@ impl Header {
     }
 
     /// Returns whether the header mentions sizes or has a benchmark title, so that its rows can be message sizes.
-    pub(super) fn names_sizes(&self) -> bool {
+    pub(super) fn indicates_size_rows(&self) -> bool {
         self.lines.iter().flatten().any(|cell| SIZE.is_match(cell)) || self.title().is_some()
     }
 
     /// Returns the text of one column, joined from top to bottom.
-    pub(super) fn column(&self, place: usize) -> String {
-        self.lines.iter().filter_map(|line| line.get(place)).filter(|cell| !cell.is_empty()).join(" ")
+    pub(super) fn column(&self, index: usize) -> String {
+        self.lines.iter().filter_map(|line| line.get(index)).filter(|cell| !cell.is_empty()).join(" ")
     }
 
     /// Returns the text of all cells, joined line by line.
@@ -115,22 +118,22 @@ impl Header {
     }
 
     pub(super) fn title(&self) -> Option<Title> {
-        title_in(&self.column(0)).or_else(|| title_in(&self.text()))
+        find_title(&self.column(0)).or_else(|| find_title(&self.text()))
     }
 }
 
-pub(super) fn title_in(text: &str) -> Option<Title> {
+pub(super) fn find_title(text: &str) -> Option<Title> {
     syntax::title(TITLE.find(text)?.as_str())
 }
 
 /// Returns whether the first non-empty cell is a message size.
 pub(super) fn is_row(cells: &[&str]) -> bool {
     let mut filled = cells.iter().filter(|cell| !cell.is_empty());
-    filled.next().is_some_and(|cell| size_in(cell).is_some())
+    filled.next().is_some_and(|cell| parse_size_cell(cell).is_some())
 }
 
 /// Returns whether `text` has a word for the message size, such as `size` or `bytes`.
-pub(super) fn names_size(text: &str) -> bool {
+pub(super) fn mentions_size(text: &str) -> bool {
     SIZE.is_match(text)
 }
 
