@@ -1,6 +1,7 @@
 //! Measures parsing results from a JSON record, from printed tables and from CSV.
 
 use criterion::{Criterion, Throughput};
+use ferrybench_results::csv;
 use ferrybench_results::read::Loader;
 
 const RECORD: &[u8] = include_bytes!("../results/h200/d-d-multiple/ferry.json");
@@ -8,7 +9,7 @@ const PRINTED: &[u8] = include_bytes!("../results/h200/latency-d-d.txt");
 
 pub(crate) fn bench(criterion: &mut Criterion) {
     let mut csv = Vec::new();
-    Loader::default().load_stream("record", RECORD).unwrap().write_csv(&mut csv).unwrap();
+    csv::write_results(&Loader::default().load_stream("record", RECORD).unwrap(), &mut csv).unwrap();
 
     let mut group = criterion.benchmark_group("readers");
     for (name, text) in [("record", RECORD), ("printed tables", PRINTED), ("CSV", &csv)] {

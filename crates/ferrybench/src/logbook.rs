@@ -4,8 +4,8 @@ use std::mem;
 
 use ferrybench_harness::Plan;
 use ferrybench_results::explain;
-use ferrybench_results::printed::{self, PathsBySize};
 use ferrybench_results::record::{Record, RowRecord, Run, RunOptions};
+use ferrybench_results::{printed, record::PathsBySize};
 
 use crate::failure::{Exit, Failure, warn};
 use crate::job::{BenchmarkJob, VARIED_WINDOWS};

@@ -1,5 +1,6 @@
 //! Saves a record to the files that `--json` and `--csv` name, or, in a child run, to the supervisor's journal.
 
+use ferrybench_results::csv;
 use std::path::{Path, PathBuf};
 
 use ferrybench_results::read::FileKind;
@@ -79,7 +80,7 @@ impl RecordFiles {
                 let mut record = record();
                 mark_incomplete(&mut record.runs);
                 self.json.iter().for_each(|output| output.write_provisional(|out| record.write_json(out)));
-                self.csv.iter().for_each(|output| output.write_provisional(|out| record.write_csv(out)));
+                self.csv.iter().for_each(|output| output.write_provisional(|out| csv::write_record(&record, out)));
             });
         }
     }
@@ -95,7 +96,7 @@ impl RecordFiles {
     pub(crate) fn write_superseding(&self, record: &Record, supersedes: bool) -> Result<(), Failure> {
         self.backup.create()?;
         let json = self.json.as_ref().map(|output| output.write(|out| record.write_json(out)));
-        let csv = self.csv.as_ref().map(|output| output.write(|out| record.write_csv(out)));
+        let csv = self.csv.as_ref().map(|output| output.write(|out| csv::write_record(record, out)));
         let journal = self.journal.as_ref().map(|journal| journal.write_final(record).map_err(journal_failure));
         let written = Failure::merge([json, csv, journal].into_iter().flatten());
         self.backup.finish(supersedes && written.is_ok());

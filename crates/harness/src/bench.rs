@@ -4,7 +4,7 @@ use std::slice;
 
 use ferrybench_ranks::Group;
 use ferrybench_results::Timing;
-use ferrybench_results::printed::PathsBySize;
+use ferrybench_results::record::PathsBySize;
 use ferrybench_results::record::{PairRecord, PathRecord, RowRecord, Run};
 use ferrybench_transport::Direction;
 use itertools::Itertools;

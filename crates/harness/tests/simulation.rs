@@ -1,6 +1,7 @@
 //! Tests the schedule, verdicts and memory use of `ferry matrix` with simulated measurements and no real ranks.
 #![allow(unsafe_code)]
 
+use ferrybench_results::matrix::sheets;
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell as Counter;
 use std::collections::BTreeSet;
@@ -86,7 +87,7 @@ fn simulate(ranks: usize, slowdown: impl Fn([usize; 2]) -> f64) -> (Matrix, usiz
 
 /// Returns the start of each finding, which names the slow rank or link.
 fn finding_headings(matrix: &Matrix) -> Vec<String> {
-    matrix.findings().iter().map(|finding| finding.split(" (").next().unwrap().into()).collect()
+    sheets::findings(matrix).iter().map(|finding| finding.split(" (").next().unwrap().into()).collect()
 }
 
 #[test]

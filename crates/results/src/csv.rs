@@ -1,5 +1,6 @@
 //! Writes results as CSV, with one line for each row of each table. `docs/formats.md` describes the columns.
 
+use crate::matrix::{Matrix, MatrixCell, PairValues};
 use std::io::{self, Write};
 
 use itertools::Itertools;
@@ -65,53 +66,47 @@ struct CsvLine<'a> {
     missing_runs: usize,
 }
 
-impl Record {
-    /// Writes the rows of the record's runs as CSV. A record with one matrix writes the pairs of that matrix instead.
-    pub fn write_csv(&self, out: &mut dyn Write) -> io::Result<()> {
-        match &self.matrices[..] {
-            [matrix] => matrix.write_csv(out),
-            _ => ResultSet::from_record(self, "").write_csv(out),
-        }
+/// Writes the rows of the record's runs as CSV. A record with one matrix writes the pairs of that matrix instead.
+pub fn write_record(record: &Record, out: &mut dyn Write) -> io::Result<()> {
+    match &record.matrices[..] {
+        [matrix] => write_matrix(matrix, out),
+        _ => write_results(&ResultSet::from_record(record, ""), out),
     }
 }
 
-impl ResultSet {
-    /// Writes the rows of all tables as CSV. Each value keeps the number of decimals that it was read with.
-    pub fn write_csv(&self, out: &mut dyn Write) -> io::Result<()> {
-        let details = self.tables.iter().flat_map(|table| &table.points).filter_map(|point| point.detail.as_ref());
-        let percents = details.flat_map(|detail| &detail.percentiles).map(|&(percent, _)| percent);
-        let percents: Vec<_> = percents.unique_by(|percent| percent.to_bits()).sorted_by(f64::total_cmp).collect();
-        if percents.len() > MAX_PERCENTILES {
-            return Err(io::Error::other(format!("the tables hold more than {MAX_PERCENTILES} different percentiles")));
-        }
-        let several = !self.tables.iter().map(|table| &table.source).all_equal();
-        let values = |fact| self.tables.iter().filter_map(move |table| table.fact(fact));
-        let stated =
-            OPTIONAL_FACT_GROUPS.into_iter().filter(|group| group.iter().any(|&fact| values(fact).next().is_some()));
-        let further = stated.flatten().copied().map(Column::Fact);
-        let missing_runs = self.runs_without_rows();
-        let further = further.chain((missing_runs > 0).then_some(MISSING_RUNS_COLUMN));
-        let columns: Vec<_> = FIXED_COLUMNS.into_iter().chain(further).chain(several.then_some(FILE_COLUMN)).collect();
-
-        let mut out = csv::Writer::from_writer(out);
-        let headings = percents.iter().map(|percent| format!("p{percent}"));
-        out.write_record(columns.iter().map(|column| column.name()).chain(headings)).map_err(into_io_error)?;
-        for (table_number, table) in (1..).zip(&self.tables) {
-            // CSV has no column for an unfinished command, so the last table is marked incomplete instead.
-            let ends_early = table_number == self.tables.len() && self.unfinished.contains(&table.source);
-            let status = table
-                .status
-                .map(|own| if ends_early && own == RunStatus::Complete { RunStatus::Incomplete } else { own });
-            for point in &table.points {
-                let line = CsvLine { table_number, table, point, status, missing_runs };
-                let percentile_cells = percents.iter().map(|&percent| line.percentile(percent));
-                let cells = columns.iter().map(|column| column.cell(&line)).chain(percentile_cells);
-                out.write_record(cells.map(|cell| cell.map(escape_formula).unwrap_or_default()))
-                    .map_err(into_io_error)?;
-            }
-        }
-        out.flush()
+/// Writes the rows of all tables as CSV. Each value keeps the number of decimals that it was read with.
+pub fn write_results(results: &ResultSet, out: &mut dyn Write) -> io::Result<()> {
+    let details = results.tables.iter().flat_map(|table| &table.points).filter_map(|point| point.detail.as_ref());
+    let percents = details.flat_map(|detail| &detail.percentiles).map(|&(percent, _)| percent);
+    let percents: Vec<_> = percents.unique_by(|percent| percent.to_bits()).sorted_by(f64::total_cmp).collect();
+    if percents.len() > MAX_PERCENTILES {
+        return Err(io::Error::other(format!("the tables hold more than {MAX_PERCENTILES} different percentiles")));
     }
+    let several = !results.tables.iter().map(|table| &table.source).all_equal();
+    let values = |fact| results.tables.iter().filter_map(move |table| table.fact(fact));
+    let stated =
+        OPTIONAL_FACT_GROUPS.into_iter().filter(|group| group.iter().any(|&fact| values(fact).next().is_some()));
+    let further = stated.flatten().copied().map(Column::Fact);
+    let missing_runs = results.runs_without_rows();
+    let further = further.chain((missing_runs > 0).then_some(MISSING_RUNS_COLUMN));
+    let columns: Vec<_> = FIXED_COLUMNS.into_iter().chain(further).chain(several.then_some(FILE_COLUMN)).collect();
+
+    let mut out = csv::Writer::from_writer(out);
+    let headings = percents.iter().map(|percent| format!("p{percent}"));
+    out.write_record(columns.iter().map(|column| column.name()).chain(headings)).map_err(into_io_error)?;
+    for (table_number, table) in (1..).zip(&results.tables) {
+        // CSV has no column for an unfinished command, so the last table is marked incomplete instead.
+        let ends_early = table_number == results.tables.len() && results.unfinished.contains(&table.source);
+        let status =
+            table.status.map(|own| if ends_early && own == RunStatus::Complete { RunStatus::Incomplete } else { own });
+        for point in &table.points {
+            let line = CsvLine { table_number, table, point, status, missing_runs };
+            let percentile_cells = percents.iter().map(|&percent| line.percentile(percent));
+            let cells = columns.iter().map(|column| column.cell(&line)).chain(percentile_cells);
+            out.write_record(cells.map(|cell| cell.map(escape_formula).unwrap_or_default())).map_err(into_io_error)?;
+        }
+    }
+    out.flush()
 }
 
 impl Column {
@@ -146,4 +141,26 @@ impl CsvLine<'_> {
             .find(|(percent, _)| *percent == wanted)
             .map(|&(_, value)| self.format_value(value))
     }
+}
+
+/// Writes the matrix as CSV, with one line for each pair.
+fn write_matrix(matrix: &Matrix, out: &mut dyn Write) -> io::Result<()> {
+    let mut out = csv::Writer::from_writer(out);
+    let headings =
+        "rank_a,rank_b,host_a,host_b,verdict,latency_us,bw_mb_s,bw_back_mb_s,latency_path,bw_path,kind,reason";
+    out.write_record(headings.split(',').chain(["status"])).map_err(into_io_error)?;
+    let status = if matrix.complete { "complete" } else { "incomplete" };
+    let status = if matrix.not_a_result.is_some() { "not-a-result" } else { status };
+    for MatrixCell { ranks, verdict, values, reason, .. } in &matrix.cells {
+        let values = values.as_ref().map(|PairValues { pair_class, paths, latency_us, bw_mb_s: [forth, back] }| {
+            let [latency, forth, back] = [latency_us, forth, back].map(|value| format!("{value:.4}"));
+            [latency, forth, back, paths[0].to_string(), paths[1].to_string(), pair_class.to_string()]
+        });
+        let who =
+            ranks.map(|rank| rank.to_string()).into_iter().chain(ranks.map(|rank| matrix.ranks[rank].host.clone()));
+        let cells = who.chain([verdict.to_string()]).chain(values.unwrap_or_default());
+        let cells = cells.chain([reason.as_deref().unwrap_or_default().into(), status.into()]);
+        out.write_record(cells.map(escape_formula)).map_err(into_io_error)?;
+    }
+    out.flush()
 }

@@ -1,18 +1,16 @@
 //! Formats the table that a benchmark prints. The rows have OSU's exact layout, and everything else is on `#` lines.
 
+pub use crate::labels::mpi_lines;
 use std::fmt;
 
 use itertools::Itertools;
 
 use crate::benchmark::Benchmark;
-use crate::run::{LineRate, Mismatch, MpiRecord, NicRecord, PathRecord, RankRecord, RowRecord, Run, RunOptions};
+pub(crate) use crate::labels::TOUCH_LINE;
+pub use crate::labels::UNTESTED_PATH_LABEL;
+use crate::run::{LineRate, NicRecord, PathRecord, PathsBySize, RankRecord, RowRecord, Run, RunOptions};
+pub use crate::text::comment_line;
 use crate::text::format_list;
-
-/// The label of a path that the project has tested only on an emulator.
-pub const UNTESTED_PATH_LABEL: &str = "never run on real hardware";
-
-/// The header line of a run with `--touch`.
-pub(crate) const TOUCH_LINE: &str = "Touch: the sender writes and the receiver reads every message, inside the timer";
 
 /// Returns the first line of the table, which names the benchmark and the ferrybench version.
 pub fn title_line(benchmark: Benchmark, version: &str) -> String {
@@ -25,9 +23,6 @@ pub fn title_line(benchmark: Benchmark, version: &str) -> String {
     };
     format!("# ferrybench {name} Test v{version}")
 }
-
-/// For each message size, the path from the first rank of a pair and the path back.
-pub type PathsBySize = Vec<(usize, [PathRecord; 2])>;
 
 /// Returns the title and the `#` lines that describe the run. `paths` has one entry for each pair of ranks.
 pub fn header_lines(run: &Run, paths: &[PathsBySize]) -> Vec<String> {
@@ -116,11 +111,6 @@ fn datatype_line(run: &Run) -> Option<String> {
     run.options.datatype.as_ref().map(|datatype| comment_line(&format!("Datatype: {datatype}.")))
 }
 
-/// Formats `text` as a `#` line. Control characters become spaces, so the result is always one line.
-pub fn comment_line(text: &str) -> String {
-    format!("# {}", text.replace(char::is_control, " "))
-}
-
 /// Lays out the first cell in 10 characters and the others in 18. Cells that overflow are still separated by a space.
 fn format_columns(first: &str, others: &[String]) -> String {
     others.iter().fold(format!("{first:<10}"), |line, cell| format!("{line} {cell:>17}"))
@@ -133,11 +123,6 @@ pub(crate) fn rank_lines(ranks: &[RankRecord]) -> impl Iterator<Item = String> {
         nic.as_ref().map(|NicRecord { name, details }| format!("Adapter of rank {rank}: {name} ({details})"))
     });
     ranks.iter().map(move |rank| rank_line(rank, has_gpu)).chain(nics)
-}
-
-/// Returns one line that names the MPI library, and one that lists its environment variables.
-pub fn mpi_lines(mpi: &MpiRecord) -> [String; 2] {
-    [format!("MPI: {}, from {}", mpi.version, mpi.library), format!("MPI variables: {}", mpi.variables_text())]
 }
 
 fn rank_line(rank: &RankRecord, any_has_gpu: bool) -> String {
@@ -223,18 +208,4 @@ fn path_lines(benchmark: Benchmark, paths: &[(usize, [PathRecord; 2])]) -> Vec<S
         }
     }
     lines
-}
-
-impl fmt::Display for Mismatch {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let Self { rank, sender, size, stage, message, offset, extent, bad_bytes, expected, actual, .. } = self;
-        let part = if self.message_bytes == *size { "" } else { "the acknowledgement of " };
-        let guard = if (0..self.message_bytes as i64).contains(offset) { "" } else { " (a guard byte)" };
-        write!(
-            out,
-            "rank {rank} holds wrong data: size {size}, message {message} from rank {sender} ({part}{stage}), \
-             offset {offset}{guard}, extent {extent} B with {bad_bytes} wrong, expected {expected}, actual {actual}"
-        )?;
-        if self.kind.is_empty() { Ok(()) } else { write!(out, ": {} ({})", self.kind, self.evidence) }
-    }
 }

@@ -261,3 +261,20 @@ impl Verification {
         if self.passed() { "Pass" } else { "Fail" }
     }
 }
+
+impl fmt::Display for Mismatch {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let Self { rank, sender, size, stage, message, offset, extent, bad_bytes, expected, actual, .. } = self;
+        let part = if self.message_bytes == *size { "" } else { "the acknowledgement of " };
+        let guard = if (0..self.message_bytes as i64).contains(offset) { "" } else { " (a guard byte)" };
+        write!(
+            out,
+            "rank {rank} holds wrong data: size {size}, message {message} from rank {sender} ({part}{stage}), \
+             offset {offset}{guard}, extent {extent} B with {bad_bytes} wrong, expected {expected}, actual {actual}"
+        )?;
+        if self.kind.is_empty() { Ok(()) } else { write!(out, ": {} ({})", self.kind, self.evidence) }
+    }
+}
+
+/// For each message size, the path from the first rank of a pair and the path back.
+pub type PathsBySize = Vec<(usize, [PathRecord; 2])>;

@@ -13,28 +13,26 @@ use crate::text::{self, strip_reason_prefix};
 /// The message size, in bytes, at which the summary shows latencies.
 const HEADLINE_LATENCY_SIZE: usize = 8;
 
-impl ResultSet {
-    /// Returns the tables of headline values, of MPI efficiency, and of aborted and skipped cases.
-    pub fn summary_tables(&self) -> Result<Vec<TextTable>, String> {
-        let series = series::group_repeats(&self.tables)?;
-        let named = series.iter().map(|series| (series.variant.clone(), series)).collect_vec();
-        let MpiEfficiency { by_size, worst_ranges: bands } = MpiEfficiency::new(&series);
-        Ok(by_size.into_iter().chain(headline_table(&named)).chain(bands).chain(self.skip_tables()).collect())
-    }
+/// Returns the tables of headline values, of MPI efficiency, and of aborted and skipped cases.
+pub fn summary_tables(results: &ResultSet) -> Result<Vec<TextTable>, String> {
+    let series = series::group_repeats(&results.tables)?;
+    let named = series.iter().map(|series| (series.variant.clone(), series)).collect_vec();
+    let MpiEfficiency { by_size, worst_ranges: bands } = MpiEfficiency::new(&series);
+    Ok(by_size.into_iter().chain(headline_table(&named)).chain(bands).chain(skip_tables(results)).collect())
+}
 
-    /// Returns a table of the aborted cases and a table of the skipped cases. An empty table is omitted.
-    pub(crate) fn skip_tables(&self) -> Vec<TextTable> {
-        let table = |aborted, title| {
-            let cases = self.skipped.iter().filter(|case| case.aborted == aborted);
-            let rows = cases.map(|case| {
-                [&*case.buffers, &case.transport, &case.benchmark.to_string(), &strip_reason_prefix(&case.reason)]
-                    .map(String::from)
-            });
-            let rows = [2, 1, 0].into_iter().fold(rows.collect(), merge_rows);
-            TextTable::new(title, ["buffers", "transport", "benchmark", "why"], rows.into_iter())
-        };
-        [table(true, "Broke before it measured"), table(false, "Skipped")].into_iter().flatten().collect()
-    }
+/// Returns a table of the aborted cases and a table of the skipped cases. An empty table is omitted.
+pub(crate) fn skip_tables(results: &ResultSet) -> Vec<TextTable> {
+    let table = |aborted, title| {
+        let cases = results.skipped.iter().filter(|case| case.aborted == aborted);
+        let rows = cases.map(|case| {
+            [&*case.buffers, &case.transport, &case.benchmark.to_string(), &strip_reason_prefix(&case.reason)]
+                .map(String::from)
+        });
+        let rows = [2, 1, 0].into_iter().fold(rows.collect(), merge_rows);
+        TextTable::new(title, ["buffers", "transport", "benchmark", "why"], rows.into_iter())
+    };
+    [table(true, "Broke before it measured"), table(false, "Skipped")].into_iter().flatten().collect()
 }
 
 /// Returns the table of headline values, with a row for each buffer pair and label and a column for each benchmark.

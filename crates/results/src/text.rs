@@ -1,7 +1,9 @@
 //! Formats and parses sizes, results and lists, and sanitizes untrusted text from files for display.
 
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use std::collections::HashSet;
 use std::fmt::Display;
+use std::io::Read;
 
 use itertools::Itertools;
 
@@ -150,6 +152,17 @@ pub fn format_nonempty_list(items: impl IntoIterator<Item = impl Display>, shown
 /// Joins the distinct values that the ranks have for one fact with "and".
 pub(crate) fn join_rank_values(values: impl IntoIterator<Item = impl Display>) -> String {
     values.into_iter().map(|value| value.to_string()).unique().join(" and ")
+}
+
+/// Formats `text` as a `#` line. Control characters become spaces, so the result is always one line.
+pub fn comment_line(text: &str) -> String {
+    format!("# {}", text.replace(char::is_control, " "))
+}
+
+/// Wraps `bytes` in a reader that yields valid UTF-8. A byte order mark selects UTF-16 or is removed, and invalid bytes
+/// become U+FFFD.
+pub fn decode_utf8(bytes: impl Read) -> impl Read {
+    DecodeReaderBytesBuilder::new().encoding(Some(encoding_rs::UTF_8)).bom_override(true).build(bytes)
 }
 
 #[cfg(test)]

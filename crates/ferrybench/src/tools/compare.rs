@@ -59,9 +59,15 @@ pub(super) fn run(arguments: &CompareArgs) -> Result<(), Failure> {
     write_error("ferry compare did not finish");
     let comparison = compare(arguments, &paths).inspect_err(|failure| write_error(&failure.text()))?;
 
-    let printed =
-        stdout::print(|out| comparison.write(if file.is_some() { ComparisonFormat::Table } else { format }, out));
-    let written = file.map_or(Ok(()), |file| file.write(|out| comparison.write(format, out)));
+    let printed = stdout::print(|out| {
+        ferrybench_results::compare::output::write(
+            &comparison,
+            if file.is_some() { ComparisonFormat::Table } else { format },
+            out,
+        )
+    });
+    let written = file
+        .map_or(Ok(()), |file| file.write(|out| ferrybench_results::compare::output::write(&comparison, format, out)));
     let verdict =
         if comparison.passed() { Ok(()) } else { Err(Failure { exit: Exit::CheckFailed, messages: Vec::new() }) };
     Failure::merge([verdict, printed, written])

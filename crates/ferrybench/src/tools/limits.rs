@@ -82,7 +82,7 @@ fn run_root(arguments: &LimitsArgs, pairs: &[[BufferLocation; 2]], supervisor: S
     for (number, pair) in pairs.iter().enumerate() {
         let child = supervisor.run(number);
         outcomes.push(stdout::print_lines(
-            child.raw_copies.iter().filter_map(|raw_copy_result| raw_copy_result.summary_table()),
+            child.raw_copies.iter().filter_map(ferrybench_results::raw_copy_table::summary_table),
         ));
         record.raw_copies.extend(child.raw_copies);
         match child.failure {

@@ -18,7 +18,7 @@ use std::time::Instant;
 
 use ferrybench_ranks::Group;
 use ferrybench_results::hunt::{CellOutcome, CorruptionFinding, PathRange, StressCell};
-use ferrybench_results::printed;
+use ferrybench_results::labels;
 use ferrybench_transport::{BufferSpec, Endpoint, TransportSettings};
 use itertools::Itertools;
 
@@ -182,7 +182,7 @@ impl<'a> StressRunner<'a> {
             self.placement_spec.buffers.iter().positions(|&place| place == BufferLocation::Device).collect();
         let schedule =
             Schedule { sizes, capacity, window: config.window(), device_ranks: on_device, streams: config.streams };
-        let library = station::mpi(&endpoint).into_iter().flat_map(|mpi| printed::mpi_lines(&mpi));
+        let library = station::mpi(&endpoint).into_iter().flat_map(|mpi| labels::mpi_lines(&mpi));
         let notes = endpoint.path_info().selection_notes().chain(library).chain(notes::one_machine(group)).collect();
         let not_a_result = notes::invalid_reason(&config.settings, stand_ins);
         let cell = StressCell {

@@ -66,7 +66,7 @@ pub(super) fn check(buffer: &Buffer, slots: Slots, series: MessageSequence) -> R
         for first in blocks(total) {
             let words = &mut block.0[..BLOCK_WORDS.min(total - first)];
             buffer.read(slots.slot_offset(index) + first * 8, bytemuck::cast_slice_mut(words))?;
-            result.scan(series.pattern(index), slots.len, first, words);
+            scan(&mut result, series.pattern(index), slots.len, first, words);
         }
         if result.bad_bytes > 0 {
             found = Some((index, result));
@@ -75,30 +75,28 @@ pub(super) fn check(buffer: &Buffer, slots: Slots, series: MessageSequence) -> R
     Ok(found)
 }
 
-impl ScanResult {
-    /// Adds the mismatches in `words`, which start at word index `first` in the slot of a message of `len` bytes.
-    fn scan(&mut self, pattern: Pattern, len: usize, first: usize, words: &[u64]) {
-        let guard = Pattern { mask: !pattern.mask, ..pattern };
-        let within = |word: usize| word.saturating_sub(first).min(words.len());
-        let [start, partial, after] = [GUARD / 8, (GUARD + len) / 8, (GUARD + len).div_ceil(8)].map(within);
-        let is_expected = |at: usize| u64::from_le(words[at]) == pattern.received_word(first + at, len);
-        if matches(guard, first, &words[..start])
-            && matches(pattern, first + start, &words[start..partial])
-            && (partial..after).all(is_expected)
-            && matches(guard, first + after, &words[after..])
-        {
-            return;
+/// Adds the mismatches in `words`, which start at word index `first` in the slot of a message of `len` bytes.
+fn scan(result: &mut ScanResult, pattern: Pattern, len: usize, first: usize, words: &[u64]) {
+    let guard = Pattern { mask: !pattern.mask, ..pattern };
+    let within = |word: usize| word.saturating_sub(first).min(words.len());
+    let [start, partial, after] = [GUARD / 8, (GUARD + len) / 8, (GUARD + len).div_ceil(8)].map(within);
+    let is_expected = |at: usize| u64::from_le(words[at]) == pattern.received_word(first + at, len);
+    if matches(guard, first, &words[..start])
+        && matches(pattern, first + start, &words[start..partial])
+        && (partial..after).all(is_expected)
+        && matches(guard, first + after, &words[after..])
+    {
+        return;
+    }
+    for (index, actual) in (first..).zip(words.iter().copied().map(u64::from_le)) {
+        let wrong = actual ^ pattern.received_word(index, len);
+        if wrong == 0 {
+            continue;
         }
-        for (index, actual) in (first..).zip(words.iter().copied().map(u64::from_le)) {
-            let wrong = actual ^ pattern.received_word(index, len);
-            if wrong == 0 {
-                continue;
-            }
-            if self.bad_bytes == 0 || index < self.first_word {
-                (self.first_word, self.actual) = (index, actual);
-            }
-            self.end = self.end.max(index as u64 * 8 + 8 - u64::from(wrong.leading_zeros() / 8));
-            self.bad_bytes += wrong.to_le_bytes().iter().filter(|&&byte| byte != 0).count() as u64;
+        if result.bad_bytes == 0 || index < result.first_word {
+            (result.first_word, result.actual) = (index, actual);
         }
+        result.end = result.end.max(index as u64 * 8 + 8 - u64::from(wrong.leading_zeros() / 8));
+        result.bad_bytes += wrong.to_le_bytes().iter().filter(|&&byte| byte != 0).count() as u64;
     }
 }

@@ -8,7 +8,7 @@ mod default_rule;
 mod evidence;
 mod notes;
 mod outcome;
-mod output;
+pub mod output;
 mod raw_copy;
 mod threshold_rule;
 
@@ -39,7 +39,7 @@ pub struct Comparison {
     results: Vec<SeriesComparison>,
     changes: Vec<SetupChange>,
     expectations: Vec<ExpectationCheck>,
-    notes: Vec<String>,
+    pub(crate) notes: Vec<String>,
     /// A command that repeats the inconclusive measurements more often, if there are any.
     #[serde(skip_serializing_if = "Option::is_none")]
     settle_with: Option<String>,

@@ -8,14 +8,14 @@ use std::io::Read;
 use std::path::Path;
 
 use itertools::Itertools;
-use serde::{Deserialize, Serialize};
 
 use self::sentence::Criterion;
+pub use crate::expectation::ExpectationCheck;
+pub use crate::expectations_table::checks_table;
 use crate::matching;
 use crate::read::decode_utf8;
 use crate::results::{ResultSet, SkippedCase};
 use crate::series::{self, ResultSeries};
-use crate::sheet::TextTable;
 use crate::table::{Fact, UNKNOWN};
 use crate::text::{self, sanitize, truncate};
 
@@ -23,28 +23,6 @@ const MAX_BYTES: usize = 64 << 10;
 
 /// The pass criteria of an `--expect` file, each with the text of its line.
 pub struct Expectations(Vec<(String, Criterion)>);
-
-/// The result of checking one criterion against one series. It is stored in the record and in a comparison's JSON.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct ExpectationCheck {
-    pub(crate) expected: String,
-    pub(crate) result: String,
-    pub(crate) found: String,
-    /// Whether the series meets the criterion.
-    pub met: bool,
-}
-
-impl ExpectationCheck {
-    /// Returns a copy whose text is sanitized for display.
-    pub(crate) fn sanitized(&self) -> Self {
-        Self {
-            expected: sanitize(&self.expected),
-            result: sanitize(&self.result),
-            found: sanitize(&self.found),
-            met: self.met,
-        }
-    }
-}
 
 impl Expectations {
     /// Reads an `--expect` file, which has one criterion on each line that is neither empty nor a comment.
@@ -143,19 +121,6 @@ fn select_series<'a>(
         selected.retain(took_path);
     }
     Ok(selected)
-}
-
-/// Returns a table of the checks, or `None` if there are none.
-pub fn checks_table(checks: &[ExpectationCheck]) -> Option<TextTable> {
-    let row = |check: &ExpectationCheck| {
-        [
-            if check.met { "met" } else { "MISSED" }.into(),
-            check.expected.clone(),
-            check.result.clone(),
-            check.found.clone(),
-        ]
-    };
-    TextTable::new("Expectations", ["verdict", "expected", "result", "found"], checks.iter().map(row))
 }
 
 /// Returns a message with the number of failed checks, or `None` if all passed.

@@ -5,8 +5,8 @@
 //! `docs/formats.md` describes each field.
 #![allow(missing_docs)]
 
-mod sheets;
-mod stories;
+pub mod sheets;
+pub mod stories;
 
 use std::collections::BTreeMap;
 

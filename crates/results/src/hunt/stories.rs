@@ -22,74 +22,72 @@ pub struct FindingGroup {
     pub(crate) replay: String,
 }
 
-impl StressTest {
-    /// Returns the findings in groups. A self-test returns only those that differ from the injected fault.
-    pub fn finding_groups(&self) -> Vec<FindingGroup> {
-        let cells = self.cells.iter().filter(|cell| !self.self_test || cell.differs_from_injected());
-        let found = cells.flat_map(|cell| cell.findings.iter().map(move |finding| (cell, finding))).collect_vec();
-        let is_alike = |a: &CorruptionFinding, b: &CorruptionFinding| {
-            (&a.mismatch.kind, &a.conditions) == (&b.mismatch.kind, &b.conditions)
-        };
-        let firsts = found.iter().unique_by(|(_, finding)| (&finding.mismatch.kind, &finding.conditions));
-        let group_like = |(_, first): &(_, &CorruptionFinding)| {
-            self.finding_group(&found.iter().copied().filter(|(_, other)| is_alike(first, other)).collect_vec())
-        };
-        firsts.take(MAX_GROUPS).map(group_like).collect()
-    }
+/// Returns the findings in groups. A stress-test returns only those that differ from the injected fault.
+pub fn finding_groups(stress: &StressTest) -> Vec<FindingGroup> {
+    let cells = stress.cells.iter().filter(|cell| !stress.self_test || cell.differs_from_injected());
+    let found = cells.flat_map(|cell| cell.findings.iter().map(move |finding| (cell, finding))).collect_vec();
+    let is_alike = |a: &CorruptionFinding, b: &CorruptionFinding| {
+        (&a.mismatch.kind, &a.conditions) == (&b.mismatch.kind, &b.conditions)
+    };
+    let firsts = found.iter().unique_by(|(_, finding)| (&finding.mismatch.kind, &finding.conditions));
+    let group_like = |(_, first): &(_, &CorruptionFinding)| {
+        finding_group(stress, &found.iter().copied().filter(|(_, other)| is_alike(first, other)).collect_vec())
+    };
+    firsts.take(MAX_GROUPS).map(group_like).collect()
+}
 
-    fn finding_group(&self, alike: &[(&StressCell, &CorruptionFinding)]) -> FindingGroup {
-        let findings = alike.iter().map(|&(_, finding)| finding);
-        let finding = findings.min_by_key(|finding| (finding.trial.is_none(), finding.smallest_size)).expect("one");
-        let CorruptionFinding { mismatch, repeats, failed_repeats: failed, .. } = finding;
-        // Corruption that did not recur may have missed the other cells by chance, so no setting is blamed for it.
-        let settings = (*repeats == 0 || *failed > 0).then(|| self.required_settings(&mismatch.kind));
-        let conditions = finding.conditions.iter().cloned().chain(settings.into_iter().flatten()).unique();
-        let incomplete_note =
-            if finding.cut_short { "; narrowing ran out of time, so it may need more than is said" } else { "" };
-        let others = (alike.len() > MAX_NAMED_CELLS).then(|| format!("and {} more", alike.len() - MAX_NAMED_CELLS));
-        let rate = match (repeats, failed) {
-            (0, _) => None,
-            (_, 0) => Some(format!("not again in {repeats} repeats of its trial, so it is not narrowed")),
-            _ => Some(format!("again in {failed} of {repeats} repeats of its trial{incomplete_note}")),
-        };
-        let lines = [
-            (
-                "in",
-                Some(alike.iter().take(MAX_NAMED_CELLS).map(|(cell, _)| self.cell_name(cell)).chain(others).join("; ")),
-            ),
-            ("smallest", Some(format!("{} B", format_thousands(finding.smallest_size as u64)))),
-            ("seen", rate),
-            ("example", Some(mismatch.to_string())),
-        ];
-        FindingGroup {
-            headline: sanitize(&[mismatch.kind.clone()].into_iter().chain(conditions).join(", ")),
-            lines: lines.into_iter().filter_map(|(label, text)| Some((label, sanitize_untruncated(&text?)))).collect(),
-            replay: sanitize_untruncated(&finding.replay),
-        }
+fn finding_group(stress: &StressTest, alike: &[(&StressCell, &CorruptionFinding)]) -> FindingGroup {
+    let findings = alike.iter().map(|&(_, finding)| finding);
+    let finding = findings.min_by_key(|finding| (finding.trial.is_none(), finding.smallest_size)).expect("one");
+    let CorruptionFinding { mismatch, repeats, failed_repeats: failed, .. } = finding;
+    // Corruption that did not recur may have missed the other cells by chance, so no setting is blamed for it.
+    let settings = (*repeats == 0 || *failed > 0).then(|| required_settings(stress, &mismatch.kind));
+    let conditions = finding.conditions.iter().cloned().chain(settings.into_iter().flatten()).unique();
+    let incomplete_note =
+        if finding.cut_short { "; narrowing ran out of time, so it may need more than is said" } else { "" };
+    let others = (alike.len() > MAX_NAMED_CELLS).then(|| format!("and {} more", alike.len() - MAX_NAMED_CELLS));
+    let rate = match (repeats, failed) {
+        (0, _) => None,
+        (_, 0) => Some(format!("not again in {repeats} repeats of its trial, so it is not narrowed")),
+        _ => Some(format!("again in {failed} of {repeats} repeats of its trial{incomplete_note}")),
+    };
+    let lines = [
+        (
+            "in",
+            Some(alike.iter().take(MAX_NAMED_CELLS).map(|(cell, _)| stress.cell_name(cell)).chain(others).join("; ")),
+        ),
+        ("smallest", Some(format!("{} B", format_thousands(finding.smallest_size as u64)))),
+        ("seen", rate),
+        ("example", Some(mismatch.to_string())),
+    ];
+    FindingGroup {
+        headline: sanitize(&[mismatch.kind.clone()].into_iter().chain(conditions).join(", ")),
+        lines: lines.into_iter().filter_map(|(label, text)| Some((label, sanitize_untruncated(&text?)))).collect(),
+        replay: sanitize_untruncated(&finding.replay),
     }
+}
 
-    /// Returns the settings that this kind of corruption depends on, such as `only with chunk=4K`. An axis is listed if
-    /// some cell passed that differs from an affected cell in that axis alone.
-    fn required_settings(&self, kind: &str) -> Vec<String> {
-        let shows = |cell: &&StressCell| cell.findings.iter().any(|finding| finding.mismatch.kind == kind);
-        let failed = self.cells.iter().filter(shows).collect_vec();
-        let condition = |axis: &str| {
-            let rest = |cell: &StressCell| {
-                self.axes.iter().filter(|other| other.name != axis).map(|other| cell.axis_value(&other.name)).join("\0")
-            };
-            let values = failed.iter().map(|cell| cell.axis_value(axis)).unique().collect_vec();
-            let (taken, other_settings): (HashSet<_>, HashSet<_>) =
-                failed.iter().map(|cell| (cell.axis_value(axis), rest(cell))).unzip();
-            let mut passed = self.cells.iter().filter(|cell| cell.outcome == CellOutcome::Pass);
-            passed.any(|cell| !taken.contains(cell.axis_value(axis)) && other_settings.contains(&rest(cell))).then(
-                || match axis {
-                    "streams" | "buffers" => format!("only with {} {axis}", values.join(" or ")),
-                    _ => format!("only with {}", values.iter().map(|value| format!("{axis}={value}")).join(" or ")),
-                },
-            )
+/// Returns the settings that this kind of corruption depends on, such as `only with chunk=4K`. An axis is listed if
+/// some cell passed that differs from an affected cell in that axis alone.
+fn required_settings(stress: &StressTest, kind: &str) -> Vec<String> {
+    let shows = |cell: &&StressCell| cell.findings.iter().any(|finding| finding.mismatch.kind == kind);
+    let failed = stress.cells.iter().filter(shows).collect_vec();
+    let condition = |axis: &str| {
+        let rest = |cell: &StressCell| {
+            stress.axes.iter().filter(|other| other.name != axis).map(|other| cell.axis_value(&other.name)).join("\0")
         };
-        self.axes.iter().filter_map(|axis| condition(&axis.name)).collect()
-    }
+        let values = failed.iter().map(|cell| cell.axis_value(axis)).unique().collect_vec();
+        let (taken, other_settings): (HashSet<_>, HashSet<_>) =
+            failed.iter().map(|cell| (cell.axis_value(axis), rest(cell))).unzip();
+        let mut passed = stress.cells.iter().filter(|cell| cell.outcome == CellOutcome::Pass);
+        passed.any(|cell| !taken.contains(cell.axis_value(axis)) && other_settings.contains(&rest(cell))).then(|| {
+            match axis {
+                "streams" | "buffers" => format!("only with {} {axis}", values.join(" or ")),
+                _ => format!("only with {}", values.iter().map(|value| format!("{axis}={value}")).join(" or ")),
+            }
+        })
+    };
+    stress.axes.iter().filter_map(|axis| condition(&axis.name)).collect()
 }
 
 impl fmt::Display for FindingGroup {

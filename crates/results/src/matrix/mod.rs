@@ -6,9 +6,8 @@
 #![allow(missing_docs)]
 
 mod judge;
-mod sheets;
+pub mod sheets;
 
-use std::io::{self, Write};
 use std::sync::Arc;
 
 use itertools::Itertools;
@@ -17,7 +16,6 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::sheets::MAX_GRID_RANKS;
 use crate::benchmark::{Benchmark, is_valid_value};
 use crate::run::{MpiRecord, RankRecord};
-use crate::spreadsheet::{escape_formula, into_io_error};
 
 /// The maximum number of ranks in a matrix.
 pub const MAX_RANKS: usize = 1024;
@@ -117,28 +115,6 @@ impl Matrix {
     /// Returns whether any pair is slow, could not be measured or failed validation.
     pub(crate) fn has_findings(&self) -> bool {
         self.cells.iter().any(|cell| !matches!(cell.verdict, PairVerdict::Typical | PairVerdict::Unjudged))
-    }
-
-    /// Writes the matrix as CSV, with one line for each pair.
-    pub(crate) fn write_csv(&self, out: &mut dyn Write) -> io::Result<()> {
-        let mut out = csv::Writer::from_writer(out);
-        let headings =
-            "rank_a,rank_b,host_a,host_b,verdict,latency_us,bw_mb_s,bw_back_mb_s,latency_path,bw_path,kind,reason";
-        out.write_record(headings.split(',').chain(["status"])).map_err(into_io_error)?;
-        let status = if self.complete { "complete" } else { "incomplete" };
-        let status = if self.not_a_result.is_some() { "not-a-result" } else { status };
-        for MatrixCell { ranks, verdict, values, reason, .. } in &self.cells {
-            let values = values.as_ref().map(|PairValues { pair_class, paths, latency_us, bw_mb_s: [forth, back] }| {
-                let [latency, forth, back] = [latency_us, forth, back].map(|value| format!("{value:.4}"));
-                [latency, forth, back, paths[0].to_string(), paths[1].to_string(), pair_class.to_string()]
-            });
-            let who =
-                ranks.map(|rank| rank.to_string()).into_iter().chain(ranks.map(|rank| self.ranks[rank].host.clone()));
-            let cells = who.chain([verdict.to_string()]).chain(values.unwrap_or_default());
-            let cells = cells.chain([reason.as_deref().unwrap_or_default().into(), status.into()]);
-            out.write_record(cells.map(escape_formula)).map_err(into_io_error)?;
-        }
-        out.flush()
     }
 
     /// Checks that a matrix from a file is consistent enough to display. The error completes a sentence about the

@@ -26,7 +26,7 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 use std::sync::Arc;
 
-use encoding_rs_io::DecodeReaderBytesBuilder;
+pub use crate::text::decode_utf8;
 
 pub use self::document::JsonFormat;
 pub use self::kind::FileKind;
@@ -204,12 +204,6 @@ impl ReadError {
     fn new(path: &Path, cause: ReadErrorKind) -> Self {
         Self { file: sanitize(&path.to_string_lossy()), cause }
     }
-}
-
-/// Wraps `bytes` in a reader that yields valid UTF-8. A byte order mark selects UTF-16 or is removed, and invalid bytes
-/// become U+FFFD.
-pub fn decode_utf8(bytes: impl Read) -> impl Read {
-    DecodeReaderBytesBuilder::new().encoding(Some(encoding_rs::UTF_8)).bom_override(true).build(bytes)
 }
 
 /// Reads all of `text` into memory, up to [`MAX_PARSED_BYTES`]. `what` names the format in the error.

@@ -1,5 +1,7 @@
 //! Prepares a stress test for the HTML template.
 
+use crate::hunt::sheets;
+use crate::hunt::stories;
 use crate::hunt::{CellOutcome, FindingGroup, StressTest};
 use crate::sheet::TextTable;
 use crate::text::sanitize;
@@ -34,16 +36,15 @@ impl StressView {
         let options =
             TextTable::new("Options", ["what", "value"], facts.map(|(name, value)| [sanitize(name), sanitize(value)]));
         Self {
-            title: format!("{input}: {}", stress_test.title()),
-            verdict: (format!("{input}: {verdict} {}", stress_test.conclusion()), class),
-            not_a_result_lines: stress_test
-                .not_a_result_lines()
+            title: format!("{input}: {}", sheets::title(stress_test)),
+            verdict: (format!("{input}: {verdict} {}", sheets::conclusion(stress_test)), class),
+            not_a_result_lines: sheets::not_a_result_lines(stress_test)
                 .iter()
                 .map(|line| format!("{input}: {line}"))
                 .collect(),
-            grid: stress_test.outcome_table(),
-            finding_groups: stress_test.finding_groups(),
-            details: stress_test.detail_tables().into_iter().chain(options).collect(),
+            grid: sheets::outcome_table(stress_test),
+            finding_groups: stories::finding_groups(stress_test),
+            details: sheets::detail_tables(stress_test).into_iter().chain(options).collect(),
         }
     }
 }

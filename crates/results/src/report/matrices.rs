@@ -1,5 +1,6 @@
 //! Prepares a matrix for the HTML template, with one heat map for latency and one for bandwidth.
 
+use crate::matrix::sheets;
 use itertools::Itertools;
 
 use crate::benchmark::Benchmark;
@@ -62,15 +63,15 @@ impl MatrixView {
         };
         Self {
             title: sanitize(&format!("{input}: every pair of {} ranks, {}", matrix.ranks.len(), matrix.buffers)),
-            verdict: (format!("{input}: {}.", matrix.conclusion()), class),
+            verdict: (format!("{input}: {}.", sheets::conclusion(matrix)), class),
             not_a_result_line: matrix
                 .not_a_result
                 .as_ref()
                 .map(|why| sanitize(&format!("{input}: NOT A RESULT: {why}"))),
-            findings: matrix.findings(),
+            findings: sheets::findings(matrix),
             maps: matrix.benchmarks().map(|subject| HeatMap::new(matrix, subject)).into(),
-            baselines: matrix.baseline_table(),
-            facts: matrix.header_lines().iter().map(|fact| sanitize(fact)).collect(),
+            baselines: sheets::baseline_table(matrix),
+            facts: sheets::header_lines(matrix).iter().map(|fact| sanitize(fact)).collect(),
         }
     }
 }
@@ -103,7 +104,7 @@ impl HeatMap {
         let merged =
             if span > 1 { format!(" Each tile shows the worst of {span} by {span} pairs.") } else { String::new() };
         Self {
-            caption: matrix.caption((benchmark, size)),
+            caption: sheets::caption((benchmark, size)),
             key: format!(
                 "Darker is slower, by up to {ratio:.0} times. Orange (*) is slow for its kind of pair, and black (×) failed.{merged}"
             ),
@@ -118,7 +119,7 @@ impl WorstPair {
     /// Builds the tile for this pair. `darkness` ranges from 0 (fastest) to 1 (slowest).
     fn tile(self, benchmark: Benchmark, darkness: f64, is_dense: bool) -> Tile {
         let (number, found) = (
-            if is_dense { String::new() } else { Matrix::format_grid_value(benchmark, self.value) },
+            if is_dense { String::new() } else { sheets::format_grid_value(benchmark, self.value) },
             format_value(benchmark, self.value),
         );
         let (class, text, found) = match (self.failed, self.slow) {

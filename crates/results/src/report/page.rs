@@ -74,7 +74,7 @@ impl Report<'_> {
         };
         let (headlines, tables) = (summary::headline_table(&labeled), || self.inputs.iter().flat_map(Input::tables));
         let facts = [Fact::Gpu, Fact::Host].map(|fact| format_list(tables().filter_map(|table| table.fact(fact)), 2));
-        let skips = self.inputs.iter().flat_map(|input| input.results.skip_tables());
+        let skips = self.inputs.iter().flat_map(|input| summary::skip_tables(input.results));
         let missing = self.inputs.iter().flat_map(|input| input.results.missing_runs()).map(|run| run.to_string());
         let outliers = labeled.iter().flat_map(|(_, series)| {
             series.outliers().into_iter().map(|outlier| format!("{}: {}", series.name(), outlier.description()))

@@ -1,5 +1,6 @@
 //! Tests the verdicts of `ferry compare`, and its output formats.
 
+use ferrybench_results::compare::output;
 use ferrybench_results::compare::{Comparison, ComparisonFormat};
 
 use crate::support::{FORMAT_1, capture_output, compare, fields, json, latencies, osu_table, read, record, sizes};
@@ -70,7 +71,7 @@ fn with_threshold(base: &str, new: &str) -> Comparison {
 }
 
 fn last_line(comparison: &Comparison) -> String {
-    capture_output(|out| comparison.write(ComparisonFormat::Table, out)).lines().last().unwrap().into()
+    capture_output(|out| output::write(&comparison, ComparisonFormat::Table, out)).lines().last().unwrap().into()
 }
 
 #[test]
@@ -248,7 +249,7 @@ fn input_text_is_escaped_in_every_output_format() {
     });
     let comparison = compare(&record(|_| ()), &new);
     let [table, markdown, junit] = [ComparisonFormat::Table, ComparisonFormat::Markdown, ComparisonFormat::Junit]
-        .map(|format| capture_output(|out| comparison.write(format, out)));
+        .map(|format| capture_output(|out| output::write(&comparison, format, out)));
     assert!(
         table.contains("<b>&\"|*x*[a](http://b) [2J ]]> and vm") && table.ends_with("FAIL: of 1 result, 1 regressed\n")
     );

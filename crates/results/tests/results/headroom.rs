@@ -10,7 +10,8 @@ fn summary(curves: &[(&str, [u32; 4])]) -> String {
     });
     let results =
         read(format!("table,benchmark,buffers,transport,host_memory,size,value,unit\n{}", rows.collect::<String>()));
-    let text: String = results.summary_tables().unwrap().iter().map(ToString::to_string).collect();
+    let text: String =
+        ferrybench_results::summary::summary_tables(&results).unwrap().iter().map(ToString::to_string).collect();
     text.split_whitespace().collect::<Vec<_>>().join(" ")
 }
 

@@ -1,5 +1,6 @@
 //! Property tests of the readers: no input causes a panic, and a table's rows are found among any prefixes and noise.
 
+use ferrybench_results::compare::output;
 use std::io::sink;
 
 use ferrybench_results::Benchmark;
@@ -66,7 +67,7 @@ fn check_pipeline(bytes: &[u8]) -> Result<(), TestCaseError> {
     prop_assert_eq!(cells(&read(csv(&results)), columns), cells(&results, columns));
     if let Ok(comparison) = Comparison::new(Some(&results), &results, 5.0, false) {
         prop_assert!(!crate::support::json(&comparison).to_string().contains("\"regression\""));
-        comparison.write(ComparisonFormat::Junit, &mut sink())?;
+        output::write(&comparison, ComparisonFormat::Junit, &mut sink())?;
     }
     let _ = Expectations::parse(CRITERION).unwrap().check(&results);
     for baseline in [None, Some(&results)] {

@@ -69,7 +69,11 @@ fn a_report_opens_with_the_overall_verdict() {
 #[test]
 fn the_summary_warns_of_a_shared_gpu_cache_effects_and_untested_paths() {
     let caveats = ["D H: both ranks use one GPU", "D H: the buffers can fit in a cache", "never run this path"];
-    let said = |text: &str| caveats.map(|caveat| read(text).summary_tables().unwrap()[0].to_string().contains(caveat));
+    let said = |text: &str| {
+        caveats.map(|caveat| {
+            ferrybench_results::summary::summary_tables(&read(text)).unwrap()[0].to_string().contains(caveat)
+        })
+    };
     assert_eq!(said(&record(|_| ())), [false, true, false]);
     let shared = record(|run| {
         run["ranks"][1]["gpu"] = run["ranks"][0]["gpu"].clone();

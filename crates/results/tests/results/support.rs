@@ -1,6 +1,7 @@
 //! Shared test helpers: fixtures, builders of synthetic results, and functions that load, convert and compare them.
 
 use ferrybench_results::ResultSet;
+use ferrybench_results::compare::output;
 use ferrybench_results::compare::{Comparison, ComparisonFormat};
 use ferrybench_results::read::Loader;
 use serde_json::Value;
@@ -56,7 +57,7 @@ pub(crate) fn capture_output(write: impl FnOnce(&mut Vec<u8>) -> std::io::Result
 }
 
 pub(crate) fn csv(results: &ResultSet) -> String {
-    capture_output(|out| results.write_csv(out))
+    capture_output(|out| ferrybench_results::csv::write_results(results, out))
 }
 
 /// Converts `results` to CSV, and returns each row reduced to the comma-separated `columns`.
@@ -80,7 +81,7 @@ pub(crate) fn compare(base: &str, new: &str) -> Comparison {
 }
 
 pub(crate) fn json(comparison: &Comparison) -> Value {
-    serde_json::from_str(&capture_output(|out| comparison.write(ComparisonFormat::Json, out))).unwrap()
+    serde_json::from_str(&capture_output(|out| output::write(comparison, ComparisonFormat::Json, out))).unwrap()
 }
 
 /// Returns, for each item of a JSON array, the named fields joined by spaces.

@@ -3,6 +3,7 @@
 mod arguments;
 mod files;
 
+use ferrybench_results::matrix::sheets;
 use std::mem::{self, ManuallyDrop};
 use std::sync::Arc;
 use std::time::Instant;
@@ -167,7 +168,7 @@ fn print_and_save(
     let verdict = if aborted.is_none() { verdict(&matrix, &checks) } else { Ok(()) };
     let saved = files.save(matrix.clone(), &checks);
     let printed = stdout::print(|out| {
-        matrix.write_text(out)?;
+        sheets::write_text(&matrix, out)?;
         expect::checks_table(&checks).map_or(Ok(()), |table| write!(out, "\n{table}"))
     });
     Failure::merge([verdict, saved, printed])
@@ -186,6 +187,7 @@ fn require_measured_pair(matrix: &Matrix, has_aborted: bool) -> Result<(), Failu
 }
 
 fn verdict(matrix: &Matrix, checks: &[ExpectationCheck]) -> Result<(), Failure> {
-    let messages: Vec<_> = matrix.findings().into_iter().take(1).chain(expect::failure_summary(checks)).collect();
+    let messages: Vec<_> =
+        sheets::findings(matrix).into_iter().take(1).chain(expect::failure_summary(checks)).collect();
     if messages.is_empty() { Ok(()) } else { Err(Failure { exit: Exit::CheckFailed, messages }) }
 }

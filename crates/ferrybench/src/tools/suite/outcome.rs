@@ -83,8 +83,7 @@ impl ResultWriter {
 }
 
 fn write_summary(record: &Record, results: &ResultSet, saved_in: Option<&Path>, out: &mut dyn Write) -> io::Result<()> {
-    for table in results
-        .summary_tables()
+    for table in ferrybench_results::summary::summary_tables(results)
         .map_err(io::Error::other)?
         .into_iter()
         .chain(expect::checks_table(&record.expectations))

@@ -1,5 +1,6 @@
 //! Prints and saves the result of `ferry verify`, and decides its exit code.
 
+use ferrybench_results::hunt::sheets;
 use std::time::Instant;
 
 use ferrybench_results::hunt::{CellOutcome, StressCell, StressTest};
@@ -54,7 +55,7 @@ impl ResultWriter {
         let written = (!has_no_results(&stress)).then(|| self.files.write(&Record::from_stress_test(stress.clone())));
         // After an early end, a transport that did not run must not be reported as unsupported.
         let required = if outcome.is_ok() { &self.required_transports[..] } else { &[] };
-        let (printed, verdict) = (stdout::print(|out| stress.write_text(out)), verdict(&stress, required));
+        let (printed, verdict) = (stdout::print(|out| sheets::write_text(&stress, out)), verdict(&stress, required));
         Failure::merge(
             [verdict, outcome.map_err(|failure| Failure { exit: Exit::RuntimeError, ..failure }), printed]
                 .into_iter()
@@ -79,8 +80,7 @@ fn verdict(stress: &StressTest, required: &[String]) -> Result<(), Failure> {
         true => Failure::new(Exit::CheckFailed, "the self-test failed, so a pass of a hunt cannot be trusted here"),
         false => Failure {
             exit: Exit::CheckFailed,
-            messages: stress
-                .finding_groups()
+            messages: ferrybench_results::hunt::stories::finding_groups(stress)
                 .iter()
                 .map(|group| format!("wrong data arrived: {}", group.headline))
                 .collect(),
