@@ -4,7 +4,7 @@ use std::hint::black_box;
 use std::time::Duration;
 
 use criterion::Criterion;
-use ferrybench_results::Samples;
+use ferrybench_record::Samples;
 use ferrybench_transport::TransportSettings;
 
 use crate::timer::Timer;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use criterion::Criterion;
-use ferrybench_results::Samples;
+use ferrybench_record::Samples;
 
 pub(crate) fn bench(criterion: &mut Criterion) {
     let (mut group, mut samples) = (criterion.benchmark_group("histogram"), Samples::default());

@@ -1,7 +1,8 @@
 //! Measures filling and checking the payload pattern against a plain copy, in host memory and on the first GPU, if any.
 
 use criterion::{Criterion, Throughput};
-use ferrybench_memory::{Buffer, CopyBatch, Gpu, GpuInfo, MemoryKind, MessageSequence, PatternChecker, Slots, Stream};
+use ferrybench_memory::{Buffer, CopyBatch, Gpu, GpuInfo, MemoryKind, MessageSequence, Slots, Stream};
+use ferrybench_validate::PatternChecker;
 
 pub(crate) fn bench(criterion: &mut Criterion) {
     measure(criterion, MemoryKind::Pageable, None);

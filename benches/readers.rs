@@ -1,8 +1,8 @@
 //! Measures parsing results from a JSON record, from printed tables and from CSV.
 
 use criterion::{Criterion, Throughput};
-use ferrybench_results::csv;
-use ferrybench_results::read::Loader;
+use ferrybench_analysis::read::Loader;
+use ferrybench_report::csv;
 
 const RECORD: &[u8] = include_bytes!("../results/h200/d-d-multiple/ferry.json");
 const PRINTED: &[u8] = include_bytes!("../results/h200/latency-d-d.txt");

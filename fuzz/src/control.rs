@@ -3,8 +3,8 @@
 #![no_main]
 
 use fastrand::Rng;
+use ferrybench_bootstrap::fuzz::{run_input, seed_input};
 use ferrybench_fuzz::{mutate, replace, with_heap_limit};
-use ferrybench_ranks::fuzz::{run_input, seed_input};
 use libfuzzer_sys::{fuzz_mutator, fuzz_target};
 
 const DICTIONARY: &str = "Message|Ended|Finalize|Ok|Err|Usage|Unmet|Unavailable|Channel|ferrybench|size|host|boot|secs";

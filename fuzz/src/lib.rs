@@ -10,7 +10,7 @@ use libfuzzer_sys::fuzzer_mutate;
 
 pub use self::heap::with_heap_limit;
 
-/// Numbers at the criteria of the numeric types and of the ranges that the parsers accept.
+/// Numbers at the limits of the numeric types and of the ranges that the parsers accept.
 const NUMBERS: &str = "0 1 2 3 7 8 64 255 256 257 1000 1024 65535 65536 1048576 2147483648 4294967295 4294967296 \
     9007199254740993 9223372036854775807 9223372036854775808 18446744073709551615 -1 -9223372036854775808 0.0 -0.0 0.00 \
     0.01 0.5 2.5 16.0 99.9 100.0 999.5 1e-15 1e-9 999999999999999.00 1e15 1e19 1e300 1.7e308 -1.7e308 1e-300 5e-324";

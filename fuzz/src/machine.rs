@@ -11,7 +11,7 @@ use fastrand::Rng;
 use ferrybench_doctor::Diagnosis;
 use ferrybench_doctor::facts::Facts;
 use ferrybench_fuzz::{OutputChecker, capture_output, mutate, replace, with_heap_limit};
-use ferrybench_results::profile::Profile;
+use ferrybench_record::profile::Profile;
 use libfuzzer_sys::{fuzz_mutator, fuzz_target};
 
 const DICTIONARY: &str = "works|untried|unavailable|broke|wrong-data|loaded|installed|absent|unloaded|plain|\
@@ -27,7 +27,7 @@ fn run_input(input: &[u8]) {
     match Profile::read(input, MAX_BYTES) {
         Ok(profile) => {
             checker.check(&profile.describe("file"));
-            assert!(profile.settings.named().iter().all(|(_, bytes)| *bytes <= Some(MAX_BYTES)));
+            assert!(profile.settings.by_key().iter().all(|(_, bytes)| *bytes <= Some(MAX_BYTES)));
             assert_eq!(Profile::read(capture_output(|out| profile.write(out)).as_bytes(), MAX_BYTES), Ok(profile));
         }
         Err(why) => checker.check(&why),

@@ -7,13 +7,15 @@ use std::slice;
 use std::sync::LazyLock;
 
 use fastrand::Rng;
+use ferrybench_analysis::ResultSet;
+use ferrybench_analysis::compare::{Comparison, DEFAULT_THRESHOLD_PERCENT};
+use ferrybench_analysis::expect::Expectations;
+use ferrybench_analysis::explain::Explanation;
+use ferrybench_analysis::read::{Loader, assign_buffers};
 use ferrybench_fuzz::{OutputChecker, capture_output, mutate, replace, with_heap_limit};
-use ferrybench_results::compare::{Comparison, Format, THRESHOLD};
-use ferrybench_results::expect::Expectations;
-use ferrybench_results::explain::Explanation;
-use ferrybench_results::read::{Reader, settle_buffers};
-use ferrybench_results::report::Report;
-use ferrybench_results::{Benchmark, Results};
+use ferrybench_record::Benchmark;
+use ferrybench_report::comparison::{self, ComparisonFormat};
+use ferrybench_report::{Report, csv};
 use libfuzzer_sys::{fuzz_mutator, fuzz_target};
 
 const DICTIONARY: &str = "latency|bw|bibw|mbw_mr|multi_lat|us|MB/s|D D|D H|H H|MD MH|unknown|auto|mpi|shm|tcp|\
@@ -27,14 +29,14 @@ const PASS_CRITERIA: &str = "D H bw from 512 KiB to 1 MiB at least 0.5 GB/s, ove
     H H latency at 8 at most 2 us\nH H mbw_mr from 0 to 4G at least 1 MB/s\nD D latency at 1 at most 5 us, over mpi";
 
 /// Fixed results to compare with, which have sizes and buffers in common with the seed inputs.
-static FIXED_RESULTS: LazyLock<Results> = LazyLock::new(|| {
+static FIXED_RESULTS: LazyLock<ResultSet> = LazyLock::new(|| {
     let files: [&[u8]; 3] = [
-        include_bytes!("../../crates/results/tests/format-1.json"),
-        include_bytes!("../../crates/results/tests/format-1-mpi.json"),
+        include_bytes!("../../crates/report/tests/format-1.json"),
+        include_bytes!("../../crates/report/tests/format-1-mpi.json"),
         include_bytes!("../../results/h200/latency-d-d.txt"),
     ];
-    let mut all = Results::default();
-    files.into_iter().for_each(|file| all.append(Reader::default().stream("other", file).unwrap()));
+    let mut all = ResultSet::default();
+    files.into_iter().for_each(|file| all.append(Loader::default().load_stream("other", file).unwrap()));
     all
 });
 
@@ -50,15 +52,15 @@ fn run_input(input: &[u8]) {
     let untitled =
         random.choice([None, Some(Benchmark::Latency), Some(Benchmark::Bw), Some(Benchmark::MbwMr)]).unwrap();
     let pairs = &["D H", "H H"].map(String::from)[..random.usize(..=2)];
-    let results = read(Reader::new(untitled), input, pairs, &checker);
+    let results = read(Loader::new(untitled), input, pairs, &checker);
     if (results.is_none() || random.u8(..4) == 0)
-        && let Some(results) = read(Reader::new(untitled).with_exhibits(), input, pairs, &checker)
+        && let Some(results) = read(Loader::new(untitled).with_report_only_results(), input, pairs, &checker)
     {
         return report(&results, &mut random, &checker);
     }
     let Some(results) = results else { return };
     convert(&results, &checker);
-    match Explanation::of_all(&results) {
+    match Explanation::analyze_all(&results) {
         Ok(all) => all.iter().flat_map(Explanation::lines).for_each(|line| checker.check(&line)),
         Err(why) => checker.check(&why),
     }
@@ -79,36 +81,37 @@ fuzz_mutator!(|data: &mut [u8], size: usize, max_size: usize, seed: u32| {
     fresh.unwrap_or_else(|| mutate(data, size, max_size, &mut random, DICTIONARY))
 });
 
-fn read(mut reader: Reader, input: &[u8], pairs: &[String], checker: &OutputChecker) -> Option<Results> {
-    let mut results = reader.stream("file", input).inspect_err(|error| checker.check(&error.to_string())).ok()?;
+fn read(mut loader: Loader, input: &[u8], pairs: &[String], checker: &OutputChecker) -> Option<ResultSet> {
+    let mut results = loader.load_stream("file", input).inspect_err(|error| checker.check(&error.to_string())).ok()?;
     results.notes.iter().for_each(|note| checker.check(note));
     if !pairs.is_empty() {
-        settle_buffers(slice::from_mut(&mut results), pairs).map_or_else(|why| checker.check(&why), drop);
+        assign_buffers(slice::from_mut(&mut results), pairs).map_or_else(|why| checker.check(&why), drop);
     }
-    results.drop_copies();
+    results.remove_duplicates();
     Some(results)
 }
 
 /// Checks that the results convert to a CSV file that can be read back with the same number of rows.
-fn convert(results: &Results, checker: &OutputChecker) {
+fn convert(results: &ResultSet, checker: &OutputChecker) {
     let mut csv = Vec::new();
-    if let Err(error) = results.write_csv(&mut csv) {
+    if let Err(error) = csv::write_results(results, &mut csv) {
         return assert!(error.to_string().contains("different percentiles"), "{error}");
     }
     let csv = String::from_utf8(csv).unwrap();
     checker.check(&csv);
-    let again = Reader::default().stream("file", csv.as_bytes()).unwrap_or_else(|error| panic!("{error}\n{csv}"));
-    assert_eq!(capture_output(|out| again.write_csv(out)).lines().count(), csv.lines().count(), "{csv}");
+    let again = Loader::default().load_stream("file", csv.as_bytes()).unwrap_or_else(|error| panic!("{error}\n{csv}"));
+    assert_eq!(capture_output(|out| csv::write_results(&again, out)).lines().count(), csv.lines().count(), "{csv}");
 }
 
-fn compare(base: Option<&Results>, new: &Results, criteria: &Expectations, checker: &OutputChecker) {
+fn compare(base: Option<&ResultSet>, new: &ResultSet, criteria: &Expectations, checker: &OutputChecker) {
     let checks = criteria.check(new).inspect_err(|why| checker.check(why)).unwrap_or_default();
-    let comparison = match Comparison::of(base, new, THRESHOLD, false) {
-        Ok(comparison) => comparison.expecting(checks),
+    let comparison = match Comparison::new(base, new, DEFAULT_THRESHOLD_PERCENT, false) {
+        Ok(comparison) => comparison.with_expectations(checks),
         Err(why) => return checker.check(&why),
     };
-    let outputs = [Format::Json, Format::Table, Format::Markdown, Format::Junit];
-    let outputs = outputs.map(|format| capture_output(|out| comparison.write(format, out)));
+    let outputs =
+        [ComparisonFormat::Json, ComparisonFormat::Table, ComparisonFormat::Markdown, ComparisonFormat::Junit];
+    let outputs = outputs.map(|format| capture_output(|out| comparison::write(&comparison, format, out)));
     outputs.iter().for_each(|text| checker.check(text));
     if base.is_some_and(|base| std::ptr::eq(base, new)) {
         let json: serde_json::Value = serde_json::from_str(&outputs[0]).unwrap();
@@ -117,7 +120,7 @@ fn compare(base: Option<&Results>, new: &Results, criteria: &Expectations, check
     }
 }
 
-fn report(results: &Results, random: &mut Rng, checker: &OutputChecker) {
+fn report(results: &ResultSet, random: &mut Rng, checker: &OutputChecker) {
     let inputs = [("file", results), ("other", &*FIXED_RESULTS)];
     let inputs = &inputs[..1 + usize::from(random.u8(..8) == 0)];
     let baseline = random.choice([None, Some(results), Some(&*FIXED_RESULTS)]).unwrap();
@@ -129,9 +132,9 @@ fn report(results: &Results, random: &mut Rng, checker: &OutputChecker) {
     let page = capture_output(|out| report.write_html(out));
     checker.check(&page);
     assert!(!page.contains("<script"), "text has become markup");
-    match report.picture(None) {
-        Ok(picture) if random.u8(..) == 0 => picture.write_png(&mut sink()).unwrap(),
-        Ok(picture) => checker.check(&capture_output(|out| picture.write_svg(out))),
+    match report.standalone_chart(None) {
+        Ok(chart) if random.u8(..) == 0 => chart.write_png(&mut sink()).unwrap(),
+        Ok(chart) => checker.check(&capture_output(|out| chart.write_svg(out))),
         Err(why) => checker.check(&why),
     }
 }

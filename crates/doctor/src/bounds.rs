@@ -3,7 +3,7 @@
 use std::fmt;
 use std::marker::PhantomData;
 
-use ferrybench_results::matrix::MAX_RANKS;
+use ferrybench_record::matrix::MAX_RANKS;
 use serde::de::{Deserialize, Deserializer, IgnoredAny, SeqAccess, Visitor};
 
 /// The most GPUs of one rank, and also the most NICs.

@@ -1,6 +1,6 @@
 //! Builds the report's table of the hardware and software properties that differ between the ranks of a job.
 
-use ferrybench_results::TextTable;
+use ferrybench_report::TextTable;
 use itertools::Itertools;
 
 use crate::facts::{Facts, RankFacts};

@@ -7,7 +7,7 @@
 
 use std::collections::BTreeMap;
 
-use ferrybench_results::matrix::MAX_RANKS;
+use ferrybench_record::matrix::MAX_RANKS;
 use serde::{Deserialize, Serialize};
 
 use crate::bounds::{MAX_DEVICE_ENTRIES, MAX_DEVICES, MAX_TRIALS, bounded};

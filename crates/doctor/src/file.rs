@@ -2,8 +2,8 @@
 
 use std::io::{self, Read, Write};
 
-use ferrybench_results::matrix::MAX_RANKS;
-use ferrybench_results::read::JsonFormat;
+use ferrybench_record::JsonFormat;
+use ferrybench_record::matrix::MAX_RANKS;
 
 use crate::bounds::{MAX_DEVICE_ENTRIES, MAX_DEVICES, MAX_TRIALS};
 use crate::facts::{Facts, RankFacts};

@@ -8,10 +8,10 @@ mod bounds;
 mod differences;
 pub mod facts;
 mod file;
-pub mod gather;
+mod format;
+pub mod inventory;
 mod print;
 mod rules;
 mod topology;
-mod wording;
 
 pub use rules::Diagnosis;

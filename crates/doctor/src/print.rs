@@ -4,8 +4,8 @@
 use std::collections::HashMap;
 use std::io::{self, Write};
 
-use ferrybench_results::TextTable;
-use ferrybench_results::text::{count_noun, format_list, sanitize_untruncated};
+use ferrybench_record::text::{count_noun, format_list, sanitize_untruncated};
+use ferrybench_report::TextTable;
 use itertools::Itertools;
 use strum::{EnumMessage, IntoEnumIterator};
 

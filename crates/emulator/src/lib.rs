@@ -8,17 +8,13 @@
 //!
 //! The emulator does not execute PTX. `kernels.rs` reimplements the kernels, and only a real GPU tests the real ones.
 
-mod adapter;
-mod api;
-mod bus;
-mod gdrapi;
-mod kernels;
-mod machine;
-mod memory;
+mod cuda;
+mod gdrcopy;
+mod gpudirect;
 mod peripherals;
-mod streams;
+mod verbs;
 
-pub use machine::GpuEmulator;
+pub use cuda::config::GpuEmulator;
 pub use peripherals::{GdrcopyBackend, LinkLayer, PeripheralFault, Peripherals};
 
 /// A `CUresult` status code. The constants below are the `CUDA_ERROR_*` values that the emulator returns.

@@ -9,7 +9,7 @@ use std::{env, fs};
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
-use crate::machine::install_as;
+use crate::cuda::config::install_as;
 
 const VARIABLE: &str = "FERRY_EMULATED_PERIPHERALS";
 pub(crate) const HCA_NAMES: [&str; 2] = ["emu0", "emu1"];

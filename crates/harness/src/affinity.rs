@@ -2,8 +2,8 @@
 //!
 //! The lowest rank on each machine selects and claims the CPUs of all ranks there, so that the selection is atomic.
 
+use ferrybench_bootstrap::Group;
 use ferrybench_memory::GpuInfo;
-use ferrybench_ranks::Group;
 use ferrybench_system::{
     AffinityRequest, Claim, Claims, Cpu, bind_to_cpu, choose_cpus, first_displaced, numa_local_cpus, usable_cpus,
 };

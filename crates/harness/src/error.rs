@@ -1,7 +1,7 @@
 //! The error type of the harness: a transport error, and the point of the run at which it occurred.
 
+use ferrybench_bootstrap as bootstrap;
 use ferrybench_memory as memory;
-use ferrybench_ranks as ranks;
 use ferrybench_transport as transport;
 
 /// The reason why a benchmark could not continue.
@@ -37,11 +37,11 @@ impl Error {
 
     /// Returns whether the ranks were started with inconsistent arguments.
     pub fn is_usage(&self) -> bool {
-        matches!(self.cause, transport::Error::Ranks(ranks::Error::Usage(_)))
+        matches!(self.cause, transport::Error::Ranks(bootstrap::Error::Usage(_)))
     }
 
     /// Notifies the other ranks of `group` that this rank is aborting with this error.
-    pub fn announce(&self, group: &ranks::Group) {
+    pub fn announce(&self, group: &bootstrap::Group) {
         group.abort(self.is_unavailable(), self.cause.to_string());
     }
 }
@@ -58,8 +58,8 @@ impl From<memory::Error> for Error {
     }
 }
 
-impl From<ranks::Error> for Error {
-    fn from(cause: ranks::Error) -> Self {
+impl From<bootstrap::Error> for Error {
+    fn from(cause: bootstrap::Error) -> Self {
         transport::Error::from(cause).into()
     }
 }

@@ -4,28 +4,21 @@
 //! ferrybench programs and has no stable interface.
 
 mod affinity;
-mod bay;
-mod bench;
-mod ceiling;
-mod checker;
-mod duet;
 mod error;
-mod exchange;
-pub mod floors;
-pub mod hunt;
-mod layout;
+mod line_rate;
 pub mod matrix;
 mod notes;
-mod pacer;
+mod pair_context;
 mod placement;
 mod plan;
-mod stages;
-mod station;
+pub mod raw;
+mod runner;
+pub mod stress;
 pub mod suite;
 mod timer;
-mod touch;
 pub mod tune;
+mod workloads;
 
-pub use bench::{PlacedRanks, SweepRunner};
 pub use error::{Error, Result};
 pub use plan::{BufferLocation, BufferNum, HostMemory, PlacementSpec, Plan, Requirement};
+pub use runner::{PlacedRanks, SweepRunner};

@@ -1,14 +1,13 @@
 //! The notes and warnings that keep a user from misreading results, such as buffers that fit in a cache.
 
-use ferrybench_ranks::Group;
-use ferrybench_results::record::RankRecord;
+use ferrybench_bootstrap::Group;
+use ferrybench_record::RankRecord;
 use ferrybench_transport::TransportSettings;
 use itertools::Itertools;
 
-use crate::layout;
 use crate::placement::{machines, shared_gpu};
 use crate::plan::Plan;
-use crate::touch;
+use crate::workloads::pt2pt::{layout, touch};
 
 /// Returns the notes on what a sweep really measures. `local` says that the route stays within one memory, and `pairs`
 /// is the number of pairs that may share a cache.

@@ -2,9 +2,9 @@
 
 use std::mem;
 
+use ferrybench_bootstrap::{Group, launcher_local_rank, launcher_rank};
 use ferrybench_memory::{Gpu, GpuInfo};
-use ferrybench_ranks::{Group, launcher_local_rank, launcher_rank};
-use ferrybench_results::record::{self, RankRecord};
+use ferrybench_record::RankRecord;
 use ferrybench_system::{Cpu, Machine, available_memory};
 use ferrybench_transport::TransportSettings;
 
@@ -55,7 +55,7 @@ pub(crate) fn machines(group: &Group) -> Vec<Vec<usize>> {
 }
 
 /// Returns the GPU that holds the buffers of both ranks of a pair, if they use the same one.
-pub(crate) fn shared_gpu(ranks: &[RankRecord]) -> Option<&record::GpuRecord> {
+pub(crate) fn shared_gpu(ranks: &[RankRecord]) -> Option<&ferrybench_record::GpuRecord> {
     ranks[0].gpu.as_ref().filter(|first| ranks[1].gpu.as_ref().is_some_and(|second| first.uuid == second.uuid))
 }
 
@@ -114,14 +114,14 @@ fn enforce(requirement: Requirement, pair: &Group, ranks: &[RankRecord]) -> Resu
 fn describe_rank(group: &Group, spec: &PlacementSpec, cpu: Cpu, gpu: Option<&GpuInfo>) -> RankRecord {
     let (rank, host) = (group.rank(), group.node(group.rank()).host.clone());
     let Machine { kernel, architecture, cpu_model, gpu_driver } = Machine::local();
-    let cpu = record::CpuRecord {
+    let cpu = ferrybench_record::CpuRecord {
         model: cpu_model,
         id: cpu.id,
         core: cpu.core,
         socket: cpu.socket,
         cache_bytes: cpu.cache_bytes,
     };
-    let gpu = gpu.cloned().map(|gpu| record::GpuRecord {
+    let gpu = gpu.cloned().map(|gpu| ferrybench_record::GpuRecord {
         index: gpu.index,
         name: gpu.name,
         uuid: gpu.uuid,

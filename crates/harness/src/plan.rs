@@ -3,11 +3,10 @@
 use std::iter;
 use std::time::Duration;
 
+use ferrybench_bindings::mpi::Datatype;
+use ferrybench_bootstrap::Group;
 use ferrybench_memory::MemoryKind;
-use ferrybench_memory::mpi::Datatype;
-use ferrybench_ranks::Group;
-use ferrybench_results::Benchmark;
-use ferrybench_results::record::RunOptions;
+use ferrybench_record::{Benchmark, RunOptions};
 use ferrybench_transport::{HostLink, MPI, PathInfo, TransportSettings};
 use strum::{Display, EnumString, VariantNames};
 
@@ -159,7 +158,7 @@ impl Plan {
     /// The number of ranks in a pair.
     pub const RANKS_PER_PAIR: usize = 2;
     /// The largest number of ranks in a run.
-    pub const MAX_RANKS: usize = ferrybench_results::matrix::MAX_RANKS;
+    pub const MAX_RANKS: usize = ferrybench_record::matrix::MAX_RANKS;
     /// The largest message size, in bytes.
     pub const MAX_SIZE: usize = 1 << 40;
     /// The largest number of messages in a window.

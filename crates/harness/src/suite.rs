@@ -1,7 +1,6 @@
 //! The logic of `ferry suite`: lists its cases, orders their runs, and records each as a run or as skipped.
 
-use ferrybench_results::Benchmark;
-use ferrybench_results::record::{Record, Run, SkipRecord};
+use ferrybench_record::{Benchmark, Record, Run, SkipRecord};
 use ferrybench_transport::{MPI, builtin_names};
 
 use crate::plan::BufferLocation;

@@ -5,9 +5,9 @@
 
 use std::collections::BTreeMap;
 
-use ferrybench_results::Benchmark::{self, Bibw, Bw, Latency};
-use ferrybench_results::profile::TunedSettings;
-use ferrybench_results::record::Run;
+use ferrybench_record::Benchmark::{Bibw, Bw, Latency};
+use ferrybench_record::profile::TunedSettings;
+use ferrybench_record::{Benchmark, Run};
 use ferrybench_transport::TransportSettings;
 use itertools::{Itertools, iproduct};
 

@@ -5,9 +5,9 @@ mod counter;
 
 use std::time::Duration;
 
+use ferrybench_bootstrap::{BootstrapConfig, Group};
 use ferrybench_harness::{BufferLocation, BufferNum, HostMemory, PlacedRanks, PlacementSpec, Plan, SweepRunner};
-use ferrybench_ranks::{BootstrapConfig, Group};
-use ferrybench_results::Benchmark;
+use ferrybench_record::Benchmark;
 use libtest_mimic::{Arguments, Trial};
 
 const RANK: &str = "--rank";

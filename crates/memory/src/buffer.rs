@@ -269,14 +269,14 @@ impl Buffer {
 
     /// Returns the address of a range. Panics if the range is not inside the buffer.
     #[inline]
-    pub(crate) fn address(&self, offset: usize, len: usize) -> u64 {
+    pub fn address(&self, offset: usize, len: usize) -> u64 {
         assert!(offset <= self.size && len <= self.size - offset, "a range lies outside its buffer");
         self.address + offset as u64
     }
 
     /// Returns a pointer to a range. Panics unless the range is inside the buffer and mapped for the CPU.
     #[inline]
-    pub(crate) fn host_pointer(&self, offset: usize, len: usize) -> *mut u8 {
+    pub fn host_pointer(&self, offset: usize, len: usize) -> *mut u8 {
         assert!(self.is_mapped, "{NOT_CPU_ACCESSIBLE}");
         self.address(offset, len) as *mut u8
     }

@@ -5,32 +5,24 @@
 //!
 //! This crate is internal to the ferrybench programs and is not a stable interface.
 
+mod access;
+mod buffer;
+mod copy_batch;
 #[macro_use]
 mod cuda;
-
-mod buffer;
-mod copies;
-mod cross_memory;
+mod delayed_write;
 mod device;
 mod error;
-mod foreign;
-pub mod gdrcopy;
-mod handling;
 mod host;
-mod late;
-pub mod mpi;
 mod pattern;
 mod touch;
-mod uncached;
-mod vectored;
-pub mod verbs;
 
 pub use buffer::{Buffer, ExportedBuffer, HostCounter, MemoryKind, StridedOffset};
-pub use copies::CopyBatch;
-pub use cross_memory::{allow_ptrace, cma_read};
+pub use copy_batch::CopyBatch;
 pub use cuda::{GPU_PAGE, Gpu, GpuInfo, GpuLinks, GpuStatus, NvmlMonitor, abi, count_nvlinks_to};
-pub use device::{CopyKernel, CudaHostAlloc, Event, GdrFlush, Stream};
+pub use delayed_write::DelayedWrite;
+pub use device::{CopyKernel, CudaHostAlloc, Event, GdrFlush, GpuScanner, Stream};
 pub use error::{Error, Result};
-pub use late::DelayedWrite;
-pub use pattern::{Corruption, Diagnosis, MessageLog, MessageSequence, Mismatch, Pattern, PatternChecker, Slots};
-pub use vectored::IoVecs;
+pub use host::IoVecs;
+pub use host::cma::{allow_ptrace, cma_read};
+pub use pattern::{GOLDEN, GUARD, MessageSequence, OVERWRITE_MASK, POISON_MASK, Pattern, ScanResult, Slots};

@@ -3,7 +3,7 @@
 //!
 //! This crate is internal to the ferrybench programs and is not a stable interface.
 
-mod binding;
+mod affinity;
 mod cgroups;
 mod claims;
 mod cpus;
@@ -16,7 +16,9 @@ mod processes;
 mod rdma;
 mod signals;
 
-pub use binding::{AffinityRequest, choose_cpus, first_displaced};
+use std::path::Path;
+
+pub use affinity::{AffinityRequest, choose_cpus, first_displaced};
 pub use cgroups::cpu_quota;
 pub use claims::{Claim, Claims};
 pub use cpus::{Cpu, bind_to_cpu, current_cpu, numa_local_cpus, parse_list, usable_cpus, with_affinity_restored};
@@ -27,8 +29,6 @@ pub use node::NodeIdentity;
 pub use processes::{ProcessActivity, kill_process_tree, kill_stopped_descendants, process_tree};
 pub use rdma::{Locality, RdmaDevice};
 pub use signals::ignores_signal;
-
-use std::path::Path;
 
 /// Returns the trimmed contents of a file in `/proc` or sysfs, or `None` if it is missing or unreadable.
 pub fn read_trimmed(path: impl AsRef<Path>) -> Option<String> {

@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
+use ferrybench_bootstrap::Group;
 use ferrybench_memory::{Buffer, Gpu};
-use ferrybench_ranks::Group;
 
 use crate::error::Result;
 use crate::link::{Direction, Exchange, ImmediateOutcome, Link, Progress};
-use crate::pair::import;
+use crate::pair_setup::import;
 use crate::regions::{Regions, Span};
 
 /// Owns a [`Link`] and the state that the link's methods take as arguments.

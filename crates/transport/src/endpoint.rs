@@ -3,18 +3,18 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use ferrybench_bootstrap::{Backoff, Group};
 use ferrybench_memory::{Buffer, Event, Gpu, MemoryKind};
-use ferrybench_ranks::{Backoff, Group};
 
-use crate::account::PathInfo;
 use crate::connection::Connection;
 use crate::error::{Error, Result};
 use crate::fault::{Fault, FaultKind};
 use crate::link::{Direction, Exchange, ImmediateOutcome, PerDirection, Route};
-use crate::pair::{BufferSpec, PairSetup};
+use crate::pair_setup::{BufferSpec, PairSetup};
+use crate::path_info::PathInfo;
 use crate::regions::{RegionTable, Span};
-use crate::run::StridedBatch;
 use crate::settings::TransportSettings;
+use crate::strided_batch::StridedBatch;
 use crate::transports;
 
 /// Non-blocking, ordered messages between the caller's buffers and those of other ranks.

@@ -1,7 +1,7 @@
 //! The error type of the transport layer.
 
+use ferrybench_bootstrap as bootstrap;
 use ferrybench_memory as memory;
-use ferrybench_ranks as ranks;
 
 /// The reason why connecting or transferring failed.
 #[derive(Debug, thiserror::Error)]
@@ -24,7 +24,7 @@ pub enum Error {
     Memory(#[from] memory::Error),
     /// Another rank failed or timed out, or the control channel failed.
     #[error(transparent)]
-    Ranks(#[from] ranks::Error),
+    Ranks(#[from] bootstrap::Error),
 }
 
 /// The result of a transport operation.
@@ -38,7 +38,7 @@ impl Error {
             Self::Unavailable(_)
                 | Self::Unsupported(_)
                 | Self::Memory(memory::Error::Unavailable(_))
-                | Self::Ranks(ranks::Error::Unavailable(_) | ranks::Error::Failed { unavailable: true, .. })
+                | Self::Ranks(bootstrap::Error::Unavailable(_) | bootstrap::Error::Failed { unavailable: true, .. })
         )
     }
 
@@ -67,7 +67,7 @@ impl Error {
     }
 
     /// Returns another rank's abort or exit if there was one, since that is the likely cause, and otherwise this error.
-    pub(crate) fn or_peer_abort(self, group: &ranks::Group) -> Self {
+    pub(crate) fn or_peer_abort(self, group: &bootstrap::Group) -> Self {
         group.pending_abort().map_or(self, Self::Ranks)
     }
 }

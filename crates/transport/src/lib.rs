@@ -5,27 +5,27 @@
 //!
 //! This crate is internal to the ferrybench programs and has no stable interface.
 
-mod account;
 mod connection;
 mod endpoint;
 mod error;
 mod fabric;
 mod fault;
 mod link;
-mod pair;
+mod pair_setup;
+mod path_info;
 mod protocols;
 mod regions;
-mod run;
 mod settings;
+mod strided_batch;
 mod transports;
 
-pub use account::{NicInfo, PathInfo};
 pub use endpoint::{Endpoint, Region, Request};
 pub use error::{Error, Result};
 pub use fabric::{NIC_FALLBACK_PREFIX, PROBE_FAILED_PREFIX};
 pub use fault::{Fault, FaultKind};
 pub use link::{Direction, Exchange, Route};
-pub use pair::BufferSpec;
+pub use pair_setup::BufferSpec;
+pub use path_info::{NicInfo, PathInfo};
 pub use regions::Span;
 pub use settings::{GdrcopyThresholds, HostLink, MPI, TransportSettings};
 pub use transports::{builtin_names, names};

@@ -7,7 +7,7 @@ use ferrybench_memory::Buffer;
 
 use crate::error::Result;
 use crate::regions::{Regions, Span};
-use crate::run::StridedBatch;
+use crate::strided_batch::StridedBatch;
 
 /// Ordered messages to and from one peer.
 ///

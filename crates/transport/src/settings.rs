@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use ferrybench_memory::mpi::Datatype;
+use ferrybench_bindings::mpi::Datatype;
 use serde::{Deserialize, Serialize};
 
 use crate::fault::{Fault, FaultKind};

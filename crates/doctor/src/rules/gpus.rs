@@ -1,12 +1,12 @@
 //! Rules about GPUs: the driver, CUDA IPC between ranks, GPU sharing, the BAR1 size, MIG and vGPU.
 
-use ferrybench_results::text::{count_noun, format_list};
+use ferrybench_record::text::{count_noun, format_list};
 use itertools::Itertools;
 
 use super::Severity::{Fault, Note, Unknown, Warning};
 use super::{DoctorFinding, RuleInput, format_size};
 use crate::facts::{GpuFacts, RankFacts};
-use crate::wording::format_gpus;
+use crate::format::format_gpus;
 
 /// The free BAR1 space that a default bandwidth run needs: a window of 64 messages of 4 MiB.
 const DEFAULT_BUFFER_BYTES: u64 = 256 << 20;

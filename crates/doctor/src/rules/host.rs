@@ -1,6 +1,6 @@
 //! Rules about the host's kernel and the job's resource limits: `/dev/shm`, CMA, CPUs and the clock source.
 
-use ferrybench_results::text::count_noun;
+use ferrybench_record::text::count_noun;
 use itertools::Itertools;
 
 use super::Severity::{Note, Unknown, Warning};

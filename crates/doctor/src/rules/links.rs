@@ -1,6 +1,6 @@
 //! Rules about individual PCIe links and NVLinks: speed, width, errors, relaxed ordering and the read request size.
 
-use ferrybench_results::text::format_nonempty_list;
+use ferrybench_record::text::format_nonempty_list;
 use itertools::Itertools;
 
 use super::Severity::{Fault, Note, Unknown, Warning};

@@ -1,10 +1,10 @@
 //! The rules that turn facts into findings. Each rule runs once for each rank. The outcome of a validated transfer
 //! takes precedence over what a configuration flag suggests.
 
-mod bus;
 mod gpus;
 mod host;
 mod links;
+mod pcie;
 mod ports;
 mod registration;
 mod transfers;
@@ -22,10 +22,10 @@ type Rule = fn(&RuleInput) -> Option<Vec<DoctorFinding>>;
 /// performance, starting with the most frequent.
 const RULES: [(&str, Rule); 19] = [
     ("registering GPU memory", registration::check_device_memory),
-    ("ACS", bus::check_acs),
-    ("distances", bus::check_distances),
+    ("ACS", pcie::check_acs),
+    ("distances", pcie::check_distances),
     ("isolation", gpus::check_isolation),
-    ("IOMMU", bus::check_iommu),
+    ("IOMMU", pcie::check_iommu),
     ("sharing a GPU", gpus::check_sharing),
     ("registering host memory", registration::check_host_memory),
     ("ports and GIDs", ports::check_ports),

@@ -1,6 +1,6 @@
 //! Rules about the ports of RDMA devices: their state, GIDs and MTU, and whether messages get through them.
 
-use ferrybench_results::text::{format_list, format_nonempty_list};
+use ferrybench_record::text::{format_list, format_nonempty_list};
 use itertools::Itertools;
 
 use super::Severity::{Fault, Note, Unknown, Warning};

@@ -1,6 +1,6 @@
 //! Rules about memory registration: whether the HCAs can register host memory and GPU memory (GPUDirect RDMA).
 
-use ferrybench_results::text::format_list;
+use ferrybench_record::text::format_list;
 use itertools::Itertools;
 
 use super::Severity::{Fault, Note, Unknown, Warning};

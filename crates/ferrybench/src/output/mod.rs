@@ -1,20 +1,25 @@
 //! Writes results to files and to standard output. An output file is checked before the run starts, and is later
 //! replaced atomically.
 
-mod earlier;
+mod backup;
+mod checkpoints;
+mod record_files;
+pub(crate) mod stdout;
 
-use std::fs::{self, File, Metadata, Permissions};
-use std::io::{self, BufWriter, ErrorKind, Write};
+use std::fs::{File, Metadata, Permissions};
+use std::io::{BufWriter, ErrorKind, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::{fs, io};
 
-use ferrybench_results::read::FileKind;
+use ferrybench_analysis::read::FileKind;
 use tempfile::NamedTempFile;
 
-pub(crate) use self::earlier::Backup;
-use crate::failure::{Exit, Failure};
+pub(crate) use self::backup::Backup;
+pub(crate) use self::record_files::RecordFiles;
+use crate::shutdown::failure::{Exit, Failure};
 
 /// An output file that has been checked to be writable.
 pub(crate) struct OutputFile {

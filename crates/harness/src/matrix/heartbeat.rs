@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 use std::{mem, thread};
 
-use ferrybench_ranks::{Error, Group, Result};
+use ferrybench_bootstrap::{Error, Group, Result};
 
 const TICK: Duration = Duration::from_millis(100);
 /// The silence after which a rank is suspected of having stopped.

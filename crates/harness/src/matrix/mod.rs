@@ -1,17 +1,17 @@
 //! Measures every pair of ranks for `ferry matrix`: schedules the rounds, and remeasures the pairs that look slow.
 
 mod heartbeat;
+mod runner;
 mod schedule;
-mod survey;
 
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use ferrybench_results::matrix::{Matrix, MatrixCell, PairVerdict};
-use ferrybench_results::record::{GpuRecord, RankRecord};
+use ferrybench_record::matrix::{Matrix, MatrixCell, PairVerdict};
+use ferrybench_record::{GpuRecord, RankRecord};
 use itertools::Itertools;
 
-pub use self::survey::MatrixRunner;
+pub use self::runner::MatrixRunner;
 
 /// The number of measurements in which a pair must be slow before it is reported as slow.
 const MEASUREMENTS: u8 = 4;

@@ -1,12 +1,14 @@
 //! Operations on GPU buffers: copies by the driver on streams, copies by the persistent kernel, and GPUDirect support.
 #![allow(unsafe_code)]
 
-mod as_mpi_does;
-mod mover;
-mod peer;
+mod copy_kernel;
+mod gpudirect;
+mod mpi_probes;
+mod scanner;
 mod stream;
 
-pub use as_mpi_does::CudaHostAlloc;
-pub use mover::CopyKernel;
-pub use peer::GdrFlush;
-pub use stream::{Event, Stream};
+pub use self::copy_kernel::CopyKernel;
+pub use self::gpudirect::GdrFlush;
+pub use self::mpi_probes::CudaHostAlloc;
+pub use self::scanner::GpuScanner;
+pub use self::stream::{Event, Stream};

@@ -5,7 +5,7 @@ use std::ptr;
 use cudarc::driver::sys::{self, CUevent, CUstream, CUstream_flags};
 
 use crate::buffer::HostCounter;
-use crate::copies::CopyBatch;
+use crate::copy_batch::CopyBatch;
 use crate::cuda::{Gpu, create_stream, query_result};
 use crate::error::Result;
 

@@ -1,17 +1,17 @@
 //! RDMA connection setup: finds two HCA ports that reach each other, and describes them for the record.
 
-mod choice;
-mod links;
-mod survey;
+mod port_discovery;
+mod port_selection;
+mod qp_setup;
 
 use std::rc::Rc;
 
-use ferrybench_memory::verbs::{Gid, ProtectionDomain};
+use ferrybench_bindings::verbs::{Gid, ProtectionDomain};
 
-use self::choice::{PortCandidate, compatible_port_pairs};
-use crate::account::NicInfo;
+use self::port_selection::{PortCandidate, compatible_port_pairs};
 use crate::error::{Error, Result};
-use crate::pair::PairSetup;
+use crate::pair_setup::PairSetup;
+use crate::path_info::NicInfo;
 use crate::protocols::rdma::RdmaLink;
 use crate::settings::TransportSettings;
 
@@ -37,7 +37,7 @@ impl Fabric {
     /// Selects the best pair of ports that passes a probe. Also returns the link for host buffers that the probe used.
     /// Collective over the pair.
     pub(crate) fn connect(pair: &PairSetup, settings: &TransportSettings) -> Result<(Self, RdmaLink)> {
-        let ports = survey::usable_ports(pair.gpu, settings.nic(pair.group.rank()), settings.gid_index);
+        let ports = port_discovery::usable_ports(pair.gpu, settings.nic(pair.group.rank()), settings.gid_index);
         let (candidates, hcas): (Vec<_>, Vec<_>) = pair.agree(ports)?.into_iter().unzip();
         let (candidates, mut first_failure) = (pair.allgather(candidates)?, None);
         for choices in compatible_port_pairs(&candidates, settings.gid_index.is_some())

@@ -3,11 +3,11 @@
 //! Faults that corrupt data are injected by a wrapper that works with any link. Protocol bugs are injected by the
 //! affected protocol, which skips one of its own synchronization or cleanup steps.
 
-mod wrapper;
+mod corrupting_link;
 
 use std::fmt;
 
-use ferrybench_memory::Corruption;
+use ferrybench_validate::Corruption;
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumIter, EnumString, VariantNames};
 
@@ -120,7 +120,7 @@ impl Fault {
     /// selects another rank.
     pub(crate) fn wrap(self, link: Box<dyn Link>, rank: usize) -> Box<dyn Link> {
         let applies = self.kind.corrupts_data() && self.rank.is_none_or(|target| target == rank);
-        if applies { Box::new(wrapper::CorruptingLink::new(link, self)) } else { link }
+        if applies { Box::new(corrupting_link::CorruptingLink::new(link, self)) } else { link }
     }
 
     /// Returns whether a message of `len` bytes passes the size filters.

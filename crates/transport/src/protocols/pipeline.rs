@@ -7,12 +7,12 @@ use std::collections::VecDeque;
 
 use ferrybench_memory::Buffer;
 
-use super::conveyor::{Chunk, ChunkChannel, ChunkCounters, RingGeometry};
-use super::copier::{GdrcopyPath, StagingCopier};
+use super::chunk_channel::{Chunk, ChunkChannel, ChunkCounters, RingGeometry};
+use super::staging_copier::{GdrcopyPath, StagingCopier};
 use crate::error::Result;
 use crate::fault::FaultKind;
 use crate::link::{Direction, Link, PerDirection, Progress, Route};
-use crate::pair::PairSetup;
+use crate::pair_setup::PairSetup;
 use crate::regions::{Regions, Span};
 use crate::settings::TransportSettings;
 

@@ -12,13 +12,13 @@ use std::collections::VecDeque;
 use std::io;
 
 use bytemuck::{Pod, Zeroable};
-use ferrybench_memory::verbs::{MemoryRegion, QueuePair, RemoteKey, SendBatch, Sge, WorkCompletion, WorkRequest};
+use ferrybench_bindings::verbs::{MemoryRegion, QueuePair, RemoteKey, SendBatch, Sge, WorkCompletion, WorkRequest};
 use ferrybench_memory::{Buffer, GdrFlush, MemoryKind};
 
 use crate::error::{Error, Result};
 use crate::link::{Direction, Link, Progress, Route};
 use crate::regions::{RegionTable, Regions, Span};
-use crate::run::StridedBatch;
+use crate::strided_batch::StridedBatch;
 
 /// The most messages for which a CTS has been sent and that have not yet arrived.
 const MAX_CLEARED_MESSAGES: usize = 512;

@@ -7,9 +7,9 @@ use super::ipc::CudaMemcpyBackend;
 use super::{gdr, network, resident, shm, staged};
 use crate::error::{Error, Result};
 use crate::link::Link;
-use crate::pair::{GpuLayout, PairSetup};
-use crate::protocols::direct::DirectCopy;
-use crate::protocols::router::SizeSelector;
+use crate::pair_setup::{GpuLayout, PairSetup};
+use crate::protocols::direct_copy::DirectCopy;
+use crate::protocols::size_selector::SizeSelector;
 use crate::settings::{HostLink, TransportSettings};
 
 pub(super) fn connect(pair: &mut PairSetup, settings: &TransportSettings) -> Result<Box<dyn Link>> {

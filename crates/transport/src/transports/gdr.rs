@@ -6,9 +6,9 @@ use super::staged;
 use crate::error::Result;
 use crate::fabric::Fabric;
 use crate::link::Link;
-use crate::pair::PairSetup;
+use crate::pair_setup::PairSetup;
 use crate::protocols::pipeline::StagingPaths;
-use crate::protocols::router::SizeSelector;
+use crate::protocols::size_selector::SizeSelector;
 use crate::settings::{HostLink, TransportSettings};
 
 const NAME: &str = "gdr";

@@ -4,16 +4,17 @@
 
 use std::rc::Rc;
 
-use ferrybench_memory::gdrcopy::Gdrcopy;
-use ferrybench_memory::{self as memory, Buffer, Gpu, MemoryKind};
+use ferrybench_bindings::gdrcopy::Gdrcopy;
+use ferrybench_memory as memory;
+use ferrybench_memory::{Buffer, Gpu, MemoryKind};
 use itertools::Itertools;
 
 use super::staged;
 use crate::error::Result;
 use crate::link::{Direction, Link, PerDirection, Route};
-use crate::pair::PairSetup;
-use crate::protocols::copier::GdrcopyPath;
+use crate::pair_setup::PairSetup;
 use crate::protocols::pipeline::StagingPaths;
+use crate::protocols::staging_copier::GdrcopyPath;
 use crate::settings::TransportSettings;
 
 const NAME: &str = "gdrcopy";

@@ -5,8 +5,8 @@ use ferrybench_memory::{CopyBatch, HostCounter, Stream};
 
 use crate::error::Result;
 use crate::link::Link;
-use crate::pair::PairSetup;
-use crate::protocols::direct::{CopyBackend, DirectCopy};
+use crate::pair_setup::PairSetup;
+use crate::protocols::direct_copy::{CopyBackend, DirectCopy};
 use crate::settings::TransportSettings;
 
 pub(super) fn connect(pair: &mut PairSetup, settings: &TransportSettings) -> Result<Box<dyn Link>> {

@@ -14,7 +14,7 @@ mod verbs;
 
 use crate::error::{Error, Result};
 use crate::link::Link;
-use crate::pair::PairSetup;
+use crate::pair_setup::PairSetup;
 use crate::settings::{MPI, TransportSettings};
 
 /// Connects a transport, or returns [`Error::Unsupported`] if it cannot serve the buffers. Collective over the pair.

@@ -6,12 +6,12 @@
 use std::mem;
 use std::time::{Duration, Instant};
 
+use ferrybench_bindings::mpi::{Datatype, RequestQueue, World, watch};
 use ferrybench_memory::MemoryKind;
-use ferrybench_memory::mpi::{Datatype, RequestQueue, World, watch};
 
 use crate::error::Result;
 use crate::link::{Direction, Exchange, ImmediateOutcome, Link, PerDirection, Progress, Route};
-use crate::pair::{ARCHITECTURE_IS_TESTED, GpuLayout, PairSetup};
+use crate::pair_setup::{ARCHITECTURE_IS_TESTED, GpuLayout, PairSetup};
 use crate::regions::{Regions, Span};
 use crate::settings::{MPI, TransportSettings};
 

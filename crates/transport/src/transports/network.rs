@@ -4,7 +4,7 @@ use super::tcp::TcpLink;
 use super::verbs;
 use crate::error::{Error, Result};
 use crate::link::Link;
-use crate::pair::PairSetup;
+use crate::pair_setup::PairSetup;
 use crate::settings::{HostLink, TransportSettings};
 
 /// Connects the `wanted` kind of link. By default it tries verbs and falls back to TCP. Collective over the pair.

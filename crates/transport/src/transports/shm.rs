@@ -9,12 +9,12 @@ use ferrybench_memory::{Buffer, CopyBatch, HostCounter, MemoryKind, allow_ptrace
 
 use crate::error::{Error, Result};
 use crate::link::{Link, Route};
-use crate::pair::PairSetup;
-use crate::protocols::conveyor::{RingGeometry, SharedMemoryChannel};
-use crate::protocols::direct::{CopyBackend, DirectCopy};
-use crate::protocols::inline::{self, EagerInline};
+use crate::pair_setup::PairSetup;
+use crate::protocols::chunk_channel::{RingGeometry, SharedMemoryChannel};
+use crate::protocols::direct_copy::{CopyBackend, DirectCopy};
+use crate::protocols::eager_inline::{self, EagerInline};
 use crate::protocols::pipeline::{Pipeline, StagingPaths};
-use crate::protocols::router::SizeSelector;
+use crate::protocols::size_selector::SizeSelector;
 use crate::settings::TransportSettings;
 
 const NAME: &str = "shm";
@@ -42,7 +42,7 @@ pub(super) fn connect(pair: &mut PairSetup, settings: &TransportSettings) -> Res
         Pipeline::new(pair, settings, SharedMemoryChannel::connect(pair, RING)?, StagingPaths::without_gdrcopy(route))?;
     if let Err(reason) = Error::catch_unsupported(require_cma(pair))? {
         pair.path_info.add_note(format!("long messages take two copies too: {reason}"));
-        return Ok(Box::new(SizeSelector::new(short, inline::MAX_MESSAGE_BYTES, ring)));
+        return Ok(Box::new(SizeSelector::new(short, eager_inline::MAX_MESSAGE_BYTES, ring)));
     }
     let threshold = pair.path_info.resolve_threshold(
         "ring-limit",
@@ -52,9 +52,9 @@ pub(super) fn connect(pair: &mut PairSetup, settings: &TransportSettings) -> Res
     let long = SizeSelector::new(
         ring,
         threshold,
-        connect_single_copy(pair, settings, threshold.max(inline::MAX_MESSAGE_BYTES))?,
+        connect_single_copy(pair, settings, threshold.max(eager_inline::MAX_MESSAGE_BYTES))?,
     );
-    Ok(Box::new(SizeSelector::new(short, inline::MAX_MESSAGE_BYTES, long)))
+    Ok(Box::new(SizeSelector::new(short, eager_inline::MAX_MESSAGE_BYTES, long)))
 }
 
 /// Connects the single-copy path, which the caller uses for messages larger than `above` bytes.

@@ -3,8 +3,8 @@
 use super::network;
 use crate::error::Result;
 use crate::link::{Link, Route};
-use crate::pair::{GpuLayout, PairSetup};
-use crate::protocols::conveyor::{LinkChannel, RingGeometry, SharedMemoryChannel};
+use crate::pair_setup::{GpuLayout, PairSetup};
+use crate::protocols::chunk_channel::{LinkChannel, RingGeometry, SharedMemoryChannel};
 use crate::protocols::pipeline::{Pipeline, StagingPaths};
 use crate::settings::{GdrcopyThresholds, HostLink, TransportSettings};
 

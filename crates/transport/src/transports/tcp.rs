@@ -9,10 +9,10 @@ use std::net::TcpStream;
 use ferrybench_memory::{Buffer, IoVecs, MemoryKind};
 use ferrybench_system::Interface;
 
-use crate::account::NicInfo;
 use crate::error::{Error, Result};
 use crate::link::{Direction, Link, PerDirection, Progress, Route};
-use crate::pair::{PairSetup, unavailable_to_unsupported};
+use crate::pair_setup::{PairSetup, unavailable_to_unsupported};
+use crate::path_info::NicInfo;
 use crate::regions::{Regions, Span};
 use crate::settings::TransportSettings;
 

@@ -3,7 +3,7 @@
 use crate::error::Result;
 use crate::fabric::Fabric;
 use crate::link::Link;
-use crate::pair::PairSetup;
+use crate::pair_setup::PairSetup;
 use crate::settings::TransportSettings;
 
 pub(super) fn connect(pair: &mut PairSetup, settings: &TransportSettings) -> Result<Box<dyn Link>> {

@@ -8,7 +8,7 @@ use ferrybench_memory::{Buffer, CopyBatch, MemoryKind, Stream};
 use ferrybench_transport::{Direction, Error, Result};
 
 use crate::allocations;
-use crate::rig::{BUFFER_BYTES, Fixture, GUARD_BYTES, Message, RegisteredBuffer};
+use crate::fixture::{BUFFER_BYTES, Fixture, GUARD_BYTES, Message, RegisteredBuffer};
 
 /// The staging chunk size. It is odd, to test misalignment, and small enough that large messages wrap around the ring.
 pub(crate) const CHUNK: usize = 20_001;

@@ -8,8 +8,8 @@
 
 mod allocations;
 mod cases;
-mod patterns;
-mod rig;
+mod fixture;
+mod pattern_kernels;
 
 use std::env;
 use std::process::Command;
@@ -145,7 +145,7 @@ fn launch(setup: &Setup) -> Result<(), Failed> {
 
 fn main() {
     if let Some(name) = env::args().skip_while(|argument| argument != RANK_OF).nth(1) {
-        return rig::run(&setups().into_iter().find(|setup| setup.name() == name).expect("a known setup"));
+        return fixture::run(&setups().into_iter().find(|setup| setup.name() == name).expect("a known setup"));
     }
     let gpus = if is_real("GPU") { ferrybench_memory::GpuInfo::visible().unwrap_or_default() } else { Vec::new() };
     let has_p2p = gpus.get(1).map(|second| gpus[0].can_access(&second.uuid).unwrap());

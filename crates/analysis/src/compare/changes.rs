@@ -1,0 +1,86 @@
+//! Lists how the machine, the settings and the paths differ between the baseline and the new results.
+
+use std::collections::BTreeMap;
+
+use ferrybench_record::text::{abbreviate_common_words, format_list};
+use itertools::Itertools;
+use serde::Serialize;
+use strum::IntoEnumIterator;
+
+use crate::matching::SeriesPairing;
+use crate::series::{ResultSeries, equal_ranges};
+use crate::table::{Fact, ResultTable};
+
+/// A fact or a path that differs between the sides. Its field names are keys of the JSON output.
+#[derive(Serialize)]
+pub struct SetupChange {
+    /// The name of a fact, or `path` or `path_back`.
+    what: String,
+    /// The name to display. For a path it includes the size range.
+    #[serde(skip)]
+    pub label: String,
+    sizes: Option<String>,
+    base: String,
+    new: String,
+    /// The names of the results that the change applies to.
+    pub results: Vec<String>,
+}
+
+impl SetupChange {
+    /// Returns the baseline value and the new value for display. Long values are abbreviated to the words that differ.
+    pub fn display_values(&self) -> [String; 2] {
+        [abbreviate_common_words(&self.base, &[&self.new]), abbreviate_common_words(&self.new, &[&self.base])]
+    }
+}
+
+/// Returns the changes in all pairings. A fact counts as changed only if both sides state it.
+pub(super) fn find_changes(pairings: &[SeriesPairing]) -> Vec<SetupChange> {
+    let (mut facts, mut paths) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
+    for [base, new] in pairings.iter().filter_map(|pairing| Some([pairing.sides[0]?, pairing.sides[1]?])) {
+        for fact in Fact::iter().filter(|&fact| fact != Fact::Started) {
+            let is_off_unless_stated =
+                |table: &ResultTable| fact == Fact::Touch || (fact == Fact::Mps && table.fact(Fact::Gpu).is_some());
+            let implied_value = |table: &ResultTable| is_off_unless_stated(table).then_some("off");
+            let stated = |series: &ResultSeries| {
+                format_list(
+                    series.tables.iter().filter_map(|table| table.fact(fact).or(implied_value(table))).sorted(),
+                    4,
+                )
+            };
+            let (before, after) = (stated(base), stated(new));
+            if before != after && !before.is_empty() && !after.is_empty() {
+                facts.entry((fact, before, after)).or_default().push(new.name());
+            }
+        }
+        let changed = |direction| {
+            let both = base
+                .rows
+                .keys()
+                .filter_map(|&size| Some((size, (base.path(size, direction)?, new.path(size, direction)?))));
+            equal_ranges(&both.collect_vec()).filter(|(_, (before, after))| before != after).collect_vec()
+        };
+        let (forth, back) = (changed(0), changed(1));
+        let back =
+            back.into_iter().filter(|change| !forth.contains(change)).map(|change| ("path_back", change)).collect_vec();
+        for change in forth.into_iter().map(|change| ("path", change)).chain(back) {
+            paths.entry(change).or_default().push(new.name());
+        }
+    }
+    let facts = facts.into_iter().map(|((fact, base, new), results)| SetupChange {
+        what: fact.to_string(),
+        label: fact.label(),
+        sizes: None,
+        base,
+        new,
+        results,
+    });
+    let paths = paths.into_iter().map(|((what, (sizes, (base, new))), results)| SetupChange {
+        what: what.into(),
+        label: format!("{}, {sizes}", what.replace('_', " ")),
+        sizes: Some(sizes),
+        base,
+        new,
+        results,
+    });
+    facts.chain(paths).collect()
+}

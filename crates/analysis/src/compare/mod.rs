@@ -1,0 +1,168 @@
+//! The analysis behind `ferry compare`, which decides whether new results are slower than a baseline.
+//! `docs/comparing.md` describes the method.
+
+mod changes;
+mod default_rule;
+mod notes;
+mod ranges;
+mod raw_copy;
+mod rerun;
+mod series_comparison;
+mod stats;
+mod threshold_rule;
+
+use std::collections::HashSet;
+
+use ferrybench_record::ExpectationCheck;
+use itertools::Itertools;
+use serde::Serialize;
+
+use self::changes::SetupChange;
+use self::raw_copy::RawCopies;
+pub use self::raw_copy::is_raw_copy_of;
+pub use self::series_comparison::SeriesComparison;
+use self::series_comparison::{ComparisonContext, stats_by_size};
+use crate::result_set::ResultSet;
+use crate::table::Fact;
+use crate::{matching, series};
+
+/// Without `--threshold`, a change of at most this many percent never counts.
+pub const DEFAULT_THRESHOLD_PERCENT: f64 = 5.0;
+
+/// The result of comparing new results with a baseline. Its field names are keys of the JSON output.
+#[derive(Serialize)]
+pub struct Comparison {
+    pub threshold_percent: f64,
+    pub threshold_given: bool,
+    strict: bool,
+    pub results: Vec<SeriesComparison>,
+    pub changes: Vec<SetupChange>,
+    pub expectations: Vec<ExpectationCheck>,
+    pub notes: Vec<String>,
+    /// A command that repeats the inconclusive measurements more often, if there are any.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub settle_with: Option<String>,
+}
+
+/// The verdict on a whole comparison or report. The variants are ordered from worst to best.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "UPPERCASE")]
+pub enum OverallVerdict {
+    Fail,
+    Inconclusive,
+    Pass,
+}
+
+/// The verdict on one size or one series. The variants are ordered from worst to best, so `min` gives the worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum ComparisonVerdict {
+    /// The new side failed validation.
+    Failed,
+    Regression,
+    Missing,
+    Inconclusive,
+    Improvement,
+    Ok,
+    New,
+}
+
+impl Comparison {
+    /// Compares `new` with `base`. A `threshold` in percent selects the threshold rule instead of the default rule, and
+    /// `strict` makes inconclusive results fail. Without a baseline, it only checks that every run of `new` completed
+    /// and passed validation.
+    pub fn new(
+        base: Option<&ResultSet>,
+        new: &ResultSet,
+        threshold: impl Into<Option<f64>>,
+        strict: bool,
+    ) -> Result<Self, String> {
+        let (base_series, new_series) =
+            (series::group_repeats(base.map_or(&[], |base| &base.tables))?, series::group_repeats(&new.tables)?);
+        [&base_series, &new_series]
+            .into_iter()
+            .filter(|_| base.is_some())
+            .try_for_each(|side| matching::reject_ambiguous_buffers(side))?;
+        let pairings = matching::match_series(&base_series, &new_series);
+        let stats = pairings.iter().map(stats_by_size).collect_vec();
+        let threshold: Option<f64> = threshold.into();
+        let (threshold_given, threshold_percent) =
+            (threshold.is_some(), threshold.unwrap_or(DEFAULT_THRESHOLD_PERCENT));
+        let missing_in_base = base.into_iter().flat_map(ResultSet::missing_runs).map(|run| run.case).collect();
+        let context = ComparisonContext {
+            base,
+            new,
+            missing_in_base,
+            raw_copies: RawCopies::new(base, new)?,
+            threshold: threshold_percent / 100.0,
+        };
+        let curves = pairings.iter().zip(&stats).map(|(pairing, stats)| stats::SeriesStats {
+            benchmark: pairing.new_or_base().benchmark,
+            buffers_and_transport: (pairing.new_or_base().buffers, pairing.new_or_base().fact(Fact::Transport)),
+            sizes: stats.iter().map(|(_, size_stats)| *size_stats).collect(),
+        });
+        let judge = if threshold_given { threshold_rule::judge } else { default_rule::judge };
+        let verdicts = judge(&curves.collect_vec(), context.threshold);
+
+        let outcomes = itertools::izip!(&pairings, &stats, verdicts);
+        let mut results = outcomes
+            .map(|(pairing, stats, verdicts)| SeriesComparison::new(pairing, stats, verdicts, &context))
+            .collect_vec();
+        let inconclusive =
+            pairings.iter().zip(&results).filter(|(_, outcome)| outcome.verdict == ComparisonVerdict::Inconclusive);
+        let settle_with = rerun::rerun_command(&inconclusive.map(|(pairing, _)| pairing).collect_vec());
+        results.retain(|outcome| {
+            !outcome.bands.is_empty() && (base.is_some() || outcome.verdict == ComparisonVerdict::Failed)
+        });
+        if base.is_some()
+            && stats.iter().flatten().all(|(_, size_stats)| size_stats.is_none())
+            && results.iter().all(|outcome| outcome.verdict != ComparisonVerdict::Failed)
+        {
+            return Err(matching::no_match_message(&base_series, &new_series));
+        }
+        let shown: HashSet<_> = results
+            .iter()
+            .filter(|outcome| outcome.verdict == ComparisonVerdict::Missing)
+            .map(SeriesComparison::case)
+            .collect();
+        results.extend(
+            new.missing_runs()
+                .map(SeriesComparison::from_missing_run)
+                .filter(|outcome| !shown.contains(&outcome.case())),
+        );
+        results.sort_by_key(|outcome| outcome.verdict);
+
+        let notes = [
+            notes::method_notes(&pairings, &stats, threshold_given),
+            notes::run_notes(&base_series, &new_series, base, new),
+        ]
+        .concat();
+        let (changes, expectations) = (changes::find_changes(&pairings), Vec::new());
+        Ok(Self { threshold_percent, threshold_given, strict, results, changes, expectations, notes, settle_with })
+    }
+
+    /// Attaches the results of `--expect` checks, which must all be met for the comparison to pass.
+    pub fn with_expectations(self, expectations: Vec<ExpectationCheck>) -> Self {
+        Self { expectations, ..self }
+    }
+
+    /// Returns whether no result has a failing verdict and every `--expect` check is met.
+    pub fn passed(&self) -> bool {
+        self.results.iter().all(|outcome| !self.fails(outcome.verdict))
+            && self.expectations.iter().all(|check| check.met)
+    }
+
+    pub fn overall(&self) -> OverallVerdict {
+        match self.results.iter().any(|outcome| outcome.verdict == ComparisonVerdict::Inconclusive) {
+            _ if !self.passed() => OverallVerdict::Fail,
+            true => OverallVerdict::Inconclusive,
+            false => OverallVerdict::Pass,
+        }
+    }
+
+    pub fn fails(&self, verdict: ComparisonVerdict) -> bool {
+        verdict < ComparisonVerdict::Inconclusive || (self.strict && verdict == ComparisonVerdict::Inconclusive)
+    }
+}

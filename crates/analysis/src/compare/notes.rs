@@ -1,0 +1,79 @@
+//! Builds the notes of a comparison, which tell the user how far its verdicts can be trusted.
+
+use ferrybench_record::text::{count_noun, format_list};
+use itertools::Itertools;
+
+use super::series_comparison::StatsBySize;
+use crate::matching::SeriesPairing;
+use crate::result_set::ResultSet;
+use crate::series::ResultSeries;
+use crate::table::UNKNOWN;
+
+const SINGLE_RUN_NOTE: &str =
+    "with one run a side the noise is unknown, so only a large slowdown counts as a regression";
+const SINGLE_RUN_THRESHOLD_NOTE: &str =
+    "with one run a side, --threshold alone decides, and noise may pass for a change";
+const UNKNOWN_BUFFERS_NOTE: &str = "the buffers are taken to be the same; --buffers names them";
+const NO_ZERO_BYTE_ROW_NOTE: &str = "only the base has a row for 0 B, which is not counted as missing";
+/// The maximum number of runs of one side that are named for the same kind of problem.
+const MAX_NAMED_RUNS: usize = 50;
+
+/// Returns a note for each assumption that the comparison made, with the results that it applies to.
+pub(super) fn method_notes(pairings: &[SeriesPairing], stats: &[StatsBySize], has_threshold: bool) -> Vec<String> {
+    let size_stats = |stats: &StatsBySize| stats.iter().filter_map(|(_, size_stats)| *size_stats).collect_vec();
+    let compared = pairings.iter().zip(stats.iter().map(size_stats)).filter(|(_, size_stats)| !size_stats.is_empty());
+    let applying = compared.map(|(pairing, size_stats)| {
+        let has_zero = pairing.sides.map(|side| side.is_some_and(|side| side.rows.contains_key(&0)));
+        let lone = size_stats.iter().any(|size_stats| !size_stats.has_repeats());
+        (pairing.new_or_base().name(), [lone, pairing.new_or_base().buffers == UNKNOWN, has_zero == [true, false]])
+    });
+    let applying = applying.collect_vec();
+    let note = |(index, text): (usize, &str)| {
+        let names = applying.iter().filter(|(_, applies)| applies[index]).map(|(name, _)| name).collect_vec();
+        match names.len() {
+            0 => None,
+            all @ 2.. if all == applying.len() => Some(format!("all {}: {text}", count_noun(all, "result"))),
+            _ => Some(format!("{}: {text}", format_list(names, 3))),
+        }
+    };
+    [
+        if has_threshold { SINGLE_RUN_THRESHOLD_NOTE } else { SINGLE_RUN_NOTE },
+        UNKNOWN_BUFFERS_NOTE,
+        NO_ZERO_BYTE_ROW_NOTE,
+    ]
+    .into_iter()
+    .enumerate()
+    .filter_map(note)
+    .collect()
+}
+
+/// Returns notes on runs that are missing, failed validation, are not real measurements, or are outliers.
+pub(super) fn run_notes(
+    base: &[ResultSeries],
+    new: &[ResultSeries],
+    base_side: Option<&ResultSet>,
+    new_side: &ResultSet,
+) -> Vec<String> {
+    let mut notes = Vec::new();
+    for (side, all, results) in [("base", base, base_side), ("new", new, Some(new_side))] {
+        let missing = results.into_iter().flat_map(ResultSet::missing_runs).map(|run| run.to_string());
+        let failed =
+            all.iter().filter(|series| series.failed() || !series.is_measurement()).flat_map(ResultSeries::problems);
+        let outliers = all.iter().flat_map(|series| {
+            series.outliers().into_iter().map(|outlier| format!("{}: {}", series.name(), outlier.description()))
+        });
+        let missing = missing.chain(all.iter().flat_map(ResultSeries::describe_truncated_runs));
+        for mut kind in [missing.unique().collect_vec(), failed.collect(), outliers.collect()] {
+            if kind.len() > MAX_NAMED_RUNS {
+                let more = kind.split_off(MAX_NAMED_RUNS).len();
+                kind.push(format!("and {more} more such runs"));
+            }
+            notes.extend(kind.into_iter().map(|note| format!("{side}: {note}")));
+        }
+    }
+    let failed_in_base = base.iter().filter(|series| series.failed());
+    notes.extend(
+        failed_in_base.map(|series| format!("base: {}: rows that failed verification are left out", series.name())),
+    );
+    notes
+}

@@ -1,0 +1,142 @@
+//! Merges consecutive sizes that have the same verdict into ranges, and describes each range in words.
+
+use ferrybench_record::{Benchmark, text};
+use serde::Serialize;
+
+use super::ComparisonVerdict;
+use super::raw_copy::RawCopyChange;
+use super::series_comparison::SizeComparison;
+use crate::series::median;
+
+/// Consecutive sizes with the same verdict. It is an item of `bands` in the JSON output.
+#[derive(Serialize)]
+pub struct VerdictRange {
+    first_size: usize,
+    last_size: usize,
+    pub verdict: ComparisonVerdict,
+    /// How many times slower the new side is, as the median over the sizes of the range.
+    pub slowdown: Option<f64>,
+    /// The description, such as `16 KiB to 4 MiB: 6.5 times slower`.
+    pub text: String,
+    /// How the raw copy changed. It is present only for a regression, and only if both sides have raw copy results.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    raw_copy: Option<RawCopyChange>,
+    /// The baseline value and the new value at the size that changed most, as text.
+    #[serde(skip)]
+    pub largest_change: String,
+}
+
+/// Merges the rows of one series into ranges. `skip_reason` says why the new side has no such run, if that is known.
+/// `raw_copy` takes the rows and the slowdown of a range, and returns how the raw copy changed there.
+pub(super) fn merge_rows(
+    benchmark: Benchmark,
+    rows: &[SizeComparison],
+    threshold: f64,
+    skip_reason: Option<&str>,
+    raw_copy: impl Fn(&[SizeComparison], f64) -> Option<RawCopyChange>,
+) -> Vec<VerdictRange> {
+    let to_range = |rows: &[SizeComparison]| {
+        let (first_size, last_size, verdict) = (rows[0].size, rows[rows.len() - 1].size, rows[0].verdict);
+        let changes = rows.iter().filter_map(|row| Some((row, slowdown(benchmark, row)?)));
+        let slowdown =
+            median(changes.clone().map(|(_, slowdown)| slowdown)).filter(|_| verdict != ComparisonVerdict::Failed);
+        let finding = match (verdict, slowdown) {
+            (ComparisonVerdict::Failed, _) => "wrong data arrived".into(),
+            (ComparisonVerdict::Missing, _) if rows[0].base.is_none() => {
+                "the base did not finish, and has no figure to compare with; measure it again".into()
+            }
+            (ComparisonVerdict::Inconclusive, _) if rows[0].base.is_none() => "the base's run broke before this".into(),
+            (ComparisonVerdict::Inconclusive, _) if rows[0].has_outlier => {
+                "a new run is far slower than the other repeats".into()
+            }
+            (ComparisonVerdict::Missing, _) if rows.iter().all(|row| row.new.is_some()) => {
+                "a new run broke off before this".into()
+            }
+            (ComparisonVerdict::Missing, _) => {
+                format!("only in the base{}", skip_reason.map(|why| format!(" ({why})")).unwrap_or_default())
+            }
+            (ComparisonVerdict::New, _) => "not in the base".into(),
+            (ComparisonVerdict::Ok, _) => "no regression".into(),
+            (ComparisonVerdict::Inconclusive, _) if slowdown.is_none_or(|times| times <= 1.0 + threshold) => {
+                "noise could hide a regression".into()
+            }
+            (ComparisonVerdict::Inconclusive, Some(slowdown)) => {
+                format!("{}, but that may be noise", format_change(benchmark, slowdown))
+            }
+            (_, Some(slowdown)) => format_change(benchmark, slowdown),
+            (_, None) => "a figure of zero on one side".into(),
+        };
+        let largest_change = changes.max_by(|first, second| first.1.ln().abs().total_cmp(&second.1.ln().abs()));
+        let largest_change = largest_change
+            .filter(|_| !matches!(verdict, ComparisonVerdict::Ok | ComparisonVerdict::Failed))
+            .and_then(|(row, _)| {
+                Some(format!(
+                    "{}: {} to {}",
+                    text::format_size(row.size),
+                    text::format_value(benchmark, row.base?),
+                    text::format_value(benchmark, row.new?)
+                ))
+            });
+        let raw_copy =
+            slowdown.filter(|_| verdict == ComparisonVerdict::Regression).and_then(|times| raw_copy(rows, times));
+        let cause = raw_copy.map_or(String::new(), |raw| match raw.slowed_too {
+            true => format!(
+                "; the raw copy slowed too ({}), so suspect the hardware or other load",
+                format_change(benchmark, raw.slowdown)
+            ),
+            false => {
+                format!(
+                    "; the raw copy did not slow with it ({}), so suspect the software",
+                    format_change(benchmark, raw.slowdown)
+                )
+            }
+        });
+        let text = format!("{}: {finding}{cause}", text::format_size_range(first_size, last_size));
+        VerdictRange {
+            first_size,
+            last_size,
+            verdict,
+            slowdown,
+            text,
+            raw_copy,
+            largest_change: largest_change.unwrap_or_default(),
+        }
+    };
+    let key = |row: &SizeComparison| {
+        (row.verdict, row.base.is_some(), row.verdict == ComparisonVerdict::Inconclusive && row.has_outlier)
+    };
+    rows.chunk_by(|first, second| key(first) == key(second)).map(to_range).collect()
+}
+
+fn slowdown(benchmark: Benchmark, row: &SizeComparison) -> Option<f64> {
+    benchmark.slowdown(row.base?, row.new?)
+}
+
+/// Formats a slowdown or a speedup: as a factor if it is about two or more, and otherwise as a percentage of the
+/// baseline value.
+fn format_change(benchmark: Benchmark, slowdown: f64) -> String {
+    let (factor, word) = if slowdown >= 1.0 { (slowdown, "slower") } else { (1.0 / slowdown, "faster") };
+    let percent = 100.0 * (if benchmark.is_latency() { slowdown } else { 1.0 / slowdown } - 1.0).abs();
+    match factor {
+        9.95.. => format!("{factor:.0} times {word}"),
+        1.95.. => format!("{factor:.1} times {word}"),
+        _ => format!("{percent:.*}% {word}", usize::from(percent < 9.95)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_small_change_is_a_percentage_of_the_baseline() {
+        assert_eq!(
+            [1.25, 1.062, 0.8, 6.5].map(|times| format_change(Benchmark::Latency, times)),
+            ["25% slower", "6.2% slower", "20% faster", "6.5 times slower"]
+        );
+        assert_eq!(
+            [1.25, 0.8, 0.01].map(|times| format_change(Benchmark::Bw, times)),
+            ["20% slower", "25% faster", "100 times faster"]
+        );
+    }
+}

@@ -1,0 +1,51 @@
+//! Suggests a command that repeats the inconclusive measurements of a comparison more often.
+
+use ferrybench_record::Benchmark;
+use itertools::Itertools;
+
+use crate::matching::SeriesPairing;
+use crate::series::ResultSeries;
+use crate::table::{Fact, UNKNOWN};
+
+/// The minimum and maximum number of repeats to suggest. The maximum is the highest value that `--repeat` accepts.
+const REPEAT_RANGE: (usize, usize) = (5, 100);
+
+/// Returns a command that measures the inconclusive pairings with more repeats. The user runs it once for each side.
+pub(super) fn rerun_command(inconclusive: &[&SeriesPairing]) -> Option<String> {
+    let runs =
+        |pairing: &&SeriesPairing| pairing.sides.map(|side| side.map_or(0, |side| side.tables.len())).into_iter().min();
+    let fewest = inconclusive.iter().filter_map(runs).min()?;
+    let repeats = (if fewest < REPEAT_RANGE.0 { REPEAT_RANGE.0 } else { 2 * fewest }).min(REPEAT_RANGE.1);
+    let all = inconclusive.iter().map(|pairing| pairing.new_or_base()).collect_vec();
+    // Text from a file goes into the command only if it is alphanumeric, so that a shell cannot interpret it.
+    let is_shell_safe = |word: &String| word != UNKNOWN && word.chars().all(|c| c.is_ascii_alphanumeric());
+    let words = |word: fn(&ResultSeries) -> String| {
+        let words = all.iter().map(|series| word(series)).unique().collect_vec();
+        words.iter().all(is_shell_safe).then(|| words.join(","))
+    };
+    let option =
+        |name: &str, value: Option<String>| value.map(|value| format!(" --{name} {value}")).unwrap_or_default();
+    let transports = option("transport", words(|series| series.fact(Fact::Transport).unwrap_or(UNKNOWN).into()));
+    let first = all[0];
+    let buffer_arguments =
+        first.buffers.split(' ').map(String::from).filter(is_shell_safe).map(|place| format!(" {place}")).join("");
+    let is_osu =
+        |series: &&ResultSeries| series.fact(Fact::Transport) == Some("mpi") && series.fact(Fact::Mpi).is_none();
+    let launcher =
+        if all.iter().any(|series| series.fact(Fact::Transport) == Some("mpi")) { "mpirun -np 2 " } else { "" };
+    Some(if all.iter().all(is_osu) {
+        format!("for run in $(seq {repeats}); do {launcher}osu_{}{buffer_arguments}; done > LOG", first.benchmark)
+    } else if all
+        .iter()
+        .any(|series| series.fact(Fact::TimePerSize) == Some("unlimited") || series.benchmark.is_multi_pair())
+    {
+        let transport = option("transport", first.fact(Fact::Transport).map(String::from).filter(is_shell_safe));
+        format!("{launcher}ferry {} --repeat {repeats}{transport} --json FILE{buffer_arguments}", first.benchmark)
+    } else {
+        let benchmarks =
+            Benchmark::SINGLE_PAIR.iter().filter(|&&kind| all.iter().any(|series| series.benchmark == kind));
+        let benchmarks = option("benchmark", Some({ benchmarks }.join(",")));
+        let buffers = option("buffers", words(|series| series.buffers.replace(' ', "")));
+        format!("{launcher}ferry suite --repeat {repeats}{benchmarks}{buffers}{transports} --out DIR")
+    })
+}

@@ -1,0 +1,171 @@
+//! Gives one series its final verdict at each size, by combining the statistical verdicts with validation failures,
+//! aborted runs and outliers.
+
+use std::collections::HashSet;
+
+use ferrybench_record::Benchmark;
+use itertools::Itertools;
+use serde::Serialize;
+
+use super::ranges::VerdictRange;
+use super::raw_copy::RawCopies;
+use super::stats::SizeStats;
+use super::{ComparisonVerdict, ranges};
+use crate::matching::SeriesPairing;
+use crate::result_set::{MissingRun, ResultSet};
+use crate::table::{Fact, UNKNOWN};
+
+/// The comparison of a new series with a baseline series, either of which may be missing. It is an item of `results` in
+/// the JSON output.
+#[derive(Serialize)]
+pub struct SeriesComparison {
+    pub name: String,
+    benchmark: String,
+    buffers: String,
+    transport: Option<String>,
+    host: Option<String>,
+    unit: &'static str,
+    pub base_runs: usize,
+    pub new_runs: usize,
+    pub verdict: ComparisonVerdict,
+    /// The reason why a run is missing. It is set only for a missing run that has no rows to list.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+    pub bands: Vec<VerdictRange>,
+    rows: Vec<SizeComparison>,
+}
+
+#[derive(Serialize)]
+pub(super) struct SizeComparison {
+    pub(super) size: usize,
+    /// The median of the baseline's repeats.
+    pub(super) base: Option<f64>,
+    /// The median of the new side's repeats.
+    pub(super) new: Option<f64>,
+    pub(super) verdict: ComparisonVerdict,
+    /// Whether a new run is much slower than the other repeats at this size.
+    #[serde(skip)]
+    pub(super) has_outlier: bool,
+}
+
+/// The data about both sides that all pairings of a comparison share.
+pub(super) struct ComparisonContext<'a> {
+    pub(super) base: Option<&'a ResultSet>,
+    pub(super) new: &'a ResultSet,
+    /// The benchmark, buffers and transport of each missing baseline run. `None` stands for a run of an unknown case.
+    pub(super) missing_in_base: HashSet<Option<(Benchmark, String, Option<String>)>>,
+    pub(super) raw_copies: RawCopies<'a>,
+    /// The threshold as a fraction of the baseline value.
+    pub(super) threshold: f64,
+}
+
+/// The sizes of a pairing, each with its statistics if both sides have values at that size.
+pub(super) type StatsBySize = Vec<(usize, Option<SizeStats>)>;
+
+pub(super) fn stats_by_size(pairing: &SeriesPairing) -> StatsBySize {
+    let sizes = pairing.sides.iter().flatten().flat_map(|series| series.rows.keys().copied()).sorted().dedup();
+    let stats_at = |size| {
+        let [base, new] =
+            pairing.sides.map(|side| Some(side.filter(|side| side.is_measurement())?.valid_samples(size)));
+        SizeStats::new(pairing.new_or_base().benchmark, &base?, &new?)
+    };
+    sizes.map(|size| (size, stats_at(size))).collect()
+}
+
+impl SeriesComparison {
+    /// Builds the comparison of one pairing. `verdicts` holds the statistical verdict for each size in `stats`.
+    pub(super) fn new(
+        pairing: &SeriesPairing,
+        stats: &StatsBySize,
+        verdicts: Vec<Option<ComparisonVerdict>>,
+        context: &ComparisonContext,
+    ) -> Self {
+        let ([base, new], series) = (pairing.sides, pairing.new_or_base());
+        let transport = series.fact(Fact::Transport);
+        let skipped_case = context
+            .new
+            .skipped_cases(series.benchmark_and_buffers(), pairing.host)
+            .find(|case| Some(case.transport.as_str()) == transport);
+        // A run that ends early is taken to be intentional if a baseline run ends at the same size.
+        let base_ends: HashSet<_> = base.iter().flat_map(|base| base.truncated_runs()).map(|(_, last)| last).collect();
+        let new_ends = new.iter().flat_map(|new| new.truncated_runs()).map(|(_, last)| last);
+        let early_end = new_ends.filter(|last| !base_ends.contains(last)).min();
+        let aborted_before = |size| {
+            new.is_some_and(|new| new.aborted_before(size))
+                || skipped_case.is_some_and(|case| case.aborted)
+                || early_end.is_some_and(|last| last < size)
+        };
+        let is_base_unfinished = context.base.is_some_and(|base| !base.unfinished.is_empty());
+        let may_be_of_this_case = |case: &Option<(Benchmark, String, Option<String>)>| {
+            case.as_ref().is_none_or(|(benchmark, buffers, theirs)| {
+                *benchmark == series.benchmark
+                    && [series.buffers, UNKNOWN].contains(&buffers.as_str())
+                    && theirs.as_deref() == transport
+            })
+        };
+        let has_base_case_aborted = context.missing_in_base.iter().any(may_be_of_this_case);
+        let outliers = new.iter().flat_map(|new| new.outliers()).map(|outlier| outlier.sizes()).unique().collect_vec();
+        let rows = stats.iter().zip(verdicts).filter_map(|(&(size, _), judged)| {
+            let [before, after] = pairing.sides.map(|side| side.filter(|side| side.is_measurement())?.median(size));
+            let has_outlier = outliers.iter().any(|sizes| sizes.contains(&size));
+            let has_base_aborted = base.map_or(has_base_case_aborted, |base| base.aborted_before(size));
+            let verdict = match (judged, before, after) {
+                _ if new.is_some_and(|new| new.failed_at(size)) => ComparisonVerdict::Failed,
+                (Some(verdict), ..) if aborted_before(size) => verdict.min(ComparisonVerdict::Missing),
+                (Some(verdict), ..) if has_outlier => verdict.min(ComparisonVerdict::Inconclusive),
+                (Some(verdict), ..) => verdict,
+                // A missing 0 B row is ignored: OSU has not printed it since 7.1, and ferrybench prints it only on
+                // request.
+                (None, Some(_), _) if size > 0 || new.is_none() => ComparisonVerdict::Missing,
+                (None, None, Some(_)) if is_base_unfinished && (base.is_none() || has_base_aborted) => {
+                    ComparisonVerdict::Missing
+                }
+                (None, None, Some(_)) if has_base_aborted => ComparisonVerdict::Inconclusive,
+                (None, _, Some(_)) => ComparisonVerdict::New,
+                _ => return None,
+            };
+            Some(SizeComparison { size, base: before, new: after, verdict, has_outlier })
+        });
+        let rows = rows.collect_vec();
+        let raw_copy = |rows: &[SizeComparison], slowdown| {
+            context.raw_copies.change([base?, new?], rows.iter().map(|row| row.size), slowdown)
+        };
+        let lacking_host = pairing.host.filter(|&host| Some(host) != series.fact(Fact::Host));
+        Self {
+            name: lacking_host.map_or(series.name(), |host| format!("{} on {host}", series.name())),
+            benchmark: series.benchmark.to_string(),
+            buffers: series.buffers.into(),
+            transport: transport.map(Into::into),
+            host: pairing.host.map(Into::into),
+            unit: series.benchmark.unit(),
+            base_runs: base.map_or(0, |base| base.tables.len()),
+            new_runs: new.map_or(0, |new| new.tables.len()),
+            verdict: rows.iter().map(|row| row.verdict).min().unwrap_or(ComparisonVerdict::New),
+            reason: None,
+            bands: ranges::merge_rows(
+                series.benchmark,
+                &rows,
+                context.threshold,
+                skipped_case.map(|case| case.reason.as_str()),
+                raw_copy,
+            ),
+            rows,
+        }
+    }
+
+    /// Builds the entry for a run of the new side that produced no result.
+    pub(super) fn from_missing_run(run: MissingRun) -> Self {
+        let (benchmark, buffers, transport, unit) = match run.case {
+            Some((kind, buffers, transport)) => (kind.to_string(), buffers, transport, kind.unit()),
+            None => (UNKNOWN.into(), UNKNOWN.into(), None, UNKNOWN),
+        };
+        let (host, base_runs, new_runs, bands, rows) = Default::default();
+        let (name, verdict, reason) = (run.name, ComparisonVerdict::Missing, Some(run.reason));
+        Self { name, benchmark, buffers, transport, host, unit, base_runs, new_runs, verdict, reason, bands, rows }
+    }
+
+    /// Returns the benchmark, the buffer pair and the transport.
+    pub(super) fn case(&self) -> (String, String, Option<String>) {
+        (self.benchmark.clone(), self.buffers.clone(), self.transport.clone())
+    }
+}

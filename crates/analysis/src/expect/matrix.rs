@@ -1,0 +1,53 @@
+//! Checks the pass criteria of `--expect` against every pair of a matrix.
+
+use ferrybench_record::matrix::{Matrix, MatrixCell};
+use ferrybench_record::text::count_noun;
+use ferrybench_record::{ExpectationCheck, text};
+
+use super::Expectations;
+use super::criterion::Criterion;
+
+impl Expectations {
+    /// Checks each criterion against every pair. For a bandwidth, the slower direction counts.
+    pub fn check_matrix(&self, matrix: &Matrix) -> Vec<ExpectationCheck> {
+        let check = |(line, criterion): &(String, Criterion)| {
+            let (met, found) = check_all_pairs(matrix, criterion);
+            ExpectationCheck { expected: line.clone(), result: count_noun(matrix.cells.len(), "pair"), found, met }
+        };
+        self.0.iter().map(check).collect()
+    }
+}
+
+/// Returns whether every pair meets the criterion, and a description of the worst pair.
+fn check_all_pairs(matrix: &Matrix, criterion: &Criterion) -> (bool, String) {
+    let benchmarks = matrix.benchmarks();
+    if criterion.buffers != matrix.buffers
+        || !benchmarks
+            .iter()
+            .any(|&(benchmark, size)| benchmark == criterion.benchmark && criterion.sizes == (size..=size))
+    {
+        let [latency, bw] = benchmarks.map(|(benchmark, size)| format!("{benchmark} at {}", text::format_size(size)));
+        return (false, format!("no such result: this has {} {latency} and {bw}", matrix.buffers));
+    } else if matrix.not_a_result.is_some() || !matrix.complete {
+        return (false, if matrix.complete { "no measurement" } else { "a run that broke off" }.into());
+    }
+    // Gives a pair's margin, which is negative if the pair fails the criterion, and the text that reports it.
+    let margin_and_text = |cell: &MatrixCell| {
+        let Some(values) = &cell.values else { return (f64::MIN, "no figure".into()) };
+        let (path, value) =
+            (&values.paths[usize::from(!criterion.benchmark.is_latency())], values.worst(criterion.benchmark));
+        let [first, second] = cell.ranks.map(|rank| matrix.ranks.get(rank).and_then(|rank| rank.gpu.as_ref()));
+        let shares_gpu = first.zip(second).is_some_and(|(first, second)| first.uuid == second.uuid);
+        match &criterion.path {
+            _ if shares_gpu && !criterion.allows_one_gpu => (f64::MIN, "one GPU and no link".into()),
+            Some(wanted) if **wanted != **path && *wanted != matrix.transport => (f64::MIN, format!("the path {path}")),
+            _ => (criterion.margin(value), text::format_value(criterion.benchmark, value)),
+        }
+    };
+    let missed = matrix.cells.iter().filter(|cell| margin_and_text(cell).0 < 0.0).count();
+    let worst =
+        matrix.cells.iter().map(|cell| (margin_and_text(cell), cell.ranks)).min_by(|a, b| a.0.0.total_cmp(&b.0.0));
+    let Some(((_, found), [first, second])) = worst else { return (false, "no pair".into()) };
+    let others = if missed > 1 { format!("; {missed} pairs miss it") } else { String::new() };
+    (missed == 0, format!("{found} between ranks {first} and {second}{others}"))
+}

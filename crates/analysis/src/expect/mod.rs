@@ -1,0 +1,185 @@
+//! Checks results against the absolute pass criteria of an `--expect` file. This needs no baseline.
+
+mod criterion;
+mod matrix;
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use ferrybench_record::text::{decode_utf8, sanitize, truncate};
+use ferrybench_record::{ExpectationCheck, text};
+use itertools::Itertools;
+
+use self::criterion::Criterion;
+use crate::result_set::{ResultSet, SkippedCase};
+use crate::series::ResultSeries;
+use crate::table::{Fact, UNKNOWN};
+use crate::{matching, series};
+
+const MAX_BYTES: usize = 64 << 10;
+
+/// The pass criteria of an `--expect` file, each with the text of its line.
+pub struct Expectations(Vec<(String, Criterion)>);
+
+impl Expectations {
+    /// Reads an `--expect` file, which has one criterion on each line that is neither empty nor a comment.
+    pub fn read(path: &Path) -> Result<Self, String> {
+        let mut text = String::new();
+        let read =
+            File::open(path).and_then(|file| decode_utf8(file).take(MAX_BYTES as u64 + 1).read_to_string(&mut text));
+        let parsed = read.map_err(|error| error.to_string()).and_then(|_| Self::parse(&text));
+        parsed.map_err(|why| format!("{}: {why}", sanitize(&path.to_string_lossy())))
+    }
+
+    /// Parses the text of an `--expect` file. A text without any criterion is an error.
+    pub fn parse(text: &str) -> Result<Self, String> {
+        if text.len() > MAX_BYTES {
+            return Err(format!("it is longer than the limit of {} KiB for expectations", MAX_BYTES >> 10));
+        }
+        let mut criteria = Vec::new();
+        for (number, line) in (1..).zip(text.replace("\r\n", "\n").split(['\n', '\r'])) {
+            let line = sanitize(&line.split('#').next().unwrap_or_default().split_whitespace().join(" "));
+            if !line.is_empty() {
+                let criterion = Criterion::parse(&line)
+                    .map_err(|why| format!("line {number}, '{}': {why}", truncate(&line, 80)))?;
+                criteria.push((line, criterion));
+            }
+        }
+        if criteria.is_empty() {
+            Err(format!("it holds no limit; {}", criterion::SYNTAX_HINT))
+        } else {
+            Ok(Self(criteria))
+        }
+    }
+
+    /// Checks each criterion on every host. A host that has no matching result fails the criterion.
+    pub fn check(&self, results: &ResultSet) -> Result<Vec<ExpectationCheck>, String> {
+        let all = series::group_repeats(&results.tables)?;
+        matching::reject_ambiguous_buffers(&all)?;
+        let named_hosts = series::hosts(&all);
+        let mut checks = Vec::new();
+        for (line, criterion) in &self.0 {
+            let alike = all
+                .iter()
+                .filter(|series| series.benchmark_and_buffers() == (criterion.benchmark, &criterion.buffers))
+                .collect_vec();
+            let unnamed = named_hosts.is_empty() || alike.iter().any(|series| series.fact(Fact::Host).is_none());
+            for host in named_hosts.iter().copied().map(Some).chain(unnamed.then_some(None)) {
+                let check = |result, (met, found)| ExpectationCheck { expected: line.clone(), result, found, met };
+                match select_series(results, &alike, criterion, host) {
+                    Ok(selected) => checks
+                        .extend(selected.iter().map(|series| check(series.name(), check_series(series, criterion)))),
+                    Err(why) => {
+                        checks.push(check(host.map_or("none".into(), |host| format!("none on {host}")), (false, why)))
+                    }
+                }
+            }
+        }
+        Ok(checks)
+    }
+}
+
+/// Selects the series of one host that a criterion applies to. It prefers those whose requested transport is the
+/// criterion's (default: `auto`), then those that used that transport at the criterion's sizes, and otherwise takes
+/// all. The error says why there is no series to check.
+fn select_series<'a>(
+    results: &ResultSet,
+    alike: &[&'a ResultSeries],
+    criterion: &Criterion,
+    host: Option<&str>,
+) -> Result<Vec<&'a ResultSeries<'a>>, String> {
+    let wanted = criterion.path.as_deref().unwrap_or("auto");
+    let mut selected = alike.iter().copied().filter(|series| series.fact(Fact::Host) == host).collect_vec();
+    // A suite also runs `auto` on pageable memory, but only for comparison with MPI, so those series are ignored.
+    let has = |fact, value| move |series: &&ResultSeries| series.fact(fact) == Some(value);
+    let has_mpi = results.tables.iter().any(|table| table.fact(Fact::Mpi).is_some())
+        || results.skipped.iter().any(|case| case.transport == "mpi");
+    if has_mpi && selected.iter().any(has(Fact::HostMemory, "pinned")) {
+        selected.retain(|series| !(has(Fact::Transport, "auto")(series) && has(Fact::HostMemory, "pageable")(series)));
+    }
+    let is_named = |series: &&ResultSeries| series.fact(Fact::Transport) == Some(wanted);
+    let took_path = |series: &&ResultSeries| {
+        sizes_to_check(series, criterion).all(|size| path_or_transport(series, size) == wanted)
+    };
+    let mut skipped = results.skipped_cases((criterion.benchmark, &criterion.buffers), host);
+    let explains_missing_result = |case: &&SkippedCase| {
+        selected.is_empty() || (case.transport == wanted && (case.aborted || !selected.iter().any(is_named)))
+    };
+    if let Some(case) = skipped.find(explains_missing_result) {
+        return Err(format!("it did not run: {}", case.reason));
+    }
+    if selected.is_empty() {
+        let unknown =
+            results.tables.iter().any(|table| table.benchmark == criterion.benchmark && table.buffers.is_none());
+        return Err(format!("no such result{}", if unknown { "; --buffers settles unknown buffers" } else { "" }));
+    } else if selected.iter().any(is_named) {
+        selected.retain(is_named);
+    } else if selected.iter().any(took_path) {
+        selected.retain(took_path);
+    }
+    Ok(selected)
+}
+
+/// Returns a message with the number of failed checks, or `None` if all passed.
+pub fn failure_summary(checks: &[ExpectationCheck]) -> Option<String> {
+    let missed = checks.iter().filter(|check| !check.met).count();
+    (missed > 0).then(|| format!("missed {missed} of {} expectations", checks.len()))
+}
+
+/// Returns the sizes to check: both ends of the criterion's range, and the measured sizes between them.
+fn sizes_to_check(series: &ResultSeries, criterion: &Criterion) -> impl Iterator<Item = usize> {
+    let between = series.rows.range(criterion.sizes.clone()).map(|(&size, _)| size);
+    [*criterion.sizes.start()].into_iter().chain(between).chain([*criterion.sizes.end()]).dedup()
+}
+
+/// Returns the transport that was used from rank 0 at `size`, or the requested transport if the file names no path.
+fn path_or_transport(series: &ResultSeries, size: usize) -> String {
+    series.path(size, 0).unwrap_or(series.fact(Fact::Transport).unwrap_or(UNKNOWN).into())
+}
+
+/// Returns whether a series meets a criterion, and a description of its worst value or of what prevented the check. The
+/// median must meet the criterion at every size, and so must any outlier run.
+fn check_series(series: &ResultSeries, criterion: &Criterion) -> (bool, String) {
+    let mut values = Vec::new();
+    for size in sizes_to_check(series, criterion) {
+        let is_named = |wanted: &String| {
+            *wanted == path_or_transport(series, size) || Some(wanted.as_str()) == series.fact(Fact::Transport)
+        };
+        let truncated_run = series.truncated_runs().find(|&(_, last)| last < size).map(|(table, _)| &*table.source);
+        let problem = match series.median(size) {
+            _ if !series.is_measurement() => "no measurement".into(),
+            _ if series.failed_at(size) => "wrong data".into(),
+            _ if series.aborted_before(size) => "a run that broke off".into(),
+            Some(_) if truncated_run.is_some() => format!("no row in {}", truncated_run.unwrap_or_default()),
+            None => "no row".into(),
+            Some(0.0) if series.benchmark.is_latency() => "a latency of 0, which is no measurement,".into(),
+            Some(_) if !criterion.path.iter().all(is_named) => format!("the path {}", path_or_transport(series, size)),
+            Some(value) => {
+                values.push((size, value));
+                continue;
+            }
+        };
+        return (false, format!("{problem} at {}", text::format_size(size)));
+    }
+    if series.shares_gpu() && !criterion.allows_one_gpu {
+        return (false, "one GPU and no link; to accept that, end the line with ', on one GPU'".into());
+    }
+    let by_margin = |first: f64, second: f64| criterion.margin(first).total_cmp(&criterion.margin(second));
+    let found = |size, value| format!("{} at {}", text::format_value(series.benchmark, value), text::format_size(size));
+    let (size, value) = values.into_iter().min_by(|a, b| by_margin(a.1, b.1)).expect("a range has a size");
+    let outliers = series.outliers();
+    let slow = outliers.iter().flat_map(|outlier| outlier.points.iter().map(move |point| (outlier, point)));
+    let slow = slow.filter(|(_, point)| criterion.sizes.contains(&point.size) && criterion.margin(point.value) < 0.0);
+    match slow.min_by(|a, b| by_margin(a.1.value, b.1.value)).filter(|_| criterion.margin(value) >= 0.0) {
+        Some((outlier, point)) => (
+            false,
+            format!(
+                "{} in {}, which is far slower than the other repeats",
+                found(point.size, point.value),
+                outlier.run_name()
+            ),
+        ),
+        None => (criterion.margin(value) >= 0.0, found(size, value)),
+    }
+}

@@ -1,0 +1,164 @@
+//! Turns an anomaly, a validation failure or an aborted run into a finding with a title, evidence and likely causes.
+
+use super::anomalies::Anomaly;
+use super::causes::{self, Cause};
+use super::fit::{FittedCurve, rate, time};
+use super::run_context::RunContext;
+use crate::table::{ResultTable, RunStatus};
+
+/// The lowest latency of TCP, in microseconds. RDMA is faster.
+const TCP_MIN_LATENCY_US: f64 = 6.0;
+/// The lowest time per message of a window over TCP, in microseconds. RDMA is faster.
+const TCP_MIN_WINDOW_MESSAGE_US: f64 = 1.5;
+/// The highest rate that one TCP connection typically reaches, in MB/s. RDMA is faster.
+const TCP_MAX_MB_S: f64 = 3000.0;
+
+pub struct CurveFinding {
+    /// What was found, with the affected sizes in bytes.
+    pub title: String,
+    pub evidence: String,
+    /// The possible causes, with the most likely first.
+    pub causes: Vec<Cause>,
+}
+
+impl CurveFinding {
+    /// The sentence that introduces the list of causes.
+    pub const PREAMBLE: &str = "Likely causes, each with a command to start on the same nodes and GPUs:";
+
+    pub(super) fn from_anomaly(anomaly: Anomaly, curve: &FittedCurve, context: &RunContext) -> Self {
+        let (title, evidence) = match anomaly {
+            Anomaly::FixedCost { cost, first, last } => (
+                format!("a large fixed cost a message, {}", format_byte_range(first, last)),
+                describe_fixed_cost(cost, curve, context),
+            ),
+            Anomaly::RateDrop { before, after } => {
+                let ([from, to], fall) =
+                    ([before, after].map(|point| point.format_result(curve.benchmark)), before.rate / after.rate);
+                let over = if after.is_upper_bound { "over " } else { "" };
+                (
+                    format!("a cliff between {} and {} B", before.size, after.size),
+                    format!("It goes from {from} to {to}, so each byte takes {over}{fall:.1} times as long."),
+                )
+            }
+            Anomaly::Inversion { first, last, slowest, faster } => {
+                let [slow, fast] = [slowest, faster].map(|point| time(point.time));
+                (
+                    format!("small messages slower than large ones, {}", format_byte_range(first.size, last.size)),
+                    format!("A message of {} B takes {slow}, and one of {} B only {fast}.", slowest.size, faster.size),
+                )
+            }
+            Anomaly::BelowLineRate { longest, line_rate } => (
+                format!("a rate far below the link's ceiling, at {} B", longest.size),
+                format!("The longest messages get {}, where the link carries {}.", rate(longest.rate), rate(line_rate)),
+            ),
+            Anomaly::LowPlateau { longest, rate: plateau } => (
+                format!("a low plateau, up to {} B", longest.size),
+                format!("The rate levels off at {}. No fast fabric or shared memory is this slow.", rate(plateau)),
+            ),
+            Anomaly::ImplausibleLatency { longest, best_bw } => (
+                format!("a latency too low to be true, at {} B", longest.size),
+                format!(
+                    "{} B in {} would be {}, which is {:.1} times the best rate of bw ({}). The copy was probably not waited for.",
+                    longest.size,
+                    time(longest.time),
+                    rate(longest.rate),
+                    longest.rate / best_bw,
+                    rate(best_bw)
+                ),
+            ),
+            Anomaly::AboveLineRate { first, last, best, line_rate } => (
+                format!("a rate impossibly above the link's ceiling, {}", format_byte_range(first, last)),
+                format!(
+                    "It claims {} at {} B, where the link carries {}.",
+                    rate(best.rate),
+                    best.size,
+                    rate(line_rate)
+                ),
+            ),
+        };
+        Self { title, evidence, causes: causes::likely_causes(anomaly, curve, context) }
+    }
+
+    pub(super) fn from_validation_failure(context: &RunContext) -> Option<Self> {
+        let mut failed = context.0.rows.keys().copied().filter(|&size| context.0.failed_at(size));
+        let first = failed.next()?;
+        Some(Self {
+            title: format!("wrong data, {}", format_byte_range(first, failed.next_back().unwrap_or(first))),
+            evidence: "The check failed, so those rows are no measurement.".into(),
+            causes: vec![causes::corruption_cause(first, context)],
+        })
+    }
+
+    /// Returns a finding for the first repeat that ended early for a reason other than a validation failure.
+    pub(super) fn from_aborted_run(context: &RunContext) -> Option<Self> {
+        let has_aborted = |table: &&&ResultTable| {
+            table.status == Some(RunStatus::Incomplete) && !table.points.iter().any(|point| point.failed())
+        };
+        let table = context.0.tables.iter().find(has_aborted)?;
+        let last = table.points.last().map(|point| point.size);
+        let when = last.map_or("before its first row".into(), |last| format!("after {last} B"));
+        let unexplained = || format!("{} ends there, and does not say why.", table.source);
+        Some(Self {
+            title: format!("the run broke off {when}"),
+            evidence: table.problems.last().cloned().unwrap_or_else(unexplained),
+            causes: vec![causes::abort_cause(last, context)],
+        })
+    }
+
+    /// Returns a finding for an MPI warning that the fast network is unavailable, but only if the curve is as slow as
+    /// TCP. An MPI library also prints such warnings when it goes on to use another fast network.
+    pub(super) fn from_network_warning(warning: &str, curve: &FittedCurve, context: &RunContext) -> Option<Self> {
+        let least = if curve.benchmark.is_latency() { TCP_MIN_LATENCY_US } else { TCP_MIN_WINDOW_MESSAGE_US };
+        let by_rate =
+            curve.bandwidth.filter(|&mb_s| mb_s < TCP_MAX_MB_S).map(|mb_s| format!("A rate of {}", rate(mb_s)));
+        // Device messages have a high start-up time on any network, so for them the bandwidth decides if it is known.
+        let start_up =
+            curve.zero_byte_latency.or(curve.start_up.filter(|_| !context.may_use_gpu() || curve.bandwidth.is_none()));
+        let observation = match start_up {
+            Some(start_up) if start_up >= least => format!("A start-up of {}", time(start_up)),
+            Some(_) if curve.benchmark.is_latency() => return None,
+            _ => by_rate?,
+        };
+        Some(Self {
+            title: "the MPI warns that the fast network is not available".into(),
+            evidence: format!("{observation} fits TCP, and the log says: {warning}"),
+            causes: vec![causes::tcp_fallback_cause(context)],
+        })
+    }
+
+    pub(super) fn lines(&self) -> impl Iterator<Item = String> {
+        let causes = (1..).zip(&self.causes).flat_map(|(number, Cause { description, command, interpretation })| {
+            [format!("  {number}. {description}"), format!("     $ {command}"), format!("     {interpretation}")]
+        });
+        let above =
+            [format!("Finding: {}", self.title), format!("  {}", self.evidence), format!("  {}", Self::PREAMBLE)];
+        above.into_iter().chain(causes)
+    }
+}
+
+/// Describes a fixed cost of `cost` microseconds, and uses the 0 B latency to attribute it to the network or the
+/// buffers.
+fn describe_fixed_cost(cost: f64, curve: &FittedCurve, context: &RunContext) -> String {
+    let message = if context.uses_gpu() { "device message" } else { "message" };
+    let amount = if cost < 999.5 { format!("{cost:.0} µs") } else { format!("{:.1} ms", cost / 1e3) };
+    let pays = format!(
+        "Each {message} pays {}{amount}.",
+        if curve.start_up_prefix().is_empty() { "about " } else { curve.start_up_prefix() }
+    );
+    match curve.zero_byte_latency {
+        Some(zero_byte_latency) if !causes::is_network_cost(zero_byte_latency, cost) => {
+            format!("The network is fine: 0 B takes {}. {pays}", time(zero_byte_latency))
+        }
+        Some(zero_byte_latency) if causes::is_payload_cost(zero_byte_latency, cost) => {
+            format!("Even 0 B takes {}. {pays}", time(zero_byte_latency))
+        }
+        Some(zero_byte_latency) => {
+            format!("Even 0 B takes {}, so the cost is not in the buffers.", time(zero_byte_latency))
+        }
+        None => pays,
+    }
+}
+
+fn format_byte_range(first: usize, last: usize) -> String {
+    if first == last { format!("at {first} B") } else { format!("from {first} to {last} B") }
+}

@@ -1,0 +1,168 @@
+//! Converts a series into the time per message at each size, and fits a start-up time and a bandwidth to it.
+
+use ferrybench_record::Benchmark;
+use ferrybench_record::text::format_value;
+use itertools::Itertools;
+
+use crate::series::{ResultSeries, median};
+
+/// Up to this size in bytes, transfer time is negligible next to the start-up time on any link.
+const MAX_SMALL_SIZE: usize = 256;
+/// The largest relative rounding error at which a value is still used as it is.
+const MAX_ROUNDING_ERROR: f64 = 0.2;
+/// Sizes with fewer timed iterations than this are ignored, because their mean is too noisy.
+pub(super) const MIN_ITERATIONS: u64 = 10;
+/// With at least this many repeats, the median at a single size is trusted without support from adjacent sizes.
+const TRUSTED_REPEATS: usize = 3;
+
+/// The usable points of a series, and the model that was fitted to them.
+pub(super) struct FittedCurve {
+    pub(super) benchmark: Benchmark,
+    /// The latency of a 0 B message in microseconds, if it was measured.
+    pub(super) zero_byte_latency: Option<f64>,
+    /// The usable points by ascending size. The point for 0 B is not among them.
+    pub(super) points: Vec<CurvePoint>,
+    /// The fixed time per message in microseconds, if the sizes are small enough to show it.
+    pub(super) start_up: Option<f64>,
+    /// The large-message bandwidth in MB/s, if the sizes are large enough to show it. `bibw` counts both directions.
+    pub(super) bandwidth: Option<f64>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct CurvePoint {
+    pub(super) size: usize,
+    /// The time per message in microseconds: the latency, or the time of a window divided by its messages.
+    pub(super) time: f64,
+    /// The rate in MB/s. `bibw` counts both directions.
+    pub(super) rate: f64,
+    /// Whether the printed rate had too few digits to use, so that `rate` is only an upper bound.
+    pub(super) is_upper_bound: bool,
+    /// Whether the point is the median of at least [`TRUSTED_REPEATS`] repeats.
+    pub(super) has_repeats: bool,
+}
+
+impl FittedCurve {
+    pub(super) fn fit(series: &ResultSeries) -> Self {
+        let benchmark = series.benchmark;
+        // The pairs of mbw_mr usually share one link, so its time per message is the interval between messages of any
+        // pair.
+        let directions = if benchmark == Benchmark::Bibw { 2.0 } else { 1.0 };
+        let point = |&size: &usize| {
+            let (samples, value) = (series.valid_samples(size), series.median(size)?);
+            let rounding_error = samples.iter().map(|sample| sample.rounding_error).fold(0.0, f64::max);
+            let is_upper_bound = rounding_error > MAX_ROUNDING_ERROR * value;
+            let value = if is_upper_bound { value + rounding_error } else { value };
+            let (time, rate) = if benchmark.is_latency() {
+                (value, size as f64 / value)
+            } else {
+                (directions * size as f64 / value, value)
+            };
+            let mut counts = samples.iter().filter_map(|sample| sample.point.detail.as_ref()?.iterations);
+            let is_usable =
+                size > 0 && !(is_upper_bound && benchmark.is_latency()) && counts.all(|count| count >= MIN_ITERATIONS);
+            is_usable.then_some(CurvePoint {
+                size,
+                time,
+                rate,
+                is_upper_bound,
+                has_repeats: samples.len() >= TRUSTED_REPEATS,
+            })
+        };
+        let mut points = series.rows.keys().filter_map(point).collect_vec();
+        // The rates of the smallest sizes are often lost to rounding, and are dropped. If all rates are lost, the
+        // slowest small size is kept because it gives the strongest bound.
+        match points.iter().position(|point| !point.is_upper_bound) {
+            Some(first) => _ = points.drain(..first),
+            None => {
+                points = Vec::from_iter(
+                    points
+                        .into_iter()
+                        .filter(|point| point.size <= MAX_SMALL_SIZE)
+                        .max_by(|a, b| a.time.total_cmp(&b.time)),
+                )
+            }
+        }
+        let start_up = start_up(&points);
+        let bandwidth = bandwidth(benchmark, &points, start_up);
+        Self {
+            benchmark,
+            zero_byte_latency: series.median(0).filter(|&time| benchmark.is_latency() && time > 0.0),
+            points,
+            start_up,
+            bandwidth,
+        }
+    }
+
+    pub(super) fn fastest(&self) -> Option<CurvePoint> {
+        self.points.iter().copied().max_by(|a, b| a.rate.total_cmp(&b.rate))
+    }
+
+    /// Returns the prefix "over " if the start-up time is only a lower bound, and otherwise an empty string.
+    pub(super) fn start_up_prefix(&self) -> &'static str {
+        if self.points.first().is_some_and(|point| point.is_upper_bound) { "over " } else { "" }
+    }
+
+    pub(super) fn describe_fit(&self) -> String {
+        let each = if self.benchmark.is_latency() { "a message" } else { "for each message of a window" };
+        let start_up =
+            self.start_up.map(|start_up| format!("start-up {}{} {each}", self.start_up_prefix(), time(start_up)));
+        let zero_byte_latency =
+            self.zero_byte_latency.map(|zero_byte_latency| format!(" ({} with no data)", time(zero_byte_latency)));
+        format!(
+            "{}{}; {}",
+            start_up.as_deref().unwrap_or("no size is small enough to show a start-up cost"),
+            zero_byte_latency.unwrap_or_default(),
+            self.bandwidth.map_or("no size is large enough to show a bandwidth".into(), |mb_s| format!(
+                "bandwidth {}",
+                rate(mb_s)
+            )),
+        )
+    }
+}
+
+/// Estimates the start-up time as the lower median of the times of up to four small sizes. A curve without small sizes
+/// gives an estimate only if it starts flat.
+fn start_up(points: &[CurvePoint]) -> Option<f64> {
+    let small = points.iter().take(4).filter(|point| point.size <= MAX_SMALL_SIZE).map(|point| point.time);
+    let small = small.sorted_by(f64::total_cmp).collect_vec();
+    small.get(small.len().saturating_sub(1) / 2).copied().or(match points {
+        [first, second, ..] if second.size / 2 >= first.size && second.time < 1.25 * first.time => Some(first.time),
+        _ => None,
+    })
+}
+
+/// Estimates the bandwidth from those of the three largest sizes that take at least twice the start-up time. A window
+/// overlaps the start-up with other messages, so a bandwidth benchmark's median rate is used directly. A latency is the
+/// sum of start-up and transfer time, so there the slope is used.
+fn bandwidth(benchmark: Benchmark, points: &[CurvePoint], start_up: Option<f64>) -> Option<f64> {
+    let start_up_time = start_up.unwrap_or(0.0);
+    let large = points
+        .iter()
+        .rev()
+        .take(3)
+        .filter(|point| point.size > MAX_SMALL_SIZE && point.time >= 2.0 * start_up_time && !point.is_upper_bound)
+        .collect_vec();
+    if !benchmark.is_latency() {
+        return median(large.iter().map(|point| point.rate));
+    }
+    let slope =
+        |(last, first): (&&CurvePoint, &&CurvePoint)| (last.size - first.size) as f64 / (last.time - first.time);
+    let slope = large.first().zip(large.last()).map(slope).filter(|slope| slope.is_normal() && *slope > 0.0);
+    slope.or_else(|| large.first().map(|point| point.size as f64 / (point.time - start_up_time)))
+}
+
+impl CurvePoint {
+    /// Formats the point as its benchmark reports it: as a latency or as a bandwidth.
+    pub(super) fn format_result(self, benchmark: Benchmark) -> String {
+        let under = if self.is_upper_bound { "under " } else { "" };
+        format!("{under}{}", format_value(benchmark, if benchmark.is_latency() { self.time } else { self.rate }))
+    }
+}
+
+pub(super) fn time(microseconds: f64) -> String {
+    format_value(Benchmark::Latency, microseconds)
+}
+
+pub(super) fn rate(mb_s: f64) -> String {
+    format_value(Benchmark::Bw, mb_s)
+}

@@ -1,0 +1,269 @@
+//! The analysis behind `ferry explain`. It fits a start-up time and a bandwidth to each curve, detects anomalies in the
+//! curve's shape, and lists their likely causes.
+
+mod anomalies;
+mod bw_curves;
+mod causes;
+mod disabled_features;
+mod finding;
+mod fit;
+mod non_cuda;
+mod run_context;
+
+use std::collections::HashMap;
+use std::slice;
+
+use ferrybench_record::text::{comment_line, count_noun, format_list, format_nonempty_list};
+use ferrybench_record::{Benchmark, LineRate, Record, Run};
+use itertools::Itertools;
+
+use self::anomalies::{Anomaly, MIN_STEP_FACTOR, SATURATING_SIZE};
+use self::bw_curves::BwCurves;
+pub use self::finding::CurveFinding;
+use self::fit::{FittedCurve, MIN_ITERATIONS, rate};
+use self::run_context::RunContext;
+use crate::result_set::ResultSet;
+use crate::series::{self, ResultSeries};
+use crate::table::{ResultTable, UNKNOWN};
+
+/// A rate in MB/s that any CPU exceeds when it copies from DRAM. Leaving the cache cannot explain a drop below it.
+const MIN_DRAM_COPY_MB_S: f64 = 1000.0;
+/// The fraction of the line rate at which a link counts as saturated. Protocol overhead may take the rest.
+const SATURATED_FRACTION: f64 = 0.75;
+
+/// The analysis of one curve.
+pub struct Explanation {
+    /// The name of the series, such as `bw D D auto`.
+    pub name: String,
+    /// The files and tables that the curve comes from.
+    pub origin: String,
+    /// Whether the curve is healthy, has findings, or could not be analyzed.
+    pub verdict: CurveVerdict,
+    /// The fitted start-up time and bandwidth as text, or `None` if the curve could not be analyzed.
+    fit: Option<String>,
+    /// Text that says what fraction of the line rate the curve reached.
+    pub line_rate_reached: Option<String>,
+    /// The reason why the bandwidth was not compared with a line rate, although the shape was analyzed.
+    why_no_line_rate_check: Option<String>,
+    pub findings: Vec<CurveFinding>,
+    notes: Vec<String>,
+}
+
+/// The overall result of analyzing one curve.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum CurveVerdict {
+    /// None of the checks that could be made found an anomaly.
+    Healthy,
+    /// The curve has at least one finding.
+    Anomalous,
+    /// The curve has only one usable size, which is not enough to analyze.
+    TooFewSizes,
+    /// The curve has no usable values, or they are not real measurements.
+    Unusable,
+}
+
+impl Explanation {
+    /// Analyzes every curve in `results`. Repeats of a ferrybench run form one curve. Each OSU table is analyzed by
+    /// itself, because OSU logs say little about where and how they ran, and two similar tables may be a good and a bad
+    /// run.
+    pub fn analyze_all(results: &ResultSet) -> Result<Vec<Self>, String> {
+        let (mut counts, mut numbers) = (HashMap::<&str, usize>::new(), HashMap::new());
+        for table in &results.tables {
+            let number = counts.entry(&table.source).or_default();
+            *number += 1;
+            numbers.insert(std::ptr::from_ref(table), *number);
+        }
+        let origin = |series: &ResultSeries| match series.tables[..] {
+            [table] if counts[&*table.source] == 1 => table.source.to_string(),
+            [table] => format!("table {} of {}", numbers[&std::ptr::from_ref(table)], table.source),
+            _ => format!(
+                "the median of {} in {}",
+                count_noun(series.tables.len(), "run"),
+                format_list(series.tables.iter().map(|table| &table.source), 2)
+            ),
+        };
+        let mut all = Vec::new();
+        for pooled in series::group_repeats(&results.tables)? {
+            if RunContext(&pooled).is_ferrybench_run() {
+                all.push(pooled);
+            } else {
+                all.extend(pooled.tables.iter().flat_map(|&table| single_table_series(table)));
+            }
+        }
+        let bw_curves = BwCurves::new(&all);
+        let explain = |series| {
+            let mut explanation = Self { origin: origin(series), ..Self::analyze(series, &bw_curves) };
+            explanation.notes.extend(bw_curves.reverse_direction_note(series));
+            explanation
+        };
+        Ok(all.iter().map(explain).collect())
+    }
+
+    fn analyze(series: &ResultSeries, bw_curves: &BwCurves) -> Self {
+        let (context, curve) = (RunContext(series), FittedCurve::fit(series));
+        let abort = CurveFinding::from_aborted_run(&context);
+        let mut notes = Vec::from_iter(series.problems().filter(|_| abort.is_none()));
+        let mut findings = Vec::from_iter(CurveFinding::from_validation_failure(&context).into_iter().chain(abort));
+        let (why_unusable, link) = (why_unusable(series, &curve), series.tables[0].line_rate.as_ref());
+        if let Some(warning) = series.tables.iter().find_map(|table| table.network_warning.as_ref()) {
+            match CurveFinding::from_network_warning(warning, &curve, &context).filter(|_| why_unusable.is_none()) {
+                Some(finding) => findings.push(finding),
+                None => notes.push(format!("the curve is faster than TCP, although the log says: {warning}")),
+            }
+        }
+        let line_rate = link.map(|link| link.mb_s * if series.benchmark == Benchmark::Bibw { 2.0 } else { 1.0 });
+        let may_use_network = line_rate.is_none() && (context.is_mpi() || context.is_inter_node());
+        let plateau = anomalies::low_plateau(&curve).filter(|_| may_use_network);
+        let shapes = anomalies::detect(&curve, context.window(), line_rate).into_iter();
+        let shapes = shapes.chain(plateau).chain(bw_curves.detect_early_completion(series, &curve));
+        for anomaly in shapes.filter(|_| why_unusable.is_none()) {
+            match anomaly {
+                Anomaly::RateDrop { before, after }
+                    if after.rate >= MIN_DRAM_COPY_MB_S && context.uses_same_cpu_copy([before.size, after.size]) =>
+                {
+                    notes.push(format!(
+                        "the rate falls at {} B with no change of path, as it does where a cache ends",
+                        after.size
+                    ));
+                }
+                _ => findings.push(CurveFinding::from_anomaly(anomaly, &curve, &context)),
+            }
+        }
+        // Small messages cannot saturate a link, so the line rate is reported only if the sizes or the rate are high
+        // enough.
+        let shows_rate = |line_rate: &f64| {
+            curve
+                .points
+                .iter()
+                .any(|point| point.size >= SATURATING_SIZE || point.rate >= SATURATED_FRACTION * line_rate)
+        };
+        let line_rate = line_rate.filter(shows_rate);
+        let verdict = match (findings.is_empty(), &why_unusable) {
+            (false, _) => CurveVerdict::Anomalous,
+            (true, Some(_)) => CurveVerdict::Unusable,
+            (true, None) if curve.points.len() < 2 && line_rate.is_none() => CurveVerdict::TooFewSizes,
+            (true, None) => CurveVerdict::Healthy,
+        };
+        notes.extend(minor_observations(series, &curve, verdict));
+        let notes = why_unusable.as_ref().map_or_else(
+            || notes.iter().map(|note| format!("Note: {note}")).collect(),
+            |why| vec![format!("Not judged: {why}")],
+        );
+        let fit = why_unusable.is_none().then(|| curve.describe_fit());
+        let share =
+            link.zip(line_rate).zip(curve.fastest()).filter(|_| fit.is_some()).map(|((link, line_rate), best)| {
+                let (share, ways) = (
+                    100.0 * best.rate / line_rate,
+                    if series.benchmark == Benchmark::Bibw { " both ways" } else { "" },
+                );
+                let (most, best, size) = (rate(line_rate), rate(best.rate), best.size);
+                format!("{share:.0}% of the {most} that {} carries{ways}, with {best} at {size} B", link.link)
+            });
+        let is_open = fit.is_some() && share.is_none() && plateau.is_none();
+        let why_no_line_rate_check = is_open.then(|| describe_missing_line_rate_check(&curve, link));
+        Self {
+            name: series.name(),
+            origin: String::new(),
+            verdict,
+            fit,
+            line_rate_reached: share,
+            why_no_line_rate_check,
+            findings,
+            notes,
+        }
+    }
+
+    /// Returns whether the curve's shape is healthy but its bandwidth could not be compared with a line rate.
+    pub fn is_healthy_in_shape_only(&self) -> bool {
+        self.verdict == CurveVerdict::Healthy && self.why_no_line_rate_check.is_some()
+    }
+
+    /// Returns the whole analysis as lines for a terminal.
+    pub fn lines(&self) -> impl Iterator<Item = String> {
+        let fit = self.fit.iter().map(|fit| format!("Fit: {fit}"));
+        let unjudged = self.why_no_line_rate_check.iter().map(|why| format!("Not judged: {why}"));
+        let below =
+            fit.chain(self.finding_lines()).chain(unjudged).chain(self.notes.clone()).map(|line| format!("  {line}"));
+        [format!("{}, from {}", self.name, self.origin)].into_iter().chain(below)
+    }
+
+    fn finding_lines(&self) -> impl Iterator<Item = String> {
+        self.line_rate_reached
+            .iter()
+            .map(|share| format!("Reached: {share}"))
+            .chain(self.findings.iter().flat_map(CurveFinding::lines))
+    }
+}
+
+/// Returns the `#` lines that follow a run's table: the fraction of the line rate that it reached, and any findings. A
+/// run that failed validation gets none.
+pub fn footer_lines(run: &Run) -> Vec<String> {
+    let results = ResultSet::from_record(&Record::new(vec![run.clone()]), "");
+    let valid = single_table_series(&results.tables[0]).into_iter().filter(|series| !series.failed());
+    valid
+        .flat_map(|series| {
+            Explanation::analyze(&series, &BwCurves::new(&[]))
+                .finding_lines()
+                .map(|line| comment_line(&line))
+                .collect_vec()
+        })
+        .collect()
+}
+
+fn single_table_series(table: &ResultTable) -> Vec<ResultSeries<'_>> {
+    series::group_repeats(slice::from_ref(table)).unwrap_or_default()
+}
+
+/// Returns the reason why a curve cannot be analyzed, if there is one.
+fn why_unusable(series: &ResultSeries, curve: &FittedCurve) -> Option<String> {
+    if !series.is_measurement() {
+        return Some("it is no measurement, but ran on a stand-in or with a planted fault".into());
+    }
+    if series.rows.is_empty() {
+        return Some("it has no rows".into());
+    }
+    curve
+        .points
+        .is_empty()
+        .then(|| format!("no size above 0 B has enough digits, and {MIN_ITERATIONS} iterations or more"))
+}
+
+fn describe_missing_line_rate_check(curve: &FittedCurve, link: Option<&LineRate>) -> String {
+    match (link, curve.bandwidth) {
+        (Some(link), _) => {
+            format!("the share of the line rate of {}, which takes sizes of {SATURATING_SIZE} B or more", link.link)
+        }
+        (None, Some(mb_s)) => {
+            format!(
+                "whether {} is what the link should carry, because the file does not give its line rate",
+                rate(mb_s)
+            )
+        }
+        (None, None) => {
+            "the bandwidth, and whether the start-up is usual for this link, which the file does not name".into()
+        }
+    }
+}
+
+/// Returns observations that are worth printing but are not findings.
+fn minor_observations(series: &ResultSeries, curve: &FittedCurve, verdict: CurveVerdict) -> Vec<String> {
+    let spikes = anomalies::spikes(&curve.points).filter(|point| !point.has_repeats).map(|point| {
+        format!(
+            "{} B alone is far slower, at {}; run it again to see whether that stays",
+            point.size,
+            point.format_result(series.benchmark)
+        )
+    });
+    let scatters = |size: &&usize| {
+        let values = series.valid_samples(**size).into_iter().map(|sample| sample.point.value);
+        values.minmax().into_option().is_some_and(|(least, most)| least > 0.0 && most >= MIN_STEP_FACTOR * least)
+    };
+    let scattered = format_nonempty_list(series.rows.keys().filter(scatters), 6);
+    let others = [
+        scattered.map(|sizes| format!("the repeats differ by {MIN_STEP_FACTOR} times or more at {sizes} B")),
+        (verdict == CurveVerdict::TooFewSizes).then(|| "one size shows no shape".into()),
+        (verdict == CurveVerdict::Anomalous && series.buffers == UNKNOWN)
+            .then(|| "its buffers are taken to be D D; --buffers names others".into()),
+    ];
+    spikes.chain(others.into_iter().flatten()).collect()
+}

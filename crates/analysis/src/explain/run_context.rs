@@ -1,0 +1,174 @@
+//! Answers questions about how a curve was measured, and builds the commands that repeat the measurement.
+//!
+//! A file may leave facts unstated. The `is_` methods say what is known or assumed, and the `may_` methods say what
+//! cannot be ruled out.
+
+use ferrybench_record::buffer_pair;
+use itertools::Itertools;
+
+use crate::series::ResultSeries;
+use crate::table::{Accelerator, Fact, UNKNOWN};
+
+/// The default number of messages in a window, in both OSU and ferrybench.
+const DEFAULT_WINDOW: u32 = 64;
+
+/// A view of a series that interprets its facts.
+pub(super) struct RunContext<'a>(pub(super) &'a ResultSeries<'a>);
+
+impl RunContext<'_> {
+    /// Returns whether the run used MPI. A table that names no transport comes from another tool, and is assumed to.
+    pub(super) fn is_mpi(&self) -> bool {
+        self.0.fact(Fact::Transport).is_none_or(|transport| ["mpi", UNKNOWN].contains(&transport))
+    }
+
+    /// Returns whether ferrybench made the run, in which case the placement and the settings are known. A stated host
+    /// is not enough to tell, because an OSU command line may name one too.
+    pub(super) fn is_ferrybench_run(&self) -> bool {
+        let is_osu_log = self.0.fact(Fact::Checked).is_some_and(|checked| ["none", "validation"].contains(&checked));
+        !is_osu_log && self.0.fact(Fact::Window).and(self.0.fact(Fact::Host)).is_some()
+    }
+
+    /// Returns the GPU API of the run if it is not CUDA.
+    pub(super) fn non_cuda_accelerator(&self) -> Option<Accelerator> {
+        self.0.tables[0].accelerator.filter(|&accelerator| accelerator != Accelerator::Cuda)
+    }
+
+    pub(super) fn may_use_cuda(&self) -> bool {
+        self.may_use_gpu() && self.non_cuda_accelerator().is_none()
+    }
+
+    pub(super) fn may_use_gpu(&self) -> bool {
+        self.0.buffers != "H H"
+    }
+
+    pub(super) fn uses_gpu(&self) -> bool {
+        self.may_use_gpu() && self.0.buffers != UNKNOWN
+    }
+
+    pub(super) fn may_use_host(&self) -> bool {
+        self.0.buffers == UNKNOWN || self.0.buffers.split(' ').any(|place| place == "H")
+    }
+
+    pub(super) fn is_inter_node(&self) -> bool {
+        let names_several = || self.0.fact(Fact::Host).is_some_and(|hosts| hosts.contains(" and "));
+        self.0.fact(Fact::Nodes).map_or_else(names_several, |nodes| nodes != "1")
+    }
+
+    /// Returns whether the run may be inter-node. OSU's output does not say, although its command line may.
+    pub(super) fn may_be_inter_node(&self) -> bool {
+        self.is_inter_node() || (self.is_mpi() && !self.is_ferrybench_run() && self.0.fact(Fact::Nodes).is_none())
+    }
+
+    pub(super) fn is_over_tcp(&self, size: usize) -> bool {
+        self.uses_transport(size, "tcp") || self.0.fact(Fact::Link) == Some("tcp")
+    }
+
+    pub(super) fn is_managed(&self) -> bool {
+        self.0.buffers.contains('M')
+    }
+
+    pub(super) fn is_time_sliced(&self) -> bool {
+        self.0.shares_gpu() && self.0.fact(Fact::Mps) != Some("on")
+    }
+
+    /// Returns whether the file leaves it open that both ranks shared one GPU.
+    pub(super) fn may_be_time_sliced(&self) -> bool {
+        let is_placed = self.is_inter_node() || self.0.fact(Fact::Gpus).is_some();
+        ["D D", UNKNOWN].contains(&self.0.buffers) && self.may_use_cuda() && !is_placed
+    }
+
+    pub(super) fn shares_cpu(&self) -> bool {
+        !self.is_inter_node() && self.0.fact(Fact::Binding).is_some_and(|cpus| !cpus.split(" and ").all_unique())
+    }
+
+    pub(super) fn is_pageable(&self) -> bool {
+        self.0.fact(Fact::HostMemory) == Some("pageable")
+    }
+
+    pub(super) fn window(&self) -> f64 {
+        self.0.fact(Fact::Window).and_then(|window| window.parse().ok()).unwrap_or(DEFAULT_WINDOW).max(1).into()
+    }
+
+    /// Returns the native transport that was used at `size`, if the file names one.
+    pub(super) fn native_path(&self, size: usize) -> Option<String> {
+        self.0.path(size, 0).filter(|path| path != "mpi" && path.chars().all(|c| c.is_ascii_lowercase()))
+    }
+
+    pub(super) fn uses_transport(&self, size: usize, transport: &str) -> bool {
+        self.native_path(size).as_deref() == Some(transport)
+    }
+
+    /// Returns whether both sizes use the same intra-node CPU copy path, so that only cache effects can make them
+    /// differ.
+    pub(super) fn uses_same_cpu_copy(&self, sizes: [usize; 2]) -> bool {
+        let by_cpu = |transport| sizes.iter().all(|&size| self.uses_transport(size, transport));
+        !self.is_inter_node() && self.may_use_host() && ["shm", "staged", "tcp"].into_iter().any(by_cpu)
+    }
+
+    /// Returns the launcher prefix for two ranks, with a trailing space. It is empty if the run needs no launcher.
+    pub(super) fn launcher(&self) -> &'static str {
+        if self.is_mpi() || self.is_inter_node() { "mpirun -np 2 " } else { "" }
+    }
+
+    /// Returns a command that runs the benchmark on the same number of ranks, with the default transport unless
+    /// `options` names one. No free text from a file gets into the command.
+    pub(super) fn launch_command(&self, options: &str) -> String {
+        let pairs = self.0.fact(Fact::Pairs).and_then(|pairs| pairs.parse::<u16>().ok()).filter(|&pairs| pairs > 1);
+        let ranks = pairs.filter(|_| self.0.benchmark.is_multi_pair()).map(|pairs| 2 * u32::from(pairs));
+        match (ranks, self.launcher()) {
+            (None, launcher) => format!("{launcher}{}", self.program_command(options)),
+            (Some(ranks), "") => self.program_command(&format!("--ranks {ranks} {options}")),
+            (Some(ranks), _) => format!("mpirun -np {ranks} {}", self.program_command(options)),
+        }
+    }
+
+    /// Returns a command that repeats the run with the same transport, link and host memory, and with further options.
+    pub(super) fn rerun_command(&self, options: &str) -> String {
+        let word = |fact| self.0.fact(fact).filter(|word| word.chars().all(|c| c.is_ascii_alphanumeric()));
+        let own = [
+            (
+                "transport",
+                if self.is_mpi() {
+                    self.non_cuda_accelerator().is_none().then_some("mpi")
+                } else {
+                    word(Fact::Transport).filter(|&name| name != "auto")
+                },
+            ),
+            ("link", word(Fact::Link).filter(|&link| link != "shm")),
+            (
+                "host-memory",
+                word(Fact::HostMemory)
+                    .filter(|_| self.is_pageable() && !self.is_mpi() && !options.contains("--host-memory")),
+            ),
+        ];
+        let own: String = own.into_iter().filter_map(|(name, value)| Some(format!("--{name} {} ", value?))).collect();
+        self.launch_command(&(own + options))
+    }
+
+    /// Returns a command, without the launcher, that runs the benchmark over the user's MPI.
+    pub(super) fn mpi_program_command(&self, options: &str) -> String {
+        self.program_command(&if self.non_cuda_accelerator().is_some() {
+            options.into()
+        } else {
+            format!("--transport mpi {options}")
+        })
+    }
+
+    /// Returns a command, without the launcher, for the ferrybench benchmark. On AMD and Intel GPUs it names OSU's
+    /// benchmark instead.
+    pub(super) fn program_command(&self, options: &str) -> String {
+        let window = (!self.0.benchmark.is_latency() && self.window() != f64::from(DEFAULT_WINDOW))
+            .then(|| format!(" -W {}", self.window()));
+        let (suite, placement) = match self.non_cuda_accelerator() {
+            Some(Accelerator::Rocm) => ("osu", " -d rocm"),
+            Some(_) => ("osu", " -d sycl"),
+            None => ("ferry", if self.is_inter_node() { " --require distinct-nodes" } else { "" }),
+        };
+        format!("{suite}_{} {options}{}{placement} {}", self.0.benchmark, window.unwrap_or_default(), self.buffers())
+    }
+
+    /// Returns the buffer pair. Unknown buffers are assumed to be `D D`.
+    pub(super) fn buffers(&self) -> String {
+        buffer_pair::parse_pair(self.0.buffers).unwrap_or("D D".into())
+    }
+}

@@ -1,0 +1,18 @@
+//! Reads results in every supported format, groups repeats into series, and compares, checks and explains them. It
+//! prints and draws nothing. It is internal to ferrybench, and not a stable interface.
+
+pub mod compare;
+pub mod csv_escape;
+mod dedup;
+pub mod expect;
+pub mod explain;
+pub mod matching;
+mod outliers;
+pub mod read;
+mod result_set;
+pub mod series;
+mod table;
+
+pub use result_set::ResultSet;
+pub use series::{ResultSeries, Sample};
+pub use table::{DataPoint, Fact, PointDetail, ResultTable, RunStatus, UNKNOWN};

@@ -1,0 +1,133 @@
+//! Decides which series of the new results is compared with which series of the baseline.
+
+use std::collections::HashSet;
+use std::ptr;
+
+use ferrybench_record::text::format_list;
+use itertools::Itertools;
+
+use crate::series::{ResultSeries, hosts};
+use crate::table::{Fact, UNKNOWN};
+
+/// A baseline series and the new series that it is compared with.
+pub struct SeriesPairing<'a> {
+    /// The baseline series, followed by the new series. At most one of them is `None`.
+    pub sides: [Option<&'a ResultSeries<'a>>; 2],
+    /// The host on the new side that has the series, or that should have it.
+    pub(super) host: Option<&'a str>,
+}
+
+impl<'a> SeriesPairing<'a> {
+    /// Returns the new series, or the baseline series if there is no new one.
+    pub(super) fn new_or_base(&self) -> &'a ResultSeries<'a> {
+        self.sides[1].or(self.sides[0]).expect("a pairing has a side")
+    }
+}
+
+/// Pairs each baseline series with every new series that matches it. Series of either side that have no match get a
+/// pairing with one side only, and the unmatched new series come last.
+pub fn match_series<'a>(base: &'a [ResultSeries], new: &'a [ResultSeries]) -> Vec<SeriesPairing<'a>> {
+    let (base_hosts, new_hosts, mut pairings) = (hosts(base), hosts(new), Vec::new());
+    let hosts_are_disjoint = base_hosts.iter().all(|host| !new_hosts.contains(host));
+    for series in base.iter().filter(|series| series.is_measurement()) {
+        let hosts_with_case = |side: &'a [ResultSeries]| {
+            let alike = side.iter().filter(|other| other.benchmark_and_buffers() == series.benchmark_and_buffers());
+            alike.map(|other| other.fact(Fact::Host)).unique().collect_vec()
+        };
+        let series_on_host = |side: &'a [ResultSeries], host| {
+            let alike = side.iter().filter(|other| {
+                other.benchmark_and_buffers() == series.benchmark_and_buffers() && other.is_measurement()
+            });
+            alike.filter(|other| other.fact(Fact::Host) == host).collect_vec()
+        };
+        // If the baseline has only one host, every new host is compared with it.
+        let own = series.fact(Fact::Host);
+        let targets = match (own, base_hosts.len()) {
+            (Some(_), 1) if new_hosts.is_empty() => vec![None],
+            (Some(_), 1) => new_hosts.iter().copied().map(Some).collect(),
+            (None, 0) if series_on_host(new, None).is_empty() && !new_hosts.is_empty() => {
+                new_hosts.iter().copied().map(Some).collect()
+            }
+            // The sides have no host in common. A scheduler may place each benchmark on a different host in each job.
+            (Some(_), _) if hosts_are_disjoint => match (&hosts_with_case(base)[..], hosts_with_case(new)) {
+                ([_], others) if !others.is_empty() => others,
+                _ => vec![own],
+            },
+            _ => vec![own],
+        };
+        for host in targets {
+            let matches = matching_candidates(series, series_on_host(base, own), series_on_host(new, host));
+            pairings.extend(matches.is_empty().then_some(SeriesPairing { sides: [Some(series), None], host }));
+            pairings.extend(
+                matches.into_iter().map(|matched| SeriesPairing { sides: [Some(series), Some(matched)], host }),
+            );
+        }
+    }
+    let paired: HashSet<_> = pairings.iter().filter_map(|pairing| pairing.sides[1]).map(ptr::from_ref).collect();
+    let alone = new.iter().filter(|&series| !paired.contains(&ptr::from_ref(series)));
+    pairings.extend(alone.map(|series| SeriesPairing { sides: [None, Some(series)], host: series.fact(Fact::Host) }));
+    pairings
+}
+
+/// Returns the candidates that match a baseline series. `siblings` are the baseline series with the same benchmark,
+/// buffers and host. A fact must match only if one side has several values of it. Otherwise a difference in that fact
+/// is the change that is being measured.
+fn matching_candidates<'a>(
+    series: &ResultSeries,
+    mut siblings: Vec<&ResultSeries>,
+    mut candidates: Vec<&'a ResultSeries<'a>>,
+) -> Vec<&'a ResultSeries<'a>> {
+    for fact in Fact::IDENTITY.into_iter().filter(|&fact| fact != Fact::Host) {
+        let varies = |side: &[&ResultSeries]| !side.iter().map(|series| series.fact(fact)).all_equal();
+        let (own, base_varies) = (series.fact(fact), varies(&siblings));
+        siblings.retain(|sibling| sibling.fact(fact) == own);
+        if (own.is_some() || base_varies || matches!(fact, Fact::Transport | Fact::Touch | Fact::Mps))
+            && candidates.iter().any(|candidate| candidate.fact(fact) == own)
+        {
+            candidates.retain(|candidate| candidate.fact(fact) == own);
+        } else if base_varies || varies(&candidates) {
+            candidates.retain(|candidate| match (fact, own, candidate.fact(fact)) {
+                // An OSU log is compared with ferrybench's default transport.
+                (Fact::Transport, Some("mpi") | None, theirs) => theirs == Some("auto") && !base_varies,
+                (Fact::Transport | Fact::Touch | Fact::Mps, ..) => false,
+                // A fact that one side does not state matches any value.
+                (_, own, theirs) => own.is_none() || theirs.is_none(),
+            });
+        }
+    }
+    candidates
+}
+
+/// Returns an error if several tables with unknown buffers agree in everything else. They could be repeats, but they
+/// could also have measured different buffer pairs.
+pub fn reject_ambiguous_buffers(side: &[ResultSeries]) -> Result<(), String> {
+    let unknown = side.iter().filter(|series| series.buffers == UNKNOWN && !series.rows.is_empty());
+    let alike = unknown
+        .into_group_map_by(|series| (series.benchmark.to_string(), Fact::IDENTITY.map(|fact| series.fact(fact))));
+    let Some(((benchmark, _), several)) = alike.iter().filter(|(_, alike)| alike.len() > 1).min_by_key(|(key, _)| *key)
+    else {
+        return Ok(());
+    };
+    Err(format!(
+        "{}: {} {benchmark} tables do not say where their buffers were, so they may not be repeats; \
+         pass --buffers with one pair, such as DD, or a list in table order, such as DD,DH",
+        format_list(several.iter().map(|series| &series.tables[0].source), 3),
+        several.len()
+    ))
+}
+
+/// Returns the error message for two sides that have nothing in common. It lists what each side contains.
+pub fn no_match_message(base: &[ResultSeries], new: &[ResultSeries]) -> String {
+    let holds = |side: &[ResultSeries]| {
+        let sizes = |series: &ResultSeries| {
+            Some(ferrybench_record::text::format_size_range(
+                *series.rows.first_key_value()?.0,
+                *series.rows.last_key_value()?.0,
+            ))
+        };
+        format_list(side.iter().filter_map(|series| Some(format!("{} at {}", series.name(), sizes(series)?))), 6)
+    };
+    let unknown = base.iter().chain(new).any(|series| series.buffers == UNKNOWN);
+    let hint = if unknown { "; --buffers settles unknown buffers" } else { "" };
+    format!("nothing matches: the base has {}; the new side has {}{hint}", holds(base), holds(new))
+}

@@ -1,0 +1,55 @@
+//! Applies `--buffers` to the tables whose files do not state where the send and receive buffers were.
+
+use ferrybench_record::text::count_noun;
+
+use crate::result_set::ResultSet;
+use crate::table::ResultTable;
+
+/// Assigns the buffer `pairs` to the tables whose buffers are unknown, and returns whether there were any such tables.
+///
+/// A single pair applies to all of them. A list applies in table order, at the first level at which its length fits:
+/// across all `inputs`, to each input, or to each file. It is an error if it fits at none, or contradicts a file.
+pub fn assign_buffers(inputs: &mut [ResultSet], pairs: &[String]) -> Result<bool, String> {
+    let mut all: Vec<_> = inputs.iter_mut().flat_map(|input| &mut input.tables).collect();
+    let needed = count_unknown(&all) > 0;
+    if !needed || try_assign(&mut all, pairs)? {
+        return Ok(needed);
+    }
+    for input in inputs {
+        let mut tables: Vec<_> = input.tables.iter_mut().collect();
+        if count_unknown(&tables) == 0 || try_assign(&mut tables, pairs)? {
+            continue;
+        }
+        for file in tables.chunk_by_mut(|first, second| first.source == second.source) {
+            if count_unknown(file) > 0 && !try_assign(file, pairs)? {
+                let (source, tables) = (&file[0].source, count_noun(count_unknown(file), "table"));
+                return Err(format!(
+                    "--buffers lists {} pairs, but {source} has {tables} of unknown buffers",
+                    pairs.len()
+                ));
+            }
+        }
+    }
+    Ok(true)
+}
+
+fn count_unknown(tables: &[&mut ResultTable]) -> usize {
+    tables.iter().filter(|table| table.buffers.is_none()).count()
+}
+
+/// Assigns `pairs` if there is one pair, one for each table of unknown buffers, or one for every table. Returns whether
+/// that was the case.
+fn try_assign(tables: &mut [&mut ResultTable], pairs: &[String]) -> Result<bool, String> {
+    let skips_known = pairs.len() == 1 || pairs.len() == count_unknown(tables);
+    if !skips_known && pairs.len() != tables.len() {
+        return Ok(false);
+    }
+    let named = tables.iter_mut().filter(|table| !skips_known || table.buffers.is_none());
+    for (number, (table, pair)) in (1..).zip(named.zip(pairs.iter().cycle())) {
+        let stated = table.buffers.get_or_insert(pair.clone());
+        if stated != pair {
+            return Err(format!("--buffers names {pair} for table {number}, but {} says {stated}", table.source));
+        }
+    }
+    Ok(true)
+}

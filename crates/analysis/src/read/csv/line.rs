@@ -1,0 +1,169 @@
+//! Parses one data line of ferrybench's CSV format into a result row and the key of the table that the row belongs to.
+
+use csv::StringRecord;
+use ferrybench_record::text::{sanitize, sanitize_untruncated, truncate};
+use ferrybench_record::{Benchmark, buffer_pair};
+
+use super::CsvHeader;
+use crate::csv_escape::unescape_formula;
+use crate::read::osu::parse_pass_fail;
+use crate::read::{FileSink, ReadErrorKind, numbers};
+use crate::table::{DataPoint, Fact, Facts, InputFormat, PointDetail, ResultTable, UNKNOWN};
+
+/// A line of a CSV file, with the header that names its cells.
+pub(super) struct CsvLine<'a> {
+    pub(super) header: &'a CsvHeader,
+    pub(super) cells: &'a StringRecord,
+    pub(super) line_number: usize,
+    pub(super) decimal_mark: Option<char>,
+}
+
+/// The cells that all rows of one table have in common.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct TableKey {
+    /// The number of header lines above this row's own header. Each concatenated file numbers its tables from 1.
+    section: usize,
+    /// The `table` cell, or 0 if there is none.
+    pub(super) table_number: usize,
+    benchmark: Benchmark,
+    buffers: Option<String>,
+    facts: Facts,
+    file: Option<String>,
+}
+
+impl CsvLine<'_> {
+    /// Returns the cell in the first column called `name`, or `None` if it is absent or empty.
+    pub(super) fn cell(&self, name: &str) -> Option<&str> {
+        let cell = self.cells.get(self.header.column_indices.get(name)?[0])?.trim_matches(char::is_control);
+        // The `csv` crate keeps the quotes if a space follows the delimiter.
+        Some(cell.strip_prefix('"').and_then(|cell| cell.strip_suffix('"')).unwrap_or(cell))
+            .filter(|cell| !cell.is_empty())
+    }
+
+    fn text(&self, name: &str) -> Option<String> {
+        Some(sanitize_untruncated(&unescape_formula(self.cell(name)?)).replace('\u{a0}', " "))
+            .filter(|text| !text.is_empty())
+    }
+
+    /// Parses the cell in column `name`, or returns `None` if it is empty. An error names the line and the column.
+    fn parse_optional<T>(
+        &self,
+        name: &str,
+        parse: impl Fn(&str) -> Result<T, &'static str>,
+    ) -> Result<Option<T>, ReadErrorKind> {
+        let invalid_cell = |cell, why: &str| {
+            ReadErrorKind::Invalid(format!(
+                "line {}: the {name} '{}' {why}",
+                self.line_number,
+                truncate(&sanitize(cell), 40)
+            ))
+        };
+        self.cell(name).map(|cell| parse(cell).map_err(|why| invalid_cell(cell, why))).transpose()
+    }
+
+    fn parse_required<T>(
+        &self,
+        name: &str,
+        parse: impl Fn(&str) -> Result<T, &'static str>,
+    ) -> Result<T, ReadErrorKind> {
+        self.parse_optional(name, parse)?
+            .ok_or_else(|| ReadErrorKind::Invalid(format!("line {} has no {name}", self.line_number)))
+    }
+
+    /// Returns whether the line is meant as a result row, and is not a blank line, a total or a comment.
+    pub(super) fn is_row(&self) -> bool {
+        self.benchmark().is_ok()
+            || self.cell("unit").is_some()
+            || (self.cell("benchmark").is_some() && self.parse_required("size", numbers::parse_integer).is_ok())
+    }
+
+    fn benchmark(&self) -> Result<Benchmark, ReadErrorKind> {
+        self.parse_required("benchmark", |cell| {
+            cell.parse().map_err(|_| "is not latency, bw, bibw, mbw_mr or multi_lat")
+        })
+    }
+
+    pub(super) fn table_key(&self, section: usize) -> Result<TableKey, ReadErrorKind> {
+        let known = |text: &String| !text.eq_ignore_ascii_case(UNKNOWN);
+        let fact = |fact: Fact| {
+            let text = self.text(&fact.to_string()).filter(|text| fact != Fact::Transport || known(text))?;
+            let text = match fact {
+                Fact::Host
+                | Fact::Nic
+                | Fact::Mpi
+                | Fact::MpiVariables
+                | Fact::Gpu
+                | Fact::GpuAddress
+                | Fact::Options
+                | Fact::Label => text,
+                Fact::Touch | Fact::Mps if text.eq_ignore_ascii_case("off") => return None,
+                Fact::Datatype => text.to_uppercase(),
+                Fact::Window | Fact::Pairs | Fact::Chunk | Fact::Gpus => {
+                    numbers::parse_integer(&text).map_or(text.to_lowercase(), |number| number.to_string())
+                }
+                _ => text.to_lowercase(),
+            };
+            Some((fact, text))
+        };
+        Ok(TableKey {
+            section,
+            table_number: self.parse_optional("table", numbers::parse_integer)?.unwrap_or_default(),
+            benchmark: self.benchmark()?,
+            buffers: self
+                .text("buffers")
+                .filter(known)
+                .map(|text| buffer_pair::parse_pair(&text).unwrap_or_else(|| sanitize(&text))),
+            facts: Fact::IDENTITY.into_iter().chain([Fact::GpuAddress, Fact::MissingRuns]).filter_map(fact).collect(),
+            file: self.text("file").map(|name| sanitize(&name)),
+        })
+    }
+
+    /// Creates the empty table that this line is the first row of.
+    pub(super) fn new_table(&self, key: TableKey, sink: &FileSink) -> Result<ResultTable, ReadErrorKind> {
+        let status = self
+            .parse_optional("status", |cell| cell.parse().map_err(|_| "is not complete, incomplete or not-a-result"))?;
+        let source = key.file.map_or(sink.source.clone(), Into::into);
+        Ok(ResultTable {
+            buffers: key.buffers,
+            facts: key.facts,
+            status,
+            ..ResultTable::new(&source, InputFormat::Csv, key.benchmark)
+        })
+    }
+
+    /// Parses the result row, and returns it with the number of decimal places of its value.
+    pub(super) fn parse_point(&self) -> Result<(DataPoint, i32), ReadErrorKind> {
+        // A unit in the right column also proves that the value before it was not split at a decimal comma.
+        if self.header.column_indices.contains_key("unit") {
+            let unit = self.benchmark()?.unit();
+            let is_right = |cell: &str| cell.replace(['µ', 'μ'], "u").eq_ignore_ascii_case(unit) && cell != "Mb/s";
+            self.parse_required("unit", |cell| {
+                is_right(cell).then_some(()).ok_or("is not its benchmark's: us, or MB/s")
+            })?;
+        } else if self.cells.iter().skip(self.header.width).any(|cell| !cell.is_empty()) {
+            return Err(ReadErrorKind::Invalid(format!(
+                "line {} has more cells than the header; quote a decimal comma",
+                self.line_number
+            )));
+        }
+        let optional_value = |name: &str| {
+            Ok::<_, ReadErrorKind>(
+                self.parse_optional(name, |cell| numbers::parse_value(cell, self.decimal_mark))?
+                    .map(|(value, _)| value),
+            )
+        };
+        let mut detail = PointDetail {
+            paths: ["path", "path_back"].map(|name| self.text(name).map(|path| sanitize(&path).to_lowercase())),
+            iterations: self.parse_optional("iterations", numbers::parse_integer)?.map(|count| count as u64),
+            message_rate: optional_value("message_rate")?,
+            ..PointDetail::default()
+        };
+        for (_, name, percent) in self.header.percentiles.iter().take_while(|(place, ..)| *place < self.cells.len()) {
+            detail.percentiles.extend(optional_value(name)?.map(|value| (*percent, value)));
+        }
+        let passed = self.parse_optional("validation", |cell| parse_pass_fail(cell).ok_or("is not Pass or Fail"))?;
+        let size = self.parse_required("size", numbers::parse_integer)?;
+        let (value, decimals) = self.parse_required("value", |cell| numbers::parse_value(cell, self.decimal_mark))?;
+        Ok((DataPoint { size, value, passed, detail: detail.boxed() }, decimals))
+    }
+}

@@ -1,0 +1,78 @@
+//! Recognizes the kinds of file that ferrybench writes from their first bytes. Commands use this to avoid overwriting
+//! an unrelated file, and the loader uses it to tell reports from missing runs.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+use ferrybench_record::patterns;
+use ferrybench_record::text::decode_utf8;
+
+use super::record;
+
+/// How many bytes at the start of a file are examined.
+pub(super) const HEAD_BYTES: u64 = 4096;
+
+patterns! {
+    CSV = r"^(?:table,benchmark,buffers,transport,size,|rank_a,rank_b,host_a,)";
+    PROFILE = r#"^\{[^{}]*"format"\s*:\s*"ferrybench-profile""#;
+    DOCTOR_FACTS = r#"^\{[^{}]*"format"\s*:\s*"ferrybench-doctor""#;
+    HTML_REPORT = r"(?s)^<!DOCTYPE html>.*<title>ferrybench: ";
+    /// Matches an SVG or PNG image with the width of a ferrybench chart. The bytes of a PNG header that are not valid
+    /// UTF-8 have been decoded as U+FFFD.
+    CHART = r#"^(?:<svg width="760" height="[0-9]+" viewBox="0 0 3040 |\x{fffd}PNG\r\n\x1a\n\x00{3}\rIHDR\x00\x00\x05\x{fffd})"#;
+    /// Matches the output of `ferry compare` as JSON, JUnit XML, Markdown or a text table.
+    COMPARISON = r#"(?xs)^(?: \{[^{}]*"format"\s*:\s*"ferrybench-comparison"
+        | <\?xml.*<testsuite\ name="ferrybench"
+        | (?:\*\*)?(?: (?:PASS|FAIL|INCONCLUSIVE):\ (?:of\ [0-9]+\ result|[0-9]+\ of\ [0-9]+\ expectation) | ERROR:\ nothing\ was\ compared )
+        | New\ against\ base[^\n]*\n\ result\s | Expectations\n\ verdict\s )"#;
+}
+
+/// A kind of file that ferrybench writes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+#[allow(missing_docs)]
+pub enum FileKind {
+    #[strum(to_string = "a JSON record of ferrybench")]
+    Record,
+    #[strum(to_string = "a CSV of ferrybench")]
+    Csv,
+    #[strum(to_string = "a profile of ferry tune")]
+    Profile,
+    #[strum(to_string = "a file of ferry doctor")]
+    DoctorFacts,
+    #[strum(to_string = "a report of ferrybench")]
+    HtmlReport,
+    #[strum(to_string = "a chart of ferrybench")]
+    Chart,
+    #[strum(to_string = "an output of ferry compare")]
+    Comparison,
+}
+
+impl FileKind {
+    /// Returns whether the existing file at `path` is empty or of this kind, and so may be overwritten.
+    pub fn may_overwrite(self, path: &Path) -> io::Result<bool> {
+        let head = head(path)?;
+        Ok((head.is_empty() && path.metadata()?.len() <= HEAD_BYTES) || Self::detect(&head) == Some(self))
+    }
+
+    /// Returns the kind of a file that starts with `head`, or `None` if ferrybench did not write it.
+    pub(super) fn detect(head: &str) -> Option<Self> {
+        let patterns = [
+            (Self::Csv, &CSV),
+            (Self::Profile, &PROFILE),
+            (Self::DoctorFacts, &DOCTOR_FACTS),
+            (Self::HtmlReport, &HTML_REPORT),
+            (Self::Chart, &CHART),
+            (Self::Comparison, &COMPARISON),
+        ];
+        let other = || patterns.into_iter().find(|(_, pattern)| pattern.is_match(head)).map(|(kind, _)| kind);
+        other().or_else(|| record::is_record_start(head.as_bytes()).then_some(Self::Record))
+    }
+}
+
+/// Reads the first [`HEAD_BYTES`] of a file as text, and trims white space from both ends.
+pub(super) fn head(path: &Path) -> io::Result<String> {
+    let mut text = String::new();
+    decode_utf8(File::open(path)?.take(HEAD_BYTES)).read_to_string(&mut text)?;
+    Ok(text.trim().into())
+}

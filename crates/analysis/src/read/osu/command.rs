@@ -1,0 +1,199 @@
+//! Parses a command line in a log that runs an OSU or ferrybench benchmark, to find its buffers and settings.
+
+use std::collections::BTreeMap;
+
+use ferrybench_record::text::sanitize_untruncated;
+use ferrybench_record::{Benchmark, buffer_pair, patterns};
+use itertools::Itertools;
+
+use super::launcher::LauncherArgs;
+use super::untitled::NamedProgram;
+use crate::table::{Accelerator, Fact, Facts};
+
+/// The largest message size, in bytes, that OSU measures without `-m`.
+pub(super) const DEFAULT_MAX_SIZE: usize = 4 << 20;
+const DEFAULT_WINDOW: &str = "64";
+/// The short and long names of the OSU options that take a value.
+const OPTIONS_WITH_VALUE: [(char, &str); 15] = [
+    ('m', "message-size"),
+    ('i', "iterations"),
+    ('x', "warmup"),
+    ('W', "window-size"),
+    ('b', "buffer-num"),
+    ('u', "validation-warmup"),
+    ('d', "accelerator"),
+    ('T', "type"),
+    ('D', "ddt"),
+    ('G', "graph"),
+    ('P', "papi"),
+    ('t', "num-test-calls"),
+    ('p', "num-pairs"),
+    ('R', "print-rate"),
+    ('M', "mem-limit"),
+];
+
+patterns! {
+    PROGRAM = r"^(?:.*/)?(osu|ferry)_([a-z_]+?)(?:\.(?:py|x|exe|cuda|rocm|openmpi|mpich))?$";
+}
+
+/// A parsed benchmark command line, including its launcher.
+pub(super) struct BenchmarkCommand {
+    pub(super) program: NamedProgram,
+    /// Whether the program is ferrybench, whose printed header already states all that the command line could.
+    pub(super) is_ferrybench: bool,
+    /// Whether the command only asks for help or the version.
+    pub(super) is_help_or_version: bool,
+    pub(super) buffers: Option<String>,
+    /// Whether every positional argument was understood, so that none of them can be an unrecognized buffer argument.
+    pub(super) is_fully_parsed: bool,
+    pub(super) accelerator: Option<Accelerator>,
+    /// The largest message size in bytes, or `None` if the value of `-m` could not be parsed.
+    pub(super) max_size: Option<usize>,
+    pub(super) launcher: LauncherArgs,
+    facts: Facts,
+}
+
+/// Parses a name or path such as `./osu_bw`. Returns the program, and whether it is one of ferrybench's.
+pub(super) fn program(argument: &str) -> Option<(NamedProgram, bool)> {
+    let found = argument.contains('_').then(|| PROGRAM.captures(argument))??;
+    Some((found[2].parse().map_or(NamedProgram::Unsupported, NamedProgram::Benchmark), &found[1] == "ferry"))
+}
+
+/// Finds the benchmark in a command line. Returns the index of its first argument, the number of arguments that name
+/// it, the program, and whether it is ferrybench. The last match wins, because a launcher option may have a value such
+/// as `osu_hosts`.
+fn find_program(arguments: &[String]) -> Option<(usize, usize, NamedProgram, bool)> {
+    arguments.iter().enumerate().rev().find_map(|(index, argument)| {
+        if argument.starts_with('-') || argument.contains('=') {
+            return None;
+        }
+        let next = |skipped: usize| arguments.get(index + skipped).map(String::as_str);
+        let benchmark = |name: Option<&str>| name?.parse::<Benchmark>().ok().map(NamedProgram::Benchmark);
+        match argument.rsplit('/').next()? {
+            "ferry" => Some((index, 2, benchmark(next(1))?, true)),
+            "run.py" if next(1) == Some("--benchmark") => {
+                Some((index, 3, next(2)?.parse().map_or(NamedProgram::Unsupported, NamedProgram::Benchmark), false))
+            }
+            _ => program(argument).map(|(program_name, is_ferrybench)| (index, 1, program_name, is_ferrybench)),
+        }
+    })
+}
+
+impl BenchmarkCommand {
+    /// Parses the arguments of one simple command, or returns `None` if it runs no benchmark. A command without a
+    /// launcher is accepted only if the caller allows it and nothing but variable assignments precedes the program.
+    pub(super) fn parse(arguments: &[String], launcher_optional: bool) -> Option<Self> {
+        let mut segments = arguments.split(|argument| argument == ":");
+        let first = segments.next()?;
+        let (index, length, program, is_ferrybench) = find_program(first)?;
+        let mut command = Self {
+            program,
+            is_ferrybench,
+            is_help_or_version: false,
+            buffers: None,
+            is_fully_parsed: true,
+            accelerator: None,
+            max_size: Some(DEFAULT_MAX_SIZE),
+            launcher: LauncherArgs::default(),
+            facts: Facts::new(),
+        };
+        command.launcher.parse(&first[..index]);
+        let runs_directly = launcher_optional && first[..index].iter().all(|argument| argument.contains('='));
+        if !command.launcher.has_launcher && !runs_directly {
+            return None;
+        }
+        command.parse_arguments(&first[index + length..]);
+        for segment in segments {
+            command.launcher.parse(&segment[..find_program(segment).map_or(0, |(index, ..)| index)]);
+        }
+        Some(command)
+    }
+
+    /// Parses the arguments that follow the program: its options, and the send and receive buffers.
+    fn parse_arguments(&mut self, arguments: &[String]) {
+        let (mut arguments, mut locations) = (arguments.iter().map(String::as_str), Vec::new());
+        while let Some(argument) = arguments.next() {
+            let Some(option) = argument.strip_prefix('-') else {
+                // The command may be quoted inside a sentence, so ignore trailing punctuation.
+                let argument = argument.trim_end_matches([',', '.', ':', ')']);
+                match buffer_pair::is_buffer_kind(argument) && argument == argument.to_uppercase() {
+                    true => locations.push(argument),
+                    false => self.is_fully_parsed = false,
+                }
+                continue;
+            };
+            let (letter, attached) =
+                match option.strip_prefix('-').map(|long| long.split_once('=').unwrap_or((long, ""))) {
+                    // OMB-Py selects host or device memory by the array type in `--buffer`.
+                    Some(("buffer", attached)) => {
+                        let array = Some(attached).filter(|array| !array.is_empty()).or_else(|| arguments.next());
+                        locations = vec![
+                            if array.is_some_and(|array| ["cupy", "pycuda", "numba"].contains(&array)) {
+                                "D"
+                            } else {
+                                "H"
+                            };
+                            2
+                        ];
+                        continue;
+                    }
+                    Some(("help" | "version", _)) => ('h', ""),
+                    Some(("validation", _)) => ('c', ""),
+                    Some((name, attached)) => {
+                        let known = OPTIONS_WITH_VALUE.iter().find(|(_, long)| long.starts_with(name));
+                        (known.map_or('?', |&(letter, _)| letter), attached)
+                    }
+                    None => option.chars().next().map_or(('?', ""), |letter| (letter, &option[letter.len_utf8()..])),
+                };
+            let takes_next = attached.is_empty() && OPTIONS_WITH_VALUE.iter().any(|&(short, _)| short == letter);
+            self.apply_option(letter, if takes_next { arguments.next().unwrap_or_default() } else { attached });
+        }
+        match locations[..] {
+            [send, receive] => self.buffers = Some(format!("{send} {receive}")),
+            [] => {}
+            _ => self.is_fully_parsed = false,
+        }
+    }
+
+    fn apply_option(&mut self, letter: char, value: &str) {
+        let is_number = value.parse::<u64>().is_ok() || value.starts_with('$');
+        let (fact, value) = match letter {
+            'h' | 'v' => return self.is_help_or_version = true,
+            'd' => return self.accelerator = Some(Accelerator::from_name(value)),
+            'm' => {
+                let max_size = value.rsplit(':').next().filter(|max_size| !max_size.is_empty());
+                return self.max_size = max_size.map_or(Some(DEFAULT_MAX_SIZE), |max_size| max_size.parse().ok());
+            }
+            'D' => return drop(self.launcher.options.insert("ddt", value.into())),
+            'c' => (Fact::Checked, "validation"),
+            'W' if is_number && value != DEFAULT_WINDOW => (Fact::Window, value),
+            'b' if value.eq_ignore_ascii_case("multiple") => (Fact::BufferNum, "multiple"),
+            'i' if is_number => (Fact::Iterations, value),
+            'x' if is_number => (Fact::Warmup, value),
+            _ => return,
+        };
+        self.facts.insert(fact, sanitize_untruncated(value));
+    }
+
+    /// Takes the facts out of the command. `variables` is the formatted list of its environment variables.
+    pub(super) fn facts(&mut self, variables: String) -> Facts {
+        let launcher = std::mem::take(&mut self.launcher);
+        let hosts =
+            launcher.hosts().into_iter().filter(|host| !["localhost", "127.0.0.1"].contains(host)).join(" and ");
+        // The header of mbw_mr states the number of pairs, but that of multi_lat may not.
+        let pairs = launcher.ranks_above_two().filter(|_| self.program == NamedProgram::Benchmark(Benchmark::MultiLat));
+        let stated = [
+            (Fact::Host, hosts),
+            (Fact::MpiVariables, variables),
+            (Fact::Options, format_options(&launcher.options)),
+            (Fact::Nodes, launcher.node_count().map(|nodes| nodes.to_string()).unwrap_or_default()),
+            (Fact::Pairs, pairs.map(|ranks| (ranks / 2).to_string()).unwrap_or_default()),
+        ];
+        let stated = stated.into_iter().map(|(fact, text)| (fact, sanitize_untruncated(&text)));
+        stated.filter(|(_, text)| !text.is_empty()).chain(std::mem::take(&mut self.facts)).collect()
+    }
+}
+
+fn format_options(options: &BTreeMap<&str, String>) -> String {
+    options.iter().map(|(name, value)| format!("{name}={value}")).join(" ")
+}

@@ -1,0 +1,137 @@
+//! Parses the `#` lines of a table that ferrybench printed, to recover the settings, paths and status of the run.
+//!
+//! Users keep old logs, so the patterns here must keep matching the wording of earlier releases.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+
+use ferrybench_record::labels::{TOUCH_LINE, UNTESTED_PATH_LABEL};
+use ferrybench_record::text::{join_rank_values, sanitize, sanitize_untruncated};
+use ferrybench_record::{LineRate, patterns};
+use itertools::Itertools;
+
+use crate::read::checked_line_rate;
+use crate::table::{Fact, Facts, ResultTable, RunStatus};
+
+/// The maximum number of header lines that are parsed for one table. It allows two lines each for thousands of ranks.
+const MAX_LINES: usize = 10_000;
+const MAX_PATHS: usize = 200;
+
+patterns! {
+    RANK = concat!(
+        r"^Rank [0-9]+: host (.*), (CPU [0-9]+ \([^)]*\)), ",
+        r"(?:.* on GPU ([0-9]+) \((.*), ([0-9a-fA-F:.]+)(, under MPS)?\)|(.*))$"
+    );
+    NIC = r"^Adapter of rank [0-9]+: (\S+)";
+    WINDOW_AND_VALIDATION = r"^(?:Window: ([0-9]+) messages, (each|all)[^.]*\. )?Checked: (every)?";
+    REQUESTED_TRANSPORT = r"^Transport: (\S+?)(?:, ([0-9]+) B chunks over (\S+))?$";
+    MPI = r"^MPI: (.*?), from ";
+    LINE_RATE = r"^Ceiling: ([0-9.]+) MB/s each way, of (.*)";
+    PATH = r"^Path ([0-9]+->[0-9]+), (?:([0-9]+)(?: to ([0-9]+))? B|acknowledgement): (\S+)";
+}
+
+/// What the `#` lines of one ferrybench table have stated so far.
+#[derive(Default)]
+pub(super) struct FerrybenchHeader {
+    line_count: usize,
+    facts: Facts,
+    /// The values of each per-rank fact, in the order of the lines.
+    rank_facts: BTreeMap<Fact, Vec<String>>,
+    /// The direction (0 from rank 0, 1 to rank 0), the size range in bytes and the transport of each `Path` line.
+    paths: Vec<(usize, RangeInclusive<usize>, String)>,
+    line_rate: Option<LineRate>,
+    status: Option<RunStatus>,
+    problems: Vec<String>,
+    remarks: Vec<String>,
+}
+
+impl FerrybenchHeader {
+    /// Parses one line, given without its `#`. Unknown lines are ignored.
+    pub(super) fn parse_line(&mut self, line: &str) {
+        self.line_count += 1;
+        if self.line_count > MAX_LINES {
+            return;
+        }
+        let line = sanitize_untruncated(line);
+        if let Some(found) = RANK.captures(&line) {
+            let facts = [Fact::Host, Fact::Binding, Fact::Gpus, Fact::Gpu, Fact::GpuAddress];
+            let parsed =
+                facts.into_iter().zip(found.iter().skip(1)).filter_map(|(fact, text)| Some((fact, text?.as_str())));
+            let memory = found.get(7).map(|text| if text.as_str().contains("pinned") { "pinned" } else { "pageable" });
+            let more = [memory.map(|memory| (Fact::HostMemory, memory)), found.get(6).map(|_| (Fact::Mps, "on"))];
+            parsed
+                .chain(more.into_iter().flatten())
+                .for_each(|(fact, text)| self.rank_facts.entry(fact).or_default().push(text.into()));
+        } else if let Some(found) = NIC.captures(&line) {
+            self.rank_facts.entry(Fact::Nic).or_default().push(found[1].into());
+        } else if let Some(tuning) = line.strip_prefix("Tuning: ") {
+            self.facts.insert(Fact::Tuning, tuning.into());
+        } else if line == TOUCH_LINE {
+            self.facts.insert(Fact::Touch, "on".into());
+        } else if let Some(found) = MPI.captures(&line) {
+            self.facts.insert(Fact::Mpi, found[1].into());
+        } else if let Some(variables) = line.strip_prefix("MPI variables: ") {
+            self.facts.insert(Fact::MpiVariables, variables.into());
+        } else if let Some(found) = LINE_RATE.captures(&line) {
+            self.line_rate = found[1].parse().ok().and_then(|mb_s| checked_line_rate(&found[2], mb_s));
+        } else if let Some(found) = WINDOW_AND_VALIDATION.captures(&line) {
+            let (window, all) = (found.get(1).map_or("1", |window| window.as_str()), found.get(3).is_some());
+            let multiple = all || found.get(2).is_some_and(|word| word.as_str() == "each");
+            self.facts.insert(Fact::Window, window.into());
+            self.facts.insert(Fact::BufferNum, if multiple { "multiple" } else { "single" }.into());
+            self.facts.insert(Fact::Checked, if all { "all" } else { "sample" }.into());
+        } else if let Some(found) = REQUESTED_TRANSPORT.captures(&line) {
+            let parsed = [Fact::Transport, Fact::Chunk, Fact::Link].into_iter().zip(found.iter().skip(1));
+            self.facts.extend(parsed.filter_map(|(fact, text)| Some((fact, text?.as_str().into()))));
+        } else if let Some(found) = PATH.captures(&line) {
+            let size = |group| found.get(group).and_then(|size| size.as_str().parse().ok());
+            let sizes = size(2).unwrap_or(0)..=size(3).or(size(2)).unwrap_or(usize::MAX);
+            // As when a record is read, the paths of the first pair represent all pairs.
+            let direction = if found[1].starts_with("0->") { Some(0) } else { found[1].ends_with("->0").then_some(1) };
+            self.paths.extend(
+                direction.filter(|_| self.paths.len() < MAX_PATHS).map(|direction| (direction, sizes, found[4].into())),
+            );
+            self.remarks.extend(
+                line.contains(UNTESTED_PATH_LABEL).then(|| format!("Note: {} [{UNTESTED_PATH_LABEL}]", &found[4])),
+            );
+        } else {
+            match line.split_once(": ") {
+                Some(("Note" | "Warning", _)) => return self.remarks.push(sanitize(&line)),
+                Some(("NOT A RESULT", _)) => self.status = Some(RunStatus::NotAResult),
+                Some(("INCOMPLETE", _)) => self.status = self.status.or(Some(RunStatus::Incomplete)),
+                Some(("FAILED", _)) => {}
+                _ => return,
+            }
+            self.problems.push(sanitize(&line));
+        }
+    }
+
+    /// Copies what the header stated into `table`, whose rows must already be in place. If nothing else gave a status,
+    /// the table is complete when its last row has the largest size in the `Path` lines.
+    pub(super) fn apply_to(self, table: &mut ResultTable) {
+        table.facts.extend(self.facts);
+        for (fact, values) in self.rank_facts {
+            let keeps_duplicates = matches!(fact, Fact::Binding | Fact::Gpus);
+            table
+                .facts
+                .insert(fact, if keeps_duplicates { values.iter().join(" and ") } else { join_rank_values(values) });
+        }
+        for point in &mut table.points {
+            // ferrybench validates every row, and marks those that failed.
+            point.passed.get_or_insert(true);
+            for (direction, _, transport) in self.paths.iter().filter(|(_, sizes, _)| sizes.contains(&point.size)) {
+                point.detail.get_or_insert_default().paths[*direction] = Some(transport.clone());
+            }
+        }
+        let planned_max_size =
+            self.paths.iter().filter(|(direction, ..)| *direction == 0).map(|(_, sizes, _)| *sizes.end()).max();
+        if planned_max_size.is_some() {
+            table.facts.entry(Fact::Transport).or_insert("auto".into());
+        }
+        let last_size = table.points.last().map(|point| point.size);
+        let status_from_rows = planned_max_size
+            .map(|_| if last_size == planned_max_size { RunStatus::Complete } else { RunStatus::Incomplete });
+        table.status = self.status.or(table.status).or(status_from_rows);
+        (table.line_rate, table.problems, table.notes) = (self.line_rate, self.problems, self.remarks);
+    }
+}

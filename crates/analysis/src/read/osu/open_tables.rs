@@ -1,0 +1,372 @@
+//! Holds the tables of a log that are still being read, and routes each title, heading and row to the right one.
+//!
+//! Each output stream (a rank, a host or a container) has its own open table, which keeps interleaved output apart.
+
+use std::collections::BTreeMap;
+
+use ferrybench_record::text::count_noun;
+use itertools::Itertools;
+
+use super::context::{CrashMessage, LogContext, OutputOwner, TableContext};
+use super::finalize::{self, FactBudget, TableOrigin};
+use super::rows::{LinePosition, RowOutcome};
+use super::segments::Segment;
+use super::syntax::{ColumnKind, LogLine, PrintedRow};
+use super::table_builder::TableBuilder;
+use super::untitled::TitleHistory;
+use crate::read::prefixes::LogStream;
+use crate::read::{FileSink, ReadErrorKind};
+
+/// The maximum number of streams that have an open table. When it is reached, all open tables are closed.
+const MAX_STREAMS: usize = 4096;
+
+/// A table that is still being read, with what the surrounding lines said about it.
+pub(super) struct OpenTable {
+    pub(super) builder: TableBuilder,
+    pub(super) table_context: TableContext,
+    /// Whether other text preceded the title on its line, so that the title alone does not prove that a benchmark ran.
+    pub(super) is_quoted: bool,
+}
+
+/// The open table of each stream, and the state that is needed to finish the tables of one log.
+pub(super) struct OpenTables<'a, 'b> {
+    pub(super) sink: &'a mut FileSink<'b>,
+    pub(super) context: LogContext,
+    pub(super) budget: FactBudget,
+    /// Whether the log has had any title or heading so far.
+    pub(super) has_seen_header: bool,
+    open: BTreeMap<LogStream, OpenTable>,
+    /// The stream that printed the latest title or heading, until a row follows.
+    awaiting_rows: Option<LogStream>,
+    /// Maps a stream to the stream whose table it continues. A logger's prefix can change between header and rows.
+    aliases: BTreeMap<LogStream, LogStream>,
+    history: TitleHistory,
+    /// The origin of each table that was passed to the sink, in the same order.
+    origins: Vec<TableOrigin>,
+    /// The number of tables that were skipped because they have no title, and the first line of the first one.
+    skipped_untitled: Option<(usize, usize)>,
+    /// The number of isolated rows that belong to no table, and the line of the first one.
+    stray_rows: Option<(usize, usize)>,
+}
+
+impl<'a, 'b> OpenTables<'a, 'b> {
+    pub(super) fn new(sink: &'a mut FileSink<'b>) -> Self {
+        Self {
+            sink,
+            context: LogContext::default(),
+            budget: FactBudget::default(),
+            has_seen_header: false,
+            open: BTreeMap::new(),
+            awaiting_rows: None,
+            aliases: BTreeMap::new(),
+            history: TitleHistory::default(),
+            origins: Vec::new(),
+            skipped_untitled: None,
+            stray_rows: None,
+        }
+    }
+
+    /// Returns the open table that the lines of `stream` currently go to.
+    pub(super) fn table_of(&self, stream: &LogStream) -> Option<&TableBuilder> {
+        self.open.get(self.aliases.get(stream).unwrap_or(stream)).map(|open| &open.builder)
+    }
+
+    /// Returns the stream whose table `segment` belongs to. If the segment completes a table that another stream began
+    /// and that has no rows yet, its own stream becomes an alias of that one.
+    pub(super) fn owning_stream(&mut self, segment: &Segment) -> LogStream {
+        let stream = segment.full_stream();
+        if matches!(segment.line, LogLine::Title(_)) {
+            self.aliases.remove(&stream);
+            return stream;
+        }
+        let awaiting = self.awaiting_rows.as_ref().filter(|&other| *other != stream && other.pane == stream.pane);
+        let awaiting =
+            awaiting.filter(|other| other.host.is_none() || stream.host.is_none() || other.host == stream.host);
+        if let Some((other, open)) = awaiting.and_then(|other| self.open.get_key_value(other)) {
+            let own = self.open.get(&stream).map(|open| &open.builder);
+            let completes = match &segment.line {
+                LogLine::PrintedRow(row) => row.is_aligned && !own.is_some_and(TableBuilder::has_title_or_heading),
+                LogLine::Heading(_) => open.builder.columns.is_none() && !own.is_some_and(TableBuilder::awaits_rows),
+                LogLine::Datatype(_) | LogLine::Buffers(_) | LogLine::Pairs(..) => {
+                    !own.is_some_and(TableBuilder::awaits_rows)
+                }
+                _ => false,
+            };
+            if completes && self.aliases.len() < MAX_STREAMS {
+                self.aliases.insert(stream.clone(), other.clone());
+            }
+        }
+        self.aliases.get(&stream).cloned().unwrap_or(stream)
+    }
+
+    /// Adds a segment to the open table of `stream`, or starts a new table with it.
+    pub(super) fn add_segment(
+        &mut self,
+        stream: LogStream,
+        segment: Segment,
+        position: LinePosition,
+    ) -> Result<(), ReadErrorKind> {
+        let open = self.open.get_mut(&stream).map(|open| &mut open.builder);
+        let builder = match (segment.line, open) {
+            (LogLine::Noise, _) | (LogLine::Comment(_) | LogLine::ValidationError(_), None) => return Ok(()),
+            (LogLine::ValidationError(size), Some(builder)) => {
+                return match builder.rows.mark_failed(size) {
+                    RowOutcome::Added => self.sink.count_row(),
+                    // Skipping this line would let a table with a validation failure pass.
+                    RowOutcome::Suspicious(why) => Err(ReadErrorKind::Invalid(format!("line {} {why}", position.line))),
+                    RowOutcome::Ignored | RowOutcome::OtherTable => Ok(()),
+                };
+            }
+            (LogLine::PrintedRow(row), open) => {
+                // After unrecognized text, only a row with OSU's alignment can start a table.
+                let may_start = !segment.is_embedded
+                    || (row.is_aligned && segment.unknown_prefix.is_some_and(|prefix| prefix.trim() != "#"));
+                let outcome = open.map_or(RowOutcome::OtherTable, |builder| builder.add_row(&row, position));
+                return match outcome {
+                    RowOutcome::OtherTable if may_start => self.start_with_row(stream, &row, position),
+                    RowOutcome::OtherTable => {
+                        self.note_skipped_row(&segment.stream, &row, position.line);
+                        Ok(())
+                    }
+                    outcome => self.handle_row_outcome(&stream, outcome, position.line),
+                };
+            }
+            (LogLine::Title(title), _) => TableBuilder::new(Some(title), position.line),
+            (line, Some(builder)) if builder.accepts(&line) => {
+                let is_first_heading = !builder.has_title_or_heading() && matches!(line, LogLine::Heading(_));
+                builder.apply_header_line(line);
+                if is_first_heading {
+                    self.make_current(&stream);
+                }
+                return Ok(());
+            }
+            (line, previous) => {
+                let mut builder = previous
+                    .map_or(TableBuilder::new(None, position.line), |previous| previous.next_untitled(position.line));
+                builder.apply_header_line(line);
+                builder
+            }
+        };
+        self.open_table(stream, builder, segment.is_embedded)
+    }
+
+    fn start_with_row(
+        &mut self,
+        stream: LogStream,
+        row: &PrintedRow,
+        position: LinePosition,
+    ) -> Result<(), ReadErrorKind> {
+        let mut builder = TableBuilder::new(None, position.line);
+        if !matches!(builder.add_row(row, position), RowOutcome::Added) {
+            if row.is_aligned {
+                self.note_skipped_row(&stream, row, position.line);
+            }
+            return Ok(());
+        }
+        self.open_table(stream, builder, false)?;
+        self.sink.count_row()
+    }
+
+    /// Adds a note about a skipped row, if it has OSU's alignment or would continue the open table.
+    fn note_skipped_row(&mut self, stream: &LogStream, row: &PrintedRow, line: usize) {
+        let fits = self.table_of(stream).is_some_and(|builder| {
+            builder.has_title_or_heading() && builder.is_supported() && builder.rows.is_next_size(row.size)
+        });
+        if row.is_aligned || fits {
+            self.sink.notes.add(format!("left out line {line}, which has other text around its row"));
+        }
+    }
+
+    /// Updates the row count, the notes and the context after a row was offered to the table of `stream`.
+    fn handle_row_outcome(
+        &mut self,
+        stream: &LogStream,
+        outcome: RowOutcome,
+        line: usize,
+    ) -> Result<(), ReadErrorKind> {
+        let Some(OpenTable { builder, .. }) = self.open.get_mut(stream) else { return Ok(()) };
+        for displaced in std::mem::take(&mut builder.rows.retracted_lines) {
+            self.sink.loader.row_count -= 1;
+            self.sink.notes.add(format!("left out line {displaced}, which is not laid out like the rows after it"));
+        }
+        if matches!(outcome, RowOutcome::Added) {
+            if !builder.has_title_or_heading() && builder.rows.points.len() == 2 {
+                self.make_current(stream);
+            }
+            self.awaiting_rows.take_if(|awaiting| awaiting == stream);
+        }
+        self.count_or_note_row(outcome, line)
+    }
+
+    /// Counts an added row against the row limit, or adds a note that says why a suspicious row was skipped.
+    pub(super) fn count_or_note_row(&mut self, outcome: RowOutcome, line: usize) -> Result<(), ReadErrorKind> {
+        match outcome {
+            RowOutcome::Added => return self.sink.count_row(),
+            RowOutcome::Suspicious(why) => self.sink.notes.add(format!("left out line {line}, {why}")),
+            RowOutcome::Ignored | RowOutcome::OtherTable => {}
+        }
+        Ok(())
+    }
+
+    fn open_table(&mut self, stream: LogStream, builder: TableBuilder, is_quoted: bool) -> Result<(), ReadErrorKind> {
+        if self.open.len() >= MAX_STREAMS {
+            self.close_where(|_| true)?;
+        }
+        let (has_header, table_context) = (builder.has_title_or_heading(), self.context.new_table_context(&stream));
+        if let Some(previous) = self.open.insert(stream.clone(), OpenTable { builder, table_context, is_quoted }) {
+            self.close(previous)?;
+        }
+        if has_header {
+            self.make_current(&stream);
+        }
+        Ok(())
+    }
+
+    /// Makes the table of `stream` the one that the following output is attributed to.
+    fn make_current(&mut self, stream: &LogStream) {
+        let Some(open) = self.open.get_mut(stream) else { return };
+        self.context.enter_table(stream, &mut open.table_context);
+        self.has_seen_header |= open.builder.has_title_or_heading();
+        self.awaiting_rows = open.builder.awaits_rows().then(|| stream.clone());
+    }
+
+    pub(super) fn is_awaiting_rows(&self) -> bool {
+        self.awaiting_rows.is_some()
+    }
+
+    /// Removes and returns the table that has a title or heading but no rows yet, because its rows follow as a grid.
+    pub(super) fn take_table_awaiting_rows(&mut self) -> Option<OpenTable> {
+        self.open.remove(&self.awaiting_rows.take()?)
+    }
+
+    /// Returns the table that a crash message or warning refers to: that of the line's own host, or else the latest.
+    fn table_for_message(&mut self, stream: &LogStream) -> Option<&mut OpenTable> {
+        let OutputOwner::Table(latest) = &self.context.output_owner else { return None };
+        let host = latest.host.as_ref().and(stream.host.as_ref());
+        let own = host.map(|host| LogStream { pane: 0, labels: format!("{host}:"), host: Some(host.clone()) });
+        let key = own.as_ref().filter(|own| self.open.contains_key(own)).unwrap_or(latest);
+        self.open.get_mut(key)
+    }
+
+    pub(super) fn record_crash(&mut self, stream: &LogStream, crash: CrashMessage) {
+        if let Some(open) = self.table_for_message(stream) {
+            open.table_context.crash.get_or_insert(crash);
+        }
+    }
+
+    /// Attaches a network warning to the current table if that has no rows yet, and otherwise keeps it for the next.
+    /// An MPI warns while it initializes or connects, so a warning after the first rows is most likely the next run's.
+    pub(super) fn record_network_warning(&mut self, stream: &LogStream, quote: String) {
+        match self.table_for_message(stream).filter(|open| open.builder.rows.points.is_empty()) {
+            Some(open) => _ = open.table_context.network_warning.get_or_insert(quote),
+            None => _ = self.context.network_warning.get_or_insert(quote),
+        }
+    }
+
+    /// Closes the table of a stream that starts another benchmark, unless that table is still waiting for its rows.
+    pub(super) fn end_run(&mut self, stream: &LogStream) -> Result<(), ReadErrorKind> {
+        self.attach_warning_to_latest_table();
+        let owner = self.aliases.get(stream).unwrap_or(stream);
+        let ended =
+            self.open.get(owner).is_some_and(|open| !open.builder.awaits_rows()).then(|| self.open.remove(owner));
+        ended.flatten().map_or(Ok(()), |open| self.close(open))
+    }
+
+    /// Attaches a network warning that no table followed to the latest table, whose run must have printed it late.
+    fn attach_warning_to_latest_table(&mut self) {
+        let Some(warning) = self.context.network_warning.take() else { return };
+        if let Some(open) = self.open.values_mut().max_by_key(|open| open.builder.start_line) {
+            open.table_context.network_warning.get_or_insert(warning);
+        }
+    }
+
+    pub(super) fn close_where(&mut self, has_ended: impl Fn(&LogStream) -> bool) -> Result<(), ReadErrorKind> {
+        let ended: BTreeMap<_, _>;
+        (ended, self.open) = std::mem::take(&mut self.open).into_iter().partition(|(stream, _)| has_ended(stream));
+        ended.into_values().sorted_by_key(|open| open.table_context.sequence).try_for_each(|open| self.close(open))
+    }
+
+    /// Identifies the benchmark of a finished table and passes the table to the sink, or records why it is skipped.
+    pub(super) fn close(
+        &mut self,
+        OpenTable { mut builder, table_context, is_quoted }: OpenTable,
+    ) -> Result<(), ReadErrorKind> {
+        let (start_line, rows, chosen) =
+            (builder.start_line, builder.rows.points.len(), self.sink.loader.untitled_benchmark);
+        // A script may contain a title because it searches for one or prints one.
+        if is_quoted && rows == 0 && builder.columns.is_none() && table_context.crash.is_none() {
+            return Ok(());
+        }
+        let skip_reason = builder.skip_reason();
+        let is_untitled = skip_reason.is_none() && builder.is_untitled();
+        let inference =
+            is_untitled.then(|| self.history.infer_benchmark(&mut builder, table_context.caption, chosen)).flatten();
+        let benchmark = inference
+            .as_ref()
+            .map(|inference| inference.benchmark)
+            .or(builder.title.as_ref().and_then(|title| title.benchmark));
+        // A document may use a title as a section heading, so one without a version does not prove that a run started.
+        let has_version = builder.title.as_ref().is_some_and(|title| title.has_version);
+        let has_run = rows > 0 || has_version || builder.columns.is_some() || table_context.crash.is_some();
+        let Some(benchmark) = benchmark.filter(|_| skip_reason.is_none() && has_run) else {
+            self.sink.loader.row_count -= rows;
+            if skip_reason.is_some() {
+                self.history.record(&builder, None);
+            }
+            let wrong_unit = chosen.filter(|&benchmark| {
+                is_untitled && builder.value_column().is_some_and(|unit| unit != ColumnKind::for_benchmark(benchmark))
+            });
+            let wrong_unit = wrong_unit.map(|benchmark| {
+                format!("left out the table at line {start_line}, whose unit is not that of {benchmark}")
+            });
+            match skip_reason.or(wrong_unit) {
+                Some(note) => self.sink.notes.add(note),
+                None if is_untitled => self.skipped_untitled.get_or_insert((0, start_line)).0 += 1,
+                None if rows > 0 => self.stray_rows.get_or_insert((0, start_line)).0 += 1,
+                None => {}
+            }
+            return Ok(());
+        };
+        let (inherited_buffers, note) = inference.map_or((None, None), |inference| (inference.buffers, inference.note));
+        let extra_values = builder
+            .rows
+            .extra_values_line
+            .filter(|_| builder.columns.is_some() || !(benchmark.is_multi_pair() || builder.is_ferrybench()));
+        let extra_values = extra_values.map(|line| {
+            format!("read only the first figure of each row from line {line}: no heading names the others")
+        });
+        note.into_iter().chain(extra_values).for_each(|note| self.sink.notes.add(note));
+
+        let host_only = builder.buffers.is_none() && builder.title.as_ref().is_some_and(|title| title.host_only);
+        let buffers = builder.buffers.clone().or(host_only.then(|| "H H".into())).or(inherited_buffers.clone());
+        self.history.record(&builder, buffers);
+        self.origins.push(TableOrigin {
+            start_line,
+            table_context,
+            is_ferrybench: builder.is_ferrybench(),
+            host_only,
+            inherited_buffers,
+        });
+        let table = builder.finish(&self.sink.source, benchmark);
+        self.sink.add_table(table)
+    }
+
+    /// Closes all tables and matches them with their commands. Returns whether the log had any supported table.
+    pub(super) fn finish(mut self) -> Result<bool, ReadErrorKind> {
+        self.attach_warning_to_latest_table();
+        self.close_where(|_| true)?;
+        if let Some((tables, line)) = self.skipped_untitled {
+            let tables = count_noun(tables, "table");
+            self.sink
+                .notes
+                .add(format!("left out {tables} with no title, from line {line}; --benchmark says what ran"));
+        }
+        if let Some((rows, line)) = self.stray_rows.filter(|_| self.has_seen_header) {
+            let rows = count_noun(rows, "line");
+            self.sink.notes.add(format!("left out {rows} like a row that no table goes with, from line {line}"));
+        }
+        let has_tables = !self.origins.is_empty();
+        finalize::finalize_tables(self.sink, self.origins, self.context, &mut self.budget)?;
+        Ok(has_tables)
+    }
+}

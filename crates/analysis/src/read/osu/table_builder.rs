@@ -1,0 +1,183 @@
+//! Builds one result table from the title, heading, header lines and rows that OSU or ferrybench printed.
+
+use std::sync::Arc;
+
+use ferrybench_record::Benchmark;
+use ferrybench_record::text::sanitize_untruncated;
+
+use super::ferrybench_header::FerrybenchHeader;
+use super::rows::{LinePosition, RowCollector, RowOutcome};
+use super::syntax::{BenchmarkSuite, ColumnKind, LogLine, PrintedRow, Title};
+use crate::table::{Fact, Facts, InputFormat, ResultTable, RunStatus};
+
+/// The MPI datatype that OSU uses without `-T`.
+const DEFAULT_DATATYPE: &str = "MPI_CHAR";
+/// The maximum number of tables, one for each datatype, that share one title.
+const MAX_DATATYPES: usize = 16;
+
+/// A printed table whose lines are still being read.
+#[derive(Default)]
+pub(super) struct TableBuilder {
+    /// The number of the table's first line in the log.
+    pub(super) start_line: usize,
+    pub(super) title: Option<Title>,
+    datatype_group: Option<DatatypeGroup>,
+    /// The columns after the size column, once a heading has been read.
+    pub(super) columns: Option<Vec<ColumnKind>>,
+    pub(super) buffers: Option<String>,
+    pub(super) facts: Facts,
+    /// Whether the table is one column of a grid. Such a table counts as having a heading, even if that has no unit.
+    pub(super) is_grid_column: bool,
+    header: FerrybenchHeader,
+    pub(super) rows: RowCollector,
+}
+
+/// The tables directly above an untitled table. With `-T all`, OSU prints one title and then a table for each datatype,
+/// so an untitled table inherits this state if its datatype is not in `datatypes`.
+#[derive(Clone)]
+struct DatatypeGroup {
+    title: Title,
+    buffers: Option<String>,
+    facts: Facts,
+    datatypes: Vec<String>,
+}
+
+impl TableBuilder {
+    pub(super) fn new(title: Option<Title>, start_line: usize) -> Self {
+        Self { start_line, title, ..Self::default() }
+    }
+
+    /// Starts the table that follows this one at line `start` without a title of its own.
+    pub(super) fn next_untitled(&self, start_line: usize) -> Self {
+        let mut datatypes =
+            self.datatype_group.as_ref().map(|datatype_group| datatype_group.datatypes.clone()).unwrap_or_default();
+        datatypes.push(self.facts.get(&Fact::Datatype).map_or(DEFAULT_DATATYPE, String::as_str).into());
+        let title = self.title.clone().filter(|_| datatypes.len() < MAX_DATATYPES);
+        let datatype_group = title.map(|title| DatatypeGroup {
+            title,
+            buffers: self.buffers.clone(),
+            facts: self.facts.clone(),
+            datatypes,
+        });
+        Self { start_line, datatype_group, columns: self.columns.clone(), ..Self::default() }
+    }
+
+    pub(super) fn has_title_or_heading(&self) -> bool {
+        self.title.is_some() || self.columns.is_some() || self.is_grid_column
+    }
+
+    /// Returns whether the table has a title or a heading but no row yet.
+    pub(super) fn awaits_rows(&self) -> bool {
+        self.has_title_or_heading() && self.rows.points.is_empty()
+    }
+
+    pub(super) fn is_ferrybench(&self) -> bool {
+        self.title.as_ref().is_some_and(|title| title.suite == BenchmarkSuite::Ferrybench)
+    }
+
+    /// Returns whether the table has no title but enough rows to be a table. One row is enough only with a heading or
+    /// in OSU's alignment, because a single line of two numbers could be any output.
+    pub(super) fn is_untitled(&self) -> bool {
+        self.title.is_none()
+            && self.rows.points.len() >= if self.has_title_or_heading() || self.rows.has_aligned_row { 1 } else { 2 }
+    }
+
+    /// Returns the type of the first column after the size, or `None` if the table has no heading.
+    pub(super) fn value_column(&self) -> Option<ColumnKind> {
+        self.columns.as_ref().map(|columns| columns.first().copied().unwrap_or(ColumnKind::Other))
+    }
+
+    /// Returns whether `line`, which is not a row, belongs to this table instead of starting the next one.
+    pub(super) fn accepts(&self, line: &LogLine) -> bool {
+        match (line, self.title.as_ref().and_then(|title| title.benchmark)) {
+            (LogLine::Comment(_), _) => true,
+            (LogLine::Heading(columns), Some(benchmark))
+                if columns.first() != Some(&ColumnKind::for_benchmark(benchmark)) =>
+            {
+                false
+            }
+            _ => self.rows.points.is_empty(),
+        }
+    }
+
+    /// Records what a heading or a `#` line states about the table.
+    pub(super) fn apply_header_line(&mut self, line: LogLine) {
+        match line {
+            LogLine::Heading(columns) => self.columns = Some(columns),
+            LogLine::Buffers(buffers) => self.buffers = Some(buffers),
+            LogLine::Datatype(datatype) => {
+                if let Some(group) = self.datatype_group.clone().filter(|group| !group.datatypes.contains(&datatype)) {
+                    (self.title, self.buffers, self.facts) = (Some(group.title), group.buffers, group.facts);
+                }
+                self.facts.insert(Fact::Datatype, datatype);
+            }
+            LogLine::Pairs(pairs, window) => {
+                self.facts.insert(Fact::Pairs, sanitize_untruncated(pairs));
+                self.facts.extend(window.map(|window| (Fact::Window, sanitize_untruncated(window))));
+            }
+            LogLine::Comment(text) if self.is_ferrybench() => self.header.parse_line(text),
+            LogLine::Comment(_)
+            | LogLine::Title(_)
+            | LogLine::PrintedRow(_)
+            | LogLine::ValidationError(_)
+            | LogLine::Noise => {}
+        }
+    }
+
+    /// Adds `row` if it fits this table. Suspicious rows of an unsupported table are ignored without a note.
+    pub(super) fn add_row(&mut self, row: &PrintedRow, position: LinePosition) -> RowOutcome {
+        if self.has_varied_window() {
+            return RowOutcome::Ignored;
+        }
+        let has_header = self.has_title_or_heading();
+        match self.rows.add(row, self.columns.as_deref().unwrap_or_default(), has_header, position) {
+            RowOutcome::Suspicious(_) if !self.is_supported() => RowOutcome::Ignored,
+            outcome => outcome,
+        }
+    }
+
+    /// Returns the note that explains why the table is skipped, if its title or its columns are unsupported.
+    pub(super) fn skip_reason(&self) -> Option<String> {
+        let line = self.start_line;
+        match &self.title {
+            Some(Title { benchmark: None, name, .. }) => Some(format!("left out '{name}', which is another test")),
+            Some(_) if self.has_varied_window() => Some(format!("left out the matrix of windows at line {line}")),
+            _ if self.is_supported() || self.rows.points.is_empty() => None,
+            _ => Some(format!("left out the table at line {line}, whose columns are not OSU's")),
+        }
+    }
+
+    /// Converts the builder into a table. One that OSU printed gets the transport `mpi`, and OSU's defaults.
+    pub(super) fn finish(self, source: &Arc<str>, benchmark: Benchmark) -> ResultTable {
+        let mut table = ResultTable::new(source, InputFormat::Printed, benchmark);
+        (table.buffers, table.facts, table.points) = (self.buffers, self.facts, self.rows.points);
+        (table.decimals, table.status) =
+            (self.rows.decimals.clamp(2, 9), self.rows.is_truncated.then_some(RunStatus::Incomplete));
+        let Some(title) = self.title else { return table };
+        table.facts.insert(Fact::Program, title.program);
+        table.accelerator = title.accelerator;
+        if title.suite == BenchmarkSuite::Ferrybench {
+            self.header.apply_to(&mut table);
+            return table;
+        }
+        table.buffers = table.buffers.or(title.host_only.then(|| "H H".into()));
+        let checked = if table.points.iter().any(|point| point.passed.is_some()) { "validation" } else { "none" };
+        table.facts.extend([(Fact::Transport, "mpi".into()), (Fact::Checked, checked.into())]);
+        if title.suite == BenchmarkSuite::Osu {
+            table.facts.entry(Fact::Datatype).or_insert(DEFAULT_DATATYPE.into());
+        }
+        table
+    }
+
+    /// Returns false if the lines so far show a benchmark or a layout that is not supported.
+    pub(super) fn is_supported(&self) -> bool {
+        self.title.as_ref().is_none_or(|title| title.benchmark.is_some())
+            && self.value_column().is_none_or(ColumnKind::is_main_result)
+            && !self.has_varied_window()
+    }
+
+    /// Returns whether this is the output of `osu_mbw_mr -V`: a matrix of bandwidths, and then one of message rates.
+    fn has_varied_window(&self) -> bool {
+        self.facts.get(&Fact::Window).is_some_and(|window| window == "varied")
+    }
+}

@@ -1,0 +1,140 @@
+//! Converts the runs and the skipped cases of a JSON record into the tables and facts that analysis works on.
+
+use std::sync::Arc;
+
+use ferrybench_record::benchmark::is_valid_value;
+use ferrybench_record::labels::UNTESTED_PATH_LABEL;
+use ferrybench_record::text::{join_rank_values, sanitize, sanitize_untruncated};
+use ferrybench_record::{GpuRecord, LineRate, MpiRecord, PathRecord, RankRecord, Record, RowRecord, Run};
+use itertools::Itertools;
+
+use crate::read::checked_line_rate;
+use crate::result_set::SkippedCase;
+use crate::table::{DataPoint, Fact, Facts, InputFormat, PointDetail, ResultTable, RunStatus};
+
+/// Returns the suite cases that produced no run. They are attributed to the host of the record's first run.
+pub(super) fn skipped_cases(record: &Record) -> impl Iterator<Item = SkippedCase> {
+    let host = record.runs.first().and_then(|run| facts(run).remove(&Fact::Host));
+    record.skipped.iter().map(move |skip| SkippedCase {
+        host: host.clone(),
+        benchmark: skip.benchmark,
+        buffers: sanitize(&skip.buffers),
+        transport: sanitize(&skip.transport),
+        aborted: skip.aborted,
+        reason: sanitize(&skip.reason),
+    })
+}
+
+pub(super) fn run_to_table(run: &Run, source: &Arc<str>) -> ResultTable {
+    let status = match (&run.not_a_result, run.complete) {
+        (Some(_), _) => RunStatus::NotAResult,
+        (None, true) => RunStatus::Complete,
+        (None, false) => RunStatus::Incomplete,
+    };
+    let failed = run.rows.iter().any(|row| !row.verification.passed());
+    let problems = [("NOT A RESULT", &run.not_a_result), (if failed { "FAILED" } else { "INCOMPLETE" }, &run.error)];
+    let problems = problems.into_iter().filter_map(|(word, why)| Some(format!("{word}: {}", why.as_ref()?)));
+    let notes = run.notes.iter().map(|note| format!("Note: {note}"));
+    let untested = run
+        .paths()
+        .filter(|path| !path.tested_on_hardware)
+        .map(|path| format!("Note: {} [{UNTESTED_PATH_LABEL}]", path.transport));
+    let remarks =
+        notes.chain(untested.unique()).chain(run.warnings.iter().map(|warning| format!("Warning: {warning}")));
+    ResultTable {
+        buffers: Some(sanitize(&run.buffers)),
+        facts: facts(run),
+        line_rate: run.line_rate.as_ref().and_then(|LineRate { link, mb_s }| checked_line_rate(link, *mb_s)),
+        status: Some(status),
+        problems: problems.map(|text| sanitize(&text)).collect(),
+        notes: remarks.map(|text| sanitize(&text)).collect(),
+        // Two decimal places, as in the printed table, would round a very low latency by several percent.
+        decimals: 4,
+        points: run.rows.iter().map(|row| row_to_point(run, row)).collect(),
+        ..ResultTable::new(source, InputFormat::Record, run.benchmark)
+    }
+}
+
+/// Converts one row. The paths and the iteration count of the first pair represent all pairs.
+fn row_to_point(run: &Run, row: &RowRecord) -> DataPoint {
+    let percentile = |percent| Some(run.percentile(row, percent)).filter(|&value| is_valid_value(value));
+    let detail = row.pairs.first().map(|pair| PointDetail {
+        paths: pair.paths.each_ref().map(|path| Some(sanitize(&path.transport))),
+        iterations: Some(pair.timing.iterations),
+        message_rate: run.message_rate(row).filter(|&rate| is_valid_value(rate)),
+        percentiles: run
+            .options
+            .percentiles
+            .iter()
+            .filter_map(|&percent| Some((percent, percentile(percent)?)))
+            .collect(),
+        deciles: percentile(10.0).zip(percentile(90.0)).map(<[_; 2]>::from),
+    });
+    DataPoint {
+        size: row.size,
+        value: row.value,
+        passed: Some(row.verification.passed()),
+        detail: detail.map(Box::new),
+    }
+}
+
+/// Returns the facts about the hosts, CPUs, GPUs and NICs of the ranks. An unknown fact is an empty string.
+pub(super) fn machine_facts(all_ranks: &[RankRecord]) -> [(Fact, String); 12] {
+    let gpus = || all_ranks.iter().filter_map(|rank| rank.gpu.as_ref());
+    let of_all_ranks = |text: fn(&RankRecord) -> Option<&String>| join_rank_values(all_ranks.iter().filter_map(text));
+    let of_gpus = |text: fn(&GpuRecord) -> Option<&String>| join_rank_values(gpus().filter_map(text));
+    [
+        (Fact::Host, of_all_ranks(|rank| Some(&rank.host))),
+        (Fact::Kernel, of_all_ranks(|rank| Some(&rank.kernel))),
+        (Fact::Architecture, of_all_ranks(|rank| Some(&rank.architecture))),
+        (Fact::Cpu, of_all_ranks(|rank| rank.cpu.model.as_ref())),
+        (Fact::Binding, all_ranks.iter().map(|rank| rank.cpu.to_string()).join(" and ")),
+        (Fact::Gpu, of_gpus(|gpu| Some(&gpu.name))),
+        // GPUs on different nodes can have the same PCI address, so the UUID is compared too.
+        (
+            Fact::GpuAddress,
+            gpus().unique_by(|gpu| (&gpu.uuid, &gpu.pci_address)).map(|gpu| &gpu.pci_address).join(" and "),
+        ),
+        (Fact::Driver, of_gpus(|gpu| gpu.driver.as_ref())),
+        (Fact::Cuda, of_gpus(|gpu| Some(&gpu.cuda_version))),
+        (Fact::Mps, if gpus().any(|gpu| gpu.mps == Some(true)) { "on" } else { "" }.into()),
+        (Fact::Gpus, gpus().map(|gpu| gpu.index).join(" and ")),
+        (Fact::Nic, of_all_ranks(|rank| Some(&rank.nic.as_ref()?.name))),
+    ]
+}
+
+/// Sanitizes facts and drops the empty ones. They are not shortened, because they decide which runs are repeats.
+pub(super) fn sanitize_facts(facts: impl Iterator<Item = (Fact, String)>) -> Facts {
+    facts.map(|(fact, text)| (fact, sanitize_untruncated(&text))).filter(|(_, text)| !text.is_empty()).collect()
+}
+
+fn facts(run: &Run) -> Facts {
+    let options = &run.options;
+    let or_default = |count: Option<u64>| count.map_or("default".into(), |count| count.to_string());
+    let staged = run.paths().any(PathRecord::is_staged);
+    let on_host = run.ranks.iter().any(|rank| rank.gpu.is_none());
+    let value_if = |applies: bool, text: String| if applies { text } else { String::new() };
+    // `-b` has no effect on a window of one message, unless every message is validated.
+    let buffer_num = if options.window > 1 || options.validation { options.buffer_num.as_str() } else { "single" };
+    let facts = [
+        (Fact::Started, run.started.clone()),
+        (Fact::Program, format!("ferrybench {}", run.version)),
+        (Fact::Transport, options.transport.clone()),
+        (Fact::HostMemory, value_if(on_host, options.host_memory.clone())),
+        (Fact::Window, options.window.to_string()),
+        (Fact::BufferNum, buffer_num.into()),
+        (Fact::Checked, if options.validation { "all" } else { "sample" }.into()),
+        (Fact::Touch, value_if(options.touch, "on".into())),
+        (Fact::Pairs, value_if(run.benchmark.is_multi_pair(), (run.ranks.len() / 2).to_string())),
+        (Fact::Datatype, options.datatype.clone().unwrap_or_default()),
+        (Fact::Mpi, run.mpi.as_ref().map(|mpi| mpi.version.clone()).unwrap_or_default()),
+        (Fact::MpiVariables, run.mpi.as_ref().map(MpiRecord::variables_text).unwrap_or_default()),
+        (Fact::Chunk, value_if(staged, options.chunk.to_string())),
+        (Fact::Link, value_if(staged, options.link.clone())),
+        (Fact::Tuning, options.tuning_text()),
+        (Fact::Iterations, or_default(options.iterations)),
+        (Fact::Warmup, or_default(options.warmup)),
+        (Fact::TimePerSize, options.time_per_size_s.map_or("unlimited".into(), |seconds| format!("{seconds} s"))),
+    ];
+    sanitize_facts(machine_facts(&run.ranks).into_iter().chain(facts))
+}

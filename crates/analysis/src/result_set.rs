@@ -1,0 +1,132 @@
+//! Everything that was loaded from a set of result files, including evidence of runs that produced no table.
+
+use std::fmt;
+use std::sync::Arc;
+
+use ferrybench_record::text::sanitize;
+use ferrybench_record::{Benchmark, ExpectationCheck, text};
+use itertools::Itertools;
+
+use crate::table::{Fact, ResultTable};
+
+/// The contents of one or more result files, in the form that comparisons and reports use.
+#[derive(Clone, Debug, Default)]
+pub struct ResultSet {
+    pub tables: Vec<ResultTable>,
+    pub skipped: Vec<SkippedCase>,
+    /// Files in a directory that should contain a run but contain no trace of one.
+    pub(crate) empty_files: Vec<MissingRun>,
+    /// The names of the records whose command ended before it had attempted every run.
+    pub unfinished: Vec<Arc<str>>,
+    /// The results of `--expect` checks that the records store.
+    pub expectations: Vec<ExpectationCheck>,
+    pub stress_tests: Vec<ferrybench_record::stress::StressTest>,
+    pub matrices: Vec<ferrybench_record::matrix::Matrix>,
+    pub raw_copies: Vec<ResultTable>,
+    /// Messages for the user about input that was ignored during loading.
+    pub notes: Vec<String>,
+}
+
+/// A case of a suite that produced no run.
+#[derive(Clone, Debug)]
+pub struct SkippedCase {
+    pub(crate) host: Option<String>,
+    pub benchmark: Benchmark,
+    pub buffers: String,
+    pub transport: String,
+    /// True if the case ended with an error, and false if the machine does not support it.
+    pub aborted: bool,
+    pub reason: String,
+}
+
+/// A run that should have produced a table, but produced none or only part of one.
+#[derive(Clone, Debug)]
+pub struct MissingRun {
+    /// The name of the file, or of the suite's case.
+    pub(crate) name: String,
+    /// The benchmark, the buffer pair and the transport, if they are known.
+    pub(crate) case: Option<(Benchmark, String, Option<String>)>,
+    pub(crate) reason: String,
+}
+
+impl ResultSet {
+    /// Adds the results of another file.
+    pub fn append(&mut self, other: Self) {
+        self.tables.extend(other.tables);
+        self.skipped.extend(other.skipped);
+        self.empty_files.extend(other.empty_files);
+        self.unfinished.extend(other.unfinished);
+        self.expectations.extend(other.expectations);
+        self.stress_tests.extend(other.stress_tests);
+        self.matrices.extend(other.matrices);
+        self.raw_copies.extend(other.raw_copies);
+        self.notes.extend(other.notes);
+    }
+
+    /// Returns whether there are results that only `ferry report` shows: stress tests, matrices or raw copies.
+    pub(crate) fn has_report_only_results(&self) -> bool {
+        !self.stress_tests.is_empty() || !self.matrices.is_empty() || !self.raw_copies.is_empty()
+    }
+
+    /// Returns the skipped cases with the given benchmark, buffer pair and host.
+    pub(crate) fn skipped_cases(
+        &self,
+        benchmark_and_buffers: (Benchmark, &str),
+        host: Option<&str>,
+    ) -> impl Iterator<Item = &SkippedCase> {
+        self.skipped.iter().filter(move |case| {
+            (case.benchmark, case.buffers.as_str()) == benchmark_and_buffers && case.host.as_deref() == host
+        })
+    }
+
+    /// Returns the number of runs that should have produced rows but have none, and so have no line in a CSV file.
+    pub fn runs_without_rows(&self) -> usize {
+        let tables = self.tables.iter().filter(|table| table.points.is_empty()).count();
+        let cases = self.skipped.iter().filter(|case| case.aborted).count();
+        let counted = self.csv_missing_run_counts().filter_map(|(_, count)| count.parse().ok());
+        counted.fold(self.empty_files.len() + tables + cases, usize::saturating_add)
+    }
+
+    /// Returns the name of each CSV file whose `missing_runs` column is not 0, with that count.
+    fn csv_missing_run_counts(&self) -> impl Iterator<Item = (&str, &str)> {
+        let counts = self.tables.iter().filter_map(|table| Some((&*table.source, table.fact(Fact::MissingRuns)?)));
+        counts.filter(|&(_, count)| count != "0").unique()
+    }
+
+    /// Returns every run that aborted or never started. A run that stopped at a validation failure is not included.
+    pub fn missing_runs(&self) -> impl Iterator<Item = MissingRun> {
+        let aborted = self.tables.iter().filter(|table| table.has_aborted()).map(|table| {
+            let end = table.points.last().map(|last| format!("ends after {}", text::format_size(last.size)));
+            let cause = table.problems.first().map(|problem| format!(" ({problem})")).unwrap_or_default();
+            MissingRun {
+                name: table.source.to_string(),
+                case: Some((table.benchmark, table.buffers().into(), table.fact(Fact::Transport).map(Into::into))),
+                reason: format!("a run of {} {}{cause}", table.benchmark, end.as_deref().unwrap_or("has no rows")),
+            }
+        });
+        let never_measured = self.skipped.iter().filter(|case| case.aborted).map(|case| MissingRun {
+            name: format!("{} {} {}", case.benchmark, case.buffers, case.transport),
+            case: Some((case.benchmark, case.buffers.clone(), Some(case.transport.clone()))),
+            reason: format!("it broke before its first row: {}", case.reason),
+        });
+        let unfinished = self.unfinished.iter();
+        let unfinished =
+            unfinished.map(|file| MissingRun::from_file(file, "the command that wrote it did not finish".into()));
+        let counted = self.csv_missing_run_counts().map(|(file, count)| {
+            MissingRun::from_file(file, sanitize(&format!("of the runs that it was made from, {count} gave no rows")))
+        });
+        self.empty_files.iter().cloned().chain(counted).chain(unfinished).chain(aborted).chain(never_measured)
+    }
+}
+
+impl MissingRun {
+    pub(crate) fn from_file(file: &str, reason: String) -> Self {
+        Self { name: sanitize(file), case: None, reason }
+    }
+}
+
+impl fmt::Display for MissingRun {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{}: {}", self.name, self.reason)
+    }
+}

@@ -1,0 +1,236 @@
+//! Groups result tables into series. A series holds all repeats of one measurement, and is the unit that is compared,
+//! checked and plotted.
+
+use std::collections::BTreeMap;
+
+use ferrybench_record::{Benchmark, text};
+use itertools::Itertools;
+
+use crate::table::{DataPoint, Fact, ResultTable, RunStatus};
+
+/// The maximum number of series on one side of a comparison, or in one input of a report.
+const MAX_SERIES: usize = 2000;
+
+/// The repeats of one measurement: tables that agree in benchmark, buffers and every fact in [`Fact::IDENTITY`].
+pub struct ResultSeries<'a> {
+    pub benchmark: Benchmark,
+    pub buffers: &'a str,
+    /// One table for each repeat. The list is never empty.
+    pub tables: Vec<&'a ResultTable>,
+    /// The samples of all repeats, by message size in bytes.
+    pub rows: BTreeMap<usize, Vec<Sample<'a>>>,
+    /// The transport, followed by the facts that distinguish this series from others with the same benchmark and
+    /// buffers.
+    pub variant: String,
+}
+
+/// The result of one repeat at one message size.
+#[derive(Clone, Copy)]
+pub struct Sample<'a> {
+    pub point: &'a DataPoint,
+    /// The largest error that rounding to the table's decimals can have caused, in the benchmark's unit.
+    pub(crate) rounding_error: f64,
+}
+
+/// Groups tables into series, sorted by benchmark and buffers. A table with unknown buffers gets a series of its own,
+/// because such tables may have measured different buffer pairs.
+pub fn group_repeats(tables: &[ResultTable]) -> Result<Vec<ResultSeries<'_>>, String> {
+    let (mut all, mut indexes) = (Vec::new(), BTreeMap::new());
+    for (number, table) in tables.iter().enumerate() {
+        let (identity, alone) =
+            (Fact::IDENTITY.map(|fact| table.fact(fact)), table.buffers.is_none().then_some(number));
+        let key = (table.benchmark, table.buffers(), identity, table.status == Some(RunStatus::NotAResult), alone);
+        let index = *indexes.entry(key).or_insert(all.len());
+        if index == MAX_SERIES {
+            return Err(format!("more than the limit of {MAX_SERIES} different results; read fewer at a time"));
+        } else if index == all.len() {
+            let (benchmark, buffers) = (table.benchmark, table.buffers());
+            all.push(ResultSeries {
+                benchmark,
+                buffers,
+                tables: Vec::new(),
+                rows: BTreeMap::new(),
+                variant: String::new(),
+            });
+        }
+        all[index].tables.push(table);
+        for point in &table.points {
+            all[index]
+                .rows
+                .entry(point.size)
+                .or_default()
+                .push(Sample { point, rounding_error: table.resolution() / 2.0 });
+        }
+    }
+    all.sort_by_key(ResultSeries::benchmark_and_buffers);
+    let several_hosts = hosts(&all).len() > 1;
+    all.chunk_by_mut(|first, second| first.benchmark_and_buffers() == second.benchmark_and_buffers())
+        .for_each(|group| name_variants(group, several_hosts));
+    Ok(all)
+}
+
+/// Returns the distinct hosts of the series, in order of first appearance.
+pub(crate) fn hosts<'a>(all: &[ResultSeries<'a>]) -> Vec<&'a str> {
+    all.iter().filter_map(|series| series.fact(Fact::Host)).unique().collect()
+}
+
+/// Sets the `variant` of each series in a group that shares benchmark and buffers. A fact is included only if it
+/// separates the series from another one that agrees in all earlier facts. With `several_hosts`, the host is always
+/// included.
+fn name_variants(group: &mut [ResultSeries], several_hosts: bool) {
+    let names: Vec<_> = (0..group.len())
+        .map(|index| {
+            let (series, mut alike) = (&group[index], (0..group.len()).collect_vec());
+            let mut details = Vec::new();
+            for fact in Fact::IDENTITY {
+                let before = alike.len();
+                let other_value = alike
+                    .iter()
+                    .filter_map(|&other| group[other].fact(fact))
+                    .find(|&other| Some(other) != series.fact(fact));
+                alike.retain(|&other| group[other].fact(fact) == series.fact(fact));
+                if (alike.len() < before && fact != Fact::Transport) || (several_hosts && fact == Fact::Host) {
+                    let value =
+                        series.fact(fact).map(|value| text::abbreviate_common_words(value, other_value.as_slice()));
+                    details.extend(value.map(|value| format!("{} {value}", fact.label())));
+                }
+            }
+            alike.retain(|&other| group[other].is_measurement() == series.is_measurement());
+            details
+                .extend((alike.len() > 1).then(|| format!("table {}", alike.partition_point(|&other| other <= index))));
+            details.extend((!series.is_measurement()).then(|| "not a result".into()));
+            let details = (!details.is_empty()).then(|| format!("({})", details.join(", ")));
+            series.fact(Fact::Transport).into_iter().chain(details.as_deref()).join(" ")
+        })
+        .collect();
+    group.iter_mut().zip(names).for_each(|(series, name)| series.variant = name);
+}
+
+impl<'a> ResultSeries<'a> {
+    /// Returns the benchmark and the buffer pair.
+    pub fn benchmark_and_buffers(&self) -> (Benchmark, &'a str) {
+        (self.benchmark, self.buffers)
+    }
+
+    /// Returns the display name, such as `bw D D auto`.
+    pub fn name(&self) -> String {
+        format!("{} {} {}", self.benchmark, self.buffers, self.variant).trim_end().into()
+    }
+
+    /// Returns a fact of the first repeat. Only the facts in [`Fact::IDENTITY`] are sure to be the same in all repeats.
+    pub fn fact(&self, fact: Fact) -> Option<&'a str> {
+        self.tables[0].fact(fact)
+    }
+
+    /// Returns whether the values are real measurements, which they are not with an emulated device or an injected
+    /// fault.
+    pub fn is_measurement(&self) -> bool {
+        self.tables[0].status != Some(RunStatus::NotAResult)
+    }
+
+    /// Returns whether all ranks have their buffers on the same GPU.
+    pub fn shares_gpu(&self) -> bool {
+        let differs = |fact| self.fact(fact).is_some_and(|text| text.contains(" and "));
+        let pairs = self.fact(Fact::Pairs).and_then(|pairs| pairs.parse().ok()).unwrap_or(1);
+        let gpus = self.fact(Fact::Gpus).unwrap_or_default().split(" and ");
+        // An OSU log shows a shared GPU only if its command line names one host and makes one GPU visible.
+        let visible = self
+            .fact(Fact::MpiVariables)
+            .and_then(|all| all.split(' ').find_map(|each| each.strip_prefix("CUDA_VISIBLE_DEVICES=")));
+        let sees_one = self.buffers == "D D"
+            && self.fact(Fact::Host).is_some()
+            && visible.is_some_and(|gpus| gpus.parse::<usize>().is_ok());
+        // GPU indexes are not enough: two ranks that each see only their own GPU both call it GPU 0.
+        !differs(Fact::Host)
+            && !differs(Fact::GpuAddress)
+            && (sees_one || (gpus.clone().count() / 2 == pairs && gpus.dedup().count() == 1))
+    }
+
+    /// Returns whether a note or a warning of any repeat contains the given text.
+    pub fn has_note_containing(&self, words: &str) -> bool {
+        self.tables.iter().flat_map(|table| &table.notes).any(|remark| remark.contains(words))
+    }
+
+    /// Returns whether validation failed at any size.
+    pub fn failed(&self) -> bool {
+        self.rows.keys().any(|&size| self.failed_at(size))
+    }
+
+    pub fn failed_at(&self, size: usize) -> bool {
+        self.samples_at(size).any(|sample| sample.point.failed())
+    }
+
+    /// Returns whether any repeat aborted before it reached `size`. Stopping at a validation failure does not count.
+    pub(crate) fn aborted_before(&self, size: usize) -> bool {
+        let mut aborted = self.tables.iter().filter(|table| table.status == Some(RunStatus::Incomplete));
+        aborted.any(|table| table.points.last().is_none_or(|last| last.size < size && !last.failed()))
+    }
+
+    /// Returns the repeats that start at the same size as the others but end earlier, each with its last size. Only
+    /// tables without a status are considered: an OSU log does not say whether its run completed, so an early end may
+    /// be the only sign that the job was killed.
+    pub fn truncated_runs(&self) -> impl Iterator<Item = (&'a ResultTable, usize)> {
+        let (first, last) = (self.rows.keys().find(|&&size| size > 0).copied(), self.rows.keys().last().copied());
+        self.tables.iter().filter(|table| table.status.is_none()).filter_map(move |&table| {
+            let end = table.points.last().filter(|end| !end.failed() && Some(end.size) < last)?;
+            (Some(table.points[0].size) <= first).then_some((table, end.size))
+        })
+    }
+
+    pub fn describe_truncated_runs(&self) -> impl Iterator<Item = String> {
+        self.truncated_runs().map(|(table, last)| {
+            format!(
+                "{}: a run of {} ends after {}, before the other repeats",
+                table.source,
+                self.benchmark,
+                text::format_size(last)
+            )
+        })
+    }
+
+    /// Returns the samples at `size` that did not fail validation.
+    pub fn valid_samples(&self, size: usize) -> Vec<Sample<'a>> {
+        self.samples_at(size).filter(|sample| !sample.point.failed()).collect()
+    }
+
+    /// Returns the median of the samples at `size` that did not fail validation.
+    pub fn median(&self, size: usize) -> Option<f64> {
+        median(self.valid_samples(size).iter().map(|sample| sample.point.value))
+    }
+
+    /// Returns the transports that the repeats used at `size`, joined with "or". Direction 0 is from rank 0, and
+    /// direction 1 is to rank 0.
+    pub fn path(&self, size: usize, direction: usize) -> Option<String> {
+        Some(self.samples_at(size).filter_map(|sample| sample.point.path(direction)).sorted().dedup().join(" or "))
+            .filter(|path| !path.is_empty())
+    }
+
+    /// Returns up to five reasons why repeats failed validation, aborted or are not real measurements. Each starts with
+    /// the name of the series.
+    pub fn problems(&self) -> impl Iterator<Item = String> {
+        let cut = |table: &ResultTable| table.status == Some(RunStatus::Incomplete) && table.problems.is_empty();
+        let cut = self
+            .tables
+            .iter()
+            .filter(move |table| cut(table))
+            .map(|table| format!("a run in {} is incomplete", table.source));
+        let problems = self.tables.iter().flat_map(|table| table.problems.clone()).chain(cut);
+        problems.unique().take(5).map(|problem| format!("{}: {problem}", self.name()))
+    }
+
+    fn samples_at(&self, size: usize) -> impl Iterator<Item = Sample<'a>> {
+        self.rows.get(&size).into_iter().flatten().copied()
+    }
+}
+
+pub(crate) fn median(values: impl Iterator<Item = f64>) -> Option<f64> {
+    let values = values.sorted_by(f64::total_cmp).collect_vec();
+    Some((values.get(values.len() / 2)? + values[(values.len() - 1) / 2]) / 2.0)
+}
+
+/// Merges consecutive sizes that have equal values. Yields each size range as text, with its value.
+pub fn equal_ranges<T: PartialEq + Clone>(by_size: &[(usize, T)]) -> impl Iterator<Item = (String, T)> {
+    let equal_ranges = by_size.chunk_by(|first, second| first.1 == second.1);
+    equal_ranges
+        .map(|stretch| (text::format_size_range(stretch[0].0, stretch[stretch.len() - 1].0), stretch[0].1.clone()))
+}

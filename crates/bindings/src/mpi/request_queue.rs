@@ -1,0 +1,231 @@
+//! Point-to-point messages in one direction between this rank and a peer, with the same MPI calls that OSU makes.
+
+use std::ffi::c_int;
+use std::mem;
+
+use ferrybench_memory::{Buffer, Error, Result};
+use serde::{Deserialize, Serialize};
+
+use super::library::{Handle, Handles, Status};
+use super::watch::MpiCall;
+use super::{World, watch};
+
+/// The tag of every message. MPI delivers messages with the same source and tag in order.
+const TAG: c_int = 1;
+
+/// The MPI datatype that is passed with a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display, strum::EnumString)]
+#[strum(ascii_case_insensitive)]
+#[allow(missing_docs)]
+pub enum Datatype {
+    #[strum(to_string = "MPI_CHAR")]
+    Char,
+    #[strum(to_string = "MPI_INT")]
+    Int,
+    #[strum(to_string = "MPI_FLOAT")]
+    Float,
+}
+
+/// Either the sends to one peer or the receives from it, with their outstanding MPI requests.
+pub struct RequestQueue {
+    world: &'static World,
+    peer: c_int,
+    sends: bool,
+    /// The handle of the datatype, and the base-2 logarithm of its size in bytes.
+    datatype: (Handle, u32),
+    /// Storage for the `MPI_Request` array, in the library's layout. The requests in `first..end` are outstanding.
+    requests: Vec<Handle>,
+    first: usize,
+    end: usize,
+    statuses: Vec<Status>,
+    /// The address, count and datatype of each message that has been prepared and not yet started.
+    prepared: Vec<(u64, c_int, Handle)>,
+    /// The buffers that prepared and outstanding messages point into, which this keeps alive.
+    held_buffers: Vec<Buffer>,
+}
+
+impl Datatype {
+    /// Returns the size of one element, in bytes.
+    pub fn bytes(self) -> usize {
+        if self == Self::Char { 1 } else { 4 }
+    }
+
+    /// Returns the maximum message size in bytes. The limit exists because MPI's element count is an `int`.
+    pub fn max_message_bytes(self) -> usize {
+        c_int::MAX as usize * self.bytes()
+    }
+}
+
+impl RequestQueue {
+    /// Creates a queue of sends to `peer` if `sends` is true, and of receives otherwise. A message whose length is not
+    /// a multiple of the size of `datatype`, such as an acknowledgement, is sent as `MPI_CHAR`.
+    pub fn new(world: &'static World, peer: usize, sends: bool, datatype: Datatype) -> Self {
+        let handle = match datatype {
+            Datatype::Char => world.handles.char,
+            Datatype::Int => world.handles.int,
+            Datatype::Float => world.handles.float,
+        };
+        let (datatype, (requests, lined_up, held)) = ((handle, datatype.bytes().ilog2()), Default::default());
+        let statuses = vec![Status::default()];
+        Self {
+            world,
+            peer: peer as c_int,
+            sends,
+            datatype,
+            requests,
+            first: 0,
+            end: 0,
+            statuses,
+            prepared: lined_up,
+            held_buffers: held,
+        }
+    }
+
+    /// Returns the number of messages that have been started and not yet waited for.
+    #[inline]
+    pub fn outstanding(&self) -> usize {
+        self.end - self.first
+    }
+
+    /// Returns a closure that calls `MPI_Send` or `MPI_Recv`. The arguments are computed in advance, so that no work
+    /// remains between two such calls in a timed loop.
+    #[inline(always)]
+    pub fn prepare_blocking<'a>(
+        &'a mut self,
+        buffer: &'a Buffer,
+        offset: usize,
+        len: usize,
+    ) -> Result<impl FnOnce() -> Result<()>> {
+        let (address, (count, datatype)) = (address(buffer, offset, len)?, self.count_and_datatype(len)?);
+        let (world, peer, sends, status) = (self.world, self.peer, self.sends, self.statuses.as_mut_ptr());
+        let (mpi, comm) = (&world.functions, world.handles.world);
+        Ok(
+            #[inline(always)]
+            move || match sends {
+                // SAFETY: the range is inside the buffer, which outlives the call.
+                true => {
+                    world.call(MpiCall::Send, || unsafe { (mpi.MPI_Send)(address, count, datatype, peer, TAG, comm) })
+                }
+                // SAFETY: the range is inside the buffer, which outlives the call, and `statuses` is never empty.
+                false => world.call(MpiCall::Recv, || unsafe {
+                    (mpi.MPI_Recv)(address, count, datatype, peer, TAG, comm, status)
+                }),
+            },
+        )
+    }
+
+    /// Prepares one message of `len` bytes at each offset, so that [`start`](Self::start) only has to call MPI.
+    #[inline]
+    pub fn prepare(
+        &mut self,
+        buffer: &Buffer,
+        offsets: impl ExactSizeIterator<Item = usize>,
+        len: usize,
+    ) -> Result<()> {
+        let (count, datatype) = self.count_and_datatype(len)?;
+        if self.held_buffers.last().is_none_or(|last| last.base_address() != buffer.base_address()) {
+            self.held_buffers.push(buffer.clone());
+        }
+        let capacity = self.end + self.prepared.len() + offsets.len();
+        if capacity > self.requests.len() {
+            self.requests.resize(capacity, 0);
+            self.statuses.resize(capacity, Status::default());
+        }
+        for offset in offsets {
+            self.prepared.push((address(buffer, offset, len)?, count, datatype));
+        }
+        Ok(())
+    }
+
+    /// Calls `MPI_Isend` or `MPI_Irecv` for each prepared message. The loop must do no more work than OSU's, because a
+    /// library needs only a few hundred instructions for a short message.
+    #[inline(always)]
+    pub fn start(&mut self) -> Result<()> {
+        let (world, peer, mut request) = (self.world, self.peer, self.request(self.end));
+        let (Handles { world: comm, request_bytes, .. }, mpi) = (world.handles, &world.functions);
+        let (call, start) = if self.sends { (MpiCall::Isend, mpi.MPI_Isend) } else { (MpiCall::Irecv, mpi.MPI_Irecv) };
+        watch::track_call(call, || {
+            for (address, count, datatype) in self.prepared.drain(..) {
+                // SAFETY: the range is inside a buffer that is held until the request completes, and `prepare` has
+                // allocated storage for the request.
+                match unsafe { start(address, count, datatype, peer, TAG, comm, request) } {
+                    0 => (self.end, request) = (self.end + 1, request.wrapping_add(request_bytes)),
+                    status => return Err(world.error_from_status(call, status)),
+                }
+            }
+            Ok(())
+        })
+    }
+
+    /// Waits for the oldest `count` outstanding messages with `MPI_Waitall`.
+    #[inline(always)]
+    pub fn wait(&mut self, count: usize) -> Result<()> {
+        assert!(count <= self.outstanding(), "only a message that has started can be waited for");
+        let (world, requests, statuses) = (self.world, self.request(self.first), self.statuses.as_mut_ptr());
+        // SAFETY: at least `count` requests are outstanding, and there is a status for each.
+        world
+            .call(MpiCall::Waitall, || unsafe { (world.functions.MPI_Waitall)(count as c_int, requests, statuses) })?;
+        self.first += count;
+        if self.first == self.end && self.prepared.is_empty() {
+            (self.first, self.end) = (0, 0);
+            self.held_buffers.clear();
+        }
+        Ok(())
+    }
+
+    /// Returns the number of oldest messages that are already complete, so that [`wait`](Self::wait) would not block.
+    pub fn count_complete(&mut self) -> Result<usize> {
+        for index in self.first..self.end {
+            let (world, request, mut flag, mut status) = (self.world, self.request(index), 0, Status::default());
+            // SAFETY: the request is live, and is read as the type that the library wrote.
+            world.call(MpiCall::RequestGetStatus, || unsafe {
+                let is_int = world.handles.request_bytes == size_of::<c_int>();
+                let request = if is_int { *request.cast::<c_int>() as Handle } else { *request.cast() };
+                (world.functions.MPI_Request_get_status)(request, &mut flag, &mut status)
+            })?;
+            if flag == 0 {
+                return Ok(index - self.first);
+            }
+        }
+        Ok(self.outstanding())
+    }
+
+    #[inline(always)]
+    fn request(&mut self, index: usize) -> *mut u8 {
+        self.requests.as_mut_ptr().cast::<u8>().wrapping_add(index * self.world.handles.request_bytes)
+    }
+
+    /// Returns the element count and the datatype for a message of `len` bytes.
+    #[inline(always)]
+    fn count_and_datatype(&self, len: usize) -> Result<(c_int, Handle)> {
+        let is_whole = len.trailing_zeros() >= self.datatype.1;
+        let (handle, power) = if is_whole { self.datatype } else { (self.world.handles.char, 0) };
+        Ok((c_int::try_from(len >> power).map_err(|_| too_long(len))?, handle))
+    }
+}
+
+#[inline(always)]
+fn address(buffer: &Buffer, offset: usize, len: usize) -> Result<u64> {
+    if offset.saturating_add(len) <= buffer.size() {
+        Ok(buffer.base_address() + offset as u64)
+    } else {
+        Err(out_of_bounds())
+    }
+}
+
+#[cold]
+fn out_of_bounds() -> Error {
+    Error::Failed("a message lies outside its buffer".into())
+}
+
+#[cold]
+fn too_long(len: usize) -> Error {
+    Error::Unavailable(format!("MPI cannot count the elements of a message of {len} bytes"))
+}
+
+impl Drop for RequestQueue {
+    /// Leaks the buffers of outstanding messages, because the library may still access them.
+    fn drop(&mut self) {
+        mem::take(&mut self.held_buffers).into_iter().for_each(mem::forget);
+    }
+}

@@ -1,0 +1,147 @@
+//! Protection domains, and the registration of host and device buffers as memory regions (MRs).
+
+use std::os::fd::AsRawFd;
+use std::rc::Rc;
+
+use ferrybench_memory::{Buffer, CudaHostAlloc, Error, Result};
+
+use super::abi::*;
+use super::hca::Hca;
+use super::hints;
+use super::library::check_pointer;
+
+/// A protection domain (PD), which groups memory regions with the QPs that may use them.
+pub struct ProtectionDomain {
+    pub(super) raw: *mut ibv_pd,
+    pub(super) hca: Rc<Hca>,
+    access: u32,
+}
+
+/// The mechanism by which device memory is registered with an HCA for GPUDirect RDMA.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+pub enum GdrMethod {
+    /// Registration of a dma-buf file descriptor that the GPU driver exports.
+    #[strum(to_string = "dma-buf")]
+    DmaBuf,
+    /// Registration by virtual address, which the kernel resolves through `nvidia-peermem`.
+    #[strum(to_string = "peer memory")]
+    PeerMemory,
+}
+
+/// A memory region (MR): a buffer that is registered with an HCA. It keeps the buffer alive.
+pub struct MemoryRegion {
+    raw: *mut ibv_mr,
+    pub(super) local_key: u32,
+    remote_key: u32,
+    pub(super) buffer: Buffer,
+    pd: Rc<ProtectionDomain>,
+}
+
+/// The address and key that a peer needs for an RDMA write into a memory region.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RemoteKey {
+    /// The virtual address to write to, in the process that owns the region.
+    pub address: u64,
+    /// The region's remote key (rkey).
+    pub key: u32,
+}
+
+impl ProtectionDomain {
+    /// Allocates a PD. With `relaxed_ordering`, its regions use PCIe relaxed ordering: the HCA's writes may overtake
+    /// one another, but a completion still follows its data. An HCA without this feature ignores the flag.
+    pub fn new(hca: &Rc<Hca>, relaxed_ordering: bool) -> Result<Rc<Self>> {
+        // SAFETY: the context is open.
+        let raw = check_pointer(unsafe { (hca.api.ibv_alloc_pd)(hca.raw) })
+            .map_err(|error| Error::Unavailable(format!("ibv_alloc_pd failed on {}: {error}", hca.name)))?;
+        let relaxed = if relaxed_ordering { IBV_ACCESS_RELAXED_ORDERING } else { 0 };
+        let access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | relaxed;
+        Ok(Rc::new(Self { raw, hca: hca.clone(), access }))
+    }
+
+    /// Registers the whole of a host buffer for local and remote writes.
+    pub fn register(self: &Rc<Self>, buffer: &Buffer) -> Result<MemoryRegion> {
+        let address = buffer.host_pointer(0, buffer.size()) as u64;
+        let raw = self.register_address(address, buffer.size()).map_err(|error| hints::for_pinning(&error));
+        self.wrap_region(buffer, raw, "")
+    }
+
+    /// Tests whether the HCA can register memory from `cuMemHostAlloc`, and deregisters the memory again.
+    pub fn probe_host_alloc(&self, pages: &CudaHostAlloc) -> Result<()> {
+        let raw = self.register_address(pages.start as u64, pages.len).map_err(|error| {
+            let (adapter, why) = (&self.hca.name, hints::for_pinning(&error));
+            Error::Unavailable(format!("{adapter} cannot register {} bytes from cuMemHostAlloc: {why}", pages.len))
+        })?;
+        // SAFETY: the region was registered just above, and nothing else uses it.
+        unsafe { (self.hca.api.ibv_dereg_mr)(raw) };
+        Ok(())
+    }
+
+    /// Registers the whole of a device buffer for GPUDirect RDMA, with the given mechanism.
+    pub fn register_device(self: &Rc<Self>, buffer: &Buffer, pinning: GdrMethod) -> Result<MemoryRegion> {
+        let (address, len) = buffer.prepare_for_pinning()?;
+        let raw = match (pinning, self.hca.api.ibv_reg_dmabuf_mr) {
+            (GdrMethod::PeerMemory, _) => {
+                self.register_address(address, len).map_err(|error| hints::for_peer_memory(&error))
+            }
+            (GdrMethod::DmaBuf, None) => Err("libibverbs is older than rdma-core 34".into()),
+            (GdrMethod::DmaBuf, Some(register)) => {
+                buffer.export_dma_buf().map_err(|error| error.to_string()).and_then(|file| {
+                    // SAFETY: the PD is live, and the kernel takes its own reference to the dma-buf.
+                    let raw =
+                        check_pointer(unsafe { register(self.raw, 0, len, address, file.as_raw_fd(), self.access) });
+                    raw.map_err(|error| hints::for_dma_buf(&error))
+                })
+            }
+        };
+        self.wrap_region(buffer, raw, &format!(" by {pinning}"))
+    }
+
+    fn register_address(&self, address: u64, len: usize) -> std::io::Result<*mut ibv_mr> {
+        // SAFETY: the PD is live, and the callers keep the range allocated until it is deregistered.
+        check_pointer(unsafe { (self.hca.api.ibv_reg_mr_iova2)(self.raw, address as usize, len, address, self.access) })
+    }
+
+    /// Wraps a new registration in a [`MemoryRegion`], or turns its failure into an error. `how` names the mechanism.
+    fn wrap_region(
+        self: &Rc<Self>,
+        buffer: &Buffer,
+        raw: std::result::Result<*mut ibv_mr, String>,
+        how: &str,
+    ) -> Result<MemoryRegion> {
+        let raw = raw.map_err(|why| {
+            let (adapter, size, kind) = (&self.hca.name, buffer.size(), buffer.kind());
+            Error::Unavailable(format!("{adapter} cannot register {size} bytes of {kind} memory{how}: {why}"))
+        })?;
+        // SAFETY: the pointer came from a successful registration.
+        let ibv_mr { lkey, rkey, .. } = unsafe { *raw };
+        Ok(MemoryRegion { raw, local_key: lkey, remote_key: rkey, buffer: buffer.clone(), pd: self.clone() })
+    }
+}
+
+impl MemoryRegion {
+    /// Returns the buffer that is registered.
+    pub fn buffer(&self) -> &Buffer {
+        &self.buffer
+    }
+
+    /// Returns the address and key with which the peer can write at byte `offset` of the buffer.
+    #[inline]
+    pub fn remote(&self, offset: usize) -> RemoteKey {
+        RemoteKey { address: self.buffer.address(offset, 0), key: self.remote_key }
+    }
+}
+
+impl Drop for MemoryRegion {
+    /// Deregisters the region. The HCA fails any later access, so the buffer may be freed even with work outstanding.
+    fn drop(&mut self) {
+        // SAFETY: this value owns the registration.
+        unsafe { (self.pd.hca.api.ibv_dereg_mr)(self.raw) };
+    }
+}
+
+impl Drop for ProtectionDomain {
+    fn drop(&mut self) {
+        // SAFETY: every MR and QP holds an `Rc` of this value, so all of them have been dropped.
+        unsafe { (self.hca.api.ibv_dealloc_pd)(self.raw) };
+    }
+}

@@ -1,0 +1,81 @@
+//! Connects ranks whose launcher offers neither PMI nor PMIx: plain `srun` and `torchrun`. Every rank derives rank 0's
+//! address from a hash of the job's identity.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use sha2::{Digest, Sha256};
+
+use super::job_secret::JobSecret;
+use super::{BootstrapConfig, OnWrongToken, cannot_listen, first_listener};
+use crate::error::Result;
+use crate::handshake::{AuthListener, Token, abstract_address};
+use crate::identity::RankIdentity;
+use crate::launcher::LaunchInfo;
+use crate::tcp::resolve;
+
+/// The range of the first derived port. It lies below Linux's default range of ephemeral ports.
+const PORTS: std::ops::Range<u16> = 20_000..32_000;
+/// How many consecutive ports are tried, in case the first ones are in use.
+const PORT_ATTEMPTS: u16 = 8;
+/// How long a rank that has no secret tries to report that to the other ranks.
+const MISSING_SECRET_TIMEOUT: Duration = Duration::from_secs(3);
+
+impl BootstrapConfig<'_> {
+    /// Connects the ranks at an address derived from the job's `name`: a Unix socket within one node, and otherwise a
+    /// TCP port on one of `hosts`.
+    pub(super) fn connect_at_derived_address(
+        &self,
+        job: &LaunchInfo,
+        hosts: &[String],
+        name: &str,
+        launcher_secret: Option<&str>,
+    ) -> Result<RankIdentity> {
+        let (rank, size) = (job.rank, job.size.unwrap_or(1));
+        let hash = u64::from_le_bytes(*Sha256::digest(name).first_chunk().expect("a long digest"));
+        if job.one_node {
+            // The handshake on a Unix socket rejects other users, so this token does not have to be secret.
+            let token = self.token.clone().unwrap_or_else(|| Token::new(name));
+            let address = abstract_address(&format!("{hash:016x}"));
+            return match rank {
+                0 => self.accept_all(AuthListener::bind(&address, &token).map_err(cannot_listen)?, size, None),
+                _ => Ok(RankIdentity::connected(
+                    rank,
+                    size,
+                    self.connect_with_retry(&[address], rank, &token, OnWrongToken::Retry)?.0,
+                )),
+            };
+        }
+        let first_port = PORTS.start + (hash % PORTS.len() as u64) as u16;
+        let secret = JobSecret::find(self.token.clone().or(launcher_secret.map(Token::new)), name)?;
+        if secret.is_missing() {
+            let short_attempt =
+                Self { manual_role: None, token: None, timeout: self.timeout.min(MISSING_SECRET_TIMEOUT), ..*self };
+            // This attempt cannot succeed, but it lets the other ranks fail without waiting for their timeouts.
+            let _ = short_attempt.connect_at_derived_port((rank, size), hosts, first_port, &secret);
+            return Err(secret.mismatch_error());
+        }
+        self.connect_at_derived_port((rank, size), hosts, first_port, &secret)
+    }
+
+    fn connect_at_derived_port(
+        &self,
+        (rank, size): (usize, usize),
+        hosts: &[String],
+        first_port: u16,
+        secret: &JobSecret,
+    ) -> Result<RankIdentity> {
+        let ports = first_port..first_port + PORT_ATTEMPTS;
+        if rank == 0 {
+            let listener =
+                first_listener(ports, |port| AuthListener::bind_all(port, &secret.token)).map_err(cannot_listen)?;
+            return self.accept_all(listener.with_job_id(&secret.job_id, size), size, Some(secret));
+        }
+        let hosts = hosts.iter().map(|host| resolve((&**host, 0), &format!("the job's host {host}")));
+        let hosts = hosts.collect::<Result<Vec<_>>>()?.concat();
+        let addresses = ports.flat_map(|port| hosts.iter().map(move |host| SocketAddr::new(host.ip(), port).into()));
+        let (socket, _) =
+            self.connect_with_retry(&Vec::from_iter(addresses), rank, &secret.token, OnWrongToken::CheckJobId(secret))?;
+        Ok(RankIdentity::connected(rank, size, socket))
+    }
+}

@@ -1,0 +1,306 @@
+//! Connects ranks that a launcher, the user or a parent process has started, and forms their [`Group`]. Unless the
+//! sockets are inherited, rank 0 listens and the other ranks connect to it.
+
+mod derived_address;
+mod job_secret;
+
+use std::io::ErrorKind;
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use socket2::{SockAddr, Socket};
+
+use self::job_secret::JobSecret;
+use crate::channel::Frame;
+use crate::error::{Error, Result};
+use crate::group::Group;
+use crate::handshake::{AuthClient, AuthListener, ConnectError, Token, abstract_address};
+use crate::identity::{self, RankIdentity};
+use crate::launcher::{BootstrapService, LaunchInfo, LauncherClient, MpiRuntime};
+use crate::stopwatch::Stopwatch;
+use crate::tcp::{ACCEPT_POLL_INTERVAL, interfaces, own_addresses, resolve, sort_by_reachability};
+
+/// The environment variable that supplies the token when `--token` is not given.
+pub const TOKEN_VARIABLE: &str = "FERRY_TOKEN";
+const RETRY_INTERVAL: Duration = Duration::from_millis(50);
+/// How long ranks keep trying after they learn that they have different secrets. Anyone who knows the public job ID can
+/// claim a mismatch, and must not be able to end the job while the real rank is about to connect.
+const MISMATCH_GRACE: Duration = Duration::from_secs(2);
+
+/// The command-line settings and callbacks with which a rank connects to the others.
+pub struct BootstrapConfig<'a> {
+    /// This process's role, if the user gave `--listen` or `--connect`.
+    pub manual_role: Option<ManualRole>,
+    /// The token that the user gave, if any.
+    pub token: Option<Token>,
+    /// How long any wait may last without progress.
+    pub timeout: Duration,
+    /// Called under `--listen` with the listening address, and with the token if this process generated it.
+    pub on_listening: &'a dyn Fn(SocketAddr, Option<&Token>),
+    /// Reports a failure to connect and returns the exit code. It is called before the launcher is asked to abort the
+    /// job.
+    pub on_failure: &'a dyn Fn(&Error) -> u8,
+}
+
+/// The role of one of two processes that the user started by hand, with its `ADDR:PORT`.
+#[derive(Clone)]
+pub enum ManualRole {
+    /// Rank 0, which listens on this address.
+    Listen(String),
+    /// Rank 1, which connects to this address.
+    Connect(String),
+}
+
+/// What a rank does when a listener rejects its token.
+#[derive(Clone, Copy)]
+enum OnWrongToken<'a> {
+    /// Fail at once. The user named this listener, so the token is wrong.
+    Fail,
+    /// Keep trying, because the listener belongs to another job.
+    Retry,
+    /// Repeat the handshake with the job ID, to learn whether the listener belongs to this job.
+    CheckJobId(&'a JobSecret),
+}
+
+impl BootstrapConfig<'_> {
+    /// Connects to the other ranks. Collective. Returns `None` if this process was started alone. On failure, returns
+    /// the exit code from `on_failure`.
+    pub fn connect(&self) -> std::result::Result<Option<Group>, u8> {
+        self.connect_with(|launcher| {
+            self.establish_identity(launcher)?.map(|identity| Group::new(identity, self.timeout)).transpose()
+        })
+    }
+
+    /// Works like [`Self::connect`], but broadcasts rank 0's address through MPI. A launcher serves only one PMI client
+    /// per rank, and the MPI library has already been that client.
+    pub fn connect_via_mpi(&self, mpi: &'static dyn MpiRuntime) -> std::result::Result<Option<Group>, u8> {
+        self.connect_with(|launcher| {
+            let (one_node, local_rank) =
+                LaunchInfo::detect().map(|job| (job.one_node, job.local_rank)).unwrap_or_default();
+            let identity =
+                self.connect_by_broadcast(launcher.insert(LauncherClient::Mpi(mpi)), mpi.rank_and_size(), one_node)?;
+            Group::new(RankIdentity { local_rank, ..identity }, self.timeout).map(Some)
+        })
+    }
+
+    /// Runs `form_group`, and then hands the launcher connection that it opened to the group, or closes that
+    /// connection.
+    fn connect_with(
+        &self,
+        form_group: impl FnOnce(&mut Option<LauncherClient>) -> Result<Option<Group>>,
+    ) -> std::result::Result<Option<Group>, u8> {
+        let mut launcher = None;
+        match form_group(&mut launcher) {
+            Ok(None) => {
+                launcher.into_iter().for_each(|launcher| launcher.finalize(0));
+                Ok(None)
+            }
+            Ok(Some(group)) => Ok(Some(group.with_launcher(launcher))),
+            Err(error) => {
+                let code = (self.on_failure)(&error);
+                // A Slurm step is not canceled, because its other tasks may be the user's shells and not ranks.
+                let service = launcher.filter(|launcher| !matches!(launcher, LauncherClient::SlurmStep(_)));
+                service.into_iter().for_each(|launcher| launcher.abort(code));
+                Err(code)
+            }
+        }
+    }
+
+    /// Determines this process's rank and connects its control sockets. Returns `None` if it was started alone.
+    fn establish_identity(&self, launcher: &mut Option<LauncherClient>) -> Result<Option<RankIdentity>> {
+        if let Some(identity) = identity::inherited_identity()? {
+            return Ok(Some(identity));
+        }
+        match (&self.manual_role, LaunchInfo::detect()) {
+            (Some(ManualRole::Listen(address)), _) => self.listen_manually(address).map(Some),
+            (Some(ManualRole::Connect(address)), _) => self.connect_manually(address).map(Some),
+            (None, Some(job)) => {
+                let identity = self.connect_under_launcher(&job, launcher).map_err(|error| match error {
+                    Error::NotConnected(why) => {
+                        Error::NotConnected(format!("{why}. Under {}, every task has to run this, once", job.launcher))
+                    }
+                    other => other,
+                })?;
+                Ok(identity.map(|identity| RankIdentity { local_rank: job.local_rank, ..identity }))
+            }
+            (None, None) => Ok(None),
+        }
+    }
+
+    fn listen_manually(&self, address: &str) -> Result<RankIdentity> {
+        let token = self.token.clone().map_or_else(Token::random, Ok)?;
+        let listener =
+            first_listener(resolve(address, address)?, |resolved| AuthListener::bind(&resolved.into(), &token));
+        let listener = listener.map_err(|error| Error::Unavailable(format!("cannot listen on {address}: {error}")))?;
+        let address = listener.address()?;
+        (self.on_listening)(address, self.token.is_none().then_some(&token));
+        Ok(RankIdentity { manual_address: Some(address), ..self.accept_all(listener, 2, None)? })
+    }
+
+    fn connect_manually(&self, address: &str) -> Result<RankIdentity> {
+        let missing = || Error::Usage(format!("--connect needs the listener's token, in --token or {TOKEN_VARIABLE}"));
+        let token = self.token.as_ref().ok_or_else(missing)?;
+        let addresses: Vec<_> = resolve(address, address)?.into_iter().map(Into::into).collect();
+        let (socket, root_address) = self.connect_with_retry(&addresses, 1, token, OnWrongToken::Fail)?;
+        Ok(RankIdentity { manual_address: root_address.as_socket(), ..RankIdentity::connected(1, 2, socket) })
+    }
+
+    fn connect_under_launcher(
+        &self,
+        job: &LaunchInfo,
+        launcher: &mut Option<LauncherClient>,
+    ) -> Result<Option<RankIdentity>> {
+        if let BootstrapService::None { hosts, job: name, step, secret } = &job.service {
+            *launcher = step.clone().map(LauncherClient::SlurmStep);
+            return self.connect_at_derived_address(job, hosts, name, secret.as_deref()).map(Some);
+        } else if let Some(why) = job.unsupported_reason() {
+            return Err(Error::Unavailable(why));
+        }
+        let Some((opened, size)) = LauncherClient::open(job, self.timeout)? else { return Ok(None) };
+        let launcher = launcher.insert(opened);
+        (size > 1).then(|| self.connect_by_broadcast(launcher, (job.rank, size), job.one_node)).transpose()
+    }
+
+    /// Connects the ranks after rank 0 has broadcast its token and addresses through the launcher.
+    fn connect_by_broadcast(
+        &self,
+        launcher: &mut LauncherClient,
+        (rank, size): (usize, usize),
+        one_node: bool,
+    ) -> Result<RankIdentity> {
+        if rank == 0 {
+            let (listener, connect_info) = listen_and_describe(one_node)?;
+            launcher.broadcast(0, connect_info, self.timeout)?;
+            return self.accept_all(listener, size, None);
+        }
+        let (token, addresses) = parse_connect_info(&launcher.broadcast(rank, String::new(), self.timeout)?)?;
+        Ok(RankIdentity::connected(
+            rank,
+            size,
+            self.connect_with_retry(&addresses, rank, &token, OnWrongToken::Retry)?.0,
+        ))
+    }
+
+    /// Accepts a connection from every other rank, on rank 0.
+    fn accept_all(&self, mut listener: AuthListener, size: usize, secret: Option<&JobSecret>) -> Result<RankIdentity> {
+        let (mut identity, mut stopwatch, mut mismatch) = (RankIdentity::root(size), Stopwatch::start(), None);
+        let error = loop {
+            let mut absent = (1..size).filter(|&rank| identity.sockets[rank].is_none()).peekable();
+            let Some(&first_absent) = absent.peek() else { return Ok(identity) };
+            let is_late = stopwatch.elapsed() > self.timeout;
+            if let Some(secret) = secret.filter(|_| absent.all(|rank| listener.has_wrong_token(rank)))
+                && (is_late || mismatch.get_or_insert_with(Instant::now).elapsed() > MISMATCH_GRACE)
+            {
+                break secret.mismatch_error();
+            }
+            match listener.try_accept() {
+                Some((rank, socket)) if (1..size).contains(&rank) => _ = identity.sockets[rank].get_or_insert(socket),
+                _ if is_late => break self.not_connected(&listener, first_absent, size),
+                _ => thread::sleep(ACCEPT_POLL_INTERVAL),
+            }
+        };
+        // Without this abort, the ranks that have already connected would report that rank 0 died.
+        identity.sockets.iter().flatten().for_each(|socket| _ = Frame::Abort(error.clone()).write_to(socket));
+        Err(error)
+    }
+
+    fn not_connected(&self, listener: &AuthListener, rank: usize, size: usize) -> Error {
+        let port_text = listener.address().map(|address| format!(" to port {}", address.port())).unwrap_or_default();
+        let hint = match listener.wrong_token_count {
+            0 if port_text.is_empty() => "it may not have been started",
+            0 => "it may not have been started, or a firewall keeps it out",
+            _ => "a caller had another token",
+        };
+        let seconds = self.timeout.as_secs_f64();
+        Error::NotConnected(format!(
+            "rank {rank} of {size} did not connect{port_text} within {seconds} s (--timeout); {hint}"
+        ))
+    }
+
+    /// Connects to rank 0 and retries until the timeout, because rank 0 may not be listening yet.
+    fn connect_with_retry(
+        &self,
+        addresses: &[SockAddr],
+        rank: usize,
+        token: &Token,
+        on_wrong_token: OnWrongToken,
+    ) -> Result<(Socket, SockAddr)> {
+        let (start, mut mismatch) = (Instant::now(), None);
+        let try_connect = |token| {
+            AuthClient { time_left: self.timeout.saturating_sub(start.elapsed()), ..AuthClient::new(rank, token) }
+                .connect(addresses)
+        };
+        let best_error = loop {
+            let errors = match try_connect(token) {
+                Ok(connection) => return Ok(connection),
+                Err(errors) => errors,
+            };
+            let best_error = errors.into_iter().min_by_key(|(_, error)| !matches!(error, ConnectError::WrongToken));
+            match (&best_error, on_wrong_token) {
+                (Some((endpoint, error @ ConnectError::WrongToken)), OnWrongToken::Fail) => {
+                    return Err(Error::Usage(format!("{endpoint}: {error}")));
+                }
+                (Some((_, ConnectError::WrongToken)), OnWrongToken::CheckJobId(secret)) if mismatch.is_none() => {
+                    mismatch = try_connect(&secret.job_id).ok().map(|_| (Instant::now(), secret));
+                }
+                _ => {}
+            }
+            let is_late = start.elapsed() > self.timeout;
+            match mismatch {
+                Some((since, secret)) if is_late || since.elapsed() > MISMATCH_GRACE => {
+                    return Err(secret.mismatch_error());
+                }
+                _ if is_late => break best_error,
+                _ => thread::sleep(RETRY_INTERVAL),
+            }
+        };
+        let why =
+            best_error.map_or("its node has no address".into(), |(endpoint, error)| format!("{endpoint}: {error}"));
+        let seconds = self.timeout.as_secs_f64();
+        Err(Error::NotConnected(format!("rank {rank} did not reach rank 0 within {seconds} s (--timeout): {why}")))
+    }
+}
+
+/// Returns a listener on the first of `candidates` for which `open` succeeds, or else the last error.
+fn first_listener<T>(
+    candidates: impl IntoIterator<Item = T>,
+    open: impl Fn(T) -> io::Result<AuthListener>,
+) -> io::Result<AuthListener> {
+    let mut listener = Err(ErrorKind::AddrNotAvailable.into());
+    for candidate in candidates {
+        listener = listener.or_else(|_| open(candidate));
+    }
+    listener
+}
+
+fn cannot_listen(error: io::Error) -> Error {
+    Error::Unavailable(format!("cannot listen for the other ranks: {error}"))
+}
+
+/// Opens a listener with a random token. Also returns the text to broadcast: the token, followed by the Unix socket's
+/// name or the TCP addresses, separated by commas.
+fn listen_and_describe(one_node: bool) -> Result<(AuthListener, String)> {
+    let token = Token::random()?;
+    let (listener, endpoints) = if one_node {
+        let name = Token::random()?.expose_secret().to_owned();
+        (AuthListener::bind(&abstract_address(&name), &token).map_err(cannot_listen)?, vec![name])
+    } else {
+        let listener = AuthListener::bind_all(0, &token).map_err(cannot_listen)?;
+        let port = listener.address()?.port();
+        // Loopback is included because the ranks may still be on one node, although the launcher has not said so.
+        let addresses = own_addresses(port)?.into_iter().chain([SocketAddr::from(([127, 0, 0, 1], port))]);
+        (listener, addresses.map(|address| address.to_string()).collect())
+    };
+    Ok((listener, format!("{},{}", token.expose_secret(), endpoints.join(","))))
+}
+
+/// Parses the text from [`listen_and_describe`] into the token and the addresses to try, best first.
+fn parse_connect_info(text: &str) -> Result<(Token, Vec<SockAddr>)> {
+    let (token, endpoints) = text.split_once(',').ok_or_else(|| Error::channel("the launcher garbled a message"))?;
+    let addresses = match endpoints.split(',').map(str::parse).collect() {
+        Ok(parsed) => sort_by_reachability(parsed, &interfaces()?).into_iter().map(Into::into).collect(),
+        Err(_) => vec![abstract_address(endpoints.get(..32).unwrap_or_default())],
+    };
+    Ok((Token::new(token), addresses))
+}

@@ -1,0 +1,98 @@
+//! Checks that ranks agree: on their version, on their options, and on whether a setup step has succeeded.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::time::Duration;
+
+use super::Group;
+use crate::error::{Error, Result};
+
+impl Group {
+    /// Fails on every rank unless all ranks pass the same (name, value) pairs. `what` names the values in the error
+    /// message, for example "options". Collective.
+    pub fn require_same(&self, what: &str, values: &[(impl AsRef<str>, impl Display)]) -> Result<()> {
+        let ours = values.iter().map(|(name, value)| (name.as_ref().to_owned(), value.to_string()));
+        self.reduce_broadcast(ours.collect(), |all| require_equal(what, &all))?
+    }
+
+    /// Fails unless all ranks run the same version. Collective. Every release must start with exactly this exchange.
+    pub(super) fn require_same_version(&self) -> Result<()> {
+        require_equal("versions", &self.allgather([("ferrybench".into(), env!("CARGO_PKG_VERSION").into())].into())?)
+    }
+
+    /// Returns the value in `ours` if both this rank and `peer`, which must make the same call, have succeeded.
+    /// Otherwise both ranks get [`Error::Unavailable`] with the reasons, and the group remains usable.
+    pub fn agree<T>(&self, peer: usize, ours: std::result::Result<T, impl Display>) -> Result<T> {
+        self.agree_with_timeout(peer, ours, self.receive_timeout())
+    }
+
+    /// Works like [`Self::agree`], with an explicit timeout for the peer's answer.
+    pub(crate) fn agree_with_timeout<T>(
+        &self,
+        peer: usize,
+        ours: std::result::Result<T, impl Display>,
+        timeout: Duration,
+    ) -> Result<T> {
+        let failure = ours.as_ref().err().map(ToString::to_string);
+        self.send(peer, &failure)?;
+        let mut failures = [(self.rank, failure), (peer, self.receive_with_timeout(peer, timeout)?)];
+        failures.sort();
+        let same_failure = failures[0].1 == failures[1].1;
+        let describe_failure = |(rank, why): (usize, Option<String>)| {
+            Some(if same_failure {
+                why?
+            } else {
+                format!("on {} (rank {}), {}", self.nodes[rank].host, self.world_rank(rank), why?)
+            })
+        };
+        let reasons: Vec<_> =
+            failures.into_iter().filter_map(describe_failure).take(if same_failure { 1 } else { 2 }).collect();
+        ours.ok().filter(|_| reasons.is_empty()).ok_or_else(|| Error::Unavailable(reasons.join("; and ")))
+    }
+}
+
+fn require_equal(what: &str, all: &[BTreeMap<String, String>]) -> Result<()> {
+    let Some((rank, other)) = all.iter().enumerate().find(|(_, other)| **other != all[0]) else { return Ok(()) };
+    let differences = all[0].iter().filter_map(|(name, first)| {
+        let second = other.get(name).filter(|second| *second != first)?;
+        Some(format!("{name} is {first} on rank 0 and {second} on rank {rank}"))
+    });
+    let mut differences: Vec<_> = differences.collect();
+    // Options that only one rank has are listed only if no shared option differs. They usually just follow from the
+    // ranks running different commands.
+    if differences.is_empty() {
+        for (ours, theirs, owner) in [(&all[0], other, 0), (other, &all[0], rank)] {
+            let unshared = ours.keys().filter(|&name| !theirs.contains_key(name));
+            differences.extend(unshared.map(|name| format!("only rank {owner} has {name}")));
+        }
+    }
+    let differences = differences.join("; ").replace(char::is_control, " ");
+    Err(Error::Usage(format!("the ranks' {what} differ: {differences}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use socket2::{Domain, Socket, Type};
+
+    use super::*;
+    use crate::identity::RankIdentity;
+
+    #[test]
+    fn a_version_mismatch_names_both_versions() {
+        let (ours, mut theirs) = Socket::pair(Domain::UNIX, Type::STREAM, None).unwrap();
+        writeln!(theirs, r#"{{"Message":{{"from":1,"to":0,"body":{{"ferrybench":"9.9.9"}}}}}}"#).unwrap();
+        let error = Group::new(RankIdentity::new(0, 2).with_socket(ours), Duration::from_secs(30)).err();
+        let version = env!("CARGO_PKG_VERSION");
+        let expected = format!("the ranks' versions differ: ferrybench is {version} on rank 0 and 9.9.9 on rank 1");
+        assert!(matches!(&error, Some(Error::Usage(message)) if *message == expected), "{error:?}");
+    }
+
+    #[test]
+    fn a_value_that_one_rank_lacks_is_named() {
+        let all = ["window", "chunk"].map(|name| [(name.into(), "1".into())].into());
+        let error = require_equal("options", &all).unwrap_err().to_string();
+        assert_eq!(error, "the ranks' options differ: only rank 0 has window; only rank 1 has chunk");
+    }
+}

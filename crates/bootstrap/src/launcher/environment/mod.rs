@@ -1,0 +1,241 @@
+//! Detects from environment variables which launcher started this process, and with which rank.
+//!
+//! Launchers can be nested, and the outer launcher's variables stay set: under `mpirun` in a Slurm job, every rank may
+//! see `SLURM_PROCID=0`. The innermost launcher therefore takes precedence, and Slurm counts as the outermost. A
+//! process that is the only task of its launcher counts as not launched, and starts its own ranks.
+
+mod others;
+#[cfg(test)]
+mod tests;
+
+use std::io::IsTerminal;
+use std::sync::LazyLock;
+use std::{env, io};
+
+/// What the launcher's environment variables say about this process and its job.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct LaunchInfo {
+    /// The launcher's name, as messages print it.
+    pub(crate) launcher: &'static str,
+    pub(crate) rank: usize,
+    /// The number of ranks. It is `None` if no variable gives it: some launchers report it only through PMI or PMIx.
+    pub(crate) size: Option<usize>,
+    /// This process's index among the ranks on its node.
+    pub(crate) local_rank: Option<usize>,
+    /// Whether all ranks are known to be on this node.
+    pub(crate) one_node: bool,
+    pub(crate) service: BootstrapService,
+}
+
+/// The service through which the launcher lets ranks exchange their addresses.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum BootstrapService {
+    /// PMI-1 on an inherited socket, whose descriptor is in `PMI_FD`.
+    PmiDescriptor(i32),
+    /// PMI-1 at the `HOST:PORT` in `PMI_PORT`.
+    PmiPort(String),
+    Pmix,
+    /// There is no service, so every rank derives rank 0's address from these values.
+    None {
+        /// The hosts on which rank 0 may run, with the most likely first.
+        hosts: Vec<String>,
+        /// A string that is the same on every rank and differs between jobs.
+        job: String,
+        /// The Slurm step as `JOB.STEP`, which `scancel` takes to end the ranks.
+        step: Option<String>,
+        /// A random number that the launcher gives only to the ranks of this job.
+        secret: Option<String>,
+    },
+    /// The launcher has a service that only its own MPI library can use.
+    OnlyMpi {
+        /// The environment variable that identified the launcher.
+        variable: &'static str,
+    },
+    /// The ranks have no way to find each other.
+    Unusable {
+        /// The environment variable that identified the launcher.
+        variable: &'static str,
+    },
+}
+
+const LOCAL_RANK_VARIABLES: [&str; 3] = ["MV2_COMM_WORLD_LOCAL_RANK", "MVP_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID"];
+const LOCAL_SIZE_VARIABLES: [&str; 3] = ["MV2_COMM_WORLD_LOCAL_SIZE", "MVP_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"];
+const SLURM_PMIX_PREFIX: &str = "slurm.pmix.";
+/// How many of a Slurm step's hosts, from the start of its list, are tried when connecting to rank 0.
+const MAX_HOSTS: usize = 2;
+
+/// A function that looks up environment variables, which tests replace with recorded environments.
+struct Environment<F>(F);
+
+impl LaunchInfo {
+    /// Returns this process's launch, or `None` if no launcher started it as one of several tasks. The environment is
+    /// read only once, because an MPI library sets some of these variables during `MPI_Init`.
+    pub(crate) fn detect() -> Option<Self> {
+        static DETECTED: LazyLock<Option<LaunchInfo>> = LazyLock::new(|| {
+            let job = LaunchInfo::from_variables(|name| env::var(name).ok());
+            // Under `srun --pty`, only the task with the terminal runs the user's commands, so it is not a rank.
+            job.filter(|job| job.launcher != "srun" || !io::stdin().is_terminal())
+        });
+        DETECTED.clone()
+    }
+
+    fn from_variables(get: impl Fn(&str) -> Option<String>) -> Option<Self> {
+        let environment = Environment(get);
+        let jobs = [
+            environment.detect_torchrun(),
+            environment.detect_pmix(),
+            environment.detect_pmi(),
+            environment.detect_inner_launcher(),
+            environment.detect_slurm(),
+            environment.detect_outer_launcher(),
+        ];
+        jobs.into_iter().flatten().next().filter(|job| job.size != Some(1))
+    }
+
+    /// Returns the error message for a process that has not connected through MPI, or `None` if the ranks can connect
+    /// without MPI.
+    pub(crate) fn unsupported_reason(&self) -> Option<String> {
+        let (variable, reason) = match self.service {
+            BootstrapService::OnlyMpi { variable } => (variable, "its ranks can meet only through its MPI"),
+            BootstrapService::Unusable { variable } => {
+                (variable, "it offers neither PMI-1 nor PMIx for the ranks to meet through")
+            }
+            _ => return None,
+        };
+        Some(format!(
+            "{} started this process ({variable} is set), and {reason}. Two nodes can be paired with --listen and \
+             --connect instead. To measure within one node, run it without mpirun or any other launcher, or unset {variable}",
+            self.launcher
+        ))
+    }
+}
+
+impl<F: Fn(&str) -> Option<String>> Environment<F> {
+    fn text(&self, name: &str) -> Option<String> {
+        self.0(name).filter(|text| !text.is_empty())
+    }
+
+    /// Returns the value of the first of these variables that holds a number.
+    fn number(&self, names: &[&str]) -> Option<usize> {
+        names.iter().find_map(|name| self.text(name)?.parse().ok())
+    }
+
+    fn join(&self, names: &[&str]) -> String {
+        names.iter().map(|name| self.text(name).unwrap_or_default()).collect::<Vec<_>>().join(" ")
+    }
+
+    /// Detects `torchrun`. `RANK` and `WORLD_SIZE` alone are not enough, because some platforms set them in every
+    /// shell.
+    fn detect_torchrun(&self) -> Option<LaunchInfo> {
+        self.text("TORCHELASTIC_RUN_ID")?;
+        let size = self.number(&["WORLD_SIZE"])?;
+        let job = self.join(&["TORCHELASTIC_RUN_ID", "MASTER_PORT"]);
+        Some(LaunchInfo {
+            launcher: "torchrun",
+            rank: self.number(&["RANK"])?,
+            size: Some(size),
+            local_rank: self.number(&["LOCAL_RANK"]),
+            one_node: self.number(&["LOCAL_WORLD_SIZE"]) == Some(size),
+            service: BootstrapService::None { hosts: vec![self.text("MASTER_ADDR")?], job, step: None, secret: None },
+        })
+    }
+
+    /// Detects Open MPI's `mpirun` and other PMIx launchers, except Slurm.
+    fn detect_pmix(&self) -> Option<LaunchInfo> {
+        self.text("PMIX_NAMESPACE").filter(|namespace| !namespace.starts_with(SLURM_PMIX_PREFIX))?;
+        let (rank, size) = (self.number(&["PMIX_RANK"])?, self.number(&["OMPI_COMM_WORLD_SIZE"]));
+        let one_node = size.is_some() && self.number(&["OMPI_COMM_WORLD_LOCAL_SIZE"]) == size;
+        let local_rank =
+            self.number(&["OMPI_COMM_WORLD_LOCAL_RANK", "LOCAL_RANK"]).or(self.number(&others::LOCAL_RANK_VARIABLES));
+        Some(LaunchInfo { launcher: "PMIx", rank, size, local_rank, one_node, service: BootstrapService::Pmix })
+    }
+
+    /// Detects Hydra, `mpirun_rsh` and other PMI-1 launchers, except Slurm.
+    fn detect_pmi(&self) -> Option<LaunchInfo> {
+        if self.text("SLURM_STEP_ID").and(self.text("PMI_JOBID")).is_some()
+            && self.number(&LOCAL_RANK_VARIABLES).is_none()
+        {
+            return None;
+        }
+        let (service, rank, size) = match self.text("PMI_PORT").filter(|_| self.text("PMI_ID").is_some()) {
+            Some(port) => (
+                BootstrapService::PmiPort(port),
+                "PMI_ID",
+                self.number(&["MV2_COMM_WORLD_SIZE", "MVP_COMM_WORLD_SIZE"]),
+            ),
+            None => (self.pmi_descriptor()?, "PMI_RANK", Some(self.number(&["PMI_SIZE"])?)),
+        };
+        let one_node = size.is_some() && self.number(&LOCAL_SIZE_VARIABLES) == size;
+        let local_rank = self
+            .number(&LOCAL_RANK_VARIABLES)
+            .or(self.number(&["LOCAL_RANK"]))
+            .or(self.number(&others::LOCAL_RANK_VARIABLES));
+        Some(LaunchInfo { launcher: "PMI", rank: self.number(&[rank])?, size, local_rank, one_node, service })
+    }
+
+    fn pmi_descriptor(&self) -> Option<BootstrapService> {
+        self.text("PMI_FD")?.parse().ok().map(BootstrapService::PmiDescriptor)
+    }
+
+    /// Detects a step of `srun`. A batch script also has `SLURM_NTASKS`, but has no step. PMI and PMIx variables are
+    /// used only if they belong to this step and not to an outer one.
+    fn detect_slurm(&self) -> Option<LaunchInfo> {
+        let step = format!("{}.{}", self.number(&["SLURM_JOB_ID"])?, self.number(&["SLURM_STEP_ID"])?);
+        let is_of_step = |name, prefix| self.text(name) == Some(format!("{prefix}{step}"));
+        let service = if is_of_step("PMIX_NAMESPACE", SLURM_PMIX_PREFIX) {
+            BootstrapService::Pmix
+        } else if let Some(descriptor) = self.pmi_descriptor().filter(|_| is_of_step("PMI_JOBID", "")) {
+            descriptor
+        } else {
+            // The components of a heterogeneous job have different ports, so there the port is left out.
+            let port = self.text("SLURM_SRUN_COMM_PORT").filter(|_| self.text("SLURM_HET_SIZE").is_none());
+            let job = format!("{step} {} {}", self.join(&["SLURM_JOB_UID"]), port.unwrap_or_default());
+            // `srun --mpi=cray_shasta` sets this secret.
+            let secret = self.text("PMI_SHARED_SECRET").filter(|secret| secret != "0");
+            BootstrapService::None {
+                hosts: first_hosts(&self.text("SLURM_STEP_NODELIST")?),
+                job,
+                step: Some(step),
+                secret,
+            }
+        };
+        Some(LaunchInfo {
+            launcher: "srun",
+            rank: self.number(&["SLURM_PROCID"])?,
+            size: Some(self.number(&["SLURM_STEP_NUM_TASKS"])?),
+            local_rank: self.number(&["SLURM_LOCALID"]),
+            one_node: self.number(&["SLURM_STEP_NUM_NODES"]) == Some(1),
+            service,
+        })
+    }
+}
+
+/// Expands the first [`MAX_HOSTS`] names of a Slurm host list, such as `rack[1-2]node[07,09],login`.
+fn first_hosts(list: &str) -> Vec<String> {
+    let (mut hosts, mut prefixes, mut rest) = (Vec::new(), vec![String::new()], list);
+    while hosts.len() < MAX_HOSTS && !prefixes.is_empty() {
+        let (text, after) = rest.split_at(rest.find(['[', ',']).unwrap_or(rest.len()));
+        prefixes.iter_mut().for_each(|start| *start += text);
+        if let Some((ranges, after)) = after.strip_prefix('[').and_then(|after| after.split_once(']')) {
+            let longer = prefixes.iter().flat_map(|start| {
+                ranges.split(',').flat_map(expand_range).map(move |number| format!("{start}{number}"))
+            });
+            (prefixes, rest) = (longer.take(MAX_HOSTS).collect(), after);
+        } else {
+            hosts.append(&mut prefixes);
+            prefixes.extend(after.strip_prefix(',').inspect(|after| rest = after).map(|_| String::new()));
+        }
+    }
+    hosts.truncate(MAX_HOSTS);
+    hosts
+}
+
+/// Expands a range such as `7` or `07-12`, and keeps its leading zeros.
+fn expand_range(range: &str) -> impl Iterator<Item = String> {
+    let (first, last) = range.split_once('-').unwrap_or((range, range));
+    let bounds = first.parse::<u64>().ok().zip(last.parse().ok());
+    bounds
+        .into_iter()
+        .flat_map(|(first, last)| first..=last)
+        .map(move |number| format!("{number:0width$}", width = first.len()))
+}

@@ -1,0 +1,33 @@
+//! Starts or connects the ranks of a run, and gives them a control channel whose waits have timeouts.
+//!
+//! [`BootstrapConfig::connect`] joins ranks that a launcher or the user started, and [`Group::start`] starts them as
+//! child processes. Both produce a [`Group`], which carries control messages, collectives and aborts. Benchmark data
+//! never goes through it.
+//!
+//! Internal to the ferrybench programs: not a stable interface.
+
+mod backoff;
+mod channel;
+mod children;
+mod connect;
+mod error;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
+mod group;
+mod handshake;
+mod identity;
+mod launcher;
+mod stopwatch;
+mod tcp;
+
+pub use backoff::Backoff;
+pub use children::wait_with_timeout;
+pub use connect::{BootstrapConfig, ManualRole, TOKEN_VARIABLE};
+pub use error::{Error, Result};
+pub use group::{AbortMonitor, Group};
+pub use handshake::Token;
+pub use identity::is_child_rank;
+pub use launcher::{
+    MpiRuntime, PmiRelay, abort_through_pmi, check_world_size, drain_output, launcher_has_mpi, launcher_local_rank,
+    launcher_rank, launcher_size, mpi_library_candidates, mpi_required_message, srun_advice,
+};

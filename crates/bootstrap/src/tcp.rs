@@ -1,0 +1,231 @@
+//! Opens additional authenticated TCP connections between two ranks of a group, and selects the network that they use.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream, ToSocketAddrs};
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use ferrybench_system::Interface;
+use serde::{Deserialize, Serialize};
+use socket2::{SockAddr, Socket};
+
+use crate::error::{Error, Result};
+use crate::group::Group;
+use crate::handshake::{AuthClient, AuthListener, ConnectError, Token};
+use crate::stopwatch::Stopwatch;
+
+/// The most addresses that a rank advertises.
+const MAX_ADDRESSES: usize = 16;
+/// The sleep between two polls of a listener.
+pub(crate) const ACCEPT_POLL_INTERVAL: Duration = Duration::from_millis(1);
+
+/// The addresses and the token of a listener, which its rank sends to the peer over the control channel.
+#[derive(Serialize, Deserialize)]
+struct ConnectInfo {
+    addresses: Vec<SocketAddr>,
+    token: Token,
+}
+
+/// A network interface that the user selected by name.
+struct SelectedInterface<'a> {
+    name: &'a str,
+    addresses: Vec<IpAddr>,
+    /// Whether another interface is in the same subnet. If so, binding to an address does not keep packets on this one.
+    shares_subnet: bool,
+}
+
+/// Returns this node's addresses other than loopback, with `port`, starting with the fastest interface.
+pub(crate) fn own_addresses(port: u16) -> Result<Vec<SocketAddr>> {
+    let external = interfaces()?.into_iter().filter(|interface| !interface.address.is_loopback());
+    Ok(external.take(MAX_ADDRESSES).map(|interface| SocketAddr::new(interface.address, port)).collect())
+}
+
+/// Sorts a peer's addresses by how likely they are to reach it. Those in a subnet of this node come first. Those that
+/// this node also has come last, because every node may have the same container bridge address.
+pub(crate) fn sort_by_reachability(mut addresses: Vec<SocketAddr>, own: &[Interface]) -> Vec<SocketAddr> {
+    addresses.sort_by_key(|address| {
+        let any = |test: fn(&Interface, IpAddr) -> bool| own.iter().any(|interface| test(interface, address.ip()));
+        (any(|interface, address| interface.address == address), !any(Interface::same_subnet))
+    });
+    addresses
+}
+
+pub(crate) fn interfaces() -> Result<Vec<Interface>> {
+    Interface::all().map_err(|error| Error::Unavailable(format!("cannot list the network interfaces: {error}")))
+}
+
+pub(crate) fn resolve(address: impl ToSocketAddrs, name: &str) -> Result<Vec<SocketAddr>> {
+    let found =
+        address.to_socket_addrs().map_err(|error| Error::Unavailable(format!("cannot look up {name}: {error}")));
+    Ok(found?.collect())
+}
+
+impl Group {
+    /// Opens a new TCP connection to `peer`, which must make the same call. It uses the first of these that applies:
+    /// the named `interface`, the address given to `--listen` and `--connect`, loopback, or the fastest network that
+    /// works.
+    pub fn connect_tcp(&self, peer: usize, interface: Option<&str>) -> Result<TcpStream> {
+        let selected = self.agree(peer, interface.map(SelectedInterface::find).transpose())?;
+        let socket = if self.rank() < peer {
+            self.accept_from(peer, selected.as_ref())
+        } else {
+            self.connect_to(peer, selected.as_ref())
+        }?;
+        socket.set_nodelay(true).map_err(Error::channel)?;
+        Ok(socket)
+    }
+
+    /// Returns whether connections to `peer` go through loopback, whichever address they use.
+    pub fn shares_network_with(&self, peer: usize) -> bool {
+        self.node(self.rank()).shares_network_namespace(self.node(peer))
+    }
+
+    fn accept_from(&self, peer: usize, selected: Option<&SelectedInterface>) -> Result<TcpStream> {
+        let token = Token::random()?;
+        let (mut listener, addresses) = self.agree(peer, self.listen_for(peer, selected, &token))?;
+        self.send(peer, &ConnectInfo { addresses, token })?;
+        // The peer sends a control message once it has connected or has tried every address.
+        let (mut socket, mut stopwatch) = (None, Stopwatch::start());
+        while !self.has_message(peer)? {
+            socket = listener.try_accept().map(|(_, socket)| socket).or(socket);
+            if stopwatch.elapsed() > self.receive_timeout() {
+                return Err(self.timeout_error(peer));
+            }
+            thread::sleep(ACCEPT_POLL_INTERVAL);
+        }
+        self.agree(peer, Ok::<_, Error>(()))?;
+        socket.map(Into::into).ok_or_else(|| Error::channel("a connection that the other rank made has not arrived"))
+    }
+
+    fn listen_for(
+        &self,
+        peer: usize,
+        selected: Option<&SelectedInterface>,
+        token: &Token,
+    ) -> Result<(AuthListener, Vec<SocketAddr>)> {
+        let is_loopback = self.shares_network_with(peer);
+        let bind_address = match (selected, self.manual_address) {
+            (Some(selected), _) => Some(SocketAddr::new(selected.addresses[0], 0)),
+            // A firewall that allowed the first connection may block every other port.
+            (None, Some(address)) => Some(address),
+            (None, None) => is_loopback.then_some((Ipv4Addr::LOCALHOST, 0).into()),
+        };
+        let listener = bind_address
+            .map_or_else(|| AuthListener::bind_all(0, token), |address| AuthListener::bind(&address.into(), token));
+        let listener = listener.and_then(|listener| {
+            // Check that a descriptor is free for the accept. Otherwise the peer would only see no answer.
+            listener.socket().try_clone()?;
+            selected
+                .filter(|_| !is_loopback)
+                .map_or(Ok(()), |selected| selected.bind_to_device(listener.socket()))
+                .map(|()| listener)
+        });
+        let listener =
+            listener.map_err(|error| Error::Unavailable(format!("cannot listen for a TCP connection: {error}")))?;
+        let address = listener.address()?;
+        Ok((listener, if bind_address.is_some() { vec![address] } else { own_addresses(address.port())? }))
+    }
+
+    fn connect_to(&self, peer: usize, selected: Option<&SelectedInterface>) -> Result<TcpStream> {
+        self.agree(peer, Ok::<_, Error>(()))?;
+        let ConnectInfo { addresses, token } = self.receive(peer)?;
+        let addresses = match self.manual_address {
+            Some(address) if selected.is_none() => vec![address],
+            _ => sort_by_reachability(addresses, &interfaces()?),
+        };
+        let prepare = &|socket: &Socket, target: &SockAddr| {
+            let Some(selected) = selected.filter(|_| !self.shares_network_with(peer)) else { return Ok(()) };
+            let source = selected.addresses.iter().find(|source| source.is_ipv4() == target.is_ipv4());
+            socket.bind(&SocketAddr::new(*source.ok_or(io::ErrorKind::AddrNotAvailable)?, 0).into())?;
+            selected.bind_to_device(socket)
+        };
+        let targets: Vec<_> = addresses.into_iter().map(Into::into).collect();
+        let start = Instant::now();
+        let time_left = || self.receive_timeout().saturating_sub(start.elapsed());
+        let errors = loop {
+            let client = AuthClient { rank: self.rank(), token: &token, time_left: time_left(), prepare };
+            let errors = match client.connect(&targets) {
+                Ok((socket, _)) => return self.agree(peer, Ok::<_, Error>(socket.into())),
+                Err(errors) => errors,
+            };
+            self.poll_channels()?;
+            match errors[..] {
+                _ if time_left().is_zero() => return Err(self.timeout_error(peer)),
+                // Within one node the listener can only be the peer's, which may be slow with hundreds of ranks.
+                [(_, ConnectError::NoHandshake)] if self.shares_network_with(peer) => {
+                    thread::sleep(ACCEPT_POLL_INTERVAL)
+                }
+                _ => break errors,
+            }
+        };
+        let errors: Vec<_> = errors.iter().map(|(address_text, error)| format!("{address_text}: {error}")).collect();
+        let shares_subnet = selected.is_some_and(|selected| selected.shares_subnet);
+        let hint = if shares_subnet { "; interfaces in one subnet need arp_ignore=1 to be told apart" } else { "" };
+        let why = format!("cannot reach rank {} over TCP ({}){hint}", self.world_rank(peer), errors.join("; "));
+        // The peer may have stalled, so it gets only the rest of the timeout to answer.
+        self.agree_with_timeout(peer, Err(why), time_left())
+    }
+}
+
+impl<'a> SelectedInterface<'a> {
+    fn find(name: &'a str) -> Result<Self> {
+        let (named, others): (Vec<_>, Vec<_>) = interfaces()?.into_iter().partition(|interface| interface.name == name);
+        if named.is_empty() {
+            let names: std::collections::BTreeSet<_> = others.into_iter().map(|interface| interface.name).collect();
+            let names = Vec::from_iter(names).join(", ");
+            return Err(Error::Unavailable(format!(
+                "no network interface {name} is up and has an address; these are: {names}"
+            )));
+        }
+        let addresses: Vec<_> = named.into_iter().map(|interface| interface.address).collect();
+        let shares_subnet = others.iter().any(|other| addresses.iter().any(|&address| other.same_subnet(address)));
+        Ok(Self { name, addresses, shares_subnet })
+    }
+
+    /// Binds the socket to this interface with SO_BINDTODEVICE. Before Linux 5.7 that needs root, so a failure is an
+    /// error only if another interface shares the subnet.
+    fn bind_to_device(&self, socket: &Socket) -> io::Result<()> {
+        socket
+            .bind_device(Some(self.name.as_bytes()))
+            .or_else(|error| if self.shares_subnet { Err(error) } else { Ok(()) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use socket2::{Domain, Type};
+
+    use super::*;
+    use crate::identity::RankIdentity;
+
+    #[test]
+    fn connecting_to_a_stopped_rank_times_out_on_time() {
+        let (timeout, tolerance) = (Duration::from_millis(800), Duration::from_secs(2));
+        let ((first, second), (_alive, ended)) =
+            (Socket::pair(Domain::UNIX, Type::STREAM, None).unwrap(), mpsc::channel::<()>());
+        thread::spawn(move || {
+            let (group, token) =
+                (Group::new(RankIdentity::new(0, 2).with_socket(first), timeout).unwrap(), Token::new("any"));
+            let (_listener, addresses) = group.agree(1, group.listen_for(1, None, &token)).unwrap();
+            group.send(1, &ConnectInfo { addresses, token }).unwrap();
+            let _ = ended.recv();
+        });
+        let (group, start) = (Group::new(RankIdentity::connected(1, 2, second), timeout).unwrap(), Instant::now());
+        assert!(matches!(group.connect_to(0, None), Err(Error::Stalled { rank: 0, .. })));
+        assert!((timeout..timeout + tolerance).contains(&start.elapsed()), "{:?}", start.elapsed());
+    }
+
+    #[test]
+    fn a_shared_subnet_is_tried_first_and_an_address_of_our_own_last() {
+        let own = [[192, 0, 2, 1], [198, 51, 100, 2]].map(|address| Interface {
+            name: "any".into(),
+            address: address.into(),
+            prefix_len: 24,
+            megabits: None,
+        });
+        let [bridge, routed, same_subnet] =
+            ["192.0.2.1:5", "203.0.113.1:5", "198.51.100.1:5"].map(|at| at.parse().unwrap());
+        assert_eq!(sort_by_reachability(vec![bridge, routed, same_subnet], &own), [same_subnet, routed, bridge]);
+    }
+}

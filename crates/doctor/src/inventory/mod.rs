@@ -1,0 +1,9 @@
+//! Collects the facts about a machine. It works without root and changes no settings.
+
+mod devices;
+mod host;
+mod pcie;
+mod probes;
+
+pub use self::host::rank_facts;
+pub use self::probes::{DeviceProbe, ProbeProgress};

@@ -1,0 +1,157 @@
+//! The emulated GPU's address space: allocations, registered host memory, CUDA IPC and bounds-checked access.
+#![allow(unsafe_code)]
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::os::fd::{AsRawFd, IntoRawFd};
+use std::sync::atomic::AtomicU64;
+use std::{process, ptr};
+
+use memmap2::MmapRaw;
+use rustix::fs::{MemfdFlags, memfd_create};
+
+use super::config::GPU_CONFIG;
+use crate::{CuResult, ILLEGAL_ADDRESS, INVALID_CONTEXT, INVALID_VALUE, OUT_OF_MEMORY, PEER_ACCESS_UNSUPPORTED};
+
+pub(crate) const CAPACITY: u64 = 16 << 30;
+/// The lowest device address. It is above the addresses that the CPU can access, so a CPU access faults.
+pub(crate) const FIRST_DEVICE_ADDRESS: u64 = 1 << 52;
+/// The offset of every allocation from a page boundary, in bytes. CUDA guarantees only 256-byte alignment.
+const MISALIGNMENT: u64 = 512;
+/// The initial value of every byte of device memory, which CUDA does not zero.
+const INITIAL_BYTE: u8 = 0xA5;
+
+/// The owner's PID, file descriptor and GPU index, padded to the size of a `CUipcMemHandle`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct IpcHandle([u32; 16]);
+
+struct MappedRange {
+    len: u64,
+    /// The host address at which the bytes are stored.
+    host: u64,
+    /// The memfd and mapping that back device or managed memory. It is `None` for registered host memory.
+    device: Option<(File, MmapRaw)>,
+    sync_memops: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct AddressSpace {
+    /// The index of the GPU whose context is current.
+    pub(crate) gpu: u32,
+    ranges: BTreeMap<u64, MappedRange>,
+}
+
+impl AddressSpace {
+    pub(crate) fn free_bytes(&self) -> u64 {
+        CAPACITY
+            .saturating_sub(self.ranges.values().filter(|range| range.device.is_some()).map(|range| range.len).sum())
+    }
+
+    pub(crate) fn allocate(&mut self, len: u64, managed: bool) -> Result<u64, CuResult> {
+        let file = File::from(memfd_create("emulated-gpu", MemfdFlags::CLOEXEC).map_err(|_| OUT_OF_MEMORY)?);
+        file.set_len(MISALIGNMENT + len).map_err(|_| OUT_OF_MEMORY)?;
+        let address = self.map(file, managed)?;
+        // SAFETY: the range was mapped just now.
+        unsafe { ptr::write_bytes(self.pointer(address, len)?, INITIAL_BYTE, len as usize) };
+        Ok(address)
+    }
+
+    /// Maps `file` as GPU memory and returns its address. Like the real driver, it reuses the addresses of freed
+    /// allocations.
+    fn map(&mut self, file: File, managed: bool) -> Result<u64, CuResult> {
+        let map = MmapRaw::map_raw(&file).map_err(|_| OUT_OF_MEMORY)?;
+        let (len, host) = (map.len() as u64 - MISALIGNMENT, map.as_mut_ptr() as u64 + MISALIGNMENT);
+        let mut addresses = (FIRST_DEVICE_ADDRESS + MISALIGNMENT..).step_by(2 * CAPACITY as usize);
+        let address = addresses.find(|address| !self.ranges.contains_key(address)).ok_or(OUT_OF_MEMORY)?;
+        let address = if GPU_CONFIG.peer_memory || managed { host } else { address };
+        self.ranges.insert(address, MappedRange { len, host, device: Some((file, map)), sync_memops: false });
+        Ok(address)
+    }
+
+    /// Allocates and registers host memory for `cuMemHostAlloc`. The memory is never freed.
+    pub(crate) fn allocate_on_host(&mut self, len: u64) -> Result<u64, CuResult> {
+        let start = vec![0_u8; len as usize].leak().as_mut_ptr() as u64;
+        self.register(start, len).map(|()| start)
+    }
+
+    pub(crate) fn register(&mut self, host: u64, len: u64) -> Result<(), CuResult> {
+        self.ranges
+            .insert(host, MappedRange { len, host, device: None, sync_memops: false })
+            .map_or(Ok(()), |_| Err(INVALID_VALUE))
+    }
+
+    pub(crate) fn remove(&mut self, address: u64) -> Result<(), CuResult> {
+        self.ranges.remove(&address).map(drop).ok_or(INVALID_VALUE)
+    }
+
+    /// Returns the start, the length and the `SYNC_MEMOPS` flag of the device allocation that contains `address`.
+    pub(crate) fn allocation(&mut self, address: u64) -> Result<(u64, u64, &mut bool), CuResult> {
+        let holder = self.ranges.range_mut(..=address).next_back();
+        let holder = holder.filter(|(start, range)| range.device.is_some() && address < **start + range.len);
+        holder.map(|(&start, range)| (start, range.len, &mut range.sync_memops)).ok_or(INVALID_VALUE)
+    }
+
+    /// Returns a memfd that represents the dma-buf of a range. The range must be whole host pages of one allocation.
+    pub(crate) fn dma_buf(&mut self, address: u64, len: u64) -> Result<i32, CuResult> {
+        let (start, size, _) = self.allocation(address)?;
+        if !(address | len).is_multiple_of(4096) || address + len > start + size {
+            return Err(INVALID_VALUE);
+        }
+        let file = File::from(memfd_create("dmabuf", MemfdFlags::CLOEXEC).map_err(|_| OUT_OF_MEMORY)?);
+        file.set_len(len).map_err(|_| OUT_OF_MEMORY)?;
+        Ok(file.into_raw_fd())
+    }
+
+    pub(crate) fn export(&self, address: u64) -> Result<IpcHandle, CuResult> {
+        let (file, _) = self.ranges.get(&address).and_then(|range| range.device.as_ref()).ok_or(INVALID_VALUE)?;
+        let mut handle = [0; 16];
+        handle[..3].copy_from_slice(&[process::id(), file.as_raw_fd() as u32, self.gpu]);
+        Ok(IpcHandle(handle))
+    }
+
+    pub(crate) fn import(&mut self, IpcHandle([owner, descriptor, gpu, ..]): IpcHandle) -> Result<u64, CuResult> {
+        if owner == process::id() {
+            return Err(INVALID_CONTEXT);
+        }
+        if gpu != self.gpu && !GPU_CONFIG.peer_access {
+            return Err(PEER_ACCESS_UNSUPPORTED);
+        }
+        let file = File::options().read(true).write(true).open(format!("/proc/{owner}/fd/{descriptor}"));
+        self.map(file.map_err(|_| INVALID_VALUE)?, false)
+    }
+
+    /// Translates a GPU address range into a host pointer. Fails unless the range is allocated or registered.
+    pub(crate) fn pointer(&self, address: u64, len: u64) -> Result<*mut u8, CuResult> {
+        match self.ranges.range(..=address).next_back() {
+            Some((start, range)) if address + len <= start + range.len => Ok((range.host + address - start) as *mut u8),
+            _ => Err(ILLEGAL_ADDRESS),
+        }
+    }
+
+    pub(crate) fn words(&self, address: u64, count: usize) -> Result<&[AtomicU64], CuResult> {
+        if !address.is_multiple_of(8) {
+            return Err(ILLEGAL_ADDRESS);
+        }
+        // SAFETY: the range is aligned, and stays mapped while `self` is borrowed.
+        Ok(unsafe { std::slice::from_raw_parts(self.pointer(address, count as u64 * 8)?.cast(), count) })
+    }
+
+    pub(crate) fn read(&self, address: u64, bytes: &mut [u8]) -> Result<(), CuResult> {
+        // SAFETY: `pointer` has checked that the range is mapped.
+        unsafe { ptr::copy(self.pointer(address, bytes.len() as u64)?, bytes.as_mut_ptr(), bytes.len()) };
+        Ok(())
+    }
+
+    pub(crate) fn write(&self, address: u64, bytes: &[u8]) -> Result<(), CuResult> {
+        // SAFETY: `pointer` has checked that the range is mapped.
+        unsafe { ptr::copy(bytes.as_ptr(), self.pointer(address, bytes.len() as u64)?, bytes.len()) };
+        Ok(())
+    }
+
+    pub(crate) fn copy(&self, to: u64, from: u64, len: u64) -> Result<(), CuResult> {
+        // SAFETY: `pointer` has checked that both ranges are mapped.
+        unsafe { ptr::copy(self.pointer(from, len)?, self.pointer(to, len)?, len as usize) };
+        Ok(())
+    }
+}

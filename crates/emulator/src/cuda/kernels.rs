@@ -1,0 +1,147 @@
+//! Reimplements the kernels of `crates/memory/kernels` for the emulated GPU.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::{Duration, Instant};
+
+use bytemuck::Zeroable;
+use ferrybench_memory::MessageSequence;
+use ferrybench_memory::abi::doorbell::{INLINE_TO_DEVICE, INLINE_TO_HOST, MAX_INLINE_BYTES, SECOND_COUNTER, TAG_SHIFT};
+use ferrybench_memory::abi::{HandleArgs, PatternArgs, ResidentArgs, SlotFinding, TouchArgs, doorbell};
+
+use super::streams::{CopyBatch, Operation, Step, copy, delayed_step, store, then};
+
+/// The length of an emulated clock cycle. Emulated copies start late, so a delayed kernel must be slower than on a real
+/// GPU to write after them.
+const SLOW_CYCLE_NANOSECONDS: u64 = 8;
+
+/// Emulates `ferry_resident`. Its idle timeout is much shorter than the real one and its exit is slow, so that the host
+/// often writes a command while the kernel is exiting.
+pub(crate) fn persistent_copy(args: ResidentArgs) -> Operation {
+    let idle_deadline = || Instant::now() + Duration::from_micros(fastrand::u64(..2000));
+    let (mut tag, mut deadline, mut exit_time) = (args.tag, idle_deadline(), None);
+    let mut message: Option<Operation> = None;
+    Box::new(move |memory| {
+        if let Some(work) = &mut message {
+            return Ok(match work(memory)? {
+                Step::Done => {
+                    (message, deadline) = (None, idle_deadline());
+                    Step::Advanced
+                }
+                step => step,
+            });
+        }
+        let doorbell_words = memory.words(args.doorbell, doorbell::ENDED + 1)?;
+        if let Some(gone) = exit_time {
+            if Instant::now() < gone {
+                return Ok(Step::Waiting);
+            }
+            doorbell_words[doorbell::ENDED].store(args.launch << 8 | tag, Release);
+            return Ok(Step::Done);
+        }
+        let (command, next) = (std::array::from_fn(|word| doorbell_words[word].load(Acquire)), (tag + 1) & 0xFF);
+        if command.iter().all(|word| word >> TAG_SHIFT == next) {
+            (tag, message) = (next, Some(execute_command(args, command.map(|word| word & !(!0 << TAG_SHIFT)), next)));
+        } else if doorbell_words[doorbell::STOP].load(Acquire) == args.launch || Instant::now() > deadline {
+            exit_time = Some(Instant::now() + Duration::from_micros(300));
+        }
+        Ok(Step::Waiting)
+    })
+}
+
+/// Returns the work for one doorbell command, whose tags have been removed.
+fn execute_command(args: ResidentArgs, [dst, flags, value, rest @ ..]: [u64; 7], tag: u64) -> Operation {
+    let ([src, count, dst_stride, src_stride], len) = (rest, flags & (SECOND_COUNTER - 1));
+    let update_counter = store(args.counters[usize::from(flags & SECOND_COUNTER != 0)], value);
+    if flags & INLINE_TO_DEVICE != 0 {
+        return then(
+            delayed_step(move |memory| memory.write(dst, &doorbell::unpack_inline(rest)[..len as usize])),
+            update_counter,
+        );
+    } else if flags & INLINE_TO_HOST == 0 {
+        return then(copy(CopyBatch { dst, src, len, count, dst_stride, src_stride }), update_counter);
+    }
+    delayed_step(move |memory| {
+        let mut bytes = [0; MAX_INLINE_BYTES];
+        memory.read(src, &mut bytes[..len as usize])?;
+        let mailbox = memory.words(args.doorbell, doorbell::ENDED)?[doorbell::MAILBOX].iter();
+        mailbox
+            .zip(doorbell::pack_inline(bytes))
+            .for_each(|(word, value)| word.store(tag << TAG_SHIFT | value, Release));
+        Ok(())
+    })
+}
+
+/// Emulates `ferry_handle`, which reads each message and optionally rewrites it.
+pub(crate) fn access_messages(args: HandleArgs, messages: u64) -> Operation {
+    delayed_step(move |memory| {
+        let mut bytes = vec![0; args.len.next_multiple_of(16) as usize];
+        (0..messages).map(|message| args.base + message * args.stride).try_for_each(|start| {
+            memory.read(start, &mut bytes)?;
+            if args.writes == 0 { Ok(()) } else { memory.write(start, &bytes) }
+        })
+    })
+}
+
+/// Emulates `ferry_touch`, which reads and rewrites a range.
+pub(crate) fn touch(args: TouchArgs) -> Operation {
+    Box::new(move |memory| {
+        if args.len > 0 {
+            let mut bytes = vec![0; args.len as usize];
+            memory.read(args.base, &mut bytes)?;
+            memory.write(args.base, &bytes)?;
+        }
+        Ok(Step::Done)
+    })
+}
+
+fn series(args: &PatternArgs) -> MessageSequence {
+    MessageSequence { id: args.series, first_message: args.first_message }
+}
+
+/// Emulates `ferry_fill`. It fills one slot in each step, starting with the last.
+pub(crate) fn fill(args: PatternArgs, mut slots: u64) -> Operation {
+    let start = Instant::now() + Duration::from_nanos(args.delay * SLOW_CYCLE_NANOSECONDS);
+    Box::new(move |memory| {
+        if Instant::now() < start {
+            return Ok(Step::Waiting);
+        }
+        slots -= 1;
+        let pattern = series(&args).pattern(slots as usize);
+        let words: Vec<_> = (0..args.stride as usize / 8).map(|index| pattern.word(index) ^ args.invert).collect();
+        memory.write(args.base + slots * args.stride, bytemuck::cast_slice(&words))?;
+        Ok(if slots == 0 { Step::Done } else { Step::Advanced })
+    })
+}
+
+/// Emulates `ferry_check`. With a gate, it checks only the last 4 KiB of a slot, like the real kernel.
+pub(crate) fn check(args: PatternArgs, mut slots: u64) -> Operation {
+    let deadline = Instant::now() + Duration::from_millis(10);
+    let wanted = if args.gate == 0 { usize::MAX } else { 512 };
+    Box::new(move |memory| {
+        if args.gate != 0 && memory.words(args.gate, 1)?[0].load(Acquire) == 0 {
+            return Ok(if Instant::now() < deadline { Step::Waiting } else { Step::Done });
+        }
+        slots -= 1;
+        let (pattern, mut finding) = (series(&args).pattern(slots as usize), SlotFinding::zeroed());
+        let mut words = vec![0_u64; args.stride as usize / 8];
+        memory.read(args.base + slots * args.stride, bytemuck::cast_slice_mut(&mut words))?;
+        for (index, actual) in words.into_iter().enumerate().rev().take(wanted) {
+            let wrong = actual ^ pattern.received_word(index, args.len as usize);
+            if wrong != 0 {
+                finding.first = [0, 16, 32, 48].map(|shift| !(index as u64) << 16 | actual >> shift & 0xFFFF);
+                finding.end = finding.end.max(index as u64 * 8 + 8 - u64::from(wrong.leading_zeros() / 8));
+                finding.bad_bytes += wrong.to_le_bytes().map(|byte| u64::from(byte != 0)).iter().sum::<u64>();
+            }
+        }
+        if finding.bad_bytes > 0 {
+            let found: [u64; 6] = bytemuck::cast(finding);
+            for (word, value) in
+                memory.words(args.findings + slots * size_of::<SlotFinding>() as u64, 6)?.iter().zip(found)
+            {
+                word.fetch_max(value, Relaxed);
+            }
+            memory.words(args.failed, 1)?[0].store(1, Release);
+        }
+        Ok(if slots == 0 { Step::Done } else { Step::Advanced })
+    })
+}

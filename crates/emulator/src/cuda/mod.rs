@@ -1,0 +1,9 @@
+//! The emulated CUDA driver and NVML: their entry points, and the GPU's address space, streams and kernels.
+
+mod address_space;
+mod api;
+pub(crate) mod config;
+mod kernels;
+pub(crate) mod streams;
+
+pub(crate) use self::config::GPU_CONFIG;

@@ -1,0 +1,212 @@
+//! The emulated GPU's streams and scheduler. A background thread repeatedly advances a random stream by one small step.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::atomic::Ordering::Release;
+use std::sync::{LazyLock, Mutex, MutexGuard};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use super::address_space::AddressSpace;
+use super::config::GPU_CONFIG;
+use crate::{CuResult, ILLEGAL_ADDRESS, INVALID_VALUE};
+
+const PAUSE: Duration = Duration::from_micros(20);
+/// The maximum delay before an enqueued copy starts. It is much longer than a check takes, so a check that does not
+/// wait for the copy sees wrong bytes.
+const MAX_DELAY_MICROSECONDS: u64 = 600;
+/// The number of bytes that a copy transfers in one step.
+const CHUNK_BYTES: u64 = 24 << 10;
+
+pub(crate) const DEFAULT_STREAM: usize = 0;
+
+static DEVICE: LazyLock<Mutex<Device>> =
+    LazyLock::new(|| Mutex::new(Device { streams: [(DEFAULT_STREAM, Stream::new(true))].into(), ..Device::default() }));
+static WORKER: LazyLock<Thread> = LazyLock::new(|| thread::spawn(work).thread().clone());
+
+/// The outcome of one step of an operation.
+pub(crate) enum Step {
+    Waiting,
+    Advanced,
+    Done,
+}
+
+/// An operation in a stream. Each call performs one small step of it.
+pub(crate) type Operation = Box<dyn FnMut(&AddressSpace) -> Result<Step, CuResult> + Send>;
+
+pub(crate) struct Stream {
+    /// Whether this is a blocking stream, which the default stream waits for.
+    blocking: bool,
+    queue: VecDeque<Operation>,
+    /// The number of operations that have completed.
+    pub(crate) finished: usize,
+}
+
+#[derive(Default)]
+pub(crate) struct Device {
+    pub(crate) memory: AddressSpace,
+    pub(crate) streams: BTreeMap<usize, Stream>,
+    /// For each event, the streams that it waits for, each with the number of operations that must have completed.
+    pub(crate) events: Vec<Vec<(usize, usize)>>,
+    fault: Option<CuResult>,
+    operations: u32,
+}
+
+/// Locks and returns the device. Once the device has faulted, it returns that sticky error instead.
+pub(crate) fn device() -> Result<MutexGuard<'static, Device>, CuResult> {
+    let device = DEVICE.lock().expect("the emulator has not panicked");
+    device.fault.map_or(Ok(device), Err)
+}
+
+/// Blocks until the streams that `which` selects are idle. The calling thread executes their work meanwhile, so that a
+/// check on one stream finishes before the delayed copies on another.
+pub(crate) fn synchronize(which: impl Fn(usize) -> bool) -> Result<(), CuResult> {
+    loop {
+        let mut device = device()?;
+        let busy: Vec<_> = device.busy().filter(|&stream| which(stream)).collect();
+        if busy.is_empty() {
+            return Ok(());
+        }
+        if !device.step(busy) {
+            drop(device);
+            thread::sleep(PAUSE);
+        }
+    }
+}
+
+fn work() {
+    fastrand::seed(1);
+    while let Ok(mut device) = device() {
+        let busy: Vec<_> = device.busy().collect();
+        let (idle, moved) = (busy.is_empty(), device.step(busy));
+        drop(device);
+        if idle {
+            thread::park();
+        } else if !moved || fastrand::u8(..) < 16 {
+            thread::sleep(PAUSE);
+        }
+    }
+}
+
+impl Stream {
+    pub(crate) fn new(blocking: bool) -> Self {
+        Self { blocking, queue: VecDeque::new(), finished: 0 }
+    }
+
+    /// Returns the number of operations that have ever been enqueued.
+    pub(crate) fn queued(&self) -> usize {
+        self.finished + self.queue.len()
+    }
+}
+
+impl Device {
+    pub(crate) fn stream(&mut self, stream: usize) -> Result<&mut Stream, CuResult> {
+        self.streams.get_mut(&stream).ok_or(INVALID_VALUE)
+    }
+
+    /// Returns the streams that an event recorded now on stream `id` waits for, each with its count of enqueued
+    /// operations.
+    pub(crate) fn event_dependencies(&self, id: usize) -> Vec<(usize, usize)> {
+        let awaited =
+            self.streams.iter().filter(|&(&other, stream)| other == id || (id == DEFAULT_STREAM && stream.blocking));
+        awaited.filter(|(_, stream)| !stream.queue.is_empty()).map(|(&id, stream)| (id, stream.queued())).collect()
+    }
+
+    pub(crate) fn enqueue(&mut self, stream: usize, work: Operation) -> Result<(), CuResult> {
+        self.operations += 1;
+        let faulty = self.operations == GPU_CONFIG.fault_after;
+        self.stream(stream)?.queue.push_back(if faulty { Box::new(|_| Err(ILLEGAL_ADDRESS)) } else { work });
+        WORKER.unpark();
+        Ok(())
+    }
+
+    fn busy(&self) -> impl Iterator<Item = usize> {
+        self.streams.iter().filter(|(_, stream)| !stream.queue.is_empty()).map(|(&id, _)| id)
+    }
+
+    /// Advances one of `streams` by a step, and returns whether any of them could advance.
+    fn step(&mut self, mut streams: Vec<usize>) -> bool {
+        fastrand::shuffle(&mut streams);
+        for id in streams {
+            let stream = self.streams.get_mut(&id).expect("a busy stream");
+            match stream.queue[0](&self.memory) {
+                Ok(Step::Waiting) => continue,
+                Ok(Step::Advanced) => {}
+                Ok(Step::Done) => {
+                    stream.queue.pop_front();
+                    stream.finished += 1;
+                }
+                Err(fault) => self.fault = Some(fault),
+            }
+            return true;
+        }
+        false
+    }
+}
+
+/// A batch of `count` evenly spaced messages of `len` bytes to copy.
+pub(crate) struct CopyBatch {
+    pub(crate) dst: u64,
+    pub(crate) src: u64,
+    pub(crate) len: u64,
+    pub(crate) count: u64,
+    pub(crate) dst_stride: u64,
+    pub(crate) src_stride: u64,
+}
+
+/// Returns an operation that starts after a random delay, and copies the messages in chunks in random order.
+pub(crate) fn copy(copies: CopyBatch) -> Operation {
+    let CopyBatch { dst, src, len, count, dst_stride, src_stride } = copies;
+    let start = random_start_time();
+    let offsets = move |message| (0..len).step_by(CHUNK_BYTES as usize).map(move |at| (message, at));
+    let mut chunks: Vec<(u64, u64)> = (0..count).flat_map(offsets).collect();
+    fastrand::shuffle(&mut chunks);
+    Box::new(move |memory| {
+        if Instant::now() < start {
+            return Ok(Step::Waiting);
+        }
+        let Some((message, at)) = chunks.pop() else {
+            return Ok(Step::Done);
+        };
+        memory.copy(dst + message * dst_stride + at, src + message * src_stride + at, CHUNK_BYTES.min(len - at))?;
+        Ok(Step::Advanced)
+    })
+}
+
+/// Returns an operation that runs `step` once, after the same random delay as a copy.
+pub(crate) fn delayed_step(step: impl Fn(&AddressSpace) -> Result<(), CuResult> + Send + 'static) -> Operation {
+    let start = random_start_time();
+    Box::new(move |memory| if Instant::now() < start { Ok(Step::Waiting) } else { step(memory).map(|()| Step::Done) })
+}
+
+fn random_start_time() -> Instant {
+    Instant::now() + Duration::from_micros(fastrand::u64(MAX_DELAY_MICROSECONDS / 4..MAX_DELAY_MICROSECONDS))
+}
+
+/// Returns the part of a copy from pageable memory that remains when `cuMemcpyHtoD` returns. Its delay is longer than
+/// that of any other copy.
+pub(crate) fn upload(address: u64, bytes: Vec<u8>) -> Operation {
+    let start = Instant::now() + Duration::from_micros(4 * MAX_DELAY_MICROSECONDS);
+    Box::new(move |memory| {
+        if Instant::now() < start { Ok(Step::Waiting) } else { memory.write(address, &bytes).map(|()| Step::Done) }
+    })
+}
+
+pub(crate) fn store(address: u64, value: u64) -> Operation {
+    Box::new(move |memory| {
+        memory.words(address, 1)?[0].store(value, Release);
+        Ok(Step::Done)
+    })
+}
+
+/// Returns an operation that runs `first` to completion and then runs `second`.
+pub(crate) fn then(first: Operation, mut second: Operation) -> Operation {
+    let mut first = Some(first);
+    Box::new(move |memory| match first.as_mut().map(|work| work(memory)).transpose()? {
+        None => second(memory),
+        Some(Step::Done) => {
+            first = None;
+            Ok(Step::Advanced)
+        }
+        Some(step) => Ok(step),
+    })
+}

@@ -1,0 +1,232 @@
+//! The command-line options of the pt2pt benchmarks, and their conversion into a [`BenchmarkJob`].
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use ferrybench_bindings::mpi::Datatype;
+use ferrybench_harness::{BufferLocation, BufferNum, PlacementSpec, Plan, Requirement};
+use ferrybench_record::Benchmark;
+use ferrybench_transport::TransportSettings;
+use itertools::Itertools;
+
+use super::job::{BenchmarkJob, VARIED_WINDOWS};
+use super::manual_launch::ManualLaunchArgs;
+use super::network_args::NetworkArgs;
+use super::rank_rule::RankRule;
+use super::transport_args::{PLACEMENT_HEADING, TransportArgs};
+use super::values::{DEFAULT_WINDOW, MAX_ITERATIONS, MAX_REPEATS, count, named};
+use super::{osu_name, values};
+
+const OSU: &str = "OSU-compatible options";
+const MEASUREMENT_HEADING: &str = "Measurement";
+pub(crate) const OUTPUT_HEADING: &str = "Output";
+
+/// The value of SRC or DST. `None` stands for OSU's plain `M`, which is run as `MH` with a warning.
+type BufferArg = Option<BufferLocation>;
+
+/// The options of all pt2pt benchmarks. Those that do not apply to a benchmark are hidden from its help and rejected.
+#[derive(clap::Args)]
+#[command(allow_negative_numbers = true, args_override_self = true)]
+pub(crate) struct BenchmarkArgs {
+    /// Buffer location of rank 0, or of the lower half of the ranks: H (host), D (device), MD (managed, used by the
+    /// GPU) or MH (managed, used by the CPU) [default: H]
+    #[arg(value_name = "SRC", value_parser = values::any_location, requires = "destination")]
+    source: Option<BufferArg>,
+    /// Buffer location of rank 1, or of the upper half of the ranks [default: H]
+    #[arg(value_name = "DST", value_parser = values::any_location)]
+    destination: Option<BufferArg>,
+
+    /// Message sizes in bytes, doubling from MIN to MAX; the suffixes K, M and G are powers of 1024
+    #[arg(short, long, value_name = "[MIN:]MAX", default_value = "1:4M", value_parser = values::sizes, help_heading = OSU)]
+    message_size: (usize, usize),
+    /// Timed iterations per size [default: 10000 for latency and 100 for bandwidth; above 8 KiB, 1000 and 20]
+    #[arg(short, long, value_name = "N", value_parser = count::<1, MAX_ITERATIONS>, help_heading = OSU)]
+    iterations: Option<usize>,
+    /// Warm-up iterations per size [default: 100 for latency and 10 for bandwidth; above 8 KiB, 10 and 2]
+    #[arg(short = 'x', long, value_name = "N", value_parser = count::<0, MAX_ITERATIONS>, help_heading = OSU)]
+    warmup: Option<usize>,
+    /// Number of messages sent back to back in each iteration [default: 64]
+    #[arg(short = 'W', long, value_name = "N", value_parser = count::<1, { Plan::MAX_WINDOW }>, help_heading = OSU)]
+    window_size: Option<usize>,
+    /// Use one buffer for all messages of a window (single), or one for each message (multiple)
+    #[arg(short, long, value_name = "KIND", default_value = "single", ignore_case = true)]
+    #[arg(value_parser = named::<BufferNum>(), help_heading = OSU)]
+    buffer_num: BufferNum,
+    /// Validate every byte of every message, and print a Validation column
+    #[arg(short = 'c', long, help_heading = OSU)]
+    validation: bool,
+    /// With -c, the number of untimed exchanges before each iteration
+    #[arg(short = 'u', long, value_name = "N", default_value = "5", value_parser = count::<0, 10>, help_heading = OSU)]
+    validation_warmup: usize,
+    /// Print percentile columns, as in -z or -z95,99.9 [default: 50,90,99]
+    #[arg(short = 'z', long, value_name = "P,...", num_args = 0..=1, require_equals = true, value_delimiter = ',')]
+    #[arg(default_missing_value = "50,90,99", action = clap::ArgAction::Set)]
+    #[arg(value_parser = values::percentile, help_heading = OSU)]
+    tail_lat: Vec<f64>,
+    /// Accepted for compatibility with OSU; only SRC and DST decide where the buffers are
+    #[arg(short = 'd', long, value_name = "cuda", value_parser = values::accelerator, help_heading = OSU)]
+    accelerator: Option<()>,
+    /// MPI datatype of the messages: mpi_char, mpi_int, mpi_float or all; each type gets its own table
+    #[arg(short = 'T', long = "type", value_name = "TYPE", value_parser = values::datatypes, help_heading = OSU)]
+    datatypes: Vec<Vec<Datatype>>,
+    /// Print the message rate (1) or omit it (0) [default: 1]
+    #[arg(short = 'R', long, value_name = "0|1", value_parser = count::<0, 1>, help_heading = OSU)]
+    print_rate: Option<usize>,
+    /// Repeat the benchmark with window sizes 1, 2, 4, ... 128
+    #[arg(short = 'V', long, conflicts_with = "window_size", help_heading = OSU)]
+    vary_window: bool,
+    /// Accepted for compatibility with OSU; it has no effect, because all ranks are always paired
+    #[arg(short = 'p', long, value_name = "N", value_parser = count::<1, { usize::MAX }>, help_heading = OSU)]
+    num_pairs: Option<usize>,
+
+    /// Run the benchmark N times, each time in new processes (with --transport mpi, in the same processes)
+    #[arg(long, value_name = "N", default_value = "1", value_parser = count::<1, MAX_REPEATS>, help_heading = MEASUREMENT_HEADING)]
+    repeat: usize,
+    /// Reduce the iteration count so that each size takes at most about this long
+    #[arg(long, value_name = "SECONDS", value_parser = values::seconds, help_heading = MEASUREMENT_HEADING)]
+    time_per_size: Option<Duration>,
+    /// Make the sender write and the receiver read every message, inside the timed region
+    #[arg(long, help_heading = MEASUREMENT_HEADING)]
+    touch: bool,
+
+    #[command(flatten)]
+    transport_args: TransportArgs,
+    /// Number of ranks to start on this node, which must be even [default: 2, or the launcher's count]
+    #[arg(long, value_name = "N", value_parser = count::<2, { Plan::MAX_RANKS }>, help_heading = PLACEMENT_HEADING)]
+    ranks: Option<usize>,
+    /// Exit with code 3 unless the ranks of each pair are placed like this
+    #[arg(long, value_name = "WHAT,...", value_delimiter = ',', ignore_case = true)]
+    #[arg(value_parser = named::<Requirement>(), help_heading = PLACEMENT_HEADING)]
+    require: Vec<Requirement>,
+
+    #[command(flatten)]
+    network: NetworkArgs,
+    #[command(flatten)]
+    manual_launch: ManualLaunchArgs,
+
+    /// Write the full record of the run to FILE as JSON
+    #[arg(long, value_name = "FILE", help_heading = OUTPUT_HEADING)]
+    json: Option<PathBuf>,
+    /// Write the result rows to FILE as CSV
+    #[arg(long, value_name = "FILE", help_heading = OUTPUT_HEADING)]
+    csv: Option<PathBuf>,
+}
+
+impl BenchmarkArgs {
+    /// Returns the clap ids of the options that do not apply to `benchmark`.
+    pub(crate) fn inapplicable_options(benchmark: Benchmark) -> impl Iterator<Item = &'static str> {
+        let of_mbw_mr = ["print_rate", "vary_window", "num_pairs"].map(|name| (benchmark != Benchmark::MbwMr, name));
+        let others = [
+            (benchmark.single_pair_benchmark() == Benchmark::Latency, "window_size"),
+            (!benchmark.is_multi_pair(), "ranks"),
+        ];
+        of_mbw_mr.into_iter().chain(others).filter_map(|(is_inapplicable, name)| is_inapplicable.then_some(name))
+    }
+
+    /// Checks the options against each other and builds the job. The error is a usage message.
+    pub(crate) fn into_job(self, benchmark: Benchmark) -> Result<BenchmarkJob, String> {
+        self.reject_inapplicable_options(benchmark)?;
+        let rank_rule = match self
+            .transport_args
+            .rank_count(self.ranks.or((!benchmark.is_multi_pair()).then_some(Plan::RANKS_PER_PAIR)))?
+        {
+            Some(ranks) if ranks % 2 == 1 => return Err(format!("ranks run in pairs, and {ranks} is odd")),
+            ranks if benchmark.is_multi_pair() => RankRule::Even(ranks),
+            _ => RankRule::Two,
+        };
+        let buffer_args = [self.source, self.destination];
+        let buffers = buffer_args
+            .map(|place| place.map_or(BufferLocation::Host, |place| place.unwrap_or(BufferLocation::ManagedOnHost)));
+        let (placement, settings) = self.transport_args.resolve(buffers, &self.network)?;
+        if settings.is_mpi() && self.manual_launch.role().is_some() {
+            return Err(format!("transport mpi needs a launcher, and two shells have none{}", osu_name::mpi_hint()));
+        }
+        let warnings = [
+            (
+                self.accelerator.is_some() && self.source.is_none(),
+                "-d cuda places no buffers, so this is H H; add D D for device buffers",
+            ),
+            (
+                buffer_args.contains(&Some(None)),
+                "M is MH, as in OSU: managed memory that the CPU uses; MD is for the GPU",
+            ),
+            (
+                self.num_pairs.is_some(),
+                "-p has no effect, as in OSU: all ranks are paired; --ranks or the launcher says how many",
+            ),
+            (
+                self.network.mpi_library.is_some() && !settings.is_mpi(),
+                "--mpi-library has no effect without --transport mpi",
+            ),
+        ];
+        let base = Plan {
+            benchmark,
+            placement: PlacementSpec { require: self.require.clone(), ..placement },
+            initiator: 0,
+            min_size: self.message_size.0,
+            max_size: self.message_size.1,
+            iterations: self.iterations.map(|count| count as u64),
+            warmup: self.warmup.map(|count| count as u64),
+            time_per_size: self.time_per_size,
+            window: if benchmark.single_pair_benchmark() == Benchmark::Latency {
+                1
+            } else {
+                self.window_size.unwrap_or(DEFAULT_WINDOW)
+            },
+            buffer_num: self.buffer_num,
+            validation: self.validation,
+            validation_warmup: self.validation_warmup,
+            touch: self.touch,
+            percentiles: self.tail_lat.clone(),
+            settings,
+            timeout: self.transport_args.timeout,
+        };
+        Ok(BenchmarkJob {
+            plans: self.plans(&base)?,
+            rank_rule,
+            varies_window: self.vary_window,
+            prints_rate: self.print_rate != Some(0),
+            repeats: self.repeat as u32,
+            network: self.network,
+            manual_launch: self.manual_launch,
+            json: self.json,
+            csv: self.csv,
+            warnings: warnings.into_iter().filter_map(|(applies, warning)| applies.then_some(warning)).collect(),
+        })
+    }
+
+    /// Fails with a usage message if an option was given that does not apply to `benchmark`.
+    fn reject_inapplicable_options(&self, benchmark: Benchmark) -> Result<(), String> {
+        let only_mbw_mr = |option| format!("OSU's {option} is not supported: it belongs to mbw_mr");
+        let error = Self::inapplicable_options(benchmark).find_map(|name| match name {
+            "window_size" => self.window_size.map(|_| "-W (--window-size) does not apply to latency".into()),
+            "ranks" => {
+                self.ranks.map(|_| format!("{benchmark} takes 2 ranks; --ranks is for mbw_mr, multi_lat and matrix"))
+            }
+            "print_rate" => self.print_rate.map(|_| only_mbw_mr("-R (--print-rate)")),
+            "num_pairs" => self.num_pairs.map(|_| only_mbw_mr("-p (--num-pairs)")),
+            _ => self.vary_window.then(|| only_mbw_mr("-V (--vary-window)") + "; -v prints the version"),
+        });
+        error.map_or(Ok(()), Err)
+    }
+
+    /// Returns a copy of `base` for each combination of datatype and window size. A datatype is left out if no message
+    /// size is a multiple of its element size.
+    fn plans(&self, base: &Plan) -> Result<Vec<Plan>, String> {
+        let mut datatypes = self.datatypes.iter().flatten().copied().map(Some).unique().collect_vec();
+        datatypes.extend(datatypes.is_empty().then_some(base.settings.is_mpi().then_some(Datatype::Char)));
+        let windows = if self.vary_window { &VARIED_WINDOWS[..] } else { &[base.window] };
+        let plans = datatypes.into_iter().cartesian_product(windows).map(|(datatype, &window)| Plan {
+            window,
+            settings: TransportSettings {
+                datatype,
+                is_bidirectional: base.benchmark == Benchmark::Bibw,
+                ..base.settings.clone()
+            },
+            ..base.clone()
+        });
+        let plans = plans.filter(|plan| plan.sizes().next().is_some()).collect_vec();
+        plans.iter().try_for_each(Plan::check)?;
+        if plans.is_empty() { Err("no size of -m is a whole number of elements of -T".into()) } else { Ok(plans) }
+    }
+}

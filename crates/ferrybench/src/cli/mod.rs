@@ -1,0 +1,19 @@
+//! The command-line options that several commands share, the parsers of their values, and compatibility with the OSU
+//! command line.
+
+mod benchmark_args;
+pub(crate) mod fault;
+pub(crate) mod job;
+pub(crate) mod manual_launch;
+mod network_args;
+pub(crate) mod osu_name;
+pub(crate) mod osu_syntax;
+mod rank_rule;
+mod transport_args;
+pub(crate) mod values;
+
+pub(crate) use self::benchmark_args::{BenchmarkArgs, OUTPUT_HEADING};
+pub(crate) use self::job::{BenchmarkJob, VARIED_WINDOWS};
+pub(crate) use self::network_args::{MPI_LIBRARY, NetworkArgs};
+pub(crate) use self::rank_rule::RankRule;
+pub(crate) use self::transport_args::{PLACEMENT_HEADING, TransportArgs};

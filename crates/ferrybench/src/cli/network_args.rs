@@ -1,0 +1,149 @@
+//! The options for protocol thresholds, RDMA, GDRCopy and MPI, which the benchmarks and most tools share.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::path::PathBuf;
+
+use clap::builder::{PathBufValueParser, PossibleValuesParser, TypedValueParser};
+use ferrybench_harness::Plan;
+use ferrybench_record::profile::Profile;
+use ferrybench_transport::{GdrcopyThresholds, TransportSettings};
+use itertools::Itertools;
+
+use super::values;
+
+const TUNING_HEADING: &str = "Tuning";
+const NETWORK_HEADING: &str = "Network, GDRCopy and MPI";
+pub(crate) const MPI_LIBRARY: &str = "mpi-library";
+
+/// The options under the help headings "Tuning" and "Network, GDRCopy and MPI".
+#[derive(clap::Args)]
+#[group(skip)]
+pub(crate) struct NetworkArgs {
+    /// Load protocol thresholds and the chunk size from a profile written by `ferry tune`; explicit options override it
+    #[arg(long, value_name = "FILE", value_parser = PathBufValueParser::new().try_map(load), help_heading = TUNING_HEADING)]
+    profile: Option<(PathBuf, Profile)>,
+    /// Largest message between host and GPU, or between two GPUs, that auto sends with the persistent kernel
+    /// (resident); larger ones use ipc [default: 2M; for bibw 256K]
+    #[arg(long, value_name = "BYTES", value_parser = values::size, help_heading = TUNING_HEADING)]
+    kernel_limit: Option<usize>,
+    /// Largest message between pageable buffers that shm copies through its ring buffer; larger ones use CMA [default:
+    /// 8K]
+    #[arg(long, value_name = "BYTES", value_parser = values::size, help_heading = TUNING_HEADING)]
+    ring_limit: Option<usize>,
+
+    /// HCA (NAME[:PORT]) or network interface for both ranks, or for rank 0 and rank 1 [default: the nearest one]
+    #[arg(long, value_name = "A[,B]", value_parser = values::nics, help_heading = NETWORK_HEADING)]
+    nic: Option<[String; 2]>,
+    /// Index in the HCA's GID table [default: a routable RoCE v2 entry; InfiniBand uses the LID]
+    #[arg(long, value_name = "N", value_parser = values::count::<0, 255>, help_heading = NETWORK_HEADING)]
+    gid_index: Option<usize>,
+    /// Traffic class of RoCE packets, which is 4 times the DSCP [default: 0]
+    #[arg(long, value_name = "N", value_parser = values::count::<0, 255>, help_heading = NETWORK_HEADING)]
+    traffic_class: Option<usize>,
+    /// InfiniBand service level (SL) of outgoing packets [default: 0]
+    #[arg(long, value_name = "N", value_parser = values::count::<0, 15>, help_heading = NETWORK_HEADING)]
+    service_level: Option<usize>,
+    /// Use PCIe relaxed ordering for the HCA's writes to memory [default: on]
+    #[arg(long, value_name = "WHETHER", ignore_case = true, help_heading = NETWORK_HEADING)]
+    #[arg(value_parser = PossibleValuesParser::new(["on", "off"]).map(|word| word.to_lowercase()))]
+    relaxed_ordering: Option<String>,
+    /// Largest message that gdr sends with GPUDirect RDMA; larger ones are staged through host memory [default: no
+    /// limit]
+    #[arg(long, value_name = "BYTES", value_parser = values::size, help_heading = NETWORK_HEADING)]
+    gdr_limit: Option<usize>,
+    /// Largest messages that gdrcopy reads from and writes to GPU memory with GDRCopy; one value sets both [default:
+    /// 2K:64K]
+    #[arg(long, value_name = "BYTES|READ:WRITE", value_parser = values::gdrcopy_limits, help_heading = NETWORK_HEADING)]
+    gdrcopy_limit: Option<GdrcopyThresholds>,
+    /// Path of libgdrapi.so [default: search the library path]
+    #[arg(long, value_name = "FILE", help_heading = NETWORK_HEADING)]
+    gdrcopy_library: Option<PathBuf>,
+    /// Path of the MPI library for --transport mpi [default: the launcher's library]
+    #[arg(long, value_name = "FILE", help_heading = NETWORK_HEADING)]
+    pub(crate) mpi_library: Option<PathBuf>,
+}
+
+impl NetworkArgs {
+    /// Returns the transport settings. An explicit option overrides the profile, which overrides the default.
+    pub(crate) fn settings(&self) -> TransportSettings {
+        let defaults = TransportSettings::default();
+        let tuned = self.profile.as_ref().map(|(_, profile)| profile.settings).unwrap_or_default();
+        let gdrcopy_limits = GdrcopyThresholds {
+            read: tuned.gdrcopy_read_limit.unwrap_or(defaults.gdrcopy_thresholds.read),
+            write: tuned.gdrcopy_write_limit.unwrap_or(defaults.gdrcopy_thresholds.write),
+        };
+        TransportSettings {
+            profile: self.profile.as_ref().map(|(path, profile)| profile.describe(&path.to_string_lossy())),
+            chunk: tuned.chunk.unwrap_or(defaults.chunk),
+            kernel_threshold: self.kernel_limit.or(tuned.kernel_limit),
+            bidir_kernel_threshold: self.kernel_limit.or(tuned.bibw_kernel_limit),
+            ring_threshold: self.ring_limit.or(tuned.ring_limit),
+            nics: self.nic.iter().flatten().cloned().collect(),
+            gid_index: self.gid_index.map(|index| index as u8),
+            traffic_class: self.traffic_class.map(|class| class as u8),
+            service_level: self.service_level.map(|level| level as u8),
+            relaxed_ordering: self.relaxed_ordering.as_ref().map_or(defaults.relaxed_ordering, |word| word == "on"),
+            gdr_threshold: self.gdr_limit.or(tuned.gdr_limit),
+            gdrcopy_thresholds: self.gdrcopy_limit.unwrap_or(gdrcopy_limits),
+            gdrcopy_library: self.gdrcopy_library.clone(),
+            ..defaults
+        }
+    }
+
+    /// Returns the options that must be equal on all ranks, as long names and values.
+    pub(crate) fn shared_options(&self) -> [(&'static str, Option<String>); 9] {
+        [
+            ("kernel-limit", self.kernel_limit.map(|limit| limit.to_string())),
+            ("ring-limit", self.ring_limit.map(|limit| limit.to_string())),
+            ("nic", self.nic.as_ref().map(|names| names.join(","))),
+            ("gid-index", self.gid_index.map(|index| index.to_string())),
+            ("traffic-class", self.traffic_class.map(|class| class.to_string())),
+            ("service-level", self.service_level.map(|level| level.to_string())),
+            ("relaxed-ordering", self.relaxed_ordering.clone()),
+            ("gdr-limit", self.gdr_limit.map(|limit| limit.to_string())),
+            ("gdrcopy-limit", self.gdrcopy_limit.map(|limits| limits.to_string())),
+        ]
+    }
+
+    /// Returns the profile's settings as one option. They must be equal on all ranks, although the file's path may
+    /// differ.
+    pub(crate) fn profile_option(&self) -> (&'static str, Option<String>) {
+        let set = |profile: &Profile| {
+            profile
+                .settings
+                .by_key()
+                .into_iter()
+                .filter_map(|(name, bytes)| Some(format!("{name} {}", bytes?)))
+                .join(", ")
+        };
+        ("profile", self.profile.as_ref().map(|(_, profile)| set(profile)))
+    }
+
+    /// Returns the options that name files, as long names and paths. The paths may differ between nodes.
+    pub(crate) fn file_options(&self) -> impl Iterator<Item = (&'static str, &PathBuf)> {
+        let profile = self.profile.as_ref().map(|(path, _)| path);
+        let file_options = [
+            ("gdrcopy-library", self.gdrcopy_library.as_ref()),
+            (MPI_LIBRARY, self.mpi_library.as_ref()),
+            ("profile", profile),
+        ];
+        file_options.into_iter().filter_map(|(name, path)| Some((name, path?)))
+    }
+
+    /// Returns the options that name files as arguments for a child run. `--mpi-library` is included only if `is_mpi`.
+    pub(crate) fn file_args(&self, is_mpi: bool) -> impl Iterator<Item = OsString> {
+        self.file_options()
+            .filter(move |&(name, _)| is_mpi || name != MPI_LIBRARY)
+            .flat_map(|(name, path)| [format!("--{name}").into(), path.into()])
+    }
+}
+
+/// Reads the file that `--profile` names.
+fn load(path: PathBuf) -> Result<(PathBuf, Profile), String> {
+    if path.metadata().is_ok_and(|about| !about.is_file()) {
+        return Err("it has to be a plain file, since each rank reads it".into());
+    }
+    let file = File::open(&path).map_err(|error| error.to_string())?;
+    Ok((path, Profile::read(file, Plan::MAX_SIZE)?))
+}

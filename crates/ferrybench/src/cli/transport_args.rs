@@ -1,0 +1,93 @@
+//! The options that select the transport and place the ranks, which the benchmarks and `ferry matrix` share.
+
+use std::time::Duration;
+
+use ferrybench_harness::{BufferLocation, HostMemory, PlacementSpec, Plan};
+use ferrybench_transport::{Fault, HostLink, MPI, TransportSettings};
+
+use super::network_args::NetworkArgs;
+use super::values::{DEFAULT_TIMEOUT, PerRank, named};
+use super::{fault, osu_name, values};
+
+const TRANSPORT_HEADING: &str = "Transport";
+pub(crate) const PLACEMENT_HEADING: &str = "Placement";
+
+/// The options under the help heading "Transport", and `--gpus` and `--cpus` for any number of ranks.
+#[derive(clap::Args)]
+#[group(skip)]
+pub(crate) struct TransportArgs {
+    /// Transport that moves the data [default: FERRY_TRANSPORT if set; otherwise auto, or mpi when called as osu_*]
+    #[arg(long, value_name = "NAME", ignore_case = true, value_parser = values::transport(), help_heading = TRANSPORT_HEADING)]
+    transport: Option<String>,
+    /// Pipeline chunk size of the staged transport [default: 2M]
+    #[arg(long, value_name = "BYTES", value_parser = values::chunk, help_heading = TRANSPORT_HEADING)]
+    chunk: Option<usize>,
+    /// Host-to-host link that the staged transport sends its chunks over [default: the first that works]
+    #[arg(long, value_name = "NAME", ignore_case = true)]
+    #[arg(value_parser = named::<HostLink>(), help_heading = TRANSPORT_HEADING)]
+    link: Option<HostLink>,
+    /// Memory type of host (H) buffers [default: pinned; with mpi pageable, as in OSU]
+    #[arg(long, value_name = "KIND", ignore_case = true, value_parser = named::<HostMemory>(), help_heading = TRANSPORT_HEADING)]
+    host_memory: Option<HostMemory>,
+    /// Abort after this many seconds without progress
+    #[arg(long, value_name = "SECONDS", default_value = DEFAULT_TIMEOUT.as_secs().to_string())]
+    #[arg(value_parser = values::seconds, help_heading = TRANSPORT_HEADING)]
+    pub(crate) timeout: Duration,
+    /// Inject a fault to test data validation; `ferry verify --help` lists the faults
+    #[arg(long, value_name = "FAULT", value_parser = fault::parse, help_heading = TRANSPORT_HEADING)]
+    inject: Option<Fault>,
+
+    /// GPU index of each rank, in rank order [default: the local rank modulo the number of GPUs]
+    #[arg(long, value_name = "A,B", value_parser = values::for_each_rank, help_heading = PLACEMENT_HEADING)]
+    gpus: Option<PerRank>,
+    /// CPU to bind each rank to, in rank order [default: distinct cores, NUMA-local to each rank's GPU]
+    #[arg(long, value_name = "A,B", value_parser = values::for_each_rank, help_heading = PLACEMENT_HEADING)]
+    cpus: Option<PerRank>,
+}
+
+impl TransportArgs {
+    /// Returns the placement and the transport settings, with defaults applied. Fails if `FERRY_TRANSPORT` is needed
+    /// and names no transport.
+    pub(crate) fn resolve(
+        &self,
+        buffers: [BufferLocation; 2],
+        network: &NetworkArgs,
+    ) -> Result<(PlacementSpec, TransportSettings), String> {
+        let transport = self.transport.clone().map_or_else(values::transport_from_env, |name| Ok(Some(name)))?;
+        let transport =
+            transport.or(osu_name::get().map(|_| MPI.into())).unwrap_or(TransportSettings::default().transport);
+        let host_memory = self.host_memory.unwrap_or(HostMemory::default_for(&transport));
+        let tuned = network.settings();
+        Ok((
+            PlacementSpec {
+                buffers,
+                host_memory,
+                gpus: self.gpus.clone(),
+                cpus: self.cpus.clone(),
+                require: Vec::new(),
+            },
+            TransportSettings {
+                transport,
+                chunk: self.chunk.unwrap_or(tuned.chunk),
+                link: self.link,
+                fault: self.inject,
+                ..tuned
+            },
+        ))
+    }
+
+    /// Returns the number of ranks, from `requested` or from the length of `--gpus` or `--cpus`. Fails if they
+    /// disagree.
+    pub(crate) fn rank_count(&self, requested: Option<usize>) -> Result<Option<usize>, String> {
+        let mut lists = [("--gpus", &self.gpus), ("--cpus", &self.cpus)].into_iter();
+        lists.try_fold(requested, |ranks, (option, list)| match (ranks, list.as_ref().map(Vec::len)) {
+            (Some(ranks), Some(listed)) if listed != ranks => {
+                Err(format!("{option} takes one number for each of {ranks} ranks, and has {listed}"))
+            }
+            (_, Some(listed)) if listed > Plan::MAX_RANKS => {
+                Err(format!("{option} is for more than {} ranks", Plan::MAX_RANKS))
+            }
+            (ranks, listed) => Ok(ranks.or(listed)),
+        })
+    }
+}

@@ -1,0 +1,85 @@
+//! Loads the result files that a command line names, and defines the options that supply what a file does not record.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use ferrybench_analysis::ResultSet;
+use ferrybench_analysis::read::{FileKind, Loader, assign_buffers};
+use ferrybench_record::{Benchmark, buffer_pair};
+
+use crate::cli::values::named;
+use crate::output::OutputFile;
+use crate::shutdown::failure::{Failure, note, warn};
+
+const FALLBACK_HEADING: &str = "For input files that lack this information";
+
+/// The options that supply the buffer locations or the benchmark of a table that does not state them.
+#[derive(clap::Args)]
+pub(super) struct InputArgs {
+    /// Buffer locations of the tables: one pair such as DD or "D H", or a list in table order such as DD,DH
+    #[arg(long, value_name = "PAIR,...", value_parser = buffer_pair::parse_pair_list, help_heading = FALLBACK_HEADING)]
+    buffers: Vec<Vec<String>>,
+    /// Benchmark of a table that has no title line
+    #[arg(long, value_name = "NAME", ignore_case = true, value_parser = named::<Benchmark>(), help_heading = FALLBACK_HEADING)]
+    benchmark: Option<Benchmark>,
+}
+
+/// The arguments of a command that only reads results.
+#[derive(clap::Args)]
+pub(crate) struct InputFiles {
+    /// JSON records, CSV files, printed tables or OSU logs, or directories of them; use - for standard input
+    #[arg(value_name = "FILE", required = true)]
+    files: Vec<PathBuf>,
+    #[command(flatten)]
+    inputs: InputArgs,
+}
+
+impl InputFiles {
+    /// Returns the results of each file or directory, in the order given.
+    pub(super) fn read(&self) -> Result<Vec<ResultSet>, Failure> {
+        self.inputs.read(&self.files)
+    }
+}
+
+impl InputArgs {
+    /// Returns the results of each of `paths`, in the same order.
+    pub(super) fn read(&self, paths: &[PathBuf]) -> Result<Vec<ResultSet>, Failure> {
+        self.read_with(Loader::new(self.benchmark), paths)
+    }
+
+    /// Works like [`Self::read`], and also loads the stress tests and matrices that only a report can show.
+    pub(super) fn read_for_report(&self, paths: &[PathBuf]) -> Result<Vec<ResultSet>, Failure> {
+        self.read_with(Loader::new(self.benchmark).with_report_only_results(), paths)
+    }
+
+    fn read_with(&self, mut reader: Loader, paths: &[PathBuf]) -> Result<Vec<ResultSet>, Failure> {
+        let mut inputs: Vec<_> =
+            paths.iter().map(|path| reader.load_path(path)).collect::<Result<_, _>>().map_err(Failure::usage)?;
+        inputs.iter().flat_map(|input| &input.notes).for_each(|text| note(text));
+        if !self.buffers.is_empty() && !assign_buffers(&mut inputs, &self.buffers.concat()).map_err(Failure::usage)? {
+            warn("--buffers had no effect: the buffers of every table are known");
+        }
+        inputs.iter_mut().for_each(ResultSet::remove_duplicates);
+        Ok(inputs)
+    }
+}
+
+/// Opens an output file. Fails if it is one of the `inputs`, or an existing file of another kind.
+pub(super) fn open_output_not_among<'a>(
+    name: &Path,
+    kind: FileKind,
+    inputs: impl IntoIterator<Item = &'a PathBuf>,
+) -> Result<OutputFile, Failure> {
+    let is_replaced = |input: &PathBuf| {
+        fs::canonicalize(input).is_ok_and(|input| fs::canonicalize(name).is_ok_and(|name| name == input))
+    };
+    if inputs.into_iter().any(is_replaced) {
+        return Err(Failure::usage(format!("{} is an input; write to another file", name.display())));
+    }
+    OutputFile::open(name, kind)
+}
+
+/// Returns the file name's extension in lower case, or an empty string if it has none.
+pub(super) fn extension(name: &Path) -> String {
+    name.extension().unwrap_or_default().to_string_lossy().to_lowercase()
+}

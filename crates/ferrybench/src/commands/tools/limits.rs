@@ -1,0 +1,143 @@
+//! `ferry limits`: measures the raw copy latency and bandwidth of this machine, without any transport. Each pair of
+//! buffer locations runs in new processes, placed in the same way as a benchmark's ranks.
+
+use std::ffi::OsString;
+use std::mem::ManuallyDrop;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use ferrybench_bootstrap::Group;
+use ferrybench_harness::{BufferLocation, BufferNum, HostMemory, PlacedRanks, PlacementSpec, raw};
+use ferrybench_record::{Record, text};
+use itertools::Itertools;
+
+use super::placement_args::PlacementArgs;
+use crate::child::{Supervisor, respawn};
+use crate::cli::manual_launch::ManualLaunchArgs;
+use crate::cli::values::{DEFAULT_TIMEOUT, named};
+use crate::cli::{RankRule, values};
+use crate::output::{RecordFiles, stdout};
+use crate::run::RankContext;
+use crate::shutdown::failure::{Exit, Failure, note};
+
+#[derive(clap::Args)]
+#[command(allow_negative_numbers = true)]
+pub(crate) struct LimitsArgs {
+    /// Measure only these pairs of buffer locations, as in DD,DH [default: all that this machine supports]
+    #[arg(long, value_name = "PAIR,...", value_parser = values::host_device_pairs)]
+    buffers: Vec<Vec<[BufferLocation; 2]>>,
+    #[command(flatten)]
+    raw_copy: RawCopyArgs,
+    /// Write the record with all sizes to FILE, for `ferry report`
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+}
+
+/// The options of a raw copy measurement that are the same for every pair of buffer locations.
+#[derive(clap::Args)]
+pub(super) struct RawCopyArgs {
+    /// Message sizes in bytes, doubling from MIN to MAX
+    #[arg(short, long, value_name = "[MIN:]MAX", default_value = "1:4M", value_parser = values::sizes)]
+    pub(super) message_size: (usize, usize),
+    /// Measure only with one buffer per window (single), or one per message (multiple) [default: both]
+    #[arg(short, long, value_name = "KIND", ignore_case = true, value_parser = named::<BufferNum>())]
+    pub(super) buffer_num: Option<BufferNum>,
+    #[command(flatten)]
+    pub(super) placement: PlacementArgs,
+    /// Abort after this many seconds without progress
+    #[arg(long, value_name = "SECONDS", default_value = DEFAULT_TIMEOUT.as_secs().to_string())]
+    #[arg(value_parser = values::seconds)]
+    pub(super) timeout: Duration,
+}
+
+/// Runs `ferry limits` as the supervisor or as one of its child runs, and returns the exit code.
+pub(super) fn run(arguments: &LimitsArgs) -> u8 {
+    let (raw_copy, requested, manual_launch) =
+        (&arguments.raw_copy, arguments.buffers.concat(), &ManualLaunchArgs::default());
+    let pairs = if requested.is_empty() {
+        BufferLocation::PAIRS.into()
+    } else {
+        requested.iter().copied().unique().collect_vec()
+    };
+    let own = [("the benchmark", Some("limits".into())), ("--buffers", Some(pairs.iter().map(name).join(",")))];
+    let options_to_match =
+        own.into_iter().chain(raw_copy.options()).map(|(name, value)| (name.into(), value)).collect();
+    let context =
+        RankContext { manual_launch, timeout: raw_copy.timeout, options_to_match, rank_rule: RankRule::Two, mpi: None };
+    if respawn::is_child_run() {
+        return context.run_rank(|group| measure(group, raw_copy, pairs[0]));
+    }
+    let command = |&pair: &usize| respawn::child_command(raw_copy.child_args(pairs[pair]));
+    context.supervise(&command, |_, _| false, true, |supervisor| run_root(arguments, &pairs, supervisor))
+}
+
+/// Starts a child run for each of `pairs` from rank 0, and prints and saves the results. An unsupported pair is an
+/// error only if `--buffers` named it or if no pair is supported.
+fn run_root(arguments: &LimitsArgs, pairs: &[[BufferLocation; 2]], supervisor: Supervisor) -> Result<(), Failure> {
+    let (files, mut record, mut outcomes) =
+        (RecordFiles::open_paths(&arguments.json, &None)?, Record::new(Vec::new()), Vec::new());
+    let mut unsupported = Vec::new();
+    for (number, pair) in pairs.iter().enumerate() {
+        let child = supervisor.run(number);
+        outcomes.push(stdout::print_lines(
+            child.raw_copies.iter().filter_map(ferrybench_report::tables::raw_copy::summary_table),
+        ));
+        record.raw_copies.extend(child.raw_copies);
+        match child.failure {
+            Some(failure) if failure.exit == Exit::Unavailable => unsupported.push((name(pair), failure.text())),
+            Some(failure) => {
+                outcomes.push(Err(failure.with_context(&name(pair))));
+                break;
+            }
+            None => {}
+        }
+    }
+    let has_failed = outcomes.iter().any(Result::is_err);
+    for (why, alike) in &unsupported.iter().chunk_by(|(_, why)| text::strip_reason_prefix(why)) {
+        let message = format!("no floors of {}: {why}", alike.map(|(pair, _)| pair).join(", "));
+        if arguments.buffers.is_empty() && (has_failed || !record.raw_copies.is_empty()) {
+            note(&message);
+        } else {
+            outcomes.push(Err(Failure::new(Exit::Unavailable, message)));
+        }
+    }
+    outcomes.extend((!record.raw_copies.is_empty()).then(|| files.write_superseding(&record, !has_failed)));
+    Failure::merge(outcomes)
+}
+
+/// Measures the raw copy results of one pair of buffer locations in a child run. Collective.
+fn measure(group: &Group, raw_copy: &RawCopyArgs, buffers: [BufferLocation; 2]) -> Result<(), Failure> {
+    let files = (group.rank() == 0).then(RecordFiles::open_journal).transpose()?;
+    let [gpus, cpus] = raw_copy.placement.lists();
+    let placement_spec = PlacementSpec { buffers, host_memory: HostMemory::Pinned, gpus, cpus, require: Vec::new() };
+    let measured = PlacedRanks::new(group, &placement_spec)
+        .and_then(|placed| {
+            raw::measure(&ManuallyDrop::new(placed), &placement_spec, raw_copy.message_size, raw_copy.buffer_num)
+        })
+        .inspect_err(|error| error.announce(group));
+    let raw_copy_result = measured
+        .map_err(|error| Failure::from(&error))?
+        .map_err(|mismatch| Failure::new(Exit::CheckFailed, mismatch))?;
+    files.map_or(Ok(()), |files| files.write(&Record::from_raw_copy(raw_copy_result)))
+}
+
+fn name([first, second]: &[BufferLocation; 2]) -> String {
+    format!("{first} {second}")
+}
+
+impl RawCopyArgs {
+    /// Returns the arguments of `ferry` that measure one pair of buffer locations.
+    pub(super) fn child_args(&self, pair: [BufferLocation; 2]) -> Vec<OsString> {
+        let options = self.options().chain([("buffers", Some(name(&pair)))]);
+        ["limits".into()].into_iter().chain(respawn::option_args(options)).collect()
+    }
+
+    pub(super) fn options(&self) -> impl Iterator<Item = (&'static str, Option<String>)> {
+        let options = [
+            ("message-size", Some(format!("{}:{}", self.message_size.0, self.message_size.1))),
+            ("buffer-num", self.buffer_num.map(|kind| kind.to_string())),
+            ("timeout", Some(self.timeout.as_secs_f64().to_string())),
+        ];
+        options.into_iter().chain(self.placement.options())
+    }
+}

@@ -1,0 +1,110 @@
+//! The command-line options of `ferry matrix`, and the plan that they describe.
+
+use std::path::PathBuf;
+
+use ferrybench_harness::{BufferLocation, BufferNum, Plan};
+use ferrybench_record::Benchmark;
+
+use crate::cli::manual_launch::ManualLaunchArgs;
+use crate::cli::values::count;
+use crate::cli::{NetworkArgs, OUTPUT_HEADING, PLACEMENT_HEADING, RankRule, TransportArgs, job, values};
+use crate::run::RankContext;
+use crate::run::mpi::MpiConfig;
+
+#[derive(clap::Args)]
+#[command(allow_negative_numbers = true)]
+pub(crate) struct MatrixArgs {
+    /// Buffer locations of all ranks: D D or H H [default: D D if every rank has a GPU, H H if none has]
+    #[arg(value_name = "BUFFERS", value_parser = values::location, num_args = 0..=2)]
+    buffers: Vec<BufferLocation>,
+    /// Measure latency at MIN bytes and bandwidth at MAX bytes
+    #[arg(short, long, value_name = "[MIN:]MAX", default_value = "8:4M", value_parser = values::sizes)]
+    message_size: (usize, usize),
+    /// Number of messages sent back to back in each bandwidth iteration
+    #[arg(short = 'W', long, value_name = "N", default_value = "8", value_parser = count::<1, { Plan::MAX_WINDOW }>)]
+    window_size: usize,
+    /// Validate every byte of every message
+    #[arg(short = 'c', long)]
+    validation: bool,
+    /// Measure one pair at a time instead of several pairs concurrently
+    #[arg(long)]
+    pub(super) serial: bool,
+    /// Report a pair that is this much slower than is typical for its kind of link [default: 50, or 200 if ranks share
+    /// cores]
+    #[arg(long, value_name = "PERCENT", value_parser = values::threshold)]
+    pub(super) threshold: Option<f64>,
+    /// File of pass criteria for every pair, one per line, as in "D D bw at 4 MiB at least 20 GB/s"
+    #[arg(long, value_name = "FILE")]
+    pub(super) expect: Option<PathBuf>,
+
+    #[command(flatten)]
+    transport_args: TransportArgs,
+    /// Number of ranks to start on this node [default: one per GPU, or the launcher's count]
+    #[arg(long, value_name = "N", value_parser = count::<2, { Plan::MAX_RANKS }>, help_heading = PLACEMENT_HEADING)]
+    ranks: Option<usize>,
+    #[command(flatten)]
+    network: NetworkArgs,
+
+    /// Write the record to FILE, for `ferry report`
+    #[arg(long, value_name = "FILE", help_heading = OUTPUT_HEADING)]
+    pub(super) json: Option<PathBuf>,
+    /// Write one CSV line for each pair to FILE
+    #[arg(long, value_name = "FILE", help_heading = OUTPUT_HEADING)]
+    pub(super) csv: Option<PathBuf>,
+    /// Write an HTML report with heat maps to FILE
+    #[arg(long, value_name = "FILE", help_heading = OUTPUT_HEADING)]
+    pub(super) html: Option<PathBuf>,
+}
+
+impl MatrixArgs {
+    /// Returns the buffer location that the command line names, if any.
+    pub(super) fn buffers(&self) -> Option<BufferLocation> {
+        self.buffers.first().copied()
+    }
+
+    /// Returns the plan of the bandwidth measurement. Its `min_size` is the size at which latency is measured.
+    pub(super) fn plan(&self, buffers: BufferLocation) -> Result<Plan, String> {
+        if self.buffers.iter().any(|&other| other != self.buffers[0]) {
+            return Err("every rank of a matrix has the same buffers: D D or H H".into());
+        } else if self.message_size.1 == 0 {
+            return Err("a bandwidth needs a size above 0".into());
+        }
+        let (placement, settings) = self.transport_args.resolve([buffers; 2], &self.network)?;
+        let plan = Plan {
+            benchmark: Benchmark::Bw,
+            placement,
+            initiator: 0,
+            min_size: self.message_size.0,
+            max_size: self.message_size.1,
+            iterations: None,
+            warmup: None,
+            time_per_size: None,
+            window: self.window_size,
+            buffer_num: BufferNum::Single,
+            validation: self.validation,
+            validation_warmup: 1,
+            touch: false,
+            percentiles: Vec::new(),
+            settings,
+            timeout: self.transport_args.timeout,
+        };
+        Plan { min_size: plan.max_size, ..plan.clone() }.check().map(|()| plan)
+    }
+
+    pub(super) fn rank_context<'a>(&self, manual_launch: &'a ManualLaunchArgs) -> Result<RankContext<'a>, String> {
+        let plan = self.plan(self.buffers().unwrap_or(BufferLocation::Device))?;
+        let extra = [
+            ("the benchmark", Some("matrix".into())),
+            ("the pair of buffers", self.buffers().map(|_| plan.placement.buffers_label())),
+        ];
+        let (options_to_match, rank_rule) = (
+            job::options_to_match(&plan, &self.network, extra),
+            RankRule::Any(self.transport_args.rank_count(self.ranks)?),
+        );
+        let mpi = plan
+            .settings
+            .is_mpi()
+            .then(|| MpiConfig { library: self.network.mpi_library.clone(), placement: Some(plan.placement) });
+        Ok(RankContext { manual_launch, timeout: plan.timeout, options_to_match, rank_rule, mpi })
+    }
+}

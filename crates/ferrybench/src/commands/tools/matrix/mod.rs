@@ -1,0 +1,197 @@
+//! `ferry matrix`: measures every pair of GPUs or ranks, and reports which link or rank is slow.
+
+mod arguments;
+mod result_writer;
+
+use std::mem::{self, ManuallyDrop};
+use std::sync::Arc;
+use std::time::Instant;
+
+use ferrybench_analysis::expect::{self, Expectations};
+use ferrybench_bootstrap::{Group, launcher_rank};
+use ferrybench_harness::matrix::{MatrixRunner, SharedMatrix, lock};
+use ferrybench_harness::{BufferLocation, Error, matrix};
+use ferrybench_memory::GpuInfo;
+use ferrybench_record::ExpectationCheck;
+use ferrybench_record::matrix::{Matrix, PairVerdict};
+use ferrybench_report::tables;
+use ferrybench_system::kill_stopped_descendants;
+use indicatif::{ProgressBar, ProgressStyle};
+
+pub(crate) use self::arguments::MatrixArgs;
+use self::result_writer::ResultWriter;
+use crate::cli::manual_launch::ManualLaunchArgs;
+use crate::commands::usage;
+use crate::output::stdout;
+use crate::run::mpi;
+use crate::shutdown::failure::{Exit, Failure, warn};
+use crate::shutdown::hooks::ShutdownHook;
+use crate::shutdown::signals;
+
+/// The default of `--threshold`, in percent.
+const DEFAULT_THRESHOLD: f64 = 50.0;
+/// The default of `--threshold`, in percent, if ranks share cores, which makes the results noisy.
+const OVERSUBSCRIBED_THRESHOLD: f64 = 200.0;
+
+/// Runs `ferry matrix`, and returns the exit code. Collective.
+pub(super) fn run(arguments: &MatrixArgs) -> u8 {
+    // After a failure, rank 0 kills any stopped rank, because the others would wait for it to finalize.
+    let body = |group: &Group| {
+        run_rank(group, arguments).inspect_err(|_| _ = (group.rank() == 0).then(kill_stopped_descendants))
+    };
+    match arguments.rank_context(&ManualLaunchArgs::default()) {
+        Ok(context) => context.run_rank_with_default_size(default_rank_count, body),
+        Err(why) => usage::report_message(&why),
+    }
+}
+
+/// Returns the default number of ranks, which is the number of visible GPUs. Fails if there are fewer than two.
+fn default_rank_count() -> Result<usize, Failure> {
+    let reason = match GpuInfo::visible() {
+        Ok(gpus) if gpus.len() > 1 => return Ok(gpus.len()),
+        Ok(_) => "this node has one".into(),
+        Err(error) => error.to_string(),
+    };
+    let advice = "Start ranks with a launcher, or on this node with --ranks";
+    Err(Failure::new(Exit::Unavailable, format!("a matrix needs two GPUs or more: {reason}. {advice}")))
+}
+
+/// Measures the matrix. Rank 0 schedules the rounds, and prints and saves the result. Collective.
+fn run_rank(group: &Group, arguments: &MatrixArgs) -> Result<(), Failure> {
+    let abort_group = |error: Error| {
+        error.announce(group);
+        Failure::from(&error)
+    };
+    let prepare = || {
+        let expectations = arguments.expect.as_deref().map(Expectations::read).transpose().map_err(Failure::usage)?;
+        Ok((expectations, ResultWriter::open(arguments)?))
+    };
+    let prepared = (group.rank() == 0).then(prepare).transpose();
+    let prepared = prepared.inspect_err(|failure: &Failure| group.abort(false, failure.text()))?;
+
+    let (buffers, note) = arguments.buffers().map_or_else(|| default_buffers(group), |named| Ok((named, None)))?;
+    let plan = arguments.plan(buffers).map_err(Failure::usage)?;
+    let (runner, matrix) = MatrixRunner::place(group, &plan).map_err(abort_group)?;
+    let Some((mut matrix, (expectations, files))) = matrix.zip(prepared) else {
+        return runner.run_worker().map_err(abort_group);
+    };
+    let is_oversubscribed = arguments.threshold.is_none() && runner.is_oversubscribed;
+    matrix.threshold_percent =
+        arguments.threshold.unwrap_or(if is_oversubscribed { OVERSUBSCRIBED_THRESHOLD } else { DEFAULT_THRESHOLD });
+    matrix
+        .notes
+        .extend(is_oversubscribed.then(|| format!("as ranks share cores, --threshold is {OVERSUBSCRIBED_THRESHOLD}%")));
+    matrix.notes.extend(
+        note.into_iter()
+            .chain((launcher_rank().is_some() && !plan.settings.is_mpi()).then(|| mpi::NOT_MEASURED_NOTE.into())),
+    );
+    matrix.warnings.iter().for_each(|warning| warn(warning));
+
+    let (matrix, files) = (Arc::new(matrix.into()), Arc::new(files));
+    let for_hook = (Arc::clone(&matrix), files.clone());
+    let hook = ShutdownHook::new(move |failure| {
+        // The lock is never released, so that the main thread cannot continue and overwrite the saved files.
+        let mut held = ManuallyDrop::new(lock(&for_hook.0));
+        print_and_save(mem::take(&mut held), Some(failure), None, &for_hook.1)
+    });
+    let measured = measure_all_pairs(&runner, &matrix, arguments.serial, &files)
+        .and_then(|()| runner.stop_workers())
+        .map_err(abort_group);
+    let measured = measured.map(|warnings| add_warnings(&mut lock(&matrix), warnings));
+    signals::defer_to_main_thread();
+    drop(hook);
+    let measured = measured.and_then(|()| require_measured_pair(&lock(&matrix), runner.has_runtime_error()));
+    let saved = print_and_save(mem::take(&mut lock(&matrix)), measured.as_ref().err(), expectations.as_ref(), &files);
+    Failure::merge([measured, saved])
+}
+
+/// Adds and prints the warnings that the matrix does not have yet.
+fn add_warnings(matrix: &mut Matrix, mut warnings: Vec<String>) {
+    warnings.retain(|warning| !matrix.warnings.contains(warning));
+    warnings.iter().for_each(|warning| warn(warning));
+    matrix.warnings.extend(warnings);
+}
+
+/// Chooses device buffers if every rank has a GPU, or host buffers with a note if none has. Fails if only some ranks
+/// have one. Collective.
+fn default_buffers(group: &Group) -> Result<(BufferLocation, Option<String>), Failure> {
+    let has_gpu = group
+        .reduce_broadcast(GpuInfo::visible().is_ok(), |all| (all.contains(&true), all.iter().position(|has| !has)))?;
+    match has_gpu {
+        (_, None) => Ok((BufferLocation::Device, None)),
+        (false, _) => Ok((BufferLocation::Host, Some("no rank has a GPU, so the buffers are on the host".into()))),
+        (true, Some(rank)) => {
+            let host = &group.node(rank).host;
+            Err(Failure::new(
+                Exit::Unavailable,
+                format!("rank {rank} on {host} has no GPU, and others have; H H needs none"),
+            ))
+        }
+    }
+}
+
+/// Measures all pairs from rank 0. A checkpoint is saved before each round, because a launcher may kill this rank as
+/// soon as another dies.
+fn measure_all_pairs(
+    runner: &MatrixRunner,
+    matrix: &SharedMatrix,
+    serial: bool,
+    files: &ResultWriter,
+) -> Result<(), Error> {
+    let ranks = lock(matrix).ranks.len() as u64;
+    let style = ProgressStyle::with_template("{elapsed:>4} [{bar:30}] {pos}/{len} pairs").expect("a valid template");
+    let bar = ProgressBar::new(ranks * (ranks - 1) / 2).with_style(style.progress_chars("=> "));
+    let start = Instant::now();
+    let measured = matrix::fill(matrix, serial, |pairs| {
+        files.checkpoint(&lock(matrix));
+        let cells = runner.run_root(pairs, matrix);
+        lock(matrix).elapsed_s = start.elapsed().as_secs_f64();
+        bar.set_position(lock(matrix).cells.len() as u64);
+        cells
+    });
+    bar.finish_and_clear();
+    measured
+}
+
+/// Prints and saves the matrix, complete or not. Fails with exit code 1 if a complete matrix has a finding or misses a
+/// pass criterion. `aborted` is the failure that ended the measurement early.
+fn print_and_save(
+    mut matrix: Matrix,
+    aborted: Option<&Failure>,
+    criteria: Option<&Expectations>,
+    files: &ResultWriter,
+) -> Result<(), Failure> {
+    if matrix.cells.is_empty() || aborted.is_some_and(|failure| failure.exit == Exit::Unavailable) {
+        return Ok(());
+    }
+    if let Some(failure) = aborted {
+        (matrix.complete, matrix.error) = (false, Some(failure.text()));
+        matrix.clear_verdicts();
+    }
+    let checks = criteria.map(|criteria| criteria.check_matrix(&matrix)).unwrap_or_default();
+    let verdict = if aborted.is_none() { verdict(&matrix, &checks) } else { Ok(()) };
+    let saved = files.save(matrix.clone(), &checks);
+    let printed = stdout::print(|out| {
+        tables::matrix::write_text(&matrix, out)?;
+        ferrybench_report::tables::expectations::checks_table(&checks).map_or(Ok(()), |table| write!(out, "\n{table}"))
+    });
+    Failure::merge([verdict, saved, printed])
+}
+
+/// Fails if no pair could be measured.
+fn require_measured_pair(matrix: &Matrix, has_aborted: bool) -> Result<(), Failure> {
+    if matrix.count_pairs(PairVerdict::Failed) < matrix.cells.len() {
+        return Ok(());
+    }
+    let why = matrix.cells[0].reason.as_deref().unwrap_or_default();
+    Err(Failure::new(
+        if has_aborted { Exit::RuntimeError } else { Exit::Unavailable },
+        format!("no pair could be measured: {why}"),
+    ))
+}
+
+fn verdict(matrix: &Matrix, checks: &[ExpectationCheck]) -> Result<(), Failure> {
+    let messages: Vec<_> =
+        tables::matrix::findings(matrix).into_iter().take(1).chain(expect::failure_summary(checks)).collect();
+    if messages.is_empty() { Ok(()) } else { Err(Failure { exit: Exit::CheckFailed, messages }) }
+}

@@ -1,0 +1,83 @@
+//! The tools: all subcommands of `ferry` other than the individual benchmarks.
+
+mod compare;
+mod convert;
+mod doctor;
+mod explain;
+mod generate;
+mod inputs;
+mod limits;
+mod matrix;
+mod placement_args;
+mod progress;
+mod report;
+mod suite;
+mod tune;
+mod verify;
+
+use std::ffi::OsString;
+
+use ferrybench_record::buffer_pair::is_buffer_kind;
+
+pub(crate) use self::compare::invalidate_earlier_output;
+use crate::shutdown::failure::report_outcome;
+
+/// The tools that run on several ranks, so that a launcher may start one copy per rank.
+pub(crate) const MULTI_RANK_TOOLS: [&str; 6] = ["suite", "verify", "matrix", "doctor", "limits", "tune"];
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Tool {
+    /// Run latency, bw and bibw over every buffer pair and transport that this machine supports, and write a report
+    Suite(Box<suite::SuiteArgs>),
+    /// Stress test every transport and buffer pair for data corruption, and classify what is found
+    Verify(Box<verify::VerifyArgs>),
+    /// Measure every pair of GPUs on this node, or of ranks under a launcher, and report slow links and ranks
+    Matrix(Box<matrix::MatrixArgs>),
+    /// Measure this machine's raw copy latency and bandwidth, without the overhead of a transport
+    Limits(limits::LimitsArgs),
+    /// Find the best protocol thresholds and chunk size for this machine, and write them to a profile
+    Tune(Box<tune::TuneArgs>),
+    /// Check which devices and transports work on this machine, or on every rank of a job, and explain failures
+    Doctor(Box<doctor::DoctorArgs>),
+    /// Find anomalies in ferrybench or OSU results, list likely causes, and suggest runs that tell them apart
+    Explain(inputs::InputFiles),
+    /// Check ferrybench or OSU results for regressions against a baseline, or against pass criteria
+    Compare(compare::CompareArgs),
+    /// Plot results as an HTML report or as a single chart
+    Report(report::ReportArgs),
+    /// Convert ferrybench or OSU results to CSV on standard output
+    Convert(inputs::InputFiles),
+    /// Write man pages and shell completions for bash, zsh and fish
+    Generate(generate::GenerateArgs),
+}
+
+impl Tool {
+    /// Runs the tool and returns the exit code. `programs` returns the clap definitions that `ferry generate` needs.
+    pub(crate) fn run(self, programs: fn() -> Vec<clap::Command>) -> u8 {
+        match self {
+            Self::Suite(mut arguments) => suite::run(&mut arguments),
+            Self::Matrix(arguments) => matrix::run(&arguments),
+            Self::Limits(arguments) => limits::run(&arguments),
+            Self::Tune(arguments) => tune::run(&arguments),
+            Self::Verify(arguments) => verify::run(&arguments),
+            Self::Doctor(arguments) => doctor::run(&arguments),
+            Self::Explain(arguments) => report_outcome(&explain::run(&arguments)),
+            Self::Compare(arguments) => report_outcome(&compare::run(&arguments)),
+            Self::Report(arguments) => report_outcome(&report::run(&arguments)),
+            Self::Convert(arguments) => report_outcome(&convert::run(&arguments)),
+            Self::Generate(arguments) => report_outcome(&generate::run(&arguments, programs())),
+        }
+    }
+}
+
+/// Joins the two values of `--buffers D H` into one argument, so that a pair can be written as in the benchmarks.
+pub(crate) fn join_buffers(mut args: Vec<OsString>) -> Vec<OsString> {
+    let is_option = |args: &[OsString]| {
+        args[0] == "--buffers" && args[1..].iter().all(|word| word.to_str().is_some_and(is_buffer_kind))
+    };
+    while let Some(at) = args.windows(3).position(is_option) {
+        let receive = args.remove(at + 2);
+        args[at + 1].extend([" ".as_ref(), receive.as_os_str()]);
+    }
+    args
+}

@@ -1,0 +1,214 @@
+//! The command-line options of `ferry suite`, and the arguments that it passes to each child run.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use ferrybench_bootstrap::launcher_has_mpi;
+use ferrybench_harness::suite::SuiteCase;
+use ferrybench_harness::{BufferLocation, BufferNum, HostMemory, Requirement};
+use ferrybench_record::Benchmark;
+use ferrybench_transport::{Fault, MPI};
+use itertools::Itertools;
+
+use crate::child::respawn;
+use crate::cli::manual_launch::ManualLaunchArgs;
+use crate::cli::values::{DEFAULT_TIMEOUT, MAX_ITERATIONS, MAX_REPEATS, count, named};
+use crate::cli::{NetworkArgs, RankRule, fault, values};
+use crate::commands::tools::limits::RawCopyArgs;
+use crate::commands::tools::placement_args::PlacementArgs;
+use crate::run::RankContext;
+use crate::run::mpi::MpiConfig;
+
+/// The default of `--time-per-size`. With it, a suite that repeats its `auto` cases takes at most about 90 s on a node
+/// with one GPU.
+const TIME_PER_SIZE: Duration = Duration::from_millis(25);
+const FILTERS_HEADING: &str = "Filters";
+const PER_RUN_HEADING: &str = "Options passed to each benchmark run";
+
+#[derive(clap::Args)]
+#[command(allow_negative_numbers = true)]
+pub(crate) struct SuiteArgs {
+    /// Directory to write results.json, results.csv and report.html to
+    #[arg(short, long, value_name = "DIR", required_unless_present = "connect")]
+    pub(super) out: Option<PathBuf>,
+    /// Run every case N times, interleaved with the other cases [default: 3 for transport auto, 1 for the others]
+    #[arg(long, value_name = "N", value_parser = count::<1, MAX_REPEATS>)]
+    pub(super) repeat: Option<usize>,
+    /// File of pass criteria, one per line, as in "D D bw at 4 MiB at least 20 GB/s, over ipc"
+    #[arg(long, value_name = "FILE")]
+    pub(super) expect: Option<PathBuf>,
+    /// Exit with code 3 before the first run unless the two ranks are placed like this
+    #[arg(long, value_name = "WHAT,...", value_delimiter = ',', ignore_case = true)]
+    #[arg(value_parser = named::<Requirement>())]
+    pub(super) require: Vec<Requirement>,
+
+    /// Run only these benchmarks
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',', ignore_case = true)]
+    #[arg(value_parser = benchmark(), help_heading = FILTERS_HEADING)]
+    benchmark: Vec<Benchmark>,
+    /// Run only these pairs of buffer locations, as in DD,DH
+    #[arg(long, value_name = "PAIR,...", value_parser = values::host_device_pairs, help_heading = FILTERS_HEADING)]
+    buffers: Vec<Vec<[BufferLocation; 2]>>,
+    /// Run only these transports [default: FERRY_TRANSPORT if set; otherwise all, with mpi only under an MPI launcher]
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',', ignore_case = true)]
+    #[arg(value_parser = values::transport(), help_heading = FILTERS_HEADING)]
+    transport: Vec<String>,
+
+    /// Message sizes in bytes, doubling from MIN to MAX
+    #[arg(short, long, value_name = "[MIN:]MAX", default_value = "1:4M", value_parser = values::sizes, help_heading = PER_RUN_HEADING)]
+    message_size: (usize, usize),
+    /// Timed iterations per size
+    #[arg(short, long, value_name = "N", value_parser = count::<1, MAX_ITERATIONS>, help_heading = PER_RUN_HEADING)]
+    iterations: Option<usize>,
+    /// Warm-up iterations per size
+    #[arg(short = 'x', long, value_name = "N", value_parser = count::<0, MAX_ITERATIONS>, help_heading = PER_RUN_HEADING)]
+    warmup: Option<usize>,
+    /// Reduce the iteration count so that each size takes at most about this long [default: 0.025, unless -i is given]
+    #[arg(long, value_name = "SECONDS", value_parser = values::seconds, help_heading = PER_RUN_HEADING)]
+    time_per_size: Option<Duration>,
+    /// Validate every byte of every message
+    #[arg(short = 'c', long, help_heading = PER_RUN_HEADING)]
+    validation: bool,
+    /// Make the sender write and the receiver read every message, inside the timed region
+    #[arg(long, help_heading = PER_RUN_HEADING)]
+    pub(super) touch: bool,
+    /// Memory type of host (H) buffers [default: pinned; with mpi pageable, as in OSU]
+    #[arg(long, value_name = "KIND", ignore_case = true, value_parser = named::<HostMemory>(), help_heading = PER_RUN_HEADING)]
+    host_memory: Option<HostMemory>,
+    #[command(flatten, next_help_heading = PER_RUN_HEADING)]
+    placement: PlacementArgs,
+    /// Abort a run after this many seconds without progress [default: 60]
+    #[arg(long, value_name = "SECONDS", value_parser = values::seconds, help_heading = PER_RUN_HEADING)]
+    timeout: Option<Duration>,
+    /// Inject a fault to test data validation; `ferry verify --help` lists the faults
+    #[arg(long, value_name = "FAULT", value_parser = fault::parse, help_heading = PER_RUN_HEADING)]
+    inject: Option<Fault>,
+
+    #[command(flatten)]
+    network: NetworkArgs,
+    #[command(flatten)]
+    manual_launch: ManualLaunchArgs,
+}
+
+impl SuiteArgs {
+    /// Takes the transport from `FERRY_TRANSPORT` if `--transport` was not given.
+    pub(super) fn apply_environment(&mut self) -> Result<(), String> {
+        self.transport.extend(self.transport.is_empty().then(values::transport_from_env).transpose()?.flatten());
+        Ok(())
+    }
+
+    /// Returns the cases that pass the filters. The extra cases with pageable buffers run only together with MPI.
+    pub(super) fn cases(&self) -> Vec<SuiteCase> {
+        fn matches_filter<T: PartialEq>(filter: &[T], item: T) -> bool {
+            filter.is_empty() || filter.contains(&item)
+        }
+        let buffers = self.buffers.concat();
+        let has_mpi = self.has_mpi();
+        let wanted = |case: &SuiteCase| {
+            matches_filter(&self.benchmark, case.benchmark)
+                && matches_filter(&buffers, case.buffers)
+                && matches_filter(&self.transport, case.transport.into())
+                && (has_mpi || case.transport != MPI)
+                && (!case.is_pageable || (has_mpi && self.host_memory.is_none()))
+        };
+        SuiteCase::all().filter(wanted).collect()
+    }
+
+    /// Returns whether the suite includes the MPI transport.
+    fn has_mpi(&self) -> bool {
+        match self.transport.is_empty() {
+            true => self.manual_launch.role().is_none() && (launcher_has_mpi() || self.network.mpi_library.is_some()),
+            false => self.transport.iter().any(|name| name == MPI),
+        }
+    }
+
+    pub(super) fn rank_context(&self) -> RankContext<'_> {
+        let filter = |names: Vec<String>| (!names.is_empty()).then(|| names.into_iter().sorted().dedup().join(","));
+        let filters = [
+            ("the benchmark", Some("suite".into())),
+            ("--benchmark", filter(self.benchmark.iter().map(ToString::to_string).collect())),
+            ("--buffers", filter(self.buffers.iter().flatten().map(|pair| pair.iter().join(" ")).collect())),
+            ("--transport", filter(self.transport.clone())),
+            ("--require", filter(self.require.iter().map(ToString::to_string).collect())),
+            ("validation", Some(self.validation.to_string())),
+            ("touch", Some(self.touch.to_string())),
+            self.network.profile_option(),
+        ];
+        let options_to_match =
+            filters.into_iter().chain(self.options()).map(|(name, value)| (name.into(), value)).collect();
+        // Open no GPU for MPI: a GPU that this process holds might be unavailable to the runs of other transports.
+        let config = MpiConfig { library: self.network.mpi_library.clone(), placement: None };
+        let mpi = (self.has_mpi() && self.manual_launch.role().is_none()).then_some(config);
+        RankContext {
+            manual_launch: &self.manual_launch,
+            timeout: self.timeout.unwrap_or(DEFAULT_TIMEOUT),
+            options_to_match,
+            rank_rule: RankRule::Two,
+            mpi,
+        }
+    }
+
+    /// Returns the arguments of `ferry` that run `case`.
+    pub(super) fn child_args(&self, case: &SuiteCase) -> Vec<OsString> {
+        let extras = [
+            case.is_pageable.then(|| format!("--host-memory={}", HostMemory::Pageable)),
+            self.validation.then(|| "-c".into()),
+            self.touch.then(|| "--touch".into()),
+        ];
+        let first = [case.benchmark.to_string(), format!("--transport={}", case.transport)].map(OsString::from);
+        let last =
+            extras.into_iter().flatten().chain(case.buffers.map(|location| location.to_string())).map(OsString::from);
+        let args = first.into_iter().chain(respawn::option_args(self.options())).chain(last);
+        args.chain(self.network.file_args(case.transport == MPI)).collect()
+    }
+
+    /// Returns the arguments of `ferry` for a one-message run that fails unless the ranks satisfy `--require`.
+    pub(super) fn placement_check_args(&self) -> Vec<OsString> {
+        let location = if self.require.contains(&Requirement::DistinctGpus) {
+            BufferLocation::Device
+        } else {
+            BufferLocation::Host
+        };
+        let own = ["latency", "--transport=auto", "--message-size=1:1", "--iterations=1", "--warmup=0"];
+        let options = [("require", Some(self.require.iter().join(","))), ("timeout", self.timeout.map(seconds))];
+        let options = options.into_iter().chain(self.placement.options()).chain(self.network.shared_options());
+        let args = own.map(OsString::from).into_iter().chain(respawn::option_args(options));
+        args.chain([location; 2].map(|location| location.to_string().into()))
+            .chain(self.network.file_args(false))
+            .collect()
+    }
+
+    /// Returns the options for the suite's raw copy measurements.
+    pub(super) fn raw_copy_args(&self) -> RawCopyArgs {
+        let Self { message_size, placement, timeout, .. } = *self;
+        // Match the benchmark runs: with `-c` each message of a window has its own buffer, and otherwise they share
+        // one.
+        let buffer_num = Some(if self.validation { BufferNum::Multiple } else { BufferNum::Single });
+        RawCopyArgs { message_size, buffer_num, placement, timeout: timeout.unwrap_or(DEFAULT_TIMEOUT) }
+    }
+
+    /// Returns the options that every benchmark run receives, as long names and values.
+    fn options(&self) -> impl Iterator<Item = (&'static str, Option<String>)> {
+        let options = [
+            ("message-size", Some(format!("{}:{}", self.message_size.0, self.message_size.1))),
+            ("iterations", self.iterations.map(|count| count.to_string())),
+            ("warmup", self.warmup.map(|count| count.to_string())),
+            ("time-per-size", self.time_per_size.or(self.iterations.is_none().then_some(TIME_PER_SIZE)).map(seconds)),
+            ("host-memory", self.host_memory.map(|kind| kind.to_string())),
+            ("timeout", self.timeout.map(seconds)),
+            ("inject", self.inject.map(|fault| fault.to_string())),
+        ];
+        options.into_iter().chain(self.placement.options()).chain(self.network.shared_options())
+    }
+}
+
+fn seconds(time: Duration) -> String {
+    time.as_secs_f64().to_string()
+}
+
+fn benchmark() -> impl TypedValueParser<Value = Benchmark> {
+    let names = Benchmark::SINGLE_PAIR.map(|benchmark| benchmark.to_string());
+    PossibleValuesParser::new(names).try_map(|name| name.to_lowercase().parse::<Benchmark>())
+}

@@ -1,0 +1,49 @@
+//! `ferry suite`: runs the benchmarks over every buffer pair and transport that this machine supports, and writes a
+//! summary and a report.
+
+mod arguments;
+mod lock;
+mod result_writer;
+mod runner;
+
+use std::sync::Arc;
+
+use ferrybench_bootstrap::Group;
+use ferrybench_harness::BufferLocation;
+use ferrybench_transport::MPI;
+
+pub(crate) use self::arguments::SuiteArgs;
+use self::result_writer::ResultWriter;
+use self::runner::{SuiteRunner, SuiteStep};
+use crate::child::respawn;
+use crate::commands::usage;
+
+/// Runs `ferry suite`, and returns the exit code. Collective.
+pub(super) fn run(arguments: &mut SuiteArgs) -> u8 {
+    if let Err(why) = arguments.apply_environment() {
+        return usage::report_message(&why);
+    }
+    let (arguments, cases) = (&*arguments, &arguments.cases());
+    let command = |step: &SuiteStep| {
+        respawn::child_command(match *step {
+            SuiteStep::PlacementCheck => arguments.placement_check_args(),
+            SuiteStep::Case(number) => cases.get(number).map(|case| arguments.child_args(case)).unwrap_or_default(),
+            SuiteStep::RawCopy(number) => BufferLocation::PAIRS
+                .get(number)
+                .map(|&pair| arguments.raw_copy_args().child_args(pair))
+                .unwrap_or_default(),
+        })
+    };
+    let in_process = |step: &SuiteStep, group: &Group| {
+        let SuiteStep::Case(number) = *step else { return false };
+        let over_mpi = cases.get(number).filter(|case| case.transport == MPI);
+        over_mpi.map(|case| runner::run_in_process(arguments, case, group, None)).is_some()
+    };
+    arguments.rank_context().supervise(&command, in_process, true, |supervisor| {
+        let writer = &Arc::new(ResultWriter::open(arguments)?);
+        let runner = SuiteRunner { arguments, cases, supervisor, writer };
+        runner.check_placement()?;
+        let (record, raw_copy_failures) = runner.measure();
+        writer.finish(record, raw_copy_failures)
+    })
+}

@@ -1,0 +1,166 @@
+//! Runs a suite from rank 0: first each case in new processes, then the raw copy measurements, and last the MPI cases
+//! in this process.
+
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use ferrybench_bootstrap::Group;
+use ferrybench_harness::suite::{SkipReason, SuiteCase};
+use ferrybench_harness::{BufferLocation, suite};
+use ferrybench_record::{Record, Run, SuiteStatus};
+use ferrybench_transport::MPI;
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+
+use super::arguments::SuiteArgs;
+use super::result_writer::ResultWriter;
+use crate::child::{ChildOutcome, Supervisor};
+use crate::commands::benchmarks;
+use crate::commands::tools::progress::RunProgress;
+use crate::run::{Recorder, mpi, sweep};
+use crate::shutdown::failure::{Exit, Failure, usage_error_line};
+use crate::shutdown::hooks::ShutdownHook;
+
+/// The next run to start, which rank 0 broadcasts to the other rank.
+#[derive(Serialize, Deserialize)]
+pub(super) enum SuiteStep {
+    /// The run that checks `--require`.
+    PlacementCheck,
+    /// A benchmark run. The value is an index into the suite's cases.
+    Case(usize),
+    /// A raw copy measurement. The value is an index into `Location::PAIRS`.
+    RawCopy(usize),
+}
+
+pub(super) struct SuiteRunner<'a> {
+    pub(super) arguments: &'a SuiteArgs,
+    pub(super) cases: &'a [SuiteCase],
+    pub(super) supervisor: Supervisor<'a, SuiteStep>,
+    pub(super) writer: &'a Arc<ResultWriter>,
+}
+
+impl SuiteRunner<'_> {
+    /// Fails unless the placement of the ranks satisfies `--require`.
+    pub(super) fn check_placement(&self) -> Result<(), Failure> {
+        let failure =
+            (!self.arguments.require.is_empty()).then(|| self.supervisor.run(SuiteStep::PlacementCheck).failure);
+        failure.flatten().map_or(Ok(()), Err)
+    }
+
+    /// Runs the whole suite. Returns the record, and the failures of the raw copy measurements.
+    pub(super) fn measure(self) -> (Record, Vec<Failure>) {
+        let wanted = self.cases.iter().filter(|case| !case.is_pageable || mpi::get().is_ok());
+        let (over_mpi, builtin): (Vec<_>, Vec<_>) = wanted.cloned().partition(|case| case.transport == MPI);
+        let repeats = self.arguments.repeat.map(|repeats| repeats as u32);
+        let [builtin, over_mpi] = [builtin, over_mpi].map(|cases| suite::schedule(&cases, repeats));
+        let (mut record, progress) = (Record::new(Vec::new()), RunProgress::new());
+        record.suite = Some(SuiteStatus { complete: false });
+        let run = |record: &mut Record, schedule: Vec<(SuiteCase, u32)>, later: usize| {
+            suite::run(record, schedule, |case, repeat, remaining, so_far| {
+                let count = if repeat > 1 || repeats > Some(1) { format!(", repeat {repeat}") } else { String::new() };
+                let memory = if case.is_pageable { ", pageable" } else { "" };
+                progress.start(
+                    &format!("{} {} {}{memory}{count}", case.benchmark, case.buffers_label(), case.transport),
+                    remaining + later,
+                );
+                self.writer.checkpoint(so_far);
+                let (started, child) = (Instant::now(), self.run_case(case, repeat, so_far));
+                let is_skipped = child.failure.as_ref().is_some_and(|failure| failure.exit == Exit::Unavailable);
+                progress.end((!is_skipped).then(|| started.elapsed()));
+                into_run(child)
+            })
+        };
+        let mut failures = Vec::new();
+        // If no run can start after the raw copy measurements, the first MPI case is still tried and recorded as
+        // aborted.
+        let complete = run(&mut record, builtin, over_mpi.len())
+            && (self.measure_raw_copies(&mut record, &mut failures) || (mpi::get().is_ok() && !over_mpi.is_empty()))
+            && run(&mut record, over_mpi, 0);
+        record.suite = Some(SuiteStatus { complete });
+        (record, failures)
+    }
+
+    /// Measures the raw copy results of each buffer pair that has a benchmark result, and returns whether further runs
+    /// can start. They are skipped with `--touch`, which raw copies do not model, and are unavailable between nodes.
+    fn measure_raw_copies(&self, record: &mut Record, failures: &mut Vec<Failure>) -> bool {
+        for (number, pair) in BufferLocation::PAIRS.map(|pair| pair.iter().join(" ")).into_iter().enumerate() {
+            if self.arguments.touch || record.runs.iter().all(|run| run.buffers != pair || run.has_aborted()) {
+                continue;
+            }
+            self.writer.checkpoint(record);
+            let child = self.supervisor.run(SuiteStep::RawCopy(number));
+            record.raw_copies.extend(child.raw_copies);
+            if let Some(failure) = child.failure.filter(|failure| failure.exit != Exit::Unavailable) {
+                failures.push(failure.with_context(&format!("the floors of {pair}")));
+            }
+            if child.is_last {
+                return false;
+            }
+        }
+        true
+    }
+
+    /// Runs one case: in this process if it uses MPI, and otherwise as a child run.
+    fn run_case(&self, case: &SuiteCase, repeat: u32, so_far: &Record) -> ChildOutcome {
+        let step = SuiteStep::Case(self.cases.iter().position(|listed| listed == case).expect("a listed case"));
+        let Some(group) = self.supervisor.group.filter(|_| case.transport == MPI) else {
+            return self.supervisor.run(step);
+        };
+        let kept = Arc::new(OnceLock::<Vec<Run>>::new());
+        let (keep, for_hook) = (kept.clone(), kept.clone());
+        let recorder = Recorder::quiet(move |runs| _ = keep.set(runs));
+        let (writer, mut record, current_case) = (self.writer.clone(), so_far.clone(), case.clone());
+        let _hook = ShutdownHook::new(move |failure| {
+            match for_hook.get().and_then(|runs| runs.first()) {
+                Some(run) => record.runs.push(Run { repeat, ..run.clone() }),
+                None => record.skipped.push(current_case.skip(SkipReason {
+                    failed: true,
+                    reason: failure.text(),
+                    ends_suite: true,
+                })),
+            }
+            writer.finish(record, Vec::new())
+        });
+        let failure = self
+            .supervisor
+            .broadcast_case(step)
+            .and_then(|_| run_in_process(self.arguments, case, group, Some(recorder)))
+            .err();
+        let is_last = failure.as_ref().is_some_and(|failure| failure.exit == Exit::RuntimeError);
+        ChildOutcome {
+            runs: kept.get().cloned().unwrap_or_default(),
+            failure,
+            is_last,
+            raw_copies: Vec::new(),
+            was_killed: false,
+        }
+    }
+}
+
+/// Runs this rank's part of an MPI case in this process. Collective.
+pub(super) fn run_in_process(
+    arguments: &SuiteArgs,
+    case: &SuiteCase,
+    group: &Group,
+    recorder: Option<Recorder>,
+) -> Result<(), Failure> {
+    let job = benchmarks::parse(case.benchmark, "ferry".into(), arguments.child_args(case).split_off(1));
+    let job = job.map_err(|error| Failure::new(Exit::Unavailable, usage_error_line(&error)))?;
+    mpi::run_in_process(group, |pair| sweep::run_rank(pair, &job, recorder))
+}
+
+/// Converts an outcome into the run and whether it is the last one, or into the reason that there is no run.
+fn into_run(ChildOutcome { mut runs, failure, is_last, .. }: ChildOutcome) -> Result<(Run, bool), SkipReason> {
+    let skip_reason = failure.map(|failure| SkipReason {
+        failed: failure.exit != Exit::Unavailable || is_last,
+        reason: failure.text(),
+        ends_suite: is_last,
+    });
+    match (runs.pop(), skip_reason) {
+        // A run that failed after it wrote its record must not count as passed.
+        (Some(run), skip_reason) => {
+            Ok((Run { error: run.error.or(skip_reason.map(|skip_reason| skip_reason.reason)), ..run }, is_last))
+        }
+        (None, skip_reason) => Err(skip_reason.expect("a run that left no record has failed")),
+    }
+}

@@ -1,0 +1,227 @@
+//! The command-line options of `ferry verify`: those of the whole stress test, and those that can differ between the
+//! cells of its grid.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Command, FromArgMatches};
+use ferrybench_harness::stress::{StreamKind, StressConfig, Trial};
+use ferrybench_harness::{BufferLocation, HostMemory, PlacementSpec, Plan, Requirement};
+use ferrybench_record::buffer_pair;
+use ferrybench_record::stress::StressAxis;
+use ferrybench_transport::{Fault, HostLink, TransportSettings};
+use itertools::Itertools;
+
+use crate::cli::manual_launch::ManualLaunchArgs;
+use crate::cli::values::{DEFAULT_TIMEOUT, DEFAULT_WINDOW, count, named};
+use crate::cli::{NetworkArgs, fault, values};
+use crate::commands::tools::placement_args::PlacementArgs;
+
+pub(super) const BUFFERS: &str = "buffers";
+pub(super) const TRANSPORT: &str = "transport";
+/// The prefix of a `--vary` name that refers to an environment variable.
+pub(super) const ENV_PREFIX: &str = "env:";
+const MAX_DURATION: Duration = Duration::from_secs(365 * 24 * 3600);
+const PER_CELL_HEADING: &str =
+    "Options for each cell (--vary accepts these and the network options by their long names)";
+const INJECT_HELP: &str = "Inject a fault to test data validation.\n\n\
+    Faults for any transport: drop, stale, wrong-slot, wrong-sender, shift, swap, truncate, flip, overrun, late, \
+    misplace. To affect only some messages, append :above=BYTES, :up-to=BYTES, :every=N, :rank=N or :message=N.\n\n\
+    Simulated bugs of a GPU transport: early-completion, no-stream-wait, slot-reuse, stale-mapping, default-stream, \
+    no-sync-memops.";
+
+#[derive(Args)]
+#[command(allow_negative_numbers = true)]
+pub(crate) struct VerifyArgs {
+    /// Buffer location of rank 0: H (host) or D (device) [default: test every pair]
+    #[arg(value_name = "SRC", value_parser = values::location, requires = "destination")]
+    pub(super) source: Option<BufferLocation>,
+    /// Buffer location of rank 1
+    #[arg(value_name = "DST", value_parser = values::location)]
+    pub(super) destination: Option<BufferLocation>,
+    /// Test only these transports [default: FERRY_TRANSPORT if set; otherwise all except mpi]
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',', ignore_case = true, value_parser = values::transport())]
+    pub(super) transport: Vec<String>,
+    /// Total test time; each cell (a combination of buffers, transport and --vary values) runs one full round even if
+    /// that takes longer
+    #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = duration)]
+    pub(super) duration: Duration,
+    /// Seed for the trials and their data [default: random]
+    #[arg(long, value_name = "N", value_parser = count::<0, { u32::MAX as usize }>)]
+    pub(super) seed: Option<usize>,
+    /// Test several values of an option, of buffers or of env:NAME, as in gdrcopy-limit=8K,32K; separate values with ;
+    /// if they contain commas
+    #[arg(long, value_name = "NAME=VALUE,...", value_parser = axis)]
+    pub(super) vary: Vec<StressAxis>,
+    /// Start the ranks of each cell with this launcher command, as in 'mpirun -np 2'
+    #[arg(long, value_name = "COMMAND", value_parser = launcher, conflicts_with_all = ["listen", "connect", "token"])]
+    pub(super) launch: Option<LaunchCommand>,
+    /// Inject each kind of corruption, and check that it is detected and classified correctly
+    #[arg(long, conflicts_with_all = ["inject", "replay", "duration"])]
+    pub(super) self_test: bool,
+    /// Write the record to FILE, for `ferry report`
+    #[arg(long, value_name = "FILE")]
+    pub(super) json: Option<PathBuf>,
+    /// Abort a cell after this many seconds without progress
+    #[arg(long, value_name = "SECONDS", default_value = DEFAULT_TIMEOUT.as_secs().to_string(), value_parser = values::seconds)]
+    pub(super) timeout: Duration,
+    /// The encoded request for a worker process (internal)
+    #[arg(long, hide = true)]
+    pub(super) internal_errand: Option<String>,
+
+    #[command(flatten)]
+    pub(super) cell: CellArgs,
+    #[command(flatten)]
+    pub(super) manual_launch: ManualLaunchArgs,
+}
+
+/// The options that `--vary` can set to a different value in each cell.
+#[derive(Args)]
+#[group(skip)]
+pub(super) struct CellArgs {
+    /// Smallest and largest message size in bytes [default: 0 to twice the highest protocol threshold, which gives 8M]
+    #[arg(short, long, value_name = "[MIN:]MAX", value_parser = values::sizes, help_heading = PER_CELL_HEADING)]
+    message_size: Option<(usize, usize)>,
+    /// Number of messages in a full window [default: 64]
+    #[arg(short = 'W', long, value_name = "N", value_parser = count::<1, { Plan::MAX_WINDOW }>, help_heading = PER_CELL_HEADING)]
+    window_size: Option<usize>,
+    /// Kind of CUDA stream on which kernels write the send buffers [default: both kinds]
+    #[arg(long, value_name = "KIND", ignore_case = true, value_parser = named::<StreamKind>(), help_heading = PER_CELL_HEADING)]
+    streams: Option<StreamKind>,
+    /// Pipeline chunk size of the staged transport [default: 2M]
+    #[arg(long, value_name = "BYTES", value_parser = values::chunk, help_heading = PER_CELL_HEADING)]
+    chunk: Option<usize>,
+    /// Host-to-host link that the staged transport sends its chunks over [default: the first that works]
+    #[arg(long, value_name = "NAME", ignore_case = true, value_parser = named::<HostLink>(), help_heading = PER_CELL_HEADING)]
+    link: Option<HostLink>,
+    /// Memory type of host (H) buffers [default: pinned; with mpi pageable]
+    #[arg(long, value_name = "KIND", ignore_case = true, value_parser = named::<HostMemory>(), help_heading = PER_CELL_HEADING)]
+    host_memory: Option<HostMemory>,
+    #[command(flatten, next_help_heading = PER_CELL_HEADING)]
+    placement: PlacementArgs,
+    /// Skip a cell unless its ranks are placed like this
+    #[arg(long, value_name = "WHAT,...", value_delimiter = ',', ignore_case = true)]
+    #[arg(value_parser = named::<Requirement>(), help_heading = PER_CELL_HEADING)]
+    require: Vec<Requirement>,
+    /// Inject a fault to test data validation (--help lists the faults)
+    #[arg(long, value_name = "FAULT", value_parser = fault::parse, long_help = INJECT_HELP, help_heading = PER_CELL_HEADING)]
+    inject: Option<Fault>,
+    /// Run only this trial, repeatedly; take TRIAL from the replay command of a finding
+    #[arg(long, value_name = "TRIAL", help_heading = PER_CELL_HEADING)]
+    replay: Option<Trial>,
+
+    #[command(flatten)]
+    pub(super) network: NetworkArgs,
+}
+
+/// The value of `--launch`: a command that starts two ranks.
+#[derive(Clone)]
+pub(super) struct LaunchCommand {
+    /// The command as the user typed it.
+    pub(super) text: String,
+    /// The command split by shell rules. It has at least one element.
+    pub(super) args: Vec<String>,
+}
+
+impl CellArgs {
+    /// Returns the long names of all cell options.
+    pub(super) fn names() -> Vec<String> {
+        Self::command().get_arguments().filter_map(|option| Some(option.get_long()?.into())).collect()
+    }
+
+    /// Parses long names and values as if they were given on the command line.
+    pub(super) fn parse<'a>(options: impl Iterator<Item = (&'a String, &'a String)>) -> Result<Self, String> {
+        let matches = Self::command().try_get_matches_from(options.map(|(name, value)| format!("--{name}={value}")));
+        matches.and_then(|matches| Self::from_arg_matches(&matches)).map_err(|error| {
+            let text = error.to_string();
+            text.lines().take_while(|line| !line.is_empty()).map(str::trim).join(" ").replacen("error: ", "", 1)
+        })
+    }
+
+    /// Returns the options that must be equal on both ranks, as long names and values. File paths are left out.
+    pub(super) fn shared_options(&self) -> impl Iterator<Item = (&'static str, Option<String>)> {
+        let options = [
+            ("message-size", self.message_size.map(|(min, max)| format!("{min}:{max}"))),
+            ("window-size", self.window_size.map(|count| count.to_string())),
+            ("streams", self.streams.map(|kind| kind.to_string())),
+            ("chunk", self.chunk.map(|bytes| bytes.to_string())),
+            ("link", self.link.map(|link| link.to_string())),
+            ("host-memory", self.host_memory.map(|kind| kind.to_string())),
+            ("require", (!self.require.is_empty()).then(|| self.require.iter().join(","))),
+            ("inject", self.inject.map(|fault| fault.to_string())),
+            ("replay", self.replay.map(|trial| trial.to_string())),
+        ];
+        options.into_iter().chain(self.placement.options()).chain(self.network.shared_options())
+    }
+
+    pub(super) fn placement_spec(&self, buffers: [BufferLocation; 2], transport: &str) -> PlacementSpec {
+        let host_memory = self.host_memory.unwrap_or(HostMemory::default_for(transport));
+        let [gpus, cpus] = self.placement.lists();
+        PlacementSpec { buffers, host_memory, gpus, cpus, require: self.require.clone() }
+    }
+
+    pub(super) fn stress_config(&self, transport: &str, self_test: bool) -> StressConfig {
+        let defaults = self.network.settings();
+        let chunk = self.chunk.unwrap_or(defaults.chunk);
+        StressConfig {
+            settings: TransportSettings {
+                transport: transport.into(),
+                chunk,
+                link: self.link,
+                fault: self.inject,
+                ..defaults
+            },
+            sizes: self.message_size.map(|(min, max)| min..=max),
+            window: self.window_size.unwrap_or(DEFAULT_WINDOW),
+            streams: self.streams,
+            replay: self.replay,
+            minimize: !self_test && self.replay.is_none(),
+        }
+    }
+
+    fn command() -> Command {
+        Self::augment_args(Command::new("verify").no_binary_name(true))
+    }
+}
+
+fn duration(text: &str) -> Result<Duration, String> {
+    Some(values::seconds(text)?).filter(|&time| time <= MAX_DURATION).ok_or("that is above the limit of a year".into())
+}
+
+fn launcher(text: &str) -> Result<LaunchCommand, &'static str> {
+    let args = shlex::split(text).filter(|args| !args.is_empty());
+    Ok(LaunchCommand {
+        text: text.into(),
+        args: args.ok_or("expected a command, with its quotes closed, as in 'mpirun -np 2'")?,
+    })
+}
+
+/// Parses a value of `--vary` into an axis of the grid.
+fn axis(text: &str) -> Result<StressAxis, String> {
+    let (name, list) = text.split_once('=').ok_or("expected NAME=VALUE,..., as in chunk=64K,1M or env:NAME=0,1")?;
+    let values = if list.contains(';') { list.split_terminator(';').collect_vec() } else { list.split(',').collect() };
+    if name.get(..ENV_PREFIX.len()).is_some_and(|prefix| prefix.eq_ignore_ascii_case(ENV_PREFIX)) {
+        let variable = &name[ENV_PREFIX.len()..];
+        if variable.is_empty() || !variable.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {
+            return Err(format!("'{variable}' is not the name of a variable"));
+        } else if variable == ferrybench_bootstrap::TOKEN_VARIABLE || variable.starts_with("FERRY_INTERNAL") {
+            return Err(format!("{variable} is how the ranks meet, and cannot be swept"));
+        }
+        return Ok(StressAxis {
+            name: format!("{ENV_PREFIX}{variable}"),
+            values: values.into_iter().unique().map(Into::into).collect(),
+        });
+    }
+    let name = name.trim_start_matches("--").to_lowercase().replace('_', "-");
+    let names = [BUFFERS.into(), TRANSPORT.into()].into_iter().chain(CellArgs::names()).collect_vec();
+    if !names.contains(&name) {
+        return Err(format!("'{name}' cannot be varied; these can: {}, and env:NAME", names.join(", ")));
+    }
+    let value = |text: &str| match name.as_str() {
+        BUFFERS => buffer_pair::parse_pair(text).ok_or(format!("'{text}' is not a pair of buffers, such as DH")),
+        TRANSPORT | "streams" => Ok(text.to_lowercase()),
+        _ => Ok(text.into()),
+    };
+    let values: Vec<_> = values.into_iter().map(str::trim).map(value).try_collect()?;
+    Ok(StressAxis { values: values.into_iter().unique().collect(), name })
+}

@@ -1,0 +1,67 @@
+//! Shows the progress of `ferry verify` on standard error: a bar on a terminal, and otherwise one line for each round
+//! of each cell.
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use ferrybench_record::stress::{CellOutcome, StressTest};
+use ferrybench_record::text::{format_bytes, format_thousands, sanitize_untruncated};
+use indicatif::{ProgressBar, ProgressStyle};
+
+pub(super) struct StressProgress {
+    bar: ProgressBar,
+    /// The test time that the bar represents. With `None`, the bar counts cells.
+    duration: Option<Duration>,
+}
+
+impl StressProgress {
+    pub(super) fn new(cells: usize, duration: Option<Duration>) -> Self {
+        let style = ProgressStyle::with_template("{elapsed:>4} [{bar:30}] {wide_msg}").expect("a valid template");
+        let bar = ProgressBar::new(duration.map_or(cells as u64, |time| time.as_millis() as u64));
+        Self { bar: bar.with_style(style.progress_chars("=> ")), duration }
+    }
+
+    /// Shows the status of the cell that is running.
+    pub(super) fn show(&self, stress: &StressTest, number: usize) {
+        if self.duration.is_some() {
+            self.bar.set_position(self.bar.elapsed().as_millis() as u64);
+        }
+        self.bar.set_message(status_line(stress, number));
+    }
+
+    /// Reports the end of a cell's round. A failure is printed on a terminal too, because a long test may be
+    /// interrupted.
+    pub(super) fn end(&self, stress: &StressTest, number: usize) {
+        self.bar.inc(self.duration.is_none().into());
+        let outcome = stress.cells[number].outcome;
+        let is_wrong = outcome == CellOutcome::Aborted || (outcome == CellOutcome::Fail && !stress.self_test);
+        if is_wrong || (outcome != CellOutcome::Skipped && self.bar.is_hidden()) {
+            let findings = stress.cells[number].findings.iter().filter(|_| is_wrong);
+            let replays: String =
+                findings.map(|finding| format!("  replay: {}\n", sanitize_untruncated(&finding.replay))).collect();
+            let line =
+                format!("[{:.1} s] {}\n{replays}", self.bar.elapsed().as_secs_f64(), status_line(stress, number));
+            let _ = self.bar.suspend(|| io::stderr().write_all(line.as_bytes()));
+        }
+    }
+}
+
+fn status_line(stress: &StressTest, number: usize) -> String {
+    let (cell, name) = (&stress.cells[number], stress.cell_name(&stress.cells[number]));
+    let checked = format!(
+        "{} messages, {}",
+        format_thousands(cell.counts.messages_checked),
+        format_bytes(cell.counts.bytes_checked)
+    );
+    match (cell.findings.first(), cell.outcome) {
+        (Some(finding), _) => format!("{name}: found {}, after {checked}", finding.mismatch.kind),
+        (None, CellOutcome::Aborted) => format!("{name}: broke, after {checked}"),
+        (None, _) => format!("{name}: {checked}"),
+    }
+}
+
+impl Drop for StressProgress {
+    fn drop(&mut self) {
+        self.bar.finish_and_clear();
+    }
+}

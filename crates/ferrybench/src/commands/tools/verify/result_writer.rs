@@ -1,0 +1,106 @@
+//! Prints and saves the result of `ferry verify`, and decides its exit code.
+
+use std::time::Instant;
+
+use ferrybench_record::Record;
+use ferrybench_record::stress::{CellOutcome, StressCell, StressTest};
+use ferrybench_record::text::sanitize_untruncated;
+use ferrybench_report::tables::stress;
+use itertools::Itertools;
+
+use super::arguments::TRANSPORT;
+use super::scheduler::mark_unfinished;
+use crate::output::{RecordFiles, stdout};
+use crate::shutdown::failure::{Exit, Failure};
+use crate::shutdown::signals;
+
+/// The reason that a checkpoint gives for the cells that had not finished.
+const UNFINISHED: &str = "the hunt ended before this cell had finished";
+
+pub(super) struct ResultWriter {
+    pub(super) files: RecordFiles,
+    /// The transports that the command line names. Each must run in at least one cell.
+    pub(super) required_transports: Vec<String>,
+    pub(super) start: Instant,
+}
+
+impl ResultWriter {
+    /// Saves the cells so far, in case this process is killed while cell `current` is running.
+    pub(super) fn checkpoint(&self, stress: &StressTest, current: usize) {
+        if has_no_results(stress) {
+            return;
+        }
+        self.files.checkpoint(|| {
+            let (elapsed_s, error) = (self.start.elapsed().as_secs_f64(), Some("the command did not finish".into()));
+            let mut stress = StressTest { elapsed_s, error, ..stress.clone() };
+            let unfinished =
+                stress.cells.iter_mut().enumerate().filter(|(number, cell)| *number == current || has_not_run(cell));
+            unfinished.for_each(|(_, cell)| mark_unfinished(cell, &Failure::new(Exit::RuntimeError, UNFINISHED)));
+            Record::from_stress_test(stress)
+        });
+    }
+
+    /// Prints and saves the final result, and returns its failures. `outcome` is an error if the test ended early.
+    pub(super) fn finish(&self, mut stress: StressTest, outcome: Result<(), Failure>) -> Result<(), Failure> {
+        stress.elapsed_s = self.start.elapsed().as_secs_f64();
+        if let Err(failure) = &outcome {
+            if has_no_results(&stress) {
+                return outcome;
+            }
+            stress.error = Some(signals::check().err().as_ref().unwrap_or(failure).text());
+            stress.cells.iter_mut().filter(|cell| has_not_run(cell)).for_each(|cell| mark_unfinished(cell, failure));
+        }
+
+        // If nothing was tested, an earlier record stays in place.
+        let written = (!has_no_results(&stress)).then(|| self.files.write(&Record::from_stress_test(stress.clone())));
+        // After an early end, a transport that did not run must not be reported as unsupported.
+        let required = if outcome.is_ok() { &self.required_transports[..] } else { &[] };
+        let (printed, verdict) = (stdout::print(|out| stress::write_text(&stress, out)), verdict(&stress, required));
+        Failure::merge(
+            [verdict, outcome.map_err(|failure| Failure { exit: Exit::RuntimeError, ..failure }), printed]
+                .into_iter()
+                .chain(written),
+        )
+    }
+}
+
+fn has_not_run(cell: &StressCell) -> bool {
+    cell.outcome == CellOutcome::Skipped && cell.reason.is_none()
+}
+
+/// Returns true if no cell has a verdict and no message has been checked.
+fn has_no_results(stress: &StressTest) -> bool {
+    stress.cells.iter().all(|cell| cell.outcome == CellOutcome::Skipped && cell.counts.messages_checked == 0)
+}
+
+/// Returns the failures in the order in which they decide the exit code: corrupted data, aborted cells, no supported
+/// cell, and a `required` transport that ran in no cell.
+fn verdict(stress: &StressTest, required: &[String]) -> Result<(), Failure> {
+    let found = stress.has_failed().then(|| match stress.self_test {
+        true => Failure::new(Exit::CheckFailed, "the self-test failed, so a pass of a hunt cannot be trusted here"),
+        false => Failure {
+            exit: Exit::CheckFailed,
+            messages: ferrybench_report::tables::stress_findings::finding_groups(stress)
+                .iter()
+                .map(|group| format!("wrong data arrived: {}", group.headline))
+                .collect(),
+        },
+    });
+    let reasons = |skipped: bool| {
+        let cells = stress.cells.iter().filter(move |cell| (cell.outcome == CellOutcome::Skipped) == skipped);
+        cells.filter_map(|cell| Some((cell, sanitize_untruncated(cell.reason.as_ref()?))))
+    };
+    let aborted = reasons(false).unique_by(|(_, why)| why.clone());
+    let aborted =
+        aborted.map(|(cell, why)| Failure::new(Exit::RuntimeError, format!("{}: {why}", stress.cell_name(cell))));
+    let nothing = reasons(true).next().filter(|_| has_no_results(stress));
+    let nothing =
+        nothing.map(|(_, why)| Failure::new(Exit::Unavailable, format!("nothing that was asked for ran: {why}")));
+    let untested = required.iter().filter(|_| !has_no_results(stress)).filter_map(|name| {
+        let mut cells = stress.cells.iter().filter(|cell| cell.settings.get(TRANSPORT) == Some(name));
+        let why = cells.clone().find_map(|cell| cell.reason.as_deref())?;
+        let message = || format!("transport {name} was asked for, and ran in no cell: {}", sanitize_untruncated(why));
+        cells.all(|cell| cell.outcome == CellOutcome::Skipped).then(|| Failure::new(Exit::Unavailable, message()))
+    });
+    Failure::merge(found.into_iter().chain(aborted).chain(nothing).chain(untested).map(Err))
+}

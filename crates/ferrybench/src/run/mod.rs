@@ -1,0 +1,11 @@
+//! Runs a benchmark on this rank: connects the ranks, sweeps the message sizes, and records the results.
+
+pub(crate) mod mpi;
+mod rank_context;
+mod recorder;
+pub(crate) mod repeat;
+pub(crate) mod sweep;
+mod warnings;
+
+pub(crate) use self::rank_context::RankContext;
+pub(crate) use self::recorder::Recorder;

@@ -1,0 +1,144 @@
+//! Loads and initializes the user's MPI library.
+//!
+//! MPI can be initialized only once per launch, and only by the processes that the launcher started. All runs over MPI
+//! therefore happen in those processes, whereas other transports get new processes for each run.
+
+mod watchdog;
+
+use std::path::PathBuf;
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use ferrybench_bindings::mpi::World;
+use ferrybench_bootstrap::{
+    Group, MpiRuntime, check_world_size, launcher_rank, launcher_size, mpi_library_candidates, mpi_required_message,
+};
+use ferrybench_harness::PlacementSpec;
+use ferrybench_system::with_affinity_restored;
+
+pub(crate) use self::watchdog::monitor_group;
+use crate::child::respawn;
+use crate::shutdown::failure::{Exit, Failure};
+
+/// The header note for a run that a launcher started and that uses a transport other than MPI.
+pub(crate) const NOT_MEASURED_NOTE: &str =
+    "MPI is not what is measured: the launcher only started the ranks; --transport mpi measures MPI";
+/// The header note for repeats over MPI.
+pub(crate) const SHARED_PROCESSES_NOTE: &str = "MPI starts once for each launch, so its runs share their processes";
+const NO_LAUNCHER: &str = "transport mpi needs an MPI's launcher to start two ranks or more, \
+                           as in mpirun -np 2 or srun -n 2; ferry verify takes that as --launch";
+
+/// The result of the only attempt to initialize MPI.
+static INIT_RESULT: OnceLock<Result<InitializedMpi, String>> = OnceLock::new();
+
+/// The settings for initializing MPI.
+pub(crate) struct MpiConfig {
+    /// The value of `--mpi-library`. By default the launcher's library is used.
+    pub(crate) library: Option<PathBuf>,
+    /// The placement whose GPU is opened before `MPI_Init` and stays open. With `None`, no GPU is opened.
+    pub(crate) placement: Option<PlacementSpec>,
+}
+
+/// An initialized MPI library, through which the ranks can connect to each other.
+struct InitializedMpi(&'static World);
+
+impl MpiConfig {
+    /// Initializes MPI on the first call. Later calls return the same result. Collective.
+    pub(crate) fn init(&self, timeout: Duration) -> Result<&'static dyn MpiRuntime, Failure> {
+        self.init_once(timeout, "put the launcher's MPI on LD_LIBRARY_PATH, or name it with --mpi-library")
+    }
+
+    /// Works like [`Self::init`]. `remedy` is appended to errors, and tells the user how to select another library.
+    fn init_once(&self, timeout: Duration, remedy: &str) -> Result<&'static dyn MpiRuntime, Failure> {
+        // If MPI fails to initialize, the ranks may still use PMI directly, so the relay must stop intercepting it.
+        INIT_RESULT.get_or_init(|| self.try_init(timeout, remedy).inspect_err(|_| watchdog::allow_abort()));
+        get()
+    }
+
+    fn try_init(&self, timeout: Duration, remedy: &str) -> Result<InitializedMpi, String> {
+        let found = mpi_library_candidates().filter(|_| !respawn::is_child_run()).ok_or(NO_LAUNCHER)?;
+        // The dynamic loader does not search the current directory for a plain file name, so make the path absolute.
+        let named = self.library.as_ref().map(|file| file.canonicalize().unwrap_or(file.clone()));
+        watchdog::start(timeout).map_err(|error| format!("cannot watch over MPI: {error}"))?;
+        self.placement.iter().for_each(PlacementSpec::open_gpu_for_mpi);
+        let world = World::init(&named.map_or(found, |file| vec![file]));
+        let started = InitializedMpi(world.map_err(|error| format!("{error}; {remedy}"))?);
+        if is_only_cray_rank() {
+            started.finalize(0);
+            return Err(NO_LAUNCHER.into());
+        }
+        check_world_size(&started, remedy).map(|()| started)
+    }
+}
+
+/// Initializes MPI only to connect the ranks, under a launcher that offers no other way. Returns `None` if this process
+/// is the only rank. `advice` is appended to the error if MPI cannot be initialized. Collective.
+pub(crate) fn init_for_bootstrap(timeout: Duration, advice: &str) -> Result<Option<&'static dyn MpiRuntime>, Failure> {
+    match (MpiConfig { library: None, placement: None }).init_once(timeout, "put the launcher's MPI on LD_LIBRARY_PATH")
+    {
+        Ok(mpi) => Ok(Some(mpi)),
+        Err(_) if is_only_cray_rank() => Ok(None),
+        Err(failure) => Err(Failure::new(failure.exit, format!("{}. {advice}", failure.text()))),
+    }
+}
+
+/// Returns whether Cray MPICH reports this process as the only rank. Cray's launchers may not export the rank count, so
+/// its answer is trusted. Any other MPI that reports one rank may just not support the launcher.
+fn is_only_cray_rank() -> bool {
+    let is_alone = World::get().is_some_and(|world| world.size == 1 && world.library.version.contains("CRAY MPICH"));
+    is_alone && launcher_rank() == Some(0) && mpi_required_message().is_some() && launcher_size().is_none()
+}
+
+/// Returns the MPI of this process. Fails with the reason if it has not been initialized.
+pub(crate) fn get() -> Result<&'static dyn MpiRuntime, Failure> {
+    match INIT_RESULT.get() {
+        Some(Ok(started)) => Ok(started),
+        Some(Err(why)) => Err(Failure::new(Exit::Unavailable, why)),
+        None => Err(Failure::new(Exit::Unavailable, NO_LAUNCHER)),
+    }
+}
+
+/// Runs `body` in this process on the two ranks of `group`, and restores the CPU affinity afterwards. Collective.
+///
+/// The ranks can continue with another run after corrupted data or an unsupported case. A runtime error aborts the
+/// group, because MPI may still hold messages that will never be received.
+pub(crate) fn run_in_process(group: &Group, body: impl FnOnce(&Group) -> Result<(), Failure>) -> Result<(), Failure> {
+    get()?;
+    let pair = group.split_pair(1 - group.rank())?;
+    let outcome = with_affinity_restored(|| body(&pair));
+    if let Some(failure) = outcome.as_ref().err().filter(|failure| failure.exit == Exit::RuntimeError) {
+        group.abort(false, failure.text());
+    }
+    let both_are_done = group.barrier();
+    outcome.and_then(|()| Ok(both_are_done?))
+}
+
+/// Returns this process's rank according to MPI, or otherwise the launcher, or otherwise 0.
+fn rank() -> usize {
+    World::get().map(|world| world.rank).or(launcher_rank()).unwrap_or_default()
+}
+
+impl MpiRuntime for InitializedMpi {
+    fn rank_and_size(&self) -> (usize, usize) {
+        (self.0.rank, self.0.size)
+    }
+
+    fn broadcast(&self, bytes: &mut [u8]) -> Result<(), String> {
+        self.0.broadcast(bytes).map_err(|error| error.to_string())
+    }
+
+    fn progress(&self) {
+        self.0.progress();
+    }
+
+    fn finalize(&self, code: u8) {
+        watchdog::set_exit_code(code);
+        self.0.finalize();
+    }
+
+    fn abort(&self, code: u8) {
+        watchdog::set_exit_code(code);
+        watchdog::allow_abort();
+        self.0.abort(code);
+    }
+}

@@ -1,0 +1,186 @@
+//! Runs this process as one rank of a job: connects it to the other ranks, checks that all ranks have the same options,
+//! and decides which rank prints a failure.
+
+use std::process::Command;
+use std::time::Duration;
+use std::{io, process};
+
+use ferrybench_bootstrap::{BootstrapConfig, Group, MpiRuntime, is_child_rank, mpi_required_message};
+use ferrybench_harness::Plan;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::mpi::{self, MpiConfig};
+use crate::child::{Supervisor, respawn};
+use crate::cli::manual_launch::ManualLaunchArgs;
+use crate::cli::{BenchmarkJob, RankRule, manual_launch, osu_name};
+use crate::shutdown::failure::{report_outcome, warn};
+use crate::shutdown::{Exit, Failure, hooks, signals};
+
+/// How long a hung rank may spend saving its results before it exits anyway.
+const SAVE_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// The settings that a command needs to connect its ranks. The methods that return `u8` print any failure themselves
+/// and return the exit code.
+pub(crate) struct RankContext<'a> {
+    pub(crate) manual_launch: &'a ManualLaunchArgs,
+    /// The value of `--timeout`.
+    pub(crate) timeout: Duration,
+    /// The options that must be equal on all ranks, as names and values. `None` means that the option is not set.
+    pub(crate) options_to_match: Vec<(String, Option<String>)>,
+    pub(crate) rank_rule: RankRule,
+    /// How to initialize MPI. It is `None` unless the command uses the MPI transport.
+    pub(crate) mpi: Option<MpiConfig>,
+}
+
+impl<'a> RankContext<'a> {
+    /// Returns the context for a benchmark. Warns if `--json` or `--csv` is given together with `--connect`.
+    pub(crate) fn for_job(job: &'a BenchmarkJob) -> Self {
+        if job.manual_launch.connects() && job.json.as_ref().or(job.csv.as_ref()).is_some() && !respawn::is_child_run()
+        {
+            warn("--json and --csv have no effect with --connect: the listener writes the results");
+        }
+        let Plan { placement, settings, timeout, .. } = job.plan();
+        let mpi = settings
+            .is_mpi()
+            .then(|| MpiConfig { library: job.network.mpi_library.clone(), placement: Some(placement.clone()) });
+        Self {
+            manual_launch: &job.manual_launch,
+            timeout: *timeout,
+            options_to_match: job.options_to_match(),
+            rank_rule: job.rank_rule,
+            mpi,
+        }
+    }
+
+    /// Connects to the other ranks that a launcher, the user or a parent process has started. Returns `None` if there
+    /// are none. On failure, prints the error and returns the exit code. Collective.
+    fn connect(&self, mpi: Option<&'static dyn MpiRuntime>) -> Result<Option<Group>, u8> {
+        let (manual_role, token) = (self.manual_launch.role(), self.manual_launch.token());
+        // A child run without an inherited rank has a supervisor that ran alone, so any launcher variables in its
+        // environment do not apply.
+        if respawn::is_child_run() && !is_child_rank() {
+            return Ok(None);
+        }
+        let mpi = match mpi_required_message().filter(|_| manual_role.is_none() && !is_child_rank()) {
+            Some(advice) => match mpi::init_for_bootstrap(self.timeout, &advice).map_err(|failure| failure.report())? {
+                None => return Ok(None),
+                started => started,
+            },
+            None => mpi,
+        };
+        let on_failure = &|error: &ferrybench_bootstrap::Error| Failure::from(error.clone()).report();
+        let bootstrap = BootstrapConfig {
+            manual_role,
+            token,
+            timeout: self.timeout,
+            on_listening: &manual_launch::print_connect_command,
+            on_failure,
+        };
+        mpi.map_or_else(|| bootstrap.connect(), |mpi| bootstrap.connect_via_mpi(mpi))
+    }
+
+    /// Runs `body` on this rank, and returns the exit code. If no other ranks were started, this process starts them on
+    /// this node (two by default). Collective.
+    pub(crate) fn run_rank(&self, body: impl FnOnce(&Group) -> Result<(), Failure>) -> u8 {
+        self.run_rank_with_default_size(|| Ok(Plan::RANKS_PER_PAIR), body)
+    }
+
+    /// Works like [`Self::run_rank`], but `default_size` gives the number of ranks to start if the user named none.
+    /// Collective.
+    pub(crate) fn run_rank_with_default_size(
+        &self,
+        default_size: impl FnOnce() -> Result<usize, Failure>,
+        body: impl FnOnce(&Group) -> Result<(), Failure>,
+    ) -> u8 {
+        let start = || {
+            let size = self.rank_rule.requested().map_or_else(default_size, Ok);
+            size.and_then(|size| Ok(Group::start(size, self.timeout)?)).map_err(|failure| failure.report())
+        };
+        let with_hang_handler = |group: &Group| {
+            let (rank, size) = (group.rank(), group.size());
+            group.on_hang(move || {
+                let gone = if rank == 0 && size > 2 {
+                    "every other rank".into()
+                } else {
+                    format!("rank {}", usize::from(rank == 0))
+                };
+                let message = format!("{gone} has ended, and rank {rank} is stuck in a call to the GPU or the system");
+                let failure = Failure::new(Exit::RuntimeError, message);
+                let code = failure.report().into();
+                // A shutdown hook may wait for the call that hangs, so the hooks get a deadline.
+                hooks::set_deadline(SAVE_TIMEOUT, move || process::exit(code));
+                hooks::run_hooks(&failure);
+                process::exit(code);
+            });
+            body(group)
+        };
+        let mpi = self.mpi.as_ref().map(|mpi| mpi.init(self.timeout)).transpose();
+        let mpi = mpi.map_err(|failure| Failure::new(failure.exit, failure.text() + &osu_name::mpi_hint()).report());
+        let group = mpi.and_then(|mpi| self.connect(mpi)).transpose().unwrap_or_else(start);
+        group.map_or_else(|code| code, |group| self.run_and_finalize(group, with_hang_handler))
+    }
+
+    /// Checks the options, runs `body`, finalizes the group and returns the exit code. Collective.
+    ///
+    /// Rank 0 prints failures for all ranks, and another rank prints its own only if rank 0 does not respond. A rank
+    /// started with `--connect` always prints, because it has its own terminal.
+    fn run_and_finalize(&self, group: Group, body: impl FnOnce(&Group) -> Result<(), Failure>) -> u8 {
+        let outcome = self.check_ranks_match(&group).and_then(|()| body(&group));
+        signals::defer_to_main_thread();
+        if group.rank() == 0 || self.manual_launch.connects() {
+            let code = group.finalize(report_outcome(&outcome), || ());
+            if code != 0 && outcome.is_ok() {
+                warn("rank 0 has failed, and its own output says why");
+            }
+            return code;
+        }
+        group.finalize(outcome.as_ref().map_or_else(|failure| failure.exit as u8, |()| 0), || {
+            _ = report_outcome(&outcome)
+        })
+    }
+
+    /// Runs a command that starts each of its runs in new processes, and returns the exit code. Collective.
+    ///
+    /// Rank 0, or the only process, calls `root` with a [`Supervisor`]. For each case that `root` starts, every other
+    /// rank first calls `in_process`, and spawns `command` if that returns false. If MPI cannot be initialized, only
+    /// the cases that need it are rejected.
+    pub(crate) fn supervise<Case: Serialize + DeserializeOwned>(
+        &self,
+        command: &dyn Fn(&Case) -> io::Result<Command>,
+        in_process: impl Fn(&Case, &Group) -> bool,
+        quiet: bool,
+        root: impl FnOnce(Supervisor<Case>) -> Result<(), Failure>,
+    ) -> u8 {
+        let command = &|case: &Case| command(case).map(osu_name::pass_to_child);
+        self.run_alone_or_in_group(|group| {
+            let supervisor = Supervisor { group, command, quiet, timeout: self.timeout };
+            match group.filter(|group| group.rank() > 0) {
+                Some(group) => supervisor.serve(group, in_process),
+                None => {
+                    signals::defer_to_main_thread();
+                    root(supervisor)
+                }
+            }
+        })
+    }
+
+    /// Runs `body` with the group of ranks, or with `None` if this process is alone, and returns the exit code. It
+    /// starts no ranks, and continues without MPI if that cannot be initialized. Collective.
+    pub(crate) fn run_alone_or_in_group(&self, body: impl FnOnce(Option<&Group>) -> Result<(), Failure>) -> u8 {
+        match self.connect(self.mpi.as_ref().and_then(|mpi| mpi.init(self.timeout).ok())) {
+            Ok(None) => report_outcome(&body(None)),
+            Ok(Some(group)) => self.run_and_finalize(group, |group| body(Some(group))),
+            Err(code) => code,
+        }
+    }
+
+    /// Checks the number of ranks, and that all ranks have the same options. Also connects the MPI watchdog to the
+    /// group. Collective.
+    fn check_ranks_match(&self, group: &Group) -> Result<(), Failure> {
+        mpi::get().map_or(Ok(()), |_| mpi::monitor_group(group))?;
+        self.rank_rule.check(group.size())?;
+        let options = self.options_to_match.iter().map(|(name, value)| (name, value.as_deref().unwrap_or("not set")));
+        Ok(group.require_same("options", &options.collect::<Vec<_>>())?)
+    }
+}

@@ -1,0 +1,153 @@
+//! Collects a benchmark's results on rank 0, and prints and saves each row as it is measured.
+
+use std::mem;
+
+use ferrybench_analysis::explain;
+use ferrybench_harness::Plan;
+use ferrybench_record::{PathsBySize, Record, RowRecord, Run, RunOptions};
+use ferrybench_report::tables::osu_table;
+
+use crate::cli::{BenchmarkJob, VARIED_WINDOWS};
+use crate::output::{RecordFiles, stdout};
+use crate::shutdown::failure::{Exit, Failure, warn};
+
+/// The destination of the recorded runs.
+enum RecordSink {
+    Files(RecordFiles),
+    /// A function that receives all runs when the recorder is closed.
+    Callback(Box<dyn Fn(Vec<Run>) + Send>),
+    /// The runs have been saved. A thread that is still measuring must not overwrite them.
+    Closed,
+}
+
+/// The runs of one benchmark command so far. Each size sweep is one run.
+pub(crate) struct Recorder {
+    sink: RecordSink,
+    is_quiet: bool,
+    runs: Vec<Run>,
+    prints_rate: bool,
+    /// The header lines already printed for the current `-V` table. It is `None` without `-V`.
+    window_table_header: Option<Vec<String>>,
+    /// A failure to write standard output. It is reported only at the end, so that the run continues and is saved.
+    stdout_failure: Option<Failure>,
+}
+
+impl Recorder {
+    /// Returns a recorder that prints the table and writes the job's result files.
+    pub(crate) fn open(job: &BenchmarkJob) -> Result<Self, Failure> {
+        let (sink, header) = (RecordSink::Files(RecordFiles::open(job)?), job.varies_window.then(Vec::new));
+        Ok(Self {
+            sink,
+            is_quiet: false,
+            runs: Vec::new(),
+            prints_rate: job.prints_rate,
+            window_table_header: header,
+            stdout_failure: None,
+        })
+    }
+
+    /// Returns a recorder that prints nothing and passes its runs to `save` when it is closed.
+    pub(crate) fn quiet(save: impl Fn(Vec<Run>) + Send + 'static) -> Self {
+        let sink = RecordSink::Callback(Box::new(save));
+        Self {
+            sink,
+            is_quiet: true,
+            runs: Vec::new(),
+            prints_rate: false,
+            window_table_header: None,
+            stdout_failure: None,
+        }
+    }
+
+    /// Starts a run and prints its header. The runs of one `-V` table print only the header lines that are new.
+    pub(crate) fn begin_run(&mut self, run: Run, paths: &[PathsBySize]) {
+        run.warnings.iter().filter(|_| self.runs.is_empty() && !self.is_quiet).for_each(|warning| warn(warning));
+        let mut lines = osu_table::header_lines(&run, paths);
+        match &mut self.window_table_header {
+            Some(header) => {
+                lines.retain(|line| !header.contains(line));
+                header.extend(lines.clone());
+            }
+            None => lines.extend(osu_table::headings(&run, self.prints_rate)),
+        }
+        self.print(lines);
+        self.runs.push(run);
+    }
+
+    /// Records an empty run for a sweep that could not be set up, so that the failure is not attributed to the previous
+    /// run.
+    pub(crate) fn add_failed_setup(&mut self, repeat: u32, plan: &Plan) {
+        self.print_window_table();
+        let Some(before) = self.runs.last() else { return };
+        let datatype = plan.settings.datatype.map(|datatype| datatype.to_string());
+        let options = RunOptions { window: plan.window, datatype, ..before.options.clone() };
+        let (notes, warnings, rows) = Default::default();
+        self.runs.push(Run { repeat, complete: false, options, notes, warnings, rows, ..before.clone() });
+    }
+
+    /// Adds a row to the current run, saves a checkpoint and prints the row. With `-V`, rows are printed later.
+    pub(crate) fn add_row(&mut self, row: RowRecord) {
+        let Some(run) = self.runs.last_mut() else { return };
+        let line = self.window_table_header.is_none().then(|| osu_table::row(run, &row, self.prints_rate));
+        run.rows.push(row);
+        if let RecordSink::Files(files) = &self.sink {
+            files.add_row(&self.runs);
+        }
+        self.print(line);
+    }
+
+    /// Ends the current run, complete or not, and adds the warnings that `late_warnings` returns for it.
+    pub(crate) fn end_run(&mut self, complete: bool, late_warnings: impl FnOnce(&Run) -> Vec<String>) {
+        let Some(run) = self.runs.last_mut() else { return };
+        let late_warnings = late_warnings(run);
+        late_warnings.iter().filter(|_| !self.is_quiet).for_each(|warning| warn(warning));
+        run.warnings.extend(late_warnings);
+        run.complete = complete;
+        // A `-V` table has one column for each run, so it has no place for a footer of a single run.
+        let footer =
+            (complete && !self.is_quiet && self.window_table_header.is_none()).then(|| explain::footer_lines(run));
+        self.print(footer.unwrap_or_default());
+        if self.runs.len().is_multiple_of(VARIED_WINDOWS.len()) {
+            self.print_window_table();
+        }
+    }
+
+    /// Attaches `failure` to the last run and saves all runs. Later calls save nothing.
+    pub(crate) fn close(&mut self, failure: Option<&Failure>) -> Result<(), Failure> {
+        self.print_window_table();
+        let sink = mem::replace(&mut self.sink, RecordSink::Closed);
+        let Some(run) = self.runs.last_mut() else { return Ok(()) };
+        if let Some(failure @ Failure { exit, messages }) = failure {
+            let label = if *exit == Exit::CheckFailed { "FAILED" } else { "INCOMPLETE" };
+            run.complete &= *exit == Exit::CheckFailed;
+            run.error = Some(failure.text());
+            self.print(
+                messages.iter().map(|message| ferrybench_record::text::comment_line(&format!("{label}: {message}"))),
+            );
+        }
+        let (runs, mut written) = (mem::take(&mut self.runs), Ok(()));
+        match sink {
+            RecordSink::Files(files) => written = files.write(&Record::new(runs)),
+            RecordSink::Callback(save) => save(runs),
+            RecordSink::Closed => {}
+        }
+        Failure::merge([written, self.stdout_failure.take().map_or(Ok(()), Err)])
+    }
+
+    /// Prints the current `-V` table, unless there is none or it has been printed.
+    fn print_window_table(&mut self) {
+        if self.window_table_header.as_mut().is_some_and(|header| !mem::take(header).is_empty()) {
+            self.print(last_window_table(&self.runs, self.prints_rate));
+        }
+    }
+
+    fn print(&mut self, lines: impl IntoIterator<Item = String>) {
+        let printed = stdout::print_lines(lines.into_iter().filter(|_| !self.is_quiet));
+        self.stdout_failure = printed.err().or(self.stdout_failure.take());
+    }
+}
+
+/// Returns the lines of the `-V` table that contains the last of `runs`.
+pub(crate) fn last_window_table(runs: &[Run], prints_rate: bool) -> Vec<String> {
+    osu_table::window_sweep_lines(runs.chunks(VARIED_WINDOWS.len()).last().unwrap_or_default(), prints_rate)
+}

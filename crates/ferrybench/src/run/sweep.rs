@@ -1,0 +1,117 @@
+//! Runs a benchmark over all its message sizes. Every rank measures, and rank 0 records the results.
+
+use std::mem::ManuallyDrop;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use ferrybench_bootstrap::{Group, launcher_rank};
+use ferrybench_harness::{Error, PlacedRanks, Plan, SweepRunner};
+use ferrybench_record::{Mismatch, Run};
+use itertools::Itertools;
+
+use super::rank_context::RankContext;
+use super::recorder::Recorder;
+use super::{mpi, warnings};
+use crate::cli::BenchmarkJob;
+use crate::shutdown::failure::{Exit, Failure};
+use crate::shutdown::hooks::ShutdownHook;
+use crate::shutdown::signals;
+
+/// The recorder of rank 0, or `None` on other ranks. It is shared with the thread that closes it on a signal or when
+/// MPI hangs.
+#[derive(Clone)]
+struct SharedRecorder(Option<Arc<Mutex<Recorder>>>);
+
+/// Connects the ranks, runs `job` and returns the exit code. Collective.
+pub(crate) fn run(job: &BenchmarkJob) -> u8 {
+    RankContext::for_job(job).run_rank(|group| {
+        let recorder = (group.rank() == 0).then(|| Recorder::open(job)).transpose();
+        run_rank(group, job, recorder.inspect_err(|failure| group.abort(false, failure.text()))?)
+    })
+}
+
+/// Places the ranks of `group` and runs every sweep of `job`, until one fails. Only rank 0 has a `recorder`.
+/// Collective.
+pub(crate) fn run_rank(group: &Group, job: &BenchmarkJob, recorder: Option<Recorder>) -> Result<(), Failure> {
+    let shared = SharedRecorder(recorder.map(|recorder| Arc::new(recorder.into())));
+    let for_hook = shared.clone();
+    let _hook =
+        ShutdownHook::new(move |failure| for_hook.with(|recorder| recorder.close(Some(failure))).unwrap_or(Ok(())));
+
+    let placed = PlacedRanks::new(group, &job.plan().placement).inspect_err(|error| error.announce(group));
+    // The placed ranks are not dropped on failure, because closing the pair's connection would hide the real error from
+    // the other rank.
+    let mut placed = ManuallyDrop::new(placed.map_err(|error| Failure::from(&error))?);
+    let mut sweeps = (1..=job.repeats_per_launch()).cartesian_product(&job.plans);
+    let outcome = sweeps.try_for_each(|(repeat, plan)| match run_sweep(&placed, job, plan, repeat, &shared) {
+        Ok(mismatches) if mismatches.is_empty() => Ok(()),
+        Ok(mismatches) => {
+            Err(Failure { exit: Exit::CheckFailed, messages: mismatches.iter().map(ToString::to_string).collect() })
+        }
+        Err(error) => {
+            placed.broadcast_abort(&error);
+            Err(Failure::from(&error))
+        }
+    });
+    placed.release();
+    signals::defer_to_main_thread();
+    let closed = shared.with(|recorder| recorder.close(outcome.as_ref().err()));
+    Failure::merge([outcome].into_iter().chain(closed))
+}
+
+/// Runs one plan over its sizes. Returns the data mismatches that ended the sweep, if any. Collective.
+fn run_sweep(
+    placed: &PlacedRanks,
+    job: &BenchmarkJob,
+    plan: &Plan,
+    repeat: u32,
+    shared: &SharedRecorder,
+) -> Result<Vec<Mismatch>, Error> {
+    let set_up = SweepRunner::set_up(placed, plan)
+        .inspect_err(|_| _ = shared.with(|recorder| recorder.add_failed_setup(repeat, plan)));
+    let (runner, mut run, paths) = set_up?;
+    let is_launched = launcher_rank().is_some() && job.manual_launch.role().is_none();
+    run.notes.extend((is_launched && !plan.settings.is_mpi()).then(|| mpi::NOT_MEASURED_NOTE.into()));
+    run.notes.extend((job.repeats_per_launch() > 1).then(|| mpi::SHARED_PROCESSES_NOTE.into()));
+    run.warnings.extend(job.warnings.iter().map(ToString::to_string));
+    shared.with(|recorder| recorder.begin_run(Run { repeat, ..run }, &paths));
+
+    let (mut sizes, mut other_runs) = (plan.sizes(), Vec::new());
+    let outcome = measure_sizes(placed, runner, &mut sizes, shared, &mut other_runs);
+    let complete = outcome.is_ok() && sizes.next().is_none();
+    let late_warnings = |run: &Run| {
+        other_runs.retain(|warning| !run.warnings.contains(warning));
+        other_runs.into_iter().chain(warnings::after_run(run, job)).collect()
+    };
+    shared.with(|recorder| recorder.end_run(complete, late_warnings));
+    outcome
+}
+
+/// Measures and records `sizes` until one fails validation, and returns its mismatches. After each size, `other_runs`
+/// is set to the warnings about other ferrybench runs on the same nodes. Collective.
+fn measure_sizes(
+    placed: &PlacedRanks,
+    runner: SweepRunner,
+    sizes: impl Iterator<Item = usize>,
+    shared: &SharedRecorder,
+    other_runs: &mut Vec<String>,
+) -> Result<Vec<Mismatch>, Error> {
+    // The buffers are leaked on failure: freeing them waits for the GPU, which may hang, and exiting does not.
+    let mut runner = ManuallyDrop::new(runner);
+    for size in sizes {
+        let row = runner.measure(size)?;
+        let mismatches = row.verification.mismatches.clone();
+        shared.with(|recorder| recorder.add_row(row));
+        if !mismatches.is_empty() {
+            return Ok(mismatches);
+        }
+        *other_runs = placed.other_run_warnings()?;
+    }
+    ManuallyDrop::into_inner(runner).finish().map(|()| Vec::new())
+}
+
+impl SharedRecorder {
+    /// Calls `work` with the locked recorder. Returns `None` on ranks other than rank 0.
+    fn with<T>(&self, work: impl FnOnce(&mut Recorder) -> T) -> Option<T> {
+        Some(work(&mut self.0.as_ref()?.lock().unwrap_or_else(PoisonError::into_inner)))
+    }
+}

@@ -1,0 +1,91 @@
+//! Warnings that are known only after a run: noisy timings, and options that had no effect on the path that ran.
+
+use ferrybench_record::{PathRecord, RowRecord, Run};
+use ferrybench_transport::HostLink;
+use itertools::Itertools;
+
+use crate::cli::BenchmarkJob;
+
+/// A row gets a warning if its mean time exceeds its median by more than this factor.
+const MAX_MEAN_TO_MEDIAN: f64 = 1.5;
+
+/// Returns the warnings for a run whose rows have been measured.
+pub(crate) fn after_run(run: &Run, job: &BenchmarkJob) -> impl Iterator<Item = String> + use<> {
+    [noisy_sizes(&run.rows), unused_staging_options(run, job), unused_network_options(run, job)].into_iter().flatten()
+}
+
+/// Returns a warning that lists the sizes at which outliers have raised the mean time far above the median.
+fn noisy_sizes(rows: &[RowRecord]) -> Option<String> {
+    let is_skewed = |row: &RowRecord| {
+        row.pairs
+            .iter()
+            .any(|pair| pair.timing.mean_ns() > MAX_MEAN_TO_MEDIAN * pair.timing.percentile(50.0, |time| time))
+    };
+    let bands = rows.chunk_by(|row, next| is_skewed(row) == is_skewed(next)).filter(|band| is_skewed(&band[0]));
+    let sizes: Vec<_> =
+        bands.map(|band| [band[0].size, band[band.len() - 1].size].iter().dedup().join(" to ")).collect();
+    (!sizes.is_empty()).then(|| {
+        format!(
+            "at {} B the mean time is over {MAX_MEAN_TO_MEDIAN} times the median: other work may share these cores or this GPU; \
+             -z shows the spread",
+            sizes.join(", ")
+        )
+    })
+}
+
+/// Returns a warning if `--chunk` or `--link` was given and no size used the staged transport.
+fn unused_staging_options(run: &Run, job: &BenchmarkJob) -> Option<String> {
+    let settings = &job.plan().settings;
+    let unused = !run.rows.is_empty() && !run.paths().any(PathRecord::is_staged);
+    (unused
+        && (settings.chunk != job.network.settings().chunk || settings.link.is_some_and(|link| link != HostLink::Shm)))
+    .then(|| "--chunk and --link had no effect: they apply to the staged transport, which did not run".into())
+}
+
+/// Returns a warning that lists the network and tuning options that were given and that the transport did not use.
+fn unused_network_options(run: &Run, job: &BenchmarkJob) -> Option<String> {
+    let was_used = |option: &str| match option {
+        "nic" => run.ranks.iter().any(|rank| rank.nic.is_some()),
+        _ => run.options.tuning.contains_key(option),
+    };
+    let unused =
+        job.network.shared_options().into_iter().filter(|(option, value)| value.is_some() && !was_used(option));
+    let unused: Vec<_> = unused.map(|(option, _)| format!("--{option}")).collect();
+    (!unused.is_empty()).then(|| format!("{} had no effect on the path that ran", unused.join(" and ")))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use ferrybench_record::{PairRecord, Samples};
+
+    use super::*;
+
+    fn row(size: usize, times: [u64; 4]) -> RowRecord {
+        let mut samples = Samples::default();
+        times.into_iter().for_each(|time| samples.add(Duration::from_nanos(time)));
+        let paths = [PathRecord::default(), PathRecord::default()];
+        let pairs = vec![PairRecord {
+            ranks: [0, 1],
+            value: 0.0,
+            percentiles: [].into(),
+            timing: samples.timing().unwrap(),
+            paths,
+        }];
+        RowRecord { size, value: 0.0, unit: "us".into(), warmup: 0, pairs, verification: Default::default() }
+    }
+
+    #[test]
+    fn warning_lists_the_sizes_whose_mean_an_outlier_raised() {
+        let rows = [row(1, [90, 100, 110, 200]), row(2, [100, 100, 100, 900]), row(4, [100; 4])];
+        assert!(noisy_sizes(&rows).unwrap().starts_with("at 2 B the mean time"));
+        assert_eq!(noisy_sizes(&rows[..1]), None);
+    }
+
+    #[test]
+    fn adjacent_sizes_are_listed_as_a_range() {
+        let rows = [1, 2, 4, 8, 16].map(|size| row(size, [100, 100, 100, if size == 8 { 100 } else { 900 }]));
+        assert!(noisy_sizes(&rows).unwrap().starts_with("at 1 to 4, 16 B the mean time"));
+    }
+}

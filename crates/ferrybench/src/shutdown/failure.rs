@@ -1,0 +1,93 @@
+//! Exit codes, the error type of all commands, and the error, warning and note lines on standard error.
+
+use std::io::{self, Write};
+
+/// The nonzero exit codes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Exit {
+    /// The command ran and found a problem, such as corrupted data or a regression.
+    CheckFailed = 1,
+    /// The command line is wrong, or an input cannot be read.
+    Usage = 2,
+    /// The request cannot run on this machine, for example because it has no GPU.
+    Unavailable = 3,
+    /// The run aborted: a rank died, a timeout expired, or a driver or system call failed.
+    RuntimeError = 4,
+}
+
+/// The reason that a command failed, with the exit code to return.
+pub(crate) struct Failure {
+    pub(crate) exit: Exit,
+    /// The error lines to print. The list is empty if the cause has already been printed.
+    pub(crate) messages: Vec<String>,
+}
+
+impl Failure {
+    pub(crate) fn new(exit: Exit, message: impl ToString) -> Self {
+        Self { exit, messages: vec![message.to_string()] }
+    }
+
+    pub(crate) fn usage(message: impl ToString) -> Self {
+        Self::new(Exit::Usage, message)
+    }
+
+    /// Merges several outcomes into one that has the exit code of the first failure and the messages of all failures.
+    pub(crate) fn merge(outcomes: impl IntoIterator<Item = Result<(), Self>>) -> Result<(), Self> {
+        let failures = outcomes.into_iter().filter_map(Result::err);
+        let joined =
+            failures.reduce(|first, next| Self { messages: [first.messages, next.messages].concat(), ..first });
+        joined.map_or(Ok(()), Err)
+    }
+
+    /// Returns all messages joined into one line.
+    pub(crate) fn text(&self) -> String {
+        self.messages.join("; ")
+    }
+
+    /// Joins the messages into one, prefixed with the `name` of the step that failed.
+    pub(crate) fn with_context(self, name: &str) -> Self {
+        Self::new(self.exit, format!("{name}: {}", self.text()))
+    }
+
+    /// Prints the messages on standard error, and returns the exit code.
+    pub(crate) fn report(&self) -> u8 {
+        self.messages.iter().for_each(|message| print_to_stderr("error", message));
+        self.exit as u8
+    }
+}
+
+impl From<&ferrybench_harness::Error> for Failure {
+    fn from(error: &ferrybench_harness::Error) -> Self {
+        let exit = if error.is_unavailable() { Exit::Unavailable } else { Exit::RuntimeError };
+        Self::new(if error.is_usage() { Exit::Usage } else { exit }, error)
+    }
+}
+
+impl From<ferrybench_bootstrap::Error> for Failure {
+    fn from(error: ferrybench_bootstrap::Error) -> Self {
+        Self::from(&error.into())
+    }
+}
+
+/// Prints the failure, if there is one, and returns the exit code.
+pub(crate) fn report_outcome(outcome: &Result<(), Failure>) -> u8 {
+    outcome.as_ref().map_or_else(Failure::report, |()| 0)
+}
+
+/// Returns the first line of a clap error, without its `error: ` prefix.
+pub(crate) fn usage_error_line(error: &clap::Error) -> String {
+    error.to_string().lines().next().unwrap_or_default().trim_start_matches("error: ").into()
+}
+
+pub(crate) fn warn(message: &str) {
+    print_to_stderr("warning", message);
+}
+
+pub(crate) fn note(message: &str) {
+    print_to_stderr("note", message);
+}
+
+fn print_to_stderr(kind: &str, message: &str) {
+    // If standard error cannot be written, only the exit code can report the problem.
+    let _ = io::stderr().write_all(format!("{kind}: {message}\n").as_bytes());
+}

@@ -1,0 +1,7 @@
+//! How a process ends: exit codes and failures, signal handling, and the hooks that save results on the way out.
+
+pub(crate) mod failure;
+pub(crate) mod hooks;
+pub(crate) mod signals;
+
+pub(crate) use self::failure::{Exit, Failure};

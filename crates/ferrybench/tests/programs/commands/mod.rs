@@ -1,0 +1,14 @@
+//! Tests of the `ferry` subcommands other than the benchmarks.
+
+mod convert_compare_report;
+mod doctor;
+mod existing_output;
+mod explain;
+mod generate;
+mod limits;
+mod matrix;
+mod suite;
+mod tune;
+mod verify;
+
+pub(crate) use self::verify::FIRST_ROUND_ONLY;

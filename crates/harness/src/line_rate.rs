@@ -1,0 +1,141 @@
+//! Finds the bottleneck link between two ranks and its line rate.
+//!
+//! A link is reported only if it is certain that the messages cross it.
+
+use ferrybench_bootstrap::Group;
+use ferrybench_memory::{Gpu, GpuLinks, NvmlMonitor, count_nvlinks_to};
+use ferrybench_record::{LineRate, RankRecord};
+use ferrybench_system::pci;
+use ferrybench_transport::{HostLink, PathInfo};
+use serde::{Deserialize, Serialize};
+
+use crate::error::Result;
+use crate::placement::shared_gpu;
+
+/// The links at one rank's end of the path.
+#[derive(Default, Serialize, Deserialize)]
+struct RankLinks {
+    /// The index of the rank's GPU, and that GPU's PCIe link and NVLinks.
+    gpu: Option<(usize, GpuLinks)>,
+    /// The number of NVLinks from this rank's GPU to the other rank's GPU.
+    nvlinks: usize,
+    /// The name of the rank's NIC, and its line rate in Gb/s.
+    nic: Option<(String, f64)>,
+}
+
+/// Returns the bottleneck link of `path`, which is the path of the largest messages. Collective over the pair.
+pub(crate) fn find_bottleneck(
+    pair: &Group,
+    gpu: Option<&Gpu>,
+    ranks: &[RankRecord],
+    path_info: &PathInfo,
+    path: &ferrybench_record::PathRecord,
+) -> Result<Option<LineRate>> {
+    let is_one_machine = pair.node(0).shares_kernel(pair.node(1));
+    // Network loopback within one machine has no defined line rate, and between nodes MPI may use any number of NICs.
+    let uses_network = path_info.host_link.is_some_and(|link| link != HostLink::Shm)
+        || ["gdr", "verbs", "tcp"].contains(&&*path.transport);
+    if shared_gpu(ranks).is_some() || if is_one_machine { uses_network } else { path_info.mpi.is_some() } {
+        return Ok(None);
+    }
+    let gpu = gpu.map(|gpu| (gpu.info().index, NvmlMonitor::open().links(gpu.info())));
+    let other = ranks[1 - pair.rank()].gpu.as_ref();
+    let nvlinks =
+        gpu.as_ref().zip(other).map_or(0, |((_, links), other)| count_nvlinks_to(&links.nvlinks, &other.pci_address));
+    let nic = path_info.nic.as_ref().and_then(|nic| Some((nic.name.clone(), nic.gigabits?)));
+    let ends = pair.allgather(RankLinks { gpu, nvlinks, nic })?;
+    Ok(if is_one_machine { within_a_node(&ends, !path.is_staged()) } else { between_nodes(&ends) })
+}
+
+/// Returns the NVLinks between two GPUs if a direct copy uses them, and otherwise the slowest PCIe link.
+fn within_a_node(ends: &[RankLinks], is_direct: bool) -> Option<LineRate> {
+    let nvlinks = ends[0].nvlinks.min(ends[1].nvlinks);
+    let have_nvlinks = ends.iter().all(|end| end.gpu.as_ref().is_some_and(|(_, links)| !links.nvlinks.is_empty()));
+    if !(have_nvlinks && is_direct) {
+        return slowest(ends.iter().filter_map(RankLinks::pcie));
+    }
+    // In a virtual machine, NVLinks report the host's PCI address of the remote GPU, so none may appear to lead there.
+    let mb_s_per_link = ends[0].gpu.as_ref()?.1.nvlink_mb_s.filter(|_| nvlinks > 0)?;
+    Some(LineRate { link: format!("NVLink x{nvlinks}"), mb_s: f64::from(mb_s_per_link) * nvlinks as f64 })
+}
+
+/// Returns the slowest of both NIC ports and the known PCIe links of the GPUs.
+fn between_nodes(ends: &[RankLinks]) -> Option<LineRate> {
+    let ports = ends.iter().map(|end| {
+        let (name, gigabits) = end.nic.as_ref()?;
+        Some(LineRate { link: format!("{name}'s port of {gigabits} Gb/s"), mb_s: gigabits * 125.0 })
+    });
+    slowest(ports.chain(ends.iter().filter_map(RankLinks::pcie).filter(Option::is_some)))
+}
+
+/// Returns the slowest of the links, or `None` if the rate of any is unknown.
+fn slowest(links: impl Iterator<Item = Option<LineRate>>) -> Option<LineRate> {
+    links
+        .collect::<Option<Vec<_>>>()?
+        .into_iter()
+        .min_by(|a, b| a.mb_s.total_cmp(&b.mb_s))
+        .filter(|link| link.mb_s > 0.0)
+}
+
+impl RankLinks {
+    /// Returns the PCIe link of the rank's GPU: `None` without a GPU, and `Some(None)` if the link is unknown or not
+    /// PCIe.
+    fn pcie(&self) -> Option<Option<LineRate>> {
+        let (index, links) = self.gpu.as_ref()?;
+        Some(links.pcie.filter(|_| !links.is_coherent).and_then(|(generation, lanes)| {
+            let speed = *pci::GENERATIONS.get(generation.checked_sub(1)? as usize)?;
+            Some(LineRate {
+                link: format!("GPU {index}'s {}", pci::link_name(speed, lanes)),
+                mb_s: pci::line_rate(speed, lanes),
+            })
+        }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn gpu(generation: u32, nvlinks: usize) -> RankLinks {
+        let links = GpuLinks {
+            pcie: Some((generation, 16)),
+            nvlinks: vec![String::new(); nvlinks],
+            nvlink_mb_s: Some(25_000),
+            ..GpuLinks::default()
+        };
+        RankLinks { gpu: Some((0, links)), nvlinks, nic: None }
+    }
+
+    fn text(bottleneck: Option<LineRate>) -> String {
+        bottleneck.map_or("none".into(), |LineRate { link, mb_s }| format!("{link} {mb_s:.0}"))
+    }
+
+    #[test]
+    fn within_a_node_the_bottleneck_is_nvlink_or_the_slower_pcie_link() {
+        let mut coherent = gpu(4, 0);
+        coherent.gpu.as_mut().unwrap().1.is_coherent = true;
+        for (ends, is_direct, expected) in [
+            ([gpu(5, 0), RankLinks::default()], true, "GPU 0's PCIe 5.0 x16 63015"),
+            ([gpu(5, 0), gpu(4, 0)], true, "GPU 0's PCIe 4.0 x16 31508"),
+            ([gpu(4, 12), gpu(4, 12)], true, "NVLink x12 300000"),
+            ([gpu(4, 12), gpu(4, 12)], false, "GPU 0's PCIe 4.0 x16 31508"),
+            ([RankLinks { nvlinks: 0, ..gpu(4, 12) }, gpu(4, 12)], true, "none"),
+            ([coherent, RankLinks::default()], true, "none"),
+            ([RankLinks::default(), RankLinks::default()], true, "none"),
+        ] {
+            assert_eq!(text(within_a_node(&ends, is_direct)), expected);
+        }
+    }
+
+    #[test]
+    fn between_nodes_both_port_rates_must_be_known() {
+        let with = |end: RankLinks, gigabits| RankLinks { nic: Some(("mlx5_0".into(), gigabits)), ..end };
+        let bottleneck = |first, second| text(between_nodes(&[first, second]));
+        assert_eq!(
+            bottleneck(with(RankLinks::default(), 400.0), with(gpu(5, 0), 100.0)),
+            "mlx5_0's port of 100 Gb/s 12500"
+        );
+        assert_eq!(bottleneck(with(RankLinks::default(), 400.0), with(gpu(3, 0), 400.0)), "GPU 0's PCIe 3.0 x16 15754");
+        assert_eq!(bottleneck(with(RankLinks::default(), 400.0), gpu(3, 0)), "none");
+    }
+}

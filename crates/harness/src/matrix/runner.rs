@@ -1,0 +1,289 @@
+//! Runs the rounds of `ferry matrix`. Rank 0 assigns the pairs of each round, and each pair measures independently.
+//!
+//! Each pair has its own control connection, so the failure of one pair does not affect the others.
+
+use std::time::Duration;
+
+use ferrybench_bindings::mpi::World;
+use ferrybench_bootstrap::Group;
+use ferrybench_record::labels::UNTESTED_PATH_LABEL;
+use ferrybench_record::matrix::{Matrix, MatrixCell, PairValues, PairVerdict};
+use ferrybench_record::{Benchmark, Mismatch, NicRecord, RankRecord, Timing};
+use ferrybench_transport::Direction;
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+
+use super::heartbeat::{Heartbeat, Step, time_to_connect};
+use super::{SharedMatrix, lock};
+use crate::error::{Error, Result};
+use crate::placement::{Placement, require_host_memory, shared_gpu};
+use crate::plan::Plan;
+use crate::workloads::pt2pt::{BufferSizes, ConnectedPair, SizeSpec};
+use crate::{notes, pair_context};
+
+/// The approximate time for which each result is measured.
+const TIME_PER_RESULT: Duration = Duration::from_millis(20);
+/// The most timed iterations for one result.
+const MAX_ITERATIONS: u64 = 1000;
+/// The time beyond the timeout that ranks are allowed for connecting, and rank 0 for judging and saving the cells.
+const MIN_EXTRA_TIME: Duration = Duration::from_secs(15);
+/// The time per byte on the slowest link that the other ranks still wait for. This corresponds to 1 Mbit/s.
+const MAX_TIME_PER_BYTE: Duration = Duration::from_micros(8);
+
+/// One rank's state while it measures a matrix of all pairs.
+pub struct MatrixRunner<'a> {
+    group: &'a Group,
+    heartbeat: Heartbeat<'a>,
+    placement: Placement,
+    /// The plans for latency, for bandwidth from the pair's rank 0, and for bandwidth in the reverse direction.
+    plans: [Plan; 3],
+    has_runtime_error: std::cell::Cell<bool>,
+    /// Whether any ranks share a core. It is set only on rank 0.
+    pub is_oversubscribed: bool,
+}
+
+/// The instruction that rank 0 sends to each rank at the start of a round.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+enum RoundRequest {
+    Measure { peer: usize, seed: u32 },
+    Wait,
+    Stop,
+}
+
+/// The outcome that each rank sends to rank 0 at the end of a round.
+#[derive(Default, Serialize, Deserialize)]
+struct RoundResult {
+    values: Option<PairValues>,
+    mismatch: Option<Mismatch>,
+    failure: Option<String>,
+    /// Whether the failure was a run-time error, as opposed to a transport that does not support the pair.
+    has_runtime_error: bool,
+    nic: Option<NicRecord>,
+    notes: Vec<String>,
+    emulated_parts: Vec<String>,
+}
+
+impl<'a> MatrixRunner<'a> {
+    /// Places the ranks. On rank 0, it also returns the matrix record, still without cells. Collective.
+    ///
+    /// `plan` is a bandwidth plan. Bandwidth is measured at its largest size, and latency at its smallest.
+    pub fn place(group: &'a Group, plan: &Plan) -> Result<(Self, Option<Matrix>)> {
+        let latency = Plan { benchmark: Benchmark::Latency, window: 1, max_size: plan.min_size, ..plan.clone() };
+        let bw = Plan { min_size: plan.max_size, ..plan.clone() };
+        let plans = [latency, bw.clone(), Plan { initiator: 1, ..bw }];
+        let heartbeat = Heartbeat::start(group, plan.timeout)?;
+        let placement = Placement::new(group, &plan.placement)?;
+        require_host_memory(group, &plan.placement, BufferSizes::for_plans(&plans).per_rank(), &plan.settings)?;
+        let ranks = group.gather(placement.rank.clone())?;
+
+        let other_runs = placement.reservation.warnings(group)?;
+        let oversubscription = notes::oversubscription(group, &ranks);
+        let is_oversubscribed = oversubscription.is_some();
+        let matrix = (group.rank() == 0).then(|| Matrix {
+            version: env!("CARGO_PKG_VERSION").into(),
+            started: format!("{:.0}", jiff::Timestamp::now()),
+            buffers: plan.placement.buffers_label(),
+            transport: plan.settings.transport.clone(),
+            latency_size: plan.min_size,
+            bw_size: plan.max_size,
+            window: plan.window,
+            notes: plan
+                .settings
+                .profile_in_effect()
+                .iter()
+                .map(|profile| format!("the profile is {profile}"))
+                .collect(),
+            warnings: oversubscription.into_iter().chain(other_runs).collect(),
+            mpi: World::get().map(|world| pair_context::describe_mpi(&world.library)),
+            ranks,
+            ..Matrix::default()
+        });
+        Ok((Self { group, heartbeat, placement, plans, has_runtime_error: false.into(), is_oversubscribed }, matrix))
+    }
+
+    /// Runs one round on rank 0, and returns a cell for each pair. Notes and NIC details go directly into `matrix`.
+    pub fn run_root(&self, pairs: &[[usize; 2]], matrix: &SharedMatrix) -> Result<Vec<MatrixCell>> {
+        let mut requests = vec![RoundRequest::Wait; self.group.size()];
+        for &[first, second] in pairs {
+            let seed = fastrand::u32(..);
+            (requests[first], requests[second]) =
+                (RoundRequest::Measure { peer: second, seed }, RoundRequest::Measure { peer: first, seed });
+        }
+        let partner =
+            |request: &RoundRequest| if let RoundRequest::Measure { peer, .. } = *request { Some(peer) } else { None };
+        let partners = requests.iter().map(partner).collect_vec();
+        let mut results = self.run_round(self.group.scatter(requests)?, &partners)?;
+        self.has_runtime_error
+            .set(self.has_runtime_error.get() || results.iter().any(|result| result.has_runtime_error));
+
+        let matrix = &mut *lock(matrix);
+        for (rank, result) in matrix.ranks.iter_mut().zip(&mut results) {
+            rank.nic = rank.nic.take().or(result.nic.take());
+        }
+        let notes = results.iter().flat_map(|result| &result.notes);
+        matrix.notes = matrix.notes.iter().chain(notes).unique().take(20).cloned().collect();
+        let emulated_parts = results.iter().flat_map(|result| result.emulated_parts.clone()).collect();
+        matrix.not_a_result =
+            matrix.not_a_result.take().or(notes::invalid_reason(&self.plans[0].settings, emulated_parts));
+        Ok(pairs.iter().map(|&ranks| cell(ranks, ranks.map(|rank| &results[rank]))).collect())
+    }
+
+    /// Returns whether any pair has failed with a run-time error, as opposed to being unsupported by the transport.
+    pub fn has_runtime_error(&self) -> bool {
+        self.has_runtime_error.get()
+    }
+
+    /// Ends the other ranks' [`run_worker`](Self::run_worker), and returns the warnings about other runs on their
+    /// nodes.
+    pub fn stop_workers(&self) -> Result<Vec<String>> {
+        self.group.scatter(vec![RoundRequest::Stop; self.group.size()])?;
+        self.placement.reservation.warnings(self.group)
+    }
+
+    /// Runs the rounds that rank 0 requests, until it stops the workers. Every rank except rank 0 calls this.
+    pub fn run_worker(&self) -> Result<()> {
+        let between_rounds = Step { extra_time: MIN_EXTRA_TIME, ..Step::default() };
+        loop {
+            match self.heartbeat.wait(&between_rounds, || self.group.scatter(Vec::new()))? {
+                RoundRequest::Stop => return self.placement.reservation.warnings(self.group).map(drop),
+                request => self.run_round(request, &[])?,
+            };
+        }
+    }
+
+    /// Runs one round, and returns all ranks' results on rank 0, which alone passes `partners`. Collective.
+    ///
+    /// A pair's failure is part of its result. This fails only if the job as a whole cannot continue.
+    fn run_round(&self, request: RoundRequest, partners: &[Option<usize>]) -> Result<Vec<RoundResult>> {
+        let (buffer_bytes, is_mpi) = (BufferSizes::for_plans(&self.plans).per_rank(), self.plans[0].settings.is_mpi());
+        let extra_time = MIN_EXTRA_TIME
+            + MAX_TIME_PER_BYTE.mul_f64(4.0 * (buffer_bytes + self.plans[1].window * self.plans[1].max_size) as f64);
+        let [measuring, connecting] = [false, true].map(|connects| Step { partners, connects, extra_time });
+        let mut result = RoundResult::default();
+
+        // Pairing is a separate step, because rank 0 relays the other ranks' setup messages and cannot while it
+        // measures.
+        let paired = self.heartbeat.run_step(&connecting, || {
+            let RoundRequest::Measure { peer, seed } = request else { return Ok(None) };
+            self.group.extend_timeout(time_to_connect(self.group, [self.group.rank(), peer]));
+            let pair = self.group.split_pair(peer);
+            self.group.extend_timeout(Duration::ZERO);
+            Ok(result.record_failure(pair.map(|pair| (pair, seed)).map_err(Error::from), None))
+        })?;
+        let pair = paired.as_ref().map(|(pair, _)| pair);
+        let mut connected_pair = self.heartbeat.run_step(&connecting, || {
+            let connected = paired.as_ref().map(|(pair, seed)| self.connect(pair, *seed, &mut result));
+            Ok(connected.and_then(|connected| result.record_failure(connected, pair)))
+        })?;
+        // Each plan is a separate step, so that no pair measures latency while another measures bandwidth.
+        for plan in &self.plans {
+            connected_pair = self.heartbeat.run_step(&measuring, || {
+                let Some(mut active_pair) = connected_pair.take().filter(|_| result.mismatch.is_none()) else {
+                    return Ok(None);
+                };
+                match measure(&mut active_pair, plan, &mut result) {
+                    // An MPI error ends the job, because the peer may be inside an MPI call that will never return.
+                    Err(error) if is_mpi => Err(error),
+                    measured => Ok(result.record_failure(measured.map(|()| active_pair), pair)),
+                }
+            })?;
+        }
+        self.heartbeat.run_step(&measuring, || {
+            Ok(result.record_failure(connected_pair.map_or(Ok(()), ConnectedPair::finish), pair))
+        })?;
+        Ok(self.group.gather(result)?)
+    }
+
+    /// Connects a pair, and stores its paths, class, NIC and notes in the round's result.
+    fn connect<'p>(&self, pair: &'p Group, seed: u32, result: &mut RoundResult) -> Result<ConnectedPair<'p>> {
+        let (connected_pair, description) = ConnectedPair::connect(pair, &self.placement, &self.plans, seed)?;
+        let path = |plan: &Plan| Ok::<_, Error>(connected_pair.paths(plan, plan.max_size)?[0].clone());
+        let paths = [path(&self.plans[0])?, path(&self.plans[1])?];
+        let is_local =
+            connected_pair.endpoint().route(1 - pair.rank(), Direction::Send, self.plans[1].max_size, 1)?.is_local;
+        let untested = paths
+            .iter()
+            .filter(|path| !path.tested_on_hardware)
+            .map(|path| format!("{} [{UNTESTED_PATH_LABEL}]", path.transport));
+        let one_gpu = shared_gpu(&description.ranks)
+            .filter(|_| is_local)
+            .map(|_| "a pair on one GPU measures its memory and not a link".into());
+        result.notes =
+            connected_pair.endpoint().path_info().notes.iter().cloned().chain(untested).chain(one_gpu).collect();
+        let kind = self.pair_class(pair, &description.ranks, &paths[1].transport).into();
+        let paths = paths.map(|path| path.transport.into());
+        result.values = Some(PairValues { pair_class: kind, paths, latency_us: 0.0, bw_mb_s: [0.0; 2] });
+        (result.nic, result.emulated_parts) = (description.ranks[pair.rank()].nic.clone(), description.emulated_parts);
+        Ok(connected_pair)
+    }
+
+    /// Describes what makes this pair faster or slower than others by design. Only pairs of one class are compared.
+    ///
+    /// Between nodes the transport is not part of the class, because the matrix must flag a pair that fell back to TCP.
+    fn pair_class(&self, pair: &Group, ranks: &[RankRecord], path: &str) -> String {
+        let (nodes, [first, second]) = ([pair.node(0), pair.node(1)], [&ranks[0], &ranks[1]]);
+        let is_one_node = nodes[0].is_same(nodes[1]);
+        let place = match (is_one_node, first.cpu.socket == second.cpu.socket) {
+            (false, _) => "between nodes".into(),
+            (true, true) => format!("within a socket, over {path}"),
+            (true, false) => format!("between sockets, over {path}"),
+        };
+        let own = self.placement.gpu.as_ref().zip(ranks[1 - pair.rank()].gpu.as_ref());
+        let link = own.and_then(|(own, other)| own.info().p2p_performance_rank(&other.uuid)).filter(|_| is_one_node);
+        let gpus =
+            ranks.iter().filter_map(|rank| Some(rank.gpu.as_ref()?.name.as_str())).sorted().dedup().join(" and ");
+        let is_one_core = nodes[0].shares_kernel(nodes[1]) && first.cpu.core == second.cpu.core;
+        let details = [
+            shared_gpu(ranks).map(|_| "on one GPU".into()),
+            link.map(|rank| format!("link class {rank}")),
+            Some(gpus).filter(|gpus| !gpus.is_empty()),
+            is_one_core.then(|| "on one core".into()),
+        ];
+        [place].into_iter().chain(details.into_iter().flatten()).join(", ")
+    }
+}
+
+impl RoundResult {
+    /// Returns the value of `outcome`. On an error, it records the failure, notifies the peer and returns `None`.
+    fn record_failure<T>(&mut self, outcome: Result<T>, pair: Option<&Group>) -> Option<T> {
+        let keep = |error: &Error| {
+            pair.iter().for_each(|pair| error.announce(pair));
+            (self.failure, self.has_runtime_error) =
+                (Some(error.to_string()), pair.is_none() || !error.is_unavailable());
+        };
+        outcome.inspect_err(keep).ok()
+    }
+}
+
+/// Measures one plan, and stores the same result on both ranks. A first timed iteration determines how many more fit in
+/// the time budget. Collective over the pair.
+fn measure(connected_pair: &mut ConnectedPair, plan: &Plan, result: &mut RoundResult) -> Result<()> {
+    let (pair, size) = (connected_pair.pair, plan.max_size);
+    let mut run_iterations = |counts, has_validation_pass| {
+        connected_pair.measure(SizeSpec { plan, size, counts, has_validation_pass }, |timing, verification| {
+            let median = timing.map(|timing: Timing| timing.percentile(50.0, |time| time));
+            let both = pair.allgather((median, verification.mismatches))?;
+            result.mismatch = result.mismatch.take().or(both.iter().find_map(|(_, found)| found.first().cloned()));
+            Ok(both[plan.initiator].0.expect("the leading rank timed at least one iteration"))
+        })
+    };
+    let probe = run_iterations((1, 1), plan.initiator == 0)?;
+    let iterations = ((TIME_PER_RESULT.as_nanos() as f64 / probe) as u64).min(MAX_ITERATIONS);
+    let nanoseconds = if iterations > 0 { run_iterations((iterations / 10, iterations.max(3)), false)? } else { probe };
+    let (value, values) = (plan.benchmark.pair_value(size, plan.window, nanoseconds), result.values.as_mut());
+    match values.expect("a connected pair has figures") {
+        values if plan.benchmark == Benchmark::Latency => values.latency_us = value,
+        values => values.bw_mb_s[plan.initiator] = value,
+    }
+    Ok(())
+}
+
+/// Builds a pair's cell from the results of both ranks. Wrong data takes precedence over a failure.
+fn cell(ranks: [usize; 2], results: [&RoundResult; 2]) -> MatrixCell {
+    let wrong = results.iter().find_map(|result| Some((PairVerdict::WrongData, result.mismatch.as_ref()?.to_string())));
+    let problem =
+        wrong.or_else(|| results.iter().find_map(|result| Some((PairVerdict::Failed, result.failure.clone()?))));
+    let values = results[0].values.clone().filter(|_| problem.is_none());
+    let (verdict, reason) = problem.map_or((PairVerdict::Unjudged, None), |(verdict, why)| (verdict, Some(why.into())));
+    MatrixCell { ranks, verdict, measurements: 1, values, reason }
+}

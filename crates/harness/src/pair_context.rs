@@ -1,0 +1,85 @@
+//! Connects a placed rank to its peer, and converts the facts about that connection into the record's types.
+
+use ferrybench_bindings::mpi::LibraryInfo;
+use ferrybench_bootstrap::Group;
+use ferrybench_memory::{Gpu, MemoryKind};
+use ferrybench_record::env_filter::recorded_value;
+use ferrybench_record::{MpiRecord, NicRecord, PathRecord, RankRecord};
+use ferrybench_transport::{BufferSpec, Direction, Endpoint, TransportSettings};
+
+use crate::error::Result;
+use crate::placement::{Placement, shared_gpu};
+
+/// What a rank of a connected pair needs to allocate buffers and to order its validation.
+pub(crate) struct PairContext<'a> {
+    pub(crate) group: &'a Group,
+    pub(crate) memory: MemoryKind,
+    pub(crate) gpu: Option<Gpu>,
+    /// The rank that issues all copies, if both ranks use the same GPU.
+    pub(crate) shared_gpu_initiator: Option<usize>,
+}
+
+/// The description of a connected pair for the record. It is the same on both ranks.
+pub(crate) struct PairDescription {
+    pub(crate) ranks: Vec<RankRecord>,
+    /// One sentence for each component on the path that is an emulator or a mock.
+    pub(crate) emulated_parts: Vec<String>,
+}
+
+impl<'a> PairContext<'a> {
+    /// Connects a pair for `buffers`. The route of `batch` messages of `len` bytes determines which rank issues the
+    /// copies on a shared GPU. Collective over the pair.
+    pub(crate) fn connect(
+        group: &'a Group,
+        placement: &Placement,
+        buffers: BufferSpec,
+        settings: &TransportSettings,
+        (len, batch): (usize, usize),
+    ) -> Result<(Self, Endpoint<'a>, PairDescription)> {
+        let (peer, gpu) = (1 - group.rank(), placement.gpu.clone());
+        let endpoint = Endpoint::connect(group, &[peer], buffers, gpu.as_ref(), settings)?;
+
+        let path_info = endpoint.path_info().clone();
+        let emulated = emulated(gpu.as_ref()).into_iter();
+        let emulated_parts = group.allgather(emulated.chain(path_info.emulated_parts).collect::<Vec<_>>())?.concat();
+        let nic = path_info.nic.map(|nic| NicRecord { name: nic.name, details: nic.details });
+        let ranks = group.allgather(RankRecord { nic, ..placement.rank.clone() })?;
+        let shared_gpu_initiator = shared_gpu(&ranks).and(endpoint.route(peer, Direction::Send, len, batch)?.initiator);
+        Ok((
+            Self { group, memory: buffers.memory, gpu, shared_gpu_initiator },
+            endpoint,
+            PairDescription { ranks, emulated_parts },
+        ))
+    }
+}
+
+/// Returns the path that `batch` messages of `len` bytes take from rank `from` of a pair, in world ranks.
+pub(crate) fn path(endpoint: &Endpoint, pair: &Group, from: usize, len: usize, batch: usize) -> Result<PathRecord> {
+    let direction = if from == pair.rank() { Direction::Send } else { Direction::Receive };
+    let route = endpoint.route(1 - pair.rank(), direction, len, batch)?;
+    let (transport, mechanism, initiator) =
+        (route.transport.into(), route.mechanism, route.initiator.map(|rank| pair.world_rank(rank)));
+    Ok(PathRecord {
+        from: pair.world_rank(from),
+        to: pair.world_rank(1 - from),
+        transport,
+        mechanism,
+        initiator,
+        tested_on_hardware: route.is_tested,
+    })
+}
+
+/// Returns the description of the MPI library for the record, if the transport is `mpi`.
+pub(crate) fn mpi(endpoint: &Endpoint) -> Option<MpiRecord> {
+    endpoint.path_info().mpi.as_ref().map(describe_mpi)
+}
+
+pub(crate) fn describe_mpi(info: &LibraryInfo) -> MpiRecord {
+    let variables = info.variables.iter().map(|(name, value)| (name.clone(), recorded_value(name, value))).collect();
+    MpiRecord { version: info.version.clone(), library: info.file.clone(), variables }
+}
+
+/// Returns the sentence that marks a result as invalid, if `gpu` is emulated.
+pub(crate) fn emulated(gpu: Option<&Gpu>) -> Option<String> {
+    gpu.filter(|gpu| gpu.info().is_emulated()).map(|_| "the GPU is emulated".into())
+}

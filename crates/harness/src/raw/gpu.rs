@@ -1,0 +1,110 @@
+//! Raw copies with a device buffer, by `cuMemcpyAsync` or by the persistent kernel. One thread issues all of them.
+
+use ferrybench_memory::{Buffer, CopyBatch, CopyKernel, Gpu, HostCounter, MemoryKind, Stream};
+use ferrybench_record::{Benchmark, RankRecord};
+
+use super::mapped_buffers::MappedBuffers;
+use super::{Iteration, Mechanism};
+use crate::error::Result;
+use crate::placement::shared_gpu;
+
+#[derive(Clone, Copy, PartialEq)]
+enum CopyMethod {
+    CudaMemcpy,
+    PersistentKernel,
+}
+
+struct GpuCopy {
+    method: CopyMethod,
+    /// Whether only `bw` is measured. Between two GPUs the initiator would have to pull the reverse direction, which
+    /// the transports push from the other GPU.
+    is_one_way: bool,
+    /// The state of each direction, indexed by sending rank. Empty except on the initiator.
+    directions: Vec<DirectionState>,
+}
+
+/// The copier of one direction, with its counts of started and completed messages.
+struct DirectionState {
+    copier: GpuCopier,
+    completed: HostCounter,
+    started: u64,
+}
+
+enum GpuCopier {
+    Stream(Stream),
+    Kernel(CopyKernel),
+}
+
+/// Returns one mechanism for each copy method.
+pub(super) fn mechanisms(buffers: &MappedBuffers, ranks: &[RankRecord]) -> Result<Vec<Box<dyn Mechanism>>> {
+    let (on_host, is_shared) = (ranks.iter().any(|rank| rank.gpu.is_none()), shared_gpu(ranks).is_some());
+    let new = |method| -> Result<Box<dyn Mechanism>> {
+        let mut directions = Vec::new();
+        for gpu in buffers.gpu.iter().filter(|_| buffers.is_initiator()).flat_map(|gpu| [gpu; 2]) {
+            directions.push(DirectionState::new(method, gpu, on_host, directions.first().filter(|_| is_shared))?);
+        }
+        Ok(Box::new(GpuCopy { method, is_one_way: !on_host && !is_shared, directions }))
+    };
+    [CopyMethod::CudaMemcpy, CopyMethod::PersistentKernel].into_iter().map(new).collect()
+}
+
+impl Mechanism for GpuCopy {
+    fn name(&self, benchmark: Benchmark, _: usize) -> Option<&'static str> {
+        let name = if self.method == CopyMethod::CudaMemcpy { "the driver's copies" } else { "a kernel's doorbell" };
+        (benchmark == Benchmark::Bw || !self.is_one_way).then_some(name)
+    }
+
+    fn iterate(&mut self, buffers: &MappedBuffers, iteration: Iteration) -> Result<()> {
+        let senders = if iteration.benchmark == Benchmark::Bw { 1 } else { 2 };
+        for sender in 0..self.directions.len().min(senders) {
+            // On a shared GPU both directions use one kernel, which must finish the other direction's copies first.
+            while !self.directions[sender].start(&buffers.copies(sender, iteration))? {
+                self.directions[1 - sender].wait_for_completion(buffers)?;
+            }
+            if iteration.benchmark == Benchmark::Latency {
+                self.directions[sender].wait_for_completion(buffers)?;
+            }
+        }
+        self.directions.iter_mut().try_for_each(|direction| direction.wait_for_completion(buffers))
+    }
+
+    fn pause(&mut self) -> Result<()> {
+        self.directions.iter_mut().try_for_each(|direction| match &mut direction.copier {
+            GpuCopier::Stream(_) => Ok(()),
+            GpuCopier::Kernel(kernel) => Ok(kernel.stop()?),
+        })
+    }
+}
+
+impl DirectionState {
+    fn new(method: CopyMethod, gpu: &Gpu, on_host: bool, other: Option<&Self>) -> Result<Self> {
+        let completed = Buffer::new(MemoryKind::Pinned, 8, Some(gpu))?.counter(0);
+        let copier = match (method, other.map(|other| &other.copier)) {
+            (CopyMethod::CudaMemcpy, _) => GpuCopier::Stream(Stream::new(gpu)?),
+            (_, Some(GpuCopier::Kernel(other))) => GpuCopier::Kernel(other.share_kernel(completed.clone())),
+            _ => GpuCopier::Kernel(CopyKernel::new(gpu, completed.clone(), on_host)?),
+        };
+        Ok(Self { copier, completed, started: 0 })
+    }
+
+    /// Starts the copies, and returns false if the kernel is busy and cannot accept them yet.
+    fn start(&mut self, copies: &CopyBatch) -> Result<bool> {
+        let started = self.started + copies.count as u64;
+        let accepted = match &mut self.copier {
+            GpuCopier::Stream(stream) => {
+                stream.copy(copies).and_then(|()| stream.write_value(&self.completed, started)).map(|()| true)
+            }
+            GpuCopier::Kernel(kernel) => kernel.start(copies),
+        }?;
+        self.started = if accepted { started } else { self.started };
+        Ok(accepted)
+    }
+
+    /// Waits until all started copies are complete.
+    fn wait_for_completion(&mut self, buffers: &MappedBuffers) -> Result<()> {
+        buffers.wait(&self.completed, self.started, || match &mut self.copier {
+            GpuCopier::Stream(_) => Ok(()),
+            GpuCopier::Kernel(kernel) => Ok(kernel.progress()?),
+        })
+    }
+}

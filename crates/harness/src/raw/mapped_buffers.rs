@@ -1,0 +1,112 @@
+//! The buffers for raw copy measurements, mapped into each rank that copies, and the validation of the copied data.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Acquire;
+
+use ferrybench_bootstrap::{Backoff, Group};
+use ferrybench_memory::{Buffer, CopyBatch, Gpu, MessageSequence, StridedOffset};
+use ferrybench_record::{Benchmark, Mismatch};
+use ferrybench_validate::{MessageLog, PatternChecker};
+
+use super::Iteration;
+use crate::error::Result;
+use crate::plan::{BufferLocation, PlacementSpec, Plan};
+use crate::workloads::pt2pt::validator;
+
+/// The source and destination buffers of both ranks, as far as this rank needs them.
+pub(super) struct MappedBuffers<'a> {
+    pub(super) pair: &'a Group,
+    /// The first rank that has a GPU, or else rank 0. It measures the time, and fills and checks all buffers.
+    pub(super) initiator: usize,
+    pub(super) gpu: Option<Gpu>,
+    /// Each rank's source and destination, indexed by rank. The peer's entry is empty on a rank that copies nothing.
+    buffers: [Vec<Buffer>; 2],
+    checker: PatternChecker,
+    message_log: MessageLog,
+}
+
+impl<'a> MappedBuffers<'a> {
+    /// Allocates a source and a destination of `bytes` each, and maps the peer's if needed. Collective over the pair.
+    pub(super) fn open(pair: &'a Group, spec: &PlacementSpec, gpu: Option<&Gpu>, bytes: usize) -> Result<Self> {
+        let (rank, first_gpu) = (pair.rank(), spec.buffers.iter().position(|&place| place == BufferLocation::Device));
+        let mut buffers = [Vec::new(), Vec::new()];
+        for _ in 0..2 {
+            let ours = Buffer::new(spec.memory(pair), bytes, gpu)?;
+            let theirs = pair.sendrecv(1 - rank, &ours.export()?)?;
+            buffers[rank].push(ours);
+            if first_gpu.is_none_or(|initiator| initiator == rank) {
+                buffers[1 - rank].push(Buffer::import(&theirs, gpu)?);
+            }
+        }
+        let (checker, message_log) =
+            (PatternChecker::new(gpu)?, MessageLog::new(fastrand::u64(..), Plan::RANKS_PER_PAIR));
+        Ok(Self { pair, initiator: first_gpu.unwrap_or(0), gpu: gpu.cloned(), buffers, checker, message_log })
+    }
+
+    pub(super) fn is_initiator(&self) -> bool {
+        self.initiator == self.pair.rank()
+    }
+
+    /// Returns the copies that move the messages of `sender` in one iteration.
+    #[inline]
+    pub(super) fn copies(&self, sender: usize, Iteration { slots, messages, .. }: Iteration) -> CopyBatch<'_> {
+        let stride = if slots.count == 1 { 0 } else { slots.stride() };
+        let place = |buffer| StridedOffset { buffer, offset: slots.message_offset(0), stride };
+        let (to, from) = (place(&self.buffers[1 - sender][1]), place(&self.buffers[sender][0]));
+        CopyBatch { to, from, len: slots.len, count: messages }
+    }
+
+    /// Spins until `word` is at least `value`, and calls `meanwhile` on every poll.
+    #[inline]
+    pub(super) fn wait(&self, word: &AtomicU64, value: u64, mut meanwhile: impl FnMut() -> Result<()>) -> Result<()> {
+        let mut backoff = Backoff::default();
+        while word.load(Acquire) < value {
+            meanwhile()?;
+            if backoff.idle(self.pair, 1 - self.pair.rank())? {
+                self.gpu.iter().try_for_each(Gpu::check_health)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Fills the sources and poisons the destinations. Returns each sender's message sequence on the initiator, and an
+    /// empty list on the other rank. Collective over the pair.
+    pub(super) fn prepare(&mut self, iteration: Iteration) -> Result<Vec<MessageSequence>> {
+        let senders = if iteration.benchmark == Benchmark::Bw { 1 } else { Plan::RANKS_PER_PAIR };
+        let senders = if self.is_initiator() { senders } else { 0 };
+        let prepare = |sender| -> Result<_> {
+            let sequence = self.message_log.next_sequence(sender, iteration.slots, iteration.slots.count as u64);
+            let CopyBatch { to, from, .. } = self.copies(sender, iteration);
+            self.checker.fill(from.buffer, iteration.slots, sequence)?;
+            self.checker.poison(to.buffer, iteration.slots, sequence)?;
+            Ok(sequence)
+        };
+        let sequences = (0..senders).map(prepare).collect::<Result<_>>()?;
+        self.pair.barrier()?;
+        Ok(sequences)
+    }
+
+    /// Checks the destinations, and returns the first mismatch on both ranks. Collective over the pair.
+    pub(super) fn check(
+        &self,
+        iteration: Iteration,
+        sequences: Vec<MessageSequence>,
+        mechanism: &str,
+    ) -> Result<Option<Mismatch>> {
+        let mut first = None;
+        for (sender, sequence) in sequences.into_iter().enumerate() {
+            let found = self.checker.check(self.copies(sender, iteration).to.buffer, iteration.slots, sequence)?;
+            let stage = format!("the {} floor of {mechanism}", iteration.benchmark);
+            first = first
+                .or(found.map(|found| validator::to_record_mismatch(&found, None, sender, iteration.slots.len, stage)));
+        }
+        Ok(self.pair.start_barrier(first)?)
+    }
+
+    /// Unmaps the peer's buffers, because CUDA forbids freeing memory that another process maps. Collective over the
+    /// pair.
+    pub(super) fn close(&mut self) -> Result<()> {
+        self.buffers[1 - self.pair.rank()].clear();
+        Ok(self.pair.barrier()?)
+    }
+}

@@ -1,0 +1,197 @@
+//! Runs one round of a stress test in one cell: executes the trials, and classifies and minimizes their failures.
+
+use std::iter;
+use std::time::{Duration, Instant};
+
+use ferrybench_record::Mismatch;
+use ferrybench_record::stress::{CellOutcome, CorruptionFinding, StressCell};
+use ferrybench_validate::Corruption;
+
+use super::cell_buffers::CellBuffers;
+use super::executor::ExchangeResult;
+use super::minimize::{Reproducer, minimize};
+use super::schedule::{Scenario, Schedule};
+use super::trial::Trial;
+use super::{StressConfig, StressRound};
+use crate::error::Result;
+
+/// The time limit for minimizing one failure.
+const MINIMIZE_TIME_LIMIT: Duration = Duration::from_secs(20);
+/// The interval between status reports. The parent process treats ranks that stop reporting as hung.
+const REPORT_INTERVAL: Duration = Duration::from_millis(250);
+/// The shortest message, in bytes, whose kind of corruption can be classified reliably.
+const MIN_CLASSIFIABLE_SIZE: usize = 64;
+/// The sizes in bytes at which a failure of a shorter message is retried in order to classify it.
+pub(super) const CLASSIFICATION_SIZES: [usize; 2] = [4096, MIN_CLASSIFIABLE_SIZE];
+/// The number of retries at each size to get a mismatch that can be classified.
+const CLASSIFICATION_RETRIES: usize = 8;
+/// A round ends after this many consecutive trials have been skipped because a known failure explains them.
+const MAX_CONSECUTIVE_SKIPS: usize = 2000;
+/// The number of times that the first round runs a replayed trial.
+pub(super) const REPLAY_RUNS: u32 = 20;
+
+/// The state of one round in one cell. Both ranks hold one and make the same decisions.
+pub(super) struct CellRun<'a, 'b> {
+    buffers: &'b mut CellBuffers<'a>,
+    schedule: &'b Schedule,
+    config: &'b StressConfig,
+    /// The parts of the result that are known before the round: all but the outcome, the counters and the findings.
+    cell: StressCell,
+    /// The failures so far, one for each kind of corruption.
+    failures: Vec<(Mismatch, Reproducer)>,
+    /// The failure that is being classified or minimized. Status reports include it, in case that work aborts the run.
+    pending: Option<(Mismatch, Reproducer)>,
+    on_status: &'b mut dyn FnMut(&StressCell),
+    last_report: Instant,
+}
+
+impl<'a, 'b> CellRun<'a, 'b> {
+    pub(super) fn new(
+        buffers: &'b mut CellBuffers<'a>,
+        schedule: &'b Schedule,
+        config: &'b StressConfig,
+        cell: StressCell,
+        on_status: &'b mut dyn FnMut(&StressCell),
+    ) -> Self {
+        Self {
+            buffers,
+            schedule,
+            config,
+            cell,
+            failures: Vec::new(),
+            pending: None,
+            on_status,
+            last_report: Instant::now(),
+        }
+    }
+
+    /// Runs the trials of a round, except those that a known failure explains. Collective.
+    pub(super) fn run(mut self, seed: u32, round: StressRound) -> Result<StressCell> {
+        let schedule = self.schedule;
+        let with_scenario = |(scenario, trial)| (Some(scenario), trial);
+        let trials: Box<dyn Iterator<Item = _>> = match (self.config.replay, round) {
+            (_, StressRound::Rerun(trials)) => {
+                let adapted = trials.iter().filter_map(|&(trial, runs)| Some((schedule.adapt(trial)?, runs)));
+                Box::new(adapted.flat_map(|(trial, runs)| iter::repeat_n((None, trial), runs as usize)))
+            }
+            (Some(trial), StressRound::First) => Box::new(iter::repeat_n((None, trial), REPLAY_RUNS as usize)),
+            (Some(trial), StressRound::RandomUntil(_)) => Box::new(iter::repeat((None, trial))),
+            (None, StressRound::First) => Box::new(schedule.first_round(seed).into_iter().map(with_scenario)),
+            (None, StressRound::RandomUntil(_)) => Box::new(schedule.random_trials(seed).map(with_scenario)),
+        };
+        let mut consecutive_skips = 0;
+        for (scenario, trial) in trials {
+            let is_known = self.failures.iter().any(|(_, reproducer)| reproducer.explains(&trial));
+            consecutive_skips = if is_known { consecutive_skips + 1 } else { 0 };
+            let is_over = match round {
+                _ if consecutive_skips > MAX_CONSECUTIVE_SKIPS
+                    || (!self.config.minimize && !self.failures.is_empty()) =>
+                {
+                    true
+                }
+                StressRound::RandomUntil(deadline) if !is_known => self.deadline_passed(deadline)?,
+                _ => false,
+            };
+            if is_over {
+                break;
+            } else if !is_known {
+                self.run_trial(scenario, trial).map_err(|error| error.at(format!("in the trial {trial}")))?;
+            }
+        }
+        Ok(self.snapshot())
+    }
+
+    /// Runs and counts one trial. A failure is merged into the known one of its kind, or else recorded as a new one.
+    fn run_trial(&mut self, scenario: Option<Scenario>, trial: Trial) -> Result<()> {
+        let result = self.execute(&trial, true)?;
+        let name = match scenario {
+            Some(Scenario::RunningKernel) if !result.read_by_kernel => Scenario::Sizes.to_string(),
+            Some(scenario) => scenario.to_string(),
+            None => "replay".into(),
+        };
+        *self.buffers.counters.trials.entry(name).or_default() += 1;
+        let Some(mismatch) = result.mismatch else { return Ok(()) };
+
+        self.pending = Some((mismatch.clone(), Reproducer::unminimized(trial)));
+        self.report_status();
+        let mismatch = self.classify(trial, mismatch)?;
+        match self
+            .failures
+            .iter_mut()
+            .find(|(known, _)| mismatch.size < MIN_CLASSIFIABLE_SIZE || known.kind == mismatch.kind)
+        {
+            Some((_, reproducer)) => reproducer.merge(&trial),
+            None => {
+                let reproducer =
+                    if self.config.minimize { self.minimize(trial)? } else { Reproducer::unminimized(trial) };
+                self.failures.push((mismatch, reproducer));
+            }
+        }
+        self.pending = None;
+        self.report_status();
+        Ok(())
+    }
+
+    /// Executes a trial once, after sending a status report if one is due.
+    fn execute(&mut self, trial: &Trial, diagnose: bool) -> Result<ExchangeResult> {
+        if self.last_report.elapsed() > REPORT_INTERVAL {
+            self.report_status();
+        }
+        self.buffers.run(trial, diagnose.then(|| format!("the trial {trial}")).as_deref())
+    }
+
+    /// Retries a failed trial until its corruption can be classified, at larger sizes if the message is too short.
+    /// Returns the mismatch of the last retry that failed, or else the original one.
+    fn classify(&mut self, trial: Trial, mut mismatch: Mismatch) -> Result<Mismatch> {
+        let sizes = if trial.size < MIN_CLASSIFIABLE_SIZE { &CLASSIFICATION_SIZES[..] } else { &[trial.size] };
+        let sizes = sizes
+            .iter()
+            .filter(|&size| *size == trial.size || self.config.replay.is_some() || self.schedule.sizes.contains(size));
+        for retry in sizes.flat_map(|&size| [Trial { size, ..trial }; CLASSIFICATION_RETRIES]) {
+            if mismatch.size >= MIN_CLASSIFIABLE_SIZE && mismatch.kind != Corruption::Unknown.to_string() {
+                break;
+            }
+            mismatch = self.execute(&retry, true)?.mismatch.unwrap_or(mismatch);
+        }
+        Ok(mismatch)
+    }
+
+    fn minimize(&mut self, failed: Trial) -> Result<Reproducer> {
+        let (Schedule { sizes, capacity: room, .. }, deadline) = (self.schedule, Instant::now() + MINIMIZE_TIME_LIMIT);
+        let mut cut_short = false;
+        let reproducer = minimize(failed, sizes, *room, &mut |trial| {
+            cut_short = self.deadline_passed(deadline)?;
+            if cut_short { Ok(None) } else { Ok(Some(self.execute(trial, false)?.mismatch.is_some())) }
+        })?;
+        Ok(Reproducer { cut_short, ..reproducer })
+    }
+
+    /// Returns whether the deadline has passed on rank 0, so that both ranks get the same answer. Collective.
+    fn deadline_passed(&self, deadline: Instant) -> Result<bool> {
+        Ok(self.buffers.executor.context.group.broadcast(Instant::now() > deadline)?)
+    }
+
+    fn report_status(&mut self) {
+        let cell = self.snapshot();
+        (self.on_status)(&cell);
+        self.last_report = Instant::now();
+    }
+
+    /// Returns the result of the round so far.
+    fn snapshot(&self) -> StressCell {
+        let findings = self.failures.iter().chain(&self.pending).map(|(mismatch, reproducer)| CorruptionFinding {
+            mismatch: mismatch.clone(),
+            conditions: reproducer.conditions.iter().map(ToString::to_string).collect(),
+            smallest_size: reproducer.trial.size,
+            cut_short: reproducer.cut_short,
+            found_by: reproducer.found_by.to_string(),
+            repeats: reproducer.repeats,
+            failed_repeats: reproducer.failed_repeats,
+            trial: Some(reproducer.trial.to_string()),
+            replay: String::new(),
+        });
+        let outcome =
+            if self.failures.is_empty() && self.pending.is_none() { CellOutcome::Pass } else { CellOutcome::Fail };
+        StressCell { outcome, counts: self.buffers.counters.clone(), findings: findings.collect(), ..self.cell.clone() }
+    }
+}

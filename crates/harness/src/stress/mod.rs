@@ -1,0 +1,233 @@
+//! The stress test behind `ferry verify`: seeded trials that exercise the known causes of data corruption.
+//!
+//! A cell is one combination of transport, buffers and settings. A [`Trial`] is one checked exchange between two
+//! ranks. [`StressRunner`] runs a round of trials in one cell, and minimizes each failure to a small reproducer.
+
+mod capacity;
+mod cell_buffers;
+mod cell_run;
+mod condition;
+mod executor;
+mod minimize;
+mod schedule;
+mod trial;
+
+use std::mem::ManuallyDrop;
+use std::ops::RangeInclusive;
+use std::time::Instant;
+
+use ferrybench_bootstrap::Group;
+use ferrybench_record::labels;
+use ferrybench_record::stress::{CellOutcome, CorruptionFinding, PathRange, StressCell};
+use ferrybench_transport::{BufferSpec, Endpoint, TransportSettings};
+use itertools::Itertools;
+
+use self::capacity::BufferCapacity;
+use self::cell_buffers::CellBuffers;
+use self::cell_run::CellRun;
+use self::executor::TrialExecutor;
+use self::schedule::Schedule;
+pub use self::trial::{StreamKind, Trial};
+use crate::error::{Error, Result};
+use crate::pair_context::{PairContext, PairDescription};
+use crate::placement::{Placement, require_host_memory};
+use crate::plan::{BufferLocation, PlacementSpec, Plan};
+use crate::{notes, pair_context};
+
+/// The upper bound, in bytes, of the default size range, however high the protocol thresholds are set.
+const MAX_DEFAULT_SIZE: usize = 256 << 20;
+
+/// The configuration of one cell of a stress test. It must be the same on both ranks.
+#[derive(Clone, Debug)]
+pub struct StressConfig {
+    /// The transport under test, and its settings.
+    pub settings: TransportSettings,
+    /// The message sizes in bytes. Default: 0 to twice the highest protocol threshold, and at most 256 MiB.
+    pub sizes: Option<RangeInclusive<usize>>,
+    /// The number of messages in a full window.
+    pub window: usize,
+    /// The only kind of CUDA stream on which test kernels write sources. Default: both kinds are tested.
+    pub streams: Option<StreamKind>,
+    /// A trial to run in place of the scheduled ones (`--replay`). It overrides `sizes` and `window`.
+    pub replay: Option<Trial>,
+    /// If true, each failure is minimized and the round continues. If false, the first failure ends the round.
+    pub minimize: bool,
+}
+
+/// Selects the trials that one call of [`StressRunner::run_round`] runs.
+#[derive(Clone, Copy)]
+pub enum StressRound<'a> {
+    /// Covers every boundary size and every scenario, with no time limit.
+    First,
+    /// Runs random trials until the given deadline has passed on rank 0.
+    RandomUntil(Instant),
+    /// Runs trials that have already failed, such as those of another cell, each for the given number of times.
+    Rerun(&'a [(Trial, u32)]),
+}
+
+/// Runs stress test rounds on two ranks, which keep their CPUs and GPUs from one cell to the next.
+pub struct StressRunner<'a> {
+    group: &'a Group,
+    placement_spec: &'a PlacementSpec,
+    placement: Placement,
+    on_progress: fn(),
+}
+
+impl StressConfig {
+    /// Returns an error message if not even one message of the replayed trial fits in the buffers of its layout.
+    pub fn check_replay_fits(&self) -> std::result::Result<(), String> {
+        let oversized = self.replay.filter(|trial| self.capacity().effective_window(trial) == 0);
+        oversized.map_or(Ok(()), |trial| Err(format!("a message of {} B does not fit in {}", trial.size, trial.layout)))
+    }
+
+    /// Returns the reason why this cell's result will not describe the machine, such as an injected fault. Emulated
+    /// devices are not covered, because they are only detected after connecting.
+    pub fn invalid_reason(&self) -> Option<String> {
+        notes::invalid_reason(&self.settings, Vec::new())
+    }
+
+    fn sizes(&self) -> RangeInclusive<usize> {
+        let default_sizes = || 0..=(2 * self.settings.max_threshold()).min(MAX_DEFAULT_SIZE);
+        self.replay.map(|trial| trial.size..=trial.size).or(self.sizes.clone()).unwrap_or_else(default_sizes)
+    }
+
+    fn window(&self) -> usize {
+        self.replay.map_or(self.window, |trial| trial.window)
+    }
+
+    /// Sizes the buffers. A replayed trial also gets space for the longer messages that classify its corruption.
+    fn capacity(&self) -> BufferCapacity {
+        let classification_size = self.replay.map_or(0, |_| cell_run::CLASSIFICATION_SIZES[0]);
+        BufferCapacity::new(classification_size.max(*self.sizes().end()), self.window())
+    }
+}
+
+impl<'a> StressRunner<'a> {
+    /// Assigns each rank its GPU and binds it to its CPU for the rest of the process. Collective.
+    ///
+    /// Later rounds call `on_progress` whenever data has moved.
+    pub fn place(group: &'a Group, placement_spec: &'a PlacementSpec, on_progress: fn()) -> Result<Self> {
+        let placement = Placement::new(group, placement_spec)?;
+        placement.check_requirements(group, placement_spec)?;
+        Ok(Self { group, placement_spec, placement, on_progress })
+    }
+
+    /// Runs one round in one cell and returns its result. Collective.
+    ///
+    /// `on_status` is called periodically with the result so far. A configuration that the transport does not support
+    /// gives a skipped cell. After an error, this runner must not be used again.
+    pub fn run_round(
+        &self,
+        config: &StressConfig,
+        seed: u32,
+        round: StressRound,
+        on_status: &mut dyn FnMut(&StressCell),
+    ) -> Result<StressCell> {
+        if config.replay.is_some_and(|trial| trial.needs_gpu())
+            && !self.placement_spec.buffers.contains(&BufferLocation::Device)
+        {
+            return Ok(skipped_cell("the trial needs a device buffer".into()));
+        }
+        let mut cell = self.connect_and_run(config, seed, round, on_status)?;
+        let snapshot = cell.clone();
+        for finding in cell.findings.iter_mut().filter(|finding| finding.repeats > 0) {
+            finding.trial = self.find_replayable_trial(config, seed, finding, &mut |_| on_status(&snapshot))?;
+        }
+        Ok(cell)
+    }
+
+    /// Returns the simplest trial of a finding that also fails on a new connection, if any does. Collective.
+    ///
+    /// A failure can depend on the messages that preceded it, which a user's `--replay` does not send.
+    fn find_replayable_trial(
+        &self,
+        config: &StressConfig,
+        seed: u32,
+        finding: &CorruptionFinding,
+        on_status: &mut dyn FnMut(&StressCell),
+    ) -> Result<Option<String>> {
+        for text in finding.trials().filter(|_| finding.failed_repeats > 0) {
+            let trial = text.parse().expect("a trial reads back");
+            let replay_config = StressConfig { replay: Some(trial), minimize: false, ..config.clone() };
+            let runs = [(trial, finding.repeats.max(cell_run::REPLAY_RUNS))];
+            if self.connect_and_run(&replay_config, seed, StressRound::Rerun(&runs), on_status)?.outcome
+                == CellOutcome::Fail
+            {
+                return Ok(Some(text.clone()));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Opens a new connection, runs a round over it and closes it. Collective.
+    fn connect_and_run(
+        &self,
+        config: &StressConfig,
+        seed: u32,
+        round: StressRound,
+        on_status: &mut dyn FnMut(&StressCell),
+    ) -> Result<StressCell> {
+        let (group, rank, capacity, range) = (self.group, self.group.rank(), config.capacity(), config.sizes());
+        require_host_memory(group, self.placement_spec, capacity.peak_bytes_per_rank(), &config.settings)?;
+        let buffers = BufferSpec { memory: self.placement_spec.memory(group), bytes: capacity.peak_bytes_per_rank() };
+        let (context, endpoint, PairDescription { ranks, emulated_parts: stand_ins }) =
+            match PairContext::connect(group, &self.placement, buffers, &config.settings, (*range.start(), 1)) {
+                Err(error) if error.is_refusal() => return Ok(skipped_cell(error.to_string())),
+                connected => connected?,
+            };
+
+        let sizes =
+            schedule::boundary_sizes(&range, group.allgather(endpoint.protocol_thresholds(1 - rank)?)?.concat());
+        let on_device =
+            self.placement_spec.buffers.iter().positions(|&place| place == BufferLocation::Device).collect();
+        let schedule =
+            Schedule { sizes, capacity, window: config.window(), device_ranks: on_device, streams: config.streams };
+        let library = pair_context::mpi(&endpoint).into_iter().flat_map(|mpi| labels::mpi_lines(&mpi));
+        let notes = endpoint.path_info().selection_notes().chain(library).chain(notes::one_machine(group)).collect();
+        let not_a_result = notes::invalid_reason(&config.settings, stand_ins);
+        let cell = StressCell {
+            not_a_result,
+            ranks,
+            path_ranges: bands(&endpoint, group, &schedule)?,
+            notes,
+            ..StressCell::default()
+        };
+
+        let pattern_seed = u64::from(seed) << 1 | u64::from(matches!(round, StressRound::First));
+        // Freeing buffers waits for the GPU, which may have hung. After an error they are leaked to the process's exit.
+        let mut cell_buffers = ManuallyDrop::new(CellBuffers::new(
+            TrialExecutor::new(context, endpoint, pattern_seed, self.on_progress)?,
+            capacity,
+        )?);
+        let cell = CellRun::new(&mut cell_buffers, &schedule, config, cell, on_status).run(seed, round)?;
+        on_status(&cell);
+        ManuallyDrop::into_inner(cell_buffers)
+            .close()
+            .map_err(|error: Error| error.at("while freeing the buffers".into()))?;
+        // A rank must not release shared resources while its peer may still be using them.
+        group.barrier()?;
+        Ok(cell)
+    }
+}
+
+fn skipped_cell(reason: String) -> StressCell {
+    StressCell { outcome: CellOutcome::Skipped, reason: Some(reason), ..StressCell::default() }
+}
+
+/// Returns the size ranges that each transport path serves, for single messages and full windows in both directions.
+fn bands(endpoint: &Endpoint, pair: &Group, schedule: &Schedule) -> Result<Vec<PathRange>> {
+    let mut bands: Vec<PathRange> = Vec::new();
+    for (from, batch) in (0..Plan::RANKS_PER_PAIR).cartesian_product([1, schedule.window]) {
+        let path = |&size: &usize| Ok::<_, Error>((size, pair_context::path(endpoint, pair, from, size, batch)?));
+        let paths: Vec<_> = schedule.sizes.iter().map(path).try_collect()?;
+        for same_path in paths.chunk_by(|first, second| first.1 == second.1) {
+            let band = PathRange {
+                min_size: same_path[0].0,
+                max_size: same_path[same_path.len() - 1].0,
+                path: same_path[0].1.clone(),
+            };
+            bands.extend((!bands.contains(&band)).then_some(band));
+        }
+    }
+    Ok(bands)
+}

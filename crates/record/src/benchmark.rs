@@ -1,0 +1,115 @@
+//! The list of benchmarks, and the OSU formulas that convert an iteration time into a latency or a bandwidth.
+
+use serde::{Deserialize, Serialize};
+
+/// A pt2pt benchmark. Each one measures the same thing as the OSU benchmark of the same name.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::EnumString,
+    strum::VariantNames,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case", ascii_case_insensitive)]
+pub enum Benchmark {
+    /// Ping-pong latency: half the round-trip time of a message and its reply.
+    Latency,
+    /// Unidirectional bandwidth of a window of messages, including the acknowledgement of the window.
+    Bw,
+    /// Bidirectional bandwidth: both ranks send a window at the same time.
+    Bibw,
+    /// Total bandwidth and message rate of several pairs that run `bw` at the same time.
+    MbwMr,
+    /// Mean latency of several pairs that run `latency` at the same time.
+    MultiLat,
+}
+
+impl Benchmark {
+    /// The benchmarks that run on exactly two ranks.
+    pub const SINGLE_PAIR: [Self; 3] = [Self::Latency, Self::Bw, Self::Bibw];
+
+    /// Returns the two-rank benchmark that each pair of this benchmark runs.
+    pub fn single_pair_benchmark(self) -> Self {
+        match self {
+            Self::MbwMr => Self::Bw,
+            Self::MultiLat => Self::Latency,
+            other => other,
+        }
+    }
+
+    /// Returns whether the benchmark runs on any even number of ranks.
+    pub fn is_multi_pair(self) -> bool {
+        self != self.single_pair_benchmark()
+    }
+
+    /// Returns whether the result is a latency (lower is better) rather than a bandwidth (higher is better).
+    pub fn is_latency(self) -> bool {
+        matches!(self, Self::Latency | Self::MultiLat)
+    }
+
+    /// Returns how many times slower `new` is than `base`, or `None` if either value is 0.
+    pub fn slowdown(self, base: f64, new: f64) -> Option<f64> {
+        Some(if self.is_latency() { new / base } else { base / new }).filter(|ratio| (1e-30..1e30).contains(ratio))
+    }
+
+    pub fn title(self) -> &'static str {
+        match self {
+            Self::Latency => "Latency",
+            Self::Bw => "Bandwidth",
+            Self::Bibw => "Bidirectional bandwidth",
+            Self::MbwMr => "Multi-pair bandwidth",
+            Self::MultiLat => "Multi-pair latency",
+        }
+    }
+
+    /// Returns the unit of the benchmark's results, `us` or `MB/s`. A megabyte is 10^6 bytes.
+    pub fn unit(self) -> &'static str {
+        if self.is_latency() { "us" } else { "MB/s" }
+    }
+
+    /// Returns one pair's result for an iteration that took `nanoseconds`, with `window` messages of `size` bytes.
+    pub fn pair_value(self, size: usize, window: usize, nanoseconds: f64) -> f64 {
+        let (bytes, microseconds) = (size as f64 * window as f64, nanoseconds / 1e3);
+        match self {
+            Self::Latency | Self::MultiLat => microseconds / 2.0,
+            Self::Bw | Self::MbwMr => bytes / microseconds,
+            Self::Bibw => 2.0 * bytes / microseconds,
+        }
+    }
+
+    /// Returns the result of all pairs together, given each pair's mean iteration time. As in OSU, the formula is
+    /// applied to the mean of those times.
+    pub fn aggregate_value(self, size: usize, window: usize, nanoseconds: &[f64]) -> f64 {
+        let pairs = nanoseconds.len() as f64;
+        self.pair_value(size, window, nanoseconds.iter().sum::<f64>() / pairs)
+            * if self == Self::MbwMr { pairs } else { 1.0 }
+    }
+}
+
+/// Returns whether a number is plausible as a latency or a bandwidth: 0, or between 1e-15 and 1e15.
+pub fn is_valid_value(value: f64) -> bool {
+    value.is_sign_positive() && (value == 0.0 || (1e-15..1e15).contains(&value))
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::benchmark::Benchmark::*;
+
+    #[test]
+    fn values_follow_the_osu_formulas() {
+        assert_eq!(Latency.pair_value(8, 1, 5_000.0), 2.5);
+        assert_eq!(Bw.pair_value(1_000_000, 64, 2e9), 32.0);
+        assert_eq!(Bibw.pair_value(1_000_000, 64, 2e9), 64.0);
+        assert_eq!(MbwMr.aggregate_value(1_000_000, 64, &[1e9, 3e9]), 64.0);
+        assert_eq!(MultiLat.aggregate_value(8, 1, &[4_000.0, 6_000.0]), 2.5);
+    }
+}

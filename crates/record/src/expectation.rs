@@ -1,0 +1,27 @@
+//! The stored result of checking a pass criterion of `--expect`.
+
+use serde::{Deserialize, Serialize};
+
+use crate::text::sanitize;
+
+/// The result of checking one criterion against one series. It is stored in the record and in a comparison's JSON.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ExpectationCheck {
+    pub expected: String,
+    pub result: String,
+    pub found: String,
+    /// Whether the series meets the criterion.
+    pub met: bool,
+}
+
+impl ExpectationCheck {
+    /// Returns a copy whose text is sanitized for display.
+    pub fn sanitized(&self) -> Self {
+        Self {
+            expected: sanitize(&self.expected),
+            result: sanitize(&self.result),
+            found: sanitize(&self.found),
+            met: self.met,
+        }
+    }
+}

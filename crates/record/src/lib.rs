@@ -1,0 +1,29 @@
+//! The stored forms of results: the JSON record and the tuning profile. This crate holds data only; `analysis` reads
+//! and judges it, and `report` prints it. It is internal to ferrybench: the files are a stable interface, and these
+//! types are not.
+
+pub mod benchmark;
+pub mod buffer_pair;
+pub mod env_filter;
+mod expectation;
+mod json_format;
+pub mod labels;
+pub mod matrix;
+mod patterns;
+pub mod profile;
+pub mod raw_copy;
+mod record;
+mod run;
+pub mod stress;
+pub mod text;
+mod timing;
+
+pub use benchmark::Benchmark;
+pub use expectation::ExpectationCheck;
+pub use json_format::JsonFormat;
+pub use record::{FORMAT, FORMAT_VERSION, Record, SkipRecord, SuiteStatus};
+pub use run::{
+    CpuRecord, GpuRecord, LineRate, Mismatch, MpiRecord, NicRecord, PairRecord, PathRecord, PathsBySize, RankRecord,
+    RowRecord, Run, RunOptions, Verification,
+};
+pub use timing::{Samples, Timing};

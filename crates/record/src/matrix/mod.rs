@@ -1,0 +1,173 @@
+//! The stored form of `ferry matrix`: the latency and bandwidth of every pair of ranks. Each pair belongs to a class,
+//! and is judged against the other pairs of that class. `docs/formats.md` describes each field.
+//!
+//! These types are part of the JSON [`Record`](crate::record::Record), so its compatibility rules apply. A thousand
+//! ranks have half a million pairs, so the cells share their strings through `Arc<str>`.
+#![allow(missing_docs)]
+
+mod verdicts;
+
+use std::sync::Arc;
+
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+
+use crate::benchmark::{Benchmark, is_valid_value};
+use crate::run::{MpiRecord, RankRecord};
+
+/// The maximum number of ranks in a matrix.
+pub const MAX_RANKS: usize = 1024;
+/// The maximum number of pair classes in a matrix from a file. It bounds the linear search for each cell's class.
+const MAX_PAIR_CLASSES: usize = 1024;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Matrix {
+    pub version: String,
+    pub started: String,
+    pub elapsed_s: f64,
+    pub complete: bool,
+    pub error: Option<String>,
+    pub not_a_result: Option<String>,
+    pub buffers: String,
+    pub transport: String,
+    pub latency_size: usize,
+    pub bw_size: usize,
+    pub window: usize,
+    pub threshold_percent: f64,
+    /// The number of rounds that it took to measure every pair once.
+    pub rounds: usize,
+    pub ranks: Vec<RankRecord>,
+    pub mpi: Option<MpiRecord>,
+    pub notes: Vec<String>,
+    pub warnings: Vec<String>,
+    #[serde(rename = "kinds")]
+    pub baselines: Vec<PairClassBaseline>,
+    pub slow_ranks: Vec<SlowRank>,
+    pub cells: Vec<MatrixCell>,
+}
+
+/// The typical latency and bandwidth of one class of pairs.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PairClassBaseline {
+    #[serde(rename = "kind")]
+    pub pair_class: Arc<str>,
+    pub pairs: usize,
+    pub latency_us: f64,
+    pub bw_mb_s: f64,
+}
+
+/// A rank that is slow with `slow_with` of its `partners`. Only classes in which it has a slow pair are counted.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SlowRank {
+    pub rank: usize,
+    pub slow_with: usize,
+    pub partners: usize,
+}
+
+/// The result of one pair of ranks.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct MatrixCell {
+    /// The two ranks, with the lower one first.
+    pub ranks: [usize; 2],
+    pub verdict: PairVerdict,
+    pub measurements: u8,
+    #[serde(rename = "figures", default, skip_serializing_if = "Option::is_none")]
+    pub values: Option<PairValues>,
+    /// The reason why the pair has no `values`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reason: Option<Arc<str>>,
+}
+
+/// The measured latency and bandwidth of one pair.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PairValues {
+    #[serde(rename = "kind")]
+    pub pair_class: Arc<str>,
+    /// The transport that was used for the latency, followed by the one that was used for the bandwidth.
+    pub paths: [Arc<str>; 2],
+    pub latency_us: f64,
+    /// The bandwidth from the lower rank, followed by the bandwidth to it.
+    pub bw_mb_s: [f64; 2],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum PairVerdict {
+    #[serde(rename = "usual")]
+    #[strum(serialize = "usual")]
+    Typical,
+    /// The pair is the only one in its class, or the matrix ended early.
+    Unjudged,
+    Slow,
+    Failed,
+    WrongData,
+}
+
+impl Matrix {
+    /// Returns the number of pairs with the given verdict.
+    pub fn count_pairs(&self, verdict: PairVerdict) -> usize {
+        self.cells.iter().filter(|cell| cell.verdict == verdict).count()
+    }
+
+    /// Returns whether any pair is slow, could not be measured or failed validation.
+    pub fn has_findings(&self) -> bool {
+        self.cells.iter().any(|cell| !matches!(cell.verdict, PairVerdict::Typical | PairVerdict::Unjudged))
+    }
+
+    /// Checks that a matrix from a file is consistent enough to display. The error completes a sentence about the
+    /// matrix.
+    pub fn validate(&self) -> Result<(), &'static str> {
+        let (count, pairs) = (self.ranks.len(), || self.cells.iter().map(|cell| cell.ranks));
+        let is_consistent = |cell: &MatrixCell| match (&cell.values, cell.verdict) {
+            (values, PairVerdict::Failed | PairVerdict::WrongData) => values.is_none(),
+            (None, _) => false,
+            (Some(values), _) => {
+                values.bw_mb_s.iter().chain([&values.latency_us]).all(|&value| value > 0.0 && is_valid_value(value))
+            }
+        };
+        let flaws = [
+            (!(2..=MAX_RANKS).contains(&count), "has too few ranks, or too many"),
+            (pairs().any(|[first, second]| first >= second || second >= count), "names a pair that it cannot have"),
+            (self.slow_ranks.iter().any(|slow| slow.rank >= count), "names a rank that it lacks"),
+            (!self.slow_ranks.iter().map(|slow| slow.rank).all_unique(), "has a slow rank twice"),
+            (self.baselines.len() > MAX_PAIR_CLASSES, "has more kinds of pair than a matrix may"),
+            (!pairs().all_unique(), "has a pair twice"),
+            (self.complete && 2 * self.cells.len() + count != count * count, "is complete, and yet lacks pairs"),
+            (!self.cells.iter().all(is_consistent), "has figures that do not go with their verdict"),
+        ];
+        flaws.into_iter().find(|(is_flawed, _)| *is_flawed).map_or(Ok(()), |(_, flaw)| Err(flaw))
+    }
+
+    /// Returns the two benchmarks that a matrix runs, each with its message size in bytes.
+    pub fn benchmarks(&self) -> [(Benchmark, usize); 2] {
+        [(Benchmark::Latency, self.latency_size), (Benchmark::Bw, self.bw_size)]
+    }
+}
+
+impl MatrixCell {
+    /// Merges another measurement of the same pair. Noise can only slow a pair down, so the best values are kept. If
+    /// either measurement has no values, the new one replaces the old one.
+    pub fn merge_best(&mut self, again: Self) {
+        match (&mut self.values, &again.values) {
+            (Some(ours), Some(new)) => {
+                ours.latency_us = ours.latency_us.min(new.latency_us);
+                ours.bw_mb_s = [0, 1].map(|direction| ours.bw_mb_s[direction].max(new.bw_mb_s[direction]));
+            }
+            _ => *self = Self { measurements: self.measurements, ..again },
+        }
+        self.measurements += 1;
+    }
+}
+
+impl PairValues {
+    /// Returns the latency, or the bandwidth from the lower rank (direction 0) or to it (direction 1).
+    pub fn value(&self, benchmark: Benchmark, direction: usize) -> f64 {
+        if benchmark.is_latency() { self.latency_us } else { self.bw_mb_s[direction] }
+    }
+
+    /// Returns the latency, or the bandwidth of the slower direction.
+    pub fn worst(&self, benchmark: Benchmark) -> f64 {
+        self.value(benchmark, 0).min(self.value(benchmark, 1))
+    }
+}

@@ -1,0 +1,142 @@
+//! Decides which pairs of a matrix are slow compared with their class, and whether a single rank is the cause.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use itertools::Itertools;
+
+use super::{Matrix, MatrixCell, PairClassBaseline, PairValues, PairVerdict, SlowRank};
+use crate::benchmark::Benchmark;
+
+/// A latency is slow only if it is at least this many microseconds above the baseline. Cores of one socket differ by
+/// less.
+const MIN_EXTRA_LATENCY_US: f64 = 1.0;
+/// A pair that is more than this many times slower than the 10th percentile of its class is left out of the baseline.
+const BASELINE_CUTOFF_FACTOR: f64 = 3.0;
+
+impl Matrix {
+    /// Computes the typical latency and bandwidth of each class of pairs.
+    pub fn compute_baselines(&mut self) {
+        let mut classes = BTreeMap::<_, (Vec<_>, Vec<_>)>::new();
+        for values in self.cells.iter().filter_map(|cell| cell.values.as_ref()) {
+            classes
+                .entry(&values.pair_class)
+                .or_default()
+                .extend([(values.latency_us, values.worst(Benchmark::Bw).recip())]);
+        }
+        let classes = classes.into_iter().map(|(class, (latencies, times_per_mb))| PairClassBaseline {
+            pair_class: class.clone(),
+            pairs: latencies.len(),
+            latency_us: typical_time(latencies),
+            bw_mb_s: typical_time(times_per_mb).recip(),
+        });
+        self.baselines = classes.collect();
+    }
+
+    /// Marks every measured pair as unjudged. Use it for a matrix that ended early, because one slow measurement does
+    /// not prove that a pair is slow.
+    pub fn clear_verdicts(&mut self) {
+        (self.baselines, self.slow_ranks) = Default::default();
+        self.cells
+            .iter_mut()
+            .filter(|cell| cell.values.is_some())
+            .for_each(|cell| cell.verdict = PairVerdict::Unjudged);
+    }
+
+    /// Sets the verdict of every measured pair from the current baselines, and finds the slow ranks.
+    pub fn assign_verdicts(&mut self) {
+        for index in 0..self.cells.len() {
+            let Some(values) = &self.cells[index].values else { continue };
+            self.cells[index].verdict = match self.baseline_for(values) {
+                None => PairVerdict::Unjudged,
+                Some(_)
+                    if [Benchmark::Latency, Benchmark::Bw]
+                        .iter()
+                        .any(|&kind| self.is_slow(values, kind, values.worst(kind))) =>
+                {
+                    PairVerdict::Slow
+                }
+                Some(_) => PairVerdict::Typical,
+            };
+        }
+        self.slow_ranks.clear();
+        let mut partner_counts = self.partner_counts();
+        // Once a rank is found to be slow, its pairs are removed from its partners' counts.
+        while let Some(slow) = (0..).zip(&partner_counts).filter_map(as_slow_rank).max_by_key(|slow| slow.slow_with) {
+            for (cell, kind) in
+                self.judged_cells().filter(|(cell, _)| cell.ranks.contains(&slow.rank) && !self.has_slow_rank(cell))
+            {
+                for rank in cell.ranks {
+                    let [slow_with, partners] = &mut partner_counts[rank][kind];
+                    (*slow_with, *partners) =
+                        (*slow_with - usize::from(cell.verdict == PairVerdict::Slow), *partners - 1);
+                }
+            }
+            self.slow_ranks.push(slow);
+        }
+    }
+
+    /// Returns whether one of the pair's ranks is a slow rank.
+    pub fn has_slow_rank(&self, cell: &MatrixCell) -> bool {
+        self.slow_ranks.iter().any(|slow| cell.ranks.contains(&slow.rank))
+    }
+
+    /// Returns the baseline of a pair's class, or `None` if no other pair is in that class.
+    pub fn baseline_for(&self, values: &PairValues) -> Option<&PairClassBaseline> {
+        self.baselines.iter().find(|baseline| baseline.pair_class == values.pair_class && baseline.pairs > 1)
+    }
+
+    /// Returns whether `value` is worse than the baseline of the pair's class by more than the threshold.
+    pub fn is_slow(&self, values: &PairValues, benchmark: Benchmark, value: f64) -> bool {
+        let factor = 1.0 + self.threshold_percent / 100.0;
+        self.baseline_for(values).is_some_and(|baseline| match benchmark.is_latency() {
+            true => value > (baseline.latency_us * factor).max(baseline.latency_us + MIN_EXTRA_LATENCY_US),
+            false => value * factor < baseline.bw_mb_s,
+        })
+    }
+
+    /// Returns each cell that was judged typical or slow, with the index of its class.
+    fn judged_cells(&self) -> impl Iterator<Item = (&MatrixCell, usize)> {
+        let judged = self.cells.iter().filter(|cell| matches!(cell.verdict, PairVerdict::Typical | PairVerdict::Slow));
+        judged.filter_map(|cell| {
+            let class = &cell.values.as_ref()?.pair_class;
+            Some((cell, self.baselines.iter().position(|baseline| baseline.pair_class == *class)?))
+        })
+    }
+
+    /// Returns `[slow partners, all partners]`, indexed by rank and then by class.
+    fn partner_counts(&self) -> Vec<Vec<[usize; 2]>> {
+        let mut partner_counts = vec![vec![[0; 2]; self.baselines.len()]; self.ranks.len()];
+        for ((cell, class), end) in self.judged_cells().cartesian_product([0, 1]) {
+            let [slow_with, partners] = &mut partner_counts[cell.ranks[end]][class];
+            (*slow_with, *partners) = (*slow_with + usize::from(cell.verdict == PairVerdict::Slow), *partners + 1);
+        }
+        partner_counts
+    }
+
+    /// Returns the ranks that failed with every partner while other pairs worked. The set is empty for an incomplete
+    /// matrix.
+    pub fn unreachable_ranks(&self) -> BTreeSet<usize> {
+        let ends = |has_figures| {
+            self.cells.iter().filter(move |cell| cell.values.is_some() == has_figures).flat_map(|cell| cell.ranks)
+        };
+        let reached: BTreeSet<_> = ends(true).collect();
+        ends(false).filter(|rank| !reached.is_empty() && !reached.contains(rank) && self.complete).collect()
+    }
+}
+
+/// Returns the lower median of the times, leaving out those far above the 10th percentile. This keeps a few slow ranks
+/// from setting the baseline even when most pairs include one of them.
+fn typical_time(mut times: Vec<f64>) -> f64 {
+    times.sort_by(f64::total_cmp);
+    let near = times.partition_point(|&time| time <= BASELINE_CUTOFF_FACTOR * times[times.len() / 10]);
+    times[near.saturating_sub(1) / 2]
+}
+
+/// Returns the rank as a slow rank if it is slow with at least three quarters of its partners, and with at least three
+/// (two, if it has only two). Only classes in which it has a slow pair are counted, because a bad NIC does not affect
+/// intra-node pairs.
+fn as_slow_rank((rank, classes): (usize, &Vec<[usize; 2]>)) -> Option<SlowRank> {
+    let sum = |field: usize| classes.iter().filter(|class| class[0] > 0).map(|class| class[field]).sum::<usize>();
+    let (slow_with, partners, all) = (sum(0), sum(1), classes.iter().map(|class| class[1]).sum::<usize>());
+    (slow_with >= all.clamp(2, 3) && 4 * slow_with >= 3 * partners).then_some(SlowRank { rank, slow_with, partners })
+}

@@ -1,0 +1,280 @@
+//! The stored form of one benchmark run: its options, the hardware of its ranks, and a row for each message size.
+//!
+//! These types are part of the JSON [`Record`](crate::record::Record), so its compatibility rules apply.
+//! `docs/formats.md` describes each field.
+#![allow(missing_docs)]
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+
+use crate::benchmark::Benchmark;
+use crate::timing::Timing;
+
+/// One sweep over the message sizes by one set of processes.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Run {
+    pub version: String,
+    pub benchmark: Benchmark,
+    pub buffers: String,
+    pub repeat: u32,
+    pub started: String,
+    pub complete: bool,
+    pub error: Option<String>,
+    /// The reason why the values are not real measurements, such as an emulated GPU. It is `None` for a normal run.
+    pub not_a_result: Option<String>,
+    pub options: RunOptions,
+    pub ranks: Vec<RankRecord>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mpi: Option<MpiRecord>,
+    #[serde(rename = "ceiling", default, skip_serializing_if = "Option::is_none")]
+    pub line_rate: Option<LineRate>,
+    pub notes: Vec<String>,
+    pub warnings: Vec<String>,
+    pub rows: Vec<RowRecord>,
+}
+
+/// The options that were in effect for a run. Sizes are in bytes.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RunOptions {
+    pub min_size: usize,
+    pub max_size: usize,
+    pub iterations: Option<u64>,
+    pub warmup: Option<u64>,
+    #[serde(default)]
+    pub time_per_size_s: Option<f64>,
+    pub window: usize,
+    pub buffer_num: String,
+    pub validation: bool,
+    pub validation_warmup: usize,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub touch: bool,
+    pub percentiles: Vec<f64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub datatype: Option<String>,
+    pub transport: String,
+    pub chunk: usize,
+    pub link: String,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub tuning: BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub profile: Option<String>,
+    pub host_memory: String,
+    pub gpus: Option<Vec<usize>>,
+    pub cpus: Option<Vec<usize>>,
+    pub require: Vec<String>,
+    pub timeout_s: f64,
+    pub seed: u32,
+}
+
+/// The host, CPU, GPU and NIC that one rank used.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RankRecord {
+    pub rank: usize,
+    pub host: String,
+    pub kernel: String,
+    pub architecture: String,
+    pub memory: String,
+    pub cpu: CpuRecord,
+    pub gpu: Option<GpuRecord>,
+    #[serde(rename = "adapter", default, skip_serializing_if = "Option::is_none")]
+    pub nic: Option<NicRecord>,
+}
+
+/// The MPI library that rank 0 loaded, and its environment variables.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct MpiRecord {
+    pub version: String,
+    pub library: String,
+    pub variables: BTreeMap<String, String>,
+}
+
+/// The bottleneck link on the path of the messages, and its line rate.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LineRate {
+    pub link: String,
+    /// The line rate in MB/s per direction.
+    pub mb_s: f64,
+}
+
+/// An HCA or a network interface.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct NicRecord {
+    pub name: String,
+    pub details: String,
+}
+
+/// The hardware thread that a rank was bound to.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CpuRecord {
+    pub model: Option<String>,
+    pub id: usize,
+    pub core: usize,
+    pub socket: usize,
+    pub cache_bytes: Option<usize>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct GpuRecord {
+    pub index: usize,
+    pub name: String,
+    pub uuid: String,
+    pub pci_address: String,
+    pub memory_bytes: usize,
+    pub cache_bytes: usize,
+    pub driver: Option<String>,
+    pub cuda_version: String,
+    pub mps: Option<bool>,
+}
+
+/// The result at one message size, over all pairs of ranks.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RowRecord {
+    pub size: usize,
+    pub value: f64,
+    pub unit: String,
+    pub warmup: u64,
+    pub pairs: Vec<PairRecord>,
+    pub verification: Verification,
+}
+
+/// The result of one pair of ranks at one message size.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PairRecord {
+    /// The rank that times the iterations, followed by its peer.
+    pub ranks: [usize; 2],
+    pub value: f64,
+    pub percentiles: BTreeMap<String, f64>,
+    pub timing: Timing,
+    /// The path from the first rank to the second, followed by the path back.
+    pub paths: [PathRecord; 2],
+}
+
+/// The transport and the copy mechanism that carried the messages in one direction.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PathRecord {
+    pub from: usize,
+    pub to: usize,
+    pub transport: String,
+    pub mechanism: String,
+    /// The rank that initiates the copies, or `None` if both ranks do a part.
+    #[serde(rename = "driver")]
+    pub initiator: Option<usize>,
+    /// Whether the project had tested this path on real hardware when the release was made.
+    #[serde(rename = "proven")]
+    pub tested_on_hardware: bool,
+}
+
+/// How much data was validated at one message size, and what was wrong with it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Verification {
+    pub messages_moved: u64,
+    pub messages_checked: u64,
+    pub bytes_checked: u64,
+    /// The first mismatch that each rank found.
+    pub mismatches: Vec<Mismatch>,
+}
+
+/// A message that failed validation. `docs/verification.md` explains how to read the fields.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mismatch {
+    pub rank: usize,
+    pub sender: usize,
+    pub size: usize,
+    pub stage: String,
+    pub message: u64,
+    pub message_bytes: usize,
+    pub offset: i64,
+    pub extent: u64,
+    pub bad_bytes: u64,
+    pub expected: String,
+    pub actual: String,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub kind: String,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub evidence: String,
+}
+
+impl Run {
+    /// Returns whether the run ended with an error other than a validation failure.
+    pub fn has_aborted(&self) -> bool {
+        self.error.is_some() && self.rows.iter().all(|row| row.verification.passed())
+    }
+
+    /// Returns the paths of all rows, pairs and directions.
+    pub fn paths(&self) -> impl Iterator<Item = &PathRecord> {
+        self.rows.iter().flat_map(|row| &row.pairs).flat_map(|pair| &pair.paths)
+    }
+
+    /// Returns a percentile of the per-iteration results of a row. The percentiles of several pairs are summed for
+    /// `mbw_mr` and averaged otherwise.
+    pub fn percentile(&self, row: &RowRecord, percent: f64) -> f64 {
+        let to_value = |nanoseconds| self.benchmark.pair_value(row.size, self.options.window, nanoseconds);
+        let sum: f64 = row.pairs.iter().map(|pair| pair.timing.percentile(percent, to_value)).sum();
+        sum / if self.benchmark == Benchmark::MbwMr { row.pairs.len().min(1) } else { row.pairs.len() } as f64
+    }
+
+    /// Returns the messages per second of all pairs together for `mbw_mr`, and `None` for other benchmarks.
+    pub fn message_rate(&self, row: &RowRecord) -> Option<f64> {
+        let times = row.pairs.iter().map(|pair| pair.timing.mean_ns()).collect_vec();
+        (self.benchmark == Benchmark::MbwMr)
+            .then(|| 1e6 * self.benchmark.aggregate_value(1, self.options.window, &times))
+    }
+}
+
+impl RunOptions {
+    /// Formats the tuning options as in `gdr-limit 8192, relaxed-ordering on`.
+    pub fn tuning_text(&self) -> String {
+        self.tuning.iter().map(|(option, value)| format!("{option} {value}")).join(", ")
+    }
+}
+
+impl MpiRecord {
+    /// Formats the environment variables as in `UCX_RNDV_THRESH=8192 UCX_TLS=rc`, or returns `none`.
+    pub fn variables_text(&self) -> String {
+        let text = self.variables.iter().map(|(name, value)| format!("{name}={value}")).join(" ");
+        if text.is_empty() { "none".into() } else { text }
+    }
+}
+
+impl PathRecord {
+    /// Returns whether messages on this path are staged through host memory in chunks.
+    pub fn is_staged(&self) -> bool {
+        ["staged", "gdrcopy"].contains(&self.transport.as_str())
+    }
+}
+
+impl fmt::Display for CpuRecord {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "CPU {} (core {}, socket {})", self.id, self.core, self.socket)
+    }
+}
+
+impl Verification {
+    pub fn passed(&self) -> bool {
+        self.mismatches.is_empty()
+    }
+
+    pub fn pass_or_fail(&self) -> &'static str {
+        if self.passed() { "Pass" } else { "Fail" }
+    }
+}
+
+impl fmt::Display for Mismatch {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let Self { rank, sender, size, stage, message, offset, extent, bad_bytes, expected, actual, .. } = self;
+        let part = if self.message_bytes == *size { "" } else { "the acknowledgement of " };
+        let guard = if (0..self.message_bytes as i64).contains(offset) { "" } else { " (a guard byte)" };
+        write!(
+            out,
+            "rank {rank} holds wrong data: size {size}, message {message} from rank {sender} ({part}{stage}), \
+             offset {offset}{guard}, extent {extent} B with {bad_bytes} wrong, expected {expected}, actual {actual}"
+        )?;
+        if self.kind.is_empty() { Ok(()) } else { write!(out, ": {} ({})", self.kind, self.evidence) }
+    }
+}
+
+/// For each message size, the path from the first rank of a pair and the path back.
+pub type PathsBySize = Vec<(usize, [PathRecord; 2])>;

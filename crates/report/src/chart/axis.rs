@@ -1,0 +1,110 @@
+//! Logarithmic chart axes whose ticks are round sizes or values, labeled with their units.
+
+use std::iter;
+use std::ops::Range;
+
+use ferrybench_record::{Benchmark, text};
+use itertools::Itertools;
+use plotters::coord::ranged1d::{KeyPointHint, NoDefaultFormatting, Ranged, ValueFormatter};
+
+/// The position of 0 B on the logarithmic size axis, one doubling below 1 B.
+const ZERO_SIZE_POSITION: f64 = 0.5;
+
+pub(super) struct LogAxis {
+    range: Range<f64>,
+    ticks: Vec<(f64, String)>,
+}
+
+/// Returns the coordinate of a message size on the size axis.
+pub(super) fn size_position(size: usize) -> f64 {
+    (size as f64).max(ZERO_SIZE_POSITION)
+}
+
+impl LogAxis {
+    /// Builds the size axis with at most `max_ticks` ticks, which count down from the largest size.
+    pub(super) fn for_sizes(sizes: impl Iterator<Item = usize>, max_ticks: usize) -> Self {
+        let (first, last) = sizes.minmax().into_option().unwrap_or((1, 1));
+        let doublings = (size_position(last) / size_position(first)).log2();
+        let step = (doublings / (max_ticks as f64 - 0.01)).ceil().max(1.0) as u32;
+        let top = if doublings >= 2.0 { 1 << last.ilog2() } else { last };
+        let ticks = iter::successors(Some(top), |size| size.checked_shr(step).filter(|&size| size >= first.max(1)));
+        let margin = (doublings / 40.0).max(0.25).exp2();
+        Self {
+            range: size_position(first) / margin..size_position(last) * margin,
+            ticks: ticks.map(|size| (size_position(size), text::format_size(size))).collect(),
+        }
+    }
+
+    /// Builds the value axis for positive values. If `benchmark` is `None`, the values are ratios and the axis includes
+    /// 1.
+    pub(super) fn for_values(benchmark: Option<Benchmark>, values: impl Iterator<Item = f64>) -> Self {
+        let around_one = [0.9, 1.1].into_iter().filter(|_| benchmark.is_none());
+        let (low, high) = values.chain(around_one).minmax().into_option().unwrap_or((1.0, 1.0));
+        let margin = (high / low).powf(0.05).max(if benchmark.is_some() { 1.3 } else { 1.02 });
+        let range = low / margin..high * margin;
+        let decades = (range.end / range.start).log10();
+        let steps: &[f64] = match decades {
+            ..0.2 if benchmark.is_none() => &[1.0, 1.1, 1.2, 1.3, 1.4, 7.0, 8.0, 9.0],
+            ..0.8 => &[1.0, 1.2, 1.5, 2.0, 3.0, 4.0, 5.0, 6.0, 8.0],
+            ..2.6 => &[1.0, 2.0, 5.0],
+            _ => &[1.0],
+        };
+        let powers = (range.start.log10().floor() as i32..=range.end.log10().ceil() as i32)
+            .filter(|power| power % (decades as i32 / 9 + 1) == 0);
+        let ticks = powers
+            .flat_map(|power| steps.iter().map(move |step| step * 10_f64.powi(power)))
+            .filter(|tick| range.contains(tick));
+        let label = |tick| {
+            let (value, unit) = benchmark.map_or((tick, "×"), |benchmark| text::scale_to_unit(benchmark, tick));
+            format!("{} {unit}", value as f32)
+        };
+        Self { ticks: ticks.map(|tick| (tick, label(tick))).collect(), range }
+    }
+}
+
+impl Ranged for LogAxis {
+    type FormatOption = NoDefaultFormatting;
+    type ValueType = f64;
+
+    fn map(&self, value: &f64, (start, end): (i32, i32)) -> i32 {
+        let share = (value / self.range.start).ln() / (self.range.end / self.range.start).ln();
+        start + (share.clamp(0.0, 1.0) * f64::from(end - start)).round() as i32
+    }
+
+    fn key_points<Hint: KeyPointHint>(&self, hint: Hint) -> Vec<f64> {
+        self.ticks.iter().filter(|_| !hint.weight().allow_light_points()).map(|(tick, _)| *tick).collect()
+    }
+
+    fn range(&self) -> Range<f64> {
+        self.range.clone()
+    }
+}
+
+impl ValueFormatter<f64> for LogAxis {
+    fn format_ext(&self, value: &f64) -> String {
+        self.ticks.iter().find(|(tick, _)| tick == value).map(|(_, label)| label.clone()).unwrap_or_default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn labels(axis: LogAxis) -> Vec<String> {
+        axis.ticks.into_iter().map(|(_, label)| label).collect()
+    }
+
+    #[test]
+    fn ticks_are_round_and_have_units() {
+        assert_eq!(
+            labels(LogAxis::for_sizes([1, 4 << 20].into_iter(), 6)),
+            ["4 MiB", "256 KiB", "16 KiB", "1 KiB", "64 B", "4 B"]
+        );
+        assert_eq!(labels(LogAxis::for_sizes([0].into_iter(), 6)), ["0 B"]);
+        assert_eq!(
+            labels(LogAxis::for_values(Some(Benchmark::Bw), [9.0, 9e3].into_iter())),
+            ["10 MB/s", "100 MB/s", "1 GB/s", "10 GB/s"]
+        );
+        assert_eq!(labels(LogAxis::for_values(None, [1.0].into_iter())), ["0.9 ×", "1 ×", "1.1 ×"]);
+    }
+}

@@ -1,0 +1,113 @@
+//! The data of a chart: its curves, their points and their error bands. The `draw` module renders it.
+
+mod axis;
+mod draw;
+mod raw_copy;
+mod standalone;
+pub(crate) mod style;
+
+use ferrybench_analysis::series::equal_ranges;
+use ferrybench_analysis::{ResultSeries, Sample, UNKNOWN};
+use ferrybench_record::Benchmark;
+use itertools::Itertools;
+
+pub use self::standalone::ChartSelection;
+
+pub(super) struct Chart {
+    pub(super) title: String,
+    /// The benchmark whose unit the values have, or `None` if the values are speeds relative to the baseline.
+    pub(super) benchmark: Option<Benchmark>,
+    pub(super) curves: Vec<ChartCurve>,
+}
+
+#[derive(Clone)]
+pub(super) struct ChartCurve {
+    pub(super) label: String,
+    pub(super) buffers: String,
+    /// The legend text after the label, which describes the curve's paths and repeats.
+    pub(super) description: String,
+    /// The index of the curve's color and marker.
+    pub(super) style: usize,
+    pub(super) is_dashed: bool,
+    pub(super) points: Vec<ChartPoint>,
+    /// Each size at which the curve switches to another path, with the name of the new path.
+    pub(super) path_switches: Vec<(usize, String)>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct ChartPoint {
+    pub(super) size: usize,
+    pub(super) value: f64,
+    /// The lower and the upper edge of the error band.
+    pub(super) band: [f64; 2],
+    pub(super) failed: bool,
+}
+
+impl Chart {
+    pub(super) fn new(benchmark: Benchmark, buffers: Option<&str>, is_ratio: bool, curves: Vec<ChartCurve>) -> Self {
+        let buffers =
+            buffers.map(|buffers| if buffers == UNKNOWN { ", buffers unknown".into() } else { format!(", {buffers}") });
+        let ratio = if is_ratio { ": speed relative to the baseline" } else { "" };
+        Self {
+            title: format!("{}{}{ratio}", benchmark.title(), buffers.unwrap_or_default()),
+            benchmark: (!is_ratio).then_some(benchmark),
+            curves,
+        }
+    }
+}
+
+impl ChartCurve {
+    /// Builds the curve of a series' medians. The error band covers the values and the percentiles of all repeats.
+    pub(super) fn from_series(label: String, series: &ResultSeries) -> Self {
+        let points = series.rows.iter().map(|(&size, samples)| {
+            let value = series.median(size).unwrap_or(samples[0].point.value);
+            let edges = series.valid_samples(size).into_iter().flat_map(band).chain([value]);
+            let band = edges.minmax().into_option().map_or([value; 2], Into::into);
+            ChartPoint { size, value, band, failed: series.failed_at(size) }
+        });
+        Self::new(label, series, points.collect())
+    }
+
+    /// Builds the curve of the speed of `new` relative to `base`. Values above 1 mean that `new` is faster.
+    pub(super) fn ratio(label: String, base: &ResultSeries, new: &ResultSeries) -> Self {
+        let points = new.rows.keys().filter_map(|&size| {
+            let before = base.median(size)?;
+            let speed = |value| Some(1.0 / new.benchmark.slowdown(before, value)?);
+            let value = speed(new.median(size)?)?;
+            let repeats = new.valid_samples(size).into_iter().filter_map(|sample| speed(sample.point.value));
+            Some(ChartPoint { size, value, band: repeats.minmax().into_option()?.into(), failed: new.failed_at(size) })
+        });
+        Self::new(label, new, points.collect())
+    }
+
+    fn new(label: String, series: &ResultSeries, points: Vec<ChartPoint>) -> Self {
+        let paths = series.rows.keys().filter_map(|&size| Some((size, series.path(size, 0)?))).collect_vec();
+        let path_switches = paths
+            .iter()
+            .tuple_windows()
+            .filter(|(before, after)| before.1 != after.1)
+            .map(|(_, after)| after.clone())
+            .collect_vec();
+        let route = match paths.first() {
+            Some(_) if !path_switches.is_empty() => {
+                Some(equal_ranges(&paths).take(4).map(|(sizes, path)| format!("{path} at {sizes}")).join(", "))
+            }
+            Some((_, path)) if !series.variant.starts_with(path.as_str()) => Some(format!("over {path}")),
+            _ => None,
+        };
+        let runs = (series.tables.len() > 1).then(|| format!("{} runs", series.tables.len()));
+        let description =
+            route.into_iter().chain(series.shares_gpu().then(|| "on one GPU".into())).chain(runs).join("; ");
+        Self { label, buffers: series.buffers.into(), description, style: 0, is_dashed: false, points, path_switches }
+    }
+}
+
+/// Returns the values that the error band must cover for one sample: its value, and its 10th and 90th percentiles if
+/// they are known, or else the percentiles that were printed.
+fn band(sample: Sample) -> Vec<f64> {
+    let percentiles = sample.point.detail.as_ref().map(|detail| match detail.deciles {
+        Some(deciles) => deciles.into(),
+        None => detail.percentiles.iter().map(|&(_, value)| value).collect_vec(),
+    });
+    percentiles.into_iter().flatten().chain([sample.point.value]).collect()
+}

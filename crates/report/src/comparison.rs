@@ -1,0 +1,216 @@
+//! Writes a comparison as a terminal table, Markdown, JSON or JUnit XML.
+
+use std::io::{self, Write};
+
+use askama::Template;
+use ferrybench_analysis::compare::{Comparison, ComparisonVerdict, OverallVerdict, SeriesComparison};
+use ferrybench_record::text::{count_noun, format_list, sanitize_untruncated};
+use itertools::Itertools;
+use serde::Serialize;
+
+use crate::text_table::{TextTable, escape_markdown};
+
+const FORMAT: &str = "ferrybench-comparison";
+const FORMAT_VERSION: u32 = 1;
+
+/// The output formats of `ferry compare --format`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString, strum::VariantNames)]
+#[strum(serialize_all = "lowercase")]
+#[allow(missing_docs)]
+pub enum ComparisonFormat {
+    Table,
+    Markdown,
+    Json,
+    Junit,
+}
+
+#[derive(Serialize)]
+struct JsonDocument<'a> {
+    format: &'static str,
+    format_version: u32,
+    passed: bool,
+    verdict: OverallVerdict,
+    #[serde(flatten)]
+    comparison: &'a Comparison,
+}
+
+#[derive(Template)]
+#[template(path = "junit.xml")]
+struct JunitDocument {
+    cases: Vec<JunitCase>,
+    log: String,
+}
+
+struct JunitCase {
+    class: &'static str,
+    name: String,
+    /// The XML element inside the test case: `failure`, `error` or `skipped`. It is `None` if the case passed.
+    element: Option<&'static str>,
+    message: String,
+}
+
+impl JunitDocument {
+    fn count(&self, element: &str) -> usize {
+        self.cases.iter().filter(|case| case.element == Some(element)).count()
+    }
+}
+
+impl ComparisonFormat {
+    /// Writes an error document in place of a comparison that could not be made, so that no consumer mistakes it for a
+    /// pass.
+    pub fn write_error(self, cause: &str, out: &mut dyn Write) -> io::Result<()> {
+        let cause = format!("nothing was compared: {}", sanitize_untruncated(cause));
+        match self {
+            Self::Table => writeln!(out, "ERROR: {cause}"),
+            Self::Markdown => writeln!(out, "**ERROR: {}**", escape_markdown(&cause)),
+            Self::Json => {
+                let json = serde_json::json!({
+                    "format": FORMAT, "format_version": FORMAT_VERSION, "passed": false, "verdict": "error",
+                    "notes": [cause], "results": [], "changes": [], "expectations": [],
+                });
+                writeln!(out, "{json:#}")
+            }
+            Self::Junit => {
+                let (log, name) = (format!("ERROR: {cause}\n"), "comparison".into());
+                let case = JunitCase { class: "ferrybench.compare", name, element: Some("error"), message: cause };
+                writeln!(out, "{}", JunitDocument { cases: vec![case], log })
+            }
+        }
+    }
+}
+
+/// Writes the verdicts, the changed facts and the notes in the given format.
+pub fn write(comparison: &Comparison, format: ComparisonFormat, out: &mut dyn Write) -> io::Result<()> {
+    match format {
+        ComparisonFormat::Table => out.write_all(terminal_text(comparison).as_bytes()),
+        ComparisonFormat::Markdown => {
+            writeln!(out, "**{}**", verdict_counts(comparison))?;
+            advice(comparison).iter().try_for_each(|(sentence, command)| writeln!(out, "\n{sentence} `{command}`"))?;
+            tables(comparison).iter().try_for_each(|table| write!(out, "\n{}", table.to_markdown()))?;
+            comparison.notes.iter().try_for_each(|note| writeln!(out, "\nNote: {}", escape_markdown(note)))
+        }
+        ComparisonFormat::Json => {
+            let json = JsonDocument {
+                format: FORMAT,
+                format_version: FORMAT_VERSION,
+                verdict: comparison.overall(),
+                passed: comparison.passed(),
+                comparison: comparison,
+            };
+            serde_json::to_writer_pretty(&mut *out, &json)?;
+            writeln!(out)
+        }
+        ComparisonFormat::Junit => writeln!(out, "{}", junit(comparison)),
+    }
+}
+
+pub(crate) fn tables(comparison: &Comparison) -> Vec<TextTable> {
+    let findings = comparison.results.iter().flat_map(|outcome| {
+        let bands = outcome
+            .bands
+            .iter()
+            .filter(|band| band.verdict != ComparisonVerdict::Ok || outcome.verdict == ComparisonVerdict::Ok);
+        let (inconclusive, others): (Vec<_>, Vec<_>) =
+            bands.partition(|band| band.verdict == ComparisonVerdict::Inconclusive);
+        let rows = others.into_iter().map(|band| (band.verdict, band.text.clone(), band.largest_change.clone()));
+        // Noise produces many inconclusive size ranges, so only the slowest one of each result gets a row.
+        let slowest =
+            inconclusive.iter().max_by(|a, b| a.slowdown.unwrap_or(0.0).total_cmp(&b.slowdown.unwrap_or(0.0)));
+        let more =
+            (inconclusive.len() > 1).then(|| format!(" (and {})", count_noun(inconclusive.len() - 1, "more band")));
+        let rows = rows
+            .chain(slowest.map(|band| {
+                (band.verdict, band.text.clone() + &more.unwrap_or_default(), band.largest_change.clone())
+            }));
+        let rows = rows.chain(outcome.reason.clone().map(|reason| (outcome.verdict, reason, String::new())));
+        rows.map(|(verdict, finding, extreme)| {
+            let word = if comparison.fails(verdict) { verdict.to_string().to_uppercase() } else { verdict.to_string() };
+            let runs = format!("{} v {}", outcome.base_runs, outcome.new_runs);
+            [outcome.name.clone(), if outcome.reason.is_some() { "-".into() } else { runs }, word, finding, extreme]
+        })
+    });
+    let compared = comparison.results.iter().filter(|outcome| outcome.base_runs.min(outcome.new_runs) > 0).count();
+    let changes = comparison.changes.iter().map(|change| {
+        let results = if change.results.len() == compared { "all".into() } else { format_list(&change.results, 2) };
+        let [base, new] = change.display_values();
+        [change.label.clone(), base, new, results]
+    });
+    let threshold =
+        comparison.threshold_given.then(|| format!(", with a threshold of {}%", comparison.threshold_percent));
+    let title = format!("New against base{}", threshold.unwrap_or_default());
+    let tables = [
+        TextTable::new(&title, ["result", "runs", "verdict", "finding", "largest change"], findings),
+        TextTable::new("What changed", ["what", "base", "new", "in"], changes),
+        crate::tables::expectations::checks_table(&comparison.expectations),
+    ];
+    tables.into_iter().flatten().collect()
+}
+
+/// Returns the last line of the terminal output: the verdict counts, and any advice to measure again.
+pub(crate) fn conclusion(comparison: &Comparison) -> String {
+    let advice = advice(comparison).map(|(sentence, command)| format!(". {sentence} {command}"));
+    verdict_counts(comparison) + &advice.unwrap_or_default()
+}
+
+/// Returns a sentence and a command for measuring again, if some result is inconclusive and none is worse than
+/// that.
+fn advice(comparison: &Comparison) -> Option<(&'static str, &str)> {
+    let is_settled = comparison.results.iter().any(|outcome| outcome.verdict < ComparisonVerdict::Inconclusive);
+    let command = comparison.settle_with.as_deref().filter(|_| !is_settled)?;
+    Some(("To settle it, measure both sides again with more repeats and their other options, as in:", command))
+}
+
+/// Returns the overall verdict with the counts, such as `FAIL: of 9 results, 2 regressed, 7 ok`.
+fn verdict_counts(comparison: &Comparison) -> String {
+    let verdict_counts =
+        comparison.results.iter().map(|outcome| outcome.verdict).dedup_with_count().map(|(number, verdict)| {
+            match verdict {
+                ComparisonVerdict::Failed => format!("{number} failed verification"),
+                ComparisonVerdict::Regression => format!("{number} regressed"),
+                ComparisonVerdict::Improvement => format!("{number} improved"),
+                _ => format!("{number} {verdict}"),
+            }
+        });
+    let met = comparison.expectations.iter().filter(|check| check.met).count();
+    let parts = [
+        (!comparison.results.is_empty()).then(|| {
+            format!("of {}, {}", count_noun(comparison.results.len(), "result"), { verdict_counts }.join(", "))
+        }),
+        (!comparison.expectations.is_empty())
+            .then(|| format!("{met} of {} met", count_noun(comparison.expectations.len(), "expectation"))),
+    ];
+    format!("{}: {}", comparison.overall(), parts.into_iter().flatten().join("; "))
+}
+
+fn terminal_text(comparison: &Comparison) -> String {
+    let tables = tables(comparison).into_iter().map(|table| format!("{table}\n"));
+    tables
+        .chain(comparison.notes.iter().map(|note| format!("Note: {note}\n")))
+        .chain([conclusion(comparison) + "\n"])
+        .collect()
+}
+
+fn junit(comparison: &Comparison) -> JunitDocument {
+    let compared = |outcome: &SeriesComparison| {
+        let bands =
+            outcome.bands.iter().filter(|band| band.verdict <= outcome.verdict.max(ComparisonVerdict::Inconclusive));
+        let element = match outcome.verdict {
+            verdict if comparison.fails(verdict) => Some("failure"),
+            ComparisonVerdict::Inconclusive | ComparisonVerdict::New => Some("skipped"),
+            _ => None,
+        };
+        let message = bands.map(|band| format!("{}, {}", band.verdict, band.text));
+        let message = message.chain(outcome.reason.iter().map(|why| format!("{}, {why}", outcome.verdict))).join("; ");
+        JunitCase { class: "ferrybench.compare", name: outcome.name.clone(), element, message }
+    };
+    let expected = comparison.expectations.iter().map(|check| JunitCase {
+        class: "ferrybench.expect",
+        name: format!("{} [{}]", check.expected, check.result),
+        element: (!check.met).then_some("failure"),
+        message: check.found.clone(),
+    });
+    JunitDocument {
+        cases: comparison.results.iter().map(compared).chain(expected).collect(),
+        log: terminal_text(comparison),
+    }
+}

@@ -1,0 +1,164 @@
+//! Writes results as CSV, with one line for each row of each table. `docs/formats.md` describes the columns.
+
+use std::io::{self, Write};
+
+use ferrybench_analysis::csv_escape::{escape_formula, into_io_error};
+use ferrybench_analysis::{DataPoint, Fact, PointDetail, ResultSet, ResultTable, RunStatus, UNKNOWN};
+use ferrybench_record::Record;
+use ferrybench_record::matrix::{Matrix, MatrixCell, PairValues};
+use itertools::Itertools;
+
+/// The columns that every file has, in order. Optional facts, the file name and percentiles follow where needed.
+const FIXED_COLUMNS: [Column; 23] = [
+    Column::Computed("table", |line| Some(line.table_number.to_string())),
+    Column::Computed("benchmark", |line| Some(line.table.benchmark.to_string())),
+    Column::Computed("buffers", |line| Some(line.table.buffers().into())),
+    Column::Computed("transport", |line| Some(line.table.fact(Fact::Transport).unwrap_or(UNKNOWN).into())),
+    Column::Computed("size", |line| Some(line.point.size.to_string())),
+    Column::Computed("value", |line| Some(line.format_value(line.point.value))),
+    Column::Computed("unit", |line| Some(line.table.benchmark.unit().into())),
+    Column::Computed("validation", |line| Some(if line.point.passed? { "Pass" } else { "Fail" }.into())),
+    Column::Computed("path", |line| Some(line.point.path(0)?.into())),
+    Column::Computed("path_back", |line| Some(line.point.path(1)?.into())),
+    Column::Fact(Fact::Window),
+    Column::Fact(Fact::BufferNum),
+    Column::Fact(Fact::HostMemory),
+    Column::Fact(Fact::Checked),
+    Column::Computed("iterations", |line| Some(line.detail()?.iterations?.to_string())),
+    Column::Computed("status", |line| Some(line.status?.to_string())),
+    Column::Fact(Fact::Host),
+    Column::Fact(Fact::Gpus),
+    Column::Fact(Fact::Chunk),
+    Column::Fact(Fact::Link),
+    Column::Fact(Fact::Pairs),
+    Column::Fact(Fact::Datatype),
+    Column::Computed("message_rate", |line| Some(line.format_value(line.detail()?.message_rate?))),
+];
+/// Groups of optional columns. A group is written if any table states one of its facts.
+const OPTIONAL_FACT_GROUPS: [&[Fact]; 7] = [
+    &[Fact::Nic, Fact::Tuning],
+    &[Fact::Mpi, Fact::MpiVariables],
+    &[Fact::Touch],
+    &[Fact::Options],
+    &[Fact::Label],
+    &[Fact::Gpu, Fact::GpuAddress],
+    &[Fact::Mps],
+];
+const MISSING_RUNS_COLUMN: Column = Column::Computed("missing_runs", |line| Some(line.missing_runs.to_string()));
+const FILE_COLUMN: Column = Column::Computed("file", |line| Some(line.table.source.to_string()));
+/// The maximum number of percentile columns.
+const MAX_PERCENTILES: usize = 1000;
+
+enum Column {
+    /// A column with a name and a function that computes its cell.
+    Computed(&'static str, fn(&CsvLine) -> Option<String>),
+    Fact(Fact),
+}
+
+/// The data of one CSV line. `table_number` counts from 1.
+struct CsvLine<'a> {
+    table_number: usize,
+    table: &'a ResultTable,
+    point: &'a DataPoint,
+    status: Option<RunStatus>,
+    missing_runs: usize,
+}
+
+/// Writes the rows of the record's runs as CSV. A record with one matrix writes the pairs of that matrix instead.
+pub fn write_record(record: &Record, out: &mut dyn Write) -> io::Result<()> {
+    match &record.matrices[..] {
+        [matrix] => write_matrix(matrix, out),
+        _ => write_results(&ResultSet::from_record(record, ""), out),
+    }
+}
+
+/// Writes the rows of all tables as CSV. Each value keeps the number of decimals that it was read with.
+pub fn write_results(results: &ResultSet, out: &mut dyn Write) -> io::Result<()> {
+    let details = results.tables.iter().flat_map(|table| &table.points).filter_map(|point| point.detail.as_ref());
+    let percents = details.flat_map(|detail| &detail.percentiles).map(|&(percent, _)| percent);
+    let percents: Vec<_> = percents.unique_by(|percent| percent.to_bits()).sorted_by(f64::total_cmp).collect();
+    if percents.len() > MAX_PERCENTILES {
+        return Err(io::Error::other(format!("the tables hold more than {MAX_PERCENTILES} different percentiles")));
+    }
+    let several = !results.tables.iter().map(|table| &table.source).all_equal();
+    let values = |fact| results.tables.iter().filter_map(move |table| table.fact(fact));
+    let stated =
+        OPTIONAL_FACT_GROUPS.into_iter().filter(|group| group.iter().any(|&fact| values(fact).next().is_some()));
+    let further = stated.flatten().copied().map(Column::Fact);
+    let missing_runs = results.runs_without_rows();
+    let further = further.chain((missing_runs > 0).then_some(MISSING_RUNS_COLUMN));
+    let columns: Vec<_> = FIXED_COLUMNS.into_iter().chain(further).chain(several.then_some(FILE_COLUMN)).collect();
+
+    let mut out = csv::Writer::from_writer(out);
+    let headings = percents.iter().map(|percent| format!("p{percent}"));
+    out.write_record(columns.iter().map(|column| column.name()).chain(headings)).map_err(into_io_error)?;
+    for (table_number, table) in (1..).zip(&results.tables) {
+        // CSV has no column for an unfinished command, so the last table is marked incomplete instead.
+        let ends_early = table_number == results.tables.len() && results.unfinished.contains(&table.source);
+        let status =
+            table.status.map(|own| if ends_early && own == RunStatus::Complete { RunStatus::Incomplete } else { own });
+        for point in &table.points {
+            let line = CsvLine { table_number, table, point, status, missing_runs };
+            let percentile_cells = percents.iter().map(|&percent| line.percentile(percent));
+            let cells = columns.iter().map(|column| column.cell(&line)).chain(percentile_cells);
+            out.write_record(cells.map(|cell| cell.map(escape_formula).unwrap_or_default())).map_err(into_io_error)?;
+        }
+    }
+    out.flush()
+}
+
+impl Column {
+    fn name(&self) -> String {
+        match self {
+            Self::Computed(name, _) => (*name).into(),
+            Self::Fact(fact) => fact.to_string(),
+        }
+    }
+
+    fn cell(&self, line: &CsvLine) -> Option<String> {
+        match self {
+            Self::Computed(_, cell) => cell(line),
+            Self::Fact(fact) => line.table.facts.get(fact).cloned(),
+        }
+    }
+}
+
+impl CsvLine<'_> {
+    fn detail(&self) -> Option<&PointDetail> {
+        self.point.detail.as_deref()
+    }
+
+    fn format_value(&self, value: f64) -> String {
+        format!("{value:.*}", self.table.decimals)
+    }
+
+    fn percentile(&self, wanted: f64) -> Option<String> {
+        self.detail()?
+            .percentiles
+            .iter()
+            .find(|(percent, _)| *percent == wanted)
+            .map(|&(_, value)| self.format_value(value))
+    }
+}
+
+/// Writes the matrix as CSV, with one line for each pair.
+fn write_matrix(matrix: &Matrix, out: &mut dyn Write) -> io::Result<()> {
+    let mut out = csv::Writer::from_writer(out);
+    let headings =
+        "rank_a,rank_b,host_a,host_b,verdict,latency_us,bw_mb_s,bw_back_mb_s,latency_path,bw_path,kind,reason";
+    out.write_record(headings.split(',').chain(["status"])).map_err(into_io_error)?;
+    let status = if matrix.complete { "complete" } else { "incomplete" };
+    let status = if matrix.not_a_result.is_some() { "not-a-result" } else { status };
+    for MatrixCell { ranks, verdict, values, reason, .. } in &matrix.cells {
+        let values = values.as_ref().map(|PairValues { pair_class, paths, latency_us, bw_mb_s: [forth, back] }| {
+            let [latency, forth, back] = [latency_us, forth, back].map(|value| format!("{value:.4}"));
+            [latency, forth, back, paths[0].to_string(), paths[1].to_string(), pair_class.to_string()]
+        });
+        let who =
+            ranks.map(|rank| rank.to_string()).into_iter().chain(ranks.map(|rank| matrix.ranks[rank].host.clone()));
+        let cells = who.chain([verdict.to_string()]).chain(values.unwrap_or_default());
+        let cells = cells.chain([reason.as_deref().unwrap_or_default().into(), status.into()]);
+        out.write_record(cells.map(escape_formula)).map_err(into_io_error)?;
+    }
+    out.flush()
+}

@@ -1,0 +1,134 @@
+//! Prepares a matrix for the HTML template, with one heat map for latency and one for bandwidth.
+
+use ferrybench_record::Benchmark;
+use ferrybench_record::matrix::Matrix;
+use ferrybench_record::text::{format_value, sanitize};
+use itertools::Itertools;
+
+use crate::tables::matrix::{self, MAX_GRID_RANKS};
+use crate::text_table::TextTable;
+
+/// The maximum number of tiles along a side of a heat map. With more ranks, each tile shows the worst of several pairs.
+const MAX_TILES: usize = 64;
+/// The CSS classes of the tiles' shades, from the fastest to the slowest.
+const SHADES: [&str; 6] = ["h0", "h1", "h2", "h3", "h4", "h5"];
+/// The shades span at least this ratio, so that noise does not look like structure.
+const MIN_SHADE_RATIO: f64 = 4.0;
+
+pub(super) struct MatrixView {
+    pub(super) title: String,
+    /// The verdict as a sentence, with its CSS class.
+    pub(super) verdict: (String, &'static str),
+    pub(super) not_a_result_line: Option<String>,
+    pub(super) findings: Vec<String>,
+    pub(super) maps: Vec<HeatMap>,
+    pub(super) baselines: Option<TextTable>,
+    pub(super) facts: Vec<String>,
+}
+
+pub(super) struct HeatMap {
+    pub(super) caption: String,
+    pub(super) key: String,
+    /// Whether the tiles are too small to show numbers.
+    pub(super) is_dense: bool,
+    /// The first rank of each row and column. In a dense map, only every eighth label is filled in.
+    pub(super) labels: Vec<String>,
+    pub(super) rows: Vec<Vec<Tile>>,
+}
+
+#[derive(Default)]
+pub(super) struct Tile {
+    pub(super) class: &'static str,
+    pub(super) text: String,
+    pub(super) tip: String,
+}
+
+/// The worst pair of a tile. The derived ordering relies on the order of the fields: a greater value is worse.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+struct WorstPair {
+    failed: bool,
+    slow: bool,
+    /// The latency, or the reciprocal of the bandwidth, so that a higher cost is always slower.
+    cost: f64,
+    value: f64,
+    ranks: [usize; 2],
+}
+
+impl MatrixView {
+    pub(super) fn new(matrix: &Matrix, input: &str) -> Self {
+        let class = match (matrix.has_findings(), matrix.complete) {
+            (true, _) => "bad",
+            (false, true) => "good",
+            (false, false) => "unsure",
+        };
+        Self {
+            title: sanitize(&format!("{input}: every pair of {} ranks, {}", matrix.ranks.len(), matrix.buffers)),
+            verdict: (format!("{input}: {}.", matrix::conclusion(matrix)), class),
+            not_a_result_line: matrix
+                .not_a_result
+                .as_ref()
+                .map(|why| sanitize(&format!("{input}: NOT A RESULT: {why}"))),
+            findings: matrix::findings(matrix),
+            maps: matrix.benchmarks().map(|subject| HeatMap::new(matrix, subject)).into(),
+            baselines: matrix::baseline_table(matrix),
+            facts: matrix::header_lines(matrix).iter().map(|fact| sanitize(fact)).collect(),
+        }
+    }
+}
+
+impl HeatMap {
+    fn new(matrix: &Matrix, (benchmark, size): (Benchmark, usize)) -> Self {
+        let span = matrix.ranks.len().div_ceil(MAX_TILES);
+        let (side, is_dense) = (matrix.ranks.len().div_ceil(span), matrix.ranks.len() > MAX_GRID_RANKS);
+        let mut worst = vec![vec![None; side]; side];
+        for (cell, direction) in matrix.cells.iter().cartesian_product([0, 1]) {
+            let (ranks, values) = ([cell.ranks[direction], cell.ranks[1 - direction]], cell.values.as_ref());
+            let value = values.map_or(1.0, |values| values.value(benchmark, direction));
+            let slow = values.is_some_and(|values| matrix.is_slow(values, benchmark, value));
+            let cost = if benchmark.is_latency() { value } else { value.recip() };
+            let (found, tile) = (
+                Some(WorstPair { failed: values.is_none(), slow, cost, value, ranks }),
+                &mut worst[ranks[0] / span][ranks[1] / span],
+            );
+            *tile = if found > *tile { found } else { *tile };
+        }
+        let costs =
+            worst.iter().flatten().flatten().filter(|worst| !worst.failed && !worst.slow).map(|worst| worst.cost);
+        let (least, most) = costs.minmax().into_option().unwrap_or((1.0, 1.0));
+        let ratio = (most / least).max(MIN_SHADE_RATIO);
+        let tile = |worst: &Option<WorstPair>| {
+            worst.map(|worst| worst.tile(benchmark, (worst.cost / least).log(ratio), is_dense))
+        };
+        let label =
+            |tile: usize| if is_dense && !tile.is_multiple_of(8) { String::new() } else { (tile * span).to_string() };
+        let merged =
+            if span > 1 { format!(" Each tile shows the worst of {span} by {span} pairs.") } else { String::new() };
+        Self {
+            caption: matrix::caption((benchmark, size)),
+            key: format!(
+                "Darker is slower, by up to {ratio:.0} times. Orange (*) is slow for its kind of pair, and black (×) failed.{merged}"
+            ),
+            is_dense,
+            labels: (0..side).map(label).collect(),
+            rows: worst.iter().map(|row| row.iter().map(|worst| tile(worst).unwrap_or_default()).collect()).collect(),
+        }
+    }
+}
+
+impl WorstPair {
+    /// Builds the tile for this pair. `darkness` ranges from 0 (fastest) to 1 (slowest).
+    fn tile(self, benchmark: Benchmark, darkness: f64, is_dense: bool) -> Tile {
+        let (number, found) = (
+            if is_dense { String::new() } else { matrix::format_grid_value(benchmark, self.value) },
+            format_value(benchmark, self.value),
+        );
+        let (class, text, found) = match (self.failed, self.slow) {
+            (true, _) => ("failed", "×".into(), "failed".into()),
+            (false, true) => ("slow", number + "*", found + ", slow"),
+            (false, false) => {
+                (SHADES[((darkness * SHADES.len() as f64) as usize).min(SHADES.len() - 1)], number, found)
+            }
+        };
+        Tile { class, text, tip: format!("{} to {}: {found}", self.ranks[0], self.ranks[1]) }
+    }
+}

@@ -1,0 +1,271 @@
+//! Writes a report as one self-contained HTML file, from the template `report.html`.
+
+mod matrix;
+mod stress;
+mod verdict;
+
+use std::io::{self, Write};
+
+use askama::Template;
+use ferrybench_analysis::compare::Comparison;
+use ferrybench_analysis::explain::{CurveFinding, CurveVerdict, Explanation};
+use ferrybench_analysis::series::ResultSeries;
+use ferrybench_analysis::{Fact, ResultTable};
+use ferrybench_record::Benchmark;
+use ferrybench_record::text::{self, count_noun, format_list};
+use itertools::Itertools;
+use strum::IntoEnumIterator;
+
+use self::matrix::MatrixView;
+use self::stress::StressView;
+use crate::chart::{Chart, ChartCurve, style};
+use crate::report::{BaselineMatch, Input, MAX_CURVES, Report, ratio_curves};
+use crate::tables::{MpiEfficiency, summary};
+use crate::text_table::TextTable;
+
+/// The data that the template renders.
+#[derive(Template)]
+#[template(path = "report.html")]
+struct Page<'a> {
+    subject: String,
+    version: &'static str,
+    /// The overall verdict, followed by those on validation, stress tests and matrices. Each has its CSS class.
+    verdicts: Vec<(String, &'static str)>,
+    problems: Vec<String>,
+    stress_tests: Vec<StressView>,
+    matrices: Vec<MatrixView>,
+    summary_tables: Vec<&'a TextTable>,
+    /// The analyses of the curves that have findings.
+    explained: Vec<&'a Explanation>,
+    mpi_efficiency: Vec<MpiEfficiency>,
+    comparisons: Vec<(String, Result<Comparison, String>)>,
+    sections: Vec<(Benchmark, Vec<ChartView>)>,
+    detail_tables: Vec<TextTable>,
+    notes: Vec<&'a String>,
+}
+
+/// One chart on the page, with its legend and a table of its values.
+struct ChartView {
+    title: String,
+    /// The chart as SVG. The template inserts it unescaped, because plotters has already escaped the text in it.
+    svg: String,
+    /// Each curve, preceded by the SVG of its legend symbol.
+    legend: Vec<(String, ChartCurve)>,
+    key: String,
+    numbers: TextTable,
+    remarks: Vec<String>,
+}
+
+impl Report<'_> {
+    /// Writes the report as a self-contained HTML page.
+    pub fn write_html(&self, out: &mut dyn Write) -> io::Result<()> {
+        let labeled = self.labeled_series().collect_vec();
+        let subjects = labeled.iter().map(|(_, series)| series.benchmark_and_buffers()).sorted().dedup();
+        let (matches, mut sections) = (self.baseline_matches(), Vec::new());
+        for (benchmark, subjects) in &subjects.chunk_by(|&(benchmark, _)| benchmark) {
+            sections.push((
+                benchmark,
+                subjects.map(|subject| self.chart_views(subject, &matches)).flatten_ok().try_collect()?,
+            ));
+        }
+        let compare = |input: &Input| {
+            Some((
+                input.name.clone(),
+                Comparison::new(Some(self.baseline.as_ref()?.results), input.results, self.threshold, false),
+            ))
+        };
+        let (headlines, tables) = (summary::headline_table(&labeled), || self.inputs.iter().flat_map(Input::tables));
+        let facts = [Fact::Gpu, Fact::Host].map(|fact| format_list(tables().filter_map(|table| table.fact(fact)), 2));
+        let skips = self.inputs.iter().flat_map(|input| summary::skip_tables(input.results));
+        let missing = self.inputs.iter().flat_map(|input| input.results.missing_runs()).map(|run| run.to_string());
+        let outliers = labeled.iter().flat_map(|(_, series)| {
+            series.outliers().into_iter().map(|outlier| format!("{}: {}", series.name(), outlier.description()))
+        });
+        let comparisons = self.inputs.iter().filter_map(compare).collect_vec();
+        let expectations = crate::tables::expectations::checks_table(&self.expectations);
+        let stress_tests = self.inputs.iter().flat_map(|input| {
+            input.results.stress_tests.iter().map(|stress_test| StressView::new(stress_test, &input.name))
+        });
+        let stress_tests = stress_tests.collect_vec();
+        let matrices = self
+            .inputs
+            .iter()
+            .flat_map(|input| input.results.matrices.iter().map(|matrix| MatrixView::new(matrix, &input.name)));
+        let matrices = matrices.collect_vec();
+        let verdicts = stress_tests
+            .iter()
+            .map(|stress_test| &stress_test.verdict)
+            .chain(matrices.iter().map(|matrix| &matrix.verdict));
+        let of_rows = (!labeled.is_empty()).then(|| validation_summary(tables()));
+        let explanations: Vec<_> = self
+            .inputs
+            .iter()
+            .map(|input| Explanation::analyze_all(input.results))
+            .flatten_ok()
+            .try_collect()
+            .map_err(io::Error::other)?;
+        let shares = explanations
+            .iter()
+            .filter_map(|curve| Some([curve.name.clone(), curve.line_rate_reached.clone()?, curve.origin.clone()]));
+        let shares = TextTable::new("Share of the link's ceiling", ["result", "reached", "from"], shares);
+        let overall = verdict::overall_verdict(self, &comparisons, verdicts.clone().map(|(_, class)| *class));
+        let page = Page {
+            subject: match facts {
+                [gpu, host] if !gpu.is_empty() => format!("{gpu} on {host}"),
+                [_, host] if !host.is_empty() => format!("Host {host}"),
+                _ => format_list(self.inputs.iter().map(|input| &input.name), 3),
+            },
+            version: env!("CARGO_PKG_VERSION"),
+            verdicts: [overall].into_iter().chain(of_rows).chain(verdicts.cloned()).collect(),
+            problems: labeled
+                .iter()
+                .filter(|(_, series)| series.failed() || !series.is_measurement())
+                .flat_map(|(_, series)| series.problems())
+                .chain(missing.unique().take(MAX_CURVES))
+                .chain(labeled.iter().flat_map(|(_, series)| series.describe_truncated_runs()).take(MAX_CURVES))
+                .chain(outliers.take(MAX_CURVES))
+                .chain(stress_tests.iter().flat_map(|stress_test| stress_test.not_a_result_lines.clone()).unique())
+                .chain(matrices.iter().filter_map(|matrix| matrix.not_a_result_line.clone()))
+                .collect(),
+            stress_tests,
+            matrices,
+            explained: explanations
+                .iter()
+                .filter(|curve| curve.verdict == CurveVerdict::Anomalous)
+                .take(MAX_CURVES)
+                .collect(),
+            mpi_efficiency: self.inputs.iter().map(|input| MpiEfficiency::new(&input.series)).collect(),
+            summary_tables: headlines.iter().chain(&expectations).chain(&shares).collect(),
+            comparisons,
+            sections,
+            detail_tables: skips
+                .chain(self.inputs.iter().chain(&self.baseline).filter_map(Input::machine_table))
+                .collect(),
+            notes: self.inputs.iter().chain(&self.baseline).flat_map(|input| &input.results.notes).collect(),
+        };
+        writeln!(out, "{page}")
+    }
+
+    /// Returns the charts of one benchmark and buffer pair. The curves are split over as many charts as they need, and
+    /// each chart is followed by a chart of the ratios to the baseline, if there are any.
+    fn chart_views(
+        &self,
+        (benchmark, buffers): (Benchmark, &str),
+        matches: &[BaselineMatch],
+    ) -> io::Result<Vec<ChartView>> {
+        let wanted = |series: &ResultSeries| series.benchmark_and_buffers() == (benchmark, buffers);
+        let labels = self.labeled_series().map(|(label, _)| label).unique().collect_vec();
+        let ratios = ratio_curves(matches, wanted);
+        let mut views = Vec::new();
+        for curves in self.curves(wanted).chunks(style::STYLE_COUNT) {
+            // A label keeps its color in all charts, provided that there are enough colors for all labels.
+            let order = if labels.len() <= style::STYLE_COUNT {
+                labels.iter().collect_vec()
+            } else {
+                curves.iter().map(|curve| &curve.label).collect()
+            };
+            let style = |label: &String| {
+                order
+                    .iter()
+                    .position(|other| *other == label)
+                    .filter(|_| curves.iter().any(|curve| curve.label == *label))
+            };
+            let styled = |curve: &ChartCurve| Some(ChartCurve { style: style(&curve.label)?, ..curve.clone() });
+            let bases =
+                matches.iter().filter(|pair| wanted(pair.new)).filter_map(|BaselineMatch { label, base, .. }| {
+                    Some(ChartCurve {
+                        style: style(label)?,
+                        is_dashed: true,
+                        ..ChartCurve::from_series(format!("baseline {}", base.variant), base)
+                    })
+                });
+            let shown =
+                self.labeled_series().filter(|(label, series)| wanted(series) && style(label).is_some()).collect_vec();
+            let raw_copies = self.raw_copy_curves(&shown.iter().map(|&(_, series)| series).collect_vec());
+            let bases = bases.unique_by(|curve| curve.label.clone());
+            let curves = curves.iter().filter_map(styled).chain(bases).chain(raw_copies).collect_vec();
+            let remarks = shown.into_iter().flat_map(|(label, series)| {
+                let remarks = series.tables.iter().flat_map(|table| &table.notes).unique().take(10);
+                remarks.map(move |remark| format!("{label}. {remark}"))
+            });
+            views.push(ChartView::new(&Chart::new(benchmark, Some(buffers), false, curves), remarks.collect())?);
+            let ratios = ratios.iter().filter_map(styled).collect_vec();
+            if !ratios.is_empty() {
+                views.push(ChartView::new(&Chart::new(benchmark, Some(buffers), true, ratios), Vec::new())?);
+            }
+        }
+        Ok(views)
+    }
+}
+
+impl Input<'_> {
+    fn tables(&self) -> impl Iterator<Item = &ResultTable> {
+        self.series.iter().flat_map(|series| series.tables.iter().copied())
+    }
+
+    fn machine_table(&self) -> Option<TextTable> {
+        let rows = Fact::iter().filter_map(|fact| {
+            let stated = self.tables().filter_map(|table| table.fact(fact));
+            let values = if fact == Fact::Started {
+                stated.min()?.into()
+            } else {
+                format_list(stated.map(|value| text::truncate(value, text::MAX_TEXT_CHARS)), 8)
+            };
+            (!values.is_empty()).then(|| [fact.label(), values])
+        });
+        TextTable::new(&format!("Machine and settings of {}", self.name), ["what", "value"], rows)
+    }
+}
+
+impl ChartView {
+    fn new(chart: &Chart, remarks: Vec<String>) -> io::Result<Self> {
+        let sizes = chart.curves.iter().flat_map(|curve| &curve.points).map(|point| point.size).sorted().dedup();
+        let cell = |curve: &ChartCurve, size| match curve
+            .points
+            .binary_search_by_key(&size, |point| point.size)
+            .map(|at| curve.points[at])
+        {
+            Ok(point) if point.failed => "FAILED".into(),
+            Ok(point) => format!("{:.2}", point.value),
+            Err(_) => String::new(),
+        };
+        let rows = sizes.map(|size| {
+            [text::format_size(size)].into_iter().chain(chart.curves.iter().map(|curve| cell(curve, size))).collect()
+        });
+        let numbers = TextTable {
+            title: chart
+                .benchmark
+                .map_or("Ratios".into(), |benchmark| format!("Numbers, in {}", text::scale_to_unit(benchmark, 1.0).1)),
+            headings: ["size".into()].into_iter().chain(chart.curves.iter().map(|curve| curve.label.clone())).collect(),
+            rows: rows.collect(),
+            footnotes: Vec::new(),
+        };
+        let legend =
+            chart.curves.iter().map(|curve| Ok::<_, io::Error>((curve.swatch()?, curve.clone()))).try_collect()?;
+        Ok(Self {
+            title: chart.title.clone(),
+            svg: chart.render_svg()?,
+            legend,
+            key: chart.symbol_key(),
+            numbers,
+            remarks,
+        })
+    }
+}
+
+/// Returns a sentence on how many rows passed validation, with its CSS class.
+fn validation_summary<'a>(tables: impl Iterator<Item = &'a ResultTable>) -> (String, &'static str) {
+    let tally = tables.flat_map(|table| &table.points).counts_by(|point| point.passed);
+    let [failed, passed, unchecked] =
+        [Some(false), Some(true), None].map(|verdict| tally.get(&verdict).copied().unwrap_or(0));
+    let rows = count_noun(failed + passed + unchecked, "row");
+    match (failed, passed, unchecked) {
+        (1.., ..) => (format!("Verification FAILED: wrong data arrived in {failed} of {rows}."), "bad"),
+        (0, 1.., 0) => (format!("Verified: the data was checked in each of {rows}, and none was wrong."), "good"),
+        (0, 0, _) => (format!("Not verified: the data was not checked in any of {rows}."), "unsure"),
+        _ => (
+            format!("Partly verified: the data was right in {passed} of {rows}, and not checked in the rest."),
+            "unsure",
+        ),
+    }
+}

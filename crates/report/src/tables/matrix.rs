@@ -1,0 +1,206 @@
+//! Formats a matrix as tables and sentences, for both the terminal and the HTML report.
+
+use std::io::{self, Write};
+
+use ferrybench_record::labels::mpi_lines;
+use ferrybench_record::matrix::{Matrix, MatrixCell, PairValues, PairVerdict};
+use ferrybench_record::text::{comment_line, count_noun, format_value, sanitize, truncate};
+use ferrybench_record::{Benchmark, text};
+use itertools::Itertools;
+
+use super::osu_table::rank_lines;
+use crate::text_table::TextTable;
+
+/// The maximum number of ranks for which a grid shows every pair's value as a number.
+pub const MAX_GRID_RANKS: usize = 16;
+/// The maximum number of findings, and of pair classes, that are listed.
+const MAX_FINDINGS: usize = 40;
+
+/// Writes the matrix for a terminal: the header, the grids if they fit, the baselines and the findings.
+pub fn write_text(matrix: &Matrix, out: &mut dyn Write) -> io::Result<()> {
+    let disclaimer = matrix.not_a_result.iter().map(|why| format!("NOT A RESULT: {why}"));
+    let lines =
+        [format!("ferrybench Matrix v{}", matrix.version)].into_iter().chain(disclaimer).chain(header_lines(matrix));
+    lines.map(|line| comment_line(&line)).try_for_each(|line| writeln!(out, "{line}"))?;
+    let grids = matrix
+        .benchmarks()
+        .into_iter()
+        .filter(|_| matrix.ranks.len() <= MAX_GRID_RANKS)
+        .map(|subject| grid_table(matrix, subject));
+    grids.chain(baseline_table(matrix)).try_for_each(|table| write!(out, "\n{table}"))?;
+    writeln!(out)?;
+    findings(matrix).iter().chain([&conclusion(matrix)]).try_for_each(|line| writeln!(out, "{line}"))
+}
+
+/// Returns the lines that describe the method, the placement of the ranks, and any notes and warnings.
+pub(crate) fn header_lines(matrix: &Matrix) -> Vec<String> {
+    let (latency, bw) = (text::format_size(matrix.latency_size), text::format_size(matrix.bw_size));
+    let method = format!(
+        "{} over {}, in {}. Medians: latency at {latency}, and bandwidth each way in windows of {} messages of {bw}",
+        matrix.buffers,
+        matrix.transport,
+        count_noun(matrix.rounds, "round"),
+        matrix.window
+    );
+    let notes = matrix.notes.iter().map(|note| format!("Note: {note}"));
+    let remarks = notes.chain(matrix.warnings.iter().map(|warning| format!("Warning: {warning}")));
+    [method]
+        .into_iter()
+        .chain(rank_lines(&matrix.ranks))
+        .chain(matrix.mpi.iter().flat_map(mpi_lines))
+        .chain(remarks)
+        .collect()
+}
+
+/// Returns one sentence for each slow or failed rank or link, with the most serious first.
+pub fn findings(matrix: &Matrix) -> Vec<String> {
+    let unreachable = matrix.unreachable_ranks();
+    let with = |verdict| matrix.cells.iter().filter(move |cell| cell.verdict == verdict);
+    let describe = |word, cell: &MatrixCell| {
+        format!("{word}: {}: {}", pair_label(matrix, cell), cell.reason.as_deref().unwrap_or_default())
+    };
+    let lost = unreachable.iter().map(|&rank| {
+        let reason =
+            matrix.cells.iter().find(|cell| cell.ranks.contains(&rank)).and_then(|cell| cell.reason.as_deref());
+        format!("FAILED RANK: rank {} fails with everybody: {}", rank_label(matrix, rank), reason.unwrap_or_default())
+    });
+    let failed = with(PairVerdict::Failed).filter(|cell| cell.ranks.iter().all(|rank| !unreachable.contains(rank)));
+    let ranks = matrix.slow_ranks.iter().map(|slow| {
+        let example = with(PairVerdict::Slow).find(|cell| cell.ranks.contains(&slow.rank));
+        let example = example.map(|cell| format!(", as in {}", describe_slow_values(matrix, cell))).unwrap_or_default();
+        let (rank, partners) = (rank_label(matrix, slow.rank), count_noun(slow.partners, "partner"));
+        format!("SLOW RANK: rank {rank} is slow with {} of {partners}{example}", slow.slow_with)
+    });
+    let links = with(PairVerdict::Slow).filter(|cell| !matrix.has_slow_rank(cell));
+    let mut all = with(PairVerdict::WrongData)
+        .map(|cell| describe("WRONG DATA", cell))
+        .chain(lost)
+        .chain(ranks)
+        .chain(failed.map(|cell| describe("FAILED LINK", cell)))
+        .chain(
+            links
+                .map(|cell| format!("SLOW LINK: {}: {}", pair_label(matrix, cell), describe_slow_values(matrix, cell))),
+        );
+    let mut shown = all.by_ref().take(MAX_FINDINGS).map(|finding| text::sanitize_untruncated(&finding)).collect_vec();
+    shown.extend(
+        Some(all.count()).filter(|&more| more > 0).map(|more| format!("And {more} more, which the record holds.")),
+    );
+    shown
+}
+
+pub(crate) fn conclusion(matrix: &Matrix) -> String {
+    let [slow, failed, wrong, unjudged] =
+        [PairVerdict::Slow, PairVerdict::Failed, PairVerdict::WrongData, PairVerdict::Unjudged]
+            .map(|verdict| matrix.count_pairs(verdict));
+    let (verified, all) = (matrix.cells.len() - failed - wrong, matrix.ranks.len() * (matrix.ranks.len() - 1) / 2);
+    let (start, speed) = match (matrix.complete, unjudged) {
+        (false, _) => {
+            (format!("INCOMPLETE: {}. ", matrix.error.as_deref().unwrap_or("it was cut short")), "none judged".into())
+        }
+        (true, 0) => (String::new(), format!("{slow} slow")),
+        (true, _) => (String::new(), format!("{slow} slow, {unjudged} with no other of their kind")),
+    };
+    text::sanitize_untruncated(&format!(
+        "{start}Pairs: {verified} of {all} measured and verified, {speed}; {failed} failed, {wrong} with wrong data"
+    ))
+}
+
+pub(crate) fn baseline_table(matrix: &Matrix) -> Option<TextTable> {
+    let rows = matrix.baselines.iter().take(MAX_FINDINGS).map(|baseline| {
+        let (latency, bw) =
+            (format_value(Benchmark::Latency, baseline.latency_us), format_value(Benchmark::Bw, baseline.bw_mb_s));
+        let of_kind = matrix
+            .cells
+            .iter()
+            .filter_map(|cell| cell.values.as_ref())
+            .filter(|values| values.pair_class == baseline.pair_class);
+        let paths = of_kind.counts_by(|values| &values.paths).into_iter().sorted().collect_vec();
+        let named = paths.iter().map(|(names, pairs)| {
+            let names = names.iter().dedup().join(" and ");
+            if paths.len() > 1 { format!("{names} ({pairs})") } else { names }
+        });
+        [
+            sanitize(&baseline.pair_class),
+            baseline.pairs.to_string(),
+            latency,
+            bw,
+            sanitize(&named.collect_vec().join(", ")),
+        ]
+    });
+    TextTable::new("What is usual", ["kind of pair", "pairs", "latency", "bandwidth", "paths"], rows)
+}
+
+/// Returns the title of a grid, such as `Latency at 8 B, in µs`.
+pub(crate) fn caption((benchmark, size): (Benchmark, usize)) -> String {
+    let unit = if benchmark.is_latency() { "µs" } else { "GB/s, from the row to the column" };
+    format!("{} at {}, in {unit}", benchmark.title(), text::format_size(size))
+}
+
+/// Formats a value in the unit that the grid's title names: microseconds or GB/s.
+pub(crate) fn format_grid_value(benchmark: Benchmark, value: f64) -> String {
+    text::format_number(if benchmark.is_latency() { value } else { value / 1e3 })
+}
+
+fn grid_table(matrix: &Matrix, (benchmark, size): (Benchmark, usize)) -> TextTable {
+    let ranks = 0..matrix.ranks.len();
+    let mut rows =
+        ranks.clone().map(|rank| [vec![rank.to_string()], vec!["-".into(); ranks.len()]].concat()).collect_vec();
+    for (cell, direction) in matrix.cells.iter().cartesian_product([0, 1]) {
+        rows[cell.ranks[direction]][1 + cell.ranks[1 - direction]] =
+            cell.values.as_ref().map_or("FAILED".into(), |values| {
+                let value = values.value(benchmark, direction);
+                format_grid_value(benchmark, value) + if matrix.is_slow(values, benchmark, value) { "*" } else { "" }
+            });
+    }
+    let is_marked = rows.iter().flatten().any(|cell| cell.ends_with('*'));
+    TextTable {
+        title: caption((benchmark, size)),
+        headings: ["rank".into()].into_iter().chain(ranks.map(|rank| rank.to_string())).collect(),
+        rows,
+        footnotes: is_marked.then(|| "* is slow for its kind of pair.".into()).into_iter().collect(),
+    }
+}
+
+/// Returns a rank with its location, such as `3 (node7, GPU 1)`.
+fn rank_label(matrix: &Matrix, number: usize) -> String {
+    let rank = &matrix.ranks[number];
+    format!(
+        "{number} ({}{})",
+        truncate(&rank.host, text::MAX_TEXT_CHARS),
+        rank.gpu.as_ref().map(|gpu| format!(", GPU {}", gpu.index)).unwrap_or_default()
+    )
+}
+
+fn pair_label(matrix: &Matrix, cell: &MatrixCell) -> String {
+    format!("ranks {} and {}", rank_label(matrix, cell.ranks[0]), rank_label(matrix, cell.ranks[1]))
+}
+
+/// Describes each value of a pair that is slow, next to the baseline of the pair's class.
+fn describe_slow_values(matrix: &Matrix, cell: &MatrixCell) -> String {
+    let Some((values, baseline)) = cell.values.as_ref().and_then(|values| Some((values, matrix.baseline_for(values)?)))
+    else {
+        return String::new();
+    };
+    let PairValues { paths, .. } = values;
+    let each = [
+        (Benchmark::Latency, 0, baseline.latency_us),
+        (Benchmark::Bw, 0, baseline.bw_mb_s),
+        (Benchmark::Bw, 1, baseline.bw_mb_s),
+    ];
+    let slow = each
+        .into_iter()
+        .filter(|&(benchmark, direction, _)| matrix.is_slow(values, benchmark, values.value(benchmark, direction)));
+    slow.map(|(benchmark, direction, baseline)| {
+        let (found, baseline, path) = (
+            format_value(benchmark, values.value(benchmark, direction)),
+            format_value(benchmark, baseline),
+            &paths[usize::from(!benchmark.is_latency())],
+        );
+        format!(
+            "{found} from {} to {} over {path}, where {baseline} is usual",
+            cell.ranks[direction],
+            cell.ranks[1 - direction]
+        )
+    })
+    .join("; ")
+}

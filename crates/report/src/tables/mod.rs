@@ -1,0 +1,13 @@
+//! Formats results as text: the OSU-style table of a run, summaries, stress tests and matrices. The HTML report reuses
+//! these tables.
+
+pub mod expectations;
+pub mod matrix;
+mod mpi_efficiency;
+pub mod osu_table;
+pub mod raw_copy;
+pub mod stress;
+pub mod stress_findings;
+pub mod summary;
+
+pub(crate) use self::mpi_efficiency::MpiEfficiency;

@@ -1,0 +1,187 @@
+//! Tables of MPI efficiency: the speed of the user's MPI as a fraction of the best native ferrybench transport.
+
+use ferrybench_analysis::{Fact, ResultSeries};
+use ferrybench_record::text::{self, format_value};
+use itertools::Itertools;
+
+use crate::text_table::TextTable;
+
+/// The facts that an MPI series and a native series must share to be compared.
+const MATCHING_FACTS: [Fact; 6] = [Fact::Host, Fact::Window, Fact::BufferNum, Fact::Checked, Fact::Touch, Fact::Pairs];
+/// The efficiency above which a size is not reported as inefficient.
+const GOOD_EFFICIENCY: f64 = 0.9;
+/// The maximum number of inefficient size ranges that are listed for one MPI series.
+const MAX_RANGES: usize = 2;
+
+/// The efficiency tables. They are empty unless there are comparable MPI and native results.
+pub(crate) struct MpiEfficiency {
+    /// For each MPI series, a table with a row for each message size.
+    pub(crate) by_size: Vec<TextTable>,
+    /// One table of the size ranges in which MPI is least efficient.
+    pub(crate) worst_ranges: Option<TextTable>,
+}
+
+/// An MPI series and the native series that it can be compared with.
+struct MpiVsNative<'a> {
+    mpi: &'a ResultSeries<'a>,
+    native: Vec<&'a ResultSeries<'a>>,
+}
+
+/// The MPI result and the best native result at one message size.
+#[derive(Clone, Copy)]
+struct SizeEfficiency<'a> {
+    size: usize,
+    mpi: f64,
+    best: (f64, &'a ResultSeries<'a>),
+    /// The speed of MPI as a fraction of the speed of the best native transport.
+    efficiency: f64,
+}
+
+impl MpiEfficiency {
+    pub(crate) fn new(all: &[ResultSeries]) -> Self {
+        let (of_mpi, native): (Vec<_>, Vec<_>) = all
+            .iter()
+            .filter(|series| series.is_measurement())
+            .partition(|series| series.fact(Fact::Transport) == Some("mpi"));
+        let comparisons = of_mpi.into_iter().map(|mpi| {
+            let is_alike = |other: &&ResultSeries| {
+                other.benchmark_and_buffers() == mpi.benchmark_and_buffers()
+                    && MATCHING_FACTS.iter().all(|&fact| other.fact(fact) == mpi.fact(fact))
+            };
+            MpiVsNative {
+                mpi,
+                native: native.iter().copied().filter(is_alike).filter(|series| !series.failed()).collect(),
+            }
+        });
+        let comparisons = comparisons.filter(|comparison| !comparison.efficiencies().is_empty()).collect_vec();
+        let headings = ["buffers", "benchmark", "sizes", "MPI gets", "at worst"];
+        let bands = TextTable::new(
+            "Where MPI leaves most unused",
+            headings,
+            comparisons.iter().flat_map(MpiVsNative::worst_range_rows),
+        );
+        let bands = bands.map(|bands| TextTable { footnotes: caveats(&comparisons), ..bands });
+        Self { by_size: comparisons.iter().map(MpiVsNative::size_table).collect(), worst_ranges: bands }
+    }
+}
+
+impl<'a> MpiVsNative<'a> {
+    fn best_native(&self, size: usize, wanted: impl Fn(&ResultSeries) -> bool) -> Option<(f64, &'a ResultSeries<'a>)> {
+        let values = self
+            .native
+            .iter()
+            .filter(|series| wanted(series))
+            .filter_map(|&series| Some((series.median(size)?, series)));
+        let sign = if self.mpi.benchmark.is_latency() { 1.0 } else { -1.0 };
+        values.min_by(|a, b| (sign * a.0).total_cmp(&(sign * b.0)))
+    }
+
+    fn efficiencies(&self) -> Vec<SizeEfficiency<'a>> {
+        let entry = |&size: &usize| {
+            let (mpi, best) = (self.mpi.median(size)?, self.best_native(size, |_| true)?);
+            Some(SizeEfficiency { size, mpi, best, efficiency: self.mpi.benchmark.slowdown(mpi, best.0)? })
+        };
+        self.mpi.rows.keys().filter_map(entry).collect()
+    }
+
+    fn size_table(&self) -> TextTable {
+        let (benchmark, buffers) = self.mpi.benchmark_and_buffers();
+        let others = [("plain ipc", Fact::Transport, "ipc"), ("pageable memory", Fact::HostMemory, "pageable")];
+        let others = others
+            .iter()
+            .filter(|&&(_, fact, value)| self.native.iter().any(|series| series.fact(fact) == Some(value)));
+        let rows = self.efficiencies().into_iter().map(|entry| {
+            let beside = others.clone().map(|&(_, fact, value)| {
+                let best = self.best_native(entry.size, |series| series.fact(fact) == Some(value));
+                best.map_or("-".into(), |(value, _)| format_value(benchmark, value))
+            });
+            let own = [
+                text::format_size(entry.size),
+                format_value(benchmark, entry.mpi),
+                format_value(benchmark, entry.best.0),
+                entry.path(),
+                percent(entry.efficiency),
+            ];
+            own.into_iter().chain(beside).collect()
+        });
+        let headings =
+            ["size", "MPI", "our best", "over", "MPI gets"].into_iter().chain(others.clone().map(|other| other.0));
+        let variant = self.mpi.variant.strip_prefix("mpi").unwrap_or_default();
+        TextTable {
+            title: format!("MPI{variant} beside our best path: {benchmark} {buffers}"),
+            headings: headings.map(Into::into).collect(),
+            rows: rows.collect(),
+            footnotes: Vec::new(),
+        }
+    }
+
+    /// Returns table rows for the size ranges whose efficiency is closer to the lowest efficiency than to 100%, on a
+    /// logarithmic scale.
+    fn worst_range_rows(&self) -> Vec<[String; 5]> {
+        let ((benchmark, buffers), efficiencies) = (self.mpi.benchmark_and_buffers(), self.efficiencies());
+        let worst = |efficiencies: &[SizeEfficiency<'a>]| {
+            *efficiencies.iter().min_by(|a, b| a.efficiency.total_cmp(&b.efficiency)).expect("a size")
+        };
+        let row = |sizes, efficiency, entry: SizeEfficiency| {
+            let (size, mpi, best) = (
+                text::format_size(entry.size),
+                format_value(benchmark, entry.mpi),
+                format_value(benchmark, entry.best.0),
+            );
+            [
+                buffers.into(),
+                benchmark.to_string(),
+                sizes,
+                efficiency,
+                format!("{mpi} at {size}, where {} has {best}", entry.path()),
+            ]
+        };
+        let lowest = worst(&efficiencies);
+        if lowest.efficiency >= GOOD_EFFICIENCY {
+            return vec![row("none".into(), format!("{} or more", percent(lowest.efficiency)), lowest)];
+        }
+        let is_low = |entry: &SizeEfficiency| entry.efficiency <= lowest.efficiency.sqrt().min(GOOD_EFFICIENCY);
+        let bands = efficiencies.chunk_by(|a, b| is_low(a) == is_low(b)).filter(|band| is_low(&band[0]));
+        let bands = bands.k_smallest_by(MAX_RANGES, |a, b| worst(a).efficiency.total_cmp(&worst(b).efficiency));
+        let rows = bands.sorted_by_key(|band| band[0].size).map(|band| {
+            let highest = band.iter().map(|entry| entry.efficiency).fold(0.0, f64::max);
+            let shares = [worst(band).efficiency, highest].map(percent).into_iter().dedup().join(" to ");
+            row(text::format_size_range(band[0].size, band[band.len() - 1].size), shares, worst(band))
+        });
+        rows.collect()
+    }
+}
+
+impl SizeEfficiency<'_> {
+    /// Returns the transport that gave the best native result.
+    fn path(&self) -> String {
+        self.best.1.path(self.size, 0).unwrap_or(self.best.1.variant.clone())
+    }
+}
+
+fn percent(efficiency: f64) -> String {
+    format!("{:.*}%", usize::from(efficiency < 0.0995), 100.0 * efficiency)
+}
+
+/// Returns footnotes on why part of the difference may not be the fault of the MPI library.
+fn caveats(comparisons: &[MpiVsNative]) -> Vec<String> {
+    let is_pinned = |series: &&ResultSeries| series.fact(Fact::HostMemory) == Some("pinned");
+    let caveats = [
+        (
+            true,
+            "our transports match no tags: they take messages in order from one peer, into buffers that were \
+                registered beforehand. They show what the hardware can do, which an MPI cannot always reach.",
+        ),
+        (
+            comparisons.iter().any(|comparison| !is_pinned(&comparison.mpi) && comparison.native.iter().any(is_pinned)),
+            "MPI has pageable host memory, as in OSU, and our best path may have pinned, shared memory. \
+             The column for pageable memory is like for like.",
+        ),
+        (
+            comparisons.iter().any(|comparison| comparison.mpi.has_note_containing("time-slicing")),
+            "D D: the ranks share one GPU without MPS. An MPI that uses it from both waits for its time-slicing, which \
+             our paths avoid by driving all copies from one rank. Use MPS or two GPUs before judging the MPI.",
+        ),
+    ];
+    caveats.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text.into()).collect()
+}

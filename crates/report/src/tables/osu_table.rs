@@ -1,0 +1,208 @@
+//! Formats the table that a benchmark prints. The rows have OSU's exact layout, and everything else is on `#` lines.
+
+use std::fmt;
+
+use ferrybench_record::labels::{TOUCH_LINE, UNTESTED_PATH_LABEL, mpi_lines};
+use ferrybench_record::text::{comment_line, format_list};
+use ferrybench_record::{
+    Benchmark, LineRate, NicRecord, PathRecord, PathsBySize, RankRecord, RowRecord, Run, RunOptions,
+};
+use itertools::Itertools;
+
+/// Returns the first line of the table, which names the benchmark and the ferrybench version.
+pub fn title_line(benchmark: Benchmark, version: &str) -> String {
+    let name = match benchmark {
+        Benchmark::Latency => "Latency",
+        Benchmark::Bw => "Bandwidth",
+        Benchmark::Bibw => "Bi-Directional Bandwidth",
+        Benchmark::MbwMr => "Multiple Bandwidth / Message Rate",
+        Benchmark::MultiLat => "Multi Latency",
+    };
+    format!("# ferrybench {name} Test v{version}")
+}
+
+/// Returns the title and the `#` lines that describe the run. `paths` has one entry for each pair of ranks.
+pub fn header_lines(run: &Run, paths: &[PathsBySize]) -> Vec<String> {
+    let mut facts: Vec<_> = run.not_a_result.iter().map(|why| format!("NOT A RESULT: {why}")).collect();
+    if let Some((send, receive)) = run.buffers.split_once(' ') {
+        let buffer_label = |word| match word {
+            "D" => "DEVICE (D)".into(),
+            "H" => "HOST (H)".into(),
+            managed => format!("MANAGED ({managed})"),
+        };
+        facts.push(format!("Send Buffer on {} and Receive Buffer on {}", buffer_label(send), buffer_label(receive)));
+    }
+    facts.extend(rank_lines(&run.ranks));
+    facts.push(method_line(run));
+    facts.extend(run.options.touch.then(|| TOUCH_LINE.into()));
+    facts.extend(transport_line(run, &paths.concat()));
+    facts.extend(run.mpi.iter().flat_map(mpi_lines));
+    facts.extend((!run.options.tuning.is_empty()).then(|| format!("Tuning: {}", run.options.tuning_text())));
+    facts.extend(run.options.profile.iter().map(|profile| format!("Profile: {profile}")));
+    facts.extend(path_lines_of_all_pairs(run.benchmark, paths));
+    facts.extend(
+        run.line_rate.iter().map(|LineRate { link, mb_s }| format!("Ceiling: {mb_s:.0} MB/s each way, of {link}")),
+    );
+    facts.extend(run.notes.iter().map(|note| format!("Note: {note}")));
+    facts.extend(run.warnings.iter().map(|warning| format!("Warning: {warning}")));
+    [title_line(run.benchmark, &run.version)].into_iter().chain(facts.iter().map(|fact| comment_line(fact))).collect()
+}
+
+/// Returns the lines between the header and the rows, which end with the column headings. `with_message_rate` adds the
+/// message rate column of `mbw_mr`.
+pub fn headings(run: &Run, with_message_rate: bool) -> Vec<String> {
+    let (value_heading, tail) = match run.benchmark {
+        Benchmark::Latency | Benchmark::MultiLat => ("Avg Latency(us)", "Lat(us)"),
+        Benchmark::Bw | Benchmark::Bibw => ("Bandwidth (MB/s)", "BW(MB/s)"),
+        Benchmark::MbwMr => ("MB/s", "BW(MB/s)"),
+    };
+    let mut headings = vec![value_heading.to_owned()];
+    headings.extend((with_message_rate && run.benchmark == Benchmark::MbwMr).then(|| "Messages/s".into()));
+    headings.extend(run.options.validation.then(|| "Validation".into()));
+    headings.extend(run.options.percentiles.iter().map(|percent| format!("P{percent} Tail {tail}")));
+    let pairs = run.benchmark.is_multi_pair().then(|| pairs_line(run, run.options.window));
+    pairs.into_iter().chain(datatype_line(run)).chain([format_columns("# Size", &headings)]).collect()
+}
+
+/// Formats one row. A row that failed validation ends in `Fail` even if the table has no validation column.
+pub fn row(run: &Run, row: &RowRecord, with_message_rate: bool) -> String {
+    let mut cells = vec![format!("{:.2}", row.value)];
+    cells.extend(run.message_rate(row).filter(|_| with_message_rate).map(|per_second| format!("{per_second:.2}")));
+    cells.extend(run.options.validation.then(|| row.verification.pass_or_fail().into()));
+    cells.extend(run.options.percentiles.iter().map(|&percent| format!("{:.2}", run.percentile(row, percent))));
+    cells.extend(
+        (!run.options.validation && !row.verification.passed()).then(|| row.verification.pass_or_fail().into()),
+    );
+    format_columns(&row.size.to_string(), &cells)
+}
+
+/// Returns OSU's tables for `-V`, which have a column for each window size. Each run measured one window size. The
+/// tables end before the first message size that any run lacks or that failed validation.
+pub fn window_sweep_lines(runs: &[Run], with_message_rate: bool) -> Vec<String> {
+    let Some(first) = runs.first() else { return Vec::new() };
+    let table = |value_of: fn(&Run, &RowRecord) -> Option<f64>| {
+        let heading = runs.iter().fold("#      ".to_owned(), |line, run| format!("{line}  {:>10}", run.options.window));
+        let rows = first.rows.iter().enumerate().map_while(move |(number, row)| {
+            runs.iter().try_fold(format!("{:<7}", row.size), |line, run| {
+                let row = run.rows.get(number).filter(|row| row.verification.passed())?;
+                Some(format!("{line}  {:>10.2}", value_of(run, row)?))
+            })
+        });
+        [heading].into_iter().chain(rows)
+    };
+    let mut lines =
+        vec![pairs_line(first, "varied"), String::new(), comment_line("Uni-directional Bandwidth (MB/sec)")];
+    lines.extend(datatype_line(first).into_iter().chain(table(|_, row| Some(row.value))));
+    if with_message_rate {
+        lines.extend([String::new(), comment_line("Message Rate Profile")].into_iter().chain(table(Run::message_rate)));
+    }
+    lines
+}
+
+fn pairs_line(run: &Run, window: impl fmt::Display) -> String {
+    let window = (run.benchmark == Benchmark::MbwMr).then(|| format!(" [ window size: {window} ]"));
+    format!("# [ pairs: {} ]{}", run.ranks.len() / 2, window.unwrap_or_default())
+}
+
+fn datatype_line(run: &Run) -> Option<String> {
+    run.options.datatype.as_ref().map(|datatype| comment_line(&format!("Datatype: {datatype}.")))
+}
+
+/// Lays out the first cell in 10 characters and the others in 18. Cells that overflow are still separated by a space.
+fn format_columns(first: &str, others: &[String]) -> String {
+    others.iter().fold(format!("{first:<10}"), |line, cell| format!("{line} {cell:>17}"))
+}
+
+/// Returns a line for the placement of each rank, followed by a line for each rank's NIC.
+pub(crate) fn rank_lines(ranks: &[RankRecord]) -> impl Iterator<Item = String> {
+    let has_gpu = ranks.iter().any(|rank| rank.gpu.is_some());
+    let nics = ranks.iter().filter_map(|RankRecord { rank, nic, .. }| {
+        nic.as_ref().map(|NicRecord { name, details }| format!("Adapter of rank {rank}: {name} ({details})"))
+    });
+    ranks.iter().map(move |rank| rank_line(rank, has_gpu)).chain(nics)
+}
+
+fn rank_line(rank: &RankRecord, any_has_gpu: bool) -> String {
+    let RankRecord { rank, host, memory, cpu, gpu, .. } = rank;
+    let buffers = match gpu {
+        Some(gpu) => {
+            let mps = if gpu.mps == Some(true) { ", under MPS" } else { "" };
+            format!("{memory} memory on GPU {} ({}, {}{mps})", gpu.index, gpu.name, gpu.pci_address)
+        }
+        None if memory == "pinned" && !any_has_gpu => {
+            "shared host memory (the pinned kind, with no GPU to page-lock it)".into()
+        }
+        None if memory == "pinned" => "pinned shared host memory".into(),
+        None => format!("{memory} host memory"),
+    };
+    format!("Rank {rank}: host {host}, {cpu}, {buffers}")
+}
+
+/// Returns the line that describes the window and how much data is validated.
+fn method_line(run: &Run) -> String {
+    let options = &run.options;
+    let checked = if options.validation {
+        "every byte of every message"
+    } else {
+        "what the timed loop left, and an untimed pass each way"
+    };
+    let window = match (run.benchmark.single_pair_benchmark(), options.validation, options.buffer_num.as_str()) {
+        (Benchmark::Latency, ..) => return format!("Checked: {checked}"),
+        (_, true, _) => "each in a slot of its own, as with -b multiple",
+        (_, _, "multiple") => "each in a slot of its own",
+        _ => "all on one buffer",
+    };
+    format!("Window: {} messages, {window}. Checked: {checked}", options.window)
+}
+
+/// Returns the line that names the requested transport. It is omitted for `auto`, unless a path is staged.
+fn transport_line(run: &Run, paths: &[(usize, [PathRecord; 2])]) -> Option<String> {
+    let RunOptions { transport, chunk, link, .. } = &run.options;
+    if paths.iter().flat_map(|(_, paths)| paths).any(|path| path.is_staged()) {
+        return Some(format!("Transport: {transport}, {chunk} B chunks over {link}"));
+    }
+    (transport != "auto").then(|| format!("Transport: {transport}"))
+}
+
+/// Returns the path lines of all pairs. A pair with the same paths as an earlier pair is only listed by its ranks.
+fn path_lines_of_all_pairs(benchmark: Benchmark, pairs: &[PathsBySize]) -> Vec<String> {
+    let shape = |paths: &PathsBySize| {
+        let paths = paths.iter().flat_map(|(_, paths)| paths);
+        paths
+            .map(|path| (path.mechanism.clone(), path.initiator.map(|rank| rank == path.from), path.tested_on_hardware))
+            .collect_vec()
+    };
+    let name =
+        |paths: &PathsBySize| paths.iter().take(1).map(|(_, [path, _])| format!("{}->{}", path.from, path.to)).join("");
+    let mut lines = Vec::new();
+    for alike in
+        pairs.iter().into_group_map_by(|paths| shape(paths)).into_values().sorted_by_key(|alike| alike[0][0].1[0].from)
+    {
+        lines.extend(path_lines(benchmark.single_pair_benchmark(), alike[0]));
+        let others = format_list(alike[1..].iter().map(|paths| name(paths)), 32);
+        lines.extend((alike.len() > 1).then(|| format!("Paths like those of {}: {others}", name(alike[0]))));
+    }
+    lines
+}
+
+/// Returns one line for each direction and each size range that uses one path.
+fn path_lines(benchmark: Benchmark, paths: &[(usize, [PathRecord; 2])]) -> Vec<String> {
+    let mut lines = Vec::new();
+    for direction in 0..2 {
+        for band in paths.chunk_by(|a, b| a.1[direction] == b.1[direction]) {
+            let (first, last, path) = (band[0].0, band[band.len() - 1].0, &band[0].1[direction]);
+            let messages = match (benchmark, direction) {
+                (Benchmark::Bw, 1) => "acknowledgement".into(),
+                _ if first == last => format!("{first} B"),
+                _ => format!("{first} to {last} B"),
+            };
+            let initiator = path.initiator.map_or("both ranks".into(), |rank| format!("rank {rank}"));
+            let untested = if path.tested_on_hardware { String::new() } else { format!(" [{UNTESTED_PATH_LABEL}]") };
+            let PathRecord { from, to, transport, mechanism, .. } = path;
+            lines.push(format!(
+                "Path {from}->{to}, {messages}: {transport} ({mechanism}), driven by {initiator}{untested}"
+            ));
+        }
+    }
+    lines
+}

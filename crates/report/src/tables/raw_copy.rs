@@ -1,0 +1,31 @@
+//! Formats the raw copy results that `ferry limits` prints.
+
+use ferrybench_record::raw_copy::RawCopyRecord;
+use ferrybench_record::text;
+use itertools::Itertools;
+
+use super::osu_table::rank_lines;
+use crate::text_table::TextTable;
+
+/// The message sizes, in bytes, that the summary table shows.
+const SUMMARY_SIZES: [usize; 3] = [8, 64 << 10, 4 << 20];
+
+/// Returns a table of each curve at [`SUMMARY_SIZES`] and at the largest size, or `None` if there are no curves.
+pub fn summary_table(raw: &RawCopyRecord) -> Option<TextTable> {
+    let all = || raw.curves.iter().flat_map(|curve| &curve.rows).map(|row| row.size);
+    let sizes = all().filter(|size| SUMMARY_SIZES.contains(size)).chain(all().max()).sorted().dedup().collect_vec();
+    let rows = raw.curves.iter().map(|curve| {
+        let slots = if curve.buffer_num == "single" { String::new() } else { format!(" -b {}", curve.buffer_num) };
+        let values = sizes.iter().map(|&size| {
+            let row = curve.rows.iter().find(|row| row.size == size);
+            row.map_or("-".into(), |row| text::format_value(curve.benchmark, row.value))
+        });
+        [format!("{}{slots}", curve.benchmark), curve.mechanism.clone()].into_iter().chain(values).collect()
+    });
+    let headings =
+        ["benchmark".into(), "mechanism".into()].into_iter().chain(sizes.iter().copied().map(text::format_size));
+    let disclaimer = raw.not_a_result.iter().map(|why| format!("NOT A RESULT: {why}"));
+    let notes =
+        disclaimer.chain(rank_lines(&raw.ranks)).chain(raw.notes.iter().cloned()).map(|note| text::sanitize(&note));
+    Some(TextTable::sanitized_dynamic(&format!("Floors of {}", raw.buffers), headings, rows)?.with_footnotes(notes))
+}

@@ -1,0 +1,158 @@
+//! Formats a stress test as tables and sentences, for both the terminal and the HTML report.
+
+use std::io::{self, Write};
+
+use ferrybench_record::labels::UNTESTED_PATH_LABEL;
+use ferrybench_record::stress::{CellOutcome, StressCell, StressTest, TrialCounts};
+use ferrybench_record::text::{self, count_noun, format_list, format_thousands, sanitize, strip_reason_prefix};
+use itertools::Itertools;
+
+use crate::text_table::{TextTable, merge_rows};
+
+/// The word by which a `not_a_result` reason is recognized as an injected fault.
+const INJECTED_MARKER: &str = "planted";
+const UNDETECTED_FAULT_NOTE: &str =
+    "a planted fault passes where its path lacks that step, or where its filters pick no message";
+
+/// Writes the stress test for a terminal. The details come first, so that the conclusion stays on the screen.
+pub fn write_text(stress: &StressTest, out: &mut dyn Write) -> io::Result<()> {
+    writeln!(out, "# ferrybench {}", title(stress))?;
+    not_a_result_lines(stress)
+        .iter()
+        .try_for_each(|line| writeln!(out, "{}", ferrybench_record::text::comment_line(line)))?;
+    detail_tables(stress).into_iter().chain([outcome_table(stress)]).try_for_each(|table| write!(out, "\n{table}"))?;
+    super::stress_findings::finding_groups(stress).iter().try_for_each(|group| write!(out, "\n{group}"))?;
+    writeln!(out, "\n{}", conclusion(stress))
+}
+
+pub(crate) fn title(stress: &StressTest) -> String {
+    let what = if stress.self_test { "StressTest-Test" } else { "Corruption Hunt" };
+    sanitize(&format!("{what} v{}, seed {}", stress.version, stress.seed))
+}
+
+pub(crate) fn not_a_result_lines(stress: &StressTest) -> Vec<String> {
+    let reasons = stress.cells.iter().filter_map(|cell| cell.not_a_result.as_deref());
+    let reasons = reasons.flat_map(|why| why.split(", and ")).map(sanitize);
+    let (faults, others): (Vec<_>, Vec<_>) = reasons.unique().partition(|why| why.contains(INJECTED_MARKER));
+    let faults = if stress.self_test && !faults.is_empty() { vec!["faults are planted".into()] } else { faults };
+    others.into_iter().chain(faults).take(20).map(|why| format!("NOT A RESULT: {why}")).collect()
+}
+
+/// Returns the one-line summary of all cells.
+pub(crate) fn conclusion(stress: &StressTest) -> String {
+    let [passed, failed, aborted, skipped] =
+        [CellOutcome::Pass, CellOutcome::Fail, CellOutcome::Aborted, CellOutcome::Skipped]
+            .map(|outcome| stress.count_cells(outcome));
+    let rest = format!("{aborted} broke, {skipped} skipped");
+    if stress.self_test {
+        let injected = || stress.cells.iter().filter(|cell| cell.injected.is_some() && cell.has_verdict());
+        let named = injected().filter(|cell| !cell.differs_from_injected()).count();
+        let alarms = stress.cells.iter().filter(|cell| cell.injected.is_none() && cell.differs_from_injected()).count();
+        let faults = count_noun(injected().count(), "planted fault");
+        return format!(
+            "StressTest-test: {named} of {faults} caught and rightly named, {alarms} clean cells failed, {rest}."
+        );
+    }
+    let mut all = TrialCounts::default();
+    stress.cells.iter().for_each(|cell| all.add(&cell.counts));
+    format!(
+        "Cells: {passed} passed, {failed} failed, {rest}. Checked {} messages and {} bytes in {:.0} s.",
+        format_thousands(all.messages_checked),
+        format_thousands(all.bytes_checked),
+        stress.elapsed_s
+    )
+}
+
+/// Returns the table of each cell's outcome. The last axis gives the columns, and the other axes give the rows.
+pub(crate) fn outcome_table(stress: &StressTest) -> TextTable {
+    let (across, down) = stress.axes.split_last().expect("a hunt has axes");
+    let injected = |cell: &StressCell| stress.self_test.then(|| cell.injected.as_deref().map_or("-".into(), sanitize));
+    let rows = stress.cells.chunks(across.values.len()).map(|cells| {
+        let labels = down.iter().map(|axis| sanitize(cells[0].axis_value(&axis.name))).chain(injected(&cells[0]));
+        labels.chain(cells.iter().map(|cell| outcome_label(stress, cell).into())).collect()
+    });
+    let is_plain = ["buffers", "transport"].contains(&across.name.as_str());
+    let columns = stress.cells[..across.values.len()].iter().map(|cell| cell.axis_value(&across.name));
+    let columns = columns.map(|value| if is_plain { value.into() } else { format!("{}={value}", across.name) });
+    let labels = down.iter().map(|axis| axis.name.clone()).chain(stress.self_test.then(|| "shows as".into()));
+    let headings = labels.chain(columns).map(|heading| sanitize(&heading)).collect();
+    TextTable { title: "Grid".into(), headings, rows: rows.collect(), footnotes: Vec::new() }
+}
+
+fn outcome_label(stress: &StressTest, cell: &StressCell) -> &'static str {
+    match (cell.outcome, stress.self_test && cell.injected.is_some()) {
+        (CellOutcome::Skipped, _) => "skipped",
+        (CellOutcome::Aborted, _) => "BROKE",
+        (CellOutcome::Pass, false) => "pass",
+        (CellOutcome::Fail, false) => "FAIL",
+        (CellOutcome::Pass, true) => "MISSED",
+        (CellOutcome::Fail, true) if cell.differs_from_injected() => "MISNAMED",
+        (CellOutcome::Fail, true) => "caught",
+    }
+}
+
+/// Returns the tables of skipped cells, of the amount of validated data, and of aborted cells.
+pub(crate) fn detail_tables(stress: &StressTest) -> Vec<TextTable> {
+    let checked = coverage_table(stress).filter(|_| !stress.self_test);
+    [reason_table(stress, "Skipped", true), checked, reason_table(stress, "Broke", false)]
+        .into_iter()
+        .flatten()
+        .collect()
+}
+
+/// Returns a table of the reasons of the skipped cells or, if `skipped` is false, of all other cells that have one.
+fn reason_table(stress: &StressTest, title: &str, skipped: bool) -> Option<TextTable> {
+    let cells = stress.cells.iter().filter(|cell| (cell.outcome == CellOutcome::Skipped) == skipped);
+    let rows = cells.filter_map(|cell| {
+        let why = strip_reason_prefix(cell.reason.as_ref()?);
+        Some([cell.axis_value("buffers"), cell.axis_value("transport"), &why].map(sanitize))
+    });
+    let rows = [1, 0].into_iter().fold(rows.collect(), merge_rows);
+    TextTable::new(title, ["buffers", "transport", "why"], rows.into_iter())
+}
+
+/// Returns a table of how much each cell validated, with footnotes on what its trials could not have shown.
+fn coverage_table(stress: &StressTest) -> Option<TextTable> {
+    let ran = || stress.cells.iter().filter(|cell| cell.counts.trial_count() > 0);
+    let rows = ran().map(|cell| {
+        let paths = cell
+            .path_ranges
+            .iter()
+            .map(|band| sanitize(&band.path.transport) + if band.path.tested_on_hardware { "" } else { "*" });
+        let TrialCounts { messages_checked: messages, bytes_checked: bytes, .. } = cell.counts;
+        [
+            stress.cell_name(cell),
+            format_list(paths, 4),
+            format_thousands(cell.counts.trial_count()),
+            format_thousands(messages),
+            text::format_bytes(bytes),
+        ]
+    });
+    let mut table = TextTable::new("Checked", ["cell", "paths", "trials", "messages", "data"], rows)?;
+    let is_untested = ran().flat_map(|cell| &cell.path_ranges).any(|band| !band.path.tested_on_hardware);
+    let ranks = ran().flat_map(|cell| &cell.ranks).filter(|rank| rank.gpu.is_some()).unique_by(|rank| rank.rank);
+    let ranks = ranks.chain(ran().flat_map(|cell| &cell.ranks)).unique_by(|rank| rank.rank);
+    let places = ranks.sorted_by_key(|rank| rank.rank).map(|rank| {
+        let gpu = rank.gpu.as_ref().map(|gpu| format!(" with GPU {} ({})", gpu.index, gpu.name));
+        format!("rank {} ran on {}{}", rank.rank, rank.host, gpu.unwrap_or_default())
+    });
+    let notes =
+        [places.take(2).join(", and ")].into_iter().chain(is_untested.then(|| format!("* {UNTESTED_PATH_LABEL}")));
+    let no_address_reuse = ran().filter(|cell| {
+        cell.outcome == CellOutcome::Pass
+            && cell.counts.trials.contains_key("reallocation")
+            && cell.counts.addresses_repeated == 0
+    });
+    let no_address_reuse = no_address_reuse.map(|cell| {
+        format!("{}: no freed address came again, so a stale mapping would not show", stress.cell_name(cell))
+    });
+    let passed_despite_fault = |cell: &StressCell| {
+        cell.outcome == CellOutcome::Pass && cell.not_a_result.as_ref().is_some_and(|why| why.contains(INJECTED_MARKER))
+    };
+    let notes = notes
+        .chain(ran().any(passed_despite_fault).then(|| UNDETECTED_FAULT_NOTE.into()))
+        .chain(no_address_reuse)
+        .chain(ran().flat_map(|cell| cell.notes.clone()));
+    table.footnotes = notes.unique().take(20).map(|note| sanitize(&note)).collect();
+    Some(table)
+}

@@ -1,0 +1,120 @@
+//! The summary of a set of results: one headline value for each series, and the cases that did not run.
+
+use ferrybench_analysis::series::ResultSeries;
+use ferrybench_analysis::{ResultSet, RunStatus, series};
+use ferrybench_record::labels::UNTESTED_PATH_LABEL;
+use ferrybench_record::text::{self, strip_reason_prefix};
+use itertools::Itertools;
+
+use super::mpi_efficiency::MpiEfficiency;
+use crate::text_table::{TextTable, merge_rows};
+
+/// The message size, in bytes, at which the summary shows latencies.
+const HEADLINE_LATENCY_SIZE: usize = 8;
+
+/// Returns the tables of headline values, of MPI efficiency, and of aborted and skipped cases.
+pub fn summary_tables(results: &ResultSet) -> Result<Vec<TextTable>, String> {
+    let series = series::group_repeats(&results.tables)?;
+    let named = series.iter().map(|series| (series.variant.clone(), series)).collect_vec();
+    let MpiEfficiency { by_size, worst_ranges: bands } = MpiEfficiency::new(&series);
+    Ok(by_size.into_iter().chain(headline_table(&named)).chain(bands).chain(skip_tables(results)).collect())
+}
+
+/// Returns a table of the aborted cases and a table of the skipped cases. An empty table is omitted.
+pub(crate) fn skip_tables(results: &ResultSet) -> Vec<TextTable> {
+    let table = |aborted, title| {
+        let cases = results.skipped.iter().filter(|case| case.aborted == aborted);
+        let rows = cases.map(|case| {
+            [&*case.buffers, &case.transport, &case.benchmark.to_string(), &strip_reason_prefix(&case.reason)]
+                .map(String::from)
+        });
+        let rows = [2, 1, 0].into_iter().fold(rows.collect(), merge_rows);
+        TextTable::new(title, ["buffers", "transport", "benchmark", "why"], rows.into_iter())
+    };
+    [table(true, "Broke before it measured"), table(false, "Skipped")].into_iter().flatten().collect()
+}
+
+/// Returns the table of headline values, with a row for each buffer pair and label and a column for each benchmark.
+pub(crate) fn headline_table(labeled: &[(String, &ResultSeries)]) -> Option<TextTable> {
+    let benchmarks = labeled.iter().map(|(_, series)| series.benchmark).sorted().dedup();
+    let columns = benchmarks.filter_map(|benchmark| {
+        let of_benchmark = labeled.iter().filter(|(_, series)| series.benchmark == benchmark);
+        let sizes = of_benchmark.filter_map(|(_, series)| headline_size(series)).counts();
+        Some((benchmark, sizes.into_iter().max_by_key(|&(size, count)| (count, size))?.0))
+    });
+    let columns = columns.collect_vec();
+    let key = |(label, series): &(String, &ResultSeries)| (series.buffers.to_owned(), label.clone());
+    let rows = labeled.iter().map(key).unique().sorted_by(|first, second| first.0.cmp(&second.0)).map(|wanted| {
+        let row = labeled
+            .iter()
+            .filter(|item| (item.1.buffers, &item.0) == (&wanted.0, &wanted.1))
+            .map(|(_, series)| *series)
+            .collect_vec();
+        let values = columns.iter().map(|&(benchmark, size)| {
+            row.iter()
+                .find(|series| series.benchmark == benchmark)
+                .map_or("-".into(), |series| headline_cell(series, size))
+        });
+        [wanted.0.clone(), wanted.1.clone()].into_iter().chain(values).chain([validation_cell(&row).into()]).collect()
+    });
+    let headings = columns.iter().map(|&(benchmark, size)| format!("{benchmark}, {}", text::format_size(size)));
+    let headings = ["buffers".into(), "transport".into()].into_iter().chain(headings).chain(["data".into()]);
+    (!labeled.is_empty()).then(|| TextTable {
+        title: "Summary".into(),
+        headings: headings.collect(),
+        rows: rows.collect(),
+        footnotes: caveats(labeled),
+    })
+}
+
+/// Returns footnotes on how the headline values could be misread, each with the buffer pairs that it applies to.
+fn caveats(labeled: &[(String, &ResultSeries)]) -> Vec<String> {
+    let caveat = |applies: fn(&ResultSeries) -> bool, text: &str| {
+        let buffers = labeled.iter().filter(|(_, series)| applies(series)).map(|(_, series)| series.buffers);
+        Some(buffers.sorted().dedup().join(", "))
+            .filter(|buffers| !buffers.is_empty())
+            .map(|buffers| format!("{buffers}: {text}"))
+    };
+    let caveats = [
+        caveat(|series| series.shares_gpu(), "both ranks use one GPU, so this is no link between two."),
+        caveat(
+            |series| series.has_note_containing("cache"),
+            "the buffers can fit in a cache; the notes of each run say up to which size.",
+        ),
+        caveat(
+            |series| series.has_note_containing(UNTESTED_PATH_LABEL),
+            "ferrybench's tests have never run this path on real hardware.",
+        ),
+    ];
+    caveats.into_iter().flatten().collect()
+}
+
+/// Returns the size of the headline value: the first size of 8 B or more for a latency, and otherwise the largest size.
+fn headline_size(series: &ResultSeries) -> Option<usize> {
+    let small = series.rows.range(HEADLINE_LATENCY_SIZE..).next().filter(|_| series.benchmark.is_latency());
+    small.or(series.rows.last_key_value()).map(|(&size, _)| size)
+}
+
+fn headline_cell(series: &ResultSeries, wanted: usize) -> String {
+    let size = if series.rows.contains_key(&wanted) { Some(wanted) } else { headline_size(series) };
+    let other = size.filter(|&size| size != wanted).map(|size| format!(" at {}", text::format_size(size)));
+    match size.and_then(|size| series.median(size)) {
+        _ if series.failed() => "FAILED".into(),
+        Some(value) => text::format_value(series.benchmark, value) + &other.unwrap_or_default(),
+        None => "no rows".into(),
+    }
+}
+
+/// Returns the cell that says whether the series of one row completed and passed validation.
+fn validation_cell(row: &[&ResultSeries]) -> &'static str {
+    let tables = || row.iter().flat_map(|series| &series.tables);
+    if row.iter().any(|series| series.failed()) {
+        "FAILED"
+    } else if tables().any(|table| table.status == Some(RunStatus::Incomplete) || table.points.is_empty()) {
+        "INCOMPLETE"
+    } else if tables().flat_map(|table| &table.points).all(|point| point.passed.is_some()) {
+        "verified"
+    } else {
+        "not checked"
+    }
+}

@@ -1,0 +1,105 @@
+//! Tests that the stored files of every format version still load without loss. Never edit those fixtures.
+
+use ferrybench_analysis::read::Loader;
+use ferrybench_record::Record;
+use serde_json::Value;
+
+use crate::support::{FORMAT_1, FORMAT_1_MPI, FORMAT_1_RAW_COPY, FORMAT_1_STRESS, cells, csv, load_error, read};
+
+const STORED: [&str; 4] = [FORMAT_1, FORMAT_1_STRESS, FORMAT_1_MPI, FORMAT_1_RAW_COPY];
+
+/// Returns whether `new` has every key and value of `old`. It may have additional keys.
+fn is_superset(new: &Value, old: &Value) -> bool {
+    match (new, old) {
+        (Value::Object(new), Value::Object(old)) => {
+            old.iter().all(|(key, old)| new.get(key).is_some_and(|new| is_superset(new, old)))
+        }
+        (Value::Array(new), Value::Array(old)) => {
+            new.len() == old.len() && new.iter().zip(old).all(|(new, old)| is_superset(new, old))
+        }
+        _ => new == old,
+    }
+}
+
+#[test]
+fn format_1_opens_and_loses_nothing() {
+    for stored in STORED {
+        let mut written = Vec::new();
+        serde_json::from_str::<Record>(stored).unwrap().write_json(&mut written).unwrap();
+        assert!(is_superset(&serde_json::from_slice(&written).unwrap(), &serde_json::from_str(stored).unwrap()));
+    }
+}
+
+#[test]
+fn the_format_1_csv_keeps_every_column_and_opens() {
+    let stored = include_str!("../format-1.csv");
+    let columns = stored.lines().next().unwrap();
+    for source in [FORMAT_1, stored] {
+        assert_eq!(cells(&read(source), columns), stored.lines().skip(1).collect::<Vec<_>>());
+    }
+    assert!(csv(&read(FORMAT_1)).starts_with("table,benchmark,buffers,transport,size,value,unit,"));
+}
+
+#[test]
+fn records_open_when_concatenated_or_reformatted() {
+    assert_eq!(cells(&read(FORMAT_1.repeat(2)), "table,size"), ["1,524288", "1,1048576", "2,524288", "2,1048576"]);
+    let (envelope, runs) = FORMAT_1.trim_end().split_once(r#","runs""#).unwrap();
+    let runs_first = format!(r#"{{"runs"{},{}}}"#, &runs[..runs.len() - 1], &envelope[1..]);
+    assert_eq!(csv(&read(runs_first)), csv(&read(FORMAT_1)));
+    let pretty = serde_json::to_string_pretty(&serde_json::from_str::<Value>(FORMAT_1).unwrap()).unwrap();
+    assert_eq!(csv(&read(format!("\u{feff}\n{}", pretty.replace('\n', "\r\n")))), csv(&read(FORMAT_1)));
+}
+
+/// Serializes `value` with the keys of every object rotated to start at index `first`.
+fn rotated(value: &Value, first: usize) -> String {
+    match value {
+        Value::Object(fields) => {
+            let fields = fields.iter().cycle().skip(first).take(fields.len());
+            let fields = fields.map(|(key, field)| format!("{}:{}", Value::from(key.as_str()), rotated(field, first)));
+            format!("{{{}}}", fields.collect::<Vec<_>>().join(","))
+        }
+        Value::Array(items) => {
+            format!("[{}]", items.iter().map(|item| rotated(item, first)).collect::<Vec<_>>().join(","))
+        }
+        _ => value.to_string(),
+    }
+}
+
+#[test]
+fn a_record_opens_whichever_key_comes_first() {
+    let opened = |text: &str| {
+        let results = Loader::default().with_report_only_results().load_stream("file", text.as_bytes());
+        format!("{:?}", results.unwrap_or_else(|error| panic!("{error}: {text:.200}")))
+    };
+    for stored in STORED {
+        let record = serde_json::from_str(stored).unwrap();
+        (0..40).for_each(|first| assert_eq!(opened(&rotated(&record, first)), opened(stored)));
+    }
+}
+
+#[test]
+fn an_invalid_record_is_rejected_with_the_cause() {
+    let newer = r#"{"format": "ferrybench", "format_version": 7, "sweeps": {}}"#;
+    for (text, cause) in [
+        (newer.into(), "format version 7, and this ferrybench reads up to 1"),
+        (format!("See below.\n{FORMAT_1}"), "line 2 starts a record among other text"),
+        (FORMAT_1[..900].into(), "the record is cut short"),
+        (FORMAT_1.replace(r#""size":524288"#, r#""size":"big""#), "the record is damaged"),
+        (FORMAT_1.replace(r#""size":524288"#, r#""size":9999999"#), "sizes that do not ascend"),
+        (FORMAT_1.replace("MB/s", "GB/s"), "GB/s as its bw"),
+        (FORMAT_1.replace(r#""value":785"#, r#""value":-785"#), "gives -785"),
+    ] {
+        assert!(load_error(&text).contains(cause), "{cause}: {}", load_error(&text));
+    }
+}
+
+#[test]
+fn a_printed_table_opens_with_its_header() {
+    let results = read(include_str!("../printed.txt"));
+    let columns = "buffers,transport,path,path_back,window,buffer_num,host_memory,checked,status,host,gpus,chunk,link";
+    assert_eq!(
+        cells(&results, columns)[0],
+        "D H,auto,staged,staged,32,multiple,pageable,sample,incomplete,n1,0,4096,shm"
+    );
+    assert_eq!(cells(&results, "size,value,validation,p50"), ["1,1.00,Pass,1.10", "2,2.00,Fail,2.20"]);
+}

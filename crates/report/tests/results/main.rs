@@ -1,0 +1,18 @@
+//! End-to-end tests of reading, analysis and reporting. Each loads text and checks the CSV, verdicts or reports.
+
+mod compare;
+mod csv_input;
+mod expect;
+mod explain;
+mod formats;
+mod logs;
+mod matching;
+mod matrices;
+mod missing_runs;
+mod mpi_efficiency;
+mod properties;
+mod real_noise;
+mod report;
+mod simulation;
+mod stress;
+mod support;

@@ -1,0 +1,150 @@
+//! Creates and connects a queue pair (QP) over the two selected ports, and tests it with a probe message each way.
+
+use std::time::{Duration, Instant};
+
+use ferrybench_bindings::verbs::{GdrMethod, Qos, QpAddress, QueuePair};
+use ferrybench_memory as memory;
+use ferrybench_memory::{Buffer, GdrFlush, Gpu, MemoryKind};
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+
+use super::port_selection::PortCandidate;
+use super::{Fabric, PROBE_FAILED_PREFIX};
+use crate::error::{Error, Result};
+use crate::fault::FaultKind;
+use crate::link::{Direction, Link, PerDirection, Progress, Route};
+use crate::pair_setup::PairSetup;
+use crate::protocols::rdma::{self, RdmaLink, RdmaLinkParts, Registrar};
+use crate::regions::{Regions, Span};
+use crate::settings::TransportSettings;
+
+/// The size of a probe message. It spans several packets, so an MTU that a switch drops is detected immediately.
+const PROBE_BYTES: usize = 16 << 10;
+/// How long to wait for the probe. This is well above the time after which an HCA stops retransmitting.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(8);
+/// The most that one poll counts toward the probe's timeout. A longer poll means that the process was suspended.
+const MAX_POLL_TIME: Duration = Duration::from_millis(500);
+/// The largest single RDMA write, in bytes. HCAs differ in how they handle lengths above this.
+const MAX_WRITE_BYTES: u32 = 1 << 30;
+
+/// What each rank sends to its peer about its QP.
+#[derive(Serialize, Deserialize)]
+struct QpParams {
+    address: QpAddress,
+    /// The largest message that the QP sends inline, in bytes. `None` for device buffers.
+    inline: Option<usize>,
+    /// A description of how device buffers are registered. `None` for host buffers.
+    pinning: Option<String>,
+}
+
+impl Fabric {
+    /// Connects and probes a link for this rank's buffers, which are on `gpu` or else in host memory. Collective over
+    /// the pair.
+    pub(crate) fn connect_link(
+        &self,
+        pair: &PairSetup,
+        settings: &TransportSettings,
+        transport: &'static str,
+        gpu: Option<&Gpu>,
+    ) -> Result<RdmaLink> {
+        let on_gpu = pair.allgather(gpu.is_some())?.contains(&true);
+        let memory = if gpu.is_some() { MemoryKind::Device } else { MemoryKind::Pageable };
+        let probe_buffer = pair.agree(Buffer::new(memory, 2 * PROBE_BYTES, gpu))?;
+        let (registrar, pinning) = pair.agree(self.select_registrar(gpu, &probe_buffer))?;
+        let gdr_flush = pair.agree(gpu.map(GdrFlush::for_gpu).transpose())?;
+        let (PortCandidate { port, .. }, gid) = self.ends[pair.side()].clone();
+        let mut queue = pair.agree(QueuePair::new(
+            &self.domain,
+            &port,
+            [rdma::SEND_QUEUE_DEPTH, rdma::RECEIVE_QUEUE_DEPTH],
+            on_gpu,
+        ))?;
+        let cts_buffer = pair.agree(RdmaLink::cts_buffer().and_then(|cts_buffer| self.domain.register(&cts_buffer)))?;
+
+        let flushed = if gdr_flush.as_ref().is_some_and(GdrFlush::is_needed) { ", with a flush" } else { "" };
+        let qp_params = pair.allgather(QpParams {
+            address: QpAddress { port, gid, qp_num: queue.qp_num(), psn: fastrand::u32(..1 << 24) },
+            inline: gpu.is_none().then(|| queue.inline_bytes()),
+            pinning: pinning.map(|pinning| format!("{pinning}{flushed}")),
+        })?;
+        let [ours, theirs] = [pair.side(), 1 - pair.side()].map(|side| &qp_params[side]);
+        let qos = Qos {
+            service_level: settings.service_level.unwrap_or(0),
+            traffic_class: settings.traffic_class.unwrap_or(0),
+        };
+        let connected = queue.connect(&ours.address, &theirs.address, qos).map_err(Error::from);
+
+        let max_write_bytes =
+            ours.address.port.max_message_bytes.min(theirs.address.port.max_message_bytes).clamp(1, MAX_WRITE_BYTES)
+                as usize;
+        let pinnings = qp_params.iter().filter_map(|params| params.pinning.as_ref()).unique().join(" and by ");
+        let pinnings = if on_gpu { format!(", device memory by {pinnings}") } else { pinnings };
+        let inline = PerDirection { send: ours.inline, receive: theirs.inline };
+        let visible_to_running_kernels = gdr_flush.as_ref().is_none_or(GdrFlush::covers_running_kernels);
+        let route = Route {
+            needs_clear_to_send: true,
+            visible_to_running_kernels,
+            is_tested: false,
+            ..pair.route(transport, "")
+        };
+        let route = Box::new(move |direction, len| {
+            let how = if inline[direction].is_some_and(|limit| len <= limit) { "an inline" } else { "an" };
+            Route { mechanism: format!("{how} RDMA write{pinnings}"), ..route.clone() }
+        });
+        let skips_sync = settings.injects(FaultKind::EarlyCompletion);
+        let parts = RdmaLinkParts { queue, cts_buffer, registrar, gdr_flush, max_write_bytes, skips_sync, route };
+        let mut link = pair.agree(connected.and_then(|()| RdmaLink::new(parts)))?;
+
+        self.probe(pair, &mut link, &probe_buffer)?;
+        Ok(link)
+    }
+
+    /// Returns a function that registers buffers like `sample`. For device memory it tries dma-buf and then the peer
+    /// memory module on `sample`, and also returns the method that worked.
+    fn select_registrar(&self, gpu: Option<&Gpu>, sample: &Buffer) -> memory::Result<(Registrar, Option<GdrMethod>)> {
+        let domain = self.domain.clone();
+        let Some(gpu) = gpu else { return Ok((Box::new(move |buffer| domain.register(buffer)), None)) };
+        let mut errors = Vec::new();
+        for pinning in [GdrMethod::DmaBuf, GdrMethod::PeerMemory] {
+            match domain.register_device(sample, pinning) {
+                Ok(_) => return Ok((Box::new(move |buffer| domain.register_device(buffer, pinning)), Some(pinning))),
+                Err(error) => errors.push(error.to_string()),
+            }
+        }
+        let info = gpu.info();
+        Err(memory::Error::Unavailable(if gpu.info().supports_rdma() {
+            errors.join(". And ")
+        } else {
+            format!(
+                "GPU {} ({}) has no GPUDirect RDMA, which needs a data-centre or workstation card",
+                info.index, info.name
+            )
+        }))
+    }
+
+    /// Sends one message each way. A wrong GID or blocked PCIe P2P traffic shows only when data has to move.
+    fn probe(&self, pair: &PairSetup, link: &mut RdmaLink, buffer: &Buffer) -> Result<()> {
+        pair.agree(link.register(0, Some(buffer)))?;
+        for direction in Direction::BOTH {
+            link.post(direction, Span { region: 0, offset: direction as usize * PROBE_BYTES, len: PROBE_BYTES });
+        }
+        let (regions, mut progress, mut outcome, mut waited) =
+            (Regions::default(), Progress::default(), Ok(()), Duration::ZERO);
+        let is_done = |progress: &Progress| progress.complete == PerDirection { send: 1, receive: 1 };
+        while outcome.is_ok() && !is_done(&progress) && waited < PROBE_TIMEOUT {
+            let start = Instant::now();
+            outcome = link.progress(&regions, &mut progress);
+            std::thread::yield_now();
+            waited += start.elapsed().min(MAX_POLL_TIME);
+        }
+        // Errors are exchanged before timeouts, because the rank without the error has only seen nothing arrive.
+        let tried =
+            pair.agree(outcome).and_then(|()| pair.agree(is_done(&progress).then_some(()).ok_or("nothing arrived")));
+        let between =
+            self.ends.iter().map(|(end, gid)| format!("{} ({})", end.name, end.describe_address(*gid))).join(" and ");
+        Error::catch_unsupported(tried)?
+            .map_err(|why| Error::Unsupported(format!("{PROBE_FAILED_PREFIX} {between} failed: {why}")))?;
+        link.reset_counts();
+        link.register(0, None)
+    }
+}

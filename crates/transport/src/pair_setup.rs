@@ -1,0 +1,250 @@
+//! What a transport knows about its two ranks while it connects, and the checks of whether it can serve them.
+
+use std::fmt::Display;
+
+use ferrybench_bootstrap as bootstrap;
+use ferrybench_bootstrap::Group;
+use ferrybench_memory::{Buffer, ExportedBuffer, Gpu, MemoryKind};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, Result};
+use crate::link::{Direction, PerDirection, Route};
+use crate::path_info::PathInfo;
+
+/// The memory, GPUs and locations of two ranks that are connecting. Both ranks hold the same facts, so they reach the
+/// same decisions without further communication.
+pub(crate) struct PairSetup<'a> {
+    pub(crate) group: &'a Group,
+    pub(crate) peer: usize,
+    pub(crate) gpu: Option<&'a Gpu>,
+    /// Both ranks, with the lower rank first.
+    sides: [RankBuffers; 2],
+    /// The reason why the ranks cannot share memory, or `None` if they can.
+    pub(crate) no_sharing_reason: Option<String>,
+    /// Whether each GPU has P2P access to the other's memory. Also true if the pair has fewer than two GPUs.
+    has_p2p: bool,
+    pub(crate) path_info: &'a mut PathInfo,
+}
+
+/// A summary of the buffers that a rank is going to register.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct BufferSpec {
+    /// The kind of memory that all of the buffers use.
+    pub memory: MemoryKind,
+    /// The approximate total size, so that a path without room for the buffers is rejected while connecting.
+    pub bytes: usize,
+}
+
+/// What each rank sends to its peer about its buffers.
+#[derive(Serialize, Deserialize)]
+struct RankBuffers {
+    rank: usize,
+    memory: MemoryKind,
+    bytes: usize,
+    /// The UUID of the GPU that holds the buffers.
+    gpu: Option<String>,
+}
+
+impl<'a> PairSetup<'a> {
+    /// Exchanges buffer and GPU information with `peer`. `gpu` holds this rank's buffers. Collective over the pair.
+    pub(crate) fn new(
+        group: &'a Group,
+        peer: usize,
+        BufferSpec { memory, bytes }: BufferSpec,
+        gpu: Option<&'a Gpu>,
+        path_info: &'a mut PathInfo,
+    ) -> Result<Self> {
+        let ours = RankBuffers { rank: group.rank(), memory, bytes, gpu: gpu.map(|gpu| gpu.info().uuid.clone()) };
+        let theirs = group.sendrecv(peer, &ours)?;
+        let can_access_peer = match (gpu, &theirs.gpu) {
+            (Some(gpu), Some(uuid)) => gpu.info().can_access(uuid)?,
+            _ => true,
+        };
+        let has_p2p = group.sendrecv(peer, &can_access_peer)? && can_access_peer;
+        let sides = if ours.rank < peer { [ours, theirs] } else { [theirs, ours] };
+        let mut pair = Self { group, peer, gpu, sides, no_sharing_reason: None, has_p2p, path_info };
+        pair.no_sharing_reason = pair.probe_memory_sharing()?;
+        Ok(pair)
+    }
+
+    /// Returns the reason why the ranks cannot share memory, if there is one. Collective over the pair.
+    ///
+    /// It maps a test buffer, because nothing else shows whether two users or two containers may open each other's
+    /// memory.
+    fn probe_memory_sharing(&self) -> Result<Option<String>> {
+        let [first, second] = self.sides.each_ref().map(|side| self.group.node(side.rank));
+        if !self.on_one_node() {
+            return Ok(Some(format!("the ranks are on different nodes, {} and {}", first.host, second.host)));
+        } else if !first.shares_pid_namespace(second) {
+            return Ok(Some("the ranks share a node, but not its PID namespace, as in two containers".into()));
+        }
+        let ours = Buffer::new(MemoryKind::Pinned, 1, None)?;
+        let theirs = Buffer::import(&self.group.sendrecv(self.peer, &ours.export()?)?, None);
+        Ok(Error::catch_unsupported(self.agree(theirs))?.err())
+    }
+
+    pub(crate) fn on_one_node(&self) -> bool {
+        self.group.node(self.group.rank()).is_same(self.group.node(self.peer))
+    }
+
+    /// Returns the value of `ours` if both ranks succeeded, and otherwise [`Error::Unsupported`] on both. Collective
+    /// over the pair.
+    pub(crate) fn agree<T>(&self, ours: std::result::Result<T, impl Display>) -> Result<T> {
+        self.group.agree(self.peer, ours).map_err(unavailable_to_unsupported)
+    }
+
+    /// Returns both ranks' values, with the lower rank's first. Collective over the pair.
+    pub(crate) fn allgather<T: Serialize + DeserializeOwned>(&self, ours: T) -> Result<[T; 2]> {
+        let theirs = self.group.sendrecv(self.peer, &ours)?;
+        Ok(if self.side() == 0 { [ours, theirs] } else { [theirs, ours] })
+    }
+
+    /// Returns this rank's index in the result of [`allgather`](Self::allgather).
+    pub(crate) fn side(&self) -> usize {
+        usize::from(self.group.rank() > self.peer)
+    }
+
+    /// Returns whether `test` holds for the memory kinds of both ranks.
+    pub(crate) fn both(&self, test: impl Fn(MemoryKind) -> bool) -> bool {
+        self.sides.iter().all(|side| test(side.memory))
+    }
+
+    pub(crate) fn gpu_layout(&self) -> GpuLayout {
+        match (&self.sides[0].gpu, &self.sides[1].gpu) {
+            (None, None) => GpuLayout::None,
+            (Some(first), Some(second)) if first == second => GpuLayout::Shared,
+            (Some(_), Some(_)) => GpuLayout::Two,
+            _ => GpuLayout::One,
+        }
+    }
+
+    /// Rejects `transport` unless both ranks have host buffers. The message suggests using `instead`.
+    pub(crate) fn require_host(&self, transport: &str, instead: &str) -> Result<()> {
+        match self.sides.iter().find(|side| !side.memory.is_host()) {
+            Some(RankBuffers { memory, .. }) => Err(unsupported_buffers(
+                transport,
+                &format!("it moves host memory, and a rank has {memory} memory; use {instead}"),
+            )),
+            None => Ok(()),
+        }
+    }
+
+    /// Rejects `transport` unless at least one rank has device or managed buffers.
+    pub(crate) fn require_gpu(&self, transport: &str) -> Result<()> {
+        if self.both(MemoryKind::is_host) {
+            return Err(unsupported_buffers(
+                transport,
+                "it needs a device buffer, and both ranks have host memory; use shm, verbs or tcp",
+            ));
+        }
+        Ok(())
+    }
+
+    /// Rejects `transport` unless the device buffers can be pinned and fit in the GPU's BAR1. Collective over the pair.
+    pub(crate) fn require_pinning(&self, transport: &str) -> Result<()> {
+        self.require_gpu(transport)?;
+        if let Some(RankBuffers { rank, .. }) = self.sides.iter().find(|side| side.memory == MemoryKind::Managed) {
+            return Err(unsupported_buffers(
+                transport,
+                &format!("rank {rank}'s managed memory cannot be pinned; use staged"),
+            ));
+        }
+        let on_our_gpu = self.sides.iter().filter(|side| side.gpu == self.sides[self.side()].gpu);
+        let bytes = on_our_gpu.map(|side| side.bytes).sum();
+        self.agree(self.gpu.map_or(Ok(()), |gpu| gpu.require_bar1(bytes)))
+    }
+
+    /// Rejects `what`, which names a transport or a host link, unless the ranks can share memory.
+    pub(crate) fn require_sharing(&self, what: &str, instead: &str) -> Result<()> {
+        self.no_sharing_reason
+            .as_ref()
+            .map_or(Ok(()), |why| Err(unsupported_buffers(what, &format!("{why}; use {instead}"))))
+    }
+
+    /// Rejects `transport` unless a GPU can copy directly between the two ranks' buffers.
+    pub(crate) fn require_mapping(&self, transport: &str) -> Result<()> {
+        self.require_gpu(transport)?;
+        self.require_sharing(transport, "gdr, gdrcopy or staged")?;
+        self.no_mapping_reason()
+            .map_or(Ok(()), |why| Err(unsupported_buffers(transport, &format!("{why}; use staged"))))
+    }
+
+    /// Returns the reason why one rank cannot map the other's buffers for a GPU copy, if there is one.
+    pub(crate) fn no_mapping_reason(&self) -> Option<String> {
+        let private = self.sides.iter().find(|side| matches!(side.memory, MemoryKind::Pageable | MemoryKind::Managed));
+        match private {
+            Some(RankBuffers { rank, memory, .. }) => {
+                Some(format!("another process cannot map rank {rank}'s {memory} memory"))
+            }
+            None => (!self.has_p2p).then(|| "there is no peer access between the two GPUs".into()),
+        }
+    }
+
+    /// Returns the rank that issues direct copies in `direction`.
+    ///
+    /// Normally that is the sender. If only one rank has a GPU, it issues all copies. If both use the same GPU, the
+    /// lower rank does, because two processes would be time-sliced at about 140 µs per switch.
+    pub(crate) fn initiator(&self, direction: Direction) -> usize {
+        match (self.gpu_layout(), direction) {
+            (GpuLayout::One | GpuLayout::Shared, _) => self.sides[usize::from(self.sides[0].gpu.is_none())].rank,
+            (_, Direction::Send) => self.group.rank(),
+            (_, Direction::Receive) => self.peer,
+        }
+    }
+
+    /// Returns a route with default properties: it has no single initiator and is not local to one memory.
+    pub(crate) fn route(&self, transport: &'static str, mechanism: impl Into<String>) -> Route {
+        let is_tested = ARCHITECTURE_IS_TESTED && self.gpu_layout() != GpuLayout::Two && self.on_one_node();
+        Route {
+            transport,
+            mechanism: mechanism.into(),
+            initiator: None,
+            is_local: false,
+            needs_clear_to_send: false,
+            visible_to_running_kernels: true,
+            is_tested,
+        }
+    }
+
+    /// Allocates `size` bytes of zeroed shared memory for each direction, which `gpu` can also access. Collective over
+    /// the pair.
+    pub(crate) fn alloc_shared(&self, size: usize, gpu: Option<&Gpu>) -> Result<PerDirection<Buffer>> {
+        let send = Buffer::new(MemoryKind::Pinned, size, gpu)?;
+        let receive = import(self.group, &self.group.sendrecv(self.peer, &send.export()?)?, gpu)?;
+        Ok(PerDirection { send, receive })
+    }
+}
+
+/// Whether the project has tested this CPU architecture on real hardware. The others have run only in QEMU.
+pub(crate) const ARCHITECTURE_IS_TESTED: bool = cfg!(target_arch = "x86_64");
+
+/// How the buffers of a pair are spread over GPUs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum GpuLayout {
+    /// Both ranks have host buffers.
+    None,
+    /// One rank has its buffers on a GPU, and the other has host buffers.
+    One,
+    /// Both ranks use the same GPU.
+    Shared,
+    /// Each rank has its own GPU.
+    Two,
+}
+
+/// Maps a buffer that the peer exported. If that fails because a rank has exited, the exit is reported.
+pub(crate) fn import(group: &Group, export: &ExportedBuffer, gpu: Option<&Gpu>) -> Result<Buffer> {
+    Buffer::import(export, gpu).map_err(|error| Error::from(error).or_peer_abort(group))
+}
+
+/// Converts the error of a call that fails on both ranks alike, so that an unavailable resource allows a fallback.
+pub(crate) fn unavailable_to_unsupported(error: bootstrap::Error) -> Error {
+    match error {
+        bootstrap::Error::Unavailable(why) => Error::Unsupported(why),
+        other => other.into(),
+    }
+}
+
+fn unsupported_buffers(transport: &str, why: &str) -> Error {
+    Error::Unsupported(format!("transport {transport} cannot serve these buffers: {why}"))
+}

@@ -1,0 +1,257 @@
+//! The single-copy protocol, which copies directly from the sender's buffer into the receiver's.
+//!
+//! In each direction, one rank is the initiator. It maps the peer's buffers, reads the peer's posted messages from a
+//! shared ring, and passes matching sends and receives to a [`CopyBackend`]. The backend advances a shared counter when
+//! the copies are done, which completes the messages on both ranks.
+//!
+//! With `PARTS = 2`, each message is split in half, and the other rank copies the second half.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use ferrybench_memory::{Buffer, CopyBatch, HostCounter, MemoryKind, StridedOffset};
+
+use super::ring::{self, Payload, Reader, Writer};
+use crate::error::{Error, Result};
+use crate::fault::FaultKind;
+use crate::link::{Direction, Link, PerDirection, Progress, Route};
+use crate::pair_setup::{GpuLayout, PairSetup};
+use crate::regions::{RegionTable, Regions, Span};
+use crate::settings::TransportSettings;
+use crate::strided_batch::StridedBatch;
+
+/// The approximate cap on the bytes in one call to a backend. A backend reports messages only when the whole call is
+/// done, so a larger call could look like a hang and hit the timeout.
+const MAX_BYTES_PER_START: usize = 2 << 30;
+
+/// Performs copies in order, and keeps the number of completed messages in a counter that both ranks read.
+pub(crate) trait CopyBackend: Sized {
+    /// The name of the transport that routes report for this backend.
+    const TRANSPORT: &str;
+
+    /// The message sizes above which the backend copies differently.
+    const THRESHOLDS: &[usize] = &[];
+
+    /// Returns a few words for the user on how the backend copies.
+    fn mechanism(pair: &PairSetup) -> &'static str;
+
+    /// Returns text to append to the mechanism if `batch` messages of `len` bytes get special treatment.
+    fn mechanism_suffix(_: GpuLayout, _len: usize, _batch: usize) -> Option<&'static str> {
+        None
+    }
+
+    /// Creates a backend that reports to the given counter. `other` is this rank's backend for the opposite direction,
+    /// if it has already created one.
+    fn new(pair: &PairSetup, completed: HostCounter, other: Option<&Self>) -> Result<Self>;
+
+    /// Starts as many of the copies as the backend can accept now, and returns their number.
+    fn start(&mut self, copies: &CopyBatch) -> Result<usize>;
+
+    /// Keeps the started copies going. The link calls this on every poll.
+    fn progress(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Stops the backend's persistent kernel, if it has one, so that other processes can use the GPU.
+    fn pause(&mut self) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// A link that moves each message with one copy by the backend `E`, or with two half copies if `PARTS` is 2.
+pub(crate) struct DirectCopy<E, const PARTS: usize = 1> {
+    parts: [PerDirection<DirectionState<E>>; PARTS],
+    route: Route,
+    gpu_layout: GpuLayout,
+}
+
+/// The state of one direction, for one part of each message.
+struct DirectionState<E> {
+    posted: VecDeque<StridedBatch>,
+    role: Role<E>,
+    initiator: usize,
+    /// The number of completed messages, in memory that both ranks share.
+    completed: HostCounter,
+}
+
+enum Role<E> {
+    /// This rank only publishes its posted messages in the ring, and the peer copies them.
+    Passive(Writer),
+    /// This rank issues the copies.
+    Active(Initiator<E>),
+}
+
+struct Initiator<E> {
+    backend: E,
+    ring: Reader,
+    /// The peer's oldest posted messages that have been read from the ring and not yet started.
+    peer_batch: Option<StridedBatch>,
+    /// The shared counter, if the `early-completion` fault is injected. It is then advanced as soon as copies start.
+    early_completion_counter: Option<HostCounter>,
+}
+
+impl<E: CopyBackend, const PARTS: usize> DirectCopy<E, PARTS> {
+    pub(crate) fn connect(pair: &PairSetup, settings: &TransportSettings) -> Result<Self> {
+        let parts: Vec<_> =
+            (0..PARTS).map(|part| DirectionState::connect(pair, settings, part)).collect::<Result<_>>()?;
+        let Ok(parts) = parts.try_into() else { unreachable!("one for each part") };
+        let mechanism = format!("{}{}", E::mechanism(pair), if PARTS > 1 { ", half by each rank" } else { "" });
+        let route = Route {
+            is_local: matches!(pair.gpu_layout(), GpuLayout::None | GpuLayout::Shared),
+            ..pair.route(E::TRANSPORT, mechanism)
+        };
+        Ok(Self { parts, route, gpu_layout: pair.gpu_layout() })
+    }
+
+    fn states_mut(&mut self) -> impl Iterator<Item = &mut DirectionState<E>> {
+        self.parts.iter_mut().flat_map(|PerDirection { send, receive }| [send, receive])
+    }
+}
+
+impl<E: CopyBackend> DirectionState<E> {
+    fn connect(pair: &PairSetup, settings: &TransportSettings, part: usize) -> Result<PerDirection<Self>> {
+        let (rings, counters) = (pair.alloc_shared(ring::BYTES, None)?, pair.alloc_shared(8, pair.gpu)?);
+        let state = |direction, other: Option<&E>| -> Result<_> {
+            let (ring, completed) = (rings[direction].clone(), counters[direction].counter(0));
+            let is_initiator = (pair.initiator(direction) == pair.peer) == (part == 1);
+            let role = if is_initiator {
+                let (counter, early_completion_counter) =
+                    if settings.injects(FaultKind::EarlyCompletion) && pair.gpu.is_some() {
+                        (Buffer::new(MemoryKind::Pinned, 8, pair.gpu)?.counter(0), Some(completed.clone()))
+                    } else {
+                        (completed.clone(), None)
+                    };
+                Role::Active(Initiator {
+                    backend: E::new(pair, counter, other)?,
+                    ring: Reader::new(ring),
+                    peer_batch: None,
+                    early_completion_counter,
+                })
+            } else {
+                Role::Passive(Writer::new(ring))
+            };
+            Ok(Self { posted: VecDeque::new(), role, initiator: pair.initiator(direction), completed })
+        };
+        let send = state(Direction::Send, None)?;
+        let receive = state(Direction::Receive, send.backend())?;
+        Ok(PerDirection { send, receive })
+    }
+
+    fn backend(&self) -> Option<&E> {
+        if let Role::Active(initiator) = &self.role { Some(&initiator.backend) } else { None }
+    }
+}
+
+impl<E: CopyBackend, const PARTS: usize> Link for DirectCopy<E, PARTS> {
+    #[inline]
+    fn post(&mut self, direction: Direction, span: Span) {
+        self.parts.iter_mut().for_each(|states| StridedBatch::append(&mut states[direction].posted, span));
+    }
+
+    #[inline]
+    fn post_batch(&mut self, direction: Direction, batch: StridedBatch) {
+        self.parts.iter_mut().for_each(|states| states[direction].posted.push_back(batch));
+    }
+
+    fn progress(&mut self, regions: &Regions, progress: &mut Progress) -> Result<()> {
+        // Publish posted messages first, so that the peer can start its copies while this rank does its own.
+        for DirectionState { posted, role, .. } in self.states_mut() {
+            while let (Role::Passive(ring), Some(batch)) = (&mut *role, posted.front())
+                && ring.push(0, &[batch.encode()])
+            {
+                posted.pop_front();
+            }
+        }
+        for direction in Direction::BOTH {
+            for (part, states) in self.parts.iter_mut().enumerate() {
+                if let DirectionState { posted, role: Role::Active(initiator), .. } = &mut states[direction] {
+                    initiator.start_matched(direction, posted, regions, (PARTS > 1).then_some(part))?;
+                }
+            }
+            let completed = self.parts.iter().map(|states| states[direction].completed.load(Acquire));
+            progress.complete[direction] = completed.min().unwrap_or_default();
+        }
+        Ok(())
+    }
+
+    fn route(&self, direction: Direction, len: usize, batch: usize) -> Route {
+        let mechanism =
+            format!("{}{}", self.route.mechanism, E::mechanism_suffix(self.gpu_layout, len, batch).unwrap_or_default());
+        Route { mechanism, initiator: (PARTS == 1).then(|| self.parts[0][direction].initiator), ..self.route.clone() }
+    }
+
+    fn protocol_thresholds(&self) -> Vec<usize> {
+        E::THRESHOLDS.into()
+    }
+
+    fn maps_peer(&self) -> bool {
+        self.parts.iter().any(|states| states.send.backend().or(states.receive.backend()).is_some())
+    }
+
+    fn pause(&mut self) -> Result<()> {
+        self.states_mut().try_for_each(|state| match &mut state.role {
+            Role::Active(initiator) => initiator.backend.pause(),
+            Role::Passive(_) => Ok(()),
+        })
+    }
+}
+
+impl<E: CopyBackend> Initiator<E> {
+    /// Matches this rank's posted messages with the peer's, and starts their copies. `half` selects the half of each
+    /// message to copy, if messages are split.
+    #[inline]
+    fn start_matched(
+        &mut self,
+        direction: Direction,
+        posted: &mut VecDeque<StridedBatch>,
+        regions: &Regions,
+        half: Option<usize>,
+    ) -> Result<()> {
+        loop {
+            // Reading the ring before this rank has posted its own side keeps that cache miss out of the timed path.
+            self.peer_batch =
+                self.peer_batch.or_else(|| self.ring.peek(0).map(|_| StridedBatch::decode(self.ring.take())));
+            let (Some(ours), Some(theirs)) = (posted.front_mut(), &mut self.peer_batch) else { break };
+            let (here, there) =
+                ((ours.locate(&regions.local)?, ours.first.len), (theirs.locate(&regions.remote)?, theirs.first.len));
+            let ((from, len), (to, receive_len)) =
+                if direction == Direction::Send { (here, there) } else { (there, here) };
+            Error::check_lengths(len, receive_len)?;
+
+            let mut count = ours.count.min(theirs.count);
+            if len.saturating_mul(count) > MAX_BYTES_PER_START {
+                count = MAX_BYTES_PER_START.div_ceil(len);
+            }
+            let whole = CopyBatch { to, from, len, count };
+            let started = self.backend.start(&half.map_or(whole, |half| whole.split_in_half()[half]))?;
+            if let Some(counter) = &self.early_completion_counter {
+                counter.fetch_add(started as u64, Release);
+            }
+            if theirs.consume(started) {
+                self.peer_batch = None;
+            }
+            if ours.consume(started) {
+                posted.pop_front();
+            }
+            if started < count {
+                break;
+            }
+        }
+        self.backend.progress()
+    }
+}
+
+impl StridedBatch {
+    fn locate<'a>(&self, table: &'a RegionTable) -> Result<StridedOffset<'a>> {
+        Ok(StridedOffset { stride: self.stride, ..table.locate(self.first)? })
+    }
+
+    fn encode(&self) -> Payload {
+        [self.first.region, self.first.offset, self.first.len, self.stride, self.count, 0, 0].map(|field| field as u64)
+    }
+
+    fn decode(payload: Payload) -> Self {
+        let [region, offset, len, stride, count, ..] = payload.map(|field| field as usize);
+        Self { first: Span { region, offset, len }, stride, count }
+    }
+}

@@ -1,0 +1,120 @@
+//! Fills, poisons and checks the slots of a buffer, on the CPU or on the GPU that holds it.
+
+use ferrybench_memory::{
+    Buffer, GUARD, Gpu, GpuScanner, MessageSequence, OVERWRITE_MASK, POISON_MASK, Result, ScanResult, Slots, Stream,
+};
+use serde::{Deserialize, Serialize};
+
+use crate::host;
+
+/// The number of GPU clock cycles for which a delayed fill spins before it writes: about 200 µs, or 40 kernel launches.
+const FILL_DELAY_CYCLES: u64 = 400_000;
+
+/// The location and extent of the wrong bytes in a received message.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mismatch {
+    /// The number of the message among all messages of its sender.
+    pub message: u64,
+    /// The offset of the first wrong byte from the start of the message. An offset outside the message is a guard byte.
+    pub offset: i64,
+    /// The number of bytes from the first wrong byte to the last, inclusive.
+    pub extent: u64,
+    /// The number of wrong bytes.
+    pub bad_bytes: u64,
+    /// Up to 8 expected bytes, starting at `offset`.
+    pub expected: Vec<u8>,
+    /// The bytes that were found instead of `expected`.
+    pub actual: Vec<u8>,
+}
+
+/// Fills and checks slots. It uses the calling thread for host memory, and kernels on a stream that no transport uses
+/// for GPU memory.
+pub struct PatternChecker {
+    device: Option<GpuScanner>,
+}
+
+impl PatternChecker {
+    /// Creates a checker for host buffers and, if `gpu` is given, for the GPU buffers that it can access.
+    pub fn new(gpu: Option<&Gpu>) -> Result<Self> {
+        Ok(Self { device: gpu.map(GpuScanner::new).transpose()? })
+    }
+
+    /// Writes the pattern to source slots, and waits until that is complete.
+    pub fn fill(&self, buffer: &Buffer, slots: Slots, series: MessageSequence) -> Result<()> {
+        self.write(buffer, slots, series, 0)
+    }
+
+    /// Makes every byte of destination slots differ from what [`fill`](Self::fill) writes, and waits until that is
+    /// complete.
+    pub fn poison(&self, buffer: &Buffer, slots: Slots, series: MessageSequence) -> Result<()> {
+        self.write(buffer, slots, series, POISON_MASK)
+    }
+
+    /// Overwrites messages that have been sent, with bytes that a diagnosis recognizes if they reach the receiver. For
+    /// a GPU buffer with a `stream`, it enqueues the write on that stream and does not wait.
+    pub fn overwrite_source(
+        &self,
+        buffer: &Buffer,
+        slots: Slots,
+        series: MessageSequence,
+        stream: Option<&Stream>,
+    ) -> Result<()> {
+        match self.scanner(buffer).zip(stream) {
+            Some((scanner, stream)) => scanner.enqueue_fill(stream, buffer, (slots, series), OVERWRITE_MASK, 0),
+            None => self.write(buffer, slots, series, OVERWRITE_MASK),
+        }
+    }
+
+    /// Enqueues a kernel on `stream` that spins for about 200 µs and then fills the slots of a GPU buffer.
+    pub fn fill_delayed(&self, buffer: &Buffer, slots: Slots, series: MessageSequence, stream: &Stream) -> Result<()> {
+        let scanner = self.scanner(buffer).expect("a stream comes with a GPU");
+        scanner.enqueue_fill(stream, buffer, (slots, series), 0, FILL_DELAY_CYCLES)
+    }
+
+    /// Launches a kernel in advance of the next [`check`](Self::check), which must be of the same slots. The kernel
+    /// waits up to 10 ms for that check to begin, and then reads the end of the last slot at once.
+    ///
+    /// Without this, the check could miss an early completion, because a GPU copies megabytes in the time of one kernel
+    /// launch. For a host buffer it does nothing.
+    pub fn arm_early_check(&self, buffer: &Buffer, slots: Slots, series: MessageSequence) -> Result<()> {
+        self.scanner(buffer).map_or(Ok(()), |scanner| scanner.arm_early_check(buffer, slots, series))
+    }
+
+    /// Checks that the messages have arrived in slots that were poisoned, and returns the first mismatch. It waits for
+    /// no other work, and reads the last bytes first, because they are the most likely to be late.
+    pub fn check(&self, buffer: &Buffer, slots: Slots, series: MessageSequence) -> Result<Option<Mismatch>> {
+        let found = match self.scanner(buffer) {
+            Some(scanner) => scanner.check(buffer, slots, series)?,
+            None => host::check(buffer, slots, series)?,
+        };
+        Ok(found.map(|(index, result)| to_mismatch(result, series, index, slots.len)))
+    }
+
+    fn write(&self, buffer: &Buffer, slots: Slots, series: MessageSequence, invert: u64) -> Result<()> {
+        match self.scanner(buffer) {
+            Some(scanner) => scanner.fill(buffer, slots, series, invert),
+            None => host::fill(buffer, slots, series, invert),
+        }
+    }
+
+    fn scanner(&self, buffer: &Buffer) -> Option<&GpuScanner> {
+        self.device.as_ref().filter(|_| !buffer.kind().is_host())
+    }
+}
+
+/// Converts the scan result of slot `index` into a mismatch whose offsets count from the start of the message.
+fn to_mismatch(scan: ScanResult, series: MessageSequence, index: usize, len: usize) -> Mismatch {
+    let expected = series.pattern(index).received_word(scan.first_word, len);
+    let skipped = ((expected ^ scan.actual).trailing_zeros() / 8) as usize;
+    let first = scan.first_word * 8 + skipped;
+    let extent = scan.end - first as u64;
+    let shown = |word: u64| word.to_le_bytes().into_iter().skip(skipped).take(extent as usize).collect();
+    Mismatch {
+        message: series.first_message + index as u64,
+        offset: first as i64 - GUARD as i64,
+        extent,
+        bad_bytes: scan.bad_bytes,
+        expected: shown(expected),
+        actual: shown(scan.actual),
+    }
+}

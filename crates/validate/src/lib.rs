@@ -1,0 +1,11 @@
+//! Data validation: fills messages with a known pattern, checks what arrived, and classifies any corruption. This crate
+//! is internal to the ferrybench programs and is not a stable interface.
+
+mod checker;
+mod diagnosis;
+mod host;
+mod message_log;
+
+pub use checker::{Mismatch, PatternChecker};
+pub use diagnosis::{Corruption, Diagnosis};
+pub use message_log::MessageLog;
