@@ -22,10 +22,8 @@ fn options(subcommand: &str) -> Vec<String> {
 
 #[test]
 fn every_option_is_in_its_man_page_and_in_the_docs() {
-    let docs = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs"));
-    // The docs are not checked if their directory is missing, as when the tests were packed for another machine.
-    let docs: Option<String> =
-        docs.ok().map(|docs| docs.map(|doc| fs::read_to_string(doc.unwrap().path()).unwrap()).collect());
+    // A packed copy of the tests has no docs beside it.
+    let docs = fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs/commands.md")).ok();
     let (run, subcommands) = (ferry("ferry generate --out share").exits(0), subcommands());
     assert!(subcommands.len() > 10);
     for subcommand in subcommands {

@@ -10,14 +10,14 @@ fn in_mount_namespace(script: &str) -> TestCommand {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn a_small_dev_shm_does_not_limit_the_message_size() {
     let script = r#"mount -t tmpfs -o size=64M small /dev/shm; "$0" bibw -c -u 0 -W 1 -m 128M:128M -i 1 -x 0"#;
     assert_eq!(in_mount_namespace(script).exits(0).stdout_has("Pass").sizes(), [128 << 20]);
 }
 
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn a_full_disk_is_reported_and_leaves_a_valid_record() {
     let script = r#"mkdir disk; mount -t tmpfs -o size=16k small disk
         trap 'cp -a disk/. .' EXIT; "$0" bw -i 2 --json disk/r.json"#;

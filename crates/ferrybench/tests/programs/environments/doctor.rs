@@ -6,7 +6,7 @@ use super::{HYDRA, OPEN_MPI};
 use crate::support::{ferry, launched_by, program};
 
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn the_doctor_probes_the_paths_between_the_launched_ranks() {
     for launcher in [OPEN_MPI[1], HYDRA[1]] {
         let run = launched_by(launcher, "ferry doctor --json f.json")
@@ -28,7 +28,7 @@ fn the_doctor_probes_the_paths_between_the_launched_ranks() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn the_doctor_checks_every_rank_and_shows_where_they_differ() {
     let doctor = program("ferry").display().to_string();
     let last = format!("ferry doctor --no-mpi : -n 1 prlimit --memlock=65536 {doctor} doctor --no-mpi");
@@ -43,7 +43,7 @@ fn the_doctor_checks_every_rank_and_shows_where_they_differ() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn the_doctor_reports_ranks_in_different_namespaces() {
     let run = launched_by(&format!("{} unshare --pid --fork --mount-proc", HYDRA[0]), "ferry doctor --no-mpi").exits(0);
     run.stdout_has("warning: ranks of one machine are kept apart")
@@ -52,10 +52,10 @@ fn the_doctor_reports_ranks_in_different_namespaces() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn the_doctor_finishes_when_two_nodes_cannot_reach_each_other() {
     let cut = r#"on-node node-b ip route add prohibit 10.78.0.3/32 && "$@""#;
-    let mut environment = ferry(concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/labs/nodes 3 bash -c"));
+    let mut environment = ferry(concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/testing/environments/nodes 3 bash -c"));
     let launcher = "mpiexec.hydra -launcher ssh -launcher-exec on-node -hosts node-a,node-b,node-c -n 3";
     environment
         .command
@@ -71,10 +71,10 @@ fn the_doctor_finishes_when_two_nodes_cannot_reach_each_other() {
 
 /// At 100 kbit/s a packet takes milliseconds, so the finding appears however fast the machine is.
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn a_benchmark_prints_the_findings_of_explain_under_its_table() {
     let slowed = r#"tc qdisc add dev wire-a root tbf rate 100kbit burst 1600 latency 10s && "$@""#;
-    let mut environment = ferry(concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/labs/nodes 2 bash -c"));
+    let mut environment = ferry(concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/testing/environments/nodes 2 bash -c"));
     let line = "ferry_latency -m 1:2 -i 20 -x 20 --transport tcp --json r.json";
     environment.command.args([slowed, "bash"]).args(launched_by(HYDRA[1], line).command.get_args());
     let finding = "Finding: a large fixed cost a message, from 1 to ";

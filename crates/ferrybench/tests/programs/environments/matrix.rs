@@ -62,7 +62,7 @@ fn pairs_with(matrix_record: &Value, verdict: &str) -> Value {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn a_slow_link_and_a_slow_rank_are_distinguished() {
     let _fault = [NetworkFault::throttle("c", "10.78.0.7"), NetworkFault::throttle("f", "10.78.0.0/24")];
     let run = matrix(OPTIONS)
@@ -78,7 +78,7 @@ fn a_slow_link_and_a_slow_rank_are_distinguished() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn the_other_ranks_wait_for_a_slow_pair_that_outlasts_every_timeout() {
     let _fault = NetworkFault::throttle("a", "10.78.0.2");
     let hydra = format!("mpiexec.hydra -launcher ssh -launcher-exec on-node -hosts {HOSTS} -n 3");
@@ -88,7 +88,7 @@ fn the_other_ranks_wait_for_a_slow_pair_that_outlasts_every_timeout() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn a_stress_test_waits_for_a_slow_trial_that_outlasts_every_timeout() {
     let _fault = NetworkFault::throttle("a", "10.78.0.2");
     let hydra = format!("mpiexec.hydra -launcher ssh -launcher-exec on-node -hosts {HOSTS} -n 2");
@@ -104,7 +104,7 @@ fn a_stress_test_waits_for_a_slow_trial_that_outlasts_every_timeout() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn a_link_that_is_down_fails_only_its_cell() {
     let _fault = NetworkFault::new("d", "ip route add blackhole 10.78.0.5", "ip route del blackhole 10.78.0.5");
     let run = matrix(OPTIONS)
@@ -115,7 +115,7 @@ fn a_link_that_is_down_fails_only_its_cell() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn a_link_that_drops_every_long_packet_fails_only_its_cell() {
     let filter = "tc qdisc add dev wire-b root handle 1: htb && tc class add dev wire-b parent 1: classid 1:1 htb rate 1gbit quantum 1500 && \
                   tc qdisc add dev wire-b parent 1:1 bfifo limit 1400 && \
@@ -127,7 +127,7 @@ fn a_link_that_drops_every_long_packet_fails_only_its_cell() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn a_dead_rank_leaves_the_cells_so_far_even_if_the_launcher_kills_rank_0() {
     let _fault = NetworkFault::throttle("f", "10.78.0.0/24");
     let ferry = matrix("H H -m 8:1M -W 1 --serial --json r.json");

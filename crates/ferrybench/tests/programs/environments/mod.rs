@@ -32,7 +32,7 @@ fn rank_pid(rank: usize) -> Pid {
         variables.split(|&byte| byte == 0).any(|variable| rank_variables.iter().any(|mark| mark == variable))
     };
     assert!(
-        fs::read_to_string("/proc/1/cmdline").unwrap().contains("labs/nodes"),
+        fs::read_to_string("/proc/1/cmdline").unwrap().contains("environments/nodes"),
         "only the lab's processes may be ended"
     );
     Pid::from_raw(processes.into_iter().find(is_the_rank).unwrap()).unwrap()

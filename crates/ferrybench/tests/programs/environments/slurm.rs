@@ -17,7 +17,7 @@ fn srun(service: &str, nodes: usize, line: &str) -> TestCommand {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/slurm"]
+#[ignore = "needs scripts/testing/environments/slurm"]
 fn the_ranks_connect_with_every_mpi_plugin_and_pass_on_their_exit_code() {
     for service in MPI_PLUGINS {
         let line = format!("ferry_bw -c {SHORT}");
@@ -30,7 +30,7 @@ fn the_ranks_connect_with_every_mpi_plugin_and_pass_on_their_exit_code() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/slurm"]
+#[ignore = "needs scripts/testing/environments/slurm"]
 fn each_mpi_plugin_selects_a_compatible_mpi_library() {
     let line = format!("ferry_bw --transport mpi -c {SHORT}");
     for nodes in [1, 2] {
@@ -41,7 +41,7 @@ fn each_mpi_plugin_selects_a_compatible_mpi_library() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/slurm"]
+#[ignore = "needs scripts/testing/environments/slurm"]
 fn an_mpi_that_cannot_start_exits_3() {
     let line = format!("ferry_bw --transport mpi {SHORT}");
     for nodes in [1, 2] {
@@ -58,7 +58,7 @@ fn an_mpi_that_cannot_start_exits_3() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/slurm"]
+#[ignore = "needs scripts/testing/environments/slurm"]
 fn nodes_without_a_shared_home_directory_need_a_token_or_pmi() {
     let run = |options: &str| {
         let mut step = ferry(&format!("/usr/bin/env srun -N2 --ntasks-per-node 2 {options} sh -c"));
@@ -72,7 +72,7 @@ fn nodes_without_a_shared_home_directory_need_a_token_or_pmi() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/slurm"]
+#[ignore = "needs scripts/testing/environments/slurm"]
 fn an_open_mpi_on_the_library_path_is_used_by_default_only_under_pmix() {
     let module = tempfile::tempdir().unwrap();
     symlink("/usr/lib/x86_64-linux-gnu/libmpi.so.40", module.path().join("libmpi.so.40")).unwrap();
@@ -88,7 +88,7 @@ fn an_open_mpi_on_the_library_path_is_used_by_default_only_under_pmix() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/slurm"]
+#[ignore = "needs scripts/testing/environments/slurm"]
 fn a_multi_node_job_whose_pairs_are_intra_node_gets_a_warning() {
     for (placement, expects_warning) in
         [("-N2 --ntasks-per-node 2", false), ("-N2 --ntasks-per-node 2 -m cyclic", true), ("-N1 -n4", false)]
@@ -104,7 +104,7 @@ fn a_multi_node_job_whose_pairs_are_intra_node_gets_a_warning() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/slurm"]
+#[ignore = "needs scripts/testing/environments/slurm"]
 fn a_rank_that_dies_or_stops_ends_the_step() {
     for service in MPI_PLUGINS {
         for (signal, cause) in [(Signal::KILL, "rank 1"), (Signal::STOP, "no progress from rank 1")] {
@@ -120,7 +120,7 @@ fn a_rank_that_dies_or_stops_ends_the_step() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/slurm"]
+#[ignore = "needs scripts/testing/environments/slurm"]
 fn the_example_job_gates_a_pair_of_nodes_on_its_pass_criteria() {
     let script = fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../../examples/ferry.sbatch")).unwrap();
     let path = format!("{}:{}", program("").display(), std::env::var("PATH").unwrap());

@@ -9,7 +9,7 @@ use crate::support::{BENCHMARKS, ferry, launched_by, program};
 const NICS: &str = "--nic rxe0,rxe1";
 
 #[test]
-#[ignore = "needs scripts/labs/softroce"]
+#[ignore = "needs scripts/testing/environments/softroce"]
 fn every_benchmark_is_checked_over_verbs_and_gdr() {
     for (path, mechanism) in [
         ("verbs", "verbs (an inline RDMA write)"),
@@ -29,7 +29,7 @@ fn every_benchmark_is_checked_over_verbs_and_gdr() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/softroce"]
+#[ignore = "needs scripts/testing/environments/softroce"]
 fn a_stress_test_over_verbs_and_gdr_passes() {
     let stress =
         ferry(&format!("ferry verify {FIRST_ROUND_ONLY} -m 5K -W 4 {NICS} --transport verbs,gdr --vary buffers=HH,DH"));
@@ -38,13 +38,13 @@ fn a_stress_test_over_verbs_and_gdr_passes() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/softroce"]
+#[ignore = "needs scripts/testing/environments/softroce"]
 fn a_message_may_exceed_the_maximum_rdma_write_size() {
     assert_eq!(ferry("ferry_latency -m 9M:9M -i 1 -x 0 --transport verbs").exits(0).sizes(), [9 << 20]);
 }
 
 #[test]
-#[ignore = "needs scripts/labs/softroce"]
+#[ignore = "needs scripts/testing/environments/softroce"]
 fn auto_takes_verbs_between_nodes() {
     let line = format!("ferry_bw -m 8:8 -i 2 -x 0 {NICS} --token secret");
     let listener = ferry(&format!("{line} --listen 127.0.0.1:7000")).start();
@@ -56,7 +56,7 @@ fn auto_takes_verbs_between_nodes() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/softroce"]
+#[ignore = "needs scripts/testing/environments/softroce"]
 fn registration_and_gid_errors_are_explained() {
     let no_module = ferry("ferry_bw --transport gdr D H").emulating(GpuEmulator::with_gpus(1)).exits(3);
     no_module.fails_with("by dma-buf: the adapter's driver takes none").stderr_has("run modprobe nvidia-peermem");
@@ -66,7 +66,7 @@ fn registration_and_gid_errors_are_explained() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/softroce"]
+#[ignore = "needs scripts/testing/environments/softroce"]
 fn a_rank_that_dies_is_named() {
     let mut running = ferry(&format!("ferry_bw -i 1000000000 -m 64K:64K --transport verbs {NICS}")).start();
     running.await_line("# Size");
@@ -76,7 +76,7 @@ fn a_rank_that_dies_is_named() {
 
 /// Soft-RoCE makes a `write` system call where an HCA rings a doorbell, so `strace` can count the doorbells.
 #[test]
-#[ignore = "needs scripts/labs/softroce"]
+#[ignore = "needs scripts/testing/environments/softroce"]
 fn a_message_is_one_doorbell_and_no_system_call() {
     let calls = |iterations: usize| {
         let line = format!("ferry_latency -m 8:8 -x 0 -i {iterations} --transport verbs {NICS}");
@@ -92,7 +92,7 @@ fn a_message_is_one_doorbell_and_no_system_call() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/softroce"]
+#[ignore = "needs scripts/testing/environments/softroce"]
 fn the_doctor_probes_the_soft_roce_devices() {
     let run = ferry(&format!("ferry doctor {NICS} --timeout 120")).emulating(GpuEmulator::with_gpus(1)).exits(0);
     assert_eq!(run.probe_results()[..3], ["shm works", "tcp works", "verbs works"]);
@@ -103,7 +103,7 @@ fn the_doctor_probes_the_soft_roce_devices() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/softroce"]
+#[ignore = "needs scripts/testing/environments/softroce"]
 fn the_doctor_names_a_low_memlock_limit() {
     let limited = "prlimit --memlock=1048576 setpriv --bounding-set=-ipc_lock";
     let run = launched_by(limited, "ferry doctor --timeout 120").emulating(GpuEmulator::with_gpus(1)).exits(1);
@@ -114,7 +114,7 @@ fn the_doctor_names_a_low_memlock_limit() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/softroce"]
+#[ignore = "needs scripts/testing/environments/softroce"]
 fn the_doctor_names_a_port_that_is_down() {
     let with_third = r#"set -e
         trap 'rdma link delete rxe2; ip link delete veth2' EXIT

@@ -35,7 +35,7 @@ fn under_pals(line: &str) -> TestCommand {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn every_command_bootstraps_through_cray_mpich() {
     let libraries = cray_mpich();
     let run = |line: &str| as_cray(under_pals(line), &libraries);
@@ -50,7 +50,7 @@ fn every_command_bootstraps_through_cray_mpich() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn a_world_size_of_1_is_trusted_only_from_cray_mpich() {
     let libraries = cray_mpich();
     for options in ["", "--repeat 2"] {
@@ -62,7 +62,7 @@ fn a_world_size_of_1_is_trusted_only_from_cray_mpich() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn the_gtl_library_is_loaded_when_gpu_support_is_enabled() {
     let libraries = cray_mpich();
     let mut compile = Command::new("cc");

@@ -13,7 +13,7 @@ use crate::support::{BENCHMARKS, TestCommand, ferry, launched_by};
 pub(super) static FAULTY_LIBRARIES: LazyLock<[(&str, String); 2]> = LazyLock::new(|| {
     [(OPEN_MPI[0], "openmpi"), (HYDRA[0], "mpich")].map(|(launcher, name)| {
         let library = format!("{}/libfaulty-{name}.so", env!("CARGO_TARGET_TMPDIR"));
-        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/labs/mpi/faulty.c");
+        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/environments/mpi/faulty.c");
         let flags = ["-shared", "-fPIC", "-Wall", "-Werror", source, "-o", &library];
         assert!(Command::new(format!("mpicc.{name}")).args(flags).status().unwrap().success());
         (launcher, library)
@@ -28,7 +28,7 @@ fn with_fault(fault: &str, line: &str) -> [TestCommand; 2] {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn the_mpi_call_counts_match_osus() {
     // The untimed pass adds 16 single messages in each direction, or two windows of 3 messages.
     for (line, calls) in [
@@ -47,7 +47,7 @@ fn the_mpi_call_counts_match_osus() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn validation_detects_every_kind_of_corruption() {
     for (fault, found) in
         [("swap", "swapped"), ("flip", "flipped"), ("reply", "rank 0 holds wrong data"), ("overrun", "guard byte")]
@@ -61,7 +61,7 @@ fn validation_detects_every_kind_of_corruption() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn a_preloaded_wrapper_is_what_gets_called() {
     for (launcher, library) in &*FAULTY_LIBRARIES {
         let launcher = format!("{launcher} env LD_PRELOAD={library} FAULTY_MPI=swap");
@@ -70,7 +70,7 @@ fn a_preloaded_wrapper_is_what_gets_called() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn a_stress_test_finds_the_one_setting_that_corrupts_data() {
     for (launcher, library) in &*FAULTY_LIBRARIES {
         let options =
@@ -86,7 +86,7 @@ fn a_stress_test_finds_the_one_setting_that_corrupts_data() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn an_mpi_call_that_crashes_hangs_or_fails_is_reported_and_the_rows_are_kept() {
     for (fault, rank, cause) in [
         ("crash", "1", ") crashed with SIGSEGV inside MPI_Recv"),
@@ -117,7 +117,7 @@ fn an_mpi_call_that_crashes_hangs_or_fails_is_reported_and_the_rows_are_kept() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn a_library_that_aborts_on_one_rank_as_it_starts_exits_3() {
     for run in ["abort-in-init", "abort-again"]
         .into_iter()
@@ -128,7 +128,7 @@ fn a_library_that_aborts_on_one_rank_as_it_starts_exits_3() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn a_suite_and_a_stress_test_keep_their_results_when_mpi_crashes() {
     for suite in with_fault("crash", "ferry suite --out out --buffers HH --transport shm,mpi -m 4K:8K -i 2") {
         let suite = suite.exits(4).stderr_has("latency H H mpi: rank 1: the MPI library (");
@@ -145,7 +145,7 @@ fn a_suite_and_a_stress_test_keep_their_results_when_mpi_crashes() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn the_doctor_blames_the_mpi_library_when_the_native_transports_work() {
     let doctors =
         |fault| with_fault(fault, "ferry doctor --json f.json").map(|run| run.emulating(GpuEmulator::with_gpus(2)));

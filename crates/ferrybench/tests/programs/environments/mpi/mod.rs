@@ -15,7 +15,7 @@ use crate::support::{BENCHMARKS, ferry, launched_by, program};
 const LAUNCHERS: [(&str, &str); 2] = [(OPEN_MPI[0], "Open MPI v"), (HYDRA[0], "MPICH ")];
 
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn every_benchmark_is_checked_over_the_launchers_own_mpi() {
     for (launcher, name) in LAUNCHERS.into_iter().chain([(OPEN_MPI[1], "Open MPI v")]) {
         for benchmark in BENCHMARKS.into_iter().chain(["mbw_mr", "multi_lat"]) {
@@ -32,7 +32,7 @@ fn every_benchmark_is_checked_over_the_launchers_own_mpi() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn the_record_keeps_the_library_and_its_tuning_and_no_secret() {
     for (launcher, name) in LAUNCHERS {
         let variables = [
@@ -58,7 +58,7 @@ fn the_record_keeps_the_library_and_its_tuning_and_no_secret() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn an_unusable_mpi_library_exits_3_with_the_cause() {
     for (launcher, other) in [(OPEN_MPI[0], "libmpich.so.12"), (HYDRA[0], "libm.so.6")] {
         let line = |options: &str| launched_by(launcher, &format!("ferry_latency --transport mpi {options}"));
@@ -71,7 +71,7 @@ fn an_unusable_mpi_library_exits_3_with_the_cause() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn an_mpi_that_cannot_start_exits_3() {
     let open_mpi = [("OMPI_MCA_pml", "nonesuch"), ("OMPI_MCA_pml", "^ob1,cm,ucx")];
     let mpich = [HYDRA[0], HYDRA[1], "mpiexec.hydra -pmi-port -n 2"].map(|hydra| (hydra, ("UCX_TLS", "nonesuch")));
@@ -87,7 +87,7 @@ fn an_mpi_that_cannot_start_exits_3() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn osus_names_measure_the_launchers_mpi() {
     let links = tempfile::tempdir().unwrap();
     for (name, target) in [("osu_bw", "ferry_bw"), ("osu_multi_lat", "ferry")] {
@@ -105,7 +105,7 @@ fn osus_names_measure_the_launchers_mpi() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn several_pairs_and_a_matrix_go_over_mpi() {
     for launcher in LAUNCHERS.map(|(launcher, _)| launcher.replace(" 2", " 4")) {
         let pairs = launched_by(&launcher, "ferry_mbw_mr --transport mpi -c -u 0 -m 8:8 -i 2 -x 0").exits(0);
@@ -118,7 +118,7 @@ fn several_pairs_and_a_matrix_go_over_mpi() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn a_suite_compares_mpi_with_the_native_transports() {
     for (launcher, _) in LAUNCHERS {
         let line = "ferry suite --out out --buffers HH,DH --benchmark bw -m 8:16 -i 2 --repeat 2 --expect limits";
@@ -142,7 +142,7 @@ fn a_suite_compares_mpi_with_the_native_transports() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn a_stress_test_over_mpi_passes_under_a_launcher() {
     for (launcher, _) in LAUNCHERS {
         let line = "ferry verify --transport mpi,shm -m 0:64K --duration 0.5";

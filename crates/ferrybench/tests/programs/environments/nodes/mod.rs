@@ -17,7 +17,7 @@ fn on_two_nodes(line: &str, peripherals: Peripherals) -> TestCommand {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn every_benchmark_is_checked_over_tcp_under_both_launchers() {
     for launcher in [OPEN_MPI[1], HYDRA[1]] {
         for benchmark in BENCHMARKS {
@@ -32,7 +32,7 @@ fn every_benchmark_is_checked_over_tcp_under_both_launchers() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn on_one_node_the_ranks_share_memory_and_take_a_gpu_each() {
     for launcher in [OPEN_MPI[0], HYDRA[0], "mpiexec.hydra -pmi-port -n 2", "mpiexec.hydra -pmi-port -n 1"] {
         assert_eq!(launched_by(launcher, &format!("ferry_bw {SHORT}")).exits(0).stdout_has("8 B: shm (").sizes(), [8]);
@@ -42,7 +42,7 @@ fn on_one_node_the_ranks_share_memory_and_take_a_gpu_each() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn auto_takes_the_best_inter_node_path_and_explains_each_fallback() {
     let no_pinning = Peripherals { dma_buf: false, peer_memory: false, ..Peripherals::ALL };
     let blocked = Peripherals { fault: Some(PeripheralFault::Acs), gdrcopy: None, ..Peripherals::ALL };
@@ -72,7 +72,7 @@ fn auto_takes_the_best_inter_node_path_and_explains_each_fallback() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn intra_node_transports_are_rejected_between_nodes() {
     for options in ["shm", "ipc D D", "resident D H", "staged --link shm D D"] {
         let run = on_two_nodes(&format!("ferry_bw --transport {options}"), Peripherals::NONE)
@@ -86,7 +86,7 @@ fn intra_node_transports_are_rejected_between_nodes() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn a_suite_and_repeats_run_between_nodes() {
     let suite =
         launched_by(OPEN_MPI[1], &format!("ferry suite --out out --buffers HH --repeat 2 --nic wire-a,wire-b {SHORT}"));
@@ -97,7 +97,7 @@ fn a_suite_and_repeats_run_between_nodes() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn a_stress_test_runs_between_nodes_under_a_launcher_and_with_the_launch_option() {
     let line =
         format!("ferry verify {FIRST_ROUND_ONLY} -m 64:4K -W 4 --transport auto --vary buffers=HH,DD --vary env:A=0,1");
@@ -113,7 +113,7 @@ fn a_stress_test_runs_between_nodes_under_a_launcher_and_with_the_launch_option(
 }
 
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn the_launcher_passes_on_rank_0s_exit_code_and_its_files() {
     for launcher in [OPEN_MPI[1], HYDRA[1]] {
         let wrong = launched_by(launcher, &format!("ferry_bw -c {SHORT} --inject flip:1:0 --json r.json")).exits(1);
@@ -123,7 +123,7 @@ fn the_launcher_passes_on_rank_0s_exit_code_and_its_files() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn a_rank_that_dies_or_stops_ends_the_job() {
     for launcher in [OPEN_MPI[1], HYDRA[1]] {
         for signal in [Signal::KILL, Signal::STOP] {
@@ -143,7 +143,7 @@ fn a_rank_that_dies_or_stops_ends_the_job() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn ctrl_c_under_a_launcher_keeps_the_rows() {
     for launcher in [OPEN_MPI[0], HYDRA[0]] {
         for options in ["", "--repeat 3", "--transport mpi"] {
@@ -159,7 +159,7 @@ fn ctrl_c_under_a_launcher_keeps_the_rows() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn a_link_that_goes_down_times_out_both_ranks_and_keeps_the_rows() {
     let set_link = |state: &str| ferry(&format!("/usr/bin/env ip link set wire-a {state}")).start_unlocked().finish();
     for benchmark in BENCHMARKS {
@@ -180,7 +180,7 @@ fn a_link_that_goes_down_times_out_both_ranks_and_keeps_the_rows() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn a_rank_that_never_starts_ends_the_job() {
     for launcher in ["mpiexec.hydra -n 1", "mpirun.openmpi --allow-run-as-root --oversubscribe -np 1"] {
         launched_by(launcher, "ferry_bw --timeout 1 : -np 1 sleep 1000")
@@ -190,7 +190,7 @@ fn a_rank_that_never_starts_ends_the_job() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn listen_and_connect_and_torchrun_bootstrap_across_nodes() {
     let on_node_b = |command_line: String| {
         ferry(&format!("/usr/bin/env on-node node-b {command_line}"))
@@ -213,7 +213,7 @@ fn listen_and_connect_and_torchrun_bootstrap_across_nodes() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn containers_of_one_node_use_the_network_and_say_why() {
     let line = format!("ferry_bw {SHORT} --token secret");
     let listener = ferry(&format!("{line} --listen 127.0.0.1:7001")).with_peripherals(Peripherals::NONE).start();
@@ -230,7 +230,7 @@ fn containers_of_one_node_use_the_network_and_say_why() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn tcp_uses_the_named_interfaces_and_rejects_an_unreachable_one() {
     // A nested environment adds a second link in the same subnet (`twin`). It also gives both nodes an interface in a
     // common subnet that does not connect them (`dead`).
@@ -248,7 +248,7 @@ fn tcp_uses_the_named_interfaces_and_rejects_an_unreachable_one() {
         "$@"
         awk '$1 == "twin-a:" && $10 > 50e6 { print "the twin carried it" }' /proc/net/dev"#;
     let run = |options: &str| {
-        let mut environment = ferry(concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/labs/nodes 2 bash -c"));
+        let mut environment = ferry(concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/testing/environments/nodes 2 bash -c"));
         let line = format!("ferry_bw -m 1M:1M -i 1 -x 0 --transport tcp {options}");
         environment.command.args([network_setup, "bash"]).args(launched_by(HYDRA[1], &line).command.get_args());
         environment

@@ -35,7 +35,7 @@ fn assert_all_rejected<const N: usize>(code: i32, ranks: [TestCommand; N]) -> [F
 }
 
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn a_shared_home_directory_needs_no_setup() {
     let home = tempdir().unwrap();
     let secrets = [(); 2].map(|()| {
@@ -48,7 +48,7 @@ fn a_shared_home_directory_needs_no_setup() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn a_secret_from_the_user_or_the_launcher_needs_no_file() {
     let home = tempdir().unwrap();
     for name in ["FERRY_TOKEN", "PMI_SHARED_SECRET"] {
@@ -60,7 +60,7 @@ fn a_secret_from_the_user_or_the_launcher_needs_no_file() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn unshared_home_directories_are_rejected_on_every_rank() {
     let homes = [tempdir().unwrap(), tempdir().unwrap()];
     for run in assert_all_rejected(3, [0, 1, 2, 3].map(|number| rank(number, 4, &homes[number / 2]))) {
@@ -69,7 +69,7 @@ fn unshared_home_directories_are_rejected_on_every_rank() {
 }
 
 #[test]
-#[ignore = "needs scripts/labs/nodes"]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn a_rank_without_a_usable_file_says_why_and_the_other_does_not_wait() {
     let (private_home, readable_home) = (tempdir().unwrap(), tempdir().unwrap());
     let file = readable_home.path().join(TOKEN_FILE);
