@@ -4,6 +4,7 @@
 
 use ferrybench_bootstrap::Group;
 use ferrybench_memory::GpuInfo;
+use ferrybench_record::{Note, NoteCode};
 use ferrybench_system::{
     AffinityRequest, Claim, Claims, Cpu, bind_to_cpu, choose_cpus, first_displaced, numa_local_cpus, usable_cpus,
 };
@@ -119,7 +120,7 @@ fn reserve(requests: &[CpuRequest]) -> (Vec<CpuAssignment>, Reservation) {
 
 impl Reservation {
     /// Returns, on rank 0, warnings about how other runs have affected any rank so far. Collective.
-    pub(crate) fn warnings(&self, group: &Group) -> Result<Vec<String>> {
+    pub(crate) fn warnings(&self, group: &Group) -> Result<Vec<Note>> {
         let host = &group.node(group.rank()).host;
         let shared = |what: &str, which: String, advice: &str| {
             (!which.is_empty()).then(|| {
@@ -140,7 +141,14 @@ impl Reservation {
             shared("the GPU at", list_shared(&self.gpus), "give each run its own --gpus"),
             displaced,
         ];
-        Ok(group.gather(own)?.into_iter().flatten().flatten().take(MAX_WARNINGS).collect())
+        Ok(group
+            .gather(own)?
+            .into_iter()
+            .flatten()
+            .flatten()
+            .take(MAX_WARNINGS)
+            .map(|text| NoteCode::ConcurrentRun.warning(text))
+            .collect())
     }
 }
 

@@ -4,10 +4,11 @@ use ferrybench_bindings::mpi::LibraryInfo;
 use ferrybench_bootstrap::Group;
 use ferrybench_memory::{Gpu, MemoryKind};
 use ferrybench_record::env_filter::recorded_value;
-use ferrybench_record::{MpiRecord, NicRecord, PathRecord, RankRecord};
+use ferrybench_record::{MpiRecord, NicRecord, Note, NoteCode, Notes, PathRecord, RankRecord, migrate};
 use ferrybench_transport::{BufferSpec, Direction, Endpoint, TransportSettings};
 
 use crate::error::Result;
+use crate::notes;
 use crate::placement::{Placement, shared_gpu};
 
 /// What a rank of a connected pair needs to allocate buffers and to order its validation.
@@ -22,8 +23,8 @@ pub(crate) struct PairContext<'a> {
 /// The description of a connected pair for the record. It is the same on both ranks.
 pub(crate) struct PairDescription {
     pub(crate) ranks: Vec<RankRecord>,
-    /// One sentence for each component on the path that is an emulator or a mock.
-    pub(crate) emulated_parts: Vec<String>,
+    /// The transport's notes about the path, and the emulators that either rank uses.
+    pub(crate) notes: Notes,
 }
 
 impl<'a> PairContext<'a> {
@@ -40,15 +41,15 @@ impl<'a> PairContext<'a> {
         let endpoint = Endpoint::connect(group, &[peer], buffers, gpu.as_ref(), settings)?;
 
         let path_info = endpoint.path_info().clone();
-        let emulated = emulated(gpu.as_ref()).into_iter();
-        let emulated_parts = group.allgather(emulated.chain(path_info.emulated_parts).collect::<Vec<_>>())?.concat();
+        let own_notes: Vec<_> = emulated(gpu.as_ref()).into_iter().chain(path_info.notes.iter().cloned()).collect();
+        let notes = group.allgather(own_notes)?.into_iter().flatten().chain(notes::injected_fault(settings)).collect();
         let nic = path_info.nic.map(|nic| NicRecord { name: nic.name, details: nic.details });
         let ranks = group.allgather(RankRecord { nic, ..placement.rank.clone() })?;
         let shared_gpu_initiator = shared_gpu(&ranks).and(endpoint.route(peer, Direction::Send, len, batch)?.initiator);
         Ok((
             Self { group, memory: buffers.memory, gpu, shared_gpu_initiator },
             endpoint,
-            PairDescription { ranks, emulated_parts },
+            PairDescription { ranks, notes },
         ))
     }
 }
@@ -62,6 +63,7 @@ pub(crate) fn path(endpoint: &Endpoint, pair: &Group, from: usize, len: usize, b
     Ok(PathRecord {
         from: pair.world_rank(from),
         to: pair.world_rank(1 - from),
+        kind: migrate::path_kind(route.transport),
         transport,
         mechanism,
         initiator,
@@ -79,7 +81,7 @@ pub(crate) fn describe_mpi(info: &LibraryInfo) -> MpiRecord {
     MpiRecord { version: info.version.clone(), library: info.file.clone(), variables }
 }
 
-/// Returns the sentence that marks a result as invalid, if `gpu` is emulated.
-pub(crate) fn emulated(gpu: Option<&Gpu>) -> Option<String> {
-    gpu.filter(|gpu| gpu.info().is_emulated()).map(|_| "the GPU is emulated".into())
+/// Returns the note that marks a result as invalid, if `gpu` is emulated.
+pub(crate) fn emulated(gpu: Option<&Gpu>) -> Option<Note> {
+    gpu.filter(|gpu| gpu.info().is_emulated()).map(|_| NoteCode::Emulated.not_a_result("the GPU is emulated"))
 }

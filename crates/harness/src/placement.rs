@@ -119,6 +119,7 @@ fn describe_rank(group: &Group, spec: &PlacementSpec, cpu: Cpu, gpu: Option<&Gpu
         id: cpu.id,
         core: cpu.core,
         socket: cpu.socket,
+        numa_node: None,
         cache_bytes: cpu.cache_bytes,
     };
     let gpu = gpu.cloned().map(|gpu| ferrybench_record::GpuRecord {
@@ -132,5 +133,6 @@ fn describe_rank(group: &Group, spec: &PlacementSpec, cpu: Cpu, gpu: Option<&Gpu
         cuda_version: gpu.cuda_version,
         mps: gpu.mps,
     });
-    RankRecord { rank, host, kernel, architecture, memory: spec.memory(group).to_string(), cpu, gpu, nic: None }
+    let node = (0..rank).find(|&other| group.node(other).is_same(group.node(rank))).unwrap_or(rank);
+    RankRecord { rank, host, node, kernel, architecture, memory: spec.memory(group).to_string(), cpu, gpu, nic: None }
 }

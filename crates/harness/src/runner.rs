@@ -3,7 +3,7 @@
 use std::slice;
 
 use ferrybench_bootstrap::Group;
-use ferrybench_record::{PairRecord, PathRecord, PathsBySize, RowRecord, Run, Timing};
+use ferrybench_record::{Note, PairRecord, PathRecord, PathsBySize, RowRecord, Run, Timing};
 use ferrybench_transport::Direction;
 use itertools::Itertools;
 
@@ -61,7 +61,7 @@ impl<'a> PlacedRanks<'a> {
     }
 
     /// Returns, on rank 0, warnings about other runs that have affected the ranks since they were placed. Collective.
-    pub fn other_run_warnings(&self) -> Result<Vec<String>> {
+    pub fn other_run_warnings(&self) -> Result<Vec<Note>> {
         self.placement.reservation.warnings(self.world).map_err(|error| error.at("between two sizes".into()))
     }
 
@@ -89,7 +89,7 @@ impl<'a> SweepRunner<'a> {
         let (world, pair, plans) = (placed.world, placed.pair(), slice::from_ref(plan));
         require_host_memory(world, &plan.placement, BufferSizes::for_plans(plans).per_rank(), &plan.settings)?;
         let seed = world.broadcast(fastrand::u32(..))?;
-        let (mut connected, PairDescription { mut ranks, emulated_parts }) =
+        let (mut connected, PairDescription { mut ranks, notes }) =
             ConnectedPair::connect(pair, &placed.placement, plans, seed)?;
         if plan.benchmark.is_multi_pair() {
             connected.synchronize_with(world, plan)?;
@@ -97,7 +97,7 @@ impl<'a> SweepRunner<'a> {
 
         let (endpoint, pairs) = (connected.endpoint(), world.size() / 2);
         let local = endpoint.route(1 - pair.rank(), Direction::Send, plan.min_size, plan.window)?.is_local;
-        let notes = endpoint.path_info().notes.iter().cloned().chain(notes::one_machine(pair));
+        let notes = notes.iter().cloned().chain(notes::one_machine(pair));
         let notes = notes.chain(notes::sweep_notes(plan, &ranks, local, pairs)).collect_vec();
         let paths: PathsBySize =
             plan.sizes().map(|size| Ok::<_, Error>((size, connected.paths(plan, size)?))).try_collect()?;
@@ -108,8 +108,8 @@ impl<'a> SweepRunner<'a> {
         let line_rate = largest_size_paths
             .map(|(_, [path, _])| line_rate::find_bottleneck(pair, gpu, &ranks, endpoint.path_info(), path));
         let line_rate = line_rate.transpose()?.flatten();
-        let all = world.gather((ranks.swap_remove(pair.rank()), notes, emulated_parts, paths))?;
-        let (ranks, notes, emulated_parts, mut paths): (Vec<_>, Vec<_>, Vec<_>, Vec<_>) = all.into_iter().multiunzip();
+        let all = world.gather((ranks.swap_remove(pair.rank()), notes, paths))?;
+        let (ranks, notes, mut paths): (Vec<_>, Vec<_>, Vec<_>) = all.into_iter().multiunzip();
         paths.truncate(pairs);
         let warnings = [
             notes::oversubscription(world, &ranks),
@@ -120,15 +120,21 @@ impl<'a> SweepRunner<'a> {
         let run = Run {
             version: env!("CARGO_PKG_VERSION").into(),
             benchmark: plan.benchmark,
+            params: Default::default(),
+            metrics: plan.benchmark.pt2pt_metrics().to_vec(),
             buffers: plan.placement.buffers_label(),
             repeat: 1,
             started,
             complete: false,
             error: None,
-            not_a_result: notes::invalid_reason(&plan.settings, emulated_parts.concat()),
             options: plan.options(seed, endpoint.path_info()),
-            notes: notes.into_iter().take(pairs).flatten().unique().collect(),
-            warnings: warnings.into_iter().flatten().chain(placed.placement.reservation.warnings(world)?).collect(),
+            notes: notes
+                .into_iter()
+                .take(pairs)
+                .flatten()
+                .chain(warnings.into_iter().flatten())
+                .chain(placed.placement.reservation.warnings(world)?)
+                .collect(),
             ranks,
             mpi: pair_context::mpi(endpoint),
             line_rate,
@@ -160,8 +166,17 @@ impl<'a> SweepRunner<'a> {
             },
         )?;
         self.iteration_ns = times.iter().copied().reduce(f64::max);
-        let (value, unit) = (plan.benchmark.aggregate_value(size, plan.window, &times), plan.benchmark.unit().into());
-        Ok(RowRecord { size, value, unit, warmup: counts.0, pairs, verification })
+        let (value, unit) =
+            (plan.benchmark.aggregate_value(size, plan.window, &times), plan.benchmark.pt2pt_metrics()[0].unit);
+        Ok(RowRecord {
+            size,
+            value,
+            unit,
+            metrics: plan.benchmark.secondary_values(plan.window, &pairs),
+            warmup: counts.0,
+            pairs,
+            verification,
+        })
     }
 
     /// Deregisters and frees the buffers. Collective.

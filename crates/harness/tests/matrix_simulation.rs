@@ -48,12 +48,13 @@ unsafe impl GlobalAlloc for PeakTrackingAllocator {
 /// hundred is an outlier.
 fn simulate(ranks: usize, slowdown: impl Fn([usize; 2]) -> f64) -> (Matrix, usize) {
     let rank = |rank| RankRecord {
+        node: rank,
         rank,
         host: format!("node{}", rank / 4),
         kernel: String::new(),
         architecture: String::new(),
         memory: "pinned".into(),
-        cpu: CpuRecord { model: None, id: 0, core: 0, socket: 0, cache_bytes: None },
+        cpu: CpuRecord { model: None, id: 0, core: 0, socket: 0, numa_node: None, cache_bytes: None },
         gpu: None,
         nic: None,
     };

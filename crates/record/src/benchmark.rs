@@ -1,24 +1,23 @@
-//! The list of benchmarks, and the OSU formulas that convert an iteration time into a latency or a bandwidth.
+//! The names of benchmarks, and the OSU formulas that convert a pt2pt iteration time into a latency or a bandwidth.
 
+use std::collections::BTreeMap;
+use std::fmt;
+
+use arrayvec::ArrayString;
 use serde::{Deserialize, Serialize};
 
-/// A pt2pt benchmark. Each one measures the same thing as the OSU benchmark of the same name.
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Hash,
-    Serialize,
-    Deserialize,
-    strum::Display,
-    strum::EnumString,
-    strum::VariantNames,
-)]
-#[serde(rename_all = "snake_case")]
+use crate::metric::Metric;
+use crate::run::PairRecord;
+
+/// The name of a benchmark that is not one of the pt2pt benchmarks.
+pub type BenchmarkName = ArrayString<40>;
+
+/// Identifies a benchmark. The five pt2pt benchmarks have variants, because their values are derived from the stored
+/// timings and their curves have known shapes. Any other benchmark is known only by its name and its metrics.
+///
+/// [`str::parse`] accepts only the pt2pt names, and [`Benchmark::try_from`] accepts any.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, strum::EnumString)]
+#[serde(try_from = "String", into = "String")]
 #[strum(serialize_all = "snake_case", ascii_case_insensitive)]
 pub enum Benchmark {
     /// Ping-pong latency: half the round-trip time of a message and its reply.
@@ -31,11 +30,38 @@ pub enum Benchmark {
     MbwMr,
     /// Mean latency of several pairs that run `latency` at the same time.
     MultiLat,
+    /// Any other benchmark, such as a collective or one that a later release adds.
+    #[strum(disabled)]
+    Other(BenchmarkName),
 }
 
 impl Benchmark {
+    /// The pt2pt benchmarks.
+    pub const PT2PT: [Self; 5] = [Self::Latency, Self::Bw, Self::Bibw, Self::MbwMr, Self::MultiLat];
     /// The benchmarks that run on exactly two ranks.
     pub const SINGLE_PAIR: [Self; 3] = [Self::Latency, Self::Bw, Self::Bibw];
+
+    /// Returns the name that commands and files use, such as `mbw_mr`.
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Latency => "latency",
+            Self::Bw => "bw",
+            Self::Bibw => "bibw",
+            Self::MbwMr => "mbw_mr",
+            Self::MultiLat => "multi_lat",
+            Self::Other(name) => name,
+        }
+    }
+
+    /// Returns the metrics of a pt2pt benchmark, with the main one first. It is empty for any other benchmark.
+    pub const fn pt2pt_metrics(self) -> &'static [Metric] {
+        match self {
+            Self::Latency | Self::MultiLat => const { &[Metric::LATENCY] },
+            Self::Bw | Self::Bibw => const { &[Metric::BANDWIDTH] },
+            Self::MbwMr => const { &[Metric::BANDWIDTH, Metric::MESSAGE_RATE] },
+            Self::Other(_) => &[],
+        }
+    }
 
     /// Returns the two-rank benchmark that each pair of this benchmark runs.
     pub fn single_pair_benchmark(self) -> Self {
@@ -61,13 +87,15 @@ impl Benchmark {
         Some(if self.is_latency() { new / base } else { base / new }).filter(|ratio| (1e-30..1e30).contains(ratio))
     }
 
-    pub fn title(self) -> &'static str {
+    /// Returns the heading of the benchmark in reports.
+    pub fn title(&self) -> &str {
         match self {
             Self::Latency => "Latency",
             Self::Bw => "Bandwidth",
             Self::Bibw => "Bidirectional bandwidth",
             Self::MbwMr => "Multi-pair bandwidth",
             Self::MultiLat => "Multi-pair latency",
+            Self::Other(name) => name,
         }
     }
 
@@ -77,12 +105,14 @@ impl Benchmark {
     }
 
     /// Returns one pair's result for an iteration that took `nanoseconds`, with `window` messages of `size` bytes.
+    /// It is NaN for a benchmark that is not pt2pt.
     pub fn pair_value(self, size: usize, window: usize, nanoseconds: f64) -> f64 {
         let (bytes, microseconds) = (size as f64 * window as f64, nanoseconds / 1e3);
         match self {
             Self::Latency | Self::MultiLat => microseconds / 2.0,
             Self::Bw | Self::MbwMr => bytes / microseconds,
             Self::Bibw => 2.0 * bytes / microseconds,
+            Self::Other(_) => f64::NAN,
         }
     }
 
@@ -92,6 +122,42 @@ impl Benchmark {
         let pairs = nanoseconds.len() as f64;
         self.pair_value(size, window, nanoseconds.iter().sum::<f64>() / pairs)
             * if self == Self::MbwMr { pairs } else { 1.0 }
+    }
+
+    /// Returns the values of a pt2pt row's metrics other than the main one, by key.
+    pub fn secondary_values(self, window: usize, pairs: &[PairRecord]) -> BTreeMap<String, f64> {
+        let times: Vec<_> = pairs.iter().map(|pair| pair.timing.mean_ns()).collect();
+        let rate = 1e6 * self.aggregate_value(1, window, &times);
+        (self == Self::MbwMr && is_valid_value(rate))
+            .then(|| (Metric::MESSAGE_RATE.key.into(), rate))
+            .into_iter()
+            .collect()
+    }
+}
+
+impl fmt::Display for Benchmark {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.pad(self.name())
+    }
+}
+
+impl From<Benchmark> for String {
+    fn from(benchmark: Benchmark) -> Self {
+        benchmark.name().into()
+    }
+}
+
+impl TryFrom<String> for Benchmark {
+    type Error = &'static str;
+
+    fn try_from(name: String) -> Result<Self, Self::Error> {
+        let is_valid = name.starts_with(|first: char| first.is_ascii_alphabetic())
+            && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+        let other = BenchmarkName::from(&name.to_ascii_lowercase()).ok().filter(|_| is_valid).map(Self::Other);
+        name.parse()
+            .ok()
+            .or(other)
+            .ok_or("a benchmark's name must be a letter and up to 39 letters, digits or underscores")
     }
 }
 

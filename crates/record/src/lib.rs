@@ -9,6 +9,9 @@ mod expectation;
 mod json_format;
 pub mod labels;
 pub mod matrix;
+mod metric;
+pub mod migrate;
+mod note;
 mod patterns;
 pub mod profile;
 pub mod raw_copy;
@@ -18,12 +21,14 @@ pub mod stress;
 pub mod text;
 mod timing;
 
-pub use benchmark::Benchmark;
+pub use benchmark::{Benchmark, BenchmarkName};
 pub use expectation::ExpectationCheck;
 pub use json_format::JsonFormat;
+pub use metric::{Better, Metric, Unit};
+pub use note::{Note, NoteCode, NoteLevel, Notes};
 pub use record::{FORMAT, FORMAT_VERSION, Record, SkipRecord, SuiteStatus};
 pub use run::{
-    CpuRecord, GpuRecord, LineRate, Mismatch, MpiRecord, NicRecord, PairRecord, PathRecord, PathsBySize, RankRecord,
-    RowRecord, Run, RunOptions, Verification,
+    CpuRecord, GpuRecord, LineRate, Mismatch, MpiRecord, NicRecord, PairRecord, PathKind, PathRecord, PathsBySize,
+    RankRecord, RowRecord, Run, RunOptions, Verification,
 };
 pub use timing::{Samples, Timing};

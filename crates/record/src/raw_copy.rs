@@ -5,6 +5,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::benchmark::Benchmark;
+use crate::note::Notes;
 use crate::run::RankRecord;
 
 /// The raw copy results of one buffer pair.
@@ -13,13 +14,11 @@ pub struct RawCopyRecord {
     pub version: String,
     pub buffers: String,
     pub started: String,
-    pub not_a_result: Option<String>,
     pub ranks: Vec<RankRecord>,
     /// The number of messages in a window.
     pub window: usize,
-    /// Notes that explain what the results measure.
-    #[serde(default)]
-    pub notes: Vec<String>,
+    #[serde(flatten)]
+    pub notes: Notes,
     pub curves: Vec<RawCopyCurve>,
 }
 

@@ -18,12 +18,12 @@ use crate::run::Run;
 use crate::stress::{CellOutcome, StressTest};
 
 pub const FORMAT: &str = "ferrybench";
-pub const FORMAT_VERSION: u32 = 1;
+pub const FORMAT_VERSION: u32 = 2;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Record {
     format: String,
-    format_version: u32,
+    pub(crate) format_version: u32,
     pub runs: Vec<Run>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub skipped: Vec<SkipRecord>,

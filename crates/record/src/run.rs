@@ -11,6 +11,8 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use crate::benchmark::Benchmark;
+use crate::metric::{Metric, Unit};
+use crate::note::Notes;
 use crate::timing::Timing;
 
 /// One sweep over the message sizes by one set of processes.
@@ -18,21 +20,25 @@ use crate::timing::Timing;
 pub struct Run {
     pub version: String,
     pub benchmark: Benchmark,
+    /// The parameters that distinguish variants of the benchmark, such as the operation of a reduction.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub params: BTreeMap<String, String>,
+    /// What the rows hold. The first metric is each row's `value`, and the others are in its `metrics`.
+    #[serde(default)]
+    pub metrics: Vec<Metric>,
     pub buffers: String,
     pub repeat: u32,
     pub started: String,
     pub complete: bool,
     pub error: Option<String>,
-    /// The reason why the values are not real measurements, such as an emulated GPU. It is `None` for a normal run.
-    pub not_a_result: Option<String>,
     pub options: RunOptions,
     pub ranks: Vec<RankRecord>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mpi: Option<MpiRecord>,
     #[serde(rename = "ceiling", default, skip_serializing_if = "Option::is_none")]
     pub line_rate: Option<LineRate>,
-    pub notes: Vec<String>,
-    pub warnings: Vec<String>,
+    #[serde(flatten)]
+    pub notes: Notes,
     pub rows: Vec<RowRecord>,
 }
 
@@ -74,6 +80,9 @@ pub struct RunOptions {
 pub struct RankRecord {
     pub rank: usize,
     pub host: String,
+    /// The lowest rank on this rank's node. It tells nodes apart even if they have the same host name.
+    #[serde(default)]
+    pub node: usize,
     pub kernel: String,
     pub architecture: String,
     pub memory: String,
@@ -113,6 +122,8 @@ pub struct CpuRecord {
     pub id: usize,
     pub core: usize,
     pub socket: usize,
+    #[serde(default)]
+    pub numa_node: Option<usize>,
     pub cache_bytes: Option<usize>,
 }
 
@@ -134,8 +145,12 @@ pub struct GpuRecord {
 pub struct RowRecord {
     pub size: usize,
     pub value: f64,
-    pub unit: String,
+    pub unit: Unit,
+    /// The values of the run's other metrics, by key.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub metrics: BTreeMap<String, f64>,
     pub warmup: u64,
+    /// The result of each pair. It is empty for a benchmark that is not pt2pt.
     pub pairs: Vec<PairRecord>,
     pub verification: Verification,
 }
@@ -158,6 +173,8 @@ pub struct PathRecord {
     pub from: usize,
     pub to: usize,
     pub transport: String,
+    #[serde(default)]
+    pub kind: PathKind,
     pub mechanism: String,
     /// The rank that initiates the copies, or `None` if both ranks do a part.
     #[serde(rename = "driver")]
@@ -165,6 +182,28 @@ pub struct PathRecord {
     /// Whether the project had tested this path on real hardware when the release was made.
     #[serde(rename = "proven")]
     pub tested_on_hardware: bool,
+}
+
+/// The kind of hardware or software that a transport moves messages through.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum PathKind {
+    /// The CPU copies between host buffers on one node.
+    SharedMemory,
+    /// A GPU copies directly between the buffers: within its own memory, by P2P, or to and from pinned host memory.
+    GpuCopy,
+    /// Messages are staged through host memory in chunks.
+    Staged,
+    /// An HCA reads and writes the buffers.
+    Rdma,
+    /// Messages go through the kernel's network stack.
+    Socket,
+    /// The user's communication library, such as MPI, chooses the path.
+    Library,
+    /// A kind that this release does not know.
+    #[default]
+    #[serde(other)]
+    Other,
 }
 
 /// How much data was validated at one message size, and what was wrong with it.
@@ -177,7 +216,7 @@ pub struct Verification {
     pub mismatches: Vec<Mismatch>,
 }
 
-/// A message that failed validation. `docs/verification.md` explains how to read the fields.
+/// A message that failed validation. `docs/formats.md` explains how to read the fields.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mismatch {
     pub rank: usize,
@@ -215,13 +254,6 @@ impl Run {
         let sum: f64 = row.pairs.iter().map(|pair| pair.timing.percentile(percent, to_value)).sum();
         sum / if self.benchmark == Benchmark::MbwMr { row.pairs.len().min(1) } else { row.pairs.len() } as f64
     }
-
-    /// Returns the messages per second of all pairs together for `mbw_mr`, and `None` for other benchmarks.
-    pub fn message_rate(&self, row: &RowRecord) -> Option<f64> {
-        let times = row.pairs.iter().map(|pair| pair.timing.mean_ns()).collect_vec();
-        (self.benchmark == Benchmark::MbwMr)
-            .then(|| 1e6 * self.benchmark.aggregate_value(1, self.options.window, &times))
-    }
 }
 
 impl RunOptions {
@@ -242,7 +274,7 @@ impl MpiRecord {
 impl PathRecord {
     /// Returns whether messages on this path are staged through host memory in chunks.
     pub fn is_staged(&self) -> bool {
-        ["staged", "gdrcopy"].contains(&self.transport.as_str())
+        self.kind == PathKind::Staged
     }
 }
 
@@ -278,3 +310,10 @@ impl fmt::Display for Mismatch {
 
 /// For each message size, the path from the first rank of a pair and the path back.
 pub type PathsBySize = Vec<(usize, [PathRecord; 2])>;
+
+impl RowRecord {
+    /// Returns the row's value of a metric other than the run's first.
+    pub fn metric(&self, metric: &Metric) -> Option<f64> {
+        self.metrics.get(&*metric.key).copied()
+    }
+}

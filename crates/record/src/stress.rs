@@ -10,6 +10,7 @@ use std::collections::BTreeMap;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
+use crate::note::Notes;
 use crate::run::{Mismatch, PathRecord, RankRecord};
 use crate::text::sanitize;
 
@@ -51,15 +52,14 @@ pub struct StressCell {
     pub outcome: CellOutcome,
     /// The reason why the cell was skipped or aborted. A cell can also abort after it has found corruption.
     pub reason: Option<String>,
-    /// The reason why the outcome says nothing about the machine, such as an emulated GPU or an injected fault.
-    pub not_a_result: Option<String>,
     /// In a self-test, the kind of corruption that was injected.
     #[serde(rename = "planted")]
     pub injected: Option<String>,
     pub ranks: Vec<RankRecord>,
     #[serde(rename = "bands")]
     pub path_ranges: Vec<PathRange>,
-    pub notes: Vec<String>,
+    #[serde(flatten)]
+    pub notes: Notes,
     #[serde(rename = "tally")]
     pub counts: TrialCounts,
     pub findings: Vec<CorruptionFinding>,

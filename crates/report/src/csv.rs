@@ -148,7 +148,7 @@ fn write_matrix(matrix: &Matrix, out: &mut dyn Write) -> io::Result<()> {
         "rank_a,rank_b,host_a,host_b,verdict,latency_us,bw_mb_s,bw_back_mb_s,latency_path,bw_path,kind,reason";
     out.write_record(headings.split(',').chain(["status"])).map_err(into_io_error)?;
     let status = if matrix.complete { "complete" } else { "incomplete" };
-    let status = if matrix.not_a_result.is_some() { "not-a-result" } else { status };
+    let status = if matrix.notes.not_a_result().is_some() { "not-a-result" } else { status };
     for MatrixCell { ranks, verdict, values, reason, .. } in &matrix.cells {
         let values = values.as_ref().map(|PairValues { pair_class, paths, latency_us, bw_mb_s: [forth, back] }| {
             let [latency, forth, back] = [latency_us, forth, back].map(|value| format!("{value:.4}"));

@@ -21,7 +21,7 @@ mod transports;
 
 pub use endpoint::{Endpoint, Region, Request};
 pub use error::{Error, Result};
-pub use fabric::{NIC_FALLBACK_PREFIX, PROBE_FAILED_PREFIX};
+pub use fabric::PROBE_FAILED_PREFIX;
 pub use fault::{Fault, FaultKind};
 pub use link::{Direction, Exchange, Route};
 pub use pair_setup::BufferSpec;

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 
 use ferrybench_bindings::mpi;
+use ferrybench_record::Notes;
 
 use crate::settings::HostLink;
 
@@ -11,11 +12,7 @@ use crate::settings::HostLink;
 #[derive(Clone, Debug, Default)]
 pub struct PathInfo {
     /// Notes for the user about the path. Both ranks of a pair have the same notes.
-    pub notes: Vec<String>,
-    /// The subset of `notes` that is about how to interpret results, and not about why the path was selected.
-    caveats: Vec<String>,
-    /// One sentence for each component on the path that is an emulator or a mock.
-    pub emulated_parts: Vec<String>,
+    pub notes: Notes,
     /// The host link that carries staged chunks, if the path stages messages.
     pub host_link: Option<HostLink>,
     /// The values of the tuning options that affect this path, keyed by option name without the leading dashes.
@@ -38,18 +35,6 @@ pub struct NicInfo {
 }
 
 impl PathInfo {
-    /// Returns the notes that explain why this path was selected, leaving out the caveats about results.
-    pub fn selection_notes(&self) -> impl Iterator<Item = String> {
-        self.notes.iter().filter(|note| !self.caveats.contains(note)).cloned()
-    }
-
-    /// Adds a note that only affects how results should be interpreted.
-    pub(crate) fn add_caveat(&mut self, note: impl Into<String>) {
-        let note = note.into();
-        self.caveats.push(note.clone());
-        self.add_note(note);
-    }
-
     /// Records that `option` affects this path and has the given value.
     pub(crate) fn record_setting(&mut self, option: &str, value: impl Display) {
         self.tuning.insert(option.into(), value.to_string());
@@ -58,13 +43,5 @@ impl PathInfo {
     /// Returns the `given` threshold or else the default. Only a threshold that was given is recorded.
     pub(crate) fn resolve_threshold(&mut self, option: &str, given: Option<usize>, default: usize) -> usize {
         given.inspect(|threshold| self.record_setting(option, threshold)).unwrap_or(default)
-    }
-
-    /// Adds a note, unless another link or peer has already added the same text.
-    pub(crate) fn add_note(&mut self, note: impl Into<String>) {
-        let note = note.into();
-        if !self.notes.contains(&note) {
-            self.notes.push(note);
-        }
     }
 }

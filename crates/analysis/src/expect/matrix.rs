@@ -28,7 +28,7 @@ fn check_all_pairs(matrix: &Matrix, criterion: &Criterion) -> (bool, String) {
     {
         let [latency, bw] = benchmarks.map(|(benchmark, size)| format!("{benchmark} at {}", text::format_size(size)));
         return (false, format!("no such result: this has {} {latency} and {bw}", matrix.buffers));
-    } else if matrix.not_a_result.is_some() || !matrix.complete {
+    } else if matrix.notes.not_a_result().is_some() || !matrix.complete {
         return (false, if matrix.complete { "no measurement" } else { "a run that broke off" }.into());
     }
     // Gives a pair's margin, which is negative if the pair fails the criterion, and the text that reports it.

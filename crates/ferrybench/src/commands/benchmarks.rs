@@ -53,6 +53,7 @@ fn about(benchmark: Benchmark) -> &'static str {
         Benchmark::Bibw => "Measure bidirectional bandwidth, the same test as osu_bibw",
         Benchmark::MbwMr => "Measure bandwidth and message rate of several pairs at once, the same test as osu_mbw_mr",
         Benchmark::MultiLat => "Measure latency of several pairs at once, the same test as osu_multi_lat",
+        Benchmark::Other(_) => "",
     }
 }
 

@@ -4,7 +4,7 @@ use std::mem;
 
 use ferrybench_analysis::explain;
 use ferrybench_harness::Plan;
-use ferrybench_record::{PathsBySize, Record, RowRecord, Run, RunOptions};
+use ferrybench_record::{Note, NoteLevel, PathsBySize, Record, RowRecord, Run, RunOptions};
 use ferrybench_report::tables::osu_table;
 
 use crate::cli::{BenchmarkJob, VARIED_WINDOWS};
@@ -61,7 +61,9 @@ impl Recorder {
 
     /// Starts a run and prints its header. The runs of one `-V` table print only the header lines that are new.
     pub(crate) fn begin_run(&mut self, run: Run, paths: &[PathsBySize]) {
-        run.warnings.iter().filter(|_| self.runs.is_empty() && !self.is_quiet).for_each(|warning| warn(warning));
+        if self.runs.is_empty() && !self.is_quiet {
+            run.notes.at(NoteLevel::Warning).for_each(|warning| warn(&warning.text));
+        }
         let mut lines = osu_table::header_lines(&run, paths);
         match &mut self.window_table_header {
             Some(header) => {
@@ -81,8 +83,8 @@ impl Recorder {
         let Some(before) = self.runs.last() else { return };
         let datatype = plan.settings.datatype.map(|datatype| datatype.to_string());
         let options = RunOptions { window: plan.window, datatype, ..before.options.clone() };
-        let (notes, warnings, rows) = Default::default();
-        self.runs.push(Run { repeat, complete: false, options, notes, warnings, rows, ..before.clone() });
+        let notes = before.notes.at(NoteLevel::NotAResult).cloned().collect();
+        self.runs.push(Run { repeat, complete: false, options, notes, rows: Vec::new(), ..before.clone() });
     }
 
     /// Adds a row to the current run, saves a checkpoint and prints the row. With `-V`, rows are printed later.
@@ -97,11 +99,13 @@ impl Recorder {
     }
 
     /// Ends the current run, complete or not, and adds the warnings that `late_warnings` returns for it.
-    pub(crate) fn end_run(&mut self, complete: bool, late_warnings: impl FnOnce(&Run) -> Vec<String>) {
+    pub(crate) fn end_run(&mut self, complete: bool, late_warnings: impl FnOnce(&Run) -> Vec<Note>) {
         let Some(run) = self.runs.last_mut() else { return };
-        let late_warnings = late_warnings(run);
-        late_warnings.iter().filter(|_| !self.is_quiet).for_each(|warning| warn(warning));
-        run.warnings.extend(late_warnings);
+        for warning in late_warnings(run) {
+            if run.notes.add(warning.clone()) && !self.is_quiet {
+                warn(&warning.text);
+            }
+        }
         run.complete = complete;
         // A `-V` table has one column for each run, so it has no place for a footer of a single run.
         let footer =

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use ferrybench_bootstrap::{Group, launcher_rank};
 use ferrybench_harness::{Error, PlacedRanks, Plan, SweepRunner};
-use ferrybench_record::{Mismatch, Run};
+use ferrybench_record::{Mismatch, Note, NoteCode, Run};
 use itertools::Itertools;
 
 use super::rank_context::RankContext;
@@ -70,18 +70,18 @@ fn run_sweep(
         .inspect_err(|_| _ = shared.with(|recorder| recorder.add_failed_setup(repeat, plan)));
     let (runner, mut run, paths) = set_up?;
     let is_launched = launcher_rank().is_some() && job.manual_launch.role().is_none();
-    run.notes.extend((is_launched && !plan.settings.is_mpi()).then(|| mpi::NOT_MEASURED_NOTE.into()));
-    run.notes.extend((job.repeats_per_launch() > 1).then(|| mpi::SHARED_PROCESSES_NOTE.into()));
-    run.warnings.extend(job.warnings.iter().map(ToString::to_string));
+    run.notes.extend(
+        (is_launched && !plan.settings.is_mpi()).then(|| NoteCode::MpiNotMeasured.info(mpi::NOT_MEASURED_NOTE)),
+    );
+    run.notes
+        .extend((job.repeats_per_launch() > 1).then(|| NoteCode::SharedProcesses.info(mpi::SHARED_PROCESSES_NOTE)));
+    run.notes.extend(job.warnings.iter().map(|&text| NoteCode::UnusedOption.warning(text)));
     shared.with(|recorder| recorder.begin_run(Run { repeat, ..run }, &paths));
 
     let (mut sizes, mut other_runs) = (plan.sizes(), Vec::new());
     let outcome = measure_sizes(placed, runner, &mut sizes, shared, &mut other_runs);
     let complete = outcome.is_ok() && sizes.next().is_none();
-    let late_warnings = |run: &Run| {
-        other_runs.retain(|warning| !run.warnings.contains(warning));
-        other_runs.into_iter().chain(warnings::after_run(run, job)).collect()
-    };
+    let late_warnings = |run: &Run| other_runs.into_iter().chain(warnings::after_run(run, job)).collect();
     shared.with(|recorder| recorder.end_run(complete, late_warnings));
     outcome
 }
@@ -93,7 +93,7 @@ fn measure_sizes(
     runner: SweepRunner,
     sizes: impl Iterator<Item = usize>,
     shared: &SharedRecorder,
-    other_runs: &mut Vec<String>,
+    other_runs: &mut Vec<Note>,
 ) -> Result<Vec<Mismatch>, Error> {
     // The buffers are leaked on failure: freeing them waits for the GPU, which may hang, and exiting does not.
     let mut runner = ManuallyDrop::new(runner);

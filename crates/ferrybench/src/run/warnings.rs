@@ -1,6 +1,6 @@
 //! Warnings that are known only after a run: noisy timings, and options that had no effect on the path that ran.
 
-use ferrybench_record::{PathRecord, RowRecord, Run};
+use ferrybench_record::{Note, NoteCode, PathRecord, RowRecord, Run};
 use ferrybench_transport::HostLink;
 use itertools::Itertools;
 
@@ -10,8 +10,10 @@ use crate::cli::BenchmarkJob;
 const MAX_MEAN_TO_MEDIAN: f64 = 1.5;
 
 /// Returns the warnings for a run whose rows have been measured.
-pub(crate) fn after_run(run: &Run, job: &BenchmarkJob) -> impl Iterator<Item = String> + use<> {
-    [noisy_sizes(&run.rows), unused_staging_options(run, job), unused_network_options(run, job)].into_iter().flatten()
+pub(crate) fn after_run(run: &Run, job: &BenchmarkJob) -> impl Iterator<Item = Note> + use<> {
+    let unused = [unused_staging_options(run, job), unused_network_options(run, job)].into_iter().flatten();
+    let noisy = noisy_sizes(&run.rows).map(|text| NoteCode::NoisyTiming.warning(text));
+    noisy.into_iter().chain(unused.map(|text| NoteCode::UnusedOption.warning(text)))
 }
 
 /// Returns a warning that lists the sizes at which outliers have raised the mean time far above the median.
@@ -73,7 +75,15 @@ mod tests {
             timing: samples.timing().unwrap(),
             paths,
         }];
-        RowRecord { size, value: 0.0, unit: "us".into(), warmup: 0, pairs, verification: Default::default() }
+        RowRecord {
+            size,
+            value: 0.0,
+            unit: ferrybench_record::Unit::Microseconds,
+            metrics: [].into(),
+            warmup: 0,
+            pairs,
+            verification: Default::default(),
+        }
     }
 
     #[test]

@@ -8,7 +8,7 @@ use ferrybench_bindings::mpi::World;
 use ferrybench_bootstrap::Group;
 use ferrybench_record::labels::UNTESTED_PATH_LABEL;
 use ferrybench_record::matrix::{Matrix, MatrixCell, PairValues, PairVerdict};
-use ferrybench_record::{Benchmark, Mismatch, NicRecord, RankRecord, Timing};
+use ferrybench_record::{Benchmark, Mismatch, NicRecord, Note, NoteCode, NoteLevel, RankRecord, Timing};
 use ferrybench_transport::Direction;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
@@ -20,6 +20,9 @@ use crate::placement::{Placement, require_host_memory, shared_gpu};
 use crate::plan::Plan;
 use crate::workloads::pt2pt::{BufferSizes, ConnectedPair, SizeSpec};
 use crate::{notes, pair_context};
+
+/// The most notes of level `Info` that a matrix keeps. Each pair may have notes of its own.
+const MAX_NOTES: usize = 20;
 
 /// The approximate time for which each result is measured.
 const TIME_PER_RESULT: Duration = Duration::from_millis(20);
@@ -59,8 +62,7 @@ struct RoundResult {
     /// Whether the failure was a run-time error, as opposed to a transport that does not support the pair.
     has_runtime_error: bool,
     nic: Option<NicRecord>,
-    notes: Vec<String>,
-    emulated_parts: Vec<String>,
+    notes: Vec<Note>,
 }
 
 impl<'a> MatrixRunner<'a> {
@@ -91,9 +93,11 @@ impl<'a> MatrixRunner<'a> {
                 .settings
                 .profile_in_effect()
                 .iter()
-                .map(|profile| format!("the profile is {profile}"))
+                .map(|profile| NoteCode::Configuration.info(format!("the profile is {profile}")))
+                .chain(oversubscription)
+                .chain(other_runs)
+                .chain(notes::injected_fault(&plan.settings))
                 .collect(),
-            warnings: oversubscription.into_iter().chain(other_runs).collect(),
             mpi: World::get().map(|world| pair_context::describe_mpi(&world.library)),
             ranks,
             ..Matrix::default()
@@ -120,11 +124,11 @@ impl<'a> MatrixRunner<'a> {
         for (rank, result) in matrix.ranks.iter_mut().zip(&mut results) {
             rank.nic = rank.nic.take().or(result.nic.take());
         }
-        let notes = results.iter().flat_map(|result| &result.notes);
-        matrix.notes = matrix.notes.iter().chain(notes).unique().take(20).cloned().collect();
-        let emulated_parts = results.iter().flat_map(|result| result.emulated_parts.clone()).collect();
-        matrix.not_a_result =
-            matrix.not_a_result.take().or(notes::invalid_reason(&self.plans[0].settings, emulated_parts));
+        for note in results.iter().flat_map(|result| &result.notes) {
+            if note.level != NoteLevel::Info || matrix.notes.at(NoteLevel::Info).count() < MAX_NOTES {
+                matrix.notes.add(note.clone());
+            }
+        }
         Ok(pairs.iter().map(|&ranks| cell(ranks, ranks.map(|rank| &results[rank]))).collect())
     }
 
@@ -135,7 +139,7 @@ impl<'a> MatrixRunner<'a> {
 
     /// Ends the other ranks' [`run_worker`](Self::run_worker), and returns the warnings about other runs on their
     /// nodes.
-    pub fn stop_workers(&self) -> Result<Vec<String>> {
+    pub fn stop_workers(&self) -> Result<Vec<Note>> {
         self.group.scatter(vec![RoundRequest::Stop; self.group.size()])?;
         self.placement.reservation.warnings(self.group)
     }
@@ -204,16 +208,15 @@ impl<'a> MatrixRunner<'a> {
         let untested = paths
             .iter()
             .filter(|path| !path.tested_on_hardware)
-            .map(|path| format!("{} [{UNTESTED_PATH_LABEL}]", path.transport));
+            .map(|path| NoteCode::UntestedPath.info(format!("{} [{UNTESTED_PATH_LABEL}]", path.transport)));
         let one_gpu = shared_gpu(&description.ranks)
             .filter(|_| is_local)
-            .map(|_| "a pair on one GPU measures its memory and not a link".into());
-        result.notes =
-            connected_pair.endpoint().path_info().notes.iter().cloned().chain(untested).chain(one_gpu).collect();
+            .map(|_| NoteCode::SharedGpu.info("a pair on one GPU measures its memory and not a link"));
+        result.notes = description.notes.iter().cloned().chain(untested).chain(one_gpu).collect();
         let kind = self.pair_class(pair, &description.ranks, &paths[1].transport).into();
         let paths = paths.map(|path| path.transport.into());
         result.values = Some(PairValues { pair_class: kind, paths, latency_us: 0.0, bw_mb_s: [0.0; 2] });
-        (result.nic, result.emulated_parts) = (description.ranks[pair.rank()].nic.clone(), description.emulated_parts);
+        result.nic = description.ranks[pair.rank()].nic.clone();
         Ok(connected_pair)
     }
 

@@ -106,22 +106,12 @@ pub fn measure(
         }
     }
     buffers.close()?;
-    curves.sort_by_key(|curve| (curve.benchmark as usize, curve.buffer_num != BufferNum::Single.to_string()));
-    let not_a_result = pair.allgather(pair_context::emulated(placement.gpu.as_ref()))?.into_iter().flatten().next();
+    curves.sort_by_key(|curve| (curve.benchmark, curve.buffer_num != BufferNum::Single.to_string()));
+    let emulated = pair.allgather(pair_context::emulated(placement.gpu.as_ref()))?.into_iter().flatten();
     let version = env!("CARGO_PKG_VERSION").into();
     let warnings = notes::oversubscription(pair, &ranks).into_iter().chain(placement.reservation.warnings(pair)?);
-    let notes =
-        notes::raw_copy_notes(&ranks).into_iter().chain(warnings.map(|text| format!("Warning: {text}"))).collect();
-    Ok(Ok(RawCopyRecord {
-        version,
-        buffers: spec.buffers_label(),
-        started,
-        not_a_result,
-        ranks,
-        window: WINDOW,
-        notes,
-        curves,
-    }))
+    let notes = notes::raw_copy_notes(&ranks).into_iter().chain(warnings).chain(emulated).collect();
+    Ok(Ok(RawCopyRecord { version, buffers: spec.buffers_label(), started, ranks, window: WINDOW, notes, curves }))
 }
 
 /// Returns the iterations to measure for messages of `len` bytes: latency, then `bw` and `bibw` with each kind of

@@ -17,8 +17,8 @@ use std::ops::RangeInclusive;
 use std::time::Instant;
 
 use ferrybench_bootstrap::Group;
-use ferrybench_record::labels;
 use ferrybench_record::stress::{CellOutcome, CorruptionFinding, PathRange, StressCell};
+use ferrybench_record::{Note, NoteCode, labels};
 use ferrybench_transport::{BufferSpec, Endpoint, TransportSettings};
 use itertools::Itertools;
 
@@ -82,8 +82,8 @@ impl StressConfig {
 
     /// Returns the reason why this cell's result will not describe the machine, such as an injected fault. Emulated
     /// devices are not covered, because they are only detected after connecting.
-    pub fn invalid_reason(&self) -> Option<String> {
-        notes::invalid_reason(&self.settings, Vec::new())
+    pub fn injected_fault_note(&self) -> Option<Note> {
+        notes::injected_fault(&self.settings)
     }
 
     fn sizes(&self) -> RangeInclusive<usize> {
@@ -170,7 +170,7 @@ impl<'a> StressRunner<'a> {
         let (group, rank, capacity, range) = (self.group, self.group.rank(), config.capacity(), config.sizes());
         require_host_memory(group, self.placement_spec, capacity.peak_bytes_per_rank(), &config.settings)?;
         let buffers = BufferSpec { memory: self.placement_spec.memory(group), bytes: capacity.peak_bytes_per_rank() };
-        let (context, endpoint, PairDescription { ranks, emulated_parts: stand_ins }) =
+        let (context, endpoint, PairDescription { ranks, notes }) =
             match PairContext::connect(group, &self.placement, buffers, &config.settings, (*range.start(), 1)) {
                 Err(error) if error.is_refusal() => return Ok(skipped_cell(error.to_string())),
                 connected => connected?,
@@ -183,15 +183,13 @@ impl<'a> StressRunner<'a> {
         let schedule =
             Schedule { sizes, capacity, window: config.window(), device_ranks: on_device, streams: config.streams };
         let library = pair_context::mpi(&endpoint).into_iter().flat_map(|mpi| labels::mpi_lines(&mpi));
-        let notes = endpoint.path_info().selection_notes().chain(library).chain(notes::one_machine(group)).collect();
-        let not_a_result = notes::invalid_reason(&config.settings, stand_ins);
-        let cell = StressCell {
-            not_a_result,
-            ranks,
-            path_ranges: bands(&endpoint, group, &schedule)?,
-            notes,
-            ..StressCell::default()
-        };
+        let library = library.map(|line| NoteCode::Configuration.info(line));
+        // A stress test reports no speeds, so the notes on how to interpret them are left out.
+        let about_speed = [NoteCode::UnreadMessages, NoteCode::GpuTimeSliced, NoteCode::HcaFarFromGpu];
+        let notes = notes.iter().filter(|note| !about_speed.contains(&note.code)).cloned();
+        let notes = notes.chain(library).chain(notes::one_machine(group)).collect();
+        let cell =
+            StressCell { ranks, path_ranges: bands(&endpoint, group, &schedule)?, notes, ..StressCell::default() };
 
         let pattern_seed = u64::from(seed) << 1 | u64::from(matches!(round, StressRound::First));
         // Freeing buffers waits for the GPU, which may have hung. After an error they are leaked to the process's exit.

@@ -13,6 +13,7 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use crate::benchmark::{Benchmark, is_valid_value};
+use crate::note::Notes;
 use crate::run::{MpiRecord, RankRecord};
 
 /// The maximum number of ranks in a matrix.
@@ -27,7 +28,6 @@ pub struct Matrix {
     pub elapsed_s: f64,
     pub complete: bool,
     pub error: Option<String>,
-    pub not_a_result: Option<String>,
     pub buffers: String,
     pub transport: String,
     pub latency_size: usize,
@@ -38,8 +38,8 @@ pub struct Matrix {
     pub rounds: usize,
     pub ranks: Vec<RankRecord>,
     pub mpi: Option<MpiRecord>,
-    pub notes: Vec<String>,
-    pub warnings: Vec<String>,
+    #[serde(flatten)]
+    pub notes: Notes,
     #[serde(rename = "kinds")]
     pub baselines: Vec<PairClassBaseline>,
     pub slow_ranks: Vec<SlowRank>,

@@ -65,8 +65,8 @@ impl MatrixView {
             title: sanitize(&format!("{input}: every pair of {} ranks, {}", matrix.ranks.len(), matrix.buffers)),
             verdict: (format!("{input}: {}.", matrix::conclusion(matrix)), class),
             not_a_result_line: matrix
-                .not_a_result
-                .as_ref()
+                .notes
+                .not_a_result()
                 .map(|why| sanitize(&format!("{input}: NOT A RESULT: {why}"))),
             findings: matrix::findings(matrix),
             maps: matrix.benchmarks().map(|subject| HeatMap::new(matrix, subject)).into(),

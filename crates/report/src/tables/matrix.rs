@@ -18,7 +18,7 @@ const MAX_FINDINGS: usize = 40;
 
 /// Writes the matrix for a terminal: the header, the grids if they fit, the baselines and the findings.
 pub fn write_text(matrix: &Matrix, out: &mut dyn Write) -> io::Result<()> {
-    let disclaimer = matrix.not_a_result.iter().map(|why| format!("NOT A RESULT: {why}"));
+    let disclaimer = matrix.notes.not_a_result().map(|why| format!("NOT A RESULT: {why}"));
     let lines =
         [format!("ferrybench Matrix v{}", matrix.version)].into_iter().chain(disclaimer).chain(header_lines(matrix));
     lines.map(|line| comment_line(&line)).try_for_each(|line| writeln!(out, "{line}"))?;
@@ -42,8 +42,7 @@ pub(crate) fn header_lines(matrix: &Matrix) -> Vec<String> {
         count_noun(matrix.rounds, "round"),
         matrix.window
     );
-    let notes = matrix.notes.iter().map(|note| format!("Note: {note}"));
-    let remarks = notes.chain(matrix.warnings.iter().map(|warning| format!("Warning: {warning}")));
+    let remarks = matrix.notes.remarks().map(ToString::to_string);
     [method]
         .into_iter()
         .chain(rank_lines(&matrix.ranks))

@@ -5,7 +5,7 @@ use std::fmt;
 use ferrybench_record::labels::{TOUCH_LINE, UNTESTED_PATH_LABEL, mpi_lines};
 use ferrybench_record::text::{comment_line, format_list};
 use ferrybench_record::{
-    Benchmark, LineRate, NicRecord, PathRecord, PathsBySize, RankRecord, RowRecord, Run, RunOptions,
+    Benchmark, LineRate, Metric, NicRecord, PathRecord, PathsBySize, RankRecord, RowRecord, Run, RunOptions,
 };
 use itertools::Itertools;
 
@@ -17,13 +17,14 @@ pub fn title_line(benchmark: Benchmark, version: &str) -> String {
         Benchmark::Bibw => "Bi-Directional Bandwidth",
         Benchmark::MbwMr => "Multiple Bandwidth / Message Rate",
         Benchmark::MultiLat => "Multi Latency",
+        Benchmark::Other(_) => benchmark.name(),
     };
     format!("# ferrybench {name} Test v{version}")
 }
 
 /// Returns the title and the `#` lines that describe the run. `paths` has one entry for each pair of ranks.
 pub fn header_lines(run: &Run, paths: &[PathsBySize]) -> Vec<String> {
-    let mut facts: Vec<_> = run.not_a_result.iter().map(|why| format!("NOT A RESULT: {why}")).collect();
+    let mut facts: Vec<_> = run.notes.not_a_result().iter().map(|why| format!("NOT A RESULT: {why}")).collect();
     if let Some((send, receive)) = run.buffers.split_once(' ') {
         let buffer_label = |word| match word {
             "D" => "DEVICE (D)".into(),
@@ -43,8 +44,7 @@ pub fn header_lines(run: &Run, paths: &[PathsBySize]) -> Vec<String> {
     facts.extend(
         run.line_rate.iter().map(|LineRate { link, mb_s }| format!("Ceiling: {mb_s:.0} MB/s each way, of {link}")),
     );
-    facts.extend(run.notes.iter().map(|note| format!("Note: {note}")));
-    facts.extend(run.warnings.iter().map(|warning| format!("Warning: {warning}")));
+    facts.extend(run.notes.remarks().map(ToString::to_string));
     [title_line(run.benchmark, &run.version)].into_iter().chain(facts.iter().map(|fact| comment_line(fact))).collect()
 }
 
@@ -53,7 +53,7 @@ pub fn header_lines(run: &Run, paths: &[PathsBySize]) -> Vec<String> {
 pub fn headings(run: &Run, with_message_rate: bool) -> Vec<String> {
     let (value_heading, tail) = match run.benchmark {
         Benchmark::Latency | Benchmark::MultiLat => ("Avg Latency(us)", "Lat(us)"),
-        Benchmark::Bw | Benchmark::Bibw => ("Bandwidth (MB/s)", "BW(MB/s)"),
+        Benchmark::Bw | Benchmark::Bibw | Benchmark::Other(_) => ("Bandwidth (MB/s)", "BW(MB/s)"),
         Benchmark::MbwMr => ("MB/s", "BW(MB/s)"),
     };
     let mut headings = vec![value_heading.to_owned()];
@@ -67,7 +67,9 @@ pub fn headings(run: &Run, with_message_rate: bool) -> Vec<String> {
 /// Formats one row. A row that failed validation ends in `Fail` even if the table has no validation column.
 pub fn row(run: &Run, row: &RowRecord, with_message_rate: bool) -> String {
     let mut cells = vec![format!("{:.2}", row.value)];
-    cells.extend(run.message_rate(row).filter(|_| with_message_rate).map(|per_second| format!("{per_second:.2}")));
+    cells.extend(
+        row.metric(&Metric::MESSAGE_RATE).filter(|_| with_message_rate).map(|per_second| format!("{per_second:.2}")),
+    );
     cells.extend(run.options.validation.then(|| row.verification.pass_or_fail().into()));
     cells.extend(run.options.percentiles.iter().map(|&percent| format!("{:.2}", run.percentile(row, percent))));
     cells.extend(
@@ -94,7 +96,11 @@ pub fn window_sweep_lines(runs: &[Run], with_message_rate: bool) -> Vec<String> 
         vec![pairs_line(first, "varied"), String::new(), comment_line("Uni-directional Bandwidth (MB/sec)")];
     lines.extend(datatype_line(first).into_iter().chain(table(|_, row| Some(row.value))));
     if with_message_rate {
-        lines.extend([String::new(), comment_line("Message Rate Profile")].into_iter().chain(table(Run::message_rate)));
+        lines.extend(
+            [String::new(), comment_line("Message Rate Profile")]
+                .into_iter()
+                .chain(table(|_, row| row.metric(&Metric::MESSAGE_RATE))),
+        );
     }
     lines
 }

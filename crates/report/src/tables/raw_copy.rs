@@ -1,7 +1,7 @@
 //! Formats the raw copy results that `ferry limits` prints.
 
 use ferrybench_record::raw_copy::RawCopyRecord;
-use ferrybench_record::text;
+use ferrybench_record::{NoteLevel, text};
 use itertools::Itertools;
 
 use super::osu_table::rank_lines;
@@ -24,8 +24,11 @@ pub fn summary_table(raw: &RawCopyRecord) -> Option<TextTable> {
     });
     let headings =
         ["benchmark".into(), "mechanism".into()].into_iter().chain(sizes.iter().copied().map(text::format_size));
-    let disclaimer = raw.not_a_result.iter().map(|why| format!("NOT A RESULT: {why}"));
-    let notes =
-        disclaimer.chain(rank_lines(&raw.ranks)).chain(raw.notes.iter().cloned()).map(|note| text::sanitize(&note));
+    let disclaimer = raw.notes.not_a_result().into_iter().map(|why| format!("NOT A RESULT: {why}"));
+    let notes = disclaimer
+        .chain(rank_lines(&raw.ranks))
+        .chain(raw.notes.at(NoteLevel::Info).map(|note| note.text.clone()))
+        .chain(raw.notes.at(NoteLevel::Warning).map(ToString::to_string))
+        .map(|note| text::sanitize(&note));
     Some(TextTable::sanitized_dynamic(&format!("Floors of {}", raw.buffers), headings, rows)?.with_footnotes(notes))
 }

@@ -5,12 +5,11 @@ use std::io::{self, Write};
 use ferrybench_record::labels::UNTESTED_PATH_LABEL;
 use ferrybench_record::stress::{CellOutcome, StressCell, StressTest, TrialCounts};
 use ferrybench_record::text::{self, count_noun, format_list, format_thousands, sanitize, strip_reason_prefix};
+use ferrybench_record::{NoteCode, NoteLevel};
 use itertools::Itertools;
 
 use crate::text_table::{TextTable, merge_rows};
 
-/// The word by which a `not_a_result` reason is recognized as an injected fault.
-const INJECTED_MARKER: &str = "planted";
 const UNDETECTED_FAULT_NOTE: &str =
     "a planted fault passes where its path lacks that step, or where its filters pick no message";
 
@@ -26,16 +25,18 @@ pub fn write_text(stress: &StressTest, out: &mut dyn Write) -> io::Result<()> {
 }
 
 pub(crate) fn title(stress: &StressTest) -> String {
-    let what = if stress.self_test { "StressTest-Test" } else { "Corruption Hunt" };
+    let what = if stress.self_test { "Self-Test" } else { "Corruption Hunt" };
     sanitize(&format!("{what} v{}, seed {}", stress.version, stress.seed))
 }
 
 pub(crate) fn not_a_result_lines(stress: &StressTest) -> Vec<String> {
-    let reasons = stress.cells.iter().filter_map(|cell| cell.not_a_result.as_deref());
-    let reasons = reasons.flat_map(|why| why.split(", and ")).map(sanitize);
-    let (faults, others): (Vec<_>, Vec<_>) = reasons.unique().partition(|why| why.contains(INJECTED_MARKER));
-    let faults = if stress.self_test && !faults.is_empty() { vec!["faults are planted".into()] } else { faults };
-    others.into_iter().chain(faults).take(20).map(|why| format!("NOT A RESULT: {why}")).collect()
+    let reasons = stress.cells.iter().flat_map(|cell| cell.notes.at(NoteLevel::NotAResult)).unique();
+    let (mut faults, others): (Vec<_>, Vec<_>) = reasons.partition(|note| note.code == NoteCode::FaultInjected);
+    let all_faults = NoteCode::FaultInjected.not_a_result("faults are planted");
+    if stress.self_test && !faults.is_empty() {
+        faults = vec![&all_faults];
+    }
+    others.into_iter().chain(faults).take(20).map(|note| sanitize(&note.to_string())).collect()
 }
 
 /// Returns the one-line summary of all cells.
@@ -50,7 +51,7 @@ pub(crate) fn conclusion(stress: &StressTest) -> String {
         let alarms = stress.cells.iter().filter(|cell| cell.injected.is_none() && cell.differs_from_injected()).count();
         let faults = count_noun(injected().count(), "planted fault");
         return format!(
-            "StressTest-test: {named} of {faults} caught and rightly named, {alarms} clean cells failed, {rest}."
+            "Self-test: {named} of {faults} caught and rightly named, {alarms} clean cells failed, {rest}."
         );
     }
     let mut all = TrialCounts::default();
@@ -147,12 +148,12 @@ fn coverage_table(stress: &StressTest) -> Option<TextTable> {
         format!("{}: no freed address came again, so a stale mapping would not show", stress.cell_name(cell))
     });
     let passed_despite_fault = |cell: &StressCell| {
-        cell.outcome == CellOutcome::Pass && cell.not_a_result.as_ref().is_some_and(|why| why.contains(INJECTED_MARKER))
+        cell.outcome == CellOutcome::Pass && cell.notes.iter().any(|note| note.code == NoteCode::FaultInjected)
     };
     let notes = notes
         .chain(ran().any(passed_despite_fault).then(|| UNDETECTED_FAULT_NOTE.into()))
         .chain(no_address_reuse)
-        .chain(ran().flat_map(|cell| cell.notes.clone()));
+        .chain(ran().flat_map(|cell| cell.notes.remarks()).map(|note| note.text.clone()));
     table.footnotes = notes.unique().take(20).map(|note| sanitize(&note)).collect();
     Some(table)
 }

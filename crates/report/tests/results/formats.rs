@@ -1,8 +1,8 @@
 //! Tests that the stored files of every format version still load without loss. Never edit those fixtures.
 
 use ferrybench_analysis::read::Loader;
-use ferrybench_record::Record;
-use serde_json::Value;
+use ferrybench_record::{Record, migrate};
+use serde_json::{Value, json};
 
 use crate::support::{FORMAT_1, FORMAT_1_MPI, FORMAT_1_RAW_COPY, FORMAT_1_STRESS, cells, csv, load_error, read};
 
@@ -65,12 +65,14 @@ fn rotated(value: &Value, first: usize) -> String {
     }
 }
 
+/// Returns everything that loading a record gives, as text.
+fn opened(text: &str) -> String {
+    let results = Loader::default().with_report_only_results().load_stream("file", text.as_bytes());
+    format!("{:?}", results.unwrap_or_else(|error| panic!("{error}: {text:.200}")))
+}
+
 #[test]
 fn a_record_opens_whichever_key_comes_first() {
-    let opened = |text: &str| {
-        let results = Loader::default().with_report_only_results().load_stream("file", text.as_bytes());
-        format!("{:?}", results.unwrap_or_else(|error| panic!("{error}: {text:.200}")))
-    };
     for stored in STORED {
         let record = serde_json::from_str(stored).unwrap();
         (0..40).for_each(|first| assert_eq!(opened(&rotated(&record, first)), opened(stored)));
@@ -81,12 +83,13 @@ fn a_record_opens_whichever_key_comes_first() {
 fn an_invalid_record_is_rejected_with_the_cause() {
     let newer = r#"{"format": "ferrybench", "format_version": 7, "sweeps": {}}"#;
     for (text, cause) in [
-        (newer.into(), "format version 7, and this ferrybench reads up to 1"),
+        (newer.into(), "format version 7, and this ferrybench reads up to 2"),
         (format!("See below.\n{FORMAT_1}"), "line 2 starts a record among other text"),
         (FORMAT_1[..900].into(), "the record is cut short"),
         (FORMAT_1.replace(r#""size":524288"#, r#""size":"big""#), "the record is damaged"),
         (FORMAT_1.replace(r#""size":524288"#, r#""size":9999999"#), "sizes that do not ascend"),
-        (FORMAT_1.replace("MB/s", "GB/s"), "GB/s as its bw"),
+        (FORMAT_1.replace("MB/s", "GB/s"), "unknown variant `GB/s`"),
+        (FORMAT_1.replace("MB/s", "us"), "us as its bw"),
         (FORMAT_1.replace(r#""value":785"#, r#""value":-785"#), "gives -785"),
     ] {
         assert!(load_error(&text).contains(cause), "{cause}: {}", load_error(&text));
@@ -102,4 +105,56 @@ fn a_printed_table_opens_with_its_header() {
         "D H,auto,staged,staged,32,multiple,pageable,sample,incomplete,n1,0,4096,shm"
     );
     assert_eq!(cells(&results, "size,value,validation,p50"), ["1,1.00,Pass,1.10", "2,2.00,Fail,2.20"]);
+}
+
+/// Returns a stored record as the current format writes it.
+fn upgraded(stored: &str) -> Value {
+    let mut record: Record = serde_json::from_str(stored).unwrap();
+    migrate::upgrade(&mut record);
+    serde_json::to_value(record).unwrap()
+}
+
+#[test]
+fn the_migration_keeps_every_value_and_gives_every_note_a_code() {
+    for stored in STORED {
+        let (new, mut old) = (upgraded(stored), serde_json::from_str::<Value>(stored).unwrap());
+        old["format_version"] = 2.into();
+        assert!(is_superset(&new, &old));
+        assert!(!new.to_string().contains(r#":"other""#), "{new}");
+        assert_eq!(upgraded(&new.to_string()), new);
+        assert_eq!(opened(&new.to_string()), opened(stored));
+    }
+}
+
+#[test]
+fn the_migration_derives_codes_nodes_and_path_kinds() {
+    let mut old: Value = serde_json::from_str(FORMAT_1).unwrap();
+    let run = &mut old["runs"][0];
+    run["not_a_result"] = "the GPU is emulated, and a fault is planted (flip)".into();
+    run["notes"] = json!([
+        "up to 4096 B the buffers fit in the GPU's L2 cache (8 KiB), and need not reach the memory behind it",
+        "above 168 B a message is copied once, and unless it is read (--touch) it may never leave the cache",
+        "these are not the best adapters, because mlx5_0 is down",
+    ]);
+    run["warnings"] = json!(["a sentence that no release wrote"]);
+    run["ranks"][1]["host"] = "another".into();
+    run["rows"][0]["pairs"][0]["paths"][0]["transport"] = "gdrcopy".into();
+
+    let new = &upgraded(&old.to_string())["runs"][0];
+    let notes = new["coded_notes"].as_array().unwrap();
+    let codes: Vec<_> = notes.iter().map(|note| note["code"].as_str().unwrap()).collect();
+    assert_eq!(codes, ["fits_in_cache", "unread_messages", "nic_fallback", "other", "emulated", "fault_injected"]);
+    assert_eq!([&notes[0]["max_size"], &notes[2]["cause"]], [&json!(4096), &json!("mlx5_0 is down")]);
+    assert_eq!([&notes[3]["level"], &notes[5]["level"]], ["warning", "not_a_result"]);
+    assert_eq!(new["not_a_result"], old["runs"][0]["not_a_result"]);
+    assert_eq!([&new["ranks"][0]["node"], &new["ranks"][1]["node"]], [0, 1]);
+    assert_eq!(new["rows"][0]["pairs"][0]["paths"][0]["kind"], "staged");
+    assert_eq!(new["metrics"], json!([{"key": "bandwidth", "unit": "MB/s", "better": "higher"}]));
+}
+
+#[test]
+fn a_note_with_a_code_of_a_later_release_keeps_its_level_and_text() {
+    let mut record = upgraded(FORMAT_1);
+    record["runs"][0]["coded_notes"] = json!([{"code": "thermal", "watts": 3, "level": "warning", "text": "hot"}]);
+    assert_eq!(upgraded(&record.to_string())["runs"][0]["warnings"], json!(["hot"]));
 }

@@ -7,6 +7,7 @@ mod qp_setup;
 use std::rc::Rc;
 
 use ferrybench_bindings::verbs::{Gid, ProtectionDomain};
+use ferrybench_record::NoteCode;
 
 use self::port_selection::{PortCandidate, compatible_port_pairs};
 use crate::error::{Error, Result};
@@ -20,8 +21,6 @@ const MAX_PORT_PAIRS: usize = 4;
 
 /// The text that starts the error for a failed probe between two ports that should have worked.
 pub const PROBE_FAILED_PREFIX: &str = "a trial message between";
-/// The text that starts the note about a fallback from the preferred HCAs. The reason follows it.
-pub const NIC_FALLBACK_PREFIX: &str = "these are not the best adapters, because ";
 
 /// Two HCA ports that are known to reach each other, and this rank's protection domain on its port.
 pub(crate) struct Fabric {
@@ -78,7 +77,10 @@ impl Fabric {
         given.into_iter().for_each(|(option, value)| {
             value.into_iter().for_each(|value| pair.path_info.record_setting(option, value))
         });
-        self.fallback_reason.iter().for_each(|why| pair.path_info.add_note(format!("{NIC_FALLBACK_PREFIX}{why}")));
+        if let Some(cause) = self.fallback_reason.clone() {
+            let text = format!("these are not the best adapters, because {cause}");
+            pair.path_info.notes.add(NoteCode::NicFallback { cause }.info(text));
+        }
         let (end, gid) = &self.ends[pair.side()];
         let mtu = self.ends[0].0.port.mtu.min(self.ends[1].0.port.mtu);
         let gigabits = end.gigabits.filter(|_| !end.is_software);
@@ -88,14 +90,20 @@ impl Fabric {
             details: format!("{}, MTU {mtu}{rate}", end.describe_address(*gid)),
             gigabits,
         });
-        pair.path_info.emulated_parts.extend(self.is_emulated.then(|| "the RDMA adapter is emulated".into()));
+        pair.path_info
+            .notes
+            .extend(self.is_emulated.then(|| NoteCode::Emulated.not_a_result("the RDMA adapter is emulated")));
         if let Some((end, _)) = self.ends.iter().find(|(end, _)| end.is_software) {
-            pair.path_info
-                .add_note(format!("{} is RDMA in software, so this measures the kernel and not an adapter", end.name));
+            pair.path_info.notes.add(
+                NoteCode::SoftwareRdma
+                    .info(format!("{} is RDMA in software, so this measures the kernel and not an adapter", end.name)),
+            );
         }
         if pair.on_one_node() && self.ends[0].0.name == self.ends[1].0.name {
-            pair.path_info
-                .add_note(format!("both ranks use {}, so messages turn round inside it and cross no cable", end.name));
+            pair.path_info.notes.add(
+                NoteCode::HcaLoopback
+                    .info(format!("both ranks use {}, so messages turn round inside it and cross no cable", end.name)),
+            );
         }
     }
 }

@@ -1,6 +1,7 @@
 //! The `auto` transport, which selects the fastest built-in transport for the pair's buffers and each message size.
 
 use ferrybench_memory::CopyKernel;
+use ferrybench_record::NoteCode;
 
 use super::gdrcopy::GdrcopySetup;
 use super::ipc::CudaMemcpyBackend;
@@ -15,14 +16,16 @@ use crate::settings::{HostLink, TransportSettings};
 pub(super) fn connect(pair: &mut PairSetup, settings: &TransportSettings) -> Result<Box<dyn Link>> {
     if let Some(reason) = pair.no_sharing_reason.clone() {
         if pair.on_one_node() {
-            pair.path_info.add_note(format!("auto falls back to the network: {reason}"));
+            pair.path_info.notes.add(NoteCode::PathFallback.info(format!("auto falls back to the network: {reason}")));
         }
         return over_network(pair, settings);
     }
     match (pair.gpu_layout(), pair.no_mapping_reason()) {
         (GpuLayout::None, _) => shm::connect(pair, settings),
         (_, Some(reason)) => {
-            pair.path_info.add_note(format!("auto falls back to staging through host memory: {reason}"));
+            pair.path_info
+                .notes
+                .add(NoteCode::PathFallback.info(format!("auto falls back to staging through host memory: {reason}")));
             staged::connect(pair, settings)
         }
         (GpuLayout::Shared, None) => resident::connect(pair, settings),
@@ -56,13 +59,15 @@ fn over_network(pair: &mut PairSetup, settings: &TransportSettings) -> Result<Bo
         // The user named a GDRCopy library, so its failure is an error and not a reason to fall back.
         Err(reason) if settings.gdrcopy_library.is_some() => return Err(Error::Unsupported(reason)),
         Err(reason) => {
-            pair.path_info.add_note(format!("auto stages short messages too: {reason}"));
+            pair.path_info.notes.add(NoteCode::PathFallback.info(format!("auto stages short messages too: {reason}")));
             staged::connect(pair, settings)?
         }
     };
     // After a fallback to TCP, an earlier note already explains why RDMA is unavailable.
     if settings.link.is_some() || pair.path_info.host_link == Some(HostLink::Verbs) {
-        pair.path_info.add_note(format!("auto falls back to staging through host memory: {no_gdr_reason}"));
+        pair.path_info.notes.add(
+            NoteCode::PathFallback.info(format!("auto falls back to staging through host memory: {no_gdr_reason}")),
+        );
     }
     Ok(link)
 }

@@ -2,6 +2,8 @@
 //!
 //! If `--gdr-limit` is set, larger messages are staged through host memory.
 
+use ferrybench_record::NoteCode;
+
 use super::staged;
 use crate::error::Result;
 use crate::fabric::Fabric;
@@ -19,9 +21,9 @@ pub(super) fn connect(pair: &mut PairSetup, settings: &TransportSettings) -> Res
     let direct = fabric.connect_link(pair, settings, NAME, pair.gpu)?;
     fabric.record_path_info(pair, settings);
     if let Some(hca) = fabric.hca_far_from_gpu() {
-        pair.path_info.add_caveat(format!(
+        pair.path_info.notes.add(NoteCode::HcaFarFromGpu.info(format!(
             "{hca} shares no PCIe switch with its GPU, so long messages may be faster staged (--gdr-limit)"
-        ));
+        )));
     }
     pair.path_info
         .record_setting("gdr-limit", settings.gdr_threshold.map_or("none".into(), |threshold| threshold.to_string()));

@@ -7,6 +7,7 @@ use std::rc::Rc;
 use ferrybench_bindings::gdrcopy::Gdrcopy;
 use ferrybench_memory as memory;
 use ferrybench_memory::{Buffer, Gpu, MemoryKind};
+use ferrybench_record::NoteCode;
 use itertools::Itertools;
 
 use super::staged;
@@ -43,9 +44,12 @@ impl GdrcopySetup {
 
     pub(super) fn connect(self, pair: &mut PairSetup, settings: &TransportSettings) -> Result<Box<dyn Link>> {
         let libraries = pair.allgather(self.ours.as_ref().map(|library| library.describe()))?;
-        pair.path_info.add_note(format!("short messages go by {}", libraries.iter().flatten().unique().join(" and ")));
+        pair.path_info.notes.add(
+            NoteCode::Configuration
+                .info(format!("short messages go by {}", libraries.iter().flatten().unique().join(" and "))),
+        );
         let is_mock = self.ours.as_ref().is_some_and(|library| library.is_emulated());
-        pair.path_info.emulated_parts.extend(is_mock.then(|| "GDRCopy is a test library".into()));
+        pair.path_info.notes.extend(is_mock.then(|| NoteCode::Emulated.not_a_result("GDRCopy is a test library")));
 
         pair.path_info.record_setting("gdrcopy-limit", settings.gdrcopy_thresholds);
         let thresholds =

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use ferrybench_bindings::mpi::{Datatype, RequestQueue, World, watch};
 use ferrybench_memory::MemoryKind;
+use ferrybench_record::NoteCode;
 
 use crate::error::Result;
 use crate::link::{Direction, Exchange, ImmediateOutcome, Link, PerDirection, Progress, Route};
@@ -35,9 +36,11 @@ pub(super) fn connect(pair: &mut PairSetup, settings: &TransportSettings) -> Res
     if pair.gpu_layout() == GpuLayout::Shared
         && pair.allgather(pair.gpu.is_some_and(|gpu| gpu.info().mps != Some(true)))?.contains(&true)
     {
-        pair.path_info.add_caveat(TIME_SLICING_NOTE);
+        pair.path_info.notes.add(NoteCode::GpuTimeSliced.info(TIME_SLICING_NOTE));
     }
-    pair.path_info.emulated_parts.extend(world.is_emulated().then(|| "the MPI library is wrapped by a test".into()));
+    pair.path_info
+        .notes
+        .extend(world.is_emulated().then(|| NoteCode::Emulated.not_a_result("the MPI library is wrapped by a test")));
     pair.path_info.mpi = Some(world.library.clone());
 
     let (peer, datatype) = (pair.group.world_rank(pair.peer), settings.datatype.unwrap_or(Datatype::Char));

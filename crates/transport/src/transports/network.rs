@@ -1,5 +1,7 @@
 //! Selects the network link, verbs or TCP, between the host memories of two ranks.
 
+use ferrybench_record::NoteCode;
+
 use super::tcp::TcpLink;
 use super::verbs;
 use crate::error::{Error, Result};
@@ -23,6 +25,8 @@ pub(super) fn connect(
     };
     let neither = |why| Error::Unsupported(format!("RDMA cannot be used: {no_rdma_reason}. Nor can TCP: {why}"));
     let link = Error::catch_unsupported(TcpLink::connect(pair, settings))?.map_err(neither)?;
-    pair.path_info.add_note(format!("this runs over TCP, because RDMA cannot be used: {no_rdma_reason}"));
+    pair.path_info
+        .notes
+        .add(NoteCode::PathFallback.info(format!("this runs over TCP, because RDMA cannot be used: {no_rdma_reason}")));
     Ok((HostLink::Tcp, Box::new(link)))
 }

@@ -6,6 +6,7 @@
 use std::sync::atomic::Ordering::Release;
 
 use ferrybench_memory::{Buffer, CopyBatch, HostCounter, MemoryKind, allow_ptrace};
+use ferrybench_record::NoteCode;
 
 use crate::error::{Error, Result};
 use crate::link::{Link, Route};
@@ -41,7 +42,7 @@ pub(super) fn connect(pair: &mut PairSetup, settings: &TransportSettings) -> Res
     let ring =
         Pipeline::new(pair, settings, SharedMemoryChannel::connect(pair, RING)?, StagingPaths::without_gdrcopy(route))?;
     if let Err(reason) = Error::catch_unsupported(require_cma(pair))? {
-        pair.path_info.add_note(format!("long messages take two copies too: {reason}"));
+        pair.path_info.notes.add(NoteCode::PathFallback.info(format!("long messages take two copies too: {reason}")));
         return Ok(Box::new(SizeSelector::new(short, eager_inline::MAX_MESSAGE_BYTES, ring)));
     }
     let threshold = pair.path_info.resolve_threshold(
@@ -59,9 +60,9 @@ pub(super) fn connect(pair: &mut PairSetup, settings: &TransportSettings) -> Res
 
 /// Connects the single-copy path, which the caller uses for messages larger than `above` bytes.
 fn connect_single_copy(pair: &mut PairSetup, settings: &TransportSettings, above: usize) -> Result<impl Link + use<>> {
-    pair.path_info.add_caveat(format!(
+    pair.path_info.notes.add(NoteCode::UnreadMessages.info(format!(
         "above {above} B a message is copied once, and unless it is read (--touch) it may never leave the cache of the core that copied it"
-    ));
+    )));
     Ok(SizeSelector::new(
         DirectCopy::<CpuCopyBackend>::connect(pair, settings)?,
         SPLIT_COPY_THRESHOLD,

@@ -1,5 +1,7 @@
 //! The `staged` transport, which pipelines GPU messages in chunks through pinned host memory and any host link.
 
+use ferrybench_record::NoteCode;
+
 use super::network;
 use crate::error::Result;
 use crate::link::{Link, Route};
@@ -19,8 +21,10 @@ pub(crate) fn ring_geometry(settings: &TransportSettings) -> RingGeometry {
 pub(super) fn connect(pair: &mut PairSetup, settings: &TransportSettings) -> Result<Box<dyn Link>> {
     pair.require_gpu(NAME)?;
     if pair.gpu_layout() == GpuLayout::Shared {
-        pair.path_info
-            .add_caveat("both ranks copy with the same GPU: without MPS, small messages time their turns on it");
+        pair.path_info.notes.add(
+            NoteCode::GpuTimeSliced
+                .info("both ranks copy with the same GPU: without MPS, small messages time their turns on it"),
+        );
     }
     connect_with_paths(pair, settings, |route, _| StagingPaths::without_gdrcopy(route))
 }

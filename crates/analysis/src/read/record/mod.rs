@@ -6,7 +6,7 @@ mod runs;
 use ferrybench_record::benchmark::is_valid_value;
 use ferrybench_record::matrix::Matrix;
 use ferrybench_record::text::sanitize;
-use ferrybench_record::{ExpectationCheck, FORMAT, FORMAT_VERSION, Record, Run, patterns};
+use ferrybench_record::{ExpectationCheck, FORMAT, FORMAT_VERSION, Record, Run, migrate, patterns};
 use serde::Deserialize;
 use serde_json::Deserializer;
 
@@ -56,7 +56,8 @@ pub(super) fn read(sink: &mut FileSink, text: &[u8]) -> Result<(), ReadErrorKind
         }
     }
     for record in Deserializer::from_slice(text).into_iter() {
-        let record: Record = record.map_err(damaged)?;
+        let mut record: Record = record.map_err(damaged)?;
+        migrate::upgrade(&mut record);
         for (number, run) in (1..).zip(&record.runs) {
             validate_run(run).map_err(|why| {
                 ReadErrorKind::Invalid(sanitize(&format!("the record is damaged: run {number} {why}")))
@@ -131,7 +132,8 @@ fn validate_run(run: &Run) -> Result<(), String> {
     if !run.rows.is_sorted_by(|first, second| first.size < second.size) {
         return Err("has sizes that do not ascend".into());
     }
-    let invalid = run.rows.iter().find(|row| row.unit != run.benchmark.unit() || !is_valid_value(row.value));
+    let invalid =
+        run.rows.iter().find(|row| row.unit.to_string() != run.benchmark.unit() || !is_valid_value(row.value));
     invalid.map_or(Ok(()), |row| {
         Err(format!("gives {:?} {} as its {} at {} B", row.value, row.unit, run.benchmark, row.size))
     })

@@ -36,8 +36,17 @@ pub(super) fn to_tables(raw_copy: &RawCopyRecord, source: &Arc<str>) -> Vec<Resu
         ResultTable {
             buffers: Some(sanitize(&raw_copy.buffers)),
             facts: sanitize_facts(machine_facts(&raw_copy.ranks).into_iter().chain(settings)),
-            status: Some(if raw_copy.not_a_result.is_some() { RunStatus::NotAResult } else { RunStatus::Complete }),
-            problems: raw_copy.not_a_result.iter().map(|why| sanitize(&format!("NOT A RESULT: {why}"))).collect(),
+            status: Some(if raw_copy.notes.not_a_result().is_some() {
+                RunStatus::NotAResult
+            } else {
+                RunStatus::Complete
+            }),
+            problems: raw_copy
+                .notes
+                .not_a_result()
+                .iter()
+                .map(|why| sanitize(&format!("NOT A RESULT: {why}")))
+                .collect(),
             decimals: 4,
             points: best(benchmark, &curves),
             ..ResultTable::new(source, InputFormat::Record, benchmark)

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use ferrybench_record::benchmark::is_valid_value;
 use ferrybench_record::labels::UNTESTED_PATH_LABEL;
 use ferrybench_record::text::{join_rank_values, sanitize, sanitize_untruncated};
-use ferrybench_record::{GpuRecord, LineRate, MpiRecord, PathRecord, RankRecord, Record, RowRecord, Run};
+use ferrybench_record::{
+    GpuRecord, LineRate, Metric, MpiRecord, Note, NoteLevel, PathRecord, RankRecord, Record, RowRecord, Run,
+};
 use itertools::Itertools;
 
 use crate::read::checked_line_rate;
@@ -26,21 +28,21 @@ pub(super) fn skipped_cases(record: &Record) -> impl Iterator<Item = SkippedCase
 }
 
 pub(super) fn run_to_table(run: &Run, source: &Arc<str>) -> ResultTable {
-    let status = match (&run.not_a_result, run.complete) {
+    let not_a_result = run.notes.not_a_result();
+    let status = match (&not_a_result, run.complete) {
         (Some(_), _) => RunStatus::NotAResult,
         (None, true) => RunStatus::Complete,
         (None, false) => RunStatus::Incomplete,
     };
     let failed = run.rows.iter().any(|row| !row.verification.passed());
-    let problems = [("NOT A RESULT", &run.not_a_result), (if failed { "FAILED" } else { "INCOMPLETE" }, &run.error)];
+    let problems = [("NOT A RESULT", &not_a_result), (if failed { "FAILED" } else { "INCOMPLETE" }, &run.error)];
     let problems = problems.into_iter().filter_map(|(word, why)| Some(format!("{word}: {}", why.as_ref()?)));
-    let notes = run.notes.iter().map(|note| format!("Note: {note}"));
+    let notes = run.notes.at(NoteLevel::Info).map(Note::to_string);
     let untested = run
         .paths()
         .filter(|path| !path.tested_on_hardware)
         .map(|path| format!("Note: {} [{UNTESTED_PATH_LABEL}]", path.transport));
-    let remarks =
-        notes.chain(untested.unique()).chain(run.warnings.iter().map(|warning| format!("Warning: {warning}")));
+    let remarks = notes.chain(untested.unique()).chain(run.notes.at(NoteLevel::Warning).map(Note::to_string));
     ResultTable {
         buffers: Some(sanitize(&run.buffers)),
         facts: facts(run),
@@ -61,7 +63,7 @@ fn row_to_point(run: &Run, row: &RowRecord) -> DataPoint {
     let detail = row.pairs.first().map(|pair| PointDetail {
         paths: pair.paths.each_ref().map(|path| Some(sanitize(&path.transport))),
         iterations: Some(pair.timing.iterations),
-        message_rate: run.message_rate(row).filter(|&rate| is_valid_value(rate)),
+        message_rate: row.metric(&Metric::MESSAGE_RATE).filter(|&rate| is_valid_value(rate)),
         percentiles: run
             .options
             .percentiles

@@ -7,7 +7,7 @@ use ferrybench_analysis::ResultSet;
 use ferrybench_analysis::read::{FileKind, Loader, assign_buffers};
 use ferrybench_record::{Benchmark, buffer_pair};
 
-use crate::cli::values::named;
+use crate::cli::values::benchmark_of;
 use crate::output::OutputFile;
 use crate::shutdown::failure::{Failure, note, warn};
 
@@ -20,7 +20,7 @@ pub(super) struct InputArgs {
     #[arg(long, value_name = "PAIR,...", value_parser = buffer_pair::parse_pair_list, help_heading = FALLBACK_HEADING)]
     buffers: Vec<Vec<String>>,
     /// Benchmark of a table that has no title line
-    #[arg(long, value_name = "NAME", ignore_case = true, value_parser = named::<Benchmark>(), help_heading = FALLBACK_HEADING)]
+    #[arg(long, value_name = "NAME", ignore_case = true, value_parser = benchmark_of(Benchmark::PT2PT), help_heading = FALLBACK_HEADING)]
     benchmark: Option<Benchmark>,
 }
 

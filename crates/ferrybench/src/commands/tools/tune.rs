@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use ferrybench_analysis::read::FileKind;
 use ferrybench_harness::tune::{Tunable, TuningResult, TuningSamples, TuningSweep, mpi_variables};
 use ferrybench_record::profile::{Profile, TunedSettings};
-use ferrybench_record::{Run, text};
+use ferrybench_record::{NoteLevel, Run, text};
 use ferrybench_report::TextTable;
 use itertools::{Itertools, iproduct};
 use strum::IntoEnumIterator;
@@ -168,7 +168,7 @@ impl Tuner<'_> {
 
 /// Prints the most frequent warnings, if they occur often enough to affect a median of `repeats` runs.
 fn print_frequent_warnings(runs: &[Run], repeats: usize) {
-    let counts = runs.iter().flat_map(|run| &run.warnings).counts();
+    let counts = runs.iter().flat_map(|run| run.notes.at(NoteLevel::Warning)).map(|warning| &warning.text).counts();
     let frequent = counts.into_iter().filter(|&(_, count)| 2 * count >= repeats);
     for (warning, count) in frequent.sorted_by_key(|&(warning, count)| (Reverse(count), warning)).take(MAX_WARNINGS) {
         warn(&format!("in {count} of {} runs, {warning}", runs.len()));
@@ -200,7 +200,7 @@ fn untuned(results: &[TunableOutcome]) -> impl Iterator<Item = [String; 2]> {
 }
 
 fn not_a_result(runs: &[Run]) -> Option<String> {
-    runs.iter().find_map(|run| run.not_a_result.clone())
+    runs.iter().find_map(|run| run.notes.not_a_result())
 }
 
 /// Writes the profile and prints the results. Fails if no setting could be tuned.

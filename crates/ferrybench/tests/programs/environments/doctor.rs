@@ -55,7 +55,8 @@ fn the_doctor_reports_ranks_in_different_namespaces() {
 #[ignore = "needs scripts/testing/environments/nodes"]
 fn the_doctor_finishes_when_two_nodes_cannot_reach_each_other() {
     let cut = r#"on-node node-b ip route add prohibit 10.78.0.3/32 && "$@""#;
-    let mut environment = ferry(concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/testing/environments/nodes 3 bash -c"));
+    let mut environment =
+        ferry(concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/testing/environments/nodes 3 bash -c"));
     let launcher = "mpiexec.hydra -launcher ssh -launcher-exec on-node -hosts node-a,node-b,node-c -n 3";
     environment
         .command
@@ -74,7 +75,8 @@ fn the_doctor_finishes_when_two_nodes_cannot_reach_each_other() {
 #[ignore = "needs scripts/testing/environments/nodes"]
 fn a_benchmark_prints_the_findings_of_explain_under_its_table() {
     let slowed = r#"tc qdisc add dev wire-a root tbf rate 100kbit burst 1600 latency 10s && "$@""#;
-    let mut environment = ferry(concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/testing/environments/nodes 2 bash -c"));
+    let mut environment =
+        ferry(concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/testing/environments/nodes 2 bash -c"));
     let line = "ferry_latency -m 1:2 -i 20 -x 20 --transport tcp --json r.json";
     environment.command.args([slowed, "bash"]).args(launched_by(HYDRA[1], line).command.get_args());
     let finding = "Finding: a large fixed cost a message, from 1 to ";

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use ferrybench_bootstrap::Group;
 use ferrybench_memory::{Buffer, Result, Slots};
-use ferrybench_record::Benchmark;
+use ferrybench_record::{Benchmark, Note, NoteCode};
 
 use super::buffer_pair::BufferPair;
 use super::layout;
@@ -107,10 +107,10 @@ fn subtracts_launch_overhead(plan: &Plan, rank: usize) -> bool {
 }
 
 /// Returns the note that explains how managed buffers are timed, if the plan has any.
-pub(crate) fn note(plan: &Plan) -> Option<String> {
+pub(crate) fn note(plan: &Plan) -> Option<Note> {
     let subtracts = (0..Plan::RANKS_PER_PAIR).any(|rank| subtracts_launch_overhead(plan, rank));
     let launch_overhead = if subtracts { ", and the time of launching empty kernels is taken off" } else { "" };
-    plan.placement
-        .is_managed()
-        .then(|| format!("as in OSU, managed buffers are used inside the timer{launch_overhead}"))
+    plan.placement.is_managed().then(|| {
+        NoteCode::ManagedAccess.info(format!("as in OSU, managed buffers are used inside the timer{launch_overhead}"))
+    })
 }

@@ -6,9 +6,9 @@ use std::time::Duration;
 use ferrybench_bootstrap::Group;
 use ferrybench_doctor::facts::{TransportTrial, TrialOutcome};
 use ferrybench_harness::{BufferLocation, BufferNum, Error, HostMemory, PlacedRanks, PlacementSpec, Plan, SweepRunner};
-use ferrybench_record::Benchmark;
+use ferrybench_record::{Benchmark, NoteCode};
 use ferrybench_system::Interface;
-use ferrybench_transport::{NIC_FALLBACK_PREFIX, PROBE_FAILED_PREFIX, TransportSettings};
+use ferrybench_transport::{PROBE_FAILED_PREFIX, TransportSettings};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
@@ -88,12 +88,15 @@ impl TrialBatch {
             .into_iter()
             .chain(on_gpus)
             .chain([nic_names])
-            .chain(run.not_a_result)
+            .chain(run.notes.not_a_result())
             .filter(|part| !part.is_empty())
             .join("; ");
         let (outcome, detail) =
             first_mismatch.map_or((TrialOutcome::Works, path), |mismatch| (TrialOutcome::WrongData, mismatch));
-        let nic_fallback = run.notes.iter().find_map(|note| note.strip_prefix(NIC_FALLBACK_PREFIX)).map(Into::into);
+        let nic_fallback = run.notes.iter().find_map(|note| match &note.code {
+            NoteCode::NicFallback { cause } => Some(cause.clone()),
+            _ => None,
+        });
         Ok(TransportTrial { nic_fallback, ..self.trial(transport, outcome, detail) })
     }
 

@@ -12,8 +12,8 @@ use ferrybench_bootstrap::{Group, launcher_rank};
 use ferrybench_harness::matrix::{MatrixRunner, SharedMatrix, lock};
 use ferrybench_harness::{BufferLocation, Error, matrix};
 use ferrybench_memory::GpuInfo;
-use ferrybench_record::ExpectationCheck;
 use ferrybench_record::matrix::{Matrix, PairVerdict};
+use ferrybench_record::{ExpectationCheck, Note, NoteCode, NoteLevel};
 use ferrybench_report::tables;
 use ferrybench_system::kill_stopped_descendants;
 use indicatif::{ProgressBar, ProgressStyle};
@@ -78,14 +78,16 @@ fn run_rank(group: &Group, arguments: &MatrixArgs) -> Result<(), Failure> {
     let is_oversubscribed = arguments.threshold.is_none() && runner.is_oversubscribed;
     matrix.threshold_percent =
         arguments.threshold.unwrap_or(if is_oversubscribed { OVERSUBSCRIBED_THRESHOLD } else { DEFAULT_THRESHOLD });
-    matrix
-        .notes
-        .extend(is_oversubscribed.then(|| format!("as ranks share cores, --threshold is {OVERSUBSCRIBED_THRESHOLD}%")));
+    matrix.notes.extend(is_oversubscribed.then(|| {
+        NoteCode::Configuration.info(format!("as ranks share cores, --threshold is {OVERSUBSCRIBED_THRESHOLD}%"))
+    }));
     matrix.notes.extend(
-        note.into_iter()
-            .chain((launcher_rank().is_some() && !plan.settings.is_mpi()).then(|| mpi::NOT_MEASURED_NOTE.into())),
+        note.map(|text| NoteCode::Configuration.info(text)).into_iter().chain(
+            (launcher_rank().is_some() && !plan.settings.is_mpi())
+                .then(|| NoteCode::MpiNotMeasured.info(mpi::NOT_MEASURED_NOTE)),
+        ),
     );
-    matrix.warnings.iter().for_each(|warning| warn(warning));
+    matrix.notes.at(NoteLevel::Warning).for_each(|warning| warn(&warning.text));
 
     let (matrix, files) = (Arc::new(matrix.into()), Arc::new(files));
     let for_hook = (Arc::clone(&matrix), files.clone());
@@ -106,10 +108,12 @@ fn run_rank(group: &Group, arguments: &MatrixArgs) -> Result<(), Failure> {
 }
 
 /// Adds and prints the warnings that the matrix does not have yet.
-fn add_warnings(matrix: &mut Matrix, mut warnings: Vec<String>) {
-    warnings.retain(|warning| !matrix.warnings.contains(warning));
-    warnings.iter().for_each(|warning| warn(warning));
-    matrix.warnings.extend(warnings);
+fn add_warnings(matrix: &mut Matrix, warnings: Vec<Note>) {
+    for warning in warnings {
+        if matrix.notes.add(warning.clone()) {
+            warn(&warning.text);
+        }
+    }
 }
 
 /// Chooses device buffers if every rank has a GPU, or host buffers with a note if none has. Fails if only some ranks

@@ -7,7 +7,7 @@ use std::{fs, io};
 
 use ferrybench_analysis::expect::Expectations;
 use ferrybench_analysis::{ResultSet, expect};
-use ferrybench_record::Record;
+use ferrybench_record::{NoteLevel, Record};
 use ferrybench_report::Report;
 use itertools::Itertools;
 
@@ -101,10 +101,12 @@ fn write_summary(record: &Record, results: &ResultSet, saved_in: Option<&Path>, 
 
 /// Returns the warnings that all runs have, and one more that counts the runs with other warnings.
 fn warnings(record: &Record) -> Vec<String> {
-    let all = record.runs.iter().flat_map(|run| &run.warnings).unique();
-    let common =
-        all.filter(|warning| record.runs.iter().all(|run| run.warnings.contains(warning))).cloned().collect_vec();
-    let others = record.runs.iter().filter(|run| run.warnings.len() > common.len()).count();
+    let all = record.runs.iter().flat_map(|run| run.notes.at(NoteLevel::Warning)).unique();
+    let common = all
+        .filter(|warning| record.runs.iter().all(|run| run.notes.iter().contains(warning)))
+        .map(|warning| warning.text.clone())
+        .collect_vec();
+    let others = record.runs.iter().filter(|run| run.notes.at(NoteLevel::Warning).count() > common.len()).count();
     let others =
         (others > 0).then(|| format!("{others} of {} runs have warnings, which the report shows", record.runs.len()));
     common.into_iter().chain(others).collect()

@@ -163,7 +163,7 @@ fn run_root(arguments: &VerifyArgs, grid: &Grid, supervisor: Supervisor<BatchReq
 fn empty_record(arguments: &VerifyArgs, grid: &Grid) -> StressTest {
     let cell = |spec: &CellSpec| StressCell {
         settings: grid.axes.iter().map(|axis| (axis.name.clone(), spec.0[&axis.name].clone())).collect(),
-        not_a_result: spec.parse(false).ok().and_then(|(_, config)| config.invalid_reason()),
+        notes: spec.parse(false).ok().and_then(|(_, config)| config.injected_fault_note()).into_iter().collect(),
         injected: spec.expected_mismatch().filter(|_| arguments.self_test),
         ..StressCell::default()
     };

@@ -248,7 +248,8 @@ fn tcp_uses_the_named_interfaces_and_rejects_an_unreachable_one() {
         "$@"
         awk '$1 == "twin-a:" && $10 > 50e6 { print "the twin carried it" }' /proc/net/dev"#;
     let run = |options: &str| {
-        let mut environment = ferry(concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/testing/environments/nodes 2 bash -c"));
+        let mut environment =
+            ferry(concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/testing/environments/nodes 2 bash -c"));
         let line = format!("ferry_bw -m 1M:1M -i 1 -x 0 --transport tcp {options}");
         environment.command.args([network_setup, "bash"]).args(launched_by(HYDRA[1], &line).command.get_args());
         environment
