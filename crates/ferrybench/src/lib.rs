@@ -1,7 +1,7 @@
-//! The command-line programs of ferrybench. They parse the arguments, start the ranks, call the harness to measure, and
-//! print and save the results.
+//! The command line of ferrybench. It parses the arguments, starts the ranks, calls the harness to measure, and prints
+//! and saves the results.
 //!
-//! This library exists only so that the programs can share their code. It has no stable API.
+//! This library is the body of the `ferry` program. It has no stable API.
 
 mod child;
 mod cli;
@@ -20,22 +20,22 @@ use crate::commands::{dispatch, tools, usage};
 use crate::run::{repeat, sweep};
 use crate::shutdown::{failure, signals};
 
-/// Runs the program and returns its exit code. `subcommand` is `None` for `ferry`, and `Some("bw")` for `ferry_bw`.
+/// Runs the program and returns its exit code.
 #[doc(hidden)]
-pub fn main(subcommand: Option<&str>) -> ExitCode {
+pub fn main() -> ExitCode {
     let args: Vec<_> = std::env::args_os().skip(1).collect();
-    let has_ranks = dispatch::has_ranks(subcommand, &args);
+    let has_ranks = dispatch::has_ranks(&args);
     output::catch_sigxfsz();
     // The processes that ferrybench starts itself need no signal handling, because their parent saves and reports.
     if has_ranks && !respawn::is_child_run() && !is_child_rank() {
         signals::install(launcher_rank().is_none_or(|rank| rank == 0));
     }
-    let code = match dispatch::parse(subcommand, args.clone()) {
+    let code = match dispatch::parse(args.clone()) {
         Ok(Invocation::Benchmark(job)) if job.repeats > job.repeats_per_launch() && !respawn::is_child_run() => {
             repeat::run(&job)
         }
         Ok(Invocation::Benchmark(job)) => sweep::run(&job),
-        Ok(Invocation::Tool(tool)) => tool.run(dispatch::programs),
+        Ok(Invocation::Tool(tool)) => tool.run(dispatch::programs, &dispatch::osu_names()),
         Err(error) if has_ranks => usage::report(&error),
         Err(error) => {
             if error.use_stderr() && args.first().is_some_and(|word| word == "compare") {

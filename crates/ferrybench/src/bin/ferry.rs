@@ -1,5 +1,5 @@
-//! The `ferry` program, which has every benchmark and tool as a subcommand.
+//! The one program of ferrybench. It acts by the name that it is called by.
 
 fn main() -> std::process::ExitCode {
-    ferrybench::main(None)
+    ferrybench::main()
 }

@@ -1,5 +1,7 @@
-//! The `ferry_bibw` program, which is the same as `ferry bibw`.
+//! Runs `ferry bibw`.
+
+mod alias;
 
 fn main() -> std::process::ExitCode {
-    ferrybench::main(Some("bibw"))
+    alias::exec_ferry()
 }

@@ -1,5 +1,7 @@
-//! The `ferry_bw` program, which is the same as `ferry bw`.
+//! Runs `ferry bw`.
+
+mod alias;
 
 fn main() -> std::process::ExitCode {
-    ferrybench::main(Some("bw"))
+    alias::exec_ferry()
 }

@@ -1,5 +1,7 @@
-//! The `ferry_latency` program, which is the same as `ferry latency`.
+//! Runs `ferry latency`.
+
+mod alias;
 
 fn main() -> std::process::ExitCode {
-    ferrybench::main(Some("latency"))
+    alias::exec_ferry()
 }

@@ -1,5 +1,7 @@
-//! The `ferry_mbw_mr` program, which is the same as `ferry mbw_mr`.
+//! Runs `ferry mbw_mr`.
+
+mod alias;
 
 fn main() -> std::process::ExitCode {
-    ferrybench::main(Some("mbw_mr"))
+    alias::exec_ferry()
 }

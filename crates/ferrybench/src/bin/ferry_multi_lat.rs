@@ -1,5 +1,7 @@
-//! The `ferry_multi_lat` program, which is the same as `ferry multi_lat`.
+//! Runs `ferry multi_lat`.
+
+mod alias;
 
 fn main() -> std::process::ExitCode {
-    ferrybench::main(Some("multi_lat"))
+    alias::exec_ferry()
 }

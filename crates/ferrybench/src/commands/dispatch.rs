@@ -1,13 +1,15 @@
 //! Decides from the program name and the arguments which benchmark or tool to run.
 
+use std::env;
 use std::ffi::OsString;
 
 use clap::error::ErrorKind;
 use clap::{Command, FromArgMatches, Subcommand};
+use ferrybench_record::Benchmark;
 
 use super::benchmarks::VERSION;
 use super::tools::Tool;
-use super::{benchmarks, tools};
+use super::{benchmarks, examples, tools};
 use crate::cli::{BenchmarkJob, osu_name};
 
 /// A parsed command line.
@@ -17,27 +19,23 @@ pub(crate) enum Invocation {
 }
 
 /// Returns whether the command runs on several ranks, so that a launcher may have started one copy per rank.
-pub(crate) fn has_ranks(program: Option<&str>, args: &[OsString]) -> bool {
+pub(crate) fn has_ranks(args: &[OsString]) -> bool {
     osu_name::get().is_some()
-        || name(program, args)
+        || benchmark_of_program().is_some()
+        || subcommand(args)
             .is_some_and(|name| tools::MULTI_RANK_TOOLS.contains(&name) || benchmarks::from_name(name).is_some())
 }
 
-/// Parses the arguments that follow the program name. `program` is the fixed subcommand of a program such as
-/// `ferry_bw`, and `None` for `ferry`.
-pub(crate) fn parse(program: Option<&str>, mut args: Vec<OsString>) -> Result<Invocation, clap::Error> {
-    if let Some(bin_name) = osu_name::get() {
-        // A name such as `osu_bw_cuda` matches no benchmark, so the program that it links to decides.
-        let Some(benchmark) =
-            benchmarks::from_name(osu_name::benchmark(&bin_name)).or(program.and_then(benchmarks::from_name))
-        else {
-            let names = benchmarks::ALL.map(|benchmark| format!("osu_{benchmark}")).join(", ");
-            let why = format!("ferrybench has no {bin_name}; of OSU's benchmarks it has {names}\n");
-            return Err(clap::Error::raw(ErrorKind::InvalidSubcommand, why));
-        };
-        return Ok(Invocation::Benchmark(benchmarks::parse(benchmark, bin_name, args)?.into()));
-    }
-    let Some(benchmark) = name(program, &args).and_then(benchmarks::from_name) else {
+/// Parses the arguments that follow the program name.
+pub(crate) fn parse(mut args: Vec<OsString>) -> Result<Invocation, clap::Error> {
+    let (benchmark, bin_name) = if let Some(benchmark) = benchmark_of_program() {
+        (benchmark, osu_name::called_by())
+    } else if let Some(name) = osu_name::get() {
+        let why = format!("ferrybench has no {name}; of OSU's benchmarks it has {}\n", osu_names().join(", "));
+        return Err(clap::Error::raw(ErrorKind::InvalidSubcommand, why));
+    } else if let Some(benchmark) = subcommand(&args).and_then(benchmarks::from_name) {
+        (benchmark, format!("ferry {}", args.remove(0).display()))
+    } else {
         let mut ferry_command = ferry_command();
         let matches = ferry_command.try_get_matches_from_mut(tools::join_buffers(args))?;
         if !matches.subcommand_name().is_some_and(Tool::has_subcommand) {
@@ -45,13 +43,12 @@ pub(crate) fn parse(program: Option<&str>, mut args: Vec<OsString>) -> Result<In
         }
         return Tool::from_arg_matches(&matches).map(Invocation::Tool);
     };
-    let bin_name = if program.is_some() {
-        format!("ferry_{benchmark}")
-    } else {
-        args.remove(0);
-        format!("ferry {benchmark}")
-    };
     Ok(Invocation::Benchmark(benchmarks::parse(benchmark, bin_name, args)?.into()))
+}
+
+/// Returns the names of the OSU programs that ferrybench replaces.
+pub(crate) fn osu_names() -> Vec<String> {
+    benchmarks::ALL.map(|benchmark| format!("osu_{benchmark}")).into()
 }
 
 /// Returns the clap definition of every installed program, for man pages and shell completions.
@@ -60,14 +57,24 @@ pub(crate) fn programs() -> Vec<Command> {
     [ferry_command()].into_iter().chain(benchmarks).collect()
 }
 
-fn name<'a>(program: Option<&'a str>, args: &'a [OsString]) -> Option<&'a str> {
-    program.or_else(|| args.first()?.to_str())
+/// Returns the benchmark that the program's name selects, such as `bw` for `ferry_bw` or `osu_bw`.
+fn benchmark_of_program() -> Option<Benchmark> {
+    let of = |name: &str| benchmarks::from_name(name.strip_prefix("ferry_").or(name.strip_prefix("osu_"))?);
+    // A name such as `osu_bw_cuda` matches no benchmark. If it is a link to `ferry_bw`, that program sets the variable.
+    of(&osu_name::called_by()).or_else(|| of(&osu_name::get().and(env::var("FERRY_LINK_TARGET").ok())?))
+}
+
+fn subcommand(args: &[OsString]) -> Option<&str> {
+    args.first()?.to_str()
 }
 
 /// Returns the clap definition of `ferry` with all its subcommands.
 fn ferry_command() -> Command {
     let command = Tool::augment_subcommands(Command::new("ferry").bin_name("ferry").no_binary_name(true));
-    benchmarks::with_version_and_exit_codes(command.display_name("ferrybench").version(VERSION))
+    let command = benchmarks::with_version_and_exit_codes(command.display_name("ferrybench").version(VERSION));
+    let exit_codes = command.get_after_help().cloned().unwrap_or_default();
+    command
+        .after_help(format!("{exit_codes}\n\n{}", examples::FERRY))
         .about(env!("CARGO_PKG_DESCRIPTION"))
         .subcommands(benchmarks::ALL.map(benchmarks::command))
         .arg_required_else_help(true)

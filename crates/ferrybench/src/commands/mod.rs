@@ -2,6 +2,7 @@
 
 mod benchmarks;
 pub(crate) mod dispatch;
+mod examples;
 pub(crate) mod tools;
 pub(crate) mod usage;
 

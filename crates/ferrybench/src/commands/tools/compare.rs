@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use ferrybench_analysis::compare::Comparison;
 use ferrybench_analysis::expect::Expectations;
 use ferrybench_analysis::read::FileKind;
-use ferrybench_report::comparison::ComparisonFormat;
+use ferrybench_report::comparison::{self, ComparisonFormat};
 
 use super::inputs::{InputArgs, extension, open_output_not_among};
 use crate::cli::values::{self, named};
@@ -60,14 +60,9 @@ pub(super) fn run(arguments: &CompareArgs) -> Result<(), Failure> {
     let comparison = compare(arguments, &paths).inspect_err(|failure| write_error(&failure.text()))?;
 
     let printed = stdout::print(|out| {
-        ferrybench_report::comparison::write(
-            &comparison,
-            if file.is_some() { ComparisonFormat::Table } else { format },
-            out,
-        )
+        comparison::write(&comparison, if file.is_some() { ComparisonFormat::Table } else { format }, out)
     });
-    let written =
-        file.map_or(Ok(()), |file| file.write(|out| ferrybench_report::comparison::write(&comparison, format, out)));
+    let written = file.map_or(Ok(()), |file| file.write(|out| comparison::write(&comparison, format, out)));
     let verdict =
         if comparison.passed() { Ok(()) } else { Err(Failure { exit: Exit::CheckFailed, messages: Vec::new() }) };
     Failure::merge([verdict, printed, written])

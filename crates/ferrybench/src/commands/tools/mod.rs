@@ -7,6 +7,7 @@ mod explain;
 mod generate;
 mod inputs;
 mod limits;
+mod links;
 mod matrix;
 mod placement_args;
 mod progress;
@@ -20,6 +21,7 @@ use std::ffi::OsString;
 use ferrybench_record::buffer_pair::is_buffer_kind;
 
 pub(crate) use self::compare::invalidate_earlier_output;
+use super::examples;
 use crate::shutdown::failure::report_outcome;
 
 /// The tools that run on several ranks, so that a launcher may start one copy per rank.
@@ -28,32 +30,47 @@ pub(crate) const MULTI_RANK_TOOLS: [&str; 6] = ["suite", "verify", "matrix", "do
 #[derive(clap::Subcommand)]
 pub(crate) enum Tool {
     /// Run latency, bw and bibw over every buffer pair and transport that this machine supports, and write a report
+    #[command(after_help = examples::SUITE)]
     Suite(Box<suite::SuiteArgs>),
     /// Stress test every transport and buffer pair for data corruption, and classify what is found
+    #[command(after_help = examples::VERIFY)]
     Verify(Box<verify::VerifyArgs>),
     /// Measure every pair of GPUs on this node, or of ranks under a launcher, and report slow links and ranks
+    #[command(after_help = examples::MATRIX)]
     Matrix(Box<matrix::MatrixArgs>),
     /// Measure this machine's raw copy latency and bandwidth, without the overhead of a transport
+    #[command(after_help = examples::LIMITS)]
     Limits(limits::LimitsArgs),
     /// Find the best protocol thresholds and chunk size for this machine, and write them to a profile
+    #[command(after_help = examples::TUNE)]
     Tune(Box<tune::TuneArgs>),
     /// Check which devices and transports work on this machine, or on every rank of a job, and explain failures
+    #[command(after_help = examples::DOCTOR)]
     Doctor(Box<doctor::DoctorArgs>),
     /// Find anomalies in ferrybench or OSU results, list likely causes, and suggest runs that tell them apart
+    #[command(after_help = examples::EXPLAIN)]
     Explain(inputs::InputFiles),
     /// Check ferrybench or OSU results for regressions against a baseline, or against pass criteria
+    #[command(after_help = examples::COMPARE)]
     Compare(compare::CompareArgs),
     /// Plot results as an HTML report or as a single chart
+    #[command(after_help = examples::REPORT)]
     Report(report::ReportArgs),
     /// Convert ferrybench or OSU results to CSV on standard output
+    #[command(after_help = examples::CONVERT)]
     Convert(inputs::InputFiles),
+    /// Create links with the names of OSU's programs, so that existing scripts run ferrybench
+    #[command(after_help = examples::LINKS)]
+    Links(links::LinksArgs),
     /// Write man pages and shell completions for bash, zsh and fish
+    #[command(after_help = examples::GENERATE)]
     Generate(generate::GenerateArgs),
 }
 
 impl Tool {
-    /// Runs the tool and returns the exit code. `programs` returns the clap definitions that `ferry generate` needs.
-    pub(crate) fn run(self, programs: fn() -> Vec<clap::Command>) -> u8 {
+    /// Runs the tool and returns the exit code. `programs` returns the clap definitions that `ferry generate` needs,
+    /// and `osu_names` are the names that `ferry links` creates.
+    pub(crate) fn run(self, programs: fn() -> Vec<clap::Command>, osu_names: &[String]) -> u8 {
         match self {
             Self::Suite(mut arguments) => suite::run(&mut arguments),
             Self::Matrix(arguments) => matrix::run(&arguments),
@@ -65,6 +82,7 @@ impl Tool {
             Self::Compare(arguments) => report_outcome(&compare::run(&arguments)),
             Self::Report(arguments) => report_outcome(&report::run(&arguments)),
             Self::Convert(arguments) => report_outcome(&convert::run(&arguments)),
+            Self::Links(arguments) => report_outcome(&links::run(&arguments, osu_names)),
             Self::Generate(arguments) => report_outcome(&generate::run(&arguments, programs())),
         }
     }
