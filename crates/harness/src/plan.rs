@@ -134,6 +134,11 @@ impl HostMemory {
 }
 
 impl PlacementSpec {
+    /// Returns a placement with the default GPUs and CPUs, and no requirements.
+    pub fn new(buffers: [BufferLocation; 2], host_memory: HostMemory) -> Self {
+        Self { buffers, host_memory, gpus: None, cpus: None, require: Vec::new() }
+    }
+
     /// Returns both buffer locations as text, such as `D H`.
     pub fn buffers_label(&self) -> String {
         format!("{} {}", self.buffers[0], self.buffers[1])
@@ -163,6 +168,28 @@ impl Plan {
     pub const MAX_SIZE: usize = 1 << 40;
     /// The largest number of messages in a window.
     pub const MAX_WINDOW: usize = 8192;
+
+    /// Returns a plan for sizes from 1 B to 4 MiB, with a window of one message and the default iteration counts.
+    pub fn new(benchmark: Benchmark, placement: PlacementSpec, settings: TransportSettings, timeout: Duration) -> Self {
+        Self {
+            benchmark,
+            placement,
+            initiator: 0,
+            min_size: 1,
+            max_size: 4 << 20,
+            iterations: None,
+            warmup: None,
+            time_per_size: None,
+            window: 1,
+            buffer_num: BufferNum::Single,
+            validation: false,
+            validation_warmup: 0,
+            touch: false,
+            percentiles: Vec::new(),
+            settings,
+            timeout,
+        }
+    }
 
     /// Returns the message sizes in ascending order, without those that are not a multiple of the MPI datatype's size.
     pub fn sizes(&self) -> impl Iterator<Item = usize> {

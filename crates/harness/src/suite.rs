@@ -29,6 +29,11 @@ pub struct SkipReason {
     pub ends_suite: bool,
 }
 
+/// Returns the benchmarks that the suite runs.
+pub fn benchmarks() -> impl Iterator<Item = Benchmark> {
+    Benchmark::SINGLE_PAIR.into_iter()
+}
+
 impl SuiteCase {
     /// Returns every combination of buffers, transport and benchmark. The ranks find out which of them can run.
     pub fn all() -> impl Iterator<Item = Self> {
@@ -43,7 +48,7 @@ impl SuiteCase {
         let paths = builtin.chain(pageable).chain(buffers.rev().map(|buffers| (buffers, MPI, false)));
         // Benchmarks are ordered by the memory that they need, so if one does not fit, the later ones do not either.
         paths.flat_map(|(buffers, transport, is_pageable)| {
-            Benchmark::SINGLE_PAIR.map(|benchmark| Self { benchmark, buffers, transport, is_pageable })
+            benchmarks().map(move |benchmark| Self { benchmark, buffers, transport, is_pageable })
         })
     }
 
