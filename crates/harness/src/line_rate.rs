@@ -4,7 +4,7 @@
 
 use ferrybench_bootstrap::Group;
 use ferrybench_memory::{Gpu, GpuLinks, NvmlMonitor, count_nvlinks_to};
-use ferrybench_record::{LineRate, RankRecord};
+use ferrybench_record::{LineRate, PathKind, PathRecord, RankRecord};
 use ferrybench_system::pci;
 use ferrybench_transport::{HostLink, PathInfo};
 use serde::{Deserialize, Serialize};
@@ -29,13 +29,13 @@ pub(crate) fn find_bottleneck(
     gpu: Option<&Gpu>,
     ranks: &[RankRecord],
     path_info: &PathInfo,
-    path: &ferrybench_record::PathRecord,
+    path: &PathRecord,
 ) -> Result<Option<LineRate>> {
     let is_one_machine = pair.node(0).shares_kernel(pair.node(1));
-    // Network loopback within one machine has no defined line rate, and between nodes MPI may use any number of NICs.
+    // Network loopback within one machine has no defined line rate, and between nodes a library may use many NICs.
     let uses_network = path_info.host_link.is_some_and(|link| link != HostLink::Shm)
-        || ["gdr", "verbs", "tcp"].contains(&&*path.transport);
-    if shared_gpu(ranks).is_some() || if is_one_machine { uses_network } else { path_info.mpi.is_some() } {
+        || matches!(path.kind, PathKind::Rdma | PathKind::Socket);
+    if shared_gpu(ranks).is_some() || if is_one_machine { uses_network } else { path.kind == PathKind::Library } {
         return Ok(None);
     }
     let gpu = gpu.map(|gpu| (gpu.info().index, NvmlMonitor::open().links(gpu.info())));

@@ -11,8 +11,8 @@ pub enum Error {
     Unavailable(String),
     /// The request cannot run here, and both ranks of the pair get this error, so they can fall back to another path
     /// together.
-    #[error("{0}")]
-    Unsupported(String),
+    #[error(transparent)]
+    Unsupported(#[from] Rejection),
     /// The caller violated the interface, for example with a span outside its buffer.
     #[error("{0}")]
     Misuse(String),
@@ -25,6 +25,27 @@ pub enum Error {
     /// Another rank failed or timed out, or the control channel failed.
     #[error(transparent)]
     Ranks(#[from] bootstrap::Error),
+}
+
+/// The reason why both ranks of a pair rejected a transport.
+#[derive(Debug, Default, thiserror::Error)]
+#[error("{reason}")]
+pub struct Rejection {
+    pub(crate) reason: String,
+    /// The class of the reason, for code that has to distinguish them.
+    pub cause: RejectionCause,
+}
+
+/// The class of a [`Rejection`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum RejectionCause {
+    /// The transport does not support these buffers where they are.
+    Buffers,
+    /// A probe message between two active HCA ports did not arrive.
+    ProbeFailed,
+    /// A device, a library or a permission is missing.
+    #[default]
+    Unavailable,
 }
 
 /// The result of a transport operation.
@@ -40,6 +61,18 @@ impl Error {
                 | Self::Memory(memory::Error::Unavailable(_))
                 | Self::Ranks(bootstrap::Error::Unavailable(_) | bootstrap::Error::Failed { unavailable: true, .. })
         )
+    }
+
+    /// Returns why both ranks rejected the transport, if they did.
+    pub fn rejection_cause(&self) -> Option<RejectionCause> {
+        match self {
+            Self::Unsupported(rejection) => Some(rejection.cause),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn unsupported(reason: String) -> Self {
+        Self::Unsupported(Rejection { reason, cause: RejectionCause::Unavailable })
     }
 
     /// Builds a [`Misuse`](Self::Misuse) error. It is marked cold to keep the allocation out of the timed code.
@@ -59,7 +92,7 @@ impl Error {
 
     /// Moves the reason of an [`Unsupported`](Self::Unsupported) error into the inner result, so that the caller can
     /// fall back. All other errors are fatal and stay in the outer result.
-    pub(crate) fn catch_unsupported<T>(outcome: Result<T>) -> Result<std::result::Result<T, String>> {
+    pub(crate) fn catch_unsupported<T>(outcome: Result<T>) -> Result<std::result::Result<T, Rejection>> {
         match outcome {
             Err(Self::Unsupported(why)) => Ok(Err(why)),
             other => other.map(Ok),

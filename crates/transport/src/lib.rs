@@ -1,7 +1,7 @@
 //! Point-to-point (pt2pt) messages between the host or GPU buffers of two ranks.
 //!
-//! Callers use an [`Endpoint`]. Each transport is a module under `transports` that builds a `Link` to one peer, mostly
-//! from the shared building blocks in `protocols`.
+//! Callers use an [`Endpoint`]. Each transport is a module under `transports` that describes itself in a
+//! [`TransportInfo`] and builds a `Link` to one peer, mostly from the shared building blocks in `protocols`.
 //!
 //! This crate is internal to the ferrybench programs and has no stable interface.
 
@@ -17,15 +17,17 @@ mod protocols;
 mod regions;
 mod settings;
 mod strided_batch;
+mod transport_info;
 mod transports;
 
 pub use endpoint::{Endpoint, Region, Request};
-pub use error::{Error, Result};
+pub use error::{Error, Rejection, RejectionCause, Result};
 pub use fabric::PROBE_FAILED_PREFIX;
 pub use fault::{Fault, FaultKind};
 pub use link::{Direction, Exchange, Route};
 pub use pair_setup::BufferSpec;
 pub use path_info::{NicInfo, PathInfo};
 pub use regions::Span;
-pub use settings::{GdrcopyThresholds, HostLink, MPI, TransportSettings};
+pub use settings::{AUTO, GdrcopyThresholds, HostLink, MPI, TCP, TransportSettings};
+pub use transport_info::TransportInfo;
 pub use transports::{builtin_names, names};

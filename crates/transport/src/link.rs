@@ -4,6 +4,7 @@ use std::ops::{Index, IndexMut};
 use std::time::Duration;
 
 use ferrybench_memory::Buffer;
+use ferrybench_record::PathKind;
 
 use crate::error::Result;
 use crate::regions::{Regions, Span};
@@ -186,6 +187,8 @@ impl Progress {
 pub struct Route {
     /// The name of the transport that carries the messages. This is never `auto`.
     pub transport: &'static str,
+    /// The [`kind`](crate::TransportInfo::kind) of that transport.
+    pub kind: PathKind,
     /// A few words for the user on how the transport moves the messages.
     pub mechanism: String,
     /// The rank that issues the whole copy, if one rank does. Completion on that rank implies completion on its peer.
@@ -198,6 +201,6 @@ pub struct Route {
     /// Whether a kernel that was already running when a receive completed is sure to read the whole message. Only the
     /// receiver's value is reliable.
     pub visible_to_running_kernels: bool,
-    /// Whether the project has tested this path on real hardware.
+    /// Whether the project had tested this path on such hardware when this release was made.
     pub is_tested: bool,
 }

@@ -8,8 +8,8 @@ use ferrybench_memory::{Buffer, ExportedBuffer, Gpu, MemoryKind};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Error, Result};
-use crate::link::{Direction, PerDirection, Route};
+use crate::error::{Error, Rejection, RejectionCause, Result};
+use crate::link::{Direction, PerDirection};
 use crate::path_info::PathInfo;
 
 /// The memory, GPUs and locations of two ranks that are connecting. Both ranks hold the same facts, so they reach the
@@ -81,7 +81,7 @@ impl<'a> PairSetup<'a> {
         }
         let ours = Buffer::new(MemoryKind::Pinned, 1, None)?;
         let theirs = Buffer::import(&self.group.sendrecv(self.peer, &ours.export()?)?, None);
-        Ok(Error::catch_unsupported(self.agree(theirs))?.err())
+        Ok(Error::catch_unsupported(self.agree(theirs))?.err().map(|rejection| rejection.reason))
     }
 
     pub(crate) fn on_one_node(&self) -> bool {
@@ -193,20 +193,6 @@ impl<'a> PairSetup<'a> {
         }
     }
 
-    /// Returns a route with default properties: it has no single initiator and is not local to one memory.
-    pub(crate) fn route(&self, transport: &'static str, mechanism: impl Into<String>) -> Route {
-        let is_tested = ARCHITECTURE_IS_TESTED && self.gpu_layout() != GpuLayout::Two && self.on_one_node();
-        Route {
-            transport,
-            mechanism: mechanism.into(),
-            initiator: None,
-            is_local: false,
-            needs_clear_to_send: false,
-            visible_to_running_kernels: true,
-            is_tested,
-        }
-    }
-
     /// Allocates `size` bytes of zeroed shared memory for each direction, which `gpu` can also access. Collective over
     /// the pair.
     pub(crate) fn alloc_shared(&self, size: usize, gpu: Option<&Gpu>) -> Result<PerDirection<Buffer>> {
@@ -215,9 +201,6 @@ impl<'a> PairSetup<'a> {
         Ok(PerDirection { send, receive })
     }
 }
-
-/// Whether the project has tested this CPU architecture on real hardware. The others have run only in QEMU.
-pub(crate) const ARCHITECTURE_IS_TESTED: bool = cfg!(target_arch = "x86_64");
 
 /// How the buffers of a pair are spread over GPUs.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -240,11 +223,12 @@ pub(crate) fn import(group: &Group, export: &ExportedBuffer, gpu: Option<&Gpu>) 
 /// Converts the error of a call that fails on both ranks alike, so that an unavailable resource allows a fallback.
 pub(crate) fn unavailable_to_unsupported(error: bootstrap::Error) -> Error {
     match error {
-        bootstrap::Error::Unavailable(why) => Error::Unsupported(why),
+        bootstrap::Error::Unavailable(why) => Error::unsupported(why),
         other => other.into(),
     }
 }
 
 fn unsupported_buffers(transport: &str, why: &str) -> Error {
-    Error::Unsupported(format!("transport {transport} cannot serve these buffers: {why}"))
+    let reason = format!("transport {transport} cannot serve these buffers: {why}");
+    Rejection { reason, cause: RejectionCause::Buffers }.into()
 }

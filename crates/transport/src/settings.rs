@@ -8,6 +8,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::fault::{Fault, FaultKind};
 
+/// The name of the default transport, which selects among the others.
+pub const AUTO: &str = "auto";
+/// The name of the transport that needs nothing but a socket between the ranks.
+pub const TCP: &str = "tcp";
 /// The name of the transport that uses the user's MPI library. `auto` never selects it.
 pub const MPI: &str = "mpi";
 
@@ -89,7 +93,7 @@ impl fmt::Display for GdrcopyThresholds {
 impl Default for TransportSettings {
     fn default() -> Self {
         Self {
-            transport: "auto".into(),
+            transport: AUTO.into(),
             // Each copy leaves PCIe idle for about 5 µs, which is a fifth of the time that 1 MiB takes.
             chunk: 2 << 20,
             link: None,
@@ -125,6 +129,11 @@ impl TransportSettings {
     /// Returns whether messages go through the user's MPI library.
     pub fn is_mpi(&self) -> bool {
         self.transport == MPI
+    }
+
+    /// Returns whether the user selected TCP, as the transport or as the link for staged chunks.
+    pub fn selects_tcp(&self) -> bool {
+        self.transport == TCP || self.link == Some(HostLink::Tcp)
     }
 
     /// Returns the description of the tuning profile, or `None` for `mpi`, which no profile affects.

@@ -10,11 +10,12 @@ use ferrybench_bindings::verbs::{Gid, ProtectionDomain};
 use ferrybench_record::NoteCode;
 
 use self::port_selection::{PortCandidate, compatible_port_pairs};
-use crate::error::{Error, Result};
+use crate::error::{Error, Rejection, Result};
 use crate::pair_setup::PairSetup;
 use crate::path_info::NicInfo;
 use crate::protocols::rdma::RdmaLink;
 use crate::settings::TransportSettings;
+use crate::transport_info::TransportInfo;
 
 /// The most pairs of ports to try. It takes seconds to find out that a pair does not work.
 const MAX_PORT_PAIRS: usize = 4;
@@ -33,14 +34,18 @@ pub(crate) struct Fabric {
 }
 
 impl Fabric {
-    /// Selects the best pair of ports that passes a probe. Also returns the link for host buffers that the probe used.
-    /// Collective over the pair.
-    pub(crate) fn connect(pair: &PairSetup, settings: &TransportSettings) -> Result<(Self, RdmaLink)> {
+    /// Selects the best pair of ports that passes a probe. Also returns the link for host buffers that the probe used,
+    /// whose routes name `transport`. Collective over the pair.
+    pub(crate) fn connect(
+        pair: &PairSetup,
+        settings: &TransportSettings,
+        transport: &TransportInfo,
+    ) -> Result<(Self, RdmaLink)> {
         let ports = port_discovery::usable_ports(pair.gpu, settings.nic(pair.group.rank()), settings.gid_index);
         let (candidates, hcas): (Vec<_>, Vec<_>) = pair.agree(ports)?.into_iter().unzip();
-        let (candidates, mut first_failure) = (pair.allgather(candidates)?, None);
+        let (candidates, mut first_failure) = (pair.allgather(candidates)?, None::<Rejection>);
         for choices in compatible_port_pairs(&candidates, settings.gid_index.is_some())
-            .map_err(Error::Unsupported)?
+            .map_err(Error::unsupported)?
             .into_iter()
             .take(MAX_PORT_PAIRS)
         {
@@ -49,14 +54,14 @@ impl Fabric {
                 domain: pair.agree(ProtectionDomain::new(hca, settings.relaxed_ordering))?,
                 ends: [0, 1].map(|side| (candidates[side][choices[side].0].clone(), choices[side].1)),
                 is_emulated: hca.is_emulated(),
-                fallback_reason: first_failure.clone(),
+                fallback_reason: first_failure.as_ref().map(ToString::to_string),
             };
-            match Error::catch_unsupported(fabric.connect_link(pair, settings, "verbs", None))? {
+            match Error::catch_unsupported(fabric.connect_link(pair, settings, transport, None))? {
                 Ok(link) => return Ok((fabric, link)),
                 Err(why) => _ = first_failure.get_or_insert(why),
             }
         }
-        Err(Error::Unsupported(first_failure.unwrap_or_default()))
+        Err(first_failure.unwrap_or_default().into())
     }
 
     /// Returns the name of a hardware HCA that reaches its rank's GPU only through a PCIe root complex, if there is

@@ -10,13 +10,14 @@ use serde::{Deserialize, Serialize};
 
 use super::port_selection::PortCandidate;
 use super::{Fabric, PROBE_FAILED_PREFIX};
-use crate::error::{Error, Result};
+use crate::error::{Error, Rejection, RejectionCause, Result};
 use crate::fault::FaultKind;
 use crate::link::{Direction, Link, PerDirection, Progress, Route};
 use crate::pair_setup::PairSetup;
 use crate::protocols::rdma::{self, RdmaLink, RdmaLinkParts, Registrar};
 use crate::regions::{Regions, Span};
 use crate::settings::TransportSettings;
+use crate::transport_info::TransportInfo;
 
 /// The size of a probe message. It spans several packets, so an MTU that a switch drops is detected immediately.
 const PROBE_BYTES: usize = 16 << 10;
@@ -44,7 +45,7 @@ impl Fabric {
         &self,
         pair: &PairSetup,
         settings: &TransportSettings,
-        transport: &'static str,
+        transport: &TransportInfo,
         gpu: Option<&Gpu>,
     ) -> Result<RdmaLink> {
         let on_gpu = pair.allgather(gpu.is_some())?.contains(&true);
@@ -81,12 +82,7 @@ impl Fabric {
         let pinnings = if on_gpu { format!(", device memory by {pinnings}") } else { pinnings };
         let inline = PerDirection { send: ours.inline, receive: theirs.inline };
         let visible_to_running_kernels = gdr_flush.as_ref().is_none_or(GdrFlush::covers_running_kernels);
-        let route = Route {
-            needs_clear_to_send: true,
-            visible_to_running_kernels,
-            is_tested: false,
-            ..pair.route(transport, "")
-        };
+        let route = Route { needs_clear_to_send: true, visible_to_running_kernels, ..transport.route(pair, "") };
         let route = Box::new(move |direction, len| {
             let how = if inline[direction].is_some_and(|limit| len <= limit) { "an inline" } else { "an" };
             Route { mechanism: format!("{how} RDMA write{pinnings}"), ..route.clone() }
@@ -142,8 +138,10 @@ impl Fabric {
             pair.agree(outcome).and_then(|()| pair.agree(is_done(&progress).then_some(()).ok_or("nothing arrived")));
         let between =
             self.ends.iter().map(|(end, gid)| format!("{} ({})", end.name, end.describe_address(*gid))).join(" and ");
-        Error::catch_unsupported(tried)?
-            .map_err(|why| Error::Unsupported(format!("{PROBE_FAILED_PREFIX} {between} failed: {why}")))?;
+        Error::catch_unsupported(tried)?.map_err(|why| Rejection {
+            reason: format!("{PROBE_FAILED_PREFIX} {between} failed: {why}"),
+            cause: RejectionCause::ProbeFailed,
+        })?;
         link.reset_counts();
         link.register(0, None)
     }

@@ -19,6 +19,7 @@ use crate::pair_setup::{GpuLayout, PairSetup};
 use crate::regions::{RegionTable, Regions, Span};
 use crate::settings::TransportSettings;
 use crate::strided_batch::StridedBatch;
+use crate::transport_info::TransportInfo;
 
 /// The approximate cap on the bytes in one call to a backend. A backend reports messages only when the whole call is
 /// done, so a larger call could look like a hang and hit the timeout.
@@ -27,7 +28,7 @@ const MAX_BYTES_PER_START: usize = 2 << 30;
 /// Performs copies in order, and keeps the number of completed messages in a counter that both ranks read.
 pub(crate) trait CopyBackend: Sized {
     /// The name of the transport that routes report for this backend.
-    const TRANSPORT: &str;
+    const TRANSPORT: TransportInfo;
 
     /// The message sizes above which the backend copies differently.
     const THRESHOLDS: &[usize] = &[];
@@ -98,7 +99,7 @@ impl<E: CopyBackend, const PARTS: usize> DirectCopy<E, PARTS> {
         let mechanism = format!("{}{}", E::mechanism(pair), if PARTS > 1 { ", half by each rank" } else { "" });
         let route = Route {
             is_local: matches!(pair.gpu_layout(), GpuLayout::None | GpuLayout::Shared),
-            ..pair.route(E::TRANSPORT, mechanism)
+            ..E::TRANSPORT.route(pair, mechanism)
         };
         Ok(Self { parts, route, gpu_layout: pair.gpu_layout() })
     }

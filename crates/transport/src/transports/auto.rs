@@ -1,7 +1,7 @@
 //! The `auto` transport, which selects the fastest built-in transport for the pair's buffers and each message size.
 
 use ferrybench_memory::CopyKernel;
-use ferrybench_record::NoteCode;
+use ferrybench_record::{NoteCode, PathKind};
 
 use super::gdrcopy::GdrcopySetup;
 use super::ipc::CudaMemcpyBackend;
@@ -11,7 +11,18 @@ use crate::link::Link;
 use crate::pair_setup::{GpuLayout, PairSetup};
 use crate::protocols::direct_copy::DirectCopy;
 use crate::protocols::size_selector::SizeSelector;
-use crate::settings::{HostLink, TransportSettings};
+use crate::settings::{AUTO, HostLink, TransportSettings};
+use crate::transport_info::TransportInfo;
+
+/// No route names `auto`, so its `kind` and `tested_on` are never recorded.
+pub(super) const INFO: TransportInfo = TransportInfo {
+    name: AUTO,
+    kind: PathKind::Other,
+    inter_node: true,
+    serves: |_| true,
+    tested_on: |_| false,
+    connect,
+};
 
 pub(super) fn connect(pair: &mut PairSetup, settings: &TransportSettings) -> Result<Box<dyn Link>> {
     if let Some(reason) = pair.no_sharing_reason.clone() {
@@ -57,7 +68,7 @@ fn over_network(pair: &mut PairSetup, settings: &TransportSettings) -> Result<Bo
     let link = match Error::catch_unsupported(GdrcopySetup::open(pair, settings))? {
         Ok(libraries) => libraries.connect(pair, settings)?,
         // The user named a GDRCopy library, so its failure is an error and not a reason to fall back.
-        Err(reason) if settings.gdrcopy_library.is_some() => return Err(Error::Unsupported(reason)),
+        Err(reason) if settings.gdrcopy_library.is_some() => return Err(reason.into()),
         Err(reason) => {
             pair.path_info.notes.add(NoteCode::PathFallback.info(format!("auto stages short messages too: {reason}")));
             staged::connect(pair, settings)?

@@ -2,9 +2,9 @@
 //!
 //! If `--gdr-limit` is set, larger messages are staged through host memory.
 
-use ferrybench_record::NoteCode;
+use ferrybench_record::{NoteCode, PathKind};
 
-use super::staged;
+use super::{staged, verbs};
 use crate::error::Result;
 use crate::fabric::Fabric;
 use crate::link::Link;
@@ -12,13 +12,21 @@ use crate::pair_setup::PairSetup;
 use crate::protocols::pipeline::StagingPaths;
 use crate::protocols::size_selector::SizeSelector;
 use crate::settings::{HostLink, TransportSettings};
+use crate::transport_info::{TransportInfo, pinnable_gpu_buffers};
 
-const NAME: &str = "gdr";
+pub(super) const INFO: TransportInfo = TransportInfo {
+    name: "gdr",
+    kind: PathKind::Rdma,
+    inter_node: true,
+    serves: pinnable_gpu_buffers,
+    tested_on: |_| false,
+    connect,
+};
 
 pub(super) fn connect(pair: &mut PairSetup, settings: &TransportSettings) -> Result<Box<dyn Link>> {
-    pair.require_pinning(NAME)?;
-    let (fabric, host_link) = Fabric::connect(pair, settings)?;
-    let direct = fabric.connect_link(pair, settings, NAME, pair.gpu)?;
+    pair.require_pinning(INFO.name)?;
+    let (fabric, host_link) = Fabric::connect(pair, settings, &verbs::INFO)?;
+    let direct = fabric.connect_link(pair, settings, &INFO, pair.gpu)?;
     fabric.record_path_info(pair, settings);
     if let Some(hca) = fabric.hca_far_from_gpu() {
         pair.path_info.notes.add(NoteCode::HcaFarFromGpu.info(format!(

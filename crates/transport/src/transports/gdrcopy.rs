@@ -7,7 +7,7 @@ use std::rc::Rc;
 use ferrybench_bindings::gdrcopy::Gdrcopy;
 use ferrybench_memory as memory;
 use ferrybench_memory::{Buffer, Gpu, MemoryKind};
-use ferrybench_record::NoteCode;
+use ferrybench_record::{NoteCode, PathKind};
 use itertools::Itertools;
 
 use super::staged;
@@ -17,8 +17,16 @@ use crate::pair_setup::PairSetup;
 use crate::protocols::pipeline::StagingPaths;
 use crate::protocols::staging_copier::GdrcopyPath;
 use crate::settings::TransportSettings;
+use crate::transport_info::{TransportInfo, pinnable_gpu_buffers};
 
-const NAME: &str = "gdrcopy";
+pub(super) const INFO: TransportInfo = TransportInfo {
+    name: "gdrcopy",
+    kind: PathKind::Staged,
+    inter_node: true,
+    serves: pinnable_gpu_buffers,
+    tested_on: |_| false,
+    connect,
+};
 
 /// Proof that GDRCopy works on each rank that has device buffers, with this rank's library if it needs one.
 pub(super) struct GdrcopySetup {
@@ -32,7 +40,7 @@ pub(super) fn connect(pair: &mut PairSetup, settings: &TransportSettings) -> Res
 impl GdrcopySetup {
     /// Loads and tests GDRCopy on each rank that has device buffers. Collective over the pair.
     pub(super) fn open(pair: &PairSetup, settings: &TransportSettings) -> Result<Self> {
-        pair.require_pinning(NAME)?;
+        pair.require_pinning(INFO.name)?;
         let open = |gpu: &Gpu| -> memory::Result<_> {
             let library = Gdrcopy::open(settings.gdrcopy_library.as_deref())?;
             // The library opens wherever the kernel module is loaded. Only a mapping shows that the GPU supports it.
@@ -55,6 +63,7 @@ impl GdrcopySetup {
         let thresholds =
             PerDirection { send: settings.gdrcopy_thresholds.read, receive: settings.gdrcopy_thresholds.write };
         let [here, there] = [pair.side(), 1 - pair.side()].map(|side| libraries[side].is_some());
+        let by_cpu = INFO.route(pair, "");
         staged::connect_with_paths(pair, settings, |staged, link| StagingPaths {
             gdrcopy: self.ours.map(|library| GdrcopyPath::new(library, thresholds)),
             route: Box::new(move |direction, len| {
@@ -67,11 +76,10 @@ impl GdrcopySetup {
                 if reads || writes {
                     // GDRCopy's stores are not ordered with respect to a kernel that is already running.
                     Route {
-                        transport: NAME,
                         mechanism,
                         visible_to_running_kernels: !writes,
-                        is_tested: false,
-                        ..staged.clone()
+                        needs_clear_to_send: staged.needs_clear_to_send,
+                        ..by_cpu.clone()
                     }
                 } else {
                     staged.clone()

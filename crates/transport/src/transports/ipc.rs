@@ -2,15 +2,26 @@
 //! memory.
 
 use ferrybench_memory::{CopyBatch, HostCounter, Stream};
+use ferrybench_record::PathKind;
 
 use crate::error::Result;
 use crate::link::Link;
 use crate::pair_setup::PairSetup;
 use crate::protocols::direct_copy::{CopyBackend, DirectCopy};
 use crate::settings::TransportSettings;
+use crate::transport_info::{TransportInfo, mappable_gpu_buffers, one_node_one_gpu};
+
+pub(super) const INFO: TransportInfo = TransportInfo {
+    name: "ipc",
+    kind: PathKind::GpuCopy,
+    inter_node: false,
+    serves: mappable_gpu_buffers,
+    tested_on: one_node_one_gpu,
+    connect,
+};
 
 pub(super) fn connect(pair: &mut PairSetup, settings: &TransportSettings) -> Result<Box<dyn Link>> {
-    pair.require_mapping(CudaMemcpyBackend::TRANSPORT)?;
+    pair.require_mapping(INFO.name)?;
     Ok(Box::new(DirectCopy::<CudaMemcpyBackend>::connect(pair, settings)?))
 }
 
@@ -22,7 +33,7 @@ pub(super) struct CudaMemcpyBackend {
 }
 
 impl CopyBackend for CudaMemcpyBackend {
-    const TRANSPORT: &str = "ipc";
+    const TRANSPORT: TransportInfo = INFO;
 
     fn mechanism(_: &PairSetup) -> &'static str {
         "one cuMemcpyAsync a message"

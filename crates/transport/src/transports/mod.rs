@@ -16,39 +16,50 @@ use crate::error::{Error, Result};
 use crate::link::Link;
 use crate::pair_setup::PairSetup;
 use crate::settings::{MPI, TransportSettings};
+use crate::transport_info::TransportInfo;
 
-/// Connects a transport, or returns [`Error::Unsupported`] if it cannot serve the buffers. Collective over the pair.
-type Connect = fn(&mut PairSetup, &TransportSettings) -> Result<Box<dyn Link>>;
-
-const REGISTRY: &[(&str, Connect)] = &[
-    ("auto", auto::connect),
-    ("shm", shm::connect),
-    ("staged", staged::connect),
-    ("ipc", ipc::connect),
-    ("resident", resident::connect),
-    ("gdrcopy", gdrcopy::connect),
-    ("gdr", gdr::connect),
-    ("verbs", verbs::connect),
-    ("tcp", tcp::connect),
-    (MPI, mpi::connect),
+/// All transports, in the order in which the help, the suite and `ferry verify` list them.
+const REGISTRY: &[TransportInfo] = &[
+    auto::INFO,
+    shm::INFO,
+    staged::INFO,
+    ipc::INFO,
+    resident::INFO,
+    gdrcopy::INFO,
+    gdr::INFO,
+    verbs::INFO,
+    tcp::INFO,
+    mpi::INFO,
 ];
+
+impl TransportInfo {
+    /// Returns the transport with this name, if there is one.
+    pub fn find(name: &str) -> Option<&'static Self> {
+        REGISTRY.iter().find(|transport| transport.name == name)
+    }
+
+    /// Returns the transports that run without an MPI launcher, which are all except `mpi`.
+    pub fn builtin() -> impl Iterator<Item = &'static Self> {
+        REGISTRY.iter().filter(|transport| transport.name != MPI)
+    }
+}
 
 /// Returns the names of all transports, including `auto` and `mpi`.
 pub fn names() -> impl Iterator<Item = &'static str> {
-    REGISTRY.iter().map(|(name, _)| *name)
+    REGISTRY.iter().map(|transport| transport.name)
 }
 
-/// Returns the names of ferrybench's own transports, which are all except `mpi`.
+/// Returns the names of the [built-in](TransportInfo::builtin) transports.
 pub fn builtin_names() -> impl Iterator<Item = &'static str> {
-    names().filter(|&name| name != MPI)
+    TransportInfo::builtin().map(|transport| transport.name)
 }
 
 /// Connects the transport that `settings` names, and wraps it if a fault is injected. Collective over the pair.
 pub(crate) fn connect(pair: &mut PairSetup, settings: &TransportSettings) -> Result<Box<dyn Link>> {
-    let Some((_, connect)) = REGISTRY.iter().find(|(name, _)| *name == settings.transport) else {
+    let Some(transport) = TransportInfo::find(&settings.transport) else {
         return Err(Error::Misuse(format!("there is no transport called {}", settings.transport)));
     };
-    let link = connect(pair, settings)?;
+    let link = (transport.connect)(pair, settings)?;
     Ok(match settings.fault {
         Some(fault) => fault.wrap(link, pair.group.rank()),
         None => link,

@@ -8,13 +8,23 @@ use std::time::{Duration, Instant};
 
 use ferrybench_bindings::mpi::{Datatype, RequestQueue, World, watch};
 use ferrybench_memory::MemoryKind;
-use ferrybench_record::NoteCode;
+use ferrybench_record::{NoteCode, PathKind};
 
 use crate::error::Result;
 use crate::link::{Direction, Exchange, ImmediateOutcome, Link, PerDirection, Progress, Route};
-use crate::pair_setup::{ARCHITECTURE_IS_TESTED, GpuLayout, PairSetup};
+use crate::pair_setup::{GpuLayout, PairSetup};
 use crate::regions::{Regions, Span};
 use crate::settings::{MPI, TransportSettings};
+use crate::transport_info::TransportInfo;
+
+pub(super) const INFO: TransportInfo = TransportInfo {
+    name: MPI,
+    kind: PathKind::Library,
+    inter_node: true,
+    serves: |_| true,
+    tested_on: |_| true,
+    connect,
+};
 
 struct MpiLink {
     /// The messages that have been posted but not yet passed to MPI, in order.
@@ -48,11 +58,7 @@ pub(super) fn connect(pair: &mut PairSetup, settings: &TransportSettings) -> Res
         Ok(RequestQueue::new(world, peer, direction == Direction::Send, datatype))
     })?;
     // MPI selects the path itself, and guarantees nothing to a kernel that is already running.
-    let route = Route {
-        visible_to_running_kernels: false,
-        is_tested: ARCHITECTURE_IS_TESTED,
-        ..pair.route(MPI, "the library's choice")
-    };
+    let route = Route { visible_to_running_kernels: false, ..INFO.route(pair, "the library's choice") };
     Ok(Box::new(MpiLink { unstarted: Vec::new(), queues, route }))
 }
 

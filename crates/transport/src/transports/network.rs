@@ -4,7 +4,7 @@ use ferrybench_record::NoteCode;
 
 use super::tcp::TcpLink;
 use super::verbs;
-use crate::error::{Error, Result};
+use crate::error::{Error, Rejection, Result};
 use crate::link::Link;
 use crate::pair_setup::PairSetup;
 use crate::settings::{HostLink, TransportSettings};
@@ -20,10 +20,13 @@ pub(super) fn connect(
     }
     let no_rdma_reason = match Error::catch_unsupported(verbs::connect_host_link(pair, settings))? {
         Ok(link) => return Ok((HostLink::Verbs, link)),
-        Err(no_rdma_reason) if wanted.is_some() => return Err(Error::Unsupported(no_rdma_reason)),
+        Err(no_rdma_reason) if wanted.is_some() => return Err(no_rdma_reason.into()),
         Err(no_rdma_reason) => no_rdma_reason,
     };
-    let neither = |why| Error::Unsupported(format!("RDMA cannot be used: {no_rdma_reason}. Nor can TCP: {why}"));
+    let neither = |why| Rejection {
+        reason: format!("RDMA cannot be used: {no_rdma_reason}. Nor can TCP: {why}"),
+        cause: no_rdma_reason.cause,
+    };
     let link = Error::catch_unsupported(TcpLink::connect(pair, settings))?.map_err(neither)?;
     pair.path_info
         .notes

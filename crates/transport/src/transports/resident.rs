@@ -1,20 +1,31 @@
 //! The `resident` transport: a persistent kernel copies directly between the ranks' buffers, mapped as for `ipc`.
 
 use ferrybench_memory::{CopyBatch, CopyKernel, HostCounter};
+use ferrybench_record::PathKind;
 
 use crate::error::Result;
 use crate::link::Link;
 use crate::pair_setup::{GpuLayout, PairSetup};
 use crate::protocols::direct_copy::{CopyBackend, DirectCopy};
 use crate::settings::TransportSettings;
+use crate::transport_info::{TransportInfo, mappable_gpu_buffers, one_node_one_gpu};
+
+pub(super) const INFO: TransportInfo = TransportInfo {
+    name: "resident",
+    kind: PathKind::GpuCopy,
+    inter_node: false,
+    serves: mappable_gpu_buffers,
+    tested_on: one_node_one_gpu,
+    connect,
+};
 
 pub(super) fn connect(pair: &mut PairSetup, settings: &TransportSettings) -> Result<Box<dyn Link>> {
-    pair.require_mapping(CopyKernel::TRANSPORT)?;
+    pair.require_mapping(INFO.name)?;
     Ok(Box::new(DirectCopy::<CopyKernel>::connect(pair, settings)?))
 }
 
 impl CopyBackend for CopyKernel {
-    const TRANSPORT: &str = "resident";
+    const TRANSPORT: TransportInfo = INFO;
     const THRESHOLDS: &[usize] = &CopyKernel::THRESHOLDS;
 
     fn mechanism(_: &PairSetup) -> &'static str {

@@ -6,7 +6,7 @@
 use std::sync::atomic::Ordering::Release;
 
 use ferrybench_memory::{Buffer, CopyBatch, HostCounter, MemoryKind, allow_ptrace};
-use ferrybench_record::NoteCode;
+use ferrybench_record::{NoteCode, PathKind};
 
 use crate::error::{Error, Result};
 use crate::link::{Link, Route};
@@ -17,8 +17,17 @@ use crate::protocols::eager_inline::{self, EagerInline};
 use crate::protocols::pipeline::{Pipeline, StagingPaths};
 use crate::protocols::size_selector::SizeSelector;
 use crate::settings::TransportSettings;
+use crate::transport_info::{TransportInfo, host_buffers, one_node_one_gpu};
 
-const NAME: &str = "shm";
+pub(super) const INFO: TransportInfo = TransportInfo {
+    name: "shm",
+    kind: PathKind::SharedMemory,
+    inter_node: false,
+    serves: host_buffers,
+    tested_on: one_node_one_gpu,
+    connect,
+};
+
 /// The staging ring for pageable buffers. It is small enough to stay in the cores' private caches.
 const RING: RingGeometry = RingGeometry { chunk: 32 << 10, depth: 16 };
 /// The bytes after which a rank publishes its completed messages, so that the waiting peer does not time out.
@@ -30,9 +39,9 @@ const PINNED_EAGER_THRESHOLD: usize = 168;
 const SPLIT_COPY_THRESHOLD: usize = 8 << 10;
 
 pub(super) fn connect(pair: &mut PairSetup, settings: &TransportSettings) -> Result<Box<dyn Link>> {
-    pair.require_host(NAME, "auto or staged")?;
-    pair.require_sharing(NAME, "verbs or tcp")?;
-    let route = |pair: &PairSetup, mechanism: &str| Route { is_local: true, ..pair.route(NAME, mechanism) };
+    pair.require_host(INFO.name, "auto or staged")?;
+    pair.require_sharing(INFO.name, "verbs or tcp")?;
+    let route = |pair: &PairSetup, mechanism: &str| Route { is_local: true, ..INFO.route(pair, mechanism) };
     let short = EagerInline::connect(pair, route(pair, "inside the cache lines of a ring"))?;
     if pair.both(|memory| memory == MemoryKind::Pinned) {
         let long = connect_single_copy(pair, settings, PINNED_EAGER_THRESHOLD)?;
@@ -91,7 +100,7 @@ struct CpuCopyBackend {
 }
 
 impl CopyBackend for CpuCopyBackend {
-    const TRANSPORT: &str = NAME;
+    const TRANSPORT: TransportInfo = INFO;
 
     fn mechanism(pair: &PairSetup) -> &'static str {
         if pair.both(|memory| memory == MemoryKind::Pinned) {

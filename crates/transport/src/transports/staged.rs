@@ -1,6 +1,6 @@
 //! The `staged` transport, which pipelines GPU messages in chunks through pinned host memory and any host link.
 
-use ferrybench_record::NoteCode;
+use ferrybench_record::{NoteCode, PathKind};
 
 use super::network;
 use crate::error::Result;
@@ -9,8 +9,17 @@ use crate::pair_setup::{GpuLayout, PairSetup};
 use crate::protocols::chunk_channel::{LinkChannel, RingGeometry, SharedMemoryChannel};
 use crate::protocols::pipeline::{Pipeline, StagingPaths};
 use crate::settings::{GdrcopyThresholds, HostLink, TransportSettings};
+use crate::transport_info::{TransportInfo, host_buffers, one_node_one_gpu};
 
-const NAME: &str = "staged";
+pub(super) const INFO: TransportInfo = TransportInfo {
+    name: "staged",
+    kind: PathKind::Staged,
+    inter_node: true,
+    serves: |memory| !host_buffers(memory),
+    tested_on: |pair| one_node_one_gpu(pair) && pair.path_info.host_link != Some(HostLink::Verbs),
+    connect,
+};
+
 /// The target size of one direction's staging memory. The ring always has between 4 and 64 slots.
 const RING_BYTES: usize = 4 << 20;
 
@@ -19,7 +28,7 @@ pub(crate) fn ring_geometry(settings: &TransportSettings) -> RingGeometry {
 }
 
 pub(super) fn connect(pair: &mut PairSetup, settings: &TransportSettings) -> Result<Box<dyn Link>> {
-    pair.require_gpu(NAME)?;
+    pair.require_gpu(INFO.name)?;
     if pair.gpu_layout() == GpuLayout::Shared {
         pair.path_info.notes.add(
             NoteCode::GpuTimeSliced
@@ -64,9 +73,8 @@ pub(super) fn pipeline_over(
 /// Returns the route of messages that are staged over `link`, and records that link in the pair's path information.
 pub(super) fn route(pair: &mut PairSetup, settings: &TransportSettings, link: HostLink) -> Route {
     pair.path_info.host_link = Some(link);
-    let route = pair.route(NAME, format!("{} B chunks through pinned host memory, over {link}", settings.chunk));
-    let by_rdma = link == HostLink::Verbs;
-    Route { needs_clear_to_send: by_rdma, is_tested: route.is_tested && !by_rdma, ..route }
+    let route = INFO.route(pair, format!("{} B chunks through pinned host memory, over {link}", settings.chunk));
+    Route { needs_clear_to_send: link == HostLink::Verbs, ..route }
 }
 
 impl TransportSettings {

@@ -7,6 +7,7 @@ use std::io::{self, ErrorKind};
 use std::net::TcpStream;
 
 use ferrybench_memory::{Buffer, IoVecs, MemoryKind};
+use ferrybench_record::PathKind;
 use ferrybench_system::Interface;
 
 use crate::error::{Error, Result};
@@ -14,9 +15,18 @@ use crate::link::{Direction, Link, PerDirection, Progress, Route};
 use crate::pair_setup::{PairSetup, unavailable_to_unsupported};
 use crate::path_info::NicInfo;
 use crate::regions::{Regions, Span};
-use crate::settings::TransportSettings;
+use crate::settings::{TCP, TransportSettings};
+use crate::transport_info::{TransportInfo, host_buffers, one_node_one_gpu};
 
-const NAME: &str = "tcp";
+pub(super) const INFO: TransportInfo = TransportInfo {
+    name: TCP,
+    kind: PathKind::Socket,
+    inter_node: true,
+    serves: host_buffers,
+    tested_on: one_node_one_gpu,
+    connect,
+};
+
 const LENGTH_BYTES: usize = size_of::<u64>();
 /// The header size of a large message. With an 8-byte header, the payload would lie 8 bytes further into a page in the
 /// socket than in its buffer, which makes the kernel's copy several times slower on AMD Zen 4.
@@ -27,7 +37,7 @@ const MIN_PADDED_MESSAGE_BYTES: usize = 2048;
 const MAX_MESSAGES_PER_CALL: usize = IoVecs::CAPACITY / 2;
 
 pub(super) fn connect(pair: &mut PairSetup, settings: &TransportSettings) -> Result<Box<dyn Link>> {
-    pair.require_host(NAME, "--transport staged --link tcp")?;
+    pair.require_host(INFO.name, "--transport staged --link tcp")?;
     Ok(Box::new(TcpLink::connect(pair, settings)?))
 }
 
@@ -70,7 +80,7 @@ impl TcpLink {
             let headers = Buffer::new(MemoryKind::Pageable, MAX_MESSAGES_PER_CALL * PADDED_HEADER_BYTES, None)?;
             Ok(DirectionState { posted: VecDeque::new(), headers, partial: 0, complete: 0 })
         })?;
-        Ok(Self { socket, states, route: pair.route(NAME, if is_loopback { "a loopback socket" } else { "a socket" }) })
+        Ok(Self { socket, states, route: INFO.route(pair, if is_loopback { "a loopback socket" } else { "a socket" }) })
     }
 }
 

@@ -289,7 +289,7 @@ fn same_route(fixture: &mut Fixture) -> Result<()> {
             .group
             .sendrecv(peer, &format!("{:?}", fixture.endpoint.route(peer, Direction::Receive, len, batch)?))?;
         assert_eq!(format!("{ours:?}"), theirs);
-        assert!(ours.transport != "auto" && !ours.mechanism.is_empty(), "{ours:?}");
+        assert!(ours.transport != ferrybench_transport::AUTO && !ours.mechanism.is_empty(), "{ours:?}");
     }
     Ok(())
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use ferrybench_bootstrap::{BootstrapConfig, Group};
 use ferrybench_memory::{Buffer, Gpu, GpuInfo, MemoryKind};
-use ferrybench_transport::{BufferSpec, Direction, Endpoint, Region, Request, Result};
+use ferrybench_transport::{BufferSpec, Direction, Endpoint, Region, RejectionCause, Request, Result};
 
 use crate::{Setup, cases, pattern_kernels};
 
@@ -79,7 +79,7 @@ fn run_cases(group: &Group, setup: &Setup) {
         fixture.endpoint.deregister(fixture.destination.region).unwrap();
     } else {
         let error = connected.err().expect("a refusal");
-        assert!(error.is_unavailable() && error.to_string().contains("cannot serve these buffers: "), "{error}");
+        assert!(error.is_unavailable() && error.rejection_cause() == Some(RejectionCause::Buffers), "{error}");
     }
     group.barrier().unwrap();
 }

@@ -16,7 +16,9 @@ use std::process::Command;
 
 use ferrybench_emulator::{GdrcopyBackend, GpuEmulator, LinkLayer, Peripherals};
 use ferrybench_memory::MemoryKind::{self, Device, Managed, Pageable, Pinned};
-use ferrybench_transport::{HostLink, TransportSettings};
+use ferrybench_record::PathKind;
+use ferrybench_transport::{HostLink, TransportInfo, TransportSettings};
+use itertools::Itertools;
 use libtest_mimic::{Arguments, Failed, Trial};
 
 /// The flag that makes this program run as a rank. The next argument is the name of the setup.
@@ -45,22 +47,12 @@ impl Setup {
         format!("{transport}{link}::{}{machine}", memory.join("-"))
     }
 
-    fn is_on_host(&self) -> bool {
-        self.memory.iter().all(|memory| memory.is_host())
-    }
-
     /// Returns whether the transport must support these buffers. Otherwise it must reject them with a reason.
     fn is_supported(&self, one_node: bool) -> bool {
-        let mappable = self.memory.iter().all(|memory| matches!(memory, Pinned | Device)) && self.machine.peer_access;
-        match self.settings.transport.as_str() {
-            "auto" => true,
-            "shm" => self.is_on_host() && one_node,
-            "tcp" | "verbs" => self.is_on_host(),
-            "gdr" | "gdrcopy" => !self.is_on_host() && !self.memory.contains(&Managed),
-            "staged" => !self.is_on_host(),
-            "ipc" | "resident" => !self.is_on_host() && mappable && one_node,
-            other => panic!("say which buffers {other} serves"),
-        }
+        let transport = TransportInfo::find(&self.settings.transport).expect("a registered transport");
+        self.memory.iter().array_combinations().all(|[&first, &second]| (transport.serves)([first, second]))
+            && (one_node || transport.inter_node)
+            && (self.machine.peer_access || transport.kind != PathKind::GpuCopy)
     }
 }
 
@@ -106,7 +98,7 @@ fn setups() -> Vec<Setup> {
     let by_default = ferrybench_transport::builtin_names().map(|name| (default_settings(name), Peripherals::ALL));
     let mut setups = Vec::new();
     for (mut settings, peripherals) in by_default.chain(variants.map(|settings| (settings, other))) {
-        if settings.transport == "tcp" || settings.link == Some(HostLink::Tcp) {
+        if settings.selects_tcp() {
             settings.nics.clear();
         }
         let setup = |(memory, machine): (&[_], _)| Setup {
