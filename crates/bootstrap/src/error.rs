@@ -1,5 +1,6 @@
 //! The errors of starting ranks, connecting them and communicating between them.
 
+use std::process::ExitStatus;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -53,6 +54,10 @@ pub enum Error {
 pub type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
+    pub(crate) fn died(rank: usize, status: Option<ExitStatus>) -> Self {
+        Self::Died { rank, how: status.map_or("its control channel closed".into(), |status| status.to_string()) }
+    }
+
     pub(crate) fn channel(cause: impl ToString) -> Self {
         Self::Channel(cause.to_string())
     }

@@ -1,5 +1,5 @@
 //! Feeds arbitrary bytes to the control protocol over socket pairs, and panics if an invariant is violated.
-//! `scripts/fuzz` and the tests use it.
+//! `scripts/testing/fuzz` and the tests use it.
 //!
 //! The first line of an input is a script. Its first byte selects the rank and the group size, its second byte selects
 //! how the data arrives, and each further byte selects a call on the group. The remaining lines are what the other
@@ -144,7 +144,7 @@ mod tests {
     #[test]
     fn valid_seed_inputs_succeed() {
         for role in 0..ROLES.len() as u8 {
-            assert_eq!(run_input(&seed_input(role)).map_err(|error| error.to_string()), Ok(()), "seat {role}");
+            assert_eq!(run_input(&seed_input(role)).map_err(|error| error.to_string()), Ok(()), "role {role}");
         }
     }
 

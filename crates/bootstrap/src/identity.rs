@@ -65,7 +65,7 @@ impl RankIdentity {
     }
 
     /// Sets the first control socket: the one to rank 1 on rank 0, and the one to rank 0 on every other rank.
-    pub(crate) fn with_socket(mut self, socket: Socket) -> Self {
+    fn with_socket(mut self, socket: Socket) -> Self {
         self.sockets.resize_with(self.size, || None);
         self.sockets[usize::from(self.rank == 0)] = Some(socket);
         self
@@ -120,7 +120,9 @@ pub(crate) fn inherited_identity() -> Result<Option<RankIdentity>> {
     let mut identity = identity.with_socket(socket.into());
     for (socket, &descriptor) in identity.sockets.iter_mut().skip(2).zip(&identity.extra_descriptors) {
         // SAFETY: the parent left this descriptor open for this purpose only, so nothing else in this process owns it.
-        *socket = Some(unsafe { Socket::from_raw_fd(descriptor) });
+        let inherited = socket.insert(unsafe { Socket::from_raw_fd(descriptor) });
+        // The flag was cleared for the exec. Without it, the children of this process would hold the socket open.
+        inherited.set_cloexec(true).map_err(Error::channel)?;
     }
     Ok(Some(identity))
 }

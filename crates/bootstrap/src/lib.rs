@@ -4,9 +4,11 @@
 //! child processes. Both produce a [`Group`], which carries control messages, collectives and aborts. Benchmark data
 //! never goes through it.
 //!
+//! The `unsafe` code here is for PMI, PMIx, inherited sockets and the credentials of a socket.
+//!
 //! Internal to the ferrybench programs: not a stable interface.
 
-mod backoff;
+mod addresses;
 mod channel;
 mod children;
 mod connect;
@@ -18,13 +20,11 @@ mod handshake;
 mod identity;
 mod launcher;
 mod stopwatch;
-mod tcp;
 
-pub use backoff::Backoff;
 pub use children::wait_with_timeout;
 pub use connect::{BootstrapConfig, ManualRole, TOKEN_VARIABLE};
 pub use error::{Error, Result};
-pub use group::{AbortMonitor, Group};
+pub use group::{AbortMonitor, Backoff, Group};
 pub use handshake::Token;
 pub use identity::is_child_rank;
 pub use launcher::{

@@ -28,8 +28,8 @@ pub fn choose_cpus(requests: &[AffinityRequest], load: impl Fn(&Cpu) -> [usize; 
     let (free, taken): (Vec<&Cpu>, Vec<_>) = all.values().partition(|cpu| loads[&cpu.id] == [0, 0]);
     // This tests whether other runs have left no second free core in the socket or cache domain of `cpu`.
     let is_last_free = |cpu: &Cpu, domain: fn(&Cpu) -> usize| {
-        let is_neighbour = |other: &&Cpu| domain(other) == domain(cpu) && other.core != cpu.core;
-        requests.len() > 1 && taken.iter().any(is_neighbour) && !free.iter().any(is_neighbour)
+        let is_neighbor = |other: &&Cpu| domain(other) == domain(cpu) && other.core != cpu.core;
+        requests.len() > 1 && taken.iter().any(is_neighbor) && !free.iter().any(is_neighbor)
     };
 
     let mut chosen: Vec<Cpu> = Vec::new();
@@ -73,7 +73,7 @@ mod tests {
 
     /// Describes a CPU of a node with two sockets of four cores. CPUs 2n and 2n + 1 are the threads of one core.
     fn cpu(&id: &usize) -> Cpu {
-        Cpu { id, core: id & !1, socket: id / 8, cache: id & !7, cache_bytes: None }
+        Cpu { id, core: id & !1, socket: id / 8, numa_node: None, cache: id & !7, cache_bytes: None }
     }
 
     /// Returns the CPUs of two ranks while other runs use those in `taken`, and the rank that those runs displace.

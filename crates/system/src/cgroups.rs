@@ -19,20 +19,14 @@ pub fn cpu_quota() -> Option<f64> {
 }
 
 fn quota_under(root: &Path) -> Option<f64> {
-    let v1_limits = cgroup_dirs(root, "cpu").into_iter().filter_map(|group| {
-        Some(format!(
-            "{} {}",
-            read_trimmed(group.join("cpu.cfs_quota_us"))?,
-            read_trimmed(group.join("cpu.cfs_period_us"))?
-        ))
+    let share = |time: &str, period: &str| Some(time.parse::<u64>().ok()? as f64 / period.parse::<u64>().ok()? as f64);
+    let v1 = cgroup_dirs(root, "cpu").into_iter().filter_map(|group| {
+        share(&read_trimmed(group.join("cpu.cfs_quota_us"))?, &read_trimmed(group.join("cpu.cfs_period_us"))?)
     });
-    let limits =
-        cgroup_dirs(root, "").into_iter().filter_map(|group| read_trimmed(group.join("cpu.max"))).chain(v1_limits);
-    let share = |limit: String| {
-        let (time, period) = limit.split_once(' ')?;
-        Some(time.parse::<u64>().ok()? as f64 / period.parse::<u64>().ok()? as f64)
-    };
-    limits.filter_map(share).min_by(f64::total_cmp)
+    let v2 = cgroup_dirs(root, "").into_iter().filter_map(|group| {
+        read_trimmed(group.join("cpu.max"))?.split_once(' ').and_then(|(time, period)| share(time, period))
+    });
+    v1.chain(v2).min_by(f64::total_cmp)
 }
 
 #[cfg(test)]

@@ -127,7 +127,7 @@ mod tests {
 
     /// Describes a CPU of a node on which CPUs 2n and 2n + 1 are the threads of one core.
     fn cpu(id: usize) -> Cpu {
-        Cpu { id, core: id & !1, socket: 0, cache: 0, cache_bytes: None }
+        Cpu { id, core: id & !1, socket: 0, numa_node: None, cache: 0, cache_bytes: None }
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! Reads the CPU topology from sysfs, and gets and sets the CPU affinity of the calling thread.
 
-use std::io;
+use std::{fs, io};
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use serde::{Deserialize, Serialize};
@@ -16,6 +16,8 @@ pub struct Cpu {
     pub core: usize,
     /// The number of the socket (physical package).
     pub socket: usize,
+    /// The NUMA node, if the kernel reports it.
+    pub numa_node: Option<usize>,
     /// The last-level cache, identified by the lowest CPU number that shares it.
     pub cache: usize,
     /// The size of the last-level cache in bytes, if the kernel reports it.
@@ -25,7 +27,9 @@ pub struct Cpu {
 impl Cpu {
     /// Reads the topology of CPU `id`. If the kernel shows no topology, each CPU counts as its own core on socket 0.
     pub fn from_sysfs(id: usize) -> Self {
-        let file = |name: &str| read_trimmed(format!("/sys/devices/system/cpu/cpu{id}/{name}"));
+        let directory = format!("/sys/devices/system/cpu/cpu{id}");
+        let file = |name: &str| read_trimmed(format!("{directory}/{name}"));
+        let node_number = |entry: fs::DirEntry| entry.file_name().to_str()?.strip_prefix("node")?.parse().ok();
         let lowest = |name: &str| parse_list(&file(name)?).first().copied();
         let cache = (0..).map(|index| format!("cache/index{index}"));
         let cache = cache.take_while(|cache| file(&format!("{cache}/level")).is_some()).last().unwrap_or_default();
@@ -34,6 +38,7 @@ impl Cpu {
             id,
             core: lowest("topology/thread_siblings_list").unwrap_or(id),
             socket: file("topology/physical_package_id").and_then(|id| id.parse().ok()).unwrap_or(0),
+            numa_node: fs::read_dir(&directory).into_iter().flatten().flatten().find_map(node_number),
             cache: lowest(&format!("{cache}/shared_cpu_list")).unwrap_or(0),
             cache_bytes: kibibytes.map(|size| size << 10),
         }
@@ -49,11 +54,6 @@ pub fn usable_cpus() -> io::Result<Vec<Cpu>> {
 /// Returns the number of the CPU on which the calling thread is running.
 pub fn current_cpu() -> usize {
     rustix::thread::sched_getcpu()
-}
-
-/// Returns the CPUs that are NUMA-local to a PCI device. The list is empty if the kernel does not report them.
-pub fn numa_local_cpus(pci_address: &str) -> Vec<usize> {
-    parse_list(&read_trimmed(format!("/sys/bus/pci/devices/{pci_address}/local_cpulist")).unwrap_or_default())
 }
 
 /// Binds the calling thread to one CPU.
@@ -90,6 +90,15 @@ mod tests {
     fn reads_cpu_lists() {
         assert_eq!(parse_list("0-2,8,64-65"), [0, 1, 2, 8, 64, 65]);
         assert!(parse_list("").is_empty());
+    }
+
+    #[test]
+    fn a_cpu_is_on_the_numa_node_that_lists_it() {
+        for cpu in usable_cpus().unwrap() {
+            let cpus_of = |node| read_trimmed(format!("/sys/devices/system/node/node{node}/cpulist"));
+            let listed = (0..1024).find(|&node| cpus_of(node).is_some_and(|list| parse_list(&list).contains(&cpu.id)));
+            assert_eq!(cpu.numa_node, listed);
+        }
     }
 
     #[test]

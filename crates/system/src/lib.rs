@@ -21,12 +21,13 @@ use std::path::Path;
 pub use affinity::{AffinityRequest, choose_cpus, first_displaced};
 pub use cgroups::cpu_quota;
 pub use claims::{Claim, Claims};
-pub use cpus::{Cpu, bind_to_cpu, current_cpu, numa_local_cpus, parse_list, usable_cpus, with_affinity_restored};
+pub use cpus::{Cpu, bind_to_cpu, current_cpu, parse_list, usable_cpus, with_affinity_restored};
 pub use interfaces::Interface;
 pub use machine::Machine;
 pub use memory::available_memory;
 pub use node::NodeIdentity;
-pub use processes::{ProcessActivity, kill_process_tree, kill_stopped_descendants, process_tree};
+pub use pci::numa_local_cpus;
+pub use processes::{ProcessActivity, ancestors, kill_process_tree, kill_stopped_descendants, process_tree};
 pub use rdma::{Locality, RdmaDevice};
 pub use signals::ignores_signal;
 

@@ -32,14 +32,9 @@ impl Machine {
 }
 
 fn cpu_model(cpuinfo: &str) -> Option<String> {
-    let of_arm = || {
-        Some(format!(
-            "implementer {}, part {}",
-            field_value(cpuinfo, "CPU implementer")?,
-            field_value(cpuinfo, "CPU part")?
-        ))
-    };
-    field_value(cpuinfo, "model name").map(Into::into).or_else(of_arm)
+    let field = |name| field_value(cpuinfo, name);
+    let of_arm = || Some(format!("implementer {}, part {}", field("CPU implementer")?, field("CPU part")?));
+    field("model name").map(Into::into).or_else(of_arm)
 }
 
 /// Extracts the version from `/proc/driver/nvidia/version`, whose wording differs between the open and the proprietary

@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use crate::cpus::parse_list;
 use crate::read_trimmed;
 
 /// The sysfs directory that has a link to every PCI device, named by its address.
@@ -16,6 +17,16 @@ pub fn upstream_path(device: &Path) -> Vec<PathBuf> {
         |directory: &&Path| directory.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"pci"));
     let upwards: Vec<_> = path.ancestors().collect();
     upwards.into_iter().rev().skip_while(|directory| !is_bridge(directory)).map(Path::to_owned).collect()
+}
+
+/// Returns the CPUs that are NUMA-local to the PCI device in this sysfs directory, if the kernel reports them.
+pub fn local_cpus(device: &Path) -> Vec<usize> {
+    parse_list(&read_trimmed(device.join("local_cpulist")).unwrap_or_default())
+}
+
+/// Returns the CPUs that are NUMA-local to a PCI device. The list is empty if the kernel does not report them.
+pub fn numa_local_cpus(pci_address: &str) -> Vec<usize> {
+    local_cpus(&Path::new(DEVICES).join(pci_address))
 }
 
 /// Returns whether the PCI device in this sysfs directory is an NVIDIA GPU.

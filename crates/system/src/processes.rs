@@ -1,7 +1,7 @@
 //! Inspects other processes through `/proc`, to detect those that are stopped or stalled, and kills process trees.
 
 use std::time::{Duration, Instant};
-use std::{fs, thread};
+use std::{fs, iter, thread};
 
 use rustix::process::{Pid, Signal, getpid, kill_process};
 
@@ -60,10 +60,9 @@ pub fn kill_stopped_descendants() {
 
 /// Returns the PIDs of a process and its descendants, with each parent before its children.
 pub fn process_tree(root: Pid) -> Vec<Pid> {
-    let number = |text: &str| Pid::from_raw(text.parse().ok()?);
     let with_parent = |entry: fs::DirEntry| {
-        let pid = number(entry.file_name().to_str()?)?;
-        Some((pid, number(field_value(&status(pid)?, "PPid")?)?))
+        let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
+        Some((pid, parent_of(pid)?))
     };
     let mut others: Vec<_> = fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(with_parent).collect();
     let (mut tree, mut next) = (vec![root], 0);
@@ -72,6 +71,15 @@ pub fn process_tree(root: Pid) -> Vec<Pid> {
         next += 1;
     }
     tree
+}
+
+/// Returns the PIDs of this process's ancestors, starting with its parent.
+pub fn ancestors() -> impl Iterator<Item = i32> {
+    iter::successors(parent_of(getpid()), |&pid| parent_of(pid)).map(|pid| pid.as_raw_nonzero().get())
+}
+
+fn parent_of(pid: Pid) -> Option<Pid> {
+    Pid::from_raw(field_value(&status(pid)?, "PPid")?.parse().ok()?)
 }
 
 fn status(pid: Pid) -> Option<String> {

@@ -3,8 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::cpus::parse_list;
-use crate::pci::{DEVICES, upstream_path};
+use crate::pci::{DEVICES, local_cpus, upstream_path};
 use crate::read_trimmed;
 
 /// An HCA, identified by its sysfs directory, such as `/sys/class/infiniband/mlx5_0`.
@@ -54,17 +53,10 @@ impl RdmaDevice {
     fn locality_under(&self, devices: &Path, gpu: Option<&str>, cpu: usize) -> Locality {
         let device = self.0.join("device");
         let above_gpu: Vec<PathBuf> = gpu.map(|gpu| upstream_path(&devices.join(gpu))).unwrap_or_default();
-        let local_cpus = |device: &Path| parse_list(&read_trimmed(device.join("local_cpulist")).unwrap_or_default());
         // Prefer the GPU's NUMA node: the HCA transfers to the GPU, and a launcher may have bound the rank elsewhere.
         let reference_cpu = gpu.and_then(|gpu| local_cpus(&devices.join(gpu)).first().copied()).unwrap_or(cpu);
-        Locality {
-            shared_bridges: upstream_path(&device)
-                .iter()
-                .zip(&above_gpu)
-                .take_while(|(ours, theirs)| ours == theirs)
-                .count(),
-            on_numa_node: local_cpus(&device).contains(&reference_cpu),
-        }
+        let shared_bridges = upstream_path(&device).iter().zip(&above_gpu).take_while(|(hca, gpu)| hca == gpu).count();
+        Locality { shared_bridges, on_numa_node: local_cpus(&device).contains(&reference_cpu) }
     }
 }
 

@@ -8,11 +8,11 @@ use sha2::{Digest, Sha256};
 
 use super::job_secret::JobSecret;
 use super::{BootstrapConfig, OnWrongToken, cannot_listen, first_listener};
+use crate::addresses::resolve;
 use crate::error::Result;
 use crate::handshake::{AuthListener, Token, abstract_address};
 use crate::identity::RankIdentity;
 use crate::launcher::LaunchInfo;
-use crate::tcp::resolve;
 
 /// The range of the first derived port. It lies below Linux's default range of ephemeral ports.
 const PORTS: std::ops::Range<u16> = 20_000..32_000;
@@ -37,14 +37,11 @@ impl BootstrapConfig<'_> {
             // The handshake on a Unix socket rejects other users, so this token does not have to be secret.
             let token = self.token.clone().unwrap_or_else(|| Token::new(name));
             let address = abstract_address(&format!("{hash:016x}"));
-            return match rank {
-                0 => self.accept_all(AuthListener::bind(&address, &token).map_err(cannot_listen)?, size, None),
-                _ => Ok(RankIdentity::connected(
-                    rank,
-                    size,
-                    self.connect_with_retry(&[address], rank, &token, OnWrongToken::Retry)?.0,
-                )),
-            };
+            if rank == 0 {
+                return self.accept_all(AuthListener::bind(&address, &token).map_err(cannot_listen)?, size, None);
+            }
+            let (socket, _) = self.connect_with_retry(&[address], rank, &token, OnWrongToken::Retry)?;
+            return Ok(RankIdentity::connected(rank, size, socket));
         }
         let first_port = PORTS.start + (hash % PORTS.len() as u64) as u16;
         let secret = JobSecret::find(self.token.clone().or(launcher_secret.map(Token::new)), name)?;
@@ -52,20 +49,20 @@ impl BootstrapConfig<'_> {
             let short_attempt =
                 Self { manual_role: None, token: None, timeout: self.timeout.min(MISSING_SECRET_TIMEOUT), ..*self };
             // This attempt cannot succeed, but it lets the other ranks fail without waiting for their timeouts.
-            let _ = short_attempt.connect_at_derived_port((rank, size), hosts, first_port, &secret);
+            let _ = short_attempt.connect_at_derived_port(job, hosts, first_port, &secret);
             return Err(secret.mismatch_error());
         }
-        self.connect_at_derived_port((rank, size), hosts, first_port, &secret)
+        self.connect_at_derived_port(job, hosts, first_port, &secret)
     }
 
     fn connect_at_derived_port(
         &self,
-        (rank, size): (usize, usize),
+        job: &LaunchInfo,
         hosts: &[String],
         first_port: u16,
         secret: &JobSecret,
     ) -> Result<RankIdentity> {
-        let ports = first_port..first_port + PORT_ATTEMPTS;
+        let (rank, size, ports) = (job.rank, job.size.unwrap_or(1), first_port..first_port + PORT_ATTEMPTS);
         if rank == 0 {
             let listener =
                 first_listener(ports, |port| AuthListener::bind_all(port, &secret.token)).map_err(cannot_listen)?;

@@ -11,10 +11,11 @@ use rustix::fs::{Mode, OFlags};
 use rustix::process::geteuid;
 use tempfile::Builder;
 
-use super::TOKEN_VARIABLE;
 use crate::error::{Error, Result};
 use crate::handshake::Token;
 
+/// The environment variable that supplies the token when `--token` is not given.
+pub const TOKEN_VARIABLE: &str = "FERRY_TOKEN";
 /// The file is directly in the home directory, because sites often put the XDG directories on node-local disks.
 const FILE_NAME: &str = ".ferrybench-token";
 /// The number of hexadecimal digits of the random token in the file.

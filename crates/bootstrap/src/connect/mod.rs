@@ -12,17 +12,16 @@ use std::{io, thread};
 use socket2::{SockAddr, Socket};
 
 use self::job_secret::JobSecret;
+pub use self::job_secret::TOKEN_VARIABLE;
+use crate::addresses::{interfaces, own_addresses, resolve, sort_by_reachability};
 use crate::channel::Frame;
 use crate::error::{Error, Result};
 use crate::group::Group;
-use crate::handshake::{AuthClient, AuthListener, ConnectError, Token, abstract_address};
+use crate::handshake::{ACCEPT_POLL_INTERVAL, AuthClient, AuthListener, ConnectError, Token, abstract_address};
 use crate::identity::{self, RankIdentity};
 use crate::launcher::{BootstrapService, LaunchInfo, LauncherClient, MpiRuntime};
 use crate::stopwatch::Stopwatch;
-use crate::tcp::{ACCEPT_POLL_INTERVAL, interfaces, own_addresses, resolve, sort_by_reachability};
 
-/// The environment variable that supplies the token when `--token` is not given.
-pub const TOKEN_VARIABLE: &str = "FERRY_TOKEN";
 const RETRY_INTERVAL: Duration = Duration::from_millis(50);
 /// How long ranks keep trying after they learn that they have different secrets. Anyone who knows the public job ID can
 /// claim a mismatch, and must not be able to end the job while the real rank is about to connect.
@@ -93,15 +92,18 @@ impl BootstrapConfig<'_> {
         let mut launcher = None;
         match form_group(&mut launcher) {
             Ok(None) => {
-                launcher.into_iter().for_each(|launcher| launcher.finalize(0));
+                if let Some(launcher) = launcher {
+                    launcher.finalize(0);
+                }
                 Ok(None)
             }
             Ok(Some(group)) => Ok(Some(group.with_launcher(launcher))),
             Err(error) => {
                 let code = (self.on_failure)(&error);
                 // A Slurm step is not canceled, because its other tasks may be the user's shells and not ranks.
-                let service = launcher.filter(|launcher| !matches!(launcher, LauncherClient::SlurmStep(_)));
-                service.into_iter().for_each(|launcher| launcher.abort(code));
+                if let Some(launcher) = launcher.filter(|launcher| !matches!(launcher, LauncherClient::SlurmStep(_))) {
+                    launcher.abort(code);
+                }
                 Err(code)
             }
         }
@@ -175,11 +177,8 @@ impl BootstrapConfig<'_> {
             return self.accept_all(listener, size, None);
         }
         let (token, addresses) = parse_connect_info(&launcher.broadcast(rank, String::new(), self.timeout)?)?;
-        Ok(RankIdentity::connected(
-            rank,
-            size,
-            self.connect_with_retry(&addresses, rank, &token, OnWrongToken::Retry)?.0,
-        ))
+        let (socket, _) = self.connect_with_retry(&addresses, rank, &token, OnWrongToken::Retry)?;
+        Ok(RankIdentity::connected(rank, size, socket))
     }
 
     /// Accepts a connection from every other rank, on rank 0.
@@ -206,9 +205,10 @@ impl BootstrapConfig<'_> {
     }
 
     fn not_connected(&self, listener: &AuthListener, rank: usize, size: usize) -> Error {
-        let port_text = listener.address().map(|address| format!(" to port {}", address.port())).unwrap_or_default();
+        let port = listener.address().ok().map(|address| address.port());
+        let port_text = port.map(|port| format!(" to port {port}")).unwrap_or_default();
         let hint = match listener.wrong_token_count {
-            0 if port_text.is_empty() => "it may not have been started",
+            0 if port.is_none() => "it may not have been started",
             0 => "it may not have been started, or a firewall keeps it out",
             _ => "a caller had another token",
         };

@@ -15,8 +15,8 @@ use crate::error::{Error, Result};
 /// How many unread bytes of each socket are searched for an abort frame.
 const PEEK_BYTES: usize = 64 << 10;
 
-/// Duplicates of a rank's control sockets, each with the rank at its other end. The monitor only peeks at them, so the
-/// [`Group`] still receives every frame.
+/// Duplicates of a rank's control sockets, each with the world rank at its other end. The monitor only peeks at them, so
+/// the [`Group`] still receives every frame.
 pub struct AbortMonitor(Vec<(usize, Socket)>);
 
 impl Group {
@@ -24,7 +24,8 @@ impl Group {
     pub fn abort_monitor(&self) -> Result<AbortMonitor> {
         let state = self.state.borrow();
         let open = state.channels.iter().enumerate().filter_map(|(rank, channel)| Some((rank, channel.as_ref()?)));
-        let copies = open.map(|(rank, channel)| Ok((rank, channel.as_fd().try_clone_to_owned()?.into())));
+        let copies =
+            open.map(|(rank, channel)| Ok((self.world_rank(rank), channel.as_fd().try_clone_to_owned()?.into())));
         copies.collect::<std::io::Result<_>>().map(AbortMonitor).map_err(Error::channel)
     }
 }
@@ -45,7 +46,7 @@ impl AbortMonitor {
     /// Returns the error of an unread abort frame, or else [`Error::Died`] for a rank whose connection has closed.
     pub fn peek_failure(&self) -> Option<Error> {
         let gone = || self.0.iter().find(|(_, socket)| is_closed(socket));
-        self.peek_abort().or_else(|| Some(Error::Died { rank: gone()?.0, how: "its control channel closed".into() }))
+        self.peek_abort().or_else(|| Some(Error::died(gone()?.0, None)))
     }
 
     /// Sends `error` to the connected ranks as an abort, and shuts the connections down for writing.

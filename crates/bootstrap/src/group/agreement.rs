@@ -27,7 +27,7 @@ impl Group {
     }
 
     /// Works like [`Self::agree`], with an explicit timeout for the peer's answer.
-    pub(crate) fn agree_with_timeout<T>(
+    pub(super) fn agree_with_timeout<T>(
         &self,
         peer: usize,
         ours: std::result::Result<T, impl Display>,
@@ -37,16 +37,12 @@ impl Group {
         self.send(peer, &failure)?;
         let mut failures = [(self.rank, failure), (peer, self.receive_with_timeout(peer, timeout)?)];
         failures.sort();
-        let same_failure = failures[0].1 == failures[1].1;
-        let describe_failure = |(rank, why): (usize, Option<String>)| {
-            Some(if same_failure {
-                why?
-            } else {
-                format!("on {} (rank {}), {}", self.nodes[rank].host, self.world_rank(rank), why?)
-            })
+        let reasons = match failures {
+            [(_, first), (_, second)] if first == second => Vec::from_iter(first),
+            _ => Vec::from_iter(failures.into_iter().filter_map(|(rank, why)| {
+                Some(format!("on {} (rank {}), {}", self.nodes[rank].host, self.world_rank(rank), why?))
+            })),
         };
-        let reasons: Vec<_> =
-            failures.into_iter().filter_map(describe_failure).take(if same_failure { 1 } else { 2 }).collect();
         ours.ok().filter(|_| reasons.is_empty()).ok_or_else(|| Error::Unavailable(reasons.join("; and ")))
     }
 }
@@ -83,7 +79,7 @@ mod tests {
     fn a_version_mismatch_names_both_versions() {
         let (ours, mut theirs) = Socket::pair(Domain::UNIX, Type::STREAM, None).unwrap();
         writeln!(theirs, r#"{{"Message":{{"from":1,"to":0,"body":{{"ferrybench":"9.9.9"}}}}}}"#).unwrap();
-        let error = Group::new(RankIdentity::new(0, 2).with_socket(ours), Duration::from_secs(30)).err();
+        let error = Group::new(RankIdentity::connected(0, 2, ours), Duration::from_secs(30)).err();
         let version = env!("CARGO_PKG_VERSION");
         let expected = format!("the ranks' versions differ: ferrybench is {version} on rank 0 and 9.9.9 on rank 1");
         assert!(matches!(&error, Some(Error::Usage(message)) if *message == expected), "{error:?}");

@@ -67,9 +67,8 @@ impl Group {
     /// arrives, because it then has no work left, or else after `work`.
     pub fn barrier_after(&self, work: Duration, partners: &[Option<usize>]) -> Result<()> {
         if self.rank != 0 {
-            return self
-                .send(0, &())
-                .and_then(|()| self.receive_with_timeout(0, self.receive_timeout().saturating_add(work)));
+            self.send(0, &())?;
+            return self.receive_with_timeout(0, self.receive_timeout().saturating_add(work));
         }
         let (mut arrivals, mut stopwatch) = (vec![None; self.size], Stopwatch::start());
         loop {

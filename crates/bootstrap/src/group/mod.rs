@@ -5,9 +5,11 @@
 
 mod abort_monitor;
 mod agreement;
+mod backoff;
 mod collectives;
 mod shutdown;
 mod split;
+mod tcp;
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -27,6 +29,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use self::abort_monitor::AbortMonitor;
+pub use self::backoff::Backoff;
 use crate::channel::{ControlChannel, Frame, Received, parse_error};
 use crate::children::ChildRanks;
 use crate::error::{Error, Result};
@@ -55,11 +58,11 @@ pub struct Group {
     /// The node of each rank, indexed by rank.
     nodes: Vec<NodeIdentity>,
     /// Rank 0's address as this rank sees it, if the ranks were started by hand with `--listen` and `--connect`.
-    pub(crate) manual_address: Option<SocketAddr>,
-    pub(crate) timeout: Duration,
+    manual_address: Option<SocketAddr>,
+    timeout: Duration,
     /// The time that [`Self::extend_timeout`] adds to `timeout` for control messages.
     extra_timeout: Cell<Duration>,
-    pub(crate) shares_core: Cell<bool>,
+    shares_core: Cell<bool>,
     mpi: Option<&'static dyn MpiRuntime>,
     state: RefCell<State>,
     launcher: Option<LauncherClient>,
@@ -109,17 +112,16 @@ impl Group {
             timed_out: false,
             children,
         });
-        let (nodes, shares_core) = (Vec::new(), Cell::new(false));
         let mut group = Self {
             rank,
             size,
             local_rank: 0,
             world_ranks,
-            nodes,
+            nodes: Vec::new(),
             manual_address,
             timeout,
             extra_timeout: Cell::default(),
-            shares_core,
+            shares_core: Cell::new(false),
             mpi: None,
             state,
             launcher: None,
@@ -193,7 +195,7 @@ impl Group {
     }
 
     /// Returns how long this rank waits for a control message.
-    pub(crate) fn receive_timeout(&self) -> Duration {
+    fn receive_timeout(&self) -> Duration {
         let non_root_extra = if self.rank > 0 && self.size > 2 { NON_ROOT_EXTRA_TIMEOUT } else { Duration::ZERO };
         self.timeout.saturating_add(self.extra_timeout.get()).saturating_add(non_root_extra)
     }
@@ -208,7 +210,7 @@ impl Group {
     /// aborted.
     pub(crate) fn poll_channels(&self) -> Result<()> {
         let mut state = self.state.borrow_mut();
-        for rank in 0..self.size {
+        for rank in self.direct_peers() {
             while let Some(channel) = &mut state.channels[rank] {
                 let received = channel.try_receive().and_then(|received| self.validate_route(rank, received));
                 match received.inspect_err(|error| state.close_after_error(rank, error.clone()))? {
@@ -237,7 +239,7 @@ impl Group {
     }
 
     /// Returns whether a message from rank `from` is ready. A message that has arrived takes precedence over an abort.
-    pub(crate) fn has_message(&self, from: usize) -> Result<bool> {
+    fn has_message(&self, from: usize) -> Result<bool> {
         if !self.state.borrow().inbox[from].is_empty() {
             return Ok(true);
         }
@@ -245,7 +247,7 @@ impl Group {
         if self.state.borrow().inbox[from].is_empty() { status.map(|()| false) } else { Ok(true) }
     }
 
-    pub(crate) fn send(&self, to: usize, value: &impl Serialize) -> Result<()> {
+    fn send(&self, to: usize, value: &impl Serialize) -> Result<()> {
         let body = serde_json::to_value(value).map_err(Error::channel)?;
         self.forward(&mut self.state.borrow_mut(), to, &Frame::Message { from: self.rank, to, body })
     }
@@ -261,7 +263,7 @@ impl Group {
         }
     }
 
-    pub(crate) fn receive<T: DeserializeOwned>(&self, from: usize) -> Result<T> {
+    fn receive<T: DeserializeOwned>(&self, from: usize) -> Result<T> {
         self.receive_with_timeout(from, self.receive_timeout())
     }
 
@@ -280,7 +282,9 @@ impl Group {
 
     /// Runs one step of a wait that has lasted for `waited`: calls MPI's progress engine, and then yields or sleeps.
     fn wait_step(&self, waited: Duration) {
-        self.mpi.iter().for_each(|mpi| mpi.progress());
+        if let Some(mpi) = self.mpi {
+            mpi.progress();
+        }
         if waited > BUSY_POLL_TIME { self.sleep_briefly() } else { thread::yield_now() }
     }
 
@@ -305,9 +309,8 @@ impl Group {
 
     /// Returns the error for a wait on `rank` that has timed out. Afterwards [`Self::finalize`] waits only briefly.
     pub fn timeout_error(&self, rank: usize) -> Error {
-        self.state
-            .borrow_mut()
-            .timeout_error(self.world_rank(rank), self.timeout.saturating_add(self.extra_timeout.get()))
+        let timeout = self.timeout.saturating_add(self.extra_timeout.get());
+        self.state.borrow_mut().timeout_error(self.world_rank(rank), timeout)
     }
 }
 
@@ -337,8 +340,7 @@ impl State {
     /// Drops the connection of a rank that has closed it, and aborts the run with [`Error::Died`].
     fn record_death(&mut self, rank: usize, world_rank: usize) {
         self.channels[rank] = None;
-        let how =
-            self.children.exit_status(rank).map_or("its control channel closed".into(), |status| status.to_string());
-        self.broadcast_abort(Error::Died { rank: world_rank, how });
+        let error = Error::died(world_rank, self.children.exit_status(rank));
+        self.broadcast_abort(error);
     }
 }

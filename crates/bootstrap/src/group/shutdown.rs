@@ -36,16 +36,15 @@ impl Group {
     /// Notifies the other ranks that this rank has failed. `unavailable` is true if its machine lacks something that
     /// the run needs.
     pub fn abort(&self, unavailable: bool, message: String) {
-        self.state.borrow_mut().broadcast_abort(Error::Failed {
-            rank: self.world_rank(self.rank),
-            unavailable,
-            message,
-        });
+        let rank = self.world_rank(self.rank);
+        self.state.borrow_mut().broadcast_abort(Error::Failed { rank, unavailable, message });
     }
 
     /// Notifies the other ranks that this rank's command line is invalid.
     pub fn abort_with_usage_error(&self, message: &str) {
-        self.state.borrow_mut().broadcast_abort(Error::Usage(format!("rank {}: {message}", self.rank)));
+        self.state
+            .borrow_mut()
+            .broadcast_abort(Error::Usage(format!("rank {}: {message}", self.world_rank(self.rank))));
     }
 
     /// Waits up to 500 ms for another rank's abort or death, which would explain a broken data connection to it.

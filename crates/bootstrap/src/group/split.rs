@@ -13,7 +13,7 @@ impl Group {
         let identity = RankIdentity {
             local_rank: Some(self.local_rank),
             manual_address: self.manual_address,
-            world_ranks: Some([self.rank.min(peer), self.rank.max(peer)]),
+            world_ranks: Some([self.rank.min(peer), self.rank.max(peer)].map(|rank| self.world_rank(rank))),
             ..RankIdentity::connected(usize::from(self.rank > peer), 2, self.connect_tcp(peer, None)?.into())
         };
         let pair = Self::new(identity, self.timeout)?;
@@ -32,5 +32,27 @@ impl Group {
             ..RankIdentity::new(self.rank, self.size)
         };
         identity::pass_to_child(identity, sockets, command).map_err(Error::channel)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::thread;
+    use std::time::Duration;
+
+    use super::*;
+    use crate::handshake::fuzz::socket_pair;
+
+    #[test]
+    fn a_pair_that_is_split_from_a_pair_keeps_the_world_ranks() {
+        let split = |rank, socket| {
+            let identity = RankIdentity { world_ranks: Some([3, 7]), ..RankIdentity::connected(rank, 2, socket) };
+            let outer = Group::new(identity, Duration::from_secs(60)).unwrap();
+            let inner = outer.split_pair(1 - rank).unwrap();
+            [inner.world_rank(0), inner.world_rank(1)]
+        };
+        let (first, second) = socket_pair();
+        let other = thread::spawn(move || split(1, second));
+        assert_eq!([split(0, first), other.join().unwrap()], [[3, 7]; 2]);
     }
 }

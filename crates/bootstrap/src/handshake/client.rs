@@ -87,10 +87,8 @@ impl<'a> AuthClient<'a> {
         let hello =
             [&MAGIC[..], &(self.rank as u32).to_le_bytes(), &random_nonce().map_err(io::Error::other)?].concat();
         let (mut challenge, mut proof) = (Nonce::default(), Proof::default());
-        socket
-            .write_all(&hello)
-            .and_then(|()| socket.read_exact(&mut challenge))
-            .map_err(|_| ConnectError::NoHandshake)?;
+        socket.write_all(&hello).map_err(|_| ConnectError::NoHandshake)?;
+        socket.read_exact(&mut challenge).map_err(|_| ConnectError::NoHandshake)?;
         let transcript = [&hello[..], &challenge].concat();
         socket.write_all(&self.token.prove("caller", &transcript))?;
         match socket.read_exact(&mut proof) {

@@ -21,7 +21,7 @@ pub(crate) fn fuzz_handshake(bytes: &[u8], flags: u8, chunk_bytes: usize) {
 
     let (ours, mut theirs) = socket_pair();
     theirs.write_all(bytes).and_then(|()| theirs.shutdown(Shutdown::Write)).unwrap();
-    assert!(AuthClient::new(1, &token).handshake(ours).is_err(), "a door without the token is trusted");
+    assert!(AuthClient::new(1, &token).handshake(ours).is_err(), "a listener without the token is trusted");
 }
 
 /// Checks that the listener accepts a peer exactly if it sends a valid hello and has the token. Any other peer must
@@ -53,5 +53,5 @@ fn fuzz_listener(bytes: &[u8], token: &Token, has_token: bool, chunk_bytes: usiz
     assert_eq!(accepted, claimed_rank.map(|rank| u32::from_le_bytes(*rank) as usize));
     assert!(accepted.is_some() || received.len() <= size_of::<Nonce>());
     drop(theirs);
-    assert!(listener.try_accept().is_none() && listener.backlog.is_empty(), "a visitor that has left is kept");
+    assert!(listener.try_accept().is_none() && listener.backlog.is_empty(), "a connection that has closed is kept");
 }

@@ -24,6 +24,7 @@ use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::AsRawFd;
+use std::time::Duration;
 
 use rustix::process::geteuid;
 use socket2::{SockAddr, Socket, Type};
@@ -38,6 +39,8 @@ const HELLO_BYTES: usize = MAGIC.len() + size_of::<u32>() + size_of::<Nonce>();
 /// The most connections with an unfinished handshake. A new connection evicts the oldest, so idle connections cannot
 /// block a rank.
 const MAX_PENDING: usize = 64;
+/// The sleep between two polls of a listener.
+pub(crate) const ACCEPT_POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 /// A nonblocking listening socket that accepts only clients that have the token.
 pub(crate) struct AuthListener {

@@ -1,6 +1,7 @@
 //! Support for job launchers such as `mpirun`, `srun` and `torchrun`: detects them, broadcasts rank 0's address through
 //! PMI, PMIx or MPI, and finalizes or aborts the job.
 
+mod client;
 mod environment;
 mod mpi;
 mod output;
@@ -8,26 +9,14 @@ mod pmi;
 mod pmi_relay;
 mod pmix;
 
-use std::process::{Command, Stdio};
-use std::sync::mpsc;
-use std::time::Duration;
-use std::{fs, iter, process, thread};
-
+pub(crate) use self::client::LauncherClient;
+pub use self::client::abort_through_pmi;
 pub(crate) use self::environment::{BootstrapService, LaunchInfo};
 pub use self::mpi::{
     MpiRuntime, check_world_size, launcher_has_mpi, mpi_library_candidates, mpi_required_message, srun_advice,
 };
 pub use self::output::drain_output;
-use self::pmi::PmiClient;
 pub use self::pmi_relay::PmiRelay;
-use self::pmix::PmixClient;
-use crate::error::{Error, Result};
-
-/// How long the launcher may take to acknowledge a finalize or an abort.
-const FINALIZE_TIMEOUT: Duration = Duration::from_secs(3);
-
-/// The size of the fixed buffer in which MPI broadcasts rank 0's token and addresses.
-const CONNECT_INFO_BYTES: usize = 1024;
 
 /// Returns this process's rank, if a launcher started it as one of several tasks.
 pub fn launcher_rank() -> Option<usize> {
@@ -42,122 +31,4 @@ pub fn launcher_size() -> Option<usize> {
 /// Returns this process's index among the ranks on its node, if the launcher's environment variables give it.
 pub fn launcher_local_rank() -> Option<usize> {
     LaunchInfo::detect()?.local_rank
-}
-
-/// Asks a PMI-1 launcher to end all ranks with this exit code, when the MPI library cannot make that request. Hydra
-/// would otherwise report the signal with which it kills the other ranks. Does nothing under `srun`, where an abort
-/// request is what causes the signal to be reported.
-pub fn abort_through_pmi(code: u8, relay: Option<&PmiRelay>) {
-    let Some(job) = LaunchInfo::detect().filter(|job| job.launcher != "srun") else { return };
-    let pmi = match &job.service {
-        BootstrapService::PmiDescriptor(descriptor) => {
-            PmiClient::wrap_descriptor(relay.map_or(*descriptor, PmiRelay::launcher_descriptor), FINALIZE_TIMEOUT)
-        }
-        BootstrapService::PmiPort(address) => {
-            PmiClient::connect(address, job.rank, FINALIZE_TIMEOUT).map(|(pmi, _)| pmi)
-        }
-        _ => return,
-    };
-    pmi.into_iter().for_each(|pmi| LauncherClient::Pmi(pmi).abort(code));
-}
-
-/// Returns the PIDs of this process's ancestors, starting with its parent.
-fn ancestors() -> impl Iterator<Item = u32> {
-    let parent = |process: &u32| {
-        let status = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
-        status.lines().find_map(|line| line.strip_prefix("PPid:")?.trim().parse().ok())
-    };
-    iter::successors(parent(&process::id()), parent)
-}
-
-/// An open connection to the launcher. It must be finalized or aborted before the rank exits.
-pub(crate) enum LauncherClient {
-    Pmi(PmiClient),
-    Pmix(PmixClient),
-    /// A Slurm step without PMI or PMIx, as `JOB.STEP`. It can only be canceled.
-    SlurmStep(String),
-    /// An initialized MPI library, which owns the connection to the launcher.
-    Mpi(&'static dyn MpiRuntime),
-}
-
-impl LauncherClient {
-    /// Connects to the job's PMI or PMIx service, if it has one. Returns the client and the number of ranks.
-    pub(crate) fn open(job: &LaunchInfo, timeout: Duration) -> Result<Option<(Self, usize)>> {
-        let pmi = |(pmi, size)| (Self::Pmi(pmi), size);
-        let opened = match &job.service {
-            BootstrapService::PmiDescriptor(descriptor) => {
-                PmiClient::from_inherited_socket(*descriptor, job.size.unwrap_or(1), timeout).map(pmi)
-            }
-            BootstrapService::PmiPort(address) => PmiClient::connect(address, job.rank, timeout).map(pmi),
-            BootstrapService::Pmix => {
-                run_with_timeout(timeout, PmixClient::open).map(|(pmix, size)| (Self::Pmix(pmix), size))
-            }
-            BootstrapService::None { .. } | BootstrapService::OnlyMpi { .. } | BootstrapService::Unusable { .. } => {
-                return Ok(None);
-            }
-        };
-        opened.map(Some).map_err(|why| {
-            Error::Unavailable(format!(
-                "cannot talk to the launcher ({}): {why}. It serves one program for each launch",
-                job.launcher
-            ))
-        })
-    }
-
-    /// Returns rank 0's `text` on every rank. Collective. The text must not contain a space or `=`, and the other ranks
-    /// must pass an empty string.
-    pub(crate) fn broadcast(&mut self, rank: usize, text: String, timeout: Duration) -> Result<String> {
-        let received = match self {
-            Self::Pmi(pmi) => pmi.broadcast(rank, &text),
-            &mut Self::Pmix(pmix) => run_with_timeout(timeout, move || pmix.broadcast(text)),
-            Self::Mpi(mpi) => {
-                let mut bytes = text.into_bytes();
-                bytes.resize(CONNECT_INFO_BYTES, b' ');
-                mpi.broadcast(&mut bytes).map(|()| String::from_utf8_lossy(&bytes).trim_end().into())
-            }
-            Self::SlurmStep(_) => Err("it has no service for that".into()),
-        };
-        received.map_err(|why| Error::NotConnected(format!("the ranks did not meet through the launcher: {why}")))
-    }
-
-    /// Notifies the launcher that this rank is exiting normally. Every rank must call it.
-    pub(crate) fn finalize(self, code: u8) {
-        // A launcher that no longer responds is not a reason to fail a completed run.
-        let _ = match self {
-            Self::Pmi(pmi) => pmi.finalize(FINALIZE_TIMEOUT),
-            Self::Pmix(pmix) => run_with_timeout(FINALIZE_TIMEOUT, move || pmix.finalize()),
-            Self::SlurmStep(_) => Ok(()),
-            Self::Mpi(mpi) => return mpi.finalize(code),
-        };
-    }
-
-    /// Asks the launcher to end every rank of the job, including this one.
-    pub(crate) fn abort(self, code: u8) {
-        drain_output();
-        // If the request fails, this rank's exit code may still make the launcher end the job.
-        let _ = match self {
-            Self::Pmi(pmi) => pmi.abort(code, FINALIZE_TIMEOUT),
-            Self::Pmix(pmix) => run_with_timeout(FINALIZE_TIMEOUT, move || pmix.abort(code)),
-            Self::Mpi(mpi) => return mpi.abort(code),
-            Self::SlurmStep(step) => run_with_timeout(FINALIZE_TIMEOUT, move || {
-                let cancelled = Command::new("scancel").arg(step).stdin(Stdio::null()).status();
-                cancelled.map(drop).map_err(|error| error.to_string())
-            }),
-        };
-    }
-}
-
-/// Runs a blocking call on a new thread and waits for it for at most `timeout`. After a timeout the thread keeps
-/// running.
-fn run_with_timeout<T: Send + 'static>(
-    timeout: Duration,
-    call: impl FnOnce() -> std::result::Result<T, String> + Send + 'static,
-) -> std::result::Result<T, String> {
-    let (sender, receiver) = mpsc::channel();
-    thread::Builder::new().spawn(move || sender.send(call())).map_err(|error| error.to_string())?;
-    receiver.recv_timeout(timeout).unwrap_or_else(|_| Err(timeout_message(timeout)))
-}
-
-fn timeout_message(timeout: Duration) -> String {
-    format!("no answer for {} s (--timeout)", timeout.as_secs_f64())
 }

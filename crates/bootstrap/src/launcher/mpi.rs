@@ -3,7 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use super::{BootstrapService, LaunchInfo, ancestors};
+use ferrybench_system::ancestors;
+
+use super::environment::{BootstrapService, LaunchInfo, Launcher};
 
 const OPEN_MPI_SONAMES: &[&str] = &["libmpi.so.40"];
 /// The standard soname of the MPICH ABI, followed by those of Debian's MPICH, Cray MPICH and MVAPICH.
@@ -29,15 +31,13 @@ pub trait MpiRuntime: Sync {
 /// Returns the files that may be the launcher's MPI library, with the most likely first. Returns `None` without a
 /// launcher, and under `torchrun`.
 pub fn mpi_library_candidates() -> Option<Vec<PathBuf>> {
-    let names = match LaunchInfo::detect() {
-        Some(LaunchInfo { launcher: "torchrun", .. }) => return None,
-        Some(LaunchInfo { launcher: "PMI", .. } | LaunchInfo { service: BootstrapService::OnlyMpi { .. }, .. }) => {
-            MPICH_SONAMES.to_vec()
-        }
-        Some(_) if env::var_os("OMPI_COMM_WORLD_SIZE").is_some() => OPEN_MPI_SONAMES.to_vec(),
-        Some(LaunchInfo { service: BootstrapService::Pmix, .. }) => [OPEN_MPI_SONAMES, MPICH_SONAMES].concat(),
-        Some(_) => [MPICH_SONAMES, OPEN_MPI_SONAMES].concat(),
-        None => return None,
+    let job = LaunchInfo::detect()?;
+    let names = match (job.launcher, job.service) {
+        (Launcher::Torchrun, _) => return None,
+        (Launcher::Pmi, _) | (_, BootstrapService::OnlyMpi { .. }) => MPICH_SONAMES.to_vec(),
+        _ if env::var_os("OMPI_COMM_WORLD_SIZE").is_some() => OPEN_MPI_SONAMES.to_vec(),
+        (_, BootstrapService::Pmix) => [OPEN_MPI_SONAMES, MPICH_SONAMES].concat(),
+        _ => [MPICH_SONAMES, OPEN_MPI_SONAMES].concat(),
     };
     let programs = ancestors().filter_map(|process| fs::read_link(format!("/proc/{process}/exe")).ok());
     let launcher_program =
@@ -52,7 +52,7 @@ pub fn mpi_library_candidates() -> Option<Vec<PathBuf>> {
 /// library may end the job. Open MPI may also end the job in a step without PMIx, so it does not count there.
 pub fn launcher_has_mpi() -> bool {
     mpi_library_candidates().is_some_and(|files| match LaunchInfo::detect() {
-        Some(LaunchInfo { launcher: "srun", service, .. }) => {
+        Some(LaunchInfo { launcher: Launcher::Srun, service, .. }) => {
             let is_open_mpi = OPEN_MPI_SONAMES.iter().any(|name| files[0].ends_with(name));
             files[0].is_absolute() && (service == BootstrapService::Pmix || !is_open_mpi)
         }
@@ -82,12 +82,8 @@ pub fn check_world_size(mpi: &dyn MpiRuntime, remedy: &str) -> Result<(), String
 
 /// Returns extra advice for a failed MPI initialization under `srun`, and an empty string under other launchers.
 pub fn srun_advice() -> &'static str {
-    match LaunchInfo::detect() {
-        Some(LaunchInfo { launcher: "srun", .. }) => {
-            ", or give srun --mpi=pmix for Open MPI and --mpi=pmi2 for MPICH's kind"
-        }
-        _ => "",
-    }
+    let is_srun = LaunchInfo::detect().is_some_and(|job| job.launcher == Launcher::Srun);
+    if is_srun { ", or give srun --mpi=pmix for Open MPI and --mpi=pmi2 for MPICH's kind" } else { "" }
 }
 
 /// Lists library candidates in search order: those in the launcher's installation prefix unless it is `/usr`, then

@@ -9,8 +9,6 @@ use std::time::Duration;
 use rustix::io::{FdFlags, fcntl_setfd};
 use socket2::Socket;
 
-use super::timeout_message;
-
 type Result<T> = std::result::Result<T, String>;
 
 /// The most bytes of text in one PMI value. `mpirun_rsh` truncates values to 128 bytes.
@@ -37,10 +35,14 @@ pub(super) fn require_socket(descriptor: i32) -> Result<()> {
     Ok(())
 }
 
+pub(super) fn timeout_message(timeout: Duration) -> String {
+    format!("no answer for {} s (--timeout)", timeout.as_secs_f64())
+}
+
 impl PmiClient {
-    /// Initializes PMI on the inherited socket in `PMI_FD`. Returns the client and `size`, like [`Self::connect`].
-    pub(super) fn from_inherited_socket(descriptor: i32, size: usize, timeout: Duration) -> Result<(Self, usize)> {
-        Ok((Self::wrap_descriptor(descriptor, timeout)?.initialize()?, size))
+    /// Initializes PMI on the inherited socket in `PMI_FD`.
+    pub(super) fn from_inherited_socket(descriptor: i32, timeout: Duration) -> Result<Self> {
+        Self::wrap_descriptor(descriptor, timeout)?.initialize()
     }
 
     /// Wraps the inherited socket without sending the `init` request.
@@ -85,7 +87,9 @@ impl PmiClient {
         let (mut chunks, mut received) = (text.as_bytes().chunks(CHUNK_BYTES).peekable(), String::new());
         for round in 0.. {
             let mut value = String::from_utf8_lossy(chunks.next().unwrap_or(b"none")).into_owned();
-            value.extend(chunks.peek().map(|_| CONTINUATION));
+            if chunks.peek().is_some() {
+                value.push(CONTINUATION);
+            }
             let key = |kvs_name: &str, rank| format!("kvsname={kvs_name} key=ferrybench-{round}-{rank}");
             self.request(&format!("put {} value={value}", key(&self.kvs_name, rank)), "put_result")?;
             self.request("barrier_in", "barrier_out")?;
@@ -199,6 +203,6 @@ mod tests {
     fn a_failed_get_and_a_closed_descriptor_are_reported() {
         let (mut pmi, _) = PmiClient::connect(&start_mock_server(1), 1, TIMEOUT).unwrap();
         assert!(pmi.broadcast(1, "").unwrap_err().contains("NOTFOUND"));
-        assert!(PmiClient::from_inherited_socket(99_999, 2, TIMEOUT).err().unwrap().contains("no open socket"));
+        assert!(PmiClient::from_inherited_socket(99_999, TIMEOUT).err().unwrap().contains("no open socket"));
     }
 }

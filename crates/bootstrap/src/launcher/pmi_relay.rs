@@ -16,8 +16,8 @@ use std::{io, thread};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{DupFlags, dup3, read, retry_on_intr};
 
+use super::environment::{BootstrapService, LaunchInfo};
 use super::pmi::require_socket;
-use super::{BootstrapService, LaunchInfo};
 
 /// The text of an abort request in both PMI-1 and PMI-2. A client sends each request in a single write.
 const ABORT_REQUEST: &[u8] = b"cmd=abort";

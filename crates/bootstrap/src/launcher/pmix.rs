@@ -80,7 +80,7 @@ fn check(library: &Library, call: &str, status: c_int) -> Result<()> {
 
 /// Loads the libpmix that an ancestor process has mapped, which is the launcher's own, or else the system's.
 fn load() -> Result<&'static Library> {
-    let mapped = super::ancestors().find_map(|process| {
+    let mapped = ferrybench_system::ancestors().find_map(|process| {
         let maps = fs::read_to_string(format!("/proc/{process}/maps")).ok()?;
         let mut paths = maps.lines().filter_map(|line| Some(&line[line.find('/')?..]));
         paths.find(|path| path.contains("/libpmix.so")).map(String::from)

@@ -15,8 +15,7 @@ use std::{env, io};
 /// What the launcher's environment variables say about this process and its job.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct LaunchInfo {
-    /// The launcher's name, as messages print it.
-    pub(crate) launcher: &'static str,
+    pub(crate) launcher: Launcher,
     pub(crate) rank: usize,
     /// The number of ranks. It is `None` if no variable gives it: some launchers report it only through PMI or PMIx.
     pub(crate) size: Option<usize>,
@@ -25,6 +24,24 @@ pub(crate) struct LaunchInfo {
     /// Whether all ranks are known to be on this node.
     pub(crate) one_node: bool,
     pub(crate) service: BootstrapService,
+}
+
+/// A kind of launcher. It is displayed as messages name it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+pub(crate) enum Launcher {
+    #[strum(to_string = "srun")]
+    Srun,
+    #[strum(to_string = "torchrun")]
+    Torchrun,
+    /// A launcher other than Slurm that serves PMI-1, such as Hydra.
+    #[strum(to_string = "PMI")]
+    Pmi,
+    /// A launcher other than Slurm that serves PMIx, such as Open MPI's `mpirun`.
+    #[strum(to_string = "PMIx")]
+    Pmix,
+    /// The launcher of this name, which serves neither.
+    #[strum(to_string = "{0}")]
+    Other(&'static str),
 }
 
 /// The service through which the launcher lets ranks exchange their addresses.
@@ -74,7 +91,7 @@ impl LaunchInfo {
         static DETECTED: LazyLock<Option<LaunchInfo>> = LazyLock::new(|| {
             let job = LaunchInfo::from_variables(|name| env::var(name).ok());
             // Under `srun --pty`, only the task with the terminal runs the user's commands, so it is not a rank.
-            job.filter(|job| job.launcher != "srun" || !io::stdin().is_terminal())
+            job.filter(|job| job.launcher != Launcher::Srun || !io::stdin().is_terminal())
         });
         DETECTED.clone()
     }
@@ -131,7 +148,7 @@ impl<F: Fn(&str) -> Option<String>> Environment<F> {
         let size = self.number(&["WORLD_SIZE"])?;
         let job = self.join(&["TORCHELASTIC_RUN_ID", "MASTER_PORT"]);
         Some(LaunchInfo {
-            launcher: "torchrun",
+            launcher: Launcher::Torchrun,
             rank: self.number(&["RANK"])?,
             size: Some(size),
             local_rank: self.number(&["LOCAL_RANK"]),
@@ -147,7 +164,7 @@ impl<F: Fn(&str) -> Option<String>> Environment<F> {
         let one_node = size.is_some() && self.number(&["OMPI_COMM_WORLD_LOCAL_SIZE"]) == size;
         let local_rank =
             self.number(&["OMPI_COMM_WORLD_LOCAL_RANK", "LOCAL_RANK"]).or(self.number(&others::LOCAL_RANK_VARIABLES));
-        Some(LaunchInfo { launcher: "PMIx", rank, size, local_rank, one_node, service: BootstrapService::Pmix })
+        Some(LaunchInfo { launcher: Launcher::Pmix, rank, size, local_rank, one_node, service: BootstrapService::Pmix })
     }
 
     /// Detects Hydra, `mpirun_rsh` and other PMI-1 launchers, except Slurm.
@@ -157,12 +174,9 @@ impl<F: Fn(&str) -> Option<String>> Environment<F> {
         {
             return None;
         }
+        let mvapich_size = self.number(&["MV2_COMM_WORLD_SIZE", "MVP_COMM_WORLD_SIZE"]);
         let (service, rank, size) = match self.text("PMI_PORT").filter(|_| self.text("PMI_ID").is_some()) {
-            Some(port) => (
-                BootstrapService::PmiPort(port),
-                "PMI_ID",
-                self.number(&["MV2_COMM_WORLD_SIZE", "MVP_COMM_WORLD_SIZE"]),
-            ),
+            Some(port) => (BootstrapService::PmiPort(port), "PMI_ID", mvapich_size),
             None => (self.pmi_descriptor()?, "PMI_RANK", Some(self.number(&["PMI_SIZE"])?)),
         };
         let one_node = size.is_some() && self.number(&LOCAL_SIZE_VARIABLES) == size;
@@ -170,7 +184,7 @@ impl<F: Fn(&str) -> Option<String>> Environment<F> {
             .number(&LOCAL_RANK_VARIABLES)
             .or(self.number(&["LOCAL_RANK"]))
             .or(self.number(&others::LOCAL_RANK_VARIABLES));
-        Some(LaunchInfo { launcher: "PMI", rank: self.number(&[rank])?, size, local_rank, one_node, service })
+        Some(LaunchInfo { launcher: Launcher::Pmi, rank: self.number(&[rank])?, size, local_rank, one_node, service })
     }
 
     fn pmi_descriptor(&self) -> Option<BootstrapService> {
@@ -192,15 +206,11 @@ impl<F: Fn(&str) -> Option<String>> Environment<F> {
             let job = format!("{step} {} {}", self.join(&["SLURM_JOB_UID"]), port.unwrap_or_default());
             // `srun --mpi=cray_shasta` sets this secret.
             let secret = self.text("PMI_SHARED_SECRET").filter(|secret| secret != "0");
-            BootstrapService::None {
-                hosts: first_hosts(&self.text("SLURM_STEP_NODELIST")?),
-                job,
-                step: Some(step),
-                secret,
-            }
+            let hosts = first_hosts(&self.text("SLURM_STEP_NODELIST")?);
+            BootstrapService::None { hosts, job, step: Some(step), secret }
         };
         Some(LaunchInfo {
-            launcher: "srun",
+            launcher: Launcher::Srun,
             rank: self.number(&["SLURM_PROCID"])?,
             size: Some(self.number(&["SLURM_STEP_NUM_TASKS"])?),
             local_rank: self.number(&["SLURM_LOCALID"]),
@@ -234,8 +244,6 @@ fn first_hosts(list: &str) -> Vec<String> {
 fn expand_range(range: &str) -> impl Iterator<Item = String> {
     let (first, last) = range.split_once('-').unwrap_or((range, range));
     let bounds = first.parse::<u64>().ok().zip(last.parse().ok());
-    bounds
-        .into_iter()
-        .flat_map(|(first, last)| first..=last)
-        .map(move |number| format!("{number:0width$}", width = first.len()))
+    let (numbers, width) = (bounds.into_iter().flat_map(|(first, last)| first..=last), first.len());
+    numbers.map(move |number| format!("{number:0width$}"))
 }

@@ -4,11 +4,11 @@
 //! result for a job that was meant for two nodes. It therefore connects through the launcher's MPI, or exits with an
 //! error.
 
-use super::{BootstrapService, Environment, LaunchInfo};
+use super::{BootstrapService, Environment, LaunchInfo, Launcher};
 
 /// The environment variables by which one such launcher is recognized.
 struct OtherLauncher {
-    launcher: &'static str,
+    name: &'static str,
     /// A variable that is set in each task, but not in the job script or in the allocation's shell.
     variable: &'static str,
     /// Variables that hold the number of tasks, or an upper bound on it.
@@ -17,20 +17,12 @@ struct OtherLauncher {
     has_mpi: bool,
 }
 
-const fn with_mpi(
-    launcher: &'static str,
-    variable: &'static str,
-    size_variables: &'static [&'static str],
-) -> OtherLauncher {
-    OtherLauncher { launcher, variable, size_variables, has_mpi: true }
+const fn without_mpi(name: &'static str, variable: &'static str, sizes: &'static [&'static str]) -> OtherLauncher {
+    OtherLauncher { name, variable, size_variables: sizes, has_mpi: false }
 }
 
-const fn without_mpi(
-    launcher: &'static str,
-    variable: &'static str,
-    size_variables: &'static [&'static str],
-) -> OtherLauncher {
-    OtherLauncher { launcher, variable, size_variables, has_mpi: false }
+const fn with_mpi(name: &'static str, variable: &'static str, sizes: &'static [&'static str]) -> OtherLauncher {
+    OtherLauncher { has_mpi: true, ..without_mpi(name, variable, sizes) }
 }
 
 const UNNAMED: &str = "a launcher";
@@ -84,17 +76,15 @@ impl<F: Fn(&str) -> Option<String>> Environment<F> {
         OUTER.iter().chain(pmix).chain(pbsdsh).find_map(|other| self.detect_task(other))
     }
 
-    fn detect_task(
-        &self,
-        &OtherLauncher { launcher, variable, size_variables, has_mpi }: &OtherLauncher,
-    ) -> Option<LaunchInfo> {
+    fn detect_task(&self, other: &OtherLauncher) -> Option<LaunchInfo> {
+        let OtherLauncher { name, variable, size_variables, has_mpi } = *other;
         self.text(variable)?;
         // Tasks that cannot connect all act as rank 0, so that each prints its own error.
         let rank = self.number(&[variable]).filter(|_| has_mpi).unwrap_or(0);
         let service =
             if has_mpi { BootstrapService::OnlyMpi { variable } } else { BootstrapService::Unusable { variable } };
         Some(LaunchInfo {
-            launcher,
+            launcher: Launcher::Other(name),
             rank,
             size: self.number(size_variables),
             local_rank: self.number(&LOCAL_RANK_VARIABLES),

@@ -21,19 +21,19 @@ fn from_text(text: &str) -> Option<LaunchInfo> {
 #[test]
 fn rank_size_and_local_rank_are_detected_for_every_launcher() {
     for (case, launcher, one_node) in [
-        ("srun-none-one-node", "srun", true),
-        ("srun-none-two-nodes", "srun", false),
-        ("srun-pmi2-one-node", "srun", true),
-        ("srun-pmi2-two-nodes", "srun", false),
-        ("srun-pmix-one-node", "srun", true),
-        ("srun-pmix-two-nodes", "srun", false),
-        ("openmpi-in-sbatch", "PMIx", false),
-        ("hydra-in-sbatch", "PMI", false),
-        ("mpirun_rsh-one-node", "PMI", true),
-        ("mpirun_rsh-two-nodes", "PMI", false),
-        ("torchrun-standalone", "torchrun", true),
-        ("torchrun-two-nodes", "torchrun", false),
-        ("torchrun-in-srun", "torchrun", false),
+        ("srun-none-one-node", Launcher::Srun, true),
+        ("srun-none-two-nodes", Launcher::Srun, false),
+        ("srun-pmi2-one-node", Launcher::Srun, true),
+        ("srun-pmi2-two-nodes", Launcher::Srun, false),
+        ("srun-pmix-one-node", Launcher::Srun, true),
+        ("srun-pmix-two-nodes", Launcher::Srun, false),
+        ("openmpi-in-sbatch", Launcher::Pmix, false),
+        ("hydra-in-sbatch", Launcher::Pmi, false),
+        ("mpirun_rsh-one-node", Launcher::Pmi, true),
+        ("mpirun_rsh-two-nodes", Launcher::Pmi, false),
+        ("torchrun-standalone", Launcher::Torchrun, true),
+        ("torchrun-two-nodes", Launcher::Torchrun, false),
+        ("torchrun-in-srun", Launcher::Torchrun, false),
     ] {
         let jobs = [0, 1].map(|rank| job(case, rank).unwrap());
         for (rank, job) in jobs.iter().enumerate() {
@@ -44,9 +44,14 @@ fn rank_size_and_local_rank_are_detected_for_every_launcher() {
                 "{case}"
             );
         }
-        let service = format!("{:?}", jobs[1].service);
-        for (part, name) in [("pmi2", "PmiDescriptor"), ("pmix-", "Pmix"), ("none", "None"), ("rsh", "PmiPort")] {
-            assert!(!case.contains(part) || service.starts_with(name), "{case}: {service}");
+        let service = &jobs[1].service;
+        for (part, is_expected) in [
+            ("pmi2", matches!(service, BootstrapService::PmiDescriptor(_))),
+            ("pmix-", *service == BootstrapService::Pmix),
+            ("none", matches!(service, BootstrapService::None { .. })),
+            ("rsh", matches!(service, BootstrapService::PmiPort(_))),
+        ] {
+            assert!(!case.contains(part) || is_expected, "{case}: {service:?}");
         }
         if let BootstrapService::None { hosts, .. } = &jobs[0].service {
             assert!(jobs[0].service == jobs[1].service && (one_node || hosts[0] == "node-a"), "{jobs:?}");
@@ -109,7 +114,7 @@ fn tasks_of_a_launcher_without_pmi_never_run_standalone() {
             matches!(job.service, BootstrapService::Unusable { variable } if assignments.starts_with(variable)),
             "{job:?}"
         );
-        assert_eq!((job.launcher, job.rank), (launcher, 0));
+        assert_eq!((job.launcher, job.rank), (Launcher::Other(launcher), 0));
     }
 }
 
@@ -129,7 +134,10 @@ fn ranks_of_cray_launchers_connect_through_mpi() {
     ] {
         let job = from_assignments(&format!("{assignments} {PBS_SCRIPT}")).unwrap();
         assert!(matches!(job.service, BootstrapService::OnlyMpi { .. }), "{job:?}");
-        assert_eq!((job.launcher, job.rank, job.size, job.local_rank), (launcher, 1, size, local_rank));
+        assert_eq!(
+            (job.launcher, job.rank, job.size, job.local_rank),
+            (Launcher::Other(launcher), 1, size, local_rank)
+        );
     }
 }
 
@@ -178,7 +186,7 @@ fn slurms_imitation_of_pals_is_a_step_and_a_launcher_inside_a_step_is_not() {
     assert!(matches!(job.service, BootstrapService::None { secret: Some(secret), .. } if secret == "12345"));
     assert_eq!(inside("srun-one-task-pmix", shasta), None);
     for (assignments, launcher) in [("PALS_RANKID=0 PALS_APID=5e-1f", "Cray PALS"), ("MPT_MPI_RANK=0", "HPE MPT")] {
-        assert_eq!(inside("srun-one-task-pmix", assignments).unwrap().launcher, launcher);
+        assert_eq!(inside("srun-one-task-pmix", assignments).unwrap().launcher, Launcher::Other(launcher));
     }
 }
 

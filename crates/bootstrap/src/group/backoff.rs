@@ -4,8 +4,8 @@
 use std::time::Duration;
 use std::{hint, thread};
 
+use super::Group;
 use crate::error::Result;
-use crate::group::Group;
 use crate::stopwatch::Stopwatch;
 
 /// The number of polls between two readings of the clock.

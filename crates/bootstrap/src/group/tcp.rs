@@ -1,22 +1,17 @@
 //! Opens additional authenticated TCP connections between two ranks of a group, and selects the network that they use.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream, ToSocketAddrs};
-use std::time::{Duration, Instant};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream};
+use std::time::Instant;
 use std::{io, thread};
 
-use ferrybench_system::Interface;
 use serde::{Deserialize, Serialize};
 use socket2::{SockAddr, Socket};
 
+use super::Group;
+use crate::addresses::{interfaces, own_addresses, sort_by_reachability};
 use crate::error::{Error, Result};
-use crate::group::Group;
-use crate::handshake::{AuthClient, AuthListener, ConnectError, Token};
+use crate::handshake::{ACCEPT_POLL_INTERVAL, AuthClient, AuthListener, ConnectError, Token};
 use crate::stopwatch::Stopwatch;
-
-/// The most addresses that a rank advertises.
-const MAX_ADDRESSES: usize = 16;
-/// The sleep between two polls of a listener.
-pub(crate) const ACCEPT_POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 /// The addresses and the token of a listener, which its rank sends to the peer over the control channel.
 #[derive(Serialize, Deserialize)]
@@ -31,32 +26,6 @@ struct SelectedInterface<'a> {
     addresses: Vec<IpAddr>,
     /// Whether another interface is in the same subnet. If so, binding to an address does not keep packets on this one.
     shares_subnet: bool,
-}
-
-/// Returns this node's addresses other than loopback, with `port`, starting with the fastest interface.
-pub(crate) fn own_addresses(port: u16) -> Result<Vec<SocketAddr>> {
-    let external = interfaces()?.into_iter().filter(|interface| !interface.address.is_loopback());
-    Ok(external.take(MAX_ADDRESSES).map(|interface| SocketAddr::new(interface.address, port)).collect())
-}
-
-/// Sorts a peer's addresses by how likely they are to reach it. Those in a subnet of this node come first. Those that
-/// this node also has come last, because every node may have the same container bridge address.
-pub(crate) fn sort_by_reachability(mut addresses: Vec<SocketAddr>, own: &[Interface]) -> Vec<SocketAddr> {
-    addresses.sort_by_key(|address| {
-        let any = |test: fn(&Interface, IpAddr) -> bool| own.iter().any(|interface| test(interface, address.ip()));
-        (any(|interface, address| interface.address == address), !any(Interface::same_subnet))
-    });
-    addresses
-}
-
-pub(crate) fn interfaces() -> Result<Vec<Interface>> {
-    Interface::all().map_err(|error| Error::Unavailable(format!("cannot list the network interfaces: {error}")))
-}
-
-pub(crate) fn resolve(address: impl ToSocketAddrs, name: &str) -> Result<Vec<SocketAddr>> {
-    let found =
-        address.to_socket_addrs().map_err(|error| Error::Unavailable(format!("cannot look up {name}: {error}")));
-    Ok(found?.collect())
 }
 
 impl Group {
@@ -114,10 +83,10 @@ impl Group {
         let listener = listener.and_then(|listener| {
             // Check that a descriptor is free for the accept. Otherwise the peer would only see no answer.
             listener.socket().try_clone()?;
-            selected
-                .filter(|_| !is_loopback)
-                .map_or(Ok(()), |selected| selected.bind_to_device(listener.socket()))
-                .map(|()| listener)
+            if let Some(selected) = selected.filter(|_| !is_loopback) {
+                selected.bind_to_device(listener.socket())?;
+            }
+            Ok(listener)
         });
         let listener =
             listener.map_err(|error| Error::Unavailable(format!("cannot listen for a TCP connection: {error}")))?;
@@ -184,15 +153,15 @@ impl<'a> SelectedInterface<'a> {
     /// Binds the socket to this interface with SO_BINDTODEVICE. Before Linux 5.7 that needs root, so a failure is an
     /// error only if another interface shares the subnet.
     fn bind_to_device(&self, socket: &Socket) -> io::Result<()> {
-        socket
-            .bind_device(Some(self.name.as_bytes()))
-            .or_else(|error| if self.shares_subnet { Err(error) } else { Ok(()) })
+        let bound = socket.bind_device(Some(self.name.as_bytes()));
+        if self.shares_subnet { bound } else { Ok(()) }
     }
 }
 
 #[cfg(test)]
 mod tests {
     use std::sync::mpsc;
+    use std::time::Duration;
 
     use socket2::{Domain, Type};
 
@@ -206,7 +175,7 @@ mod tests {
             (Socket::pair(Domain::UNIX, Type::STREAM, None).unwrap(), mpsc::channel::<()>());
         thread::spawn(move || {
             let (group, token) =
-                (Group::new(RankIdentity::new(0, 2).with_socket(first), timeout).unwrap(), Token::new("any"));
+                (Group::new(RankIdentity::connected(0, 2, first), timeout).unwrap(), Token::new("any"));
             let (_listener, addresses) = group.agree(1, group.listen_for(1, None, &token)).unwrap();
             group.send(1, &ConnectInfo { addresses, token }).unwrap();
             let _ = ended.recv();
@@ -214,18 +183,5 @@ mod tests {
         let (group, start) = (Group::new(RankIdentity::connected(1, 2, second), timeout).unwrap(), Instant::now());
         assert!(matches!(group.connect_to(0, None), Err(Error::Stalled { rank: 0, .. })));
         assert!((timeout..timeout + tolerance).contains(&start.elapsed()), "{:?}", start.elapsed());
-    }
-
-    #[test]
-    fn a_shared_subnet_is_tried_first_and_an_address_of_our_own_last() {
-        let own = [[192, 0, 2, 1], [198, 51, 100, 2]].map(|address| Interface {
-            name: "any".into(),
-            address: address.into(),
-            prefix_len: 24,
-            megabits: None,
-        });
-        let [bridge, routed, same_subnet] =
-            ["192.0.2.1:5", "203.0.113.1:5", "198.51.100.1:5"].map(|at| at.parse().unwrap());
-        assert_eq!(sort_by_reachability(vec![bridge, routed, same_subnet], &own), [same_subnet, routed, bridge]);
     }
 }
