@@ -7,8 +7,9 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::slice;
 
+use crate::config::peripherals::{GdrcopyBackend, PERIPHERALS, PeripheralFault, has_fault};
+use crate::contract::check_contract;
 use crate::gpudirect::PinnedPages;
-use crate::peripherals::{GdrcopyBackend, PERIPHERALS, PeripheralFault, check_contract};
 
 const GPU_PAGE: u64 = 64 << 10;
 const HOST_PAGE: u64 = 4096;
@@ -39,7 +40,7 @@ thread_local! {
 }
 
 fn is_dma_buf() -> bool {
-    PERIPHERALS.0.gdrcopy == Some(GdrcopyBackend::DmaBuf)
+    PERIPHERALS.gdrcopy == Some(GdrcopyBackend::DmaBuf)
 }
 
 fn page() -> u64 {
@@ -65,7 +66,9 @@ fn resolve(handle: u64, pointer: u64, len: u64) -> (PinnedPages, u64) {
 
 /// Flips one bit of the last byte if the given fault is injected.
 fn inject_bit_flip(bytes: &mut [u8], fault: PeripheralFault) {
-    bytes.last_mut().into_iter().for_each(|byte| *byte ^= u8::from(PERIPHERALS.0.fault == Some(fault)));
+    if let Some(byte) = bytes.last_mut() {
+        *byte ^= u8::from(has_fault(fault));
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -73,7 +76,7 @@ extern "C" fn gdr_open() -> usize {
     STATE.with_borrow_mut(|state| {
         state.serial += 1;
         state.open.push(state.serial as usize);
-        PERIPHERALS.0.gdrcopy.map_or(0, |_| state.serial as usize)
+        PERIPHERALS.gdrcopy.map_or(0, |_| state.serial as usize)
     })
 }
 

@@ -8,9 +8,8 @@ use std::sync::Mutex;
 
 use cudarc::driver::sys::{self, CUresult};
 
-use crate::cuda::GPU_CONFIG;
-use crate::cuda::config::is_emulated;
-use crate::peripherals::check_contract;
+use crate::config::gpu::{GPU_CONFIG, is_emulated};
+use crate::contract::check_contract;
 
 const MEMORY_TYPE: sys::CUpointer_attribute = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
 

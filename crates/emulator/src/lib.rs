@@ -6,16 +6,17 @@
 //! arrives in chunks in random order, so missing synchronization shows up as wrong bytes. Device addresses fault on the
 //! CPU, and a GPU access to freed or unregistered memory is a sticky error.
 //!
-//! The emulator does not execute PTX. `kernels.rs` reimplements the kernels, and only a real GPU tests the real ones.
+//! The emulator does not execute PTX. `cuda/kernels.rs` reimplements the kernels, and only a real GPU tests the real ones.
 
+mod config;
+mod contract;
 mod cuda;
 mod gdrcopy;
 mod gpudirect;
-mod peripherals;
 mod verbs;
 
-pub use cuda::config::GpuEmulator;
-pub use peripherals::{GdrcopyBackend, LinkLayer, PeripheralFault, Peripherals};
+pub use config::gpu::GpuEmulator;
+pub use config::peripherals::{GdrcopyBackend, LinkLayer, PeripheralFault, Peripherals};
 
 /// A `CUresult` status code. The constants below are the `CUDA_ERROR_*` values that the emulator returns.
 type CuResult = u32;

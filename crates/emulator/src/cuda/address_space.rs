@@ -10,7 +10,7 @@ use std::{process, ptr};
 use memmap2::MmapRaw;
 use rustix::fs::{MemfdFlags, memfd_create};
 
-use super::config::GPU_CONFIG;
+use crate::config::gpu::GPU_CONFIG;
 use crate::{CuResult, ILLEGAL_ADDRESS, INVALID_CONTEXT, INVALID_VALUE, OUT_OF_MEMORY, PEER_ACCESS_UNSUPPORTED};
 
 pub(crate) const CAPACITY: u64 = 16 << 30;

@@ -9,9 +9,9 @@ use std::ptr;
 use ferrybench_memory::abi::EMULATED_GPU_NAME;
 
 use super::address_space::{CAPACITY, FIRST_DEVICE_ADDRESS, IpcHandle};
-use super::config::GPU_CONFIG;
 use super::streams::{DEFAULT_STREAM, Stream, device, synchronize};
 use super::{kernels, streams};
+use crate::config::gpu::GPU_CONFIG;
 use crate::{CuResult, ILLEGAL_ADDRESS, INVALID_VALUE, NO_DEVICE, NOT_FOUND, NOT_READY, gpudirect};
 
 const KERNELS: [&CStr; 5] = [c"ferry_handle", c"ferry_resident", c"ferry_fill", c"ferry_check", c"ferry_touch"];
@@ -61,7 +61,7 @@ impl Out<u8> {
 }
 
 fn require(condition: bool, otherwise: CuResult) -> Result<(), CuResult> {
-    condition.then_some(()).ok_or(otherwise)
+    if condition { Ok(()) } else { Err(otherwise) }
 }
 
 /// Frees an allocation after waiting for all streams, as the real `cuMemFree` does.

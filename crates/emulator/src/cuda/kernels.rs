@@ -64,9 +64,9 @@ fn execute_command(args: ResidentArgs, [dst, flags, value, rest @ ..]: [u64; 7],
         let mut bytes = [0; MAX_INLINE_BYTES];
         memory.read(src, &mut bytes[..len as usize])?;
         let mailbox = memory.words(args.doorbell, doorbell::ENDED)?[doorbell::MAILBOX].iter();
-        mailbox
-            .zip(doorbell::pack_inline(bytes))
-            .for_each(|(word, value)| word.store(tag << TAG_SHIFT | value, Release));
+        for (word, value) in mailbox.zip(doorbell::pack_inline(bytes)) {
+            word.store(tag << TAG_SHIFT | value, Release);
+        }
         Ok(())
     })
 }
@@ -94,7 +94,7 @@ pub(crate) fn touch(args: TouchArgs) -> Operation {
     })
 }
 
-fn series(args: &PatternArgs) -> MessageSequence {
+fn sequence(args: &PatternArgs) -> MessageSequence {
     MessageSequence { id: args.series, first_message: args.first_message }
 }
 
@@ -106,7 +106,7 @@ pub(crate) fn fill(args: PatternArgs, mut slots: u64) -> Operation {
             return Ok(Step::Waiting);
         }
         slots -= 1;
-        let pattern = series(&args).pattern(slots as usize);
+        let pattern = sequence(&args).pattern(slots as usize);
         let words: Vec<_> = (0..args.stride as usize / 8).map(|index| pattern.word(index) ^ args.invert).collect();
         memory.write(args.base + slots * args.stride, bytemuck::cast_slice(&words))?;
         Ok(if slots == 0 { Step::Done } else { Step::Advanced })
@@ -122,7 +122,7 @@ pub(crate) fn check(args: PatternArgs, mut slots: u64) -> Operation {
             return Ok(if Instant::now() < deadline { Step::Waiting } else { Step::Done });
         }
         slots -= 1;
-        let (pattern, mut finding) = (series(&args).pattern(slots as usize), SlotFinding::zeroed());
+        let (pattern, mut finding) = (sequence(&args).pattern(slots as usize), SlotFinding::zeroed());
         let mut words = vec![0_u64; args.stride as usize / 8];
         memory.read(args.base + slots * args.stride, bytemuck::cast_slice_mut(&mut words))?;
         for (index, actual) in words.into_iter().enumerate().rev().take(wanted) {

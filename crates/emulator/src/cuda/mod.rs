@@ -2,8 +2,5 @@
 
 mod address_space;
 mod api;
-pub(crate) mod config;
 mod kernels;
 pub(crate) mod streams;
-
-pub(crate) use self::config::GPU_CONFIG;

@@ -7,7 +7,7 @@ use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use super::address_space::AddressSpace;
-use super::config::GPU_CONFIG;
+use crate::config::gpu::GPU_CONFIG;
 use crate::{CuResult, ILLEGAL_ADDRESS, INVALID_VALUE};
 
 const PAUSE: Duration = Duration::from_micros(20);
@@ -174,7 +174,10 @@ pub(crate) fn copy(copies: CopyBatch) -> Operation {
 
 /// Returns an operation that runs `step` once, after the same random delay as a copy.
 pub(crate) fn delayed_step(step: impl Fn(&AddressSpace) -> Result<(), CuResult> + Send + 'static) -> Operation {
-    let start = random_start_time();
+    step_at(random_start_time(), step)
+}
+
+fn step_at(start: Instant, step: impl Fn(&AddressSpace) -> Result<(), CuResult> + Send + 'static) -> Operation {
     Box::new(move |memory| if Instant::now() < start { Ok(Step::Waiting) } else { step(memory).map(|()| Step::Done) })
 }
 
@@ -186,9 +189,7 @@ fn random_start_time() -> Instant {
 /// that of any other copy.
 pub(crate) fn upload(address: u64, bytes: Vec<u8>) -> Operation {
     let start = Instant::now() + Duration::from_micros(4 * MAX_DELAY_MICROSECONDS);
-    Box::new(move |memory| {
-        if Instant::now() < start { Ok(Step::Waiting) } else { memory.write(address, &bytes).map(|()| Step::Done) }
-    })
+    step_at(start, move |memory| memory.write(address, &bytes))
 }
 
 pub(crate) fn store(address: u64, value: u64) -> Operation {

@@ -10,9 +10,10 @@ use std::{io, thread};
 use bytemuck::{Pod, Zeroable};
 use ferrybench_bindings::verbs::abi::*;
 
-use super::queues::{QueuePair, SendRequest};
-use super::{Hca, regions};
-use crate::peripherals::PERIPHERALS;
+use super::hca::Hca;
+use super::queue_state::{QueuePair, SendRequest};
+use super::regions;
+use crate::config::peripherals::DIRECTORY;
 
 /// The value of `IBV_WC_RNR_RETRY_EXC_ERR`, the status of a message for which no receive is posted.
 const RNR_RETRY_EXC_ERR: u32 = 13;
@@ -33,18 +34,18 @@ struct Header {
 }
 
 fn socket_path(hca: Hca, qp: u32) -> PathBuf {
-    PERIPHERALS.1.join(format!("{}-{qp}", hca.0))
+    DIRECTORY.join(format!("{}-{qp}", hca.0))
 }
 
 /// Starts the requester and responder threads of a new QP.
 pub(super) fn start_threads(qp: &'static QueuePair) {
     let listener = UnixListener::bind(socket_path(qp.hca, qp.public.qp_num)).expect("a socket for a pair");
     thread::spawn(move || listener.accept().and_then(|(socket, _)| run_responder(qp, socket)));
-    thread::spawn(move || request(qp));
+    thread::spawn(move || run_requester(qp));
 }
 
 /// Executes the QP's send requests in order, with random delays, until one fails or the QP is destroyed.
-fn request(qp: &'static QueuePair) {
+fn run_requester(qp: &'static QueuePair) {
     let mut socket = None;
     loop {
         let waiting =

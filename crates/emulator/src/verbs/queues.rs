@@ -1,6 +1,5 @@
 //! The emulated verbs calls for queue pairs (QPs) and completion queues (CQs).
 
-use std::collections::VecDeque;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Condvar, Mutex};
@@ -8,73 +7,23 @@ use std::{process, slice};
 
 use ferrybench_bindings::verbs::abi::*;
 
-use super::{Hca, MAX_MESSAGE_BYTES, data_path, fail, leak};
-use crate::peripherals::check_contract;
+use super::hca::{Hca, MAX_MESSAGE_BYTES};
+use super::queue_state::{CompletionQueue, QueuePair, SendRequest};
+use super::{data_path, fail, leak};
+use crate::contract::check_contract;
 
 const MAX_INLINE_BYTES: u32 = 100;
 
-/// An emulated CQ. It starts with the `ibv_cq` that the program sees, so that pointers can be cast between the two.
-#[repr(C)]
-pub(super) struct CompletionQueue {
-    public: ibv_cq,
-    capacity: usize,
-    /// The completions, each with its QP and the number of the last send request that polling it frees.
-    entries: Mutex<VecDeque<(ibv_wc, &'static QueuePair, u64)>>,
-}
-
-/// An emulated QP. It starts with the `ibv_qp` that the program sees, so that pointers can be cast between the two.
-#[repr(C)]
-pub(super) struct QueuePair {
-    pub(super) public: ibv_qp,
-    pub(super) hca: Hca,
-    pub(super) domain: usize,
-    capacity: ibv_qp_cap,
-    completions: &'static CompletionQueue,
-    pub(super) state: Mutex<QpState>,
-    pub(super) posted: Condvar,
-}
-
-#[derive(Default)]
-pub(super) struct QpState {
-    /// The attributes that the program has set with `ibv_modify_qp`.
-    pub(super) attributes: ibv_qp_attr,
-    pub(super) sends: VecDeque<SendRequest>,
-    pub(super) receives: VecDeque<(u64, ibv_sge)>,
-    /// The number of send requests that have been posted.
-    requests: u64,
-    /// The number of send requests whose queue entries have been freed by polling a completion.
-    freed: u64,
-    pub(super) destroyed: bool,
-}
-
-pub(super) struct SendRequest {
-    pub(super) work: ibv_send_wr,
-    pub(super) sge: ibv_sge,
-    pub(super) inline: Option<Vec<u8>>,
-    pub(super) number: u64,
-}
-
-// SAFETY: the raw pointers in a QP are never dereferenced on another thread, and its mutable state is behind a mutex.
-unsafe impl Sync for QueuePair {}
-// SAFETY: the raw pointers in a CQ are never dereferenced on another thread, and its entries are behind a mutex.
-unsafe impl Sync for CompletionQueue {}
-
-impl QueuePair {
-    /// Appends a completion to the CQ. `frees` is the number of the send request that it completes, or 0 for a receive.
-    pub(super) fn complete(&'static self, completion: ibv_wc, frees: u64) {
-        let mut entries = self.completions.entries.lock().unwrap();
-        check_contract(entries.len() < self.completions.capacity, "a completion queue must not overflow");
-        entries.push_back((completion, self, frees));
-    }
-}
-
-pub(super) fn context_ops() -> ibv_context_ops {
-    ibv_context_ops {
+/// Opens a context, whose `ops` table has the functions that post to and poll the queues.
+#[unsafe(no_mangle)]
+extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_context {
+    let ops = ibv_context_ops {
         poll_cq: Some(poll),
         post_send: Some(post_send),
         post_recv: Some(post_receive),
         ..Default::default()
-    }
+    };
+    leak(ibv_context { device, ops })
 }
 
 #[unsafe(no_mangle)]
@@ -110,17 +59,10 @@ unsafe extern "C" fn ibv_create_qp(domain: &ibv_pd, wanted: &ibv_qp_init_attr) -
     };
     // SAFETY: the caller passes a PD and a CQ from this library, and the QP is never freed.
     unsafe {
-        let (adapter, completions) = (Hca::from_context(domain.context), &*wanted.send_cq.cast());
+        let (hca, completions) = (Hca::from_context(domain.context), &*wanted.send_cq.cast());
         let (domain, state) = (std::ptr::from_ref(domain) as usize, Mutex::default());
-        let qp = leak(QueuePair {
-            public,
-            hca: adapter,
-            domain,
-            capacity: wanted.cap,
-            completions,
-            state,
-            posted: Condvar::new(),
-        });
+        let qp =
+            leak(QueuePair { public, hca, domain, capacity: wanted.cap, completions, state, posted: Condvar::new() });
         data_path::start_threads(&*qp);
         qp
     }

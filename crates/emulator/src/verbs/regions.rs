@@ -5,10 +5,11 @@ use std::sync::Mutex;
 use ferrybench_bindings::verbs::abi::*;
 use rustix::process::{Resource, getrlimit};
 
-use super::{fail, has_fault, leak};
+use super::{fail, leak};
+use crate::config::peripherals::{PERIPHERALS, PeripheralFault, has_fault};
+use crate::contract::check_contract;
 use crate::cuda::streams::device;
 use crate::gpudirect::{self, PinnedPages};
-use crate::peripherals::{PERIPHERALS, PeripheralFault, check_contract};
 
 /// The regions, indexed by lkey. Each access holds the lock, so no access can follow a deregistration.
 static REGIONS: Mutex<Vec<Option<Region>>> = Mutex::new(Vec::new());
@@ -82,7 +83,7 @@ extern "C" fn ibv_reg_mr_iova2(domain: *mut ibv_pd, address: u64, len: u64, iova
     let is_over_limit = || getrlimit(Resource::Memlock).current.is_some_and(|limit| len > limit);
     let is_pinned = || device().is_ok_and(|gpu| gpu.memory.pointer(address, len).is_ok());
     match gpudirect::allocation(address) {
-        Some(_) if PERIPHERALS.0.peer_memory => {
+        Some(_) if PERIPHERALS.peer_memory => {
             register(domain, address, len, access, Some(PinnedPages::new(address, len)))
         }
         Some(_) => fail(libc::EFAULT),
@@ -101,7 +102,7 @@ extern "C" fn ibv_reg_dmabuf_mr(
     file: i32,
     access: u32,
 ) -> *mut ibv_mr {
-    if !PERIPHERALS.0.dma_buf {
+    if !PERIPHERALS.dma_buf {
         return fail(libc::EOPNOTSUPP);
     }
     let is_dma_buf =
@@ -117,6 +118,8 @@ extern "C" fn ibv_reg_dmabuf_mr(
 extern "C" fn ibv_dereg_mr(registration: &ibv_mr) -> i32 {
     let region = REGIONS.lock().unwrap()[registration.lkey as usize].take();
     check_contract(region.is_some(), "a region is deregistered once");
-    region.and_then(|region| region.device).into_iter().for_each(PinnedPages::release);
+    if let Some(pages) = region.and_then(|region| region.device) {
+        pages.release();
+    }
     0
 }

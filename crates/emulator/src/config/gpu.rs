@@ -1,12 +1,13 @@
-//! The configuration of the emulated GPUs. A test passes it to the process under test in an environment variable.
+//! The configuration of the emulated GPUs.
 
-use std::os::unix::fs::symlink;
+use std::env;
 use std::process::Command;
 use std::sync::LazyLock;
-use std::{env, fs};
 
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
+
+use super::install::{install_as, read_config};
 
 const VARIABLE: &str = "FERRY_EMULATED_MACHINE";
 
@@ -33,10 +34,7 @@ pub struct GpuEmulator {
 }
 
 /// The configuration that the test passed to this process.
-pub(crate) static GPU_CONFIG: LazyLock<GpuEmulator> = LazyLock::new(|| {
-    let text = env::var(VARIABLE).expect("the emulator is only for tests, which describe its machine");
-    serde_json::from_str(&text).expect("a machine")
-});
+pub(crate) static GPU_CONFIG: LazyLock<GpuEmulator> = LazyLock::new(|| read_config(VARIABLE));
 
 impl GpuEmulator {
     /// Returns a fault-free configuration with `gpus` GPUs that have P2P access to one another.
@@ -59,21 +57,6 @@ impl GpuEmulator {
         command.env(VARIABLE, serde_json::to_string(&self).expect("plain data"));
         install_as(&["libcuda.so", "libnvidia-ml.so.1"], command)
     }
-}
-
-/// Links this library under each of `names` in a new directory, and prepends that to the command's `LD_LIBRARY_PATH`.
-pub(crate) fn install_as(names: &[&str], command: &mut Command) -> TempDir {
-    const PATH: &str = "LD_LIBRARY_PATH";
-    // Cargo puts the library in the same directory as the test executables that depend on it.
-    let library = env::current_exe().expect("a test program").with_file_name("libferrybench_emulator.so");
-    let library = fs::canonicalize(library).expect("the emulator's library is built");
-    let directory = tempfile::tempdir().expect("a temporary folder");
-    names.iter().try_for_each(|name| symlink(&library, directory.path().join(name))).expect("links to the emulator");
-    let set = command.get_envs().find(|(name, _)| *name == PATH).and_then(|(_, path)| Some(path?.to_owned()));
-    let rest = set.or(env::var_os(PATH));
-    let path = [directory.path().to_owned()].into_iter().chain(rest.iter().flat_map(env::split_paths));
-    command.env(PATH, env::join_paths(path).expect("a library path"));
-    directory
 }
 
 /// Returns whether this process uses the emulated GPU instead of a real one.

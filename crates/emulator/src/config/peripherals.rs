@@ -1,17 +1,17 @@
-//! The configuration of the emulated HCAs and GDRCopy. A test passes it to the process under test in an environment
-//! variable.
+//! The configuration of the emulated HCAs and GDRCopy.
 
+use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::LazyLock;
-use std::{env, fs};
 
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
-use crate::cuda::config::install_as;
+use super::install::{install_as, read_config};
 
 const VARIABLE: &str = "FERRY_EMULATED_PERIPHERALS";
+const DIRECTORY_VARIABLE: &str = "FERRY_EMULATED_DIRECTORY";
 pub(crate) const HCA_NAMES: [&str; 2] = ["emu0", "emu1"];
 
 /// The properties of the emulated libibverbs and GDRCopy.
@@ -68,11 +68,10 @@ pub enum PeripheralFault {
     CorruptGdrcopyWrites,
 }
 
-/// The configuration that the test passed to this process, and the directory with the mock sysfs and the QPs' sockets.
-pub(crate) static PERIPHERALS: LazyLock<(Peripherals, PathBuf)> = LazyLock::new(|| {
-    let text = env::var(VARIABLE).expect("the emulator is only for tests, which describe its peripherals");
-    serde_json::from_str(&text).expect("peripherals")
-});
+/// The configuration that the test passed to this process.
+pub(crate) static PERIPHERALS: LazyLock<Peripherals> = LazyLock::new(|| read_config(VARIABLE));
+/// The directory with the mock sysfs and the QPs' sockets.
+pub(crate) static DIRECTORY: LazyLock<PathBuf> = LazyLock::new(|| read_config(DIRECTORY_VARIABLE));
 
 /// The marker symbol by which ferrybench recognizes an emulated library, and marks measurements as not being results.
 #[allow(unsafe_code)]
@@ -109,15 +108,13 @@ impl Peripherals {
                 fs::write(types.join(index.to_string()), kind).expect("a file of sysfs");
             }
         }
-        command.env(VARIABLE, serde_json::to_string(&(self, directory.path())).expect("plain data"));
+        command.env(VARIABLE, serde_json::to_string(&self).expect("plain data"));
+        command.env(DIRECTORY_VARIABLE, serde_json::to_string(directory.path()).expect("plain data"));
         directory
     }
 }
 
-/// Aborts the process under test unless `condition` holds. `rule` states the part of the API contract that it tests.
-pub(crate) fn check_contract(condition: bool, rule: &str) {
-    if !condition {
-        eprintln!("the contract of an emulated library is broken: {rule}");
-        std::process::abort();
-    }
+/// Returns whether the test has asked for this fault to be injected.
+pub(crate) fn has_fault(fault: PeripheralFault) -> bool {
+    PERIPHERALS.fault == Some(fault)
 }

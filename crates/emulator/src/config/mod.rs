@@ -1,0 +1,5 @@
+//! The configuration of the emulated machine, which a test passes to the process under test.
+
+pub(crate) mod gpu;
+mod install;
+pub(crate) mod peripherals;
