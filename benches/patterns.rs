@@ -16,23 +16,23 @@ pub(crate) fn bench(criterion: &mut Criterion) {
 fn measure(criterion: &mut Criterion, memory: MemoryKind, gpu: Option<&Gpu>) {
     let (checker, stream) = (PatternChecker::new(gpu).unwrap(), gpu.map(|gpu| Stream::new(gpu).unwrap()));
     for len in [64 << 10, 4 << 20, 256 << 20] {
-        let (slots, series) = (Slots::new(len, 1), MessageSequence::new(1, 0));
+        let (slots, sequence) = (Slots::new(len, 1), MessageSequence::new(1, 0));
         let [from, to] = [(); 2].map(|()| Buffer::new(memory, slots.buffer_size(), gpu).unwrap());
         let copies = CopyBatch::single(to.at(slots.start), from.at(slots.start), len);
         let copy = || match &stream {
             Some(stream) => stream.copy(&copies).and_then(|()| stream.synchronize()).unwrap(),
             None => copies.copy_on_host(),
         };
-        checker.fill(&from, slots, series).unwrap();
-        checker.poison(&to, slots, series).unwrap();
+        checker.fill(&from, slots, sequence).unwrap();
+        checker.poison(&to, slots, sequence).unwrap();
         copy();
 
         let mut group = criterion.benchmark_group(format!("patterns, {memory}, {} KiB", len >> 10));
         group.throughput(Throughput::BytesDecimal(len as u64)).sample_size(20);
         group.bench_function("copy", |bencher| bencher.iter(copy));
-        group.bench_function("fill", |bencher| bencher.iter(|| checker.fill(&from, slots, series).unwrap()));
+        group.bench_function("fill", |bencher| bencher.iter(|| checker.fill(&from, slots, sequence).unwrap()));
         group.bench_function("check", |bencher| {
-            bencher.iter(|| assert_eq!(checker.check(&to, slots, series).unwrap(), None));
+            bencher.iter(|| assert_eq!(checker.check(&to, slots, sequence).unwrap(), None));
         });
     }
 }

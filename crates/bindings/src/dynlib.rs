@@ -40,3 +40,8 @@ pub(crate) use functions;
 pub(crate) fn loader_error_text(error: &libloading::Error) -> String {
     std::error::Error::source(error).map_or_else(|| error.to_string(), ToString::to_string)
 }
+
+/// Returns the text of a C string that a library has written into an array.
+pub(crate) fn c_string(bytes: &[u8]) -> String {
+    std::ffi::CStr::from_bytes_until_nul(bytes).unwrap_or_default().to_string_lossy().into_owned()
+}

@@ -98,9 +98,11 @@ impl Gdrcopy {
     /// Returns the version and the backend as text, such as `GDRCopy 2.6 through gdrdrv`.
     pub fn describe(&self) -> String {
         let mut dma_buf = 0;
-        // SAFETY: the library is open, and the pointer refers to a local variable. A release that does not know this
-        // attribute supports only gdrdrv, and leaves the value at 0.
-        self.api.gdr_get_attribute.map(|get| unsafe { get(self.raw, USES_DMA_BUF, &mut dma_buf) });
+        if let Some(get_attribute) = self.api.gdr_get_attribute {
+            // SAFETY: the library is open, and the pointer refers to a local variable. A release that does not know
+            // this attribute supports only gdrdrv, and leaves the value at 0.
+            unsafe { get_attribute(self.raw, USES_DMA_BUF, &mut dma_buf) };
+        }
         format!("GDRCopy {} through {}", version(&self.api), if dma_buf == 0 { "gdrdrv" } else { "dma-buf" })
     }
 
@@ -111,8 +113,9 @@ impl Gdrcopy {
 
     /// Pins and maps the whole of a device buffer.
     pub fn map(self: &Rc<Self>, buffer: &Buffer) -> Result<GdrMapping> {
-        let ((address, len), mut handle, mut info) =
-            (buffer.prepare_for_pinning()?, PinHandle::default(), PinInfo::default());
+        let pages = buffer.prepare_for_pinning()?;
+        let (address, len, mut handle, mut info) =
+            (pages.address(), pages.size(), PinHandle::default(), PinInfo::default());
         let (Self { api, raw }, library) = (&**self, self.clone());
         let check_status = |call, status| match status {
             0 => Ok(()),
@@ -147,7 +150,7 @@ impl GdrMapping {
     /// them.
     #[inline]
     pub fn write(&self, offset: usize, from: StridedOffset, len: usize) -> Result<()> {
-        let (to, from) = (self.pointer(offset, len), from.buffer.host_pointer(from.offset, len));
+        let (to, from) = (self.pointer(offset, len), from.buffer.range(from.offset, len).host_pointer());
         // SAFETY: both ranges are inside live mappings.
         check_copy(unsafe { (self.library.api.gdr_copy_to_mapping)(self.handle, to, from, len) })
     }
@@ -155,14 +158,14 @@ impl GdrMapping {
     /// Copies `len` bytes from `offset` in the device buffer to host memory.
     #[inline]
     pub fn read(&self, offset: usize, to: StridedOffset, len: usize) -> Result<()> {
-        let (to, from) = (to.buffer.host_pointer(to.offset, len), self.pointer(offset, len));
+        let (to, from) = (to.buffer.range(to.offset, len).host_pointer(), self.pointer(offset, len));
         // SAFETY: both ranges are inside live mappings.
         check_copy(unsafe { (self.library.api.gdr_copy_from_mapping)(self.handle, to, from, len) })
     }
 
     #[inline]
     fn pointer(&self, offset: usize, len: usize) -> *mut u8 {
-        let within = self.buffer.address(offset, len) - self.buffer.address(0, 0);
+        let within = self.buffer.range(offset, len).address() - self.buffer.base_address();
         self.start.wrapping_add(self.offset + within as usize)
     }
 }

@@ -4,7 +4,7 @@ use std::fmt::Write;
 use std::fs;
 use std::process::Command;
 
-use ferrybench_bindings::verbs::abi::{CONSTANTS, LAYOUTS};
+use ferrybench_bindings::verbs::abi::{CONSTANTS, Extent, LAYOUTS};
 
 #[test]
 #[ignore = "needs infiniband/verbs.h; scripts/test runs it"]
@@ -12,10 +12,10 @@ fn headers_agree_with_every_size_offset_and_constant() {
     let mut program = String::from("#include <stddef.h>\n#include <infiniband/verbs.h>\n");
     let mut require = |claim: String| writeln!(program, "_Static_assert({claim}, \"\");").unwrap();
     for (name, extent, size, fields) in LAYOUTS {
-        let relation = match *extent {
-            "whole" => "==",
-            "partial" => ">=",
-            _ => "<=",
+        let relation = match extent {
+            Extent::Whole => "==",
+            Extent::Partial => ">=",
+            Extent::Roomy => "<=",
         };
         require(format!("sizeof(struct {name}) {relation} {size}"));
         for (field, offset, size) in fields.iter().filter(|(field, ..)| !field.starts_with('_')) {

@@ -1,10 +1,13 @@
 //! Builds the report's table of the hardware and software properties that differ between the ranks of a job.
 
+use std::cmp::Reverse;
+use std::collections::HashMap;
+
 use ferrybench_report::TextTable;
 use itertools::Itertools;
 
 use crate::facts::{Facts, RankFacts};
-use crate::rules::format_size;
+use crate::format::format_size;
 
 /// Returns one property of a rank as text, or `None` if it is absent or unknown.
 type Property = fn(&RankFacts) -> Option<String>;
@@ -23,11 +26,8 @@ const PROPERTIES: [(&str, Property); 17] = [
     ("MPS", |rank| Some(if rank.own_gpu()?.1.mps? { "on" } else { "off" }.into())),
     ("NVLinks up", |rank| Some(rank.devices.gpus.iter().map(|gpu| gpu.nvlinks.len()).sum::<usize>().to_string())),
     ("PCIe lanes", |rank| {
-        count_equal(
-            rank.pcie_devices()
-                .iter()
-                .filter_map(|device| Some(format!("{} lanes", device.bus.hops.last()?.link?.lanes))),
-        )
+        let links = rank.pcie_devices().into_iter().filter_map(|device| device.bus.hops.last()?.link);
+        count_equal(links.map(|link| format!("{} lanes", link.lanes)))
     }),
     ("adapters", |rank| Some(rank.devices.adapters.iter().map(|adapter| &adapter.name).join(", "))),
     ("active ports", |rank| count_equal(rank.active_ports().map(|port| port.summary()))),
@@ -44,11 +44,8 @@ pub(crate) fn table(facts: &Facts) -> Option<TextTable> {
         let value =
             |&rank: &usize| property(&facts.ranks[rank]).filter(|text| !text.is_empty()).unwrap_or("none".into());
         let groups = (0..facts.ranks.len()).into_group_map_by(value);
-        let differs = groups.len() > 1;
-        let groups = groups
-            .into_iter()
-            .filter(move |_| differs)
-            .sorted_by_key(|(_, ranks)| (usize::MAX - ranks.len(), ranks[0]));
+        let differing = if groups.len() > 1 { groups } else { HashMap::new() };
+        let groups = differing.into_iter().sorted_by_key(|(_, ranks)| (Reverse(ranks.len()), ranks[0]));
         groups.map(move |(value, ranks)| [name.into(), value, facts.describe_ranks(&ranks)])
     });
     TextTable::sanitized("Where the ranks differ", ["what", "value", "where"], rows)

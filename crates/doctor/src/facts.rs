@@ -7,10 +7,16 @@
 
 use std::collections::BTreeMap;
 
+pub use ferrybench_memory::NvlinkEnd;
 use ferrybench_record::matrix::MAX_RANKS;
 use serde::{Deserialize, Serialize};
 
 use crate::bounds::{MAX_DEVICE_ENTRIES, MAX_DEVICES, MAX_TRIALS, bounded};
+
+/// The value of [`TransportTrial::buffers`] if both buffers are host memory.
+const HOST_BUFFERS: &str = "H H";
+/// The value of [`TransportTrial::buffers`] if both buffers are device memory.
+pub(crate) const DEVICE_BUFFERS: &str = "D D";
 
 /// Declares structs whose fields all take their defaults when a file omits them.
 macro_rules! facts {
@@ -132,9 +138,11 @@ facts! {
         pub uuid: String,
         pub bus: PciePath,
         /// The indices of the GPUs to which the driver allows P2P access from this one.
+        #[serde(deserialize_with = "bounded::<_, _, MAX_DEVICE_ENTRIES>")]
         pub peers: Vec<usize>,
-        /// The remote end of each active NVLink: `switch` or a PCI address.
-        pub nvlinks: Vec<String>,
+        /// The remote end of each active NVLink.
+        #[serde(deserialize_with = "bounded::<_, _, MAX_DEVICE_ENTRIES>")]
+        pub nvlinks: Vec<NvlinkEnd>,
         pub nvlinks_down: usize,
         /// Whether the GPU reaches the CPU over a coherent link, such as NVLink-C2C, instead of PCIe.
         pub is_coherent: bool,
@@ -164,7 +172,9 @@ facts! {
         /// Whether the device is implemented in software, such as Soft-RoCE.
         pub is_software: bool,
         pub bus: PciePath,
+        #[serde(deserialize_with = "bounded::<_, _, MAX_DEVICE_ENTRIES>")]
         pub ports: Vec<PortFacts>,
+        #[serde(deserialize_with = "bounded::<_, _, MAX_DEVICE_ENTRIES>")]
         pub registrations: Vec<RegistrationResult>,
     }
 
@@ -263,7 +273,7 @@ pub enum ModuleState {
 }
 
 /// A kind of memory, and for GPU memory the mechanism, that the doctor tries to register with an HCA.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::EnumIter)]
 #[serde(rename_all = "kebab-case")]
 pub enum RegistrationKind {
     #[default]
@@ -318,6 +328,12 @@ impl RankFacts {
 
     pub(crate) fn active_ports(&self) -> impl Iterator<Item = &PortFacts> {
         self.devices.adapters.iter().flat_map(|nic| &nic.ports).filter(|port| port.is_active)
+    }
+}
+
+impl TransportTrial {
+    pub(crate) fn is_on_host(&self) -> bool {
+        self.buffers == HOST_BUFFERS
     }
 }
 

@@ -1,11 +1,11 @@
-//! Formats lists of hosts, ranks, GPUs and ports, for both the findings and the rest of the report.
+//! Formats sizes and lists of hosts, ranks, GPUs and ports, for both the findings and the rest of the report.
 
 use std::collections::HashSet;
 
 use ferrybench_record::text::format_list;
 use itertools::Itertools;
 
-use crate::facts::{Facts, PortFacts};
+use crate::facts::{Facts, NicFacts, PortFacts};
 
 /// The most host names that one list shows.
 const MAX_HOSTS: usize = 6;
@@ -38,6 +38,16 @@ pub(crate) fn format_ranges(numbers: impl IntoIterator<Item = usize>) -> String 
 
 /// Formats GPU indices, such as `GPU 0` or `GPUs 0-3,5`.
 pub(crate) fn format_gpus(numbers: impl IntoIterator<Item = usize>) -> String {
-    let text = format_ranges(numbers);
-    format!("GPU{} {text}", if text.contains(['-', ',']) { "s" } else { "" })
+    let numbers = numbers.into_iter().unique().collect_vec();
+    format!("GPU{} {}", if numbers.len() > 1 { "s" } else { "" }, format_ranges(numbers))
+}
+
+/// Formats a size in whole MiB, or in whole KiB if it is below 1 MiB.
+pub(crate) fn format_size(bytes: u64) -> String {
+    if bytes < 1 << 20 { format!("{} KiB", bytes >> 10) } else { format!("{} MiB", bytes >> 20) }
+}
+
+/// Lists the names of NICs.
+pub(crate) fn nic_names<'a>(nics: impl IntoIterator<Item = &'a NicFacts>) -> String {
+    format_list(nics.into_iter().map(|nic| &nic.name), 8)
 }

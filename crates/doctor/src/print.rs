@@ -7,7 +7,7 @@ use std::io::{self, Write};
 use ferrybench_record::text::{count_noun, format_list, sanitize_untruncated};
 use ferrybench_report::TextTable;
 use itertools::Itertools;
-use strum::{EnumMessage, IntoEnumIterator};
+use strum::EnumMessage;
 
 use crate::differences;
 use crate::facts::{Facts, NicFacts, PciePath, PortFacts, RankFacts, TransportTrial, TrialOutcome};
@@ -27,7 +27,9 @@ impl Diagnosis<'_> {
         for note in facts.ranks.iter().flat_map(|rank| &rank.devices.emulation_notes).unique() {
             write_line(out, 0, &format!("NOT A RESULT: {note}"))?;
         }
-        facts.error.iter().try_for_each(|error| write_line(out, 0, &format!("INCOMPLETE: {error}")))?;
+        if let Some(error) = &facts.error {
+            write_line(out, 0, &format!("INCOMPLETE: {error}"))?;
+        }
         let layouts = (0..facts.ranks.len()).into_group_map_by(|&rank| describe_node(&facts.ranks[rank]));
         for (text, ranks) in layouts.iter().sorted_by_key(|(_, ranks)| ranks[0]).take(MAX_LAYOUTS) {
             write!(out, "\nOn {}\n{text}", sanitize_untruncated(&facts.describe_ranks(ranks)))?;
@@ -35,10 +37,9 @@ impl Diagnosis<'_> {
         if layouts.len() > MAX_LAYOUTS {
             writeln!(out, "\nNot drawn: {}", count_noun(layouts.len() - MAX_LAYOUTS, "further layout"))?;
         }
-        trial_table(facts)
-            .into_iter()
-            .chain(differences::table(facts))
-            .try_for_each(|table| write!(out, "\n{table}"))?;
+        for table in trial_table(facts).into_iter().chain(differences::table(facts)) {
+            write!(out, "\n{table}")?;
+        }
         self.write_findings(out)
     }
 
@@ -56,7 +57,9 @@ impl Diagnosis<'_> {
             self.facts.error.is_none() && self.facts.ranks.iter().all(|rank| rank.devices.interrupted.is_none());
         let not_applicable = if is_complete { "Does not apply" } else { "Not reached, or does not apply" };
         for (label, checks) in [("Nothing found", &self.passed_rules), (not_applicable, &self.inapplicable_rules)] {
-            checks.first().map_or(Ok(()), |_| write_line(out, 1, &format!("{label}: {}", checks.join(", "))))?;
+            if !checks.is_empty() {
+                write_line(out, 1, &format!("{label}: {}", checks.join(", ")))?;
+            }
         }
         let [faults, warnings, unknown] =
             [Severity::Fault, Severity::Warning, Severity::Unknown].map(|kind| self.count(kind));
@@ -108,49 +111,55 @@ fn describe_path(bus: &PciePath) -> String {
     parts.map(|part| format!("; {part}")).collect()
 }
 
+/// An entry of the distance matrix. The variants are in the order of the legend.
+#[derive(PartialEq, Eq, PartialOrd, Ord, strum::Display)]
+enum MatrixCell {
+    #[strum(to_string = "X")]
+    Diagonal,
+    #[strum(to_string = "NV{0}")]
+    Nvlinks(usize),
+    #[strum(to_string = "{0}")]
+    Pcie(Distance),
+}
+
 /// Builds the table of distances between all GPUs and NICs, in the style of `nvidia-smi topo -m`.
 fn distance_matrix(rank: &RankFacts) -> Option<TextTable> {
     let devices = rank.pcie_devices();
     let cell = |from: &PcieDevice, to: &PcieDevice| match from.gpu.zip(to.gpu).map(|(from, to)| from.nvlinks_to(to)) {
-        _ if std::ptr::eq(from, to) => "X".into(),
-        Some(nvlinks @ 1..) => format!("NV{nvlinks}"),
-        _ => rank.distance(from.bus, to.bus).to_string(),
+        _ if std::ptr::eq(from, to) => MatrixCell::Diagonal,
+        Some(nvlinks @ 1..) => MatrixCell::Nvlinks(nvlinks),
+        _ => MatrixCell::Pcie(rank.distance(from.bus, to.bus)),
     };
-    let label = |device: &PcieDevice| device.name.replace("GPU ", "GPU");
-    let rows = devices.iter().map(|from| {
+    let cells = devices.iter().cartesian_product(&devices).map(|(from, to)| cell(from, to));
+    let legend = cells.sorted().filter_map(|cell| match cell {
+        MatrixCell::Diagonal => None,
+        MatrixCell::Nvlinks(_) => Some("NV over so many NVLinks".into()),
+        MatrixCell::Pcie(distance) => Some(format!("{distance} {}", distance.get_message()?)),
+    });
+    let legend = legend.dedup().reduce(|first, second| format!("{first}; {second}"));
+    // The GPUs come first, so a GPU's position is its index.
+    let labels =
+        devices.iter().enumerate().map(|(at, device)| device.nic.map_or(format!("GPU{at}"), |nic| nic.name.clone()));
+    let rows = devices.iter().zip(labels.clone()).map(|(from, label)| {
         let locality =
             [from.bus.socket, from.bus.numa_node].map(|number| number.map_or("?".into(), |number| number.to_string()));
-        [label(from)].into_iter().chain(devices.iter().map(|to| cell(from, to))).chain(locality).collect_vec()
+        [label].into_iter().chain(devices.iter().map(|to| cell(from, to).to_string())).chain(locality).collect_vec()
     });
-    let rows = rows.collect_vec();
-    let is_used = |word: &str| rows.iter().any(|row| row[1..=devices.len()].iter().any(|cell| cell.starts_with(word)));
-    let distances = Distance::iter().map(|distance| (distance.to_string(), distance.get_message().unwrap_or_default()));
-    let legend = [("NV".into(), "over so many NVLinks")].into_iter().chain(distances).filter(|(word, _)| is_used(word));
-    let legend =
-        legend.map(|(word, meaning)| format!("{word} {meaning}")).reduce(|first, second| format!("{first}; {second}"));
-    let headings =
-        [String::new()].into_iter().chain(devices.iter().map(label)).chain(["socket", "NUMA"].map(Into::into));
-    TextTable::sanitized_dynamic("Distances", headings, rows.into_iter()).map(|table| table.with_footnotes(legend))
+    let headings = [String::new()].into_iter().chain(labels).chain(["socket", "NUMA"].map(Into::into));
+    TextTable::sanitized_dynamic("Distances", headings, rows).map(|table| table.with_footnotes(legend))
 }
 
 /// Builds the table of transport trials. Trials with the same outcome and similar details share a row.
 fn trial_table(facts: &Facts) -> Option<TextTable> {
-    let key = |trial: &TransportTrial| (trial.transport.clone(), trial.buffers.clone(), facts.is_between_nodes(trial));
-    let order = facts.trials.iter().map(|trial| (&trial.transport, &trial.buffers)).unique().collect_vec();
-    let groups =
-        facts.trials.iter().into_group_map_by(|trial| (key(trial), trial.outcome, detail_without_digits(trial)));
-    let places: HashMap<_, _> = order.into_iter().zip(0..).collect();
-    let rows = groups.values().sorted_by_key(|group| {
-        let first = group[0];
-        (
-            first.outcome == TrialOutcome::Untried,
-            facts.is_between_nodes(first),
-            places[&(&first.transport, &first.buffers)],
-            first.outcome,
-            first.ranks,
-        )
+    let order = facts.trials.iter().map(|trial| (&trial.transport, &trial.buffers)).unique();
+    let groups = facts.trials.iter().into_group_map_by(|&trial| {
+        ((&trial.transport, &trial.buffers, facts.is_between_nodes(trial)), trial.outcome, detail_without_digits(trial))
     });
-    let rows = rows.map(|group| {
+    let places: HashMap<_, _> = order.zip(0..).collect();
+    let rows = groups.iter().sorted_by_key(|&(&((transport, buffers, between_nodes), outcome, _), group)| {
+        (outcome == TrialOutcome::Untried, between_nodes, places[&(transport, buffers)], outcome, group[0].ranks)
+    });
+    let rows = rows.map(|(_, group)| {
         let hosts =
             |trial: &&TransportTrial| trial.ranks.iter().map(|&rank| &facts.ranks[rank].host).dedup().join(" to ");
         let TransportTrial { transport, buffers, outcome, detail, .. } = group[0].clone();

@@ -1,14 +1,11 @@
 //! Computes the distance between two devices from their PCIe paths, in the terms of `nvidia-smi topo -m`.
 
-use ferrybench_memory::count_nvlinks_to;
 use ferrybench_system::pci;
 
-use crate::facts::{Facts, GpuFacts, PcieHop, PcieLink, PciePath, RankFacts, TransportTrial};
+use crate::facts::{Facts, GpuFacts, NicFacts, NvlinkEnd, PcieHop, PcieLink, PciePath, RankFacts, TransportTrial};
 
 /// The kind of path between two devices. The variants are ordered from nearest to farthest.
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::Display, strum::EnumIter, strum::EnumMessage,
-)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::Display, strum::EnumMessage)]
 #[strum(serialize_all = "UPPERCASE")]
 pub(crate) enum Distance {
     #[strum(message = "through one PCIe switch")]
@@ -31,15 +28,18 @@ pub(crate) struct PcieDevice<'a> {
     pub(crate) name: String,
     pub(crate) bus: &'a PciePath,
     pub(crate) gpu: Option<&'a GpuFacts>,
+    pub(crate) nic: Option<&'a NicFacts>,
 }
 
 impl RankFacts {
     /// Returns the rank's GPUs, followed by its NICs except those that are implemented in software.
     pub(crate) fn pcie_devices(&self) -> Vec<PcieDevice<'_>> {
         let gpus = self.devices.gpus.iter().enumerate();
-        let gpus = gpus.map(|(index, gpu)| PcieDevice { name: format!("GPU {index}"), bus: &gpu.bus, gpu: Some(gpu) });
+        let gpus = gpus.map(|(index, gpu)| (format!("GPU {index}"), gpu));
+        let gpus = gpus.map(|(name, gpu)| PcieDevice { name, bus: &gpu.bus, gpu: Some(gpu), nic: None });
         let nics = self.devices.adapters.iter().filter(|nic| !nic.is_software);
-        gpus.chain(nics.map(|nic| PcieDevice { name: nic.name.clone(), bus: &nic.bus, gpu: None })).collect()
+        gpus.chain(nics.map(|nic| PcieDevice { name: nic.name.clone(), bus: &nic.bus, gpu: None, nic: Some(nic) }))
+            .collect()
     }
 
     pub(crate) fn distance(&self, first: &PciePath, second: &PciePath) -> Distance {
@@ -65,7 +65,8 @@ impl RankFacts {
 impl GpuFacts {
     /// Returns the number of NVLinks between this GPU and `other`, whether direct or through a switch.
     pub(crate) fn nvlinks_to(&self, other: &Self) -> usize {
-        count_nvlinks_to(&self.nvlinks, other.bus.address()).min(count_nvlinks_to(&other.nvlinks, self.bus.address()))
+        let count = |from: &Self, to: &Self| NvlinkEnd::count_to(&from.nvlinks, to.bus.address());
+        count(self, other).min(count(other, self))
     }
 }
 

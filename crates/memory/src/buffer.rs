@@ -4,6 +4,7 @@
 //! only Rust references into a buffer are references to atomics.
 #![allow(unsafe_code)]
 
+use std::marker::PhantomData;
 use std::ops::Deref;
 use std::ptr;
 use std::rc::Rc;
@@ -14,8 +15,7 @@ use serde::{Deserialize, Serialize};
 use crate::cuda::{Gpu, GpuAllocation, HostRegistration, IpcHandle};
 use crate::error::{Error, Result};
 use crate::host::{HostMapping, SharedFile};
-
-const NOT_CPU_ACCESSIBLE: &str = "the CPU cannot reach this buffer";
+use crate::range::{BufferRange, NOT_CPU_ACCESSIBLE};
 
 /// The kind of memory that a buffer is allocated in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
@@ -43,6 +43,8 @@ impl MemoryKind {
 pub struct Buffer {
     address: u64,
     size: usize,
+    /// The number of bytes at `address` that belong to this process: `size`, or 0 for another process's private memory.
+    local_size: usize,
     kind: MemoryKind,
     /// Whether this is host memory that is mapped into this process, so that the CPU accesses it at `address`.
     is_mapped: bool,
@@ -136,7 +138,7 @@ impl Buffer {
             }
             (&ExportedMemory::Private { process, address, size }, _) => {
                 let backing = Rc::new(Backing::RemoteProcess { process });
-                Ok(Self { address, size, kind: MemoryKind::Pageable, is_mapped: false, backing })
+                Ok(Self { address, size, local_size: 0, kind: MemoryKind::Pageable, is_mapped: false, backing })
             }
         }
     }
@@ -146,11 +148,13 @@ impl Buffer {
         let lock = gpu.map(|gpu| HostRegistration::new(gpu, &mapping)).transpose();
         let lock =
             lock.map_err(|error| error.into_unavailable(format_args!("page-lock {size} bytes of host memory")))?;
-        Ok(Self { address, size, kind, is_mapped: true, backing: Rc::new(Backing::Host { lock, mapping }) })
+        let backing = Rc::new(Backing::Host { lock, mapping });
+        Ok(Self { address, size, local_size: size, kind, is_mapped: true, backing })
     }
 
     fn from_gpu_allocation(kind: MemoryKind, size: usize, allocation: GpuAllocation) -> Self {
-        Self { address: allocation.address(), size, kind, is_mapped: false, backing: Rc::new(Backing::Gpu(allocation)) }
+        let (address, backing) = (allocation.address(), Rc::new(Backing::Gpu(allocation)));
+        Self { address, size, local_size: size, kind, is_mapped: false, backing }
     }
 
     /// Returns a descriptor with which another process can import this buffer. Managed memory cannot be exported.
@@ -177,7 +181,8 @@ impl Buffer {
         self.size
     }
 
-    /// Returns the address of the first byte. A later buffer may get the same address once this one is freed.
+    /// Returns the address of the first byte, to identify the buffer. A later buffer may get the same address once this
+    /// one is freed. Use [`range`](Self::range) for an address to access.
     pub fn base_address(&self) -> u64 {
         self.address
     }
@@ -185,6 +190,14 @@ impl Buffer {
     /// Returns the kind of memory that the buffer is allocated in.
     pub fn kind(&self) -> MemoryKind {
         self.kind
+    }
+
+    /// Returns the `len` bytes at `offset`. Panics unless they are inside the buffer and belong to this process.
+    #[inline(always)]
+    pub fn range(&self, offset: usize, len: usize) -> BufferRange<'_> {
+        assert!(offset.saturating_add(len) <= self.local_size, "a range lies outside its buffer");
+        let address = self.address + offset as u64;
+        BufferRange { address, size: len, is_mapped: self.is_mapped, allocation: PhantomData }
     }
 
     /// Returns the position of a single message at byte `offset`.
@@ -220,14 +233,6 @@ impl Buffer {
             unsafe { self.owning_gpu().expect(NOT_CPU_ACCESSIBLE).copy_blocking(to as u64, from, len)? }
         }
         Ok(())
-    }
-
-    /// Copies from host memory into this device buffer with `cuMemcpyHtoD`, as `cudaMemcpy` does. From pageable memory,
-    /// the call may return before the data has reached the GPU: see [`sync_memops`](Self::sync_memops).
-    pub fn memcpy_htod(&self, offset: usize, from: StridedOffset, len: usize) -> Result<()> {
-        let (to, from) = (self.address(offset, len), from.buffer.host_pointer(from.offset, len));
-        // SAFETY: both ranges are inside live buffers, and a device buffer synchronizes the GPU before it is freed.
-        unsafe { self.device_allocation()?.gpu().memcpy_htod(to, from, len) }
     }
 
     /// Returns the GPU of a device or managed buffer.
@@ -267,16 +272,16 @@ impl Buffer {
         }
     }
 
-    /// Returns the address of a range. Panics if the range is not inside the buffer.
+    /// Returns the address of a range, which may be in another process. Panics if the range is not inside the buffer.
     #[inline]
-    pub fn address(&self, offset: usize, len: usize) -> u64 {
+    pub(crate) fn address(&self, offset: usize, len: usize) -> u64 {
         assert!(offset <= self.size && len <= self.size - offset, "a range lies outside its buffer");
         self.address + offset as u64
     }
 
     /// Returns a pointer to a range. Panics unless the range is inside the buffer and mapped for the CPU.
     #[inline]
-    pub fn host_pointer(&self, offset: usize, len: usize) -> *mut u8 {
+    pub(crate) fn host_pointer(&self, offset: usize, len: usize) -> *mut u8 {
         assert!(self.is_mapped, "{NOT_CPU_ACCESSIBLE}");
         self.address(offset, len) as *mut u8
     }

@@ -19,7 +19,7 @@ pub struct DelayedWrite {
 impl Buffer {
     /// Starts a thread that copies `bytes` into the buffer at `offset` after `delay`.
     pub fn write_delayed(&self, offset: usize, bytes: Vec<u8>, delay: Duration) -> Result<DelayedWrite> {
-        let to = self.address(offset, bytes.len());
+        let to = self.range(offset, bytes.len()).address();
         let write: Box<dyn FnOnce() + Send> = match self.owning_gpu() {
             Some(gpu) => {
                 // SAFETY: the `DelayedWrite` holds the buffer, and with it the GPU, until the thread has ended.
@@ -27,7 +27,8 @@ impl Buffer {
                 // The error is ignored, because the thread that owns the GPU sees the same failure.
                 Box::new(|| _ = write())
             }
-            // SAFETY: the `DelayedWrite` holds the buffer until the thread has ended, and no reference points into it.
+            // SAFETY: the range is host memory of this process, which no reference points into. The `DelayedWrite` holds
+            // the buffer until the thread has ended.
             None => Box::new(move || unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), to as *mut u8, bytes.len()) }),
         };
         let (sender, receiver) = mpsc::channel();

@@ -1,7 +1,8 @@
 //! Host and device buffers, copies between them, and the parts of the CUDA driver API that these need.
 //!
 //! Every access to a buffer is bounds-checked, and a buffer is not freed until the GPU work that uses it has finished.
-//! Crates that only use this API therefore need no `unsafe`.
+//! This crate holds the `unsafe` code for buffers and CUDA. `bindings` holds that for the communication libraries, and
+//! gets their addresses from a [`BufferRange`]. The crates that only use these two need none.
 //!
 //! This crate is internal to the ferrybench programs and is not a stable interface.
 
@@ -14,15 +15,17 @@ mod delayed_write;
 mod device;
 mod error;
 mod host;
+mod iovecs;
 mod pattern;
-mod touch;
+mod range;
 
 pub use buffer::{Buffer, ExportedBuffer, HostCounter, MemoryKind, StridedOffset};
 pub use copy_batch::CopyBatch;
-pub use cuda::{GPU_PAGE, Gpu, GpuInfo, GpuLinks, GpuStatus, NvmlMonitor, abi, count_nvlinks_to};
+pub use cuda::{GPU_PAGE, Gpu, GpuInfo, GpuLinks, GpuStatus, NvlinkEnd, NvmlMonitor, abi, count_nvlinks_to};
 pub use delayed_write::DelayedWrite;
 pub use device::{CopyKernel, CudaHostAlloc, Event, GdrFlush, GpuScanner, Stream};
 pub use error::{Error, Result};
-pub use host::IoVecs;
 pub use host::cma::{allow_ptrace, cma_read};
-pub use pattern::{GOLDEN, GUARD, MessageSequence, OVERWRITE_MASK, POISON_MASK, Pattern, ScanResult, Slots};
+pub use iovecs::IoVecs;
+pub use pattern::{MessageSequence, OVERWRITE_MASK, POISON_MASK, Pattern, ScanResult, Slots};
+pub use range::BufferRange;

@@ -1,4 +1,4 @@
-//! The payload pattern that messages carry, and the check that finds where a buffer differs from it.
+//! The payload pattern that messages carry. The kernels compute it on the GPU, and the `validate` crate on the CPU.
 //!
 //! Each message is stored in a slot, between guard bytes. The pattern covers the whole slot and depends on the seed,
 //! the sender, the message number and the offset. A source slot holds the pattern, and a destination slot is poisoned
@@ -8,9 +8,9 @@
 use std::ops::Range;
 
 /// The minimum number of guard bytes on each side of a message. The slot stride is a multiple of this.
-pub const GUARD: usize = 256;
+const GUARD: usize = 256;
 /// 2^64 divided by the golden ratio, which is the increment of the pattern's Weyl sequence.
-pub const GOLDEN: u64 = 0x9E37_79B9_7F4A_7C15;
+const GOLDEN: u64 = 0x9E37_79B9_7F4A_7C15;
 /// The XOR mask that turns the pattern into the poison of a destination slot.
 pub const POISON_MASK: u64 = !0;
 /// The XOR mask that turns the pattern into the contents of a source that was overwritten after its send.
@@ -28,8 +28,8 @@ pub struct MessageSequence {
 /// The generator of the contents of one message's slot.
 #[derive(Clone, Copy, Debug)]
 pub struct Pattern {
-    pub start: u64,
-    pub mask: u64,
+    state: u64,
+    mask: u64,
 }
 
 /// The layout of consecutive slots in a buffer. Each slot holds one message, with guard bytes on both sides.
@@ -52,6 +52,7 @@ pub struct ScanResult {
     pub actual: u64,
     /// The byte offset just past the last wrong byte.
     pub end: u64,
+    /// The number of wrong bytes.
     pub bad_bytes: u64,
 }
 
@@ -76,15 +77,15 @@ impl MessageSequence {
     /// Returns the pattern of the message in slot `index`.
     pub fn pattern(self, index: usize) -> Pattern {
         let message = self.first_message + index as u64;
-        let start = mix(self.id.wrapping_add(message.wrapping_mul(GOLDEN)));
-        Pattern { start, mask: mix(start ^ self.id) }
+        let state = mix(self.id.wrapping_add(message.wrapping_mul(GOLDEN)));
+        Pattern { state, mask: mix(state ^ self.id) }
     }
 }
 
 impl Pattern {
     /// Returns the little-endian word at word index `index` of a source slot.
     pub fn word(self, index: usize) -> u64 {
-        self.scramble(self.state(index))
+        self.skip(index).next_word()
     }
 
     /// Returns the word at `index` of a destination slot after a message of `len` bytes has arrived. The guard bytes
@@ -99,15 +100,24 @@ impl Pattern {
         self.word(index) ^ guard
     }
 
-    /// Returns element `index` of a Weyl sequence, whose period is 2^64.
+    /// Returns the pattern that has every word XORed with `mask`.
     #[inline(always)]
-    pub fn state(self, index: usize) -> u64 {
-        self.start.wrapping_add((index as u64).wrapping_mul(GOLDEN))
+    pub fn xor(self, mask: u64) -> Self {
+        Self { mask: self.mask ^ mask, ..self }
     }
 
-    /// Turns a state into a pattern word. It uses a 32 by 32 to 64-bit multiplication, which every SIMD unit has.
+    /// Returns the pattern that starts `words` words later. Its state is a Weyl sequence, whose period is 2^64.
     #[inline(always)]
-    pub fn scramble(self, state: u64) -> u64 {
+    pub fn skip(self, words: usize) -> Self {
+        Self { state: self.state.wrapping_add((words as u64).wrapping_mul(GOLDEN)), ..self }
+    }
+
+    /// Returns the first word and advances past it. A loop over this vectorizes, because it needs only a 32 by 32 to
+    /// 64-bit multiplication, which every SIMD unit has.
+    #[inline(always)]
+    pub fn next_word(&mut self) -> u64 {
+        let state = self.state;
+        self.state = state.wrapping_add(GOLDEN);
         ((state & 0xFFFF_FFFF) * (state >> 32)) ^ state.rotate_left(32) ^ self.mask
     }
 }

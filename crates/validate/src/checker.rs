@@ -1,7 +1,7 @@
 //! Fills, poisons and checks the slots of a buffer, on the CPU or on the GPU that holds it.
 
 use ferrybench_memory::{
-    Buffer, GUARD, Gpu, GpuScanner, MessageSequence, OVERWRITE_MASK, POISON_MASK, Result, ScanResult, Slots, Stream,
+    Buffer, Gpu, GpuScanner, MessageSequence, OVERWRITE_MASK, POISON_MASK, Result, ScanResult, Slots, Stream,
 };
 use serde::{Deserialize, Serialize};
 
@@ -40,14 +40,14 @@ impl PatternChecker {
     }
 
     /// Writes the pattern to source slots, and waits until that is complete.
-    pub fn fill(&self, buffer: &Buffer, slots: Slots, series: MessageSequence) -> Result<()> {
-        self.write(buffer, slots, series, 0)
+    pub fn fill(&self, buffer: &Buffer, slots: Slots, sequence: MessageSequence) -> Result<()> {
+        self.write(buffer, slots, sequence, 0)
     }
 
     /// Makes every byte of destination slots differ from what [`fill`](Self::fill) writes, and waits until that is
     /// complete.
-    pub fn poison(&self, buffer: &Buffer, slots: Slots, series: MessageSequence) -> Result<()> {
-        self.write(buffer, slots, series, POISON_MASK)
+    pub fn poison(&self, buffer: &Buffer, slots: Slots, sequence: MessageSequence) -> Result<()> {
+        self.write(buffer, slots, sequence, POISON_MASK)
     }
 
     /// Overwrites messages that have been sent, with bytes that a diagnosis recognizes if they reach the receiver. For
@@ -56,19 +56,25 @@ impl PatternChecker {
         &self,
         buffer: &Buffer,
         slots: Slots,
-        series: MessageSequence,
+        sequence: MessageSequence,
         stream: Option<&Stream>,
     ) -> Result<()> {
         match self.scanner(buffer).zip(stream) {
-            Some((scanner, stream)) => scanner.enqueue_fill(stream, buffer, (slots, series), OVERWRITE_MASK, 0),
-            None => self.write(buffer, slots, series, OVERWRITE_MASK),
+            Some((scanner, stream)) => scanner.enqueue_fill(stream, buffer, (slots, sequence), OVERWRITE_MASK, 0),
+            None => self.write(buffer, slots, sequence, OVERWRITE_MASK),
         }
     }
 
     /// Enqueues a kernel on `stream` that spins for about 200 µs and then fills the slots of a GPU buffer.
-    pub fn fill_delayed(&self, buffer: &Buffer, slots: Slots, series: MessageSequence, stream: &Stream) -> Result<()> {
+    pub fn fill_delayed(
+        &self,
+        buffer: &Buffer,
+        slots: Slots,
+        sequence: MessageSequence,
+        stream: &Stream,
+    ) -> Result<()> {
         let scanner = self.scanner(buffer).expect("a stream comes with a GPU");
-        scanner.enqueue_fill(stream, buffer, (slots, series), 0, FILL_DELAY_CYCLES)
+        scanner.enqueue_fill(stream, buffer, (slots, sequence), 0, FILL_DELAY_CYCLES)
     }
 
     /// Launches a kernel in advance of the next [`check`](Self::check), which must be of the same slots. The kernel
@@ -76,24 +82,24 @@ impl PatternChecker {
     ///
     /// Without this, the check could miss an early completion, because a GPU copies megabytes in the time of one kernel
     /// launch. For a host buffer it does nothing.
-    pub fn arm_early_check(&self, buffer: &Buffer, slots: Slots, series: MessageSequence) -> Result<()> {
-        self.scanner(buffer).map_or(Ok(()), |scanner| scanner.arm_early_check(buffer, slots, series))
+    pub fn arm_early_check(&self, buffer: &Buffer, slots: Slots, sequence: MessageSequence) -> Result<()> {
+        self.scanner(buffer).map_or(Ok(()), |scanner| scanner.arm_early_check(buffer, slots, sequence))
     }
 
     /// Checks that the messages have arrived in slots that were poisoned, and returns the first mismatch. It waits for
     /// no other work, and reads the last bytes first, because they are the most likely to be late.
-    pub fn check(&self, buffer: &Buffer, slots: Slots, series: MessageSequence) -> Result<Option<Mismatch>> {
+    pub fn check(&self, buffer: &Buffer, slots: Slots, sequence: MessageSequence) -> Result<Option<Mismatch>> {
         let found = match self.scanner(buffer) {
-            Some(scanner) => scanner.check(buffer, slots, series)?,
-            None => host::check(buffer, slots, series)?,
+            Some(scanner) => scanner.check(buffer, slots, sequence)?,
+            None => host::check(buffer, slots, sequence)?,
         };
-        Ok(found.map(|(index, result)| to_mismatch(result, series, index, slots.len)))
+        Ok(found.map(|(index, result)| to_mismatch(result, sequence, index, slots.len)))
     }
 
-    fn write(&self, buffer: &Buffer, slots: Slots, series: MessageSequence, invert: u64) -> Result<()> {
+    fn write(&self, buffer: &Buffer, slots: Slots, sequence: MessageSequence, invert: u64) -> Result<()> {
         match self.scanner(buffer) {
-            Some(scanner) => scanner.fill(buffer, slots, series, invert),
-            None => host::fill(buffer, slots, series, invert),
+            Some(scanner) => scanner.fill(buffer, slots, sequence, invert),
+            None => host::fill(buffer, slots, sequence, invert),
         }
     }
 
@@ -103,15 +109,15 @@ impl PatternChecker {
 }
 
 /// Converts the scan result of slot `index` into a mismatch whose offsets count from the start of the message.
-fn to_mismatch(scan: ScanResult, series: MessageSequence, index: usize, len: usize) -> Mismatch {
-    let expected = series.pattern(index).received_word(scan.first_word, len);
+fn to_mismatch(scan: ScanResult, sequence: MessageSequence, index: usize, len: usize) -> Mismatch {
+    let expected = sequence.pattern(index).received_word(scan.first_word, len);
     let skipped = ((expected ^ scan.actual).trailing_zeros() / 8) as usize;
     let first = scan.first_word * 8 + skipped;
     let extent = scan.end - first as u64;
     let shown = |word: u64| word.to_le_bytes().into_iter().skip(skipped).take(extent as usize).collect();
     Mismatch {
-        message: series.first_message + index as u64,
-        offset: first as i64 - GUARD as i64,
+        message: sequence.first_message + index as u64,
+        offset: first as i64 - Slots::GUARD as i64,
         extent,
         bad_bytes: scan.bad_bytes,
         expected: shown(expected),

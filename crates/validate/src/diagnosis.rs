@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use ferrybench_memory::{Buffer, GUARD, MessageSequence, OVERWRITE_MASK, POISON_MASK, Result, Slots};
+use ferrybench_memory::{Buffer, MessageSequence, OVERWRITE_MASK, POISON_MASK, Result, Slots};
 
 use crate::checker::{Mismatch, PatternChecker};
 use crate::message_log::{MessageLog, UnexpectedWord, WordOrigin};
@@ -61,7 +61,7 @@ pub struct Diagnosis {
 struct ReceivedMessage<'a> {
     buffer: &'a Buffer,
     slots: Slots,
-    series: MessageSequence,
+    sequence: MessageSequence,
 }
 
 /// The start of the corrupt range of a message, excluding guard bytes.
@@ -81,18 +81,18 @@ impl PatternChecker {
     pub fn diagnose(
         &self,
         buffer: &Buffer,
-        (slots, series): (Slots, MessageSequence),
+        (slots, sequence): (Slots, MessageSequence),
         mismatch: &Mismatch,
         window: u64,
         log: &MessageLog,
     ) -> Result<Diagnosis> {
-        let index = (mismatch.message - series.first_message) as usize;
+        let index = (mismatch.message - sequence.first_message) as usize;
         let message =
-            ReceivedMessage { buffer, slots: slots.slice(index..index + 1), series: series.starting_at(index) };
+            ReceivedMessage { buffer, slots: slots.slice(index..index + 1), sequence: sequence.starting_at(index) };
         let (start, mut before) = (Instant::now(), mismatch.clone());
         loop {
             sleep(RECHECK_INTERVAL);
-            let Some(now) = self.check(buffer, message.slots, message.series)? else {
+            let Some(now) = self.check(buffer, message.slots, message.sequence)? else {
                 return Ok(Corruption::EarlyCompletion.with_evidence("correct a moment later"));
             };
             let sample = message.sample(&now)?;
@@ -138,7 +138,7 @@ impl ReceivedMessage<'_> {
             Corruption::FlippedBits
                 .with_evidence(format!("{whole}{bits} bit{} in {wrong} B", if bits == 1 { "" } else { "s" }))
         } else {
-            match log.trace(&sample.words_to_trace(), self.slots, self.series) {
+            match log.trace(&sample.words_to_trace(), self.slots, self.sequence) {
                 Some(origin) => self.classify_by_origin(origin, window, log)?,
                 None if wrong < MIN_TRACEABLE_BYTES => Corruption::Unknown.with_evidence("too few to trace"),
                 None if sample.foreign_indices().all(|at| sample.bytes[at] == 0) => {
@@ -152,8 +152,8 @@ impl ReceivedMessage<'_> {
     /// Classifies bytes that have been traced to `origin`.
     fn classify_by_origin(self, origin: WordOrigin, window: u64, log: &MessageLog) -> Result<Diagnosis> {
         let WordOrigin { sender, message, offset, found_at } = origin;
-        let kind = match message.cmp(&self.series.first_message) {
-            _ if Some(sender) != log.sender(self.series) => Corruption::OtherSender,
+        let kind = match message.cmp(&self.sequence.first_message) {
+            _ if Some(sender) != log.sender(self.sequence) => Corruption::OtherSender,
             Ordering::Equal if self.holds_at(offset, found_at)? => {
                 return Ok(Corruption::Swapped
                     .with_evidence(format!("offsets {found_at} and {offset} hold each other's bytes")));
@@ -183,7 +183,7 @@ impl ReceivedMessage<'_> {
     }
 
     fn expected_byte(self, offset: usize) -> u8 {
-        self.series.pattern(0).word((GUARD + offset) / 8).to_le_bytes()[offset % 8]
+        self.sequence.pattern(0).word((Slots::GUARD + offset) / 8).to_le_bytes()[offset % 8]
     }
 }
 
@@ -209,7 +209,7 @@ impl CorruptSample {
         let starts = [0, foreign.len() / 2, foreign.len().saturating_sub(MIN_TRACEABLE_BYTES)].map(|nth| foreign[nth]);
         let probe = |at: usize| {
             let word = u64::from_le_bytes(*self.bytes.get(at..)?.first_chunk()?);
-            Some(UnexpectedWord { word, at: GUARD + self.offset + at })
+            Some(UnexpectedWord { word, at: Slots::GUARD + self.offset + at })
         };
         starts.into_iter().flat_map(|start| start..start + 8).filter_map(probe).collect()
     }

@@ -3,7 +3,7 @@
 //! A check works on a copy of each block. It therefore reports the bytes as they were when it read them, even if the
 //! correct bytes arrive a moment later.
 
-use ferrybench_memory::{Buffer, GOLDEN, GUARD, MessageSequence, Pattern, Result, ScanResult, Slots};
+use ferrybench_memory::{Buffer, MessageSequence, POISON_MASK, Pattern, Result, ScanResult, Slots};
 use multiversion::multiversion;
 
 const BLOCK_WORDS: usize = 1024;
@@ -17,19 +17,17 @@ struct Block([u64; BLOCK_WORDS]);
 /// Fills `words` with the pattern, starting at word index `first` of the slot.
 #[multiversion(targets("x86_64+avx512f+avx512vl", "x86_64+avx2"))]
 pub(super) fn generate(pattern: Pattern, first: usize, words: &mut [u64]) {
-    let mut state = pattern.state(first);
+    let mut pattern = pattern.skip(first);
     for word in words {
-        *word = pattern.scramble(state).to_le();
-        state = state.wrapping_add(GOLDEN);
+        *word = pattern.next_word().to_le();
     }
 }
 
 #[multiversion(targets("x86_64+avx512f+avx512vl", "x86_64+avx2"))]
 fn matches(pattern: Pattern, first: usize, words: &[u64]) -> bool {
-    let (mut state, mut wrong) = (pattern.state(first), 0);
+    let (mut pattern, mut wrong) = (pattern.skip(first), 0);
     for word in words {
-        wrong |= u64::from_le(*word) ^ pattern.scramble(state);
-        state = state.wrapping_add(GOLDEN);
+        wrong |= u64::from_le(*word) ^ pattern.next_word();
     }
     wrong == 0
 }
@@ -41,11 +39,10 @@ fn blocks(total: usize) -> impl Iterator<Item = usize> {
 }
 
 /// Writes the pattern, XORed with `invert`, to every slot.
-pub(super) fn fill(buffer: &Buffer, slots: Slots, series: MessageSequence, invert: u64) -> Result<()> {
+pub(super) fn fill(buffer: &Buffer, slots: Slots, sequence: MessageSequence, invert: u64) -> Result<()> {
     let (mut block, total) = (Block([0; BLOCK_WORDS]), slots.stride() / 8);
     for index in (0..slots.count).rev() {
-        let mut pattern = series.pattern(index);
-        pattern.mask ^= invert;
+        let pattern = sequence.pattern(index).xor(invert);
         for first in blocks(total) {
             let words = &mut block.0[..BLOCK_WORDS.min(total - first)];
             generate(pattern, first, words);
@@ -56,14 +53,14 @@ pub(super) fn fill(buffer: &Buffer, slots: Slots, series: MessageSequence, inver
 }
 
 /// Checks every slot, and returns the index and the scan result of the first one with a mismatch.
-pub(super) fn check(buffer: &Buffer, slots: Slots, series: MessageSequence) -> Result<Option<(usize, ScanResult)>> {
+pub(super) fn check(buffer: &Buffer, slots: Slots, sequence: MessageSequence) -> Result<Option<(usize, ScanResult)>> {
     let (mut block, total, mut found) = (Block([0; BLOCK_WORDS]), slots.stride() / 8, None);
     for index in (0..slots.count).rev() {
         let mut result = ScanResult::default();
         for first in blocks(total) {
             let words = &mut block.0[..BLOCK_WORDS.min(total - first)];
             buffer.read(slots.slot_offset(index) + first * 8, bytemuck::cast_slice_mut(words))?;
-            scan(&mut result, series.pattern(index), slots.len, first, words);
+            scan(&mut result, sequence.pattern(index), slots.len, first, words);
         }
         if result.bad_bytes > 0 {
             found = Some((index, result));
@@ -74,9 +71,10 @@ pub(super) fn check(buffer: &Buffer, slots: Slots, series: MessageSequence) -> R
 
 /// Adds the mismatches in `words`, which start at word index `first` in the slot of a message of `len` bytes.
 fn scan(result: &mut ScanResult, pattern: Pattern, len: usize, first: usize, words: &[u64]) {
-    let guard = Pattern { mask: !pattern.mask, ..pattern };
+    let guard = pattern.xor(POISON_MASK);
     let within = |word: usize| word.saturating_sub(first).min(words.len());
-    let [start, partial, after] = [GUARD / 8, (GUARD + len) / 8, (GUARD + len).div_ceil(8)].map(within);
+    let [start, partial, after] =
+        [Slots::GUARD / 8, (Slots::GUARD + len) / 8, (Slots::GUARD + len).div_ceil(8)].map(within);
     let is_expected = |at: usize| u64::from_le(words[at]) == pattern.received_word(first + at, len);
     if matches(guard, first, &words[..start])
         && matches(pattern, first + start, &words[start..partial])

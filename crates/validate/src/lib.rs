@@ -1,5 +1,6 @@
 //! Data validation: fills messages with a known pattern, checks what arrived, and classifies any corruption. This crate
 //! is internal to the ferrybench programs and is not a stable interface.
+#![forbid(unsafe_code)]
 
 mod checker;
 mod diagnosis;

@@ -4,7 +4,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 
-use ferrybench_memory::{GUARD, MessageSequence, OVERWRITE_MASK, Slots};
+use ferrybench_memory::{MessageSequence, OVERWRITE_MASK, Slots};
 
 use crate::host;
 
@@ -27,7 +27,7 @@ pub struct MessageLog {
 struct LoggedBatch {
     sender: usize,
     slots: Slots,
-    series: MessageSequence,
+    sequence: MessageSequence,
 }
 
 /// Eight unexpected bytes that were found in a message, and their byte offset from the start of its slot.
@@ -58,34 +58,34 @@ impl MessageLog {
     pub fn next_sequence(&mut self, sender: usize, slots: Slots, messages: u64) -> MessageSequence {
         let next = &mut self.next[sender];
         next.first_message += messages;
-        let series = MessageSequence { first_message: next.first_message - slots.count as u64, ..*next };
+        let sequence = MessageSequence { first_message: next.first_message - slots.count as u64, ..*next };
         self.batches.truncate(MAX_BATCHES - 1);
-        self.batches.push_front(LoggedBatch { sender, slots, series });
-        series
+        self.batches.push_front(LoggedBatch { sender, slots, sequence });
+        sequence
     }
 
-    /// Returns the rank that sends the messages of `series`.
-    pub(super) fn sender(&self, series: MessageSequence) -> Option<usize> {
-        self.next.iter().position(|next| next.id == series.id)
+    /// Returns the rank that sends the messages of `sequence`.
+    pub(super) fn sender(&self, sequence: MessageSequence) -> Option<usize> {
+        self.next.iter().position(|next| next.id == sequence.id)
     }
 
     /// Searches for the origin of any of the unexpected words, which were found in the single message that `slots` and
-    /// `series` describe. It first tries the same offset in every logged message, and then every offset in that message
+    /// `sequence` describe. It first tries the same offset in every logged message, and then every offset in that message
     /// and in the most recent others.
     pub(super) fn trace(
         &self,
         unexpected: &[UnexpectedWord],
         slots: Slots,
-        series: MessageSequence,
+        sequence: MessageSequence,
     ) -> Option<WordOrigin> {
-        let own = LoggedBatch { sender: self.sender(series)?, slots, series };
+        let own = LoggedBatch { sender: self.sender(sequence)?, slots, sequence };
         let messages = [&own].into_iter().chain(&self.batches).flat_map(|batch| {
-            (0..batch.slots.count).map(|index| LoggedBatch { series: batch.series.starting_at(index), ..*batch })
+            (0..batch.slots.count).map(|index| LoggedBatch { sequence: batch.sequence.starting_at(index), ..*batch })
         });
         let origin = |message: LoggedBatch, word: usize, at: usize| {
-            let [offset, found_at] = [word * 8, at].map(|byte| byte as i64 - GUARD as i64);
-            let (sender, message) = (message.sender, message.series.first_message);
-            let is_in_place = (sender, message, offset) == (own.sender, series.first_message, found_at);
+            let [offset, found_at] = [word * 8, at].map(|byte| byte as i64 - Slots::GUARD as i64);
+            let (sender, message) = (message.sender, message.sequence.first_message);
+            let is_in_place = (sender, message, offset) == (own.sender, sequence.first_message, found_at);
             (!is_in_place).then_some(WordOrigin { sender, message, offset, found_at })
         };
         let place = unexpected.first()?.at / 8;
@@ -95,7 +95,7 @@ impl MessageLog {
 
         let aligned: Vec<_> = unexpected.clone().filter(|found| found.at.is_multiple_of(8)).collect();
         let at_same_offset = messages.clone().take(MAX_SEARCH_WORDS / 64).find_map(|message| {
-            let pattern = message.series.pattern(0);
+            let pattern = message.sequence.pattern(0);
             let found = aligned.iter().find(|found| pattern.word(found.at / 8) == found.word)?;
             origin(message, found.at / 8, found.at)
         });
@@ -103,7 +103,9 @@ impl MessageLog {
         let wanted: HashMap<_, _> = unexpected.map(|found| (found.word, found.at)).collect();
         // This filter on the top 16 bits rejects most words much faster than the hash map does.
         let mut prefix_filter = vec![false; 1 << 16];
-        wanted.keys().for_each(|word| prefix_filter[(word >> 48) as usize] = true);
+        for word in wanted.keys() {
+            prefix_filter[(word >> 48) as usize] = true;
+        }
         let blocks = messages.flat_map(|message| {
             let total = message.slots.stride() / 8;
             search_ranges(total, place).flat_map(move |words| {
@@ -114,7 +116,7 @@ impl MessageLog {
         let mut block = [0; BLOCK_WORDS];
         at_same_offset.or_else(|| {
             blocks.take(MAX_SEARCH_WORDS / BLOCK_WORDS).find_map(|(message, first, count)| {
-                host::generate(message.series.pattern(0), first, &mut block[..count]);
+                host::generate(message.sequence.pattern(0), first, &mut block[..count]);
                 let words = (first..).zip(block[..count].iter().copied().map(u64::from_le));
                 let mut candidates = words.filter(|(_, word)| prefix_filter[(word >> 48) as usize]);
                 candidates.find_map(|(index, word)| origin(message, index, *wanted.get(&word)?))
@@ -142,10 +144,10 @@ mod tests {
     #[test]
     fn bytes_are_traced_within_a_message_of_gigabytes() {
         let (mut log, slots) = (MessageLog::new(1, 2), Slots::new(5 << 30, 1));
-        let series = log.next_sequence(0, slots, 1);
+        let sequence = log.next_sequence(0, slots, 1);
         for (at, from) in [(4096, 4096 + (1 << 32)), (3 << 30, (3 << 30) + (1 << 20))] {
-            let found = UnexpectedWord { word: series.pattern(0).word(from / 8), at };
-            let origin = log.trace(&[found], slots, series).unwrap();
+            let found = UnexpectedWord { word: sequence.pattern(0).word(from / 8), at };
+            let origin = log.trace(&[found], slots, sequence).unwrap();
             assert_eq!(origin.offset - origin.found_at, (from - at) as i64);
         }
     }

@@ -15,9 +15,9 @@ struct Fixture {
 
 impl Fixture {
     fn new(len: usize, start: usize) -> Self {
-        let (mut ledger, slots) = (MessageLog::new(11, 2), Slots { len, count: 3, start });
-        let rows = [0, 1, 0].map(|sender| ledger.next_sequence(sender, slots, 3));
-        Self { checker: PatternChecker::new(None).unwrap(), log: ledger, slots, windows: rows }
+        let (mut log, slots) = (MessageLog::new(11, 2), Slots { len, count: 3, start });
+        let windows = [0, 1, 0].map(|sender| log.next_sequence(sender, slots, 3));
+        Self { checker: PatternChecker::new(None).unwrap(), log, slots, windows }
     }
 
     fn buffer(&self) -> Buffer {
@@ -26,10 +26,10 @@ impl Fixture {
 
     /// Returns the bytes of a message as it is sent, or as its source looks after it has been overwritten.
     fn message(&self, row: usize, slot: usize, overwritten: bool) -> Vec<u8> {
-        let (buffer, series, mut bytes) = (self.buffer(), self.windows[row], vec![0; self.slots.len]);
-        self.checker.fill(&buffer, self.slots, series).unwrap();
+        let (buffer, sequence, mut bytes) = (self.buffer(), self.windows[row], vec![0; self.slots.len]);
+        self.checker.fill(&buffer, self.slots, sequence).unwrap();
         if overwritten {
-            self.checker.overwrite_source(&buffer, self.slots, series, None).unwrap();
+            self.checker.overwrite_source(&buffer, self.slots, sequence, None).unwrap();
         }
         buffer.read(self.slots.message_offset(slot), &mut bytes).unwrap();
         bytes
@@ -37,14 +37,15 @@ impl Fixture {
 
     /// Delivers the window under test with the given bytes as its second message, and returns the diagnosis.
     fn diagnose(&self, received: &[u8]) -> (Corruption, String) {
-        let (buffer, series) = (self.buffer(), self.windows[2]);
-        self.checker.poison(&buffer, self.slots, series).unwrap();
+        let (buffer, sequence) = (self.buffer(), self.windows[2]);
+        self.checker.poison(&buffer, self.slots, sequence).unwrap();
         for (slot, bytes) in [&self.message(2, 0, false), received, &self.message(2, 2, false)].into_iter().enumerate()
         {
             buffer.write(self.slots.message_offset(slot), bytes).unwrap();
         }
-        let found = self.checker.check(&buffer, self.slots, series).unwrap().unwrap();
-        let diagnosis = self.checker.diagnose(&buffer, (self.slots, series), &found, series.first_message, &self.log);
+        let found = self.checker.check(&buffer, self.slots, sequence).unwrap().unwrap();
+        let diagnosis =
+            self.checker.diagnose(&buffer, (self.slots, sequence), &found, sequence.first_message, &self.log);
         diagnosis.map(|diagnosis| (diagnosis.kind, diagnosis.evidence)).unwrap()
     }
 }

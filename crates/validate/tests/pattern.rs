@@ -11,21 +11,21 @@ struct Transfer {
     source: Buffer,
     destination: Buffer,
     slots: Slots,
-    series: MessageSequence,
+    sequence: MessageSequence,
     checker: PatternChecker,
 }
 
 impl Transfer {
     /// Allocates a filled source and a poisoned destination for `count` messages of `len` bytes.
     fn prepared(len: usize, count: usize) -> Self {
-        let (slots, series) =
+        let (slots, sequence) =
             (Slots::new(len, count), MessageSequence { first_message: 40, ..MessageSequence::new(7, 0) });
         let [source, destination] =
             [(); 2].map(|()| Buffer::new(MemoryKind::Pageable, slots.buffer_size(), None).unwrap());
         let checker = PatternChecker::new(None).unwrap();
-        checker.fill(&source, slots, series).unwrap();
-        checker.poison(&destination, slots, series).unwrap();
-        Self { source, destination, slots, series, checker }
+        checker.fill(&source, slots, sequence).unwrap();
+        checker.poison(&destination, slots, sequence).unwrap();
+        Self { source, destination, slots, sequence, checker }
     }
 
     fn copy(self, len: usize) -> Self {
@@ -38,7 +38,7 @@ impl Transfer {
     }
 
     fn check(&self) -> Option<Mismatch> {
-        self.checker.check(&self.destination, self.slots, self.series).unwrap()
+        self.checker.check(&self.destination, self.slots, self.sequence).unwrap()
     }
 }
 
@@ -77,13 +77,13 @@ proptest! {
 #[test]
 fn no_word_repeats_across_offsets_messages_senders_or_seeds() {
     let mut seen = HashSet::new();
-    for series in
+    for sequence in
         [MessageSequence::new(1, 0), MessageSequence::new(1, 1), MessageSequence::new(2, 0), MessageSequence::new(0, 0)]
     {
         for message in 0..4 {
             let far = (16..40).map(|power| 1 << power);
             for index in (0..1 << 16).chain(far) {
-                assert!(seen.insert(series.pattern(message).word(index)), "{series:?} {message} {index}");
+                assert!(seen.insert(sequence.pattern(message).word(index)), "{sequence:?} {message} {index}");
             }
         }
     }

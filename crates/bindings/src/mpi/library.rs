@@ -10,7 +10,7 @@ use std::{env, fs, mem};
 use ferrybench_memory::{Error, Result};
 use libloading::os::unix::{self, RTLD_GLOBAL, RTLD_LAZY};
 
-use crate::dynlib::{functions, loader_error_text};
+use crate::dynlib::{c_string, functions, loader_error_text};
 
 /// An MPI handle: a pointer in Open MPI and a positive `int` in MPICH. Both are passed in one register or stack slot.
 pub(super) type Handle = usize;
@@ -102,7 +102,7 @@ impl Library {
         let (mut banner, mut len) = (vec![0_u8; MAX_VERSION_BYTES + 1], 0);
         // SAFETY: MPI allows this call before `MPI_Init`, and `banner` is large enough for either ABI.
         unsafe { (functions.MPI_Get_library_version)(banner.as_mut_ptr(), &mut len) };
-        let banner = CStr::from_bytes_until_nul(&banner).unwrap_or_default().to_string_lossy();
+        let banner = c_string(&banner);
         let (version, is_standard_abi) = (version(&banner), file.to_string_lossy().contains("libmpi_abi"));
         let is_mpich = MPICH_FAMILY.iter().any(|name| banner.contains(name)) && !is_standard_abi;
         let handles = open_mpi_handles().or(is_mpich.then_some(MPICH_HANDLES));

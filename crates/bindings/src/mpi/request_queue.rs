@@ -6,9 +6,10 @@ use std::mem;
 use ferrybench_memory::{Buffer, Error, Result};
 use serde::{Deserialize, Serialize};
 
+use super::calls;
 use super::library::{Handle, Handles, Status};
-use super::watch::MpiCall;
-use super::{World, watch};
+use super::world::{World, require_main_thread};
+use crate::watch;
 
 /// The tag of every message. MPI delivers messages with the same source and tag in order.
 const TAG: c_int = 1;
@@ -60,24 +61,24 @@ impl RequestQueue {
     /// Creates a queue of sends to `peer` if `sends` is true, and of receives otherwise. A message whose length is not
     /// a multiple of the size of `datatype`, such as an acknowledgement, is sent as `MPI_CHAR`.
     pub fn new(world: &'static World, peer: usize, sends: bool, datatype: Datatype) -> Self {
+        // A queue holds buffers, which are not `Send`, so it stays on this thread.
+        require_main_thread();
         let handle = match datatype {
             Datatype::Char => world.handles.char,
             Datatype::Int => world.handles.int,
             Datatype::Float => world.handles.float,
         };
-        let (datatype, (requests, lined_up, held)) = ((handle, datatype.bytes().ilog2()), Default::default());
-        let statuses = vec![Status::default()];
         Self {
             world,
             peer: peer as c_int,
             sends,
-            datatype,
-            requests,
+            datatype: (handle, datatype.bytes().ilog2()),
+            requests: Vec::new(),
             first: 0,
             end: 0,
-            statuses,
-            prepared: lined_up,
-            held_buffers: held,
+            statuses: vec![Status::default()],
+            prepared: Vec::new(),
+            held_buffers: Vec::new(),
         }
     }
 
@@ -96,7 +97,7 @@ impl RequestQueue {
         offset: usize,
         len: usize,
     ) -> Result<impl FnOnce() -> Result<()>> {
-        let (address, (count, datatype)) = (address(buffer, offset, len)?, self.count_and_datatype(len)?);
+        let (address, (count, datatype)) = (buffer.range(offset, len).address(), self.count_and_datatype(len)?);
         let (world, peer, sends, status) = (self.world, self.peer, self.sends, self.statuses.as_mut_ptr());
         let (mpi, comm) = (&world.functions, world.handles.world);
         Ok(
@@ -104,12 +105,11 @@ impl RequestQueue {
             move || match sends {
                 // SAFETY: the range is inside the buffer, which outlives the call.
                 true => {
-                    world.call(MpiCall::Send, || unsafe { (mpi.MPI_Send)(address, count, datatype, peer, TAG, comm) })
+                    world.call(calls::SEND, || unsafe { (mpi.MPI_Send)(address, count, datatype, peer, TAG, comm) })
                 }
                 // SAFETY: the range is inside the buffer, which outlives the call, and `statuses` is never empty.
-                false => world.call(MpiCall::Recv, || unsafe {
-                    (mpi.MPI_Recv)(address, count, datatype, peer, TAG, comm, status)
-                }),
+                false => world
+                    .call(calls::RECV, || unsafe { (mpi.MPI_Recv)(address, count, datatype, peer, TAG, comm, status) }),
             },
         )
     }
@@ -132,7 +132,7 @@ impl RequestQueue {
             self.statuses.resize(capacity, Status::default());
         }
         for offset in offsets {
-            self.prepared.push((address(buffer, offset, len)?, count, datatype));
+            self.prepared.push((buffer.range(offset, len).address(), count, datatype));
         }
         Ok(())
     }
@@ -143,7 +143,7 @@ impl RequestQueue {
     pub fn start(&mut self) -> Result<()> {
         let (world, peer, mut request) = (self.world, self.peer, self.request(self.end));
         let (Handles { world: comm, request_bytes, .. }, mpi) = (world.handles, &world.functions);
-        let (call, start) = if self.sends { (MpiCall::Isend, mpi.MPI_Isend) } else { (MpiCall::Irecv, mpi.MPI_Irecv) };
+        let (call, start) = if self.sends { (calls::ISEND, mpi.MPI_Isend) } else { (calls::IRECV, mpi.MPI_Irecv) };
         watch::track_call(call, || {
             for (address, count, datatype) in self.prepared.drain(..) {
                 // SAFETY: the range is inside a buffer that is held until the request completes, and `prepare` has
@@ -163,8 +163,7 @@ impl RequestQueue {
         assert!(count <= self.outstanding(), "only a message that has started can be waited for");
         let (world, requests, statuses) = (self.world, self.request(self.first), self.statuses.as_mut_ptr());
         // SAFETY: at least `count` requests are outstanding, and there is a status for each.
-        world
-            .call(MpiCall::Waitall, || unsafe { (world.functions.MPI_Waitall)(count as c_int, requests, statuses) })?;
+        world.call(calls::WAITALL, || unsafe { (world.functions.MPI_Waitall)(count as c_int, requests, statuses) })?;
         self.first += count;
         if self.first == self.end && self.prepared.is_empty() {
             (self.first, self.end) = (0, 0);
@@ -178,7 +177,7 @@ impl RequestQueue {
         for index in self.first..self.end {
             let (world, request, mut flag, mut status) = (self.world, self.request(index), 0, Status::default());
             // SAFETY: the request is live, and is read as the type that the library wrote.
-            world.call(MpiCall::RequestGetStatus, || unsafe {
+            world.call(calls::REQUEST_GET_STATUS, || unsafe {
                 let is_int = world.handles.request_bytes == size_of::<c_int>();
                 let request = if is_int { *request.cast::<c_int>() as Handle } else { *request.cast() };
                 (world.functions.MPI_Request_get_status)(request, &mut flag, &mut status)
@@ -204,20 +203,6 @@ impl RequestQueue {
     }
 }
 
-#[inline(always)]
-fn address(buffer: &Buffer, offset: usize, len: usize) -> Result<u64> {
-    if offset.saturating_add(len) <= buffer.size() {
-        Ok(buffer.base_address() + offset as u64)
-    } else {
-        Err(out_of_bounds())
-    }
-}
-
-#[cold]
-fn out_of_bounds() -> Error {
-    Error::Failed("a message lies outside its buffer".into())
-}
-
 #[cold]
 fn too_long(len: usize) -> Error {
     Error::Unavailable(format!("MPI cannot count the elements of a message of {len} bytes"))
@@ -226,6 +211,6 @@ fn too_long(len: usize) -> Error {
 impl Drop for RequestQueue {
     /// Leaks the buffers of outstanding messages, because the library may still access them.
     fn drop(&mut self) {
-        mem::take(&mut self.held_buffers).into_iter().for_each(mem::forget);
+        self.held_buffers.drain(..).for_each(mem::forget);
     }
 }

@@ -4,10 +4,17 @@
 
 use std::ffi::{c_int, c_void};
 
+/// How the size of a struct here relates to the size of the C struct.
+pub enum Extent {
+    /// The sizes are equal.
+    Whole,
+    /// This struct is a prefix of one that the library allocates.
+    Partial,
+    /// This struct is at least as large.
+    Roomy,
+}
+
 /// Declares C structs whose default is all zeroes, and lists their layouts. Fields that start with `_` are padding.
-///
-/// A `whole` struct has exactly the size of the C struct. A `partial` one is a prefix of a struct that the library
-/// allocates. A `roomy` one is at least as large as the C struct.
 macro_rules! structs {
     ($($extent:ident $name:ident { $($field:ident: $type:ty),* })*) => {
         $(
@@ -25,10 +32,9 @@ macro_rules! structs {
             }
         )*
 
-        /// For each struct: its name, its extent (`whole`, `partial` or `roomy`), its size, and the name, offset and
-        /// size of each field.
-        pub const LAYOUTS: &[(&str, &str, usize, &[(&str, usize, usize)])] = &[$((
-            stringify!($name), stringify!($extent), size_of::<$name>(),
+        /// For each struct: its name, its extent, its size, and the name, offset and size of each field.
+        pub const LAYOUTS: &[(&str, Extent, usize, &[(&str, usize, usize)])] = &[$((
+            stringify!($name), Extent::$extent, size_of::<$name>(),
             &[$((stringify!($field), std::mem::offset_of!($name, $field), size_of::<$type>())),*],
         )),*];
     };
@@ -47,50 +53,50 @@ pub type PostSend = unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mu
 pub type PostRecv = unsafe extern "C" fn(*mut ibv_qp, *mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> c_int;
 
 structs! {
-    whole ibv_device {
+    Whole ibv_device {
         _ops: [usize; 2], node_type: u32, transport_type: u32, name: [u8; 64], dev_name: [u8; 64],
         dev_path: [u8; 256], ibdev_path: [u8; 256]
     }
-    whole ibv_context_ops {
+    Whole ibv_context_ops {
         _before: [usize; 11], poll_cq: Option<PollCq>, _between: [usize; 13], post_send: Option<PostSend>,
         post_recv: Option<PostRecv>, _after: [usize; 5]
     }
-    partial ibv_context { device: *mut ibv_device, ops: ibv_context_ops }
+    Partial ibv_context { device: *mut ibv_device, ops: ibv_context_ops }
     // Later releases have appended fields, for which `_room` leaves space.
-    roomy ibv_port_attr {
+    Roomy ibv_port_attr {
         state: u32, max_mtu: u32, active_mtu: u32, gid_tbl_len: c_int, port_cap_flags: u32, max_msg_sz: u32,
         _counters: [u32; 2], pkey_tbl_len: u16, lid: u16, _subnet: [u8; 10], link_layer: u8, flags: u8, _room: [u32; 20]
     }
-    partial ibv_pd { context: *mut ibv_context }
-    partial ibv_cq { context: *mut ibv_context }
-    partial ibv_qp { context: *mut ibv_context, _owners: [usize; 5], handle: u32, qp_num: u32 }
-    whole ibv_mr {
+    Partial ibv_pd { context: *mut ibv_context }
+    Partial ibv_cq { context: *mut ibv_context }
+    Partial ibv_qp { context: *mut ibv_context, _owners: [usize; 5], handle: u32, qp_num: u32 }
+    Whole ibv_mr {
         context: *mut ibv_context, pd: *mut ibv_pd, addr: *mut c_void, length: usize, handle: u32, lkey: u32, rkey: u32
     }
-    whole ibv_qp_cap { max_send_wr: u32, max_recv_wr: u32, max_send_sge: u32, max_recv_sge: u32, max_inline_data: u32 }
-    whole ibv_qp_init_attr {
+    Whole ibv_qp_cap { max_send_wr: u32, max_recv_wr: u32, max_send_sge: u32, max_recv_sge: u32, max_inline_data: u32 }
+    Whole ibv_qp_init_attr {
         qp_context: *mut c_void, send_cq: *mut ibv_cq, recv_cq: *mut ibv_cq, srq: *mut c_void, cap: ibv_qp_cap,
         qp_type: u32, sq_sig_all: c_int
     }
-    whole ibv_global_route { dgid: [u64; 2], flow_label: u32, sgid_index: u8, hop_limit: u8, traffic_class: u8 }
-    whole ibv_ah_attr {
+    Whole ibv_global_route { dgid: [u64; 2], flow_label: u32, sgid_index: u8, hop_limit: u8, traffic_class: u8 }
+    Whole ibv_ah_attr {
         grh: ibv_global_route, dlid: u16, sl: u8, src_path_bits: u8, static_rate: u8, is_global: u8, port_num: u8
     }
-    whole ibv_qp_attr {
+    Whole ibv_qp_attr {
         qp_state: u32, cur_qp_state: u32, path_mtu: u32, path_mig_state: u32, qkey: u32, rq_psn: u32, sq_psn: u32,
         dest_qp_num: u32, qp_access_flags: u32, cap: ibv_qp_cap, ah_attr: ibv_ah_attr, alt_ah_attr: ibv_ah_attr,
         pkey_index: u16, alt_pkey_index: u16, en_sqd_async_notify: u8, sq_draining: u8, max_rd_atomic: u8,
         max_dest_rd_atomic: u8, min_rnr_timer: u8, port_num: u8, timeout: u8, retry_cnt: u8, rnr_retry: u8,
         alt_port_num: u8, alt_timeout: u8, rate_limit: u32
     }
-    whole ibv_sge { addr: u64, length: u32, lkey: u32 }
+    Whole ibv_sge { addr: u64, length: u32, lkey: u32 }
     // `remote_addr` and `rkey` are in the union `wr.rdma`.
-    whole ibv_send_wr {
+    Whole ibv_send_wr {
         wr_id: u64, next: *mut ibv_send_wr, sg_list: *mut ibv_sge, num_sge: c_int, opcode: u32, send_flags: u32,
         imm_data: u32, remote_addr: u64, rkey: u32, _unions: [u64; 9]
     }
-    whole ibv_recv_wr { wr_id: u64, next: *mut ibv_recv_wr, sg_list: *mut ibv_sge, num_sge: c_int }
-    whole ibv_wc {
+    Whole ibv_recv_wr { wr_id: u64, next: *mut ibv_recv_wr, sg_list: *mut ibv_sge, num_sge: c_int }
+    Whole ibv_wc {
         wr_id: u64, status: u32, opcode: u32, vendor_err: u32, byte_len: u32, imm_data: u32, _source: [u32; 5]
     }
 }

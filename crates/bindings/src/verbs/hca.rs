@@ -1,6 +1,5 @@
 //! Opens the node's HCAs (InfiniBand and RoCE devices), and queries their ports and GIDs.
 
-use std::ffi::CStr;
 use std::net::Ipv6Addr;
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -10,7 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use super::abi::*;
 use super::hints;
-use super::library::{Api, check_pointer, load};
+use super::library::{Api, check_pointer, check_status, load};
+use crate::dynlib::c_string;
 
 /// The full-membership bit of a P_Key. A table entry with no other bit set is empty.
 const FULL_MEMBER: u16 = 0x8000;
@@ -74,10 +74,9 @@ impl Hca {
     /// # Safety
     /// `device` must belong to a device list that has not been freed.
     unsafe fn open(api: Api, device: *mut ibv_device) -> (String, Result<Rc<Self>>) {
-        let text = |bytes: &[u8]| CStr::from_bytes_until_nul(bytes).unwrap_or_default().to_string_lossy().into_owned();
         // SAFETY: the caller guarantees that the device is valid.
         let ibv_device { transport_type, name, ibdev_path, .. } = unsafe { *device };
-        let (name, sysfs_dir) = (text(&name), text(&ibdev_path).into());
+        let (name, sysfs_dir) = (c_string(&name), c_string(&ibdev_path).into());
         if transport_type != IBV_TRANSPORT_IB {
             return (name, Err(Error::Unavailable("it is neither InfiniBand nor RoCE".into())));
         }
@@ -101,11 +100,11 @@ impl Hca {
     fn port(&self, number: u8) -> Option<(HcaPort, Vec<Gid>)> {
         let mut port = ibv_port_attr::default();
         // SAFETY: the context is open, and the struct is zeroed and large enough for any release.
-        (unsafe { (self.api.ibv_query_port)(self.raw, number, &mut port) } == 0).then_some(())?;
+        check_status(unsafe { (self.api.ibv_query_port)(self.raw, number, &mut port) }).ok()?;
         let gid = |index: u8| {
             let mut words = [0; 2];
             // SAFETY: the context is open, and the pointer refers to a local variable.
-            (unsafe { (self.api.ibv_query_gid)(self.raw, number, index.into(), &mut words) } == 0).then_some(())?;
+            check_status(unsafe { (self.api.ibv_query_gid)(self.raw, number, index.into(), &mut words) }).ok()?;
             // An unused entry is all zeroes or, on InfiniBand, has only the subnet prefix.
             (words[1] != 0).then(|| Gid { index, value: bytemuck::cast::<_, [u8; 16]>(words).into() })
         };

@@ -3,7 +3,7 @@
 use std::os::fd::AsRawFd;
 use std::rc::Rc;
 
-use ferrybench_memory::{Buffer, CudaHostAlloc, Error, Result};
+use ferrybench_memory::{Buffer, BufferRange, CudaHostAlloc, Error, Result};
 
 use super::abi::*;
 use super::hca::Hca;
@@ -60,16 +60,16 @@ impl ProtectionDomain {
 
     /// Registers the whole of a host buffer for local and remote writes.
     pub fn register(self: &Rc<Self>, buffer: &Buffer) -> Result<MemoryRegion> {
-        let address = buffer.host_pointer(0, buffer.size()) as u64;
-        let raw = self.register_address(address, buffer.size()).map_err(|error| hints::for_pinning(&error));
+        assert!(buffer.kind().is_host(), "device memory is registered with `register_device`");
+        let raw = self.register_range(buffer.range(0, buffer.size())).map_err(|error| hints::for_pinning(&error));
         self.wrap_region(buffer, raw, "")
     }
 
     /// Tests whether the HCA can register memory from `cuMemHostAlloc`, and deregisters the memory again.
     pub fn probe_host_alloc(&self, pages: &CudaHostAlloc) -> Result<()> {
-        let raw = self.register_address(pages.start as u64, pages.len).map_err(|error| {
-            let (adapter, why) = (&self.hca.name, hints::for_pinning(&error));
-            Error::Unavailable(format!("{adapter} cannot register {} bytes from cuMemHostAlloc: {why}", pages.len))
+        let raw = self.register_range(pages.range()).map_err(|error| {
+            let (hca, size, why) = (&self.hca.name, pages.range().size(), hints::for_pinning(&error));
+            Error::Unavailable(format!("{hca} cannot register {size} bytes from cuMemHostAlloc: {why}"))
         })?;
         // SAFETY: the region was registered just above, and nothing else uses it.
         unsafe { (self.hca.api.ibv_dereg_mr)(raw) };
@@ -78,25 +78,24 @@ impl ProtectionDomain {
 
     /// Registers the whole of a device buffer for GPUDirect RDMA, with the given mechanism.
     pub fn register_device(self: &Rc<Self>, buffer: &Buffer, pinning: GdrMethod) -> Result<MemoryRegion> {
-        let (address, len) = buffer.prepare_for_pinning()?;
+        let pages = buffer.prepare_for_pinning()?;
         let raw = match (pinning, self.hca.api.ibv_reg_dmabuf_mr) {
-            (GdrMethod::PeerMemory, _) => {
-                self.register_address(address, len).map_err(|error| hints::for_peer_memory(&error))
-            }
+            (GdrMethod::PeerMemory, _) => self.register_range(pages).map_err(|error| hints::for_peer_memory(&error)),
             (GdrMethod::DmaBuf, None) => Err("libibverbs is older than rdma-core 34".into()),
             (GdrMethod::DmaBuf, Some(register)) => {
                 buffer.export_dma_buf().map_err(|error| error.to_string()).and_then(|file| {
                     // SAFETY: the PD is live, and the kernel takes its own reference to the dma-buf.
                     let raw =
-                        check_pointer(unsafe { register(self.raw, 0, len, address, file.as_raw_fd(), self.access) });
-                    raw.map_err(|error| hints::for_dma_buf(&error))
+                        unsafe { register(self.raw, 0, pages.size(), pages.address(), file.as_raw_fd(), self.access) };
+                    check_pointer(raw).map_err(|error| hints::for_dma_buf(&error))
                 })
             }
         };
         self.wrap_region(buffer, raw, &format!(" by {pinning}"))
     }
 
-    fn register_address(&self, address: u64, len: usize) -> std::io::Result<*mut ibv_mr> {
+    fn register_range(&self, range: BufferRange) -> std::io::Result<*mut ibv_mr> {
+        let (address, len) = (range.address(), range.size());
         // SAFETY: the PD is live, and the callers keep the range allocated until it is deregistered.
         check_pointer(unsafe { (self.hca.api.ibv_reg_mr_iova2)(self.raw, address as usize, len, address, self.access) })
     }
@@ -109,8 +108,8 @@ impl ProtectionDomain {
         how: &str,
     ) -> Result<MemoryRegion> {
         let raw = raw.map_err(|why| {
-            let (adapter, size, kind) = (&self.hca.name, buffer.size(), buffer.kind());
-            Error::Unavailable(format!("{adapter} cannot register {size} bytes of {kind} memory{how}: {why}"))
+            let (hca, size, kind) = (&self.hca.name, buffer.size(), buffer.kind());
+            Error::Unavailable(format!("{hca} cannot register {size} bytes of {kind} memory{how}: {why}"))
         })?;
         // SAFETY: the pointer came from a successful registration.
         let ibv_mr { lkey, rkey, .. } = unsafe { *raw };
@@ -127,7 +126,7 @@ impl MemoryRegion {
     /// Returns the address and key with which the peer can write at byte `offset` of the buffer.
     #[inline]
     pub fn remote(&self, offset: usize) -> RemoteKey {
-        RemoteKey { address: self.buffer.address(offset, 0), key: self.remote_key }
+        RemoteKey { address: self.buffer.range(offset, 0).address(), key: self.remote_key }
     }
 }
 

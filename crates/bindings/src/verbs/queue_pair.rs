@@ -107,9 +107,9 @@ impl QueuePair {
         [sends, receives]: [usize; 2],
         on_gpu: bool,
     ) -> Result<Self> {
-        let (api, context, adapter) = (&domain.hca.api, domain.hca.raw, &domain.hca.name);
+        let (api, context, hca) = (&domain.hca.api, domain.hca.raw, &domain.hca.name);
         let unavailable =
-            |error| Error::Unavailable(format!("cannot make a queue on {adapter}: {}", hints::for_pinning(&error)));
+            |error| Error::Unavailable(format!("cannot make a queue on {hca}: {}", hints::for_pinning(&error)));
         // SAFETY: the context is open, and its `ops` table never changes.
         let ibv_context_ops { poll_cq: Some(poll_cq), post_send: Some(post_send), post_recv: Some(post_recv), .. } =
             (unsafe { (*context).ops })
@@ -253,10 +253,8 @@ impl QueuePair {
         let ibv_wc { status, vendor_err, .. } = first.copied().unwrap_or_default();
         // SAFETY: `ibv_wc_status_str` returns a static C string for any status.
         let text = unsafe { CStr::from_ptr((self.pd.hca.api.ibv_wc_status_str)(status)) }.to_string_lossy();
-        let (adapter, cause) = (&self.pd.hca.name, hints::for_completion(status, vendor_err, self.on_gpu));
-        Error::Failed(format!(
-            "work on {adapter} failed with status {status} ({text}), vendor code {vendor_err}: {cause}"
-        ))
+        let (hca, cause) = (&self.pd.hca.name, hints::for_completion(status, vendor_err, self.on_gpu));
+        Error::Failed(format!("work on {hca} failed with status {status} ({text}), vendor code {vendor_err}: {cause}"))
     }
 }
 
@@ -316,7 +314,7 @@ impl<'a> SendBatch<'a> {
 impl Sge<'_> {
     #[inline]
     fn to_raw(&self) -> ibv_sge {
-        let (addr, length) = (self.region.buffer.address(self.offset, self.len), self.len.try_into());
+        let (addr, length) = (self.region.buffer.range(self.offset, self.len).address(), self.len.try_into());
         ibv_sge { addr, length: length.expect("a request is shorter than 4 GiB"), lkey: self.region.local_key }
     }
 }

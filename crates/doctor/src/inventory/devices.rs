@@ -30,18 +30,19 @@ pub(super) fn list_gpus(devices: &mut DeviceFacts, local_rank: usize, has_other_
         let peers =
             visible.iter().filter(|other| other.index != info.index && info.can_access_peer(other).unwrap_or(false));
         let mut bus = pcie::read_path(&sysfs_directory(info), false);
-        bus.hops
-            .extend(bus.hops.is_empty().then(|| PcieHop { address: info.pci_address.clone(), ..PcieHop::default() }));
+        if bus.hops.is_empty() {
+            bus.hops.push(PcieHop { address: info.pci_address.clone(), ..PcieHop::default() });
+        }
         GpuFacts {
             name: info.name.clone(),
             uuid: info.uuid.clone(),
             bus,
             peers: peers.map(|other| other.index).collect(),
-            nvlinks: links.nvlinks,
+            nvlinks: links.nvlink_ends,
             nvlinks_down: links.nvlinks_down,
             is_coherent: links.is_coherent,
             is_too_old: info.require_supported().is_err(),
-            supports_rdma: status.supports_rdma,
+            supports_rdma: info.supports_rdma(),
             mps: info.mps,
             is_exclusive: status.is_exclusive,
             other_processes: status.processes.and_then(|all| count_other_processes(&all, has_other_ranks)),
@@ -53,7 +54,9 @@ pub(super) fn list_gpus(devices: &mut DeviceFacts, local_rank: usize, has_other_
     devices.gpus = visible.iter().map(describe).collect();
     let own = visible.swap_remove(local_rank % visible.len());
     (devices.own_gpu, devices.cuda_version) = (Some(own.index), Some(own.cuda_version.clone()));
-    devices.emulation_notes.extend(own.is_emulated().then(|| "the GPU is emulated".into()));
+    if own.is_emulated() {
+        devices.emulation_notes.push("the GPU is emulated".into());
+    }
     Some(own)
 }
 
@@ -108,9 +111,9 @@ pub(super) fn list_nics(devices: &mut DeviceFacts) -> Vec<(usize, Rc<verbs::Hca>
         bus: pcie::read_path(&entry.path().join("device"), true),
         ..NicFacts::default()
     }));
-    devices
-        .emulation_notes
-        .extend(open.iter().any(|(_, open)| open.is_emulated()).then(|| "the RDMA adapter is emulated".into()));
+    if open.iter().any(|(_, hca)| hca.is_emulated()) {
+        devices.emulation_notes.push("the RDMA adapter is emulated".into());
+    }
     open
 }
 

@@ -1,5 +1,6 @@
 //! Collects the facts about this process and its node that come from the kernel, without calling any device driver.
 
+use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::{env, fs};
@@ -17,6 +18,8 @@ pub fn rank_facts(devices: DeviceFacts) -> RankFacts {
     let Machine { kernel, architecture, cpu_model, gpu_driver } = Machine::local();
     let namespace = |kind| fs::read_link(format!("/proc/self/ns/{kind}")).unwrap_or_default().display().to_string();
     let shm = fs::metadata("/dev/shm").map(|directory| directory.dev().to_string()).unwrap_or_default();
+    let mut namespaces = BTreeMap::from(["pid", "ipc", "user"].map(|kind| (kind.into(), namespace(kind))));
+    namespaces.insert("/dev/shm".into(), shm);
     let modules = read_trimmed(format!("/lib/modules/{kernel}/modules.dep"));
     let module = |is_loaded: bool, files: &[&str]| match &modules {
         _ if is_loaded => ModuleState::Loaded,
@@ -28,11 +31,7 @@ pub fn rank_facts(devices: DeviceFacts) -> RankFacts {
         fs::read_dir(pci::DEVICES).into_iter().flatten().flatten().filter(|device| pci::is_gpu(&device.path()));
     let system = SystemFacts {
         boot: read_trimmed("/proc/sys/kernel/random/boot_id").unwrap_or_default(),
-        namespaces: ["pid", "ipc", "user"]
-            .map(|kind| (kind.into(), namespace(kind)))
-            .into_iter()
-            .chain([("/dev/shm".into(), shm)])
-            .collect(),
+        namespaces,
         is_virtual: is_virtual(),
         memlock_bytes: getrlimit(Resource::Memlock).current,
         shm_free_bytes: rustix::fs::statvfs("/dev/shm").ok().map(|shm| shm.f_bavail.saturating_mul(shm.f_frsize)),

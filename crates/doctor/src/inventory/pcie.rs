@@ -4,7 +4,7 @@ use std::fs;
 use std::iter::successors;
 use std::path::Path;
 
-use ferrybench_system::{Cpu, parse_list, pci, read_trimmed};
+use ferrybench_system::{Cpu, pci, read_trimmed};
 use itertools::Itertools;
 
 use crate::facts::{PcieHop, PcieLink, PciePath};
@@ -25,18 +25,13 @@ const MAX_CAPABILITIES: usize = 480;
 /// Reads the PCIe path of the device whose sysfs directory is `device`.
 pub(super) fn read_path(device: &Path, is_awake: bool) -> PciePath {
     let chain = pci::upstream_path(device);
-    let local_cpus = parse_list(&read_trimmed(device.join("local_cpulist")).unwrap_or_default());
     let has_group = device.join("iommu_group").exists();
+    let hops = chain.iter().skip(1).filter(|directory| directory.join("vendor").exists());
     PciePath {
         root: chain.first().map(|root| name(root)).unwrap_or_default(),
-        hops: chain
-            .iter()
-            .skip(1)
-            .filter(|directory| directory.join("vendor").exists())
-            .map(|directory| read_hop(directory))
-            .collect(),
+        hops: hops.map(|directory| read_hop(directory)).collect(),
         numa_node: read_trimmed(device.join("numa_node")).and_then(|node| node.parse().ok()),
-        socket: local_cpus.into_iter().map(|id| Cpu::from_sysfs(id).socket).all_equal_value().ok(),
+        socket: pci::local_cpus(device).into_iter().map(|id| Cpu::from_sysfs(id).socket).all_equal_value().ok(),
         iommu: if has_group {
             read_trimmed(device.join("iommu_group/type"))
         } else {

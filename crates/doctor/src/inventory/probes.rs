@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use ferrybench_bindings::verbs::{self, GdrMethod, ProtectionDomain};
 use ferrybench_memory::{Buffer, CudaHostAlloc, Error, GPU_PAGE, Gpu, MemoryKind, Result, cma_read};
 use serde::{Deserialize, Serialize};
+use strum::IntoEnumIterator;
 
 use super::{devices, pcie};
 use crate::facts::{DeviceFacts, PciePath, ProbeResult, RegistrationKind, RegistrationResult};
@@ -105,31 +106,18 @@ fn try_registrations(hca: &Rc<verbs::Hca>, gpu: Option<&Gpu>) -> Vec<Registratio
         }
     };
     let register = |memory| {
-        let bytes = if matches!(memory, RegistrationKind::DmaBuf | RegistrationKind::PeerMemory) {
-            GPU_PAGE
-        } else {
-            HOST_BYTES
-        };
+        let is_device = matches!(memory, RegistrationKind::DmaBuf | RegistrationKind::PeerMemory);
+        let bytes = if is_device { GPU_PAGE } else { HOST_BYTES };
         let buffer = |kind| Buffer::new(kind, bytes, Some(gpu?)).ok();
+        let on_device = |method| Some(domain.register_device(&buffer(MemoryKind::Device)?, method).map(drop));
         let outcome = match memory {
             RegistrationKind::Plain => domain.register(&Buffer::new(MemoryKind::Pageable, bytes, None).ok()?).map(drop),
             RegistrationKind::CudaAllocated => domain.probe_host_alloc(&CudaHostAlloc::new(gpu?, bytes).ok()?),
             RegistrationKind::CudaRegistered => domain.register(&buffer(MemoryKind::Pinned)?).map(drop),
-            RegistrationKind::DmaBuf => {
-                domain.register_device(&buffer(MemoryKind::Device)?, GdrMethod::DmaBuf).map(drop)
-            }
-            RegistrationKind::PeerMemory => {
-                domain.register_device(&buffer(MemoryKind::Device)?, GdrMethod::PeerMemory).map(drop)
-            }
+            RegistrationKind::DmaBuf => on_device(GdrMethod::DmaBuf)?,
+            RegistrationKind::PeerMemory => on_device(GdrMethod::PeerMemory)?,
         };
         Some(RegistrationResult { memory, bytes: bytes as u64, error: probe_result(outcome).error })
     };
-    let kinds = [
-        RegistrationKind::Plain,
-        RegistrationKind::CudaAllocated,
-        RegistrationKind::CudaRegistered,
-        RegistrationKind::DmaBuf,
-        RegistrationKind::PeerMemory,
-    ];
-    kinds.into_iter().filter_map(register).collect()
+    RegistrationKind::iter().filter_map(register).collect()
 }

@@ -3,10 +3,11 @@
 use ferrybench_record::text::{count_noun, format_list};
 use itertools::Itertools;
 
-use super::Severity::{Fault, Note, Unknown, Warning};
-use super::{DoctorFinding, RuleInput, format_size};
+use super::finding::DoctorFinding;
+use super::finding::Severity::{Fault, Note, Unknown, Warning};
+use super::input::{RuleInput, Transport};
 use crate::facts::{GpuFacts, RankFacts};
-use crate::format::format_gpus;
+use crate::format::{format_gpus, format_size};
 
 /// The free BAR1 space that a default bandwidth run needs: a window of 64 messages of 4 MiB.
 const DEFAULT_BUFFER_BYTES: u64 = 256 << 20;
@@ -30,11 +31,10 @@ pub(super) fn check_driver(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
         let has_gpus_on_bus = !system.gpus_on_bus.is_empty();
         let finding = if devices.driver_fails {
             let fix = "Make libcuda match the kernel module (a reboot, after an update), load nvidia-uvm, and with NVSwitches start the fabric manager.";
-            if has_gpus_on_bus || system.gpu_driver.is_some() { Fault } else { Warning }.finding(
-                "the GPU's driver does not start",
-                why,
-                fix,
-            )
+            let severity = if has_gpus_on_bus || system.gpu_driver.is_some() { Fault } else { Warning };
+            severity.finding("the GPU's driver does not start", why, fix)
+        } else if !has_gpus_on_bus || why.is_empty() {
+            return None;
         } else {
             let fix = match system.gpu_driver {
                 Some(_) => "If it needs one, ask the scheduler, or start the container, with --gpus.",
@@ -43,8 +43,7 @@ pub(super) fn check_driver(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
                 }
             };
             let evidence = format!("The bus has {}, but: {why}", count_noun(system.gpus_on_bus.len(), "GPU"));
-            Some(Note.finding("this process cannot use the node's GPUs", evidence, fix))
-                .filter(|_| has_gpus_on_bus && !why.is_empty())?
+            Note.finding("this process cannot use the node's GPUs", evidence, fix)
         };
         return Some(vec![finding]);
     }
@@ -68,7 +67,7 @@ pub(super) fn check_driver(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
         Fault.finding("the driver does not tell device pointers from host pointers", why, fix)
     });
     let staging_failure = input
-        .unavailable_trials("staged", has_usable_gpu)
+        .unavailable_trials(Transport::Staged, has_usable_gpu)
         .map(|trial| Warning.finding("two ranks cannot both use a GPU", &trial.detail, ""));
     Some(unusable.into_iter().chain(unlisted).chain(pointer_failure).chain(staging_failure).collect())
 }
@@ -77,36 +76,36 @@ pub(super) fn check_driver(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
 /// IPC.
 pub(super) fn check_isolation(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
     let rank = input.rank;
-    if !input.has_gpu() && input.machine_ranks.len() == 1 && input.unavailable_trials("shm", |_| true).next().is_none()
+    if !input.has_gpu()
+        && input.machine_ranks.len() == 1
+        && input.unavailable_trials(Transport::Shm, |_| true).next().is_none()
     {
         return None;
     }
     let mut findings = describe_ipc_pairs(input).into_iter().collect_vec();
     let namespaces = input.differing_namespaces().join(", ");
     if !namespaces.is_empty() {
-        findings.push(if input.works("shm") { Note } else { Warning }.finding(
+        findings.push(if input.works(Transport::Shm) { Note } else { Warning }.finding(
             "ranks of one machine are kept apart, so an MPI may use the network between them",
             format!("They differ in these namespaces: {namespaces}."),
             "Put them in one container, or share those: --pid=host --ipc=host for Docker, --sharens for Apptainer.",
         ));
     }
-    let is_hidden = |other: &&RankFacts| {
-        other.own_gpu().is_some_and(|(_, theirs)| rank.devices.gpus.iter().all(|gpu| gpu.uuid != theirs.uuid))
-    };
-    if input.has_gpu() && input.machine_ranks.iter().any(is_hidden) {
+    let is_hidden = |theirs: &GpuFacts| rank.devices.gpus.iter().all(|gpu| gpu.uuid != theirs.uuid);
+    if input.has_gpu() && input.gpus_in_use().any(is_hidden) {
         let how = match rank.system.visible_devices {
             Some(_) => "CUDA_VISIBLE_DEVICES is set for each, and a cgroup may hide the rest too.",
             None => "A cgroup or a container hides them.",
         };
-        findings.push(if input.works("ipc") { Note } else { Warning }.finding(
+        findings.push(if input.works(Transport::Ipc) { Note } else { Warning }.finding(
             "ranks do not see one another's GPUs, which can keep them from CUDA IPC",
             how,
             "Let each rank see all the GPUs of its node: with Slurm, --gpus-per-node and --gpu-bind=none in place of --gpus-per-task.",
         ));
     } else if namespaces.is_empty() {
         let unavailable = input
-            .unavailable_trials("shm", |_| true)
-            .chain(input.unavailable_trials("ipc", has_usable_gpu).filter(|_| input.works("staged")));
+            .unavailable_trials(Transport::Shm, |_| true)
+            .chain(input.unavailable_trials(Transport::Ipc, has_usable_gpu).filter(|_| input.works(Transport::Staged)));
         findings.extend(unavailable.map(|trial| {
             Warning.finding(
                 format!("{} cannot be used within the node, so messages take a slower path", trial.transport),
@@ -121,21 +120,20 @@ pub(super) fn check_isolation(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
 /// Returns a note on which GPU pairs can use CUDA IPC and which cross sockets, or `None` with fewer than two GPUs.
 fn describe_ipc_pairs(input: &RuleInput) -> Option<DoctorFinding> {
     let all = &input.rank.devices.gpus;
-    all.get(1)?;
+    if all.len() < 2 {
+        return None;
+    }
     let has_p2p =
         |&(first, second): &(usize, usize)| all[first].peers.contains(&second) && all[second].peers.contains(&first);
     let p2p_group = |gpu: usize| (0..all.len()).filter(|&other| other == gpu || has_p2p(&(gpu, other))).collect_vec();
     let p2p_groups = (0..all.len()).map(p2p_group).collect_vec();
-    let ipc_groups =
-        p2p_groups.iter().enumerate().filter(|(_, p2p_group)| p2p_group.len() > 1).map(|(gpu, p2p_group)| {
-            match p2p_group.iter().all(|&other| p2p_groups[other] == *p2p_group) {
-                true => format!("among {}", format_gpus(p2p_group.iter().copied())),
-                false => format!(
-                    "from GPU {gpu} to {}",
-                    format_gpus(p2p_group.iter().copied().filter(|&other| other != gpu))
-                ),
-            }
-        });
+    let ipc_groups = p2p_groups.iter().enumerate().filter(|(_, group)| group.len() > 1).map(|(gpu, group)| match group
+        .iter()
+        .all(|&other| p2p_groups[other] == *group)
+    {
+        true => format!("among {}", format_gpus(group.iter().copied())),
+        false => format!("from GPU {gpu} to {}", format_gpus(group.iter().copied().filter(|&other| other != gpu))),
+    });
     let ipc_groups = ipc_groups.unique().join(", and ");
     let pairs = || (0..all.len()).tuple_combinations::<(_, _)>();
     let crossing = pairs()
@@ -172,11 +170,7 @@ fn describe_ipc_pairs(input: &RuleInput) -> Option<DoctorFinding> {
 /// Reports GPUs that several ranks or other processes share, and an exclusive compute mode.
 pub(super) fn check_sharing(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
     let (index, gpu) = input.rank.own_gpu()?;
-    let sharers = input
-        .machine_ranks
-        .iter()
-        .filter(|other| other.own_gpu().is_some_and(|(_, theirs)| theirs.uuid == gpu.uuid))
-        .count();
+    let sharers = input.gpus_in_use().filter(|theirs| theirs.uuid == gpu.uuid).count();
     let would_share = !input.is_launched() && input.rank.devices.gpus.len() == 1;
     let mps = if gpu.mps.is_none() { "This driver does not say whether MPS is on" } else { "MPS is off" };
     let cost = format!(
@@ -206,13 +200,8 @@ pub(super) fn check_sharing(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
             fix,
         ));
     }
-    let other_users = input
-        .rank
-        .devices
-        .gpus
-        .iter()
-        .enumerate()
-        .filter_map(|(index, gpu)| Some((index, gpu.other_processes.filter(|&n| n > 0)?)));
+    let gpus = input.rank.devices.gpus.iter().enumerate();
+    let other_users = gpus.filter_map(|(index, gpu)| Some((index, gpu.other_processes.filter(|&n| n > 0)?)));
     let other_users = format_list(other_users.map(|(index, processes)| format!("{processes} on GPU {index}")), 16);
     // In a container, the MPS server looks like any other process, so under MPS this is only a note.
     if !other_users.is_empty() {
@@ -236,17 +225,14 @@ pub(super) fn check_sharing(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
 pub(super) fn check_bar1(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
     let (_, gpu) = input.rank.own_gpu().filter(|(_, gpu)| !gpu.is_coherent)?;
     let is_small = |gpu: &GpuFacts| gpu.bar1_bytes.is_some_and(|[_, free]| free < DEFAULT_BUFFER_BYTES);
-    let small = matching_gpus(input, is_small)
-        .zip(input.rank.devices.gpus.iter().filter(|gpu| is_small(gpu)).find_map(|gpu| gpu.bar1_bytes));
+    let first_small = input.rank.devices.gpus.iter().find(|gpu| is_small(gpu)).and_then(|gpu| gpu.bar1_bytes);
+    let small = matching_gpus(input, is_small).zip(first_small);
     let small = small.map(|(names, [all, free])| {
-        let is_used = !input.rank.devices.adapters.is_empty() || input.works("gdrcopy");
+        let is_used = !input.rank.devices.adapters.is_empty() || input.works(Transport::Gdrcopy);
+        let [all, free] = [all, free].map(format_size);
         if is_used { Warning } else { Note }.finding(
             format!("BAR1 is small on {names}"),
-            format!(
-                "{} of {} are free. GPUDirect RDMA and GDRCopy fail on buffers beyond that.",
-                format_size(free),
-                format_size(all)
-            ),
+            format!("{free} of {all} are free. GPUDirect RDMA and GDRCopy fail on buffers beyond that."),
             "Enable Resizable BAR and Above 4G Decoding in the firmware, or keep size times window below that.",
         )
     });

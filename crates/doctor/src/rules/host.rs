@@ -3,8 +3,11 @@
 use ferrybench_record::text::count_noun;
 use itertools::Itertools;
 
-use super::Severity::{Note, Unknown, Warning};
-use super::{DoctorFinding, RuleInput, format_size};
+use super::finding::DoctorFinding;
+use super::finding::Severity::{Note, Unknown, Warning};
+use super::input::RuleInput;
+use crate::facts::RankFacts;
+use crate::format::format_size;
 
 /// The free space in `/dev/shm` below which the doctor warns. MPI and NCCL use tens of MiB per rank.
 const MIN_FREE_SHM_BYTES: u64 = 512 << 20;
@@ -76,13 +79,10 @@ pub(super) fn check_cpus(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
     } else {
         (ranks, cores)
     };
-    let in_container = input
-        .machine_ranks
-        .iter()
-        .filter(|other| {
-            other.node_id() == input.rank.node_id() && other.system.namespaces == input.rank.system.namespaces
-        })
-        .count();
+    let shares_container = |rank: &&RankFacts| {
+        rank.node_id() == input.rank.node_id() && rank.system.namespaces == input.rank.system.namespaces
+    };
+    let in_container = input.machine_ranks.iter().copied().filter(shares_container).count();
     let findings = [
         (ranks_here > cores_here && cores_here > 0).then(|| {
             Warning.finding(

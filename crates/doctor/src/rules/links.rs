@@ -3,9 +3,10 @@
 use ferrybench_record::text::format_nonempty_list;
 use itertools::Itertools;
 
-use super::Severity::{Fault, Note, Unknown, Warning};
-use super::{DoctorFinding, RuleInput};
-use crate::facts::{PcieHop, PcieLink};
+use super::finding::DoctorFinding;
+use super::finding::Severity::{Fault, Note, Unknown, Warning};
+use super::input::RuleInput;
+use crate::facts::{GpuFacts, PcieHop, PcieLink};
 use crate::topology::PcieDevice;
 
 /// The number of corrected errors at which the doctor warns. A healthy link corrects only a few in its lifetime.
@@ -16,16 +17,16 @@ const DEFAULT_READ_REQUEST_BYTES: u32 = 512;
 /// Reports PCIe links that are slow, unreadable or have many errors, and NVLinks that are down.
 pub(super) fn check_links(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
     let devices = input.rank.pcie_devices();
-    devices.first()?;
+    if devices.is_empty() {
+        return None;
+    }
     // A GPU that another rank has brought to full link speed is judged from that rank's facts.
     let is_covered_by_other_rank = |device: &PcieDevice| {
-        let mut owned = input.machine_ranks.iter().filter_map(|rank| rank.own_gpu());
-        !device.bus.is_awake
-            && device.gpu.is_some_and(|gpu| owned.any(|(_, own)| own.uuid == gpu.uuid && own.bus.is_awake))
+        let is_awake_elsewhere =
+            |gpu: &GpuFacts| input.gpus_in_use().any(|own| own.uuid == gpu.uuid && own.bus.is_awake);
+        !device.bus.is_awake && device.gpu.is_some_and(is_awake_elsewhere)
     };
-    let is_idle = |device: &PcieDevice| {
-        input.rank.devices.adapters.iter().any(|nic| nic.name == device.name && !nic.is_active() && !nic.is_unsupported)
-    };
+    let is_idle = |device: &PcieDevice| device.nic.is_some_and(|nic| !nic.is_active() && !nic.is_unsupported);
     let on_pcie = devices.iter().filter(|device| {
         device.gpu.is_none_or(|gpu| !gpu.is_coherent) && !is_covered_by_other_rank(device) && !is_idle(device)
     });
@@ -52,17 +53,14 @@ pub(super) fn check_links(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
         )
     }));
     let hops = devices.iter().flat_map(|device| &device.bus.hops).unique_by(|hop| &hop.address);
-    findings.extend(
-        hops.filter_map(|hop| Some((hop, hop.corrected_errors.filter(|&errors| errors >= CORRECTED_ERROR_THRESHOLD)?)))
-            .map(|(hop, errors)| {
-                let evidence = format!("It has corrected {errors} since the boot, and each costs a replay.");
-                Warning.finding(
-                    format!("the PCIe link of {} has errors", hop.address),
-                    evidence,
-                    "Reseat the card, its riser or its cable.",
-                )
-            }),
-    );
+    for hop in hops {
+        let Some(errors @ CORRECTED_ERROR_THRESHOLD..) = hop.corrected_errors else { continue };
+        findings.push(Warning.finding(
+            format!("the PCIe link of {} has errors", hop.address),
+            format!("It has corrected {errors} since the boot, and each costs a replay."),
+            "Reseat the card, its riser or its cable.",
+        ));
+    }
     let uses_nvlink = input.rank.devices.gpus.iter().any(|gpu| !gpu.nvlinks.is_empty());
     findings.extend(devices.iter().filter_map(|device| {
         let gpu = device.gpu.filter(|gpu| uses_nvlink && gpu.nvlinks_down > 0)?;
@@ -96,12 +94,9 @@ fn bottleneck_link(device: &PcieDevice, is_virtual: bool) -> Option<DoctorFindin
     let (hop, now, best, is_awake) =
         links.min_by(|a, b| a.1.rate().total_cmp(&b.1.rate())).filter(|link| link.1.rate() < wanted.rate())?;
     let (runs, share) = (if is_awake { "runs at" } else { "can reach" }, 100.0 * now.rate() / wanted.rate());
-    let evidence = format!(
-        "The link above {} {runs} {}, which is {share:.0}% of the device's {}.",
-        hop.address,
-        now.name(),
-        wanted.name()
-    );
+    let (address, speed, device_speed) = (&hop.address, now.name(), wanted.name());
+    let evidence =
+        format!("The link above {address} {runs} {speed}, which is {share:.0}% of the device's {device_speed}.");
     let slower = format!("{} has a slower PCIe link than it could use", device.name);
     Some(if is_virtual {
         Note.finding(slower, evidence, "")
@@ -120,7 +115,9 @@ fn bottleneck_link(device: &PcieDevice, is_virtual: bool) -> Option<DoctorFindin
 pub(super) fn check_relaxed_ordering(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
     let hcas = input.rank.active_nics().filter(|hca| !hca.is_software);
     let hcas = hcas.filter_map(|hca| Some((&hca.name, hca.bus.hops.last()?))).collect_vec();
-    hcas.first()?;
+    if hcas.is_empty() {
+        return None;
+    }
     let matching_hcas = |predicate: fn(&PcieHop) -> bool| {
         format_nonempty_list(hcas.iter().filter(|(_, hop)| predicate(hop)).map(|(name, _)| name), 8)
     };

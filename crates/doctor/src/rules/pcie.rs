@@ -3,8 +3,9 @@
 use ferrybench_record::text::format_list;
 use itertools::Itertools;
 
-use super::Severity::{Fault, Note, Unknown, Warning};
-use super::{DoctorFinding, RuleInput};
+use super::finding::DoctorFinding;
+use super::finding::Severity::{Fault, Note, Unknown, Warning};
+use super::input::{RuleInput, Transport};
 use crate::facts::TrialOutcome;
 use crate::format::format_gpus;
 use crate::topology::{Distance, PcieDevice};
@@ -36,7 +37,9 @@ pub(super) fn check_acs(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
             fix,
         )]);
     }
-    bridges.first()?;
+    if bridges.is_empty() {
+        return None;
+    }
     let finding = if !redirecting.is_empty() {
         let failed = input.failed_p2p_trial().map(|trial| format!(" The {} trial failed.", trial.transport));
         Some(if failed.is_some() { Fault } else { Warning }.finding(
@@ -76,8 +79,10 @@ pub(super) fn check_iommu(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
         );
         return Some(is_unknown.then_some(unknown).into_iter().collect());
     }
-    let has_passed = input.works("gdr")
-        || input.trials_of("ipc").any(|trial| input.crosses_pcie(trial) && trial.outcome == TrialOutcome::Works);
+    let has_passed = input.works(Transport::Gdr)
+        || input
+            .trials_of(Transport::Ipc)
+            .any(|trial| input.crosses_pcie(trial) && trial.outcome == TrialOutcome::Works);
     let (severity, effect) = match input.failed_p2p_trial() {
         Some(trial) => (
             Fault,

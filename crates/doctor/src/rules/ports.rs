@@ -3,10 +3,11 @@
 use ferrybench_record::text::{format_list, format_nonempty_list};
 use itertools::Itertools;
 
-use super::Severity::{Fault, Note, Unknown, Warning};
-use super::registration::nic_names;
-use super::{DoctorFinding, RuleInput};
+use super::finding::DoctorFinding;
+use super::finding::Severity::{Fault, Note, Unknown, Warning};
+use super::input::{RuleInput, Transport};
 use crate::facts::{PortFacts, RankFacts, TrialOutcome};
+use crate::format::nic_names;
 
 /// The rate in Gb/s from which an Ethernet port is assumed to be meant for RDMA. Many slower ports offer RoCE that
 /// nobody has configured.
@@ -94,7 +95,7 @@ fn verbs_findings(input: &RuleInput) -> Vec<DoctorFinding> {
     };
     let has_fabric = input.rank.active_ports().any(is_fabric);
     let fix = "Compare the GIDs, partitions and MTUs of both ends. --nic and --gid-index try others.";
-    let unavailable = input.unavailable_trials("verbs", is_ready).map(|trial| match trial.lost_a_message {
+    let unavailable = input.unavailable_trials(Transport::Verbs, is_ready).map(|trial| match trial.lost_a_message {
         true => if has_fabric { Fault } else { Warning }.finding(
             "ports are active, but RDMA moves nothing",
             &trial.detail,
@@ -102,11 +103,11 @@ fn verbs_findings(input: &RuleInput) -> Vec<DoctorFinding> {
         ),
         false => Warning.finding("ports are active, but RDMA cannot be tried", &trial.detail, fix),
     });
-    let fallbacks = input.trials_of("verbs").filter_map(|trial| trial.nic_fallback.as_ref());
+    let fallbacks = input.trials_of(Transport::Verbs).filter_map(|trial| trial.nic_fallback.as_ref());
     let fallbacks = fallbacks
         .map(|why| Warning.finding("the nearest port is active, but moves nothing, so RDMA takes another", why, fix));
     let has_crossed = input
-        .trials_of("verbs")
+        .trials_of(Transport::Verbs)
         .any(|trial| trial.outcome == TrialOutcome::Works && input.facts.is_between_nodes(trial));
     let untried = (has_crossed && input.rank.active_ports().count() > 1).then(|| {
         Note.finding(

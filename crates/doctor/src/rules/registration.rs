@@ -1,13 +1,12 @@
 //! Rules about memory registration: whether the HCAs can register host memory and GPU memory (GPUDirect RDMA).
 
-use ferrybench_record::text::format_list;
 use itertools::Itertools;
 
-use super::Severity::{Fault, Note, Unknown, Warning};
-use super::{DoctorFinding, RuleInput, format_size};
-use crate::facts::{
-    ModuleState, NicFacts, RankFacts, RegistrationKind, RegistrationResult, TransportTrial, TrialOutcome,
-};
+use super::finding::DoctorFinding;
+use super::finding::Severity::{Fault, Note, Unknown, Warning};
+use super::input::RuleInput;
+use crate::facts::{ModuleState, NicFacts, RankFacts, RegistrationKind, RegistrationResult};
+use crate::format::{format_size, nic_names};
 
 /// The memlock limit below which the doctor warns. A job's buffers and queues easily reach this size.
 const MIN_MEMLOCK_BYTES: u64 = 1 << 30;
@@ -30,21 +29,8 @@ impl NicFacts {
     }
 }
 
-pub(super) fn nic_names<'a>(nics: impl IntoIterator<Item = &'a NicFacts>) -> String {
-    format_list(nics.into_iter().map(|nic| &nic.name), 8)
-}
-
 fn join_errors<'a>(failures: impl Iterator<Item = &'a RegistrationResult>) -> String {
     failures.filter_map(|failure| failure.error.as_ref()).join(". ")
-}
-
-/// Returns the GPUDirect RDMA trials that registered their memory but lost a message, although `verbs` works between
-/// the same ranks.
-pub(super) fn lost_gdr_trials<'a>(input: &RuleInput<'a>) -> impl Iterator<Item = &'a TransportTrial> {
-    let has_network = |trial: &TransportTrial| {
-        input.trials_of("verbs").any(|other| other.ranks == trial.ranks && other.outcome == TrialOutcome::Works)
-    };
-    input.trials_of("gdr").filter(move |trial| trial.lost_a_message && has_network(trial))
 }
 
 /// Reports HCAs on which GPUDirect RDMA is unavailable, or on which it registers memory but transfers nothing.
@@ -54,7 +40,8 @@ pub(super) fn check_device_memory(input: &RuleInput) -> Option<Vec<DoctorFinding
         let unknown = Unknown.finding("whether GPUDirect RDMA is available", "Only an MPI can use these adapters.", "");
         return devices.adapters.iter().any(|nic| nic.is_unsupported).then(|| vec![unknown]);
     }
-    let mut findings = lost_gdr_trials(input)
+    let mut findings = input
+        .lost_gdr_trials()
         .map(|trial| {
             let fix = "See the findings on ACS and the IOMMU. Until then, staging through the host avoids that path.";
             Fault.finding("GPU memory registers, but GPUDirect RDMA moves nothing", &trial.detail, fix)
@@ -68,13 +55,10 @@ pub(super) fn check_device_memory(input: &RuleInput) -> Option<Vec<DoctorFinding
         findings.push(Unknown.finding("whether GPUDirect RDMA is available", "No GPU memory could be had to try.", ""));
     }
     let Some(first) = rejecting.first() else { return Some(findings) };
+    let (errors, rejecting) = (join_errors(first.failed_registrations(&DEVICE_KINDS)), nic_names(rejecting.clone()));
     if !accepting.is_empty() {
-        let title = format!(
-            "GPUDirect RDMA is available on {}, and not on {}",
-            nic_names(accepting),
-            nic_names(rejecting.iter().copied())
-        );
-        findings.push(Note.finding(title, join_errors(first.failed_registrations(&DEVICE_KINDS)), ""));
+        let title = format!("GPUDirect RDMA is available on {}, and not on {rejecting}", nic_names(accepting));
+        findings.push(Note.finding(title, errors, ""));
         return Some(findings);
     }
     let module = match system.peer_memory {
@@ -100,11 +84,8 @@ pub(super) fn check_device_memory(input: &RuleInput) -> Option<Vec<DoctorFinding
     };
     let state = system.peer_memory.map(|state| format!("The peer-memory module is {state}. ")).unwrap_or_default();
     findings.push(Warning.finding(
-        format!(
-            "GPUDirect RDMA is unavailable on {}, so device messages between nodes are staged",
-            nic_names(rejecting.iter().copied())
-        ),
-        format!("{state}{}", join_errors(first.failed_registrations(&DEVICE_KINDS))),
+        format!("GPUDirect RDMA is unavailable on {rejecting}, so device messages between nodes are staged"),
+        format!("{state}{errors}"),
         format!("{module}{dma_buf} CUDA IPC within a node does not need it."),
     ));
     Some(findings)
@@ -138,11 +119,9 @@ pub(super) fn check_host_memory(input: &RuleInput) -> Option<Vec<DoctorFinding>>
             ),
         }
     } else if let Some(first) = no_pinned.first() {
+        let names = nic_names(no_pinned.iter().copied());
         Fault.finding(
-            format!(
-                "memory that CUDA has pinned cannot be registered with {}: the cause is the GPU's driver",
-                nic_names(no_pinned.iter().copied())
-            ),
+            format!("memory that CUDA has pinned cannot be registered with {names}: the cause is the GPU's driver"),
             format!(
                 "As much plain memory registers, so it is neither the memlock limit nor the provider. Refused: {}. {}",
                 first.failed_registrations(&PINNED_KINDS).map(|failure| failure.memory).join(" and "),

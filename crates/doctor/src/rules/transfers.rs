@@ -2,17 +2,16 @@
 
 use itertools::Itertools;
 
-use super::Severity::{Fault, Note, Unknown, Warning};
-use super::{DoctorFinding, RuleInput};
-use crate::facts::{ModuleState, TransportTrial, TrialOutcome};
-
-const MPI: &str = "mpi";
+use super::finding::DoctorFinding;
+use super::finding::Severity::{Fault, Note, Unknown, Warning};
+use super::input::{RuleInput, Transport};
+use crate::facts::{DEVICE_BUFFERS, ModuleState, TransportTrial, TrialOutcome};
 
 /// Reports built-in transports that failed or delivered wrong data, unusable TCP, and probes or trials that ended
 /// early.
 pub(super) fn check_failures(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
     let launcher = if input.is_launched() { "under the launcher " } else { "" };
-    let failed = input.trials.iter().filter(|trial| trial.transport != MPI).filter_map(|TransportTrial { transport, buffers, outcome, detail, .. }| match outcome {
+    let failed = input.trials.iter().filter(|trial| !Transport::Mpi.is_used_by(trial)).filter_map(|TransportTrial { transport, buffers, outcome, detail, .. }| match outcome {
         TrialOutcome::WrongData => Some(Fault.finding(
             format!("{transport} delivers wrong data between {buffers} buffers"),
             detail,
@@ -22,7 +21,7 @@ pub(super) fn check_failures(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
         _ => None,
     });
     let unreachable =
-        input.unavailable_trials("tcp", |_| true).map(|trial| match input.facts.is_between_nodes(trial) {
+        input.unavailable_trials(Transport::Tcp, |_| true).map(|trial| match input.facts.is_between_nodes(trial) {
             true => Fault.finding(
                 "TCP cannot be used between two nodes",
                 &trial.detail,
@@ -44,27 +43,28 @@ pub(super) fn check_failures(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
 
 pub(super) fn check_gdrcopy(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
     input.rank.own_gpu()?;
-    if !input.works("staged") && !input.works("gdrcopy") {
+    if !input.works(Transport::Staged) && !input.works(Transport::Gdrcopy) {
         return Some(vec![Unknown.finding(
             "whether GDRCopy works",
             "No two ranks could stage a message, which its trial takes.",
             "",
         )]);
     }
-    let findings = input.unavailable_trials("gdrcopy", |rank| rank.own_gpu().is_some()).map(|trial| {
-        match input.rank.system.gdrdrv {
-            Some(ModuleState::Loaded | ModuleState::Installed) => Warning.finding(
-                "GDRCopy is installed, but cannot be used",
-                &trial.detail,
-                "It takes libgdrapi.so.2 on the library path, `modprobe gdrdrv`, and access to /dev/gdrdrv.",
-            ),
-            _ => Note.finding(
-                "there is no GDRCopy, so a short device message that is staged costs several µs more",
-                &trial.detail,
-                "Install GDRCopy and its kernel module.",
-            ),
-        }
-    });
+    let findings =
+        input.unavailable_trials(Transport::Gdrcopy, |rank| rank.own_gpu().is_some()).map(|trial| {
+            match input.rank.system.gdrdrv {
+                Some(ModuleState::Loaded | ModuleState::Installed) => Warning.finding(
+                    "GDRCopy is installed, but cannot be used",
+                    &trial.detail,
+                    "It takes libgdrapi.so.2 on the library path, `modprobe gdrdrv`, and access to /dev/gdrdrv.",
+                ),
+                _ => Note.finding(
+                    "there is no GDRCopy, so a short device message that is staged costs several µs more",
+                    &trial.detail,
+                    "Install GDRCopy and its kernel module.",
+                ),
+            }
+        });
     Some(findings.collect())
 }
 
@@ -73,39 +73,43 @@ pub(super) fn check_gdrcopy(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
 pub(super) fn check_mpi(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
     let pointer_check_passed = input.rank.devices.pointer_check.as_ref().is_some_and(|tried| tried.error.is_none());
     let control = |buffers: &str| {
-        let ours = input.trials.iter().filter(|trial| trial.transport != MPI && trial.buffers == buffers);
+        let ours = input.trials.iter().filter(|trial| !Transport::Mpi.is_used_by(trial) && trial.buffers == buffers);
+        let is_on_host = ours.clone().all(|trial| trial.is_on_host());
         let is_sound = ours.clone().all(|trial| trial.outcome <= TrialOutcome::Unavailable)
-            && (buffers == "H H" || pointer_check_passed);
+            && (is_on_host || pointer_check_passed);
         let working =
             ours.filter(|trial| trial.outcome == TrialOutcome::Works).map(|trial| &trial.transport).unique().join(", ");
-        let pointers =
-            if buffers == "H H" { "Our" } else { "The driver tells device pointers from host pointers, and our" };
+        let pointers = if is_on_host { "Our" } else { "The driver tells device pointers from host pointers, and our" };
         (is_sound && !working.is_empty())
             .then(|| format!("{pointers} own paths work between {buffers} buffers ({working})."))
     };
-    if input.facts.trials.iter().all(|trial| trial.transport != MPI || trial.outcome == TrialOutcome::Untried) {
+    if input
+        .facts
+        .trials
+        .iter()
+        .all(|trial| !Transport::Mpi.is_used_by(trial) || trial.outcome == TrialOutcome::Untried)
+    {
         return Some(vec![Note.finding(
             "if an MPI fails in cudaMemcpy, or takes a device pointer for a host pointer, the fault is in the MPI",
-            control("D D")?,
+            control(DEVICE_BUFFERS)?,
             "Use an MPI that was built with CUDA, and switch that on. `mpirun -np 2 ferry doctor` tries it.",
         )]);
     }
-    let has_started = input.trials_of(MPI).any(|trial| trial.outcome != TrialOutcome::Unavailable);
+    let has_started = input.trials_of(Transport::Mpi).any(|trial| trial.outcome != TrialOutcome::Unavailable);
     let is_first = |trial: &&TransportTrial| std::ptr::eq(input.rank, &input.facts.ranks[trial.ranks[0]]);
-    let findings = input.trials_of(MPI).filter(is_first).filter_map(|trial| {
+    let findings = input.trials_of(Transport::Mpi).filter(is_first).filter_map(|trial| {
         let has_gpus = trial.ranks.iter().all(|&rank| input.facts.ranks[rank].own_gpu().is_some());
-        let (severity, what) = match (trial.outcome, trial.buffers.as_str()) {
-            (TrialOutcome::Works | TrialOutcome::Untried, _) => return None,
-            (TrialOutcome::Unavailable, "H H") => (Warning, "cannot be started"),
-            (TrialOutcome::Unavailable, _) if has_gpus && has_started => (Warning, "does not take device memory"),
-            (TrialOutcome::Unavailable, _) => return None,
-            (TrialOutcome::Failed, _) => (Fault, "breaks"),
-            (TrialOutcome::WrongData, _) => (Fault, "delivers wrong data"),
+        let (severity, what) = match trial.outcome {
+            TrialOutcome::Unavailable if trial.is_on_host() => (Warning, "cannot be started"),
+            TrialOutcome::Unavailable if has_gpus && has_started => (Warning, "does not take device memory"),
+            TrialOutcome::Works | TrialOutcome::Untried | TrialOutcome::Unavailable => return None,
+            TrialOutcome::Failed => (Fault, "breaks"),
+            TrialOutcome::WrongData => (Fault, "delivers wrong data"),
         };
         let control = control(&trial.buffers).map(|control| format!(" {control} So the fault is in the MPI."));
-        let fix = match trial.buffers.as_str() {
-            _ if trial.outcome == TrialOutcome::WrongData => "`ferry verify --transport mpi` says what kind of corruption it is, and --vary under which settings.",
-            "H H" => "Check that the library belongs to the launcher, or name it with --mpi-library.",
+        let fix = match trial.outcome {
+            TrialOutcome::WrongData => "`ferry verify --transport mpi` says what kind of corruption it is, and --vary under which settings.",
+            _ if trial.is_on_host() => "Check that the library belongs to the launcher, or name it with --mpi-library.",
             _ => "Use an MPI that was built with CUDA, and switch that on: MV2_USE_CUDA, MPICH_GPU_SUPPORT_ENABLED or I_MPI_OFFLOAD.",
         };
         Some(severity.finding(format!("the MPI {what} ({})", trial.buffers), format!("{}.{}", trial.detail, control.unwrap_or_default()), fix))

@@ -1,7 +1,7 @@
 //! Tests the reading of facts files: format 1, invalid files, and control characters in their text.
 
 use ferrybench_doctor::Diagnosis;
-use ferrybench_doctor::facts::Facts;
+use ferrybench_doctor::facts::{Facts, NvlinkEnd};
 use serde_json::{Value, json};
 
 use crate::machines::{assert_report_contains, healthy_server, make_two_ranks, report, to_json};
@@ -55,11 +55,21 @@ fn an_invalid_file_is_rejected_with_the_cause() {
 #[test]
 fn oversized_lists_are_truncated_while_parsing() {
     let many = Value::from(vec![json!({}); 40_000]);
-    let devices = json!({"gpus": many, "adapters": [{"bus": {"hops": many}}]});
+    let devices = json!({"gpus": many, "adapters": [{"bus": {"hops": many}, "ports": many, "registrations": many}]});
     let kept = |file: Value| serde_json::from_str::<Facts>(&file.to_string()).unwrap();
     let (wide, deep) = (kept(json!({"ranks": many, "trials": many})), kept(json!({"ranks": [{"devices": devices}]})));
     assert_eq!([wide.ranks.len(), wide.trials.len()], [1025, 32_769]);
     assert_eq!([deep.ranks[0].devices.gpus.len(), deep.ranks[0].devices.adapters[0].bus.hops.len()], [65, 256]);
+    let nic = &deep.ranks[0].devices.adapters[0];
+    assert_eq!([nic.ports.len(), nic.registrations.len()], [256; 2]);
+}
+
+#[test]
+fn the_ends_of_nvlinks_are_stored_as_strings() {
+    let ends = vec![NvlinkEnd::Switch, NvlinkEnd::Device("0000:24:00.0".into()), NvlinkEnd::Unknown];
+    let stored = json!(["switch", "0000:24:00.0", ""]);
+    assert_eq!(json!(ends), stored);
+    assert_eq!(serde_json::from_value::<Vec<NvlinkEnd>>(stored).unwrap(), ends);
 }
 
 /// Randomly replaces some values with others of the same type, and empties or shortens some objects and arrays.

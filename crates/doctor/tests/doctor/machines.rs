@@ -2,6 +2,7 @@
 
 use ferrybench_doctor::Diagnosis;
 use ferrybench_doctor::facts::*;
+use strum::IntoEnumIterator;
 
 pub(crate) const X16: PcieLink = PcieLink { gigatransfers: 16.0, lanes: 16 };
 
@@ -54,18 +55,13 @@ pub(crate) fn healthy_server() -> Facts {
         is_vgpu: Some(false),
         ..GpuFacts::default()
     };
-    let kinds = [
-        RegistrationKind::Plain,
-        RegistrationKind::CudaAllocated,
-        RegistrationKind::CudaRegistered,
-        RegistrationKind::DmaBuf,
-        RegistrationKind::PeerMemory,
-    ];
     let hca = |index: usize| NicFacts {
         name: format!("mlx5_{index}"),
         bus: pcie_path(index, 2),
         ports: vec![PortFacts { number: 1, is_active: true, gigabits: Some(200.0), mtu: 4096, ..PortFacts::default() }],
-        registrations: kinds.map(|memory| RegistrationResult { memory, bytes: 32 << 20, error: None }).into(),
+        registrations: RegistrationKind::iter()
+            .map(|memory| RegistrationResult { memory, bytes: 32 << 20, error: None })
+            .collect(),
         ..NicFacts::default()
     };
     let devices = DeviceFacts {

@@ -23,7 +23,7 @@ fn each_cause_is_found_alone() {
     let causes: [(Change, &str); 33] = [
         (|rank| rank.devices.gpu_error = Some("ECC".into()), "FAULT: a GPU is listed, but cannot be used"),
         (
-            |rank| (rank.devices.gpus[0].nvlinks, rank.devices.gpus[3].nvlinks_down) = (vec!["switch".into()], 1),
+            |rank| (rank.devices.gpus[0].nvlinks, rank.devices.gpus[3].nvlinks_down) = (vec![NvlinkEnd::Switch], 1),
             "warning: GPU 3 has NVLinks down",
         ),
         (|rank| rank.devices.gpus[0].bus.hops[2].acs_redirects = Some(true), "warning: ACS sends traffic"),
@@ -61,7 +61,7 @@ fn each_cause_is_found_alone() {
             "warning: the PCIe link of 0000:24:00.0 has errors",
         ),
         (
-            |rank| (rank.devices.gpus[4].nvlinks, rank.devices.gpus[4].nvlinks_down) = (vec![String::new()], 1),
+            |rank| (rank.devices.gpus[4].nvlinks, rank.devices.gpus[4].nvlinks_down) = (vec![NvlinkEnd::Unknown], 1),
             "warning: GPU 4 has NVLinks down",
         ),
         (
@@ -143,7 +143,7 @@ fn trial_outcomes_set_the_severity_of_iommu_and_acs_findings() {
     assert_eq!(problems(&facts), [""; 0]);
     assert_report_contains(&facts, &["note: an IOMMU translates", "arrived all the same"]);
     let mut over_nvlink = facts.clone();
-    over_nvlink.ranks[0].devices.gpus.iter_mut().for_each(|gpu| gpu.nvlinks = vec!["switch".into()]);
+    over_nvlink.ranks[0].devices.gpus.iter_mut().for_each(|gpu| gpu.nvlinks = vec![NvlinkEnd::Switch]);
     set_outcome(&mut over_nvlink, "gdr", TrialOutcome::Unavailable);
     assert_eq!(problems(&over_nvlink), ["warning: an IOMMU translates the devices' addresses"]);
     facts.ranks[0].devices.gpus[0].bus.hops[2].acs_redirects = Some(true);
@@ -187,11 +187,11 @@ fn a_failing_driver_is_a_fault_but_a_hidden_gpu_is_not() {
 fn nvlinks_count_between_the_gpus_that_they_join() {
     let bridged = server_with(|rank| {
         (rank.devices.gpus[0].nvlinks, rank.devices.gpus[1].nvlinks) =
-            (vec!["0000:24:00.0".into(); 4], vec!["0000:23:00.0".into(); 4]);
+            (vec![NvlinkEnd::Device("0000:24:00.0".into()); 4], vec![NvlinkEnd::Device("0000:23:00.0".into()); 4]);
     });
     assert_report_contains(&bridged, &["GPU0 X NV4 NODE NODE SYS"]);
     let switched =
-        server_with(|rank| rank.devices.gpus.iter_mut().for_each(|gpu| gpu.nvlinks = vec!["switch".into(); 18]));
+        server_with(|rank| rank.devices.gpus.iter_mut().for_each(|gpu| gpu.nvlinks = vec![NvlinkEnd::Switch; 18]));
     assert_report_contains(&switched, &["GPU0 X NV18 NV18 NV18 NV18"]);
     assert!(!report(&switched).contains("cross the sockets"));
 }

@@ -76,15 +76,6 @@ impl Gpu {
         self.synchronize_utility_stream()
     }
 
-    /// Copies from host memory on the default stream with `cuMemcpyHtoD`, as `cudaMemcpy` does.
-    ///
-    /// # Safety
-    /// `from` must be valid for `len` bytes until this returns, and `to` until the GPU is idle.
-    pub(crate) unsafe fn memcpy_htod(&self, to: u64, from: *const u8, len: usize) -> Result<()> {
-        // SAFETY: the caller guarantees both ranges.
-        unsafe { cu!(cuMemcpyHtoD_v2(to, from.cast(), len)) }
-    }
-
     /// Returns a closure that copies `bytes` to the address `to` and waits for the copy. Any thread may call it.
     ///
     /// # Safety

@@ -1,4 +1,4 @@
-//! Loads and launches ferrybench's CUDA kernels. They are embedded as PTX, which `scripts/build-ptx` generates.
+//! Loads and launches the CUDA kernels. They are embedded as PTX, which `scripts/packaging/build-ptx` generates.
 
 use std::ffi::{CStr, CString};
 use std::marker::PhantomData;
@@ -86,7 +86,7 @@ mod tests {
         ];
         for (source, ptx) in sources.into_iter().zip([COPY_PTX, PATTERN_PTX, TOUCH_PTX]) {
             let hash: String = Sha256::digest(source).iter().map(|byte| format!("{byte:02x}")).collect();
-            assert!(ptx.lines().next().unwrap().ends_with(&hash), "run scripts/build-ptx");
+            assert!(ptx.lines().next().unwrap().ends_with(&hash), "run scripts/packaging/build-ptx");
             assert!(ptx.contains("\n.version 8.0\n.target sm_70\n"), "an older driver would refuse this");
         }
     }

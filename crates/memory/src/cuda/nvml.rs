@@ -15,11 +15,24 @@ use super::driver::GpuInfo;
 const MAX_NVLINKS: u32 = 64;
 /// The value of `NVML_NVLINK_DEVICE_TYPE_SWITCH`.
 const DEVICE_TYPE_SWITCH: u32 = 2;
-/// The entry in [`GpuLinks::nvlinks`] for a link that ends at an NVSwitch.
-const SWITCH: &str = "switch";
 
 /// A handle to NVML. If NVML cannot be loaded, the queries still succeed and leave its values empty.
 pub struct NvmlMonitor(Option<Nvml>);
+
+/// The remote end of an active NVLink. The doctor's facts store it as `switch`, a PCI address or an empty string.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum NvlinkEnd {
+    /// An NVSwitch.
+    #[serde(rename = "switch")]
+    Switch,
+    /// NVML does not report the remote end.
+    #[default]
+    #[serde(rename = "")]
+    Unknown,
+    /// The device at this PCI address, as in sysfs.
+    #[serde(untagged)]
+    Device(String),
+}
 
 /// The PCIe and NVLink connections of a GPU.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -28,7 +41,9 @@ pub struct GpuLinks {
     pub pcie: Option<(u32, u32)>,
     /// Whether the GPU is attached to the CPU by a coherent link, as on Grace Hopper, instead of PCIe.
     pub is_coherent: bool,
-    /// The remote end of each active NVLink: `switch`, a PCI address as in sysfs, or an empty string if it is unknown.
+    /// The remote end of each active NVLink.
+    pub nvlink_ends: Vec<NvlinkEnd>,
+    /// The values of `nvlink_ends` as the doctor's facts store them.
     pub nvlinks: Vec<String>,
     /// The number of NVLinks that are inactive.
     pub nvlinks_down: usize,
@@ -38,8 +53,6 @@ pub struct GpuLinks {
 
 /// The capabilities of a GPU and how it is shared. A field is `None` if NVML does not report it.
 pub struct GpuStatus {
-    /// Whether the GPU supports GPUDirect RDMA.
-    pub supports_rdma: bool,
     /// Whether the compute mode prevents a second process from using the GPU.
     pub is_exclusive: bool,
     /// The total and the free size of BAR1, in bytes.
@@ -66,14 +79,21 @@ impl NvmlMonitor {
         let (up, down): (Vec<_>, Vec<_>) =
             links.filter_map(|link| Some((link.is_active().ok()?, link))).partition(|(is_up, _)| *is_up);
         let ends = up.iter().map(|(_, link)| match ends_at_switch(&device, link.link()) {
-            true => Ok(SWITCH.into()),
-            false => link.remote_pci_info().map(|end| to_sysfs_address(&end.bus_id)),
+            true => Ok(NvlinkEnd::Switch),
+            false => link.remote_pci_info().map(|end| NvlinkEnd::Device(to_sysfs_address(&end.bus_id))),
         });
+        let nvlink_ends: Vec<_> = ends.map(Result::unwrap_or_default).collect();
+        let as_text = |end: &NvlinkEnd| match end {
+            NvlinkEnd::Switch => "switch".into(),
+            NvlinkEnd::Unknown => String::new(),
+            NvlinkEnd::Device(address) => address.clone(),
+        };
         let speed = device.field_values_for(&[FieldId(NVML_FI_DEV_NVLINK_SPEED_MBPS_COMMON)]).unwrap_or_default();
         GpuLinks {
             pcie: device.max_pcie_link_gen().ok().zip(device.max_pcie_link_width().ok()),
             is_coherent,
-            nvlinks: ends.map(Result::unwrap_or_default).collect(),
+            nvlinks: nvlink_ends.iter().map(as_text).collect(),
+            nvlink_ends,
             nvlinks_down: down.len(),
             nvlink_mb_s: speed.into_iter().find_map(|sample| match sample.ok()?.value {
                 Ok(SampleValue::U32(mb_s @ 1..)) => Some(mb_s),
@@ -92,7 +112,6 @@ impl NvmlMonitor {
         };
         let processes = device.and_then(|device| device.running_compute_processes().ok());
         GpuStatus {
-            supports_rdma: gpu.supports_rdma(),
             is_exclusive: gpu.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_MODE)
                 != CUcomputemode::CU_COMPUTEMODE_DEFAULT as i32,
             bar1: self.bar1(gpu),
@@ -121,10 +140,20 @@ fn ends_at_switch(device: &Device, link: u32) -> bool {
     call.is_ok_and(|call| unsafe { call(device.handle(), link, &mut kind) } == 0) && kind == DEVICE_TYPE_SWITCH
 }
 
-/// Counts the NVLinks that lead to the GPU at the PCI address `gpu`: the direct links if there are any, and otherwise
-/// the links to an NVSwitch. `ends` is [`GpuLinks::nvlinks`].
+impl NvlinkEnd {
+    /// Counts those of a GPU's links that lead to the GPU at the PCI address `gpu`: the direct links if there are any,
+    /// and otherwise the links to an NVSwitch.
+    pub fn count_to(ends: &[Self], gpu: &str) -> usize {
+        match ends.iter().filter(|end| matches!(end, Self::Device(address) if address == gpu)).count() {
+            0 => ends.iter().filter(|&end| *end == Self::Switch).count(),
+            direct => direct,
+        }
+    }
+}
+
+/// Works like [`NvlinkEnd::count_to`], for [`GpuLinks::nvlinks`].
 pub fn count_nvlinks_to(ends: &[String], gpu: &str) -> usize {
-    let counts = [gpu, SWITCH].map(|wanted| ends.iter().filter(|&end| end == wanted && !end.is_empty()).count());
+    let counts = [gpu, "switch"].map(|wanted| ends.iter().filter(|&end| end == wanted && !end.is_empty()).count());
     if counts[0] > 0 { counts[0] } else { counts[1] }
 }
 

@@ -115,9 +115,9 @@ impl CopyKernel {
                 kernel.pending_inline = Some((to.buffer.clone(), to.offset, len));
                 // Reset the mailbox to the previous tag, because an old payload in it may carry the new tag.
                 let stale_word = u64::from(kernel.tag) << TAG_SHIFT;
-                kernel.doorbell.atomic_words()[doorbell::MAILBOX]
-                    .iter()
-                    .for_each(|word| word.store(stale_word, Release));
+                for word in &kernel.doorbell.atomic_words()[doorbell::MAILBOX] {
+                    word.store(stale_word, Release);
+                }
                 INLINE_TO_HOST
             }
             (false, true, _) if count > 1 && from.stride == 0 => SMALL_TILES,

@@ -7,9 +7,10 @@ use cudarc::driver::sys::{
     CUflushGPUDirectRDMAWritesScope as Scope, CUflushGPUDirectRDMAWritesTarget as Target,
 };
 
-use crate::buffer::{Buffer, MemoryKind};
+use crate::buffer::{Buffer, MemoryKind, StridedOffset};
 use crate::cuda::{GPU_PAGE, Gpu, NvmlMonitor};
 use crate::error::{Error, Result};
+use crate::range::BufferRange;
 
 /// The method that makes an HCA's RDMA writes visible to a GPU. It is needed because the completion, which is written
 /// to host memory, can arrive before the data reaches the GPU.
@@ -82,6 +83,15 @@ impl GdrFlush {
 }
 
 impl Buffer {
+    /// Copies from host memory into this device buffer with `cuMemcpyHtoD`, as `cudaMemcpy` does. From pageable memory,
+    /// the call may return before the data has reached the GPU: see [`sync_memops`](Self::sync_memops).
+    pub fn memcpy_htod(&self, offset: usize, from: StridedOffset, len: usize) -> Result<()> {
+        let (to, from) = (self.address(offset, len), from.buffer.host_pointer(from.offset, len));
+        self.device_allocation()?;
+        // SAFETY: both ranges are inside live buffers, and a device buffer synchronizes the GPU before it is freed.
+        unsafe { cu!(cuMemcpyHtoD_v2(to, from.cast(), len)) }
+    }
+
     /// Sets `CU_POINTER_ATTRIBUTE_SYNC_MEMOPS` on a device buffer. A blocking copy to the buffer then returns when the
     /// data has arrived, and not when it is enqueued. Any reader that does not wait for the default stream needs this.
     pub fn sync_memops(&self) -> Result<()> {
@@ -91,10 +101,11 @@ impl Buffer {
         unsafe { cu!(cuPointerSetAttribute((&raw const on).cast(), attribute, address)) }
     }
 
-    /// Prepares a device buffer for pinning by an HCA or GDRCopy, and returns the address and length of its GPU pages.
-    pub fn prepare_for_pinning(&self) -> Result<(u64, usize)> {
+    /// Prepares a device buffer for pinning by an HCA or GDRCopy, and returns its GPU pages. The allocation is padded
+    /// to whole pages, so the range may be longer than the buffer.
+    pub fn prepare_for_pinning(&self) -> Result<BufferRange<'_>> {
         self.sync_memops()?;
-        Ok((self.base_address(), self.size().next_multiple_of(GPU_PAGE)))
+        Ok(BufferRange { size: self.size().next_multiple_of(GPU_PAGE), ..self.range(0, 0) })
     }
 
     /// Exports the GPU pages of a device buffer as a dma-buf file descriptor.
@@ -102,11 +113,11 @@ impl Buffer {
         if self.device_allocation()?.gpu().info().attribute(Attribute::CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED) == 0 {
             return Err(Error::Unavailable("the GPU's driver exports none; NVIDIA's open kernel module does".into()));
         }
-        let ((address, len), mut descriptor) = (self.prepare_for_pinning()?, -1);
+        let (pages, mut descriptor) = (self.prepare_for_pinning()?, -1);
         let kind = sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
         // SAFETY: the range is whole pages of a live allocation, and the call returns a new descriptor that we own.
         unsafe {
-            cu!(cuMemGetHandleForAddressRange((&raw mut descriptor).cast(), address, len, kind, 0))?;
+            cu!(cuMemGetHandleForAddressRange((&raw mut descriptor).cast(), pages.address, pages.size, kind, 0))?;
             Ok(OwnedFd::from_raw_fd(descriptor))
         }
     }

@@ -1,4 +1,5 @@
-//! Operations on GPU buffers: copies by the driver on streams, copies by the persistent kernel, and GPUDirect support.
+//! Operations on GPU buffers: copies by the driver on streams, the kernels that copy, fill, check and touch messages,
+//! and GPUDirect support.
 #![allow(unsafe_code)]
 
 mod copy_kernel;
@@ -6,6 +7,7 @@ mod gpudirect;
 mod mpi_probes;
 mod scanner;
 mod stream;
+mod touch;
 
 pub use self::copy_kernel::CopyKernel;
 pub use self::gpudirect::GdrFlush;

@@ -1,11 +1,10 @@
 //! Fills and checks the payload pattern in GPU memory, with the kernels in `kernels/pattern.cu`.
-#![allow(unsafe_code)]
 
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use bytemuck::Zeroable;
 
-use super::Stream;
+use super::stream::Stream;
 use crate::buffer::{Buffer, HostCounter, MemoryKind};
 use crate::cuda::abi::{PatternArgs, SlotFinding};
 use crate::cuda::{Gpu, THREADS_PER_BLOCK};
@@ -27,6 +26,7 @@ pub struct GpuScanner {
 }
 
 impl GpuScanner {
+    /// Creates a scanner for the buffers that `gpu` can access.
     pub fn new(gpu: &Gpu) -> Result<Self> {
         let zeroes = vec![0; (Slots::MAX_COUNT + 1) * size_of::<SlotFinding>()];
         let findings = Buffer::new(MemoryKind::Device, zeroes.len(), Some(gpu))?;
@@ -36,8 +36,8 @@ impl GpuScanner {
     }
 
     /// Writes the pattern, XORed with `invert`, to every slot, and waits until that is complete.
-    pub fn fill(&self, buffer: &Buffer, slots: Slots, series: MessageSequence, invert: u64) -> Result<()> {
-        let args = PatternArgs { invert, ..self.kernel_args(buffer, slots, series) };
+    pub fn fill(&self, buffer: &Buffer, slots: Slots, sequence: MessageSequence, invert: u64) -> Result<()> {
+        let args = PatternArgs { invert, ..self.kernel_args(buffer, slots, sequence) };
         // SAFETY: `kernel_args` has checked every range.
         unsafe { self.gpu.kernels().fill.launch(self.gpu.utility_stream(), self.blocks(slots), slots.count, args)? };
         self.gpu.synchronize_utility_stream()
@@ -48,19 +48,19 @@ impl GpuScanner {
         &self,
         stream: &Stream,
         buffer: &Buffer,
-        (slots, series): (Slots, MessageSequence),
+        (slots, sequence): (Slots, MessageSequence),
         invert: u64,
         delay: u64,
     ) -> Result<()> {
-        let args = PatternArgs { invert, delay, ..self.kernel_args(buffer, slots, series) };
+        let args = PatternArgs { invert, delay, ..self.kernel_args(buffer, slots, sequence) };
         // SAFETY: `kernel_args` has checked every range, and a buffer synchronizes the GPU before it is freed.
         unsafe { self.gpu.kernels().fill.launch(stream.raw, self.blocks(slots), slots.count, args) }
     }
 
     /// Launches a kernel that waits for the next [`check`](Self::check), and then at once checks the end of the last
     /// slot.
-    pub fn arm_early_check(&self, buffer: &Buffer, slots: Slots, series: MessageSequence) -> Result<()> {
-        let (all, last) = (self.kernel_args(buffer, slots, series), slots.count as u64 - 1);
+    pub fn arm_early_check(&self, buffer: &Buffer, slots: Slots, sequence: MessageSequence) -> Result<()> {
+        let (all, last) = (self.kernel_args(buffer, slots, sequence), slots.count as u64 - 1);
         let args = PatternArgs {
             base: all.base + last * all.stride,
             first_message: all.first_message + last,
@@ -75,9 +75,14 @@ impl GpuScanner {
     }
 
     /// Checks every slot, and returns the index and the scan result of the first one with a mismatch.
-    pub fn check(&self, buffer: &Buffer, slots: Slots, series: MessageSequence) -> Result<Option<(usize, ScanResult)>> {
+    pub fn check(
+        &self,
+        buffer: &Buffer,
+        slots: Slots,
+        sequence: MessageSequence,
+    ) -> Result<Option<(usize, ScanResult)>> {
         self.gate.store(1, Release);
-        let args = self.kernel_args(buffer, slots, series);
+        let args = self.kernel_args(buffer, slots, sequence);
         // SAFETY: `kernel_args` has checked every range.
         unsafe { self.gpu.kernels().check.launch(self.gpu.utility_stream(), self.blocks(slots), slots.count, args)? };
         self.gpu.synchronize_utility_stream()?;
@@ -91,13 +96,13 @@ impl GpuScanner {
         Ok(indices.zip(findings.into_iter().map(ScanResult::from)).find(|(_, result)| result.bad_bytes > 0))
     }
 
-    fn kernel_args(&self, buffer: &Buffer, slots: Slots, series: MessageSequence) -> PatternArgs {
+    fn kernel_args(&self, buffer: &Buffer, slots: Slots, sequence: MessageSequence) -> PatternArgs {
         PatternArgs {
             base: buffer.gpu_address(slots.slot_offset(0), slots.count * slots.stride()),
             stride: slots.stride() as u64,
             len: slots.len as u64,
-            series: series.id,
-            first_message: series.first_message,
+            series: sequence.id,
+            first_message: sequence.first_message,
             invert: 0,
             delay: 0,
             findings: self.findings.gpu_address(0, slots.count * size_of::<SlotFinding>()),

@@ -1,9 +1,7 @@
 //! Host memory: private and shared mappings, and the ways in which the CPU and the kernel copy to and from it.
 
 pub(crate) mod cma;
-mod iovecs;
 mod mapping;
 pub(crate) mod non_temporal;
 
-pub use self::iovecs::IoVecs;
 pub(crate) use self::mapping::{HostMapping, SharedFile};

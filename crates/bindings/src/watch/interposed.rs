@@ -1,4 +1,4 @@
-//! Interposes `_exit` and `PMIx_Abort`, so that the watchdog can report a failure inside an MPI call.
+//! Interposes `_exit` and `PMIx_Abort`, so that the watchdog can report a failure inside a library call.
 //!
 //! An MPI library uses these functions to end the job with its own exit code, often 1, without running any exit
 //! handler. The ferrybench programs export the definitions below, so the dynamic linker binds the library's calls to

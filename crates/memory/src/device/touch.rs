@@ -1,6 +1,5 @@
 //! Accesses GPU memory with a kernel, or managed memory with the CPU, without changing its contents. Accessing managed
 //! memory migrates its pages to the processor that accesses them.
-#![allow(unsafe_code)]
 
 use crate::buffer::{Buffer, MemoryKind};
 use crate::cuda::abi::{HandleArgs, TouchArgs};

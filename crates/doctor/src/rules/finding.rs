@@ -1,0 +1,36 @@
+//! What a rule reports.
+
+/// The severity of a finding. The variants are ordered from most to least severe.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display)]
+#[strum(serialize_all = "lowercase")]
+pub(crate) enum Severity {
+    /// Something that is installed does not work.
+    #[strum(to_string = "FAULT")]
+    Fault,
+    /// Something works, but slowly or with restrictions.
+    Warning,
+    /// The facts are not enough to decide.
+    Unknown,
+    Note,
+}
+
+/// One entry in the findings section of the report.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct DoctorFinding {
+    pub(crate) severity: Severity,
+    pub(crate) title: String,
+    pub(crate) evidence: String,
+    /// The recommended action. It is empty if there is nothing to do.
+    pub(crate) fix: String,
+}
+
+impl Severity {
+    pub(super) fn finding(
+        self,
+        title: impl Into<String>,
+        evidence: impl Into<String>,
+        fix: impl Into<String>,
+    ) -> DoctorFinding {
+        DoctorFinding { severity: self, title: title.into(), evidence: evidence.into(), fix: fix.into() }
+    }
+}
