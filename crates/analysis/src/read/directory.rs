@@ -12,8 +12,9 @@ use ferrybench_record::text::{decode_utf8, format_list, sanitize};
 use walkdir::{DirEntry, WalkDir};
 
 use super::file_kind::FileKind;
+use super::log::diagnostics::crash_message;
 use super::notes::ReadNotes;
-use super::{Loader, ReadError, ReadErrorKind, RowlessContents, count_limit_error, file_kind};
+use super::{Loader, ReadError, ReadErrorKind, count_limit_error, file_kind, no_rows_error};
 use crate::result_set::{MissingRun, ResultSet};
 
 /// The maximum number of files and subdirectories that are visited.
@@ -48,8 +49,8 @@ impl Loader {
                     names.add(&file);
                     results.append(read);
                 }
-                Err(error @ ReadError { cause: ReadErrorKind::NoRows(contents, _), .. }) => {
-                    without_rows.push((file, contents, error.to_string()))
+                Err(error @ ReadError { cause: ReadErrorKind::NoRows { has_other_results, .. }, .. }) => {
+                    without_rows.push((file, has_other_results, error.to_string()))
                 }
                 Err(error) => return Err(error),
             }
@@ -58,25 +59,21 @@ impl Loader {
             let reasons = results.missing_runs().map(|run| run.to_string());
             let reasons: Vec<_> = reasons.chain(without_rows.into_iter().map(|(.., why)| why)).collect();
             let why = if reasons.is_empty() { "the folder holds no results".into() } else { format_list(reasons, 3) };
-            return Err(ReadError::new(path, ReadErrorKind::NoRows(RowlessContents::Unknown, why)));
+            return Err(ReadError::new(path, no_rows_error(why)));
         }
-        let mut notes = ReadNotes::default();
-        for (file, contents, why) in without_rows {
-            let reason =
-                names.missing_run_reason(&file, contents).map_err(|error| ReadError::new(&file, error.into()))?;
+        let notes = ReadNotes::default();
+        for (file, has_other_results, why) in without_rows {
+            let reason = names.missing_run_reason(&file, has_other_results);
+            let reason = reason.map_err(|error| ReadError::new(&file, error.into()))?;
             results.empty_files.extend(reason.map(|reason| MissingRun::from_file(&file.to_string_lossy(), reason)));
             notes.add(why);
         }
-        let among_suites = empty_directories
-            .iter()
-            .filter(|directory| directory.parent().is_some_and(|parent| names.parents_of_suites.contains(parent)));
-        let among_suites = among_suites.map(|directory| {
-            MissingRun::from_file(
-                &directory.to_string_lossy(),
-                "it is empty, and the folders beside it hold suites".into(),
-            )
-        });
-        results.empty_files.extend(among_suites);
+        for directory in empty_directories {
+            if directory.parent().is_some_and(|parent| names.parents_of_suites.contains(parent)) {
+                let reason = "it is empty, and the folders beside it hold suites";
+                results.empty_files.push(MissingRun::from_file(&directory.to_string_lossy(), reason.into()));
+            }
+        }
         results.notes.extend(notes.finish());
         Ok(results)
     }
@@ -108,7 +105,9 @@ fn entries(directory: &Path) -> Result<DirectoryListing, ReadError> {
             entries.empty_directories.push(entry.into_path());
         } else if entry.file_type().is_file() && !REPORT_EXTENSIONS.contains(&extension(entry.path()).as_str()) {
             let file = entry.metadata().map_err(walk_error)?;
-            entries.files.extend(inodes.insert((file.dev(), file.ino())).then(|| entry.into_path()));
+            if inodes.insert((file.dev(), file.ino())) {
+                entries.files.push(entry.into_path());
+            }
         }
     }
     entries.files.sort();
@@ -134,8 +133,9 @@ impl RunFileNames {
         self.parents_of_suites.extend(file.ancestors().nth(2).filter(|_| name(file) == SUITE_FILES[0]).map(Into::into));
     }
 
-    /// Returns why a file without rows counts as a missing run, or `None` if it was not meant to hold a run.
-    fn missing_run_reason(&self, file: &Path, contents: RowlessContents) -> io::Result<Option<String>> {
+    /// Returns why a file without rows counts as a missing run, or `None` if it was not meant to hold a run. A log
+    /// with only results of another kind counts if it reports a crash, because the job may have ended before our run.
+    fn missing_run_reason(&self, file: &Path, has_other_results: bool) -> io::Result<Option<String>> {
         let (name, word, head) = (name(file), first_word(file), file_kind::head(file)?);
         let is_named_like_a_run = SUITE_FILES.contains(&name.as_str()) || self.patterns.contains(&name_pattern(file));
         // A name without lower-case letters, such as `DONE` or `_SUCCESS`, is taken for a marker file.
@@ -146,9 +146,9 @@ impl RunFileNames {
         let may_be_a_run = is_named_like_a_run || (!is_named_otherwise && self.extensions.contains(&extension(file)));
         let kind = FileKind::detect(&head);
         let holds_something_else = match kind {
-            // A CSV may hold a matrix. A record may hold a matrix, raw copy results or a stress test.
+            // A CSV may hold a matrix.
             Some(FileKind::Csv) => head.lines().count() > 1,
-            Some(FileKind::Record) | None => contents == RowlessContents::Skipped || head.starts_with("#!"),
+            Some(FileKind::Record) | None => head.starts_with("#!"),
             Some(_) => true,
         };
         if !may_be_a_run || holds_something_else {
@@ -161,8 +161,9 @@ impl RunFileNames {
         let is_cut_json = head.starts_with('{') && !tail_text.trim_end().ends_with('}');
         let is_a_run =
             is_named_like_a_run || kind.is_some() || is_cut_json || lines().any(|line| LAUNCHER_OUTPUT.is_match(line));
-        let crash = lines().filter(|_| !head.starts_with('{')).find_map(super::diagnostics::crash_message);
-        Ok(crash.map(|line| format!("it has no rows, and says: {line}")).or(is_a_run.then(|| "it has no rows".into())))
+        let crash = lines().filter(|_| !head.starts_with('{')).find_map(crash_message);
+        let no_rows = (is_a_run && !has_other_results).then(|| "it has no rows".into());
+        Ok(crash.map(|line| format!("it has no rows, and says: {line}")).or(no_rows))
     }
 }
 

@@ -8,12 +8,11 @@ use std::path::Path;
 use ferrybench_record::patterns;
 use ferrybench_record::text::decode_utf8;
 
-use super::record;
-
-/// How many bytes at the start of a file are examined.
-pub(super) const HEAD_BYTES: u64 = 4096;
+use super::{HEAD_BYTES, formats};
 
 patterns! {
+    /// Matches only the headers that ferrybench writes. The CSV reader also accepts a file that a user has edited,
+    /// which must not be overwritten.
     CSV = r"^(?:table,benchmark,buffers,transport,size,|rank_a,rank_b,host_a,)";
     PROFILE = r#"^\{[^{}]*"format"\s*:\s*"ferrybench-profile""#;
     DOCTOR_FACTS = r#"^\{[^{}]*"format"\s*:\s*"ferrybench-doctor""#;
@@ -66,7 +65,7 @@ impl FileKind {
             (Self::Comparison, &COMPARISON),
         ];
         let other = || patterns.into_iter().find(|(_, pattern)| pattern.is_match(head)).map(|(kind, _)| kind);
-        other().or_else(|| record::is_record_start(head.as_bytes()).then_some(Self::Record))
+        other().or_else(|| (formats::RECORD.starts)(head).then_some(Self::Record))
     }
 }
 

@@ -1,20 +1,22 @@
 //! Loads results from files, directories and standard input.
 //!
-//! Each input format has a module: `record` for ferrybench's JSON record, `csv` for its CSV, and `osu` for logs with
-//! tables printed by OSU or ferrybench. The format is detected from a file's contents, and never from its name.
+//! Each input format has a module, and an entry in `formats`: `record` for ferrybench's JSON record, `csv` for its CSV,
+//! and `osu` for tables printed by OSU or ferrybench. `format` defines what such a module provides. The format is
+//! detected from a file's contents, and never from its name.
 
 mod buffers;
 mod csv;
-mod diagnostics;
 mod directory;
 mod file_kind;
-mod lines;
+mod format;
+mod formats;
+mod log;
 mod notes;
 mod numbers;
 mod osu;
-mod prefixes;
 mod record;
 
+use std::cell::Cell;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
@@ -23,15 +25,19 @@ use std::sync::Arc;
 use ferrybench_record::LineRate;
 use ferrybench_record::benchmark::{Benchmark, is_valid_value};
 use ferrybench_record::text::{decode_utf8, format_list, sanitize};
+use itertools::Itertools;
 
 pub use self::buffers::assign_buffers;
 pub use self::file_kind::FileKind;
+use self::format::{Format, WholeFileFormat};
 use self::notes::ReadNotes;
 use crate::result_set::ResultSet;
-use crate::table::{InputFormat, ResultTable};
+use crate::table::ResultTable;
 
+/// How many bytes at the start of a file are examined to detect its format.
+const HEAD_BYTES: u64 = 4096;
 const MAX_FILE_BYTES: u64 = 1 << 30;
-/// The size limit for a record or a CSV file, which is lower than for a log because it is held in memory whole.
+/// The size limit for a whole-file format, which is lower than for a log because the file is held in memory whole.
 const MAX_PARSED_BYTES: u64 = 256 << 20;
 const MAX_TABLES: usize = 250_000;
 const MAX_ROWS: usize = 5_000_000;
@@ -44,11 +50,13 @@ pub struct ReadError {
     cause: ReadErrorKind,
 }
 
+type ReadResult<T = ()> = Result<T, ReadErrorKind>;
+
 #[derive(Debug, thiserror::Error)]
 enum ReadErrorKind {
-    /// The input has no result rows. Holds what it contains instead, and an explanation for the user.
-    #[error("no rows to read: {1}")]
-    NoRows(RowlessContents, String),
+    /// The input has no result rows. `has_other_results` is true if it has results of a kind that is not loaded.
+    #[error("no rows to read: {why}")]
+    NoRows { why: String, has_other_results: bool },
     /// The input is damaged or exceeds a limit.
     #[error("{0}")]
     Invalid(String),
@@ -56,39 +64,39 @@ enum ReadErrorKind {
     Io(#[from] io::Error),
 }
 
-/// What a file without result rows contains instead.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum RowlessContents {
-    Empty,
-    /// Results that were skipped, such as those of an unsupported OSU test.
-    Skipped,
-    Unknown,
-}
-
 /// Loads results in any supported format. The limits on tables and rows apply to the total of all that it loads.
-#[derive(Default)]
 pub struct Loader {
+    formats: &'static [Format],
     /// The benchmark that is assumed for a table without a title, from `--benchmark`.
     untitled_benchmark: Option<Benchmark>,
     /// Whether results that only `ferry report` shows are accepted: stress tests, matrices and raw copy results.
     keeps_report_only: bool,
-    table_count: usize,
-    row_count: usize,
+    table_count: Cell<usize>,
+    row_count: Cell<usize>,
 }
 
 /// Collects the results and notes of the file that is being read, and counts them against the loader's limits.
 struct FileSink<'a> {
-    loader: &'a mut Loader,
+    loader: &'a Loader,
     source: Arc<str>,
     results: ResultSet,
     notes: ReadNotes,
+    /// Whether the file has results of a kind that is not loaded, such as those of an unsupported OSU test.
+    has_other_results: Cell<bool>,
+}
+
+impl Default for Loader {
+    fn default() -> Self {
+        Self::new(None)
+    }
 }
 
 impl Loader {
     /// Creates a loader that reads a table without a title as `untitled_benchmark`. With `None`, the benchmark is
     /// inferred from the rest of the log if possible, and otherwise the table is skipped.
     pub fn new(untitled_benchmark: Option<Benchmark>) -> Self {
-        Self { untitled_benchmark, ..Self::default() }
+        let (table_count, row_count) = Default::default();
+        Self { formats: formats::FORMATS, untitled_benchmark, keeps_report_only: false, table_count, row_count }
     }
 
     /// Makes the loader keep stress tests and matrices, and accept a file that holds only those or raw copy results.
@@ -113,8 +121,8 @@ impl Loader {
 
     /// Loads `input`, and succeeds even if every run in it aborted before its first row.
     fn load_allowing_no_rows(&mut self, name: &str, input: impl Read) -> Result<ResultSet, ReadError> {
-        let (source, notes) = (sanitize(name).into(), ReadNotes::default());
-        let sink = FileSink { loader: self, source, results: ResultSet::default(), notes };
+        let (results, notes, has_other_results) = Default::default();
+        let sink = FileSink { loader: self, source: sanitize(name).into(), results, notes, has_other_results };
         sink.read(input).map_err(|cause| ReadError { file: sanitize(name), cause })
     }
 
@@ -128,7 +136,7 @@ impl Loader {
             return Ok(results);
         }
         let why = format_list(results.missing_runs().map(|run| run.reason), 3);
-        Err(ReadError { file: sanitize(name), cause: ReadErrorKind::NoRows(RowlessContents::Unknown, why) })
+        Err(ReadError { file: sanitize(name), cause: no_rows_error(why) })
     }
 
     fn load_file(&mut self, path: &Path) -> Result<ResultSet, ReadError> {
@@ -142,7 +150,7 @@ impl Loader {
 
 impl FileSink<'_> {
     /// Reads the whole input. It is an error if that holds neither result rows nor evidence of a missing run.
-    fn read(mut self, input: impl Read) -> Result<ResultSet, ReadErrorKind> {
+    fn read(mut self, input: impl Read) -> ReadResult<ResultSet> {
         let mut input = input.take(MAX_FILE_BYTES + 1);
         let read = self.detect_and_read(BufReader::with_capacity(1 << 16, decode_utf8(&mut input)));
         if input.limit() == 0 {
@@ -152,43 +160,81 @@ impl FileSink<'_> {
 
         let notes = self.notes.finish();
         if !self.loader.has_rows(&self.results) && self.results.missing_runs().next().is_none() {
-            let none = "it holds no table of latency, bw, bibw, mbw_mr or multi_lat, from OSU or ferrybench";
-            return Err(match notes.is_empty() {
-                true => ReadErrorKind::NoRows(RowlessContents::Unknown, none.into()),
-                false => ReadErrorKind::NoRows(RowlessContents::Skipped, format_list(notes, 3)),
+            let contents = self.loader.formats.iter().filter_map(|format| match format {
+                Format::Lines(format) => Some(format.contents),
+                Format::WholeFile(_) => None,
             });
-        }
-        if self.results.tables.last().is_some_and(|last| last.format == InputFormat::Csv && last.has_aborted()) {
-            self.results.unfinished.push(self.source.clone());
+            let why = match notes.is_empty() {
+                true => format!("it holds no {}", contents.format(", and no ")),
+                false => format_list(notes, 3),
+            };
+            return Err(ReadErrorKind::NoRows { why, has_other_results: self.has_other_results.get() });
         }
         self.results.notes = notes.iter().map(|note| format!("{}: {note}", self.source)).collect();
         Ok(self.results)
     }
 
-    /// Detects the format from the first 4 KiB, and runs its reader. The log reader detects CSV itself.
-    fn detect_and_read(&mut self, mut text: impl BufRead) -> Result<(), ReadErrorKind> {
+    /// Reads the input as the whole-file format that its head shows, or else as a log.
+    fn detect_and_read(&mut self, mut text: impl BufRead) -> ReadResult {
         let mut head = Vec::new();
-        text.by_ref().take(4096).read_to_end(&mut head)?;
-        let text = head.as_slice().chain(text);
-        match head.trim_ascii() {
-            [] if head.len() < 4096 => Err(ReadErrorKind::NoRows(RowlessContents::Empty, "it is empty".into())),
-            start if record::is_record_start(start) => record::read(self, &read_to_memory(text, "a record")?),
-            _ => osu::read(self, text),
+        text.by_ref().take(HEAD_BYTES).read_to_end(&mut head)?;
+        if head.trim_ascii().is_empty() && head.len() < HEAD_BYTES as usize {
+            return Err(no_rows_error("it is empty".into()));
         }
+        let text = head.as_slice().chain(text);
+        for format in self.loader.formats {
+            if let Format::WholeFile(format) = format
+                && (format.starts)(&String::from_utf8_lossy(&head))
+            {
+                return self.read_whole_file(format, text, 1);
+            }
+        }
+        log::read(self, text)
+    }
+
+    /// Reads up to [`MAX_PARSED_BYTES`] of `text`, which starts at line `first_line`, and parses it as `format`.
+    fn read_whole_file(&mut self, format: &WholeFileFormat, text: impl Read, first_line: usize) -> ReadResult {
+        let mut bytes = Vec::new();
+        if text.take(MAX_PARSED_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_PARSED_BYTES {
+            return Err(size_limit_error(MAX_PARSED_BYTES, format.name));
+        }
+        (format.read)(self, &bytes, first_line)
+    }
+
+    /// Adds a note about results of a kind that is not loaded. A file with only such results is not a missing run.
+    fn note_other_results(&self, note: String) {
+        self.has_other_results.set(true);
+        self.notes.add(note);
     }
 
     /// Counts one row, and fails once the total exceeds [`MAX_ROWS`].
-    fn count_row(&mut self) -> Result<(), ReadErrorKind> {
-        self.loader.row_count += 1;
-        if self.loader.row_count > MAX_ROWS { Err(count_limit_error(MAX_ROWS, "rows")) } else { Ok(()) }
+    fn count_row(&self) -> ReadResult {
+        self.adjust_row_count(1);
+        self.check_row_limit()
+    }
+
+    /// Counts the rows that a reader of a log has added, or discarded if `change` is negative. The loader checks the
+    /// total after each line.
+    fn adjust_row_count(&self, change: isize) {
+        self.loader.row_count.set(self.loader.row_count.get().saturating_add_signed(change));
+    }
+
+    fn check_row_limit(&self) -> ReadResult {
+        if self.loader.row_count.get() > MAX_ROWS { Err(count_limit_error(MAX_ROWS, "rows")) } else { Ok(()) }
+    }
+
+    /// Fails if the tables that a reader still `holds` would bring the total above [`MAX_TABLES`].
+    fn check_table_limit(&self, holds: usize) -> ReadResult {
+        let total = self.loader.table_count.get() + holds;
+        if total > MAX_TABLES { Err(count_limit_error(MAX_TABLES, "tables")) } else { Ok(()) }
     }
 
     /// Adds a finished table, and fails once the total exceeds [`MAX_TABLES`].
-    fn add_table(&mut self, mut table: ResultTable) -> Result<(), ReadErrorKind> {
-        self.loader.table_count += 1;
+    fn add_table(&mut self, mut table: ResultTable) -> ReadResult {
+        self.loader.table_count.set(self.loader.table_count.get() + 1);
         table.points.shrink_to_fit();
         self.results.tables.push(table);
-        if self.loader.table_count > MAX_TABLES { Err(count_limit_error(MAX_TABLES, "tables")) } else { Ok(()) }
+        self.check_table_limit(0)
     }
 }
 
@@ -198,21 +244,13 @@ impl ReadError {
     }
 }
 
-/// Reads all of `text` into memory, up to [`MAX_PARSED_BYTES`]. `what` names the format in the error.
-fn read_to_memory(text: impl Read, what: &str) -> Result<Vec<u8>, ReadErrorKind> {
-    let mut bytes = Vec::new();
-    text.take(MAX_PARSED_BYTES + 1).read_to_end(&mut bytes)?;
-    if bytes.len() as u64 > MAX_PARSED_BYTES { Err(size_limit_error(MAX_PARSED_BYTES, what)) } else { Ok(bytes) }
-}
-
 /// Returns the line rate of `link`, or `None` if `mb_s` is not a plausible positive bandwidth in MB/s.
 fn checked_line_rate(link: &str, mb_s: f64) -> Option<LineRate> {
     (is_valid_value(mb_s) && mb_s > 0.0).then(|| LineRate { link: sanitize(link), mb_s })
 }
 
-/// Returns the percent in a lower-case column name such as `p99.9`.
-fn parse_percentile_name(name: &str) -> Option<f64> {
-    name.strip_prefix('p')?.parse().ok().filter(|value| (0.0..=100.0).contains(value))
+fn no_rows_error(why: String) -> ReadErrorKind {
+    ReadErrorKind::NoRows { why, has_other_results: false }
 }
 
 fn size_limit_error(limit: u64, what: &str) -> ReadErrorKind {

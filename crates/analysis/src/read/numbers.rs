@@ -1,4 +1,5 @@
 //! Parses numbers as spreadsheets write them in different locales: `1234.5`, `1.234,5`, `1 234,5` or `1.2345E+03`.
+//! It also parses the validation cells and percentile names that several formats share.
 
 use ferrybench_record::benchmark::is_valid_value;
 use ferrybench_record::patterns;
@@ -54,6 +55,16 @@ pub(super) fn parse_integer(cell: &str) -> Result<usize, &'static str> {
         Ok((value, _)) if value.fract() == 0.0 => Ok(value as usize),
         _ => Err("is not a whole number"),
     })
+}
+
+/// Returns the percent in a lower-case column name such as `p99.9`.
+pub(super) fn parse_percentile_name(name: &str) -> Option<f64> {
+    name.strip_prefix('p')?.parse().ok().filter(|value| (0.0..=100.0).contains(value))
+}
+
+/// Parses a validation cell: true for `Pass` and false for `Fail`, in any case.
+pub(super) fn parse_pass_fail(cell: &str) -> Option<bool> {
+    [true, false].into_iter().find(|&passed| cell.eq_ignore_ascii_case(if passed { "pass" } else { "fail" }))
 }
 
 #[cfg(test)]

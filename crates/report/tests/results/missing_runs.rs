@@ -58,6 +58,10 @@ fn a_run_file_without_rows_fails_the_new_side_and_is_noted_on_the_base_side() {
         (("alpha.log", &log), "beta.log", "srun: job 5 queued and waiting for resources\n"),
         (("alpha.log", &log), "beta.log", &("Loading a module\n".repeat(9000) + "Illegal instruction\n")),
         (("alpha.log", &log), "beta.log", "\0\0\0\0"),
+        (("alpha.log", &log), "beta.log", "1 1.50\n2 1.60\nSegmentation fault (core dumped)\n"),
+        (("alpha.log", &log), "beta.log", "# OSU MPI Allreduce Latency Test v7.4\n4 1.50\nSegmentation fault\n"),
+        (("run1.log", &log), "run2.log", "1 1.50\n2 1.60\n"),
+        (("run1.log", &log), "run2.csv.log", "srun: job 5 queued\nbenchmark;size;value\n"),
         (("nodes-a-b.log", &log), "nodes-c-d.log", ""),
     ] {
         let (complete, broken) = (read(good.1), load_directory(&directory_with(&[(good.0, good.1), (name, text)])));

@@ -4,10 +4,10 @@ use csv::StringRecord;
 use ferrybench_record::text::{sanitize, sanitize_untruncated, truncate};
 use ferrybench_record::{Benchmark, buffer_pair};
 
-use super::CsvHeader;
+use super::header::CsvHeader;
 use crate::csv_escape::unescape_formula;
-use crate::read::osu::parse_pass_fail;
-use crate::read::{FileSink, ReadErrorKind, numbers};
+use crate::read::numbers::parse_pass_fail;
+use crate::read::{FileSink, ReadErrorKind, ReadResult, numbers};
 use crate::table::{DataPoint, Fact, Facts, InputFormat, PointDetail, ResultTable, UNKNOWN};
 
 /// A line of a CSV file, with the header that names its cells.
@@ -46,26 +46,15 @@ impl CsvLine<'_> {
     }
 
     /// Parses the cell in column `name`, or returns `None` if it is empty. An error names the line and the column.
-    fn parse_optional<T>(
-        &self,
-        name: &str,
-        parse: impl Fn(&str) -> Result<T, &'static str>,
-    ) -> Result<Option<T>, ReadErrorKind> {
+    fn parse_optional<T>(&self, name: &str, parse: impl Fn(&str) -> Result<T, &'static str>) -> ReadResult<Option<T>> {
         let invalid_cell = |cell, why: &str| {
-            ReadErrorKind::Invalid(format!(
-                "line {}: the {name} '{}' {why}",
-                self.line_number,
-                truncate(&sanitize(cell), 40)
-            ))
+            let cell = truncate(&sanitize(cell), 40);
+            ReadErrorKind::Invalid(format!("line {}: the {name} '{cell}' {why}", self.line_number))
         };
         self.cell(name).map(|cell| parse(cell).map_err(|why| invalid_cell(cell, why))).transpose()
     }
 
-    fn parse_required<T>(
-        &self,
-        name: &str,
-        parse: impl Fn(&str) -> Result<T, &'static str>,
-    ) -> Result<T, ReadErrorKind> {
+    fn parse_required<T>(&self, name: &str, parse: impl Fn(&str) -> Result<T, &'static str>) -> ReadResult<T> {
         self.parse_optional(name, parse)?
             .ok_or_else(|| ReadErrorKind::Invalid(format!("line {} has no {name}", self.line_number)))
     }
@@ -77,13 +66,13 @@ impl CsvLine<'_> {
             || (self.cell("benchmark").is_some() && self.parse_required("size", numbers::parse_integer).is_ok())
     }
 
-    fn benchmark(&self) -> Result<Benchmark, ReadErrorKind> {
+    fn benchmark(&self) -> ReadResult<Benchmark> {
         self.parse_required("benchmark", |cell| {
             cell.parse().map_err(|_| "is not latency, bw, bibw, mbw_mr or multi_lat")
         })
     }
 
-    pub(super) fn table_key(&self, section: usize) -> Result<TableKey, ReadErrorKind> {
+    pub(super) fn table_key(&self, section: usize) -> ReadResult<TableKey> {
         let known = |text: &String| !text.eq_ignore_ascii_case(UNKNOWN);
         let fact = |fact: Fact| {
             let text = self.text(&fact.to_string()).filter(|text| fact != Fact::Transport || known(text))?;
@@ -119,7 +108,7 @@ impl CsvLine<'_> {
     }
 
     /// Creates the empty table that this line is the first row of.
-    pub(super) fn new_table(&self, key: TableKey, sink: &FileSink) -> Result<ResultTable, ReadErrorKind> {
+    pub(super) fn new_table(&self, key: TableKey, sink: &FileSink) -> ReadResult<ResultTable> {
         let status = self
             .parse_optional("status", |cell| cell.parse().map_err(|_| "is not complete, incomplete or not-a-result"))?;
         let source = key.file.map_or(sink.source.clone(), Into::into);
@@ -132,7 +121,7 @@ impl CsvLine<'_> {
     }
 
     /// Parses the result row, and returns it with the number of decimal places of its value.
-    pub(super) fn parse_point(&self) -> Result<(DataPoint, i32), ReadErrorKind> {
+    pub(super) fn parse_point(&self) -> ReadResult<(DataPoint, i32)> {
         // A unit in the right column also proves that the value before it was not split at a decimal comma.
         if self.header.column_indices.contains_key("unit") {
             let unit = self.benchmark()?.unit();
@@ -141,17 +130,11 @@ impl CsvLine<'_> {
                 is_right(cell).then_some(()).ok_or("is not its benchmark's: us, or MB/s")
             })?;
         } else if self.cells.iter().skip(self.header.width).any(|cell| !cell.is_empty()) {
-            return Err(ReadErrorKind::Invalid(format!(
-                "line {} has more cells than the header; quote a decimal comma",
-                self.line_number
-            )));
+            let why = format!("line {} has more cells than the header; quote a decimal comma", self.line_number);
+            return Err(ReadErrorKind::Invalid(why));
         }
-        let optional_value = |name: &str| {
-            Ok::<_, ReadErrorKind>(
-                self.parse_optional(name, |cell| numbers::parse_value(cell, self.decimal_mark))?
-                    .map(|(value, _)| value),
-            )
-        };
+        let parse_value = |cell: &str| numbers::parse_value(cell, self.decimal_mark);
+        let optional_value = |name: &str| self.parse_optional(name, |cell| Ok(parse_value(cell)?.0));
         let mut detail = PointDetail {
             paths: ["path", "path_back"].map(|name| self.text(name).map(|path| sanitize(&path).to_lowercase())),
             iterations: self.parse_optional("iterations", numbers::parse_integer)?.map(|count| count as u64),
@@ -163,7 +146,7 @@ impl CsvLine<'_> {
         }
         let passed = self.parse_optional("validation", |cell| parse_pass_fail(cell).ok_or("is not Pass or Fail"))?;
         let size = self.parse_required("size", numbers::parse_integer)?;
-        let (value, decimals) = self.parse_required("value", |cell| numbers::parse_value(cell, self.decimal_mark))?;
+        let (value, decimals) = self.parse_required("value", parse_value)?;
         Ok((DataPoint { size, value, passed, detail: detail.boxed() }, decimals))
     }
 }

@@ -1,77 +1,48 @@
 //! Reads ferrybench's CSV format, even after a spreadsheet has sorted its rows, moved its columns or saved it in
 //! another locale.
 
+mod header;
 mod line;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::Read;
 
-use csv::{ReaderBuilder, StringRecord, Trim};
 use ferrybench_record::patterns;
-use ferrybench_record::text::sanitize;
 use itertools::Itertools;
 
+use self::header::{CsvHeader, has_required_columns, parse_records};
 use self::line::CsvLine;
-use super::{FileSink, MAX_TABLES, ReadErrorKind, count_limit_error, numbers, parse_percentile_name, read_to_memory};
-
-const REQUIRED_COLUMNS: [&str; 3] = ["benchmark", "size", "value"];
+use super::format::WholeFileFormat;
+use super::{FileSink, ReadErrorKind, ReadResult, numbers};
 
 patterns! {
-    LIKELY_HEADER = r#"(?i-u)\bbenchmark\b[\s"]*(?:[,;\t|]|$)"#;
+    /// Matches a line that has some of the column names of ferrybench's CSV format.
+    PARTIAL_HEADER = r#"(?i-u)\b(?:benchmark|buffers)[,;\t" ]+(?:buffers|transport)[,;\t" ]+(?:transport|size|value)\b"#;
 }
 
-/// The header line of a CSV file.
-pub(super) struct CsvHeader {
-    delimiter: u8,
-    /// The number of columns.
-    pub(super) width: usize,
-    /// The indices of the columns that have each name. Names are in lower case, with `_` for spaces and hyphens.
-    pub(super) column_indices: BTreeMap<String, Vec<usize>>,
-    /// The index, name and percent of each percentile column, from left to right. A repeated name is listed once.
-    pub(super) percentiles: Vec<(usize, String, f64)>,
-}
+pub(super) const FORMAT: WholeFileFormat = WholeFileFormat {
+    name: "a CSV",
+    starts: |head| CsvHeader::parse(head).is_some(),
+    may_follow_text: true,
+    hint: |line| {
+        let advice = "is like the header of our CSV, but lacks one of benchmark, size and value";
+        PARTIAL_HEADER.is_match(line).then_some(advice)
+    },
+    read,
+};
 
-impl CsvHeader {
-    /// Parses `line` as a header and detects its delimiter. Returns `None` unless it names all required columns.
-    pub(super) fn parse(line: &str) -> Option<Self> {
-        // Building a CSV parser for every line of a log would be too slow, so cheaper tests come first.
-        let has_names = |delimiter: &u8| has_required_columns(line.split(char::from(*delimiter)));
-        let delimiter = LIKELY_HEADER.is_match(line).then_some(*b",;\t|")?.into_iter().find(has_names)?;
-        let cells = parse_records(line.as_bytes(), delimiter).next()?.ok()?;
-        Some(Self::new(delimiter, &cells))
-    }
-
-    fn new(delimiter: u8, cells: &StringRecord) -> Self {
-        let names = cells.iter().map(|cell| sanitize(cell.trim_matches('"')).to_lowercase().replace([' ', '-'], "_"));
-        let column_indices: BTreeMap<_, _> = names.zip(0..).into_group_map().into_iter().collect();
-        let percentiles = column_indices
-            .iter()
-            .filter_map(|(name, column_indices)| Some((column_indices[0], name.clone(), parse_percentile_name(name)?)));
-        let percentiles = percentiles.sorted_by_key(|&(index, ..)| index).collect();
-        Self { delimiter, width: cells.len(), column_indices, percentiles }
-    }
-
-    fn reject_duplicate_columns(self, line: usize) -> Result<Self, ReadErrorKind> {
-        match REQUIRED_COLUMNS
-            .into_iter()
-            .find(|name| self.column_indices.get(*name).is_some_and(|places| places.len() > 1))
-        {
-            Some(name) => Err(ReadErrorKind::Invalid(format!("line {line} names two columns '{name}'"))),
-            None => Ok(self),
-        }
-    }
-}
-
-/// Reads the rest of a CSV file into tables. `header` was found on line `start`, and `text` is all that follows it.
+/// Reads a CSV file into tables. `text` begins with the header, which is on line `start` of the file.
 ///
 /// Each further header line starts a new section, so concatenated files keep their tables apart.
-pub(super) fn read(sink: &mut FileSink, header: CsvHeader, start: usize, text: impl Read) -> Result<(), ReadErrorKind> {
-    let (text, mut header) = (read_to_memory(text, "a CSV")?, header.reject_duplicate_columns(start)?);
-    let decimal_mark = decimal_mark(&text, &header);
+fn read(sink: &mut FileSink, text: &[u8], start: usize) -> ReadResult {
+    let (header, text) = text.split_at(memchr::memchr2(b'\r', b'\n', text).unwrap_or(text.len()));
+    let header = CsvHeader::parse(&String::from_utf8_lossy(header));
+    let header = header.ok_or_else(|| ReadErrorKind::Invalid(format!("line {start} is not a CSV header")))?;
+    let mut header = header.reject_duplicate_columns(start)?;
+    let decimal_mark = decimal_mark(text, &header);
     let (mut section, mut tables, mut open) = (0, Vec::new(), BTreeMap::new());
-    let (mut line_number, mut counted_bytes) = (start + 1, 0);
+    let (mut line_number, mut counted_bytes) = (start, 0);
     let mut width = header.width;
-    for cells in parse_records(&text, header.delimiter) {
+    for cells in parse_records(text, header.delimiter) {
         let cells = cells.map_err(|error| ReadErrorKind::Invalid(error.to_string()))?;
         // Count lines here: the `csv` crate counts only LF, and its position is before any empty lines above a row.
         let from = cells.position().map_or(counted_bytes, |position| position.byte() as usize);
@@ -103,9 +74,7 @@ pub(super) fn read(sink: &mut FileSink, header: CsvHeader, start: usize, text: i
                 (tables.len(), *occurrence + usize::from(key.table_number > 0), BTreeSet::new());
             tables.push(((section, *occurrence, key.table_number), line.new_table(key, sink)?));
         }
-        if tables.len() > MAX_TABLES {
-            return Err(count_limit_error(MAX_TABLES, "tables"));
-        }
+        sink.check_table_limit(tables.len())?;
         sink.count_row()?;
         sizes.insert(point.size);
         let table = &mut tables[*index].1;
@@ -115,26 +84,15 @@ pub(super) fn read(sink: &mut FileSink, header: CsvHeader, start: usize, text: i
     if tables.is_empty() {
         sink.notes.add(format!("nothing follows the header on line {start}"));
     }
-    tables.into_iter().sorted_by_key(|(order, _)| *order).try_for_each(|(_, mut table)| {
+    for (_, mut table) in tables.into_iter().sorted_by_key(|(order, _)| *order) {
         table.points.sort_by_key(|point| point.size);
-        sink.add_table(table)
-    })
-}
-
-fn has_required_columns<'a>(cells: impl Iterator<Item = &'a str>) -> bool {
-    let index =
-        |cell: &str| REQUIRED_COLUMNS.iter().position(|name| cell.trim_matches([' ', '"']).eq_ignore_ascii_case(name));
-    cells.filter_map(index).fold(0, |found, index| found | 1 << index) == (1 << REQUIRED_COLUMNS.len()) - 1
-}
-
-fn parse_records(text: &[u8], delimiter: u8) -> impl Iterator<Item = csv::Result<StringRecord>> {
-    ReaderBuilder::new()
-        .has_headers(false)
-        .flexible(true)
-        .trim(Trim::All)
-        .delimiter(delimiter)
-        .from_reader(text)
-        .into_records()
+        sink.add_table(table)?;
+    }
+    // A CSV file has no mark for an unfinished command, other than a last run that aborted.
+    if sink.results.tables.last().is_some_and(|last| last.has_aborted()) {
+        sink.results.unfinished.push(sink.source.clone());
+    }
+    Ok(())
 }
 
 fn count_line_endings(text: &[u8]) -> usize {

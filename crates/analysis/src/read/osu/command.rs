@@ -1,13 +1,11 @@
 //! Parses a command line in a log that runs an OSU or ferrybench benchmark, to find its buffers and settings.
 
-use std::collections::BTreeMap;
-
 use ferrybench_record::text::sanitize_untruncated;
 use ferrybench_record::{Benchmark, buffer_pair, patterns};
 use itertools::Itertools;
 
-use super::launcher::LauncherArgs;
 use super::untitled::NamedProgram;
+use crate::read::log::launcher::LauncherArgs;
 use crate::table::{Accelerator, Fact, Facts};
 
 /// The largest message size, in bytes, that OSU measures without `-m`.
@@ -50,7 +48,7 @@ pub(super) struct BenchmarkCommand {
     /// The largest message size in bytes, or `None` if the value of `-m` could not be parsed.
     pub(super) max_size: Option<usize>,
     pub(super) launcher: LauncherArgs,
-    facts: Facts,
+    pub(super) facts: Facts,
 }
 
 /// Parses a name or path such as `./osu_bw`. Returns the program, and whether it is one of ferrybench's.
@@ -127,16 +125,12 @@ impl BenchmarkCommand {
                     // OMB-Py selects host or device memory by the array type in `--buffer`.
                     Some(("buffer", attached)) => {
                         let array = Some(attached).filter(|array| !array.is_empty()).or_else(|| arguments.next());
-                        locations = vec![
-                            if array.is_some_and(|array| ["cupy", "pycuda", "numba"].contains(&array)) {
-                                "D"
-                            } else {
-                                "H"
-                            };
-                            2
-                        ];
+                        let is_device = array.is_some_and(|array| ["cupy", "pycuda", "numba"].contains(&array));
+                        locations = vec![if is_device { "D" } else { "H" }; 2];
                         continue;
                     }
+                    // A bare `--` ends the options. It is not an abbreviation of the first long name.
+                    Some(("", _)) => continue,
                     Some(("help" | "version", _)) => ('h', ""),
                     Some(("validation", _)) => ('c', ""),
                     Some((name, attached)) => {
@@ -164,7 +158,7 @@ impl BenchmarkCommand {
                 let max_size = value.rsplit(':').next().filter(|max_size| !max_size.is_empty());
                 return self.max_size = max_size.map_or(Some(DEFAULT_MAX_SIZE), |max_size| max_size.parse().ok());
             }
-            'D' => return drop(self.launcher.options.insert("ddt", value.into())),
+            'D' => return self.launcher.options.extend([("ddt", value.into())]),
             'c' => (Fact::Checked, "validation"),
             'W' if is_number && value != DEFAULT_WINDOW => (Fact::Window, value),
             'b' if value.eq_ignore_ascii_case("multiple") => (Fact::BufferNum, "multiple"),
@@ -175,8 +169,13 @@ impl BenchmarkCommand {
         self.facts.insert(fact, sanitize_untruncated(value));
     }
 
-    /// Takes the facts out of the command. `variables` is the formatted list of its environment variables.
-    pub(super) fn facts(&mut self, variables: String) -> Facts {
+    /// Returns whether the command certainly has no buffer arguments, which means host buffers.
+    pub(super) fn has_default_buffers(&self) -> bool {
+        self.buffers.is_none() && self.is_fully_parsed
+    }
+
+    /// Converts the launcher's settings into facts. `variables` is the formatted list of environment variables.
+    pub(super) fn add_launcher_facts(&mut self, variables: String) {
         let launcher = std::mem::take(&mut self.launcher);
         let hosts =
             launcher.hosts().into_iter().filter(|host| !["localhost", "127.0.0.1"].contains(host)).join(" and ");
@@ -185,15 +184,11 @@ impl BenchmarkCommand {
         let stated = [
             (Fact::Host, hosts),
             (Fact::MpiVariables, variables),
-            (Fact::Options, format_options(&launcher.options)),
+            (Fact::Options, launcher.options.iter().map(|(name, value)| format!("{name}={value}")).join(" ")),
             (Fact::Nodes, launcher.node_count().map(|nodes| nodes.to_string()).unwrap_or_default()),
             (Fact::Pairs, pairs.map(|ranks| (ranks / 2).to_string()).unwrap_or_default()),
         ];
         let stated = stated.into_iter().map(|(fact, text)| (fact, sanitize_untruncated(&text)));
-        stated.filter(|(_, text)| !text.is_empty()).chain(std::mem::take(&mut self.facts)).collect()
+        self.facts.extend(stated.filter(|(_, text)| !text.is_empty()));
     }
-}
-
-fn format_options(options: &BTreeMap<&str, String>) -> String {
-    options.iter().map(|(name, value)| format!("{name}={value}")).join(" ")
 }

@@ -5,12 +5,12 @@ use std::rc::Rc;
 
 use ferrybench_record::{Benchmark, patterns};
 
+use super::command::BenchmarkCommand;
 use super::shell::{Invocation, Repetition, ShellTracker};
 use super::untitled::{Caption, NamedProgram};
 use super::{command, shell};
-use crate::read::diagnostics;
-use crate::read::prefixes::LogStream;
-use crate::table::{Accelerator, Facts};
+use crate::read::log::diagnostics;
+use crate::read::log::prefixes::LogStream;
 
 patterns! {
     /// Matches every line that can matter here, so that any other line costs only one search.
@@ -34,15 +34,7 @@ pub(super) struct LoggedRun {
     /// The host name in the prefix of the command's line.
     pub(super) host_label: Option<String>,
     pub(super) benchmark: Benchmark,
-    pub(super) is_ferrybench: bool,
-    pub(super) is_help_or_version: bool,
-    pub(super) buffers: Option<String>,
-    /// Whether the command certainly has no buffer arguments, which means host buffers.
-    pub(super) has_default_buffers: bool,
-    pub(super) accelerator: Option<Accelerator>,
-    /// The largest message size that the command asks for, in bytes, if it is known.
-    pub(super) max_size: Option<usize>,
-    pub(super) facts: Facts,
+    pub(super) command: BenchmarkCommand,
     pub(super) repetition: Repetition,
     /// Whether the command is in the listing of a script, and so may never have run.
     pub(super) in_script: bool,
@@ -93,12 +85,15 @@ pub(super) struct LogContext {
     shell: ShellTracker,
     pub(super) runs: Vec<LoggedRun>,
     pub(super) output_owner: OutputOwner,
+    /// Whether another tool has printed since the last OSU command or table line. It then owns any crash message.
+    pub(super) is_other_tool_running: bool,
     /// A crash message that came before any command or table. Some launchers print standard error first.
     pub(super) early_crash: Option<CrashMessage>,
     /// A network warning that has not been attached to a table yet.
     pub(super) network_warning: Option<String>,
     caption: Caption,
     table_count: usize,
+    command_bytes: usize,
     /// The latest line of text. It is cleared when a table or a benchmark command starts.
     last_text: String,
 }
@@ -143,7 +138,7 @@ impl LogContext {
 
     fn record_crash(&mut self, crash: CrashMessage) -> Option<ContextEvent> {
         match (&self.output_owner, self.runs.last_mut()) {
-            _ if self.shell.in_script => {}
+            _ if self.shell.in_script || self.is_other_tool_running => {}
             (OutputOwner::Start, _) => _ = self.early_crash.get_or_insert(crash),
             (OutputOwner::LoggedRun, Some(run)) => _ = run.crash.get_or_insert(crash),
             (OutputOwner::Table(_), _) => return Some(ContextEvent::Crash(crash)),
@@ -153,32 +148,20 @@ impl LogContext {
     }
 
     fn record_command(&mut self, invocation: Invocation, stream: &LogStream, line: usize) {
-        let Invocation { mut command, variables, repetition, in_script } = invocation;
-        (self.output_owner, self.early_crash) = (OutputOwner::Other, None);
+        let Invocation { command, repetition, in_script } = invocation;
+        (self.output_owner, self.early_crash, self.is_other_tool_running) = (OutputOwner::Other, None, false);
         (self.caption.program, self.caption.line) = (Some(command.program), None);
         self.last_text.clear();
         let NamedProgram::Benchmark(benchmark) = command.program else { return };
         self.output_owner = OutputOwner::LoggedRun;
-        self.runs.push(LoggedRun {
-            line,
-            host_label: stream.host.clone(),
-            benchmark,
-            facts: command.facts(variables),
-            is_ferrybench: command.is_ferrybench,
-            is_help_or_version: command.is_help_or_version,
-            has_default_buffers: command.buffers.is_none() && command.is_fully_parsed,
-            buffers: command.buffers,
-            accelerator: command.accelerator,
-            max_size: command.max_size,
-            repetition,
-            in_script,
-            crash: None,
-        });
+        let host_label = stream.host.clone();
+        self.command_bytes += command.facts.values().chain(&host_label).map(String::len).sum::<usize>();
+        self.runs.push(LoggedRun { line, host_label, benchmark, command, repetition, in_script, crash: None });
     }
 
-    /// Returns how many bytes of exported variables have been formatted since the last call.
-    pub(super) fn take_exported_bytes(&mut self) -> usize {
-        std::mem::take(&mut self.shell.exported_bytes)
+    /// Returns the total size of the commands' facts and of all lists of exported variables so far.
+    pub(super) fn fact_bytes(&self) -> usize {
+        self.command_bytes + self.shell.exported_bytes
     }
 
     /// Numbers a table that starts at the current line, and returns what is known about it.

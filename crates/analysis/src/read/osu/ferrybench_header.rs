@@ -1,11 +1,11 @@
 //! Parses the `#` lines of a table that ferrybench printed, to recover the settings, paths and status of the run.
 //!
-//! Users keep old logs, so the patterns here must keep matching the wording of earlier releases.
+//! Users keep old logs, so the patterns here must keep matching the wording of earlier releases. For that reason they
+//! share no constant with the code that prints the header: add a pattern for a new wording, and keep the old one.
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
-use ferrybench_record::labels::{TOUCH_LINE, UNTESTED_PATH_LABEL};
 use ferrybench_record::text::{join_rank_values, sanitize, sanitize_untruncated};
 use ferrybench_record::{LineRate, patterns};
 use itertools::Itertools;
@@ -28,6 +28,8 @@ patterns! {
     MPI = r"^MPI: (.*?), from ";
     LINE_RATE = r"^Ceiling: ([0-9.]+) MB/s each way, of (.*)";
     PATH = r"^Path ([0-9]+->[0-9]+), (?:([0-9]+)(?: to ([0-9]+))? B|acknowledgement): (\S+)";
+    UNTESTED_PATH = r"never run on real hardware";
+    TOUCH = r"^Touch: the sender writes and the receiver reads every message, inside the timer$";
 }
 
 /// What the `#` lines of one ferrybench table have stated so far.
@@ -59,14 +61,14 @@ impl FerrybenchHeader {
                 facts.into_iter().zip(found.iter().skip(1)).filter_map(|(fact, text)| Some((fact, text?.as_str())));
             let memory = found.get(7).map(|text| if text.as_str().contains("pinned") { "pinned" } else { "pageable" });
             let more = [memory.map(|memory| (Fact::HostMemory, memory)), found.get(6).map(|_| (Fact::Mps, "on"))];
-            parsed
-                .chain(more.into_iter().flatten())
-                .for_each(|(fact, text)| self.rank_facts.entry(fact).or_default().push(text.into()));
+            for (fact, text) in parsed.chain(more.into_iter().flatten()) {
+                self.rank_facts.entry(fact).or_default().push(text.into());
+            }
         } else if let Some(found) = NIC.captures(&line) {
             self.rank_facts.entry(Fact::Nic).or_default().push(found[1].into());
         } else if let Some(tuning) = line.strip_prefix("Tuning: ") {
             self.facts.insert(Fact::Tuning, tuning.into());
-        } else if line == TOUCH_LINE {
+        } else if TOUCH.is_match(&line) {
             self.facts.insert(Fact::Touch, "on".into());
         } else if let Some(found) = MPI.captures(&line) {
             self.facts.insert(Fact::Mpi, found[1].into());
@@ -88,12 +90,12 @@ impl FerrybenchHeader {
             let sizes = size(2).unwrap_or(0)..=size(3).or(size(2)).unwrap_or(usize::MAX);
             // As when a record is read, the paths of the first pair represent all pairs.
             let direction = if found[1].starts_with("0->") { Some(0) } else { found[1].ends_with("->0").then_some(1) };
-            self.paths.extend(
-                direction.filter(|_| self.paths.len() < MAX_PATHS).map(|direction| (direction, sizes, found[4].into())),
-            );
-            self.remarks.extend(
-                line.contains(UNTESTED_PATH_LABEL).then(|| format!("Note: {} [{UNTESTED_PATH_LABEL}]", &found[4])),
-            );
+            if let Some(direction) = direction.filter(|_| self.paths.len() < MAX_PATHS) {
+                self.paths.push((direction, sizes, found[4].into()));
+            }
+            if let Some(label) = UNTESTED_PATH.find(&line) {
+                self.remarks.push(format!("Note: {} [{}]", &found[4], label.as_str()));
+            }
         } else {
             match line.split_once(": ") {
                 Some(("Note" | "Warning", _)) => return self.remarks.push(sanitize(&line)),
@@ -112,9 +114,8 @@ impl FerrybenchHeader {
         table.facts.extend(self.facts);
         for (fact, values) in self.rank_facts {
             let keeps_duplicates = matches!(fact, Fact::Binding | Fact::Gpus);
-            table
-                .facts
-                .insert(fact, if keeps_duplicates { values.iter().join(" and ") } else { join_rank_values(values) });
+            let text = if keeps_duplicates { values.iter().join(" and ") } else { join_rank_values(values) };
+            table.facts.insert(fact, text);
         }
         for point in &mut table.points {
             // ferrybench validates every row, and marks those that failed.

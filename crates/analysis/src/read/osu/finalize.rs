@@ -4,12 +4,13 @@
 use ferrybench_record::text::{sanitize, sanitize_untruncated};
 use itertools::Itertools;
 
-use super::command::DEFAULT_MAX_SIZE;
+use super::command::{BenchmarkCommand, DEFAULT_MAX_SIZE};
 use super::context::{CrashMessage, LogContext, LoggedRun, TableContext};
 use super::shell::Repetition;
 use super::syntax::Title;
 use super::table_builder::TableBuilder;
-use crate::read::{FileSink, ReadErrorKind};
+use crate::read::format::LoggedTable;
+use crate::read::{FileSink, ReadErrorKind, ReadResult};
 use crate::table::{Fact, ResultTable, RunStatus};
 
 /// The maximum total size, in bytes, of the facts of all commands and tables in one log.
@@ -27,79 +28,69 @@ pub(super) struct TableOrigin {
     pub(super) inherited_buffers: Option<String>,
 }
 
-/// Counts bytes of facts against [`MAX_FACT_BYTES`]. A few lines of a log can be copied into many tables, so the file
-/// size alone does not bound memory use.
-#[derive(Default)]
-pub(super) struct FactBudget(usize);
-
-impl FactBudget {
-    pub(super) fn charge<'a>(&mut self, texts: impl IntoIterator<Item = &'a String>) -> Result<(), ReadErrorKind> {
-        self.charge_bytes(texts.into_iter().map(String::len).sum())
-    }
-
-    pub(super) fn charge_bytes(&mut self, bytes: usize) -> Result<(), ReadErrorKind> {
-        self.0 += bytes;
-        if self.0 <= MAX_FACT_BYTES {
-            return Ok(());
-        }
-        Err(ReadErrorKind::Invalid(format!(
-            "the settings of its runs exceed the limit of {} MiB",
-            MAX_FACT_BYTES >> 20
-        )))
-    }
+/// Fails if `bytes` exceeds [`MAX_FACT_BYTES`]. A few lines of a log can be copied into many tables, so the file size
+/// alone does not bound memory use.
+pub(super) fn check_fact_bytes(bytes: usize) -> ReadResult {
+    let why = || format!("the settings of its runs exceed the limit of {} MiB", MAX_FACT_BYTES >> 20);
+    if bytes > MAX_FACT_BYTES { Err(ReadErrorKind::Invalid(why())) } else { Ok(()) }
 }
 
-/// Completes the tables of a log from its commands and crash messages, and sorts them by line. `origins` has one entry
-/// for each table in `sink`. A command that crashed without printing a table gets an empty, incomplete one.
+/// The command that printed a table.
+#[derive(Clone, Copy)]
+struct CommandMatch {
+    /// The index of the command among those of the log.
+    run: usize,
+    /// The iteration of the loop around the command, counted from 1.
+    iteration: usize,
+}
+
+/// Completes the tables of a log from its commands and crash messages. A command that crashed without printing a table
+/// gets an empty, incomplete one.
 pub(super) fn finalize_tables(
-    sink: &mut FileSink,
-    origins: Vec<TableOrigin>,
+    sink: &FileSink,
+    mut tables: Vec<(TableOrigin, ResultTable)>,
     context: LogContext,
-    budget: &mut FactBudget,
-) -> Result<(), ReadErrorKind> {
-    let tables = origins.into_iter().zip(std::mem::take(&mut sink.results.tables));
-    let mut tables =
-        tables.sorted_by_key(|(origin, _)| (origin.start_line, origin.table_context.sequence)).collect_vec();
-    let (runs, mut early_crash) = (context.runs, context.early_crash);
+) -> ReadResult<Vec<LoggedTable>> {
+    tables.sort_by_key(|(origin, _)| (origin.start_line, origin.table_context.sequence));
+    let (mut fact_bytes, runs, mut early_crash) = (context.fact_bytes(), context.runs, context.early_crash);
     let matches = match_tables_to_commands(&tables, &runs, sink);
     let mut has_table = vec![false; runs.len()];
     let mut kept = Vec::with_capacity(tables.len());
     while let Some((origin, mut table)) = tables.pop() {
-        let matched = matches[tables.len()].filter(|&(run, _)| is_consistent(&runs[run], &origin, &table));
-        let run = matched.map(|(run, _)| &runs[run]);
-        matched.into_iter().for_each(|(run, _)| has_table[run] = true);
-        if run.is_some_and(|run| run.is_help_or_version) && table.points.is_empty() {
+        let matched = matches[tables.len()].filter(|matched| is_consistent(&runs[matched.run], &origin, &table));
+        let run = matched.map(|matched| &runs[matched.run]);
+        if let Some(matched) = matched {
+            has_table[matched.run] = true;
+        }
+        if run.is_some_and(|run| run.command.is_help_or_version) && table.points.is_empty() {
             continue;
         }
         // A crash message at the top of the log can only have ended the last table, which this loop visits first.
         let earlier_crash = run.map_or(early_crash.take(), |run| run.crash.clone());
         early_crash = None;
         mark_if_incomplete(&mut table, &origin, run, earlier_crash, sink);
-        add_context_facts(&mut table, &origin, run.zip(matched.map(|(_, iteration)| iteration)), sink);
-        budget.charge(table.facts.values())?;
-        kept.push((origin.start_line, table));
+        add_context_facts(&mut table, &origin, run.zip(matched.map(|matched| matched.iteration)), sink);
+        fact_bytes += table.facts.values().map(String::len).sum::<usize>();
+        check_fact_bytes(fact_bytes)?;
+        kept.push(LoggedTable { start_line: origin.start_line, table });
     }
     kept.reverse();
-    for (run, _) in
-        runs.iter().zip(has_table).filter(|(run, has_table)| !has_table && !run.in_script && !run.is_help_or_version)
-    {
-        let Some(table) = table_for_crashed_command(run, sink) else { continue };
-        sink.add_table(table)?;
-        kept.extend(sink.results.tables.pop().map(|table| (run.line, table)));
+    for (run, has_table) in runs.iter().zip(has_table) {
+        if !has_table && !run.in_script && !run.command.is_help_or_version {
+            kept.extend(table_for_crashed_command(run, sink));
+        }
     }
-    sink.results.tables =
-        kept.into_iter().sorted_by_key(|(start_line, _)| *start_line).map(|(_, table)| table).collect();
-    Ok(())
+    Ok(kept)
 }
 
-/// Returns, for each table, the index of the command that printed it and the loop iteration, counted from 1.
+/// Returns, for each table, the command that printed it.
 ///
 /// A log is a sequence of batches, each of some commands followed by some tables. Matches stay within a batch.
 fn match_tables_to_commands(
     tables: &[(TableOrigin, ResultTable)],
     runs: &[LoggedRun],
-    sink: &mut FileSink,
-) -> Vec<Option<(usize, usize)>> {
+    sink: &FileSink,
+) -> Vec<Option<CommandMatch>> {
     let mut matches = vec![None; tables.len()];
     let runs_before = |table: &usize| runs.partition_point(|run| run.line <= tables[*table].0.start_line);
     let mut first_run = 0;
@@ -111,16 +102,10 @@ fn match_tables_to_commands(
         let commands = (first_run..end).into_group_map_by(|&run| (runs[run].benchmark, label_of(&runs[run])));
         let similar_tables = batch.iter().copied().into_group_map_by(|&index| {
             let (origin, table) = &tables[index];
-            (
-                table.benchmark,
-                origin.table_context.host_label.clone(),
-                table.fact(Fact::Datatype),
-                table.fact(Fact::Label),
-            )
+            let host = origin.table_context.host_label.clone();
+            (table.benchmark, host, table.fact(Fact::Datatype), table.fact(Fact::Label))
         });
-        for ((benchmark, label, ..), similar_tables) in
-            similar_tables.into_iter().sorted_by_key(|(_, similar_tables)| similar_tables[0])
-        {
+        for ((benchmark, label, ..), similar_tables) in similar_tables.into_iter().sorted_by_key(|(_, all)| all[0]) {
             let Some(candidates) = commands.get(&(benchmark, label)).or_else(|| commands.get(&(benchmark, None)))
             else {
                 continue;
@@ -130,15 +115,10 @@ fn match_tables_to_commands(
                 sink.notes.add(format!("cannot tell which command printed the table at line {line}, so none is used"));
                 continue;
             };
-            let count = if chosen.iter().all(|&run| runs[run].repetition != Repetition::Once) {
-                similar_tables.len()
-            } else {
-                chosen.len()
-            };
-            for (position, (table, run)) in
-                similar_tables.into_iter().zip(chosen.iter().cycle()).take(count).enumerate()
-            {
-                matches[table] = Some((*run, position / chosen.len() + 1));
+            let in_loop = chosen.iter().all(|&run| runs[run].repetition != Repetition::Once);
+            let printed_by = chosen.iter().cycle().take(if in_loop { similar_tables.len() } else { chosen.len() });
+            for (position, (table, &run)) in similar_tables.into_iter().zip(printed_by).enumerate() {
+                matches[table] = Some(CommandMatch { run, iteration: position / chosen.len() + 1 });
             }
         }
         first_run = end;
@@ -153,8 +133,8 @@ fn choose_commands(candidates: &[usize], tables: usize, runs: &[LoggedRun]) -> O
     let candidates = &candidates[candidates.len().saturating_sub(MAX_CANDIDATES.max(tables))..];
     let not_crashed = candidates.iter().copied().filter(|&run| runs[run].crash.is_none()).collect_vec();
     let (&last, in_loop) = (candidates.last()?, candidates.iter().all(|&run| runs[run].repetition != Repetition::Once));
-    let is_like_last =
-        |&run: &usize| (&runs[run].facts, &runs[run].buffers) == (&runs[last].facts, &runs[last].buffers);
+    let settings = |run: usize| (&runs[run].command.facts, &runs[run].command.buffers);
+    let is_like_last = |&run: &usize| settings(run) == settings(last);
     if candidates.len() == tables || (in_loop && tables.is_multiple_of(candidates.len())) {
         Some(candidates.into())
     } else if tables == 1 && !runs[last].in_script {
@@ -168,9 +148,8 @@ fn choose_commands(candidates: &[usize], tables: usize, runs: &[LoggedRun]) -> O
 
 /// Returns false if the table's buffers or program show that this command cannot have printed it.
 fn is_consistent(run: &LoggedRun, origin: &TableOrigin, table: &ResultTable) -> bool {
-    let buffers_differ =
-        !origin.host_only && table.buffers.is_some() && run.buffers.is_some() && table.buffers != run.buffers;
-    !buffers_differ && (origin.is_ferrybench || !run.is_ferrybench)
+    let both_known = !origin.host_only && table.buffers.is_some() && run.command.buffers.is_some();
+    (!both_known || table.buffers == run.command.buffers) && (origin.is_ferrybench || !run.command.is_ferrybench)
 }
 
 /// Marks a table as incomplete if it has no rows, or if its run crashed before the largest size. A crash after the
@@ -180,10 +159,10 @@ fn mark_if_incomplete(
     origin: &TableOrigin,
     run: Option<&LoggedRun>,
     earlier_crash: Option<CrashMessage>,
-    sink: &mut FileSink,
+    sink: &FileSink,
 ) {
-    let last = table.points.last();
-    let is_short = match (table.status, last, run.and_then(|run| run.max_size)) {
+    let (last, start_line) = (table.points.last(), origin.start_line);
+    let is_short = match (table.status, last, run.and_then(|run| run.command.max_size)) {
         (_, None, _) | (Some(RunStatus::Incomplete), ..) => true,
         (Some(_), ..) => false,
         (None, Some(last), Some(max_size)) => last.size <= max_size / 2,
@@ -194,49 +173,47 @@ fn mark_if_incomplete(
     let crash = origin.table_context.crash.clone().or(earlier_crash.filter(|_| is_short)).filter(|_| !has_failed);
     let problem = match (crash, last) {
         (Some(CrashMessage { line, quote }), Some(_)) if !is_short => {
-            let start_line = origin.start_line;
             return sink
                 .notes
                 .add(format!("the table at line {start_line} is complete, but line {line} says: {quote}"));
         }
         (Some(crash), Some(last)) => format!("after the row of {} B, {}", last.size, crash.citation()),
         (Some(crash), None) => format!("before the first row, {}", crash.citation()),
-        (None, None) => format!("the table at line {} has no rows", origin.start_line),
+        (None, None) => format!("the table at line {start_line} has no rows"),
         (None, Some(_)) => return,
     };
     if last.is_none() {
-        sink.notes.add(format!("the table at line {} has no rows", origin.start_line));
+        sink.notes.add(format!("the table at line {start_line} has no rows"));
     }
+    mark_incomplete(table, &problem);
+}
+
+/// Records why a run is incomplete. A run that is not a result keeps that status.
+fn mark_incomplete(table: &mut ResultTable, problem: &str) {
     table.status = table.status.filter(|&status| status == RunStatus::NotAResult).or(Some(RunStatus::Incomplete));
     table.problems.push(sanitize(&format!("INCOMPLETE: {problem}")));
 }
 
 /// Adds the facts that only the table's command, line prefixes and exported variables state.
-fn add_context_facts(
-    table: &mut ResultTable,
-    origin: &TableOrigin,
-    run: Option<(&LoggedRun, usize)>,
-    sink: &mut FileSink,
-) {
+fn add_context_facts(table: &mut ResultTable, origin: &TableOrigin, run: Option<(&LoggedRun, usize)>, sink: &FileSink) {
     let TableContext { host_label: label, exported_variables: exported, network_warning, .. } = &origin.table_context;
     table.network_warning.clone_from(network_warning);
     if let Some((run, iteration)) = run.filter(|_| !origin.is_ferrybench) {
-        if let Some(requested) =
-            run.buffers.as_ref().filter(|&requested| origin.host_only && table.buffers.as_ref() != Some(requested))
-        {
+        let BenchmarkCommand { buffers, accelerator, facts, .. } = &run.command;
+        if let Some(requested) = buffers.as_ref().filter(|_| origin.host_only && table.buffers != *buffers) {
             sink.notes.add(format!(
                 "line {} asks for {requested}, but the title at line {} names no accelerator, so OSU used host buffers",
                 run.line, origin.start_line
             ));
         }
         // If the title has a suffix such as `-CUDA`, a command with neither buffers nor `-d` must be abbreviated.
-        let is_on_host = run.has_default_buffers && (table.accelerator.is_none() || run.accelerator.is_some());
-        table.buffers = table.buffers.take().or(run.buffers.clone()).or(is_on_host.then(|| "H H".into()));
-        table.accelerator = table.accelerator.or(run.accelerator);
-        for (&fact, text) in &run.facts {
-            if (fact == Fact::Checked && table.points.is_empty())
-                || (fact != Fact::Checked && !table.facts.contains_key(&fact))
-            {
+        let is_on_host = run.command.has_default_buffers() && (table.accelerator.is_none() || accelerator.is_some());
+        table.buffers = table.buffers.take().or(buffers.clone()).or(is_on_host.then(|| "H H".into()));
+        table.accelerator = table.accelerator.or(*accelerator);
+        for (&fact, text) in facts {
+            let applies =
+                if fact == Fact::Checked { table.points.is_empty() } else { !table.facts.contains_key(&fact) };
+            if applies {
                 table.facts.insert(fact, text.clone());
             }
         }
@@ -253,15 +230,15 @@ fn add_context_facts(
 
 /// Returns an empty, incomplete table for a command that crashed before it printed a title, or `None` if it did not
 /// crash.
-fn table_for_crashed_command(run: &LoggedRun, sink: &mut FileSink) -> Option<ResultTable> {
+fn table_for_crashed_command(run: &LoggedRun, sink: &FileSink) -> Option<LoggedTable> {
     let problem = format!("the command at line {} printed no table; {}", run.line, run.crash.as_ref()?.citation());
-    let title = (!run.is_ferrybench).then(|| Title::synthetic_osu(run.benchmark));
+    let title = (!run.command.is_ferrybench).then(|| Title::synthetic_osu(run.benchmark));
     let mut table = TableBuilder::new(title, run.line).finish(&sink.source, run.benchmark);
-    table.buffers = run.buffers.clone().or(run.has_default_buffers.then(|| "H H".into()));
-    table.facts.extend(run.facts.clone().into_iter().filter(|_| !run.is_ferrybench));
-    (table.status, table.problems) = (Some(RunStatus::Incomplete), vec![sanitize(&format!("INCOMPLETE: {problem}"))]);
+    table.buffers = run.command.buffers.clone().or(run.command.has_default_buffers().then(|| "H H".into()));
+    table.facts.extend(run.command.facts.clone().into_iter().filter(|_| !run.command.is_ferrybench));
+    mark_incomplete(&mut table, &problem);
     sink.notes.add(problem);
-    Some(table)
+    Some(LoggedTable { start_line: run.line, table })
 }
 
 impl CrashMessage {

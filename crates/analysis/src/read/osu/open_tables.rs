@@ -8,14 +8,17 @@ use ferrybench_record::text::count_noun;
 use itertools::Itertools;
 
 use super::context::{CrashMessage, LogContext, OutputOwner, TableContext};
-use super::finalize::{self, FactBudget, TableOrigin};
-use super::rows::{LinePosition, RowOutcome};
+use super::finalize::{self, TableOrigin};
+use super::rows::RowOutcome;
 use super::segments::Segment;
-use super::syntax::{ColumnKind, LogLine, PrintedRow};
+use super::syntax::{ColumnKind, LineKind, PrintedRow};
 use super::table_builder::TableBuilder;
 use super::untitled::TitleHistory;
-use crate::read::prefixes::LogStream;
-use crate::read::{FileSink, ReadErrorKind};
+use crate::read::format::LoggedTable;
+use crate::read::log::lines::LinePosition;
+use crate::read::log::prefixes::LogStream;
+use crate::read::{FileSink, MAX_TABLES, ReadErrorKind, ReadResult, count_limit_error};
+use crate::table::ResultTable;
 
 /// The maximum number of streams that have an open table. When it is reached, all open tables are closed.
 const MAX_STREAMS: usize = 4096;
@@ -29,40 +32,53 @@ pub(super) struct OpenTable {
 }
 
 /// The open table of each stream, and the state that is needed to finish the tables of one log.
-pub(super) struct OpenTables<'a, 'b> {
-    pub(super) sink: &'a mut FileSink<'b>,
+pub(super) struct OpenTables<'a> {
+    pub(super) sink: &'a FileSink<'a>,
     pub(super) context: LogContext,
-    pub(super) budget: FactBudget,
     /// Whether the log has had any title or heading so far.
     pub(super) has_seen_header: bool,
+    /// Whether the current line has started, extended or completed a table that has a title or heading.
+    pub(super) claims_line: bool,
     open: BTreeMap<LogStream, OpenTable>,
     /// The stream that printed the latest title or heading, until a row follows.
     awaiting_rows: Option<LogStream>,
     /// Maps a stream to the stream whose table it continues. A logger's prefix can change between header and rows.
     aliases: BTreeMap<LogStream, LogStream>,
     history: TitleHistory,
-    /// The origin of each table that was passed to the sink, in the same order.
-    origins: Vec<TableOrigin>,
-    /// The number of tables that were skipped because they have no title, and the first line of the first one.
-    skipped_untitled: Option<(usize, usize)>,
-    /// The number of isolated rows that belong to no table, and the line of the first one.
-    stray_rows: Option<(usize, usize)>,
+    finished: Vec<(TableOrigin, ResultTable)>,
+    /// The first line of each table that was skipped because it has no title.
+    skipped_untitled: LineTally,
+    /// The isolated rows that belong to no table.
+    stray_rows: LineTally,
 }
 
-impl<'a, 'b> OpenTables<'a, 'b> {
-    pub(super) fn new(sink: &'a mut FileSink<'b>) -> Self {
+/// A number of lines, and the first of them.
+#[derive(Default)]
+struct LineTally {
+    count: usize,
+    first: Option<usize>,
+}
+
+impl LineTally {
+    fn add(&mut self, line: usize) {
+        (self.count, self.first) = (self.count + 1, self.first.or(Some(line)));
+    }
+}
+
+impl<'a> OpenTables<'a> {
+    pub(super) fn new(sink: &'a FileSink<'a>) -> Self {
         Self {
             sink,
             context: LogContext::default(),
-            budget: FactBudget::default(),
             has_seen_header: false,
+            claims_line: false,
             open: BTreeMap::new(),
             awaiting_rows: None,
             aliases: BTreeMap::new(),
             history: TitleHistory::default(),
-            origins: Vec::new(),
-            skipped_untitled: None,
-            stray_rows: None,
+            finished: Vec::new(),
+            skipped_untitled: LineTally::default(),
+            stray_rows: LineTally::default(),
         }
     }
 
@@ -75,7 +91,7 @@ impl<'a, 'b> OpenTables<'a, 'b> {
     /// and that has no rows yet, its own stream becomes an alias of that one.
     pub(super) fn owning_stream(&mut self, segment: &Segment) -> LogStream {
         let stream = segment.full_stream();
-        if matches!(segment.line, LogLine::Title(_)) {
+        if matches!(segment.line, LineKind::Title(_)) {
             self.aliases.remove(&stream);
             return stream;
         }
@@ -85,9 +101,9 @@ impl<'a, 'b> OpenTables<'a, 'b> {
         if let Some((other, open)) = awaiting.and_then(|other| self.open.get_key_value(other)) {
             let own = self.open.get(&stream).map(|open| &open.builder);
             let completes = match &segment.line {
-                LogLine::PrintedRow(row) => row.is_aligned && !own.is_some_and(TableBuilder::has_title_or_heading),
-                LogLine::Heading(_) => open.builder.columns.is_none() && !own.is_some_and(TableBuilder::awaits_rows),
-                LogLine::Datatype(_) | LogLine::Buffers(_) | LogLine::Pairs(..) => {
+                LineKind::PrintedRow(row) => row.is_aligned && !own.is_some_and(TableBuilder::has_title_or_heading),
+                LineKind::Heading(_) => open.builder.columns.is_none() && !own.is_some_and(TableBuilder::awaits_rows),
+                LineKind::Datatype(_) | LineKind::Buffers(_) | LineKind::Pairs(..) => {
                     !own.is_some_and(TableBuilder::awaits_rows)
                 }
                 _ => false,
@@ -100,45 +116,29 @@ impl<'a, 'b> OpenTables<'a, 'b> {
     }
 
     /// Adds a segment to the open table of `stream`, or starts a new table with it.
-    pub(super) fn add_segment(
-        &mut self,
-        stream: LogStream,
-        segment: Segment,
-        position: LinePosition,
-    ) -> Result<(), ReadErrorKind> {
+    pub(super) fn add_segment(&mut self, stream: LogStream, segment: Segment, position: LinePosition) {
         let open = self.open.get_mut(&stream).map(|open| &mut open.builder);
         let builder = match (segment.line, open) {
-            (LogLine::Noise, _) | (LogLine::Comment(_) | LogLine::ValidationError(_), None) => return Ok(()),
-            (LogLine::ValidationError(size), Some(builder)) => {
-                return match builder.rows.mark_failed(size) {
-                    RowOutcome::Added => self.sink.count_row(),
-                    // Skipping this line would let a table with a validation failure pass.
-                    RowOutcome::Suspicious(why) => Err(ReadErrorKind::Invalid(format!("line {} {why}", position.line))),
-                    RowOutcome::Ignored | RowOutcome::OtherTable => Ok(()),
-                };
-            }
-            (LogLine::PrintedRow(row), open) => {
+            (LineKind::Noise | LineKind::ValidationError(_), _) | (LineKind::Comment(_), None) => return,
+            (LineKind::PrintedRow(row), open) => {
                 // After unrecognized text, only a row with OSU's alignment can start a table.
                 let may_start = !segment.is_embedded
                     || (row.is_aligned && segment.unknown_prefix.is_some_and(|prefix| prefix.trim() != "#"));
                 let outcome = open.map_or(RowOutcome::OtherTable, |builder| builder.add_row(&row, position));
                 return match outcome {
                     RowOutcome::OtherTable if may_start => self.start_with_row(stream, &row, position),
-                    RowOutcome::OtherTable => {
-                        self.note_skipped_row(&segment.stream, &row, position.line);
-                        Ok(())
-                    }
+                    RowOutcome::OtherTable => self.note_skipped_row(&segment.stream, &row, position.line),
                     outcome => self.handle_row_outcome(&stream, outcome, position.line),
                 };
             }
-            (LogLine::Title(title), _) => TableBuilder::new(Some(title), position.line),
+            (LineKind::Title(title), _) => TableBuilder::new(Some(title), position.line),
             (line, Some(builder)) if builder.accepts(&line) => {
-                let is_first_heading = !builder.has_title_or_heading() && matches!(line, LogLine::Heading(_));
+                let is_first_heading = !builder.has_title_or_heading() && matches!(line, LineKind::Heading(_));
                 builder.apply_header_line(line);
                 if is_first_heading {
                     self.make_current(&stream);
                 }
-                return Ok(());
+                return;
             }
             (line, previous) => {
                 let mut builder = previous
@@ -150,21 +150,30 @@ impl<'a, 'b> OpenTables<'a, 'b> {
         self.open_table(stream, builder, segment.is_embedded)
     }
 
-    fn start_with_row(
-        &mut self,
-        stream: LogStream,
-        row: &PrintedRow,
-        position: LinePosition,
-    ) -> Result<(), ReadErrorKind> {
-        let mut builder = TableBuilder::new(None, position.line);
-        if !matches!(builder.add_row(row, position), RowOutcome::Added) {
-            if row.is_aligned {
-                self.note_skipped_row(&stream, row, position.line);
-            }
-            return Ok(());
+    /// Marks the row of `size` as failed. OSU may print the error with another prefix than the rows, so without a table
+    /// in its own stream it applies to the latest table.
+    pub(super) fn mark_failed(&mut self, segment: &Segment, size: Option<usize>, line: usize) -> ReadResult {
+        let stream = &self.owning_stream(segment);
+        let open =
+            if self.open.contains_key(stream) { self.open.get_mut(stream) } else { self.table_for_message(stream) };
+        match open.map(|open| open.builder.rows.mark_failed(size)) {
+            Some(RowOutcome::Added) => self.sink.adjust_row_count(1),
+            // Skipping this line would let a table with a validation failure pass.
+            Some(RowOutcome::Suspicious(why)) => return Err(ReadErrorKind::Invalid(format!("line {line} {why}"))),
+            Some(RowOutcome::Ignored | RowOutcome::OtherTable) => {}
+            None => self.sink.notes.add(format!("line {line} reports a validation error, but follows no table")),
         }
-        self.open_table(stream, builder, false)?;
-        self.sink.count_row()
+        Ok(())
+    }
+
+    fn start_with_row(&mut self, stream: LogStream, row: &PrintedRow, position: LinePosition) {
+        let mut builder = TableBuilder::new(None, position.line);
+        if matches!(builder.add_row(row, position), RowOutcome::Added) {
+            self.open_table(stream, builder, false);
+            self.sink.adjust_row_count(1);
+        } else if row.is_aligned {
+            self.note_skipped_row(&stream, row, position.line);
+        }
     }
 
     /// Adds a note about a skipped row, if it has OSU's alignment or would continue the open table.
@@ -178,18 +187,14 @@ impl<'a, 'b> OpenTables<'a, 'b> {
     }
 
     /// Updates the row count, the notes and the context after a row was offered to the table of `stream`.
-    fn handle_row_outcome(
-        &mut self,
-        stream: &LogStream,
-        outcome: RowOutcome,
-        line: usize,
-    ) -> Result<(), ReadErrorKind> {
-        let Some(OpenTable { builder, .. }) = self.open.get_mut(stream) else { return Ok(()) };
+    fn handle_row_outcome(&mut self, stream: &LogStream, outcome: RowOutcome, line: usize) {
+        let Some(OpenTable { builder, .. }) = self.open.get_mut(stream) else { return };
         for displaced in std::mem::take(&mut builder.rows.retracted_lines) {
-            self.sink.loader.row_count -= 1;
+            self.sink.adjust_row_count(-1);
             self.sink.notes.add(format!("left out line {displaced}, which is not laid out like the rows after it"));
         }
         if matches!(outcome, RowOutcome::Added) {
+            self.claims_line |= builder.has_title_or_heading();
             if !builder.has_title_or_heading() && builder.rows.points.len() == 2 {
                 self.make_current(stream);
             }
@@ -199,34 +204,33 @@ impl<'a, 'b> OpenTables<'a, 'b> {
     }
 
     /// Counts an added row against the row limit, or adds a note that says why a suspicious row was skipped.
-    pub(super) fn count_or_note_row(&mut self, outcome: RowOutcome, line: usize) -> Result<(), ReadErrorKind> {
+    pub(super) fn count_or_note_row(&mut self, outcome: RowOutcome, line: usize) {
         match outcome {
-            RowOutcome::Added => return self.sink.count_row(),
+            RowOutcome::Added => self.sink.adjust_row_count(1),
             RowOutcome::Suspicious(why) => self.sink.notes.add(format!("left out line {line}, {why}")),
             RowOutcome::Ignored | RowOutcome::OtherTable => {}
         }
-        Ok(())
     }
 
-    fn open_table(&mut self, stream: LogStream, builder: TableBuilder, is_quoted: bool) -> Result<(), ReadErrorKind> {
+    fn open_table(&mut self, stream: LogStream, builder: TableBuilder, is_quoted: bool) {
         if self.open.len() >= MAX_STREAMS {
-            self.close_where(|_| true)?;
+            self.close_where(|_| true);
         }
         let (has_header, table_context) = (builder.has_title_or_heading(), self.context.new_table_context(&stream));
         if let Some(previous) = self.open.insert(stream.clone(), OpenTable { builder, table_context, is_quoted }) {
-            self.close(previous)?;
+            self.close(previous);
         }
         if has_header {
             self.make_current(&stream);
         }
-        Ok(())
     }
 
     /// Makes the table of `stream` the one that the following output is attributed to.
     fn make_current(&mut self, stream: &LogStream) {
         let Some(open) = self.open.get_mut(stream) else { return };
         self.context.enter_table(stream, &mut open.table_context);
-        self.has_seen_header |= open.builder.has_title_or_heading();
+        self.claims_line |= open.builder.has_title_or_heading();
+        self.has_seen_header |= self.claims_line;
         self.awaiting_rows = open.builder.awaits_rows().then(|| stream.clone());
     }
 
@@ -257,19 +261,21 @@ impl<'a, 'b> OpenTables<'a, 'b> {
     /// Attaches a network warning to the current table if that has no rows yet, and otherwise keeps it for the next.
     /// An MPI warns while it initializes or connects, so a warning after the first rows is most likely the next run's.
     pub(super) fn record_network_warning(&mut self, stream: &LogStream, quote: String) {
-        match self.table_for_message(stream).filter(|open| open.builder.rows.points.is_empty()) {
-            Some(open) => _ = open.table_context.network_warning.get_or_insert(quote),
-            None => _ = self.context.network_warning.get_or_insert(quote),
-        }
+        let warning = match self.table_for_message(stream).filter(|open| open.builder.rows.points.is_empty()) {
+            Some(open) => &mut open.table_context.network_warning,
+            None => &mut self.context.network_warning,
+        };
+        warning.get_or_insert(quote);
     }
 
     /// Closes the table of a stream that starts another benchmark, unless that table is still waiting for its rows.
-    pub(super) fn end_run(&mut self, stream: &LogStream) -> Result<(), ReadErrorKind> {
+    pub(super) fn end_run(&mut self, stream: &LogStream) {
         self.attach_warning_to_latest_table();
         let owner = self.aliases.get(stream).unwrap_or(stream);
-        let ended =
-            self.open.get(owner).is_some_and(|open| !open.builder.awaits_rows()).then(|| self.open.remove(owner));
-        ended.flatten().map_or(Ok(()), |open| self.close(open))
+        let awaits_rows = self.table_of(stream).is_some_and(TableBuilder::awaits_rows);
+        if !awaits_rows && let Some(open) = self.open.remove(owner) {
+            self.close(open);
+        }
     }
 
     /// Attaches a network warning that no table followed to the latest table, whose run must have printed it late.
@@ -280,93 +286,84 @@ impl<'a, 'b> OpenTables<'a, 'b> {
         }
     }
 
-    pub(super) fn close_where(&mut self, has_ended: impl Fn(&LogStream) -> bool) -> Result<(), ReadErrorKind> {
+    pub(super) fn close_where(&mut self, has_ended: impl Fn(&LogStream) -> bool) {
         let ended: BTreeMap<_, _>;
         (ended, self.open) = std::mem::take(&mut self.open).into_iter().partition(|(stream, _)| has_ended(stream));
-        ended.into_values().sorted_by_key(|open| open.table_context.sequence).try_for_each(|open| self.close(open))
+        ended.into_values().sorted_by_key(|open| open.table_context.sequence).for_each(|open| self.close(open));
     }
 
-    /// Identifies the benchmark of a finished table and passes the table to the sink, or records why it is skipped.
-    pub(super) fn close(
-        &mut self,
-        OpenTable { mut builder, table_context, is_quoted }: OpenTable,
-    ) -> Result<(), ReadErrorKind> {
+    /// Identifies the benchmark of a finished table and keeps the table, or records why it is skipped.
+    pub(super) fn close(&mut self, OpenTable { mut builder, table_context, is_quoted }: OpenTable) {
         let (start_line, rows, chosen) =
             (builder.start_line, builder.rows.points.len(), self.sink.loader.untitled_benchmark);
         // A script may contain a title because it searches for one or prints one.
         if is_quoted && rows == 0 && builder.columns.is_none() && table_context.crash.is_none() {
-            return Ok(());
+            return;
         }
         let skip_reason = builder.skip_reason();
         let is_untitled = skip_reason.is_none() && builder.is_untitled();
         let inference =
             is_untitled.then(|| self.history.infer_benchmark(&mut builder, table_context.caption, chosen)).flatten();
-        let benchmark = inference
-            .as_ref()
-            .map(|inference| inference.benchmark)
-            .or(builder.title.as_ref().and_then(|title| title.benchmark));
+        let titled = builder.title.as_ref().and_then(|title| title.benchmark);
+        let benchmark = inference.as_ref().map(|inference| inference.benchmark).or(titled);
         // A document may use a title as a section heading, so one without a version does not prove that a run started.
         let has_version = builder.title.as_ref().is_some_and(|title| title.has_version);
         let has_run = rows > 0 || has_version || builder.columns.is_some() || table_context.crash.is_some();
         let Some(benchmark) = benchmark.filter(|_| skip_reason.is_none() && has_run) else {
-            self.sink.loader.row_count -= rows;
-            if skip_reason.is_some() {
+            self.sink.adjust_row_count(-(rows as isize));
+            let wrong_unit = chosen.filter(|&chosen| is_untitled && !ColumnKind::fits(builder.value_column(), chosen));
+            if let Some(note) = skip_reason {
                 self.history.record(&builder, None);
+                self.sink.note_other_results(note);
+            } else if let Some(chosen) = wrong_unit {
+                let note = format!("left out the table at line {start_line}, whose unit is not that of {chosen}");
+                self.sink.note_other_results(note);
+            } else if is_untitled {
+                self.skipped_untitled.add(start_line);
+            } else if rows > 0 {
+                self.stray_rows.add(start_line);
             }
-            let wrong_unit = chosen.filter(|&benchmark| {
-                is_untitled && builder.value_column().is_some_and(|unit| unit != ColumnKind::for_benchmark(benchmark))
-            });
-            let wrong_unit = wrong_unit.map(|benchmark| {
-                format!("left out the table at line {start_line}, whose unit is not that of {benchmark}")
-            });
-            match skip_reason.or(wrong_unit) {
-                Some(note) => self.sink.notes.add(note),
-                None if is_untitled => self.skipped_untitled.get_or_insert((0, start_line)).0 += 1,
-                None if rows > 0 => self.stray_rows.get_or_insert((0, start_line)).0 += 1,
-                None => {}
-            }
-            return Ok(());
+            return;
         };
         let (inherited_buffers, note) = inference.map_or((None, None), |inference| (inference.buffers, inference.note));
-        let extra_values = builder
-            .rows
-            .extra_values_line
-            .filter(|_| builder.columns.is_some() || !(benchmark.is_multi_pair() || builder.is_ferrybench()));
-        let extra_values = extra_values.map(|line| {
+        let is_ferrybench = builder.is_ferrybench();
+        let has_known_extras = builder.columns.is_none() && (benchmark.is_multi_pair() || is_ferrybench);
+        let extra_values = builder.rows.extra_values_line.filter(|_| !has_known_extras).map(|line| {
             format!("read only the first figure of each row from line {line}: no heading names the others")
         });
-        note.into_iter().chain(extra_values).for_each(|note| self.sink.notes.add(note));
+        for note in [note, extra_values].into_iter().flatten() {
+            self.sink.notes.add(note);
+        }
 
         let host_only = builder.buffers.is_none() && builder.title.as_ref().is_some_and(|title| title.host_only);
         let buffers = builder.buffers.clone().or(host_only.then(|| "H H".into())).or(inherited_buffers.clone());
         self.history.record(&builder, buffers);
-        self.origins.push(TableOrigin {
-            start_line,
-            table_context,
-            is_ferrybench: builder.is_ferrybench(),
-            host_only,
-            inherited_buffers,
-        });
-        let table = builder.finish(&self.sink.source, benchmark);
-        self.sink.add_table(table)
+        let origin = TableOrigin { start_line, table_context, is_ferrybench, host_only, inherited_buffers };
+        self.finished.push((origin, builder.finish(&self.sink.source, benchmark)));
     }
 
-    /// Closes all tables and matches them with their commands. Returns whether the log had any supported table.
-    pub(super) fn finish(mut self) -> Result<bool, ReadErrorKind> {
+    /// Fails if the log has too many tables or commands, or if their settings take too much memory.
+    pub(super) fn check_limits(&self) -> ReadResult {
+        self.sink.check_table_limit(self.finished.len())?;
+        if self.context.runs.len() > MAX_TABLES {
+            return Err(count_limit_error(MAX_TABLES, "commands"));
+        }
+        finalize::check_fact_bytes(self.context.fact_bytes())
+    }
+
+    /// Closes all tables, matches them with their commands and returns them.
+    pub(super) fn finish(mut self) -> ReadResult<Vec<LoggedTable>> {
         self.attach_warning_to_latest_table();
-        self.close_where(|_| true)?;
-        if let Some((tables, line)) = self.skipped_untitled {
-            let tables = count_noun(tables, "table");
-            self.sink
-                .notes
-                .add(format!("left out {tables} with no title, from line {line}; --benchmark says what ran"));
+        self.close_where(|_| true);
+        let notes = &self.sink.notes;
+        if let Some(line) = self.skipped_untitled.first {
+            let tables = count_noun(self.skipped_untitled.count, "table");
+            notes.add(format!("left out {tables} with no title, from line {line}; --benchmark says what ran"));
         }
-        if let Some((rows, line)) = self.stray_rows.filter(|_| self.has_seen_header) {
-            let rows = count_noun(rows, "line");
-            self.sink.notes.add(format!("left out {rows} like a row that no table goes with, from line {line}"));
+        if let Some(line) = self.stray_rows.first.filter(|_| self.has_seen_header) {
+            let rows = count_noun(self.stray_rows.count, "line");
+            notes.add(format!("left out {rows} like a row that no table goes with, from line {line}"));
         }
-        let has_tables = !self.origins.is_empty();
-        finalize::finalize_tables(self.sink, self.origins, self.context, &mut self.budget)?;
-        Ok(has_tables)
+        finalize::finalize_tables(self.sink, self.finished, self.context)
     }
 }

@@ -6,6 +6,8 @@
 use ferrybench_record::benchmark::is_valid_value;
 
 use super::syntax::{ColumnKind, PrintedRow};
+use crate::read::log::lines::LinePosition;
+use crate::read::numbers::parse_pass_fail;
 use crate::table::{DataPoint, PointDetail};
 
 /// The maximum number of rows that may follow a row inserted for a validation failure. It bounds the cost of moving
@@ -36,14 +38,6 @@ pub(super) struct RowCollector {
     last_line: usize,
     /// The number of cells after the size in the last row. It is used to detect a truncated row.
     width: usize,
-}
-
-/// The position of a line in its file.
-#[derive(Clone, Copy)]
-pub(super) struct LinePosition {
-    pub(super) line: usize,
-    /// Whether the file ended before this line's terminator.
-    pub(super) is_unterminated: bool,
 }
 
 /// The outcome of offering a row to a table.
@@ -126,12 +120,8 @@ impl RowCollector {
             self.extra_values_line.get_or_insert(line);
         }
         self.last_line = line;
-        self.points.push(DataPoint {
-            size: row.size,
-            value,
-            passed,
-            detail: parse_detail(columns, &row.cells).boxed(),
-        });
+        let detail = parse_detail(columns, &row.cells).boxed();
+        self.points.push(DataPoint { size: row.size, value, passed, detail });
         RowOutcome::Added
     }
 
@@ -217,14 +207,6 @@ pub(super) fn parse_detail(columns: &[ColumnKind], cells: &[&str]) -> PointDetai
 fn parse_leading_value(cell: &str) -> Option<(f64, usize, bool)> {
     let (integer_part, rest) = cell.split_once('.')?;
     let decimals = rest.bytes().take_while(u8::is_ascii_digit).count();
-    let value = cell[..integer_part.len() + 1 + decimals]
-        .parse()
-        .ok()
-        .filter(|&value| decimals > 0 && is_valid_value(value))?;
-    Some((value, decimals, decimals < rest.len()))
-}
-
-/// Parses a validation cell: true for `Pass` and false for `Fail`, in any case.
-pub(crate) fn parse_pass_fail(cell: &str) -> Option<bool> {
-    [true, false].into_iter().find(|&passed| cell.eq_ignore_ascii_case(if passed { "pass" } else { "fail" }))
+    let value = cell[..integer_part.len() + 1 + decimals].parse().ok()?;
+    (decimals > 0 && is_valid_value(value)).then_some((value, decimals, decimals < rest.len()))
 }

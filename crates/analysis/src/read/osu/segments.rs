@@ -6,9 +6,10 @@
 use ferrybench_record::patterns;
 use itertools::Itertools;
 
-use super::rows::parse_pass_fail;
-use super::syntax::{self, LogLine};
-use crate::read::prefixes::{self, LogStream};
+use super::syntax::{self, LineKind};
+use crate::read::format::LogLine;
+use crate::read::log::prefixes::{self, LogStream};
+use crate::read::numbers::parse_pass_fail;
 
 /// How many bytes are examined to decide whether a new segment starts at a position within a line.
 const LOOKAHEAD_BYTES: usize = 256;
@@ -19,17 +20,14 @@ const WIDER_THAN_A_CELL: &str = "                        ";
 const MAX_PANES: usize = 64;
 const TAB_STOP: usize = 8;
 
-macro_rules! header {
-    () => {
-        r"#\s*(?i:OSU\s|OMB[ -]Py|ferrybench\s|Size\s|Datatype:|Send Buffer on|\[ pairs:)"
-    };
-}
+/// A regular expression for the start of a title or of another header line.
+const HEADER: &str = r"#\s*(?i:OSU\s|OMB[ -]Py|ferrybench\s|Size\s|Datatype:|Send Buffer on|\[ pairs:)";
 
 patterns! {
-    STARTS_HEADER = concat!("(?-u)^", header!());
+    STARTS_HEADER = &["(?-u)^", HEADER].concat();
     STARTS_ROW = r"(?-u)^[0-9]+\s+[0-9]+\.[0-9]";
     /// Matches, anywhere in a line, a header line, a widely spaced row, or any row at the end of the line.
-    EMBEDDED = concat!("(?-u)", header!(), r"|[0-9]+ {4,}[0-9]+\.[0-9]{2}|[0-9]+\s+[0-9]+\.[0-9]{2}(?:\s+(?:Pass|Fail))?$");
+    EMBEDDED = &["(?-u)", HEADER, r"|[0-9]+ {4,}[0-9]+\.[0-9]{2}|[0-9]+\s+[0-9]+\.[0-9]{2}(?:\s+(?:Pass|Fail))?$"].concat();
 }
 
 /// A part of a line that is one title, heading, row or stretch of other text.
@@ -38,7 +36,7 @@ pub(super) struct Segment<'a> {
     pub(super) text: &'a str,
     /// The text including its known prefixes.
     pub(super) raw: &'a str,
-    pub(super) line: LogLine<'a>,
+    pub(super) line: LineKind<'a>,
     /// The text before the segment, if it may be a prefix of unknown format.
     pub(super) unknown_prefix: Option<&'a str>,
     /// Whether unrecognized text precedes the segment, so that it may be a quotation and not real output.
@@ -46,10 +44,11 @@ pub(super) struct Segment<'a> {
 }
 
 /// Splits a line into its segments, from left to right.
-pub(super) fn split(mut rest: &str) -> Vec<Segment<'_>> {
-    let mut segments = Vec::with_capacity(1);
+pub(super) fn split<'a>(line: &LogLine<'a>) -> Vec<Segment<'a>> {
+    let (mut segments, mut rest) = (Vec::with_capacity(1), line.raw);
     while !rest.is_empty() {
-        let (stream, text) = prefixes::strip_prefixes(rest);
+        let (stream, text) =
+            if segments.is_empty() { (line.stream.clone(), line.text) } else { prefixes::strip_prefixes(rest) };
         let mut segment = Segment::first_in(text, stream);
         let raw = rest;
         segment.raw = &raw[..offset(raw, text) + segment.text.len()];
@@ -60,12 +59,8 @@ pub(super) fn split(mut rest: &str) -> Vec<Segment<'_>> {
             let is_prefix = before.ends_with([' ', '\t', ':', ']', ')', '|', '>', '"']) && !before.ends_with(PADDING);
             (inner.unknown_prefix, inner.is_embedded) = (is_prefix.then_some(before), true);
             rest = &text[start + inner.text.len()..];
-            segments.push(Segment {
-                text: before.trim_end(),
-                raw: &raw[..offset(raw, text) + start],
-                line: LogLine::Noise,
-                ..segment
-            });
+            let raw = &raw[..offset(raw, text) + start];
+            segments.push(Segment { text: before.trim_end(), raw, line: LineKind::Noise, ..segment });
             segment = inner;
         }
         segments.push(segment);
@@ -95,15 +90,15 @@ impl<'a> Segment<'a> {
     /// Returns the byte offset at which a header line or a row starts inside a segment of other text.
     fn embedded_start(&self) -> Option<usize> {
         let can_embed = match &self.line {
-            LogLine::PrintedRow(row) => !row.cells[0].contains('.') || STARTS_HEADER.is_match(from_hash(self.text)),
-            line => matches!(line, LogLine::Noise | LogLine::Comment(_)),
+            LineKind::PrintedRow(row) => !row.cells[0].contains('.') || STARTS_HEADER.is_match(from_hash(self.text)),
+            line => matches!(line, LineKind::Noise | LineKind::Comment(_)),
         };
         // Digits that follow a letter or a size may be part of something else, unless they have OSU's alignment.
         let is_table_part = |&start: &usize| {
             let (before, text) = self.text.split_at(start);
-            let is_apart = !before.ends_with(char::is_alphanumeric) && !matches!(self.line, LogLine::PrintedRow(_));
+            let is_apart = !before.ends_with(char::is_alphanumeric) && !matches!(self.line, LineKind::PrintedRow(_));
             match text.starts_with('#') {
-                true => !matches!(syntax::classify(lookahead(text)), LogLine::Comment(_)),
+                true => !matches!(syntax::classify(lookahead(text)), LineKind::Comment(_)),
                 false => !before.ends_with(['.', ',']) && (is_apart || syntax::is_osu_aligned(text)),
             }
         };
@@ -215,7 +210,8 @@ impl Panes {
         if self.positions.is_empty() && segments.len() < 2 {
             return false;
         }
-        let mut parts: Vec<_> = segments.iter_mut().filter(|segment| !matches!(segment.line, LogLine::Noise)).collect();
+        let mut parts: Vec<_> =
+            segments.iter_mut().filter(|segment| !matches!(segment.line, LineKind::Noise)).collect();
         let starts = parts.len() <= MAX_PANES && parts.windows(2).any(|pair| are_side_by_side(pair[0], pair[1], self));
         if starts && parts.len() >= self.positions.len() {
             self.by_tabs = line[offset(line, parts[0].text)..offset(line, parts[1].text)].contains('\t');
@@ -242,7 +238,7 @@ impl Panes {
             (segment.stream.pane, next_free) = (pane, pane + 1);
         }
         let has_ended =
-            matches!(&parts[..], [Segment { line: LogLine::Title(_), stream: LogStream { pane: 0, .. }, .. }]);
+            matches!(&parts[..], [Segment { line: LineKind::Title(_), stream: LogStream { pane: 0, .. }, .. }]);
         if has_ended {
             self.positions.clear();
         }
@@ -263,8 +259,8 @@ impl Panes {
 /// Returns whether two neighboring segments cannot be consecutive lines of one table, and so must be side by side.
 fn are_side_by_side(left: &Segment, right: &Segment, panes: &Panes) -> bool {
     match (&left.line, &right.line) {
-        (LogLine::Title(_), LogLine::Title(_)) | (LogLine::Heading(_), LogLine::Heading(_)) => true,
-        (LogLine::PrintedRow(first), LogLine::PrintedRow(second)) => {
+        (LineKind::Title(_), LineKind::Title(_)) | (LineKind::Heading(_), LineKind::Heading(_)) => true,
+        (LineKind::PrintedRow(first), LineKind::PrintedRow(second)) => {
             panes.positions.is_empty() && second.size <= first.size && left.stream == right.stream
         }
         _ => false,

@@ -9,8 +9,8 @@ use ferrybench_record::text::sanitize_untruncated;
 use ferrybench_record::{MpiRecord, patterns};
 
 use super::command::BenchmarkCommand;
-use super::launcher::{self, LAUNCHERS};
 use super::untitled::NamedProgram;
+use crate::read::log::launcher::{self, LAUNCHERS};
 
 /// The maximum number of shell variables that are tracked.
 const MAX_VARIABLES: usize = 1024;
@@ -63,7 +63,7 @@ pub(super) struct ShellTracker {
     exported: BTreeMap<String, String>,
     /// A cache of `exported` as a formatted list, which tables share.
     exported_text: Option<Rc<str>>,
-    /// The total length of such lists formatted since it was last reset. A table may keep each of them alive.
+    /// The total length of such lists formatted so far. A table may keep each of them alive.
     pub(super) exported_bytes: usize,
     /// The assignments directly above. `set -x` prints `A=1 mpirun` as an assignment line followed by the command.
     traced: Vec<(String, String)>,
@@ -84,8 +84,6 @@ pub(super) struct ShellTracker {
 /// A benchmark command, with the state of the shell when it ran.
 pub(super) struct Invocation {
     pub(super) command: BenchmarkCommand,
-    /// The command's environment variables, as a formatted list.
-    pub(super) variables: String,
     pub(super) repetition: Repetition,
     pub(super) in_script: bool,
 }
@@ -187,11 +185,8 @@ impl ShellTracker {
             }
             "do" => {
                 self.loops.extend(self.loop_header.take().filter(|_| self.loops.len() < MAX_LOOP_DEPTH));
-                return if rest.first().is_some_and(|argument| argument == "do") {
-                    rest
-                } else {
-                    self.track_loops(rest)
-                };
+                let is_repeated = rest.first().is_some_and(|argument| argument == "do");
+                return if is_repeated { rest } else { self.track_loops(rest) };
             }
             "done" => {
                 self.loops.pop();
@@ -217,14 +212,10 @@ impl ShellTracker {
             ("unset", names) => names.iter().for_each(|name| self.set_exported(name, None)),
             _ => {
                 for argument in arguments {
-                    match argument.split_once('=') {
-                        Some((name, value)) => self.set_exported(name, Some(value)),
-                        None => self
-                            .values
-                            .get(argument)
-                            .cloned()
-                            .into_iter()
-                            .for_each(|value| self.set_exported(argument, Some(&value))),
+                    if let Some((name, value)) = argument.split_once('=') {
+                        self.set_exported(name, Some(value));
+                    } else if let Some(value) = self.values.get(argument).cloned() {
+                        self.set_exported(argument, Some(&value));
                     }
                 }
             }
@@ -232,8 +223,7 @@ impl ShellTracker {
     }
 
     /// Records an assignment. One without a prompt, outside a script, may be the output of `env` and counts as
-    /// exported.
-    /// `*_VISIBLE_DEVICES` is an exception, because each rank prints its own value in arbitrary order.
+    /// exported. `*_VISIBLE_DEVICES` is an exception, because each rank prints its own value in arbitrary order.
     fn assign(&mut self, name: String, value: String, may_be_env_output: bool) {
         let is_env_output = may_be_env_output && !self.in_script && !name.ends_with("_VISIBLE_DEVICES");
         if is_env_output {
@@ -276,7 +266,8 @@ impl ShellTracker {
             (false, false) => Repetition::Repeated,
             (false, true) => Repetition::Varied,
         };
-        Invocation { command, variables: format_variables(variables), repetition, in_script: self.in_script }
+        command.add_launcher_facts(format_variables(variables));
+        Invocation { command, repetition, in_script: self.in_script }
     }
 
     /// Replaces `$NAME` and `${NAME}` in `text` with the value of each known variable.
@@ -321,8 +312,6 @@ fn split_arguments(line: &str) -> Vec<String> {
         if holds_command { tokenize(&argument) } else { vec![argument] }
     });
     // A redirection becomes `;`, so that its target is skipped as a separate command.
-    all.map(
-        |argument| if argument.trim_start_matches(['1', '2', '&']).starts_with('>') { ";".into() } else { argument },
-    )
-    .collect()
+    let is_redirection = |argument: &str| argument.trim_start_matches(['1', '2', '&']).starts_with('>');
+    all.map(|argument| if is_redirection(&argument) { ";".into() } else { argument }).collect()
 }

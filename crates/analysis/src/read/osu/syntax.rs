@@ -4,7 +4,7 @@
 use ferrybench_record::text::{parse_size, sanitize};
 use ferrybench_record::{Benchmark, patterns};
 
-use crate::read::parse_percentile_name;
+use crate::read::numbers::parse_percentile_name;
 use crate::table::Accelerator;
 
 patterns! {
@@ -20,7 +20,7 @@ patterns! {
 }
 
 /// The kind and the parsed contents of one line.
-pub(super) enum LogLine<'a> {
+pub(super) enum LineKind<'a> {
     Title(Title),
     /// The `# Size ...` line, with the columns after the size.
     Heading(Vec<ColumnKind>),
@@ -81,6 +81,11 @@ impl ColumnKind {
         if benchmark.is_latency() { Self::Latency } else { Self::Bandwidth }
     }
 
+    /// Returns whether values in the column `unit` can be results of `benchmark`. An unknown column can hold any.
+    pub(super) fn fits(unit: Option<Self>, benchmark: Benchmark) -> bool {
+        unit.is_none_or(|unit| unit == Self::for_benchmark(benchmark))
+    }
+
     pub(super) fn is_main_result(self) -> bool {
         matches!(self, Self::Latency | Self::Bandwidth)
     }
@@ -95,30 +100,30 @@ pub(super) struct PrintedRow<'a> {
     pub(super) is_aligned: bool,
 }
 
-pub(super) fn classify(text: &str) -> LogLine<'_> {
+pub(super) fn classify(text: &str) -> LineKind<'_> {
     if let Some(row) = row(text) {
-        return LogLine::PrintedRow(row);
+        return LineKind::PrintedRow(row);
     }
     if let Some(title) = title(text) {
-        return LogLine::Title(title);
+        return LineKind::Title(title);
     }
     if text.starts_with("DATA VALIDATION ERROR") {
         let size = text.split_once("size ").and_then(|(_, size)| size.trim_end_matches('.').parse().ok());
-        return LogLine::ValidationError(size);
+        return LineKind::ValidationError(size);
     }
     if !text.starts_with(['#', 'S', 's']) {
-        return LogLine::Noise;
+        return LineKind::Noise;
     }
     if let Some(names) = column_names(text) {
-        LogLine::Heading(names.map(classify_column).collect())
+        LineKind::Heading(names.map(classify_column).collect())
     } else if let Some(found) = BUFFERS.captures(text) {
-        LogLine::Buffers(sanitize(&format!("{} {}", &found[1], &found[2]).to_uppercase()))
+        LineKind::Buffers(sanitize(&format!("{} {}", &found[1], &found[2]).to_uppercase()))
     } else if let Some(found) = DATATYPE.captures(text) {
-        LogLine::Datatype(sanitize(&found[1].to_uppercase()))
+        LineKind::Datatype(sanitize(&found[1].to_uppercase()))
     } else if let Some(found) = PAIRS.captures(text) {
-        LogLine::Pairs(found.get(1).map_or("", |pairs| pairs.as_str()), found.get(2).map(|window| window.as_str()))
+        LineKind::Pairs(found.get(1).map_or("", |pairs| pairs.as_str()), found.get(2).map(|window| window.as_str()))
     } else {
-        text.strip_prefix('#').map_or(LogLine::Noise, |comment| LogLine::Comment(comment.trim()))
+        text.strip_prefix('#').map_or(LineKind::Noise, |comment| LineKind::Comment(comment.trim()))
     }
 }
 

@@ -6,8 +6,9 @@ use ferrybench_record::Benchmark;
 use ferrybench_record::text::sanitize_untruncated;
 
 use super::ferrybench_header::FerrybenchHeader;
-use super::rows::{LinePosition, RowCollector, RowOutcome};
-use super::syntax::{BenchmarkSuite, ColumnKind, LogLine, PrintedRow, Title};
+use super::rows::{RowCollector, RowOutcome};
+use super::syntax::{BenchmarkSuite, ColumnKind, LineKind, PrintedRow, Title};
+use crate::read::log::lines::LinePosition;
 use crate::table::{Fact, Facts, InputFormat, ResultTable, RunStatus};
 
 /// The MPI datatype that OSU uses without `-T`.
@@ -49,8 +50,7 @@ impl TableBuilder {
 
     /// Starts the table that follows this one at line `start` without a title of its own.
     pub(super) fn next_untitled(&self, start_line: usize) -> Self {
-        let mut datatypes =
-            self.datatype_group.as_ref().map(|datatype_group| datatype_group.datatypes.clone()).unwrap_or_default();
+        let mut datatypes = self.datatype_group.as_ref().map(|group| group.datatypes.clone()).unwrap_or_default();
         datatypes.push(self.facts.get(&Fact::Datatype).map_or(DEFAULT_DATATYPE, String::as_str).into());
         let title = self.title.clone().filter(|_| datatypes.len() < MAX_DATATYPES);
         let datatype_group = title.map(|title| DatatypeGroup {
@@ -88,39 +88,38 @@ impl TableBuilder {
     }
 
     /// Returns whether `line`, which is not a row, belongs to this table instead of starting the next one.
-    pub(super) fn accepts(&self, line: &LogLine) -> bool {
+    pub(super) fn accepts(&self, line: &LineKind) -> bool {
         match (line, self.title.as_ref().and_then(|title| title.benchmark)) {
-            (LogLine::Comment(_), _) => true,
-            (LogLine::Heading(columns), Some(benchmark))
-                if columns.first() != Some(&ColumnKind::for_benchmark(benchmark)) =>
-            {
-                false
+            (LineKind::Comment(_), _) => true,
+            _ if !self.rows.points.is_empty() => false,
+            (LineKind::Heading(columns), Some(benchmark)) => {
+                columns.first() == Some(&ColumnKind::for_benchmark(benchmark))
             }
-            _ => self.rows.points.is_empty(),
+            _ => true,
         }
     }
 
     /// Records what a heading or a `#` line states about the table.
-    pub(super) fn apply_header_line(&mut self, line: LogLine) {
+    pub(super) fn apply_header_line(&mut self, line: LineKind) {
         match line {
-            LogLine::Heading(columns) => self.columns = Some(columns),
-            LogLine::Buffers(buffers) => self.buffers = Some(buffers),
-            LogLine::Datatype(datatype) => {
+            LineKind::Heading(columns) => self.columns = Some(columns),
+            LineKind::Buffers(buffers) => self.buffers = Some(buffers),
+            LineKind::Datatype(datatype) => {
                 if let Some(group) = self.datatype_group.clone().filter(|group| !group.datatypes.contains(&datatype)) {
                     (self.title, self.buffers, self.facts) = (Some(group.title), group.buffers, group.facts);
                 }
                 self.facts.insert(Fact::Datatype, datatype);
             }
-            LogLine::Pairs(pairs, window) => {
+            LineKind::Pairs(pairs, window) => {
                 self.facts.insert(Fact::Pairs, sanitize_untruncated(pairs));
                 self.facts.extend(window.map(|window| (Fact::Window, sanitize_untruncated(window))));
             }
-            LogLine::Comment(text) if self.is_ferrybench() => self.header.parse_line(text),
-            LogLine::Comment(_)
-            | LogLine::Title(_)
-            | LogLine::PrintedRow(_)
-            | LogLine::ValidationError(_)
-            | LogLine::Noise => {}
+            LineKind::Comment(text) if self.is_ferrybench() => self.header.parse_line(text),
+            LineKind::Comment(_)
+            | LineKind::Title(_)
+            | LineKind::PrintedRow(_)
+            | LineKind::ValidationError(_)
+            | LineKind::Noise => {}
         }
     }
 
@@ -151,6 +150,7 @@ impl TableBuilder {
     pub(super) fn finish(self, source: &Arc<str>, benchmark: Benchmark) -> ResultTable {
         let mut table = ResultTable::new(source, InputFormat::Printed, benchmark);
         (table.buffers, table.facts, table.points) = (self.buffers, self.facts, self.rows.points);
+        table.points.shrink_to_fit();
         (table.decimals, table.status) =
             (self.rows.decimals.clamp(2, 9), self.rows.is_truncated.then_some(RunStatus::Incomplete));
         let Some(title) = self.title else { return table };

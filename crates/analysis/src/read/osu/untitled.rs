@@ -68,10 +68,7 @@ impl TitleHistory {
         caption: Caption,
         chosen: Option<Benchmark>,
     ) -> Option<Inference> {
-        let fits = |unit: Option<ColumnKind>, benchmark: Benchmark| {
-            unit.is_none_or(|unit| unit == ColumnKind::for_benchmark(benchmark))
-        };
-        if let Some(benchmark) = chosen.filter(|&benchmark| fits(builder.value_column(), benchmark)) {
+        if let Some(benchmark) = chosen.filter(|&benchmark| ColumnKind::fits(builder.value_column(), benchmark)) {
             return Some(Inference { benchmark, buffers: None, note: None });
         }
         // One or two unaligned lines of numbers are not enough evidence of a table.
@@ -100,7 +97,7 @@ impl TitleHistory {
                 (earlier.title.benchmark?, Some(earlier))
             }
         };
-        if !fits(unit, benchmark) {
+        if !ColumnKind::fits(unit, benchmark) {
             return None;
         }
         let buffers = earlier.filter(|_| !caption.mentions_buffers && builder.buffers.is_none());

@@ -30,6 +30,7 @@ fn buffers_come_from_the_command_above_each_table() {
             ("mpirun -np 2 ./osu_bw -d cuda -m $((16 * 1024)) D H > out.txt 2>&1", "D H"),
             ("[root@n1 pt2pt]# mpirun -np 2 /opt/get_local_rank /opt/osu/osu_bw --validation MD H | tee D", "MD H"),
             ("I ran `srun -n2 osu_bw H D`, and got:", "H D"),
+            ("$ mpirun -np 2 osu_bw -d cuda -- D H", "D H"),
             ("user@n1:~/omb$ ./osu_bw D D", "D D"),
             ("$ mpirun -np 2 \\\n>   osu_bw \\\n> D D", "D D"),
             ("$ srun -n2 bash -c 'CUDA_VISIBLE_DEVICES=$SLURM_LOCALID osu_bw D D'", "D D"),

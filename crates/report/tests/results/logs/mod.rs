@@ -177,6 +177,31 @@ DATA VALIDATION ERROR: osu_latency exited with status 1 on message size 2.
 }
 
 #[test]
+fn a_validation_error_with_another_prefix_fails_the_latest_table() {
+    let error = "[1,0]<stderr>:DATA VALIDATION ERROR: osu_latency exited with status 1 on message size 2.\n";
+    let table: String = PLAIN_LOG.lines().map(|line| format!("[1,0]<stdout>:{line}\n")).collect();
+    assert_eq!(cells(&read(table.clone() + error), "size,validation"), ["0,", "1,", "2,Fail"]);
+    assert_eq!(
+        read(error.to_owned() + &table).notes,
+        ["file: line 1 reports a validation error, but follows no table"]
+    );
+}
+
+/// The header is written out here so that it keeps its wording when that of the printed table changes.
+#[test]
+fn the_touch_line_and_the_untested_path_label_of_an_old_header_are_read() {
+    let results = read(
+        "# ferrybench Latency Test v0.1.0
+# Touch: the sender writes and the receiver reads every message, inside the timer
+# Path 0->1, 8 B: rdma [never run on real hardware]
+8                       1.00
+",
+    );
+    assert_eq!(cells(&results, "touch,path,status"), ["on,rdma,complete"]);
+    assert_eq!(results.tables[0].notes, ["Note: rdma [never run on real hardware]"]);
+}
+
+#[test]
 fn a_failed_size_is_inserted_before_at_most_a_thousand_rows() {
     let log =
         |rows| osu_table("MPI Latency", (2..).take(rows).map(|size| (size, 1.0))) + "DATA VALIDATION ERROR: size 1.\n";

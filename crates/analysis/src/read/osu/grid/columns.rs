@@ -5,8 +5,8 @@ use ferrybench_record::patterns;
 use itertools::Itertools;
 
 use super::header::{GridHeader, MAX_COLUMNS, find_title, mentions_size, parse_size_cell, without_title};
-use crate::read::numbers;
-use crate::read::osu::rows::{RowOutcome, parse_pass_fail};
+use crate::read::numbers::{self, parse_pass_fail};
+use crate::read::osu::rows::RowOutcome;
 use crate::read::osu::syntax::{ColumnKind, Title};
 use crate::read::osu::table_builder::TableBuilder;
 use crate::read::osu::{rows, syntax};
@@ -75,16 +75,13 @@ impl Grid {
             let skip_note = |why: &str| {
                 format!("left out the column '{}' of the table at line {}, {why}", label(&name), header.start_line)
             };
-            if column_indices.len() > 1
-                && mentions_size(&name)
-                && parse_size_cell(cell).is_some()
-                && !DERIVED.is_match(&name)
-            {
+            let is_derived = DERIVED.is_match(&name);
+            if column_indices.len() > 1 && mentions_size(&name) && parse_size_cell(cell).is_some() && !is_derived {
                 size_column = index;
             } else if let Some(run) = grid.runs.last_mut().filter(|_| is_detail) {
                 run.column_indices.push(index);
                 run.builder.columns.get_or_insert_default().push(detail);
-            } else if column_indices.len() > 1 && (DERIVED.is_match(&name) || cell.ends_with(['%', 'x', '×'])) {
+            } else if column_indices.len() > 1 && (is_derived || cell.ends_with(['%', 'x', '×'])) {
                 grid.notes.push(skip_note("which holds no mean latency or bandwidth"));
             } else {
                 // The unit may be given only once, above the first of several columns.
@@ -96,21 +93,14 @@ impl Grid {
                     grid.notes.push(skip_note("which is not in bytes and us or MB/s"));
                     continue;
                 }
-                let fits = |title: &Title| {
-                    title
-                        .benchmark
-                        .zip(unit)
-                        .is_none_or(|(benchmark, unit)| unit == ColumnKind::for_benchmark(benchmark))
-                };
+                let fits = |title: &Title| title.benchmark.is_none_or(|benchmark| ColumnKind::fits(unit, benchmark));
                 let mut builder = TableBuilder::new(title.clone().filter(fits), header.start_line);
                 let unit =
                     unit.or(builder.title.as_ref().and_then(|title| title.benchmark).map(ColumnKind::for_benchmark));
                 (builder.columns, builder.buffers, builder.facts) =
                     (unit.map(|unit| vec![unit]), above.buffers.clone(), above.facts.clone());
-                for fact in [&header_text, &header.column(size_column), &text]
-                    .into_iter()
-                    .flat_map(|text| HEADER_FACT.find_iter(text))
-                {
+                let headings = [&header_text, &header.column(size_column), &text];
+                for fact in headings.into_iter().flat_map(|text| HEADER_FACT.find_iter(text)) {
                     builder.apply_header_line(syntax::classify(&format!("# {}", fact.as_str())));
                 }
                 builder.is_grid_column = true;
@@ -163,10 +153,8 @@ impl Grid {
             }
             let value_text = UNIT_IN_CELL.replace(run_cells[0], "");
             self.decimal_mark = self.decimal_mark.or(numbers::detect_decimal_mark(&value_text));
-            match (
-                parse_size_cell(cell(run.size_column)),
-                numbers::parse_value(&value_text, self.decimal_mark.or(Some('.'))),
-            ) {
+            let value = numbers::parse_value(&value_text, self.decimal_mark.or(Some('.')));
+            match (parse_size_cell(cell(run.size_column)), value) {
                 (Some(size), Ok((value, decimals))) => {
                     let detail =
                         rows::parse_detail(run.builder.columns.as_deref().unwrap_or_default(), &run_cells).boxed();

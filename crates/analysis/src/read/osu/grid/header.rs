@@ -6,8 +6,9 @@ use ferrybench_record::patterns;
 use ferrybench_record::text::{parse_size, sanitize_untruncated};
 use itertools::Itertools;
 
-use crate::read::osu::syntax::{self, LogLine, Title};
-use crate::read::{numbers, prefixes};
+use crate::read::log::prefixes;
+use crate::read::numbers;
+use crate::read::osu::syntax::{self, LineKind, Title};
 
 /// The maximum number of columns that are read from a grid.
 pub(super) const MAX_COLUMNS: usize = 128;
@@ -31,7 +32,7 @@ pub(super) fn split_cells(line: &str) -> Option<Vec<&str>> {
     let cells = cells.map(|cell| cell.trim_matches(|c: char| c.is_whitespace() || c == '*' || c == '`')).collect_vec();
     // A `|` may also separate two whole tables, or follow the container name that `docker compose` prints.
     let holds_row =
-        |cell: &&str| matches!(syntax::classify(cell), LogLine::PrintedRow(row) if row.cells[0].contains('.'));
+        |cell: &&str| matches!(syntax::classify(cell), LineKind::PrintedRow(row) if row.cells[0].contains('.'));
     let is_plain = cells.iter().all(|cell| cell.is_empty() || cell.starts_with('#'));
     let is_container = cells.first()?.ends_with(|c: char| c.is_ascii_digit());
     let is_grid = is_boxed

@@ -9,11 +9,10 @@ use self::header::GridHeader;
 use super::open_tables::{OpenTable, OpenTables};
 use super::rows::RowOutcome;
 use super::segments::Segment;
-use super::syntax::LogLine;
+use super::syntax::LineKind;
 use super::table_builder::TableBuilder;
 use super::untitled::{Caption, NamedProgram};
-use crate::read::ReadErrorKind;
-use crate::read::prefixes::LogStream;
+use crate::read::log::prefixes::LogStream;
 
 /// If no heading mentions sizes, a column with this many powers of two may hold message sizes.
 const MIN_POSSIBLE_SIZES: usize = 3;
@@ -27,9 +26,15 @@ pub(super) struct GridParser {
     header: GridHeader,
     /// The previous line, if it had a `|` but was not split into cells. It is a header if a separator line follows.
     last_line: String,
-    /// The stream, text and line number of an OSU-style heading that names several runs, until its first row.
-    heading: Option<(LogStream, String, usize)>,
+    /// An OSU-style heading that names several runs, until its first row.
+    heading: Option<PendingHeading>,
     open: Option<OpenGrid>,
+}
+
+struct PendingHeading {
+    stream: LogStream,
+    text: String,
+    line: usize,
 }
 
 struct OpenGrid {
@@ -45,22 +50,17 @@ struct OpenGrid {
 
 impl GridParser {
     /// Parses `line` if it consists of `|`-separated cells, and returns whether it does.
-    pub(super) fn try_parse_line(
-        &mut self,
-        line: &str,
-        line_number: usize,
-        tables: &mut OpenTables,
-    ) -> Result<bool, ReadErrorKind> {
+    pub(super) fn try_parse_line(&mut self, line: &str, line_number: usize, tables: &mut OpenTables) -> bool {
         let Some(cells) = header::split_cells(line) else {
             self.last_line.clear();
             self.last_line.push_str(if line.contains('|') { line } else { "" });
             if (self.open.is_some() || !self.header.is_empty()) && line.contains(char::is_alphanumeric) {
                 self.header = GridHeader::default();
                 if self.open.as_ref().is_some_and(|open| open.stream.is_none()) {
-                    self.close(tables)?;
+                    self.close(tables);
                 }
             }
-            return Ok(false);
+            return false;
         };
         let last_line = std::mem::take(&mut self.last_line);
         if header::is_separator(&cells) && !last_line.is_empty() {
@@ -68,17 +68,18 @@ impl GridParser {
         }
         if !header::is_row(&cells) {
             self.header.push(&cells, line_number);
-            return Ok(true);
+            return true;
         }
         let mut header = std::mem::take(&mut self.header);
         if self.open.is_none() || header.is_new_table() {
-            self.close(tables)?;
+            self.close(tables);
             if header.is_empty() {
                 header.start_line = line_number;
             }
             self.open_grid(&header, &cells, None, tables);
         }
-        self.add_row(&cells, line_number, tables).map(|()| true)
+        self.add_row(&cells, line_number, tables);
+        true
     }
 
     /// Consumes an OSU-style heading or row if it belongs to a table with several runs, and returns whether it does.
@@ -86,44 +87,40 @@ impl GridParser {
         &mut self,
         segment: &Segment,
         stream: &LogStream,
-        line_number: usize,
+        line: usize,
         tables: &mut OpenTables,
-    ) -> Result<bool, ReadErrorKind> {
+    ) -> bool {
         match &segment.line {
-            LogLine::PrintedRow(row) if self.heading.is_some() || self.open.is_some() => {
+            LineKind::PrintedRow(row) if self.heading.is_some() || self.open.is_some() => {
                 let (size, has_value) = (row.size.to_string(), row.cells.iter().any(|cell| cell.contains(['.', ','])));
                 let cells: Vec<_> = [size.as_str()].into_iter().chain(row.cells.iter().copied()).collect();
-                if let Some((_, text, start)) =
-                    self.heading.take_if(|(heading_stream, ..)| heading_stream == stream && has_value)
-                {
-                    self.open_grid(
-                        &GridHeader::from_heading(&text, start, row.cells.len()),
-                        &cells,
-                        Some(stream.clone()),
-                        tables,
-                    );
+                if let Some(heading) = self.heading.take_if(|heading| heading.stream == *stream && has_value) {
+                    let header = GridHeader::from_heading(&heading.text, heading.line, row.cells.len());
+                    self.open_grid(&header, &cells, Some(heading.stream), tables);
                 }
                 match self.open.as_ref().is_some_and(|open| open.stream.as_ref() == Some(stream)) {
-                    true if has_value => self.add_row(&cells, line_number, tables)?,
-                    true => {
-                        tables.count_or_note_row(RowOutcome::Suspicious("whose figure has no decimals"), line_number)?
-                    }
-                    false => return Ok(false),
+                    true if has_value => self.add_row(&cells, line, tables),
+                    true => tables.count_or_note_row(RowOutcome::Suspicious("whose figure has no decimals"), line),
+                    false => return false,
                 }
-                Ok(true)
+                true
             }
-            LogLine::Title(_) => self.close(tables).map(|()| false),
-            LogLine::Heading(columns) => {
-                self.close(tables)?;
+            LineKind::Title(_) => {
+                self.close(tables);
+                false
+            }
+            LineKind::Heading(columns) => {
+                self.close(tables);
                 let is_titled =
                     tables.table_of(stream).is_some_and(|builder| builder.awaits_rows() && builder.is_supported());
                 let value_count = columns.iter().filter(|column| column.is_main_result()).count();
                 let has_run_columns =
                     value_count > 1 || (is_titled && !columns.first().is_some_and(|first| first.is_main_result()));
-                self.heading = has_run_columns.then(|| (stream.clone(), segment.text.into(), line_number));
-                Ok(has_run_columns)
+                self.heading =
+                    has_run_columns.then(|| PendingHeading { stream: stream.clone(), text: segment.text.into(), line });
+                has_run_columns
             }
-            _ => Ok(false),
+            _ => false,
         }
     }
 
@@ -140,38 +137,36 @@ impl GridParser {
         self.open = Some(OpenGrid { grid, above, stream, has_size_rows, has_header });
     }
 
-    fn add_row(&mut self, cells: &[&str], line_number: usize, tables: &mut OpenTables) -> Result<(), ReadErrorKind> {
-        let Some(open) = &mut self.open else { return Ok(()) };
+    fn add_row(&mut self, cells: &[&str], line_number: usize, tables: &mut OpenTables) {
+        let Some(open) = &mut self.open else { return };
         for outcome in open.grid.add_row(cells) {
             match outcome {
                 RowOutcome::Suspicious(_)
                     if !open.has_size_rows && !open.grid.has_powers_of_two(MIN_POSSIBLE_SIZES) => {}
-                outcome => tables.count_or_note_row(outcome, line_number)?,
+                outcome => tables.count_or_note_row(outcome, line_number),
             }
         }
-        Ok(())
     }
 
     /// Closes the open grid and passes on its runs as tables, unless its rows do not seem to be message sizes.
-    pub(super) fn close(&mut self, tables: &mut OpenTables) -> Result<(), ReadErrorKind> {
+    pub(super) fn close(&mut self, tables: &mut OpenTables) {
         self.heading = None;
-        let Some(OpenGrid { grid, mut above, has_size_rows, has_header, .. }) = self.open.take() else { return Ok(()) };
+        let Some(OpenGrid { grid, mut above, has_size_rows, has_header, .. }) = self.open.take() else { return };
         // Rows without a header may be the rest of a table that other text interrupted.
         let min_rows = if !has_header && tables.has_seen_header { 1 } else { MIN_POSSIBLE_SIZES };
         if !has_size_rows && !grid.has_powers_of_two(min_rows) {
-            tables.sink.loader.row_count -= grid.runs.iter().map(|run| run.builder.rows.points.len()).sum::<usize>();
-            return Ok(());
+            let rows: usize = grid.runs.iter().map(|run| run.builder.rows.points.len()).sum();
+            return tables.sink.adjust_row_count(-(rows as isize));
         }
         if !has_size_rows && !grid.has_powers_of_two(MIN_CERTAIN_SIZES) {
             // Ignore any program named above, so that an untitled grid is read only if `--benchmark` is given.
             above.table_context.caption = Caption { program: Some(NamedProgram::Unsupported), ..Caption::default() };
         }
-        grid.notes.into_iter().for_each(|note| tables.sink.notes.add(note));
-        let mut builders =
-            grid.runs.into_iter().map(|run| run.builder).filter(|builder| !builder.rows.points.is_empty());
-        builders.try_for_each(|builder| {
-            tables.has_seen_header = true;
-            tables.close(OpenTable { builder, table_context: above.table_context.clone(), is_quoted: false })
-        })
+        grid.notes.into_iter().for_each(|note| tables.sink.note_other_results(note));
+        for run in grid.runs.into_iter().filter(|run| !run.builder.rows.points.is_empty()) {
+            (tables.has_seen_header, tables.claims_line) = (true, true);
+            let table_context = above.table_context.clone();
+            tables.close(OpenTable { builder: run.builder, table_context, is_quoted: false });
+        }
     }
 }

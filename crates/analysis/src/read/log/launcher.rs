@@ -10,7 +10,7 @@ use itertools::Itertools;
 const MAX_HOSTS: usize = 1024;
 
 /// A regular expression for the names of all known launchers.
-pub(super) const LAUNCHERS: &str =
+pub(crate) const LAUNCHERS: &str =
     r"mpirun(?:_rsh|\.[a-z0-9]+)?|mpiexec(?:\.[a-z0-9]+)?|orterun|prterun|srun|aprun|jsrun|lrun|ibrun|flux|torchrun";
 
 patterns! {
@@ -57,13 +57,13 @@ enum OptionKind {
 
 /// The settings in the launcher part of a command line.
 #[derive(Default)]
-pub(super) struct LauncherArgs {
-    pub(super) has_launcher: bool,
-    pub(super) variables: Vec<(String, String)>,
+pub(crate) struct LauncherArgs {
+    pub(crate) has_launcher: bool,
+    pub(crate) variables: Vec<(String, String)>,
     /// The names of the variables that the launcher forwards from the shell to the ranks.
-    pub(super) forwarded: Vec<String>,
+    pub(crate) forwarded: Vec<String>,
     /// The placement options by launcher-independent name, and OSU's `-D` option as `ddt`.
-    pub(super) options: BTreeMap<&'static str, String>,
+    pub(crate) options: BTreeMap<&'static str, String>,
     /// Each listed host, with its slot count if one is given.
     hosts: Vec<(String, Option<usize>)>,
     /// The total number of ranks, or 0 if the command does not give it.
@@ -72,7 +72,7 @@ pub(super) struct LauncherArgs {
 
 impl LauncherArgs {
     /// Parses the arguments that precede a program. For an MPMD command, call it once for each `:`-separated part.
-    pub(super) fn parse(&mut self, arguments: &[String]) {
+    pub(crate) fn parse(&mut self, arguments: &[String]) {
         let mut wrapper = if self.has_launcher { Wrapper::Mpirun } else { Wrapper::Other };
         let mut arguments = arguments.iter().map(String::as_str);
         while let Some(argument) = arguments.next() {
@@ -144,7 +144,7 @@ impl LauncherArgs {
     }
 
     /// Returns the hosts that the ranks ran on, in rank order. The list is empty if the command names no hosts.
-    pub(super) fn hosts(&self) -> Vec<&str> {
+    pub(crate) fn hosts(&self) -> Vec<&str> {
         let is_mapped = ["map-by", "per-node", "nodes"].iter().any(|name| self.options.contains_key(name));
         // By default, launchers fill the slots of one host before they use the next.
         let mut unplaced = if is_mapped || self.ranks == 0 { usize::MAX } else { self.ranks };
@@ -159,7 +159,7 @@ impl LauncherArgs {
     }
 
     /// Returns the number of nodes that the ranks ran on, if the command determines it.
-    pub(super) fn node_count(&self) -> Option<usize> {
+    pub(crate) fn node_count(&self) -> Option<usize> {
         let number = |name| self.options.get(name)?.parse::<usize>().ok().filter(|&number| number > 0);
         let is_spread = self.options.get("map-by").is_some_and(|policy| MAP_BY_NODE.is_match(policy));
         let per_node = number("per-node").or(is_spread.then_some(1));
@@ -169,7 +169,7 @@ impl LauncherArgs {
     }
 
     /// Returns the number of ranks if it is more than two.
-    pub(super) fn ranks_above_two(&self) -> Option<usize> {
+    pub(crate) fn ranks_above_two(&self) -> Option<usize> {
         Some(self.ranks).filter(|&ranks| ranks > 2)
     }
 }
@@ -190,12 +190,12 @@ impl Wrapper {
     }
 }
 
-pub(super) fn is_launcher(argument: &str) -> bool {
+pub(crate) fn is_launcher(argument: &str) -> bool {
     argument.rsplit('/').next().is_some_and(|name| LAUNCHER.is_match(name))
 }
 
 /// Splits a variable assignment such as `UCX_TLS=rc` into its name and value.
-pub(super) fn parse_assignment(argument: &str) -> Option<(String, String)> {
+pub(crate) fn parse_assignment(argument: &str) -> Option<(String, String)> {
     argument.split_once('=').filter(|_| ASSIGNMENT.is_match(argument)).map(|(name, value)| (name.into(), value.into()))
 }
 

@@ -6,26 +6,32 @@ use std::str::Utf8Error;
 /// The length in bytes at which a line is truncated. It fits a whole table that a terminal has joined into one line.
 const MAX_LINE_BYTES: usize = 64 << 10;
 
-/// Reads UTF-8 text one line at a time into a reused buffer.
-pub(super) struct LineReader<R> {
-    input: R,
-    line: Vec<u8>,
-    /// The number of the current line, counted from 1.
-    pub(super) line_number: usize,
-    /// Whether the input ended before the current line's terminator.
-    pub(super) is_unterminated: bool,
+/// The position of a line in its file.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct LinePosition {
+    /// The line number, counted from 1.
+    pub(crate) line: usize,
+    /// Whether the file ended before this line's terminator.
+    pub(crate) is_unterminated: bool,
 }
 
-impl<R: BufRead> LineReader<R> {
+/// Reads UTF-8 text one line at a time into a reused buffer.
+pub(super) struct LineSplitter<R> {
+    input: R,
+    line: Vec<u8>,
+    pub(super) position: LinePosition,
+}
+
+impl<R: BufRead> LineSplitter<R> {
     pub(super) fn new(input: R) -> Self {
-        Self { input, line: Vec::new(), line_number: 0, is_unterminated: false }
+        Self { input, line: Vec::new(), position: LinePosition::default() }
     }
 
     /// Reads the next line, and returns false at the end of the input. A line ends at LF, at CRLF, or at a bare CR as
     /// progress bars write it.
     pub(super) fn advance(&mut self) -> io::Result<bool> {
         self.line.clear();
-        self.line_number += 1;
+        self.position.line += 1;
         loop {
             let bytes = self.input.fill_buf()?;
             let end = memchr::memchr2(b'\n', b'\r', bytes);
@@ -36,8 +42,8 @@ impl<R: BufRead> LineReader<R> {
                 self.input.consume(1);
             }
             if ending.is_some() || len == 0 {
-                self.is_unterminated = ending.is_none();
-                return Ok(!self.is_unterminated || !self.line.is_empty());
+                self.position.is_unterminated = ending.is_none();
+                return Ok(ending.is_some() || !self.line.is_empty());
             }
         }
     }

@@ -10,7 +10,7 @@ const MAX_QUOTE_CHARS: usize = 300;
 
 /// A regular expression for signal names, and for the fatal messages of Slurm, Open MPI, Hydra, MVAPICH, PALS, Flux,
 /// PBS, LSF, UCX, OSU, Python and the shell.
-pub(super) const CRASH_PATTERN: &str = concat!(
+pub(crate) const CRASH_PATTERN: &str = concat!(
     r"Segmentation fault|Bus error|Illegal instruction|Floating point exception|core dumped|\^C",
     r"|(?:^|[0-9:] +)(?:Killed|Aborted|Terminated)(?:$|  | \(| by signal)",
     r"|Caught (?:signal|error:)|Process received signal|(?:exited on|died from|[Kk]illed by) signal",
@@ -29,7 +29,7 @@ pub(super) const CRASH_PATTERN: &str = concat!(
 );
 /// A regular expression for the warnings of UCX, Open MPI, libibverbs, libfabric, Intel MPI and MVAPICH that the fast
 /// network is unavailable.
-pub(super) const NETWORK_WARNING_PATTERN: &str = concat!(
+pub(crate) const NETWORK_WARNING_PATTERN: &str = concat!(
     r"(?:network devices?|transports?) '[^ ]*' (?:is|are) not available",
     r"|unable to find any relevant network interfaces|Another transport will be used instead",
     r"|[Nn]o active ports|No OpenFabrics connection schemes|error initializing an OpenFabrics device",
@@ -50,12 +50,12 @@ patterns! {
 }
 
 /// Returns `line`, made safe to quote, if it reports that a process crashed or was killed.
-pub(super) fn crash_message(line: &str) -> Option<String> {
+pub(crate) fn crash_message(line: &str) -> Option<String> {
     (CRASH.is_match(line) && !MENTION_ONLY.is_match(line)).then(|| quote_safely(line))
 }
 
 /// Returns `line`, made safe to quote, if it reports that the fast network cannot be used.
-pub(super) fn network_warning(line: &str) -> Option<String> {
+pub(crate) fn network_warning(line: &str) -> Option<String> {
     NETWORK_WARNING.is_match(line).then(|| quote_safely(line))
 }
 

@@ -36,19 +36,19 @@ patterns! {
 
 /// The identity of one output stream in a log, such as a rank, a host or a container, as far as line prefixes show it.
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct LogStream {
+pub(crate) struct LogStream {
     /// The position among tables that are printed side by side, counted from 0 on the left.
-    pub(super) pane: usize,
+    pub(crate) pane: usize,
     /// The identifying prefixes, concatenated.
-    pub(super) labels: String,
+    pub(crate) labels: String,
     /// The host name from a label such as `node7:` or `10.0.0.7:`, as pdsh and clush print it.
-    pub(super) host: Option<String>,
+    pub(crate) host: Option<String>,
 }
 
 impl LogStream {
     /// Returns this stream extended by a prefix of unknown format. The names in the prefix identify the stream, but its
     /// timestamps and counters do not.
-    pub(super) fn with_unknown_prefix(&self, prefix: &str) -> Self {
+    pub(crate) fn with_unknown_prefix(&self, prefix: &str) -> Self {
         let is_name = |word: &&str| {
             let word = word.trim_start_matches(|c: char| !c.is_alphanumeric());
             word.starts_with(char::is_alphabetic) && !word.contains(['=', '"']) && !is_source_location(word)
@@ -70,7 +70,7 @@ fn is_source_location(word: &str) -> bool {
 
 /// Removes ANSI color codes, replaces the no-break spaces of webmail, and rewrites the job and step prefix of GitHub
 /// Actions as a `[label]` like MPICH's.
-pub(super) fn normalize(line: &str) -> Cow<'_, str> {
+pub(crate) fn normalize(line: &str) -> Cow<'_, str> {
     let line = if line.contains('\x1b') { ANSI_ESCAPE.replace_all(line, "") } else { line.into() };
     let line = if line.is_ascii() { line } else { line.replace('\u{a0}', " ").into() };
     let github = line.contains('\t').then(|| GITHUB_ACTIONS_PREFIX.captures(&line)).flatten();
@@ -85,7 +85,7 @@ pub(super) fn normalize(line: &str) -> Cow<'_, str> {
 
 /// Splits a line with several Open MPI tags into one line for each distinct tag. Returns `None` if it has fewer than
 /// two.
-pub(super) fn split_open_mpi_tags(line: &str) -> Option<Vec<String>> {
+pub(crate) fn split_open_mpi_tags(line: &str) -> Option<Vec<String>> {
     line.contains('<').then(|| line.matches("<std").nth(1))??;
     let tags = OPEN_MPI_TAG.find_iter(line).collect_vec();
     let mut before = &line[..tags.first()?.start()];
@@ -108,7 +108,7 @@ pub(super) fn split_open_mpi_tags(line: &str) -> Option<Vec<String>> {
 }
 
 /// Strips all known prefixes from `line`, and returns the stream that they identify with the remaining text.
-pub(super) fn strip_prefixes(mut line: &str) -> (LogStream, &str) {
+pub(crate) fn strip_prefixes(mut line: &str) -> (LogStream, &str) {
     let (mut stream, mut follows_log_level) = (LogStream::default(), false);
     loop {
         line = &line[ANONYMOUS_PREFIX.find(line).map_or(0, |prefix| prefix.end())..];

@@ -1,0 +1,86 @@
+//! Reads a log by offering each line to the reader of every line format. The submodules handle what the logs of all
+//! tools have in common: line endings, launcher prefixes, launcher commands and crash messages.
+
+pub(super) mod diagnostics;
+pub(super) mod launcher;
+pub(super) mod lines;
+pub(super) mod prefixes;
+
+use std::io::{BufRead, Read};
+
+use self::lines::LineSplitter;
+use super::format::{Claim, Format, LogLine, Reader};
+use super::{FileSink, ReadResult};
+
+/// Reads the tables of a log. If a whole-file format starts before any reader has claimed a line, the rest of the input
+/// is read as that format instead.
+pub(super) fn read(sink: &mut FileSink, text: impl BufRead) -> ReadResult {
+    let (mut readers, mut whole_file_formats) = (Vec::new(), Vec::new());
+    for format in sink.loader.formats {
+        match format {
+            Format::Lines(format) => readers.push((format.new_reader)(sink)),
+            Format::WholeFile(format) => whole_file_formats.push(format),
+        }
+    }
+    let (mut lines, mut hint) = (LineSplitter::new(text), None);
+    while lines.advance()? {
+        let (raw, position) = (lines.text(), lines.position);
+        if raw.len() < 2 {
+            continue;
+        }
+        if let Some(format) = whole_file_formats.iter().find(|format| format.may_follow_text && (format.starts)(raw)) {
+            drop(readers);
+            let first_line = format!("{raw}\n");
+            return sink.read_whole_file(format, first_line.as_bytes().chain(lines.into_rest()), position.line);
+        }
+        let line = prefixes::normalize(raw);
+        let mut offer = |raw: &str| -> ReadResult<Claim> {
+            let (stream, text) = prefixes::strip_prefixes(raw);
+            if hint.is_none() {
+                let advice = whole_file_formats.iter().find_map(|format| (format.hint)(text));
+                hint = advice.map(|advice| format!("line {} {advice}", position.line));
+            }
+            offer_line(&mut readers, &LogLine { raw, text, stream, position })
+        };
+        let claim = match prefixes::split_open_mpi_tags(&line) {
+            Some(parts) => {
+                parts.iter().try_fold(Claim::NotMine, |claim, part| offer(part).map(|new| claim.max(new)))?
+            }
+            None => offer(&line)?,
+        };
+        sink.check_row_limit()?;
+        if claim == Claim::Mine {
+            whole_file_formats.clear();
+        }
+        if claim != Claim::NotMine && lines.is_truncated() {
+            sink.notes.add(format!("left out the end of line {}, which is too long", position.line));
+        }
+    }
+    let mut tables = Vec::new();
+    for reader in readers {
+        tables.extend(reader.finish()?);
+    }
+    if let Some(hint) = hint.filter(|_| tables.is_empty()) {
+        sink.notes.add(hint);
+    }
+    tables.sort_by_key(|logged| logged.start_line);
+    tables.into_iter().try_for_each(|logged| sink.add_table(logged.table))
+}
+
+/// Offers `line` to each reader until one claims it, and returns the strongest claim.
+fn offer_line(readers: &mut [Box<dyn Reader + '_>], line: &LogLine) -> ReadResult<Claim> {
+    let mut claim = Claim::NotMine;
+    for index in 0..readers.len() {
+        claim = claim.max(readers[index].read_line(line)?);
+        if claim == Claim::Mine {
+            for (_, other) in readers.iter_mut().enumerate().filter(|&(other, _)| other != index) {
+                other.yield_to_other_tool();
+            }
+            break;
+        }
+    }
+    Ok(claim)
+}
+
+#[cfg(test)]
+mod tests;
