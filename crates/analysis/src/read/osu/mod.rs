@@ -107,7 +107,8 @@ impl OsuReader<'_> {
                 _ => None,
             };
             has_tables |= !matches!(segment.line, LineKind::Comment(_));
-            previous_stream = (!segment.stream.labels.is_empty()).then(|| segment.stream.clone());
+            let needs_stream = other_text.is_some() || segments.peek().is_some();
+            previous_stream = (needs_stream && !segment.stream.labels.is_empty()).then(|| segment.stream.clone());
             let raw = segment.raw;
             match segment.line {
                 LineKind::ValidationError(size) => self.tables.mark_failed(&segment, size, position.line)?,
