@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use ferrybench_bootstrap::{Backoff, Group};
 use ferrybench_memory::{Buffer, Event, Gpu, MemoryKind};
+use ferrybench_record::PathKind;
+use itertools::Itertools;
 
 use crate::connection::Connection;
 use crate::error::{Error, Result};
@@ -12,10 +14,11 @@ use crate::fault::{Fault, FaultKind};
 use crate::link::{Direction, Exchange, ImmediateOutcome, PerDirection, Route};
 use crate::pair_setup::{BufferSpec, PairSetup};
 use crate::path_info::PathInfo;
+use crate::protocols::corrupting_link::CorruptingLink;
 use crate::regions::{RegionTable, Span};
 use crate::settings::TransportSettings;
 use crate::strided_batch::StridedBatch;
-use crate::transports;
+use crate::transport_info::TransportInfo;
 
 /// Non-blocking, ordered messages between the caller's buffers and those of other ranks.
 ///
@@ -30,8 +33,8 @@ pub struct Endpoint<'a> {
     regions: RegionTable,
     path_info: PathInfo,
     fault: Option<Fault>,
-    /// Whether the links are an external library, such as MPI.
-    is_external: bool,
+    /// Whether the transport is a library such as MPI, whose link may block.
+    is_library: bool,
 }
 
 /// The connection to one peer, and the messages that have been posted for it.
@@ -74,29 +77,23 @@ impl<'a> Endpoint<'a> {
         gpu: Option<&Gpu>,
         settings: &TransportSettings,
     ) -> Result<Self> {
-        let (memory, gpu) = (buffers.memory, gpu.filter(|_| !buffers.memory.is_host()));
-        let mut ranks = peers.to_vec();
-        ranks.sort_unstable();
-        let (mut peers, mut path_info) = (Vec::new(), PathInfo::default());
-        for rank in ranks {
-            let mut pair = PairSetup::new(group, rank, buffers, gpu, &mut path_info)?;
-            let mut connection = Connection::new(transports::connect(&mut pair, settings)?, rank);
-            if settings.injects(FaultKind::StaleMapping) {
-                connection.inject_stale_mappings();
+        let Some(transport) = TransportInfo::find(&settings.transport) else {
+            return Err(Error::Misuse(format!("there is no transport called {}", settings.transport)));
+        };
+        let (memory, gpu, fault) = (buffers.memory, gpu.filter(|_| !buffers.memory.is_host()), settings.fault);
+        let mut path_info = PathInfo::default();
+        let connect = |&rank| -> Result<_> {
+            let mut pair = PairSetup::new(group, rank, buffers, gpu, settings, &mut path_info)?;
+            let mut link = (transport.connect)(&mut pair)?;
+            if let Some(fault) = fault.filter(|fault| fault.corrupts_data_on(group.rank())) {
+                link = Box::new(CorruptingLink::new(link, fault));
             }
-            peers.push(Peer { connection, posted: PerDirection::default(), deferred_sends: VecDeque::new() });
-        }
-        let (is_external, fault) = (peers.iter().any(|peer| peer.connection.link.is_external()), settings.fault);
-        Ok(Self {
-            group,
-            gpu: gpu.cloned(),
-            memory,
-            peers,
-            regions: RegionTable::default(),
-            path_info,
-            fault,
-            is_external,
-        })
+            let connection = Connection::new(&pair, link);
+            Ok(Peer { connection, posted: PerDirection::default(), deferred_sends: VecDeque::new() })
+        };
+        let peers = peers.iter().sorted().map(connect).try_collect()?;
+        let (regions, is_library) = (RegionTable::default(), transport.kind == PathKind::Library);
+        Ok(Self { group, gpu: gpu.cloned(), memory, peers, regions, path_info, fault, is_library })
     }
 
     /// Registers a buffer for use in messages. Collective: each peer must register one of its own at the same point.
@@ -107,10 +104,7 @@ impl<'a> Endpoint<'a> {
         }
         // No transport waits for the default stream, where an application's `cudaMemcpy` may still be running after it
         // has returned. `SYNC_MEMOPS` makes such copies synchronous.
-        if buffer.kind() == MemoryKind::Device
-            && !self.is_external
-            && self.injected_fault(FaultKind::NoSyncMemops).is_none()
-        {
+        if self.memory == MemoryKind::Device && !self.is_library && self.injected(FaultKind::NoSyncMemops).is_none() {
             buffer.sync_memops()?;
         }
         let region = self.regions.first_unused();
@@ -142,9 +136,9 @@ impl<'a> Endpoint<'a> {
 
     #[inline(always)]
     fn post_as(&mut self, peer: usize, direction: Direction, spans: &[Span], is_window: bool) -> Result<Request> {
-        let (index, is_external_window) = (self.peer_index(peer)?, self.is_external && is_window);
-        let batch = if is_external_window { None } else { StridedBatch::from_spans(spans) };
-        if !is_external_window {
+        let (index, is_library_window) = (self.peer_index(peer)?, self.is_library && is_window);
+        let batch = if is_library_window { None } else { StridedBatch::from_spans(spans) };
+        if !is_library_window {
             // The last message of a strided batch ends highest, so checking its bounds covers all of them.
             let checked = if batch.is_some() { &spans[spans.len() - 1..] } else { spans };
             checked.iter().try_for_each(|span| self.check_bounds(span))?;
@@ -152,8 +146,8 @@ impl<'a> Endpoint<'a> {
         let peer = &mut self.peers[index];
         if direction == Direction::Send && !peer.deferred_sends.is_empty() {
             peer.deferred_sends.extend(spans.iter().map(|&span| (span, None)));
-        } else if is_external_window {
-            peer.connection.post_window(direction, spans)?;
+        } else if is_library_window {
+            peer.connection.link.post_window(direction, spans, &peer.connection.regions)?;
         } else if let Some(batch) = batch {
             peer.connection.link.post_batch(direction, batch);
         } else {
@@ -166,9 +160,8 @@ impl<'a> Endpoint<'a> {
     /// Posts a send whose source is not read until the CUDA `event` has completed. Later sends queue behind it.
     pub fn send_after(&mut self, peer: usize, span: Span, event: Event) -> Result<Request> {
         self.check_bounds(&span)?;
-        let default_stream_fault =
-            self.injected_fault(FaultKind::DefaultStream).filter(|fault| fault.matches_size(span.len));
-        let event = default_stream_fault.and(self.gpu.as_ref()).map_or(Ok(event), Event::on_default_stream)?;
+        let fault = self.injected(FaultKind::DefaultStream).filter(|fault| fault.matches_size(span.len));
+        let event = fault.and(self.gpu.as_ref()).map_or(Ok(event), Event::on_default_stream)?;
         let index = self.peer_index(peer)?;
         let peer = &mut self.peers[index];
         peer.deferred_sends.push_back((span, Some(event)));
@@ -199,26 +192,21 @@ impl<'a> Endpoint<'a> {
     /// Waits until a request is complete. Fails if a rank exits or nothing moves within the timeout.
     #[inline]
     pub fn wait(&mut self, request: Request) -> Result<()> {
-        self.wait_either(request, request)
-    }
-
-    /// Waits until at least one of two requests is complete, and fails as [`wait`](Self::wait) does.
-    #[inline]
-    pub fn wait_either(&mut self, first: Request, second: Request) -> Result<()> {
-        self.wait_either_with(first, second, || ())
+        self.wait_either(request, request, || ())
     }
 
     /// Waits until at least one of two requests is complete, and calls `on_progress` whenever data has moved.
     #[inline(always)]
-    pub fn wait_either_with(&mut self, first: Request, second: Request, on_progress: impl Fn()) -> Result<()> {
-        // An external library blocks in its own wait call, unless another peer or a deferred send needs polling.
-        if self.is_external
+    pub fn wait_either(&mut self, first: Request, second: Request, on_progress: impl Fn()) -> Result<()> {
+        // A library blocks in its own wait call, unless another peer or a deferred send needs polling.
+        if self.is_library
             && first == second
             && !self.is_complete(first)
             && let [only] = &mut self.peers[..]
             && only.deferred_sends.is_empty()
         {
-            only.connection.wait_for_count(first.direction, first.number)?;
+            let Connection { link, regions, progress, .. } = &mut only.connection;
+            link.wait_for_count(first.direction, first.number, regions, progress)?;
         }
         let mut backoff = Backoff::default();
         while !self.is_complete(first) && !self.is_complete(second) {
@@ -242,19 +230,19 @@ impl<'a> Endpoint<'a> {
         self.transfer_as(peer, direction, spans, spans.len() > 1)
     }
 
-    /// Transfers like [`transfer`](Self::transfer), but lets the caller say whether the messages are a window. An
-    /// external library gets the nonblocking calls of a window even if the window has one message.
+    /// Transfers like [`transfer`](Self::transfer), but lets the caller say whether the messages are a window. A
+    /// library gets the nonblocking calls of a window even if the window has one message.
     #[inline(always)]
     pub fn transfer_as(&mut self, peer: usize, direction: Direction, spans: &[Span], is_window: bool) -> Result<()> {
-        if self.is_external {
-            return match (&mut self.peers[..], spans) {
-                ([only], &[span])
-                    if !is_window && only.connection.peer == peer && only.is_idle() && self.fault.is_none() =>
-                {
-                    only.connection.try_immediate(direction, span).map(drop)
-                }
-                _ => self.post_as(peer, direction, spans, is_window).and_then(|last| self.wait(last)),
-            };
+        if self.is_library {
+            if let ([only], &[span], false) = (&mut self.peers[..], spans, is_window)
+                && only.connection.peer == peer
+                && only.is_idle()
+                && only.try_immediate(direction, span)? == ImmediateOutcome::Done
+            {
+                return Ok(());
+            }
+            return self.post_as(peer, direction, spans, is_window).and_then(|last| self.wait(last));
         }
         if let [span] = spans
             && self.peers.iter().all(Peer::is_idle)
@@ -262,7 +250,7 @@ impl<'a> Endpoint<'a> {
             let (index, mut backoff) = (self.peer_index(peer)?, Backoff::default());
             self.check_bounds(span)?;
             loop {
-                match self.peers[index].connection.try_immediate(direction, *span)? {
+                match self.peers[index].try_immediate(direction, *span)? {
                     ImmediateOutcome::Done => return Ok(()),
                     ImmediateOutcome::NotYet => _ = backoff.idle(self.group, peer)?,
                     ImmediateOutcome::MustPost => break,
@@ -273,8 +261,8 @@ impl<'a> Endpoint<'a> {
         self.wait(last)
     }
 
-    /// Runs one whole iteration inside an external library's link. Does nothing and returns `None` unless the endpoint
-    /// has exactly one peer, an external link and no outstanding messages.
+    /// Runs one whole iteration inside a library's link. Does nothing and returns `None` unless the endpoint
+    /// has exactly one peer, a library's link and no outstanding messages.
     ///
     /// `spans` holds this rank's sources and then its destinations. The initiator gets the time of the library's calls
     /// alone, because the overhead of this interface would add up to 10% to the latency of small host messages.
@@ -286,8 +274,8 @@ impl<'a> Endpoint<'a> {
         spans: [&[Span]; 2],
     ) -> Result<Option<Duration>> {
         match &mut self.peers[..] {
-            [only] if self.is_external && only.is_idle() => {
-                only.connection.timed_exchange(pattern, is_initiator, spans)
+            [only] if self.is_library && only.is_idle() => {
+                only.connection.link.timed_exchange(pattern, is_initiator, spans, &only.connection.regions)
             }
             _ => Ok(None),
         }
@@ -316,7 +304,7 @@ impl<'a> Endpoint<'a> {
     }
 
     /// Returns the injected fault if it is of this kind.
-    fn injected_fault(&self, kind: FaultKind) -> Option<Fault> {
+    fn injected(&self, kind: FaultKind) -> Option<Fault> {
         self.fault.filter(|fault| fault.kind == kind)
     }
 
@@ -350,6 +338,11 @@ impl<'a> Endpoint<'a> {
 impl Peer {
     fn is_idle(&self) -> bool {
         self.connection.progress.complete == self.posted
+    }
+
+    #[inline]
+    fn try_immediate(&mut self, direction: Direction, span: Span) -> Result<ImmediateOutcome> {
+        self.connection.link.try_immediate(direction, span, &self.connection.regions)
     }
 
     /// Releases the deferred sends whose events have completed, and makes progress. Returns whether any data moved.

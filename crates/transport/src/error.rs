@@ -12,7 +12,7 @@ pub enum Error {
     /// The request cannot run here, and both ranks of the pair get this error, so they can fall back to another path
     /// together.
     #[error(transparent)]
-    Unsupported(#[from] Rejection),
+    Unsupported(Rejection),
     /// The caller violated the interface, for example with a span outside its buffer.
     #[error("{0}")]
     Misuse(String),
@@ -28,24 +28,28 @@ pub enum Error {
 }
 
 /// The reason why both ranks of a pair rejected a transport.
-#[derive(Debug, Default, thiserror::Error)]
+#[derive(Debug, thiserror::Error)]
 #[error("{reason}")]
 pub struct Rejection {
     pub(crate) reason: String,
-    /// The class of the reason, for code that has to distinguish them.
-    pub cause: RejectionCause,
+    pub(crate) cause: RejectionCause,
 }
 
 /// The class of a [`Rejection`].
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RejectionCause {
     /// The transport does not support these buffers where they are.
     Buffers,
     /// A probe message between two active HCA ports did not arrive.
     ProbeFailed,
     /// A device, a library or a permission is missing.
-    #[default]
     Unavailable,
+}
+
+impl RejectionCause {
+    pub(crate) fn reject(self, reason: String) -> Error {
+        Error::Unsupported(Rejection { reason, cause: self })
+    }
 }
 
 /// The result of a transport operation.
@@ -65,14 +69,15 @@ impl Error {
 
     /// Returns why both ranks rejected the transport, if they did.
     pub fn rejection_cause(&self) -> Option<RejectionCause> {
-        match self {
-            Self::Unsupported(rejection) => Some(rejection.cause),
-            _ => None,
-        }
+        if let Self::Unsupported(rejection) = self { Some(rejection.cause) } else { None }
     }
 
-    pub(crate) fn unsupported(reason: String) -> Self {
-        Self::Unsupported(Rejection { reason, cause: RejectionCause::Unavailable })
+    /// Converts the error of a call that fails on both ranks alike, so that an unavailable resource allows a fallback.
+    pub(crate) fn from_collective(error: bootstrap::Error) -> Self {
+        match error {
+            bootstrap::Error::Unavailable(why) => RejectionCause::Unavailable.reject(why),
+            other => other.into(),
+        }
     }
 
     /// Builds a [`Misuse`](Self::Misuse) error. It is marked cold to keep the allocation out of the timed code.
@@ -90,12 +95,11 @@ impl Error {
         Err(Self::Misuse(format!("a send of {sent} bytes met a receive of {expected} bytes")))
     }
 
-    /// Moves the reason of an [`Unsupported`](Self::Unsupported) error into the inner result, so that the caller can
-    /// fall back. All other errors are fatal and stay in the outer result.
-    pub(crate) fn catch_unsupported<T>(outcome: Result<T>) -> Result<std::result::Result<T, Rejection>> {
+    /// Returns the reason if `outcome` is a rejection, so that the caller can fall back. Other errors stay errors.
+    pub(crate) fn rejection_of<T>(outcome: Result<T>) -> Result<Option<String>> {
         match outcome {
-            Err(Self::Unsupported(why)) => Ok(Err(why)),
-            other => other.map(Ok),
+            Err(Self::Unsupported(rejection)) => Ok(Some(rejection.reason)),
+            other => other.map(|_| None),
         }
     }
 

@@ -16,6 +16,9 @@ use crate::strided_batch::StridedBatch;
 /// - A send is complete when its source may be overwritten and its delivery needs no more calls on this rank.
 /// - A receive is complete when the CPU, or a kernel launched afterwards on any stream, would read the whole message.
 /// - Nothing is written to a destination before its receive is posted.
+///
+/// The link of a library, such as MPI, may block in [`try_immediate`](Self::try_immediate), and checks and prepares
+/// buffers itself. A send that it reports complete may still need further calls on this rank.
 pub(crate) trait Link {
     /// Queues a send or a receive. The link need not start it before the next call to [`progress`](Self::progress).
     fn post(&mut self, direction: Direction, span: Span);
@@ -23,12 +26,6 @@ pub(crate) trait Link {
     /// Queues a send or a receive for each message of a strided batch.
     fn post_batch(&mut self, direction: Direction, batch: StridedBatch) {
         batch.spans().for_each(|span| self.post(direction, span));
-    }
-
-    /// Posts the messages of a window. An external library uses nonblocking calls for them, even if there is only one.
-    fn post_window(&mut self, direction: Direction, spans: &[Span], _: &Regions) -> Result<()> {
-        spans.iter().for_each(|&span| self.post(direction, span));
-        Ok(())
     }
 
     /// Starts and advances messages without blocking, and updates the counts in `progress`.
@@ -42,33 +39,6 @@ pub(crate) trait Link {
     /// [`Progress`].
     fn try_immediate(&mut self, _: Direction, _: Span, _: &Regions) -> Result<ImmediateOutcome> {
         Ok(ImmediateOutcome::MustPost)
-    }
-
-    /// Implements [`Endpoint::timed_exchange`](crate::Endpoint::timed_exchange). Only external libraries override this.
-    fn timed_exchange(
-        &mut self,
-        _: Exchange,
-        _is_initiator: bool,
-        _spans: [&[Span]; 2],
-        _: &Regions,
-    ) -> Result<Option<Duration>> {
-        Ok(None)
-    }
-
-    /// Returns whether the link is an external library, such as MPI, which is measured with the calls that its users
-    /// make.
-    ///
-    /// Such a link blocks inside [`try_immediate`](Self::try_immediate) and [`wait_for_count`](Self::wait_for_count),
-    /// and checks and prepares buffers itself. A send that it reports complete may still need further calls on this
-    /// rank.
-    fn is_external(&self) -> bool {
-        false
-    }
-
-    /// Blocks until `count` messages in this direction are complete, counting from the link's first message. Only an
-    /// external library blocks. Other links just call [`progress`](Self::progress).
-    fn wait_for_count(&mut self, _: Direction, _count: u64, regions: &Regions, progress: &mut Progress) -> Result<()> {
-        self.progress(regions, progress)
     }
 
     /// Returns the path that `batch` messages of `len` bytes take when they are posted together.
@@ -92,6 +62,26 @@ pub(crate) trait Link {
     /// Stops the link's persistent kernels until the next message.
     fn pause(&mut self) -> Result<()> {
         Ok(())
+    }
+
+    // The remaining methods are called only for a transport of kind `PathKind::Library`, which is measured with the
+    // calls that the library's users make. Their defaults poll, as for any other link.
+
+    /// Posts the messages of a window. MPI uses nonblocking calls for them, even if there is only one.
+    fn post_window(&mut self, direction: Direction, spans: &[Span], _: &Regions) -> Result<()> {
+        spans.iter().for_each(|&span| self.post(direction, span));
+        Ok(())
+    }
+
+    /// Blocks until `count` messages in this direction are complete, counting from the link's first message. It may
+    /// return earlier, and the endpoint then polls.
+    fn wait_for_count(&mut self, _: Direction, _count: u64, regions: &Regions, progress: &mut Progress) -> Result<()> {
+        self.progress(regions, progress)
+    }
+
+    /// Implements [`Endpoint::timed_exchange`](crate::Endpoint::timed_exchange), and takes the same arguments.
+    fn timed_exchange(&mut self, _: Exchange, _: bool, _: [&[Span]; 2], _: &Regions) -> Result<Option<Duration>> {
+        Ok(None)
     }
 }
 
@@ -181,6 +171,9 @@ impl Progress {
         self.complete.send + self.complete.receive + self.activity
     }
 }
+
+/// Returns the route for a direction and a message size.
+pub(crate) type RouteBySize = Box<dyn Fn(Direction, usize) -> Route>;
 
 /// The path that messages of a given size and direction take.
 #[derive(Clone, Debug, PartialEq, Eq)]

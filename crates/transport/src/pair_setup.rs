@@ -2,15 +2,16 @@
 
 use std::fmt::Display;
 
-use ferrybench_bootstrap as bootstrap;
 use ferrybench_bootstrap::Group;
 use ferrybench_memory::{Buffer, ExportedBuffer, Gpu, MemoryKind};
+use ferrybench_record::NoteCode;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Error, Rejection, RejectionCause, Result};
+use crate::error::{Error, RejectionCause, Result};
 use crate::link::{Direction, PerDirection};
 use crate::path_info::PathInfo;
+use crate::settings::TransportSettings;
 
 /// The memory, GPUs and locations of two ranks that are connecting. Both ranks hold the same facts, so they reach the
 /// same decisions without further communication.
@@ -18,6 +19,7 @@ pub(crate) struct PairSetup<'a> {
     pub(crate) group: &'a Group,
     pub(crate) peer: usize,
     pub(crate) gpu: Option<&'a Gpu>,
+    pub(crate) settings: &'a TransportSettings,
     /// Both ranks, with the lower rank first.
     sides: [RankBuffers; 2],
     /// The reason why the ranks cannot share memory, or `None` if they can.
@@ -53,6 +55,7 @@ impl<'a> PairSetup<'a> {
         peer: usize,
         BufferSpec { memory, bytes }: BufferSpec,
         gpu: Option<&'a Gpu>,
+        settings: &'a TransportSettings,
         path_info: &'a mut PathInfo,
     ) -> Result<Self> {
         let ours = RankBuffers { rank: group.rank(), memory, bytes, gpu: gpu.map(|gpu| gpu.info().uuid.clone()) };
@@ -63,7 +66,7 @@ impl<'a> PairSetup<'a> {
         };
         let has_p2p = group.sendrecv(peer, &can_access_peer)? && can_access_peer;
         let sides = if ours.rank < peer { [ours, theirs] } else { [theirs, ours] };
-        let mut pair = Self { group, peer, gpu, sides, no_sharing_reason: None, has_p2p, path_info };
+        let mut pair = Self { group, peer, gpu, settings, sides, no_sharing_reason: None, has_p2p, path_info };
         pair.no_sharing_reason = pair.probe_memory_sharing()?;
         Ok(pair)
     }
@@ -81,7 +84,7 @@ impl<'a> PairSetup<'a> {
         }
         let ours = Buffer::new(MemoryKind::Pinned, 1, None)?;
         let theirs = Buffer::import(&self.group.sendrecv(self.peer, &ours.export()?)?, None);
-        Ok(Error::catch_unsupported(self.agree(theirs))?.err().map(|rejection| rejection.reason))
+        Error::rejection_of(self.agree(theirs))
     }
 
     pub(crate) fn on_one_node(&self) -> bool {
@@ -91,7 +94,7 @@ impl<'a> PairSetup<'a> {
     /// Returns the value of `ours` if both ranks succeeded, and otherwise [`Error::Unsupported`] on both. Collective
     /// over the pair.
     pub(crate) fn agree<T>(&self, ours: std::result::Result<T, impl Display>) -> Result<T> {
-        self.group.agree(self.peer, ours).map_err(unavailable_to_unsupported)
+        self.group.agree(self.peer, ours).map_err(Error::from_collective)
     }
 
     /// Returns both ranks' values, with the lower rank's first. Collective over the pair.
@@ -105,9 +108,29 @@ impl<'a> PairSetup<'a> {
         usize::from(self.group.rank() > self.peer)
     }
 
-    /// Returns whether `test` holds for the memory kinds of both ranks.
-    pub(crate) fn both(&self, test: impl Fn(MemoryKind) -> bool) -> bool {
-        self.sides.iter().all(|side| test(side.memory))
+    /// Returns both ranks' kinds of memory, with the lower rank's first.
+    pub(crate) fn memory(&self) -> [MemoryKind; 2] {
+        self.sides.each_ref().map(|side| side.memory)
+    }
+
+    /// Returns the HCA or network interface that `--nic` assigns to this rank.
+    pub(crate) fn nic(&self) -> Option<&str> {
+        self.settings.nics.iter().cycle().nth(self.group.rank()).map(String::as_str)
+    }
+
+    /// Adds a note about the path for the user.
+    pub(crate) fn note(&mut self, code: NoteCode, text: impl Into<String>) {
+        self.path_info.notes.add(code.info(text));
+    }
+
+    /// Records that `option` affects this path and has the given value.
+    pub(crate) fn record_setting(&mut self, option: &str, value: impl Display) {
+        self.path_info.tuning.insert(option.into(), value.to_string());
+    }
+
+    /// Returns the `given` threshold or else the default. Only a threshold that was given is recorded.
+    pub(crate) fn resolve_threshold(&mut self, option: &str, given: Option<usize>, default: usize) -> usize {
+        given.inspect(|threshold| self.record_setting(option, threshold)).unwrap_or(default)
     }
 
     pub(crate) fn gpu_layout(&self) -> GpuLayout {
@@ -121,35 +144,21 @@ impl<'a> PairSetup<'a> {
 
     /// Rejects `transport` unless both ranks have host buffers. The message suggests using `instead`.
     pub(crate) fn require_host(&self, transport: &str, instead: &str) -> Result<()> {
-        match self.sides.iter().find(|side| !side.memory.is_host()) {
-            Some(RankBuffers { memory, .. }) => Err(unsupported_buffers(
-                transport,
-                &format!("it moves host memory, and a rank has {memory} memory; use {instead}"),
-            )),
-            None => Ok(()),
-        }
+        let on_gpu = self.memory().into_iter().find(|memory| !memory.is_host());
+        reject(transport, on_gpu.map(|memory| format!("it moves host memory, and a rank has {memory} memory")), instead)
     }
 
     /// Rejects `transport` unless at least one rank has device or managed buffers.
     pub(crate) fn require_gpu(&self, transport: &str) -> Result<()> {
-        if self.both(MemoryKind::is_host) {
-            return Err(unsupported_buffers(
-                transport,
-                "it needs a device buffer, and both ranks have host memory; use shm, verbs or tcp",
-            ));
-        }
-        Ok(())
+        let reason = "it needs a device buffer, and both ranks have host memory";
+        reject(transport, self.memory().iter().all(|memory| memory.is_host()).then_some(reason), "shm, verbs or tcp")
     }
 
     /// Rejects `transport` unless the device buffers can be pinned and fit in the GPU's BAR1. Collective over the pair.
     pub(crate) fn require_pinning(&self, transport: &str) -> Result<()> {
         self.require_gpu(transport)?;
-        if let Some(RankBuffers { rank, .. }) = self.sides.iter().find(|side| side.memory == MemoryKind::Managed) {
-            return Err(unsupported_buffers(
-                transport,
-                &format!("rank {rank}'s managed memory cannot be pinned; use staged"),
-            ));
-        }
+        let managed = self.sides.iter().find(|side| side.memory == MemoryKind::Managed).map(|side| side.rank);
+        reject(transport, managed.map(|rank| format!("rank {rank}'s managed memory cannot be pinned")), "staged")?;
         let on_our_gpu = self.sides.iter().filter(|side| side.gpu == self.sides[self.side()].gpu);
         let bytes = on_our_gpu.map(|side| side.bytes).sum();
         self.agree(self.gpu.map_or(Ok(()), |gpu| gpu.require_bar1(bytes)))
@@ -157,26 +166,20 @@ impl<'a> PairSetup<'a> {
 
     /// Rejects `what`, which names a transport or a host link, unless the ranks can share memory.
     pub(crate) fn require_sharing(&self, what: &str, instead: &str) -> Result<()> {
-        self.no_sharing_reason
-            .as_ref()
-            .map_or(Ok(()), |why| Err(unsupported_buffers(what, &format!("{why}; use {instead}"))))
+        reject(what, self.no_sharing_reason.as_ref(), instead)
     }
 
     /// Rejects `transport` unless a GPU can copy directly between the two ranks' buffers.
     pub(crate) fn require_mapping(&self, transport: &str) -> Result<()> {
         self.require_gpu(transport)?;
         self.require_sharing(transport, "gdr, gdrcopy or staged")?;
-        self.no_mapping_reason()
-            .map_or(Ok(()), |why| Err(unsupported_buffers(transport, &format!("{why}; use staged"))))
+        reject(transport, self.no_mapping_reason(), "staged")
     }
 
     /// Returns the reason why one rank cannot map the other's buffers for a GPU copy, if there is one.
     pub(crate) fn no_mapping_reason(&self) -> Option<String> {
-        let private = self.sides.iter().find(|side| matches!(side.memory, MemoryKind::Pageable | MemoryKind::Managed));
-        match private {
-            Some(RankBuffers { rank, memory, .. }) => {
-                Some(format!("another process cannot map rank {rank}'s {memory} memory"))
-            }
+        match self.sides.iter().find(|side| matches!(side.memory, MemoryKind::Pageable | MemoryKind::Managed)) {
+            Some(side) => Some(format!("another process cannot map rank {}'s {} memory", side.rank, side.memory)),
             None => (!self.has_p2p).then(|| "there is no peer access between the two GPUs".into()),
         }
     }
@@ -220,15 +223,9 @@ pub(crate) fn import(group: &Group, export: &ExportedBuffer, gpu: Option<&Gpu>) 
     Buffer::import(export, gpu).map_err(|error| Error::from(error).or_peer_abort(group))
 }
 
-/// Converts the error of a call that fails on both ranks alike, so that an unavailable resource allows a fallback.
-pub(crate) fn unavailable_to_unsupported(error: bootstrap::Error) -> Error {
-    match error {
-        bootstrap::Error::Unavailable(why) => Error::unsupported(why),
-        other => other.into(),
-    }
-}
-
-fn unsupported_buffers(transport: &str, why: &str) -> Error {
-    let reason = format!("transport {transport} cannot serve these buffers: {why}");
-    Rejection { reason, cause: RejectionCause::Buffers }.into()
+/// Rejects the pair's buffers if there is a `reason` to, and suggests using `instead`.
+fn reject(transport: &str, reason: Option<impl Display>, instead: &str) -> Result<()> {
+    let Some(reason) = reason else { return Ok(()) };
+    let text = format!("transport {transport} cannot serve these buffers: {reason}; use {instead}");
+    Err(RejectionCause::Buffers.reject(text))
 }

@@ -1,7 +1,6 @@
 //! The description of the path that a transport selected, for the table's header and the record.
 
 use std::collections::BTreeMap;
-use std::fmt::Display;
 
 use ferrybench_bindings::mpi;
 use ferrybench_record::Notes;
@@ -32,16 +31,4 @@ pub struct NicInfo {
     pub details: String,
     /// The line rate of the port in Gb/s. `None` if it is unknown or the device is implemented in software.
     pub gigabits: Option<f64>,
-}
-
-impl PathInfo {
-    /// Records that `option` affects this path and has the given value.
-    pub(crate) fn record_setting(&mut self, option: &str, value: impl Display) {
-        self.tuning.insert(option.into(), value.to_string());
-    }
-
-    /// Returns the `given` threshold or else the default. Only a threshold that was given is recorded.
-    pub(crate) fn resolve_threshold(&mut self, option: &str, given: Option<usize>, default: usize) -> usize {
-        given.inspect(|threshold| self.record_setting(option, threshold)).unwrap_or(default)
-    }
 }

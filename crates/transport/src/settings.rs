@@ -141,11 +141,6 @@ impl TransportSettings {
         self.profile.clone().filter(|_| !self.is_mpi())
     }
 
-    /// Returns the HCA or network interface that `--nic` assigns to `rank`.
-    pub(crate) fn nic(&self, rank: usize) -> Option<&str> {
-        self.nics.iter().cycle().nth(rank).map(String::as_str)
-    }
-
     pub(crate) fn injects(&self, kind: FaultKind) -> bool {
         self.fault.is_some_and(|fault| fault.kind == kind)
     }

@@ -6,7 +6,6 @@ use ferrybench_record::PathKind;
 use crate::error::Result;
 use crate::link::{Link, Route};
 use crate::pair_setup::{GpuLayout, PairSetup};
-use crate::settings::TransportSettings;
 
 /// What other code needs to know about a transport without connecting it.
 pub struct TransportInfo {
@@ -25,9 +24,14 @@ pub struct TransportInfo {
 }
 
 /// Connects a transport, or returns [`Unsupported`](crate::Error::Unsupported) on both ranks. Collective over the pair.
-type Connect = fn(&mut PairSetup, &TransportSettings) -> Result<Box<dyn Link>>;
+type Connect = fn(&mut PairSetup) -> Result<Box<dyn Link>>;
 
 impl TransportInfo {
+    /// Describes a transport that serves any buffers on any nodes, and that has not been tested on hardware.
+    pub(crate) const fn new(name: &'static str, kind: PathKind, connect: Connect) -> Self {
+        Self { name, kind, inter_node: true, serves: |_| true, tested_on: |_| false, connect }
+    }
+
     /// Returns a route over this transport that has no single initiator and is not local to one memory.
     pub(crate) fn route(&self, pair: &PairSetup, mechanism: impl Into<String>) -> Route {
         Route {

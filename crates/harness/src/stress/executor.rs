@@ -286,7 +286,7 @@ impl<'a> TrialExecutor<'a> {
         loop {
             let [send, receive] = [0, 1].map(|side| requests[side].get(done[side]).copied());
             let Some(either) = send.or(receive) else { return Ok(first_mismatch) };
-            self.endpoint.wait_either_with(either, receive.unwrap_or(either), self.on_progress)?;
+            self.endpoint.wait_either(either, receive.unwrap_or(either), self.on_progress)?;
             let [sent, received] = [0, 1].map(|side| {
                 let newly_complete =
                     done[side]..requests[side].partition_point(|&request| self.endpoint.is_complete(request));

@@ -10,11 +10,10 @@ use ferrybench_bindings::verbs::{Gid, ProtectionDomain};
 use ferrybench_record::NoteCode;
 
 use self::port_selection::{PortCandidate, compatible_port_pairs};
-use crate::error::{Error, Rejection, Result};
+use crate::error::{Error, Rejection, RejectionCause, Result};
 use crate::pair_setup::PairSetup;
 use crate::path_info::NicInfo;
 use crate::protocols::rdma::RdmaLink;
-use crate::settings::TransportSettings;
 use crate::transport_info::TransportInfo;
 
 /// The most pairs of ports to try. It takes seconds to find out that a pair does not work.
@@ -36,32 +35,27 @@ pub(crate) struct Fabric {
 impl Fabric {
     /// Selects the best pair of ports that passes a probe. Also returns the link for host buffers that the probe used,
     /// whose routes name `transport`. Collective over the pair.
-    pub(crate) fn connect(
-        pair: &PairSetup,
-        settings: &TransportSettings,
-        transport: &TransportInfo,
-    ) -> Result<(Self, RdmaLink)> {
-        let ports = port_discovery::usable_ports(pair.gpu, settings.nic(pair.group.rank()), settings.gid_index);
+    pub(crate) fn connect(pair: &PairSetup, transport: &TransportInfo) -> Result<(Self, RdmaLink)> {
+        let ports = port_discovery::usable_ports(pair.gpu, pair.nic(), pair.settings.gid_index);
         let (candidates, hcas): (Vec<_>, Vec<_>) = pair.agree(ports)?.into_iter().unzip();
-        let (candidates, mut first_failure) = (pair.allgather(candidates)?, None::<Rejection>);
-        for choices in compatible_port_pairs(&candidates, settings.gid_index.is_some())
-            .map_err(Error::unsupported)?
-            .into_iter()
-            .take(MAX_PORT_PAIRS)
-        {
+        let candidates = pair.allgather(candidates)?;
+        let port_pairs = compatible_port_pairs(&candidates, pair.settings.gid_index.is_some())
+            .map_err(|reason| RejectionCause::Unavailable.reject(reason))?;
+        let mut first_failure: Option<Rejection> = None;
+        for choices in port_pairs.into_iter().take(MAX_PORT_PAIRS) {
             let hca = &hcas[choices[pair.side()].0];
             let fabric = Self {
-                domain: pair.agree(ProtectionDomain::new(hca, settings.relaxed_ordering))?,
+                domain: pair.agree(ProtectionDomain::new(hca, pair.settings.relaxed_ordering))?,
                 ends: [0, 1].map(|side| (candidates[side][choices[side].0].clone(), choices[side].1)),
                 is_emulated: hca.is_emulated(),
                 fallback_reason: first_failure.as_ref().map(ToString::to_string),
             };
-            match Error::catch_unsupported(fabric.connect_link(pair, settings, transport, None))? {
-                Ok(link) => return Ok((fabric, link)),
-                Err(why) => _ = first_failure.get_or_insert(why),
+            match fabric.connect_link(pair, transport, None) {
+                Err(Error::Unsupported(rejection)) => first_failure = first_failure.or(Some(rejection)),
+                link => return Ok((fabric, link?)),
             }
         }
-        Err(first_failure.unwrap_or_default().into())
+        Err(Error::Unsupported(first_failure.expect("there is at least one pair of ports")))
     }
 
     /// Returns the name of a hardware HCA that reaches its rank's GPU only through a PCIe root complex, if there is
@@ -72,43 +66,34 @@ impl Fabric {
 
     /// Adds the ports, settings and notes to the pair's [`PathInfo`](crate::PathInfo). Call it only when it is certain
     /// that this fabric will be used.
-    pub(crate) fn record_path_info(&self, pair: &mut PairSetup, settings: &TransportSettings) {
-        pair.path_info.record_setting("relaxed-ordering", if settings.relaxed_ordering { "on" } else { "off" });
-        let given = [
-            ("gid-index", settings.gid_index),
-            ("traffic-class", settings.traffic_class),
-            ("service-level", settings.service_level),
-        ];
-        given.into_iter().for_each(|(option, value)| {
-            value.into_iter().for_each(|value| pair.path_info.record_setting(option, value))
-        });
-        if let Some(cause) = self.fallback_reason.clone() {
-            let text = format!("these are not the best adapters, because {cause}");
-            pair.path_info.notes.add(NoteCode::NicFallback { cause }.info(text));
+    pub(crate) fn record_path_info(&self, pair: &mut PairSetup) {
+        let settings = pair.settings;
+        pair.record_setting("relaxed-ordering", if settings.relaxed_ordering { "on" } else { "off" });
+        let given = [settings.gid_index, settings.traffic_class, settings.service_level];
+        for (option, value) in ["gid-index", "traffic-class", "service-level"].into_iter().zip(given) {
+            if let Some(value) = value {
+                pair.record_setting(option, value);
+            }
         }
-        let (end, gid) = &self.ends[pair.side()];
-        let mtu = self.ends[0].0.port.mtu.min(self.ends[1].0.port.mtu);
+        if let Some(cause) = &self.fallback_reason {
+            let text = format!("these are not the best adapters, because {cause}");
+            pair.note(NoteCode::NicFallback { cause: cause.clone() }, text);
+        }
+        let ([(first, _), (second, _)], (end, gid)) = (&self.ends, &self.ends[pair.side()]);
         let gigabits = end.gigabits.filter(|_| !end.is_software);
         let rate = gigabits.map(|rate| format!(", {rate} Gb/s")).unwrap_or_default();
-        pair.path_info.nic = Some(NicInfo {
-            name: end.name.clone(),
-            details: format!("{}, MTU {mtu}{rate}", end.describe_address(*gid)),
-            gigabits,
-        });
-        pair.path_info
-            .notes
-            .extend(self.is_emulated.then(|| NoteCode::Emulated.not_a_result("the RDMA adapter is emulated")));
-        if let Some((end, _)) = self.ends.iter().find(|(end, _)| end.is_software) {
-            pair.path_info.notes.add(
-                NoteCode::SoftwareRdma
-                    .info(format!("{} is RDMA in software, so this measures the kernel and not an adapter", end.name)),
-            );
+        let details = format!("{}, MTU {}{rate}", end.describe_address(*gid), first.port.mtu.min(second.port.mtu));
+        pair.path_info.nic = Some(NicInfo { name: end.name.clone(), details, gigabits });
+        if self.is_emulated {
+            pair.path_info.notes.add(NoteCode::Emulated.not_a_result("the RDMA adapter is emulated"));
         }
-        if pair.on_one_node() && self.ends[0].0.name == self.ends[1].0.name {
-            pair.path_info.notes.add(
-                NoteCode::HcaLoopback
-                    .info(format!("both ranks use {}, so messages turn round inside it and cross no cable", end.name)),
-            );
+        if let Some(end) = [first, second].into_iter().find(|end| end.is_software) {
+            let text = format!("{} is RDMA in software, so this measures the kernel and not an adapter", end.name);
+            pair.note(NoteCode::SoftwareRdma, text);
+        }
+        if pair.on_one_node() && first.name == second.name {
+            let text = format!("both ranks use {}, so messages turn round inside it and cross no cable", end.name);
+            pair.note(NoteCode::HcaLoopback, text);
         }
     }
 }

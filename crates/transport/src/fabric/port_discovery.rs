@@ -32,12 +32,10 @@ pub(super) fn usable_ports(
             if wanted_port.is_some_and(|wanted| !wanted.is_empty() && wanted != number.to_string()) {
                 continue;
             }
+            let gids = gids.into_iter().map(|gid| (gid, port.ethernet && device.is_roce_v2(number, gid.index)));
             let candidate = PortCandidate {
                 name: if number == 1 { name.clone() } else { format!("{name}:{number}") },
-                gids: gids
-                    .into_iter()
-                    .map(|gid| (gid, port.ethernet && device.is_roce_v2(number, gid.index)))
-                    .collect(),
+                gids: gids.collect(),
                 port,
                 gigabits: device.gigabits(number),
                 is_software: device.is_software(),
@@ -49,22 +47,17 @@ pub(super) fn usable_ports(
             }
         }
     }
-    usable.sort_by_key(|(candidate, _, locality)| {
-        (
-            candidate.is_software,
-            candidate.far_from_gpu,
-            Reverse(candidate.gigabits.map(|rate| rate as u32)),
-            Reverse(*locality),
-            candidate.name.clone(),
-        )
-    });
-    match (usable.is_empty(), nic) {
-        (false, _) => Ok(usable.into_iter().map(|(candidate, hca, _)| (candidate, hca)).collect()),
-        (true, Some(nic)) if reasons.is_empty() => {
-            Err(format!("there is no RDMA adapter or port {nic}; there are: {names}"))
-        }
-        (true, _) => Err(format!("no RDMA port can be used: {}", reasons.join("; "))),
+    if usable.is_empty() {
+        return Err(match nic {
+            Some(nic) if reasons.is_empty() => format!("there is no RDMA adapter or port {nic}; there are: {names}"),
+            _ => format!("no RDMA port can be used: {}", reasons.join("; ")),
+        });
     }
+    usable.sort_by_key(|(port, _, locality)| {
+        let rate = port.gigabits.map(|rate| rate as u32);
+        (port.is_software, port.far_from_gpu, Reverse(rate), Reverse(*locality), port.name.clone())
+    });
+    Ok(usable.into_iter().map(|(candidate, hca, _)| (candidate, hca)).collect())
 }
 
 /// Keeps only the GID that `gid_index` selects, if given. Fails if the port is down or lacks a GID that it needs.

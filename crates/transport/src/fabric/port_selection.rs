@@ -3,7 +3,6 @@
 //! The selection is deterministic, so both ranks get the same answer from the same lists of ports.
 
 use std::cmp::Reverse;
-use std::net::Ipv6Addr;
 
 use ferrybench_bindings::verbs::{Gid, HcaPort};
 use itertools::Itertools;
@@ -51,10 +50,12 @@ pub(super) fn compatible_port_pairs(
     });
     // Ports at the same index of both lists are the most likely to be on the same rail.
     let possible = possible.sorted_by_key(|&[(i, _), (j, _)]| (i.max(j), i != j)).collect_vec();
-    Some(possible).filter(|possible| !possible.is_empty()).ok_or_else(|| {
+    if possible.is_empty() {
         let [first, second] = candidates.each_ref().map(|ports| ports.iter().map(PortCandidate::summary).join(", "));
-        format!("no port of one rank can talk to one of the other's: the first has {first}, and the second {second}")
-    })
+        let ports = format!("the first has {first}, and the second {second}");
+        return Err(format!("no port of one rank can talk to one of the other's: {ports}"));
+    }
+    Ok(possible)
 }
 
 /// Returns the GIDs with which two ports should connect, or `None` if they cannot. Ports that use LIDs get no GIDs.
@@ -67,12 +68,9 @@ fn gids(first: &PortCandidate, second: &PortCandidate, by_gid: bool) -> Option<[
     let same_scope =
         first.gids.iter().cartesian_product(&second.gids).filter(|(ours, theirs)| gid_scope(ours) == gid_scope(theirs));
     // Prefer the addresses with the longest common prefix, which are the most likely to be in one subnet.
-    let common_prefix_bits = |ours: Ipv6Addr, theirs: Ipv6Addr| (ours.to_bits() ^ theirs.to_bits()).leading_zeros();
     let best = same_scope.min_by_key(|(ours, theirs)| {
-        (
-            gid_scope(ours),
-            Reverse(if first.port.ethernet { common_prefix_bits(ours.0.value, theirs.0.value) } else { 0 }),
-        )
+        let common_prefix_bits = (ours.0.value.to_bits() ^ theirs.0.value.to_bits()).leading_zeros();
+        (gid_scope(ours), Reverse(if first.port.ethernet { common_prefix_bits } else { 0 }))
     });
     best.map(|(ours, theirs)| [Some(ours.0), Some(theirs.0)])
 }
@@ -113,6 +111,7 @@ mod tests {
     fn roce(addresses: &[&str]) -> PortCandidate {
         let entries = addresses.iter().flat_map(|address| [(address, false), (address, true)]);
         let gids = (0..).zip(entries).map(|(index, (at, is_v2))| (Gid { index, value: at.parse().unwrap() }, is_v2));
+        let gids = gids.collect();
         let port = HcaPort {
             number: 1,
             active: true,
@@ -123,14 +122,7 @@ mod tests {
             mtu: 1024,
             max_message_bytes: 1 << 30,
         };
-        PortCandidate {
-            name: "roce".into(),
-            port,
-            gids: gids.collect(),
-            gigabits: None,
-            is_software: false,
-            far_from_gpu: false,
-        }
+        PortCandidate { name: "roce".into(), port, gids, gigabits: None, is_software: false, far_from_gpu: false }
     }
 
     fn infiniband() -> PortCandidate {

@@ -3,20 +3,18 @@
 use std::time::{Duration, Instant};
 
 use ferrybench_bindings::verbs::{GdrMethod, Qos, QpAddress, QueuePair};
-use ferrybench_memory as memory;
-use ferrybench_memory::{Buffer, GdrFlush, Gpu, MemoryKind};
+use ferrybench_memory::{self as memory, Buffer, GdrFlush, Gpu, GpuInfo, MemoryKind};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::port_selection::PortCandidate;
 use super::{Fabric, PROBE_FAILED_PREFIX};
-use crate::error::{Error, Rejection, RejectionCause, Result};
+use crate::error::{Error, RejectionCause, Result};
 use crate::fault::FaultKind;
 use crate::link::{Direction, Link, PerDirection, Progress, Route};
 use crate::pair_setup::PairSetup;
-use crate::protocols::rdma::{self, RdmaLink, RdmaLinkParts, Registrar};
+use crate::protocols::rdma::{self, RdmaLink, Registrar};
 use crate::regions::{Regions, Span};
-use crate::settings::TransportSettings;
 use crate::transport_info::TransportInfo;
 
 /// The size of a probe message. It spans several packets, so an MTU that a switch drops is detected immediately.
@@ -44,7 +42,6 @@ impl Fabric {
     pub(crate) fn connect_link(
         &self,
         pair: &PairSetup,
-        settings: &TransportSettings,
         transport: &TransportInfo,
         gpu: Option<&Gpu>,
     ) -> Result<RdmaLink> {
@@ -54,13 +51,10 @@ impl Fabric {
         let (registrar, pinning) = pair.agree(self.select_registrar(gpu, &probe_buffer))?;
         let gdr_flush = pair.agree(gpu.map(GdrFlush::for_gpu).transpose())?;
         let (PortCandidate { port, .. }, gid) = self.ends[pair.side()].clone();
-        let mut queue = pair.agree(QueuePair::new(
-            &self.domain,
-            &port,
-            [rdma::SEND_QUEUE_DEPTH, rdma::RECEIVE_QUEUE_DEPTH],
-            on_gpu,
-        ))?;
-        let cts_buffer = pair.agree(RdmaLink::cts_buffer().and_then(|cts_buffer| self.domain.register(&cts_buffer)))?;
+        let depths = [rdma::SEND_QUEUE_DEPTH, rdma::RECEIVE_QUEUE_DEPTH];
+        let mut queue = pair.agree(QueuePair::new(&self.domain, &port, depths, on_gpu))?;
+        let cts_buffer = Buffer::new(MemoryKind::Pageable, rdma::CTS_BUFFER_BYTES, None);
+        let cts_buffer = pair.agree(cts_buffer.and_then(|buffer| self.domain.register(&buffer)))?;
 
         let flushed = if gdr_flush.as_ref().is_some_and(GdrFlush::is_needed) { ", with a flush" } else { "" };
         let qp_params = pair.allgather(QpParams {
@@ -70,14 +64,13 @@ impl Fabric {
         })?;
         let [ours, theirs] = [pair.side(), 1 - pair.side()].map(|side| &qp_params[side]);
         let qos = Qos {
-            service_level: settings.service_level.unwrap_or(0),
-            traffic_class: settings.traffic_class.unwrap_or(0),
+            service_level: pair.settings.service_level.unwrap_or(0),
+            traffic_class: pair.settings.traffic_class.unwrap_or(0),
         };
         let connected = queue.connect(&ours.address, &theirs.address, qos).map_err(Error::from);
 
-        let max_write_bytes =
-            ours.address.port.max_message_bytes.min(theirs.address.port.max_message_bytes).clamp(1, MAX_WRITE_BYTES)
-                as usize;
+        let max_message_bytes = ours.address.port.max_message_bytes.min(theirs.address.port.max_message_bytes);
+        let max_write_bytes = max_message_bytes.clamp(1, MAX_WRITE_BYTES) as usize;
         let pinnings = qp_params.iter().filter_map(|params| params.pinning.as_ref()).unique().join(" and by ");
         let pinnings = if on_gpu { format!(", device memory by {pinnings}") } else { pinnings };
         let inline = PerDirection { send: ours.inline, receive: theirs.inline };
@@ -87,9 +80,9 @@ impl Fabric {
             let how = if inline[direction].is_some_and(|limit| len <= limit) { "an inline" } else { "an" };
             Route { mechanism: format!("{how} RDMA write{pinnings}"), ..route.clone() }
         });
-        let skips_sync = settings.injects(FaultKind::EarlyCompletion);
-        let parts = RdmaLinkParts { queue, cts_buffer, registrar, gdr_flush, max_write_bytes, skips_sync, route };
-        let mut link = pair.agree(connected.and_then(|()| RdmaLink::new(parts)))?;
+        let skips_sync = pair.settings.injects(FaultKind::EarlyCompletion);
+        let new_link = |()| RdmaLink::new(queue, cts_buffer, registrar, gdr_flush, max_write_bytes, skips_sync, route);
+        let mut link = pair.agree(connected.and_then(new_link))?;
 
         self.probe(pair, &mut link, &probe_buffer)?;
         Ok(link)
@@ -107,14 +100,11 @@ impl Fabric {
                 Err(error) => errors.push(error.to_string()),
             }
         }
-        let info = gpu.info();
+        let GpuInfo { index, name, .. } = gpu.info();
         Err(memory::Error::Unavailable(if gpu.info().supports_rdma() {
             errors.join(". And ")
         } else {
-            format!(
-                "GPU {} ({}) has no GPUDirect RDMA, which needs a data-centre or workstation card",
-                info.index, info.name
-            )
+            format!("GPU {index} ({name}) has no GPUDirect RDMA, which needs a data-centre or workstation card")
         }))
     }
 
@@ -136,12 +126,11 @@ impl Fabric {
         // Errors are exchanged before timeouts, because the rank without the error has only seen nothing arrive.
         let tried =
             pair.agree(outcome).and_then(|()| pair.agree(is_done(&progress).then_some(()).ok_or("nothing arrived")));
-        let between =
-            self.ends.iter().map(|(end, gid)| format!("{} ({})", end.name, end.describe_address(*gid))).join(" and ");
-        Error::catch_unsupported(tried)?.map_err(|why| Rejection {
-            reason: format!("{PROBE_FAILED_PREFIX} {between} failed: {why}"),
-            cause: RejectionCause::ProbeFailed,
-        })?;
+        if let Some(why) = Error::rejection_of(tried)? {
+            let ends = self.ends.iter().map(|(end, gid)| format!("{} ({})", end.name, end.describe_address(*gid)));
+            let reason = format!("{PROBE_FAILED_PREFIX} {} failed: {why}", ends.format(" and "));
+            return Err(RejectionCause::ProbeFailed.reject(reason));
+        }
         link.reset_counts();
         link.register(0, None)
     }

@@ -107,18 +107,10 @@ const COUNT_SHIFT: u32 = 44;
 
 impl SharedMemoryChannel {
     pub(crate) fn connect(pair: &PairSetup, geometry: RingGeometry) -> Result<Self> {
-        let (slots, flags) = (
-            pair.alloc_shared(geometry.bytes(), pair.gpu)?,
-            pair.alloc_shared((geometry.depth + 1) * FLAG_WORDS * 8, None)?,
-        );
-        Ok(Self {
-            geometry,
-            slots,
-            flags,
-            expected_lengths: VecDeque::new(),
-            counters: ChunkCounters::default(),
-            drained: 0,
-        })
+        let slots = pair.alloc_shared(geometry.bytes(), pair.gpu)?;
+        let flags = pair.alloc_shared((geometry.depth + 1) * FLAG_WORDS * 8, None)?;
+        let (expected_lengths, counters) = Default::default();
+        Ok(Self { geometry, slots, flags, expected_lengths, counters, drained: 0 })
     }
 }
 
@@ -188,7 +180,7 @@ const PACKED_DEPTH: usize = 256;
 
 impl LinkChannel {
     pub(crate) fn connect(pair: &PairSetup, geometry: RingGeometry, link: Box<dyn Link>) -> Result<Self> {
-        let mut connection = Connection::new(link, pair.peer);
+        let mut connection = Connection::new(pair, link);
         let slots = PerDirection::try_from_fn(|direction| {
             let slots = Buffer::new(MemoryKind::Pinned, geometry.bytes(), pair.gpu)?;
             connection.register(pair.group, None, direction as usize, &slots)?;

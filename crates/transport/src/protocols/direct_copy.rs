@@ -17,7 +17,6 @@ use crate::fault::FaultKind;
 use crate::link::{Direction, Link, PerDirection, Progress, Route};
 use crate::pair_setup::{GpuLayout, PairSetup};
 use crate::regions::{RegionTable, Regions, Span};
-use crate::settings::TransportSettings;
 use crate::strided_batch::StridedBatch;
 use crate::transport_info::TransportInfo;
 
@@ -27,7 +26,7 @@ const MAX_BYTES_PER_START: usize = 2 << 30;
 
 /// Performs copies in order, and keeps the number of completed messages in a counter that both ranks read.
 pub(crate) trait CopyBackend: Sized {
-    /// The name of the transport that routes report for this backend.
+    /// The transport that routes name for this backend.
     const TRANSPORT: TransportInfo;
 
     /// The message sizes above which the backend copies differently.
@@ -92,9 +91,8 @@ struct Initiator<E> {
 }
 
 impl<E: CopyBackend, const PARTS: usize> DirectCopy<E, PARTS> {
-    pub(crate) fn connect(pair: &PairSetup, settings: &TransportSettings) -> Result<Self> {
-        let parts: Vec<_> =
-            (0..PARTS).map(|part| DirectionState::connect(pair, settings, part)).collect::<Result<_>>()?;
+    pub(crate) fn connect(pair: &PairSetup) -> Result<Self> {
+        let parts: Vec<_> = (0..PARTS).map(|part| DirectionState::connect(pair, part)).collect::<Result<_>>()?;
         let Ok(parts) = parts.try_into() else { unreachable!("one for each part") };
         let mechanism = format!("{}{}", E::mechanism(pair), if PARTS > 1 { ", half by each rank" } else { "" });
         let route = Route {
@@ -110,24 +108,13 @@ impl<E: CopyBackend, const PARTS: usize> DirectCopy<E, PARTS> {
 }
 
 impl<E: CopyBackend> DirectionState<E> {
-    fn connect(pair: &PairSetup, settings: &TransportSettings, part: usize) -> Result<PerDirection<Self>> {
+    fn connect(pair: &PairSetup, part: usize) -> Result<PerDirection<Self>> {
         let (rings, counters) = (pair.alloc_shared(ring::BYTES, None)?, pair.alloc_shared(8, pair.gpu)?);
         let state = |direction, other: Option<&E>| -> Result<_> {
             let (ring, completed) = (rings[direction].clone(), counters[direction].counter(0));
             let is_initiator = (pair.initiator(direction) == pair.peer) == (part == 1);
             let role = if is_initiator {
-                let (counter, early_completion_counter) =
-                    if settings.injects(FaultKind::EarlyCompletion) && pair.gpu.is_some() {
-                        (Buffer::new(MemoryKind::Pinned, 8, pair.gpu)?.counter(0), Some(completed.clone()))
-                    } else {
-                        (completed.clone(), None)
-                    };
-                Role::Active(Initiator {
-                    backend: E::new(pair, counter, other)?,
-                    ring: Reader::new(ring),
-                    peer_batch: None,
-                    early_completion_counter,
-                })
+                Role::Active(Initiator::new(pair, ring, completed.clone(), other)?)
             } else {
                 Role::Passive(Writer::new(ring))
             };
@@ -176,8 +163,8 @@ impl<E: CopyBackend, const PARTS: usize> Link for DirectCopy<E, PARTS> {
     }
 
     fn route(&self, direction: Direction, len: usize, batch: usize) -> Route {
-        let mechanism =
-            format!("{}{}", self.route.mechanism, E::mechanism_suffix(self.gpu_layout, len, batch).unwrap_or_default());
+        let suffix = E::mechanism_suffix(self.gpu_layout, len, batch).unwrap_or_default();
+        let mechanism = format!("{}{suffix}", self.route.mechanism);
         Route { mechanism, initiator: (PARTS == 1).then(|| self.parts[0][direction].initiator), ..self.route.clone() }
     }
 
@@ -198,6 +185,16 @@ impl<E: CopyBackend, const PARTS: usize> Link for DirectCopy<E, PARTS> {
 }
 
 impl<E: CopyBackend> Initiator<E> {
+    fn new(pair: &PairSetup, ring: Buffer, mut completed: HostCounter, other: Option<&E>) -> Result<Self> {
+        let mut early_completion_counter = None;
+        if pair.settings.injects(FaultKind::EarlyCompletion) && pair.gpu.is_some() {
+            early_completion_counter = Some(completed);
+            completed = Buffer::new(MemoryKind::Pinned, 8, pair.gpu)?.counter(0);
+        }
+        let backend = E::new(pair, completed, other)?;
+        Ok(Self { backend, ring: Reader::new(ring), peer_batch: None, early_completion_counter })
+    }
+
     /// Matches this rank's posted messages with the peer's, and starts their copies. `half` selects the half of each
     /// message to copy, if messages are split.
     #[inline]

@@ -27,9 +27,17 @@ pub(crate) struct EagerInline {
     reader: Reader,
     posted: PerDirection<VecDeque<StridedBatch>>,
     packets: PerDirection<Packet>,
-    /// The unread part of the last received packet: its byte offset, the message length, and the number of messages.
-    unread: (usize, usize, usize),
+    /// The unread part of the last received packet.
+    unread: Unread,
     route: Route,
+}
+
+/// `count` messages of `len` bytes, which start `offset` bytes into a packet.
+#[derive(Clone, Copy, Default)]
+struct Unread {
+    offset: usize,
+    len: usize,
+    count: usize,
 }
 
 /// Returns the bytes that a message occupies in a packet. Messages are aligned to 8 bytes.
@@ -53,24 +61,14 @@ impl EagerInline {
     pub(crate) fn connect(pair: &PairSetup, route: Route) -> Result<Self> {
         let rings = pair.alloc_shared(ring::BYTES, None)?;
         let (writer, reader) = (Writer::new(rings.send), Reader::new(rings.receive));
-        Ok(Self {
-            writer,
-            reader,
-            posted: PerDirection::default(),
-            packets: PerDirection::default(),
-            unread: (0, 0, 0),
-            route,
-        })
+        let (posted, packets, unread) = Default::default();
+        Ok(Self { writer, reader, posted, packets, unread, route })
     }
 
     /// Sends or receives up to one packet of a batch's messages, and returns the number of messages moved.
     #[inline(always)]
-    fn transfer_packet(
-        &mut self,
-        direction: Direction,
-        StridedBatch { first, stride, count }: StridedBatch,
-        regions: &Regions,
-    ) -> Result<usize> {
+    fn transfer_packet(&mut self, direction: Direction, batch: StridedBatch, regions: &Regions) -> Result<usize> {
+        let StridedBatch { first, stride, count } = batch;
         let (buffer, len) = (regions.local.get(first.region)?, first.len);
         if direction == Direction::Send {
             let count = if count == 1 { 1 } else { count.min(MAX_MESSAGE_BYTES / padded_len(len)) };
@@ -81,16 +79,16 @@ impl EagerInline {
             let packet = &self.packets.send[..lines(len, count)];
             return Ok(if self.writer.push(tag(len, count), packet) { count } else { 0 });
         }
-        if self.unread.2 == 0 && !self.receive_packet(len)? {
+        if self.unread.count == 0 && !self.receive_packet(len)? {
             return Ok(0);
         }
-        let (start, sent, left) = self.unread;
+        let Unread { offset, len: sent, count: left } = self.unread;
         Error::check_lengths(sent, len)?;
-        let (count, bytes) = (count.min(left), &bytemuck::bytes_of(&self.packets.receive)[start..]);
+        let (count, bytes) = (count.min(left), &bytemuck::bytes_of(&self.packets.receive)[offset..]);
         for index in 0..count {
             buffer.write(first.offset + index * stride, &bytes[index * padded_len(len)..][..len])?;
         }
-        self.unread = (start + count * padded_len(len), len, left - count);
+        self.unread = Unread { offset: offset + count * padded_len(len), len, count: left - count };
         Ok(count)
     }
 
@@ -132,7 +130,7 @@ impl EagerInline {
             return Ok(false);
         }
         self.packets.receive[..lines(len, count)].iter_mut().for_each(|payload| *payload = self.reader.take());
-        self.unread = (0, len, count);
+        self.unread = Unread { offset: 0, len, count };
         Ok(true)
     }
 }
@@ -165,7 +163,7 @@ impl Link for EagerInline {
 
     #[inline(always)]
     fn try_immediate(&mut self, direction: Direction, first: Span, regions: &Regions) -> Result<ImmediateOutcome> {
-        let has_moved = if first.len <= size_of::<Payload>() && self.unread.2 == 0 {
+        let has_moved = if first.len <= size_of::<Payload>() && self.unread.count == 0 {
             self.transfer_single_line(direction, first, regions)?
         } else {
             self.transfer_single(direction, first, regions)?

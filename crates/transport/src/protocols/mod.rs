@@ -1,7 +1,8 @@
 //! The protocols that transports are built from: eager, direct copy, staged pipeline and RDMA write, and a selector
-//! that switches between two of them by message size.
+//! that switches between two of them by message size. `corrupting_link` wraps any link to inject faults.
 
 pub(crate) mod chunk_channel;
+pub(crate) mod corrupting_link;
 pub(crate) mod direct_copy;
 pub(crate) mod eager_inline;
 pub(crate) mod pipeline;

@@ -11,10 +11,9 @@ use super::chunk_channel::{Chunk, ChunkChannel, ChunkCounters, RingGeometry};
 use super::staging_copier::{GdrcopyPath, StagingCopier};
 use crate::error::Result;
 use crate::fault::FaultKind;
-use crate::link::{Direction, Link, PerDirection, Progress, Route};
+use crate::link::{Direction, Link, PerDirection, Progress, Route, RouteBySize};
 use crate::pair_setup::PairSetup;
 use crate::regions::{Regions, Span};
-use crate::settings::TransportSettings;
 
 /// A link that splits messages into chunks and stages them through the channel `C`.
 pub(crate) struct Pipeline<C> {
@@ -29,8 +28,7 @@ pub(crate) struct Pipeline<C> {
 pub(crate) struct StagingPaths {
     /// The GDRCopy path for small messages, if this rank has device buffers and uses GDRCopy.
     pub(crate) gdrcopy: Option<GdrcopyPath>,
-    /// Returns the route for a direction and a message size.
-    pub(crate) route: Box<dyn Fn(Direction, usize) -> Route>,
+    pub(crate) route: RouteBySize,
 }
 
 impl StagingPaths {
@@ -59,24 +57,20 @@ struct DirectionState {
 }
 
 impl<C: ChunkChannel> Pipeline<C> {
-    pub(crate) fn new(pair: &PairSetup, settings: &TransportSettings, channel: C, paths: StagingPaths) -> Result<Self> {
+    pub(crate) fn new(pair: &PairSetup, channel: C, paths: StagingPaths) -> Result<Self> {
         let states = PerDirection::try_from_fn(|direction| {
-            let fault_kind =
-                if direction == Direction::Send { FaultKind::NoStreamWait } else { FaultKind::EarlyCompletion };
-            let copier = StagingCopier::new(direction, pair, settings.injects(fault_kind))?;
-            let chunks = vec![Chunk::default(); channel.depth()];
             Ok(DirectionState {
                 posted: VecDeque::new(),
                 chunked_bytes: 0,
-                chunks,
+                chunks: vec![Chunk::default(); channel.depth()],
                 next_chunk: 0,
-                copier,
+                copier: StagingCopier::new(direction, pair)?,
                 posted_chunks: 0,
                 finished: 0,
                 complete: 0,
             })
         })?;
-        Ok(Self { channel, states, paths, frees_early: settings.injects(FaultKind::SlotReuse) })
+        Ok(Self { channel, states, paths, frees_early: pair.settings.injects(FaultKind::SlotReuse) })
     }
 
     /// Starts copying one chunk into a free slot, and sends the slots that are filled. Returns whether anything
@@ -159,15 +153,10 @@ impl DirectionState {
     /// Splits off the next chunk if there is room for it. The first `freed` chunks have released their slots.
     fn next_chunk(&mut self, channel: &impl ChunkChannel, freed: u64) -> Option<Chunk> {
         let message = *self.posted.front().filter(|_| self.next_chunk < freed + self.chunks.len() as u64)?;
-        let (len, slot) = (
-            channel.geometry().chunk.min(message.len - self.chunked_bytes),
-            self.next_chunk as usize % self.chunks.len(),
-        );
-        let offset = channel.find_room(
-            slot,
-            len,
-            (freed < self.next_chunk).then(|| [freed, self.next_chunk - 1].map(|number| self.chunk(number))),
-        )?;
+        let len = channel.geometry().chunk.min(message.len - self.chunked_bytes);
+        let slot = self.next_chunk as usize % self.chunks.len();
+        let ends = (freed < self.next_chunk).then(|| [freed, self.next_chunk - 1].map(|number| self.chunk(number)));
+        let offset = channel.find_room(slot, len, ends)?;
         let span = Span { offset: message.offset + self.chunked_bytes, len, ..message };
         self.chunked_bytes += len;
         let last = self.chunked_bytes == message.len;

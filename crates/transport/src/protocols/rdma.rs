@@ -13,10 +13,10 @@ use std::io;
 
 use bytemuck::{Pod, Zeroable};
 use ferrybench_bindings::verbs::{MemoryRegion, QueuePair, RemoteKey, SendBatch, Sge, WorkCompletion, WorkRequest};
-use ferrybench_memory::{Buffer, GdrFlush, MemoryKind};
+use ferrybench_memory::{Buffer, GdrFlush};
 
 use crate::error::{Error, Result};
-use crate::link::{Direction, Link, Progress, Route};
+use crate::link::{Direction, Link, Progress, Route, RouteBySize};
 use crate::regions::{RegionTable, Regions, Span};
 use crate::strided_batch::StridedBatch;
 
@@ -27,6 +27,8 @@ pub(crate) const SEND_QUEUE_DEPTH: usize = 512;
 /// The depth of the receive queue. Each CTS and each write with immediate data consumes one receive, and accounts for
 /// at least one cleared message of one rank or the other, so the queue never runs empty.
 pub(crate) const RECEIVE_QUEUE_DEPTH: usize = 2 * MAX_CLEARED_MESSAGES + REPOST_THRESHOLD;
+/// The size of the registered host memory that a link needs for its CTS messages.
+pub(crate) const CTS_BUFFER_BYTES: usize = (RECEIVE_QUEUE_DEPTH + SEND_QUEUE_DEPTH) * size_of::<ClearToSend>();
 /// Receives are reposted when the link is idle, or as soon as this many have been consumed.
 const REPOST_THRESHOLD: usize = 64;
 /// At least one in this many work requests is signaled, so that the send queue drains.
@@ -53,7 +55,7 @@ pub(crate) struct RdmaLink {
     outbound: Outbound,
     /// For device buffers, the flush that makes GPUDirect RDMA writes visible to the GPU.
     gdr_flush: Option<GdrFlush>,
-    route: Box<dyn Fn(Direction, usize) -> Route>,
+    route: RouteBySize,
 }
 
 /// The remote address and key of a strided batch of receives. The fields are little-endian on the wire.
@@ -109,30 +111,21 @@ struct Outbound {
     skips_sync: bool,
 }
 
-/// The arguments of [`RdmaLink::new`]: a connected QP and the resources that go with it.
-pub(crate) struct RdmaLinkParts {
-    pub(crate) queue: QueuePair,
-    pub(crate) cts_buffer: MemoryRegion,
-    pub(crate) registrar: Registrar,
-    pub(crate) gdr_flush: Option<GdrFlush>,
-    pub(crate) max_write_bytes: usize,
-    pub(crate) skips_sync: bool,
-    pub(crate) route: Box<dyn Fn(Direction, usize) -> Route>,
-}
-
 impl RdmaLink {
-    /// Allocates the host memory for CTS messages, which the caller must register.
-    pub(crate) fn cts_buffer() -> ferrybench_memory::Result<Buffer> {
-        Buffer::new(MemoryKind::Pageable, (RECEIVE_QUEUE_DEPTH + SEND_QUEUE_DEPTH) * size_of::<ClearToSend>(), None)
-    }
-
-    /// Creates the link and fills its receive queue. The peer may send once this has returned.
-    pub(crate) fn new(parts: RdmaLinkParts) -> Result<Self> {
-        let RdmaLinkParts { queue, cts_buffer, registrar, gdr_flush, max_write_bytes, skips_sync, route } = parts;
-        let outbound =
-            Outbound { max_write_bytes, skips_sync, written_at: vec![0; 2 * SEND_QUEUE_DEPTH], ..Outbound::default() };
-        let (regions, inbound, gdr_flush) =
-            (RegionTable::default(), Inbound::default(), gdr_flush.filter(|_| !skips_sync));
+    /// Creates the link over a connected QP, and fills its receive queue. The peer may send once this has returned.
+    pub(crate) fn new(
+        queue: QueuePair,
+        cts_buffer: MemoryRegion,
+        registrar: Registrar,
+        gdr_flush: Option<GdrFlush>,
+        max_write_bytes: usize,
+        skips_sync: bool,
+        route: RouteBySize,
+    ) -> Result<Self> {
+        let written_at = vec![0; 2 * SEND_QUEUE_DEPTH];
+        let outbound = Outbound { max_write_bytes, skips_sync, written_at, ..Outbound::default() };
+        let (regions, inbound) = Default::default();
+        let gdr_flush = gdr_flush.filter(|_| !skips_sync);
         let mut link = Self { queue, registrar, regions, cts_buffer, inbound, outbound, gdr_flush, route };
         link.repost_receives()?;
         Ok(link)
@@ -154,10 +147,8 @@ impl RdmaLink {
             match completion {
                 WorkCompletion::Sent(requests) => outbound.retired = requests,
                 WorkCompletion::Received(slot) => {
-                    let mut cts = ClearToSend::default();
-                    self.cts_buffer
-                        .buffer()
-                        .read(slot as usize * size_of::<ClearToSend>(), bytemuck::bytes_of_mut(&mut cts))?;
+                    let (mut cts, offset) = (ClearToSend::default(), slot as usize * size_of::<ClearToSend>());
+                    self.cts_buffer.buffer().read(offset, bytemuck::bytes_of_mut(&mut cts))?;
                     outbound.last_cts = cts.little_endian();
                     outbound.cts_queue.push_back(outbound.last_cts);
                     inbound.receives_consumed += 1;
@@ -257,20 +248,13 @@ impl Inbound {
     fn next_cts(&mut self, regions: &RegionTable<MemoryRegion>) -> Result<Option<ClearToSend>> {
         let credits = MAX_CLEARED_MESSAGES - (self.cleared - self.arrived) as usize;
         let Some(receives) = self.posted.front_mut().filter(|_| credits > 0) else { return Ok(None) };
-        let (RemoteKey { address, key }, count) =
-            (regions.get(receives.first.region)?.remote(receives.first.offset), receives.count.min(credits));
-        let cts = ClearToSend {
-            address,
-            stride: receives.stride as u64,
-            len: receives.first.len as u64,
-            key,
-            count: count as u32,
-        };
+        let RemoteKey { address, key } = regions.get(receives.first.region)?.remote(receives.first.offset);
+        let (stride, len, count) = (receives.stride as u64, receives.first.len as u64, receives.count.min(credits));
         self.cleared += count as u64;
         if receives.consume(count) {
             self.posted.pop_front();
         }
-        Ok(Some(cts))
+        Ok(Some(ClearToSend { address, stride, len, key, count: count as u32 }))
     }
 }
 

@@ -11,6 +11,7 @@ use ferrybench_memory::{Buffer, CopyBatch, HostCounter, MemoryKind, Stream, Stri
 
 use super::chunk_channel::Chunk;
 use crate::error::Result;
+use crate::fault::FaultKind;
 use crate::link::{Direction, PerDirection};
 use crate::pair_setup::{GpuLayout, PairSetup};
 use crate::regions::{RegionTable, Regions};
@@ -41,19 +42,14 @@ pub(crate) struct GdrcopyPath {
 }
 
 impl StagingCopier {
-    pub(super) fn new(direction: Direction, pair: &PairSetup, skips_sync: bool) -> Result<Self> {
+    pub(super) fn new(direction: Direction, pair: &PairSetup) -> Result<Self> {
         let gpu = match pair.gpu {
             Some(gpu) => Some((Stream::new(gpu)?, Buffer::new(MemoryKind::Pinned, 8, Some(gpu))?.counter(0))),
             None => None,
         };
-        Ok(Self {
-            direction,
-            gpu,
-            is_host_device_pair: pair.gpu_layout() == GpuLayout::One,
-            started: 0,
-            last_on_stream: 0,
-            skips_sync,
-        })
+        let fault = if direction == Direction::Send { FaultKind::NoStreamWait } else { FaultKind::EarlyCompletion };
+        let (is_host_device_pair, skips_sync) = (pair.gpu_layout() == GpuLayout::One, pair.settings.injects(fault));
+        Ok(Self { direction, gpu, is_host_device_pair, started: 0, last_on_stream: 0, skips_sync })
     }
 
     /// Starts copying the next chunk: into `slot` on the sender, and out of it on the receiver.

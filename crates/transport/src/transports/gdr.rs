@@ -11,35 +11,25 @@ use crate::link::Link;
 use crate::pair_setup::PairSetup;
 use crate::protocols::pipeline::StagingPaths;
 use crate::protocols::size_selector::SizeSelector;
-use crate::settings::{HostLink, TransportSettings};
+use crate::settings::HostLink;
 use crate::transport_info::{TransportInfo, pinnable_gpu_buffers};
 
-pub(super) const INFO: TransportInfo = TransportInfo {
-    name: "gdr",
-    kind: PathKind::Rdma,
-    inter_node: true,
-    serves: pinnable_gpu_buffers,
-    tested_on: |_| false,
-    connect,
-};
+pub(super) const INFO: TransportInfo =
+    TransportInfo { serves: pinnable_gpu_buffers, ..TransportInfo::new("gdr", PathKind::Rdma, connect) };
 
-pub(super) fn connect(pair: &mut PairSetup, settings: &TransportSettings) -> Result<Box<dyn Link>> {
+pub(super) fn connect(pair: &mut PairSetup) -> Result<Box<dyn Link>> {
     pair.require_pinning(INFO.name)?;
-    let (fabric, host_link) = Fabric::connect(pair, settings, &verbs::INFO)?;
-    let direct = fabric.connect_link(pair, settings, &INFO, pair.gpu)?;
-    fabric.record_path_info(pair, settings);
+    let (fabric, host_link) = Fabric::connect(pair, &verbs::INFO)?;
+    let direct = fabric.connect_link(pair, &INFO, pair.gpu)?;
+    fabric.record_path_info(pair);
     if let Some(hca) = fabric.hca_far_from_gpu() {
-        pair.path_info.notes.add(NoteCode::HcaFarFromGpu.info(format!(
-            "{hca} shares no PCIe switch with its GPU, so long messages may be faster staged (--gdr-limit)"
-        )));
+        let text =
+            format!("{hca} shares no PCIe switch with its GPU, so long messages may be faster staged (--gdr-limit)");
+        pair.note(NoteCode::HcaFarFromGpu, text);
     }
-    pair.path_info
-        .record_setting("gdr-limit", settings.gdr_threshold.map_or("none".into(), |threshold| threshold.to_string()));
-    let Some(threshold) = settings.gdr_threshold else { return Ok(Box::new(direct)) };
-    let paths = StagingPaths::without_gdrcopy(staged::route(pair, settings, HostLink::Verbs));
-    Ok(Box::new(SizeSelector::new(
-        direct,
-        threshold,
-        staged::pipeline_over(pair, settings, Box::new(host_link), paths)?,
-    )))
+    let threshold = pair.settings.gdr_threshold;
+    pair.record_setting("gdr-limit", threshold.map_or("none".into(), |threshold| threshold.to_string()));
+    let Some(threshold) = threshold else { return Ok(Box::new(direct)) };
+    let paths = StagingPaths::without_gdrcopy(staged::route(pair, HostLink::Verbs));
+    Ok(Box::new(SizeSelector::new(direct, threshold, staged::pipeline(pair, Box::new(host_link), paths)?)))
 }

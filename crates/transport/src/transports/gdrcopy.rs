@@ -5,7 +5,6 @@
 use std::rc::Rc;
 
 use ferrybench_bindings::gdrcopy::Gdrcopy;
-use ferrybench_memory as memory;
 use ferrybench_memory::{Buffer, Gpu, MemoryKind};
 use ferrybench_record::{NoteCode, PathKind};
 use itertools::Itertools;
@@ -16,75 +15,58 @@ use crate::link::{Direction, Link, PerDirection, Route};
 use crate::pair_setup::PairSetup;
 use crate::protocols::pipeline::StagingPaths;
 use crate::protocols::staging_copier::GdrcopyPath;
-use crate::settings::TransportSettings;
+use crate::settings::GdrcopyThresholds;
 use crate::transport_info::{TransportInfo, pinnable_gpu_buffers};
 
-pub(super) const INFO: TransportInfo = TransportInfo {
-    name: "gdrcopy",
-    kind: PathKind::Staged,
-    inter_node: true,
-    serves: pinnable_gpu_buffers,
-    tested_on: |_| false,
-    connect,
-};
+pub(super) const INFO: TransportInfo =
+    TransportInfo { serves: pinnable_gpu_buffers, ..TransportInfo::new("gdrcopy", PathKind::Staged, connect) };
 
-/// Proof that GDRCopy works on each rank that has device buffers, with this rank's library if it needs one.
-pub(super) struct GdrcopySetup {
-    ours: Option<Rc<Gdrcopy>>,
+fn connect(pair: &mut PairSetup) -> Result<Box<dyn Link>> {
+    connect_with_library(pair, open_library(pair)?)
 }
 
-pub(super) fn connect(pair: &mut PairSetup, settings: &TransportSettings) -> Result<Box<dyn Link>> {
-    GdrcopySetup::open(pair, settings)?.connect(pair, settings)
+/// Loads and tests GDRCopy on each rank that has device buffers. Other ranks get `None`. Collective over the pair.
+pub(super) fn open_library(pair: &PairSetup) -> Result<Option<Rc<Gdrcopy>>> {
+    pair.require_pinning(INFO.name)?;
+    let open = |gpu: &Gpu| -> ferrybench_memory::Result<_> {
+        let library = Gdrcopy::open(pair.settings.gdrcopy_library.as_deref())?;
+        // The library opens wherever the kernel module is loaded. Only a mapping shows that the GPU supports it.
+        library.map(&Buffer::new(MemoryKind::Device, 1, Some(gpu))?)?;
+        Ok(library)
+    };
+    pair.agree(pair.gpu.map(open).transpose())
 }
 
-impl GdrcopySetup {
-    /// Loads and tests GDRCopy on each rank that has device buffers. Collective over the pair.
-    pub(super) fn open(pair: &PairSetup, settings: &TransportSettings) -> Result<Self> {
-        pair.require_pinning(INFO.name)?;
-        let open = |gpu: &Gpu| -> memory::Result<_> {
-            let library = Gdrcopy::open(settings.gdrcopy_library.as_deref())?;
-            // The library opens wherever the kernel module is loaded. Only a mapping shows that the GPU supports it.
-            library.map(&Buffer::new(MemoryKind::Device, 1, Some(gpu))?)?;
-            Ok(library)
-        };
-        Ok(Self { ours: pair.agree(pair.gpu.map(open).transpose())? })
+/// Connects with the result of [`open_library`]. Collective over the pair.
+pub(super) fn connect_with_library(pair: &mut PairSetup, library: Option<Rc<Gdrcopy>>) -> Result<Box<dyn Link>> {
+    let libraries = pair.allgather(library.as_ref().map(|library| library.describe()))?;
+    let names = libraries.iter().flatten().unique().join(" and ");
+    pair.note(NoteCode::Configuration, format!("short messages go by {names}"));
+    if library.as_ref().is_some_and(|library| library.is_emulated()) {
+        pair.path_info.notes.add(NoteCode::Emulated.not_a_result("GDRCopy is a test library"));
     }
+    let GdrcopyThresholds { read, write } = pair.settings.gdrcopy_thresholds;
+    pair.record_setting("gdrcopy-limit", pair.settings.gdrcopy_thresholds);
 
-    pub(super) fn connect(self, pair: &mut PairSetup, settings: &TransportSettings) -> Result<Box<dyn Link>> {
-        let libraries = pair.allgather(self.ours.as_ref().map(|library| library.describe()))?;
-        pair.path_info.notes.add(
-            NoteCode::Configuration
-                .info(format!("short messages go by {}", libraries.iter().flatten().unique().join(" and "))),
-        );
-        let is_mock = self.ours.as_ref().is_some_and(|library| library.is_emulated());
-        pair.path_info.notes.extend(is_mock.then(|| NoteCode::Emulated.not_a_result("GDRCopy is a test library")));
-
-        pair.path_info.record_setting("gdrcopy-limit", settings.gdrcopy_thresholds);
-        let thresholds =
-            PerDirection { send: settings.gdrcopy_thresholds.read, receive: settings.gdrcopy_thresholds.write };
-        let [here, there] = [pair.side(), 1 - pair.side()].map(|side| libraries[side].is_some());
-        let by_cpu = INFO.route(pair, "");
-        staged::connect_with_paths(pair, settings, |staged, link| StagingPaths {
-            gdrcopy: self.ours.map(|library| GdrcopyPath::new(library, thresholds)),
-            route: Box::new(move |direction, len| {
-                let (from_gpu, to_gpu) = if direction == Direction::Send { (here, there) } else { (there, here) };
-                let (reads, writes) = (from_gpu && len <= thresholds.send, to_gpu && len <= thresholds.receive);
-                let describe_copy = |by_cpu, verb| format!("the {} {verb}", if by_cpu { "CPU" } else { "copy engine" });
-                let copies =
-                    [from_gpu.then(|| describe_copy(reads, "reads")), to_gpu.then(|| describe_copy(writes, "writes"))];
-                let mechanism = format!("{} device memory, over {link}", copies.into_iter().flatten().join(" and "));
-                if reads || writes {
-                    // GDRCopy's stores are not ordered with respect to a kernel that is already running.
-                    Route {
-                        mechanism,
-                        visible_to_running_kernels: !writes,
-                        needs_clear_to_send: staged.needs_clear_to_send,
-                        ..by_cpu.clone()
-                    }
-                } else {
-                    staged.clone()
-                }
-            }),
-        })
-    }
+    let [here, there] = [pair.side(), 1 - pair.side()].map(|side| libraries[side].is_some());
+    let own_route = INFO.route(pair, "");
+    staged::connect_with_paths(pair, |staged, link| StagingPaths {
+        gdrcopy: library.map(|library| GdrcopyPath::new(library, PerDirection { send: read, receive: write })),
+        route: Box::new(move |direction, len| {
+            let (from_gpu, to_gpu) = if direction == Direction::Send { (here, there) } else { (there, here) };
+            let (reads, writes) = (from_gpu && len <= read, to_gpu && len <= write);
+            if !reads && !writes {
+                return staged.clone();
+            }
+            let describe = |by_cpu, verb| format!("the {} {verb}", if by_cpu { "CPU" } else { "copy engine" });
+            let copies = [from_gpu.then(|| describe(reads, "reads")), to_gpu.then(|| describe(writes, "writes"))];
+            Route {
+                mechanism: format!("{} device memory, over {link}", copies.iter().flatten().join(" and ")),
+                // GDRCopy's stores are not ordered with respect to a kernel that is already running.
+                visible_to_running_kernels: !writes,
+                needs_clear_to_send: staged.needs_clear_to_send,
+                ..own_route.clone()
+            }
+        }),
+    })
 }

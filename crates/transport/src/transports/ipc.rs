@@ -8,21 +8,18 @@ use crate::error::Result;
 use crate::link::Link;
 use crate::pair_setup::PairSetup;
 use crate::protocols::direct_copy::{CopyBackend, DirectCopy};
-use crate::settings::TransportSettings;
 use crate::transport_info::{TransportInfo, mappable_gpu_buffers, one_node_one_gpu};
 
 pub(super) const INFO: TransportInfo = TransportInfo {
-    name: "ipc",
-    kind: PathKind::GpuCopy,
     inter_node: false,
     serves: mappable_gpu_buffers,
     tested_on: one_node_one_gpu,
-    connect,
+    ..TransportInfo::new("ipc", PathKind::GpuCopy, connect)
 };
 
-pub(super) fn connect(pair: &mut PairSetup, settings: &TransportSettings) -> Result<Box<dyn Link>> {
+fn connect(pair: &mut PairSetup) -> Result<Box<dyn Link>> {
     pair.require_mapping(INFO.name)?;
-    Ok(Box::new(DirectCopy::<CudaMemcpyBackend>::connect(pair, settings)?))
+    Ok(Box::new(DirectCopy::<CudaMemcpyBackend>::connect(pair)?))
 }
 
 /// A backend that enqueues the copies on a CUDA stream, followed by a write of the completion counter.

@@ -12,10 +12,7 @@ mod staged;
 mod tcp;
 mod verbs;
 
-use crate::error::{Error, Result};
-use crate::link::Link;
-use crate::pair_setup::PairSetup;
-use crate::settings::{MPI, TransportSettings};
+use crate::settings::MPI;
 use crate::transport_info::TransportInfo;
 
 /// All transports, in the order in which the help, the suite and `ferry verify` list them.
@@ -52,16 +49,4 @@ pub fn names() -> impl Iterator<Item = &'static str> {
 /// Returns the names of the [built-in](TransportInfo::builtin) transports.
 pub fn builtin_names() -> impl Iterator<Item = &'static str> {
     TransportInfo::builtin().map(|transport| transport.name)
-}
-
-/// Connects the transport that `settings` names, and wraps it if a fault is injected. Collective over the pair.
-pub(crate) fn connect(pair: &mut PairSetup, settings: &TransportSettings) -> Result<Box<dyn Link>> {
-    let Some(transport) = TransportInfo::find(&settings.transport) else {
-        return Err(Error::Misuse(format!("there is no transport called {}", settings.transport)));
-    };
-    let link = (transport.connect)(pair, settings)?;
-    Ok(match settings.fault {
-        Some(fault) => fault.wrap(link, pair.group.rank()),
-        None => link,
-    })
 }

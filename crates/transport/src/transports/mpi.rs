@@ -6,7 +6,8 @@
 use std::mem;
 use std::time::{Duration, Instant};
 
-use ferrybench_bindings::mpi::{Datatype, RequestQueue, World, watch};
+use ferrybench_bindings::mpi::{Datatype, RequestQueue, World};
+use ferrybench_bindings::watch;
 use ferrybench_memory::MemoryKind;
 use ferrybench_record::{NoteCode, PathKind};
 
@@ -14,17 +15,11 @@ use crate::error::Result;
 use crate::link::{Direction, Exchange, ImmediateOutcome, Link, PerDirection, Progress, Route};
 use crate::pair_setup::{GpuLayout, PairSetup};
 use crate::regions::{Regions, Span};
-use crate::settings::{MPI, TransportSettings};
+use crate::settings::MPI;
 use crate::transport_info::TransportInfo;
 
-pub(super) const INFO: TransportInfo = TransportInfo {
-    name: MPI,
-    kind: PathKind::Library,
-    inter_node: true,
-    serves: |_| true,
-    tested_on: |_| true,
-    connect,
-};
+pub(super) const INFO: TransportInfo =
+    TransportInfo { tested_on: |_| true, ..TransportInfo::new(MPI, PathKind::Library, connect) };
 
 struct MpiLink {
     /// The messages that have been posted but not yet passed to MPI, in order.
@@ -33,9 +28,9 @@ struct MpiLink {
     route: Route,
 }
 
-pub(super) fn connect(pair: &mut PairSetup, settings: &TransportSettings) -> Result<Box<dyn Link>> {
+fn connect(pair: &mut PairSetup) -> Result<Box<dyn Link>> {
     let world = pair.agree(World::get().ok_or("MPI has not been started"))?;
-    let on_device = !pair.both(|memory| memory != MemoryKind::Device);
+    let on_device = pair.memory().contains(&MemoryKind::Device);
     let reason = pair.gpu.filter(|_| on_device).and_then(|_| world.why_not_cuda_aware());
     let advice = "device buffers need an MPI that is. ferrybench's own transports need none";
     pair.agree(reason.map_or(Ok(()), |why| Err(format!("{why}; {advice}"))))?;
@@ -46,17 +41,16 @@ pub(super) fn connect(pair: &mut PairSetup, settings: &TransportSettings) -> Res
     if pair.gpu_layout() == GpuLayout::Shared
         && pair.allgather(pair.gpu.is_some_and(|gpu| gpu.info().mps != Some(true)))?.contains(&true)
     {
-        pair.path_info.notes.add(NoteCode::GpuTimeSliced.info(TIME_SLICING_NOTE));
+        pair.note(NoteCode::GpuTimeSliced, TIME_SLICING_NOTE);
     }
-    pair.path_info
-        .notes
-        .extend(world.is_emulated().then(|| NoteCode::Emulated.not_a_result("the MPI library is wrapped by a test")));
+    if world.is_emulated() {
+        pair.path_info.notes.add(NoteCode::Emulated.not_a_result("the MPI library is wrapped by a test"));
+    }
     pair.path_info.mpi = Some(world.library.clone());
 
-    let (peer, datatype) = (pair.group.world_rank(pair.peer), settings.datatype.unwrap_or(Datatype::Char));
-    let queues = PerDirection::try_from_fn(|direction| {
-        Ok(RequestQueue::new(world, peer, direction == Direction::Send, datatype))
-    })?;
+    let (peer, datatype) = (pair.group.world_rank(pair.peer), pair.settings.datatype.unwrap_or(Datatype::Char));
+    let queue = |is_send| RequestQueue::new(world, peer, is_send, datatype);
+    let queues = PerDirection { send: queue(true), receive: queue(false) };
     // MPI selects the path itself, and guarantees nothing to a kernel that is already running.
     let route = Route { visible_to_running_kernels: false, ..INFO.route(pair, "the library's choice") };
     Ok(Box::new(MpiLink { unstarted: Vec::new(), queues, route }))
@@ -174,10 +168,6 @@ impl Link for MpiLink {
             }
         };
         time.map(Some)
-    }
-
-    fn is_external(&self) -> bool {
-        true
     }
 
     fn wait_for_count(

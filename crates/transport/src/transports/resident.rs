@@ -7,21 +7,18 @@ use crate::error::Result;
 use crate::link::Link;
 use crate::pair_setup::{GpuLayout, PairSetup};
 use crate::protocols::direct_copy::{CopyBackend, DirectCopy};
-use crate::settings::TransportSettings;
 use crate::transport_info::{TransportInfo, mappable_gpu_buffers, one_node_one_gpu};
 
 pub(super) const INFO: TransportInfo = TransportInfo {
-    name: "resident",
-    kind: PathKind::GpuCopy,
     inter_node: false,
     serves: mappable_gpu_buffers,
     tested_on: one_node_one_gpu,
-    connect,
+    ..TransportInfo::new("resident", PathKind::GpuCopy, connect)
 };
 
-pub(super) fn connect(pair: &mut PairSetup, settings: &TransportSettings) -> Result<Box<dyn Link>> {
+pub(super) fn connect(pair: &mut PairSetup) -> Result<Box<dyn Link>> {
     pair.require_mapping(INFO.name)?;
-    Ok(Box::new(DirectCopy::<CopyKernel>::connect(pair, settings)?))
+    Ok(Box::new(DirectCopy::<CopyKernel>::connect(pair)?))
 }
 
 impl CopyBackend for CopyKernel {

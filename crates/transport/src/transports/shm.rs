@@ -13,19 +13,17 @@ use crate::link::{Link, Route};
 use crate::pair_setup::PairSetup;
 use crate::protocols::chunk_channel::{RingGeometry, SharedMemoryChannel};
 use crate::protocols::direct_copy::{CopyBackend, DirectCopy};
-use crate::protocols::eager_inline::{self, EagerInline};
+use crate::protocols::eager_inline::{EagerInline, MAX_MESSAGE_BYTES};
 use crate::protocols::pipeline::{Pipeline, StagingPaths};
 use crate::protocols::size_selector::SizeSelector;
 use crate::settings::TransportSettings;
 use crate::transport_info::{TransportInfo, host_buffers, one_node_one_gpu};
 
 pub(super) const INFO: TransportInfo = TransportInfo {
-    name: "shm",
-    kind: PathKind::SharedMemory,
     inter_node: false,
     serves: host_buffers,
     tested_on: one_node_one_gpu,
-    connect,
+    ..TransportInfo::new("shm", PathKind::SharedMemory, connect)
 };
 
 /// The staging ring for pageable buffers. It is small enough to stay in the cores' private caches.
@@ -38,45 +36,34 @@ const PINNED_EAGER_THRESHOLD: usize = 168;
 /// The message size in bytes above which each rank copies half of the message.
 const SPLIT_COPY_THRESHOLD: usize = 8 << 10;
 
-pub(super) fn connect(pair: &mut PairSetup, settings: &TransportSettings) -> Result<Box<dyn Link>> {
+pub(super) fn connect(pair: &mut PairSetup) -> Result<Box<dyn Link>> {
     pair.require_host(INFO.name, "auto or staged")?;
     pair.require_sharing(INFO.name, "verbs or tcp")?;
     let route = |pair: &PairSetup, mechanism: &str| Route { is_local: true, ..INFO.route(pair, mechanism) };
     let short = EagerInline::connect(pair, route(pair, "inside the cache lines of a ring"))?;
-    if pair.both(|memory| memory == MemoryKind::Pinned) {
-        let long = connect_single_copy(pair, settings, PINNED_EAGER_THRESHOLD)?;
+    if pair.memory() == [MemoryKind::Pinned; 2] {
+        let long = connect_single_copy(pair, PINNED_EAGER_THRESHOLD)?;
         return Ok(Box::new(SizeSelector::new(short, PINNED_EAGER_THRESHOLD, long)));
     }
     let route = route(pair, "two copies through a shared ring");
-    let ring =
-        Pipeline::new(pair, settings, SharedMemoryChannel::connect(pair, RING)?, StagingPaths::without_gdrcopy(route))?;
-    if let Err(reason) = Error::catch_unsupported(require_cma(pair))? {
-        pair.path_info.notes.add(NoteCode::PathFallback.info(format!("long messages take two copies too: {reason}")));
-        return Ok(Box::new(SizeSelector::new(short, eager_inline::MAX_MESSAGE_BYTES, ring)));
+    let ring = Pipeline::new(pair, SharedMemoryChannel::connect(pair, RING)?, StagingPaths::without_gdrcopy(route))?;
+    if let Some(reason) = Error::rejection_of(require_cma(pair))? {
+        pair.note(NoteCode::PathFallback, format!("long messages take two copies too: {reason}"));
+        return Ok(Box::new(SizeSelector::new(short, MAX_MESSAGE_BYTES, ring)));
     }
-    let threshold = pair.path_info.resolve_threshold(
-        "ring-limit",
-        settings.ring_threshold,
-        TransportSettings::DEFAULT_RING_THRESHOLD,
-    );
-    let long = SizeSelector::new(
-        ring,
-        threshold,
-        connect_single_copy(pair, settings, threshold.max(eager_inline::MAX_MESSAGE_BYTES))?,
-    );
-    Ok(Box::new(SizeSelector::new(short, eager_inline::MAX_MESSAGE_BYTES, long)))
+    let threshold =
+        pair.resolve_threshold("ring-limit", pair.settings.ring_threshold, TransportSettings::DEFAULT_RING_THRESHOLD);
+    let long = SizeSelector::new(ring, threshold, connect_single_copy(pair, threshold.max(MAX_MESSAGE_BYTES))?);
+    Ok(Box::new(SizeSelector::new(short, MAX_MESSAGE_BYTES, long)))
 }
 
 /// Connects the single-copy path, which the caller uses for messages larger than `above` bytes.
-fn connect_single_copy(pair: &mut PairSetup, settings: &TransportSettings, above: usize) -> Result<impl Link + use<>> {
-    pair.path_info.notes.add(NoteCode::UnreadMessages.info(format!(
+fn connect_single_copy(pair: &mut PairSetup, above: usize) -> Result<impl Link + use<>> {
+    pair.note(NoteCode::UnreadMessages, format!(
         "above {above} B a message is copied once, and unless it is read (--touch) it may never leave the cache of the core that copied it"
-    )));
-    Ok(SizeSelector::new(
-        DirectCopy::<CpuCopyBackend>::connect(pair, settings)?,
-        SPLIT_COPY_THRESHOLD,
-        DirectCopy::<CpuCopyBackend, 2>::connect(pair, settings)?,
-    ))
+    ));
+    let by_sender = DirectCopy::<CpuCopyBackend>::connect(pair)?;
+    Ok(SizeSelector::new(by_sender, SPLIT_COPY_THRESHOLD, DirectCopy::<CpuCopyBackend, 2>::connect(pair)?))
 }
 
 /// Returns [`Error::Unsupported`] unless CMA can read and write the peer's memory. Collective over the pair.
@@ -103,11 +90,8 @@ impl CopyBackend for CpuCopyBackend {
     const TRANSPORT: TransportInfo = INFO;
 
     fn mechanism(pair: &PairSetup) -> &'static str {
-        if pair.both(|memory| memory == MemoryKind::Pinned) {
-            "one memcpy into the peer's buffer"
-        } else {
-            "one copy by cross-memory attach"
-        }
+        let is_mapped = pair.memory() == [MemoryKind::Pinned; 2];
+        if is_mapped { "one memcpy into the peer's buffer" } else { "one copy by cross-memory attach" }
     }
 
     fn new(_: &PairSetup, completed: HostCounter, _: Option<&Self>) -> Result<Self> {

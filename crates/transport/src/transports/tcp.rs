@@ -12,19 +12,16 @@ use ferrybench_system::Interface;
 
 use crate::error::{Error, Result};
 use crate::link::{Direction, Link, PerDirection, Progress, Route};
-use crate::pair_setup::{PairSetup, unavailable_to_unsupported};
+use crate::pair_setup::PairSetup;
 use crate::path_info::NicInfo;
 use crate::regions::{Regions, Span};
-use crate::settings::{TCP, TransportSettings};
+use crate::settings::TCP;
 use crate::transport_info::{TransportInfo, host_buffers, one_node_one_gpu};
 
 pub(super) const INFO: TransportInfo = TransportInfo {
-    name: TCP,
-    kind: PathKind::Socket,
-    inter_node: true,
     serves: host_buffers,
     tested_on: one_node_one_gpu,
-    connect,
+    ..TransportInfo::new(TCP, PathKind::Socket, connect)
 };
 
 const LENGTH_BYTES: usize = size_of::<u64>();
@@ -36,12 +33,12 @@ const MIN_PADDED_MESSAGE_BYTES: usize = 2048;
 /// The most messages in one system call. Each needs one I/O vector for its header and one for its payload.
 const MAX_MESSAGES_PER_CALL: usize = IoVecs::CAPACITY / 2;
 
-pub(super) fn connect(pair: &mut PairSetup, settings: &TransportSettings) -> Result<Box<dyn Link>> {
+fn connect(pair: &mut PairSetup) -> Result<Box<dyn Link>> {
     pair.require_host(INFO.name, "--transport staged --link tcp")?;
-    Ok(Box::new(TcpLink::connect(pair, settings)?))
+    connect_host_link(pair)
 }
 
-pub(super) struct TcpLink {
+struct TcpLink {
     socket: TcpStream,
     states: PerDirection<DirectionState>,
     route: Route,
@@ -56,32 +53,34 @@ struct DirectionState {
     complete: u64,
 }
 
-impl TcpLink {
-    pub(super) fn connect(pair: &mut PairSetup, settings: &TransportSettings) -> Result<Self> {
-        let socket =
-            pair.group.connect_tcp(pair.peer, settings.nic(pair.group.rank())).map_err(unavailable_to_unsupported)?;
-        let address = socket.local_addr()?.ip().to_canonical();
-        let interface = Interface::all()?.into_iter().find(|interface| interface.address == address);
-        let nic = interface.filter(|_| !address.is_loopback()).map(|interface| {
-            let gigabits = interface.megabits.map(|megabits| f64::from(megabits) / 1000.0);
-            let speed = gigabits.map(|gigabits| format!(", {gigabits} Gb/s")).unwrap_or_default();
-            let gigabits = gigabits.filter(|_| interface.is_hardware());
-            NicInfo { name: interface.name, details: format!("TCP from {address}{speed}"), gigabits }
-        });
-        let is_loopback = pair.group.shares_network_with(pair.peer);
-        pair.path_info.nic = nic.filter(|_| !is_loopback);
-        if is_loopback {
-            // Loopback has no congestion, and BBR's pacing costs 20% of the bandwidth. If the kernel rejects Reno, the
-            // default stays.
-            let _ = rustix::net::sockopt::set_tcp_congestion(&socket, "reno");
-        }
-
-        let states = PerDirection::try_from_fn(|_| {
-            let headers = Buffer::new(MemoryKind::Pageable, MAX_MESSAGES_PER_CALL * PADDED_HEADER_BYTES, None)?;
-            Ok(DirectionState { posted: VecDeque::new(), headers, partial: 0, complete: 0 })
-        })?;
-        Ok(Self { socket, states, route: INFO.route(pair, if is_loopback { "a loopback socket" } else { "a socket" }) })
+/// Connects a TCP link for host memory, whatever kind the ranks' own buffers are. Staged chunks use this too.
+pub(super) fn connect_host_link(pair: &mut PairSetup) -> Result<Box<dyn Link>> {
+    let socket = pair.group.connect_tcp(pair.peer, pair.nic()).map_err(Error::from_collective)?;
+    let is_loopback = pair.group.shares_network_with(pair.peer);
+    pair.path_info.nic = describe_nic(&socket)?.filter(|_| !is_loopback);
+    if is_loopback {
+        // Loopback has no congestion, and BBR's pacing costs 20% of the bandwidth. If the kernel rejects Reno, the
+        // default stays.
+        let _ = rustix::net::sockopt::set_tcp_congestion(&socket, "reno");
     }
+    let states = PerDirection::try_from_fn(|_| {
+        let headers = Buffer::new(MemoryKind::Pageable, MAX_MESSAGES_PER_CALL * PADDED_HEADER_BYTES, None)?;
+        Ok(DirectionState { posted: VecDeque::new(), headers, partial: 0, complete: 0 })
+    })?;
+    let route = INFO.route(pair, if is_loopback { "a loopback socket" } else { "a socket" });
+    Ok(Box::new(TcpLink { socket, states, route }))
+}
+
+/// Returns the interface that has the socket's local address, unless that is a loopback address.
+fn describe_nic(socket: &TcpStream) -> Result<Option<NicInfo>> {
+    let address = socket.local_addr()?.ip().to_canonical();
+    let interface = Interface::all()?.into_iter().find(|interface| interface.address == address);
+    Ok(interface.filter(|_| !address.is_loopback()).map(|interface| {
+        let gigabits = interface.megabits.map(|megabits| f64::from(megabits) / 1000.0);
+        let speed = gigabits.map(|gigabits| format!(", {gigabits} Gb/s")).unwrap_or_default();
+        let gigabits = gigabits.filter(|_| interface.is_hardware());
+        NicInfo { name: interface.name, details: format!("TCP from {address}{speed}"), gigabits }
+    }))
 }
 
 impl Link for TcpLink {

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use ferrybench_memory::{Buffer, DelayedWrite};
 
-use super::{Fault, FaultKind};
 use crate::error::Result;
+use crate::fault::{Fault, FaultKind};
 use crate::link::{Direction, Link, Progress, Route};
 use crate::regions::{Regions, Span};
 
@@ -22,7 +22,7 @@ const MIN_MIXED_BYTES: usize = 32;
 const SHIFT_BYTES: usize = 3;
 const LATE_WRITE_DELAY: Duration = Duration::from_millis(20);
 
-pub(super) struct CorruptingLink {
+pub(crate) struct CorruptingLink {
     link: Box<dyn Link>,
     fault: Fault,
     /// The messages that have been posted but not yet passed to the inner link.
@@ -32,13 +32,19 @@ pub(super) struct CorruptingLink {
     receives: usize,
     /// The number of those receives that passed the fault's size and message filters.
     candidates: usize,
-    /// The first bytes of the last message received in this window.
-    previous_in_window: Vec<u8>,
-    /// The first bytes of the last message of an earlier window.
-    from_earlier_window: Vec<u8>,
-    /// The first bytes of the last message that this rank sent.
-    last_sent: Vec<u8>,
+    samples: Samples,
     late_write: Option<DelayedWrite>,
+}
+
+/// The first bytes of earlier messages, from which wrong data is built.
+#[derive(Default)]
+struct Samples {
+    /// From the last message received in this window.
+    this_window: Vec<u8>,
+    /// From the last message of an earlier window.
+    earlier_window: Vec<u8>,
+    /// From the last message that this rank sent.
+    last_sent: Vec<u8>,
 }
 
 /// A receive that the inner link has not completed yet.
@@ -51,20 +57,9 @@ struct PendingReceive {
 }
 
 impl CorruptingLink {
-    pub(super) fn new(link: Box<dyn Link>, fault: Fault) -> Self {
-        let (window, outstanding, [previous_in_window, from_earlier_window, last_sent]) = Default::default();
-        Self {
-            link,
-            fault,
-            window,
-            outstanding,
-            receives: 0,
-            candidates: 0,
-            previous_in_window,
-            from_earlier_window,
-            last_sent,
-            late_write: None,
-        }
+    pub(crate) fn new(link: Box<dyn Link>, fault: Fault) -> Self {
+        let (window, outstanding, samples) = Default::default();
+        Self { link, fault, window, outstanding, receives: 0, candidates: 0, samples, late_write: None }
     }
 
     /// Posts the queued messages on the inner link, after saving the bytes that the fault will need.
@@ -81,17 +76,13 @@ impl CorruptingLink {
                     _ => 0,
                 };
                 let tail = read(regions, span, span.len - unwritten, unwritten)?;
-                self.outstanding.push_back(PendingReceive {
-                    span,
-                    starts_window: mem::take(&mut starts_window),
-                    is_selected,
-                    tail,
-                });
+                self.outstanding.push_back(PendingReceive { span, starts_window, is_selected, tail });
+                starts_window = false;
                 if is_selected && self.fault.kind == FaultKind::Misplace {
                     span.offset = 0;
                 }
             } else if self.fault.kind == FaultKind::WrongSender && span.len >= MIN_MIXED_BYTES {
-                self.last_sent = read(regions, span, 0, span.len.min(MAX_CORRUPTED_BYTES))?;
+                self.samples.last_sent = read(regions, span, 0, span.len.min(MAX_CORRUPTED_BYTES))?;
             }
             self.link.post(direction, span);
         }
@@ -111,25 +102,23 @@ impl CorruptingLink {
     fn complete_receive(&mut self, receive: PendingReceive, regions: &Regions) -> Result<()> {
         let PendingReceive { span, starts_window, is_selected, tail } = receive;
         let (kind, len, read) = (self.fault.kind, span.len, |offset, len| read(regions, span, offset, len));
-        if starts_window && !self.previous_in_window.is_empty() {
-            self.from_earlier_window = mem::take(&mut self.previous_in_window);
+        if starts_window && !self.samples.this_window.is_empty() {
+            self.samples.earlier_window = mem::take(&mut self.samples.this_window);
         }
         let is_mixed = len >= MIN_MIXED_BYTES;
-        let remembers = is_mixed && matches!(kind, FaultKind::Stale | FaultKind::WrongSlot);
-        let previous_in_window = if remembers {
-            mem::replace(&mut self.previous_in_window, read(0, len.min(MAX_CORRUPTED_BYTES))?)
-        } else {
-            Vec::new()
-        };
+        let mut previous_in_window = Vec::new();
+        if is_mixed && matches!(kind, FaultKind::Stale | FaultKind::WrongSlot) {
+            previous_in_window = mem::replace(&mut self.samples.this_window, read(0, len.min(MAX_CORRUPTED_BYTES))?);
+        }
 
         let (offset, mut bytes) = match kind {
             _ if !is_selected => return Ok(()),
             FaultKind::Drop | FaultKind::Truncate | FaultKind::Late => (len - tail.len(), tail),
             FaultKind::Flip if len > 0 => (len / 2, vec![read(len / 2, 1)?[0] ^ 0x10]),
             FaultKind::Overrun => (len, vec![read(len, 1)?[0] ^ 0x10]),
-            FaultKind::Stale if is_mixed => (0, self.from_earlier_window.clone()),
+            FaultKind::Stale if is_mixed => (0, self.samples.earlier_window.clone()),
             FaultKind::WrongSlot if is_mixed => (0, previous_in_window),
-            FaultKind::WrongSender if is_mixed => (0, self.last_sent.clone()),
+            FaultKind::WrongSender if is_mixed => (0, self.samples.last_sent.clone()),
             FaultKind::Shift if is_mixed => (SHIFT_BYTES, read(0, MAX_CORRUPTED_BYTES.min(len - SHIFT_BYTES))?),
             FaultKind::Swap if is_mixed => {
                 let chunk = MAX_CORRUPTED_BYTES.min(len / 2);
@@ -165,14 +154,11 @@ impl Link for CorruptingLink {
         self.forward_posted(regions)?;
         let before = progress.complete.receive;
         self.link.progress(regions, progress)?;
-        (before..progress.complete.receive).try_for_each(|_| {
+        for _ in before..progress.complete.receive {
             let receive = self.outstanding.pop_front().expect("a link completes only what was posted");
-            self.complete_receive(receive, regions)
-        })
-    }
-
-    fn is_external(&self) -> bool {
-        self.link.is_external()
+            self.complete_receive(receive, regions)?;
+        }
+        Ok(())
     }
 
     fn route(&self, direction: Direction, len: usize, batch: usize) -> Route {

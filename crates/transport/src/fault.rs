@@ -1,17 +1,13 @@
 //! Fault injection (`--inject`), which shows that validation detects a faulty transport.
 //!
-//! Faults that corrupt data are injected by a wrapper that works with any link. Protocol bugs are injected by the
+//! Faults that corrupt data are injected by `CorruptingLink`, which works with any link. Protocol bugs are injected by the
 //! affected protocol, which skips one of its own synchronization or cleanup steps.
-
-mod corrupting_link;
 
 use std::fmt;
 
 use ferrybench_validate::Corruption;
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumIter, EnumString, VariantNames};
-
-use crate::link::Link;
 
 /// A fault to inject, and the filters that select the messages it affects. A filter of `None` selects all messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -103,24 +99,22 @@ impl From<FaultKind> for Fault {
 impl fmt::Display for Fault {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         write!(out, "{}", self.kind)?;
-        let target = match self.rank.zip(self.message) {
-            Some((rank, message)) => write!(out, ":{rank}:{message}").map(|()| [None; 2])?,
-            None => [self.rank, self.message],
-        };
-        let filters = ["rank", "message", "above", "up-to", "every"].into_iter();
-        let filters = filters.zip(target.into_iter().chain([self.above, self.up_to, self.every]));
+        let mut values = [self.rank, self.message, self.above, self.up_to, self.every];
+        if let [Some(rank), Some(message), ..] = values {
+            write!(out, ":{rank}:{message}")?;
+            values[..2].fill(None);
+        }
+        let filters = ["rank", "message", "above", "up-to", "every"].into_iter().zip(values);
         filters
-            .filter_map(|(name, value)| Some((name, value?)))
-            .try_for_each(|(name, value)| write!(out, ":{name}={value}"))
+            .filter_map(|(name, value)| Some(format!(":{name}={}", value?)))
+            .try_for_each(|text| out.write_str(&text))
     }
 }
 
 impl Fault {
-    /// Wraps a link of `rank` so that it corrupts data. Returns the link unchanged if the fault is a protocol bug or
-    /// selects another rank.
-    pub(crate) fn wrap(self, link: Box<dyn Link>, rank: usize) -> Box<dyn Link> {
-        let applies = self.kind.corrupts_data() && self.rank.is_none_or(|target| target == rank);
-        if applies { Box::new(corrupting_link::CorruptingLink::new(link, self)) } else { link }
+    /// Returns whether this fault corrupts messages that `rank` receives.
+    pub(crate) fn corrupts_data_on(self, rank: usize) -> bool {
+        self.kind.corrupts_data() && self.rank.is_none_or(|target| target == rank)
     }
 
     /// Returns whether a message of `len` bytes passes the size filters.
