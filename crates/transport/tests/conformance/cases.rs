@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 use std::{mem, thread};
 
 use ferrybench_memory::{Buffer, CopyBatch, MemoryKind, Stream};
-use ferrybench_transport::{Direction, Error, Result};
+use ferrybench_transport::{AUTO, Direction, Error, Result};
 
 use crate::allocations;
-use crate::fixture::{BUFFER_BYTES, Fixture, GUARD_BYTES, Message, RegisteredBuffer};
+use crate::fixture::{BUFFER_BYTES, Fixture, GUARD_BYTES, Message, Placed, RegisteredBuffer};
 
 /// The staging chunk size. It is odd, to test misalignment, and small enough that large messages wrap around the ring.
 pub(crate) const CHUNK: usize = 20_001;
@@ -66,9 +66,10 @@ fn all_to_all(fixture: &Fixture, lengths: &[usize]) -> Vec<(Message, [usize; 2])
     let (mut batch, mut used) = (Vec::new(), vec![[0, 0]; fixture.peers.len() + 1]);
     for (from, to) in fixture.directions() {
         for (seed, &len) in (100..).zip(lengths) {
-            batch.push((Message { seed, from, to, len }, [used[from][0], used[to][1]]));
-            used[from][0] += len + 2 * GUARD_BYTES;
-            used[to][1] += len + 2 * GUARD_BYTES;
+            let message = Message { seed, from, to, len };
+            batch.push((message, [used[from][0], used[to][1]]));
+            used[from][0] += message.footprint();
+            used[to][1] += message.footprint();
         }
     }
     batch
@@ -90,15 +91,24 @@ fn mixed_sizes(fixture: &mut Fixture) -> Result<()> {
     fixture.transfer(&all_to_all(fixture, &lengths))
 }
 
+/// Places the messages of ranks 0 and 1 back to back, at the same offset in the source and in the destination.
+fn back_to_back(messages: impl Iterator<Item = Message>) -> Vec<Placed> {
+    let mut used = [0; 2];
+    let place = |message: Message| {
+        used[message.from] += message.footprint();
+        (message, used[message.from] - message.footprint())
+    };
+    messages.map(place).collect()
+}
+
 fn blocking(fixture: &mut Fixture) -> Result<()> {
     // There are more small messages than a ring holds. They come in threes of one length, which may share a packet, and
     // one large message is among them.
     let lengths = (0..400).map(|number| if number == 350 { 5000 } else { number / 3 % 60 });
     for (round, blocks) in (0..).zip([[true, true], [true, false], [false, true]]) {
-        let message =
-            |(seed, len): (u64, _)| (Message { seed: seed << 2 | round, from: 0, to: 1, len }, seed as usize * 8192);
-        let batch: Vec<_> = (0..).zip(lengths.clone()).map(message).collect();
-        batch.iter().try_for_each(|&(message, offset)| fixture.prepare(message, offset))?;
+        let message = |(seed, len): (u64, _)| Message { seed: seed << 2 | round, from: 0, to: 1, len };
+        let batch = back_to_back((0..).zip(lengths.clone()).map(message));
+        fixture.prepare(&batch)?;
         if let Some(&blocks) = blocks.get(fixture.rank()) {
             let (peer, direction, end) = match fixture.rank() {
                 0 => (1, Direction::Send, &fixture.source),
@@ -114,11 +124,7 @@ fn blocking(fixture: &mut Fixture) -> Result<()> {
             }
         }
         fixture.barrier()?;
-        if fixture.rank() == 1 {
-            batch.iter().try_for_each(|&(message, offset)| {
-                fixture.assert_destination(offset, &message.after_transfer(), message)
-            })?;
-        }
+        fixture.assert_destinations(&batch, Message::after_transfer)?;
     }
     Ok(())
 }
@@ -131,16 +137,15 @@ fn ping_pong(fixture: &mut Fixture) -> Result<()> {
         to: 1 - seed % 2,
         len: [8, 100, 9000][seed / 2 % 3],
     };
-    let messages: Vec<_> = (0..560).map(|number| (message(number), number / 2 * 9216)).collect();
-    messages.iter().try_for_each(|&(message, offset)| fixture.prepare(message, offset))?;
+    let messages = back_to_back((0..560).map(message));
+    fixture.prepare(&messages)?;
     for &(message, offset) in &messages {
         if let Some(request) = fixture.post(message, offset)? {
             fixture.endpoint.wait(request)?;
         }
     }
     fixture.barrier()?;
-    let mut received = messages.iter().filter(|(message, _)| message.to == fixture.rank());
-    received.try_for_each(|&(message, offset)| fixture.assert_destination(offset, &message.after_transfer(), message))
+    fixture.assert_destinations(&messages, Message::after_transfer)
 }
 
 /// Posts each receive before the send that triggers its message. All messages use one destination but differ in
@@ -150,7 +155,7 @@ fn preposted_receives(fixture: &mut Fixture) -> Result<()> {
     for len in [8, 3000].into_iter().filter(|_| rank < 2) {
         let message = |seed, from| Message { seed, from, to: 1 - from, len };
         let post_receive = |fixture: &mut Fixture, seed| {
-            fixture.prepare(message(seed, 1 - rank), 0).and(fixture.post(message(seed, 1 - rank), 0))
+            fixture.prepare(&[(message(seed, 1 - rank), 0)]).and(fixture.post(message(seed, 1 - rank), 0))
         };
         let mut receive = if rank == 1 { post_receive(fixture, 0)? } else { None };
         for round in 0..12 {
@@ -158,7 +163,7 @@ fn preposted_receives(fixture: &mut Fixture) -> Result<()> {
             if round + rank as u64 != 12 {
                 receive = post_receive(fixture, round + rank as u64)?;
             }
-            fixture.prepare(message(round, rank), 0)?;
+            fixture.prepare(&[(message(round, rank), 0)])?;
             let send = fixture.post(message(round, rank), 0)?;
             fixture.complete(send, message(round, rank), 0)?;
             if rank == 0 {
@@ -199,7 +204,7 @@ fn no_allocation(fixture: &mut Fixture) -> Result<()> {
 fn window_into_one_buffer(fixture: &mut Fixture) -> Result<()> {
     for (from, to) in fixture.directions() {
         let message = Message { seed: 1, from, to, len: 50_000 };
-        fixture.prepare(message, 0)?;
+        fixture.prepare(&[(message, 0)])?;
         let last = (0..16).try_fold(None, |_, _| fixture.post(message, 0))?;
         fixture.complete(last, message, 0)?;
         fixture.barrier()?;
@@ -210,17 +215,17 @@ fn window_into_one_buffer(fixture: &mut Fixture) -> Result<()> {
 fn no_write_before_receive(fixture: &mut Fixture) -> Result<()> {
     for (seed, len, from) in [(1, 8, 0), (2, 8, 1), (3, 50_000, 0), (4, 50_000, 1)] {
         let message = Message { seed, from, to: 1 - from, len };
-        fixture.prepare(message, 0)?;
+        fixture.prepare(&[(message, 0)])?;
         let send = if fixture.rank() == from { fixture.post(message, 0)? } else { None };
         // This is also long enough for an idle persistent kernel to exit.
         let start = Instant::now();
         while start.elapsed() < Duration::from_millis(30) {
             fixture.endpoint.progress()?;
-            thread::yield_now();
+            thread::sleep(Duration::from_micros(200));
         }
         fixture.group.barrier()?;
         let request = if fixture.rank() == message.to {
-            fixture.assert_destination(0, &message.poison(), message)?;
+            fixture.assert_destinations(&[(message, 0)], Message::poison)?;
             fixture.post(message, 0)?
         } else {
             send
@@ -234,9 +239,9 @@ fn send_after_event(fixture: &mut Fixture) -> Result<()> {
     let on_gpu = fixture.group.allgather(fixture.gpu.is_some())?;
     for (from, to) in fixture.directions().into_iter().filter(|&(from, _)| on_gpu[from]) {
         let (late, behind) = (Message { seed: 1, from, to, len: 100_000 }, Message { seed: 2, from, to, len: 8 });
-        fixture.prepare(behind, 200_000)?;
+        fixture.prepare(&[(behind, 200_000)])?;
         if fixture.rank() != from {
-            fixture.prepare(late, 0)?;
+            fixture.prepare(&[(late, 0)])?;
             let requests = [fixture.post(late, 0)?, fixture.post(behind, 200_000)?];
             fixture.complete(requests[0], late, 0)?;
             fixture.complete(requests[1], behind, 200_000)?;
@@ -245,8 +250,7 @@ fn send_after_event(fixture: &mut Fixture) -> Result<()> {
             let gpu = fixture.gpu.clone().unwrap();
             let (stream, host) = (Stream::new(&gpu)?, Buffer::new(MemoryKind::Pinned, 1 << 20, Some(&gpu))?);
             host.write(4096, &late.with_guards())?;
-            let copy =
-                |offset| CopyBatch::single(fixture.source.buffer.at(0), host.at(offset), late.len + 2 * GUARD_BYTES);
+            let copy = |offset| CopyBatch::single(fixture.source.buffer.at(0), host.at(offset), late.footprint());
             stream.copy(&CopyBatch { count: 200, ..copy(200_000) })?;
             stream.copy(&copy(4096))?;
             stream.write_value(&host.counter(0), 1)?;
@@ -289,7 +293,7 @@ fn same_route(fixture: &mut Fixture) -> Result<()> {
             .group
             .sendrecv(peer, &format!("{:?}", fixture.endpoint.route(peer, Direction::Receive, len, batch)?))?;
         assert_eq!(format!("{ours:?}"), theirs);
-        assert!(ours.transport != ferrybench_transport::AUTO && !ours.mechanism.is_empty(), "{ours:?}");
+        assert!(ours.transport != AUTO && !ours.mechanism.is_empty(), "{ours:?}");
     }
     Ok(())
 }
@@ -310,7 +314,7 @@ fn misuse(fixture: &mut Fixture) -> Result<()> {
     assert!(matches!(fixture.endpoint.register(&Buffer::new(other, 8, None)?), Err(Error::Misuse(_))));
 
     let message = Message { seed: 1, from: 0, to: 1, len: 8 };
-    fixture.prepare(message, 0)?;
+    fixture.prepare(&[(message, 0)])?;
     let request = fixture.post(message, 0)?;
     if request.is_some() {
         assert!(matches!(fixture.endpoint.register(&fixture.source.buffer), Err(Error::Misuse(_))));

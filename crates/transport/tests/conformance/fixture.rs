@@ -1,13 +1,15 @@
 //! The main function of each test rank, and the fixture with which the cases build, transfer and check messages.
 //!
 //! Messages are seeded random bytes that are written and read with plain copies, so that the suite does not depend on
-//! ferrybench's own validation code.
+//! ferrybench's own validation code. A copy to or from a GPU takes long whatever its size, so adjacent messages share
+//! one.
 
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use ferrybench_bootstrap::{BootstrapConfig, Group};
 use ferrybench_memory::{Buffer, Gpu, GpuInfo, MemoryKind};
-use ferrybench_transport::{BufferSpec, Direction, Endpoint, Region, RejectionCause, Request, Result};
+use ferrybench_transport::{AUTO, BufferSpec, Direction, Endpoint, Region, RejectionCause, Request, Result};
 
 use crate::{Setup, cases, pattern_kernels};
 
@@ -15,6 +17,14 @@ use crate::{Setup, cases, pattern_kernels};
 pub(crate) const BUFFER_BYTES: usize = 5 << 20;
 /// The number of guard bytes on each side of a message, which the transfer must leave unchanged.
 pub(crate) const GUARD_BYTES: usize = 32;
+
+/// The random bytes of which each message is a slice, and their complement, which is the poison.
+static PATTERNS: LazyLock<[Vec<u64>; 2]> = LazyLock::new(|| {
+    let mut random = fastrand::Rng::with_seed(1);
+    let words: Vec<_> = (0..BUFFER_BYTES / 8).map(|_| random.u64(..)).collect();
+    let complement = words.iter().map(|word| !word).collect();
+    [words, complement]
+});
 
 /// One rank's connected endpoint and registered buffers.
 pub(crate) struct Fixture<'a> {
@@ -40,6 +50,9 @@ pub(crate) struct Message {
     pub(crate) to: usize,
     pub(crate) len: usize,
 }
+
+/// A message, and the offset of its leading guard in this rank's source or destination buffer.
+pub(crate) type Placed = (Message, usize);
 
 pub(crate) fn run(setup: &Setup) {
     let timeout = Duration::from_secs(60);
@@ -69,7 +82,10 @@ fn run_cases(group: &Group, setup: &Setup) {
         let [source, destination] =
             [(); 2].map(|()| RegisteredBuffer::new(&mut endpoint, memory, gpu.as_ref(), BUFFER_BYTES).unwrap());
         let mut fixture = Fixture { group, gpu, memory, peers, endpoint, source, destination };
-        pattern_kernels::kernels_agree_with_the_host(&fixture).unwrap();
+        // The kernels do not depend on the transport, and `auto` serves every kind of memory.
+        if setup.settings.transport == AUTO {
+            pattern_kernels::kernels_agree_with_the_host(&fixture).unwrap();
+        }
         for (name, case) in cases::ALL {
             eprintln!("rank {rank}: {name}");
             case(&mut fixture).unwrap();
@@ -92,24 +108,45 @@ impl RegisteredBuffer {
 }
 
 impl Message {
+    /// Returns the bytes that the message and its guards occupy.
+    pub(crate) fn footprint(self) -> usize {
+        self.len + 2 * GUARD_BYTES
+    }
+
+    fn slice_of(self, pattern: &[u64]) -> &[u8] {
+        let mut random = fastrand::Rng::with_seed(self.seed << 16 | (self.from << 8 | self.to) as u64);
+        &bytemuck::cast_slice(pattern)[random.usize(..BUFFER_BYTES - self.footprint())..][..self.footprint()]
+    }
+
     /// Returns the content of the source: the message with guard bytes on both sides.
     pub(crate) fn with_guards(self) -> Vec<u8> {
-        let mut bytes = vec![0; self.len + 2 * GUARD_BYTES];
-        fastrand::Rng::with_seed(self.seed << 16 | (self.from << 8 | self.to) as u64).fill(&mut bytes);
-        bytes
+        self.slice_of(&PATTERNS[0]).into()
     }
 
     /// Returns the content of the destination before the transfer, which differs from the source in every byte.
     pub(crate) fn poison(self) -> Vec<u8> {
-        self.with_guards().into_iter().map(|byte| !byte).collect()
+        self.slice_of(&PATTERNS[1]).into()
     }
 
     /// Returns the expected content of the destination after the transfer: the message between poisoned guard bytes.
     pub(crate) fn after_transfer(self) -> Vec<u8> {
-        let mut bytes = self.poison();
-        bytes[GUARD_BYTES..][..self.len].iter_mut().for_each(|byte| *byte = !*byte);
+        let (mut bytes, payload) = (self.poison(), GUARD_BYTES..GUARD_BYTES + self.len);
+        bytes[payload.clone()].copy_from_slice(&self.slice_of(&PATTERNS[0])[payload]);
         bytes
     }
+}
+
+/// Splits messages into groups that lie back to back.
+fn adjacent(messages: &[Placed]) -> impl Iterator<Item = &[Placed]> {
+    messages.chunk_by(|&(message, offset), &(_, next)| offset + message.footprint() == next)
+}
+
+fn write(buffer: &Buffer, messages: &[Placed], content: fn(Message) -> Vec<u8>) -> Result<()> {
+    for group in adjacent(messages) {
+        let contents: Vec<_> = group.iter().map(|&(message, _)| content(message)).collect();
+        buffer.write(group[0].1, &contents.concat())?;
+    }
+    Ok(())
 }
 
 impl Fixture<'_> {
@@ -129,15 +166,17 @@ impl Fixture<'_> {
         Ok(self.group.barrier()?)
     }
 
-    /// Fills the source or poisons the destination, if this rank is an end of `message`. The leading guard starts at
-    /// `offset`.
-    pub(crate) fn prepare(&self, message: Message, offset: usize) -> Result<()> {
-        if self.rank() == message.from {
-            self.source.buffer.write(offset, &message.with_guards())?;
-        } else if self.rank() == message.to {
-            self.destination.buffer.write(offset, &message.poison())?;
-        }
-        Ok(())
+    /// Returns the messages that this rank sends, and those that it receives.
+    fn own(&self, messages: &[Placed]) -> [Vec<Placed>; 2] {
+        let with = |end: fn(&Message) -> usize| messages.iter().filter(move |placed| end(&placed.0) == self.rank());
+        [with(|message| message.from).copied().collect(), with(|message| message.to).copied().collect()]
+    }
+
+    /// Fills the sources of the messages that this rank sends, and poisons the destinations of those that it receives.
+    pub(crate) fn prepare(&self, messages: &[Placed]) -> Result<()> {
+        let [sent, received] = self.own(messages);
+        write(&self.source.buffer, &sent, Message::with_guards)?;
+        write(&self.destination.buffer, &received, Message::poison)
     }
 
     /// Posts the send or the receive, if this rank is an end of `message`.
@@ -157,36 +196,48 @@ impl Fixture<'_> {
     /// Waits for `request`, and then immediately overwrites the source or checks the destination.
     pub(crate) fn complete(&mut self, request: Option<Request>, message: Message, offset: usize) -> Result<()> {
         let Some(request) = request else { return Ok(()) };
-        let (poison, after_transfer) = (message.poison(), message.after_transfer());
         self.endpoint.wait(request)?;
-        if self.rank() == message.from {
-            return Ok(self.source.buffer.write(offset, &poison)?);
-        }
-        self.assert_destination(offset, &after_transfer, message)
+        self.check_and_overwrite(&[(message, offset)])
     }
 
-    pub(crate) fn assert_destination(&self, offset: usize, expected: &[u8], message: Message) -> Result<()> {
-        let mut actual = vec![0; expected.len()];
-        self.destination.buffer.read(offset, &mut actual)?;
-        if actual != expected {
-            let wrong = actual.iter().zip(expected).position(|(actual, expected)| actual != expected);
-            panic!("{message:?} at offset {offset} is wrong from byte {wrong:?}, counting its fence");
+    /// Checks the destinations and overwrites the sources of messages that have just completed.
+    fn check_and_overwrite(&self, messages: &[Placed]) -> Result<()> {
+        self.assert_destinations(messages, Message::after_transfer)?;
+        write(&self.source.buffer, &self.own(messages)[0], Message::poison)
+    }
+
+    /// Asserts that the destination of each message that this rank receives has the `expected` content.
+    pub(crate) fn assert_destinations(&self, messages: &[Placed], expected: fn(Message) -> Vec<u8>) -> Result<()> {
+        for group in adjacent(&self.own(messages)[1]) {
+            let mut bytes = vec![0; group.iter().map(|(message, _)| message.footprint()).sum()];
+            self.destination.buffer.read(group[0].1, &mut bytes)?;
+            for &(message, offset) in group {
+                let (actual, expected) = (&bytes[offset - group[0].1..][..message.footprint()], expected(message));
+                if actual != expected {
+                    let wrong = actual.iter().zip(&expected).position(|(actual, expected)| actual != expected);
+                    panic!("{message:?} at offset {offset} is wrong from byte {wrong:?}, counting its guard");
+                }
+            }
         }
         Ok(())
     }
 
-    /// Transfers and checks messages as one batch. Each comes with its source and destination offsets. Collective.
+    /// Transfers messages as one batch, and checks them as they complete. Each comes with its source and destination
+    /// offsets. Collective.
     pub(crate) fn transfer(&mut self, batch: &[(Message, [usize; 2])]) -> Result<()> {
         let rank = self.rank();
         let batch: Vec<_> =
             batch.iter().map(|&(message, offsets)| (message, offsets[usize::from(message.to == rank)])).collect();
-        batch.iter().try_for_each(|&(message, offset)| self.prepare(message, offset))?;
-        let requests: Vec<_> =
-            batch.iter().map(|&(message, offset)| self.post(message, offset)).collect::<Result<_>>()?;
-        batch
-            .iter()
-            .zip(requests)
-            .try_for_each(|(&(message, offset), request)| self.complete(request, message, offset))?;
+        self.prepare(&batch)?;
+        let mut pending = Vec::new();
+        for (message, offset) in batch {
+            pending.extend(self.post(message, offset)?.map(|request| (request, (message, offset))));
+        }
+        while let Some(&(oldest, _)) = pending.first() {
+            self.endpoint.wait(oldest)?;
+            let complete = pending.extract_if(.., |(request, _)| self.endpoint.is_complete(*request));
+            self.check_and_overwrite(&complete.map(|(_, placed)| placed).collect::<Vec<_>>())?;
+        }
         self.barrier()
     }
 }

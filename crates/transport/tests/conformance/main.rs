@@ -11,8 +11,8 @@ mod cases;
 mod fixture;
 mod pattern_kernels;
 
-use std::env;
 use std::process::Command;
+use std::{env, thread};
 
 use ferrybench_emulator::{GdrcopyBackend, GpuEmulator, LinkLayer, Peripherals};
 use ferrybench_memory::MemoryKind::{self, Device, Managed, Pageable, Pinned};
@@ -153,6 +153,10 @@ fn main() {
     if !launcher().is_empty() {
         // Open MPI jobs share a temporary directory, which a finishing job may remove while another is starting.
         arguments.test_threads = Some(1);
+    } else if !is_real("GPU") {
+        // A setup spends most of its time waiting for the emulated devices' delays, so several can share a core.
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        arguments.test_threads.get_or_insert((4 * cores).min(32));
     }
     libtest_mimic::run(&arguments, trials.collect()).exit();
 }
