@@ -3,7 +3,7 @@
 //! A link is reported only if it is certain that the messages cross it.
 
 use ferrybench_bootstrap::Group;
-use ferrybench_memory::{Gpu, GpuLinks, NvmlMonitor, count_nvlinks_to};
+use ferrybench_memory::{Gpu, GpuLinks, NvlinkEnd, NvmlMonitor};
 use ferrybench_record::{LineRate, PathKind, PathRecord, RankRecord};
 use ferrybench_system::pci;
 use ferrybench_transport::{HostLink, PathInfo};
@@ -40,8 +40,8 @@ pub(crate) fn find_bottleneck(
     }
     let gpu = gpu.map(|gpu| (gpu.info().index, NvmlMonitor::open().links(gpu.info())));
     let other = ranks[1 - pair.rank()].gpu.as_ref();
-    let nvlinks =
-        gpu.as_ref().zip(other).map_or(0, |((_, links), other)| count_nvlinks_to(&links.nvlinks, &other.pci_address));
+    let nvlink_ends = gpu.as_ref().map_or(&[][..], |(_, links)| &links.nvlink_ends);
+    let nvlinks = other.map_or(0, |other| NvlinkEnd::count_to(nvlink_ends, &other.pci_address));
     let nic = path_info.nic.as_ref().and_then(|nic| Some((nic.name.clone(), nic.gigabits?)));
     let ends = pair.allgather(RankLinks { gpu, nvlinks, nic })?;
     Ok(if is_one_machine { within_a_node(&ends, !path.is_staged()) } else { between_nodes(&ends) })
@@ -50,7 +50,7 @@ pub(crate) fn find_bottleneck(
 /// Returns the NVLinks between two GPUs if a direct copy uses them, and otherwise the slowest PCIe link.
 fn within_a_node(ends: &[RankLinks], is_direct: bool) -> Option<LineRate> {
     let nvlinks = ends[0].nvlinks.min(ends[1].nvlinks);
-    let have_nvlinks = ends.iter().all(|end| end.gpu.as_ref().is_some_and(|(_, links)| !links.nvlinks.is_empty()));
+    let have_nvlinks = ends.iter().all(|end| end.gpu.as_ref().is_some_and(|(_, links)| !links.nvlink_ends.is_empty()));
     if !(have_nvlinks && is_direct) {
         return slowest(ends.iter().filter_map(RankLinks::pcie));
     }
@@ -70,11 +70,8 @@ fn between_nodes(ends: &[RankLinks]) -> Option<LineRate> {
 
 /// Returns the slowest of the links, or `None` if the rate of any is unknown.
 fn slowest(links: impl Iterator<Item = Option<LineRate>>) -> Option<LineRate> {
-    links
-        .collect::<Option<Vec<_>>>()?
-        .into_iter()
-        .min_by(|a, b| a.mb_s.total_cmp(&b.mb_s))
-        .filter(|link| link.mb_s > 0.0)
+    let links: Vec<_> = links.collect::<Option<_>>()?;
+    links.into_iter().min_by(|a, b| a.mb_s.total_cmp(&b.mb_s)).filter(|link| link.mb_s > 0.0)
 }
 
 impl RankLinks {
@@ -84,10 +81,8 @@ impl RankLinks {
         let (index, links) = self.gpu.as_ref()?;
         Some(links.pcie.filter(|_| !links.is_coherent).and_then(|(generation, lanes)| {
             let speed = *pci::GENERATIONS.get(generation.checked_sub(1)? as usize)?;
-            Some(LineRate {
-                link: format!("GPU {index}'s {}", pci::link_name(speed, lanes)),
-                mb_s: pci::line_rate(speed, lanes),
-            })
+            let link = format!("GPU {index}'s {}", pci::link_name(speed, lanes));
+            Some(LineRate { link, mb_s: pci::line_rate(speed, lanes) })
         }))
     }
 }
@@ -99,7 +94,7 @@ mod tests {
     fn gpu(generation: u32, nvlinks: usize) -> RankLinks {
         let links = GpuLinks {
             pcie: Some((generation, 16)),
-            nvlinks: vec![String::new(); nvlinks],
+            nvlink_ends: vec![NvlinkEnd::Unknown; nvlinks],
             nvlink_mb_s: Some(25_000),
             ..GpuLinks::default()
         };
@@ -131,11 +126,9 @@ mod tests {
     fn between_nodes_both_port_rates_must_be_known() {
         let with = |end: RankLinks, gigabits| RankLinks { nic: Some(("mlx5_0".into(), gigabits)), ..end };
         let bottleneck = |first, second| text(between_nodes(&[first, second]));
-        assert_eq!(
-            bottleneck(with(RankLinks::default(), 400.0), with(gpu(5, 0), 100.0)),
-            "mlx5_0's port of 100 Gb/s 12500"
-        );
-        assert_eq!(bottleneck(with(RankLinks::default(), 400.0), with(gpu(3, 0), 400.0)), "GPU 0's PCIe 3.0 x16 15754");
-        assert_eq!(bottleneck(with(RankLinks::default(), 400.0), gpu(3, 0)), "none");
+        let host = || with(RankLinks::default(), 400.0);
+        assert_eq!(bottleneck(host(), with(gpu(5, 0), 100.0)), "mlx5_0's port of 100 Gb/s 12500");
+        assert_eq!(bottleneck(host(), with(gpu(3, 0), 400.0)), "GPU 0's PCIe 3.0 x16 15754");
+        assert_eq!(bottleneck(host(), gpu(3, 0)), "none");
     }
 }

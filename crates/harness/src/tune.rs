@@ -4,6 +4,7 @@
 //! the combined curve is best.
 
 use std::collections::BTreeMap;
+use std::iter::zip;
 
 use ferrybench_record::Benchmark::{Bibw, Bw, Latency};
 use ferrybench_record::profile::TunedSettings;
@@ -180,24 +181,15 @@ impl TuningSamples {
             })
         };
         let limits = [first / 2].into_iter().chain(crate::Plan::doubling_sizes(first, last)).collect();
-        let candidates = [default]
-            .into_iter()
-            .chain((if tunable == Tunable::Chunk { values } else { limits }).into_iter().map(Some));
-        let candidates = candidates.collect_vec();
-        let best_times = candidates.iter().map(|&candidate| times(candidate).collect_vec());
-        let best_times =
-            best_times.reduce(|first, second| first.into_iter().zip(second).map(|(a, b)| a.min(b)).collect())?;
-        let loss = |candidate| {
-            times(candidate).zip(&best_times).map(|(time, best_times)| (time / best_times).ln().powi(2)).sum::<f64>()
-        };
+        let values = if tunable == Tunable::Chunk { values } else { limits };
+        let candidates = [default].into_iter().chain(values.into_iter().map(Some)).collect_vec();
+        let all_times = candidates.iter().map(|&candidate| times(candidate).collect_vec());
+        let best_times = all_times.reduce(|first, second| zip(first, second).map(|(a, b)| a.min(b)).collect())?;
+        let loss = |value| zip(times(value), &best_times).map(|(time, best)| (time / best).ln().powi(2)).sum::<f64>();
         let best = candidates.into_iter().min_by(|&first, &second| loss(first).total_cmp(&loss(second)))?;
-        let (low, high) =
-            times(default).zip(times(best)).map(|(before, after)| before / after).minmax().into_option()?;
-        Some(if high < MIN_SPEEDUP {
-            TuningResult { best: default, speedups: [1.0; 2] }
-        } else {
-            TuningResult { best, speedups: [high, low] }
-        })
+        let (low, high) = zip(times(default), times(best)).map(|(old, new)| old / new).minmax().into_option()?;
+        let (best, speedups) = if high < MIN_SPEEDUP { (default, [1.0; 2]) } else { (best, [high, low]) };
+        Some(TuningResult { best, speedups })
     }
 }
 
@@ -212,9 +204,9 @@ mod tests {
             iproduct!(crate::Plan::doubling_sizes(first, last).collect_vec(), [(last, short), (0, long)])
         {
             // One of the three repeats of the large-message path is an outlier.
-            [1.0, if value == 0 { 9.0 } else { 1.0 }, 1.0]
-                .into_iter()
-                .for_each(|noise| times.add_time(0, size, value, noise * (start + time_per_byte * size as f64)));
+            for noise in [1.0, if value == 0 { 9.0 } else { 1.0 }, 1.0] {
+                times.add_time(0, size, value, noise * (start + time_per_byte * size as f64));
+            }
         }
         times.best_value(tunable).unwrap()
     }
@@ -246,11 +238,9 @@ mod tests {
         let mut times = TuningSamples::default();
         assert_eq!(times.best_value(Tunable::Chunk), None);
         for (sweep, row) in [[1.0, 1.1, 1.2, 2.0, 3.0], [3.0, 2.0, 1.1, 1.0, 1.0]].into_iter().enumerate() {
-            Tunable::Chunk
-                .trial_values()
-                .into_iter()
-                .zip(row)
-                .for_each(|(value, time)| times.add_time(sweep, MIB, value, time));
+            for (value, time) in zip(Tunable::Chunk.trial_values(), row) {
+                times.add_time(sweep, MIB, value, time);
+            }
         }
         assert_eq!(times.best_value(Tunable::Chunk).unwrap().best, Some(MIB));
     }

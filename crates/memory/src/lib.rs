@@ -21,7 +21,7 @@ mod range;
 
 pub use buffer::{Buffer, ExportedBuffer, HostCounter, MemoryKind, StridedOffset};
 pub use copy_batch::CopyBatch;
-pub use cuda::{GPU_PAGE, Gpu, GpuInfo, GpuLinks, GpuStatus, NvlinkEnd, NvmlMonitor, abi, count_nvlinks_to};
+pub use cuda::{GPU_PAGE, Gpu, GpuInfo, GpuLinks, GpuStatus, NvlinkEnd, NvmlMonitor, abi};
 pub use delayed_write::DelayedWrite;
 pub use device::{CopyKernel, CudaHostAlloc, Event, GdrFlush, GpuScanner, Stream};
 pub use error::{Error, Result};

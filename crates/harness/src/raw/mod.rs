@@ -93,15 +93,11 @@ pub fn measure(
                 return Ok(Err(mismatch));
             }
             let row = RawCopyRow { size, value: benchmark.pair_value(size, messages, nanoseconds) };
-            let key = (benchmark, &*buffer_num, name);
-            match curves.iter_mut().find(|curve| (curve.benchmark, &*curve.buffer_num, &*curve.mechanism) == key) {
+            let (buffer_num, mechanism) = (buffer_num.clone(), name.to_string());
+            let key = (benchmark, &buffer_num, &mechanism);
+            match curves.iter_mut().find(|curve| (curve.benchmark, &curve.buffer_num, &curve.mechanism) == key) {
                 Some(curve) => curve.rows.push(row),
-                None => curves.push(RawCopyCurve {
-                    benchmark,
-                    buffer_num: key.1.into(),
-                    mechanism: name.into(),
-                    rows: vec![row],
-                }),
+                None => curves.push(RawCopyCurve { benchmark, buffer_num, mechanism, rows: vec![row] }),
             }
         }
     }
@@ -136,8 +132,7 @@ fn time(pair: &Group, initiator: usize, warm_up: u32, mut iterate: impl FnMut() 
     batch(warm_up)?;
     let iteration_time = pair.allgather(batch(1)?)?[initiator];
     let iterations = (BATCH_DURATION.as_nanos() / iteration_time.as_nanos().max(1)).clamp(1, 10_000) as u32;
-    let mut times = [Duration::ZERO; BATCHES];
-    times.iter_mut().try_for_each(|time| batch(iterations).map(|taken| *time = taken))?;
+    let mut times: Vec<_> = (0..BATCHES).map(|_| batch(iterations)).collect::<Result<_>>()?;
     times.sort_unstable();
     Ok(pair.allgather(times[BATCHES / 2])?[initiator].as_nanos().max(1) as f64 / f64::from(iterations))
 }

@@ -39,12 +39,11 @@ impl BufferCapacity {
 
     /// Returns the size in bytes of each buffer that a trial uses.
     pub(super) fn buffer_size(self, trial: &Trial) -> usize {
-        MARGIN
-            + match trial.layout {
-                BufferLayout::Separate | BufferLayout::SharedPage => self.main,
-                BufferLayout::ManyAllocations => self.per_allocation,
-                BufferLayout::Reallocated => self.effective_window(trial) * Slots::new(trial.size, 1).stride(),
-            }
+        match trial.layout {
+            BufferLayout::Separate | BufferLayout::SharedPage => MARGIN + self.main,
+            BufferLayout::ManyAllocations => MARGIN + self.per_allocation,
+            BufferLayout::Reallocated => MARGIN + self.effective_window(trial) * Slots::new(trial.size, 1).stride(),
+        }
     }
 
     /// Returns an upper bound on the bytes that one rank has allocated at any time.

@@ -1,11 +1,9 @@
-//! Owns the buffers of one stress test cell, selects or allocates those of each trial, and counts what was checked.
+//! Owns the buffers of one stress test cell, and selects or allocates those of each trial.
 
 use std::collections::HashSet;
 use std::slice;
 
-use ferrybench_record::stress::TrialCounts;
-
-use super::capacity::{ALLOCATION_COUNT, BufferCapacity};
+use super::capacity::ALLOCATION_COUNT;
 use super::executor::{ExchangeResult, TrialExecutor};
 use super::trial::{BufferLayout, Trial};
 use crate::error::Result;
@@ -17,57 +15,42 @@ const MAX_REALLOCATIONS: usize = 16;
 /// The buffers of one cell on this rank, with the executor that transfers messages between them and the peer's.
 pub(super) struct CellBuffers<'a> {
     pub(super) executor: TrialExecutor<'a>,
-    pub(super) counters: TrialCounts,
-    capacity: BufferCapacity,
     main: BufferPair,
     /// The buffers of [`BufferLayout::ManyAllocations`], which are allocated on first use.
     many_allocations: Vec<BufferPair>,
 }
 
 impl<'a> CellBuffers<'a> {
-    pub(super) fn new(mut executor: TrialExecutor<'a>, capacity: BufferCapacity) -> Result<Self> {
-        let main =
-            BufferPair::new(&mut executor.endpoint, &executor.context, [capacity.buffer_size(&Trial::baseline(0)); 2])?;
-        Ok(Self { executor, counters: TrialCounts::default(), capacity, main, many_allocations: Vec::new() })
+    pub(super) fn new(mut executor: TrialExecutor<'a>) -> Result<Self> {
+        let main = allocate(&mut executor, &Trial::baseline(0))?;
+        Ok(Self { executor, main, many_allocations: Vec::new() })
     }
 
-    /// Runs one trial in the buffers of its layout. Collective.
-    ///
-    /// If `stage` is given, a mismatch is also diagnosed, and `stage` says in its report where it occurred.
-    pub(super) fn run(&mut self, trial: &Trial, stage: Option<&str>) -> Result<ExchangeResult> {
+    /// Runs one trial in the buffers of its layout, and diagnoses a mismatch if `diagnose` is set. Collective.
+    pub(super) fn run(&mut self, trial: &Trial, diagnose: bool) -> Result<ExchangeResult> {
         while trial.layout == BufferLayout::ManyAllocations && self.many_allocations.len() < ALLOCATION_COUNT {
-            let buffer_pair = self.allocate(trial)?;
-            self.many_allocations.push(buffer_pair);
+            self.many_allocations.push(allocate(&mut self.executor, trial)?);
         }
-        let buffer_pairs = match trial.layout {
-            BufferLayout::Separate | BufferLayout::SharedPage => slice::from_ref(&self.main),
-            BufferLayout::ManyAllocations => &self.many_allocations,
-            BufferLayout::Reallocated => return self.run_with_reallocation(trial, stage),
-        };
-        let result = self.executor.exchange(trial, buffer_pairs, &self.capacity.slot_ranges(trial), stage)?;
-        self.count_checked(trial);
-        Ok(result)
+        match trial.layout {
+            BufferLayout::ManyAllocations => self.executor.exchange(trial, &self.many_allocations, diagnose),
+            BufferLayout::Reallocated => self.run_with_reallocation(trial, diagnose),
+            _ => self.executor.exchange(trial, slice::from_ref(&self.main), diagnose),
+        }
     }
 
     /// Allocates, exchanges and frees repeatedly, until the data is wrong or both ranks have received an address that
     /// they had freed. A reused address exposes stale entries in registration and IPC caches.
-    fn run_with_reallocation(&mut self, trial: &Trial, stage: Option<&str>) -> Result<ExchangeResult> {
-        let (mut freed, mut address_reused) = (HashSet::new(), false);
+    fn run_with_reallocation(&mut self, trial: &Trial, diagnose: bool) -> Result<ExchangeResult> {
+        let (executor, mut freed, mut address_reused) = (&mut self.executor, HashSet::new(), false);
         for _ in 0..MAX_REALLOCATIONS {
-            let buffer_pair = self.allocate(trial)?;
-            [&buffer_pair.source, &buffer_pair.destination]
-                .iter()
-                .for_each(|end| address_reused |= !freed.insert(end.buffer.base_address()));
-            let result = self.executor.exchange(
-                trial,
-                slice::from_ref(&buffer_pair),
-                &self.capacity.slot_ranges(trial),
-                stage,
-            )?;
-            self.count_checked(trial);
-            buffer_pair.close(&mut self.executor.endpoint)?;
-            let reused_on_both_ranks = !self.executor.context.group.allgather(address_reused)?.contains(&false);
-            self.counters.addresses_repeated += u64::from(reused_on_both_ranks);
+            let buffers = allocate(executor, trial)?;
+            for end in [&buffers.source, &buffers.destination] {
+                address_reused |= !freed.insert(end.buffer.base_address());
+            }
+            let result = executor.exchange(trial, slice::from_ref(&buffers), diagnose)?;
+            buffers.close(&mut executor.endpoint)?;
+            let reused_on_both_ranks = !executor.context.group.allgather(address_reused)?.contains(&false);
+            executor.counts.addresses_repeated += u64::from(reused_on_both_ranks);
             if reused_on_both_ranks || result.mismatch.is_some() {
                 return Ok(result);
             }
@@ -75,21 +58,14 @@ impl<'a> CellBuffers<'a> {
         Ok(ExchangeResult::default())
     }
 
-    fn allocate(&mut self, trial: &Trial) -> Result<BufferPair> {
-        BufferPair::new(&mut self.executor.endpoint, &self.executor.context, [self.capacity.buffer_size(trial); 2])
-    }
-
-    fn count_checked(&mut self, trial: &Trial) {
-        let messages = self.capacity.message_count(trial) as u64;
-        self.counters.messages_checked += messages;
-        self.counters.bytes_checked += messages * trial.size as u64;
-    }
-
     /// Releases all buffers, in the order that CUDA requires.
     pub(super) fn close(mut self) -> Result<()> {
-        [self.main]
-            .into_iter()
-            .chain(self.many_allocations)
-            .try_for_each(|buffer_pair| buffer_pair.close(&mut self.executor.endpoint))
+        let mut all = [self.main].into_iter().chain(self.many_allocations);
+        all.try_for_each(|buffers| buffers.close(&mut self.executor.endpoint))
     }
+}
+
+/// Allocates and registers a source and a destination for the layout of `trial`. Collective.
+fn allocate(executor: &mut TrialExecutor, trial: &Trial) -> Result<BufferPair> {
+    BufferPair::new(&mut executor.endpoint, &executor.context, [executor.capacity.buffer_size(trial); 2])
 }

@@ -53,16 +53,8 @@ impl<'a, 'b> CellRun<'a, 'b> {
         cell: StressCell,
         on_status: &'b mut dyn FnMut(&StressCell),
     ) -> Self {
-        Self {
-            buffers,
-            schedule,
-            config,
-            cell,
-            failures: Vec::new(),
-            pending: None,
-            on_status,
-            last_report: Instant::now(),
-        }
+        let (failures, last_report) = (Vec::new(), Instant::now());
+        Self { buffers, schedule, config, cell, failures, pending: None, on_status, last_report }
     }
 
     /// Runs the trials of a round, except those that a known failure explains. Collective.
@@ -83,19 +75,13 @@ impl<'a, 'b> CellRun<'a, 'b> {
         for (scenario, trial) in trials {
             let is_known = self.failures.iter().any(|(_, reproducer)| reproducer.explains(&trial));
             consecutive_skips = if is_known { consecutive_skips + 1 } else { 0 };
-            let is_over = match round {
-                _ if consecutive_skips > MAX_CONSECUTIVE_SKIPS
-                    || (!self.config.minimize && !self.failures.is_empty()) =>
-                {
-                    true
-                }
-                StressRound::RandomUntil(deadline) if !is_known => self.deadline_passed(deadline)?,
-                _ => false,
-            };
-            if is_over {
+            if consecutive_skips > MAX_CONSECUTIVE_SKIPS || (!self.config.minimize && !self.failures.is_empty()) {
                 break;
-            } else if !is_known {
-                self.run_trial(scenario, trial).map_err(|error| error.at(format!("in the trial {trial}")))?;
+            }
+            match round {
+                _ if is_known => {}
+                StressRound::RandomUntil(deadline) if self.deadline_passed(deadline)? => break,
+                _ => self.run_trial(scenario, trial).map_err(|error| error.at(format!("in the trial {trial}")))?,
             }
         }
         Ok(self.snapshot())
@@ -109,23 +95,18 @@ impl<'a, 'b> CellRun<'a, 'b> {
             Some(scenario) => scenario.to_string(),
             None => "replay".into(),
         };
-        *self.buffers.counters.trials.entry(name).or_default() += 1;
+        *self.buffers.executor.counts.trials.entry(name).or_default() += 1;
         let Some(mismatch) = result.mismatch else { return Ok(()) };
 
         self.pending = Some((mismatch.clone(), Reproducer::unminimized(trial)));
         self.report_status();
         let mismatch = self.classify(trial, mismatch)?;
-        match self
-            .failures
-            .iter_mut()
-            .find(|(known, _)| mismatch.size < MIN_CLASSIFIABLE_SIZE || known.kind == mismatch.kind)
-        {
-            Some((_, reproducer)) => reproducer.merge(&trial),
-            None => {
-                let reproducer =
-                    if self.config.minimize { self.minimize(trial)? } else { Reproducer::unminimized(trial) };
-                self.failures.push((mismatch, reproducer));
-            }
+        let is_same_kind = |known: &Mismatch| mismatch.size < MIN_CLASSIFIABLE_SIZE || known.kind == mismatch.kind;
+        if let Some((_, reproducer)) = self.failures.iter_mut().find(|(known, _)| is_same_kind(known)) {
+            reproducer.merge(&trial);
+        } else {
+            let reproducer = if self.config.minimize { self.minimize(trial)? } else { Reproducer::unminimized(trial) };
+            self.failures.push((mismatch, reproducer));
         }
         self.pending = None;
         self.report_status();
@@ -137,16 +118,15 @@ impl<'a, 'b> CellRun<'a, 'b> {
         if self.last_report.elapsed() > REPORT_INTERVAL {
             self.report_status();
         }
-        self.buffers.run(trial, diagnose.then(|| format!("the trial {trial}")).as_deref())
+        self.buffers.run(trial, diagnose)
     }
 
     /// Retries a failed trial until its corruption can be classified, at larger sizes if the message is too short.
     /// Returns the mismatch of the last retry that failed, or else the original one.
     fn classify(&mut self, trial: Trial, mut mismatch: Mismatch) -> Result<Mismatch> {
         let sizes = if trial.size < MIN_CLASSIFIABLE_SIZE { &CLASSIFICATION_SIZES[..] } else { &[trial.size] };
-        let sizes = sizes
-            .iter()
-            .filter(|&size| *size == trial.size || self.config.replay.is_some() || self.schedule.sizes.contains(size));
+        let may_use = |size| size == trial.size || self.config.replay.is_some() || self.schedule.sizes.contains(&size);
+        let sizes = sizes.iter().filter(|&&size| may_use(size));
         for retry in sizes.flat_map(|&size| [Trial { size, ..trial }; CLASSIFICATION_RETRIES]) {
             if mismatch.size >= MIN_CLASSIFIABLE_SIZE && mismatch.kind != Corruption::Unknown.to_string() {
                 break;
@@ -157,9 +137,9 @@ impl<'a, 'b> CellRun<'a, 'b> {
     }
 
     fn minimize(&mut self, failed: Trial) -> Result<Reproducer> {
-        let (Schedule { sizes, capacity: room, .. }, deadline) = (self.schedule, Instant::now() + MINIMIZE_TIME_LIMIT);
+        let (Schedule { sizes, capacity, .. }, deadline) = (self.schedule, Instant::now() + MINIMIZE_TIME_LIMIT);
         let mut cut_short = false;
-        let reproducer = minimize(failed, sizes, *room, &mut |trial| {
+        let reproducer = minimize(failed, sizes, *capacity, &mut |trial| {
             cut_short = self.deadline_passed(deadline)?;
             if cut_short { Ok(None) } else { Ok(Some(self.execute(trial, false)?.mismatch.is_some())) }
         })?;
@@ -190,8 +170,8 @@ impl<'a, 'b> CellRun<'a, 'b> {
             trial: Some(reproducer.trial.to_string()),
             replay: String::new(),
         });
-        let outcome =
-            if self.failures.is_empty() && self.pending.is_none() { CellOutcome::Pass } else { CellOutcome::Fail };
-        StressCell { outcome, counts: self.buffers.counters.clone(), findings: findings.collect(), ..self.cell.clone() }
+        let (findings, counts): (Vec<_>, _) = (findings.collect(), self.buffers.executor.counts.clone());
+        let outcome = if findings.is_empty() { CellOutcome::Pass } else { CellOutcome::Fail };
+        StressCell { outcome, counts, findings, ..self.cell.clone() }
     }
 }

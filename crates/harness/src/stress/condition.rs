@@ -34,22 +34,14 @@ impl Condition {
         let baseline = Trial::baseline(trial.size);
         let other_streams =
             if trial.streams == StreamKind::Blocking { StreamKind::NonBlocking } else { StreamKind::Blocking };
+        let with_starts = |moved: fn(_) -> _| Trial { start_offsets: trial.start_offsets.map(moved), ..trial };
         let all = [
             (Self::Layout(trial.layout), Trial { layout: baseline.layout, ..trial }),
             (Self::Window, Trial { window: 1, ..trial }),
             (Self::SentBy(1), Trial { sender: Some(0), ..trial }),
             (Self::SentBy(0), Trial { sender: Some(1), ..trial }),
-            (
-                Self::AcrossPages,
-                Trial {
-                    start_offsets: trial.start_offsets.map(|start| Slots::DEFAULT_START + start % Slots::GUARD),
-                    ..trial
-                },
-            ),
-            (
-                Self::Unaligned,
-                Trial { start_offsets: trial.start_offsets.map(|start| start - start % Slots::GUARD), ..trial },
-            ),
+            (Self::AcrossPages, with_starts(|start| Slots::DEFAULT_START + start % Slots::GUARD)),
+            (Self::Unaligned, with_starts(|start| start - start % Slots::GUARD)),
             (Self::Source(trial.source), Trial { source: baseline.source, ..trial }),
             (Self::StreamKind(trial.streams), Trial { streams: other_streams, ..trial }),
             (Self::Overwrite, Trial { overwrite: false, ..trial }),

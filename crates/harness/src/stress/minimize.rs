@@ -36,6 +36,9 @@ pub(super) struct Reproducer {
 /// Runs variations of a failed trial often enough to decide whether each one passes.
 struct Minimizer<'a> {
     run_trial: RunTrial<'a>,
+    failed: Trial,
+    /// Whether every repeat of the failed trial failed.
+    is_deterministic: bool,
     capacity: BufferCapacity,
     /// The fewest runs that a trial must complete without a mismatch to count as passing.
     min_runs: usize,
@@ -83,36 +86,33 @@ pub(super) fn minimize(
     let Some(runs) = (TARGET_FAILURES * minimized.repeats).checked_div(minimized.failed_repeats) else {
         return Ok(minimized);
     };
-    let mut minimizer = Minimizer {
-        run_trial,
-        capacity,
-        min_runs: runs as usize,
-        min_messages: runs as usize * capacity.message_count(&failed),
-    };
+    let (min_runs, min_messages) = (runs as usize, runs as usize * capacity.message_count(&failed));
+    let is_deterministic = minimized.failed_repeats == minimized.repeats;
+    let mut minimizer = Minimizer { run_trial, failed, is_deterministic, capacity, min_runs, min_messages };
     // Skip sizes at which a window shrinks to one message or none. A pass there could be due to the window.
-    let fits = |&size: &usize| {
-        capacity.effective_window(&Trial { size, ..failed }) >= capacity.effective_window(&failed).min(2)
-    };
+    let min_window = capacity.effective_window(&failed).min(2);
+    let fits = |&size: &usize| capacity.effective_window(&Trial { size, ..failed }) >= min_window;
     let sizes = &sizes.iter().copied().filter(fits).collect::<Vec<_>>();
 
     let mut needed = Vec::new();
     for (condition, without) in Condition::candidates(failed) {
-        needed.extend((minimizer.fails(&without)? == Some(false)).then_some(condition));
+        if minimizer.fails(&without)? == Some(false) {
+            needed.push(condition);
+        }
     }
     if needed.contains(&Condition::SentBy(0)) && needed.contains(&Condition::SentBy(1)) {
         needed.retain(|condition| !matches!(condition, Condition::SentBy(_)));
         needed.push(Condition::Bidirectional);
     }
 
-    let is_deterministic = minimized.failed_repeats == minimized.repeats;
-    let (smaller, larger) =
-        (sizes.iter().filter(|&&size| size < failed.size), sizes.iter().filter(|&&size| size > failed.size));
-    let (passing_below, smallest) = minimizer.find_size_bound(failed, smaller.copied(), is_deterministic)?;
-    let (passing_above, _) = minimizer.find_size_bound(failed, larger.rev().copied(), is_deterministic)?;
+    let smaller = sizes.iter().copied().filter(|&size| size < failed.size);
+    let larger = sizes.iter().copied().filter(|&size| size > failed.size);
+    let (passing_below, smallest) = minimizer.find_size_bound(smaller)?;
+    let (passing_above, _) = minimizer.find_size_bound(larger.rev())?;
     // An empty message has no byte that could be wrong, so a pass at size 0 gives no lower bound.
     minimized.conditions.extend(passing_below.filter(|&size| size > 0).map(Condition::Above));
     minimized.conditions.extend(passing_above.map(Condition::Below));
-    if failed.size % 2 == 1 && minimizer.even_sizes_pass(failed, sizes, &minimized.conditions)? {
+    if failed.size % 2 == 1 && minimizer.even_sizes_pass(sizes, &minimized.conditions)? {
         let odd = || sizes.iter().filter(|&&size| size % 2 == 1).map(|&size| Trial { size, ..failed });
         minimized.conditions.retain(|bound| !odd().all(|trial| bound.holds(&trial)));
         minimized.conditions.push(Condition::OddSize);
@@ -137,16 +137,11 @@ impl Minimizer<'_> {
     }
 
     /// Tries `sizes`, which must approach that of the failed trial. Returns the last size that passes, if any, and the
-    /// first that fails. If the failure `is_deterministic`, bisection tries to make the two adjacent.
-    fn find_size_bound(
-        &mut self,
-        failed: Trial,
-        sizes: impl Iterator<Item = usize>,
-        is_deterministic: bool,
-    ) -> Result<(Option<usize>, usize)> {
-        let (mut passing, mut failing) = (None, failed.size);
+    /// first that fails. If the failure is deterministic, bisection tries to make the two adjacent.
+    fn find_size_bound(&mut self, sizes: impl Iterator<Item = usize>) -> Result<(Option<usize>, usize)> {
+        let (mut passing, mut failing) = (None, self.failed.size);
         for size in sizes {
-            match self.fails(&Trial { size, ..failed })? {
+            match self.fails(&Trial { size, ..self.failed })? {
                 Some(false) => passing = Some(size),
                 Some(true) => {
                     failing = size;
@@ -155,27 +150,26 @@ impl Minimizer<'_> {
                 None => return Ok((passing, failing)),
             }
         }
-        let exact = passing
-            .filter(|_| is_deterministic)
-            .map(|passing| self.bisect(failed, passing, failing))
-            .transpose()?
-            .flatten();
+        let exact = match passing {
+            Some(passing) if self.is_deterministic => self.bisect(passing, failing)?,
+            _ => None,
+        };
         Ok(exact.map_or((passing, failing), |(passing, failing)| (Some(passing), failing)))
     }
 
     /// Bisects to the adjacent sizes that pass and fail. Returns `None` if time runs out, or if the failing size does
     /// not fail every time, as with a race whose probability changes gradually with the size.
-    fn bisect(&mut self, failed: Trial, mut passing: usize, mut failing: usize) -> Result<Option<(usize, usize)>> {
+    fn bisect(&mut self, mut passing: usize, mut failing: usize) -> Result<Option<(usize, usize)>> {
         while passing.abs_diff(failing) > 1 {
             let size = passing.midpoint(failing);
-            match self.fails(&Trial { size, ..failed })? {
+            match self.fails(&Trial { size, ..self.failed })? {
                 Some(false) => passing = size,
                 Some(true) => failing = size,
                 None => return Ok(None),
             }
         }
         for _ in 0..TARGET_FAILURES {
-            if (self.run_trial)(&Trial { size: failing, ..failed })? != Some(true) {
+            if (self.run_trial)(&Trial { size: failing, ..self.failed })? != Some(true) {
                 return Ok(None);
             }
         }
@@ -183,8 +177,8 @@ impl Minimizer<'_> {
     }
 
     /// Returns whether at least one even size satisfies `bounds`, and all such sizes pass.
-    fn even_sizes_pass(&mut self, failed: Trial, sizes: &[usize], bounds: &[Condition]) -> Result<bool> {
-        let even = sizes.iter().filter(|&&size| size > 0 && size % 2 == 0).map(|&size| Trial { size, ..failed });
+    fn even_sizes_pass(&mut self, sizes: &[usize], bounds: &[Condition]) -> Result<bool> {
+        let even = sizes.iter().filter(|&&size| size > 0 && size % 2 == 0).map(|&size| Trial { size, ..self.failed });
         let even: Vec<_> = even.filter(|trial| bounds.iter().all(|condition| condition.holds(trial))).collect();
         for trial in &even {
             if self.fails(trial)? != Some(false) {
@@ -229,17 +223,18 @@ mod tests {
     const COMPLEX_TRIAL: &str = "size=100001,window=64,from=both,starts=4097:4096,many-allocations,slow-kernel,overwrite,\
                         read-at-once,late-receive";
 
+    fn complex_trial() -> Trial {
+        COMPLEX_TRIAL.parse().unwrap()
+    }
+
     fn capacity() -> BufferCapacity {
         BufferCapacity::new(1 << 20, 64)
     }
 
     /// Minimizes a simulated bug, and returns the conditions and the resulting trial as text.
     fn minimized(mut bug: impl FnMut(&Trial) -> Option<bool>) -> (String, String) {
-        let found =
-            minimize(COMPLEX_TRIAL.parse().unwrap(), &boundary_sizes(&(0..=1 << 20), []), capacity(), &mut |trial| {
-                Ok(bug(trial))
-            })
-            .unwrap();
+        let sizes = boundary_sizes(&(0..=1 << 20), []);
+        let found = minimize(complex_trial(), &sizes, capacity(), &mut |trial| Ok(bug(trial))).unwrap();
         (found.conditions.iter().join(", "), found.trial.to_string())
     }
 
@@ -306,21 +301,14 @@ mod tests {
     fn no_condition_is_reported_if_the_failure_does_not_recur_or_time_runs_out() {
         assert_eq!(minimized(|_| Some(false)), (String::new(), COMPLEX_TRIAL.into()));
         let mut runs = 0..TARGET_FAILURES + 3;
-        assert_eq!(
-            minimized(|trial| runs.next().map(|_| *trial == COMPLEX_TRIAL.parse().unwrap())),
-            (String::new(), COMPLEX_TRIAL.into())
-        );
+        let out_of_time = |trial: &Trial| runs.next().map(|_| *trial == complex_trial());
+        assert_eq!(minimized(out_of_time), (String::new(), COMPLEX_TRIAL.into()));
     }
 
     #[test]
     fn a_second_failure_removes_the_conditions_that_it_disproves() {
         let conditions = vec![Condition::Above(4096), Condition::Window];
-        let mut found = Reproducer {
-            conditions,
-            repeats: 8,
-            failed_repeats: 8,
-            ..Reproducer::unminimized(COMPLEX_TRIAL.parse().unwrap())
-        };
+        let mut found = Reproducer { conditions, failed_repeats: 8, ..Reproducer::unminimized(complex_trial()) };
         let other = "size=8,window=2".parse().unwrap();
         assert!(!found.explains(&other));
         found.merge(&other);

@@ -17,7 +17,7 @@ use std::ops::RangeInclusive;
 use std::time::Instant;
 
 use ferrybench_bootstrap::Group;
-use ferrybench_record::stress::{CellOutcome, CorruptionFinding, PathRange, StressCell};
+use ferrybench_record::stress::{CellOutcome, PathRange, StressCell};
 use ferrybench_record::{Note, NoteCode, labels};
 use ferrybench_transport::{BufferSpec, Endpoint, TransportSettings};
 use itertools::Itertools;
@@ -68,7 +68,7 @@ pub enum StressRound<'a> {
 /// Runs stress test rounds on two ranks, which keep their CPUs and GPUs from one cell to the next.
 pub struct StressRunner<'a> {
     group: &'a Group,
-    placement_spec: &'a PlacementSpec,
+    spec: &'a PlacementSpec,
     placement: Placement,
     on_progress: fn(),
 }
@@ -106,10 +106,10 @@ impl<'a> StressRunner<'a> {
     /// Assigns each rank its GPU and binds it to its CPU for the rest of the process. Collective.
     ///
     /// Later rounds call `on_progress` whenever data has moved.
-    pub fn place(group: &'a Group, placement_spec: &'a PlacementSpec, on_progress: fn()) -> Result<Self> {
-        let placement = Placement::new(group, placement_spec)?;
-        placement.check_requirements(group, placement_spec)?;
-        Ok(Self { group, placement_spec, placement, on_progress })
+    pub fn place(group: &'a Group, spec: &'a PlacementSpec, on_progress: fn()) -> Result<Self> {
+        let placement = Placement::new(group, spec)?;
+        placement.check_requirements(group, spec)?;
+        Ok(Self { group, spec, placement, on_progress })
     }
 
     /// Runs one round in one cell and returns its result. Collective.
@@ -123,40 +123,29 @@ impl<'a> StressRunner<'a> {
         round: StressRound,
         on_status: &mut dyn FnMut(&StressCell),
     ) -> Result<StressCell> {
-        if config.replay.is_some_and(|trial| trial.needs_gpu())
-            && !self.placement_spec.buffers.contains(&BufferLocation::Device)
-        {
+        let has_device = self.spec.buffers.contains(&BufferLocation::Device);
+        if config.replay.is_some_and(|trial| trial.needs_gpu()) && !has_device {
             return Ok(skipped_cell("the trial needs a device buffer".into()));
         }
         let mut cell = self.connect_and_run(config, seed, round, on_status)?;
         let snapshot = cell.clone();
+        // A failure can depend on the messages that preceded it, which a user's `--replay` does not send. So a finding
+        // keeps the simplest of its trials that also fails on a new connection, if any does.
         for finding in cell.findings.iter_mut().filter(|finding| finding.repeats > 0) {
-            finding.trial = self.find_replayable_trial(config, seed, finding, &mut |_| on_status(&snapshot))?;
+            let mut replayable = None;
+            for text in finding.trials().filter(|_| finding.failed_repeats > 0) {
+                let trial = text.parse().expect("a trial reads back");
+                let replay = StressConfig { replay: Some(trial), minimize: false, ..config.clone() };
+                let runs = StressRound::Rerun(&[(trial, finding.repeats.max(cell_run::REPLAY_RUNS))]);
+                let replayed = self.connect_and_run(&replay, seed, runs, &mut |_| on_status(&snapshot))?;
+                if replayed.outcome == CellOutcome::Fail {
+                    replayable = Some(text.clone());
+                    break;
+                }
+            }
+            finding.trial = replayable;
         }
         Ok(cell)
-    }
-
-    /// Returns the simplest trial of a finding that also fails on a new connection, if any does. Collective.
-    ///
-    /// A failure can depend on the messages that preceded it, which a user's `--replay` does not send.
-    fn find_replayable_trial(
-        &self,
-        config: &StressConfig,
-        seed: u32,
-        finding: &CorruptionFinding,
-        on_status: &mut dyn FnMut(&StressCell),
-    ) -> Result<Option<String>> {
-        for text in finding.trials().filter(|_| finding.failed_repeats > 0) {
-            let trial = text.parse().expect("a trial reads back");
-            let replay_config = StressConfig { replay: Some(trial), minimize: false, ..config.clone() };
-            let runs = [(trial, finding.repeats.max(cell_run::REPLAY_RUNS))];
-            if self.connect_and_run(&replay_config, seed, StressRound::Rerun(&runs), on_status)?.outcome
-                == CellOutcome::Fail
-            {
-                return Ok(Some(text.clone()));
-            }
-        }
-        Ok(None)
     }
 
     /// Opens a new connection, runs a round over it and closes it. Collective.
@@ -168,40 +157,34 @@ impl<'a> StressRunner<'a> {
         on_status: &mut dyn FnMut(&StressCell),
     ) -> Result<StressCell> {
         let (group, rank, capacity, range) = (self.group, self.group.rank(), config.capacity(), config.sizes());
-        require_host_memory(group, self.placement_spec, capacity.peak_bytes_per_rank(), &config.settings)?;
-        let buffers = BufferSpec { memory: self.placement_spec.memory(group), bytes: capacity.peak_bytes_per_rank() };
+        require_host_memory(group, self.spec, capacity.peak_bytes_per_rank(), &config.settings)?;
+        let buffers = BufferSpec { memory: self.spec.memory(group), bytes: capacity.peak_bytes_per_rank() };
         let (context, endpoint, PairDescription { ranks, notes }) =
             match PairContext::connect(group, &self.placement, buffers, &config.settings, (*range.start(), 1)) {
                 Err(error) if error.is_refusal() => return Ok(skipped_cell(error.to_string())),
                 connected => connected?,
             };
 
-        let sizes =
-            schedule::boundary_sizes(&range, group.allgather(endpoint.protocol_thresholds(1 - rank)?)?.concat());
-        let on_device =
-            self.placement_spec.buffers.iter().positions(|&place| place == BufferLocation::Device).collect();
-        let schedule =
-            Schedule { sizes, capacity, window: config.window(), device_ranks: on_device, streams: config.streams };
+        let thresholds = group.allgather(endpoint.protocol_thresholds(1 - rank)?)?.concat();
+        let sizes = schedule::boundary_sizes(&range, thresholds);
+        let device_ranks = self.spec.buffers.iter().positions(|&place| place == BufferLocation::Device).collect();
+        let schedule = Schedule { sizes, capacity, window: config.window(), device_ranks, streams: config.streams };
         let library = pair_context::mpi(&endpoint).into_iter().flat_map(|mpi| labels::mpi_lines(&mpi));
         let library = library.map(|line| NoteCode::Configuration.info(line));
         // A stress test reports no speeds, so the notes on how to interpret them are left out.
         let about_speed = [NoteCode::UnreadMessages, NoteCode::GpuTimeSliced, NoteCode::HcaFarFromGpu];
         let notes = notes.iter().filter(|note| !about_speed.contains(&note.code)).cloned();
         let notes = notes.chain(library).chain(notes::one_machine(group)).collect();
-        let cell =
-            StressCell { ranks, path_ranges: bands(&endpoint, group, &schedule)?, notes, ..StressCell::default() };
+        let path_ranges = path_ranges(&endpoint, group, &schedule)?;
+        let cell = StressCell { ranks, path_ranges, notes, ..StressCell::default() };
 
         let pattern_seed = u64::from(seed) << 1 | u64::from(matches!(round, StressRound::First));
+        let executor = TrialExecutor::new(context, endpoint, capacity, pattern_seed, self.on_progress)?;
         // Freeing buffers waits for the GPU, which may have hung. After an error they are leaked to the process's exit.
-        let mut cell_buffers = ManuallyDrop::new(CellBuffers::new(
-            TrialExecutor::new(context, endpoint, pattern_seed, self.on_progress)?,
-            capacity,
-        )?);
-        let cell = CellRun::new(&mut cell_buffers, &schedule, config, cell, on_status).run(seed, round)?;
+        let mut buffers = ManuallyDrop::new(CellBuffers::new(executor)?);
+        let cell = CellRun::new(&mut buffers, &schedule, config, cell, on_status).run(seed, round)?;
         on_status(&cell);
-        ManuallyDrop::into_inner(cell_buffers)
-            .close()
-            .map_err(|error: Error| error.at("while freeing the buffers".into()))?;
+        ManuallyDrop::into_inner(buffers).close().map_err(|error| error.at("while freeing the buffers".into()))?;
         // A rank must not release shared resources while its peer may still be using them.
         group.barrier()?;
         Ok(cell)
@@ -213,19 +196,18 @@ fn skipped_cell(reason: String) -> StressCell {
 }
 
 /// Returns the size ranges that each transport path serves, for single messages and full windows in both directions.
-fn bands(endpoint: &Endpoint, pair: &Group, schedule: &Schedule) -> Result<Vec<PathRange>> {
-    let mut bands: Vec<PathRange> = Vec::new();
+fn path_ranges(endpoint: &Endpoint, pair: &Group, schedule: &Schedule) -> Result<Vec<PathRange>> {
+    let mut ranges = Vec::new();
     for (from, batch) in (0..Plan::RANKS_PER_PAIR).cartesian_product([1, schedule.window]) {
         let path = |&size: &usize| Ok::<_, Error>((size, pair_context::path(endpoint, pair, from, size, batch)?));
         let paths: Vec<_> = schedule.sizes.iter().map(path).try_collect()?;
         for same_path in paths.chunk_by(|first, second| first.1 == second.1) {
-            let band = PathRange {
-                min_size: same_path[0].0,
-                max_size: same_path[same_path.len() - 1].0,
-                path: same_path[0].1.clone(),
-            };
-            bands.extend((!bands.contains(&band)).then_some(band));
+            let ((min_size, path), (max_size, _)) = (same_path[0].clone(), &same_path[same_path.len() - 1]);
+            let range = PathRange { min_size, max_size: *max_size, path };
+            if !ranges.contains(&range) {
+                ranges.push(range);
+            }
         }
     }
-    Ok(bands)
+    Ok(ranges)
 }

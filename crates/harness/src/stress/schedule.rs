@@ -89,12 +89,9 @@ impl Schedule {
         });
         order.collect_vec().into_iter().cycle().map(move |choice| {
             let (scenario, ref sizes) = choices[choice];
-            let size_index = random.usize(..sizes.len());
-            let size = if random.u8(..3) == 0 {
-                random.usize(sizes[size_index.saturating_sub(3)]..=sizes[size_index])
-            } else {
-                sizes[size_index]
-            };
+            let index = random.usize(..sizes.len());
+            let between = sizes[index.saturating_sub(3)]..=sizes[index];
+            let size = if random.u8(..3) == 0 { random.usize(between) } else { sizes[index] };
             let trial = self.trial(scenario, size, random.usize(..2), &mut random);
             (scenario, self.add_random_properties(trial, &mut random))
         })
@@ -132,25 +129,23 @@ impl Schedule {
         let streams =
             self.streams.unwrap_or(if random.bool() { StreamKind::Blocking } else { StreamKind::NonBlocking });
         let single = Trial { sender: Some(variant), read: ReadTiming::Immediate, streams, ..Trial::baseline(size) };
-        let full = Trial { sender: None, window: self.window, ..single };
+        let both_ways = Trial { sender: None, ..single };
+        let full = Trial { window: self.window, ..both_ways };
+        let late = |post| [LatePost::Neither, post][variant];
         let device_rank = self.device_ranks.iter().copied().cycle().nth(variant);
         let from_device = Trial { sender: device_rank, ..single };
+        let from_kernel = Trial { source: SourceWrite::SlowKernel, ..from_device };
         match scenario {
             Scenario::Sizes => single,
             Scenario::Offsets => Trial { start_offsets: unaligned_starts(random), ..single },
             Scenario::AcrossPages => Trial { start_offsets: [GPU_PAGE - (size / 2).min(GPU_PAGE / 4); 2], ..single },
-            Scenario::SharedPage => Trial {
-                layout: BufferLayout::SharedPage,
-                sender: None,
-                start_offsets: unaligned_starts(random),
-                ..single
-            },
-            Scenario::Windows => Trial { late: [LatePost::Neither, LatePost::Receive][variant], ..full },
-            Scenario::ManyAllocations => Trial {
-                layout: BufferLayout::ManyAllocations,
-                late: [LatePost::Neither, LatePost::Send][variant],
-                ..full
-            },
+            Scenario::SharedPage => {
+                Trial { layout: BufferLayout::SharedPage, start_offsets: unaligned_starts(random), ..both_ways }
+            }
+            Scenario::Windows => Trial { late: late(LatePost::Receive), ..full },
+            Scenario::ManyAllocations => {
+                Trial { layout: BufferLayout::ManyAllocations, late: late(LatePost::Send), ..full }
+            }
             Scenario::Reallocation => {
                 Trial { layout: BufferLayout::Reallocated, window: self.window.min(REALLOCATED_WINDOW), ..full }
             }
@@ -159,12 +154,8 @@ impl Schedule {
                 Trial { sender: device_rank.map(|rank| 1 - rank), read: ReadTiming::RunningKernel, ..single }
             }
             Scenario::PageableCopy => Trial { source: SourceWrite::PageableCopy, ..from_device },
-            Scenario::BlockingStream => {
-                Trial { source: SourceWrite::SlowKernel, streams: StreamKind::Blocking, ..from_device }
-            }
-            Scenario::NonBlockingStream => {
-                Trial { source: SourceWrite::SlowKernel, streams: StreamKind::NonBlocking, ..from_device }
-            }
+            Scenario::BlockingStream => Trial { streams: StreamKind::Blocking, ..from_kernel },
+            Scenario::NonBlockingStream => Trial { streams: StreamKind::NonBlocking, ..from_kernel },
         }
     }
 
@@ -219,11 +210,8 @@ mod tests {
         }
         assert!(round.iter().all(|(_, trial)| trial.source == SourceWrite::Ready || trial.sender == Some(1)));
         let is_full = |trial: &Trial| schedule.capacity.effective_window(trial) == 64 && trial.sender.is_none();
-        assert!(
-            round
-                .iter()
-                .any(|(_, trial)| is_full(trial) && schedule.capacity.slot_ranges(trial).len() == ALLOCATION_COUNT)
-        );
+        let is_spread = |trial: &Trial| schedule.capacity.slot_ranges(trial).len() == ALLOCATION_COUNT;
+        assert!(round.iter().any(|(_, trial)| is_full(trial) && is_spread(trial)));
     }
 
     #[test]
@@ -241,19 +229,12 @@ mod tests {
             let schedule = schedule(range.clone(), window, &[0]);
             for (_, trial) in schedule.first_round(3).into_iter().chain(schedule.random_trials(3).take(3000)) {
                 let read: Trial = trial.to_string().parse().unwrap();
-                assert_eq!(
-                    Trial {
-                        streams: if trial.source == SourceWrite::SlowKernel { read.streams } else { trial.streams },
-                        ..read
-                    },
-                    trial
-                );
+                let streams = if trial.source == SourceWrite::SlowKernel { read.streams } else { trial.streams };
+                assert_eq!(Trial { streams, ..read }, trial);
                 let (rows, size) = (schedule.capacity.slot_ranges(&trial), schedule.capacity.buffer_size(&trial));
                 assert!(range.contains(&trial.size) && rows.iter().all(|rows| rows.from.count > 0), "{trial}");
-                assert_eq!(
-                    rows.iter().map(|rows| rows.to.count).sum::<usize>(),
-                    schedule.capacity.effective_window(&trial)
-                );
+                let messages: usize = rows.iter().map(|rows| rows.to.count).sum();
+                assert_eq!(messages, schedule.capacity.effective_window(&trial));
                 for rows in rows {
                     assert!(rows.from.buffer_size().max(rows.to.buffer_size()) <= size, "{trial}");
                     assert!(trial.layout != BufferLayout::SharedPage || rows.to.start >= rows.from.buffer_size());

@@ -4,10 +4,12 @@
 //! the fields that differ from their baseline, as in `size=4096,window=8,from=both,overwrite`.
 
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 use ferrybench_memory::{GPU_PAGE, Slots};
 use ferrybench_record::text::parse_size;
+use itertools::Itertools;
 use strum::{Display, EnumString, VariantNames};
 
 use crate::plan::Plan;
@@ -125,6 +127,7 @@ impl Trial {
 
     /// Returns the text of every field, in a fixed order. The kind of stream appears only where it has an effect.
     fn tokens(&self) -> [String; 10] {
+        let uses_stream = self.source == SourceWrite::SlowKernel || self.overwrite;
         [
             format!("size={}", self.size),
             format!("window={}", self.window),
@@ -132,12 +135,7 @@ impl Trial {
             format!("starts={}:{}", self.start_offsets[0], self.start_offsets[1]),
             self.layout.to_string(),
             self.source.to_string(),
-            if self.source == SourceWrite::SlowKernel || self.overwrite {
-                self.streams
-            } else {
-                StreamKind::NonBlocking
-            }
-            .to_string(),
+            if uses_stream { self.streams } else { StreamKind::NonBlocking }.to_string(),
             if self.overwrite { "overwrite" } else { "" }.into(),
             self.read.to_string(),
             self.late.to_string(),
@@ -146,17 +144,16 @@ impl Trial {
 
     /// Sets the field that one comma-separated token names. Returns `None` if the token is unknown or out of range.
     fn apply_token(&mut self, token: &str) -> Option<()> {
-        let start =
-            |text: &str| text.parse().ok().filter(|start| (Slots::GUARD..=Self::MAX_START_OFFSET).contains(start));
+        let parse_in = |text: &str, range: RangeInclusive<usize>| text.parse().ok().filter(|n| range.contains(n));
+        let start = |text| parse_in(text, Slots::GUARD..=Self::MAX_START_OFFSET);
         match token.split_once('=') {
             Some(("size", size)) => self.size = parse_size(size).ok().filter(|&size| size <= Plan::MAX_SIZE)?,
-            Some(("window", count)) => {
-                self.window = count.parse().ok().filter(|count| (1..=Plan::MAX_WINDOW).contains(count))?
-            }
+            Some(("window", count)) => self.window = parse_in(count, 1..=Plan::MAX_WINDOW)?,
             Some(("from", "both")) => self.sender = None,
-            Some(("from", rank)) => self.sender = Some(rank.parse().ok().filter(|&rank| rank < Plan::RANKS_PER_PAIR)?),
+            Some(("from", rank)) => self.sender = Some(parse_in(rank, 0..=1)?),
             Some(("starts", both)) => {
-                self.start_offsets = both.split_once(':').and_then(|(a, b)| Some([start(a)?, start(b)?]))?
+                let (source, destination) = both.split_once(':')?;
+                self.start_offsets = [start(source)?, start(destination)?];
             }
             None if token == "overwrite" => self.overwrite = true,
             _ => (token.parse().map(|layout| self.layout = layout))
@@ -173,8 +170,7 @@ impl Trial {
 impl fmt::Display for Trial {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let tokens = self.tokens().into_iter().zip(Self::baseline(usize::MAX).tokens());
-        let differing: Vec<_> = tokens.filter(|(token, baseline)| token != baseline).map(|(token, _)| token).collect();
-        out.write_str(&differing.join(","))
+        out.write_str(&tokens.filter(|(token, baseline)| token != baseline).map(|(token, _)| token).join(","))
     }
 }
 
@@ -184,9 +180,8 @@ impl FromStr for Trial {
     fn from_str(text: &str) -> Result<Self, String> {
         let mut trial = Self::baseline(usize::MAX);
         for word in text.split(',') {
-            trial
-                .apply_token(&word.trim().to_lowercase())
-                .ok_or(format!("'{word}' is no part of a trial, or is out of range"))?;
+            let token = word.trim().to_lowercase();
+            trial.apply_token(&token).ok_or(format!("'{word}' is no part of a trial, or is out of range"))?;
         }
         if trial.size == usize::MAX { Err("a trial needs its size=BYTES".into()) } else { Ok(trial) }
     }

@@ -25,4 +25,4 @@ pub(crate) use self::context::{create_stream, query_result};
 pub use self::driver::GpuInfo;
 pub(crate) use self::driver::check;
 pub(crate) use self::kernels::THREADS_PER_BLOCK;
-pub use self::nvml::{GpuLinks, GpuStatus, NvlinkEnd, NvmlMonitor, count_nvlinks_to};
+pub use self::nvml::{GpuLinks, GpuStatus, NvlinkEnd, NvmlMonitor};

@@ -43,8 +43,6 @@ pub struct GpuLinks {
     pub is_coherent: bool,
     /// The remote end of each active NVLink.
     pub nvlink_ends: Vec<NvlinkEnd>,
-    /// The values of `nvlink_ends` as the doctor's facts store them.
-    pub nvlinks: Vec<String>,
     /// The number of NVLinks that are inactive.
     pub nvlinks_down: usize,
     /// The rate of one NVLink in each direction, in MB/s.
@@ -83,16 +81,10 @@ impl NvmlMonitor {
             false => link.remote_pci_info().map(|end| NvlinkEnd::Device(to_sysfs_address(&end.bus_id))),
         });
         let nvlink_ends: Vec<_> = ends.map(Result::unwrap_or_default).collect();
-        let as_text = |end: &NvlinkEnd| match end {
-            NvlinkEnd::Switch => "switch".into(),
-            NvlinkEnd::Unknown => String::new(),
-            NvlinkEnd::Device(address) => address.clone(),
-        };
         let speed = device.field_values_for(&[FieldId(NVML_FI_DEV_NVLINK_SPEED_MBPS_COMMON)]).unwrap_or_default();
         GpuLinks {
             pcie: device.max_pcie_link_gen().ok().zip(device.max_pcie_link_width().ok()),
             is_coherent,
-            nvlinks: nvlink_ends.iter().map(as_text).collect(),
             nvlink_ends,
             nvlinks_down: down.len(),
             nvlink_mb_s: speed.into_iter().find_map(|sample| match sample.ok()?.value {
@@ -149,12 +141,6 @@ impl NvlinkEnd {
             direct => direct,
         }
     }
-}
-
-/// Works like [`NvlinkEnd::count_to`], for [`GpuLinks::nvlinks`].
-pub fn count_nvlinks_to(ends: &[String], gpu: &str) -> usize {
-    let counts = [gpu, "switch"].map(|wanted| ends.iter().filter(|&end| end == wanted && !end.is_empty()).count());
-    if counts[0] > 0 { counts[0] } else { counts[1] }
 }
 
 /// Converts NVML's PCI address, whose domain has eight digits, into the form that sysfs uses.
