@@ -91,15 +91,10 @@ fn by_machine(group: &Group, requests: &[CpuRequest]) -> Vec<Vec<CpuRequest>> {
 /// another rank's GPU.
 fn reserve(requests: &[CpuRequest]) -> (Vec<CpuAssignment>, Reservation) {
     let mut affinities = requests.iter().map(|request| request.affinity.clone()).collect_vec();
-    let any_local_cpus = affinities
-        .iter()
-        .map(|affinity| affinity.numa_local.clone())
-        .find(|local_cpus| !local_cpus.is_empty())
-        .unwrap_or_default();
-    affinities
-        .iter_mut()
-        .filter(|affinity| affinity.numa_local.is_empty())
-        .for_each(|affinity| affinity.numa_local.clone_from(&any_local_cpus));
+    let with_gpu = requests.iter().find(|request| !request.affinity.numa_local.is_empty());
+    for affinity in affinities.iter_mut().filter(|affinity| affinity.numa_local.is_empty()) {
+        affinity.numa_local = with_gpu.map(|request| request.affinity.numa_local.clone()).unwrap_or_default();
+    }
 
     let claims = Claims::on_this_node();
     let chosen = choose_cpus(&affinities, |cpu| claims.load(cpu));
@@ -141,14 +136,8 @@ impl Reservation {
             shared("the GPU at", list_shared(&self.gpus), "give each run its own --gpus"),
             displaced,
         ];
-        Ok(group
-            .gather(own)?
-            .into_iter()
-            .flatten()
-            .flatten()
-            .take(MAX_WARNINGS)
-            .map(|text| NoteCode::ConcurrentRun.warning(text))
-            .collect())
+        let texts = group.gather(own)?.into_iter().flatten().flatten();
+        Ok(texts.take(MAX_WARNINGS).map(|text| NoteCode::ConcurrentRun.warning(text)).collect())
     }
 }
 

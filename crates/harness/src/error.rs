@@ -25,6 +25,16 @@ impl Error {
         Self { place: Some(place), ..self }
     }
 
+    /// Adds the size and the stage of a measurement, such as "timed iteration 3".
+    pub(crate) fn at_size(self, size: usize, stage: &str) -> Self {
+        self.at(format!("at size {size}, in {stage}"))
+    }
+
+    /// Adds "while setting up", unless the error only says that something is unavailable.
+    pub(crate) fn during_setup(self) -> Self {
+        if self.is_unavailable() { self } else { self.at("while setting up".into()) }
+    }
+
     /// Returns whether the machine lacks a capability, as opposed to a failure at run time.
     pub fn is_unavailable(&self) -> bool {
         self.cause.is_unavailable()

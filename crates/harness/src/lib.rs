@@ -4,11 +4,11 @@
 //! ferrybench programs and has no stable interface.
 
 mod affinity;
+mod describe;
 mod error;
 mod line_rate;
 pub mod matrix;
 mod notes;
-mod pair_context;
 mod placement;
 mod plan;
 pub mod raw;
@@ -17,8 +17,13 @@ pub mod stress;
 pub mod suite;
 mod timer;
 pub mod tune;
+mod workload;
 mod workloads;
 
 pub use error::{Error, Result};
-pub use plan::{BufferLocation, BufferNum, HostMemory, PlacementSpec, Plan, Requirement};
-pub use runner::{PlacedRanks, SweepRunner};
+pub use placement::PlacedRanks;
+pub use plan::{BufferLocation, BufferNum, HostMemory, IterationCounts, PlacementSpec, Plan, Requirement};
+pub use runner::SweepRunner;
+pub use workload::{Create, Description, RankCount, RankResult, Summary, Workload, WorkloadInfo, WorkloadOption};
+use workloads::pt2pt::pair_context;
+pub use workloads::{WORKLOADS, workload_of};

@@ -1,16 +1,28 @@
 //! Assigns each rank its GPU and its CPU, and rejects placements and buffer sizes that cannot work.
 
+use std::cell::OnceCell;
 use std::mem;
 
 use ferrybench_bootstrap::{Group, launcher_local_rank, launcher_rank};
 use ferrybench_memory::{Gpu, GpuInfo};
-use ferrybench_record::RankRecord;
-use ferrybench_system::{Cpu, Machine, available_memory};
+use ferrybench_record::{Note, RankRecord};
+use ferrybench_system::available_memory;
 use ferrybench_transport::TransportSettings;
 
 use crate::affinity::{self, Reservation};
+use crate::describe;
 use crate::error::{Error, Result};
-use crate::plan::{BufferLocation, PlacementSpec, Requirement};
+use crate::plan::{BufferLocation, PlacementSpec};
+pub(crate) use crate::workloads::pt2pt::pair_placement::shared_gpu;
+
+/// Ranks that have been given their GPUs and CPUs. They can run several sweeps.
+pub struct PlacedRanks<'a> {
+    /// All ranks of the job.
+    pub world: &'a Group,
+    /// The part of `world` that this rank works in, if a workload has split the ranks. It is kept for later sweeps.
+    pub(crate) subgroup: OnceCell<Group>,
+    pub(crate) placement: Placement,
+}
 
 /// This rank's GPU, its description for the record, and its claims against other runs.
 pub(crate) struct Placement {
@@ -18,6 +30,34 @@ pub(crate) struct Placement {
     pub(crate) gpu: Option<Gpu>,
     pub(crate) rank: RankRecord,
     pub(crate) reservation: Reservation,
+}
+
+impl<'a> PlacedRanks<'a> {
+    /// Gives each rank its GPU and its CPU. Collective.
+    pub fn new(world: &'a Group, spec: &PlacementSpec) -> Result<Self> {
+        let placement = Placement::new(world, spec).map_err(Error::during_setup)?;
+        world.barrier().map_err(|error| Error::from(error).during_setup())?;
+        Ok(Self { world, subgroup: OnceCell::new(), placement })
+    }
+
+    /// Notifies the other ranks that this rank is aborting with `error`.
+    pub fn broadcast_abort(&self, error: &Error) {
+        [self.world].into_iter().chain(self.subgroup.get()).for_each(|group| error.announce(group));
+    }
+
+    /// Releases the claims on CPUs and GPUs, so that other runs can use them. Dropping the value also does this.
+    pub fn release(&mut self) {
+        self.placement.reservation = Reservation::default();
+    }
+
+    /// Returns, on rank 0, warnings about other runs that have affected the ranks since they were placed. Collective.
+    pub fn other_run_warnings(&self) -> Result<Vec<Note>> {
+        self.placement.reservation.warnings(self.world).map_err(|error| error.at("between two sizes".into()))
+    }
+
+    pub(crate) fn pair(&self) -> &Group {
+        self.world
+    }
 }
 
 impl Placement {
@@ -29,13 +69,7 @@ impl Placement {
         // Open the GPU before binding, because the CUDA driver starts threads that must not inherit the single CPU.
         let gpu = info.as_ref().filter(|_| on_gpu).map(Gpu::open).transpose()?;
         let (cpu, reservation) = affinity::bind_rank(group, spec, info.as_ref(), gpu.as_ref().map(Gpu::info))?;
-        Ok(Self { rank: describe_rank(group, spec, cpu, gpu.as_ref().map(Gpu::info)), gpu, reservation })
-    }
-
-    /// Fails if the pair's placement does not meet a `--require` option. Collective over the pair.
-    pub(crate) fn check_requirements(&self, pair: &Group, spec: &PlacementSpec) -> Result<()> {
-        let ranks = pair.allgather(self.rank.clone())?;
-        spec.require.iter().try_for_each(|&requirement| enforce(requirement, pair, &ranks))
+        Ok(Self { rank: describe::rank(group, spec, cpu, gpu.as_ref().map(Gpu::info)), gpu, reservation })
     }
 }
 
@@ -52,11 +86,6 @@ impl PlacementSpec {
 /// Groups the ranks by physical machine. Ranks in different containers on one machine are in the same group.
 pub(crate) fn machines(group: &Group) -> Vec<Vec<usize>> {
     group.partition_by_node(|first, other| first.shares_kernel(other))
-}
-
-/// Returns the GPU that holds the buffers of both ranks of a pair, if they use the same one.
-pub(crate) fn shared_gpu(ranks: &[RankRecord]) -> Option<&ferrybench_record::GpuRecord> {
-    ranks[0].gpu.as_ref().filter(|first| ranks[1].gpu.as_ref().is_some_and(|second| first.uuid == second.uuid))
 }
 
 /// Fails if a machine lacks the host memory for its ranks' buffers of `bytes` each and their staging memory.
@@ -95,44 +124,4 @@ fn choose_gpu(spec: &PlacementSpec, rank: usize, local_rank: usize) -> Result<Gp
     let index = named.copied().unwrap_or(local_rank % count);
     let missing = || Error::unavailable(format!("--gpus names GPU {index}, but the driver lists {count}, from GPU 0"));
     visible.into_iter().nth(index).ok_or_else(missing)
-}
-
-fn enforce(requirement: Requirement, pair: &Group, ranks: &[RankRecord]) -> Result<()> {
-    let violation = match requirement {
-        Requirement::DistinctNodes => {
-            pair.node(0).is_same(pair.node(1)).then(|| format!("both ranks are on {}", ranks[0].host))
-        }
-        Requirement::DistinctGpus => match ranks.iter().find(|rank| rank.gpu.is_none()) {
-            Some(rank) => Some(format!("rank {} has host buffers, and uses no GPU", rank.rank)),
-            None => shared_gpu(ranks).map(|gpu| format!("both ranks are on GPU {}", gpu.index)),
-        },
-    };
-    violation.map_or(Ok(()), |why| Err(Error::unavailable(format!("--require {requirement} is not met: {why}"))))
-}
-
-/// Describes this rank's host, CPU and GPU for the record.
-fn describe_rank(group: &Group, spec: &PlacementSpec, cpu: Cpu, gpu: Option<&GpuInfo>) -> RankRecord {
-    let (rank, host) = (group.rank(), group.node(group.rank()).host.clone());
-    let Machine { kernel, architecture, cpu_model, gpu_driver } = Machine::local();
-    let cpu = ferrybench_record::CpuRecord {
-        model: cpu_model,
-        id: cpu.id,
-        core: cpu.core,
-        socket: cpu.socket,
-        numa_node: None,
-        cache_bytes: cpu.cache_bytes,
-    };
-    let gpu = gpu.cloned().map(|gpu| ferrybench_record::GpuRecord {
-        index: gpu.index,
-        name: gpu.name,
-        uuid: gpu.uuid,
-        pci_address: gpu.pci_address,
-        memory_bytes: gpu.memory_bytes,
-        cache_bytes: gpu.cache_bytes,
-        driver: gpu_driver,
-        cuda_version: gpu.cuda_version,
-        mps: gpu.mps,
-    });
-    let node = (0..rank).find(|&other| group.node(other).is_same(group.node(rank))).unwrap_or(rank);
-    RankRecord { rank, host, node, kernel, architecture, memory: spec.memory(group).to_string(), cpu, gpu, nic: None }
 }

@@ -1,4 +1,4 @@
-//! The parameters of a benchmark run, and OSU's defaults for those that the user does not set.
+//! The parameters of a benchmark run.
 
 use std::iter;
 use std::time::Duration;
@@ -22,16 +22,16 @@ pub struct Plan {
     pub benchmark: Benchmark,
     /// Where the ranks run and where their buffers are.
     pub placement: PlacementSpec,
-    /// The rank within each pair, 0 or 1, that starts each exchange and measures its time.
+    /// In a pt2pt benchmark, the rank within each pair, 0 or 1, that starts each exchange and measures its time.
     pub initiator: usize,
     /// The first message size, in bytes.
     pub min_size: usize,
     /// The upper bound in bytes up to which the size doubles. It is between `min_size` and
     /// [`MAX_SIZE`](Self::MAX_SIZE).
     pub max_size: usize,
-    /// The number of timed iterations at each size, at least 1. Default: OSU's number for that size.
+    /// The number of timed iterations at each size, at least 1. Default: the benchmark's number for that size.
     pub iterations: Option<u64>,
-    /// The number of warm-up iterations at each size. Default: OSU's number for that size.
+    /// The number of warm-up iterations at each size. Default: the benchmark's number for that size.
     pub warmup: Option<u64>,
     /// The approximate time limit for the timed loop of one size, which is met by running fewer iterations.
     pub time_per_size: Option<Duration>,
@@ -51,6 +51,15 @@ pub struct Plan {
     pub settings: TransportSettings,
     /// How long a rank waits without progress before it aborts.
     pub timeout: Duration,
+}
+
+/// How often the loop of one message size runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct IterationCounts {
+    /// The number of untimed iterations that come first.
+    pub warmup: u64,
+    /// The number of timed iterations, at least 1.
+    pub timed: u64,
 }
 
 /// The requested placement of the ranks and their buffers. It cannot change during the life of the processes.
@@ -211,22 +220,25 @@ impl Plan {
         }
     }
 
-    /// Returns the numbers of warm-up and timed iterations for `size`. `iteration_ns` is the mean iteration time at the
-    /// previous size, from which the time limit is estimated.
-    pub(crate) fn iteration_counts(&self, size: usize, iteration_ns: Option<f64>) -> (u64, u64) {
-        let (warmup, iterations) = match (self.benchmark, size > LARGE_MESSAGE_BYTES) {
-            (Benchmark::Latency | Benchmark::MultiLat, false) => (100, 10_000),
-            (Benchmark::Latency | Benchmark::MultiLat, true) => (10, 1000),
-            (Benchmark::MbwMr, _) | (_, false) => (10, 100),
-            (_, true) => (2, 20),
-        };
+    /// Returns the counts for `size`, given the benchmark's `defaults` for small and for large messages. `iteration_ns`
+    /// is the mean iteration time at the previous size, from which the time limit is estimated.
+    pub(crate) fn iteration_counts(
+        &self,
+        size: usize,
+        defaults: [IterationCounts; 2],
+        iteration_ns: Option<f64>,
+    ) -> IterationCounts {
+        let IterationCounts { warmup, timed } = defaults[usize::from(size > LARGE_MESSAGE_BYTES)];
         let exchanges = if self.validation { 1 + self.validation_warmup } else { 1 };
         let affordable = self
             .time_per_size
             .zip(iteration_ns)
             .map(|(time, iteration_ns)| time.as_nanos() as f64 / (iteration_ns * exchanges as f64));
         let most = affordable.map_or(u64::MAX, |count| MIN_ITERATIONS.max(count as u64));
-        (self.warmup.unwrap_or(warmup.min(most)), self.iterations.unwrap_or(iterations).min(most))
+        IterationCounts {
+            warmup: self.warmup.unwrap_or(warmup.min(most)),
+            timed: self.iterations.unwrap_or(timed).min(most),
+        }
     }
 
     /// Returns the window layout that is really used.

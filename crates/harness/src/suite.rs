@@ -4,11 +4,13 @@ use ferrybench_record::{Benchmark, Record, Run, SkipRecord};
 use ferrybench_transport::{MPI, builtin_names};
 
 use crate::plan::BufferLocation;
+use crate::workload::WorkloadInfo;
+use crate::workloads::WORKLOADS;
 
 /// One size sweep of a suite: a benchmark with its buffers and transport.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SuiteCase {
-    /// The benchmark to run, which is one of those for a single pair.
+    /// The benchmark to run.
     pub benchmark: Benchmark,
     /// The buffer locations of rank 0 and rank 1.
     pub buffers: [BufferLocation; 2],
@@ -31,7 +33,7 @@ pub struct SkipReason {
 
 /// Returns the benchmarks that the suite runs.
 pub fn benchmarks() -> impl Iterator<Item = Benchmark> {
-    Benchmark::SINGLE_PAIR.into_iter()
+    WORKLOADS.iter().filter(|workload| workload.is_in_suite).map(WorkloadInfo::benchmark)
 }
 
 impl SuiteCase {
@@ -46,7 +48,6 @@ impl SuiteCase {
             .map(|buffers| (buffers, "auto", true));
         // An MPI that is not CUDA-aware may crash on device buffers, so its `H H` cases come first.
         let paths = builtin.chain(pageable).chain(buffers.rev().map(|buffers| (buffers, MPI, false)));
-        // Benchmarks are ordered by the memory that they need, so if one does not fit, the later ones do not either.
         paths.flat_map(|(buffers, transport, is_pageable)| {
             benchmarks().map(move |benchmark| Self { benchmark, buffers, transport, is_pageable })
         })
@@ -115,10 +116,12 @@ pub fn run(
                 waiting.retain(|(other, _)| *other != case);
                 record.skipped.push(case.skip(SkipReason { failed: true, ..reason }));
             }
-            // The later benchmarks with the same buffers and transport need at least as much, so skip them too.
+            // The pt2pt benchmarks are ordered by the memory that they need, so the later ones with the same buffers
+            // and transport cannot run either.
             Err(reason) => {
                 let is_alike = |(other, _): &mut (SuiteCase, u32)| {
-                    other.benchmark >= case.benchmark && SuiteCase { benchmark: case.benchmark, ..*other } == case
+                    let is_later = other.benchmark > case.benchmark && Benchmark::PT2PT.contains(&other.benchmark);
+                    *other == case || (is_later && SuiteCase { benchmark: case.benchmark, ..*other } == case)
                 };
                 let alike = waiting.extract_if(.., is_alike).filter(|&(_, repeat)| repeat == 1).map(|(case, _)| case);
                 record.skipped.extend([case.clone()].into_iter().chain(alike).map(|case| case.skip(reason.clone())));

@@ -6,7 +6,7 @@ mod counter;
 use std::time::Duration;
 
 use ferrybench_bootstrap::{BootstrapConfig, Group};
-use ferrybench_harness::{BufferLocation, BufferNum, HostMemory, PlacedRanks, PlacementSpec, Plan, SweepRunner};
+use ferrybench_harness::{BufferLocation, HostMemory, PlacedRanks, PlacementSpec, Plan, SweepRunner};
 use ferrybench_record::Benchmark;
 use libtest_mimic::{Arguments, Trial};
 
@@ -28,34 +28,18 @@ fn run_rank() {
     let bootstrap =
         BootstrapConfig { manual_role: None, token: None, timeout: TIMEOUT, on_listening: &|_, _| (), on_failure };
     let group = bootstrap.connect().unwrap().unwrap_or_else(|| Group::start(2, TIMEOUT).unwrap());
-    let spec = PlacementSpec {
-        buffers: [BufferLocation::Host; 2],
-        host_memory: HostMemory::Pinned,
-        gpus: None,
-        cpus: None,
-        require: Vec::new(),
-    };
+    let spec = PlacementSpec::new([BufferLocation::Host; 2], HostMemory::Pinned);
     let placed = PlacedRanks::new(&group, &spec).unwrap();
     for (benchmark, window, size, touch) in
         [(Benchmark::Latency, 1, 8, false), (Benchmark::Bw, 4, 16 << 10, true), (Benchmark::Bibw, 64, 8, false)]
     {
         let plan = |iterations| Plan {
-            benchmark,
-            placement: spec.clone(),
-            initiator: 0,
             min_size: size,
             max_size: size,
             iterations: Some(iterations),
-            warmup: None,
-            time_per_size: None,
             window,
-            buffer_num: BufferNum::Single,
-            validation: false,
-            validation_warmup: 0,
             touch,
-            percentiles: Vec::new(),
-            settings: Default::default(),
-            timeout: TIMEOUT,
+            ..Plan::new(benchmark, spec.clone(), Default::default(), TIMEOUT)
         };
         let [few, many] = [10, 5000].map(|iterations| allocations(&placed, &plan(iterations)));
         // The margin allows for summarizing a histogram with more samples, which takes a few more allocations.

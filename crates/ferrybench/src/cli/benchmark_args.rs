@@ -1,13 +1,18 @@
-//! The command-line options of the pt2pt benchmarks, and their conversion into a [`BenchmarkJob`].
+//! The command-line options of the benchmarks, and their conversion into a [`BenchmarkJob`].
 
 use std::path::PathBuf;
 use std::time::Duration;
 
+use clap::parser::ValueSource;
+use clap::{ArgMatches, Args, Command};
 use ferrybench_bindings::mpi::Datatype;
-use ferrybench_harness::{BufferLocation, BufferNum, PlacementSpec, Plan, Requirement};
+use ferrybench_harness::{
+    BufferLocation, BufferNum, PlacementSpec, Plan, RankCount, Requirement, WorkloadInfo, WorkloadOption,
+};
 use ferrybench_record::Benchmark;
 use ferrybench_transport::TransportSettings;
 use itertools::Itertools;
+use strum::VariantArray;
 
 use super::job::{BenchmarkJob, VARIED_WINDOWS};
 use super::manual_launch::ManualLaunchArgs;
@@ -24,8 +29,8 @@ pub(crate) const OUTPUT_HEADING: &str = "Output";
 /// The value of SRC or DST. `None` stands for OSU's plain `M`, which is run as `MH` with a warning.
 type BufferArg = Option<BufferLocation>;
 
-/// The options of all pt2pt benchmarks. Those that do not apply to a benchmark are hidden from its help and rejected.
-#[derive(clap::Args)]
+/// The options of all benchmarks. Those that do not apply to a benchmark are hidden from its help and rejected.
+#[derive(Args)]
 #[command(allow_negative_numbers = true, args_override_self = true)]
 pub(crate) struct BenchmarkArgs {
     /// Buffer location of rank 0, or of the lower half of the ranks: H (host), D (device), MD (managed, used by the
@@ -39,10 +44,9 @@ pub(crate) struct BenchmarkArgs {
     /// Message sizes in bytes, doubling from MIN to MAX; the suffixes K, M and G are powers of 1024
     #[arg(short, long, value_name = "[MIN:]MAX", default_value = "1:4M", value_parser = values::sizes, help_heading = OSU)]
     message_size: (usize, usize),
-    /// Timed iterations per size [default: 10000 for latency and 100 for bandwidth; above 8 KiB, 1000 and 20]
+    // The help of `iterations`, `warmup` and `ranks` depends on the benchmark, and is set in `add_to`.
     #[arg(short, long, value_name = "N", value_parser = count::<1, MAX_ITERATIONS>, help_heading = OSU)]
     iterations: Option<usize>,
-    /// Warm-up iterations per size [default: 100 for latency and 10 for bandwidth; above 8 KiB, 10 and 2]
     #[arg(short = 'x', long, value_name = "N", value_parser = count::<0, MAX_ITERATIONS>, help_heading = OSU)]
     warmup: Option<usize>,
     /// Number of messages sent back to back in each iteration [default: 64]
@@ -91,7 +95,6 @@ pub(crate) struct BenchmarkArgs {
 
     #[command(flatten)]
     transport_args: TransportArgs,
-    /// Number of ranks to start on this node, which must be even [default: 2, or the launcher's count]
     #[arg(long, value_name = "N", value_parser = count::<2, { Plan::MAX_RANKS }>, help_heading = PLACEMENT_HEADING)]
     ranks: Option<usize>,
     /// Exit with code 3 unless the ranks of each pair are placed like this
@@ -113,27 +116,43 @@ pub(crate) struct BenchmarkArgs {
 }
 
 impl BenchmarkArgs {
-    /// Returns the clap ids of the options that do not apply to `benchmark`.
-    pub(crate) fn inapplicable_options(benchmark: Benchmark) -> impl Iterator<Item = &'static str> {
-        let of_mbw_mr = ["print_rate", "vary_window", "num_pairs"].map(|name| (benchmark != Benchmark::MbwMr, name));
-        let others = [
-            (benchmark.single_pair_benchmark() == Benchmark::Latency, "window_size"),
-            (!benchmark.is_multi_pair(), "ranks"),
-        ];
-        of_mbw_mr.into_iter().chain(others).filter_map(|(is_inapplicable, name)| is_inapplicable.then_some(name))
+    /// Adds the options to the command of a benchmark, with that benchmark's defaults in their help.
+    pub(crate) fn add_to(command: Command, workload: &WorkloadInfo) -> Command {
+        let [small, large] = workload.default_counts;
+        let counts_help = |kind, small, large| {
+            let above = if large == small { String::new() } else { format!("; above 8 KiB, {large}") };
+            format!("{kind} iterations per size [default: {small}{above}]")
+        };
+        let parity = if workload.ranks == RankCount::Even { ", which must be even" } else { "" };
+        let ranks_help = format!("Number of ranks to start on this node{parity} [default: 2, or the launcher's count]");
+        let hidden: Vec<&str> = inapplicable_options(workload).map(Into::into).collect();
+        Self::augment_args(command).mut_args(|option| match option.get_id().as_str() {
+            "iterations" => option.help(counts_help("Timed", small.timed, large.timed)),
+            "warmup" => option.help(counts_help("Warm-up", small.warmup, large.warmup)),
+            "ranks" => option.help(&ranks_help).hide(workload.ranks == RankCount::Two),
+            id if hidden.contains(&id) => option.hide(true),
+            _ => option,
+        })
+    }
+
+    /// Fails with a usage message if an option was given that the benchmark does not implement.
+    pub(crate) fn reject_inapplicable_options(workload: &WorkloadInfo, matches: &ArgMatches) -> Result<(), String> {
+        let is_given = |option: &WorkloadOption| matches.value_source(option.into()) == Some(ValueSource::CommandLine);
+        let Some(option) = inapplicable_options(workload).find(is_given) else { return Ok(()) };
+        let only_mbw_mr = |option| format!("OSU's {option} is not supported: it belongs to mbw_mr");
+        let benchmark = workload.benchmark().single_pair_benchmark();
+        Err(match option {
+            WorkloadOption::PrintRate => only_mbw_mr("-R (--print-rate)"),
+            WorkloadOption::NumPairs => only_mbw_mr("-p (--num-pairs)"),
+            WorkloadOption::VaryWindow => only_mbw_mr("-V (--vary-window)") + "; -v prints the version",
+            WorkloadOption::WindowSize => format!("-W (--window-size) does not apply to {benchmark}"),
+            other => format!("--{} does not apply to {benchmark}", <&str>::from(other).replace('_', "-")),
+        })
     }
 
     /// Checks the options against each other and builds the job. The error is a usage message.
-    pub(crate) fn into_job(self, benchmark: Benchmark) -> Result<BenchmarkJob, String> {
-        self.reject_inapplicable_options(benchmark)?;
-        let rank_rule = match self
-            .transport_args
-            .rank_count(self.ranks.or((!benchmark.is_multi_pair()).then_some(Plan::RANKS_PER_PAIR)))?
-        {
-            Some(ranks) if ranks % 2 == 1 => return Err(format!("ranks run in pairs, and {ranks} is odd")),
-            ranks if benchmark.is_multi_pair() => RankRule::Even(ranks),
-            _ => RankRule::Two,
-        };
+    pub(crate) fn into_job(self, workload: &WorkloadInfo) -> Result<BenchmarkJob, String> {
+        let rank_rule = self.rank_rule(workload)?;
         let buffer_args = [self.source, self.destination];
         let buffers = buffer_args
             .map(|place| place.map_or(BufferLocation::Host, |place| place.unwrap_or(BufferLocation::ManagedOnHost)));
@@ -159,33 +178,27 @@ impl BenchmarkArgs {
                 "--mpi-library has no effect without --transport mpi",
             ),
         ];
+        let placement = PlacementSpec { require: self.require.clone(), ..placement };
+        let has_window = workload.options.contains(&WorkloadOption::WindowSize);
         let base = Plan {
-            benchmark,
-            placement: PlacementSpec { require: self.require.clone(), ..placement },
-            initiator: 0,
             min_size: self.message_size.0,
             max_size: self.message_size.1,
             iterations: self.iterations.map(|count| count as u64),
             warmup: self.warmup.map(|count| count as u64),
             time_per_size: self.time_per_size,
-            window: if benchmark.single_pair_benchmark() == Benchmark::Latency {
-                1
-            } else {
-                self.window_size.unwrap_or(DEFAULT_WINDOW)
-            },
+            window: if has_window { self.window_size.unwrap_or(DEFAULT_WINDOW) } else { 1 },
             buffer_num: self.buffer_num,
             validation: self.validation,
             validation_warmup: self.validation_warmup,
             touch: self.touch,
             percentiles: self.tail_lat.clone(),
-            settings,
-            timeout: self.transport_args.timeout,
+            ..Plan::new(workload.benchmark(), placement, settings, self.transport_args.timeout)
         };
         Ok(BenchmarkJob {
             plans: self.plans(&base)?,
             rank_rule,
             varies_window: self.vary_window,
-            prints_rate: self.print_rate != Some(0),
+            prints_rate: workload.prints_all_metrics && self.print_rate != Some(0),
             repeats: self.repeat as u32,
             network: self.network,
             manual_launch: self.manual_launch,
@@ -195,38 +208,41 @@ impl BenchmarkArgs {
         })
     }
 
-    /// Fails with a usage message if an option was given that does not apply to `benchmark`.
-    fn reject_inapplicable_options(&self, benchmark: Benchmark) -> Result<(), String> {
-        let only_mbw_mr = |option| format!("OSU's {option} is not supported: it belongs to mbw_mr");
-        let error = Self::inapplicable_options(benchmark).find_map(|name| match name {
-            "window_size" => self.window_size.map(|_| "-W (--window-size) does not apply to latency".into()),
-            "ranks" => {
-                self.ranks.map(|_| format!("{benchmark} takes 2 ranks; --ranks is for mbw_mr, multi_lat and matrix"))
+    /// Returns the rule for the number of ranks. Fails if the options request a number that the benchmark cannot use.
+    fn rank_rule(&self, workload: &WorkloadInfo) -> Result<RankRule, String> {
+        match workload.ranks {
+            RankCount::Two if self.ranks.is_some() => {
+                Err(format!("{} takes 2 ranks; --ranks is for mbw_mr, multi_lat and matrix", workload.name))
             }
-            "print_rate" => self.print_rate.map(|_| only_mbw_mr("-R (--print-rate)")),
-            "num_pairs" => self.num_pairs.map(|_| only_mbw_mr("-p (--num-pairs)")),
-            _ => self.vary_window.then(|| only_mbw_mr("-V (--vary-window)") + "; -v prints the version"),
-        });
-        error.map_or(Ok(()), Err)
+            RankCount::Two => self.transport_args.rank_count(Some(2)).map(|_| RankRule::Two),
+            RankCount::Even => match self.transport_args.rank_count(self.ranks)? {
+                Some(ranks) if ranks % 2 == 1 => Err(format!("ranks run in pairs, and {ranks} is odd")),
+                ranks => Ok(RankRule::Even(ranks)),
+            },
+            RankCount::Any => self.transport_args.rank_count(self.ranks).map(RankRule::Any),
+        }
     }
 
     /// Returns a copy of `base` for each combination of datatype and window size. A datatype is left out if no message
     /// size is a multiple of its element size.
     fn plans(&self, base: &Plan) -> Result<Vec<Plan>, String> {
         let mut datatypes = self.datatypes.iter().flatten().copied().map(Some).unique().collect_vec();
-        datatypes.extend(datatypes.is_empty().then_some(base.settings.is_mpi().then_some(Datatype::Char)));
+        if datatypes.is_empty() {
+            datatypes.push(base.settings.is_mpi().then_some(Datatype::Char));
+        }
+        let is_bidirectional = base.benchmark == Benchmark::Bibw;
         let windows = if self.vary_window { &VARIED_WINDOWS[..] } else { &[base.window] };
         let plans = datatypes.into_iter().cartesian_product(windows).map(|(datatype, &window)| Plan {
             window,
-            settings: TransportSettings {
-                datatype,
-                is_bidirectional: base.benchmark == Benchmark::Bibw,
-                ..base.settings.clone()
-            },
+            settings: TransportSettings { datatype, is_bidirectional, ..base.settings.clone() },
             ..base.clone()
         });
         let plans = plans.filter(|plan| plan.sizes().next().is_some()).collect_vec();
         plans.iter().try_for_each(Plan::check)?;
         if plans.is_empty() { Err("no size of -m is a whole number of elements of -T".into()) } else { Ok(plans) }
     }
+}
+
+fn inapplicable_options(workload: &WorkloadInfo) -> impl Iterator<Item = WorkloadOption> {
+    WorkloadOption::VARIANTS.iter().copied().filter(|option| !workload.options.contains(option))
 }

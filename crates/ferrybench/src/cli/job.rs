@@ -21,7 +21,7 @@ pub(crate) struct BenchmarkJob {
     pub(crate) rank_rule: RankRule,
     /// Whether `-V` was given.
     pub(crate) varies_window: bool,
-    /// Whether the table has a message rate column (`-R`).
+    /// Whether the table has columns for the metrics after the first, such as the message rate (`-R`).
     pub(crate) prints_rate: bool,
     pub(crate) repeats: u32,
     pub(crate) network: NetworkArgs,

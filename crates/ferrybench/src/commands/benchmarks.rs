@@ -3,30 +3,38 @@
 use std::ffi::OsString;
 
 use clap::error::ErrorKind;
-use clap::{Arg, ArgAction, Args, Command, FromArgMatches};
+use clap::{Arg, ArgAction, Command, FromArgMatches};
+use ferrybench_harness::{RankCount, WORKLOADS, WorkloadInfo, workload_of};
 use ferrybench_record::Benchmark;
 use ferrybench_report::tables::osu_table;
 
 use crate::cli::{BenchmarkArgs, BenchmarkJob, osu_syntax};
 
 pub(crate) const VERSION: &str = env!("CARGO_PKG_VERSION");
-pub(crate) const ALL: [Benchmark; 5] =
-    [Benchmark::Latency, Benchmark::Bw, Benchmark::Bibw, Benchmark::MbwMr, Benchmark::MultiLat];
+pub(crate) const ALL: [Benchmark; 5] = Benchmark::PT2PT;
 const EXIT_CODES: &str = "Exit codes: 0 success; 1 a check failed (corrupted data, a regression or an anomaly); \
                           2 bad usage or unreadable input; 3 not supported on this machine; \
                           4 the run aborted (a rank died, a timeout expired or a driver failed).";
 
+/// Returns every benchmark that has a subcommand.
+pub(crate) fn all() -> impl Iterator<Item = Benchmark> {
+    WORKLOADS.iter().map(WorkloadInfo::benchmark)
+}
+
 /// Returns the benchmark with this subcommand name, such as `bw`.
 pub(crate) fn from_name(name: &str) -> Option<Benchmark> {
-    ALL.into_iter().find(|benchmark| name == benchmark.to_string())
+    all().find(|benchmark| benchmark.name() == name)
 }
 
 /// Parses a benchmark's arguments. `bin_name` is the name that help and error messages show, such as `ferry bw`.
 pub(crate) fn parse(benchmark: Benchmark, bin_name: String, args: Vec<OsString>) -> Result<BenchmarkJob, clap::Error> {
     let mut command = command(benchmark).bin_name(bin_name).no_binary_name(true);
     let args = osu_syntax::translate(args).map_err(|why| command.error(ErrorKind::UnknownArgument, why))?;
-    let arguments = BenchmarkArgs::from_arg_matches(&command.try_get_matches_from_mut(args)?)?;
-    arguments.into_job(benchmark).map_err(|why| command.error(ErrorKind::ArgumentConflict, why))
+    let (workload, matches) = (workload_of(benchmark), command.try_get_matches_from_mut(args)?);
+    let arguments = BenchmarkArgs::from_arg_matches(&matches)?;
+    let job =
+        BenchmarkArgs::reject_inapplicable_options(workload, &matches).and_then(|()| arguments.into_job(workload));
+    job.map_err(|why| command.error(ErrorKind::ArgumentConflict, why))
 }
 
 /// Returns the clap definition of a benchmark's command line.
@@ -35,9 +43,10 @@ pub(crate) fn command(benchmark: Benchmark) -> Command {
     let title = osu_table::title_line(benchmark, VERSION);
     let (name, version) = title.split_once(' ').unwrap_or_default();
     let command = Command::new(benchmark.to_string()).display_name(name).version(version.to_owned());
-    let command = BenchmarkArgs::augment_args(with_version_and_exit_codes(command)).about(about(benchmark));
-    BenchmarkArgs::inapplicable_options(benchmark)
-        .fold(command, |command, name| command.mut_arg(name, |option| option.hide(true)))
+    let workload = workload_of(benchmark);
+    BenchmarkArgs::add_to(with_version_and_exit_codes(command), workload)
+        .about(workload.about)
+        .after_help(format!("{EXIT_CODES}\n\n{}", examples(workload)))
 }
 
 /// Adds OSU's `-v` option and the list of exit codes to a command.
@@ -46,15 +55,17 @@ pub(crate) fn with_version_and_exit_codes(command: Command) -> Command {
     command.disable_version_flag(true).arg(flag).after_help(EXIT_CODES)
 }
 
-fn about(benchmark: Benchmark) -> &'static str {
-    match benchmark {
-        Benchmark::Latency => "Measure one-way latency with a ping-pong, the same test as osu_latency",
-        Benchmark::Bw => "Measure unidirectional bandwidth, the same test as osu_bw",
-        Benchmark::Bibw => "Measure bidirectional bandwidth, the same test as osu_bibw",
-        Benchmark::MbwMr => "Measure bandwidth and message rate of several pairs at once, the same test as osu_mbw_mr",
-        Benchmark::MultiLat => "Measure latency of several pairs at once, the same test as osu_multi_lat",
-        Benchmark::Other(_) => "",
-    }
+fn examples(WorkloadInfo { name, ranks, .. }: &WorkloadInfo) -> String {
+    let (count, option) = if *ranks == RankCount::Two { (2, "") } else { (4, " --ranks 4") };
+    format!(
+        "Examples:
+  # Measure host buffers with {count} ranks on this node
+  ferry {name}{option}
+  # Measure GPU buffers up to 64 KiB, validate every message, and save the record
+  ferry {name}{option} -m 64K -c --json {name}.json D D
+  # Measure your MPI
+  mpirun -np {count} ferry {name} --transport mpi"
+    )
 }
 
 #[cfg(test)]

@@ -38,8 +38,8 @@ pub(crate) fn run_rank(group: &Group, job: &BenchmarkJob, recorder: Option<Recor
         ShutdownHook::new(move |failure| for_hook.with(|recorder| recorder.close(Some(failure))).unwrap_or(Ok(())));
 
     let placed = PlacedRanks::new(group, &job.plan().placement).inspect_err(|error| error.announce(group));
-    // The placed ranks are not dropped on failure, because closing the pair's connection would hide the real error from
-    // the other rank.
+    // The placed ranks are not dropped on failure, because closing their connections would hide the real error from
+    // the other ranks.
     let mut placed = ManuallyDrop::new(placed.map_err(|error| Failure::from(&error))?);
     let mut sweeps = (1..=job.repeats_per_launch()).cartesian_product(&job.plans);
     let outcome = sweeps.try_for_each(|(repeat, plan)| match run_sweep(&placed, job, plan, repeat, &shared) {
@@ -66,15 +66,15 @@ fn run_sweep(
     repeat: u32,
     shared: &SharedRecorder,
 ) -> Result<Vec<Mismatch>, Error> {
-    let set_up = SweepRunner::set_up(placed, plan)
-        .inspect_err(|_| _ = shared.with(|recorder| recorder.add_failed_setup(repeat, plan)));
-    let (runner, mut run, paths) = set_up?;
-    let is_launched = launcher_rank().is_some() && job.manual_launch.role().is_none();
-    run.notes.extend(
-        (is_launched && !plan.settings.is_mpi()).then(|| NoteCode::MpiNotMeasured.info(mpi::NOT_MEASURED_NOTE)),
-    );
-    run.notes
-        .extend((job.repeats_per_launch() > 1).then(|| NoteCode::SharedProcesses.info(mpi::SHARED_PROCESSES_NOTE)));
+    let (runner, mut run, paths) = SweepRunner::set_up(placed, plan).inspect_err(|_| {
+        shared.with(|recorder| recorder.add_failed_setup(repeat, plan));
+    })?;
+    if launcher_rank().is_some() && job.manual_launch.role().is_none() && !plan.settings.is_mpi() {
+        run.notes.add(NoteCode::MpiNotMeasured.info(mpi::NOT_MEASURED_NOTE));
+    }
+    if job.repeats_per_launch() > 1 {
+        run.notes.add(NoteCode::SharedProcesses.info(mpi::SHARED_PROCESSES_NOTE));
+    }
     run.notes.extend(job.warnings.iter().map(|&text| NoteCode::UnusedOption.warning(text)));
     shared.with(|recorder| recorder.begin_run(Run { repeat, ..run }, &paths));
 

@@ -19,9 +19,8 @@ pub(crate) fn after_run(run: &Run, job: &BenchmarkJob) -> impl Iterator<Item = N
 /// Returns a warning that lists the sizes at which outliers have raised the mean time far above the median.
 fn noisy_sizes(rows: &[RowRecord]) -> Option<String> {
     let is_skewed = |row: &RowRecord| {
-        row.pairs
-            .iter()
-            .any(|pair| pair.timing.mean_ns() > MAX_MEAN_TO_MEDIAN * pair.timing.percentile(50.0, |time| time))
+        let mut timings = row.pairs.iter().map(|pair| &pair.timing);
+        timings.any(|timing| timing.mean_ns() > MAX_MEAN_TO_MEDIAN * timing.percentile(50.0, |time| time))
     };
     let bands = rows.chunk_by(|row, next| is_skewed(row) == is_skewed(next)).filter(|band| is_skewed(&band[0]));
     let sizes: Vec<_> =
@@ -38,10 +37,10 @@ fn noisy_sizes(rows: &[RowRecord]) -> Option<String> {
 /// Returns a warning if `--chunk` or `--link` was given and no size used the staged transport.
 fn unused_staging_options(run: &Run, job: &BenchmarkJob) -> Option<String> {
     let settings = &job.plan().settings;
-    let unused = !run.rows.is_empty() && !run.paths().any(PathRecord::is_staged);
-    (unused
-        && (settings.chunk != job.network.settings().chunk || settings.link.is_some_and(|link| link != HostLink::Shm)))
-    .then(|| "--chunk and --link had no effect: they apply to the staged transport, which did not run".into())
+    let is_given =
+        settings.chunk != job.network.settings().chunk || settings.link.is_some_and(|link| link != HostLink::Shm);
+    (is_given && !run.rows.is_empty() && !run.paths().any(PathRecord::is_staged))
+        .then(|| "--chunk and --link had no effect: they apply to the staged transport, which did not run".into())
 }
 
 /// Returns a warning that lists the network and tuning options that were given and that the transport did not use.
@@ -60,30 +59,17 @@ fn unused_network_options(run: &Run, job: &BenchmarkJob) -> Option<String> {
 mod tests {
     use std::time::Duration;
 
-    use ferrybench_record::{PairRecord, Samples};
+    use ferrybench_record::{PairRecord, Samples, Unit};
 
     use super::*;
 
     fn row(size: usize, times: [u64; 4]) -> RowRecord {
         let mut samples = Samples::default();
         times.into_iter().for_each(|time| samples.add(Duration::from_nanos(time)));
-        let paths = [PathRecord::default(), PathRecord::default()];
-        let pairs = vec![PairRecord {
-            ranks: [0, 1],
-            value: 0.0,
-            percentiles: [].into(),
-            timing: samples.timing().unwrap(),
-            paths,
-        }];
-        RowRecord {
-            size,
-            value: 0.0,
-            unit: ferrybench_record::Unit::Microseconds,
-            metrics: [].into(),
-            warmup: 0,
-            pairs,
-            verification: Default::default(),
-        }
+        let (timing, paths) = (samples.timing().unwrap(), Default::default());
+        let pairs = vec![PairRecord { ranks: [0, 1], value: 0.0, percentiles: [].into(), timing, paths }];
+        let (unit, verification) = (Unit::Microseconds, Default::default());
+        RowRecord { size, value: 0.0, unit, metrics: [].into(), warmup: 0, pairs, verification }
     }
 
     #[test]

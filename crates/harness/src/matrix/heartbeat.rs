@@ -1,9 +1,8 @@
 //! Heartbeats that distinguish a stopped rank from one that is busy on a slow or failed link.
 //!
 //! A pair may take far longer than the timeout, so the other ranks cannot simply time out on it. Each rank therefore
-//! has
-//! an extra connection to rank 0, and a thread at each end sends one byte per tick. A thread sends nothing if its rank
-//! has passed a barrier since the last tick, which is the normal case on a healthy machine.
+//! has an extra connection to rank 0, and a thread at each end sends one byte per tick. A thread sends nothing if its
+//! rank has passed a barrier since the last tick, which is the normal case on a healthy machine.
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;
@@ -71,7 +70,8 @@ impl<'a> Heartbeat<'a> {
         group.extend_timeout(connecting + HANDSHAKE_TIME * size as u32);
         let mut failures = 0;
         for rank in if own_rank == 0 { 1..size } else { 0..1 } {
-            let is_worth_trying = (failures < MAX_CONNECT_FAILURES).then_some(()).ok_or("other ranks were unreachable");
+            let is_worth_trying =
+                if failures < MAX_CONNECT_FAILURES { Ok(()) } else { Err("other ranks were unreachable") };
             match group.agree(rank, is_worth_trying).and_then(|()| group.connect_tcp(rank, None)) {
                 Ok(socket) => {
                     socket.set_nonblocking(true).map_err(|error| Error::Channel(error.to_string()))?;
@@ -135,7 +135,7 @@ impl<'a> Heartbeat<'a> {
             waited = waited.saturating_add(self.timeout);
             self.await_heartbeats()?;
             if let Some(rank) = self.stuck_rank(step) {
-                return Err(self.stalled(rank));
+                return Err(self.group.timeout_error(rank));
             } else if waited > longest {
                 return Err(Error::Stalled { rank: late, timeout: waited });
             }
@@ -147,7 +147,9 @@ impl<'a> Heartbeat<'a> {
         loop {
             let longest = lock(&self.state).peers.iter().map(|peer| (peer.silence, peer.rank)).max();
             match longest {
-                Some((silence, rank)) if silence >= self.timeout.max(MIN_TIMEOUT) => return Err(self.stalled(rank)),
+                Some((silence, rank)) if silence >= self.timeout.max(MIN_TIMEOUT) => {
+                    return Err(self.group.timeout_error(rank));
+                }
                 Some((silence, _)) if silence >= SUSPECT_SILENCE => thread::sleep(TICK / 4),
                 _ => return Ok(()),
             }
@@ -170,10 +172,6 @@ impl<'a> Heartbeat<'a> {
         let connecting = if step.connects { time_to_connect(self.group, pair) } else { Duration::ZERO };
         self.timeout.saturating_add(MIN_TIMEOUT + connecting)
     }
-
-    fn stalled(&self, rank: usize) -> Error {
-        self.group.timeout_error(rank)
-    }
 }
 
 impl State {
@@ -189,9 +187,10 @@ impl State {
         let Self { peers, waited, .. } = self;
         // A closed connection means that the rank has exited. The control channel reports that, so just drop the peer.
         peers.retain_mut(|peer| {
-            // A failed write can be ignored: a full buffer means that the peer has stopped, which its silence will
-            // show.
-            let _ = (!is_stuck).then(|| peer.socket.write(&beat));
+            if !is_stuck {
+                // A write fails if the peer has stopped and its buffer is full, which the peer's silence will show.
+                _ = peer.socket.write(&beat);
+            }
             let mut beats = [0; 4096];
             match peer.socket.read(&mut beats) {
                 Ok(0) => return false,

@@ -49,12 +49,8 @@ pub fn fill<E>(
 
     for retry in 1..MEASUREMENTS {
         lock(matrix).assign_verdicts();
-        let slow = lock(matrix)
-            .cells
-            .iter()
-            .filter(|cell| cell.verdict == PairVerdict::Slow)
-            .map(|cell| cell.ranks)
-            .collect_vec();
+        let slow_pair = |cell: &MatrixCell| (cell.verdict == PairVerdict::Slow).then_some(cell.ranks);
+        let slow = lock(matrix).cells.iter().filter_map(slow_pair).collect_vec();
         // Concurrent pairs may be the cause, so later retries run one pair at a time, unless there are so many slow
         // pairs that this would take far longer than the matrix itself.
         let is_alone = serial || (retry > 1 && slow.len() <= 4 * ranks);

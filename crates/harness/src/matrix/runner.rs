@@ -8,7 +8,7 @@ use ferrybench_bindings::mpi::World;
 use ferrybench_bootstrap::Group;
 use ferrybench_record::labels::UNTESTED_PATH_LABEL;
 use ferrybench_record::matrix::{Matrix, MatrixCell, PairValues, PairVerdict};
-use ferrybench_record::{Benchmark, Mismatch, NicRecord, Note, NoteCode, NoteLevel, RankRecord, Timing};
+use ferrybench_record::{Benchmark, Mismatch, NicRecord, Note, NoteCode, NoteLevel, RankRecord};
 use ferrybench_transport::Direction;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
@@ -16,10 +16,11 @@ use serde::{Deserialize, Serialize};
 use super::heartbeat::{Heartbeat, Step, time_to_connect};
 use super::{SharedMatrix, lock};
 use crate::error::{Error, Result};
-use crate::placement::{Placement, require_host_memory, shared_gpu};
-use crate::plan::Plan;
-use crate::workloads::pt2pt::{BufferSizes, ConnectedPair, SizeSpec};
-use crate::{notes, pair_context};
+use crate::placement::{Placement, require_host_memory};
+use crate::plan::{IterationCounts, Plan};
+use crate::workloads::pt2pt::pair_placement::shared_gpu;
+use crate::workloads::pt2pt::{BufferSizes, ConnectedPair};
+use crate::{describe, notes};
 
 /// The most notes of level `Info` that a matrix keeps. Each pair may have notes of its own.
 const MAX_NOTES: usize = 20;
@@ -81,24 +82,19 @@ impl<'a> MatrixRunner<'a> {
         let other_runs = placement.reservation.warnings(group)?;
         let oversubscription = notes::oversubscription(group, &ranks);
         let is_oversubscribed = oversubscription.is_some();
+        let warnings = oversubscription.into_iter().chain(other_runs);
+        let profile = plan.settings.profile_in_effect();
+        let profile = profile.map(|profile| NoteCode::Configuration.info(format!("the profile is {profile}")));
         let matrix = (group.rank() == 0).then(|| Matrix {
             version: env!("CARGO_PKG_VERSION").into(),
-            started: format!("{:.0}", jiff::Timestamp::now()),
+            started: describe::now(),
             buffers: plan.placement.buffers_label(),
             transport: plan.settings.transport.clone(),
             latency_size: plan.min_size,
             bw_size: plan.max_size,
             window: plan.window,
-            notes: plan
-                .settings
-                .profile_in_effect()
-                .iter()
-                .map(|profile| NoteCode::Configuration.info(format!("the profile is {profile}")))
-                .chain(oversubscription)
-                .chain(other_runs)
-                .chain(notes::injected_fault(&plan.settings))
-                .collect(),
-            mpi: World::get().map(|world| pair_context::describe_mpi(&world.library)),
+            notes: profile.into_iter().chain(warnings).chain(notes::injected_fault(&plan.settings)).collect(),
+            mpi: World::get().map(|world| describe::mpi(&world.library)),
             ranks,
             ..Matrix::default()
         });
@@ -185,7 +181,8 @@ impl<'a> MatrixRunner<'a> {
                 let Some(mut active_pair) = connected_pair.take().filter(|_| result.mismatch.is_none()) else {
                     return Ok(None);
                 };
-                match measure(&mut active_pair, plan, &mut result) {
+                let measured = measure(&mut active_pair, plan, &mut result);
+                match measured.map_err(|error| error.at_size(plan.max_size, &active_pair.stage())) {
                     // An MPI error ends the job, because the peer may be inside an MPI call that will never return.
                     Err(error) if is_mpi => Err(error),
                     measured => Ok(result.record_failure(measured.map(|()| active_pair), pair)),
@@ -213,9 +210,9 @@ impl<'a> MatrixRunner<'a> {
             .filter(|_| is_local)
             .map(|_| NoteCode::SharedGpu.info("a pair on one GPU measures its memory and not a link"));
         result.notes = description.notes.iter().cloned().chain(untested).chain(one_gpu).collect();
-        let kind = self.pair_class(pair, &description.ranks, &paths[1].transport).into();
+        let pair_class = self.pair_class(pair, &description.ranks, &paths[1].transport).into();
         let paths = paths.map(|path| path.transport.into());
-        result.values = Some(PairValues { pair_class: kind, paths, latency_us: 0.0, bw_mb_s: [0.0; 2] });
+        result.values = Some(PairValues { pair_class, paths, latency_us: 0.0, bw_mb_s: [0.0; 2] });
         result.nic = description.ranks[pair.rank()].nic.clone();
         Ok(connected_pair)
     }
@@ -249,30 +246,31 @@ impl<'a> MatrixRunner<'a> {
 impl RoundResult {
     /// Returns the value of `outcome`. On an error, it records the failure, notifies the peer and returns `None`.
     fn record_failure<T>(&mut self, outcome: Result<T>, pair: Option<&Group>) -> Option<T> {
-        let keep = |error: &Error| {
-            pair.iter().for_each(|pair| error.announce(pair));
-            (self.failure, self.has_runtime_error) =
-                (Some(error.to_string()), pair.is_none() || !error.is_unavailable());
-        };
-        outcome.inspect_err(keep).ok()
+        if let Err(error) = &outcome {
+            if let Some(pair) = pair {
+                error.announce(pair);
+            }
+            self.failure = Some(error.to_string());
+            self.has_runtime_error = pair.is_none() || !error.is_unavailable();
+        }
+        outcome.ok()
     }
 }
 
 /// Measures one plan, and stores the same result on both ranks. A first timed iteration determines how many more fit in
 /// the time budget. Collective over the pair.
 fn measure(connected_pair: &mut ConnectedPair, plan: &Plan, result: &mut RoundResult) -> Result<()> {
-    let (pair, size) = (connected_pair.pair, plan.max_size);
-    let mut run_iterations = |counts, has_validation_pass| {
-        connected_pair.measure(SizeSpec { plan, size, counts, has_validation_pass }, |timing, verification| {
-            let median = timing.map(|timing: Timing| timing.percentile(50.0, |time| time));
-            let both = pair.allgather((median, verification.mismatches))?;
-            result.mismatch = result.mismatch.take().or(both.iter().find_map(|(_, found)| found.first().cloned()));
-            Ok(both[plan.initiator].0.expect("the leading rank timed at least one iteration"))
-        })
+    let size = plan.max_size;
+    let mut median_ns = |warmup, timed, has_validation_pass| -> Result<f64> {
+        let own = connected_pair.measure(plan, size, IterationCounts { warmup, timed }, has_validation_pass)?;
+        let median = own.timings.first().map(|timing| timing.percentile(50.0, |time| time));
+        let both = connected_pair.pair().allgather((median, own.verification.mismatches))?;
+        result.mismatch = result.mismatch.take().or(both.iter().find_map(|(_, found)| found.first().cloned()));
+        Ok(both[plan.initiator].0.expect("the initiator timed at least one iteration"))
     };
-    let probe = run_iterations((1, 1), plan.initiator == 0)?;
+    let probe = median_ns(1, 1, plan.initiator == 0)?;
     let iterations = ((TIME_PER_RESULT.as_nanos() as f64 / probe) as u64).min(MAX_ITERATIONS);
-    let nanoseconds = if iterations > 0 { run_iterations((iterations / 10, iterations.max(3)), false)? } else { probe };
+    let nanoseconds = if iterations > 0 { median_ns(iterations / 10, iterations.max(3), false)? } else { probe };
     let (value, values) = (plan.benchmark.pair_value(size, plan.window, nanoseconds), result.values.as_mut());
     match values.expect("a connected pair has figures") {
         values if plan.benchmark == Benchmark::Latency => values.latency_us = value,

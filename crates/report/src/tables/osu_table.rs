@@ -5,7 +5,7 @@ use std::fmt;
 use ferrybench_record::labels::{TOUCH_LINE, UNTESTED_PATH_LABEL, mpi_lines};
 use ferrybench_record::text::{comment_line, format_list};
 use ferrybench_record::{
-    Benchmark, LineRate, Metric, NicRecord, PathRecord, PathsBySize, RankRecord, RowRecord, Run, RunOptions,
+    Benchmark, LineRate, Metric, NicRecord, PathRecord, PathsBySize, RankRecord, RowRecord, Run, RunOptions, Unit,
 };
 use itertools::Itertools;
 
@@ -48,33 +48,39 @@ pub fn header_lines(run: &Run, paths: &[PathsBySize]) -> Vec<String> {
     [title_line(run.benchmark, &run.version)].into_iter().chain(facts.iter().map(|fact| comment_line(fact))).collect()
 }
 
-/// Returns the lines between the header and the rows, which end with the column headings. `with_message_rate` adds the
-/// message rate column of `mbw_mr`.
-pub fn headings(run: &Run, with_message_rate: bool) -> Vec<String> {
-    let (value_heading, tail) = match run.benchmark {
-        Benchmark::Latency | Benchmark::MultiLat => ("Avg Latency(us)", "Lat(us)"),
-        Benchmark::Bw | Benchmark::Bibw | Benchmark::Other(_) => ("Bandwidth (MB/s)", "BW(MB/s)"),
-        Benchmark::MbwMr => ("MB/s", "BW(MB/s)"),
-    };
-    let mut headings = vec![value_heading.to_owned()];
-    headings.extend((with_message_rate && run.benchmark == Benchmark::MbwMr).then(|| "Messages/s".into()));
+/// Returns the lines between the header and the rows, which end with the column headings. `with_all_metrics` adds a
+/// column for each metric after the first, such as the message rate of `mbw_mr`.
+pub fn headings(run: &Run, with_all_metrics: bool) -> Vec<String> {
+    let metrics = run.metrics.iter().take(if with_all_metrics { usize::MAX } else { 1 });
+    let mut headings = metrics.map(|metric| metric_heading(run.benchmark, metric)).collect_vec();
+    let is_time = run.metrics.first().is_some_and(|metric| metric.unit == Unit::Microseconds);
+    let tail = if is_time { "Lat(us)" } else { "BW(MB/s)" };
     headings.extend(run.options.validation.then(|| "Validation".into()));
     headings.extend(run.options.percentiles.iter().map(|percent| format!("P{percent} Tail {tail}")));
     let pairs = run.benchmark.is_multi_pair().then(|| pairs_line(run, run.options.window));
     pairs.into_iter().chain(datatype_line(run)).chain([format_columns("# Size", &headings)]).collect()
 }
 
+/// Returns OSU's heading for a metric that OSU prints, and otherwise the metric's key and unit.
+fn metric_heading(benchmark: Benchmark, metric: &Metric) -> String {
+    match metric {
+        _ if *metric == Metric::LATENCY => "Avg Latency(us)".into(),
+        _ if *metric == Metric::BANDWIDTH && benchmark == Benchmark::MbwMr => "MB/s".into(),
+        _ if *metric == Metric::BANDWIDTH => "Bandwidth (MB/s)".into(),
+        _ if *metric == Metric::MESSAGE_RATE => "Messages/s".into(),
+        Metric { key, unit, .. } => format!("{key} ({unit})"),
+    }
+}
+
 /// Formats one row. A row that failed validation ends in `Fail` even if the table has no validation column.
-pub fn row(run: &Run, row: &RowRecord, with_message_rate: bool) -> String {
-    let mut cells = vec![format!("{:.2}", row.value)];
-    cells.extend(
-        row.metric(&Metric::MESSAGE_RATE).filter(|_| with_message_rate).map(|per_second| format!("{per_second:.2}")),
-    );
+pub fn row(run: &Run, row: &RowRecord, with_all_metrics: bool) -> String {
+    let others = run.metrics.iter().skip(1).filter(|_| with_all_metrics).filter_map(|metric| row.metric(metric));
+    let mut cells = [row.value].into_iter().chain(others).map(|value| format!("{value:.2}")).collect_vec();
     cells.extend(run.options.validation.then(|| row.verification.pass_or_fail().into()));
     cells.extend(run.options.percentiles.iter().map(|&percent| format!("{:.2}", run.percentile(row, percent))));
-    cells.extend(
-        (!run.options.validation && !row.verification.passed()).then(|| row.verification.pass_or_fail().into()),
-    );
+    if !run.options.validation && !row.verification.passed() {
+        cells.push(row.verification.pass_or_fail().into());
+    }
     format_columns(&row.size.to_string(), &cells)
 }
 
@@ -82,25 +88,22 @@ pub fn row(run: &Run, row: &RowRecord, with_message_rate: bool) -> String {
 /// tables end before the first message size that any run lacks or that failed validation.
 pub fn window_sweep_lines(runs: &[Run], with_message_rate: bool) -> Vec<String> {
     let Some(first) = runs.first() else { return Vec::new() };
-    let table = |value_of: fn(&Run, &RowRecord) -> Option<f64>| {
+    let table = |value_of: fn(&RowRecord) -> Option<f64>| {
         let heading = runs.iter().fold("#      ".to_owned(), |line, run| format!("{line}  {:>10}", run.options.window));
         let rows = first.rows.iter().enumerate().map_while(move |(number, row)| {
             runs.iter().try_fold(format!("{:<7}", row.size), |line, run| {
                 let row = run.rows.get(number).filter(|row| row.verification.passed())?;
-                Some(format!("{line}  {:>10.2}", value_of(run, row)?))
+                Some(format!("{line}  {:>10.2}", value_of(row)?))
             })
         });
         [heading].into_iter().chain(rows)
     };
     let mut lines =
         vec![pairs_line(first, "varied"), String::new(), comment_line("Uni-directional Bandwidth (MB/sec)")];
-    lines.extend(datatype_line(first).into_iter().chain(table(|_, row| Some(row.value))));
+    lines.extend(datatype_line(first).into_iter().chain(table(|row| Some(row.value))));
     if with_message_rate {
-        lines.extend(
-            [String::new(), comment_line("Message Rate Profile")]
-                .into_iter()
-                .chain(table(|_, row| row.metric(&Metric::MESSAGE_RATE))),
-        );
+        lines.extend([String::new(), comment_line("Message Rate Profile")]);
+        lines.extend(table(|row| row.metric(&Metric::MESSAGE_RATE)));
     }
     lines
 }
@@ -147,13 +150,13 @@ fn rank_line(rank: &RankRecord, any_has_gpu: bool) -> String {
 /// Returns the line that describes the window and how much data is validated.
 fn method_line(run: &Run) -> String {
     let options = &run.options;
-    let checked = if options.validation {
-        "every byte of every message"
-    } else {
-        "what the timed loop left, and an untimed pass each way"
+    let checked = match run.benchmark {
+        _ if options.validation => "every byte of every message",
+        Benchmark::Other(_) => "what the timed loop left",
+        _ => "what the timed loop left, and an untimed pass each way",
     };
     let window = match (run.benchmark.single_pair_benchmark(), options.validation, options.buffer_num.as_str()) {
-        (Benchmark::Latency, ..) => return format!("Checked: {checked}"),
+        (Benchmark::Latency | Benchmark::Other(_), ..) => return format!("Checked: {checked}"),
         (_, true, _) => "each in a slot of its own, as with -b multiple",
         (_, _, "multiple") => "each in a slot of its own",
         _ => "all on one buffer",

@@ -4,8 +4,8 @@ use ferrybench_memory::{Buffer, Slots};
 use ferrybench_transport::{Endpoint, Region, Span};
 
 use super::layout::Flow;
+use super::pair_context::PairContext;
 use crate::error::Result;
-use crate::pair_context::PairContext;
 
 /// The buffer that this rank sends from, and the buffer that it receives into.
 pub(crate) struct BufferPair {

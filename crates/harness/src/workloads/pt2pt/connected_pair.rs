@@ -1,48 +1,28 @@
 //! One rank's side of a connected pair, with the buffers and state to time and validate one size at a time.
 
 use ferrybench_bootstrap::Group;
-use ferrybench_record::{PathRecord, Timing, Verification};
+use ferrybench_record::PathRecord;
 use ferrybench_transport::{BufferSpec, Endpoint};
 
 use super::buffer_pair::BufferPair;
 use super::iteration_barrier::IterationBarrier;
 use super::layout::{self, BufferSizes};
+use super::notes;
+use super::pair_context::{self, PairContext, PairDescription};
 use super::pt2pt_loop::Pt2ptLoop;
 use super::timed_loop::{Stage, TimedLoop};
 use super::validator::Validator;
 use crate::error::Result;
-use crate::pair_context::{PairContext, PairDescription};
 use crate::placement::Placement;
-use crate::plan::Plan;
-use crate::{notes, pair_context};
+use crate::plan::{IterationCounts, Plan};
+use crate::workload::RankResult;
 
-/// The endpoint, buffers and validator that a rank keeps across the sizes of a pt2pt benchmark.
+/// The timed loop and the buffers that a rank keeps across the sizes of a pt2pt benchmark.
 pub(crate) struct ConnectedPair<'a> {
-    pub(crate) pair: &'a Group,
-    /// The ranks that synchronize with each other: the pair alone, or all pairs after
-    /// [`synchronize_with`](Self::synchronize_with).
-    pub(crate) world: &'a Group,
-    barrier: Option<IterationBarrier<'a>>,
-    pt2pt: Pt2ptLoop<'a>,
-    validator: Validator,
+    timed_loop: TimedLoop<'a>,
     main_buffers: BufferPair,
     /// Separate buffers for the validation warm-up, if the plan has one.
     validation_warmup_buffers: Option<BufferPair>,
-    /// The rank that issues all copies, if both ranks use the same GPU.
-    shared_gpu_initiator: Option<usize>,
-    /// Whether both ranks touch their messages on one GPU without MPS, so that their kernels are time-sliced.
-    is_time_sliced: bool,
-}
-
-/// The parameters for measuring one message size.
-#[derive(Clone, Copy)]
-pub(crate) struct SizeSpec<'p> {
-    pub(crate) plan: &'p Plan,
-    pub(crate) size: usize,
-    /// The numbers of warm-up iterations and of timed iterations.
-    pub(crate) counts: (u64, u64),
-    /// Whether the untimed validation pass follows the timed loop.
-    pub(crate) has_validation_pass: bool,
 }
 
 impl<'a> ConnectedPair<'a> {
@@ -59,87 +39,80 @@ impl<'a> ConnectedPair<'a> {
         let (context, mut endpoint, description) =
             PairContext::connect(pair, placement, buffers, &plan.settings, (plan.min_size, plan.window))?;
         let mut allocate = |bytes| BufferPair::new(&mut endpoint, &context, bytes);
-        let (main_buffers, validation_warmup_buffers) =
-            (allocate(sizes.main)?, sizes.validation_warmup.map(allocate).transpose()?);
-        // Each pair has its own seed, so that a message delivered to the wrong pair fails validation.
-        let validator = Validator::new(context.gpu.as_ref(), pair, seed.wrapping_add(pair.world_rank(0) as u32))?;
-        let (pt2pt, shared_gpu_initiator) = (Pt2ptLoop::new(endpoint, pair.rank()), context.shared_gpu_initiator);
-        let is_time_sliced = notes::time_sliced_touch(plan, &description.ranks).is_some();
-        Ok((
-            Self {
-                pair,
-                world: pair,
-                barrier: None,
-                pt2pt,
-                validator,
-                main_buffers,
-                validation_warmup_buffers,
-                shared_gpu_initiator,
-                is_time_sliced,
-            },
-            description,
-        ))
+        let main_buffers = allocate(sizes.main)?;
+        let validation_warmup_buffers = sizes.validation_warmup.map(allocate).transpose()?;
+        let timed_loop = TimedLoop {
+            world: pair,
+            pair,
+            barrier: None,
+            // Each pair has its own seed, so that a message delivered to the wrong pair fails validation.
+            validator: Validator::new(context.gpu.as_ref(), pair, seed.wrapping_add(pair.world_rank(0) as u32))?,
+            pt2pt: Pt2ptLoop::new(endpoint, pair.rank()),
+            shared_gpu_initiator: context.shared_gpu_initiator,
+            is_time_sliced: notes::time_sliced_touch(plan, &description.ranks).is_some(),
+            stage: Stage::Preparation,
+            mismatch: None,
+        };
+        Ok((Self { timed_loop, main_buffers, validation_warmup_buffers }, description))
     }
 
     /// Makes every later iteration start at the same time on all pairs of `world`. Collective over `world`.
     pub(crate) fn synchronize_with(&mut self, world: &'a Group, plan: &Plan) -> Result<()> {
         // Rank 0 relays the other ranks' setup messages, which it can do only after it has connected its own pair.
         world.barrier()?;
-        (self.world, self.barrier) = (world, Some(IterationBarrier::new(world, plan)?));
+        (self.timed_loop.world, self.timed_loop.barrier) = (world, Some(IterationBarrier::new(world, plan)?));
         Ok(())
     }
 
+    pub(crate) fn pair(&self) -> &'a Group {
+        self.timed_loop.pair
+    }
+
     pub(crate) fn endpoint(&self) -> &Endpoint<'a> {
-        &self.pt2pt.endpoint
+        &self.timed_loop.pt2pt.endpoint
     }
 
     /// Returns the paths of the timed messages of a size, indexed by sending rank.
     pub(crate) fn paths(&self, plan: &Plan, size: usize) -> Result<[PathRecord; 2]> {
         let flows = layout::timed(plan, size);
         let path = |from: usize| {
-            pair_context::path(self.endpoint(), self.pair, from, flows[from].slots.len, flows[from].batch)
+            pair_context::path(self.endpoint(), self.pair(), from, flows[from].slots.len, flows[from].batch)
         };
         Ok([path(0)?, path(1)?])
     }
 
-    /// Times and validates one size, and returns the result of `share`. Collective.
-    ///
-    /// `share` receives the iteration times, which only the initiator has, and this rank's validation results.
-    pub(crate) fn measure<T>(
+    /// Times and validates one size. Only the initiator's result has a timing. Collective.
+    pub(crate) fn measure(
         &mut self,
-        SizeSpec { plan, size, counts, has_validation_pass }: SizeSpec,
-        share: impl FnOnce(Option<Timing>, Verification) -> Result<T>,
-    ) -> Result<T> {
-        let mut timed_loop = TimedLoop {
-            plan,
-            world: self.world,
-            pair: self.pair,
-            barrier: self.barrier.as_mut(),
-            size,
-            counts,
-            pt2pt: &mut self.pt2pt,
-            validator: &mut self.validator,
-            main_buffers: &self.main_buffers,
-            validation_warmup_buffers: self.validation_warmup_buffers.as_ref(),
-            shared_gpu_initiator: self.shared_gpu_initiator,
-            is_time_sliced: self.is_time_sliced,
-            stage: Stage::Preparation,
-            mismatch: None,
-        };
-        let outcome = timed_loop.run().and_then(|samples| {
-            has_validation_pass.then(|| timed_loop.run_validation_passes()).transpose()?;
-            share(samples.timing(), timed_loop.validator.take_verification())
-        });
-        outcome.map_err(|error| error.at(timed_loop.error_context()))
+        plan: &Plan,
+        size: usize,
+        counts: IterationCounts,
+        has_validation_pass: bool,
+    ) -> Result<RankResult> {
+        let Self { timed_loop, main_buffers, validation_warmup_buffers } = self;
+        let samples = timed_loop.run(plan, size, counts, main_buffers, validation_warmup_buffers.as_ref())?;
+        if has_validation_pass {
+            timed_loop.run_validation_passes(main_buffers, layout::validation_pass(plan, size))?;
+        }
+        let verification = timed_loop.validator.take_verification();
+        Ok(RankResult { timings: samples.timing().into_iter().collect(), verification })
+    }
+
+    /// Names the stage that the last measurement reached, and any earlier mismatch, for an error message.
+    pub(crate) fn stage(&self) -> String {
+        let TimedLoop { stage, mismatch, validator, .. } = &self.timed_loop;
+        match mismatch.clone().or_else(|| validator.first_mismatch()) {
+            Some(mismatch) => format!("{stage}; before that, {mismatch}"),
+            None => stage.to_string(),
+        }
     }
 
     /// Unmaps and frees the buffers, in the order that CUDA requires. Collective.
     pub(crate) fn finish(mut self) -> Result<()> {
-        [self.main_buffers]
-            .into_iter()
-            .chain(self.validation_warmup_buffers)
-            .try_for_each(|buffers| buffers.close(&mut self.pt2pt.endpoint))?;
+        for buffers in [self.main_buffers].into_iter().chain(self.validation_warmup_buffers) {
+            buffers.close(&mut self.timed_loop.pt2pt.endpoint)?;
+        }
         // The barrier keeps a rank from closing its connections while another rank is still using them.
-        Ok(self.world.barrier()?)
+        Ok(self.timed_loop.world.barrier()?)
     }
 }

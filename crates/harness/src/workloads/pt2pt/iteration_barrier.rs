@@ -54,11 +54,8 @@ impl<'a> IterationBarrier<'a> {
         let buffers = BufferSpec { memory: MemoryKind::Pinned, bytes: SIGNAL_BUFFER_BYTES };
         let mut endpoint = Endpoint::connect(group, &peers, buffers, None, &settings)?;
         let region = endpoint.register(&Buffer::new(buffers.memory, SIGNAL_BUFFER_BYTES, None)?)?;
-        Ok(Self::Dissemination {
-            endpoint: endpoint.into(),
-            steps,
-            signals: [0, SIGNAL_BUFFER_BYTES / 2].map(|offset| region.span(offset, 1)),
-        })
+        let signals = [0, SIGNAL_BUFFER_BYTES / 2].map(|offset| region.span(offset, 1));
+        Ok(Self::Dissemination { endpoint: endpoint.into(), steps, signals })
     }
 
     /// Waits until all ranks have reached the barrier. Collective.

@@ -15,6 +15,8 @@ const VALIDATION_WARMUP_BYTES: usize = 8 << 20;
 /// Batches of messages in one direction. Message `n` uses slot `n` modulo the number of slots.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Flow {
+    /// The size that is being measured, which is not the length of an acknowledgement.
+    pub(crate) size: usize,
     pub(crate) slots: Slots,
     /// The number of messages that are posted together.
     pub(crate) batch: usize,
@@ -30,8 +32,8 @@ impl Flow {
 /// Returns the flows of one timed iteration, indexed by sending rank.
 pub(crate) fn timed(plan: &Plan, size: usize) -> [Flow; 2] {
     let count = if plan.buffer_num_in_effect() == BufferNum::Multiple { plan.window } else { 1 };
-    let window = Flow { slots: Slots::new(size, count), batch: plan.window, batches: 1 };
-    let acknowledgement = Flow { slots: Slots::new(1, 1), batch: 1, batches: 1 };
+    let window = Flow { size, slots: Slots::new(size, count), batch: plan.window, batches: 1 };
+    let acknowledgement = Flow { size, slots: Slots::new(1, 1), batch: 1, batches: 1 };
     let reply = if plan.benchmark.single_pair_benchmark() == Benchmark::Bw { acknowledgement } else { window };
     if plan.initiator == 0 { [window, reply] } else { [reply, window] }
 }
@@ -45,7 +47,7 @@ pub(crate) fn validation_pass(plan: &Plan, size: usize) -> Flow {
     let fit = fit.max(timed(plan, size)[plan.initiator].slots.count.min(2));
     let count = fit.min(if plan.window == 1 { PASS_SINGLE_MESSAGES } else { plan.window });
     let (batch, batches) = if plan.window == 1 { (1, count) } else { (count.max(2), 1) };
-    Flow { slots: Slots::new(size, count), batch, batches }
+    Flow { size, slots: Slots::new(size, count), batch, batches }
 }
 
 /// Returns the flows of the validation warm-up, indexed by sending rank, or `None` if the plan has none.
@@ -60,7 +62,7 @@ pub(crate) fn validation_warmup(plan: &Plan, size: usize) -> Option<[Flow; 2]> {
     let batches = (fit / window).clamp(1, wanted);
     Some(timed(plan, size).map(|flow| {
         let batch = flow.batch.min(window);
-        Flow { slots: Slots::new(flow.slots.len, batch * batches), batch, batches }
+        Flow { size, slots: Slots::new(flow.slots.len, batch * batches), batch, batches }
     }))
 }
 
@@ -104,6 +106,7 @@ mod tests {
     fn plans() -> impl Iterator<Item = Plan> {
         let windows = [(Benchmark::Latency, 1), (Benchmark::Bw, 2), (Benchmark::Bw, 64), (Benchmark::Bibw, 8192)];
         let checks = [(false, 5), (true, 0), (true, 5), (true, 10)];
+        let placement = || PlacementSpec::new([BufferLocation::Device; 2], HostMemory::Pinned);
         windows.into_iter().flat_map(move |(benchmark, window)| {
             checks.into_iter().flat_map(move |(validation, validation_warmup)| {
                 [1, 4 << 20, 1 << 30].map(|max_size| Plan {
@@ -112,23 +115,7 @@ mod tests {
                     validation_warmup,
                     min_size: 0,
                     max_size,
-                    benchmark,
-                    initiator: 0,
-                    placement: PlacementSpec {
-                        buffers: [BufferLocation::Device; 2],
-                        host_memory: HostMemory::Pinned,
-                        gpus: None,
-                        cpus: None,
-                        require: Vec::new(),
-                    },
-                    iterations: None,
-                    warmup: None,
-                    time_per_size: None,
-                    buffer_num: BufferNum::Single,
-                    touch: false,
-                    percentiles: Vec::new(),
-                    settings: Default::default(),
-                    timeout: Default::default(),
+                    ..Plan::new(benchmark, placement(), Default::default(), Default::default())
                 })
             })
         })

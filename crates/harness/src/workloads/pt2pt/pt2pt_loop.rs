@@ -25,16 +25,8 @@ pub(crate) struct Pt2ptLoop<'a> {
 
 impl<'a> Pt2ptLoop<'a> {
     pub(crate) fn new(endpoint: Endpoint<'a>, rank: usize) -> Self {
-        let benchmark = Benchmark::Latency;
-        Self {
-            endpoint,
-            benchmark,
-            rank,
-            peer: 1 - rank,
-            is_initiator: rank == 0,
-            preposts_receives: false,
-            preposted: None,
-        }
+        let (benchmark, peer, is_initiator) = (Benchmark::Latency, 1 - rank, rank == 0);
+        Self { endpoint, benchmark, rank, peer, is_initiator, preposts_receives: false, preposted: None }
     }
 
     /// Configures the loop for a plan in which this rank receives `batch` messages of `len` bytes at a time.

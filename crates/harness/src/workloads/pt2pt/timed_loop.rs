@@ -14,29 +14,23 @@ use super::iteration_barrier::IterationBarrier;
 use super::layout::Flow;
 use super::pt2pt_loop::Pt2ptLoop;
 use super::touch::Touch;
-use super::validator::{ExpectedMessages, Validator};
+use super::validator::Validator;
 use super::{iteration_barrier, layout, touch};
 use crate::error::Result;
-use crate::plan::Plan;
+use crate::plan::{IterationCounts, Plan};
 use crate::timer::Timer;
 
 /// The number of times that the validation pass runs in each direction.
 const PASSES: usize = 2;
 
-/// The state of measuring one size, mostly borrowed from a `ConnectedPair`.
-pub(crate) struct TimedLoop<'a, 'b> {
-    pub(crate) plan: &'a Plan,
+/// One rank's state for measuring, apart from its buffers.
+pub(crate) struct TimedLoop<'a> {
     /// The ranks that synchronize with each other: this pair, or all pairs.
     pub(crate) world: &'a Group,
     pub(crate) pair: &'a Group,
-    pub(crate) barrier: Option<&'a mut IterationBarrier<'b>>,
-    pub(crate) size: usize,
-    /// The numbers of warm-up iterations and of timed iterations.
-    pub(crate) counts: (u64, u64),
-    pub(crate) pt2pt: &'a mut Pt2ptLoop<'b>,
-    pub(crate) validator: &'a mut Validator,
-    pub(crate) main_buffers: &'a BufferPair,
-    pub(crate) validation_warmup_buffers: Option<&'a BufferPair>,
+    pub(crate) barrier: Option<IterationBarrier<'a>>,
+    pub(crate) pt2pt: Pt2ptLoop<'a>,
+    pub(crate) validator: Validator,
     /// The rank that issues all copies, if both ranks use the same GPU.
     pub(crate) shared_gpu_initiator: Option<usize>,
     /// Whether both ranks touch their messages on one GPU without MPS, so that their kernels are time-sliced.
@@ -64,52 +58,57 @@ struct Traffic<'a> {
     destinations: Vec<Span>,
 }
 
-impl<'a> TimedLoop<'a, '_> {
+impl TimedLoop<'_> {
     /// Runs the warm-up and timed iterations with their validation. Returns the iteration times, which are empty except
     /// on the initiator. Collective.
-    pub(crate) fn run(&mut self) -> Result<Samples> {
-        let (warmup, iterations) = self.counts;
-        let timed = self.traffic(self.main_buffers, layout::timed(self.plan, self.size));
-        let validation_warmup = self.validation_warmup_buffers.zip(layout::validation_warmup(self.plan, self.size));
+    pub(crate) fn run(
+        &mut self,
+        plan: &Plan,
+        size: usize,
+        IterationCounts { warmup, timed: iterations }: IterationCounts,
+        main_buffers: &BufferPair,
+        validation_warmup_buffers: Option<&BufferPair>,
+    ) -> Result<Samples> {
+        (self.stage, self.mismatch) = (Stage::Preparation, None);
+        let timed = self.traffic(main_buffers, layout::timed(plan, size));
+        let validation_warmup = validation_warmup_buffers.zip(layout::validation_warmup(plan, size));
         let validation_warmup = validation_warmup.map(|(buffers, flows)| self.traffic(buffers, flows));
 
         let incoming = timed.flows[self.pt2pt.peer];
-        self.pt2pt.configure(self.plan, incoming.slots.len, incoming.batch)?;
-        let touch = Touch::new(self.plan, self.pt2pt.rank, self.main_buffers, self.size, self.is_time_sliced);
-        let launch_overhead = touch::launch_overhead(self.pair, self.plan, touch.as_ref(), iterations)?;
+        self.pt2pt.configure(plan, incoming.slots.len, incoming.batch)?;
+        let touch = Touch::new(plan, self.pt2pt.rank, main_buffers, size, self.is_time_sliced);
+        let launch_overhead = touch::launch_overhead(self.pair, plan, touch.as_ref(), iterations)?;
 
         // The buffers are prepared before a group of iterations and checked after it. With validation, a group is one
         // iteration, and otherwise it is the whole loop.
         let total = warmup + iterations;
-        let iterations_per_check = if self.plan.validation { 1 } else { total };
+        let iterations_per_check = if plan.validation { 1 } else { total };
         let prepare = |timed_loop: &mut Self| {
             let mut expected = Vec::new();
             for traffic in validation_warmup.iter().chain([&timed]) {
                 for (sender, &flow) in traffic.flows.iter().enumerate() {
-                    expected.push((
-                        traffic.buffers,
-                        timed_loop.validator.prepare(traffic.buffers, sender, flow, iterations_per_check)?,
-                    ));
+                    let messages = timed_loop.validator.prepare(traffic.buffers, sender, flow, iterations_per_check)?;
+                    expected.push((traffic.buffers, messages));
                 }
             }
             Ok(expected)
         };
 
         let (mut timer, mut samples) =
-            (self.pt2pt.is_initiator.then(|| Timer::new(&self.plan.settings)), Samples::default());
+            (self.pt2pt.is_initiator.then(|| Timer::new(&plan.settings)), Samples::default());
         // Without validation, only the final content of each slot is checked. The warm-up must therefore send wrong
         // bytes, or that check would pass even if no timed message arrived.
-        let warmup_sources = self.main_buffers.source.warmup_spans(timed.flows[self.pt2pt.rank]);
+        let warmup_sources = main_buffers.source.warmup_spans(timed.flows[self.pt2pt.rank]);
         let mut expected = self.run_untimed(prepare)?;
-        iteration_barrier::mpi_barrier_before_size(self.world, &self.plan.settings)?;
+        iteration_barrier::mpi_barrier_before_size(self.world, &plan.settings)?;
         for done in 1..=total {
             let is_timed = done > warmup;
             self.stage = if is_timed { Stage::Timed(done - warmup) } else { Stage::WarmUp(done) };
             if let Some(validation_warmup) = &validation_warmup {
                 self.run_validation_warmup(validation_warmup, &timed.destinations)?;
             }
-            let sources = if is_timed || self.plan.validation { &timed.sources } else { &warmup_sources };
-            let next = (!self.plan.validation && done < total).then_some(&timed.destinations[..]);
+            let sources = if is_timed || plan.validation { &timed.sources } else { &warmup_sources };
+            let next = (!plan.validation && done < total).then_some(&timed.destinations[..]);
             if let Some(barrier) = &mut self.barrier {
                 barrier.wait()?;
             }
@@ -123,10 +122,13 @@ impl<'a> TimedLoop<'a, '_> {
             if let Some(time) = time.filter(|_| is_timed && self.pt2pt.is_initiator) {
                 samples.add(time.saturating_sub(launch_overhead));
             }
-            if self.plan.validation || done == total {
+            if plan.validation || done == total {
                 expected = self.run_untimed(|timed_loop| {
                     // Check the newest messages first, because they are the most likely to be still in flight.
-                    expected.iter().rev().try_for_each(|&(buffers, expected)| timed_loop.check(buffers, expected))?;
+                    for &(buffers, expected) in expected.iter().rev() {
+                        let part = if ptr::eq(buffers, main_buffers) { "" } else { "a rehearsal for " };
+                        timed_loop.validator.check(buffers, expected, format_args!("{part}{}", timed_loop.stage))?;
+                    }
                     if done < total { prepare(timed_loop) } else { Ok(Vec::new()) }
                 })?;
                 // Even a row that fails validation needs one timed iteration for its result.
@@ -139,16 +141,10 @@ impl<'a> TimedLoop<'a, '_> {
     }
 
     /// Runs the untimed validation pass in both directions, unless a mismatch has already been found. Collective.
-    pub(crate) fn run_validation_passes(&mut self) -> Result<()> {
+    pub(crate) fn run_validation_passes(&mut self, buffers: &BufferPair, flow: Flow) -> Result<()> {
         self.stage = Stage::ValidationPass;
-        (0..if self.mismatch.is_none() { 2 * PASSES } else { 0 }).try_for_each(|turn| self.validation_pass(turn % 2))
-    }
-
-    /// Describes the current size and stage, and any earlier mismatch, for an error message.
-    pub(crate) fn error_context(&self) -> String {
-        let found = self.mismatch.clone().or_else(|| self.validator.first_mismatch());
-        let found = found.map(|mismatch| format!("; before that, {mismatch}")).unwrap_or_default();
-        format!("at size {}, in {}{found}", self.size, self.stage)
+        let turns = if self.mismatch.is_none() { 2 * PASSES } else { 0 };
+        (0..turns).try_for_each(|turn| self.validation_pass(buffers, flow, turn % 2))
     }
 
     /// Runs the untimed exchanges that come between a check and the next timed iteration.
@@ -163,8 +159,7 @@ impl<'a> TimedLoop<'a, '_> {
 
     /// Transfers distinct messages from `sender`. As soon as they are complete, their destination is checked and their
     /// source is overwritten, so that an early completion shows as wrong data.
-    fn validation_pass(&mut self, sender: usize) -> Result<()> {
-        let (buffers, flow) = (self.main_buffers, layout::validation_pass(self.plan, self.size));
+    fn validation_pass(&mut self, buffers: &BufferPair, flow: Flow, sender: usize) -> Result<()> {
         let expected = self.run_untimed(|timed_loop| Ok(timed_loop.validator.prepare(buffers, sender, flow, 1)?))?;
         // Only a copy within one GPU is faster than a kernel launch, and only the initiator may keep a kernel running
         // there.
@@ -177,17 +172,12 @@ impl<'a> TimedLoop<'a, '_> {
         let spans = end.spans(flow);
         spans.chunks(flow.batch).try_for_each(|batch| self.pt2pt.transfer_first(direction, batch))?;
         self.run_untimed(|timed_loop| {
-            timed_loop.check(buffers, expected)?;
+            timed_loop.validator.check(buffers, expected, timed_loop.stage)?;
             if sends {
                 timed_loop.validator.overwrite_source(buffers, expected)?;
             }
             Ok(())
         })
-    }
-
-    fn check(&mut self, buffers: &BufferPair, expected: ExpectedMessages) -> Result<()> {
-        let part = if ptr::eq(buffers, self.main_buffers) { "" } else { "a rehearsal for " };
-        Ok(self.validator.check(buffers, expected, self.size, format_args!("{part}{}", self.stage))?)
     }
 
     /// Runs untimed `work` on both ranks, then stops the persistent kernels and synchronizes the ranks. Collective.
@@ -207,7 +197,7 @@ impl<'a> TimedLoop<'a, '_> {
         Ok(result)
     }
 
-    fn traffic(&self, buffers: &'a BufferPair, flows: [Flow; 2]) -> Traffic<'a> {
+    fn traffic<'a>(&self, buffers: &'a BufferPair, flows: [Flow; 2]) -> Traffic<'a> {
         let (sources, destinations) =
             (buffers.source.spans(flows[self.pt2pt.rank]), buffers.destination.spans(flows[self.pt2pt.peer]));
         Traffic { buffers, flows, sources, destinations }

@@ -21,9 +21,9 @@ pub(crate) struct Touch<'a> {
     /// The slots of the initiator's messages.
     slots: Slots,
     location: BufferLocation,
-    /// Whether this rank touches its source, and whether it touches its destination. Acknowledgements are not touched,
-    /// except in managed memory.
-    touches: [bool; 2],
+    /// Whether this rank touches its source. Acknowledgements are not touched, except in managed memory.
+    touches_source: bool,
+    touches_destination: bool,
     /// Whether persistent kernels must be stopped so that the peer can run its kernels on the same GPU.
     pub(crate) yields_gpu: bool,
 }
@@ -35,18 +35,14 @@ impl<'a> Touch<'a> {
         rank: usize,
         buffers: &'a BufferPair,
         size: usize,
-        is_time_sliced: bool,
+        yields_gpu: bool,
     ) -> Option<Self> {
         let (location, slots) = (plan.placement.buffers[rank], layout::timed(plan, size)[plan.initiator].slots);
         let is_one_way = plan.benchmark.single_pair_benchmark() == Benchmark::Bw && !location.is_managed();
-        let touches = if is_one_way { [rank == plan.initiator, rank != plan.initiator] } else { [true; 2] };
-        (plan.touch || location.is_managed()).then_some(Self {
-            buffers,
-            slots,
-            location,
-            touches,
-            yields_gpu: is_time_sliced,
-        })
+        let (touches_source, touches_destination) =
+            if is_one_way { (rank == plan.initiator, rank != plan.initiator) } else { (true, true) };
+        let touch = Self { buffers, slots, location, touches_source, touches_destination, yields_gpu };
+        (plan.touch || location.is_managed()).then_some(touch)
     }
 
     /// Returns whether a reply is written only after the incoming message has been read. With managed memory, OSU
@@ -56,11 +52,11 @@ impl<'a> Touch<'a> {
     }
 
     pub(crate) fn sources(&self) -> Result<()> {
-        if self.touches[0] { self.touch(&self.buffers.source.buffer, true) } else { Ok(()) }
+        if self.touches_source { self.touch(&self.buffers.source.buffer, true) } else { Ok(()) }
     }
 
     pub(crate) fn destinations(&self) -> Result<()> {
-        if self.touches[1] { self.touch(&self.buffers.destination.buffer, false) } else { Ok(()) }
+        if self.touches_destination { self.touch(&self.buffers.destination.buffer, false) } else { Ok(()) }
     }
 
     fn touch(&self, buffer: &Buffer, writes: bool) -> Result<()> {
@@ -94,8 +90,9 @@ pub(crate) fn launch_overhead(
 ) -> crate::Result<Duration> {
     let mut launch_overhead = Duration::ZERO;
     for rank in (0..Plan::RANKS_PER_PAIR).filter(|&rank| subtracts_launch_overhead(plan, rank)) {
-        let own =
-            ours.filter(|_| rank == pair.rank()).map(|touch| touch.launch_time(iterations.min(MAX_LAUNCHES) as u32));
+        let own = ours
+            .filter(|_| rank == pair.rank())
+            .map(|touch| touch.launch_time(iterations.clamp(1, MAX_LAUNCHES) as u32));
         launch_overhead += pair.allgather(own.transpose()?)?[rank].unwrap_or_default();
     }
     Ok(launch_overhead)

@@ -29,19 +29,16 @@ pub(crate) struct ExpectedMessages {
     messages: u64,
     /// The number of messages that are posted together.
     batch: usize,
+    /// The size that is being measured, which is not the length of an acknowledgement.
+    size: usize,
 }
 
 impl Validator {
     pub(crate) fn new(gpu: Option<&Gpu>, pair: &Group, seed: u32) -> Result<Self> {
         let message_log = MessageLog::new(seed.into(), Plan::RANKS_PER_PAIR);
         let (rank, world_ranks) = (pair.rank(), [0, 1].map(|rank| pair.world_rank(rank)));
-        Ok(Self {
-            checker: PatternChecker::new(gpu)?,
-            rank,
-            world_ranks,
-            message_log,
-            verification: Verification::default(),
-        })
+        let (checker, verification) = (PatternChecker::new(gpu)?, Verification::default());
+        Ok(Self { checker, rank, world_ranks, message_log, verification })
     }
 
     /// Fills the source or poisons the destination of a flow that will run `times` times. Messages that share a slot
@@ -60,7 +57,7 @@ impl Validator {
         } else {
             self.checker.poison(&buffers.destination.buffer, slots, sequence)?;
         }
-        Ok(ExpectedMessages { sender, slots, sequence, messages, batch: flow.batch })
+        Ok(ExpectedMessages { sender, slots, sequence, messages, batch: flow.batch, size: flow.size })
     }
 
     /// Launches the check kernel for these messages in advance, so that the next check starts without launch latency.
@@ -69,21 +66,31 @@ impl Validator {
             .map_or(Ok(()), |destination| self.checker.arm_early_check(destination, expected.slots, expected.sequence))
     }
 
-    /// Checks the messages if this rank can read their destination. The receiver also adds them to its counts.
+    /// Checks the messages if this rank can read their destination. The receiver also adds them to its counts. Only the
+    /// first mismatch is diagnosed and recorded.
     pub(crate) fn check(
         &mut self,
         buffers: &BufferPair,
         expected: ExpectedMessages,
-        size: usize,
         stage: impl ToString,
     ) -> Result<()> {
-        if expected.sender != self.rank {
-            self.verification.messages_moved += expected.messages;
-            self.verification.messages_checked += expected.slots.count as u64;
-            self.verification.bytes_checked += (expected.slots.count * expected.slots.len) as u64;
+        let ExpectedMessages { sender, slots, sequence, messages, batch, size } = expected;
+        if sender != self.rank {
+            self.verification.messages_moved += messages;
+            self.verification.messages_checked += slots.count as u64;
+            self.verification.bytes_checked += (slots.count * slots.len) as u64;
         }
-        self.visible_destination(buffers, expected)
-            .map_or(Ok(()), |destination| self.check_destination(destination, expected, size, stage))
+        if let Some(destination) = self.visible_destination(buffers, expected)
+            && let Some(found) = self.checker.check(destination, slots, sequence)?
+            && self.verification.passed()
+        {
+            let window = found.message - (found.message - sequence.first_message) % batch as u64;
+            let diagnosis = self.checker.diagnose(destination, (slots, sequence), &found, window, &self.message_log)?;
+            let mismatch = to_record_mismatch(&found, Some(diagnosis), sender, slots.len, stage.to_string());
+            let (rank, sender) = (self.world_ranks[1 - sender], self.world_ranks[sender]);
+            self.verification.mismatches.push(Mismatch { size, rank, sender, ..mismatch });
+        }
+        Ok(())
     }
 
     /// Overwrites the source of messages whose sends are complete, so that a send that completed early corrupts them.
@@ -105,31 +112,6 @@ impl Validator {
     /// Returns the buffer that the messages are delivered to, if this rank owns or maps it.
     fn visible_destination<'a>(&self, buffers: &'a BufferPair, expected: ExpectedMessages) -> Option<&'a Buffer> {
         if expected.sender == self.rank { buffers.peer_destination.as_ref() } else { Some(&buffers.destination.buffer) }
-    }
-
-    /// Compares `destination` with the expected pattern. Only the first mismatch is diagnosed and recorded.
-    fn check_destination(
-        &mut self,
-        destination: &Buffer,
-        expected: ExpectedMessages,
-        size: usize,
-        stage: impl ToString,
-    ) -> Result<()> {
-        let ExpectedMessages { sender, slots, sequence, .. } = expected;
-        if let Some(found) = self.checker.check(destination, slots, sequence)?
-            && self.verification.passed()
-        {
-            let window = found.message - (found.message - sequence.first_message) % expected.batch as u64;
-            let diagnosis = self.checker.diagnose(destination, (slots, sequence), &found, window, &self.message_log)?;
-            let mismatch = to_record_mismatch(&found, Some(diagnosis), sender, slots.len, stage.to_string());
-            self.verification.mismatches.push(Mismatch {
-                size,
-                rank: self.world_ranks[1 - sender],
-                sender: self.world_ranks[sender],
-                ..mismatch
-            });
-        }
-        Ok(())
     }
 }
 
@@ -159,18 +141,4 @@ pub(crate) fn to_record_mismatch(
         kind,
         evidence,
     }
-}
-
-/// Adds up the counts and mismatches of all ranks. A mismatch that both ranks of a pair found is reported once.
-pub(crate) fn sum(verifications: Vec<Verification>) -> Verification {
-    let mut sum = Verification::default();
-    for verification in verifications {
-        sum.messages_moved += verification.messages_moved;
-        sum.messages_checked += verification.messages_checked;
-        sum.bytes_checked += verification.bytes_checked;
-        sum.mismatches.extend(verification.mismatches);
-    }
-    sum.mismatches.sort_by_key(|mismatch| mismatch.rank.min(mismatch.sender));
-    sum.mismatches.dedup_by_key(|mismatch| (mismatch.sender, mismatch.message));
-    sum
 }

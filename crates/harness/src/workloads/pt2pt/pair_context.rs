@@ -1,15 +1,15 @@
 //! Connects a placed rank to its peer, and converts the facts about that connection into the record's types.
 
-use ferrybench_bindings::mpi::LibraryInfo;
 use ferrybench_bootstrap::Group;
 use ferrybench_memory::{Gpu, MemoryKind};
-use ferrybench_record::env_filter::recorded_value;
-use ferrybench_record::{MpiRecord, NicRecord, Note, NoteCode, Notes, PathRecord, RankRecord, migrate};
+use ferrybench_record::{MpiRecord, Notes, PathRecord, RankRecord, migrate};
 use ferrybench_transport::{BufferSpec, Direction, Endpoint, TransportSettings};
 
+use super::pair_placement::shared_gpu;
 use crate::error::Result;
-use crate::notes;
-use crate::placement::{Placement, shared_gpu};
+pub(crate) use crate::notes::emulated;
+use crate::placement::Placement;
+use crate::{describe, notes};
 
 /// What a rank of a connected pair needs to allocate buffers and to order its validation.
 pub(crate) struct PairContext<'a> {
@@ -40,17 +40,13 @@ impl<'a> PairContext<'a> {
         let (peer, gpu) = (1 - group.rank(), placement.gpu.clone());
         let endpoint = Endpoint::connect(group, &[peer], buffers, gpu.as_ref(), settings)?;
 
-        let path_info = endpoint.path_info().clone();
+        let path_info = endpoint.path_info();
         let own_notes: Vec<_> = emulated(gpu.as_ref()).into_iter().chain(path_info.notes.iter().cloned()).collect();
         let notes = group.allgather(own_notes)?.into_iter().flatten().chain(notes::injected_fault(settings)).collect();
-        let nic = path_info.nic.map(|nic| NicRecord { name: nic.name, details: nic.details });
-        let ranks = group.allgather(RankRecord { nic, ..placement.rank.clone() })?;
+        let ranks = group.allgather(RankRecord { nic: describe::nic(path_info), ..placement.rank.clone() })?;
         let shared_gpu_initiator = shared_gpu(&ranks).and(endpoint.route(peer, Direction::Send, len, batch)?.initiator);
-        Ok((
-            Self { group, memory: buffers.memory, gpu, shared_gpu_initiator },
-            endpoint,
-            PairDescription { ranks, notes },
-        ))
+        let context = Self { group, memory: buffers.memory, gpu, shared_gpu_initiator };
+        Ok((context, endpoint, PairDescription { ranks, notes }))
     }
 }
 
@@ -73,15 +69,5 @@ pub(crate) fn path(endpoint: &Endpoint, pair: &Group, from: usize, len: usize, b
 
 /// Returns the description of the MPI library for the record, if the transport is `mpi`.
 pub(crate) fn mpi(endpoint: &Endpoint) -> Option<MpiRecord> {
-    endpoint.path_info().mpi.as_ref().map(describe_mpi)
-}
-
-pub(crate) fn describe_mpi(info: &LibraryInfo) -> MpiRecord {
-    let variables = info.variables.iter().map(|(name, value)| (name.clone(), recorded_value(name, value))).collect();
-    MpiRecord { version: info.version.clone(), library: info.file.clone(), variables }
-}
-
-/// Returns the note that marks a result as invalid, if `gpu` is emulated.
-pub(crate) fn emulated(gpu: Option<&Gpu>) -> Option<Note> {
-    gpu.filter(|gpu| gpu.info().is_emulated()).map(|_| NoteCode::Emulated.not_a_result("the GPU is emulated"))
+    endpoint.path_info().mpi.as_ref().map(describe::mpi)
 }
