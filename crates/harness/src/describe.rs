@@ -24,7 +24,7 @@ pub(crate) fn rank(group: &Group, spec: &PlacementSpec, cpu: Cpu, gpu: Option<&G
         id: cpu.id,
         core: cpu.core,
         socket: cpu.socket,
-        numa_node: None,
+        numa_node: cpu.numa_node,
         cache_bytes: cpu.cache_bytes,
     };
     let gpu = gpu.cloned().map(|gpu| GpuRecord {

@@ -45,6 +45,11 @@ impl Error {
         matches!(self.cause, transport::Error::Unsupported(_))
     }
 
+    /// Returns whether a probe message between two active HCA ports did not arrive.
+    pub fn is_probe_failure(&self) -> bool {
+        self.cause.rejection_cause() == Some(transport::RejectionCause::ProbeFailed)
+    }
+
     /// Returns whether the ranks were started with inconsistent arguments.
     pub fn is_usage(&self) -> bool {
         matches!(self.cause, transport::Error::Ranks(bootstrap::Error::Usage(_)))

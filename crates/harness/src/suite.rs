@@ -1,7 +1,7 @@
 //! The logic of `ferry suite`: lists its cases, orders their runs, and records each as a run or as skipped.
 
 use ferrybench_record::{Benchmark, Record, Run, SkipRecord};
-use ferrybench_transport::{MPI, builtin_names};
+use ferrybench_transport::{AUTO, MPI, builtin_names};
 
 use crate::plan::BufferLocation;
 use crate::workload::WorkloadInfo;
@@ -45,7 +45,7 @@ impl SuiteCase {
         let pageable = buffers
             .clone()
             .filter(|buffers| buffers.contains(&BufferLocation::Host))
-            .map(|buffers| (buffers, "auto", true));
+            .map(|buffers| (buffers, AUTO, true));
         // An MPI that is not CUDA-aware may crash on device buffers, so its `H H` cases come first.
         let paths = builtin.chain(pageable).chain(buffers.rev().map(|buffers| (buffers, MPI, false)));
         paths.flat_map(|(buffers, transport, is_pageable)| {
@@ -78,7 +78,7 @@ const AUTO_REPEATS: usize = 3;
 /// Repeats are interleaved, so that a slow period of the machine shows as noise in many results and not as a change in
 /// one. Without `repeats`, only the `auto` cases are repeated, and the other cases run between their rounds.
 pub fn schedule(cases: &[SuiteCase], repeats: Option<u32>) -> Vec<(SuiteCase, u32)> {
-    let is_repeated = |case: &&SuiteCase| repeats.is_some() || (case.transport == "auto" && !case.is_pageable);
+    let is_repeated = |case: &&SuiteCase| repeats.is_some() || (case.transport == AUTO && !case.is_pageable);
     let (repeated, once): (Vec<_>, Vec<_>) = cases.iter().partition(is_repeated);
     let mut between = once.chunks(once.len().div_ceil(AUTO_REPEATS - 1).max(1));
     let round = |repeat| {

@@ -10,7 +10,7 @@ use ferrybench_bootstrap::Group;
 use ferrybench_memory::{Buffer, MemoryKind};
 use ferrybench_record::Benchmark;
 use ferrybench_transport::Direction::{Receive, Send};
-use ferrybench_transport::{BufferSpec, Endpoint, HostLink, Span, TransportSettings};
+use ferrybench_transport::{AUTO, BufferSpec, Endpoint, Span, TCP, TransportSettings};
 use itertools::Itertools;
 
 use crate::error::Result;
@@ -47,8 +47,7 @@ impl<'a> IterationBarrier<'a> {
         let peers = steps.iter().flatten().copied().unique().collect_vec();
 
         // A user who selects TCP may have an HCA that does not work, so the barrier avoids RDMA too.
-        let over_tcp = measured.transport == "tcp" || measured.link == Some(HostLink::Tcp);
-        let transport = if over_tcp { "tcp" } else { "auto" }.into();
+        let transport = if measured.selects_tcp() { TCP } else { AUTO }.into();
         let nics = measured.nics.iter().all_equal_value().into_iter().cloned().collect();
         let settings = TransportSettings { transport, nics, link: None, fault: None, ..measured.clone() };
         let buffers = BufferSpec { memory: MemoryKind::Pinned, bytes: SIGNAL_BUFFER_BYTES };

@@ -2,7 +2,7 @@
 
 use ferrybench_bootstrap::Group;
 use ferrybench_memory::{Gpu, MemoryKind};
-use ferrybench_record::{MpiRecord, Notes, PathRecord, RankRecord, migrate};
+use ferrybench_record::{MpiRecord, Notes, PathRecord, RankRecord};
 use ferrybench_transport::{BufferSpec, Direction, Endpoint, TransportSettings};
 
 use super::pair_placement::shared_gpu;
@@ -54,15 +54,13 @@ impl<'a> PairContext<'a> {
 pub(crate) fn path(endpoint: &Endpoint, pair: &Group, from: usize, len: usize, batch: usize) -> Result<PathRecord> {
     let direction = if from == pair.rank() { Direction::Send } else { Direction::Receive };
     let route = endpoint.route(1 - pair.rank(), direction, len, batch)?;
-    let (transport, mechanism, initiator) =
-        (route.transport.into(), route.mechanism, route.initiator.map(|rank| pair.world_rank(rank)));
     Ok(PathRecord {
         from: pair.world_rank(from),
         to: pair.world_rank(1 - from),
-        kind: migrate::path_kind(route.transport),
-        transport,
-        mechanism,
-        initiator,
+        transport: route.transport.into(),
+        kind: route.kind,
+        mechanism: route.mechanism,
+        initiator: route.initiator.map(|rank| pair.world_rank(rank)),
         tested_on_hardware: route.is_tested,
     })
 }
