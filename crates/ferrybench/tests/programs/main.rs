@@ -2,7 +2,8 @@
 //!
 //! The GPU is emulated, unless `FERRY_TEST_GPU=real` selects the machine's own GPU.
 //! `FERRY_TEST_PROGRAMS` names a directory of programs to run in place of those that Cargo built.
-//! The tests under `environments` are ignored by default. `scripts/test` runs each in the environment that it needs.
+//! With `FERRY_TEST_SOAK` set, the tests whose value lies in their number of cases or ranks run at full size.
+//! The tests under `environments` are ignored by default, and `scripts/test-environments` runs them.
 
 mod benchmarks;
 mod bootstrap;

@@ -1,7 +1,10 @@
 //! Tests the false alarm and detection rates of the default comparison, on runs measured on H200 machines.
 //!
-//! `h200-noise.csv` has one line for each run, with its value at each size. `docs/comparing.md` describes how the data
-//! sets were measured, and quotes the rates that these tests print with `--nocapture`.
+//! `h200-noise.csv` has one line for each run, with its value at each size. `docs/performance.md` describes how the data
+//! sets were measured, and quotes the rates that these tests print with `--nocapture` and `FERRY_TEST_SOAK`.
+
+use std::env;
+use std::sync::LazyLock;
 
 use fastrand::Rng;
 use itertools::Itertools;
@@ -10,7 +13,8 @@ use serde_json::Value;
 use crate::support::{compare, json, sizes};
 
 const MEASURED: &str = include_str!("../h200-noise.csv");
-const TRIALS: usize = 400;
+/// The number of comparisons behind each rate. Unless `FERRY_TEST_SOAK` is set, only the first tenth of them are made.
+static TRIALS: LazyLock<usize> = LazyLock::new(|| if env::var_os("FERRY_TEST_SOAK").is_some() { 400 } else { 40 });
 
 #[derive(Clone)]
 struct MeasuredRun {
@@ -61,8 +65,8 @@ fn rates(runs: usize, width: usize, factor: f64) -> [f64; 2] {
         let is_in_place = width == 0 || (first..first + width).any(|row| rows[row]["verdict"] == "regression");
         [comparison["passed"] == false && is_in_place, comparison["verdict"] == "inconclusive"]
     };
-    let trials = (0..TRIALS).map(|_| trial()).collect_vec();
-    let rates = [0, 1].map(|at| 100.0 * trials.iter().filter(|trial| trial[at]).count() as f64 / TRIALS as f64);
+    let trials = (0..*TRIALS).map(|_| trial()).collect_vec();
+    let rates = [0, 1].map(|at| 100.0 * trials.iter().filter(|trial| trial[at]).count() as f64 / *TRIALS as f64);
     println!("{runs} a side, {width} sizes {factor} times slower: {}% fail, {}% inconclusive", rates[0], rates[1]);
     rates
 }

@@ -1,15 +1,18 @@
 //! Tests the false alarm and detection rates of the default comparison on simulated runs with a fixed seed.
 //!
-//! By default each side has five runs of 23 sizes, with 3% noise in each row. With `--nocapture`, the tests print the
-//! rates that `docs/comparing.md` quotes.
+//! By default each side has five runs of 23 sizes, with 3% noise in each row. With `--nocapture` and `FERRY_TEST_SOAK`, the tests print the
+//! rates that `docs/performance.md` quotes.
 
+use std::env;
 use std::f64::consts::TAU;
+use std::sync::LazyLock;
 
 use fastrand::Rng;
 
 use crate::support::{compare, json, osu_table, sizes};
 
-const TRIALS: usize = 1000;
+/// The number of comparisons behind each rate. Unless `FERRY_TEST_SOAK` is set, only the first tenth of them are made.
+static TRIALS: LazyLock<usize> = LazyLock::new(|| if env::var_os("FERRY_TEST_SOAK").is_some() { 1000 } else { 100 });
 const NOISE: f64 = 0.03;
 
 #[derive(Clone, Copy)]
@@ -33,7 +36,7 @@ fn standard_normal(rng: &mut Rng) -> f64 {
 /// Returns the percentage of comparisons that find a regression. If three sizes were slowed, it must be at those.
 fn regression_rate(name: &str, model: NoiseModel) -> f64 {
     let mut rng = Rng::with_seed(1);
-    let found = (0..TRIALS).filter(|trial| {
+    let found = (0..*TRIALS).filter(|trial| {
         let (is_time, first) = (trial % 2 == 0, rng.usize(..21));
         let mut run = |model: NoiseModel| {
             let drift = 1.0 + model.drift * standard_normal(&mut rng);
@@ -50,8 +53,8 @@ fn regression_rate(name: &str, model: NoiseModel) -> f64 {
         let is_found = |row: usize| json(&comparison)["results"][0]["rows"][row]["verdict"] == "regression";
         !comparison.passed() && (model.slowdown == 0.0 || (first..first + 3).any(is_found))
     });
-    let percent = 100.0 * found.count() as f64 / TRIALS as f64;
-    println!("{name}: a regression in {percent}% of {TRIALS} comparisons");
+    let percent = 100.0 * found.count() as f64 / *TRIALS as f64;
+    println!("{name}: a regression in {percent}% of {} comparisons", *TRIALS);
     percent
 }
 

@@ -83,8 +83,7 @@ fn wrong_data_in_any_pair_names_its_own_ranks() {
 #[test]
 fn the_death_of_any_rank_ends_them_all() {
     for rank in 1..4 {
-        let mut running = ferry("ferry_multi_lat --ranks 4 -i 1000000000").start();
-        running.await_line("# Size");
+        let running = ferry("ferry_multi_lat --ranks 4 -i 1000000000").start_and_await_header();
         running.signal(rank, Signal::KILL);
         running.finish().exited(Some(4)).stderr_has(&format!("rank {rank} died")).stdout_has("# INCOMPLETE");
     }

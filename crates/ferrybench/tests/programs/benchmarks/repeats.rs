@@ -29,8 +29,7 @@ fn repeats_stop_at_the_first_failure_and_keep_it() {
 
 #[test]
 fn a_repeat_ends_with_the_program_that_started_it() {
-    let mut running = ferry("ferry_latency -i 1000000000 --repeat 2").start();
-    running.await_line("# Size");
+    let running = ferry("ferry_latency -i 1000000000 --repeat 2").start_and_await_header();
     let repeat = running.await_child();
     running.signal(0, Signal::KILL);
     running.finish().exited(None);

@@ -1,17 +1,20 @@
 //! Tests of single-node launches in which the ranks get only environment variables, with no PMI service. The tests set
 //! those variables themselves. Tests with real launchers are under `environments`.
 
-use std::{fs, process};
+use std::fs;
 
 use ferrybench_emulator::GpuEmulator;
 use rustix::process::Signal;
+use rustix::thread::gettid;
 use serde_json::json;
 
 use crate::support::{FinishedCommand, TestCommand, ferry};
 
 /// Builds one task's command with the variables that `srun --mpi=none` sets. `local` is its node-local rank.
 pub(crate) fn slurm_task(line: &str, rank: usize, local: usize, tasks: usize) -> TestCommand {
-    let [job, rank, local, tasks] = [process::id() as usize, rank, local, tasks].map(|number| number.to_string());
+    // The ranks find each other by the job ID, so each test's thread needs its own.
+    let job = gettid().as_raw_nonzero().to_string();
+    let [rank, local, tasks] = [rank, local, tasks].map(|number| number.to_string());
     ferry(line).with_env([
         ("SLURM_JOB_ID", &*job),
         ("SLURM_STEP_ID", "0"),
@@ -28,7 +31,7 @@ pub(crate) fn slurm_task(line: &str, rank: usize, local: usize, tasks: usize) ->
 /// Runs all tasks at once and returns rank 0's output. Asserts that all exit with `code` and only rank 0 prints.
 pub(crate) fn run_tasks(code: i32, tasks: impl IntoIterator<Item = TestCommand>) -> FinishedCommand {
     let mut tasks = tasks.into_iter();
-    let (first, others) = (tasks.next().unwrap().start(), tasks.map(TestCommand::start_unlocked).collect::<Vec<_>>());
+    let (first, others) = (tasks.next().unwrap().start(), tasks.map(TestCommand::start).collect::<Vec<_>>());
     for other in others {
         let other = other.finish().exited(Some(code));
         assert_eq!((&*other.stdout, &*other.stderr), ("", ""));
@@ -107,14 +110,13 @@ fn listen_and_connect_work_under_an_unsupported_launcher() {
         ferry(&format!("ferry_bw -m 2 -i 2 --repeat 2 --token secret {side}")).with_env([("PALS_RANKID", rank)])
     };
     let mut listener = copy("0", "--listen 127.0.0.1:0").start();
-    copy("1", &format!("--connect {}", listener.await_address())).start_unlocked().finish().exited(Some(0));
+    copy("1", &format!("--connect {}", listener.await_address())).exits(0);
     assert_eq!(listener.finish().exited(Some(0)).sizes(), [1, 2, 1, 2]);
 }
 
 #[test]
 fn a_running_rank_has_no_listening_socket() {
-    let mut running = ferry("ferry_latency -i 1000000000 --transport tcp").start();
-    running.await_line("# Size");
+    let running = ferry("ferry_latency -i 1000000000 --transport tcp").start_and_await_header();
     let lines = |table: &str| fs::read_to_string(format!("/proc/net/{table}")).unwrap_or_default();
     let (tcp, unix) = (lines("tcp") + &lines("tcp6"), lines("unix"));
     let field = |line: &str, index| line.split_whitespace().nth(index).unwrap_or_default().to_owned();

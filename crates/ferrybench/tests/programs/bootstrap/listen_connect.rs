@@ -6,7 +6,7 @@ use std::net::{TcpListener, TcpStream};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::commands::FIRST_ROUND_ONLY;
-use crate::support::{RunningCommand, TestCommand, await_exit, ferry, status};
+use crate::support::{RunningCommand, TestCommand, await_exit, ferry, run_in_background, status};
 
 const SHORT: &str = "-m 8:16 -i 3 -x 1";
 
@@ -21,12 +21,9 @@ fn start_listener(line: &str) -> (RunningCommand, String) {
 
 /// Waits for a child process, other than `earlier`, whose run is under way. Such a process has a second thread.
 fn await_run(side: &RunningCommand, earlier: Option<Pid>) -> Pid {
-    loop {
-        let child = side.await_child();
-        if Some(child) != earlier && status(child, "Threads").is_some_and(|threads| threads != "1") {
-            return child;
-        }
-    }
+    side.await_child_matching(|&child| {
+        Some(child) != earlier && status(child, "Threads").is_some_and(|threads| threads != "1")
+    })
 }
 
 fn connect_command(line: &str, address: &str) -> TestCommand {
@@ -39,7 +36,7 @@ fn a_listener_without_a_token_prints_a_command_that_works() {
     let connect_line = listener.await_stderr("FERRY_TOKEN=");
     let mut pasted = ferry("/bin/sh -c");
     pasted.command.arg(&connect_line);
-    let other = pasted.start_unlocked().finish().exited(Some(0));
+    let other = pasted.exits(0);
     assert_eq!((&*other.stdout, &*other.stderr), ("", ""));
     let run = listener.finish().exited(Some(0)).stdout_has("8 to 16 B: shm (");
     let token = connect_line.split(['=', ' ']).find(|word| word.len() == 32).unwrap();
@@ -54,7 +51,7 @@ fn tcp_repeats_and_a_suite_need_no_other_port() {
     ] {
         let line = format!("{line} {SHORT}");
         let (listener, address) = start_listener(&line);
-        assert_eq!(connect_command(&line, &address).start_unlocked().finish().exited(Some(0)).stdout, "");
+        assert_eq!(connect_command(&line, &address).exits(0).stdout, "");
         let file = if runs == 2 { "out" } else { "results.json" };
         assert_eq!(listener.finish().exited(Some(0)).json_fields(file, "runs", &["/complete"]), vec!["true"; runs]);
     }
@@ -64,12 +61,12 @@ fn tcp_repeats_and_a_suite_need_no_other_port() {
 fn a_stress_test_runs_only_if_both_sides_give_the_same_grid() {
     let line = format!("ferry verify {FIRST_ROUND_ONLY} -m 256 -W 2 --transport shm,tcp H H --vary inject=,flip");
     let (listener, address) = start_listener(&line);
-    assert_eq!(connect_command(&line, &address).start_unlocked().finish().exited(Some(1)).stdout, "");
+    assert_eq!(connect_command(&line, &address).exits(1).stdout, "");
     let run = listener.finish().exited(Some(1)).stdout_has("# on both ranks");
     assert_eq!(run.cell_fields(&["/outcome"]), ["pass", "fail", "pass", "fail"]);
 
     let (listener, address) = start_listener(&line);
-    connect_command(&format!("{line},swap"), &address).start_unlocked().finish().exited(Some(2));
+    connect_command(&format!("{line},swap"), &address).exits(2);
     listener.finish().exited(Some(2)).fails_with("the grid is");
 }
 
@@ -78,7 +75,7 @@ fn the_side_that_connects_may_start_first() {
     let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
     let mut early = connect_command(&format!("ferry_latency {SHORT} --csv r.csv"), &address).start();
     early.await_stderr("the listener writes the results");
-    let late = ferry(&format!("ferry_latency {SHORT} --listen {address} --token secret")).start_unlocked();
+    let late = ferry(&format!("ferry_latency {SHORT} --listen {address} --token secret")).start();
     assert_eq!(late.finish().exited(Some(0)).sizes(), [8, 16]);
     early.finish().exited(Some(0));
 }
@@ -93,9 +90,9 @@ fn unauthenticated_clients_get_no_data_and_do_not_end_the_run() {
         let _ = client.write_all(garbage).and_then(|()| client.read_to_end(&mut reply));
         assert!(reply.is_empty());
     }
-    let wrong = connect_command(&format!("{line} --token guess"), &address).start_unlocked().finish();
+    let wrong = connect_command(&format!("{line} --token guess"), &address).start().finish();
     wrong.exited(Some(2)).fails_with("the listener has another token");
-    connect_command(&line, &address).start_unlocked().finish().exited(Some(0));
+    connect_command(&line, &address).exits(0);
     assert_eq!(listener.finish().exited(Some(0)).sizes(), [8, 16]);
 }
 
@@ -110,7 +107,7 @@ fn sides_whose_options_differ_both_say_so() {
     ] {
         let (listener, address) = start_listener("ferry_bw -m 1K");
         let message = format!("error: the ranks' options differ: {difference}\n");
-        connect_command(other, &address).start_unlocked().finish().exited(Some(2)).fails_with(&message);
+        connect_command(other, &address).exits(2).fails_with(&message);
         listener.finish().exited(Some(2)).fails_with(&message);
     }
 }
@@ -131,7 +128,7 @@ fn when_either_side_dies_the_other_reports_it_and_exits_4() {
     let line = "ferry_latency -x 0 -i 1000000000 --transport tcp";
     for victim in 0..2 {
         let (mut listener, address) = start_listener(line);
-        let other = connect_command(line, &address).start_unlocked();
+        let other = connect_command(line, &address).start();
         listener.await_line("# Size");
         let mut sides = [listener, other];
         sides.swap(0, victim);
@@ -144,9 +141,10 @@ fn when_either_side_dies_the_other_reports_it_and_exits_4() {
 
 #[test]
 fn a_suite_continues_after_a_stopped_run_but_fails_once_the_other_side_dies() {
+    let _background = run_in_background();
     let line = "ferry suite --buffers HH --transport shm -m 8:8 -i 1000000000 --timeout 3";
     let (mut listener, address) = start_listener(&format!("{line} -o out"));
-    let other = connect_command(line, &address).start_unlocked();
+    let other = connect_command(line, &address).start();
     let stopped = await_run(&other, None);
     kill_process(stopped, Signal::STOP).unwrap();
     listener.await_stderr("latency H H shm");
@@ -166,11 +164,7 @@ fn a_suite_continues_after_a_stopped_run_but_fails_once_the_other_side_dies() {
 #[test]
 fn the_connecting_side_reports_that_the_listener_has_failed() {
     let (listener, address) = start_listener("ferry_bw --repeat 2 --json no/such/folder");
-    connect_command("ferry_bw --repeat 2", &address)
-        .start_unlocked()
-        .finish()
-        .exited(Some(2))
-        .stderr_has("rank 0 has failed");
+    connect_command("ferry_bw --repeat 2", &address).exits(2).stderr_has("rank 0 has failed");
     listener.finish().exited(Some(2)).fails_with("cannot write");
 }
 
@@ -178,6 +172,6 @@ fn the_connecting_side_reports_that_the_listener_has_failed() {
 fn wrong_data_fails_both_sides() {
     let line = format!("ferry_bw -c {SHORT} --inject flip:1:0");
     let (listener, address) = start_listener(&line);
-    connect_command(&line, &address).start_unlocked().finish().exited(Some(1)).stderr_has("rank 1 holds wrong data");
+    connect_command(&line, &address).exits(1).stderr_has("rank 1 holds wrong data");
     listener.finish().exited(Some(1)).stderr_has("rank 1 holds wrong data");
 }

@@ -1,21 +1,19 @@
 //! Tests of `ferry doctor` on one node, with emulated GPUs and HCAs that work, are missing or have faults.
 
 use std::fs;
-use std::process::Command;
 
 use ferrybench_emulator::{GpuEmulator, LinkLayer, PeripheralFault, Peripherals};
 use rustix::process::Pid;
 
-use crate::support::{FinishedCommand, TestCommand, await_exit, ferry, launched_by, on_real_gpu};
+use crate::support::{
+    FinishedCommand, NO_GPUDIRECT, TestCommand, await_exit, ferry, launched_by, on_real_gpu, run_in_background,
+    with_fault,
+};
 
 const TRANSPORTS: [&str; 8] = ["shm", "tcp", "verbs", "staged", "ipc", "resident", "gdrcopy", "gdr"];
 
 fn doctor(gpus: u32, peripherals: Peripherals) -> TestCommand {
     ferry("ferry doctor --json f.json").emulating(GpuEmulator::with_gpus(gpus)).with_peripherals(peripherals)
-}
-
-fn with_fault(fault: PeripheralFault) -> Peripherals {
-    Peripherals { fault: Some(fault), ..Peripherals::ALL }
 }
 
 impl FinishedCommand {
@@ -107,11 +105,10 @@ fn a_component_that_is_present_but_fails_is_a_fault() {
 
 #[test]
 fn a_feature_that_is_only_missing_is_not_a_fault() {
-    let no_pinning = Peripherals { dma_buf: false, peer_memory: false, ..Peripherals::ALL };
     let no_p2p =
         ferry("ferry doctor").emulating(GpuEmulator { peer_access: false, bar1: 1 << 27, ..GpuEmulator::with_gpus(2) });
     let run = no_p2p
-        .with_peripherals(no_pinning)
+        .with_peripherals(NO_GPUDIRECT)
         .exits(0)
         .assert_working_transports(&["shm", "tcp", "verbs", "staged", "gdrcopy"]);
     run.stdout_has("warning: GPUDirect RDMA is unavailable")
@@ -144,9 +141,8 @@ fn a_gpu_fault_does_not_stop_the_other_probes() {
 
 #[test]
 fn a_hung_library_is_reported_with_the_step_that_hung() {
-    // The dynamic loader blocks forever on a library that is a FIFO with no writer.
-    let doctor = ferry("ferry doctor --timeout 2").with_env([("LD_LIBRARY_PATH", "."), ("CUDA_VISIBLE_DEVICES", "")]);
-    assert!(Command::new("mkfifo").arg(doctor.dir.path().join("libibverbs.so.1")).status().unwrap().success());
+    let _background = run_in_background();
+    let doctor = ferry("ferry doctor --timeout 2").with_hanging_libibverbs().with_env([("CUDA_VISIBLE_DEVICES", "")]);
     let run = doctor.exits(1).stdout_has("FAULT: the examination crashed or hung");
     let run = run
         .stdout_has("while listing the RDMA adapters, the launch ended early (it was silent for 7s")

@@ -54,7 +54,7 @@ fn a_suite_is_rejected_while_another_writes_to_its_directory() {
     running.await_child();
     let line = format!("{SUITE} -i 3")
         .replace("--out out", &format!("--out /proc/{}/cwd/out", running.pid().as_raw_nonzero()));
-    ferry(&line).start_unlocked().finish().exited(Some(2)).fails_with("another ferry suite is writing to");
+    ferry(&line).exits(2).fails_with("another ferry suite is writing to");
     kill_process(running.pid(), Signal::TERM).unwrap();
     running.await_stderr("interrupted");
     running.finish().then(&format!("{SUITE} -i 3")).exits(0);
@@ -93,8 +93,8 @@ fn a_chart_or_a_page_replaces_an_earlier_one() {
 
 #[test]
 fn a_record_is_deleted_only_once_the_run_that_replaces_it_has_succeeded() {
-    let line = "ferry_latency -m 1:1G -x 0 --json r.json --csv r.csv";
-    let short = format!("{} -i 1", line.replace("1G", "2"));
+    let line = "ferry_latency -m 1:4M -x 0 --json r.json --csv r.csv";
+    let short = format!("{} -i 1", line.replace("4M", "2"));
     let succeeded = ferry(&short).with_file("r.json", "").exits(0).then(&short).exits(0);
     assert_eq!(backup_dirs(&succeeded, "."), [] as [PathBuf; 0]);
     let (record, csv) = (succeeded.file("r.json"), succeeded.file("r.csv"));

@@ -1,7 +1,6 @@
 //! Tests of `ferry limits`, and of its raw copy latency and bandwidth results in suites and reports.
 
 use ferrybench_emulator::GpuEmulator;
-use serde_json::Value;
 
 use crate::support::{BENCHMARKS, ferry, on_real_gpu};
 
@@ -9,7 +8,7 @@ use crate::support::{BENCHMARKS, ferry, on_real_gpu};
 fn without_a_gpu_host_raw_copies_are_measured_and_the_rest_is_reported_missing() {
     let run = ferry("ferry limits -m 8:2K --json f.json").emulating(GpuEmulator::with_gpus(0)).exits(0);
     let run = run.stdout_has("Floors of H H").stderr_has("no floors of D D, D H, H D: ");
-    let record: Value = serde_json::from_str(&run.file("f.json")).unwrap();
+    let record = run.json("f.json");
     let curves = record["floors"][0]["curves"].as_array().unwrap();
     let sizes = |benchmark: &str, mechanism: &str| -> Vec<_> {
         let curve = curves.iter().find(|curve| curve["benchmark"] == benchmark && curve["mechanism"] == mechanism);

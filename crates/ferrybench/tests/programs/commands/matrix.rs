@@ -1,13 +1,10 @@
 //! Tests of `ferry matrix` on one node. The detection of slow links is tested under `environments`, and by the
 //! simulation in the harness crate.
 
-use std::time::Duration;
-use std::{fs, thread};
-
 use ferrybench_emulator::GpuEmulator;
 use rustix::process::Signal;
 
-use crate::support::{TestCommand, ferry};
+use crate::support::{TestCommand, ferry, is_soak};
 
 /// Builds a short `ferry matrix` command, with a `--threshold` so high that a busy machine never has a slow pair.
 fn matrix(options: &str) -> TestCommand {
@@ -37,10 +34,14 @@ fn every_pair_is_measured_in_the_fewest_rounds() {
 }
 
 #[test]
-fn sixty_four_ranks_start_and_finish() {
-    let run = ferry("ferry matrix H H --ranks 64 -m 8:8 -W 1 --threshold 1000000 --html r.html").exits(0);
-    let run = run.stdout_has("in 63 rounds").stdout_has("Pairs: 2016 of 2016 measured and verified");
-    assert_eq!(run.file("r.html").matches(" to 63: ").count(), 2 * 63);
+fn many_ranks_start_and_finish() {
+    let ranks = if is_soak() { 64 } else { 16 };
+    let (last, pairs) = (ranks - 1, ranks * (ranks - 1) / 2);
+    let run = ferry(&format!("ferry matrix H H --ranks {ranks} -m 8:8 -W 1 --threshold 1000000 --html r.html"))
+        .exits(0)
+        .stdout_has(&format!("in {last} rounds"))
+        .stdout_has(&format!("Pairs: {pairs} of {pairs} measured and verified"));
+    assert_eq!(run.file("r.html").matches(&format!(" to {last}: ")).count(), 2 * last);
 }
 
 #[test]
@@ -76,11 +77,8 @@ fn pass_criteria_apply_to_every_pair() {
 
 #[test]
 fn a_dead_rank_exits_4_with_the_cells_so_far() {
-    let ferry = matrix("H H --ranks 16 --serial --json r.json");
-    let (file, running) = (ferry.dir.path().join("r.json"), ferry.start());
-    while !fs::metadata(&file).is_ok_and(|file| file.len() > 0) {
-        thread::sleep(Duration::from_millis(1));
-    }
+    let running = matrix("H H --ranks 16 --serial --json r.json").start();
+    running.await_file("r.json");
     running.signal(9, Signal::KILL);
     let run = running
         .finish()

@@ -1,7 +1,6 @@
 //! Tests of `ferry tune`, and of how other commands load the profile that it writes.
 
 use ferrybench_emulator::{GpuEmulator, Peripherals};
-use serde_json::Value;
 
 use crate::support::ferry;
 
@@ -11,7 +10,7 @@ const PROFILE_V1: &str = include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/test
 #[test]
 fn without_a_gpu_the_ring_threshold_is_tuned_and_the_profile_loads() {
     let run = ferry("ferry tune --repeat 1 -i 2").emulating(GpuEmulator::with_gpus(0)).exits(0);
-    let profile: Value = serde_json::from_str(&run.file("ferry-profile.json")).unwrap();
+    let profile = run.json("ferry-profile.json");
     let limit = profile["settings"]["ring-limit"].as_u64().unwrap();
     assert!(profile["settings"]["chunk"].is_null() && limit.is_power_of_two(), "{profile}");
     let run =
@@ -23,6 +22,7 @@ fn without_a_gpu_the_ring_threshold_is_tuned_and_the_profile_loads() {
 }
 
 #[test]
+#[ignore = "copies tens of gigabytes through the emulator; scripts/test-environments runs it"]
 fn with_a_gpu_rdma_and_gdrcopy_every_setting_is_tuned() {
     let tune =
         ferry("ferry tune --repeat 1 -i 1").emulating(GpuEmulator::with_gpus(1)).with_peripherals(Peripherals::ALL);

@@ -2,8 +2,8 @@
 
 use ferrybench_emulator::{GpuEmulator, Peripherals};
 
-use super::{HYDRA, OPEN_MPI};
-use crate::support::{ferry, launched_by, program};
+use super::{HYDRA, OPEN_MPI, hydra_on, in_nested_nodes};
+use crate::support::{launched_by, program};
 
 #[test]
 #[ignore = "needs scripts/testing/environments/nodes"]
@@ -32,7 +32,7 @@ fn the_doctor_probes_the_paths_between_the_launched_ranks() {
 fn the_doctor_checks_every_rank_and_shows_where_they_differ() {
     let doctor = program("ferry").display().to_string();
     let last = format!("ferry doctor --no-mpi : -n 1 prlimit --memlock=65536 {doctor} doctor --no-mpi");
-    let launcher = "mpiexec.hydra -launcher ssh -launcher-exec on-node -hosts node-a:2,node-b:2 -n 3";
+    let launcher = &hydra_on("node-a:2,node-b:2", 3);
     let run =
         launched_by(launcher, &last).emulating(GpuEmulator::with_gpus(1)).with_peripherals(Peripherals::ALL).exits(0);
     let run = run
@@ -55,14 +55,8 @@ fn the_doctor_reports_ranks_in_different_namespaces() {
 #[ignore = "needs scripts/testing/environments/nodes"]
 fn the_doctor_finishes_when_two_nodes_cannot_reach_each_other() {
     let cut = r#"on-node node-b ip route add prohibit 10.78.0.3/32 && "$@""#;
-    let mut environment =
-        ferry(concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/testing/environments/nodes 3 bash -c"));
-    let launcher = "mpiexec.hydra -launcher ssh -launcher-exec on-node -hosts node-a,node-b,node-c -n 3";
-    environment
-        .command
-        .args([cut, "bash"])
-        .args(launched_by(launcher, "ferry doctor --no-mpi --timeout 10").command.get_args());
-    let run = environment
+    let launcher = &hydra_on("node-a,node-b,node-c", 3);
+    let run = in_nested_nodes(3, cut, &launched_by(launcher, "ferry doctor --no-mpi --timeout 10"))
         .exits(1)
         .stdout_has("3 ranks on 3 nodes")
         .stdout_has("node-b to node-c")
@@ -75,10 +69,8 @@ fn the_doctor_finishes_when_two_nodes_cannot_reach_each_other() {
 #[ignore = "needs scripts/testing/environments/nodes"]
 fn a_benchmark_prints_the_findings_of_explain_under_its_table() {
     let slowed = r#"tc qdisc add dev wire-a root tbf rate 100kbit burst 1600 latency 10s && "$@""#;
-    let mut environment =
-        ferry(concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/testing/environments/nodes 2 bash -c"));
     let line = "ferry_latency -m 1:2 -i 20 -x 20 --transport tcp --json r.json";
-    environment.command.args([slowed, "bash"]).args(launched_by(HYDRA[1], line).command.get_args());
+    let environment = in_nested_nodes(2, slowed, &launched_by(HYDRA[1], line));
     let finding = "Finding: a large fixed cost a message, from 1 to ";
     let run = environment.exits(0).stdout_has(&format!("\n# {finding}")).stdout_has("The messages go over TCP");
     assert_eq!(run.sizes(), [1, 2]);

@@ -1,14 +1,12 @@
 //! Tests of `ferry matrix` on up to eight simulated nodes, with slow and failed links injected between them.
 
 use std::process::Command;
-use std::time::Duration;
-use std::{fs, thread};
 
 use ferrybench_emulator::Peripherals;
 use rustix::process::{Signal, kill_process};
 use serde_json::{Value, json};
 
-use super::rank_pid;
+use super::{hydra_on, rank_pid};
 use crate::support::{FinishedCommand, TestCommand, launched_by};
 
 const HOSTS: &str = "node-a,node-b,node-c,node-d,node-e,node-f,node-g,node-h";
@@ -48,12 +46,12 @@ fn on_node(node: &str, commands: &str) {
 }
 
 fn matrix(options: &str) -> TestCommand {
-    let hydra = format!("mpiexec.hydra -launcher ssh -launcher-exec on-node -hosts {HOSTS} -n 8");
+    let hydra = hydra_on(HOSTS, 8);
     launched_by(&hydra, &format!("ferry matrix {options}")).with_peripherals(Peripherals::NONE)
 }
 
 fn matrix_record(run: &FinishedCommand) -> Value {
-    serde_json::from_str::<Value>(&run.file("r.json")).unwrap()["matrices"][0].take()
+    run.json("r.json")["matrices"][0].take()
 }
 
 fn pairs_with(matrix_record: &Value, verdict: &str) -> Value {
@@ -81,7 +79,7 @@ fn a_slow_link_and_a_slow_rank_are_distinguished() {
 #[ignore = "needs scripts/testing/environments/nodes"]
 fn the_other_ranks_wait_for_a_slow_pair_that_outlasts_every_timeout() {
     let _fault = NetworkFault::throttle("a", "10.78.0.2");
-    let hydra = format!("mpiexec.hydra -launcher ssh -launcher-exec on-node -hosts {HOSTS} -n 3");
+    let hydra = hydra_on(HOSTS, 3);
     let run = launched_by(&hydra, "ferry matrix H H -m 8:1M -W 24 --timeout 2 --threshold 1000000")
         .with_peripherals(Peripherals::NONE);
     run.exits(0).stdout_has("Pairs: 3 of 3 measured");
@@ -91,7 +89,7 @@ fn the_other_ranks_wait_for_a_slow_pair_that_outlasts_every_timeout() {
 #[ignore = "needs scripts/testing/environments/nodes"]
 fn a_stress_test_waits_for_a_slow_trial_that_outlasts_every_timeout() {
     let _fault = NetworkFault::throttle("a", "10.78.0.2");
-    let hydra = format!("mpiexec.hydra -launcher ssh -launcher-exec on-node -hosts {HOSTS} -n 2");
+    let hydra = hydra_on(HOSTS, 2);
     // One trial takes 10 s, and a launch times out after 7 s of silence. SIGINT skips the remaining 19 replays.
     let line = "ferry verify H H --transport tcp --replay size=24M --timeout 2";
     let run = launched_by(&format!("timeout --foreground -s INT 12 {hydra}"), line).start().finish();
@@ -130,11 +128,8 @@ fn a_link_that_drops_every_long_packet_fails_only_its_cell() {
 #[ignore = "needs scripts/testing/environments/nodes"]
 fn a_dead_rank_leaves_the_cells_so_far_even_if_the_launcher_kills_rank_0() {
     let _fault = NetworkFault::throttle("f", "10.78.0.0/24");
-    let ferry = matrix("H H -m 8:1M -W 1 --serial --json r.json");
-    let (file, running) = (ferry.dir.path().join("r.json"), ferry.start());
-    while !fs::exists(&file).unwrap() {
-        thread::sleep(Duration::from_millis(5));
-    }
+    let running = matrix("H H -m 8:1M -W 1 --serial --json r.json").start();
+    running.await_file("r.json");
     kill_process(rank_pid(3), Signal::KILL).unwrap();
     let run = running.finish();
     assert!(

@@ -108,8 +108,8 @@ fn a_multi_node_job_whose_pairs_are_intra_node_gets_a_warning() {
 fn a_rank_that_dies_or_stops_ends_the_step() {
     for service in MPI_PLUGINS {
         for (signal, cause) in [(Signal::KILL, "rank 1"), (Signal::STOP, "no progress from rank 1")] {
-            let mut running = srun(service, 2, "ferry_latency -i 1000000000 --timeout 2 --json r.json").start();
-            running.await_line("# Size");
+            let running =
+                srun(service, 2, "ferry_latency -i 1000000000 --timeout 2 --json r.json").start_and_await_header();
             let victim = rank_pid(1);
             kill_process(victim, signal).unwrap();
             let ended = running.finish().stderr_has(cause);

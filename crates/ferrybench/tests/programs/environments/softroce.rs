@@ -51,7 +51,7 @@ fn auto_takes_verbs_between_nodes() {
     let mut renamed = ferry("/usr/bin/unshare --uts sh -c");
     renamed.command.arg("hostname other && exec \"$@\"").arg("sh").args(launched_by("", &line).command.get_args());
     renamed.command.args(["--connect", "127.0.0.1:7000"]);
-    renamed.start_unlocked().finish().exited(Some(0));
+    renamed.exits(0);
     listener.finish().exited(Some(0)).stdout_has("host other").stdout_has("8 B: verbs (");
 }
 
@@ -68,8 +68,8 @@ fn registration_and_gid_errors_are_explained() {
 #[test]
 #[ignore = "needs scripts/testing/environments/softroce"]
 fn a_rank_that_dies_is_named() {
-    let mut running = ferry(&format!("ferry_bw -i 1000000000 -m 64K:64K --transport verbs {NICS}")).start();
-    running.await_line("# Size");
+    let running =
+        ferry(&format!("ferry_bw -i 1000000000 -m 64K:64K --transport verbs {NICS}")).start_and_await_header();
     running.signal(1, Signal::KILL);
     running.finish().exited(Some(4)).stderr_has("rank 1 died");
 }

@@ -2,19 +2,16 @@
 //! run was, keep the finished rows, and leave no process or shared memory behind.
 
 use ferrybench_emulator::GpuEmulator;
-use rustix::fs::{CWD, Mode, mkfifoat};
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::support::{RunningCommand, await_exit, ferry};
+use crate::support::{RunningCommand, await_exit, ferry, in_parallel, run_in_background};
 
 const PATHS: [&str; 5] = ["H H", "--transport tcp H H", "D D", "H D", "--transport staged D H"];
 
 /// Starts a run whose first size would take hours, and waits until it has printed its header.
 fn start_endless_run(options: &str) -> RunningCommand {
-    let mut running = ferry(&format!("ferry_latency -x 0 -i 1000000000 --json r.json {options}")).with_gpu().start();
-    running.await_line("# Size");
-    running
+    ferry(&format!("ferry_latency -x 0 -i 1000000000 --json r.json {options}")).with_gpu().start_and_await_header()
 }
 
 #[test]
@@ -42,19 +39,20 @@ fn when_rank_0_dies_rank_1_reports_it_and_exits() {
 
 #[test]
 fn a_stopped_rank_times_out_and_is_killed() {
-    for path in ["H H", "D D"] {
+    let _background = run_in_background();
+    in_parallel(["H H", "D D"], |path| {
         let running = start_endless_run(&format!("--timeout 3 {path}"));
         let ranks = running.ranks();
         running.signal(1, Signal::STOP);
         running.finish().exited(Some(4)).stderr_has("no progress from rank 1 for 3 s (--timeout), at size 1, in ");
         await_exit(ranks[1]);
-    }
+    });
 }
 
 #[test]
 fn rank_0_ends_even_inside_a_call_that_never_returns() {
-    let command = ferry("ferry_latency --timeout 0.2 --json pipe");
-    mkfifoat(CWD, command.dir.path().join("pipe"), Mode::RWXU).unwrap();
+    let _background = run_in_background();
+    let command = ferry("ferry_latency --timeout 0.2 --json pipe").with_fifo("pipe");
     command.exits(4).stderr_has("no progress from rank 0").stderr_has("while setting up").stderr_has("rank 0 is stuck");
 }
 

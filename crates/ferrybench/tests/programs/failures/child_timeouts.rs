@@ -4,10 +4,9 @@
 use std::thread;
 use std::time::Duration;
 
-use rustix::fs::{CWD, Mode, mkfifoat};
 use rustix::process::{Signal, kill_process, kill_process_group};
 
-use crate::support::{FinishedCommand, RunningCommand, await_exit, ferry, status};
+use crate::support::{FinishedCommand, RunningCommand, await_exit, ferry, in_parallel, run_in_background, status};
 
 const KILLED: &str = "no progress from rank 0 for 2 s (--timeout), so it was killed";
 /// The options of a sweep that prints rows for several seconds, with a short timeout.
@@ -23,13 +22,14 @@ fn stop_ranks_and_finish(running: RunningCommand, count: usize) -> FinishedComma
 
 #[test]
 fn a_stopped_repeat_is_killed_and_its_rows_are_kept() {
-    for count in [1, 2] {
+    let _background = run_in_background();
+    in_parallel([1, 2], |count| {
         let mut running = ferry(&format!("ferry_bw {LONG} --repeat 3 --json r.json")).start();
         running.await_line("2 ");
         let run =
             stop_ranks_and_finish(running, count).stderr_has(KILLED).stdout_has(&format!("# INCOMPLETE: {KILLED}"));
         assert_eq!(run.json_fields("r.json", "runs", &["/complete", "/rows/1/size"]), ["false 2"]);
-    }
+    });
 }
 
 #[test]
@@ -41,28 +41,39 @@ fn a_suite_continues_after_a_stopped_case() {
 }
 
 #[test]
-fn tune_limits_and_verify_end_when_their_ranks_are_stopped() {
+fn tune_ends_when_its_ranks_are_stopped() {
+    let _background = run_in_background();
     let tune = stop_ranks_and_finish(ferry("ferry tune --timeout 2 --out p.json").start(), 2).stderr_has(KILLED);
     assert!(!tune.dir.path().join("p.json").exists());
+}
+
+#[test]
+fn limits_ends_when_a_rank_is_stopped() {
+    let _background = run_in_background();
     stop_ranks_and_finish(ferry("ferry limits --buffers HH --timeout 2").start(), 1).stderr_has(KILLED);
+}
+
+#[test]
+fn verify_ends_when_its_ranks_are_stopped() {
+    let _background = run_in_background();
     stop_ranks_and_finish(ferry("ferry verify H H --transport shm --timeout 2").start(), 2)
         .stderr_has("it was stopped for 2 s");
 }
 
 #[test]
 fn ranks_that_are_both_blocked_in_a_system_call_are_killed() {
-    // The dynamic loader blocks forever on a library that is a FIFO with no writer.
-    let command = ferry("ferry_latency --transport verbs --repeat 2 --timeout 2").with_env([("LD_LIBRARY_PATH", ".")]);
-    mkfifoat(CWD, command.dir.path().join("libibverbs.so.1"), Mode::RWXU).unwrap();
+    let _background = run_in_background();
+    let command = ferry("ferry_latency --transport verbs --repeat 2 --timeout 2").with_hanging_libibverbs();
     command.exits(4).stderr_has(KILLED);
 }
 
 #[test]
 fn with_listen_and_connect_a_stopped_rank_on_either_side_is_killed() {
-    for victim in [0, 1] {
+    let _background = run_in_background();
+    in_parallel([0, 1], |victim| {
         let line = format!("ferry_bw {LONG} --repeat 3 --token secret");
         let mut listener = ferry(&format!("{line} --listen 127.0.0.1:0 --json r.json")).start();
-        let connector = ferry(&format!("{line} --connect {}", listener.await_address())).start_unlocked();
+        let connector = ferry(&format!("{line} --connect {}", listener.await_address())).start();
         listener.await_line("2 ");
         let rank = [&listener, &connector][victim].await_child();
         kill_process(rank, Signal::STOP).unwrap();
@@ -70,13 +81,12 @@ fn with_listen_and_connect_a_stopped_rank_on_either_side_is_killed() {
         assert_eq!(run.json_fields("r.json", "runs", &["/complete", "/rows/1/size"]), ["false 2"]);
         connector.finish().exited(Some(4));
         await_exit(rank);
-    }
+    });
 }
 
 #[test]
 fn a_size_may_outlast_the_timeout_and_the_supervisor_rarely_wakes() {
-    let mut running = ferry("ferry_latency -i 1000000000 --repeat 2 --timeout 2").start();
-    running.await_line("# Size");
+    let running = ferry("ferry_latency -i 1000000000 --repeat 2 --timeout 2").start_and_await_header();
     let rank = running.await_child();
     let wakeups = || status(running.pid(), "voluntary_ctxt_switches").unwrap().parse::<u32>().unwrap();
     let before = wakeups();
@@ -88,12 +98,13 @@ fn a_size_may_outlast_the_timeout_and_the_supervisor_rarely_wakes() {
 
 #[test]
 fn a_job_that_is_suspended_for_longer_than_every_timeout_resumes() {
+    let _background = run_in_background();
     let lines = [
         "ferry_bw -x 0 -i 50000 --time-per-size 0.1 -m 16 --repeat 2",
         "ferry verify H H --transport shm -m 64K --duration 1",
         "ferry matrix H H --ranks 6 --serial -m 8:4K --threshold 1000000",
     ];
-    for line in lines {
+    in_parallel(lines, |line| {
         let running = ferry(&format!("{line} --timeout 1.5")).start_as_job();
         running.await_child();
         thread::sleep(Duration::from_millis(300));
@@ -101,12 +112,13 @@ fn a_job_that_is_suspended_for_longer_than_every_timeout_resumes() {
         thread::sleep(Duration::from_millis(6500));
         kill_process_group(running.pid(), Signal::CONT).unwrap();
         running.finish().exited(Some(0));
-    }
+    });
 }
 
 #[test]
 fn a_matrix_times_out_on_stopped_ranks() {
-    for victims in [&[5][..], &[1, 2, 3, 4, 5, 6, 7]] {
+    let _background = run_in_background();
+    in_parallel([&[5][..], &[1, 2, 3, 4, 5, 6, 7]], |victims| {
         let running = ferry("ferry matrix H H --ranks 8 --serial -m 8:4K --timeout 2 --json r.json").start();
         running.await_file("r.json");
         victims.iter().for_each(|&rank| running.signal(rank, Signal::STOP));
@@ -117,11 +129,12 @@ fn a_matrix_times_out_on_stopped_ranks() {
             .stdout_has("INCOMPLETE: no progress from rank ");
         assert_eq!(run.stderr.matches("error:").count(), 1, "{}", run.stderr);
         assert_eq!(run.json_fields("r.json", "matrices", &["/complete", "/cells/0/figures/paths/0"]), ["false shm"]);
-    }
+    });
 }
 
 #[test]
 fn the_other_ranks_of_a_matrix_end_when_rank_0_is_stopped() {
+    let _background = run_in_background();
     let mut running = ferry("ferry matrix H H --ranks 8 --serial --timeout 2 --json r.json").start();
     running.await_file("r.json");
     let others: Vec<_> = (1..8).map(|rank| running.await_rank(rank)).collect();

@@ -49,7 +49,7 @@ fn interrupted_repeats_keep_the_finished_runs_and_the_rows_of_the_current_one() 
     for whole_job in [true, false] {
         let mut running = ferry(&format!("ferry_bw {LONG} -m 64 --repeat 5 --json r.json")).start_as_job();
         running.await_line("64 ");
-        running.await_next_line("2 ");
+        running.await_line("2 ");
         let run = if whole_job {
             interrupt(running, Signal::INT, "SIGINT")
         } else {
@@ -82,7 +82,7 @@ fn interrupted_repeats_of_varied_windows_print_their_table() {
 fn sigterm_on_the_connecting_side_stops_the_repeats() {
     let line = format!("ferry_bw {LONG} -m 64 --repeat 100 --token secret");
     let mut listener = ferry(&format!("{line} --listen 127.0.0.1:0")).start();
-    let connector = ferry(&format!("{line} --connect {}", listener.await_address())).start_unlocked();
+    let connector = ferry(&format!("{line} --connect {}", listener.await_address())).start();
     listener.await_line("1 ");
     connector.signal(0, Signal::TERM);
     connector.finish().exited(None).stderr_has("interrupted by SIGTERM");

@@ -1,14 +1,17 @@
 //! Kills, stops or interrupts either rank at a seeded random moment of a size sweep. The other rank must report the
 //! cause and exit with code 4 in time, and every printed row must be in the result files.
 
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use fastrand::Rng;
-use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, set_child_subreaper, waitpid};
-use serde_json::Value;
+use rustix::process::{Pid, Signal, getpid, kill_process, set_child_subreaper};
 
-use crate::support::{FinishedCommand, RunningCommand, TestCommand, await_exit, ferry, lock_runs, on_real_gpu};
+use crate::support::{
+    FinishedCommand, RunningCommand, TestCommand, await_exit, ferry, in_parallel, is_soak, on_real_gpu,
+};
 
 const HOST_PATHS: [&str; 5] =
     ["H H", "--transport shm H H", "--host-memory pageable H H", "--transport tcp H H", "--transport tcp -c -u 0 H H"];
@@ -76,7 +79,7 @@ impl SignalCase {
 
     fn start(&self) -> StartedRun {
         let rank = |options: &str| {
-            self.command(&format!("{SWEEP} --timeout {} {options}", self.timeout.as_secs_f64())).start_unlocked()
+            self.command(&format!("{SWEEP} --timeout {} {options}", self.timeout.as_secs_f64())).start()
         };
         if !self.uses_listen_connect {
             let first = rank("");
@@ -87,10 +90,12 @@ impl SignalCase {
         StartedRun { ranks: [first.pid(), second.pid()], first, second: Some(second) }
     }
 
-    /// Runs and checks the case. Returns how long the survivor took to exit after its peer's death or the timeout.
-    fn run(&self) -> Duration {
+    /// Runs and checks the case.
+    fn run(&self) {
         let StartedRun { mut first, second, ranks } = self.start();
-        self.moment.0.iter().for_each(|size| first.await_line(&format!("{size} ")));
+        if let Some(size) = self.moment.0 {
+            first.await_line(&format!("{size} "));
+        }
         thread::sleep(self.moment.1);
 
         kill_process(ranks[self.victim], self.signal).unwrap();
@@ -99,6 +104,8 @@ impl SignalCase {
         let is_stall = self.signal == Signal::STOP;
         let delay = start.elapsed().saturating_sub(if is_stall { self.timeout } else { Duration::ZERO });
         assert!(delay < MAX_EXIT_DELAY, "the survivor took {delay:?}");
+        // A stopped rank 0 reaps its child once it is resumed, so the child's exit code must be read before that.
+        let child_code = if self.victim == 0 && second.is_none() { zombie_exit_code(ranks[1]) } else { None };
         // A stopped rank is killed only by its parent rank. One that has no such parent must be resumed to exit.
         if is_stall && (self.uses_listen_connect || self.victim == 0) {
             kill_process(ranks[self.victim], Signal::CONT).unwrap();
@@ -109,15 +116,13 @@ impl SignalCase {
         let (code, stderr) = match (self.victim, &second) {
             (1, _) => (first.code, &first.stderr),
             (_, Some(second)) => (second.code, &second.stderr),
-            // If rank 1 cannot be waited for, rank 0 reaped it before exiting.
-            (_, None) => (reap_orphan(ranks[1]).unwrap_or(Some(4)), &first.stderr),
+            (_, None) => (child_code, &first.stderr),
         };
         assert_eq!(code, Some(4), "{stderr}");
         let cause = format!("rank {}{}", self.victim, if is_stall { " for " } else { " died" });
         assert!(stderr.contains(&cause) && !stderr.contains("panicked"), "expected `{cause}` in\n{stderr}");
         self.check_files(&first);
-        assert_eq!(self.command("-m 8:8 -i 2 -x 0").start_unlocked().finish().exited(Some(0)).sizes(), [8]);
-        delay
+        assert_eq!(self.command("-m 8:8 -i 2 -x 0").exits(0).sizes(), [8]);
     }
 
     /// Asserts that the result files contain every printed row and are marked incomplete.
@@ -129,7 +134,7 @@ impl SignalCase {
         if printed.is_empty() {
             return;
         }
-        let record: Value = serde_json::from_str(&run.file("r.json")).unwrap();
+        let record = run.json("r.json");
         let runs = record["runs"].as_array().unwrap();
         let rows = runs.iter().flat_map(|run| run["rows"].as_array().unwrap());
         let saved: Vec<_> = rows.map(|row| row["size"].as_u64().unwrap() as usize).collect();
@@ -142,28 +147,27 @@ impl SignalCase {
     }
 }
 
-/// Reaps an orphan that this process has adopted, and returns its exit code. The outer `None` means that the process is
-/// not a child of this one, and the inner `None` that a signal killed it.
-fn reap_orphan(orphan: Pid) -> Option<Option<i32>> {
-    Some(waitpid(Some(orphan), WaitOptions::empty()).ok()??.1.exit_status())
+/// Returns the exit code of a process that has exited but has not been reaped, or `None` if a signal killed it.
+fn zombie_exit_code(zombie: Pid) -> Option<i32> {
+    let stat = fs::read_to_string(format!("/proc/{}/stat", zombie.as_raw_nonzero())).expect("rank 1 is a zombie");
+    // The last field is the status in the form that `waitpid` returns.
+    ExitStatus::from_raw(stat.split_whitespace().next_back().unwrap().parse().unwrap()).code()
 }
 
-/// Runs the cases for the seeds `0..count`, with `concurrency` of them in parallel.
+/// Runs the cases for the seeds `0..count`, with `concurrency` of them in parallel. Unless `FERRY_TEST_SOAK` is set, it
+/// runs only the first sixth of them.
 fn run_cases(count: u64, concurrency: u64, paths: &[&str], has_gpu: bool) {
-    let _turn = lock_runs();
+    let count = if is_soak() { count } else { count / 6 };
+    // This process adopts a rank 1 whose parent has died, so that its exit code can be read.
     set_child_subreaper(Some(getpid())).unwrap();
-    let run = |seed: u64| {
-        let case = SignalCase::from_seed(seed, paths, has_gpu);
-        let name = format!("seed {seed}: {case:?}");
-        thread::Builder::new().name(name).spawn(move || case.run()).unwrap().join().unwrap()
-    };
-    let longest = thread::scope(|scope| {
-        let worker = |worker| scope.spawn(move || (worker..count).step_by(concurrency as usize).map(run).max());
-        let workers: Vec<_> = (0..concurrency).map(worker).collect();
-        workers.into_iter().filter_map(|worker| worker.join().unwrap()).max().unwrap()
+    in_parallel(0..concurrency, |first_seed| {
+        for seed in (first_seed..count).step_by(concurrency as usize) {
+            let case = SignalCase::from_seed(seed, paths, has_gpu);
+            // A failed assertion prints the name of its thread.
+            let name = format!("seed {seed}: {case:?}");
+            thread::Builder::new().name(name).spawn(move || case.run()).unwrap().join().unwrap();
+        }
     });
-    set_child_subreaper(None).unwrap();
-    println!("the slowest of {count} survivors took {longest:?}");
 }
 
 #[test]

@@ -3,7 +3,7 @@
 
 use rustix::process::{Signal, geteuid};
 
-use crate::support::{FinishedCommand, ferry, launched_by, lock_runs, program, status};
+use crate::support::{FinishedCommand, ferry, launched_by, program, status};
 
 const SHORT: &str = "-m 8:16 -i 2 -x 0";
 const STRESS_TEST: &str = "ferry verify --duration 0.05 -m 64 -W 2 --transport shm H H";
@@ -95,10 +95,9 @@ fn memory_does_not_grow_with_the_iterations() {
 
 #[test]
 fn twenty_concurrent_runs_all_pass_validation() {
-    let _run_lock = lock_runs();
     let start = |number: usize| {
         let transport = ["auto", "tcp"][number % 2];
-        ferry(&format!("ferry_bibw -c -u 0 -W 4 -m 16K:64K -i 3 -x 0 --transport {transport}")).start_unlocked()
+        ferry(&format!("ferry_bibw -c -u 0 -W 4 -m 16K:64K -i 3 -x 0 --transport {transport}")).start()
     };
     for running in (0..20).map(start).collect::<Vec<_>>() {
         let run = running.finish().exited(Some(0));

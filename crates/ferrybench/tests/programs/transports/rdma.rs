@@ -3,16 +3,12 @@
 use ferrybench_emulator::{GpuEmulator, LinkLayer, PeripheralFault, Peripherals};
 use rustix::process::Signal;
 
-use crate::support::{BENCHMARKS, TestCommand, ferry, launched_by, on_real_gpu};
+use crate::support::{BENCHMARKS, NO_GPUDIRECT, TestCommand, ferry, launched_by, on_real_gpu, with_fault};
 
 const ROCE: Peripherals = Peripherals { network: Some(LinkLayer::Roce), ..Peripherals::ALL };
 
 fn short(options: &str) -> TestCommand {
     ferry(&format!("ferry_latency -m 8:8 -i 2 -x 0 {options}"))
-}
-
-fn with_fault(fault: PeripheralFault) -> Peripherals {
-    Peripherals { fault: Some(fault), ..Peripherals::ALL }
 }
 
 #[test]
@@ -87,7 +83,7 @@ fn gdr_prefers_dma_buf_and_falls_back_to_peer_memory() {
     let run = |peripherals| short("--transport gdr D H").with_peripherals(peripherals).with_gpu();
     run(Peripherals::ALL).exits(0).stdout_has("gdr (an RDMA write, device memory by dma-buf");
     run(Peripherals { dma_buf: false, ..Peripherals::ALL }).exits(0).stdout_has("device memory by peer memory");
-    let neither = run(Peripherals { dma_buf: false, peer_memory: false, ..Peripherals::ALL }).exits(3);
+    let neither = run(NO_GPUDIRECT).exits(3);
     neither
         .fails_with("by dma-buf: the adapter's driver takes none")
         .stderr_has("by peer memory: ")
@@ -157,9 +153,9 @@ fn a_missing_or_blocked_rdma_path_is_reported_with_its_fix() {
 
 #[test]
 fn a_dead_rank_is_reported_as_such_and_not_as_an_hca_error() {
-    let mut running =
-        ferry("ferry_bw -i 1000000000 -m 4K:4K --transport verbs").with_peripherals(Peripherals::ALL).start();
-    running.await_line("# Size");
+    let running = ferry("ferry_bw -i 1000000000 -m 4K:4K --transport verbs")
+        .with_peripherals(Peripherals::ALL)
+        .start_and_await_header();
     running.signal(1, Signal::KILL);
     running.finish().exited(Some(4)).stderr_has("rank 1 died");
 }

@@ -6,15 +6,10 @@ use ferrybench_system::Cpu;
 use rustix::process::Signal;
 
 use super::{of_both_ranks, usable_cpus};
-use crate::support::{FinishedCommand, RunningCommand, TestCommand, await_exit, ferry, lock_runs};
+use crate::support::{FinishedCommand, RunningCommand, await_exit, ferry, run_alone};
 
 const SHORT_RUN: &str = "ferry_latency -m 8:8 -i 10 -x 0 --json r.json";
 const SHARED_CORE_WARNING: &str = "shares the core of CPU";
-
-/// Runs a command to a successful end while the test holds the run lock.
-fn run_unlocked(command: TestCommand) -> FinishedCommand {
-    command.start_unlocked().finish().exited(Some(0))
-}
 
 fn cpus_of(run: &FinishedCommand) -> [usize; 2] {
     serde_json::from_value(of_both_ranks(&run.recorded_run(), "cpu", "id")).unwrap()
@@ -22,9 +17,9 @@ fn cpus_of(run: &FinishedCommand) -> [usize; 2] {
 
 /// Starts a run that claims its CPUs and GPUs, and then stops it with SIGSTOP so that it does not slow the test.
 fn start_and_suspend(options: &str) -> RunningCommand {
-    let mut running =
-        ferry(&format!("ferry_latency -i 1000000000 {options}")).emulating(GpuEmulator::with_gpus(2)).start_unlocked();
-    running.await_line("# Size");
+    let running = ferry(&format!("ferry_latency -i 1000000000 {options}"))
+        .emulating(GpuEmulator::with_gpus(2))
+        .start_and_await_header();
     [1, 0].into_iter().for_each(|rank| running.signal(rank, Signal::STOP));
     running
 }
@@ -38,18 +33,18 @@ fn kill(running: RunningCommand) {
 
 #[test]
 fn a_second_run_takes_free_cores_and_a_killed_run_leaves_no_claim() {
-    let _run_lock = lock_runs();
-    let alone = cpus_of(&run_unlocked(ferry(SHORT_RUN)));
+    let _alone = run_alone();
+    let alone = cpus_of(&ferry(SHORT_RUN).exits(0));
     let core = |cpu: usize| Cpu::from_sysfs(cpu).core;
     let free = usable_cpus().into_iter().filter(|&cpu| core(cpu) != core(alone[0])).count();
 
     let first = start_and_suspend(&format!("--cpus {0},{0}", alone[0]));
-    let second = run_unlocked(ferry(SHORT_RUN));
+    let second = ferry(SHORT_RUN).exits(0);
     let moved = cpus_of(&second).into_iter().filter(|&cpu| core(cpu) != core(alone[0])).count();
     assert_eq!((moved, second.stderr.contains(SHARED_CORE_WARNING)), (free.min(2), free < 2), "{}", second.stderr);
     kill(first);
 
-    let repeats = run_unlocked(ferry(&format!("{SHORT_RUN} --repeat 3")));
+    let repeats = ferry(&format!("{SHORT_RUN} --repeat 3")).exits(0);
     assert!(!repeats.stderr.contains("another ferrybench run"), "{}", repeats.stderr);
     let cpus = repeats.json_fields("r.json", "runs", &["/ranks/0/cpu/id", "/ranks/1/cpu/id"]);
     assert_eq!(cpus, vec![format!("{} {}", alone[0], alone[1]); 3]);
@@ -57,29 +52,31 @@ fn a_second_run_takes_free_cores_and_a_killed_run_leaves_no_claim() {
 
 #[test]
 fn explicit_cpus_are_kept_and_measuring_commands_warn_that_they_are_shared() {
-    let (_run_lock, usable) = (lock_runs(), usable_cpus());
+    let (_alone, usable) = (run_alone(), usable_cpus());
     let cpus = [usable[0], usable[usable.len() - 1]];
     let option = format!("--cpus {},{}", cpus[0], cpus[1]);
     let first = start_and_suspend(&option);
-    let second = run_unlocked(ferry(&format!("{SHORT_RUN} {option}")))
+    let second = ferry(&format!("{SHORT_RUN} {option}"))
+        .exits(0)
         .stderr_has(SHARED_CORE_WARNING)
         .stdout_has("# Warning: another ferrybench run");
     assert_eq!(cpus_of(&second), cpus);
-    run_unlocked(ferry(&format!("ferry matrix H H --ranks 2 -m 8:8 {option}"))).stderr_has(SHARED_CORE_WARNING);
-    run_unlocked(ferry(&format!("ferry limits --buffers HH -m 8:8 {option}"))).stdout_has(SHARED_CORE_WARNING);
-    run_unlocked(ferry(&format!("ferry tune --repeat 1 -i 2 {option}")).emulating(GpuEmulator::with_gpus(0)))
+    ferry(&format!("ferry matrix H H --ranks 2 -m 8:8 {option}")).exits(0).stderr_has(SHARED_CORE_WARNING);
+    ferry(&format!("ferry limits --buffers HH -m 8:8 {option}")).exits(0).stdout_has(SHARED_CORE_WARNING);
+    ferry(&format!("ferry tune --repeat 1 -i 2 {option}"))
+        .emulating(GpuEmulator::with_gpus(0))
+        .exits(0)
         .stderr_has(SHARED_CORE_WARNING);
     kill(first);
 }
 
 #[test]
 fn a_run_warns_of_an_overlapping_run_that_has_already_ended() {
-    let (_run_lock, usable) = (lock_runs(), usable_cpus());
+    let (_alone, usable) = (run_alone(), usable_cpus());
     let option = format!("--cpus {},{}", usable[0], usable[usable.len() - 1]);
-    let mut first = ferry(&format!("ferry_latency -m 1K -i 50000 --json r.json {option}")).start_unlocked();
-    first.await_line("# Size");
+    let first = ferry(&format!("ferry_latency -m 1K -i 50000 --json r.json {option}")).start_and_await_header();
     first.signal(0, Signal::STOP);
-    run_unlocked(ferry(&format!("{SHORT_RUN} {option}")));
+    ferry(&format!("{SHORT_RUN} {option}")).exits(0);
     first.signal(0, Signal::CONT);
     let first = first.finish().exited(Some(0)).stderr_has(SHARED_CORE_WARNING);
     assert!(
@@ -90,10 +87,10 @@ fn a_run_warns_of_an_overlapping_run_that_has_already_ended() {
 
 #[test]
 fn a_gpu_that_another_run_uses_gets_a_warning() {
-    let _run_lock = lock_runs();
+    let _alone = run_alone();
     let first = start_and_suspend("--gpus 0,0 D D");
     let is_warned = |gpus: &str| {
-        let run = run_unlocked(ferry(&format!("{SHORT_RUN} --gpus {gpus} D D")).emulating(GpuEmulator::with_gpus(2)));
+        let run = ferry(&format!("{SHORT_RUN} --gpus {gpus} D D")).emulating(GpuEmulator::with_gpus(2)).exits(0);
         run.stderr.contains("shares the GPU at ")
     };
     assert_eq!(["0,1", "1,1"].map(is_warned), [true, false]);

@@ -22,8 +22,7 @@ fn ranks_are_bound_where_the_record_says() {
     let cpus = usable_cpus();
     let (first, last) = (cpus[0], cpus[cpus.len() - 1]);
     for options in [String::new(), format!("--cpus {last},{first}"), format!("--cpus {first},{last}")] {
-        let mut running = ferry(&format!("ferry_latency -i 1000000000 --json r.json {options}")).start();
-        running.await_line("# Size");
+        let running = ferry(&format!("ferry_latency -i 1000000000 --json r.json {options}")).start_and_await_header();
         let bound = running.ranks().map(|rank| status(rank, "Cpus_allowed_list").unwrap().parse::<usize>().unwrap());
         running.signal(1, rustix::process::Signal::KILL);
         assert_eq!(of_both_ranks(&running.finish().recorded_run(), "cpu", "id"), json!(bound));

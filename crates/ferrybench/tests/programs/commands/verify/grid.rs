@@ -2,10 +2,8 @@
 
 use ferrybench_emulator::GpuEmulator;
 
-use super::verify;
+use super::{SMALL, verify};
 use crate::support::{EMPTY_RECORD, ferry};
-
-const SMALL: &str = "-m 64:256 -W 2";
 
 #[test]
 fn the_grid_says_what_passed_failed_and_was_skipped() {

@@ -3,7 +3,7 @@
 use ferrybench_emulator::{GpuEmulator, PeripheralFault, Peripherals};
 
 use super::verify;
-use crate::support::{ferry, on_real_gpu};
+use crate::support::{ferry, on_real_gpu, with_fault};
 
 /// Returns the size options. A real GPU needs the default sizes, because only a long copy is observably late. An
 /// emulated copy is late at any size.
@@ -44,10 +44,7 @@ fn the_self_test_injects_faults_into_tcp_and_verbs() {
 fn the_self_test_fails_if_a_cell_without_injection_fails() {
     // The seed is fixed because, for some seeds, the corrupted reads also change how an injected fault is classified.
     let line = "ferry verify --self-test -m 64:64 -W 2 --transport gdrcopy --seed 1 D H";
-    let run = ferry(line)
-        .with_peripherals(Peripherals { fault: Some(PeripheralFault::CorruptGdrcopyReads), ..Peripherals::ALL })
-        .with_gpu()
-        .exits(1);
+    let run = ferry(line).with_peripherals(with_fault(PeripheralFault::CorruptGdrcopyReads)).with_gpu().exits(1);
     run.stdout_has("1 clean cells failed").stdout_has("MISNAMED").stderr_has("the self-test failed");
 }
 
@@ -142,7 +139,7 @@ fn a_failure_is_minimized_to_its_sizes_and_streams_and_can_be_replayed() {
 
 #[test]
 fn a_threshold_that_is_not_a_power_of_two_is_tested_on_both_sides() {
-    let bad = Peripherals { fault: Some(PeripheralFault::CorruptGdrcopyWrites), ..Peripherals::ALL };
+    let bad = with_fault(PeripheralFault::CorruptGdrcopyWrites);
     let run = verify("-m 2K:16K -W 2 --vary transport=staged,gdrcopy --vary gdrcopy-limit=0,5000,9000 H D")
         .with_peripherals(bad);
     let run = run.with_gpu().exits(1).stdout_has("only up to 9,000 B").stdout_has(

@@ -3,10 +3,8 @@
 use ferrybench_emulator::GpuEmulator;
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::verify;
-use crate::support::{TestCommand, await_exit, ferry};
-
-const SMALL: &str = "-m 64:256 -W 2";
+use super::{SMALL, verify};
+use crate::support::{TestCommand, await_exit, ferry, run_in_background};
 
 /// Builds a stress test whose launcher is the shell script `script`, which gets the ranks' command as its arguments.
 fn with_launch_script(options: &str, script: &str) -> TestCommand {
@@ -57,6 +55,7 @@ fn a_failed_launch_does_not_pass() {
 
 #[test]
 fn a_silent_launch_is_killed_and_only_its_cell_aborts() {
+    let _background = run_in_background();
     let script = "[ $A = go ] && exec \"$@\"; echo $$ >pid; trap '' TERM; exec sleep 1000";
     let run = with_launch_script("--transport shm --timeout 2 --vary env:A=stall,go H H", script).exits(4);
     assert_eq!(run.cell_fields(&["/outcome"]), ["broke", "pass"]);

@@ -10,6 +10,8 @@ use crate::support::{FinishedCommand, TestCommand, ferry};
 
 /// The options that limit a stress test to its first round, with a fixed seed and a record in `r.json`.
 pub(crate) const FIRST_ROUND_ONLY: &str = "--duration 0.001 --seed 1 --json r.json";
+/// The options of a stress test with few, short messages.
+const SMALL: &str = "-m 64:256 -W 2";
 
 fn verify(options: &str) -> TestCommand {
     ferry(&format!("ferry verify {FIRST_ROUND_ONLY} {options}"))
@@ -19,7 +21,7 @@ impl FinishedCommand {
     /// Returns one string for each stress test cell in `r.json`. The string holds the values at the JSON `pointers`,
     /// separated by spaces, with `-` for a missing value.
     pub(crate) fn cell_fields(&self, pointers: &[&str]) -> Vec<String> {
-        let record: Value = serde_json::from_str(&self.file("r.json")).unwrap();
+        let record = self.json("r.json");
         let field = |cell: &Value, pointer| cell.pointer(pointer).map_or("-".into(), Value::to_string).replace('"', "");
         let cells = record["hunts"][0]["cells"].as_array().unwrap().iter();
         cells.map(|cell| pointers.iter().map(|pointer| field(cell, pointer)).collect::<Vec<_>>().join(" ")).collect()

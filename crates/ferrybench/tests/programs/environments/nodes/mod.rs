@@ -5,9 +5,9 @@ mod shared_secret;
 use ferrybench_emulator::{GpuEmulator, PeripheralFault, Peripherals};
 use rustix::process::{Signal, kill_process};
 
-use super::{HYDRA, OPEN_MPI, rank_pid};
+use super::{HYDRA, OPEN_MPI, in_nested_nodes, rank_pid};
 use crate::commands::FIRST_ROUND_ONLY;
-use crate::support::{BENCHMARKS, TestCommand, await_exit, ferry, launched_by, program};
+use crate::support::{BENCHMARKS, NO_GPUDIRECT, TestCommand, await_exit, ferry, launched_by, program};
 
 const SHORT: &str = "-m 8:8 -i 2 -x 0";
 
@@ -44,14 +44,13 @@ fn on_one_node_the_ranks_share_memory_and_take_a_gpu_each() {
 #[test]
 #[ignore = "needs scripts/testing/environments/nodes"]
 fn auto_takes_the_best_inter_node_path_and_explains_each_fallback() {
-    let no_pinning = Peripherals { dma_buf: false, peer_memory: false, ..Peripherals::ALL };
     let blocked = Peripherals { fault: Some(PeripheralFault::Acs), gdrcopy: None, ..Peripherals::ALL };
     for (buffers, peripherals, path, why) in [
         ("H H", Peripherals::ALL, "8 B: verbs (", ""),
         ("D D", Peripherals::ALL, "8 B: gdr (", ""),
         (
             "D D",
-            no_pinning,
+            NO_GPUDIRECT,
             "CPU writes device memory, over verbs)",
             "staging through host memory: emu0 cannot register",
         ),
@@ -127,8 +126,8 @@ fn the_launcher_passes_on_rank_0s_exit_code_and_its_files() {
 fn a_rank_that_dies_or_stops_ends_the_job() {
     for launcher in [OPEN_MPI[1], HYDRA[1]] {
         for signal in [Signal::KILL, Signal::STOP] {
-            let mut running = launched_by(launcher, "ferry_latency -i 1000000000 --timeout 2 --json r.json").start();
-            running.await_line("# Size");
+            let running =
+                launched_by(launcher, "ferry_latency -i 1000000000 --timeout 2 --json r.json").start_and_await_header();
             let victim = rank_pid(1);
             kill_process(victim, signal).unwrap();
             let ended = running.finish();
@@ -161,12 +160,12 @@ fn ctrl_c_under_a_launcher_keeps_the_rows() {
 #[test]
 #[ignore = "needs scripts/testing/environments/nodes"]
 fn a_link_that_goes_down_times_out_both_ranks_and_keeps_the_rows() {
-    let set_link = |state: &str| ferry(&format!("/usr/bin/env ip link set wire-a {state}")).start_unlocked().finish();
+    let set_link = |state: &str| ferry(&format!("/usr/bin/env ip link set wire-a {state}")).start().finish();
     for benchmark in BENCHMARKS {
         let line = format!("ferry_{benchmark} -m 64M -i 200 --timeout 2 --token secret --transport tcp");
         let mut listener = ferry(&format!("{line} --listen 0.0.0.0:7002 --json r.json")).start();
         let connector = format!("/usr/bin/env on-node node-b {} --connect node-a:7002", program(&line).display());
-        let connector = ferry(&connector).start_unlocked();
+        let connector = ferry(&connector).start();
         listener.await_line("4 ");
         set_link("down").exited(Some(0));
         let other = connector.finish();
@@ -193,9 +192,7 @@ fn a_rank_that_never_starts_ends_the_job() {
 #[ignore = "needs scripts/testing/environments/nodes"]
 fn listen_and_connect_and_torchrun_bootstrap_across_nodes() {
     let on_node_b = |command_line: String| {
-        ferry(&format!("/usr/bin/env on-node node-b {command_line}"))
-            .with_peripherals(Peripherals::NONE)
-            .start_unlocked()
+        ferry(&format!("/usr/bin/env on-node node-b {command_line}")).with_peripherals(Peripherals::NONE).start()
     };
     let mut listener =
         ferry(&format!("ferry_bw {SHORT} --listen 0.0.0.0:7000")).with_peripherals(Peripherals::NONE).start();
@@ -218,7 +215,7 @@ fn containers_of_one_node_use_the_network_and_say_why() {
     let line = format!("ferry_bw {SHORT} --token secret");
     let listener = ferry(&format!("{line} --listen 127.0.0.1:7001")).with_peripherals(Peripherals::NONE).start();
     let contained = launched_by("unshare --pid --fork --mount-proc", &format!("{line} --connect 127.0.0.1:7001"));
-    contained.start_unlocked().finish().exited(Some(0));
+    contained.exits(0);
     listener
         .finish()
         .exited(Some(0))
@@ -248,11 +245,8 @@ fn tcp_uses_the_named_interfaces_and_rejects_an_unreachable_one() {
         "$@"
         awk '$1 == "twin-a:" && $10 > 50e6 { print "the twin carried it" }' /proc/net/dev"#;
     let run = |options: &str| {
-        let mut environment =
-            ferry(concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/testing/environments/nodes 2 bash -c"));
         let line = format!("ferry_bw -m 1M:1M -i 1 -x 0 --transport tcp {options}");
-        environment.command.args([network_setup, "bash"]).args(launched_by(HYDRA[1], &line).command.get_args());
-        environment
+        in_nested_nodes(2, network_setup, &launched_by(HYDRA[1], &line))
     };
     run("--nic twin-a,twin-b").exits(0).stdout_has("rank 0: twin-a (").stdout_has("the twin carried it");
     run("--nic dead").exits(3).fails_with("cannot reach rank 0 over TCP (10.79.0.1:");

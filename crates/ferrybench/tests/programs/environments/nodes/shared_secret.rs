@@ -23,14 +23,10 @@ fn rank(rank: usize, size: usize, home: impl AsRef<Path>) -> TestCommand {
 
 /// Runs the ranks, and asserts that each exits with `code` and asks for `FERRY_TOKEN` well before its timeout.
 fn assert_all_rejected<const N: usize>(code: i32, ranks: [TestCommand; N]) -> [FinishedCommand; N] {
-    let mut began = None;
-    let running = ranks.map(|rank| {
-        let running = if began.is_none() { rank.start() } else { rank.start_unlocked() };
-        began.get_or_insert_with(Instant::now);
-        running
-    });
+    let began = Instant::now();
+    let running = ranks.map(TestCommand::start);
     let finished = running.map(|rank| rank.finish().exited(Some(code)).fails_with("set FERRY_TOKEN"));
-    assert!(began.unwrap().elapsed().as_secs() < 50, "a rank has waited for its deadline");
+    assert!(began.elapsed().as_secs() < 50, "a rank has waited for its deadline");
     finished
 }
 

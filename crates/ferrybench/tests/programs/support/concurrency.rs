@@ -1,0 +1,68 @@
+//! Decides which tests may run programs at the same time.
+//!
+//! Ranks busy-wait, so two runs on the same cores take much longer together than one after the other. By default, only
+//! one test therefore runs programs at a time. A test that mostly waits for a timeout calls [`run_in_background`].
+
+use std::cell::RefCell;
+use std::rc::{Rc, Weak};
+use std::sync::{Mutex, PoisonError, RwLock};
+use std::thread;
+
+/// Held by the one test that may keep the cores busy.
+static CORES: Mutex<()> = Mutex::new(());
+/// Held shared by the tests in the background, and exclusively by a test that runs alone.
+static BACKGROUND: RwLock<()> = RwLock::new(());
+
+thread_local! {
+    /// The permit that this thread holds. All its commands share it, so that it can start several at once.
+    static HELD: RefCell<Option<Weak<dyn LockGuards>>> = RefCell::default();
+}
+
+/// Any value, which is kept only to be dropped later.
+pub(crate) trait LockGuards {}
+impl<T> LockGuards for T {}
+
+/// The right to run programs. It lasts until its last clone is dropped.
+pub(crate) type Permit = Rc<dyn LockGuards>;
+
+/// Returns this thread's permit. If it has none, waits until the cores are free.
+pub(super) fn permit() -> Permit {
+    held_permit().unwrap_or_else(|| hold(CORES.lock().unwrap_or_else(PoisonError::into_inner)))
+}
+
+/// Lets this test's commands run at the same time as those of other tests, until the permit is dropped.
+#[must_use]
+pub(crate) fn run_in_background() -> Permit {
+    hold(BACKGROUND.read().unwrap_or_else(PoisonError::into_inner))
+}
+
+/// Waits until no other test is running a program, not even in the background, and blocks them until the permit is
+/// dropped. This is for tests of CPU placement, which depends on the other runs on the node.
+#[must_use]
+pub(crate) fn run_alone() -> Permit {
+    let background = BACKGROUND.write().unwrap_or_else(PoisonError::into_inner);
+    hold((background, permit()))
+}
+
+/// Runs each case in its own thread under this test's permit, so that their timeouts elapse at the same time.
+pub(crate) fn in_parallel<T: Send>(cases: impl IntoIterator<Item = T>, run: impl Fn(T) + Sync) {
+    let _permit = permit();
+    thread::scope(|scope| {
+        for case in cases {
+            scope.spawn(|| {
+                let _inherited = hold(());
+                run(case);
+            });
+        }
+    });
+}
+
+fn held_permit() -> Option<Permit> {
+    HELD.with_borrow(|held| held.as_ref()?.upgrade())
+}
+
+fn hold(guards: impl LockGuards + 'static) -> Permit {
+    let permit: Permit = Rc::new(guards);
+    HELD.set(Some(Rc::downgrade(&permit)));
+    permit
+}
