@@ -11,7 +11,7 @@ use crate::support::{EMPTY_RECORD, ferry};
 fn the_record_holds_the_whole_run() {
     let run = ferry("ferry_bw -m 32:64 -W 3 -x 1 -i 4 -z99.9 --json r.json D H").with_gpu().exits(0);
     let file = run.json("r.json");
-    assert_eq!([&file["format"], &file["format_version"]], [&json!("ferrybench"), &json!(1)]);
+    assert_eq!([&file["format"], &file["format_version"]], [&json!("ferrybench"), &json!(2)]);
     let record = run.recorded_run();
     for (pointer, expected) in [
         ("/benchmark", json!("bw")),

@@ -72,8 +72,8 @@ fn an_unreadable_input_exits_2_and_prints_nothing() {
         .exits(2)
         .fails_with("other: no rows to read");
     tool("convert folder").with_file("folder/notes", "text").exits(2).fails_with("folder/notes: no rows");
-    let newer = r#"{"format":"ferrybench","format_version":2}"#;
-    tool("compare base .").with_file("r.json", newer).exits(2).fails_with("r.json: the record has format version 2");
+    let newer = r#"{"format":"ferrybench","format_version":999}"#;
+    tool("compare base .").with_file("r.json", newer).exits(2).fails_with("r.json: the record has format version 999");
     let huge = tool("convert huge");
     File::create(huge.dir.path().join("huge")).unwrap().set_len(2 << 30).unwrap();
     huge.exits(2).fails_with("longer than the limit of 1024 MiB");
