@@ -1,28 +1,32 @@
-"""What is measured, by whom, and how often."""
+"""Defines the cases, the programs that measure them, and the iteration counts."""
 
 from dataclasses import dataclass
 
 WINDOW = 64
-LARGEST_SHORT = 8192
+LARGEST_SMALL_SIZE = 8192
 
-# Microseconds or MB/s (10^6 bytes), by message size.
+# Maps a message size to a latency in microseconds, or to a bandwidth in MB/s with 10^6 bytes to the megabyte.
 Curve = dict[int, float]
 
 
-class NoFigures(Exception):
-    """Why a start gave nothing. `status` is the least that the whole run then exits with.
+class NoResult(Exception):
+    """A run of a program gave no result.
 
-    The reason opens with words of ours, never a program's, so that a spreadsheet takes it for text.
+    `status` is the lowest exit code that the script may then have. After a `permanent` failure, the program is not
+    tried again for that case. The reason must start with our own text and not with a program's output, so that a
+    spreadsheet never evaluates it as a formula.
     """
 
-    def __init__(self, reason: str, *, status: int = 0, lasting: bool = False) -> None:
+    def __init__(self, reason: str, *, status: int = 0, permanent: bool = False) -> None:
         super().__init__(reason)
         self.status = status
-        self.lasting = lasting
+        self.permanent = permanent
 
 
 @dataclass(frozen=True)
 class Case:
+    """One benchmark with one pair of buffer kinds, such as `D H`, and one value of `-b`."""
+
     benchmark: str
     buffers: str
     buffer_num: str
@@ -40,16 +44,16 @@ class Case:
 
     def warmup(self, size: int) -> int:
         short, long = (100, 10) if self.is_latency else (10, 2)
-        return short if size <= LARGEST_SHORT else long
+        return short if size <= LARGEST_SMALL_SIZE else long
 
     def iterations(self, size: int, cap: int | None = None) -> int:
-        """OSU's count, which is ours too, or the cap if that is less."""
+        """Returns OSU's default iteration count, which ferrybench also uses, limited to `cap`."""
         short, long = (10000, 1000) if self.is_latency else (100, 20)
-        count = short if size <= LARGEST_SHORT else long
+        count = short if size <= LARGEST_SMALL_SIZE else long
         return min(count, cap or count)
 
     def sweeps(self, sizes: list[int], cap: int | None) -> list[list[str]]:
-        """OSU's flags for the fewest starts that keep to the cap. One `-i` holds for every size of a start."""
+        """Returns OSU's options for each of the fewest runs that respect `cap`. One `-i` applies to a whole run."""
         groups: dict[int | None, list[int]] = {}
         capped = any(self.iterations(size, cap) != self.iterations(size) for size in sizes)
         for size in sizes:
@@ -62,21 +66,23 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Contestant:
-    program: str
+class Program:
+    """One row of the tables: a variant of ferrybench or a reference tool. `name` is what `--skip` accepts."""
+
+    kind: str
     title: str
     mps: bool = False
 
     @property
     def name(self) -> str:
-        return self.program + ("-mps" if self.mps else "")
+        return self.kind + ("-mps" if self.mps else "")
 
     @property
-    def is_peer(self) -> bool:
-        return self.program in PEERS
+    def is_reference_tool(self) -> bool:
+        return self.kind in REFERENCE_TOOLS
 
     def sizes(self, case: Case, sizes: list[int]) -> list[int]:
-        """Those of the sizes at which it has a test like the case."""
+        """Returns those of `sizes` at which this program has a test that is equivalent to `case`."""
         one_way = case.benchmark != "bibw" and case.buffer_num == "single"
         serves = {
             "ipc": "D" in case.buffers,
@@ -85,20 +91,26 @@ class Contestant:
             "ucx": one_way,
             "nvbandwidth": one_way and not case.is_latency and case.buffers in ("D H", "H D"),
         }
-        if not serves.get(self.program, True) or (self.mps and "D" not in case.buffers):
+        if not serves.get(self.kind, True) or (self.mps and "D" not in case.buffers):
             return []
-        return [size for size in sizes if self.program != "nvbandwidth" or size % 2**20 == 0]
+        return [size for size in sizes if self.kind != "nvbandwidth" or size % 2**20 == 0]
 
 
-PEERS = {"osu": "OSU", "ucx": "ucx_perftest", "nvbandwidth": "nvbandwidth"}
-FERRY = Contestant("ferry", "ferry")
-PAGEABLE = Contestant("pageable", "ferry --host-memory pageable")
-FLOOR = Contestant("floor", "floor")
-CONTESTANTS = [
+REFERENCE_TOOLS = {"osu": "OSU", "ucx": "ucx_perftest", "nvbandwidth": "nvbandwidth"}
+FERRY = Program("ferry", "ferry")
+PAGEABLE = Program("pageable", "ferry --host-memory pageable")
+RAW_COPY = Program("floor", "floor")
+PROGRAMS = [
     FERRY,
-    Contestant("ipc", "ferry --transport ipc"),
+    Program("ipc", "ferry --transport ipc"),
     PAGEABLE,
-    Contestant("touch", "ferry --touch"),
-    FLOOR,
-    *(Contestant(name, title + " under MPS" * mps, mps) for name, title in PEERS.items() for mps in (False, True)),
+    Program("touch", "ferry --touch"),
+    RAW_COPY,
+    *(
+        Program(name, title + " under MPS" * mps, mps)
+        for name, title in REFERENCE_TOOLS.items()
+        for mps in (False, True)
+    ),
 ]
+# For each value of --transport but `auto`, the one reference tool that can use the same path as ferrybench.
+TOOL_FOR_TRANSPORT = {"mpi": "osu", "tcp": "ucx"}

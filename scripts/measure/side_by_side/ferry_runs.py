@@ -1,57 +1,66 @@
-"""Runs ferry's benchmarks and floors, and reads their records."""
+"""Runs the ferrybench benchmarks and `ferry limits`, and reads their records."""
 
 import json
 from typing import Any
 
-from .cases import Case, Curve, NoFigures
+from .cases import Case, Curve, NoResult
 from .options import BUFFERS
-from .processes import Starter
+from .processes import JobFactory, find
 from .results import Results
 
-WRONG_DATA, USAGE, UNAVAILABLE, BROKE = 1, 2, 3, 4
+WRONG_DATA, USAGE, UNAVAILABLE, RUNTIME_ERROR = 1, 2, 3, 4
 FLAGS = {"ferry": [], "ipc": ["--transport", "ipc"], "pageable": ["--host-memory", "pageable"], "touch": ["--touch"]}
-# A machine may lack these, and the run still stand.
+# If the machine cannot run these programs, that does not affect the exit code.
 OPTIONAL = ["ipc", "floor"]
 
 
-def record(starter: Starter, results: Results, name: str, arguments: list[str]) -> Any:
-    options = starter.options
-    with starter.job() as job:
-        file = job.folder / "record.json"
+def run_and_read_record(jobs: JobFactory, results: Results, name: str, arguments: list[str]) -> Any:
+    """Runs ferry, adds its record to the results, and returns the record. `name` is the program's name in `--skip`."""
+    options = jobs.options
+    with jobs.job() as job:
+        file = job.directory / "record.json"
         try:
-            ferry = job.run(options.ferry, *arguments, "--cpus", ",".join(map(str, options.cpus)), "--json", str(file))
-        except NoFigures as error:
-            raise NoFigures(str(error), status=BROKE, lasting=True) from error
+            command = [options.ferry, *arguments, "--cpus", ",".join(map(str, options.cpus)), "--json", str(file)]
+            if options.transport == "mpi":
+                # The ranks start exactly as OSU's do, so that the MPI library sees the same binding.
+                command = [*options.launcher, *job.pinned("launcher"), find(options.ferry), *command[1:]]
+            ferry = job.run(*command)
+        except NoResult as error:
+            raise NoResult(str(error), status=RUNTIME_ERROR, permanent=True) from error
         try:
             written = json.loads(file.read_bytes())
-            results.keep(written)
+            results.merge_record(written)
         except (OSError, ValueError):
             written = None
         code = ferry.child.returncode
         if code == UNAVAILABLE and name in OPTIONAL:
-            raise NoFigures(ferry.complaint(), lasting=True)
+            raise NoResult(ferry.failure_reason(), permanent=True)
         if code != 0:
-            status = code if code in (WRONG_DATA, UNAVAILABLE) else BROKE
-            raise NoFigures(ferry.complaint(), status=status, lasting=code in (USAGE, UNAVAILABLE))
+            status = code if code in (WRONG_DATA, UNAVAILABLE) else RUNTIME_ERROR
+            raise NoResult(ferry.failure_reason(), status=status, permanent=code in (USAGE, UNAVAILABLE))
     if written is None:
-        raise NoFigures("it wrote no record", status=BROKE)
+        raise NoResult("it wrote no record", status=RUNTIME_ERROR)
     for item in written.get("runs", []) + written.get("floors", []):
         if item["not_a_result"]:
-            raise NoFigures(f"not a result: {item['not_a_result']}", status=UNAVAILABLE, lasting=True)
+            raise NoResult(f"not a result: {item['not_a_result']}", status=UNAVAILABLE, permanent=True)
     return written
 
 
-def benchmark(starter: Starter, results: Results, name: str, case: Case) -> Curve:
-    options = starter.options
+def benchmark(jobs: JobFactory, results: Results, name: str, case: Case) -> Curve:
+    """Runs one case with the variant of ferrybench that `name` selects, and notes the facts about the machine."""
+    options = jobs.options
+    flags = FLAGS[name] if options.transport == "auto" else ["--transport", options.transport]
     curve: Curve = {}
     for sweep in case.sweeps(options.sizes, options.max_iterations):
-        [run] = record(starter, results, name, [case.benchmark, *FLAGS[name], *sweep, *case.buffers.split()])["runs"]
+        [run] = run_and_read_record(jobs, results, name, [case.benchmark, *flags, *sweep, *case.buffers.split()])[
+            "runs"
+        ]
         cpus = [rank["cpu"] for rank in run["ranks"]]
         gpus = [rank["gpu"] for rank in run["ranks"] if rank["gpu"]]
         if (bound := [cpu and cpu["id"] for cpu in cpus]) != options.cpus:
-            raise NoFigures(f"its ranks ran on CPUs {bound}", status=BROKE)
+            raise NoResult(f"its ranks ran on CPUs {bound}", status=RUNTIME_ERROR)
         if any(gpu["mps"] for gpu in gpus):
-            raise NoFigures("it ran under MPS", status=BROKE)
+            raise NoResult("it ran under MPS", status=RUNTIME_ERROR)
         if len(gpus) == 2 and gpus[0]["uuid"] == gpus[1]["uuid"]:
             results.shared_gpu = True
         first = run["ranks"][0]
@@ -65,16 +74,18 @@ def benchmark(starter: Starter, results: Results, name: str, case: Case) -> Curv
     return curve
 
 
-def floors(starter: Starter, results: Results) -> dict[Case, Curve]:
-    """For each case and size, the best that any mechanism reached."""
-    sizes = starter.options.sizes
-    pairs = sorted({case.buffers.replace(" ", "") for case in starter.options.cases})
-    # Unasked, it measures those that the machine has.
+def raw_copies(jobs: JobFactory, results: Results) -> dict[Case, Curve]:
+    """Runs `ferry limits`, and returns the best result of any mechanism for each case and size."""
+    sizes = jobs.options.sizes
+    pairs = sorted({case.buffers.replace(" ", "") for case in jobs.options.cases})
+    # Without --buffers, `ferry limits` measures the buffer pairs that the machine supports.
     only = ["--buffers", ",".join(pairs)] if len(pairs) < len(BUFFERS) else []
     best: dict[Case, Curve] = {}
-    for floor in record(starter, results, "floor", ["limits", "-m", f"{sizes[0]}:{sizes[-1]}", *only])["floors"]:
-        for curve in floor["curves"]:
-            case = Case(curve["benchmark"], curve.get("buffers") or floor["buffers"], curve["buffer_num"])
+    for raw_copy in run_and_read_record(jobs, results, "floor", ["limits", "-m", f"{sizes[0]}:{sizes[-1]}", *only])[
+        "floors"
+    ]:
+        for curve in raw_copy["curves"]:
+            case = Case(curve["benchmark"], curve.get("buffers") or raw_copy["buffers"], curve["buffer_num"])
             values, better = best.setdefault(case, {}), min if case.is_latency else max
             for row in curve["rows"]:
                 values[row["size"]] = better(row["value"], values.get(row["size"], row["value"]))

@@ -1,4 +1,4 @@
-"""Environments with and without MPS."""
+"""Provides job environments with and without the CUDA Multi-Process Service (MPS)."""
 
 import os
 import subprocess
@@ -9,51 +9,51 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from .cases import NoFigures
+from .cases import NoResult
 from .options import Options
-from .processes import Starter, find
+from .processes import JobFactory, find
 
-CONTROL = "nvidia-cuda-mps-control"
+MPS_CONTROL = "nvidia-cuda-mps-control"
 
 
 @contextmanager
-def without_mps(options: Options) -> Iterator[Starter]:
-    """CUDA finds no daemon in an empty pipe folder, even if the machine runs one."""
+def without_mps(options: Options) -> Iterator[JobFactory]:
+    """Points CUDA at an empty pipe directory, in which it finds no MPS daemon even if the machine runs one."""
     with tempfile.TemporaryDirectory(prefix="mps-") as pipes:
-        yield Starter(options, {**os.environ, "LC_ALL": "C", "CUDA_MPS_PIPE_DIRECTORY": pipes})
+        yield JobFactory(options, {**os.environ, "LC_ALL": "C", "CUDA_MPS_PIPE_DIRECTORY": pipes})
 
 
-class Lingers(Exception):
-    """The daemon's server may still hold the GPU, so nothing more can be measured without it."""
+class ServerStillRunning(Exception):
+    """The MPS server did not quit. It may still hold the GPU, so no further run without MPS is valid."""
 
 
 @dataclass(frozen=True)
 class Daemon:
-    clients: Starter
+    clients: JobFactory
 
-    def ask(self, command: str) -> str:
+    def send_command(self, command: str) -> str:
         with suppress(subprocess.TimeoutExpired):
             line, environment = command + "\n", self.clients.environment
             return subprocess.run(
-                [CONTROL], input=line, env=environment, capture_output=True, text=True, timeout=30, check=False
+                [MPS_CONTROL], input=line, env=environment, capture_output=True, text=True, timeout=30, check=False
             ).stdout
         return ""
 
     def servers(self) -> list[str]:
-        return [line.strip() for line in self.ask("get_server_list").splitlines() if line.strip().isdecimal()]
+        return [line.strip() for line in self.send_command("get_server_list").splitlines() if line.strip().isdecimal()]
 
     def check_used(self) -> None:
-        """A client that cannot reach the daemon runs without it, and does not say so."""
+        """Fails if no MPS server has started. A client that cannot reach the daemon silently runs without MPS."""
         if not self.servers():
-            raise NoFigures("no MPS server started, so it ran without one", lasting=True)
+            raise NoResult("no MPS server started, so it ran without one", permanent=True)
 
     def stop(self) -> None:
         servers = self.servers()
-        self.ask("quit -t 5")
+        self.send_command("quit -t 5")
         deadline = time.monotonic() + 30
         while alive := [pid for pid in servers if is_running(pid)]:
             if time.monotonic() > deadline:
-                raise Lingers(f"the MPS server, process {alive[0]}, did not quit")
+                raise ServerStillRunning(f"the MPS server, process {alive[0]}, did not quit")
             time.sleep(0.05)
 
 
@@ -66,15 +66,16 @@ def is_running(pid: str) -> bool:
 
 @contextmanager
 def under_mps(options: Options) -> Iterator[Daemon]:
+    """Starts a private MPS daemon, and stops it at the end of the context."""
     with without_mps(options) as private:
         environment = {**private.environment, "CUDA_MPS_LOG_DIRECTORY": private.environment["CUDA_MPS_PIPE_DIRECTORY"]}
         # The daemon's clients see only its GPUs, numbered from 0.
         clients = {name: value for name, value in environment.items() if name != "CUDA_VISIBLE_DEVICES"}
-        daemon, control = Daemon(Starter(options, clients)), find(CONTROL)
+        daemon, control = Daemon(JobFactory(options, clients)), find(MPS_CONTROL)
         try:
-            with Starter(options, environment).job() as job:
+            with JobFactory(options, environment).job() as job:
                 if (started := job.run(control, "-d")).child.returncode != 0:
-                    raise NoFigures(f"MPS did not start: {started.complaint()}", lasting=True)
+                    raise NoResult(f"MPS did not start: {started.failure_reason()}", permanent=True)
             yield daemon
         finally:
             daemon.stop()

@@ -1,6 +1,7 @@
-"""pin.py FOLDER A,B RANK COMMAND...: becomes COMMAND on that rank's CPU, and leaves its process id in FOLDER.
+"""Usage: pin.py DIRECTORY A,B RANK COMMAND...
 
-A RANK of `launcher` is read from the environment.
+Binds itself to CPU A for rank 0 or CPU B for rank 1, creates the file RANK-PID in DIRECTORY, and executes COMMAND. If
+RANK is `launcher`, the rank is read from the variables that the launcher has set.
 """
 
 import os
@@ -10,14 +11,14 @@ import sys
 RANK_VARIABLES = ["OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "MV2_COMM_WORLD_RANK", "SLURM_PROCID"]
 
 if __name__ == "__main__":
-    folder, cpus, rank, *command = sys.argv[1:]
+    directory, cpus, rank, *command = sys.argv[1:]
     if rank == "launcher":
         rank = next((os.environ[name] for name in RANK_VARIABLES if name in os.environ), "none")
     if rank not in ("0", "1"):
         sys.exit(f"error: the launcher must start ranks 0 and 1, and this one's is {rank}")
     os.sched_setaffinity(0, {int(cpus.split(",")[int(rank)])})
-    open(f"{folder}/{rank}-{os.getpid()}", "x").close()
-    # Python ignores these, and the command would inherit that.
+    open(f"{directory}/{rank}-{os.getpid()}", "x").close()
+    # Python ignores these signals, and the command would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     os.execv(command[0], command)

@@ -1,4 +1,4 @@
-"""Writes the output folder."""
+"""Writes summary.md, cells.csv and ferry.json into the output directory."""
 
 import csv
 import io
@@ -8,12 +8,12 @@ import shlex
 import sys
 from collections.abc import Iterator
 
-from .cases import CONTESTANTS, FERRY, PAGEABLE, Case, Contestant
+from .cases import FERRY, PAGEABLE, PROGRAMS, TOOL_FOR_TRANSPORT, Case, Program
 from .options import Options
 from .results import Results
 
 COLUMNS = "benchmark buffers buffer_num size contestant unit rounds median min max ratio pageable_ratio note"
-TUNING = ("UCX_", "OMPI_MCA_", "MPIR_CVAR_", "MV2_", "MVP_", "FERRY_TRANSPORT", "CUDA_VISIBLE_DEVICES")
+TUNING_VARIABLES = ("UCX_", "OMPI_MCA_", "MPIR_CVAR_", "MV2_", "MVP_", "FERRY_TRANSPORT", "CUDA_VISIBLE_DEVICES")
 DIFFERENCES = {
     "floor": "The floor is the best bare mechanism of `ferry limits`. Its ratio is the share of it that ferry reaches.",
     "touch": "`ferry --touch` writes and reads every message inside the timer. No peer does, so it has no ratio.",
@@ -30,12 +30,12 @@ def size_name(size: int) -> str:
     return f"{size >> shift} {unit}"
 
 
-def short(value: float) -> str:
+def format_value(value: float) -> str:
     return f"{value:.0f}" if value >= 1000 else f"{value:.4g}"
 
 
-def times(ratio: float) -> str:
-    """Rounded, but never to 1 from below."""
+def format_ratio(ratio: float) -> str:
+    """Formats a ratio. One that is below 1 is never rounded up to 1."""
     return f"{min(ratio, 0.999):.3g}×" if ratio < 1 else f"{ratio:.2f}×"
 
 
@@ -43,80 +43,101 @@ def row(*cells: str) -> str:
     return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
 
 
-def caveat(results: Results, case: Case) -> str:
+def caveat(options: Options, results: Results, case: Case) -> str:
+    """Returns the note that says how the work of ferrybench differs from that of the reference tools."""
     shared = "Both ranks share one GPU. " if results.shared_gpu and case.buffers == "D D" else ""
+    if options.transport == "mpi":
+        return f"{shared}ferry runs with --transport mpi, so both programs use the same MPI library."
+    if options.transport == "tcp":
+        return "Both programs use TCP on loopback. ferry runs with --transport tcp, which matches no tags."
     pinned = ", and their host buffers are pinned unless pageable is asked for" if "H" in case.buffers else ""
     return f"{shared}Our transports leave out what MPI does: they match no tags{pinned}."
 
 
-def field(options: Options, case: Case) -> list[Contestant]:
-    return [who for who in CONTESTANTS if who.sizes(case, options.sizes)]
+def programs_for(options: Options, case: Case) -> list[Program]:
+    """Returns the programs that have a row in the table of `case`."""
+    programs = [program for program in PROGRAMS if program.sizes(case, options.sizes)]
+    if tool := TOOL_FOR_TRANSPORT.get(options.transport):
+        return [program for program in programs if program.name in (FERRY.name, tool)]
+    return programs
 
 
-def cells(options: Options, results: Results) -> str:
+def csv_text(options: Options, results: Results) -> str:
     text = io.StringIO()
     table = csv.writer(text, lineterminator="\n")
     table.writerow(COLUMNS.split())
     for case in options.cases:
-        for who in field(options, case):
-            for size in who.sizes(case, options.sizes):
-                got = results.spread(case, who, size)
-                figures = [got.rounds, got.median, got.low, got.high] if got else [0, None, None, None]
-                ratios = [results.ratio(case, ours, who, size) for ours in (FERRY, PAGEABLE)]
-                gap = results.gaps.get((case, who))
-                lost = gap and (gap.status or not got or got.rounds < results.rounds_done)
-                note = "; ".join([str(gap)] * bool(lost) + [caveat(results, case)] * any(ratios))
-                numbers = ["" if number is None else f"{number:.9g}" for number in figures + ratios]
+        for program in programs_for(options, case):
+            for size in program.sizes(case, options.sizes):
+                measured = results.statistics(case, program, size)
+                values = (
+                    [measured.rounds, measured.median, measured.low, measured.high]
+                    if measured
+                    else [0, None, None, None]
+                )
+                ratios = [results.ratio(case, ours, program, size) for ours in (FERRY, PAGEABLE)]
+                failure = results.failures.get((case, program))
+                lost = failure and (failure.status or not measured or measured.rounds < results.rounds_done)
+                note = "; ".join([str(failure)] * bool(lost) + [caveat(options, results, case)] * any(ratios))
+                numbers = ["" if number is None else f"{number:.9g}" for number in values + ratios]
                 table.writerow(
-                    [case.benchmark, case.buffers, case.buffer_num, size, who.title, case.unit, *numbers, note]
+                    [case.benchmark, case.buffers, case.buffer_num, size, program.title, case.unit, *numbers, note]
                 )
     return text.getvalue()
 
 
-def figure(options: Options, results: Results, case: Case, who: Contestant, size: int) -> str:
-    if not (got := results.spread(case, who, size)):
-        return "none" if who.sizes(case, [size]) else "no such test"
-    rounds = f"; {got.rounds} of {options.rounds} rounds" if got.rounds != results.rounds_done else ""
-    return f"{short(got.median)} ({short(got.low)} to {short(got.high)}{rounds})"
+def value_cell(options: Options, results: Results, case: Case, program: Program, size: int) -> str:
+    if not (measured := results.statistics(case, program, size)):
+        return "none" if program.sizes(case, [size]) else "no such test"
+    rounds = f"; {measured.rounds} of {options.rounds} rounds" if measured.rounds != results.rounds_done else ""
+    return f"{format_value(measured.median)} ({format_value(measured.low)} to {format_value(measured.high)}{rounds})"
 
 
-def ratios(results: Results, case: Case, who: Contestant, size: int) -> str:
-    plain, pageable = (results.ratio(case, ours, who, size) for ours in (FERRY, PAGEABLE))
-    return "; ".join(([times(plain)] if plain else []) + ([f"pageable {times(pageable)}"] if pageable else []))
+def ratio_cell(results: Results, case: Case, program: Program, size: int) -> str:
+    plain, pageable = (results.ratio(case, ours, program, size) for ours in (FERRY, PAGEABLE))
+    return "; ".join(
+        ([format_ratio(plain)] if plain else []) + ([f"pageable {format_ratio(pageable)}"] if pageable else [])
+    )
 
 
 def table(options: Options, results: Results, case: Case, sizes: list[int]) -> Iterator[str]:
     yield row(case.unit, *(title for size in sizes for title in (size_name(size), "ratio")))
     yield "|---" * (1 + 2 * len(sizes)) + "|"
-    for who in field(options, case):
-        pairs = ((figure(options, results, case, who, size), ratios(results, case, who, size)) for size in sizes)
-        yield row(who.title, *(cell for pair in pairs for cell in pair))
-    yield f"\n{caveat(results, case)}"
+    for program in programs_for(options, case):
+        pairs = (
+            (value_cell(options, results, case, program, size), ratio_cell(results, case, program, size))
+            for size in sizes
+        )
+        yield row(program.title, *(cell for pair in pairs for cell in pair))
+    yield f"\n{caveat(options, results, case)}"
 
 
-def behind(options: Options, results: Results) -> Iterator[str]:
+def slower_sizes(options: Options, results: Results) -> Iterator[str]:
+    """Yields a list item for each case in which a reference tool has the better median at some sizes."""
     for case in options.cases:
         for ours in (FERRY, PAGEABLE):
-            for peer in (who for who in field(options, case) if who.is_peer):
+            for tool in (program for program in programs_for(options, case) if program.is_reference_tool):
                 sizes = []
                 for size in options.sizes:
-                    mine, theirs = results.spread(case, ours, size), results.spread(case, peer, size)
-                    if mine and theirs and (results.ratio(case, ours, peer, size) or 1) < 1:
+                    mine, theirs = results.statistics(case, ours, size), results.statistics(case, tool, size)
+                    if mine and theirs and (results.ratio(case, ours, tool, size) or 1) < 1:
                         sizes.append(size_name(size) if mine.overlaps(theirs) else f"**{size_name(size)}**")
                 if sizes:
-                    yield f"- {case}, {ours.title} behind {peer.title}: {', '.join(sizes)}"
+                    yield f"- {case}, {ours.title} behind {tool.title}: {', '.join(sizes)}"
 
 
-def gaps(results: Results) -> Iterator[str]:
+def failures(results: Results) -> Iterator[str]:
     cases: dict[tuple[str, str], list[str]] = {}
-    for (case, who), gap in results.gaps.items():
-        cases.setdefault((who.title, str(gap)), []).append(str(case))
+    for (case, program), failure in results.failures.items():
+        cases.setdefault((program.title, str(failure)), []).append(str(case))
     for (title, reason), names in sorted(cases.items()):
         yield f"- {title}, in {', '.join(names)}: {reason}"
 
 
 def summary(options: Options, results: Results) -> Iterator[str]:
-    variables = [f"{name}={shlex.quote(value)}" for name, value in os.environ.items() if name.startswith(TUNING)]
+    variables = [
+        f"{name}={shlex.quote(value)}" for name, value in os.environ.items() if name.startswith(TUNING_VARIABLES)
+    ]
     yield f"# Side by side\n\n```sh\n{' '.join([*sorted(variables), shlex.join(sys.argv)])}\n```\n"
     if results.status():
         yield "**ferry failed, or could not run a case.** See [what is missing](#missing).\n"
@@ -124,20 +145,21 @@ def summary(options: Options, results: Results) -> Iterator[str]:
     yield f"\n{results.rounds_done} of {options.rounds} rounds finished. Figures are medians, with their ranges."
     yield "A megabyte is 10^6 bytes. A ratio says how many times as fast as that row ferry is, for a latency too:"
     yield "above 1, ferry is ahead.\n"
-    present = {who.program for _, who in results.curves}
+    present = {program.kind for _, program in results.curves}
     yield from (f"- {text}" for program, text in DIFFERENCES.items() if program in present)
     for case in options.cases:
         yield f"\n## {case}\n"
         yield from table(options, results, case, options.table_sizes)
     yield "\n## Behind a peer\n\nEvery size at which our median is the worse. In bold, the ranges do not overlap.\n"
-    yield from list(behind(options, results)) or ["None, where both have a figure."]
+    yield from list(slower_sizes(options, results)) or ["None, where both have a figure."]
     yield "\n## Missing\n"
-    yield from list(gaps(results)) or ["No start failed."]
+    yield from list(failures(results)) or ["No start failed."]
 
 
 def write(options: Options, results: Results) -> None:
+    """Replaces each file atomically, so that an interruption never leaves a partial one."""
     files = {
-        "cells.csv": cells(options, results),
+        "cells.csv": csv_text(options, results),
         "summary.md": "\n".join(summary(options, results)) + "\n",
         "ferry.json": json.dumps(results.record, separators=(",", ":")),
     }

@@ -1,14 +1,14 @@
-"""Who runs when."""
+"""Schedules the runs of each round, and holds the main function."""
 
 import signal
 import sys
 import time
 from typing import TypeVar
 
-from . import mps, ours, peers, report
-from .cases import CONTESTANTS, FLOOR, Case, Contestant, NoFigures
+from . import ferry_runs, mps, reference_tools, report
+from .cases import PROGRAMS, RAW_COPY, Case, NoResult, Program
 from .options import Options, parse
-from .processes import Starter
+from .processes import JobFactory
 from .results import Results
 
 T = TypeVar("T")
@@ -19,97 +19,109 @@ def rotated(items: list[T], steps: int) -> list[T]:
     return items[steps:] + items[:steps]
 
 
-class Contest:
+class Comparison:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.results = Results()
         for case in options.cases:
-            for who in report.field(options, case):
-                if who.name in options.skip or who.program in options.skip:
-                    self.results.miss(case, who, NoFigures("left out by --skip", lasting=True))
-                elif who.mps and not options.mps:
-                    self.results.miss(case, who, NoFigures("runs only with --mps", lasting=True))
+            for program in report.programs_for(options, case):
+                if program.name in options.skip or program.kind in options.skip:
+                    self.results.add_failure(case, program, NoResult("left out by --skip", permanent=True))
+                elif program.mps and not options.mps:
+                    self.results.add_failure(case, program, NoResult("runs only with --mps", permanent=True))
 
-    def turns(self, group: list[Contestant]) -> list[tuple[Case, Contestant]]:
-        """Case by case, those of the group that are still in it. Each round, another goes first."""
-        turns = []
+    def schedule(self, group: list[Program]) -> list[tuple[Case, Program]]:
+        """Returns the runs of the programs in `group` for this round, case by case.
+
+        A different program goes first in each round. Those that have failed permanently are left out.
+        """
+        schedule = []
         for case in self.options.cases:
-            field = [who for who in report.field(self.options, case) if not self.results.is_given_up(case, who)]
-            turns += [(case, who) for who in rotated([who for who in field if who in group], self.results.rounds_done)]
-        return turns
+            programs = [
+                program
+                for program in report.programs_for(self.options, case)
+                if not self.results.has_failed_permanently(case, program)
+            ]
+            schedule += [
+                (case, program)
+                for program in rotated([program for program in programs if program in group], self.results.rounds_done)
+            ]
+        return schedule
 
-    def say(self, text: str) -> None:
+    def log_progress(self, text: str) -> None:
         line = f"round {self.results.rounds_done + 1}: {text}"
         print(line, file=sys.stderr)
         with (self.options.out / "log.txt").open("a", encoding="utf-8") as log:
             print(f"## {line}\n", file=log)
 
-    def take_turn(self, starter: Starter, case: Case, who: Contestant, daemon: mps.Daemon | None = None) -> None:
-        began, sizes, outcome = time.monotonic(), who.sizes(case, self.options.sizes), ""
+    def measure(self, jobs: JobFactory, case: Case, program: Program, daemon: mps.Daemon | None = None) -> None:
+        start, sizes, outcome = time.monotonic(), program.sizes(case, self.options.sizes), ""
         try:
-            if who.is_peer:
-                curve = peers.RUN[who.program](starter, self.results.facts, case, sizes)
+            if program.is_reference_tool:
+                curve = reference_tools.RUN[program.kind](jobs, self.results.facts, case, sizes)
             else:
-                curve = ours.benchmark(starter, self.results, who.program, case)
+                curve = ferry_runs.benchmark(jobs, self.results, program.kind, case)
             if daemon:
                 daemon.check_used()
-            self.results.add(case, who, curve, sizes)
-        except NoFigures as why:
-            self.results.miss(case, who, why)
-            outcome = f", {why}"
-        self.say(f"{case}, {who.title}: {time.monotonic() - began:.1f} s{outcome}")
+            self.results.add(case, program, curve, sizes)
+        except NoResult as reason:
+            self.results.add_failure(case, program, reason)
+            outcome = f", {reason}"
+        self.log_progress(f"{case}, {program.title}: {time.monotonic() - start:.1f} s{outcome}")
 
-    def miss_all(self, turns: list[tuple[Case, Contestant]], why: NoFigures) -> None:
-        self.say(f"{turns[0][1].title}: {why}")
-        for case, who in turns:
-            self.results.miss(case, who, why)
+    def fail_all(self, schedule: list[tuple[Case, Program]], reason: NoResult) -> None:
+        self.log_progress(f"{schedule[0][1].title}: {reason}")
+        for case, program in schedule:
+            self.results.add_failure(case, program, reason)
 
-    def run_plain(self) -> None:
-        with mps.without_mps(self.options) as starter:
-            for case, who in self.turns([who for who in CONTESTANTS if not who.mps and who != FLOOR]):
-                self.take_turn(starter, case, who)
+    def run_without_mps(self) -> None:
+        with mps.without_mps(self.options) as jobs:
+            for case, program in self.schedule(
+                [program for program in PROGRAMS if not program.mps and program != RAW_COPY]
+            ):
+                self.measure(jobs, case, program)
 
-    def run_floors(self) -> None:
-        if not (turns := self.turns([FLOOR])):
+    def run_raw_copies(self) -> None:
+        if not (schedule := self.schedule([RAW_COPY])):
             return
         try:
-            with mps.without_mps(self.options) as starter:
-                floors = ours.floors(starter, self.results)
-        except NoFigures as why:
-            self.miss_all(turns, why)
+            with mps.without_mps(self.options) as jobs:
+                raw_copies = ferry_runs.raw_copies(jobs, self.results)
+        except NoResult as reason:
+            self.fail_all(schedule, reason)
         else:
-            for case, who in turns:
-                self.results.add(case, who, floors.get(case, {}), self.options.sizes)
+            for case, program in schedule:
+                self.results.add(case, program, raw_copies.get(case, {}), self.options.sizes)
 
     def run_under_mps(self) -> None:
-        """The daemon lives only as long as this, so that its server never holds the GPU while the others run."""
-        if not (turns := self.turns([who for who in CONTESTANTS if who.mps])):
+        """Runs the reference tools under MPS, and then stops the daemon so that it does not hold the GPU."""
+        if not (schedule := self.schedule([program for program in PROGRAMS if program.mps])):
             return
         try:
             with mps.under_mps(self.options) as daemon:
-                for case, who in turns:
-                    self.take_turn(daemon.clients, case, who, daemon)
-        except NoFigures as why:
-            self.miss_all(turns, why)
+                for case, program in schedule:
+                    self.measure(daemon.clients, case, program, daemon)
+        except NoResult as reason:
+            self.fail_all(schedule, reason)
 
     def run(self) -> None:
         for number in range(self.options.rounds):
-            for part in rotated([self.run_plain, self.run_floors, self.run_under_mps], number):
+            for part in rotated([self.run_without_mps, self.run_raw_copies, self.run_under_mps], number):
                 part()
             self.results.rounds_done += 1
             report.write(self.options, self.results)
 
 
 def main() -> int:
-    contest = Contest(parse())
+    comparison = Comparison(parse())
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     try:
-        contest.run()
-    except (KeyboardInterrupt, mps.Lingers) as error:
-        report.write(contest.options, contest.results)
+        comparison.run()
+    except (KeyboardInterrupt, mps.ServerStillRunning) as error:
+        report.write(comparison.options, comparison.results)
         print(f"error: cut short: {str(error) or 'interrupted'}", file=sys.stderr)
-        return contest.results.status() or ours.BROKE
+        return comparison.results.status() or ferry_runs.RUNTIME_ERROR
     finally:
-        print(contest.options.out / "summary.md")
-    return contest.results.status()
+        print(comparison.options.out / "summary.md")
+    return comparison.results.status()

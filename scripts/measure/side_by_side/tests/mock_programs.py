@@ -1,6 +1,7 @@
-"""fake.py NAME ARGUMENT...: prints what that program would, with figures that the tests know.
+"""Usage: mock_programs.py NAME ARGUMENT...
 
-It logs each start in $FAKE_FOLDER/starts. $FAKE_FAULT is `NAME:FAULT`.
+Prints what the program NAME would print, with values that the tests know. It logs each run in $MOCK_DIRECTORY/starts.
+$MOCK_FAULT injects a fault, and has the form `NAME:FAULT`.
 """
 
 import json
@@ -12,8 +13,8 @@ import sys
 from pathlib import Path
 
 NAME, *ARGUMENTS = sys.argv[1:]
-FOLDER = Path(os.environ["FAKE_FOLDER"])
-FAULT = os.environ.get("FAKE_FAULT", "").removeprefix(f"{NAME}:")
+DIRECTORY = Path(os.environ["MOCK_DIRECTORY"])
+FAULT = os.environ.get("MOCK_FAULT", "").removeprefix(f"{NAME}:")
 DAEMON = Path(os.environ["CUDA_MPS_PIPE_DIRECTORY"], "daemon") if "CUDA_MPS_PIPE_DIRECTORY" in os.environ else None
 UNDER_MPS = bool(DAEMON and DAEMON.exists())
 
@@ -28,9 +29,11 @@ def sizes() -> list[int]:
 
 
 def ferry() -> None:
-    """Latencies of 2, 9 and 1 us in its first three rounds, and 8000 MB/s."""
+    """Reports latencies of 2, 9 and 1 us in its first three rounds, and a bandwidth of 8000 MB/s."""
     if FAULT == "no-floors" and ARGUMENTS[0] == "limits":
         sys.exit(3)
+    if os.environ.get("PMIX_RANK") == "1":
+        return
     item: dict[str, object] = {"not_a_result": "emulated" if FAULT == "emulated" else None}
     if ARGUMENTS[0] == "limits":
         item["curves"] = [
@@ -39,8 +42,10 @@ def ferry() -> None:
         ]
         record = {"runs": [], "floors": [{**item, "buffers": "H H"}]}
     else:
-        starts = [json.loads(line)["words"][:-1] for line in (FOLDER / "starts").read_text().splitlines()]
-        value = [2, 9, 1][starts.count([NAME, *ARGUMENTS[:-1]]) - 1] if ARGUMENTS[0] == "latency" else 8000
+        starts = [json.loads(line)["words"][:-1] for line in (DIRECTORY / "starts").read_text().splitlines()]
+        # Under a launcher, rank 1 logs a start too.
+        round_index = (starts.count([NAME, *ARGUMENTS[:-1]]) - 1) // (2 if "PMIX_RANK" in os.environ else 1)
+        value = [2, 9, 1][round_index] if ARGUMENTS[0] == "latency" else 8000
         gpu = {"index": 0, "name": "G", "uuid": "GPU-0", "driver": "580", "cuda_version": "13.0", "mps": UNDER_MPS}
         buffers = [word for word in ARGUMENTS if word in ("D", "H")]
         ranks = [
@@ -54,7 +59,7 @@ def ferry() -> None:
         ]
         rows = [{"size": size, "value": value} for size in sizes()]
         record = {"runs": [{**item, "version": "0.1.0", "ranks": ranks, "rows": rows}]}
-    Path(after("--json")).write_text(json.dumps(record))
+    Path(after("--json")).write_text(json.dumps({"format_version": 2, **record}))
     sys.exit(1 if FAULT == "wrong-data" else 0)
 
 
@@ -68,7 +73,7 @@ def mpirun() -> None:
 
 
 def osu() -> None:
-    """6 us, or 3 under MPS, and 2000 MB/s."""
+    """Reports a latency of 6 us, or 3 us under MPS, and a bandwidth of 2000 MB/s."""
     if os.environ["PMIX_RANK"] == "0":
         cuda = "-CUDA" if "D" in ARGUMENTS and FAULT != "no-cuda" else ""
         print(f"\n# OSU MPI{cuda} Latency Test v7.4\n# Datatype: MPI_CHAR.\n# Size       Avg Latency(us)")
@@ -78,7 +83,7 @@ def osu() -> None:
 
 
 def ucx_perftest() -> None:
-    """1 us and 1000 MiB/s over the whole test. The columns of the last interval are decoys."""
+    """Reports 1 us and 1000 MiB/s for the whole test, and wrong values in the columns for the last interval."""
     address = ("127.0.0.1", int(after("-p")))
     if ARGUMENTS[0] != address[0]:
         with socket.create_server(address) as server:
@@ -94,7 +99,7 @@ def ucx_perftest() -> None:
 
 
 def nvbandwidth() -> None:
-    """50 GB/s to the host and 40 from it."""
+    """Reports 50 GB/s from device to host, and 40 GB/s from host to device."""
     matrix = [["50" if after("-t") == "device_to_host_memcpy_ce" else "40"]]
     test = {"status": "Waived"} if FAULT == "waived" else {"status": "Passed", "bandwidth_matrix": matrix}
     print(json.dumps({"nvbandwidth": {"version": "v0.8", "testcases": [test]}}, indent=1))
@@ -106,15 +111,15 @@ def mps_control() -> None:
         DAEMON.touch()
     elif sys.stdin.read().startswith("quit"):
         DAEMON.unlink()
-        (FOLDER / "quit").touch()
+        (DIRECTORY / "quit").touch()
     elif FAULT != "no-server":
-        print(2**22 + 1)  # Above every process id.
+        print(2**22 + 1)  # No process has this ID.
 
 
 if __name__ == "__main__":
-    with (FOLDER / "starts").open("a") as log:
+    with (DIRECTORY / "starts").open("a") as log:
         start = {"words": [NAME, *ARGUMENTS], "pid": os.getpid(), "cpus": sorted(os.sched_getaffinity(0))}
-        print(json.dumps(start), file=log)
+        print(json.dumps({**start, "ucx_tls": os.environ.get("UCX_TLS")}), file=log)
     if FAULT == "hang":
         signal.pause()
     programs = {"osu_latency": osu, "osu_bw": osu, "nvidia-cuda-mps-control": mps_control}

@@ -1,16 +1,16 @@
-"""What each program is asked to run."""
+"""Tests of the command lines that the programs get, and of the formatting of ratios."""
 
 import unittest
 
 from ..cases import Case
-from ..peers import ucx_batch
-from ..report import times
+from ..reference_tools import ucx_batch
+from ..report import format_ratio
 
 LATENCY, BW = Case("latency", "D H", "single"), Case("bw", "D H", "single")
 SIZES = [4096, 8192, 16384]
 
 
-class Asking(unittest.TestCase):
+class CommandLines(unittest.TestCase):
     def test_a_cap_costs_a_second_start_only_between_the_two_counts(self) -> None:
         self.assertEqual(LATENCY.sweeps(SIZES, None), [["-m", "4096:16384"]])
         self.assertEqual(BW.sweeps(SIZES, 300), [["-m", "4096:16384"]])
@@ -27,4 +27,4 @@ class Asking(unittest.TestCase):
         self.assertEqual(ucx_batch(BW, [8], None, 0), "8 -t tag_bw -m cuda,host -O 64 -s 8 -n 6400 -w 640\n")
 
     def test_a_loss_is_never_rounded_to_a_tie(self) -> None:
-        self.assertEqual([times(ratio) for ratio in (0.99999, 1, 41.666)], ["0.999×", "1.00×", "41.67×"])
+        self.assertEqual([format_ratio(ratio) for ratio in (0.99999, 1, 41.666)], ["0.999×", "1.00×", "41.67×"])
