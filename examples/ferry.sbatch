@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Accepts a pair of nodes: the doctor, and then the suite, held against absolute limits. It stops at the first of them
-# that fails, with its exit code. Both nodes need the same ferry on the PATH. The results go to ferry-JOB/.
+# An acceptance test for a pair of nodes. It runs `ferry doctor`, and then `ferry suite` with the pass criteria in the
+# file LIMITS. It stops at the first command that fails, and exits with that command's code. Both nodes need the same
+# ferry on the PATH. The results go to ferry-JOB/.
 #
 #   sbatch [--nodelist A,B] ferry.sbatch LIMITS [SUITE OPTION...]
 #
@@ -16,10 +17,11 @@ set -euo pipefail
 out=ferry-$SLURM_JOB_ID
 mkdir -p "$out"
 
-# With this secret, plain srun works even if the nodes share no home folder.
+# The ranks authenticate each other with this secret, so they need neither a PMI service nor a shared home directory.
 FERRY_TOKEN=$(od -An -N16 -tx1 /dev/urandom | tr -d ' ')
 export FERRY_TOKEN
 
-# The ranks get that secret even after sbatch --export=NONE. Unbound, each picks a core near its GPU.
+# --export=ALL passes the secret even after sbatch --export=NONE. With --cpu-bind=none, each rank binds itself to a core
+# that is NUMA-local to its GPU.
 srun --export=ALL --cpu-bind=none ferry doctor --json "$out/doctor.json"
 srun --export=ALL --cpu-bind=none ferry suite --out "$out" --repeat 3 --expect="$1" "${@:2}"

@@ -1,12 +1,12 @@
 """ReFrame checks of latency and bandwidth between host and GPU buffers, within a node and between two.
 
-They run the `ferry` on the PATH, and judge its JSON record. The references are in references.yaml, which takes
-ReFrame 4.10. A partition's features say what it gets:
+They run the `ferry` on the PATH, and check its JSON record. The references are in references.yaml, which requires
+ReFrame 4.10. A partition's features determine which checks run on it:
 
     (none)      host buffers within a node
     gpu         device buffers too
     multi-node  the same between two nodes
-    rdma        between nodes, a fall back to TCP or to staging is a failure
+    rdma        between nodes, a fallback to TCP or to staging is a failure
 """
 
 import json
@@ -25,15 +25,15 @@ RECORD = "record.json"
 
 
 class FerryCheck(rfm.RunOnlyRegressionTest):
-    """One benchmark at one message size, over the transport that ferry picks."""
+    """One benchmark at one message size, over the transport that ferry selects."""
 
     buffers = parameter(["HH", "DH", "DD"])
     nodes = parameter([1, 2])
     benchmark = variable(str)
     size = variable(int)
-    #: The figure is the median of this many runs.
+    #: The result is the median of this many runs.
     repeats = variable(int, value=3)
-    #: The transports that may have run. If empty, those that the partition's features promise.
+    #: The transports that the run may use. If the list is empty, they follow from the partition's features.
     transports = variable(typ.List[str], value=[])
 
     valid_prog_environs = ["builtin"]
@@ -57,19 +57,19 @@ class FerryCheck(rfm.RunOnlyRegressionTest):
         options = [self.benchmark, "-m", f"{self.size}:{self.size}", "--repeat", str(self.repeats), "--json", RECORD]
         if self.nodes == 2:
             options += ["--require", "distinct-nodes"]
-            # Under plain srun, this is the secret by which the ranks know each other.
+            # Under srun without a PMI service, the ranks authenticate each other with this secret.
             self.prerun_cmds += ["export FERRY_TOKEN=$(od -An -N16 -tx1 /dev/urandom | tr -d ' ')"]
         if "D" in self.buffers:
             # Two ranks on one GPU would measure its memory, and not a link.
-            has_two = sum(gpus.num_devices for gpus in self.current_partition.select_devices("gpu")) > 1
-            takes_two = has_two and self.buffers == "DD" and self.nodes == 1
-            self.extra_resources = {"gpu": {"num_gpus_per_node": 2 if takes_two else 1}}
-            options += ["--require", "distinct-gpus"] * takes_two
-        # With --dont-restage, an earlier record would be taken for this run's.
+            has_two_gpus = sum(gpus.num_devices for gpus in self.current_partition.select_devices("gpu")) > 1
+            uses_two_gpus = has_two_gpus and self.buffers == "DD" and self.nodes == 1
+            self.extra_resources = {"gpu": {"num_gpus_per_node": 2 if uses_two_gpus else 1}}
+            options += ["--require", "distinct-gpus"] * uses_two_gpus
+        # With --dont-restage, an earlier record could be mistaken for that of this run.
         self.prerun_cmds += [f"rm -f {RECORD}"]
         self.executable_opts = [shlex.quote(word) for word in [*options, *self.executable_opts, *self.buffers]]
 
-    def promised_transports(self) -> list[str]:
+    def expected_transports(self) -> list[str]:
         on_host = self.buffers == "HH"
         if self.nodes == 1:
             return ["shm"] if on_host else ["resident", "ipc"]
@@ -90,25 +90,25 @@ class FerryCheck(rfm.RunOnlyRegressionTest):
         return statistics.median(float(row["value"]) for row in self.rows())
 
     @sanity_function
-    def record_is_sound(self) -> bool:
-        def demand(holds: object, otherwise: str) -> None:
-            if not holds:
-                raise SanityError(otherwise)
+    def validate_record(self) -> bool:
+        def require(condition: object, message: str) -> None:
+            if not condition:
+                raise SanityError(message)
 
         runs, rows = self.runs(), self.rows()
         for run in runs:
-            demand(not any(row["verification"]["mismatches"] for row in run["rows"]), f"wrong data: {run['error']}")
-            demand(run["complete"] and not run["error"], f"the run broke: {run['error']}")
-        demand(len(rows) == self.repeats, f"only {len(rows)} of {self.repeats} runs have a figure")
-        demand(all(row["verification"]["messages_checked"] for row in rows), "no message was checked")
+            require(not any(row["verification"]["mismatches"] for row in run["rows"]), f"wrong data: {run['error']}")
+            require(run["complete"] and not run["error"], f"the run broke: {run['error']}")
+        require(len(rows) == self.repeats, f"only {len(rows)} of {self.repeats} runs have a figure")
+        require(all(row["verification"]["messages_checked"] for row in rows), "no message was checked")
 
-        # The way back of bw carries only an acknowledgement.
+        # In bw, the path from rank 1 to rank 0 carries only the acknowledgment.
         paths = [path for row in rows for path in row["pairs"][0]["paths"]]
         ran = {path["transport"] for path in paths if path["from"] == 0 or self.benchmark != "bw"}
-        allowed = self.transports or self.promised_transports()
-        demand(ran and ran <= set(allowed), f"it ran over {' and '.join(sorted(ran))}, not {' or '.join(allowed)}")
+        allowed = self.transports or self.expected_transports()
+        require(ran and ran <= set(allowed), f"it ran over {' and '.join(sorted(ran))}, not {' or '.join(allowed)}")
         for run in runs:
-            demand(not run["not_a_result"], f"not a result: {run['not_a_result']}")
+            require(not run["not_a_result"], f"not a result: {run['not_a_result']}")
         return True
 
 

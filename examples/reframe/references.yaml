@@ -1,6 +1,7 @@
-# By partition, number of nodes and buffers: [reference, lower, upper, unit], with the bounds as fractions of it.
-# The figures are placeholders; take yours from `reframe --performance-report` on healthy nodes.
-# A check that has no entry here only reports its figure, unless you pass `-S require_reference=true`.
+# The references by partition, number of nodes and buffers. Each is [reference, lower, upper, unit], where the bounds are
+# fractions of the reference.
+# The values are placeholders. Take yours from `reframe --performance-report` on healthy nodes.
+# A check that has no entry here only reports its result, unless you pass `-S require_reference=true`.
 FerryLatency:
   $index: [$partition, nodes, buffers]
   example:gpu:

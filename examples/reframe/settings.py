@@ -1,4 +1,4 @@
-"""A ReFrame configuration to try the checks with. In your own, add the features, the devices and the resource."""
+"""A ReFrame configuration for trying the checks. Copy its features, devices and resource into your own."""
 
 site_configuration = {
     "systems": [
@@ -11,12 +11,12 @@ site_configuration = {
                     "scheduler": "local",
                     "launcher": "local",
                     "environs": ["builtin"],
-                    # Two checks at once would slow each other.
+                    # Concurrent checks would slow each other down.
                     "max_jobs": 1,
                 },
                 {
                     "name": "gpu",
-                    # Slurm, with or without accounting.
+                    # This scheduler works with Slurm whether or not accounting is enabled.
                     "scheduler": "squeue",
                     "launcher": "srun",
                     "access": ["--partition=gpu"],

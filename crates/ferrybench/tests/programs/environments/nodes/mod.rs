@@ -232,7 +232,7 @@ fn tcp_uses_the_named_interfaces_and_rejects_an_unreachable_one() {
     // A nested environment adds a second link in the same subnet (`twin`). It also gives both nodes an interface in a
     // common subnet that does not connect them (`dead`).
     let network_setup = r#"set -e
-        ip link add twin-a type veth peer name twin-b netns "$LAB/node-b.net"
+        ip link add twin-a type veth peer name twin-b netns "$NODES_DIR/node-b.net"
         for node in a:1 b:2; do on-node "node-${node%:*}" "
             ip address add 10.78.0.1${node#*:}/24 dev twin-${node%:*} && ip link set twin-${node%:*} up
             ip link add dead type veth peer name end && ip address add 10.79.0.${node#*:}/24 dev dead
