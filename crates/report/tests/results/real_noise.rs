@@ -13,8 +13,10 @@ use serde_json::Value;
 use crate::support::{compare, json, sizes};
 
 const MEASURED: &str = include_str!("../h200-noise.csv");
+const SOAK_TRIALS: usize = 400;
 /// The number of comparisons behind each rate. Unless `FERRY_TEST_SOAK` is set, only the first tenth of them are made.
-static TRIALS: LazyLock<usize> = LazyLock::new(|| if env::var_os("FERRY_TEST_SOAK").is_some() { 400 } else { 40 });
+static TRIALS: LazyLock<usize> =
+    LazyLock::new(|| if env::var_os("FERRY_TEST_SOAK").is_some() { SOAK_TRIALS } else { SOAK_TRIALS / 10 });
 
 #[derive(Clone)]
 struct MeasuredRun {
@@ -75,7 +77,9 @@ fn rates(runs: usize, width: usize, factor: f64) -> [f64; 2] {
 fn false_alarms_are_rare_and_more_repeats_are_more_conclusive() {
     let [one, three, five, ten] = [1, 3, 5, 10].map(|runs| rates(runs, 0, 1.0));
     assert!([one, three, five, ten].iter().all(|[false_alarms, _]| *false_alarms <= 5.0));
-    assert!(five[1] < 25.0 && ten[1] < five[1]);
+    assert!(five[1] < 25.0 && ten[1] < three[1] && three[1] < one[1]);
+    // These two rates differ by only 3 percentage points, which the smaller number of trials cannot resolve.
+    assert!(*TRIALS < SOAK_TRIALS || ten[1] < five[1]);
 }
 
 #[test]

@@ -162,10 +162,8 @@ fn run_cases(count: u64, concurrency: u64, paths: &[&str], has_gpu: bool) {
     set_child_subreaper(Some(getpid())).unwrap();
     in_parallel(0..concurrency, |first_seed| {
         for seed in (first_seed..count).step_by(concurrency as usize) {
-            let case = SignalCase::from_seed(seed, paths, has_gpu);
-            // A failed assertion prints the name of its thread.
-            let name = format!("seed {seed}: {case:?}");
-            thread::Builder::new().name(name).spawn(move || case.run()).unwrap().join().unwrap();
+            // The case gets a thread of its own only so that a failure prints it.
+            in_parallel([(seed, SignalCase::from_seed(seed, paths, has_gpu))], |(_, case)| case.run());
         }
     });
 }

@@ -4,6 +4,7 @@
 //! one test therefore runs programs at a time. A test that mostly waits for a timeout calls [`run_in_background`].
 
 use std::cell::RefCell;
+use std::fmt::Debug;
 use std::rc::{Rc, Weak};
 use std::sync::{Mutex, PoisonError, RwLock};
 use std::thread;
@@ -44,15 +45,18 @@ pub(crate) fn run_alone() -> Permit {
     hold((background, permit()))
 }
 
-/// Runs each case in its own thread under this test's permit, so that their timeouts elapse at the same time.
-pub(crate) fn in_parallel<T: Send>(cases: impl IntoIterator<Item = T>, run: impl Fn(T) + Sync) {
+/// Runs each case in its own thread under this test's permit, so that their timeouts elapse at the same time. Each
+/// thread is named after its case, which a failed assertion therefore prints.
+pub(crate) fn in_parallel<T: Debug + Send>(cases: impl IntoIterator<Item = T>, run: impl Fn(T) + Sync) {
     let _permit = permit();
     thread::scope(|scope| {
         for case in cases {
-            scope.spawn(|| {
+            let builder = thread::Builder::new().name(format!("{case:?}"));
+            let run_case = || {
                 let _inherited = hold(());
                 run(case);
-            });
+            };
+            builder.spawn_scoped(scope, run_case).unwrap();
         }
     });
 }
