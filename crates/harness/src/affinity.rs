@@ -103,14 +103,13 @@ fn reserve(requests: &[CpuRequest]) -> (Vec<CpuAssignment>, Reservation) {
     let gpus = gpus.map(|(uuid, address)| (address.clone(), claims.claim_gpu(uuid))).collect();
     drop(claims);
 
-    let displaced = first_displaced(&affinities, &chosen).map(|place| requests[place].rank);
+    let displaced_rank = first_displaced(&affinities, &chosen).map(|place| requests[place].rank);
     let ranks_per_cpu = chosen.iter().counts_by(|cpu| cpu.id);
-    let assignment = |(request, cpu): (&CpuRequest, Cpu)| CpuAssignment {
-        rank: request.rank,
-        cpu,
-        is_shared: ranks_per_cpu[&cpu.id] > 1,
-    };
-    (requests.iter().zip(chosen).map(assignment).collect(), Reservation { cpus, gpus, displaced_rank: displaced })
+    let assignments = requests.iter().zip(chosen).map(|(&CpuRequest { rank, .. }, cpu)| {
+        let is_shared = ranks_per_cpu[&cpu.id] > 1;
+        CpuAssignment { rank, cpu, is_shared }
+    });
+    (assignments.collect(), Reservation { cpus, gpus, displaced_rank })
 }
 
 impl Reservation {

@@ -1,7 +1,6 @@
 //! The error type of the harness: a transport error, and the point of the run at which it occurred.
 
 use ferrybench_bootstrap as bootstrap;
-use ferrybench_memory as memory;
 use ferrybench_transport as transport;
 
 /// The reason why a benchmark could not continue.
@@ -61,20 +60,8 @@ impl Error {
     }
 }
 
-impl From<transport::Error> for Error {
-    fn from(cause: transport::Error) -> Self {
-        Self { cause, place: None }
-    }
-}
-
-impl From<memory::Error> for Error {
-    fn from(cause: memory::Error) -> Self {
-        transport::Error::from(cause).into()
-    }
-}
-
-impl From<bootstrap::Error> for Error {
-    fn from(cause: bootstrap::Error) -> Self {
-        transport::Error::from(cause).into()
+impl<Cause: Into<transport::Error>> From<Cause> for Error {
+    fn from(cause: Cause) -> Self {
+        Self { cause: cause.into(), place: None }
     }
 }

@@ -107,14 +107,12 @@ pub(crate) fn require_host_memory(
             all[ranks[0]].1.filter(|&available| needed > available).map(|available| (needed, available))
         })
     })?;
-    shortage.map_or(Ok(()), |(needed, available)| {
-        Err(Error::unavailable(format!(
-            "the buffers do not fit: they need {} MiB of host memory, and {} MiB are available; \
-             lower -m, -W or --chunk",
-            needed >> 20,
-            available >> 20
-        )))
-    })
+    let Some((needed, available)) = shortage else { return Ok(()) };
+    Err(Error::unavailable(format!(
+        "the buffers do not fit: they need {} MiB of host memory, and {} MiB are available; lower -m, -W or --chunk",
+        needed >> 20,
+        available >> 20
+    )))
 }
 
 /// Returns the GPU that `--gpus` names for `rank`, or else the local rank modulo the number of visible GPUs.

@@ -60,13 +60,8 @@ impl SuiteCase {
 
     /// Returns the record's entry for this case when it is skipped.
     pub fn skip(&self, SkipReason { failed, reason, .. }: SkipReason) -> SkipRecord {
-        SkipRecord {
-            benchmark: self.benchmark,
-            buffers: self.buffers_label(),
-            transport: self.transport.into(),
-            aborted: failed,
-            reason,
-        }
+        let (buffers, transport) = (self.buffers_label(), self.transport.into());
+        SkipRecord { benchmark: self.benchmark, buffers, transport, aborted: failed, reason }
     }
 }
 

@@ -160,24 +160,19 @@ impl BenchmarkArgs {
         if settings.is_mpi() && self.manual_launch.role().is_some() {
             return Err(format!("transport mpi needs a launcher, and two shells have none{}", osu_name::mpi_hint()));
         }
-        let warnings = [
-            (
-                self.accelerator.is_some() && self.source.is_none(),
-                "-d cuda places no buffers, so this is H H; add D D for device buffers",
-            ),
-            (
-                buffer_args.contains(&Some(None)),
-                "M is MH, as in OSU: managed memory that the CPU uses; MD is for the GPU",
-            ),
-            (
-                self.num_pairs.is_some(),
-                "-p has no effect, as in OSU: all ranks are paired; --ranks or the launcher says how many",
-            ),
-            (
-                self.network.mpi_library.is_some() && !settings.is_mpi(),
-                "--mpi-library has no effect without --transport mpi",
-            ),
-        ];
+        let mut warnings = Vec::new();
+        if self.accelerator.is_some() && self.source.is_none() {
+            warnings.push("-d cuda places no buffers, so this is H H; add D D for device buffers");
+        }
+        if buffer_args.contains(&Some(None)) {
+            warnings.push("M is MH, as in OSU: managed memory that the CPU uses; MD is for the GPU");
+        }
+        if self.num_pairs.is_some() {
+            warnings.push("-p has no effect, as in OSU: all ranks are paired; --ranks or the launcher says how many");
+        }
+        if self.network.mpi_library.is_some() && !settings.is_mpi() {
+            warnings.push("--mpi-library has no effect without --transport mpi");
+        }
         let placement = PlacementSpec { require: self.require.clone(), ..placement };
         let has_window = workload.options.contains(&WorkloadOption::WindowSize);
         let base = Plan {
@@ -204,7 +199,7 @@ impl BenchmarkArgs {
             manual_launch: self.manual_launch,
             json: self.json,
             csv: self.csv,
-            warnings: warnings.into_iter().filter_map(|(applies, warning)| applies.then_some(warning)).collect(),
+            warnings,
         })
     }
 

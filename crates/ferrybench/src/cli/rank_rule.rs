@@ -24,7 +24,7 @@ impl RankRule {
     /// Fails if the number of ranks that were `started` violates this rule.
     pub(crate) fn check(self, started: usize) -> Result<(), Failure> {
         let requirement = match (self, self.requested()) {
-            (Self::Two, _) if started != Plan::RANKS_PER_PAIR => format!("{} ranks", Plan::RANKS_PER_PAIR),
+            (Self::Two, _) if started != 2 => "2 ranks".into(),
             (_, Some(requested)) if requested != started => {
                 return Err(Failure::usage(format!(
                     "--ranks, --gpus or --cpus is for {requested} ranks, and {started} were started"

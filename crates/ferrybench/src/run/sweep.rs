@@ -42,15 +42,11 @@ pub(crate) fn run_rank(group: &Group, job: &BenchmarkJob, recorder: Option<Recor
     // the other ranks.
     let mut placed = ManuallyDrop::new(placed.map_err(|error| Failure::from(&error))?);
     let mut sweeps = (1..=job.repeats_per_launch()).cartesian_product(&job.plans);
-    let outcome = sweeps.try_for_each(|(repeat, plan)| match run_sweep(&placed, job, plan, repeat, &shared) {
-        Ok(mismatches) if mismatches.is_empty() => Ok(()),
-        Ok(mismatches) => {
-            Err(Failure { exit: Exit::CheckFailed, messages: mismatches.iter().map(ToString::to_string).collect() })
-        }
-        Err(error) => {
-            placed.broadcast_abort(&error);
-            Err(Failure::from(&error))
-        }
+    let outcome = sweeps.try_for_each(|(repeat, plan)| {
+        let mismatches =
+            run_sweep(&placed, job, plan, repeat, &shared).inspect_err(|error| placed.broadcast_abort(error));
+        let messages = mismatches.map_err(|error| Failure::from(&error))?.iter().map(ToString::to_string).collect_vec();
+        if messages.is_empty() { Ok(()) } else { Err(Failure { exit: Exit::CheckFailed, messages }) }
     });
     placed.release();
     signals::defer_to_main_thread();

@@ -103,18 +103,17 @@ impl<'a> MatrixRunner<'a> {
 
     /// Runs one round on rank 0, and returns a cell for each pair. Notes and NIC details go directly into `matrix`.
     pub fn run_root(&self, pairs: &[[usize; 2]], matrix: &SharedMatrix) -> Result<Vec<MatrixCell>> {
-        let mut requests = vec![RoundRequest::Wait; self.group.size()];
+        let (mut requests, mut partners) = (vec![RoundRequest::Wait; self.group.size()], vec![None; self.group.size()]);
         for &[first, second] in pairs {
             let seed = fastrand::u32(..);
-            (requests[first], requests[second]) =
-                (RoundRequest::Measure { peer: second, seed }, RoundRequest::Measure { peer: first, seed });
+            for (rank, peer) in [(first, second), (second, first)] {
+                (requests[rank], partners[rank]) = (RoundRequest::Measure { peer, seed }, Some(peer));
+            }
         }
-        let partner =
-            |request: &RoundRequest| if let RoundRequest::Measure { peer, .. } = *request { Some(peer) } else { None };
-        let partners = requests.iter().map(partner).collect_vec();
         let mut results = self.run_round(self.group.scatter(requests)?, &partners)?;
-        self.has_runtime_error
-            .set(self.has_runtime_error.get() || results.iter().any(|result| result.has_runtime_error));
+        if results.iter().any(|result| result.has_runtime_error) {
+            self.has_runtime_error.set(true);
+        }
 
         let matrix = &mut *lock(matrix);
         for (rank, result) in matrix.ranks.iter_mut().zip(&mut results) {

@@ -41,9 +41,9 @@ pub fn header_lines(run: &Run, paths: &[PathsBySize]) -> Vec<String> {
     facts.extend((!run.options.tuning.is_empty()).then(|| format!("Tuning: {}", run.options.tuning_text())));
     facts.extend(run.options.profile.iter().map(|profile| format!("Profile: {profile}")));
     facts.extend(path_lines_of_all_pairs(run.benchmark, paths));
-    facts.extend(
-        run.line_rate.iter().map(|LineRate { link, mb_s }| format!("Ceiling: {mb_s:.0} MB/s each way, of {link}")),
-    );
+    if let Some(LineRate { link, mb_s }) = &run.line_rate {
+        facts.push(format!("Ceiling: {mb_s:.0} MB/s each way, of {link}"));
+    }
     facts.extend(run.notes.remarks().map(ToString::to_string));
     [title_line(run.benchmark, &run.version)].into_iter().chain(facts.iter().map(|fact| comment_line(fact))).collect()
 }
@@ -184,9 +184,8 @@ fn path_lines_of_all_pairs(benchmark: Benchmark, pairs: &[PathsBySize]) -> Vec<S
     let name =
         |paths: &PathsBySize| paths.iter().take(1).map(|(_, [path, _])| format!("{}->{}", path.from, path.to)).join("");
     let mut lines = Vec::new();
-    for alike in
-        pairs.iter().into_group_map_by(|paths| shape(paths)).into_values().sorted_by_key(|alike| alike[0][0].1[0].from)
-    {
+    let groups = pairs.iter().into_group_map_by(|paths| shape(paths)).into_values();
+    for alike in groups.sorted_by_key(|alike| alike[0][0].1[0].from) {
         lines.extend(path_lines(benchmark.single_pair_benchmark(), alike[0]));
         let others = format_list(alike[1..].iter().map(|paths| name(paths)), 32);
         lines.extend((alike.len() > 1).then(|| format!("Paths like those of {}: {others}", name(alike[0]))));

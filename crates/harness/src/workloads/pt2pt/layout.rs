@@ -83,13 +83,9 @@ impl BufferSizes {
             let touched = plan.placement.is_managed().then(|| [timed(plan, size)[plan.initiator]; 2]);
             [timed(plan, size), [validation_pass(plan, size); 2]].into_iter().chain(touched)
         });
-        Self {
-            main: main.map(bytes).fold([0; 2], elementwise_max),
-            validation_warmup: sizes()
-                .filter_map(|(plan, size)| validation_warmup(plan, size))
-                .map(bytes)
-                .reduce(elementwise_max),
-        }
+        let main = main.map(bytes).fold([0; 2], elementwise_max);
+        let warmups = sizes().filter_map(|(plan, size)| validation_warmup(plan, size));
+        Self { main, validation_warmup: warmups.map(bytes).reduce(elementwise_max) }
     }
 
     /// Returns the total bytes that each rank allocates: sources for one direction and destinations for the other.
