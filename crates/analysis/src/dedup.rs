@@ -26,7 +26,7 @@ impl ResultSet {
 fn fingerprint(table: &ResultTable) -> impl Eq + std::hash::Hash + use<> {
     let facts = table.facts.values().cloned().collect_vec();
     let values = table.points.iter().map(|point| (point.size, point.value.to_bits(), point.passed)).collect_vec();
-    (table.benchmark, table.buffers.clone(), table.status.map(|status| status as u8), facts, values)
+    (table.subject.clone(), table.buffers.clone(), table.status.map(|status| status as u8), facts, values)
 }
 
 /// Returns, for each table, true unless it duplicates a table in a more detailed format.
@@ -34,7 +34,7 @@ fn mark_originals(tables: &[ResultTable]) -> Vec<bool> {
     let mut kept = vec![true; tables.len()];
     let key = |table: &ResultTable, near: i64| {
         let last = table.points.last().map(|point| (point.size, (point.value * 10.0) as i64 + near));
-        (table.benchmark, table.points.len(), last)
+        (table.subject.clone(), table.points.len(), last)
     };
     let by_format = (0..tables.len()).into_group_map_by(|&index| detail_order(&tables[index]));
     for (order, indices) in by_format.iter().sorted() {

@@ -11,8 +11,10 @@ mod outliers;
 pub mod read;
 mod result_set;
 pub mod series;
+mod subject;
 mod table;
 
 pub use result_set::ResultSet;
 pub use series::{ResultSeries, Sample};
+pub use subject::{Subject, SubjectPattern};
 pub use table::{DataPoint, Fact, PointDetail, ResultTable, RunStatus, UNKNOWN};

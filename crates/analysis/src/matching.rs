@@ -31,13 +31,13 @@ pub fn match_series<'a>(base: &'a [ResultSeries], new: &'a [ResultSeries]) -> Ve
     let hosts_are_disjoint = base_hosts.iter().all(|host| !new_hosts.contains(host));
     for series in base.iter().filter(|series| series.is_measurement()) {
         let hosts_with_case = |side: &'a [ResultSeries]| {
-            let alike = side.iter().filter(|other| other.benchmark_and_buffers() == series.benchmark_and_buffers());
+            let alike = side.iter().filter(|other| other.subject_and_buffers() == series.subject_and_buffers());
             alike.map(|other| other.fact(Fact::Host)).unique().collect_vec()
         };
         let series_on_host = |side: &'a [ResultSeries], host| {
-            let alike = side.iter().filter(|other| {
-                other.benchmark_and_buffers() == series.benchmark_and_buffers() && other.is_measurement()
-            });
+            let alike = side
+                .iter()
+                .filter(|other| other.subject_and_buffers() == series.subject_and_buffers() && other.is_measurement());
             alike.filter(|other| other.fact(Fact::Host) == host).collect_vec()
         };
         // If the baseline has only one host, every new host is compared with it.
@@ -102,8 +102,8 @@ fn matching_candidates<'a>(
 /// could also have measured different buffer pairs.
 pub fn reject_ambiguous_buffers(side: &[ResultSeries]) -> Result<(), String> {
     let unknown = side.iter().filter(|series| series.buffers == UNKNOWN && !series.rows.is_empty());
-    let alike = unknown
-        .into_group_map_by(|series| (series.benchmark.to_string(), Fact::IDENTITY.map(|fact| series.fact(fact))));
+    let alike =
+        unknown.into_group_map_by(|series| (series.subject.to_string(), Fact::IDENTITY.map(|fact| series.fact(fact))));
     let Some(((benchmark, _), several)) = alike.iter().filter(|(_, alike)| alike.len() > 1).min_by_key(|(key, _)| *key)
     else {
         return Ok(());

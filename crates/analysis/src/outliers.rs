@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
-use ferrybench_record::text;
+use ferrybench_record::{Better, text};
 use itertools::Itertools;
 
 use crate::series::{ResultSeries, median};
@@ -34,6 +34,7 @@ impl<'a> ResultSeries<'a> {
         if self.tables.len() < 2 {
             return Vec::new();
         }
+        let metric = &self.subject.metric;
         // With an even number of repeats the faster middle value is used, so that one of two runs can be an outlier.
         let typical = |&size: &usize| {
             let values = self
@@ -42,16 +43,17 @@ impl<'a> ResultSeries<'a> {
                 .map(|sample| sample.point.value)
                 .sorted_by(f64::total_cmp)
                 .collect_vec();
-            let middle = if self.benchmark.is_latency() { values.len().checked_sub(1)? / 2 } else { values.len() / 2 };
+            let middle =
+                if metric.better == Better::Lower { values.len().checked_sub(1)? / 2 } else { values.len() / 2 };
             Some((size, *values.get(middle)?))
         };
         let typical: BTreeMap<_, _> = self.rows.keys().filter_map(typical).collect();
         let mut outliers = Vec::new();
         for (number, &table) in (1..).zip(&self.tables) {
             // Each value is moved to the fast end of its rounding interval, so that rounding cannot create an outlier.
-            let rounding = if self.benchmark.is_latency() { -table.resolution() } else { table.resolution() } / 2.0;
+            let rounding = -metric.cost_sign() * table.resolution() / 2.0;
             let slowdown = |point: &DataPoint| {
-                self.benchmark.slowdown(*typical.get(&point.size).filter(|_| !point.failed())?, point.value + rounding)
+                metric.slowdown(*typical.get(&point.size).filter(|_| !point.failed())?, point.value + rounding)
             };
             let is_slow = |point: &DataPoint| slowdown(point).is_some_and(|times| times >= MIN_SLOWDOWN);
             let bands = table.points.chunk_by(|first, second| is_slow(first) && is_slow(second));

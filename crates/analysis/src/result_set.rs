@@ -81,7 +81,7 @@ impl ResultSet {
 
     /// Returns the number of runs that should have produced rows but have none, and so have no line in a CSV file.
     pub fn runs_without_rows(&self) -> usize {
-        let tables = self.tables.iter().filter(|table| table.points.is_empty()).count();
+        let tables = self.tables.iter().filter(|table| table.points.is_empty() && !table.is_further_metric).count();
         let cases = self.skipped.iter().filter(|case| case.aborted).count();
         let counted = self.csv_missing_run_counts().filter_map(|(_, count)| count.parse().ok());
         counted.fold(self.empty_files.len() + tables + cases, usize::saturating_add)
@@ -95,13 +95,21 @@ impl ResultSet {
 
     /// Returns every run that aborted or never started. A run that stopped at a validation failure is not included.
     pub fn missing_runs(&self) -> impl Iterator<Item = MissingRun> {
-        let aborted = self.tables.iter().filter(|table| table.has_aborted()).map(|table| {
+        let aborted = self.tables.iter().filter(|table| table.has_aborted() && !table.is_further_metric).map(|table| {
             let end = table.points.last().map(|last| format!("ends after {}", text::format_size(last.size)));
             let cause = table.problems.first().map(|problem| format!(" ({problem})")).unwrap_or_default();
             MissingRun {
                 name: table.source.to_string(),
-                case: Some((table.benchmark, table.buffers().into(), table.fact(Fact::Transport).map(Into::into))),
-                reason: format!("a run of {} {}{cause}", table.benchmark, end.as_deref().unwrap_or("has no rows")),
+                case: Some((
+                    table.subject.benchmark,
+                    table.buffers().into(),
+                    table.fact(Fact::Transport).map(Into::into),
+                )),
+                reason: format!(
+                    "a run of {} {}{cause}",
+                    table.subject.benchmark,
+                    end.as_deref().unwrap_or("has no rows")
+                ),
             }
         });
         let never_measured = self.skipped.iter().filter(|case| case.aborted).map(|case| MissingRun {

@@ -3,17 +3,20 @@
 
 use std::collections::BTreeMap;
 
-use ferrybench_record::{Benchmark, text};
+use ferrybench_record::text;
 use itertools::Itertools;
 
+use crate::subject::Subject;
 use crate::table::{DataPoint, Fact, ResultTable, RunStatus};
 
 /// The maximum number of series on one side of a comparison, or in one input of a report.
 const MAX_SERIES: usize = 2000;
 
-/// The repeats of one measurement: tables that agree in benchmark, buffers and every fact in [`Fact::IDENTITY`].
+/// The repeats of one measurement: tables that agree in subject, buffers and every fact in [`Fact::IDENTITY`].
 pub struct ResultSeries<'a> {
-    pub benchmark: Benchmark,
+    /// What the values measure.
+    pub subject: &'a Subject,
+    /// The buffer pair, such as `D H`, or `unknown`.
     pub buffers: &'a str,
     /// One table for each repeat. The list is never empty.
     pub tables: Vec<&'a ResultTable>,
@@ -28,25 +31,25 @@ pub struct ResultSeries<'a> {
 #[derive(Clone, Copy)]
 pub struct Sample<'a> {
     pub point: &'a DataPoint,
-    /// The largest error that rounding to the table's decimals can have caused, in the benchmark's unit.
+    /// The largest error that rounding to the table's decimals can have caused, in the metric's unit.
     pub(crate) rounding_error: f64,
 }
 
-/// Groups tables into series, sorted by benchmark and buffers. A table with unknown buffers gets a series of its own,
+/// Groups tables into series, sorted by subject and buffers. A table with unknown buffers gets a series of its own,
 /// because such tables may have measured different buffer pairs.
 pub fn group_repeats(tables: &[ResultTable]) -> Result<Vec<ResultSeries<'_>>, String> {
     let (mut all, mut indexes) = (Vec::new(), BTreeMap::new());
     for (number, table) in tables.iter().enumerate() {
         let (identity, alone) =
             (Fact::IDENTITY.map(|fact| table.fact(fact)), table.buffers.is_none().then_some(number));
-        let key = (table.benchmark, table.buffers(), identity, table.status == Some(RunStatus::NotAResult), alone);
+        let key = (&table.subject, table.buffers(), identity, table.status == Some(RunStatus::NotAResult), alone);
         let index = *indexes.entry(key).or_insert(all.len());
         if index == MAX_SERIES {
             return Err(format!("more than the limit of {MAX_SERIES} different results; read fewer at a time"));
         } else if index == all.len() {
-            let (benchmark, buffers) = (table.benchmark, table.buffers());
+            let (subject, buffers) = (&table.subject, table.buffers());
             all.push(ResultSeries {
-                benchmark,
+                subject,
                 buffers,
                 tables: Vec::new(),
                 rows: BTreeMap::new(),
@@ -62,9 +65,9 @@ pub fn group_repeats(tables: &[ResultTable]) -> Result<Vec<ResultSeries<'_>>, St
                 .push(Sample { point, rounding_error: table.resolution() / 2.0 });
         }
     }
-    all.sort_by_key(ResultSeries::benchmark_and_buffers);
+    all.sort_by_key(ResultSeries::subject_and_buffers);
     let several_hosts = hosts(&all).len() > 1;
-    all.chunk_by_mut(|first, second| first.benchmark_and_buffers() == second.benchmark_and_buffers())
+    all.chunk_by_mut(|first, second| first.subject_and_buffers() == second.subject_and_buffers())
         .for_each(|group| name_variants(group, several_hosts));
     Ok(all)
 }
@@ -107,14 +110,14 @@ fn name_variants(group: &mut [ResultSeries], several_hosts: bool) {
 }
 
 impl<'a> ResultSeries<'a> {
-    /// Returns the benchmark and the buffer pair.
-    pub fn benchmark_and_buffers(&self) -> (Benchmark, &'a str) {
-        (self.benchmark, self.buffers)
+    /// Returns the subject and the buffer pair. Only series that agree in both are compared.
+    pub fn subject_and_buffers(&self) -> (&'a Subject, &'a str) {
+        (self.subject, self.buffers)
     }
 
     /// Returns the display name, such as `bw D D auto`.
     pub fn name(&self) -> String {
-        format!("{} {} {}", self.benchmark, self.buffers, self.variant).trim_end().into()
+        format!("{} {} {}", self.subject, self.buffers, self.variant).trim_end().into()
     }
 
     /// Returns a fact of the first repeat. Only the facts in [`Fact::IDENTITY`] are sure to be the same in all repeats.
@@ -182,7 +185,7 @@ impl<'a> ResultSeries<'a> {
             format!(
                 "{}: a run of {} ends after {}, before the other repeats",
                 table.source,
-                self.benchmark,
+                self.subject,
                 text::format_size(last)
             )
         })

@@ -3,16 +3,21 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use ferrybench_record::{Benchmark, LineRate};
+use ferrybench_record::LineRate;
 
-/// The results of one sweep over the message sizes. All of its text has been
+use crate::subject::Subject;
+
+/// The values of one metric in one sweep over the message sizes. All of its text has been
 /// [sanitized](ferrybench_record::text::sanitize_untruncated).
 #[derive(Clone, Debug, PartialEq)]
 pub struct ResultTable {
     /// The name of the file that the table was read from.
     pub source: Arc<str>,
     pub(crate) format: InputFormat,
-    pub benchmark: Benchmark,
+    /// What the values measure.
+    pub subject: Subject,
+    /// Whether the table holds a further metric of the same run as the table before it.
+    pub(crate) is_further_metric: bool,
     pub(crate) buffers: Option<String>,
     pub facts: Facts,
     pub(crate) line_rate: Option<LineRate>,
@@ -32,7 +37,7 @@ pub struct ResultTable {
     pub points: Vec<DataPoint>,
 }
 
-/// One row of a table: a message size in bytes, and its latency in microseconds or its bandwidth in MB/s.
+/// One row of a table: a message size in bytes, and its value in the unit of the table's metric.
 #[derive(Clone, Debug, PartialEq)]
 pub struct DataPoint {
     pub size: usize,
@@ -146,11 +151,12 @@ pub enum Fact {
 pub const UNKNOWN: &str = "unknown";
 
 impl ResultTable {
-    pub(crate) fn new(source: &Arc<str>, format: InputFormat, benchmark: Benchmark) -> Self {
+    pub(crate) fn new(source: &Arc<str>, format: InputFormat, subject: Subject) -> Self {
         Self {
             source: source.clone(),
             format,
-            benchmark,
+            subject,
+            is_further_metric: false,
             buffers: None,
             facts: Facts::new(),
             line_rate: None,

@@ -6,7 +6,7 @@ use std::fmt;
 use arrayvec::ArrayString;
 use serde::{Deserialize, Serialize};
 
-use crate::metric::Metric;
+use crate::metric::{Metric, is_valid_key};
 use crate::run::PairRecord;
 
 /// The name of a benchmark that is not one of the pt2pt benchmarks.
@@ -77,14 +77,19 @@ impl Benchmark {
         self != self.single_pair_benchmark()
     }
 
-    /// Returns whether the result is a latency (lower is better) rather than a bandwidth (higher is better).
+    /// Returns whether this is one of the five pt2pt benchmarks.
+    pub fn is_pt2pt(self) -> bool {
+        !matches!(self, Self::Other(_))
+    }
+
+    /// Returns whether this is a pt2pt benchmark that times a ping-pong, and so has no window.
     pub fn is_latency(self) -> bool {
         matches!(self, Self::Latency | Self::MultiLat)
     }
 
-    /// Returns how many times slower `new` is than `base`, or `None` if either value is 0.
-    pub fn slowdown(self, base: f64, new: f64) -> Option<f64> {
-        Some(if self.is_latency() { new / base } else { base / new }).filter(|ratio| (1e-30..1e30).contains(ratio))
+    /// Returns the metric of [`Self::pair_value`]. Only pt2pt benchmarks have such values.
+    pub fn pair_metric(self) -> &'static Metric {
+        if self.is_latency() { const { &Metric::LATENCY } } else { const { &Metric::BANDWIDTH } }
     }
 
     /// Returns the heading of the benchmark in reports.
@@ -97,11 +102,6 @@ impl Benchmark {
             Self::MultiLat => "Multi-pair latency",
             Self::Other(name) => name,
         }
-    }
-
-    /// Returns the unit of the benchmark's results, `us` or `MB/s`. A megabyte is 10^6 bytes.
-    pub fn unit(self) -> &'static str {
-        if self.is_latency() { "us" } else { "MB/s" }
     }
 
     /// Returns one pair's result for an iteration that took `nanoseconds`, with `window` messages of `size` bytes.
@@ -151,9 +151,8 @@ impl TryFrom<String> for Benchmark {
     type Error = &'static str;
 
     fn try_from(name: String) -> Result<Self, Self::Error> {
-        let is_valid = name.starts_with(|first: char| first.is_ascii_alphabetic())
-            && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
-        let other = BenchmarkName::from(&name.to_ascii_lowercase()).ok().filter(|_| is_valid).map(Self::Other);
+        let name = name.to_ascii_lowercase();
+        let other = BenchmarkName::from(&name).ok().filter(|name| is_valid_key(name)).map(Self::Other);
         name.parse()
             .ok()
             .or(other)

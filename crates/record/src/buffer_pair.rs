@@ -8,6 +8,11 @@ pub fn is_buffer_kind(word: &str) -> bool {
     BUFFER_KINDS.iter().any(|kind| kind.eq_ignore_ascii_case(word))
 }
 
+/// Returns whether `word` is a buffer kind or a whole buffer pair, such as `D` or `DH`.
+pub fn is_buffer_word(word: &str) -> bool {
+    is_buffer_kind(word) || parse_pair(word).is_some()
+}
+
 /// Parses a buffer pair into the spelling that results use, such as `D H`.
 pub fn parse_pair(text: &str) -> Option<String> {
     let text = text.to_ascii_uppercase();

@@ -5,6 +5,8 @@ use std::borrow::Cow;
 
 use serde::{Deserialize, Serialize};
 
+use crate::text::format_number;
+
 /// A quantity that a benchmark reports at each message size.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Metric {
@@ -17,7 +19,10 @@ pub struct Metric {
 }
 
 /// The unit of a metric. Readers convert other tools' units to these.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, strum::Display)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, strum::Display, strum::EnumString,
+)]
+#[strum(ascii_case_insensitive)]
 pub enum Unit {
     /// Microseconds.
     #[serde(rename = "us")]
@@ -34,9 +39,11 @@ pub enum Unit {
 }
 
 /// Whether lower or higher values of a metric are better.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, strum::Display)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, strum::Display, strum::EnumString,
+)]
 #[serde(rename_all = "lowercase")]
-#[strum(serialize_all = "lowercase")]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
 pub enum Better {
     /// The metric is a cost, such as a time.
     Lower,
@@ -56,4 +63,41 @@ impl Metric {
     pub const fn new(key: &'static str, unit: Unit, better: Better) -> Self {
         Self { key: Cow::Borrowed(key), unit, better }
     }
+
+    /// Returns 1 if a higher value is worse, and -1 if it is better. Values times this sign sort from best to worst.
+    pub fn cost_sign(&self) -> f64 {
+        if self.better == Better::Lower { 1.0 } else { -1.0 }
+    }
+
+    /// Returns how many times slower `new` is than `base`, or `None` if either value is 0.
+    pub fn slowdown(&self, base: f64, new: f64) -> Option<f64> {
+        Some(if self.better == Better::Lower { new / base } else { base / new })
+            .filter(|ratio| (1e-30..1e30).contains(ratio))
+    }
+
+    /// Formats a value with three significant digits, in a unit that suits its magnitude.
+    pub fn format(&self, value: f64) -> String {
+        let (value, unit) = self.scale(value);
+        format!("{} {unit}", format_number(value))
+    }
+
+    /// Converts a value to the unit that suits its magnitude, and returns it with the symbol of that unit.
+    pub fn scale(&self, value: f64) -> (f64, &'static str) {
+        match self.unit {
+            Unit::Microseconds if value >= 999.5 => (value / 1e3, "ms"),
+            Unit::Microseconds => (value, "µs"),
+            Unit::MegabytesPerSecond if value >= 999.5 => (value / 1e3, "GB/s"),
+            Unit::MegabytesPerSecond => (value, "MB/s"),
+            Unit::PerSecond if value >= 999_500.0 => (value / 1e6, "M/s"),
+            Unit::PerSecond => (value, "/s"),
+        }
+    }
+}
+
+/// Returns whether `key` can name a benchmark, a metric or a parameter: a lowercase letter, followed by up to 39
+/// lowercase letters, digits or underscores.
+pub fn is_valid_key(key: &str) -> bool {
+    key.len() <= 40
+        && key.starts_with(|first: char| first.is_ascii_lowercase())
+        && key.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'))
 }

@@ -22,6 +22,7 @@ const PHRASES: &[(&str, NoteCode)] = &[
     ("this runs over TCP, because", NoteCode::PathFallback),
     ("long messages take two copies too", NoteCode::PathFallback),
     ("the profile is ", NoteCode::Configuration),
+    ("as ranks share cores, --threshold", NoteCode::Configuration),
     ("short messages go by ", NoteCode::Configuration),
     ("is RDMA in software", NoteCode::SoftwareRdma),
     ("cross no cable", NoteCode::HcaLoopback),
@@ -32,6 +33,7 @@ const PHRASES: &[(&str, NoteCode)] = &[
     ("time-slicing", NoteCode::GpuTimeSliced),
     ("small messages time their turns on it", NoteCode::GpuTimeSliced),
     ("a message is copied once", NoteCode::UnreadMessages),
+    ("may never leave the sender's cache", NoteCode::UnreadMessages),
     ("nobody reads the messages", NoteCode::UnreadMessages),
     ("managed buffers are used inside the timer", NoteCode::ManagedAccess),
     ("MPI is not what is measured", NoteCode::MpiNotMeasured),
@@ -42,6 +44,7 @@ const PHRASES: &[(&str, NoteCode)] = &[
     ("another ferrybench run on", NoteCode::ConcurrentRun),
     ("the mean time is over", NoteCode::NoisyTiming),
     ("had no effect", NoteCode::UnusedOption),
+    ("has no effect", NoteCode::UnusedOption),
     ("a fault is planted", NoteCode::FaultInjected),
     ("is emulated", NoteCode::Emulated),
     ("is a test library", NoteCode::Emulated),
@@ -76,6 +79,8 @@ pub fn note_code(text: &str) -> NoteCode {
         NoteCode::NicFallback { cause: cause.into() }
     } else if let Some(max_size) = FITS_IN_CACHE.captures(text).and_then(|found| found[1].parse().ok()) {
         NoteCode::FitsInCache { max_size }
+    } else if text.starts_with("MPI: ") || text.starts_with("MPI variables: ") {
+        NoteCode::Configuration
     } else {
         PHRASES.iter().find(|(phrase, _)| text.contains(phrase)).map_or(NoteCode::Other, |(_, code)| code.clone())
     }

@@ -7,7 +7,6 @@ use std::io::Read;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use itertools::Itertools;
 
-use crate::benchmark::Benchmark;
 use crate::patterns;
 
 /// The maximum number of characters that are kept of a name or a message.
@@ -114,21 +113,6 @@ pub fn format_number(value: f64) -> String {
     format!("{value:.*}", decimals.clamp(0.0, 6.0) as usize)
 }
 
-/// Formats a latency (given in microseconds) or a bandwidth (given in MB/s) in a unit that suits its magnitude.
-pub fn format_value(benchmark: Benchmark, value: f64) -> String {
-    let (value, unit) = scale_to_unit(benchmark, value);
-    format!("{} {unit}", format_number(value))
-}
-
-pub fn scale_to_unit(benchmark: Benchmark, value: f64) -> (f64, &'static str) {
-    match (benchmark.is_latency(), value >= 999.5) {
-        (true, false) => (value, "µs"),
-        (true, true) => (value / 1e3, "ms"),
-        (false, false) => (value, "MB/s"),
-        (false, true) => (value / 1e3, "GB/s"),
-    }
-}
-
 /// Formats a number with a singular or plural noun, as in `1 run` or `2 runs`.
 pub fn count_noun(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
@@ -168,6 +152,7 @@ pub fn decode_utf8(bytes: impl Read) -> impl Read {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::Metric;
 
     #[test]
     fn sizes_are_exact() {
@@ -176,12 +161,9 @@ mod tests {
 
     #[test]
     fn values_keep_three_significant_digits() {
+        assert_eq!([0.2301, 3.734, 1290.74].map(|us| Metric::LATENCY.format(us)), ["0.230 µs", "3.73 µs", "1.29 ms"]);
         assert_eq!(
-            [0.2301, 3.734, 1290.74].map(|us| format_value(Benchmark::Latency, us)),
-            ["0.230 µs", "3.73 µs", "1.29 ms"]
-        );
-        assert_eq!(
-            [0.0, 999.7, 1_751_400.0].map(|mb| format_value(Benchmark::Bw, mb)),
+            [0.0, 999.7, 1_751_400.0].map(|mb| Metric::BANDWIDTH.format(mb)),
             ["0 MB/s", "1.000 GB/s", "1751 GB/s"]
         );
     }

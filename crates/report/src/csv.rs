@@ -11,12 +11,12 @@ use itertools::Itertools;
 /// The columns that every file has, in order. Optional facts, the file name and percentiles follow where needed.
 const FIXED_COLUMNS: [Column; 23] = [
     Column::Computed("table", |line| Some(line.table_number.to_string())),
-    Column::Computed("benchmark", |line| Some(line.table.benchmark.to_string())),
+    Column::Computed("benchmark", |line| Some(line.table.subject.benchmark.to_string())),
     Column::Computed("buffers", |line| Some(line.table.buffers().into())),
     Column::Computed("transport", |line| Some(line.table.fact(Fact::Transport).unwrap_or(UNKNOWN).into())),
     Column::Computed("size", |line| Some(line.point.size.to_string())),
     Column::Computed("value", |line| Some(line.format_value(line.point.value))),
-    Column::Computed("unit", |line| Some(line.table.benchmark.unit().into())),
+    Column::Computed("unit", |line| Some(line.table.subject.metric.unit.to_string())),
     Column::Computed("validation", |line| Some(if line.point.passed? { "Pass" } else { "Fail" }.into())),
     Column::Computed("path", |line| Some(line.point.path(0)?.into())),
     Column::Computed("path_back", |line| Some(line.point.path(1)?.into())),
@@ -43,6 +43,12 @@ const OPTIONAL_FACT_GROUPS: [&[Fact]; 7] = [
     &[Fact::Label],
     &[Fact::Gpu, Fact::GpuAddress],
     &[Fact::Mps],
+];
+/// The columns that describe the values of a benchmark that is not pt2pt, or that has parameters.
+const SUBJECT_COLUMNS: [Column; 3] = [
+    Column::Computed("metric", |line| Some(line.table.subject.metric.key.to_string())),
+    Column::Computed("better", |line| Some(line.table.subject.metric.better.to_string())),
+    Column::Computed("params", |line| Some(line.table.subject.params.clone())),
 ];
 const MISSING_RUNS_COLUMN: Column = Column::Computed("missing_runs", |line| Some(line.missing_runs.to_string()));
 const FILE_COLUMN: Column = Column::Computed("file", |line| Some(line.table.source.to_string()));
@@ -84,7 +90,9 @@ pub fn write_results(results: &ResultSet, out: &mut dyn Write) -> io::Result<()>
     let values = |fact| results.tables.iter().filter_map(move |table| table.fact(fact));
     let stated =
         OPTIONAL_FACT_GROUPS.into_iter().filter(|group| group.iter().any(|&fact| values(fact).next().is_some()));
-    let further = stated.flatten().copied().map(Column::Fact);
+    let is_plain = |table: &ResultTable| table.subject.benchmark.is_pt2pt() && table.subject.params.is_empty();
+    let subject_columns = (!results.tables.iter().all(is_plain)).then_some(SUBJECT_COLUMNS);
+    let further = subject_columns.into_iter().flatten().chain(stated.flatten().copied().map(Column::Fact));
     let missing_runs = results.runs_without_rows();
     let further = further.chain((missing_runs > 0).then_some(MISSING_RUNS_COLUMN));
     let columns: Vec<_> = FIXED_COLUMNS.into_iter().chain(further).chain(several.then_some(FILE_COLUMN)).collect();

@@ -77,7 +77,7 @@ impl<'a> Report<'a> {
         }
         let overlaid = !inputs
             .iter()
-            .flat_map(|input| input.series.iter().map(ResultSeries::benchmark_and_buffers).dedup())
+            .flat_map(|input| input.series.iter().map(ResultSeries::subject_and_buffers).dedup())
             .all_unique();
         let expectations = inputs.iter().flat_map(|input| input.results.expectations.clone()).collect();
         let report = Self { inputs, baseline, threshold: None, expectations, overlaid };

@@ -3,14 +3,14 @@
 //!
 //! Real noise does not meet the assumptions of a t-test. It shifts a whole curve at once, has spikes at single sizes,
 //! and differs between the sides by more than a few repeats show. The constants here are fitted to the measurements in
-//! `docs/comparing.md`.
+//! `docs/performance.md#accuracy-of-ferry-compare`.
 
 use std::collections::HashSet;
 
 use itertools::Itertools;
 
-use super::ComparisonVerdict;
 use super::stats::{DEVIATION_PER_MAD, SeriesStats, Shift, SizeStats};
+use super::verdict::ComparisonVerdict;
 use crate::series::median;
 
 /// The smallest factor that counts as a change with one, two, three and four runs per side. With more runs, the default
@@ -63,10 +63,18 @@ const FASTER: Direction = Direction { shift: |stats| stats.faster, reference: 1 
 pub(super) fn judge(curves: &[SeriesStats], threshold: f64) -> Vec<Vec<Option<ComparisonVerdict>>> {
     let has_one_run = |stats: &SizeStats| stats.sides.iter().any(|side| side.runs == 1);
     let first = |curve: &SeriesStats| curve.sizes.iter().flatten().next().copied();
-    // The same case on many hosts counts once, so that the size of a fleet does not hide a slow node.
+    // The same case on many hosts counts once, so that the size of a fleet does not hide a slow node. The metrics
+    // of one run count once too, because they come from the same timings.
     let cases: HashSet<_> = curves
         .iter()
-        .filter_map(|curve| Some((has_one_run(&first(curve)?), curve.benchmark, curve.buffers_and_transport)))
+        .filter_map(|curve| {
+            Some((
+                has_one_run(&first(curve)?),
+                curve.subject.benchmark,
+                &curve.subject.params,
+                curve.buffers_and_transport,
+            ))
+        })
         .collect();
     let changes = curves.iter().flat_map(|curve| curve.sizes.iter().flatten());
     let change = median(changes.map(|size| size.slower.of_trimmed_means.max(size.faster.of_trimmed_means).max(0.0)));

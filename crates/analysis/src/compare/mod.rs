@@ -1,5 +1,5 @@
 //! The analysis behind `ferry compare`, which decides whether new results are slower than a baseline.
-//! `docs/comparing.md` describes the method.
+//! `docs/methods.md#how-ferry-compare-finds-regressions` describes the method.
 
 mod changes;
 mod default_rule;
@@ -10,6 +10,7 @@ mod rerun;
 mod series_comparison;
 mod stats;
 mod threshold_rule;
+mod verdict;
 
 use std::collections::HashSet;
 
@@ -22,6 +23,7 @@ use self::raw_copy::RawCopies;
 pub use self::raw_copy::is_raw_copy_of;
 pub use self::series_comparison::SeriesComparison;
 use self::series_comparison::{ComparisonContext, stats_by_size};
+pub use self::verdict::ComparisonVerdict;
 use crate::result_set::ResultSet;
 use crate::table::Fact;
 use crate::{matching, series};
@@ -54,21 +56,6 @@ pub enum OverallVerdict {
     Pass,
 }
 
-/// The verdict on one size or one series. The variants are ordered from worst to best, so `min` gives the worst.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display)]
-#[serde(rename_all = "lowercase")]
-#[strum(serialize_all = "lowercase")]
-pub enum ComparisonVerdict {
-    /// The new side failed validation.
-    Failed,
-    Regression,
-    Missing,
-    Inconclusive,
-    Improvement,
-    Ok,
-    New,
-}
-
 impl Comparison {
     /// Compares `new` with `base`. A `threshold` in percent selects the threshold rule instead of the default rule, and
     /// `strict` makes inconclusive results fail. Without a baseline, it only checks that every run of `new` completed
@@ -99,7 +86,7 @@ impl Comparison {
             threshold: threshold_percent / 100.0,
         };
         let curves = pairings.iter().zip(&stats).map(|(pairing, stats)| stats::SeriesStats {
-            benchmark: pairing.new_or_base().benchmark,
+            subject: pairing.new_or_base().subject,
             buffers_and_transport: (pairing.new_or_base().buffers, pairing.new_or_base().fact(Fact::Transport)),
             sizes: stats.iter().map(|(_, size_stats)| *size_stats).collect(),
         });
@@ -112,6 +99,8 @@ impl Comparison {
             .collect_vec();
         let inconclusive =
             pairings.iter().zip(&results).filter(|(_, outcome)| outcome.verdict == ComparisonVerdict::Inconclusive);
+        // This release has a command only for the pt2pt benchmarks.
+        let inconclusive = inconclusive.filter(|(pairing, _)| pairing.new_or_base().subject.benchmark.is_pt2pt());
         let settle_with = rerun::rerun_command(&inconclusive.map(|(pairing, _)| pairing).collect_vec());
         results.retain(|outcome| {
             !outcome.bands.is_empty() && (base.is_some() || outcome.verdict == ComparisonVerdict::Failed)

@@ -1,12 +1,25 @@
 //! Merges consecutive sizes that have the same verdict into ranges, and describes each range in words.
 
-use ferrybench_record::{Benchmark, text};
+use ferrybench_record::{Metric, text};
 use serde::Serialize;
 
-use super::ComparisonVerdict;
 use super::raw_copy::RawCopyChange;
-use super::series_comparison::SizeComparison;
+use super::verdict::ComparisonVerdict;
 use crate::series::median;
+
+/// The comparison at one size. It is an item of `rows` in the JSON output.
+#[derive(Serialize)]
+pub(super) struct SizeComparison {
+    pub(super) size: usize,
+    /// The median of the baseline's repeats.
+    pub(super) base: Option<f64>,
+    /// The median of the new side's repeats.
+    pub(super) new: Option<f64>,
+    pub(super) verdict: ComparisonVerdict,
+    /// Whether a new run is much slower than the other repeats at this size.
+    #[serde(skip)]
+    pub(super) has_outlier: bool,
+}
 
 /// Consecutive sizes with the same verdict. It is an item of `bands` in the JSON output.
 #[derive(Serialize)]
@@ -29,7 +42,7 @@ pub struct VerdictRange {
 /// Merges the rows of one series into ranges. `skip_reason` says why the new side has no such run, if that is known.
 /// `raw_copy` takes the rows and the slowdown of a range, and returns how the raw copy changed there.
 pub(super) fn merge_rows(
-    benchmark: Benchmark,
+    metric: &Metric,
     rows: &[SizeComparison],
     threshold: f64,
     skip_reason: Option<&str>,
@@ -37,7 +50,7 @@ pub(super) fn merge_rows(
 ) -> Vec<VerdictRange> {
     let to_range = |rows: &[SizeComparison]| {
         let (first_size, last_size, verdict) = (rows[0].size, rows[rows.len() - 1].size, rows[0].verdict);
-        let changes = rows.iter().filter_map(|row| Some((row, slowdown(benchmark, row)?)));
+        let changes = rows.iter().filter_map(|row| Some((row, metric.slowdown(row.base?, row.new?)?)));
         let slowdown =
             median(changes.clone().map(|(_, slowdown)| slowdown)).filter(|_| verdict != ComparisonVerdict::Failed);
         let finding = match (verdict, slowdown) {
@@ -61,9 +74,9 @@ pub(super) fn merge_rows(
                 "noise could hide a regression".into()
             }
             (ComparisonVerdict::Inconclusive, Some(slowdown)) => {
-                format!("{}, but that may be noise", format_change(benchmark, slowdown))
+                format!("{}, but that may be noise", format_change(metric, slowdown))
             }
-            (_, Some(slowdown)) => format_change(benchmark, slowdown),
+            (_, Some(slowdown)) => format_change(metric, slowdown),
             (_, None) => "a figure of zero on one side".into(),
         };
         let largest_change = changes.max_by(|first, second| first.1.ln().abs().total_cmp(&second.1.ln().abs()));
@@ -73,8 +86,8 @@ pub(super) fn merge_rows(
                 Some(format!(
                     "{}: {} to {}",
                     text::format_size(row.size),
-                    text::format_value(benchmark, row.base?),
-                    text::format_value(benchmark, row.new?)
+                    metric.format(row.base?),
+                    metric.format(row.new?)
                 ))
             });
         let raw_copy =
@@ -82,12 +95,12 @@ pub(super) fn merge_rows(
         let cause = raw_copy.map_or(String::new(), |raw| match raw.slowed_too {
             true => format!(
                 "; the raw copy slowed too ({}), so suspect the hardware or other load",
-                format_change(benchmark, raw.slowdown)
+                format_change(metric, raw.slowdown)
             ),
             false => {
                 format!(
                     "; the raw copy did not slow with it ({}), so suspect the software",
-                    format_change(benchmark, raw.slowdown)
+                    format_change(metric, raw.slowdown)
                 )
             }
         });
@@ -108,15 +121,11 @@ pub(super) fn merge_rows(
     rows.chunk_by(|first, second| key(first) == key(second)).map(to_range).collect()
 }
 
-fn slowdown(benchmark: Benchmark, row: &SizeComparison) -> Option<f64> {
-    benchmark.slowdown(row.base?, row.new?)
-}
-
 /// Formats a slowdown or a speedup: as a factor if it is about two or more, and otherwise as a percentage of the
 /// baseline value.
-fn format_change(benchmark: Benchmark, slowdown: f64) -> String {
+fn format_change(metric: &Metric, slowdown: f64) -> String {
     let (factor, word) = if slowdown >= 1.0 { (slowdown, "slower") } else { (1.0 / slowdown, "faster") };
-    let percent = 100.0 * (if benchmark.is_latency() { slowdown } else { 1.0 / slowdown } - 1.0).abs();
+    let percent = 100.0 * (slowdown.powf(metric.cost_sign()) - 1.0).abs();
     match factor {
         9.95.. => format!("{factor:.0} times {word}"),
         1.95.. => format!("{factor:.1} times {word}"),
@@ -131,11 +140,11 @@ mod tests {
     #[test]
     fn a_small_change_is_a_percentage_of_the_baseline() {
         assert_eq!(
-            [1.25, 1.062, 0.8, 6.5].map(|times| format_change(Benchmark::Latency, times)),
+            [1.25, 1.062, 0.8, 6.5].map(|times| format_change(&Metric::LATENCY, times)),
             ["25% slower", "6.2% slower", "20% faster", "6.5 times slower"]
         );
         assert_eq!(
-            [1.25, 0.8, 0.01].map(|times| format_change(Benchmark::Bw, times)),
+            [1.25, 0.8, 0.01].map(|times| format_change(&Metric::BANDWIDTH, times)),
             ["20% slower", "25% faster", "100 times faster"]
         );
     }

@@ -37,7 +37,8 @@ impl<'a> RawCopies<'a> {
     ) -> Option<RawCopyChange> {
         let [base, new] = [0, 1].map(|side| self.0[side].iter().find(|raw| is_raw_copy_of(raw, sides[side])));
         let (base, new) = (base?, new?);
-        let slowdown = median(sizes.filter_map(|size| base.benchmark.slowdown(base.median(size)?, new.median(size)?)))?;
+        let slowdown =
+            median(sizes.filter_map(|size| base.subject.metric.slowdown(base.median(size)?, new.median(size)?)))?;
         Some(RawCopyChange { slowdown, slowed_too: slowdown >= slowdown_of_result.sqrt() })
     }
 }
@@ -47,7 +48,7 @@ pub fn is_raw_copy_of(raw: &ResultSeries, series: &ResultSeries) -> bool {
     const MATCHING_FACTS: [Fact; 7] =
         [Fact::Touch, Fact::Host, Fact::Cpu, Fact::Gpu, Fact::Gpus, Fact::Window, Fact::BufferNum];
     // A latency has one message in flight, so it uses one buffer whatever `buffer_num` says.
-    let counts = |fact: &&Fact| **fact != Fact::BufferNum || !raw.benchmark.is_latency();
-    (raw.benchmark_and_buffers(), raw.is_measurement()) == (series.benchmark_and_buffers(), series.is_measurement())
+    let counts = |fact: &&Fact| **fact != Fact::BufferNum || !raw.subject.benchmark.is_latency();
+    (raw.subject_and_buffers(), raw.is_measurement()) == (series.subject_and_buffers(), series.is_measurement())
         && MATCHING_FACTS.iter().filter(counts).all(|&fact| raw.fact(fact) == series.fact(fact))
 }

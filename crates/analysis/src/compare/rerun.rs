@@ -34,16 +34,22 @@ pub(super) fn rerun_command(inconclusive: &[&SeriesPairing]) -> Option<String> {
     let launcher =
         if all.iter().any(|series| series.fact(Fact::Transport) == Some("mpi")) { "mpirun -np 2 " } else { "" };
     Some(if all.iter().all(is_osu) {
-        format!("for run in $(seq {repeats}); do {launcher}osu_{}{buffer_arguments}; done > LOG", first.benchmark)
+        format!(
+            "for run in $(seq {repeats}); do {launcher}osu_{}{buffer_arguments}; done > LOG",
+            first.subject.benchmark
+        )
     } else if all
         .iter()
-        .any(|series| series.fact(Fact::TimePerSize) == Some("unlimited") || series.benchmark.is_multi_pair())
+        .any(|series| series.fact(Fact::TimePerSize) == Some("unlimited") || series.subject.benchmark.is_multi_pair())
     {
         let transport = option("transport", first.fact(Fact::Transport).map(String::from).filter(is_shell_safe));
-        format!("{launcher}ferry {} --repeat {repeats}{transport} --json FILE{buffer_arguments}", first.benchmark)
+        format!(
+            "{launcher}ferry {} --repeat {repeats}{transport} --json FILE{buffer_arguments}",
+            first.subject.benchmark
+        )
     } else {
         let benchmarks =
-            Benchmark::SINGLE_PAIR.iter().filter(|&&kind| all.iter().any(|series| series.benchmark == kind));
+            Benchmark::SINGLE_PAIR.iter().filter(|&&kind| all.iter().any(|series| series.subject.benchmark == kind));
         let benchmarks = option("benchmark", Some({ benchmarks }.join(",")));
         let buffers = option("buffers", words(|series| series.buffers.replace(' ', "")));
         format!("{launcher}ferry suite --repeat {repeats}{benchmarks}{buffers}{transports} --out DIR")

@@ -7,10 +7,10 @@ use ferrybench_record::Benchmark;
 use itertools::Itertools;
 use serde::Serialize;
 
-use super::ranges::VerdictRange;
+use super::ranges::{self, SizeComparison, VerdictRange};
 use super::raw_copy::RawCopies;
 use super::stats::SizeStats;
-use super::{ComparisonVerdict, ranges};
+use super::verdict::ComparisonVerdict;
 use crate::matching::SeriesPairing;
 use crate::result_set::{MissingRun, ResultSet};
 use crate::table::{Fact, UNKNOWN};
@@ -21,10 +21,15 @@ use crate::table::{Fact, UNKNOWN};
 pub struct SeriesComparison {
     pub name: String,
     benchmark: String,
+    /// The key of the metric, for a benchmark that is not pt2pt.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    metric: Option<String>,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    params: String,
     buffers: String,
     transport: Option<String>,
     host: Option<String>,
-    unit: &'static str,
+    unit: String,
     pub base_runs: usize,
     pub new_runs: usize,
     pub verdict: ComparisonVerdict,
@@ -33,19 +38,6 @@ pub struct SeriesComparison {
     pub reason: Option<String>,
     pub bands: Vec<VerdictRange>,
     rows: Vec<SizeComparison>,
-}
-
-#[derive(Serialize)]
-pub(super) struct SizeComparison {
-    pub(super) size: usize,
-    /// The median of the baseline's repeats.
-    pub(super) base: Option<f64>,
-    /// The median of the new side's repeats.
-    pub(super) new: Option<f64>,
-    pub(super) verdict: ComparisonVerdict,
-    /// Whether a new run is much slower than the other repeats at this size.
-    #[serde(skip)]
-    pub(super) has_outlier: bool,
 }
 
 /// The data about both sides that all pairings of a comparison share.
@@ -67,7 +59,7 @@ pub(super) fn stats_by_size(pairing: &SeriesPairing) -> StatsBySize {
     let stats_at = |size| {
         let [base, new] =
             pairing.sides.map(|side| Some(side.filter(|side| side.is_measurement())?.valid_samples(size)));
-        SizeStats::new(pairing.new_or_base().benchmark, &base?, &new?)
+        SizeStats::new(&pairing.new_or_base().subject.metric, &base?, &new?)
     };
     sizes.map(|size| (size, stats_at(size))).collect()
 }
@@ -84,7 +76,7 @@ impl SeriesComparison {
         let transport = series.fact(Fact::Transport);
         let skipped_case = context
             .new
-            .skipped_cases(series.benchmark_and_buffers(), pairing.host)
+            .skipped_cases((series.subject.benchmark, series.buffers), pairing.host)
             .find(|case| Some(case.transport.as_str()) == transport);
         // A run that ends early is taken to be intentional if a baseline run ends at the same size.
         let base_ends: HashSet<_> = base.iter().flat_map(|base| base.truncated_runs()).map(|(_, last)| last).collect();
@@ -98,7 +90,7 @@ impl SeriesComparison {
         let is_base_unfinished = context.base.is_some_and(|base| !base.unfinished.is_empty());
         let may_be_of_this_case = |case: &Option<(Benchmark, String, Option<String>)>| {
             case.as_ref().is_none_or(|(benchmark, buffers, theirs)| {
-                *benchmark == series.benchmark
+                *benchmark == series.subject.benchmark
                     && [series.buffers, UNKNOWN].contains(&buffers.as_str())
                     && theirs.as_deref() == transport
             })
@@ -133,17 +125,19 @@ impl SeriesComparison {
         let lacking_host = pairing.host.filter(|&host| Some(host) != series.fact(Fact::Host));
         Self {
             name: lacking_host.map_or(series.name(), |host| format!("{} on {host}", series.name())),
-            benchmark: series.benchmark.to_string(),
+            benchmark: series.subject.benchmark.to_string(),
             buffers: series.buffers.into(),
             transport: transport.map(Into::into),
             host: pairing.host.map(Into::into),
-            unit: series.benchmark.unit(),
+            metric: series.subject.metric_key().map(Into::into),
+            params: series.subject.params.clone(),
+            unit: series.subject.metric.unit.to_string(),
             base_runs: base.map_or(0, |base| base.tables.len()),
             new_runs: new.map_or(0, |new| new.tables.len()),
             verdict: rows.iter().map(|row| row.verdict).min().unwrap_or(ComparisonVerdict::New),
             reason: None,
             bands: ranges::merge_rows(
-                series.benchmark,
+                &series.subject.metric,
                 &rows,
                 context.threshold,
                 skipped_case.map(|case| case.reason.as_str()),
@@ -155,13 +149,30 @@ impl SeriesComparison {
 
     /// Builds the entry for a run of the new side that produced no result.
     pub(super) fn from_missing_run(run: MissingRun) -> Self {
-        let (benchmark, buffers, transport, unit) = match run.case {
-            Some((kind, buffers, transport)) => (kind.to_string(), buffers, transport, kind.unit()),
-            None => (UNKNOWN.into(), UNKNOWN.into(), None, UNKNOWN),
+        let metric = run.case.as_ref().and_then(|(benchmark, ..)| benchmark.pt2pt_metrics().first());
+        let unit = metric.map_or(UNKNOWN.into(), |metric| metric.unit.to_string());
+        let (benchmark, buffers, transport) = match run.case {
+            Some((benchmark, buffers, transport)) => (benchmark.to_string(), buffers, transport),
+            None => (UNKNOWN.into(), UNKNOWN.into(), None),
         };
-        let (host, base_runs, new_runs, bands, rows) = Default::default();
+        let (metric, params, host, base_runs, new_runs, bands, rows) = Default::default();
         let (name, verdict, reason) = (run.name, ComparisonVerdict::Missing, Some(run.reason));
-        Self { name, benchmark, buffers, transport, host, unit, base_runs, new_runs, verdict, reason, bands, rows }
+        Self {
+            name,
+            benchmark,
+            metric,
+            params,
+            buffers,
+            transport,
+            host,
+            unit,
+            base_runs,
+            new_runs,
+            verdict,
+            reason,
+            bands,
+            rows,
+        }
     }
 
     /// Returns the benchmark, the buffer pair and the transport.

@@ -1,20 +1,21 @@
 //! Computes the statistics of the baseline's and the new side's repeats at one size. Both comparison rules use them.
 //!
-//! All statistics are in units of slowness: the logarithm of a latency, or the negative logarithm of a bandwidth. Noise
+//! All statistics are in units of slowness: the logarithm of a time, or the negative logarithm of a rate. Noise
 //! is proportional to the value, so on this scale its spread does not depend on the value.
 
-use ferrybench_record::Benchmark;
+use ferrybench_record::{Better, Metric};
 use itertools::Itertools;
 use statrs::statistics::Statistics;
 
 use crate::series::{Sample, median};
+use crate::subject::Subject;
 
 /// The standard deviation of a normal distribution, as a multiple of its median absolute deviation.
 pub(super) const DEVIATION_PER_MAD: f64 = 1.4826;
 
 /// The statistics of one pairing at all of its sizes.
 pub(super) struct SeriesStats<'a> {
-    pub(super) benchmark: Benchmark,
+    pub(super) subject: &'a Subject,
     /// The buffer pair and the transport.
     pub(super) buffers_and_transport: (&'a str, Option<&'a str>),
     /// The statistics by ascending size. An entry is `None` if a side has no value at that size.
@@ -64,14 +65,14 @@ impl SeriesStats<'_> {
     /// faster.
     pub(super) fn bounds(&self, threshold: f64) -> (f64, f64) {
         let (rise, fall) = (threshold.ln_1p(), -(-threshold.min(1.0)).ln_1p());
-        if self.benchmark.is_latency() { (rise, fall) } else { (fall, rise) }
+        if self.subject.metric.better == Better::Lower { (rise, fall) } else { (fall, rise) }
     }
 }
 
 impl SizeStats {
     /// Computes the statistics at one size. Returns `None` if a side has no samples.
-    pub(super) fn new(benchmark: Benchmark, base: &[Sample], new: &[Sample]) -> Option<Self> {
-        let sign = if benchmark.is_latency() { 1.0 } else { -1.0 };
+    pub(super) fn new(metric: &Metric, base: &[Sample], new: &[Sample]) -> Option<Self> {
+        let sign = metric.cost_sign();
         // Gives the slowness of each sample, ascending. `lean` moves each value to the slow (1) or the fast (-1) end of
         // its rounding interval.
         let slowness = |samples: &[Sample], lean: f64| -> Vec<f64> {

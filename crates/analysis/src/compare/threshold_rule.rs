@@ -2,9 +2,9 @@
 
 use statrs::distribution::{ContinuousCDF, StudentsT};
 
-use super::ComparisonVerdict;
 use super::default_rule::{SLOWER, far_outside_sizes};
 use super::stats::{SeriesStats, Shift, SizeStats};
+use super::verdict::ComparisonVerdict;
 use crate::series::median;
 
 /// The probability of a false alarm in the whole comparison. It is divided among the sizes (Bonferroni correction).

@@ -3,7 +3,10 @@
 use std::ops::RangeInclusive;
 
 use ferrybench_record::text::parse_size;
-use ferrybench_record::{Benchmark, buffer_pair, patterns};
+use ferrybench_record::{Unit, buffer_pair, patterns};
+use itertools::Itertools;
+
+use crate::subject::SubjectPattern;
 
 pub(super) const SYNTAX_HINT: &str =
     "write a limit as in 'D D bw at 4 MiB at least 20 GB/s, over ipc', and a remark after #";
@@ -16,15 +19,16 @@ patterns! {
         (?: ,? \s (?: over \s (?<path>[\w-]+) | (?<one_gpu>on \s (?:one|a\sshared|the\ssame) \s gpu) ) ){0,2} \.? $";
 }
 
-/// A bound on the latency or bandwidth of one benchmark and buffer pair, over a range of message sizes.
+/// A bound on one metric of one benchmark and buffer pair, over a range of message sizes.
 pub(super) struct Criterion {
-    pub(super) benchmark: Benchmark,
+    pub(super) subject: SubjectPattern,
     pub(super) buffers: String,
     pub(super) sizes: RangeInclusive<usize>,
     /// True if results must be at least `value`, and false if they must be at most `value`.
     pub(super) is_minimum: bool,
-    /// The bound, in microseconds or MB/s.
+    /// The bound, in `unit`.
     pub(super) value: f64,
+    pub(super) unit: Unit,
     /// The transport that must have been used, if the criterion names one.
     pub(super) path: Option<String>,
     /// Whether two ranks on one GPU can meet the criterion. By default they cannot, because they measure no link.
@@ -35,14 +39,10 @@ impl Criterion {
     /// Parses a line whose words are separated by single spaces.
     pub(super) fn parse(line: &str) -> Result<Self, String> {
         let found = CRITERION.captures(line).ok_or(SYNTAX_HINT)?;
-        let subject = &found["subject"];
-        let orders =
-            [subject.rsplit_once(' '), subject.split_once(' ').map(|(benchmark, buffers)| (buffers, benchmark))];
-        let read = |(buffers, benchmark): (&str, &str)| {
-            Some((buffer_pair::parse_pair(buffers)?, benchmark.parse::<Benchmark>().ok()?))
-        };
-        let (buffers, benchmark) = orders.into_iter().flatten().find_map(read).ok_or(format!(
-            "'{subject}' is not a pair of buffers and a benchmark (latency, bw, bibw, mbw_mr or multi_lat), as in 'D D bw'"
+        let mut words = found["subject"].split(' ').collect_vec();
+        let (subject, buffers) = SubjectPattern::extract(&mut words).zip(buffer_pair::parse_pair(&words.join(" "))).ok_or(format!(
+            "'{}' is not a pair of buffers and a benchmark (latency, bw, bibw, mbw_mr or multi_lat), as in 'D D bw'",
+            &found["subject"]
         ))?;
 
         let size = |text: &str| parse_size(&text.replace(' ', ""));
@@ -54,9 +54,9 @@ impl Criterion {
         let value: f64 = found["value"].parse().map_err(|_| "write its figure with a decimal point, and no comma")?;
         let (is_minimum, path) =
             (found.name("floor").is_some(), found.name("path").map(|path| path.as_str().to_lowercase()));
-        let (value, allows_one_gpu) =
-            (value * unit_factor(benchmark, &found["unit"])?, found.name("one_gpu").is_some());
-        Ok(Self { benchmark, buffers, sizes: first..=last, is_minimum, value, path, allows_one_gpu })
+        let (unit, factor) = parse_unit(&subject, &found["unit"])?;
+        let (value, allows_one_gpu) = (value * factor, found.name("one_gpu").is_some());
+        Ok(Self { subject, buffers, sizes: first..=last, is_minimum, value, unit, path, allows_one_gpu })
     }
 
     /// Returns the amount by which `value` passes, which is negative if it fails. A tiny tolerance covers the rounding
@@ -66,28 +66,39 @@ impl Criterion {
     }
 }
 
-/// Returns the factor that converts from `unit` to the benchmark's unit.
-fn unit_factor(benchmark: Benchmark, unit: &str) -> Result<f64, String> {
-    match (benchmark.is_latency(), unit.to_lowercase().as_str()) {
-        (true, "ns") => Ok(1e-3),
-        (true, "us" | "µs" | "μs") => Ok(1.0),
-        (true, "ms") => Ok(1e3),
-        (true, _) => Err(format!("'{unit}' is no unit of {benchmark}: use ns, us or ms")),
-        (false, "gbit/s") => Ok(125.0),
-        (false, "mb/s" | "gb/s" | "tb/s") if unit.contains('b') => {
-            Err(format!("'{unit}' could be bits or bytes: use GB/s or Gbit/s"))
+/// Returns the unit of the metrics that `text` can measure, and the factor that converts from `text` to that unit.
+fn parse_unit(subject: &SubjectPattern, text: &str) -> Result<(Unit, f64), String> {
+    let benchmark = subject.benchmark;
+    let required = benchmark.pt2pt_metrics().first().map(|metric| metric.unit);
+    let parsed = match text.to_lowercase().as_str() {
+        "ns" => Some((Unit::Microseconds, 1e-3)),
+        "us" | "µs" | "μs" => Some((Unit::Microseconds, 1.0)),
+        "ms" => Some((Unit::Microseconds, 1e3)),
+        "mb/s" | "gb/s" | "tb/s" if text.contains('b') && !benchmark.is_latency() => {
+            return Err(format!("'{text}' could be bits or bytes: use GB/s or Gbit/s"));
         }
-        (false, "mb/s") => Ok(1.0),
-        (false, "gb/s") => Ok(1e3),
-        (false, "tb/s") => Ok(1e6),
-        (false, "mib/s") => Ok(f64::from(1 << 20) / 1e6),
-        (false, "gib/s") => Ok(f64::from(1 << 30) / 1e6),
-        (false, _) => Err(format!("'{unit}' is no unit of {benchmark}: use MB/s, GB/s, TB/s, MiB/s, GiB/s or Gbit/s")),
-    }
+        "gbit/s" => Some((Unit::MegabytesPerSecond, 125.0)),
+        "mb/s" => Some((Unit::MegabytesPerSecond, 1.0)),
+        "gb/s" => Some((Unit::MegabytesPerSecond, 1e3)),
+        "tb/s" => Some((Unit::MegabytesPerSecond, 1e6)),
+        "mib/s" => Some((Unit::MegabytesPerSecond, f64::from(1 << 20) / 1e6)),
+        "gib/s" => Some((Unit::MegabytesPerSecond, f64::from(1 << 30) / 1e6)),
+        "/s" | "1/s" => Some((Unit::PerSecond, 1.0)),
+        _ => None,
+    };
+    let choices = match required {
+        Some(Unit::Microseconds) => "ns, us or ms",
+        Some(_) => "MB/s, GB/s, TB/s, MiB/s, GiB/s or Gbit/s",
+        None => "a unit such as us, GB/s or /s",
+    };
+    let parsed = parsed.filter(|&(unit, _)| required.is_none_or(|required| unit == required));
+    parsed.ok_or(format!("'{text}' is no unit of {benchmark}: use {choices}"))
 }
 
 #[cfg(test)]
 mod tests {
+    use ferrybench_record::Benchmark;
+
     use super::*;
 
     #[test]
@@ -99,7 +110,7 @@ mod tests {
         ] {
             let criterion = Criterion::parse(line).unwrap();
             assert_eq!(
-                (criterion.benchmark, criterion.buffers.as_str(), criterion.sizes),
+                (criterion.subject.benchmark, criterion.buffers.as_str(), criterion.sizes),
                 (Benchmark::Bw, "D D", 4 << 20..=4 << 20)
             );
             assert_eq!(

@@ -6,6 +6,7 @@ use ferrybench_record::{ExpectationCheck, text};
 
 use super::Expectations;
 use super::criterion::Criterion;
+use crate::subject::Subject;
 
 impl Expectations {
     /// Checks each criterion against every pair. For a bandwidth, the slower direction counts.
@@ -20,11 +21,11 @@ impl Expectations {
 
 /// Returns whether every pair meets the criterion, and a description of the worst pair.
 fn check_all_pairs(matrix: &Matrix, criterion: &Criterion) -> (bool, String) {
-    let benchmarks = matrix.benchmarks();
+    let (benchmarks, benchmark) = (matrix.benchmarks(), criterion.subject.benchmark);
     if criterion.buffers != matrix.buffers
-        || !benchmarks
-            .iter()
-            .any(|&(benchmark, size)| benchmark == criterion.benchmark && criterion.sizes == (size..=size))
+        || !benchmarks.iter().any(|&(benchmark, size)| {
+            criterion.subject.matches(&Subject::pt2pt(benchmark)) && criterion.sizes == (size..=size)
+        })
     {
         let [latency, bw] = benchmarks.map(|(benchmark, size)| format!("{benchmark} at {}", text::format_size(size)));
         return (false, format!("no such result: this has {} {latency} and {bw}", matrix.buffers));
@@ -34,14 +35,13 @@ fn check_all_pairs(matrix: &Matrix, criterion: &Criterion) -> (bool, String) {
     // Gives a pair's margin, which is negative if the pair fails the criterion, and the text that reports it.
     let margin_and_text = |cell: &MatrixCell| {
         let Some(values) = &cell.values else { return (f64::MIN, "no figure".into()) };
-        let (path, value) =
-            (&values.paths[usize::from(!criterion.benchmark.is_latency())], values.worst(criterion.benchmark));
+        let (path, value) = (&values.paths[usize::from(!benchmark.is_latency())], values.worst(benchmark));
         let [first, second] = cell.ranks.map(|rank| matrix.ranks.get(rank).and_then(|rank| rank.gpu.as_ref()));
         let shares_gpu = first.zip(second).is_some_and(|(first, second)| first.uuid == second.uuid);
         match &criterion.path {
             _ if shares_gpu && !criterion.allows_one_gpu => (f64::MIN, "one GPU and no link".into()),
             Some(wanted) if **wanted != **path && *wanted != matrix.transport => (f64::MIN, format!("the path {path}")),
-            _ => (criterion.margin(value), text::format_value(criterion.benchmark, value)),
+            _ => (criterion.margin(value), benchmark.pair_metric().format(value)),
         }
     };
     let missed = matrix.cells.iter().filter(|cell| margin_and_text(cell).0 < 0.0).count();

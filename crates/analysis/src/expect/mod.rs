@@ -8,7 +8,7 @@ use std::io::Read;
 use std::path::Path;
 
 use ferrybench_record::text::{decode_utf8, sanitize, truncate};
-use ferrybench_record::{ExpectationCheck, text};
+use ferrybench_record::{ExpectationCheck, Unit, text};
 use itertools::Itertools;
 
 use self::criterion::Criterion;
@@ -62,7 +62,7 @@ impl Expectations {
         for (line, criterion) in &self.0 {
             let alike = all
                 .iter()
-                .filter(|series| series.benchmark_and_buffers() == (criterion.benchmark, &criterion.buffers))
+                .filter(|series| criterion.subject.matches(series.subject) && series.buffers == criterion.buffers)
                 .collect_vec();
             let unnamed = named_hosts.is_empty() || alike.iter().any(|series| series.fact(Fact::Host).is_none());
             for host in named_hosts.iter().copied().map(Some).chain(unnamed.then_some(None)) {
@@ -102,7 +102,7 @@ fn select_series<'a>(
     let took_path = |series: &&ResultSeries| {
         sizes_to_check(series, criterion).all(|size| path_or_transport(series, size) == wanted)
     };
-    let mut skipped = results.skipped_cases((criterion.benchmark, &criterion.buffers), host);
+    let mut skipped = results.skipped_cases((criterion.subject.benchmark, &criterion.buffers), host);
     let explains_missing_result = |case: &&SkippedCase| {
         selected.is_empty() || (case.transport == wanted && (case.aborted || !selected.iter().any(is_named)))
     };
@@ -111,7 +111,7 @@ fn select_series<'a>(
     }
     if selected.is_empty() {
         let unknown =
-            results.tables.iter().any(|table| table.benchmark == criterion.benchmark && table.buffers.is_none());
+            results.tables.iter().any(|table| criterion.subject.matches(&table.subject) && table.buffers.is_none());
         return Err(format!("no such result{}", if unknown { "; --buffers settles unknown buffers" } else { "" }));
     } else if selected.iter().any(is_named) {
         selected.retain(is_named);
@@ -141,6 +141,13 @@ fn path_or_transport(series: &ResultSeries, size: usize) -> String {
 /// Returns whether a series meets a criterion, and a description of its worst value or of what prevented the check. The
 /// median must meet the criterion at every size, and so must any outlier run.
 fn check_series(series: &ResultSeries, criterion: &Criterion) -> (bool, String) {
+    let metric = &series.subject.metric;
+    if metric.unit != criterion.unit {
+        return (
+            false,
+            format!("values in {}, which cannot be compared with a limit in {}", metric.unit, criterion.unit),
+        );
+    }
     let mut values = Vec::new();
     for size in sizes_to_check(series, criterion) {
         let is_named = |wanted: &String| {
@@ -153,7 +160,7 @@ fn check_series(series: &ResultSeries, criterion: &Criterion) -> (bool, String) 
             _ if series.aborted_before(size) => "a run that broke off".into(),
             Some(_) if truncated_run.is_some() => format!("no row in {}", truncated_run.unwrap_or_default()),
             None => "no row".into(),
-            Some(0.0) if series.benchmark.is_latency() => "a latency of 0, which is no measurement,".into(),
+            Some(0.0) if metric.unit == Unit::Microseconds => "a latency of 0, which is no measurement,".into(),
             Some(_) if !criterion.path.iter().all(is_named) => format!("the path {}", path_or_transport(series, size)),
             Some(value) => {
                 values.push((size, value));
@@ -166,7 +173,7 @@ fn check_series(series: &ResultSeries, criterion: &Criterion) -> (bool, String) 
         return (false, "one GPU and no link; to accept that, end the line with ', on one GPU'".into());
     }
     let by_margin = |first: f64, second: f64| criterion.margin(first).total_cmp(&criterion.margin(second));
-    let found = |size, value| format!("{} at {}", text::format_value(series.benchmark, value), text::format_size(size));
+    let found = |size, value| format!("{} at {}", metric.format(value), text::format_size(size));
     let (size, value) = values.into_iter().min_by(|a, b| by_margin(a.1, b.1)).expect("a range has a size");
     let outliers = series.outliers();
     let slow = outliers.iter().flat_map(|outlier| outlier.points.iter().map(move |point| (outlier, point)));

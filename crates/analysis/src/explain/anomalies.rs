@@ -1,4 +1,4 @@
-//! Detects anomalies in the shape of a curve. `docs/explain.md` gives the reason for each threshold.
+//! Detects anomalies in the shape of a curve. `docs/methods.md#findings` gives the reason for each threshold.
 
 use itertools::Itertools;
 

@@ -130,9 +130,8 @@ impl CurveFinding {
         let causes = (1..).zip(&self.causes).flat_map(|(number, Cause { description, command, interpretation })| {
             [format!("  {number}. {description}"), format!("     $ {command}"), format!("     {interpretation}")]
         });
-        let above =
-            [format!("Finding: {}", self.title), format!("  {}", self.evidence), format!("  {}", Self::PREAMBLE)];
-        above.into_iter().chain(causes)
+        let preamble = (!self.causes.is_empty()).then(|| format!("  {}", Self::PREAMBLE));
+        [format!("Finding: {}", self.title), format!("  {}", self.evidence)].into_iter().chain(preamble).chain(causes)
     }
 }
 

@@ -1,7 +1,6 @@
 //! Converts a series into the time per message at each size, and fits a start-up time and a bandwidth to it.
 
-use ferrybench_record::Benchmark;
-use ferrybench_record::text::format_value;
+use ferrybench_record::{Benchmark, Metric};
 use itertools::Itertools;
 
 use crate::series::{ResultSeries, median};
@@ -43,7 +42,7 @@ pub(super) struct CurvePoint {
 
 impl FittedCurve {
     pub(super) fn fit(series: &ResultSeries) -> Self {
-        let benchmark = series.benchmark;
+        let benchmark = series.subject.benchmark;
         // The pairs of mbw_mr usually share one link, so its time per message is the interval between messages of any
         // pair.
         let directions = if benchmark == Benchmark::Bibw { 2.0 } else { 1.0 };
@@ -155,14 +154,14 @@ impl CurvePoint {
     /// Formats the point as its benchmark reports it: as a latency or as a bandwidth.
     pub(super) fn format_result(self, benchmark: Benchmark) -> String {
         let under = if self.is_upper_bound { "under " } else { "" };
-        format!("{under}{}", format_value(benchmark, if benchmark.is_latency() { self.time } else { self.rate }))
+        format!("{under}{}", if benchmark.is_latency() { time(self.time) } else { rate(self.rate) })
     }
 }
 
 pub(super) fn time(microseconds: f64) -> String {
-    format_value(Benchmark::Latency, microseconds)
+    Metric::LATENCY.format(microseconds)
 }
 
 pub(super) fn rate(mb_s: f64) -> String {
-    format_value(Benchmark::Bw, mb_s)
+    Metric::BANDWIDTH.format(mb_s)
 }

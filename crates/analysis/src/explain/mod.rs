@@ -104,6 +104,10 @@ impl Explanation {
         let abort = CurveFinding::from_aborted_run(&context);
         let mut notes = Vec::from_iter(series.problems().filter(|_| abort.is_none()));
         let mut findings = Vec::from_iter(CurveFinding::from_validation_failure(&context).into_iter().chain(abort));
+        if !series.subject.benchmark.is_pt2pt() {
+            // The causes come with commands, and this release has none that runs such a benchmark.
+            findings.iter_mut().for_each(|finding| finding.causes.clear());
+        }
         let (why_unusable, link) = (why_unusable(series, &curve), series.tables[0].line_rate.as_ref());
         if let Some(warning) = series.tables.iter().find_map(|table| table.network_warning.as_ref()) {
             match CurveFinding::from_network_warning(warning, &curve, &context).filter(|_| why_unusable.is_none()) {
@@ -111,7 +115,8 @@ impl Explanation {
                 None => notes.push(format!("the curve is faster than TCP, although the log says: {warning}")),
             }
         }
-        let line_rate = link.map(|link| link.mb_s * if series.benchmark == Benchmark::Bibw { 2.0 } else { 1.0 });
+        let line_rate =
+            link.map(|link| link.mb_s * if series.subject.benchmark == Benchmark::Bibw { 2.0 } else { 1.0 });
         let may_use_network = line_rate.is_none() && (context.is_mpi() || context.is_inter_node());
         let plateau = anomalies::low_plateau(&curve).filter(|_| may_use_network);
         let shapes = anomalies::detect(&curve, context.window(), line_rate).into_iter();
@@ -154,7 +159,7 @@ impl Explanation {
             link.zip(line_rate).zip(curve.fastest()).filter(|_| fit.is_some()).map(|((link, line_rate), best)| {
                 let (share, ways) = (
                     100.0 * best.rate / line_rate,
-                    if series.benchmark == Benchmark::Bibw { " both ways" } else { "" },
+                    if series.subject.benchmark == Benchmark::Bibw { " both ways" } else { "" },
                 );
                 let (most, best, size) = (rate(line_rate), rate(best.rate), best.size);
                 format!("{share:.0}% of the {most} that {} carries{ways}, with {best} at {size} B", link.link)
@@ -199,7 +204,7 @@ impl Explanation {
 /// run that failed validation gets none.
 pub fn footer_lines(run: &Run) -> Vec<String> {
     let results = ResultSet::from_record(&Record::new(vec![run.clone()]), "");
-    let valid = single_table_series(&results.tables[0]).into_iter().filter(|series| !series.failed());
+    let valid = results.tables.iter().flat_map(single_table_series).filter(|series| !series.failed());
     valid
         .flat_map(|series| {
             Explanation::analyze(&series, &BwCurves::new(&[]))
@@ -218,6 +223,9 @@ fn single_table_series(table: &ResultTable) -> Vec<ResultSeries<'_>> {
 fn why_unusable(series: &ResultSeries, curve: &FittedCurve) -> Option<String> {
     if !series.is_measurement() {
         return Some("it is no measurement, but ran on a stand-in or with a planted fault".into());
+    }
+    if !series.subject.benchmark.is_pt2pt() {
+        return Some(format!("ferry explain knows only pt2pt curves, and {} is not one", series.subject.benchmark));
     }
     if series.rows.is_empty() {
         return Some("it has no rows".into());
@@ -251,7 +259,7 @@ fn minor_observations(series: &ResultSeries, curve: &FittedCurve, verdict: Curve
         format!(
             "{} B alone is far slower, at {}; run it again to see whether that stays",
             point.size,
-            point.format_result(series.benchmark)
+            point.format_result(series.subject.benchmark)
         )
     });
     let scatters = |size: &&usize| {

@@ -10,7 +10,7 @@ use crate::table::Accelerator;
 pub(super) fn describe(cause_kind: CauseKind, sizes: &str, context: &RunContext) -> Option<Cause> {
     let is_rocm = context.non_cuda_accelerator()? == Accelerator::Rocm;
     let (launcher, osu) = (context.launcher(), context.program_command(sizes));
-    let on_host = format!("{launcher}osu_{} {sizes} H H", context.0.benchmark);
+    let on_host = format!("{launcher}osu_{} {sizes} H H", context.0.subject.benchmark);
     let by_host = "If host buffers are fast at those sizes, the fault is in how the MPI reaches the GPU's memory.";
     let (description, command, interpretation) = match cause_kind {
         CauseKind::NoGpuDirect => (

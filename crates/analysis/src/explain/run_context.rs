@@ -114,7 +114,7 @@ impl RunContext<'_> {
     /// `options` names one. No free text from a file gets into the command.
     pub(super) fn launch_command(&self, options: &str) -> String {
         let pairs = self.0.fact(Fact::Pairs).and_then(|pairs| pairs.parse::<u16>().ok()).filter(|&pairs| pairs > 1);
-        let ranks = pairs.filter(|_| self.0.benchmark.is_multi_pair()).map(|pairs| 2 * u32::from(pairs));
+        let ranks = pairs.filter(|_| self.0.subject.benchmark.is_multi_pair()).map(|pairs| 2 * u32::from(pairs));
         match (ranks, self.launcher()) {
             (None, launcher) => format!("{launcher}{}", self.program_command(options)),
             (Some(ranks), "") => self.program_command(&format!("--ranks {ranks} {options}")),
@@ -157,14 +157,19 @@ impl RunContext<'_> {
     /// Returns a command, without the launcher, for the ferrybench benchmark. On AMD and Intel GPUs it names OSU's
     /// benchmark instead.
     pub(super) fn program_command(&self, options: &str) -> String {
-        let window = (!self.0.benchmark.is_latency() && self.window() != f64::from(DEFAULT_WINDOW))
+        let window = (!self.0.subject.benchmark.is_latency() && self.window() != f64::from(DEFAULT_WINDOW))
             .then(|| format!(" -W {}", self.window()));
         let (suite, placement) = match self.non_cuda_accelerator() {
             Some(Accelerator::Rocm) => ("osu", " -d rocm"),
             Some(_) => ("osu", " -d sycl"),
             None => ("ferry", if self.is_inter_node() { " --require distinct-nodes" } else { "" }),
         };
-        format!("{suite}_{} {options}{}{placement} {}", self.0.benchmark, window.unwrap_or_default(), self.buffers())
+        format!(
+            "{suite}_{} {options}{}{placement} {}",
+            self.0.subject.benchmark,
+            window.unwrap_or_default(),
+            self.buffers()
+        )
     }
 
     /// Returns the buffer pair. Unknown buffers are assumed to be `D D`.

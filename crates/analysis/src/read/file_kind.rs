@@ -8,7 +8,7 @@ use std::path::Path;
 use ferrybench_record::patterns;
 use ferrybench_record::text::decode_utf8;
 
-use super::{HEAD_BYTES, formats};
+use super::{HEAD_BYTES, record};
 
 patterns! {
     /// Matches only the headers that ferrybench writes. The CSV reader also accepts a file that a user has edited,
@@ -65,7 +65,7 @@ impl FileKind {
             (Self::Comparison, &COMPARISON),
         ];
         let other = || patterns.into_iter().find(|(_, pattern)| pattern.is_match(head)).map(|(kind, _)| kind);
-        other().or_else(|| (formats::RECORD.starts)(head).then_some(Self::Record))
+        other().or_else(|| (record::FORMAT.starts)(head).then_some(Self::Record))
     }
 }
 

@@ -24,10 +24,6 @@ impl ReadNotes {
         }
     }
 
-    pub(super) fn is_empty(&self) -> bool {
-        self.kept.borrow().is_empty()
-    }
-
     pub(super) fn finish(self) -> Vec<String> {
         let (kept, dropped) = (self.kept.take().into_iter(), self.dropped.get());
         let kept = kept.map(|(note, times)| if times == 1 { note } else { format!("{note} ({times} times)") });

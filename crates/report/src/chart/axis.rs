@@ -3,7 +3,7 @@
 use std::iter;
 use std::ops::Range;
 
-use ferrybench_record::{Benchmark, text};
+use ferrybench_record::{Metric, text};
 use itertools::Itertools;
 use plotters::coord::ranged1d::{KeyPointHint, NoDefaultFormatting, Ranged, ValueFormatter};
 
@@ -35,16 +35,16 @@ impl LogAxis {
         }
     }
 
-    /// Builds the value axis for positive values. If `benchmark` is `None`, the values are ratios and the axis includes
+    /// Builds the value axis for positive values. If `metric` is `None`, the values are ratios and the axis includes
     /// 1.
-    pub(super) fn for_values(benchmark: Option<Benchmark>, values: impl Iterator<Item = f64>) -> Self {
-        let around_one = [0.9, 1.1].into_iter().filter(|_| benchmark.is_none());
+    pub(super) fn for_values(metric: Option<&Metric>, values: impl Iterator<Item = f64>) -> Self {
+        let around_one = [0.9, 1.1].into_iter().filter(|_| metric.is_none());
         let (low, high) = values.chain(around_one).minmax().into_option().unwrap_or((1.0, 1.0));
-        let margin = (high / low).powf(0.05).max(if benchmark.is_some() { 1.3 } else { 1.02 });
+        let margin = (high / low).powf(0.05).max(if metric.is_some() { 1.3 } else { 1.02 });
         let range = low / margin..high * margin;
         let decades = (range.end / range.start).log10();
         let steps: &[f64] = match decades {
-            ..0.2 if benchmark.is_none() => &[1.0, 1.1, 1.2, 1.3, 1.4, 7.0, 8.0, 9.0],
+            ..0.2 if metric.is_none() => &[1.0, 1.1, 1.2, 1.3, 1.4, 7.0, 8.0, 9.0],
             ..0.8 => &[1.0, 1.2, 1.5, 2.0, 3.0, 4.0, 5.0, 6.0, 8.0],
             ..2.6 => &[1.0, 2.0, 5.0],
             _ => &[1.0],
@@ -55,7 +55,7 @@ impl LogAxis {
             .flat_map(|power| steps.iter().map(move |step| step * 10_f64.powi(power)))
             .filter(|tick| range.contains(tick));
         let label = |tick| {
-            let (value, unit) = benchmark.map_or((tick, "×"), |benchmark| text::scale_to_unit(benchmark, tick));
+            let (value, unit) = metric.map_or((tick, "×"), |metric| metric.scale(tick));
             format!("{} {unit}", value as f32)
         };
         Self { ticks: ticks.map(|tick| (tick, label(tick))).collect(), range }
@@ -102,7 +102,7 @@ mod tests {
         );
         assert_eq!(labels(LogAxis::for_sizes([0].into_iter(), 6)), ["0 B"]);
         assert_eq!(
-            labels(LogAxis::for_values(Some(Benchmark::Bw), [9.0, 9e3].into_iter())),
+            labels(LogAxis::for_values(Some(&Metric::BANDWIDTH), [9.0, 9e3].into_iter())),
             ["10 MB/s", "100 MB/s", "1 GB/s", "10 GB/s"]
         );
         assert_eq!(labels(LogAxis::for_values(None, [1.0].into_iter())), ["0.9 ×", "1 ×", "1.1 ×"]);

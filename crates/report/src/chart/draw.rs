@@ -146,9 +146,9 @@ impl Chart {
     /// Returns the text that explains the bands, rings and crosses in this chart.
     pub(crate) fn symbol_key(&self) -> String {
         let all_points = || self.curves.iter().flat_map(|curve| &curve.points);
-        let band = if self.benchmark.is_some() { "Band: percentiles and repeats." } else { "Band: repeats." };
+        let band = if self.metric.is_some() { "Band: percentiles and repeats." } else { "Band: repeats." };
         let parts = [
-            (self.benchmark.is_none(), "Above 1 is faster."),
+            (self.metric.is_none(), "Above 1 is faster."),
             (all_points().any(|point| point.band[0] < point.band[1]), band),
             (self.curves.iter().any(|curve| !curve.path_switches.is_empty()), "Ring: another path takes over."),
             (all_points().any(|point| point.failed), "Cross: wrong data arrived."),
@@ -185,7 +185,7 @@ impl<Backend: DrawingBackend> Painter<'_, Backend> {
             .margin_right(20 * SUPERSAMPLING)
             .x_label_area_size(38 * SUPERSAMPLING)
             .y_label_area_size(70 * SUPERSAMPLING);
-        let mut plot = builder.build_cartesian_2d(sizes, LogAxis::for_values(chart.benchmark, values))?;
+        let mut plot = builder.build_cartesian_2d(sizes, LogAxis::for_values(chart.metric.as_ref(), values))?;
         let mut mesh = plot.configure_mesh();
         mesh.bold_line_style(GRID_COLOR.stroke_width(SUPERSAMPLING as u32))
             .axis_style(GRID_COLOR.stroke_width(SUPERSAMPLING as u32))
@@ -196,7 +196,7 @@ impl<Backend: DrawingBackend> Painter<'_, Backend> {
             .draw()?;
 
         let at = |size, value| plot.backend_coord(&(size_position(size), value));
-        if chart.benchmark.is_none() {
+        if chart.metric.is_none() {
             let ends = [plot.x_range().start, plot.x_range().end].map(|end| plot.backend_coord(&(end, 1.0)));
             self.area.draw(&PathElement::new(ends, MUTED_COLOR.stroke_width(SUPERSAMPLING as u32)))?;
         }

@@ -7,16 +7,16 @@ mod standalone;
 pub(crate) mod style;
 
 use ferrybench_analysis::series::equal_ranges;
-use ferrybench_analysis::{ResultSeries, Sample, UNKNOWN};
-use ferrybench_record::Benchmark;
+use ferrybench_analysis::{ResultSeries, Sample, Subject, UNKNOWN};
+use ferrybench_record::Metric;
 use itertools::Itertools;
 
 pub use self::standalone::ChartSelection;
 
 pub(super) struct Chart {
     pub(super) title: String,
-    /// The benchmark whose unit the values have, or `None` if the values are speeds relative to the baseline.
-    pub(super) benchmark: Option<Benchmark>,
+    /// The metric of the values, or `None` if the values are speeds relative to the baseline.
+    pub(super) metric: Option<Metric>,
     pub(super) curves: Vec<ChartCurve>,
 }
 
@@ -44,13 +44,13 @@ pub(super) struct ChartPoint {
 }
 
 impl Chart {
-    pub(super) fn new(benchmark: Benchmark, buffers: Option<&str>, is_ratio: bool, curves: Vec<ChartCurve>) -> Self {
+    pub(super) fn new(subject: &Subject, buffers: Option<&str>, is_ratio: bool, curves: Vec<ChartCurve>) -> Self {
         let buffers =
             buffers.map(|buffers| if buffers == UNKNOWN { ", buffers unknown".into() } else { format!(", {buffers}") });
         let ratio = if is_ratio { ": speed relative to the baseline" } else { "" };
         Self {
-            title: format!("{}{}{ratio}", benchmark.title(), buffers.unwrap_or_default()),
-            benchmark: (!is_ratio).then_some(benchmark),
+            title: format!("{}{}{ratio}", subject.title(), buffers.unwrap_or_default()),
+            metric: (!is_ratio).then(|| subject.metric.clone()),
             curves,
         }
     }
@@ -72,7 +72,7 @@ impl ChartCurve {
     pub(super) fn ratio(label: String, base: &ResultSeries, new: &ResultSeries) -> Self {
         let points = new.rows.keys().filter_map(|&size| {
             let before = base.median(size)?;
-            let speed = |value| Some(1.0 / new.benchmark.slowdown(before, value)?);
+            let speed = |value| Some(1.0 / new.subject.metric.slowdown(before, value)?);
             let value = speed(new.median(size)?)?;
             let repeats = new.valid_samples(size).into_iter().filter_map(|sample| speed(sample.point.value));
             Some(ChartPoint { size, value, band: repeats.minmax().into_option()?.into(), failed: new.failed_at(size) })

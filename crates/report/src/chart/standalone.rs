@@ -1,7 +1,7 @@
 //! Selects the curves for a standalone chart, which `ferry report` writes as an SVG or PNG file.
 
-use ferrybench_analysis::Fact;
 use ferrybench_analysis::series::ResultSeries;
+use ferrybench_analysis::{Fact, Subject, SubjectPattern};
 use ferrybench_record::stress::StressTest;
 use ferrybench_record::text::format_list;
 use ferrybench_record::{Benchmark, buffer_pair};
@@ -10,10 +10,10 @@ use itertools::Itertools;
 use super::{Chart, style};
 use crate::report::{Report, ratio_curves};
 
-/// The value of `--chart`: a benchmark, and optionally a buffer pair and a transport.
+/// The value of `--chart`: a benchmark or one of its metrics, and optionally a buffer pair and a transport.
 #[derive(Clone)]
 pub struct ChartSelection {
-    benchmark: Benchmark,
+    subject: SubjectPattern,
     buffers: Option<String>,
     transport: Option<String>,
 }
@@ -33,51 +33,43 @@ impl Report<'_> {
         if self.labeled_series().next().is_none() {
             return Err("a hunt for corruption has nothing to draw, and a matrix no curve; write a page (.html)".into());
         }
-        let baseline_matches = self.baseline_matches();
-        let curves = |selection: &ChartSelection| match self.baseline {
-            Some(_) => ratio_curves(&baseline_matches, |series| selection.matches(series)),
-            None => self.curves(|series| selection.matches(series)),
+        let (baseline_matches, all) = (self.baseline_matches(), || self.labeled_series().map(|(_, series)| series));
+        let is_selected = |series: &ResultSeries| selection.is_none_or(|selection| selection.matches(series));
+        let is_in = |series: &ResultSeries, (subject, buffers): (&Subject, Option<&str>)| {
+            is_selected(series) && series.subject == subject && buffers.is_none_or(|buffers| buffers == series.buffers)
         };
-        let everything = || self.labeled_series().map(|(_, series)| format!("{} {}", series.benchmark, series.buffers));
-        let defaults =
-            self.labeled_series().map(|(_, series)| series.benchmark_and_buffers()).sorted().dedup().flat_map(
-                |(benchmark, buffers)| {
-                    [None, Some(buffers.into())].map(|buffers| ChartSelection { benchmark, buffers, transport: None })
-                },
-            );
-        let selections = selection.map_or(defaults.collect_vec(), |selection| vec![selection.clone()]);
-        let mut candidates = selections.iter().map(|selection| (selection, curves(selection)));
-        let Some((chosen, mut curves)) =
-            candidates.find(|(_, curves)| (1..=style::STYLE_COUNT).contains(&curves.len()))
-        else {
-            return Err(match selections.iter().map(|selection| curves(selection).len()).max() {
-                Some(0) | None => {
-                    format!("--chart matches nothing to draw; the results are {}", format_list(everything(), 12))
-                }
-                Some(_) => {
-                    format!(
-                        "one chart holds up to {} curves; narrow it with --chart, or write a page",
-                        style::STYLE_COUNT
-                    )
-                }
-            });
+        let curves_of = |choice| match self.baseline {
+            Some(_) => ratio_curves(&baseline_matches, |series| is_in(series, choice)),
+            None => self.curves(|series| is_in(series, choice)),
         };
+        let choices = all().map(ResultSeries::subject_and_buffers).sorted().dedup();
+        let choices =
+            choices.flat_map(|(subject, buffers)| [(subject, None), (subject, selection.is_none().then_some(buffers))]);
+        let mut candidates =
+            choices.map(|choice| (choice, curves_of(choice))).filter(|(_, curves)| !curves.is_empty()).peekable();
+        if candidates.peek().is_none() {
+            let everything = all().map(|series| format!("{} {}", series.subject, series.buffers));
+            return Err(format!("--chart matches nothing to draw; the results are {}", format_list(everything, 12)));
+        }
+        let (chosen, mut curves) = candidates.find(|(_, curves)| curves.len() <= style::STYLE_COUNT).ok_or(format!(
+            "one chart holds up to {} curves; narrow it with --chart, or write a page",
+            style::STYLE_COUNT
+        ))?;
 
         let (shown, hidden): (Vec<_>, Vec<_>) =
-            self.labeled_series().map(|(_, series)| series).partition(|series| chosen.matches(series));
+            all().filter(|series| is_selected(series)).partition(|series| is_in(series, chosen));
         let buffers = shown.iter().map(|series| series.buffers).all_equal_value().ok();
         curves.iter_mut().enumerate().for_each(|(index, curve)| curve.style = index);
-        // Raw copies are drawn only for a single buffer pair, because they all have the same line style.
-        curves
-            .extend(buffers.filter(|_| self.baseline.is_none()).into_iter().flat_map(|_| self.raw_copy_curves(&shown)));
-        curves
-            .iter_mut()
-            .filter(|_| buffers.is_none())
-            .for_each(|curve| curve.label = format!("{} {}", curve.buffers, curve.label));
+        if buffers.is_none() {
+            curves.iter_mut().for_each(|curve| curve.label = format!("{} {}", curve.buffers, curve.label));
+        } else if self.baseline.is_none() {
+            // Raw copies are drawn only for a single buffer pair, because they all have the same line style.
+            curves.extend(self.raw_copy_curves(&shown));
+        }
         let facts = [Fact::Gpu, Fact::Cpu, Fact::Program].map(|fact| {
             format_list(shown.iter().flat_map(|series| &series.tables).filter_map(|table| table.fact(fact)), 2)
         });
-        let omitted_note = (selection.is_none() && !hidden.is_empty()).then(|| {
+        let omitted_note = (!hidden.is_empty()).then(|| {
             format!(
                 "the chart leaves out {}; --chart picks another",
                 format_list(hidden.iter().map(|series| series.name()), 4)
@@ -95,34 +87,31 @@ impl Report<'_> {
             .chain(stress_tests)
             .chain(matrices)
             .reduce(|first, second| format!("{first}; {second}"));
-        let chart = Chart::new(chosen.benchmark, buffers, self.baseline.is_some(), curves);
+        let chart = Chart::new(chosen.0, buffers, self.baseline.is_some(), curves);
         Ok(StandaloneChart { chart, subtitle: facts.iter().filter(|fact| !fact.is_empty()).join(" · "), omitted_note })
     }
 }
 
 impl ChartSelection {
-    /// Parses a selection such as `bw`, `bw D H` or `latency auto`.
+    /// Parses a selection such as `bw`, `bw D H`, `latency auto` or `allreduce busbw op=sum`.
     pub fn parse(text: &str) -> Result<Self, String> {
         let mut words =
             text.split(|c: char| c.is_whitespace() || c == ',').filter(|word| !word.is_empty()).collect_vec();
         let wrong = || {
             "expected a benchmark, and perhaps buffers or a transport, as in \"bw D H\" or \"latency auto\"".to_owned()
         };
-        let benchmark = words
-            .extract_if(.., |word| word.parse::<Benchmark>().is_ok())
-            .exactly_one()
-            .ok()
-            .and_then(|word| word.parse().ok());
-        let places = words
-            .extract_if(.., |word| buffer_pair::is_buffer_kind(word) || buffer_pair::parse_pair(word).is_some())
-            .join(" ");
+        let subject = SubjectPattern::extract(&mut words).ok_or_else(wrong)?;
+        let places = words.extract_if(.., |word| buffer_pair::is_buffer_word(word)).join(" ");
         let buffers = (!places.is_empty()).then(|| buffer_pair::parse_pair(&places).ok_or_else(wrong)).transpose()?;
         let transport = words.into_iter().at_most_one().map_err(|_| wrong())?.map(str::to_lowercase);
-        Ok(Self { benchmark: benchmark.ok_or_else(wrong)?, buffers, transport })
+        if transport.as_ref().is_some_and(|word| word.parse::<Benchmark>().is_ok()) {
+            return Err(wrong());
+        }
+        Ok(Self { subject, buffers, transport })
     }
 
     fn matches(&self, series: &ResultSeries) -> bool {
-        series.benchmark == self.benchmark
+        self.subject.matches(series.subject)
             && self.buffers.iter().all(|buffers| buffers == series.buffers)
             && self.transport.iter().all(|transport| series.fact(Fact::Transport) == Some(transport))
     }

@@ -2,7 +2,7 @@
 
 use ferrybench_record::Benchmark;
 use ferrybench_record::matrix::Matrix;
-use ferrybench_record::text::{format_value, sanitize};
+use ferrybench_record::text::sanitize;
 use itertools::Itertools;
 
 use crate::tables::matrix::{self, MAX_GRID_RANKS};
@@ -120,7 +120,7 @@ impl WorstPair {
     fn tile(self, benchmark: Benchmark, darkness: f64, is_dense: bool) -> Tile {
         let (number, found) = (
             if is_dense { String::new() } else { matrix::format_grid_value(benchmark, self.value) },
-            format_value(benchmark, self.value),
+            benchmark.pair_metric().format(self.value),
         );
         let (class, text, found) = match (self.failed, self.slow) {
             (true, _) => ("failed", "×".into(), "failed".into()),

@@ -10,8 +10,7 @@ use askama::Template;
 use ferrybench_analysis::compare::Comparison;
 use ferrybench_analysis::explain::{CurveFinding, CurveVerdict, Explanation};
 use ferrybench_analysis::series::ResultSeries;
-use ferrybench_analysis::{Fact, ResultTable};
-use ferrybench_record::Benchmark;
+use ferrybench_analysis::{Fact, ResultTable, Subject};
 use ferrybench_record::text::{self, count_noun, format_list};
 use itertools::Itertools;
 use strum::IntoEnumIterator;
@@ -39,7 +38,7 @@ struct Page<'a> {
     explained: Vec<&'a Explanation>,
     mpi_efficiency: Vec<MpiEfficiency>,
     comparisons: Vec<(String, Result<Comparison, String>)>,
-    sections: Vec<(Benchmark, Vec<ChartView>)>,
+    sections: Vec<(&'a Subject, Vec<ChartView>)>,
     detail_tables: Vec<TextTable>,
     notes: Vec<&'a String>,
 }
@@ -60,13 +59,10 @@ impl Report<'_> {
     /// Writes the report as a self-contained HTML page.
     pub fn write_html(&self, out: &mut dyn Write) -> io::Result<()> {
         let labeled = self.labeled_series().collect_vec();
-        let subjects = labeled.iter().map(|(_, series)| series.benchmark_and_buffers()).sorted().dedup();
+        let charted = labeled.iter().map(|(_, series)| series.subject_and_buffers()).sorted().dedup();
         let (matches, mut sections) = (self.baseline_matches(), Vec::new());
-        for (benchmark, subjects) in &subjects.chunk_by(|&(benchmark, _)| benchmark) {
-            sections.push((
-                benchmark,
-                subjects.map(|subject| self.chart_views(subject, &matches)).flatten_ok().try_collect()?,
-            ));
+        for (subject, charted) in &charted.chunk_by(|&(subject, _)| subject) {
+            sections.push((subject, charted.map(|each| self.chart_views(each, &matches)).flatten_ok().try_collect()?));
         }
         let compare = |input: &Input| {
             Some((
@@ -146,14 +142,14 @@ impl Report<'_> {
         writeln!(out, "{page}")
     }
 
-    /// Returns the charts of one benchmark and buffer pair. The curves are split over as many charts as they need, and
+    /// Returns the charts of one subject and buffer pair. The curves are split over as many charts as they need, and
     /// each chart is followed by a chart of the ratios to the baseline, if there are any.
     fn chart_views(
         &self,
-        (benchmark, buffers): (Benchmark, &str),
+        (subject, buffers): (&Subject, &str),
         matches: &[BaselineMatch],
     ) -> io::Result<Vec<ChartView>> {
-        let wanted = |series: &ResultSeries| series.benchmark_and_buffers() == (benchmark, buffers);
+        let wanted = |series: &ResultSeries| series.subject_and_buffers() == (subject, buffers);
         let labels = self.labeled_series().map(|(label, _)| label).unique().collect_vec();
         let ratios = ratio_curves(matches, wanted);
         let mut views = Vec::new();
@@ -188,10 +184,10 @@ impl Report<'_> {
                 let remarks = series.tables.iter().flat_map(|table| &table.notes).unique().take(10);
                 remarks.map(move |remark| format!("{label}. {remark}"))
             });
-            views.push(ChartView::new(&Chart::new(benchmark, Some(buffers), false, curves), remarks.collect())?);
+            views.push(ChartView::new(&Chart::new(subject, Some(buffers), false, curves), remarks.collect())?);
             let ratios = ratios.iter().filter_map(styled).collect_vec();
             if !ratios.is_empty() {
-                views.push(ChartView::new(&Chart::new(benchmark, Some(buffers), true, ratios), Vec::new())?);
+                views.push(ChartView::new(&Chart::new(subject, Some(buffers), true, ratios), Vec::new())?);
             }
         }
         Ok(views)
@@ -234,8 +230,9 @@ impl ChartView {
         });
         let numbers = TextTable {
             title: chart
-                .benchmark
-                .map_or("Ratios".into(), |benchmark| format!("Numbers, in {}", text::scale_to_unit(benchmark, 1.0).1)),
+                .metric
+                .as_ref()
+                .map_or("Ratios".into(), |metric| format!("Numbers, in {}", metric.scale(1.0).1)),
             headings: ["size".into()].into_iter().chain(chart.curves.iter().map(|curve| curve.label.clone())).collect(),
             rows: rows.collect(),
             footnotes: Vec::new(),

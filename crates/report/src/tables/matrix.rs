@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use ferrybench_record::labels::mpi_lines;
 use ferrybench_record::matrix::{Matrix, MatrixCell, PairValues, PairVerdict};
-use ferrybench_record::text::{comment_line, count_noun, format_value, sanitize, truncate};
+use ferrybench_record::text::{comment_line, count_noun, sanitize, truncate};
 use ferrybench_record::{Benchmark, text};
 use itertools::Itertools;
 
@@ -106,8 +106,10 @@ pub(crate) fn conclusion(matrix: &Matrix) -> String {
 
 pub(crate) fn baseline_table(matrix: &Matrix) -> Option<TextTable> {
     let rows = matrix.baselines.iter().take(MAX_FINDINGS).map(|baseline| {
-        let (latency, bw) =
-            (format_value(Benchmark::Latency, baseline.latency_us), format_value(Benchmark::Bw, baseline.bw_mb_s));
+        let (latency, bw) = (
+            Benchmark::Latency.pair_metric().format(baseline.latency_us),
+            Benchmark::Bw.pair_metric().format(baseline.bw_mb_s),
+        );
         let of_kind = matrix
             .cells
             .iter()
@@ -191,8 +193,8 @@ fn describe_slow_values(matrix: &Matrix, cell: &MatrixCell) -> String {
         .filter(|&(benchmark, direction, _)| matrix.is_slow(values, benchmark, values.value(benchmark, direction)));
     slow.map(|(benchmark, direction, baseline)| {
         let (found, baseline, path) = (
-            format_value(benchmark, values.value(benchmark, direction)),
-            format_value(benchmark, baseline),
+            benchmark.pair_metric().format(values.value(benchmark, direction)),
+            benchmark.pair_metric().format(baseline),
             &paths[usize::from(!benchmark.is_latency())],
         );
         format!(

@@ -1,7 +1,7 @@
 //! Tables of MPI efficiency: the speed of the user's MPI as a fraction of the best native ferrybench transport.
 
 use ferrybench_analysis::{Fact, ResultSeries};
-use ferrybench_record::text::{self, format_value};
+use ferrybench_record::text;
 use itertools::Itertools;
 
 use crate::text_table::TextTable;
@@ -45,7 +45,7 @@ impl MpiEfficiency {
             .partition(|series| series.fact(Fact::Transport) == Some("mpi"));
         let comparisons = of_mpi.into_iter().map(|mpi| {
             let is_alike = |other: &&ResultSeries| {
-                other.benchmark_and_buffers() == mpi.benchmark_and_buffers()
+                other.subject_and_buffers() == mpi.subject_and_buffers()
                     && MATCHING_FACTS.iter().all(|&fact| other.fact(fact) == mpi.fact(fact))
             };
             MpiVsNative {
@@ -72,20 +72,20 @@ impl<'a> MpiVsNative<'a> {
             .iter()
             .filter(|series| wanted(series))
             .filter_map(|&series| Some((series.median(size)?, series)));
-        let sign = if self.mpi.benchmark.is_latency() { 1.0 } else { -1.0 };
+        let sign = self.mpi.subject.metric.cost_sign();
         values.min_by(|a, b| (sign * a.0).total_cmp(&(sign * b.0)))
     }
 
     fn efficiencies(&self) -> Vec<SizeEfficiency<'a>> {
         let entry = |&size: &usize| {
             let (mpi, best) = (self.mpi.median(size)?, self.best_native(size, |_| true)?);
-            Some(SizeEfficiency { size, mpi, best, efficiency: self.mpi.benchmark.slowdown(mpi, best.0)? })
+            Some(SizeEfficiency { size, mpi, best, efficiency: self.mpi.subject.metric.slowdown(mpi, best.0)? })
         };
         self.mpi.rows.keys().filter_map(entry).collect()
     }
 
     fn size_table(&self) -> TextTable {
-        let (benchmark, buffers) = self.mpi.benchmark_and_buffers();
+        let (subject, buffers) = self.mpi.subject_and_buffers();
         let others = [("plain ipc", Fact::Transport, "ipc"), ("pageable memory", Fact::HostMemory, "pageable")];
         let others = others
             .iter()
@@ -93,12 +93,12 @@ impl<'a> MpiVsNative<'a> {
         let rows = self.efficiencies().into_iter().map(|entry| {
             let beside = others.clone().map(|&(_, fact, value)| {
                 let best = self.best_native(entry.size, |series| series.fact(fact) == Some(value));
-                best.map_or("-".into(), |(value, _)| format_value(benchmark, value))
+                best.map_or("-".into(), |(value, _)| subject.metric.format(value))
             });
             let own = [
                 text::format_size(entry.size),
-                format_value(benchmark, entry.mpi),
-                format_value(benchmark, entry.best.0),
+                subject.metric.format(entry.mpi),
+                subject.metric.format(entry.best.0),
                 entry.path(),
                 percent(entry.efficiency),
             ];
@@ -108,7 +108,7 @@ impl<'a> MpiVsNative<'a> {
             ["size", "MPI", "our best", "over", "MPI gets"].into_iter().chain(others.clone().map(|other| other.0));
         let variant = self.mpi.variant.strip_prefix("mpi").unwrap_or_default();
         TextTable {
-            title: format!("MPI{variant} beside our best path: {benchmark} {buffers}"),
+            title: format!("MPI{variant} beside our best path: {subject} {buffers}"),
             headings: headings.map(Into::into).collect(),
             rows: rows.collect(),
             footnotes: Vec::new(),
@@ -118,19 +118,16 @@ impl<'a> MpiVsNative<'a> {
     /// Returns table rows for the size ranges whose efficiency is closer to the lowest efficiency than to 100%, on a
     /// logarithmic scale.
     fn worst_range_rows(&self) -> Vec<[String; 5]> {
-        let ((benchmark, buffers), efficiencies) = (self.mpi.benchmark_and_buffers(), self.efficiencies());
+        let ((subject, buffers), efficiencies) = (self.mpi.subject_and_buffers(), self.efficiencies());
         let worst = |efficiencies: &[SizeEfficiency<'a>]| {
             *efficiencies.iter().min_by(|a, b| a.efficiency.total_cmp(&b.efficiency)).expect("a size")
         };
         let row = |sizes, efficiency, entry: SizeEfficiency| {
-            let (size, mpi, best) = (
-                text::format_size(entry.size),
-                format_value(benchmark, entry.mpi),
-                format_value(benchmark, entry.best.0),
-            );
+            let (size, mpi, best) =
+                (text::format_size(entry.size), subject.metric.format(entry.mpi), subject.metric.format(entry.best.0));
             [
                 buffers.into(),
-                benchmark.to_string(),
+                subject.to_string(),
                 sizes,
                 efficiency,
                 format!("{mpi} at {size}, where {} has {best}", entry.path()),

@@ -18,7 +18,7 @@ pub fn summary_table(raw: &RawCopyRecord) -> Option<TextTable> {
         let slots = if curve.buffer_num == "single" { String::new() } else { format!(" -b {}", curve.buffer_num) };
         let values = sizes.iter().map(|&size| {
             let row = curve.rows.iter().find(|row| row.size == size);
-            row.map_or("-".into(), |row| text::format_value(curve.benchmark, row.value))
+            row.map_or("-".into(), |row| curve.benchmark.pair_metric().format(row.value))
         });
         [format!("{}{slots}", curve.benchmark), curve.mechanism.clone()].into_iter().chain(values).collect()
     });

@@ -2,6 +2,7 @@
 
 use ferrybench_analysis::series::ResultSeries;
 use ferrybench_analysis::{ResultSet, RunStatus, series};
+use ferrybench_record::Better;
 use ferrybench_record::labels::UNTESTED_PATH_LABEL;
 use ferrybench_record::text::{self, strip_reason_prefix};
 use itertools::Itertools;
@@ -34,13 +35,13 @@ pub(crate) fn skip_tables(results: &ResultSet) -> Vec<TextTable> {
     [table(true, "Broke before it measured"), table(false, "Skipped")].into_iter().flatten().collect()
 }
 
-/// Returns the table of headline values, with a row for each buffer pair and label and a column for each benchmark.
+/// Returns the table of headline values, with a row for each buffer pair and label and a column for each subject.
 pub(crate) fn headline_table(labeled: &[(String, &ResultSeries)]) -> Option<TextTable> {
-    let benchmarks = labeled.iter().map(|(_, series)| series.benchmark).sorted().dedup();
-    let columns = benchmarks.filter_map(|benchmark| {
-        let of_benchmark = labeled.iter().filter(|(_, series)| series.benchmark == benchmark);
-        let sizes = of_benchmark.filter_map(|(_, series)| headline_size(series)).counts();
-        Some((benchmark, sizes.into_iter().max_by_key(|&(size, count)| (count, size))?.0))
+    let subjects = labeled.iter().map(|(_, series)| series.subject).sorted().dedup();
+    let columns = subjects.filter_map(|subject| {
+        let of_subject = labeled.iter().filter(|(_, series)| series.subject == subject);
+        let sizes = of_subject.filter_map(|(_, series)| headline_size(series)).counts();
+        Some((subject, sizes.into_iter().max_by_key(|&(size, count)| (count, size))?.0))
     });
     let columns = columns.collect_vec();
     let key = |(label, series): &(String, &ResultSeries)| (series.buffers.to_owned(), label.clone());
@@ -50,14 +51,12 @@ pub(crate) fn headline_table(labeled: &[(String, &ResultSeries)]) -> Option<Text
             .filter(|item| (item.1.buffers, &item.0) == (&wanted.0, &wanted.1))
             .map(|(_, series)| *series)
             .collect_vec();
-        let values = columns.iter().map(|&(benchmark, size)| {
-            row.iter()
-                .find(|series| series.benchmark == benchmark)
-                .map_or("-".into(), |series| headline_cell(series, size))
+        let values = columns.iter().map(|&(subject, size)| {
+            row.iter().find(|series| series.subject == subject).map_or("-".into(), |series| headline_cell(series, size))
         });
         [wanted.0.clone(), wanted.1.clone()].into_iter().chain(values).chain([validation_cell(&row).into()]).collect()
     });
-    let headings = columns.iter().map(|&(benchmark, size)| format!("{benchmark}, {}", text::format_size(size)));
+    let headings = columns.iter().map(|&(subject, size)| format!("{subject}, {}", text::format_size(size)));
     let headings = ["buffers".into(), "transport".into()].into_iter().chain(headings).chain(["data".into()]);
     (!labeled.is_empty()).then(|| TextTable {
         title: "Summary".into(),
@@ -89,9 +88,10 @@ fn caveats(labeled: &[(String, &ResultSeries)]) -> Vec<String> {
     caveats.into_iter().flatten().collect()
 }
 
-/// Returns the size of the headline value: the first size of 8 B or more for a latency, and otherwise the largest size.
+/// Returns the size of the headline value: the first size of 8 B or more for a time, and otherwise the largest size.
 fn headline_size(series: &ResultSeries) -> Option<usize> {
-    let small = series.rows.range(HEADLINE_LATENCY_SIZE..).next().filter(|_| series.benchmark.is_latency());
+    let small =
+        series.rows.range(HEADLINE_LATENCY_SIZE..).next().filter(|_| series.subject.metric.better == Better::Lower);
     small.or(series.rows.last_key_value()).map(|(&size, _)| size)
 }
 
@@ -100,7 +100,7 @@ fn headline_cell(series: &ResultSeries, wanted: usize) -> String {
     let other = size.filter(|&size| size != wanted).map(|size| format!(" at {}", text::format_size(size)));
     match size.and_then(|size| series.median(size)) {
         _ if series.failed() => "FAILED".into(),
-        Some(value) => text::format_value(series.benchmark, value) + &other.unwrap_or_default(),
+        Some(value) => series.subject.metric.format(value) + &other.unwrap_or_default(),
         None => "no rows".into(),
     }
 }

@@ -4,9 +4,11 @@ use ferrybench_analysis::read::Loader;
 use ferrybench_record::{Record, migrate};
 use serde_json::{Value, json};
 
-use crate::support::{FORMAT_1, FORMAT_1_MPI, FORMAT_1_RAW_COPY, FORMAT_1_STRESS, cells, csv, load_error, read};
+use crate::support::{
+    FORMAT_1, FORMAT_1_MPI, FORMAT_1_RAW_COPY, FORMAT_1_STRESS, FORMAT_2, cells, csv, load_error, read,
+};
 
-const STORED: [&str; 4] = [FORMAT_1, FORMAT_1_STRESS, FORMAT_1_MPI, FORMAT_1_RAW_COPY];
+const STORED: [&str; 5] = [FORMAT_1, FORMAT_1_STRESS, FORMAT_1_MPI, FORMAT_1_RAW_COPY, FORMAT_2];
 
 /// Returns whether `new` has every key and value of `old`. It may have additional keys.
 fn is_superset(new: &Value, old: &Value) -> bool {
@@ -22,7 +24,7 @@ fn is_superset(new: &Value, old: &Value) -> bool {
 }
 
 #[test]
-fn format_1_opens_and_loses_nothing() {
+fn every_format_opens_and_loses_nothing() {
     for stored in STORED {
         let mut written = Vec::new();
         serde_json::from_str::<Record>(stored).unwrap().write_json(&mut written).unwrap();

@@ -8,6 +8,7 @@ mod formats;
 mod logs;
 mod matching;
 mod matrices;
+mod metrics;
 mod missing_runs;
 mod mpi_efficiency;
 mod properties;

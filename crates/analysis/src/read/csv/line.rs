@@ -1,13 +1,14 @@
 //! Parses one data line of ferrybench's CSV format into a result row and the key of the table that the row belongs to.
 
 use csv::StringRecord;
-use ferrybench_record::text::{sanitize, sanitize_untruncated, truncate};
-use ferrybench_record::{Benchmark, buffer_pair};
+use ferrybench_record::text::{MAX_TEXT_CHARS, sanitize, sanitize_untruncated, truncate};
+use ferrybench_record::{Benchmark, Metric, Unit, buffer_pair, is_valid_key};
 
 use super::header::CsvHeader;
 use crate::csv_escape::unescape_formula;
 use crate::read::numbers::parse_pass_fail;
 use crate::read::{FileSink, ReadErrorKind, ReadResult, numbers};
+use crate::subject::Subject;
 use crate::table::{DataPoint, Fact, Facts, InputFormat, PointDetail, ResultTable, UNKNOWN};
 
 /// A line of a CSV file, with the header that names its cells.
@@ -25,7 +26,7 @@ pub(super) struct TableKey {
     section: usize,
     /// The `table` cell, or 0 if there is none.
     pub(super) table_number: usize,
-    benchmark: Benchmark,
+    subject: Subject,
     buffers: Option<String>,
     facts: Facts,
     file: Option<String>,
@@ -67,9 +68,31 @@ impl CsvLine<'_> {
     }
 
     fn benchmark(&self) -> ReadResult<Benchmark> {
-        self.parse_required("benchmark", |cell| {
-            cell.parse().map_err(|_| "is not latency, bw, bibw, mbw_mr or multi_lat")
+        // Only a line that describes its metric may name an unknown benchmark. Elsewhere such a name is a mistake.
+        self.parse_required("benchmark", |cell| match self.cell("metric") {
+            Some(_) => cell.to_owned().try_into().map_err(|_| "is not a name of letters, digits and underscores"),
+            None => cell.parse().map_err(|_| "is not latency, bw, bibw, mbw_mr or multi_lat"),
         })
+    }
+
+    fn subject(&self) -> ReadResult<Subject> {
+        let (benchmark, params) = (self.benchmark()?, self.text("params").unwrap_or_default());
+        self.parse_optional("params", |_| {
+            (params.chars().count() <= MAX_TEXT_CHARS).then_some(()).ok_or("is too long")
+        })?;
+        if benchmark.is_pt2pt() {
+            return Ok(Subject { params, ..Subject::pt2pt(benchmark) });
+        }
+        let parse_key = |cell: &str| {
+            let key = Some(cell.to_lowercase()).filter(|key| is_valid_key(key));
+            key.ok_or("is not a name of letters, digits and underscores")
+        };
+        let metric = Metric {
+            key: self.parse_required("metric", parse_key)?.into(),
+            unit: self.parse_required("unit", |cell| parse_unit(cell).ok_or("is not us, MB/s or 1/s"))?,
+            better: self.parse_required("better", |cell| cell.parse().map_err(|_| "is not lower or higher"))?,
+        };
+        Ok(Subject { benchmark, params, metric })
     }
 
     pub(super) fn table_key(&self, section: usize) -> ReadResult<TableKey> {
@@ -97,7 +120,7 @@ impl CsvLine<'_> {
         Ok(TableKey {
             section,
             table_number: self.parse_optional("table", numbers::parse_integer)?.unwrap_or_default(),
-            benchmark: self.benchmark()?,
+            subject: self.subject()?,
             buffers: self
                 .text("buffers")
                 .filter(known)
@@ -116,18 +139,18 @@ impl CsvLine<'_> {
             buffers: key.buffers,
             facts: key.facts,
             status,
-            ..ResultTable::new(&source, InputFormat::Csv, key.benchmark)
+            ..ResultTable::new(&source, InputFormat::Csv, key.subject)
         })
     }
 
     /// Parses the result row, and returns it with the number of decimal places of its value.
-    pub(super) fn parse_point(&self) -> ReadResult<(DataPoint, i32)> {
+    pub(super) fn parse_point(&self, key: &TableKey) -> ReadResult<(DataPoint, i32)> {
         // A unit in the right column also proves that the value before it was not split at a decimal comma.
         if self.header.column_indices.contains_key("unit") {
-            let unit = self.benchmark()?.unit();
-            let is_right = |cell: &str| cell.replace(['µ', 'μ'], "u").eq_ignore_ascii_case(unit) && cell != "Mb/s";
             self.parse_required("unit", |cell| {
-                is_right(cell).then_some(()).ok_or("is not its benchmark's: us, or MB/s")
+                parse_unit(cell)
+                    .filter(|&unit| unit == key.subject.metric.unit)
+                    .ok_or("is not its benchmark's: us, or MB/s")
             })?;
         } else if self.cells.iter().skip(self.header.width).any(|cell| !cell.is_empty()) {
             let why = format!("line {} has more cells than the header; quote a decimal comma", self.line_number);
@@ -149,4 +172,10 @@ impl CsvLine<'_> {
         let (value, decimals) = self.parse_required("value", parse_value)?;
         Ok((DataPoint { size, value, passed, detail: detail.boxed() }, decimals))
     }
+}
+
+/// Parses a unit in any case, except for `Mb/s`, which would be megabits.
+fn parse_unit(cell: &str) -> Option<Unit> {
+    let text = cell.replace(['µ', 'μ'], "u");
+    text.parse().ok().filter(|_| cell != "Mb/s")
 }

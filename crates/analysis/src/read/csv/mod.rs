@@ -66,7 +66,8 @@ fn read(sink: &mut FileSink, text: &[u8], start: usize) -> ReadResult {
             break;
         }
         width = cells.len();
-        let (key, (point, decimals)) = (line.table_key(section)?, line.parse_point()?);
+        let key = line.table_key(section)?;
+        let (point, decimals) = line.parse_point(&key)?;
         // A repeated size starts a new table.
         let (index, occurrence, sizes) = open.entry(key.clone()).or_insert((0, 0, BTreeSet::new()));
         if sizes.is_empty() || sizes.contains(&point.size) {

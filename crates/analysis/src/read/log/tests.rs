@@ -5,6 +5,7 @@ use ferrybench_record::Benchmark;
 use super::*;
 use crate::read::format::{LineFormat, LoggedTable};
 use crate::read::{Loader, osu};
+use crate::subject::Subject;
 use crate::table::{DataPoint, InputFormat, ResultTable};
 use crate::{Fact, ResultSet};
 
@@ -18,7 +19,7 @@ struct PingReader<'a> {
 impl Reader for PingReader<'_> {
     fn read_line(&mut self, line: &LogLine) -> ReadResult<Claim> {
         if line.text == "pingtool" {
-            let table = ResultTable::new(&self.sink.source, InputFormat::Printed, Benchmark::Latency);
+            let table = ResultTable::new(&self.sink.source, InputFormat::Printed, Subject::pt2pt(Benchmark::Latency));
             self.tables.push(LoggedTable { start_line: line.position.line, table });
             self.open_stream = Some(line.stream.clone());
         } else if self.open_stream.as_ref() != Some(&line.stream) {
@@ -61,7 +62,7 @@ fn each_tool_of_a_mixed_log_keeps_its_own_rows_and_facts() {
     let results = load(&log).unwrap();
     let describe = |table: &ResultTable| {
         let rows: Vec<_> = table.points.iter().map(|point| (point.size, point.value)).collect();
-        format!("{} {} {:?} {rows:?}", table.benchmark, table.buffers(), table.fact(Fact::Transport))
+        format!("{} {} {:?} {rows:?}", table.subject, table.buffers(), table.fact(Fact::Transport))
     };
     assert_eq!(
         results.tables.iter().map(describe).collect::<Vec<_>>(),

@@ -103,7 +103,7 @@ fn match_tables_to_commands(
         let similar_tables = batch.iter().copied().into_group_map_by(|&index| {
             let (origin, table) = &tables[index];
             let host = origin.table_context.host_label.clone();
-            (table.benchmark, host, table.fact(Fact::Datatype), table.fact(Fact::Label))
+            (table.subject.benchmark, host, table.fact(Fact::Datatype), table.fact(Fact::Label))
         });
         for ((benchmark, label, ..), similar_tables) in similar_tables.into_iter().sorted_by_key(|(_, all)| all[0]) {
             let Some(candidates) = commands.get(&(benchmark, label)).or_else(|| commands.get(&(benchmark, None)))

@@ -9,6 +9,7 @@ use super::ferrybench_header::FerrybenchHeader;
 use super::rows::{RowCollector, RowOutcome};
 use super::syntax::{BenchmarkSuite, ColumnKind, LineKind, PrintedRow, Title};
 use crate::read::log::lines::LinePosition;
+use crate::subject::Subject;
 use crate::table::{Fact, Facts, InputFormat, ResultTable, RunStatus};
 
 /// The MPI datatype that OSU uses without `-T`.
@@ -148,7 +149,7 @@ impl TableBuilder {
 
     /// Converts the builder into a table. One that OSU printed gets the transport `mpi`, and OSU's defaults.
     pub(super) fn finish(self, source: &Arc<str>, benchmark: Benchmark) -> ResultTable {
-        let mut table = ResultTable::new(source, InputFormat::Printed, benchmark);
+        let mut table = ResultTable::new(source, InputFormat::Printed, Subject::pt2pt(benchmark));
         (table.buffers, table.facts, table.points) = (self.buffers, self.facts, self.rows.points);
         table.points.shrink_to_fit();
         (table.decimals, table.status) =

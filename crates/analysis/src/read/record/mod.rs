@@ -1,27 +1,31 @@
-//! Detects, parses and validates ferrybench's JSON record, and converts its contents into [`Results`].
+//! Detects, parses and validates ferrybench's JSON record, and converts its contents into a [`ResultSet`].
 
 mod raw_copy;
 mod runs;
 
 use ferrybench_record::benchmark::is_valid_value;
 use ferrybench_record::matrix::Matrix;
-use ferrybench_record::text::sanitize;
-use ferrybench_record::{ExpectationCheck, FORMAT, FORMAT_VERSION, Record, Run, migrate, patterns};
+use ferrybench_record::text::{MAX_TEXT_CHARS, sanitize};
+use ferrybench_record::{ExpectationCheck, FORMAT_VERSION, Record, Run, is_valid_key, migrate, patterns};
+use itertools::Itertools;
 use serde::Deserialize;
 use serde_json::Deserializer;
 
-use self::runs::{run_to_table, skipped_cases};
-use super::{FileSink, ReadErrorKind};
+use self::runs::{params_text, run_to_tables, skipped_cases, table_metrics};
+use super::format::WholeFileFormat;
+use super::{FileSink, ReadErrorKind, ReadResult};
 use crate::result_set::ResultSet;
 
 /// The maximum number of percentiles in one run. A record with more is rejected.
 const MAX_PERCENTILES: usize = 200;
+/// The maximum number of metrics in one run.
+const MAX_METRICS: usize = 16;
 
 patterns! {
     /// Matches the start of a record by its `format` key, or by one of its lists if a tool has reordered the keys.
     RECORD_START = r#"(?x)^ \{ [^{}]* (?: "format" \s*:\s* "ferrybench"
         | "(?:runs|skipped|floors|hunts|matrices|expectations)" \s*:\s* \[ \s* \{ [^{}]*
-          "(?:axes|buffers|ceiling|cells|curves|found|kinds|mpi|options|ranks|rows|slow_ranks)" \s*: )"#;
+          "(?:axes|buffers|ceiling|cells|coded_notes|curves|found|kinds|metrics|mpi|options|params|ranks|rows|slow_ranks)" \s*: )"#;
 }
 
 /// The keys that every version of the record has. They are checked before the rest is parsed.
@@ -31,77 +35,72 @@ struct Envelope {
     format_version: u64,
 }
 
-/// Returns whether a file that starts with `head` is a record, and not a log that starts with other JSON.
-pub(super) fn is_record_start(head: &[u8]) -> bool {
-    RECORD_START.is_match(&String::from_utf8_lossy(head))
-}
+pub(super) const FORMAT: WholeFileFormat = WholeFileFormat {
+    name: "a record",
+    starts: |head| RECORD_START.is_match(head.trim_ascii()),
+    may_follow_text: false,
+    hint: |line| {
+        let is_record = line.starts_with('{') && RECORD_START.is_match(line);
+        is_record.then_some("starts a record among other text; save the record as a file of its own")
+    },
+    read,
+};
 
 /// Reads one record, or several concatenated records.
-pub(super) fn read(sink: &mut FileSink, text: &[u8]) -> Result<(), ReadErrorKind> {
-    let damaged = |error: serde_json::Error| {
-        let what = if error.is_eof() { "is cut short" } else { "is damaged" };
-        ReadErrorKind::Invalid(sanitize(&format!("the record {what}: {error}")))
+fn read(sink: &mut FileSink, text: &[u8], _first_line: usize) -> ReadResult {
+    let invalid = |why: String| ReadErrorKind::Invalid(sanitize(&why));
+    let unparsed = |error: serde_json::Error| {
+        invalid(format!("the record is {}: {error}", if error.is_eof() { "cut short" } else { "damaged" }))
     };
     for envelope in Deserializer::from_slice(text).into_iter() {
-        let Envelope { format, format_version: version } = envelope.map_err(damaged)?;
-        if format != FORMAT || version == 0 {
-            return Err(ReadErrorKind::Invalid(sanitize(&format!(
-                "its format, {format} {version}, is not ferrybench's"
-            ))));
+        let Envelope { format, format_version: version } = envelope.map_err(unparsed)?;
+        if format != ferrybench_record::FORMAT || version == 0 {
+            return Err(invalid(format!("its format, {format} {version}, is not ferrybench's")));
         } else if version > FORMAT_VERSION.into() {
-            return Err(ReadErrorKind::Invalid(format!(
+            return Err(invalid(format!(
                 "the record has format version {version}, and this ferrybench reads up to {FORMAT_VERSION}; \
                  use a newer release"
             )));
         }
     }
     for record in Deserializer::from_slice(text).into_iter() {
-        let mut record: Record = record.map_err(damaged)?;
+        let mut record: Record = record.map_err(unparsed)?;
         migrate::upgrade(&mut record);
-        for (number, run) in (1..).zip(&record.runs) {
-            validate_run(run).map_err(|why| {
-                ReadErrorKind::Invalid(sanitize(&format!("the record is damaged: run {number} {why}")))
-            })?;
-            run.rows.iter().try_for_each(|_| sink.count_row())?;
-            if run.rows.is_empty() {
-                let why = run.error.as_ref().map(|error| format!(": {error}")).unwrap_or_default();
-                sink.notes.add(sanitize(&format!("run {number} has no rows{why}")));
-            }
-            sink.add_table(run_to_table(run, &sink.source))?;
+        validate(&record).map_err(|why| invalid(format!("the record is damaged: {why}")))?;
+        add_record(sink, record)?;
+    }
+    Ok(())
+}
+
+fn add_record(sink: &mut FileSink, record: Record) -> ReadResult {
+    for (number, run) in (1..).zip(&record.runs) {
+        sink.adjust_row_count((run.rows.len() * table_metrics(run).len()) as isize);
+        sink.check_row_limit()?;
+        if run.rows.is_empty() {
+            let why = run.error.as_ref().map(|error| format!(": {error}")).unwrap_or_default();
+            sink.notes.add(sanitize(&format!("run {number} has no rows{why}")));
         }
-        sink.results.skipped.extend(skipped_cases(&record));
-        sink.results.unfinished.extend(record.is_unfinished().then(|| sink.source.clone()));
-        sink.results.expectations.extend(record.expectations.iter().map(ExpectationCheck::sanitized));
-        for raw_copy in &record.raw_copies {
-            raw_copy::validate(raw_copy)
-                .map_err(|why| ReadErrorKind::Invalid(sanitize(&format!("the record is damaged: a floor {why}"))))?;
-            raw_copy.curves.iter().flat_map(|curve| &curve.rows).try_for_each(|_| sink.count_row())?;
-            sink.results.raw_copies.extend(raw_copy::to_tables(raw_copy, &sink.source));
-            if !sink.loader.keeps_report_only && record.runs.is_empty() {
-                sink.notes.add("it holds floors, which only ferry report shows".into());
-            }
-        }
-        for stress_test in record.stress_tests {
-            stress_test
-                .validate()
-                .map_err(|why| ReadErrorKind::Invalid(format!("the record is damaged: its hunt {why}")))?;
-            if sink.loader.keeps_report_only {
-                sink.results.stress_tests.push(stress_test);
-            } else {
-                let failed = if stress_test.has_failed() { " that FAILED" } else { "" };
-                sink.notes.add(format!("it holds a hunt for corruption{failed}, which only ferry report shows"));
-            }
-        }
-        for matrix in record.matrices {
-            matrix
-                .validate()
-                .map_err(|why| ReadErrorKind::Invalid(format!("the record is damaged: its matrix {why}")))?;
-            if sink.loader.keeps_report_only {
-                sink.results.matrices.push(matrix);
-            } else {
-                sink.notes.add("it holds a matrix, which only ferry report shows".into());
-            }
-        }
+        run_to_tables(run, &sink.source).into_iter().try_for_each(|table| sink.add_table(table))?;
+    }
+    sink.results.skipped.extend(skipped_cases(&record));
+    sink.results.unfinished.extend(record.is_unfinished().then(|| sink.source.clone()));
+    sink.results.expectations.extend(record.expectations.iter().map(ExpectationCheck::sanitized));
+    for raw_copy in &record.raw_copies {
+        raw_copy.curves.iter().flat_map(|curve| &curve.rows).try_for_each(|_| sink.count_row())?;
+        sink.results.raw_copies.extend(raw_copy::to_tables(raw_copy, &sink.source));
+        sink.check_table_limit(sink.results.raw_copies.len())?;
+    }
+    if sink.loader.keeps_report_only {
+        sink.results.stress_tests.extend(record.stress_tests);
+        sink.results.matrices.extend(record.matrices);
+        return Ok(());
+    }
+    let raw_copies = record.raw_copies.iter().filter(|_| record.runs.is_empty()).map(|_| "floors");
+    let stress_tests = record.stress_tests.iter().map(|stress_test| {
+        if stress_test.has_failed() { "a hunt for corruption that FAILED" } else { "a hunt for corruption" }
+    });
+    for what in raw_copies.chain(stress_tests).chain(record.matrices.iter().map(|_| "a matrix")) {
+        sink.note_other_results(format!("it holds {what}, which only ferry report shows"));
     }
     Ok(())
 }
@@ -115,7 +114,7 @@ impl ResultSet {
     /// Converts a record in memory, as if it had been loaded from a file called `name`. It is not validated.
     pub fn from_record(record: &Record, name: &str) -> Self {
         let source = sanitize(name).into();
-        let tables = record.runs.iter().map(|run| run_to_table(run, &source)).collect();
+        let tables = record.runs.iter().flat_map(|run| run_to_tables(run, &source)).collect();
         let (stress_tests, matrices) = (record.stress_tests.clone(), record.matrices.clone());
         let raw_copies = record.raw_copies.iter().flat_map(|raw_copy| raw_copy::to_tables(raw_copy, &source)).collect();
         let (skipped, expectations) = (skipped_cases(record).collect(), record.expectations.clone());
@@ -124,7 +123,17 @@ impl ResultSet {
     }
 }
 
-/// Checks that a run has ascending sizes, and plausible values in the unit of its benchmark.
+fn validate(record: &Record) -> Result<(), String> {
+    for (number, run) in (1..).zip(&record.runs) {
+        validate_run(run).map_err(|why| format!("run {number} {why}"))?;
+    }
+    record.raw_copies.iter().try_for_each(raw_copy::validate).map_err(|why| format!("a floor {why}"))?;
+    record.stress_tests.iter().try_for_each(|test| test.validate()).map_err(|why| format!("its hunt {why}"))?;
+    record.matrices.iter().try_for_each(Matrix::validate).map_err(|why| format!("its matrix {why}"))
+}
+
+/// Checks that a run has ascending sizes, well-formed metrics and parameters, and a plausible value of every metric in
+/// every row.
 fn validate_run(run: &Run) -> Result<(), String> {
     if run.options.percentiles.len() > MAX_PERCENTILES {
         return Err(format!("has more than {MAX_PERCENTILES} percentiles"));
@@ -132,9 +141,26 @@ fn validate_run(run: &Run) -> Result<(), String> {
     if !run.rows.is_sorted_by(|first, second| first.size < second.size) {
         return Err("has sizes that do not ascend".into());
     }
-    let invalid =
-        run.rows.iter().find(|row| row.unit.to_string() != run.benchmark.unit() || !is_valid_value(row.value));
-    invalid.map_or(Ok(()), |row| {
-        Err(format!("gives {:?} {} as its {} at {} B", row.value, row.unit, run.benchmark, row.size))
-    })
+    let metrics = table_metrics(run);
+    let keys = || metrics.iter().map(|metric| &*metric.key);
+    if !(1..=MAX_METRICS).contains(&metrics.len()) || !keys().all_unique() {
+        return Err(format!("must have between 1 and {MAX_METRICS} metrics, each with a key of its own"));
+    }
+    if let Some(key) = keys().chain(run.params.keys().map(String::as_str)).find(|key| !is_valid_key(key)) {
+        return Err(format!(
+            "has a key that is not a lowercase letter and up to 39 more letters, digits or underscores: '{key}'"
+        ));
+    }
+    if params_text(run).chars().count() > MAX_TEXT_CHARS {
+        return Err(format!("has params of more than {MAX_TEXT_CHARS} characters"));
+    }
+    for row in &run.rows {
+        if row.unit != metrics[0].unit || !is_valid_value(row.value) {
+            return Err(format!("gives {:?} {} as its {} at {} B", row.value, row.unit, run.benchmark, row.size));
+        }
+        if let Some(metric) = metrics[1..].iter().find(|metric| !row.metric(metric).is_some_and(is_valid_value)) {
+            return Err(format!("has no plausible {} at {} B", metric.key, row.size));
+        }
+    }
+    Ok(())
 }

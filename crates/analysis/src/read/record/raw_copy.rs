@@ -10,6 +10,7 @@ use ferrybench_record::text::sanitize;
 use itertools::Itertools;
 
 use super::runs::{machine_facts, sanitize_facts};
+use crate::subject::Subject;
 use crate::table::{DataPoint, Fact, InputFormat, PointDetail, ResultTable, RunStatus};
 
 /// The transport name that raw copy tables are given.
@@ -24,7 +25,8 @@ pub(super) fn validate(raw_copy: &RawCopyRecord) -> Result<(), String> {
 }
 
 pub(super) fn to_tables(raw_copy: &RawCopyRecord, source: &Arc<str>) -> Vec<ResultTable> {
-    let groups = raw_copy.curves.iter().into_group_map_by(|curve| (curve.benchmark, &curve.buffer_num));
+    let curves = raw_copy.curves.iter().filter(|curve| curve.benchmark.is_pt2pt());
+    let groups = curves.into_group_map_by(|curve| (curve.benchmark, &curve.buffer_num));
     let table = |((benchmark, buffer_num), curves): ((Benchmark, &String), Vec<&RawCopyCurve>)| {
         let settings = [
             (Fact::Started, raw_copy.started.clone()),
@@ -49,7 +51,7 @@ pub(super) fn to_tables(raw_copy: &RawCopyRecord, source: &Arc<str>) -> Vec<Resu
                 .collect(),
             decimals: 4,
             points: best(benchmark, &curves),
-            ..ResultTable::new(source, InputFormat::Record, benchmark)
+            ..ResultTable::new(source, InputFormat::Record, Subject::pt2pt(benchmark))
         }
     };
     groups.into_iter().sorted_by_key(|(key, _)| *key).map(table).collect()

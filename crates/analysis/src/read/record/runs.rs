@@ -12,6 +12,7 @@ use itertools::Itertools;
 
 use crate::read::checked_line_rate;
 use crate::result_set::SkippedCase;
+use crate::subject::Subject;
 use crate::table::{DataPoint, Fact, Facts, InputFormat, PointDetail, ResultTable, RunStatus};
 
 /// Returns the suite cases that produced no run. They are attributed to the host of the record's first run.
@@ -27,7 +28,33 @@ pub(super) fn skipped_cases(record: &Record) -> impl Iterator<Item = SkippedCase
     })
 }
 
-pub(super) fn run_to_table(run: &Run, source: &Arc<str>) -> ResultTable {
+/// Returns a table for each metric of the run. A pt2pt run has only one: the message rate of `mbw_mr` follows from its
+/// bandwidth, so it is a column of that table.
+pub(super) fn run_to_tables(run: &Run, source: &Arc<str>) -> Vec<ResultTable> {
+    let table = |(index, metric): (usize, &Metric)| {
+        let subject = Subject { benchmark: run.benchmark, params: params_text(run), metric: metric.clone() };
+        let value = |row: &RowRecord| if index == 0 { Some(row.value) } else { row.metric(metric) };
+        let points = run.rows.iter().filter_map(|row| Some(row_to_point(run, row, value(row)?))).collect();
+        ResultTable { is_further_metric: index > 0, points, ..empty_table(run, subject, source) }
+    };
+    table_metrics(run).iter().enumerate().map(table).collect()
+}
+
+/// Returns the metrics of a run that get a table.
+pub(super) fn table_metrics(run: &Run) -> &[Metric] {
+    run.benchmark.pt2pt_metrics().get(..1).unwrap_or(&run.metrics)
+}
+
+/// Formats the parameters as `key=value` words. A value that is not one plain word is quoted.
+pub(super) fn params_text(run: &Run) -> String {
+    let words = run.params.iter().map(|(key, value)| match value.chars().all(|c| c.is_ascii_graphic() && c != '"') {
+        true => format!("{key}={value}"),
+        false => format!("{key}={value:?}"),
+    });
+    sanitize_untruncated(&{ words }.join(" "))
+}
+
+fn empty_table(run: &Run, subject: Subject, source: &Arc<str>) -> ResultTable {
     let not_a_result = run.notes.not_a_result();
     let status = match (&not_a_result, run.complete) {
         (Some(_), _) => RunStatus::NotAResult,
@@ -52,13 +79,13 @@ pub(super) fn run_to_table(run: &Run, source: &Arc<str>) -> ResultTable {
         notes: remarks.map(|text| sanitize(&text)).collect(),
         // Two decimal places, as in the printed table, would round a very low latency by several percent.
         decimals: 4,
-        points: run.rows.iter().map(|row| row_to_point(run, row)).collect(),
-        ..ResultTable::new(source, InputFormat::Record, run.benchmark)
+
+        ..ResultTable::new(source, InputFormat::Record, subject)
     }
 }
 
 /// Converts one row. The paths and the iteration count of the first pair represent all pairs.
-fn row_to_point(run: &Run, row: &RowRecord) -> DataPoint {
+fn row_to_point(run: &Run, row: &RowRecord, value: f64) -> DataPoint {
     let percentile = |percent| Some(run.percentile(row, percent)).filter(|&value| is_valid_value(value));
     let detail = row.pairs.first().map(|pair| PointDetail {
         paths: pair.paths.each_ref().map(|path| Some(sanitize(&path.transport))),
@@ -72,12 +99,7 @@ fn row_to_point(run: &Run, row: &RowRecord) -> DataPoint {
             .collect(),
         deciles: percentile(10.0).zip(percentile(90.0)).map(<[_; 2]>::from),
     });
-    DataPoint {
-        size: row.size,
-        value: row.value,
-        passed: Some(row.verification.passed()),
-        detail: detail.map(Box::new),
-    }
+    DataPoint { size: row.size, value, passed: Some(row.verification.passed()), detail: detail.map(Box::new) }
 }
 
 /// Returns the facts about the hosts, CPUs, GPUs and NICs of the ranks. An unknown fact is an empty string.

@@ -263,7 +263,9 @@ fn small_messages_are_not_compared_with_the_line_rate() {
 #[test]
 fn the_printed_table_the_record_and_the_report_have_the_same_findings() {
     let text = bw_record(saturating_at(6000.0), set_line_rate);
-    let run = &serde_json::from_str::<Record>(&text).unwrap().runs[0];
+    let mut record: Record = serde_json::from_str(&text).unwrap();
+    ferrybench_record::migrate::upgrade(&mut record);
+    let run = &record.runs[0];
     let rows = run.rows.iter().map(|row| osu_table::row(run, row, false));
     let lines = osu_table::header_lines(run, &[])
         .into_iter()

@@ -1,0 +1,81 @@
+//! What a table measures: one metric of one benchmark with one set of parameters. Results of different subjects are
+//! never pooled, compared with each other or drawn in one chart.
+
+use std::fmt;
+
+use ferrybench_record::{Benchmark, Metric, buffer_pair, is_valid_key};
+use itertools::Itertools;
+
+/// One metric of one benchmark with one set of parameters, such as the bus bandwidth of an allreduce that sums floats.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Subject {
+    /// The benchmark that ran.
+    pub benchmark: Benchmark,
+    /// The parameters as in `datatype=float op=sum`, sorted by key. It is empty if there are none.
+    pub params: String,
+    /// The metric, which gives the unit of the values and the direction in which they improve.
+    pub metric: Metric,
+}
+
+/// The words by which a user selects subjects, such as `bw` or `allreduce busbw op=sum`.
+#[derive(Clone)]
+pub struct SubjectPattern {
+    pub(crate) benchmark: Benchmark,
+    /// The key of the metric. A pt2pt benchmark has only one, so it is not named.
+    metric: Option<String>,
+    /// The `key=value` words that must be among the subject's parameters.
+    params: Vec<String>,
+}
+
+impl Subject {
+    /// Returns the subject of a pt2pt benchmark.
+    pub fn pt2pt(benchmark: Benchmark) -> Self {
+        Self { benchmark, params: String::new(), metric: benchmark.pair_metric().clone() }
+    }
+
+    /// Returns the key of the metric, unless the benchmark implies it.
+    pub fn metric_key(&self) -> Option<&str> {
+        (!self.benchmark.is_pt2pt()).then_some(&self.metric.key)
+    }
+
+    /// Returns the heading of the subject in reports.
+    pub fn title(&self) -> String {
+        self.qualify(self.benchmark.title())
+    }
+
+    fn qualify(&self, name: &str) -> String {
+        [name, self.metric_key().unwrap_or_default(), &self.params].iter().filter(|word| !word.is_empty()).join(" ")
+    }
+}
+
+impl fmt::Display for Subject {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str(&self.qualify(self.benchmark.name()))
+    }
+}
+
+impl SubjectPattern {
+    /// Removes the words of a pattern from `words`, and leaves the others, such as the buffers. A benchmark that is not
+    /// pt2pt must be followed by a metric, so that a misspelled name is not taken for a new benchmark.
+    pub fn extract(words: &mut Vec<&str>) -> Option<Self> {
+        let params = words.extract_if(.., |word| word.contains('=')).map(Into::into).collect();
+        if let Some((at, benchmark)) = words.iter().enumerate().find_map(|(at, word)| Some((at, word.parse().ok()?))) {
+            words.remove(at);
+            return Some(Self { benchmark, metric: None, params });
+        }
+        let names = words.extract_if(.., |word| !buffer_pair::is_buffer_word(word));
+        let (benchmark, metric) = names.map(str::to_lowercase).next_tuple()?;
+        Some(Self {
+            benchmark: benchmark.try_into().ok()?,
+            metric: Some(is_valid_key(&metric).then_some(metric)?),
+            params,
+        })
+    }
+
+    /// Returns whether the subject has the benchmark, the metric and all parameters of the pattern.
+    pub fn matches(&self, subject: &Subject) -> bool {
+        subject.benchmark == self.benchmark
+            && subject.metric_key() == self.metric.as_deref()
+            && self.params.iter().all(|wanted| subject.params.split(' ').any(|param| param == wanted))
+    }
+}
