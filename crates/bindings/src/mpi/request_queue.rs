@@ -103,8 +103,8 @@ impl RequestQueue {
         Ok(
             #[inline(always)]
             move || match sends {
-                // SAFETY: the range is inside the buffer, which outlives the call.
                 true => {
+                    // SAFETY: the range is inside the buffer, which outlives the call.
                     world.call(calls::SEND, || unsafe { (mpi.MPI_Send)(address, count, datatype, peer, TAG, comm) })
                 }
                 // SAFETY: the range is inside the buffer, which outlives the call, and `statuses` is never empty.

@@ -313,7 +313,7 @@ impl<'a> SendBatch<'a> {
 
 impl Sge<'_> {
     #[inline]
-    fn to_raw(&self) -> ibv_sge {
+    fn to_raw(self) -> ibv_sge {
         let (addr, length) = (self.region.buffer.range(self.offset, self.len).address(), self.len.try_into());
         ibv_sge { addr, length: length.expect("a request is shorter than 4 GiB"), lkey: self.region.local_key }
     }

@@ -14,8 +14,9 @@ const PAUSE: Duration = Duration::from_micros(20);
 /// The maximum delay before an enqueued copy starts. It is much longer than a check takes, so a check that does not
 /// wait for the copy sees wrong bytes.
 const MAX_DELAY_MICROSECONDS: u64 = 600;
-/// The number of bytes that a copy transfers in one step.
+/// The number of bytes that a copy transfers in one step, unless the message is longer than [`MAX_CHUNKS`] of these.
 const CHUNK_BYTES: u64 = 24 << 10;
+const MAX_CHUNKS: u64 = 16;
 
 pub(crate) const DEFAULT_STREAM: usize = 0;
 
@@ -156,8 +157,8 @@ pub(crate) struct CopyBatch {
 /// Returns an operation that starts after a random delay, and copies the messages in chunks in random order.
 pub(crate) fn copy(copies: CopyBatch) -> Operation {
     let CopyBatch { dst, src, len, count, dst_stride, src_stride } = copies;
-    let start = random_start_time();
-    let offsets = move |message| (0..len).step_by(CHUNK_BYTES as usize).map(move |at| (message, at));
+    let (start, chunk_bytes) = (random_start_time(), CHUNK_BYTES.max(len.div_ceil(MAX_CHUNKS)));
+    let offsets = move |message| (0..len).step_by(chunk_bytes as usize).map(move |at| (message, at));
     let mut chunks: Vec<(u64, u64)> = (0..count).flat_map(offsets).collect();
     fastrand::shuffle(&mut chunks);
     Box::new(move |memory| {
@@ -167,7 +168,7 @@ pub(crate) fn copy(copies: CopyBatch) -> Operation {
         let Some((message, at)) = chunks.pop() else {
             return Ok(Step::Done);
         };
-        memory.copy(dst + message * dst_stride + at, src + message * src_stride + at, CHUNK_BYTES.min(len - at))?;
+        memory.copy(dst + message * dst_stride + at, src + message * src_stride + at, chunk_bytes.min(len - at))?;
         Ok(Step::Advanced)
     })
 }
