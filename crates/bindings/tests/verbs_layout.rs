@@ -7,7 +7,7 @@ use std::process::Command;
 use ferrybench_bindings::verbs::abi::{CONSTANTS, Extent, LAYOUTS};
 
 #[test]
-#[ignore = "needs infiniband/verbs.h; scripts/test runs it"]
+#[ignore = "needs infiniband/verbs.h; scripts/test-environments runs it"]
 fn headers_agree_with_every_size_offset_and_constant() {
     let mut program = String::from("#include <stddef.h>\n#include <infiniband/verbs.h>\n");
     let mut require = |claim: String| writeln!(program, "_Static_assert({claim}, \"\");").unwrap();
