@@ -11,7 +11,6 @@ use ferrybench_report::tables::osu_table;
 use crate::cli::{BenchmarkArgs, BenchmarkJob, osu_syntax};
 
 pub(crate) const VERSION: &str = env!("CARGO_PKG_VERSION");
-pub(crate) const ALL: [Benchmark; 5] = Benchmark::PT2PT;
 const EXIT_CODES: &str = "Exit codes: 0 success; 1 a check failed (corrupted data, a regression or an anomaly); \
                           2 bad usage or unreadable input; 3 not supported on this machine; \
                           4 the run aborted (a rank died, a timeout expired or a driver failed).";

@@ -48,12 +48,13 @@ pub(crate) fn parse(mut args: Vec<OsString>) -> Result<Invocation, clap::Error> 
 
 /// Returns the names of the OSU programs that ferrybench replaces.
 pub(crate) fn osu_names() -> Vec<String> {
-    benchmarks::ALL.map(|benchmark| format!("osu_{benchmark}")).into()
+    benchmarks::all().map(|benchmark| format!("osu_{benchmark}")).collect()
 }
 
 /// Returns the clap definition of every installed program, for man pages and shell completions.
 pub(crate) fn programs() -> Vec<Command> {
-    let benchmarks = benchmarks::ALL.map(|benchmark| benchmarks::command(benchmark).name(format!("ferry_{benchmark}")));
+    let benchmarks =
+        Benchmark::PT2PT.map(|benchmark| benchmarks::command(benchmark).name(format!("ferry_{benchmark}")));
     [ferry_command()].into_iter().chain(benchmarks).collect()
 }
 
@@ -76,7 +77,7 @@ fn ferry_command() -> Command {
     command
         .after_help(format!("{exit_codes}\n\n{}", examples::FERRY))
         .about(env!("CARGO_PKG_DESCRIPTION"))
-        .subcommands(benchmarks::ALL.map(benchmarks::command))
+        .subcommands(benchmarks::all().map(benchmarks::command))
         .arg_required_else_help(true)
 }
 
@@ -85,5 +86,20 @@ mod tests {
     #[test]
     fn clap_definitions_are_consistent() {
         crate::commands::dispatch::ferry_command().debug_assert();
+    }
+
+    #[test]
+    fn the_help_of_every_command_ends_with_examples_that_parse() {
+        let ferry = super::ferry_command();
+        for command in ferry.get_subcommands().chain([&ferry]) {
+            let help = command.get_after_help().unwrap().to_string();
+            let examples = help.split_once("Examples:\n").unwrap().1.lines().filter(|line| !line.starts_with("  #"));
+            assert!((2..=3).contains(&examples.clone().count()), "{help}");
+            for example in examples.filter_map(|line| line.split_once("ferry ")) {
+                let args = shlex::split(example.1).unwrap().into_iter().take_while(|arg| arg != ">" && arg != "&&");
+                let error = super::parse(args.map(Into::into).collect()).err().filter(clap::Error::use_stderr);
+                assert!(error.is_none(), "{}: {error:?}", example.1);
+            }
+        }
     }
 }

@@ -6,6 +6,7 @@ mod existing_output;
 mod explain;
 mod generate;
 mod limits;
+mod links;
 mod matrix;
 mod suite;
 mod tune;
