@@ -22,7 +22,6 @@ mod transports;
 
 pub use endpoint::{Endpoint, Region, Request};
 pub use error::{Error, Rejection, RejectionCause, Result};
-pub use fabric::PROBE_FAILED_PREFIX;
 pub use fault::{Fault, FaultKind};
 pub use link::{Direction, Exchange, Route};
 pub use pair_setup::BufferSpec;

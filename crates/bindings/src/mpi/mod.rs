@@ -8,7 +8,6 @@ mod calls;
 mod library;
 mod request_queue;
 mod variables;
-pub mod watch;
 mod world;
 
 pub use self::request_queue::{Datatype, RequestQueue};

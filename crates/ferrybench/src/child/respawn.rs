@@ -1,27 +1,37 @@
 //! Starts this program again as a child process, so that a run gets new processes and cannot crash its supervisor.
 //!
-//! Such a run is called a child run. An environment variable marks its processes.
+//! An environment variable marks the processes of such a run.
 
 use std::ffi::{OsStr, OsString};
-use std::process::{Child, Command, Stdio};
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::process::{self, Command};
 use std::{env, io};
 
 use rustix::process::{Signal, set_parent_process_death_signal};
 
-use super::journal::Journal;
-use crate::shutdown::failure::{Exit, Failure};
+use crate::shutdown::Failure;
 
 /// The variable that marks a child run. Its value is the path of the run's journal, or empty if the run has none.
 const CHILD_RUN_VARIABLE: &str = "FERRY_INTERNAL_FRESH";
 
-/// Returns whether this process is a rank of a child run.
+/// Returns whether this process is a rank of a child run, or of a worker that no launcher has started.
 pub(crate) fn is_child_run() -> bool {
     env::var_os(CHILD_RUN_VARIABLE).is_some()
 }
 
+pub(super) fn journal_path() -> Option<OsString> {
+    env::var_os(CHILD_RUN_VARIABLE).filter(|path| !path.is_empty())
+}
+
+/// Makes the process of `command` send its events to `journal`.
+pub(super) fn pass_journal(command: &mut Command, journal: &File) {
+    command.env(CHILD_RUN_VARIABLE, format!("/proc/{}/fd/{}", process::id(), journal.as_raw_fd()));
+}
+
 /// Asks the kernel to kill this process when its parent exits, so that a child run cannot outlive its supervisor.
-pub(crate) fn exit_with_parent() -> io::Result<()> {
-    Ok(set_parent_process_death_signal(Some(Signal::KILL))?)
+pub(crate) fn exit_with_parent() -> Result<(), Failure> {
+    set_parent_process_death_signal(Some(Signal::KILL)).map_err(|error| spawn_failure(error.into()))
 }
 
 /// Returns a command that runs this program with `args` as a child run.
@@ -32,28 +42,10 @@ pub(crate) fn child_command(args: impl IntoIterator<Item = impl AsRef<OsStr>>) -
 }
 
 /// Returns whether `command` was made by [`child_command`].
-pub(crate) fn is_child_command(command: &Command) -> bool {
+pub(super) fn is_child_command(command: &Command) -> bool {
     command.get_envs().any(|(name, _)| name == CHILD_RUN_VARIABLE)
 }
 
-/// Formats each option that has a value as `--name=value`.
-pub(crate) fn option_args(
-    options: impl Iterator<Item = (&'static str, Option<String>)>,
-) -> impl Iterator<Item = OsString> {
-    options.filter_map(|(name, value)| Some(format!("--{name}={}", value?).into()))
-}
-
-/// Opens the journal of this child run, and makes this process exit with its supervisor. Only rank 0 calls it.
-pub(crate) fn open_journal() -> io::Result<Journal> {
-    exit_with_parent()?;
-    Journal::open(env::var_os(CHILD_RUN_VARIABLE).unwrap_or_default().as_ref())
-}
-
 pub(crate) fn spawn_failure(error: io::Error) -> Failure {
-    Failure::new(Exit::RuntimeError, format!("cannot start a run: {error}"))
-}
-
-/// Starts `command` as a child run. `journal_path` is empty for a rank that writes no journal.
-pub(crate) fn spawn(mut command: Command, journal_path: &str, [stdout, stderr]: [Stdio; 2]) -> io::Result<Child> {
-    command.env(CHILD_RUN_VARIABLE, journal_path).stdout(stdout).stderr(stderr).spawn()
+    Failure::runtime(format!("cannot start a run: {error}"))
 }

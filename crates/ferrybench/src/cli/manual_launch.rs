@@ -9,14 +9,14 @@ use ferrybench_bootstrap::{ManualRole, TOKEN_VARIABLE, Token};
 use itertools::Itertools;
 
 use super::values;
-use crate::shutdown::failure::note;
+use crate::shutdown::note;
 
 const HEADING: &str = "Starting two ranks by hand, without a launcher";
 /// The options that are left out of the command for rank 1. Each takes a value.
 const LISTENER_ONLY_OPTIONS: [&str; 5] = ["--listen", "--token", "--json", "--csv", "--expect"];
 
 /// The options for starting two ranks by hand.
-#[derive(Default, clap::Args)]
+#[derive(Clone, Default, clap::Args)]
 #[group(skip)]
 pub(crate) struct ManualLaunchArgs {
     /// Run as rank 0, and wait for rank 1 on this address

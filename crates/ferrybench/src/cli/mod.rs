@@ -5,6 +5,7 @@ mod benchmark_args;
 pub(crate) mod fault;
 pub(crate) mod job;
 pub(crate) mod manual_launch;
+mod named_option;
 mod network_args;
 pub(crate) mod osu_name;
 pub(crate) mod osu_syntax;
@@ -14,6 +15,8 @@ pub(crate) mod values;
 
 pub(crate) use self::benchmark_args::{BenchmarkArgs, OUTPUT_HEADING};
 pub(crate) use self::job::{BenchmarkJob, VARIED_WINDOWS};
+pub(crate) use self::manual_launch::ManualLaunchArgs;
+pub(crate) use self::named_option::{NamedOption, option, to_args};
 pub(crate) use self::network_args::{MPI_LIBRARY, NetworkArgs};
 pub(crate) use self::rank_rule::RankRule;
-pub(crate) use self::transport_args::{PLACEMENT_HEADING, TransportArgs};
+pub(crate) use self::transport_args::{PLACEMENT_HEADING, StagingArgs, TransportArgs};

@@ -10,6 +10,7 @@ use ferrybench_record::profile::Profile;
 use ferrybench_transport::{GdrcopyThresholds, TransportSettings};
 use itertools::Itertools;
 
+use super::named_option::{NamedOption, option};
 use super::values;
 
 const TUNING_HEADING: &str = "Tuning";
@@ -92,50 +93,49 @@ impl NetworkArgs {
     }
 
     /// Returns the options that must be equal on all ranks, as long names and values.
-    pub(crate) fn shared_options(&self) -> [(&'static str, Option<String>); 9] {
+    pub(crate) fn shared_options(&self) -> [NamedOption; 9] {
         [
-            ("kernel-limit", self.kernel_limit.map(|limit| limit.to_string())),
-            ("ring-limit", self.ring_limit.map(|limit| limit.to_string())),
+            option("kernel-limit", self.kernel_limit),
+            option("ring-limit", self.ring_limit),
             ("nic", self.nic.as_ref().map(|names| names.join(","))),
-            ("gid-index", self.gid_index.map(|index| index.to_string())),
-            ("traffic-class", self.traffic_class.map(|class| class.to_string())),
-            ("service-level", self.service_level.map(|level| level.to_string())),
+            option("gid-index", self.gid_index),
+            option("traffic-class", self.traffic_class),
+            option("service-level", self.service_level),
             ("relaxed-ordering", self.relaxed_ordering.clone()),
-            ("gdr-limit", self.gdr_limit.map(|limit| limit.to_string())),
-            ("gdrcopy-limit", self.gdrcopy_limit.map(|limits| limits.to_string())),
+            option("gdr-limit", self.gdr_limit),
+            option("gdrcopy-limit", self.gdrcopy_limit),
         ]
     }
 
     /// Returns the profile's settings as one option. They must be equal on all ranks, although the file's path may
     /// differ.
-    pub(crate) fn profile_option(&self) -> (&'static str, Option<String>) {
-        let set = |profile: &Profile| {
-            profile
-                .settings
-                .by_key()
-                .into_iter()
-                .filter_map(|(name, bytes)| Some(format!("{name} {}", bytes?)))
-                .join(", ")
-        };
-        ("profile", self.profile.as_ref().map(|(_, profile)| set(profile)))
+    pub(crate) fn profile_option(&self) -> NamedOption {
+        let describe = |(name, bytes): (&str, Option<usize>)| Some(format!("{name} {}", bytes?));
+        let settings = self.profile.as_ref().map(|(_, profile)| profile.settings.by_key());
+        ("profile", settings.map(|settings| settings.into_iter().filter_map(describe).join(", ")))
     }
 
     /// Returns the options that name files, as long names and paths. The paths may differ between nodes.
-    pub(crate) fn file_options(&self) -> impl Iterator<Item = (&'static str, &PathBuf)> {
+    fn file_options(&self) -> impl Iterator<Item = (&'static str, &PathBuf)> {
         let profile = self.profile.as_ref().map(|(path, _)| path);
-        let file_options = [
-            ("gdrcopy-library", self.gdrcopy_library.as_ref()),
-            (MPI_LIBRARY, self.mpi_library.as_ref()),
-            ("profile", profile),
-        ];
-        file_options.into_iter().filter_map(|(name, path)| Some((name, path?)))
+        let paths = [self.gdrcopy_library.as_ref(), self.mpi_library.as_ref(), profile];
+        ["gdrcopy-library", MPI_LIBRARY, "profile"]
+            .into_iter()
+            .zip(paths)
+            .filter_map(|(name, path)| Some((name, path?)))
+    }
+
+    /// Returns the options that name files as text, for the request of a worker. Fails if a path is not UTF-8.
+    pub(crate) fn files_as_text(&self) -> Result<Vec<NamedOption>, String> {
+        let text =
+            |name, path: &PathBuf| path.to_str().map(String::from).ok_or(format!("the path of --{name} is not UTF-8"));
+        self.file_options().map(|(name, path)| Ok((name, Some(text(name, path)?)))).collect()
     }
 
     /// Returns the options that name files as arguments for a child run. `--mpi-library` is included only if `is_mpi`.
     pub(crate) fn file_args(&self, is_mpi: bool) -> impl Iterator<Item = OsString> {
-        self.file_options()
-            .filter(move |&(name, _)| is_mpi || name != MPI_LIBRARY)
-            .flat_map(|(name, path)| [format!("--{name}").into(), path.into()])
+        let files = self.file_options().filter(move |&(name, _)| is_mpi || name != MPI_LIBRARY);
+        files.flat_map(|(name, path)| [format!("--{name}").into(), path.into()])
     }
 }
 

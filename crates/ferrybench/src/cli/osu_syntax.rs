@@ -2,25 +2,7 @@
 
 use std::ffi::OsString;
 
-/// The long options of OSU that ferrybench supports. Only OSU's options may be abbreviated, so that a new ferrybench
-/// option can never make an abbreviation in a user's script ambiguous.
-const SUPPORTED: [&str; 15] = [
-    "message-size",
-    "iterations",
-    "warmup",
-    "window-size",
-    "buffer-num",
-    "validation",
-    "validation-warmup",
-    "tail-lat",
-    "accelerator",
-    "type",
-    "num-pairs",
-    "print-rate",
-    "vary-window",
-    "help",
-    "version",
-];
+use super::BenchmarkArgs;
 
 /// The OSU options that ferrybench does not support: the short name, the long name, and the reason or an alternative.
 const UNSUPPORTED: [(char, &str, &str); 7] = [
@@ -69,11 +51,14 @@ fn long_name(arg: &str) -> Option<&str> {
     arg.strip_prefix("--")?.split('=').next().filter(|name| !name.is_empty())
 }
 
-/// Expands `arg` if it is an unambiguous abbreviation of an OSU long option.
+/// Expands `arg` if it is an unambiguous abbreviation of an OSU long option. Those are the options that also have a
+/// short name. No others may be abbreviated, so that a new option cannot make an abbreviation in a script ambiguous.
 fn expand_abbreviation(arg: &str) -> String {
     let Some(prefix) = long_name(arg) else { return arg.into() };
-    let mut names =
-        SUPPORTED.into_iter().chain(UNSUPPORTED.map(|(_, name, _)| name)).filter(|name| name.starts_with(prefix));
+    let command = <BenchmarkArgs as clap::Args>::augment_args(clap::Command::default());
+    let supported = command.get_arguments().filter_map(|option| option.get_short().and(option.get_long()));
+    let names = supported.chain(["help", "version"]).chain(UNSUPPORTED.map(|(_, name, _)| name));
+    let mut names = names.filter(|name| name.starts_with(prefix));
     match (names.next(), names.next()) {
         (Some(name), None) => arg.replacen(prefix, name, 1),
         _ => arg.into(),

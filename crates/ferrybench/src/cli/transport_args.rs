@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use ferrybench_harness::{BufferLocation, HostMemory, PlacementSpec, Plan};
-use ferrybench_transport::{Fault, HostLink, MPI, TransportSettings};
+use ferrybench_transport::{AUTO, Fault, HostLink, MPI, TransportSettings};
 
 use super::network_args::NetworkArgs;
 use super::values::{DEFAULT_TIMEOUT, PerRank, named};
@@ -19,16 +19,8 @@ pub(crate) struct TransportArgs {
     /// Transport that moves the data [default: FERRY_TRANSPORT if set; otherwise auto, or mpi when called as osu_*]
     #[arg(long, value_name = "NAME", ignore_case = true, value_parser = values::transport(), help_heading = TRANSPORT_HEADING)]
     transport: Option<String>,
-    /// Pipeline chunk size of the staged transport [default: 2M]
-    #[arg(long, value_name = "BYTES", value_parser = values::chunk, help_heading = TRANSPORT_HEADING)]
-    chunk: Option<usize>,
-    /// Host-to-host link that the staged transport sends its chunks over [default: the first that works]
-    #[arg(long, value_name = "NAME", ignore_case = true)]
-    #[arg(value_parser = named::<HostLink>(), help_heading = TRANSPORT_HEADING)]
-    link: Option<HostLink>,
-    /// Memory type of host (H) buffers [default: pinned; with mpi pageable, as in OSU]
-    #[arg(long, value_name = "KIND", ignore_case = true, value_parser = named::<HostMemory>(), help_heading = TRANSPORT_HEADING)]
-    host_memory: Option<HostMemory>,
+    #[command(flatten, next_help_heading = TRANSPORT_HEADING)]
+    staging: StagingArgs,
     /// Abort after this many seconds without progress
     #[arg(long, value_name = "SECONDS", default_value = DEFAULT_TIMEOUT.as_secs().to_string())]
     #[arg(value_parser = values::seconds, help_heading = TRANSPORT_HEADING)]
@@ -45,6 +37,35 @@ pub(crate) struct TransportArgs {
     cpus: Option<PerRank>,
 }
 
+/// The options for host memory and for staging through it, which `ferry verify` has too.
+#[derive(clap::Args)]
+#[group(skip)]
+pub(crate) struct StagingArgs {
+    /// Pipeline chunk size of the staged transport [default: 2M]
+    #[arg(long, value_name = "BYTES", value_parser = values::chunk)]
+    pub(crate) chunk: Option<usize>,
+    /// Host-to-host link that the staged transport sends its chunks over [default: the first that works]
+    #[arg(long, value_name = "NAME", ignore_case = true, value_parser = named::<HostLink>())]
+    pub(crate) link: Option<HostLink>,
+    /// Memory type of host (H) buffers [default: pinned; with mpi pageable, as in OSU]
+    #[arg(long, value_name = "KIND", ignore_case = true, value_parser = named::<HostMemory>())]
+    pub(crate) host_memory: Option<HostMemory>,
+}
+
+impl StagingArgs {
+    /// Returns the default placement and the settings for `transport`.
+    pub(crate) fn resolve(
+        &self,
+        buffers: [BufferLocation; 2],
+        transport: String,
+        network: &NetworkArgs,
+    ) -> (PlacementSpec, TransportSettings) {
+        let placement = PlacementSpec::new(buffers, self.host_memory.unwrap_or(HostMemory::default_for(&transport)));
+        let tuned = network.settings();
+        (placement, TransportSettings { transport, chunk: self.chunk.unwrap_or(tuned.chunk), link: self.link, ..tuned })
+    }
+}
+
 impl TransportArgs {
     /// Returns the placement and the transport settings, with defaults applied. Fails if `FERRY_TRANSPORT` is needed
     /// and names no transport.
@@ -54,26 +75,10 @@ impl TransportArgs {
         network: &NetworkArgs,
     ) -> Result<(PlacementSpec, TransportSettings), String> {
         let transport = self.transport.clone().map_or_else(values::transport_from_env, |name| Ok(Some(name)))?;
-        let transport =
-            transport.or(osu_name::get().map(|_| MPI.into())).unwrap_or(TransportSettings::default().transport);
-        let host_memory = self.host_memory.unwrap_or(HostMemory::default_for(&transport));
-        let tuned = network.settings();
-        Ok((
-            PlacementSpec {
-                buffers,
-                host_memory,
-                gpus: self.gpus.clone(),
-                cpus: self.cpus.clone(),
-                require: Vec::new(),
-            },
-            TransportSettings {
-                transport,
-                chunk: self.chunk.unwrap_or(tuned.chunk),
-                link: self.link,
-                fault: self.inject,
-                ..tuned
-            },
-        ))
+        let transport = transport.unwrap_or(if osu_name::get().is_some() { MPI } else { AUTO }.into());
+        let (placement, settings) = self.staging.resolve(buffers, transport, network);
+        let placement = PlacementSpec { gpus: self.gpus.clone(), cpus: self.cpus.clone(), ..placement };
+        Ok((placement, TransportSettings { fault: self.inject, ..settings }))
     }
 
     /// Returns the number of ranks, from `requested` or from the length of `--gpus` or `--cpus`. Fails if they

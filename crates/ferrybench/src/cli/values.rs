@@ -10,7 +10,7 @@ use ferrybench_bindings::mpi::Datatype;
 use ferrybench_harness::{BufferLocation, Plan};
 use ferrybench_record::text::parse_size;
 use ferrybench_record::{Benchmark, buffer_pair};
-use ferrybench_transport::{GdrcopyThresholds, names};
+use ferrybench_transport::{GdrcopyThresholds, TransportInfo, names};
 use itertools::Itertools;
 use strum::VariantNames;
 
@@ -82,11 +82,8 @@ pub(crate) fn percentile(text: &str) -> Result<f64, String> {
 
 /// Parses a percentage. The `%` sign is optional.
 pub(crate) fn threshold(text: &str) -> Result<f64, &'static str> {
-    let percent = text.strip_suffix('%').unwrap_or(text).parse().ok();
-    percent
-        .filter(|percent| (0.0..=1e6).contains(percent))
-        .map(f64::abs)
-        .ok_or("expected a percentage from 0 to 1000000, such as 5")
+    let percent = text.strip_suffix('%').unwrap_or(text).parse().ok().filter(|percent| (0.0..=1e6).contains(percent));
+    percent.map(f64::abs).ok_or("expected a percentage from 0 to 1000000, such as 5")
 }
 
 pub(crate) fn seconds(text: &str) -> Result<Duration, String> {
@@ -110,7 +107,7 @@ pub(crate) fn for_each_rank(text: &str) -> Result<PerRank, String> {
 /// Parses a buffer location that is `H` or `D`. Managed memory is rejected.
 pub(crate) fn location(text: &str) -> Result<BufferLocation, &'static str> {
     match any_location(text) {
-        Ok(Some(location_value)) if !location_value.is_managed() => Ok(location_value),
+        Ok(Some(location)) if !location.is_managed() => Ok(location),
         Ok(_) => Err("managed buffers (M, MD, MH) are for the single benchmarks; use H or D"),
         Err(_) => Err("a buffer is H (host) or D (device)"),
     }
@@ -118,11 +115,13 @@ pub(crate) fn location(text: &str) -> Result<BufferLocation, &'static str> {
 
 /// Parses a list of pairs of host and device buffers, such as `DD,DH`.
 pub(crate) fn host_device_pairs(text: &str) -> Result<Vec<[BufferLocation; 2]>, String> {
-    let locations = |pair: &String| {
-        let (first, second) = pair.split_once(' ').unwrap_or_default();
-        Ok([location(first)?, location(second)?])
-    };
-    buffer_pair::parse_pair_list(text)?.iter().map(locations).collect()
+    buffer_pair::parse_pair_list(text)?.iter().map(|pair| host_device_pair(pair)).collect()
+}
+
+/// Parses a pair of host and device buffers that is spelled as in results, such as `D H`.
+pub(crate) fn host_device_pair(label: &str) -> Result<[BufferLocation; 2], String> {
+    let (first, second) = label.split_once(' ').unwrap_or_default();
+    Ok([location(first)?, location(second)?])
 }
 
 /// Parses any buffer location. Returns `None` for OSU's plain `M`, which does not say which processor uses the buffer.
@@ -156,7 +155,7 @@ pub(crate) fn transport() -> impl TypedValueParser<Value = String> {
 pub(crate) fn transport_from_env() -> Result<Option<String>, String> {
     let name = env::var_os(TRANSPORT_VARIABLE).map(|name| name.to_string_lossy().trim().to_lowercase());
     match name.filter(|name| !name.is_empty()) {
-        Some(name) if names().all(|known| known != name) => {
+        Some(name) if TransportInfo::find(&name).is_none() => {
             Err(format!("{TRANSPORT_VARIABLE} is {name:?}, and the transports are {}", names().join(", ")))
         }
         name => Ok(name),

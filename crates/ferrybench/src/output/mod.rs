@@ -2,7 +2,6 @@
 //! replaced atomically.
 
 mod backup;
-mod checkpoints;
 mod record_files;
 pub(crate) mod stdout;
 
@@ -15,11 +14,10 @@ use std::sync::Arc;
 use std::{fs, io};
 
 use ferrybench_analysis::read::FileKind;
-use tempfile::NamedTempFile;
 
 pub(crate) use self::backup::Backup;
 pub(crate) use self::record_files::RecordFiles;
-use crate::shutdown::failure::{Exit, Failure};
+use crate::shutdown::Failure;
 
 /// An output file that has been checked to be writable.
 pub(crate) struct OutputFile {
@@ -40,13 +38,14 @@ impl OutputFile {
     pub(crate) fn open(name: &Path, kind: FileKind) -> Result<Self, Failure> {
         let output = Self::open_any_kind(name)?;
         let name = name.display();
-        match output.path().filter(|path| path.exists()).map_or(Ok(true), |path| kind.may_overwrite(path)) {
-            Ok(true) => Ok(output),
-            Ok(false) => Err(Failure::usage(format!(
-                "{name} exists and is not {kind}, so it is not replaced; give another name, or remove it"
-            ))),
-            Err(error) => Err(Failure::usage(format!("cannot read {name} to see whether it may be replaced: {error}"))),
-        }
+        let why = match output.path().filter(|path| path.exists()).map_or(Ok(true), |path| kind.may_overwrite(path)) {
+            Ok(true) => return Ok(output),
+            Ok(false) => {
+                format!("{name} exists and is not {kind}, so it is not replaced; give another name, or remove it")
+            }
+            Err(error) => format!("cannot read {name} to see whether it may be replaced: {error}"),
+        };
+        Err(Failure::usage(why))
     }
 
     /// Works like [`Self::open`], for an option that may be absent.
@@ -56,7 +55,7 @@ impl OutputFile {
 
     /// Checks that `name` can be written, whatever it holds now. It is meant for names that ferrybench chooses.
     pub(crate) fn open_any_kind(name: &Path) -> Result<Self, Failure> {
-        let target = Target::open(name).map_err(|error| Failure::new(Exit::Usage, cannot_write(name, &error)))?;
+        let target = Target::open(name).map_err(|error| Failure::usage(cannot_write(name, &error)))?;
         Ok(Self { name: name.into(), target })
     }
 
@@ -75,15 +74,15 @@ impl OutputFile {
                 let mut out = BufWriter::new(stream);
                 contents(&mut out).and_then(|()| out.flush())
             }
-            Target::File(path) => replace_atomically(path, contents, File::sync_all),
+            Target::File(path) => replace(path, contents, true),
         };
-        written.map_err(|error| Failure::new(Exit::RuntimeError, cannot_write(&self.name, &error)))
+        written.map_err(|error| Failure::runtime(cannot_write(&self.name, &error)))
     }
 
     /// Writes provisional contents without syncing them, and does nothing for a stream. Errors are ignored, because the
     /// final write reports them.
     pub(crate) fn write_provisional(&self, contents: impl FnOnce(&mut dyn Write) -> io::Result<()>) {
-        let _ = self.path().map(|path| replace_atomically(path, contents, |_| Ok(())));
+        let _ = self.path().map(|path| replace(path, contents, false));
     }
 }
 
@@ -100,16 +99,17 @@ pub(crate) fn catch_sigxfsz() {
 
 /// Replaces `path` atomically by renaming a temporary file. The contents are built in memory first, which shortens the
 /// time in which a kill would leave the temporary file behind.
-fn replace_atomically(
-    path: &Path,
-    contents: impl FnOnce(&mut dyn Write) -> io::Result<()>,
-    sync: impl FnOnce(&File) -> io::Result<()>,
-) -> io::Result<()> {
+fn replace(path: &Path, contents: impl FnOnce(&mut dyn Write) -> io::Result<()>, sync: bool) -> io::Result<()> {
     let mut bytes = Vec::new();
     contents(&mut bytes)?;
-    let temporary = create_temporary(path)?;
+    let (directory, of_a_new_file) = (parent_directory(path), Permissions::from_mode(0o666));
+    let temporary = tempfile::Builder::new().prefix(".ferry-").permissions(of_a_new_file).tempfile_in(directory)?;
+    // Errors are ignored, because the file may be new and not every file system supports permissions.
+    let _ = fs::metadata(path).and_then(|old| temporary.as_file().set_permissions(old.permissions()));
     temporary.as_file().write_all(&bytes)?;
-    sync(temporary.as_file())?;
+    if sync {
+        temporary.as_file().sync_all()?;
+    }
     Ok(temporary.persist(path).map(drop)?)
 }
 
@@ -146,15 +146,6 @@ fn standard_stream(name: &Path) -> Option<File> {
 
 fn parent_directory(path: &Path) -> &Path {
     path.parent().unwrap_or(path)
-}
-
-/// Creates a temporary file in the directory of `path`, with the permissions of `path` if that exists.
-fn create_temporary(path: &Path) -> io::Result<NamedTempFile> {
-    let (directory, of_a_new_file) = (parent_directory(path), Permissions::from_mode(0o666));
-    let temporary = tempfile::Builder::new().prefix(".ferry-").permissions(of_a_new_file).tempfile_in(directory)?;
-    // Errors are ignored, because the file may be new and not every file system supports permissions.
-    let _ = fs::metadata(path).and_then(|old| temporary.as_file().set_permissions(old.permissions()));
-    Ok(temporary)
 }
 
 fn cannot_write(name: &Path, error: &io::Error) -> String {

@@ -1,108 +1,120 @@
-//! Saves a record to the files that `--json` and `--csv` name, or, in a child run, to the supervisor's journal.
+//! Saves a record to the files that `--json`, `--csv` and `--html` name, or, in a child run, to the supervisor's journal.
+//!
+//! A checkpoint is a partial record that is written during a run, because a process that is killed cannot save anything.
 
-use std::path::{Path, PathBuf};
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::sync::{Mutex, OnceLock};
+use std::time::{Duration, Instant};
 
 use ferrybench_analysis::read::FileKind;
 use ferrybench_record::{Record, Run};
 use ferrybench_report::csv;
 
-use super::checkpoints::{Checkpoints, mark_incomplete};
 use super::{Backup, OutputFile};
-use crate::child::{Journal, respawn};
-use crate::cli::BenchmarkJob;
-use crate::shutdown::failure::{Exit, Failure};
+use crate::child::{journal, respawn};
+use crate::shutdown::{Failure, lock};
+
+/// Checkpoints may take this long in total, plus `1 / ELAPSED_DIVISOR` of the time since the first one. They are
+/// therefore skipped only if the record is very large or the disk is slow.
+const BASE_BUDGET: Duration = Duration::from_secs(1);
+const ELAPSED_DIVISOR: u32 = 20;
 
 /// The destinations of one record, and the backup of the files that it replaces.
 #[derive(Default)]
 pub(crate) struct RecordFiles {
     json: Option<OutputFile>,
     csv: Option<OutputFile>,
-    journal: Option<Journal>,
-    checkpoints: Checkpoints,
+    html: Option<OutputFile>,
     backup: Backup,
+    first_checkpoint: OnceLock<Instant>,
+    time_in_checkpoints: Mutex<Duration>,
 }
 
 impl RecordFiles {
-    /// Opens the journal in a child run, and the job's `--json` and `--csv` files otherwise.
-    pub(crate) fn open(job: &BenchmarkJob) -> Result<Self, Failure> {
-        if respawn::is_child_run() { Self::open_journal() } else { Self::open_paths(&job.json, &job.csv) }
-    }
-
-    pub(crate) fn open_journal() -> Result<Self, Failure> {
-        Ok(Self { journal: Some(respawn::open_journal().map_err(journal_failure)?), ..Self::default() })
-    }
-
-    pub(crate) fn open_paths(json: &Option<PathBuf>, csv: &Option<PathBuf>) -> Result<Self, Failure> {
-        Self::new(
-            OutputFile::open_optional(json, FileKind::Record)?,
-            OutputFile::open_optional(csv, FileKind::Csv)?,
-            None,
-        )
-    }
-
-    /// Uses files that are already open. The caller writes `report` itself, but it is backed up with the other two.
-    pub(crate) fn new(
-        json: Option<OutputFile>,
-        csv: Option<OutputFile>,
-        report: Option<&OutputFile>,
-    ) -> Result<Self, Failure> {
-        let backup = Backup::new(json.iter().chain(&csv).chain(report));
-        match [&json, &csv].map(|output| output.as_ref()?.path()) {
-            [Some(json), Some(csv)] if json == csv => Err(Failure::usage("--json and --csv name the same file")),
-            _ => Ok(Self { json, csv, backup, ..Self::default() }),
+    /// Checks that the named files can be written. A child run ignores the names, because its supervisor writes the
+    /// files, and exits with that supervisor from now on. Only rank 0 calls it.
+    pub(crate) fn open(json: &Option<PathBuf>, csv: &Option<PathBuf>, html: &Option<PathBuf>) -> Result<Self, Failure> {
+        if respawn::is_child_run() {
+            return respawn::exit_with_parent().map(|()| Self::default());
         }
+        let open = OutputFile::open_optional;
+        Self::new([open(json, FileKind::Record)?, open(csv, FileKind::Csv)?, open(html, FileKind::HtmlReport)?])
     }
 
-    /// Backs up the existing files. This must succeed before the caller replaces or removes the report.
-    pub(crate) fn back_up(&self) -> Result<(), Failure> {
-        self.backup.create()
+    /// Uses the JSON, CSV and HTML files that the caller has opened.
+    pub(crate) fn new(files: [Option<OutputFile>; 3]) -> Result<Self, Failure> {
+        let [json, csv, html] = files.each_ref().map(|output| output.as_ref()?.path());
+        if json.is_some() && json == csv {
+            return Err(Failure::usage("--json and --csv name the same file"));
+        } else if html.is_some() && [json, csv].contains(&html) {
+            return Err(Failure::usage("--html names the same file as --json or --csv"));
+        }
+        let (backup, [json, csv, html]) = (Backup::new(files.iter().flatten()), files);
+        Ok(Self { json, csv, html, backup, ..Self::default() })
     }
 
-    /// Returns the paths of the destinations that are regular files.
-    pub(crate) fn paths(&self) -> impl Iterator<Item = &Path> {
-        self.json.iter().chain(&self.csv).filter_map(OutputFile::path)
+    /// Removes the HTML report of earlier results, once it has been backed up.
+    pub(crate) fn remove_report(&self) {
+        if let (Ok(()), Some(report)) = (self.backup.create(), self.html.as_ref().and_then(OutputFile::path)) {
+            let _ = std::fs::remove_file(report);
+        }
     }
 
     /// Saves a checkpoint after a row was added to the last of `runs`.
     pub(crate) fn add_row(&self, runs: &[Run]) {
-        match &self.journal {
+        if respawn::is_child_run() {
             // A write error is ignored here, because the final write reports it.
-            Some(journal) => _ = journal.add_row(runs),
-            None => self.checkpoint(|| Record::new(runs.into())),
+            let _ = journal::add_row(runs);
         }
+        self.checkpoint(|| Record::new(runs.into()));
     }
 
     /// Saves an unfinished record, if there is a regular file to write and the time budget allows it.
     pub(crate) fn checkpoint(&self, record: impl FnOnce() -> Record) {
-        if self.paths().next().is_some() && self.backup.create().is_ok() {
-            self.checkpoints.save_within_budget(|| {
-                let mut record = record();
-                mark_incomplete(&mut record.runs);
-                self.json.iter().for_each(|output| output.write_provisional(|out| record.write_json(out)));
-                self.csv.iter().for_each(|output| output.write_provisional(|out| csv::write_record(&record, out)));
-            });
+        let (mut spent, start) = (lock(&self.time_in_checkpoints), Instant::now());
+        let budget = BASE_BUDGET + self.first_checkpoint.get_or_init(|| start).elapsed() / ELAPSED_DIVISOR;
+        let has_file = self.json.iter().chain(&self.csv).any(|output| output.path().is_some());
+        if !has_file || *spent > budget || self.backup.create().is_err() {
+            return;
         }
+        let mut record = record();
+        // A checkpoint must not be mistaken for a finished result.
+        if let Some(last) = record.runs.last_mut() {
+            last.complete = false;
+            last.error.get_or_insert("the command did not finish, and this is the last that it saved".into());
+        }
+        if let Some(json) = &self.json {
+            json.write_provisional(|out| record.write_json(out));
+        }
+        if let Some(csv) = &self.csv {
+            csv.write_provisional(|out| csv::write_record(&record, out));
+        }
+        *spent += start.elapsed();
     }
 
     /// Saves the final record. The backup of earlier results is deleted only if the record is complete and has no
     /// failures.
     pub(crate) fn write(&self, record: &Record) -> Result<(), Failure> {
-        self.write_superseding(record, record.is_successful())
+        self.write_with_report(record, record.is_successful(), |_| Ok(()))
     }
 
-    /// Saves the final record. The backup of earlier results is deleted only if `supersedes` is true and all writes
-    /// succeed.
-    pub(crate) fn write_superseding(&self, record: &Record, supersedes: bool) -> Result<(), Failure> {
+    /// Saves the final record, and what `report` writes if there is an HTML file. The backup of earlier results is
+    /// deleted only if `supersedes` is true and all writes succeed.
+    pub(crate) fn write_with_report(
+        &self,
+        record: &Record,
+        supersedes: bool,
+        report: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+    ) -> Result<(), Failure> {
         self.backup.create()?;
         let json = self.json.as_ref().map(|output| output.write(|out| record.write_json(out)));
         let csv = self.csv.as_ref().map(|output| output.write(|out| csv::write_record(record, out)));
-        let journal = self.journal.as_ref().map(|journal| journal.write_final(record).map_err(journal_failure));
-        let written = Failure::merge([json, csv, journal].into_iter().flatten());
+        let html = self.html.as_ref().map(|output| output.write(report));
+        let cannot_write = |error| Failure::runtime(format!("cannot write the record: {error}"));
+        let journal = respawn::is_child_run().then(|| journal::finish(record).map_err(cannot_write));
+        let written = Failure::merge([json, csv, html, journal].into_iter().flatten());
         self.backup.finish(supersedes && written.is_ok());
         written
     }
-}
-
-fn journal_failure(error: std::io::Error) -> Failure {
-    Failure::new(Exit::RuntimeError, format!("cannot write the record: {error}"))
 }

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::io::{self, BufWriter, ErrorKind, Write};
 
-use crate::shutdown::failure::{Exit, Failure};
+use crate::shutdown::Failure;
 
 /// Prints each item on its own line. Errors are handled as in [`print()`].
 pub(crate) fn print_lines(lines: impl IntoIterator<Item = impl Display>) -> Result<(), Failure> {
@@ -15,7 +15,7 @@ pub(crate) fn print(contents: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> 
     let mut out = BufWriter::new(io::stdout().lock());
     match contents(&mut out).and_then(|()| out.flush()) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => {
-            Err(Failure::new(Exit::RuntimeError, format!("cannot write standard output: {error}")))
+            Err(Failure::runtime(format!("cannot write standard output: {error}")))
         }
         _ => Ok(()),
     }

@@ -7,5 +7,6 @@ pub(crate) mod repeat;
 pub(crate) mod sweep;
 mod warnings;
 
+pub(crate) use self::mpi::MpiConfig;
 pub(crate) use self::rank_context::RankContext;
 pub(crate) use self::recorder::Recorder;

@@ -11,46 +11,50 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::mpi::{self, MpiConfig};
-use crate::child::{Supervisor, respawn};
-use crate::cli::manual_launch::ManualLaunchArgs;
-use crate::cli::{BenchmarkJob, RankRule, manual_launch, osu_name};
-use crate::shutdown::failure::{report_outcome, warn};
-use crate::shutdown::{Exit, Failure, hooks, signals};
+use crate::child::{EXTRA_TIMEOUT, Supervisor, event, respawn};
+use crate::cli::{BenchmarkJob, ManualLaunchArgs, NamedOption, NetworkArgs, RankRule, manual_launch, osu_name};
+use crate::shutdown::{Failure, hooks, report_outcome, signals, warn};
 
 /// How long a hung rank may spend saving its results before it exits anyway.
 const SAVE_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// The options that must be equal on all ranks, as names and values. `None` means that the option is not set.
+type OptionsToMatch = Vec<(String, Option<String>)>;
+
 /// The settings that a command needs to connect its ranks. The methods that return `u8` print any failure themselves
 /// and return the exit code.
-pub(crate) struct RankContext<'a> {
-    pub(crate) manual_launch: &'a ManualLaunchArgs,
+pub(crate) struct RankContext {
+    pub(crate) manual_launch: ManualLaunchArgs,
     /// The value of `--timeout`.
     pub(crate) timeout: Duration,
-    /// The options that must be equal on all ranks, as names and values. `None` means that the option is not set.
-    pub(crate) options_to_match: Vec<(String, Option<String>)>,
+    pub(crate) options_to_match: OptionsToMatch,
     pub(crate) rank_rule: RankRule,
     /// How to initialize MPI. It is `None` unless the command uses the MPI transport.
     pub(crate) mpi: Option<MpiConfig>,
 }
 
-impl<'a> RankContext<'a> {
+impl RankContext {
+    /// Returns the context for the tool `name` on two ranks, without MPI. `options` must be equal on both ranks.
+    pub(crate) fn for_tool(name: &str, timeout: Duration, options: impl IntoIterator<Item = NamedOption>) -> Self {
+        let options = [("the benchmark", Some(name.into()))].into_iter().chain(options);
+        let options_to_match = options.map(|(name, value)| (name.into(), value)).collect();
+        Self { manual_launch: Default::default(), timeout, options_to_match, rank_rule: RankRule::Two, mpi: None }
+    }
+
     /// Returns the context for a benchmark. Warns if `--json` or `--csv` is given together with `--connect`.
-    pub(crate) fn for_job(job: &'a BenchmarkJob) -> Self {
-        if job.manual_launch.connects() && job.json.as_ref().or(job.csv.as_ref()).is_some() && !respawn::is_child_run()
-        {
+    pub(crate) fn for_job(job: &BenchmarkJob) -> Self {
+        if job.manual_launch.connects() && (job.json.is_some() || job.csv.is_some()) && !respawn::is_child_run() {
             warn("--json and --csv have no effect with --connect: the listener writes the results");
         }
-        let Plan { placement, settings, timeout, .. } = job.plan();
-        let mpi = settings
-            .is_mpi()
-            .then(|| MpiConfig { library: job.network.mpi_library.clone(), placement: Some(placement.clone()) });
-        Self {
-            manual_launch: &job.manual_launch,
-            timeout: *timeout,
-            options_to_match: job.options_to_match(),
-            rank_rule: job.rank_rule,
-            mpi,
-        }
+        let context = Self::for_plan(job.plan(), &job.network, job.rank_rule, job.options_to_match());
+        Self { manual_launch: job.manual_launch.clone(), ..context }
+    }
+
+    /// Returns the context for the ranks that run `plan` in this process.
+    pub(crate) fn for_plan(plan: &Plan, network: &NetworkArgs, rank_rule: RankRule, options: OptionsToMatch) -> Self {
+        let config = MpiConfig { library: network.mpi_library.clone(), placement: Some(plan.placement.clone()) };
+        let (timeout, mpi) = (plan.timeout, plan.settings.is_mpi().then_some(config));
+        Self { manual_launch: Default::default(), timeout, options_to_match: options, rank_rule, mpi }
     }
 
     /// Connects to the other ranks that a launcher, the user or a parent process has started. Returns `None` if there
@@ -70,13 +74,8 @@ impl<'a> RankContext<'a> {
             None => mpi,
         };
         let on_failure = &|error: &ferrybench_bootstrap::Error| Failure::from(error.clone()).report();
-        let bootstrap = BootstrapConfig {
-            manual_role,
-            token,
-            timeout: self.timeout,
-            on_listening: &manual_launch::print_connect_command,
-            on_failure,
-        };
+        let on_listening = &manual_launch::print_connect_command;
+        let bootstrap = BootstrapConfig { manual_role, token, timeout: self.timeout, on_listening, on_failure };
         mpi.map_or_else(|| bootstrap.connect(), |mpi| bootstrap.connect_via_mpi(mpi))
     }
 
@@ -93,26 +92,16 @@ impl<'a> RankContext<'a> {
         default_size: impl FnOnce() -> Result<usize, Failure>,
         body: impl FnOnce(&Group) -> Result<(), Failure>,
     ) -> u8 {
+        if let Err(error) = event::open_journal() {
+            return Failure::runtime(format!("cannot write the record: {error}")).report();
+        }
         let start = || {
             let size = self.rank_rule.requested().map_or_else(default_size, Ok);
             size.and_then(|size| Ok(Group::start(size, self.timeout)?)).map_err(|failure| failure.report())
         };
         let with_hang_handler = |group: &Group| {
             let (rank, size) = (group.rank(), group.size());
-            group.on_hang(move || {
-                let gone = if rank == 0 && size > 2 {
-                    "every other rank".into()
-                } else {
-                    format!("rank {}", usize::from(rank == 0))
-                };
-                let message = format!("{gone} has ended, and rank {rank} is stuck in a call to the GPU or the system");
-                let failure = Failure::new(Exit::RuntimeError, message);
-                let code = failure.report().into();
-                // A shutdown hook may wait for the call that hangs, so the hooks get a deadline.
-                hooks::set_deadline(SAVE_TIMEOUT, move || process::exit(code));
-                hooks::run_hooks(&failure);
-                process::exit(code);
-            });
+            group.on_hang(move || exit_after_hang(rank, size));
             body(group)
         };
         let mpi = self.mpi.as_ref().map(|mpi| mpi.init(self.timeout)).transpose();
@@ -135,9 +124,8 @@ impl<'a> RankContext<'a> {
             }
             return code;
         }
-        group.finalize(outcome.as_ref().map_or_else(|failure| failure.exit as u8, |()| 0), || {
-            _ = report_outcome(&outcome)
-        })
+        let code = outcome.as_ref().map_or_else(|failure| failure.exit as u8, |()| 0);
+        group.finalize(code, || _ = report_outcome(&outcome))
     }
 
     /// Runs a command that starts each of its runs in new processes, and returns the exit code. Collective.
@@ -152,16 +140,14 @@ impl<'a> RankContext<'a> {
         quiet: bool,
         root: impl FnOnce(Supervisor<Case>) -> Result<(), Failure>,
     ) -> u8 {
-        let command = &|case: &Case| command(case).map(osu_name::pass_to_child);
         self.run_alone_or_in_group(|group| {
             let supervisor = Supervisor { group, command, quiet, timeout: self.timeout };
-            match group.filter(|group| group.rank() > 0) {
-                Some(group) => supervisor.serve(group, in_process),
-                None => {
-                    signals::defer_to_main_thread();
-                    root(supervisor)
-                }
+            if let Some(group) = group.filter(|group| group.rank() > 0) {
+                group.extend_timeout(EXTRA_TIMEOUT);
+                return supervisor.serve(group, in_process);
             }
+            signals::defer_to_main_thread();
+            root(supervisor)
         })
     }
 
@@ -183,4 +169,17 @@ impl<'a> RankContext<'a> {
         let options = self.options_to_match.iter().map(|(name, value)| (name, value.as_deref().unwrap_or("not set")));
         Ok(group.require_same("options", &options.collect::<Vec<_>>())?)
     }
+}
+
+/// Saves the results and ends a rank that is still inside a call after all the other ranks have ended.
+fn exit_after_hang(rank: usize, size: usize) {
+    let other = format!("rank {}", usize::from(rank == 0));
+    let gone = if rank == 0 && size > 2 { "every other rank" } else { &other };
+    let message = format!("{gone} has ended, and rank {rank} is stuck in a call to the GPU or the system");
+    let failure = Failure::runtime(message);
+    let code = failure.report().into();
+    // A shutdown hook may wait for the call that hangs, so the hooks get a deadline.
+    hooks::set_deadline(SAVE_TIMEOUT, move || process::exit(code));
+    hooks::run_hooks(&failure);
+    process::exit(code);
 }

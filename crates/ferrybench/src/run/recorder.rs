@@ -1,29 +1,25 @@
 //! Collects a benchmark's results on rank 0, and prints and saves each row as it is measured.
 
 use std::mem;
+use std::sync::{Arc, OnceLock};
 
 use ferrybench_analysis::explain;
 use ferrybench_harness::Plan;
+use ferrybench_record::text::comment_line;
 use ferrybench_record::{Note, NoteLevel, PathsBySize, Record, RowRecord, Run, RunOptions};
 use ferrybench_report::tables::osu_table;
 
 use crate::cli::{BenchmarkJob, VARIED_WINDOWS};
 use crate::output::{RecordFiles, stdout};
-use crate::shutdown::failure::{Exit, Failure, warn};
-
-/// The destination of the recorded runs.
-enum RecordSink {
-    Files(RecordFiles),
-    /// A function that receives all runs when the recorder is closed.
-    Callback(Box<dyn Fn(Vec<Run>) + Send>),
-    /// The runs have been saved. A thread that is still measuring must not overwrite them.
-    Closed,
-}
+use crate::shutdown::{Exit, Failure, warn};
 
 /// The runs of one benchmark command so far. Each size sweep is one run.
+#[derive(Default)]
 pub(crate) struct Recorder {
-    sink: RecordSink,
-    is_quiet: bool,
+    /// The result files. Closing the recorder removes them, so a thread that is still measuring cannot overwrite them.
+    files: Option<RecordFiles>,
+    /// If this is set, the recorder prints nothing, and stores its runs here when it is closed.
+    quiet_sink: Option<Arc<OnceLock<Vec<Run>>>>,
     runs: Vec<Run>,
     prints_rate: bool,
     /// The header lines already printed for the current `-V` table. It is `None` without `-V`.
@@ -35,33 +31,18 @@ pub(crate) struct Recorder {
 impl Recorder {
     /// Returns a recorder that prints the table and writes the job's result files.
     pub(crate) fn open(job: &BenchmarkJob) -> Result<Self, Failure> {
-        let (sink, header) = (RecordSink::Files(RecordFiles::open(job)?), job.varies_window.then(Vec::new));
-        Ok(Self {
-            sink,
-            is_quiet: false,
-            runs: Vec::new(),
-            prints_rate: job.prints_rate,
-            window_table_header: header,
-            stdout_failure: None,
-        })
+        let (files, header) = (RecordFiles::open(&job.json, &job.csv, &None)?, job.varies_window.then(Vec::new));
+        Ok(Self { files: Some(files), prints_rate: job.prints_rate, window_table_header: header, ..Self::default() })
     }
 
-    /// Returns a recorder that prints nothing and passes its runs to `save` when it is closed.
-    pub(crate) fn quiet(save: impl Fn(Vec<Run>) + Send + 'static) -> Self {
-        let sink = RecordSink::Callback(Box::new(save));
-        Self {
-            sink,
-            is_quiet: true,
-            runs: Vec::new(),
-            prints_rate: false,
-            window_table_header: None,
-            stdout_failure: None,
-        }
+    /// Returns a recorder that prints nothing and stores its runs in `sink` when it is closed.
+    pub(crate) fn quiet(sink: Arc<OnceLock<Vec<Run>>>) -> Self {
+        Self { quiet_sink: Some(sink), ..Self::default() }
     }
 
     /// Starts a run and prints its header. The runs of one `-V` table print only the header lines that are new.
     pub(crate) fn begin_run(&mut self, run: Run, paths: &[PathsBySize]) {
-        if self.runs.is_empty() && !self.is_quiet {
+        if self.runs.is_empty() && self.quiet_sink.is_none() {
             run.notes.at(NoteLevel::Warning).for_each(|warning| warn(&warning.text));
         }
         let mut lines = osu_table::header_lines(&run, paths);
@@ -92,7 +73,7 @@ impl Recorder {
         let Some(run) = self.runs.last_mut() else { return };
         let line = self.window_table_header.is_none().then(|| osu_table::row(run, &row, self.prints_rate));
         run.rows.push(row);
-        if let RecordSink::Files(files) = &self.sink {
+        if let Some(files) = &self.files {
             files.add_row(&self.runs);
         }
         self.print(line);
@@ -102,15 +83,16 @@ impl Recorder {
     pub(crate) fn end_run(&mut self, complete: bool, late_warnings: impl FnOnce(&Run) -> Vec<Note>) {
         let Some(run) = self.runs.last_mut() else { return };
         for warning in late_warnings(run) {
-            if run.notes.add(warning.clone()) && !self.is_quiet {
+            if run.notes.add(warning.clone()) && self.quiet_sink.is_none() {
                 warn(&warning.text);
             }
         }
         run.complete = complete;
         // A `-V` table has one column for each run, so it has no place for a footer of a single run.
-        let footer =
-            (complete && !self.is_quiet && self.window_table_header.is_none()).then(|| explain::footer_lines(run));
-        self.print(footer.unwrap_or_default());
+        if complete && self.quiet_sink.is_none() && self.window_table_header.is_none() {
+            let footer = explain::footer_lines(run);
+            self.print(footer);
+        }
         if self.runs.len().is_multiple_of(VARIED_WINDOWS.len()) {
             self.print_window_table();
         }
@@ -119,22 +101,19 @@ impl Recorder {
     /// Attaches `failure` to the last run and saves all runs. Later calls save nothing.
     pub(crate) fn close(&mut self, failure: Option<&Failure>) -> Result<(), Failure> {
         self.print_window_table();
-        let sink = mem::replace(&mut self.sink, RecordSink::Closed);
+        let files = self.files.take();
         let Some(run) = self.runs.last_mut() else { return Ok(()) };
         if let Some(failure @ Failure { exit, messages }) = failure {
             let label = if *exit == Exit::CheckFailed { "FAILED" } else { "INCOMPLETE" };
             run.complete &= *exit == Exit::CheckFailed;
             run.error = Some(failure.text());
-            self.print(
-                messages.iter().map(|message| ferrybench_record::text::comment_line(&format!("{label}: {message}"))),
-            );
+            self.print(messages.iter().map(|message| comment_line(&format!("{label}: {message}"))));
         }
-        let (runs, mut written) = (mem::take(&mut self.runs), Ok(()));
-        match sink {
-            RecordSink::Files(files) => written = files.write(&Record::new(runs)),
-            RecordSink::Callback(save) => save(runs),
-            RecordSink::Closed => {}
+        let runs = mem::take(&mut self.runs);
+        if let Some(sink) = &self.quiet_sink {
+            sink.get_or_init(|| runs.clone());
         }
+        let written = files.map_or(Ok(()), |files| files.write(&Record::new(runs)));
         Failure::merge([written, self.stdout_failure.take().map_or(Ok(()), Err)])
     }
 
@@ -146,7 +125,7 @@ impl Recorder {
     }
 
     fn print(&mut self, lines: impl IntoIterator<Item = String>) {
-        let printed = stdout::print_lines(lines.into_iter().filter(|_| !self.is_quiet));
+        let printed = stdout::print_lines(lines.into_iter().filter(|_| self.quiet_sink.is_none()));
         self.stdout_failure = printed.err().or(self.stdout_failure.take());
     }
 }

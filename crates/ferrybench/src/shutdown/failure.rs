@@ -1,9 +1,17 @@
 //! Exit codes, the error type of all commands, and the error, warning and note lines on standard error.
 
 use std::io::{self, Write};
+use std::process::ExitStatus;
+use std::sync::OnceLock;
+
+use ferrybench_bootstrap::Group;
+use serde::{Deserialize, Serialize};
+
+/// The function that [`forward_to`] has set.
+static FORWARD: OnceLock<fn(&Failure)> = OnceLock::new();
 
 /// The nonzero exit codes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::FromRepr)]
 pub(crate) enum Exit {
     /// The command ran and found a problem, such as corrupted data or a regression.
     CheckFailed = 1,
@@ -15,11 +23,19 @@ pub(crate) enum Exit {
     RuntimeError = 4,
 }
 
-/// The reason that a command failed, with the exit code to return.
+/// The reason that a command failed, with the exit code to return. A child process sends it to its supervisor.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Failure {
     pub(crate) exit: Exit,
     /// The error lines to print. The list is empty if the cause has already been printed.
     pub(crate) messages: Vec<String>,
+}
+
+impl Exit {
+    /// Returns the exit code of a child process, or `None` if it succeeded, was killed or used another code.
+    pub(crate) fn of(status: ExitStatus) -> Option<Self> {
+        Self::from_repr(status.code()? as usize)
+    }
 }
 
 impl Failure {
@@ -29,6 +45,30 @@ impl Failure {
 
     pub(crate) fn usage(message: impl ToString) -> Self {
         Self::new(Exit::Usage, message)
+    }
+
+    pub(crate) fn unavailable(message: impl ToString) -> Self {
+        Self::new(Exit::Unavailable, message)
+    }
+
+    pub(crate) fn runtime(message: impl ToString) -> Self {
+        Self::new(Exit::RuntimeError, message)
+    }
+
+    pub(crate) fn is_unavailable(&self) -> bool {
+        self.exit == Exit::Unavailable
+    }
+
+    /// Notifies the other ranks of `group` that this rank has failed, and returns the failure.
+    pub(crate) fn abort(self, group: &Group) -> Self {
+        group.abort(false, self.text());
+        self
+    }
+
+    /// Notifies the other ranks of `group` of an error of the harness, and returns it as a failure.
+    pub(crate) fn announce(error: &ferrybench_harness::Error, group: &Group) -> Self {
+        error.announce(group);
+        error.into()
     }
 
     /// Merges several outcomes into one that has the exit code of the first failure and the messages of all failures.
@@ -49,8 +89,12 @@ impl Failure {
         Self::new(self.exit, format!("{name}: {}", self.text()))
     }
 
-    /// Prints the messages on standard error, and returns the exit code.
+    /// Prints the messages on standard error, sends the failure to the supervisor if there is one, and returns the exit
+    /// code.
     pub(crate) fn report(&self) -> u8 {
+        if let Some(forward) = FORWARD.get() {
+            forward(self);
+        }
         self.messages.iter().for_each(|message| print_to_stderr("error", message));
         self.exit as u8
     }
@@ -67,6 +111,11 @@ impl From<ferrybench_bootstrap::Error> for Failure {
     fn from(error: ferrybench_bootstrap::Error) -> Self {
         Self::from(&error.into())
     }
+}
+
+/// Makes [`Failure::report`] also pass each failure to `forward`.
+pub(crate) fn forward_to(forward: fn(&Failure)) {
+    FORWARD.get_or_init(|| forward);
 }
 
 /// Prints the failure, if there is one, and returns the exit code.

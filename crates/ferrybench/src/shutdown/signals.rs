@@ -18,7 +18,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use signal_hook::{flag, low_level};
 
-use super::failure::{Exit, Failure};
+use super::failure::Failure;
 use super::hooks;
 
 /// How long saving may take after a signal. A second signal does not shorten this, because `timeout` and some launchers
@@ -70,15 +70,14 @@ pub(crate) fn install(is_root: bool) {
         }
         drop(closed_when_ready);
         let Some(signal) = signals.forever().next() else { return Ok(()) };
-        if is_root { save_and_die(signal) } else { die_after_delay(signal) }
+        if is_root {
+            save_and_die(signal);
+        }
+        thread::sleep(NON_ROOT_EXIT_DELAY);
+        die_of(signal)
     });
     // Wait until the handlers are installed. Otherwise a child's death could be seen without the signal that caused it.
     let _ = ready.recv();
-}
-
-fn die_after_delay(signal: c_int) -> ! {
-    thread::sleep(NON_ROOT_EXIT_DELAY);
-    die_of(signal)
 }
 
 /// Terminates the current child, runs the shutdown hooks and dies of `signal`. If there are no hooks and the main
@@ -136,11 +135,13 @@ fn caught_signal() -> Option<c_int> {
 }
 
 fn failure(signal: c_int) -> Failure {
-    Failure::new(Exit::RuntimeError, format!("interrupted by {}", low_level::signal_name(signal).unwrap_or("a signal")))
+    Failure::runtime(format!("interrupted by {}", low_level::signal_name(signal).unwrap_or("a signal")))
 }
 
 fn die_of(signal: c_int) -> ! {
     // The kernel ignores a signal's default action for PID 1, the first process of a container.
-    let _ = (process::id() != 1).then(|| low_level::emulate_default_handler(signal));
+    if process::id() != 1 {
+        let _ = low_level::emulate_default_handler(signal);
+    }
     low_level::exit(128 + signal)
 }

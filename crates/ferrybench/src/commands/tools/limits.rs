@@ -9,16 +9,16 @@ use std::time::Duration;
 use ferrybench_bootstrap::Group;
 use ferrybench_harness::{BufferLocation, BufferNum, HostMemory, PlacedRanks, PlacementSpec, raw};
 use ferrybench_record::{Record, text};
+use ferrybench_report::tables;
 use itertools::Itertools;
 
 use super::placement_args::PlacementArgs;
 use crate::child::{Supervisor, respawn};
-use crate::cli::manual_launch::ManualLaunchArgs;
-use crate::cli::values::{DEFAULT_TIMEOUT, named};
-use crate::cli::{RankRule, values};
+use crate::cli::values::{self, DEFAULT_TIMEOUT, named};
+use crate::cli::{NamedOption, option, to_args};
 use crate::output::{RecordFiles, stdout};
 use crate::run::RankContext;
-use crate::shutdown::failure::{Exit, Failure, note};
+use crate::shutdown::{Exit, Failure, note};
 
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
@@ -52,18 +52,11 @@ pub(super) struct RawCopyArgs {
 
 /// Runs `ferry limits` as the supervisor or as one of its child runs, and returns the exit code.
 pub(super) fn run(arguments: &LimitsArgs) -> u8 {
-    let (raw_copy, requested, manual_launch) =
-        (&arguments.raw_copy, arguments.buffers.concat(), &ManualLaunchArgs::default());
-    let pairs = if requested.is_empty() {
-        BufferLocation::PAIRS.into()
-    } else {
-        requested.iter().copied().unique().collect_vec()
-    };
-    let own = [("the benchmark", Some("limits".into())), ("--buffers", Some(pairs.iter().map(name).join(",")))];
-    let options_to_match =
-        own.into_iter().chain(raw_copy.options()).map(|(name, value)| (name.into(), value)).collect();
-    let context =
-        RankContext { manual_launch, timeout: raw_copy.timeout, options_to_match, rank_rule: RankRule::Two, mpi: None };
+    let (raw_copy, requested) = (&arguments.raw_copy, arguments.buffers.concat());
+    let pairs = if requested.is_empty() { &BufferLocation::PAIRS[..] } else { &requested };
+    let pairs = pairs.iter().copied().unique().collect_vec();
+    let buffers = ("--buffers", Some(pairs.iter().map(|pair| pair.iter().join(" ")).join(",")));
+    let context = RankContext::for_tool("limits", raw_copy.timeout, raw_copy.options().chain([buffers]));
     if respawn::is_child_run() {
         return context.run_rank(|group| measure(group, raw_copy, pairs[0]));
     }
@@ -74,19 +67,16 @@ pub(super) fn run(arguments: &LimitsArgs) -> u8 {
 /// Starts a child run for each of `pairs` from rank 0, and prints and saves the results. An unsupported pair is an
 /// error only if `--buffers` named it or if no pair is supported.
 fn run_root(arguments: &LimitsArgs, pairs: &[[BufferLocation; 2]], supervisor: Supervisor) -> Result<(), Failure> {
-    let (files, mut record, mut outcomes) =
-        (RecordFiles::open_paths(&arguments.json, &None)?, Record::new(Vec::new()), Vec::new());
-    let mut unsupported = Vec::new();
+    let files = RecordFiles::open(&arguments.json, &None, &None)?;
+    let (mut record, mut outcomes, mut unsupported) = (Record::new(Vec::new()), Vec::new(), Vec::new());
     for (number, pair) in pairs.iter().enumerate() {
-        let child = supervisor.run(number);
-        outcomes.push(stdout::print_lines(
-            child.raw_copies.iter().filter_map(ferrybench_report::tables::raw_copy::summary_table),
-        ));
+        let (name, child) = (pair.iter().join(" "), supervisor.run(number));
+        outcomes.push(stdout::print_lines(child.raw_copies.iter().filter_map(tables::raw_copy::summary_table)));
         record.raw_copies.extend(child.raw_copies);
         match child.failure {
-            Some(failure) if failure.exit == Exit::Unavailable => unsupported.push((name(pair), failure.text())),
+            Some(failure) if failure.is_unavailable() => unsupported.push((name, failure.text())),
             Some(failure) => {
-                outcomes.push(Err(failure.with_context(&name(pair))));
+                outcomes.push(Err(failure.with_context(&name)));
                 break;
             }
             None => {}
@@ -98,44 +88,34 @@ fn run_root(arguments: &LimitsArgs, pairs: &[[BufferLocation; 2]], supervisor: S
         if arguments.buffers.is_empty() && (has_failed || !record.raw_copies.is_empty()) {
             note(&message);
         } else {
-            outcomes.push(Err(Failure::new(Exit::Unavailable, message)));
+            outcomes.push(Err(Failure::unavailable(message)));
         }
     }
-    outcomes.extend((!record.raw_copies.is_empty()).then(|| files.write_superseding(&record, !has_failed)));
+    outcomes.extend((!record.raw_copies.is_empty()).then(|| files.write_with_report(&record, !has_failed, |_| Ok(()))));
     Failure::merge(outcomes)
 }
 
 /// Measures the raw copy results of one pair of buffer locations in a child run. Collective.
 fn measure(group: &Group, raw_copy: &RawCopyArgs, buffers: [BufferLocation; 2]) -> Result<(), Failure> {
-    let files = (group.rank() == 0).then(RecordFiles::open_journal).transpose()?;
-    let [gpus, cpus] = raw_copy.placement.lists();
-    let placement_spec = PlacementSpec { buffers, host_memory: HostMemory::Pinned, gpus, cpus, require: Vec::new() };
-    let measured = PlacedRanks::new(group, &placement_spec)
-        .and_then(|placed| {
-            raw::measure(&ManuallyDrop::new(placed), &placement_spec, raw_copy.message_size, raw_copy.buffer_num)
-        })
-        .inspect_err(|error| error.announce(group));
-    let raw_copy_result = measured
-        .map_err(|error| Failure::from(&error))?
-        .map_err(|mismatch| Failure::new(Exit::CheckFailed, mismatch))?;
-    files.map_or(Ok(()), |files| files.write(&Record::from_raw_copy(raw_copy_result)))
-}
-
-fn name([first, second]: &[BufferLocation; 2]) -> String {
-    format!("{first} {second}")
+    let files = (group.rank() == 0).then(|| RecordFiles::open(&None, &None, &None)).transpose()?;
+    let placement = raw_copy.placement.apply(PlacementSpec::new(buffers, HostMemory::Pinned));
+    let abort = |error| Failure::announce(&error, group);
+    let placed = ManuallyDrop::new(PlacedRanks::new(group, &placement).map_err(abort)?);
+    let measured = raw::measure(&placed, &placement, raw_copy.message_size, raw_copy.buffer_num).map_err(abort)?;
+    let result = measured.map_err(|mismatch| Failure::new(Exit::CheckFailed, mismatch))?;
+    files.map_or(Ok(()), |files| files.write(&Record::from_raw_copy(result)))
 }
 
 impl RawCopyArgs {
     /// Returns the arguments of `ferry` that measure one pair of buffer locations.
     pub(super) fn child_args(&self, pair: [BufferLocation; 2]) -> Vec<OsString> {
-        let options = self.options().chain([("buffers", Some(name(&pair)))]);
-        ["limits".into()].into_iter().chain(respawn::option_args(options)).collect()
+        to_args(&["limits", "--buffers", &pair.iter().join(" ")], self.options())
     }
 
-    pub(super) fn options(&self) -> impl Iterator<Item = (&'static str, Option<String>)> {
+    pub(super) fn options(&self) -> impl Iterator<Item = NamedOption> {
         let options = [
             ("message-size", Some(format!("{}:{}", self.message_size.0, self.message_size.1))),
-            ("buffer-num", self.buffer_num.map(|kind| kind.to_string())),
+            option("buffer-num", self.buffer_num),
             ("timeout", Some(self.timeout.as_secs_f64().to_string())),
         ];
         options.into_iter().chain(self.placement.options())

@@ -1,8 +1,9 @@
 //! The `--gpus` and `--cpus` options of the tools that run on exactly two ranks.
 
+use ferrybench_harness::PlacementSpec;
 use itertools::Itertools;
 
-use crate::cli::values;
+use crate::cli::{NamedOption, values};
 
 #[derive(Clone, Copy, clap::Args)]
 pub(super) struct PlacementArgs {
@@ -15,13 +16,13 @@ pub(super) struct PlacementArgs {
 }
 
 impl PlacementArgs {
-    /// Returns the list of GPUs and the list of CPUs, each in rank order.
-    pub(super) fn lists(self) -> [Option<Vec<usize>>; 2] {
-        [self.gpus, self.cpus].map(|pair| pair.map(Vec::from))
+    /// Returns `placement` with these GPUs and CPUs.
+    pub(super) fn apply(self, placement: PlacementSpec) -> PlacementSpec {
+        PlacementSpec { gpus: self.gpus.map(Vec::from), cpus: self.cpus.map(Vec::from), ..placement }
     }
 
     /// Returns both options as long names and values.
-    pub(super) fn options(self) -> [(&'static str, Option<String>); 2] {
+    pub(super) fn options(self) -> [NamedOption; 2] {
         [("gpus", self.gpus), ("cpus", self.cpus)].map(|(name, pair)| (name, pair.map(|pair| pair.iter().join(","))))
     }
 }

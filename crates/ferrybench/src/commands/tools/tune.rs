@@ -17,13 +17,12 @@ use strum::IntoEnumIterator;
 use super::placement_args::PlacementArgs;
 use super::progress::RunProgress;
 use crate::child::{Supervisor, respawn};
-use crate::cli::manual_launch::ManualLaunchArgs;
-use crate::cli::values::{DEFAULT_TIMEOUT, MAX_ITERATIONS, MAX_REPEATS, count};
-use crate::cli::{NetworkArgs, RankRule, values};
+use crate::cli::values::{self, DEFAULT_TIMEOUT, MAX_ITERATIONS, MAX_REPEATS, count};
+use crate::cli::{NamedOption, NetworkArgs, option, to_args};
 use crate::commands::usage;
 use crate::output::{OutputFile, stdout};
 use crate::run::RankContext;
-use crate::shutdown::failure::{Exit, Failure, warn};
+use crate::shutdown::{Exit, Failure, warn};
 
 const TIME_PER_SIZE: &str = "--time-per-size=0.02";
 const MAX_WARNINGS: usize = 5;
@@ -32,10 +31,7 @@ const TUNED: [&str; 5] = ["profile", "kernel-limit", "ring-limit", "gdr-limit", 
 
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
-#[command(mut_args = |option: clap::Arg| {
-    let is_tuned = option.get_long().is_some_and(|name| TUNED.contains(&name));
-    option.hide(is_tuned)
-})]
+#[command(mut_args = |arg| if TUNED.contains(&arg.get_long().unwrap_or_default()) { arg.hide(true) } else { arg })]
 pub(crate) struct TuneArgs {
     /// File to write the profile to, for use with --profile
     #[arg(short, long, value_name = "FILE", default_value = "ferry-profile.json")]
@@ -59,9 +55,6 @@ pub(crate) struct TuneArgs {
 /// One child run, given as the indices of the tunable, of its sweep and of the candidate value.
 type TuneCase = [usize; 3];
 
-/// A tunable with its result, or with the reason that it cannot be tuned on this machine.
-type TunableOutcome = (Tunable, Result<TuningResult, String>);
-
 /// The state of `ferry tune` on rank 0.
 struct Tuner<'a> {
     supervisor: Supervisor<'a, TuneCase>,
@@ -71,6 +64,9 @@ struct Tuner<'a> {
     remaining_runs: usize,
     /// All runs that have contributed to a result.
     runs: Vec<Run>,
+    tuned: Vec<(Tunable, TuningResult)>,
+    /// The name of each setting that cannot be tuned on this machine, and the reason.
+    untuned: Vec<[String; 2]>,
 }
 
 /// Runs `ferry tune`, and returns the exit code. Collective.
@@ -79,90 +75,107 @@ pub(super) fn run(arguments: &TuneArgs) -> u8 {
     if let Some((name, _)) = given.find(|(name, value)| value.is_some() && TUNED.contains(name)) {
         return usage::report_message(&format!("--{name} is for the benchmarks; ferry tune tries every value itself"));
     }
-    let options_to_match = [("the benchmark", Some("tune".into()))].into_iter().chain(arguments.options());
-    let (options_to_match, manual_launch) =
-        (options_to_match.map(|(name, value)| (name.into(), value)).collect(), &ManualLaunchArgs::default());
-    let context = RankContext {
-        manual_launch,
-        timeout: arguments.timeout,
-        options_to_match,
-        rank_rule: RankRule::Two,
-        mpi: None,
-    };
     let command = |&case: &TuneCase| respawn::child_command(arguments.child_args(case).unwrap_or_default());
-    context.supervise(
-        &command,
-        |_, _| false,
-        true,
-        |supervisor| {
-            let file = OutputFile::open(&arguments.out, FileKind::Profile)?;
-            let repeats = arguments.repeat;
-            let remaining_runs =
-                Tunable::iter().map(|tunable| repeats * tunable.sweeps().len() * tunable.trial_values().len()).sum();
-            let mut tuner =
-                Tuner { supervisor, repeats, progress: RunProgress::new(), remaining_runs, runs: Vec::new() };
-            let mut results = Vec::new();
-            let tuned = Tunable::iter()
-                .try_for_each(|tunable| tuner.tune(tunable).map(|verdict| results.push((tunable, verdict))));
-            drop(tuner.progress);
-            print_frequent_warnings(&tuner.runs, repeats);
-            match tuned {
-                Ok(()) => write_profile(&results, &tuner.runs, &file, &arguments.out),
-                // A partial profile could be mistaken for a complete one, so the results so far are only printed.
-                Err(failure) => Failure::merge([Err(failure), print_tables(&results, &tuner.runs)]),
-            }
-        },
-    )
+    let context = RankContext::for_tool("tune", arguments.timeout, arguments.options());
+    context.supervise(&command, |_, _| false, true, |supervisor| run_root(arguments, supervisor))
+}
+
+/// Tunes every setting from rank 0, and prints and saves the results.
+fn run_root(arguments: &TuneArgs, supervisor: Supervisor<TuneCase>) -> Result<(), Failure> {
+    let (file, repeats) = (OutputFile::open(&arguments.out, FileKind::Profile)?, arguments.repeat);
+    let remaining_runs = Tunable::iter().map(|each| repeats * each.sweeps().len() * each.trial_values().len()).sum();
+    let (progress, runs, tuned, untuned) = (RunProgress::new(), Vec::new(), Vec::new(), Vec::new());
+    let mut tuner = Tuner { supervisor, repeats, progress, remaining_runs, runs, tuned, untuned };
+    let outcome = Tunable::iter().try_for_each(|tunable| tuner.tune(tunable));
+    tuner.progress.0.finish_and_clear();
+    print_frequent_warnings(&tuner.runs, repeats);
+    match outcome {
+        Ok(()) => tuner.write_profile(&file, &arguments.out),
+        // A partial profile could be mistaken for a complete one, so the results so far are only printed.
+        Err(failure) => Failure::merge([Err(failure), tuner.print_tables()]),
+    }
 }
 
 impl Tuner<'_> {
-    /// Runs all sweeps of one tunable. The inner error is the reason that it cannot be tuned on this machine.
-    fn tune(&mut self, tunable: Tunable) -> Result<Result<TuningResult, String>, Failure> {
+    /// Runs all sweeps of one tunable, and adds it to the tuned or to the untuned settings.
+    fn tune(&mut self, tunable: Tunable) -> Result<(), Failure> {
         let (mut times, mut unsupported, sweeps) = (TuningSamples::default(), Vec::new(), tunable.sweeps());
         for (_, number) in iproduct!(0..self.repeats, 0..sweeps.len()) {
             let buffers = sweeps[number].buffers;
             self.remaining_runs -= tunable.trial_values().len();
             if unsupported.iter().all(|(other, _)| *other != buffers) {
-                match self.run_sweep(tunable, number, sweeps[number])? {
+                match self.run_sweep(tunable, number)? {
                     Ok(runs) => {
-                        tunable
-                            .trial_values()
-                            .into_iter()
-                            .zip(&runs)
-                            .for_each(|(value, run)| times.add(number, value, run));
-                        self.runs.extend(runs);
+                        for (value, run) in tunable.trial_values().into_iter().zip(runs) {
+                            times.add(number, value, &run);
+                            self.runs.push(run);
+                        }
                     }
                     Err(why) => unsupported.push((buffers, why)),
                 }
             }
         }
-        Ok(times.best_value(tunable).ok_or_else(|| unsupported.swap_remove(0).1))
+        match times.best_value(tunable) {
+            Some(result) => self.tuned.push((tunable, result)),
+            None => self.untuned.push([tunable.to_string(), unsupported.swap_remove(0).1]),
+        }
+        Ok(())
     }
 
     /// Runs one sweep once with each candidate value. The inner error says that the sweep is unsupported, or that the
     /// value does not change the path.
-    fn run_sweep(
-        &self,
-        tunable: Tunable,
-        number: usize,
-        sweep: TuningSweep,
-    ) -> Result<Result<Vec<Run>, String>, Failure> {
-        let mut runs = Vec::new();
+    fn run_sweep(&self, tunable: Tunable, number: usize) -> Result<Result<Vec<Run>, String>, Failure> {
+        let (sweep, mut runs) = (tunable.sweeps()[number], Vec::new());
         for (value_index, value) in tunable.trial_values().into_iter().enumerate() {
             let name = format!("{} {} {}", sweep.benchmark, sweep.buffers.iter().join(" "), tunable.option(value));
             self.progress.start(&name, self.remaining_runs + tunable.trial_values().len() - value_index - 1);
             let (started, child) = (Instant::now(), self.supervisor.run([tunable as usize, number, value_index]));
             match child.failure {
-                Some(failure) if failure.exit == Exit::Unavailable => {
-                    return Ok(Err(text::strip_reason_prefix(&failure.text())));
-                }
+                Some(why) if why.is_unavailable() => return Ok(Err(text::strip_reason_prefix(&why.text()))),
                 Some(failure) => return Err(failure.with_context(&name)),
                 None => runs.extend(child.runs),
             }
-            self.progress.end(Some(started.elapsed()));
+            self.progress.end(started.elapsed());
         }
         let has_no_effect = runs[0].paths().eq(runs[1].paths());
         Ok(if has_no_effect { Err("it changes no path here".into()) } else { Ok(runs) })
+    }
+
+    fn print_tables(&self) -> Result<(), Failure> {
+        let size = |bytes: Option<usize>| bytes.map_or("none".into(), text::format_size);
+        let tuned = self.tuned.iter().map(|&(tunable, TuningResult { best, speedups: [most, least] })| {
+            let change = format!("{:+.0}% to {:+.0}%", 100.0 * (least - 1.0), 100.0 * (most - 1.0));
+            let change = if best == tunable.default_value() { "-".into() } else { change };
+            [tunable.to_string(), size(best), size(tunable.default_value()), change]
+        });
+        let tuned = TextTable::sanitized("Tuned", ["setting", "best", "usual", "change in speed"], tuned);
+        let footnote = self.not_a_result().map(|why| format!("NOT A RESULT: {why}"));
+        let untuned = TextTable::sanitized("Not tuned", ["setting", "why"], self.untuned.iter().cloned());
+        stdout::print_lines(tuned.map(|table| table.with_footnotes(footnote)).into_iter().chain(untuned))
+    }
+
+    fn not_a_result(&self) -> Option<String> {
+        self.runs.iter().find_map(|run| run.notes.not_a_result())
+    }
+
+    /// Writes the profile and prints the results. Fails if no setting could be tuned.
+    fn write_profile(&self, file: &OutputFile, name: &Path) -> Result<(), Failure> {
+        let Some(first) = self.runs.first() else {
+            let messages = self.untuned.iter().map(|[name, why]| format!("{name} cannot be tuned: {why}")).collect();
+            return Err(Failure { exit: Exit::Unavailable, messages });
+        };
+        let mut settings = TunedSettings::default();
+        for (tunable, result) in &self.tuned {
+            *tunable.profile_field(&mut settings) = result.best;
+        }
+        let ranks = || self.runs.iter().flat_map(|run| &run.ranks);
+        let names = ranks().map(|rank| &rank.host).chain(ranks().filter_map(|rank| Some(&rank.gpu.as_ref()?.name)));
+        let profile = Profile::new(names.unique().join(", "), first.started.clone(), self.not_a_result(), settings);
+        let (written, variables) = (file.write(|out| profile.write(out)), mpi_variables(&settings).join("\n  "));
+        let advice = format!("Worth trying with your MPI, whose own costs may move them:\n  {variables}");
+        let wrote = written.is_ok().then(|| format!("Wrote {}, for --profile", name.display()));
+        let lines = (!variables.is_empty()).then_some(advice).into_iter().chain(wrote);
+        Failure::merge([written, self.print_tables().and_then(|()| stdout::print_lines(lines))])
     }
 }
 
@@ -175,64 +188,6 @@ fn print_frequent_warnings(runs: &[Run], repeats: usize) {
     }
 }
 
-fn print_tables(results: &[TunableOutcome], runs: &[Run]) -> Result<(), Failure> {
-    let size = |bytes: Option<usize>| bytes.map_or("none".into(), text::format_size);
-    let tuned = results.iter().filter_map(|(tunable, verdict)| {
-        let TuningResult { best, speedups: [most, least] } = *verdict.as_ref().ok()?;
-        let change = format!("{:+.0}% to {:+.0}%", 100.0 * (least - 1.0), 100.0 * (most - 1.0));
-        Some([
-            tunable.to_string(),
-            size(best),
-            size(tunable.default_value()),
-            if best == tunable.default_value() { "-".into() } else { change },
-        ])
-    });
-    let tuned = TextTable::sanitized("Tuned", ["setting", "best", "usual", "change in speed"], tuned);
-    let tuned =
-        tuned.map(|table| table.with_footnotes(not_a_result(runs).iter().map(|why| format!("NOT A RESULT: {why}"))));
-    let mut tables = tuned.into_iter().chain(TextTable::sanitized("Not tuned", ["setting", "why"], untuned(results)));
-    stdout::print(|out| tables.try_for_each(|table| writeln!(out, "{table}")))
-}
-
-/// Returns the name and the reason for each setting that could not be tuned.
-fn untuned(results: &[TunableOutcome]) -> impl Iterator<Item = [String; 2]> {
-    results.iter().filter_map(|(tunable, verdict)| Some([tunable.to_string(), verdict.clone().err()?]))
-}
-
-fn not_a_result(runs: &[Run]) -> Option<String> {
-    runs.iter().find_map(|run| run.notes.not_a_result())
-}
-
-/// Writes the profile and prints the results. Fails if no setting could be tuned.
-fn write_profile(results: &[TunableOutcome], runs: &[Run], file: &OutputFile, name: &Path) -> Result<(), Failure> {
-    let Some(first) = runs.first() else {
-        let messages = untuned(results).map(|[tunable, why]| format!("{tunable} cannot be tuned: {why}")).collect();
-        return Err(Failure { exit: Exit::Unavailable, messages });
-    };
-    let mut thresholds = TunedSettings::default();
-    for (tunable, verdict) in results {
-        verdict.iter().for_each(|verdict| *tunable.profile_field(&mut thresholds) = verdict.best);
-    }
-    let ranks = || runs.iter().flat_map(|run| &run.ranks);
-    let names = ranks().map(|rank| &rank.host).chain(ranks().filter_map(|rank| Some(&rank.gpu.as_ref()?.name)));
-    let profile = Profile::new(names.unique().join(", "), first.started.clone(), not_a_result(runs), thresholds);
-    let written = file.write(|out| profile.write(out));
-    let printed = print_tables(results, runs).and_then(|()| {
-        stdout::print(|out| {
-            let variables = mpi_variables(&thresholds);
-            if !variables.is_empty() {
-                writeln!(
-                    out,
-                    "Worth trying with your MPI, whose own costs may move them:\n  {}",
-                    variables.join("\n  ")
-                )?;
-            }
-            written.iter().try_for_each(|()| writeln!(out, "Wrote {}, for --profile", name.display()))
-        })
-    });
-    Failure::merge([written, printed])
-}
-
 impl TuneArgs {
     /// Returns the arguments of `ferry` that run a case, or `None` if an index is out of range.
     fn child_args(&self, [tunable, sweep, value]: TuneCase) -> Option<Vec<OsString>> {
@@ -241,22 +196,14 @@ impl TuneArgs {
         let own =
             [benchmark.to_string(), tunable.option(*tunable.trial_values().get(value)?), format!("-m{first}:{last}")];
         let fixed = tunable.path_options().iter().copied().chain(self.iterations.is_none().then_some(TIME_PER_SIZE));
-        let args =
-            own.into_iter().chain(fixed.map(String::from)).chain(buffers.map(|value_index| value_index.to_string()));
-        Some(
-            args.map(OsString::from)
-                .chain(respawn::option_args(self.options()))
-                .chain(self.network.file_args(false))
-                .collect(),
-        )
+        let buffers = buffers.map(|location| location.to_string());
+        let args = own.iter().chain(&buffers).map(String::as_str).chain(fixed).collect_vec();
+        Some(to_args(&args, self.options()).into_iter().chain(self.network.file_args(false)).collect())
     }
 
     /// Returns the options that every run receives, as long names and values.
-    fn options(&self) -> impl Iterator<Item = (&'static str, Option<String>)> {
-        let options = [
-            ("iterations", self.iterations.map(|count| count.to_string())),
-            ("timeout", Some(self.timeout.as_secs_f64().to_string())),
-        ];
+    fn options(&self) -> impl Iterator<Item = NamedOption> {
+        let options = [option("iterations", self.iterations), option("timeout", Some(self.timeout.as_secs_f64()))];
         options.into_iter().chain(self.placement.options()).chain(self.network.shared_options())
     }
 }

@@ -18,7 +18,7 @@ use ferrybench_system::with_affinity_restored;
 
 pub(crate) use self::watchdog::monitor_group;
 use crate::child::respawn;
-use crate::shutdown::failure::{Exit, Failure};
+use crate::shutdown::{Exit, Failure};
 
 /// The header note for a run that a launcher started and that uses a transport other than MPI.
 pub(crate) const NOT_MEASURED_NOTE: &str =
@@ -32,6 +32,7 @@ const NO_LAUNCHER: &str = "transport mpi needs an MPI's launcher to start two ra
 static INIT_RESULT: OnceLock<Result<InitializedMpi, String>> = OnceLock::new();
 
 /// The settings for initializing MPI.
+#[derive(Default)]
 pub(crate) struct MpiConfig {
     /// The value of `--mpi-library`. By default the launcher's library is used.
     pub(crate) library: Option<PathBuf>,
@@ -43,6 +44,11 @@ pub(crate) struct MpiConfig {
 struct InitializedMpi(&'static World);
 
 impl MpiConfig {
+    /// Returns the settings for a supervisor. It opens no GPU, which might then be unavailable to its children.
+    pub(crate) fn for_supervisor(library: &Option<PathBuf>) -> Self {
+        Self { library: library.clone(), placement: None }
+    }
+
     /// Initializes MPI on the first call. Later calls return the same result. Collective.
     pub(crate) fn init(&self, timeout: Duration) -> Result<&'static dyn MpiRuntime, Failure> {
         self.init_once(timeout, "put the launcher's MPI on LD_LIBRARY_PATH, or name it with --mpi-library")
@@ -60,7 +66,9 @@ impl MpiConfig {
         // The dynamic loader does not search the current directory for a plain file name, so make the path absolute.
         let named = self.library.as_ref().map(|file| file.canonicalize().unwrap_or(file.clone()));
         watchdog::start(timeout).map_err(|error| format!("cannot watch over MPI: {error}"))?;
-        self.placement.iter().for_each(PlacementSpec::open_gpu_for_mpi);
+        if let Some(placement) = &self.placement {
+            placement.open_gpu_for_mpi();
+        }
         let world = World::init(&named.map_or(found, |file| vec![file]));
         let started = InitializedMpi(world.map_err(|error| format!("{error}; {remedy}"))?);
         if is_only_cray_rank() {
@@ -74,8 +82,7 @@ impl MpiConfig {
 /// Initializes MPI only to connect the ranks, under a launcher that offers no other way. Returns `None` if this process
 /// is the only rank. `advice` is appended to the error if MPI cannot be initialized. Collective.
 pub(crate) fn init_for_bootstrap(timeout: Duration, advice: &str) -> Result<Option<&'static dyn MpiRuntime>, Failure> {
-    match (MpiConfig { library: None, placement: None }).init_once(timeout, "put the launcher's MPI on LD_LIBRARY_PATH")
-    {
+    match MpiConfig::default().init_once(timeout, "put the launcher's MPI on LD_LIBRARY_PATH") {
         Ok(mpi) => Ok(Some(mpi)),
         Err(_) if is_only_cray_rank() => Ok(None),
         Err(failure) => Err(Failure::new(failure.exit, format!("{}. {advice}", failure.text()))),
@@ -91,11 +98,8 @@ fn is_only_cray_rank() -> bool {
 
 /// Returns the MPI of this process. Fails with the reason if it has not been initialized.
 pub(crate) fn get() -> Result<&'static dyn MpiRuntime, Failure> {
-    match INIT_RESULT.get() {
-        Some(Ok(started)) => Ok(started),
-        Some(Err(why)) => Err(Failure::new(Exit::Unavailable, why)),
-        None => Err(Failure::new(Exit::Unavailable, NO_LAUNCHER)),
-    }
+    let result = INIT_RESULT.get().ok_or_else(|| Failure::unavailable(NO_LAUNCHER))?;
+    Ok(result.as_ref().map_err(Failure::unavailable)?)
 }
 
 /// Runs `body` in this process on the two ranks of `group`, and restores the CPU affinity afterwards. Collective.
@@ -106,9 +110,7 @@ pub(crate) fn run_in_process(group: &Group, body: impl FnOnce(&Group) -> Result<
     get()?;
     let pair = group.split_pair(1 - group.rank())?;
     let outcome = with_affinity_restored(|| body(&pair));
-    if let Some(failure) = outcome.as_ref().err().filter(|failure| failure.exit == Exit::RuntimeError) {
-        group.abort(false, failure.text());
-    }
+    let outcome = outcome.map_err(|error| if error.exit == Exit::RuntimeError { error.abort(group) } else { error });
     let both_are_done = group.barrier();
     outcome.and_then(|()| Ok(both_are_done?))
 }

@@ -1,23 +1,23 @@
-//! The watchdog thread, which ends the process if an MPI call will not return: the library has crashed or tried to
-//! exit, another rank is gone, or the timeout has expired. It saves the results so far and reports the cause.
+//! The watchdog thread, which ends the process if a call into MPI or another watched library will not return: the
+//! library has crashed or tried to exit, another rank is gone, or the timeout has expired. It saves the results so
+//! far and reports the cause.
 
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 use std::{io, iter, mem, thread};
 
-use ferrybench_bindings::mpi::watch::MpiCall;
-use ferrybench_bindings::mpi::{World, watch};
-use ferrybench_bootstrap::{
-    AbortMonitor, Error, Group, PmiRelay, abort_through_pmi, drain_output, mpi_required_message, srun_advice,
-};
+use ferrybench_bindings::mpi::World;
+use ferrybench_bindings::watch::{self, Call, CallRole};
+use ferrybench_bootstrap::{self as bootstrap, AbortMonitor, Error, Group, PmiRelay};
 
 use super::rank;
 use crate::cli::osu_name;
-use crate::shutdown::failure::{Exit, Failure};
-use crate::shutdown::hooks;
+use crate::shutdown::{Exit, Failure, hooks, lock};
 
+/// The [`Call::library`] of MPI, for which the errors include advice.
+const MPI: &str = "MPI";
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// How many poll intervals the main thread has to read another rank's abort message before the watchdog acts on it.
 const POLLS_BEFORE_ABORT: u64 = 10;
@@ -35,13 +35,15 @@ static EXIT_CODE: AtomicU8 = AtomicU8::new(0);
 /// Starts the watchdog thread, and the PMI relay that intercepts the library's requests to abort the job.
 pub(super) fn start(timeout: Duration) -> io::Result<()> {
     thread::Builder::new().spawn(move || poll_forever(timeout))?;
-    *PMI_RELAY.lock().unwrap_or_else(PoisonError::into_inner) = PmiRelay::start(watch::report_abort)?;
+    *lock(&PMI_RELAY) = PmiRelay::start(watch::report_abort)?;
     Ok(())
 }
 
 /// Stops the PMI relay, so that requests to abort reach the launcher from now on.
 pub(super) fn allow_abort() {
-    PMI_RELAY.lock().unwrap_or_else(PoisonError::into_inner).take().into_iter().for_each(PmiRelay::stop);
+    if let Some(relay) = lock(&PMI_RELAY).take() {
+        relay.stop();
+    }
 }
 
 /// Lets the watchdog receive abort messages from the other ranks of `group`, and send its own.
@@ -55,7 +57,7 @@ pub(super) fn set_exit_code(code: u8) {
     EXIT_CODE.store(code, Relaxed);
 }
 
-/// Polls the current MPI call forever. It counts poll intervals instead of wall-clock time, so that a suspended job
+/// Polls the current library call forever. It counts poll intervals instead of wall-clock time, so that a suspended job
 /// does not time out.
 fn poll_forever(timeout: Duration) {
     let (mut seen, mut waited, mut unread) = (None, Duration::ZERO, None);
@@ -73,38 +75,36 @@ fn poll_forever(timeout: Duration) {
         waited = if current == seen { waited + POLL_INTERVAL } else { Duration::ZERO };
         seen = current;
         let Some((call, _)) = current.filter(|_| !waited.is_zero()) else { continue };
-        let (code, is_finalizing) = (EXIT_CODE.load(Relaxed), matches!(call, MpiCall::Finalize | MpiCall::Abort));
+        let (code, is_finalizing) =
+            (EXIT_CODE.load(Relaxed), matches!(call.role, CallRole::Finalize | CallRole::Abort));
         if code != 0 && (waited > SHUTDOWN_GRACE || watch::termination().is_some()) {
             watch::exit_now(code);
         }
         let peer_failure = || ABORT_MONITOR.get().filter(|_| !is_finalizing)?.peek_failure();
-        if let Some(error) = library_failure(call)
-            .or_else(peer_failure)
-            .or_else(|| (waited > timeout).then(|| timeout_error(call, timeout)))
-        {
+        let timed_out = || (waited > timeout).then(|| timeout_error(call, timeout));
+        if let Some(error) = library_failure(call).or_else(peer_failure).or_else(timed_out) {
             save_and_abort(error, is_finalizing);
         }
     }
 }
 
 /// Returns an error if the library has crashed, exited or aborted inside `call`.
-fn library_failure(call: MpiCall) -> Option<Error> {
-    let library = World::get().map(|world| format!(" ({}, {})", world.library.version, world.library.file));
-    let hint = match call {
-        MpiCall::Init => format!("; check its settings{}{}", srun_advice(), advice_without_mpi()),
-        _ if watch::has_device_memory() => {
-            "; an MPI that is not CUDA-aware does that when it is given device memory".into()
-        }
-        _ => String::new(),
-    };
-    let message =
-        format!("the MPI library{} {} inside MPI_{call}{hint}", library.unwrap_or_default(), watch::termination()?);
-    Some(Error::Failed { rank: rank(), unavailable: call == MpiCall::Init, message })
+fn library_failure(call: &Call) -> Option<Error> {
+    let (termination, is_mpi, is_init) = (watch::termination()?, call.library == MPI, call.role == CallRole::Init);
+    let loaded = World::get().filter(|_| is_mpi).map(|world| &world.library);
+    let about = loaded.map(|library| format!(" ({}, {})", library.version, library.file)).unwrap_or_default();
+    let mut message = format!("the {} library{about} {termination} inside {}", call.library, call.name);
+    if is_mpi && is_init {
+        message += &format!("; check its settings{}{}", bootstrap::srun_advice(), advice_without_mpi());
+    } else if is_mpi && watch::has_device_memory() {
+        message += "; an MPI that is not CUDA-aware does that when it is given device memory";
+    }
+    Some(Error::Failed { rank: rank(), unavailable: is_init, message })
 }
 
 /// Returns advice on how to run without MPI, for a user whose MPI does not initialize.
 fn advice_without_mpi() -> String {
-    match (mpi_required_message(), osu_name::get()) {
+    match (bootstrap::mpi_required_message(), osu_name::get()) {
         (Some(advice), _) => format!(". {advice}"),
         (None, Some(_)) => osu_name::mpi_hint(),
         (None, None) => {
@@ -113,10 +113,11 @@ fn advice_without_mpi() -> String {
     }
 }
 
-fn timeout_error(call: MpiCall, timeout: Duration) -> Error {
-    let hint = "; every rank needs --transport mpi, or FERRY_TRANSPORT passed on, as with mpirun -x";
-    let (seconds, hint) = (timeout.as_secs_f64(), if call == MpiCall::Init { hint } else { "" });
-    let message = format!("MPI_{call} has not returned for {seconds} s (--timeout){hint}");
+fn timeout_error(call: &Call, timeout: Duration) -> Error {
+    let mut message = format!("{} has not returned for {} s (--timeout)", call.name, timeout.as_secs_f64());
+    if call.library == MPI && call.role == CallRole::Init {
+        message += "; every rank needs --transport mpi, or FERRY_TRANSPORT passed on, as with mpirun -x";
+    }
     Error::Failed { rank: rank(), unavailable: false, message }
 }
 
@@ -129,7 +130,9 @@ fn save_and_abort(error: Error, is_finalizing: bool) -> ! {
     if prints_error {
         failure.report();
     }
-    monitor.iter().for_each(|monitor| monitor.broadcast_abort(error.clone()));
+    if let Some(monitor) = monitor {
+        monitor.broadcast_abort(error);
+    }
     let mut ticks = iter::repeat_with(|| thread::sleep(POLL_INTERVAL))
         .take(SHUTDOWN_GRACE.div_duration_f64(POLL_INTERVAL) as usize);
     if !prints_error && !ticks.any(|()| monitor.is_some_and(AbortMonitor::all_peers_closed)) {
@@ -137,7 +140,7 @@ fn save_and_abort(error: Error, is_finalizing: bool) -> ! {
     }
 
     let code = if is_finalizing { Exit::RuntimeError } else { failure.exit } as u8;
-    drain_output();
+    bootstrap::drain_output();
     // Abort the job explicitly. Otherwise the launcher reports the signal with which it kills the other ranks.
     match World::get() {
         Some(_) if is_finalizing => {}
@@ -149,7 +152,7 @@ fn save_and_abort(error: Error, is_finalizing: bool) -> ! {
         // The relay keeps running, because Intel MPI repeats its request to abort until it is killed.
         _ => {
             thread::sleep(ABORT_DELAY);
-            abort_through_pmi(code, PMI_RELAY.lock().unwrap_or_else(PoisonError::into_inner).as_ref());
+            bootstrap::abort_through_pmi(code, lock(&PMI_RELAY).as_ref());
         }
     }
     watch::exit_now(code)

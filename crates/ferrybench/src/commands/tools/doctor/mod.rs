@@ -20,15 +20,12 @@ use ferrybench_doctor::facts::Facts;
 use ferrybench_record::text::sanitize_untruncated;
 
 use self::probe_runner::ProbeRunner;
-use crate::cli::manual_launch::ManualLaunchArgs;
-use crate::cli::values::DEFAULT_TIMEOUT;
-use crate::cli::{NetworkArgs, RankRule, values};
+use crate::cli::values::{self, DEFAULT_TIMEOUT};
+use crate::cli::{NetworkArgs, RankRule, option};
 use crate::commands::usage;
 use crate::output::{Backup, OutputFile, stdout};
-use crate::run::RankContext;
-use crate::run::mpi::MpiConfig;
-use crate::shutdown::failure::{Exit, Failure, report_outcome};
-use crate::shutdown::signals;
+use crate::run::{MpiConfig, RankContext};
+use crate::shutdown::{Exit, Failure, report_outcome, signals};
 
 /// The default timeout of one step. A step normally takes well under a second, but a GPU driver that is not in
 /// persistence mode takes several seconds for each GPU.
@@ -50,85 +47,64 @@ pub(crate) struct DoctorArgs {
     timeout: Option<Duration>,
     /// The encoded request for a worker process (internal)
     #[arg(long, hide = true)]
-    internal_errand: Option<String>,
+    internal_request: Option<String>,
     #[command(flatten)]
     network: NetworkArgs,
 }
 
 /// Runs `ferry doctor` or one of its workers, and returns the exit code.
 pub(super) fn run(arguments: &DoctorArgs) -> u8 {
-    if let Some(encoded) = &arguments.internal_errand {
+    if let Some(encoded) = &arguments.internal_request {
         return worker::run(encoded);
     } else if let Some(file) = &arguments.from {
         let is_silent = launcher_rank().is_some_and(|rank| rank > 0);
-        return if is_silent { 0 } else { report_outcome(&read_facts(file).and_then(|facts| report(&facts, None))) };
+        return if is_silent { 0 } else { report_outcome(&read_facts(file).and_then(|facts| report(&facts, &None))) };
     }
-    if let Some((option, _)) = arguments.network.file_options().find(|(_, path)| path.to_str().is_none()) {
-        return usage::report_message(&format!("the path of --{option} is not UTF-8"));
+    let (network, timeout) = (&arguments.network, arguments.timeout.unwrap_or(DEFAULT_TIMEOUT));
+    if let Err(why) = network.files_as_text() {
+        return usage::report_message(&why);
     }
-    let has_mpi = !arguments.no_mpi && (launcher_has_mpi() || arguments.network.mpi_library.is_some());
-    let options = [("the benchmark", Some("doctor".into())), ("--no-mpi", Some(arguments.no_mpi.to_string()))];
-    let context = RankContext {
-        manual_launch: &ManualLaunchArgs::default(),
-        timeout: arguments.timeout.unwrap_or(DEFAULT_TIMEOUT),
-        options_to_match: options
-            .into_iter()
-            .chain(arguments.network.shared_options())
-            .chain([arguments.network.profile_option()])
-            .map(|(name, value)| (name.into(), value))
-            .collect(),
-        rank_rule: RankRule::Any(None),
-        // Open no GPU for MPI: a GPU that this process holds might be unavailable to the other trials.
-        mpi: has_mpi.then(|| MpiConfig { library: arguments.network.mpi_library.clone(), placement: None }),
-    };
+    let has_mpi = !arguments.no_mpi && (launcher_has_mpi() || network.mpi_library.is_some());
+    let mpi = has_mpi.then(|| MpiConfig::for_supervisor(&network.mpi_library));
+    let own = [option("--no-mpi", Some(arguments.no_mpi)), network.profile_option()];
+    let options = own.into_iter().chain(network.shared_options());
+    let context =
+        RankContext { rank_rule: RankRule::Any(None), mpi, ..RankContext::for_tool("doctor", timeout, options) };
     context.run_alone_or_in_group(|group| collect_and_report(arguments, group, has_mpi))
 }
 
 /// Collects the facts, and prints and saves the diagnosis on rank 0. Collective.
 fn collect_and_report(arguments: &DoctorArgs, group: Option<&Group>, has_mpi: bool) -> Result<(), Failure> {
     let is_root = group.is_none_or(|group| group.rank() == 0);
-    let file = arguments
-        .json
-        .as_deref()
-        .filter(|_| is_root)
-        .map(|name| OutputFile::open(name, FileKind::DoctorFacts))
-        .transpose();
-    let file = Arc::new(file.inspect_err(|failure| group.iter().for_each(|group| group.abort(false, failure.text())))?);
+    let file = if is_root { OutputFile::open_optional(&arguments.json, FileKind::DoctorFacts) } else { Ok(None) };
+    let file = Arc::new(file.map_err(|failure| group.into_iter().fold(failure, Failure::abort))?);
     let probes =
         ProbeRunner { settings: arguments.network.settings(), timeout: arguments.timeout.unwrap_or(STEP_TIMEOUT) };
     let mut facts = Facts::new(format!("{:.0}", jiff::Timestamp::now()));
     let Some(group) = group else {
-        let collected = probes.collect_alone();
+        let collected = probes.collect_alone(&mut facts);
         // After a signal this call does not return. A signal is not a fault of the machine, so it gets no report.
         signals::defer_to_main_thread();
-        (facts.ranks, facts.trials) = collected?;
-        return report(&facts, Option::as_ref(&file));
+        return collected.and_then(|()| report(&facts, &file));
     };
-    if let Err(failure) = probes.collect_in_group(group, &mut facts) {
-        group.abort(false, failure.text());
+    if let Err(failure) = probes.collect_in_group(group, &mut facts).map_err(|failure| failure.abort(group)) {
         signals::check_after_peer_exit()?;
         facts.error = Some(failure.text());
-        let written =
-            (!facts.ranks.is_empty()).then(|| print_and_save(&facts, &Diagnosis::of(&facts), Option::as_ref(&file)));
+        let written = (!facts.ranks.is_empty()).then(|| print_and_save(&facts, &file));
         return Failure::merge([Err(failure)].into_iter().chain(written));
     }
     if has_mpi {
-        let (so_far, file) = (facts.clone(), file.clone());
+        let file = file.clone();
         // If MPI hangs or aborts, that failure decides the exit code, so the diagnosis is written without a verdict.
-        let save_partial = move |trials| {
-            let facts = Facts { trials: [so_far.trials.clone(), trials].concat(), ..so_far.clone() };
-            if is_root { print_and_save(&facts, &Diagnosis::of(&facts), Option::as_ref(&file)) } else { Ok(()) }
-        };
-        facts.trials.extend(probes.try_mpi(group, Arc::new(save_partial))?);
+        let save_partial = move |facts: &Facts| if is_root { print_and_save(facts, &file) } else { Ok(()) };
+        probes.try_mpi(group, &mut facts, Arc::new(save_partial))?;
     } else {
-        facts.trials.push(probe_runner::untried_mpi(if arguments.no_mpi {
-            "--no-mpi"
-        } else {
-            "no MPI goes with this launcher; name one with --mpi-library, or for Open MPI give srun --mpi=pmix"
-        }));
+        let no_library =
+            "no MPI goes with this launcher; name one with --mpi-library, or for Open MPI give srun --mpi=pmix";
+        facts.trials.push(probe_runner::untried_mpi(if arguments.no_mpi { "--no-mpi" } else { no_library }));
     }
     signals::defer_to_main_thread();
-    if is_root { report(&facts, Option::as_ref(&file)) } else { Ok(()) }
+    if is_root { report(&facts, &file) } else { Ok(()) }
 }
 
 fn read_facts(path: &Path) -> Result<Facts, Failure> {
@@ -140,18 +116,17 @@ fn read_facts(path: &Path) -> Result<Facts, Failure> {
 }
 
 /// Prints the diagnosis and saves the facts. Fails with exit code 1 if the diagnosis contains a fault.
-fn report(facts: &Facts, file: Option<&OutputFile>) -> Result<(), Failure> {
-    let diagnosis = Diagnosis::of(facts);
-    let verdict = diagnosis.faults().map_or(Ok(()), |(worst, faults)| {
+fn report(facts: &Facts, file: &Option<OutputFile>) -> Result<(), Failure> {
+    let verdict = Diagnosis::of(facts).faults().map_or(Ok(()), |(worst, faults)| {
         let others = if faults > 1 { format!("; and {} more", faults - 1) } else { String::new() };
         Err(Failure::new(Exit::CheckFailed, sanitize_untruncated(worst) + &others))
     });
-    Failure::merge([verdict, print_and_save(facts, &diagnosis, file)])
+    Failure::merge([verdict, print_and_save(facts, file)])
 }
 
-fn print_and_save(facts: &Facts, diagnosis: &Diagnosis, file: Option<&OutputFile>) -> Result<(), Failure> {
+fn print_and_save(facts: &Facts, file: &Option<OutputFile>) -> Result<(), Failure> {
     let earlier = Backup::new(file);
-    let saved = earlier.create().and_then(|()| file.map_or(Ok(()), |file| file.write(|out| facts.write(out))));
+    let saved = earlier.create().and_then(|()| file.as_ref().map_or(Ok(()), |file| file.write(|out| facts.write(out))));
     earlier.finish(saved.is_ok() && facts.error.is_none());
-    Failure::merge([saved, stdout::print(|out| diagnosis.write(out))])
+    Failure::merge([saved, stdout::print(|out| Diagnosis::of(facts).write(out))])
 }

@@ -2,14 +2,12 @@
 
 use std::path::PathBuf;
 
-use ferrybench_harness::{BufferLocation, BufferNum, Plan};
+use ferrybench_harness::{BufferLocation, Plan};
 use ferrybench_record::Benchmark;
 
-use crate::cli::manual_launch::ManualLaunchArgs;
-use crate::cli::values::count;
-use crate::cli::{NetworkArgs, OUTPUT_HEADING, PLACEMENT_HEADING, RankRule, TransportArgs, job, values};
+use crate::cli::values::{self, count};
+use crate::cli::{NetworkArgs, OUTPUT_HEADING, PLACEMENT_HEADING, RankRule, TransportArgs, job};
 use crate::run::RankContext;
-use crate::run::mpi::MpiConfig;
 
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
@@ -71,40 +69,23 @@ impl MatrixArgs {
         }
         let (placement, settings) = self.transport_args.resolve([buffers; 2], &self.network)?;
         let plan = Plan {
-            benchmark: Benchmark::Bw,
-            placement,
-            initiator: 0,
             min_size: self.message_size.0,
             max_size: self.message_size.1,
-            iterations: None,
-            warmup: None,
-            time_per_size: None,
             window: self.window_size,
-            buffer_num: BufferNum::Single,
             validation: self.validation,
             validation_warmup: 1,
-            touch: false,
-            percentiles: Vec::new(),
-            settings,
-            timeout: self.transport_args.timeout,
+            ..Plan::new(Benchmark::Bw, placement, settings, self.transport_args.timeout)
         };
         Plan { min_size: plan.max_size, ..plan.clone() }.check().map(|()| plan)
     }
 
-    pub(super) fn rank_context<'a>(&self, manual_launch: &'a ManualLaunchArgs) -> Result<RankContext<'a>, String> {
+    pub(super) fn rank_context(&self) -> Result<RankContext, String> {
         let plan = self.plan(self.buffers().unwrap_or(BufferLocation::Device))?;
         let extra = [
             ("the benchmark", Some("matrix".into())),
             ("the pair of buffers", self.buffers().map(|_| plan.placement.buffers_label())),
         ];
-        let (options_to_match, rank_rule) = (
-            job::options_to_match(&plan, &self.network, extra),
-            RankRule::Any(self.transport_args.rank_count(self.ranks)?),
-        );
-        let mpi = plan
-            .settings
-            .is_mpi()
-            .then(|| MpiConfig { library: self.network.mpi_library.clone(), placement: Some(plan.placement) });
-        Ok(RankContext { manual_launch, timeout: plan.timeout, options_to_match, rank_rule, mpi })
+        let rank_rule = RankRule::Any(self.transport_args.rank_count(self.ranks)?);
+        Ok(RankContext::for_plan(&plan, &self.network, rank_rule, job::options_to_match(&plan, &self.network, extra)))
     }
 }

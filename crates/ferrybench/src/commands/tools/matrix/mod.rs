@@ -1,32 +1,28 @@
 //! `ferry matrix`: measures every pair of GPUs or ranks, and reports which link or rank is slow.
 
 mod arguments;
-mod result_writer;
 
 use std::mem::{self, ManuallyDrop};
 use std::sync::Arc;
 use std::time::Instant;
 
+use ferrybench_analysis::ResultSet;
 use ferrybench_analysis::expect::{self, Expectations};
 use ferrybench_bootstrap::{Group, launcher_rank};
 use ferrybench_harness::matrix::{MatrixRunner, SharedMatrix, lock};
 use ferrybench_harness::{BufferLocation, Error, matrix};
 use ferrybench_memory::GpuInfo;
 use ferrybench_record::matrix::{Matrix, PairVerdict};
-use ferrybench_record::{ExpectationCheck, Note, NoteCode, NoteLevel};
-use ferrybench_report::tables;
+use ferrybench_record::{NoteCode, NoteLevel, Record};
+use ferrybench_report::{Report, tables};
 use ferrybench_system::kill_stopped_descendants;
-use indicatif::{ProgressBar, ProgressStyle};
 
 pub(crate) use self::arguments::MatrixArgs;
-use self::result_writer::ResultWriter;
-use crate::cli::manual_launch::ManualLaunchArgs;
+use super::progress;
 use crate::commands::usage;
-use crate::output::stdout;
+use crate::output::{RecordFiles, stdout};
 use crate::run::mpi;
-use crate::shutdown::failure::{Exit, Failure, warn};
-use crate::shutdown::hooks::ShutdownHook;
-use crate::shutdown::signals;
+use crate::shutdown::{Exit, Failure, ShutdownHook, signals, warn};
 
 /// The default of `--threshold`, in percent.
 const DEFAULT_THRESHOLD: f64 = 50.0;
@@ -37,9 +33,13 @@ const OVERSUBSCRIBED_THRESHOLD: f64 = 200.0;
 pub(super) fn run(arguments: &MatrixArgs) -> u8 {
     // After a failure, rank 0 kills any stopped rank, because the others would wait for it to finalize.
     let body = |group: &Group| {
-        run_rank(group, arguments).inspect_err(|_| _ = (group.rank() == 0).then(kill_stopped_descendants))
+        let outcome = run_rank(group, arguments);
+        if outcome.is_err() && group.rank() == 0 {
+            kill_stopped_descendants();
+        }
+        outcome
     };
-    match arguments.rank_context(&ManualLaunchArgs::default()) {
+    match arguments.rank_context() {
         Ok(context) => context.run_rank_with_default_size(default_rank_count, body),
         Err(why) => usage::report_message(&why),
     }
@@ -53,21 +53,17 @@ fn default_rank_count() -> Result<usize, Failure> {
         Err(error) => error.to_string(),
     };
     let advice = "Start ranks with a launcher, or on this node with --ranks";
-    Err(Failure::new(Exit::Unavailable, format!("a matrix needs two GPUs or more: {reason}. {advice}")))
+    Err(Failure::unavailable(format!("a matrix needs two GPUs or more: {reason}. {advice}")))
 }
 
 /// Measures the matrix. Rank 0 schedules the rounds, and prints and saves the result. Collective.
 fn run_rank(group: &Group, arguments: &MatrixArgs) -> Result<(), Failure> {
-    let abort_group = |error: Error| {
-        error.announce(group);
-        Failure::from(&error)
-    };
+    let abort_group = |error| Failure::announce(&error, group);
     let prepare = || {
         let expectations = arguments.expect.as_deref().map(Expectations::read).transpose().map_err(Failure::usage)?;
-        Ok((expectations, ResultWriter::open(arguments)?))
+        Ok((expectations, RecordFiles::open(&arguments.json, &arguments.csv, &arguments.html)?))
     };
-    let prepared = (group.rank() == 0).then(prepare).transpose();
-    let prepared = prepared.inspect_err(|failure: &Failure| group.abort(false, failure.text()))?;
+    let prepared = (group.rank() == 0).then(prepare).transpose().map_err(|failure: Failure| failure.abort(group))?;
 
     let (buffers, note) = arguments.buffers().map_or_else(|| default_buffers(group), |named| Ok((named, None)))?;
     let plan = arguments.plan(buffers).map_err(Failure::usage)?;
@@ -78,15 +74,11 @@ fn run_rank(group: &Group, arguments: &MatrixArgs) -> Result<(), Failure> {
     let is_oversubscribed = arguments.threshold.is_none() && runner.is_oversubscribed;
     matrix.threshold_percent =
         arguments.threshold.unwrap_or(if is_oversubscribed { OVERSUBSCRIBED_THRESHOLD } else { DEFAULT_THRESHOLD });
-    matrix.notes.extend(is_oversubscribed.then(|| {
-        NoteCode::Configuration.info(format!("as ranks share cores, --threshold is {OVERSUBSCRIBED_THRESHOLD}%"))
-    }));
-    matrix.notes.extend(
-        note.map(|text| NoteCode::Configuration.info(text)).into_iter().chain(
-            (launcher_rank().is_some() && !plan.settings.is_mpi())
-                .then(|| NoteCode::MpiNotMeasured.info(mpi::NOT_MEASURED_NOTE)),
-        ),
-    );
+    let raised = is_oversubscribed.then(|| format!("as ranks share cores, --threshold is {OVERSUBSCRIBED_THRESHOLD}%"));
+    matrix.notes.extend(raised.into_iter().chain(note).map(|text| NoteCode::Configuration.info(text)));
+    if launcher_rank().is_some() && !plan.settings.is_mpi() {
+        matrix.notes.add(NoteCode::MpiNotMeasured.info(mpi::NOT_MEASURED_NOTE));
+    }
     matrix.notes.at(NoteLevel::Warning).for_each(|warning| warn(&warning.text));
 
     let (matrix, files) = (Arc::new(matrix.into()), Arc::new(files));
@@ -96,10 +88,7 @@ fn run_rank(group: &Group, arguments: &MatrixArgs) -> Result<(), Failure> {
         let mut held = ManuallyDrop::new(lock(&for_hook.0));
         print_and_save(mem::take(&mut held), Some(failure), None, &for_hook.1)
     });
-    let measured = measure_all_pairs(&runner, &matrix, arguments.serial, &files)
-        .and_then(|()| runner.stop_workers())
-        .map_err(abort_group);
-    let measured = measured.map(|warnings| add_warnings(&mut lock(&matrix), warnings));
+    let measured = measure_all_pairs(&runner, &matrix, arguments.serial, &files).map_err(abort_group);
     signals::defer_to_main_thread();
     drop(hook);
     let measured = measured.and_then(|()| require_measured_pair(&lock(&matrix), runner.has_runtime_error()));
@@ -107,54 +96,56 @@ fn run_rank(group: &Group, arguments: &MatrixArgs) -> Result<(), Failure> {
     Failure::merge([measured, saved])
 }
 
-/// Adds and prints the warnings that the matrix does not have yet.
-fn add_warnings(matrix: &mut Matrix, warnings: Vec<Note>) {
-    for warning in warnings {
-        if matrix.notes.add(warning.clone()) {
-            warn(&warning.text);
-        }
-    }
-}
-
 /// Chooses device buffers if every rank has a GPU, or host buffers with a note if none has. Fails if only some ranks
 /// have one. Collective.
 fn default_buffers(group: &Group) -> Result<(BufferLocation, Option<String>), Failure> {
-    let has_gpu = group
-        .reduce_broadcast(GpuInfo::visible().is_ok(), |all| (all.contains(&true), all.iter().position(|has| !has)))?;
-    match has_gpu {
-        (_, None) => Ok((BufferLocation::Device, None)),
-        (false, _) => Ok((BufferLocation::Host, Some("no rank has a GPU, so the buffers are on the host".into()))),
-        (true, Some(rank)) => {
-            let host = &group.node(rank).host;
-            Err(Failure::new(
-                Exit::Unavailable,
-                format!("rank {rank} on {host} has no GPU, and others have; H H needs none"),
-            ))
-        }
+    let has_gpu = group.allgather(GpuInfo::visible().is_ok())?;
+    let Some(rank) = has_gpu.iter().position(|has| !has) else { return Ok((BufferLocation::Device, None)) };
+    if has_gpu.contains(&true) {
+        let host = &group.node(rank).host;
+        return Err(Failure::unavailable(format!("rank {rank} on {host} has no GPU, and others have; H H needs none")));
     }
+    Ok((BufferLocation::Host, Some("no rank has a GPU, so the buffers are on the host".into())))
 }
 
-/// Measures all pairs from rank 0. A checkpoint is saved before each round, because a launcher may kill this rank as
-/// soon as another dies.
+/// Measures all pairs from rank 0, stops the other ranks, and adds their warnings. A checkpoint without verdicts is saved
+/// before each round, because a launcher may kill this rank as soon as another dies.
 fn measure_all_pairs(
     runner: &MatrixRunner,
     matrix: &SharedMatrix,
     serial: bool,
-    files: &ResultWriter,
+    files: &RecordFiles,
 ) -> Result<(), Error> {
     let ranks = lock(matrix).ranks.len() as u64;
-    let style = ProgressStyle::with_template("{elapsed:>4} [{bar:30}] {pos}/{len} pairs").expect("a valid template");
-    let bar = ProgressBar::new(ranks * (ranks - 1) / 2).with_style(style.progress_chars("=> "));
-    let start = Instant::now();
-    let measured = matrix::fill(matrix, serial, |pairs| {
-        files.checkpoint(&lock(matrix));
+    let (bar, start) = (progress::bar(ranks * (ranks - 1) / 2, "{pos}/{len} pairs"), Instant::now());
+    matrix::fill(matrix, serial, |pairs| {
+        checkpoint(&lock(matrix), files);
         let cells = runner.run_root(pairs, matrix);
         lock(matrix).elapsed_s = start.elapsed().as_secs_f64();
         bar.set_position(lock(matrix).cells.len() as u64);
         cells
-    });
+    })?;
     bar.finish_and_clear();
-    measured
+    for warning in runner.stop_workers()? {
+        if lock(matrix).notes.add(warning.clone()) {
+            warn(&warning.text);
+        }
+    }
+    Ok(())
+}
+
+fn checkpoint(matrix: &Matrix, files: &RecordFiles) {
+    if has_measured_pair(matrix) {
+        files.checkpoint(|| {
+            let mut partial = matrix.clone();
+            partial.clear_verdicts();
+            Record::from_matrix(partial)
+        });
+    }
+}
+
+fn has_measured_pair(matrix: &Matrix) -> bool {
+    matrix.count_pairs(PairVerdict::Failed) < matrix.cells.len()
 }
 
 /// Prints and saves the matrix, complete or not. Fails with exit code 1 if a complete matrix has a finding or misses a
@@ -163,9 +154,9 @@ fn print_and_save(
     mut matrix: Matrix,
     aborted: Option<&Failure>,
     criteria: Option<&Expectations>,
-    files: &ResultWriter,
+    files: &RecordFiles,
 ) -> Result<(), Failure> {
-    if matrix.cells.is_empty() || aborted.is_some_and(|failure| failure.exit == Exit::Unavailable) {
+    if matrix.cells.is_empty() || aborted.is_some_and(Failure::is_unavailable) {
         return Ok(());
     }
     if let Some(failure) = aborted {
@@ -173,29 +164,24 @@ fn print_and_save(
         matrix.clear_verdicts();
     }
     let checks = criteria.map(|criteria| criteria.check_matrix(&matrix)).unwrap_or_default();
-    let verdict = if aborted.is_none() { verdict(&matrix, &checks) } else { Ok(()) };
-    let saved = files.save(matrix.clone(), &checks);
+    let findings = tables::matrix::findings(&matrix).into_iter().take(1).chain(expect::failure_summary(&checks));
+    let verdict = findings.filter(|_| aborted.is_none()).map(|finding| Err(Failure::new(Exit::CheckFailed, finding)));
+    let record = Record::from_matrix(matrix.clone());
+    let saved = files.write_with_report(&record, record.is_successful(), |out| {
+        Report::write_html_with_checks("The matrix", &ResultSet::from_matrix(matrix.clone()), &checks, out)
+    });
     let printed = stdout::print(|out| {
         tables::matrix::write_text(&matrix, out)?;
-        ferrybench_report::tables::expectations::checks_table(&checks).map_or(Ok(()), |table| write!(out, "\n{table}"))
+        tables::expectations::checks_table(&checks).map_or(Ok(()), |table| write!(out, "\n{table}"))
     });
-    Failure::merge([verdict, saved, printed])
+    Failure::merge(verdict.chain([saved, printed]))
 }
 
 /// Fails if no pair could be measured.
 fn require_measured_pair(matrix: &Matrix, has_aborted: bool) -> Result<(), Failure> {
-    if matrix.count_pairs(PairVerdict::Failed) < matrix.cells.len() {
+    if has_measured_pair(matrix) {
         return Ok(());
     }
-    let why = matrix.cells[0].reason.as_deref().unwrap_or_default();
-    Err(Failure::new(
-        if has_aborted { Exit::RuntimeError } else { Exit::Unavailable },
-        format!("no pair could be measured: {why}"),
-    ))
-}
-
-fn verdict(matrix: &Matrix, checks: &[ExpectationCheck]) -> Result<(), Failure> {
-    let messages: Vec<_> =
-        tables::matrix::findings(matrix).into_iter().take(1).chain(expect::failure_summary(checks)).collect();
-    if messages.is_empty() { Ok(()) } else { Err(Failure { exit: Exit::CheckFailed, messages }) }
+    let message = format!("no pair could be measured: {}", matrix.cells[0].reason.as_deref().unwrap_or_default());
+    Err(Failure::new(if has_aborted { Exit::RuntimeError } else { Exit::Unavailable }, message))
 }

@@ -4,22 +4,18 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::builder::{PossibleValuesParser, TypedValueParser};
 use ferrybench_bootstrap::launcher_has_mpi;
-use ferrybench_harness::suite::SuiteCase;
+use ferrybench_harness::suite::{self, SuiteCase};
 use ferrybench_harness::{BufferLocation, BufferNum, HostMemory, Requirement};
 use ferrybench_record::Benchmark;
 use ferrybench_transport::{Fault, MPI};
 use itertools::Itertools;
 
-use crate::child::respawn;
-use crate::cli::manual_launch::ManualLaunchArgs;
-use crate::cli::values::{DEFAULT_TIMEOUT, MAX_ITERATIONS, MAX_REPEATS, count, named};
-use crate::cli::{NetworkArgs, RankRule, fault, values};
+use crate::cli::values::{self, DEFAULT_TIMEOUT, MAX_ITERATIONS, MAX_REPEATS, count, named};
+use crate::cli::{ManualLaunchArgs, NamedOption, NetworkArgs, fault, option, to_args};
 use crate::commands::tools::limits::RawCopyArgs;
 use crate::commands::tools::placement_args::PlacementArgs;
-use crate::run::RankContext;
-use crate::run::mpi::MpiConfig;
+use crate::run::{MpiConfig, RankContext};
 
 /// The default of `--time-per-size`. With it, a suite that repeats its `auto` cases takes at most about 90 s on a node
 /// with one GPU.
@@ -46,7 +42,7 @@ pub(crate) struct SuiteArgs {
 
     /// Run only these benchmarks
     #[arg(long, value_name = "NAME,...", value_delimiter = ',', ignore_case = true)]
-    #[arg(value_parser = benchmark(), help_heading = FILTERS_HEADING)]
+    #[arg(value_parser = values::benchmark_of(suite::benchmarks()), help_heading = FILTERS_HEADING)]
     benchmark: Vec<Benchmark>,
     /// Run only these pairs of buffer locations, as in DD,DH
     #[arg(long, value_name = "PAIR,...", value_parser = values::host_device_pairs, help_heading = FILTERS_HEADING)]
@@ -124,10 +120,9 @@ impl SuiteArgs {
         }
     }
 
-    pub(super) fn rank_context(&self) -> RankContext<'_> {
+    pub(super) fn rank_context(&self) -> RankContext {
         let filter = |names: Vec<String>| (!names.is_empty()).then(|| names.into_iter().sorted().dedup().join(","));
         let filters = [
-            ("the benchmark", Some("suite".into())),
             ("--benchmark", filter(self.benchmark.iter().map(ToString::to_string).collect())),
             ("--buffers", filter(self.buffers.iter().flatten().map(|pair| pair.iter().join(" ")).collect())),
             ("--transport", filter(self.transport.clone())),
@@ -136,48 +131,28 @@ impl SuiteArgs {
             ("touch", Some(self.touch.to_string())),
             self.network.profile_option(),
         ];
-        let options_to_match =
-            filters.into_iter().chain(self.options()).map(|(name, value)| (name.into(), value)).collect();
-        // Open no GPU for MPI: a GPU that this process holds might be unavailable to the runs of other transports.
-        let config = MpiConfig { library: self.network.mpi_library.clone(), placement: None };
-        let mpi = (self.has_mpi() && self.manual_launch.role().is_none()).then_some(config);
-        RankContext {
-            manual_launch: &self.manual_launch,
-            timeout: self.timeout.unwrap_or(DEFAULT_TIMEOUT),
-            options_to_match,
-            rank_rule: RankRule::Two,
-            mpi,
-        }
+        let (timeout, manual_launch) = (self.timeout.unwrap_or(DEFAULT_TIMEOUT), self.manual_launch.clone());
+        let has_mpi = self.has_mpi() && manual_launch.role().is_none();
+        let mpi = has_mpi.then(|| MpiConfig::for_supervisor(&self.network.mpi_library));
+        let options = filters.into_iter().chain(self.options());
+        RankContext { manual_launch, mpi, ..RankContext::for_tool("suite", timeout, options) }
     }
 
     /// Returns the arguments of `ferry` that run `case`.
     pub(super) fn child_args(&self, case: &SuiteCase) -> Vec<OsString> {
-        let extras = [
-            case.is_pageable.then(|| format!("--host-memory={}", HostMemory::Pageable)),
-            self.validation.then(|| "-c".into()),
-            self.touch.then(|| "--touch".into()),
-        ];
-        let first = [case.benchmark.to_string(), format!("--transport={}", case.transport)].map(OsString::from);
-        let last =
-            extras.into_iter().flatten().chain(case.buffers.map(|location| location.to_string())).map(OsString::from);
-        let args = first.into_iter().chain(respawn::option_args(self.options())).chain(last);
-        args.chain(self.network.file_args(case.transport == MPI)).collect()
+        let (benchmark, [source, destination]) = (case.benchmark.to_string(), case.buffers.map(|at| at.to_string()));
+        let mut args = vec![&*benchmark, &source, &destination, "--transport", case.transport];
+        args.extend(self.validation.then_some("-c").into_iter().chain(self.touch.then_some("--touch")));
+        let options = self.options().chain([option("host-memory", case.is_pageable.then_some(HostMemory::Pageable))]);
+        to_args(&args, options).into_iter().chain(self.network.file_args(case.transport == MPI)).collect()
     }
 
     /// Returns the arguments of `ferry` for a one-message run that fails unless the ranks satisfy `--require`.
     pub(super) fn placement_check_args(&self) -> Vec<OsString> {
-        let location = if self.require.contains(&Requirement::DistinctGpus) {
-            BufferLocation::Device
-        } else {
-            BufferLocation::Host
-        };
-        let own = ["latency", "--transport=auto", "--message-size=1:1", "--iterations=1", "--warmup=0"];
-        let options = [("require", Some(self.require.iter().join(","))), ("timeout", self.timeout.map(seconds))];
-        let options = options.into_iter().chain(self.placement.options()).chain(self.network.shared_options());
-        let args = own.map(OsString::from).into_iter().chain(respawn::option_args(options));
-        args.chain([location; 2].map(|location| location.to_string().into()))
-            .chain(self.network.file_args(false))
-            .collect()
+        let location = if self.require.contains(&Requirement::DistinctGpus) { "D" } else { "H" };
+        let own = ["latency", location, location, "--transport=auto", "-m1:1", "--iterations=1", "--warmup=0"];
+        let options = self.placement_options().chain([("require", Some(self.require.iter().join(",")))]);
+        to_args(&own, options).into_iter().chain(self.network.file_args(false)).collect()
     }
 
     /// Returns the options for the suite's raw copy measurements.
@@ -190,25 +165,21 @@ impl SuiteArgs {
     }
 
     /// Returns the options that every benchmark run receives, as long names and values.
-    fn options(&self) -> impl Iterator<Item = (&'static str, Option<String>)> {
+    fn options(&self) -> impl Iterator<Item = NamedOption> {
+        let time_per_size = self.time_per_size.or(self.iterations.is_none().then_some(TIME_PER_SIZE));
         let options = [
             ("message-size", Some(format!("{}:{}", self.message_size.0, self.message_size.1))),
-            ("iterations", self.iterations.map(|count| count.to_string())),
-            ("warmup", self.warmup.map(|count| count.to_string())),
-            ("time-per-size", self.time_per_size.or(self.iterations.is_none().then_some(TIME_PER_SIZE)).map(seconds)),
-            ("host-memory", self.host_memory.map(|kind| kind.to_string())),
-            ("timeout", self.timeout.map(seconds)),
-            ("inject", self.inject.map(|fault| fault.to_string())),
+            option("iterations", self.iterations),
+            option("warmup", self.warmup),
+            option("time-per-size", time_per_size.map(|time| time.as_secs_f64())),
+            option("host-memory", self.host_memory),
+            option("inject", self.inject),
         ];
-        options.into_iter().chain(self.placement.options()).chain(self.network.shared_options())
+        options.into_iter().chain(self.placement_options())
     }
-}
 
-fn seconds(time: Duration) -> String {
-    time.as_secs_f64().to_string()
-}
-
-fn benchmark() -> impl TypedValueParser<Value = Benchmark> {
-    let names = Benchmark::SINGLE_PAIR.map(|benchmark| benchmark.to_string());
-    PossibleValuesParser::new(names).try_map(|name| name.to_lowercase().parse::<Benchmark>())
+    fn placement_options(&self) -> impl Iterator<Item = NamedOption> {
+        let timeout = option("timeout", self.timeout.map(|time| time.as_secs_f64()));
+        [timeout].into_iter().chain(self.placement.options()).chain(self.network.shared_options())
+    }
 }

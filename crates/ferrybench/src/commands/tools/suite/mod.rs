@@ -23,16 +23,14 @@ pub(super) fn run(arguments: &mut SuiteArgs) -> u8 {
     if let Err(why) = arguments.apply_environment() {
         return usage::report_message(&why);
     }
-    let (arguments, cases) = (&*arguments, &arguments.cases());
+    let (arguments, cases, raw_copy) = (&*arguments, &arguments.cases(), arguments.raw_copy_args());
     let command = |step: &SuiteStep| {
-        respawn::child_command(match *step {
-            SuiteStep::PlacementCheck => arguments.placement_check_args(),
-            SuiteStep::Case(number) => cases.get(number).map(|case| arguments.child_args(case)).unwrap_or_default(),
-            SuiteStep::RawCopy(number) => BufferLocation::PAIRS
-                .get(number)
-                .map(|&pair| arguments.raw_copy_args().child_args(pair))
-                .unwrap_or_default(),
-        })
+        let args = match *step {
+            SuiteStep::PlacementCheck => Some(arguments.placement_check_args()),
+            SuiteStep::Case(number) => cases.get(number).map(|case| arguments.child_args(case)),
+            SuiteStep::RawCopy(number) => BufferLocation::PAIRS.get(number).map(|&pair| raw_copy.child_args(pair)),
+        };
+        respawn::child_command(args.unwrap_or_default())
     };
     let in_process = |step: &SuiteStep, group: &Group| {
         let SuiteStep::Case(number) = *step else { return false };
@@ -41,9 +39,10 @@ pub(super) fn run(arguments: &mut SuiteArgs) -> u8 {
     };
     arguments.rank_context().supervise(&command, in_process, true, |supervisor| {
         let writer = &Arc::new(ResultWriter::open(arguments)?);
-        let runner = SuiteRunner { arguments, cases, supervisor, writer };
-        runner.check_placement()?;
-        let (record, raw_copy_failures) = runner.measure();
+        if !arguments.require.is_empty() {
+            supervisor.run(SuiteStep::PlacementCheck).failure.map_or(Ok(()), Err)?;
+        }
+        let (record, raw_copy_failures) = SuiteRunner { arguments, cases, supervisor, writer }.measure();
         writer.finish(record, raw_copy_failures)
     })
 }

@@ -1,30 +1,26 @@
 //! Writes the result files and the summary of `ferry suite`, and decides its exit code.
 
-use std::io::Write;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
-use std::{fs, io};
+use std::sync::Mutex;
 
-use ferrybench_analysis::expect::Expectations;
-use ferrybench_analysis::{ResultSet, expect};
+use ferrybench_analysis::ResultSet;
+use ferrybench_analysis::expect::{self, Expectations};
 use ferrybench_record::{NoteLevel, Record};
-use ferrybench_report::Report;
+use ferrybench_report::{Report, tables};
 use itertools::Itertools;
 
 use super::arguments::SuiteArgs;
 use super::lock::DirectoryLock;
 use crate::output::{self, OutputFile, RecordFiles, stdout};
-use crate::shutdown::failure::{Exit, Failure, warn};
-use crate::shutdown::signals;
+use crate::shutdown::{Exit, Failure, lock, signals, warn};
 
 const FILES: [&str; 3] = ["results.json", "results.csv", "report.html"];
 
 /// The suite's output files and pass criteria.
 pub(super) struct ResultWriter {
     directory: PathBuf,
-    record: RecordFiles,
-    /// The HTML report.
-    report: OutputFile,
+    files: RecordFiles,
     /// The number of runs in the last checkpoint.
     saved: Mutex<usize>,
     expectations: Option<Expectations>,
@@ -40,17 +36,16 @@ impl ResultWriter {
         let lock = DirectoryLock::acquire(&directory)?;
         // Existing files with these names are backed up, so they may be replaced whatever they contain.
         let [json, csv, report] = FILES.map(|name| OutputFile::open_any_kind(&directory.join(name)));
-        let (json, csv, report) = (json?, csv?, report?);
-        let record = RecordFiles::new(Some(json), Some(csv), Some(&report))?;
-        Ok(Self { record, report, saved: Mutex::new(0), directory, expectations, _lock: lock })
+        let files = RecordFiles::new([json?, csv?, report?].map(Some))?;
+        Ok(Self { files, saved: Mutex::new(0), directory, expectations, _lock: lock })
     }
 
     /// Saves the runs so far, if there are new ones. Removes any existing report, because it shows other results.
     pub(super) fn checkpoint(&self, record: &Record) {
-        let mut saved = self.saved.lock().unwrap_or_else(PoisonError::into_inner);
-        if record.runs.len() > *saved && self.record.back_up().is_ok() {
-            let _ = self.report.path().map(fs::remove_file);
-            self.record.checkpoint(|| {
+        let mut saved = lock(&self.saved);
+        if record.runs.len() > *saved {
+            self.files.remove_report();
+            self.files.checkpoint(|| {
                 *saved = record.runs.len();
                 record.clone()
             });
@@ -63,30 +58,21 @@ impl ResultWriter {
         let checks = self.expectations.as_ref().map_or(Ok(Vec::new()), |criteria| criteria.check(&results));
         let unchecked = checks.as_ref().map(drop).map_err(Failure::usage);
         record.expectations = checks.unwrap_or_default();
+        let report =
+            |out: &mut dyn Write| Report::write_html_with_checks("the suite", &results, &record.expectations, out);
         // If nothing was measured, the earlier results stay in place.
-        let written = (!record.runs.is_empty()).then(|| self.save(&record, &results));
+        let written = (!record.runs.is_empty()).then(|| self.files.write_with_report(&record, false, report));
         let saved_in = matches!(written, Some(Ok(()))).then_some(self.directory.as_path());
         let printed = stdout::print(|out| write_summary(&record, &results, saved_in, out));
         warnings(&record).iter().for_each(|warning| warn(warning));
         let found = failures(&record, raw_copy_failures).into_iter().map(Err);
         Failure::merge([unchecked].into_iter().chain(found).chain(written).chain([printed]))
     }
-
-    fn save(&self, record: &Record, results: &ResultSet) -> Result<(), Failure> {
-        self.record.back_up()?;
-        Failure::merge([
-            self.record.write_superseding(record, false),
-            self.report.write(|out| Report::write_html_with_checks("the suite", results, &record.expectations, out)),
-        ])
-    }
 }
 
 fn write_summary(record: &Record, results: &ResultSet, saved_in: Option<&Path>, out: &mut dyn Write) -> io::Result<()> {
-    for table in ferrybench_report::tables::summary::summary_tables(results)
-        .map_err(io::Error::other)?
-        .into_iter()
-        .chain(ferrybench_report::tables::expectations::checks_table(&record.expectations))
-    {
+    let summary = tables::summary::summary_tables(results).map_err(io::Error::other)?;
+    for table in summary.into_iter().chain(tables::expectations::checks_table(&record.expectations)) {
         writeln!(out, "{table}")?;
     }
     let passed = record.runs.iter().filter(|run| run.error.is_none()).count();
@@ -102,42 +88,25 @@ fn write_summary(record: &Record, results: &ResultSet, saved_in: Option<&Path>, 
 /// Returns the warnings that all runs have, and one more that counts the runs with other warnings.
 fn warnings(record: &Record) -> Vec<String> {
     let all = record.runs.iter().flat_map(|run| run.notes.at(NoteLevel::Warning)).unique();
-    let common = all
-        .filter(|warning| record.runs.iter().all(|run| run.notes.iter().contains(warning)))
-        .map(|warning| warning.text.clone())
-        .collect_vec();
+    let common = all.filter(|warning| record.runs.iter().all(|run| run.notes.iter().contains(warning))).collect_vec();
     let others = record.runs.iter().filter(|run| run.notes.at(NoteLevel::Warning).count() > common.len()).count();
-    let others =
-        (others > 0).then(|| format!("{others} of {} runs have warnings, which the report shows", record.runs.len()));
-    common.into_iter().chain(others).collect()
+    let summary = format!("{others} of {} runs have warnings, which the report shows", record.runs.len());
+    common.iter().map(|warning| warning.text.clone()).chain((others > 0).then_some(summary)).collect()
 }
 
 /// Returns the failures in the order in which they decide the exit code: corrupted data, aborted runs, no supported
 /// case, and missed pass criteria.
 fn failures(record: &Record, raw_copy_failures: Vec<Failure>) -> Vec<Failure> {
     let of_runs = record.runs.iter().filter_map(|run| {
-        let exit = if run.has_aborted() { Exit::RuntimeError } else { Exit::CheckFailed };
-        Some(Failure::new(
-            exit,
-            format!("{} {} {}: {}", run.benchmark, run.buffers, run.options.transport, run.error.as_ref()?),
-        ))
+        let message = format!("{} {} {}: {}", run.benchmark, run.buffers, run.options.transport, run.error.as_ref()?);
+        Some(Failure::new(if run.has_aborted() { Exit::RuntimeError } else { Exit::CheckFailed }, message))
     });
-    let aborted = record.skipped.iter().filter(|skip| skip.aborted);
-    let aborted = aborted.map(|skip| {
-        Failure::new(
-            Exit::RuntimeError,
-            format!("{} {} {}: {}", skip.benchmark, skip.buffers, skip.transport, skip.reason),
-        )
+    let aborted = record.skipped.iter().filter(|skip| skip.aborted).map(|skip| {
+        Failure::runtime(format!("{} {} {}: {}", skip.benchmark, skip.buffers, skip.transport, skip.reason))
     });
     let nothing = record.skipped.iter().find(|skip| !skip.aborted && record.runs.is_empty());
-    let nothing =
-        nothing.map(|skip| Failure::new(Exit::Unavailable, format!("nothing that was asked for ran: {}", skip.reason)));
+    let nothing = nothing.map(|skip| Failure::unavailable(format!("nothing that was asked for ran: {}", skip.reason)));
     let missed = expect::failure_summary(&record.expectations).map(|misses| Failure::new(Exit::CheckFailed, misses));
-    of_runs
-        .chain(raw_copy_failures)
-        .sorted_by_key(|failure| failure.exit != Exit::CheckFailed)
-        .chain(aborted)
-        .chain(nothing)
-        .chain(missed)
-        .collect()
+    let measured = of_runs.chain(raw_copy_failures).sorted_by_key(|failure| failure.exit != Exit::CheckFailed);
+    measured.chain(aborted).chain(nothing).chain(missed).collect()
 }

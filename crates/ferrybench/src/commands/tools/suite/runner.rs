@@ -18,8 +18,7 @@ use crate::child::{ChildOutcome, Supervisor};
 use crate::commands::benchmarks;
 use crate::commands::tools::progress::RunProgress;
 use crate::run::{Recorder, mpi, sweep};
-use crate::shutdown::failure::{Exit, Failure, usage_error_line};
-use crate::shutdown::hooks::ShutdownHook;
+use crate::shutdown::{Exit, Failure, ShutdownHook, failure};
 
 /// The next run to start, which rank 0 broadcasts to the other rank.
 #[derive(Serialize, Deserialize)]
@@ -28,7 +27,7 @@ pub(super) enum SuiteStep {
     PlacementCheck,
     /// A benchmark run. The value is an index into the suite's cases.
     Case(usize),
-    /// A raw copy measurement. The value is an index into `Location::PAIRS`.
+    /// A raw copy measurement. The value is an index into [`BufferLocation::PAIRS`].
     RawCopy(usize),
 }
 
@@ -40,13 +39,6 @@ pub(super) struct SuiteRunner<'a> {
 }
 
 impl SuiteRunner<'_> {
-    /// Fails unless the placement of the ranks satisfies `--require`.
-    pub(super) fn check_placement(&self) -> Result<(), Failure> {
-        let failure =
-            (!self.arguments.require.is_empty()).then(|| self.supervisor.run(SuiteStep::PlacementCheck).failure);
-        failure.flatten().map_or(Ok(()), Err)
-    }
-
     /// Runs the whole suite. Returns the record, and the failures of the raw copy measurements.
     pub(super) fn measure(self) -> (Record, Vec<Failure>) {
         let wanted = self.cases.iter().filter(|case| !case.is_pageable || mpi::get().is_ok());
@@ -59,14 +51,13 @@ impl SuiteRunner<'_> {
             suite::run(record, schedule, |case, repeat, remaining, so_far| {
                 let count = if repeat > 1 || repeats > Some(1) { format!(", repeat {repeat}") } else { String::new() };
                 let memory = if case.is_pageable { ", pageable" } else { "" };
-                progress.start(
-                    &format!("{} {} {}{memory}{count}", case.benchmark, case.buffers_label(), case.transport),
-                    remaining + later,
-                );
+                let name = format!("{} {} {}{memory}{count}", case.benchmark, case.buffers_label(), case.transport);
+                progress.start(&name, remaining + later);
                 self.writer.checkpoint(so_far);
                 let (started, child) = (Instant::now(), self.run_case(case, repeat, so_far));
-                let is_skipped = child.failure.as_ref().is_some_and(|failure| failure.exit == Exit::Unavailable);
-                progress.end((!is_skipped).then(|| started.elapsed()));
+                if !child.failure.as_ref().is_some_and(Failure::is_unavailable) {
+                    progress.end(started.elapsed());
+                }
                 into_run(child)
             })
         };
@@ -90,7 +81,7 @@ impl SuiteRunner<'_> {
             self.writer.checkpoint(record);
             let child = self.supervisor.run(SuiteStep::RawCopy(number));
             record.raw_copies.extend(child.raw_copies);
-            if let Some(failure) = child.failure.filter(|failure| failure.exit != Exit::Unavailable) {
+            if let Some(failure) = child.failure.filter(|failure| !failure.is_unavailable()) {
                 failures.push(failure.with_context(&format!("the floors of {pair}")));
             }
             if child.is_last {
@@ -106,34 +97,21 @@ impl SuiteRunner<'_> {
         let Some(group) = self.supervisor.group.filter(|_| case.transport == MPI) else {
             return self.supervisor.run(step);
         };
-        let kept = Arc::new(OnceLock::<Vec<Run>>::new());
-        let (keep, for_hook) = (kept.clone(), kept.clone());
-        let recorder = Recorder::quiet(move |runs| _ = keep.set(runs));
-        let (writer, mut record, current_case) = (self.writer.clone(), so_far.clone(), case.clone());
+        let runs = Arc::new(OnceLock::<Vec<Run>>::new());
+        let (writer, mut record, current, saved) = (self.writer.clone(), so_far.clone(), case.clone(), runs.clone());
+        // The sweep's own hook is newer, so it closes the recorder before this one runs.
         let _hook = ShutdownHook::new(move |failure| {
-            match for_hook.get().and_then(|runs| runs.first()) {
+            let aborted = SkipReason { failed: true, reason: failure.text(), ends_suite: true };
+            match saved.get().and_then(|runs| runs.first()) {
                 Some(run) => record.runs.push(Run { repeat, ..run.clone() }),
-                None => record.skipped.push(current_case.skip(SkipReason {
-                    failed: true,
-                    reason: failure.text(),
-                    ends_suite: true,
-                })),
+                None => record.skipped.push(current.skip(aborted)),
             }
             writer.finish(record, Vec::new())
         });
-        let failure = self
-            .supervisor
-            .broadcast_case(step)
-            .and_then(|_| run_in_process(self.arguments, case, group, Some(recorder)))
-            .err();
+        let run = |_| run_in_process(self.arguments, case, group, Some(Recorder::quiet(runs.clone())));
+        let failure = self.supervisor.broadcast_case(step).and_then(run).err();
         let is_last = failure.as_ref().is_some_and(|failure| failure.exit == Exit::RuntimeError);
-        ChildOutcome {
-            runs: kept.get().cloned().unwrap_or_default(),
-            failure,
-            is_last,
-            raw_copies: Vec::new(),
-            was_killed: false,
-        }
+        ChildOutcome { runs: runs.get().cloned().unwrap_or_default(), failure, is_last, ..Default::default() }
     }
 }
 
@@ -145,22 +123,16 @@ pub(super) fn run_in_process(
     recorder: Option<Recorder>,
 ) -> Result<(), Failure> {
     let job = benchmarks::parse(case.benchmark, "ferry".into(), arguments.child_args(case).split_off(1));
-    let job = job.map_err(|error| Failure::new(Exit::Unavailable, usage_error_line(&error)))?;
+    let job = job.map_err(|error| Failure::unavailable(failure::usage_error_line(&error)))?;
     mpi::run_in_process(group, |pair| sweep::run_rank(pair, &job, recorder))
 }
 
 /// Converts an outcome into the run and whether it is the last one, or into the reason that there is no run.
 fn into_run(ChildOutcome { mut runs, failure, is_last, .. }: ChildOutcome) -> Result<(Run, bool), SkipReason> {
-    let skip_reason = failure.map(|failure| SkipReason {
-        failed: failure.exit != Exit::Unavailable || is_last,
-        reason: failure.text(),
-        ends_suite: is_last,
-    });
-    match (runs.pop(), skip_reason) {
-        // A run that failed after it wrote its record must not count as passed.
-        (Some(run), skip_reason) => {
-            Ok((Run { error: run.error.or(skip_reason.map(|skip_reason| skip_reason.reason)), ..run }, is_last))
-        }
-        (None, skip_reason) => Err(skip_reason.expect("a run that left no record has failed")),
+    // A run that failed after it wrote its record must not count as passed.
+    if let Some(run) = runs.pop() {
+        return Ok((Run { error: run.error.or(failure.as_ref().map(Failure::text)), ..run }, is_last));
     }
+    let failure = failure.expect("a run that left no record has failed");
+    Err(SkipReason { failed: !failure.is_unavailable() || is_last, reason: failure.text(), ends_suite: is_last })
 }

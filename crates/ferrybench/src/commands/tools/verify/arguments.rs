@@ -6,15 +6,14 @@ use std::time::Duration;
 
 use clap::{Args, Command, FromArgMatches};
 use ferrybench_harness::stress::{StreamKind, StressConfig, Trial};
-use ferrybench_harness::{BufferLocation, HostMemory, PlacementSpec, Plan, Requirement};
+use ferrybench_harness::{BufferLocation, PlacementSpec, Plan, Requirement};
 use ferrybench_record::buffer_pair;
 use ferrybench_record::stress::StressAxis;
-use ferrybench_transport::{Fault, HostLink, TransportSettings};
+use ferrybench_transport::{Fault, TransportSettings};
 use itertools::Itertools;
 
-use crate::cli::manual_launch::ManualLaunchArgs;
-use crate::cli::values::{DEFAULT_TIMEOUT, DEFAULT_WINDOW, count, named};
-use crate::cli::{NetworkArgs, fault, values};
+use crate::cli::values::{self, DEFAULT_TIMEOUT, DEFAULT_WINDOW, count, named};
+use crate::cli::{ManualLaunchArgs, NamedOption, NetworkArgs, StagingArgs, fault, option};
 use crate::commands::tools::placement_args::PlacementArgs;
 
 pub(super) const BUFFERS: &str = "buffers";
@@ -67,7 +66,7 @@ pub(crate) struct VerifyArgs {
     pub(super) timeout: Duration,
     /// The encoded request for a worker process (internal)
     #[arg(long, hide = true)]
-    pub(super) internal_errand: Option<String>,
+    pub(super) internal_request: Option<String>,
 
     #[command(flatten)]
     pub(super) cell: CellArgs,
@@ -88,15 +87,8 @@ pub(super) struct CellArgs {
     /// Kind of CUDA stream on which kernels write the send buffers [default: both kinds]
     #[arg(long, value_name = "KIND", ignore_case = true, value_parser = named::<StreamKind>(), help_heading = PER_CELL_HEADING)]
     streams: Option<StreamKind>,
-    /// Pipeline chunk size of the staged transport [default: 2M]
-    #[arg(long, value_name = "BYTES", value_parser = values::chunk, help_heading = PER_CELL_HEADING)]
-    chunk: Option<usize>,
-    /// Host-to-host link that the staged transport sends its chunks over [default: the first that works]
-    #[arg(long, value_name = "NAME", ignore_case = true, value_parser = named::<HostLink>(), help_heading = PER_CELL_HEADING)]
-    link: Option<HostLink>,
-    /// Memory type of host (H) buffers [default: pinned; with mpi pageable]
-    #[arg(long, value_name = "KIND", ignore_case = true, value_parser = named::<HostMemory>(), help_heading = PER_CELL_HEADING)]
-    host_memory: Option<HostMemory>,
+    #[command(flatten, next_help_heading = PER_CELL_HEADING)]
+    staging: StagingArgs,
     #[command(flatten, next_help_heading = PER_CELL_HEADING)]
     placement: PlacementArgs,
     /// Skip a cell unless its ranks are placed like this
@@ -139,44 +131,33 @@ impl CellArgs {
     }
 
     /// Returns the options that must be equal on both ranks, as long names and values. File paths are left out.
-    pub(super) fn shared_options(&self) -> impl Iterator<Item = (&'static str, Option<String>)> {
+    pub(super) fn shared_options(&self) -> impl Iterator<Item = NamedOption> {
         let options = [
             ("message-size", self.message_size.map(|(min, max)| format!("{min}:{max}"))),
-            ("window-size", self.window_size.map(|count| count.to_string())),
-            ("streams", self.streams.map(|kind| kind.to_string())),
-            ("chunk", self.chunk.map(|bytes| bytes.to_string())),
-            ("link", self.link.map(|link| link.to_string())),
-            ("host-memory", self.host_memory.map(|kind| kind.to_string())),
+            option("window-size", self.window_size),
+            option("streams", self.streams),
+            option("chunk", self.staging.chunk),
+            option("link", self.staging.link),
+            option("host-memory", self.staging.host_memory),
             ("require", (!self.require.is_empty()).then(|| self.require.iter().join(","))),
-            ("inject", self.inject.map(|fault| fault.to_string())),
-            ("replay", self.replay.map(|trial| trial.to_string())),
+            option("inject", self.inject),
+            option("replay", self.replay),
         ];
         options.into_iter().chain(self.placement.options()).chain(self.network.shared_options())
     }
 
-    pub(super) fn placement_spec(&self, buffers: [BufferLocation; 2], transport: &str) -> PlacementSpec {
-        let host_memory = self.host_memory.unwrap_or(HostMemory::default_for(transport));
-        let [gpus, cpus] = self.placement.lists();
-        PlacementSpec { buffers, host_memory, gpus, cpus, require: self.require.clone() }
-    }
-
-    pub(super) fn stress_config(&self, transport: &str, self_test: bool) -> StressConfig {
-        let defaults = self.network.settings();
-        let chunk = self.chunk.unwrap_or(defaults.chunk);
-        StressConfig {
-            settings: TransportSettings {
-                transport: transport.into(),
-                chunk,
-                link: self.link,
-                fault: self.inject,
-                ..defaults
-            },
+    /// Returns the placement and the configuration of a cell with these options.
+    pub(super) fn resolve(&self, buffers: [BufferLocation; 2], transport: &str) -> (PlacementSpec, StressConfig) {
+        let (placement, settings) = self.staging.resolve(buffers, transport.into(), &self.network);
+        let config = StressConfig {
+            settings: TransportSettings { fault: self.inject, ..settings },
             sizes: self.message_size.map(|(min, max)| min..=max),
             window: self.window_size.unwrap_or(DEFAULT_WINDOW),
             streams: self.streams,
             replay: self.replay,
-            minimize: !self_test && self.replay.is_none(),
-        }
+            minimize: self.replay.is_none(),
+        };
+        (PlacementSpec { require: self.require.clone(), ..self.placement.apply(placement) }, config)
     }
 
     fn command() -> Command {
@@ -190,10 +171,8 @@ fn duration(text: &str) -> Result<Duration, String> {
 
 fn launcher(text: &str) -> Result<LaunchCommand, &'static str> {
     let args = shlex::split(text).filter(|args| !args.is_empty());
-    Ok(LaunchCommand {
-        text: text.into(),
-        args: args.ok_or("expected a command, with its quotes closed, as in 'mpirun -np 2'")?,
-    })
+    let args = args.ok_or("expected a command, with its quotes closed, as in 'mpirun -np 2'")?;
+    Ok(LaunchCommand { text: text.into(), args })
 }
 
 /// Parses a value of `--vary` into an axis of the grid.
@@ -207,10 +186,8 @@ fn axis(text: &str) -> Result<StressAxis, String> {
         } else if variable == ferrybench_bootstrap::TOKEN_VARIABLE || variable.starts_with("FERRY_INTERNAL") {
             return Err(format!("{variable} is how the ranks meet, and cannot be swept"));
         }
-        return Ok(StressAxis {
-            name: format!("{ENV_PREFIX}{variable}"),
-            values: values.into_iter().unique().map(Into::into).collect(),
-        });
+        let values = values.into_iter().unique().map(Into::into).collect();
+        return Ok(StressAxis { name: format!("{ENV_PREFIX}{variable}"), values });
     }
     let name = name.trim_start_matches("--").to_lowercase().replace('_', "-");
     let names = [BUFFERS.into(), TRANSPORT.into()].into_iter().chain(CellArgs::names()).collect_vec();

@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use ferrybench_record::stress::{CellOutcome, StressTest};
 use ferrybench_record::text::{format_bytes, format_thousands, sanitize_untruncated};
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::ProgressBar;
+
+use crate::commands::tools::progress;
 
 pub(super) struct StressProgress {
     bar: ProgressBar,
@@ -16,9 +18,10 @@ pub(super) struct StressProgress {
 
 impl StressProgress {
     pub(super) fn new(cells: usize, duration: Option<Duration>) -> Self {
-        let style = ProgressStyle::with_template("{elapsed:>4} [{bar:30}] {wide_msg}").expect("a valid template");
-        let bar = ProgressBar::new(duration.map_or(cells as u64, |time| time.as_millis() as u64));
-        Self { bar: bar.with_style(style.progress_chars("=> ")), duration }
+        Self {
+            bar: progress::bar(duration.map_or(cells as u64, |time| time.as_millis() as u64), "{wide_msg}"),
+            duration,
+        }
     }
 
     /// Shows the status of the cell that is running.
@@ -48,20 +51,11 @@ impl StressProgress {
 
 fn status_line(stress: &StressTest, number: usize) -> String {
     let (cell, name) = (&stress.cells[number], stress.cell_name(&stress.cells[number]));
-    let checked = format!(
-        "{} messages, {}",
-        format_thousands(cell.counts.messages_checked),
-        format_bytes(cell.counts.bytes_checked)
-    );
+    let messages = format_thousands(cell.counts.messages_checked);
+    let checked = format!("{messages} messages, {}", format_bytes(cell.counts.bytes_checked));
     match (cell.findings.first(), cell.outcome) {
         (Some(finding), _) => format!("{name}: found {}, after {checked}", finding.mismatch.kind),
         (None, CellOutcome::Aborted) => format!("{name}: broke, after {checked}"),
         (None, _) => format!("{name}: {checked}"),
-    }
-}
-
-impl Drop for StressProgress {
-    fn drop(&mut self) {
-        self.bar.finish_and_clear();
     }
 }

@@ -5,14 +5,12 @@ use std::time::Instant;
 use ferrybench_record::Record;
 use ferrybench_record::stress::{CellOutcome, StressCell, StressTest};
 use ferrybench_record::text::sanitize_untruncated;
-use ferrybench_report::tables::stress;
+use ferrybench_report::tables::{stress, stress_findings};
 use itertools::Itertools;
 
 use super::arguments::TRANSPORT;
-use super::scheduler::mark_unfinished;
 use crate::output::{RecordFiles, stdout};
-use crate::shutdown::failure::{Exit, Failure};
-use crate::shutdown::signals;
+use crate::shutdown::{Exit, Failure, signals};
 
 /// The reason that a checkpoint gives for the cells that had not finished.
 const UNFINISHED: &str = "the hunt ended before this cell had finished";
@@ -33,9 +31,10 @@ impl ResultWriter {
         self.files.checkpoint(|| {
             let (elapsed_s, error) = (self.start.elapsed().as_secs_f64(), Some("the command did not finish".into()));
             let mut stress = StressTest { elapsed_s, error, ..stress.clone() };
-            let unfinished =
-                stress.cells.iter_mut().enumerate().filter(|(number, cell)| *number == current || has_not_run(cell));
-            unfinished.for_each(|(_, cell)| mark_unfinished(cell, &Failure::new(Exit::RuntimeError, UNFINISHED)));
+            let cells = stress.cells.iter_mut().enumerate();
+            for (_, cell) in cells.filter(|(number, cell)| *number == current || has_not_run(cell)) {
+                mark_unfinished(cell, &Failure::runtime(UNFINISHED));
+            }
             Record::from_stress_test(stress)
         });
     }
@@ -56,11 +55,25 @@ impl ResultWriter {
         // After an early end, a transport that did not run must not be reported as unsupported.
         let required = if outcome.is_ok() { &self.required_transports[..] } else { &[] };
         let (printed, verdict) = (stdout::print(|out| stress::write_text(&stress, out)), verdict(&stress, required));
-        Failure::merge(
-            [verdict, outcome.map_err(|failure| Failure { exit: Exit::RuntimeError, ..failure }), printed]
-                .into_iter()
-                .chain(written),
-        )
+        let outcome = outcome.map_err(|failure| Failure { exit: Exit::RuntimeError, ..failure });
+        Failure::merge([verdict, outcome, printed].into_iter().chain(written))
+    }
+}
+
+/// Marks a cell that could not finish because the test ended early. It counts as aborted, or as skipped after a signal.
+pub(super) fn mark_unfinished(cell: &mut StressCell, failure: &Failure) {
+    match signals::check() {
+        Ok(()) => mark_stopped(cell, CellOutcome::Aborted, failure.text()),
+        Err(_) if cell.outcome == CellOutcome::Fail => {}
+        Err(interrupted) => mark_stopped(cell, CellOutcome::Skipped, interrupted.text()),
+    }
+}
+
+/// Records why a cell stopped. A cell that has found corrupted data stays failed.
+pub(super) fn mark_stopped(cell: &mut StressCell, outcome: CellOutcome, reason: String) {
+    cell.reason = Some(reason);
+    if cell.outcome != CellOutcome::Fail {
+        cell.outcome = outcome;
     }
 }
 
@@ -76,31 +89,27 @@ fn has_no_results(stress: &StressTest) -> bool {
 /// Returns the failures in the order in which they decide the exit code: corrupted data, aborted cells, no supported
 /// cell, and a `required` transport that ran in no cell.
 fn verdict(stress: &StressTest, required: &[String]) -> Result<(), Failure> {
-    let found = stress.has_failed().then(|| match stress.self_test {
-        true => Failure::new(Exit::CheckFailed, "the self-test failed, so a pass of a hunt cannot be trusted here"),
-        false => Failure {
-            exit: Exit::CheckFailed,
-            messages: ferrybench_report::tables::stress_findings::finding_groups(stress)
-                .iter()
-                .map(|group| format!("wrong data arrived: {}", group.headline))
-                .collect(),
-        },
+    let found = stress.has_failed().then(|| {
+        if stress.self_test {
+            return Failure::new(Exit::CheckFailed, "the self-test failed, so a pass of a hunt cannot be trusted here");
+        }
+        let groups = stress_findings::finding_groups(stress);
+        let messages = groups.iter().map(|group| format!("wrong data arrived: {}", group.headline)).collect();
+        Failure { exit: Exit::CheckFailed, messages }
     });
     let reasons = |skipped: bool| {
         let cells = stress.cells.iter().filter(move |cell| (cell.outcome == CellOutcome::Skipped) == skipped);
         cells.filter_map(|cell| Some((cell, sanitize_untruncated(cell.reason.as_ref()?))))
     };
     let aborted = reasons(false).unique_by(|(_, why)| why.clone());
-    let aborted =
-        aborted.map(|(cell, why)| Failure::new(Exit::RuntimeError, format!("{}: {why}", stress.cell_name(cell))));
-    let nothing = reasons(true).next().filter(|_| has_no_results(stress));
-    let nothing =
-        nothing.map(|(_, why)| Failure::new(Exit::Unavailable, format!("nothing that was asked for ran: {why}")));
+    let aborted = aborted.map(|(cell, why)| Failure::runtime(format!("{}: {why}", stress.cell_name(cell))));
+    let no_cell_ran = |(_, why)| Failure::unavailable(format!("nothing that was asked for ran: {why}"));
+    let nothing = reasons(true).next().filter(|_| has_no_results(stress)).map(no_cell_ran);
     let untested = required.iter().filter(|_| !has_no_results(stress)).filter_map(|name| {
         let mut cells = stress.cells.iter().filter(|cell| cell.settings.get(TRANSPORT) == Some(name));
         let why = cells.clone().find_map(|cell| cell.reason.as_deref())?;
         let message = || format!("transport {name} was asked for, and ran in no cell: {}", sanitize_untruncated(why));
-        cells.all(|cell| cell.outcome == CellOutcome::Skipped).then(|| Failure::new(Exit::Unavailable, message()))
+        cells.all(|cell| cell.outcome == CellOutcome::Skipped).then(|| Failure::unavailable(message()))
     });
     Failure::merge(found.into_iter().chain(aborted).chain(nothing).chain(untested).map(Err))
 }

@@ -10,19 +10,15 @@ use std::time::{Duration, Instant};
 use ferrybench_bootstrap::Group;
 use ferrybench_record::stress::{CellOutcome, StressCell, StressTest};
 use itertools::Itertools;
-use serde::{Deserialize, Serialize};
 
 use super::grid::Grid;
 use super::progress::StressProgress;
-use super::request::{RoundKind, WorkerEvent, WorkerRequest};
-use super::result_writer::ResultWriter;
-use super::{replay, worker};
+use super::replay;
+use super::result_writer::{ResultWriter, mark_stopped, mark_unfinished};
+use super::worker::{self, Batch, Report, RoundKind};
 use crate::child::Supervisor;
-use crate::child::worker_protocol::{Worker, WorkerFailure};
 use crate::run::mpi;
-use crate::shutdown::failure::{Exit, Failure};
-use crate::shutdown::hooks::ShutdownHook;
-use crate::shutdown::signals;
+use crate::shutdown::{Exit, Failure, ShutdownHook, signals};
 
 /// The most cells in one worker request. A request must fit in one command-line argument.
 const MAX_BATCH: usize = 32;
@@ -31,36 +27,33 @@ const MAX_RETRY_TRIALS: usize = 64;
 /// The cells get no further round if each would have less time than this.
 const MIN_ROUND_TIME: Duration = Duration::from_millis(50);
 
-/// The next batch of cells, which rank 0 broadcasts. The cells are indices into the grid, which every rank has.
-#[derive(Serialize, Deserialize)]
-pub(super) struct BatchRequest {
-    pub(super) cells: Vec<usize>,
-    pub(super) seed: u32,
-    pub(super) round: RoundKind,
-}
-
 /// The state of a stress test on rank 0.
 pub(super) struct Scheduler<'a> {
     pub(super) stress: &'a mut StressTest,
     pub(super) grid: &'a Grid,
-    pub(super) supervisor: Supervisor<'a, BatchRequest>,
-    pub(super) worker_request: &'a dyn Fn(&BatchRequest) -> WorkerRequest,
+    pub(super) supervisor: &'a Supervisor<'a, Batch>,
     pub(super) writer: &'a Arc<ResultWriter>,
     /// Whether each cell needs its own processes.
     pub(super) isolates_cells: bool,
-    pub(super) timeout: Duration,
     pub(super) progress: StressProgress,
 }
 
 /// How far one pair of processes has got with its batch of cells.
-struct BatchProgress {
+struct BatchProgress<'a> {
+    cells: &'a [usize],
     /// The results of the batch's cells before this round.
     before: Vec<StressCell>,
     /// Whether the ranks have been placed.
     placed: bool,
     /// The number of cells that have finished.
     done: usize,
-    worker_failure: Option<WorkerFailure>,
+}
+
+impl BatchProgress<'_> {
+    /// Returns the cell that is running, or the last one if all have finished.
+    fn current(&self) -> usize {
+        self.cells[self.done.min(self.cells.len() - 1)]
+    }
 }
 
 impl Scheduler<'_> {
@@ -97,125 +90,98 @@ impl Scheduler<'_> {
         selected: CellOutcome,
         kind: impl Fn(usize, usize) -> Option<RoundKind>,
     ) -> Result<(), Failure> {
-        let process_keys = self.grid.cells.iter().map(|cell| cell.process_key()).collect_vec();
+        let specs = &self.grid.cells;
         let mut waiting = self.stress.cells.iter().positions(|cell| cell.outcome == selected).collect_vec();
         while let Some(&first) = waiting.first() {
-            let alike = waiting.iter().copied().filter(|&cell| process_keys[cell] == process_keys[first]).collect_vec();
-            let batch = &alike[..alike.len().min(if self.isolates_cells { 1 } else { MAX_BATCH })];
-            let Some(kind) = kind(batch.len(), waiting.len()) else { break };
-            let request = BatchRequest { cells: batch.into(), seed: self.stress.seed, round: kind };
-            let BatchProgress { placed, done, worker_failure, .. } =
-                match self.supervisor.group.filter(|_| self.grid.cells[first].mpi_config().is_some()) {
-                    Some(group) => self.run_in_process(group, request, batch)?,
-                    None => self.run_in_worker(request, batch)?,
-                };
-
-            // If the machine cannot place these ranks, it cannot place those of any cell with the same process key.
-            let affected = match &worker_failure {
-                None => &[],
-                Some(worker_failure) if !placed && worker_failure.unavailable => &alike[..],
-                Some(_) if !placed => batch,
-                Some(_) => &batch[done.min(batch.len() - 1)..][..1],
+            let alike =
+                waiting.iter().copied().filter(|&cell| specs[cell].can_share_processes(&specs[first])).collect_vec();
+            let cells = &alike[..alike.len().min(if self.isolates_cells { 1 } else { MAX_BATCH })];
+            let Some(round) = kind(cells.len(), waiting.len()) else { break };
+            let batch = Batch { cells: cells.into(), seed: self.stress.seed, round };
+            let before = cells.iter().map(|&number| self.stress.cells[number].clone()).collect();
+            let mut state = BatchProgress { cells, before, placed: false, done: 0 };
+            self.progress.show(self.stress, first);
+            let failure = match self.supervisor.group.filter(|_| specs[first].config.settings.is_mpi()) {
+                Some(group) => self.run_in_process(group, batch, &mut state)?,
+                None => self.run_in_worker(batch, &mut state)?,
             };
-            for (&number, worker_failure) in affected.iter().cartesian_product(&worker_failure) {
-                let outcome = if worker_failure.unavailable && selected == CellOutcome::Skipped {
-                    CellOutcome::Skipped
-                } else {
-                    CellOutcome::Aborted
-                };
-                mark_stopped(&mut self.stress.cells[number], outcome, worker_failure.reason.clone());
+            waiting.retain(|cell| !cells[..state.done].contains(cell));
+            let Some(failure) = failure else { continue };
+
+            // If the machine cannot place these ranks, it cannot place those of any cell that could share them.
+            let unplaced = if failure.is_unavailable() { &alike[..] } else { cells };
+            let affected = if state.placed { &[state.current()] } else { unplaced };
+            let is_skipped = failure.is_unavailable() && selected == CellOutcome::Skipped;
+            for &number in affected {
+                let outcome = if is_skipped { CellOutcome::Skipped } else { CellOutcome::Aborted };
+                mark_stopped(&mut self.stress.cells[number], outcome, failure.text());
                 self.progress.end(self.stress, number);
             }
-            waiting.retain(|cell| !batch[..done].contains(cell) && !affected.contains(cell));
+            waiting.retain(|cell| !affected.contains(cell));
         }
         Ok(())
     }
 
-    /// Runs a batch in worker processes, and records their events.
-    fn run_in_worker(&mut self, request: BatchRequest, batch: &[usize]) -> Result<BatchProgress, Failure> {
-        let mut state = self.begin_batch(batch);
-        let finished = self.supervisor.start_case(request).and_then(|command| {
-            let mut worker = Worker::start(command, self.timeout)?;
-            while let Some(event) = worker.recv() {
-                self.handle_event(event, batch, &mut state);
+    /// Runs a batch in worker processes, and returns their failure, if any. Fails if the test cannot continue.
+    fn run_in_worker(&mut self, batch: Batch, state: &mut BatchProgress) -> Result<Option<Failure>, Failure> {
+        let outcome = self.supervisor.run_worker(batch, |report| self.handle_report(report, state));
+        let when = if state.placed { "during the hunt" } else { "before any rank had started to hunt" };
+        let is_done = state.done == state.cells.len();
+        outcome.and_then(|outcome| outcome.failure(is_done, when)).inspect_err(|failure| {
+            if !is_done && signals::check().is_err() {
+                mark_unfinished(&mut self.stress.cells[state.current()], failure);
             }
-            let when = if state.placed { "during the hunt" } else { "before any rank had started to hunt" };
-            worker.finish(state.done == batch.len(), when)
-        });
-        if let (Err(failure), Some(&number)) = (&finished, batch.get(state.done))
-            && signals::check().is_err()
-        {
-            mark_unfinished(&mut self.stress.cells[number], failure);
-        }
-        Ok(BatchProgress { worker_failure: state.worker_failure.or(finished?), ..state })
+        })
     }
 
-    /// Runs a batch over MPI in this process. If MPI aborts, no further cell can run.
+    /// Works like [`Self::run_in_worker`], over MPI in this process. If MPI aborts, no further cell can run.
     fn run_in_process(
         &mut self,
         group: &Group,
-        request: BatchRequest,
-        batch: &[usize],
-    ) -> Result<BatchProgress, Failure> {
-        let (worker_request, mut state) =
-            ((self.worker_request)(&self.supervisor.broadcast_case(request)?), self.begin_batch(batch));
-        let mut hook = None;
-        let outcome = mpi::run_in_process(group, |pair| {
-            worker::run_rank(pair, &worker_request, Instant::now(), || (), &mut |event| {
-                self.handle_event(event, batch, &mut state);
-                let (writer, mut stress, number) =
-                    (self.writer.clone(), self.stress.clone(), batch[state.done.min(batch.len() - 1)]);
-                drop(hook.take());
-                hook = Some(ShutdownHook::new(move |failure| {
-                    mark_unfinished(&mut stress.cells[number], failure);
-                    // After a signal no message is needed, because the signal thread prints its own.
-                    let messages = signals::check().map_or(Vec::new(), |()| vec!["no further cell could run".into()]);
-                    writer.finish(stress, Err(Failure { exit: Exit::RuntimeError, messages }))
-                }));
-            })
-        });
-        match outcome {
-            Ok(()) => Ok(state),
-            Err(failure) if failure.exit == Exit::Unavailable => Ok(BatchProgress {
-                worker_failure: Some(WorkerFailure { unavailable: true, reason: failure.text() }),
-                ..state
-            }),
-            Err(failure) => {
+        batch: Batch,
+        state: &mut BatchProgress,
+    ) -> Result<Option<Failure>, Failure> {
+        let (batch, cells, mut hook) = (self.supervisor.broadcast_case(batch)?, self.grid.select(state.cells), None);
+        let mut on_report = |report| {
+            self.handle_report(report, state);
+            let (writer, mut stress, number) = (self.writer.clone(), self.stress.clone(), state.current());
+            // Remove the old hook first, or a signal could run both.
+            drop(hook.take());
+            hook = Some(ShutdownHook::new(move |failure| {
+                mark_unfinished(&mut stress.cells[number], failure);
+                // After a signal no message is needed, because the signal thread prints its own.
+                let messages = signals::check().map_or(Vec::new(), |()| vec!["no further cell could run".into()]);
+                writer.finish(stress, Err(Failure { exit: Exit::RuntimeError, messages }))
+            }));
+        };
+        let run = |pair: &Group| worker::run_rank(pair, &batch, &cells, Instant::now(), || (), &mut on_report);
+        match mpi::run_in_process(group, run) {
+            Err(failure) if !failure.is_unavailable() => {
                 let failure = signals::check_after_peer_exit().err().unwrap_or(failure);
-                mark_unfinished(&mut self.stress.cells[batch[state.done.min(batch.len() - 1)]], &failure);
+                mark_unfinished(&mut self.stress.cells[state.current()], &failure);
                 Err(failure)
             }
+            outcome => Ok(outcome.err()),
         }
     }
 
-    fn begin_batch(&self, batch: &[usize]) -> BatchProgress {
-        self.progress.show(self.stress, batch[0]);
-        let before = batch.iter().map(|&number| self.stress.cells[number].clone()).collect();
-        BatchProgress { before, placed: false, done: 0, worker_failure: None }
-    }
-
-    /// Applies a worker's event to the record, updates the progress display, and saves a checkpoint if needed.
-    fn handle_event(&mut self, event: WorkerEvent, batch: &[usize], state: &mut BatchProgress) {
-        let is_worth_saving = match (&event, batch.get(state.done)) {
-            (WorkerEvent::Progress(cell), Some(&number)) => {
-                cell.findings.len() > self.stress.cells[number].findings.len()
+    /// Applies a worker's report to the record, updates the progress display, and saves a checkpoint if needed.
+    fn handle_report(&mut self, report: Report, state: &mut BatchProgress) {
+        let (Some(before), number) = (state.before.get(state.done), state.current()) else { return };
+        let mut is_worth_saving = true;
+        match report {
+            Report::Placed => state.placed = true,
+            Report::Progress(cell) => {
+                is_worth_saving = cell.findings.len() > self.stress.cells[number].findings.len();
+                self.update(number, before, cell);
             }
-            _ => true,
-        };
-        match (event, batch.get(state.done)) {
-            (WorkerEvent::Placed, _) => state.placed = true,
-            (WorkerEvent::Progress(cell), Some(&number)) => self.update(number, &state.before[state.done], cell),
-            (WorkerEvent::CellDone(cell), Some(&number)) => {
-                self.update(number, &state.before[state.done], cell);
+            Report::CellDone(cell) => {
+                self.update(number, before, cell);
                 self.progress.end(self.stress, number);
                 state.done += 1;
             }
-            (WorkerEvent::Failed { unavailable, reason }, _) => {
-                state.worker_failure = Some(WorkerFailure { unavailable, reason })
-            }
-            _ => {}
         }
-        if let Some(&current) = batch.get(state.done) {
+        if let Some(&current) = state.cells.get(state.done) {
             self.progress.show(self.stress, current);
             if is_worth_saving {
                 self.writer.checkpoint(self.stress, current);
@@ -238,22 +204,5 @@ impl Scheduler<'_> {
             (_, CellOutcome::Skipped) => StressCell { reason: now.reason, ..before.clone() },
             _ => StressCell { settings: before.settings.clone(), injected: before.injected.clone(), ..now },
         };
-    }
-}
-
-/// Marks a cell that could not finish because the test ended early. It counts as aborted, or as skipped after a signal.
-pub(super) fn mark_unfinished(cell: &mut StressCell, failure: &Failure) {
-    match signals::check() {
-        Ok(()) => mark_stopped(cell, CellOutcome::Aborted, failure.text()),
-        Err(_) if cell.outcome == CellOutcome::Fail => {}
-        Err(interrupted) => mark_stopped(cell, CellOutcome::Skipped, interrupted.text()),
-    }
-}
-
-/// Records why a cell stopped. A cell that has found corrupted data stays failed.
-fn mark_stopped(cell: &mut StressCell, outcome: CellOutcome, reason: String) {
-    cell.reason = Some(reason);
-    if cell.outcome != CellOutcome::Fail {
-        cell.outcome = outcome;
     }
 }

@@ -1,105 +1,127 @@
 //! The worker process of `ferry verify`: one rank that runs the cells of a request and reports events to the
 //! supervisor.
 
+use std::convert::Infallible;
 use std::ffi::OsStr;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
-use std::time::Instant;
-use std::{env, process};
+use std::time::{Duration, Instant};
+use std::{env, io};
 
 use ferrybench_bootstrap::Group;
-use ferrybench_harness::stress::{StressConfig, StressRound, StressRunner};
-use ferrybench_harness::{Error, PlacementSpec};
+use ferrybench_harness::stress::{StressRound, StressRunner};
+use ferrybench_record::stress::StressCell;
 use itertools::Itertools;
+use serde::{Deserialize, Serialize};
 
 use super::arguments::ENV_PREFIX;
-use super::request::{RoundKind, WorkerEvent, WorkerRequest};
-use crate::child::{respawn, worker_protocol};
-use crate::cli::RankRule;
-use crate::cli::manual_launch::ManualLaunchArgs;
+use super::grid::{CellSettings, CellSpec};
+use crate::child::{event, respawn};
 use crate::run::RankContext;
-use crate::shutdown::failure::{Exit, Failure};
+use crate::shutdown::Failure;
+
+/// One round in each of several cells that can share a pair of processes. Rank 0 broadcasts it.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Batch {
+    /// Indices into the grid, which every supervising rank builds from its own options.
+    pub(super) cells: Vec<usize>,
+    pub(super) seed: u32,
+    pub(super) round: RoundKind,
+}
+
+/// The kind of round that a worker runs.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) enum RoundKind {
+    /// The first round, which runs every scenario.
+    First,
+    /// Random trials. The duration is the total for all cells of the batch.
+    Random(Duration),
+    /// Trials that have failed in other cells, each with the number of times to run it.
+    Retry(Vec<(String, u32)>),
+}
+
+/// A batch, with all that a worker needs in place of the command line.
+#[derive(Serialize, Deserialize)]
+pub(super) struct WorkerRequest {
+    pub(super) batch: Batch,
+    /// The settings of the batch's cells.
+    pub(super) cells: Vec<CellSettings>,
+    pub(super) self_test: bool,
+    pub(super) timeout: Duration,
+}
+
+/// A progress report from rank 0 of a worker.
+#[derive(Serialize, Deserialize)]
+pub(super) enum Report {
+    /// The ranks have been placed on their GPUs and cores, and are starting the first cell.
+    Placed,
+    /// The results so far of the current cell.
+    Progress(StressCell),
+    /// The final results of the current cell. The ranks continue with the next cell.
+    CellDone(StressCell),
+}
 
 /// Runs the `encoded` request, and returns the exit code.
 pub(super) fn run(encoded: &str) -> u8 {
-    let request = WorkerRequest::decode(encoded)
-        .filter(|request| request.cells.iter().all(|cell| cell.parse(request.self_test).is_ok()));
-    let Some(request) = request else {
+    let parse = |request: WorkerRequest| {
+        let cells = request.cells.iter().map(|cell| CellSpec::parse(cell.clone(), request.self_test).ok());
+        Some((cells.collect::<Option<Vec<_>>>().filter(|cells| !cells.is_empty())?, request))
+    };
+    let Some((cells, request)) = event::accept_request(encoded).and_then(parse) else {
         return Failure::usage("the hunt was started by another release of ferrybench").report();
     };
-    if request.cells[0].variables().any(|(name, value)| env::var_os(name).as_deref() != value.map(OsStr::new)) {
-        return exec_with_variables(request).report();
+    if cells[0].variables().any(|(name, value)| env::var_os(name).as_deref() != value.map(OsStr::new)) {
+        let Err(error) = exec_with_variables(&cells[0], request);
+        return respawn::spawn_failure(error).report();
     }
-    let (start, manual_launch, mpi) = (Instant::now(), &ManualLaunchArgs::default(), request.cells[0].mpi_config());
-    RankContext { manual_launch, timeout: request.timeout, options_to_match: Vec::new(), rank_rule: RankRule::Two, mpi }
-        .run_rank(|group| {
-            if group.rank() == 0 && respawn::is_child_run() {
-                respawn::exit_with_parent().map_err(respawn::spawn_failure)?;
-            }
-            let on_progress: fn() = if group.rank() == 0 { worker_protocol::keep_alive } else { || () };
-            run_rank(group, &request, start, on_progress, &mut |event| {
-                // The write fails only if the supervisor is gone, so there is no reason to continue.
-                if group.rank() == 0 && worker_protocol::emit(&event).is_err() {
-                    process::exit(Exit::RuntimeError as i32);
-                }
-            })
-        })
-}
-
-/// Runs the cells of `request` and passes each event to `emit`. The request's duration counts from `start`. Collective.
-pub(super) fn run_rank(
-    group: &Group,
-    request: &WorkerRequest,
-    start: Instant,
-    on_progress: fn(),
-    emit: &mut dyn FnMut(WorkerEvent),
-) -> Result<(), Failure> {
-    let cells: Vec<_> =
-        request.cells.iter().map(|cell| cell.parse(request.self_test)).try_collect().map_err(Failure::usage)?;
-    run_cells(group, request, &cells, start, on_progress, emit).map_err(|error| {
-        error.announce(group);
-        emit(WorkerEvent::Failed { unavailable: error.is_unavailable(), reason: error.to_string() });
-        Failure::from(&error)
+    let (start, cells) = (Instant::now(), cells.iter().collect_vec());
+    let context = RankContext { mpi: cells[0].mpi_config(), ..RankContext::for_tool("verify", request.timeout, []) };
+    context.run_rank(|pair| {
+        if pair.rank() > 0 {
+            return run_rank(pair, &request.batch, &cells, start, || (), &mut drop);
+        } else if respawn::is_child_run() {
+            respawn::exit_with_parent()?;
+        }
+        run_rank(pair, &request.batch, &cells, start, event::keep_alive, &mut event::emit)
     })
 }
 
-/// Executes this program again with the environment variables of `--vary` set, and returns only on failure. Many
+/// Executes this program again with the environment variables of `cell` set, and returns only on failure. Many
 /// launchers forward only some variables, and a library may read its variables as soon as it is loaded.
-fn exec_with_variables(mut request: WorkerRequest) -> Failure {
-    let mut command = match env::current_exe() {
-        Ok(program) => Command::new(program),
-        Err(error) => return respawn::spawn_failure(error),
-    };
-    request.set_variables(&mut command);
-    request.cells.iter_mut().for_each(|cell| cell.0.retain(|name, _| !name.starts_with(ENV_PREFIX)));
-    respawn::spawn_failure(command.args(request.args()).exec())
+fn exec_with_variables(cell: &CellSpec, mut request: WorkerRequest) -> io::Result<Infallible> {
+    request.cells.iter_mut().for_each(|settings| settings.retain(|name, _| !name.starts_with(ENV_PREFIX)));
+    let mut command = Command::new(env::current_exe()?);
+    cell.set_variables(&mut command);
+    Err(command.args(event::request_args("verify", &request)).exec())
 }
 
-fn run_cells(
+/// Runs the `cells` of `batch` and passes each report to `emit`. The batch's duration counts from `start`. Collective.
+pub(super) fn run_rank(
     group: &Group,
-    request: &WorkerRequest,
-    cells: &[(PlacementSpec, StressConfig)],
+    batch: &Batch,
+    cells: &[&CellSpec],
     start: Instant,
     on_progress: fn(),
-    emit: &mut dyn FnMut(WorkerEvent),
-) -> Result<(), Error> {
-    let runner = StressRunner::place(group, &cells[0].0, on_progress)?;
-    emit(WorkerEvent::Placed);
-    for ((_, config), left) in cells.iter().zip_eq((1..=cells.len() as u32).rev()) {
-        let retries;
-        let round = match &request.round {
-            RoundKind::First => StressRound::First,
-            RoundKind::Random(time) => {
-                StressRound::RandomUntil(Instant::now() + time.saturating_sub(start.elapsed()) / left)
-            }
-            RoundKind::Retry(trials) => {
-                retries = trials.iter().filter_map(|(trial, runs)| Some((trial.parse().ok()?, *runs))).collect_vec();
-                StressRound::Rerun(&retries)
-            }
-        };
-        let cell =
-            runner.run_round(config, request.seed, round, &mut |cell| emit(WorkerEvent::Progress(cell.clone())))?;
-        emit(WorkerEvent::CellDone(cell));
-    }
-    Ok(())
+    emit: &mut dyn FnMut(Report),
+) -> Result<(), Failure> {
+    let retries = if let RoundKind::Retry(trials) = &batch.round { &trials[..] } else { &[] };
+    let retries = retries.iter().filter_map(|(trial, runs)| Some((trial.parse().ok()?, *runs))).collect_vec();
+    let mut run_cells = || {
+        let runner = StressRunner::place(group, &cells[0].placement, on_progress)?;
+        emit(Report::Placed);
+        for (cell, left) in cells.iter().zip_eq((1..=cells.len() as u32).rev()) {
+            let round = match &batch.round {
+                RoundKind::First => StressRound::First,
+                RoundKind::Random(time) => {
+                    StressRound::RandomUntil(Instant::now() + time.saturating_sub(start.elapsed()) / left)
+                }
+                RoundKind::Retry(_) => StressRound::Rerun(&retries),
+            };
+            let done =
+                runner.run_round(&cell.config, batch.seed, round, &mut |now| emit(Report::Progress(now.clone())))?;
+            emit(Report::CellDone(done));
+        }
+        Ok(())
+    };
+    run_cells().map_err(|error| Failure::announce(&error, group))
 }

@@ -1,0 +1,16 @@
+//! Options as names and text, which is how ranks compare them and how a supervisor passes them to a child run.
+
+use std::ffi::OsString;
+
+/// The name of an option, and its value if it is set.
+pub(crate) type NamedOption = (&'static str, Option<String>);
+
+pub(crate) fn option(name: &'static str, value: Option<impl ToString>) -> NamedOption {
+    (name, value.map(|value| value.to_string()))
+}
+
+/// Returns `first`, followed by each option that is set, as `--name=value`.
+pub(crate) fn to_args(first: &[&str], options: impl IntoIterator<Item = NamedOption>) -> Vec<OsString> {
+    let options = options.into_iter().filter_map(|(name, value)| Some(format!("--{name}={}", value?).into()));
+    first.iter().map(OsString::from).chain(options).collect()
+}
