@@ -120,7 +120,7 @@ fn blocking(fixture: &mut Fixture) -> Result<()> {
                 spans.iter().try_for_each(|&span| fixture.endpoint.transfer(peer, direction, &[span]))?;
             } else {
                 let last = fixture.endpoint.post(peer, direction, &spans)?;
-                fixture.endpoint.wait(last)?;
+                fixture.wait(last)?;
             }
         }
         fixture.barrier()?;
@@ -141,7 +141,7 @@ fn ping_pong(fixture: &mut Fixture) -> Result<()> {
     fixture.prepare(&messages)?;
     for &(message, offset) in &messages {
         if let Some(request) = fixture.post(message, offset)? {
-            fixture.endpoint.wait(request)?;
+            fixture.wait(request)?;
         }
     }
     fixture.barrier()?;
@@ -221,7 +221,7 @@ fn no_write_before_receive(fixture: &mut Fixture) -> Result<()> {
         let start = Instant::now();
         while start.elapsed() < Duration::from_millis(30) {
             fixture.endpoint.progress()?;
-            thread::sleep(Duration::from_micros(200));
+            thread::sleep(Duration::from_millis(1));
         }
         fixture.group.barrier()?;
         let request = if fixture.rank() == message.to {

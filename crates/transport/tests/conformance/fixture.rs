@@ -5,13 +5,14 @@
 //! one.
 
 use std::sync::LazyLock;
-use std::time::Duration;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use ferrybench_bootstrap::{BootstrapConfig, Group};
 use ferrybench_memory::{Buffer, Gpu, GpuInfo, MemoryKind};
 use ferrybench_transport::{AUTO, BufferSpec, Direction, Endpoint, Region, RejectionCause, Request, Result};
 
-use crate::{Setup, cases, pattern_kernels};
+use crate::{Setup, cases, is_real, pattern_kernels};
 
 /// The size in bytes of the source buffer and of the destination buffer.
 pub(crate) const BUFFER_BYTES: usize = 5 << 20;
@@ -193,10 +194,26 @@ impl Fixture<'_> {
         }
     }
 
+    /// Waits until `request` is complete.
+    ///
+    /// [`Endpoint::wait`] never sleeps, so on a busy machine it takes the cores that the peer and the emulator's threads
+    /// need. This sleeps between polls instead, and leaves it to the endpoint to diagnose a long stall.
+    pub(crate) fn wait(&mut self, request: Request) -> Result<()> {
+        let (may_sleep, mut last_moved) = (!is_real("GPU"), Instant::now());
+        while may_sleep && !self.endpoint.is_complete(request) && last_moved.elapsed() < Duration::from_secs(1) {
+            if self.endpoint.progress()? {
+                last_moved = Instant::now();
+            } else if last_moved.elapsed() > Duration::from_micros(5) {
+                thread::sleep(Duration::from_micros(100));
+            }
+        }
+        self.endpoint.wait(request)
+    }
+
     /// Waits for `request`, and then immediately overwrites the source or checks the destination.
     pub(crate) fn complete(&mut self, request: Option<Request>, message: Message, offset: usize) -> Result<()> {
         let Some(request) = request else { return Ok(()) };
-        self.endpoint.wait(request)?;
+        self.wait(request)?;
         self.check_and_overwrite(&[(message, offset)])
     }
 
@@ -234,10 +251,11 @@ impl Fixture<'_> {
             pending.extend(self.post(message, offset)?.map(|request| (request, (message, offset))));
         }
         while let Some(&(oldest, _)) = pending.first() {
-            self.endpoint.wait(oldest)?;
+            self.wait(oldest)?;
             let complete = pending.extract_if(.., |(request, _)| self.endpoint.is_complete(*request));
             self.check_and_overwrite(&complete.map(|(_, placed)| placed).collect::<Vec<_>>())?;
         }
-        self.barrier()
+        // On a real GPU, the next batch would wait for the time slices of a peer's persistent kernel.
+        if is_real("GPU") { self.barrier() } else { self.endpoint.pause() }
     }
 }
