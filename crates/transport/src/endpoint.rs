@@ -77,9 +77,8 @@ impl<'a> Endpoint<'a> {
         gpu: Option<&Gpu>,
         settings: &TransportSettings,
     ) -> Result<Self> {
-        let Some(transport) = TransportInfo::find(&settings.transport) else {
-            return Err(Error::Misuse(format!("there is no transport called {}", settings.transport)));
-        };
+        let unknown = || Error::Misuse(format!("there is no transport called {}", settings.transport));
+        let transport = TransportInfo::find(&settings.transport).ok_or_else(unknown)?;
         let (memory, gpu, fault) = (buffers.memory, gpu.filter(|_| !buffers.memory.is_host()), settings.fault);
         let mut path_info = PathInfo::default();
         let connect = |&rank| -> Result<_> {

@@ -58,11 +58,6 @@ pub(crate) fn pinnable_gpu_buffers(memory: [MemoryKind; 2]) -> bool {
     memory.contains(&MemoryKind::Device) && !memory.contains(&MemoryKind::Managed)
 }
 
-/// Returns whether a rank has device buffers, and another process can map the buffers of both.
-pub(crate) fn mappable_gpu_buffers(memory: [MemoryKind; 2]) -> bool {
-    pinnable_gpu_buffers(memory) && !memory.contains(&MemoryKind::Pageable)
-}
-
 /// Returns whether the pair is on one node and uses at most one GPU, as on the project's test machines.
 pub(crate) fn one_node_one_gpu(pair: &PairSetup) -> bool {
     pair.on_one_node() && pair.gpu_layout() != GpuLayout::Two

@@ -10,7 +10,7 @@ use ferrybench_validate::{MessageLog, PatternChecker};
 
 use super::Iteration;
 use crate::error::Result;
-use crate::plan::{BufferLocation, PlacementSpec, Plan};
+use crate::plan::{BufferLocation, PlacementSpec};
 use crate::workloads::pt2pt::validator;
 
 /// The source and destination buffers of both ranks, as far as this rank needs them.
@@ -23,6 +23,8 @@ pub(super) struct MappedBuffers<'a> {
     buffers: [Vec<Buffer>; 2],
     checker: PatternChecker,
     message_log: MessageLog,
+    /// The messages that each sender's source holds. Empty except on the initiator.
+    sequences: Vec<MessageSequence>,
 }
 
 impl<'a> MappedBuffers<'a> {
@@ -38,9 +40,9 @@ impl<'a> MappedBuffers<'a> {
                 buffers[1 - rank].push(Buffer::import(&theirs, gpu)?);
             }
         }
-        let (checker, message_log) =
-            (PatternChecker::new(gpu)?, MessageLog::new(fastrand::u64(..), Plan::RANKS_PER_PAIR));
-        Ok(Self { pair, initiator: first_gpu.unwrap_or(0), gpu: gpu.cloned(), buffers, checker, message_log })
+        let (checker, message_log) = (PatternChecker::new(gpu)?, MessageLog::new(fastrand::u64(..), 2));
+        let initiator = first_gpu.unwrap_or(0);
+        Ok(Self { pair, initiator, gpu: gpu.cloned(), buffers, checker, message_log, sequences: Vec::new() })
     }
 
     pub(super) fn is_initiator(&self) -> bool {
@@ -69,36 +71,27 @@ impl<'a> MappedBuffers<'a> {
         Ok(())
     }
 
-    /// Fills the sources and poisons the destinations. Returns each sender's message sequence on the initiator, and an
-    /// empty list on the other rank. Collective over the pair.
-    pub(super) fn prepare(&mut self, iteration: Iteration) -> Result<Vec<MessageSequence>> {
-        let senders = if iteration.benchmark == Benchmark::Bw { 1 } else { Plan::RANKS_PER_PAIR };
-        let senders = if self.is_initiator() { senders } else { 0 };
-        let prepare = |sender| -> Result<_> {
+    /// Fills the sources and poisons the destinations. Collective over the pair.
+    pub(super) fn prepare(&mut self, iteration: Iteration) -> Result<()> {
+        self.sequences.clear();
+        let senders = if iteration.benchmark == Benchmark::Bw { 1 } else { 2 };
+        for sender in 0..if self.is_initiator() { senders } else { 0 } {
             let sequence = self.message_log.next_sequence(sender, iteration.slots, iteration.slots.count as u64);
             let CopyBatch { to, from, .. } = self.copies(sender, iteration);
             self.checker.fill(from.buffer, iteration.slots, sequence)?;
             self.checker.poison(to.buffer, iteration.slots, sequence)?;
-            Ok(sequence)
-        };
-        let sequences = (0..senders).map(prepare).collect::<Result<_>>()?;
-        self.pair.barrier()?;
-        Ok(sequences)
+            self.sequences.push(sequence);
+        }
+        Ok(self.pair.barrier()?)
     }
 
     /// Checks the destinations, and returns the first mismatch on both ranks. Collective over the pair.
-    pub(super) fn check(
-        &self,
-        iteration: Iteration,
-        sequences: Vec<MessageSequence>,
-        mechanism: &str,
-    ) -> Result<Option<Mismatch>> {
-        let mut first = None;
-        for (sender, sequence) in sequences.into_iter().enumerate() {
-            let found = self.checker.check(self.copies(sender, iteration).to.buffer, iteration.slots, sequence)?;
+    pub(super) fn check(&self, iteration: Iteration, mechanism: &str) -> Result<Option<Mismatch>> {
+        let (mut first, slots) = (None, iteration.slots);
+        for (sender, &sequence) in self.sequences.iter().enumerate() {
+            let found = self.checker.check(self.copies(sender, iteration).to.buffer, slots, sequence)?;
             let stage = format!("the {} floor of {mechanism}", iteration.benchmark);
-            first = first
-                .or(found.map(|found| validator::to_record_mismatch(&found, None, sender, iteration.slots.len, stage)));
+            first = first.or(found.map(|found| validator::to_record_mismatch(&found, None, sender, slots.len, stage)));
         }
         Ok(self.pair.start_barrier(first)?)
     }

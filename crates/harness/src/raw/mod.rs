@@ -85,10 +85,10 @@ pub fn measure(
         let warm_up = if has_gpu || slots.count == 1 { 1 } else { CACHE_WARM_UP };
         for mechanism in &mut mechanisms {
             let Some(name) = mechanism.name(benchmark, size) else { continue };
-            let sequences = buffers.prepare(iteration)?;
+            buffers.prepare(iteration)?;
             let nanoseconds = time(pair, buffers.initiator, warm_up, || mechanism.iterate(&buffers, iteration))?;
             mechanism.pause()?;
-            if let Some(mismatch) = buffers.check(iteration, sequences, name)? {
+            if let Some(mismatch) = buffers.check(iteration, name)? {
                 buffers.close()?;
                 return Ok(Err(mismatch));
             }

@@ -50,7 +50,7 @@ impl Fabric {
                 is_emulated: hca.is_emulated(),
                 fallback_reason: first_failure.as_ref().map(ToString::to_string),
             };
-            match fabric.connect_link(pair, transport, None) {
+            match fabric.link(pair, transport, None) {
                 Err(Error::Unsupported(rejection)) => first_failure = first_failure.or(Some(rejection)),
                 link => return Ok((fabric, link?)),
             }

@@ -15,6 +15,7 @@ use crate::link::{Direction, Link, PerDirection, Progress, Route};
 use crate::pair_setup::PairSetup;
 use crate::protocols::rdma::{self, RdmaLink, Registrar};
 use crate::regions::{Regions, Span};
+use crate::settings::TransportSettings;
 use crate::transport_info::TransportInfo;
 
 /// The size of a probe message. It spans several packets, so an MTU that a switch drops is detected immediately.
@@ -39,12 +40,7 @@ struct QpParams {
 impl Fabric {
     /// Connects and probes a link for this rank's buffers, which are on `gpu` or else in host memory. Collective over
     /// the pair.
-    pub(crate) fn connect_link(
-        &self,
-        pair: &PairSetup,
-        transport: &TransportInfo,
-        gpu: Option<&Gpu>,
-    ) -> Result<RdmaLink> {
+    pub(crate) fn link(&self, pair: &PairSetup, transport: &TransportInfo, gpu: Option<&Gpu>) -> Result<RdmaLink> {
         let on_gpu = pair.allgather(gpu.is_some())?.contains(&true);
         let memory = if gpu.is_some() { MemoryKind::Device } else { MemoryKind::Pageable };
         let probe_buffer = pair.agree(Buffer::new(memory, 2 * PROBE_BYTES, gpu))?;
@@ -63,10 +59,8 @@ impl Fabric {
             pinning: pinning.map(|pinning| format!("{pinning}{flushed}")),
         })?;
         let [ours, theirs] = [pair.side(), 1 - pair.side()].map(|side| &qp_params[side]);
-        let qos = Qos {
-            service_level: pair.settings.service_level.unwrap_or(0),
-            traffic_class: pair.settings.traffic_class.unwrap_or(0),
-        };
+        let TransportSettings { service_level, traffic_class, .. } = *pair.settings;
+        let qos = Qos { service_level: service_level.unwrap_or(0), traffic_class: traffic_class.unwrap_or(0) };
         let connected = queue.connect(&ours.address, &theirs.address, qos).map_err(Error::from);
 
         let max_message_bytes = ours.address.port.max_message_bytes.min(theirs.address.port.max_message_bytes);

@@ -10,6 +10,7 @@ use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use ferrybench_memory::{Buffer, CopyBatch, HostCounter, MemoryKind, StridedOffset};
+use ferrybench_record::PathKind;
 
 use super::ring::{self, Payload, Reader, Writer};
 use crate::error::{Error, Result};
@@ -18,7 +19,7 @@ use crate::link::{Direction, Link, PerDirection, Progress, Route};
 use crate::pair_setup::{GpuLayout, PairSetup};
 use crate::regions::{RegionTable, Regions, Span};
 use crate::strided_batch::StridedBatch;
-use crate::transport_info::TransportInfo;
+use crate::transport_info::{TransportInfo, one_node_one_gpu, pinnable_gpu_buffers};
 
 /// The approximate cap on the bytes in one call to a backend. A backend reports messages only when the whole call is
 /// done, so a larger call could look like a hang and hit the timeout.
@@ -58,6 +59,16 @@ pub(crate) trait CopyBackend: Sized {
     }
 }
 
+/// Describes a transport in which a GPU copies with the backend `E` between buffers that its rank has mapped.
+pub(crate) const fn gpu_copy_transport<E: CopyBackend + 'static>(name: &'static str) -> TransportInfo {
+    let connect = |pair: &mut PairSetup| -> Result<Box<dyn Link>> {
+        pair.require_mapping(E::TRANSPORT.name)?;
+        Ok(Box::new(DirectCopy::<E>::connect(pair)?))
+    };
+    let serves = |memory| pinnable_gpu_buffers(memory) && !memory.contains(&MemoryKind::Pageable);
+    TransportInfo { name, kind: PathKind::GpuCopy, inter_node: false, serves, tested_on: one_node_one_gpu, connect }
+}
+
 /// A link that moves each message with one copy by the backend `E`, or with two half copies if `PARTS` is 2.
 pub(crate) struct DirectCopy<E, const PARTS: usize = 1> {
     parts: [PerDirection<DirectionState<E>>; PARTS],
@@ -95,10 +106,8 @@ impl<E: CopyBackend, const PARTS: usize> DirectCopy<E, PARTS> {
         let parts: Vec<_> = (0..PARTS).map(|part| DirectionState::connect(pair, part)).collect::<Result<_>>()?;
         let Ok(parts) = parts.try_into() else { unreachable!("one for each part") };
         let mechanism = format!("{}{}", E::mechanism(pair), if PARTS > 1 { ", half by each rank" } else { "" });
-        let route = Route {
-            is_local: matches!(pair.gpu_layout(), GpuLayout::None | GpuLayout::Shared),
-            ..E::TRANSPORT.route(pair, mechanism)
-        };
+        let is_local = matches!(pair.gpu_layout(), GpuLayout::None | GpuLayout::Shared);
+        let route = Route { is_local, ..E::TRANSPORT.route(pair, mechanism) };
         Ok(Self { parts, route, gpu_layout: pair.gpu_layout() })
     }
 

@@ -4,7 +4,7 @@ use ferrybench_memory::CopyKernel;
 use ferrybench_record::{NoteCode, PathKind};
 
 use super::ipc::CudaMemcpyBackend;
-use super::{gdr, gdrcopy, network, resident, shm, staged};
+use super::{gdr, gdrcopy, network, shm, staged};
 use crate::error::{Error, Result};
 use crate::link::Link;
 use crate::pair_setup::{GpuLayout, PairSetup};
@@ -29,7 +29,7 @@ fn connect(pair: &mut PairSetup) -> Result<Box<dyn Link>> {
             note_staging(pair, reason);
             staged::connect(pair)
         }
-        (GpuLayout::Shared, None) => resident::connect(pair),
+        (GpuLayout::Shared, None) => Ok(Box::new(DirectCopy::<CopyKernel>::connect(pair)?)),
         (GpuLayout::One | GpuLayout::Two, None) => {
             let kernels = DirectCopy::<CopyKernel>::connect(pair)?;
             let copy_engines = DirectCopy::<CudaMemcpyBackend>::connect(pair)?;

@@ -2,25 +2,13 @@
 //! memory.
 
 use ferrybench_memory::{CopyBatch, HostCounter, Stream};
-use ferrybench_record::PathKind;
 
 use crate::error::Result;
-use crate::link::Link;
 use crate::pair_setup::PairSetup;
-use crate::protocols::direct_copy::{CopyBackend, DirectCopy};
-use crate::transport_info::{TransportInfo, mappable_gpu_buffers, one_node_one_gpu};
+use crate::protocols::direct_copy::{CopyBackend, gpu_copy_transport};
+use crate::transport_info::TransportInfo;
 
-pub(super) const INFO: TransportInfo = TransportInfo {
-    inter_node: false,
-    serves: mappable_gpu_buffers,
-    tested_on: one_node_one_gpu,
-    ..TransportInfo::new("ipc", PathKind::GpuCopy, connect)
-};
-
-fn connect(pair: &mut PairSetup) -> Result<Box<dyn Link>> {
-    pair.require_mapping(INFO.name)?;
-    Ok(Box::new(DirectCopy::<CudaMemcpyBackend>::connect(pair)?))
-}
+pub(super) const INFO: TransportInfo = gpu_copy_transport::<CudaMemcpyBackend>("ipc");
 
 /// A backend that enqueues the copies on a CUDA stream, followed by a write of the completion counter.
 pub(super) struct CudaMemcpyBackend {
@@ -37,7 +25,7 @@ impl CopyBackend for CudaMemcpyBackend {
     }
 
     fn new(pair: &PairSetup, completed: HostCounter, _: Option<&Self>) -> Result<Self> {
-        Ok(Self { stream: Stream::new(pair.gpu.expect("the driving rank has a GPU"))?, completed, started: 0 })
+        Ok(Self { stream: Stream::new(pair.gpu.expect("the initiator has a GPU"))?, completed, started: 0 })
     }
 
     fn start(&mut self, copies: &CopyBatch) -> Result<usize> {

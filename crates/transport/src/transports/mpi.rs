@@ -38,9 +38,8 @@ fn connect(pair: &mut PairSetup) -> Result<Box<dyn Link>> {
     watch::set_device_memory(on_device && pair.gpu.is_some());
     // Leak a reference to the CUDA context, because MPI keeps streams and mappings in it until it is finalized.
     mem::forget(pair.gpu.cloned());
-    if pair.gpu_layout() == GpuLayout::Shared
-        && pair.allgather(pair.gpu.is_some_and(|gpu| gpu.info().mps != Some(true)))?.contains(&true)
-    {
+    let lacks_mps = pair.gpu.is_some_and(|gpu| gpu.info().mps != Some(true));
+    if pair.gpu_layout() == GpuLayout::Shared && pair.allgather(lacks_mps)?.contains(&true) {
         pair.note(NoteCode::GpuTimeSliced, TIME_SLICING_NOTE);
     }
     if world.is_emulated() {

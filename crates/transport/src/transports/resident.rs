@@ -1,25 +1,13 @@
 //! The `resident` transport: a persistent kernel copies directly between the ranks' buffers, mapped as for `ipc`.
 
 use ferrybench_memory::{CopyBatch, CopyKernel, HostCounter};
-use ferrybench_record::PathKind;
 
 use crate::error::Result;
-use crate::link::Link;
 use crate::pair_setup::{GpuLayout, PairSetup};
-use crate::protocols::direct_copy::{CopyBackend, DirectCopy};
-use crate::transport_info::{TransportInfo, mappable_gpu_buffers, one_node_one_gpu};
+use crate::protocols::direct_copy::{CopyBackend, gpu_copy_transport};
+use crate::transport_info::TransportInfo;
 
-pub(super) const INFO: TransportInfo = TransportInfo {
-    inter_node: false,
-    serves: mappable_gpu_buffers,
-    tested_on: one_node_one_gpu,
-    ..TransportInfo::new("resident", PathKind::GpuCopy, connect)
-};
-
-pub(super) fn connect(pair: &mut PairSetup) -> Result<Box<dyn Link>> {
-    pair.require_mapping(INFO.name)?;
-    Ok(Box::new(DirectCopy::<CopyKernel>::connect(pair)?))
-}
+pub(super) const INFO: TransportInfo = gpu_copy_transport::<CopyKernel>("resident");
 
 impl CopyBackend for CopyKernel {
     const TRANSPORT: TransportInfo = INFO;
@@ -34,7 +22,7 @@ impl CopyBackend for CopyKernel {
     }
 
     fn new(pair: &PairSetup, completed: HostCounter, other: Option<&Self>) -> Result<Self> {
-        let gpu = pair.gpu.expect("the driving rank has a GPU");
+        let gpu = pair.gpu.expect("the initiator has a GPU");
         match other.filter(|_| pair.gpu_layout() == GpuLayout::Shared) {
             Some(other) => Ok(other.share_kernel(completed)),
             None => Ok(CopyKernel::new(gpu, completed, pair.gpu_layout() == GpuLayout::One)?),
