@@ -25,5 +25,4 @@ pub use placement::PlacedRanks;
 pub use plan::{BufferLocation, BufferNum, HostMemory, IterationCounts, PlacementSpec, Plan, Requirement};
 pub use runner::SweepRunner;
 pub use workload::{Create, Description, RankCount, RankResult, Summary, Workload, WorkloadInfo, WorkloadOption};
-use workloads::pt2pt::pair_context;
 pub use workloads::{WORKLOADS, workload_of};

@@ -10,7 +10,7 @@ use ferrybench_transport::{HostLink, PathInfo};
 use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
-use crate::placement::shared_gpu;
+use crate::workloads::pt2pt::pair_placement::shared_gpu;
 
 /// The links at one rank's end of the path.
 #[derive(Default, Serialize, Deserialize)]

@@ -7,7 +7,6 @@ use ferrybench_transport::TransportSettings;
 use itertools::Itertools;
 
 use crate::placement::machines;
-pub(crate) use crate::workloads::pt2pt::notes::{one_machine, raw_copy_notes};
 
 /// Returns the note that marks a result as invalid, if `gpu` is emulated.
 pub(crate) fn emulated(gpu: Option<&Gpu>) -> Option<Note> {

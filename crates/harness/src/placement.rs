@@ -13,7 +13,6 @@ use crate::affinity::{self, Reservation};
 use crate::describe;
 use crate::error::{Error, Result};
 use crate::plan::{BufferLocation, PlacementSpec};
-pub(crate) use crate::workloads::pt2pt::pair_placement::shared_gpu;
 
 /// Ranks that have been given their GPUs and CPUs. They can run several sweeps.
 pub struct PlacedRanks<'a> {
@@ -53,10 +52,6 @@ impl<'a> PlacedRanks<'a> {
     /// Returns, on rank 0, warnings about other runs that have affected the ranks since they were placed. Collective.
     pub fn other_run_warnings(&self) -> Result<Vec<Note>> {
         self.placement.reservation.warnings(self.world).map_err(|error| error.at("between two sizes".into()))
-    }
-
-    pub(crate) fn pair(&self) -> &Group {
-        self.world
     }
 }
 

@@ -4,7 +4,7 @@ use ferrybench_bootstrap::Group;
 use ferrybench_record::{Notes, PathsBySize, RankRecord, RowRecord, Run, Timing, Verification};
 
 use crate::error::{Error, Result};
-pub(crate) use crate::placement::PlacedRanks;
+use crate::placement::PlacedRanks;
 use crate::plan::{IterationCounts, Plan};
 use crate::workload::{Description, Workload, WorkloadInfo};
 use crate::workloads::workload_of;

@@ -6,7 +6,7 @@ use ferrybench_record::{Benchmark, RankRecord};
 use super::mapped_buffers::MappedBuffers;
 use super::{Iteration, Mechanism};
 use crate::error::Result;
-use crate::placement::shared_gpu;
+use crate::workloads::pt2pt::pair_placement::shared_gpu;
 
 #[derive(Clone, Copy, PartialEq)]
 enum CopyMethod {

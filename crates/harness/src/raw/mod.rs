@@ -17,10 +17,10 @@ use itertools::iproduct;
 
 use self::mapped_buffers::MappedBuffers;
 use crate::error::{Error, Result};
-use crate::placement::require_host_memory;
+use crate::placement::{PlacedRanks, require_host_memory};
 use crate::plan::{BufferNum, PlacementSpec, Plan};
-use crate::runner::PlacedRanks;
-use crate::{notes, pair_context};
+use crate::workloads::pt2pt::notes::raw_copy_notes;
+use crate::{describe, notes};
 
 /// The window size, which is OSU's default.
 const WINDOW: usize = 64;
@@ -66,7 +66,7 @@ pub fn measure(
     sizes: (usize, usize),
     buffer_num: Option<BufferNum>,
 ) -> Result<std::result::Result<RawCopyRecord, Mismatch>> {
-    let (pair, placement, started) = (placed.pair(), &placed.placement, format!("{:.0}", jiff::Timestamp::now()));
+    let (pair, placement, started) = (placed.world, &placed.placement, describe::now());
     if !pair.node(0).is_same(pair.node(1)) {
         return Err(Error::unavailable("floors are those of one node, and the ranks are on two".into()));
     }
@@ -103,10 +103,10 @@ pub fn measure(
     }
     buffers.close()?;
     curves.sort_by_key(|curve| (curve.benchmark, curve.buffer_num != BufferNum::Single.to_string()));
-    let emulated = pair.allgather(pair_context::emulated(placement.gpu.as_ref()))?.into_iter().flatten();
+    let emulated = pair.allgather(notes::emulated(placement.gpu.as_ref()))?.into_iter().flatten();
     let version = env!("CARGO_PKG_VERSION").into();
     let warnings = notes::oversubscription(pair, &ranks).into_iter().chain(placement.reservation.warnings(pair)?);
-    let notes = notes::raw_copy_notes(&ranks).into_iter().chain(warnings).chain(emulated).collect();
+    let notes = raw_copy_notes(&ranks).into_iter().chain(warnings).chain(emulated).collect();
     Ok(Ok(RawCopyRecord { version, buffers: spec.buffers_label(), started, ranks, window: WINDOW, notes, curves }))
 }
 

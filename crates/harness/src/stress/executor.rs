@@ -18,8 +18,8 @@ use serde::{Deserialize, Serialize};
 use super::capacity::{BufferCapacity, SlotRanges};
 use super::trial::{BufferLayout, LatePost, ReadTiming, SourceWrite, StreamKind, Trial};
 use crate::error::Result;
-use crate::pair_context::PairContext;
 use crate::plan::Plan;
+use crate::workloads::pt2pt::pair_context::PairContext;
 use crate::workloads::pt2pt::{BufferPair, RegisteredBuffer, validator};
 
 /// The delay before a late send or receive is posted. The operations that were posted first can fill any ring buffer in

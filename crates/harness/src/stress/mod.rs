@@ -29,10 +29,11 @@ use self::executor::TrialExecutor;
 use self::schedule::Schedule;
 pub use self::trial::{StreamKind, Trial};
 use crate::error::{Error, Result};
-use crate::pair_context::{PairContext, PairDescription};
+use crate::notes;
 use crate::placement::{Placement, require_host_memory};
 use crate::plan::{BufferLocation, PlacementSpec, Plan};
-use crate::{notes, pair_context};
+use crate::workloads::pt2pt::notes::one_machine;
+use crate::workloads::pt2pt::pair_context::{self, PairContext, PairDescription};
 
 /// The upper bound, in bytes, of the default size range, however high the protocol thresholds are set.
 const MAX_DEFAULT_SIZE: usize = 256 << 20;
@@ -174,7 +175,7 @@ impl<'a> StressRunner<'a> {
         // A stress test reports no speeds, so the notes on how to interpret them are left out.
         let about_speed = [NoteCode::UnreadMessages, NoteCode::GpuTimeSliced, NoteCode::HcaFarFromGpu];
         let notes = notes.iter().filter(|note| !about_speed.contains(&note.code)).cloned();
-        let notes = notes.chain(library).chain(notes::one_machine(group)).collect();
+        let notes = notes.chain(library).chain(one_machine(group)).collect();
         let path_ranges = path_ranges(&endpoint, group, &schedule)?;
         let cell = StressCell { ranks, path_ranges, notes, ..StressCell::default() };
 

@@ -7,7 +7,7 @@ use ferrybench_transport::{BufferSpec, Direction, Endpoint, TransportSettings};
 
 use super::pair_placement::shared_gpu;
 use crate::error::Result;
-pub(crate) use crate::notes::emulated;
+use crate::notes::emulated;
 use crate::placement::Placement;
 use crate::{describe, notes};
 
