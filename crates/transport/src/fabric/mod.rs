@@ -19,9 +19,6 @@ use crate::transport_info::TransportInfo;
 /// The most pairs of ports to try. It takes seconds to find out that a pair does not work.
 const MAX_PORT_PAIRS: usize = 4;
 
-/// The text that starts the error for a failed probe between two ports that should have worked.
-pub const PROBE_FAILED_PREFIX: &str = "a trial message between";
-
 /// Two HCA ports that are known to reach each other, and this rank's protection domain on its port.
 pub(crate) struct Fabric {
     domain: Rc<ProtectionDomain>,

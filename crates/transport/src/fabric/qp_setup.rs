@@ -7,8 +7,8 @@ use ferrybench_memory::{self as memory, Buffer, GdrFlush, Gpu, GpuInfo, MemoryKi
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
+use super::Fabric;
 use super::port_selection::PortCandidate;
-use super::{Fabric, PROBE_FAILED_PREFIX};
 use crate::error::{Error, RejectionCause, Result};
 use crate::fault::FaultKind;
 use crate::link::{Direction, Link, PerDirection, Progress, Route};
@@ -122,7 +122,7 @@ impl Fabric {
             pair.agree(outcome).and_then(|()| pair.agree(is_done(&progress).then_some(()).ok_or("nothing arrived")));
         if let Some(why) = Error::rejection_of(tried)? {
             let ends = self.ends.iter().map(|(end, gid)| format!("{} ({})", end.name, end.describe_address(*gid)));
-            let reason = format!("{PROBE_FAILED_PREFIX} {} failed: {why}", ends.format(" and "));
+            let reason = format!("a trial message between {} failed: {why}", ends.format(" and "));
             return Err(RejectionCause::ProbeFailed.reject(reason));
         }
         link.reset_counts();
