@@ -10,11 +10,15 @@ pub mod matching;
 mod outliers;
 pub mod read;
 mod result_set;
+mod run_problems;
 pub mod series;
 mod subject;
 mod table;
+mod topology;
 
 pub use result_set::ResultSet;
+pub use run_problems::RunProblems;
 pub use series::{ResultSeries, Sample};
 pub use subject::{Subject, SubjectPattern};
-pub use table::{DataPoint, Fact, PointDetail, ResultTable, RunStatus, UNKNOWN};
+pub use table::{DataPoint, Fact, PointDetail, ResultTable, RunEnd, RunStatus, UNKNOWN};
+pub use topology::{GpuId, RankPlacement, Topology};

@@ -21,7 +21,7 @@ const MIN_CONSECUTIVE_SIZES: usize = 3;
 const MIN_SLOWDOWN_AT_FEW_SIZES: f64 = 8.0;
 
 /// A range of consecutive sizes at which one run is many times slower than the other repeats.
-pub struct Outlier<'a> {
+pub(crate) struct Outlier<'a> {
     /// The position of the run among the repeats, counted from 1.
     number: usize,
     table: &'a ResultTable,
@@ -30,7 +30,8 @@ pub struct Outlier<'a> {
 }
 
 impl<'a> ResultSeries<'a> {
-    pub fn outliers(&self) -> Vec<Outlier<'a>> {
+    /// Returns the size ranges at which a repeat is many times slower than the others.
+    pub(crate) fn outliers(&self) -> Vec<Outlier<'a>> {
         if self.tables.len() < 2 {
             return Vec::new();
         }
@@ -80,7 +81,7 @@ impl Outlier<'_> {
     }
 
     /// Returns a sentence that names the run, its slowdown and the sizes.
-    pub fn description(&self) -> String {
+    pub(crate) fn description(&self) -> String {
         let (run, sizes) = (self.run_name(), text::format_size_range(*self.sizes().start(), *self.sizes().end()));
         format!("{run}, is {:.1} times slower than the other repeats at {sizes}", self.slowdown)
     }

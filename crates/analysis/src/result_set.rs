@@ -12,7 +12,9 @@ use crate::table::{Fact, ResultTable};
 /// The contents of one or more result files, in the form that comparisons and reports use.
 #[derive(Clone, Debug, Default)]
 pub struct ResultSet {
+    /// One table for each run and metric, in the order of the files.
     pub tables: Vec<ResultTable>,
+    /// The cases of suites that produced no run.
     pub skipped: Vec<SkippedCase>,
     /// Files in a directory that should contain a run but contain no trace of one.
     pub(crate) empty_files: Vec<MissingRun>,
@@ -20,8 +22,11 @@ pub struct ResultSet {
     pub unfinished: Vec<Arc<str>>,
     /// The results of `--expect` checks that the records store.
     pub expectations: Vec<ExpectationCheck>,
+    /// The results of `ferry verify`.
     pub stress_tests: Vec<ferrybench_record::stress::StressTest>,
+    /// The results of `ferry matrix`.
     pub matrices: Vec<ferrybench_record::matrix::Matrix>,
+    /// The fastest raw copy at each size, for each benchmark and buffer pair.
     pub raw_copies: Vec<ResultTable>,
     /// Messages for the user about input that was ignored during loading.
     pub notes: Vec<String>,

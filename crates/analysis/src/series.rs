@@ -3,11 +3,11 @@
 
 use std::collections::BTreeMap;
 
-use ferrybench_record::text;
+use ferrybench_record::{NoteCode, text};
 use itertools::Itertools;
 
 use crate::subject::Subject;
-use crate::table::{DataPoint, Fact, ResultTable, RunStatus};
+use crate::table::{DataPoint, Fact, Path, Problem, ResultTable, RunEnd, RunStatus};
 
 /// The maximum number of series on one side of a comparison, or in one input of a report.
 const MAX_SERIES: usize = 2000;
@@ -22,14 +22,15 @@ pub struct ResultSeries<'a> {
     pub tables: Vec<&'a ResultTable>,
     /// The samples of all repeats, by message size in bytes.
     pub rows: BTreeMap<usize, Vec<Sample<'a>>>,
-    /// The transport, followed by the facts that distinguish this series from others with the same benchmark and
-    /// buffers.
-    pub variant: String,
+    /// The facts other than the transport that distinguish this series from others with the same subject and buffers.
+    /// They are in parentheses.
+    pub details: Option<String>,
 }
 
 /// The result of one repeat at one message size.
 #[derive(Clone, Copy)]
 pub struct Sample<'a> {
+    /// The row of the repeat.
     pub point: &'a DataPoint,
     /// The largest error that rounding to the table's decimals can have caused, in the metric's unit.
     pub(crate) rounding_error: f64,
@@ -48,13 +49,7 @@ pub fn group_repeats(tables: &[ResultTable]) -> Result<Vec<ResultSeries<'_>>, St
             return Err(format!("more than the limit of {MAX_SERIES} different results; read fewer at a time"));
         } else if index == all.len() {
             let (subject, buffers) = (&table.subject, table.buffers());
-            all.push(ResultSeries {
-                subject,
-                buffers,
-                tables: Vec::new(),
-                rows: BTreeMap::new(),
-                variant: String::new(),
-            });
+            all.push(ResultSeries { subject, buffers, tables: Vec::new(), rows: BTreeMap::new(), details: None });
         }
         all[index].tables.push(table);
         for point in &table.points {
@@ -77,7 +72,7 @@ pub(crate) fn hosts<'a>(all: &[ResultSeries<'a>]) -> Vec<&'a str> {
     all.iter().filter_map(|series| series.fact(Fact::Host)).unique().collect()
 }
 
-/// Sets the `variant` of each series in a group that shares benchmark and buffers. A fact is included only if it
+/// Sets the `details` of each series in a group that shares subject and buffers. A fact is included only if it
 /// separates the series from another one that agrees in all earlier facts. With `several_hosts`, the host is always
 /// included.
 fn name_variants(group: &mut [ResultSeries], several_hosts: bool) {
@@ -102,11 +97,10 @@ fn name_variants(group: &mut [ResultSeries], several_hosts: bool) {
             details
                 .extend((alike.len() > 1).then(|| format!("table {}", alike.partition_point(|&other| other <= index))));
             details.extend((!series.is_measurement()).then(|| "not a result".into()));
-            let details = (!details.is_empty()).then(|| format!("({})", details.join(", ")));
-            series.fact(Fact::Transport).into_iter().chain(details.as_deref()).join(" ")
+            (!details.is_empty()).then(|| format!("({})", details.join(", ")))
         })
         .collect();
-    group.iter_mut().zip(names).for_each(|(series, name)| series.variant = name);
+    group.iter_mut().zip(names).for_each(|(series, name)| series.details = name);
 }
 
 impl<'a> ResultSeries<'a> {
@@ -117,7 +111,12 @@ impl<'a> ResultSeries<'a> {
 
     /// Returns the display name, such as `bw D D auto`.
     pub fn name(&self) -> String {
-        format!("{} {} {}", self.subject, self.buffers, self.variant).trim_end().into()
+        format!("{} {} {}", self.subject, self.buffers, self.variant()).trim_end().into()
+    }
+
+    /// Returns the transport followed by the `details`, such as `auto (host n1)`.
+    pub fn variant(&self) -> String {
+        self.fact(Fact::Transport).into_iter().chain(self.details.as_deref()).join(" ")
     }
 
     /// Returns a fact of the first repeat. Only the facts in [`Fact::IDENTITY`] are sure to be the same in all repeats.
@@ -133,25 +132,17 @@ impl<'a> ResultSeries<'a> {
 
     /// Returns whether all ranks have their buffers on the same GPU.
     pub fn shares_gpu(&self) -> bool {
-        let differs = |fact| self.fact(fact).is_some_and(|text| text.contains(" and "));
-        let pairs = self.fact(Fact::Pairs).and_then(|pairs| pairs.parse().ok()).unwrap_or(1);
-        let gpus = self.fact(Fact::Gpus).unwrap_or_default().split(" and ");
+        let table = self.tables[0];
         // An OSU log shows a shared GPU only if its command line names one host and makes one GPU visible.
-        let visible = self
-            .fact(Fact::MpiVariables)
-            .and_then(|all| all.split(' ').find_map(|each| each.strip_prefix("CUDA_VISIBLE_DEVICES=")));
-        let sees_one = self.buffers == "D D"
-            && self.fact(Fact::Host).is_some()
-            && visible.is_some_and(|gpus| gpus.parse::<usize>().is_ok());
-        // GPU indexes are not enough: two ranks that each see only their own GPU both call it GPU 0.
-        !differs(Fact::Host)
-            && !differs(Fact::GpuAddress)
-            && (sees_one || (gpus.clone().count() / 2 == pairs && gpus.dedup().count() == 1))
+        let sees_one_gpu = table.mpi_variable("CUDA_VISIBLE_DEVICES").is_some_and(|gpus| gpus.parse::<usize>().is_ok());
+        let is_on_one_host = self.fact(Fact::Host).is_some() && !table.topology.is_multi_node();
+        table.topology.shares_gpu()
+            || (self.buffers == "D D" && self.fact(Fact::Gpus).is_none() && is_on_one_host && sees_one_gpu)
     }
 
-    /// Returns whether a note or a warning of any repeat contains the given text.
-    pub fn has_note_containing(&self, words: &str) -> bool {
-        self.tables.iter().flat_map(|table| &table.notes).any(|remark| remark.contains(words))
+    /// Returns whether any repeat has a note whose code is `wanted`.
+    pub fn has_note(&self, wanted: impl Fn(&NoteCode) -> bool) -> bool {
+        self.tables.iter().flat_map(|table| &table.notes).any(|note| wanted(&note.code))
     }
 
     /// Returns whether validation failed at any size.
@@ -159,35 +150,26 @@ impl<'a> ResultSeries<'a> {
         self.rows.keys().any(|&size| self.failed_at(size))
     }
 
+    /// Returns whether any repeat failed validation at `size`.
     pub fn failed_at(&self, size: usize) -> bool {
         self.samples_at(size).any(|sample| sample.point.failed())
     }
 
     /// Returns whether any repeat aborted before it reached `size`. Stopping at a validation failure does not count.
     pub(crate) fn aborted_before(&self, size: usize) -> bool {
-        let mut aborted = self.tables.iter().filter(|table| table.status == Some(RunStatus::Incomplete));
-        aborted.any(|table| table.points.last().is_none_or(|last| last.size < size && !last.failed()))
+        self.tables.iter().any(|table| matches!(table.end(), RunEnd::Aborted { last_size } if last_size < Some(size)))
     }
 
     /// Returns the repeats that start at the same size as the others but end earlier, each with its last size. Only
     /// tables without a status are considered: an OSU log does not say whether its run completed, so an early end may
     /// be the only sign that the job was killed.
-    pub fn truncated_runs(&self) -> impl Iterator<Item = (&'a ResultTable, usize)> {
+    pub(crate) fn truncated_runs(&self) -> impl Iterator<Item = (&'a ResultTable, usize)> {
         let (first, last) = (self.rows.keys().find(|&&size| size > 0).copied(), self.rows.keys().last().copied());
-        self.tables.iter().filter(|table| table.status.is_none()).filter_map(move |&table| {
-            let end = table.points.last().filter(|end| !end.failed() && Some(end.size) < last)?;
-            (Some(table.points[0].size) <= first).then_some((table, end.size))
-        })
-    }
-
-    pub fn describe_truncated_runs(&self) -> impl Iterator<Item = String> {
-        self.truncated_runs().map(|(table, last)| {
-            format!(
-                "{}: a run of {} ends after {}, before the other repeats",
-                table.source,
-                self.subject,
-                text::format_size(last)
-            )
+        self.tables.iter().filter_map(move |&table| match table.end() {
+            RunEnd::Unstated { last_size } if Some(last_size) < last && Some(table.points[0].size) <= first => {
+                Some((table, last_size))
+            }
+            _ => None,
         })
     }
 
@@ -208,16 +190,21 @@ impl<'a> ResultSeries<'a> {
             .filter(|path| !path.is_empty())
     }
 
+    /// Returns the path from rank 0 at `size`, if the repeats agree on it.
+    pub(crate) fn common_path(&self, size: usize) -> Option<&'a Path> {
+        self.samples_at(size)
+            .filter_map(|sample| sample.point.detail.as_ref()?.paths[0].as_ref())
+            .all_equal_value()
+            .ok()
+    }
+
     /// Returns up to five reasons why repeats failed validation, aborted or are not real measurements. Each starts with
     /// the name of the series.
-    pub fn problems(&self) -> impl Iterator<Item = String> {
-        let cut = |table: &ResultTable| table.status == Some(RunStatus::Incomplete) && table.problems.is_empty();
-        let cut = self
-            .tables
-            .iter()
-            .filter(move |table| cut(table))
-            .map(|table| format!("a run in {} is incomplete", table.source));
-        let problems = self.tables.iter().flat_map(|table| table.problems.clone()).chain(cut);
+    pub(crate) fn problems(&self) -> impl Iterator<Item = String> {
+        let unexplained =
+            self.tables.iter().filter(|table| table.status == Some(RunStatus::Incomplete) && table.problems.is_empty());
+        let problems = self.tables.iter().flat_map(|table| &table.problems).map(Problem::to_string);
+        let problems = problems.chain(unexplained.map(|table| format!("a run in {} is incomplete", table.source)));
         problems.unique().take(5).map(|problem| format!("{}: {problem}", self.name()))
     }
 

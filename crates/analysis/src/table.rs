@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use ferrybench_record::LineRate;
+use ferrybench_record::text::sanitize;
+use ferrybench_record::{LineRate, Note, PathKind, migrate};
 
 use crate::subject::Subject;
+use crate::topology::Topology;
 
 /// The values of one metric in one sweep over the message sizes. All of its text has been
 /// [sanitized](ferrybench_record::text::sanitize_untruncated).
@@ -19,14 +21,17 @@ pub struct ResultTable {
     /// Whether the table holds a further metric of the same run as the table before it.
     pub(crate) is_further_metric: bool,
     pub(crate) buffers: Option<String>,
+    /// The machine and the settings, as text.
     pub facts: Facts,
+    /// Where the ranks ran.
+    pub topology: Topology,
     pub(crate) line_rate: Option<LineRate>,
     /// `None` if the file does not say whether the run completed, as in most OSU logs.
     pub status: Option<RunStatus>,
     /// The reasons why the run failed validation, aborted or is not a real measurement.
-    pub(crate) problems: Vec<String>,
+    pub(crate) problems: Vec<Problem>,
     /// The notes and warnings of the run.
-    pub notes: Vec<String>,
+    pub notes: Vec<Note>,
     /// A line of the log in which the MPI library warns that it cannot use the fast network.
     pub(crate) network_warning: Option<String>,
     /// The GPU API that OSU used, if the table's title or the command line states it.
@@ -37,10 +42,12 @@ pub struct ResultTable {
     pub points: Vec<DataPoint>,
 }
 
-/// One row of a table: a message size in bytes, and its value in the unit of the table's metric.
+/// One row of a table.
 #[derive(Clone, Debug, PartialEq)]
 pub struct DataPoint {
+    /// The message size in bytes.
     pub size: usize,
+    /// The value, in the unit of the table's metric.
     pub value: f64,
     /// Whether validation passed, or `None` if the data was not validated.
     pub passed: Option<bool>,
@@ -48,16 +55,56 @@ pub struct DataPoint {
     pub detail: Option<Box<PointDetail>>,
 }
 
+/// The columns of a row that only some files have.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct PointDetail {
     /// The transport that was used from rank 0 to rank 1, followed by the one that was used back.
-    pub(crate) paths: [Option<String>; 2],
+    pub(crate) paths: [Option<Path>; 2],
+    /// The number of timed iterations.
     pub iterations: Option<u64>,
+    /// The messages per second of `mbw_mr`.
     pub message_rate: Option<f64>,
     /// The percentiles that were requested for the run, as pairs of percent and value.
     pub percentiles: Vec<(f64, f64)>,
     /// The 10th and the 90th percentile.
     pub deciles: Option<[f64; 2]>,
+}
+
+/// The transport that carried the messages of one row in one direction.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Path {
+    pub(crate) transport: String,
+    pub(crate) kind: PathKind,
+}
+
+/// A reason why a run is not a complete and valid measurement. It is displayed with its kind as a prefix.
+#[derive(Clone, Debug, PartialEq, strum::Display)]
+pub(crate) enum Problem {
+    #[strum(to_string = "NOT A RESULT: {0}")]
+    NotAResult(String),
+    #[strum(to_string = "FAILED: {0}")]
+    FailedValidation(String),
+    #[strum(to_string = "INCOMPLETE: {0}")]
+    Aborted(String),
+}
+
+/// How a run ended. Sizes are in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RunEnd {
+    /// The file states a status, and nothing shows that the run ended early.
+    Complete,
+    /// The run stopped at a row that failed validation.
+    FailedValidation,
+    /// The run ended early for another reason.
+    Aborted {
+        /// The size of the last row, or `None` if the run has no rows.
+        last_size: Option<usize>,
+    },
+    /// The file does not say whether the run completed, as in most OSU logs.
+    Unstated {
+        /// The size of the last row.
+        last_size: usize,
+    },
 }
 
 /// The kind of file that a table was read from.
@@ -88,11 +135,16 @@ impl Accelerator {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString)]
+/// What a file states about the outcome of a run. It is the `status` column of a CSV file. A later variant
+/// takes precedence over an earlier one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display, strum::EnumString)]
 #[strum(serialize_all = "kebab-case", ascii_case_insensitive)]
 pub enum RunStatus {
+    /// The run measured every planned size.
     Complete,
+    /// The run ended before its last size.
     Incomplete,
+    /// The run used an emulator or an injected fault.
     NotAResult,
 }
 
@@ -100,9 +152,10 @@ pub enum RunStatus {
 pub(crate) type Facts = BTreeMap<Fact, String>;
 
 /// A property of the machine or the settings of a run. The snake_case names are CSV columns and appear in a
-/// comparison's JSON, so they must not change.
+/// comparison's JSON, so they must not change. `docs/formats.md` describes each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display, strum::EnumIter)]
 #[strum(serialize_all = "snake_case")]
+#[allow(missing_docs)]
 pub enum Fact {
     Host,
     Started,
@@ -138,6 +191,8 @@ pub enum Fact {
     Options,
     /// The number of nodes that a log's command line requests.
     Nodes,
+    /// The number of nodes. The fact is present only if some have the same host name, so that `Host` hides them.
+    NodeCount,
     /// A name that distinguishes a run when nothing else does, such as its column heading in a table of several runs.
     Label,
     Iterations,
@@ -159,6 +214,7 @@ impl ResultTable {
             is_further_metric: false,
             buffers: None,
             facts: Facts::new(),
+            topology: Topology::default(),
             line_rate: None,
             status: None,
             problems: Vec::new(),
@@ -170,18 +226,36 @@ impl ResultTable {
         }
     }
 
+    /// Returns the buffer pair, such as `D H`, or [`UNKNOWN`].
     pub fn buffers(&self) -> &str {
         self.buffers.as_deref().unwrap_or(UNKNOWN)
     }
 
+    /// Returns a fact, if the file states it.
     pub fn fact(&self, fact: Fact) -> Option<&str> {
         self.facts.get(&fact).map(String::as_str)
     }
 
+    /// Returns how the run ended.
+    pub fn end(&self) -> RunEnd {
+        match (self.points.last(), self.status) {
+            (Some(last), _) if last.failed() => RunEnd::FailedValidation,
+            (last @ None, _) | (last, Some(RunStatus::Incomplete)) => {
+                RunEnd::Aborted { last_size: last.map(|last| last.size) }
+            }
+            (Some(last), None) => RunEnd::Unstated { last_size: last.size },
+            (Some(_), Some(_)) => RunEnd::Complete,
+        }
+    }
+
     /// Returns whether the run ended early or has no rows, for a reason other than a validation failure.
-    pub(crate) fn has_aborted(&self) -> bool {
-        (self.status == Some(RunStatus::Incomplete) || self.points.is_empty())
-            && !self.points.iter().any(DataPoint::failed)
+    pub fn has_aborted(&self) -> bool {
+        matches!(self.end(), RunEnd::Aborted { .. })
+    }
+
+    /// Returns the value of an environment variable of the MPI library, if the file states it.
+    pub(crate) fn mpi_variable(&self, name: &str) -> Option<&str> {
+        self.fact(Fact::MpiVariables)?.split(' ').find_map(|variable| variable.strip_prefix(name)?.strip_prefix('='))
     }
 
     /// Returns the step between two printable values, such as 0.01 for two decimals.
@@ -197,7 +271,14 @@ impl DataPoint {
 
     /// Returns the transport that was used from rank 0 (direction 0) or to rank 0 (direction 1).
     pub fn path(&self, direction: usize) -> Option<&str> {
-        self.detail.as_ref()?.paths[direction].as_deref()
+        Some(&self.detail.as_ref()?.paths[direction].as_ref()?.transport)
+    }
+}
+
+impl Path {
+    /// Returns the path of a file that states only the name of the transport, as CSV files and printed tables do.
+    pub(crate) fn named(transport: &str) -> Self {
+        Self { transport: sanitize(transport), kind: migrate::path_kind(transport) }
     }
 }
 
@@ -209,8 +290,9 @@ impl PointDetail {
 
 impl Fact {
     /// The facts that identify a measurement. Tables that differ in any of them are never treated as repeats.
-    pub(crate) const IDENTITY: [Self; 20] = [
+    pub(crate) const IDENTITY: [Self; 21] = [
         Self::Host,
+        Self::NodeCount,
         Self::Transport,
         Self::HostMemory,
         Self::Gpus,

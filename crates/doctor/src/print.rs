@@ -146,7 +146,7 @@ fn distance_matrix(rank: &RankFacts) -> Option<TextTable> {
         [label].into_iter().chain(devices.iter().map(|to| cell(from, to).to_string())).chain(locality).collect_vec()
     });
     let headings = [String::new()].into_iter().chain(labels).chain(["socket", "NUMA"].map(Into::into));
-    TextTable::sanitized_dynamic("Distances", headings, rows).map(|table| table.with_footnotes(legend))
+    TextTable::sanitized("Distances", headings, rows).map(|table| table.with_footnotes(legend))
 }
 
 /// Builds the table of transport trials. Trials with the same outcome and similar details share a row.

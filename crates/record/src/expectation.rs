@@ -7,8 +7,11 @@ use crate::text::sanitize;
 /// The result of checking one criterion against one series. It is stored in the record and in a comparison's JSON.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ExpectationCheck {
+    /// The criterion, as the user wrote it.
     pub expected: String,
+    /// The name of the result that was checked.
     pub result: String,
+    /// The worst value, or what prevented the check.
     pub found: String,
     /// Whether the series meets the criterion.
     pub met: bool,

@@ -1,4 +1,4 @@
-//! Phrases of the printed table that its writer and its reader share.
+//! Phrases that the printed table shares with notes and with other outputs.
 
 use crate::run::MpiRecord;
 

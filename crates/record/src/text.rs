@@ -83,6 +83,7 @@ pub fn format_size(bytes: usize) -> String {
     format!("{} {}", bytes >> (10 * power), ["B", "KiB", "MiB", "GiB", "TiB"][power])
 }
 
+/// Formats a range of sizes in bytes, as in `8 B to 4 MiB`, or one size if both are equal.
 pub fn format_size_range(first: usize, last: usize) -> String {
     if first == last { format_size(first) } else { format!("{} to {}", format_size(first), format_size(last)) }
 }

@@ -8,7 +8,7 @@ use ferrybench_record::text::{count_noun, format_list, sanitize_untruncated};
 use itertools::Itertools;
 use serde::Serialize;
 
-use crate::text_table::{TextTable, escape_markdown};
+use crate::text_table::{Cell, TextTable, escape_markdown};
 
 const FORMAT: &str = "ferrybench-comparison";
 const FORMAT_VERSION: u32 = 1;
@@ -95,7 +95,7 @@ pub fn write(comparison: &Comparison, format: ComparisonFormat, out: &mut dyn Wr
                 format_version: FORMAT_VERSION,
                 verdict: comparison.overall(),
                 passed: comparison.passed(),
-                comparison: comparison,
+                comparison,
             };
             serde_json::to_writer_pretty(&mut *out, &json)?;
             writeln!(out)
@@ -124,9 +124,14 @@ pub(crate) fn tables(comparison: &Comparison) -> Vec<TextTable> {
             }));
         let rows = rows.chain(outcome.reason.clone().map(|reason| (outcome.verdict, reason, String::new())));
         rows.map(|(verdict, finding, extreme)| {
-            let word = if comparison.fails(verdict) { verdict.to_string().to_uppercase() } else { verdict.to_string() };
-            let runs = format!("{} v {}", outcome.base_runs, outcome.new_runs);
-            [outcome.name.clone(), if outcome.reason.is_some() { "-".into() } else { runs }, word, finding, extreme]
+            let word = verdict.to_string();
+            let word = if comparison.fails(verdict) { Cell::failure(word.to_uppercase()) } else { word.into() };
+            let runs = if outcome.reason.is_some() {
+                "-".into()
+            } else {
+                format!("{} v {}", outcome.base_runs, outcome.new_runs)
+            };
+            [Cell::from(&outcome.name), runs.into(), word, finding.into(), extreme.into()]
         })
     });
     let compared = comparison.results.iter().filter(|outcome| outcome.base_runs.min(outcome.new_runs) > 0).count();
@@ -139,8 +144,8 @@ pub(crate) fn tables(comparison: &Comparison) -> Vec<TextTable> {
         comparison.threshold_given.then(|| format!(", with a threshold of {}%", comparison.threshold_percent));
     let title = format!("New against base{}", threshold.unwrap_or_default());
     let tables = [
-        TextTable::new(&title, ["result", "runs", "verdict", "finding", "largest change"], findings),
-        TextTable::new("What changed", ["what", "base", "new", "in"], changes),
+        TextTable::new(&title, ["result", "runs", "verdict", "finding", "largest change"], findings).nonempty(),
+        TextTable::new("What changed", ["what", "base", "new", "in"], changes).nonempty(),
         crate::tables::expectations::checks_table(&comparison.expectations),
     ];
     tables.into_iter().flatten().collect()

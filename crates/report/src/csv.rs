@@ -35,7 +35,7 @@ const FIXED_COLUMNS: [Column; 23] = [
     Column::Computed("message_rate", |line| Some(line.format_value(line.detail()?.message_rate?))),
 ];
 /// Groups of optional columns. A group is written if any table states one of its facts.
-const OPTIONAL_FACT_GROUPS: [&[Fact]; 7] = [
+const OPTIONAL_FACT_GROUPS: [&[Fact]; 8] = [
     &[Fact::Nic, Fact::Tuning],
     &[Fact::Mpi, Fact::MpiVariables],
     &[Fact::Touch],
@@ -43,6 +43,7 @@ const OPTIONAL_FACT_GROUPS: [&[Fact]; 7] = [
     &[Fact::Label],
     &[Fact::Gpu, Fact::GpuAddress],
     &[Fact::Mps],
+    &[Fact::NodeCount],
 ];
 /// The columns that describe the values of a benchmark that is not pt2pt, or that has parameters.
 const SUBJECT_COLUMNS: [Column; 3] = [

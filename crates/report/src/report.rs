@@ -114,7 +114,7 @@ impl<'a> Report<'a> {
     }
 
     pub(crate) fn label(&self, input: &Input, series: &ResultSeries) -> String {
-        match series.variant.as_str() {
+        match series.variant().as_str() {
             "" => input.name.clone(),
             variant if self.overlaid => format!("{}: {variant}", input.name),
             variant => variant.into(),

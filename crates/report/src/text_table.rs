@@ -11,44 +11,58 @@ use itertools::Itertools;
 pub struct TextTable {
     pub(crate) title: String,
     pub(crate) headings: Vec<String>,
-    pub(crate) rows: Vec<Vec<String>>,
+    pub(crate) rows: Vec<Vec<Cell>>,
     pub(crate) footnotes: Vec<String>,
 }
 
+/// The text of one cell, and whether it reports a failure. The HTML report highlights such cells.
+#[derive(Clone)]
+pub(crate) struct Cell {
+    pub(crate) text: String,
+    pub(crate) is_failure: bool,
+}
+
+impl Cell {
+    pub(crate) fn failure(text: impl Into<String>) -> Self {
+        Self { text: text.into(), is_failure: true }
+    }
+}
+
+impl<Text: Into<String>> From<Text> for Cell {
+    fn from(text: Text) -> Self {
+        Self { text: text.into(), is_failure: false }
+    }
+}
+
 impl TextTable {
-    /// Builds a table from text that is already sanitized. Returns `None` if there are no rows.
-    pub(crate) fn new<const N: usize>(
-        title: &str,
-        headings: [&str; N],
-        rows: impl Iterator<Item = [String; N]>,
-    ) -> Option<Self> {
-        let table = Self {
+    /// Builds a table from text that is already sanitized.
+    pub(crate) fn new(
+        title: impl Into<String>,
+        headings: impl IntoIterator<Item: Into<String>>,
+        rows: impl IntoIterator<Item: IntoIterator<Item: Into<Cell>>>,
+    ) -> Self {
+        let rows = rows.into_iter().map(|row| row.into_iter().map(Into::into).collect()).collect();
+        Self {
             title: title.into(),
-            headings: headings.map(Into::into).into(),
-            rows: rows.map(Vec::from).collect(),
+            headings: headings.into_iter().map(Into::into).collect(),
+            rows,
             footnotes: Vec::new(),
-        };
-        (!table.rows.is_empty()).then_some(table)
+        }
     }
 
     /// Builds a table and sanitizes its headings and cells. Returns `None` if there are no rows.
-    pub fn sanitized<const N: usize>(
+    pub fn sanitized(
         title: &str,
-        headings: [&str; N],
-        rows: impl Iterator<Item = [String; N]>,
+        headings: impl IntoIterator<Item: AsRef<str>>,
+        rows: impl Iterator<Item: IntoIterator<Item = String>>,
     ) -> Option<Self> {
-        Self::sanitized_dynamic(title, headings.into_iter().map(Into::into), rows.map(Vec::from))
+        let headings = headings.into_iter().map(|text| sanitize(text.as_ref()));
+        Self::new(title, headings, rows.map(|row| row.into_iter().map(|text| sanitize(&text)))).nonempty()
     }
 
-    /// Builds a table as [`Self::sanitized`] does, for a number of columns that is known only at run time.
-    pub fn sanitized_dynamic(
-        title: &str,
-        headings: impl Iterator<Item = String>,
-        rows: impl Iterator<Item = Vec<String>>,
-    ) -> Option<Self> {
-        let headings = headings.map(|text| sanitize(&text)).collect();
-        let rows: Vec<_> = rows.map(|row| row.iter().map(|text| sanitize(text)).collect()).collect();
-        (!rows.is_empty()).then(|| Self { title: title.into(), headings, rows, footnotes: Vec::new() })
+    /// Returns the table if it has rows.
+    pub(crate) fn nonempty(self) -> Option<Self> {
+        (!self.rows.is_empty()).then_some(self)
     }
 
     /// Replaces the footnotes, which are printed below the table.
@@ -56,24 +70,28 @@ impl TextTable {
         Self { footnotes: notes.into_iter().collect(), ..self }
     }
 
-    /// Returns whether a cell is one of the uppercase failure verdicts, which the HTML report highlights.
-    pub(crate) fn is_failure_cell(cell: &str) -> bool {
-        ["FAIL", "FAILED", "BROKE", "MISNAMED", "INCOMPLETE", "REGRESSION", "MISSING", "MISSED"].contains(&cell)
+    fn texts(&self) -> impl Iterator<Item = Vec<&String>> {
+        self.rows.iter().map(|row| row.iter().map(|cell| &cell.text).collect())
     }
 
     pub(crate) fn to_markdown(&self) -> String {
-        let line = |cells: &[String]| {
+        let line = |cells: Vec<&String>| {
             cells.iter().fold("|".to_owned(), |line, cell| format!("{line} {} |", escape_markdown(cell))) + "\n"
         };
-        let (rule, rows) = ("---|".repeat(self.headings.len()), self.rows.iter().map(|row| line(row)));
-        format!("### {}\n\n{}|{rule}\n{}", escape_markdown(&self.title), line(&self.headings), rows.collect::<String>())
+        let (rule, rows) = ("---|".repeat(self.headings.len()), self.texts().map(line));
+        format!(
+            "### {}\n\n{}|{rule}\n{}",
+            escape_markdown(&self.title),
+            line(self.headings.iter().collect()),
+            rows.collect::<String>()
+        )
     }
 }
 
 impl fmt::Display for TextTable {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let mut grid = comfy_table::Table::new();
-        grid.load_style(NOTHING).set_header(&self.headings).add_rows(&self.rows);
+        grid.load_style(NOTHING).set_header(&self.headings).add_rows(self.texts());
         writeln!(out, "{}\n{}", self.title, grid.trim_fmt())?;
         self.footnotes.iter().try_for_each(|note| writeln!(out, "Note: {note}"))
     }

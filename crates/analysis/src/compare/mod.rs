@@ -34,12 +34,18 @@ pub const DEFAULT_THRESHOLD_PERCENT: f64 = 5.0;
 /// The result of comparing new results with a baseline. Its field names are keys of the JSON output.
 #[derive(Serialize)]
 pub struct Comparison {
+    /// The smallest change that counts, in percent.
     pub threshold_percent: f64,
+    /// Whether the user gave the threshold, which selects the threshold rule.
     pub threshold_given: bool,
     strict: bool,
+    /// The verdict on each series, with the worst first.
     pub results: Vec<SeriesComparison>,
+    /// How the machine, the settings and the paths differ between the sides.
     pub changes: Vec<SetupChange>,
+    /// The results of the `--expect` checks.
     pub expectations: Vec<ExpectationCheck>,
+    /// The assumptions of the comparison, and the runs that have problems.
     pub notes: Vec<String>,
     /// A command that repeats the inconclusive measurements more often, if there are any.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -51,8 +57,11 @@ pub struct Comparison {
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "UPPERCASE")]
 pub enum OverallVerdict {
+    /// Something regressed, is missing or failed a check.
     Fail,
+    /// Nothing failed, but the results do not rule out a failure.
     Inconclusive,
+    /// Everything that was judged passed.
     Pass,
 }
 
@@ -143,6 +152,7 @@ impl Comparison {
             && self.expectations.iter().all(|check| check.met)
     }
 
+    /// Returns the verdict on the whole comparison.
     pub fn overall(&self) -> OverallVerdict {
         match self.results.iter().any(|outcome| outcome.verdict == ComparisonVerdict::Inconclusive) {
             _ if !self.passed() => OverallVerdict::Fail,
@@ -151,6 +161,7 @@ impl Comparison {
         }
     }
 
+    /// Returns whether a result with this verdict makes the comparison fail.
     pub fn fails(&self, verdict: ComparisonVerdict) -> bool {
         verdict < ComparisonVerdict::Inconclusive || (self.strict && verdict == ComparisonVerdict::Inconclusive)
     }

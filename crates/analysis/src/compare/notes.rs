@@ -6,6 +6,7 @@ use itertools::Itertools;
 use super::series_comparison::StatsBySize;
 use crate::matching::SeriesPairing;
 use crate::result_set::ResultSet;
+use crate::run_problems::RunProblems;
 use crate::series::ResultSeries;
 use crate::table::UNKNOWN;
 
@@ -56,14 +57,8 @@ pub(super) fn run_notes(
 ) -> Vec<String> {
     let mut notes = Vec::new();
     for (side, all, results) in [("base", base, base_side), ("new", new, Some(new_side))] {
-        let missing = results.into_iter().flat_map(ResultSet::missing_runs).map(|run| run.to_string());
-        let failed =
-            all.iter().filter(|series| series.failed() || !series.is_measurement()).flat_map(ResultSeries::problems);
-        let outliers = all.iter().flat_map(|series| {
-            series.outliers().into_iter().map(|outlier| format!("{}: {}", series.name(), outlier.description()))
-        });
-        let missing = missing.chain(all.iter().flat_map(ResultSeries::describe_truncated_runs));
-        for mut kind in [missing.unique().collect_vec(), failed.collect(), outliers.collect()] {
+        let RunProblems { invalid, missing, truncated, outliers } = RunProblems::find(results, all);
+        for mut kind in [missing.into_iter().chain(truncated).unique().collect(), invalid, outliers] {
             if kind.len() > MAX_NAMED_RUNS {
                 let more = kind.split_off(MAX_NAMED_RUNS).len();
                 kind.push(format!("and {more} more such runs"));

@@ -19,6 +19,7 @@ use crate::table::{Fact, UNKNOWN};
 /// the JSON output.
 #[derive(Serialize)]
 pub struct SeriesComparison {
+    /// The display name, such as `bw D D auto`.
     pub name: String,
     benchmark: String,
     /// The key of the metric, for a benchmark that is not pt2pt.
@@ -30,12 +31,16 @@ pub struct SeriesComparison {
     transport: Option<String>,
     host: Option<String>,
     unit: String,
+    /// The number of repeats in the baseline.
     pub base_runs: usize,
+    /// The number of repeats on the new side.
     pub new_runs: usize,
+    /// The worst verdict at any size.
     pub verdict: ComparisonVerdict,
     /// The reason why a run is missing. It is set only for a missing run that has no rows to list.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
+    /// The size ranges that have one verdict each.
     pub bands: Vec<VerdictRange>,
     rows: Vec<SizeComparison>,
 }

@@ -7,6 +7,7 @@ use ferrybench_record::{ExpectationCheck, text};
 use super::Expectations;
 use super::criterion::Criterion;
 use crate::subject::Subject;
+use crate::topology::Topology;
 
 impl Expectations {
     /// Checks each criterion against every pair. For a bandwidth, the slower direction counts.
@@ -36,8 +37,8 @@ fn check_all_pairs(matrix: &Matrix, criterion: &Criterion) -> (bool, String) {
     let margin_and_text = |cell: &MatrixCell| {
         let Some(values) = &cell.values else { return (f64::MIN, "no figure".into()) };
         let (path, value) = (&values.paths[usize::from(!benchmark.is_latency())], values.worst(benchmark));
-        let [first, second] = cell.ranks.map(|rank| matrix.ranks.get(rank).and_then(|rank| rank.gpu.as_ref()));
-        let shares_gpu = first.zip(second).is_some_and(|(first, second)| first.uuid == second.uuid);
+        let shares_gpu =
+            Topology::from_ranks(cell.ranks.iter().filter_map(|&rank| matrix.ranks.get(rank))).shares_gpu();
         match &criterion.path {
             _ if shares_gpu && !criterion.allows_one_gpu => (f64::MIN, "one GPU and no link".into()),
             Some(wanted) if **wanted != **path && *wanted != matrix.transport => (f64::MIN, format!("the path {path}")),

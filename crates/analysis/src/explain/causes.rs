@@ -1,11 +1,13 @@
 //! Lists the likely causes of each anomaly, each with a command that confirms it or rules it out.
 
+use ferrybench_record::PathKind;
+
 use super::anomalies::{Anomaly, SLOW_LATENCY_US};
+use super::disabled_features;
 use super::disabled_features::{DisablingVariable, MpiFeature};
 use super::fit::FittedCurve;
 use super::run_context::RunContext;
-use super::{disabled_features, non_cuda};
-use crate::table::UNKNOWN;
+use crate::table::{Accelerator, UNKNOWN};
 
 /// The time in microseconds that a message takes if it has to wait for its process's time slice on a GPU.
 const TIME_SLICE_US: std::ops::RangeInclusive<f64> = 100.0..=400.0;
@@ -93,7 +95,9 @@ pub(super) fn likely_causes(anomaly: Anomaly, curve: &FittedCurve, context: &Run
                 (Pageable, on_gpu && context.is_pageable()),
                 (
                     Staging,
-                    on_gpu && (is_mpi || (context.uses_transport(longest.size, "staged") && !context.is_pageable())),
+                    on_gpu
+                        && (is_mpi
+                            || (context.has_path_kind(longest.size, PathKind::Staged) && !context.is_pageable())),
                 ),
                 (DegradedLink, true),
                 (IndirectPcieRoute, on_gpu),
@@ -231,7 +235,7 @@ pub(super) fn corruption_cause(size: usize, context: &RunContext) -> Cause {
 impl CauseKind {
     fn describe(self, [low, high]: [usize; 2], context: &RunContext) -> Cause {
         let (sizes, launcher) = (format!("-m {low}:{high}"), context.launcher());
-        if let Some(cause) = non_cuda::describe(self, &sizes, context) {
+        if let Some(cause) = describe_without_cuda(self, &sizes, context) {
             return cause;
         }
         let doctor = format!("{launcher}ferry doctor");
@@ -267,11 +271,11 @@ impl CauseKind {
                 "It tries RDMA between the nodes, and says why that cannot be used. If it can, something has chosen TCP.",
             ),
             PathSwitch => {
-                let [short, long] = [low, high].map(|size| context.native_path(size).unwrap_or("auto".into()));
+                let [short, long] = [low, high].map(|size| context.native_path(size).unwrap_or("auto"));
                 let run = |path| context.launch_command(&format!("--transport {path} {sizes}"));
                 (
                     format!("The path changes there, from {short} to {long}, and one of the two is slow on this machine."),
-                    format!("{}; {}", run(&short), run(&long)),
+                    format!("{}; {}", run(short), run(long)),
                     "Each shows one path at both sizes.",
                 )
             }
@@ -308,7 +312,7 @@ impl CauseKind {
             ),
             Pageable => (
                 "The host buffers are pageable, so a CPU copies every byte once more.".into(),
-                context.rerun_command(&format!("--host-memory pinned {sizes}")),
+                context.same_path_command(&format!("--host-memory pinned {sizes}")),
                 "If it is this, the rate nears the ceiling.",
             ),
             DegradedLink => (
@@ -334,4 +338,49 @@ impl CauseKind {
         };
         Cause { description, command, interpretation }
     }
+}
+
+/// Returns the text and the command for a cause on an AMD or Intel GPU, where neither NVIDIA's tools nor
+/// ferrybench's device buffers are available. Returns `None` if the run used no such GPU, or if the default advice
+/// applies to it too.
+fn describe_without_cuda(cause_kind: CauseKind, sizes: &str, context: &RunContext) -> Option<Cause> {
+    let is_rocm = context.non_cuda_accelerator()? == Accelerator::Rocm;
+    let (launcher, osu) = (context.launcher(), context.program_command(sizes));
+    let on_host = format!("{launcher}osu_{} {sizes} H H", context.0.subject.benchmark);
+    let by_host = "If host buffers are fast at those sizes, the fault is in how the MPI reaches the GPU's memory.";
+    let (description, command, interpretation) = match cause_kind {
+        NoGpuDirect => (
+            "The MPI or the adapter cannot reach the GPU's memory directly, so each message is staged.",
+            on_host,
+            by_host,
+        ),
+        GpuDirectThreshold | Staging => ("Long messages are staged through host memory.", on_host, by_host),
+        SmallMessageCopy => (
+            "The MPI copies short device messages by a slower method than longer ones.",
+            format!("{launcher}env UCX_PROTO_INFO=y {osu}"),
+            "UCX prints the protocol and the copy method for each size.",
+        ),
+        OtherGpuProcess => (
+            "Another process is using the GPU, and messages wait for their turn.",
+            if is_rocm { "rocm-smi --showpids" } else { "xpu-smi ps" }.into(),
+            "It lists the processes on each GPU.",
+        ),
+        CpuContention => (
+            "The ranks share a core, or other work takes theirs, so messages wait for the scheduler.",
+            format!("{launcher}grep Cpus_allowed_list /proc/self/status"),
+            "It prints the CPUs that each rank may use.",
+        ),
+        Noise => (
+            "Other work disturbed those sizes.",
+            format!("{launcher}{osu}"),
+            "If it is this, the figures change from run to run.",
+        ),
+        EarlyCompletion => (
+            "The clock stops before the bytes are there, because the copy is not waited for.",
+            context.rerun_command(&format!("-c {sizes}")),
+            "If it is this, the check fails, or the time grows with the size.",
+        ),
+        _ => return None,
+    };
+    Some(Cause { description: description.into(), command, interpretation })
 }

@@ -3,7 +3,6 @@
 use ferrybench_record::text::sanitize;
 
 use super::run_context::RunContext;
-use crate::table::Fact;
 
 /// A feature that an environment variable can disable.
 #[derive(Clone, Copy, PartialEq)]
@@ -66,16 +65,11 @@ pub(super) struct DisablingVariable {
 pub(super) fn find_disabling_variable(feature: MpiFeature, context: &RunContext) -> Option<DisablingVariable> {
     DISABLING_VARIABLES.iter().filter(|(own, ..)| *own == feature).find_map(|&(_, name, test)| {
         // Open MPI's BTLs carry no pt2pt messages if the PML is ucx or cm.
-        let is_unused =
-            name == "OMPI_MCA_btl" && value(context, "OMPI_MCA_pml").is_some_and(|pml| ["ucx", "cm"].contains(&pml));
-        let value = value(context, name).filter(|value| !is_unused && test(&value.to_lowercase()))?;
+        let is_unused = name == "OMPI_MCA_btl"
+            && context.0.tables[0].mpi_variable("OMPI_MCA_pml").is_some_and(|pml| ["ucx", "cm"].contains(&pml));
+        let value = context.0.tables[0].mpi_variable(name).filter(|value| !is_unused && test(&value.to_lowercase()))?;
         Some(DisablingVariable { name, assignment: sanitize(&format!("{name}={value}")) })
     })
-}
-
-fn value<'a>(context: &RunContext<'a>, name: &str) -> Option<&'a str> {
-    let mut variables = context.0.fact(Fact::MpiVariables)?.split(' ');
-    variables.find_map(|variable| variable.strip_prefix(name)?.strip_prefix('='))
 }
 
 fn is_off(value: &str) -> bool {

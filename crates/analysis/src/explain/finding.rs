@@ -4,7 +4,7 @@ use super::anomalies::Anomaly;
 use super::causes::{self, Cause};
 use super::fit::{FittedCurve, rate, time};
 use super::run_context::RunContext;
-use crate::table::{ResultTable, RunStatus};
+use crate::table::Problem;
 
 /// The lowest latency of TCP, in microseconds. RDMA is faster.
 const TCP_MIN_LATENCY_US: f64 = 6.0;
@@ -13,9 +13,11 @@ const TCP_MIN_WINDOW_MESSAGE_US: f64 = 1.5;
 /// The highest rate that one TCP connection typically reaches, in MB/s. RDMA is faster.
 const TCP_MAX_MB_S: f64 = 3000.0;
 
+/// Something that is wrong with a curve.
 pub struct CurveFinding {
     /// What was found, with the affected sizes in bytes.
     pub title: String,
+    /// The values or the lines of the log that show it.
     pub evidence: String,
     /// The possible causes, with the most likely first.
     pub causes: Vec<Cause>,
@@ -91,16 +93,13 @@ impl CurveFinding {
 
     /// Returns a finding for the first repeat that ended early for a reason other than a validation failure.
     pub(super) fn from_aborted_run(context: &RunContext) -> Option<Self> {
-        let has_aborted = |table: &&&ResultTable| {
-            table.status == Some(RunStatus::Incomplete) && !table.points.iter().any(|point| point.failed())
-        };
-        let table = context.0.tables.iter().find(has_aborted)?;
+        let table = context.0.tables.iter().find(|table| table.has_aborted() && context.0.is_measurement())?;
         let last = table.points.last().map(|point| point.size);
         let when = last.map_or("before its first row".into(), |last| format!("after {last} B"));
         let unexplained = || format!("{} ends there, and does not say why.", table.source);
         Some(Self {
             title: format!("the run broke off {when}"),
-            evidence: table.problems.last().cloned().unwrap_or_else(unexplained),
+            evidence: table.problems.last().map_or_else(unexplained, Problem::to_string),
             causes: vec![causes::abort_cause(last, context)],
         })
     }
@@ -140,10 +139,8 @@ impl CurveFinding {
 fn describe_fixed_cost(cost: f64, curve: &FittedCurve, context: &RunContext) -> String {
     let message = if context.uses_gpu() { "device message" } else { "message" };
     let amount = if cost < 999.5 { format!("{cost:.0} µs") } else { format!("{:.1} ms", cost / 1e3) };
-    let pays = format!(
-        "Each {message} pays {}{amount}.",
-        if curve.start_up_prefix().is_empty() { "about " } else { curve.start_up_prefix() }
-    );
+    let pays =
+        format!("Each {message} pays {} {amount}.", if curve.is_start_up_lower_bound() { "over" } else { "about" });
     match curve.zero_byte_latency {
         Some(zero_byte_latency) if !causes::is_network_cost(zero_byte_latency, cost) => {
             format!("The network is fine: 0 B takes {}. {pays}", time(zero_byte_latency))

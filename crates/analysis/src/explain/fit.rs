@@ -96,15 +96,15 @@ impl FittedCurve {
         self.points.iter().copied().max_by(|a, b| a.rate.total_cmp(&b.rate))
     }
 
-    /// Returns the prefix "over " if the start-up time is only a lower bound, and otherwise an empty string.
-    pub(super) fn start_up_prefix(&self) -> &'static str {
-        if self.points.first().is_some_and(|point| point.is_upper_bound) { "over " } else { "" }
+    /// Returns whether the start-up time is only a lower bound, because the printed rate had too few digits.
+    pub(super) fn is_start_up_lower_bound(&self) -> bool {
+        self.points.first().is_some_and(|point| point.is_upper_bound)
     }
 
     pub(super) fn describe_fit(&self) -> String {
         let each = if self.benchmark.is_latency() { "a message" } else { "for each message of a window" };
-        let start_up =
-            self.start_up.map(|start_up| format!("start-up {}{} {each}", self.start_up_prefix(), time(start_up)));
+        let over = if self.is_start_up_lower_bound() { "over " } else { "" };
+        let start_up = self.start_up.map(|start_up| format!("start-up {over}{} {each}", time(start_up)));
         let zero_byte_latency =
             self.zero_byte_latency.map(|zero_byte_latency| format!(" ({} with no data)", time(zero_byte_latency)));
         format!(

@@ -7,7 +7,7 @@ mod causes;
 mod disabled_features;
 mod finding;
 mod fit;
-mod non_cuda;
+
 mod run_context;
 
 use std::collections::HashMap;
@@ -45,6 +45,7 @@ pub struct Explanation {
     pub line_rate_reached: Option<String>,
     /// The reason why the bandwidth was not compared with a line rate, although the shape was analyzed.
     why_no_line_rate_check: Option<String>,
+    /// The anomalies, validation failures and aborted runs that were found.
     pub findings: Vec<CurveFinding>,
     notes: Vec<String>,
 }
@@ -117,7 +118,7 @@ impl Explanation {
         }
         let line_rate =
             link.map(|link| link.mb_s * if series.subject.benchmark == Benchmark::Bibw { 2.0 } else { 1.0 });
-        let may_use_network = line_rate.is_none() && (context.is_mpi() || context.is_inter_node());
+        let may_use_network = line_rate.is_none() && context.may_use_network();
         let plateau = anomalies::low_plateau(&curve).filter(|_| may_use_network);
         let shapes = anomalies::detect(&curve, context.window(), line_rate).into_iter();
         let shapes = shapes.chain(plateau).chain(bw_curves.detect_early_completion(series, &curve));

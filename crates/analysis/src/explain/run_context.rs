@@ -3,11 +3,10 @@
 //! A file may leave facts unstated. The `is_` methods say what is known or assumed, and the `may_` methods say what
 //! cannot be ruled out.
 
-use ferrybench_record::buffer_pair;
-use itertools::Itertools;
+use ferrybench_record::{PathKind, buffer_pair, is_valid_key};
 
 use crate::series::ResultSeries;
-use crate::table::{Accelerator, Fact, UNKNOWN};
+use crate::table::{Accelerator, Fact, Path, UNKNOWN};
 
 /// The default number of messages in a window, in both OSU and ferrybench.
 const DEFAULT_WINDOW: u32 = 64;
@@ -16,9 +15,14 @@ const DEFAULT_WINDOW: u32 = 64;
 pub(super) struct RunContext<'a>(pub(super) &'a ResultSeries<'a>);
 
 impl RunContext<'_> {
-    /// Returns whether the run used MPI. A table that names no transport comes from another tool, and is assumed to.
+    /// Returns whether the file says that the run used MPI.
     pub(super) fn is_mpi(&self) -> bool {
-        self.0.fact(Fact::Transport).is_none_or(|transport| ["mpi", UNKNOWN].contains(&transport))
+        self.0.fact(Fact::Transport) == Some("mpi")
+    }
+
+    /// Returns whether the run may have used a network that its file does not describe.
+    pub(super) fn may_use_network(&self) -> bool {
+        self.is_mpi() || self.may_be_inter_node()
     }
 
     /// Returns whether ferrybench made the run, in which case the placement and the settings are known. A stated host
@@ -50,17 +54,19 @@ impl RunContext<'_> {
     }
 
     pub(super) fn is_inter_node(&self) -> bool {
-        let names_several = || self.0.fact(Fact::Host).is_some_and(|hosts| hosts.contains(" and "));
-        self.0.fact(Fact::Nodes).map_or_else(names_several, |nodes| nodes != "1")
+        self.0.tables[0].topology.is_multi_node()
     }
 
     /// Returns whether the run may be inter-node. OSU's output does not say, although its command line may.
     pub(super) fn may_be_inter_node(&self) -> bool {
-        self.is_inter_node() || (self.is_mpi() && !self.is_ferrybench_run() && self.0.fact(Fact::Nodes).is_none())
+        self.is_inter_node()
+            || ((self.is_mpi() || self.0.fact(Fact::Transport).is_none())
+                && !self.is_ferrybench_run()
+                && self.0.fact(Fact::Nodes).is_none())
     }
 
     pub(super) fn is_over_tcp(&self, size: usize) -> bool {
-        self.uses_transport(size, "tcp") || self.0.fact(Fact::Link) == Some("tcp")
+        self.has_path_kind(size, PathKind::Socket) || self.0.fact(Fact::Link) == Some("tcp")
     }
 
     pub(super) fn is_managed(&self) -> bool {
@@ -78,7 +84,7 @@ impl RunContext<'_> {
     }
 
     pub(super) fn shares_cpu(&self) -> bool {
-        !self.is_inter_node() && self.0.fact(Fact::Binding).is_some_and(|cpus| !cpus.split(" and ").all_unique())
+        self.0.tables[0].topology.shares_cpu()
     }
 
     pub(super) fn is_pageable(&self) -> bool {
@@ -89,20 +95,22 @@ impl RunContext<'_> {
         self.0.fact(Fact::Window).and_then(|window| window.parse().ok()).unwrap_or(DEFAULT_WINDOW).max(1).into()
     }
 
-    /// Returns the native transport that was used at `size`, if the file names one.
-    pub(super) fn native_path(&self, size: usize) -> Option<String> {
-        self.0.path(size, 0).filter(|path| path != "mpi" && path.chars().all(|c| c.is_ascii_lowercase()))
+    /// Returns the native transport that was used at `size`, if the file names one that is safe to put in a command.
+    pub(super) fn native_path(&self, size: usize) -> Option<&str> {
+        let path = self.0.common_path(size).filter(|path| path.kind != PathKind::Library)?;
+        Some(&*path.transport).filter(|name| is_valid_key(name))
     }
 
-    pub(super) fn uses_transport(&self, size: usize, transport: &str) -> bool {
-        self.native_path(size).as_deref() == Some(transport)
+    pub(super) fn has_path_kind(&self, size: usize, kind: PathKind) -> bool {
+        self.0.common_path(size).is_some_and(|path| path.kind == kind)
     }
 
     /// Returns whether both sizes use the same intra-node CPU copy path, so that only cache effects can make them
     /// differ.
     pub(super) fn uses_same_cpu_copy(&self, sizes: [usize; 2]) -> bool {
-        let by_cpu = |transport| sizes.iter().all(|&size| self.uses_transport(size, transport));
-        !self.is_inter_node() && self.may_use_host() && ["shm", "staged", "tcp"].into_iter().any(by_cpu)
+        let [first, second] = sizes.map(|size| self.0.common_path(size));
+        let is_by_cpu = |path: &Path| matches!(path.kind, PathKind::SharedMemory | PathKind::Staged | PathKind::Socket);
+        !self.is_inter_node() && self.may_use_host() && first == second && first.is_some_and(is_by_cpu)
     }
 
     /// Returns the launcher prefix for two ranks, with a trailing space. It is empty if the run needs no launcher.
@@ -124,25 +132,20 @@ impl RunContext<'_> {
 
     /// Returns a command that repeats the run with the same transport, link and host memory, and with further options.
     pub(super) fn rerun_command(&self, options: &str) -> String {
-        let word = |fact| self.0.fact(fact).filter(|word| word.chars().all(|c| c.is_ascii_alphanumeric()));
-        let own = [
-            (
-                "transport",
-                if self.is_mpi() {
-                    self.non_cuda_accelerator().is_none().then_some("mpi")
-                } else {
-                    word(Fact::Transport).filter(|&name| name != "auto")
-                },
-            ),
-            ("link", word(Fact::Link).filter(|&link| link != "shm")),
-            (
-                "host-memory",
-                word(Fact::HostMemory)
-                    .filter(|_| self.is_pageable() && !self.is_mpi() && !options.contains("--host-memory")),
-            ),
-        ];
-        let own: String = own.into_iter().filter_map(|(name, value)| Some(format!("--{name} {} ", value?))).collect();
-        self.launch_command(&(own + options))
+        let host_memory = if self.is_pageable() && !self.is_mpi() { "--host-memory pageable " } else { "" };
+        self.same_path_command(&format!("{host_memory}{options}"))
+    }
+
+    /// Returns a command that repeats the run with the same transport and link, and with further options.
+    pub(super) fn same_path_command(&self, options: &str) -> String {
+        let option = |fact: Fact, default: &str| {
+            let value = self.0.fact(fact).filter(|&value| value != default && is_valid_key(value));
+            value.map(|value| format!("--{fact} {value} ")).unwrap_or_default()
+        };
+        // On AMD and Intel GPUs the command is OSU's, which has no such option.
+        let transport =
+            if self.non_cuda_accelerator().is_some() { String::new() } else { option(Fact::Transport, "auto") };
+        self.launch_command(&(transport + &option(Fact::Link, "shm") + options))
     }
 
     /// Returns a command, without the launcher, that runs the benchmark over the user's MPI.

@@ -7,7 +7,7 @@ mod standalone;
 pub(crate) mod style;
 
 use ferrybench_analysis::series::equal_ranges;
-use ferrybench_analysis::{ResultSeries, Sample, Subject, UNKNOWN};
+use ferrybench_analysis::{Fact, ResultSeries, Sample, Subject, UNKNOWN};
 use ferrybench_record::Metric;
 use itertools::Itertools;
 
@@ -92,7 +92,7 @@ impl ChartCurve {
             Some(_) if !path_switches.is_empty() => {
                 Some(equal_ranges(&paths).take(4).map(|(sizes, path)| format!("{path} at {sizes}")).join(", "))
             }
-            Some((_, path)) if !series.variant.starts_with(path.as_str()) => Some(format!("over {path}")),
+            Some((_, path)) if series.fact(Fact::Transport) != Some(path) => Some(format!("over {path}")),
             _ => None,
         };
         let runs = (series.tables.len() > 1).then(|| format!("{} runs", series.tables.len()));

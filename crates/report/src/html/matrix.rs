@@ -1,5 +1,6 @@
 //! Prepares a matrix for the HTML template, with one heat map for latency and one for bandwidth.
 
+use ferrybench_analysis::compare::OverallVerdict;
 use ferrybench_record::Benchmark;
 use ferrybench_record::matrix::Matrix;
 use ferrybench_record::text::sanitize;
@@ -17,8 +18,8 @@ const MIN_SHADE_RATIO: f64 = 4.0;
 
 pub(super) struct MatrixView {
     pub(super) title: String,
-    /// The verdict as a sentence, with its CSS class.
-    pub(super) verdict: (String, &'static str),
+    /// The verdict as a sentence, and as a value.
+    pub(super) verdict: (String, OverallVerdict),
     pub(super) not_a_result_line: Option<String>,
     pub(super) findings: Vec<String>,
     pub(super) maps: Vec<HeatMap>,
@@ -56,14 +57,14 @@ struct WorstPair {
 
 impl MatrixView {
     pub(super) fn new(matrix: &Matrix, input: &str) -> Self {
-        let class = match (matrix.has_findings(), matrix.complete) {
-            (true, _) => "bad",
-            (false, true) => "good",
-            (false, false) => "unsure",
+        let verdict = match (matrix.has_findings(), matrix.complete) {
+            (true, _) => OverallVerdict::Fail,
+            (false, true) => OverallVerdict::Pass,
+            (false, false) => OverallVerdict::Inconclusive,
         };
         Self {
             title: sanitize(&format!("{input}: every pair of {} ranks, {}", matrix.ranks.len(), matrix.buffers)),
-            verdict: (format!("{input}: {}.", matrix::conclusion(matrix)), class),
+            verdict: (format!("{input}: {}.", matrix::conclusion(matrix)), verdict),
             not_a_result_line: matrix
                 .notes
                 .not_a_result()

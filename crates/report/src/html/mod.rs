@@ -7,10 +7,10 @@ mod verdict;
 use std::io::{self, Write};
 
 use askama::Template;
-use ferrybench_analysis::compare::Comparison;
+use ferrybench_analysis::compare::{Comparison, OverallVerdict};
 use ferrybench_analysis::explain::{CurveFinding, CurveVerdict, Explanation};
 use ferrybench_analysis::series::ResultSeries;
-use ferrybench_analysis::{Fact, ResultTable, Subject};
+use ferrybench_analysis::{Fact, ResultTable, RunProblems, Subject};
 use ferrybench_record::text::{self, count_noun, format_list};
 use itertools::Itertools;
 use strum::IntoEnumIterator;
@@ -20,7 +20,10 @@ use self::stress::StressView;
 use crate::chart::{Chart, ChartCurve, style};
 use crate::report::{BaselineMatch, Input, MAX_CURVES, Report, ratio_curves};
 use crate::tables::{MpiEfficiency, summary};
-use crate::text_table::TextTable;
+use crate::text_table::{Cell, TextTable};
+
+/// The maximum number of runs that are listed for one kind of problem.
+const MAX_LISTED_RUNS: usize = 500;
 
 /// The data that the template renders.
 #[derive(Template)]
@@ -28,8 +31,8 @@ use crate::text_table::TextTable;
 struct Page<'a> {
     subject: String,
     version: &'static str,
-    /// The overall verdict, followed by those on validation, stress tests and matrices. Each has its CSS class.
-    verdicts: Vec<(String, &'static str)>,
+    /// The overall verdict, followed by those on validation, stress tests and matrices. Each has its sentence.
+    verdicts: Vec<(String, OverallVerdict)>,
     problems: Vec<String>,
     stress_tests: Vec<StressView>,
     matrices: Vec<MatrixView>,
@@ -73,10 +76,10 @@ impl Report<'_> {
         let (headlines, tables) = (summary::headline_table(&labeled), || self.inputs.iter().flat_map(Input::tables));
         let facts = [Fact::Gpu, Fact::Host].map(|fact| format_list(tables().filter_map(|table| table.fact(fact)), 2));
         let skips = self.inputs.iter().flat_map(|input| summary::skip_tables(input.results));
-        let missing = self.inputs.iter().flat_map(|input| input.results.missing_runs()).map(|run| run.to_string());
-        let outliers = labeled.iter().flat_map(|(_, series)| {
-            series.outliers().into_iter().map(|outlier| format!("{}: {}", series.name(), outlier.description()))
-        });
+        let problems = RunProblems::find(
+            self.inputs.iter().map(|input| input.results),
+            self.inputs.iter().flat_map(|input| &input.series),
+        );
         let comparisons = self.inputs.iter().filter_map(compare).collect_vec();
         let expectations = crate::tables::expectations::checks_table(&self.expectations);
         let stress_tests = self.inputs.iter().flat_map(|input| {
@@ -103,8 +106,13 @@ impl Report<'_> {
         let shares = explanations
             .iter()
             .filter_map(|curve| Some([curve.name.clone(), curve.line_rate_reached.clone()?, curve.origin.clone()]));
-        let shares = TextTable::new("Share of the link's ceiling", ["result", "reached", "from"], shares);
-        let overall = verdict::overall_verdict(self, &comparisons, verdicts.clone().map(|(_, class)| *class));
+        let shares = TextTable::new("Share of the link's ceiling", ["result", "reached", "from"], shares).nonempty();
+        let overall = verdict::overall_verdict(
+            self,
+            &problems,
+            &comparisons,
+            &verdicts.clone().map(|(_, verdict)| *verdict).collect_vec(),
+        );
         let page = Page {
             subject: match facts {
                 [gpu, host] if !gpu.is_empty() => format!("{gpu} on {host}"),
@@ -113,13 +121,14 @@ impl Report<'_> {
             },
             version: env!("CARGO_PKG_VERSION"),
             verdicts: [overall].into_iter().chain(of_rows).chain(verdicts.cloned()).collect(),
-            problems: labeled
-                .iter()
-                .filter(|(_, series)| series.failed() || !series.is_measurement())
-                .flat_map(|(_, series)| series.problems())
-                .chain(missing.unique().take(MAX_CURVES))
-                .chain(labeled.iter().flat_map(|(_, series)| series.describe_truncated_runs()).take(MAX_CURVES))
-                .chain(outliers.take(MAX_CURVES))
+            problems: problems
+                .invalid
+                .into_iter()
+                .chain(
+                    [problems.missing, problems.truncated, problems.outliers]
+                        .into_iter()
+                        .flat_map(|runs| runs.into_iter().take(MAX_LISTED_RUNS)),
+                )
                 .chain(stress_tests.iter().flat_map(|stress_test| stress_test.not_a_result_lines.clone()).unique())
                 .chain(matrices.iter().filter_map(|matrix| matrix.not_a_result_line.clone()))
                 .collect(),
@@ -172,7 +181,7 @@ impl Report<'_> {
                     Some(ChartCurve {
                         style: style(label)?,
                         is_dashed: true,
-                        ..ChartCurve::from_series(format!("baseline {}", base.variant), base)
+                        ..ChartCurve::from_series(format!("baseline {}", base.variant()), base)
                     })
                 });
             let shown =
@@ -209,34 +218,25 @@ impl Input<'_> {
             };
             (!values.is_empty()).then(|| [fact.label(), values])
         });
-        TextTable::new(&format!("Machine and settings of {}", self.name), ["what", "value"], rows)
+        TextTable::new(&format!("Machine and settings of {}", self.name), ["what", "value"], rows).nonempty()
     }
 }
 
 impl ChartView {
     fn new(chart: &Chart, remarks: Vec<String>) -> io::Result<Self> {
         let sizes = chart.curves.iter().flat_map(|curve| &curve.points).map(|point| point.size).sorted().dedup();
-        let cell = |curve: &ChartCurve, size| match curve
-            .points
-            .binary_search_by_key(&size, |point| point.size)
-            .map(|at| curve.points[at])
-        {
-            Ok(point) if point.failed => "FAILED".into(),
-            Ok(point) => format!("{:.2}", point.value),
-            Err(_) => String::new(),
+        let cell = |curve: &ChartCurve, size| match curve.points.binary_search_by_key(&size, |point| point.size) {
+            Ok(at) if curve.points[at].failed => Cell::failure("FAILED"),
+            Ok(at) => format!("{:.2}", curve.points[at].value).into(),
+            Err(_) => "".into(),
         };
         let rows = sizes.map(|size| {
-            [text::format_size(size)].into_iter().chain(chart.curves.iter().map(|curve| cell(curve, size))).collect()
+            [text::format_size(size).into()].into_iter().chain(chart.curves.iter().map(move |curve| cell(curve, size)))
         });
-        let numbers = TextTable {
-            title: chart
-                .metric
-                .as_ref()
-                .map_or("Ratios".into(), |metric| format!("Numbers, in {}", metric.scale(1.0).1)),
-            headings: ["size".into()].into_iter().chain(chart.curves.iter().map(|curve| curve.label.clone())).collect(),
-            rows: rows.collect(),
-            footnotes: Vec::new(),
-        };
+        let title =
+            chart.metric.as_ref().map_or("Ratios".into(), |metric| format!("Numbers, in {}", metric.scale(1.0).1));
+        let numbers =
+            TextTable::new(title, ["size"].into_iter().chain(chart.curves.iter().map(|curve| &*curve.label)), rows);
         let legend =
             chart.curves.iter().map(|curve| Ok::<_, io::Error>((curve.swatch()?, curve.clone()))).try_collect()?;
         Ok(Self {
@@ -250,19 +250,23 @@ impl ChartView {
     }
 }
 
-/// Returns a sentence on how many rows passed validation, with its CSS class.
-fn validation_summary<'a>(tables: impl Iterator<Item = &'a ResultTable>) -> (String, &'static str) {
+/// Returns a sentence on how many rows passed validation, with its verdict.
+fn validation_summary<'a>(tables: impl Iterator<Item = &'a ResultTable>) -> (String, OverallVerdict) {
     let tally = tables.flat_map(|table| &table.points).counts_by(|point| point.passed);
     let [failed, passed, unchecked] =
         [Some(false), Some(true), None].map(|verdict| tally.get(&verdict).copied().unwrap_or(0));
     let rows = count_noun(failed + passed + unchecked, "row");
     match (failed, passed, unchecked) {
-        (1.., ..) => (format!("Verification FAILED: wrong data arrived in {failed} of {rows}."), "bad"),
-        (0, 1.., 0) => (format!("Verified: the data was checked in each of {rows}, and none was wrong."), "good"),
-        (0, 0, _) => (format!("Not verified: the data was not checked in any of {rows}."), "unsure"),
+        (1.., ..) => (format!("Verification FAILED: wrong data arrived in {failed} of {rows}."), OverallVerdict::Fail),
+        (0, 1.., 0) => {
+            (format!("Verified: the data was checked in each of {rows}, and none was wrong."), OverallVerdict::Pass)
+        }
+        (0, 0, _) => {
+            (format!("Not verified: the data was not checked in any of {rows}."), OverallVerdict::Inconclusive)
+        }
         _ => (
             format!("Partly verified: the data was right in {passed} of {rows}, and not checked in the rest."),
-            "unsure",
+            OverallVerdict::Inconclusive,
         ),
     }
 }

@@ -1,5 +1,6 @@
 //! Prepares a stress test for the HTML template.
 
+use ferrybench_analysis::compare::OverallVerdict::{self, Fail, Inconclusive, Pass};
 use ferrybench_record::stress::{CellOutcome, StressTest};
 use ferrybench_record::text::sanitize;
 
@@ -9,8 +10,8 @@ use crate::text_table::TextTable;
 
 pub(super) struct StressView {
     pub(super) title: String,
-    /// The verdict as a sentence, with its CSS class.
-    pub(super) verdict: (String, &'static str),
+    /// The verdict as a sentence, and as a value.
+    pub(super) verdict: (String, OverallVerdict),
     pub(super) not_a_result_lines: Vec<String>,
     pub(super) grid: TextTable,
     pub(super) finding_groups: Vec<FindingGroup>,
@@ -19,17 +20,17 @@ pub(super) struct StressView {
 
 impl StressView {
     pub(super) fn new(stress_test: &StressTest, input: &str) -> Self {
-        let (verdict, class) = match (stress_test.has_failed(), stress_test.self_test) {
-            (true, false) => ("The hunt FAILED: wrong data arrived.", "bad"),
-            (true, true) => ("The self-test FAILED.", "bad"),
-            _ if stress_test.count_cells(CellOutcome::Aborted) > 0 => ("The hunt is INCOMPLETE: a cell broke.", "bad"),
+        let (sentence, verdict) = match (stress_test.has_failed(), stress_test.self_test) {
+            (true, false) => ("The hunt FAILED: wrong data arrived.", Fail),
+            (true, true) => ("The self-test FAILED.", Fail),
+            _ if stress_test.count_cells(CellOutcome::Aborted) > 0 => ("The hunt is INCOMPLETE: a cell broke.", Fail),
             _ if stress_test.error.is_some()
                 || stress_test.count_cells(CellOutcome::Skipped) == stress_test.cells.len() =>
             {
-                ("The hunt is INCOMPLETE.", "unsure")
+                ("The hunt is INCOMPLETE.", Inconclusive)
             }
-            (false, false) => ("The hunt found no wrong data.", "good"),
-            (false, true) => ("The checks work.", "good"),
+            (false, false) => ("The hunt found no wrong data.", Pass),
+            (false, true) => ("The checks work.", Pass),
         };
         let facts = [("started", &stress_test.started)]
             .into_iter()
@@ -38,14 +39,14 @@ impl StressView {
             TextTable::new("Options", ["what", "value"], facts.map(|(name, value)| [sanitize(name), sanitize(value)]));
         Self {
             title: format!("{input}: {}", stress::title(stress_test)),
-            verdict: (format!("{input}: {verdict} {}", stress::conclusion(stress_test)), class),
+            verdict: (format!("{input}: {sentence} {}", stress::conclusion(stress_test)), verdict),
             not_a_result_lines: stress::not_a_result_lines(stress_test)
                 .iter()
                 .map(|line| format!("{input}: {line}"))
                 .collect(),
             grid: stress::outcome_table(stress_test),
             finding_groups: stress_findings::finding_groups(stress_test),
-            details: stress::detail_tables(stress_test).into_iter().chain(options).collect(),
+            details: stress::detail_tables(stress_test).into_iter().chain(options.nonempty()).collect(),
         }
     }
 }

@@ -2,17 +2,13 @@
 
 use ferrybench_record::ExpectationCheck;
 
-use crate::text_table::TextTable;
+use crate::text_table::{Cell, TextTable};
 
 /// Returns a table of the checks, or `None` if there are none.
 pub fn checks_table(checks: &[ExpectationCheck]) -> Option<TextTable> {
-    let row = |check: &ExpectationCheck| {
-        [
-            if check.met { "met" } else { "MISSED" }.into(),
-            check.expected.clone(),
-            check.result.clone(),
-            check.found.clone(),
-        ]
-    };
-    TextTable::new("Expectations", ["verdict", "expected", "result", "found"], checks.iter().map(row))
+    let rows = checks.iter().map(|check| {
+        let verdict = if check.met { "met".into() } else { Cell::failure("MISSED") };
+        [verdict, Cell::from(&check.expected), Cell::from(&check.result), Cell::from(&check.found)]
+    });
+    TextTable::new("Expectations", ["verdict", "expected", "result", "found"], rows).nonempty()
 }

@@ -9,7 +9,7 @@ use ferrybench_record::{Benchmark, text};
 use itertools::Itertools;
 
 use super::osu_table::rank_lines;
-use crate::text_table::TextTable;
+use crate::text_table::{Cell, TextTable};
 
 /// The maximum number of ranks for which a grid shows every pair's value as a number.
 pub const MAX_GRID_RANKS: usize = 16;
@@ -128,7 +128,7 @@ pub(crate) fn baseline_table(matrix: &Matrix) -> Option<TextTable> {
             sanitize(&named.collect_vec().join(", ")),
         ]
     });
-    TextTable::new("What is usual", ["kind of pair", "pairs", "latency", "bandwidth", "paths"], rows)
+    TextTable::new("What is usual", ["kind of pair", "pairs", "latency", "bandwidth", "paths"], rows).nonempty()
 }
 
 /// Returns the title of a grid, such as `Latency at 8 B, in µs`.
@@ -144,22 +144,23 @@ pub(crate) fn format_grid_value(benchmark: Benchmark, value: f64) -> String {
 
 fn grid_table(matrix: &Matrix, (benchmark, size): (Benchmark, usize)) -> TextTable {
     let ranks = 0..matrix.ranks.len();
-    let mut rows =
-        ranks.clone().map(|rank| [vec![rank.to_string()], vec!["-".into(); ranks.len()]].concat()).collect_vec();
+    let mut rows = ranks
+        .clone()
+        .map(|rank| [vec![Cell::from(rank.to_string())], vec!["-".into(); ranks.len()]].concat())
+        .collect_vec();
+    let mut has_slow_pair = false;
     for (cell, direction) in matrix.cells.iter().cartesian_product([0, 1]) {
         rows[cell.ranks[direction]][1 + cell.ranks[1 - direction]] =
-            cell.values.as_ref().map_or("FAILED".into(), |values| {
+            cell.values.as_ref().map_or(Cell::failure("FAILED"), |values| {
                 let value = values.value(benchmark, direction);
-                format_grid_value(benchmark, value) + if matrix.is_slow(values, benchmark, value) { "*" } else { "" }
+                let is_slow = matrix.is_slow(values, benchmark, value);
+                has_slow_pair |= is_slow;
+                (format_grid_value(benchmark, value) + if is_slow { "*" } else { "" }).into()
             });
     }
-    let is_marked = rows.iter().flatten().any(|cell| cell.ends_with('*'));
-    TextTable {
-        title: caption((benchmark, size)),
-        headings: ["rank".into()].into_iter().chain(ranks.map(|rank| rank.to_string())).collect(),
-        rows,
-        footnotes: is_marked.then(|| "* is slow for its kind of pair.".into()).into_iter().collect(),
-    }
+    let headings = ["rank".to_owned()].into_iter().chain(ranks.map(|rank| rank.to_string()));
+    TextTable::new(caption((benchmark, size)), headings, rows)
+        .with_footnotes(has_slow_pair.then(|| "* is slow for its kind of pair.".into()))
 }
 
 /// Returns a rank with its location, such as `3 (node7, GPU 1)`.

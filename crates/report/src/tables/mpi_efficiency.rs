@@ -1,7 +1,7 @@
 //! Tables of MPI efficiency: the speed of the user's MPI as a fraction of the best native ferrybench transport.
 
 use ferrybench_analysis::{Fact, ResultSeries};
-use ferrybench_record::text;
+use ferrybench_record::{NoteCode, text};
 use itertools::Itertools;
 
 use crate::text_table::TextTable;
@@ -55,13 +55,10 @@ impl MpiEfficiency {
         });
         let comparisons = comparisons.filter(|comparison| !comparison.efficiencies().is_empty()).collect_vec();
         let headings = ["buffers", "benchmark", "sizes", "MPI gets", "at worst"];
-        let bands = TextTable::new(
-            "Where MPI leaves most unused",
-            headings,
-            comparisons.iter().flat_map(MpiVsNative::worst_range_rows),
-        );
-        let bands = bands.map(|bands| TextTable { footnotes: caveats(&comparisons), ..bands });
-        Self { by_size: comparisons.iter().map(MpiVsNative::size_table).collect(), worst_ranges: bands }
+        let rows = comparisons.iter().flat_map(MpiVsNative::worst_range_rows);
+        let table =
+            TextTable::new("Where MPI leaves most unused", headings, rows).with_footnotes(caveats(&comparisons));
+        Self { by_size: comparisons.iter().map(MpiVsNative::size_table).collect(), worst_ranges: table.nonempty() }
     }
 }
 
@@ -102,17 +99,12 @@ impl<'a> MpiVsNative<'a> {
                 entry.path(),
                 percent(entry.efficiency),
             ];
-            own.into_iter().chain(beside).collect()
+            own.into_iter().chain(beside).collect_vec()
         });
         let headings =
             ["size", "MPI", "our best", "over", "MPI gets"].into_iter().chain(others.clone().map(|other| other.0));
-        let variant = self.mpi.variant.strip_prefix("mpi").unwrap_or_default();
-        TextTable {
-            title: format!("MPI{variant} beside our best path: {subject} {buffers}"),
-            headings: headings.map(Into::into).collect(),
-            rows: rows.collect(),
-            footnotes: Vec::new(),
-        }
+        let name = ["MPI"].into_iter().chain(self.mpi.details.as_deref()).join(" ");
+        TextTable::new(format!("{name} beside our best path: {subject} {buffers}"), headings, rows)
     }
 
     /// Returns table rows for the size ranges whose efficiency is closer to the lowest efficiency than to 100%, on a
@@ -152,7 +144,7 @@ impl<'a> MpiVsNative<'a> {
 impl SizeEfficiency<'_> {
     /// Returns the transport that gave the best native result.
     fn path(&self) -> String {
-        self.best.1.path(self.size, 0).unwrap_or(self.best.1.variant.clone())
+        self.best.1.path(self.size, 0).unwrap_or(self.best.1.variant())
     }
 }
 
@@ -175,7 +167,7 @@ fn caveats(comparisons: &[MpiVsNative]) -> Vec<String> {
              The column for pageable memory is like for like.",
         ),
         (
-            comparisons.iter().any(|comparison| comparison.mpi.has_note_containing("time-slicing")),
+            comparisons.iter().any(|comparison| comparison.mpi.has_note(|code| *code == NoteCode::GpuTimeSliced)),
             "D D: the ranks share one GPU without MPS. An MPI that uses it from both waits for its time-slicing, which \
              our paths avoid by driving all copies from one rank. Use MPS or two GPUs before judging the MPI.",
         ),

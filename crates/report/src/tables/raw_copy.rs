@@ -20,7 +20,7 @@ pub fn summary_table(raw: &RawCopyRecord) -> Option<TextTable> {
             let row = curve.rows.iter().find(|row| row.size == size);
             row.map_or("-".into(), |row| curve.benchmark.pair_metric().format(row.value))
         });
-        [format!("{}{slots}", curve.benchmark), curve.mechanism.clone()].into_iter().chain(values).collect()
+        [format!("{}{slots}", curve.benchmark), curve.mechanism.clone()].into_iter().chain(values).collect_vec()
     });
     let headings =
         ["benchmark".into(), "mechanism".into()].into_iter().chain(sizes.iter().copied().map(text::format_size));
@@ -30,5 +30,5 @@ pub fn summary_table(raw: &RawCopyRecord) -> Option<TextTable> {
         .chain(raw.notes.at(NoteLevel::Info).map(|note| note.text.clone()))
         .chain(raw.notes.at(NoteLevel::Warning).map(ToString::to_string))
         .map(|note| text::sanitize(&note));
-    Some(TextTable::sanitized_dynamic(&format!("Floors of {}", raw.buffers), headings, rows)?.with_footnotes(notes))
+    Some(TextTable::sanitized(&format!("Floors of {}", raw.buffers), headings, rows)?.with_footnotes(notes))
 }

@@ -8,7 +8,7 @@ use ferrybench_record::text::{self, count_noun, format_list, format_thousands, s
 use ferrybench_record::{NoteCode, NoteLevel};
 use itertools::Itertools;
 
-use crate::text_table::{TextTable, merge_rows};
+use crate::text_table::{Cell, TextTable, merge_rows};
 
 const UNDETECTED_FAULT_NOTE: &str =
     "a planted fault passes where its path lacks that step, or where its filters pick no message";
@@ -70,25 +70,24 @@ pub(crate) fn outcome_table(stress: &StressTest) -> TextTable {
     let injected = |cell: &StressCell| stress.self_test.then(|| cell.injected.as_deref().map_or("-".into(), sanitize));
     let rows = stress.cells.chunks(across.values.len()).map(|cells| {
         let labels = down.iter().map(|axis| sanitize(cells[0].axis_value(&axis.name))).chain(injected(&cells[0]));
-        labels.chain(cells.iter().map(|cell| outcome_label(stress, cell).into())).collect()
+        labels.map(Cell::from).chain(cells.iter().map(|cell| outcome_cell(stress, cell))).collect_vec()
     });
     let is_plain = ["buffers", "transport"].contains(&across.name.as_str());
     let columns = stress.cells[..across.values.len()].iter().map(|cell| cell.axis_value(&across.name));
     let columns = columns.map(|value| if is_plain { value.into() } else { format!("{}={value}", across.name) });
     let labels = down.iter().map(|axis| axis.name.clone()).chain(stress.self_test.then(|| "shows as".into()));
-    let headings = labels.chain(columns).map(|heading| sanitize(&heading)).collect();
-    TextTable { title: "Grid".into(), headings, rows: rows.collect(), footnotes: Vec::new() }
+    TextTable::new("Grid", labels.chain(columns).map(|heading| sanitize(&heading)), rows)
 }
 
-fn outcome_label(stress: &StressTest, cell: &StressCell) -> &'static str {
+fn outcome_cell(stress: &StressTest, cell: &StressCell) -> Cell {
     match (cell.outcome, stress.self_test && cell.injected.is_some()) {
-        (CellOutcome::Skipped, _) => "skipped",
-        (CellOutcome::Aborted, _) => "BROKE",
-        (CellOutcome::Pass, false) => "pass",
-        (CellOutcome::Fail, false) => "FAIL",
-        (CellOutcome::Pass, true) => "MISSED",
-        (CellOutcome::Fail, true) if cell.differs_from_injected() => "MISNAMED",
-        (CellOutcome::Fail, true) => "caught",
+        (CellOutcome::Skipped, _) => "skipped".into(),
+        (CellOutcome::Aborted, _) => Cell::failure("BROKE"),
+        (CellOutcome::Pass, false) => "pass".into(),
+        (CellOutcome::Fail, false) => Cell::failure("FAIL"),
+        (CellOutcome::Pass, true) => Cell::failure("MISSED"),
+        (CellOutcome::Fail, true) if cell.differs_from_injected() => Cell::failure("MISNAMED"),
+        (CellOutcome::Fail, true) => "caught".into(),
     }
 }
 
@@ -109,7 +108,7 @@ fn reason_table(stress: &StressTest, title: &str, skipped: bool) -> Option<TextT
         Some([cell.axis_value("buffers"), cell.axis_value("transport"), &why].map(sanitize))
     });
     let rows = [1, 0].into_iter().fold(rows.collect(), merge_rows);
-    TextTable::new(title, ["buffers", "transport", "why"], rows.into_iter())
+    TextTable::new(title, ["buffers", "transport", "why"], rows).nonempty()
 }
 
 /// Returns a table of how much each cell validated, with footnotes on what its trials could not have shown.
@@ -129,7 +128,7 @@ fn coverage_table(stress: &StressTest) -> Option<TextTable> {
             text::format_bytes(bytes),
         ]
     });
-    let mut table = TextTable::new("Checked", ["cell", "paths", "trials", "messages", "data"], rows)?;
+    let mut table = TextTable::new("Checked", ["cell", "paths", "trials", "messages", "data"], rows).nonempty()?;
     let is_untested = ran().flat_map(|cell| &cell.path_ranges).any(|band| !band.path.tested_on_hardware);
     let ranks = ran().flat_map(|cell| &cell.ranks).filter(|rank| rank.gpu.is_some()).unique_by(|rank| rank.rank);
     let ranks = ranks.chain(ran().flat_map(|cell| &cell.ranks)).unique_by(|rank| rank.rank);

@@ -21,7 +21,7 @@ pub struct FindingGroup {
     pub(crate) replay: String,
 }
 
-/// Returns the findings in groups. A stress-test returns only those that differ from the injected fault.
+/// Returns the findings in groups. A self-test returns only those that differ from the injected fault.
 pub fn finding_groups(stress: &StressTest) -> Vec<FindingGroup> {
     let cells = stress.cells.iter().filter(|cell| !stress.self_test || cell.differs_from_injected());
     let found = cells.flat_map(|cell| cell.findings.iter().map(move |finding| (cell, finding))).collect_vec();

@@ -1,14 +1,13 @@
 //! The summary of a set of results: one headline value for each series, and the cases that did not run.
 
 use ferrybench_analysis::series::ResultSeries;
-use ferrybench_analysis::{ResultSet, RunStatus, series};
-use ferrybench_record::Better;
-use ferrybench_record::labels::UNTESTED_PATH_LABEL;
+use ferrybench_analysis::{ResultSet, series};
 use ferrybench_record::text::{self, strip_reason_prefix};
+use ferrybench_record::{Better, NoteCode};
 use itertools::Itertools;
 
 use super::mpi_efficiency::MpiEfficiency;
-use crate::text_table::{TextTable, merge_rows};
+use crate::text_table::{Cell, TextTable, merge_rows};
 
 /// The message size, in bytes, at which the summary shows latencies.
 const HEADLINE_LATENCY_SIZE: usize = 8;
@@ -16,7 +15,7 @@ const HEADLINE_LATENCY_SIZE: usize = 8;
 /// Returns the tables of headline values, of MPI efficiency, and of aborted and skipped cases.
 pub fn summary_tables(results: &ResultSet) -> Result<Vec<TextTable>, String> {
     let series = series::group_repeats(&results.tables)?;
-    let named = series.iter().map(|series| (series.variant.clone(), series)).collect_vec();
+    let named = series.iter().map(|series| (series.variant(), series)).collect_vec();
     let MpiEfficiency { by_size, worst_ranges: bands } = MpiEfficiency::new(&series);
     Ok(by_size.into_iter().chain(headline_table(&named)).chain(bands).chain(skip_tables(results)).collect())
 }
@@ -30,7 +29,7 @@ pub(crate) fn skip_tables(results: &ResultSet) -> Vec<TextTable> {
                 .map(String::from)
         });
         let rows = [2, 1, 0].into_iter().fold(rows.collect(), merge_rows);
-        TextTable::new(title, ["buffers", "transport", "benchmark", "why"], rows.into_iter())
+        TextTable::new(title, ["buffers", "transport", "benchmark", "why"], rows).nonempty()
     };
     [table(true, "Broke before it measured"), table(false, "Skipped")].into_iter().flatten().collect()
 }
@@ -54,16 +53,15 @@ pub(crate) fn headline_table(labeled: &[(String, &ResultSeries)]) -> Option<Text
         let values = columns.iter().map(|&(subject, size)| {
             row.iter().find(|series| series.subject == subject).map_or("-".into(), |series| headline_cell(series, size))
         });
-        [wanted.0.clone(), wanted.1.clone()].into_iter().chain(values).chain([validation_cell(&row).into()]).collect()
+        [Cell::from(&wanted.0), Cell::from(&wanted.1)]
+            .into_iter()
+            .chain(values)
+            .chain([validation_cell(&row)])
+            .collect_vec()
     });
     let headings = columns.iter().map(|&(subject, size)| format!("{subject}, {}", text::format_size(size)));
     let headings = ["buffers".into(), "transport".into()].into_iter().chain(headings).chain(["data".into()]);
-    (!labeled.is_empty()).then(|| TextTable {
-        title: "Summary".into(),
-        headings: headings.collect(),
-        rows: rows.collect(),
-        footnotes: caveats(labeled),
-    })
+    TextTable::new("Summary", headings, rows).with_footnotes(caveats(labeled)).nonempty()
 }
 
 /// Returns footnotes on how the headline values could be misread, each with the buffer pairs that it applies to.
@@ -77,11 +75,11 @@ fn caveats(labeled: &[(String, &ResultSeries)]) -> Vec<String> {
     let caveats = [
         caveat(|series| series.shares_gpu(), "both ranks use one GPU, so this is no link between two."),
         caveat(
-            |series| series.has_note_containing("cache"),
+            |series| series.has_note(|code| matches!(code, NoteCode::FitsInCache { .. })),
             "the buffers can fit in a cache; the notes of each run say up to which size.",
         ),
         caveat(
-            |series| series.has_note_containing(UNTESTED_PATH_LABEL),
+            |series| series.has_note(|code| *code == NoteCode::UntestedPath),
             "ferrybench's tests have never run this path on real hardware.",
         ),
     ];
@@ -95,26 +93,26 @@ fn headline_size(series: &ResultSeries) -> Option<usize> {
     small.or(series.rows.last_key_value()).map(|(&size, _)| size)
 }
 
-fn headline_cell(series: &ResultSeries, wanted: usize) -> String {
+fn headline_cell(series: &ResultSeries, wanted: usize) -> Cell {
     let size = if series.rows.contains_key(&wanted) { Some(wanted) } else { headline_size(series) };
     let other = size.filter(|&size| size != wanted).map(|size| format!(" at {}", text::format_size(size)));
     match size.and_then(|size| series.median(size)) {
-        _ if series.failed() => "FAILED".into(),
-        Some(value) => series.subject.metric.format(value) + &other.unwrap_or_default(),
+        _ if series.failed() => Cell::failure("FAILED"),
+        Some(value) => (series.subject.metric.format(value) + &other.unwrap_or_default()).into(),
         None => "no rows".into(),
     }
 }
 
 /// Returns the cell that says whether the series of one row completed and passed validation.
-fn validation_cell(row: &[&ResultSeries]) -> &'static str {
+fn validation_cell(row: &[&ResultSeries]) -> Cell {
     let tables = || row.iter().flat_map(|series| &series.tables);
     if row.iter().any(|series| series.failed()) {
-        "FAILED"
-    } else if tables().any(|table| table.status == Some(RunStatus::Incomplete) || table.points.is_empty()) {
-        "INCOMPLETE"
+        Cell::failure("FAILED")
+    } else if tables().any(|table| table.has_aborted()) {
+        Cell::failure("INCOMPLETE")
     } else if tables().flat_map(|table| &table.points).all(|point| point.passed.is_some()) {
-        "verified"
+        "verified".into()
     } else {
-        "not checked"
+        "not checked".into()
     }
 }

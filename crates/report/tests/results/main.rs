@@ -17,3 +17,4 @@ mod report;
 mod simulation;
 mod stress;
 mod support;
+mod typed_facts;

@@ -1,6 +1,7 @@
 //! Parses one data line of ferrybench's CSV format into a result row and the key of the table that the row belongs to.
 
 use csv::StringRecord;
+use ferrybench_record::matrix::MAX_RANKS;
 use ferrybench_record::text::{MAX_TEXT_CHARS, sanitize, sanitize_untruncated, truncate};
 use ferrybench_record::{Benchmark, Metric, Unit, buffer_pair, is_valid_key};
 
@@ -9,7 +10,14 @@ use crate::csv_escape::unescape_formula;
 use crate::read::numbers::parse_pass_fail;
 use crate::read::{FileSink, ReadErrorKind, ReadResult, numbers};
 use crate::subject::Subject;
-use crate::table::{DataPoint, Fact, Facts, InputFormat, PointDetail, ResultTable, UNKNOWN};
+use crate::table::{DataPoint, Fact, Facts, InputFormat, Path, PointDetail, ResultTable, UNKNOWN};
+use crate::topology::{GpuId, RankPlacement, Topology};
+
+/// The facts whose cells keep their case.
+const CASE_SENSITIVE_FACTS: [Fact; 8] =
+    [Fact::Host, Fact::Nic, Fact::Mpi, Fact::MpiVariables, Fact::Gpu, Fact::GpuAddress, Fact::Options, Fact::Label];
+/// What the format puts between the values in a cell that has one for each node or GPU.
+const LIST_SEPARATOR: &str = " and ";
 
 /// A line of a CSV file, with the header that names its cells.
 pub(super) struct CsvLine<'a> {
@@ -100,17 +108,10 @@ impl CsvLine<'_> {
         let fact = |fact: Fact| {
             let text = self.text(&fact.to_string()).filter(|text| fact != Fact::Transport || known(text))?;
             let text = match fact {
-                Fact::Host
-                | Fact::Nic
-                | Fact::Mpi
-                | Fact::MpiVariables
-                | Fact::Gpu
-                | Fact::GpuAddress
-                | Fact::Options
-                | Fact::Label => text,
+                fact if CASE_SENSITIVE_FACTS.contains(&fact) => text,
                 Fact::Touch | Fact::Mps if text.eq_ignore_ascii_case("off") => return None,
                 Fact::Datatype => text.to_uppercase(),
-                Fact::Window | Fact::Pairs | Fact::Chunk | Fact::Gpus => {
+                Fact::Window | Fact::NodeCount | Fact::Pairs | Fact::Chunk | Fact::Gpus => {
                     numbers::parse_integer(&text).map_or(text.to_lowercase(), |number| number.to_string())
                 }
                 _ => text.to_lowercase(),
@@ -137,6 +138,7 @@ impl CsvLine<'_> {
         let source = key.file.map_or(sink.source.clone(), Into::into);
         Ok(ResultTable {
             buffers: key.buffers,
+            topology: parse_topology(&key.facts),
             facts: key.facts,
             status,
             ..ResultTable::new(&source, InputFormat::Csv, key.subject)
@@ -159,7 +161,7 @@ impl CsvLine<'_> {
         let parse_value = |cell: &str| numbers::parse_value(cell, self.decimal_mark);
         let optional_value = |name: &str| self.parse_optional(name, |cell| Ok(parse_value(cell)?.0));
         let mut detail = PointDetail {
-            paths: ["path", "path_back"].map(|name| self.text(name).map(|path| sanitize(&path).to_lowercase())),
+            paths: ["path", "path_back"].map(|name| self.text(name).map(|path| Path::named(&path.to_lowercase()))),
             iterations: self.parse_optional("iterations", numbers::parse_integer)?.map(|count| count as u64),
             message_rate: optional_value("message_rate")?,
             ..PointDetail::default()
@@ -178,4 +180,19 @@ impl CsvLine<'_> {
 fn parse_unit(cell: &str) -> Option<Unit> {
     let text = cell.replace(['µ', 'μ'], "u");
     text.parse().ok().filter(|_| cell != "Mb/s")
+}
+
+/// Reads the topology from the cells that list hosts and GPUs. They show where each rank ran only if all ranks were on
+/// one node, and list at most one GPU address.
+fn parse_topology(facts: &Facts) -> Topology {
+    let list = |fact| facts.get(&fact).into_iter().flat_map(|cell| cell.split(LIST_SEPARATOR));
+    let number = |fact| facts.get(&fact)?.parse::<usize>().ok();
+    let node_count = number(Fact::NodeCount).or(Some(list(Fact::Host).count()).filter(|&hosts| hosts > 0));
+    let has_every_gpu = list(Fact::Gpus).count() / 2 == number(Fact::Pairs).unwrap_or(1);
+    let is_known = has_every_gpu && node_count <= Some(1) && list(Fact::GpuAddress).count() <= 1;
+    let rank = |index: &str| RankPlacement {
+        gpu: Some(GpuId { uuid: None, address: index.into() }),
+        ..RankPlacement::default()
+    };
+    Topology { node_count, ranks: list(Fact::Gpus).filter(|_| is_known).take(MAX_RANKS).map(rank).collect() }
 }

@@ -49,6 +49,8 @@ pub(super) struct BenchmarkCommand {
     pub(super) max_size: Option<usize>,
     pub(super) launcher: LauncherArgs,
     pub(super) facts: Facts,
+    /// The number of nodes that the launcher's arguments ask for.
+    pub(super) node_count: Option<usize>,
 }
 
 /// Parses a name or path such as `./osu_bw`. Returns the program, and whether it is one of ferrybench's.
@@ -94,6 +96,7 @@ impl BenchmarkCommand {
             max_size: Some(DEFAULT_MAX_SIZE),
             launcher: LauncherArgs::default(),
             facts: Facts::new(),
+            node_count: None,
         };
         command.launcher.parse(&first[..index]);
         let runs_directly = launcher_optional && first[..index].iter().all(|argument| argument.contains('='));
@@ -181,11 +184,12 @@ impl BenchmarkCommand {
             launcher.hosts().into_iter().filter(|host| !["localhost", "127.0.0.1"].contains(host)).join(" and ");
         // The header of mbw_mr states the number of pairs, but that of multi_lat may not.
         let pairs = launcher.ranks_above_two().filter(|_| self.program == NamedProgram::Benchmark(Benchmark::MultiLat));
+        self.node_count = launcher.node_count();
         let stated = [
             (Fact::Host, hosts),
             (Fact::MpiVariables, variables),
             (Fact::Options, launcher.options.iter().map(|(name, value)| format!("{name}={value}")).join(" ")),
-            (Fact::Nodes, launcher.node_count().map(|nodes| nodes.to_string()).unwrap_or_default()),
+            (Fact::Nodes, self.node_count.map(|nodes| nodes.to_string()).unwrap_or_default()),
             (Fact::Pairs, pairs.map(|ranks| (ranks / 2).to_string()).unwrap_or_default()),
         ];
         let stated = stated.into_iter().map(|(fact, text)| (fact, sanitize_untruncated(&text)));

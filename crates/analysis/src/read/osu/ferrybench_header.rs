@@ -7,11 +7,12 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
 use ferrybench_record::text::{join_rank_values, sanitize, sanitize_untruncated};
-use ferrybench_record::{LineRate, patterns};
+use ferrybench_record::{LineRate, Note, NoteCode, migrate, patterns};
 use itertools::Itertools;
 
 use crate::read::checked_line_rate;
-use crate::table::{Fact, Facts, ResultTable, RunStatus};
+use crate::table::{Fact, Facts, Path, Problem, ResultTable, RunStatus};
+use crate::topology::{GpuId, RankPlacement, Topology};
 
 /// The maximum number of header lines that are parsed for one table. It allows two lines each for thousands of ranks.
 const MAX_LINES: usize = 10_000;
@@ -22,7 +23,8 @@ patterns! {
         r"^Rank [0-9]+: host (.*), (CPU [0-9]+ \([^)]*\)), ",
         r"(?:.* on GPU ([0-9]+) \((.*), ([0-9a-fA-F:.]+)(, under MPS)?\)|(.*))$"
     );
-    NIC = r"^Adapter of rank [0-9]+: (\S+)";
+    CPU_ID = r"^CPU ([0-9]+)";
+    NIC = r"^Adapter of rank ([0-9]+): (\S+)";
     WINDOW_AND_VALIDATION = r"^(?:Window: ([0-9]+) messages, (each|all)[^.]*\. )?Checked: (every)?";
     REQUESTED_TRANSPORT = r"^Transport: (\S+?)(?:, ([0-9]+) B chunks over (\S+))?$";
     MPI = r"^MPI: (.*?), from ";
@@ -39,12 +41,14 @@ pub(super) struct FerrybenchHeader {
     facts: Facts,
     /// The values of each per-rank fact, in the order of the lines.
     rank_facts: BTreeMap<Fact, Vec<String>>,
+    /// The host name and the placement of each rank.
+    ranks: Vec<(String, RankPlacement)>,
     /// The direction (0 from rank 0, 1 to rank 0), the size range in bytes and the transport of each `Path` line.
     paths: Vec<(usize, RangeInclusive<usize>, String)>,
     line_rate: Option<LineRate>,
-    status: Option<RunStatus>,
-    problems: Vec<String>,
-    remarks: Vec<String>,
+
+    problems: Vec<Problem>,
+    notes: Vec<Note>,
 }
 
 impl FerrybenchHeader {
@@ -64,8 +68,14 @@ impl FerrybenchHeader {
             for (fact, text) in parsed.chain(more.into_iter().flatten()) {
                 self.rank_facts.entry(fact).or_default().push(text.into());
             }
+            let cpu = CPU_ID.captures(&found[2]).and_then(|cpu| cpu[1].parse().ok());
+            let gpu = found.get(5).map(|address| GpuId { uuid: None, address: address.as_str().into() });
+            self.ranks.push((found[1].into(), RankPlacement { cpu, gpu, ..RankPlacement::default() }));
         } else if let Some(found) = NIC.captures(&line) {
-            self.rank_facts.entry(Fact::Nic).or_default().push(found[1].into());
+            self.rank_facts.entry(Fact::Nic).or_default().push(found[2].into());
+            if let Some((_, rank)) = found[1].parse().ok().and_then(|rank: usize| self.ranks.get_mut(rank)) {
+                rank.nic = Some(found[2].into());
+            }
         } else if let Some(tuning) = line.strip_prefix("Tuning: ") {
             self.facts.insert(Fact::Tuning, tuning.into());
         } else if TOUCH.is_match(&line) {
@@ -94,17 +104,17 @@ impl FerrybenchHeader {
                 self.paths.push((direction, sizes, found[4].into()));
             }
             if let Some(label) = UNTESTED_PATH.find(&line) {
-                self.remarks.push(format!("Note: {} [{}]", &found[4], label.as_str()));
+                self.notes.push(NoteCode::UntestedPath.info(sanitize(&format!("{} [{}]", &found[4], label.as_str()))));
             }
-        } else {
-            match line.split_once(": ") {
-                Some(("Note" | "Warning", _)) => return self.remarks.push(sanitize(&line)),
-                Some(("NOT A RESULT", _)) => self.status = Some(RunStatus::NotAResult),
-                Some(("INCOMPLETE", _)) => self.status = self.status.or(Some(RunStatus::Incomplete)),
-                Some(("FAILED", _)) => {}
-                _ => return,
+        } else if let Some((prefix, text)) = line.split_once(": ") {
+            match prefix {
+                "Note" => self.notes.push(migrate::note_code(text).info(sanitize(text))),
+                "Warning" => self.notes.push(migrate::note_code(text).warning(sanitize(text))),
+                "NOT A RESULT" => self.problems.push(Problem::NotAResult(sanitize(text))),
+                "INCOMPLETE" => self.problems.push(Problem::Aborted(sanitize(text))),
+                "FAILED" => self.problems.push(Problem::FailedValidation(sanitize(text))),
+                _ => {}
             }
-            self.problems.push(sanitize(&line));
         }
     }
 
@@ -121,7 +131,7 @@ impl FerrybenchHeader {
             // ferrybench validates every row, and marks those that failed.
             point.passed.get_or_insert(true);
             for (direction, _, transport) in self.paths.iter().filter(|(_, sizes, _)| sizes.contains(&point.size)) {
-                point.detail.get_or_insert_default().paths[*direction] = Some(transport.clone());
+                point.detail.get_or_insert_default().paths[*direction] = Some(Path::named(transport));
             }
         }
         let planned_max_size =
@@ -132,7 +142,13 @@ impl FerrybenchHeader {
         let last_size = table.points.last().map(|point| point.size);
         let status_from_rows = planned_max_size
             .map(|_| if last_size == planned_max_size { RunStatus::Complete } else { RunStatus::Incomplete });
-        table.status = self.status.or(table.status).or(status_from_rows);
-        (table.line_rate, table.problems, table.notes) = (self.line_rate, self.problems, self.remarks);
+        let stated = self.problems.iter().filter_map(|problem| match problem {
+            Problem::NotAResult(_) => Some(RunStatus::NotAResult),
+            Problem::Aborted(_) => Some(RunStatus::Incomplete),
+            Problem::FailedValidation(_) => None,
+        });
+        table.topology = Topology::from_named_nodes(self.ranks);
+        table.status = stated.max().or(table.status).or(status_from_rows);
+        (table.line_rate, table.problems, table.notes) = (self.line_rate, self.problems, self.notes);
     }
 }

@@ -11,7 +11,7 @@ use super::syntax::Title;
 use super::table_builder::TableBuilder;
 use crate::read::format::LoggedTable;
 use crate::read::{FileSink, ReadErrorKind, ReadResult};
-use crate::table::{Fact, ResultTable, RunStatus};
+use crate::table::{Fact, Problem, ResultTable, RunStatus};
 
 /// The maximum total size, in bytes, of the facts of all commands and tables in one log.
 const MAX_FACT_BYTES: usize = 256 << 20;
@@ -190,8 +190,8 @@ fn mark_if_incomplete(
 
 /// Records why a run is incomplete. A run that is not a result keeps that status.
 fn mark_incomplete(table: &mut ResultTable, problem: &str) {
-    table.status = table.status.filter(|&status| status == RunStatus::NotAResult).or(Some(RunStatus::Incomplete));
-    table.problems.push(sanitize(&format!("INCOMPLETE: {problem}")));
+    table.status = table.status.max(Some(RunStatus::Incomplete));
+    table.problems.push(Problem::Aborted(sanitize(problem)));
 }
 
 /// Adds the facts that only the table's command, line prefixes and exported variables state.
@@ -210,6 +210,7 @@ fn add_context_facts(table: &mut ResultTable, origin: &TableOrigin, run: Option<
         let is_on_host = run.command.has_default_buffers() && (table.accelerator.is_none() || accelerator.is_some());
         table.buffers = table.buffers.take().or(buffers.clone()).or(is_on_host.then(|| "H H".into()));
         table.accelerator = table.accelerator.or(*accelerator);
+        table.topology.node_count = run.command.node_count;
         for (&fact, text) in facts {
             let applies =
                 if fact == Fact::Checked { table.points.is_empty() } else { !table.facts.contains_key(&fact) };
@@ -235,7 +236,10 @@ fn table_for_crashed_command(run: &LoggedRun, sink: &FileSink) -> Option<LoggedT
     let title = (!run.command.is_ferrybench).then(|| Title::synthetic_osu(run.benchmark));
     let mut table = TableBuilder::new(title, run.line).finish(&sink.source, run.benchmark);
     table.buffers = run.command.buffers.clone().or(run.command.has_default_buffers().then(|| "H H".into()));
-    table.facts.extend(run.command.facts.clone().into_iter().filter(|_| !run.command.is_ferrybench));
+    if !run.command.is_ferrybench {
+        table.facts.extend(run.command.facts.clone());
+        table.topology.node_count = run.command.node_count;
+    }
     mark_incomplete(&mut table, &problem);
     sink.notes.add(problem);
     Some(LoggedTable { start_line: run.line, table })

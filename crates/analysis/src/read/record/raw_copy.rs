@@ -11,7 +11,8 @@ use itertools::Itertools;
 
 use super::runs::{machine_facts, sanitize_facts};
 use crate::subject::Subject;
-use crate::table::{DataPoint, Fact, InputFormat, PointDetail, ResultTable, RunStatus};
+use crate::table::{DataPoint, Fact, InputFormat, Path, PointDetail, Problem, ResultTable, RunStatus};
+use crate::topology::Topology;
 
 /// The transport name that raw copy tables are given.
 const TRANSPORT_NAME: &str = "floor";
@@ -35,20 +36,13 @@ pub(super) fn to_tables(raw_copy: &RawCopyRecord, source: &Arc<str>) -> Vec<Resu
             (Fact::Window, if benchmark.is_latency() { 1 } else { raw_copy.window }.to_string()),
             (Fact::BufferNum, buffer_num.clone()),
         ];
+        let problem = raw_copy.notes.not_a_result().map(|why| Problem::NotAResult(sanitize(&why)));
         ResultTable {
             buffers: Some(sanitize(&raw_copy.buffers)),
             facts: sanitize_facts(machine_facts(&raw_copy.ranks).into_iter().chain(settings)),
-            status: Some(if raw_copy.notes.not_a_result().is_some() {
-                RunStatus::NotAResult
-            } else {
-                RunStatus::Complete
-            }),
-            problems: raw_copy
-                .notes
-                .not_a_result()
-                .iter()
-                .map(|why| sanitize(&format!("NOT A RESULT: {why}")))
-                .collect(),
+            topology: Topology::from_ranks(&raw_copy.ranks),
+            status: Some(if problem.is_some() { RunStatus::NotAResult } else { RunStatus::Complete }),
+            problems: problem.into_iter().collect(),
             decimals: 4,
             points: best(benchmark, &curves),
             ..ResultTable::new(source, InputFormat::Record, Subject::pt2pt(benchmark))
@@ -69,7 +63,7 @@ fn best(benchmark: Benchmark, curves: &[&RawCopyCurve]) -> Vec<DataPoint> {
         }
     }
     let point = |(size, (value, mechanism))| {
-        let detail = PointDetail { paths: [Some(sanitize(mechanism)), None], ..PointDetail::default() };
+        let detail = PointDetail { paths: [Some(Path::named(mechanism)), None], ..PointDetail::default() };
         DataPoint { size, value, passed: Some(true), detail: detail.boxed() }
     };
     best.into_iter().map(point).collect()

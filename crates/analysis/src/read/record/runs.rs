@@ -6,14 +6,15 @@ use ferrybench_record::benchmark::is_valid_value;
 use ferrybench_record::labels::UNTESTED_PATH_LABEL;
 use ferrybench_record::text::{join_rank_values, sanitize, sanitize_untruncated};
 use ferrybench_record::{
-    GpuRecord, LineRate, Metric, MpiRecord, Note, NoteLevel, PathRecord, RankRecord, Record, RowRecord, Run,
+    GpuRecord, LineRate, Metric, MpiRecord, Note, NoteCode, NoteLevel, PathRecord, RankRecord, Record, RowRecord, Run,
 };
 use itertools::Itertools;
 
 use crate::read::checked_line_rate;
 use crate::result_set::SkippedCase;
 use crate::subject::Subject;
-use crate::table::{DataPoint, Fact, Facts, InputFormat, PointDetail, ResultTable, RunStatus};
+use crate::table::{DataPoint, Fact, Facts, InputFormat, Path, PointDetail, Problem, ResultTable, RunStatus};
+use crate::topology::Topology;
 
 /// Returns the suite cases that produced no run. They are attributed to the host of the record's first run.
 pub(super) fn skipped_cases(record: &Record) -> impl Iterator<Item = SkippedCase> {
@@ -62,21 +63,20 @@ fn empty_table(run: &Run, subject: Subject, source: &Arc<str>) -> ResultTable {
         (None, false) => RunStatus::Incomplete,
     };
     let failed = run.rows.iter().any(|row| !row.verification.passed());
-    let problems = [("NOT A RESULT", &not_a_result), (if failed { "FAILED" } else { "INCOMPLETE" }, &run.error)];
-    let problems = problems.into_iter().filter_map(|(word, why)| Some(format!("{word}: {}", why.as_ref()?)));
-    let notes = run.notes.at(NoteLevel::Info).map(Note::to_string);
-    let untested = run
-        .paths()
-        .filter(|path| !path.tested_on_hardware)
-        .map(|path| format!("Note: {} [{UNTESTED_PATH_LABEL}]", path.transport));
-    let remarks = notes.chain(untested.unique()).chain(run.notes.at(NoteLevel::Warning).map(Note::to_string));
+    let error =
+        run.error.as_deref().map(sanitize).map(if failed { Problem::FailedValidation } else { Problem::Aborted });
+    let untested = run.paths().filter(|path| !path.tested_on_hardware).map(|path| &path.transport).unique();
+    let untested =
+        untested.map(|transport| NoteCode::UntestedPath.info(format!("{transport} [{UNTESTED_PATH_LABEL}]")));
+    let notes = run.notes.at(NoteLevel::Info).cloned().chain(untested).chain(run.notes.at(NoteLevel::Warning).cloned());
     ResultTable {
         buffers: Some(sanitize(&run.buffers)),
         facts: facts(run),
         line_rate: run.line_rate.as_ref().and_then(|LineRate { link, mb_s }| checked_line_rate(link, *mb_s)),
         status: Some(status),
-        problems: problems.map(|text| sanitize(&text)).collect(),
-        notes: remarks.map(|text| sanitize(&text)).collect(),
+        topology: Topology::from_ranks(&run.ranks),
+        problems: not_a_result.map(|why| Problem::NotAResult(sanitize(&why))).into_iter().chain(error).collect(),
+        notes: notes.map(|note| Note { text: sanitize(&note.text), ..note }).collect(),
         // Two decimal places, as in the printed table, would round a very low latency by several percent.
         decimals: 4,
 
@@ -88,7 +88,7 @@ fn empty_table(run: &Run, subject: Subject, source: &Arc<str>) -> ResultTable {
 fn row_to_point(run: &Run, row: &RowRecord, value: f64) -> DataPoint {
     let percentile = |percent| Some(run.percentile(row, percent)).filter(|&value| is_valid_value(value));
     let detail = row.pairs.first().map(|pair| PointDetail {
-        paths: pair.paths.each_ref().map(|path| Some(sanitize(&path.transport))),
+        paths: pair.paths.each_ref().map(|path| Some(Path { transport: sanitize(&path.transport), kind: path.kind })),
         iterations: Some(pair.timing.iterations),
         message_rate: row.metric(&Metric::MESSAGE_RATE).filter(|&rate| is_valid_value(rate)),
         percentiles: run
@@ -103,12 +103,15 @@ fn row_to_point(run: &Run, row: &RowRecord, value: f64) -> DataPoint {
 }
 
 /// Returns the facts about the hosts, CPUs, GPUs and NICs of the ranks. An unknown fact is an empty string.
-pub(super) fn machine_facts(all_ranks: &[RankRecord]) -> [(Fact, String); 12] {
+pub(super) fn machine_facts(all_ranks: &[RankRecord]) -> [(Fact, String); 13] {
+    let nodes = all_ranks.iter().unique_by(|rank| (rank.node, &rank.host));
+    let has_unique_names = nodes.clone().map(|rank| &rank.host).all_unique();
     let gpus = || all_ranks.iter().filter_map(|rank| rank.gpu.as_ref());
     let of_all_ranks = |text: fn(&RankRecord) -> Option<&String>| join_rank_values(all_ranks.iter().filter_map(text));
     let of_gpus = |text: fn(&GpuRecord) -> Option<&String>| join_rank_values(gpus().filter_map(text));
     [
         (Fact::Host, of_all_ranks(|rank| Some(&rank.host))),
+        (Fact::NodeCount, if has_unique_names { String::new() } else { nodes.count().to_string() }),
         (Fact::Kernel, of_all_ranks(|rank| Some(&rank.kernel))),
         (Fact::Architecture, of_all_ranks(|rank| Some(&rank.architecture))),
         (Fact::Cpu, of_all_ranks(|rank| rank.cpu.model.as_ref())),

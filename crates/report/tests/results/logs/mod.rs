@@ -10,7 +10,7 @@ use std::io::{self, Read};
 
 use ferrybench_analysis::ResultSet;
 use ferrybench_analysis::read::{Loader, assign_buffers};
-use ferrybench_record::Benchmark;
+use ferrybench_record::{Benchmark, NoteCode};
 use itertools::Itertools;
 
 use crate::support::{cells, csv, load_error, osu_table, read};
@@ -198,7 +198,7 @@ fn the_touch_line_and_the_untested_path_label_of_an_old_header_are_read() {
 ",
     );
     assert_eq!(cells(&results, "touch,path,status"), ["on,rdma,complete"]);
-    assert_eq!(results.tables[0].notes, ["Note: rdma [never run on real hardware]"]);
+    assert_eq!(results.tables[0].notes, [NoteCode::UntestedPath.info("rdma [never run on real hardware]")]);
 }
 
 #[test]
