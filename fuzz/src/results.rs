@@ -18,7 +18,8 @@ use ferrybench_report::comparison::{self, ComparisonFormat};
 use ferrybench_report::{Report, csv};
 use libfuzzer_sys::{fuzz_mutator, fuzz_target};
 
-const DICTIONARY: &str = "latency|bw|bibw|mbw_mr|multi_lat|us|MB/s|D D|D H|H H|MD MH|unknown|auto|mpi|shm|tcp|\
+const DICTIONARY: &str = "allreduce|time|busbw|metric|params|better|lower|higher|1/s|op=sum|node_count|\
+    latency|bw|bibw|mbw_mr|multi_lat|us|MB/s|D D|D H|H H|MD MH|unknown|auto|mpi|shm|tcp|\
     ipc|staged|gdr|\
     gdrcopy|resident|verbs|pinned|pageable|single|multiple|Pass|Fail|pass|fail|skipped|broke|usual|slow|unjudged|failed|\
     wrong-data|complete|incomplete|not-a-result|buffers|transport|streams|planted|reallocation|p50|p99.9|size|value|\

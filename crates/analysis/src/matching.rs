@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::ptr;
 
-use ferrybench_record::text::format_list;
+use ferrybench_record::text::{format_list, format_size_range};
 use itertools::Itertools;
 
 use crate::series::{ResultSeries, hosts};
@@ -57,10 +57,10 @@ pub fn match_series<'a>(base: &'a [ResultSeries], new: &'a [ResultSeries]) -> Ve
         };
         for host in targets {
             let matches = matching_candidates(series, series_on_host(base, own), series_on_host(new, host));
-            pairings.extend(matches.is_empty().then_some(SeriesPairing { sides: [Some(series), None], host }));
-            pairings.extend(
-                matches.into_iter().map(|matched| SeriesPairing { sides: [Some(series), Some(matched)], host }),
-            );
+            if matches.is_empty() {
+                pairings.push(SeriesPairing { sides: [Some(series), None], host });
+            }
+            pairings.extend(matches.into_iter().map(|new| SeriesPairing { sides: [Some(series), Some(new)], host }));
         }
     }
     let paired: HashSet<_> = pairings.iter().filter_map(|pairing| pairing.sides[1]).map(ptr::from_ref).collect();
@@ -120,10 +120,7 @@ pub fn reject_ambiguous_buffers(side: &[ResultSeries]) -> Result<(), String> {
 pub fn no_match_message(base: &[ResultSeries], new: &[ResultSeries]) -> String {
     let holds = |side: &[ResultSeries]| {
         let sizes = |series: &ResultSeries| {
-            Some(ferrybench_record::text::format_size_range(
-                *series.rows.first_key_value()?.0,
-                *series.rows.last_key_value()?.0,
-            ))
+            Some(format_size_range(*series.rows.first_key_value()?.0, *series.rows.last_key_value()?.0))
         };
         format_list(side.iter().filter_map(|series| Some(format!("{} at {}", series.name(), sizes(series)?))), 6)
     };

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
-use ferrybench_record::{Better, text};
+use ferrybench_record::text;
 use itertools::Itertools;
 
 use crate::series::{ResultSeries, median};
@@ -38,15 +38,10 @@ impl<'a> ResultSeries<'a> {
         let metric = &self.subject.metric;
         // With an even number of repeats the faster middle value is used, so that one of two runs can be an outlier.
         let typical = |&size: &usize| {
-            let values = self
-                .valid_samples(size)
-                .iter()
-                .map(|sample| sample.point.value)
-                .sorted_by(f64::total_cmp)
-                .collect_vec();
-            let middle =
-                if metric.better == Better::Lower { values.len().checked_sub(1)? / 2 } else { values.len() / 2 };
-            Some((size, *values.get(middle)?))
+            let values = self.valid_samples(size).into_iter().map(|sample| sample.point.value);
+            let best_first =
+                values.sorted_by(|a, b| (metric.cost_sign() * a).total_cmp(&(metric.cost_sign() * b))).collect_vec();
+            Some((size, best_first[best_first.len().checked_sub(1)? / 2]))
         };
         let typical: BTreeMap<_, _> = self.rows.keys().filter_map(typical).collect();
         let mut outliers = Vec::new();

@@ -51,19 +51,19 @@ pub fn group_repeats(tables: &[ResultTable]) -> Result<Vec<ResultSeries<'_>>, St
             let (subject, buffers) = (&table.subject, table.buffers());
             all.push(ResultSeries { subject, buffers, tables: Vec::new(), rows: BTreeMap::new(), details: None });
         }
-        all[index].tables.push(table);
+        let (series, rounding_error) = (&mut all[index], table.resolution() / 2.0);
+        series.tables.push(table);
         for point in &table.points {
-            all[index]
-                .rows
-                .entry(point.size)
-                .or_default()
-                .push(Sample { point, rounding_error: table.resolution() / 2.0 });
+            series.rows.entry(point.size).or_default().push(Sample { point, rounding_error });
         }
     }
     all.sort_by_key(ResultSeries::subject_and_buffers);
     let several_hosts = hosts(&all).len() > 1;
-    all.chunk_by_mut(|first, second| first.subject_and_buffers() == second.subject_and_buffers())
-        .for_each(|group| name_variants(group, several_hosts));
+    for group in all.chunk_by_mut(|first, second| first.subject_and_buffers() == second.subject_and_buffers()) {
+        for index in 0..group.len() {
+            group[index].details = distinguishing_details(group, index, several_hosts);
+        }
+    }
     Ok(all)
 }
 
@@ -72,35 +72,24 @@ pub(crate) fn hosts<'a>(all: &[ResultSeries<'a>]) -> Vec<&'a str> {
     all.iter().filter_map(|series| series.fact(Fact::Host)).unique().collect()
 }
 
-/// Sets the `details` of each series in a group that shares subject and buffers. A fact is included only if it
-/// separates the series from another one that agrees in all earlier facts. With `several_hosts`, the host is always
-/// included.
-fn name_variants(group: &mut [ResultSeries], several_hosts: bool) {
-    let names: Vec<_> = (0..group.len())
-        .map(|index| {
-            let (series, mut alike) = (&group[index], (0..group.len()).collect_vec());
-            let mut details = Vec::new();
-            for fact in Fact::IDENTITY {
-                let before = alike.len();
-                let other_value = alike
-                    .iter()
-                    .filter_map(|&other| group[other].fact(fact))
-                    .find(|&other| Some(other) != series.fact(fact));
-                alike.retain(|&other| group[other].fact(fact) == series.fact(fact));
-                if (alike.len() < before && fact != Fact::Transport) || (several_hosts && fact == Fact::Host) {
-                    let value =
-                        series.fact(fact).map(|value| text::abbreviate_common_words(value, other_value.as_slice()));
-                    details.extend(value.map(|value| format!("{} {value}", fact.label())));
-                }
-            }
-            alike.retain(|&other| group[other].is_measurement() == series.is_measurement());
-            details
-                .extend((alike.len() > 1).then(|| format!("table {}", alike.partition_point(|&other| other <= index))));
-            details.extend((!series.is_measurement()).then(|| "not a result".into()));
-            (!details.is_empty()).then(|| format!("({})", details.join(", ")))
-        })
-        .collect();
-    group.iter_mut().zip(names).for_each(|(series, name)| series.details = name);
+/// Returns the `details` of the series at `index` in a group that shares subject and buffers. A fact is included only
+/// if it separates the series from another one that agrees in all earlier facts. With `several_hosts`, the host is
+/// always included.
+fn distinguishing_details(group: &[ResultSeries], index: usize, several_hosts: bool) -> Option<String> {
+    let (series, mut alike, mut details) = (&group[index], (0..group.len()).collect_vec(), Vec::new());
+    for fact in Fact::IDENTITY {
+        let (own, before) = (series.fact(fact), alike.len());
+        let other_value = alike.iter().filter_map(|&other| group[other].fact(fact)).find(|&other| Some(other) != own);
+        alike.retain(|&other| group[other].fact(fact) == own);
+        let is_shown = (alike.len() < before && fact != Fact::Transport) || (several_hosts && fact == Fact::Host);
+        if let Some(value) = own.filter(|_| is_shown) {
+            details.push(format!("{} {}", fact.label(), text::abbreviate_common_words(value, other_value.as_slice())));
+        }
+    }
+    alike.retain(|&other| group[other].is_measurement() == series.is_measurement());
+    details.extend((alike.len() > 1).then(|| format!("table {}", alike.partition_point(|&other| other <= index))));
+    details.extend((!series.is_measurement()).then(|| "not a result".into()));
+    (!details.is_empty()).then(|| format!("({})", details.join(", ")))
 }
 
 impl<'a> ResultSeries<'a> {

@@ -59,17 +59,10 @@ impl SubjectPattern {
     /// pt2pt must be followed by a metric, so that a misspelled name is not taken for a new benchmark.
     pub fn extract(words: &mut Vec<&str>) -> Option<Self> {
         let params = words.extract_if(.., |word| word.contains('=')).map(Into::into).collect();
-        if let Some((at, benchmark)) = words.iter().enumerate().find_map(|(at, word)| Some((at, word.parse().ok()?))) {
-            words.remove(at);
-            return Some(Self { benchmark, metric: None, params });
-        }
-        let names = words.extract_if(.., |word| !buffer_pair::is_buffer_word(word));
-        let (benchmark, metric) = names.map(str::to_lowercase).next_tuple()?;
-        Some(Self {
-            benchmark: benchmark.try_into().ok()?,
-            metric: Some(is_valid_key(&metric).then_some(metric)?),
-            params,
-        })
+        let mut names = words.extract_if(.., |word| !buffer_pair::is_buffer_word(word)).map(str::to_lowercase);
+        let benchmark = Benchmark::try_from(names.next()?).ok()?;
+        let metric = if benchmark.is_pt2pt() { None } else { Some(names.next().filter(|key| is_valid_key(key))?) };
+        Some(Self { benchmark, metric, params })
     }
 
     /// Returns whether the subject has the benchmark, the metric and all parameters of the pattern.

@@ -128,10 +128,8 @@ impl Benchmark {
     pub fn secondary_values(self, window: usize, pairs: &[PairRecord]) -> BTreeMap<String, f64> {
         let times: Vec<_> = pairs.iter().map(|pair| pair.timing.mean_ns()).collect();
         let rate = 1e6 * self.aggregate_value(1, window, &times);
-        (self == Self::MbwMr && is_valid_value(rate))
-            .then(|| (Metric::MESSAGE_RATE.key.into(), rate))
-            .into_iter()
-            .collect()
+        let has_rate = self == Self::MbwMr && is_valid_value(rate);
+        BTreeMap::from_iter(has_rate.then(|| (Metric::MESSAGE_RATE.key.into(), rate)))
     }
 }
 

@@ -90,13 +90,8 @@ pub fn write(comparison: &Comparison, format: ComparisonFormat, out: &mut dyn Wr
             comparison.notes.iter().try_for_each(|note| writeln!(out, "\nNote: {}", escape_markdown(note)))
         }
         ComparisonFormat::Json => {
-            let json = JsonDocument {
-                format: FORMAT,
-                format_version: FORMAT_VERSION,
-                verdict: comparison.overall(),
-                passed: comparison.passed(),
-                comparison,
-            };
+            let (verdict, passed) = (comparison.overall(), comparison.passed());
+            let json = JsonDocument { format: FORMAT, format_version: FORMAT_VERSION, verdict, passed, comparison };
             serde_json::to_writer_pretty(&mut *out, &json)?;
             writeln!(out)
         }
@@ -106,24 +101,22 @@ pub fn write(comparison: &Comparison, format: ComparisonFormat, out: &mut dyn Wr
 
 pub(crate) fn tables(comparison: &Comparison) -> Vec<TextTable> {
     let findings = comparison.results.iter().flat_map(|outcome| {
-        let bands = outcome
-            .bands
-            .iter()
-            .filter(|band| band.verdict != ComparisonVerdict::Ok || outcome.verdict == ComparisonVerdict::Ok);
+        // A result that is not ok lists only its other ranges.
+        let is_ok = |verdict| verdict == ComparisonVerdict::Ok;
+        let bands = outcome.bands.iter().filter(|band| !is_ok(band.verdict) || is_ok(outcome.verdict));
         let (inconclusive, others): (Vec<_>, Vec<_>) =
             bands.partition(|band| band.verdict == ComparisonVerdict::Inconclusive);
-        let rows = others.into_iter().map(|band| (band.verdict, band.text.clone(), band.largest_change.clone()));
+        let mut rows = others.iter().map(|band| (band.verdict, band.text.clone(), &*band.largest_change)).collect_vec();
         // Noise produces many inconclusive size ranges, so only the slowest one of each result gets a row.
         let slowest =
             inconclusive.iter().max_by(|a, b| a.slowdown.unwrap_or(0.0).total_cmp(&b.slowdown.unwrap_or(0.0)));
         let more =
             (inconclusive.len() > 1).then(|| format!(" (and {})", count_noun(inconclusive.len() - 1, "more band")));
-        let rows = rows
-            .chain(slowest.map(|band| {
-                (band.verdict, band.text.clone() + &more.unwrap_or_default(), band.largest_change.clone())
-            }));
-        let rows = rows.chain(outcome.reason.clone().map(|reason| (outcome.verdict, reason, String::new())));
-        rows.map(|(verdict, finding, extreme)| {
+        rows.extend(
+            slowest.map(|band| (band.verdict, band.text.clone() + &more.unwrap_or_default(), &*band.largest_change)),
+        );
+        rows.extend(outcome.reason.clone().map(|reason| (outcome.verdict, reason, "")));
+        rows.into_iter().map(|(verdict, finding, extreme)| {
             let word = verdict.to_string();
             let word = if comparison.fails(verdict) { Cell::failure(word.to_uppercase()) } else { word.into() };
             let runs = if outcome.reason.is_some() {
@@ -189,10 +182,8 @@ fn verdict_counts(comparison: &Comparison) -> String {
 
 fn terminal_text(comparison: &Comparison) -> String {
     let tables = tables(comparison).into_iter().map(|table| format!("{table}\n"));
-    tables
-        .chain(comparison.notes.iter().map(|note| format!("Note: {note}\n")))
-        .chain([conclusion(comparison) + "\n"])
-        .collect()
+    let notes = comparison.notes.iter().map(|note| format!("Note: {note}\n"));
+    tables.chain(notes).chain([conclusion(comparison) + "\n"]).collect()
 }
 
 fn junit(comparison: &Comparison) -> JunitDocument {

@@ -142,11 +142,8 @@ impl CsvLine<'_> {
     }
 
     fn percentile(&self, wanted: f64) -> Option<String> {
-        self.detail()?
-            .percentiles
-            .iter()
-            .find(|(percent, _)| *percent == wanted)
-            .map(|&(_, value)| self.format_value(value))
+        let &(_, value) = self.detail()?.percentiles.iter().find(|(percent, _)| *percent == wanted)?;
+        Some(self.format_value(value))
     }
 }
 

@@ -75,10 +75,9 @@ impl<'a> Report<'a> {
                 "--baseline compares curves, and a hunt for corruption has none, nor have floors or a matrix".into()
             );
         }
-        let overlaid = !inputs
-            .iter()
-            .flat_map(|input| input.series.iter().map(ResultSeries::subject_and_buffers).dedup())
-            .all_unique();
+        let charted =
+            inputs.iter().flat_map(|input| input.series.iter().map(ResultSeries::subject_and_buffers).dedup());
+        let overlaid = !{ charted }.all_unique();
         let expectations = inputs.iter().flat_map(|input| input.results.expectations.clone()).collect();
         let report = Self { inputs, baseline, threshold: None, expectations, overlaid };
         if let Some(baseline) = &report.baseline {
@@ -129,14 +128,15 @@ impl<'a> Report<'a> {
     /// Returns each series that has a match in the baseline, together with that match.
     pub(crate) fn baseline_matches(&self) -> Vec<BaselineMatch<'_>> {
         let base = self.baseline.as_ref().map_or(&[][..], |baseline| &baseline.series);
-        let pairs = self.inputs.iter().flat_map(|input| {
-            matching::match_series(base, &input.series).into_iter().map(move |pairing| (input, pairing.sides))
-        });
-        pairs
-            .filter_map(|(input, [base, new])| {
-                Some(BaselineMatch { label: self.label(input, new?), base: base?, new: new? })
-            })
-            .collect()
+        let mut matches = Vec::new();
+        for input in &self.inputs {
+            for pairing in matching::match_series(base, &input.series) {
+                if let [Some(base), Some(new)] = pairing.sides {
+                    matches.push(BaselineMatch { label: self.label(input, new), base, new });
+                }
+            }
+        }
+        matches
     }
 }
 

@@ -42,10 +42,8 @@ pub(super) fn find_changes(pairings: &[SeriesPairing]) -> Vec<SetupChange> {
                 |table: &ResultTable| fact == Fact::Touch || (fact == Fact::Mps && table.fact(Fact::Gpu).is_some());
             let implied_value = |table: &ResultTable| is_off_unless_stated(table).then_some("off");
             let stated = |series: &ResultSeries| {
-                format_list(
-                    series.tables.iter().filter_map(|table| table.fact(fact).or(implied_value(table))).sorted(),
-                    4,
-                )
+                let values = series.tables.iter().filter_map(|table| table.fact(fact).or(implied_value(table)));
+                format_list(values.sorted(), 4)
             };
             let (before, after) = (stated(base), stated(new));
             if before != after && !before.is_empty() && !after.is_empty() {
@@ -53,10 +51,8 @@ pub(super) fn find_changes(pairings: &[SeriesPairing]) -> Vec<SetupChange> {
             }
         }
         let changed = |direction| {
-            let both = base
-                .rows
-                .keys()
-                .filter_map(|&size| Some((size, (base.path(size, direction)?, new.path(size, direction)?))));
+            let both_paths = |&size: &usize| Some((size, (base.path(size, direction)?, new.path(size, direction)?)));
+            let both = base.rows.keys().filter_map(both_paths);
             equal_ranges(&both.collect_vec()).filter(|(_, (before, after))| before != after).collect_vec()
         };
         let (forth, back) = (changed(0), changed(1));

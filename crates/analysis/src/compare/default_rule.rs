@@ -112,11 +112,8 @@ fn judge_sizes(sizes: &[SizeStats], (worse, better): (f64, f64), widening: f64, 
         });
         let limit_ratios = shifts.iter().zip(limits).map(|(shift, limit)| shift / limit).collect_vec();
         let far = far_outside_sizes(sizes, direction, widening);
-        let proven = sizes_over_limit(&limit_ratios)
-            .into_iter()
-            .zip(far)
-            .map(|(exceeds, is_far)| exceeds || is_far)
-            .collect_vec();
+        let proven =
+            sizes_over_limit(&limit_ratios).iter().zip(far).map(|(exceeds, is_far)| exceeds | is_far).collect_vec();
         // A changed range is extended over adjacent sizes that have clearly shifted too.
         let is_likely =
             |&at: &usize| proven[at] || (shifts[at] > bound && limit_ratios[at] > MIN_LIMIT_FRACTION / widening);

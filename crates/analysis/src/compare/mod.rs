@@ -77,10 +77,10 @@ impl Comparison {
     ) -> Result<Self, String> {
         let (base_series, new_series) =
             (series::group_repeats(base.map_or(&[], |base| &base.tables))?, series::group_repeats(&new.tables)?);
-        [&base_series, &new_series]
-            .into_iter()
-            .filter(|_| base.is_some())
-            .try_for_each(|side| matching::reject_ambiguous_buffers(side))?;
+        if base.is_some() {
+            matching::reject_ambiguous_buffers(&base_series)?;
+            matching::reject_ambiguous_buffers(&new_series)?;
+        }
         let pairings = matching::match_series(&base_series, &new_series);
         let stats = pairings.iter().map(stats_by_size).collect_vec();
         let threshold: Option<f64> = threshold.into();
@@ -120,23 +120,14 @@ impl Comparison {
         {
             return Err(matching::no_match_message(&base_series, &new_series));
         }
-        let shown: HashSet<_> = results
-            .iter()
-            .filter(|outcome| outcome.verdict == ComparisonVerdict::Missing)
-            .map(SeriesComparison::case)
-            .collect();
-        results.extend(
-            new.missing_runs()
-                .map(SeriesComparison::from_missing_run)
-                .filter(|outcome| !shown.contains(&outcome.case())),
-        );
+        let missing = results.iter().filter(|outcome| outcome.verdict == ComparisonVerdict::Missing);
+        let shown: HashSet<_> = missing.map(SeriesComparison::case).collect();
+        let missing_runs = new.missing_runs().map(SeriesComparison::from_missing_run);
+        results.extend(missing_runs.filter(|outcome| !shown.contains(&outcome.case())));
         results.sort_by_key(|outcome| outcome.verdict);
 
-        let notes = [
-            notes::method_notes(&pairings, &stats, threshold_given),
-            notes::run_notes(&base_series, &new_series, base, new),
-        ]
-        .concat();
+        let mut notes = notes::method_notes(&pairings, &stats, threshold_given);
+        notes.extend(notes::run_notes(&base_series, &new_series, base, new));
         let (changes, expectations) = (changes::find_changes(&pairings), Vec::new());
         Ok(Self { threshold_percent, threshold_given, strict, results, changes, expectations, notes, settle_with })
     }

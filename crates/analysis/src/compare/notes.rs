@@ -37,15 +37,8 @@ pub(super) fn method_notes(pairings: &[SeriesPairing], stats: &[StatsBySize], ha
             _ => Some(format!("{}: {text}", format_list(names, 3))),
         }
     };
-    [
-        if has_threshold { SINGLE_RUN_THRESHOLD_NOTE } else { SINGLE_RUN_NOTE },
-        UNKNOWN_BUFFERS_NOTE,
-        NO_ZERO_BYTE_ROW_NOTE,
-    ]
-    .into_iter()
-    .enumerate()
-    .filter_map(note)
-    .collect()
+    let single_run_note = if has_threshold { SINGLE_RUN_THRESHOLD_NOTE } else { SINGLE_RUN_NOTE };
+    [single_run_note, UNKNOWN_BUFFERS_NOTE, NO_ZERO_BYTE_ROW_NOTE].into_iter().enumerate().filter_map(note).collect()
 }
 
 /// Returns notes on runs that are missing, failed validation, are not real measurements, or are outliers.
@@ -66,9 +59,8 @@ pub(super) fn run_notes(
             notes.extend(kind.into_iter().map(|note| format!("{side}: {note}")));
         }
     }
-    let failed_in_base = base.iter().filter(|series| series.failed());
-    notes.extend(
-        failed_in_base.map(|series| format!("base: {}: rows that failed verification are left out", series.name())),
-    );
+    for series in base.iter().filter(|series| series.failed()) {
+        notes.push(format!("base: {}: rows that failed verification are left out", series.name()));
+    }
     notes
 }

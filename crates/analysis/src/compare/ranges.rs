@@ -80,40 +80,24 @@ pub(super) fn merge_rows(
             (_, None) => "a figure of zero on one side".into(),
         };
         let largest_change = changes.max_by(|first, second| first.1.ln().abs().total_cmp(&second.1.ln().abs()));
-        let largest_change = largest_change
-            .filter(|_| !matches!(verdict, ComparisonVerdict::Ok | ComparisonVerdict::Failed))
-            .and_then(|(row, _)| {
-                Some(format!(
-                    "{}: {} to {}",
-                    text::format_size(row.size),
-                    metric.format(row.base?),
-                    metric.format(row.new?)
-                ))
-            });
+        let shows_change = !matches!(verdict, ComparisonVerdict::Ok | ComparisonVerdict::Failed);
+        let largest_change = match largest_change {
+            Some((&SizeComparison { size, base: Some(base), new: Some(new), .. }, _)) if shows_change => {
+                format!("{}: {} to {}", text::format_size(size), metric.format(base), metric.format(new))
+            }
+            _ => String::new(),
+        };
         let raw_copy =
             slowdown.filter(|_| verdict == ComparisonVerdict::Regression).and_then(|times| raw_copy(rows, times));
-        let cause = raw_copy.map_or(String::new(), |raw| match raw.slowed_too {
-            true => format!(
-                "; the raw copy slowed too ({}), so suspect the hardware or other load",
-                format_change(metric, raw.slowdown)
-            ),
-            false => {
-                format!(
-                    "; the raw copy did not slow with it ({}), so suspect the software",
-                    format_change(metric, raw.slowdown)
-                )
+        let cause = match raw_copy.map(|raw| (raw.slowed_too, format_change(metric, raw.slowdown))) {
+            Some((true, change)) => {
+                format!("; the raw copy slowed too ({change}), so suspect the hardware or other load")
             }
-        });
+            Some((false, change)) => format!("; the raw copy did not slow with it ({change}), so suspect the software"),
+            None => String::new(),
+        };
         let text = format!("{}: {finding}{cause}", text::format_size_range(first_size, last_size));
-        VerdictRange {
-            first_size,
-            last_size,
-            verdict,
-            slowdown,
-            text,
-            raw_copy,
-            largest_change: largest_change.unwrap_or_default(),
-        }
+        VerdictRange { first_size, last_size, verdict, slowdown, text, raw_copy, largest_change }
     };
     let key = |row: &SizeComparison| {
         (row.verdict, row.base.is_some(), row.verdict == ComparisonVerdict::Inconclusive && row.has_outlier)

@@ -79,10 +79,8 @@ impl SeriesComparison {
     ) -> Self {
         let ([base, new], series) = (pairing.sides, pairing.new_or_base());
         let transport = series.fact(Fact::Transport);
-        let skipped_case = context
-            .new
-            .skipped_cases((series.subject.benchmark, series.buffers), pairing.host)
-            .find(|case| Some(case.transport.as_str()) == transport);
+        let mut skipped_cases = context.new.skipped_cases((series.subject.benchmark, series.buffers), pairing.host);
+        let skipped_case = skipped_cases.find(|case| Some(case.transport.as_str()) == transport);
         // A run that ends early is taken to be intentional if a baseline run ends at the same size.
         let base_ends: HashSet<_> = base.iter().flat_map(|base| base.truncated_runs()).map(|(_, last)| last).collect();
         let new_ends = new.iter().flat_map(|new| new.truncated_runs()).map(|(_, last)| last);
@@ -127,6 +125,7 @@ impl SeriesComparison {
         let raw_copy = |rows: &[SizeComparison], slowdown| {
             context.raw_copies.change([base?, new?], rows.iter().map(|row| row.size), slowdown)
         };
+        let skip_reason = skipped_case.map(|case| case.reason.as_str());
         let lacking_host = pairing.host.filter(|&host| Some(host) != series.fact(Fact::Host));
         Self {
             name: lacking_host.map_or(series.name(), |host| format!("{} on {host}", series.name())),
@@ -141,13 +140,7 @@ impl SeriesComparison {
             new_runs: new.map_or(0, |new| new.tables.len()),
             verdict: rows.iter().map(|row| row.verdict).min().unwrap_or(ComparisonVerdict::New),
             reason: None,
-            bands: ranges::merge_rows(
-                &series.subject.metric,
-                &rows,
-                context.threshold,
-                skipped_case.map(|case| case.reason.as_str()),
-                raw_copy,
-            ),
+            bands: ranges::merge_rows(&series.subject.metric, &rows, context.threshold, skip_reason, raw_copy),
             rows,
         }
     }

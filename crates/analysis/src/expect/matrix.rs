@@ -23,11 +23,10 @@ impl Expectations {
 /// Returns whether every pair meets the criterion, and a description of the worst pair.
 fn check_all_pairs(matrix: &Matrix, criterion: &Criterion) -> (bool, String) {
     let (benchmarks, benchmark) = (matrix.benchmarks(), criterion.subject.benchmark);
-    if criterion.buffers != matrix.buffers
-        || !benchmarks.iter().any(|&(benchmark, size)| {
-            criterion.subject.matches(&Subject::pt2pt(benchmark)) && criterion.sizes == (size..=size)
-        })
-    {
+    let is_named = |&(benchmark, size): &_| {
+        criterion.subject.matches(&Subject::pt2pt(benchmark)) && criterion.sizes == (size..=size)
+    };
+    if criterion.buffers != matrix.buffers || !benchmarks.iter().any(is_named) {
         let [latency, bw] = benchmarks.map(|(benchmark, size)| format!("{benchmark} at {}", text::format_size(size)));
         return (false, format!("no such result: this has {} {latency} and {bw}", matrix.buffers));
     } else if matrix.notes.not_a_result().is_some() || !matrix.complete {

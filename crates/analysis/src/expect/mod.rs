@@ -60,10 +60,8 @@ impl Expectations {
         let named_hosts = series::hosts(&all);
         let mut checks = Vec::new();
         for (line, criterion) in &self.0 {
-            let alike = all
-                .iter()
-                .filter(|series| criterion.subject.matches(series.subject) && series.buffers == criterion.buffers)
-                .collect_vec();
+            let alike = all.iter().filter(|series| criterion.subject.matches(series.subject));
+            let alike = alike.filter(|series| series.buffers == criterion.buffers).collect_vec();
             let unnamed = named_hosts.is_empty() || alike.iter().any(|series| series.fact(Fact::Host).is_none());
             for host in named_hosts.iter().copied().map(Some).chain(unnamed.then_some(None)) {
                 let check = |result, (met, found)| ExpectationCheck { expected: line.clone(), result, found, met };
@@ -179,14 +177,10 @@ fn check_series(series: &ResultSeries, criterion: &Criterion) -> (bool, String) 
     let slow = outliers.iter().flat_map(|outlier| outlier.points.iter().map(move |point| (outlier, point)));
     let slow = slow.filter(|(_, point)| criterion.sizes.contains(&point.size) && criterion.margin(point.value) < 0.0);
     match slow.min_by(|a, b| by_margin(a.1.value, b.1.value)).filter(|_| criterion.margin(value) >= 0.0) {
-        Some((outlier, point)) => (
-            false,
-            format!(
-                "{} in {}, which is far slower than the other repeats",
-                found(point.size, point.value),
-                outlier.run_name()
-            ),
-        ),
+        Some((outlier, point)) => {
+            let (found, run) = (found(point.size, point.value), outlier.run_name());
+            (false, format!("{found} in {run}, which is far slower than the other repeats"))
+        }
         None => (criterion.margin(value) >= 0.0, found(size, value)),
     }
 }

@@ -60,22 +60,18 @@ pub(super) fn likely_causes(anomaly: Anomaly, curve: &FittedCurve, context: &Run
             let size = curve.points[0].size.max(8);
             ([size; 2], fixed_cost_candidates(cost, curve, context))
         }
-        Anomaly::RateDrop { before, after } => (
-            [before.size, after.size],
-            vec![
+        Anomaly::RateDrop { before, after } => {
+            let fits_cache = after.size >= MIN_CACHE_BYTES && before.rate < MAX_CACHE_SLOWDOWN * after.rate;
+            let candidates = vec![
                 (PathSwitch, context.native_path(before.size) != context.native_path(after.size)),
                 (ProtocolSwitch, is_mpi),
                 (GpuDirectThreshold, on_gpu && !context.is_managed()),
                 (Tcp, after.time - before.time >= TCP_STALL_US && context.may_be_inter_node()),
-                (
-                    Cache,
-                    context.may_use_host()
-                        && after.size >= MIN_CACHE_BYTES
-                        && before.rate < MAX_CACHE_SLOWDOWN * after.rate,
-                ),
+                (Cache, context.may_use_host() && fits_cache),
                 (Noise, true),
-            ],
-        ),
+            ];
+            ([before.size, after.size], candidates)
+        }
         Anomaly::Inversion { last, faster, .. } => (
             [last.size, faster.size],
             vec![
@@ -114,12 +110,8 @@ pub(super) fn likely_causes(anomaly: Anomaly, curve: &FittedCurve, context: &Run
     let relevant_features =
         relevant_features(anomaly, &candidates, context).into_iter().filter(|&(_, fits)| fits && is_mpi);
     let stated = relevant_features.filter_map(|(feature, _)| {
-        Some(disabled_feature_cause(
-            feature,
-            disabled_features::find_disabling_variable(feature, context)?,
-            sizes,
-            context,
-        ))
+        let variable = disabled_features::find_disabling_variable(feature, context)?;
+        Some(disabled_feature_cause(feature, variable, sizes, context))
     });
     stated.chain(candidates.iter().map(|candidate| candidate.describe(sizes, context))).collect()
 }
@@ -166,11 +158,8 @@ fn disabled_feature_cause(
     };
     let program = context.mpi_program_command(&format!("-m {low}:{high}"));
     let command = format!("{}env -u {name} {program}", context.launcher());
-    Cause {
-        description,
-        command,
-        interpretation: "This runs without that setting. If it is the cause, those sizes become fast.",
-    }
+    let interpretation = "This runs without that setting. If it is the cause, those sizes become fast.";
+    Cause { description, command, interpretation }
 }
 
 /// Returns the cause for a run whose MPI library warned that it cannot use the fast network.
@@ -225,11 +214,8 @@ pub(super) fn corruption_cause(size: usize, context: &RunContext) -> Cause {
         true => context.rerun_command(&format!("-c -m {size}:{size}")),
         false => format!("{}ferry verify {transport}{}", context.launcher(), context.buffers()),
     };
-    Cause {
-        description: "The path corrupts messages.".into(),
-        command,
-        interpretation: "It says what kind of corruption it is.",
-    }
+    let interpretation = "It says what kind of corruption it is.";
+    Cause { description: "The path corrupts messages.".into(), command, interpretation }
 }
 
 impl CauseKind {

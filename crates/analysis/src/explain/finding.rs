@@ -141,17 +141,13 @@ fn describe_fixed_cost(cost: f64, curve: &FittedCurve, context: &RunContext) -> 
     let amount = if cost < 999.5 { format!("{cost:.0} µs") } else { format!("{:.1} ms", cost / 1e3) };
     let pays =
         format!("Each {message} pays {} {amount}.", if curve.is_start_up_lower_bound() { "over" } else { "about" });
-    match curve.zero_byte_latency {
-        Some(zero_byte_latency) if !causes::is_network_cost(zero_byte_latency, cost) => {
-            format!("The network is fine: 0 B takes {}. {pays}", time(zero_byte_latency))
-        }
-        Some(zero_byte_latency) if causes::is_payload_cost(zero_byte_latency, cost) => {
-            format!("Even 0 B takes {}. {pays}", time(zero_byte_latency))
-        }
-        Some(zero_byte_latency) => {
-            format!("Even 0 B takes {}, so the cost is not in the buffers.", time(zero_byte_latency))
-        }
-        None => pays,
+    let Some(empty) = curve.zero_byte_latency else { return pays };
+    if !causes::is_network_cost(empty, cost) {
+        format!("The network is fine: 0 B takes {}. {pays}", time(empty))
+    } else if causes::is_payload_cost(empty, cost) {
+        format!("Even 0 B takes {}. {pays}", time(empty))
+    } else {
+        format!("Even 0 B takes {}, so the cost is not in the buffers.", time(empty))
     }
 }
 

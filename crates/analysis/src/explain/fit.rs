@@ -59,37 +59,23 @@ impl FittedCurve {
             let mut counts = samples.iter().filter_map(|sample| sample.point.detail.as_ref()?.iterations);
             let is_usable =
                 size > 0 && !(is_upper_bound && benchmark.is_latency()) && counts.all(|count| count >= MIN_ITERATIONS);
-            is_usable.then_some(CurvePoint {
-                size,
-                time,
-                rate,
-                is_upper_bound,
-                has_repeats: samples.len() >= TRUSTED_REPEATS,
-            })
+            let has_repeats = samples.len() >= TRUSTED_REPEATS;
+            is_usable.then_some(CurvePoint { size, time, rate, is_upper_bound, has_repeats })
         };
-        let mut points = series.rows.keys().filter_map(point).collect_vec();
+        let points = series.rows.keys().filter_map(point).collect_vec();
         // The rates of the smallest sizes are often lost to rounding, and are dropped. If all rates are lost, the
         // slowest small size is kept because it gives the strongest bound.
-        match points.iter().position(|point| !point.is_upper_bound) {
-            Some(first) => _ = points.drain(..first),
+        let points = match points.iter().position(|point| !point.is_upper_bound) {
+            Some(first) => points[first..].to_vec(),
             None => {
-                points = Vec::from_iter(
-                    points
-                        .into_iter()
-                        .filter(|point| point.size <= MAX_SMALL_SIZE)
-                        .max_by(|a, b| a.time.total_cmp(&b.time)),
-                )
+                let small = points.into_iter().filter(|point| point.size <= MAX_SMALL_SIZE);
+                Vec::from_iter(small.max_by(|a, b| a.time.total_cmp(&b.time)))
             }
-        }
+        };
         let start_up = start_up(&points);
         let bandwidth = bandwidth(benchmark, &points, start_up);
-        Self {
-            benchmark,
-            zero_byte_latency: series.median(0).filter(|&time| benchmark.is_latency() && time > 0.0),
-            points,
-            start_up,
-            bandwidth,
-        }
+        let zero_byte_latency = series.median(0).filter(|&time| benchmark.is_latency() && time > 0.0);
+        Self { benchmark, zero_byte_latency, points, start_up, bandwidth }
     }
 
     pub(super) fn fastest(&self) -> Option<CurvePoint> {
@@ -105,17 +91,12 @@ impl FittedCurve {
         let each = if self.benchmark.is_latency() { "a message" } else { "for each message of a window" };
         let over = if self.is_start_up_lower_bound() { "over " } else { "" };
         let start_up = self.start_up.map(|start_up| format!("start-up {over}{} {each}", time(start_up)));
-        let zero_byte_latency =
-            self.zero_byte_latency.map(|zero_byte_latency| format!(" ({} with no data)", time(zero_byte_latency)));
-        format!(
-            "{}{}; {}",
-            start_up.as_deref().unwrap_or("no size is small enough to show a start-up cost"),
-            zero_byte_latency.unwrap_or_default(),
-            self.bandwidth.map_or("no size is large enough to show a bandwidth".into(), |mb_s| format!(
-                "bandwidth {}",
-                rate(mb_s)
-            )),
-        )
+        let start_up = start_up.as_deref().unwrap_or("no size is small enough to show a start-up cost");
+        let no_data = self.zero_byte_latency.map(|us| format!(" ({} with no data)", time(us))).unwrap_or_default();
+        match self.bandwidth {
+            Some(mb_s) => format!("{start_up}{no_data}; bandwidth {}", rate(mb_s)),
+            None => format!("{start_up}{no_data}; no size is large enough to show a bandwidth"),
+        }
     }
 }
 

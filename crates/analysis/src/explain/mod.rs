@@ -137,13 +137,12 @@ impl Explanation {
         }
         // Small messages cannot saturate a link, so the line rate is reported only if the sizes or the rate are high
         // enough.
-        let shows_rate = |line_rate: &f64| {
+        let line_rate = line_rate.filter(|line_rate| {
             curve
                 .points
                 .iter()
                 .any(|point| point.size >= SATURATING_SIZE || point.rate >= SATURATED_FRACTION * line_rate)
-        };
-        let line_rate = line_rate.filter(shows_rate);
+        });
         let verdict = match (findings.is_empty(), &why_unusable) {
             (false, _) => CurveVerdict::Anomalous,
             (true, Some(_)) => CurveVerdict::Unusable,
@@ -156,27 +155,17 @@ impl Explanation {
             |why| vec![format!("Not judged: {why}")],
         );
         let fit = why_unusable.is_none().then(|| curve.describe_fit());
-        let share =
-            link.zip(line_rate).zip(curve.fastest()).filter(|_| fit.is_some()).map(|((link, line_rate), best)| {
-                let (share, ways) = (
-                    100.0 * best.rate / line_rate,
-                    if series.subject.benchmark == Benchmark::Bibw { " both ways" } else { "" },
-                );
-                let (most, best, size) = (rate(line_rate), rate(best.rate), best.size);
-                format!("{share:.0}% of the {most} that {} carries{ways}, with {best} at {size} B", link.link)
-            });
-        let is_open = fit.is_some() && share.is_none() && plateau.is_none();
+        let reached = link.zip(line_rate).zip(curve.fastest()).filter(|_| fit.is_some());
+        let line_rate_reached = reached.map(|((link, line_rate), best)| {
+            let ways = if series.subject.benchmark == Benchmark::Bibw { " both ways" } else { "" };
+            let share = 100.0 * best.rate / line_rate;
+            let (most, best, size) = (rate(line_rate), rate(best.rate), best.size);
+            format!("{share:.0}% of the {most} that {} carries{ways}, with {best} at {size} B", link.link)
+        });
+        let is_open = fit.is_some() && line_rate_reached.is_none() && plateau.is_none();
         let why_no_line_rate_check = is_open.then(|| describe_missing_line_rate_check(&curve, link));
-        Self {
-            name: series.name(),
-            origin: String::new(),
-            verdict,
-            fit,
-            line_rate_reached: share,
-            why_no_line_rate_check,
-            findings,
-            notes,
-        }
+        let (name, origin) = (series.name(), String::new());
+        Self { name, origin, verdict, fit, line_rate_reached, why_no_line_rate_check, findings, notes }
     }
 
     /// Returns whether the curve's shape is healthy but its bandwidth could not be compared with a line rate.
@@ -194,10 +183,8 @@ impl Explanation {
     }
 
     fn finding_lines(&self) -> impl Iterator<Item = String> {
-        self.line_rate_reached
-            .iter()
-            .map(|share| format!("Reached: {share}"))
-            .chain(self.findings.iter().flat_map(CurveFinding::lines))
+        let reached = self.line_rate_reached.iter().map(|share| format!("Reached: {share}"));
+        reached.chain(self.findings.iter().flat_map(CurveFinding::lines))
     }
 }
 
@@ -206,14 +193,8 @@ impl Explanation {
 pub fn footer_lines(run: &Run) -> Vec<String> {
     let results = ResultSet::from_record(&Record::new(vec![run.clone()]), "");
     let valid = results.tables.iter().flat_map(single_table_series).filter(|series| !series.failed());
-    valid
-        .flat_map(|series| {
-            Explanation::analyze(&series, &BwCurves::new(&[]))
-                .finding_lines()
-                .map(|line| comment_line(&line))
-                .collect_vec()
-        })
-        .collect()
+    let explanations = valid.map(|series| Explanation::analyze(&series, &BwCurves::new(&[]))).collect_vec();
+    explanations.iter().flat_map(Explanation::finding_lines).map(|line| comment_line(&line)).collect()
 }
 
 fn single_table_series(table: &ResultTable) -> Vec<ResultSeries<'_>> {
@@ -231,22 +212,17 @@ fn why_unusable(series: &ResultSeries, curve: &FittedCurve) -> Option<String> {
     if series.rows.is_empty() {
         return Some("it has no rows".into());
     }
-    curve
-        .points
-        .is_empty()
-        .then(|| format!("no size above 0 B has enough digits, and {MIN_ITERATIONS} iterations or more"))
+    let why = format!("no size above 0 B has enough digits, and {MIN_ITERATIONS} iterations or more");
+    curve.points.is_empty().then_some(why)
 }
 
 fn describe_missing_line_rate_check(curve: &FittedCurve, link: Option<&LineRate>) -> String {
-    match (link, curve.bandwidth) {
+    match (link, curve.bandwidth.map(rate)) {
         (Some(link), _) => {
             format!("the share of the line rate of {}, which takes sizes of {SATURATING_SIZE} B or more", link.link)
         }
-        (None, Some(mb_s)) => {
-            format!(
-                "whether {} is what the link should carry, because the file does not give its line rate",
-                rate(mb_s)
-            )
+        (None, Some(rate)) => {
+            format!("whether {rate} is what the link should carry, because the file does not give its line rate")
         }
         (None, None) => {
             "the bandwidth, and whether the start-up is usual for this link, which the file does not name".into()
@@ -257,11 +233,8 @@ fn describe_missing_line_rate_check(curve: &FittedCurve, link: Option<&LineRate>
 /// Returns observations that are worth printing but are not findings.
 fn minor_observations(series: &ResultSeries, curve: &FittedCurve, verdict: CurveVerdict) -> Vec<String> {
     let spikes = anomalies::spikes(&curve.points).filter(|point| !point.has_repeats).map(|point| {
-        format!(
-            "{} B alone is far slower, at {}; run it again to see whether that stays",
-            point.size,
-            point.format_result(series.subject.benchmark)
-        )
+        let result = point.format_result(series.subject.benchmark);
+        format!("{} B alone is far slower, at {result}; run it again to see whether that stays", point.size)
     });
     let scatters = |size: &&usize| {
         let values = series.valid_samples(**size).into_iter().map(|sample| sample.point.value);

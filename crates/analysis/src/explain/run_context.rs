@@ -150,11 +150,8 @@ impl RunContext<'_> {
 
     /// Returns a command, without the launcher, that runs the benchmark over the user's MPI.
     pub(super) fn mpi_program_command(&self, options: &str) -> String {
-        self.program_command(&if self.non_cuda_accelerator().is_some() {
-            options.into()
-        } else {
-            format!("--transport mpi {options}")
-        })
+        let transport = if self.non_cuda_accelerator().is_some() { "" } else { "--transport mpi " };
+        self.program_command(&format!("{transport}{options}"))
     }
 
     /// Returns a command, without the launcher, for the ferrybench benchmark. On AMD and Intel GPUs it names OSU's

@@ -18,10 +18,8 @@ impl Matrix {
     pub fn compute_baselines(&mut self) {
         let mut classes = BTreeMap::<_, (Vec<_>, Vec<_>)>::new();
         for values in self.cells.iter().filter_map(|cell| cell.values.as_ref()) {
-            classes
-                .entry(&values.pair_class)
-                .or_default()
-                .extend([(values.latency_us, values.worst(Benchmark::Bw).recip())]);
+            let times = (values.latency_us, values.worst(Benchmark::Bw).recip());
+            classes.entry(&values.pair_class).or_default().extend([times]);
         }
         let classes = classes.into_iter().map(|(class, (latencies, times_per_mb))| PairClassBaseline {
             pair_class: class.clone(),
@@ -36,25 +34,19 @@ impl Matrix {
     /// not prove that a pair is slow.
     pub fn clear_verdicts(&mut self) {
         (self.baselines, self.slow_ranks) = Default::default();
-        self.cells
-            .iter_mut()
-            .filter(|cell| cell.values.is_some())
-            .for_each(|cell| cell.verdict = PairVerdict::Unjudged);
+        for cell in self.cells.iter_mut().filter(|cell| cell.values.is_some()) {
+            cell.verdict = PairVerdict::Unjudged;
+        }
     }
 
     /// Sets the verdict of every measured pair from the current baselines, and finds the slow ranks.
     pub fn assign_verdicts(&mut self) {
         for index in 0..self.cells.len() {
             let Some(values) = &self.cells[index].values else { continue };
+            let is_slow = |benchmark| self.is_slow(values, benchmark, values.worst(benchmark));
             self.cells[index].verdict = match self.baseline_for(values) {
                 None => PairVerdict::Unjudged,
-                Some(_)
-                    if [Benchmark::Latency, Benchmark::Bw]
-                        .iter()
-                        .any(|&kind| self.is_slow(values, kind, values.worst(kind))) =>
-                {
-                    PairVerdict::Slow
-                }
+                Some(_) if is_slow(Benchmark::Latency) || is_slow(Benchmark::Bw) => PairVerdict::Slow,
                 Some(_) => PairVerdict::Typical,
             };
         }

@@ -44,6 +44,8 @@ struct TextMetrics {
 const SVG_TEXT: TextMetrics = TextMetrics { scale: 1.24, y_offset: 0 };
 const PNG_TEXT: TextMetrics = TextMetrics { scale: 1.1, y_offset: 2 * SUPERSAMPLING };
 
+/// A position in supersampled pixels.
+type Pixel = (i32, i32);
 type Area<Backend> = DrawingArea<Backend, Shift>;
 type DrawResult<Backend> = Result<(), DrawingAreaErrorKind<<Backend as DrawingBackend>::ErrorType>>;
 
@@ -76,10 +78,8 @@ impl StandaloneChart {
     }
 
     fn size(&self) -> (i32, i32) {
-        (
-            STANDALONE_PLOT_SIZE.0,
-            TITLE_HEIGHT + STANDALONE_PLOT_SIZE.1 + LEGEND_LINE_HEIGHT * (self.legend().len() as i32 + 1) + 10,
-        )
+        let legend_height = LEGEND_LINE_HEIGHT * (self.legend().len() as i32 + 1);
+        (STANDALONE_PLOT_SIZE.0, TITLE_HEIGHT + STANDALONE_PLOT_SIZE.1 + legend_height + 10)
     }
 
     /// Returns the lines of the legend. The first line of each entry comes with its curve.
@@ -96,44 +96,23 @@ impl StandaloneChart {
     fn draw<Backend: DrawingBackend>(&self, area: &Area<Backend>, metrics: TextMetrics) -> DrawResult<Backend> {
         let painter = Painter { area, metrics };
         area.fill(&WHITE)?;
-        painter.draw_text(
-            &truncate(&self.chart.title, 70),
-            (16 * SUPERSAMPLING, 20 * SUPERSAMPLING),
-            17.0,
-            TEXT_COLOR,
-            HPos::Left,
-        )?;
-        painter.draw_text(
-            &truncate(&self.subtitle, 110),
-            (16 * SUPERSAMPLING, 42 * SUPERSAMPLING),
-            12.0,
-            MUTED_COLOR,
-            HPos::Left,
-        )?;
-        painter.plot(&self.chart, TITLE_HEIGHT, STANDALONE_PLOT_SIZE, 11)?;
-        let line = |index: usize| {
-            (TITLE_HEIGHT + STANDALONE_PLOT_SIZE.1 + LEGEND_LINE_HEIGHT * index as i32 + LEGEND_LINE_HEIGHT / 2)
-                * SUPERSAMPLING
+        // The positions here are in pixels of the final image.
+        let draw_text = |text: &str, (x, y): (i32, i32), size, color| {
+            painter.draw_text(text, (x * SUPERSAMPLING, y * SUPERSAMPLING), size, color, HPos::Left)
         };
-        let legend = self.legend();
-        for (index, (curve, text)) in legend.iter().enumerate() {
-            curve.iter().try_for_each(|curve| painter.swatch(curve, (30 * SUPERSAMPLING, line(index))))?;
+        draw_text(&truncate(&self.chart.title, 70), (16, 20), 17.0, TEXT_COLOR)?;
+        draw_text(&truncate(&self.subtitle, 110), (16, 42), 12.0, MUTED_COLOR)?;
+        painter.plot(&self.chart, TITLE_HEIGHT, STANDALONE_PLOT_SIZE, 11)?;
+        let mut y = TITLE_HEIGHT + STANDALONE_PLOT_SIZE.1 + LEGEND_LINE_HEIGHT / 2;
+        for (curve, text) in self.legend() {
+            if let Some(curve) = curve {
+                painter.swatch(curve, (30 * SUPERSAMPLING, y * SUPERSAMPLING))?;
+            }
             let color = if curve.is_some() { TEXT_COLOR } else { MUTED_COLOR };
-            painter.draw_text(
-                &truncate(text, LEGEND_LINE_CHARS),
-                (52 * SUPERSAMPLING, line(index)),
-                13.0,
-                color,
-                HPos::Left,
-            )?;
+            draw_text(&truncate(&text, LEGEND_LINE_CHARS), (52, y), 13.0, color)?;
+            y += LEGEND_LINE_HEIGHT;
         }
-        painter.draw_text(
-            &self.chart.symbol_key(),
-            (16 * SUPERSAMPLING, line(legend.len())),
-            11.0,
-            MUTED_COLOR,
-            HPos::Left,
-        )
+        draw_text(&self.chart.symbol_key(), (16, y), 11.0, MUTED_COLOR)
     }
 }
 
@@ -220,11 +199,8 @@ impl<Backend: DrawingBackend> Painter<'_, Backend> {
             for point in curve.points.iter().filter(|point| point.value > 0.0) {
                 let (x, y) = at(point.size, point.value);
                 if point.failed {
-                    self.area.draw(&Cross::new(
-                        (x, y),
-                        6 * SUPERSAMPLING,
-                        BLACK.stroke_width(2 * SUPERSAMPLING as u32),
-                    ))?;
+                    let style = BLACK.stroke_width(2 * SUPERSAMPLING as u32);
+                    self.area.draw(&Cross::new((x, y), 6 * SUPERSAMPLING, style))?;
                 }
                 if let Some((_, path)) =
                     curve.path_switches.iter().take(4).find(|(size, _)| *size == point.size && !curve.is_dashed)
@@ -235,13 +211,8 @@ impl<Backend: DrawingBackend> Painter<'_, Backend> {
                     // the left.
                     let fits = x < (width - 7 * path.len().min(16) as i32) * SUPERSAMPLING;
                     let (side, anchor) = if fits { (1, HPos::Left) } else { (-1, HPos::Right) };
-                    self.draw_text(
-                        &truncate(path, 16),
-                        (x + side * 2 * SUPERSAMPLING, y + side * 14 * SUPERSAMPLING),
-                        11.0,
-                        TEXT_COLOR,
-                        anchor,
-                    )?;
+                    let position = (x + side * 2 * SUPERSAMPLING, y + side * 14 * SUPERSAMPLING);
+                    self.draw_text(&truncate(path, 16), position, 11.0, TEXT_COLOR, anchor)?;
                 }
             }
         }
@@ -252,21 +223,11 @@ impl<Backend: DrawingBackend> Painter<'_, Backend> {
         self.line(curve, &[(x - 13 * SUPERSAMPLING, y), (x + 13 * SUPERSAMPLING, y)], &[(x, y)], 3.5)
     }
 
-    fn line(
-        &self,
-        curve: &ChartCurve,
-        points: &[(i32, i32)],
-        marked: &[(i32, i32)],
-        radius: f64,
-    ) -> DrawResult<Backend> {
+    fn line(&self, curve: &ChartCurve, points: &[Pixel], marked: &[Pixel], radius: f64) -> DrawResult<Backend> {
         let color = color(curve.style);
         if curve.is_dashed && points.len() > 1 {
-            return self.area.draw(&DashedPathElement::new(
-                points.to_vec(),
-                5 * SUPERSAMPLING,
-                3 * SUPERSAMPLING,
-                color.stroke_width(5),
-            ));
+            let (dash, gap) = (5 * SUPERSAMPLING, 3 * SUPERSAMPLING);
+            return self.area.draw(&DashedPathElement::new(points.to_vec(), dash, gap, color.stroke_width(5)));
         }
         self.stroke(points, color.stroke_width(6))?;
         marked.iter().try_for_each(|&point| {
@@ -274,23 +235,13 @@ impl<Backend: DrawingBackend> Painter<'_, Backend> {
         })
     }
 
-    fn stroke(&self, points: &[(i32, i32)], style: ShapeStyle) -> DrawResult<Backend> {
+    fn stroke(&self, points: &[Pixel], style: ShapeStyle) -> DrawResult<Backend> {
         self.area.draw(&PathElement::new(points, style))
     }
 
-    fn draw_text(
-        &self,
-        text: &str,
-        (x, y): (i32, i32),
-        size: f64,
-        color: RGBColor,
-        anchor: HPos,
-    ) -> DrawResult<Backend> {
-        self.area.draw_text(
-            text,
-            &self.font(size, color).pos(Pos::new(anchor, VPos::Center)),
-            (x, y + self.metrics.y_offset),
-        )
+    fn draw_text(&self, text: &str, (x, y): Pixel, size: f64, color: RGBColor, anchor: HPos) -> DrawResult<Backend> {
+        let style = self.font(size, color).pos(Pos::new(anchor, VPos::Center));
+        self.area.draw_text(text, &style, (x, y + self.metrics.y_offset))
     }
 
     fn font(&self, size: f64, color: RGBColor) -> TextStyle<'static> {

@@ -82,12 +82,7 @@ impl ChartCurve {
 
     fn new(label: String, series: &ResultSeries, points: Vec<ChartPoint>) -> Self {
         let paths = series.rows.keys().filter_map(|&size| Some((size, series.path(size, 0)?))).collect_vec();
-        let path_switches = paths
-            .iter()
-            .tuple_windows()
-            .filter(|(before, after)| before.1 != after.1)
-            .map(|(_, after)| after.clone())
-            .collect_vec();
+        let path_switches = paths.iter().dedup_by(|before, after| before.1 == after.1).skip(1).cloned().collect_vec();
         let route = match paths.first() {
             Some(_) if !path_switches.is_empty() => {
                 Some(equal_ranges(&paths).take(4).map(|(sizes, path)| format!("{path} at {sizes}")).join(", "))

@@ -3,16 +3,20 @@
 use ferrybench_analysis::series::ResultSeries;
 use ferrybench_analysis::{Fact, Subject, SubjectPattern};
 use ferrybench_record::stress::StressTest;
-use ferrybench_record::text::format_list;
+use ferrybench_record::text::{format_list, format_nonempty_list};
 use ferrybench_record::{Benchmark, buffer_pair};
 use itertools::Itertools;
 
 use super::{Chart, style};
-use crate::report::{Report, ratio_curves};
+use crate::report::{Input, Report, ratio_curves};
 
-/// The value of `--chart`: a benchmark or one of its metrics, and optionally a buffer pair and a transport.
+/// The value of `--chart`: a benchmark or one of its metrics, and optionally a buffer pair and a transport. It holds
+/// each way to read the words, because `X latency` names either a metric of benchmark X, or pt2pt latency over X.
 #[derive(Clone)]
-pub struct ChartSelection {
+pub struct ChartSelection(Vec<SeriesFilter>);
+
+#[derive(Clone)]
+struct SeriesFilter {
     subject: SubjectPattern,
     buffers: Option<String>,
     transport: Option<String>,
@@ -34,7 +38,9 @@ impl Report<'_> {
             return Err("a hunt for corruption has nothing to draw, and a matrix no curve; write a page (.html)".into());
         }
         let (baseline_matches, all) = (self.baseline_matches(), || self.labeled_series().map(|(_, series)| series));
-        let is_selected = |series: &ResultSeries| selection.is_none_or(|selection| selection.matches(series));
+        let is_selected = |series: &ResultSeries| {
+            selection.is_none_or(|selection| selection.0.iter().any(|filter| filter.matches(series)))
+        };
         let is_in = |series: &ResultSeries, (subject, buffers): (&Subject, Option<&str>)| {
             is_selected(series) && series.subject == subject && buffers.is_none_or(|buffers| buffers == series.buffers)
         };
@@ -69,24 +75,19 @@ impl Report<'_> {
         let facts = [Fact::Gpu, Fact::Cpu, Fact::Program].map(|fact| {
             format_list(shown.iter().flat_map(|series| &series.tables).filter_map(|table| table.fact(fact)), 2)
         });
-        let omitted_note = (!hidden.is_empty()).then(|| {
-            format!(
-                "the chart leaves out {}; --chart picks another",
-                format_list(hidden.iter().map(|series| series.name()), 4)
-            )
-        });
-        let stress_tests = self.inputs.iter().filter(|input| !input.results.stress_tests.is_empty()).map(|input| {
-            let outcome =
-                if input.results.stress_tests.iter().any(StressTest::has_failed) { " that FAILED" } else { "" };
-            format!("{} holds a hunt for corruption{outcome}, which only a page (.html) shows", input.name)
-        });
-        let matrices = self.inputs.iter().filter(|input| !input.results.matrices.is_empty());
-        let matrices = matrices.map(|input| format!("{} holds a matrix, which only a page (.html) shows", input.name));
-        let omitted_note = omitted_note
-            .into_iter()
-            .chain(stress_tests)
-            .chain(matrices)
-            .reduce(|first, second| format!("{first}; {second}"));
+        let hidden = format_nonempty_list(hidden.iter().map(|series| series.name()), 4);
+        let mut omitted =
+            Vec::from_iter(hidden.map(|names| format!("the chart leaves out {names}; --chart picks another")));
+        for Input { name, results, .. } in &self.inputs {
+            let outcome = if results.stress_tests.iter().any(StressTest::has_failed) { " that FAILED" } else { "" };
+            if !results.stress_tests.is_empty() {
+                omitted.push(format!("{name} holds a hunt for corruption{outcome}, which only a page (.html) shows"));
+            }
+            if !results.matrices.is_empty() {
+                omitted.push(format!("{name} holds a matrix, which only a page (.html) shows"));
+            }
+        }
+        let omitted_note = (!omitted.is_empty()).then(|| omitted.join("; "));
         let chart = Chart::new(chosen.0, buffers, self.baseline.is_some(), curves);
         Ok(StandaloneChart { chart, subtitle: facts.iter().filter(|fact| !fact.is_empty()).join(" · "), omitted_note })
     }
@@ -95,19 +96,23 @@ impl Report<'_> {
 impl ChartSelection {
     /// Parses a selection such as `bw`, `bw D H`, `latency auto` or `allreduce busbw op=sum`.
     pub fn parse(text: &str) -> Result<Self, String> {
-        let mut words =
-            text.split(|c: char| c.is_whitespace() || c == ',').filter(|word| !word.is_empty()).collect_vec();
-        let wrong = || {
-            "expected a benchmark, and perhaps buffers or a transport, as in \"bw D H\" or \"latency auto\"".to_owned()
-        };
-        let subject = SubjectPattern::extract(&mut words).ok_or_else(wrong)?;
+        let words = text.split(|c: char| c.is_whitespace() || c == ',').filter(|word| !word.is_empty());
+        let pt2pt_first = words.clone().sorted_by_key(|word| word.parse::<Benchmark>().is_err());
+        let filters =
+            [words.collect(), pt2pt_first.collect()].into_iter().filter_map(SeriesFilter::parse).collect_vec();
+        let expected = "expected a benchmark, and perhaps buffers or a transport, as in \"bw D H\" or \"latency auto\"";
+        if filters.is_empty() { Err(expected.into()) } else { Ok(Self(filters)) }
+    }
+}
+
+impl SeriesFilter {
+    fn parse(mut words: Vec<&str>) -> Option<Self> {
+        let subject = SubjectPattern::extract(&mut words)?;
         let places = words.extract_if(.., |word| buffer_pair::is_buffer_word(word)).join(" ");
-        let buffers = (!places.is_empty()).then(|| buffer_pair::parse_pair(&places).ok_or_else(wrong)).transpose()?;
-        let transport = words.into_iter().at_most_one().map_err(|_| wrong())?.map(str::to_lowercase);
-        if transport.as_ref().is_some_and(|word| word.parse::<Benchmark>().is_ok()) {
-            return Err(wrong());
-        }
-        Ok(Self { subject, buffers, transport })
+        let buffers = if places.is_empty() { None } else { Some(buffer_pair::parse_pair(&places)?) };
+        let transport = words.into_iter().at_most_one().ok()?.map(str::to_lowercase);
+        let names_two_benchmarks = transport.as_ref().is_some_and(|word| word.parse::<Benchmark>().is_ok());
+        (!names_two_benchmarks).then_some(Self { subject, buffers, transport })
     }
 
     fn matches(&self, series: &ResultSeries) -> bool {

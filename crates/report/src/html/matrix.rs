@@ -62,13 +62,11 @@ impl MatrixView {
             (false, true) => OverallVerdict::Pass,
             (false, false) => OverallVerdict::Inconclusive,
         };
+        let not_a_result = matrix.notes.not_a_result();
         Self {
             title: sanitize(&format!("{input}: every pair of {} ranks, {}", matrix.ranks.len(), matrix.buffers)),
             verdict: (format!("{input}: {}.", matrix::conclusion(matrix)), verdict),
-            not_a_result_line: matrix
-                .notes
-                .not_a_result()
-                .map(|why| sanitize(&format!("{input}: NOT A RESULT: {why}"))),
+            not_a_result_line: not_a_result.map(|why| sanitize(&format!("{input}: NOT A RESULT: {why}"))),
             findings: matrix::findings(matrix),
             maps: matrix.benchmarks().map(|subject| HeatMap::new(matrix, subject)).into(),
             baselines: matrix::baseline_table(matrix),
@@ -87,11 +85,11 @@ impl HeatMap {
             let value = values.map_or(1.0, |values| values.value(benchmark, direction));
             let slow = values.is_some_and(|values| matrix.is_slow(values, benchmark, value));
             let cost = if benchmark.is_latency() { value } else { value.recip() };
-            let (found, tile) = (
-                Some(WorstPair { failed: values.is_none(), slow, cost, value, ranks }),
-                &mut worst[ranks[0] / span][ranks[1] / span],
-            );
-            *tile = if found > *tile { found } else { *tile };
+            let found = Some(WorstPair { failed: values.is_none(), slow, cost, value, ranks });
+            let tile = &mut worst[ranks[0] / span][ranks[1] / span];
+            if found > *tile {
+                *tile = found;
+            }
         }
         let costs =
             worst.iter().flatten().flatten().filter(|worst| !worst.failed && !worst.slow).map(|worst| worst.cost);
@@ -119,10 +117,8 @@ impl HeatMap {
 impl WorstPair {
     /// Builds the tile for this pair. `darkness` ranges from 0 (fastest) to 1 (slowest).
     fn tile(self, benchmark: Benchmark, darkness: f64, is_dense: bool) -> Tile {
-        let (number, found) = (
-            if is_dense { String::new() } else { matrix::format_grid_value(benchmark, self.value) },
-            benchmark.pair_metric().format(self.value),
-        );
+        let number = if is_dense { String::new() } else { matrix::format_grid_value(benchmark, self.value) };
+        let found = benchmark.pair_metric().format(self.value);
         let (class, text, found) = match (self.failed, self.slow) {
             (true, _) => ("failed", "×".into(), "failed".into()),
             (false, true) => ("slow", number + "*", found + ", slow"),

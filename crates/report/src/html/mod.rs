@@ -11,7 +11,7 @@ use ferrybench_analysis::compare::{Comparison, OverallVerdict};
 use ferrybench_analysis::explain::{CurveFinding, CurveVerdict, Explanation};
 use ferrybench_analysis::series::ResultSeries;
 use ferrybench_analysis::{Fact, ResultTable, RunProblems, Subject};
-use ferrybench_record::text::{self, count_noun, format_list};
+use ferrybench_record::text::{self, format_list};
 use itertools::Itertools;
 use strum::IntoEnumIterator;
 
@@ -19,6 +19,7 @@ use self::matrix::MatrixView;
 use self::stress::StressView;
 use crate::chart::{Chart, ChartCurve, style};
 use crate::report::{BaselineMatch, Input, MAX_CURVES, Report, ratio_curves};
+use crate::tables::expectations::checks_table;
 use crate::tables::{MpiEfficiency, summary};
 use crate::text_table::{Cell, TextTable};
 
@@ -67,52 +68,41 @@ impl Report<'_> {
         for (subject, charted) in &charted.chunk_by(|&(subject, _)| subject) {
             sections.push((subject, charted.map(|each| self.chart_views(each, &matches)).flatten_ok().try_collect()?));
         }
-        let compare = |input: &Input| {
-            Some((
-                input.name.clone(),
-                Comparison::new(Some(self.baseline.as_ref()?.results), input.results, self.threshold, false),
-            ))
-        };
-        let (headlines, tables) = (summary::headline_table(&labeled), || self.inputs.iter().flat_map(Input::tables));
-        let facts = [Fact::Gpu, Fact::Host].map(|fact| format_list(tables().filter_map(|table| table.fact(fact)), 2));
-        let skips = self.inputs.iter().flat_map(|input| summary::skip_tables(input.results));
-        let problems = RunProblems::find(
-            self.inputs.iter().map(|input| input.results),
-            self.inputs.iter().flat_map(|input| &input.series),
-        );
-        let comparisons = self.inputs.iter().filter_map(compare).collect_vec();
-        let expectations = crate::tables::expectations::checks_table(&self.expectations);
-        let stress_tests = self.inputs.iter().flat_map(|input| {
-            input.results.stress_tests.iter().map(|stress_test| StressView::new(stress_test, &input.name))
-        });
-        let stress_tests = stress_tests.collect_vec();
-        let matrices = self
-            .inputs
-            .iter()
-            .flat_map(|input| input.results.matrices.iter().map(|matrix| MatrixView::new(matrix, &input.name)));
-        let matrices = matrices.collect_vec();
-        let verdicts = stress_tests
-            .iter()
-            .map(|stress_test| &stress_test.verdict)
-            .chain(matrices.iter().map(|matrix| &matrix.verdict));
-        let of_rows = (!labeled.is_empty()).then(|| validation_summary(tables()));
-        let explanations: Vec<_> = self
-            .inputs
-            .iter()
-            .map(|input| Explanation::analyze_all(input.results))
-            .flatten_ok()
-            .try_collect()
-            .map_err(io::Error::other)?;
+        let (mut comparisons, mut explanations) = (Vec::new(), Vec::new());
+        let (mut stress_tests, mut matrices) = (Vec::new(), Vec::new());
+        for Input { name, results, .. } in &self.inputs {
+            if let Some(baseline) = &self.baseline {
+                let comparison = Comparison::new(Some(baseline.results), results, self.threshold, false);
+                comparisons.push((name.clone(), comparison));
+            }
+            explanations.extend(Explanation::analyze_all(results).map_err(io::Error::other)?);
+            stress_tests.extend(results.stress_tests.iter().map(|stress_test| StressView::new(stress_test, name)));
+            matrices.extend(results.matrices.iter().map(|matrix| MatrixView::new(matrix, name)));
+        }
+        let (results, tables) =
+            (self.inputs.iter().map(|input| input.results), || self.inputs.iter().flat_map(Input::tables));
+        let run_problems = RunProblems::find(results.clone(), self.inputs.iter().flat_map(|input| &input.series));
+
+        let others = stress_tests.iter().map(|view| &view.verdict).chain(matrices.iter().map(|view| &view.verdict));
+        let levels = others.clone().map(|(_, level)| *level).collect_vec();
+        let overall = verdict::overall_verdict(self, &run_problems, &comparisons, &levels);
+        let of_rows = (!labeled.is_empty()).then(|| verdict::validation_summary(tables()));
+
+        let RunProblems { invalid: mut problems, missing, truncated, outliers } = run_problems;
+        for runs in [missing, truncated, outliers] {
+            problems.extend(runs.into_iter().take(MAX_LISTED_RUNS));
+        }
+        problems.extend(stress_tests.iter().flat_map(|view| view.not_a_result_lines.clone()).unique());
+        problems.extend(matrices.iter().filter_map(|view| view.not_a_result_line.clone()));
+
         let shares = explanations
             .iter()
-            .filter_map(|curve| Some([curve.name.clone(), curve.line_rate_reached.clone()?, curve.origin.clone()]));
+            .filter_map(|curve| Some([&curve.name, curve.line_rate_reached.as_ref()?, &curve.origin]));
         let shares = TextTable::new("Share of the link's ceiling", ["result", "reached", "from"], shares).nonempty();
-        let overall = verdict::overall_verdict(
-            self,
-            &problems,
-            &comparisons,
-            &verdicts.clone().map(|(_, verdict)| *verdict).collect_vec(),
-        );
+        let summary_tables = [summary::headline_table(&labeled), checks_table(&self.expectations), shares];
+        let machine_tables = self.inputs.iter().chain(&self.baseline).filter_map(Input::machine_table);
+        let anomalous = explanations.iter().filter(|curve| curve.verdict == CurveVerdict::Anomalous);
+        let facts = [Fact::Gpu, Fact::Host].map(|fact| format_list(tables().filter_map(|table| table.fact(fact)), 2));
         let page = Page {
             subject: match facts {
                 [gpu, host] if !gpu.is_empty() => format!("{gpu} on {host}"),
@@ -120,32 +110,16 @@ impl Report<'_> {
                 _ => format_list(self.inputs.iter().map(|input| &input.name), 3),
             },
             version: env!("CARGO_PKG_VERSION"),
-            verdicts: [overall].into_iter().chain(of_rows).chain(verdicts.cloned()).collect(),
-            problems: problems
-                .invalid
-                .into_iter()
-                .chain(
-                    [problems.missing, problems.truncated, problems.outliers]
-                        .into_iter()
-                        .flat_map(|runs| runs.into_iter().take(MAX_LISTED_RUNS)),
-                )
-                .chain(stress_tests.iter().flat_map(|stress_test| stress_test.not_a_result_lines.clone()).unique())
-                .chain(matrices.iter().filter_map(|matrix| matrix.not_a_result_line.clone()))
-                .collect(),
+            verdicts: [overall].into_iter().chain(of_rows).chain(others.cloned()).collect(),
+            problems,
             stress_tests,
             matrices,
-            explained: explanations
-                .iter()
-                .filter(|curve| curve.verdict == CurveVerdict::Anomalous)
-                .take(MAX_CURVES)
-                .collect(),
+            explained: anomalous.take(MAX_CURVES).collect(),
             mpi_efficiency: self.inputs.iter().map(|input| MpiEfficiency::new(&input.series)).collect(),
-            summary_tables: headlines.iter().chain(&expectations).chain(&shares).collect(),
+            summary_tables: summary_tables.iter().flatten().collect(),
             comparisons,
             sections,
-            detail_tables: skips
-                .chain(self.inputs.iter().chain(&self.baseline).filter_map(Input::machine_table))
-                .collect(),
+            detail_tables: results.flat_map(summary::skip_tables).chain(machine_tables).collect(),
             notes: self.inputs.iter().chain(&self.baseline).flat_map(|input| &input.results.notes).collect(),
         };
         writeln!(out, "{page}")
@@ -169,21 +143,13 @@ impl Report<'_> {
             } else {
                 curves.iter().map(|curve| &curve.label).collect()
             };
-            let style = |label: &String| {
-                order
-                    .iter()
-                    .position(|other| *other == label)
-                    .filter(|_| curves.iter().any(|curve| curve.label == *label))
-            };
+            let is_drawn = |label: &String| curves.iter().any(|curve| curve.label == *label);
+            let style = |label: &String| order.iter().position(|other| *other == label).filter(|_| is_drawn(label));
             let styled = |curve: &ChartCurve| Some(ChartCurve { style: style(&curve.label)?, ..curve.clone() });
-            let bases =
-                matches.iter().filter(|pair| wanted(pair.new)).filter_map(|BaselineMatch { label, base, .. }| {
-                    Some(ChartCurve {
-                        style: style(label)?,
-                        is_dashed: true,
-                        ..ChartCurve::from_series(format!("baseline {}", base.variant()), base)
-                    })
-                });
+            let bases = matches.iter().filter(|pair| wanted(pair.new)).filter_map(|pair| {
+                let curve = ChartCurve::from_series(format!("baseline {}", pair.base.variant()), pair.base);
+                Some(ChartCurve { style: style(&pair.label)?, is_dashed: true, ..curve })
+            });
             let shown =
                 self.labeled_series().filter(|(label, series)| wanted(series) && style(label).is_some()).collect_vec();
             let raw_copies = self.raw_copy_curves(&shown.iter().map(|&(_, series)| series).collect_vec());
@@ -218,7 +184,7 @@ impl Input<'_> {
             };
             (!values.is_empty()).then(|| [fact.label(), values])
         });
-        TextTable::new(&format!("Machine and settings of {}", self.name), ["what", "value"], rows).nonempty()
+        TextTable::new(format!("Machine and settings of {}", self.name), ["what", "value"], rows).nonempty()
     }
 }
 
@@ -239,34 +205,7 @@ impl ChartView {
             TextTable::new(title, ["size"].into_iter().chain(chart.curves.iter().map(|curve| &*curve.label)), rows);
         let legend =
             chart.curves.iter().map(|curve| Ok::<_, io::Error>((curve.swatch()?, curve.clone()))).try_collect()?;
-        Ok(Self {
-            title: chart.title.clone(),
-            svg: chart.render_svg()?,
-            legend,
-            key: chart.symbol_key(),
-            numbers,
-            remarks,
-        })
-    }
-}
-
-/// Returns a sentence on how many rows passed validation, with its verdict.
-fn validation_summary<'a>(tables: impl Iterator<Item = &'a ResultTable>) -> (String, OverallVerdict) {
-    let tally = tables.flat_map(|table| &table.points).counts_by(|point| point.passed);
-    let [failed, passed, unchecked] =
-        [Some(false), Some(true), None].map(|verdict| tally.get(&verdict).copied().unwrap_or(0));
-    let rows = count_noun(failed + passed + unchecked, "row");
-    match (failed, passed, unchecked) {
-        (1.., ..) => (format!("Verification FAILED: wrong data arrived in {failed} of {rows}."), OverallVerdict::Fail),
-        (0, 1.., 0) => {
-            (format!("Verified: the data was checked in each of {rows}, and none was wrong."), OverallVerdict::Pass)
-        }
-        (0, 0, _) => {
-            (format!("Not verified: the data was not checked in any of {rows}."), OverallVerdict::Inconclusive)
-        }
-        _ => (
-            format!("Partly verified: the data was right in {passed} of {rows}, and not checked in the rest."),
-            OverallVerdict::Inconclusive,
-        ),
+        let (svg, key) = (chart.render_svg()?, chart.symbol_key());
+        Ok(Self { title: chart.title.clone(), svg, legend, key, numbers, remarks })
     }
 }

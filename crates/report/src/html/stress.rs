@@ -32,21 +32,18 @@ impl StressView {
             (false, false) => ("The hunt found no wrong data.", Pass),
             (false, true) => ("The checks work.", Pass),
         };
-        let facts = [("started", &stress_test.started)]
-            .into_iter()
-            .chain(stress_test.options.iter().map(|(name, value)| (&**name, value)));
-        let options =
-            TextTable::new("Options", ["what", "value"], facts.map(|(name, value)| [sanitize(name), sanitize(value)]));
+        let options = stress_test.options.iter().map(|(name, value)| [sanitize(name), sanitize(value)]);
+        let started = ["started".into(), sanitize(&stress_test.started)];
+        let options = TextTable::new("Options", ["what", "value"], [started].into_iter().chain(options));
+        let not_a_result_lines =
+            stress::not_a_result_lines(stress_test).into_iter().map(|line| format!("{input}: {line}"));
         Self {
             title: format!("{input}: {}", stress::title(stress_test)),
             verdict: (format!("{input}: {sentence} {}", stress::conclusion(stress_test)), verdict),
-            not_a_result_lines: stress::not_a_result_lines(stress_test)
-                .iter()
-                .map(|line| format!("{input}: {line}"))
-                .collect(),
+            not_a_result_lines: not_a_result_lines.collect(),
             grid: stress::outcome_table(stress_test),
             finding_groups: stress_findings::finding_groups(stress_test),
-            details: stress::detail_tables(stress_test).into_iter().chain(options.nonempty()).collect(),
+            details: stress::detail_tables(stress_test).into_iter().chain([options]).collect(),
         }
     }
 }

@@ -1,8 +1,8 @@
-//! Works out the overall verdict at the top of the HTML report.
+//! Works out the verdicts at the top of the HTML report.
 
-use ferrybench_analysis::RunProblems;
 use ferrybench_analysis::compare::Comparison;
 use ferrybench_analysis::compare::OverallVerdict::{self, Fail, Inconclusive, Pass};
+use ferrybench_analysis::{ResultTable, RunProblems};
 use ferrybench_record::text::count_noun;
 use itertools::Itertools;
 
@@ -16,7 +16,6 @@ pub(super) fn overall_verdict(
     others: &[OverallVerdict],
 ) -> (String, OverallVerdict) {
     let series = || report.inputs.iter().flat_map(|input| &input.series);
-
     let (lines, missed) = (report.expectations.len(), report.expectations.iter().filter(|check| !check.met).count());
     let misses = format!("{missed} of {} missed", count_noun(lines, "expectation"));
     let compared =
@@ -55,5 +54,22 @@ pub(super) fn css_class(overall: OverallVerdict) -> &'static str {
         Fail => "bad",
         Inconclusive => "unsure",
         Pass => "good",
+    }
+}
+
+/// Returns a sentence on how many rows passed validation, with its verdict.
+pub(super) fn validation_summary<'a>(tables: impl Iterator<Item = &'a ResultTable>) -> (String, OverallVerdict) {
+    let tally = tables.flat_map(|table| &table.points).counts_by(|point| point.passed);
+    let [failed, passed, unchecked] =
+        [Some(false), Some(true), None].map(|verdict| tally.get(&verdict).copied().unwrap_or(0));
+    let rows = count_noun(failed + passed + unchecked, "row");
+    match (failed, passed, unchecked) {
+        (1.., ..) => (format!("Verification FAILED: wrong data arrived in {failed} of {rows}."), Fail),
+        (0, 1.., 0) => (format!("Verified: the data was checked in each of {rows}, and none was wrong."), Pass),
+        (0, 0, _) => (format!("Not verified: the data was not checked in any of {rows}."), Inconclusive),
+        _ => (
+            format!("Partly verified: the data was right in {passed} of {rows}, and not checked in the rest."),
+            Inconclusive,
+        ),
     }
 }

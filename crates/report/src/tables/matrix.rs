@@ -3,10 +3,10 @@
 use std::io::{self, Write};
 
 use ferrybench_record::labels::mpi_lines;
-use ferrybench_record::matrix::{Matrix, MatrixCell, PairValues, PairVerdict};
+use ferrybench_record::matrix::{Matrix, MatrixCell, PairVerdict};
 use ferrybench_record::text::{comment_line, count_noun, sanitize, truncate};
-use ferrybench_record::{Benchmark, text};
-use itertools::Itertools;
+use ferrybench_record::{Benchmark, Metric, text};
+use itertools::{Itertools, chain};
 
 use super::osu_table::rank_lines;
 use crate::text_table::{Cell, TextTable};
@@ -22,11 +22,8 @@ pub fn write_text(matrix: &Matrix, out: &mut dyn Write) -> io::Result<()> {
     let lines =
         [format!("ferrybench Matrix v{}", matrix.version)].into_iter().chain(disclaimer).chain(header_lines(matrix));
     lines.map(|line| comment_line(&line)).try_for_each(|line| writeln!(out, "{line}"))?;
-    let grids = matrix
-        .benchmarks()
-        .into_iter()
-        .filter(|_| matrix.ranks.len() <= MAX_GRID_RANKS)
-        .map(|subject| grid_table(matrix, subject));
+    let fits = matrix.ranks.len() <= MAX_GRID_RANKS;
+    let grids = matrix.benchmarks().into_iter().filter(|_| fits).map(|subject| grid_table(matrix, subject));
     grids.chain(baseline_table(matrix)).try_for_each(|table| write!(out, "\n{table}"))?;
     writeln!(out)?;
     findings(matrix).iter().chain([&conclusion(matrix)]).try_for_each(|line| writeln!(out, "{line}"))
@@ -43,12 +40,8 @@ pub(crate) fn header_lines(matrix: &Matrix) -> Vec<String> {
         matrix.window
     );
     let remarks = matrix.notes.remarks().map(ToString::to_string);
-    [method]
-        .into_iter()
-        .chain(rank_lines(&matrix.ranks))
-        .chain(matrix.mpi.iter().flat_map(mpi_lines))
-        .chain(remarks)
-        .collect()
+    let mpi = matrix.mpi.iter().flat_map(mpi_lines);
+    [method].into_iter().chain(rank_lines(&matrix.ranks)).chain(mpi).chain(remarks).collect()
 }
 
 /// Returns one sentence for each slow or failed rank or link, with the most serious first.
@@ -71,19 +64,14 @@ pub fn findings(matrix: &Matrix) -> Vec<String> {
         format!("SLOW RANK: rank {rank} is slow with {} of {partners}{example}", slow.slow_with)
     });
     let links = with(PairVerdict::Slow).filter(|cell| !matrix.has_slow_rank(cell));
-    let mut all = with(PairVerdict::WrongData)
-        .map(|cell| describe("WRONG DATA", cell))
-        .chain(lost)
-        .chain(ranks)
-        .chain(failed.map(|cell| describe("FAILED LINK", cell)))
-        .chain(
-            links
-                .map(|cell| format!("SLOW LINK: {}: {}", pair_label(matrix, cell), describe_slow_values(matrix, cell))),
-        );
+    let links =
+        links.map(|cell| format!("SLOW LINK: {}: {}", pair_label(matrix, cell), describe_slow_values(matrix, cell)));
+    let wrong_data = with(PairVerdict::WrongData).map(|cell| describe("WRONG DATA", cell));
+    let mut all = chain!(wrong_data, lost, ranks, failed.map(|cell| describe("FAILED LINK", cell)), links);
     let mut shown = all.by_ref().take(MAX_FINDINGS).map(|finding| text::sanitize_untruncated(&finding)).collect_vec();
-    shown.extend(
-        Some(all.count()).filter(|&more| more > 0).map(|more| format!("And {more} more, which the record holds.")),
-    );
+    if let more @ 1.. = all.count() {
+        shown.push(format!("And {more} more, which the record holds."));
+    }
     shown
 }
 
@@ -106,27 +94,16 @@ pub(crate) fn conclusion(matrix: &Matrix) -> String {
 
 pub(crate) fn baseline_table(matrix: &Matrix) -> Option<TextTable> {
     let rows = matrix.baselines.iter().take(MAX_FINDINGS).map(|baseline| {
-        let (latency, bw) = (
-            Benchmark::Latency.pair_metric().format(baseline.latency_us),
-            Benchmark::Bw.pair_metric().format(baseline.bw_mb_s),
-        );
-        let of_kind = matrix
-            .cells
-            .iter()
-            .filter_map(|cell| cell.values.as_ref())
-            .filter(|values| values.pair_class == baseline.pair_class);
+        let (latency, bw) = (Metric::LATENCY.format(baseline.latency_us), Metric::BANDWIDTH.format(baseline.bw_mb_s));
+        let measured = matrix.cells.iter().filter_map(|cell| cell.values.as_ref());
+        let of_kind = measured.filter(|values| values.pair_class == baseline.pair_class);
         let paths = of_kind.counts_by(|values| &values.paths).into_iter().sorted().collect_vec();
         let named = paths.iter().map(|(names, pairs)| {
             let names = names.iter().dedup().join(" and ");
             if paths.len() > 1 { format!("{names} ({pairs})") } else { names }
         });
-        [
-            sanitize(&baseline.pair_class),
-            baseline.pairs.to_string(),
-            latency,
-            bw,
-            sanitize(&named.collect_vec().join(", ")),
-        ]
+        let paths = sanitize(&named.collect_vec().join(", "));
+        [sanitize(&baseline.pair_class), baseline.pairs.to_string(), latency, bw, paths]
     });
     TextTable::new("What is usual", ["kind of pair", "pairs", "latency", "bandwidth", "paths"], rows).nonempty()
 }
@@ -166,11 +143,8 @@ fn grid_table(matrix: &Matrix, (benchmark, size): (Benchmark, usize)) -> TextTab
 /// Returns a rank with its location, such as `3 (node7, GPU 1)`.
 fn rank_label(matrix: &Matrix, number: usize) -> String {
     let rank = &matrix.ranks[number];
-    format!(
-        "{number} ({}{})",
-        truncate(&rank.host, text::MAX_TEXT_CHARS),
-        rank.gpu.as_ref().map(|gpu| format!(", GPU {}", gpu.index)).unwrap_or_default()
-    )
+    let gpu = rank.gpu.as_ref().map(|gpu| format!(", GPU {}", gpu.index)).unwrap_or_default();
+    format!("{number} ({}{gpu})", truncate(&rank.host, text::MAX_TEXT_CHARS))
 }
 
 fn pair_label(matrix: &Matrix, cell: &MatrixCell) -> String {
@@ -183,26 +157,15 @@ fn describe_slow_values(matrix: &Matrix, cell: &MatrixCell) -> String {
     else {
         return String::new();
     };
-    let PairValues { paths, .. } = values;
-    let each = [
-        (Benchmark::Latency, 0, baseline.latency_us),
-        (Benchmark::Bw, 0, baseline.bw_mb_s),
-        (Benchmark::Bw, 1, baseline.bw_mb_s),
-    ];
-    let slow = each
-        .into_iter()
-        .filter(|&(benchmark, direction, _)| matrix.is_slow(values, benchmark, values.value(benchmark, direction)));
-    slow.map(|(benchmark, direction, baseline)| {
-        let (found, baseline, path) = (
-            benchmark.pair_metric().format(values.value(benchmark, direction)),
-            benchmark.pair_metric().format(baseline),
-            &paths[usize::from(!benchmark.is_latency())],
-        );
-        format!(
-            "{found} from {} to {} over {path}, where {baseline} is usual",
-            cell.ranks[direction],
-            cell.ranks[1 - direction]
-        )
-    })
-    .join("; ")
+    let mut slow = Vec::new();
+    for (benchmark, direction) in [(Benchmark::Latency, 0), (Benchmark::Bw, 0), (Benchmark::Bw, 1)] {
+        let (value, index) = (values.value(benchmark, direction), usize::from(!benchmark.is_latency()));
+        if matrix.is_slow(values, benchmark, value) {
+            let typical = [baseline.latency_us, baseline.bw_mb_s][index];
+            let [found, typical] = [value, typical].map(|value| benchmark.pair_metric().format(value));
+            let (from, to, path) = (cell.ranks[direction], cell.ranks[1 - direction], &values.paths[index]);
+            slow.push(format!("{found} from {from} to {to} over {path}, where {typical} is usual"));
+        }
+    }
+    slow.join("; ")
 }

@@ -48,10 +48,8 @@ impl MpiEfficiency {
                 other.subject_and_buffers() == mpi.subject_and_buffers()
                     && MATCHING_FACTS.iter().all(|&fact| other.fact(fact) == mpi.fact(fact))
             };
-            MpiVsNative {
-                mpi,
-                native: native.iter().copied().filter(is_alike).filter(|series| !series.failed()).collect(),
-            }
+            let native = native.iter().copied().filter(is_alike).filter(|series| !series.failed()).collect();
+            MpiVsNative { mpi, native }
         });
         let comparisons = comparisons.filter(|comparison| !comparison.efficiencies().is_empty()).collect_vec();
         let headings = ["buffers", "benchmark", "sizes", "MPI gets", "at worst"];
@@ -64,11 +62,8 @@ impl MpiEfficiency {
 
 impl<'a> MpiVsNative<'a> {
     fn best_native(&self, size: usize, wanted: impl Fn(&ResultSeries) -> bool) -> Option<(f64, &'a ResultSeries<'a>)> {
-        let values = self
-            .native
-            .iter()
-            .filter(|series| wanted(series))
-            .filter_map(|&series| Some((series.median(size)?, series)));
+        let candidates = self.native.iter().filter(|series| wanted(series));
+        let values = candidates.filter_map(|&series| Some((series.median(size)?, series)));
         let sign = self.mpi.subject.metric.cost_sign();
         values.min_by(|a, b| (sign * a.0).total_cmp(&(sign * b.0)))
     }
@@ -92,13 +87,8 @@ impl<'a> MpiVsNative<'a> {
                 let best = self.best_native(entry.size, |series| series.fact(fact) == Some(value));
                 best.map_or("-".into(), |(value, _)| subject.metric.format(value))
             });
-            let own = [
-                text::format_size(entry.size),
-                subject.metric.format(entry.mpi),
-                subject.metric.format(entry.best.0),
-                entry.path(),
-                percent(entry.efficiency),
-            ];
+            let [mpi, best] = [entry.mpi, entry.best.0].map(|value| subject.metric.format(value));
+            let own = [text::format_size(entry.size), mpi, best, entry.path(), percent(entry.efficiency)];
             own.into_iter().chain(beside).collect_vec()
         });
         let headings =
@@ -115,15 +105,9 @@ impl<'a> MpiVsNative<'a> {
             *efficiencies.iter().min_by(|a, b| a.efficiency.total_cmp(&b.efficiency)).expect("a size")
         };
         let row = |sizes, efficiency, entry: SizeEfficiency| {
-            let (size, mpi, best) =
-                (text::format_size(entry.size), subject.metric.format(entry.mpi), subject.metric.format(entry.best.0));
-            [
-                buffers.into(),
-                subject.to_string(),
-                sizes,
-                efficiency,
-                format!("{mpi} at {size}, where {} has {best}", entry.path()),
-            ]
+            let [mpi, best] = [entry.mpi, entry.best.0].map(|value| subject.metric.format(value));
+            let at_worst = format!("{mpi} at {}, where {} has {best}", text::format_size(entry.size), entry.path());
+            [buffers.into(), subject.to_string(), sizes, efficiency, at_worst]
         };
         let lowest = worst(&efficiencies);
         if lowest.efficiency >= GOOD_EFFICIENCY {

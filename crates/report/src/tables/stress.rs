@@ -6,7 +6,7 @@ use ferrybench_record::labels::UNTESTED_PATH_LABEL;
 use ferrybench_record::stress::{CellOutcome, StressCell, StressTest, TrialCounts};
 use ferrybench_record::text::{self, count_noun, format_list, format_thousands, sanitize, strip_reason_prefix};
 use ferrybench_record::{NoteCode, NoteLevel};
-use itertools::Itertools;
+use itertools::{Itertools, chain};
 
 use crate::text_table::{Cell, TextTable, merge_rows};
 
@@ -16,9 +16,7 @@ const UNDETECTED_FAULT_NOTE: &str =
 /// Writes the stress test for a terminal. The details come first, so that the conclusion stays on the screen.
 pub fn write_text(stress: &StressTest, out: &mut dyn Write) -> io::Result<()> {
     writeln!(out, "# ferrybench {}", title(stress))?;
-    not_a_result_lines(stress)
-        .iter()
-        .try_for_each(|line| writeln!(out, "{}", ferrybench_record::text::comment_line(line)))?;
+    not_a_result_lines(stress).iter().try_for_each(|line| writeln!(out, "{}", text::comment_line(line)))?;
     detail_tables(stress).into_iter().chain([outcome_table(stress)]).try_for_each(|table| write!(out, "\n{table}"))?;
     super::stress_findings::finding_groups(stress).iter().try_for_each(|group| write!(out, "\n{group}"))?;
     writeln!(out, "\n{}", conclusion(stress))
@@ -94,10 +92,7 @@ fn outcome_cell(stress: &StressTest, cell: &StressCell) -> Cell {
 /// Returns the tables of skipped cells, of the amount of validated data, and of aborted cells.
 pub(crate) fn detail_tables(stress: &StressTest) -> Vec<TextTable> {
     let checked = coverage_table(stress).filter(|_| !stress.self_test);
-    [reason_table(stress, "Skipped", true), checked, reason_table(stress, "Broke", false)]
-        .into_iter()
-        .flatten()
-        .collect()
+    chain!(reason_table(stress, "Skipped", true), checked, reason_table(stress, "Broke", false)).collect()
 }
 
 /// Returns a table of the reasons of the skipped cells or, if `skipped` is false, of all other cells that have one.
@@ -115,18 +110,10 @@ fn reason_table(stress: &StressTest, title: &str, skipped: bool) -> Option<TextT
 fn coverage_table(stress: &StressTest) -> Option<TextTable> {
     let ran = || stress.cells.iter().filter(|cell| cell.counts.trial_count() > 0);
     let rows = ran().map(|cell| {
-        let paths = cell
-            .path_ranges
-            .iter()
-            .map(|band| sanitize(&band.path.transport) + if band.path.tested_on_hardware { "" } else { "*" });
-        let TrialCounts { messages_checked: messages, bytes_checked: bytes, .. } = cell.counts;
-        [
-            stress.cell_name(cell),
-            format_list(paths, 4),
-            format_thousands(cell.counts.trial_count()),
-            format_thousands(messages),
-            text::format_bytes(bytes),
-        ]
+        let paths = cell.path_ranges.iter().map(|range| &range.path);
+        let paths = paths.map(|path| sanitize(&path.transport) + if path.tested_on_hardware { "" } else { "*" });
+        let [trials, messages] = [cell.counts.trial_count(), cell.counts.messages_checked].map(format_thousands);
+        [stress.cell_name(cell), format_list(paths, 4), trials, messages, text::format_bytes(cell.counts.bytes_checked)]
     });
     let mut table = TextTable::new("Checked", ["cell", "paths", "trials", "messages", "data"], rows).nonempty()?;
     let is_untested = ran().flat_map(|cell| &cell.path_ranges).any(|band| !band.path.tested_on_hardware);

@@ -50,11 +50,9 @@ fn finding_group(stress: &StressTest, alike: &[(&StressCell, &CorruptionFinding)
         (_, 0) => Some(format!("not again in {repeats} repeats of its trial, so it is not narrowed")),
         _ => Some(format!("again in {failed} of {repeats} repeats of its trial{incomplete_note}")),
     };
+    let mut cells = alike.iter().take(MAX_NAMED_CELLS).map(|(cell, _)| stress.cell_name(cell)).chain(others);
     let lines = [
-        (
-            "in",
-            Some(alike.iter().take(MAX_NAMED_CELLS).map(|(cell, _)| stress.cell_name(cell)).chain(others).join("; ")),
-        ),
+        ("in", Some(cells.join("; "))),
         ("smallest", Some(format!("{} B", format_thousands(finding.smallest_size as u64)))),
         ("seen", rate),
         ("example", Some(mismatch.to_string())),

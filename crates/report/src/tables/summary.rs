@@ -4,7 +4,7 @@ use ferrybench_analysis::series::ResultSeries;
 use ferrybench_analysis::{ResultSet, series};
 use ferrybench_record::text::{self, strip_reason_prefix};
 use ferrybench_record::{Better, NoteCode};
-use itertools::Itertools;
+use itertools::{Itertools, chain};
 
 use super::mpi_efficiency::MpiEfficiency;
 use crate::text_table::{Cell, TextTable, merge_rows};
@@ -45,19 +45,13 @@ pub(crate) fn headline_table(labeled: &[(String, &ResultSeries)]) -> Option<Text
     let columns = columns.collect_vec();
     let key = |(label, series): &(String, &ResultSeries)| (series.buffers.to_owned(), label.clone());
     let rows = labeled.iter().map(key).unique().sorted_by(|first, second| first.0.cmp(&second.0)).map(|wanted| {
-        let row = labeled
-            .iter()
-            .filter(|item| (item.1.buffers, &item.0) == (&wanted.0, &wanted.1))
-            .map(|(_, series)| *series)
-            .collect_vec();
+        let row = labeled.iter().filter(|(label, series)| (series.buffers, label) == (&wanted.0, &wanted.1));
+        let row = row.map(|(_, series)| *series).collect_vec();
         let values = columns.iter().map(|&(subject, size)| {
-            row.iter().find(|series| series.subject == subject).map_or("-".into(), |series| headline_cell(series, size))
+            let series = row.iter().find(|series| series.subject == subject);
+            series.map_or("-".into(), |series| headline_cell(series, size))
         });
-        [Cell::from(&wanted.0), Cell::from(&wanted.1)]
-            .into_iter()
-            .chain(values)
-            .chain([validation_cell(&row)])
-            .collect_vec()
+        chain!([Cell::from(&wanted.0), Cell::from(&wanted.1)], values, [validation_cell(&row)]).collect_vec()
     });
     let headings = columns.iter().map(|&(subject, size)| format!("{subject}, {}", text::format_size(size)));
     let headings = ["buffers".into(), "transport".into()].into_iter().chain(headings).chain(["data".into()]);

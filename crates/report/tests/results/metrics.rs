@@ -107,6 +107,14 @@ fn a_report_draws_each_metric_and_keeps_params_as_text() {
 }
 
 #[test]
+fn a_metric_may_have_the_name_of_a_pt2pt_benchmark() {
+    let results = read(allreduce(|run| run["metrics"][0]["key"] = "latency".into()));
+    assert!(Expectations::parse("D D allreduce latency at 1M at most 1 ms").unwrap().check(&results).unwrap()[0].met);
+    let report = Report::new(&[("file", &results)], None).unwrap();
+    assert!(report.standalone_chart(Some(&ChartSelection::parse("allreduce latency").unwrap())).is_ok());
+}
+
+#[test]
 fn explain_says_that_it_does_not_judge_it() {
     let curves = Explanation::analyze_all(&read(FORMAT_2)).unwrap();
     assert_eq!(curves.len(), 3);

@@ -49,10 +49,8 @@ impl CsvHeader {
     }
 
     pub(super) fn reject_duplicate_columns(self, line: usize) -> ReadResult<Self> {
-        match REQUIRED_COLUMNS
-            .into_iter()
-            .find(|name| self.column_indices.get(*name).is_some_and(|places| places.len() > 1))
-        {
+        let is_repeated = |name: &&str| self.column_indices.get(*name).is_some_and(|places| places.len() > 1);
+        match REQUIRED_COLUMNS.into_iter().find(is_repeated) {
             Some(name) => Err(ReadErrorKind::Invalid(format!("line {line} names two columns '{name}'"))),
             None => Ok(self),
         }

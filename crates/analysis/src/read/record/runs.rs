@@ -87,16 +87,12 @@ fn empty_table(run: &Run, subject: Subject, source: &Arc<str>) -> ResultTable {
 /// Converts one row. The paths and the iteration count of the first pair represent all pairs.
 fn row_to_point(run: &Run, row: &RowRecord, value: f64) -> DataPoint {
     let percentile = |percent| Some(run.percentile(row, percent)).filter(|&value| is_valid_value(value));
+    let percents = run.options.percentiles.iter();
     let detail = row.pairs.first().map(|pair| PointDetail {
         paths: pair.paths.each_ref().map(|path| Some(Path { transport: sanitize(&path.transport), kind: path.kind })),
         iterations: Some(pair.timing.iterations),
         message_rate: row.metric(&Metric::MESSAGE_RATE).filter(|&rate| is_valid_value(rate)),
-        percentiles: run
-            .options
-            .percentiles
-            .iter()
-            .filter_map(|&percent| Some((percent, percentile(percent)?)))
-            .collect(),
+        percentiles: percents.filter_map(|&percent| Some((percent, percentile(percent)?))).collect(),
         deciles: percentile(10.0).zip(percentile(90.0)).map(<[_; 2]>::from),
     });
     DataPoint { size: row.size, value, passed: Some(row.verification.passed()), detail: detail.map(Box::new) }
@@ -107,6 +103,8 @@ pub(super) fn machine_facts(all_ranks: &[RankRecord]) -> [(Fact, String); 13] {
     let nodes = all_ranks.iter().unique_by(|rank| (rank.node, &rank.host));
     let has_unique_names = nodes.clone().map(|rank| &rank.host).all_unique();
     let gpus = || all_ranks.iter().filter_map(|rank| rank.gpu.as_ref());
+    // GPUs on different nodes can have the same PCI address, so the UUID is compared too.
+    let distinct_gpus = gpus().unique_by(|gpu| (&gpu.uuid, &gpu.pci_address));
     let of_all_ranks = |text: fn(&RankRecord) -> Option<&String>| join_rank_values(all_ranks.iter().filter_map(text));
     let of_gpus = |text: fn(&GpuRecord) -> Option<&String>| join_rank_values(gpus().filter_map(text));
     [
@@ -117,11 +115,7 @@ pub(super) fn machine_facts(all_ranks: &[RankRecord]) -> [(Fact, String); 13] {
         (Fact::Cpu, of_all_ranks(|rank| rank.cpu.model.as_ref())),
         (Fact::Binding, all_ranks.iter().map(|rank| rank.cpu.to_string()).join(" and ")),
         (Fact::Gpu, of_gpus(|gpu| Some(&gpu.name))),
-        // GPUs on different nodes can have the same PCI address, so the UUID is compared too.
-        (
-            Fact::GpuAddress,
-            gpus().unique_by(|gpu| (&gpu.uuid, &gpu.pci_address)).map(|gpu| &gpu.pci_address).join(" and "),
-        ),
+        (Fact::GpuAddress, distinct_gpus.map(|gpu| &gpu.pci_address).join(" and ")),
         (Fact::Driver, of_gpus(|gpu| gpu.driver.as_ref())),
         (Fact::Cuda, of_gpus(|gpu| Some(&gpu.cuda_version))),
         (Fact::Mps, if gpus().any(|gpu| gpu.mps == Some(true)) { "on" } else { "" }.into()),
