@@ -20,6 +20,7 @@ pub(crate) const MPI_LIBRARY: &str = "mpi-library";
 /// The options under the help headings "Tuning" and "Network, GDRCopy and MPI".
 #[derive(clap::Args)]
 #[group(skip)]
+#[allow(rustdoc::broken_intra_doc_links, reason = "the doc comments are the text of --help")]
 pub(crate) struct NetworkArgs {
     /// Load protocol thresholds and the chunk size from a profile written by `ferry tune`; explicit options override it
     #[arg(long, value_name = "FILE", value_parser = PathBufValueParser::new().try_map(load), help_heading = TUNING_HEADING)]
