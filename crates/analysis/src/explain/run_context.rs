@@ -6,7 +6,7 @@
 use ferrybench_record::{PathKind, buffer_pair, is_valid_key};
 
 use crate::series::ResultSeries;
-use crate::table::{Accelerator, Fact, Path, UNKNOWN};
+use crate::table::{Accelerator, Fact, InputFormat, Path, UNKNOWN};
 
 /// The default number of messages in a window, in both OSU and ferrybench.
 const DEFAULT_WINDOW: u32 = 64;
@@ -15,9 +15,11 @@ const DEFAULT_WINDOW: u32 = 64;
 pub(super) struct RunContext<'a>(pub(super) &'a ResultSeries<'a>);
 
 impl RunContext<'_> {
-    /// Returns whether the file says that the run used MPI.
+    /// Returns whether the run used MPI. Rows that nothing in their log identifies are read only if `--benchmark` says
+    /// that they are OSU's, so they count too.
     pub(super) fn is_mpi(&self) -> bool {
-        self.0.fact(Fact::Transport) == Some("mpi")
+        let is_untitled = self.0.tables[0].format == InputFormat::Printed && self.0.fact(Fact::Program).is_none();
+        self.0.fact(Fact::Transport).map_or(is_untitled, |transport| transport == "mpi")
     }
 
     /// Returns whether the run may have used a network that its file does not describe.

@@ -71,7 +71,7 @@ fn with_threshold(base: &str, new: &str) -> Comparison {
 }
 
 fn last_line(comparison: &Comparison) -> String {
-    capture_output(|out| comparison::write(&comparison, ComparisonFormat::Table, out)).lines().last().unwrap().into()
+    capture_output(|out| comparison::write(comparison, ComparisonFormat::Table, out)).lines().last().unwrap().into()
 }
 
 #[test]

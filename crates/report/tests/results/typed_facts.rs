@@ -2,8 +2,9 @@
 
 use ferrybench_analysis::expect::Expectations;
 use ferrybench_analysis::explain::Explanation;
+use ferrybench_analysis::read::Loader;
 use ferrybench_analysis::series::group_repeats;
-use ferrybench_record::{Record, migrate};
+use ferrybench_record::{Benchmark, Record, migrate};
 use ferrybench_report::tables::summary::summary_tables;
 use itertools::Itertools;
 use serde_json::{Value, json};
@@ -82,4 +83,8 @@ fn a_new_transport_is_explained_by_its_name_and_kind() {
 fn a_table_that_names_no_transport_is_not_taken_for_mpi() {
     let text = explain("benchmark,buffers,size,value\nbw,H H,524288,9000\nbw,H H,1048576,900\n");
     assert!(text.contains("a cliff") && !text.to_lowercase().contains("mpi"), "{text}");
+
+    let rows = "524288 9000.00\n1048576 900.00\n";
+    let untitled = Loader::new(Some(Benchmark::Bw)).load_stream("file", rows.as_bytes()).unwrap();
+    assert!(Explanation::analyze_all(&untitled).unwrap()[0].lines().any(|line| line.contains("--transport mpi")));
 }
