@@ -12,7 +12,7 @@ use crate::table::{DataPoint, Fact, Path, Problem, ResultTable, RunEnd, RunStatu
 /// The maximum number of series on one side of a comparison, or in one input of a report.
 const MAX_SERIES: usize = 2000;
 
-/// The repeats of one measurement: tables that agree in subject, buffers and every fact in [`Fact::IDENTITY`].
+/// The repeats of one measurement: tables that agree in subject, buffers and every fact in `Fact::IDENTITY`.
 pub struct ResultSeries<'a> {
     /// What the values measure.
     pub subject: &'a Subject,
@@ -108,7 +108,7 @@ impl<'a> ResultSeries<'a> {
         self.fact(Fact::Transport).into_iter().chain(self.details.as_deref()).join(" ")
     }
 
-    /// Returns a fact of the first repeat. Only the facts in [`Fact::IDENTITY`] are sure to be the same in all repeats.
+    /// Returns a fact of the first repeat. Only the facts in `Fact::IDENTITY` are sure to be the same in all repeats.
     pub fn fact(&self, fact: Fact) -> Option<&'a str> {
         self.tables[0].fact(fact)
     }

@@ -10,7 +10,7 @@ use crate::text_table::TextTable;
 /// The message sizes, in bytes, that the summary table shows.
 const SUMMARY_SIZES: [usize; 3] = [8, 64 << 10, 4 << 20];
 
-/// Returns a table of each curve at [`SUMMARY_SIZES`] and at the largest size, or `None` if there are no curves.
+/// Returns a table of each curve at `SUMMARY_SIZES` and at the largest size, or `None` if there are no curves.
 pub fn summary_table(raw: &RawCopyRecord) -> Option<TextTable> {
     let all = || raw.curves.iter().flat_map(|curve| &curve.rows).map(|row| row.size);
     let sizes = all().filter(|size| SUMMARY_SIZES.contains(size)).chain(all().max()).sorted().dedup().collect_vec();
