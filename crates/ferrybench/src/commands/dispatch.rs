@@ -15,7 +15,7 @@ use crate::cli::{BenchmarkJob, osu_name};
 /// A parsed command line.
 pub(crate) enum Invocation {
     Benchmark(Box<BenchmarkJob>),
-    Tool(Tool),
+    Tool(Box<Tool>),
 }
 
 /// Returns whether the command runs on several ranks, so that a launcher may have started one copy per rank.
@@ -41,7 +41,7 @@ pub(crate) fn parse(mut args: Vec<OsString>) -> Result<Invocation, clap::Error> 
         if !matches.subcommand_name().is_some_and(Tool::has_subcommand) {
             return Err(ferry_command.error(ErrorKind::InvalidSubcommand, "the subcommand has to come first"));
         }
-        return Tool::from_arg_matches(&matches).map(Invocation::Tool);
+        return Tool::from_arg_matches(&matches).map(|tool| Invocation::Tool(tool.into()));
     };
     Ok(Invocation::Benchmark(benchmarks::parse(benchmark, bin_name, args)?.into()))
 }
@@ -95,7 +95,10 @@ mod tests {
             let help = command.get_after_help().unwrap().to_string();
             let examples = help.split_once("Examples:\n").unwrap().1.lines().filter(|line| !line.starts_with("  #"));
             assert!((2..=3).contains(&examples.clone().count()), "{help}");
-            for example in examples.filter_map(|line| line.split_once("ferry ")) {
+            // Parsing `--profile` opens the file, which an earlier example writes.
+            for example in
+                examples.filter(|line| !line.contains("--profile")).filter_map(|line| line.split_once("ferry "))
+            {
                 let args = shlex::split(example.1).unwrap().into_iter().take_while(|arg| arg != ">" && arg != "&&");
                 let error = super::parse(args.map(Into::into).collect()).err().filter(clap::Error::use_stderr);
                 assert!(error.is_none(), "{}: {error:?}", example.1);

@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use ferrybench_bootstrap::{BootstrapConfig, launcher_rank};
 
+use crate::child::event;
 use crate::cli::manual_launch::{self, ManualLaunchArgs};
+use crate::shutdown::Failure;
 use crate::shutdown::failure::usage_error_line;
 
 /// How long a rank with a usage error tries to connect to the other ranks in order to notify them.
@@ -18,6 +20,9 @@ pub(crate) fn report_message(why: &str) -> u8 {
 /// Prints help or a usage error, and returns the exit code. A rank other than rank 0 prints the error only if it cannot
 /// reach rank 0.
 pub(crate) fn report(error: &clap::Error) -> u8 {
+    if error.use_stderr() {
+        event::send_failure(&Failure::usage(usage_error_line(error)));
+    }
     let (rank, code) = (launcher_rank(), error.exit_code() as u8);
     let print = || _ = error.print();
     let print_unless_root = || rank.into_iter().filter(|&rank| rank > 0).for_each(|_| print());

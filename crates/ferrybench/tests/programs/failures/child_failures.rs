@@ -31,3 +31,9 @@ fn a_path_that_a_worker_request_cannot_hold_is_rejected() {
         command.exits(2).stderr_has("the path of --gdrcopy-library is not UTF-8");
     }
 }
+
+#[test]
+fn a_child_that_rejects_its_arguments_reports_why() {
+    let suite = ferry("ferry suite -o out --transport mpi --benchmark bw --buffers HH -m 4G:4G");
+    suite.exits(4).stderr_has("MPI counts elements in an int");
+}
