@@ -42,6 +42,8 @@ pub struct SkippedCase {
     /// True if the case ended with an error, and false if the machine does not support it.
     pub aborted: bool,
     pub reason: String,
+    /// The reason without the rank or the transport that reported it, which cases with one cause share.
+    pub cause: String,
 }
 
 /// A run that should have produced a table, but produced none or only part of one.

@@ -1,6 +1,7 @@
 //! The error type of the harness: a transport error, and the point of the run at which it occurred.
 
 use ferrybench_bootstrap as bootstrap;
+use ferrybench_record::Cause;
 use ferrybench_transport as transport;
 
 /// The reason why a benchmark could not continue.
@@ -44,9 +45,11 @@ impl Error {
         matches!(self.cause, transport::Error::Unsupported(_))
     }
 
-    /// Returns whether a probe message between two active HCA ports did not arrive.
-    pub fn is_probe_failure(&self) -> bool {
-        self.cause.rejection_cause() == Some(transport::RejectionCause::ProbeFailed)
+    /// Returns the class of the error, and its text without the rank or the transport that reported it.
+    pub fn cause(&self) -> Cause {
+        let mut cause = self.cause.cause();
+        cause.text.extend(self.place.as_ref().map(|place| format!(", {place}")));
+        cause
     }
 
     /// Returns whether the ranks were started with inconsistent arguments.

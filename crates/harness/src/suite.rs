@@ -1,6 +1,6 @@
 //! The logic of `ferry suite`: lists its cases, orders their runs, and records each as a run or as skipped.
 
-use ferrybench_record::{Benchmark, Record, Run, SkipRecord};
+use ferrybench_record::{Benchmark, Cause, Record, Run, SkipRecord};
 use ferrybench_transport::{AUTO, MPI, builtin_names};
 
 use crate::plan::BufferLocation;
@@ -27,6 +27,8 @@ pub struct SkipReason {
     pub failed: bool,
     /// The error message of the ranks.
     pub reason: String,
+    /// The typed form of `reason`.
+    pub cause: Cause,
     /// Whether no other case could start either, so that the suite must end.
     pub ends_suite: bool,
 }
@@ -59,9 +61,9 @@ impl SuiteCase {
     }
 
     /// Returns the record's entry for this case when it is skipped.
-    pub fn skip(&self, SkipReason { failed, reason, .. }: SkipReason) -> SkipRecord {
+    pub fn skip(&self, SkipReason { failed, reason, cause, .. }: SkipReason) -> SkipRecord {
         let (buffers, transport) = (self.buffers_label(), self.transport.into());
-        SkipRecord { benchmark: self.benchmark, buffers, transport, aborted: failed, reason }
+        SkipRecord { benchmark: self.benchmark, buffers, transport, aborted: failed, reason, cause: Some(cause) }
     }
 }
 

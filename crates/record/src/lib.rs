@@ -4,6 +4,7 @@
 
 pub mod benchmark;
 pub mod buffer_pair;
+mod cause;
 pub mod env_filter;
 mod expectation;
 mod json_format;
@@ -22,6 +23,7 @@ pub mod text;
 mod timing;
 
 pub use benchmark::{Benchmark, BenchmarkName};
+pub use cause::{Cause, CauseCode};
 pub use expectation::ExpectationCheck;
 pub use json_format::JsonFormat;
 pub use metric::{Better, Metric, Unit, is_valid_key};

@@ -6,12 +6,15 @@
 
 use std::collections::HashMap;
 
+use crate::cause::{Cause, CauseCode};
 use crate::note::{Note, NoteCode, NoteLevel, Notes, REASON_SEPARATOR};
 use crate::patterns;
 use crate::record::{FORMAT_VERSION, Record};
 use crate::run::{PathKind, PathRecord, RankRecord};
+use crate::stress::CellOutcome;
 
 patterns! {
+    REASON_PREFIX = r"^(?:rank [0-9]+: )?(transport \S+ cannot serve these buffers: )?";
     FITS_IN_CACHE = r"^up to ([0-9]+) B the (?:host )?buffers fit in ";
 }
 
@@ -67,8 +70,10 @@ pub fn upgrade(record: &mut Record) {
     }
     for cell in record.stress_tests.iter_mut().flat_map(|stress_test| &mut stress_test.cells) {
         upgrade_common(&mut cell.notes, &mut cell.ranks);
+        cell.cause = cell.reason.as_ref().map(|reason| cause(reason, cell.outcome != CellOutcome::Skipped));
         cell.path_ranges.iter_mut().for_each(|range| upgrade_path(&mut range.path));
     }
+    record.skipped.iter_mut().for_each(|skip| skip.cause = Some(cause(&skip.reason, skip.aborted)));
     record.matrices.iter_mut().for_each(|matrix| upgrade_common(&mut matrix.notes, &mut matrix.ranks));
     record.raw_copies.iter_mut().for_each(|raw_copy| upgrade_common(&mut raw_copy.notes, &mut raw_copy.ranks));
 }
@@ -97,6 +102,19 @@ pub fn path_kind(transport: &str) -> PathKind {
         "mpi" => PathKind::Library,
         _ => PathKind::Other,
     }
+}
+
+fn cause(reason: &str, aborted: bool) -> Cause {
+    let code = if REASON_PREFIX.captures(reason).is_some_and(|prefix| prefix.get(1).is_some()) {
+        CauseCode::UnsupportedBuffers
+    } else if aborted {
+        CauseCode::RuntimeError
+    } else if reason.contains("a trial message between") {
+        CauseCode::ProbeFailed
+    } else {
+        CauseCode::Unavailable
+    };
+    code.with_text(REASON_PREFIX.replace(reason, ""))
 }
 
 fn upgrade_path(path: &mut PathRecord) {

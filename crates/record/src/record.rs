@@ -11,6 +11,7 @@ use std::io::{self, Write};
 use serde::{Deserialize, Serialize};
 
 use crate::benchmark::Benchmark;
+use crate::cause::Cause;
 use crate::expectation::ExpectationCheck;
 use crate::matrix::Matrix;
 use crate::raw_copy::RawCopyRecord;
@@ -57,6 +58,8 @@ pub struct SkipRecord {
     #[serde(rename = "broke")]
     pub aborted: bool,
     pub reason: String,
+    #[serde(default)]
+    pub cause: Option<Cause>,
 }
 
 impl Record {

@@ -10,6 +10,7 @@ use std::collections::BTreeMap;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
+use crate::cause::Cause;
 use crate::note::Notes;
 use crate::run::{Mismatch, PathRecord, RankRecord};
 use crate::text::sanitize;
@@ -52,6 +53,9 @@ pub struct StressCell {
     pub outcome: CellOutcome,
     /// The reason why the cell was skipped or aborted. A cell can also abort after it has found corruption.
     pub reason: Option<String>,
+    /// The typed form of `reason`.
+    #[serde(default)]
+    pub cause: Option<Cause>,
     /// In a self-test, the kind of corruption that was injected.
     #[serde(rename = "planted")]
     pub injected: Option<String>,

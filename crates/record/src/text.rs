@@ -7,22 +7,10 @@ use std::io::Read;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use itertools::Itertools;
 
-use crate::patterns;
-
 /// The maximum number of characters that are kept of a name or a message.
 pub const MAX_TEXT_CHARS: usize = 400;
 /// The length in bytes up to which the value of a fact is never abbreviated.
 const SHORT_VALUE_BYTES: usize = 60;
-
-patterns! {
-    /// Matches the rank and transport prefixes of a skip reason.
-    REASON_PREFIX = r"^(?:rank [0-9]+: )?(?:transport \S+ cannot serve these buffers: )?";
-}
-
-/// Removes the rank and transport prefixes from a skip reason, so that cases with the same cause have the same text.
-pub fn strip_reason_prefix(reason: &str) -> String {
-    REASON_PREFIX.replace(reason, "").into()
-}
 
 /// Returns `text` as one line of at most [`MAX_TEXT_CHARS`] characters. Characters that could control a terminal or
 /// break XML become spaces.

@@ -2,6 +2,7 @@
 
 use ferrybench_bootstrap as bootstrap;
 use ferrybench_memory as memory;
+use ferrybench_record::{Cause, CauseCode};
 
 /// The reason why connecting or transferring failed.
 #[derive(Debug, thiserror::Error)]
@@ -32,24 +33,7 @@ pub enum Error {
 #[error("{reason}")]
 pub struct Rejection {
     pub(crate) reason: String,
-    pub(crate) cause: RejectionCause,
-}
-
-/// The class of a [`Rejection`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum RejectionCause {
-    /// The transport does not support these buffers where they are.
-    Buffers,
-    /// A probe message between two active HCA ports did not arrive.
-    ProbeFailed,
-    /// A device, a library or a permission is missing.
-    Unavailable,
-}
-
-impl RejectionCause {
-    pub(crate) fn reject(self, reason: String) -> Error {
-        Error::Unsupported(Rejection { reason, cause: self })
-    }
+    pub(crate) cause: Cause,
 }
 
 /// The result of a transport operation.
@@ -67,15 +51,25 @@ impl Error {
         )
     }
 
-    /// Returns why both ranks rejected the transport, if they did.
-    pub fn rejection_cause(&self) -> Option<RejectionCause> {
-        if let Self::Unsupported(rejection) = self { Some(rejection.cause) } else { None }
+    /// Returns the class of the error, and its text without the rank or the transport that reported it.
+    pub fn cause(&self) -> Cause {
+        let code = if self.is_unavailable() { CauseCode::Unavailable } else { CauseCode::RuntimeError };
+        match self {
+            Self::Unsupported(rejection) => rejection.cause.clone(),
+            Self::Ranks(bootstrap::Error::Failed { message, .. }) => code.with_text(message),
+            other => code.with_text(other.to_string()),
+        }
+    }
+
+    /// Builds an error that both ranks of a pair return.
+    pub(crate) fn reject(code: CauseCode, reason: String) -> Self {
+        Self::Unsupported(Rejection { cause: code.with_text(&reason), reason })
     }
 
     /// Converts the error of a call that fails on both ranks alike, so that an unavailable resource allows a fallback.
     pub(crate) fn from_collective(error: bootstrap::Error) -> Self {
         match error {
-            bootstrap::Error::Unavailable(why) => RejectionCause::Unavailable.reject(why),
+            bootstrap::Error::Unavailable(why) => Self::reject(CauseCode::Unavailable, why),
             other => other.into(),
         }
     }

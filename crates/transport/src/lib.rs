@@ -21,7 +21,7 @@ mod transport_info;
 mod transports;
 
 pub use endpoint::{Endpoint, Region, Request};
-pub use error::{Error, Rejection, RejectionCause, Result};
+pub use error::{Error, Rejection, Result};
 pub use fault::{Fault, FaultKind};
 pub use link::{Direction, Exchange, Route};
 pub use pair_setup::BufferSpec;

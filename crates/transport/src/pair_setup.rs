@@ -4,11 +4,11 @@ use std::fmt::Display;
 
 use ferrybench_bootstrap::Group;
 use ferrybench_memory::{Buffer, ExportedBuffer, Gpu, MemoryKind};
-use ferrybench_record::NoteCode;
+use ferrybench_record::{CauseCode, NoteCode};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Error, RejectionCause, Result};
+use crate::error::{Error, Rejection, Result};
 use crate::link::{Direction, PerDirection};
 use crate::path_info::PathInfo;
 use crate::settings::TransportSettings;
@@ -226,6 +226,7 @@ pub(crate) fn import(group: &Group, export: &ExportedBuffer, gpu: Option<&Gpu>) 
 /// Rejects the pair's buffers if there is a `reason` to, and suggests using `instead`.
 fn reject(transport: &str, reason: Option<impl Display>, instead: &str) -> Result<()> {
     let Some(reason) = reason else { return Ok(()) };
-    let text = format!("transport {transport} cannot serve these buffers: {reason}; use {instead}");
-    Err(RejectionCause::Buffers.reject(text))
+    let cause = CauseCode::UnsupportedBuffers.with_text(format!("{reason}; use {instead}"));
+    let reason = format!("transport {transport} cannot serve these buffers: {}", cause.text);
+    Err(Error::Unsupported(Rejection { reason, cause }))
 }

@@ -45,11 +45,13 @@ impl ChildOutcome {
         let failure = match status {
             Some(status) if status.success() && !self.was_killed => return self,
             Some(status) => {
-                let mut messages = reported.filter(|_| quiet).map(|failure| failure.messages).unwrap_or_default();
+                let (mut messages, mut cause) =
+                    reported.filter(|_| quiet).map(|sent| (sent.messages, sent.cause)).unwrap_or_default();
                 if Exit::of(status).is_none() || (quiet && messages.is_empty()) {
                     messages.push(describe(status));
+                    cause = None;
                 }
-                Failure { exit: Exit::of(status).unwrap_or(Exit::RuntimeError), messages }
+                Failure { exit: Exit::of(status).unwrap_or(Exit::RuntimeError), messages, cause }
             }
             None => Failure::runtime(format!("{}, so it was killed", Error::Stalled { rank: 0, timeout })),
         };
@@ -76,11 +78,16 @@ impl WorkerOutcome {
             Err(Stall::Idle) => (None, format!("it was stopped for {} s; see --timeout", self.timeout.as_secs_f64())),
             Err(Stall::Silent(time)) => (None, format!("it was silent for {time:.0?}; see --timeout")),
         };
+        let common_cause = self.failures.iter().map(Failure::cause).all_equal_value().ok();
         let failure = match Failure::merge(self.failures.into_iter().map(Err)) {
             Err(reported) => {
                 let text = reported.messages.iter().unique().take(MAX_QUOTED).join("; ");
                 let is_explained = reported.is_unavailable() || exit == Some(reported.exit);
-                Failure { messages: vec![if is_explained { text } else { format!("{text} ({how})") }], ..reported }
+                if is_explained {
+                    Failure { cause: common_cause, ..Failure::new(reported.exit, text) }
+                } else {
+                    Failure::new(reported.exit, format!("{text} ({how})"))
+                }
             }
             Ok(()) => {
                 let text = [format!("the launch ended {when} ({how})")].into_iter().chain(self.stderr).join(": ");

@@ -103,7 +103,7 @@ impl Recorder {
         self.print_window_table();
         let files = self.files.take();
         let Some(run) = self.runs.last_mut() else { return Ok(()) };
-        if let Some(failure @ Failure { exit, messages }) = failure {
+        if let Some(failure @ Failure { exit, messages, .. }) = failure {
             let label = if *exit == Exit::CheckFailed { "FAILED" } else { "INCOMPLETE" };
             run.complete &= *exit == Exit::CheckFailed;
             run.error = Some(failure.text());

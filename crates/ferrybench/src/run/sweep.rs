@@ -46,7 +46,7 @@ pub(crate) fn run_rank(group: &Group, job: &BenchmarkJob, recorder: Option<Recor
         let mismatches =
             run_sweep(&placed, job, plan, repeat, &shared).inspect_err(|error| placed.broadcast_abort(error));
         let messages = mismatches.map_err(|error| Failure::from(&error))?.iter().map(ToString::to_string).collect_vec();
-        if messages.is_empty() { Ok(()) } else { Err(Failure { exit: Exit::CheckFailed, messages }) }
+        if messages.is_empty() { Ok(()) } else { Err(Failure::with_messages(Exit::CheckFailed, messages)) }
     });
     placed.release();
     signals::defer_to_main_thread();

@@ -5,6 +5,7 @@ use std::process::ExitStatus;
 use std::sync::OnceLock;
 
 use ferrybench_bootstrap::Group;
+use ferrybench_record::{Cause, CauseCode};
 use serde::{Deserialize, Serialize};
 
 /// The function that [`forward_to`] has set.
@@ -29,6 +30,8 @@ pub(crate) struct Failure {
     pub(crate) exit: Exit,
     /// The error lines to print. The list is empty if the cause has already been printed.
     pub(crate) messages: Vec<String>,
+    /// The typed cause, if the failure is a single error of the harness.
+    pub(crate) cause: Option<Cause>,
 }
 
 impl Exit {
@@ -40,7 +43,17 @@ impl Exit {
 
 impl Failure {
     pub(crate) fn new(exit: Exit, message: impl ToString) -> Self {
-        Self { exit, messages: vec![message.to_string()] }
+        Self::with_messages(exit, vec![message.to_string()])
+    }
+
+    pub(crate) fn with_messages(exit: Exit, messages: Vec<String>) -> Self {
+        Self { exit, messages, cause: None }
+    }
+
+    /// Returns the class of the failure, and its text without the rank or the transport that reported it.
+    pub(crate) fn cause(&self) -> Cause {
+        let code = if self.is_unavailable() { CauseCode::Unavailable } else { CauseCode::RuntimeError };
+        self.cause.clone().unwrap_or_else(|| code.with_text(self.text()))
     }
 
     pub(crate) fn usage(message: impl ToString) -> Self {
@@ -75,7 +88,7 @@ impl Failure {
     pub(crate) fn merge(outcomes: impl IntoIterator<Item = Result<(), Self>>) -> Result<(), Self> {
         let failures = outcomes.into_iter().filter_map(Result::err);
         let joined =
-            failures.reduce(|first, next| Self { messages: [first.messages, next.messages].concat(), ..first });
+            failures.reduce(|first, next| Self::with_messages(first.exit, [first.messages, next.messages].concat()));
         joined.map_or(Ok(()), Err)
     }
 
@@ -103,7 +116,7 @@ impl Failure {
 impl From<&ferrybench_harness::Error> for Failure {
     fn from(error: &ferrybench_harness::Error) -> Self {
         let exit = if error.is_unavailable() { Exit::Unavailable } else { Exit::RuntimeError };
-        Self::new(if error.is_usage() { Exit::Usage } else { exit }, error)
+        Self { cause: Some(error.cause()), ..Self::new(if error.is_usage() { Exit::Usage } else { exit }, error) }
     }
 }
 

@@ -126,7 +126,7 @@ impl<'a> StressRunner<'a> {
     ) -> Result<StressCell> {
         let has_device = self.spec.buffers.contains(&BufferLocation::Device);
         if config.replay.is_some_and(|trial| trial.needs_gpu()) && !has_device {
-            return Ok(skipped_cell("the trial needs a device buffer".into()));
+            return Ok(skipped_cell(&Error::unavailable("the trial needs a device buffer".into())));
         }
         let mut cell = self.connect_and_run(config, seed, round, on_status)?;
         let snapshot = cell.clone();
@@ -162,7 +162,7 @@ impl<'a> StressRunner<'a> {
         let buffers = BufferSpec { memory: self.spec.memory(group), bytes: capacity.peak_bytes_per_rank() };
         let (context, endpoint, PairDescription { ranks, notes }) =
             match PairContext::connect(group, &self.placement, buffers, &config.settings, (*range.start(), 1)) {
-                Err(error) if error.is_refusal() => return Ok(skipped_cell(error.to_string())),
+                Err(error) if error.is_refusal() => return Ok(skipped_cell(&error)),
                 connected => connected?,
             };
 
@@ -192,8 +192,13 @@ impl<'a> StressRunner<'a> {
     }
 }
 
-fn skipped_cell(reason: String) -> StressCell {
-    StressCell { outcome: CellOutcome::Skipped, reason: Some(reason), ..StressCell::default() }
+fn skipped_cell(error: &Error) -> StressCell {
+    StressCell {
+        outcome: CellOutcome::Skipped,
+        reason: Some(error.to_string()),
+        cause: Some(error.cause()),
+        ..StressCell::default()
+    }
 }
 
 /// Returns the size ranges that each transport path serves, for single messages and full windows in both directions.

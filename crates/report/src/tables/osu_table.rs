@@ -34,7 +34,7 @@ pub fn header_lines(run: &Run, paths: &[PathsBySize]) -> Vec<String> {
         facts.push(format!("Send Buffer on {} and Receive Buffer on {}", buffer_label(send), buffer_label(receive)));
     }
     facts.extend(rank_lines(&run.ranks));
-    facts.push(method_line(run));
+    facts.extend(method_line(run));
     facts.extend(run.options.touch.then(|| TOUCH_LINE.into()));
     facts.extend(transport_line(run, &paths.concat()));
     facts.extend(run.mpi.iter().flat_map(mpi_lines));
@@ -122,18 +122,28 @@ fn format_columns(first: &str, others: &[String]) -> String {
     others.iter().fold(format!("{first:<10}"), |line, cell| format!("{line} {cell:>17}"))
 }
 
-/// Returns a line for the placement of each rank, followed by a line for each rank's NIC.
+/// Returns a line for the placement of each rank, followed by a line for each rank's NIC. Two ranks that differ only
+/// in their CPUs share a line.
 pub(crate) fn rank_lines(ranks: &[RankRecord]) -> impl Iterator<Item = String> {
     let has_gpu = ranks.iter().any(|rank| rank.gpu.is_some());
     let nics = ranks.iter().filter_map(|RankRecord { rank, nic, .. }| {
         nic.as_ref().map(|NicRecord { name, details }| format!("Adapter of rank {rank}: {name} ({details})"))
     });
-    ranks.iter().map(move |rank| rank_line(rank, has_gpu)).chain(nics)
+    let memory = |rank| describe_memory(rank, has_gpu);
+    let placements = match ranks {
+        [first, second] if first.node == second.node && memory(first) == memory(second) => {
+            vec![format!("Ranks 0 and 1: host {}, {} and {}, {}", first.host, first.cpu, second.cpu, memory(first))]
+        }
+        _ => ranks
+            .iter()
+            .map(|each| format!("Rank {}: host {}, {}, {}", each.rank, each.host, each.cpu, memory(each)))
+            .collect(),
+    };
+    placements.into_iter().chain(nics)
 }
 
-fn rank_line(rank: &RankRecord, any_has_gpu: bool) -> String {
-    let RankRecord { rank, host, memory, cpu, gpu, .. } = rank;
-    let buffers = match gpu {
+fn describe_memory(RankRecord { memory, gpu, .. }: &RankRecord, any_has_gpu: bool) -> String {
+    match gpu {
         Some(gpu) => {
             let mps = if gpu.mps == Some(true) { ", under MPS" } else { "" };
             format!("{memory} memory on GPU {} ({}, {}{mps})", gpu.index, gpu.name, gpu.pci_address)
@@ -143,25 +153,21 @@ fn rank_line(rank: &RankRecord, any_has_gpu: bool) -> String {
         }
         None if memory == "pinned" => "pinned shared host memory".into(),
         None => format!("{memory} host memory"),
-    };
-    format!("Rank {rank}: host {host}, {cpu}, {buffers}")
+    }
 }
 
-/// Returns the line that describes the window and how much data is validated.
-fn method_line(run: &Run) -> String {
-    let options = &run.options;
-    let checked = match run.benchmark {
-        _ if options.validation => "every byte of every message",
-        Benchmark::Other(_) => "what the timed loop left",
-        _ => "what the timed loop left, and an untimed pass each way",
-    };
-    let window = match (run.benchmark.single_pair_benchmark(), options.validation, options.buffer_num.as_str()) {
-        (Benchmark::Latency | Benchmark::Other(_), ..) => return format!("Checked: {checked}"),
-        (_, true, _) => "each in a slot of its own, as with -b multiple",
-        (_, _, "multiple") => "each in a slot of its own",
+/// Returns the line that describes the window of a bandwidth benchmark, and says so if `-c` validates every message.
+fn method_line(run: &Run) -> Option<String> {
+    let RunOptions { window, validation, buffer_num, .. } = &run.options;
+    let buffers = match (validation, buffer_num.as_str()) {
+        (true, _) => "each in a slot of its own, as with -b multiple",
+        (_, "multiple") => "each in a slot of its own",
         _ => "all on one buffer",
     };
-    format!("Window: {} messages, {window}. Checked: {checked}", options.window)
+    let has_window = matches!(run.benchmark.single_pair_benchmark(), Benchmark::Bw | Benchmark::Bibw);
+    let window = has_window.then(|| format!("Window: {window} messages, {buffers}"));
+    let checked = validation.then(|| "Checked: every byte of every message".into());
+    window.into_iter().chain(checked).reduce(|window, checked| format!("{window}. {checked}"))
 }
 
 /// Returns the line that names the requested transport. It is omitted for `auto`, unless a path is staged.
@@ -193,23 +199,37 @@ fn path_lines_of_all_pairs(benchmark: Benchmark, pairs: &[PathsBySize]) -> Vec<S
     lines
 }
 
-/// Returns one line for each direction and each size range that uses one path.
+/// Returns one line for each direction and each size range that uses one path. If both directions use the same mechanisms
+/// at all sizes, the lines of the first direction describe both.
 fn path_lines(benchmark: Benchmark, paths: &[(usize, [PathRecord; 2])]) -> Vec<String> {
+    let initiator = |path: &PathRecord| path.initiator.map_or("both ranks".into(), |rank| format!("rank {rank}"));
+    let is_symmetric = benchmark != Benchmark::Bw
+        && paths.iter().all(|(_, [forth, back])| {
+            (&forth.transport, &forth.mechanism, forth.tested_on_hardware)
+                == (&back.transport, &back.mechanism, back.tested_on_hardware)
+        });
     let mut lines = Vec::new();
-    for direction in 0..2 {
-        for band in paths.chunk_by(|a, b| a.1[direction] == b.1[direction]) {
-            let (first, last, path) = (band[0].0, band[band.len() - 1].0, &band[0].1[direction]);
+    for direction in 0..if is_symmetric { 1 } else { 2 } {
+        for band in paths.chunk_by(|a, b| if is_symmetric { a.1 == b.1 } else { a.1[direction] == b.1[direction] }) {
+            let (first, last, path, back) = (band[0].0, band[band.len() - 1].0, &band[0].1[direction], &band[0].1[1]);
             let messages = match (benchmark, direction) {
                 (Benchmark::Bw, 1) => "acknowledgement".into(),
                 _ if first == last => format!("{first} B"),
                 _ => format!("{first} to {last} B"),
             };
-            let initiator = path.initiator.map_or("both ranks".into(), |rank| format!("rank {rank}"));
-            let untested = if path.tested_on_hardware { String::new() } else { format!(" [{UNTESTED_PATH_LABEL}]") };
             let PathRecord { from, to, transport, mechanism, .. } = path;
-            lines.push(format!(
-                "Path {from}->{to}, {messages}: {transport} ({mechanism}), driven by {initiator}{untested}"
-            ));
+            let mut line =
+                format!("Path {from}->{to}, {messages}: {transport} ({mechanism}), driven by {}", initiator(path));
+            if !path.tested_on_hardware {
+                line += &format!(" [{UNTESTED_PATH_LABEL}]");
+            }
+            if is_symmetric {
+                line += &format!("; the same for {to}->{from}");
+            }
+            if is_symmetric && back.initiator != path.initiator {
+                line += &format!(", driven by {}", initiator(back));
+            }
+            lines.push(line);
         }
     }
     lines

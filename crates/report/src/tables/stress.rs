@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use ferrybench_record::labels::UNTESTED_PATH_LABEL;
 use ferrybench_record::stress::{CellOutcome, StressCell, StressTest, TrialCounts};
-use ferrybench_record::text::{self, count_noun, format_list, format_thousands, sanitize, strip_reason_prefix};
+use ferrybench_record::text::{self, count_noun, format_list, format_thousands, sanitize};
 use ferrybench_record::{NoteCode, NoteLevel};
 use itertools::{Itertools, chain};
 
@@ -99,8 +99,8 @@ pub(crate) fn detail_tables(stress: &StressTest) -> Vec<TextTable> {
 fn reason_table(stress: &StressTest, title: &str, skipped: bool) -> Option<TextTable> {
     let cells = stress.cells.iter().filter(|cell| (cell.outcome == CellOutcome::Skipped) == skipped);
     let rows = cells.filter_map(|cell| {
-        let why = strip_reason_prefix(cell.reason.as_ref()?);
-        Some([cell.axis_value("buffers"), cell.axis_value("transport"), &why].map(sanitize))
+        let why = cell.cause.as_ref().map(|cause| &cause.text).or(cell.reason.as_ref())?;
+        Some([cell.axis_value("buffers"), cell.axis_value("transport"), why].map(sanitize))
     });
     let rows = [1, 0].into_iter().fold(rows.collect(), merge_rows);
     TextTable::new(title, ["buffers", "transport", "why"], rows).nonempty()

@@ -2,8 +2,7 @@
 
 use ferrybench_analysis::series::ResultSeries;
 use ferrybench_analysis::{ResultSet, series};
-use ferrybench_record::text::{self, strip_reason_prefix};
-use ferrybench_record::{Better, NoteCode};
+use ferrybench_record::{Better, NoteCode, text};
 use itertools::{Itertools, chain};
 
 use super::mpi_efficiency::MpiEfficiency;
@@ -24,10 +23,8 @@ pub fn summary_tables(results: &ResultSet) -> Result<Vec<TextTable>, String> {
 pub(crate) fn skip_tables(results: &ResultSet) -> Vec<TextTable> {
     let table = |aborted, title| {
         let cases = results.skipped.iter().filter(|case| case.aborted == aborted);
-        let rows = cases.map(|case| {
-            [&*case.buffers, &case.transport, &case.benchmark.to_string(), &strip_reason_prefix(&case.reason)]
-                .map(String::from)
-        });
+        let rows = cases
+            .map(|case| [&*case.buffers, &case.transport, &case.benchmark.to_string(), &case.cause].map(String::from));
         let rows = [2, 1, 0].into_iter().fold(rows.collect(), merge_rows);
         TextTable::new(title, ["buffers", "transport", "benchmark", "why"], rows).nonempty()
     };

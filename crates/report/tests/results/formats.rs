@@ -160,3 +160,24 @@ fn a_note_with_a_code_of_a_later_release_keeps_its_level_and_text() {
     record["runs"][0]["coded_notes"] = json!([{"code": "thermal", "watts": 3, "level": "warning", "text": "hot"}]);
     assert_eq!(upgraded(&record.to_string())["runs"][0]["warnings"], json!(["hot"]));
 }
+
+#[test]
+fn the_migration_derives_the_causes_of_skipped_cases() {
+    let mut old: Value = serde_json::from_str(FORMAT_1).unwrap();
+    let skip = |broke, reason| json!({"benchmark": "bw", "buffers": "H H", "transport": "ipc", "broke": broke, "reason": reason});
+    old["skipped"] = json!([
+        skip(false, "transport ipc cannot serve these buffers: it needs a device buffer"),
+        skip(false, "rank 1: there is no GPU"),
+        skip(true, "rank 1 died"),
+    ]);
+    let new = upgraded(&old.to_string());
+    let causes = [
+        ("unsupported_buffers", "it needs a device buffer"),
+        ("unavailable", "there is no GPU"),
+        ("runtime_error", "rank 1 died"),
+    ];
+    for (number, (code, text)) in causes.into_iter().enumerate() {
+        assert_eq!(new["skipped"][number]["cause"], json!({"code": code, "text": text}));
+        assert_eq!(new["skipped"][number]["reason"], old["skipped"][number]["reason"]);
+    }
+}

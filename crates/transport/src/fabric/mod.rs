@@ -7,10 +7,10 @@ mod qp_setup;
 use std::rc::Rc;
 
 use ferrybench_bindings::verbs::{Gid, ProtectionDomain};
-use ferrybench_record::NoteCode;
+use ferrybench_record::{CauseCode, NoteCode};
 
 use self::port_selection::{PortCandidate, compatible_port_pairs};
-use crate::error::{Error, Rejection, RejectionCause, Result};
+use crate::error::{Error, Rejection, Result};
 use crate::pair_setup::PairSetup;
 use crate::path_info::NicInfo;
 use crate::protocols::rdma::RdmaLink;
@@ -37,7 +37,7 @@ impl Fabric {
         let (candidates, hcas): (Vec<_>, Vec<_>) = pair.agree(ports)?.into_iter().unzip();
         let candidates = pair.allgather(candidates)?;
         let port_pairs = compatible_port_pairs(&candidates, pair.settings.gid_index.is_some())
-            .map_err(|reason| RejectionCause::Unavailable.reject(reason))?;
+            .map_err(|reason| Error::reject(CauseCode::Unavailable, reason))?;
         let mut first_failure: Option<Rejection> = None;
         for choices in port_pairs.into_iter().take(MAX_PORT_PAIRS) {
             let hca = &hcas[choices[pair.side()].0];

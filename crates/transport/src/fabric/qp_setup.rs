@@ -4,12 +4,13 @@ use std::time::{Duration, Instant};
 
 use ferrybench_bindings::verbs::{GdrMethod, Qos, QpAddress, QueuePair};
 use ferrybench_memory::{self as memory, Buffer, GdrFlush, Gpu, GpuInfo, MemoryKind};
+use ferrybench_record::CauseCode;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::Fabric;
 use super::port_selection::PortCandidate;
-use crate::error::{Error, RejectionCause, Result};
+use crate::error::{Error, Result};
 use crate::fault::FaultKind;
 use crate::link::{Direction, Link, PerDirection, Progress, Route};
 use crate::pair_setup::PairSetup;
@@ -123,7 +124,7 @@ impl Fabric {
         if let Some(why) = Error::rejection_of(tried)? {
             let ends = self.ends.iter().map(|(end, gid)| format!("{} ({})", end.name, end.describe_address(*gid)));
             let reason = format!("a trial message between {} failed: {why}", ends.format(" and "));
-            return Err(RejectionCause::ProbeFailed.reject(reason));
+            return Err(Error::reject(CauseCode::ProbeFailed, reason));
         }
         link.reset_counts();
         link.register(0, None)

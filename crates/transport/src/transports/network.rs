@@ -19,7 +19,10 @@ pub(super) fn connect(pair: &mut PairSetup, wanted: Option<HostLink>) -> Result<
     };
     let link = match tcp::connect_host_link(pair) {
         Err(Error::Unsupported(no_tcp)) => {
-            return Err(no_rdma.cause.reject(format!("RDMA cannot be used: {no_rdma}. Nor can TCP: {no_tcp}")));
+            return Err(Error::reject(
+                no_rdma.cause.code,
+                format!("RDMA cannot be used: {no_rdma}. Nor can TCP: {no_tcp}"),
+            ));
         }
         link => link?,
     };

@@ -10,7 +10,8 @@ use std::time::{Duration, Instant};
 
 use ferrybench_bootstrap::{BootstrapConfig, Group};
 use ferrybench_memory::{Buffer, Gpu, GpuInfo, MemoryKind};
-use ferrybench_transport::{AUTO, BufferSpec, Direction, Endpoint, Region, RejectionCause, Request, Result};
+use ferrybench_record::CauseCode;
+use ferrybench_transport::{AUTO, BufferSpec, Direction, Endpoint, Region, Request, Result};
 
 use crate::{Setup, cases, is_real, pattern_kernels};
 
@@ -96,7 +97,7 @@ fn run_cases(group: &Group, setup: &Setup) {
         fixture.endpoint.deregister(fixture.destination.region).unwrap();
     } else {
         let error = connected.err().expect("a refusal");
-        assert!(error.is_unavailable() && error.rejection_cause() == Some(RejectionCause::Buffers), "{error}");
+        assert!(error.is_unavailable() && error.cause().code == CauseCode::UnsupportedBuffers, "{error}");
     }
     group.barrier().unwrap();
 }

@@ -23,9 +23,12 @@ patterns! {
         r"^Rank [0-9]+: host (.*), (CPU [0-9]+ \([^)]*\)), ",
         r"(?:.* on GPU ([0-9]+) \((.*), ([0-9a-fA-F:.]+)(, under MPS)?\)|(.*))$"
     );
+    TWO_RANKS = r"^Ranks 0 and 1: host (.*), (CPU [0-9]+ \([^)]*\)) and (CPU [0-9]+ \([^)]*\)), (.*)";
     CPU_ID = r"^CPU ([0-9]+)";
     NIC = r"^Adapter of rank ([0-9]+): (\S+)";
-    WINDOW_AND_VALIDATION = r"^(?:Window: ([0-9]+) messages, (each|all)[^.]*\. )?Checked: (every)?";
+    WINDOW = r"^Window: ([0-9]+) messages, (each|all)";
+    VALIDATION = r"^(?:Window: [^.]*\. )?Checked: (every)?";
+    SAME_BACK = r"; the same for [0-9]+->0\b";
     REQUESTED_TRANSPORT = r"^Transport: (\S+?)(?:, ([0-9]+) B chunks over (\S+))?$";
     MPI = r"^MPI: (.*?), from ";
     LINE_RATE = r"^Ceiling: ([0-9.]+) MB/s each way, of (.*)";
@@ -59,7 +62,11 @@ impl FerrybenchHeader {
             return;
         }
         let line = sanitize_untruncated(line);
-        if let Some(found) = RANK.captures(&line) {
+        if let Some(found) = TWO_RANKS.captures(&line) {
+            for rank in 0..2 {
+                self.parse_line(&format!("Rank {rank}: host {}, {}, {}", &found[1], &found[2 + rank], &found[4]));
+            }
+        } else if let Some(found) = RANK.captures(&line) {
             let facts = [Fact::Host, Fact::Binding, Fact::Gpus, Fact::Gpu, Fact::GpuAddress];
             let parsed =
                 facts.into_iter().zip(found.iter().skip(1)).filter_map(|(fact, text)| Some((fact, text?.as_str())));
@@ -86,12 +93,8 @@ impl FerrybenchHeader {
             self.facts.insert(Fact::MpiVariables, variables.into());
         } else if let Some(found) = LINE_RATE.captures(&line) {
             self.line_rate = found[1].parse().ok().and_then(|mb_s| checked_line_rate(&found[2], mb_s));
-        } else if let Some(found) = WINDOW_AND_VALIDATION.captures(&line) {
-            let (window, all) = (found.get(1).map_or("1", |window| window.as_str()), found.get(3).is_some());
-            let multiple = all || found.get(2).is_some_and(|word| word.as_str() == "each");
-            self.facts.insert(Fact::Window, window.into());
-            self.facts.insert(Fact::BufferNum, if multiple { "multiple" } else { "single" }.into());
-            self.facts.insert(Fact::Checked, if all { "all" } else { "sample" }.into());
+        } else if WINDOW.is_match(&line) || VALIDATION.is_match(&line) {
+            self.set_method(&line);
         } else if let Some(found) = REQUESTED_TRANSPORT.captures(&line) {
             let parsed = [Fact::Transport, Fact::Chunk, Fact::Link].into_iter().zip(found.iter().skip(1));
             self.facts.extend(parsed.filter_map(|(fact, text)| Some((fact, text?.as_str().into()))));
@@ -101,7 +104,8 @@ impl FerrybenchHeader {
             // As when a record is read, the paths of the first pair represent all pairs.
             let direction = if found[1].starts_with("0->") { Some(0) } else { found[1].ends_with("->0").then_some(1) };
             if let Some(direction) = direction.filter(|_| self.paths.len() < MAX_PATHS) {
-                self.paths.push((direction, sizes, found[4].into()));
+                let directions = direction..=if SAME_BACK.is_match(&line) { 1 } else { direction };
+                self.paths.extend(directions.map(|direction| (direction, sizes.clone(), found[4].into())));
             }
             if let Some(label) = UNTESTED_PATH.find(&line) {
                 self.notes.push(NoteCode::UntestedPath.info(sanitize(&format!("{} [{}]", &found[4], label.as_str()))));
@@ -118,9 +122,23 @@ impl FerrybenchHeader {
         }
     }
 
+    /// Sets the window, the buffer reuse and the validation from `line`. What it does not state has its default.
+    fn set_method(&mut self, line: &str) {
+        let window = WINDOW.captures(line);
+        let all = VALIDATION.captures(line).is_some_and(|found| found.get(1).is_some());
+        let multiple = all || window.as_ref().is_some_and(|found| &found[2] == "each");
+        self.facts.insert(Fact::Window, window.as_ref().map_or("1", |found| &found[1]).into());
+        self.facts.insert(Fact::BufferNum, if multiple { "multiple" } else { "single" }.into());
+        self.facts.insert(Fact::Checked, if all { "all" } else { "sample" }.into());
+    }
+
     /// Copies what the header stated into `table`, whose rows must already be in place. If nothing else gave a status,
     /// the table is complete when its last row has the largest size in the `Path` lines.
-    pub(super) fn apply_to(self, table: &mut ResultTable) {
+    pub(super) fn apply_to(mut self, table: &mut ResultTable) {
+        // The header of a latency run without `-c` has no line for its method.
+        if !self.ranks.is_empty() && !self.paths.is_empty() && !self.facts.contains_key(&Fact::Checked) {
+            self.set_method("");
+        }
         table.facts.extend(self.facts);
         for (fact, values) in self.rank_facts {
             let keeps_duplicates = matches!(fact, Fact::Binding | Fact::Gpus);

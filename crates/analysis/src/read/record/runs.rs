@@ -26,6 +26,7 @@ pub(super) fn skipped_cases(record: &Record) -> impl Iterator<Item = SkippedCase
         transport: sanitize(&skip.transport),
         aborted: skip.aborted,
         reason: sanitize(&skip.reason),
+        cause: sanitize(skip.cause.as_ref().map_or(&skip.reason, |cause| &cause.text)),
     })
 }
 

@@ -63,8 +63,7 @@ pub(super) fn run(arguments: &CompareArgs) -> Result<(), Failure> {
         comparison::write(&comparison, if file.is_some() { ComparisonFormat::Table } else { format }, out)
     });
     let written = file.map_or(Ok(()), |file| file.write(|out| comparison::write(&comparison, format, out)));
-    let verdict =
-        if comparison.passed() { Ok(()) } else { Err(Failure { exit: Exit::CheckFailed, messages: Vec::new() }) };
+    let verdict = if comparison.passed() { Ok(()) } else { Err(Failure::with_messages(Exit::CheckFailed, Vec::new())) };
     Failure::merge([verdict, printed, written])
 }
 

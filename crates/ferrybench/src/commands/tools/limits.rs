@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use ferrybench_bootstrap::Group;
 use ferrybench_harness::{BufferLocation, BufferNum, HostMemory, PlacedRanks, PlacementSpec, raw};
-use ferrybench_record::{Record, text};
+use ferrybench_record::Record;
 use ferrybench_report::tables;
 use itertools::Itertools;
 
@@ -74,7 +74,7 @@ fn run_root(arguments: &LimitsArgs, pairs: &[[BufferLocation; 2]], supervisor: S
         outcomes.push(stdout::print_lines(child.raw_copies.iter().filter_map(tables::raw_copy::summary_table)));
         record.raw_copies.extend(child.raw_copies);
         match child.failure {
-            Some(failure) if failure.is_unavailable() => unsupported.push((name, failure.text())),
+            Some(failure) if failure.is_unavailable() => unsupported.push((name, failure.cause().text)),
             Some(failure) => {
                 outcomes.push(Err(failure.with_context(&name)));
                 break;
@@ -83,7 +83,7 @@ fn run_root(arguments: &LimitsArgs, pairs: &[[BufferLocation; 2]], supervisor: S
         }
     }
     let has_failed = outcomes.iter().any(Result::is_err);
-    for (why, alike) in &unsupported.iter().chunk_by(|(_, why)| text::strip_reason_prefix(why)) {
+    for (why, alike) in &unsupported.iter().chunk_by(|(_, why)| why) {
         let message = format!("no floors of {}: {why}", alike.map(|(pair, _)| pair).join(", "));
         if arguments.buffers.is_empty() && (has_failed || !record.raw_copies.is_empty()) {
             note(&message);

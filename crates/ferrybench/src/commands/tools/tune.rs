@@ -131,7 +131,7 @@ impl Tuner<'_> {
             self.progress.start(&name, self.remaining_runs + tunable.trial_values().len() - value_index - 1);
             let (started, child) = (Instant::now(), self.supervisor.run([tunable as usize, number, value_index]));
             match child.failure {
-                Some(why) if why.is_unavailable() => return Ok(Err(text::strip_reason_prefix(&why.text()))),
+                Some(why) if why.is_unavailable() => return Ok(Err(why.cause().text)),
                 Some(failure) => return Err(failure.with_context(&name)),
                 None => runs.extend(child.runs),
             }
@@ -162,7 +162,7 @@ impl Tuner<'_> {
     fn write_profile(&self, file: &OutputFile, name: &Path) -> Result<(), Failure> {
         let Some(first) = self.runs.first() else {
             let messages = self.untuned.iter().map(|[name, why]| format!("{name} cannot be tuned: {why}")).collect();
-            return Err(Failure { exit: Exit::Unavailable, messages });
+            return Err(Failure::with_messages(Exit::Unavailable, messages));
         };
         let mut settings = TunedSettings::default();
         for (tunable, result) in &self.tuned {

@@ -74,15 +74,20 @@ fn the_header_says_what_ran() {
         .exits(0)
         .stdout_has("# Send Buffer on HOST (H) and Receive Buffer on HOST (H)\n")
         .stdout_has(&format!(
-            "# Path 0->1, 1 to 128 B: shm (inside the cache lines of a ring), driven by both ranks{UNTESTED_SUFFIX}\n"
+            "# Path 0->1, 1 to 128 B: shm (inside the cache lines of a ring), driven by both ranks{UNTESTED_SUFFIX}; \
+             the same for 1->0\n"
         ))
         .stdout_has(&format!(
-            "# Path 1->0, 256 to 8192 B: shm (one memcpy into the peer's buffer), driven by rank 1{UNTESTED_SUFFIX}\n"
+            "# Path 0->1, 256 to 8192 B: shm (one memcpy into the peer's buffer), driven by rank 0{UNTESTED_SUFFIX}; \
+             the same for 1->0, driven by rank 1\n"
         ))
         .stdout_has(&format!(
-            "16384 B: shm (one memcpy into the peer's buffer, half by each rank), driven by both ranks{UNTESTED_SUFFIX}\n"
+            "16384 B: shm (one memcpy into the peer's buffer, half by each rank), driven by both ranks{UNTESTED_SUFFIX};"
         ));
-    assert!(matches(r"^# Rank 1: host \S+, CPU \d+ \(core \d+, socket \d+\), shared host memory", &pinned.stdout));
+    assert!(matches(
+        r"^# Ranks 0 and 1: host \S+, CPU \d+ \(core \d+, socket \d+\) and CPU .*\), shared host memory",
+        &pinned.stdout
+    ));
     assert!(!pinned.stdout.contains("NOT A RESULT"));
 
     ferry("ferry_bw -m 16K -i 2 --host-memory pageable")

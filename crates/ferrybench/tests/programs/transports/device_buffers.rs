@@ -31,7 +31,7 @@ fn the_header_says_when_both_ranks_share_a_gpu() {
         .stdout_has("# Send Buffer on DEVICE (D) and Receive Buffer on DEVICE (D)\n")
         .stdout_has("device memory on GPU 0 (")
         .stdout_has(&format!(
-            "# Path 1->0, 1 to 2 B: resident (a resident kernel), driven by rank 0{UNTESTED_SUFFIX}\n"
+            "# Path 0->1, 1 to 2 B: resident (a resident kernel), driven by rank 0{UNTESTED_SUFFIX}; the same for 1->0\n"
         ))
         .stdout_has("both ranks use GPU 0, so this measures its memory and not a link")
         .stdout_has("up to 2 B the buffers fit in the GPU's L2 cache");
@@ -77,7 +77,7 @@ fn long_pageable_messages_that_bypass_the_cpu_caches_pass_validation() {
 fn on_two_gpus_both_ranks_initiate_copies_and_the_path_is_marked_untested() {
     let two = GpuEmulator::with_gpus(2);
     let run = ferry("ferry_bibw -c -m 2 -i 2 -x 0 --require distinct-gpus D D").emulating(two).exits(0);
-    let run = run.stdout_has("driven by rank 0 [never run on real hardware]").stdout_has("driven by rank 1 [never run");
+    let run = run.stdout_has("driven by rank 0 [never run on real hardware]; the same for 1->0, driven by rank 1");
     assert!(!run.stdout.contains("both ranks use"));
 
     let no_p2p = GpuEmulator { peer_access: false, ..two };

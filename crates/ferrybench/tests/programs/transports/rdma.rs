@@ -37,7 +37,7 @@ fn the_header_says_how_each_rank_is_addressed() {
         .stdout_has("# Adapter of rank 0: emu0 (InfiniBand, LID 11, MTU 1024)\n")
         .stdout_has("# Adapter of rank 1: emu1 (InfiniBand, LID 12, MTU 1024)\n")
         .stdout_has(
-            "# Path 0->1, 64 B: verbs (an inline RDMA write), driven by both ranks [never run on real hardware]\n",
+            "# Path 0->1, 64 B: verbs (an inline RDMA write), driven by both ranks [never run on real hardware];",
         )
         .stdout_has("# Path 0->1, 128 B: verbs (an RDMA write)");
     short("--transport verbs --relaxed-ordering OFF")

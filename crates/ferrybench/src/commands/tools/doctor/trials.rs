@@ -6,7 +6,7 @@ use std::time::Duration;
 use ferrybench_bootstrap::Group;
 use ferrybench_doctor::facts::{TransportTrial, TrialOutcome};
 use ferrybench_harness::{BufferLocation, Error, HostMemory, PlacedRanks, PlacementSpec, Plan, SweepRunner};
-use ferrybench_record::{Benchmark, NoteCode, PathKind};
+use ferrybench_record::{Benchmark, CauseCode, NoteCode, PathKind};
 use ferrybench_system::Interface;
 use ferrybench_transport::{TransportInfo, TransportSettings};
 use itertools::Itertools;
@@ -44,7 +44,7 @@ impl TrialBatch {
     /// data, and stops at any other error. Collective.
     pub(super) fn run(&self, pair: &Group, emit: &mut dyn FnMut(TransportTrial)) -> Result<(), Error> {
         let failed_trial = |transport: &str, error: &Error| TransportTrial {
-            lost_a_message: error.is_probe_failure(),
+            lost_a_message: error.cause().code == CauseCode::ProbeFailed,
             ..self.failed_trial(transport, &error.into())
         };
         let placed = PlacedRanks::new(pair, &self.placement(&self.transports[0])).inspect_err(|error| {

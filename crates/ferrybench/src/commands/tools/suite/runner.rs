@@ -101,7 +101,7 @@ impl SuiteRunner<'_> {
         let (writer, mut record, current, saved) = (self.writer.clone(), so_far.clone(), case.clone(), runs.clone());
         // The sweep's own hook is newer, so it closes the recorder before this one runs.
         let _hook = ShutdownHook::new(move |failure| {
-            let aborted = SkipReason { failed: true, reason: failure.text(), ends_suite: true };
+            let aborted = SkipReason { failed: true, reason: failure.text(), cause: failure.cause(), ends_suite: true };
             match saved.get().and_then(|runs| runs.first()) {
                 Some(run) => record.runs.push(Run { repeat, ..run.clone() }),
                 None => record.skipped.push(current.skip(aborted)),
@@ -134,5 +134,10 @@ fn into_run(ChildOutcome { mut runs, failure, is_last, .. }: ChildOutcome) -> Re
         return Ok((Run { error: run.error.or(failure.as_ref().map(Failure::text)), ..run }, is_last));
     }
     let failure = failure.expect("a run that left no record has failed");
-    Err(SkipReason { failed: !failure.is_unavailable() || is_last, reason: failure.text(), ends_suite: is_last })
+    Err(SkipReason {
+        failed: !failure.is_unavailable() || is_last,
+        reason: failure.text(),
+        cause: failure.cause(),
+        ends_suite: is_last,
+    })
 }

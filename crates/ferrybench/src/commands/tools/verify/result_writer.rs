@@ -55,7 +55,7 @@ impl ResultWriter {
         // After an early end, a transport that did not run must not be reported as unsupported.
         let required = if outcome.is_ok() { &self.required_transports[..] } else { &[] };
         let (printed, verdict) = (stdout::print(|out| stress::write_text(&stress, out)), verdict(&stress, required));
-        let outcome = outcome.map_err(|failure| Failure { exit: Exit::RuntimeError, ..failure });
+        let outcome = outcome.map_err(|failure| Failure::with_messages(Exit::RuntimeError, failure.messages));
         Failure::merge([verdict, outcome, printed].into_iter().chain(written))
     }
 }
@@ -63,15 +63,15 @@ impl ResultWriter {
 /// Marks a cell that could not finish because the test ended early. It counts as aborted, or as skipped after a signal.
 pub(super) fn mark_unfinished(cell: &mut StressCell, failure: &Failure) {
     match signals::check() {
-        Ok(()) => mark_stopped(cell, CellOutcome::Aborted, failure.text()),
+        Ok(()) => mark_stopped(cell, CellOutcome::Aborted, failure),
         Err(_) if cell.outcome == CellOutcome::Fail => {}
-        Err(interrupted) => mark_stopped(cell, CellOutcome::Skipped, interrupted.text()),
+        Err(interrupted) => mark_stopped(cell, CellOutcome::Skipped, &interrupted),
     }
 }
 
 /// Records why a cell stopped. A cell that has found corrupted data stays failed.
-pub(super) fn mark_stopped(cell: &mut StressCell, outcome: CellOutcome, reason: String) {
-    cell.reason = Some(reason);
+pub(super) fn mark_stopped(cell: &mut StressCell, outcome: CellOutcome, failure: &Failure) {
+    (cell.reason, cell.cause) = (Some(failure.text()), Some(failure.cause()));
     if cell.outcome != CellOutcome::Fail {
         cell.outcome = outcome;
     }
@@ -95,7 +95,7 @@ fn verdict(stress: &StressTest, required: &[String]) -> Result<(), Failure> {
         }
         let groups = stress_findings::finding_groups(stress);
         let messages = groups.iter().map(|group| format!("wrong data arrived: {}", group.headline)).collect();
-        Failure { exit: Exit::CheckFailed, messages }
+        Failure::with_messages(Exit::CheckFailed, messages)
     });
     let reasons = |skipped: bool| {
         let cells = stress.cells.iter().filter(move |cell| (cell.outcome == CellOutcome::Skipped) == skipped);

@@ -114,7 +114,7 @@ impl Scheduler<'_> {
             let is_skipped = failure.is_unavailable() && selected == CellOutcome::Skipped;
             for &number in affected {
                 let outcome = if is_skipped { CellOutcome::Skipped } else { CellOutcome::Aborted };
-                mark_stopped(&mut self.stress.cells[number], outcome, failure.text());
+                mark_stopped(&mut self.stress.cells[number], outcome, &failure);
                 self.progress.end(self.stress, number);
             }
             waiting.retain(|cell| !affected.contains(cell));
@@ -151,7 +151,7 @@ impl Scheduler<'_> {
                 mark_unfinished(&mut stress.cells[number], failure);
                 // After a signal no message is needed, because the signal thread prints its own.
                 let messages = signals::check().map_or(Vec::new(), |()| vec!["no further cell could run".into()]);
-                writer.finish(stress, Err(Failure { exit: Exit::RuntimeError, messages }))
+                writer.finish(stress, Err(Failure::with_messages(Exit::RuntimeError, messages)))
             }));
         };
         let run = |pair: &Group| worker::run_rank(pair, &batch, &cells, Instant::now(), || (), &mut on_report);
@@ -199,9 +199,9 @@ impl Scheduler<'_> {
         self.stress.cells[number] = match (before.outcome, now.outcome) {
             // A cell that passed earlier and is now unsupported counts as aborted.
             (CellOutcome::Pass, CellOutcome::Skipped) => {
-                StressCell { outcome: CellOutcome::Aborted, reason: now.reason, ..before.clone() }
+                StressCell { outcome: CellOutcome::Aborted, reason: now.reason, cause: now.cause, ..before.clone() }
             }
-            (_, CellOutcome::Skipped) => StressCell { reason: now.reason, ..before.clone() },
+            (_, CellOutcome::Skipped) => StressCell { reason: now.reason, cause: now.cause, ..before.clone() },
             _ => StressCell { settings: before.settings.clone(), injected: before.injected.clone(), ..now },
         };
     }
