@@ -98,8 +98,8 @@ class FerryCheck(rfm.RunOnlyRegressionTest):
         runs, rows = self.runs(), self.rows()
         for run in runs:
             require(not any(row["verification"]["mismatches"] for row in run["rows"]), f"wrong data: {run['error']}")
-            require(run["complete"] and not run["error"], f"the run broke: {run['error']}")
-        require(len(rows) == self.repeats, f"only {len(rows)} of {self.repeats} runs have a figure")
+            require(run["complete"] and not run["error"], f"the run aborted: {run['error']}")
+        require(len(rows) == self.repeats, f"only {len(rows)} of {self.repeats} runs have a result")
         require(all(row["verification"]["messages_checked"] for row in rows), "no message was checked")
 
         # In bw, the path from rank 1 to rank 0 carries only the acknowledgment.

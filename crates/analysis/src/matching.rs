@@ -125,6 +125,6 @@ pub fn no_match_message(base: &[ResultSeries], new: &[ResultSeries]) -> String {
         format_list(side.iter().filter_map(|series| Some(format!("{} at {}", series.name(), sizes(series)?))), 6)
     };
     let unknown = base.iter().chain(new).any(|series| series.buffers == UNKNOWN);
-    let hint = if unknown { "; --buffers settles unknown buffers" } else { "" };
+    let hint = if unknown { "; specify unknown buffers with --buffers" } else { "" };
     format!("nothing matches: the base has {}; the new side has {}{hint}", holds(base), holds(new))
 }

@@ -122,13 +122,13 @@ impl ResultSet {
         let never_measured = self.skipped.iter().filter(|case| case.aborted).map(|case| MissingRun {
             name: format!("{} {} {}", case.benchmark, case.buffers, case.transport),
             case: Some((case.benchmark, case.buffers.clone(), Some(case.transport.clone()))),
-            reason: format!("it broke before its first row: {}", case.reason),
+            reason: format!("it aborted before its first row: {}", case.reason),
         });
         let unfinished = self.unfinished.iter();
         let unfinished =
             unfinished.map(|file| MissingRun::from_file(file, "the command that wrote it did not finish".into()));
         let counted = self.csv_missing_run_counts().map(|(file, count)| {
-            MissingRun::from_file(file, sanitize(&format!("of the runs that it was made from, {count} gave no rows")))
+            MissingRun::from_file(file, sanitize(&format!("{count} of the runs that it was made from gave no rows")))
         });
         self.empty_files.iter().cloned().chain(counted).chain(unfinished).chain(aborted).chain(never_measured)
     }

@@ -318,6 +318,7 @@ impl Fact {
     pub fn label(self) -> String {
         match self {
             Self::Cpu | Self::Gpu | Self::Cuda | Self::Mps => self.to_string().to_uppercase(),
+            Self::Nic => "NIC".into(),
             _ => self.to_string().replace('_', " ").replace("gpu", "GPU").replace("mpi", "MPI"),
         }
     }

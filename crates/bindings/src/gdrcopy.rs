@@ -87,7 +87,8 @@ impl Gdrcopy {
         let raw = unsafe { (api.gdr_open)() };
         if raw.is_null() {
             return Err(Error::Unavailable(format!(
-                "GDRCopy {} does not open: {}; from GDRCopy 2.6, a driver for CUDA 13.3 does without that module",
+                "GDRCopy {} cannot be opened: {}; GDRCopy 2.6 or later with a driver for CUDA 13.3 does not need \
+                 that module",
                 version(&api),
                 gdrdrv_problem()
             )));
@@ -120,8 +121,8 @@ impl Gdrcopy {
         let check_status = |call, status| match status {
             0 => Ok(()),
             _ => Err(Error::Unavailable(format!(
-                "{call} failed for {len} bytes with {}; the GPU's BAR1 may be full, or it has no GPUDirect RDMA, \
-                 as GeForce cards have not (GDRCOPY_ENABLE_LOGGING=1 and the kernel's log tell more)",
+                "{call} failed for {len} bytes with {}; the GPU's BAR1 may be full, or the GPU may lack GPUDirect \
+                 RDMA, as GeForce cards do (see GDRCOPY_ENABLE_LOGGING=1 and the kernel log)",
                 describe(status)
             ))),
         };
@@ -139,7 +140,7 @@ impl Gdrcopy {
             mapping
         };
         let offset = address.checked_sub(info.va).map(|offset| offset as usize);
-        let outside = || Error::Failed("GDRCopy has mapped other pages than the buffer's".into());
+        let outside = || Error::Failed("GDRCopy mapped pages that are not those of the buffer".into());
         mapping.offset = offset.filter(|offset| offset + buffer.size() <= len).ok_or_else(outside)?;
         Ok(mapping)
     }
@@ -202,7 +203,7 @@ fn version(api: &Api) -> String {
 /// Returns the likely reason that `gdr_open` failed, judging by the gdrdrv kernel module and its device file.
 fn gdrdrv_problem() -> String {
     match std::fs::File::options().read(true).write(true).open(GDRDRV_DEVICE) {
-        Ok(_) => format!("{GDRDRV_DEVICE} is of a version that does not match it"),
+        Ok(_) => format!("the version of {GDRDRV_DEVICE} does not match the library"),
         Err(error) if Path::new("/sys/module/gdrdrv").exists() => {
             format!(
                 "gdrdrv is loaded, but {GDRDRV_DEVICE} cannot be opened ({error}); a container needs that device passed in"
@@ -219,5 +220,5 @@ fn describe(status: c_int) -> String {
 
 #[inline]
 fn check_copy(status: c_int) -> Result<()> {
-    if status == 0 { Ok(()) } else { Err(Error::Failed(format!("a copy by GDRCopy failed with {}", describe(status)))) }
+    if status == 0 { Ok(()) } else { Err(Error::Failed(format!("a GDRCopy copy failed with {}", describe(status)))) }
 }

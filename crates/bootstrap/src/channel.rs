@@ -94,7 +94,7 @@ impl ControlChannel {
 /// to one short line.
 pub(crate) fn parse_error(what: &str, error: &serde_json::Error) -> Error {
     let why: String = error.to_string().chars().take(MAX_ERROR_CHARS).collect();
-    Error::channel(format!("{what} is not understood: {}", why.replace(char::is_control, " ")))
+    Error::channel(format!("cannot parse {what}: {}", why.replace(char::is_control, " ")))
 }
 
 impl Drop for ControlChannel {
@@ -147,6 +147,6 @@ mod tests {
         let (mut raw, mut channel) = socket_and_channel();
         writeln!(raw, r#"{{"\u001b[2J\n{}":0}}"#, "x".repeat(9999)).unwrap();
         let text = channel.try_receive().err().unwrap().to_string();
-        assert!(text.contains("a frame is not understood: unknown variant ` [2J xx") && text.len() < 300, "{text}");
+        assert!(text.contains("cannot parse a frame: unknown variant ` [2J xx") && text.len() < 300, "{text}");
     }
 }

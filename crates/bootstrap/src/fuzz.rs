@@ -157,15 +157,18 @@ mod tests {
     #[test]
     fn an_invalid_frame_is_an_error() {
         let error = error_after_edit(0, r#"{"Message":{"body":null"#, "garbage\n{\"Message\":{\"body\":null");
-        assert!(error.contains("a frame is not understood"), "{error}");
+        assert!(error.contains("cannot parse a frame"), "{error}");
     }
 
     #[test]
     fn a_misrouted_message_is_rejected() {
         assert!(
-            error_after_edit(2, r#""from":1"#, r#""from":2"#).ends_with("rank 1 sent a stray message, from 2 to 0")
+            error_after_edit(2, r#""from":1"#, r#""from":2"#)
+                .ends_with("rank 1 sent an unexpected message, from 2 to 0")
         );
-        assert!(error_after_edit(3, r#""to":2"#, r#""to":1"#).ends_with("rank 0 sent a stray message, from 0 to 1"));
+        assert!(
+            error_after_edit(3, r#""to":2"#, r#""to":1"#).ends_with("rank 0 sent an unexpected message, from 0 to 1")
+        );
     }
 
     #[test]

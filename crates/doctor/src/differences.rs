@@ -29,7 +29,7 @@ const PROPERTIES: [(&str, Property); 17] = [
         let links = rank.pcie_devices().into_iter().filter_map(|device| device.bus.hops.last()?.link);
         count_equal(links.map(|link| format!("{} lanes", link.lanes)))
     }),
-    ("adapters", |rank| Some(rank.devices.adapters.iter().map(|adapter| &adapter.name).join(", "))),
+    ("HCAs", |rank| Some(rank.devices.adapters.iter().map(|adapter| &adapter.name).join(", "))),
     ("active ports", |rank| count_equal(rank.active_ports().map(|port| port.summary()))),
     ("IOMMU", |rank| count_equal(rank.pcie_devices().iter().filter_map(|device| device.bus.iommu.clone()))),
     ("peer memory", |rank| rank.system.peer_memory.map(|module| module.to_string())),

@@ -301,7 +301,7 @@ pub enum TrialOutcome {
     #[strum(to_string = "no")]
     Unavailable,
     #[serde(rename = "broke")]
-    #[strum(to_string = "BROKE")]
+    #[strum(to_string = "ABORTED")]
     Failed,
     #[strum(to_string = "WRONG DATA")]
     WrongData,

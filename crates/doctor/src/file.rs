@@ -11,7 +11,7 @@ use crate::facts::{Facts, RankFacts};
 const FORMAT: JsonFormat = JsonFormat {
     name: "ferrybench-doctor",
     version: 1,
-    description: "a file of ferry doctor --json",
+    description: "a file from ferry doctor --json",
     max_bytes: 256 << 20,
 };
 /// The highest PCIe speed that a file may contain, in GT/s. It is far above that of any PCIe generation.
@@ -38,17 +38,19 @@ impl Facts {
 
     fn validate(&self) -> Result<(), String> {
         if !(1..=MAX_RANKS).contains(&self.ranks.len()) || self.trials.len() > MAX_TRIALS {
-            return Err(format!("it has to hold from 1 to {MAX_RANKS} ranks, and at most {MAX_TRIALS} trials"));
+            return Err(format!(
+                "it must contain from 1 to {MAX_RANKS} ranks, and at most {MAX_TRIALS} test transfers"
+            ));
         }
         if self.trials.iter().flat_map(|trial| trial.ranks).any(|rank| rank >= self.ranks.len()) {
-            return Err("it is damaged: a trial names a rank that it does not hold".into());
+            return Err("it is damaged: a test transfer names a rank that is not in the file".into());
         }
         if let Some(rank) = self.ranks.iter().position(has_impossible_link) {
             return Err(format!("it is damaged: rank {rank} has a PCIe link of an impossible speed"));
         }
         self.ranks.iter().position(is_too_large).map_or(Ok(()), |rank| {
             Err(format!(
-                "rank {rank} is beyond the limits of {MAX_DEVICES} GPUs or adapters, with {MAX_DEVICE_ENTRIES} links each"
+                "rank {rank} exceeds the limit of {MAX_DEVICES} GPUs or HCAs, with {MAX_DEVICE_ENTRIES} links each"
             ))
         })
     }

@@ -35,7 +35,7 @@ impl Diagnosis<'_> {
             write!(out, "\nOn {}\n{text}", sanitize_untruncated(&facts.describe_ranks(ranks)))?;
         }
         if layouts.len() > MAX_LAYOUTS {
-            writeln!(out, "\nNot drawn: {}", count_noun(layouts.len() - MAX_LAYOUTS, "further layout"))?;
+            writeln!(out, "\nNot shown: {}", count_noun(layouts.len() - MAX_LAYOUTS, "more node layout"))?;
         }
         for table in trial_table(facts).into_iter().chain(differences::table(facts)) {
             write!(out, "\n{table}")?;
@@ -56,7 +56,7 @@ impl Diagnosis<'_> {
         let is_complete =
             self.facts.error.is_none() && self.facts.ranks.iter().all(|rank| rank.devices.interrupted.is_none());
         let not_applicable = if is_complete { "Does not apply" } else { "Not reached, or does not apply" };
-        for (label, checks) in [("Nothing found", &self.passed_rules), (not_applicable, &self.inapplicable_rules)] {
+        for (label, checks) in [("No problems found", &self.passed_rules), (not_applicable, &self.inapplicable_rules)] {
             if !checks.is_empty() {
                 write_line(out, 1, &format!("{label}: {}", checks.join(", ")))?;
             }
@@ -88,7 +88,7 @@ fn describe_node(rank: &RankFacts) -> String {
         .chain(gpus)
         .chain(none(devices.gpus.is_empty(), "GPUs", &devices.gpu_error))
         .chain(devices.adapters.iter().map(describe_nic))
-        .chain(none(devices.adapters.is_empty(), "adapters", &devices.verbs_error));
+        .chain(none(devices.adapters.is_empty(), "HCAs", &devices.verbs_error));
     lines
         .map(|text| format!(" {}\n", sanitize_untruncated(&text)))
         .chain(distance_matrix(rank).map(|table| format!("\n{table}")))
@@ -100,7 +100,7 @@ fn describe_nic(nic: &NicFacts) -> String {
         format!("port {} {}", port.number, if port.is_active { port.summary() } else { "down".into() })
     };
     let ports = if nic.open_error.is_some() { "cannot be used".into() } else { nic.ports.iter().map(port).join(", ") };
-    format!("{}: {ports}{}", nic.name, if nic.is_software { "; in software".into() } else { describe_path(&nic.bus) })
+    format!("{}: {ports}{}", nic.name, if nic.is_software { "; software RDMA".into() } else { describe_path(&nic.bus) })
 }
 
 /// Formats a device's maximum link and its path through the PCIe tree, each preceded by a semicolon.
@@ -133,7 +133,7 @@ fn distance_matrix(rank: &RankFacts) -> Option<TextTable> {
     let cells = devices.iter().cartesian_product(&devices).map(|(from, to)| cell(from, to));
     let legend = cells.sorted().filter_map(|cell| match cell {
         MatrixCell::Diagonal => None,
-        MatrixCell::Nvlinks(_) => Some("NV over so many NVLinks".into()),
+        MatrixCell::Nvlinks(_) => Some("NV over that many NVLinks".into()),
         MatrixCell::Pcie(distance) => Some(format!("{distance} {}", distance.get_message()?)),
     });
     let legend = legend.dedup().reduce(|first, second| format!("{first}; {second}"));
@@ -167,8 +167,8 @@ fn trial_table(facts: &Facts) -> Option<TextTable> {
         [transport, buffers, outcome.to_string(), format_list(group.iter().map(hosts), 2), detail]
     });
     TextTable::sanitized(
-        "Transports, each tried with checked messages",
-        ["transport", "buffers", "result", "where", "how, or why not"],
+        "Transports, each tested with validated messages",
+        ["transport", "buffers", "result", "where", "path or reason"],
         rows,
     )
 }

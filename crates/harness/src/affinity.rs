@@ -71,7 +71,7 @@ pub(crate) fn bind_rank(
     let CpuAssignment { cpu, is_shared, .. } = group.scatter(assignments.collect())?;
 
     let bind_failed =
-        |_| Error::unavailable(format!("cannot run on CPU {}: it is absent, or not allowed to this job", cpu.id));
+        |_| Error::unavailable(format!("cannot run on CPU {}: it does not exist, or this job may not use it", cpu.id));
     bind_to_cpu(cpu.id).map_err(bind_failed)?;
     group.set_shares_core(is_shared);
     Ok((cpu, reservation))
@@ -119,19 +119,19 @@ impl Reservation {
         let shared = |what: &str, which: String, advice: &str| {
             (!which.is_empty()).then(|| {
                 format!(
-                    "another ferrybench run on {host} shares {what} {which} with this one, so the figures may be too slow; \
-                     run one at a time, or {advice}"
+                    "another ferrybench run on {host} shares {what} {which} with this one, which may slow the \
+                     results; run one at a time, or {advice}"
                 )
             })
         };
         let displaced = self.displaced_rank.map(|rank| {
             format!(
-                "another ferrybench run on {host} has the best cores, so rank {rank} is farther from its GPU or its peer \
-                 than on an idle node, and the figures may be too slow"
+                "another ferrybench run on {host} uses the best cores, so rank {rank} is farther from its GPU or \
+                 its peer than on an idle node, which may slow the results"
             )
         });
         let own = [
-            shared("the core of CPU", list_shared(&self.cpus), "allow each run its own cores"),
+            shared("the core of CPU", list_shared(&self.cpus), "give each run its own cores"),
             shared("the GPU at", list_shared(&self.gpus), "give each run its own --gpus"),
             displaced,
         ];

@@ -25,15 +25,24 @@ pub(crate) fn oversubscription(group: &Group, ranks: &[RankRecord]) -> Option<No
     let (count, cpus, cores) = (ranks.len(), count_distinct(|rank| rank.cpu.id), count_distinct(|rank| rank.cpu.core));
     let text = match ranks {
         [first, _] if cpus < count => {
-            format!("both ranks run on CPU {}, so the figures time the scheduler; allow two cores", first.cpu.id)
+            format!(
+                "both ranks run on CPU {}, so the results are dominated by the scheduler; give the job two cores",
+                first.cpu.id
+            )
         }
         _ if cpus < count => {
-            format!("{count} ranks run on {cpus} CPUs, so the figures time the scheduler; allow a core for each")
+            format!(
+                "{count} ranks run on {cpus} CPUs, so the results are dominated by the scheduler; give each \
+                rank its own core"
+            )
         }
         [first, second] if cores < count => {
-            format!("CPUs {} and {} are threads of one core, which the ranks share", first.cpu.id, second.cpu.id)
+            format!(
+                "CPUs {} and {} are hardware threads of one core, which the ranks share",
+                first.cpu.id, second.cpu.id
+            )
         }
-        _ if cores < count => format!("{count} ranks run on the threads of {cores} cores"),
+        _ if cores < count => format!("{count} ranks run on the hardware threads of only {cores} cores"),
         _ => return None,
     };
     Some(NoteCode::Oversubscribed.warning(text))
@@ -41,5 +50,5 @@ pub(crate) fn oversubscription(group: &Group, ranks: &[RankRecord]) -> Option<No
 
 /// Returns the note that marks a result as invalid, if a fault is injected.
 pub(crate) fn injected_fault(settings: &TransportSettings) -> Option<Note> {
-    settings.fault.map(|fault| NoteCode::FaultInjected.not_a_result(format!("a fault is planted ({fault})")))
+    settings.fault.map(|fault| NoteCode::FaultInjected.not_a_result(format!("a fault is injected ({fault})")))
 }

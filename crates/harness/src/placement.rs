@@ -115,6 +115,7 @@ fn choose_gpu(spec: &PlacementSpec, rank: usize, local_rank: usize) -> Result<Gp
     let visible = GpuInfo::visible()?;
     let (count, named) = (visible.len(), spec.gpus.as_ref().and_then(|gpus| gpus.get(rank)));
     let index = named.copied().unwrap_or(local_rank % count);
-    let missing = || Error::unavailable(format!("--gpus names GPU {index}, but the driver lists {count}, from GPU 0"));
+    let missing =
+        || Error::unavailable(format!("--gpus names GPU {index}, but the driver lists only {count}, numbered from 0"));
     visible.into_iter().nth(index).ok_or_else(missing)
 }

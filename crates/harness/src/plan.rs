@@ -215,7 +215,7 @@ impl Plan {
     pub fn check(&self) -> Result<(), String> {
         let datatype = self.settings.datatype.unwrap_or(Datatype::Char);
         match self.sizes().find(|&size| self.settings.is_mpi() && size > datatype.max_message_bytes()) {
-            Some(size) => Err(format!("MPI counts elements in an int, so {size} B are too many of {datatype}")),
+            Some(size) => Err(format!("MPI counts elements in an int, so {size} B is too large for {datatype}")),
             None => Ok(()),
         }
     }

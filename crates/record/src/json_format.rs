@@ -52,7 +52,7 @@ impl JsonFormat {
             (Some(name), Some(version @ 1..)) if name == self.name => Err(format!(
                 "it has format version {version}, and this ferrybench reads up to {newest}; use a newer release"
             )),
-            (Some("ferrybench"), _) => Err(wrong_format() + ", but holds results; ferry explain reads those"),
+            (Some("ferrybench"), _) => Err(wrong_format() + ", but contains results; read those with ferry explain"),
             _ => Err(wrong_format()),
         }
     }

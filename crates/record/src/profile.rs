@@ -12,7 +12,7 @@ use crate::json_format::JsonFormat;
 use crate::text::sanitize;
 
 const FORMAT: JsonFormat =
-    JsonFormat { name: "ferrybench-profile", version: 1, description: "a profile of ferry tune", max_bytes: 1 << 20 };
+    JsonFormat { name: "ferrybench-profile", version: 1, description: "a profile from ferry tune", max_bytes: 1 << 20 };
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Profile {

@@ -151,7 +151,7 @@ impl StressTest {
     pub fn validate(&self) -> Result<(), &'static str> {
         let combinations = self.axes.iter().fold(1_usize, |count, axis| count.saturating_mul(axis.values.len()));
         if self.axes.len() > MAX_AXES || self.cells.len() > MAX_CELLS {
-            Err("has more axes or cells than a hunt may")
+            Err("has too many axes or cells")
         } else if self.axes.is_empty() || self.cells.is_empty() || combinations != self.cells.len() {
             Err("does not have one cell for each combination of its settings")
         } else if self.cells.iter().any(|cell| (cell.outcome == CellOutcome::Fail) == cell.findings.is_empty()) {

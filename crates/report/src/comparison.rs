@@ -111,7 +111,7 @@ pub(crate) fn tables(comparison: &Comparison) -> Vec<TextTable> {
         let slowest =
             inconclusive.iter().max_by(|a, b| a.slowdown.unwrap_or(0.0).total_cmp(&b.slowdown.unwrap_or(0.0)));
         let more =
-            (inconclusive.len() > 1).then(|| format!(" (and {})", count_noun(inconclusive.len() - 1, "more band")));
+            (inconclusive.len() > 1).then(|| format!(" (and {})", count_noun(inconclusive.len() - 1, "more range")));
         rows.extend(
             slowest.map(|band| (band.verdict, band.text.clone() + &more.unwrap_or_default(), &*band.largest_change)),
         );
@@ -155,7 +155,10 @@ pub(crate) fn conclusion(comparison: &Comparison) -> String {
 fn advice(comparison: &Comparison) -> Option<(&'static str, &str)> {
     let is_settled = comparison.results.iter().any(|outcome| outcome.verdict < ComparisonVerdict::Inconclusive);
     let command = comparison.settle_with.as_deref().filter(|_| !is_settled)?;
-    Some(("To settle it, measure both sides again with more repeats and their other options, as in:", command))
+    Some((
+        "For a conclusive result, measure both sides again with more repeats and otherwise the same options, as in:",
+        command,
+    ))
 }
 
 /// Returns the overall verdict with the counts, such as `FAIL: of 9 results, 2 regressed, 7 ok`.
@@ -163,7 +166,7 @@ fn verdict_counts(comparison: &Comparison) -> String {
     let verdict_counts =
         comparison.results.iter().map(|outcome| outcome.verdict).dedup_with_count().map(|(number, verdict)| {
             match verdict {
-                ComparisonVerdict::Failed => format!("{number} failed verification"),
+                ComparisonVerdict::Failed => format!("{number} failed validation"),
                 ComparisonVerdict::Regression => format!("{number} regressed"),
                 ComparisonVerdict::Improvement => format!("{number} improved"),
                 _ => format!("{number} {verdict}"),
@@ -175,7 +178,7 @@ fn verdict_counts(comparison: &Comparison) -> String {
             format!("of {}, {}", count_noun(comparison.results.len(), "result"), { verdict_counts }.join(", "))
         }),
         (!comparison.expectations.is_empty())
-            .then(|| format!("{met} of {} met", count_noun(comparison.expectations.len(), "expectation"))),
+            .then(|| format!("{met} of {} pass criteria met", comparison.expectations.len())),
     ];
     format!("{}: {}", comparison.overall(), parts.into_iter().flatten().join("; "))
 }

@@ -59,12 +59,12 @@ impl<'a> Report<'a> {
         let all = || inputs.iter().chain(&baseline).flat_map(|input| input.series.iter().chain(&input.raw_copies));
         if all().count() > MAX_CURVES || all().map(|series| series.rows.len()).sum::<usize>() > MAX_POINTS {
             return Err(format!(
-                "more than a report's limit of {MAX_CURVES} curves or {MAX_POINTS} points; \
-                 repeats make one curve if they are in one file or folder, and their buffers are known"
+                "more than a report's limit of {MAX_CURVES} curves or {MAX_POINTS} points; repeats form one curve \
+                 if they are in one file or directory, and their buffers are known"
             ));
         }
         if inputs.iter().map(|input| input.results.stress_tests.len()).sum::<usize>() > MAX_STRESS_TESTS {
-            return Err(format!("more than a report's limit of {MAX_STRESS_TESTS} hunts"));
+            return Err(format!("more than a report's limit of {MAX_STRESS_TESTS} stress tests"));
         }
         if inputs.iter().map(|input| input.results.matrices.len()).sum::<usize>() > MAX_MATRICES {
             return Err(format!("more than a report's limit of {MAX_MATRICES} matrices"));
@@ -72,7 +72,8 @@ impl<'a> Report<'a> {
         let sides = [inputs.iter().collect_vec(), baseline.iter().collect()];
         if baseline.is_some() && sides.iter().any(|side| side.iter().all(|input| input.series.is_empty())) {
             return Err(
-                "--baseline compares curves, and a hunt for corruption has none, nor have floors or a matrix".into()
+                "--baseline compares benchmark curves, and a stress test, a matrix or a raw copy result has none"
+                    .into(),
             );
         }
         let charted =

@@ -86,7 +86,7 @@ impl Error {
         if sent == expected {
             return Ok(());
         }
-        Err(Self::Misuse(format!("a send of {sent} bytes met a receive of {expected} bytes")))
+        Err(Self::Misuse(format!("a send of {sent} bytes was matched with a receive of {expected} bytes")))
     }
 
     /// Returns the reason if `outcome` is a rejection, so that the caller can fall back. Other errors stay errors.

@@ -145,7 +145,11 @@ impl<'a> PairSetup<'a> {
     /// Rejects `transport` unless both ranks have host buffers. The message suggests using `instead`.
     pub(crate) fn require_host(&self, transport: &str, instead: &str) -> Result<()> {
         let on_gpu = self.memory().into_iter().find(|memory| !memory.is_host());
-        reject(transport, on_gpu.map(|memory| format!("it moves host memory, and a rank has {memory} memory")), instead)
+        reject(
+            transport,
+            on_gpu.map(|memory| format!("it supports only host memory, and a rank has {memory} memory")),
+            instead,
+        )
     }
 
     /// Rejects `transport` unless at least one rank has device or managed buffers.
@@ -180,7 +184,7 @@ impl<'a> PairSetup<'a> {
     pub(crate) fn no_mapping_reason(&self) -> Option<String> {
         match self.sides.iter().find(|side| matches!(side.memory, MemoryKind::Pageable | MemoryKind::Managed)) {
             Some(side) => Some(format!("another process cannot map rank {}'s {} memory", side.rank, side.memory)),
-            None => (!self.has_p2p).then(|| "there is no peer access between the two GPUs".into()),
+            None => (!self.has_p2p).then(|| "there is no P2P access between the two GPUs".into()),
         }
     }
 

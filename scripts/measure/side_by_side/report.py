@@ -15,9 +15,10 @@ from .results import Results
 COLUMNS = "benchmark buffers buffer_num size contestant unit rounds median min max ratio pageable_ratio note"
 TUNING_VARIABLES = ("UCX_", "OMPI_MCA_", "MPIR_CVAR_", "MV2_", "MVP_", "FERRY_TRANSPORT", "CUDA_VISIBLE_DEVICES")
 DIFFERENCES = {
-    "floor": "The floor is the best bare mechanism of `ferry limits`. Its ratio is the share of it that ferry reaches.",
-    "touch": "`ferry --touch` writes and reads every message inside the timer. No peer does, so it has no ratio.",
-    "osu": "OSU's host buffers are pageable. It prints two decimals, so its figures below 1 are coarse.",
+    "floor": "`floor` is the fastest raw copy of `ferry limits`. Its ratio is the fraction of it that ferry reaches.",
+    "touch": "`ferry --touch` writes and reads every message inside the timer. No reference tool does, "
+    "so it has no ratio.",
+    "osu": "OSU's host buffers are pageable. It prints two decimals, so its results below 1 are coarse.",
     "ucx": "`ucx_perftest` runs `tag_lat` and `tag_bw`, on buffers that UCX allocates. It keeps up to 64 sends "
     "in flight and waits for no reply, where ferry and OSU wait for one after each window.",
     "nvbandwidth": "nvbandwidth is one process. It queues 64 copies between a GPU and pinned memory before it starts "
@@ -151,7 +152,7 @@ def summary(options: Options, results: Results) -> Iterator[str]:
         yield f"\n## {case}\n"
         yield from table(options, results, case, options.table_sizes)
     yield "\n## Behind a peer\n\nEvery size at which our median is the worse. In bold, the ranges do not overlap.\n"
-    yield from list(slower_sizes(options, results)) or ["None, where both have a figure."]
+    yield from list(slower_sizes(options, results)) or ["None, where both have a result."]
     yield "\n## Missing\n"
     yield from list(failures(results)) or ["No start failed."]
 

@@ -40,7 +40,7 @@ class Results:
         self.curves.setdefault((case, program), []).append(kept)
         if missing := [str(size) for size in sizes if size not in kept]:
             self.add_failure(
-                case, program, NoResult(f"no figure at {', '.join(missing)} B" if kept else "no figure at any size")
+                case, program, NoResult(f"no result at {', '.join(missing)} B" if kept else "no result at any size")
             )
 
     def add_failure(self, case: Case, program: Program, reason: NoResult) -> None:

@@ -11,10 +11,10 @@ use crate::series::ResultSeries;
 use crate::table::UNKNOWN;
 
 const SINGLE_RUN_NOTE: &str =
-    "with one run a side the noise is unknown, so only a large slowdown counts as a regression";
+    "with only one run on each side the noise is unknown, so only a large slowdown counts as a regression";
 const SINGLE_RUN_THRESHOLD_NOTE: &str =
-    "with one run a side, --threshold alone decides, and noise may pass for a change";
-const UNKNOWN_BUFFERS_NOTE: &str = "the buffers are taken to be the same; --buffers names them";
+    "with only one run on each side, --threshold alone decides, and noise may be reported as a change";
+const UNKNOWN_BUFFERS_NOTE: &str = "both sides are assumed to use the same buffers; specify them with --buffers";
 const NO_ZERO_BYTE_ROW_NOTE: &str = "only the base has a row for 0 B, which is not counted as missing";
 /// The maximum number of runs of one side that are named for the same kind of problem.
 const MAX_NAMED_RUNS: usize = 50;
@@ -60,7 +60,7 @@ pub(super) fn run_notes(
         }
     }
     for series in base.iter().filter(|series| series.failed()) {
-        notes.push(format!("base: {}: rows that failed verification are left out", series.name()));
+        notes.push(format!("base: {}: rows that failed validation are omitted", series.name()));
     }
     notes
 }

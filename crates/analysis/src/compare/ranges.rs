@@ -56,14 +56,16 @@ pub(super) fn merge_rows(
         let finding = match (verdict, slowdown) {
             (ComparisonVerdict::Failed, _) => "wrong data arrived".into(),
             (ComparisonVerdict::Missing, _) if rows[0].base.is_none() => {
-                "the base did not finish, and has no figure to compare with; measure it again".into()
+                "the base run did not finish, so it has no result to compare with; measure it again".into()
             }
-            (ComparisonVerdict::Inconclusive, _) if rows[0].base.is_none() => "the base's run broke before this".into(),
+            (ComparisonVerdict::Inconclusive, _) if rows[0].base.is_none() => {
+                "the base run aborted before this size".into()
+            }
             (ComparisonVerdict::Inconclusive, _) if rows[0].has_outlier => {
                 "a new run is far slower than the other repeats".into()
             }
             (ComparisonVerdict::Missing, _) if rows.iter().all(|row| row.new.is_some()) => {
-                "a new run broke off before this".into()
+                "a new run aborted before this size".into()
             }
             (ComparisonVerdict::Missing, _) => {
                 format!("only in the base{}", skip_reason.map(|why| format!(" ({why})")).unwrap_or_default())
@@ -77,7 +79,7 @@ pub(super) fn merge_rows(
                 format!("{}, but that may be noise", format_change(metric, slowdown))
             }
             (_, Some(slowdown)) => format_change(metric, slowdown),
-            (_, None) => "a figure of zero on one side".into(),
+            (_, None) => "the result is zero on one side".into(),
         };
         let largest_change = changes.max_by(|first, second| first.1.ln().abs().total_cmp(&second.1.ln().abs()));
         let shows_change = !matches!(verdict, ComparisonVerdict::Ok | ComparisonVerdict::Failed);
@@ -93,7 +95,9 @@ pub(super) fn merge_rows(
             Some((true, change)) => {
                 format!("; the raw copy slowed too ({change}), so suspect the hardware or other load")
             }
-            Some((false, change)) => format!("; the raw copy did not slow with it ({change}), so suspect the software"),
+            Some((false, change)) => {
+                format!("; the raw copy did not slow down as much ({change}), so suspect the software")
+            }
             None => String::new(),
         };
         let text = format!("{}: {finding}{cause}", text::format_size_range(first_size, last_size));

@@ -9,7 +9,7 @@ use itertools::Itertools;
 use crate::subject::SubjectPattern;
 
 pub(super) const SYNTAX_HINT: &str =
-    "write a limit as in 'D D bw at 4 MiB at least 20 GB/s, over ipc', and a remark after #";
+    "write a pass criterion as in 'D D bw at 4 MiB at least 20 GB/s, over ipc', and start a comment with #";
 
 patterns! {
     CRITERION = r"(?ix)^ (?<subject>.+?)
@@ -49,9 +49,10 @@ impl Criterion {
         let first = size(&found["first"])?;
         let last = found.name("last").map_or(Ok(first), |last| size(last.as_str()))?;
         if last < first {
-            return Err("its sizes do not ascend".into());
+            return Err("its sizes are not in ascending order".into());
         }
-        let value: f64 = found["value"].parse().map_err(|_| "write its figure with a decimal point, and no comma")?;
+        let value: f64 =
+            found["value"].parse().map_err(|_| "write its value with a decimal point and without commas")?;
         let (is_minimum, path) =
             (found.name("floor").is_some(), found.name("path").map(|path| path.as_str().to_lowercase()));
         let (unit, factor) = parse_unit(&subject, &found["unit"])?;
@@ -92,7 +93,7 @@ fn parse_unit(subject: &SubjectPattern, text: &str) -> Result<(Unit, f64), Strin
         None => "a unit such as us, GB/s or /s",
     };
     let parsed = parsed.filter(|&(unit, _)| required.is_none_or(|required| unit == required));
-    parsed.ok_or(format!("'{text}' is no unit of {benchmark}: use {choices}"))
+    parsed.ok_or(format!("'{text}' is not a unit of {benchmark}: use {choices}"))
 }
 
 #[cfg(test)]
@@ -128,14 +129,14 @@ mod tests {
     #[test]
     fn parse_errors_name_the_problem() {
         for (line, cause) in [
-            ("bw should be fast", "write a limit as in"),
+            ("bw should be fast", "write a pass criterion as in"),
             ("bw at 4M at least 1 GB/s", "not a pair of buffers and a benchmark"),
             ("D D bw at 4 MB at least 1 GB/s", "'4MB' is not a size"),
-            ("D D bw from 4M to 1K at least 1 GB/s", "do not ascend"),
-            ("D D bw at 4M at least 1,500 MB/s", "no comma"),
+            ("D D bw from 4M to 1K at least 1 GB/s", "are not in ascending order"),
+            ("D D bw at 4M at least 1,500 MB/s", "without commas"),
             ("D D bw at 4M at least 100 Gb/s", "bits or bytes"),
-            ("D D bw at 4M at least 5 us", "no unit of bw"),
-            ("D D latency at 8 at most 5 GB/s", "no unit of latency"),
+            ("D D bw at 4M at least 5 us", "not a unit of bw"),
+            ("D D latency at 8 at most 5 GB/s", "not a unit of latency"),
         ] {
             let error = Criterion::parse(line).err().unwrap();
             assert!(error.contains(cause), "{line}: {error}");

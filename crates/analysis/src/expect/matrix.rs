@@ -28,18 +28,18 @@ fn check_all_pairs(matrix: &Matrix, criterion: &Criterion) -> (bool, String) {
     };
     if criterion.buffers != matrix.buffers || !benchmarks.iter().any(is_named) {
         let [latency, bw] = benchmarks.map(|(benchmark, size)| format!("{benchmark} at {}", text::format_size(size)));
-        return (false, format!("no such result: this has {} {latency} and {bw}", matrix.buffers));
+        return (false, format!("no such result: this matrix has {} {latency} and {bw}", matrix.buffers));
     } else if matrix.notes.not_a_result().is_some() || !matrix.complete {
-        return (false, if matrix.complete { "no measurement" } else { "a run that broke off" }.into());
+        return (false, if matrix.complete { "not a valid measurement" } else { "an aborted run" }.into());
     }
     // Gives a pair's margin, which is negative if the pair fails the criterion, and the text that reports it.
     let margin_and_text = |cell: &MatrixCell| {
-        let Some(values) = &cell.values else { return (f64::MIN, "no figure".into()) };
+        let Some(values) = &cell.values else { return (f64::MIN, "no result".into()) };
         let (path, value) = (&values.paths[usize::from(!benchmark.is_latency())], values.worst(benchmark));
         let shares_gpu =
             Topology::from_ranks(cell.ranks.iter().filter_map(|&rank| matrix.ranks.get(rank))).shares_gpu();
         match &criterion.path {
-            _ if shares_gpu && !criterion.allows_one_gpu => (f64::MIN, "one GPU and no link".into()),
+            _ if shares_gpu && !criterion.allows_one_gpu => (f64::MIN, "a shared GPU".into()),
             Some(wanted) if **wanted != **path && *wanted != matrix.transport => (f64::MIN, format!("the path {path}")),
             _ => (criterion.margin(value), benchmark.pair_metric().format(value)),
         }
@@ -48,6 +48,6 @@ fn check_all_pairs(matrix: &Matrix, criterion: &Criterion) -> (bool, String) {
     let worst =
         matrix.cells.iter().map(|cell| (margin_and_text(cell), cell.ranks)).min_by(|a, b| a.0.0.total_cmp(&b.0.0));
     let Some(((_, found), [first, second])) = worst else { return (false, "no pair".into()) };
-    let others = if missed > 1 { format!("; {missed} pairs miss it") } else { String::new() };
+    let others = if missed > 1 { format!("; {missed} pairs miss the criterion") } else { String::new() };
     (missed == 0, format!("{found} between ranks {first} and {second}{others}"))
 }

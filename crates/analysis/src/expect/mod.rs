@@ -35,7 +35,7 @@ impl Expectations {
     /// Parses the text of an `--expect` file. A text without any criterion is an error.
     pub fn parse(text: &str) -> Result<Self, String> {
         if text.len() > MAX_BYTES {
-            return Err(format!("it is longer than the limit of {} KiB for expectations", MAX_BYTES >> 10));
+            return Err(format!("it is larger than the limit of {} KiB for a file of pass criteria", MAX_BYTES >> 10));
         }
         let mut criteria = Vec::new();
         for (number, line) in (1..).zip(text.replace("\r\n", "\n").split(['\n', '\r'])) {
@@ -47,7 +47,7 @@ impl Expectations {
             }
         }
         if criteria.is_empty() {
-            Err(format!("it holds no limit; {}", criterion::SYNTAX_HINT))
+            Err(format!("it contains no pass criterion; {}", criterion::SYNTAX_HINT))
         } else {
             Ok(Self(criteria))
         }
@@ -110,7 +110,7 @@ fn select_series<'a>(
     if selected.is_empty() {
         let unknown =
             results.tables.iter().any(|table| criterion.subject.matches(&table.subject) && table.buffers.is_none());
-        return Err(format!("no such result{}", if unknown { "; --buffers settles unknown buffers" } else { "" }));
+        return Err(format!("no such result{}", if unknown { "; specify unknown buffers with --buffers" } else { "" }));
     } else if selected.iter().any(is_named) {
         selected.retain(is_named);
     } else if selected.iter().any(took_path) {
@@ -122,7 +122,7 @@ fn select_series<'a>(
 /// Returns a message with the number of failed checks, or `None` if all passed.
 pub fn failure_summary(checks: &[ExpectationCheck]) -> Option<String> {
     let missed = checks.iter().filter(|check| !check.met).count();
-    (missed > 0).then(|| format!("missed {missed} of {} expectations", checks.len()))
+    (missed > 0).then(|| format!("missed {missed} of {} pass criteria", checks.len()))
 }
 
 /// Returns the sizes to check: both ends of the criterion's range, and the measured sizes between them.
@@ -143,7 +143,7 @@ fn check_series(series: &ResultSeries, criterion: &Criterion) -> (bool, String) 
     if metric.unit != criterion.unit {
         return (
             false,
-            format!("values in {}, which cannot be compared with a limit in {}", metric.unit, criterion.unit),
+            format!("values in {}, which cannot be compared with a criterion in {}", metric.unit, criterion.unit),
         );
     }
     let mut values = Vec::new();
@@ -153,12 +153,14 @@ fn check_series(series: &ResultSeries, criterion: &Criterion) -> (bool, String) 
         };
         let truncated_run = series.truncated_runs().find(|&(_, last)| last < size).map(|(table, _)| &*table.source);
         let problem = match series.median(size) {
-            _ if !series.is_measurement() => "no measurement".into(),
+            _ if !series.is_measurement() => "not a valid measurement".into(),
             _ if series.failed_at(size) => "wrong data".into(),
-            _ if series.aborted_before(size) => "a run that broke off".into(),
+            _ if series.aborted_before(size) => "an aborted run".into(),
             Some(_) if truncated_run.is_some() => format!("no row in {}", truncated_run.unwrap_or_default()),
             None => "no row".into(),
-            Some(0.0) if metric.unit == Unit::Microseconds => "a latency of 0, which is no measurement,".into(),
+            Some(0.0) if metric.unit == Unit::Microseconds => {
+                "a latency of 0, which is not a valid measurement,".into()
+            }
             Some(_) if !criterion.path.iter().all(is_named) => format!("the path {}", path_or_transport(series, size)),
             Some(value) => {
                 values.push((size, value));
@@ -168,7 +170,7 @@ fn check_series(series: &ResultSeries, criterion: &Criterion) -> (bool, String) 
         return (false, format!("{problem} at {}", text::format_size(size)));
     }
     if series.shares_gpu() && !criterion.allows_one_gpu {
-        return (false, "one GPU and no link; to accept that, end the line with ', on one GPU'".into());
+        return (false, "the ranks share one GPU; to accept that, end the line with ', on one GPU'".into());
     }
     let by_margin = |first: f64, second: f64| criterion.margin(first).total_cmp(&criterion.margin(second));
     let found = |size, value| format!("{} at {}", metric.format(value), text::format_size(size));

@@ -70,8 +70,8 @@ impl<'a> BwCurves<'a> {
         let both = *FittedCurve::fit(series).points.last().filter(|point| point.size >= MIN_LINK_BOUND_SIZE)?;
         let one = one_way.points.iter().find(|point| point.size == both.size && 2.0 * both.rate < point.rate)?;
         Some(format!(
-            "Note: at {} B both ways together move {}, and bw alone {}, so the way from rank 1 to rank 0 may be slow; \
-             bw with the ranks swapped would show it",
+            "Note: at {} B both directions together reach {}, and bw alone reaches {}, so the direction from rank 1 \
+             to rank 0 may be slow; run bw with the ranks swapped to check",
             both.size,
             rate(both.rate),
             rate(one.rate)

@@ -138,42 +138,44 @@ fn disabled_feature_cause(
     [low, high]: [usize; 2],
     context: &RunContext,
 ) -> Cause {
-    let direct = if context.non_cuda_accelerator().is_some() { "RDMA to the GPU's memory" } else { "GPUDirect RDMA" };
+    let direct = if context.non_cuda_accelerator().is_some() { "RDMA to GPU memory" } else { "GPUDirect RDMA" };
     let description = match feature {
         MpiFeature::Rdma => format!("The messages go over TCP, because {assignment} allows no RDMA transport."),
         MpiFeature::GpuDirect => {
-            format!("{direct} is switched off by {assignment}, so device messages are staged through host memory.")
+            format!("{direct} is disabled by {assignment}, so device messages are staged through host memory.")
         }
         MpiFeature::GdrCopy => {
-            format!(
-                "{assignment} leaves out GDRCopy (gdr_copy), so each short device message takes a copy by the driver."
-            )
+            format!("{assignment} excludes GDRCopy (gdr_copy), so each small device message needs a cudaMemcpy.")
         }
         MpiFeature::Ipc => format!(
-            "{assignment} leaves out CUDA IPC, so messages between the GPUs of a node are staged through host memory."
+            "{assignment} excludes CUDA IPC, so messages between the GPUs of a node are staged through host memory."
         ),
         MpiFeature::RegistrationCache => {
-            format!("The registration cache is switched off by {assignment}, so each message registers its buffer.")
+            format!(
+                "The registration cache is disabled by {assignment}, so the buffer is registered again for \
+                every message."
+            )
         }
     };
     let program = context.mpi_program_command(&format!("-m {low}:{high}"));
     let command = format!("{}env -u {name} {program}", context.launcher());
-    let interpretation = "This runs without that setting. If it is the cause, those sizes become fast.";
+    let interpretation = "This runs without that setting. If the setting is the cause, these sizes become fast.";
     Cause { description, command, interpretation }
 }
 
 /// Returns the cause for a run whose MPI library warned that it cannot use the fast network.
 pub(super) fn tcp_fallback_cause(context: &RunContext) -> Cause {
-    Cause { description: "The MPI has fallen back to TCP.".into(), ..Tcp.describe([0; 2], context) }
+    Cause { description: "The MPI library has fallen back to TCP.".into(), ..Tcp.describe([0; 2], context) }
 }
 
 /// Returns the cause for a run that aborted after size `last`, or before its first row if `last` is `None`.
 pub(super) fn abort_cause(last: Option<usize>, context: &RunContext) -> Cause {
     let next = last.map_or(1, |last| last.saturating_mul(2).max(1));
     Cause {
-        description: "A rank died or hung, or the job was ended from outside.".into(),
+        description: "A rank died or hung, or the job was killed.".into(),
         command: context.rerun_command(&format!("-m {}:{next}", last.unwrap_or(next))),
-        interpretation: "If it breaks again, the fault is in the path that those sizes take. If not, look at the job's limits.",
+        interpretation: "If it aborts again, the fault is in the path that these sizes use. If not, check the job's \
+            resource limits.",
     }
 }
 
@@ -214,7 +216,7 @@ pub(super) fn corruption_cause(size: usize, context: &RunContext) -> Cause {
         true => context.rerun_command(&format!("-c -m {size}:{size}")),
         false => format!("{}ferry verify {transport}{}", context.launcher(), context.buffers()),
     };
-    let interpretation = "It says what kind of corruption it is.";
+    let interpretation = "This identifies the kind of corruption.";
     Cause { description: "The path corrupts messages.".into(), command, interpretation }
 }
 
@@ -227,99 +229,123 @@ impl CauseKind {
         let doctor = format!("{launcher}ferry doctor");
         let (description, command, interpretation): (String, _, _) = match self {
             TimeSlicing => (
-                "Time-slicing: two ranks on one GPU take turns, at about 150 µs a turn. Use MPS, or a second GPU.".into(),
+                "Two ranks on one GPU are time-sliced, which costs about 150 µs per switch. Use MPS or a second GPU."
+                    .into(),
                 format!("nvidia-cuda-mps-control -d && {}", context.rerun_command(&sizes)),
-                "If it is this, the cost goes. `echo quit | nvidia-cuda-mps-control` ends MPS.",
+                "If this is the cause, the cost disappears. Stop MPS afterward with `echo quit | \
+                 nvidia-cuda-mps-control`.",
             ),
             NoGpuDirect => (
-                "The MPI was built without GPUDirect support, or has it switched off.".into(),
+                "The MPI library was built without GPUDirect support, or has it disabled.".into(),
                 context.launch_command(&sizes),
-                "This leaves MPI out. If it is fast between two GPUs, the fault is in the MPI; if not, its header says what the node lacks.",
+                "This runs without MPI. If it is fast between two GPUs, the fault is in the MPI library; if not, \
+                 its header shows what the node lacks.",
             ),
             Registration => (
-                "The MPI makes a registration for every message, as when its registration cache is off.".into(),
-                format!("{launcher}strace -c -e trace=ioctl {}", context.mpi_program_command(&format!("-m {low}:{low} -i 1000"))),
-                "If it is this, the calls grow in step with -i.",
+                "The MPI library registers memory for every message, as it does when its registration cache is \
+                 disabled."
+                    .into(),
+                format!(
+                    "{launcher}strace -c -e trace=ioctl {}",
+                    context.mpi_program_command(&format!("-m {low}:{low} -i 1000"))
+                ),
+                "If this is the cause, the number of ioctl calls grows in proportion to -i.",
             ),
             OtherGpuProcess => (
-                "Another process is using the GPU, and messages wait for their turn.".into(),
+                "Another process is using the GPU, so messages wait for a time slice.".into(),
                 doctor,
-                "It counts the other processes on each GPU.",
+                "This counts the other processes on each GPU.",
             ),
             CpuContention => (
-                "The ranks share a core, or other work takes theirs, so messages wait for the scheduler.".into(),
+                "The ranks share a core with each other or with other processes, so messages wait for the scheduler."
+                    .into(),
                 context.rerun_command(&format!("-z {sizes}")),
-                "Its header names the cores and warns of a shared one. Other work shows as a long tail.",
+                "The header lists the cores and warns if one is shared. Other processes show up as high tail \
+                 percentiles.",
             ),
             Tcp => (
-                "The messages go over TCP, or the network is slow or long.".into(),
+                "The messages go over TCP, or the network is slow or spans a long distance.".into(),
                 doctor,
-                "It tries RDMA between the nodes, and says why that cannot be used. If it can, something has chosen TCP.",
+                "This tests RDMA between the nodes, and reports why if it fails. If RDMA works, some setting has \
+                 selected TCP.",
             ),
             PathSwitch => {
                 let [short, long] = [low, high].map(|size| context.native_path(size).unwrap_or("auto"));
                 let run = |path| context.launch_command(&format!("--transport {path} {sizes}"));
                 (
-                    format!("The path changes there, from {short} to {long}, and one of the two is slow on this machine."),
+                    format!(
+                        "The path switches from {short} to {long} at this size, and one of the two is slow on \
+                        this machine."
+                    ),
                     format!("{}; {}", run(short), run(long)),
-                    "Each shows one path at both sizes.",
+                    "Each command measures one path at both sizes.",
                 )
             }
             ProtocolSwitch => (
-                "The MPI changes its protocol there, as from eager to rendezvous, at a limit that does not suit this machine."
+                "The MPI library switches protocol at this size, for example from eager to rendezvous, and the \
+                 threshold does not suit this machine."
                     .into(),
                 format!("{launcher}env UCX_PROTO_INFO=y {}", context.mpi_program_command(&sizes)),
-                "UCX prints its protocol for each size. If the step moves with UCX_RNDV_THRESH or MV2_IBA_EAGER_THRESHOLD, it is this.",
+                "UCX prints its protocol for each size. If the step moves with UCX_RNDV_THRESH or \
+                 MV2_IBA_EAGER_THRESHOLD, this is the cause.",
             ),
             GpuDirectThreshold => (
-                "Longer messages leave GPUDirect for staging, or keep it where the bus serves it badly.".into(),
+                "Larger messages switch from GPUDirect to staging, or stay on GPUDirect over a PCIe path where it \
+                 is slow."
+                    .into(),
                 format!("{launcher}ferry suite --out suite --buffers '{}' {sizes}", context.buffers()),
-                "It measures every path at those sizes.",
+                "This measures every path at these sizes.",
             ),
             Cache => (
-                "The buffers outgrow a CPU's cache.".into(),
+                "The buffers no longer fit in a CPU cache.".into(),
                 "lscpu --caches".into(),
-                "If it is this, the step lies near the size of one, or half of that. It is then the hardware's.",
+                "If this is the cause, the step is near the size of a cache or half of it, and is normal for the \
+                 hardware.",
             ),
             SmallMessageCopy => (
-                "The MPI moves short device messages by one driver copy each, as it does without GDRCopy.".into(),
+                "The MPI library copies each small device message with cudaMemcpy, as it does without GDRCopy.".into(),
                 doctor,
-                "It tries GDRCopy, and says what is missing.",
+                "This tests GDRCopy and reports what is missing.",
             ),
             Noise => (
-                "Other work disturbed those sizes.".into(),
+                "Other load on the machine disturbed these sizes.".into(),
                 context.rerun_command(&format!("--repeat 5 {sizes}")),
-                "If it is this, the repeats disagree.",
+                "If this is the cause, the repeats differ from each other.",
             ),
             Staging => (
-                "The bytes are staged through host memory, in chunks that do not fill the link.".into(),
+                "The data is staged through host memory, in chunks that do not saturate the link.".into(),
                 context.launch_command(&sizes),
-                "This takes the best path that there is, and its header says why not a better.",
+                "This uses the best available path, and its header explains why a faster one cannot be used.",
             ),
             Pageable => (
-                "The host buffers are pageable, so a CPU copies every byte once more.".into(),
+                "The host buffers are pageable, so the CPU makes an extra copy of the data.".into(),
                 context.same_path_command(&format!("--host-memory pinned {sizes}")),
-                "If it is this, the rate nears the ceiling.",
+                "If this is the cause, the bandwidth approaches the line rate.",
             ),
             DegradedLink => (
-                "A link on the way is narrower or slower than it should be, or is shared.".into(),
+                "A link on the path has a lower width or speed than it should, or is shared.".into(),
                 doctor,
-                "It reads the width and speed of every PCIe hop and port.",
+                "This reads the width and speed of every PCIe link and HCA port.",
             ),
             IndirectPcieRoute => (
-                "The bytes take a detour: across the sockets, or through the root complex because of ACS or an IOMMU.".into(),
+                "The data takes an indirect route: between sockets, or through the root complex because of ACS or \
+                 an IOMMU."
+                    .into(),
                 doctor,
-                "It shows the distances, and the state of ACS and the IOMMU.",
+                "This shows the PCIe topology, and the state of ACS and the IOMMU.",
             ),
             EarlyCompletion => (
-                "The clock stops before the bytes are there, because the copy is not waited for or messages on one buffer are merged.".into(),
+                "The timer stops before the data arrives, because the copy is not synchronized or messages on one \
+                 buffer are merged."
+                    .into(),
                 context.rerun_command(&format!("-c {sizes}")),
-                "This gives each message a slot of its own, and checks it as soon as it is called complete.",
+                "This gives each message its own slot, and validates it as soon as it is reported complete.",
             ),
             WrongLineRate => (
-                "The bytes do not cross that link alone, or a virtual device states a speed that it does not keep to.".into(),
+                "The data does not use only that link, or a virtual device reports a speed that it does not enforce."
+                    .into(),
                 doctor,
-                "It lists every link between the GPUs and adapters.",
+                "This lists every link between the GPUs and the HCAs.",
             ),
         };
         Cause { description, command, interpretation }
@@ -333,38 +359,38 @@ fn describe_without_cuda(cause_kind: CauseKind, sizes: &str, context: &RunContex
     let is_rocm = context.non_cuda_accelerator()? == Accelerator::Rocm;
     let (launcher, osu) = (context.launcher(), context.program_command(sizes));
     let on_host = format!("{launcher}osu_{} {sizes} H H", context.0.subject.benchmark);
-    let by_host = "If host buffers are fast at those sizes, the fault is in how the MPI reaches the GPU's memory.";
+    let by_host = "If host buffers are fast at these sizes, the fault is in how the MPI library accesses GPU memory.";
     let (description, command, interpretation) = match cause_kind {
         NoGpuDirect => (
-            "The MPI or the adapter cannot reach the GPU's memory directly, so each message is staged.",
+            "The MPI library or the NIC cannot access GPU memory directly, so each message is staged.",
             on_host,
             by_host,
         ),
-        GpuDirectThreshold | Staging => ("Long messages are staged through host memory.", on_host, by_host),
+        GpuDirectThreshold | Staging => ("Large messages are staged through host memory.", on_host, by_host),
         SmallMessageCopy => (
-            "The MPI copies short device messages by a slower method than longer ones.",
+            "The MPI library copies small device messages with a slower method than larger ones.",
             format!("{launcher}env UCX_PROTO_INFO=y {osu}"),
             "UCX prints the protocol and the copy method for each size.",
         ),
         OtherGpuProcess => (
-            "Another process is using the GPU, and messages wait for their turn.",
+            "Another process is using the GPU, so messages wait for a time slice.",
             if is_rocm { "rocm-smi --showpids" } else { "xpu-smi ps" }.into(),
-            "It lists the processes on each GPU.",
+            "This lists the processes on each GPU.",
         ),
         CpuContention => (
-            "The ranks share a core, or other work takes theirs, so messages wait for the scheduler.",
+            "The ranks share a core with each other or with other processes, so messages wait for the scheduler.",
             format!("{launcher}grep Cpus_allowed_list /proc/self/status"),
-            "It prints the CPUs that each rank may use.",
+            "This prints the CPUs that each rank may use.",
         ),
         Noise => (
-            "Other work disturbed those sizes.",
+            "Other load on the machine disturbed these sizes.",
             format!("{launcher}{osu}"),
-            "If it is this, the figures change from run to run.",
+            "If this is the cause, the results change from run to run.",
         ),
         EarlyCompletion => (
-            "The clock stops before the bytes are there, because the copy is not waited for.",
+            "The timer stops before the data arrives, because the copy is not synchronized.",
             context.rerun_command(&format!("-c {sizes}")),
-            "If it is this, the check fails, or the time grows with the size.",
+            "If this is the cause, validation fails, or the time grows with the size.",
         ),
         _ => return None,
     };

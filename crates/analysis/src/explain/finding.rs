@@ -25,12 +25,12 @@ pub struct CurveFinding {
 
 impl CurveFinding {
     /// The sentence that introduces the list of causes.
-    pub const PREAMBLE: &str = "Likely causes, each with a command to start on the same nodes and GPUs:";
+    pub const PREAMBLE: &str = "Likely causes, each with a command to run on the same nodes and GPUs:";
 
     pub(super) fn from_anomaly(anomaly: Anomaly, curve: &FittedCurve, context: &RunContext) -> Self {
         let (title, evidence) = match anomaly {
             Anomaly::FixedCost { cost, first, last } => (
-                format!("a large fixed cost a message, {}", format_byte_range(first, last)),
+                format!("a large fixed cost per message, {}", format_byte_range(first, last)),
                 describe_fixed_cost(cost, curve, context),
             ),
             Anomaly::RateDrop { before, after } => {
@@ -38,8 +38,8 @@ impl CurveFinding {
                     ([before, after].map(|point| point.format_result(curve.benchmark)), before.rate / after.rate);
                 let over = if after.is_upper_bound { "over " } else { "" };
                 (
-                    format!("a cliff between {} and {} B", before.size, after.size),
-                    format!("It goes from {from} to {to}, so each byte takes {over}{fall:.1} times as long."),
+                    format!("a sharp slowdown between {} and {} B", before.size, after.size),
+                    format!("The result goes from {from} to {to}, so each byte takes {over}{fall:.1} times as long."),
                 )
             }
             Anomaly::Inversion { first, last, slowest, faster } => {
@@ -50,17 +50,21 @@ impl CurveFinding {
                 )
             }
             Anomaly::BelowLineRate { longest, line_rate } => (
-                format!("a rate far below the link's ceiling, at {} B", longest.size),
-                format!("The longest messages get {}, where the link carries {}.", rate(longest.rate), rate(line_rate)),
+                format!("bandwidth far below the line rate, at {} B", longest.size),
+                format!("The largest messages reach {}, but the line rate is {}.", rate(longest.rate), rate(line_rate)),
             ),
             Anomaly::LowPlateau { longest, rate: plateau } => (
-                format!("a low plateau, up to {} B", longest.size),
-                format!("The rate levels off at {}. No fast fabric or shared memory is this slow.", rate(plateau)),
+                format!("a low bandwidth plateau, up to {} B", longest.size),
+                format!(
+                    "The bandwidth levels off at {}, which is too slow for a fast fabric or for shared memory.",
+                    rate(plateau)
+                ),
             ),
             Anomaly::ImplausibleLatency { longest, best_bw } => (
-                format!("a latency too low to be true, at {} B", longest.size),
+                format!("an implausibly low latency, at {} B", longest.size),
                 format!(
-                    "{} B in {} would be {}, which is {:.1} times the best rate of bw ({}). The copy was probably not waited for.",
+                    "{} B in {} would be {}, which is {:.1} times the best bandwidth of bw ({}). The copy was \
+                     probably not synchronized.",
                     longest.size,
                     time(longest.time),
                     rate(longest.rate),
@@ -69,9 +73,9 @@ impl CurveFinding {
                 ),
             ),
             Anomaly::AboveLineRate { first, last, best, line_rate } => (
-                format!("a rate impossibly above the link's ceiling, {}", format_byte_range(first, last)),
+                format!("bandwidth above the line rate, {}", format_byte_range(first, last)),
                 format!(
-                    "It claims {} at {} B, where the link carries {}.",
+                    "The result is {} at {} B, but the line rate is only {}.",
                     rate(best.rate),
                     best.size,
                     rate(line_rate)
@@ -86,7 +90,7 @@ impl CurveFinding {
         let first = failed.next()?;
         Some(Self {
             title: format!("wrong data, {}", format_byte_range(first, failed.next_back().unwrap_or(first))),
-            evidence: "The check failed, so those rows are no measurement.".into(),
+            evidence: "Validation failed, so these rows are not valid measurements.".into(),
             causes: vec![causes::corruption_cause(first, context)],
         })
     }
@@ -96,9 +100,9 @@ impl CurveFinding {
         let table = context.0.tables.iter().find(|table| table.has_aborted() && context.0.is_measurement())?;
         let last = table.points.last().map(|point| point.size);
         let when = last.map_or("before its first row".into(), |last| format!("after {last} B"));
-        let unexplained = || format!("{} ends there, and does not say why.", table.source);
+        let unexplained = || format!("{} ends there without giving a reason.", table.source);
         Some(Self {
-            title: format!("the run broke off {when}"),
+            title: format!("the run aborted {when}"),
             evidence: table.problems.last().map_or_else(unexplained, Problem::to_string),
             causes: vec![causes::abort_cause(last, context)],
         })
@@ -109,18 +113,18 @@ impl CurveFinding {
     pub(super) fn from_network_warning(warning: &str, curve: &FittedCurve, context: &RunContext) -> Option<Self> {
         let least = if curve.benchmark.is_latency() { TCP_MIN_LATENCY_US } else { TCP_MIN_WINDOW_MESSAGE_US };
         let by_rate =
-            curve.bandwidth.filter(|&mb_s| mb_s < TCP_MAX_MB_S).map(|mb_s| format!("A rate of {}", rate(mb_s)));
+            curve.bandwidth.filter(|&mb_s| mb_s < TCP_MAX_MB_S).map(|mb_s| format!("A bandwidth of {}", rate(mb_s)));
         // Device messages have a high start-up time on any network, so for them the bandwidth decides if it is known.
         let start_up =
             curve.zero_byte_latency.or(curve.start_up.filter(|_| !context.may_use_gpu() || curve.bandwidth.is_none()));
         let observation = match start_up {
-            Some(start_up) if start_up >= least => format!("A start-up of {}", time(start_up)),
+            Some(start_up) if start_up >= least => format!("A start-up cost of {}", time(start_up)),
             Some(_) if curve.benchmark.is_latency() => return None,
             _ => by_rate?,
         };
         Some(Self {
-            title: "the MPI warns that the fast network is not available".into(),
-            evidence: format!("{observation} fits TCP, and the log says: {warning}"),
+            title: "the MPI library warns that the fast network is not available".into(),
+            evidence: format!("{observation} is typical of TCP, and the log says: {warning}"),
             causes: vec![causes::tcp_fallback_cause(context)],
         })
     }
@@ -140,7 +144,7 @@ fn describe_fixed_cost(cost: f64, curve: &FittedCurve, context: &RunContext) -> 
     let message = if context.uses_gpu() { "device message" } else { "message" };
     let amount = if cost < 999.5 { format!("{cost:.0} µs") } else { format!("{:.1} ms", cost / 1e3) };
     let pays =
-        format!("Each {message} pays {} {amount}.", if curve.is_start_up_lower_bound() { "over" } else { "about" });
+        format!("Each {message} costs {} {amount}.", if curve.is_start_up_lower_bound() { "over" } else { "about" });
     let Some(empty) = curve.zero_byte_latency else { return pays };
     if !causes::is_network_cost(empty, cost) {
         format!("The network is fine: 0 B takes {}. {pays}", time(empty))

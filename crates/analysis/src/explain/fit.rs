@@ -88,7 +88,7 @@ impl FittedCurve {
     }
 
     pub(super) fn describe_fit(&self) -> String {
-        let each = if self.benchmark.is_latency() { "a message" } else { "for each message of a window" };
+        let each = if self.benchmark.is_latency() { "per message" } else { "per message of a window" };
         let over = if self.is_start_up_lower_bound() { "over " } else { "" };
         let start_up = self.start_up.map(|start_up| format!("start-up {over}{} {each}", time(start_up)));
         let start_up = start_up.as_deref().unwrap_or("no size is small enough to show a start-up cost");

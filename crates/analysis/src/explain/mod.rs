@@ -128,7 +128,8 @@ impl Explanation {
                     if after.rate >= MIN_DRAM_COPY_MB_S && context.uses_same_cpu_copy([before.size, after.size]) =>
                 {
                     notes.push(format!(
-                        "the rate falls at {} B with no change of path, as it does where a cache ends",
+                        "the bandwidth drops at {} B with no change of path, which is typical when the buffers \
+                         exceed a cache",
                         after.size
                     ));
                 }
@@ -204,28 +205,31 @@ fn single_table_series(table: &ResultTable) -> Vec<ResultSeries<'_>> {
 /// Returns the reason why a curve cannot be analyzed, if there is one.
 fn why_unusable(series: &ResultSeries, curve: &FittedCurve) -> Option<String> {
     if !series.is_measurement() {
-        return Some("it is no measurement, but ran on a stand-in or with a planted fault".into());
+        return Some("it is not a valid measurement, because it ran on an emulator or with an injected fault".into());
     }
     if !series.subject.benchmark.is_pt2pt() {
-        return Some(format!("ferry explain knows only pt2pt curves, and {} is not one", series.subject.benchmark));
+        return Some(format!("ferry explain analyzes only pt2pt curves, and {} is not one", series.subject.benchmark));
     }
     if series.rows.is_empty() {
         return Some("it has no rows".into());
     }
-    let why = format!("no size above 0 B has enough digits, and {MIN_ITERATIONS} iterations or more");
+    let why = format!("no size above 0 B has both enough significant digits and at least {MIN_ITERATIONS} iterations");
     curve.points.is_empty().then_some(why)
 }
 
 fn describe_missing_line_rate_check(curve: &FittedCurve, link: Option<&LineRate>) -> String {
     match (link, curve.bandwidth.map(rate)) {
         (Some(link), _) => {
-            format!("the share of the line rate of {}, which takes sizes of {SATURATING_SIZE} B or more", link.link)
+            format!(
+                "the percentage of the line rate of {}, which needs sizes of {SATURATING_SIZE} B or more",
+                link.link
+            )
         }
         (None, Some(rate)) => {
-            format!("whether {rate} is what the link should carry, because the file does not give its line rate")
+            format!("whether {rate} is normal for the link, because the file does not give its line rate")
         }
         (None, None) => {
-            "the bandwidth, and whether the start-up is usual for this link, which the file does not name".into()
+            "the bandwidth, and whether the start-up cost is normal for the link, which the file does not name".into()
         }
     }
 }
@@ -234,7 +238,7 @@ fn describe_missing_line_rate_check(curve: &FittedCurve, link: Option<&LineRate>
 fn minor_observations(series: &ResultSeries, curve: &FittedCurve, verdict: CurveVerdict) -> Vec<String> {
     let spikes = anomalies::spikes(&curve.points).filter(|point| !point.has_repeats).map(|point| {
         let result = point.format_result(series.subject.benchmark);
-        format!("{} B alone is far slower, at {result}; run it again to see whether that stays", point.size)
+        format!("only {} B is far slower, at {result}; run it again to see whether that is reproducible", point.size)
     });
     let scatters = |size: &&usize| {
         let values = series.valid_samples(**size).into_iter().map(|sample| sample.point.value);
@@ -243,9 +247,9 @@ fn minor_observations(series: &ResultSeries, curve: &FittedCurve, verdict: Curve
     let scattered = format_nonempty_list(series.rows.keys().filter(scatters), 6);
     let others = [
         scattered.map(|sizes| format!("the repeats differ by {MIN_STEP_FACTOR} times or more at {sizes} B")),
-        (verdict == CurveVerdict::TooFewSizes).then(|| "one size shows no shape".into()),
+        (verdict == CurveVerdict::TooFewSizes).then(|| "a single size is too little to analyze a curve".into()),
         (verdict == CurveVerdict::Anomalous && series.buffers == UNKNOWN)
-            .then(|| "its buffers are taken to be D D; --buffers names others".into()),
+            .then(|| "the buffers are assumed to be D D; specify others with --buffers".into()),
     ];
     spikes.chain(others.into_iter().flatten()).collect()
 }

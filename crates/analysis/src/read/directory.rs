@@ -58,7 +58,8 @@ impl Loader {
         if !self.has_rows(&results) {
             let reasons = results.missing_runs().map(|run| run.to_string());
             let reasons: Vec<_> = reasons.chain(without_rows.into_iter().map(|(.., why)| why)).collect();
-            let why = if reasons.is_empty() { "the folder holds no results".into() } else { format_list(reasons, 3) };
+            let why =
+                if reasons.is_empty() { "the directory contains no results".into() } else { format_list(reasons, 3) };
             return Err(ReadError::new(path, no_rows_error(why)));
         }
         let notes = ReadNotes::default();
@@ -70,7 +71,7 @@ impl Loader {
         }
         for directory in empty_directories {
             if directory.parent().is_some_and(|parent| names.parents_of_suites.contains(parent)) {
-                let reason = "it is empty, and the folders beside it hold suites";
+                let reason = "it is empty, and the directories next to it contain suites";
                 results.empty_files.push(MissingRun::from_file(&directory.to_string_lossy(), reason.into()));
             }
         }

@@ -20,30 +20,32 @@ patterns! {
     /// Matches an SVG or PNG image with the width of a ferrybench chart. The bytes of a PNG header that are not valid
     /// UTF-8 have been decoded as U+FFFD.
     CHART = r#"^(?:<svg width="760" height="[0-9]+" viewBox="0 0 3040 |\x{fffd}PNG\r\n\x1a\n\x00{3}\rIHDR\x00\x00\x05\x{fffd})"#;
-    /// Matches the output of `ferry compare` as JSON, JUnit XML, Markdown or a text table.
+    /// Matches the output of `ferry compare` as JSON, JUnit XML, Markdown or a text table. Earlier releases
+    /// called pass criteria expectations.
     COMPARISON = r#"(?xs)^(?: \{[^{}]*"format"\s*:\s*"ferrybench-comparison"
         | <\?xml.*<testsuite\ name="ferrybench"
-        | (?:\*\*)?(?: (?:PASS|FAIL|INCONCLUSIVE):\ (?:of\ [0-9]+\ result|[0-9]+\ of\ [0-9]+\ expectation) | ERROR:\ nothing\ was\ compared )
-        | New\ against\ base[^\n]*\n\ result\s | Expectations\n\ verdict\s )"#;
+        | (?:\*\*)?(?: (?:PASS|FAIL|INCONCLUSIVE):\ (?:of\ [0-9]+\ result|[0-9]+\ of\ [0-9]+\ (?:pass\ criteria|expectation))
+                      | ERROR:\ nothing\ was\ compared )
+        | New\ against\ base[^\n]*\n\ result\s | (?:Pass\ criteria|Expectations)\n\ verdict\s )"#;
 }
 
 /// A kind of file that ferrybench writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
 #[allow(missing_docs)]
 pub enum FileKind {
-    #[strum(to_string = "a JSON record of ferrybench")]
+    #[strum(to_string = "a ferrybench JSON record")]
     Record,
-    #[strum(to_string = "a CSV of ferrybench")]
+    #[strum(to_string = "a ferrybench CSV file")]
     Csv,
-    #[strum(to_string = "a profile of ferry tune")]
+    #[strum(to_string = "a profile from ferry tune")]
     Profile,
-    #[strum(to_string = "a file of ferry doctor")]
+    #[strum(to_string = "a JSON file from ferry doctor")]
     DoctorFacts,
-    #[strum(to_string = "a report of ferrybench")]
+    #[strum(to_string = "a ferrybench report")]
     HtmlReport,
-    #[strum(to_string = "a chart of ferrybench")]
+    #[strum(to_string = "a ferrybench chart")]
     Chart,
-    #[strum(to_string = "an output of ferry compare")]
+    #[strum(to_string = "a comparison from ferry compare")]
     Comparison,
 }
 
@@ -74,4 +76,21 @@ pub(super) fn head(path: &Path) -> io::Result<String> {
     let mut text = String::new();
     decode_utf8(File::open(path)?.take(HEAD_BYTES)).read_to_string(&mut text)?;
     Ok(text.trim().into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::FileKind;
+
+    #[test]
+    fn checks_of_pass_criteria_are_recognized_in_the_current_and_the_earlier_wording() {
+        for head in [
+            "Pass criteria\n verdict  expected",
+            "**PASS: 1 of 1 pass criteria met**",
+            "Expectations\n verdict  expected",
+            "**FAIL: 1 of 2 expectations met**",
+        ] {
+            assert_eq!(FileKind::detect(head), Some(FileKind::Comparison), "{head}");
+        }
+    }
 }

@@ -165,7 +165,7 @@ impl FileSink<'_> {
                 Format::WholeFile(_) => None,
             });
             let why = match notes.is_empty() {
-                true => format!("it holds no {}", contents.format(", and no ")),
+                true => format!("it contains no {}", contents.format(", and no ")),
                 false => format_list(notes, 3),
             };
             return Err(ReadErrorKind::NoRows { why, has_other_results: self.has_other_results.get() });

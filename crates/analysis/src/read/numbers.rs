@@ -24,10 +24,10 @@ pub(super) fn detect_decimal_mark(cell: &str) -> Option<char> {
 pub(super) fn parse_value(cell: &str, mark: Option<char>) -> Result<(f64, i32), &'static str> {
     let mark = match (detect_decimal_mark(cell), mark) {
         (Some(cell_mark), Some(file_mark)) if cell_mark != file_mark => {
-            return Err("has another decimal mark than the rows before");
+            return Err("has a different decimal mark than the earlier rows");
         }
         (None, None) if cell.contains(['.', ',']) => {
-            return Err("could have decimals or thousands; save it with four decimals");
+            return Err("could have a decimal mark or a thousands separator; save it with four decimals");
         }
         (cell_mark, file_mark) => cell_mark.or(file_mark),
     };
@@ -81,10 +81,10 @@ mod tests {
 
     #[test]
     fn three_digits_after_a_separator_need_the_decimal_mark_of_the_file() {
-        assert!(parse_value("1,234", None).unwrap_err().contains("decimals or thousands"));
+        assert!(parse_value("1,234", None).unwrap_err().contains("a decimal mark or a thousands separator"));
         assert_eq!(parse_value("1,234", Some(',')), Ok((1.234, 3)));
         assert_eq!(parse_value("1,234", Some('.')), Ok((1234.0, 0)));
-        assert!(parse_value("1,5", Some('.')).unwrap_err().contains("another decimal mark"));
+        assert!(parse_value("1,5", Some('.')).unwrap_err().contains("a different decimal mark"));
     }
 
     #[test]

@@ -97,7 +97,7 @@ impl Library {
         mem::forget(library);
         let unsupported = |why: String| Error::Unavailable(format!("{} {why}", file.display()));
         let functions = Functions::bind(unix::Library::this().into())
-            .map_err(|name| unsupported(format!("is no MPI 3 library: it lacks {name}")))?;
+            .map_err(|name| unsupported(format!("is not an MPI 3 library: it lacks {name}")))?;
 
         let (mut banner, mut len) = (vec![0_u8; MAX_VERSION_BYTES + 1], 0);
         // SAFETY: MPI allows this call before `MPI_Init`, and `banner` is large enough for either ABI.

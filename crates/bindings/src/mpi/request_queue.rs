@@ -205,7 +205,7 @@ impl RequestQueue {
 
 #[cold]
 fn too_long(len: usize) -> Error {
-    Error::Unavailable(format!("MPI cannot count the elements of a message of {len} bytes"))
+    Error::Unavailable(format!("a message of {len} bytes exceeds MPI's maximum element count"))
 }
 
 impl Drop for RequestQueue {

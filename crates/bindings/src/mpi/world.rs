@@ -104,8 +104,9 @@ impl World {
         // Open MPI 4 reports only on its own CUDA support. It still passes device memory to a CUDA-aware UCX.
         let maps = fs::read_to_string("/proc/self/maps").unwrap_or_default();
         let through_ucx = maps.contains("/mca_pml_ucx.so") && maps.contains("/libuct_cuda.so");
-        (denies && !through_ucx)
-            .then(|| format!("{version} is not CUDA-aware as it was built or set up (MPIX_Query_cuda_support says so)"))
+        (denies && !through_ucx).then(|| {
+            format!("{version} is not CUDA-aware as built or configured, according to MPIX_Query_cuda_support")
+        })
     }
 
     /// Replaces `bytes` on every rank with those of rank 0. Collective.

@@ -22,11 +22,11 @@ pub fn has_peer_memory() -> bool {
 pub(super) fn no_hca_error() -> Error {
     let in_kernel = Path::new("/sys/class/infiniband").read_dir().is_ok_and(|mut adapters| adapters.next().is_some());
     Error::Unavailable(if in_kernel {
-        "libibverbs finds none of the kernel's RDMA adapters; install its providers (ibverbs-providers), \
-         load ib_uverbs, and give a container /dev/infiniband"
+        "libibverbs finds none of the kernel's HCAs; install its providers (ibverbs-providers), load ib_uverbs, and \
+         in a container pass in /dev/infiniband"
             .into()
     } else {
-        "there is no RDMA adapter: /sys/class/infiniband lists none; if the node has one, load its driver".into()
+        "there is no HCA: /sys/class/infiniband lists none; if the node has one, load its kernel module".into()
     })
 }
 
@@ -46,7 +46,7 @@ pub(super) fn for_pinning(error: &io::Error) -> String {
 pub(super) fn for_dma_buf(error: &io::Error) -> String {
     match error.raw_os_error() {
         Some(libc::EOPNOTSUPP | libc::EPROTONOSUPPORT) => {
-            "the adapter's driver takes none; it needs Linux 5.12 or later, and an adapter such as mlx5".into()
+            "the HCA does not support it; it needs Linux 5.12 or later, and an HCA such as mlx5".into()
         }
         Some(libc::ENOMEM) => format!("{error}; the GPU's BAR1 may be full"),
         _ => error.to_string(),
@@ -71,7 +71,7 @@ pub(super) fn for_connect(error: &io::Error) -> String {
         Some(
             libc::ETIMEDOUT | libc::ENETUNREACH | libc::EHOSTUNREACH | libc::ENODATA | libc::ENODEV | libc::EINVAL,
         ) => {
-            format!("{error}; no route leads from this GID to the other rank's: try another --gid-index or --nic")
+            format!("{error}; there is no route from this GID to the other rank's: try another --gid-index or --nic")
         }
         _ => error.to_string(),
     }
@@ -79,22 +79,24 @@ pub(super) fn for_connect(error: &io::Error) -> String {
 
 /// Explains the error status of a work completion. `on_gpu` says whether either side's buffers are device memory.
 pub(super) fn for_completion(status: u32, vendor_code: u32, on_gpu: bool) -> &'static str {
-    const ACS: &str = "something on the bus keeps the adapter from the GPU, most often ACS on a PCIe bridge \
-                       (ACSCtl in lspci -vvv) or an IOMMU that translates (iommu=pt); --transport staged avoids that path";
+    const ACS: &str = "the HCA cannot reach the GPU over PCIe, most often because of ACS on a bridge (ACSCtl in \
+        lspci -vvv) or IOMMU translation (use iommu=pt); --transport staged avoids that path";
     match status {
         IBV_WC_RETRY_EXC_ERR => {
-            "the other adapter does not answer: a wrong GID (--gid-index), ports on different fabrics or partitions (--nic), \
-             an MTU that a switch drops, or a rank that has died"
+            "the remote HCA does not respond; check for a wrong GID (--gid-index), ports on different fabrics or \
+             partitions (--nic), an MTU too large for a switch, or a rank that has died"
         }
         IBV_WC_LOC_PROT_ERR if on_gpu && vendor_code == VENDOR_CODE_PCIE_BLOCKED => ACS,
         IBV_WC_LOC_ACCESS_ERR | IBV_WC_REM_OP_ERR if on_gpu => ACS,
-        IBV_WC_LOC_PROT_ERR => "this adapter cannot reach memory that was registered with it; check the IOMMU and ACS",
-        IBV_WC_REM_ACCESS_ERR | IBV_WC_REM_OP_ERR => {
-            "the other adapter cannot write its buffer; check its IOMMU and ACS"
+        IBV_WC_LOC_PROT_ERR => {
+            "the local HCA cannot access memory that was registered with it; check the IOMMU and ACS"
         }
-        IBV_WC_REM_INV_REQ_ERR => "the other adapter refused a packet; the ports may disagree on the MTU",
+        IBV_WC_REM_ACCESS_ERR | IBV_WC_REM_OP_ERR => {
+            "the remote HCA cannot write to its buffer; check the IOMMU and ACS on its node"
+        }
+        IBV_WC_REM_INV_REQ_ERR => "the remote HCA rejected a packet; the ports may have different MTUs",
         IBV_WC_WR_FLUSH_ERR => "the connection had already failed, at the other end or on the link",
-        _ => "the kernel's log may tell more",
+        _ => "check the kernel log for details",
     }
 }
 
@@ -104,7 +106,7 @@ mod tests {
 
     #[test]
     fn acs_is_blamed_only_where_a_gpu_is_involved() {
-        assert!(for_completion(IBV_WC_LOC_PROT_ERR, 81, true).contains("ACS on a PCIe bridge"));
+        assert!(for_completion(IBV_WC_LOC_PROT_ERR, 81, true).contains("ACS on a bridge"));
         assert!(!for_completion(IBV_WC_LOC_PROT_ERR, 81, false).contains("GPU"));
         assert!(for_completion(IBV_WC_RETRY_EXC_ERR, 129, true).contains("--gid-index"));
     }

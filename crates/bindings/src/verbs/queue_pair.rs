@@ -109,7 +109,7 @@ impl QueuePair {
     ) -> Result<Self> {
         let (api, context, hca) = (&domain.hca.api, domain.hca.raw, &domain.hca.name);
         let unavailable =
-            |error| Error::Unavailable(format!("cannot make a queue on {hca}: {}", hints::for_pinning(&error)));
+            |error| Error::Unavailable(format!("cannot create a CQ or QP on {hca}: {}", hints::for_pinning(&error)));
         // SAFETY: the context is open, and its `ops` table never changes.
         let ibv_context_ops { poll_cq: Some(poll_cq), post_send: Some(post_send), post_recv: Some(post_recv), .. } =
             (unsafe { (*context).ops })
@@ -254,7 +254,9 @@ impl QueuePair {
         // SAFETY: `ibv_wc_status_str` returns a static C string for any status.
         let text = unsafe { CStr::from_ptr((self.pd.hca.api.ibv_wc_status_str)(status)) }.to_string_lossy();
         let (hca, cause) = (&self.pd.hca.name, hints::for_completion(status, vendor_err, self.on_gpu));
-        Error::Failed(format!("work on {hca} failed with status {status} ({text}), vendor code {vendor_err}: {cause}"))
+        Error::Failed(format!(
+            "a work request on {hca} failed with status {status} ({text}), vendor code {vendor_err}: {cause}"
+        ))
     }
 }
 

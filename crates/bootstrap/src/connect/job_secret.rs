@@ -59,7 +59,7 @@ impl JobSecret {
         let remedy = format!("set {TOKEN_VARIABLE} to the same random text on every node, or with srun add --mpi=pmi2");
         let why = match &self.source {
             SecretSource::Given => return Error::Usage(format!("the ranks have different secrets; {remedy}")),
-            SecretSource::File(path) => format!("not all of them read the same {}", path.display()),
+            SecretSource::File(path) => format!("they do not all read the same {}", path.display()),
             SecretSource::Missing(why) => why.clone(),
         };
         Error::Unavailable(format!("the ranks have no secret in common, because {why}; {remedy}"))
@@ -67,7 +67,7 @@ impl JobSecret {
 }
 
 fn from_home() -> std::result::Result<(Token, SecretSource), String> {
-    let home = env::home_dir().filter(|home| home.is_absolute()).ok_or("this user has no home folder")?;
+    let home = env::home_dir().filter(|home| home.is_absolute()).ok_or("this user has no home directory")?;
     let path = home.join(FILE_NAME);
     let secret = read_or_create(&path).map_err(|error| format!("{} cannot be used: {error}", path.display()))?;
     Ok((secret, SecretSource::File(path)))
@@ -113,7 +113,7 @@ fn read(path: &Path) -> io::Result<Token> {
         digits if digits.len() == TOKEN_DIGITS && digits.iter().all(u8::is_ascii_hexdigit) => {
             Ok(Token::new(String::from_utf8_lossy(digits)))
         }
-        _ => reject("it does not hold a token"),
+        _ => reject("it does not contain a token"),
     }
 }
 
@@ -155,8 +155,8 @@ mod tests {
         for (text, mode, why) in [
             (&*token, 0o640, "other users have access"),
             (&token, 0o602, "other users have access"),
-            ("", 0o600, "does not hold a token"),
-            ("1234\n", 0o600, "does not hold a token"),
+            ("", 0o600, "does not contain a token"),
+            ("1234\n", 0o600, "does not contain a token"),
         ] {
             fs::write(&path, text).and_then(|()| fs::set_permissions(&path, Permissions::from_mode(mode))).unwrap();
             assert!(error().contains(why), "{}", error());

@@ -119,9 +119,10 @@ impl BootstrapConfig<'_> {
             (Some(ManualRole::Connect(address)), _) => self.connect_manually(address).map(Some),
             (None, Some(job)) => {
                 let identity = self.connect_under_launcher(&job, launcher).map_err(|error| match error {
-                    Error::NotConnected(why) => {
-                        Error::NotConnected(format!("{why}. Under {}, every task has to run this, once", job.launcher))
-                    }
+                    Error::NotConnected(why) => Error::NotConnected(format!(
+                        "{why}. Under {}, every task must run this command exactly once",
+                        job.launcher
+                    )),
                     other => other,
                 })?;
                 Ok(identity.map(|identity| RankIdentity { local_rank: job.local_rank, ..identity }))
@@ -209,8 +210,8 @@ impl BootstrapConfig<'_> {
         let port_text = port.map(|port| format!(" to port {port}")).unwrap_or_default();
         let hint = match listener.wrong_token_count {
             0 if port.is_none() => "it may not have been started",
-            0 => "it may not have been started, or a firewall keeps it out",
-            _ => "a caller had another token",
+            0 => "it may not have been started, or a firewall may block it",
+            _ => "a process tried to connect with a different token",
         };
         let seconds = self.timeout.as_secs_f64();
         Error::NotConnected(format!(
@@ -297,7 +298,8 @@ fn listen_and_describe(one_node: bool) -> Result<(AuthListener, String)> {
 
 /// Parses the text from [`listen_and_describe`] into the token and the addresses to try, best first.
 fn parse_connect_info(text: &str) -> Result<(Token, Vec<SockAddr>)> {
-    let (token, endpoints) = text.split_once(',').ok_or_else(|| Error::channel("the launcher garbled a message"))?;
+    let (token, endpoints) =
+        text.split_once(',').ok_or_else(|| Error::channel("a message from the launcher is malformed"))?;
     let addresses = match endpoints.split(',').map(str::parse).collect() {
         Ok(parsed) => sort_by_reachability(parsed, &interfaces()?).into_iter().map(Into::into).collect(),
         Err(_) => vec![abstract_address(endpoints.get(..32).unwrap_or_default())],

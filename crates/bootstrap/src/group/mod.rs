@@ -235,7 +235,7 @@ impl Group {
         if from.max(to) < self.size && if self.rank == 0 { from == peer } else { to == self.rank } {
             return Ok(received);
         }
-        Err(Error::channel(format!("rank {} sent a stray message, from {from} to {to}", self.world_rank(peer))))
+        Err(Error::channel(format!("rank {} sent an unexpected message, from {from} to {to}", self.world_rank(peer))))
     }
 
     /// Returns whether a message from rank `from` is ready. A message that has arrived takes precedence over an abort.

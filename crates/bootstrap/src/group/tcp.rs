@@ -62,7 +62,7 @@ impl Group {
             thread::sleep(ACCEPT_POLL_INTERVAL);
         }
         self.agree(peer, Ok::<_, Error>(()))?;
-        socket.map(Into::into).ok_or_else(|| Error::channel("a connection that the other rank made has not arrived"))
+        socket.map(Into::into).ok_or_else(|| Error::channel("the other rank's TCP connection did not arrive"))
     }
 
     fn listen_for(
@@ -128,7 +128,7 @@ impl Group {
         };
         let errors: Vec<_> = errors.iter().map(|(address_text, error)| format!("{address_text}: {error}")).collect();
         let shares_subnet = selected.is_some_and(|selected| selected.shares_subnet);
-        let hint = if shares_subnet { "; interfaces in one subnet need arp_ignore=1 to be told apart" } else { "" };
+        let hint = if shares_subnet { "; several interfaces in one subnet need arp_ignore=1" } else { "" };
         let why = format!("cannot reach rank {} over TCP ({}){hint}", self.world_rank(peer), errors.join("; "));
         // The peer may have stalled, so it gets only the rest of the timeout to answer.
         self.agree_with_timeout(peer, Err(why), time_left())
@@ -142,7 +142,7 @@ impl<'a> SelectedInterface<'a> {
             let names: std::collections::BTreeSet<_> = others.into_iter().map(|interface| interface.name).collect();
             let names = Vec::from_iter(names).join(", ");
             return Err(Error::Unavailable(format!(
-                "no network interface {name} is up and has an address; these are: {names}"
+                "there is no network interface {name} that is up and has an address; the usable ones are: {names}"
             )));
         }
         let addresses: Vec<_> = named.into_iter().map(|interface| interface.address).collect();

@@ -20,11 +20,11 @@ const ATTEMPT_DELAY: Duration = Duration::from_millis(100);
 /// The reason why a connection attempt to one address failed.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum ConnectError {
-    #[error("the listener has another token")]
+    #[error("the listener has a different token")]
     WrongToken,
-    #[error("what listens there does not answer as ferrybench does")]
+    #[error("the program that listens there does not respond like ferrybench")]
     NoHandshake,
-    #[error("cannot start a thread to connect with (see ulimit -u): {0}")]
+    #[error("cannot start a thread for the connection (see ulimit -u): {0}")]
     NoThread(io::Error),
     #[error(transparent)]
     Unreachable(#[from] io::Error),

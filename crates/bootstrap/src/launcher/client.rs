@@ -63,7 +63,7 @@ impl LauncherClient {
         };
         opened.map(Some).map_err(|why| {
             Error::Unavailable(format!(
-                "cannot talk to the launcher ({}): {why}. It serves one program for each launch",
+                "cannot communicate with the launcher ({}): {why}. It supports only one program per launch",
                 job.launcher
             ))
         })
@@ -81,9 +81,11 @@ impl LauncherClient {
                 bytes.resize(CONNECT_INFO_BYTES, b' ');
                 mpi.broadcast(&mut bytes).map(|()| String::from_utf8_lossy(&bytes).trim_end().into())
             }
-            Self::SlurmStep(_) => Err("it has no service for that".into()),
+            Self::SlurmStep(_) => Err("it does not support that request".into()),
         };
-        received.map_err(|why| Error::NotConnected(format!("the ranks did not meet through the launcher: {why}")))
+        received.map_err(|why| {
+            Error::NotConnected(format!("the ranks could not exchange addresses through the launcher: {why}"))
+        })
     }
 
     /// Notifies the launcher that this rank is exiting normally. Every rank must call it.

@@ -74,8 +74,8 @@ pub fn check_world_size(mpi: &dyn MpiRuntime, remedy: &str) -> Result<(), String
         return Ok(());
     }
     Err(format!(
-        "the MPI library takes this process for rank {rank} of {size}, so it does not belong to this launcher; \
-         {remedy}{}",
+        "the MPI library reports this process as rank {rank} of {size}, so the library does not match this \
+         launcher; {remedy}{}",
         srun_advice()
     ))
 }
@@ -83,7 +83,7 @@ pub fn check_world_size(mpi: &dyn MpiRuntime, remedy: &str) -> Result<(), String
 /// Returns extra advice for a failed MPI initialization under `srun`, and an empty string under other launchers.
 pub fn srun_advice() -> &'static str {
     let is_srun = LaunchInfo::detect().is_some_and(|job| job.launcher == Launcher::Srun);
-    if is_srun { ", or give srun --mpi=pmix for Open MPI and --mpi=pmi2 for MPICH's kind" } else { "" }
+    if is_srun { ", or give srun --mpi=pmix for Open MPI and --mpi=pmi2 for MPICH and its derivatives" } else { "" }
 }
 
 /// Lists library candidates in search order: those in the launcher's installation prefix unless it is `/usr`, then

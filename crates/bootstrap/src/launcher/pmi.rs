@@ -30,7 +30,9 @@ struct Response(String);
 pub(super) fn require_socket(descriptor: i32) -> Result<()> {
     let target = std::fs::read_link(format!("/proc/self/fd/{descriptor}"));
     if !target.is_ok_and(|target| target.as_os_str().as_encoded_bytes().starts_with(b"socket:")) {
-        return Err(format!("PMI_FD is {descriptor}, which is no open socket, as if a wrapper had closed it"));
+        return Err(format!(
+            "PMI_FD is {descriptor}, which is not an open socket; a wrapper script may have closed it"
+        ));
     }
     Ok(())
 }
@@ -203,6 +205,6 @@ mod tests {
     fn a_failed_get_and_a_closed_descriptor_are_reported() {
         let (mut pmi, _) = PmiClient::connect(&start_mock_server(1), 1, TIMEOUT).unwrap();
         assert!(pmi.broadcast(1, "").unwrap_err().contains("NOTFOUND"));
-        assert!(PmiClient::from_inherited_socket(99_999, TIMEOUT).err().unwrap().contains("no open socket"));
+        assert!(PmiClient::from_inherited_socket(99_999, TIMEOUT).err().unwrap().contains("not an open socket"));
     }
 }

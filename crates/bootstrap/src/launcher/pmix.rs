@@ -131,7 +131,7 @@ impl PmixClient {
     }
 
     pub(super) fn abort(self, code: u8) -> Result<()> {
-        let (why, all_ranks) = (c"a rank of ferrybench is gone".as_ptr(), ptr::null());
+        let (why, all_ranks) = (c"a ferrybench rank has exited".as_ptr(), ptr::null());
         // SAFETY: the argument types match `pmix.h`, the message is a static C string, and the null array has length 0.
         unsafe {
             pmix!(self.library, PMIx_Abort(code.into() => c_int, why => *const c_char, all_ranks => *const Process, 0 => usize))

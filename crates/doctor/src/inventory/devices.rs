@@ -106,13 +106,13 @@ pub(super) fn list_nics(devices: &mut DeviceFacts) -> Vec<(usize, Rc<verbs::Hca>
         fs::read_dir("/sys/class/cxi").into_iter().flatten().flatten().sorted_by_key(|entry| entry.file_name());
     devices.adapters.extend(slingshot.take(MAX_DEVICES - devices.adapters.len()).map(|entry| NicFacts {
         name: entry.file_name().to_string_lossy().into(),
-        open_error: Some("it is a Slingshot adapter".into()),
+        open_error: Some("it is a Slingshot NIC".into()),
         is_unsupported: true,
         bus: pcie::read_path(&entry.path().join("device"), true),
         ..NicFacts::default()
     }));
     if open.iter().any(|(_, hca)| hca.is_emulated()) {
-        devices.emulation_notes.push("the RDMA adapter is emulated".into());
+        devices.emulation_notes.push("the HCA is emulated".into());
     }
     open
 }

@@ -54,7 +54,7 @@ impl DeviceProbe {
         };
         begin_step("reading another process's memory", &found);
         found.cma = Some(probe_result(cma_read(self.parent.0, self.parent.1)));
-        begin_step("listing the RDMA adapters", &found);
+        begin_step("listing the HCAs", &found);
         let hcas = devices::list_nics(&mut found);
         begin_step("listing the GPUs", &found);
         let own = devices::list_gpus(&mut found, self.local_rank, self.has_other_ranks);

@@ -11,7 +11,7 @@ use crate::format::{format_gpus, format_size};
 
 /// The free BAR1 space that a default bandwidth run needs: a window of 64 messages of 4 MiB.
 const DEFAULT_BUFFER_BYTES: u64 = 256 << 20;
-const NO_NVML: &str = "NVML does not say; it is libnvidia-ml.so.1, of the GPU's driver.";
+const NO_NVML: &str = "NVML does not report it. NVML is libnvidia-ml.so.1, which comes with the GPU driver.";
 
 /// Names the GPUs that satisfy a predicate, such as `GPUs 0-3`. Returns `None` if there are none.
 fn matching_gpus(input: &RuleInput, predicate: impl Fn(&GpuFacts) -> bool) -> Option<String> {
@@ -30,19 +30,23 @@ pub(super) fn check_driver(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
     if !input.has_gpu() {
         let has_gpus_on_bus = !system.gpus_on_bus.is_empty();
         let finding = if devices.driver_fails {
-            let fix = "Make libcuda match the kernel module (a reboot, after an update), load nvidia-uvm, and with NVSwitches start the fabric manager.";
+            let fix = "Make sure that libcuda matches the kernel module (reboot after a driver update), load \
+                nvidia-uvm, and on NVSwitch systems start the fabric manager.";
             let severity = if has_gpus_on_bus || system.gpu_driver.is_some() { Fault } else { Warning };
-            severity.finding("the GPU's driver does not start", why, fix)
+            severity.finding("the GPU driver fails to initialize", why, fix)
         } else if !has_gpus_on_bus || why.is_empty() {
             return None;
         } else {
             let fix = match system.gpu_driver {
-                Some(_) => "If it needs one, ask the scheduler, or start the container, with --gpus.",
+                Some(_) => {
+                    "If the job needs a GPU, request one with --gpus from the scheduler or the container runtime."
+                }
                 None => {
-                    "NVIDIA's kernel module is not loaded, or is hidden: build it for this kernel, or start the container with --gpus."
+                    "NVIDIA's kernel module is not loaded or not visible. Build it for this kernel, or start the \
+                     container with --gpus."
                 }
             };
-            let evidence = format!("The bus has {}, but: {why}", count_noun(system.gpus_on_bus.len(), "GPU"));
+            let evidence = format!("The PCIe tree has {}, but: {why}", count_noun(system.gpus_on_bus.len(), "GPU"));
             Note.finding("this process cannot use the node's GPUs", evidence, fix)
         };
         return Some(vec![finding]);
@@ -53,18 +57,25 @@ pub(super) fn check_driver(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
         severity.finding(
             "a GPU is listed, but cannot be used",
             why,
-            "`nvidia-smi -q` shows its mode, its users and its errors.",
+            "Check its compute mode, processes and errors with `nvidia-smi -q`.",
         )
     });
     let unlisted =
         system.gpus_on_bus.iter().filter(|&address| devices.gpus.iter().all(|gpu| gpu.bus.address() != address));
-    let unlisted = Some(format_list(unlisted, 16)).filter(|addresses| !addresses.is_empty() && system.visible_devices.is_none()).map(|addresses| {
-        let fix = "If the job was to have them all, see whether `nvidia-smi -L` lists them, and the kernel's log for Xid errors.";
-        Note.finding("the bus has GPUs that the driver does not list", format!("They are at {addresses}."), fix)
-    });
+    let unlisted = Some(format_list(unlisted, 16))
+        .filter(|addresses| !addresses.is_empty() && system.visible_devices.is_none())
+        .map(|addresses| {
+            let fix = "If the job should have all of them, check whether `nvidia-smi -L` lists them, and look for Xid \
+            errors in the kernel log.";
+            Note.finding(
+                "the PCIe tree has GPUs that the driver does not list",
+                format!("They are at {addresses}."),
+                fix,
+            )
+        });
     let pointer_failure = devices.pointer_check.as_ref().and_then(|tried| tried.error.as_ref()).map(|why| {
         let fix = "Every CUDA-aware MPI relies on this. Reinstall the driver, and check that nvidia-uvm is loaded.";
-        Fault.finding("the driver does not tell device pointers from host pointers", why, fix)
+        Fault.finding("the driver does not distinguish device pointers from host pointers", why, fix)
     });
     let staging_failure = input
         .unavailable_trials(Transport::Staged, has_usable_gpu)
@@ -86,19 +97,20 @@ pub(super) fn check_isolation(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
     let namespaces = input.differing_namespaces().join(", ");
     if !namespaces.is_empty() {
         findings.push(if input.works(Transport::Shm) { Note } else { Warning }.finding(
-            "ranks of one machine are kept apart, so an MPI may use the network between them",
+            "ranks on one machine are isolated from each other, so MPI may use the network between them",
             format!("They differ in these namespaces: {namespaces}."),
-            "Put them in one container, or share those: --pid=host --ipc=host for Docker, --sharens for Apptainer.",
+            "Run them in one container, or share those namespaces: --pid=host --ipc=host for Docker, --sharens for \
+             Apptainer.",
         ));
     }
     let is_hidden = |theirs: &GpuFacts| rank.devices.gpus.iter().all(|gpu| gpu.uuid != theirs.uuid);
     if input.has_gpu() && input.gpus_in_use().any(is_hidden) {
         let how = match rank.system.visible_devices {
-            Some(_) => "CUDA_VISIBLE_DEVICES is set for each, and a cgroup may hide the rest too.",
+            Some(_) => "CUDA_VISIBLE_DEVICES is set for each rank, and a cgroup may also hide the other GPUs.",
             None => "A cgroup or a container hides them.",
         };
         findings.push(if input.works(Transport::Ipc) { Note } else { Warning }.finding(
-            "ranks do not see one another's GPUs, which can keep them from CUDA IPC",
+            "ranks cannot see each other's GPUs, which can prevent CUDA IPC",
             how,
             "Let each rank see all the GPUs of its node: with Slurm, --gpus-per-node and --gpu-bind=none in place of --gpus-per-task.",
         ));
@@ -148,13 +160,13 @@ fn describe_ipc_pairs(input: &RuleInput) -> Option<DoctorFinding> {
         .join(" and ");
     let with_ipc = match crossing.iter().filter(|pair| has_p2p(pair)).count() {
         0 => "None of those can use IPC.".into(),
-        some => format!("Of those, {some} can use IPC, which is slow that way."),
+        some => format!("Of those, {some} can use IPC, which is slow between sockets."),
     };
     let across = (!crossing.is_empty())
         .then(|| format!(" Between {sockets}, {} cross the sockets. {with_ipc}", count_noun(crossing.len(), "pair")));
     let rest = if pairs().all(|pair| has_p2p(&pair)) { "" } else { ", and the rest are staged" };
     let evidence = format!(
-        "The driver allows it for {} of {}{rest}. It needs no adapter and no peer-memory module.{}",
+        "The driver allows it for {} of {}{rest}. It needs no HCA and no peer-memory module.{}",
         pairs().filter(has_p2p).count(),
         count_noun(pairs().count(), "pair"),
         across.unwrap_or_default()
@@ -172,30 +184,30 @@ pub(super) fn check_sharing(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
     let (index, gpu) = input.rank.own_gpu()?;
     let sharers = input.gpus_in_use().filter(|theirs| theirs.uuid == gpu.uuid).count();
     let would_share = !input.is_launched() && input.rank.devices.gpus.len() == 1;
-    let mps = if gpu.mps.is_none() { "This driver does not say whether MPS is on" } else { "MPS is off" };
+    let mps = if gpu.mps.is_none() { "This driver does not report whether MPS is on" } else { "MPS is off" };
     let cost = format!(
-        "{mps}. Without it, two processes take turns on a GPU, and an MPI's D D message of any size takes about 150 µs."
+        "{mps}. Without it, two processes on a GPU are time-sliced, and an MPI D D message of any size takes about \
+         150 µs."
     );
     let fix = "Start MPS with `nvidia-cuda-mps-control -d`, or give each rank a GPU of its own.";
     let mut findings = Vec::from_iter(match (gpu.mps == Some(true), sharers) {
-        (false, 2..) => {
-            Some(Warning.finding(format!("{sharers} ranks share a GPU, and wait for its time-slicing"), cost, fix))
-        }
+        (false, 2..) => Some(Warning.finding(format!("{sharers} ranks share a GPU, and are time-sliced"), cost, fix)),
         (false, _) if would_share => {
-            Some(Note.finding("there is one GPU, so two ranks would wait for its time-slicing", cost, fix))
+            Some(Note.finding("there is only one GPU, so two ranks would be time-sliced", cost, fix))
         }
         (true, _) if would_share || sharers > 1 => Some(Note.finding(
             "ranks share a GPU under MPS",
-            "They do not take turns, but D D measures its memory and not a link.",
+            "They are not time-sliced, but D D measures the GPU's memory and not a link.",
             "",
         )),
         _ => None,
     });
     if gpu.is_exclusive && gpu.mps != Some(true) {
-        let fix = "Start MPS, or as root run `nvidia-smi -c DEFAULT`. With a GPU for each rank it needs nothing.";
+        let fix =
+            "Start MPS, or as root run `nvidia-smi -c DEFAULT`. No change is needed if each rank has its own GPU.";
         let severity = if would_share || sharers > 1 { Warning } else { Note };
         findings.push(severity.finding(
-            format!("GPU {index} takes only one process"),
+            format!("GPU {index} allows only one process"),
             "Its compute mode is not the default.",
             fix,
         ));
@@ -209,12 +221,12 @@ pub(super) fn check_sharing(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
         findings.push(severity.finding(
             "other processes use the GPUs",
             format!("NVML lists {other_users}."),
-            "Measure when they have ended.",
+            "Measure after they have finished.",
         ));
     } else if gpu.other_processes.is_none() {
         findings.push(Unknown.finding(
             "whether other processes use the GPUs",
-            "NVML does not list them, or they cannot be told from these ranks.",
+            "NVML does not list them, or they cannot be distinguished from these ranks.",
             "",
         ));
     }
@@ -232,8 +244,9 @@ pub(super) fn check_bar1(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
         let [all, free] = [all, free].map(format_size);
         if is_used { Warning } else { Note }.finding(
             format!("BAR1 is small on {names}"),
-            format!("{free} of {all} are free. GPUDirect RDMA and GDRCopy fail on buffers beyond that."),
-            "Enable Resizable BAR and Above 4G Decoding in the firmware, or keep size times window below that.",
+            format!("{free} of {all} are free. GPUDirect RDMA and GDRCopy fail on larger buffers."),
+            "Enable Resizable BAR and Above 4G Decoding in the firmware, or keep the message size times the window \
+             size below the free space.",
         )
     });
     let unknown = gpu.bar1_bytes.is_none().then(|| Unknown.finding("the size of BAR1", NO_NVML, ""));
@@ -245,7 +258,7 @@ pub(super) fn check_mig_and_vgpu(input: &RuleInput) -> Option<Vec<DoctorFinding>
     input.rank.own_gpu()?;
     let findings = [
         matching_gpus(input, |gpu| gpu.is_mig == Some(true)).map(|names| {
-            let evidence = "Instances have no peer access to one another, so messages between them are staged.";
+            let evidence = "MIG instances have no P2P access to each other, so messages between them are staged.";
             Warning.finding(
                 format!("MIG is on for {names}"),
                 evidence,
@@ -253,8 +266,9 @@ pub(super) fn check_mig_and_vgpu(input: &RuleInput) -> Option<Vec<DoctorFinding>
             )
         }),
         matching_gpus(input, |gpu| gpu.is_vgpu == Some(true)).map(|names| {
-            let evidence = "A hypervisor shares it out, and most profiles have neither peer access nor GPUDirect RDMA.";
-            Warning.finding(format!("a vGPU: {names}"), evidence, "Have the whole GPU passed through.")
+            let evidence = "A hypervisor shares the GPU between guests, and most vGPU profiles support neither P2P \
+                nor GPUDirect RDMA.";
+            Warning.finding(format!("a vGPU: {names}"), evidence, "Pass the whole GPU through to the virtual machine.")
         }),
         matching_gpus(input, |gpu| gpu.is_mig.and(gpu.is_vgpu).is_none())
             .map(|_| Unknown.finding("whether a GPU is a MIG instance or a vGPU", NO_NVML, "")),

@@ -13,20 +13,21 @@ use crate::format::format_size;
 const MIN_FREE_SHM_BYTES: u64 = 512 << 20;
 /// The clock sources that need a system call to read, which takes about a microsecond or more.
 const SLOW_CLOCKS: [&str; 4] = ["hpet", "acpi_pm", "jiffies", "refined-jiffies"];
-const NO_CMA: &str = "one rank may not read another's memory (CMA), so an MPI fails or copies long messages twice";
+const NO_CMA: &str = "ranks cannot read each other's memory (CMA), so MPI fails or copies large messages twice";
 
 pub(super) fn check_shm(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
-    let fix = "Give the container more with --shm-size=1g or --ipc=host, or clear out what old jobs have left.";
+    let fix =
+        "Enlarge it with --shm-size=1g or --ipc=host for a container, or delete the files that old jobs left there.";
     Some(Vec::from_iter(match input.rank.system.shm_free_bytes {
         Some(MIN_FREE_SHM_BYTES..) => None,
         Some(free) => Some(Warning.finding(
             format!("/dev/shm has only {} free", format_size(free)),
-            "An MPI or NCCL that runs out of it dies with a bus error. Our own transports do not use it.",
+            "MPI or NCCL dies with a bus error if it runs out of space there. The built-in transports do not use it.",
             fix,
         )),
         None => Some(Warning.finding(
             "/dev/shm is missing, or cannot be read",
-            "Most MPIs need it within a node.",
+            "Most MPI libraries need it within a node.",
             "Mount a tmpfs there.",
         )),
     }))
@@ -36,30 +37,35 @@ pub(super) fn check_shm(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
 pub(super) fn check_cma(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
     let system = &input.rank.system;
     if input.differing_namespaces().iter().any(|kind| ["pid", "user"].contains(kind)) {
-        let fix = "Let the ranks share them, or have the MPI copy through shared memory, as UCX_TLS=^cma does.";
+        let fix = "Let the ranks share these namespaces, or make MPI copy through shared memory, for example with \
+            UCX_TLS=^cma.";
         return Some(vec![Warning.finding(NO_CMA, "The ranks are in different PID or user namespaces.", fix)]);
     }
     let Some(tried) = &input.rank.devices.cma else {
-        return Some(vec![Unknown.finding("whether one rank may read another's memory", "It could not be tried.", "")]);
+        return Some(vec![Unknown.finding(
+            "whether ranks can read each other's memory (CMA)",
+            "It could not be tested.",
+            "",
+        )]);
     };
     let (severity, cause, fix) = match system.ptrace_scope {
         Some(1) => (
             Note,
-            "Yama's ptrace_scope is 1, which Open MPI and UCX get round by naming who may read them.",
-            "If an MPI says \"Operation not permitted\", run `sysctl kernel.yama.ptrace_scope=0`.",
+            "Yama's ptrace_scope is 1, which Open MPI and UCX work around with PR_SET_PTRACER.",
+            "If MPI reports \"Operation not permitted\", run `sysctl kernel.yama.ptrace_scope=0`.",
         ),
         Some(2..) => (
             Warning,
             "Yama's ptrace_scope is 2 or more.",
-            "Set kernel.yama.ptrace_scope to 0. From 3, that takes a reboot.",
+            "Set kernel.yama.ptrace_scope to 0. If it is 3, that requires a reboot.",
         ),
         _ if system.has_seccomp => {
-            (Warning, "A seccomp filter is on.", "Start the container with --cap-add SYS_PTRACE.")
+            (Warning, "A seccomp filter is active.", "Start the container with --cap-add SYS_PTRACE.")
         }
         _ => (
             Warning,
             "The kernel or a security module forbids it.",
-            "Have the MPI copy through shared memory, as UCX_TLS=^cma does.",
+            "Make MPI copy through shared memory, for example with UCX_TLS=^cma.",
         ),
     };
     Some(Vec::from_iter(
@@ -86,32 +92,34 @@ pub(super) fn check_cpus(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
     let findings = [
         (ranks_here > cores_here && cores_here > 0).then(|| {
             Warning.finding(
-                format!("{ranks_here} ranks have {} between them", count_noun(cores_here, "core")),
-                "Ranks poll, so those that share a core wait for the scheduler.",
-                "Allow a core for each: srun --cpus-per-task with --hint=nomultithread, or mpirun --map-by core.",
+                format!("{ranks_here} ranks share {}", count_noun(cores_here, "core")),
+                "Ranks busy-poll, so those that share a core wait for the scheduler.",
+                "Give each rank its own core: srun --cpus-per-task with --hint=nomultithread, or mpirun --map-by \
+                 core.",
             )
         }),
         cpus.quota.filter(|&quota| quota < if input.is_launched() { in_container as f64 } else { 2.0 }).map(|quota| {
-            let evidence = "A rank that polls uses it up, and is then stopped for the rest of each period.";
+            let evidence =
+                "A rank that busy-polls exhausts the quota, and is then throttled for the rest of each period.";
             Warning.finding(
-                format!("a cgroup allows only the time of {quota:.1} CPUs"),
+                format!("a cgroup limits the CPU time to {quota:.1} CPUs"),
                 evidence,
                 "Raise or remove the CPU limit.",
             )
         }),
         cpus.governor.as_ref().filter(|&governor| governor != "performance").map(|governor| {
-            let evidence = "The first sizes of a run may then be slower, and runs differ more.";
+            let evidence = "The first sizes of a run may be slower, and results vary more between runs.";
             Note.finding(
-                format!("the CPU's governor is {governor}"),
+                format!("the CPU frequency governor is {governor}"),
                 evidence,
                 "Run `cpupower frequency-set -g performance`.",
             )
         }),
         cpus.clock_source.as_ref().filter(|clock| SLOW_CLOCKS.contains(&clock.as_str())).map(|clock| {
-            let fix = "The kernel's log says why it gave up the TSC; a firmware update often mends that.";
+            let fix = "Check the kernel log for why the TSC is not used. A firmware update often fixes this.";
             Warning.finding(
                 format!("the clock source is {clock}"),
-                "Reading it takes about as long as a short message.",
+                "Reading this clock takes about as long as sending a small message.",
                 fix,
             )
         }),

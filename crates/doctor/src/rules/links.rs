@@ -39,8 +39,8 @@ pub(super) fn check_links(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
     findings.extend(format_nonempty_list(asleep.map(|device| &device.name), 16).map(|names| {
         Unknown.finding(
             format!("the PCIe speed of {names}"),
-            "It is below the best, as an idle GPU's is.",
-            "Run this with a rank for each GPU.",
+            "It is below the maximum, which is normal for an idle GPU.",
+            "Run ferry doctor with one rank for each GPU.",
         )
     }));
     let unread =
@@ -48,8 +48,8 @@ pub(super) fn check_links(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
     findings.extend(format_nonempty_list(unread.map(|device| &device.name), 16).map(|names| {
         Unknown.finding(
             format!("the PCIe link of {names}"),
-            "The kernel does not show it.",
-            "For a GPU, `nvidia-smi -q` does.",
+            "The kernel does not report it.",
+            "For a GPU, `nvidia-smi -q` reports it.",
         )
     }));
     let hops = devices.iter().flat_map(|device| &device.bus.hops).unique_by(|hop| &hop.address);
@@ -57,7 +57,7 @@ pub(super) fn check_links(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
         let Some(errors @ CORRECTED_ERROR_THRESHOLD..) = hop.corrected_errors else { continue };
         findings.push(Warning.finding(
             format!("the PCIe link of {} has errors", hop.address),
-            format!("It has corrected {errors} since the boot, and each costs a replay."),
+            format!("It has had {errors} corrected errors since boot, and each one causes a retransmission."),
             "Reseat the card, its riser or its cable.",
         ));
     }
@@ -67,7 +67,7 @@ pub(super) fn check_links(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
         Some(Warning.finding(
             format!("{} has NVLinks down", device.name),
             format!("{} are up, and {} down.", gpu.nvlinks.len(), gpu.nvlinks_down),
-            "Unless the machine is built so, check the bridges, the fabric manager and `nvidia-smi nvlink -s`.",
+            "Unless this is by design, check the NVLink bridges, the fabric manager and `nvidia-smi nvlink -s`.",
         ))
     }));
     Some(findings)
@@ -96,18 +96,22 @@ fn bottleneck_link(device: &PcieDevice, is_virtual: bool) -> Option<DoctorFindin
     let (runs, share) = (if is_awake { "runs at" } else { "can reach" }, 100.0 * now.rate() / wanted.rate());
     let (address, speed, device_speed) = (&hop.address, now.name(), wanted.name());
     let evidence =
-        format!("The link above {address} {runs} {speed}, which is {share:.0}% of the device's {device_speed}.");
-    let slower = format!("{} has a slower PCIe link than it could use", device.name);
+        format!("The link upstream of {address} {runs} {speed}, which is {share:.0}% of the device's {device_speed}.");
+    let slower = format!("{} has a slower PCIe link than it supports", device.name);
     Some(if is_virtual {
         Note.finding(slower, evidence, "")
     } else if now.rate() < best.rate() {
         if is_awake { Fault } else { Warning }.finding(
             format!("{} has a degraded PCIe link", device.name),
-            format!("{evidence} Both its ends can do {}.", best.name()),
+            format!("{evidence} Both ends of the link support {}.", best.name()),
             "Reseat the card, its riser or its cable, and check the slot's settings in the firmware.",
         )
     } else {
-        Warning.finding(slower, evidence, "If the machine has a slot that matches it, move the card there.")
+        Warning.finding(
+            slower,
+            evidence,
+            "If the machine has a slot with the card's full speed and width, move the card there.",
+        )
     })
 }
 
@@ -125,20 +129,20 @@ pub(super) fn check_relaxed_ordering(input: &RuleInput) -> Option<Vec<DoctorFind
     let findings = [
         matching_hcas(|hop| hop.relaxed_ordering == Some(false)).map(|names| {
             let evidence =
-                "Its Device Control register forbids it, which on some CPUs costs more than half the bandwidth.";
+                "Its Device Control register disables it, which on some CPUs costs more than half the bandwidth.";
             Warning.finding(
                 format!("relaxed ordering is off on {names}"),
                 evidence,
-                format!("Allow it in the firmware. {compare}"),
+                format!("Enable it in the firmware. {compare}"),
             )
         }),
         matching_hcas(|hop| hop.read_request_bytes.is_some_and(|bytes| bytes < DEFAULT_READ_REQUEST_BYTES)).map(
             |names| {
                 let evidence = format!("Its MaxReadReq is under {DEFAULT_READ_REQUEST_BYTES} B.");
                 Warning.finding(
-                    format!("{names} reads in small requests"),
+                    format!("{names} has a small PCIe read request size"),
                     evidence,
-                    "Raise the maximum read request in the firmware.",
+                    "Raise the maximum read request size in the firmware.",
                 )
             },
         ),

@@ -25,23 +25,23 @@ type Rule = fn(&RuleInput) -> Option<Vec<DoctorFinding>>;
 /// All rules, with the names that the report prints. The first 16 cover the most often reported causes of low
 /// performance, starting with the most frequent.
 const RULES: [(&str, Rule); 19] = [
-    ("registering GPU memory", registration::check_device_memory),
+    ("GPU memory registration", registration::check_device_memory),
     ("ACS", pcie::check_acs),
     ("distances", pcie::check_distances),
     ("isolation", gpus::check_isolation),
     ("IOMMU", pcie::check_iommu),
-    ("sharing a GPU", gpus::check_sharing),
-    ("registering host memory", registration::check_host_memory),
+    ("GPU sharing", gpus::check_sharing),
+    ("host memory registration", registration::check_host_memory),
     ("ports and GIDs", ports::check_ports),
     ("BAR1", gpus::check_bar1),
     ("link widths and speeds", links::check_links),
     ("GDRCopy", transfers::check_gdrcopy),
     ("relaxed ordering", links::check_relaxed_ordering),
     ("/dev/shm", host::check_shm),
-    ("cross-memory attach", host::check_cma),
+    ("CMA", host::check_cma),
     ("MIG and vGPU", gpus::check_mig_and_vgpu),
     ("CPUs and clocks", host::check_cpus),
-    ("the GPU's driver", gpus::check_driver),
+    ("GPU driver", gpus::check_driver),
     ("transfers", transfers::check_failures),
     ("MPI", transfers::check_mpi),
 ];

@@ -30,10 +30,10 @@ pub(super) fn check_acs(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
         |state| bridges.iter().filter(|hop| hop.acs_redirects == state).map(|hop| &hop.address).collect_vec();
     let (redirecting, unread) = (bridges_with(Some(true)), bridges_with(None));
     if input.rank.system.is_virtual && p2p_pairs(&devices).next().is_some() {
-        let fix = "Leave it on: passing devices through needs it. Ask the provider whether the adapters use ATS.";
+        let fix = "Leave ACS on, because device passthrough needs it. Ask the provider whether the HCAs use ATS.";
         return Some(vec![Unknown.finding(
             "whether ACS redirects traffic between devices",
-            "A virtual machine does not see the real bridges.",
+            "A virtual machine cannot see the physical PCIe bridges.",
             fix,
         )]);
     }
@@ -41,22 +41,23 @@ pub(super) fn check_acs(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
         return None;
     }
     let finding = if !redirecting.is_empty() {
-        let failed = input.failed_p2p_trial().map(|trial| format!(" The {} trial failed.", trial.transport));
+        let failed = input.failed_p2p_trial().map(|trial| format!(" The {} test transfer failed.", trial.transport));
         Some(if failed.is_some() { Fault } else { Warning }.finding(
-            "ACS sends traffic between devices on one switch through the root complex",
-            format!("It redirects on {}.{}", format_list(redirecting, 16), failed.unwrap_or_default()),
+            "ACS redirects traffic between devices on one PCIe switch through the root complex",
+            format!("Redirection is enabled on {}.{}", format_list(redirecting, 16), failed.unwrap_or_default()),
             match input.rank.own_gpu().is_some_and(|(_, gpu)| gpu.is_coherent) {
-                true => "Hold those against the platform's guide: Grace systems need ACS on some bridges.",
+                true => "Check these bridges against the platform's documentation: Grace systems need ACS on some \
+                    bridges.",
                 false => "Turn ACS off in the firmware, or on each of those bridges with `setpci -s BRIDGE ECAP_ACS+0x6.w=0000`.",
             },
         ))
     } else {
         unread.first().map(|_| {
-            let evidence = format!("Only root can read it, on {}.", format_list(&unread, 16));
+            let evidence = format!("Only root can read the ACS setting of {}.", format_list(&unread, 16));
             Unknown.finding(
                 "whether ACS redirects traffic between devices",
                 evidence,
-                "Run this as root, or `lspci -vvv | grep ACSCtl`.",
+                "Run ferry doctor as root, or run `lspci -vvv | grep ACSCtl` as root.",
             )
         })
     };
@@ -73,8 +74,8 @@ pub(super) fn check_iommu(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
     if translated.is_empty() {
         let is_unknown = devices.iter().any(|device| device.bus.iommu.is_none());
         let unknown = Unknown.finding(
-            "whether an IOMMU translates",
-            "This kernel does not show the type of every device's group.",
+            "whether IOMMU translation is enabled",
+            "This kernel does not report the type of every device's IOMMU group.",
             "",
         );
         return Some(is_unknown.then_some(unknown).into_iter().collect());
@@ -84,24 +85,19 @@ pub(super) fn check_iommu(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
             .trials_of(Transport::Ipc)
             .any(|trial| input.crosses_pcie(trial) && trial.outcome == TrialOutcome::Works);
     let (severity, effect) = match input.failed_p2p_trial() {
-        Some(trial) => (
-            Fault,
-            format!("The {} trial failed, as it does when writes between devices are dropped.", trial.transport),
-        ),
-        None if has_passed => (Note, "A checked transfer between devices arrived all the same.".into()),
+        Some(trial) => {
+            (Fault, format!("The {} test transfer failed, as it does when P2P writes are dropped.", trial.transport))
+        }
+        None if has_passed => (Note, "A validated transfer between devices succeeded nevertheless.".into()),
         None => {
             (Warning, "That slows transfers between devices, and on some machines drops them without an error.".into())
         }
     };
     let fix = match input.rank.system.architecture.as_str() {
-        "aarch64" => "Unless the platform's guide says otherwise, boot with iommu.passthrough=1.",
+        "aarch64" => "Unless the platform's documentation says otherwise, boot with iommu.passthrough=1.",
         _ => "Boot with iommu=pt.",
     };
-    Some(vec![severity.finding(
-        "an IOMMU translates the devices' addresses",
-        format!("It does so for {translated}. {effect}"),
-        fix,
-    )])
+    Some(vec![severity.finding("IOMMU translation is enabled", format!("It applies to {translated}. {effect}"), fix)])
 }
 
 /// Reports GPUs that share no PCIe switch with a NIC, and a rank that is bound to a different socket than its GPU.
@@ -114,7 +110,8 @@ pub(super) fn check_distances(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
         nics.iter().map(|nic| (bus.crosses_sockets_to(&nic.bus), rank.distance(bus, &nic.bus))).min()
     };
     let names = format_list(nics.iter().map(|nic| &nic.name), 8);
-    let fix = "Give the ranks that talk between nodes the GPUs on an adapter's switch, or add an adapter beside these.";
+    let fix = "For ranks that communicate between nodes, use the GPUs that share a PCIe switch with an HCA, or add \
+        an HCA next to these GPUs.";
     // A GPU with a coherent CPU link is not behind a PCIe switch, so only its socket matters.
     let is_judged =
         |index: &usize| !rank.devices.gpus[*index].is_coherent || nearest(index).is_some_and(|(crosses, _)| crosses);
@@ -123,37 +120,42 @@ pub(super) fn check_distances(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
         findings.extend(match nearest {
             None | Some((_, Distance::Pix | Distance::Pxb)) => None,
             Some((true, _)) => Some(Warning.finding(
-                format!("far from every adapter: {far}"),
-                format!("The way to {names} crosses the sockets, where GPUDirect RDMA is often slower than staging."),
+                format!("no HCA is on the same socket as {far}"),
+                format!("The path to {names} crosses sockets, where GPUDirect RDMA is often slower than staging."),
                 fix,
             )),
-            Some((_, Distance::Unknown)) => {
-                Some(Unknown.finding(format!("how far from an adapter: {far}"), "The kernel does not place them.", ""))
-            }
+            Some((_, Distance::Unknown)) => Some(Unknown.finding(
+                format!("the PCIe distance from {far} to an HCA"),
+                "The kernel does not report where they are in the PCIe tree.",
+                "",
+            )),
             Some(_) if rank.system.is_virtual => Some(Unknown.finding(
-                format!("how far from an adapter: {far}"),
-                "A virtual machine's PCIe tree is made up.",
+                format!("the PCIe distance from {far} to an HCA"),
+                "A virtual machine's PCIe tree does not reflect the hardware.",
                 "",
             )),
             Some((_, distance)) => Some(Note.finding(
-                format!("on no adapter's PCIe switch: {far}"),
-                format!("The way to {names} passes a root complex ({distance}), which can limit GPUDirect RDMA."),
+                format!("no HCA shares a PCIe switch with {far}"),
+                format!(
+                    "The path to {names} goes through a root complex ({distance}), which can limit GPUDirect RDMA."
+                ),
                 fix,
             )),
         });
     }
     if findings.is_empty() && gpu.bus.socket.is_none() && rank.cpus.sockets.len() > 1 {
-        findings.push(Unknown.finding("which socket a GPU is on", "The kernel does not place it.", ""));
+        findings.push(Unknown.finding("which socket a GPU is on", "The kernel does not report its NUMA node.", ""));
     }
     let sockets = &rank.cpus.usable_sockets;
     findings.extend(gpu.bus.socket.filter(|socket| !sockets.is_empty() && !sockets.contains(socket)).map(|socket| {
         Warning.finding(
-            "a rank is bound to another socket than its GPU's",
+            "a rank is bound to a different socket than its GPU",
             format!(
                 "GPU {own} is on socket {socket}, and the rank may run only on socket {}.",
                 sockets.iter().join(" and ")
             ),
-            "Bind each rank beside its GPU: srun --gpu-bind=closest, or mpirun --map-by with a list of cores.",
+            "Bind each rank to cores that are NUMA-local to its GPU: srun --gpu-bind=closest, or mpirun --map-by \
+             with a list of cores.",
         )
     }));
     Some(findings)

@@ -18,15 +18,13 @@ pub(super) fn check_ports(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
     if devices.adapters.is_empty() {
         devices.verbs_error.as_ref()?;
         let is_one_node = input.facts.ranks.iter().all(|other| other.node_id() == input.rank.node_id());
-        let title = "there is no RDMA adapter, and within one node none is needed";
+        let title = "there is no HCA, and none is needed within one node";
         return match is_one_node {
             true if input.has_gpu() => {
-                Some(vec![Note.finding(title, "Its GPUs talk by CUDA IPC, or through host memory.", "")])
+                Some(vec![Note.finding(title, "The GPUs communicate through CUDA IPC or host memory.", "")])
             }
             true => None,
-            false => {
-                Some(vec![Note.finding("there is no RDMA adapter, so messages between nodes go over TCP", "", "")])
-            }
+            false => Some(vec![Note.finding("there is no HCA, so messages between nodes go over TCP", "", "")]),
         };
     }
     let (unsupported, hcas): (Vec<_>, Vec<_>) = devices.adapters.iter().partition(|nic| nic.is_unsupported);
@@ -34,11 +32,15 @@ pub(super) fn check_ports(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
     let has_unsupported = !unsupported.is_empty();
     if has_unsupported {
         let title = format!("whether {} works", nic_names(unsupported));
-        findings.push(Unknown.finding(title, "It is neither InfiniBand nor RoCE, so only an MPI can use it.", ""));
+        findings.push(Unknown.finding(
+            title,
+            "It is neither InfiniBand nor RoCE, so only an MPI library can use it.",
+            "",
+        ));
     }
     let closed = hcas.iter().filter_map(|&nic| Some((nic.open_error.as_ref()?, nic))).into_group_map();
     findings.extend(closed.into_iter().map(|(why, nics)| {
-        let fix = "Install rdma-core with its providers, and give the job or container /dev/infiniband.";
+        let fix = "Install rdma-core with its providers, and give the job or container access to /dev/infiniband.";
         Warning.finding(
             format!("{} cannot be used, so messages between nodes may go over TCP", nic_names(nics)),
             why,
@@ -53,12 +55,14 @@ pub(super) fn check_ports(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
         ports().filter(|(_, port)| !port.is_active).into_group_map_by(|(_, port)| (port.is_ethernet, &port.state))
     {
         let fix = match (is_ethernet, state.contains("LinkUp")) {
-            (false, true) => "The link is up, but no subnet manager has taken it on: start opensm, or the switch's.",
-            (false, false) => {
-                "Check the cable and the switch's port. A port that is not meant to be used needs nothing."
+            (false, true) => {
+                "The link is up, but no subnet manager has configured the port. Start opensm, or the \
+                switch's subnet manager."
             }
+            (false, false) => "Check the cable and the switch port. Ignore this if the port is not meant to be used.",
             (true, _) => {
-                "Bring its interface up (`rdma link` names it), and check the cable. A port that is not meant to be used needs nothing."
+                "Bring its interface up (`rdma link` shows the name), and check the cable. Ignore this if the port \
+                 is not meant to be used."
             }
         };
         // An unplugged Ethernet port is common, so it can be a fault only if some rank has an active port.
@@ -77,11 +81,15 @@ pub(super) fn check_ports(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
     };
     findings.extend(matching_ports(|port| port.is_ethernet && port.routable_gids == 0).map(|names| {
         let fix = "Give its interface an IP address, in the job's network namespace.";
-        Warning.finding(format!("{names} has no routable RoCE v2 GID"), "Its messages cannot pass a router.", fix)
+        Warning.finding(format!("{names} has no routable RoCE v2 GID"), "Its packets cannot cross a router.", fix)
     }));
     findings.extend(matching_ports(|port| port.mtu < 2048).map(|names| {
         let fix = "For RoCE, raise the MTU of the interfaces and the switches to 4200 or more.";
-        Note.finding(format!("{names} has a small MTU"), "Packets under 2048 B cost several percent of the link.", fix)
+        Note.finding(
+            format!("{names} has a small MTU"),
+            "An MTU under 2048 B costs several percent of the line rate.",
+            fix,
+        )
     }));
     findings.extend(verbs_findings(input));
     Some(findings)
@@ -94,26 +102,27 @@ fn verbs_findings(input: &RuleInput) -> Vec<DoctorFinding> {
         !port.is_ethernet || (!input.rank.system.is_virtual && port.gigabits >= Some(MIN_FABRIC_GIGABITS))
     };
     let has_fabric = input.rank.active_ports().any(is_fabric);
-    let fix = "Compare the GIDs, partitions and MTUs of both ends. --nic and --gid-index try others.";
+    let fix = "Compare the GIDs, partitions and MTUs of both ends. Select others with --nic and --gid-index.";
     let unavailable = input.unavailable_trials(Transport::Verbs, is_ready).map(|trial| match trial.lost_a_message {
         true => if has_fabric { Fault } else { Warning }.finding(
-            "ports are active, but RDMA moves nothing",
+            "ports are active, but RDMA transfers fail",
             &trial.detail,
             fix,
         ),
-        false => Warning.finding("ports are active, but RDMA cannot be tried", &trial.detail, fix),
+        false => Warning.finding("ports are active, but RDMA cannot be tested", &trial.detail, fix),
     });
     let fallbacks = input.trials_of(Transport::Verbs).filter_map(|trial| trial.nic_fallback.as_ref());
-    let fallbacks = fallbacks
-        .map(|why| Warning.finding("the nearest port is active, but moves nothing, so RDMA takes another", why, fix));
+    let fallbacks = fallbacks.map(|why| {
+        Warning.finding("the nearest port is active, but transfers over it fail, so RDMA uses another port", why, fix)
+    });
     let has_crossed = input
         .trials_of(Transport::Verbs)
         .any(|trial| trial.outcome == TrialOutcome::Works && input.facts.is_between_nodes(trial));
     let untried = (has_crossed && input.rank.active_ports().count() > 1).then(|| {
         Note.finding(
-            "only one port of each node was tried between nodes",
+            "only one port of each node was tested between nodes",
             "",
-            "--nic tries another, and `ferry matrix` that of every rank.",
+            "Test another port with --nic, or the port of every rank with `ferry matrix`.",
         )
     });
     unavailable.chain(fallbacks).chain(untried).collect()

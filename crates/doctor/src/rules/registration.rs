@@ -37,14 +37,16 @@ fn join_errors<'a>(failures: impl Iterator<Item = &'a RegistrationResult>) -> St
 pub(super) fn check_device_memory(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
     let (RankFacts { system, devices, .. }, (_, gpu)) = (input.rank, input.rank.own_gpu()?);
     if input.rank.active_nics().next().is_none() {
-        let unknown = Unknown.finding("whether GPUDirect RDMA is available", "Only an MPI can use these adapters.", "");
+        let unknown =
+            Unknown.finding("whether GPUDirect RDMA is available", "Only an MPI library can use these NICs.", "");
         return devices.adapters.iter().any(|nic| nic.is_unsupported).then(|| vec![unknown]);
     }
     let mut findings = input
         .lost_gdr_trials()
         .map(|trial| {
-            let fix = "See the findings on ACS and the IOMMU. Until then, staging through the host avoids that path.";
-            Fault.finding("GPU memory registers, but GPUDirect RDMA moves nothing", &trial.detail, fix)
+            let fix = "See the findings on ACS and the IOMMU. Until that is fixed, stage through host memory to \
+                avoid this path.";
+            Fault.finding("GPU memory can be registered, but GPUDirect RDMA transfers fail", &trial.detail, fix)
         })
         .collect_vec();
     let (accepting, rejecting): (Vec<_>, Vec<_>) =
@@ -52,7 +54,11 @@ pub(super) fn check_device_memory(input: &RuleInput) -> Option<Vec<DoctorFinding
     let rejecting =
         rejecting.into_iter().filter(|nic| nic.failed_registrations(&DEVICE_KINDS).next().is_some()).collect_vec();
     if accepting.is_empty() && rejecting.is_empty() {
-        findings.push(Unknown.finding("whether GPUDirect RDMA is available", "No GPU memory could be had to try.", ""));
+        findings.push(Unknown.finding(
+            "whether GPUDirect RDMA is available",
+            "No GPU memory could be allocated for the test.",
+            "",
+        ));
     }
     let Some(first) = rejecting.first() else { return Some(findings) };
     let (errors, rejecting) = (join_errors(first.failed_registrations(&DEVICE_KINDS)), nic_names(rejecting.clone()));
@@ -63,23 +69,25 @@ pub(super) fn check_device_memory(input: &RuleInput) -> Option<Vec<DoctorFinding
     }
     let module = match system.peer_memory {
         _ if !gpu.supports_rdma => {
-            "This GPU does not support it, as GeForce cards and most vGPUs do not; it takes a data-centre GPU."
+            "This GPU does not support it. It needs a data center GPU, and not a GeForce card or a typical vGPU."
         }
         Some(ModuleState::Loaded) => {
-            "nvidia-peermem is loaded, so it may be built for another RDMA stack: reinstall the GPU's driver after that stack."
+            "nvidia-peermem is loaded, but may be built for another RDMA stack. Reinstall the GPU driver after \
+             installing the RDMA stack."
         }
         Some(ModuleState::Absent) => {
-            "Install nvidia-peermem, which comes with the GPU's driver, and run `modprobe nvidia-peermem`."
+            "Install nvidia-peermem, which comes with the GPU driver, and run `modprobe nvidia-peermem`."
         }
         _ => {
-            "Run `modprobe nvidia-peermem`. If it reports unknown symbols, reinstall the GPU's driver after the RDMA stack."
+            "Run `modprobe nvidia-peermem`. If it reports unknown symbols, reinstall the GPU driver after \
+             installing the RDMA stack."
         }
     };
     let dma_buf = match (gpu.supports_rdma, system.is_open_driver) {
         (false, _) => "",
-        (true, false) => " Or use dma-buf, which takes NVIDIA's open kernel module and Linux 5.12 or later.",
+        (true, false) => " Or use dma-buf, which needs NVIDIA's open kernel module and Linux 5.12 or later.",
         (true, true) => {
-            " Or use dma-buf, which takes Linux 5.12 and rdma-core 34 or later, and an adapter that supports it."
+            " Or use dma-buf, which needs Linux 5.12 and rdma-core 34 or later, and an HCA that supports it."
         }
     };
     let state = system.peer_memory.map(|state| format!("The peer-memory module is {state}. ")).unwrap_or_default();
@@ -108,30 +116,38 @@ pub(super) fn check_host_memory(input: &RuleInput) -> Option<Vec<DoctorFinding>>
         let evidence = join_errors(first.failed_registrations(&[RegistrationKind::Plain]));
         match limit.filter(|&limit| limit < failure.bytes) {
             Some(limit) => Fault.finding(
-                format!("{what} cannot be registered with {names}: the cause is the memlock limit of {}", format_size(limit)),
+                format!(
+                    "{what} cannot be registered with {names}: the cause is the memlock limit of {}",
+                    format_size(limit)
+                ),
                 evidence,
                 RAISE_MEMLOCK,
             ),
             None => Fault.finding(
-                format!("{what} cannot be registered with {names}: the cause is the adapter's provider or its kernel driver"),
-                format!("The memlock limit allows it, and CUDA has no part in it. {evidence}"),
-                "Install the rdma-core providers that match the kernel's driver, in a container too. The kernel's log may say more.",
+                format!(
+                    "{what} cannot be registered with {names}: the cause is the HCA's provider or its kernel module"
+                ),
+                format!("The size is within the memlock limit, and CUDA is not involved. {evidence}"),
+                "Install the rdma-core providers that match the kernel module, inside any container too. Check the \
+                 kernel log for details.",
             ),
         }
     } else if let Some(first) = no_pinned.first() {
         let names = nic_names(no_pinned.iter().copied());
         Fault.finding(
-            format!("memory that CUDA has pinned cannot be registered with {names}: the cause is the GPU's driver"),
+            format!("memory that CUDA has pinned cannot be registered with {names}: the cause is the GPU driver"),
             format!(
-                "As much plain memory registers, so it is neither the memlock limit nor the provider. Refused: {}. {}",
+                "The same amount of plain memory can be registered, so the cause is neither the memlock limit nor \
+                 the provider. Rejected: {}. {}",
                 first.failed_registrations(&PINNED_KINDS).map(|failure| failure.memory).join(" and "),
                 join_errors(first.failed_registrations(&PINNED_KINDS).take(1))
             ),
-            "Update the GPU's driver. Until then, give the adapter memory from malloc that CUDA has not allocated.",
+            "Update the GPU driver. Until then, register only memory from malloc that CUDA has not pinned.",
         )
     } else {
         let Some(limit) = limit.filter(|&limit| limit < MIN_MEMLOCK_BYTES) else { return Some(Vec::new()) };
-        let evidence = "A job that registers more, without CAP_IPC_LOCK, dies with \"Cannot allocate memory\".";
+        let evidence =
+            "A job that registers more than that without CAP_IPC_LOCK fails with \"Cannot allocate memory\".";
         Warning.finding(format!("the memlock limit is only {}", format_size(limit)), evidence, RAISE_MEMLOCK)
     };
     Some(vec![finding])

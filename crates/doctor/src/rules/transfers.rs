@@ -11,33 +11,45 @@ use crate::facts::{DEVICE_BUFFERS, ModuleState, TransportTrial, TrialOutcome};
 /// early.
 pub(super) fn check_failures(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
     let launcher = if input.is_launched() { "under the launcher " } else { "" };
-    let failed = input.trials.iter().filter(|trial| !Transport::Mpi.is_used_by(trial)).filter_map(|TransportTrial { transport, buffers, outcome, detail, .. }| match outcome {
-        TrialOutcome::WrongData => Some(Fault.finding(
-            format!("{transport} delivers wrong data between {buffers} buffers"),
-            detail,
-            format!("Run `ferry verify` {launcher}to learn what kind of corruption it is. Trust no result over that path."),
-        )),
-        TrialOutcome::Failed => Some(Fault.finding(format!("{transport} breaks between {buffers} buffers"), detail, "The kernel's log may say more.")),
-        _ => None,
-    });
+    let failed = input.trials.iter().filter(|trial| !Transport::Mpi.is_used_by(trial)).filter_map(
+        |TransportTrial { transport, buffers, outcome, detail, .. }| match outcome {
+            TrialOutcome::WrongData => Some(Fault.finding(
+                format!("{transport} delivers wrong data between {buffers} buffers"),
+                detail,
+                format!(
+                    "Run `ferry verify` {launcher}to identify the kind of corruption. Do not trust any result from \
+                this path."
+                ),
+            )),
+            TrialOutcome::Failed => Some(Fault.finding(
+                format!("{transport} fails between {buffers} buffers"),
+                detail,
+                "Check the kernel log for details.",
+            )),
+            _ => None,
+        },
+    );
     let unreachable =
         input.unavailable_trials(Transport::Tcp, |_| true).map(|trial| match input.facts.is_between_nodes(trial) {
             true => Fault.finding(
                 "TCP cannot be used between two nodes",
                 &trial.detail,
-                "If they do not reach each other, check their firewalls and routes.",
+                "If the nodes cannot reach each other, check their firewalls and routes.",
             ),
-            false => Warning.finding("tcp cannot be tried within the node", &trial.detail, ""),
+            false => Warning.finding("tcp cannot be tested within the node", &trial.detail, ""),
         });
     let interrupted = input.rank.devices.interrupted.iter().map(|how| {
         Fault.finding(
-            "the examination crashed or hung",
+            "a check crashed or hung",
             how,
-            "Check that driver, and the kernel's log. If it is only slow, raise --timeout.",
+            "Check the software stack of that device, and the kernel log. If it is only slow, raise --timeout.",
         )
     });
-    let incomplete =
-        input.facts.error.iter().map(|why| Fault.finding("the trials were cut short", why, "Check that rank's node."));
+    let incomplete = input
+        .facts
+        .error
+        .iter()
+        .map(|why| Fault.finding("the test transfers did not finish", why, "Check that rank's node."));
     Some(failed.chain(unreachable).chain(interrupted).chain(incomplete).collect())
 }
 
@@ -46,7 +58,7 @@ pub(super) fn check_gdrcopy(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
     if !input.works(Transport::Staged) && !input.works(Transport::Gdrcopy) {
         return Some(vec![Unknown.finding(
             "whether GDRCopy works",
-            "No two ranks could stage a message, which its trial takes.",
+            "The test needs two ranks that can stage a message, and no two ranks could.",
             "",
         )]);
     }
@@ -56,10 +68,10 @@ pub(super) fn check_gdrcopy(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
                 Some(ModuleState::Loaded | ModuleState::Installed) => Warning.finding(
                     "GDRCopy is installed, but cannot be used",
                     &trial.detail,
-                    "It takes libgdrapi.so.2 on the library path, `modprobe gdrdrv`, and access to /dev/gdrdrv.",
+                    "It needs libgdrapi.so.2 on the library path, `modprobe gdrdrv`, and access to /dev/gdrdrv.",
                 ),
                 _ => Note.finding(
-                    "there is no GDRCopy, so a short device message that is staged costs several µs more",
+                    "GDRCopy is not installed, so each small staged device message takes several µs longer",
                     &trial.detail,
                     "Install GDRCopy and its kernel module.",
                 ),
@@ -79,9 +91,10 @@ pub(super) fn check_mpi(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
             && (is_on_host || pointer_check_passed);
         let working =
             ours.filter(|trial| trial.outcome == TrialOutcome::Works).map(|trial| &trial.transport).unique().join(", ");
-        let pointers = if is_on_host { "Our" } else { "The driver tells device pointers from host pointers, and our" };
+        let pointers =
+            if is_on_host { "The" } else { "The driver distinguishes device pointers from host pointers, and the" };
         (is_sound && !working.is_empty())
-            .then(|| format!("{pointers} own paths work between {buffers} buffers ({working})."))
+            .then(|| format!("{pointers} built-in transports work between {buffers} buffers ({working})."))
     };
     if input
         .facts
@@ -90,9 +103,11 @@ pub(super) fn check_mpi(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
         .all(|trial| !Transport::Mpi.is_used_by(trial) || trial.outcome == TrialOutcome::Untried)
     {
         return Some(vec![Note.finding(
-            "if an MPI fails in cudaMemcpy, or takes a device pointer for a host pointer, the fault is in the MPI",
+            "if MPI fails in cudaMemcpy, or treats a device pointer as a host pointer, the fault is in the MPI \
+             library",
             control(DEVICE_BUFFERS)?,
-            "Use an MPI that was built with CUDA, and switch that on. `mpirun -np 2 ferry doctor` tries it.",
+            "Use an MPI library that was built with CUDA support, and enable that support. `mpirun -np 2 ferry \
+             doctor` tests it.",
         )]);
     }
     let has_started = input.trials_of(Transport::Mpi).any(|trial| trial.outcome != TrialOutcome::Unavailable);
@@ -100,19 +115,29 @@ pub(super) fn check_mpi(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
     let findings = input.trials_of(Transport::Mpi).filter(is_first).filter_map(|trial| {
         let has_gpus = trial.ranks.iter().all(|&rank| input.facts.ranks[rank].own_gpu().is_some());
         let (severity, what) = match trial.outcome {
-            TrialOutcome::Unavailable if trial.is_on_host() => (Warning, "cannot be started"),
-            TrialOutcome::Unavailable if has_gpus && has_started => (Warning, "does not take device memory"),
+            TrialOutcome::Unavailable if trial.is_on_host() => (Warning, "cannot be initialized"),
+            TrialOutcome::Unavailable if has_gpus && has_started => (Warning, "does not accept device memory"),
             TrialOutcome::Works | TrialOutcome::Untried | TrialOutcome::Unavailable => return None,
-            TrialOutcome::Failed => (Fault, "breaks"),
+            TrialOutcome::Failed => (Fault, "fails"),
             TrialOutcome::WrongData => (Fault, "delivers wrong data"),
         };
-        let control = control(&trial.buffers).map(|control| format!(" {control} So the fault is in the MPI."));
+        let control = control(&trial.buffers).map(|control| format!(" {control} So the fault is in the MPI library."));
         let fix = match trial.outcome {
-            TrialOutcome::WrongData => "`ferry verify --transport mpi` says what kind of corruption it is, and --vary under which settings.",
-            _ if trial.is_on_host() => "Check that the library belongs to the launcher, or name it with --mpi-library.",
-            _ => "Use an MPI that was built with CUDA, and switch that on: MV2_USE_CUDA, MPICH_GPU_SUPPORT_ENABLED or I_MPI_OFFLOAD.",
+            TrialOutcome::WrongData => {
+                "`ferry verify --transport mpi` identifies the kind of corruption, and \
+                --vary finds the settings that cause it."
+            }
+            _ if trial.is_on_host() => "Check that the library matches the launcher, or specify it with --mpi-library.",
+            _ => {
+                "Use an MPI library that was built with CUDA support, and enable it: MV2_USE_CUDA, \
+                MPICH_GPU_SUPPORT_ENABLED or I_MPI_OFFLOAD."
+            }
         };
-        Some(severity.finding(format!("the MPI {what} ({})", trial.buffers), format!("{}.{}", trial.detail, control.unwrap_or_default()), fix))
+        Some(severity.finding(
+            format!("the MPI library {what} ({})", trial.buffers),
+            format!("{}.{}", trial.detail, control.unwrap_or_default()),
+            fix,
+        ))
     });
     Some(findings.collect())
 }

@@ -38,14 +38,14 @@ fn an_invalid_file_is_rejected_with_the_cause() {
     crowded.ranks[0].devices.gpus.resize(65, Default::default());
     for (text, cause) in [
         (String::new(), "it is empty"),
-        ("{}".into(), "not a file of ferry doctor"),
+        ("{}".into(), "not a file from ferry doctor"),
         (good[..500].into(), "cut short"),
         (good.replace(r#""format_version":1"#, r#""format_version":2"#), "use a newer release"),
-        (good.replace("ferrybench-doctor", "ferrybench"), "ferry explain reads those"),
-        (good.replace(r#""ranks":[0,0]"#, r#""ranks":[0,9]"#), "names a rank that it does not hold"),
+        (good.replace("ferrybench-doctor", "ferrybench"), "read those with ferry explain"),
+        (good.replace(r#""ranks":[0,0]"#, r#""ranks":[0,9]"#), "names a rank that is not in the file"),
         (good.replace(r#""mtu":4096"#, r#""mtu":"big""#), "damaged: invalid type"),
         (to_json(&Facts { ranks: Vec::new(), ..healthy_server() }), "from 1 to 1024 ranks"),
-        (to_json(&crowded), "limits of 64 GPUs"),
+        (to_json(&crowded), "limit of 64 GPUs"),
         (good.replacen(r#""gigatransfers":16.0"#, r#""gigatransfers":-1"#, 1), "a PCIe link of an impossible speed"),
     ] {
         assert!(Facts::read(text.as_bytes()).unwrap_err().contains(cause), "{cause}");

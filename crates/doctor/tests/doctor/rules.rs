@@ -26,11 +26,11 @@ fn each_cause_is_found_alone() {
             |rank| (rank.devices.gpus[0].nvlinks, rank.devices.gpus[3].nvlinks_down) = (vec![NvlinkEnd::Switch], 1),
             "warning: GPU 3 has NVLinks down",
         ),
-        (|rank| rank.devices.gpus[0].bus.hops[2].acs_redirects = Some(true), "warning: ACS sends traffic"),
+        (|rank| rank.devices.gpus[0].bus.hops[2].acs_redirects = Some(true), "warning: ACS redirects traffic"),
         (|rank| rank.devices.gpus[0].bus.hops[2].acs_redirects = None, "unknown: whether ACS"),
         (|rank| rank.system.is_virtual = true, "unknown: whether ACS"),
-        (|rank| rank.cpus.usable_sockets = vec![1], "warning: a rank is bound to another socket"),
-        (|rank| rank.devices.gpus[3].bus.iommu = None, "unknown: whether an IOMMU"),
+        (|rank| rank.cpus.usable_sockets = vec![1], "warning: a rank is bound to a different socket"),
+        (|rank| rank.devices.gpus[3].bus.iommu = None, "unknown: whether IOMMU"),
         (|rank| rank.devices.gpus[5].other_processes = Some(2), "warning: other processes use the GPUs"),
         (|rank| rank.devices.gpus[0].other_processes = None, "unknown: whether other processes"),
         (|rank| rank.system.memlock_bytes = Some(64 << 20), "warning: the memlock limit is only 64 MiB"),
@@ -71,16 +71,16 @@ fn each_cause_is_found_alone() {
         (|rank| rank.devices.adapters[0].bus.hops[3].relaxed_ordering = None, "unknown: relaxed ordering"),
         (
             |rank| rank.devices.adapters[0].bus.hops[3].read_request_bytes = Some(128),
-            "warning: mlx5_0 reads in small requests",
+            "warning: mlx5_0 has a small PCIe read request size",
         ),
         (|rank| rank.system.shm_free_bytes = Some(64 << 20), "warning: /dev/shm has only 64 MiB free"),
-        (|rank| rank.devices.cma = Some(ProbeResult { error: Some("no".into()) }), "warning: one rank may not read"),
+        (|rank| rank.devices.cma = Some(ProbeResult { error: Some("no".into()) }), "warning: ranks cannot read"),
         (|rank| rank.devices.gpus[6].is_mig = Some(true), "warning: MIG is on for GPU 6"),
         (|rank| rank.devices.gpus[0].is_vgpu = Some(true), "warning: a vGPU: GPU 0"),
-        (|rank| rank.cpus.usable_cores = vec![3], "warning: 2 ranks have 1 core between them"),
-        (|rank| rank.cpus.quota = Some(0.5), "warning: a cgroup allows only the time of 0.5 CPUs"),
+        (|rank| rank.cpus.usable_cores = vec![3], "warning: 2 ranks share 1 core"),
+        (|rank| rank.cpus.quota = Some(0.5), "warning: a cgroup limits the CPU time to 0.5 CPUs"),
         (|rank| rank.cpus.clock_source = Some("hpet".into()), "warning: the clock source is hpet"),
-        (|rank| rank.devices.interrupted = Some("while".into()), "FAULT: the examination crashed or hung"),
+        (|rank| rank.devices.interrupted = Some("while".into()), "FAULT: a check crashed or hung"),
     ];
     for (change, title) in causes {
         let found = problems(&server_with(change));
@@ -125,11 +125,11 @@ fn an_unused_port_neither_causes_nor_hides_a_fault() {
         facts.trials.iter_mut().for_each(|trial| trial.lost_a_message |= trial.transport == transport);
     };
     lose(&mut facts, "gdr");
-    assert_eq!(problems(&facts), ["FAULT: GPU memory registers, but GPUDirect RDMA moves nothing"]);
+    assert_eq!(problems(&facts), ["FAULT: GPU memory can be registered, but GPUDirect RDMA transfers fail"]);
 
     facts.ranks[0].devices.adapters.drain(..3);
     lose(&mut facts, "verbs");
-    assert!(problems(&facts).contains(&"warning: ports are active, but RDMA moves nothing".into()));
+    assert!(problems(&facts).contains(&"warning: ports are active, but RDMA transfers fail".into()));
     facts.ranks[0].system.memlock_bytes = Some(8 << 20);
     let spare = &mut facts.ranks[0].devices.adapters[0];
     (spare.ports[0].is_active, spare.bus.hops[3].link) = (false, Some(PcieLink { lanes: 4, ..X16 }));
@@ -141,16 +141,19 @@ fn an_unused_port_neither_causes_nor_hides_a_fault() {
 fn trial_outcomes_set_the_severity_of_iommu_and_acs_findings() {
     let mut facts = server_with(|rank| rank.devices.gpus[0].bus.iommu = Some("DMA-FQ".into()));
     assert_eq!(problems(&facts), [""; 0]);
-    assert_report_contains(&facts, &["note: an IOMMU translates", "arrived all the same"]);
+    assert_report_contains(&facts, &["note: IOMMU translation", "succeeded nevertheless"]);
     let mut over_nvlink = facts.clone();
     over_nvlink.ranks[0].devices.gpus.iter_mut().for_each(|gpu| gpu.nvlinks = vec![NvlinkEnd::Switch]);
     set_outcome(&mut over_nvlink, "gdr", TrialOutcome::Unavailable);
-    assert_eq!(problems(&over_nvlink), ["warning: an IOMMU translates the devices' addresses"]);
+    assert_eq!(problems(&over_nvlink), ["warning: IOMMU translation is enabled"]);
     facts.ranks[0].devices.gpus[0].bus.hops[2].acs_redirects = Some(true);
     set_outcome(&mut facts, "ipc", TrialOutcome::WrongData);
     let found = problems(&facts);
     assert!(found.len() == 3 && found.iter().all(|title| title.starts_with("FAULT")), "{found:?}");
-    assert_report_contains(&facts, &["It redirects on 0000:22:00.0. The ipc trial failed.", "Boot with iommu=pt"]);
+    assert_report_contains(
+        &facts,
+        &["Redirection is enabled on 0000:22:00.0. The ipc test transfer failed.", "Boot with iommu=pt"],
+    );
 }
 
 #[test]
@@ -161,7 +164,7 @@ fn per_rank_gpu_visibility_names_the_slurm_option() {
         (rank.devices.gpus, rank.devices.own_gpu) = (vec![rank.devices.gpus[own].clone()], Some(0));
     }
     set_outcome(&mut facts, "ipc", TrialOutcome::Unavailable);
-    assert_eq!(problems(&facts), ["warning: ranks do not see one another's GPUs, which can keep them from CUDA IPC"]);
+    assert_eq!(problems(&facts), ["warning: ranks cannot see each other's GPUs, which can prevent CUDA IPC"]);
     assert_report_contains(&facts, &["--gpus-per-task"]);
 }
 
@@ -180,7 +183,7 @@ fn a_failing_driver_is_a_fault_but_a_hidden_gpu_is_not() {
     facts.ranks[0].system.gpus_on_bus = vec!["0000:23:00.0".into()];
     assert_eq!(problems(&facts), [""; 0]);
     facts.ranks[0].devices.driver_fails = true;
-    assert_eq!(problems(&facts), ["FAULT: the GPU's driver does not start"]);
+    assert_eq!(problems(&facts), ["FAULT: the GPU driver fails to initialize"]);
 }
 
 #[test]

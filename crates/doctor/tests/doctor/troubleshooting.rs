@@ -14,7 +14,7 @@ fn eight_gpus_over_two_sockets_with_one_hca_and_no_peer_memory() {
     fail_registrations(&mut facts, &[RegistrationKind::DmaBuf, RegistrationKind::PeerMemory]);
     set_outcome(&mut facts, "gdr", TrialOutcome::Unavailable);
     let unavailable = "warning: GPUDirect RDMA is unavailable on mlx5_0, so device messages between nodes are staged";
-    assert_eq!(problems(&facts), [unavailable, "warning: far from every adapter: GPUs 4-7"]);
+    assert_eq!(problems(&facts), [unavailable, "warning: no HCA is on the same socket as GPUs 4-7"]);
     let parts = [
         "GPU0 X PIX NODE NODE SYS SYS SYS SYS PIX 0 0\n",
         "GPU7 SYS SYS SYS SYS NODE NODE PIX X SYS 1 1\n",
@@ -23,7 +23,7 @@ fn eight_gpus_over_two_sockets_with_one_hca_and_no_peer_memory() {
         "The peer-memory module is installed but not loaded.",
         "Run `modprobe nvidia-peermem`.",
         "CUDA IPC within a node does not need it.",
-        "on no adapter's PCIe switch: GPUs 2-3",
+        "no HCA shares a PCIe switch with GPUs 2-3",
     ];
     assert_report_contains(&facts, &parts);
 }
@@ -32,11 +32,12 @@ fn eight_gpus_over_two_sockets_with_one_hca_and_no_peer_memory() {
 fn one_node_with_no_infiniband_whose_mpi_takes_a_device_pointer_for_a_host_pointer() {
     let mut facts = healthy_server();
     facts.ranks[0].devices.adapters.clear();
-    facts.ranks[0].devices.verbs_error = Some("there is no RDMA adapter".into());
+    facts.ranks[0].devices.verbs_error = Some("there is no HCA".into());
     ["verbs", "gdr"].into_iter().for_each(|transport| set_outcome(&mut facts, transport, TrialOutcome::Unavailable));
-    let control = "The driver tells device pointers from host pointers, and our own paths work between D D buffers";
+    let control = "The driver distinguishes device pointers from host pointers, and the built-in transports work \
+        between D D buffers";
     assert_eq!(problems(&facts), [""; 0]);
-    assert_report_contains(&facts, &["within one node none is needed", control, "the fault is in the MPI"]);
+    assert_report_contains(&facts, &["none is needed within one node", control, "the fault is in the MPI"]);
 
     let mut two_names = facts.clone();
     make_two_ranks(&mut two_names);
@@ -46,13 +47,13 @@ fn one_node_with_no_infiniband_whose_mpi_takes_a_device_pointer_for_a_host_point
 
     let mut bad_pointers = facts.clone();
     bad_pointers.ranks[0].devices.pointer_check = Some(ProbeResult { error: Some("it is wrong".into()) });
-    assert_eq!(problems(&bad_pointers), ["FAULT: the driver does not tell device pointers from host pointers"]);
+    assert_eq!(problems(&bad_pointers), ["FAULT: the driver does not distinguish device pointers from host pointers"]);
     assert!(!report(&bad_pointers).contains("the fault is in the MPI"));
 
     facts.trials.extend([trial("mpi", "H H"), TransportTrial { outcome: TrialOutcome::Failed, ..trial("mpi", "D D") }]);
     make_two_ranks(&mut facts);
-    assert_eq!(problems(&facts), ["FAULT: the MPI breaks (D D)"]);
-    assert_report_contains(&facts, &[control, "So the fault is in the MPI."]);
+    assert_eq!(problems(&facts), ["FAULT: the MPI library fails (D D)"]);
+    assert_report_contains(&facts, &[control, "So the fault is in the MPI library."]);
     set_outcome(&mut facts, "ipc", TrialOutcome::Failed);
     assert!(!report(&facts).contains("the fault is in the MPI"));
 }
@@ -63,8 +64,8 @@ fn memory_that_cuda_has_pinned_cannot_be_registered() {
         [RegistrationKind::Plain, RegistrationKind::CudaAllocated, RegistrationKind::CudaRegistered];
     for (rejected, limit, cause) in [
         (&HOST[..], Some(8 << 20), "the memlock limit of 8 MiB"),
-        (&HOST[..], None, "the adapter's provider or its kernel driver"),
-        (&HOST[1..2], Some(64 << 20), "the GPU's driver"),
+        (&HOST[..], None, "the HCA's provider or its kernel module"),
+        (&HOST[1..2], Some(64 << 20), "the GPU driver"),
     ] {
         let mut facts = healthy_server();
         facts.ranks[0].system.memlock_bytes = limit;
@@ -83,7 +84,7 @@ fn two_ranks_share_one_gpu() {
     make_two_ranks(&mut facts);
     assert_eq!(problems(&facts), [""; 0]);
     facts.ranks[1].devices.own_gpu = Some(0);
-    assert_eq!(problems(&facts), ["warning: 2 ranks share a GPU, and wait for its time-slicing"]);
+    assert_eq!(problems(&facts), ["warning: 2 ranks share a GPU, and are time-sliced"]);
     assert_report_contains(
         &facts,
         &["Start MPS with `nvidia-cuda-mps-control -d`, or give each rank a GPU of its own."],

@@ -41,7 +41,7 @@ impl ChildOutcome {
     /// Completes what the journal holds. `status` is `None` if the child was killed after it had not run for `timeout`.
     /// Unless it was `quiet`, the user has already seen the failures that it sent.
     pub(super) fn with_status(mut self, status: Option<ExitStatus>, timeout: Duration, quiet: bool) -> Self {
-        let (reported, describe) = (self.failure.take(), |status| format!("rank 0 ended with {status}"));
+        let (reported, describe) = (self.failure.take(), |status| format!("rank 0 exited with {status}"));
         let failure = match status {
             Some(status) if status.success() && !self.was_killed => return self,
             Some(status) => {
@@ -76,7 +76,7 @@ impl WorkerOutcome {
             Ok(status) if status.success() && is_done && self.failures.is_empty() => return Ok(None),
             Ok(status) => (Exit::of(status), status.to_string()),
             Err(Stall::Idle) => (None, format!("it was stopped for {} s; see --timeout", self.timeout.as_secs_f64())),
-            Err(Stall::Silent(time)) => (None, format!("it was silent for {time:.0?}; see --timeout")),
+            Err(Stall::Silent(time)) => (None, format!("it produced no output for {time:.0?}; see --timeout")),
         };
         let common_cause = self.failures.iter().map(Failure::cause).all_equal_value().ok();
         let failure = match Failure::merge(self.failures.into_iter().map(Err)) {

@@ -139,7 +139,7 @@ impl BenchmarkArgs {
     pub(crate) fn reject_inapplicable_options(workload: &WorkloadInfo, matches: &ArgMatches) -> Result<(), String> {
         let is_given = |option: &WorkloadOption| matches.value_source(option.into()) == Some(ValueSource::CommandLine);
         let Some(option) = inapplicable_options(workload).find(is_given) else { return Ok(()) };
-        let only_mbw_mr = |option| format!("OSU's {option} is not supported: it belongs to mbw_mr");
+        let only_mbw_mr = |option| format!("OSU's {option} is not supported here: it applies only to mbw_mr");
         let benchmark = workload.benchmark().single_pair_benchmark();
         Err(match option {
             WorkloadOption::PrintRate => only_mbw_mr("-R (--print-rate)"),
@@ -158,17 +158,22 @@ impl BenchmarkArgs {
             .map(|place| place.map_or(BufferLocation::Host, |place| place.unwrap_or(BufferLocation::ManagedOnHost)));
         let (placement, settings) = self.transport_args.resolve(buffers, &self.network)?;
         if settings.is_mpi() && self.manual_launch.role().is_some() {
-            return Err(format!("transport mpi needs a launcher, and two shells have none{}", osu_name::mpi_hint()));
+            return Err(format!(
+                "transport mpi needs a launcher, so it cannot be used with --listen or --connect{}",
+                osu_name::mpi_hint()
+            ));
         }
         let mut warnings = Vec::new();
         if self.accelerator.is_some() && self.source.is_none() {
-            warnings.push("-d cuda places no buffers, so this is H H; add D D for device buffers");
+            warnings.push("-d cuda does not select the buffers, so this run uses H H; add D D for device buffers");
         }
         if buffer_args.contains(&Some(None)) {
-            warnings.push("M is MH, as in OSU: managed memory that the CPU uses; MD is for the GPU");
+            warnings.push("M means MH, as in OSU: managed memory that the CPU accesses; use MD for access by the GPU");
         }
         if self.num_pairs.is_some() {
-            warnings.push("-p has no effect, as in OSU: all ranks are paired; --ranks or the launcher says how many");
+            warnings.push(
+                "-p has no effect, as in OSU: all ranks are paired; set their number with --ranks or the launcher",
+            );
         }
         if self.network.mpi_library.is_some() && !settings.is_mpi() {
             warnings.push("--mpi-library has no effect without --transport mpi");
@@ -207,7 +212,7 @@ impl BenchmarkArgs {
     fn rank_rule(&self, workload: &WorkloadInfo) -> Result<RankRule, String> {
         match workload.ranks {
             RankCount::Two if self.ranks.is_some() => {
-                Err(format!("{} takes 2 ranks; --ranks is for mbw_mr, multi_lat and matrix", workload.name))
+                Err(format!("{} needs exactly 2 ranks; --ranks is for mbw_mr, multi_lat and matrix", workload.name))
             }
             RankCount::Two => self.transport_args.rank_count(Some(2)).map(|_| RankRule::Two),
             RankCount::Even => match self.transport_args.rank_count(self.ranks)? {
@@ -234,7 +239,11 @@ impl BenchmarkArgs {
         });
         let plans = plans.filter(|plan| plan.sizes().next().is_some()).collect_vec();
         plans.iter().try_for_each(Plan::check)?;
-        if plans.is_empty() { Err("no size of -m is a whole number of elements of -T".into()) } else { Ok(plans) }
+        if plans.is_empty() {
+            Err("no size in the range of -m is a multiple of the size of the -T datatype".into())
+        } else {
+            Ok(plans)
+        }
     }
 }
 

@@ -27,11 +27,11 @@ pub(crate) fn parse(text: &str) -> Result<Fault, String> {
         };
         *filter = Some(value.map_err(|why| format!("{name}: {why}"))?);
         if !(kind.corrupts_data() || (kind == FaultKind::DefaultStream && ["above", "up-to"].contains(&name))) {
-            return Err(format!("{kind} is a bug of the whole transport, and takes no :{name}"));
+            return Err(format!("{kind} is a bug of the whole transport, so it does not accept :{name}"));
         }
     }
     if fault.above.zip(fault.up_to).is_some_and(|(above, most)| above >= most) {
-        return Err("no size is both :above and :up-to these".into());
+        return Err("no size matches both :above and :up-to".into());
     }
     Ok(fault)
 }
@@ -56,7 +56,7 @@ mod tests {
             ("flip:2:0", "rank: expected a whole number from 0 to 1"),
             ("flip:every=0", "every: expected"),
             ("flip:above=8:up-to=8", "no size"),
-            ("slot-reuse:above=8", "takes no :above"),
+            ("slot-reuse:above=8", "does not accept :above"),
         ] {
             assert!(parse(text).unwrap_err().contains(cause), "{text}");
         }

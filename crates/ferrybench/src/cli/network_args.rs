@@ -143,7 +143,7 @@ impl NetworkArgs {
 /// Reads the file that `--profile` names.
 fn load(path: PathBuf) -> Result<(PathBuf, Profile), String> {
     if path.metadata().is_ok_and(|about| !about.is_file()) {
-        return Err("it has to be a plain file, since each rank reads it".into());
+        return Err("it must be a regular file, since each rank reads it".into());
     }
     let file = File::open(&path).map_err(|error| error.to_string())?;
     Ok((path, Profile::read(file, Plan::MAX_SIZE)?))

@@ -12,7 +12,7 @@ const UNSUPPORTED: [(char, &str, &str); 7] = [
     ('I', "session", "MPI is started by MPI_Init"),
     ('t', "num-test-calls", "it has no effect on these benchmarks in OSU"),
     ('f', "full", "-z prints percentiles, and --json keeps the minimum and maximum"),
-    ('M', "mem-limit", "sizes that do not fit in memory are refused before the run"),
+    ('M', "mem-limit", "sizes that do not fit in memory are rejected before the run"),
 ];
 
 /// Expands abbreviated long options and attaches the percentiles to `-z`. Fails on an unsupported OSU option.

@@ -34,6 +34,9 @@ impl RankRule {
             (Self::Even(_), _) if started % 2 == 1 => "an even number of ranks".into(),
             _ => return Ok(()),
         };
-        Err(Failure::new(Exit::Unavailable, format!("this takes {requirement}, and the launcher started {started}")))
+        Err(Failure::new(
+            Exit::Unavailable,
+            format!("this command needs {requirement}, but the launcher started {started}"),
+        ))
     }
 }

@@ -87,7 +87,7 @@ impl TransportArgs {
         let mut lists = [("--gpus", &self.gpus), ("--cpus", &self.cpus)].into_iter();
         lists.try_fold(requested, |ranks, (option, list)| match (ranks, list.as_ref().map(Vec::len)) {
             (Some(ranks), Some(listed)) if listed != ranks => {
-                Err(format!("{option} takes one number for each of {ranks} ranks, and has {listed}"))
+                Err(format!("{option} needs one number for each of {ranks} ranks, but has {listed}"))
             }
             (_, Some(listed)) if listed > Plan::MAX_RANKS => {
                 Err(format!("{option} is for more than {} ranks", Plan::MAX_RANKS))

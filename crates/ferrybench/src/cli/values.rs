@@ -108,7 +108,7 @@ pub(crate) fn for_each_rank(text: &str) -> Result<PerRank, String> {
 pub(crate) fn location(text: &str) -> Result<BufferLocation, &'static str> {
     match any_location(text) {
         Ok(Some(location)) if !location.is_managed() => Ok(location),
-        Ok(_) => Err("managed buffers (M, MD, MH) are for the single benchmarks; use H or D"),
+        Ok(_) => Err("managed buffers (M, MD, MH) work only with the individual benchmarks; use H or D"),
         Err(_) => Err("a buffer is H (host) or D (device)"),
     }
 }

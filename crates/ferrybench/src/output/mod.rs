@@ -89,7 +89,7 @@ impl OutputFile {
 /// Creates a directory and its parents, unless it exists.
 pub(crate) fn create_directory(directory: &Path) -> Result<(), Failure> {
     fs::create_dir_all(directory)
-        .map_err(|error| Failure::usage(format!("cannot make the folder {}: {error}", directory.display())))
+        .map_err(|error| Failure::usage(format!("cannot create the directory {}: {error}", directory.display())))
 }
 
 /// Catches SIGXFSZ, so that a write beyond `ulimit -f` returns an error instead of killing the process.

@@ -82,7 +82,7 @@ impl RecordFiles {
         // A checkpoint must not be mistaken for a finished result.
         if let Some(last) = record.runs.last_mut() {
             last.complete = false;
-            last.error.get_or_insert("the command did not finish, and this is the last that it saved".into());
+            last.error.get_or_insert("the command did not finish, and these are the last results that it saved".into());
         }
         if let Some(json) = &self.json {
             json.write_provisional(|out| record.write_json(out));

@@ -120,7 +120,7 @@ impl RankContext {
         if group.rank() == 0 || self.manual_launch.connects() {
             let code = group.finalize(report_outcome(&outcome), || ());
             if code != 0 && outcome.is_ok() {
-                warn("rank 0 has failed, and its own output says why");
+                warn("rank 0 failed; see its output for the cause");
             }
             return code;
         }
@@ -175,7 +175,7 @@ impl RankContext {
 fn exit_after_hang(rank: usize, size: usize) {
     let other = format!("rank {}", usize::from(rank == 0));
     let gone = if rank == 0 && size > 2 { "every other rank" } else { &other };
-    let message = format!("{gone} has ended, and rank {rank} is stuck in a call to the GPU or the system");
+    let message = format!("{gone} has exited, and rank {rank} is blocked in a CUDA call or a system call");
     let failure = Failure::runtime(message);
     let code = failure.report().into();
     // A shutdown hook may wait for the call that hangs, so the hooks get a deadline.

@@ -180,7 +180,7 @@ impl State {
         if mem::take(&mut self.passed_barrier) {
             return;
         }
-        // If rank 0 is stuck, it cannot abort the run. It stops its heartbeats so that the other ranks abort.
+        // If rank 0 is blocked, it cannot abort the run. It stops its heartbeats so that the other ranks abort.
         let is_stuck = self.waited[own_rank].is_none()
             && self.own_partner.is_some_and(|(partner, partner_timeout)| self.waited[partner] > Some(partner_timeout));
         let beat = [u8::from(self.waited[own_rank].is_some())];

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use ferrybench_bindings::mpi::World;
 use ferrybench_bootstrap::Group;
-use ferrybench_record::labels::UNTESTED_PATH_LABEL;
+use ferrybench_record::labels::untested_path_note;
 use ferrybench_record::matrix::{Matrix, MatrixCell, PairValues, PairVerdict};
 use ferrybench_record::{Benchmark, Mismatch, NicRecord, Note, NoteCode, NoteLevel, RankRecord};
 use ferrybench_transport::Direction;
@@ -201,13 +201,11 @@ impl<'a> MatrixRunner<'a> {
         let paths = [path(&self.plans[0])?, path(&self.plans[1])?];
         let is_local =
             connected_pair.endpoint().route(1 - pair.rank(), Direction::Send, self.plans[1].max_size, 1)?.is_local;
-        let untested = paths
-            .iter()
-            .filter(|path| !path.tested_on_hardware)
-            .map(|path| NoteCode::UntestedPath.info(format!("{} [{UNTESTED_PATH_LABEL}]", path.transport)));
+        let untested =
+            paths.iter().filter(|path| !path.tested_on_hardware).map(|path| untested_path_note(&path.transport));
         let one_gpu = shared_gpu(&description.ranks)
             .filter(|_| is_local)
-            .map(|_| NoteCode::SharedGpu.info("a pair on one GPU measures its memory and not a link"));
+            .map(|_| NoteCode::SharedGpu.info("a pair of ranks on one GPU measures its memory and not a link"));
         result.notes = description.notes.iter().cloned().chain(untested).chain(one_gpu).collect();
         let pair_class = self.pair_class(pair, &description.ranks, &paths[1].transport).into();
         let paths = paths.map(|path| path.transport.into());
@@ -271,7 +269,7 @@ fn measure(connected_pair: &mut ConnectedPair, plan: &Plan, result: &mut RoundRe
     let iterations = ((TIME_PER_RESULT.as_nanos() as f64 / probe) as u64).min(MAX_ITERATIONS);
     let nanoseconds = if iterations > 0 { median_ns(iterations / 10, iterations.max(3), false)? } else { probe };
     let (value, values) = (plan.benchmark.pair_value(size, plan.window, nanoseconds), result.values.as_mut());
-    match values.expect("a connected pair has figures") {
+    match values.expect("a connected pair has results") {
         values if plan.benchmark == Benchmark::Latency => values.latency_us = value,
         values => values.bw_mb_s[plan.initiator] = value,
     }

@@ -90,7 +90,7 @@ impl<'a> MappedBuffers<'a> {
         let (mut first, slots) = (None, iteration.slots);
         for (sender, &sequence) in self.sequences.iter().enumerate() {
             let found = self.checker.check(self.copies(sender, iteration).to.buffer, slots, sequence)?;
-            let stage = format!("the {} floor of {mechanism}", iteration.benchmark);
+            let stage = format!("the raw {} copy by {mechanism}", iteration.benchmark);
             first = first.or(found.map(|found| validator::to_record_mismatch(&found, None, sender, slots.len, stage)));
         }
         Ok(self.pair.start_barrier(first)?)

@@ -68,7 +68,9 @@ pub fn measure(
 ) -> Result<std::result::Result<RawCopyRecord, Mismatch>> {
     let (pair, placement, started) = (placed.world, &placed.placement, describe::now());
     if !pair.node(0).is_same(pair.node(1)) {
-        return Err(Error::unavailable("floors are those of one node, and the ranks are on two".into()));
+        return Err(Error::unavailable(
+            "raw copies are measured only within one node, and the ranks are on two nodes".into(),
+        ));
     }
     let iterations_for = || Plan::doubling_sizes(sizes.0, sizes.1).flat_map(|len| iterations_for(len, buffer_num));
     let bytes = iterations_for().map(|iteration| iteration.slots.buffer_size()).max().unwrap_or_default();

@@ -181,8 +181,8 @@ impl FromStr for Trial {
         let mut trial = Self::baseline(usize::MAX);
         for word in text.split(',') {
             let token = word.trim().to_lowercase();
-            trial.apply_token(&token).ok_or(format!("'{word}' is no part of a trial, or is out of range"))?;
+            trial.apply_token(&token).ok_or(format!("'{word}' is not a valid part of a trial, or is out of range"))?;
         }
-        if trial.size == usize::MAX { Err("a trial needs its size=BYTES".into()) } else { Ok(trial) }
+        if trial.size == usize::MAX { Err("a trial needs size=BYTES".into()) } else { Ok(trial) }
     }
 }

@@ -111,7 +111,9 @@ impl Buffer {
     /// Exports the GPU pages of a device buffer as a dma-buf file descriptor.
     pub fn export_dma_buf(&self) -> Result<OwnedFd> {
         if self.device_allocation()?.gpu().info().attribute(Attribute::CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED) == 0 {
-            return Err(Error::Unavailable("the GPU's driver exports none; NVIDIA's open kernel module does".into()));
+            return Err(Error::Unavailable(
+                "the GPU driver cannot export one; that needs NVIDIA's open kernel module".into(),
+            ));
         }
         let (pages, mut descriptor) = (self.prepare_for_pinning()?, -1);
         let kind = sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;

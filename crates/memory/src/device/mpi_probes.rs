@@ -55,7 +55,7 @@ impl Gpu {
             }
             if (found == CUmemorytype::CU_MEMORYTYPE_DEVICE as u32) != (kind == MemoryKind::Device) {
                 let other = if kind.is_host() { "device" } else { "host" };
-                return Err(Error::Failed(format!("cuPointerGetAttribute takes {kind} memory for {other} memory")));
+                return Err(Error::Failed(format!("cuPointerGetAttribute reports {kind} memory as {other} memory")));
             }
         }
         Ok(())

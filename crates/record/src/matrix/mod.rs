@@ -128,13 +128,13 @@ impl Matrix {
         };
         let flaws = [
             (!(2..=MAX_RANKS).contains(&count), "has too few ranks, or too many"),
-            (pairs().any(|[first, second]| first >= second || second >= count), "names a pair that it cannot have"),
-            (self.slow_ranks.iter().any(|slow| slow.rank >= count), "names a rank that it lacks"),
+            (pairs().any(|[first, second]| first >= second || second >= count), "names an invalid pair"),
+            (self.slow_ranks.iter().any(|slow| slow.rank >= count), "names a rank that it does not contain"),
             (!self.slow_ranks.iter().map(|slow| slow.rank).all_unique(), "has a slow rank twice"),
-            (self.baselines.len() > MAX_PAIR_CLASSES, "has more kinds of pair than a matrix may"),
+            (self.baselines.len() > MAX_PAIR_CLASSES, "has too many kinds of pair"),
             (!pairs().all_unique(), "has a pair twice"),
-            (self.complete && 2 * self.cells.len() + count != count * count, "is complete, and yet lacks pairs"),
-            (!self.cells.iter().all(is_consistent), "has figures that do not go with their verdict"),
+            (self.complete && 2 * self.cells.len() + count != count * count, "is marked complete, but lacks pairs"),
+            (!self.cells.iter().all(is_consistent), "has results that contradict their verdict"),
         ];
         flaws.into_iter().find(|(is_flawed, _)| *is_flawed).map_or(Ok(()), |(_, flaw)| Err(flaw))
     }

@@ -129,7 +129,7 @@ impl Chart {
         let parts = [
             (self.metric.is_none(), "Above 1 is faster."),
             (all_points().any(|point| point.band[0] < point.band[1]), band),
-            (self.curves.iter().any(|curve| !curve.path_switches.is_empty()), "Ring: another path takes over."),
+            (self.curves.iter().any(|curve| !curve.path_switches.is_empty()), "Ring: the path switches."),
             (all_points().any(|point| point.failed), "Cross: wrong data arrived."),
         ];
         parts.into_iter().filter_map(|(applies, part)| applies.then_some(part)).join(" ")

@@ -19,7 +19,7 @@ impl Report<'_> {
             let mut curve = ChartCurve::from_series(self.label(input, raw_copy), raw_copy);
             curve.points.retain(|point| (first..=last).contains(&point.size));
             let cores = raw_copy.fact(Fact::Binding).map(|cores| format!(", on {cores}")).unwrap_or_default();
-            curve.description = format!("the best bare mechanism at each size{cores}");
+            curve.description = format!("the fastest raw copy at each size{cores}");
             Some(ChartCurve { style: style::RAW_COPY_STYLE, is_dashed: true, path_switches: Vec::new(), ..curve })
         });
         curves.filter(|curve| !curve.points.is_empty()).collect()

@@ -35,7 +35,7 @@ impl Report<'_> {
     /// buffer pair, whose curves fit in one chart. With a baseline, the chart shows ratios to the baseline.
     pub fn standalone_chart(&self, selection: Option<&ChartSelection>) -> Result<StandaloneChart, String> {
         if self.labeled_series().next().is_none() {
-            return Err("a hunt for corruption has nothing to draw, and a matrix no curve; write a page (.html)".into());
+            return Err("a stress test or a matrix has no curves to draw; write an HTML report (.html) instead".into());
         }
         let (baseline_matches, all) = (self.baseline_matches(), || self.labeled_series().map(|(_, series)| series));
         let is_selected = |series: &ResultSeries| {
@@ -58,7 +58,7 @@ impl Report<'_> {
             return Err(format!("--chart matches nothing to draw; the results are {}", format_list(everything, 12)));
         }
         let (chosen, mut curves) = candidates.find(|(_, curves)| curves.len() <= style::STYLE_COUNT).ok_or(format!(
-            "one chart holds up to {} curves; narrow it with --chart, or write a page",
+            "one chart holds up to {} curves; select fewer with --chart, or write an HTML report",
             style::STYLE_COUNT
         ))?;
 
@@ -81,10 +81,11 @@ impl Report<'_> {
         for Input { name, results, .. } in &self.inputs {
             let outcome = if results.stress_tests.iter().any(StressTest::has_failed) { " that FAILED" } else { "" };
             if !results.stress_tests.is_empty() {
-                omitted.push(format!("{name} holds a hunt for corruption{outcome}, which only a page (.html) shows"));
+                omitted
+                    .push(format!("{name} contains a stress test{outcome}, which only an HTML report (.html) shows"));
             }
             if !results.matrices.is_empty() {
-                omitted.push(format!("{name} holds a matrix, which only a page (.html) shows"));
+                omitted.push(format!("{name} contains a matrix, which only an HTML report (.html) shows"));
             }
         }
         let omitted_note = (!omitted.is_empty()).then(|| omitted.join("; "));
@@ -100,7 +101,8 @@ impl ChartSelection {
         let pt2pt_first = words.clone().sorted_by_key(|word| word.parse::<Benchmark>().is_err());
         let filters =
             [words.collect(), pt2pt_first.collect()].into_iter().filter_map(SeriesFilter::parse).collect_vec();
-        let expected = "expected a benchmark, and perhaps buffers or a transport, as in \"bw D H\" or \"latency auto\"";
+        let expected =
+            "expected a benchmark, and optionally buffers or a transport, as in \"bw D H\" or \"latency auto\"";
         if filters.is_empty() { Err(expected.into()) } else { Ok(Self(filters)) }
     }
 }

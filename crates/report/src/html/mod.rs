@@ -98,7 +98,7 @@ impl Report<'_> {
         let shares = explanations
             .iter()
             .filter_map(|curve| Some([&curve.name, curve.line_rate_reached.as_ref()?, &curve.origin]));
-        let shares = TextTable::new("Share of the link's ceiling", ["result", "reached", "from"], shares).nonempty();
+        let shares = TextTable::new("Percentage of the line rate", ["result", "reached", "from"], shares).nonempty();
         let summary_tables = [summary::headline_table(&labeled), checks_table(&self.expectations), shares];
         let machine_tables = self.inputs.iter().chain(&self.baseline).filter_map(Input::machine_table);
         let anomalous = explanations.iter().filter(|curve| curve.verdict == CurveVerdict::Anomalous);
@@ -200,7 +200,7 @@ impl ChartView {
             [text::format_size(size).into()].into_iter().chain(chart.curves.iter().map(move |curve| cell(curve, size)))
         });
         let title =
-            chart.metric.as_ref().map_or("Ratios".into(), |metric| format!("Numbers, in {}", metric.scale(1.0).1));
+            chart.metric.as_ref().map_or("Ratios".into(), |metric| format!("Values, in {}", metric.scale(1.0).1));
         let numbers =
             TextTable::new(title, ["size"].into_iter().chain(chart.curves.iter().map(|curve| &*curve.label)), rows);
         let legend =

@@ -21,16 +21,18 @@ pub(super) struct StressView {
 impl StressView {
     pub(super) fn new(stress_test: &StressTest, input: &str) -> Self {
         let (sentence, verdict) = match (stress_test.has_failed(), stress_test.self_test) {
-            (true, false) => ("The hunt FAILED: wrong data arrived.", Fail),
+            (true, false) => ("The stress test FAILED: wrong data arrived.", Fail),
             (true, true) => ("The self-test FAILED.", Fail),
-            _ if stress_test.count_cells(CellOutcome::Aborted) > 0 => ("The hunt is INCOMPLETE: a cell broke.", Fail),
+            _ if stress_test.count_cells(CellOutcome::Aborted) > 0 => {
+                ("The stress test is INCOMPLETE: a cell aborted.", Fail)
+            }
             _ if stress_test.error.is_some()
                 || stress_test.count_cells(CellOutcome::Skipped) == stress_test.cells.len() =>
             {
-                ("The hunt is INCOMPLETE.", Inconclusive)
+                ("The stress test is INCOMPLETE.", Inconclusive)
             }
-            (false, false) => ("The hunt found no wrong data.", Pass),
-            (false, true) => ("The checks work.", Pass),
+            (false, false) => ("The stress test found no wrong data.", Pass),
+            (false, true) => ("The self-test passed.", Pass),
         };
         let options = stress_test.options.iter().map(|(name, value)| [sanitize(name), sanitize(value)]);
         let started = ["started".into(), sanitize(&stress_test.started)];

@@ -17,33 +17,39 @@ pub(super) fn overall_verdict(
 ) -> (String, OverallVerdict) {
     let series = || report.inputs.iter().flat_map(|input| &input.series);
     let (lines, missed) = (report.expectations.len(), report.expectations.iter().filter(|check| !check.met).count());
-    let misses = format!("{missed} of {} missed", count_noun(lines, "expectation"));
+    let misses = format!("{missed} of {lines} pass criteria missed");
     let compared =
         comparisons.iter().map(|(_, comparison)| comparison.as_ref().map_or(Inconclusive, Comparison::overall));
     let compared = compared.min();
     let findings = [
         (Fail, series().any(|series| series.failed()), "wrong data arrived"),
-        (Fail, !problems.missing.is_empty(), "a run broke or is missing"),
+        (Fail, !problems.missing.is_empty(), "a run aborted or is missing"),
         (Fail, missed > 0, &misses),
         (Fail, compared == Some(Fail), "the comparison with the baseline failed"),
         (Fail, others.contains(&Fail), "a run of ferry verify or ferry matrix found a fault"),
-        (Inconclusive, series().any(|series| !series.is_measurement()), "some figures are not measurements"),
+        (Inconclusive, series().any(|series| !series.is_measurement()), "some results are not valid measurements"),
         (Inconclusive, !problems.outliers.is_empty(), "a run is far slower than the other repeats"),
         (Inconclusive, !problems.truncated.is_empty(), "a run ends before the other repeats"),
-        (Inconclusive, compared == Some(Inconclusive), "the comparison with the baseline is not settled"),
-        (Inconclusive, others.contains(&Inconclusive), "a run of ferry verify or ferry matrix has no full verdict"),
+        (Inconclusive, compared == Some(Inconclusive), "the comparison with the baseline is inconclusive"),
+        (
+            Inconclusive,
+            others.contains(&Inconclusive),
+            "a run of ferry verify or ferry matrix is incomplete or inconclusive",
+        ),
     ];
     let overall = findings.iter().find(|(_, applies, _)| *applies).map_or(Pass, |(overall, ..)| *overall);
     let reasons =
         findings.iter().filter(|&&(level, applies, _)| applies && level == overall).map(|(.., reason)| reason);
     let judged = [
-        (lines > 0).then(|| format!("{lines} of {} met", count_noun(lines, "expectation"))),
+        (lines > 0).then(|| format!("{lines} of {lines} pass criteria met")),
         compared.map(|_| "nothing is slower than the baseline".into()),
     ];
     let sentence = match (overall, judged.iter().flatten().join("; ")) {
-        (Pass, judged) if !judged.is_empty() => format!("no run broke; {judged}"),
-        (Pass, _) if !others.is_empty() => "no run broke or found a fault".into(),
-        (Pass, _) => "no run broke. The speed was not judged, because there is no baseline and no expectation".into(),
+        (Pass, judged) if !judged.is_empty() => format!("no run aborted; {judged}"),
+        (Pass, _) if !others.is_empty() => "no run aborted or found a fault".into(),
+        (Pass, _) => {
+            "no run aborted. Performance was not judged, because there is no baseline and no pass criterion".into()
+        }
         _ => { reasons }.join("; "),
     };
     (format!("{overall}: {sentence}."), overall)
@@ -64,11 +70,11 @@ pub(super) fn validation_summary<'a>(tables: impl Iterator<Item = &'a ResultTabl
         [Some(false), Some(true), None].map(|verdict| tally.get(&verdict).copied().unwrap_or(0));
     let rows = count_noun(failed + passed + unchecked, "row");
     match (failed, passed, unchecked) {
-        (1.., ..) => (format!("Verification FAILED: wrong data arrived in {failed} of {rows}."), Fail),
-        (0, 1.., 0) => (format!("Verified: the data was checked in each of {rows}, and none was wrong."), Pass),
-        (0, 0, _) => (format!("Not verified: the data was not checked in any of {rows}."), Inconclusive),
+        (1.., ..) => (format!("Validation FAILED: wrong data arrived in {failed} of {rows}."), Fail),
+        (0, 1.., 0) => (format!("Validated: the data was checked in each of {rows}, and none was wrong."), Pass),
+        (0, 0, _) => (format!("Not validated: the data was not checked in any of {rows}."), Inconclusive),
         _ => (
-            format!("Partly verified: the data was right in {passed} of {rows}, and not checked in the rest."),
+            format!("Partly validated: the data was correct in {passed} of {rows}, and not checked in the rest."),
             Inconclusive,
         ),
     }

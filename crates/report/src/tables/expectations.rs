@@ -10,5 +10,5 @@ pub fn checks_table(checks: &[ExpectationCheck]) -> Option<TextTable> {
         let verdict = if check.met { "met".into() } else { Cell::failure("MISSED") };
         [verdict, Cell::from(&check.expected), Cell::from(&check.result), Cell::from(&check.found)]
     });
-    TextTable::new("Expectations", ["verdict", "expected", "result", "found"], rows).nonempty()
+    TextTable::new("Pass criteria", ["verdict", "expected", "result", "found"], rows).nonempty()
 }

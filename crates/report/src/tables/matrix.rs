@@ -54,7 +54,11 @@ pub fn findings(matrix: &Matrix) -> Vec<String> {
     let lost = unreachable.iter().map(|&rank| {
         let reason =
             matrix.cells.iter().find(|cell| cell.ranks.contains(&rank)).and_then(|cell| cell.reason.as_deref());
-        format!("FAILED RANK: rank {} fails with everybody: {}", rank_label(matrix, rank), reason.unwrap_or_default())
+        format!(
+            "FAILED RANK: rank {} fails with every other rank: {}",
+            rank_label(matrix, rank),
+            reason.unwrap_or_default()
+        )
     });
     let failed = with(PairVerdict::Failed).filter(|cell| cell.ranks.iter().all(|rank| !unreachable.contains(rank)));
     let ranks = matrix.slow_ranks.iter().map(|slow| {
@@ -70,7 +74,7 @@ pub fn findings(matrix: &Matrix) -> Vec<String> {
     let mut all = chain!(wrong_data, lost, ranks, failed.map(|cell| describe("FAILED LINK", cell)), links);
     let mut shown = all.by_ref().take(MAX_FINDINGS).map(|finding| text::sanitize_untruncated(&finding)).collect_vec();
     if let more @ 1.. = all.count() {
-        shown.push(format!("And {more} more, which the record holds."));
+        shown.push(format!("And {more} more, which are listed in the record."));
     }
     shown
 }
@@ -82,13 +86,13 @@ pub(crate) fn conclusion(matrix: &Matrix) -> String {
     let (verified, all) = (matrix.cells.len() - failed - wrong, matrix.ranks.len() * (matrix.ranks.len() - 1) / 2);
     let (start, speed) = match (matrix.complete, unjudged) {
         (false, _) => {
-            (format!("INCOMPLETE: {}. ", matrix.error.as_deref().unwrap_or("it was cut short")), "none judged".into())
+            (format!("INCOMPLETE: {}. ", matrix.error.as_deref().unwrap_or("it did not finish")), "none judged".into())
         }
         (true, 0) => (String::new(), format!("{slow} slow")),
-        (true, _) => (String::new(), format!("{slow} slow, {unjudged} with no other of their kind")),
+        (true, _) => (String::new(), format!("{slow} slow, {unjudged} with no similar pair to compare with")),
     };
     text::sanitize_untruncated(&format!(
-        "{start}Pairs: {verified} of {all} measured and verified, {speed}; {failed} failed, {wrong} with wrong data"
+        "{start}Pairs: {verified} of {all} measured and validated, {speed}; {failed} failed, {wrong} with wrong data"
     ))
 }
 
@@ -105,7 +109,7 @@ pub(crate) fn baseline_table(matrix: &Matrix) -> Option<TextTable> {
         let paths = sanitize(&named.collect_vec().join(", "));
         [sanitize(&baseline.pair_class), baseline.pairs.to_string(), latency, bw, paths]
     });
-    TextTable::new("What is usual", ["kind of pair", "pairs", "latency", "bandwidth", "paths"], rows).nonempty()
+    TextTable::new("Typical results", ["kind of pair", "pairs", "latency", "bandwidth", "paths"], rows).nonempty()
 }
 
 /// Returns the title of a grid, such as `Latency at 8 B, in µs`.
@@ -164,7 +168,7 @@ fn describe_slow_values(matrix: &Matrix, cell: &MatrixCell) -> String {
             let typical = [baseline.latency_us, baseline.bw_mb_s][index];
             let [found, typical] = [value, typical].map(|value| benchmark.pair_metric().format(value));
             let (from, to, path) = (cell.ranks[direction], cell.ranks[1 - direction], &values.paths[index]);
-            slow.push(format!("{found} from {from} to {to} over {path}, where {typical} is usual"));
+            slow.push(format!("{found} from {from} to {to} over {path}, where {typical} is typical"));
         }
     }
     slow.join("; ")

@@ -52,10 +52,10 @@ impl MpiEfficiency {
             MpiVsNative { mpi, native }
         });
         let comparisons = comparisons.filter(|comparison| !comparison.efficiencies().is_empty()).collect_vec();
-        let headings = ["buffers", "benchmark", "sizes", "MPI gets", "at worst"];
+        let headings = ["buffers", "benchmark", "sizes", "MPI reaches", "at worst"];
         let rows = comparisons.iter().flat_map(MpiVsNative::worst_range_rows);
-        let table =
-            TextTable::new("Where MPI leaves most unused", headings, rows).with_footnotes(caveats(&comparisons));
+        let table = TextTable::new("Where MPI is furthest behind the built-in transports", headings, rows)
+            .with_footnotes(caveats(&comparisons));
         Self { by_size: comparisons.iter().map(MpiVsNative::size_table).collect(), worst_ranges: table.nonempty() }
     }
 }
@@ -91,10 +91,11 @@ impl<'a> MpiVsNative<'a> {
             let own = [text::format_size(entry.size), mpi, best, entry.path(), percent(entry.efficiency)];
             own.into_iter().chain(beside).collect_vec()
         });
-        let headings =
-            ["size", "MPI", "our best", "over", "MPI gets"].into_iter().chain(others.clone().map(|other| other.0));
+        let headings = ["size", "MPI", "best built-in", "over", "MPI reaches"]
+            .into_iter()
+            .chain(others.clone().map(|other| other.0));
         let name = ["MPI"].into_iter().chain(self.mpi.details.as_deref()).join(" ");
-        TextTable::new(format!("{name} beside our best path: {subject} {buffers}"), headings, rows)
+        TextTable::new(format!("{name} compared with the best built-in transport: {subject} {buffers}"), headings, rows)
     }
 
     /// Returns table rows for the size ranges whose efficiency is closer to the lowest efficiency than to 100%, on a
@@ -142,18 +143,20 @@ fn caveats(comparisons: &[MpiVsNative]) -> Vec<String> {
     let caveats = [
         (
             true,
-            "our transports match no tags: they take messages in order from one peer, into buffers that were \
-                registered beforehand. They show what the hardware can do, which an MPI cannot always reach.",
+            "the built-in transports do no tag matching: they receive messages in order from one peer, into buffers \
+             that were registered in advance. They show what the hardware can do, which MPI cannot always \
+             reach.",
         ),
         (
             comparisons.iter().any(|comparison| !is_pinned(&comparison.mpi) && comparison.native.iter().any(is_pinned)),
-            "MPI has pageable host memory, as in OSU, and our best path may have pinned, shared memory. \
-             The column for pageable memory is like for like.",
+            "MPI uses pageable host memory, as in OSU, and the best built-in transport may use pinned, shared \
+             memory. The column for pageable memory compares like with like.",
         ),
         (
             comparisons.iter().any(|comparison| comparison.mpi.has_note(|code| *code == NoteCode::GpuTimeSliced)),
-            "D D: the ranks share one GPU without MPS. An MPI that uses it from both waits for its time-slicing, which \
-             our paths avoid by driving all copies from one rank. Use MPS or two GPUs before judging the MPI.",
+            "D D: the ranks share one GPU without MPS. An MPI library that uses it from both ranks is slowed by \
+             time-slicing, which the built-in transports avoid by initiating all copies from one rank. Use MPS \
+             or two GPUs before judging the MPI library.",
         ),
     ];
     caveats.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text.into()).collect()

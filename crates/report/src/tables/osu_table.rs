@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use ferrybench_record::labels::{TOUCH_LINE, UNTESTED_PATH_LABEL, mpi_lines};
+use ferrybench_record::labels::{TOUCH_LINE, mpi_lines};
 use ferrybench_record::text::{comment_line, format_list};
 use ferrybench_record::{
     Benchmark, LineRate, Metric, NicRecord, PathRecord, PathsBySize, RankRecord, RowRecord, Run, RunOptions, Unit,
@@ -221,7 +221,7 @@ fn path_lines(benchmark: Benchmark, paths: &[(usize, [PathRecord; 2])]) -> Vec<S
             let mut line =
                 format!("Path {from}->{to}, {messages}: {transport} ({mechanism}), driven by {}", initiator(path));
             if !path.tested_on_hardware {
-                line += &format!(" [{UNTESTED_PATH_LABEL}]");
+                line += " [never run on real hardware]";
             }
             if is_symmetric {
                 line += &format!("; the same for {to}->{from}");

@@ -30,5 +30,5 @@ pub fn summary_table(raw: &RawCopyRecord) -> Option<TextTable> {
         .chain(raw.notes.at(NoteLevel::Info).map(|note| note.text.clone()))
         .chain(raw.notes.at(NoteLevel::Warning).map(ToString::to_string))
         .map(|note| text::sanitize(&note));
-    Some(TextTable::sanitized(&format!("Floors of {}", raw.buffers), headings, rows)?.with_footnotes(notes))
+    Some(TextTable::sanitized(&format!("Raw copy results for {}", raw.buffers), headings, rows)?.with_footnotes(notes))
 }

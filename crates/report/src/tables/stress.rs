@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use ferrybench_record::labels::UNTESTED_PATH_LABEL;
+use ferrybench_record::labels::UNTESTED;
 use ferrybench_record::stress::{CellOutcome, StressCell, StressTest, TrialCounts};
 use ferrybench_record::text::{self, count_noun, format_list, format_thousands, sanitize};
 use ferrybench_record::{NoteCode, NoteLevel};
@@ -11,7 +11,7 @@ use itertools::{Itertools, chain};
 use crate::text_table::{Cell, TextTable, merge_rows};
 
 const UNDETECTED_FAULT_NOTE: &str =
-    "a planted fault passes where its path lacks that step, or where its filters pick no message";
+    "an injected fault has no effect if the path lacks the affected step, or if its filters match no message";
 
 /// Writes the stress test for a terminal. The details come first, so that the conclusion stays on the screen.
 pub fn write_text(stress: &StressTest, out: &mut dyn Write) -> io::Result<()> {
@@ -23,14 +23,14 @@ pub fn write_text(stress: &StressTest, out: &mut dyn Write) -> io::Result<()> {
 }
 
 pub(crate) fn title(stress: &StressTest) -> String {
-    let what = if stress.self_test { "Self-Test" } else { "Corruption Hunt" };
+    let what = if stress.self_test { "Self-Test" } else { "Stress-Test" };
     sanitize(&format!("{what} v{}, seed {}", stress.version, stress.seed))
 }
 
 pub(crate) fn not_a_result_lines(stress: &StressTest) -> Vec<String> {
     let reasons = stress.cells.iter().flat_map(|cell| cell.notes.at(NoteLevel::NotAResult)).unique();
     let (mut faults, others): (Vec<_>, Vec<_>) = reasons.partition(|note| note.code == NoteCode::FaultInjected);
-    let all_faults = NoteCode::FaultInjected.not_a_result("faults are planted");
+    let all_faults = NoteCode::FaultInjected.not_a_result("faults are injected");
     if stress.self_test && !faults.is_empty() {
         faults = vec![&all_faults];
     }
@@ -42,14 +42,14 @@ pub(crate) fn conclusion(stress: &StressTest) -> String {
     let [passed, failed, aborted, skipped] =
         [CellOutcome::Pass, CellOutcome::Fail, CellOutcome::Aborted, CellOutcome::Skipped]
             .map(|outcome| stress.count_cells(outcome));
-    let rest = format!("{aborted} broke, {skipped} skipped");
+    let rest = format!("{aborted} aborted, {skipped} skipped");
     if stress.self_test {
         let injected = || stress.cells.iter().filter(|cell| cell.injected.is_some() && cell.has_verdict());
         let named = injected().filter(|cell| !cell.differs_from_injected()).count();
         let alarms = stress.cells.iter().filter(|cell| cell.injected.is_none() && cell.differs_from_injected()).count();
-        let faults = count_noun(injected().count(), "planted fault");
+        let faults = count_noun(injected().count(), "injected fault");
         return format!(
-            "Self-test: {named} of {faults} caught and rightly named, {alarms} clean cells failed, {rest}."
+            "Self-test: {named} of {faults} caught and correctly identified, {alarms} clean cells failed, {rest}."
         );
     }
     let mut all = TrialCounts::default();
@@ -64,7 +64,7 @@ pub(crate) fn conclusion(stress: &StressTest) -> String {
 
 /// Returns the table of each cell's outcome. The last axis gives the columns, and the other axes give the rows.
 pub(crate) fn outcome_table(stress: &StressTest) -> TextTable {
-    let (across, down) = stress.axes.split_last().expect("a hunt has axes");
+    let (across, down) = stress.axes.split_last().expect("a stress test has axes");
     let injected = |cell: &StressCell| stress.self_test.then(|| cell.injected.as_deref().map_or("-".into(), sanitize));
     let rows = stress.cells.chunks(across.values.len()).map(|cells| {
         let labels = down.iter().map(|axis| sanitize(cells[0].axis_value(&axis.name))).chain(injected(&cells[0]));
@@ -80,7 +80,7 @@ pub(crate) fn outcome_table(stress: &StressTest) -> TextTable {
 fn outcome_cell(stress: &StressTest, cell: &StressCell) -> Cell {
     match (cell.outcome, stress.self_test && cell.injected.is_some()) {
         (CellOutcome::Skipped, _) => "skipped".into(),
-        (CellOutcome::Aborted, _) => Cell::failure("BROKE"),
+        (CellOutcome::Aborted, _) => Cell::failure("ABORTED"),
         (CellOutcome::Pass, false) => "pass".into(),
         (CellOutcome::Fail, false) => Cell::failure("FAIL"),
         (CellOutcome::Pass, true) => Cell::failure("MISSED"),
@@ -92,7 +92,7 @@ fn outcome_cell(stress: &StressTest, cell: &StressCell) -> Cell {
 /// Returns the tables of skipped cells, of the amount of validated data, and of aborted cells.
 pub(crate) fn detail_tables(stress: &StressTest) -> Vec<TextTable> {
     let checked = coverage_table(stress).filter(|_| !stress.self_test);
-    chain!(reason_table(stress, "Skipped", true), checked, reason_table(stress, "Broke", false)).collect()
+    chain!(reason_table(stress, "Skipped", true), checked, reason_table(stress, "Aborted", false)).collect()
 }
 
 /// Returns a table of the reasons of the skipped cells or, if `skipped` is false, of all other cells that have one.
@@ -123,15 +123,14 @@ fn coverage_table(stress: &StressTest) -> Option<TextTable> {
         let gpu = rank.gpu.as_ref().map(|gpu| format!(" with GPU {} ({})", gpu.index, gpu.name));
         format!("rank {} ran on {}{}", rank.rank, rank.host, gpu.unwrap_or_default())
     });
-    let notes =
-        [places.take(2).join(", and ")].into_iter().chain(is_untested.then(|| format!("* {UNTESTED_PATH_LABEL}")));
+    let notes = [places.take(2).join(", and ")].into_iter().chain(is_untested.then(|| format!("* {UNTESTED}")));
     let no_address_reuse = ran().filter(|cell| {
         cell.outcome == CellOutcome::Pass
             && cell.counts.trials.contains_key("reallocation")
             && cell.counts.addresses_repeated == 0
     });
     let no_address_reuse = no_address_reuse.map(|cell| {
-        format!("{}: no freed address came again, so a stale mapping would not show", stress.cell_name(cell))
+        format!("{}: no freed address was reused, so a stale mapping would not be detected", stress.cell_name(cell))
     });
     let passed_despite_fault = |cell: &StressCell| {
         cell.outcome == CellOutcome::Pass && cell.notes.iter().any(|note| note.code == NoteCode::FaultInjected)

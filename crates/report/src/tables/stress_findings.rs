@@ -43,12 +43,12 @@ fn finding_group(stress: &StressTest, alike: &[(&StressCell, &CorruptionFinding)
     let settings = (*repeats == 0 || *failed > 0).then(|| required_settings(stress, &mismatch.kind));
     let conditions = finding.conditions.iter().cloned().chain(settings.into_iter().flatten()).unique();
     let incomplete_note =
-        if finding.cut_short { "; narrowing ran out of time, so it may need more than is said" } else { "" };
+        if finding.cut_short { "; minimization ran out of time, so the conditions may be incomplete" } else { "" };
     let others = (alike.len() > MAX_NAMED_CELLS).then(|| format!("and {} more", alike.len() - MAX_NAMED_CELLS));
     let rate = match (repeats, failed) {
         (0, _) => None,
-        (_, 0) => Some(format!("not again in {repeats} repeats of its trial, so it is not narrowed")),
-        _ => Some(format!("again in {failed} of {repeats} repeats of its trial{incomplete_note}")),
+        (_, 0) => Some(format!("not reproduced in {repeats} repeats of its trial, so it was not minimized")),
+        _ => Some(format!("reproduced in {failed} of {repeats} repeats of its trial{incomplete_note}")),
     };
     let mut cells = alike.iter().take(MAX_NAMED_CELLS).map(|(cell, _)| stress.cell_name(cell)).chain(others);
     let lines = [

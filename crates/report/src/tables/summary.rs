@@ -28,7 +28,7 @@ pub(crate) fn skip_tables(results: &ResultSet) -> Vec<TextTable> {
         let rows = [2, 1, 0].into_iter().fold(rows.collect(), merge_rows);
         TextTable::new(title, ["buffers", "transport", "benchmark", "why"], rows).nonempty()
     };
-    [table(true, "Broke before it measured"), table(false, "Skipped")].into_iter().flatten().collect()
+    [table(true, "Aborted before the first result"), table(false, "Skipped")].into_iter().flatten().collect()
 }
 
 /// Returns the table of headline values, with a row for each buffer pair and label and a column for each subject.
@@ -64,14 +64,14 @@ fn caveats(labeled: &[(String, &ResultSeries)]) -> Vec<String> {
             .map(|buffers| format!("{buffers}: {text}"))
     };
     let caveats = [
-        caveat(|series| series.shares_gpu(), "both ranks use one GPU, so this is no link between two."),
+        caveat(|series| series.shares_gpu(), "both ranks use one GPU, so this does not measure a link between GPUs."),
         caveat(
             |series| series.has_note(|code| matches!(code, NoteCode::FitsInCache { .. })),
-            "the buffers can fit in a cache; the notes of each run say up to which size.",
+            "the buffers can fit in a cache; the notes of each run give the largest size that fits.",
         ),
         caveat(
             |series| series.has_note(|code| *code == NoteCode::UntestedPath),
-            "ferrybench's tests have never run this path on real hardware.",
+            "a path that ran is not tested by the project on such hardware.",
         ),
     ];
     caveats.into_iter().flatten().collect()
@@ -102,7 +102,7 @@ fn validation_cell(row: &[&ResultSeries]) -> Cell {
     } else if tables().any(|table| table.has_aborted()) {
         Cell::failure("INCOMPLETE")
     } else if tables().flat_map(|table| &table.points).all(|point| point.passed.is_some()) {
-        "verified".into()
+        "validated".into()
     } else {
         "not checked".into()
     }

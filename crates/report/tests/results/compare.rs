@@ -94,7 +94,7 @@ fn by_default_single_runs_fail_only_for_several_sizes_or_a_large_factor() {
     let spike = slowed(2048..=2048, 1.14);
     assert!(spike.passed());
     assert_eq!(size_ranges(&spike)[1], "inconclusive 2 KiB: 14% slower, but that may be noise");
-    assert!(last_line(&spike).starts_with("INCONCLUSIVE: of 1 result, 1 inconclusive. To settle it"));
+    assert!(last_line(&spike).starts_with("INCONCLUSIVE: of 1 result, 1 inconclusive. For a conclusive result"));
     assert!(last_line(&spike).ends_with("for run in $(seq 5); do mpirun -np 2 osu_latency H H; done > LOG"));
     assert_eq!(size_ranges(&slowed(2048..=8192, 2.0))[1], "regression 2 KiB to 8 KiB: 2.0 times slower");
     assert_eq!(size_ranges(&slowed(2048..=2048, 4.0))[1], "regression 2 KiB: 4.0 times slower");
@@ -159,7 +159,7 @@ fn a_regression_says_whether_the_raw_copy_slowed_too() {
     assert!(
         finding(400.0).ends_with("the raw copy slowed too (2.5 times slower), so suspect the hardware or other load")
     );
-    assert!(finding(980.0).ends_with("the raw copy did not slow with it (2.0% slower), so suspect the software"));
+    assert!(finding(980.0).ends_with("the raw copy did not slow down as much (2.0% slower), so suspect the software"));
 }
 
 #[test]
@@ -182,7 +182,7 @@ fn an_aborted_repeat_fails_the_new_side() {
     });
     assert_eq!(
         size_ranges(&compare(&complete, &(complete.clone() + &broken)))[1],
-        "missing 1 MiB: a new run broke off before this"
+        "missing 1 MiB: a new run aborted before this size"
     );
     assert!(compare(&(complete.clone() + &broken), &complete).passed());
 }

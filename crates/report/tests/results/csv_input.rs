@@ -58,7 +58,7 @@ fn damage_is_named_with_its_line() {
         ("4.4321", "#VALUE!", "line 2: the value '#VALUE!' is not a number"),
         ("4.4321", "", "line 2 has no value"),
         ("0.05,MB/s,", "0.0", "line 4 has no unit"),
-        ("value,", "", "line 1 is like the header of our CSV"),
+        ("value,", "", "line 1 looks like a ferrybench CSV header"),
         ("MB/s", "GB/s", "line 4: the unit 'GB/s'"),
         ("bw", "allreduce", "line 4: the benchmark 'allreduce'"),
         ("Fail", "maybe", "line 3: the validation 'maybe'"),
@@ -70,8 +70,13 @@ fn damage_is_named_with_its_line() {
         }
     }
     assert!(load_error("benchmark,size,value\nbw,8,1,5\n").contains("more cells than the header"));
-    assert_eq!(read(&CLEAN[..CLEAN.len() - 8]).notes, ["file: left out line 4, in which the file ends"]);
-    assert!(load_error("benchmark;size;value\nbw;8;1,234\n").contains("could have decimals or thousands"));
+    assert_eq!(
+        read(&CLEAN[..CLEAN.len() - 8]).notes,
+        ["file: left out line 4, which is cut off by the end of the file"]
+    );
+    assert!(
+        load_error("benchmark;size;value\nbw;8;1,234\n").contains("could have a decimal mark or a thousands separator")
+    );
 }
 
 #[test]

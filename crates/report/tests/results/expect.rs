@@ -56,7 +56,7 @@ fn missing_emulated_and_corrupt_results_meet_no_criterion() {
     let only_ipc = record(|run| run["options"]["transport"] = "ipc".into());
     assert_eq!(checks(criterion, &only_ipc), ["true 1.33 GB/s at 1 MiB"]);
     assert_eq!(checks(criterion, &only_ipc.replacen('{', skipped, 1)), ["false it did not run: it died"]);
-    assert_eq!(checks(criterion, FORMAT_1), ["false no measurement at 1 MiB"]);
+    assert_eq!(checks(criterion, FORMAT_1), ["false not a valid measurement at 1 MiB"]);
     assert_eq!(checks(criterion, &corrupt), ["false wrong data at 1 MiB"]);
 }
 
@@ -69,9 +69,9 @@ fn comments_and_blank_lines_are_allowed_but_malformed_lines_are_rejected() {
     let parse_error = |text| Expectations::parse(text).err().unwrap();
     assert!(
         parse_error("# a\r\nH H latency at 8 at mots 2 us")
-            .starts_with("line 2, 'H H latency at 8 at mots 2 us': write a limit")
+            .starts_with("line 2, 'H H latency at 8 at mots 2 us': write a pass criterion")
     );
-    assert!(parse_error("# nothing\n").starts_with("it holds no limit"));
+    assert!(parse_error("# nothing\n").starts_with("it contains no pass criterion"));
 }
 
 #[test]
@@ -86,7 +86,7 @@ fn two_ranks_on_one_gpu_meet_only_a_criterion_that_allows_it() {
     // Two ranks that each see only their own GPU both report index 0, so only the PCI address tells the GPUs apart.
     let (one, two) = (on_gpus(None), on_gpus(Some("0000:99:00.0")));
     for (one, two) in [(csv(&read(&one)), csv(&read(&two))), (one, two)] {
-        assert!(checks(criterion, &one)[0].starts_with("false one GPU and no link; to accept that"));
+        assert!(checks(criterion, &one)[0].starts_with("false the ranks share one GPU; to accept that"));
         assert_eq!(checks(criterion, &two), ["true 1.33 GB/s at 1 MiB"]);
         for ending in [", on one GPU", " over auto on a shared GPU", ", on the same GPU, over auto."] {
             assert_eq!(checks(&format!("{criterion}{ending}"), &one), ["true 1.33 GB/s at 1 MiB"]);
@@ -101,5 +101,5 @@ fn a_log_whose_command_shows_one_gpu_fails_a_link_criterion() {
             + &osu_table("MPI-CUDA Bandwidth", [(8, 2.0)])
     };
     let found = ["0", "0,1"].map(|gpus| checks("D D bw at 8 at least 1 MB/s", &log(gpus)).remove(0));
-    assert!(found[0].starts_with("false one GPU") && found[1].starts_with("true"), "{found:?}");
+    assert!(found[0].starts_with("false the ranks share one GPU") && found[1].starts_with("true"), "{found:?}");
 }

@@ -89,7 +89,7 @@ fn an_invalid_record_is_rejected_with_the_cause() {
         (format!("See below.\n{FORMAT_1}"), "line 2 starts a record among other text"),
         (FORMAT_1[..900].into(), "the record is cut short"),
         (FORMAT_1.replace(r#""size":524288"#, r#""size":"big""#), "the record is damaged"),
-        (FORMAT_1.replace(r#""size":524288"#, r#""size":9999999"#), "sizes that do not ascend"),
+        (FORMAT_1.replace(r#""size":524288"#, r#""size":9999999"#), "sizes that are not in ascending order"),
         (FORMAT_1.replace("MB/s", "GB/s"), "unknown variant `GB/s`"),
         (FORMAT_1.replace("MB/s", "us"), "us as its bw"),
         (FORMAT_1.replace(r#""value":785"#, r#""value":-785"#), "gives -785"),

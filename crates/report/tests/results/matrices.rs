@@ -38,16 +38,16 @@ fn a_long_host_name_is_truncated_in_findings() {
 fn an_inconsistent_matrix_is_rejected() {
     for (pointer, value, cause) in [
         ("/ranks", json!([]), "too few ranks"),
-        ("/cells/0/ranks", json!([1, 1]), "a pair that it cannot have"),
-        ("/cells/0/ranks", json!([0, 99]), "a pair that it cannot have"),
+        ("/cells/0/ranks", json!([1, 1]), "an invalid pair"),
+        ("/cells/0/ranks", json!([0, 99]), "an invalid pair"),
         ("/cells/0/ranks", json!([0, 2]), "a pair twice"),
         ("/cells", json!([]), "lacks pairs"),
-        ("/cells/0/figures", json!(null), "do not go with their verdict"),
-        ("/cells/0/figures/latency_us", json!(-1), "do not go with their verdict"),
-        ("/cells/0/figures/latency_us", json!(5e-324), "do not go with their verdict"),
-        ("/slow_ranks", json!([{"rank": 9, "slow_with": 1, "partners": 1}]), "a rank that it lacks"),
+        ("/cells/0/figures", json!(null), "contradict their verdict"),
+        ("/cells/0/figures/latency_us", json!(-1), "contradict their verdict"),
+        ("/cells/0/figures/latency_us", json!(5e-324), "contradict their verdict"),
+        ("/slow_ranks", json!([{"rank": 9, "slow_with": 1, "partners": 1}]), "a rank that it does not contain"),
         ("/slow_ranks", vec![json!({"rank": 0, "slow_with": 1, "partners": 1}); 2].into(), "a slow rank twice"),
-        ("/kinds", vec![json!({"kind": "", "pairs": 1, "latency_us": 1, "bw_mb_s": 1}); 1025].into(), "more kinds"),
+        ("/kinds", vec![json!({"kind": "", "pairs": 1, "latency_us": 1, "bw_mb_s": 1}); 1025].into(), "too many kinds"),
     ] {
         let message = page(|matrix| *matrix.pointer_mut(pointer).unwrap() = value).unwrap_err();
         assert!(message.contains(cause), "{message}");

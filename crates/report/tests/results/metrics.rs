@@ -120,7 +120,7 @@ fn explain_says_that_it_does_not_judge_it() {
     assert_eq!(curves.len(), 3);
     for curve in curves {
         assert!(curve.verdict == CurveVerdict::Unusable);
-        assert!(curve.lines().any(|line| line.contains("Not judged: ferry explain knows only pt2pt curves")));
+        assert!(curve.lines().any(|line| line.contains("Not judged: ferry explain analyzes only pt2pt curves")));
     }
 }
 

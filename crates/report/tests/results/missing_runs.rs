@@ -118,7 +118,7 @@ fn a_repeat_that_ends_before_the_others_is_missing_unless_the_base_has_one_as_sh
     let complete = latencies(|_| 1.0);
     let mixed = complete.clone() + &osu_table("MPI Latency", sizes().take(5).map(|size| (size, 1.0)));
     let comparison = json(&compare(&complete, &mixed));
-    assert_eq!(comparison["results"][0]["bands"][1]["text"], "32 B to 4 MiB: a new run broke off before this");
+    assert_eq!(comparison["results"][0]["bands"][1]["text"], "32 B to 4 MiB: a new run aborted before this size");
     assert!(comparison["notes"].to_string().contains("ends after 16 B, before the other repeats"));
     assert!(compare(&mixed, &mixed).passed());
     let criteria = Expectations::parse("H H latency at 8 at most 2 us\nH H latency at 1K at most 2 us").unwrap();

@@ -24,11 +24,11 @@ fn each_size_has_its_own_best_path_and_the_worst_size_range_is_named() {
         ("auto,pageable", [5, 6, 7, 8]),
     ]);
     for part in [
-        "size MPI our best over MPI gets plain ipc pageable memory",
+        "size MPI best built-in over MPI reaches plain ipc pageable memory",
         "1 KiB 90.0 MB/s 100 MB/s resident 90% 10.0 MB/s 5.00 MB/s",
         "8 KiB 700 MB/s 800 MB/s ipc 88% 800 MB/s 8.00 MB/s",
         "D H bw 2 KiB to 4 KiB 10% to 15% 20.0 MB/s at 2 KiB, where resident has 200 MB/s",
-        "match no tags",
+        "do no tag matching",
     ] {
         assert!(summary.contains(part), "{part}: {summary}");
     }

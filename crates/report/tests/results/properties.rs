@@ -100,7 +100,7 @@ proptest! {
     fn damaged_criteria_are_read_or_rejected(edits in edits()) {
         match Expectations::parse(&String::from_utf8_lossy(&damage(CRITERION, edits))) {
             Ok(limits) => prop_assert!(limits.check(&read(FORMAT_1)).unwrap().iter().all(|check| !check.met)),
-            Err(error) => prop_assert!(error.starts_with("line ") || error.starts_with("it holds no limit")),
+            Err(error) => prop_assert!(error.starts_with("line ") || error.starts_with("it contains no pass criterion")),
         }
     }
 

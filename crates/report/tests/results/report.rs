@@ -24,10 +24,10 @@ fn chart_texts(text: &str, choice: Option<&str>) -> Result<Vec<String>, String> 
 fn a_report_has_the_verdict_the_machine_the_values_and_no_external_resources() {
     let page = page(&record(|_| ()), None);
     for part in [
-        "Verified: ",
+        "Validated: ",
         "<td>AMD EPYC</td>",
         "<td>512 KiB</td><td>785.83</td>",
-        "Ring: another path",
+        "Ring: the path switches",
         "Band: percentiles",
     ] {
         assert!(page.contains(part), "{part}");
@@ -38,9 +38,9 @@ fn a_report_has_the_verdict_the_machine_the_values_and_no_external_resources() {
 #[test]
 fn a_report_marks_failed_and_unvalidated_results() {
     let failed = page(FORMAT_1, None);
-    assert!(failed.contains("Verification FAILED") && failed.contains("NOT A RESULT: the GPU is emulated"));
+    assert!(failed.contains("Validation FAILED") && failed.contains("NOT A RESULT: the GPU is emulated"));
     assert!(failed.contains("<td>1 MiB</td><td class=\"alarm\">FAILED</td>") && !failed.contains("1333"));
-    assert!(page(&latencies(|_| 1.0), None).contains("Not verified"));
+    assert!(page(&latencies(|_| 1.0), None).contains("Not validated"));
 }
 
 #[test]
@@ -56,20 +56,20 @@ fn a_report_opens_with_the_overall_verdict() {
         record["expectations"] = check;
         record.to_string()
     };
-    assert!(banner(&good, None).starts_with("good PASS: no run broke. The speed was not judged"));
-    assert_eq!(banner(&checked(true), None), "good PASS: no run broke; 1 of 1 expectation met.");
-    assert_eq!(banner(&checked(false), None), "bad FAIL: 1 of 1 expectation missed.");
+    assert!(banner(&good, None).starts_with("good PASS: no run aborted. Performance was not judged"));
+    assert_eq!(banner(&checked(true), None), "good PASS: no run aborted; 1 of 1 pass criteria met.");
+    assert_eq!(banner(&checked(false), None), "bad FAIL: 1 of 1 pass criteria missed.");
     assert!(page(&checked(false), None).contains("<td class=\"alarm\">MISSED</td>"));
-    assert_eq!(banner(&record(|run| run["complete"] = false.into()), None), "bad FAIL: a run broke or is missing.");
+    assert_eq!(banner(&record(|run| run["complete"] = false.into()), None), "bad FAIL: a run aborted or is missing.");
     assert_eq!(banner(FORMAT_1, None), "bad FAIL: wrong data arrived.");
     let against = |value: f64| banner(&latencies(|_| value), Some(&latencies(|_| 1.0)));
     assert_eq!(against(3.0), "bad FAIL: the comparison with the baseline failed.");
-    assert_eq!(against(1.2), "unsure INCONCLUSIVE: the comparison with the baseline is not settled.");
+    assert_eq!(against(1.2), "unsure INCONCLUSIVE: the comparison with the baseline is inconclusive.");
 }
 
 #[test]
 fn the_summary_warns_of_a_shared_gpu_cache_effects_and_untested_paths() {
-    let caveats = ["D H: both ranks use one GPU", "D H: the buffers can fit in a cache", "never run this path"];
+    let caveats = ["D H: both ranks use one GPU", "D H: the buffers can fit in a cache", "not tested by the project"];
     let said = |text: &str| {
         caveats.map(|caveat| {
             ferrybench_report::tables::summary::summary_tables(&read(text)).unwrap()[0].to_string().contains(caveat)

@@ -22,7 +22,7 @@ fn page(edit: impl FnOnce(&mut Value)) -> Result<String, String> {
 fn the_report_has_the_grid_the_finding_and_its_replay_command() {
     let page = page(|_| ()).unwrap();
     for text in [
-        "The hunt FAILED: wrong data arrived. Cells: 1 passed, 1 failed, 0 broke, 2 skipped.",
+        "The stress test FAILED: wrong data arrived. Cells: 1 passed, 1 failed, 0 aborted, 2 skipped.",
         "<li>file: NOT A RESULT: a fault is planted (default-stream:above=32768)</li>",
         "<td>staged</td><td>pass</td><td class=\"alarm\">FAIL</td>",
         "Found: an earlier message, only above 32,768 B, ",
@@ -61,7 +61,7 @@ fn an_aborted_stress_test_is_incomplete() {
     let page = page(|stress_test| {
         (stress_test["cells"][1]["outcome"], stress_test["cells"][1]["findings"]) = (json!("broke"), json!([]))
     });
-    assert!(page.unwrap().contains("The hunt is INCOMPLETE"));
+    assert!(page.unwrap().contains("The stress test is INCOMPLETE"));
 }
 
 #[test]

@@ -49,7 +49,7 @@ fn a_host_name_with_and_is_one_node() {
 fn containers_that_share_a_gpu_measure_no_link() {
     let containers = on_one_gpu(|run| (run["ranks"][1]["node"], run["ranks"][1]["host"]) = (1.into(), "pod".into()));
     let checks = Expectations::parse("D D bw at 1M at least 1 MB/s").unwrap().check(&read(containers)).unwrap();
-    assert!(checks[0].found.starts_with("one GPU and no link"), "{checks:?}");
+    assert!(checks[0].found.starts_with("the ranks share one GPU"), "{checks:?}");
 }
 
 #[test]
@@ -76,13 +76,13 @@ fn a_new_transport_is_explained_by_its_name_and_kind() {
         }))
     };
     assert!(with_cliff("D D", ["ipc", "p2p_v2"], "gpu_copy").contains("from ipc to p2p_v2"));
-    assert!(with_cliff("D H", ["xpmem"; 2], "shared_memory").contains("as it does where a cache ends"));
+    assert!(with_cliff("D H", ["xpmem"; 2], "shared_memory").contains("when the buffers exceed a cache"));
 }
 
 #[test]
 fn a_table_that_names_no_transport_is_not_taken_for_mpi() {
     let text = explain("benchmark,buffers,size,value\nbw,H H,524288,9000\nbw,H H,1048576,900\n");
-    assert!(text.contains("a cliff") && !text.to_lowercase().contains("mpi"), "{text}");
+    assert!(text.contains("a sharp slowdown") && !text.to_lowercase().contains("mpi"), "{text}");
 
     let rows = "524288 9000.00\n1048576 900.00\n";
     let untitled = Loader::new(Some(Benchmark::Bw)).load_stream("file", rows.as_bytes()).unwrap();

@@ -73,7 +73,7 @@ impl Fabric {
             }
         }
         if let Some(cause) = &self.fallback_reason {
-            let text = format!("these are not the best adapters, because {cause}");
+            let text = format!("the preferred HCAs are not used, because {cause}");
             pair.note(NoteCode::NicFallback { cause: cause.clone() }, text);
         }
         let ([(first, _), (second, _)], (end, gid)) = (&self.ends, &self.ends[pair.side()]);
@@ -82,14 +82,15 @@ impl Fabric {
         let details = format!("{}, MTU {}{rate}", end.describe_address(*gid), first.port.mtu.min(second.port.mtu));
         pair.path_info.nic = Some(NicInfo { name: end.name.clone(), details, gigabits });
         if self.is_emulated {
-            pair.path_info.notes.add(NoteCode::Emulated.not_a_result("the RDMA adapter is emulated"));
+            pair.path_info.notes.add(NoteCode::Emulated.not_a_result("the HCA is emulated"));
         }
         if let Some(end) = [first, second].into_iter().find(|end| end.is_software) {
-            let text = format!("{} is RDMA in software, so this measures the kernel and not an adapter", end.name);
+            let text =
+                format!("{} is a software RDMA device, so this measures the Linux kernel and not an HCA", end.name);
             pair.note(NoteCode::SoftwareRdma, text);
         }
         if pair.on_one_node() && first.name == second.name {
-            let text = format!("both ranks use {}, so messages turn round inside it and cross no cable", end.name);
+            let text = format!("both ranks use {}, so messages loop back inside the HCA and cross no cable", end.name);
             pair.note(NoteCode::HcaLoopback, text);
         }
     }

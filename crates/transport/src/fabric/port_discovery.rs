@@ -49,7 +49,9 @@ pub(super) fn usable_ports(
     }
     if usable.is_empty() {
         return Err(match nic {
-            Some(nic) if reasons.is_empty() => format!("there is no RDMA adapter or port {nic}; there are: {names}"),
+            Some(nic) if reasons.is_empty() => {
+                format!("there is no HCA or port {nic}; the available ones are: {names}")
+            }
             _ => format!("no RDMA port can be used: {}", reasons.join("; ")),
         });
     }
@@ -63,7 +65,7 @@ pub(super) fn usable_ports(
 /// Keeps only the GID that `gid_index` selects, if given. Fails if the port is down or lacks a GID that it needs.
 fn check_port(mut candidate: PortCandidate, gid_index: Option<u8>) -> Result<PortCandidate, String> {
     if !candidate.port.active {
-        let check = if candidate.port.ethernet { "its interface is up" } else { "a subnet manager runs" };
+        let check = if candidate.port.ethernet { "its interface is up" } else { "a subnet manager is running" };
         return Err(format!("{} is not active; check its cable, and that {check}", candidate.name));
     }
     let summary = candidate.summary();

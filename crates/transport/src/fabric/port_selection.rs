@@ -53,7 +53,7 @@ pub(super) fn compatible_port_pairs(
     if possible.is_empty() {
         let [first, second] = candidates.each_ref().map(|ports| ports.iter().map(PortCandidate::summary).join(", "));
         let ports = format!("the first has {first}, and the second {second}");
-        return Err(format!("no port of one rank can talk to one of the other's: {ports}"));
+        return Err(format!("the two ranks have no compatible ports: {ports}"));
     }
     Ok(possible)
 }

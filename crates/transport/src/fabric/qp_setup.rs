@@ -99,7 +99,9 @@ impl Fabric {
         Err(memory::Error::Unavailable(if gpu.info().supports_rdma() {
             errors.join(". And ")
         } else {
-            format!("GPU {index} ({name}) has no GPUDirect RDMA, which needs a data-centre or workstation card")
+            format!(
+                "GPU {index} ({name}) does not support GPUDirect RDMA, which needs a data center or workstation GPU"
+            )
         }))
     }
 
@@ -123,7 +125,7 @@ impl Fabric {
             pair.agree(outcome).and_then(|()| pair.agree(is_done(&progress).then_some(()).ok_or("nothing arrived")));
         if let Some(why) = Error::rejection_of(tried)? {
             let ends = self.ends.iter().map(|(end, gid)| format!("{} ({})", end.name, end.describe_address(*gid)));
-            let reason = format!("a trial message between {} failed: {why}", ends.format(" and "));
+            let reason = format!("a test message between {} failed: {why}", ends.format(" and "));
             return Err(Error::reject(CauseCode::ProbeFailed, reason));
         }
         link.reset_counts();

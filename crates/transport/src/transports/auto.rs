@@ -56,7 +56,7 @@ fn over_network(pair: &mut PairSetup) -> Result<Box<dyn Link>> {
     let link = match gdrcopy::open_library(pair) {
         // If the user named a GDRCopy library, its failure is an error and not a reason to fall back.
         Err(Error::Unsupported(reason)) if pair.settings.gdrcopy_library.is_none() => {
-            pair.note(NoteCode::PathFallback, format!("auto stages short messages too: {reason}"));
+            pair.note(NoteCode::PathFallback, format!("auto also stages small messages: {reason}"));
             staged::connect(pair)?
         }
         library => gdrcopy::connect_with_library(pair, library?)?,

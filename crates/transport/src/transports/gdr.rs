@@ -23,8 +23,9 @@ pub(super) fn connect(pair: &mut PairSetup) -> Result<Box<dyn Link>> {
     let direct = fabric.link(pair, &INFO, pair.gpu)?;
     fabric.record_path_info(pair);
     if let Some(hca) = fabric.hca_far_from_gpu() {
-        let text =
-            format!("{hca} shares no PCIe switch with its GPU, so long messages may be faster staged (--gdr-limit)");
+        let text = format!(
+            "{hca} shares no PCIe switch with its GPU, so large messages may be faster if staged (--gdr-limit)"
+        );
         pair.note(NoteCode::HcaFarFromGpu, text);
     }
     let threshold = pair.settings.gdr_threshold;

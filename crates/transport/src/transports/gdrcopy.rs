@@ -41,9 +41,9 @@ pub(super) fn open_library(pair: &PairSetup) -> Result<Option<Rc<Gdrcopy>>> {
 pub(super) fn connect_with_library(pair: &mut PairSetup, library: Option<Rc<Gdrcopy>>) -> Result<Box<dyn Link>> {
     let libraries = pair.allgather(library.as_ref().map(|library| library.describe()))?;
     let names = libraries.iter().flatten().unique().join(" and ");
-    pair.note(NoteCode::Configuration, format!("short messages go by {names}"));
+    pair.note(NoteCode::Configuration, format!("small messages use {names}"));
     if library.as_ref().is_some_and(|library| library.is_emulated()) {
-        pair.path_info.notes.add(NoteCode::Emulated.not_a_result("GDRCopy is a test library"));
+        pair.path_info.notes.add(NoteCode::Emulated.not_a_result("GDRCopy is emulated"));
     }
     let GdrcopyThresholds { read, write } = pair.settings.gdrcopy_thresholds;
     pair.record_setting("gdrcopy-limit", pair.settings.gdrcopy_thresholds);

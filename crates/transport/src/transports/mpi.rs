@@ -32,7 +32,7 @@ fn connect(pair: &mut PairSetup) -> Result<Box<dyn Link>> {
     let world = pair.agree(World::get().ok_or("MPI has not been started"))?;
     let on_device = pair.memory().contains(&MemoryKind::Device);
     let reason = pair.gpu.filter(|_| on_device).and_then(|_| world.why_not_cuda_aware());
-    let advice = "device buffers need an MPI that is. ferrybench's own transports need none";
+    let advice = "device buffers need a CUDA-aware MPI library, or one of the built-in transports";
     pair.agree(reason.map_or(Ok(()), |why| Err(format!("{why}; {advice}"))))?;
 
     watch::set_device_memory(on_device && pair.gpu.is_some());
@@ -55,8 +55,8 @@ fn connect(pair: &mut PairSetup) -> Result<Box<dyn Link>> {
     Ok(Box::new(MpiLink { unstarted: Vec::new(), queues, route }))
 }
 
-const TIME_SLICING_NOTE: &str = "the ranks share one GPU without MPS, so an MPI that uses it from both waits for its \
-                            time-slicing, at about 150 µs a turn; MPS or a second GPU ends that";
+const TIME_SLICING_NOTE: &str = "the ranks share one GPU without MPS, so an MPI library that uses it from both \
+    ranks is slowed by time-slicing, at about 150 µs per switch; use MPS or a second GPU";
 
 impl MpiLink {
     /// Starts a nonblocking call for each message that has been posted but not yet passed to MPI.

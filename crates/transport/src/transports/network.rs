@@ -21,7 +21,7 @@ pub(super) fn connect(pair: &mut PairSetup, wanted: Option<HostLink>) -> Result<
         Err(Error::Unsupported(no_tcp)) => {
             return Err(Error::reject(
                 no_rdma.cause.code,
-                format!("RDMA cannot be used: {no_rdma}. Nor can TCP: {no_tcp}"),
+                format!("RDMA cannot be used: {no_rdma}. TCP cannot be used either: {no_tcp}"),
             ));
         }
         link => link?,

@@ -48,7 +48,7 @@ pub(super) fn connect(pair: &mut PairSetup) -> Result<Box<dyn Link>> {
     let route = route(pair, "two copies through a shared ring");
     let ring = Pipeline::new(pair, SharedMemoryChannel::connect(pair, RING)?, StagingPaths::without_gdrcopy(route))?;
     if let Some(reason) = Error::rejection_of(require_cma(pair))? {
-        pair.note(NoteCode::PathFallback, format!("long messages take two copies too: {reason}"));
+        pair.note(NoteCode::PathFallback, format!("large messages are also copied twice: {reason}"));
         return Ok(Box::new(SizeSelector::new(short, MAX_MESSAGE_BYTES, ring)));
     }
     let threshold =
@@ -77,7 +77,7 @@ fn require_cma(pair: &PairSetup) -> Result<()> {
     let theirs = Buffer::import(&pair.group.sendrecv(pair.peer, &ours.export()?)?, None)?;
     let mut probes = [(&ours, &theirs), (&theirs, &ours)].into_iter();
     let tried = probes.try_for_each(|(to, from)| CopyBatch::single(to.at(0), from.at(0), 1).copy_with_cma());
-    pair.agree(tried.map_err(|error| format!("the system refuses cross-memory attach ({error})")))
+    pair.agree(tried.map_err(|error| format!("the system does not allow CMA ({error})")))
 }
 
 /// A backend that copies synchronously on the CPU, with `memcpy` or CMA.

@@ -23,7 +23,8 @@ const RING_BYTES: usize = 4 << 20;
 pub(super) fn connect(pair: &mut PairSetup) -> Result<Box<dyn Link>> {
     pair.require_gpu(INFO.name)?;
     if pair.gpu_layout() == GpuLayout::Shared {
-        let text = "both ranks copy with the same GPU: without MPS, small messages time their turns on it";
+        let text = "both ranks copy with the same GPU, so without MPS the results for small messages are dominated \
+            by time-slicing";
         pair.note(NoteCode::GpuTimeSliced, text);
     }
     connect_with_paths(pair, |route, _| StagingPaths::without_gdrcopy(route))

@@ -149,7 +149,7 @@ class Runs(unittest.TestCase):
 
     def test_a_value_that_rounds_to_zero_is_discarded(self) -> None:
         self.compare("osu", fault="osu_latency:zero")
-        self.assertEqual(self.cells("OSU", "median note"), ["", "no figure at any size"])
+        self.assertEqual(self.cells("OSU", "median note"), ["", "no result at any size"])
 
     def test_a_launcher_must_start_two_ranks(self) -> None:
         self.compare("osu", "--launcher 'mpirun -np 1'")

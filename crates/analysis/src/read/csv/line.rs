@@ -152,7 +152,7 @@ impl CsvLine<'_> {
             self.parse_required("unit", |cell| {
                 parse_unit(cell)
                     .filter(|&unit| unit == key.subject.metric.unit)
-                    .ok_or("is not its benchmark's: us, or MB/s")
+                    .ok_or("is not the unit of its benchmark (us or MB/s)")
             })?;
         } else if self.cells.iter().skip(self.header.width).any(|cell| !cell.is_empty()) {
             let why = format!("line {} has more cells than the header; quote a decimal comma", self.line_number);

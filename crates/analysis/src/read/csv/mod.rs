@@ -24,7 +24,7 @@ pub(super) const FORMAT: WholeFileFormat = WholeFileFormat {
     starts: |head| CsvHeader::parse(head).is_some(),
     may_follow_text: true,
     hint: |line| {
-        let advice = "is like the header of our CSV, but lacks one of benchmark, size and value";
+        let advice = "looks like a ferrybench CSV header, but lacks one of the columns benchmark, size and value";
         PARTIAL_HEADER.is_match(line).then_some(advice)
     },
     read,
@@ -56,13 +56,13 @@ fn read(sink: &mut FileSink, text: &[u8], start: usize) -> ReadResult {
         let line = CsvLine { header: &header, cells: &cells, line_number, decimal_mark };
         if !line.is_row() {
             if cells.iter().any(|cell| !cell.is_empty()) {
-                sink.notes.add(format!("left out line {line_number}, which is no row"));
+                sink.notes.add(format!("left out line {line_number}, which is not a row"));
             }
             continue;
         }
         let is_last = || memchr::memchr2(b'\r', b'\n', &text[to..]).is_none();
         if cells.len() < width.min(header.width) && is_last() {
-            sink.notes.add(format!("left out line {line_number}, in which the file ends"));
+            sink.notes.add(format!("left out line {line_number}, which is cut off by the end of the file"));
             break;
         }
         width = cells.len();

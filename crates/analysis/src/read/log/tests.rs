@@ -88,5 +88,5 @@ fn a_crash_belongs_to_the_tool_that_printed_last() {
 
 #[test]
 fn the_error_for_a_log_without_tables_names_every_format() {
-    assert!(load("hello\n").unwrap_err().contains("it holds no output of pingtool, and no table of latency"));
+    assert!(load("hello\n").unwrap_err().contains("it contains no output of pingtool, and no table of latency"));
 }

@@ -6,10 +6,12 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
+use ferrybench_record::labels::untested_path_note;
 use ferrybench_record::text::{join_rank_values, sanitize, sanitize_untruncated};
-use ferrybench_record::{LineRate, Note, NoteCode, migrate, patterns};
+use ferrybench_record::{LineRate, Note, patterns};
 use itertools::Itertools;
 
+use super::note_codes::note_code;
 use crate::read::checked_line_rate;
 use crate::table::{Fact, Facts, Path, Problem, ResultTable, RunStatus};
 use crate::topology::{GpuId, RankPlacement, Topology};
@@ -107,13 +109,13 @@ impl FerrybenchHeader {
                 let directions = direction..=if SAME_BACK.is_match(&line) { 1 } else { direction };
                 self.paths.extend(directions.map(|direction| (direction, sizes.clone(), found[4].into())));
             }
-            if let Some(label) = UNTESTED_PATH.find(&line) {
-                self.notes.push(NoteCode::UntestedPath.info(sanitize(&format!("{} [{}]", &found[4], label.as_str()))));
+            if UNTESTED_PATH.is_match(&line) {
+                self.notes.push(untested_path_note(&sanitize(&found[4])));
             }
         } else if let Some((prefix, text)) = line.split_once(": ") {
             match prefix {
-                "Note" => self.notes.push(migrate::note_code(text).info(sanitize(text))),
-                "Warning" => self.notes.push(migrate::note_code(text).warning(sanitize(text))),
+                "Note" => self.notes.push(note_code(text).info(sanitize(text))),
+                "Warning" => self.notes.push(note_code(text).warning(sanitize(text))),
                 "NOT A RESULT" => self.problems.push(Problem::NotAResult(sanitize(text))),
                 "INCOMPLETE" => self.problems.push(Problem::Aborted(sanitize(text))),
                 "FAILED" => self.problems.push(Problem::FailedValidation(sanitize(text))),

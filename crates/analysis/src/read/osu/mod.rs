@@ -9,6 +9,7 @@ mod context;
 mod ferrybench_header;
 mod finalize;
 mod grid;
+mod note_codes;
 mod open_tables;
 mod rows;
 mod segments;
@@ -158,7 +159,7 @@ impl OsuReader<'_> {
             None => builder.has_title_or_heading() && size.is_some_and(|size| size <= 1),
         };
         if is_next_size || MALFORMED_ROW.is_match(text) {
-            let note = format!("left out line {line_number}, which is not written as OSU writes a row");
+            let note = format!("left out line {line_number}, which is not in OSU's row format");
             self.tables.sink.notes.add(note);
         }
     }

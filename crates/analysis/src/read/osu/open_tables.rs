@@ -329,7 +329,7 @@ impl<'a> OpenTables<'a> {
         let is_ferrybench = builder.is_ferrybench();
         let has_known_extras = builder.columns.is_none() && (benchmark.is_multi_pair() || is_ferrybench);
         let extra_values = builder.rows.extra_values_line.filter(|_| !has_known_extras).map(|line| {
-            format!("read only the first figure of each row from line {line}: no heading names the others")
+            format!("read only the first value of each row from line {line}, because the other columns have no heading")
         });
         for note in [note, extra_values].into_iter().flatten() {
             self.sink.notes.add(note);
@@ -358,11 +358,13 @@ impl<'a> OpenTables<'a> {
         let notes = &self.sink.notes;
         if let Some(line) = self.skipped_untitled.first {
             let tables = count_noun(self.skipped_untitled.count, "table");
-            notes.add(format!("left out {tables} with no title, from line {line}; --benchmark says what ran"));
+            notes.add(format!(
+                "left out {tables} with no title, from line {line}; specify the benchmark with --benchmark"
+            ));
         }
         if let Some(line) = self.stray_rows.first.filter(|_| self.has_seen_header) {
             let rows = count_noun(self.stray_rows.count, "line");
-            notes.add(format!("left out {rows} like a row that no table goes with, from line {line}"));
+            notes.add(format!("left out {rows} in row format outside any table, from line {line}"));
         }
         finalize::finalize_tables(self.sink, self.finished, self.context)
     }

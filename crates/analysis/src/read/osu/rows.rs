@@ -68,7 +68,7 @@ impl RowCollector {
             self.is_truncated |= is_row && is_unterminated;
             return match (is_row, passed) {
                 (true, Some(false)) => self.mark_failed(Some(row.size)),
-                (true, _) => RowOutcome::Suspicious("whose figure is cut short or no number"),
+                (true, _) => RowOutcome::Suspicious("whose value is truncated or not a number"),
                 (false, _) => RowOutcome::Ignored,
             };
         };
@@ -79,7 +79,7 @@ impl RowCollector {
         {
             let is_row = headed && (self.is_next_size(row.size) || !has_suffix);
             return if is_row {
-                RowOutcome::Suspicious("which has other text after its figure")
+                RowOutcome::Suspicious("which has other text after its value")
             } else {
                 RowOutcome::Ignored
             };
@@ -101,7 +101,7 @@ impl RowCollector {
         }
         if is_unterminated && (decimals < self.decimals.max(2) || row.cells.len() < self.width) {
             self.is_truncated = true;
-            return RowOutcome::Suspicious("in which the file ends");
+            return RowOutcome::Suspicious("which is cut off by the end of the file");
         }
         if self.has_aligned_row && !row.is_aligned && decimals != self.decimals {
             return RowOutcome::Suspicious("which is not laid out like the rows before");
@@ -156,7 +156,7 @@ impl RowCollector {
                 RowOutcome::Ignored
             }
             Err(at) if self.points.len() - at > MAX_SHIFTED_ROWS => {
-                RowOutcome::Suspicious("names a failed size that has no row, and lies far before the last")
+                RowOutcome::Suspicious("names a failed size that has no row and is far smaller than the last size")
             }
             Err(at) => {
                 self.points.insert(at, DataPoint { size, value: 0.0, passed: Some(false), detail: None });

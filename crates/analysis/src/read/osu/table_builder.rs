@@ -140,8 +140,10 @@ impl TableBuilder {
     pub(super) fn skip_reason(&self) -> Option<String> {
         let line = self.start_line;
         match &self.title {
-            Some(Title { benchmark: None, name, .. }) => Some(format!("left out '{name}', which is another test")),
-            Some(_) if self.has_varied_window() => Some(format!("left out the matrix of windows at line {line}")),
+            Some(Title { benchmark: None, name, .. }) => {
+                Some(format!("left out '{name}', which is not a supported benchmark"))
+            }
+            Some(_) if self.has_varied_window() => Some(format!("left out the matrix of window sizes at line {line}")),
             _ if self.is_supported() || self.rows.points.is_empty() => None,
             _ => Some(format!("left out the table at line {line}, whose columns are not OSU's")),
         }

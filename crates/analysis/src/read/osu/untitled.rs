@@ -106,8 +106,10 @@ impl TitleHistory {
             Some(earlier) => format!("like the table before it, at line {}", earlier.start_line),
             None => "because a line above it names that program".into(),
         };
-        let note =
-            format!("took the table at line {}, which has no title, for {benchmark}, {reason}", builder.start_line);
+        let note = format!(
+            "assumed that the table at line {}, which has no title, is {benchmark}, {reason}",
+            builder.start_line
+        );
         // Never inherit a ferrybench title, because only its header says how such a table was measured and validated.
         let title = earlier.map_or(Title::synthetic_osu(benchmark), |earlier| earlier.title.clone());
         builder.title =

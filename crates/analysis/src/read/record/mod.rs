@@ -95,12 +95,13 @@ fn add_record(sink: &mut FileSink, record: Record) -> ReadResult {
         sink.results.matrices.extend(record.matrices);
         return Ok(());
     }
-    let raw_copies = record.raw_copies.iter().filter(|_| record.runs.is_empty()).map(|_| "floors");
-    let stress_tests = record.stress_tests.iter().map(|stress_test| {
-        if stress_test.has_failed() { "a hunt for corruption that FAILED" } else { "a hunt for corruption" }
-    });
+    let raw_copies = record.raw_copies.iter().filter(|_| record.runs.is_empty()).map(|_| "raw copy results");
+    let stress_tests = record
+        .stress_tests
+        .iter()
+        .map(|stress_test| if stress_test.has_failed() { "a stress test that FAILED" } else { "a stress test" });
     for what in raw_copies.chain(stress_tests).chain(record.matrices.iter().map(|_| "a matrix")) {
-        sink.note_other_results(format!("it holds {what}, which only ferry report shows"));
+        sink.note_other_results(format!("it contains {what}, which only ferry report shows"));
     }
     Ok(())
 }
@@ -127,8 +128,8 @@ fn validate(record: &Record) -> Result<(), String> {
     for (number, run) in (1..).zip(&record.runs) {
         validate_run(run).map_err(|why| format!("run {number} {why}"))?;
     }
-    record.raw_copies.iter().try_for_each(raw_copy::validate).map_err(|why| format!("a floor {why}"))?;
-    record.stress_tests.iter().try_for_each(|test| test.validate()).map_err(|why| format!("its hunt {why}"))?;
+    record.raw_copies.iter().try_for_each(raw_copy::validate).map_err(|why| format!("a raw copy result {why}"))?;
+    record.stress_tests.iter().try_for_each(|test| test.validate()).map_err(|why| format!("its stress test {why}"))?;
     record.matrices.iter().try_for_each(Matrix::validate).map_err(|why| format!("its matrix {why}"))
 }
 
@@ -139,7 +140,7 @@ fn validate_run(run: &Run) -> Result<(), String> {
         return Err(format!("has more than {MAX_PERCENTILES} percentiles"));
     }
     if !run.rows.is_sorted_by(|first, second| first.size < second.size) {
-        return Err("has sizes that do not ascend".into());
+        return Err("has sizes that are not in ascending order".into());
     }
     let metrics = table_metrics(run);
     let keys = || metrics.iter().map(|metric| &*metric.key);

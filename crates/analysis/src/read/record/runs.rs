@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use ferrybench_record::benchmark::is_valid_value;
-use ferrybench_record::labels::UNTESTED_PATH_LABEL;
+use ferrybench_record::labels::untested_path_note;
 use ferrybench_record::text::{join_rank_values, sanitize, sanitize_untruncated};
 use ferrybench_record::{
-    GpuRecord, LineRate, Metric, MpiRecord, Note, NoteCode, NoteLevel, PathRecord, RankRecord, Record, RowRecord, Run,
+    GpuRecord, LineRate, Metric, MpiRecord, Note, NoteLevel, PathRecord, RankRecord, Record, RowRecord, Run,
 };
 use itertools::Itertools;
 
@@ -67,8 +67,7 @@ fn empty_table(run: &Run, subject: Subject, source: &Arc<str>) -> ResultTable {
     let error =
         run.error.as_deref().map(sanitize).map(if failed { Problem::FailedValidation } else { Problem::Aborted });
     let untested = run.paths().filter(|path| !path.tested_on_hardware).map(|path| &path.transport).unique();
-    let untested =
-        untested.map(|transport| NoteCode::UntestedPath.info(format!("{transport} [{UNTESTED_PATH_LABEL}]")));
+    let untested = untested.map(|transport| untested_path_note(transport));
     let notes = run.notes.at(NoteLevel::Info).cloned().chain(untested).chain(run.notes.at(NoteLevel::Warning).cloned());
     ResultTable {
         buffers: Some(sanitize(&run.buffers)),

@@ -113,9 +113,11 @@ impl LaunchInfo {
     /// without MPI.
     pub(crate) fn unsupported_reason(&self) -> Option<String> {
         let (variable, reason) = match self.service {
-            BootstrapService::OnlyMpi { variable } => (variable, "its ranks can meet only through its MPI"),
+            BootstrapService::OnlyMpi { variable } => {
+                (variable, "its ranks can find each other only through its MPI library")
+            }
             BootstrapService::Unusable { variable } => {
-                (variable, "it offers neither PMI-1 nor PMIx for the ranks to meet through")
+                (variable, "it provides neither PMI-1 nor PMIx, which the ranks need to find each other")
             }
             _ => return None,
         };

@@ -19,7 +19,10 @@ pub(super) fn run(files: &InputFiles) -> Result<(), Failure> {
     let in_shape_only = curves.iter().filter(|curve| curve.is_healthy_in_shape_only()).count();
     let reservation = match in_shape_only {
         0 => String::new(),
-        _ => format!("; the rate of {} was not held against a line rate", count_noun(in_shape_only, "healthy curve")),
+        _ => format!(
+            "; the bandwidth of {} was not compared with a line rate",
+            count_noun(in_shape_only, "healthy curve")
+        ),
     };
     stdout::print(|out| {
         curves.iter().try_for_each(|curve| writeln!(out, "{}\n", curve.lines().join("\n")))?;
@@ -30,7 +33,7 @@ pub(super) fn run(files: &InputFiles) -> Result<(), Failure> {
         (0, _) => Ok(()),
         _ => Err(Failure::new(
             Exit::CheckFailed,
-            format!("something is wrong with {found} of {}", count_noun(curves.len(), "curve")),
+            format!("found problems in {found} of {}", count_noun(curves.len(), "curve")),
         )),
     }
 }

@@ -84,7 +84,7 @@ fn run_root(arguments: &LimitsArgs, pairs: &[[BufferLocation; 2]], supervisor: S
     }
     let has_failed = outcomes.iter().any(Result::is_err);
     for (why, alike) in &unsupported.iter().chunk_by(|(_, why)| why) {
-        let message = format!("no floors of {}: {why}", alike.map(|(pair, _)| pair).join(", "));
+        let message = format!("no raw copy results for {}: {why}", alike.map(|(pair, _)| pair).join(", "));
         if arguments.buffers.is_empty() && (has_failed || !record.raw_copies.is_empty()) {
             note(&message);
         } else {

@@ -40,7 +40,7 @@ pub(super) fn run(arguments: &ReportArgs) -> Result<(), Failure> {
     match (suffix.as_str(), &arguments.chart) {
         ("html" | "htm", None) | ("svg" | "png", _) => {}
         ("html" | "htm", Some(_)) => {
-            return Err(Failure::usage("--chart applies to .svg and .png; a page has every chart"));
+            return Err(Failure::usage("--chart applies only to .svg and .png; an HTML report contains every chart"));
         }
         _ => return Err(Failure::usage(format!("{} does not end in .html, .svg or .png", arguments.output.display()))),
     }

@@ -138,7 +138,7 @@ impl Tuner<'_> {
             self.progress.end(started.elapsed());
         }
         let has_no_effect = runs[0].paths().eq(runs[1].paths());
-        Ok(if has_no_effect { Err("it changes no path here".into()) } else { Ok(runs) })
+        Ok(if has_no_effect { Err("it does not affect any path on this machine".into()) } else { Ok(runs) })
     }
 
     fn print_tables(&self) -> Result<(), Failure> {
@@ -148,7 +148,7 @@ impl Tuner<'_> {
             let change = if best == tunable.default_value() { "-".into() } else { change };
             [tunable.to_string(), size(best), size(tunable.default_value()), change]
         });
-        let tuned = TextTable::sanitized("Tuned", ["setting", "best", "usual", "change in speed"], tuned);
+        let tuned = TextTable::sanitized("Tuned", ["setting", "best", "default", "change in speed"], tuned);
         let footnote = self.not_a_result().map(|why| format!("NOT A RESULT: {why}"));
         let untuned = TextTable::sanitized("Not tuned", ["setting", "why"], self.untuned.iter().cloned());
         stdout::print_lines(tuned.map(|table| table.with_footnotes(footnote)).into_iter().chain(untuned))
@@ -172,8 +172,9 @@ impl Tuner<'_> {
         let names = ranks().map(|rank| &rank.host).chain(ranks().filter_map(|rank| Some(&rank.gpu.as_ref()?.name)));
         let profile = Profile::new(names.unique().join(", "), first.started.clone(), self.not_a_result(), settings);
         let (written, variables) = (file.write(|out| profile.write(out)), mpi_variables(&settings).join("\n  "));
-        let advice = format!("Worth trying with your MPI, whose own costs may move them:\n  {variables}");
-        let wrote = written.is_ok().then(|| format!("Wrote {}, for --profile", name.display()));
+        let advice =
+            format!("Try these settings with your MPI library, whose best thresholds may differ:\n  {variables}");
+        let wrote = written.is_ok().then(|| format!("Wrote {}; use it with --profile", name.display()));
         let lines = (!variables.is_empty()).then_some(advice).into_iter().chain(wrote);
         Failure::merge([written, self.print_tables().and_then(|()| stdout::print_lines(lines))])
     }

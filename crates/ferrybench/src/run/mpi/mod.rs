@@ -22,11 +22,12 @@ use crate::shutdown::{Exit, Failure};
 
 /// The header note for a run that a launcher started and that uses a transport other than MPI.
 pub(crate) const NOT_MEASURED_NOTE: &str =
-    "MPI is not what is measured: the launcher only started the ranks; --transport mpi measures MPI";
+    "this run does not measure MPI: the launcher only started the ranks; use --transport mpi to measure MPI";
 /// The header note for repeats over MPI.
-pub(crate) const SHARED_PROCESSES_NOTE: &str = "MPI starts once for each launch, so its runs share their processes";
-const NO_LAUNCHER: &str = "transport mpi needs an MPI's launcher to start two ranks or more, \
-                           as in mpirun -np 2 or srun -n 2; ferry verify takes that as --launch";
+pub(crate) const SHARED_PROCESSES_NOTE: &str =
+    "MPI is initialized once per launch, so all of its runs use the same processes";
+const NO_LAUNCHER: &str = "transport mpi needs an MPI launcher to start two or more ranks, as in mpirun -np 2 or \
+    srun -n 2; for ferry verify, pass it with --launch";
 
 /// The result of the only attempt to initialize MPI.
 static INIT_RESULT: OnceLock<Result<InitializedMpi, String>> = OnceLock::new();
@@ -65,7 +66,7 @@ impl MpiConfig {
         let found = mpi_library_candidates().filter(|_| !respawn::is_child_run()).ok_or(NO_LAUNCHER)?;
         // The dynamic loader does not search the current directory for a plain file name, so make the path absolute.
         let named = self.library.as_ref().map(|file| file.canonicalize().unwrap_or(file.clone()));
-        watchdog::start(timeout).map_err(|error| format!("cannot watch over MPI: {error}"))?;
+        watchdog::start(timeout).map_err(|error| format!("cannot start the MPI watchdog: {error}"))?;
         if let Some(placement) = &self.placement {
             placement.open_gpu_for_mpi();
         }

@@ -97,7 +97,7 @@ fn library_failure(call: &Call) -> Option<Error> {
     if is_mpi && is_init {
         message += &format!("; check its settings{}{}", bootstrap::srun_advice(), advice_without_mpi());
     } else if is_mpi && watch::has_device_memory() {
-        message += "; an MPI that is not CUDA-aware does that when it is given device memory";
+        message += "; this is typical of an MPI library that is given device memory and is not CUDA-aware";
     }
     Some(Error::Failed { rank: rank(), unavailable: is_init, message })
 }

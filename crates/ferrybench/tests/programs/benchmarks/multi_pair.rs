@@ -56,7 +56,7 @@ fn varying_the_window_gives_osus_two_matrices() {
     ferry("ferry convert log --benchmark mbw_mr")
         .with_file("log", &run.stdout)
         .exits(2)
-        .fails_with("matrix of windows");
+        .fails_with("matrix of window sizes");
 }
 
 #[test]
@@ -126,11 +126,11 @@ fn managed_buffers_pass_validation_although_they_are_accessed_between_messages()
             let run = run
                 .stdout_has("MANAGED (M")
                 .stdout_has("managed memory on GPU 0")
-                .stdout_has("managed buffers are used inside the timer");
+                .stdout_has("managed buffers are accessed inside the timed loop");
             assert!(run.rows().len() == 2 && !run.stdout.contains("all on one buffer"), "{}", run.stdout);
         }
     }
-    ferry("ferry_latency -m 1 -i 2 M H").with_gpu().exits(0).stderr_has("M is MH").stdout_has("on MANAGED (MH) and");
+    ferry("ferry_latency -m 1 -i 2 M H").with_gpu().exits(0).stderr_has("M means MH").stdout_has("on MANAGED (MH) and");
     ferry("ferry_latency -m 64:64 -i 2 --inject drop MD MH").with_gpu().exits(1).stderr_has("holds wrong data");
     ferry("ferry_latency --transport ipc MD MD").with_gpu().exits(3).fails_with("managed memory");
 }
@@ -140,16 +140,16 @@ fn invalid_option_combinations_are_rejected() {
     for (line, cause) in [
         ("mbw_mr --ranks 3", "3 is odd"),
         ("mbw_mr --ranks 2000", "from 2 to 1024"),
-        ("mbw_mr --ranks 4 --cpus 0,1", "one number for each of 4 ranks, and has 2"),
+        ("mbw_mr --ranks 4 --cpus 0,1", "one number for each of 4 ranks, but has 2"),
         ("mbw_mr -V -W 4", "cannot be used with"),
         ("mbw_mr -R 2", "from 0 to 1"),
         ("multi_lat -W 4", "does not apply to latency"),
         ("multi_lat -V", "OSU's -V (--vary-window)"),
-        ("bw --ranks 4", "bw takes 2 ranks"),
+        ("bw --ranks 4", "bw needs exactly 2 ranks"),
         ("bw -T mpi_double", "mpi_char, mpi_int, mpi_float or all"),
-        ("bw -T mpi_int -m 2", "no size of -m is a whole number"),
+        ("bw -T mpi_int -m 2", "no size in the range of -m is a multiple"),
         ("bw --transport mpi -m 2G", "MPI counts elements in an int"),
-        ("bw --transport mpi --listen 127.0.0.1:0", "two shells have none"),
+        ("bw --transport mpi --listen 127.0.0.1:0", "it cannot be used with --listen or --connect"),
         ("verify MD MD", "managed buffers"),
         ("suite --out out --benchmark mbw_mr", "latency, bw, bibw"),
     ] {
@@ -168,6 +168,6 @@ fn ferry_transport_selects_the_transport_unless_an_option_does() {
     with("", "ferry_bw -m 1 -i 2").exits(0).stdout_has("1 B: shm (");
     for line in ["ferry_bw", "ferry suite --out out", "ferry verify H H", "ferry matrix --ranks 2"] {
         with("pigeon", line).exits(2).fails_with("FERRY_TRANSPORT is \"pigeon\", and the transports are auto, ");
-        with("mpi", line).exits(3).stderr_has("transport mpi needs an MPI's launcher");
+        with("mpi", line).exits(3).stderr_has("transport mpi needs an MPI launcher");
     }
 }

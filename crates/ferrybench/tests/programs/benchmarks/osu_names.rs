@@ -15,7 +15,7 @@ fn via_symlink(target: &str, line: &str) -> TestCommand {
 #[test]
 fn without_mpi_osu_names_exit_3_and_suggest_the_native_transports() {
     for (target, line) in [("ferry_bw", "osu_bw"), ("ferry", "osu_latency --repeat 2"), ("ferry_bw", "osu_bw_cuda")] {
-        let run = via_symlink(target, line).exits(3).fails_with("needs an MPI's launcher");
+        let run = via_symlink(target, line).exits(3).fails_with("needs an MPI launcher");
         run.stderr_has("add --transport auto or set FERRY_TRANSPORT=auto");
     }
     via_symlink("ferry_bw", "osu_bw --listen 127.0.0.1:0").exits(2).fails_with("add --transport auto");

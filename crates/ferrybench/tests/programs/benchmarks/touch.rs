@@ -24,7 +24,7 @@ fn touching_hides_no_fault() {
 
 #[test]
 fn touch_on_a_shared_gpu_mentions_time_slicing() {
-    ferry("ferry_latency --touch -m 1 -i 2 -x 0 D D").with_gpu().exits(0).stdout_has("wait for its time-slicing");
+    ferry("ferry_latency --touch -m 1 -i 2 -x 0 D D").with_gpu().exits(0).stdout_has("include its time-slicing");
 }
 
 #[test]

@@ -80,7 +80,7 @@ fn unsupported_osu_flags_are_rejected_by_name() {
 
 #[test]
 fn an_accelerator_without_buffers_is_not_taken_for_a_device_run() {
-    ferry("ferry_latency -d cuda -m 1 -i 2").exits(0).stderr_has("this is H H").stdout_has("on HOST (H) and");
+    ferry("ferry_latency -d cuda -m 1 -i 2").exits(0).stderr_has("this run uses H H").stdout_has("on HOST (H) and");
 }
 
 #[test]

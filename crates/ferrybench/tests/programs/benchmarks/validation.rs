@@ -71,7 +71,7 @@ fn a_benchmark_classifies_corruption_as_the_stress_test_does() {
         let line = format!("ferry_bibw -c -u 0 -W 4 -x 0 -i 50 -m 10000:10000 --inject {fault}:rank=1 --json r.json");
         // A wrong byte matches by chance once in 256 runs, which shifts the offsets. A `*` therefore stands for them.
         let run = description.split('*').fold(ferry(&line).exits(1), |run, part| run.stderr_has(part));
-        let run = run.stdout_has("# NOT A RESULT: a fault is planted");
+        let run = run.stdout_has("# NOT A RESULT: a fault is injected");
         assert!(
             description
                 .starts_with(run.recorded_run()["rows"][0]["verification"]["mismatches"][0]["kind"].as_str().unwrap())
@@ -129,7 +129,7 @@ fn an_early_completion_fails() {
             for benchmark in BENCHMARKS {
                 let line = format!("ferry_{benchmark} {sizes} -i 3 -x 0 --transport {transport} {buffers}");
                 let injected = ferry(&format!("{line} --inject early-completion")).with_gpu();
-                injected.exits(1).stderr_has("holds wrong data").stdout_has("a fault is planted (early-completion)");
+                injected.exits(1).stderr_has("holds wrong data").stdout_has("a fault is injected (early-completion)");
             }
         }
     }

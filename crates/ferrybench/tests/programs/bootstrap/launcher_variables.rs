@@ -52,11 +52,11 @@ fn only_rank_0_prints() {
     run_step(2, "ferry_bw -m lots", 2).fails_with("not a size");
     run_step(2, "ferry_bw --json no/such/folder", 2).fails_with("cannot write");
     run_step(3, "ferry_bw --transport ipc", 2).fails_with("it needs a device buffer");
-    run_step(3, "ferry_bw", 3).fails_with("this takes 2 ranks, and the launcher started 3");
-    run_step(3, "ferry_mbw_mr", 3).fails_with("this takes an even number of ranks");
+    run_step(3, "ferry_bw", 3).fails_with("this command needs 2 ranks, but the launcher started 3");
+    run_step(3, "ferry_mbw_mr", 3).fails_with("this command needs an even number of ranks");
     run_step(2, "ferry_mbw_mr --ranks 2", 4).fails_with("is for 2 ranks, and 4 were started");
     assert_eq!(
-        run_step(0, "ferry_multi_lat -m 1 -i 2 --repeat 2", 4).stdout_has("MPI is not what is measured").sizes(),
+        run_step(0, "ferry_multi_lat -m 1 -i 2 --repeat 2", 4).stdout_has("this run does not measure MPI").sizes(),
         [1, 1]
     );
 }
@@ -88,7 +88,7 @@ fn a_rank_that_never_connects_is_named() {
     slurm_task("ferry_bw --timeout 0.2", 0, 0, 2).exits(4).fails_with("rank 1 of 2 did not connect");
     slurm_task("ferry_bw --timeout 0.2", 1, 1, 2).exits(4).fails_with("rank 1 did not reach rank 0");
     let wrapped = ferry("ferry_bw").with_env([("PMI_FD", "77"), ("PMI_RANK", "0"), ("PMI_SIZE", "2")]);
-    wrapped.exits(3).fails_with("PMI_FD is 77, which is no open socket");
+    wrapped.exits(3).fails_with("PMI_FD is 77, which is not an open socket");
 }
 
 #[test]

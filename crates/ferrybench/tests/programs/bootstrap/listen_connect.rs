@@ -91,7 +91,7 @@ fn unauthenticated_clients_get_no_data_and_do_not_end_the_run() {
         assert!(reply.is_empty());
     }
     let wrong = connect_command(&format!("{line} --token guess"), &address).start().finish();
-    wrong.exited(Some(2)).fails_with("the listener has another token");
+    wrong.exited(Some(2)).fails_with("the listener has a different token");
     connect_command(&line, &address).exits(0);
     assert_eq!(listener.finish().exited(Some(0)).sizes(), [8, 16]);
 }
@@ -164,7 +164,7 @@ fn a_suite_continues_after_a_stopped_run_but_fails_once_the_other_side_dies() {
 #[test]
 fn the_connecting_side_reports_that_the_listener_has_failed() {
     let (listener, address) = start_listener("ferry_bw --repeat 2 --json no/such/folder");
-    connect_command("ferry_bw --repeat 2", &address).exits(2).stderr_has("rank 0 has failed");
+    connect_command("ferry_bw --repeat 2", &address).exits(2).stderr_has("rank 0 failed");
     listener.finish().exited(Some(2)).fails_with("cannot write");
 }
 

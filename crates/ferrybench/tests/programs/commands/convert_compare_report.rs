@@ -86,7 +86,7 @@ fn compare_gates_by_its_exit_code() {
     tool("compare base slow --threshold 160%").exits(0);
     let slightly_slower =
         |options: &str| tool(&format!("compare base blip {options}")).with_file("blip", &log("MPI Latency", 2.3));
-    slightly_slower("").exits(0).stdout_has("\nINCONCLUSIVE: of 1 result, 1 inconclusive. To settle it");
+    slightly_slower("").exits(0).stdout_has("\nINCONCLUSIVE: of 1 result, 1 inconclusive. For a conclusive result");
     slightly_slower("--strict").exits(1).stdout_has("\nFAIL: ");
     slightly_slower("--threshold 5").exits(1).stdout_has("--threshold alone");
     tool("compare base cuda").exits(2).fails_with("pass --buffers");
@@ -101,7 +101,7 @@ fn pass_criteria_need_no_baseline() {
     let gate = |sides: &str| {
         tool(&format!("compare --expect limits {sides}")).with_file("limits", "H H latency at 8 B at most 2.5 us")
     };
-    gate("base").exits(0).stdout_has("PASS: 1 of 1 expectation met");
+    gate("base").exits(0).stdout_has("PASS: 1 of 1 pass criteria met");
     gate("slow").exits(1).stdout_has("MISSED");
     gate("slow slow --format junit").exits(1).stdout_has("<failure message=\"5.00 µs at 8 B\"/>");
 }

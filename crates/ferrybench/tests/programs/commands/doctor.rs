@@ -45,7 +45,7 @@ impl FinishedCommand {
 fn a_machine_without_gpu_or_rdma_has_no_fault() {
     let run = doctor(0, Peripherals::NONE).exits(0).stdout_has("GPUs: none (no GPU").stdout_has("\n0 faults, ");
     assert!(
-        run.assert_working_transports(&["shm", "tcp"]).checks("Does not apply").contains(&"registering GPU memory")
+        run.assert_working_transports(&["shm", "tcp"]).checks("Does not apply").contains(&"GPU memory registration")
     );
 }
 
@@ -57,7 +57,9 @@ fn every_transport_is_probed_by_a_transfer_and_the_saved_file_gives_the_same_rep
         .stdout_has("NOT A RESULT: the GPU is emulated");
     let run =
         run.stdout_has("CUDA IPC can be used among GPUs 0-1").stdout_has("one cuMemcpyAsync a message; GPU 0 and 1");
-    assert!(["MIG and vGPU", "sharing a GPU", "BAR1"].iter().all(|check| run.checks("Nothing found").contains(check)));
+    assert!(
+        ["MIG and vGPU", "GPU sharing", "BAR1"].iter().all(|check| run.checks("No problems found").contains(check))
+    );
     let (report, file) = (run.stdout.clone(), run.file("f.json"));
     assert_eq!(ferry("ferry doctor --from there").with_file("there", &file).exits(0).stdout, report);
 }
@@ -67,9 +69,12 @@ fn a_single_node_needs_no_hca_and_the_gpu_driver_is_ruled_out() {
     let doctor = ferry("ferry doctor").with_peripherals(Peripherals::NONE);
     let run = if on_real_gpu() { doctor } else { doctor.emulating(GpuEmulator::with_gpus(8)) }.exits(0);
     run.assert_working_transports(&["shm", "tcp", "staged", "ipc", "resident"])
-        .stdout_has("there is no RDMA adapter, and within one node none is needed")
-        .stdout_has("takes a device pointer for a host pointer, the fault is in the MPI")
-        .stdout_has("The driver tells device pointers from host pointers, and our own paths work between D D buffers");
+        .stdout_has("there is no HCA, and none is needed within one node")
+        .stdout_has("treats a device pointer as a host pointer, the fault is in the MPI library")
+        .stdout_has(
+            "The driver distinguishes device pointers from host pointers, and the built-in transports work \
+            between D D buffers",
+        );
 }
 
 #[test]
@@ -80,15 +85,15 @@ fn a_failed_memory_registration_is_attributed_to_its_cause() {
         .exits(1)
         .stderr_has("the cause is the memlock limit of 64 KiB");
     let run = doctor(1, with_fault(PeripheralFault::PinnedHostRejected)).exits(1);
-    run.stderr_has("memory that CUDA has pinned cannot be registered with emu0, emu1: the cause is the GPU's driver");
+    run.stderr_has("memory that CUDA has pinned cannot be registered with emu0, emu1: the cause is the GPU driver");
 }
 
 #[test]
 fn a_component_that_is_present_but_fails_is_a_fault() {
     for (trouble, fault) in [
         (PeripheralFault::PortsDown, "a port is down: emu0:1, emu1:1"),
-        (PeripheralFault::SingleTrafficClass, "ports are active, but RDMA moves nothing"),
-        (PeripheralFault::Acs, "GPU memory registers, but GPUDirect RDMA moves nothing"),
+        (PeripheralFault::SingleTrafficClass, "ports are active, but RDMA transfers fail"),
+        (PeripheralFault::Acs, "GPU memory can be registered, but GPUDirect RDMA transfers fail"),
         (PeripheralFault::CorruptGdrcopyWrites, "gdrcopy delivers wrong data between D D buffers"),
     ] {
         let run = doctor(2, with_fault(trouble))
@@ -121,11 +126,12 @@ fn a_dead_port_is_reported_although_another_port_works() {
     let run = doctor(0, with_fault(PeripheralFault::FirstHcaUnreachable))
         .exits(0)
         .assert_working_transports(&["shm", "tcp", "verbs"]);
-    run.stdout_has("warning: the nearest port is active, but moves nothing").stdout_has("a trial message between emu0");
+    run.stdout_has("warning: the nearest port is active, but transfers over it fail")
+        .stdout_has("a test message between emu0");
     ferry("ferry doctor --nic typo0")
         .with_peripherals(Peripherals::ALL)
         .exits(0)
-        .stdout_has("RDMA cannot be tried")
+        .stdout_has("RDMA cannot be tested")
         .stdout_has("typo0");
 }
 
@@ -135,7 +141,7 @@ fn a_gpu_fault_does_not_stop_the_other_probes() {
     let run = faulty.with_peripherals(Peripherals::NONE).exits(1).stdout_has("CUDA_ERROR_ILLEGAL_ADDRESS");
     assert_eq!(
         run.probe_results()[..6],
-        ["shm works", "tcp works", "verbs no", "staged BROKE", "ipc BROKE", "resident BROKE"]
+        ["shm works", "tcp works", "verbs no", "staged ABORTED", "ipc ABORTED", "resident ABORTED"]
     );
 }
 
@@ -143,12 +149,12 @@ fn a_gpu_fault_does_not_stop_the_other_probes() {
 fn a_hung_library_is_reported_with_the_step_that_hung() {
     let _background = run_in_background();
     let doctor = ferry("ferry doctor --timeout 2").with_hanging_libibverbs().with_env([("CUDA_VISIBLE_DEVICES", "")]);
-    let run = doctor.exits(1).stdout_has("FAULT: the examination crashed or hung");
+    let run = doctor.exits(1).stdout_has("FAULT: a check crashed or hung");
     let run = run
-        .stdout_has("while listing the RDMA adapters, the launch ended early (it was silent for 7s")
+        .stdout_has("while listing the HCAs, the launch ended early (it produced no output for 7s")
         .stdout_has("GPUs: unknown");
     assert!(run.checks("Not reached, or does not apply").contains(&"BAR1"));
-    assert_eq!(run.probe_results()[..3], ["shm works", "tcp works", "verbs BROKE"]);
+    assert_eq!(run.probe_results()[..3], ["shm works", "tcp works", "verbs ABORTED"]);
     let processes = fs::read_dir("/proc").unwrap().flatten();
     let left = processes
         .filter(|process| fs::read_link(process.path().join("cwd")).is_ok_and(|folder| folder == run.dir.path()));
@@ -163,5 +169,5 @@ fn bad_usage_and_files_of_other_formats_are_rejected() {
     ferry("ferry doctor --from log")
         .with_file("log", "# OSU")
         .exits(2)
-        .fails_with("log: it is not a file of ferry doctor");
+        .fails_with("log: it is not a file from ferry doctor");
 }

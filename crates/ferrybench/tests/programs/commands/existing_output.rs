@@ -45,7 +45,7 @@ fn a_killed_suite_keeps_the_earlier_results_and_fails_as_a_baseline() {
     assert_eq!(suite_files(kept.clone()), files);
     assert!(killed.file("out/results.json").contains(r#""suite":{"complete":false}"#));
     let line = format!("ferry compare out {} --threshold 100000", kept.display());
-    killed.then(&line).exits(1).stdout_has("the base did not finish");
+    killed.then(&line).exits(1).stdout_has("the base run did not finish");
 }
 
 #[test]

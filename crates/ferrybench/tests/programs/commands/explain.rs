@@ -14,11 +14,10 @@ fn explain_exits_1_only_for_a_finding() {
     let explain = |line: &str| ferry(line).with_file("good", HEALTHY_LOG).with_file("mail", QUOTED_SLOW_LOG);
     explain("ferry explain good")
         .exits(0)
-        .stdout_has("Fit: start-up 1.25 µs a message")
+        .stdout_has("Fit: start-up 1.25 µs per message")
         .stdout_has("1 healthy, 0 with findings");
-    let run =
-        explain("ferry explain good mail --buffers DD").exits(1).stderr_has("something is wrong with 1 of 2 curves");
-    run.stdout_has("latency D D mpi, from mail").stdout_has("Each device message pays about 1.2 ms");
+    let run = explain("ferry explain good mail --buffers DD").exits(1).stderr_has("found problems in 1 of 2 curves");
+    run.stdout_has("latency D D mpi, from mail").stdout_has("Each device message costs about 1.2 ms");
     explain("ferry explain absent").exits(2).fails_with("absent: ");
 }
 
@@ -37,13 +36,13 @@ fn a_curve_that_cannot_be_judged_does_not_pass() {
 #[test]
 fn the_summary_says_when_no_line_rate_was_known() {
     let run = ferry("ferry explain good").with_file("good", HEALTHY_LOG).exits(0).stdout_has("Not judged: whether ");
-    run.stdout_has("0 not judged; the rate of 1 healthy curve was not held against a line rate\n");
+    run.stdout_has("0 not judged; the bandwidth of 1 healthy curve was not compared with a line rate\n");
 }
 
 #[test]
 fn a_run_that_died_is_a_finding() {
     let died = include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/../report/tests/field/died-midway.txt"));
-    ferry("ferry explain log").with_file("log", died).exits(1).stdout_has("Finding: the run broke off after 16384 B");
+    ferry("ferry explain log").with_file("log", died).exits(1).stdout_has("Finding: the run aborted after 16384 B");
 }
 
 #[test]

@@ -17,7 +17,7 @@ fn every_link_runs_its_benchmark_and_a_second_call_replaces_the_links() {
         run = run.then(&format!("/usr/bin/env a/osu/{name} -m 1 -i 2 --transport auto")).exits(0);
         assert!(run.stdout.starts_with(&format!("# ferrybench {title} Test")), "{}", run.stdout);
     }
-    run.then("/usr/bin/env a/osu/osu_bw").exits(3).fails_with("needs an MPI's launcher");
+    run.then("/usr/bin/env a/osu/osu_bw").exits(3).fails_with("needs an MPI launcher");
 }
 
 #[test]

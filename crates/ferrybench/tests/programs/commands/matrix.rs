@@ -40,7 +40,7 @@ fn many_ranks_start_and_finish() {
     let run = ferry(&format!("ferry matrix H H --ranks {ranks} -m 8:8 -W 1 --threshold 1000000 --html r.html"))
         .exits(0)
         .stdout_has(&format!("in {last} rounds"))
-        .stdout_has(&format!("Pairs: {pairs} of {pairs} measured and verified"));
+        .stdout_has(&format!("Pairs: {pairs} of {pairs} measured and validated"));
     assert_eq!(run.file("r.html").matches(&format!(" to {last}: ")).count(), 2 * last);
 }
 
@@ -69,10 +69,13 @@ fn wrong_data_fails_its_cell_and_exits_1() {
 fn pass_criteria_apply_to_every_pair() {
     let expecting = |limit: &str| matrix("H H --ranks 3 --expect limits").with_file("limits", limit);
     expecting("H H bw at 4K at least 0 MB/s, over shm\nH H latency at 8 at most 100000 ms").exits(0).stdout_has("met");
-    expecting("H H bw at 4K at least 9000 TB/s").exits(1).stdout_has("; 3 pairs miss it").stderr_has("missed 1 of 1");
+    expecting("H H bw at 4K at least 9000 TB/s")
+        .exits(1)
+        .stdout_has("; 3 pairs miss the criterion")
+        .stderr_has("missed 1 of 1");
     expecting("H H bw at 4K at least 0 MB/s, over verbs").exits(1).stdout_has("the path shm between ranks 0 and 1");
-    expecting("H H bw at 4M at least 0 MB/s").exits(1).stdout_has("this has H H latency at 8 B and bw at 4 KiB");
-    expecting("fast").exits(2).fails_with("write a limit as in");
+    expecting("H H bw at 4M at least 0 MB/s").exits(1).stdout_has("this matrix has H H latency at 8 B and bw at 4 KiB");
+    expecting("fast").exits(2).fails_with("write a pass criterion as in");
 }
 
 #[test]
@@ -100,7 +103,7 @@ fn a_gpu_that_fails_every_pair_exits_4_with_the_record() {
 
 #[test]
 fn invalid_matrix_options_are_rejected() {
-    matrix("D H --ranks 2").exits(2).fails_with("the same buffers");
+    matrix("D H --ranks 2").exits(2).fails_with("the same kind of buffer");
     matrix("H H --ranks 2 --json a --html a").exits(2).fails_with("the same file");
     ferry("ferry matrix --ranks 2 -m 0").exits(2).fails_with("a size above 0");
     matrix("H H --ranks 3 --transport ipc")

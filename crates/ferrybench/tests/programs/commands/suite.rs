@@ -15,7 +15,8 @@ fn suite(options: &str) -> TestCommand {
 
 #[test]
 fn with_a_gpu_every_transport_runs_on_the_buffers_that_it_supports() {
-    let ran = suite("--benchmark bw").with_gpu().exits(0).stdout_has("Runs: 23 passed, 0 failed or broke, 21 skipped");
+    let ran =
+        suite("--benchmark bw").with_gpu().exits(0).stdout_has("Runs: 23 passed, 0 failed or aborted, 21 skipped");
     let auto = ["D D", "D H", "H D", "H H"].map(|pair| format!("bw {pair} auto"));
     let [d_d, d_h, h_d] =
         ["D D", "D H", "H D"].map(|pair| ["staged", "ipc", "resident"].map(|name| format!("bw {pair} {name}")));
@@ -35,7 +36,7 @@ fn without_a_gpu_the_skipped_cases_are_listed_with_reasons() {
     let ran = suite("")
         .emulating(GpuEmulator::with_gpus(0))
         .exits(0)
-        .stdout_has("Runs: 15 passed, 0 failed or broke, 99 skipped");
+        .stdout_has("Runs: 15 passed, 0 failed or aborted, 99 skipped");
     let skips = ran.json_fields(RECORD, "skipped", &["/benchmark", "/buffers", "/transport", "/broke", "/reason"]);
     assert!(skips[0].starts_with("latency D D auto false ") && skips[0].contains("GPU"), "{skips:?}");
     assert!(ran.file("out/report.html").contains("it needs a device buffer"));
@@ -73,16 +74,16 @@ fn a_skipped_case_does_not_count_as_a_pass() {
     let nothing = suite("--buffers HH --transport ipc")
         .with_file(RECORD, "old")
         .exits(3)
-        .stderr_has("nothing that was asked for ran");
+        .stderr_has("none of the requested cases ran");
     assert_eq!(nothing.file(RECORD), "old");
     let limits = "H H bw at 16 at least 0 MB/s\nD D bw at 16 at least 0 MB/s\n";
     let gated = suite("--transport auto --expect limits")
         .emulating(GpuEmulator::with_gpus(0))
         .with_file("limits", limits)
         .exits(1);
-    assert!(gated.file("out/report.html").contains("FAIL: 1 of 2 expectations missed"));
+    assert!(gated.file("out/report.html").contains("FAIL: 1 of 2 pass criteria missed"));
     assert_eq!(gated.json_fields(RECORD, "expectations", &["/met"]), ["true", "false"]);
-    let gated = gated.stderr_has("missed 1 of 2 expectations").stdout_has("it did not run: ");
+    let gated = gated.stderr_has("missed 1 of 2 pass criteria").stdout_has("it did not run: ");
     assert!(gated.then("ferry report out -o again.html").exits(0).file("again.html").contains("MISSED"));
 }
 
@@ -104,7 +105,7 @@ fn nothing_runs_if_the_required_placement_is_not_met() {
 fn wrong_data_fails_the_suite_and_the_other_cases_still_run() {
     let ran = suite("--buffers HH --transport shm,tcp --benchmark bw -c --inject flip:1:0").exits(1);
     assert_eq!(ran.json_fields(RECORD, "runs", &CASE_FIELDS), ["bw H H shm", "bw H H tcp"]);
-    assert!(ran.file("out/report.html").contains("Verification FAILED"));
+    assert!(ran.file("out/report.html").contains("Validation FAILED"));
     ran.stderr_has("bw H H tcp: rank 1 holds wrong data").stdout_has("0 passed, 2 failed");
 }
 
@@ -113,14 +114,14 @@ fn a_run_that_dies_is_neither_a_pass_nor_a_skip() {
     let running =
         ferry("ferry suite --out out --buffers HH --transport shm --benchmark bw -i 1000000000 --repeat 2").start();
     kill_process(running.await_child(), Signal::KILL).unwrap();
-    let ended = running.finish().exited(Some(4)).stderr_has("error: bw H H shm: ").stderr_has("ended with signal: 9");
-    ended.stdout_has("Broke before it measured").stdout_has("0 passed, 1 failed or broke, 0 skipped");
+    let ended = running.finish().exited(Some(4)).stderr_has("error: bw H H shm: ").stderr_has("exited with signal: 9");
+    ended.stdout_has("Aborted before the first result").stdout_has("0 passed, 1 failed or aborted, 0 skipped");
 }
 
 #[test]
 fn bad_usage_is_rejected_before_any_run() {
     for (options, file, cause) in [
-        ("", "out", "cannot make the folder out"),
+        ("", "out", "cannot create the directory out"),
         ("", "out/report.html/file", "cannot write out/report.html"),
         ("--expect limits", "limits", "limits: line 1, 'text'"),
         ("--buffers MM", "file", "managed buffers"),

@@ -72,7 +72,7 @@ fn a_matrix_names_its_profile() {
 fn an_invalid_profile_is_rejected_with_the_cause() {
     for (text, cause) in [
         (String::new(), "it is empty"),
-        (r#"{"format": "ferrybench", "format_version": 1}"#.into(), "not a profile of ferry tune"),
+        (r#"{"format": "ferrybench", "format_version": 1}"#.into(), "not a profile from ferry tune"),
         (PROFILE_V1.replace(r#"version": 1"#, r#"version": 2"#), "use a newer release"),
         (PROFILE_V1.replace("chunk", "chunks"), "unknown field `chunks`"),
         (PROFILE_V1.replace("65536", "0"), "at least one byte"),
@@ -83,7 +83,7 @@ fn an_invalid_profile_is_rejected_with_the_cause() {
         ferry("ferry_latency --profile p.json").with_file("p.json", &text).exits(2).fails_with(cause);
     }
     ferry("ferry_latency --profile absent.json").exits(2).fails_with("No such file");
-    ferry("ferry_latency --profile /dev/null").exits(2).fails_with("it has to be a plain file");
+    ferry("ferry_latency --profile /dev/null").exits(2).fails_with("it must be a regular file");
 }
 
 #[test]

@@ -19,7 +19,7 @@ fn the_doctor_probes_the_paths_between_the_launched_ranks() {
         let run = run
             .stdout_has("2 ranks on 2 nodes")
             .stdout_has("node-a to node-b")
-            .stdout_has("the MPI does not take device memory");
+            .stdout_has("the MPI library does not accept device memory");
         assert_eq!(run.json_fields("f.json", "ranks", &["/host"]), ["node-a", "node-b"]);
     }
     for launcher in ["mpiexec.hydra -n 1", "mpiexec.hydra -pmi-port -n 1"] {
@@ -38,7 +38,7 @@ fn the_doctor_checks_every_rank_and_shows_where_they_differ() {
     let run = run
         .stdout_has("Where the ranks differ")
         .stdout_has("warning: the memlock limit is only 64 KiB\n    where:    rank 3 of node-b");
-    let run = run.stdout_has("warning: 4 ranks share a GPU, and wait for its time-slicing");
+    let run = run.stdout_has("warning: 4 ranks share a GPU, and are time-sliced");
     assert_eq!(run.probe_results().iter().filter(|trial| trial.ends_with("works")).count(), 13, "{}", run.stdout);
 }
 
@@ -46,9 +46,9 @@ fn the_doctor_checks_every_rank_and_shows_where_they_differ() {
 #[ignore = "needs scripts/testing/environments/nodes"]
 fn the_doctor_reports_ranks_in_different_namespaces() {
     let run = launched_by(&format!("{} unshare --pid --fork --mount-proc", HYDRA[0]), "ferry doctor --no-mpi").exits(0);
-    run.stdout_has("warning: ranks of one machine are kept apart")
+    run.stdout_has("warning: ranks on one machine are isolated from each other")
         .stdout_has("They differ in these namespaces: pid.")
-        .stdout_has("may not read another's memory (CMA)");
+        .stdout_has("cannot read each other's memory (CMA)");
 }
 
 #[test]
@@ -71,7 +71,7 @@ fn a_benchmark_prints_the_findings_of_explain_under_its_table() {
     let slowed = r#"tc qdisc add dev wire-a root tbf rate 100kbit burst 1600 latency 10s && "$@""#;
     let line = "ferry_latency -m 1:2 -i 20 -x 20 --transport tcp --json r.json";
     let environment = in_nested_nodes(2, slowed, &launched_by(HYDRA[1], line));
-    let finding = "Finding: a large fixed cost a message, from 1 to ";
+    let finding = "Finding: a large fixed cost per message, from 1 to ";
     let run = environment.exits(0).stdout_has(&format!("\n# {finding}")).stdout_has("The messages go over TCP");
     assert_eq!(run.sizes(), [1, 2]);
     run.then("ferry explain r.json").exits(1).stdout_has(finding);

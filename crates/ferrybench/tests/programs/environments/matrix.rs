@@ -94,7 +94,7 @@ fn a_stress_test_waits_for_a_slow_trial_that_outlasts_every_timeout() {
     let line = "ferry verify H H --transport tcp --replay size=24M --timeout 2";
     let run = launched_by(&format!("timeout --foreground -s INT 12 {hydra}"), line).start().finish();
     assert!(
-        run.stderr.contains("interrupted by SIGINT") && !run.stdout.contains("BROKE"),
+        run.stderr.contains("interrupted by SIGINT") && !run.stdout.contains("ABORTED"),
         "{}{}",
         run.stdout,
         run.stderr

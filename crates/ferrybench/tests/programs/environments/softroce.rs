@@ -21,7 +21,7 @@ fn every_benchmark_is_checked_over_verbs_and_gdr() {
             let run = ferry(&line).emulating(GpuEmulator { peer_memory: true, ..GpuEmulator::with_gpus(2) }).exits(0);
             let run = run
                 .stdout_has("rxe1 (RoCE v2, GID 1 = ::ffff:10.77.0.2, MTU 4096)")
-                .stdout_has("rxe0 is RDMA in software");
+                .stdout_has("rxe0 is a software RDMA device");
             assert!(run.rows().len() == 20 && run.rows().iter().all(|row| row[2] == "Pass"), "{}", run.stdout);
             run.stdout_has(mechanism);
         }
@@ -59,7 +59,7 @@ fn auto_takes_verbs_between_nodes() {
 #[ignore = "needs scripts/testing/environments/softroce"]
 fn registration_and_gid_errors_are_explained() {
     let no_module = ferry("ferry_bw --transport gdr D H").emulating(GpuEmulator::with_gpus(1)).exits(3);
-    no_module.fails_with("by dma-buf: the adapter's driver takes none").stderr_has("run modprobe nvidia-peermem");
+    no_module.fails_with("by dma-buf: the HCA does not support it").stderr_has("run modprobe nvidia-peermem");
     let limited = "prlimit --memlock=1048576 setpriv --bounding-set=-ipc_lock";
     launched_by(limited, "ferry_bw --transport verbs").exits(3).fails_with("this rank may lock only 1024 KiB");
     ferry("ferry_bw --transport verbs --gid-index 9").exits(3).fails_with("GID 1 = ::ffff:10.77.0.1");
@@ -97,9 +97,9 @@ fn the_doctor_probes_the_soft_roce_devices() {
     let run = ferry(&format!("ferry doctor {NICS} --timeout 120")).emulating(GpuEmulator::with_gpus(1)).exits(0);
     assert_eq!(run.probe_results()[..3], ["shm works", "tcp works", "verbs works"]);
     let run = run
-        .stdout_has("rxe1: port 1 RoCE with MTU 4096; in software")
+        .stdout_has("rxe1: port 1 RoCE with MTU 4096; software RDMA")
         .stdout_has("GPUDirect RDMA is unavailable on rxe0, rxe1");
-    assert!(run.checks("Nothing found").contains(&"registering host memory"));
+    assert!(run.checks("No problems found").contains(&"host memory registration"));
 }
 
 #[test]

@@ -53,7 +53,11 @@ fn a_stopped_rank_times_out_and_is_killed() {
 fn rank_0_ends_even_inside_a_call_that_never_returns() {
     let _background = run_in_background();
     let command = ferry("ferry_latency --timeout 0.2 --json pipe").with_fifo("pipe");
-    command.exits(4).stderr_has("no progress from rank 0").stderr_has("while setting up").stderr_has("rank 0 is stuck");
+    command
+        .exits(4)
+        .stderr_has("no progress from rank 0")
+        .stderr_has("while setting up")
+        .stderr_has("rank 0 is blocked");
 }
 
 #[test]

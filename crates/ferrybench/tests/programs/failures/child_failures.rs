@@ -12,7 +12,7 @@ fn a_launcher_cannot_hide_or_replace_the_failure_of_its_ranks() {
     let script = "\"$@\" 2>/dev/null; echo 'error: from the launcher' >&2; exit 1";
     let mut verify = ferry("ferry verify --transport mpi H H").with_file("launcher", script);
     verify.command.args(["--launch", "sh launcher"]);
-    let run = verify.exits(3).stderr_has("nothing that was asked for ran: transport mpi needs an MPI's launcher");
+    let run = verify.exits(3).stderr_has("none of the requested cases ran: transport mpi needs an MPI launcher");
     assert!(!run.stderr.contains("from the launcher"), "{}", run.stderr);
 }
 
@@ -20,7 +20,11 @@ fn a_launcher_cannot_hide_or_replace_the_failure_of_its_ranks() {
 fn a_suite_reports_what_rank_1_saw_when_rank_0_died() {
     let suite = ferry("ferry suite -o out --buffers HH --benchmark latency --transport shm -i 1000000000").start();
     kill_process(suite.stop_child_ranks(1)[0], Signal::KILL).unwrap();
-    suite.finish().exited(Some(4)).stderr_has("latency H H shm: rank 0 died").stderr_has("rank 0 ended with signal: 9");
+    suite
+        .finish()
+        .exited(Some(4))
+        .stderr_has("latency H H shm: rank 0 died")
+        .stderr_has("rank 0 exited with signal: 9");
 }
 
 #[test]

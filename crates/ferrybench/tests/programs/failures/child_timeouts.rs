@@ -93,7 +93,7 @@ fn a_size_may_outlast_the_timeout_and_the_supervisor_rarely_wakes() {
     thread::sleep(Duration::from_secs(5));
     assert!(wakeups() - before < 20);
     kill_process(rank, Signal::KILL).unwrap();
-    running.finish().exited(Some(4)).stderr_has("rank 0 ended with signal: 9");
+    running.finish().exited(Some(4)).stderr_has("rank 0 exited with signal: 9");
 }
 
 #[test]

@@ -98,7 +98,7 @@ fn a_suite_keeps_its_runs_even_if_it_is_killed() {
         running.await_file("out/results.csv");
         running
     };
-    let interrupted = interrupt(start(), Signal::INT, "SIGINT").stdout_has("1 failed, broke or interrupted");
+    let interrupted = interrupt(start(), Signal::INT, "SIGINT").stdout_has("1 failed, aborted or interrupted");
     assert!(interrupted.file("out/report.html").contains("interrupted by SIGINT"));
     assert_eq!(interrupted.json_fields("out/results.json", "runs", &["/complete"])[0], "true");
 
@@ -149,7 +149,7 @@ fn an_early_interruption_is_not_reported_as_a_failure() {
             kill_process_group(running.pid(), Signal::INT).unwrap();
             let run = running.finish();
             let output = run.stdout + &run.stderr;
-            let blames = ["BROKE", ": broke", "FAULT", "FAILED"].iter().any(|word| output.contains(word));
+            let blames = ["ABORTED", ": aborted", "FAULT", "FAILED"].iter().any(|word| output.contains(word));
             assert!(run.signal.is_none() || !blames, "{line}, after {delay} ms:\n{output}");
         }
     }
@@ -163,6 +163,6 @@ fn a_signal_that_reaches_the_ranks_first_is_still_an_interruption() {
     kill_process(rank, Signal::TERM).unwrap();
     await_exit(rank);
     stress.signal(0, Signal::TERM);
-    let run = stress.finish().exited(None).stdout_has(" 0 broke, 1 skipped");
+    let run = stress.finish().exited(None).stdout_has(" 0 aborted, 1 skipped");
     assert_eq!(run.cell_fields(&["/outcome"]), ["skipped", "pass"]);
 }

@@ -85,8 +85,8 @@ fn on_two_gpus_both_ranks_initiate_copies_and_the_path_is_marked_untested() {
         .emulating(no_p2p)
         .exits(0)
         .stdout_has("staged (")
-        .stdout_has("no peer access");
-    ferry("ferry_latency --transport ipc D D").emulating(no_p2p).exits(3).fails_with("no peer access");
+        .stdout_has("no P2P access");
+    ferry("ferry_latency --transport ipc D D").emulating(no_p2p).exits(3).fails_with("no P2P access");
 }
 
 #[test]
@@ -114,7 +114,7 @@ fn a_missing_gpu_or_a_missing_or_old_driver_is_reported() {
 #[test]
 fn a_transport_that_does_not_support_the_buffers_says_why() {
     for (arguments, reason) in [
-        ("shm D D", "it moves host memory, and a rank has device memory"),
+        ("shm D D", "it supports only host memory, and a rank has device memory"),
         ("tcp H D", "--transport staged --link tcp"),
         ("ipc H H", "it needs a device buffer"),
         ("staged H H", "it needs a device buffer"),

@@ -20,8 +20,8 @@ fn every_benchmark_runs_on_both_back_ends_and_every_link() {
         for (benchmark, window) in BENCHMARKS.into_iter().zip(["", "-W 3", "-W 2"]) {
             let line = format!("ferry_{benchmark} {window} -c -u 1 -m {sizes} {path}");
             let run = gdrcopy(&line, Peripherals { gdrcopy: Some(backend), ..Peripherals::ALL }).exits(0);
-            run.stdout_has(&format!("short messages go by GDRCopy 2.6 through {name}\n"))
-                .stdout_has("GDRCopy is a test library");
+            run.stdout_has(&format!("small messages use GDRCopy 2.6 through {name}\n"))
+                .stdout_has("GDRCopy is emulated");
         }
     }
 }
@@ -62,7 +62,7 @@ fn the_library_can_be_given_by_path() {
 #[test]
 fn an_unusable_gdrcopy_is_reported_with_the_cause() {
     for (options, peripherals, cause) in [
-        ("D H", Peripherals::NONE, "GDRCopy 2.6 does not open: "),
+        ("D H", Peripherals::NONE, "GDRCopy 2.6 cannot be opened: "),
         ("D H --gdrcopy-library ./absent.so", Peripherals::ALL, "./absent.so: cannot open shared object file"),
         (
             "D H --gdrcopy-library libm.so.6",

@@ -18,11 +18,7 @@ fn every_benchmark_runs_with_and_without_validation() {
         for (benchmark, window) in BENCHMARKS.into_iter().zip(["", "-W 3", "-W 2"]) {
             for checks in ["", "-c -u 2"] {
                 let line = format!("ferry_{benchmark} {window} {checks} -m {sizes} -x 1 -i 2 --transport {path}");
-                ferry(&line)
-                    .with_peripherals(Peripherals::ALL)
-                    .with_gpu()
-                    .exits(0)
-                    .stdout_has("the RDMA adapter is emulated");
+                ferry(&line).with_peripherals(Peripherals::ALL).with_gpu().exits(0).stdout_has("the HCA is emulated");
             }
         }
     }
@@ -33,7 +29,7 @@ fn the_header_says_how_each_rank_is_addressed() {
     ferry("ferry_latency -m 64:128 -i 2 --transport verbs --nic emu0,emu1:1")
         .with_peripherals(Peripherals::ALL)
         .exits(0)
-        .stdout_has("# NOT A RESULT: the RDMA adapter is emulated\n")
+        .stdout_has("# NOT A RESULT: the HCA is emulated\n")
         .stdout_has("# Adapter of rank 0: emu0 (InfiniBand, LID 11, MTU 1024)\n")
         .stdout_has("# Adapter of rank 1: emu1 (InfiniBand, LID 12, MTU 1024)\n")
         .stdout_has(
@@ -45,7 +41,7 @@ fn the_header_says_how_each_rank_is_addressed() {
         .exits(0)
         .stdout_has("emu0 (RoCE v2, GID 3 = ::ffff:192.0.2.1, MTU 4096)")
         .stdout_has("# Tuning: relaxed-ordering off\n")
-        .stdout_has("both ranks use emu0, so messages turn round inside it");
+        .stdout_has("both ranks use emu0, so messages loop back inside the HCA");
 }
 
 #[test]
@@ -65,9 +61,9 @@ fn unreachable_hcas_fall_back_to_the_next_unless_named() {
     let unplugged = with_fault(PeripheralFault::FirstHcaUnreachable);
     let run = short("--transport verbs").with_peripherals(unplugged).exits(0).stdout_has("# Adapter of rank 1: emu1");
     run.stdout_has(
-        "these are not the best adapters, because a trial message between emu0 (InfiniBand, LID 11) and emu0",
+        "the preferred HCAs are not used, because a test message between emu0 (InfiniBand, LID 11) and emu0",
     );
-    short("--transport verbs --nic emu0").with_peripherals(unplugged).exits(3).fails_with("a trial message");
+    short("--transport verbs --nic emu0").with_peripherals(unplugged).exits(3).fails_with("a test message");
 }
 
 #[test]
@@ -85,7 +81,7 @@ fn gdr_prefers_dma_buf_and_falls_back_to_peer_memory() {
     run(Peripherals { dma_buf: false, ..Peripherals::ALL }).exits(0).stdout_has("device memory by peer memory");
     let neither = run(NO_GPUDIRECT).exits(3);
     neither
-        .fails_with("by dma-buf: the adapter's driver takes none")
+        .fails_with("by dma-buf: the HCA does not support it")
         .stderr_has("by peer memory: ")
         .stderr_has("the module is ");
 }
@@ -125,24 +121,28 @@ fn buffers_that_do_not_fit_in_bar1_are_rejected() {
 #[test]
 fn a_missing_or_blocked_rdma_path_is_reported_with_its_fix() {
     for (options, peripherals, cause) in [
-        ("verbs", Peripherals::NONE, "RDMA adapter"),
+        ("verbs", Peripherals::NONE, "HCA"),
         (
             "verbs",
             with_fault(PeripheralFault::PortsDown),
-            "emu0 is not active; check its cable, and that a subnet manager runs",
+            "emu0 is not active; check its cable, and that a subnet manager is running",
         ),
-        ("verbs --nic emu0,mlx5_9", ROCE, "(rank 1), there is no RDMA adapter or port mlx5_9; there are: emu0, emu1"),
-        ("verbs --nic emu0:2", ROCE, "there is no RDMA adapter or port emu0:2"),
+        (
+            "verbs --nic emu0,mlx5_9",
+            ROCE,
+            "(rank 1), there is no HCA or port mlx5_9; the available ones are: emu0, emu1",
+        ),
+        ("verbs --nic emu0:2", ROCE, "there is no HCA or port emu0:2"),
         ("verbs --gid-index 7", ROCE, "--gid-index 7 is not among the GIDs of emu0 (RoCE v1, GID 0 = fe80::1; "),
         (
             "verbs --gid-index 1",
             ROCE,
-            "status 12 (emulated), vendor code 81: the other adapter does not answer: a wrong GID",
+            "status 12 (emulated), vendor code 81: the remote HCA does not respond; check for a wrong GID",
         ),
         ("verbs D H", ROCE, "use gdr, or --transport staged --link verbs"),
         ("gdr H H", ROCE, "it needs a device buffer"),
-        ("gdr D D", with_fault(PeripheralFault::Acs), "most often ACS on a PCIe bridge"),
-        ("tcp --nic no-such", ROCE, "no network interface no-such is up"),
+        ("gdr D D", with_fault(PeripheralFault::Acs), "most often because of ACS on a bridge"),
+        ("tcp --nic no-such", ROCE, "no network interface no-such that is up"),
     ] {
         short(&format!("--transport {options}")).with_peripherals(peripherals).with_gpu().exits(3).fails_with(cause);
     }

@@ -16,7 +16,7 @@ pub(crate) fn sweep_notes(plan: &Plan, ranks: &[RankRecord], local: bool, pairs:
             |size| layout::timed(plan, size).iter().map(|flow| pairs * ends * flow.slots.len * flow.slots.count).sum();
         let size = plan.sizes().take_while(|&size| bytes >= touched(size)).last()?;
         Some(NoteCode::FitsInCache { max_size: size }.info(format!(
-            "up to {size} B {what} fit in {cache} ({} KiB), and need not reach the memory behind it",
+            "up to {size} B {what} fit in {cache} ({} KiB), so the data may never reach memory",
             bytes >> 10
         )))
     };
@@ -37,10 +37,12 @@ pub(crate) fn sweep_notes(plan: &Plan, ranks: &[RankRecord], local: bool, pairs:
 pub(crate) fn raw_copy_notes(ranks: &[RankRecord]) -> Vec<Note> {
     let between_gpus = ranks.iter().all(|rank| rank.gpu.is_some()).then(|| match shared_gpu(ranks) {
         Some(gpu) => shared_gpu_note(gpu.index),
-        None => NoteCode::UntestedPath
-            .info("between two GPUs there are floors of bw alone, and they have never run on real hardware"),
+        None => NoteCode::UntestedPath.info(
+            "between two GPUs only the raw copy bandwidth is measured, and that is not tested by the project \
+                on such hardware",
+        ),
     });
-    let unread = "nobody reads the messages, and buffers that fit in a cache need not reach the memory behind it";
+    let unread = "the receiver does not read the messages, so data that fits in a cache may never reach memory";
     between_gpus.into_iter().chain([NoteCode::UnreadMessages.info(unread)]).collect()
 }
 
@@ -53,7 +55,7 @@ pub(crate) fn one_machine(group: &Group) -> Option<Note> {
     let (first, second) = (group.node(0), group.node(1));
     (first.shares_kernel(second) && !first.is_same(second)).then(|| {
         NoteCode::SharedMachine
-            .info(format!("{} and {} run on one kernel, so they are parts of one machine", first.host, second.host))
+            .info(format!("{} and {} share one Linux kernel, so they are on the same machine", first.host, second.host))
     })
 }
 
@@ -64,8 +66,8 @@ pub(crate) fn pairs_within_nodes(group: &Group, ranks: &[RankRecord]) -> Option<
     let within = (0..pairs).filter(|&rank| together(rank, rank + pairs)).count();
     (within > 0 && !(0..ranks.len()).all(|rank| together(0, rank))).then(|| {
         NoteCode::PairsWithinNodes.warning(format!(
-            "in {within} of {pairs} pairs both ranks are on one node: rank r is paired with rank r + {pairs}; \
-             --require distinct-nodes refuses that"
+            "in {within} of {pairs} pairs both ranks are on one node, because rank r is paired with rank r + \
+             {pairs}; use --require distinct-nodes to reject such a placement"
         ))
     })
 }
@@ -74,15 +76,16 @@ pub(crate) fn pairs_within_nodes(group: &Group, ranks: &[RankRecord]) -> Option<
 pub(crate) fn time_slicing(ranks: &[RankRecord]) -> Option<Note> {
     let on_gpus = ranks.iter().filter_map(|rank| Some((rank.gpu.as_ref()?, rank.rank % (ranks.len() / 2))));
     let by_pair = on_gpus.filter(|(gpu, _)| gpu.mps != Some(true)).map(|(gpu, pair)| (&gpu.uuid, pair)).unique();
-    (!by_pair.map(|(uuid, _)| uuid).all_unique())
-        .then(|| NoteCode::GpuTimeSliced.warning("pairs share a GPU without MPS, so they wait for its time-slicing"))
+    (!by_pair.map(|(uuid, _)| uuid).all_unique()).then(|| {
+        NoteCode::GpuTimeSliced.warning("pairs share a GPU without MPS, so the results include its time-slicing")
+    })
 }
 
 /// Returns a note if both ranks of a pair touch their messages on one GPU without MPS.
 pub(crate) fn time_sliced_touch(plan: &Plan, ranks: &[RankRecord]) -> Option<Note> {
     let gpu = shared_gpu(ranks).filter(|gpu| plan.touch && gpu.mps != Some(true))?;
     Some(NoteCode::GpuTimeSliced.info(format!(
-        "both ranks touch their messages on GPU {} without MPS, so they wait for its time-slicing",
+        "both ranks touch their messages on GPU {} without MPS, so the results include its time-slicing",
         gpu.index
     )))
 }

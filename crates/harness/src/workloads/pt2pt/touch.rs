@@ -106,8 +106,9 @@ fn subtracts_launch_overhead(plan: &Plan, rank: usize) -> bool {
 /// Returns the note that explains how managed buffers are timed, if the plan has any.
 pub(crate) fn note(plan: &Plan) -> Option<Note> {
     let subtracts = (0..Plan::RANKS_PER_PAIR).any(|rank| subtracts_launch_overhead(plan, rank));
-    let launch_overhead = if subtracts { ", and the time of launching empty kernels is taken off" } else { "" };
+    let launch_overhead = if subtracts { ", and the time to launch empty kernels is subtracted" } else { "" };
     plan.placement.is_managed().then(|| {
-        NoteCode::ManagedAccess.info(format!("as in OSU, managed buffers are used inside the timer{launch_overhead}"))
+        NoteCode::ManagedAccess
+            .info(format!("as in OSU, managed buffers are accessed inside the timed loop{launch_overhead}"))
     })
 }

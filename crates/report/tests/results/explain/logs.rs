@@ -11,7 +11,7 @@ fn first_cause(log: &str) -> String {
 #[test]
 fn bandwidth_is_not_judged_without_a_line_rate() {
     let text = explain(&bandwidths(|size| 1.0 + size as f64 / 1760.0));
-    assert!(text.contains("Not judged: whether 1.76 GB/s is what the link should carry") && !text.contains("Finding"));
+    assert!(text.contains("Not judged: whether 1.76 GB/s is normal for the link") && !text.contains("Finding"));
 }
 
 #[test]
@@ -22,10 +22,15 @@ fn a_plateau_below_any_fabric_is_attributed_to_tcp() {
         (sample_log("plateau-pods.txt"), "57.4 MB/s"),
         (latency, "117 MB/s"),
     ] {
-        assert_eq!(findings(&log), ["a low plateau, up to 4194304 B"]);
+        assert_eq!(findings(&log), ["a low bandwidth plateau, up to 4194304 B"]);
         assert_in_order(
             &explain(&log),
-            &["levels off at ", rate, "No fast fabric or shared memory", "1. The messages go over TCP"],
+            &[
+                "levels off at ",
+                rate,
+                "which is too slow for a fast fabric or for shared memory",
+                "1. The messages go over TCP",
+            ],
         );
     }
     assert_eq!(findings(&bandwidths(|size| 2.0 + size as f64 / 940.0)), [""; 0]);
@@ -39,7 +44,11 @@ fn a_network_warning_is_a_finding_only_if_the_curve_is_as_slow_as_tcp() {
     let log = sample_log("fallback-warning.txt");
     assert_in_order(
         &explain(&log),
-        &["Finding: the MPI warns", "network device 'mlx5_2:1' is not available", "1. The MPI has fallen back to TCP"],
+        &[
+            "Finding: the MPI library warns",
+            "network device 'mlx5_2:1' is not available",
+            "1. The MPI library has fallen back to TCP",
+        ],
     );
     let flat = |time| osu_table("MPI Latency", [(1, time), (2, time)]);
     for warning in [
@@ -58,19 +67,16 @@ fn a_network_warning_is_a_finding_only_if_the_curve_is_as_slow_as_tcp() {
 
 #[test]
 fn a_crashed_run_is_a_finding() {
-    let parts = [
-        "Finding: the run broke off after 16384 B",
-        "srun: error: node02: task 1: Segmentation fault",
-        "-m 16384:32768",
-    ];
+    let parts =
+        ["Finding: the run aborted after 16384 B", "srun: error: node02: task 1: Segmentation fault", "-m 16384:32768"];
     assert_in_order(&explain(&sample_log("died-midway.txt")), &parts);
 }
 
 #[test]
 fn a_flat_latency_is_a_finding_only_if_it_implies_more_than_the_measured_bw() {
     let log = sample_log("flat-latency.txt");
-    assert_eq!(findings(&log), ["a latency too low to be true, at 4194304 B"]);
-    assert_in_order(&explain(&log), &["11.5 times the best rate of bw", "probably not waited for"]);
+    assert_eq!(findings(&log), ["an implausibly low latency, at 4194304 B"]);
+    assert_in_order(&explain(&log), &["11.5 times the best bandwidth of bw", "probably not synchronized"]);
     let flat = osu_table("MPI-CUDA Latency", sizes().map(|size| (size, 4.4)));
     assert_eq!(findings(&flat), [""; 0]);
     assert_eq!(findings(&(bandwidths(|size| 1.0 + size as f64 / 1.75e6) + &flat)), [""; 0]);
@@ -80,14 +86,17 @@ fn a_flat_latency_is_a_finding_only_if_it_implies_more_than_the_measured_bw() {
 #[test]
 fn two_hosts_rule_out_one_gpu_and_the_missing_transport_comes_first() {
     let log = sample_log("cause-two-hosts.txt");
-    assert!(first_cause(&log).starts_with("UCX_TLS=rc,cuda_copy leaves out GDRCopy (gdr_copy)"));
+    assert!(first_cause(&log).starts_with("UCX_TLS=rc,cuda_copy excludes GDRCopy (gdr_copy)"));
     for placement in ["--host node01,node02", "-hostfile hosts --map-by ppr:1:node", "-npernode 1"] {
         assert!(!explain(&log.replace("--host node01,node02", placement)).contains("one GPU"), "{placement}");
     }
     for list in ["rc,cuda", "rc,cuda_copy,gdr_copy", "^tcp"] {
         assert!(!explain(&log.replace("rc,cuda_copy", list)).contains("UCX_TLS"), "{list}");
     }
-    assert!(first_cause(&log.replace("--host node01,node02 -x UCX_TLS=rc,cuda_copy", "")).starts_with("Time-slicing"));
+    assert!(
+        first_cause(&log.replace("--host node01,node02 -x UCX_TLS=rc,cuda_copy", ""))
+            .starts_with("Two ranks on one GPU are time-sliced")
+    );
 }
 
 #[test]
@@ -98,10 +107,10 @@ fn disabled_gpudirect_is_the_first_cause_in_any_spelling() {
     for setting in settings.iter().map(String::as_str).chain(["MV2_USE_GPUDIRECT_RDMA=0"]) {
         for command in [format!("$ export {setting}\n$ srun osu_bw D D"), format!("mpirun -x {setting} osu_bw D D")] {
             let cause = first_cause(&format!("{command}\n{table}"));
-            assert!(cause.starts_with(&format!("GPUDirect RDMA is switched off by {setting},")), "{cause}");
+            assert!(cause.starts_with(&format!("GPUDirect RDMA is disabled by {setting},")), "{cause}");
         }
     }
-    assert!(first_cause(&log.replace("=no", "=yes")).starts_with("The MPI changes its protocol"));
+    assert!(first_cause(&log.replace("=no", "=yes")).starts_with("The MPI library switches protocol"));
 }
 
 #[test]

@@ -25,7 +25,7 @@ const CRASH_MESSAGES: [&str; 12] = [
 fn abort_findings(log: &str) -> Vec<String> {
     let results = read(latencies(|_| 1.0) + log);
     let lines = Explanation::analyze_all(&results).unwrap().iter().flat_map(Explanation::lines).collect_vec();
-    let findings = lines.iter().tuple_windows().filter(|(line, _)| line.contains("Finding: the run broke off"));
+    let findings = lines.iter().tuple_windows().filter(|(line, _)| line.contains("Finding: the run aborted"));
     findings.map(|(title, evidence)| format!("{} {}", title.trim(), evidence.trim())).collect()
 }
 
@@ -95,6 +95,6 @@ fn a_script_or_a_manual_is_no_run() {
         "$ osu_bw -v\n# OSU MPI Bandwidth Test v7.4\n",
         "$ srun osu_bw > out.txt\n$ echo done\n",
     ] {
-        assert!(load_error(text).contains("it holds no table"), "{text}");
+        assert!(load_error(text).contains("it contains no table"), "{text}");
     }
 }

@@ -15,7 +15,10 @@ fn the_sample_markdown_tables_give_a_table_for_each_column() {
     for results in [read(&two_runs), read(csv(&chosen)), chosen] {
         assert_eq!(tables(&results, "benchmark,label,value"), ["6: bw,old driver,9314.60", "6: bw,new driver,7542.40"]);
     }
-    assert!(load_error(without_name).contains("left out 2 tables with no title, from line 2; --benchmark"));
+    assert!(
+        load_error(without_name)
+            .contains("left out 2 tables with no title, from line 2; specify the benchmark with --benchmark")
+    );
 }
 
 #[test]
@@ -84,7 +87,7 @@ fn a_column_of_powers_of_two_is_the_sizes_where_no_heading_says_so() {
 #[test]
 fn other_tables_of_a_document_give_no_rows() {
     let other = " | \n| GPUs | price |\n|---|---|\n| 64 | 2.50 |\n| 128 | 4.50 |\n";
-    assert!(load_error(&format!("We ran osu_bw.\n{other}")).contains("it holds no table"));
+    assert!(load_error(&format!("We ran osu_bw.\n{other}")).contains("it contains no table"));
     assert_eq!(
         csv(&read(format!("{}\n{other}", sample_log("pipe-table.md")))),
         csv(&read(sample_log("pipe-table.md")))

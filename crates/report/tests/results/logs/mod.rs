@@ -198,7 +198,10 @@ fn the_touch_line_and_the_untested_path_label_of_an_old_header_are_read() {
 ",
     );
     assert_eq!(cells(&results, "touch,path,status"), ["on,rdma,complete"]);
-    assert_eq!(results.tables[0].notes, [NoteCode::UntestedPath.info("rdma [never run on real hardware]")]);
+    assert_eq!(
+        results.tables[0].notes,
+        [NoteCode::UntestedPath.info("this rdma path is not tested by the project on such hardware")]
+    );
 }
 
 #[test]
@@ -228,7 +231,10 @@ fn unsupported_tests_are_skipped_with_a_note() {
     let others = ["MPI Allreduce Latency", "MPI_Put Latency", "MPI Multi-threaded Latency", "NCCL-CUDA Bandwidth"];
     let results = read(others.map(|name| osu_table(name, [(4, 9.0), (8, 9.0)])).join(PLAIN_LOG));
     assert_eq!(cells(&results, "value").len(), 9);
-    assert_eq!(results.notes, others.map(|name| format!("file: left out '{name}', which is another test")));
+    assert_eq!(
+        results.notes,
+        others.map(|name| format!("file: left out '{name}', which is not a supported benchmark"))
+    );
 }
 
 #[test]
@@ -237,11 +243,17 @@ fn a_file_without_rows_is_rejected_with_the_cause() {
         "# OSU MPI Multiple Bandwidth / Message Rate Test v7.4\n# [ pairs: 1 ] [ window size: varied ]\n1 1.00 2.00\n";
     for (text, cause) in [
         ("", "it is empty"),
-        ("#bytes #iterations BW\n2 5000 11.50\n", "it holds no table of latency"),
+        ("#bytes #iterations BW\n2 5000 11.50\n", "it contains no table of latency"),
         (&osu_table("MPI Bandwidth", []), "the table at line 1 has no rows"),
-        (&osu_table("MPI Allreduce Latency", [(4, 1.0)]), "'MPI Allreduce Latency', which is another test"),
-        (PLAIN_LOG.split_once('\n').unwrap().1, "1 table with no title, from line 1; --benchmark"),
-        (matrix, "the matrix of windows"),
+        (
+            &osu_table("MPI Allreduce Latency", [(4, 1.0)]),
+            "'MPI Allreduce Latency', which is not a supported benchmark",
+        ),
+        (
+            PLAIN_LOG.split_once('\n').unwrap().1,
+            "1 table with no title, from line 1; specify the benchmark with --benchmark",
+        ),
+        (matrix, "the matrix of window sizes"),
     ] {
         assert!(load_error(text).contains(cause), "{cause}: {}", load_error(text));
     }
@@ -289,5 +301,5 @@ fn too_many_tables_are_rejected() {
 #[test]
 fn a_row_interrupted_after_its_size_gets_a_note() {
     let log = "# OSU MPI Latency Test v7.4\n1                       1.00\n2 [1700.1] [n:1] UCX WARN x\n4                       1.00\n";
-    assert_eq!(read(log).notes, ["file: left out line 3, which is not written as OSU writes a row"]);
+    assert_eq!(read(log).notes, ["file: left out line 3, which is not in OSU's row format"]);
 }

@@ -15,7 +15,8 @@ fn bandwidth_table(name: &str) -> String {
 fn a_later_run_takes_its_benchmark_from_the_lines_before_it() {
     let results = read(sample_log("second-run-no-title.txt"));
     assert_eq!(tables(&results, "benchmark,buffers,value"), ["6: latency,H H,1.30", "6: latency,H H,213.57"]);
-    let note = "file: took the table at line 13, which has no title, for latency, like the table before it, at line 2";
+    let note =
+        "file: assumed that the table at line 13, which has no title, is latency, like the table before it, at line 2";
     assert_eq!(results.notes, [note]);
 
     let cut = sample_log("later-titles-cut.txt");

@@ -82,7 +82,7 @@ impl Grid {
                 run.column_indices.push(index);
                 run.builder.columns.get_or_insert_default().push(detail);
             } else if column_indices.len() > 1 && (is_derived || cell.ends_with(['%', 'x', '×'])) {
-                grid.notes.push(skip_note("which holds no mean latency or bandwidth"));
+                grid.notes.push(skip_note("which contains no mean latency or bandwidth"));
             } else {
                 // The unit may be given only once, above the first of several columns.
                 if find_unit(&name).is_some() {
@@ -161,7 +161,7 @@ impl Grid {
                     run.builder.rows.push(DataPoint { size, value, passed, detail }, decimals.clamp(0, 9) as usize)
                 }
                 (Some(size), Err(_)) if passed == Some(false) => run.builder.rows.mark_failed(Some(size)),
-                _ => RowOutcome::Suspicious("where a size or a figure is no number"),
+                _ => RowOutcome::Suspicious("where a size or a value is not a number"),
             }
         };
         self.runs.iter_mut().map(&mut add).collect()

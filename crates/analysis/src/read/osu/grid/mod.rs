@@ -100,7 +100,7 @@ impl GridParser {
                 }
                 match self.open.as_ref().is_some_and(|open| open.stream.as_ref() == Some(stream)) {
                     true if has_value => self.add_row(&cells, line, tables),
-                    true => tables.count_or_note_row(RowOutcome::Suspicious("whose figure has no decimals"), line),
+                    true => tables.count_or_note_row(RowOutcome::Suspicious("whose value has no decimals"), line),
                     false => return false,
                 }
                 true

@@ -99,8 +99,8 @@ fn collect_and_report(arguments: &DoctorArgs, group: Option<&Group>, has_mpi: bo
         let save_partial = move |facts: &Facts| if is_root { print_and_save(facts, &file) } else { Ok(()) };
         probes.try_mpi(group, &mut facts, Arc::new(save_partial))?;
     } else {
-        let no_library =
-            "no MPI goes with this launcher; name one with --mpi-library, or for Open MPI give srun --mpi=pmix";
+        let no_library = "no MPI library matches this launcher; specify one with --mpi-library, or for Open MPI \
+             give srun --mpi=pmix";
         facts.trials.push(probe_runner::untried_mpi(if arguments.no_mpi { "--no-mpi" } else { no_library }));
     }
     signals::defer_to_main_thread();

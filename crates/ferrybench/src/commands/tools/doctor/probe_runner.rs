@@ -36,7 +36,7 @@ impl ProbeRunner {
     /// Collects the facts when no launcher started this process. Each worker starts its own second rank.
     pub(super) fn collect_alone(&self, facts: &mut Facts) -> Result<(), Failure> {
         (facts.ranks, facts.trials) = (vec![self.inventory(DeviceProbe::new(0, false))?], self.try_pair(None, false)?);
-        facts.trials.push(untried_mpi("it takes a launcher: mpirun -np 2 ferry doctor"));
+        facts.trials.push(untried_mpi("it needs a launcher: mpirun -np 2 ferry doctor"));
         Ok(())
     }
 

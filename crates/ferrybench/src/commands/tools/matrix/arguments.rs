@@ -63,7 +63,7 @@ impl MatrixArgs {
     /// Returns the plan of the bandwidth measurement. Its `min_size` is the size at which latency is measured.
     pub(super) fn plan(&self, buffers: BufferLocation) -> Result<Plan, String> {
         if self.buffers.iter().any(|&other| other != self.buffers[0]) {
-            return Err("every rank of a matrix has the same buffers: D D or H H".into());
+            return Err("all ranks of a matrix must use the same kind of buffer: D D or H H".into());
         } else if self.message_size.1 == 0 {
             return Err("a bandwidth needs a size above 0".into());
         }

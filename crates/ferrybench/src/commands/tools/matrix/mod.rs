@@ -74,7 +74,8 @@ fn run_rank(group: &Group, arguments: &MatrixArgs) -> Result<(), Failure> {
     let is_oversubscribed = arguments.threshold.is_none() && runner.is_oversubscribed;
     matrix.threshold_percent =
         arguments.threshold.unwrap_or(if is_oversubscribed { OVERSUBSCRIBED_THRESHOLD } else { DEFAULT_THRESHOLD });
-    let raised = is_oversubscribed.then(|| format!("as ranks share cores, --threshold is {OVERSUBSCRIBED_THRESHOLD}%"));
+    let raised =
+        is_oversubscribed.then(|| format!("--threshold is {OVERSUBSCRIBED_THRESHOLD}%, because ranks share cores"));
     matrix.notes.extend(raised.into_iter().chain(note).map(|text| NoteCode::Configuration.info(text)));
     if launcher_rank().is_some() && !plan.settings.is_mpi() {
         matrix.notes.add(NoteCode::MpiNotMeasured.info(mpi::NOT_MEASURED_NOTE));
@@ -103,7 +104,9 @@ fn default_buffers(group: &Group) -> Result<(BufferLocation, Option<String>), Fa
     let Some(rank) = has_gpu.iter().position(|has| !has) else { return Ok((BufferLocation::Device, None)) };
     if has_gpu.contains(&true) {
         let host = &group.node(rank).host;
-        return Err(Failure::unavailable(format!("rank {rank} on {host} has no GPU, and others have; H H needs none")));
+        return Err(Failure::unavailable(format!(
+            "rank {rank} on {host} has no GPU, but other ranks do; use H H to measure without GPUs"
+        )));
     }
     Ok((BufferLocation::Host, Some("no rank has a GPU, so the buffers are on the host".into())))
 }

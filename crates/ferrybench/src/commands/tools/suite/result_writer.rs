@@ -78,7 +78,7 @@ fn write_summary(record: &Record, results: &ResultSet, saved_in: Option<&Path>, 
     let passed = record.runs.iter().filter(|run| run.error.is_none()).count();
     let skipped = record.skipped.iter().filter(|skip| !skip.aborted).count();
     let failed = record.runs.len() + record.skipped.len() - passed - skipped;
-    let how = if signals::check().is_ok() { "failed or broke" } else { "failed, broke or interrupted" };
+    let how = if signals::check().is_ok() { "failed or aborted" } else { "failed, aborted or interrupted" };
     writeln!(out, "Runs: {passed} passed, {failed} {how}, {skipped} skipped")?;
     saved_in.map_or(Ok(()), |directory| {
         writeln!(out, "Wrote {}", FILES.map(|name| directory.join(name).display().to_string()).join(", "))
@@ -105,7 +105,7 @@ fn failures(record: &Record, raw_copy_failures: Vec<Failure>) -> Vec<Failure> {
         Failure::runtime(format!("{} {} {}: {}", skip.benchmark, skip.buffers, skip.transport, skip.reason))
     });
     let nothing = record.skipped.iter().find(|skip| !skip.aborted && record.runs.is_empty());
-    let nothing = nothing.map(|skip| Failure::unavailable(format!("nothing that was asked for ran: {}", skip.reason)));
+    let nothing = nothing.map(|skip| Failure::unavailable(format!("none of the requested cases ran: {}", skip.reason)));
     let missed = expect::failure_summary(&record.expectations).map(|misses| Failure::new(Exit::CheckFailed, misses));
     let measured = of_runs.chain(raw_copy_failures).sorted_by_key(|failure| failure.exit != Exit::CheckFailed);
     measured.chain(aborted).chain(nothing).chain(missed).collect()

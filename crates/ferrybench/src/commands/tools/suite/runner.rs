@@ -82,7 +82,7 @@ impl SuiteRunner<'_> {
             let child = self.supervisor.run(SuiteStep::RawCopy(number));
             record.raw_copies.extend(child.raw_copies);
             if let Some(failure) = child.failure.filter(|failure| !failure.is_unavailable()) {
-                failures.push(failure.with_context(&format!("the floors of {pair}")));
+                failures.push(failure.with_context(&format!("the raw copies of {pair}")));
             }
             if child.is_last {
                 return false;

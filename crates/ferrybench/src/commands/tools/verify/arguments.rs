@@ -184,7 +184,7 @@ fn axis(text: &str) -> Result<StressAxis, String> {
         if variable.is_empty() || !variable.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {
             return Err(format!("'{variable}' is not the name of a variable"));
         } else if variable == ferrybench_bootstrap::TOKEN_VARIABLE || variable.starts_with("FERRY_INTERNAL") {
-            return Err(format!("{variable} is how the ranks meet, and cannot be swept"));
+            return Err(format!("{variable} is needed to connect the ranks, and cannot be varied"));
         }
         let values = values.into_iter().unique().map(Into::into).collect();
         return Ok(StressAxis { name: format!("{ENV_PREFIX}{variable}"), values });

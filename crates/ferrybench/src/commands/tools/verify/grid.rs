@@ -44,7 +44,8 @@ impl Grid {
         let count = axes.iter().fold(1_usize, |count, axis| count.saturating_mul(axis.values.len()));
         if count > MAX_CELLS || axes.len() > MAX_AXES {
             return Err(format!(
-                "a grid has at most {MAX_CELLS} cells and {MAX_AXES} settings; vary less, or name the buffers"
+                "a grid has at most {MAX_CELLS} cells and {MAX_AXES} settings; vary fewer values, or specify the \
+                 buffers"
             ));
         }
         let points = axes.iter().map(|axis| axis.values.iter().map(|value| (axis.name.clone(), value.clone())));
@@ -53,7 +54,10 @@ impl Grid {
         for CellSpec { config, .. } in &cells {
             config.check_replay_fits()?;
             if arguments.self_test && (config.window < 2 || config.sizes.as_ref().is_some_and(|all| *all.end() < 64)) {
-                return Err("--self-test needs messages of 64 B and a window of 2, to mix them up".into());
+                return Err(
+                    "--self-test needs messages of at least 64 B and a window of at least 2, to inject every fault"
+                        .into(),
+                );
             }
         }
         Ok(Self { axes, options, cells })
@@ -99,7 +103,7 @@ impl CellSpec {
     pub(super) fn parse(settings: CellSettings, self_test: bool) -> Result<Self, String> {
         let [buffers, transport] = [BUFFERS, TRANSPORT].map(|name| settings.get(name).map_or("", String::as_str));
         if TransportInfo::find(transport).is_none() {
-            return Err(format!("'{transport}' is no transport; they are {}", names().join(", ")));
+            return Err(format!("'{transport}' is not a transport; the transports are {}", names().join(", ")));
         }
         let (placement, mut config) =
             CellArgs::parse(options(&settings))?.resolve(values::host_device_pair(buffers)?, transport);

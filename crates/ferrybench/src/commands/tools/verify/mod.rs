@@ -100,8 +100,8 @@ fn run_root(arguments: &VerifyArgs, grid: &Grid, supervisor: Supervisor<Batch>) 
     let read_at_start = grid.axes.iter().find(|axis| axis.name.starts_with(ENV_PREFIX) || axis.name == MPI_LIBRARY);
     if let Some(axis) = read_at_start.filter(|_| supervisor.group.is_some() && mpi::get().is_ok()) {
         return Err(Failure::usage(format!(
-            "MPI starts once for each launch, so {} cannot be varied in one; run this without the launcher, \
-             and give it that as --launch 'mpirun -np 2'",
+            "MPI is initialized once per launch, so {} cannot be varied within one; run this without the launcher, \
+             and pass the launcher as --launch 'mpirun -np 2'",
             axis.name
         )));
     }
@@ -109,7 +109,7 @@ fn run_root(arguments: &VerifyArgs, grid: &Grid, supervisor: Supervisor<Batch>) 
     let varied = arguments.vary.iter().filter(|axis| axis.name == TRANSPORT).flat_map(|axis| &axis.values);
     let required_transports = arguments.transport.iter().chain(varied).unique().cloned().collect();
     if !arguments.self_test && grid.cells.iter().any(|cell| cell.config.settings.fault.is_some()) {
-        warn("a fault is planted (--inject), so this hunt says nothing about the machine");
+        warn("a fault is injected (--inject), so this stress test says nothing about the machine");
     }
 
     let writer = &Arc::new(ResultWriter { files, required_transports, start: Instant::now() });

@@ -55,7 +55,7 @@ fn status_line(stress: &StressTest, number: usize) -> String {
     let checked = format!("{messages} messages, {}", format_bytes(cell.counts.bytes_checked));
     match (cell.findings.first(), cell.outcome) {
         (Some(finding), _) => format!("{name}: found {}, after {checked}", finding.mismatch.kind),
-        (None, CellOutcome::Aborted) => format!("{name}: broke, after {checked}"),
+        (None, CellOutcome::Aborted) => format!("{name}: aborted after {checked}"),
         (None, _) => format!("{name}: {checked}"),
     }
 }

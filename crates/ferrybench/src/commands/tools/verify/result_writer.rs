@@ -13,7 +13,7 @@ use crate::output::{RecordFiles, stdout};
 use crate::shutdown::{Exit, Failure, signals};
 
 /// The reason that a checkpoint gives for the cells that had not finished.
-const UNFINISHED: &str = "the hunt ended before this cell had finished";
+const UNFINISHED: &str = "the stress test ended before this cell had finished";
 
 pub(super) struct ResultWriter {
     pub(super) files: RecordFiles,
@@ -91,7 +91,10 @@ fn has_no_results(stress: &StressTest) -> bool {
 fn verdict(stress: &StressTest, required: &[String]) -> Result<(), Failure> {
     let found = stress.has_failed().then(|| {
         if stress.self_test {
-            return Failure::new(Exit::CheckFailed, "the self-test failed, so a pass of a hunt cannot be trusted here");
+            return Failure::new(
+                Exit::CheckFailed,
+                "the self-test failed, so a stress test that passes on this machine cannot be trusted",
+            );
         }
         let groups = stress_findings::finding_groups(stress);
         let messages = groups.iter().map(|group| format!("wrong data arrived: {}", group.headline)).collect();
@@ -103,12 +106,12 @@ fn verdict(stress: &StressTest, required: &[String]) -> Result<(), Failure> {
     };
     let aborted = reasons(false).unique_by(|(_, why)| why.clone());
     let aborted = aborted.map(|(cell, why)| Failure::runtime(format!("{}: {why}", stress.cell_name(cell))));
-    let no_cell_ran = |(_, why)| Failure::unavailable(format!("nothing that was asked for ran: {why}"));
+    let no_cell_ran = |(_, why)| Failure::unavailable(format!("none of the requested cases ran: {why}"));
     let nothing = reasons(true).next().filter(|_| has_no_results(stress)).map(no_cell_ran);
     let untested = required.iter().filter(|_| !has_no_results(stress)).filter_map(|name| {
         let mut cells = stress.cells.iter().filter(|cell| cell.settings.get(TRANSPORT) == Some(name));
         let why = cells.clone().find_map(|cell| cell.reason.as_deref())?;
-        let message = || format!("transport {name} was asked for, and ran in no cell: {}", sanitize_untruncated(why));
+        let message = || format!("transport {name} was requested, but ran in no cell: {}", sanitize_untruncated(why));
         cells.all(|cell| cell.outcome == CellOutcome::Skipped).then(|| Failure::unavailable(message()))
     });
     Failure::merge(found.into_iter().chain(aborted).chain(nothing).chain(untested).map(Err))

@@ -125,7 +125,7 @@ impl Scheduler<'_> {
     /// Runs a batch in worker processes, and returns their failure, if any. Fails if the test cannot continue.
     fn run_in_worker(&mut self, batch: Batch, state: &mut BatchProgress) -> Result<Option<Failure>, Failure> {
         let outcome = self.supervisor.run_worker(batch, |report| self.handle_report(report, state));
-        let when = if state.placed { "during the hunt" } else { "before any rank had started to hunt" };
+        let when = if state.placed { "during the stress test" } else { "before any rank had started the stress test" };
         let is_done = state.done == state.cells.len();
         outcome.and_then(|outcome| outcome.failure(is_done, when)).inspect_err(|failure| {
             if !is_done && signals::check().is_err() {

@@ -68,7 +68,7 @@ pub(super) fn run(encoded: &str) -> u8 {
         Some((cells.collect::<Option<Vec<_>>>().filter(|cells| !cells.is_empty())?, request))
     };
     let Some((cells, request)) = event::accept_request(encoded).and_then(parse) else {
-        return Failure::usage("the hunt was started by another release of ferrybench").report();
+        return Failure::usage("the stress test was started by another release of ferrybench").report();
     };
     if cells[0].variables().any(|(name, value)| env::var_os(name).as_deref() != value.map(OsStr::new)) {
         let Err(error) = exec_with_variables(&cells[0], request);

@@ -18,7 +18,7 @@ fn the_grid_says_what_passed_failed_and_was_skipped() {
             "H H ipc skipped skipped"
         ]
     );
-    let run = run.stdout_has("it needs a device buffer").stdout_has("Cells: 2 passed, 2 failed, 0 broke, 2 skipped");
+    let run = run.stdout_has("it needs a device buffer").stdout_has("Cells: 2 passed, 2 failed, 0 aborted, 2 skipped");
     run.stdout_has("Found: flipped bits, only above 100 B, only with inject=flip:above=100\n")
         .stdout_has("smallest: 101 B");
 }
@@ -40,25 +40,23 @@ fn the_record_appears_in_a_report_but_cannot_be_charted_or_converted() {
     let run = run.then("ferry_bw -m 8 -i 2 --json bw.json").exits(0).then("ferry report . -o page.html").exits(0);
     let page = run.file("page.html");
     for text in [
-        "The hunt FAILED",
+        "The stress test FAILED",
         "Found: truncated",
-        "NOT A RESULT: a fault is planted",
+        "NOT A RESULT: a fault is injected",
         "--replay",
         "&#60;b&#62;bold",
         "<svg",
     ] {
         assert!(page.contains(text) && !page.contains("<b>"), "{text}");
     }
-    let run = run.then("ferry report r.json -o hunt.html").exits(0);
-    assert!(!run.file("hunt.html").contains("Not verified"));
-    let run = run.then("ferry report . -o bw.svg").exits(0).stderr_has("a hunt for corruption that FAILED");
-    let run = run.then("ferry report r.json -o hunt.svg").exits(2).fails_with("nothing to draw");
-    let run = run.then("ferry report r.json --baseline bw.json -o hunt.html").exits(2).fails_with("has none");
-    let run = run
-        .then("ferry convert r.json")
-        .exits(2)
-        .fails_with("a hunt for corruption that FAILED, which only ferry report");
-    run.then("ferry convert .").exits(0).stderr_has("a hunt for corruption");
+    let run = run.then("ferry report r.json -o stress.html").exits(0);
+    assert!(!run.file("stress.html").contains("Not validated"));
+    let run = run.then("ferry report . -o bw.svg").exits(0).stderr_has("a stress test that FAILED");
+    let run = run.then("ferry report r.json -o stress.svg").exits(2).fails_with("no curves to draw");
+    let run = run.then("ferry report r.json --baseline bw.json -o stress.html").exits(2).fails_with("has none");
+    let run =
+        run.then("ferry convert r.json").exits(2).fails_with("a stress test that FAILED, which only ferry report");
+    run.then("ferry convert .").exits(0).stderr_has("a stress test");
 }
 
 #[test]
@@ -66,7 +64,7 @@ fn a_cell_that_aborts_does_not_affect_the_others() {
     let faulty = GpuEmulator { fault_after: 40, ..GpuEmulator::with_gpus(1) };
     let run = verify(&format!("{SMALL} --vary buffers=DH,HH --transport auto,ipc")).emulating(faulty).exits(4);
     assert_eq!(run.cell_fields(&["/outcome"]), ["broke", "pass", "broke", "skipped"]);
-    run.stdout_has("BROKE").stderr_has("CUDA_ERROR_ILLEGAL_ADDRESS").stderr_has("in the trial size=");
+    run.stdout_has("ABORTED").stderr_has("CUDA_ERROR_ILLEGAL_ADDRESS").stderr_has("in the trial size=");
 }
 
 #[test]
@@ -74,7 +72,7 @@ fn with_nothing_to_run_it_says_why_and_keeps_an_earlier_record() {
     let run =
         verify("--transport ipc,staged D D").emulating(GpuEmulator::with_gpus(0)).with_file("r.json", EMPTY_RECORD);
     assert_eq!(
-        run.exits(3).stderr_has("nothing that was asked for ran: ").stderr_has("no GPU").file("r.json"),
+        run.exits(3).stderr_has("none of the requested cases ran: ").stderr_has("no GPU").file("r.json"),
         EMPTY_RECORD
     );
     verify("--transport shm -m 1024G H H").exits(3).stderr_has("the buffers do not fit");
@@ -85,7 +83,7 @@ fn a_requested_transport_that_never_ran_does_not_pass() {
     for named in ["--transport shm,IPC", "--vary transport=shm,IPC"] {
         let run = verify(&format!("{SMALL} {named} H H"))
             .exits(3)
-            .stderr_has("transport ipc was asked for, and ran in no cell: ");
+            .stderr_has("transport ipc was requested, but ran in no cell: ");
         assert_eq!(run.cell_fields(&["/outcome"]), ["pass", "skipped"]);
     }
     verify(&format!("{SMALL} H H")).exits(0).stdout_has("it needs a device buffer");
@@ -101,19 +99,19 @@ fn bad_usage_is_rejected_before_anything_runs() {
         ("--vary speed=1,2", "'speed' cannot be varied; these can: buffers, transport, "),
         ("--vary chunk=1K,lots", "'lots' is not a size"),
         ("--vary streams=both", "possible values: blocking, non-blocking"),
-        ("--vary transport=shm,mail", "'mail' is no transport"),
+        ("--vary transport=shm,mail", "'mail' is not a transport"),
         ("--vary buffers=DX", "'DX' is not a pair"),
         ("--vary env:A-B=1", "not the name of a variable"),
-        ("--vary env:FERRY_TOKEN=a,b", "cannot be swept"),
+        ("--vary env:FERRY_TOKEN=a,b", "cannot be varied"),
         ("--vary chunk=1K --chunk 2K", "chunk is given twice"),
         ("--vary buffers=DD H H", "buffers is given twice"),
         (&format!("--vary chunk={many}"), "at most 4096 cells"),
-        ("--replay size=8,sideways", "'sideways' is no part of a trial"),
-        ("--replay window=2", "needs its size"),
+        ("--replay size=8,sideways", "'sideways' is not a valid part of a trial"),
+        ("--replay window=2", "needs size="),
         ("--replay size=64M,many-allocations", "does not fit"),
         ("--inject melt", "the faults are"),
         ("--duration 1e12", "limit of a year"),
-        ("--self-test -W 1", "a window of 2"),
+        ("--self-test -W 1", "a window of at least 2"),
         ("--self-test --inject flip", "cannot be used with"),
         ("--launch 'mpirun", "with its quotes closed"),
         ("--json missing/r.json", "cannot write missing/r.json"),

@@ -15,7 +15,7 @@ fn size_options() -> &'static str {
 fn the_self_test_detects_and_classifies_every_kind_of_fault() {
     let run = ferry(&format!("ferry verify --self-test --json r.json {}", size_options())).with_gpu().exits(0);
     let run = run
-        .stdout_has("40 of 40 planted faults caught and rightly named, 0 clean cells failed")
+        .stdout_has("40 of 40 injected faults caught and correctly identified, 0 clean cells failed")
         .stdout_has("NOT A RESULT");
     let kinds = [
         "(unset) -",
@@ -37,7 +37,7 @@ fn the_self_test_detects_and_classifies_every_kind_of_fault() {
 #[test]
 fn the_self_test_injects_faults_into_tcp_and_verbs() {
     let line = "ferry verify --self-test -m 1K:4K -W 4 --vary buffers=HH --transport tcp,verbs";
-    ferry(line).with_peripherals(Peripherals::ALL).exits(0).stdout_has("20 of 20 planted");
+    ferry(line).with_peripherals(Peripherals::ALL).exits(0).stdout_has("20 of 20 injected");
 }
 
 #[test]
@@ -56,7 +56,7 @@ fn every_transport_passes_and_the_gpu_and_allocation_scenarios_run() {
         .with_peripherals(Peripherals::ALL)
         .with_gpu()
         .exits(0)
-        .stdout_has("Cells: 22 passed, 0 failed, 0 broke, 14 skipped");
+        .stdout_has("Cells: 22 passed, 0 failed, 0 aborted, 14 skipped");
     let counted = ["running-kernel", "pageable-copy", "blocking-stream", "non-blocking-stream", "many-allocations"];
     let pointers = counted.map(|name| format!("/tally/trials/{name}"));
     let staged = &run.cell_fields(&pointers.each_ref().map(String::as_str))[8..12];
@@ -178,10 +178,10 @@ fn a_rare_fault_is_found_in_the_time_after_the_first_round() {
     let line = "-m 64:256 -W 2 --transport shm --inject flip:1:200 H H";
     verify(line)
         .exits(0)
-        .stdout_has("NOT A RESULT: a fault is planted")
-        .stdout_has("its filters pick no message")
-        .stderr_has("a fault is planted");
+        .stdout_has("NOT A RESULT: a fault is injected")
+        .stdout_has("its filters match no message")
+        .stderr_has("a fault is injected");
     let run = ferry(&format!("ferry verify --duration 4 --seed 1 {line}")).exits(1);
-    let run = run.stdout_has("so it is not narrowed").stdout_has("message 200 from rank 0");
+    let run = run.stdout_has("so it was not minimized").stdout_has("message 200 from rank 0");
     run.stdout_has("--inject flip:1:200 --message-size 64:256 --window-size 2 --seed 1 --duration 4\n");
 }

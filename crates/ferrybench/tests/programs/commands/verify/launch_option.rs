@@ -40,8 +40,11 @@ fn a_replay_keeps_the_launcher_and_the_variables() {
 #[test]
 fn a_failed_launch_does_not_pass() {
     for (script, cause) in [
-        ("echo not enough slots >&2; exit 1", "before any rank had started to hunt (exit status: 1): not enough slots"),
-        ("true", "before any rank had started to hunt (exit status: 0)"),
+        (
+            "echo not enough slots >&2; exit 1",
+            "before any rank had started the stress test (exit status: 1): not enough slots",
+        ),
+        ("true", "before any rank had started the stress test (exit status: 0)"),
         ("\"$@\"; exit 9", "(exit status: 9)"),
     ] {
         assert_eq!(
@@ -49,7 +52,7 @@ fn a_failed_launch_does_not_pass() {
             ["broke"]
         );
     }
-    verify("--launch true --inject flip --transport shm H H").exits(4).stdout_has("NOT A RESULT: a fault is planted");
+    verify("--launch true --inject flip --transport shm H H").exits(4).stdout_has("NOT A RESULT: a fault is injected");
     verify("--launch ./no-such-launcher").exits(3).fails_with("cannot start ./no-such-launcher");
 }
 
@@ -59,7 +62,9 @@ fn a_silent_launch_is_killed_and_only_its_cell_aborts() {
     let script = "[ $A = go ] && exec \"$@\"; echo $$ >pid; trap '' TERM; exec sleep 1000";
     let run = with_launch_script("--transport shm --timeout 2 --vary env:A=stall,go H H", script).exits(4);
     assert_eq!(run.cell_fields(&["/outcome"]), ["broke", "pass"]);
-    await_exit(Pid::from_raw(run.stderr_has("it was silent for 7s").file("pid").trim().parse().unwrap()).unwrap());
+    await_exit(
+        Pid::from_raw(run.stderr_has("it produced no output for 7s").file("pid").trim().parse().unwrap()).unwrap(),
+    );
 }
 
 #[test]
@@ -69,11 +74,11 @@ fn killed_ranks_abort_one_cell_and_ranks_exit_with_their_parent() {
     stress.await_stderr("H H, tcp");
     let victim = stress.await_long_lived_child();
     kill_process(victim, Signal::KILL).unwrap();
-    stress.await_stderr(": broke");
+    stress.await_stderr(": aborted");
     await_exit(victim);
     let orphan = stress.await_long_lived_child();
     kill_process(stress.pid(), Signal::KILL).unwrap();
     await_exit(orphan);
     let cells = stress.finish().exited(None).cell_fields(&["/outcome", "/reason"]);
-    assert_eq!(cells[1], "broke the hunt ended before this cell had finished");
+    assert_eq!(cells[1], "broke the stress test ended before this cell had finished");
 }

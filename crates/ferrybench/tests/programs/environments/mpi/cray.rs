@@ -56,7 +56,7 @@ fn a_world_size_of_1_is_trusted_only_from_cray_mpich() {
     for options in ["", "--repeat 2"] {
         let alone = || ferry(&format!("ferry_bw {SHORT} {options}")).with_env([("ALPS_APP_PE", "0")]);
         as_cray(alone(), &libraries).exits(0).stdout_has("8 B: shm (");
-        alone().exits(3).fails_with("does not belong to this launcher");
+        alone().exits(3).fails_with("does not match this launcher");
         as_cray(alone(), &libraries).with_env([("PMI_SIZE", "2")]).exits(3).fails_with("rank 0 of 1");
     }
 }

@@ -110,9 +110,10 @@ fn an_mpi_call_that_crashes_hangs_or_fails_is_reported_and_the_rows_are_kept() {
         run.exits(4).stderr_has("MPI_Send failed with error");
     }
     for run in with_fault("boast", "ferry_latency --transport mpi -m 8:8 D H") {
-        run.emulating(GpuEmulator::with_gpus(1))
-            .exits(4)
-            .stderr_has("crashed with SIGSEGV inside MPI_Send; an MPI that is not CUDA-aware");
+        run.emulating(GpuEmulator::with_gpus(1)).exits(4).stderr_has(
+            "crashed with SIGSEGV inside MPI_Send; this is typical of an MPI library that is given \
+                device memory and is not CUDA-aware",
+        );
     }
 }
 
@@ -149,12 +150,12 @@ fn a_suite_and_a_stress_test_keep_their_results_when_mpi_crashes() {
 fn the_doctor_blames_the_mpi_library_when_the_native_transports_work() {
     let doctors =
         |fault| with_fault(fault, "ferry doctor --json f.json").map(|run| run.emulating(GpuEmulator::with_gpus(2)));
-    let control = "The driver tells device pointers from host pointers, and our own paths work between D D buffers \
-                   (staged, ipc, resident). So the fault is in the MPI.";
+    let control = "The driver distinguishes device pointers from host pointers, and the built-in transports work \
+        between D D buffers (staged, ipc, resident). So the fault is in the MPI library.";
     for doctor in doctors("boast") {
         let run = doctor
             .exits(4)
-            .stdout_has("FAULT: the MPI breaks (D D)")
+            .stdout_has("FAULT: the MPI library fails (D D)")
             .stdout_has("crashed with SIGSEGV")
             .stdout_has(control);
         run.then("ferry doctor --from f.json").exits(1).stdout_has(control);
@@ -162,10 +163,10 @@ fn the_doctor_blames_the_mpi_library_when_the_native_transports_work() {
     for doctor in doctors("swap") {
         doctor
             .exits(1)
-            .stdout_has("FAULT: the MPI delivers wrong data (H H)")
-            .stdout_has("warning: the MPI does not take device memory");
+            .stdout_has("FAULT: the MPI library delivers wrong data (H H)")
+            .stdout_has("warning: the MPI library does not accept device memory");
     }
     for doctor in doctors("error") {
-        doctor.exits(4).stdout_has("FAULT: the MPI breaks (H H)").stdout_has("MPI_Send failed with error");
+        doctor.exits(4).stdout_has("FAULT: the MPI library fails (H H)").stdout_has("MPI_Send failed with error");
     }
 }

@@ -26,7 +26,7 @@ fn every_benchmark_is_checked_over_the_launchers_own_mpi() {
                 .stdout_has("pageable host memory")
                 .stdout_has("# Datatype: MPI_CHAR.");
             assert!(run.rows().len() == 20 && run.rows().iter().all(|row| row.contains(&"Pass")), "{}", run.stdout);
-            assert!(!run.stdout.contains("MPI is not what"));
+            assert!(!run.stdout.contains("does not measure MPI"));
         }
     }
 }
@@ -64,9 +64,9 @@ fn an_unusable_mpi_library_exits_3_with_the_cause() {
         let line = |options: &str| launched_by(launcher, &format!("ferry_latency --transport mpi {options}"));
         line("D H").emulating(GpuEmulator::with_gpus(1)).exits(3).fails_with("is not CUDA-aware");
         line("--mpi-library ./none.so").exits(3).stderr_has("no MPI library can be loaded (./none.so: ");
-        let cause = if other == "libm.so.6" { "is no MPI 3 library" } else { "does not belong to this launcher" };
+        let cause = if other == "libm.so.6" { "is not an MPI 3 library" } else { "does not match this launcher" };
         line(&format!("--mpi-library {other}")).exits(3).stderr_has(cause);
-        launched_by(launcher, "ferry_latency -m 1 -i 2").exits(0).stdout_has("# Note: MPI is not what is measured");
+        launched_by(launcher, "ferry_latency -m 1 -i 2").exits(0).stdout_has("# Note: this run does not measure MPI");
     }
 }
 
@@ -113,7 +113,7 @@ fn several_pairs_and_a_matrix_go_over_mpi() {
         let repeats = launched_by(&launcher, "ferry_multi_lat -m 8:8 -i 2 --repeat 2").exits(0);
         assert_eq!(repeats.stdout_has("# Rank 3: ").sizes(), [8, 8]);
         let matrix = launched_by(&launcher, "ferry matrix H H --transport mpi -m 8:64K --threshold 1000000").exits(0);
-        matrix.stdout_has("# MPI: ").stdout_has("Pairs: 6 of 6 measured and verified");
+        matrix.stdout_has("# MPI: ").stdout_has("Pairs: 6 of 6 measured and validated");
     }
 }
 
@@ -127,8 +127,12 @@ fn a_suite_compares_mpi_with_the_native_transports() {
         let suite = suite.with_file("limits", "H H bw at 8 at least 0 MB/s").exits(0);
         assert_eq!(suite.stdout.matches("at least 0 MB/s").count(), 1, "the pageable runs answer no limit");
         for text in [&suite.stdout, &suite.file("out/report.html")] {
-            let wanted =
-                ["MPI beside our best path: bw H H", "Where MPI leaves most unused", "match no tags", "not CUDA-aware"];
+            let wanted = [
+                "MPI compared with the best built-in transport: bw H H",
+                "Where MPI is furthest behind the built-in transports",
+                "do no tag matching",
+                "not CUDA-aware",
+            ];
             assert!(wanted.iter().all(|part| text.contains(part)) && text.contains("pageable memory"), "{text}");
         }
         let runs =
@@ -149,7 +153,7 @@ fn a_stress_test_over_mpi_passes_under_a_launcher() {
         launched_by(launcher, line)
             .emulating(GpuEmulator::with_gpus(1))
             .exits(0)
-            .stdout_has("Cells: 2 passed, 0 failed, 0 broke, 6 skipped");
-        launched_by(launcher, &format!("{line} --vary env:X=1,2")).exits(2).stderr_has("give it that as --launch");
+            .stdout_has("Cells: 2 passed, 0 failed, 0 aborted, 6 skipped");
+        launched_by(launcher, &format!("{line} --vary env:X=1,2")).exits(2).stderr_has("pass the launcher as --launch");
     }
 }

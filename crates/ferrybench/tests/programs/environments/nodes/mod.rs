@@ -61,7 +61,7 @@ fn auto_takes_the_best_inter_node_path_and_explains_each_fallback() {
             "CPU writes device memory, over tcp)",
             "over TCP, because",
         ),
-        ("D D", Peripherals::NONE, "pinned host memory, over tcp)", "auto stages short messages too: GDRCopy"),
+        ("D D", Peripherals::NONE, "pinned host memory, over tcp)", "auto also stages small messages: GDRCopy"),
     ] {
         let run = on_two_nodes(&format!("ferry_latency -c {SHORT} {buffers}"), peripherals)
             .emulating(GpuEmulator::with_gpus(2));
@@ -80,8 +80,8 @@ fn intra_node_transports_are_rejected_between_nodes() {
     }
     on_two_nodes("ferry_bw --nic mlx5_9", Peripherals::ALL)
         .exits(3)
-        .fails_with("no RDMA adapter or port mlx5_9")
-        .stderr_has("Nor can TCP");
+        .fails_with("no HCA or port mlx5_9")
+        .stderr_has("TCP cannot be used either");
 }
 
 #[test]
@@ -89,8 +89,10 @@ fn intra_node_transports_are_rejected_between_nodes() {
 fn a_suite_and_repeats_run_between_nodes() {
     let suite =
         launched_by(OPEN_MPI[1], &format!("ferry suite --out out --buffers HH --repeat 2 --nic wire-a,wire-b {SHORT}"));
-    let suite =
-        suite.with_peripherals(Peripherals::NONE).exits(0).stdout_has("Runs: 24 passed, 0 failed or broke, 21 skipped");
+    let suite = suite
+        .with_peripherals(Peripherals::NONE)
+        .exits(0)
+        .stdout_has("Runs: 24 passed, 0 failed or aborted, 21 skipped");
     assert_eq!(suite.json_fields("out/results.json", "runs", &["/ranks/1/host"]), ["node-b"; 24]);
     assert_eq!(on_two_nodes(&format!("ferry_bw --repeat 3 {SHORT}"), Peripherals::NONE).exits(0).sizes(), [8; 3]);
 }
@@ -184,7 +186,7 @@ fn a_rank_that_never_starts_ends_the_job() {
     for launcher in ["mpiexec.hydra -n 1", "mpirun.openmpi --allow-run-as-root --oversubscribe -np 1"] {
         launched_by(launcher, "ferry_bw --timeout 1 : -np 1 sleep 1000")
             .exits(4)
-            .stderr_has("did not meet through the launcher");
+            .stderr_has("could not exchange addresses through the launcher");
     }
 }
 

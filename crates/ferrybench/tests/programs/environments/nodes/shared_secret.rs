@@ -60,7 +60,7 @@ fn a_secret_from_the_user_or_the_launcher_needs_no_file() {
 fn unshared_home_directories_are_rejected_on_every_rank() {
     let homes = [tempdir().unwrap(), tempdir().unwrap()];
     for run in assert_all_rejected(3, [0, 1, 2, 3].map(|number| rank(number, 4, &homes[number / 2]))) {
-        run.stderr_has("not all of them read the same");
+        run.stderr_has("they do not all read the same");
     }
 }
 
