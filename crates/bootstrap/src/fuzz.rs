@@ -87,7 +87,8 @@ fn fuzz_channel(bytes: &[u8], chunk_bytes: usize) {
             }
         }
     }
-    drop(theirs);
+    // Dropping the socket is not enough, because a process that another test has just forked holds a copy of it.
+    theirs.shutdown(Shutdown::Write).unwrap();
     assert!(matches!(channel.try_receive(), Ok(Received::Closed)));
     assert_eq!(received, Vec::from_iter(parse_frames(bytes).map(|frame| Some(json!(frame?)))));
 }
