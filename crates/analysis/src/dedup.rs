@@ -12,7 +12,8 @@ use crate::table::{Fact, InputFormat, ResultTable};
 const MAX_CANDIDATES: usize = 256;
 
 impl ResultSet {
-    /// Removes each repeated copy of a record's run, and each table that duplicates another in a less detailed format.
+    /// Removes each repeated copy of a run from a JSON record, and each table that duplicates another in a less
+    /// detailed format.
     pub fn remove_duplicates(&mut self) {
         let mut seen = HashSet::new();
         self.tables.retain(|table| table.format != InputFormat::Record || seen.insert(fingerprint(table)));
@@ -21,8 +22,8 @@ impl ResultSet {
     }
 }
 
-/// Returns a key that is equal for two runs from records only if their facts, including the start time, and their
-/// unrounded values are equal.
+/// Returns a key that is equal for two runs from records only if their facts (metadata), including the start time, and
+/// their unrounded values are equal.
 fn fingerprint(table: &ResultTable) -> impl Eq + std::hash::Hash + use<> {
     let facts = table.facts.values().cloned().collect_vec();
     let values = table.points.iter().map(|point| (point.size, point.value.to_bits(), point.passed)).collect_vec();
@@ -32,6 +33,8 @@ fn fingerprint(table: &ResultTable) -> impl Eq + std::hash::Hash + use<> {
 /// Returns, for each table, true unless it duplicates a table in a more detailed format.
 fn mark_originals(tables: &[ResultTable]) -> Vec<bool> {
     let mut kept = vec![true; tables.len()];
+    // Tables are looked up by their last value in steps of 0.1. Rounding may put a duplicate in an adjacent step, which
+    // `near` selects.
     let key = |table: &ResultTable, near: i64| {
         let last = table.points.last().map(|point| (point.size, (point.value * 10.0) as i64 + near));
         (table.subject.clone(), table.points.len(), last)

@@ -1,5 +1,8 @@
 //! Reads results in every supported format, groups repeats into series, and compares, checks and explains them. It
 //! prints and draws nothing. It is internal to ferrybench, and not a stable interface.
+//!
+//! Each run is loaded as a [`ResultTable`], which holds its values and its [`Fact`]s (metadata such as the host and the
+//! window size). The tables that repeat one measurement form a [`ResultSeries`].
 
 pub mod compare;
 pub mod csv_escape;

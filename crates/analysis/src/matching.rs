@@ -1,4 +1,5 @@
-//! Decides which series of the new results is compared with which series of the baseline.
+//! Decides which series (the repeats of one measurement) of the new results is compared with which series of the
+//! baseline. The baseline and the new results are the two sides of a comparison.
 
 use std::collections::HashSet;
 use std::ptr;
@@ -48,7 +49,9 @@ pub fn match_series<'a>(base: &'a [ResultSeries], new: &'a [ResultSeries]) -> Ve
             (None, 0) if series_on_host(new, None).is_empty() && !new_hosts.is_empty() => {
                 new_hosts.iter().copied().map(Some).collect()
             }
-            // The sides have no host in common. A scheduler may place each benchmark on a different host in each job.
+            // The sides have no host in common, because a scheduler may place each benchmark on a different host in
+            // each job. If the baseline ran this benchmark on one host only, compare it with every new host that ran
+            // it.
             (Some(_), _) if hosts_are_disjoint => match (&hosts_with_case(base)[..], hosts_with_case(new)) {
                 ([_], others) if !others.is_empty() => others,
                 _ => vec![own],
@@ -70,8 +73,8 @@ pub fn match_series<'a>(base: &'a [ResultSeries], new: &'a [ResultSeries]) -> Ve
 }
 
 /// Returns the candidates that match a baseline series. `siblings` are the baseline series with the same benchmark,
-/// buffers and host. A fact must match only if one side has several values of it. Otherwise a difference in that fact
-/// is the change that is being measured.
+/// buffers and host. A fact (metadata such as the transport or the MPI version) must match only if one side has several
+/// values of it. Otherwise a difference in that fact is the change that is being measured.
 fn matching_candidates<'a>(
     series: &ResultSeries,
     mut siblings: Vec<&ResultSeries>,

@@ -17,7 +17,8 @@ const MIN_SLOWDOWN: f64 = 2.5;
 /// An outlier is slow at this many consecutive sizes or more, because one interrupt can slow a single size by any
 /// factor.
 const MIN_CONSECUTIVE_SIZES: usize = 3;
-/// If a run's hosts are unknown, fewer sizes are enough when it is this many times slower, or has no other sizes.
+/// If a run's hosts are unknown, it is an outlier at fewer sizes too, provided that it is this many times slower there
+/// or is slow at all of its sizes.
 const MIN_SLOWDOWN_AT_FEW_SIZES: f64 = 8.0;
 
 /// A range of consecutive sizes at which one run is many times slower than the other repeats.

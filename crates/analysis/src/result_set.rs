@@ -1,4 +1,5 @@
-//! Everything that was loaded from a set of result files, including evidence of runs that produced no table.
+//! Everything that was loaded from a set of result files (JSON records, CSV files and logs), including evidence of runs
+//! that produced no table.
 
 use std::fmt;
 use std::sync::Arc;
@@ -16,7 +17,8 @@ pub struct ResultSet {
     pub tables: Vec<ResultTable>,
     /// The cases of suites that produced no run.
     pub skipped: Vec<SkippedCase>,
-    /// Files in a directory that should contain a run but contain no trace of one.
+    /// The files and subdirectories that should hold a run but have no table. They are not all empty: a log may hold
+    /// only a crash message.
     pub(crate) empty_files: Vec<MissingRun>,
     /// The names of the records whose command ended before it had attempted every run.
     pub unfinished: Vec<Arc<str>>,
@@ -26,13 +28,14 @@ pub struct ResultSet {
     pub stress_tests: Vec<ferrybench_record::stress::StressTest>,
     /// The results of `ferry matrix`.
     pub matrices: Vec<ferrybench_record::matrix::Matrix>,
-    /// The fastest raw copy at each size, for each benchmark and buffer pair.
+    /// The fastest raw copy (a copy mechanism timed without a transport's protocol) at each size, for each benchmark
+    /// and buffer pair.
     pub raw_copies: Vec<ResultTable>,
     /// Messages for the user about input that was ignored during loading.
     pub notes: Vec<String>,
 }
 
-/// A case of a suite that produced no run.
+/// A case of a suite (one combination of benchmark, buffers and transport) that produced no run.
 #[derive(Clone, Debug)]
 pub struct SkippedCase {
     pub(crate) host: Option<String>,
@@ -42,7 +45,7 @@ pub struct SkippedCase {
     /// True if the case ended with an error, and false if the machine does not support it.
     pub aborted: bool,
     pub reason: String,
-    /// The reason without the rank or the transport that reported it, which cases with one cause share.
+    /// The reason without the rank or the transport that reported it. It is equal for cases that have the same cause.
     pub cause: String,
 }
 

@@ -1,5 +1,6 @@
 //! Groups result tables into series. A series holds all repeats of one measurement, and is the unit that is compared,
-//! checked and plotted.
+//! checked and plotted. Tables are repeats if they agree in their subject (benchmark, parameters and metric), their
+//! buffers and their identifying facts (metadata such as the host and the transport).
 
 use std::collections::BTreeMap;
 
@@ -23,7 +24,7 @@ pub struct ResultSeries<'a> {
     /// The samples of all repeats, by message size in bytes.
     pub rows: BTreeMap<usize, Vec<Sample<'a>>>,
     /// The facts other than the transport that distinguish this series from others with the same subject and buffers.
-    /// They are in parentheses.
+    /// The text includes its parentheses, as in `(host n1)`.
     pub details: Option<String>,
 }
 
@@ -172,14 +173,14 @@ impl<'a> ResultSeries<'a> {
         median(self.valid_samples(size).iter().map(|sample| sample.point.value))
     }
 
-    /// Returns the transports that the repeats used at `size`, joined with "or". Direction 0 is from rank 0, and
-    /// direction 1 is to rank 0.
+    /// Returns the transports that actually carried the messages at `size`, joined with "or" if the repeats differ.
+    /// Direction 0 is from rank 0, and direction 1 is to rank 0.
     pub fn path(&self, size: usize, direction: usize) -> Option<String> {
         Some(self.samples_at(size).filter_map(|sample| sample.point.path(direction)).sorted().dedup().join(" or "))
             .filter(|path| !path.is_empty())
     }
 
-    /// Returns the path from rank 0 at `size`, if the repeats agree on it.
+    /// Returns the transport that carried the messages from rank 0 at `size`, if the repeats agree on it.
     pub(crate) fn common_path(&self, size: usize) -> Option<&'a Path> {
         self.samples_at(size)
             .filter_map(|sample| sample.point.detail.as_ref()?.paths[0].as_ref())

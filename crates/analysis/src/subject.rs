@@ -1,5 +1,5 @@
-//! What a table measures: one metric of one benchmark with one set of parameters. Results of different subjects are
-//! never pooled, compared with each other or drawn in one chart.
+//! The subject of a table, which is what it measures: one metric of one benchmark with one set of parameters. Results
+//! of different subjects are never pooled, compared with each other or drawn in one chart.
 
 use std::fmt;
 
@@ -21,7 +21,7 @@ pub struct Subject {
 #[derive(Clone)]
 pub struct SubjectPattern {
     pub(crate) benchmark: Benchmark,
-    /// The key of the metric. A pt2pt benchmark has only one, so it is not named.
+    /// The key of the metric. It is `None` for a pt2pt benchmark, which implies its metric.
     metric: Option<String>,
     /// The `key=value` words that must be among the subject's parameters.
     params: Vec<String>,

@@ -1,4 +1,5 @@
-//! The common form of one run's results. Records, CSV files and printed logs are all loaded into a [`ResultTable`].
+//! The common form of one run's results. Records (ferrybench's JSON files), CSV files and printed logs are all loaded
+//! into a [`ResultTable`], which holds a row for each message size and the run's metadata, called [`Fact`]s.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -70,7 +71,8 @@ pub struct PointDetail {
     pub deciles: Option<[f64; 2]>,
 }
 
-/// The transport that carried the messages of one row in one direction.
+/// The transport that carried the messages of one row in one direction. It can differ from the requested transport
+/// ([`Fact::Transport`]), because `auto` chooses one for each size.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Path {
     pub(crate) transport: String,
@@ -144,15 +146,15 @@ pub enum RunStatus {
     Complete,
     /// The run ended before its last size.
     Incomplete,
-    /// The run used an emulator or an injected fault.
+    /// The values are not a real measurement, because the run used an emulator or an injected fault.
     NotAResult,
 }
 
 /// What a file states about the machine and the settings of a run. A fact that the file does not state has no entry.
 pub(crate) type Facts = BTreeMap<Fact, String>;
 
-/// A property of the machine or the settings of a run. The snake_case names are CSV columns and appear in a
-/// comparison's JSON, so they must not change. `docs/formats.md` describes each.
+/// One item of a run's metadata: a property of the machine or a setting. The snake_case names are CSV columns and
+/// appear in a comparison's JSON, so they must not change. `docs/formats.md` describes each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display, strum::EnumIter)]
 #[strum(serialize_all = "snake_case")]
 #[allow(missing_docs)]
@@ -175,12 +177,14 @@ pub enum Fact {
     Gpus,
     Window,
     BufferNum,
+    /// How much data was validated: `all` or `sample` for ferrybench, and `validation` or `none` for OSU.
     Checked,
     /// Whether `--touch` was given. The fact is present only if it was.
     Touch,
     Pairs,
     Datatype,
     Chunk,
+    /// The value of `--link`, which selects how staged messages travel between the ranks' host memory.
     Link,
     #[strum(serialize = "adapter")]
     Nic,
@@ -191,7 +195,7 @@ pub enum Fact {
     Options,
     /// The number of nodes that a log's command line requests.
     Nodes,
-    /// The number of nodes. The fact is present only if some have the same host name, so that `Host` hides them.
+    /// The number of nodes. The fact is present only if some have the same host name, so that `Host` lists too few.
     NodeCount,
     /// A name that distinguishes a run when nothing else does, such as its column heading in a table of several runs.
     Label,

@@ -30,7 +30,7 @@ pub struct RankPlacement {
 /// The identity of a GPU. Its index alone is not enough: two ranks that each see only their own GPU both call it 0.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct GpuId {
-    /// The UUID, which only a record states.
+    /// The UUID, which only a JSON record states.
     pub uuid: Option<String>,
     /// The PCI address, or for a CSV file the index. It is unique only within a node.
     pub address: String,

@@ -16,14 +16,14 @@ const MAX_FRAME_BYTES: usize = 16 << 20;
 /// The most characters of a JSON parse error that an error message quotes.
 const MAX_ERROR_CHARS: usize = 200;
 
-/// One line on a control channel. The encoding of `Message` is the same in every release, because the version check
-/// uses it.
+/// One line on a control channel. The encoding of `Message` must not change, because ranks of different releases use it
+/// to compare their versions.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Frame {
     /// A value for rank `to`. Rank 0 forwards the messages that are addressed to other ranks.
     Message { from: usize, to: usize, body: serde_json::Value },
-    /// The run has failed, and all ranks must stop. Rank 0 may send this frame before the version check, so its encoded
-    /// name is fixed.
+    /// The run has failed, and all ranks must stop. Rank 0 may send this frame before the ranks have compared their
+    /// versions, so its JSON name must stay the same in every release.
     #[serde(rename = "Ended")]
     Abort(Error),
     /// The sender has written all of its output and is about to exit with this code.

@@ -37,8 +37,8 @@ pub enum Error {
     /// The ranks cannot be started here, or cannot do what was requested on these machines.
     #[error("{0}")]
     Unavailable(String),
-    /// The ranks were started but did not connect to each other. Rank 0 may send this error before the version check,
-    /// so its encoded name is fixed.
+    /// The ranks were started but did not connect to each other. Rank 0 may send this error before the ranks have
+    /// compared their versions, so its JSON name must stay the same in every release.
     #[serde(rename = "Unmet")]
     #[error("{0}")]
     NotConnected(String),

@@ -1,9 +1,10 @@
-//! Feeds arbitrary bytes to the control protocol over socket pairs, and panics if an invariant is violated.
-//! `scripts/testing/fuzz` and the tests use it.
+//! Feeds arbitrary bytes to the out-of-band control protocol between ranks, over socket pairs, and panics if an
+//! invariant is violated. `scripts/testing/fuzz` and the tests use it.
 //!
 //! The first line of an input is a script. Its first byte selects the rank and the group size, its second byte selects
-//! how the data arrives, and each further byte selects a call on the group. The remaining lines are what the other
-//! ranks send, with an empty line between one rank's data and the next.
+//! the size of the chunks in which the data arrives and whether the peers then close their sockets, and each further
+//! byte selects a call on the group, such as a barrier (see `call_group`). The remaining lines are what the other ranks
+//! send, with an empty line between one rank's data and the next.
 
 use std::io::Write;
 use std::net::Shutdown;
@@ -30,6 +31,8 @@ pub fn seed_input(role: u8) -> Vec<u8> {
     let (rank, size) = ROLES[usize::from(role) % ROLES.len()];
     let (version, node) = (json!({"ferrybench": env!("CARGO_PKG_VERSION")}), json!(NodeIdentity::local()));
     let all = |one: Value| if rank == 0 { one } else { vec![one; size].into() };
+    // `calls` are the cases of `call_group`. `gathered` and `answers` are the messages that a peer sends, first to form
+    // the group and then for those calls.
     let (calls, answers) = match rank {
         0 => ([0, 1, 2, 7, 5, 3], json!([null, {"size": "8"}, null, 7, null, null])),
         _ => ([0, 1, 2, 4, 5, 3], json!([null, {"Ok": null}, 7, 7, null])),
@@ -51,6 +54,7 @@ pub fn run_input(input: &[u8]) -> Result<()> {
     let mut lines = input[..input.len().min(MAX_INPUT_BYTES)].split_inclusive(|&byte| byte == b'\n');
     let Some([role, delivery, calls @ ..]) = lines.next() else { return Ok(()) };
     let lines: Vec<_> = lines.collect();
+    // The factor spreads the chunk sizes from 1 byte to more than the 4 KiB that a channel reads at once.
     let (data, chunk_bytes) = (lines.concat(), 1 + usize::from(*delivery) * 17);
     crate::handshake::fuzz::fuzz_handshake(&data, *role, chunk_bytes);
     fuzz_channel(&data, chunk_bytes);
@@ -100,7 +104,8 @@ fn fuzz_group((rank, size): (usize, usize), streams: &[Vec<u8>], peers_close: bo
     for (index, peer) in peers(rank, size).enumerate() {
         let ((ours, mut theirs), data) = (socket_pair(), streams.get(index).map_or(&[][..], Vec::as_slice));
         theirs.write_all(data).unwrap();
-        // With three ranks, a nonzero rank would wait an extra second for rank 0, so its peer always closes.
+        // In a group of three, a nonzero rank waits an extra second before it gives up on rank 0. Closing rank 0's
+        // socket avoids that wait.
         if peers_close || (rank > 0 && size > 2) {
             theirs.shutdown(Shutdown::Write).unwrap();
         }
@@ -116,6 +121,7 @@ fn fuzz_group((rank, size): (usize, usize), streams: &[Vec<u8>], peers_close: bo
     assert_eq!(group.partition_by_node(NodeIdentity::is_same).concat().len(), size);
     let outcome = calls.iter().try_for_each(|&which| call_group(&group, which));
     assert!(
+        // The channels are polled twice, because the error must persist.
         !has_invalid_frame || (group.poll_channels().is_err() && group.poll_channels().is_err()),
         "a bad frame is passed over"
     );

@@ -121,7 +121,8 @@ pub(crate) fn inherited_identity() -> Result<Option<RankIdentity>> {
     for (socket, &descriptor) in identity.sockets.iter_mut().skip(2).zip(&identity.extra_descriptors) {
         // SAFETY: the parent left this descriptor open for this purpose only, so nothing else in this process owns it.
         let inherited = socket.insert(unsafe { Socket::from_raw_fd(descriptor) });
-        // The flag was cleared for the exec. Without it, the children of this process would hold the socket open.
+        // The parent cleared close-on-exec to pass the socket on. Set it again, or the children of this process would
+        // hold the socket open.
         inherited.set_cloexec(true).map_err(Error::channel)?;
     }
     Ok(Some(identity))

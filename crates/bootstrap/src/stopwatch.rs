@@ -2,7 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-/// A clock that advances by at most 500 ms between two readings, so it must be read more often than that.
+/// A clock that counts at most 500 ms between two readings, and takes a longer gap for a suspension. It must therefore
+/// be read more often than that.
 pub(crate) struct Stopwatch {
     last: Instant,
     total: Duration,

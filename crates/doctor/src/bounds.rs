@@ -1,4 +1,5 @@
-//! Limits on the lengths of the lists in a facts file, and a deserializer that bounds the memory that they take.
+//! Limits on the lengths of the lists in a facts file (the output of `ferry doctor --json`), and a deserializer that
+//! bounds the memory that they take.
 
 use std::fmt;
 use std::marker::PhantomData;

@@ -1,8 +1,10 @@
-//! The facts that the doctor collects, as `ferry doctor --json` stores them. `docs/formats.md` documents the file.
+//! The facts that the doctor collects, as `ferry doctor --json` stores them: its observations about each rank's node
+//! and devices, and the results of its trials (short validated transfers over each transport). `docs/formats.md`
+//! documents the file.
 //!
-//! Every later release must be able to read what this one writes. These types therefore belong to the file format
-//! alone, and every field has a default. Any change other than a new field needs a new format version and a migration.
-//! A value that could not be determined is `None`.
+//! Every later release must be able to read what this one writes. These types therefore define the file format, and
+//! every field has a default. Any change other than a new field needs a new format version and a migration. A value
+//! that could not be determined is `None`.
 #![allow(missing_docs)]
 
 use std::collections::BTreeMap;
@@ -58,7 +60,8 @@ facts! {
         pub architecture: String,
         /// The kernel's boot ID, which is the same for all processes and containers of one machine.
         pub boot: String,
-        /// The IDs of the `pid`, `ipc` and `user` namespaces, and under `/dev/shm` the device number of that directory.
+        /// The IDs of the `pid`, `ipc` and `user` namespaces, and, with the key `/dev/shm`, the device number of that
+        /// directory.
         pub namespaces: BTreeMap<String, String>,
         pub is_virtual: bool,
         /// The soft RLIMIT_MEMLOCK, or `None` if it is unlimited.
@@ -98,7 +101,7 @@ facts! {
         pub cpus: String,
     }
 
-    /// The GPUs and NICs, and the results of the probes that run in a separate process.
+    /// The GPUs and NICs, and the results of the probes (tests that use them), which run in a separate process.
     pub struct DeviceFacts {
         #[serde(deserialize_with = "bounded::<_, _, MAX_DEVICES>")]
         pub gpus: Vec<GpuFacts>,
@@ -121,7 +124,7 @@ facts! {
         /// The result of reading another process's memory with CMA (`process_vm_readv`).
         #[serde(rename = "cross_memory")]
         pub cma: Option<ProbeResult>,
-        /// One message for each kind of device that a test emulates.
+        /// One note for each kind of device that is emulated and not real, which happens only in tests.
         #[serde(rename = "stand_ins")]
         pub emulation_notes: Vec<String>,
         /// If the probe process crashed or hung, the step that it was running and how it ended.
@@ -154,7 +157,7 @@ facts! {
         pub is_exclusive: bool,
         /// The number of processes on the GPU, other than ferrybench and MPS.
         pub other_processes: Option<usize>,
-        /// The total size and the free size of BAR1.
+        /// The total and the free size of BAR1, the PCIe aperture for device memory.
         pub bar1_bytes: Option<[u64; 2]>,
         pub is_mig: Option<bool>,
         pub is_vgpu: Option<bool>,
@@ -247,9 +250,10 @@ facts! {
         /// The two ranks. Both are 0 if the doctor ran without a launcher and started two processes itself.
         pub ranks: [usize; 2],
         pub outcome: TrialOutcome,
-        /// The path that the messages took, or the error.
+        /// A description of the mechanism that carried the messages, or the error.
         pub detail: String,
-        /// Whether the transport is unavailable because a message between two active ports did not arrive.
+        /// Whether the transport is unavailable because its test message did not arrive, although both HCA ports are
+        /// active.
         pub lost_a_message: bool,
         /// The reason why the transport fell back from the preferred HCAs, if it did.
         #[serde(rename = "detour")]

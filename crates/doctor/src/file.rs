@@ -1,4 +1,5 @@
-//! Writes the facts file, and reads it back with checks of its size and consistency.
+//! Writes the facts file (the doctor's observations, as `ferry doctor --json` stores them), and reads it back with
+//! checks of its size and consistency.
 
 use std::io::{self, Read, Write};
 

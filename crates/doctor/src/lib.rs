@@ -1,8 +1,11 @@
 //! The library behind `ferry doctor`: it finds out what works on a machine, what does not, and why.
 //!
-//! [`inventory`] collects the [`facts`], and no other module reads the machine. A facts file therefore gives the same
-//! [`Diagnosis`] anywhere. The file format is a stable interface, but these types are internal to the ferrybench
-//! programs.
+//! [`inventory`] collects the [`facts`]: the raw observations about each rank's hardware, software and limits. The
+//! caller adds the trials, which are short validated transfers over each transport. Rules then turn the facts into the
+//! findings of a [`Diagnosis`].
+//!
+//! No module but `inventory` reads the machine, so a facts file (the output of `ferry doctor --json`) gives the same
+//! diagnosis anywhere. The file format is a stable interface, but these types are internal to the ferrybench programs.
 
 mod bounds;
 mod differences;

@@ -1,5 +1,5 @@
-//! Prints the doctor's report: the node topology, the transport trials, the differences between ranks, and the
-//! findings.
+//! Prints the doctor's report: the node topology, the trials (short validated transfers over each transport), the
+//! differences between ranks, and the findings.
 
 use std::collections::HashMap;
 use std::io::{self, Write};
@@ -14,7 +14,7 @@ use crate::facts::{Facts, NicFacts, PciePath, PortFacts, RankFacts, TransportTri
 use crate::rules::{Diagnosis, Severity};
 use crate::topology::{Distance, PcieDevice};
 
-/// The most distinct node layouts that the report shows.
+/// The maximum number of different node descriptions that the report shows. Nodes with equal hardware share one.
 const MAX_LAYOUTS: usize = 4;
 
 impl Diagnosis<'_> {
@@ -103,7 +103,8 @@ fn describe_nic(nic: &NicFacts) -> String {
     format!("{}: {ports}{}", nic.name, if nic.is_software { "; software RDMA".into() } else { describe_path(&nic.bus) })
 }
 
-/// Formats a device's maximum link and its path through the PCIe tree, each preceded by a semicolon.
+/// Formats the maximum speed and width of a device's PCIe link, and its path through the PCIe tree, each preceded by a
+/// semicolon.
 fn describe_path(bus: &PciePath) -> String {
     let steps = [&bus.root].into_iter().chain(bus.hops.iter().map(|hop| &hop.address)).filter(|step| !step.is_empty());
     let link = bus.hops.last().and_then(|hop| hop.max_link).map(|link| link.name());
@@ -149,7 +150,8 @@ fn distance_matrix(rank: &RankFacts) -> Option<TextTable> {
     TextTable::sanitized("Distances", headings, rows).map(|table| table.with_footnotes(legend))
 }
 
-/// Builds the table of transport trials. Trials with the same outcome and similar details share a row.
+/// Builds the table of transport trials. Trials of one transport and buffer kind share a row if they have the same
+/// outcome and their details differ only in digits.
 fn trial_table(facts: &Facts) -> Option<TextTable> {
     let order = facts.trials.iter().map(|trial| (&trial.transport, &trial.buffers)).unique();
     let groups = facts.trials.iter().into_group_map_by(|&trial| {

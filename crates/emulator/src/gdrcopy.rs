@@ -1,4 +1,4 @@
-//! An emulated GDRCopy (libgdrapi) that aborts the process if it violates the documented API contract.
+//! An emulated GDRCopy (libgdrapi) that aborts the process if the caller violates the documented API contract.
 //!
 //! A mapping is an address range that faults on direct access. The copy functions translate it to device addresses.
 #![allow(unsafe_code)]

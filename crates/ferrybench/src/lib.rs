@@ -1,5 +1,5 @@
-//! The command line of ferrybench. It parses the arguments, starts the ranks, calls the harness to measure, and prints
-//! and saves the results.
+//! The command line of ferrybench. It parses the arguments, starts the ranks, calls the `ferrybench_harness` crate to
+//! measure, and prints and saves the results.
 //!
 //! This library is the body of the `ferry` program. It has no stable API.
 

@@ -1,6 +1,8 @@
 //! Binds each rank to a CPU that other ferrybench runs are not using, and warns about cores and GPUs shared with them.
 //!
-//! The lowest rank on each machine selects and claims the CPUs of all ranks there, so that the selection is atomic.
+//! A claim is an advisory marker on a CPU or a GPU. Other runs can see it, but it does not exclude them. The lowest
+//! rank on each physical machine, which may hold several containers, selects and claims the CPUs of all ranks there, so
+//! that the selection is atomic.
 
 use ferrybench_bootstrap::Group;
 use ferrybench_memory::GpuInfo;
@@ -47,8 +49,10 @@ struct CpuAssignment {
     is_shared: bool,
 }
 
-/// Binds this rank to a CPU that is NUMA-local to `preferred_gpu` if possible, and claims that CPU and the `opened`
-/// GPU. Collective.
+/// Binds this rank to a CPU that is NUMA-local to `preferred_gpu` if possible, and claims that CPU and `opened`, the
+/// GPU that holds the rank's buffers. Collective.
+///
+/// A rank with host buffers has no `opened` GPU, but still has a `preferred_gpu` if `--gpus` names one.
 pub(crate) fn bind_rank(
     group: &Group,
     spec: &PlacementSpec,
@@ -77,8 +81,8 @@ pub(crate) fn bind_rank(
     Ok((cpu, reservation))
 }
 
-/// Returns one list for each rank. The lowest rank on each machine gets all requests from there, and the others get
-/// none.
+/// Splits the requests into one list for each rank. The lowest rank on each machine gets the requests of all ranks on
+/// that machine, and the other ranks get an empty list.
 fn by_machine(group: &Group, requests: &[CpuRequest]) -> Vec<Vec<CpuRequest>> {
     let mut shares = vec![Vec::new(); group.size()];
     for ranks in machines(group) {

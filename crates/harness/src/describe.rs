@@ -1,4 +1,4 @@
-//! Converts facts about a rank and its libraries into the record's types.
+//! Describes a rank's hardware and libraries in the types of the record (the JSON result file).
 
 use ferrybench_bindings::mpi::LibraryInfo;
 use ferrybench_bootstrap::Group;

@@ -45,7 +45,7 @@ impl Error {
         matches!(self.cause, transport::Error::Unsupported(_))
     }
 
-    /// Returns the class of the error, and its text without the rank or the transport that reported it.
+    /// Returns the error's cause code, and its text without the name of the rank or the transport that reported it.
     pub fn cause(&self) -> Cause {
         let mut cause = self.cause.cause();
         cause.text.extend(self.place.as_ref().map(|place| format!(", {place}")));

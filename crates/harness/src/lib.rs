@@ -1,7 +1,8 @@
 //! Runs the benchmarks and the stress test: rank placement, the timed loops, and the validation around them.
 //!
-//! Every rank makes the same calls on a [`SweepRunner`] or a [`stress::StressRunner`]. This crate is internal to the
-//! ferrybench programs and has no stable interface.
+//! Every rank makes the same calls on a [`SweepRunner`], which runs one benchmark over a range of message sizes (a
+//! sweep), or on a [`stress::StressRunner`]. The results go into a record, which is the content of the JSON result
+//! file. This crate is internal to the ferrybench programs and has no stable interface.
 
 mod affinity;
 mod describe;

@@ -1,4 +1,4 @@
-//! Finds the bottleneck link between two ranks and its line rate.
+//! Finds the slowest physical link (PCIe, NVLink or a NIC's port) between two ranks, and its line rate.
 //!
 //! A link is reported only if it is certain that the messages cross it.
 
@@ -23,7 +23,8 @@ struct RankLinks {
     nic: Option<(String, f64)>,
 }
 
-/// Returns the bottleneck link of `path`, which is the path of the largest messages. Collective over the pair.
+/// Returns the bottleneck link of `path`, which describes how the transport moves the largest messages. Collective over
+/// the pair.
 pub(crate) fn find_bottleneck(
     pair: &Group,
     gpu: Option<&Gpu>,
@@ -32,7 +33,8 @@ pub(crate) fn find_bottleneck(
     path: &PathRecord,
 ) -> Result<Option<LineRate>> {
     let is_one_machine = pair.node(0).shares_kernel(pair.node(1));
-    // Network loopback within one machine has no defined line rate, and between nodes a library may use many NICs.
+    // Network loopback within one machine has no defined line rate, and between nodes an MPI library may use several
+    // NICs.
     let uses_network = path_info.host_link.is_some_and(|link| link != HostLink::Shm)
         || matches!(path.kind, PathKind::Rdma | PathKind::Socket);
     if shared_gpu(ranks).is_some() || if is_one_machine { uses_network } else { path.kind == PathKind::Library } {
@@ -54,7 +56,8 @@ fn within_a_node(ends: &[RankLinks], is_direct: bool) -> Option<LineRate> {
     if !(have_nvlinks && is_direct) {
         return slowest(ends.iter().filter_map(RankLinks::pcie));
     }
-    // In a virtual machine, NVLinks report the host's PCI address of the remote GPU, so none may appear to lead there.
+    // In a virtual machine, each NVLink reports the PCI address that its remote GPU has on the physical host. That
+    // matches no address in the guest, so the count can be 0, and the line rate is then unknown.
     let mb_s_per_link = ends[0].gpu.as_ref()?.1.nvlink_mb_s.filter(|_| nvlinks > 0)?;
     Some(LineRate { link: format!("NVLink x{nvlinks}"), mb_s: f64::from(mb_s_per_link) * nvlinks as f64 })
 }

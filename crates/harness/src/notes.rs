@@ -8,7 +8,7 @@ use itertools::Itertools;
 
 use crate::placement::machines;
 
-/// Returns the note that marks a result as invalid, if `gpu` is emulated.
+/// If `gpu` is emulated, returns a note that says that the results are not real measurements.
 pub(crate) fn emulated(gpu: Option<&Gpu>) -> Option<Note> {
     gpu.filter(|gpu| gpu.info().is_emulated()).map(|_| NoteCode::Emulated.not_a_result("the GPU is emulated"))
 }
@@ -48,7 +48,7 @@ pub(crate) fn oversubscription(group: &Group, ranks: &[RankRecord]) -> Option<No
     Some(NoteCode::Oversubscribed.warning(text))
 }
 
-/// Returns the note that marks a result as invalid, if a fault is injected.
+/// If a fault is injected, returns a note that says that the results are not real measurements.
 pub(crate) fn injected_fault(settings: &TransportSettings) -> Option<Note> {
     settings.fault.map(|fault| NoteCode::FaultInjected.not_a_result(format!("a fault is injected ({fault})")))
 }

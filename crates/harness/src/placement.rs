@@ -14,7 +14,7 @@ use crate::describe;
 use crate::error::{Error, Result};
 use crate::plan::{BufferLocation, PlacementSpec};
 
-/// Ranks that have been given their GPUs and CPUs. They can run several sweeps.
+/// Ranks that have been given their GPUs and CPUs. They can run several size sweeps, one after another.
 pub struct PlacedRanks<'a> {
     /// All ranks of the job.
     pub world: &'a Group,
@@ -23,7 +23,8 @@ pub struct PlacedRanks<'a> {
     pub(crate) placement: Placement,
 }
 
-/// This rank's GPU, its description for the record, and its claims against other runs.
+/// This rank's GPU, its description for the record (the JSON result file), and its claims, which show other ferrybench
+/// runs which CPUs and GPUs are in use.
 pub(crate) struct Placement {
     /// The GPU that holds this rank's buffers. `None` for host buffers.
     pub(crate) gpu: Option<Gpu>,

@@ -12,10 +12,11 @@ use strum::{Display, EnumString, VariantNames};
 
 /// The message size in bytes above which OSU runs fewer iterations.
 const LARGE_MESSAGE_BYTES: usize = 8192;
-/// The number of iterations below which a time limit does not reduce a size.
+/// The fewest iterations to which a time limit can reduce the loop of one size.
 const MIN_ITERATIONS: u64 = 10;
 
-/// Everything that defines one size sweep. Every rank must have the same plan.
+/// Everything that defines one sweep, which is a run of one benchmark over a range of message sizes. Every rank must
+/// have the same plan.
 #[derive(Clone, Debug)]
 pub struct Plan {
     /// The benchmark to run at each size.
@@ -37,9 +38,10 @@ pub struct Plan {
     pub time_per_size: Option<Duration>,
     /// The number of messages in a window, from 1 (as for latency) to [`MAX_WINDOW`](Self::MAX_WINDOW).
     pub window: usize,
-    /// Whether the messages of a window use the same bytes or separate slots.
+    /// Whether the messages of a window all use one slot or each have their own. A slot is the part of a buffer that
+    /// holds one message and its guard bytes.
     pub buffer_num: BufferNum,
-    /// Whether every message is validated, and not only the last in each slot.
+    /// Whether every message is validated, and not only the last one that is written to each slot.
     pub validation: bool,
     /// With `validation`, the number of untimed exchanges between a check and the next timed iteration.
     pub validation_warmup: usize,
@@ -253,7 +255,8 @@ impl Plan {
         }
     }
 
-    /// Returns the options in the form that the record stores, with the host link and tuning values that `path` used.
+    /// Returns the options in the form that the record (the JSON result file) stores. `path` supplies the host link and
+    /// the tuning values that the transport really used.
     pub fn options(&self, seed: u32, path: &PathInfo) -> RunOptions {
         RunOptions {
             min_size: self.min_size,

@@ -1,4 +1,5 @@
-//! Runs a size sweep on one rank: sets up the workload, starts the record, and measures one size at a time.
+//! Runs one benchmark over a range of message sizes on one rank. It sets up the [`Workload`] that implements the
+//! benchmark, starts the run's record for the JSON result file, and measures one row (one size) at a time.
 
 use ferrybench_bootstrap::Group;
 use ferrybench_record::{Notes, PathsBySize, RankRecord, RowRecord, Run, Timing, Verification};
@@ -23,8 +24,8 @@ pub struct SweepRunner<'a> {
 impl<'a> SweepRunner<'a> {
     /// Sets up the registered workload of the plan's benchmark. Anything unsupported is rejected here. Collective.
     ///
-    /// Also returns the run's record, still without rows, and the paths for its printed header. Only those of rank 0
-    /// describe all ranks.
+    /// Also returns the run's record, still without rows, and each pair's paths (the transport and mechanism at each
+    /// size) for the printed header. Both are complete only on rank 0.
     pub fn set_up(placed: &'a PlacedRanks, plan: &'a Plan) -> Result<(Self, Run, Vec<PathsBySize>)> {
         Self::new(workload_of(plan.benchmark), placed, plan).map_err(Error::during_setup)
     }

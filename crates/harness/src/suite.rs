@@ -27,7 +27,7 @@ pub struct SkipReason {
     pub failed: bool,
     /// The error message of the ranks.
     pub reason: String,
-    /// The typed form of `reason`.
+    /// The cause code of `reason`, with a text that names no rank or transport.
     pub cause: Cause,
     /// Whether no other case could start either, so that the suite must end.
     pub ends_suite: bool,
@@ -60,7 +60,7 @@ impl SuiteCase {
         format!("{} {}", self.buffers[0], self.buffers[1])
     }
 
-    /// Returns the record's entry for this case when it is skipped.
+    /// Returns the entry that the record (the JSON result file) holds for this case when it is skipped.
     pub fn skip(&self, SkipReason { failed, reason, cause, .. }: SkipReason) -> SkipRecord {
         let (buffers, transport) = (self.buffers_label(), self.transport.into());
         SkipRecord { benchmark: self.benchmark, buffers, transport, aborted: failed, reason, cause: Some(cause) }
@@ -73,7 +73,7 @@ const AUTO_REPEATS: usize = 3;
 /// Returns the runs in order, each with its repeat number, counting from 1.
 ///
 /// Repeats are interleaved, so that a slow period of the machine shows as noise in many results and not as a change in
-/// one. Without `repeats`, only the `auto` cases are repeated, and the other cases run between their rounds.
+/// one. Without `repeats`, only the `auto` cases are repeated, and the other cases run once, between those repeats.
 pub fn schedule(cases: &[SuiteCase], repeats: Option<u32>) -> Vec<(SuiteCase, u32)> {
     let is_repeated = |case: &&SuiteCase| repeats.is_some() || (case.transport == AUTO && !case.is_pageable);
     let (repeated, once): (Vec<_>, Vec<_>) = cases.iter().partition(is_repeated);

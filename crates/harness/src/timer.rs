@@ -6,7 +6,7 @@ use ferrybench_transport::TransportSettings;
 use quanta::Clock;
 
 pub(crate) enum Timer {
-    /// The CPU's cycle counter. Reading the system clock would add 10% to the latency between host buffers.
+    /// The CPU's cycle counter. Reading the system clock would add 10% to the measured latency between host buffers.
     Counter(Clock),
     /// The system clock and the last start time, for MPI. `MPI_Wtime` reads this clock, so the overhead matches OSU's.
     System(Instant),

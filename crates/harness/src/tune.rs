@@ -1,7 +1,8 @@
-//! The logic of `ferry tune`: which sweeps to run for each tunable setting, and how to select its best value.
+//! The logic of `ferry tune`: which sweeps (benchmarks over a range of sizes) to run for each tunable setting, and how
+//! to select its best value.
 //!
-//! A threshold switches between two paths. Each path is measured alone at every size, and the threshold is placed where
-//! the combined curve is best.
+//! A threshold switches between two paths, which are two ways of moving a message, such as a copy kernel and the copy
+//! engines. Each path is measured alone at every size, and the threshold is placed where the combined curve is best.
 
 use std::collections::BTreeMap;
 use std::iter::zip;
@@ -33,7 +34,7 @@ pub enum Tunable {
     GdrcopyWriteLimit,
 }
 
-/// A sweep that is run once with each trial value of a [`Tunable`].
+/// A sweep that is run once with each of the [`trial_values`](Tunable::trial_values) of a [`Tunable`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub struct TuningSweep {
@@ -123,7 +124,7 @@ impl Tunable {
         }
     }
 
-    /// Returns the field of a profile that stores this setting.
+    /// Returns the field of a tuning profile (the file that `ferry tune` writes) that stores this setting.
     pub fn profile_field(self, limits: &mut TunedSettings) -> &mut Option<usize> {
         match self {
             Self::KernelLimit => &mut limits.kernel_limit,

@@ -1,7 +1,8 @@
 //! The interface between the runner and a benchmark.
 //!
-//! The runner owns the sizes, the iteration counts and the record. A workload owns its buffers, its timed loop and its
-//! validation, so there is no dynamic call inside a timed region.
+//! A workload is the implementation of a benchmark. The runner owns the sizes, the iteration counts and the record (the
+//! JSON result file), which has one row for each size. A workload owns its buffers, its timed loop and its validation,
+//! so there is no dynamic call inside a timed region.
 
 use std::collections::BTreeMap;
 
@@ -100,7 +101,8 @@ pub struct Description {
     pub path_info: PathInfo,
     /// The bottleneck link, if it is known.
     pub line_rate: Option<LineRate>,
-    /// The paths of each pair of ranks, for the printed header. It is empty if the benchmark has no pairs.
+    /// The paths (the transport and mechanism at each size) of each pair of ranks, for the printed header. It is empty
+    /// if the benchmark has no pairs.
     pub paths: Vec<PathsBySize>,
 }
 

@@ -86,7 +86,7 @@ fn simulate(ranks: usize, slowdown: impl Fn([usize; 2]) -> f64) -> (Matrix, usiz
     (matrix, rounds)
 }
 
-/// Returns the start of each finding, which names the slow rank or link.
+/// Returns the start of each finding (a line of the matrix's summary), which names the slow rank or link.
 fn finding_headings(matrix: &Matrix) -> Vec<String> {
     matrix::findings(matrix).iter().map(|finding| finding.split(" (").next().unwrap().into()).collect()
 }

@@ -1,4 +1,5 @@
-//! Drives a workload that has no pairs through the runner. The test runs this program again as its three ranks.
+//! Tests the runner with a benchmark that is not made of pairs of ranks. The test runs this program again as its three
+//! ranks.
 
 use std::time::{Duration, Instant};
 

@@ -10,14 +10,15 @@ use crate::pattern::Slots;
 const CHUNK_BYTES: usize = 4096;
 
 impl Buffer {
-    /// Reads every message in `slots`, writes it back if `writes` is true, and waits until that is complete. The CPU
-    /// does this for host memory, and the GPU for other memory.
+    /// Reads every message of the layout `slots`, writes it back if `writes` is true, and waits until that is complete.
+    /// The CPU does this for host memory, and the GPU for other memory.
     #[inline]
     pub fn access_messages(&self, slots: Slots, writes: bool) -> Result<()> {
         if !self.kind().is_host() {
             return self.access_messages_on_gpu(slots, writes);
         }
-        // For a short message, zeroing a full-size chunk would take longer than the transfer.
+        // Short messages get a small scratch array, because zeroing a full-size one would take longer than their
+        // transfer.
         if slots.len <= 64 {
             self.access_in_chunks::<64>(slots, writes)
         } else {

@@ -43,7 +43,8 @@ impl MemoryKind {
 pub struct Buffer {
     address: u64,
     size: usize,
-    /// The number of bytes at `address` that belong to this process: `size`, or 0 for another process's private memory.
+    /// The number of bytes at `address` that are in this process's address space: `size`, or 0 for another process's
+    /// private memory.
     local_size: usize,
     kind: MemoryKind,
     /// Whether this is host memory that is mapped into this process, so that the CPU accesses it at `address`.
@@ -95,8 +96,8 @@ pub struct HostCounter {
 }
 
 impl Buffer {
-    /// Allocates `size` bytes, and at least one. Device and managed memory are allocated on `gpu`, which they require.
-    /// Pinned memory is page-locked only if `gpu` is given.
+    /// Allocates `size` bytes, or one byte if `size` is 0. Device and managed memory are allocated on `gpu`, which they
+    /// require. Pinned memory is page-locked only if `gpu` is given.
     pub fn new(kind: MemoryKind, size: usize, gpu: Option<&Gpu>) -> Result<Self> {
         let size = size.max(1);
         let what = format!("allocate {size} bytes of {kind} memory");
@@ -192,7 +193,8 @@ impl Buffer {
         self.kind
     }
 
-    /// Returns the `len` bytes at `offset`. Panics unless they are inside the buffer and belong to this process.
+    /// Returns the `len` bytes at `offset`. Panics if they are not inside the buffer, or if it is another process's
+    /// pageable memory.
     #[inline(always)]
     pub fn range(&self, offset: usize, len: usize) -> BufferRange<'_> {
         assert!(offset.saturating_add(len) <= self.local_size, "a range lies outside its buffer");

@@ -45,7 +45,8 @@ impl<'a> CopyBatch<'a> {
     }
 
     /// Copies the messages between host buffers with non-temporal stores, which bypass the caches. This is faster than
-    /// [`Self::copy_on_host`] for messages that do not fit in a core's own cache.
+    /// [`Self::copy_on_host`] for messages that do not fit in a core's own cache. The source and the destination must
+    /// not overlap.
     pub fn copy_non_temporal(&self) {
         // SAFETY: both ranges are inside live host mappings.
         self.host_pointers().for_each(|(from, to)| unsafe { non_temporal::copy(from, to, self.len) });

@@ -1,8 +1,9 @@
 //! Host and device buffers, copies between them, and the parts of the CUDA driver API that these need.
 //!
 //! Every access to a buffer is bounds-checked, and a buffer is not freed until the GPU work that uses it has finished.
-//! This crate holds the `unsafe` code for buffers and CUDA. `bindings` holds that for the communication libraries, and
-//! gets their addresses from a [`BufferRange`]. The crates that only use these two need none.
+//! This crate holds the `unsafe` code for buffers and CUDA. The `bindings` crate holds the `unsafe` code for the
+//! communication libraries, and passes them addresses from a [`BufferRange`]. Crates that only use these two need no
+//! `unsafe` code.
 //!
 //! This crate is internal to the ferrybench programs and is not a stable interface.
 

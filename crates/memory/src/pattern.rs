@@ -1,9 +1,10 @@
 //! The payload pattern that messages carry. The kernels compute it on the GPU, and the `validate` crate on the CPU.
 //!
-//! Each message is stored in a slot, between guard bytes. The pattern covers the whole slot and depends on the seed,
-//! the sender, the message number and the offset. A source slot holds the pattern, and a destination slot is poisoned
-//! with its bitwise complement. The check therefore always detects a byte that was not written, and a byte that was
-//! copied from outside the source message.
+//! A slot is the part of a buffer that holds one message and the guard bytes on both sides of it. The pattern covers
+//! the whole slot and depends on the seed, the sender, the message number and the offset. A source slot holds the
+//! pattern, and a destination slot is poisoned with its bitwise complement. The check therefore always detects a
+//! message byte that was not written, and a guard byte that a too long copy has overwritten with the source's guard
+//! byte.
 
 use std::ops::Range;
 
@@ -13,7 +14,8 @@ const GUARD: usize = 256;
 const GOLDEN: u64 = 0x9E37_79B9_7F4A_7C15;
 /// The XOR mask that turns the pattern into the poison of a destination slot.
 pub const POISON_MASK: u64 = !0;
-/// The XOR mask that turns the pattern into the contents of a source that was overwritten after its send.
+/// The XOR mask with which a sender overwrites its source buffer once the send is complete. A receiver that sees these
+/// bytes got data that was read too late.
 pub const OVERWRITE_MASK: u64 = 0x5A5A_5A5A_5A5A_5A5A;
 
 /// Identifies consecutive messages of one sender in one run, and so determines their patterns.

@@ -4,10 +4,11 @@ use std::marker::PhantomData;
 
 pub(crate) const NOT_CPU_ACCESSIBLE: &str = "the CPU cannot reach this buffer";
 
-/// A range of memory that belongs to this process and has been checked against the bounds of its allocation.
+/// A range of host or device memory that is in this process's address space and has been checked against the bounds of
+/// its allocation.
 ///
-/// The range borrows the allocation, so it stays valid for `'a` without a reference count. A library that uses the
-/// address for longer, such as for a nonblocking send, needs a clone of the [`Buffer`](crate::Buffer) to be held.
+/// The range borrows the allocation, so it stays valid for `'a` without a reference count. If a library uses the
+/// address for longer, such as for a nonblocking send, the caller must hold a clone of the [`Buffer`](crate::Buffer).
 #[derive(Clone, Copy)]
 pub struct BufferRange<'a> {
     pub(crate) address: u64,

@@ -12,8 +12,9 @@ use crate::run::PairRecord;
 /// The name of a benchmark that is not one of the pt2pt benchmarks.
 pub type BenchmarkName = ArrayString<40>;
 
-/// Identifies a benchmark. The five pt2pt benchmarks have variants, because their values are derived from the stored
-/// timings and their curves have known shapes. Any other benchmark is known only by its name and its metrics.
+/// Identifies a benchmark. Each of the five pt2pt benchmarks has its own enum variant, because their values are derived
+/// from the stored timings and their curves have known shapes. Any other benchmark is known only by its name and its
+/// metrics.
 ///
 /// [`str::parse`] accepts only the pt2pt names, and [`Benchmark::try_from`] accepts any.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, strum::EnumString)]
@@ -124,7 +125,8 @@ impl Benchmark {
             * if self == Self::MbwMr { pairs } else { 1.0 }
     }
 
-    /// Returns the values of a pt2pt row's metrics other than the main one, by key.
+    /// Returns the values of a pt2pt benchmark's other metrics at one message size, by key. Only `mbw_mr` has one: its
+    /// message rate.
     pub fn secondary_values(self, window: usize, pairs: &[PairRecord]) -> BTreeMap<String, f64> {
         let times: Vec<_> = pairs.iter().map(|pair| pair.timing.mean_ns()).collect();
         let rate = 1e6 * self.aggregate_value(1, window, &times);

@@ -1,4 +1,5 @@
-//! The typed reason why a case of a suite, or a cell of a stress test, did not run or did not finish.
+//! The reason, as a code and a message, why one combination of settings did not run or did not finish. `ferry suite`
+//! calls such a combination a case, and `ferry verify` calls it a cell.
 
 use serde::{Deserialize, Serialize};
 
@@ -16,7 +17,7 @@ pub struct Cause {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum CauseCode {
-    /// The transport does not support these buffers where they are.
+    /// The transport does not support these buffer kinds with this placement of the ranks.
     UnsupportedBuffers,
     /// A probe message between two active HCA ports did not arrive.
     ProbeFailed,

@@ -4,7 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::text::sanitize;
 
-/// The result of checking one criterion against one series. It is stored in the record and in a comparison's JSON.
+/// The result of checking one criterion against one series (the repeats of one measurement). It is stored in the record
+/// and in a comparison's JSON.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ExpectationCheck {
     /// The criterion, as the user wrote it.

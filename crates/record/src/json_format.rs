@@ -1,5 +1,5 @@
-//! Reads versioned JSON files, such as tuning profiles and the facts of `ferry doctor`. Each is one JSON object with
-//! the keys `format` and `format_version`.
+//! Reads versioned JSON files, such as tuning profiles and the machine description that `ferry doctor` saves. Each is
+//! one JSON object with the keys `format` and `format_version`.
 
 use std::io::Read;
 

@@ -1,6 +1,6 @@
-//! The stored forms of results: the JSON record and the tuning profile. This crate holds data only; `analysis` reads
-//! and judges it, and `report` prints it. It is internal to ferrybench: the files are a stable interface, and these
-//! types are not.
+//! The stored forms of results: the record (the JSON file in which commands store their results) and the tuning
+//! profile. This crate holds data only; `analysis` reads and judges it, and `report` prints it. It is internal to
+//! ferrybench: the files are a stable interface, and these types are not.
 
 pub mod benchmark;
 pub mod buffer_pair;

@@ -1,8 +1,8 @@
 //! Upgrades a record of format 1 to format 2.
 //!
-//! Format 2 keeps every key of format 1 and adds typed ones, which parse as empty from an old file. This module derives
-//! them from what format 1 stated only in words. Its phrases are those of the releases that wrote format 1, so they must
-//! not follow later changes of wording.
+//! Format 2 keeps every key of format 1 and adds machine-readable ones, such as the codes of notes. An old file lacks
+//! these, so this module derives them from the text of its messages. The phrases here are those of the releases that
+//! wrote format 1, so they must not follow later changes of wording.
 
 use std::collections::HashMap;
 
@@ -18,7 +18,8 @@ patterns! {
     FITS_IN_CACHE = r"^up to ([0-9]+) B the (?:host )?buffers fit in ";
 }
 
-/// A phrase of each note of format 1 whose code has no data. The first match decides.
+/// Maps a phrase in a note of format 1 to the note's code. The first match decides. Codes that have fields are handled
+/// in [`note_code`].
 const PHRASES: &[(&str, NoteCode)] = &[
     ("auto falls back to ", NoteCode::PathFallback),
     ("auto stages short messages too", NoteCode::PathFallback),
@@ -78,7 +79,7 @@ pub fn upgrade(record: &mut Record) {
     record.raw_copies.iter_mut().for_each(|raw_copy| upgrade_common(&mut raw_copy.notes, &mut raw_copy.ranks));
 }
 
-/// Returns the code of a note as format 1 worded it.
+/// Returns the code of a note, given its text in the wording of format 1. Any other text gets [`NoteCode::Other`].
 pub fn note_code(text: &str) -> NoteCode {
     if let Some(cause) = text.strip_prefix("these are not the best adapters, because ") {
         NoteCode::NicFallback { cause: cause.into() }

@@ -24,7 +24,7 @@ pub enum NoteLevel {
     Info,
     /// The result may be worse than the machine can achieve, or not what the user meant to measure.
     Warning,
-    /// The values are not a measurement of the machine.
+    /// The values are not a real measurement, because a device was emulated or a fault was injected, for example.
     #[strum(serialize = "NOT A RESULT")]
     NotAResult,
 }
@@ -33,7 +33,7 @@ pub enum NoteLevel {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(tag = "code", rename_all = "snake_case")]
 pub enum NoteCode {
-    /// A slower path ran, because a faster one cannot be used.
+    /// A slower transport or copy mechanism was used, because a faster one is not available.
     PathFallback,
     /// The preferred HCAs could not be used, so others were.
     NicFallback {
@@ -48,7 +48,8 @@ pub enum NoteCode {
     HcaFarFromGpu,
     /// The note names a library, a profile or a default that was in effect.
     Configuration,
-    /// The project had not tested the path on real hardware when the release was made.
+    /// The project had not tested the path (the transport and its copy mechanism) on real hardware when the release was
+    /// made.
     UntestedPath,
     /// The nodes are containers or namespaces of one machine.
     SharedMachine,
@@ -67,7 +68,7 @@ pub enum NoteCode {
     ManagedAccess,
     /// An MPI launcher started the ranks, but the transport is not MPI.
     MpiNotMeasured,
-    /// The repeats ran in the same processes.
+    /// The repeats of the run used the same processes, instead of starting new ones.
     SharedProcesses,
     /// Ranks share CPUs or cores.
     Oversubscribed,
@@ -194,7 +195,8 @@ impl<'de> Deserialize<'de> for Notes {
                 notes.chain(warnings.into_iter().map(|text| NoteCode::Other.warning(text))).collect()
             }
         };
-        // A file that says in either form that it is not a result must never be read as a valid one.
+        // If `not_a_result` is set but `coded_notes` has no such note, add one, so that the values are never taken for
+        // a real measurement.
         if all.not_a_result().is_none() {
             all.extend(not_a_result.map(|text| NoteCode::Other.not_a_result(text)));
         }

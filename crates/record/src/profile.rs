@@ -1,5 +1,5 @@
-//! The profile file, which stores the protocol thresholds and the chunk size that `ferry tune` found best on a machine.
-//! `docs/formats.md` describes each field.
+//! The profile file, which stores the protocol thresholds and the staging chunk size that `ferry tune` found best on a
+//! machine. `docs/formats.md` describes each field.
 //!
 //! Every later release must be able to read the profiles that this release writes.
 #![allow(missing_docs)]
@@ -25,7 +25,8 @@ pub struct Profile {
     pub settings: TunedSettings,
 }
 
-/// The tuned settings, in bytes. A setting that is `None` keeps its default.
+/// The tuned settings, in bytes. Each `_limit` is the threshold of a protocol switch. A setting that is `None` keeps
+/// its default.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case", deny_unknown_fields)]
 pub struct TunedSettings {

@@ -48,7 +48,7 @@ pub struct SuiteStatus {
     pub complete: bool,
 }
 
-/// A case of a suite that produced no run.
+/// A case of a suite (one combination of benchmark, buffers and transport) that produced no run.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SkipRecord {
     pub benchmark: Benchmark,

@@ -100,7 +100,7 @@ pub struct MpiRecord {
     pub variables: BTreeMap<String, String>,
 }
 
-/// The bottleneck link on the path of the messages, and its line rate.
+/// The slowest hardware link that the messages cross, and its line rate.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LineRate {
     pub link: String,
@@ -167,7 +167,8 @@ pub struct PairRecord {
     pub paths: [PathRecord; 2],
 }
 
-/// The transport and the copy mechanism that carried the messages in one direction.
+/// A path: the transport and the copy mechanism that carried the messages in one direction. It can differ between the
+/// message sizes of a run.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PathRecord {
     pub from: usize,

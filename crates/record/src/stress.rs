@@ -1,5 +1,5 @@
-//! The stored form of a stress test for data corruption (`ferry verify`). A stress test runs trials in each cell of a
-//! grid of settings.
+//! The stored form of a stress test for data corruption (`ferry verify`). The settings that it varies form a grid, with
+//! one cell for each combination. In each cell it runs trials, each of which is one exchange of validated messages.
 //!
 //! These types are part of the JSON [`Record`](crate::record::Record), so its compatibility rules apply.
 //! `docs/formats.md` describes each field.
@@ -53,7 +53,7 @@ pub struct StressCell {
     pub outcome: CellOutcome,
     /// The reason why the cell was skipped or aborted. A cell can also abort after it has found corruption.
     pub reason: Option<String>,
-    /// The typed form of `reason`.
+    /// The same reason with a machine-readable code.
     #[serde(default)]
     pub cause: Option<Cause>,
     /// In a self-test, the kind of corruption that was injected.
@@ -80,7 +80,7 @@ pub enum CellOutcome {
     Aborted,
 }
 
-/// A range of message sizes, in bytes, that use the same path.
+/// A range of message sizes, in bytes, that use the same path (transport and copy mechanism).
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PathRange {
     pub min_size: usize,
@@ -91,7 +91,7 @@ pub struct PathRange {
 /// How many trials ran in a cell, and how much data they validated.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TrialCounts {
-    /// The number of trials, by the name of their scenario.
+    /// The number of trials, by the name of their scenario (the usage pattern that a trial tests).
     pub trials: BTreeMap<String, u64>,
     pub messages_checked: u64,
     pub bytes_checked: u64,
@@ -107,7 +107,7 @@ pub struct CorruptionFinding {
     /// The conditions without which the corruption was not seen, such as `only above 32,768 B`.
     pub conditions: Vec<String>,
     pub smallest_size: usize,
-    /// Whether minimization ran out of time, in which case `conditions` may be incomplete.
+    /// Whether the search for the simplest failing trial ran out of time, in which case `conditions` may be incomplete.
     pub cut_short: bool,
     /// The trial that failed first.
     pub found_by: String,
@@ -126,8 +126,8 @@ impl StressTest {
         self.cells.iter().filter(|cell| cell.outcome == outcome).count()
     }
 
-    /// Returns whether corruption was found. A self-test fails instead if a cell's finding differs from what was
-    /// injected.
+    /// Returns whether corruption was found. A self-test injects corruption on purpose, so it fails only if a cell's
+    /// finding differs from what was injected.
     pub fn has_failed(&self) -> bool {
         self.cells
             .iter()
@@ -146,8 +146,8 @@ impl StressTest {
         sanitize(&parts.format(", ").to_string())
     }
 
-    /// Checks that a stress test from a file is consistent enough to display. The error completes a sentence about the
-    /// test.
+    /// Checks that a stress test from a file is consistent enough to display. The error is a phrase without a subject,
+    /// such as "has a cell whose ...".
     pub fn validate(&self) -> Result<(), &'static str> {
         let combinations = self.axes.iter().fold(1_usize, |count, axis| count.saturating_mul(axis.values.len()));
         if self.axes.len() > MAX_AXES || self.cells.len() > MAX_CELLS {

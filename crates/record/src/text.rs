@@ -9,7 +9,7 @@ use itertools::Itertools;
 
 /// The maximum number of characters that are kept of a name or a message.
 pub const MAX_TEXT_CHARS: usize = 400;
-/// The length in bytes up to which the value of a fact is never abbreviated.
+/// The length in bytes up to which [`abbreviate_common_words`] leaves a value unchanged.
 const SHORT_VALUE_BYTES: usize = 60;
 
 /// Returns `text` as one line of at most [`MAX_TEXT_CHARS`] characters. Characters that could control a terminal or
@@ -122,7 +122,7 @@ pub fn format_nonempty_list(items: impl IntoIterator<Item = impl Display>, shown
     Some(format_list(items, shown)).filter(|names| !names.is_empty())
 }
 
-/// Joins the distinct values that the ranks have for one fact with "and".
+/// Joins the ranks' values of one property, such as the host name, with "and". Duplicates are dropped.
 pub fn join_rank_values(values: impl IntoIterator<Item = impl Display>) -> String {
     values.into_iter().map(|value| value.to_string()).unique().join(" and ")
 }

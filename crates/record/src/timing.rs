@@ -71,8 +71,8 @@ impl Timing {
 
     /// Returns a percentile of the per-iteration results, where `to_value` converts nanoseconds into a result.
     ///
-    /// As in OSU, percentile p of n results is the one at position floor(n p / 100) in ascending order. The 99th
-    /// percentile of a bandwidth is therefore at the fast end.
+    /// As in OSU, percentile p of n results is the one at position floor(n p / 100) in ascending order, counted from 1.
+    /// The 99th percentile of a bandwidth is therefore at the fast end.
     pub fn percentile(&self, percent: f64, to_value: impl Fn(f64) -> f64) -> f64 {
         let mut values: Vec<_> = self.histogram.iter().map(|&(time, count)| (to_value(time as f64), count)).collect();
         values.sort_by(|a, b| a.0.total_cmp(&b.0));

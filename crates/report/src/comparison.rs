@@ -1,4 +1,7 @@
-//! Writes a comparison as a terminal table, Markdown, JSON or JUnit XML.
+//! Writes the result of `ferry compare` as a terminal table, Markdown, JSON or JUnit XML.
+//!
+//! Each compared result has a verdict, and so has each of its *bands* (ranges of message sizes). Verdicts are ordered
+//! from worst to best, so `<` means "worse than".
 
 use std::io::{self, Write};
 
@@ -79,7 +82,7 @@ impl ComparisonFormat {
     }
 }
 
-/// Writes the verdicts, the changed facts and the notes in the given format.
+/// Writes the verdicts, the metadata that differs between the two sides, and the notes in the given format.
 pub fn write(comparison: &Comparison, format: ComparisonFormat, out: &mut dyn Write) -> io::Result<()> {
     match format {
         ComparisonFormat::Table => out.write_all(terminal_text(comparison).as_bytes()),
@@ -101,7 +104,7 @@ pub fn write(comparison: &Comparison, format: ComparisonFormat, out: &mut dyn Wr
 
 pub(crate) fn tables(comparison: &Comparison) -> Vec<TextTable> {
     let findings = comparison.results.iter().flat_map(|outcome| {
-        // A result that is not ok lists only its other ranges.
+        // The size ranges that are ok are listed only if the whole result is ok.
         let is_ok = |verdict| verdict == ComparisonVerdict::Ok;
         let bands = outcome.bands.iter().filter(|band| !is_ok(band.verdict) || is_ok(outcome.verdict));
         let (inconclusive, others): (Vec<_>, Vec<_>) =

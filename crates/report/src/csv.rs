@@ -1,4 +1,5 @@
-//! Writes results as CSV, with one line for each row of each table. `docs/formats.md` describes the columns.
+//! Writes results as CSV, with one line for each message size of each table (one run of a benchmark). A [`Fact`] is an
+//! item of a table's metadata, such as the host. `docs/formats.md` describes the columns.
 
 use std::io::{self, Write};
 
@@ -34,7 +35,7 @@ const FIXED_COLUMNS: [Column; 23] = [
     Column::Fact(Fact::Datatype),
     Column::Computed("message_rate", |line| Some(line.format_value(line.detail()?.message_rate?))),
 ];
-/// Groups of optional columns. A group is written if any table states one of its facts.
+/// Groups of optional columns. A group is written if any table has a value for one of them.
 const OPTIONAL_FACT_GROUPS: [&[Fact]; 8] = [
     &[Fact::Nic, Fact::Tuning],
     &[Fact::Mpi, Fact::MpiVariables],
@@ -71,7 +72,8 @@ struct CsvLine<'a> {
     missing_runs: usize,
 }
 
-/// Writes the rows of the record's runs as CSV. A record with one matrix writes the pairs of that matrix instead.
+/// Writes the rows of the record's runs as CSV. For the record of `ferry matrix`, it writes one line for each pair of
+/// ranks instead.
 pub fn write_record(record: &Record, out: &mut dyn Write) -> io::Result<()> {
     match &record.matrices[..] {
         [matrix] => write_matrix(matrix, out),

@@ -1,5 +1,12 @@
 //! Every form of output: the printed table, text summaries, CSV, comparisons, charts and the HTML report.
 //!
+//! Most of the input comes from `ferrybench_analysis`, whose terms recur here:
+//!
+//! - A *table* holds the results of one run, with a value for each message size.
+//! - A *fact* is one item of a table's metadata, such as the host, the transport or the window size.
+//! - A *subject* is what a table measures: one metric of one benchmark.
+//! - A *series* is the set of tables that are repeats of one measurement. It is drawn as one curve.
+//!
 //! This crate is internal to ferrybench. The file formats are a stable interface, but the Rust types are not.
 
 pub mod chart;

@@ -1,5 +1,8 @@
-//! Collects the inputs of `ferry report` and matches them with the baseline. A [`Report`] is then written as an HTML
-//! page or as a single chart.
+//! Collects the inputs of `ferry report` and matches them with the baseline (the results of `--baseline`). A [`Report`]
+//! is then written as an HTML page or as a single chart.
+//!
+//! A *series* holds the repeats of one measurement, and is drawn as one curve. *Raw copies* are the results of `ferry
+//! limits`, which are drawn as reference curves.
 
 use std::io::{self, Write};
 

@@ -35,7 +35,7 @@ impl<Text: Into<String>> From<Text> for Cell {
 }
 
 impl TextTable {
-    /// Builds a table from text that is already sanitized.
+    /// Builds a table from text that is already sanitized, which means that it has no control characters.
     pub(crate) fn new(
         title: impl Into<String>,
         headings: impl IntoIterator<Item: Into<String>>,

@@ -26,7 +26,8 @@ pub fn choose_cpus(requests: &[AffinityRequest], load: impl Fn(&Cpu) -> [usize; 
     let all: HashMap<_, _> = requests.iter().flat_map(|request| &request.usable).map(|cpu| (cpu.id, cpu)).collect();
     let loads: HashMap<_, _> = all.iter().map(|(&id, cpu)| (id, load(cpu))).collect();
     let (free, taken): (Vec<&Cpu>, Vec<_>) = all.values().partition(|cpu| loads[&cpu.id] == [0, 0]);
-    // This tests whether other runs have left no second free core in the socket or cache domain of `cpu`.
+    // Whether other runs have taken all the other cores in the socket or cache domain of `cpu`. The first rank avoids
+    // such a CPU, because the second rank could not get a free core next to it.
     let is_last_free = |cpu: &Cpu, domain: fn(&Cpu) -> usize| {
         let is_neighbor = |other: &&Cpu| domain(other) == domain(cpu) && other.core != cpu.core;
         requests.len() > 1 && taken.iter().any(is_neighbor) && !free.iter().any(is_neighbor)
@@ -76,7 +77,8 @@ mod tests {
         Cpu { id, core: id & !1, socket: id / 8, numa_node: None, cache: id & !7, cache_bytes: None }
     }
 
-    /// Returns the CPUs of two ranks while other runs use those in `taken`, and the rank that those runs displace.
+    /// Returns the CPUs of two ranks while other runs use those in `taken`, and the first rank that gets a worse CPU
+    /// because of them.
     fn choose_with_taken(taken: &[usize], usable: &[usize], near: [&[usize]; 2]) -> (Vec<usize>, Option<usize>) {
         let requests =
             near.map(|near| AffinityRequest { usable: usable.iter().map(cpu).collect(), numa_local: near.to_vec() });

@@ -1,9 +1,10 @@
 //! Lets concurrent ferrybench runs on a node see which CPUs and GPUs the others use.
 //!
-//! A claim is the name of a Unix datagram socket in the abstract namespace. Every user in the network namespace can
-//! see it, it needs no file, and the kernel removes it when its process ends. Nothing is ever read from the socket: a
-//! run that has to share a core or a GPU sends an empty datagram, and the holder only checks whether one has arrived.
-//! A false claim can therefore move a run or add a warning to it, but it cannot stop it.
+//! A claim is an advisory marker that a run uses a CPU or a GPU. It is not a lock: several runs can claim the same one.
+//! It is implemented as the name of a Unix datagram socket in the abstract namespace. Every user in the network
+//! namespace can see it, it needs no file, and the kernel removes it when its process ends. Nothing is ever read from
+//! the socket: a run that has to share a core or a GPU sends an empty datagram, and the holder only checks whether one
+//! has arrived. A forged claim can therefore make a run choose another CPU or print a warning, but cannot stop the run.
 
 use std::io::ErrorKind;
 use std::os::linux::net::SocketAddrExt;
@@ -18,13 +19,15 @@ use crate::cpus::Cpu;
 const PREFIX: &str = "ferrybench/";
 /// The maximum number of runs that can claim the same CPU or GPU.
 const MAX_CLAIMS: usize = 256;
-/// The longest wait for another run to finish choosing, in milliseconds. It is limited because that run may be stopped.
+/// The longest wait for the lock, in milliseconds. It is limited because the run that holds the lock may be stopped.
 const LOCK_WAIT_MS: usize = 250;
 
-/// A snapshot of the claims of other runs. It holds a node-wide lock, so that runs that start together choose in turn.
+/// A snapshot of the claims of other runs. It holds a node-wide lock, so that runs that start together choose their
+/// CPUs one after the other.
 pub struct Claims {
     prefix: String,
-    /// The socket names without the prefix, in the form `core/CORE/CPU/SLOT` or `gpu/UUID/SLOT`.
+    /// The socket names without the prefix, in the form `core/CORE/CPU/SLOT` or `gpu/UUID/SLOT`. `SLOT` is a number
+    /// that keeps the names distinct when several runs claim the same CPU or GPU.
     names: Vec<String>,
     _lock: Option<UnixDatagram>,
 }
@@ -38,7 +41,7 @@ pub struct Claim {
 }
 
 impl Claims {
-    /// Takes the lock, and reads the current claims from `/proc/net/unix`.
+    /// Takes the lock, unless the wait for it times out, and reads the current claims from `/proc/net/unix`.
     pub fn on_this_node() -> Self {
         Self::with_prefix(PREFIX)
     }

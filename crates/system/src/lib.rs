@@ -1,5 +1,5 @@
-//! Reads facts about the node from `/proc` and sysfs (CPUs, memory, PCIe, network devices and processes), and chooses
-//! the CPUs that ranks are bound to.
+//! Reads the properties of the node from `/proc` and sysfs (CPUs, memory, PCIe, network devices and processes), chooses
+//! the CPUs that ranks are bound to, and lets concurrent runs see which CPUs and GPUs the others use ([`Claims`]).
 //!
 //! This crate is internal to the ferrybench programs and is not a stable interface.
 

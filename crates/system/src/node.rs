@@ -37,8 +37,8 @@ impl NodeIdentity {
         self.boot == other.boot && (self.boot.is_some() || self.host == other.host)
     }
 
-    /// Returns whether both processes have the same kernel and the same host name. The name alone is not enough,
-    /// because many machines are called `localhost`.
+    /// Returns whether both processes are on the same node: they run under one kernel and have the same host name. The
+    /// name alone is not enough, because many machines are called `localhost`.
     pub fn is_same(&self, other: &Self) -> bool {
         self.shares_kernel(other) && self.host == other.host
     }

@@ -1,4 +1,4 @@
-//! A link to one peer, together with its registered buffers and its completion counts.
+//! A [`Link`] (a transport's connection to one peer), together with its registered buffers and its completion counts.
 
 use std::collections::hash_map::{Entry, HashMap};
 

@@ -1,4 +1,6 @@
 //! The pt2pt interface that the benchmarks use: one rank's connections to its peers.
+//!
+//! Each connection has a link, which is the transport's implementation of sending to and receiving from that peer.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -229,8 +231,8 @@ impl<'a> Endpoint<'a> {
         self.transfer_as(peer, direction, spans, spans.len() > 1)
     }
 
-    /// Transfers like [`transfer`](Self::transfer), but lets the caller say whether the messages are a window. A
-    /// library gets the nonblocking calls of a window even if the window has one message.
+    /// Transfers like [`transfer`](Self::transfer), but lets the caller say whether the messages are a window. With
+    /// MPI, a window uses nonblocking calls even if it has only one message.
     #[inline(always)]
     pub fn transfer_as(&mut self, peer: usize, direction: Direction, spans: &[Span], is_window: bool) -> Result<()> {
         if self.is_library {
@@ -260,8 +262,8 @@ impl<'a> Endpoint<'a> {
         self.wait(last)
     }
 
-    /// Runs one whole iteration inside a library's link. Does nothing and returns `None` unless the endpoint
-    /// has exactly one peer, a library's link and no outstanding messages.
+    /// Runs and times one whole iteration of a benchmark inside the link. Does nothing and returns `None` unless the
+    /// transport is a library such as MPI, and the endpoint has exactly one peer and no outstanding messages.
     ///
     /// `spans` holds this rank's sources and then its destinations. The initiator gets the time of the library's calls
     /// alone, because the overhead of this interface would add up to 10% to the latency of small host messages.
@@ -286,7 +288,7 @@ impl<'a> Endpoint<'a> {
         self.peers.iter_mut().try_for_each(|peer| peer.connection.link.pause())
     }
 
-    /// Returns the path that `batch` messages of `len` bytes take when both ranks post them together.
+    /// Describes how `batch` messages of `len` bytes are moved when both ranks post them together.
     pub fn route(&self, peer: usize, direction: Direction, len: usize, batch: usize) -> Result<Route> {
         Ok(self.peers[self.peer_index(peer)?].connection.link.route(direction, len, batch))
     }
@@ -297,7 +299,8 @@ impl<'a> Endpoint<'a> {
         Ok(self.peers[self.peer_index(peer)?].connection.link.protocol_thresholds())
     }
 
-    /// Returns the description of the selected path, for the table's header and the record.
+    /// Returns what the transport selected while connecting, such as the NIC, for the table's header and the JSON
+    /// result file.
     pub fn path_info(&self) -> &PathInfo {
         &self.path_info
     }

@@ -10,8 +10,8 @@ pub enum Error {
     /// The request cannot run on this machine.
     #[error("{0}")]
     Unavailable(String),
-    /// The request cannot run here, and both ranks of the pair get this error, so they can fall back to another path
-    /// together.
+    /// The request cannot run here, and both ranks of the pair get this error, so they can fall back to another
+    /// transport or protocol together.
     #[error(transparent)]
     Unsupported(Rejection),
     /// The caller violated the interface, for example with a span outside its buffer.
@@ -51,7 +51,7 @@ impl Error {
         )
     }
 
-    /// Returns the class of the error, and its text without the rank or the transport that reported it.
+    /// Returns the error's cause code, and its text without the name of the rank or the transport that reported it.
     pub fn cause(&self) -> Cause {
         let code = if self.is_unavailable() { CauseCode::Unavailable } else { CauseCode::RuntimeError };
         match self {

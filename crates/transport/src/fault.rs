@@ -1,7 +1,8 @@
 //! Fault injection (`--inject`), which shows that validation detects a faulty transport.
 //!
-//! Faults that corrupt data are injected by `CorruptingLink`, which works with any link. Protocol bugs are injected by the
-//! affected protocol, which skips one of its own synchronization or cleanup steps.
+//! Faults that corrupt data are injected by `CorruptingLink`, which can wrap the link (the connection to one peer) of
+//! any transport. Protocol bugs are injected by the affected protocol, which skips one of its own synchronization or
+//! cleanup steps.
 
 use std::fmt;
 
@@ -54,7 +55,7 @@ pub enum FaultKind {
     Misplace,
     /// Reports completion without waiting for the GPU copy or the RDMA write, and skips the GPUDirect RDMA flush.
     EarlyCompletion,
-    /// Sends a staging slot without waiting for the copy into it.
+    /// Sends a staging slot (the host buffer for one chunk) without waiting for the copy into it.
     NoStreamWait,
     /// Releases a staging slot without waiting for the copy out of it.
     SlotReuse,

@@ -3,6 +3,10 @@
 //! Callers use an [`Endpoint`]. Each transport is a module under `transports` that describes itself in a
 //! [`TransportInfo`] and builds a `Link` to one peer, mostly from the shared building blocks in `protocols`.
 //!
+//! A transport is what `--transport` names. A link is the software object that moves messages to and from one peer, and
+//! not a cable. A path is the way in which a link moves messages of one size, and a [`Route`] describes it. A
+//! [`HostLink`] is the part of a staged path that lies between the two ranks' host memories.
+//!
 //! This crate is internal to the ferrybench programs and has no stable interface.
 
 mod connection;

@@ -1,4 +1,7 @@
 //! The [`Link`] trait that every transport implements, and the types in its interface.
+//!
+//! A link is the software object that moves messages to and from one peer, and not a cable. It may move messages of
+//! different sizes in different ways. Each such way is a path, which a [`Route`] describes.
 
 use std::ops::{Index, IndexMut};
 use std::time::Duration;
@@ -30,7 +33,8 @@ pub(crate) trait Link {
 
     /// Starts and advances messages without blocking, and updates the counts in `progress`.
     ///
-    /// The caller passes the same `progress` every time. Returning a copy through every layer would stall the CPU.
+    /// The caller passes the same `progress` every time. It is updated in place, because returning a copy through every
+    /// nested link would stall the CPU.
     fn progress(&mut self, regions: &Regions, progress: &mut Progress) -> Result<()>;
 
     /// Transfers a whole message without queueing it, or else does nothing.
@@ -97,7 +101,7 @@ pub(crate) enum ImmediateOutcome {
 }
 
 /// The direction of a message, as seen from this rank.
-// This takes a whole word, because copying a struct that contains padding stalls the CPU's store forwarding.
+// The enum is as wide as a `usize`, because copying a struct that contains padding stalls the CPU's store forwarding.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(usize)]
 pub enum Direction {

@@ -13,8 +13,8 @@ use crate::link::{Direction, PerDirection};
 use crate::path_info::PathInfo;
 use crate::settings::TransportSettings;
 
-/// The memory, GPUs and locations of two ranks that are connecting. Both ranks hold the same facts, so they reach the
-/// same decisions without further communication.
+/// The memory, GPUs and locations of two ranks that are connecting. Both ranks hold the same information, so they reach
+/// the same decisions without further communication.
 pub(crate) struct PairSetup<'a> {
     pub(crate) group: &'a Group,
     pub(crate) peer: usize,
@@ -34,7 +34,8 @@ pub(crate) struct PairSetup<'a> {
 pub struct BufferSpec {
     /// The kind of memory that all of the buffers use.
     pub memory: MemoryKind,
-    /// The approximate total size, so that a path without room for the buffers is rejected while connecting.
+    /// The approximate total size, so that a transport can reject, while connecting, buffers that do not fit in the
+    /// GPU's BAR1.
     pub bytes: usize,
 }
 
@@ -118,12 +119,12 @@ impl<'a> PairSetup<'a> {
         self.settings.nics.iter().cycle().nth(self.group.rank()).map(String::as_str)
     }
 
-    /// Adds a note about the path for the user.
+    /// Adds a note for the user about how the messages are moved.
     pub(crate) fn note(&mut self, code: NoteCode, text: impl Into<String>) {
         self.path_info.notes.add(code.info(text));
     }
 
-    /// Records that `option` affects this path and has the given value.
+    /// Records that the tuning option `option` affects this connection and has the given value.
     pub(crate) fn record_setting(&mut self, option: &str, value: impl Display) {
         self.path_info.tuning.insert(option.into(), value.to_string());
     }
@@ -168,7 +169,8 @@ impl<'a> PairSetup<'a> {
         self.agree(self.gpu.map_or(Ok(()), |gpu| gpu.require_bar1(bytes)))
     }
 
-    /// Rejects `what`, which names a transport or a host link, unless the ranks can share memory.
+    /// Rejects `what`, which names a transport or a variant of one such as "staged over shm", unless the ranks can
+    /// share memory.
     pub(crate) fn require_sharing(&self, what: &str, instead: &str) -> Result<()> {
         reject(what, self.no_sharing_reason.as_ref(), instead)
     }

@@ -1,4 +1,5 @@
-//! The description of the path that a transport selected, for the table's header and the record.
+//! The description of the path (the way of moving messages) that a transport selected while connecting, for the table's
+//! header and the JSON result file.
 
 use std::collections::BTreeMap;
 
@@ -10,9 +11,10 @@ use crate::settings::HostLink;
 /// What this rank knows about the selected path. Transports fill it in while they connect.
 #[derive(Clone, Debug, Default)]
 pub struct PathInfo {
-    /// Notes for the user about the path. Both ranks of a pair have the same notes.
+    /// Notes for the user about the path. Both ranks of a pair have the same notes, except for those about emulated
+    /// devices.
     pub notes: Notes,
-    /// The host link that carries staged chunks, if the path stages messages.
+    /// What carries the chunks between the two ranks' host memories, if messages are staged.
     pub host_link: Option<HostLink>,
     /// The values of the tuning options that affect this path, keyed by option name without the leading dashes.
     pub tuning: BTreeMap<String, String>,

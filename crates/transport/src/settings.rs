@@ -22,20 +22,22 @@ pub struct TransportSettings {
     pub transport: String,
     /// The size of the chunks in which messages are staged through host memory. Default: 2 MiB.
     pub chunk: usize,
-    /// The host link that carries staged chunks. Default: the best one that both ranks have.
+    /// What carries staged chunks between the two ranks' host memories. Default: the best one that both ranks have.
     pub link: Option<HostLink>,
-    /// The largest message that `auto` copies with the persistent kernel between host and GPU or between two GPUs.
-    /// Default: [`DEFAULT_KERNEL_THRESHOLD`](Self::DEFAULT_KERNEL_THRESHOLD).
+    /// The largest message that `auto` copies with a persistent copy kernel, rather than the copy engines, between host
+    /// and GPU or between two GPUs (`--kernel-limit`). Default:
+    /// [`DEFAULT_KERNEL_THRESHOLD`](Self::DEFAULT_KERNEL_THRESHOLD).
     pub kernel_threshold: Option<usize>,
     /// Replaces `kernel_threshold` for bidirectional traffic. Default:
     /// [`DEFAULT_BIDIR_KERNEL_THRESHOLD`](Self::DEFAULT_BIDIR_KERNEL_THRESHOLD).
     pub bidir_kernel_threshold: Option<usize>,
     /// Whether both ranks will send windows at the same time, as in `bibw`.
     pub is_bidirectional: bool,
-    /// The largest message between pageable buffers that `shm` copies twice through its ring. Larger ones use CMA.
-    /// Default: [`DEFAULT_RING_THRESHOLD`](Self::DEFAULT_RING_THRESHOLD).
+    /// The largest message between pageable buffers that `shm` copies twice through its shared-memory ring buffer
+    /// (`--ring-limit`). Larger ones use CMA. Default: [`DEFAULT_RING_THRESHOLD`](Self::DEFAULT_RING_THRESHOLD).
     pub ring_threshold: Option<usize>,
-    /// A description of the tuning profile that supplied some of these values, if one did.
+    /// A description of the tuning profile (a file that `ferry tune` wrote) that supplied some of these values, if one
+    /// did.
     pub profile: Option<String>,
     /// Each rank's HCA, as `NAME[:PORT]`, or its network interface. Rank `r` uses entry `r` modulo the length. If the
     /// list is empty, each rank selects its own.
@@ -48,9 +50,11 @@ pub struct TransportSettings {
     pub service_level: Option<u8>,
     /// Whether memory is registered with PCIe relaxed ordering. Default: true.
     pub relaxed_ordering: bool,
-    /// The largest message that `gdr` sends by GPUDirect RDMA. Larger ones are staged. Default: no threshold.
+    /// The largest message that `gdr` sends by GPUDirect RDMA (`--gdr-limit`). Larger ones are staged. Default: no
+    /// threshold.
     pub gdr_threshold: Option<usize>,
-    /// The largest messages that `gdrcopy` copies with the CPU. Default: 2 KiB for reads and 64 KiB for writes.
+    /// The largest messages that `gdrcopy` copies with the CPU (`--gdrcopy-limit`). Default: 2 KiB for reads and 64 KiB
+    /// for writes.
     pub gdrcopy_thresholds: GdrcopyThresholds,
     /// The path of libgdrapi. Default: the dynamic loader searches for it.
     pub gdrcopy_library: Option<PathBuf>,
@@ -94,7 +98,8 @@ impl Default for TransportSettings {
     fn default() -> Self {
         Self {
             transport: AUTO.into(),
-            // Each copy leaves PCIe idle for about 5 µs, which is a fifth of the time that 1 MiB takes.
+            // Each copy leaves PCIe idle for about 5 µs, which is a fifth of the transfer time for 1 MiB, and a tenth
+            // for 2 MiB.
             chunk: 2 << 20,
             link: None,
             kernel_threshold: None,
@@ -108,7 +113,7 @@ impl Default for TransportSettings {
             service_level: None,
             relaxed_ordering: true,
             gdr_threshold: None,
-            // At these sizes, GDRCopy's published times reach the 6 to 7 µs of a copy by the CUDA driver.
+            // By its published results, GDRCopy becomes as slow as `cuMemcpy` (6 to 7 µs) at these sizes.
             gdrcopy_thresholds: GdrcopyThresholds { read: 2 << 10, write: 64 << 10 },
             gdrcopy_library: None,
             datatype: None,
@@ -122,8 +127,8 @@ impl TransportSettings {
     pub const DEFAULT_KERNEL_THRESHOLD: usize = 2 << 20;
     /// The kernel threshold for bidirectional traffic. It is lower because the kernel's reads and writes contend.
     pub const DEFAULT_BIDIR_KERNEL_THRESHOLD: usize = 256 << 10;
-    /// The message size up to which a second copy costs less than a CMA system call, provided that the application
-    /// writes and reads its messages.
+    /// The message size up to which a second copy costs less than a CMA system call, when the application writes each
+    /// message before sending it and reads it after receiving it.
     pub const DEFAULT_RING_THRESHOLD: usize = 8 << 10;
 
     /// Returns whether messages go through the user's MPI library.

@@ -32,7 +32,8 @@ impl TransportInfo {
         Self { name, kind, inter_node: true, serves: |_| true, tested_on: |_| false, connect }
     }
 
-    /// Returns a route over this transport that has no single initiator and is not local to one memory.
+    /// Returns a [`Route`] for this transport with default properties, which the caller may override: no single rank
+    /// issues the copies, and the data is not confined to one memory.
     pub(crate) fn route(&self, pair: &PairSetup, mechanism: impl Into<String>) -> Route {
         Route {
             transport: self.name,

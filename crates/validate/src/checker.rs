@@ -1,4 +1,6 @@
 //! Fills, poisons and checks the slots of a buffer, on the CPU or on the GPU that holds it.
+//!
+//! A slot holds one message, with guard bytes on both sides.
 
 use ferrybench_memory::{
     Buffer, Gpu, GpuScanner, MessageSequence, OVERWRITE_MASK, POISON_MASK, Result, ScanResult, Slots, Stream,
@@ -27,8 +29,8 @@ pub struct Mismatch {
     pub actual: Vec<u8>,
 }
 
-/// Fills and checks slots. It uses the calling thread for host memory, and kernels on a stream that no transport uses
-/// for GPU memory.
+/// Fills and checks slots. It uses the calling thread for host memory, and for GPU memory it runs kernels on a CUDA
+/// stream that no transport uses.
 pub struct PatternChecker {
     device: Option<GpuScanner>,
 }

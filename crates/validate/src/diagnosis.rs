@@ -56,7 +56,7 @@ pub struct Diagnosis {
     pub evidence: String,
 }
 
-/// One message in its destination slot.
+/// One message in its destination slot, which is the part of the buffer that holds the message and its guard bytes.
 #[derive(Clone, Copy)]
 struct ReceivedMessage<'a> {
     buffer: &'a Buffer,
@@ -108,7 +108,7 @@ impl PatternChecker {
 impl ReceivedMessage<'_> {
     fn sample(self, mismatch: &Mismatch) -> Result<CorruptSample> {
         let inside = |offset: i64| offset.clamp(0, self.slots.len as i64) as usize;
-        // Include one more byte on each side, because a foreign byte may equal the expected one by chance.
+        // Include one more byte on each side, because a byte from elsewhere may equal the expected one by chance.
         let (offset, end) = (inside(mismatch.offset - 1), inside(mismatch.offset + mismatch.extent as i64 + 1));
         let bytes = self.read(offset, (end - offset).min(MAX_SAMPLE_BYTES))?;
         let errors = (offset..).zip(&bytes).map(|(offset, byte)| byte ^ self.expected_byte(offset)).collect();
@@ -192,12 +192,14 @@ impl CorruptSample {
         self.errors.iter().copied().filter(|&error| error != 0)
     }
 
-    /// Returns whether some bytes are wrong and all of those still hold the poison value.
+    /// Returns whether some bytes are wrong and all of those still hold the poison value, which was written before the
+    /// transfer.
     fn is_unwritten(&self) -> bool {
         self.nonzero_errors().next().is_some() && self.nonzero_errors().all(|error| error == POISON_MASK as u8)
     }
 
-    /// Returns the indices of the bytes that are not the expected value, the poison, or the overwritten source.
+    /// Returns the indices of the foreign bytes: those that are not the expected value, the poison, or the value with
+    /// which the source was overwritten after its send.
     fn foreign_indices(&self) -> impl Iterator<Item = usize> {
         (0..self.errors.len()).filter(|&at| ![0, POISON_MASK as u8, OVERWRITE_MASK as u8].contains(&self.errors[at]))
     }

@@ -14,7 +14,7 @@ const SEGMENT_WORDS: usize = 32 * BLOCK_WORDS;
 #[repr(align(64))]
 struct Block([u64; BLOCK_WORDS]);
 
-/// Fills `words` with the pattern, starting at word index `first` of the slot.
+/// Fills `words` with the pattern, starting at word index `first` of the slot (the message and its guard bytes).
 #[multiversion(targets("x86_64+avx512f+avx512vl", "x86_64+avx2"))]
 pub(super) fn generate(pattern: Pattern, first: usize, words: &mut [u64]) {
     let mut pattern = pattern.skip(first);

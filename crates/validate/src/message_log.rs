@@ -22,7 +22,8 @@ pub struct MessageLog {
     batches: VecDeque<LoggedBatch>,
 }
 
-/// Consecutive messages of one sender, one in each slot.
+/// Consecutive messages of one sender, one in each slot (the part of a buffer that holds a message and its guard
+/// bytes).
 #[derive(Clone, Copy)]
 struct LoggedBatch {
     sender: usize,
@@ -125,9 +126,9 @@ impl MessageLog {
     }
 }
 
-/// Returns the ranges to search in a slot of `total` words for a word that was found at index `place`. If the slot is
-/// too long to search completely, these are the positions at multiples of 2 GiB from `place`, where an offset that lost
-/// its upper bits would point, and then the area around `place`.
+/// Returns the ranges to search in a slot of `total` words for a word that was found at index `place`. Normally this is
+/// the whole slot. If the slot is too long for that, it is first the positions at multiples of 2 GiB from `place`,
+/// where an offset that lost its upper bits would point, and then the area around `place`.
 fn search_ranges(total: usize, place: usize) -> impl Iterator<Item = Range<usize>> {
     const WRAP: usize = (1 << 31) / 8;
     let around = move |word: usize, reach: usize| word.saturating_sub(reach)..total.min(word + reach);

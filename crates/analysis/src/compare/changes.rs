@@ -1,4 +1,5 @@
-//! Lists how the machine, the settings and the paths differ between the baseline and the new results.
+//! Lists what differs between the two sides of a comparison (the baseline and the new results): the facts, which are
+//! metadata about the machine and the settings, and the paths, which are the transports that were used at each size.
 
 use std::collections::BTreeMap;
 
@@ -14,7 +15,7 @@ use crate::table::{Fact, ResultTable};
 /// A fact or a path that differs between the sides. Its field names are keys of the JSON output.
 #[derive(Serialize)]
 pub struct SetupChange {
-    /// The name of a fact, or `path` or `path_back`.
+    /// The name of a fact, or `path` for the transport from rank 0, or `path_back` for the transport to rank 0.
     what: String,
     /// The name to display. For a path it includes the size range.
     #[serde(skip)]

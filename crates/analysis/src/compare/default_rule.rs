@@ -1,5 +1,6 @@
 //! The comparison rule without `--threshold`. The smallest change that counts, called the limit, is derived from the
-//! noise and the number of runs. A case is a combination of benchmark, buffers and transport.
+//! noise and the number of runs. The two sides are the baseline and the new results, and a case is a combination of
+//! benchmark, buffers and transport. Changes, limits and errors are logarithms of factors, as `stats` describes.
 //!
 //! Real noise does not meet the assumptions of a t-test. It shifts a whole curve at once, has spikes at single sizes,
 //! and differs between the sides by more than a few repeats show. The constants here are fitted to the measurements in
@@ -13,8 +14,8 @@ use super::stats::{DEVIATION_PER_MAD, SeriesStats, Shift, SizeStats};
 use super::verdict::ComparisonVerdict;
 use crate::series::median;
 
-/// The smallest factor that counts as a change with one, two, three and four runs per side. With more runs, the default
-/// threshold is the minimum.
+/// The smallest factor that counts as a change with one, two, three and four runs per side. With more runs, only the
+/// default threshold and the noise set the limit.
 const MIN_FACTOR_BY_RUNS: [f64; 4] = [1.6, 1.3, 1.17, 1.1];
 /// The number of standard errors by which a change must exceed the threshold.
 const MIN_STANDARD_ERRORS: f64 = 2.5;
@@ -28,13 +29,15 @@ const SINGLE_SIZE_MULTIPLE: f64 = 2.3;
 const NOISE_WINDOW: usize = 3;
 /// The limits widen in a comparison of more cases than this, because each case is another chance of a false alarm.
 const FEW_CASES: f64 = 4.0;
-/// With one run per side, the limits widen with this power of the number of cases. With repeats the power is smaller.
+/// With one run per side, the limits widen by `(cases / FEW_CASES)` to this power. With repeats, the power is divided
+/// by the square root of the number of runs.
 const WIDENING_EXPONENT: f64 = 0.6;
 /// A run is far outside the other side's runs if it is this many of that side's standard deviations away.
 const FAR_DEVIATIONS: f64 = 5.0;
-/// The factors that count regardless of the number of cases, at one, two and three consecutive sizes.
+/// The factors that count as a change however many cases there are, if they hold at one, two and three consecutive
+/// sizes.
 const CERTAIN_FACTOR_BY_WIDTH: [f64; 3] = [16.0, 8.0, 6.0];
-/// The factor that counts regardless of the number of cases if most sizes of a curve exceed it.
+/// The factor that counts as a change however many cases there are, if most sizes of a curve exceed it.
 const CERTAIN_FACTOR_IN_CURVE: f64 = 2.5;
 /// With many cases, the limits rise by this multiple of the median change of all sizes. This allows for drift: a busy
 /// host can slow all cases for longer than three repeats take.
@@ -63,8 +66,8 @@ const FASTER: Direction = Direction { shift: |stats| stats.faster, reference: 1 
 pub(super) fn judge(curves: &[SeriesStats], threshold: f64) -> Vec<Vec<Option<ComparisonVerdict>>> {
     let has_one_run = |stats: &SizeStats| stats.sides.iter().any(|side| side.runs == 1);
     let first = |curve: &SeriesStats| curve.sizes.iter().flatten().next().copied();
-    // The same case on many hosts counts once, so that the size of a fleet does not hide a slow node. The metrics
-    // of one run count once too, because they come from the same timings.
+    // The same case on many hosts counts once, because the limits would otherwise widen with the size of the cluster
+    // and hide a slow node. The metrics of one run count once too, because they come from the same timings.
     let cases: HashSet<_> = curves
         .iter()
         .filter_map(|curve| {
@@ -96,6 +99,8 @@ pub(super) fn judge(curves: &[SeriesStats], threshold: f64) -> Vec<Vec<Option<Co
     curves.iter().map(verdicts).collect()
 }
 
+/// Returns the verdict on each size of one series. `worse` and `better` are the threshold in each direction. `widening`
+/// multiplies the part of the limit that lies above the threshold, and `drift` is added to the limit.
 fn judge_sizes(sizes: &[SizeStats], (worse, better): (f64, f64), widening: f64, drift: f64) -> Vec<ComparisonVerdict> {
     let deviations = running_median(&sizes.iter().map(pooled_deviation).collect_vec());
     let errors = sizes.iter().zip(deviations).map(|(size, deviation)| deviation * (2.0 / runs_per_side(size)).sqrt());
@@ -140,7 +145,7 @@ fn judge_sizes(sizes: &[SizeStats], (worse, better): (f64, f64), widening: f64, 
     sizes.iter().enumerate().map(verdict).collect()
 }
 
-/// Returns the sizes at which most runs of one side are far outside the runs of the other side, however much they
+/// Returns the sizes at which most runs of one side are far outside the runs of the other side, however much the former
 /// differ among themselves.
 pub(super) fn far_outside_sizes(sizes: &[SizeStats], direction: Direction, widening: f64) -> Vec<bool> {
     let noise =

@@ -1,5 +1,9 @@
 //! The analysis behind `ferry compare`, which decides whether new results are slower than a baseline.
 //! `docs/methods.md#how-ferry-compare-finds-regressions` describes the method.
+//!
+//! The baseline and the new results are the two sides. Each series (the repeats of one measurement) is paired with its
+//! counterpart on the other side. Each size of a pairing is then judged by `threshold_rule` if the user gave
+//! `--threshold`, and otherwise by `default_rule`.
 
 mod changes;
 mod default_rule;
@@ -41,13 +45,13 @@ pub struct Comparison {
     strict: bool,
     /// The verdict on each series, with the worst first.
     pub results: Vec<SeriesComparison>,
-    /// How the machine, the settings and the paths differ between the sides.
+    /// How the machine, the settings and the transports that were used differ between the sides.
     pub changes: Vec<SetupChange>,
     /// The results of the `--expect` checks.
     pub expectations: Vec<ExpectationCheck>,
     /// The assumptions of the comparison, and the runs that have problems.
     pub notes: Vec<String>,
-    /// A command that repeats the inconclusive measurements more often, if there are any.
+    /// A command that reruns the inconclusive measurements with more repeats, if there are any.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub settle_with: Option<String>,
 }
@@ -108,7 +112,7 @@ impl Comparison {
             .collect_vec();
         let inconclusive =
             pairings.iter().zip(&results).filter(|(_, outcome)| outcome.verdict == ComparisonVerdict::Inconclusive);
-        // This release has a command only for the pt2pt benchmarks.
+        // This release can run only the pt2pt benchmarks, so no rerun is suggested for any other.
         let inconclusive = inconclusive.filter(|(pairing, _)| pairing.new_or_base().subject.benchmark.is_pt2pt());
         let settle_with = rerun::rerun_command(&inconclusive.map(|(pairing, _)| pairing).collect_vec());
         results.retain(|outcome| {

@@ -1,4 +1,5 @@
-//! Builds the notes of a comparison, which tell the user how far its verdicts can be trusted.
+//! Builds the notes of a comparison, which tell the user how far its verdicts can be trusted. The baseline and the new
+//! results are its two sides.
 
 use ferrybench_record::text::{count_noun, format_list};
 use itertools::Itertools;

@@ -31,7 +31,8 @@ pub struct VerdictRange {
     pub slowdown: Option<f64>,
     /// The description, such as `16 KiB to 4 MiB: 6.5 times slower`.
     pub text: String,
-    /// How the raw copy changed. It is present only for a regression, and only if both sides have raw copy results.
+    /// How the raw copy (the copy mechanism timed without a transport's protocol) changed. It is present only for a
+    /// regression, and only if both sides have raw copy results.
     #[serde(skip_serializing_if = "Option::is_none")]
     raw_copy: Option<RawCopyChange>,
     /// The baseline value and the new value at the size that changed most, as text.

@@ -1,5 +1,5 @@
-//! Checks whether the raw copy slowed down together with a regressed result. If it did, the cause is probably the
-//! hardware or other load, and otherwise the software.
+//! Checks whether the raw copy (the copy mechanism timed without a transport's protocol) slowed down together with a
+//! regressed result. If it did, the cause is probably the hardware or other load, and otherwise the software.
 
 use serde::Serialize;
 
@@ -27,8 +27,8 @@ impl<'a> RawCopies<'a> {
         ]))
     }
 
-    /// Returns how the raw copy changed at `sizes`, or `None` unless both sides have a matching raw copy at one of
-    /// them.
+    /// Returns how the raw copy changed at `sizes`, or `None` unless the baseline and the new results both have a
+    /// matching raw copy at one of those sizes.
     pub(super) fn change(
         &self,
         sides: [&ResultSeries; 2],
@@ -47,7 +47,7 @@ impl<'a> RawCopies<'a> {
 pub fn is_raw_copy_of(raw: &ResultSeries, series: &ResultSeries) -> bool {
     const MATCHING_FACTS: [Fact; 7] =
         [Fact::Touch, Fact::Host, Fact::Cpu, Fact::Gpu, Fact::Gpus, Fact::Window, Fact::BufferNum];
-    // A latency has one message in flight, so it uses one buffer whatever `buffer_num` says.
+    // A latency benchmark has one message in flight, so it uses one buffer whatever `buffer_num` says.
     let counts = |fact: &&Fact| **fact != Fact::BufferNum || !raw.subject.benchmark.is_latency();
     (raw.subject_and_buffers(), raw.is_measurement()) == (series.subject_and_buffers(), series.is_measurement())
         && MATCHING_FACTS.iter().filter(counts).all(|&fact| raw.fact(fact) == series.fact(fact))

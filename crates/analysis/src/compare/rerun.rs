@@ -1,4 +1,4 @@
-//! Suggests a command that repeats the inconclusive measurements of a comparison more often.
+//! Suggests a command that reruns the inconclusive measurements of a comparison with more repeats.
 
 use ferrybench_record::Benchmark;
 use itertools::Itertools;
@@ -10,7 +10,8 @@ use crate::table::{Fact, UNKNOWN};
 /// The minimum and maximum number of repeats to suggest. The maximum is the highest value that `--repeat` accepts.
 const REPEAT_RANGE: (usize, usize) = (5, 100);
 
-/// Returns a command that measures the inconclusive pairings with more repeats. The user runs it once for each side.
+/// Returns a command that measures the inconclusive pairings with more repeats. The user runs it once for the baseline
+/// and once for the new results.
 pub(super) fn rerun_command(inconclusive: &[&SeriesPairing]) -> Option<String> {
     let runs =
         |pairing: &&SeriesPairing| pairing.sides.map(|side| side.map_or(0, |side| side.tables.len())).into_iter().min();

@@ -1,5 +1,6 @@
-//! Gives one series its final verdict at each size, by combining the statistical verdicts with validation failures,
-//! aborted runs and outliers.
+//! Gives one series (the repeats of one measurement) its final verdict at each size, by combining the statistical
+//! verdicts with validation failures, aborted runs and outliers. A pairing is a baseline series and the new series that
+//! it is compared with, and these are its two sides.
 
 use std::collections::HashSet;
 
@@ -49,7 +50,8 @@ pub struct SeriesComparison {
 pub(super) struct ComparisonContext<'a> {
     pub(super) base: Option<&'a ResultSet>,
     pub(super) new: &'a ResultSet,
-    /// The benchmark, buffers and transport of each missing baseline run. `None` stands for a run of an unknown case.
+    /// The benchmark, buffers and transport of each missing baseline run. `None` stands for a run for which these are
+    /// unknown.
     pub(super) missing_in_base: HashSet<Option<(Benchmark, String, Option<String>)>>,
     pub(super) raw_copies: RawCopies<'a>,
     /// The threshold as a fraction of the baseline value.

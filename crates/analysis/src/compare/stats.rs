@@ -1,4 +1,5 @@
-//! Computes the statistics of the baseline's and the new side's repeats at one size. Both comparison rules use them.
+//! Computes the statistics of the repeats at one size, for the two sides of a comparison: the baseline and the new
+//! results. Both comparison rules use them.
 //!
 //! All statistics are in units of slowness: the logarithm of a time, or the negative logarithm of a rate. Noise
 //! is proportional to the value, so on this scale its spread does not depend on the value.
@@ -13,7 +14,7 @@ use crate::subject::Subject;
 /// The standard deviation of a normal distribution, as a multiple of its median absolute deviation.
 pub(super) const DEVIATION_PER_MAD: f64 = 1.4826;
 
-/// The statistics of one pairing at all of its sizes.
+/// The statistics of a baseline series and the matching new series, at all of their sizes.
 pub(super) struct SeriesStats<'a> {
     pub(super) subject: &'a Subject,
     /// The buffer pair and the transport.
@@ -41,12 +42,12 @@ pub(super) struct Shift {
     pub(super) of_medians: f64,
     /// The difference of the means, without the fastest and the slowest quarter of each side's runs.
     pub(super) of_trimmed_means: f64,
-    /// The distance from the reference median that more than half of the other side's runs reach.
+    /// More than half of the other side's runs are at least this much slower than the reference median.
     pub(super) of_majority: f64,
     /// The distance from the slowest reference run to the fastest run of the other side.
     pub(super) gap: f64,
-    /// The distance from a side's median to its run at the edge of `gap`, for the side where that is larger. Outliers
-    /// that lie away from the gap do not affect it.
+    /// The larger of two distances: from the reference median to the slowest reference run, and from the other side's
+    /// fastest run to its median. Outliers that lie away from `gap` do not affect it.
     pub(super) spread: f64,
 }
 

@@ -1,4 +1,5 @@
-//! The comparison rule for `--threshold`: a change counts if it exceeds the threshold and t-tests rule out noise.
+//! The comparison rule for `--threshold`: a change counts if it exceeds the threshold and t-tests rule out noise. The
+//! two sides are the baseline and the new results, and a shift is the logarithm of the factor between them.
 
 use statrs::distribution::{ContinuousCDF, StudentsT};
 
@@ -9,8 +10,8 @@ use crate::series::median;
 
 /// The probability of a false alarm in the whole comparison. It is divided among the sizes (Bonferroni correction).
 const FAMILY_ALPHA: f64 = 0.05;
-/// The significance level of the test that a change exceeds the threshold. Without this second test, a drift below the
-/// threshold would be significant, and noise would lift some size above the threshold.
+/// The significance level of a second test, that the change exceeds the threshold. The first test shows only that there
+/// is a change, so a real drift below the threshold would pass it, and noise would lift some size above the threshold.
 const THRESHOLD_ALPHA: f64 = 0.01;
 /// The significance level of the tests that cannot raise an alarm: extending a changed size range, and calling a size
 /// ok.

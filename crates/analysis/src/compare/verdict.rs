@@ -1,4 +1,5 @@
-//! The verdict on one message size, which the rules, the size ranges and the results of a comparison all use.
+//! The verdict on one message size, which the rules, the size ranges and the results of a comparison all use. A
+//! comparison has two sides: the baseline and the new results.
 
 use serde::Serialize;
 

@@ -31,7 +31,8 @@ pub(super) struct Criterion {
     pub(super) unit: Unit,
     /// The transport that must have been used, if the criterion names one.
     pub(super) path: Option<String>,
-    /// Whether two ranks on one GPU can meet the criterion. By default they cannot, because they measure no link.
+    /// Whether two ranks on one GPU can meet the criterion. By default they cannot, because their messages cross no
+    /// link.
     pub(super) allows_one_gpu: bool,
 }
 
@@ -67,7 +68,8 @@ impl Criterion {
     }
 }
 
-/// Returns the unit of the metrics that `text` can measure, and the factor that converts from `text` to that unit.
+/// Parses the unit `text`, such as `GB/s`. Returns the unit in which such results are stored, and the factor that
+/// converts to it.
 fn parse_unit(subject: &SubjectPattern, text: &str) -> Result<(Unit, f64), String> {
     let benchmark = subject.benchmark;
     let required = benchmark.pt2pt_metrics().first().map(|metric| metric.unit);

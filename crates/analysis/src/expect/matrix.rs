@@ -1,4 +1,4 @@
-//! Checks the pass criteria of `--expect` against every pair of a matrix.
+//! Checks the pass criteria of `--expect` against every pair of ranks in a result of `ferry matrix`.
 
 use ferrybench_record::matrix::{Matrix, MatrixCell};
 use ferrybench_record::text::count_noun;

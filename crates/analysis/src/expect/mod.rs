@@ -1,4 +1,5 @@
-//! Checks results against the absolute pass criteria of an `--expect` file. This needs no baseline.
+//! Checks results against the absolute pass criteria of an `--expect` file. This needs no baseline. Each criterion is
+//! checked against the matching series (the repeats of one measurement).
 
 mod criterion;
 mod matrix;
@@ -131,7 +132,8 @@ fn sizes_to_check(series: &ResultSeries, criterion: &Criterion) -> impl Iterator
     [*criterion.sizes.start()].into_iter().chain(between).chain([*criterion.sizes.end()]).dedup()
 }
 
-/// Returns the transport that was used from rank 0 at `size`, or the requested transport if the file names no path.
+/// Returns the transport that was used from rank 0 at `size`, or the requested transport if the file does not say which
+/// was used.
 fn path_or_transport(series: &ResultSeries, size: usize) -> String {
     series.path(size, 0).unwrap_or(series.fact(Fact::Transport).unwrap_or(UNKNOWN).into())
 }

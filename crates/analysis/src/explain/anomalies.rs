@@ -8,8 +8,8 @@ use super::fit::{CurvePoint, FittedCurve};
 pub(super) const SLOW_LATENCY_US: f64 = 100.0;
 /// A time per message of a window, in microseconds, that no healthy network reaches.
 const SLOW_WINDOW_MESSAGE_US: f64 = 50.0;
-/// A small message that is slower than both of these is far slower than the one driver copy that staging costs. The
-/// first is in microseconds, and the second is a multiple of the 0 B latency.
+/// Staging a small message should cost only one copy by the GPU driver. Its latency is an anomaly if it exceeds both of
+/// these: a time in microseconds, and a multiple of the 0 B latency.
 const SLOW_PAYLOAD_THRESHOLDS: [f64; 2] = [30.0, 20.0];
 /// The smallest slowdown that counts as an anomaly. A normal eager to rendezvous switch costs up to a factor of two.
 pub(super) const MIN_STEP_FACTOR: f64 = 2.5;
@@ -31,7 +31,7 @@ const MAX_LINE_RATE_FRACTION: f64 = 1.05;
 pub(super) const SATURATING_SIZE: usize = 1 << 20;
 /// A rate in MB/s that any cluster fabric exceeds. Even SDR InfiniBand and 10 Gb/s Ethernet reach 900 or more.
 const SLOWEST_FABRIC_MB_S: f64 = 700.0;
-/// At this size in bytes, a path that is slower than [`SLOWEST_FABRIC_MB_S`] has reached its plateau.
+/// By this size in bytes, a curve that is slower than [`SLOWEST_FABRIC_MB_S`] has reached its plateau.
 const PLATEAU_SIZE: usize = 256 << 10;
 /// The maximum number of anomalies of one kind that are reported for a curve.
 const MAX_PER_KIND: usize = 3;
@@ -72,7 +72,7 @@ pub(super) fn detect(curve: &FittedCurve, window: f64, line_rate: Option<f64>) -
 }
 
 fn fixed_cost(curve: &FittedCurve, window: f64) -> Option<Anomaly> {
-    // The messages of a window share one round trip.
+    // The messages of a window share one round trip, so a small window is allowed more time per message.
     let limit = if curve.benchmark.is_latency() {
         SLOW_LATENCY_US
     } else {
@@ -89,7 +89,7 @@ fn fixed_cost(curve: &FittedCurve, window: f64) -> Option<Anomaly> {
 }
 
 /// Returns the sharp drops in rate between adjacent sizes. Without repeats, a single slow or fast size is treated as
-/// noise. It is recognized by a larger size taking less time than a smaller one.
+/// noise. Such a size shows as a larger message that takes less time than a smaller one.
 fn sharp_drops(points: &[CurvePoint]) -> impl Iterator<Item = Anomaly> {
     points.iter().tuple_windows().enumerate().filter_map(|(index, (&before, &after))| {
         let lasts = after.has_repeats || points.get(index + 2).is_none_or(|next| next.time * 1.5 >= after.time);

@@ -17,7 +17,8 @@ const MIN_LINK_BOUND_SIZE: usize = 64 << 10;
 const MAX_SPEEDUP_OVER_BW: f64 = 4.0;
 /// A latency curve is flat if it grows by less than this factor from its smallest size to its largest.
 const MAX_FLAT_GROWTH: f64 = 2.0;
-/// The facts that a latency curve and a `bw` curve must share to be compared. The window always differs between them.
+/// The facts (metadata of a run) that a latency curve and a `bw` curve must share to be compared. The window is not
+/// among them, because it always differs.
 const PLACEMENT: [Fact; 5] = [Fact::Host, Fact::Transport, Fact::Gpus, Fact::Mps, Fact::Label];
 
 /// A buffer pair, and the values of a list of facts.

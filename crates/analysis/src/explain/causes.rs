@@ -117,7 +117,7 @@ pub(super) fn likely_causes(anomaly: Anomaly, curve: &FittedCurve, context: &Run
 }
 
 /// Returns each feature that an environment variable could disable, and whether its absence would explain the anomaly.
-/// A variable that the run is known to have set is listed before any inferred cause.
+/// If the run is known to have set such a variable, the caller lists that before any inferred cause.
 fn relevant_features(anomaly: Anomaly, candidates: &[CauseKind], context: &RunContext) -> [(MpiFeature, bool); 5] {
     let candidates = |any: &[CauseKind]| any.iter().any(|candidate| candidates.contains(candidate));
     let of_short = candidates(&[NoGpuDirect, SmallMessageCopy]) && !matches!(anomaly, Anomaly::LowPlateau { .. });
@@ -179,6 +179,8 @@ pub(super) fn abort_cause(last: Option<usize>, context: &RunContext) -> Cause {
     }
 }
 
+/// Returns the causes of a fixed `cost` per message, with the most likely first, and whether each can apply to this
+/// run.
 fn fixed_cost_candidates(cost: f64, curve: &FittedCurve, context: &RunContext) -> Vec<(CauseKind, bool)> {
     let may_be_data = curve.zero_byte_latency.is_none_or(|zero_byte_latency| is_payload_cost(zero_byte_latency, cost));
     let may_be_network =

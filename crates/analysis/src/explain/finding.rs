@@ -114,7 +114,8 @@ impl CurveFinding {
         let least = if curve.benchmark.is_latency() { TCP_MIN_LATENCY_US } else { TCP_MIN_WINDOW_MESSAGE_US };
         let by_rate =
             curve.bandwidth.filter(|&mb_s| mb_s < TCP_MAX_MB_S).map(|mb_s| format!("A bandwidth of {}", rate(mb_s)));
-        // Device messages have a high start-up time on any network, so for them the bandwidth decides if it is known.
+        // Messages in device memory have a high fixed cost (`start_up`) on any network, so for them the bandwidth
+        // decides if it is known.
         let start_up =
             curve.zero_byte_latency.or(curve.start_up.filter(|_| !context.may_use_gpu() || curve.bandwidth.is_none()));
         let observation = match start_up {

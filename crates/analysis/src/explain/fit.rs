@@ -1,4 +1,5 @@
-//! Converts a series into the time per message at each size, and fits a start-up time and a bandwidth to it.
+//! Converts a series (the repeats of one measurement) into the time per message at each size, and fits a start-up time
+//! (the fixed cost per message) and a bandwidth to it.
 
 use ferrybench_record::{Benchmark, Metric};
 use itertools::Itertools;
@@ -63,8 +64,9 @@ impl FittedCurve {
             is_usable.then_some(CurvePoint { size, time, rate, is_upper_bound, has_repeats })
         };
         let points = series.rows.keys().filter_map(point).collect_vec();
-        // The rates of the smallest sizes are often lost to rounding, and are dropped. If all rates are lost, the
-        // slowest small size is kept because it gives the strongest bound.
+        // The rates of the smallest sizes are often printed with too few digits, as in `0.00`, and those points are
+        // dropped. If that is true of all sizes, the slowest small one is kept, because it gives the strongest bound on
+        // the start-up time.
         let points = match points.iter().position(|point| !point.is_upper_bound) {
             Some(first) => points[first..].to_vec(),
             None => {
@@ -111,9 +113,9 @@ fn start_up(points: &[CurvePoint]) -> Option<f64> {
     })
 }
 
-/// Estimates the bandwidth from those of the three largest sizes that take at least twice the start-up time. A window
-/// overlaps the start-up with other messages, so a bandwidth benchmark's median rate is used directly. A latency is the
-/// sum of start-up and transfer time, so there the slope is used.
+/// Estimates the bandwidth from the three largest sizes, leaving out any that takes less than twice the start-up time.
+/// A window overlaps the start-up with other messages, so a bandwidth benchmark's median rate is used directly. A
+/// latency is the sum of start-up and transfer time, so for it the slope of size against time is used.
 fn bandwidth(benchmark: Benchmark, points: &[CurvePoint], start_up: Option<f64>) -> Option<f64> {
     let start_up_time = start_up.unwrap_or(0.0);
     let large = points

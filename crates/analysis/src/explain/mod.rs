@@ -1,5 +1,5 @@
-//! The analysis behind `ferry explain`. It fits a start-up time and a bandwidth to each curve, detects anomalies in the
-//! curve's shape, and lists their likely causes.
+//! The analysis behind `ferry explain`. It fits a start-up time (the fixed cost per message) and a bandwidth to each
+//! curve, detects anomalies in the curve's shape, and lists their likely causes.
 
 mod anomalies;
 mod bw_curves;
@@ -106,7 +106,7 @@ impl Explanation {
         let mut notes = Vec::from_iter(series.problems().filter(|_| abort.is_none()));
         let mut findings = Vec::from_iter(CurveFinding::from_validation_failure(&context).into_iter().chain(abort));
         if !series.subject.benchmark.is_pt2pt() {
-            // The causes come with commands, and this release has none that runs such a benchmark.
+            // Each cause comes with a command that tests it, but this release can run only the pt2pt benchmarks.
             findings.iter_mut().for_each(|finding| finding.causes.clear());
         }
         let (why_unusable, link) = (why_unusable(series, &curve), series.tables[0].line_rate.as_ref());

@@ -1,7 +1,7 @@
 //! Answers questions about how a curve was measured, and builds the commands that repeat the measurement.
 //!
-//! A file may leave facts unstated. The `is_` methods say what is known or assumed, and the `may_` methods say what
-//! cannot be ruled out.
+//! The answers come from the run's facts (metadata such as the host and the transport), which a file may leave
+//! unstated. The `is_` methods say what is known or assumed, and the `may_` methods say what cannot be ruled out.
 
 use ferrybench_record::{PathKind, buffer_pair, is_valid_key};
 
@@ -15,8 +15,8 @@ const DEFAULT_WINDOW: u32 = 64;
 pub(super) struct RunContext<'a>(pub(super) &'a ResultSeries<'a>);
 
 impl RunContext<'_> {
-    /// Returns whether the run used MPI. Rows that nothing in their log identifies are read only if `--benchmark` says
-    /// that they are OSU's, so they count too.
+    /// Returns whether the run used MPI. A printed table that names no program counts too, because it is read only if
+    /// `--benchmark` declares it to be OSU output.
     pub(super) fn is_mpi(&self) -> bool {
         let is_untitled = self.0.tables[0].format == InputFormat::Printed && self.0.fact(Fact::Program).is_none();
         self.0.fact(Fact::Transport).map_or(is_untitled, |transport| transport == "mpi")
@@ -79,7 +79,7 @@ impl RunContext<'_> {
         self.0.shares_gpu() && self.0.fact(Fact::Mps) != Some("on")
     }
 
-    /// Returns whether the file leaves it open that both ranks shared one GPU.
+    /// Returns whether both ranks may have shared one GPU, because the file does not say where they ran.
     pub(super) fn may_be_time_sliced(&self) -> bool {
         let is_placed = self.is_inter_node() || self.0.fact(Fact::Gpus).is_some();
         ["D D", UNKNOWN].contains(&self.0.buffers) && self.may_use_cuda() && !is_placed
@@ -97,7 +97,8 @@ impl RunContext<'_> {
         self.0.fact(Fact::Window).and_then(|window| window.parse().ok()).unwrap_or(DEFAULT_WINDOW).max(1).into()
     }
 
-    /// Returns the native transport that was used at `size`, if the file names one that is safe to put in a command.
+    /// Returns the built-in transport (any but MPI) that was used at `size`, if the file names one that is safe to put
+    /// in a command.
     pub(super) fn native_path(&self, size: usize) -> Option<&str> {
         let path = self.0.common_path(size).filter(|path| path.kind != PathKind::Library)?;
         Some(&*path.transport).filter(|name| is_valid_key(name))
@@ -107,8 +108,8 @@ impl RunContext<'_> {
         self.0.common_path(size).is_some_and(|path| path.kind == kind)
     }
 
-    /// Returns whether both sizes use the same intra-node CPU copy path, so that only cache effects can make them
-    /// differ.
+    /// Returns whether both sizes use the same intra-node transport and the CPU does the copying, so that only cache
+    /// effects can make them differ.
     pub(super) fn uses_same_cpu_copy(&self, sizes: [usize; 2]) -> bool {
         let [first, second] = sizes.map(|size| self.0.common_path(size));
         let is_by_cpu = |path: &Path| matches!(path.kind, PathKind::SharedMemory | PathKind::Staged | PathKind::Socket);
@@ -132,19 +133,20 @@ impl RunContext<'_> {
         }
     }
 
-    /// Returns a command that repeats the run with the same transport, link and host memory, and with further options.
+    /// Returns a command that repeats the run with the same `--transport`, `--link` and `--host-memory`, and with
+    /// further options.
     pub(super) fn rerun_command(&self, options: &str) -> String {
         let host_memory = if self.is_pageable() && !self.is_mpi() { "--host-memory pageable " } else { "" };
         self.same_path_command(&format!("{host_memory}{options}"))
     }
 
-    /// Returns a command that repeats the run with the same transport and link, and with further options.
+    /// Returns a command that repeats the run with the same `--transport` and `--link`, and with further options.
     pub(super) fn same_path_command(&self, options: &str) -> String {
         let option = |fact: Fact, default: &str| {
             let value = self.0.fact(fact).filter(|&value| value != default && is_valid_key(value));
             value.map(|value| format!("--{fact} {value} ")).unwrap_or_default()
         };
-        // On AMD and Intel GPUs the command is OSU's, which has no such option.
+        // On AMD and Intel GPUs the command is OSU's, which has no `--transport`.
         let transport =
             if self.non_cuda_accelerator().is_some() { String::new() } else { option(Fact::Transport, "auto") };
         self.launch_command(&(transport + &option(Fact::Link, "shm") + options))

@@ -7,8 +7,9 @@ use crate::table::ResultTable;
 
 /// Assigns the buffer `pairs` to the tables whose buffers are unknown, and returns whether there were any such tables.
 ///
-/// A single pair applies to all of them. A list applies in table order, at the first level at which its length fits:
-/// across all `inputs`, to each input, or to each file. It is an error if it fits at none, or contradicts a file.
+/// A single pair applies to all of them. A list gives one pair for each table, in order. Its length is tried against
+/// the tables of all `inputs` together, then against those of each input, and then against those of each file. It is an
+/// error if none of these fits, or if the list contradicts a file.
 pub fn assign_buffers(inputs: &mut [ResultSet], pairs: &[String]) -> Result<bool, String> {
     let mut all: Vec<_> = inputs.iter_mut().flat_map(|input| &mut input.tables).collect();
     let needed = count_unknown(&all) > 0;

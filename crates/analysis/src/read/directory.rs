@@ -38,8 +38,9 @@ patterns! {
 }
 
 impl Loader {
-    /// Loads every file under `path`. A file without rows gets a note, and counts as a missing run if it was meant to
-    /// hold one. Any other read error is returned, as is a directory without any results.
+    /// Loads every file under `path`. A file without rows gets a note, and counts as a missing run if its name or
+    /// contents suggest that it should hold results. Any other read error is returned, and a directory without any
+    /// results is an error too.
     pub(super) fn load_directory(&mut self, path: &Path) -> Result<ResultSet, ReadError> {
         let (mut results, mut names, mut without_rows) = (ResultSet::default(), RunFileNames::default(), Vec::new());
         let DirectoryListing { files, empty_directories } = entries(path)?;
@@ -83,8 +84,8 @@ impl Loader {
 /// The files and the empty directories under a directory.
 #[derive(Default)]
 struct DirectoryListing {
-    /// The files, sorted by path. A file with several links is listed once. Within a directory, an entry that is not a
-    /// symbolic link is preferred.
+    /// The files, sorted by path. A file that hard or symbolic links give several names is listed once. Among its names
+    /// in one directory, one that is not a symbolic link is preferred.
     files: Vec<PathBuf>,
     empty_directories: Vec<PathBuf>,
 }
@@ -134,8 +135,9 @@ impl RunFileNames {
         self.parents_of_suites.extend(file.ancestors().nth(2).filter(|_| name(file) == SUITE_FILES[0]).map(Into::into));
     }
 
-    /// Returns why a file without rows counts as a missing run, or `None` if it was not meant to hold a run. A log
-    /// with only results of another kind counts if it reports a crash, because the job may have ended before our run.
+    /// Returns why a file without rows counts as a missing run, or `None` if it was not meant to hold a run. A log that
+    /// has only unsupported benchmarks (`has_other_results`) counts if it reports a crash, because the job may have
+    /// died before it reached a supported one.
     fn missing_run_reason(&self, file: &Path, has_other_results: bool) -> io::Result<Option<String>> {
         let (name, word, head) = (name(file), first_word(file), file_kind::head(file)?);
         let is_named_like_a_run = SUITE_FILES.contains(&name.as_str()) || self.patterns.contains(&name_pattern(file));
@@ -147,7 +149,8 @@ impl RunFileNames {
         let may_be_a_run = is_named_like_a_run || (!is_named_otherwise && self.extensions.contains(&extension(file)));
         let kind = FileKind::detect(&head);
         let holds_something_else = match kind {
-            // A CSV may hold a matrix.
+            // This CSV gave no rows, so any lines below its header are other data, such as the output of `ferry
+            // matrix`.
             Some(FileKind::Csv) => head.lines().count() > 1,
             Some(FileKind::Record) | None => head.starts_with("#!"),
             Some(_) => true,

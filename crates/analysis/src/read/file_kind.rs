@@ -1,5 +1,6 @@
 //! Recognizes the kinds of file that ferrybench writes from their first bytes. Commands use this to avoid overwriting
-//! an unrelated file, and the loader uses it to tell reports from missing runs.
+//! an unrelated file, and the loader uses it so that it does not mistake a report for the log of a run that printed no
+//! rows.
 
 use std::fs::File;
 use std::io::{self, Read};

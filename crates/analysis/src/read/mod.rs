@@ -149,7 +149,8 @@ impl Loader {
 }
 
 impl FileSink<'_> {
-    /// Reads the whole input. It is an error if that holds neither result rows nor evidence of a missing run.
+    /// Reads the whole input. It is an error if that holds neither result rows nor evidence of a missing run (one that
+    /// aborted or never started).
     fn read(mut self, input: impl Read) -> ReadResult<ResultSet> {
         let mut input = input.take(MAX_FILE_BYTES + 1);
         let read = self.detect_and_read(BufReader::with_capacity(1 << 16, decode_utf8(&mut input)));
@@ -213,8 +214,8 @@ impl FileSink<'_> {
         self.check_row_limit()
     }
 
-    /// Counts the rows that a reader of a log has added, or discarded if `change` is negative. The loader checks the
-    /// total after each line.
+    /// Counts the rows that a log's reader has added, or discarded if `change` is negative. The loader checks the total
+    /// after each line.
     fn adjust_row_count(&self, change: isize) {
         self.loader.row_count.set(self.loader.row_count.get().saturating_add_signed(change));
     }
@@ -223,7 +224,8 @@ impl FileSink<'_> {
         if self.loader.row_count.get() > MAX_ROWS { Err(count_limit_error(MAX_ROWS, "rows")) } else { Ok(()) }
     }
 
-    /// Fails if the tables that a reader still `holds` would bring the total above [`MAX_TABLES`].
+    /// Fails if `holds` more tables, which a reader has built but not added yet, would bring the total above
+    /// [`MAX_TABLES`].
     fn check_table_limit(&self, holds: usize) -> ReadResult {
         let total = self.loader.table_count.get() + holds;
         if total > MAX_TABLES { Err(count_limit_error(MAX_TABLES, "tables")) } else { Ok(()) }

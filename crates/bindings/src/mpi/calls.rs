@@ -1,4 +1,4 @@
-//! The MPI functions that the watchdog can report.
+//! Describes the MPI functions for the watchdog thread, which names the call in which a rank hung or crashed.
 
 use crate::watch::{Call, CallRole};
 

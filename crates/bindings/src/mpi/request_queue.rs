@@ -41,7 +41,7 @@ pub struct RequestQueue {
     statuses: Vec<Status>,
     /// The address, count and datatype of each message that has been prepared and not yet started.
     prepared: Vec<(u64, c_int, Handle)>,
-    /// The buffers that prepared and outstanding messages point into, which this keeps alive.
+    /// Handles that keep alive the buffers of the prepared and outstanding messages.
     held_buffers: Vec<Buffer>,
 }
 
@@ -138,7 +138,7 @@ impl RequestQueue {
     }
 
     /// Calls `MPI_Isend` or `MPI_Irecv` for each prepared message. The loop must do no more work than OSU's, because a
-    /// library needs only a few hundred instructions for a short message.
+    /// library needs only a few hundred instructions for a short message, so any extra work would show in the result.
     #[inline(always)]
     pub fn start(&mut self) -> Result<()> {
         let (world, peer, mut request) = (self.world, self.peer, self.request(self.end));
@@ -172,7 +172,8 @@ impl RequestQueue {
         Ok(())
     }
 
-    /// Returns the number of oldest messages that are already complete, so that [`wait`](Self::wait) would not block.
+    /// Counts the outstanding messages that are complete, from the oldest up to the first incomplete one.
+    /// [`wait`](Self::wait) for that many does not block.
     pub fn count_complete(&mut self) -> Result<usize> {
         for index in self.first..self.end {
             let (world, request, mut flag, mut status) = (self.world, self.request(index), 0, Status::default());

@@ -38,7 +38,7 @@ pub struct World {
     pub library: LibraryInfo,
 }
 
-/// The facts that identify an MPI library and its configuration.
+/// The file, version and configuration of an MPI library.
 #[derive(Clone, Debug)]
 pub struct LibraryInfo {
     /// The path of the shared library that provides `MPI_Send`.
@@ -101,7 +101,8 @@ impl World {
         }
         // SAFETY: the function takes no arguments and has no preconditions once MPI is initialized.
         let denies = self.functions.MPIX_Query_cuda_support.is_some_and(|query| unsafe { query() } == 0);
-        // Open MPI 4 reports only on its own CUDA support. It still passes device memory to a CUDA-aware UCX.
+        // Open MPI 4 reports only on its own CUDA support. Even without that support, device memory works if it uses a
+        // CUDA-aware UCX, so check whether one is loaded.
         let maps = fs::read_to_string("/proc/self/maps").unwrap_or_default();
         let through_ucx = maps.contains("/mca_pml_ucx.so") && maps.contains("/libuct_cuda.so");
         (denies && !through_ucx).then(|| {
@@ -111,8 +112,9 @@ impl World {
 
     /// Replaces `bytes` on every rank with those of rank 0. Collective.
     ///
-    /// It uses `MPI_Allgather` so that every rank sends the same amount. A one-way message would leave the two ring
-    /// buffers of a shared-memory transport at different positions, and small-message latency depends on that position.
+    /// It uses `MPI_Allgather` so that every rank sends the same amount. `MPI_Bcast` would advance the library's
+    /// shared-memory ring buffer in only one direction, and the latency of small messages depends on the positions of
+    /// the ring buffers.
     pub fn broadcast(&self, bytes: &mut [u8]) -> Result<()> {
         require_main_thread();
         let (mut all, count) = (vec![0; bytes.len() * self.size], bytes.len() as c_int);
@@ -133,7 +135,8 @@ impl World {
         self.call(calls::BARRIER, || unsafe { (self.functions.MPI_Barrier)(self.handles.world) })
     }
 
-    /// Drives the library's progress engine once. A send that MPI has reported complete may still be queued inside it.
+    /// Drives the library's progress engine once. A rank must do so while it waits outside MPI, because a send that MPI
+    /// has reported complete may still be queued inside it.
     pub fn progress(&self) {
         require_main_thread();
         let (mut flag, mut status, world) = (0, Status::default(), self.handles.world);

@@ -10,7 +10,7 @@ pub enum Extent {
     Whole,
     /// This struct is a prefix of one that the library allocates.
     Partial,
-    /// This struct is at least as large.
+    /// This struct is at least as large as the C struct.
     Roomy,
 }
 

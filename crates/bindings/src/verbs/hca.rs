@@ -38,8 +38,8 @@ pub struct HcaPort {
     pub needs_gid: bool,
     /// The local identifier (LID), which is the port's address within an InfiniBand subnet.
     pub lid: u16,
-    /// The index of the first P_Key with full membership, or 0 if there is none. Two limited members cannot
-    /// communicate.
+    /// The index of the first P_Key with full membership, or 0 if there is none. Full membership is preferred because
+    /// two limited members of a partition cannot communicate.
     pub pkey_index: u16,
     /// The active MTU, in bytes.
     pub mtu: u32,

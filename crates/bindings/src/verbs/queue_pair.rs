@@ -20,7 +20,8 @@ const INLINE_SIZES: [u32; 6] = [220, 128, 96, 64, 32, 0];
 const MAX_BATCH: usize = 64;
 /// The QP's local ACK timeout. A packet is retransmitted after 4.096 µs times 2 to this power, which is 0.27 s.
 const ACK_TIMEOUT: u8 = 16;
-/// The QP's `retry_cnt` and `rnr_retry`. With 7, Soft-RoCE would retry forever when the peer has died.
+/// The QP's `retry_cnt` and `rnr_retry`. It is below the maximum of 7, with which Soft-RoCE retries forever when the
+/// peer has died.
 const RETRIES: u8 = 6;
 
 /// An RC queue pair (QP), and one completion queue (CQ) for both its sends and its receives.

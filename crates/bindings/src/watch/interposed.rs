@@ -38,7 +38,8 @@ unsafe extern "C" fn OPAL_MCA_PMIX3X_PMIx_Abort(
 
 /// Gives the watchdog time to report an unexpected abort, and then returns the real function called `name`.
 fn intercept(name: &CStr) -> Abort {
-    /// Replaces a real function that cannot be found. The caller then exits, which also notifies the launcher.
+    /// The fallback if the real function cannot be found. It fails, so the library exits instead, which the launcher
+    /// notices too.
     extern "C" fn not_found(_: c_int, _: *const c_char, _: *mut c_void, _: usize) -> c_int {
         PMIX_ERROR
     }

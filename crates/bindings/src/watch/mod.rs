@@ -30,8 +30,8 @@ const ABORTED: c_int = -2;
 /// that the watchdog needs.
 const HOLD_SECONDS: u32 = 10;
 
-/// The bit of `CURRENT_CALL` that [`current_call`] sets. Each new call clears it, so the calling thread does not have to
-/// count its calls.
+/// The bit of `CURRENT_CALL` that [`current_call`] sets when the watchdog looks at a call. Each new call clears it, so
+/// the watchdog can tell one long call from many short ones, and the calling thread needs no counter.
 const SEEN: usize = 1;
 
 /// The `&'static Call` in progress, or null between calls. Either may have the [`SEEN`] bit set.
@@ -51,7 +51,7 @@ pub struct Call {
     pub library: &'static str,
     /// The name of the function, such as `MPI_Send`.
     pub name: &'static str,
-    /// The part that the function has in the library's life cycle.
+    /// The purpose of the function, such as initialization or communication.
     pub role: CallRole,
 }
 

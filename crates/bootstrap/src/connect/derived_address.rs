@@ -18,7 +18,7 @@ use crate::launcher::LaunchInfo;
 const PORTS: std::ops::Range<u16> = 20_000..32_000;
 /// How many consecutive ports are tried, in case the first ones are in use.
 const PORT_ATTEMPTS: u16 = 8;
-/// How long a rank that has no secret tries to report that to the other ranks.
+/// How long a rank that has found no [`JobSecret`] tries to reach the other ranks, so that they learn of the problem.
 const MISSING_SECRET_TIMEOUT: Duration = Duration::from_secs(3);
 
 impl BootstrapConfig<'_> {
@@ -48,7 +48,8 @@ impl BootstrapConfig<'_> {
         if secret.is_missing() {
             let short_attempt =
                 Self { manual_role: None, token: None, timeout: self.timeout.min(MISSING_SECRET_TIMEOUT), ..*self };
-            // This attempt cannot succeed, but it lets the other ranks fail without waiting for their timeouts.
+            // This attempt cannot succeed, because the token is random. But the other ranks see the mismatch, and fail
+            // without waiting for their timeouts.
             let _ = short_attempt.connect_at_derived_port(job, hosts, first_port, &secret);
             return Err(secret.mismatch_error());
         }

@@ -1,5 +1,6 @@
 //! Connects ranks that a launcher, the user or a parent process has started, and forms their [`Group`]. Unless the
-//! sockets are inherited, rank 0 listens and the other ranks connect to it.
+//! sockets are inherited, rank 0 listens and the other ranks connect to it. Both sides of a connection prove that they
+//! have the run's [`Token`], a shared secret.
 
 mod derived_address;
 mod job_secret;
@@ -24,7 +25,7 @@ use crate::stopwatch::Stopwatch;
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(50);
 /// How long ranks keep trying after they learn that they have different secrets. Anyone who knows the public job ID can
-/// claim a mismatch, and must not be able to end the job while the real rank is about to connect.
+/// pose as a rank with a different secret, so the real rank gets this long to connect before the job fails.
 const MISMATCH_GRACE: Duration = Duration::from_secs(2);
 
 /// The command-line settings and callbacks with which a rank connects to the others.
@@ -71,8 +72,8 @@ impl BootstrapConfig<'_> {
         })
     }
 
-    /// Works like [`Self::connect`], but broadcasts rank 0's address through MPI. A launcher serves only one PMI client
-    /// per rank, and the MPI library has already been that client.
+    /// Works like [`Self::connect`], but broadcasts rank 0's address through MPI. PMI cannot be used directly, because
+    /// a launcher serves only one PMI client per rank, and the MPI library is that client.
     pub fn connect_via_mpi(&self, mpi: &'static dyn MpiRuntime) -> std::result::Result<Option<Group>, u8> {
         self.connect_with(|launcher| {
             let (one_node, local_rank) =
@@ -83,8 +84,8 @@ impl BootstrapConfig<'_> {
         })
     }
 
-    /// Runs `form_group`, and then hands the launcher connection that it opened to the group, or closes that
-    /// connection.
+    /// Runs `form_group`, which may open a connection to the launcher. If a group forms, it takes over that connection.
+    /// Otherwise the connection is finalized or, after an error, used to abort the job.
     fn connect_with(
         &self,
         form_group: impl FnOnce(&mut Option<LauncherClient>) -> Result<Option<Group>>,

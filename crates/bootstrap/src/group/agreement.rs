@@ -15,13 +15,15 @@ impl Group {
         self.reduce_broadcast(ours.collect(), |all| require_equal(what, &all))?
     }
 
-    /// Fails unless all ranks run the same version. Collective. Every release must start with exactly this exchange.
+    /// Fails unless all ranks run the same version. Collective. This exchange must stay the same in every release, so
+    /// that ranks of different releases can report the mismatch.
     pub(super) fn require_same_version(&self) -> Result<()> {
         require_equal("versions", &self.allgather([("ferrybench".into(), env!("CARGO_PKG_VERSION").into())].into())?)
     }
 
-    /// Returns the value in `ours` if both this rank and `peer`, which must make the same call, have succeeded.
-    /// Otherwise both ranks get [`Error::Unavailable`] with the reasons, and the group remains usable.
+    /// Exchanges the outcome of a step with `peer`, which must make the same call, so that both ranks succeed or both
+    /// fail. Returns the value in `ours` if the step succeeded on both. Otherwise both ranks get [`Error::Unavailable`]
+    /// with the reasons, and the group remains usable.
     pub fn agree<T>(&self, peer: usize, ours: std::result::Result<T, impl Display>) -> Result<T> {
         self.agree_with_timeout(peer, ours, self.receive_timeout())
     }

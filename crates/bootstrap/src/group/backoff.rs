@@ -1,5 +1,5 @@
-//! The backoff for polling loops on a timed path. It spins at first, later yields the core, and only rarely checks for
-//! aborts and the timeout.
+//! The backoff for polling loops that run while a benchmark is being timed. It spins at first, later yields the core,
+//! and only rarely checks for aborts and the timeout.
 
 use std::time::Duration;
 use std::{hint, thread};
@@ -10,7 +10,8 @@ use crate::stopwatch::Stopwatch;
 
 /// The number of polls between two readings of the clock.
 const POLLS_PER_CLOCK_READ: u32 = 128;
-/// How long a wait spins before it starts to yield. By then a `sched_yield` adds well under 1% to the wait.
+/// How long a wait spins before it starts to yield. After a wait this long, the cost of a `sched_yield` is well under
+/// 1% of the wait.
 const SPIN_TIME: Duration = Duration::from_micros(200);
 /// The time between two checks for an abort or a timeout.
 const CHECK_INTERVAL: Duration = Duration::from_millis(10);

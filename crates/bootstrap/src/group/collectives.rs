@@ -1,4 +1,5 @@
-//! Collective operations on the control channel. All of them go through rank 0, and none is on a timed path.
+//! Collective operations on the control channel. All of them go through rank 0, and none runs while a benchmark is
+//! being timed.
 
 use std::time::Duration;
 
@@ -60,11 +61,11 @@ impl Group {
         self.reduce_broadcast((), drop)
     }
 
-    /// Waits until every rank has called it, where pairs of ranks may first spend up to `work` under their own
-    /// timeouts. Collective.
+    /// A barrier that ranks may reach up to `work` late, because they first work in pairs. Collective.
     ///
-    /// `partners` gives each rank's partner, and only rank 0 reads it. A rank's timeout starts when its partner
-    /// arrives, because it then has no work left, or else after `work`.
+    /// `partners` gives each rank's partner, and only rank 0 reads it. The timeout for a rank starts when its partner
+    /// reaches the barrier, because the pair has then finished. Until then, it is set to start after `work`. For a rank
+    /// without a partner, it starts at once.
     pub fn barrier_after(&self, work: Duration, partners: &[Option<usize>]) -> Result<()> {
         if self.rank != 0 {
             self.send(0, &())?;
@@ -89,8 +90,8 @@ impl Group {
         }
     }
 
-    /// Synchronizes the ranks before a timed loop, and returns the value of the lowest rank that has one. Collective.
-    /// Rank 0 leaves last, so that it never starts its clock while another rank is still in the barrier.
+    /// Synchronizes the ranks before a timed loop, and returns `ours` of the lowest rank that passed `Some`.
+    /// Collective. Rank 0 leaves last, so that it never starts its clock while another rank is still in the barrier.
     pub fn start_barrier<T: Serialize + DeserializeOwned>(&self, ours: Option<T>) -> Result<Option<T>> {
         let first = self.reduce_broadcast(ours, |all| all.into_iter().flatten().next())?;
         self.gather(()).map(|_| first)

@@ -1,7 +1,10 @@
 //! The group of all ranks of a run, and control messages between any two of them.
 //!
 //! The topology is a star: every other rank has one connection, to rank 0. Rank 0 forwards the messages between other
-//! ranks whenever it waits. No control message is on a timed path.
+//! ranks whenever it is itself waiting in a call on the group. Control messages are not part of any measured time.
+//!
+//! A world rank is a rank in the group of the whole run. It differs from the rank in a group only in a pair that
+//! [`Group::split_pair`] has created.
 
 mod abort_monitor;
 mod agreement;
@@ -37,8 +40,8 @@ use crate::identity::RankIdentity;
 use crate::launcher::{LauncherClient, MpiRuntime};
 use crate::stopwatch::Stopwatch;
 
-/// How long a wait busy-polls before it starts to sleep. A polling rank leaves a barrier together with its peer, and a
-/// sleeping rank leaves much later.
+/// How long a wait busy-polls before it starts to sleep. Polling lets the ranks leave a barrier at the same time,
+/// whereas a rank that sleeps wakes up much later than its peer.
 const BUSY_POLL_TIME: Duration = Duration::from_millis(2);
 /// The longest single sleep during a wait.
 const SLEEP_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
@@ -99,7 +102,8 @@ impl Group {
         Self::new(identity, timeout)
     }
 
-    /// Forms the group over connected sockets: checks the versions and exchanges the ranks' nodes. Collective.
+    /// Forms the group over connected sockets: checks that all ranks run the same version, and gathers the identity of
+    /// each rank's node. Collective.
     pub(crate) fn new(identity: RankIdentity, timeout: Duration) -> Result<Self> {
         let RankIdentity { rank, size, local_rank, world_ranks, manual_address, sockets, children, .. } = identity;
         let channels =
@@ -170,8 +174,8 @@ impl Group {
         &self.nodes[rank]
     }
 
-    /// Partitions the ranks by node. Each rank joins the first set whose first member's node matches its own according
-    /// to `matches`.
+    /// Returns the ranks, grouped by node. `matches` decides whether two nodes count as the same, and compares each
+    /// rank with the first member of each set.
     pub fn partition_by_node(&self, matches: impl Fn(&NodeIdentity, &NodeIdentity) -> bool) -> Vec<Vec<usize>> {
         let mut sets: Vec<Vec<usize>> = Vec::new();
         for rank in 0..self.size() {
@@ -330,8 +334,8 @@ impl State {
         }
     }
 
-    /// Aborts the run and closes a connection after an invalid frame. If it stayed open, the next message would be
-    /// mistaken for the lost one.
+    /// Aborts the run and closes a connection after an invalid frame. If the connection stayed open, its next message
+    /// would be mistaken for the one that the invalid frame should have carried.
     fn close_after_error(&mut self, rank: usize, error: Error) {
         self.broadcast_abort(error);
         self.channels[rank] = None;

@@ -17,9 +17,9 @@ const GRACE: Duration = Duration::from_secs(5);
 const SHORT_GRACE: Duration = Duration::from_millis(500);
 
 impl Group {
-    /// Calls `handler` on another thread if all control connections have closed and this rank still has not called
-    /// [`Self::finalize`] after the timeout (2 s at least). The rank is then stuck in a call that has no timeout, such
-    /// as a wait for a hung GPU.
+    /// Starts a thread that waits until all peers have closed their control connections, and then for one more timeout
+    /// (2 s at least). If this rank has not called [`Self::finalize`] by then, the thread calls `handler`. The rank is
+    /// then stuck in a call that has no timeout, such as a wait for a hung GPU.
     pub fn on_hang(&self, handler: impl FnOnce() + Send + 'static) {
         let (delay, finalizing) = (self.timeout.max(Duration::from_secs(2)), self.finalizing.clone());
         // If the monitor or its thread cannot be created, the run continues without hang detection.
@@ -47,7 +47,8 @@ impl Group {
             .broadcast_abort(Error::Usage(format!("rank {}: {message}", self.world_rank(self.rank))));
     }
 
-    /// Waits up to 500 ms for another rank's abort or death, which would explain a broken data connection to it.
+    /// Waits up to 500 ms to learn whether another rank has aborted or died, and returns that error. Call it when a
+    /// data connection breaks, because that error is then the real cause.
     pub fn pending_abort(&self) -> Option<Error> {
         let start = Instant::now();
         while self.poll_channels().is_ok() && start.elapsed() < Duration::from_millis(500) {
@@ -85,7 +86,8 @@ impl Group {
         }
         match self.launcher.take() {
             Some(launcher) if all_finalized || code == 0 => launcher.finalize(code),
-            // If every connection has closed, the other ranks have died, and there is nothing for Slurm to cancel.
+            // If every connection has closed, the other ranks have already died, so the Slurm step need not be
+            // canceled.
             Some(LauncherClient::SlurmStep(_)) if self.state.borrow().channels.iter().all(Option::is_none) => {}
             Some(launcher) => launcher.abort(code),
             None => {}

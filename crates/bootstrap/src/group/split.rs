@@ -20,8 +20,8 @@ impl Group {
         Ok(Self { mpi: self.mpi, shares_core: self.shares_core.clone(), ..pair })
     }
 
-    /// Sets up `command` so that the children of all ranks form a new group with the same ranks. Collective. The
-    /// child's control socket replaces its standard input.
+    /// Sets up `command` so that its process takes over this rank in a new group. Collective: every rank starts one
+    /// such child. The child receives its control socket as standard input.
     pub fn pass_to_child(&self, command: &mut Command) -> Result<()> {
         let sockets =
             self.direct_peers().map(|rank| self.connect_tcp(rank, None).map(Into::into)).collect::<Result<_>>()?;

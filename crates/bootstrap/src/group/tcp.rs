@@ -74,14 +74,15 @@ impl Group {
         let is_loopback = self.shares_network_with(peer);
         let bind_address = match (selected, self.manual_address) {
             (Some(selected), _) => Some(SocketAddr::new(selected.addresses[0], 0)),
-            // A firewall that allowed the first connection may block every other port.
+            // Reuse the port of `--listen`, because a firewall that allows it may block every other port.
             (None, Some(address)) => Some(address),
             (None, None) => is_loopback.then_some((Ipv4Addr::LOCALHOST, 0).into()),
         };
         let listener = bind_address
             .map_or_else(|| AuthListener::bind_all(0, token), |address| AuthListener::bind(&address.into(), token));
         let listener = listener.and_then(|listener| {
-            // Check that a descriptor is free for the accept. Otherwise the peer would only see no answer.
+            // Duplicate the socket to check that a file descriptor is left for `accept`. Otherwise `accept` would fail
+            // silently, and the peer could only report that it got no answer.
             listener.socket().try_clone()?;
             if let Some(selected) = selected.filter(|_| !is_loopback) {
                 selected.bind_to_device(listener.socket())?;
@@ -119,7 +120,8 @@ impl Group {
             self.poll_channels()?;
             match errors[..] {
                 _ if time_left().is_zero() => return Err(self.timeout_error(peer)),
-                // Within one node the listener can only be the peer's, which may be slow with hundreds of ranks.
+                // On loopback the listener can only be the peer's, so a missing reply means that the peer is slow, as
+                // it may be with hundreds of ranks. Try again.
                 [(_, ConnectError::NoHandshake)] if self.shares_network_with(peer) => {
                     thread::sleep(ACCEPT_POLL_INTERVAL)
                 }

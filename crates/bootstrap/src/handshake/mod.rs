@@ -12,8 +12,9 @@
 //! keeps this exchange, including the role labels `caller` and `door` in the HMACs, so that ranks of different releases
 //! can connect and report the version mismatch.
 //!
-//! A listener may also know a public job ID. A rejected client can repeat the exchange with the job ID as the key. The
-//! connection is still not accepted, but both sides learn that they belong to one job and have different tokens.
+//! A listener may also know a job ID, which is a second key made only of public information about the job. A rejected
+//! client can repeat the exchange with the job ID as the key. The connection is still not accepted, but both sides
+//! learn that they belong to one job and have different tokens.
 
 mod client;
 #[cfg(any(test, fuzzing))]
@@ -149,8 +150,8 @@ impl AuthListener {
         }
         for _ in 0..self.backlog.len() {
             let mut pending = self.backlog.pop_front()?;
-            // The job ID counts only after a wrong token has really been seen, because a client that was evicted from a
-            // full backlog also concludes that its token is wrong.
+            // A client that was evicted from a full backlog wrongly concludes that its token was rejected, and retries
+            // with the job ID. So the job ID is recognized only after this listener has really seen a wrong token.
             let job_id = self.job_id.as_ref().filter(|_| self.wrong_token_count > 0);
             match pending.advance(&self.token, job_id) {
                 Ok(HandshakeState::Incomplete) => self.backlog.push_back(pending),

@@ -19,9 +19,9 @@ const FINALIZE_TIMEOUT: Duration = Duration::from_secs(3);
 /// The size of the fixed buffer in which MPI broadcasts rank 0's token and addresses.
 const CONNECT_INFO_BYTES: usize = 1024;
 
-/// Asks a PMI-1 launcher to end all ranks with this exit code, when the MPI library cannot make that request. Hydra
-/// would otherwise report the signal with which it kills the other ranks. Does nothing under `srun`, where an abort
-/// request is what causes the signal to be reported.
+/// Asks a PMI-1 launcher to end all ranks with this exit code, when the MPI library cannot make that request. Without
+/// the request, Hydra's exit code would be the signal with which it kills the other ranks. `srun` is the opposite: it
+/// reports that signal only after an abort request, so there this function does nothing.
 pub fn abort_through_pmi(code: u8, relay: Option<&PmiRelay>) {
     let Some(job) = LaunchInfo::detect().filter(|job| job.launcher != Launcher::Srun) else { return };
     let pmi = match &job.service {

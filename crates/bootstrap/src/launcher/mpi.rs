@@ -46,10 +46,10 @@ pub fn mpi_library_candidates() -> Option<Vec<PathBuf>> {
     Some(candidates(&names, launcher_program.as_deref(), env::split_paths(&path)))
 }
 
-/// Returns whether the launcher clearly has a matching MPI library.
+/// Returns whether an MPI library can be assumed to match the launcher, so that it is safe to initialize.
 ///
-/// Slurm has no MPI of its own, so under `srun` a library must be on `LD_LIBRARY_PATH`: initializing an unrelated
-/// library may end the job. Open MPI may also end the job in a step without PMIx, so it does not count there.
+/// Initializing a library that does not match may end the job. Slurm has no MPI of its own, so under `srun` only a
+/// library on `LD_LIBRARY_PATH` counts, and Open MPI counts only if the step has PMIx.
 pub fn launcher_has_mpi() -> bool {
     mpi_library_candidates().is_some_and(|files| match LaunchInfo::detect() {
         Some(LaunchInfo { launcher: Launcher::Srun, service, .. }) => {

@@ -1,7 +1,9 @@
-//! Prevents an MPI library from aborting the job through PMI with an exit code of its own.
+//! Intercepts an MPI library's PMI request to abort the job. The job would otherwise end with the library's exit code,
+//! before ferrybench can report the failure and exit with its own.
 //!
 //! MPICH's PMI client is internal to the library, so there is no function to intercept. Instead, `PMI_FD` is replaced
-//! by a socket, and a thread forwards every message except an abort request. PMI is not on a timed path.
+//! by a socket, and a thread forwards every message except an abort request. PMI carries no benchmark data, so this
+//! affects no measurement.
 #![allow(unsafe_code)]
 
 use std::io::Write;

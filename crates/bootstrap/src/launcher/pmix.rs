@@ -119,7 +119,8 @@ impl PmixClient {
             let all_ranks = &Process { rank: PMIX_RANK_WILDCARD, ..*self.process };
             pmix!(library, PMIx_Fence(all_ranks => *const Process, 1 => usize, &collect => *const Info, 1 => usize))?;
             // An earlier program of the same launch may have left its value in a cache, so the first attempt asks for a
-            // refresh. Within one node there is no cache, and with PMIx 5 the refresh then fails.
+            // refresh. PMIx 5 fails the refresh within one node, where there is no cache, so the second attempt omits
+            // it.
             let fresh = self.get(0, KEY, PMIX_STRING, &[Info::flag("pmix.get.refresh")]);
             Ok(CStr::from_ptr(fresh.or_else(|_| self.get(0, KEY, PMIX_STRING, &[]))?.string).to_string_lossy().into())
         }
@@ -139,7 +140,7 @@ impl PmixClient {
     }
 
     /// Fetches the value of `key` from `rank` and checks its type. The value is leaked, because the way to free it
-    /// differs between PMIx versions and a run fetches only two.
+    /// differs between PMIx versions and a run fetches only two values.
     fn get(self, rank: u32, key: &CStr, kind: u16, directives: &[Info]) -> Result<&'static Data> {
         let (owner, mut value) = (Process { rank, ..*self.process }, ptr::null());
         // SAFETY: the argument types match `pmix.h`. On success the library stores a pointer to a value that the caller

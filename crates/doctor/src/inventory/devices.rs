@@ -64,8 +64,9 @@ pub(super) fn sysfs_directory(gpu: &GpuInfo) -> PathBuf {
     Path::new(pci::DEVICES).join(&gpu.pci_address)
 }
 
-/// Counts the processes that are neither ferrybench nor MPS. In a container, a PID from NVML may not exist. Such a
-/// process could be another rank of the doctor, so with `has_other_ranks` the count is then unknown.
+/// Counts the processes that are neither ferrybench nor MPS. In a container, a PID from NVML may be missing from
+/// `/proc`. Such a process is counted, unless `has_other_ranks` is true: it could then be another rank of the doctor,
+/// so the result is `None`.
 fn count_other_processes(processes: &[u32], has_other_ranks: bool) -> Option<usize> {
     let ours = env::current_exe().ok();
     let is_other = |process: &u32| {

@@ -1,4 +1,5 @@
-//! Collects the facts about a machine. It works without root and changes no settings.
+//! Collects the facts about a machine: its kernel, limits, CPUs, GPUs, NICs and PCIe tree. It works without root and
+//! changes no settings.
 
 mod devices;
 mod host;

@@ -1,4 +1,5 @@
-//! Reads a device's PCIe path from sysfs, with the link state and the configuration of each hop.
+//! Reads a device's PCIe path from sysfs, with the link state and the configuration of each hop (each bridge on the
+//! path, and the device itself).
 
 use std::fs;
 use std::iter::successors;
@@ -22,7 +23,8 @@ const ACS_RR_CR: u16 = 0x0c;
 /// A bound on the walk through a capability list, because a corrupt list may contain a cycle.
 const MAX_CAPABILITIES: usize = 480;
 
-/// Reads the PCIe path of the device whose sysfs directory is `device`.
+/// Reads the PCIe path of the device whose sysfs directory is `device`. `is_awake` is false for an idle GPU, which may
+/// have lowered its link speed.
 pub(super) fn read_path(device: &Path, is_awake: bool) -> PciePath {
     let chain = pci::upstream_path(device);
     let has_group = device.join("iommu_group").exists();
@@ -78,8 +80,8 @@ fn device_control(config: &[u8]) -> Option<u16> {
     read_u16(config, capabilities.find(|&at| config.get(at) == Some(&CAP_ID_EXP))? + EXP_DEVCTL)
 }
 
-/// Returns whether ACS redirects P2P traffic. Returns `None` without root, which gets only the first 64 bytes of the
-/// configuration space.
+/// Returns whether ACS redirects P2P traffic. Returns `None` for a user other than root, who can read only the first 64
+/// bytes of the configuration space.
 fn acs_redirects(config: &[u8]) -> Option<bool> {
     let next = |&at: &usize| Some(usize::from(read_u16(config, at + 2)? >> 4) & !3).filter(|&to| to >= CFG_SPACE_SIZE);
     let mut capabilities = successors(Some(CFG_SPACE_SIZE), next).take(MAX_CAPABILITIES);

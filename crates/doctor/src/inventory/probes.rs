@@ -62,7 +62,8 @@ impl DeviceProbe {
         let gpu =
             own.and_then(|own| Gpu::open(&own).inspect_err(|error| found.gpu_error = Some(error.to_string())).ok());
         if let Some(gpu) = &gpu {
-            // A failed allocation says nothing about pointers or the link, and a faulty GPU shows up in the trials.
+            // If these two probes cannot allocate memory, they record nothing. A faulty GPU is reported later, when
+            // transfers on it fail.
             let pointers =
                 Some(gpu.check_pointer_attributes()).filter(|result| !matches!(result, Err(Error::Unavailable(_))));
             found.pointer_check = pointers.map(probe_result);

@@ -1,4 +1,4 @@
-//! What a rule reports.
+//! A finding, which is what a rule reports: a severity, a title, the evidence and a recommended fix.
 
 /// The severity of a finding. The variants are ordered from most to least severe.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display)]
@@ -9,7 +9,7 @@ pub(crate) enum Severity {
     Fault,
     /// Something works, but slowly or with restrictions.
     Warning,
-    /// The facts are not enough to decide.
+    /// The doctor could not observe enough to decide.
     Unknown,
     Note,
 }

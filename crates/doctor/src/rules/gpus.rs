@@ -23,7 +23,8 @@ fn has_usable_gpu(rank: &RankFacts) -> bool {
     rank.own_gpu().is_some() && rank.devices.gpu_error.is_none()
 }
 
-/// Reports a driver that does not initialize, GPUs that are hidden or unusable, and a failed pointer check.
+/// Reports a driver that does not initialize, GPUs that are hidden or unusable, and a driver that cannot tell device
+/// pointers from host pointers.
 pub(super) fn check_driver(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
     let RankFacts { system, devices, .. } = input.rank;
     let why = devices.gpu_error.as_deref().unwrap_or_default();

@@ -1,8 +1,9 @@
-//! What a rule examines, and the questions about the transport trials that several rules ask.
+//! The input of a rule, and the queries on the trials (short validated transfers over each transport) that several
+//! rules share.
 
 use crate::facts::{Facts, GpuFacts, RankFacts, TransportTrial, TrialOutcome};
 
-/// The transports whose trials a rule interprets, under the names that the facts store. The rule for failed and
+/// The transports whose trials a rule interprets, named as in [`TransportTrial::transport`]. The rule for failed and
 /// corrupted transfers applies to every other transport too.
 #[derive(Clone, Copy, strum::AsRefStr)]
 #[strum(serialize_all = "lowercase")]
@@ -27,13 +28,14 @@ impl Transport {
 pub(super) struct RuleInput<'a> {
     pub(super) facts: &'a Facts,
     pub(super) rank: &'a RankFacts,
-    /// All ranks on the same machine, including this one.
+    /// All ranks on the same physical machine, even those in other containers, including this rank.
     pub(super) machine_ranks: &'a [&'a RankFacts],
     /// The trials in which this rank took part.
     pub(super) trials: &'a [&'a TransportTrial],
 }
 
 impl<'a> RuleInput<'a> {
+    /// Returns whether the doctor ran as several ranks, and not as one process that started two ranks for its trials.
     pub(super) fn is_launched(&self) -> bool {
         self.facts.ranks.len() > 1
     }

@@ -20,7 +20,8 @@ pub(super) fn check_links(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
     if devices.is_empty() {
         return None;
     }
-    // A GPU that another rank has brought to full link speed is judged from that rank's facts.
+    // An idle GPU lowers its link speed, and each rank puts load only on its own GPU. Skip a GPU whose link another
+    // rank has read under load, because the rule checks it when it runs for that rank.
     let is_covered_by_other_rank = |device: &PcieDevice| {
         let is_awake_elsewhere =
             |gpu: &GpuFacts| input.gpus_in_use().any(|own| own.uuid == gpu.uuid && own.bus.is_awake);
@@ -75,8 +76,8 @@ pub(super) fn check_links(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
 
 /// Reports the bottleneck link on a device's PCIe path, if it is slower than the device supports.
 ///
-/// The hops come in pairs, which are the two ends of each link. The bridges of a virtual machine are emulated, so there
-/// only the device itself is checked.
+/// Each link has two entries in `hops`: the downstream port above it, and the switch or device below it. The bridges of
+/// a virtual machine are emulated, so there only the device itself is checked.
 fn bottleneck_link(device: &PcieDevice, is_virtual: bool) -> Option<DoctorFinding> {
     let (hops, wanted) = (&device.bus.hops, device.bus.hops.last()?.max_link?);
     let links =
@@ -87,7 +88,8 @@ fn bottleneck_link(device: &PcieDevice, is_virtual: bool) -> Option<DoctorFindin
                 gigatransfers: a.gigatransfers.min(b.gigatransfers),
                 lanes: a.lanes.min(b.lanes),
             })?;
-            // An idle link may have lowered its speed, so only its width is taken as read.
+            // An idle device may have lowered the speed of its own link. For that link, use the current width with the
+            // highest speed that both ends support.
             let is_awake = device.bus.is_awake || above > 0;
             Some((hop, if is_awake { now } else { PcieLink { lanes: now.lanes, ..best } }, best, is_awake))
         });

@@ -1,5 +1,6 @@
-//! The rules that turn facts into findings. Each rule runs once for each rank. The outcome of a validated transfer
-//! takes precedence over what a configuration flag suggests.
+//! The rules that turn facts (the observations about each node) into findings (the entries of the report). Each rule
+//! runs once for each rank. The outcome of a trial, which is a short validated transfer, takes precedence over what a
+//! configuration setting suggests.
 
 mod finding;
 mod gpus;

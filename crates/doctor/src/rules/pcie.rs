@@ -1,4 +1,5 @@
-//! Rules about the PCIe path between two devices: ACS, the IOMMU, and the distances between GPUs, NICs and CPUs.
+//! Rules about the PCIe path between two devices: ACS, the IOMMU, and the distances between GPUs, NICs and CPUs. Some
+//! rules also use the outcome of the trials, which are short validated transfers.
 
 use ferrybench_record::text::format_list;
 use itertools::Itertools;
@@ -112,7 +113,8 @@ pub(super) fn check_distances(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
     let names = format_list(nics.iter().map(|nic| &nic.name), 8);
     let fix = "For ranks that communicate between nodes, use the GPUs that share a PCIe switch with an HCA, or add \
         an HCA next to these GPUs.";
-    // A GPU with a coherent CPU link is not behind a PCIe switch, so only its socket matters.
+    // A GPU with a coherent CPU link is not behind a PCIe switch, so it is reported only if every NIC is on another
+    // socket.
     let is_judged =
         |index: &usize| !rank.devices.gpus[*index].is_coherent || nearest(index).is_some_and(|(crosses, _)| crosses);
     for (nearest, far) in (0..rank.devices.gpus.len()).filter(is_judged).into_group_map_by(nearest) {

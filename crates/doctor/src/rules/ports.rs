@@ -65,7 +65,8 @@ pub(super) fn check_ports(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
                  is not meant to be used."
             }
         };
-        // An unplugged Ethernet port is common, so it can be a fault only if some rank has an active port.
+        // An unplugged Ethernet port is common, so it can be a fault only if the job evidently uses RDMA, because some
+        // rank has an active port.
         let is_needed = !is_ethernet || input.facts.ranks.iter().any(|rank| rank.active_ports().next().is_some());
         let severity = if is_needed && !has_active && !has_unsupported { Fault } else { Warning };
         let others = if has_active { "Another port is active." } else { "No port is active." };
@@ -95,7 +96,7 @@ pub(super) fn check_ports(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
     Some(findings)
 }
 
-/// Returns the findings that follow from the trials of the `verbs` transport.
+/// Returns the findings that follow from the trials (short validated transfers) of the `verbs` transport.
 fn verbs_findings(input: &RuleInput) -> Vec<DoctorFinding> {
     let is_ready = |rank: &RankFacts| rank.active_nics().any(|nic| !nic.rejects_plain_memory());
     let is_fabric = |port: &PortFacts| {

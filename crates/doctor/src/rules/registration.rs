@@ -99,8 +99,8 @@ pub(super) fn check_device_memory(input: &RuleInput) -> Option<Vec<DoctorFinding
     Some(findings)
 }
 
-/// Reports failures to register host memory, and a low memlock limit. If plain memory fails, the cause is the limit or
-/// the verbs provider. If only CUDA's pinned memory fails, the cause is the GPU driver.
+/// Reports failures to register host memory, and a low memlock limit. If ordinary pageable memory fails, the cause is
+/// the limit or the verbs provider. If only CUDA's pinned memory fails, the cause is the GPU driver.
 pub(super) fn check_host_memory(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
     const PINNED_KINDS: [RegistrationKind; 2] = [RegistrationKind::CudaAllocated, RegistrationKind::CudaRegistered];
     let limit = input.rank.system.memlock_bytes;

@@ -1,4 +1,5 @@
-//! Rules about the outcomes of the transport trials: corruption, failures, GDRCopy and MPI.
+//! Rules about the outcomes of the trials (short validated transfers over each transport): corruption, failures,
+//! GDRCopy and MPI.
 
 use itertools::Itertools;
 
@@ -7,8 +8,8 @@ use super::finding::Severity::{Fault, Note, Unknown, Warning};
 use super::input::{RuleInput, Transport};
 use crate::facts::{DEVICE_BUFFERS, ModuleState, TransportTrial, TrialOutcome};
 
-/// Reports built-in transports that failed or delivered wrong data, unusable TCP, and probes or trials that ended
-/// early.
+/// Reports built-in (non-MPI) transports that failed or delivered wrong data, unusable TCP, and device probes or trials
+/// that ended early.
 pub(super) fn check_failures(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
     let launcher = if input.is_launched() { "under the launcher " } else { "" };
     let failed = input.trials.iter().filter(|trial| !Transport::Mpi.is_used_by(trial)).filter_map(

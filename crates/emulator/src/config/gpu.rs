@@ -28,8 +28,8 @@ pub struct GpuEmulator {
     pub bar1: u64,
     /// Whether RDMA writes are visible to the GPU without a flush.
     pub orders_writes: bool,
-    /// Whether a real HCA can register device addresses, as with a peer-memory module. Device addresses are then host
-    /// addresses, and do not fault on the CPU.
+    /// Whether a real HCA can register device addresses, as with a peer-memory module. To allow that, the emulator uses
+    /// ordinary host addresses for device memory, so a CPU access does not fault.
     pub peer_memory: bool,
 }
 

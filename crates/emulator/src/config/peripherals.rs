@@ -73,7 +73,8 @@ pub(crate) static PERIPHERALS: LazyLock<Peripherals> = LazyLock::new(|| read_con
 /// The directory with the mock sysfs and the QPs' sockets.
 pub(crate) static DIRECTORY: LazyLock<PathBuf> = LazyLock::new(|| read_config(DIRECTORY_VARIABLE));
 
-/// The marker symbol by which ferrybench recognizes an emulated library, and marks measurements as not being results.
+/// The symbol by which ferrybench recognizes an emulated library. It then marks its results as not being real
+/// measurements.
 #[allow(unsafe_code)]
 #[unsafe(no_mangle)]
 extern "C" fn ferrybench_stand_in() {}

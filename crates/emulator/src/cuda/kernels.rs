@@ -10,8 +10,8 @@ use ferrybench_memory::abi::{HandleArgs, PatternArgs, ResidentArgs, SlotFinding,
 
 use super::streams::{CopyBatch, Operation, Step, copy, delayed_step, store, then};
 
-/// The length of an emulated clock cycle. Emulated copies start late, so a delayed kernel must be slower than on a real
-/// GPU to write after them.
+/// The length of an emulated clock cycle, which is much longer than a real one. A fill kernel that spins for some
+/// cycles is meant to write after any copy that did not wait for it, and emulated copies start late.
 const SLOW_CYCLE_NANOSECONDS: u64 = 8;
 
 /// Emulates `ferry_resident`. Its idle timeout is much shorter than the real one and its exit is slow, so that the host
@@ -98,7 +98,7 @@ fn sequence(args: &PatternArgs) -> MessageSequence {
     MessageSequence { id: args.series, first_message: args.first_message }
 }
 
-/// Emulates `ferry_fill`. It fills one slot in each step, starting with the last.
+/// Emulates `ferry_fill`. It fills one slot (a message and its guard bytes) in each step, starting with the last.
 pub(crate) fn fill(args: PatternArgs, mut slots: u64) -> Operation {
     let start = Instant::now() + Duration::from_nanos(args.delay * SLOW_CYCLE_NANOSECONDS);
     Box::new(move |memory| {
@@ -113,7 +113,8 @@ pub(crate) fn fill(args: PatternArgs, mut slots: u64) -> Operation {
     })
 }
 
-/// Emulates `ferry_check`. With a gate, it checks only the last 4 KiB of a slot, like the real kernel.
+/// Emulates `ferry_check`. If `args.gate` is set, it first waits for the host to set that flag, and then checks only
+/// the last 4 KiB of a slot, like the real kernel.
 pub(crate) fn check(args: PatternArgs, mut slots: u64) -> Operation {
     let deadline = Instant::now() + Duration::from_millis(10);
     let wanted = if args.gate == 0 { usize::MAX } else { 512 };

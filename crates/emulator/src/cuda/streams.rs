@@ -11,10 +11,11 @@ use crate::config::gpu::GPU_CONFIG;
 use crate::{CuResult, ILLEGAL_ADDRESS, INVALID_VALUE};
 
 const PAUSE: Duration = Duration::from_micros(20);
-/// The maximum delay before an enqueued copy starts. It is much longer than a check takes, so a check that does not
-/// wait for the copy sees wrong bytes.
+/// The maximum delay before an enqueued copy starts. It is much longer than the validation of a buffer takes, so a
+/// validation that does not wait for the copy sees wrong bytes.
 const MAX_DELAY_MICROSECONDS: u64 = 600;
-/// The number of bytes that a copy transfers in one step, unless the message is longer than [`MAX_CHUNKS`] of these.
+/// The number of bytes that a copy transfers in one step. Longer messages use larger chunks, so that none takes more
+/// than [`MAX_CHUNKS`] steps.
 const CHUNK_BYTES: u64 = 24 << 10;
 const MAX_CHUNKS: u64 = 16;
 
@@ -59,7 +60,7 @@ pub(crate) fn device() -> Result<MutexGuard<'static, Device>, CuResult> {
 }
 
 /// Blocks until the streams that `which` selects are idle. The calling thread executes their work meanwhile, so that a
-/// check on one stream finishes before the delayed copies on another.
+/// validation kernel on one stream finishes before the delayed copies on another.
 pub(crate) fn synchronize(which: impl Fn(usize) -> bool) -> Result<(), CuResult> {
     loop {
         let mut device = device()?;
@@ -186,8 +187,8 @@ fn random_start_time() -> Instant {
     Instant::now() + Duration::from_micros(fastrand::u64(MAX_DELAY_MICROSECONDS / 4..MAX_DELAY_MICROSECONDS))
 }
 
-/// Returns the part of a copy from pageable memory that remains when `cuMemcpyHtoD` returns. Its delay is longer than
-/// that of any other copy.
+/// Returns the operation that writes the bytes of a `cuMemcpyHtoD` from pageable memory, which may happen after that
+/// call has returned. Its delay is longer than that of any other copy.
 pub(crate) fn upload(address: u64, bytes: Vec<u8>) -> Operation {
     let start = Instant::now() + Duration::from_micros(4 * MAX_DELAY_MICROSECONDS);
     step_at(start, move |memory| memory.write(address, &bytes))

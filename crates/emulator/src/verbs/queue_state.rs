@@ -13,7 +13,8 @@ use crate::contract::check_contract;
 pub(super) struct CompletionQueue {
     pub(super) public: ibv_cq,
     pub(super) capacity: usize,
-    /// The completions, each with its QP and the number of the last send request that polling it frees.
+    /// The completions, each with its QP and the sequence number of its send request (0 for a receive). Polling a
+    /// completion frees the send queue entries up to that number.
     pub(super) entries: Mutex<VecDeque<(ibv_wc, &'static QueuePair, u64)>>,
 }
 
@@ -55,7 +56,8 @@ unsafe impl Sync for QueuePair {}
 unsafe impl Sync for CompletionQueue {}
 
 impl QueuePair {
-    /// Appends a completion to the CQ. `frees` is the number of the send request that it completes, or 0 for a receive.
+    /// Appends a completion to the CQ. `frees` is the sequence number of the send request that it completes, or 0 for a
+    /// receive.
     pub(super) fn complete(&'static self, completion: ibv_wc, frees: u64) {
         let mut entries = self.completions.entries.lock().unwrap();
         check_contract(entries.len() < self.completions.capacity, "a completion queue must not overflow");

@@ -1,4 +1,4 @@
-//! The one program of ferrybench. It acts by the name that it is called by.
+//! The main program of ferrybench. If it is called as `ferry_bw`, `osu_bw` or the like, it runs that benchmark.
 
 fn main() -> std::process::ExitCode {
     ferrybench::main()

@@ -1,4 +1,5 @@
-//! The events that a child process sends to its supervisor, and the request that starts a worker.
+//! The events (results, failures and keep-alives) that a child process sends to its supervisor, the process that
+//! started it. Also encodes the request that tells a worker, a child of `ferry verify` or `ferry doctor`, what to do.
 //!
 //! Both are hex-encoded JSON, because they must pass through any launcher. A launcher may hand the arguments to a
 //! shell, prefix output lines with labels, split long lines, and interleave the lines of different ranks.
@@ -17,8 +18,8 @@ use serde::{Deserialize, Serialize};
 use super::respawn;
 use crate::shutdown::{Exit, Failure, failure, lock};
 
-/// The text that starts the protocol part of a line. The event's random id, a colon and some hex digits follow. The
-/// last line of an event ends with a period.
+/// The marker of an event in the output. An event is sent as one or more lines of the form `ferrybench-event:ID:HEX`,
+/// where the random ID identifies the lines that belong together. Its last line ends with a period.
 const LINE_PREFIX: &str = "ferrybench-event:";
 /// The most hex digits on one line.
 const LINE_BYTES: usize = 400;
@@ -43,7 +44,8 @@ pub(super) enum Event<T> {
     Failed(Failure),
 }
 
-/// Opens the journal that the supervisor has given to this process, if any, and sends all later events to it.
+/// Opens the journal (an in-memory file for events), if the supervisor has passed one to this process, and sends all
+/// later events to it.
 pub(crate) fn open_journal() -> io::Result<()> {
     if let Some(path) = respawn::journal_path().filter(|_| CARRIER.get().is_none()) {
         set_carrier(File::options().append(true).open(path)?);

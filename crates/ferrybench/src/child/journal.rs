@@ -1,5 +1,6 @@
-//! The journal of a child run: an in-memory file (memfd) to which its ranks append their events. Rank 0 sends each row
-//! as it is measured, so no row is lost if it is killed. The supervisor reads the file after the child has exited.
+//! The journal of a child run (a benchmark in new processes): an in-memory file (memfd) to which its ranks append their
+//! events. Rank 0 sends each row as it is measured, so no row is lost if it is killed. The supervisor reads the file
+//! after the child has exited.
 
 use std::fs::File;
 use std::io;
@@ -13,11 +14,11 @@ use crate::shutdown::Failure;
 
 #[derive(Serialize, Deserialize)]
 enum Entry {
-    /// Replaces all runs from this index on.
+    /// Replaces all runs from this index on. A run is one sweep over the message sizes, with one row for each size.
     Runs(usize, Vec<Run>),
     /// Appends a row to the last run.
     Row(Box<RowRecord>),
-    /// The final record, which replaces all earlier entries.
+    /// The final record (the full results of the command), which replaces all earlier entries.
     Final(Record),
 }
 

@@ -1,8 +1,11 @@
 //! Runs work in child processes, so that each run starts from a clean state and a crash or hang loses only that run.
 //!
-//! A [`Supervisor`] starts two kinds of children, and both send it [events](event). A child run is an ordinary command
-//! line such as `ferry bw`. Its standard output is the table, so its events go to a [journal]. A worker gets an encoded
-//! request, and sends its events on standard output, which is the only channel that crosses a launcher.
+//! A [`Supervisor`] starts two kinds of children, and both send it their results and failures as [events](event):
+//!
+//! - A *child run* is an ordinary command line such as `ferry bw`. It prints its table on standard output, so its
+//!   events go to an in-memory file, the [journal].
+//! - A *worker* (of `ferry verify` or `ferry doctor`) gets an encoded request as its argument. It sends its events on
+//!   standard output, because it may run under a launcher such as `mpirun`, which forwards no other files.
 
 pub(crate) mod event;
 pub(crate) mod journal;

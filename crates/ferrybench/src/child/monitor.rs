@@ -1,4 +1,5 @@
-//! Waits for a child process, receives its events, and detects that it has stalled.
+//! Waits for a child process, receives its events, and detects that it has stalled. The child is either a child run or
+//! a worker; [`super`] explains both.
 //!
 //! A running rank enforces its own timeouts, however long a message size takes. This module covers a rank that cannot
 //! do so because it is stopped, frozen or blocked in a system call. The parent may share a core with a child run, so it
@@ -29,7 +30,7 @@ const MAX_EVENT_BYTES: usize = 16 << 20;
 
 /// The way in which a child has stalled.
 pub(super) enum Stall {
-    /// The child has not run for the timeout.
+    /// The child has been stopped or has used no CPU time for longer than the timeout.
     Idle,
     /// A worker has sent no event for this long.
     Silent(Duration),
@@ -60,7 +61,8 @@ impl<T: DeserializeOwned + Send + 'static> Monitor<T> {
 
     /// Passes each event to `on_event` until the child exits or stalls. The child is not reaped.
     ///
-    /// Each sleep counts with its nominal length, so that suspending the whole job does not cause a timeout.
+    /// Time is measured by adding up the requested sleep times and not by the clock, so that suspending the whole job
+    /// does not cause a timeout.
     pub(super) fn watch(&self, timeout: Duration, mut on_event: impl FnMut(Event<T>)) -> Option<Stall> {
         let max_silence = timeout.saturating_mul(2).saturating_add(LAUNCHER_GRACE);
         let long_sleep = if self.is_worker { POLL_INTERVAL } else { POLL_INTERVAL.max(timeout / 4) };

@@ -14,21 +14,21 @@ use crate::shutdown::{Exit, Failure, signals};
 /// The most messages, or lines of standard error, that the failure of a worker quotes.
 pub(super) const MAX_QUOTED: usize = 3;
 
-/// The results and the exit status of a child run.
+/// The results and the exit status of a child run (an ordinary command, such as `ferry bw`, in new processes).
 #[derive(Default)]
 pub(crate) struct ChildOutcome {
     pub(crate) runs: Vec<Run>,
-    /// The raw copy results, if the child ran `ferry limits`.
+    /// The raw copy results (copies timed without a transport), if the child ran `ferry limits`.
     pub(crate) raw_copies: Vec<RawCopyRecord>,
     /// The failure of the run. It holds only the messages that have not been printed yet.
     pub(crate) failure: Option<Failure>,
     /// Whether no further run can start, for example after a signal.
     pub(crate) is_last: bool,
-    /// Whether the child exited without writing its final record, and so without finishing its printed table.
+    /// Whether the child exited without sending its final results, and so without finishing its printed table.
     pub(crate) was_killed: bool,
 }
 
-/// How a worker has ended.
+/// How a worker (a child process of `ferry verify` or `ferry doctor`) has ended.
 pub(crate) struct WorkerOutcome {
     pub(super) status: Result<ExitStatus, Stall>,
     pub(super) timeout: Duration,
@@ -38,8 +38,9 @@ pub(crate) struct WorkerOutcome {
 }
 
 impl ChildOutcome {
-    /// Completes what the journal holds. `status` is `None` if the child was killed after it had not run for `timeout`.
-    /// Unless it was `quiet`, the user has already seen the failures that it sent.
+    /// Combines the results and failures that the child sent with its exit `status`, which is `None` if the child was
+    /// killed for being idle for `timeout`. `quiet` means that the child's output was hidden. Otherwise the user has
+    /// already seen its error messages, so they are dropped here.
     pub(super) fn with_status(mut self, status: Option<ExitStatus>, timeout: Duration, quiet: bool) -> Self {
         let (reported, describe) = (self.failure.take(), |status| format!("rank 0 exited with {status}"));
         let failure = match status {
@@ -67,8 +68,8 @@ impl ChildOutcome {
 }
 
 impl WorkerOutcome {
-    /// Returns the worker's failure, unless it exited normally and its request `is_done`. If no rank has sent a failure,
-    /// the message is "the launch ended" followed by `when`.
+    /// Returns the worker's failure, or `None` if it exited normally and completed its request (`is_done`). If no rank
+    /// has sent a failure, the message says when the worker ended, using the phrase `when`, such as "early".
     ///
     /// Fails if this process has caught a signal, which is then the real cause.
     pub(crate) fn failure(self, is_done: bool, when: &str) -> Result<Option<Failure>, Failure> {

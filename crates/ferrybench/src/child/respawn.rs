@@ -1,6 +1,6 @@
 //! Starts this program again as a child process, so that a run gets new processes and cannot crash its supervisor.
 //!
-//! An environment variable marks the processes of such a run.
+//! An environment variable marks the processes of such a *child run*. The supervisor is the parent process.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
@@ -12,10 +12,12 @@ use rustix::process::{Signal, set_parent_process_death_signal};
 
 use crate::shutdown::Failure;
 
-/// The variable that marks a child run. Its value is the path of the run's journal, or empty if the run has none.
+/// The variable that marks a child run. Its value is the path of the run's journal (the file that receives its
+/// results), or empty if the run has none.
 const CHILD_RUN_VARIABLE: &str = "FERRY_INTERNAL_FRESH";
 
-/// Returns whether this process is a rank of a child run, or of a worker that no launcher has started.
+/// Returns whether this process is a rank of a child run, or of a worker that its supervisor started directly and not
+/// through a launcher.
 pub(crate) fn is_child_run() -> bool {
     env::var_os(CHILD_RUN_VARIABLE).is_some()
 }

@@ -1,4 +1,6 @@
-//! Starts runs in new processes and collects their results, for `--repeat`, `ferry suite` and the other tools.
+//! Starts runs in new processes and collects their results, for `--repeat`, `ferry suite` and the other tools. A *case*
+//! is the value that selects what a child runs, such as an index into the cases of a suite. [`super`] explains the two
+//! kinds of children, child runs and workers.
 //!
 //! If the supervisor runs alone, its child becomes rank 0 and starts the other ranks. If the supervisor is one of
 //! several ranks, each of them starts one child, and the children form a new group with the same ranks.
@@ -53,8 +55,8 @@ impl<Case: Serialize + DeserializeOwned> Supervisor<'_, Case> {
         outcome.unwrap_or_else(|failure| ChildOutcome { failure: Some(failure), is_last: true, ..Default::default() })
     }
 
-    /// Runs one case in a worker, and passes each of its results to `on_output`. The case's command is either a rank or
-    /// a launcher that starts the ranks. Only rank 0 calls it.
+    /// Runs one case in a worker, and passes each of its results to `on_output`. The case's command starts either a
+    /// rank directly, or a launcher that starts the ranks. Only rank 0 calls it.
     pub(crate) fn run_worker<T: DeserializeOwned + Send + 'static>(
         &self,
         case: Case,
@@ -85,9 +87,9 @@ impl<Case: Serialize + DeserializeOwned> Supervisor<'_, Case> {
         Ok(group.broadcast(Some(case))?.expect("rank 0 receives its own value"))
     }
 
-    /// Runs this rank's part of every case that rank 0 broadcasts, until rank 0 is done. A case for which `in_process`
-    /// returns true needs no child. Only rank 0 evaluates the results. The caller extends the group's timeout
-    /// by at least [`EXTRA_TIMEOUT`].
+    /// Runs this rank's part of every case that rank 0 broadcasts, until rank 0 is done. Each case is first offered to
+    /// `in_process`, which returns true if it has run the case itself, so that no child is needed. Only rank 0
+    /// evaluates the results. The caller extends the group's timeout by at least [`EXTRA_TIMEOUT`].
     pub(crate) fn serve(&self, group: &Group, in_process: impl Fn(&Case, &Group) -> bool) -> Result<(), Failure> {
         while let Some(case) = group.broadcast(None)? {
             if !in_process(&case, group) {
@@ -128,7 +130,7 @@ impl<Case: Serialize + DeserializeOwned> Supervisor<'_, Case> {
         Ok(())
     }
 
-    /// Runs rank 0's child until it exits or stalls, and reads its journal.
+    /// Runs rank 0's child until it exits or stalls, and reads the results that it wrote to its journal.
     fn run_root_child(&self, mut command: Command) -> io::Result<ChildOutcome> {
         let journal = memory_file()?;
         respawn::pass_journal(&mut command, &journal);
@@ -142,7 +144,8 @@ impl<Case: Serialize + DeserializeOwned> Supervisor<'_, Case> {
         stderr.map(discard).map(|discard| thread::Builder::new().spawn(discard)).transpose()?;
         let status = monitor.wait(self.timeout, false, drop)?;
         drop(guard);
-        // The other ranks also hold the pipe open, so waiting for it to close keeps the next run from overlapping them.
+        // The ranks that the child started have inherited its standard error. Wait until they have closed it, so that
+        // the next run does not overlap with them.
         let _ = stderr_closed.recv_timeout(self.timeout.saturating_add(ORPHAN_GRACE));
         Ok(journal::read(journal).with_status(status.ok(), self.timeout, self.quiet))
     }
@@ -155,8 +158,8 @@ impl<Case> Drop for Supervisor<'_, Case> {
     }
 }
 
-/// Spawns `command` and drops it. It holds a copy of the child's control socket, which would keep the other ranks from
-/// noticing the child's death.
+/// Spawns `command` and drops it. The `Command` holds a copy of the socket that connects the child to the other ranks.
+/// If that stayed open, they would not notice the child's death.
 fn spawn(mut command: Command) -> io::Result<Child> {
     command.spawn()
 }

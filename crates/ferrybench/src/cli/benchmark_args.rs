@@ -1,4 +1,7 @@
 //! The command-line options of the benchmarks, and their conversion into a [`BenchmarkJob`].
+//!
+//! A [`WorkloadInfo`] is the definition of one benchmark, with its defaults and the options that it accepts. A [`Plan`]
+//! holds the settings of one sweep over the message sizes.
 
 use std::path::PathBuf;
 use std::time::Duration;

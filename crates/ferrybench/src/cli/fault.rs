@@ -1,4 +1,5 @@
-//! Parses the value of `--inject`, which names a fault to inject into a transport.
+//! Parses the value of `--inject`, which names a fault to inject into a transport. Filters such as `:above=4K` restrict
+//! the fault to some of the messages.
 
 use ferrybench_transport::{Fault, FaultKind};
 use strum::VariantNames;

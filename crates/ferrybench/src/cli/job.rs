@@ -15,8 +15,8 @@ pub(crate) const VARIED_WINDOWS: [usize; 8] = [1, 2, 4, 8, 16, 32, 64, 128];
 
 /// Everything that one benchmark command line asks for.
 pub(crate) struct BenchmarkJob {
-    /// One plan for each size sweep, ordered by datatype and then by window size. The plans differ in nothing else, and
-    /// there is at least one.
+    /// One plan (the settings of one sweep over the message sizes) for each sweep, ordered by datatype and then by
+    /// window size. The plans differ in nothing else, and there is at least one.
     pub(crate) plans: Vec<Plan>,
     pub(crate) rank_rule: RankRule,
     /// Whether `-V` was given.
@@ -33,7 +33,7 @@ pub(crate) struct BenchmarkJob {
 }
 
 impl BenchmarkJob {
-    /// Returns the first plan, which serves for the settings that all plans share.
+    /// Returns the first plan. Use it to read the settings that all plans share.
     pub(crate) fn plan(&self) -> &Plan {
         &self.plans[0]
     }

@@ -1,4 +1,5 @@
-//! Options as names and text, which is how ranks compare them and how a supervisor passes them to a child run.
+//! Command-line options as pairs of name and value. Ranks compare their options in this form, and the tools use it to
+//! build the arguments of their child processes.
 
 use std::ffi::OsString;
 

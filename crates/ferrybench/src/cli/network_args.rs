@@ -1,4 +1,5 @@
-//! The options for protocol thresholds, RDMA, GDRCopy and MPI, which the benchmarks and most tools share.
+//! The options for protocol thresholds, RDMA, GDRCopy and MPI, which the benchmarks and most tools share. A profile is
+//! a file of tuned settings that `ferry tune` writes.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -126,14 +127,16 @@ impl NetworkArgs {
             .filter_map(|(name, path)| Some((name, path?)))
     }
 
-    /// Returns the options that name files as text, for the request of a worker. Fails if a path is not UTF-8.
+    /// Returns the options that name files as text, so that they can be sent to a worker process as JSON. Fails if a
+    /// path is not UTF-8.
     pub(crate) fn files_as_text(&self) -> Result<Vec<NamedOption>, String> {
         let text =
             |name, path: &PathBuf| path.to_str().map(String::from).ok_or(format!("the path of --{name} is not UTF-8"));
         self.file_options().map(|(name, path)| Ok((name, Some(text(name, path)?)))).collect()
     }
 
-    /// Returns the options that name files as arguments for a child run. `--mpi-library` is included only if `is_mpi`.
+    /// Returns the options that name files as arguments for a child process. `--mpi-library` is included only if
+    /// `is_mpi`.
     pub(crate) fn file_args(&self, is_mpi: bool) -> impl Iterator<Item = OsString> {
         let files = self.file_options().filter(move |&(name, _)| is_mpi || name != MPI_LIBRARY);
         files.flat_map(|(name, path)| [format!("--{name}").into(), path.into()])

@@ -1,5 +1,6 @@
-//! The name that the program was called by, through a link or as a copy. `ferry_bw` and `osu_bw` both select the `bw`
-//! benchmark. Under an OSU name the program measures the user's MPI by default, as OSU does.
+//! The name that the program was called by (`argv[0]`), which may be that of a symbolic link or of a renamed copy.
+//! `ferry_bw` and `osu_bw` both select the `bw` benchmark. Under an OSU name the program measures the user's MPI by
+//! default, as OSU does.
 
 use std::env;
 use std::os::unix::process::CommandExt;

@@ -23,7 +23,8 @@ pub(crate) fn translate(args: Vec<OsString>) -> Result<Vec<OsString>, String> {
             translated.push(arg);
             continue;
         };
-        // Split a group such as `-cz`. -c is the only flag without a value that another option may follow in this way.
+        // Split combined short options such as `-cz` into `-c` and `-z`. Only a leading -c is split off. OSU's `-clog`
+        // is left whole, so that it is rejected below.
         let text = match text.strip_prefix("-c").filter(|rest| !rest.is_empty() && !rest.starts_with("log")) {
             Some(rest) => {
                 translated.push("-c".into());

@@ -113,12 +113,12 @@ pub(crate) fn location(text: &str) -> Result<BufferLocation, &'static str> {
     }
 }
 
-/// Parses a list of pairs of host and device buffers, such as `DD,DH`.
+/// Parses a list of buffer pairs in which each buffer is `H` or `D`, such as `DD,DH`.
 pub(crate) fn host_device_pairs(text: &str) -> Result<Vec<[BufferLocation; 2]>, String> {
     buffer_pair::parse_pair_list(text)?.iter().map(|pair| host_device_pair(pair)).collect()
 }
 
-/// Parses a pair of host and device buffers that is spelled as in results, such as `D H`.
+/// Parses one buffer pair in which each buffer is `H` or `D`, with a space between them as in `D H`.
 pub(crate) fn host_device_pair(label: &str) -> Result<[BufferLocation; 2], String> {
     let (first, second) = label.split_once(' ').unwrap_or_default();
     Ok([location(first)?, location(second)?])

@@ -1,4 +1,7 @@
 //! Defines and parses the command line of each benchmark, which runs as a subcommand of `ferry` or as its own program.
+//!
+//! A [`Benchmark`] identifies a benchmark, and its workload ([`WorkloadInfo`]) defines it. Parsing gives a
+//! [`BenchmarkJob`], which has one plan for each sweep over the message sizes.
 
 use std::ffi::OsString;
 

@@ -61,7 +61,8 @@ pub(crate) fn programs() -> Vec<Command> {
 /// Returns the benchmark that the program's name selects, such as `bw` for `ferry_bw` or `osu_bw`.
 fn benchmark_of_program() -> Option<Benchmark> {
     let of = |name: &str| benchmarks::from_name(name.strip_prefix("ferry_").or(name.strip_prefix("osu_"))?);
-    // A name such as `osu_bw_cuda` matches no benchmark. If it is a link to `ferry_bw`, that program sets the variable.
+    // A name such as `osu_bw_cuda` matches no benchmark. If it is a link to `ferry_bw`, that program puts its own name
+    // in `FERRY_LINK_TARGET` before it executes `ferry`.
     of(&osu_name::called_by()).or_else(|| of(&osu_name::get().and(env::var("FERRY_LINK_TARGET").ok())?))
 }
 

@@ -37,7 +37,7 @@ impl Backup {
         Ok(())
     }
 
-    /// Deletes the backup if `is_superseded`, and otherwise prints its location.
+    /// Deletes the backup if the new results make it unnecessary (`is_superseded`), and otherwise prints its location.
     pub(crate) fn finish(&self, is_superseded: bool) {
         if let Some(directory) = lock(&self.directory).take()
             && !(is_superseded && fs::remove_dir_all(&directory).is_ok())

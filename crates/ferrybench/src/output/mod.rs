@@ -34,7 +34,8 @@ enum Target {
 }
 
 impl OutputFile {
-    /// Checks that `name` can be written. Fails if it is an existing file of a kind other than `kind`.
+    /// Checks that `name` can be written. Fails if it exists and its contents are not of this `kind`, so that a
+    /// mistyped name cannot destroy an unrelated file.
     pub(crate) fn open(name: &Path, kind: FileKind) -> Result<Self, Failure> {
         let output = Self::open_any_kind(name)?;
         let name = name.display();
@@ -59,7 +60,7 @@ impl OutputFile {
         Ok(Self { name: name.into(), target })
     }
 
-    /// Returns the canonical path of the file, or `None` for a stream.
+    /// Returns the canonical path of the file, or `None` for a pipe, a device or a standard stream.
     pub(crate) fn path(&self) -> Option<&Path> {
         match &self.target {
             Target::File(path) => Some(path),
@@ -79,8 +80,8 @@ impl OutputFile {
         written.map_err(|error| Failure::runtime(cannot_write(&self.name, &error)))
     }
 
-    /// Writes provisional contents without syncing them, and does nothing for a stream. Errors are ignored, because the
-    /// final write reports them.
+    /// Writes provisional contents without syncing them, and does nothing unless the target is a regular file. Errors
+    /// are ignored, because the final write reports them.
     pub(crate) fn write_provisional(&self, contents: impl FnOnce(&mut dyn Write) -> io::Result<()>) {
         let _ = self.path().map(|path| replace(path, contents, false));
     }

@@ -1,4 +1,5 @@
-//! Saves a record to the files that `--json`, `--csv` and `--html` name, or, in a child run, to the supervisor's journal.
+//! Saves a record (the full results of a command) to the files that `--json`, `--csv` and `--html` name. A child run,
+//! which another ferrybench process has started, sends the record to that supervisor through its journal instead.
 //!
 //! A checkpoint is a partial record that is written during a run, because a process that is killed cannot save anything.
 
@@ -32,8 +33,8 @@ pub(crate) struct RecordFiles {
 }
 
 impl RecordFiles {
-    /// Checks that the named files can be written. A child run ignores the names, because its supervisor writes the
-    /// files, and exits with that supervisor from now on. Only rank 0 calls it.
+    /// Checks that the named files can be written. In a child run it ignores the names, because the supervisor writes
+    /// the files, and instead arranges for this process to be killed when the supervisor exits. Only rank 0 calls it.
     pub(crate) fn open(json: &Option<PathBuf>, csv: &Option<PathBuf>, html: &Option<PathBuf>) -> Result<Self, Failure> {
         if respawn::is_child_run() {
             return respawn::exit_with_parent().map(|()| Self::default());

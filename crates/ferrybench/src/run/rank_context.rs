@@ -61,8 +61,8 @@ impl RankContext {
     /// are none. On failure, prints the error and returns the exit code. Collective.
     fn connect(&self, mpi: Option<&'static dyn MpiRuntime>) -> Result<Option<Group>, u8> {
         let (manual_role, token) = (self.manual_launch.role(), self.manual_launch.token());
-        // A child run without an inherited rank has a supervisor that ran alone, so any launcher variables in its
-        // environment do not apply.
+        // If a supervisor started this process without giving it a rank, that supervisor runs alone. Any launcher
+        // variables that this process has inherited therefore do not describe it.
         if respawn::is_child_run() && !is_child_rank() {
             return Ok(None);
         }
@@ -130,9 +130,9 @@ impl RankContext {
 
     /// Runs a command that starts each of its runs in new processes, and returns the exit code. Collective.
     ///
-    /// Rank 0, or the only process, calls `root` with a [`Supervisor`]. For each case that `root` starts, every other
-    /// rank first calls `in_process`, and spawns `command` if that returns false. If MPI cannot be initialized, only
-    /// the cases that need it are rejected.
+    /// Rank 0, or the only process, calls `root` with a [`Supervisor`]. For each case (one run) that `root` starts,
+    /// every other rank first calls `in_process`, which may run the case in this process. If it returns false, the rank
+    /// spawns `command`. If MPI cannot be initialized, only the cases that need it are rejected.
     pub(crate) fn supervise<Case: Serialize + DeserializeOwned>(
         &self,
         command: &dyn Fn(&Case) -> io::Result<Command>,
@@ -178,7 +178,7 @@ fn exit_after_hang(rank: usize, size: usize) {
     let message = format!("{gone} has exited, and rank {rank} is blocked in a CUDA call or a system call");
     let failure = Failure::runtime(message);
     let code = failure.report().into();
-    // A shutdown hook may wait for the call that hangs, so the hooks get a deadline.
+    // A shutdown hook, which saves the results, may wait for the call that hangs, so the hooks get a deadline.
     hooks::set_deadline(SAVE_TIMEOUT, move || process::exit(code));
     hooks::run_hooks(&failure);
     process::exit(code);

@@ -1,4 +1,8 @@
-//! Collects a benchmark's results on rank 0, and prints and saves each row as it is measured.
+//! Collects a benchmark's results on rank 0, and prints and saves each row (the result of one message size) as it is
+//! measured.
+//!
+//! With `-V` (`--vary-window`), each window size is a separate run. Those runs are printed together as one table, after
+//! the last of them.
 
 use std::mem;
 use std::sync::{Arc, OnceLock};
@@ -16,7 +20,8 @@ use crate::shutdown::{Exit, Failure, warn};
 /// The runs of one benchmark command so far. Each size sweep is one run.
 #[derive(Default)]
 pub(crate) struct Recorder {
-    /// The result files. Closing the recorder removes them, so a thread that is still measuring cannot overwrite them.
+    /// The result files. Closing the recorder sets this to `None`, so a thread that is still measuring cannot overwrite
+    /// them.
     files: Option<RecordFiles>,
     /// If this is set, the recorder prints nothing, and stores its runs here when it is closed.
     quiet_sink: Option<Arc<OnceLock<Vec<Run>>>>,
@@ -68,7 +73,7 @@ impl Recorder {
         self.runs.push(Run { repeat, complete: false, options, notes, rows: Vec::new(), ..before.clone() });
     }
 
-    /// Adds a row to the current run, saves a checkpoint and prints the row. With `-V`, rows are printed later.
+    /// Adds a row to the current run, saves the results so far and prints the row. With `-V`, rows are printed later.
     pub(crate) fn add_row(&mut self, row: RowRecord) {
         let Some(run) = self.runs.last_mut() else { return };
         let line = self.window_table_header.is_none().then(|| osu_table::row(run, &row, self.prints_rate));

@@ -1,5 +1,5 @@
 //! Implements `--repeat` for a benchmark: runs the same command line several times in new processes, and merges the
-//! results into one record.
+//! results into one record (the contents of the `--json` file).
 
 use std::env;
 

@@ -1,4 +1,7 @@
 //! Runs a benchmark over all its message sizes. Every rank measures, and rank 0 records the results.
+//!
+//! A job (one command line) has a plan for each combination of datatype and window size. A *sweep* runs one plan over
+//! the message sizes.
 
 use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -29,8 +32,8 @@ pub(crate) fn run(job: &BenchmarkJob) -> u8 {
     })
 }
 
-/// Places the ranks of `group` and runs every sweep of `job`, until one fails. Only rank 0 has a `recorder`.
-/// Collective.
+/// Gives the ranks of `group` their GPUs and CPUs, and runs every sweep of `job`, until one fails. Only rank 0 has a
+/// `recorder`. Collective.
 pub(crate) fn run_rank(group: &Group, job: &BenchmarkJob, recorder: Option<Recorder>) -> Result<(), Failure> {
     let shared = SharedRecorder(recorder.map(|recorder| Arc::new(recorder.into())));
     let for_hook = shared.clone();
@@ -38,8 +41,8 @@ pub(crate) fn run_rank(group: &Group, job: &BenchmarkJob, recorder: Option<Recor
         ShutdownHook::new(move |failure| for_hook.with(|recorder| recorder.close(Some(failure))).unwrap_or(Ok(())));
 
     let placed = PlacedRanks::new(group, &job.plan().placement).inspect_err(|error| error.announce(group));
-    // The placed ranks are not dropped on failure, because closing their connections would hide the real error from
-    // the other ranks.
+    // `placed` is never dropped, because after a failure, closing its connections would hide the real error from the
+    // other ranks.
     let mut placed = ManuallyDrop::new(placed.map_err(|error| Failure::from(&error))?);
     let mut sweeps = (1..=job.repeats_per_launch()).cartesian_product(&job.plans);
     let outcome = sweeps.try_for_each(|(repeat, plan)| {

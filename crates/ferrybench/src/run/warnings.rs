@@ -1,4 +1,5 @@
-//! Warnings that are known only after a run: noisy timings, and options that had no effect on the path that ran.
+//! Warnings that are known only after a run: noisy timings, and options that do not apply to the transport that was
+//! used.
 
 use ferrybench_record::{Note, NoteCode, PathRecord, RowRecord, Run};
 use ferrybench_transport::HostLink;

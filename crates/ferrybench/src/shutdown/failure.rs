@@ -30,7 +30,7 @@ pub(crate) struct Failure {
     pub(crate) exit: Exit,
     /// The error lines to print. The list is empty if the cause has already been printed.
     pub(crate) messages: Vec<String>,
-    /// The typed cause, if the failure is a single error of the harness.
+    /// The cause as a code and a text, if the failure is a single [`ferrybench_harness::Error`].
     pub(crate) cause: Option<Cause>,
 }
 
@@ -50,7 +50,7 @@ impl Failure {
         Self { exit, messages, cause: None }
     }
 
-    /// Returns the class of the failure, and its text without the rank or the transport that reported it.
+    /// Returns the failure's cause code, and its text without the rank or the transport that reported it.
     pub(crate) fn cause(&self) -> Cause {
         let code = if self.is_unavailable() { CauseCode::Unavailable } else { CauseCode::RuntimeError };
         self.cause.clone().unwrap_or_else(|| code.with_text(self.text()))
@@ -78,7 +78,7 @@ impl Failure {
         self
     }
 
-    /// Notifies the other ranks of `group` of an error of the harness, and returns it as a failure.
+    /// Notifies the other ranks of `group` of a measurement error, and returns it as a failure.
     pub(crate) fn announce(error: &ferrybench_harness::Error, group: &Group) -> Self {
         error.announce(group);
         error.into()

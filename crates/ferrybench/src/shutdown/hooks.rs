@@ -46,7 +46,8 @@ pub(crate) fn run_hooks(failure: &Failure) -> bool {
     while let Some((_, hook)) = hooks.pop_last() {
         report_outcome(&hook(failure));
     }
-    // The lock is never released, so the main thread blocks when it drops a hook, should its call return after all.
+    // The lock is never released. If the main thread resumes after all, it blocks as soon as it drops a hook, and so
+    // cannot overwrite the saved results.
     mem::forget(hooks);
     true
 }

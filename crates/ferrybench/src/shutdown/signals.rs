@@ -1,8 +1,9 @@
 //! Handles SIGINT, SIGTERM and SIGHUP. The results so far are saved, and the process then dies of the same signal, so
 //! that a calling shell stops its loop.
 //!
-//! A rank in a timed loop does not poll for signals, so a signal thread runs the shutdown hooks for it. In a
-//! supervisor, the signal thread terminates the current child, and the main thread saves the results and exits.
+//! A rank in a timed loop does not poll for signals, so a signal thread runs the shutdown hooks, which save its
+//! results. In a supervisor (a process that runs benchmarks in child processes), the signal thread terminates the
+//! current child, and the main thread saves the results and exits.
 
 use std::ffi::c_int;
 use std::process::Child;
@@ -21,8 +22,8 @@ use signal_hook::{flag, low_level};
 use super::failure::Failure;
 use super::hooks;
 
-/// How long saving may take after a signal. A second signal does not shorten this, because `timeout` and some launchers
-/// send two.
+/// How long saving may take after a signal. A second signal does not shorten this, because the `timeout` command and
+/// some launchers send two.
 const SAVE_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a rank other than rank 0 waits before it dies of a signal. A launcher forwards the signal to every rank,
 /// and kills rank 0 as soon as another rank has died.
@@ -59,7 +60,7 @@ impl Drop for ChildGuard {
 /// Starts the signal thread. `is_root` is false for a launcher's ranks other than rank 0, which save nothing.
 ///
 /// Signals that are already ignored, as under `nohup`, stay ignored. If the thread cannot be started, a signal kills
-/// the process at once and only its checkpoints remain.
+/// the process at once and only the results that it has already saved remain.
 pub(crate) fn install(is_root: bool) {
     let (closed_when_ready, ready) = mpsc::channel::<()>();
     let _ = thread::Builder::new().spawn(move || -> io::Result<()> {

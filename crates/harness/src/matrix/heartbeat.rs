@@ -1,8 +1,8 @@
 //! Heartbeats that distinguish a stopped rank from one that is busy on a slow or failed link.
 //!
-//! A pair may take far longer than the timeout, so the other ranks cannot simply time out on it. Each rank therefore
-//! has an extra connection to rank 0, and a thread at each end sends one byte per tick. A thread sends nothing if its
-//! rank has passed a barrier since the last tick, which is the normal case on a healthy machine.
+//! Measuring a pair of ranks may take far longer than the timeout, so the other ranks cannot simply time out on it.
+//! Each rank therefore has an extra connection to rank 0, and a thread at each end sends one byte per tick. A thread
+//! sends nothing if its rank has passed a barrier since the last tick, which is the normal case on a healthy machine.
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;
@@ -27,7 +27,7 @@ const MAX_CONNECT_FAILURES: usize = 3;
 /// A description of the work that the ranks do between two barriers.
 #[derive(Default)]
 pub(super) struct Step<'a> {
-    /// Each rank's partner in this step, indexed by rank. Empty except on rank 0.
+    /// The rank that each rank is paired with in this step, indexed by rank. Empty except on rank 0.
     pub(super) partners: &'a [Option<usize>],
     /// Whether the pairs open connections in this step, which allows them extra time.
     pub(super) connects: bool,
@@ -77,8 +77,8 @@ impl<'a> Heartbeat<'a> {
                     socket.set_nonblocking(true).map_err(|error| Error::Channel(error.to_string()))?;
                     peers.push(Peer { rank, socket, silence: Duration::ZERO });
                 }
-                // The matrix will report this link. Without a heartbeat, only the step's overall timeout covers the
-                // rank.
+                // The matrix will report that this pair cannot connect. Without a heartbeat, only the step's overall
+                // timeout covers the rank.
                 Err(Error::Unavailable(_)) => failures += 1,
                 Err(error) => return Err(error),
             }
@@ -101,7 +101,8 @@ impl<'a> Heartbeat<'a> {
 
     /// Runs this rank's `work`, and waits until all ranks have finished theirs. Collective.
     ///
-    /// Fails if a rank has been silent for the timeout, or is still working that long after its partner has finished.
+    /// Fails if a rank has been silent for the timeout, or is still working more than a timeout after its partner has
+    /// finished.
     pub(super) fn run_step<T>(&self, step: &Step, work: impl FnOnce() -> crate::Result<T>) -> crate::Result<T> {
         let partner = step.partners.first().copied().flatten();
         lock(&self.state).own_partner = partner.map(|partner| (partner, self.partner_timeout(step, [0, partner])));
@@ -167,7 +168,8 @@ impl<'a> Heartbeat<'a> {
         state.peers.iter().map(|peer| peer.rank).find(is_stuck)
     }
 
-    /// Returns how long a rank may keep working after its partner has finished. This lets its own timeout expire first.
+    /// Returns how long a rank may keep working after its partner has finished. It is longer than the timeout, so that
+    /// a rank that is merely waiting for its partner times out by itself first.
     fn partner_timeout(&self, step: &Step, pair: [usize; 2]) -> Duration {
         let connecting = if step.connects { time_to_connect(self.group, pair) } else { Duration::ZERO };
         self.timeout.saturating_add(MIN_TIMEOUT + connecting)

@@ -1,4 +1,7 @@
 //! Measures every pair of ranks for `ferry matrix`: schedules the rounds, and remeasures the pairs that look slow.
+//!
+//! A cell of the matrix holds the results of one pair of ranks. A round is a set of pairs that are measured at the same
+//! time.
 
 mod heartbeat;
 mod runner;

@@ -1,4 +1,5 @@
-//! Runs the rounds of `ferry matrix`. Rank 0 assigns the pairs of each round, and each pair measures independently.
+//! Runs the rounds of `ferry matrix`. Rank 0 assigns the pairs of ranks that measure at the same time in each round,
+//! and stores the results of each pair as one cell of the matrix.
 //!
 //! Each pair has its own control connection, so the failure of one pair does not affect the others.
 
@@ -31,7 +32,7 @@ const TIME_PER_RESULT: Duration = Duration::from_millis(20);
 const MAX_ITERATIONS: u64 = 1000;
 /// The time beyond the timeout that ranks are allowed for connecting, and rank 0 for judging and saving the cells.
 const MIN_EXTRA_TIME: Duration = Duration::from_secs(15);
-/// The time per byte on the slowest link that the other ranks still wait for. This corresponds to 1 Mbit/s.
+/// The time per byte that a pair is allowed before the other ranks stop waiting for it. This corresponds to 1 Mbit/s.
 const MAX_TIME_PER_BYTE: Duration = Duration::from_micros(8);
 
 /// One rank's state while it measures a matrix of all pairs.
@@ -160,8 +161,8 @@ impl<'a> MatrixRunner<'a> {
         let [measuring, connecting] = [false, true].map(|connects| Step { partners, connects, extra_time });
         let mut result = RoundResult::default();
 
-        // Pairing is a separate step, because rank 0 relays the other ranks' setup messages and cannot while it
-        // measures.
+        // Pairing is a separate step, because rank 0 relays the other ranks' setup messages, which it cannot do while
+        // it is measuring.
         let paired = self.heartbeat.run_step(&connecting, || {
             let RoundRequest::Measure { peer, seed } = request else { return Ok(None) };
             self.group.extend_timeout(time_to_connect(self.group, [self.group.rank(), peer]));
@@ -194,7 +195,8 @@ impl<'a> MatrixRunner<'a> {
         Ok(self.group.gather(result)?)
     }
 
-    /// Connects a pair, and stores its paths, class, NIC and notes in the round's result.
+    /// Connects a pair. It stores in `result` the transports that carry the latency and the bandwidth messages, the
+    /// [class](Self::pair_class) of the pair, its NIC and its notes.
     fn connect<'p>(&self, pair: &'p Group, seed: u32, result: &mut RoundResult) -> Result<ConnectedPair<'p>> {
         let (connected_pair, description) = ConnectedPair::connect(pair, &self.placement, &self.plans, seed)?;
         let path = |plan: &Plan| Ok::<_, Error>(connected_pair.paths(plan, plan.max_size)?[0].clone());
@@ -214,7 +216,8 @@ impl<'a> MatrixRunner<'a> {
         Ok(connected_pair)
     }
 
-    /// Describes what makes this pair faster or slower than others by design. Only pairs of one class are compared.
+    /// Returns the pair's class, such as "between nodes": the properties that make it faster or slower than other pairs
+    /// by design. Only pairs of one class are compared.
     ///
     /// Between nodes the transport is not part of the class, because the matrix must flag a pair that fell back to TCP.
     fn pair_class(&self, pair: &Group, ranks: &[RankRecord], path: &str) -> String {

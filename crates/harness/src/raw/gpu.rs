@@ -16,8 +16,9 @@ enum CopyMethod {
 
 struct GpuCopy {
     method: CopyMethod,
-    /// Whether only `bw` is measured. Between two GPUs the initiator would have to pull the reverse direction, which
-    /// the transports push from the other GPU.
+    /// Whether only `bw` is measured. This applies between two GPUs. One rank, the initiator, issues all raw copies, so
+    /// it would have to pull the data of the reverse direction. That would not be comparable with the transports, in
+    /// which each sender pushes its data.
     is_one_way: bool,
     /// The state of each direction, indexed by sending rank. Empty except on the initiator.
     directions: Vec<DirectionState>,

@@ -71,7 +71,8 @@ impl<'a> MappedBuffers<'a> {
         Ok(())
     }
 
-    /// Fills the sources and poisons the destinations. Collective over the pair.
+    /// Fills the sources, and poisons the destinations with bytes that differ from the expected ones. Collective over
+    /// the pair.
     pub(super) fn prepare(&mut self, iteration: Iteration) -> Result<()> {
         self.sequences.clear();
         let senders = if iteration.benchmark == Benchmark::Bw { 1 } else { 2 };

@@ -1,7 +1,8 @@
 //! Measures raw copy latency and bandwidth between two ranks' buffers, for `ferry limits`.
 //!
-//! Each copy mechanism runs in the traffic pattern of each benchmark, without a transport. Messages are not posted,
-//! matched or timed individually, so only the copies and the detection of their completion remain.
+//! Each copy mechanism, such as `memcpy` or `cuMemcpyAsync`, runs in the traffic pattern of each benchmark, without a
+//! transport. Messages are not posted, matched or timed individually, so only the copies and the detection of their
+//! completion remain.
 
 mod gpu;
 mod host;
@@ -24,7 +25,8 @@ use crate::{describe, notes};
 
 /// The window size, which is OSU's default.
 const WINDOW: usize = 64;
-/// The largest message size that is also measured with a separate slot for each message of a window.
+/// The largest message size that is also measured with a separate slot (a message and its guard bytes) for each message
+/// of a window.
 const MAX_MULTI_SLOT_BYTES: usize = 4 << 20;
 /// The number of timed batches of iterations. The result is their median.
 const BATCHES: usize = 5;
@@ -39,7 +41,8 @@ trait Mechanism {
     /// Returns the mechanism's name, or `None` if it should not be measured for this benchmark and size.
     fn name(&self, benchmark: Benchmark, len: usize) -> Option<&'static str>;
 
-    /// Runs one iteration of a benchmark. On the initiator, it returns only when the copies are complete.
+    /// Runs one iteration of a benchmark. On the initiator, which is the rank that measures the time, it returns only
+    /// when the copies are complete.
     fn iterate(&mut self, buffers: &MappedBuffers, iteration: Iteration) -> Result<()>;
 
     /// Stops any persistent kernel, so that other work can use the GPU.
@@ -58,8 +61,8 @@ struct Iteration {
 
 /// Measures the raw copy results at sizes that double from `sizes.0` to `sizes.1`. Collective.
 ///
-/// It stops at the first wrong data and returns that mismatch. If `buffer_num` is given, only windows of that kind are
-/// measured.
+/// It stops at the first wrong data and returns that mismatch. If `buffer_num` is given, windows are measured only in
+/// that layout, and otherwise both with one slot and with a slot for each message.
 pub fn measure(
     placed: &PlacedRanks,
     spec: &PlacementSpec,

@@ -1,4 +1,7 @@
 //! Computes the sizes of a stress test's buffers, and the offsets of a trial's messages within them.
+//!
+//! A trial is one checked exchange between two ranks. A slot is the part of a buffer that holds one message and its
+//! guard bytes.
 
 use ferrybench_memory::{GPU_PAGE, Slots};
 
@@ -6,7 +9,8 @@ use super::trial::{BufferLayout, Trial};
 
 /// The number of buffer pairs in a many-allocations trial. Registration and IPC caches commonly hold 16 entries.
 pub(super) const ALLOCATION_COUNT: usize = 20;
-/// The most bytes of message slots in a main buffer, unless two messages need more.
+/// The most bytes of message slots in a main buffer (the source or destination that most trials use), unless two
+/// messages need more.
 const MAX_MAIN_BYTES: usize = 32 << 20;
 /// The most bytes of message slots in each buffer of a many-allocations trial. With its margin and page alignment, such
 /// a buffer fills the smallest block of device memory (2 MiB).

@@ -1,4 +1,5 @@
-//! Owns the buffers of one stress test cell, and selects or allocates those of each trial.
+//! Owns the buffers of one stress test cell (one combination of transport, buffers and settings), and selects or
+//! allocates those of each trial (one checked exchange).
 
 use std::collections::HashSet;
 use std::slice;

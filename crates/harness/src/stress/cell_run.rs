@@ -1,4 +1,7 @@
 //! Runs one round of a stress test in one cell: executes the trials, and classifies and minimizes their failures.
+//!
+//! A cell is one combination of transport, buffers and settings, a trial is one checked exchange, and a round is a
+//! sequence of trials. Each kind of corruption that occurs is reported as one finding.
 
 use std::iter;
 use std::time::{Duration, Instant};
@@ -27,7 +30,7 @@ pub(super) const CLASSIFICATION_SIZES: [usize; 2] = [4096, MIN_CLASSIFIABLE_SIZE
 const CLASSIFICATION_RETRIES: usize = 8;
 /// A round ends after this many consecutive trials have been skipped because a known failure explains them.
 const MAX_CONSECUTIVE_SKIPS: usize = 2000;
-/// The number of times that the first round runs a replayed trial.
+/// The number of times that the first round runs the trial that `--replay` names.
 pub(super) const REPLAY_RUNS: u32 = 20;
 
 /// The state of one round in one cell. Both ranks hold one and make the same decisions.
@@ -57,7 +60,8 @@ impl<'a, 'b> CellRun<'a, 'b> {
         Self { buffers, schedule, config, cell, failures, pending: None, on_status, last_report }
     }
 
-    /// Runs the trials of a round, except those that a known failure explains. Collective.
+    /// Runs the trials of a round, except those that are expected to repeat a failure that has already been found.
+    /// Collective.
     pub(super) fn run(mut self, seed: u32, round: StressRound) -> Result<StressCell> {
         let schedule = self.schedule;
         let with_scenario = |(scenario, trial)| (Some(scenario), trial);

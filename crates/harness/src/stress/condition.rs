@@ -1,4 +1,5 @@
-//! The properties of a trial that a failure can depend on, and their wording in a finding ("only above 4,096 B").
+//! The properties of a trial (one checked exchange) that a failure can depend on, and their wording in the report, such
+//! as "only above 4,096 B".
 
 use std::fmt;
 
@@ -28,8 +29,8 @@ pub(super) enum Condition {
 }
 
 impl Condition {
-    /// Returns the candidate conditions of `trial`, other than its size. Each comes with a copy of the trial that has
-    /// been changed so as to test whether the failure needs that condition.
+    /// Returns the candidate conditions of `trial`, other than its size. Each comes with a copy of the trial from which
+    /// that condition has been removed. If the copy passes, the failure needs the condition.
     pub(super) fn candidates(trial: Trial) -> Vec<(Self, Trial)> {
         let baseline = Trial::baseline(trial.size);
         let other_streams =
@@ -78,7 +79,8 @@ impl fmt::Display for Condition {
         let bytes = |size: usize| format_thousands(size as u64);
         let phrase = match *self {
             Self::Above(size) => &format!("above {} B", bytes(size)),
-            // An odd bound is typically a protocol threshold plus one, so the threshold itself is printed.
+            // An odd bound is typically a protocol threshold plus one. "Up to 4,096 B" shows that threshold, whereas
+            // "below 4,097 B" would not.
             Self::Below(size) if size % 2 == 1 => &format!("up to {} B", bytes(size - 1)),
             Self::Below(size) => &format!("below {} B", bytes(size)),
             Self::OddSize => "at odd sizes",

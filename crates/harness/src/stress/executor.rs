@@ -1,7 +1,10 @@
 //! Executes one exchange of a stress test trial on both ranks, and checks the data.
 //!
-//! The executor acts as a correct application that synchronizes as little as the transport's contract allows. It has
-//! no knowledge of injected faults, so it has to detect them as it would real ones.
+//! The executor acts as a correct application that synchronizes as little as the transport's contract allows. It has no
+//! knowledge of injected faults, so it has to detect them as it would real ones.
+//!
+//! Each message has its own slot, which is the part of a buffer that holds the message and its guard bytes. Before an
+//! exchange, each destination is poisoned, that is, filled with bytes that differ from the expected ones.
 
 use std::ops::Range;
 use std::thread;
@@ -98,7 +101,8 @@ impl<'a> TrialExecutor<'a> {
         let pageable = self.pageable_source(trial, outgoing)?;
         group.barrier()?;
 
-        // On a shared GPU, only the rank that initiates the copies can check soon enough to catch one still in flight.
+        // If both ranks use one GPU, the rank that issues the copies checks first, because only it can check soon
+        // enough to catch a copy that is still in flight. Otherwise both ranks check at once.
         let checks_first = self.context.shared_gpu_initiator != Some(self.peer);
         let all = [outgoing, incoming].concat();
         let read_by_kernel = checks_first && self.launch_reader_kernel(trial, &all)?;

@@ -1,7 +1,9 @@
-//! Minimizes a failed trial: changes one property at a time to find the sizes and conditions that the failure needs.
+//! Minimizes a failed trial (one checked exchange): changes one property at a time to find the sizes and conditions
+//! that the failure needs.
 //!
-//! A race does not fail on every run. A changed trial therefore counts as passing only after several times as many
-//! runs, and as many messages, as the original trial needed on average to fail again.
+//! A race does not fail on every run. The original trial is therefore repeated first, to measure how many runs and
+//! messages it needs on average to fail. A changed trial counts as passing only after several times as many runs and
+//! messages without a failure.
 
 use super::capacity::BufferCapacity;
 use super::condition::Condition;
@@ -89,7 +91,8 @@ pub(super) fn minimize(
     let (min_runs, min_messages) = (runs as usize, runs as usize * capacity.message_count(&failed));
     let is_deterministic = minimized.failed_repeats == minimized.repeats;
     let mut minimizer = Minimizer { run_trial, failed, is_deterministic, capacity, min_runs, min_messages };
-    // Skip sizes at which a window shrinks to one message or none. A pass there could be due to the window.
+    // Skip sizes that are so large that a window shrinks to one message or none. A pass there could be due to the
+    // smaller window and not to the size.
     let min_window = capacity.effective_window(&failed).min(2);
     let fits = |&size: &usize| capacity.effective_window(&Trial { size, ..failed }) >= min_window;
     let sizes = &sizes.iter().copied().filter(fits).collect::<Vec<_>>();
@@ -136,8 +139,9 @@ impl Minimizer<'_> {
         Ok(Some(false))
     }
 
-    /// Tries `sizes`, which must approach that of the failed trial. Returns the last size that passes, if any, and the
-    /// first that fails. If the failure is deterministic, bisection tries to make the two adjacent.
+    /// Tries `sizes` in order, which must be from the farthest from the failed trial's size to the nearest. Returns the
+    /// last size that passes, if any, and the first that fails. If the failure is deterministic, bisection tries to
+    /// make the two adjacent.
     fn find_size_bound(&mut self, sizes: impl Iterator<Item = usize>) -> Result<(Option<usize>, usize)> {
         let (mut passing, mut failing) = (None, self.failed.size);
         for size in sizes {

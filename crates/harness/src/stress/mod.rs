@@ -1,7 +1,8 @@
 //! The stress test behind `ferry verify`: seeded trials that exercise the known causes of data corruption.
 //!
-//! A cell is one combination of transport, buffers and settings. A [`Trial`] is one checked exchange between two
-//! ranks. [`StressRunner`] runs a round of trials in one cell, and minimizes each failure to a small reproducer.
+//! A cell is one combination of transport, buffers and settings. A [`Trial`] is one checked exchange between two ranks.
+//! [`StressRunner`] runs a round (a sequence of trials) in one cell, and minimizes each failure to a small reproducer,
+//! which it reports as a finding.
 
 mod capacity;
 mod cell_buffers;
@@ -47,7 +48,7 @@ pub struct StressConfig {
     pub sizes: Option<RangeInclusive<usize>>,
     /// The number of messages in a full window.
     pub window: usize,
-    /// The only kind of CUDA stream on which test kernels write sources. Default: both kinds are tested.
+    /// The only kind of CUDA stream on which the test's kernels fill the send buffers. Default: both kinds are tested.
     pub streams: Option<StreamKind>,
     /// A trial to run in place of the scheduled ones (`--replay`). It overrides `sizes` and `window`.
     pub replay: Option<Trial>,
@@ -58,7 +59,8 @@ pub struct StressConfig {
 /// Selects the trials that one call of [`StressRunner::run_round`] runs.
 #[derive(Clone, Copy)]
 pub enum StressRound<'a> {
-    /// Covers every boundary size and every scenario, with no time limit.
+    /// Covers every size next to a power of two or a protocol threshold, and every scenario (a usage pattern, such as
+    /// unaligned offsets). It has no time limit.
     First,
     /// Runs random trials until the given deadline has passed on rank 0.
     RandomUntil(Instant),
@@ -81,8 +83,8 @@ impl StressConfig {
         oversized.map_or(Ok(()), |trial| Err(format!("a message of {} B does not fit in {}", trial.size, trial.layout)))
     }
 
-    /// Returns the reason why this cell's result will not describe the machine, such as an injected fault. Emulated
-    /// devices are not covered, because they are only detected after connecting.
+    /// Returns a note if a fault is injected, because a failure then says nothing about the machine. Emulated devices
+    /// are not covered, because they are only detected after connecting.
     pub fn injected_fault_note(&self) -> Option<Note> {
         notes::injected_fault(&self.settings)
     }
@@ -96,7 +98,8 @@ impl StressConfig {
         self.replay.map_or(self.window, |trial| trial.window)
     }
 
-    /// Sizes the buffers. A replayed trial also gets space for the longer messages that classify its corruption.
+    /// Sizes the buffers. A replayed trial also gets space for the longer messages that are sent after a failure to
+    /// identify the kind of corruption.
     fn capacity(&self) -> BufferCapacity {
         let classification_size = self.replay.map_or(0, |_| cell_run::CLASSIFICATION_SIZES[0]);
         BufferCapacity::new(classification_size.max(*self.sizes().end()), self.window())
@@ -106,7 +109,7 @@ impl StressConfig {
 impl<'a> StressRunner<'a> {
     /// Assigns each rank its GPU and binds it to its CPU for the rest of the process. Collective.
     ///
-    /// Later rounds call `on_progress` whenever data has moved.
+    /// Every round calls `on_progress` whenever data has moved.
     pub fn place(group: &'a Group, spec: &'a PlacementSpec, on_progress: fn()) -> Result<Self> {
         let placement = Placement::new(group, spec)?;
         placement.check_requirements(group, spec)?;
@@ -130,8 +133,9 @@ impl<'a> StressRunner<'a> {
         }
         let mut cell = self.connect_and_run(config, seed, round, on_status)?;
         let snapshot = cell.clone();
-        // A failure can depend on the messages that preceded it, which a user's `--replay` does not send. So a finding
-        // keeps the simplest of its trials that also fails on a new connection, if any does.
+        // A failure can depend on the messages that preceded it, which a user's `--replay` does not send. So rerun each
+        // finding's trials on a new connection, simplest first, and report the first that still fails. If none does,
+        // the finding has no trial to replay.
         for finding in cell.findings.iter_mut().filter(|finding| finding.repeats > 0) {
             let mut replayable = None;
             for text in finding.trials().filter(|_| finding.failed_repeats > 0) {
@@ -181,7 +185,8 @@ impl<'a> StressRunner<'a> {
 
         let pattern_seed = u64::from(seed) << 1 | u64::from(matches!(round, StressRound::First));
         let executor = TrialExecutor::new(context, endpoint, capacity, pattern_seed, self.on_progress)?;
-        // Freeing buffers waits for the GPU, which may have hung. After an error they are leaked to the process's exit.
+        // Freeing buffers waits for the GPU, which may have hung. After an error they are not freed until the process
+        // exits.
         let mut buffers = ManuallyDrop::new(CellBuffers::new(executor)?);
         let cell = CellRun::new(&mut buffers, &schedule, config, cell, on_status).run(seed, round)?;
         on_status(&cell);
@@ -201,7 +206,8 @@ fn skipped_cell(error: &Error) -> StressCell {
     }
 }
 
-/// Returns the size ranges that each transport path serves, for single messages and full windows in both directions.
+/// Returns the range of sizes for which each path (a transport and its mechanism) is used, for single messages and full
+/// windows in both directions.
 fn path_ranges(endpoint: &Endpoint, pair: &Group, schedule: &Schedule) -> Result<Vec<PathRange>> {
     let mut ranges = Vec::new();
     for (from, batch) in (0..Plan::RANKS_PER_PAIR).cartesian_product([1, schedule.window]) {

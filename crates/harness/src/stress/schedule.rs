@@ -1,4 +1,7 @@
 //! Generates the trials of a stress test from its scenarios and message sizes. The seed determines the sequence.
+//!
+//! A trial is one checked exchange, and a scenario is the usage pattern that it follows. A cell is one combination of
+//! transport, buffers and settings, and each cell has its own schedule.
 
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
@@ -15,24 +18,37 @@ use super::trial::{BufferLayout, LatePost, ReadTiming, SourceWrite, StreamKind, 
 const OFFSETS: [usize; 6] = [0, 1, 3, 4, 11, 128];
 /// The window of a reallocation trial. It is small because allocation is slow and a stale mapping affects any message.
 const REALLOCATED_WINDOW: usize = 2;
-/// After the first round, every other scenario runs this many times for each run of the slow reallocation scenario.
+/// After the first round, each of the remaining scenarios runs this many times for each run of the slow reallocation
+/// scenario.
 const CYCLES_PER_REALLOCATION: usize = 6;
 
-/// A usage pattern that is known to expose data corruption. The record counts trials under these names.
+/// A usage pattern that is known to expose data corruption. The JSON result file counts trials under these names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumIter)]
 #[strum(serialize_all = "kebab-case")]
 pub(super) enum Scenario {
+    /// One aligned message, which is read as soon as it completes.
     Sizes,
+    /// One message whose source or destination is unaligned.
     Offsets,
+    /// One message that straddles the boundary between two GPU pages.
     AcrossPages,
+    /// One message in each direction, with each rank's source and destination adjacent in one allocation.
     SharedPage,
+    /// A full window in both directions at once, with the receives posted on time or late.
     Windows,
+    /// A full window in both directions, spread over more allocations than a registration cache commonly holds.
     ManyAllocations,
+    /// Buffers that are freed and allocated again until an address is reused.
     Reallocation,
+    /// A source that is overwritten as soon as its send completes.
     Overwrite,
+    /// A destination that is read by a kernel that was already running when the message arrived.
     RunningKernel,
+    /// A device source that is uploaded from pageable memory just before the send.
     PageableCopy,
+    /// A device source that a slow kernel is still writing, on a blocking CUDA stream, when the send is posted.
     BlockingStream,
+    /// The same as `BlockingStream`, but on a non-blocking CUDA stream.
     NonBlockingStream,
 }
 
@@ -60,8 +76,8 @@ pub(super) fn boundary_sizes(range: &RangeInclusive<usize>, thresholds: impl Int
 }
 
 impl Schedule {
-    /// Returns the trials that every passing cell has run, shuffled: every boundary size in both directions, and every
-    /// other scenario at one size between each two adjacent boundaries.
+    /// Returns the trials that a cell must run to pass, shuffled. [`Scenario::Sizes`] runs at every boundary size in
+    /// both directions. Each remaining scenario runs at the smallest size, and at one size just above each boundary.
     pub(super) fn first_round(&self, seed: u32) -> Vec<(Scenario, Trial)> {
         let (mut random, mut trials) = (Rng::with_seed(seed.into()), Vec::new());
         for scenario in self.scenarios() {
@@ -78,8 +94,8 @@ impl Schedule {
         trials
     }
 
-    /// Returns an endless sequence of trials that cycles through the scenarios and adds random properties of others.
-    /// About a third of the sizes are drawn from between the boundary sizes.
+    /// Returns an endless sequence of trials that cycles through the scenarios and randomly mixes in features of other
+    /// scenarios, such as unaligned offsets. About a third of the sizes are drawn from between the boundary sizes.
     pub(super) fn random_trials(&self, seed: u32) -> impl Iterator<Item = (Scenario, Trial)> {
         let mut random = Rng::with_seed(!u64::from(seed));
         let choices = self.scenarios().map(|scenario| (scenario, self.sizes_for(scenario)));

@@ -1,7 +1,8 @@
 //! Describes one exchange of a stress test as plain data, and converts it to and from the text of `--replay`.
 //!
-//! Each field but the size has a baseline value, towards which a failure is minimized. The text gives the size and
-//! the fields that differ from their baseline, as in `size=4096,window=8,from=both,overwrite`.
+//! Each field but the size has a simplest value, its baseline. Minimizing a failure resets as many fields as possible
+//! to their baseline. The text gives the size and the fields that differ from their baseline, as in
+//! `size=4096,window=8,from=both,overwrite`.
 
 use std::fmt;
 use std::ops::RangeInclusive;
@@ -49,7 +50,7 @@ pub(super) enum BufferLayout {
     Reallocated,
 }
 
-/// How a device source buffer is filled with the bytes that it sends.
+/// How a device source buffer is filled with the bytes to be sent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString)]
 #[strum(serialize_all = "kebab-case")]
 pub(super) enum SourceWrite {

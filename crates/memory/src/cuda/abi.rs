@@ -4,7 +4,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-/// The prefix of an emulated GPU's name. Measurements on such a GPU are marked as not being results.
+/// The prefix of an emulated GPU's name. Results from such a GPU are marked as not being real measurements.
 pub const EMULATED_GPU_NAME: &str = "ferrybench emulated";
 
 /// The argument of the persistent copy kernel, `ferry_resident`.
@@ -35,7 +35,7 @@ pub struct PatternArgs {
     pub gate: u64,
 }
 
-/// The mismatches that `ferry_check` found in one slot.
+/// The mismatches that `ferry_check` found in one slot (a message and its guard bytes).
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct SlotFinding {
@@ -62,14 +62,16 @@ pub struct HandleArgs {
     pub writes: u64,
 }
 
-/// The layout of the doorbell: the pinned host memory that the persistent kernel polls. Words 0 to 6 hold a command.
+/// The layout of the doorbell: the pinned host memory that the persistent kernel polls. Words 0 to 6 hold a command:
+/// the destination, the length word (the message length and the flags below), the value for the completion counter, and
+/// four operands. Each of them also holds the command's tag, a wrapping sequence number.
 pub mod doorbell {
     use std::array;
     use std::ops::Range;
 
     /// The index of the word in which the host writes the number of the launch that must exit.
     pub const STOP: usize = 7;
-    /// The indices of the words in which the kernel returns an inline device-to-host message.
+    /// The indices of the mailbox: the words in which the kernel returns an inline device-to-host message.
     pub const MAILBOX: Range<usize> = 16..20;
     /// The index of the word in which the kernel writes `launch << 8 | last tag` when it exits.
     pub const ENDED: usize = 32;
@@ -80,7 +82,8 @@ pub mod doorbell {
     pub const INLINE_TO_DEVICE: u64 = 1 << 55;
     /// A flag in the length word: the kernel returns the payload inline in the mailbox.
     pub const INLINE_TO_HOST: u64 = 1 << 54;
-    /// A flag in the length word: the kernel keeps few loads in flight, because all messages have one host source.
+    /// A flag in the length word: the kernel keeps few loads in flight, because all messages are read from the same
+    /// host memory.
     pub const SMALL_TILES: u64 = 1 << 53;
     /// A flag in the length word: the command updates the second completion counter instead of the first.
     pub const SECOND_COUNTER: u64 = 1 << 52;

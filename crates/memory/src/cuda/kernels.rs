@@ -14,8 +14,8 @@ const COPY_PTX: &str = include_str!("../../kernels/copy.ptx");
 const PATTERN_PTX: &str = include_str!("../../kernels/pattern.ptx");
 const TOUCH_PTX: &str = include_str!("../../kernels/touch.ptx");
 
-/// The number of threads in a block, for every kernel. With one persistent block for each direction, an SM still has
-/// enough registers and threads for the kernels that must run concurrently.
+/// The number of threads in a block, for every kernel. It is small enough that an SM that runs a block of the
+/// persistent copy kernel for each direction still has registers and threads left for other kernels.
 pub(crate) const THREADS_PER_BLOCK: usize = 256;
 
 /// A loaded kernel whose only parameter is one `Args`, passed by value.
@@ -91,7 +91,8 @@ mod tests {
         }
     }
 
-    /// In the PTX memory model, a relaxed atomic needs a fence before it to release, and one after it to acquire.
+    /// The copy kernel's blocks count their arrivals with a relaxed atomic. In the PTX memory model, that needs a fence
+    /// before it to release, and one after it to acquire.
     #[test]
     fn the_arrival_count_has_a_fence_on_each_side() {
         let is_ordered = |line: &&str| ["fence.", "atom.", "st."].iter().any(|opcode| line.starts_with(opcode));

@@ -19,7 +19,8 @@ const DEVICE_TYPE_SWITCH: u32 = 2;
 /// A handle to NVML. If NVML cannot be loaded, the queries still succeed and leave its values empty.
 pub struct NvmlMonitor(Option<Nvml>);
 
-/// The remote end of an active NVLink. The doctor's facts store it as `switch`, a PCI address or an empty string.
+/// The remote end of an active NVLink. The JSON file of `ferry doctor` stores it as `switch`, a PCI address or an empty
+/// string.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum NvlinkEnd {
     /// An NVSwitch.

@@ -1,8 +1,9 @@
 //! The host side of the persistent copy kernel in `kernels/copy.cu`.
 //!
 //! The host writes a command to a doorbell in pinned memory that the kernel polls, which saves a kernel launch for each
-//! message. When the data has arrived, the GPU updates a completion counter in host memory. The kernel exits after an
-//! idle timeout, and is launched again when the next command needs it.
+//! message. When the data has arrived, the GPU updates a completion counter in host memory. A very short message is
+//! sent inline: to the GPU inside the command, and to the host in the mailbox, which is another part of the doorbell.
+//! The kernel exits after an idle timeout, and is launched again when the next command needs it.
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -18,8 +19,8 @@ use crate::cuda::abi::doorbell::{
 use crate::cuda::abi::{CONTROL_BYTES, ResidentArgs, doorbell};
 use crate::error::Result;
 
-/// The kernel exits after this many idle GPU clock cycles, about 10 ms. While it runs, it delays frees and other
-/// processes on its GPU.
+/// The kernel exits after this many idle GPU clock cycles, about 10 ms. The timeout is short because a running kernel
+/// delays `cuMemFree` and the work of other processes on its GPU.
 const IDLE_TIMEOUT_CYCLES: u64 = 20_000_000;
 /// The number of blocks that copy to or from host memory. This many saturate PCIe, and more would only queue.
 const HOST_BLOCKS: usize = 32;
@@ -45,7 +46,8 @@ struct PersistentKernel {
     awaited: (usize, u64),
     /// The destination buffer, offset and length of an inline message that the kernel has yet to put in the mailbox.
     pending_inline: Option<(Buffer, usize, usize)>,
-    /// The tag of the latest command. It increases by one for each command, and wraps.
+    /// The tag of the latest command: a wrapping sequence number that is stored in each of its words, so that the
+    /// kernel can tell when the whole command has arrived.
     tag: u8,
     /// The number of the latest launch, or 0 before the first.
     launch: u64,
@@ -57,8 +59,8 @@ impl CopyKernel {
     /// one warp copies.
     pub const THRESHOLDS: [usize; 2] = [MAX_INLINE_BYTES, 4096];
 
-    /// Returns whether such a batch to or from host memory is sent inline in the doorbell, which saves a PCIe round
-    /// trip.
+    /// Returns whether a batch of `count` messages of `len` bytes, to or from host memory, is sent inline in the
+    /// doorbell, which saves a PCIe round trip.
     #[inline]
     pub fn is_inline(len: usize, count: usize) -> bool {
         count == 1 && len <= MAX_INLINE_BYTES
@@ -113,7 +115,7 @@ impl CopyKernel {
             }
             (true, _, true) => {
                 kernel.pending_inline = Some((to.buffer.clone(), to.offset, len));
-                // Reset the mailbox to the previous tag, because an old payload in it may carry the new tag.
+                // Reset the mailbox to the previous tag. Tags wrap, so an old payload in it may carry the new tag.
                 let stale_word = u64::from(kernel.tag) << TAG_SHIFT;
                 for word in &kernel.doorbell.atomic_words()[doorbell::MAILBOX] {
                     word.store(stale_word, Release);

@@ -93,7 +93,8 @@ impl Buffer {
     }
 
     /// Sets `CU_POINTER_ATTRIBUTE_SYNC_MEMOPS` on a device buffer. A blocking copy to the buffer then returns when the
-    /// data has arrived, and not when it is enqueued. Any reader that does not wait for the default stream needs this.
+    /// data has arrived, and not when it is enqueued. A reader that does not wait for the default stream, such as an
+    /// HCA, needs this.
     pub fn sync_memops(&self) -> Result<()> {
         let (address, on) = (self.device_allocation()?.address(), 1_u32);
         let attribute = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_SYNC_MEMOPS;

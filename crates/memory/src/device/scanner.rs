@@ -1,4 +1,5 @@
-//! Fills and checks the payload pattern in GPU memory, with the kernels in `kernels/pattern.cu`.
+//! Fills and checks the payload pattern in GPU memory, with the kernels in `kernels/pattern.cu`. They work on slots,
+//! each of which is one message and its guard bytes.
 
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
@@ -17,7 +18,8 @@ const BLOCKS_PER_SM: usize = 32;
 /// Launches the fill and check kernels, and owns the memory in which they return their results.
 pub struct GpuScanner {
     gpu: Gpu,
-    /// One [`SlotFinding`] for each slot, followed by one for the early check. All are zero between checks.
+    /// One [`SlotFinding`] for each slot, followed by one for the kernel of [`arm_early_check`](Self::arm_early_check).
+    /// All are zero between checks.
     findings: Buffer,
     /// A flag that a kernel sets when it finds any mismatch, which saves reading `findings` after a clean check.
     failed: HostCounter,
@@ -57,8 +59,9 @@ impl GpuScanner {
         unsafe { self.gpu.kernels().fill.launch(stream.raw, self.blocks(slots), slots.count, args) }
     }
 
-    /// Launches a kernel that waits for the next [`check`](Self::check), and then at once checks the end of the last
-    /// slot.
+    /// Launches a kernel in advance that spins until the next [`check`](Self::check), for about 10 ms at most, and then
+    /// checks the end of the last slot. It reads without the delay of a launch, so it can catch data that arrives just
+    /// after its transfer was reported complete.
     pub fn arm_early_check(&self, buffer: &Buffer, slots: Slots, sequence: MessageSequence) -> Result<()> {
         let (all, last) = (self.kernel_args(buffer, slots, sequence), slots.count as u64 - 1);
         let args = PatternArgs {
@@ -69,7 +72,8 @@ impl GpuScanner {
             ..all
         };
         self.gate.store(0, Release);
-        // Launch only one block, because a GPU's reads of one word in host memory are serialized.
+        // Launch only one block, because every block would poll `gate`, and a GPU's reads of one word in host memory
+        // are serialized.
         // SAFETY: `kernel_args` has checked the range of all the slots.
         unsafe { self.gpu.kernels().check.launch(self.gpu.utility_stream(), 1, 1, args) }
     }

@@ -40,8 +40,9 @@ impl Buffer {
         Ok(())
     }
 
-    /// Reads, and optionally rewrites, all the messages with one kernel launch. Each message must be aligned to 16
-    /// bytes, and the access extends into the guard bytes up to the next multiple of 16.
+    /// Reads, and optionally rewrites, every message of the layout `slots` with one kernel launch. Each message must be
+    /// aligned to 16 bytes, and the access extends into the guard bytes after the message, up to the next multiple of
+    /// 16.
     pub(crate) fn access_messages_on_gpu(&self, slots: Slots, writes: bool) -> Result<()> {
         let (gpu, first) = (self.owning_gpu().expect("a buffer on a GPU"), slots.message_offset(0));
         let extent = slots.message_offset(slots.count - 1) + slots.len.next_multiple_of(16) - first;

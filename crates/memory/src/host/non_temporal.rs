@@ -13,7 +13,7 @@ const BLOCK: usize = 4 * PAGE;
 /// Copies `len` bytes. The unaligned head and the tail that is shorter than a block use ordinary stores.
 ///
 /// # Safety
-/// `from` must be valid for reading `len` bytes, and `to` for writing them.
+/// `from` must be valid for reading `len` bytes, and `to` for writing them. The ranges must not overlap.
 pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     let start = (to.addr().wrapping_neg() % LINE).min(len);
     let end = len - (len - start) % BLOCK;

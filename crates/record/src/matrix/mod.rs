@@ -1,8 +1,10 @@
-//! The stored form of `ferry matrix`: the latency and bandwidth of every pair of ranks. Each pair belongs to a class,
-//! and is judged against the other pairs of that class. `docs/formats.md` describes each field.
+//! The stored form of `ferry matrix`: the latency and bandwidth of every pair of ranks, with one cell for each pair.
+//! Pairs that should be equally fast form a class, such as `between nodes`. Each pair is judged against the typical
+//! values of its class, which are called its baseline. `docs/formats.md` describes each field.
 //!
-//! These types are part of the JSON [`Record`](crate::record::Record), so its compatibility rules apply. A thousand
-//! ranks have half a million pairs, so the cells share their strings through `Arc<str>`.
+//! These types are part of the JSON [`Record`](crate::record::Record), so its compatibility rules apply, and some JSON
+//! keys differ from the Rust names. A thousand ranks have half a million pairs, so the cells share their strings
+//! through `Arc<str>`.
 #![allow(missing_docs)]
 
 mod verdicts;
@@ -34,7 +36,7 @@ pub struct Matrix {
     pub bw_size: usize,
     pub window: usize,
     pub threshold_percent: f64,
-    /// The number of rounds that it took to measure every pair once.
+    /// The number of rounds that it took to measure every pair once. The pairs of one round run at the same time.
     pub rounds: usize,
     pub ranks: Vec<RankRecord>,
     pub mpi: Option<MpiRecord>,
@@ -56,7 +58,8 @@ pub struct PairClassBaseline {
     pub bw_mb_s: f64,
 }
 
-/// A rank that is slow with `slow_with` of its `partners`. Only classes in which it has a slow pair are counted.
+/// A rank that is the likely cause of several slow pairs: `slow_with` of its `partners` pairs are slow. `partners`
+/// counts only the classes in which the rank has a slow pair.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SlowRank {
     pub rank: usize,
@@ -83,7 +86,7 @@ pub struct MatrixCell {
 pub struct PairValues {
     #[serde(rename = "kind")]
     pub pair_class: Arc<str>,
-    /// The transport that was used for the latency, followed by the one that was used for the bandwidth.
+    /// The names of the transports that carried the messages: first for the latency, and then for the bandwidth.
     pub paths: [Arc<str>; 2],
     pub latency_us: f64,
     /// The bandwidth from the lower rank, followed by the bandwidth to it.
@@ -115,8 +118,8 @@ impl Matrix {
         self.cells.iter().any(|cell| !matches!(cell.verdict, PairVerdict::Typical | PairVerdict::Unjudged))
     }
 
-    /// Checks that a matrix from a file is consistent enough to display. The error completes a sentence about the
-    /// matrix.
+    /// Checks that a matrix from a file is consistent enough to display. The error is a phrase that follows "its
+    /// matrix", such as "has a pair twice".
     pub fn validate(&self) -> Result<(), &'static str> {
         let (count, pairs) = (self.ranks.len(), || self.cells.iter().map(|cell| cell.ranks));
         let is_consistent = |cell: &MatrixCell| match (&cell.values, cell.verdict) {

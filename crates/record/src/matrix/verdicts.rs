@@ -1,4 +1,5 @@
-//! Decides which pairs of a matrix are slow compared with their class, and whether a single rank is the cause.
+//! Decides which pairs of a matrix are slow compared with their baseline (the typical values of their class of pairs),
+//! and whether a single rank is the cause.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,8 +8,8 @@ use itertools::Itertools;
 use super::{Matrix, MatrixCell, PairClassBaseline, PairValues, PairVerdict, SlowRank};
 use crate::benchmark::Benchmark;
 
-/// A latency is slow only if it is at least this many microseconds above the baseline. Cores of one socket differ by
-/// less.
+/// A latency is slow only if it is at least this many microseconds above the baseline. Smaller differences are normal
+/// between the cores of one socket.
 const MIN_EXTRA_LATENCY_US: f64 = 1.0;
 /// A pair that is more than this many times slower than the 10th percentile of its class is left out of the baseline.
 const BASELINE_CUTOFF_FACTOR: f64 = 3.0;
@@ -52,7 +53,8 @@ impl Matrix {
         }
         self.slow_ranks.clear();
         let mut partner_counts = self.partner_counts();
-        // Once a rank is found to be slow, its pairs are removed from its partners' counts.
+        // Take the rank with the most slow pairs first, and remove its pairs from the counts, so that its partners are
+        // not blamed for them.
         while let Some(slow) = (0..).zip(&partner_counts).filter_map(as_slow_rank).max_by_key(|slow| slow.slow_with) {
             for (cell, kind) in
                 self.judged_cells().filter(|(cell, _)| cell.ranks.contains(&slow.rank) && !self.has_slow_rank(cell))

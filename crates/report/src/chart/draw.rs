@@ -82,7 +82,8 @@ impl StandaloneChart {
         (STANDALONE_PLOT_SIZE.0, TITLE_HEIGHT + STANDALONE_PLOT_SIZE.1 + legend_height + 10)
     }
 
-    /// Returns the lines of the legend. The first line of each entry comes with its curve.
+    /// Returns the lines of the legend. The first line of each entry is paired with its curve, whose symbol is drawn
+    /// beside it.
     fn legend(&self) -> Vec<(Option<&ChartCurve>, String)> {
         let entries =
             self.chart.curves.iter().flat_map(|curve| match format!("{} ({})", curve.label, curve.description) {
@@ -122,7 +123,8 @@ impl Chart {
         render_to_svg(PAGE_CHART_SIZE, |area| Painter { area, metrics: SVG_TEXT }.plot(self, 0, PAGE_CHART_SIZE, 6))
     }
 
-    /// Returns the text that explains the bands, rings and crosses in this chart.
+    /// Returns the text that explains the symbols in this chart: error bands, rings at the sizes where the transport
+    /// changes, and crosses at the sizes that failed validation.
     pub(crate) fn symbol_key(&self) -> String {
         let all_points = || self.curves.iter().flat_map(|curve| &curve.points);
         let band = if self.metric.is_some() { "Band: percentiles and repeats." } else { "Band: repeats." };

@@ -1,4 +1,8 @@
 //! The data of a chart: its curves, their points and their error bands. The `draw` module renders it.
+//!
+//! Each curve shows one series (the repeats of one measurement), and the curves of a chart have the same [`Subject`]
+//! (benchmark and metric). A [`Fact`] is an item of a result's metadata. A *path* is the transport that was actually
+//! used at one message size, which may change with the size.
 
 mod axis;
 mod draw;
@@ -15,7 +19,8 @@ pub use self::standalone::ChartSelection;
 
 pub(super) struct Chart {
     pub(super) title: String,
-    /// The metric of the values, or `None` if the values are speeds relative to the baseline.
+    /// The metric of the values, or `None` if the values are speeds relative to the baseline (the results of
+    /// `--baseline`).
     pub(super) metric: Option<Metric>,
     pub(super) curves: Vec<ChartCurve>,
 }
@@ -24,7 +29,8 @@ pub(super) struct Chart {
 pub(super) struct ChartCurve {
     pub(super) label: String,
     pub(super) buffers: String,
-    /// The legend text after the label, which describes the curve's paths and repeats.
+    /// The legend text after the label, which says which path was used at which sizes, whether the ranks shared a GPU,
+    /// and how many runs there were.
     pub(super) description: String,
     /// The index of the curve's color and marker.
     pub(super) style: usize,
@@ -81,6 +87,7 @@ impl ChartCurve {
     }
 
     fn new(label: String, series: &ResultSeries, points: Vec<ChartPoint>) -> Self {
+        // Direction 0 is the direction from rank 0.
         let paths = series.rows.keys().filter_map(|&size| Some((size, series.path(size, 0)?))).collect_vec();
         let path_switches = paths.iter().dedup_by(|before, after| before.1 == after.1).skip(1).cloned().collect_vec();
         let route = match paths.first() {
@@ -98,7 +105,7 @@ impl ChartCurve {
 }
 
 /// Returns the values that the error band must cover for one sample: its value, and its 10th and 90th percentiles if
-/// they are known, or else the percentiles that were printed.
+/// they are known, or else the percentiles that the benchmark printed with `-z`.
 fn band(sample: Sample) -> Vec<f64> {
     let percentiles = sample.point.detail.as_ref().map(|detail| match detail.deciles {
         Some(deciles) => deciles.into(),

@@ -1,4 +1,5 @@
-//! Selects the raw copy curves that a chart draws as a reference for its benchmark curves.
+//! Selects the raw copy curves that a chart draws as a reference for its benchmark curves. They come from `ferry
+//! limits`, which times the copy mechanisms without a transport around them.
 
 use ferrybench_analysis::Fact;
 use ferrybench_analysis::compare::is_raw_copy_of;
@@ -9,7 +10,8 @@ use super::{ChartCurve, style};
 use crate::report::Report;
 
 impl Report<'_> {
-    /// Returns the raw copy curves from any input that match the shown series, trimmed to the sizes of those series.
+    /// Returns the raw copy curves from any input that match the `shown` benchmark results, trimmed to the message
+    /// sizes of those results.
     pub(crate) fn raw_copy_curves(&self, shown: &[&ResultSeries]) -> Vec<ChartCurve> {
         let raw_copies =
             self.inputs.iter().flat_map(|input| input.raw_copies.iter().map(move |raw_copy| (input, raw_copy)));

@@ -11,7 +11,8 @@ use super::{Chart, style};
 use crate::report::{Input, Report, ratio_curves};
 
 /// The value of `--chart`: a benchmark or one of its metrics, and optionally a buffer pair and a transport. It holds
-/// each way to read the words, because `X latency` names either a metric of benchmark X, or pt2pt latency over X.
+/// one filter for each possible reading of the text, because `X latency` can mean either the latency metric of
+/// benchmark X, or the `latency` benchmark over transport X.
 #[derive(Clone)]
 pub struct ChartSelection(Vec<SeriesFilter>);
 
@@ -31,8 +32,8 @@ pub struct StandaloneChart {
 }
 
 impl Report<'_> {
-    /// Builds the chart of the selected results. Without a selection, it takes the first benchmark, or benchmark and
-    /// buffer pair, whose curves fit in one chart. With a baseline, the chart shows ratios to the baseline.
+    /// Builds the chart of the selected results. Without a selection, it takes the first benchmark whose curves fit in
+    /// one chart, either for all buffer pairs or else for one. With a baseline, the chart shows ratios to the baseline.
     pub fn standalone_chart(&self, selection: Option<&ChartSelection>) -> Result<StandaloneChart, String> {
         if self.labeled_series().next().is_none() {
             return Err("a stress test or a matrix has no curves to draw; write an HTML report (.html) instead".into());

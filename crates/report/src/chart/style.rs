@@ -8,7 +8,8 @@ use plotters::style::RGBColor;
 /// The number of styles, which is also the maximum number of curves in one chart.
 pub(crate) const STYLE_COUNT: usize = STYLES.len();
 
-/// For each style: the color, the marker's number of corners, and the angle of its first corner in turns.
+/// For each style: the color, the marker's number of corners, and the angle of its first corner as a fraction of a full
+/// circle.
 const STYLES: [(RGBColor, u32, f64); 8] = [
     (RGBColor(0x00, 0x72, 0xb2), 20, 0.0),
     (RGBColor(0xe6, 0x9f, 0x00), 4, 0.125),

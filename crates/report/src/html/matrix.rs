@@ -1,4 +1,5 @@
-//! Prepares a matrix for the HTML template, with one heat map for latency and one for bandwidth.
+//! Prepares the result of `ferry matrix`, which measures every pair of ranks, for the HTML template, with one heat map
+//! for latency and one for bandwidth.
 
 use ferrybench_analysis::compare::OverallVerdict;
 use ferrybench_record::Benchmark;
@@ -13,7 +14,8 @@ use crate::text_table::TextTable;
 const MAX_TILES: usize = 64;
 /// The CSS classes of the tiles' shades, from the fastest to the slowest.
 const SHADES: [&str; 6] = ["h0", "h1", "h2", "h3", "h4", "h5"];
-/// The shades span at least this ratio, so that noise does not look like structure.
+/// The smallest ratio between the values of the darkest and the lightest shade. It keeps noise from showing as a
+/// pattern in the map.
 const MIN_SHADE_RATIO: f64 = 4.0;
 
 pub(super) struct MatrixView {
@@ -23,7 +25,9 @@ pub(super) struct MatrixView {
     pub(super) not_a_result_line: Option<String>,
     pub(super) findings: Vec<String>,
     pub(super) maps: Vec<HeatMap>,
+    /// The typical latency and bandwidth of each kind of pair, against which pairs are judged.
     pub(super) baselines: Option<TextTable>,
+    /// The header lines, which describe the method and the placement of the ranks.
     pub(super) facts: Vec<String>,
 }
 

@@ -1,4 +1,7 @@
 //! Writes a report as one self-contained HTML file, from the template `report.html`.
+//!
+//! The page has a section for each [`Subject`] (benchmark and metric), in which each series (the repeats of one
+//! measurement) is a curve. A [`Fact`] is an item of a result's metadata, such as the host.
 
 mod matrix;
 mod stress;
@@ -30,15 +33,17 @@ const MAX_LISTED_RUNS: usize = 500;
 #[derive(Template)]
 #[template(path = "report.html")]
 struct Page<'a> {
+    /// What the page is about: the GPU and host, or else the names of the inputs.
     subject: String,
     version: &'static str,
-    /// The overall verdict, followed by those on validation, stress tests and matrices. Each has its sentence.
+    /// The overall verdict, followed by those on validation, stress tests and matrices. Each is given as a sentence and
+    /// as a value.
     verdicts: Vec<(String, OverallVerdict)>,
     problems: Vec<String>,
     stress_tests: Vec<StressView>,
     matrices: Vec<MatrixView>,
     summary_tables: Vec<&'a TextTable>,
-    /// The analyses of the curves that have findings.
+    /// The analyses, as in `ferry explain`, of the curves that have anomalies.
     explained: Vec<&'a Explanation>,
     mpi_efficiency: Vec<MpiEfficiency>,
     comparisons: Vec<(String, Result<Comparison, String>)>,

@@ -1,4 +1,4 @@
-//! Prepares a stress test for the HTML template.
+//! Prepares the result of `ferry verify`, the stress test, for the HTML template.
 
 use ferrybench_analysis::compare::OverallVerdict::{self, Fail, Inconclusive, Pass};
 use ferrybench_record::stress::{CellOutcome, StressTest};
@@ -12,7 +12,9 @@ pub(super) struct StressView {
     pub(super) title: String,
     /// The verdict as a sentence, and as a value.
     pub(super) verdict: (String, OverallVerdict),
+    /// Warnings that the test does not describe the machine, because a device was emulated or a fault was injected.
     pub(super) not_a_result_lines: Vec<String>,
+    /// The outcome of each cell (one combination of buffers, transport and settings).
     pub(super) grid: TextTable,
     pub(super) finding_groups: Vec<FindingGroup>,
     pub(super) details: Vec<TextTable>,

@@ -8,7 +8,8 @@ use itertools::Itertools;
 
 use crate::report::Report;
 
-/// Returns the verdict as a sentence and as a value. `others` holds the verdicts on stress tests and matrices.
+/// Returns the verdict as a sentence and as a value. `others` holds the verdicts on the results of `ferry verify` and
+/// `ferry matrix`.
 pub(super) fn overall_verdict(
     report: &Report,
     problems: &RunProblems,

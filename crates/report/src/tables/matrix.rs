@@ -1,4 +1,7 @@
-//! Formats a matrix as tables and sentences, for both the terminal and the HTML report.
+//! Formats the result of `ferry matrix` as tables and sentences, for both the terminal and the HTML report.
+//!
+//! The matrix has one *cell* for each pair of ranks. Pairs that should be equally fast, such as those between nodes,
+//! form a *class*. The *baseline* of a class is its typical latency and bandwidth, against which its pairs are judged.
 
 use std::io::{self, Write};
 
@@ -13,7 +16,7 @@ use crate::text_table::{Cell, TextTable};
 
 /// The maximum number of ranks for which a grid shows every pair's value as a number.
 pub const MAX_GRID_RANKS: usize = 16;
-/// The maximum number of findings, and of pair classes, that are listed.
+/// The maximum number of findings (slow or failed ranks and links), and of pair classes, that are listed.
 const MAX_FINDINGS: usize = 40;
 
 /// Writes the matrix for a terminal: the header, the grids if they fit, the baselines and the findings.

@@ -1,4 +1,5 @@
-//! Tables of MPI efficiency: the speed of the user's MPI as a fraction of the best native ferrybench transport.
+//! Tables of MPI efficiency: the speed of the user's MPI as a fraction of the best *native* transport, which is any of
+//! ferrybench's built-in transports. A *series* holds the repeats of one measurement.
 
 use ferrybench_analysis::{Fact, ResultSeries};
 use ferrybench_record::{NoteCode, text};
@@ -6,7 +7,7 @@ use itertools::Itertools;
 
 use crate::text_table::TextTable;
 
-/// The facts that an MPI series and a native series must share to be compared.
+/// The metadata that an MPI series and a native series must share to be compared.
 const MATCHING_FACTS: [Fact; 6] = [Fact::Host, Fact::Window, Fact::BufferNum, Fact::Checked, Fact::Touch, Fact::Pairs];
 /// The efficiency above which a size is not reported as inefficient.
 const GOOD_EFFICIENCY: f64 = 0.9;
@@ -98,8 +99,9 @@ impl<'a> MpiVsNative<'a> {
         TextTable::new(format!("{name} compared with the best built-in transport: {subject} {buffers}"), headings, rows)
     }
 
-    /// Returns table rows for the size ranges whose efficiency is closer to the lowest efficiency than to 100%, on a
-    /// logarithmic scale.
+    /// Returns table rows for the size ranges in which MPI is least efficient. A size counts if its efficiency is at
+    /// most the square root of the lowest efficiency, so at most 50% if the lowest is 25%, and at most
+    /// `GOOD_EFFICIENCY`.
     fn worst_range_rows(&self) -> Vec<[String; 5]> {
         let ((subject, buffers), efficiencies) = (self.mpi.subject_and_buffers(), self.efficiencies());
         let worst = |efficiencies: &[SizeEfficiency<'a>]| {

@@ -1,4 +1,6 @@
 //! Formats the table that a benchmark prints. The rows have OSU's exact layout, and everything else is on `#` lines.
+//!
+//! A *path* is the transport and the copy mechanism that carried the messages of one size in one direction.
 
 use std::fmt;
 
@@ -170,7 +172,8 @@ fn method_line(run: &Run) -> Option<String> {
     window.into_iter().chain(checked).reduce(|window, checked| format!("{window}. {checked}"))
 }
 
-/// Returns the line that names the requested transport. It is omitted for `auto`, unless a path is staged.
+/// Returns the line that names the requested transport. It is omitted for `auto`, unless some messages were staged
+/// through host memory.
 fn transport_line(run: &Run, paths: &[(usize, [PathRecord; 2])]) -> Option<String> {
     let RunOptions { transport, chunk, link, .. } = &run.options;
     if paths.iter().flat_map(|(_, paths)| paths).any(|path| path.is_staged()) {

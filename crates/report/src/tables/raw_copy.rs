@@ -1,4 +1,5 @@
-//! Formats the raw copy results that `ferry limits` prints.
+//! Formats the raw copy results that `ferry limits` prints: the speed of each copy mechanism without a transport around
+//! it.
 
 use ferrybench_record::raw_copy::RawCopyRecord;
 use ferrybench_record::{NoteLevel, text};

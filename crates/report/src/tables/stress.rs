@@ -1,4 +1,8 @@
-//! Formats a stress test as tables and sentences, for both the terminal and the HTML report.
+//! Formats the result of `ferry verify`, the stress test, as tables and sentences for the terminal and the HTML report.
+//!
+//! Each *axis* of the test is a setting with several values, such as the transport. A *cell* ([`StressCell`]) is one
+//! combination of those values, and a *trial* is one exchange of messages. [`Cell`] is unrelated: it is an entry of a
+//! printed table.
 
 use std::io::{self, Write};
 
@@ -27,6 +31,8 @@ pub(crate) fn title(stress: &StressTest) -> String {
     sanitize(&format!("{what} v{}, seed {}", stress.version, stress.seed))
 }
 
+/// Returns the warnings that the test does not describe the machine, because a device was emulated or a fault was
+/// injected.
 pub(crate) fn not_a_result_lines(stress: &StressTest) -> Vec<String> {
     let reasons = stress.cells.iter().flat_map(|cell| cell.notes.at(NoteLevel::NotAResult)).unique();
     let (mut faults, others): (Vec<_>, Vec<_>) = reasons.partition(|note| note.code == NoteCode::FaultInjected);
@@ -106,7 +112,8 @@ fn reason_table(stress: &StressTest, title: &str, skipped: bool) -> Option<TextT
     TextTable::new(title, ["buffers", "transport", "why"], rows).nonempty()
 }
 
-/// Returns a table of how much each cell validated, with footnotes on what its trials could not have shown.
+/// Returns a table of how much each cell validated, with footnotes on the kinds of bugs that its trials could have
+/// missed.
 fn coverage_table(stress: &StressTest) -> Option<TextTable> {
     let ran = || stress.cells.iter().filter(|cell| cell.counts.trial_count() > 0);
     let rows = ran().map(|cell| {

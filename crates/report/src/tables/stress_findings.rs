@@ -1,4 +1,5 @@
-//! Groups the equal findings of a stress test for display, and works out which settings each group depends on.
+//! Groups the findings (cases of corruption) of a stress test for display, and works out which settings each group
+//! depends on. An *axis* is a setting that the test varies, and a *cell* is one combination of the axes' values.
 
 use std::collections::HashSet;
 use std::fmt;
@@ -12,7 +13,7 @@ const MAX_GROUPS: usize = 100;
 /// The maximum number of cells that are named in one group.
 const MAX_NAMED_CELLS: usize = 8;
 
-/// The findings of all cells that have the same kind of corruption under the same conditions.
+/// The findings, from any cells, that show the same kind of corruption under the same conditions.
 pub struct FindingGroup {
     /// The kind of corruption, followed by the conditions under which it occurs.
     pub headline: String,
@@ -21,7 +22,7 @@ pub struct FindingGroup {
     pub(crate) replay: String,
 }
 
-/// Returns the findings in groups. A self-test returns only those that differ from the injected fault.
+/// Returns the findings in groups. For `--self-test`, it returns only those that do not match the injected fault.
 pub fn finding_groups(stress: &StressTest) -> Vec<FindingGroup> {
     let cells = stress.cells.iter().filter(|cell| !stress.self_test || cell.differs_from_injected());
     let found = cells.flat_map(|cell| cell.findings.iter().map(move |finding| (cell, finding))).collect_vec();
@@ -39,7 +40,7 @@ fn finding_group(stress: &StressTest, alike: &[(&StressCell, &CorruptionFinding)
     let findings = alike.iter().map(|&(_, finding)| finding);
     let finding = findings.min_by_key(|finding| (finding.trial.is_none(), finding.smallest_size)).expect("one");
     let CorruptionFinding { mismatch, repeats, failed_repeats: failed, .. } = finding;
-    // Corruption that did not recur may have missed the other cells by chance, so no setting is blamed for it.
+    // Corruption that did not recur may be absent from the other cells only by chance, so no setting is blamed for it.
     let settings = (*repeats == 0 || *failed > 0).then(|| required_settings(stress, &mismatch.kind));
     let conditions = finding.conditions.iter().cloned().chain(settings.into_iter().flatten()).unique();
     let incomplete_note =
@@ -65,7 +66,7 @@ fn finding_group(stress: &StressTest, alike: &[(&StressCell, &CorruptionFinding)
 }
 
 /// Returns the settings that this kind of corruption depends on, such as `only with chunk=4K`. An axis is listed if
-/// some cell passed that differs from an affected cell in that axis alone.
+/// changing only its value turns an affected cell into one that passed.
 fn required_settings(stress: &StressTest, kind: &str) -> Vec<String> {
     let shows = |cell: &&StressCell| cell.findings.iter().any(|finding| finding.mismatch.kind == kind);
     let failed = stress.cells.iter().filter(shows).collect_vec();

@@ -1,4 +1,5 @@
-//! The summary of a set of results: one headline value for each series, and the cases that did not run.
+//! The summary of a set of results: one headline value for each series (the repeats of one measurement), and the cases
+//! that did not run. The headline value is the latency of a small message, or the bandwidth of the largest.
 
 use ferrybench_analysis::series::ResultSeries;
 use ferrybench_analysis::{ResultSet, series};
@@ -31,7 +32,8 @@ pub(crate) fn skip_tables(results: &ResultSet) -> Vec<TextTable> {
     [table(true, "Aborted before the first result"), table(false, "Skipped")].into_iter().flatten().collect()
 }
 
-/// Returns the table of headline values, with a row for each buffer pair and label and a column for each subject.
+/// Returns the table of headline values, with a row for each buffer pair and label and a column for each subject
+/// (benchmark and metric).
 pub(crate) fn headline_table(labeled: &[(String, &ResultSeries)]) -> Option<TextTable> {
     let subjects = labeled.iter().map(|(_, series)| series.subject).sorted().dedup();
     let columns = subjects.filter_map(|subject| {

@@ -1,4 +1,4 @@
-//! RDMA connection setup: finds two HCA ports that reach each other, and describes them for the record.
+//! RDMA connection setup: finds two HCA ports that reach each other, and describes them for the JSON result file.
 
 mod port_discovery;
 mod port_selection;
@@ -30,8 +30,9 @@ pub(crate) struct Fabric {
 }
 
 impl Fabric {
-    /// Selects the best pair of ports that passes a probe. Also returns the link for host buffers that the probe used,
-    /// whose routes name `transport`. Collective over the pair.
+    /// Selects the best pair of ports over which a probe message gets through. Also returns the connected link that
+    /// carried the probe, which is ready for host buffers and reports `transport` as its transport. Collective over the
+    /// pair.
     pub(crate) fn connect(pair: &PairSetup, transport: &TransportInfo) -> Result<(Self, RdmaLink)> {
         let ports = port_discovery::usable_ports(pair.gpu, pair.nic(), pair.settings.gid_index);
         let (candidates, hcas): (Vec<_>, Vec<_>) = pair.agree(ports)?.into_iter().unzip();

@@ -1,6 +1,8 @@
-//! The middle stage of a pipeline, which gets filled staging slots to the receiver.
+//! The middle stage of a pipeline, which delivers staged chunks to the receiver. A chunk is a part of a message, and a
+//! staging slot is the host memory that holds one chunk.
 //!
-//! Either both ranks map the same slots, or each chunk is sent as a message over a host link.
+//! Either both ranks map the same slots, or each chunk is sent as a message over a link between host buffers (TCP or
+//! verbs).
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -92,7 +94,8 @@ fn padded_len(len: usize) -> usize {
 pub(crate) struct SharedMemoryChannel {
     geometry: RingGeometry,
     slots: PerDirection<Buffer>,
-    /// One stamp for each slot, written by the sender, followed by the receiver's count of drained chunks.
+    /// One stamp for each slot, followed by the receiver's count of the chunks that it has copied out. A stamp is the
+    /// word that the sender writes to announce that the slot is filled.
     flags: PerDirection<Buffer>,
     /// The expected message length of each chunk whose receive is posted and that has not arrived.
     expected_lengths: VecDeque<usize>,

@@ -1,4 +1,5 @@
-//! A link that wraps another, and corrupts delivered messages just before it reports their receives complete.
+//! Fault injection: a [`Link`] that wraps another, and corrupts delivered messages just before it reports their
+//! receives complete.
 //!
 //! The wrapper does not know the validation pattern. It builds all wrong data from bytes that it has seen in buffers.
 

@@ -27,7 +27,7 @@ const MAX_BYTES_PER_START: usize = 2 << 30;
 
 /// Performs copies in order, and keeps the number of completed messages in a counter that both ranks read.
 pub(crate) trait CopyBackend: Sized {
-    /// The transport that routes name for this backend.
+    /// The transport that is reported to the user for messages that this backend copies.
     const TRANSPORT: TransportInfo;
 
     /// The message sizes above which the backend copies differently.

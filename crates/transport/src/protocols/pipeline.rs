@@ -1,4 +1,5 @@
-//! The two-copy protocol, which stages messages through a ring of host slots with several chunks in flight.
+//! The two-copy protocol, which stages messages through host memory with several chunks in flight. The staging memory
+//! is a ring of slots, each of which holds one chunk.
 //!
 //! The sender copies a chunk into a slot, a [`ChunkChannel`] gets it to the receiver, and the receiver copies it out.
 //! Each rank uses a [`StagingCopier`] for its copies.
@@ -26,7 +27,7 @@ pub(crate) struct Pipeline<C> {
 
 /// How a pipeline copies messages into and out of its slots, and how it describes that to the user.
 pub(crate) struct StagingPaths {
-    /// The GDRCopy path for small messages, if this rank has device buffers and uses GDRCopy.
+    /// The GDRCopy mappings and thresholds for small messages, if this rank has device buffers and uses GDRCopy.
     pub(crate) gdrcopy: Option<GdrcopyPath>,
     pub(crate) route: RouteBySize,
 }

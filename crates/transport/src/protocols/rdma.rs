@@ -24,8 +24,9 @@ use crate::strided_batch::StridedBatch;
 const MAX_CLEARED_MESSAGES: usize = 512;
 /// The depth of the send queue, in work requests.
 pub(crate) const SEND_QUEUE_DEPTH: usize = 512;
-/// The depth of the receive queue. Each CTS and each write with immediate data consumes one receive, and accounts for
-/// at least one cleared message of one rank or the other, so the queue never runs empty.
+/// The depth of the receive queue. Each incoming CTS and each incoming write with immediate data consumes one receive
+/// work request. Each covers at least one message for which a CTS has been sent, and each direction has at most
+/// [`MAX_CLEARED_MESSAGES`] of those, so the queue never runs empty.
 pub(crate) const RECEIVE_QUEUE_DEPTH: usize = 2 * MAX_CLEARED_MESSAGES + REPOST_THRESHOLD;
 /// The size of the registered host memory that a link needs for its CTS messages.
 pub(crate) const CTS_BUFFER_BYTES: usize = (RECEIVE_QUEUE_DEPTH + SEND_QUEUE_DEPTH) * size_of::<ClearToSend>();
@@ -33,7 +34,8 @@ pub(crate) const CTS_BUFFER_BYTES: usize = (RECEIVE_QUEUE_DEPTH + SEND_QUEUE_DEP
 const REPOST_THRESHOLD: usize = 64;
 /// At least one in this many work requests is signaled, so that the send queue drains.
 const SIGNAL_REQUESTS: u64 = 64;
-/// After this many bytes, a write is signaled and reports the messages so far, so that both ranks see progress.
+/// After this many bytes, a write is signaled and its immediate data reports the messages written so far, so that both
+/// ranks see progress.
 const SIGNAL_BYTES: usize = 1 << 20;
 /// The largest write that may carry a piggybacked CTS. A larger one would delay the CTS too much.
 const MAX_PIGGYBACK_WRITE_BYTES: usize = 4096;
@@ -301,7 +303,8 @@ impl Outbound {
 
             let is_last = self.posted.is_empty() || self.cts_queue.is_empty() || self.free_entries() == 1;
             let reports = is_last || unreported_bytes >= SIGNAL_BYTES;
-            // Immediate data with a count of 0 would consume a receive that no cleared message accounts for.
+            // Never send immediate data with a count of 0. It would consume a receive work request without covering a
+            // message, which `RECEIVE_QUEUE_DEPTH` does not allow for.
             let immediate =
                 (reports && unreported > 0).then(|| std::mem::take(&mut unreported) | std::mem::take(&mut flags));
             self.push_request(batch, source, WorkRequest::Write(to, immediate), reports && has_non_inline)?;

@@ -1,4 +1,4 @@
-//! Protocol selection by message size: small messages use one link, and large messages another.
+//! Protocol selection by message size: small messages use one [`Link`] to the peer, and large messages another.
 //!
 //! A send and its receive have the same length, so both ranks select the same link without communicating. Messages on
 //! one link may overtake those on the other, but completions are reported in the order of posting.

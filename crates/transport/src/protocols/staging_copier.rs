@@ -1,4 +1,5 @@
-//! The first and last stages of a pipeline, which copy between the caller's buffers and the staging slots.
+//! The first and last stages of a pipeline, which copy between the caller's buffers and the staging slots (the host
+//! buffers that each hold one chunk of a message).
 //!
 //! Host buffers are copied by the CPU. Device buffers are copied on a CUDA stream, unless the message is small enough
 //! for the [`GdrcopyPath`].
@@ -24,7 +25,8 @@ pub(super) struct StagingCopier {
     direction: Direction,
     /// For GPU buffers: the stream, and the counter in which the stream stores the number of each finished copy.
     gpu: Option<(Stream, HostCounter)>,
-    /// Whether exactly one rank has a GPU. On the host rank, this means that no CPU core is waiting to read the slots.
+    /// Whether exactly one rank has a GPU. The other end of the slots is then a GPU and not a CPU cache, so the host
+    /// rank copies large chunks with non-temporal stores.
     is_host_device_pair: bool,
     pub(super) started: u64,
     /// The number of the last chunk that was enqueued on the stream.

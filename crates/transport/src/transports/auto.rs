@@ -13,7 +13,7 @@ use crate::protocols::size_selector::SizeSelector;
 use crate::settings::{AUTO, HostLink, TransportSettings};
 use crate::transport_info::TransportInfo;
 
-/// No route names `auto`, so its `kind` and `tested_on` are never recorded.
+/// Results always name the transport that `auto` selected, so the `kind` and `tested_on` here are never recorded.
 pub(super) const INFO: TransportInfo = TransportInfo::new(AUTO, PathKind::Other, connect);
 
 fn connect(pair: &mut PairSetup) -> Result<Box<dyn Link>> {

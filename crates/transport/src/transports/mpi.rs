@@ -22,7 +22,7 @@ pub(super) const INFO: TransportInfo =
     TransportInfo { tested_on: |_| true, ..TransportInfo::new(MPI, PathKind::Library, connect) };
 
 struct MpiLink {
-    /// The messages that have been posted but not yet passed to MPI, in order.
+    /// The messages that [`Link::post`] has queued but that have not been passed to MPI, in order.
     unstarted: Vec<(Direction, Span)>,
     queues: PerDirection<RequestQueue>,
     route: Route,
@@ -50,7 +50,8 @@ fn connect(pair: &mut PairSetup) -> Result<Box<dyn Link>> {
     let (peer, datatype) = (pair.group.world_rank(pair.peer), pair.settings.datatype.unwrap_or(Datatype::Char));
     let queue = |is_send| RequestQueue::new(world, peer, is_send, datatype);
     let queues = PerDirection { send: queue(true), receive: queue(false) };
-    // MPI selects the path itself, and guarantees nothing to a kernel that is already running.
+    // MPI selects the mechanism itself, and does not guarantee that a kernel that is already running sees the received
+    // data.
     let route = Route { visible_to_running_kernels: false, ..INFO.route(pair, "the library's choice") };
     Ok(Box::new(MpiLink { unstarted: Vec::new(), queues, route }))
 }
@@ -59,7 +60,7 @@ const TIME_SLICING_NOTE: &str = "the ranks share one GPU without MPS, so an MPI 
     ranks is slowed by time-slicing, at about 150 µs per switch; use MPS or a second GPU";
 
 impl MpiLink {
-    /// Starts a nonblocking call for each message that has been posted but not yet passed to MPI.
+    /// Starts a nonblocking call for each message that [`Link::post`] has queued.
     fn start_posted(&mut self, regions: &Regions) -> Result<()> {
         self.unstarted.drain(..).try_for_each(|(direction, span)| start(&mut self.queues[direction], &[span], regions))
     }

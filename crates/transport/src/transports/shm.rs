@@ -1,7 +1,8 @@
 //! The `shm` transport, for host buffers on one node.
 //!
-//! Small messages use the eager protocol. Larger ones take one `memcpy` if both buffers are pinned, and so shared.
-//! Otherwise they take two copies through a shared ring or, above a threshold, one copy by cross-memory attach (CMA).
+//! Small messages use the eager protocol. Larger ones take one `memcpy` if both buffers are pinned, because ferrybench
+//! allocates pinned buffers in shared memory. Otherwise they take two copies through a shared ring or, above a
+//! threshold, one copy by cross-memory attach (CMA).
 
 use std::sync::atomic::Ordering::Release;
 
@@ -28,7 +29,8 @@ pub(super) const INFO: TransportInfo = TransportInfo {
 
 /// The staging ring for pageable buffers. It is small enough to stay in the cores' private caches.
 const RING: RingGeometry = RingGeometry { chunk: 32 << 10, depth: 16 };
-/// The bytes after which a rank publishes its completed messages, so that the waiting peer does not time out.
+/// The number of copied bytes after which a rank updates its count of completed messages, so that the waiting peer does
+/// not time out.
 const PROGRESS_BYTES: usize = 16 << 20;
 /// The eager threshold for pinned buffers: the payload of three cache lines. Waiting for more lines takes longer than a
 /// `memcpy` into the peer's buffer followed by a flag.

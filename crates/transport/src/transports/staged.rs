@@ -1,4 +1,5 @@
-//! The `staged` transport, which pipelines GPU messages in chunks through pinned host memory and any host link.
+//! The `staged` transport, which pipelines GPU messages in chunks through pinned host memory. A host link (shared
+//! memory, TCP or verbs) carries the chunks from one rank's host memory to the other's.
 
 use ferrybench_record::{NoteCode, PathKind};
 
@@ -17,7 +18,7 @@ pub(super) const INFO: TransportInfo = TransportInfo {
     ..TransportInfo::new("staged", PathKind::Staged, connect)
 };
 
-/// The target size of one direction's staging memory. The ring always has between 4 and 64 slots.
+/// The target size of one direction's staging memory. It is a ring that always holds between 4 and 64 chunks.
 const RING_BYTES: usize = 4 << 20;
 
 pub(super) fn connect(pair: &mut PairSetup) -> Result<Box<dyn Link>> {
@@ -30,8 +31,9 @@ pub(super) fn connect(pair: &mut PairSetup) -> Result<Box<dyn Link>> {
     connect_with_paths(pair, |route, _| StagingPaths::without_gdrcopy(route))
 }
 
-/// Connects a pipeline over the host link that the settings name, or else the best one. The callback builds the staging
-/// paths from the plain staged route and the selected host link.
+/// Connects a pipeline over the host link that the settings name, or else the best one. `paths` decides how chunks are
+/// copied into and out of host memory. It is given the route that plain staging would report, and the selected host
+/// link.
 pub(super) fn connect_with_paths(
     pair: &mut PairSetup,
     paths: impl FnOnce(Route, HostLink) -> StagingPaths,

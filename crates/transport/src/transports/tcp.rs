@@ -25,8 +25,9 @@ pub(super) const INFO: TransportInfo = TransportInfo {
 };
 
 const LENGTH_BYTES: usize = size_of::<u64>();
-/// The header size of a large message. With an 8-byte header, the payload would lie 8 bytes further into a page in the
-/// socket than in its buffer, which makes the kernel's copy several times slower on AMD Zen 4.
+/// The header size of a large message. With an 8-byte header, the payload's offset within a page would be 8 bytes
+/// higher in the socket's buffer than in the user's. That makes the Linux kernel's copy several times slower on AMD Zen
+/// 4.
 const PADDED_HEADER_BYTES: usize = 64;
 /// The smallest message, in bytes, that gets a padded header.
 const MIN_PADDED_MESSAGE_BYTES: usize = 2048;

@@ -1,8 +1,8 @@
 //! The main function of each test rank, and the fixture with which the cases build, transfer and check messages.
 //!
 //! Messages are seeded random bytes that are written and read with plain copies, so that the suite does not depend on
-//! ferrybench's own validation code. A copy to or from a GPU takes long whatever its size, so adjacent messages share
-//! one.
+//! ferrybench's own validation code. A copy to or from a GPU is slow whatever its size, so adjacent messages are
+//! written or read with a single copy.
 
 use std::sync::LazyLock;
 use std::thread;
@@ -20,7 +20,8 @@ pub(crate) const BUFFER_BYTES: usize = 5 << 20;
 /// The number of guard bytes on each side of a message, which the transfer must leave unchanged.
 pub(crate) const GUARD_BYTES: usize = 32;
 
-/// The random bytes of which each message is a slice, and their complement, which is the poison.
+/// The random bytes of which each message is a slice, and their complement, with which destinations are poisoned before
+/// a transfer.
 static PATTERNS: LazyLock<[Vec<u64>; 2]> = LazyLock::new(|| {
     let mut random = fastrand::Rng::with_seed(1);
     let words: Vec<_> = (0..BUFFER_BYTES / 8).map(|_| random.u64(..)).collect();
@@ -84,7 +85,8 @@ fn run_cases(group: &Group, setup: &Setup) {
         let [source, destination] =
             [(); 2].map(|()| RegisteredBuffer::new(&mut endpoint, memory, gpu.as_ref(), BUFFER_BYTES).unwrap());
         let mut fixture = Fixture { group, gpu, memory, peers, endpoint, source, destination };
-        // The kernels do not depend on the transport, and `auto` serves every kind of memory.
+        // The validation kernels do not depend on the transport, so they are tested only with `auto`, which serves
+        // every kind of memory.
         if setup.settings.transport == AUTO {
             pattern_kernels::kernels_agree_with_the_host(&fixture).unwrap();
         }
@@ -197,8 +199,9 @@ impl Fixture<'_> {
 
     /// Waits until `request` is complete.
     ///
-    /// [`Endpoint::wait`] never sleeps, so on a busy machine it takes the cores that the peer and the emulator's threads
-    /// need. This sleeps between polls instead, and leaves it to the endpoint to diagnose a long stall.
+    /// [`Endpoint::wait`] never sleeps, so on a busy machine it takes the cores that the peer and the emulator's
+    /// threads need. Unless the GPU is real, this sleeps between polls instead. After a second without progress, it
+    /// calls [`Endpoint::wait`], which diagnoses a stall.
     pub(crate) fn wait(&mut self, request: Request) -> Result<()> {
         let (may_sleep, mut last_moved) = (!is_real("GPU"), Instant::now());
         while may_sleep && !self.endpoint.is_complete(request) && last_moved.elapsed() < Duration::from_secs(1) {

@@ -1,4 +1,5 @@
-//! The conformance suite, which runs the same cases on every built-in transport and every combination of memory kinds.
+//! The conformance suite, which runs the same cases on every built-in transport (all but `mpi`) and every combination
+//! of memory kinds.
 //!
 //! Each rank is a separate process. These environment variables change what the suite runs on:
 //! - `FERRY_TEST_GPU`, `FERRY_TEST_VERBS`, `FERRY_TEST_GDRCOPY`: `real` uses the machine's GPUs, HCAs or GDRCopy. By

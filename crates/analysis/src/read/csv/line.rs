@@ -13,7 +13,7 @@ use crate::subject::Subject;
 use crate::table::{DataPoint, Fact, Facts, InputFormat, Path, PointDetail, ResultTable, UNKNOWN};
 use crate::topology::{GpuId, RankPlacement, Topology};
 
-/// The facts whose cells keep their case.
+/// The facts (metadata columns) whose cells keep their case.
 const CASE_SENSITIVE_FACTS: [Fact; 8] =
     [Fact::Host, Fact::Nic, Fact::Mpi, Fact::MpiVariables, Fact::Gpu, Fact::GpuAddress, Fact::Options, Fact::Label];
 /// What the format puts between the values in a cell that has one for each node or GPU.
@@ -30,7 +30,8 @@ pub(super) struct CsvLine<'a> {
 /// The cells that all rows of one table have in common.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct TableKey {
-    /// The number of header lines above this row's own header. Each concatenated file numbers its tables from 1.
+    /// Which of several concatenated files the row is in, counted from 0 by their header lines. Each such file numbers
+    /// its tables from 1.
     section: usize,
     /// The `table` cell, or 0 if there is none.
     pub(super) table_number: usize,
@@ -76,7 +77,8 @@ impl CsvLine<'_> {
     }
 
     fn benchmark(&self) -> ReadResult<Benchmark> {
-        // Only a line that describes its metric may name an unknown benchmark. Elsewhere such a name is a mistake.
+        // Only a line with a `metric` cell may name a benchmark that is not pt2pt. On any other line, such a name is a
+        // mistake.
         self.parse_required("benchmark", |cell| match self.cell("metric") {
             Some(_) => cell.to_owned().try_into().map_err(|_| "is not a name of letters, digits and underscores"),
             None => cell.parse().map_err(|_| "is not latency, bw, bibw, mbw_mr or multi_lat"),
@@ -147,7 +149,8 @@ impl CsvLine<'_> {
 
     /// Parses the result row, and returns it with the number of decimal places of its value.
     pub(super) fn parse_point(&self, key: &TableKey) -> ReadResult<(DataPoint, i32)> {
-        // A unit in the right column also proves that the value before it was not split at a decimal comma.
+        // Finding the expected unit in its column also proves that the value before it was not split at a decimal
+        // comma.
         if self.header.column_indices.contains_key("unit") {
             self.parse_required("unit", |cell| {
                 parse_unit(cell)
@@ -182,8 +185,8 @@ fn parse_unit(cell: &str) -> Option<Unit> {
     text.parse().ok().filter(|_| cell != "Mb/s")
 }
 
-/// Reads the topology from the cells that list hosts and GPUs. They show where each rank ran only if all ranks were on
-/// one node, and list at most one GPU address.
+/// Reads the topology from the cells that list hosts and GPUs. The placement of each rank is filled in only if all
+/// ranks were on one node and the cells list at most one GPU address.
 fn parse_topology(facts: &Facts) -> Topology {
     let list = |fact| facts.get(&fact).into_iter().flat_map(|cell| cell.split(LIST_SEPARATOR));
     let number = |fact| facts.get(&fact)?.parse::<usize>().ok();

@@ -1,5 +1,5 @@
-//! Recognizes the messages in a log with which a launcher, an MPI library or a shell reports that a run crashed, or
-//! that the fast network cannot be used.
+//! Recognizes the messages in which a launcher, an MPI library or a shell reports that a run crashed, or that the fast
+//! network cannot be used.
 
 use ferrybench_record::env_filter::recorded_value;
 use ferrybench_record::patterns;

@@ -12,8 +12,8 @@ use self::lines::LineSplitter;
 use super::format::{Claim, Format, LogLine, Reader};
 use super::{FileSink, ReadResult};
 
-/// Reads the tables of a log. If a whole-file format starts before any reader has claimed a line, the rest of the input
-/// is read as that format instead.
+/// Reads the tables of a log. If a whole-file format starts (such as CSV) before any reader has claimed a line as its
+/// tool's output, the rest of the input is read as that format instead.
 pub(super) fn read(sink: &mut FileSink, text: impl BufRead) -> ReadResult {
     let (mut readers, mut whole_file_formats) = (Vec::new(), Vec::new());
     for format in sink.loader.formats {

@@ -6,7 +6,7 @@ use std::borrow::Cow;
 use ferrybench_record::patterns;
 use itertools::Itertools;
 
-/// Labels that are not host names. A name that follows one of them is a logger's name, and not a host name either.
+/// Log levels, as in `INFO:`. Such a prefix is not a host name, and neither is a name after it, which is the logger's.
 const LOG_LEVELS: [&str; 11] =
     ["debug", "error", "info", "log", "notice", "out", "output", "stdout", "stderr", "warn", "warning"];
 
@@ -30,7 +30,7 @@ patterns! {
     OPEN_MPI_TAG = r"(?x) (?: [A-Z][a-z]{2}\ [A-Z][a-z]{2}\ +[0-9]+\ [0-9:]{8}\ [0-9]{4} | \[ [^\[\]]* [0-9]:[0-9]{2}:[0-9]{2} [^\[\]]* \] )?
         (?: \[[^\[\]\s]*\] )* <std(?:out|err|diag)>:";
     TIMESTAMP = r"(?:[0-9/-]{8,10}T)?[0-9]{2}:[0-9]{2}:[0-9]{2}[0-9.,]*";
-    /// Matches the end of a write that may be the last one of its line.
+    /// Matches the end of one of OSU's writes if it may also be the end of a line, such as a value or `Pass`.
     END_OF_LINE_WRITE = r"(?:\.[0-9]{2}|Pass|Fail|[).])$";
 }
 

@@ -177,7 +177,8 @@ impl BenchmarkCommand {
         self.buffers.is_none() && self.is_fully_parsed
     }
 
-    /// Converts the launcher's settings into facts. `variables` is the formatted list of environment variables.
+    /// Adds the launcher's settings to `facts`, the metadata that the command's table will get. `variables` is the
+    /// formatted list of environment variables.
     pub(super) fn add_launcher_facts(&mut self, variables: String) {
         let launcher = std::mem::take(&mut self.launcher);
         let hosts =

@@ -64,7 +64,7 @@ pub(super) enum OutputOwner {
     Start,
     /// The latest benchmark command, which has not printed a table yet.
     LoggedRun,
-    /// The open table of this stream.
+    /// The open table of this stream (the output of one rank, host or container).
     Table(LogStream),
     /// Anything else, such as an unrelated command.
     Other,
@@ -85,7 +85,8 @@ pub(super) struct LogContext {
     shell: ShellTracker,
     pub(super) runs: Vec<LoggedRun>,
     pub(super) output_owner: OutputOwner,
-    /// Whether another tool has printed since the last OSU command or table line. It then owns any crash message.
+    /// Whether another tool has printed since the last OSU command or table line. If so, a crash message is about that
+    /// tool.
     pub(super) is_other_tool_running: bool,
     /// A crash message that came before any command or table. Some launchers print standard error first.
     pub(super) early_crash: Option<CrashMessage>,
@@ -159,7 +160,8 @@ impl LogContext {
         self.runs.push(LoggedRun { line, host_label, benchmark, command, repetition, in_script, crash: None });
     }
 
-    /// Returns the total size of the commands' facts and of all lists of exported variables so far.
+    /// Returns the total size in bytes of the commands' facts (metadata strings) and of all lists of exported variables
+    /// so far.
     pub(super) fn fact_bytes(&self) -> usize {
         self.command_bytes + self.shell.exported_bytes
     }

@@ -1,4 +1,5 @@
-//! Parses the `#` lines of a table that ferrybench printed, to recover the settings, paths and status of the run.
+//! Parses the `#` lines of a table that ferrybench printed, to recover the run's facts (metadata such as its hosts and
+//! settings), its paths (the transport that was used at each size) and its status.
 //!
 //! Users keep old logs, so the patterns here must keep matching the wording of earlier releases. For that reason they
 //! share no constant with the code that prints the header: add a pattern for a new wording, and keep the old one.
@@ -103,7 +104,7 @@ impl FerrybenchHeader {
         } else if let Some(found) = PATH.captures(&line) {
             let size = |group| found.get(group).and_then(|size| size.as_str().parse().ok());
             let sizes = size(2).unwrap_or(0)..=size(3).or(size(2)).unwrap_or(usize::MAX);
-            // As when a record is read, the paths of the first pair represent all pairs.
+            // As when a JSON record is read, the paths of the first pair represent all pairs.
             let direction = if found[1].starts_with("0->") { Some(0) } else { found[1].ends_with("->0").then_some(1) };
             if let Some(direction) = direction.filter(|_| self.paths.len() < MAX_PATHS) {
                 let directions = direction..=if SAME_BACK.is_match(&line) { 1 } else { direction };
@@ -124,7 +125,8 @@ impl FerrybenchHeader {
         }
     }
 
-    /// Sets the window, the buffer reuse and the validation from `line`. What it does not state has its default.
+    /// Sets the window, the buffer reuse and the validation from `line`. Anything that the line does not state gets its
+    /// default.
     fn set_method(&mut self, line: &str) {
         let window = WINDOW.captures(line);
         let all = VALIDATION.captures(line).is_some_and(|found| found.get(1).is_some());
@@ -137,7 +139,7 @@ impl FerrybenchHeader {
     /// Copies what the header stated into `table`, whose rows must already be in place. If nothing else gave a status,
     /// the table is complete when its last row has the largest size in the `Path` lines.
     pub(super) fn apply_to(mut self, table: &mut ResultTable) {
-        // The header of a latency run without `-c` has no line for its method.
+        // The header of a latency run without `-c` has neither a `Window` nor a `Checked` line, so the defaults apply.
         if !self.ranks.is_empty() && !self.paths.is_empty() && !self.facts.contains_key(&Fact::Checked) {
             self.set_method("");
         }

@@ -1,5 +1,8 @@
 //! Finalizes the tables after a whole log has been read: matches each table with the command that printed it, copies
 //! the command's settings into it, and marks runs that aborted or printed nothing.
+//!
+//! A command is a [`LoggedRun`], so variables called `run` refer to commands. The settings are stored in a table as
+//! facts, which are metadata strings such as the host, the datatype and the launcher's options.
 
 use ferrybench_record::text::{sanitize, sanitize_untruncated};
 use itertools::Itertools;
@@ -65,7 +68,8 @@ pub(super) fn finalize_tables(
         if run.is_some_and(|run| run.command.is_help_or_version) && table.points.is_empty() {
             continue;
         }
-        // A crash message at the top of the log can only have ended the last table, which this loop visits first.
+        // Standard error may be printed before buffered standard output, so a crash message can precede all tables. A
+        // crash ends the job, so it belongs to the last table, which this loop visits first.
         let earlier_crash = run.map_or(early_crash.take(), |run| run.crash.clone());
         early_crash = None;
         mark_if_incomplete(&mut table, &origin, run, earlier_crash, sink);
@@ -76,6 +80,7 @@ pub(super) fn finalize_tables(
     }
     kept.reverse();
     for (run, has_table) in runs.iter().zip(has_table) {
+        // A command in the listing of a script may never have run, so it is not expected to have a table.
         if !has_table && !run.in_script && !run.command.is_help_or_version {
             kept.extend(table_for_crashed_command(run, sink));
         }
@@ -97,7 +102,8 @@ fn match_tables_to_commands(
     for (end, batch) in &(0..tables.len()).chunk_by(runs_before) {
         let batch = batch.collect_vec();
         let labels = batch.iter().map(|&table| &tables[table].0.table_context.host_label).counts();
-        // A label before a command, such as `Running:`, is a host name only if a table has the same label.
+        // A prefix such as `node1:` before a command is taken for a host name only if a table has it too. This rules
+        // out prefixes such as `Running:`.
         let label_of = |run: &LoggedRun| run.host_label.clone().filter(|_| labels.contains_key(&run.host_label));
         let commands = (first_run..end).into_group_map_by(|&run| (runs[run].benchmark, label_of(&runs[run])));
         let similar_tables = batch.iter().copied().into_group_map_by(|&index| {
@@ -126,8 +132,8 @@ fn match_tables_to_commands(
     matches
 }
 
-/// Chooses which of the `candidates`, all commands of one benchmark, printed `tables` consecutive tables. Returns
-/// `None` if that is ambiguous.
+/// Chooses the commands that printed a sequence of consecutive tables. `candidates` are indices in `runs` of commands
+/// of one benchmark, and `tables` is the number of tables. Returns `None` if the choice is ambiguous.
 fn choose_commands(candidates: &[usize], tables: usize, runs: &[LoggedRun]) -> Option<Vec<usize>> {
     const MAX_CANDIDATES: usize = 1024;
     let candidates = &candidates[candidates.len().saturating_sub(MAX_CANDIDATES.max(tables))..];
@@ -188,13 +194,13 @@ fn mark_if_incomplete(
     mark_incomplete(table, &problem);
 }
 
-/// Records why a run is incomplete. A run that is not a result keeps that status.
+/// Records why a run is incomplete. A run that is marked as emulated or fault-injected keeps that status.
 fn mark_incomplete(table: &mut ResultTable, problem: &str) {
     table.status = table.status.max(Some(RunStatus::Incomplete));
     table.problems.push(Problem::Aborted(sanitize(problem)));
 }
 
-/// Adds the facts that only the table's command, line prefixes and exported variables state.
+/// Adds the facts that are not in the table itself, but in its command, its line prefixes or the exported variables.
 fn add_context_facts(table: &mut ResultTable, origin: &TableOrigin, run: Option<(&LoggedRun, usize)>, sink: &FileSink) {
     let TableContext { host_label: label, exported_variables: exported, network_warning, .. } = &origin.table_context;
     table.network_warning.clone_from(network_warning);
@@ -206,11 +212,14 @@ fn add_context_facts(table: &mut ResultTable, origin: &TableOrigin, run: Option<
                 run.line, origin.start_line
             ));
         }
-        // If the title has a suffix such as `-CUDA`, a command with neither buffers nor `-d` must be abbreviated.
+        // A command without buffer arguments means host buffers. But a title with a suffix such as `-CUDA` needs buffer
+        // arguments or `-d`, so a command with neither was quoted incompletely, and its buffers are unknown.
         let is_on_host = run.command.has_default_buffers() && (table.accelerator.is_none() || accelerator.is_some());
         table.buffers = table.buffers.take().or(buffers.clone()).or(is_on_host.then(|| "H H".into()));
         table.accelerator = table.accelerator.or(*accelerator);
         table.topology.node_count = run.command.node_count;
+        // The table's own facts take precedence. The exception is `Checked` in a table without rows: it is derived from
+        // the rows, so only the command's `-c` can tell.
         for (&fact, text) in facts {
             let applies =
                 if fact == Fact::Checked { table.points.is_empty() } else { !table.facts.contains_key(&fact) };

@@ -3,6 +3,10 @@
 //! Each line is split into segments (`segments`), and each segment is classified (`syntax`). Titles, headings and rows
 //! go to `open_tables`, or to `grid` if the table has one column for each run. All other text goes to `context`, which
 //! tracks commands and crash messages. At the end of the log, `finalize` matches the tables with the commands.
+//!
+//! A title is a line such as `# OSU MPI Latency Test v7.4`, and a heading is the `# Size ...` line that names the
+//! columns. A stream is the output of one rank, host or container, as far as line prefixes show it. Tables that are
+//! printed side by side are in different panes, and each pane counts as a stream of its own.
 
 mod command;
 mod context;
@@ -83,7 +87,7 @@ impl OsuReader<'_> {
         let (mut has_tables, mut previous_stream) = (false, None::<LogStream>);
         let mut segments = segments.into_iter().peekable();
         while let Some(mut segment) = segments.next() {
-            // When a terminal joins the lines of one stream, only the first may still have its label.
+            // When a terminal joins the lines of one stream, the rows after the first may have lost their prefix.
             let is_unlabeled_row =
                 segment.stream == LogStream::default() && matches!(segment.line, LineKind::PrintedRow(_));
             if let Some(previous_stream) =
@@ -164,8 +168,8 @@ impl OsuReader<'_> {
         }
     }
 
-    /// Passes other text to the context, and applies any command, crash or warning in it to the open tables. `text` is
-    /// `line` without its prefixes.
+    /// Passes text that is not part of a table to the context, and applies any command, crash or warning in it to the
+    /// open tables. `text` is `line` without its prefixes.
     fn handle_other_text(&mut self, line: &str, text: &str, stream: &LogStream, line_number: usize) {
         match self.tables.context.parse_line(line, text, stream, line_number) {
             Some(ContextEvent::Crash(crash)) => self.tables.record_crash(stream, crash),

@@ -1,4 +1,5 @@
-//! Holds the tables of a log that are still being read, and routes each title, heading and row to the right one.
+//! Holds the tables of a log that are still being read, and routes each title (`# OSU ...`), column heading (`# Size
+//! ...`) and row to the right one. In the names here, a header is a title or a heading.
 //!
 //! Each output stream (a rank, a host or a container) has its own open table, which keeps interleaved output apart.
 
@@ -27,7 +28,8 @@ const MAX_STREAMS: usize = 4096;
 pub(super) struct OpenTable {
     pub(super) builder: TableBuilder,
     pub(super) table_context: TableContext,
-    /// Whether other text preceded the title on its line, so that the title alone does not prove that a benchmark ran.
+    /// Whether other text preceded the title on its line, as in `grep "# OSU ..."`. The title alone then does not prove
+    /// that a benchmark ran.
     pub(super) is_quoted: bool,
 }
 
@@ -37,12 +39,14 @@ pub(super) struct OpenTables<'a> {
     pub(super) context: LogContext,
     /// Whether the log has had any title or heading so far.
     pub(super) has_seen_header: bool,
-    /// Whether the current line has started, extended or completed a table that has a title or heading.
+    /// Whether the current line has started, extended or completed a table that has a title or heading. Such a line is
+    /// not offered to the readers of other tools.
     pub(super) claims_line: bool,
     open: BTreeMap<LogStream, OpenTable>,
     /// The stream that printed the latest title or heading, until a row follows.
     awaiting_rows: Option<LogStream>,
-    /// Maps a stream to the stream whose table it continues. A logger's prefix can change between header and rows.
+    /// Maps a stream to the stream whose table it continues. A logger's prefix can change between the heading and the
+    /// rows, which makes one stream look like two.
     aliases: BTreeMap<LogStream, LogStream>,
     history: TitleHistory,
     finished: Vec<(TableOrigin, ResultTable)>,
@@ -87,8 +91,8 @@ impl<'a> OpenTables<'a> {
         self.open.get(self.aliases.get(stream).unwrap_or(stream)).map(|open| &open.builder)
     }
 
-    /// Returns the stream whose table `segment` belongs to. If the segment completes a table that another stream began
-    /// and that has no rows yet, its own stream becomes an alias of that one.
+    /// Returns the stream whose table `segment` (a part of a line) belongs to. If the segment continues a table that
+    /// another stream began and that has no rows yet, its own stream becomes an alias of that one.
     pub(super) fn owning_stream(&mut self, segment: &Segment) -> LogStream {
         let stream = segment.full_stream();
         if matches!(segment.line, LineKind::Title(_)) {
@@ -121,7 +125,8 @@ impl<'a> OpenTables<'a> {
         let builder = match (segment.line, open) {
             (LineKind::Noise | LineKind::ValidationError(_), _) | (LineKind::Comment(_), None) => return,
             (LineKind::PrintedRow(row), open) => {
-                // After unrecognized text, only a row with OSU's alignment can start a table.
+                // If unrecognized text precedes a row on its line, the row can start a table only if it has OSU's
+                // column alignment.
                 let may_start = !segment.is_embedded
                     || (row.is_aligned && segment.unknown_prefix.is_some_and(|prefix| prefix.trim() != "#"));
                 let outcome = open.map_or(RowOutcome::OtherTable, |builder| builder.add_row(&row, position));
@@ -150,8 +155,8 @@ impl<'a> OpenTables<'a> {
         self.open_table(stream, builder, segment.is_embedded)
     }
 
-    /// Marks the row of `size` as failed. OSU may print the error with another prefix than the rows, so without a table
-    /// in its own stream it applies to the latest table.
+    /// Marks the row of `size` as failed. OSU may print the error with a different prefix from the rows. If its stream
+    /// has no table, the latest table is marked.
     pub(super) fn mark_failed(&mut self, segment: &Segment, size: Option<usize>, line: usize) -> ReadResult {
         let stream = &self.owning_stream(segment);
         let open =
@@ -238,7 +243,8 @@ impl<'a> OpenTables<'a> {
         self.awaiting_rows.is_some()
     }
 
-    /// Removes and returns the table that has a title or heading but no rows yet, because its rows follow as a grid.
+    /// Removes and returns the table that has a title or heading but no rows yet. The grid parser takes it over if the
+    /// rows turn out to be a Markdown table, or to have one column for each of several runs.
     pub(super) fn take_table_awaiting_rows(&mut self) -> Option<OpenTable> {
         self.open.remove(&self.awaiting_rows.take()?)
     }
@@ -278,7 +284,7 @@ impl<'a> OpenTables<'a> {
         }
     }
 
-    /// Attaches a network warning that no table followed to the latest table, whose run must have printed it late.
+    /// If no table came after a network warning, attaches the warning to the latest table.
     fn attach_warning_to_latest_table(&mut self) {
         let Some(warning) = self.context.network_warning.take() else { return };
         if let Some(open) = self.open.values_mut().max_by_key(|open| open.builder.start_line) {
@@ -296,7 +302,8 @@ impl<'a> OpenTables<'a> {
     pub(super) fn close(&mut self, OpenTable { mut builder, table_context, is_quoted }: OpenTable) {
         let (start_line, rows, chosen) =
             (builder.start_line, builder.rows.points.len(), self.sink.loader.untitled_benchmark);
-        // A script may contain a title because it searches for one or prints one.
+        // A title in the middle of a line, with no heading or rows after it, is probably from a script that searches
+        // for it or prints it.
         if is_quoted && rows == 0 && builder.columns.is_none() && table_context.crash.is_none() {
             return;
         }

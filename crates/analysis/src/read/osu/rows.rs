@@ -10,8 +10,8 @@ use crate::read::log::lines::LinePosition;
 use crate::read::numbers::parse_pass_fail;
 use crate::table::{DataPoint, PointDetail};
 
-/// The maximum number of rows that may follow a row inserted for a validation failure. It bounds the cost of moving
-/// them.
+/// A validation failure at a size without a row inserts one. At most this many later rows are moved for that, which
+/// bounds the cost.
 const MAX_SHIFTED_ROWS: usize = 1000;
 /// The message size, in bytes, up to which every message takes about the same time.
 const SMALL_MESSAGE_BYTES: usize = 64;
@@ -89,7 +89,8 @@ impl RowCollector {
         }
         let ascends = self.points.last().is_none_or(|last| last.size < row.size);
         if !(self.is_next_size(row.size) || (ascends && (row.is_aligned || (headed && self.points.is_empty())))) {
-            // After intervening lines, a new run may also start at a larger size than this table did.
+            // The row starts a new run if its size is back at this table's first. After other lines in between, an
+            // aligned row of any size does too.
             let is_apart = row.is_aligned && line > self.last_line + 1;
             let restarts = is_apart || self.points.first().is_some_and(|first| row.size <= first.size);
             let is_alike = row.is_aligned || (!self.has_aligned_row && decimals == self.decimals);
@@ -191,7 +192,7 @@ impl RowCollector {
 /// Extracts the message rate and the percentiles from the cells that follow the size.
 pub(super) fn parse_detail(columns: &[ColumnKind], cells: &[&str]) -> PointDetail {
     let mut parsed = PointDetail::default();
-    // A failed row printed by ferrybench has one more cell than its heading.
+    // More cells than columns are allowed, because a failed row that ferrybench printed has one extra cell.
     for (column, cell) in columns.iter().zip(cells).filter(|_| cells.len() >= columns.len()) {
         match (column, cell.parse().ok().filter(|&value| is_valid_value(value))) {
             (ColumnKind::MessageRate, rate) => parsed.message_rate = rate,

@@ -1,4 +1,5 @@
-//! Splits a line of a log into segments, each of which is one title, heading, row or stretch of other text.
+//! Splits a line of a log into segments, each of which is one title (`# OSU ...`), column heading (`# Size ...`), row
+//! or stretch of other text.
 //!
 //! A line can hold several segments, because terminals join lines by padding them and people paste runs side by side.
 //! A table line can also follow a prefix of unknown format. Each of the side-by-side positions is called a pane.
@@ -82,7 +83,8 @@ impl<'a> Segment<'a> {
         Some(Self { unknown_prefix: Some(prefix), ..Self::first_in(text, self.stream.clone()) })
     }
 
-    /// Returns the segment's stream, extended by any prefix of unknown format.
+    /// Returns the segment's stream (the rank, host or container that printed it), including any names in a prefix of
+    /// unknown format.
     pub(super) fn full_stream(&self) -> LogStream {
         self.unknown_prefix.map_or_else(|| self.stream.clone(), |prefix| self.stream.with_unknown_prefix(prefix))
     }
@@ -225,11 +227,13 @@ impl Panes {
         for segment in parts.iter_mut().take(MAX_PANES) {
             let position = self.position(line, segment);
             let nearest = (next_free..self.positions.len()).min_by_key(|&pane| self.positions[pane].abs_diff(position));
-            // A label that only one pane has, other than the first, is more reliable than the position.
+            // If the segment's prefix, such as `node2:`, belongs to exactly one pane, that is more reliable than its
+            // position. The first pane is an exception, because its prefix may be that of the whole line.
             let by_label = self.streams.iter().positions(|stream| *stream == segment.stream).exactly_one().ok();
             let by_label = by_label.filter(|&pane| pane > 0 && !segment.stream.labels.is_empty());
             let pane = by_label.or(nearest.filter(|_| !is_full)).unwrap_or(next_free);
-            // Once the left table has ended, the label of the whole line directly precedes the right table.
+            // Once the left table has ended, the prefix of the whole line directly precedes the right table. Restore
+            // that pane's original stream, so that its table continues.
             let has_label_of_line =
                 next_free == 0 && pane > 0 && segment.stream.labels.starts_with(&self.streams[0].labels);
             if let Some(stream) = self.streams.get(pane).filter(|_| has_label_of_line) {

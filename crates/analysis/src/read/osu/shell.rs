@@ -63,9 +63,11 @@ pub(super) struct ShellTracker {
     exported: BTreeMap<String, String>,
     /// A cache of `exported` as a formatted list, which tables share.
     exported_text: Option<Rc<str>>,
-    /// The total length of such lists formatted so far. A table may keep each of them alive.
+    /// The total length of all such lists that have been formatted. Tables keep them, so they count against the memory
+    /// limit.
     pub(super) exported_bytes: usize,
-    /// The assignments directly above. `set -x` prints `A=1 mpirun` as an assignment line followed by the command.
+    /// The assignments that `set -x` printed on the preceding lines. It prints `A=1 mpirun` as an assignment line
+    /// followed by the command.
     traced: Vec<(String, String)>,
     /// The lines so far of a command that is continued with a backslash.
     continued: String,
@@ -291,7 +293,7 @@ fn referenced_name<'a>(reference: &regex::Captures<'a>) -> &'a str {
     reference.get(1).or(reference.get(2)).map_or("", |name| name.as_str())
 }
 
-/// Formats variables in the same way as those of a record, so that runs from logs and records can be compared.
+/// Formats variables in the same way as those of a JSON record, so that runs from logs and records can be compared.
 fn format_variables(variables: BTreeMap<String, String>) -> String {
     sanitize_untruncated(&MpiRecord { version: String::new(), library: String::new(), variables }.variables_text())
 }

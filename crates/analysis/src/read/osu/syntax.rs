@@ -81,7 +81,7 @@ impl ColumnKind {
         if benchmark.is_latency() { Self::Latency } else { Self::Bandwidth }
     }
 
-    /// Returns whether values in the column `unit` can be results of `benchmark`. An unknown column can hold any.
+    /// Returns whether a column of the kind `unit` can hold results of `benchmark`. It is true if the kind is unknown.
     pub(super) fn fits(unit: Option<Self>, benchmark: Benchmark) -> bool {
         unit.is_none_or(|unit| unit == Self::for_benchmark(benchmark))
     }

@@ -1,4 +1,5 @@
-//! Builds one result table from the title, heading, header lines and rows that OSU or ferrybench printed.
+//! Builds one result table from the title (`# OSU ...`), the column heading (`# Size ...`), the other `#` lines and the
+//! rows that OSU or ferrybench printed.
 
 use std::sync::Arc;
 
@@ -28,7 +29,8 @@ pub(super) struct TableBuilder {
     pub(super) columns: Option<Vec<ColumnKind>>,
     pub(super) buffers: Option<String>,
     pub(super) facts: Facts,
-    /// Whether the table is one column of a grid. Such a table counts as having a heading, even if that has no unit.
+    /// Whether the table is one column of a grid (a table with one column for each run). It then counts as having a
+    /// heading, even if that names no unit.
     pub(super) is_grid_column: bool,
     header: FerrybenchHeader,
     pub(super) rows: RowCollector,
@@ -49,7 +51,7 @@ impl TableBuilder {
         Self { start_line, title, ..Self::default() }
     }
 
-    /// Starts the table that follows this one at line `start` without a title of its own.
+    /// Starts the table that follows this one at line `start_line` without a title of its own.
     pub(super) fn next_untitled(&self, start_line: usize) -> Self {
         let mut datatypes = self.datatype_group.as_ref().map(|group| group.datatypes.clone()).unwrap_or_default();
         datatypes.push(self.facts.get(&Fact::Datatype).map_or(DEFAULT_DATATYPE, String::as_str).into());

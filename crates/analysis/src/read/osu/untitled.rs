@@ -1,4 +1,5 @@
-//! Infers the benchmark of a printed table that has no title, from its heading, the text above it and earlier titles.
+//! Infers the benchmark of a printed table that has no title (`# OSU ...`), from its column heading, the text above it
+//! and earlier titles.
 
 use ferrybench_record::Benchmark;
 
@@ -88,7 +89,7 @@ impl TitleHistory {
                 (benchmark, before().find(|earlier| earlier.title.benchmark == Some(benchmark)))
             }
             Some(NamedProgram::Unsupported) => return None,
-            // A grid without a unit could hold any quantity by size.
+            // A column of a grid, such as a Markdown table, could hold any quantity if it names no unit.
             None if builder.is_grid_column && unit.is_none() => return None,
             None => {
                 // The match must be unique: after both bw and bibw, a bandwidth table could be either.

@@ -1,5 +1,6 @@
-//! Converts the raw copy results of a record (its `floors` key) into tables. There is one table for each benchmark and
-//! `-b` mode (single or multiple buffers), and it holds the fastest copy mechanism at each size.
+//! Converts the raw copy results of a JSON record (its `floors` key) into tables. A raw copy is a copy mechanism that
+//! is timed without a transport's protocol. There is one table for each benchmark and `-b` mode (single or multiple
+//! buffers), and it holds the fastest copy mechanism at each size.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -51,7 +52,8 @@ pub(super) fn to_tables(raw_copy: &RawCopyRecord, source: &Arc<str>) -> Vec<Resu
     groups.into_iter().sorted_by_key(|(key, _)| *key).map(table).collect()
 }
 
-/// Returns the best value at each size among `curves`. The mechanism that achieved it is stored as the row's path.
+/// Returns the best value at each size among `curves`. The mechanism that achieved it is stored where other tables name
+/// the row's transport.
 fn best(benchmark: Benchmark, curves: &[&RawCopyCurve]) -> Vec<DataPoint> {
     let mut best = BTreeMap::<usize, (f64, &str)>::new();
     for curve in curves {

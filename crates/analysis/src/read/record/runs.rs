@@ -1,4 +1,5 @@
-//! Converts the runs and the skipped cases of a JSON record into the tables and facts that analysis works on.
+//! Converts each run of a JSON record into tables, with its machine and settings as facts (metadata strings). It also
+//! converts the cases that a suite skipped.
 
 use std::sync::Arc;
 
@@ -84,7 +85,7 @@ fn empty_table(run: &Run, subject: Subject, source: &Arc<str>) -> ResultTable {
     }
 }
 
-/// Converts one row. The paths and the iteration count of the first pair represent all pairs.
+/// Converts one row. The transports and the iteration count of the first pair of ranks represent all pairs.
 fn row_to_point(run: &Run, row: &RowRecord, value: f64) -> DataPoint {
     let percentile = |percent| Some(run.percentile(row, percent)).filter(|&value| is_valid_value(value));
     let percents = run.options.percentiles.iter();

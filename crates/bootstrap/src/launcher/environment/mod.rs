@@ -85,8 +85,8 @@ const MAX_HOSTS: usize = 2;
 struct Environment<F>(F);
 
 impl LaunchInfo {
-    /// Returns this process's launch, or `None` if no launcher started it as one of several tasks. The environment is
-    /// read only once, because an MPI library sets some of these variables during `MPI_Init`.
+    /// Returns how this process was launched, or `None` if no launcher started it as one of several tasks. The
+    /// environment is read only once, because an MPI library sets some of these variables during `MPI_Init`.
     pub(crate) fn detect() -> Option<Self> {
         static DETECTED: LazyLock<Option<LaunchInfo>> = LazyLock::new(|| {
             let job = LaunchInfo::from_variables(|name| env::var(name).ok());
@@ -109,8 +109,7 @@ impl LaunchInfo {
         jobs.into_iter().flatten().next().filter(|job| job.size != Some(1))
     }
 
-    /// Returns the error message for a process that has not connected through MPI, or `None` if the ranks can connect
-    /// without MPI.
+    /// Explains why the ranks cannot connect under this launcher without an MPI library. Returns `None` if they can.
     pub(crate) fn unsupported_reason(&self) -> Option<String> {
         let (variable, reason) = match self.service {
             BootstrapService::OnlyMpi { variable } => {
@@ -203,7 +202,8 @@ impl<F: Fn(&str) -> Option<String>> Environment<F> {
         } else if let Some(descriptor) = self.pmi_descriptor().filter(|_| is_of_step("PMI_JOBID", "")) {
             descriptor
         } else {
-            // The components of a heterogeneous job have different ports, so there the port is left out.
+            // The job string includes `srun`'s port, except in a heterogeneous job, whose components have different
+            // ports.
             let port = self.text("SLURM_SRUN_COMM_PORT").filter(|_| self.text("SLURM_HET_SIZE").is_none());
             let job = format!("{step} {} {}", self.join(&["SLURM_JOB_UID"]), port.unwrap_or_default());
             // `srun --mpi=cray_shasta` sets this secret.

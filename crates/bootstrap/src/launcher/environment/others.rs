@@ -1,8 +1,8 @@
 //! Detects launchers that offer neither PMI-1 nor PMIx, or that have them disabled.
 //!
 //! If a task of such a launcher believed that it was alone, it would start its own rank 1 and report an intra-node
-//! result for a job that was meant for two nodes. It therefore connects through the launcher's MPI, or exits with an
-//! error.
+//! result for a job that was meant for two nodes. Once detected, such a task instead connects through the launcher's
+//! MPI library, or exits with an error.
 
 use super::{BootstrapService, Environment, LaunchInfo, Launcher};
 
@@ -66,9 +66,9 @@ impl<F: Fn(&str) -> Option<String>> Environment<F> {
         pals.into_iter().chain(&INNER).find_map(|other| self.detect_task(other))
     }
 
-    /// Detects a launcher that counts only outside a Slurm step.
+    /// Detects a launcher over which a Slurm step takes precedence.
     pub(super) fn detect_outer_launcher(&self) -> Option<LaunchInfo> {
-        // A Slurm batch script inherits `PMIX_RANK` from the step that submitted it.
+        // `PMIX_RANK` is ignored in a Slurm job, because a batch script inherits it from the step that submitted it.
         let pmix = self.text("SLURM_JOB_ID").is_none().then_some(&PMIX);
         // In PBS the job script is task 1. OpenPBS numbers the other tasks in hexadecimal.
         let task = self.text(PBSDSH.variable).and_then(|task| u64::from_str_radix(&task, 16).ok());

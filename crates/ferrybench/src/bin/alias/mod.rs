@@ -1,5 +1,5 @@
-//! The `main` of `ferry_latency` and its siblings. Each replaces itself with `ferry`, which acts by the name that it is
-//! called by. They stand in for symbolic links, which `cargo install` cannot create.
+//! The `main` of `ferry_latency` and its siblings. Each replaces itself with `ferry`, which selects the benchmark from
+//! `argv[0]`. They exist because `cargo install` cannot create symbolic links.
 
 use std::env;
 use std::os::unix::process::CommandExt;
@@ -17,7 +17,8 @@ pub(crate) fn exec_ferry() -> ExitCode {
     let own_path = env::current_exe().unwrap_or_default();
     let ferry = own_path.with_file_name("ferry");
     let mut command = Command::new(&ferry);
-    // A link with any other name runs this program's benchmark. An OSU name is kept, because it also selects MPI.
+    // This program may have been called through a symbolic link. An `osu_*` name stays in `argv[0]`, because it makes
+    // MPI the default transport. Any other name is replaced with this program's own, which selects the benchmark.
     let name = called.file_name().unwrap_or_default().to_string_lossy();
     if name.starts_with("osu_") {
         command.arg0(&called).env("FERRY_LINK_TARGET", OWN_NAME);

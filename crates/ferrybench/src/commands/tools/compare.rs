@@ -1,4 +1,5 @@
-//! `ferry compare`: checks results for regressions against a baseline, and against the pass criteria of `--expect`.
+//! `ferry compare`: checks results for regressions against a baseline (earlier results), and checks them against the
+//! pass criteria of `--expect`.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};

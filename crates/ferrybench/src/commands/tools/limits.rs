@@ -1,5 +1,6 @@
-//! `ferry limits`: measures the raw copy latency and bandwidth of this machine, without any transport. Each pair of
-//! buffer locations runs in new processes, placed in the same way as a benchmark's ranks.
+//! `ferry limits`: measures the raw copy latency and bandwidth of this machine, by timing each copy mechanism without a
+//! transport around it. Each pair of buffer locations is measured in new processes (a child run), which get their GPUs
+//! and CPUs in the same way as a benchmark's ranks.
 
 use std::ffi::OsString;
 use std::mem::ManuallyDrop;

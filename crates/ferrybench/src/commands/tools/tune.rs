@@ -1,5 +1,8 @@
 //! `ferry tune`: benchmarks the candidate values of each tunable setting in new processes, and writes the best values
-//! to a profile.
+//! to a profile, the file that `--profile` loads.
+//!
+//! Each setting ([`Tunable`]) has several *sweeps*. A sweep is one benchmark on one buffer pair over a range of message
+//! sizes, and it is run with every candidate value.
 
 use std::cmp::Reverse;
 use std::ffi::OsString;
@@ -52,7 +55,7 @@ pub(crate) struct TuneArgs {
     network: NetworkArgs,
 }
 
-/// One child run, given as the indices of the tunable, of its sweep and of the candidate value.
+/// One benchmark run, identified by the indices of the setting, of its sweep and of the candidate value.
 type TuneCase = [usize; 3];
 
 /// The state of `ferry tune` on rank 0.
@@ -123,7 +126,7 @@ impl Tuner<'_> {
     }
 
     /// Runs one sweep once with each candidate value. The inner error says that the sweep is unsupported, or that the
-    /// value does not change the path.
+    /// values made no difference to the transport and copy mechanism that were used (the path).
     fn run_sweep(&self, tunable: Tunable, number: usize) -> Result<Result<Vec<Run>, String>, Failure> {
         let (sweep, mut runs) = (tunable.sweeps()[number], Vec::new());
         for (value_index, value) in tunable.trial_values().into_iter().enumerate() {

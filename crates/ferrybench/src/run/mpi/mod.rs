@@ -20,10 +20,10 @@ pub(crate) use self::watchdog::monitor_group;
 use crate::child::respawn;
 use crate::shutdown::{Exit, Failure};
 
-/// The header note for a run that a launcher started and that uses a transport other than MPI.
+/// The note in the printed header of a run that a launcher started and that uses a transport other than MPI.
 pub(crate) const NOT_MEASURED_NOTE: &str =
     "this run does not measure MPI: the launcher only started the ranks; use --transport mpi to measure MPI";
-/// The header note for repeats over MPI.
+/// The note in the printed header of a run that is repeated over MPI.
 pub(crate) const SHARED_PROCESSES_NOTE: &str =
     "MPI is initialized once per launch, so all of its runs use the same processes";
 const NO_LAUNCHER: &str = "transport mpi needs an MPI launcher to start two or more ranks, as in mpirun -np 2 or \
@@ -37,7 +37,7 @@ static INIT_RESULT: OnceLock<Result<InitializedMpi, String>> = OnceLock::new();
 pub(crate) struct MpiConfig {
     /// The value of `--mpi-library`. By default the launcher's library is used.
     pub(crate) library: Option<PathBuf>,
-    /// The placement whose GPU is opened before `MPI_Init` and stays open. With `None`, no GPU is opened.
+    /// Selects the GPU that is opened before `MPI_Init`, as in OSU, and stays open. With `None`, no GPU is opened.
     pub(crate) placement: Option<PlacementSpec>,
 }
 
@@ -45,7 +45,8 @@ pub(crate) struct MpiConfig {
 struct InitializedMpi(&'static World);
 
 impl MpiConfig {
-    /// Returns the settings for a supervisor. It opens no GPU, which might then be unavailable to its children.
+    /// Returns the settings for a process that runs benchmarks in child processes. It opens no GPU, because its
+    /// children might then be unable to open that GPU.
     pub(crate) fn for_supervisor(library: &Option<PathBuf>) -> Self {
         Self { library: library.clone(), placement: None }
     }
@@ -57,7 +58,8 @@ impl MpiConfig {
 
     /// Works like [`Self::init`]. `remedy` is appended to errors, and tells the user how to select another library.
     fn init_once(&self, timeout: Duration, remedy: &str) -> Result<&'static dyn MpiRuntime, Failure> {
-        // If MPI fails to initialize, the ranks may still use PMI directly, so the relay must stop intercepting it.
+        // If MPI fails to initialize, the ranks may still connect through PMI directly, so stop the watchdog's PMI
+        // relay, which intercepts that connection.
         INIT_RESULT.get_or_init(|| self.try_init(timeout, remedy).inspect_err(|_| watchdog::allow_abort()));
         get()
     }
@@ -91,7 +93,7 @@ pub(crate) fn init_for_bootstrap(timeout: Duration, advice: &str) -> Result<Opti
 }
 
 /// Returns whether Cray MPICH reports this process as the only rank. Cray's launchers may not export the rank count, so
-/// its answer is trusted. Any other MPI that reports one rank may just not support the launcher.
+/// the library's count is trusted. Any other MPI that reports one rank may just not support the launcher.
 fn is_only_cray_rank() -> bool {
     let is_alone = World::get().is_some_and(|world| world.size == 1 && world.library.version.contains("CRAY MPICH"));
     is_alone && launcher_rank() == Some(0) && mpi_required_message().is_some() && launcher_size().is_none()

@@ -1,6 +1,6 @@
-//! The watchdog thread, which ends the process if a call into MPI or another watched library will not return: the
-//! library has crashed or tried to exit, another rank is gone, or the timeout has expired. It saves the results so
-//! far and reports the cause.
+//! The watchdog thread, which ends the process if a call into MPI, or into another library whose calls [`watch`]
+//! tracks, will not return: the library has crashed or tried to exit, another rank is gone, or the timeout has expired.
+//! It saves the results so far and reports the cause.
 
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
@@ -32,7 +32,8 @@ static PMI_RELAY: Mutex<Option<PmiRelay>> = Mutex::new(None);
 /// The exit code that was set before `MPI_Finalize` or `MPI_Abort`.
 static EXIT_CODE: AtomicU8 = AtomicU8::new(0);
 
-/// Starts the watchdog thread, and the PMI relay that intercepts the library's requests to abort the job.
+/// Starts the watchdog thread, and the PMI relay. The relay sits between the MPI library and the launcher and
+/// intercepts the library's requests to abort the job, so that the results can be saved first.
 pub(super) fn start(timeout: Duration) -> io::Result<()> {
     thread::Builder::new().spawn(move || poll_forever(timeout))?;
     *lock(&PMI_RELAY) = PmiRelay::start(watch::report_abort)?;
@@ -63,8 +64,8 @@ fn poll_forever(timeout: Duration) {
     let (mut seen, mut waited, mut unread) = (None, Duration::ZERO, None);
     for tick in 0_u64.. {
         thread::sleep(POLL_INTERVAL);
-        // A rank that is waiting on its pair does not read the abort messages of the whole group, so check for them
-        // here.
+        // While the main thread waits for its partner rank, it does not read abort messages from the other ranks. If
+        // there are results to save, act on a message that is still unread at two consecutive checks.
         if tick.is_multiple_of(POLLS_BEFORE_ABORT) {
             let abort = ABORT_MONITOR.get().filter(|_| hooks::has_hooks()).and_then(AbortMonitor::peek_abort);
             if let Some(error) = mem::replace(&mut unread, abort.clone()).and(abort) {

@@ -1,4 +1,4 @@
-//! Tests of what each command does when its output file already exists: keep a backup, replace it, or reject it.
+//! Tests of what each command does when its output file already exists: keep a backup, replace it, or refuse to run.
 
 use std::fs;
 use std::path::PathBuf;

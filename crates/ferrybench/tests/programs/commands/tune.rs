@@ -1,4 +1,4 @@
-//! Tests of `ferry tune`, and of how other commands load the profile that it writes.
+//! Tests of `ferry tune`, and of how other commands load the profile (the file of tuned settings) that it writes.
 
 use ferrybench_emulator::{GpuEmulator, Peripherals};
 

@@ -1,4 +1,5 @@
-//! Tests that the failure of a child process reaches its supervisor as data, whatever is on its standard error.
+//! Tests that the failure of a child process reaches its parent as a structured message, regardless of what the child
+//! writes to standard error.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;

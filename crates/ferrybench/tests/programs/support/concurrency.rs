@@ -11,7 +11,7 @@ use std::thread;
 
 /// Held by the one test that may keep the cores busy.
 static CORES: Mutex<()> = Mutex::new(());
-/// Held shared by the tests in the background, and exclusively by a test that runs alone.
+/// Locked for reading by each test in [`run_in_background`], and for writing by a test in [`run_alone`].
 static BACKGROUND: RwLock<()> = RwLock::new(());
 
 thread_local! {
@@ -19,7 +19,7 @@ thread_local! {
     static HELD: RefCell<Option<Weak<dyn LockGuards>>> = RefCell::default();
 }
 
-/// Any value, which is kept only to be dropped later.
+/// Type-erased lock guards, which a permit keeps only to release them when it is dropped.
 pub(crate) trait LockGuards {}
 impl<T> LockGuards for T {}
 

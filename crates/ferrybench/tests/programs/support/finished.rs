@@ -18,7 +18,8 @@ pub(crate) struct FinishedCommand {
 }
 
 impl FinishedCommand {
-    /// Asserts the exit code. `None` means that a signal killed the process.
+    /// Asserts the exit code. `None` means that a signal killed the process. [`TestCommand::exits`] starts a command,
+    /// waits for it and calls this.
     #[track_caller]
     pub(crate) fn exited(self, code: Option<i32>) -> Self {
         assert_eq!(self.code, code, "{}\n{}{}", self.line, self.stdout, self.stderr);
@@ -81,7 +82,7 @@ impl FinishedCommand {
         record[list].as_array().unwrap().iter().map(|each| item(each).join(" ").replace('"', "")).collect()
     }
 
-    /// Returns the first run in the record that `--json r.json` wrote.
+    /// Returns the first run (one sweep over the message sizes) in the file that `--json r.json` wrote.
     pub(crate) fn recorded_run(&self) -> Value {
         self.json("r.json")["runs"][0].take()
     }

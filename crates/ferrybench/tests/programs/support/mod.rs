@@ -18,11 +18,11 @@ pub(crate) use self::finished::FinishedCommand;
 pub(crate) use self::processes::{await_exit, status};
 pub(crate) use self::running::RunningCommand;
 
-/// The suffix of the `# Path` line of an intra-node path with at most one GPU. These are marked untested except on
-/// x86-64.
+/// The expected end of the `# Path` header line, which names the transport and copy mechanism, for a run on one node
+/// with at most one GPU. Such runs are marked as untested on real hardware, except on x86-64.
 pub(crate) const UNTESTED_SUFFIX: &str =
     if cfg!(target_arch = "x86_64") { "" } else { " [never run on real hardware]" };
-/// A valid record with no runs, for tests that need an existing result file.
+/// A valid JSON result file with no runs, for tests that need an existing one.
 pub(crate) const EMPTY_RECORD: &str = r#"{"format":"ferrybench","format_version":1,"runs":[]}"#;
 /// The benchmarks that run on exactly two ranks.
 pub(crate) const BENCHMARKS: [&str; 3] = ["latency", "bw", "bibw"];
@@ -35,7 +35,7 @@ pub(crate) fn with_fault(fault: PeripheralFault) -> Peripherals {
     Peripherals { fault: Some(fault), ..Peripherals::ALL }
 }
 
-/// Returns whether the tests whose value lies in their number of cases or ranks must run at full size.
+/// Returns whether `FERRY_TEST_SOAK` is set. Tests with many cases or ranks then run at full size.
 pub(crate) fn is_soak() -> bool {
     env::var_os("FERRY_TEST_SOAK").is_some()
 }

@@ -15,13 +15,13 @@ use crate::placement::{PlacedRanks, require_host_memory};
 use crate::plan::{IterationCounts, Plan};
 use crate::workload::{Description, RankResult, Summary, Workload};
 
-/// The percentiles that every record holds, in addition to those that the user requests.
+/// The percentiles that every record (JSON result file) holds, in addition to those that the user requests.
 const DEFAULT_PERCENTILES: [f64; 5] = [0.0, 50.0, 90.0, 99.0, 100.0];
 
 struct AllPairs<'a> {
     plan: &'a Plan,
     connected: ConnectedPair<'a>,
-    /// The paths of each pair. It is empty except on rank 0.
+    /// The paths (the transport and mechanism at each size) of each pair. It is empty except on rank 0.
     paths: Vec<PathsBySize>,
 }
 
@@ -43,8 +43,8 @@ pub(super) fn create<'a>(
     let path_info = endpoint.path_info().clone();
     let own_paths: PathsBySize =
         plan.sizes().map(|size| connected.paths(plan, size).map(|paths| (size, paths))).try_collect()?;
-    // No line rate applies to several pairs, which each have their own link, or to managed memory, whose pages need not
-    // move with the message.
+    // The line rate is reported only for a single pair, because several pairs may use different links. It is not
+    // reported for managed memory, whose pages need not move with the message.
     let line_rate = match own_paths.last() {
         Some((_, [path, _])) if pair_count == 1 && !plan.placement.is_managed() => {
             line_rate::find_bottleneck(pair, placement.gpu.as_ref(), &described.ranks, &path_info, path)?

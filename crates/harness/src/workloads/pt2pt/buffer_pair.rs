@@ -11,8 +11,9 @@ use crate::error::Result;
 pub(crate) struct BufferPair {
     pub(crate) source: RegisteredBuffer,
     pub(crate) destination: RegisteredBuffer,
-    /// A mapping of the peer's destination that is independent of the transport's. Only the initiator on a shared GPU
-    /// has one, because it validates first.
+    /// A mapping of the peer's destination that is independent of the transport's. It exists only if both ranks use one
+    /// GPU, and only on the rank that issues the copies. That rank checks the messages that it has sent, because the
+    /// peer's kernels would start too late to detect an early completion.
     pub(crate) peer_destination: Option<Buffer>,
 }
 
@@ -56,7 +57,8 @@ impl RegisteredBuffer {
         self.spans_from(flow, Slots::message_offset)
     }
 
-    /// Returns spans of the same length in the same slots, but shifted, so that their data fails validation.
+    /// Returns the spans that the warm-up sends. They have the same length as those of [`spans`](Self::spans), but
+    /// start at the guard bytes before each message, so that their data fails validation.
     pub(crate) fn warmup_spans(&self, flow: Flow) -> Vec<Span> {
         self.spans_from(flow, Slots::slot_offset)
     }

@@ -21,7 +21,7 @@ use crate::workload::RankResult;
 pub(crate) struct ConnectedPair<'a> {
     timed_loop: TimedLoop<'a>,
     main_buffers: BufferPair,
-    /// Separate buffers for the validation warm-up, if the plan has one.
+    /// Separate buffers for the validation warm-up (the untimed exchanges after each check), if the plan has one.
     validation_warmup_buffers: Option<BufferPair>,
 }
 
@@ -72,7 +72,7 @@ impl<'a> ConnectedPair<'a> {
         &self.timed_loop.pt2pt.endpoint
     }
 
-    /// Returns the paths of the timed messages of a size, indexed by sending rank.
+    /// Returns the paths (the transport and mechanism) of the timed messages of a size, indexed by sending rank.
     pub(crate) fn paths(&self, plan: &Plan, size: usize) -> Result<[PathRecord; 2]> {
         let flows = layout::timed(plan, size);
         let path = |from: usize| {

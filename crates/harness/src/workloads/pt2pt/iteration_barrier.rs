@@ -1,7 +1,8 @@
 //! The low-latency barrier that starts each iteration on all pairs at the same time.
 //!
-//! Ranks leave a barrier on the control channel tens of microseconds apart. Short windows would then run one after
-//! another, and the sum of their rates would be higher than any that the machine really reached.
+//! Ranks leave a barrier on the control channel (the out-of-band sockets) tens of microseconds apart. Short windows
+//! would then run one after another, and the sum of their rates would be higher than any that the machine really
+//! reached.
 
 use std::iter;
 

@@ -1,4 +1,7 @@
 //! Computes which messages each stage of a pt2pt measurement sends, and the buffer sizes that they need.
+//!
+//! A slot is the part of a buffer that holds one message and its guard bytes. The validation pass is an untimed
+//! transfer of distinct messages that follows the timed loop of each size.
 
 use ferrybench_memory::Slots;
 use ferrybench_record::Benchmark;
@@ -15,7 +18,7 @@ const VALIDATION_WARMUP_BYTES: usize = 8 << 20;
 /// Batches of messages in one direction. Message `n` uses slot `n` modulo the number of slots.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Flow {
-    /// The size that is being measured, which is not the length of an acknowledgement.
+    /// The message size that is being measured. For acknowledgements, it differs from the length in `slots`.
     pub(crate) size: usize,
     pub(crate) slots: Slots,
     /// The number of messages that are posted together.
@@ -40,8 +43,8 @@ pub(crate) fn timed(plan: &Plan, size: usize) -> [Flow; 2] {
 
 /// Returns the flow of the untimed validation pass, which is the same in both directions.
 ///
-/// A window may take a different path than a single message, so the pass sends at least two messages together even if
-/// only one slot fits.
+/// A transport may move a window differently from a single message, so the pass sends at least two messages together
+/// even if only one slot fits.
 pub(crate) fn validation_pass(plan: &Plan, size: usize) -> Flow {
     let fit = 1 + PASS_EXTRA_BYTES / Slots::new(size, 1).stride();
     let fit = fit.max(timed(plan, size)[plan.initiator].slots.count.min(2));

@@ -8,8 +8,8 @@ use super::pair_placement::shared_gpu;
 use super::{layout, touch};
 use crate::plan::Plan;
 
-/// Returns the notes on what a sweep really measures. `local` says that the route stays within one memory, and `pairs`
-/// is the number of pairs that may share a cache.
+/// Returns the notes on what a sweep really measures. `local` says that the messages stay within host memory or within
+/// one GPU's memory, and `pairs` is the number of pairs that may share a cache.
 pub(crate) fn sweep_notes(plan: &Plan, ranks: &[RankRecord], local: bool, pairs: usize) -> Vec<Note> {
     let fits = |ends: usize, what: &str, cache: &str, bytes: usize| {
         let touched =

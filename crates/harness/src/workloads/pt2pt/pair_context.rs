@@ -1,4 +1,4 @@
-//! Connects a placed rank to its peer, and converts the facts about that connection into the record's types.
+//! Connects a placed rank to its peer, and describes that connection in the types of the record (the JSON result file).
 
 use ferrybench_bootstrap::Group;
 use ferrybench_memory::{Gpu, MemoryKind};
@@ -28,8 +28,8 @@ pub(crate) struct PairDescription {
 }
 
 impl<'a> PairContext<'a> {
-    /// Connects a pair for `buffers`. The route of `batch` messages of `len` bytes determines which rank issues the
-    /// copies on a shared GPU. Collective over the pair.
+    /// Connects a pair for `buffers`. If both ranks use one GPU, it also looks up which rank issues the copies, taking
+    /// `batch` messages of `len` bytes as the sample. Collective over the pair.
     pub(crate) fn connect(
         group: &'a Group,
         placement: &Placement,
@@ -50,7 +50,8 @@ impl<'a> PairContext<'a> {
     }
 }
 
-/// Returns the path that `batch` messages of `len` bytes take from rank `from` of a pair, in world ranks.
+/// Returns the path (the transport and mechanism) that `batch` messages of `len` bytes take from rank `from` of a pair.
+/// This is the transport's route in the record's form, with world ranks.
 pub(crate) fn path(endpoint: &Endpoint, pair: &Group, from: usize, len: usize, batch: usize) -> Result<PathRecord> {
     let direction = if from == pair.rank() { Direction::Send } else { Direction::Receive };
     let route = endpoint.route(1 - pair.rank(), direction, len, batch)?;

@@ -17,7 +17,8 @@ pub(crate) struct Pt2ptLoop<'a> {
     pub(crate) peer: usize,
     /// Whether this rank starts each exchange and measures its time.
     pub(crate) is_initiator: bool,
-    /// Whether each receive is posted before the send that makes the peer send its message.
+    /// Whether each receive is posted before the send that the peer will reply to. In a rendezvous protocol, this saves
+    /// a round trip.
     preposts_receives: bool,
     /// The request for the next iteration's receives, if they have already been posted.
     preposted: Option<Request>,
@@ -96,7 +97,8 @@ impl<'a> Pt2ptLoop<'a> {
         }
     }
 
-    /// Lets an external library's link run and time one iteration. Does nothing and returns `None` if the link cannot.
+    /// Lets the `mpi` transport run and time one iteration itself, so that only the MPI calls are timed. Does nothing
+    /// and returns `None` if the transport cannot do that.
     #[inline(always)]
     pub(crate) fn timed_exchange(&mut self, sources: &[Span], destinations: &[Span]) -> Result<Option<Duration>> {
         let pattern = match self.benchmark {

@@ -1,6 +1,7 @@
 //! Measures one message size: the timed loop, the validation around it, and the untimed validation pass after it.
 //!
-//! Validation is never inside the timed region. It adds no synchronization that could hide an early completion.
+//! Validation is never inside the timed region. It adds no synchronization that could hide an early completion, which
+//! is a message that is reported complete while its data is still being copied.
 
 use std::{fmt, ptr};
 
@@ -96,8 +97,8 @@ impl TimedLoop<'_> {
 
         let (mut timer, mut samples) =
             (self.pt2pt.is_initiator.then(|| Timer::new(&plan.settings)), Samples::default());
-        // Without validation, only the final content of each slot is checked. The warm-up must therefore send wrong
-        // bytes, or that check would pass even if no timed message arrived.
+        // Without validation, only the final content of each slot (one message's place in the buffer) is checked. The
+        // warm-up must therefore send wrong bytes, or that check would pass even if no timed message arrived.
         let warmup_sources = main_buffers.source.warmup_spans(timed.flows[self.pt2pt.rank]);
         let mut expected = self.run_untimed(prepare)?;
         iteration_barrier::mpi_barrier_before_size(self.world, &plan.settings)?;
@@ -161,8 +162,9 @@ impl TimedLoop<'_> {
     /// source is overwritten, so that an early completion shows as wrong data.
     fn validation_pass(&mut self, buffers: &BufferPair, flow: Flow, sender: usize) -> Result<()> {
         let expected = self.run_untimed(|timed_loop| Ok(timed_loop.validator.prepare(buffers, sender, flow, 1)?))?;
-        // Only a copy within one GPU is faster than a kernel launch, and only the initiator may keep a kernel running
-        // there.
+        // A copy within one GPU can finish before a check kernel has launched, which would hide an early completion. So
+        // that kernel is launched in advance, by the rank that issues the copies, because only that rank may keep a
+        // kernel running on the shared GPU.
         if self.shared_gpu_initiator == Some(self.pt2pt.rank) {
             self.validator.prelaunch_check(buffers, expected)?;
         }
@@ -182,8 +184,9 @@ impl TimedLoop<'_> {
 
     /// Runs untimed `work` on both ranks, then stops the persistent kernels and synchronizes the ranks. Collective.
     ///
-    /// On a shared GPU, the rank that issues the copies goes first and without delay. The other rank's kernels would
-    /// start 140 µs later, long after a copy that was reported too early has finished.
+    /// On a shared GPU, the rank that issues the copies goes first and without delay. The GPU is time-sliced between
+    /// the two processes, so the other rank's check would start 140 µs later. By then, a copy that was reported
+    /// complete too early has finished.
     fn run_untimed<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         if self.shared_gpu_initiator == Some(self.pt2pt.peer) {
             self.pair.barrier()?;

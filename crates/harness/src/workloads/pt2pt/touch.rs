@@ -18,7 +18,7 @@ const MAX_LAUNCHES: u64 = 1000;
 /// Touches one rank's source and destination buffers for one message size.
 pub(crate) struct Touch<'a> {
     buffers: &'a BufferPair,
-    /// The slots of the initiator's messages.
+    /// The positions of the initiator's messages in their buffer.
     slots: Slots,
     location: BufferLocation,
     /// Whether this rank touches its source. Acknowledgements are not touched, except in managed memory.

@@ -1,4 +1,7 @@
 //! Validation for pt2pt benchmarks: fills sources, poisons destinations, checks received data, and counts the messages.
+//!
+//! To poison a destination is to fill it with bytes that differ from the expected ones. A slot is the part of a buffer
+//! that holds one message and its guard bytes.
 
 use ferrybench_bootstrap::Group;
 use ferrybench_memory::{Buffer, Gpu, MessageSequence, Result, Slots};
@@ -29,7 +32,7 @@ pub(crate) struct ExpectedMessages {
     messages: u64,
     /// The number of messages that are posted together.
     batch: usize,
-    /// The size that is being measured, which is not the length of an acknowledgement.
+    /// The message size that is being measured. For acknowledgements, it differs from the length in `slots`.
     size: usize,
 }
 

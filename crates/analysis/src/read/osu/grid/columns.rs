@@ -48,8 +48,8 @@ pub(super) struct Grid {
 }
 
 impl Grid {
-    /// Finds the runs of a grid from its header and its first row. `above` holds what the lines above the header
-    /// stated.
+    /// Finds the runs of a grid from its header and its first row. `above` holds any title, buffers and settings from
+    /// the `#` lines above the header.
     pub(super) fn new(header: &GridHeader, first_row: &[&str], above: &TableBuilder) -> Self {
         let first_size = first_row.iter().position(|cell| !cell.is_empty()).unwrap_or(0);
         let width = header.lines.iter().map(Vec::len).chain([first_row.len()]).max().unwrap_or(0).min(MAX_COLUMNS);

@@ -1,4 +1,5 @@
-//! Splits the `|`-separated lines of a grid, such as a Markdown table, into cells, and collects its header lines.
+//! Splits the `|`-separated lines of a grid (a table that may have one column for each run, as in Markdown) into cells,
+//! and collects its header lines.
 
 use std::borrow::Cow;
 
@@ -69,7 +70,8 @@ pub(super) struct GridHeader {
 }
 
 impl GridHeader {
-    /// Builds a header from an OSU-style heading on line `start`, for rows that have `value_count` values.
+    /// Builds a header from a `# Size ...` line, which is line `start` of the log, for rows that have `value_count`
+    /// values.
     pub(super) fn from_heading(text: &str, start: usize, value_count: usize) -> Self {
         let spaced = text.split('\t').flat_map(|part| part.split("  ")).map(str::trim).filter(|name| !name.is_empty());
         let (spaced, known) =

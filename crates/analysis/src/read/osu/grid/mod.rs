@@ -26,7 +26,7 @@ pub(super) struct GridParser {
     header: GridHeader,
     /// The previous line, if it had a `|` but was not split into cells. It is a header if a separator line follows.
     last_line: String,
-    /// An OSU-style heading that names several runs, until its first row.
+    /// A `# Size ...` line that names several runs. It is kept here until its first row arrives.
     heading: Option<PendingHeading>,
     open: Option<OpenGrid>,
 }
@@ -41,7 +41,8 @@ struct OpenGrid {
     grid: Grid,
     /// The table that a title or heading above the grid had started, or an empty one. Every run inherits from it.
     above: OpenTable,
-    /// The stream that prints the rows, or `None` if the rows are `|`-separated.
+    /// The stream (the output of one rank, host or container) that has the rows, or `None` if the rows are
+    /// `|`-separated.
     stream: Option<LogStream>,
     /// Whether a title or a heading shows that the rows are message sizes.
     has_size_rows: bool,
@@ -152,14 +153,15 @@ impl GridParser {
     pub(super) fn close(&mut self, tables: &mut OpenTables) {
         self.heading = None;
         let Some(OpenGrid { grid, mut above, has_size_rows, has_header, .. }) = self.open.take() else { return };
-        // Rows without a header may be the rest of a table that other text interrupted.
+        // Rows without a header may be the rest of a table that other text interrupted, so one is enough.
         let min_rows = if !has_header && tables.has_seen_header { 1 } else { MIN_POSSIBLE_SIZES };
         if !has_size_rows && !grid.has_powers_of_two(min_rows) {
             let rows: usize = grid.runs.iter().map(|run| run.builder.rows.points.len()).sum();
             return tables.sink.adjust_row_count(-(rows as isize));
         }
         if !has_size_rows && !grid.has_powers_of_two(MIN_CERTAIN_SIZES) {
-            // Ignore any program named above, so that an untitled grid is read only if `--benchmark` is given.
+            // The rows may not be message sizes, so do not infer a benchmark from the text above. An untitled grid is
+            // then read only if `--benchmark` is given.
             above.table_context.caption = Caption { program: Some(NamedProgram::Unsupported), ..Caption::default() };
         }
         grid.notes.into_iter().for_each(|note| tables.sink.note_other_results(note));

@@ -1,7 +1,11 @@
 //! `ferry doctor`: reports which devices and transports work on this machine or job, and why the others do not.
 //!
-//! This process calls no driver until the MPI trials, which come last. Everything else that could crash or hang runs in
-//! worker processes.
+//! The doctor collects *facts*: an inventory of each rank's node and devices, and the outcome of a *trial* (a short
+//! test transfer) over each transport. The diagnosis is computed from the facts alone, so `--from` can diagnose a saved
+//! file.
+//!
+//! Any step that could crash or hang runs in a worker process. The exception is the MPI trials, which must run in the
+//! process that the launcher started, and therefore come last.
 
 mod probe_runner;
 mod trials;
@@ -83,7 +87,8 @@ fn collect_and_report(arguments: &DoctorArgs, group: Option<&Group>, has_mpi: bo
     let mut facts = Facts::new(format!("{:.0}", jiff::Timestamp::now()));
     let Some(group) = group else {
         let collected = probes.collect_alone(&mut facts);
-        // After a signal this call does not return. A signal is not a fault of the machine, so it gets no report.
+        // If a signal has been caught, this call does not return and no diagnosis is printed, because an interrupted
+        // step is not a fault of the machine.
         signals::defer_to_main_thread();
         return collected.and_then(|()| report(&facts, &file));
     };
@@ -95,7 +100,7 @@ fn collect_and_report(arguments: &DoctorArgs, group: Option<&Group>, has_mpi: bo
     }
     if has_mpi {
         let file = file.clone();
-        // If MPI hangs or aborts, that failure decides the exit code, so the diagnosis is written without a verdict.
+        // If MPI hangs or aborts, that failure decides the exit code, so the diagnosis is only printed and saved.
         let save_partial = move |facts: &Facts| if is_root { print_and_save(facts, &file) } else { Ok(()) };
         probes.try_mpi(group, &mut facts, Arc::new(save_partial))?;
     } else {

@@ -1,5 +1,6 @@
-//! Collects the doctor's facts: first the inventory of every rank's devices, then a trial of each transport between
-//! pairs of ranks.
+//! Collects the data that `ferry doctor` diagnoses, its *facts*: first the inventory of every rank's devices, then a
+//! *trial* (a short test transfer) of each transport between pairs of ranks. Except for MPI, both run in worker
+//! processes, so that a crash or hang can be reported.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,7 +20,7 @@ use crate::child::{Supervisor, event, respawn};
 use crate::run::mpi;
 use crate::shutdown::{Failure, ShutdownHook, signals};
 
-/// How many timeouts a rank may spend on the inventory or on one worker.
+/// How much longer ranks wait for each other during the inventory or while a worker runs, in multiples of the timeout.
 const TIMEOUTS_PER_STEP: u32 = 5;
 
 /// A function that prints and saves the facts so far when MPI hangs or aborts.
@@ -51,8 +52,8 @@ impl ProbeRunner {
         for (round, between_nodes) in rounds(group) {
             group.barrier()?;
             let own = round.into_iter().find(|pair| pair.contains(&group.rank()));
-            // Use the plain timeout here. A rank whose partner has stopped must return before rank 0 blames it for the
-            // delay.
+            // Do not extend the timeout while the pairs connect. A rank whose partner has stopped must give up before
+            // rank 0 times out waiting for that rank and blames it for the delay.
             extend_timeout(0);
             let own = own.map(|ranks| (ranks, group.split_pair(ranks[0] + ranks[1] - group.rank())));
             // A round may take two timeouts for each transport, plus a margin.
@@ -150,12 +151,14 @@ fn transports_to_try(on_gpu: bool, between_nodes: bool) -> Vec<&'static str> {
     usable.sorted_by_key(|info| info.kind == PathKind::Rdma).map(|info| info.name).collect()
 }
 
-/// Runs `batch` in one pair of worker processes. Returns the trials that they got through, which is at least one.
+/// Runs `batch` in one pair of worker processes. Returns the results of the trials that they attempted, of which there
+/// is at least one.
 fn run_batch(supervisor: &Supervisor<TrialBatch>, batch: &TrialBatch) -> Result<Vec<TransportTrial>, Failure> {
     let mut reported = Vec::<TransportTrial>::new();
     let outcome = supervisor.run_worker(batch.clone(), |trial| reported.push(trial))?;
     let next = batch.transports.get(reported.len());
-    // If the last reported trial did not finish, it may be why the worker exited, so the next one is not blamed.
+    // Blame the worker's failure on the next transport only if the previous trial ran to its end. Otherwise that trial
+    // may be why the worker exited.
     if let Some((next, failure)) = next.zip(outcome.failure(next.is_none(), "early")?)
         && reported.last().is_none_or(|last| matches!(last.outcome, TrialOutcome::Works | TrialOutcome::WrongData))
     {

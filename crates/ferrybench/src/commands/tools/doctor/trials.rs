@@ -51,7 +51,7 @@ impl TrialBatch {
             error.announce(pair);
             self.transports.iter().for_each(|transport| emit(failed_trial(transport, error)));
         });
-        // The placed ranks are not dropped on failure, because closing a GPU waits for it, and it may have hung.
+        // `placed` is never dropped, because closing a GPU waits for its work, and after a failure the GPU may hang.
         let mut placed = ManuallyDrop::new(placed?);
         for transport in &self.transports {
             match self.run_trial(&placed, transport) {

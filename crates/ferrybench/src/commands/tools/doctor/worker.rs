@@ -25,7 +25,7 @@ pub(super) fn run(encoded: &str) -> u8 {
         }
         Some(WorkerRequest::Trials(batch)) if !batch.transports.is_empty() => {
             RankContext::for_tool("doctor", batch.timeout, []).run_rank(|pair| {
-                // Rank 1 needs this too, because it cannot exit by itself if a library hangs while it is being loaded.
+                // Both ranks must die with their parent, because neither can exit by itself if loading a library hangs.
                 respawn::exit_with_parent()?;
                 let mut emit = if pair.rank() == 0 { event::emit } else { drop };
                 batch.run(pair, &mut emit).map_err(|error| Failure::from(&error))

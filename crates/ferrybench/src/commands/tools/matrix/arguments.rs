@@ -1,4 +1,4 @@
-//! The command-line options of `ferry matrix`, and the plan that they describe.
+//! The command-line options of `ferry matrix`, and the measurement settings ([`Plan`]) that they describe.
 
 use std::path::PathBuf;
 

@@ -1,4 +1,7 @@
 //! `ferry matrix`: measures every pair of GPUs or ranks, and reports which link or rank is slow.
+//!
+//! The matrix has one cell for each pair of ranks. The pairs are measured in rounds, and the pairs of one round run
+//! concurrently. A pair is slow if it is worse than the typical pair of its kind by more than `--threshold`.
 
 mod arguments;
 
@@ -111,8 +114,8 @@ fn default_buffers(group: &Group) -> Result<(BufferLocation, Option<String>), Fa
     Ok((BufferLocation::Host, Some("no rank has a GPU, so the buffers are on the host".into())))
 }
 
-/// Measures all pairs from rank 0, stops the other ranks, and adds their warnings. A checkpoint without verdicts is saved
-/// before each round, because a launcher may kill this rank as soon as another dies.
+/// Measures all pairs from rank 0, stops the other ranks, and adds their warnings. The results so far are saved before
+/// each round, without judging any pair as slow, because a launcher may kill this rank as soon as another dies.
 fn measure_all_pairs(
     runner: &MatrixRunner,
     matrix: &SharedMatrix,
@@ -151,8 +154,8 @@ fn has_measured_pair(matrix: &Matrix) -> bool {
     matrix.count_pairs(PairVerdict::Failed) < matrix.cells.len()
 }
 
-/// Prints and saves the matrix, complete or not. Fails with exit code 1 if a complete matrix has a finding or misses a
-/// pass criterion. `aborted` is the failure that ended the measurement early.
+/// Prints and saves the matrix, complete or not. Fails with exit code 1 if the matrix is complete and has a slow or
+/// failed pair, or misses a pass criterion. `aborted` is the failure that ended the measurement early.
 fn print_and_save(
     mut matrix: Matrix,
     aborted: Option<&Failure>,

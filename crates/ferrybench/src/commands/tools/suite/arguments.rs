@@ -1,4 +1,5 @@
-//! The command-line options of `ferry suite`, and the arguments that it passes to each child run.
+//! The command-line options of `ferry suite`, and the arguments that it passes to its child processes. A *case* is one
+//! benchmark with one buffer pair and one transport.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -95,7 +96,8 @@ impl SuiteArgs {
         Ok(())
     }
 
-    /// Returns the cases that pass the filters. The extra cases with pageable buffers run only together with MPI.
+    /// Returns the cases that pass the filters. The extra cases with pageable buffers exist for comparison with MPI, so
+    /// they are included only if MPI runs too and `--host-memory` was not given.
     pub(super) fn cases(&self) -> Vec<SuiteCase> {
         fn matches_filter<T: PartialEq>(filter: &[T], item: T) -> bool {
             filter.is_empty() || filter.contains(&item)
@@ -155,7 +157,7 @@ impl SuiteArgs {
         to_args(&own, options).into_iter().chain(self.network.file_args(false)).collect()
     }
 
-    /// Returns the options for the suite's raw copy measurements.
+    /// Returns the options for the suite's raw copy measurements (`ferry limits`).
     pub(super) fn raw_copy_args(&self) -> RawCopyArgs {
         let Self { message_size, placement, timeout, .. } = *self;
         // Match the benchmark runs: with `-c` each message of a window has its own buffer, and otherwise they share

@@ -1,5 +1,5 @@
 //! `ferry suite`: runs the benchmarks over every buffer pair and transport that this machine supports, and writes a
-//! summary and a report.
+//! summary and a report. A *case* is one benchmark with one buffer pair and one transport.
 
 mod arguments;
 mod lock;

@@ -21,7 +21,7 @@ const FILES: [&str; 3] = ["results.json", "results.csv", "report.html"];
 pub(super) struct ResultWriter {
     directory: PathBuf,
     files: RecordFiles,
-    /// The number of runs in the last checkpoint.
+    /// The number of runs in the last checkpoint (the partial results that are saved while the suite runs).
     saved: Mutex<usize>,
     expectations: Option<Expectations>,
     _lock: DirectoryLock,
@@ -85,7 +85,7 @@ fn write_summary(record: &Record, results: &ResultSet, saved_in: Option<&Path>, 
     })
 }
 
-/// Returns the warnings that all runs have, and one more that counts the runs with other warnings.
+/// Returns the warnings that are common to all runs, followed by one that says how many runs have further warnings.
 fn warnings(record: &Record) -> Vec<String> {
     let all = record.runs.iter().flat_map(|run| run.notes.at(NoteLevel::Warning)).unique();
     let common = all.filter(|warning| record.runs.iter().all(|run| run.notes.iter().contains(warning))).collect_vec();

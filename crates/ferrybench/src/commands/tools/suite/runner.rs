@@ -1,5 +1,5 @@
-//! Runs a suite from rank 0: first each case in new processes, then the raw copy measurements, and last the MPI cases
-//! in this process.
+//! Runs a suite from rank 0: first each case (one benchmark, buffer pair and transport) in new processes, then the raw
+//! copy measurements of `ferry limits`, and last the MPI cases, which must run in this process.
 
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
@@ -39,7 +39,7 @@ pub(super) struct SuiteRunner<'a> {
 }
 
 impl SuiteRunner<'_> {
-    /// Runs the whole suite. Returns the record, and the failures of the raw copy measurements.
+    /// Runs the whole suite. Returns the record (all results), and the failures of the raw copy measurements.
     pub(super) fn measure(self) -> (Record, Vec<Failure>) {
         let wanted = self.cases.iter().filter(|case| !case.is_pageable || mpi::get().is_ok());
         let (over_mpi, builtin): (Vec<_>, Vec<_>) = wanted.cloned().partition(|case| case.transport == MPI);
@@ -62,8 +62,8 @@ impl SuiteRunner<'_> {
             })
         };
         let mut failures = Vec::new();
-        // If no run can start after the raw copy measurements, the first MPI case is still tried and recorded as
-        // aborted.
+        // If the raw copy measurements end the suite early, the first MPI case is still attempted, so that the record
+        // shows it as aborted.
         let complete = run(&mut record, builtin, over_mpi.len())
             && (self.measure_raw_copies(&mut record, &mut failures) || (mpi::get().is_ok() && !over_mpi.is_empty()))
             && run(&mut record, over_mpi, 0);
@@ -72,7 +72,8 @@ impl SuiteRunner<'_> {
     }
 
     /// Measures the raw copy results of each buffer pair that has a benchmark result, and returns whether further runs
-    /// can start. They are skipped with `--touch`, which raw copies do not model, and are unavailable between nodes.
+    /// can start. Raw copies are unavailable between nodes. They are skipped with `--touch`, because they do not write
+    /// and read the messages as the benchmarks then do.
     fn measure_raw_copies(&self, record: &mut Record, failures: &mut Vec<Failure>) -> bool {
         for (number, pair) in BufferLocation::PAIRS.map(|pair| pair.iter().join(" ")).into_iter().enumerate() {
             if self.arguments.touch || record.runs.iter().all(|run| run.buffers != pair || run.has_aborted()) {
@@ -99,7 +100,8 @@ impl SuiteRunner<'_> {
         };
         let runs = Arc::new(OnceLock::<Vec<Run>>::new());
         let (writer, mut record, current, saved) = (self.writer.clone(), so_far.clone(), case.clone(), runs.clone());
-        // The sweep's own hook is newer, so it closes the recorder before this one runs.
+        // This hook saves the suite if MPI hangs or a signal arrives. Hooks run newest first, so by then the hook of
+        // `sweep::run_rank` has stored the unfinished run in `saved`.
         let _hook = ShutdownHook::new(move |failure| {
             let aborted = SkipReason { failed: true, reason: failure.text(), cause: failure.cause(), ends_suite: true };
             match saved.get().and_then(|runs| runs.first()) {
@@ -127,7 +129,7 @@ pub(super) fn run_in_process(
     mpi::run_in_process(group, |pair| sweep::run_rank(pair, &job, recorder))
 }
 
-/// Converts an outcome into the run and whether it is the last one, or into the reason that there is no run.
+/// Returns the child's run and whether the suite must stop after it, or else the reason why the child produced no run.
 fn into_run(ChildOutcome { mut runs, failure, is_last, .. }: ChildOutcome) -> Result<(Run, bool), SkipReason> {
     // A run that failed after it wrote its record must not count as passed.
     if let Some(run) = runs.pop() {

@@ -1,5 +1,5 @@
 //! The command-line options of `ferry verify`: those of the whole stress test, and those that can differ between the
-//! cells of its grid.
+//! cells of its grid. A *cell* is one combination of buffer pair, transport and `--vary` values.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -175,7 +175,7 @@ fn launcher(text: &str) -> Result<LaunchCommand, &'static str> {
     Ok(LaunchCommand { text: text.into(), args })
 }
 
-/// Parses a value of `--vary` into an axis of the grid.
+/// Parses a value of `--vary` into an axis of the grid: the name of a setting, and the values to test.
 fn axis(text: &str) -> Result<StressAxis, String> {
     let (name, list) = text.split_once('=').ok_or("expected NAME=VALUE,..., as in chunk=64K,1M or env:NAME=0,1")?;
     let values = if list.contains(';') { list.split_terminator(';').collect_vec() } else { list.split(',').collect() };

@@ -1,4 +1,5 @@
-//! The grid of a stress test. It has one cell for each combination of buffer pair, transport and `--vary` values.
+//! The grid of a stress test. Each *axis* is a setting with the values to test: the buffer pair, the transport, or one
+//! `--vary`. The grid has one *cell* for each combination of those values.
 
 use std::collections::BTreeMap;
 use std::process::Command;
@@ -69,8 +70,8 @@ impl Grid {
     }
 }
 
-/// Returns the axes of the grid. The last one gives the columns of the printed grid: it is the last `--vary`, or the
-/// buffer pair if there is none or in a self-test.
+/// Returns the axes of the grid. The last one gives the columns of the printed grid: it is the last `--vary`. Without
+/// `--vary`, and in a self-test, it is the buffer pair.
 fn axes(arguments: &VerifyArgs) -> Result<Vec<StressAxis>, String> {
     let is_varied = |name: &str| arguments.vary.iter().any(|axis| axis.name == name);
     let axis = |name: &str, named: Vec<String>, all: Vec<String>| match named.is_empty() {

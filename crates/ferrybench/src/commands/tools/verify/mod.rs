@@ -1,5 +1,9 @@
 //! `ferry verify`: a stress test that looks for data corruption and classifies it.
 //!
+//! The test covers a grid with one *cell* for each combination of buffer pair, transport and `--vary` values. Each cell
+//! runs *trials*, which are exchanges of validated messages. A *batch* is a set of cells that one pair of processes
+//! runs.
+//!
 //! This process starts workers that move the data, so that a crash loses one cell and not the whole test. The exception
 //! is MPI under a launcher, which has to run in this process.
 
@@ -85,7 +89,7 @@ fn worker_command(arguments: &VerifyArgs, grid: &Grid, batch: &Batch) -> io::Res
         worker = Command::new(&launcher.args[0]);
         worker.args(&launcher.args[1..]).arg(env::current_exe()?).args(args);
     }
-    // All cells of a batch have the same variables.
+    // All cells of a batch have the same environment variables.
     if let Some(first) = specs.first() {
         first.set_variables(&mut worker);
     }
@@ -123,7 +127,7 @@ fn run_root(arguments: &VerifyArgs, grid: &Grid, supervisor: Supervisor<Batch>) 
     writer.finish(stress, outcome)
 }
 
-/// Returns the record of a stress test in which no cell has run yet.
+/// Returns the initial results of a stress test, in which no cell has run yet.
 fn empty_record(arguments: &VerifyArgs, grid: &Grid) -> StressTest {
     let expected_mismatch = |spec: &CellSpec| Some(spec.config.settings.fault?.kind.expected_diagnosis()?.to_string());
     let cell = |spec: &CellSpec| StressCell {

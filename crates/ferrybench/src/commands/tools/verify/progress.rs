@@ -1,5 +1,5 @@
-//! Shows the progress of `ferry verify` on standard error: a bar on a terminal, and otherwise one line for each round
-//! of each cell.
+//! Shows the progress of `ferry verify` on standard error: a bar on a terminal, and otherwise one line each time a cell
+//! (one combination of buffers, transport and settings) finishes a round of testing.
 
 use std::io::{self, Write};
 use std::time::Duration;
@@ -32,8 +32,8 @@ impl StressProgress {
         self.bar.set_message(status_line(stress, number));
     }
 
-    /// Reports the end of a cell's round. A failure is printed on a terminal too, because a long test may be
-    /// interrupted.
+    /// Reports the end of a cell's round. A failure gets its own line even if the bar is shown, because the user may
+    /// interrupt a long test before its final report.
     pub(super) fn end(&self, stress: &StressTest, number: usize) {
         self.bar.inc(self.duration.is_none().into());
         let outcome = stress.cells[number].outcome;

@@ -1,4 +1,5 @@
-//! Builds the `ferry verify` command that reproduces a finding.
+//! Builds the `ferry verify` command that reproduces a finding (a case of corruption). A *trial* is one exchange of
+//! messages, and a *cell* is the combination of buffers, transport and settings that it ran with.
 
 use std::env;
 
@@ -11,8 +12,8 @@ use super::grid::{self, CellSpec};
 /// The options that a trial's description already determines, so `--replay` does not need them.
 const TRIAL_OPTIONS: [&str; 4] = ["message-size", "window-size", "streams", "replay"];
 
-/// Returns a command that replays the finding's trial, if it has one that fails by itself. Otherwise the command
-/// repeats the cell's whole test with the same seed. `in_group` adds a reminder to start it on both ranks.
+/// Returns a command that replays the finding's trial, if that trial also fails when it is run alone. Otherwise the
+/// command repeats the cell's whole test with the same seed. `in_group` adds a reminder to start it on both ranks.
 pub(super) fn command(stress: &StressTest, spec: &CellSpec, finding: &CorruptionFinding, in_group: bool) -> String {
     let is_needed = |name: &str| finding.trial.is_none() || !TRIAL_OPTIONS.contains(&name);
     let options = grid::options(&spec.settings).filter(|(name, _)| is_needed(name));

@@ -1,4 +1,5 @@
-//! Prints and saves the result of `ferry verify`, and decides its exit code.
+//! Prints and saves the result of `ferry verify`, and decides its exit code. The result has one *cell* for each
+//! combination of buffers, transport and settings.
 
 use std::time::Instant;
 
@@ -12,7 +13,7 @@ use super::arguments::TRANSPORT;
 use crate::output::{RecordFiles, stdout};
 use crate::shutdown::{Exit, Failure, signals};
 
-/// The reason that a checkpoint gives for the cells that had not finished.
+/// The reason that is stored for unfinished cells in a checkpoint (the partial results that are saved during the test).
 const UNFINISHED: &str = "the stress test ended before this cell had finished";
 
 pub(super) struct ResultWriter {
@@ -50,7 +51,7 @@ impl ResultWriter {
             stress.cells.iter_mut().filter(|cell| has_not_run(cell)).for_each(|cell| mark_unfinished(cell, failure));
         }
 
-        // If nothing was tested, an earlier record stays in place.
+        // If nothing was tested, an existing `--json` file stays in place.
         let written = (!has_no_results(&stress)).then(|| self.files.write(&Record::from_stress_test(stress.clone())));
         // After an early end, a transport that did not run must not be reported as unsupported.
         let required = if outcome.is_ok() { &self.required_transports[..] } else { &[] };

@@ -1,8 +1,11 @@
 //! Schedules a stress test: decides which cells run in which processes and for how long, and records those that abort.
 //!
-//! Every cell first gets one round of all scenarios. The cells that pass then share the remaining time. Finally they
-//! run the trials that failed in other cells, so that a setting is not blamed for a failure that the other cells missed
-//! by chance.
+//! A *cell* is one combination of buffers, transport and settings. A *trial* is one exchange of messages, and a *round*
+//! is a series of trials in one cell. A *batch* is a set of cells that one pair of worker processes runs.
+//!
+//! Every cell first gets one round that covers every scenario (pattern of use). The cells that pass then share the
+//! remaining time for random trials. Finally they run the trials that failed in other cells, so that a setting is not
+//! blamed for a failure that the other cells missed by chance.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -43,7 +46,7 @@ struct BatchProgress<'a> {
     cells: &'a [usize],
     /// The results of the batch's cells before this round.
     before: Vec<StressCell>,
-    /// Whether the ranks have been placed.
+    /// Whether the ranks have been given their GPUs and CPUs.
     placed: bool,
     /// The number of cells that have finished.
     done: usize,
@@ -72,8 +75,8 @@ impl Scheduler<'_> {
         })
     }
 
-    /// Returns the trials that failed again when repeated, each with its number of repeats. One finding of each kind
-    /// comes first, so that no kind is lost when the list is truncated.
+    /// Returns the trials that failed again when repeated, each with its number of repeats. The list starts with one
+    /// finding of each kind of corruption, so that no kind is lost when it is truncated.
     fn trials_to_retry(&self) -> Vec<(String, u32)> {
         let findings =
             self.stress.cells.iter().flat_map(|cell| &cell.findings).filter(|found| found.failed_repeats > 0);
@@ -83,8 +86,9 @@ impl Scheduler<'_> {
         trials.unique().take(MAX_RETRY_TRIALS).collect()
     }
 
-    /// Runs one round in every cell whose outcome is `selected`. `kind` receives the batch size and the number of
-    /// waiting cells, and returns the kind of round, or `None` to stop.
+    /// Runs one round in every cell whose outcome is `selected`. A cell that has not run yet has the outcome `Skipped`.
+    /// `kind` receives the batch size and the number of waiting cells, and returns the kind of round, or `None` to
+    /// stop.
     fn run_round(
         &mut self,
         selected: CellOutcome,
@@ -108,7 +112,8 @@ impl Scheduler<'_> {
             waiting.retain(|cell| !cells[..state.done].contains(cell));
             let Some(failure) = failure else { continue };
 
-            // If the machine cannot place these ranks, it cannot place those of any cell that could share them.
+            // If this placement of the ranks is unavailable, for example because there is no GPU, it is also
+            // unavailable to the other cells in `alike`, which have the same placement.
             let unplaced = if failure.is_unavailable() { &alike[..] } else { cells };
             let affected = if state.placed { &[state.current()] } else { unplaced };
             let is_skipped = failure.is_unavailable() && selected == CellOutcome::Skipped;
@@ -165,7 +170,7 @@ impl Scheduler<'_> {
         }
     }
 
-    /// Applies a worker's report to the record, updates the progress display, and saves a checkpoint if needed.
+    /// Applies a worker's report to the results, updates the progress display, and saves a checkpoint if needed.
     fn handle_report(&mut self, report: Report, state: &mut BatchProgress) {
         let (Some(before), number) = (state.before.get(state.done), state.current()) else { return };
         let mut is_worth_saving = true;

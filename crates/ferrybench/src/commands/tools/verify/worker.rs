@@ -1,5 +1,8 @@
-//! The worker process of `ferry verify`: one rank that runs the cells of a request and reports events to the
-//! supervisor.
+//! The worker process of `ferry verify`: one rank that tests the cells of a request, and reports to the process that
+//! started it (the supervisor).
+//!
+//! A *cell* is one combination of buffers, transport and settings. A *trial* is one exchange of messages, and a *round*
+//! is a series of trials in one cell.
 
 use std::convert::Infallible;
 use std::ffi::OsStr;
@@ -32,7 +35,7 @@ pub(super) struct Batch {
 /// The kind of round that a worker runs.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) enum RoundKind {
-    /// The first round, which runs every scenario.
+    /// The first round, which runs every scenario (pattern of use).
     First,
     /// Random trials. The duration is the total for all cells of the batch.
     Random(Duration),
@@ -40,7 +43,7 @@ pub(super) enum RoundKind {
     Retry(Vec<(String, u32)>),
 }
 
-/// A batch, with all that a worker needs in place of the command line.
+/// A batch, together with the options that a worker needs, because it does not see the user's command line.
 #[derive(Serialize, Deserialize)]
 pub(super) struct WorkerRequest {
     pub(super) batch: Batch,

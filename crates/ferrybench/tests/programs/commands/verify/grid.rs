@@ -1,4 +1,4 @@
-//! Tests of the grid of settings that `ferry verify` covers, its record and report, and its usage errors.
+//! Tests of the grid of settings that `ferry verify` covers, its JSON output and HTML report, and its usage errors.
 
 use ferrybench_emulator::GpuEmulator;
 

@@ -1,4 +1,5 @@
-//! Tests that `ferry verify` detects, classifies and minimizes injected faults, and passes correct transports.
+//! Tests that `ferry verify` detects and classifies injected faults, reduces each to the simplest exchange that fails,
+//! and passes correct transports.
 
 use ferrybench_emulator::{GpuEmulator, PeripheralFault, Peripherals};
 

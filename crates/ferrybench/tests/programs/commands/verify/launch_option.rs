@@ -1,4 +1,5 @@
-//! Tests of `ferry verify --launch` and `--vary env:NAME`, which start new ranks for each cell.
+//! Tests of `ferry verify --launch` and `--vary env:NAME`, which start new ranks for each cell (one combination of
+//! buffers, transport and settings).
 
 use ferrybench_emulator::GpuEmulator;
 use rustix::process::{Pid, Signal, kill_process};

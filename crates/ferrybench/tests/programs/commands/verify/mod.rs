@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::support::{FinishedCommand, TestCommand, ferry};
 
-/// The options that limit a stress test to its first round, with a fixed seed and a record in `r.json`.
+/// The options that limit a stress test to its first round, with a fixed seed and the results in `r.json`.
 pub(crate) const FIRST_ROUND_ONLY: &str = "--duration 0.001 --seed 1 --json r.json";
 /// The options of a stress test with few, short messages.
 const SMALL: &str = "-m 64:256 -W 2";

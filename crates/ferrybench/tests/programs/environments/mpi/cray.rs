@@ -1,4 +1,4 @@
-//! Tests under a launcher that only its own MPI can bootstrap from, such as Cray's PALS and ALPS.
+//! Tests under a launcher whose ranks can find each other only through the vendor's MPI, such as Cray's PALS and ALPS.
 //!
 //! Hydra and MPICH simulate the launcher and Cray MPICH. A shell wrapper gives each rank the variables of PALS, and
 //! hides Hydra's `PMI_FD` from everything except `MPI_Init`.

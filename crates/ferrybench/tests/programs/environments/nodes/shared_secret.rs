@@ -1,7 +1,7 @@
 //! Tests of the shared secret that authenticates ranks on different nodes when the launcher has no PMI service.
 //!
-//! The Slurm variables only claim that there are two nodes. The ranks listen and connect on TCP ports that they derive
-//! from the job, so these tests need their own network namespace.
+//! The tests run on one node, and set Slurm variables that describe two. The ranks listen and connect on TCP ports that
+//! they derive from the job, so these tests need their own network namespace.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
