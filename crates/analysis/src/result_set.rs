@@ -19,7 +19,7 @@ pub struct ResultSet {
     pub skipped: Vec<SkippedCase>,
     /// The files and subdirectories that should hold a run but have no table. They are not all empty: a log may hold
     /// only a crash message.
-    pub(crate) empty_files: Vec<MissingRun>,
+    pub(crate) missing_run_files: Vec<MissingRun>,
     /// The names of the records whose command ended before it had attempted every run.
     pub unfinished: Vec<Arc<str>>,
     /// The results of `--expect` checks that the records store.
@@ -64,7 +64,7 @@ impl ResultSet {
     pub fn append(&mut self, other: Self) {
         self.tables.extend(other.tables);
         self.skipped.extend(other.skipped);
-        self.empty_files.extend(other.empty_files);
+        self.missing_run_files.extend(other.missing_run_files);
         self.unfinished.extend(other.unfinished);
         self.expectations.extend(other.expectations);
         self.stress_tests.extend(other.stress_tests);
@@ -94,7 +94,7 @@ impl ResultSet {
         let tables = self.tables.iter().filter(|table| table.points.is_empty() && !table.is_further_metric).count();
         let cases = self.skipped.iter().filter(|case| case.aborted).count();
         let counted = self.csv_missing_run_counts().filter_map(|(_, count)| count.parse().ok());
-        counted.fold(self.empty_files.len() + tables + cases, usize::saturating_add)
+        counted.fold(self.missing_run_files.len() + tables + cases, usize::saturating_add)
     }
 
     /// Returns the name of each CSV file whose `missing_runs` column is not 0, with that count.
@@ -133,7 +133,7 @@ impl ResultSet {
         let counted = self.csv_missing_run_counts().map(|(file, count)| {
             MissingRun::from_file(file, sanitize(&format!("{count} of the runs that it was made from gave no rows")))
         });
-        self.empty_files.iter().cloned().chain(counted).chain(unfinished).chain(aborted).chain(never_measured)
+        self.missing_run_files.iter().cloned().chain(counted).chain(unfinished).chain(aborted).chain(never_measured)
     }
 }
 

@@ -8,7 +8,7 @@ use ferrybench_record::{NoteCode, text};
 use itertools::Itertools;
 
 use crate::subject::Subject;
-use crate::table::{DataPoint, Fact, Path, Problem, ResultTable, RunEnd, RunStatus};
+use crate::table::{DataPoint, Fact, UsedTransport, Problem, ResultTable, RunEnd, RunStatus};
 
 /// The maximum number of series on one side of a comparison, or in one input of a report.
 const MAX_SERIES: usize = 2000;
@@ -181,7 +181,7 @@ impl<'a> ResultSeries<'a> {
     }
 
     /// Returns the transport that carried the messages from rank 0 at `size`, if the repeats agree on it.
-    pub(crate) fn common_path(&self, size: usize) -> Option<&'a Path> {
+    pub(crate) fn common_path(&self, size: usize) -> Option<&'a UsedTransport> {
         self.samples_at(size)
             .filter_map(|sample| sample.point.detail.as_ref()?.paths[0].as_ref())
             .all_equal_value()

@@ -60,7 +60,7 @@ pub struct DataPoint {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct PointDetail {
     /// The transport that was used from rank 0 to rank 1, followed by the one that was used back.
-    pub(crate) paths: [Option<Path>; 2],
+    pub(crate) paths: [Option<UsedTransport>; 2],
     /// The number of timed iterations.
     pub iterations: Option<u64>,
     /// The messages per second of `mbw_mr`.
@@ -74,7 +74,7 @@ pub struct PointDetail {
 /// The transport that carried the messages of one row in one direction. It can differ from the requested transport
 /// ([`Fact::Transport`]), because `auto` chooses one for each size.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Path {
+pub(crate) struct UsedTransport {
     pub(crate) transport: String,
     pub(crate) kind: PathKind,
 }
@@ -279,7 +279,7 @@ impl DataPoint {
     }
 }
 
-impl Path {
+impl UsedTransport {
     /// Returns the path of a file that states only the name of the transport, as CSV files and printed tables do.
     pub(crate) fn named(transport: &str) -> Self {
         Self { transport: sanitize(transport), kind: migrate::path_kind(transport) }

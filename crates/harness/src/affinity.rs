@@ -8,7 +8,7 @@ use ferrybench_bootstrap::Group;
 use ferrybench_memory::GpuInfo;
 use ferrybench_record::{Note, NoteCode};
 use ferrybench_system::{
-    AffinityRequest, Claim, Claims, Cpu, bind_to_cpu, choose_cpus, first_displaced, numa_local_cpus, usable_cpus,
+    AffinityRequest, Claim, Claims, Cpu, bind_to_cpu, choose_cpus, first_with_worse_cpu, numa_local_cpus, usable_cpus,
 };
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
@@ -57,7 +57,7 @@ pub(crate) fn bind_rank(
     group: &Group,
     spec: &PlacementSpec,
     preferred_gpu: Option<&GpuInfo>,
-    opened: Option<&GpuInfo>,
+    buffer_gpu: Option<&GpuInfo>,
 ) -> Result<(Cpu, Reservation)> {
     let usable = match &spec.cpus {
         Some(cpus) => vec![Cpu::from_sysfs(cpus[group.rank()])],
@@ -67,7 +67,7 @@ pub(crate) fn bind_rank(
         usable,
         numa_local: preferred_gpu.map(|gpu| numa_local_cpus(&gpu.pci_address)).unwrap_or_default(),
     };
-    let gpu = opened.map(|gpu| (gpu.uuid.clone(), gpu.pci_address.clone()));
+    let gpu = buffer_gpu.map(|gpu| (gpu.uuid.clone(), gpu.pci_address.clone()));
     let requests = group.gather(CpuRequest { rank: group.rank(), affinity, gpu })?;
     let requests = group.scatter(if group.rank() == 0 { by_machine(group, &requests) } else { Vec::new() })?;
     let (assignments, reservation) = if requests.is_empty() { Default::default() } else { reserve(&requests) };
@@ -101,13 +101,13 @@ fn reserve(requests: &[CpuRequest]) -> (Vec<CpuAssignment>, Reservation) {
     }
 
     let claims = Claims::on_this_node();
-    let chosen = choose_cpus(&affinities, |cpu| claims.load(cpu));
+    let chosen = choose_cpus(&affinities, |cpu| claims.users_of(cpu));
     let cpus = chosen.iter().unique_by(|cpu| cpu.id).map(|cpu| (cpu.id, claims.claim_cpu(cpu))).collect();
     let gpus = requests.iter().filter_map(|request| request.gpu.as_ref()).unique();
     let gpus = gpus.map(|(uuid, address)| (address.clone(), claims.claim_gpu(uuid))).collect();
     drop(claims);
 
-    let displaced_rank = first_displaced(&affinities, &chosen).map(|place| requests[place].rank);
+    let displaced_rank = first_with_worse_cpu(&affinities, &chosen).map(|place| requests[place].rank);
     let ranks_per_cpu = chosen.iter().counts_by(|cpu| cpu.id);
     let assignments = requests.iter().zip(chosen).map(|(&CpuRequest { rank, .. }, cpu)| {
         let is_shared = ranks_per_cpu[&cpu.id] > 1;

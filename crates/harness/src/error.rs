@@ -41,7 +41,7 @@ impl Error {
     }
 
     /// Returns whether both ranks rejected the same request at the same point, so that they can continue with another.
-    pub fn is_refusal(&self) -> bool {
+    pub fn is_rejected_by_both_ranks(&self) -> bool {
         matches!(self.cause, transport::Error::Unsupported(_))
     }
 

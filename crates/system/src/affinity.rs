@@ -59,7 +59,7 @@ pub fn choose_cpus(requests: &[AffinityRequest], load: impl Fn(&Cpu) -> [usize; 
 
 /// Returns the index of the first request whose CPU is worse than it would be on an idle node, because of other runs.
 /// Worse means not NUMA-local to its GPU, or on another socket or cache than the first rank.
-pub fn first_displaced(requests: &[AffinityRequest], chosen: &[Cpu]) -> Option<usize> {
+pub fn first_with_worse_cpu(requests: &[AffinityRequest], chosen: &[Cpu]) -> Option<usize> {
     let distances = |cpus: &[Cpu], index: usize| {
         let (cpu, first) = (cpus[index], cpus[0]);
         [!requests[index].numa_local.contains(&cpu.id), cpu.socket != first.socket, cpu.cache != first.cache]
@@ -84,7 +84,7 @@ mod tests {
             near.map(|near| AffinityRequest { usable: usable.iter().map(cpu).collect(), numa_local: near.to_vec() });
         let count = |key: fn(&Cpu) -> usize, own: &Cpu| taken.iter().filter(|id| key(&cpu(id)) == key(own)).count();
         let chosen = choose_cpus(&requests, |own| [count(|cpu| cpu.id, own), count(|cpu| cpu.core, own)]);
-        (chosen.iter().map(|cpu| cpu.id).collect(), first_displaced(&requests, &chosen))
+        (chosen.iter().map(|cpu| cpu.id).collect(), first_with_worse_cpu(&requests, &chosen))
     }
 
     fn choose(usable: &[usize], near: [&[usize]; 2]) -> Vec<usize> {

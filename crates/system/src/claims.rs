@@ -59,7 +59,7 @@ impl Claims {
     }
 
     /// Returns the number of other runs that use this CPU, and the number that use any thread of its core.
-    pub fn load(&self, cpu: &Cpu) -> [usize; 2] {
+    pub fn users_of(&self, cpu: &Cpu) -> [usize; 2] {
         [thread_name(cpu), core_name(cpu)].map(|start| self.starting_with(&start).count())
     }
 
@@ -135,7 +135,7 @@ mod tests {
 
     #[test]
     fn a_claim_is_seen_until_it_is_dropped() {
-        let loads = || [2, 3, 20].map(|id| claims("seen").load(&cpu(id)));
+        let loads = || [2, 3, 20].map(|id| claims("seen").users_of(&cpu(id)));
         let first = claims("seen").claim_cpu(&cpu(2));
         let second = claims("seen").claim_cpu(&cpu(2));
         assert_eq!(loads(), [[2, 2], [0, 2], [0, 0]]);
@@ -162,7 +162,7 @@ mod tests {
         let take_a_free_cpu = || {
             start.wait();
             let others = claims("race");
-            let free = (0..).map(cpu).find(|cpu| others.load(cpu) == [0, 0]).unwrap();
+            let free = (0..).map(cpu).find(|cpu| others.users_of(cpu) == [0, 0]).unwrap();
             (free.id, others.claim_cpu(&free))
         };
         let taken =
@@ -176,6 +176,6 @@ mod tests {
     fn a_run_that_was_stopped_while_it_chose_does_not_block_the_next() {
         let _stopped = claims("stopped");
         let _claim = claims("stopped").claim_cpu(&cpu(2));
-        assert_eq!(claims("stopped").load(&cpu(2)), [1, 1]);
+        assert_eq!(claims("stopped").users_of(&cpu(2)), [1, 1]);
     }
 }

@@ -18,7 +18,7 @@ mod signals;
 
 use std::path::Path;
 
-pub use affinity::{AffinityRequest, choose_cpus, first_displaced};
+pub use affinity::{AffinityRequest, choose_cpus, first_with_worse_cpu};
 pub use cgroups::cpu_quota;
 pub use claims::{Claim, Claims};
 pub use cpus::{Cpu, bind_to_cpu, current_cpu, parse_list, usable_cpus, with_affinity_restored};

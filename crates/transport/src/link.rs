@@ -121,9 +121,9 @@ pub enum Exchange {
     /// The initiator sends one message, and the peer replies with one, as in `latency`.
     PingPong,
     /// The initiator sends a window, and the peer replies with an acknowledgement, as in `bw`.
-    Stream,
+    Window,
     /// Both ranks send a window at the same time, as in `bibw`.
-    BidirStream,
+    BidirWindow,
 }
 
 /// One value for the send direction and one for the receive direction.

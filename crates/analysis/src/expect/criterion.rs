@@ -30,7 +30,7 @@ pub(super) struct Criterion {
     pub(super) value: f64,
     pub(super) unit: Unit,
     /// The transport that must have been used, if the criterion names one.
-    pub(super) path: Option<String>,
+    pub(super) transport: Option<String>,
     /// Whether two ranks on one GPU can meet the criterion. By default they cannot, because their messages cross no
     /// link.
     pub(super) allows_one_gpu: bool,
@@ -58,7 +58,7 @@ impl Criterion {
             (found.name("floor").is_some(), found.name("path").map(|path| path.as_str().to_lowercase()));
         let (unit, factor) = parse_unit(&subject, &found["unit"])?;
         let (value, allows_one_gpu) = (value * factor, found.name("one_gpu").is_some());
-        Ok(Self { subject, buffers, sizes: first..=last, is_minimum, value, unit, path, allows_one_gpu })
+        Ok(Self { subject, buffers, sizes: first..=last, is_minimum, value, unit, transport: path, allows_one_gpu })
     }
 
     /// Returns the amount by which `value` passes, which is negative if it fails. A tiny tolerance covers the rounding
@@ -117,13 +117,13 @@ mod tests {
                 (Benchmark::Bw, "D D", 4 << 20..=4 << 20)
             );
             assert_eq!(
-                (criterion.is_minimum, criterion.value, criterion.path.as_deref()),
+                (criterion.is_minimum, criterion.value, criterion.transport.as_deref()),
                 (true, 20_000.0, Some("gdr"))
             );
         }
         let criterion = Criterion::parse("H H latency from 1 to 1 KiB at most 1500 ns").unwrap();
         assert_eq!(
-            (criterion.sizes, criterion.is_minimum, criterion.value, criterion.path),
+            (criterion.sizes, criterion.is_minimum, criterion.value, criterion.transport),
             (1..=1024, false, 1.5, None)
         );
     }

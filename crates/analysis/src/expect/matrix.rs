@@ -38,7 +38,7 @@ fn check_all_pairs(matrix: &Matrix, criterion: &Criterion) -> (bool, String) {
         let (path, value) = (&values.paths[usize::from(!benchmark.is_latency())], values.worst(benchmark));
         let shares_gpu =
             Topology::from_ranks(cell.ranks.iter().filter_map(|&rank| matrix.ranks.get(rank))).shares_gpu();
-        match &criterion.path {
+        match &criterion.transport {
             _ if shares_gpu && !criterion.allows_one_gpu => (f64::MIN, "a shared GPU".into()),
             Some(wanted) if **wanted != **path && *wanted != matrix.transport => (f64::MIN, format!("the path {path}")),
             _ => (criterion.margin(value), benchmark.pair_metric().format(value)),

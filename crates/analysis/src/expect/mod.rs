@@ -88,7 +88,7 @@ fn select_series<'a>(
     criterion: &Criterion,
     host: Option<&str>,
 ) -> Result<Vec<&'a ResultSeries<'a>>, String> {
-    let wanted = criterion.path.as_deref().unwrap_or("auto");
+    let wanted = criterion.transport.as_deref().unwrap_or("auto");
     let mut selected = alike.iter().copied().filter(|series| series.fact(Fact::Host) == host).collect_vec();
     // A suite also runs `auto` on pageable memory, but only for comparison with MPI, so those series are ignored.
     let has = |fact, value| move |series: &&ResultSeries| series.fact(fact) == Some(value);
@@ -163,7 +163,7 @@ fn check_series(series: &ResultSeries, criterion: &Criterion) -> (bool, String) 
             Some(0.0) if metric.unit == Unit::Microseconds => {
                 "a latency of 0, which is not a valid measurement,".into()
             }
-            Some(_) if !criterion.path.iter().all(is_named) => format!("the path {}", path_or_transport(series, size)),
+            Some(_) if !criterion.transport.iter().all(is_named) => format!("the path {}", path_or_transport(series, size)),
             Some(value) => {
                 values.push((size, value));
                 continue;

@@ -63,7 +63,7 @@ pub(super) fn likely_causes(anomaly: Anomaly, curve: &FittedCurve, context: &Run
         Anomaly::RateDrop { before, after } => {
             let fits_cache = after.size >= MIN_CACHE_BYTES && before.rate < MAX_CACHE_SLOWDOWN * after.rate;
             let candidates = vec![
-                (PathSwitch, context.native_path(before.size) != context.native_path(after.size)),
+                (PathSwitch, context.builtin_transport(before.size) != context.builtin_transport(after.size)),
                 (ProtocolSwitch, is_mpi),
                 (GpuDirectThreshold, on_gpu && !context.is_managed()),
                 (Tcp, after.time - before.time >= TCP_STALL_US && context.may_be_inter_node()),
@@ -76,7 +76,7 @@ pub(super) fn likely_causes(anomaly: Anomaly, curve: &FittedCurve, context: &Run
             [last.size, faster.size],
             vec![
                 (TimeSlicing, context.is_time_sliced() && last.time >= TIME_SLICE_US.start() / 10.0),
-                (PathSwitch, context.native_path(last.size) != context.native_path(faster.size)),
+                (PathSwitch, context.builtin_transport(last.size) != context.builtin_transport(faster.size)),
                 (Registration, is_mpi && last.time >= *TIME_SLICE_US.end()),
                 (SmallMessageCopy, is_mpi && on_gpu),
                 (ProtocolSwitch, is_mpi),
@@ -272,7 +272,7 @@ impl CauseKind {
                  selected TCP.",
             ),
             PathSwitch => {
-                let [short, long] = [low, high].map(|size| context.native_path(size).unwrap_or("auto"));
+                let [short, long] = [low, high].map(|size| context.builtin_transport(size).unwrap_or("auto"));
                 let run = |path| context.launch_command(&format!("--transport {path} {sizes}"));
                 (
                     format!(

@@ -6,7 +6,7 @@
 use ferrybench_record::{PathKind, buffer_pair, is_valid_key};
 
 use crate::series::ResultSeries;
-use crate::table::{Accelerator, Fact, InputFormat, Path, UNKNOWN};
+use crate::table::{Accelerator, Fact, InputFormat, UsedTransport, UNKNOWN};
 
 /// The default number of messages in a window, in both OSU and ferrybench.
 const DEFAULT_WINDOW: u32 = 64;
@@ -99,7 +99,7 @@ impl RunContext<'_> {
 
     /// Returns the built-in transport (any but MPI) that was used at `size`, if the file names one that is safe to put
     /// in a command.
-    pub(super) fn native_path(&self, size: usize) -> Option<&str> {
+    pub(super) fn builtin_transport(&self, size: usize) -> Option<&str> {
         let path = self.0.common_path(size).filter(|path| path.kind != PathKind::Library)?;
         Some(&*path.transport).filter(|name| is_valid_key(name))
     }
@@ -112,7 +112,7 @@ impl RunContext<'_> {
     /// effects can make them differ.
     pub(super) fn uses_same_cpu_copy(&self, sizes: [usize; 2]) -> bool {
         let [first, second] = sizes.map(|size| self.0.common_path(size));
-        let is_by_cpu = |path: &Path| matches!(path.kind, PathKind::SharedMemory | PathKind::Staged | PathKind::Socket);
+        let is_by_cpu = |path: &UsedTransport| matches!(path.kind, PathKind::SharedMemory | PathKind::Staged | PathKind::Socket);
         !self.is_inter_node() && self.may_use_host() && first == second && first.is_some_and(is_by_cpu)
     }
 

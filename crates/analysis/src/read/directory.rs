@@ -67,13 +67,13 @@ impl Loader {
         for (file, has_other_results, why) in without_rows {
             let reason = names.missing_run_reason(&file, has_other_results);
             let reason = reason.map_err(|error| ReadError::new(&file, error.into()))?;
-            results.empty_files.extend(reason.map(|reason| MissingRun::from_file(&file.to_string_lossy(), reason)));
+            results.missing_run_files.extend(reason.map(|reason| MissingRun::from_file(&file.to_string_lossy(), reason)));
             notes.add(why);
         }
         for directory in empty_directories {
             if directory.parent().is_some_and(|parent| names.parents_of_suites.contains(parent)) {
                 let reason = "it is empty, and the directories next to it contain suites";
-                results.empty_files.push(MissingRun::from_file(&directory.to_string_lossy(), reason.into()));
+                results.missing_run_files.push(MissingRun::from_file(&directory.to_string_lossy(), reason.into()));
             }
         }
         results.notes.extend(notes.finish());

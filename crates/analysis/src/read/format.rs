@@ -42,8 +42,8 @@ pub(super) struct LineFormat {
 /// Reads one tool's tables from a log, and keeps them until the log ends.
 pub(super) trait Reader {
     /// Reads a line, and says whether this reader's tool printed it. It is not called for a line that an earlier reader
-    /// in the registry has claimed by returning [`Claim::Mine`].
-    fn read_line(&mut self, line: &LogLine) -> ReadResult<Claim>;
+    /// in the registry has claimed by returning [`LineOwnership::Mine`].
+    fn read_line(&mut self, line: &LogLine) -> ReadResult<LineOwnership>;
 
     /// Tells this reader that another one has claimed a line. A crash message that follows is about the other reader's
     /// tool.
@@ -65,7 +65,7 @@ pub(super) struct LogLine<'a> {
 
 /// A reader's answer to whether its tool printed a line.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Claim {
+pub(super) enum LineOwnership {
     /// The line is not part of the tool's tables. Commands and crash messages are never claimed: all readers need them.
     NotMine,
     /// The line looks like part of a table, but nothing shows which tool printed it. It is still offered to later

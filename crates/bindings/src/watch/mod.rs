@@ -92,7 +92,7 @@ pub fn termination() -> Option<String> {
 }
 
 /// Records that the library asked the launcher to abort the job, and that the request was intercepted.
-pub fn report_abort() {
+pub fn record_abort() {
     TERMINATION.store(ABORTED, Relaxed);
 }
 

@@ -27,7 +27,7 @@ const LINE_BYTES: usize = 400;
 const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Where this process sends its events. It is unset if the process has no supervisor that reads them.
-static CARRIER: OnceLock<Mutex<Box<dyn Write + Send>>> = OnceLock::new();
+static EVENT_WRITER: OnceLock<Mutex<Box<dyn Write + Send>>> = OnceLock::new();
 
 thread_local! {
     static LAST_SENT: Cell<Instant> = Cell::new(Instant::now());
@@ -47,8 +47,8 @@ pub(super) enum Event<T> {
 /// Opens the journal (an in-memory file for events), if the supervisor has passed one to this process, and sends all
 /// later events to it.
 pub(crate) fn open_journal() -> io::Result<()> {
-    if let Some(path) = respawn::journal_path().filter(|_| CARRIER.get().is_none()) {
-        set_carrier(File::options().append(true).open(path)?);
+    if let Some(path) = respawn::journal_path().filter(|_| EVENT_WRITER.get().is_none()) {
+        set_event_writer(File::options().append(true).open(path)?);
     }
     Ok(())
 }
@@ -60,12 +60,12 @@ pub(crate) fn request_args(subcommand: &str, request: &impl Serialize) -> [Strin
 
 /// Decodes a worker's request, and sends all later events to standard output. Returns `None` if it is invalid.
 pub(crate) fn accept_request<T: DeserializeOwned>(encoded: &str) -> Option<T> {
-    set_carrier(io::stdout());
+    set_event_writer(io::stdout());
     decode(encoded)
 }
 
-fn set_carrier(carrier: impl Write + Send + 'static) {
-    CARRIER.get_or_init(|| Mutex::new(Box::new(carrier)));
+fn set_event_writer(carrier: impl Write + Send + 'static) {
+    EVENT_WRITER.get_or_init(|| Mutex::new(Box::new(carrier)));
     failure::forward_to(send_failure);
 }
 
@@ -92,7 +92,7 @@ pub(crate) fn keep_alive() {
 /// Sends `event` to the supervisor, if there is one.
 pub(super) fn send(event: &Event<impl Serialize>) -> io::Result<()> {
     LAST_SENT.set(Instant::now());
-    CARRIER.get().map_or(Ok(()), |carrier| lock(carrier).write_all(&to_lines(event)))
+    EVENT_WRITER.get().map_or(Ok(()), |carrier| lock(carrier).write_all(&to_lines(event)))
 }
 
 fn to_lines(event: &Event<impl Serialize>) -> Vec<u8> {

@@ -51,5 +51,5 @@ pub(super) fn read(journal: File) -> ChildOutcome {
         }
     }
     let Record { runs, raw_copies, .. } = record;
-    ChildOutcome { runs, raw_copies, failure: Failure::merge(failures).err(), is_last: false, was_killed }
+    ChildOutcome { runs, raw_copies, failure: Failure::merge(failures).err(), stops_further_runs: false, was_killed }
 }

@@ -23,7 +23,7 @@ pub(crate) struct ChildOutcome {
     /// The failure of the run. It holds only the messages that have not been printed yet.
     pub(crate) failure: Option<Failure>,
     /// Whether no further run can start, for example after a signal.
-    pub(crate) is_last: bool,
+    pub(crate) stops_further_runs: bool,
     /// Whether the child exited without sending its final results, and so without finishing its printed table.
     pub(crate) was_killed: bool,
 }
@@ -58,12 +58,12 @@ impl ChildOutcome {
         };
         let has_died = status.is_some() && failure.exit == Exit::RuntimeError;
         let interrupted = if has_died { signals::check_after_peer_exit() } else { signals::check() }.err();
-        let (is_last, failure) = (interrupted.is_some(), interrupted.unwrap_or(failure));
+        let (stops_further_runs, failure) = (interrupted.is_some(), interrupted.unwrap_or(failure));
         if let Some(run) = self.runs.last_mut().filter(|_| self.was_killed) {
             let why = status.filter(|_| failure.messages.is_empty()).map_or_else(|| failure.text(), describe);
             (run.complete, run.error) = (false, Some(why));
         }
-        Self { failure: Some(failure), is_last, ..self }
+        Self { failure: Some(failure), stops_further_runs, ..self }
     }
 }
 

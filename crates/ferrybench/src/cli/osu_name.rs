@@ -8,14 +8,14 @@ use std::path::Path;
 use std::process::Command;
 
 /// Returns the file name of `argv[0]`.
-pub(crate) fn called_by() -> String {
+pub(crate) fn program_name() -> String {
     let argv0 = env::args_os().next().unwrap_or_default();
     Path::new(&argv0).file_name().unwrap_or_default().to_string_lossy().into()
 }
 
 /// Returns the name that this process was called by, if it starts with `osu_`.
 pub(crate) fn get() -> Option<String> {
-    Some(called_by()).filter(|name| name.starts_with("osu_"))
+    Some(program_name()).filter(|name| name.starts_with("osu_"))
 }
 
 /// Passes this process's `argv[0]` to a child, so that the child parses the same arguments in the same way.

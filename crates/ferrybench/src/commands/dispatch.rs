@@ -29,7 +29,7 @@ pub(crate) fn has_ranks(args: &[OsString]) -> bool {
 /// Parses the arguments that follow the program name.
 pub(crate) fn parse(mut args: Vec<OsString>) -> Result<Invocation, clap::Error> {
     let (benchmark, bin_name) = if let Some(benchmark) = benchmark_of_program() {
-        (benchmark, osu_name::called_by())
+        (benchmark, osu_name::program_name())
     } else if let Some(name) = osu_name::get() {
         let why = format!("ferrybench has no {name}; it implements these OSU benchmarks: {}\n", osu_names().join(", "));
         return Err(clap::Error::raw(ErrorKind::InvalidSubcommand, why));
@@ -63,7 +63,7 @@ fn benchmark_of_program() -> Option<Benchmark> {
     let of = |name: &str| benchmarks::from_name(name.strip_prefix("ferry_").or(name.strip_prefix("osu_"))?);
     // A name such as `osu_bw_cuda` matches no benchmark. If it is a link to `ferry_bw`, that program puts its own name
     // in `FERRY_LINK_TARGET` before it executes `ferry`.
-    of(&osu_name::called_by()).or_else(|| of(&osu_name::get().and(env::var("FERRY_LINK_TARGET").ok())?))
+    of(&osu_name::program_name()).or_else(|| of(&osu_name::get().and(env::var("FERRY_LINK_TARGET").ok())?))
 }
 
 fn subcommand(args: &[OsString]) -> Option<&str> {

@@ -23,7 +23,7 @@ pub(super) struct CellBuffers<'a> {
 
 impl<'a> CellBuffers<'a> {
     pub(super) fn new(mut executor: TrialExecutor<'a>) -> Result<Self> {
-        let main = allocate(&mut executor, &Trial::baseline(0))?;
+        let main = allocate(&mut executor, &Trial::simplest(0))?;
         Ok(Self { executor, main, many_allocations: Vec::new() })
     }
 

@@ -32,7 +32,7 @@ impl Condition {
     /// Returns the candidate conditions of `trial`, other than its size. Each comes with a copy of the trial from which
     /// that condition has been removed. If the copy passes, the failure needs the condition.
     pub(super) fn candidates(trial: Trial) -> Vec<(Self, Trial)> {
-        let baseline = Trial::baseline(trial.size);
+        let baseline = Trial::simplest(trial.size);
         let other_streams =
             if trial.streams == StreamKind::Blocking { StreamKind::NonBlocking } else { StreamKind::Blocking };
         let with_starts = |moved: fn(_) -> _| Trial { start_offsets: trial.start_offsets.map(moved), ..trial };

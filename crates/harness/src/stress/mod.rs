@@ -33,7 +33,7 @@ use crate::error::{Error, Result};
 use crate::notes;
 use crate::placement::{Placement, require_host_memory};
 use crate::plan::{BufferLocation, PlacementSpec, Plan};
-use crate::workloads::pt2pt::notes::one_machine;
+use crate::workloads::pt2pt::notes::same_machine_note;
 use crate::workloads::pt2pt::pair_context::{self, PairContext, PairDescription};
 
 /// The upper bound, in bytes, of the default size range, however high the protocol thresholds are set.
@@ -166,7 +166,7 @@ impl<'a> StressRunner<'a> {
         let buffers = BufferSpec { memory: self.spec.memory(group), bytes: capacity.peak_bytes_per_rank() };
         let (context, endpoint, PairDescription { ranks, notes }) =
             match PairContext::connect(group, &self.placement, buffers, &config.settings, (*range.start(), 1)) {
-                Err(error) if error.is_refusal() => return Ok(skipped_cell(&error)),
+                Err(error) if error.is_rejected_by_both_ranks() => return Ok(skipped_cell(&error)),
                 connected => connected?,
             };
 
@@ -179,7 +179,7 @@ impl<'a> StressRunner<'a> {
         // A stress test reports no speeds, so the notes on how to interpret them are left out.
         let about_speed = [NoteCode::UnreadMessages, NoteCode::GpuTimeSliced, NoteCode::HcaFarFromGpu];
         let notes = notes.iter().filter(|note| !about_speed.contains(&note.code)).cloned();
-        let notes = notes.chain(library).chain(one_machine(group)).collect();
+        let notes = notes.chain(library).chain(same_machine_note(group)).collect();
         let path_ranges = path_ranges(&endpoint, group, &schedule)?;
         let cell = StressCell { ranks, path_ranges, notes, ..StressCell::default() };
 

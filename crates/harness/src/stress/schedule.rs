@@ -144,7 +144,7 @@ impl Schedule {
     fn trial(&self, scenario: Scenario, size: usize, variant: usize, random: &mut Rng) -> Trial {
         let streams =
             self.streams.unwrap_or(if random.bool() { StreamKind::Blocking } else { StreamKind::NonBlocking });
-        let single = Trial { sender: Some(variant), read: ReadTiming::Immediate, streams, ..Trial::baseline(size) };
+        let single = Trial { sender: Some(variant), read: ReadTiming::Immediate, streams, ..Trial::simplest(size) };
         let both_ways = Trial { sender: None, ..single };
         let full = Trial { window: self.window, ..both_ways };
         let late = |post| [LatePost::Neither, post][variant];

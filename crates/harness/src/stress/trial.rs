@@ -103,7 +103,7 @@ impl Trial {
     pub(super) const MAX_START_OFFSET: usize = GPU_PAGE;
 
     /// Returns the baseline trial: one aligned message from rank 0, written in advance and read after the exchange.
-    pub(super) fn baseline(size: usize) -> Self {
+    pub(super) fn simplest(size: usize) -> Self {
         Self {
             size,
             window: 1,
@@ -170,7 +170,7 @@ impl Trial {
 
 impl fmt::Display for Trial {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let tokens = self.tokens().into_iter().zip(Self::baseline(usize::MAX).tokens());
+        let tokens = self.tokens().into_iter().zip(Self::simplest(usize::MAX).tokens());
         out.write_str(&tokens.filter(|(token, baseline)| token != baseline).map(|(token, _)| token).join(","))
     }
 }
@@ -179,7 +179,7 @@ impl FromStr for Trial {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let mut trial = Self::baseline(usize::MAX);
+        let mut trial = Self::simplest(usize::MAX);
         for word in text.split(',') {
             let token = word.trim().to_lowercase();
             trial.apply_token(&token).ok_or(format!("'{word}' is not a valid part of a trial, or is out of range"))?;

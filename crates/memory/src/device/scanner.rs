@@ -38,8 +38,8 @@ impl GpuScanner {
     }
 
     /// Writes the pattern, XORed with `invert`, to every slot, and waits until that is complete.
-    pub fn fill(&self, buffer: &Buffer, slots: Slots, sequence: MessageSequence, invert: u64) -> Result<()> {
-        let args = PatternArgs { invert, ..self.kernel_args(buffer, slots, sequence) };
+    pub fn fill(&self, buffer: &Buffer, slots: Slots, sequence: MessageSequence, xor_mask: u64) -> Result<()> {
+        let args = PatternArgs { invert: xor_mask, ..self.kernel_args(buffer, slots, sequence) };
         // SAFETY: `kernel_args` has checked every range.
         unsafe { self.gpu.kernels().fill.launch(self.gpu.utility_stream(), self.blocks(slots), slots.count, args)? };
         self.gpu.synchronize_utility_stream()
@@ -51,10 +51,10 @@ impl GpuScanner {
         stream: &Stream,
         buffer: &Buffer,
         (slots, sequence): (Slots, MessageSequence),
-        invert: u64,
+        xor_mask: u64,
         delay: u64,
     ) -> Result<()> {
-        let args = PatternArgs { invert, delay, ..self.kernel_args(buffer, slots, sequence) };
+        let args = PatternArgs { invert: xor_mask, delay, ..self.kernel_args(buffer, slots, sequence) };
         // SAFETY: `kernel_args` has checked every range, and a buffer synchronizes the GPU before it is freed.
         unsafe { self.gpu.kernels().fill.launch(stream.raw, self.blocks(slots), slots.count, args) }
     }

@@ -43,14 +43,14 @@ pub struct Matrix {
     #[serde(flatten)]
     pub notes: Notes,
     #[serde(rename = "kinds")]
-    pub baselines: Vec<PairClassBaseline>,
+    pub baselines: Vec<PairClassTypical>,
     pub slow_ranks: Vec<SlowRank>,
     pub cells: Vec<MatrixCell>,
 }
 
 /// The typical latency and bandwidth of one class of pairs.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct PairClassBaseline {
+pub struct PairClassTypical {
     #[serde(rename = "kind")]
     pub pair_class: Arc<str>,
     pub pairs: usize,

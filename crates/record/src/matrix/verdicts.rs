@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use itertools::Itertools;
 
-use super::{Matrix, MatrixCell, PairClassBaseline, PairValues, PairVerdict, SlowRank};
+use super::{Matrix, MatrixCell, PairClassTypical, PairValues, PairVerdict, SlowRank};
 use crate::benchmark::Benchmark;
 
 /// A latency is slow only if it is at least this many microseconds above the baseline. Smaller differences are normal
@@ -22,7 +22,7 @@ impl Matrix {
             let times = (values.latency_us, values.worst(Benchmark::Bw).recip());
             classes.entry(&values.pair_class).or_default().extend([times]);
         }
-        let classes = classes.into_iter().map(|(class, (latencies, times_per_mb))| PairClassBaseline {
+        let classes = classes.into_iter().map(|(class, (latencies, times_per_mb))| PairClassTypical {
             pair_class: class.clone(),
             pairs: latencies.len(),
             latency_us: typical_time(latencies),
@@ -75,7 +75,7 @@ impl Matrix {
     }
 
     /// Returns the baseline of a pair's class, or `None` if no other pair is in that class.
-    pub fn baseline_for(&self, values: &PairValues) -> Option<&PairClassBaseline> {
+    pub fn baseline_for(&self, values: &PairValues) -> Option<&PairClassTypical> {
         self.baselines.iter().find(|baseline| baseline.pair_class == values.pair_class && baseline.pairs > 1)
     }
 

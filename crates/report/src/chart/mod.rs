@@ -90,7 +90,7 @@ impl ChartCurve {
         // Direction 0 is the direction from rank 0.
         let paths = series.rows.keys().filter_map(|&size| Some((size, series.path(size, 0)?))).collect_vec();
         let path_switches = paths.iter().dedup_by(|before, after| before.1 == after.1).skip(1).cloned().collect_vec();
-        let route = match paths.first() {
+        let path_text = match paths.first() {
             Some(_) if !path_switches.is_empty() => {
                 Some(equal_ranges(&paths).take(4).map(|(sizes, path)| format!("{path} at {sizes}")).join(", "))
             }
@@ -99,7 +99,7 @@ impl ChartCurve {
         };
         let runs = (series.tables.len() > 1).then(|| format!("{} runs", series.tables.len()));
         let description =
-            route.into_iter().chain(series.shares_gpu().then(|| "on one GPU".into())).chain(runs).join("; ");
+            path_text.into_iter().chain(series.shares_gpu().then(|| "on one GPU".into())).chain(runs).join("; ");
         Self { label, buffers: series.buffers.into(), description, style: 0, is_dashed: false, points, path_switches }
     }
 }

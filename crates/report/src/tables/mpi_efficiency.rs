@@ -23,7 +23,7 @@ pub(crate) struct MpiEfficiency {
 }
 
 /// An MPI series and the native series that it can be compared with.
-struct MpiVsNative<'a> {
+struct MpiVsBuiltin<'a> {
     mpi: &'a ResultSeries<'a>,
     native: Vec<&'a ResultSeries<'a>>,
 }
@@ -50,18 +50,18 @@ impl MpiEfficiency {
                     && MATCHING_FACTS.iter().all(|&fact| other.fact(fact) == mpi.fact(fact))
             };
             let native = native.iter().copied().filter(is_alike).filter(|series| !series.failed()).collect();
-            MpiVsNative { mpi, native }
+            MpiVsBuiltin { mpi, native }
         });
         let comparisons = comparisons.filter(|comparison| !comparison.efficiencies().is_empty()).collect_vec();
         let headings = ["buffers", "benchmark", "sizes", "MPI reaches", "at worst"];
-        let rows = comparisons.iter().flat_map(MpiVsNative::worst_range_rows);
+        let rows = comparisons.iter().flat_map(MpiVsBuiltin::worst_range_rows);
         let table = TextTable::new("Where MPI is furthest behind the built-in transports", headings, rows)
             .with_footnotes(caveats(&comparisons));
-        Self { by_size: comparisons.iter().map(MpiVsNative::size_table).collect(), worst_ranges: table.nonempty() }
+        Self { by_size: comparisons.iter().map(MpiVsBuiltin::size_table).collect(), worst_ranges: table.nonempty() }
     }
 }
 
-impl<'a> MpiVsNative<'a> {
+impl<'a> MpiVsBuiltin<'a> {
     fn best_native(&self, size: usize, wanted: impl Fn(&ResultSeries) -> bool) -> Option<(f64, &'a ResultSeries<'a>)> {
         let candidates = self.native.iter().filter(|series| wanted(series));
         let values = candidates.filter_map(|&series| Some((series.median(size)?, series)));
@@ -140,7 +140,7 @@ fn percent(efficiency: f64) -> String {
 }
 
 /// Returns footnotes on why part of the difference may not be the fault of the MPI library.
-fn caveats(comparisons: &[MpiVsNative]) -> Vec<String> {
+fn caveats(comparisons: &[MpiVsBuiltin]) -> Vec<String> {
     let is_pinned = |series: &&ResultSeries| series.fact(Fact::HostMemory) == Some("pinned");
     let caveats = [
         (

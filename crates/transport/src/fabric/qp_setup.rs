@@ -35,7 +35,7 @@ struct QpParams {
     /// The largest message that the QP sends inline, in bytes. `None` for device buffers.
     inline: Option<usize>,
     /// A description of how device buffers are registered. `None` for host buffers.
-    pinning: Option<String>,
+    gdr_method: Option<String>,
 }
 
 impl Fabric {
@@ -45,7 +45,7 @@ impl Fabric {
         let on_gpu = pair.allgather(gpu.is_some())?.contains(&true);
         let memory = if gpu.is_some() { MemoryKind::Device } else { MemoryKind::Pageable };
         let probe_buffer = pair.agree(Buffer::new(memory, 2 * PROBE_BYTES, gpu))?;
-        let (registrar, pinning) = pair.agree(self.select_registrar(gpu, &probe_buffer))?;
+        let (registrar, gdr_method) = pair.agree(self.select_registrar(gpu, &probe_buffer))?;
         let gdr_flush = pair.agree(gpu.map(GdrFlush::for_gpu).transpose())?;
         let (PortCandidate { port, .. }, gid) = self.ends[pair.side()].clone();
         let depths = [rdma::SEND_QUEUE_DEPTH, rdma::RECEIVE_QUEUE_DEPTH];
@@ -57,7 +57,7 @@ impl Fabric {
         let qp_params = pair.allgather(QpParams {
             address: QpAddress { port, gid, qp_num: queue.qp_num(), psn: fastrand::u32(..1 << 24) },
             inline: gpu.is_none().then(|| queue.inline_bytes()),
-            pinning: pinning.map(|pinning| format!("{pinning}{flushed}")),
+            gdr_method: gdr_method.map(|gdr_method| format!("{gdr_method}{flushed}")),
         })?;
         let [ours, theirs] = [pair.side(), 1 - pair.side()].map(|side| &qp_params[side]);
         let TransportSettings { service_level, traffic_class, .. } = *pair.settings;
@@ -66,7 +66,7 @@ impl Fabric {
 
         let max_message_bytes = ours.address.port.max_message_bytes.min(theirs.address.port.max_message_bytes);
         let max_write_bytes = max_message_bytes.clamp(1, MAX_WRITE_BYTES) as usize;
-        let pinnings = qp_params.iter().filter_map(|params| params.pinning.as_ref()).unique().join(" and by ");
+        let pinnings = qp_params.iter().filter_map(|params| params.gdr_method.as_ref()).unique().join(" and by ");
         let pinnings = if on_gpu { format!(", device memory by {pinnings}") } else { pinnings };
         let inline = PerDirection { send: ours.inline, receive: theirs.inline };
         let visible_to_running_kernels = gdr_flush.as_ref().is_none_or(GdrFlush::covers_running_kernels);
@@ -89,9 +89,9 @@ impl Fabric {
         let domain = self.domain.clone();
         let Some(gpu) = gpu else { return Ok((Box::new(move |buffer| domain.register(buffer)), None)) };
         let mut errors = Vec::new();
-        for pinning in [GdrMethod::DmaBuf, GdrMethod::PeerMemory] {
-            match domain.register_device(sample, pinning) {
-                Ok(_) => return Ok((Box::new(move |buffer| domain.register_device(buffer, pinning)), Some(pinning))),
+        for gdr_method in [GdrMethod::DmaBuf, GdrMethod::PeerMemory] {
+            match domain.register_device(sample, gdr_method) {
+                Ok(_) => return Ok((Box::new(move |buffer| domain.register_device(buffer, gdr_method)), Some(gdr_method))),
                 Err(error) => errors.push(error.to_string()),
             }
         }

@@ -20,19 +20,19 @@ use crate::regions::{Regions, Span};
 pub(crate) struct Pipeline<C> {
     channel: C,
     states: PerDirection<DirectionState>,
-    paths: StagingPaths,
+    paths: StagingOptions,
     /// Whether the `slot-reuse` fault is injected, which releases a slot as soon as the copy out of it is enqueued.
     frees_early: bool,
 }
 
 /// How a pipeline copies messages into and out of its slots, and how it describes that to the user.
-pub(crate) struct StagingPaths {
+pub(crate) struct StagingOptions {
     /// The GDRCopy mappings and thresholds for small messages, if this rank has device buffers and uses GDRCopy.
     pub(crate) gdrcopy: Option<GdrcopyPath>,
     pub(crate) route: RouteBySize,
 }
 
-impl StagingPaths {
+impl StagingOptions {
     /// Returns paths that do not use GDRCopy, and report the same route for every message.
     pub(crate) fn without_gdrcopy(route: Route) -> Self {
         Self { gdrcopy: None, route: Box::new(move |_, _| route.clone()) }
@@ -58,7 +58,7 @@ struct DirectionState {
 }
 
 impl<C: ChunkChannel> Pipeline<C> {
-    pub(crate) fn new(pair: &PairSetup, channel: C, paths: StagingPaths) -> Result<Self> {
+    pub(crate) fn new(pair: &PairSetup, channel: C, paths: StagingOptions) -> Result<Self> {
         let states = PerDirection::try_from_fn(|direction| {
             Ok(DirectionState {
                 posted: VecDeque::new(),

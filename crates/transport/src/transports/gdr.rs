@@ -9,7 +9,7 @@ use crate::error::Result;
 use crate::fabric::Fabric;
 use crate::link::Link;
 use crate::pair_setup::PairSetup;
-use crate::protocols::pipeline::StagingPaths;
+use crate::protocols::pipeline::StagingOptions;
 use crate::protocols::size_selector::SizeSelector;
 use crate::settings::HostLink;
 use crate::transport_info::{TransportInfo, pinnable_gpu_buffers};
@@ -31,6 +31,6 @@ pub(super) fn connect(pair: &mut PairSetup) -> Result<Box<dyn Link>> {
     let threshold = pair.settings.gdr_threshold;
     pair.record_setting("gdr-limit", threshold.map_or("none".into(), |threshold| threshold.to_string()));
     let Some(threshold) = threshold else { return Ok(Box::new(direct)) };
-    let paths = StagingPaths::without_gdrcopy(staged::route(pair, HostLink::Verbs));
+    let paths = StagingOptions::without_gdrcopy(staged::route(pair, HostLink::Verbs));
     Ok(Box::new(SizeSelector::new(direct, threshold, staged::pipeline(pair, Box::new(host_link), paths)?)))
 }

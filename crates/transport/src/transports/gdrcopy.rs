@@ -13,7 +13,7 @@ use super::staged;
 use crate::error::Result;
 use crate::link::{Direction, Link, PerDirection, Route};
 use crate::pair_setup::PairSetup;
-use crate::protocols::pipeline::StagingPaths;
+use crate::protocols::pipeline::StagingOptions;
 use crate::protocols::staging_copier::GdrcopyPath;
 use crate::settings::GdrcopyThresholds;
 use crate::transport_info::{TransportInfo, pinnable_gpu_buffers};
@@ -50,7 +50,7 @@ pub(super) fn connect_with_library(pair: &mut PairSetup, library: Option<Rc<Gdrc
 
     let [here, there] = [pair.side(), 1 - pair.side()].map(|side| libraries[side].is_some());
     let own_route = INFO.route(pair, "");
-    staged::connect_with_paths(pair, |staged, link| StagingPaths {
+    staged::connect_with_paths(pair, |staged, link| StagingOptions {
         gdrcopy: library.map(|library| GdrcopyPath::new(library, PerDirection { send: read, receive: write })),
         route: Box::new(move |direction, len| {
             let (from_gpu, to_gpu) = if direction == Direction::Send { (here, there) } else { (there, here) };

@@ -144,7 +144,7 @@ impl Link for MpiLink {
                     (prepare_blocking(first, first_spans, regions)?, prepare_blocking(second, second_spans, regions)?);
                 timed(is_initiator, || ping().and_then(|()| pong()))
             }
-            Exchange::Stream => {
+            Exchange::Window => {
                 prepare_nonblocking(first, first_spans, regions)?;
                 let acknowledgement = prepare_blocking(second, second_spans, regions)?;
                 timed(is_initiator, || {
@@ -153,7 +153,7 @@ impl Link for MpiLink {
                     acknowledgement()
                 })
             }
-            Exchange::BidirStream => {
+            Exchange::BidirWindow => {
                 prepare_nonblocking(first, first_spans, regions)?;
                 prepare_nonblocking(second, second_spans, regions)?;
                 timed(is_initiator, || {

@@ -15,7 +15,7 @@ use crate::pair_setup::PairSetup;
 use crate::protocols::chunk_channel::{RingGeometry, SharedMemoryChannel};
 use crate::protocols::direct_copy::{CopyBackend, DirectCopy};
 use crate::protocols::eager_inline::{EagerInline, MAX_MESSAGE_BYTES};
-use crate::protocols::pipeline::{Pipeline, StagingPaths};
+use crate::protocols::pipeline::{Pipeline, StagingOptions};
 use crate::protocols::size_selector::SizeSelector;
 use crate::settings::TransportSettings;
 use crate::transport_info::{TransportInfo, host_buffers, one_node_one_gpu};
@@ -48,7 +48,7 @@ pub(super) fn connect(pair: &mut PairSetup) -> Result<Box<dyn Link>> {
         return Ok(Box::new(SizeSelector::new(short, PINNED_EAGER_THRESHOLD, long)));
     }
     let route = route(pair, "two copies through a shared ring");
-    let ring = Pipeline::new(pair, SharedMemoryChannel::connect(pair, RING)?, StagingPaths::without_gdrcopy(route))?;
+    let ring = Pipeline::new(pair, SharedMemoryChannel::connect(pair, RING)?, StagingOptions::without_gdrcopy(route))?;
     if let Some(reason) = Error::rejection_of(require_cma(pair))? {
         pair.note(NoteCode::PathFallback, format!("large messages are also copied twice: {reason}"));
         return Ok(Box::new(SizeSelector::new(short, MAX_MESSAGE_BYTES, ring)));

@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::link::{Link, Route};
 use crate::pair_setup::{GpuLayout, PairSetup};
 use crate::protocols::chunk_channel::{LinkChannel, RingGeometry, SharedMemoryChannel};
-use crate::protocols::pipeline::{Pipeline, StagingPaths};
+use crate::protocols::pipeline::{Pipeline, StagingOptions};
 use crate::settings::{GdrcopyThresholds, HostLink, TransportSettings};
 use crate::transport_info::{TransportInfo, host_buffers, one_node_one_gpu};
 
@@ -28,7 +28,7 @@ pub(super) fn connect(pair: &mut PairSetup) -> Result<Box<dyn Link>> {
             by time-slicing";
         pair.note(NoteCode::GpuTimeSliced, text);
     }
-    connect_with_paths(pair, |route, _| StagingPaths::without_gdrcopy(route))
+    connect_with_paths(pair, |route, _| StagingOptions::without_gdrcopy(route))
 }
 
 /// Connects a pipeline over the host link that the settings name, or else the best one. `paths` decides how chunks are
@@ -36,7 +36,7 @@ pub(super) fn connect(pair: &mut PairSetup) -> Result<Box<dyn Link>> {
 /// link.
 pub(super) fn connect_with_paths(
     pair: &mut PairSetup,
-    paths: impl FnOnce(Route, HostLink) -> StagingPaths,
+    paths: impl FnOnce(Route, HostLink) -> StagingOptions,
 ) -> Result<Box<dyn Link>> {
     if pair.settings.link.map_or(pair.no_sharing_reason.is_none(), |link| link == HostLink::Shm) {
         pair.require_sharing("staged over shm", "--link verbs or --link tcp")?;
@@ -50,7 +50,7 @@ pub(super) fn connect_with_paths(
 }
 
 /// Builds a pipeline that sends its chunks over an already connected host `link`.
-pub(super) fn pipeline(pair: &PairSetup, link: Box<dyn Link>, paths: StagingPaths) -> Result<Pipeline<LinkChannel>> {
+pub(super) fn pipeline(pair: &PairSetup, link: Box<dyn Link>, paths: StagingOptions) -> Result<Pipeline<LinkChannel>> {
     Pipeline::new(pair, LinkChannel::connect(pair, pair.settings.staging_ring(), link)?, paths)
 }
 

@@ -10,7 +10,7 @@ use crate::csv_escape::unescape_formula;
 use crate::read::numbers::parse_pass_fail;
 use crate::read::{FileSink, ReadErrorKind, ReadResult, numbers};
 use crate::subject::Subject;
-use crate::table::{DataPoint, Fact, Facts, InputFormat, Path, PointDetail, ResultTable, UNKNOWN};
+use crate::table::{DataPoint, Fact, Facts, InputFormat, UsedTransport, PointDetail, ResultTable, UNKNOWN};
 use crate::topology::{GpuId, RankPlacement, Topology};
 
 /// The facts (metadata columns) whose cells keep their case.
@@ -164,7 +164,7 @@ impl CsvLine<'_> {
         let parse_value = |cell: &str| numbers::parse_value(cell, self.decimal_mark);
         let optional_value = |name: &str| self.parse_optional(name, |cell| Ok(parse_value(cell)?.0));
         let mut detail = PointDetail {
-            paths: ["path", "path_back"].map(|name| self.text(name).map(|path| Path::named(&path.to_lowercase()))),
+            paths: ["path", "path_back"].map(|name| self.text(name).map(|path| UsedTransport::named(&path.to_lowercase()))),
             iterations: self.parse_optional("iterations", numbers::parse_integer)?.map(|count| count as u64),
             message_rate: optional_value("message_rate")?,
             ..PointDetail::default()

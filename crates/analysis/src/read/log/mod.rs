@@ -9,7 +9,7 @@ pub(super) mod prefixes;
 use std::io::{BufRead, Read};
 
 use self::lines::LineSplitter;
-use super::format::{Claim, Format, LogLine, Reader};
+use super::format::{LineOwnership, Format, LogLine, Reader};
 use super::{FileSink, ReadResult};
 
 /// Reads the tables of a log. If a whole-file format starts (such as CSV) before any reader has claimed a line as its
@@ -34,7 +34,7 @@ pub(super) fn read(sink: &mut FileSink, text: impl BufRead) -> ReadResult {
             return sink.read_whole_file(format, first_line.as_bytes().chain(lines.into_rest()), position.line);
         }
         let line = prefixes::normalize(raw);
-        let mut offer = |raw: &str| -> ReadResult<Claim> {
+        let mut offer = |raw: &str| -> ReadResult<LineOwnership> {
             let (stream, text) = prefixes::strip_prefixes(raw);
             if hint.is_none() {
                 let advice = whole_file_formats.iter().find_map(|format| (format.hint)(text));
@@ -44,15 +44,15 @@ pub(super) fn read(sink: &mut FileSink, text: impl BufRead) -> ReadResult {
         };
         let claim = match prefixes::split_open_mpi_tags(&line) {
             Some(parts) => {
-                parts.iter().try_fold(Claim::NotMine, |claim, part| offer(part).map(|new| claim.max(new)))?
+                parts.iter().try_fold(LineOwnership::NotMine, |claim, part| offer(part).map(|new| claim.max(new)))?
             }
             None => offer(&line)?,
         };
         sink.check_row_limit()?;
-        if claim == Claim::Mine {
+        if claim == LineOwnership::Mine {
             whole_file_formats.clear();
         }
-        if claim != Claim::NotMine && lines.is_truncated() {
+        if claim != LineOwnership::NotMine && lines.is_truncated() {
             sink.notes.add(format!("left out the end of line {}, which is too long", position.line));
         }
     }
@@ -68,11 +68,11 @@ pub(super) fn read(sink: &mut FileSink, text: impl BufRead) -> ReadResult {
 }
 
 /// Offers `line` to each reader until one claims it, and returns the strongest claim.
-fn offer_line(readers: &mut [Box<dyn Reader + '_>], line: &LogLine) -> ReadResult<Claim> {
-    let mut claim = Claim::NotMine;
+fn offer_line(readers: &mut [Box<dyn Reader + '_>], line: &LogLine) -> ReadResult<LineOwnership> {
+    let mut claim = LineOwnership::NotMine;
     for index in 0..readers.len() {
         claim = claim.max(readers[index].read_line(line)?);
-        if claim == Claim::Mine {
+        if claim == LineOwnership::Mine {
             for (_, other) in readers.iter_mut().enumerate().filter(|&(other, _)| other != index) {
                 other.yield_to_other_tool();
             }

@@ -17,13 +17,13 @@ struct PingReader<'a> {
 }
 
 impl Reader for PingReader<'_> {
-    fn read_line(&mut self, line: &LogLine) -> ReadResult<Claim> {
+    fn read_line(&mut self, line: &LogLine) -> ReadResult<LineOwnership> {
         if line.text == "pingtool" {
             let table = ResultTable::new(&self.sink.source, InputFormat::Printed, Subject::pt2pt(Benchmark::Latency));
             self.tables.push(LoggedTable { start_line: line.position.line, table });
             self.open_stream = Some(line.stream.clone());
         } else if self.open_stream.as_ref() != Some(&line.stream) {
-            return Ok(Claim::NotMine);
+            return Ok(LineOwnership::NotMine);
         } else if let Some((size, ms)) = line.text.split_once(' ') {
             let (size, value) = (size.parse().unwrap(), ms.trim().parse::<f64>().unwrap() * 1e3);
             let point = DataPoint { size, value, passed: None, detail: None };
@@ -32,7 +32,7 @@ impl Reader for PingReader<'_> {
         } else {
             self.open_stream = None;
         }
-        Ok(Claim::Mine)
+        Ok(LineOwnership::Mine)
     }
 
     fn yield_to_other_tool(&mut self) {}

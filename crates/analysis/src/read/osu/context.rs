@@ -29,7 +29,7 @@ pub(super) struct CrashMessage {
 }
 
 /// A command in the log that runs a supported benchmark.
-pub(super) struct LoggedRun {
+pub(super) struct LoggedCommand {
     pub(super) line: usize,
     /// The host name in the prefix of the command's line.
     pub(super) host_label: Option<String>,
@@ -63,7 +63,7 @@ pub(super) enum OutputOwner {
     #[default]
     Start,
     /// The latest benchmark command, which has not printed a table yet.
-    LoggedRun,
+    LoggedCommand,
     /// The open table of this stream (the output of one rank, host or container).
     Table(LogStream),
     /// Anything else, such as an unrelated command.
@@ -83,7 +83,7 @@ pub(super) enum ContextEvent {
 #[derive(Default)]
 pub(super) struct LogContext {
     shell: ShellTracker,
-    pub(super) runs: Vec<LoggedRun>,
+    pub(super) runs: Vec<LoggedCommand>,
     pub(super) output_owner: OutputOwner,
     /// Whether another tool has printed since the last OSU command or table line. If so, a crash message is about that
     /// tool.
@@ -123,7 +123,7 @@ impl LogContext {
             return Some(ContextEvent::NetworkWarning(quote));
         }
         // In a Markdown document, the text after a block of commands is not their output.
-        if shell::starts_with_prompt(text) || (text.starts_with("```") && self.output_owner == OutputOwner::LoggedRun) {
+        if shell::starts_with_prompt(text) || (text.starts_with("```") && self.output_owner == OutputOwner::LoggedCommand) {
             self.output_owner = OutputOwner::Other;
         }
         let mut named = PROGRAM.captures_iter(text).filter_map(|found| Some(command::program(&found[1])?.0));
@@ -141,7 +141,7 @@ impl LogContext {
         match (&self.output_owner, self.runs.last_mut()) {
             _ if self.shell.in_script || self.is_other_tool_running => {}
             (OutputOwner::Start, _) => _ = self.early_crash.get_or_insert(crash),
-            (OutputOwner::LoggedRun, Some(run)) => _ = run.crash.get_or_insert(crash),
+            (OutputOwner::LoggedCommand, Some(run)) => _ = run.crash.get_or_insert(crash),
             (OutputOwner::Table(_), _) => return Some(ContextEvent::Crash(crash)),
             _ => {}
         }
@@ -154,10 +154,10 @@ impl LogContext {
         (self.caption.program, self.caption.line) = (Some(command.program), None);
         self.last_text.clear();
         let NamedProgram::Benchmark(benchmark) = command.program else { return };
-        self.output_owner = OutputOwner::LoggedRun;
+        self.output_owner = OutputOwner::LoggedCommand;
         let host_label = stream.host.clone();
         self.command_bytes += command.facts.values().chain(&host_label).map(String::len).sum::<usize>();
-        self.runs.push(LoggedRun { line, host_label, benchmark, command, repetition, in_script, crash: None });
+        self.runs.push(LoggedCommand { line, host_label, benchmark, command, repetition, in_script, crash: None });
     }
 
     /// Returns the total size in bytes of the commands' facts (metadata strings) and of all lists of exported variables

@@ -14,7 +14,7 @@ use itertools::Itertools;
 
 use super::note_codes::note_code;
 use crate::read::checked_line_rate;
-use crate::table::{Fact, Facts, Path, Problem, ResultTable, RunStatus};
+use crate::table::{Fact, Facts, UsedTransport, Problem, ResultTable, RunStatus};
 use crate::topology::{GpuId, RankPlacement, Topology};
 
 /// The maximum number of header lines that are parsed for one table. It allows two lines each for thousands of ranks.
@@ -153,7 +153,7 @@ impl FerrybenchHeader {
             // ferrybench validates every row, and marks those that failed.
             point.passed.get_or_insert(true);
             for (direction, _, transport) in self.paths.iter().filter(|(_, sizes, _)| sizes.contains(&point.size)) {
-                point.detail.get_or_insert_default().paths[*direction] = Some(Path::named(transport));
+                point.detail.get_or_insert_default().paths[*direction] = Some(UsedTransport::named(transport));
             }
         }
         let planned_max_size =

@@ -1,14 +1,14 @@
 //! Finalizes the tables after a whole log has been read: matches each table with the command that printed it, copies
 //! the command's settings into it, and marks runs that aborted or printed nothing.
 //!
-//! A command is a [`LoggedRun`], so variables called `run` refer to commands. The settings are stored in a table as
+//! A command is a [`LoggedCommand`], so variables called `run` refer to commands. The settings are stored in a table as
 //! facts, which are metadata strings such as the host, the datatype and the launcher's options.
 
 use ferrybench_record::text::{sanitize, sanitize_untruncated};
 use itertools::Itertools;
 
 use super::command::{BenchmarkCommand, DEFAULT_MAX_SIZE};
-use super::context::{CrashMessage, LogContext, LoggedRun, TableContext};
+use super::context::{CrashMessage, LogContext, LoggedCommand, TableContext};
 use super::shell::Repetition;
 use super::syntax::Title;
 use super::table_builder::TableBuilder;
@@ -93,7 +93,7 @@ pub(super) fn finalize_tables(
 /// A log is a sequence of batches, each of some commands followed by some tables. Matches stay within a batch.
 fn match_tables_to_commands(
     tables: &[(TableOrigin, ResultTable)],
-    runs: &[LoggedRun],
+    runs: &[LoggedCommand],
     sink: &FileSink,
 ) -> Vec<Option<CommandMatch>> {
     let mut matches = vec![None; tables.len()];
@@ -104,7 +104,7 @@ fn match_tables_to_commands(
         let labels = batch.iter().map(|&table| &tables[table].0.table_context.host_label).counts();
         // A prefix such as `node1:` before a command is taken for a host name only if a table has it too. This rules
         // out prefixes such as `Running:`.
-        let label_of = |run: &LoggedRun| run.host_label.clone().filter(|_| labels.contains_key(&run.host_label));
+        let label_of = |run: &LoggedCommand| run.host_label.clone().filter(|_| labels.contains_key(&run.host_label));
         let commands = (first_run..end).into_group_map_by(|&run| (runs[run].benchmark, label_of(&runs[run])));
         let similar_tables = batch.iter().copied().into_group_map_by(|&index| {
             let (origin, table) = &tables[index];
@@ -134,7 +134,7 @@ fn match_tables_to_commands(
 
 /// Chooses the commands that printed a sequence of consecutive tables. `candidates` are indices in `runs` of commands
 /// of one benchmark, and `tables` is the number of tables. Returns `None` if the choice is ambiguous.
-fn choose_commands(candidates: &[usize], tables: usize, runs: &[LoggedRun]) -> Option<Vec<usize>> {
+fn choose_commands(candidates: &[usize], tables: usize, runs: &[LoggedCommand]) -> Option<Vec<usize>> {
     const MAX_CANDIDATES: usize = 1024;
     let candidates = &candidates[candidates.len().saturating_sub(MAX_CANDIDATES.max(tables))..];
     let not_crashed = candidates.iter().copied().filter(|&run| runs[run].crash.is_none()).collect_vec();
@@ -153,7 +153,7 @@ fn choose_commands(candidates: &[usize], tables: usize, runs: &[LoggedRun]) -> O
 }
 
 /// Returns false if the table's buffers or program show that this command cannot have printed it.
-fn is_consistent(run: &LoggedRun, origin: &TableOrigin, table: &ResultTable) -> bool {
+fn is_consistent(run: &LoggedCommand, origin: &TableOrigin, table: &ResultTable) -> bool {
     let both_known = !origin.host_only && table.buffers.is_some() && run.command.buffers.is_some();
     (!both_known || table.buffers == run.command.buffers) && (origin.is_ferrybench || !run.command.is_ferrybench)
 }
@@ -163,7 +163,7 @@ fn is_consistent(run: &LoggedRun, origin: &TableOrigin, table: &ResultTable) -> 
 fn mark_if_incomplete(
     table: &mut ResultTable,
     origin: &TableOrigin,
-    run: Option<&LoggedRun>,
+    run: Option<&LoggedCommand>,
     earlier_crash: Option<CrashMessage>,
     sink: &FileSink,
 ) {
@@ -201,7 +201,7 @@ fn mark_incomplete(table: &mut ResultTable, problem: &str) {
 }
 
 /// Adds the facts that are not in the table itself, but in its command, its line prefixes or the exported variables.
-fn add_context_facts(table: &mut ResultTable, origin: &TableOrigin, run: Option<(&LoggedRun, usize)>, sink: &FileSink) {
+fn add_context_facts(table: &mut ResultTable, origin: &TableOrigin, run: Option<(&LoggedCommand, usize)>, sink: &FileSink) {
     let TableContext { host_label: label, exported_variables: exported, network_warning, .. } = &origin.table_context;
     table.network_warning.clone_from(network_warning);
     if let Some((run, iteration)) = run.filter(|_| !origin.is_ferrybench) {
@@ -240,7 +240,7 @@ fn add_context_facts(table: &mut ResultTable, origin: &TableOrigin, run: Option<
 
 /// Returns an empty, incomplete table for a command that crashed before it printed a title, or `None` if it did not
 /// crash.
-fn table_for_crashed_command(run: &LoggedRun, sink: &FileSink) -> Option<LoggedTable> {
+fn table_for_crashed_command(run: &LoggedCommand, sink: &FileSink) -> Option<LoggedTable> {
     let problem = format!("the command at line {} printed no table; {}", run.line, run.crash.as_ref()?.citation());
     let title = (!run.command.is_ferrybench).then(|| Title::synthetic_osu(run.benchmark));
     let mut table = TableBuilder::new(title, run.line).finish(&sink.source, run.benchmark);

@@ -31,7 +31,7 @@ use self::segments::{Panes, Segment};
 use self::syntax::LineKind;
 use self::table_builder::TableBuilder;
 use super::ReadResult;
-use super::format::{Claim, LineFormat, LogLine, LoggedTable, Reader};
+use super::format::{LineOwnership, LineFormat, LogLine, LoggedTable, Reader};
 use super::log::lines::LinePosition;
 use super::log::prefixes::LogStream;
 use super::numbers::parse_pass_fail;
@@ -58,13 +58,13 @@ struct OsuReader<'a> {
 }
 
 impl Reader for OsuReader<'_> {
-    fn read_line(&mut self, line: &LogLine) -> ReadResult<Claim> {
+    fn read_line(&mut self, line: &LogLine) -> ReadResult<LineOwnership> {
         let has_tables =
             self.grids.try_parse_line(line.raw, line.position.line, &mut self.tables) || self.parse_segments(line)?;
         self.tables.check_limits()?;
         self.tables.context.is_other_tool_running &= !has_tables;
-        let unclaimed = if has_tables { Claim::Maybe } else { Claim::NotMine };
-        Ok(if std::mem::take(&mut self.tables.claims_line) { Claim::Mine } else { unclaimed })
+        let unclaimed = if has_tables { LineOwnership::Maybe } else { LineOwnership::NotMine };
+        Ok(if std::mem::take(&mut self.tables.claims_line) { LineOwnership::Mine } else { unclaimed })
     }
 
     fn yield_to_other_tool(&mut self) {

@@ -30,7 +30,7 @@ pub(super) struct OpenTable {
     pub(super) table_context: TableContext,
     /// Whether other text preceded the title on its line, as in `grep "# OSU ..."`. The title alone then does not prove
     /// that a benchmark ran.
-    pub(super) is_quoted: bool,
+    pub(super) title_is_embedded: bool,
 }
 
 /// The open table of each stream, and the state that is needed to finish the tables of one log.
@@ -217,12 +217,12 @@ impl<'a> OpenTables<'a> {
         }
     }
 
-    fn open_table(&mut self, stream: LogStream, builder: TableBuilder, is_quoted: bool) {
+    fn open_table(&mut self, stream: LogStream, builder: TableBuilder, title_is_embedded: bool) {
         if self.open.len() >= MAX_STREAMS {
             self.close_where(|_| true);
         }
         let (has_header, table_context) = (builder.has_title_or_heading(), self.context.new_table_context(&stream));
-        if let Some(previous) = self.open.insert(stream.clone(), OpenTable { builder, table_context, is_quoted }) {
+        if let Some(previous) = self.open.insert(stream.clone(), OpenTable { builder, table_context, title_is_embedded }) {
             self.close(previous);
         }
         if has_header {
@@ -299,12 +299,12 @@ impl<'a> OpenTables<'a> {
     }
 
     /// Identifies the benchmark of a finished table and keeps the table, or records why it is skipped.
-    pub(super) fn close(&mut self, OpenTable { mut builder, table_context, is_quoted }: OpenTable) {
+    pub(super) fn close(&mut self, OpenTable { mut builder, table_context, title_is_embedded }: OpenTable) {
         let (start_line, rows, chosen) =
             (builder.start_line, builder.rows.points.len(), self.sink.loader.untitled_benchmark);
         // A title in the middle of a line, with no heading or rows after it, is probably from a script that searches
         // for it or prints it.
-        if is_quoted && rows == 0 && builder.columns.is_none() && table_context.crash.is_none() {
+        if title_is_embedded && rows == 0 && builder.columns.is_none() && table_context.crash.is_none() {
             return;
         }
         let skip_reason = builder.skip_reason();

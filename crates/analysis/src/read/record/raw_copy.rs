@@ -12,7 +12,7 @@ use itertools::Itertools;
 
 use super::runs::{machine_facts, sanitize_facts};
 use crate::subject::Subject;
-use crate::table::{DataPoint, Fact, InputFormat, Path, PointDetail, Problem, ResultTable, RunStatus};
+use crate::table::{DataPoint, Fact, InputFormat, UsedTransport, PointDetail, Problem, ResultTable, RunStatus};
 use crate::topology::Topology;
 
 /// The transport name that raw copy tables are given.
@@ -65,7 +65,7 @@ fn best(benchmark: Benchmark, curves: &[&RawCopyCurve]) -> Vec<DataPoint> {
         }
     }
     let point = |(size, (value, mechanism))| {
-        let detail = PointDetail { paths: [Some(Path::named(mechanism)), None], ..PointDetail::default() };
+        let detail = PointDetail { paths: [Some(UsedTransport::named(mechanism)), None], ..PointDetail::default() };
         DataPoint { size, value, passed: Some(true), detail: detail.boxed() }
     };
     best.into_iter().map(point).collect()

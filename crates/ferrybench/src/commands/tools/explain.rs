@@ -17,7 +17,7 @@ pub(super) fn run(files: &InputFiles) -> Result<(), Failure> {
         [CurveVerdict::Healthy, CurveVerdict::Anomalous, CurveVerdict::TooFewSizes, CurveVerdict::Unusable]
             .map(|verdict| tally.get(&verdict).copied().unwrap_or(0));
     let in_shape_only = curves.iter().filter(|curve| curve.is_healthy_in_shape_only()).count();
-    let reservation = match in_shape_only {
+    let caveat = match in_shape_only {
         0 => String::new(),
         _ => format!(
             "; the bandwidth of {} was not compared with a line rate",
@@ -26,7 +26,7 @@ pub(super) fn run(files: &InputFiles) -> Result<(), Failure> {
     };
     stdout::print(|out| {
         curves.iter().try_for_each(|curve| writeln!(out, "{}\n", curve.lines().join("\n")))?;
-        writeln!(out, "Curves: {healthy} healthy, {found} with findings, {} not judged{reservation}", short + unfit)
+        writeln!(out, "Curves: {healthy} healthy, {found} with findings, {} not judged{caveat}", short + unfit)
     })?;
     match (found, healthy) {
         (0, 0) => Err(Failure::usage("no curve could be judged")),

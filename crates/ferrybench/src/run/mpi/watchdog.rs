@@ -36,7 +36,7 @@ static EXIT_CODE: AtomicU8 = AtomicU8::new(0);
 /// intercepts the library's requests to abort the job, so that the results can be saved first.
 pub(super) fn start(timeout: Duration) -> io::Result<()> {
     thread::Builder::new().spawn(move || poll_forever(timeout))?;
-    *lock(&PMI_RELAY) = PmiRelay::start(watch::report_abort)?;
+    *lock(&PMI_RELAY) = PmiRelay::start(watch::record_abort)?;
     Ok(())
 }
 

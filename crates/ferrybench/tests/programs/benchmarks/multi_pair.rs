@@ -85,7 +85,7 @@ fn the_death_of_any_rank_ends_them_all() {
     for rank in 1..4 {
         let running = ferry("ferry_multi_lat --ranks 4 -i 1000000000").start_and_await_header();
         running.signal(rank, Signal::KILL);
-        running.finish().exited(Some(4)).stderr_has(&format!("rank {rank} died")).stdout_has("# INCOMPLETE");
+        running.finish().assert_exit_code(Some(4)).stderr_has(&format!("rank {rank} died")).stdout_has("# INCOMPLETE");
     }
 }
 

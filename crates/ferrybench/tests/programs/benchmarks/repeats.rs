@@ -32,7 +32,7 @@ fn a_repeat_ends_with_the_program_that_started_it() {
     let running = ferry("ferry_latency -i 1000000000 --repeat 2").start_and_await_header();
     let repeat = running.await_child();
     running.signal(0, Signal::KILL);
-    running.finish().exited(None);
+    running.finish().assert_exit_code(None);
     await_exit(repeat);
 }
 

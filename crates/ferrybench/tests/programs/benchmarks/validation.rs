@@ -46,7 +46,7 @@ fn validation_checks_every_message_on_both_ranks() {
                 if !run.stdout.contains("Fail") {
                     break;
                 }
-                let run = run.exited(Some(1)).stderr_has(&format!("rank {rank} holds"));
+                let run = run.assert_exit_code(Some(1)).stderr_has(&format!("rank {rank} holds"));
                 run.stderr_has(&format!("message {message} from")).stderr_has(": flipped bits (");
                 caught += 1;
             }

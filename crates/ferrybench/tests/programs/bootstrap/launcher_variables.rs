@@ -33,10 +33,10 @@ pub(crate) fn run_tasks(code: i32, tasks: impl IntoIterator<Item = TestCommand>)
     let mut tasks = tasks.into_iter();
     let (first, others) = (tasks.next().unwrap().start(), tasks.map(TestCommand::start).collect::<Vec<_>>());
     for other in others {
-        let other = other.finish().exited(Some(code));
+        let other = other.finish().assert_exit_code(Some(code));
         assert_eq!((&*other.stdout, &*other.stderr), ("", ""));
     }
-    first.finish().exited(Some(code))
+    first.finish().assert_exit_code(Some(code))
 }
 
 /// Runs one command line as a simulated Slurm job step with the given number of tasks.
@@ -111,7 +111,7 @@ fn listen_and_connect_work_under_an_unsupported_launcher() {
     };
     let mut listener = copy("0", "--listen 127.0.0.1:0").start();
     copy("1", &format!("--connect {}", listener.await_address())).exits(0);
-    assert_eq!(listener.finish().exited(Some(0)).sizes(), [1, 2, 1, 2]);
+    assert_eq!(listener.finish().assert_exit_code(Some(0)).sizes(), [1, 2, 1, 2]);
 }
 
 #[test]
@@ -134,5 +134,5 @@ fn a_running_rank_has_no_listening_socket() {
         );
     }
     running.signal(1, Signal::KILL);
-    running.finish().exited(Some(4));
+    running.finish().assert_exit_code(Some(4));
 }

@@ -38,7 +38,7 @@ fn a_listener_without_a_token_prints_a_command_that_works() {
     pasted.command.arg(&connect_line);
     let other = pasted.exits(0);
     assert_eq!((&*other.stdout, &*other.stderr), ("", ""));
-    let run = listener.finish().exited(Some(0)).stdout_has("8 to 16 B: shm (");
+    let run = listener.finish().assert_exit_code(Some(0)).stdout_has("8 to 16 B: shm (");
     let token = connect_line.split(['=', ' ']).find(|word| word.len() == 32).unwrap();
     assert!(run.sizes() == [8, 16] && !run.file("r.json").contains(token) && !run.stdout.contains(token));
 }
@@ -53,7 +53,7 @@ fn tcp_repeats_and_a_suite_need_no_other_port() {
         let (listener, address) = start_listener(&line);
         assert_eq!(connect_command(&line, &address).exits(0).stdout, "");
         let file = if runs == 2 { "out" } else { "results.json" };
-        assert_eq!(listener.finish().exited(Some(0)).json_fields(file, "runs", &["/complete"]), vec!["true"; runs]);
+        assert_eq!(listener.finish().assert_exit_code(Some(0)).json_fields(file, "runs", &["/complete"]), vec!["true"; runs]);
     }
 }
 
@@ -62,12 +62,12 @@ fn a_stress_test_runs_only_if_both_sides_give_the_same_grid() {
     let line = format!("ferry verify {FIRST_ROUND_ONLY} -m 256 -W 2 --transport shm,tcp H H --vary inject=,flip");
     let (listener, address) = start_listener(&line);
     assert_eq!(connect_command(&line, &address).exits(1).stdout, "");
-    let run = listener.finish().exited(Some(1)).stdout_has("# on both ranks");
+    let run = listener.finish().assert_exit_code(Some(1)).stdout_has("# on both ranks");
     assert_eq!(run.cell_fields(&["/outcome"]), ["pass", "fail", "pass", "fail"]);
 
     let (listener, address) = start_listener(&line);
     connect_command(&format!("{line},swap"), &address).exits(2);
-    listener.finish().exited(Some(2)).fails_with("the grid is");
+    listener.finish().assert_exit_code(Some(2)).fails_with("the grid is");
 }
 
 #[test]
@@ -76,8 +76,8 @@ fn the_side_that_connects_may_start_first() {
     let mut early = connect_command(&format!("ferry_latency {SHORT} --csv r.csv"), &address).start();
     early.await_stderr("the listener writes the results");
     let late = ferry(&format!("ferry_latency {SHORT} --listen {address} --token secret")).start();
-    assert_eq!(late.finish().exited(Some(0)).sizes(), [8, 16]);
-    early.finish().exited(Some(0));
+    assert_eq!(late.finish().assert_exit_code(Some(0)).sizes(), [8, 16]);
+    early.finish().assert_exit_code(Some(0));
 }
 
 #[test]
@@ -91,9 +91,9 @@ fn unauthenticated_clients_get_no_data_and_do_not_end_the_run() {
         assert!(reply.is_empty());
     }
     let wrong = connect_command(&format!("{line} --token guess"), &address).start().finish();
-    wrong.exited(Some(2)).fails_with("the listener has a different token");
+    wrong.assert_exit_code(Some(2)).fails_with("the listener has a different token");
     connect_command(&line, &address).exits(0);
-    assert_eq!(listener.finish().exited(Some(0)).sizes(), [8, 16]);
+    assert_eq!(listener.finish().assert_exit_code(Some(0)).sizes(), [8, 16]);
 }
 
 #[test]
@@ -108,14 +108,14 @@ fn sides_whose_options_differ_both_say_so() {
         let (listener, address) = start_listener("ferry_bw -m 1K");
         let message = format!("error: the ranks' options differ: {difference}\n");
         connect_command(other, &address).exits(2).fails_with(&message);
-        listener.finish().exited(Some(2)).fails_with(&message);
+        listener.finish().assert_exit_code(Some(2)).fails_with(&message);
     }
 }
 
 #[test]
 fn waiting_for_the_other_side_times_out() {
     let (listener, address) = start_listener("ferry_bw --timeout 0.2");
-    listener.finish().exited(Some(4)).fails_with("rank 1 of 2 did not connect");
+    listener.finish().assert_exit_code(Some(4)).fails_with("rank 1 of 2 did not connect");
     connect_command("ferry_bw --timeout 0.2", &address).exits(4).fails_with("did not reach rank 0 within 0.2 s");
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     ferry(&format!("ferry_bw --listen {}", taken.local_addr().unwrap()))
@@ -134,8 +134,8 @@ fn when_either_side_dies_the_other_reports_it_and_exits_4() {
         sides.swap(0, victim);
         let [killed, survivor] = sides;
         kill_process(killed.pid(), Signal::KILL).unwrap();
-        survivor.finish().exited(Some(4)).stderr_has(&format!("error: rank {victim} died"));
-        killed.finish().exited(None);
+        survivor.finish().assert_exit_code(Some(4)).stderr_has(&format!("error: rank {victim} died"));
+        killed.finish().assert_exit_code(None);
     }
 }
 
@@ -154,18 +154,18 @@ fn a_suite_continues_after_a_stopped_run_but_fails_once_the_other_side_dies() {
     await_exit(orphan);
     listener
         .finish()
-        .exited(Some(4))
+        .assert_exit_code(Some(4))
         .stderr_has("no progress from rank 1")
         .stderr_has("rank 1 died")
         .stdout_has("0 passed, 3 failed");
-    other.finish().exited(None);
+    other.finish().assert_exit_code(None);
 }
 
 #[test]
 fn the_connecting_side_reports_that_the_listener_has_failed() {
     let (listener, address) = start_listener("ferry_bw --repeat 2 --json no/such/folder");
     connect_command("ferry_bw --repeat 2", &address).exits(2).stderr_has("rank 0 failed");
-    listener.finish().exited(Some(2)).fails_with("cannot write");
+    listener.finish().assert_exit_code(Some(2)).fails_with("cannot write");
 }
 
 #[test]
@@ -173,5 +173,5 @@ fn wrong_data_fails_both_sides() {
     let line = format!("ferry_bw -c {SHORT} --inject flip:1:0");
     let (listener, address) = start_listener(&line);
     connect_command(&line, &address).exits(1).stderr_has("rank 1 holds wrong data");
-    listener.finish().exited(Some(1)).stderr_has("rank 1 holds wrong data");
+    listener.finish().assert_exit_code(Some(1)).stderr_has("rank 1 holds wrong data");
 }

@@ -102,7 +102,7 @@ fn a_record_is_deleted_only_once_the_run_that_replaces_it_has_succeeded() {
     let mut running = succeeded.then(&format!("{line} -i 100000")).start();
     running.await_line("2 ");
     running.signal(1, Signal::KILL);
-    let aborted = running.finish().exited(Some(4)).stderr_has("the earlier results are kept in ");
+    let aborted = running.finish().assert_exit_code(Some(4)).stderr_has("the earlier results are kept in ");
     let kept = backup_dirs(&aborted, ".").remove(0);
     assert_eq!(["r.json", "r.csv"].map(|name| fs::read_to_string(kept.join(name)).unwrap()), [record, csv]);
     assert_eq!(aborted.recorded_run()["complete"], false);

@@ -85,7 +85,7 @@ fn a_dead_rank_exits_4_with_the_cells_so_far() {
     running.signal(9, Signal::KILL);
     let run = running
         .finish()
-        .exited(Some(4))
+        .assert_exit_code(Some(4))
         .stderr_has("rank 9 died")
         .stdout_has("INCOMPLETE: rank 9 died")
         .stdout_has("none judged");

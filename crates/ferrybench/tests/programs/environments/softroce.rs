@@ -52,7 +52,7 @@ fn auto_takes_verbs_between_nodes() {
     renamed.command.arg("hostname other && exec \"$@\"").arg("sh").args(launched_by("", &line).command.get_args());
     renamed.command.args(["--connect", "127.0.0.1:7000"]);
     renamed.exits(0);
-    listener.finish().exited(Some(0)).stdout_has("host other").stdout_has("8 B: verbs (");
+    listener.finish().assert_exit_code(Some(0)).stdout_has("host other").stdout_has("8 B: verbs (");
 }
 
 #[test]
@@ -71,7 +71,7 @@ fn a_rank_that_dies_is_named() {
     let running =
         ferry(&format!("ferry_bw -i 1000000000 -m 64K:64K --transport verbs {NICS}")).start_and_await_header();
     running.signal(1, Signal::KILL);
-    running.finish().exited(Some(4)).stderr_has("rank 1 died");
+    running.finish().assert_exit_code(Some(4)).stderr_has("rank 1 died");
 }
 
 /// Soft-RoCE makes a `write` system call where an HCA rings a doorbell, so `strace` can count the doorbells.

@@ -19,7 +19,7 @@ fn when_rank_1_dies_rank_0_exits_4() {
     for path in PATHS {
         let running = start_endless_run(path);
         running.signal(1, Signal::KILL);
-        let run = running.finish().exited(Some(4)).stderr_has("rank 1 died (signal: 9 (SIGKILL)), at size 1, in ");
+        let run = running.finish().assert_exit_code(Some(4)).stderr_has("rank 1 died (signal: 9 (SIGKILL)), at size 1, in ");
         let record = run.stdout_has("# INCOMPLETE: rank 1 died").recorded_run();
         assert_eq!(record["complete"], json!(false));
         assert!(record["error"].as_str().unwrap().starts_with("rank 1 died"));
@@ -32,7 +32,7 @@ fn when_rank_0_dies_rank_1_reports_it_and_exits() {
         let running = start_endless_run(path);
         let ranks = running.ranks();
         running.signal(0, Signal::KILL);
-        running.finish().exited(None).stderr_has("rank 0 died").stderr_has(", at size 1, in ");
+        running.finish().assert_exit_code(None).stderr_has("rank 0 died").stderr_has(", at size 1, in ");
         await_exit(ranks[1]);
     }
 }
@@ -44,7 +44,7 @@ fn a_stopped_rank_times_out_and_is_killed() {
         let running = start_endless_run(&format!("--timeout 3 {path}"));
         let ranks = running.ranks();
         running.signal(1, Signal::STOP);
-        running.finish().exited(Some(4)).stderr_has("no progress from rank 1 for 3 s (--timeout), at size 1, in ");
+        running.finish().assert_exit_code(Some(4)).stderr_has("no progress from rank 1 for 3 s (--timeout), at size 1, in ");
         await_exit(ranks[1]);
     });
 }
@@ -80,12 +80,12 @@ fn shared_memory_has_no_name_that_could_outlive_a_run() {
         assert!(!shared.is_empty() && shared.iter().all(|line| line.ends_with("(deleted)")), "{shared:#?}");
     }
     running.signal(1, Signal::KILL);
-    running.finish().exited(Some(4));
+    running.finish().assert_exit_code(Some(4));
 }
 
 #[test]
 fn closing_standard_output_does_not_lose_the_record() {
     let mut running = ferry("ferry_latency -m 64K --json r.json").start();
     running.close_stdout();
-    assert_eq!(running.finish().exited(Some(0)).recorded_run()["complete"], json!(true));
+    assert_eq!(running.finish().assert_exit_code(Some(0)).recorded_run()["complete"], json!(true));
 }

@@ -23,7 +23,7 @@ fn a_suite_reports_what_rank_1_saw_when_rank_0_died() {
     kill_process(suite.stop_child_ranks(1)[0], Signal::KILL).unwrap();
     suite
         .finish()
-        .exited(Some(4))
+        .assert_exit_code(Some(4))
         .stderr_has("latency H H shm: rank 0 died")
         .stderr_has("rank 0 exited with signal: 9");
 }

@@ -15,7 +15,7 @@ const LONG: &str = "-x 0 -i 50000 --time-per-size 0.1 --timeout 2";
 /// Sends SIGSTOP to `count` ranks of the current child run. Asserts that the command exits 4 and that both ranks end.
 fn stop_ranks_and_finish(running: RunningCommand, count: usize) -> FinishedCommand {
     let ranks = running.stop_child_ranks(count);
-    let run = running.finish().exited(Some(4));
+    let run = running.finish().assert_exit_code(Some(4));
     ranks.into_iter().for_each(await_exit);
     run
 }
@@ -77,9 +77,9 @@ fn with_listen_and_connect_a_stopped_rank_on_either_side_is_killed() {
         listener.await_line("2 ");
         let rank = [&listener, &connector][victim].await_child();
         kill_process(rank, Signal::STOP).unwrap();
-        let run = listener.finish().exited(Some(4)).stderr_has(&format!("no progress from rank {victim} for 2 s"));
+        let run = listener.finish().assert_exit_code(Some(4)).stderr_has(&format!("no progress from rank {victim} for 2 s"));
         assert_eq!(run.json_fields("r.json", "runs", &["/complete", "/rows/1/size"]), ["false 2"]);
-        connector.finish().exited(Some(4));
+        connector.finish().assert_exit_code(Some(4));
         await_exit(rank);
     });
 }
@@ -93,7 +93,7 @@ fn a_size_may_outlast_the_timeout_and_the_supervisor_rarely_wakes() {
     thread::sleep(Duration::from_secs(5));
     assert!(wakeups() - before < 20);
     kill_process(rank, Signal::KILL).unwrap();
-    running.finish().exited(Some(4)).stderr_has("rank 0 exited with signal: 9");
+    running.finish().assert_exit_code(Some(4)).stderr_has("rank 0 exited with signal: 9");
 }
 
 #[test]
@@ -111,7 +111,7 @@ fn a_job_that_is_suspended_for_longer_than_every_timeout_resumes() {
         kill_process_group(running.pid(), Signal::STOP).unwrap();
         thread::sleep(Duration::from_millis(6500));
         kill_process_group(running.pid(), Signal::CONT).unwrap();
-        running.finish().exited(Some(0));
+        running.finish().assert_exit_code(Some(0));
     });
 }
 
@@ -124,7 +124,7 @@ fn a_matrix_times_out_on_stopped_ranks() {
         victims.iter().for_each(|&rank| running.signal(rank, Signal::STOP));
         let run = running
             .finish()
-            .exited(Some(4))
+            .assert_exit_code(Some(4))
             .stderr_has(" for 2 s (--timeout)")
             .stdout_has("INCOMPLETE: no progress from rank ");
         assert_eq!(run.stderr.matches("error:").count(), 1, "{}", run.stderr);
@@ -142,5 +142,5 @@ fn the_other_ranks_of_a_matrix_end_when_rank_0_is_stopped() {
     running.await_stderr("no progress from rank 0 for 2 s");
     others.into_iter().for_each(await_exit);
     running.signal(0, Signal::CONT);
-    running.finish().exited(Some(4));
+    running.finish().assert_exit_code(Some(4));
 }

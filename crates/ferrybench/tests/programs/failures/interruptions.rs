@@ -16,7 +16,7 @@ const LONG: &str = "-x 0 -i 50000 --time-per-size 0.1";
 #[track_caller]
 fn interrupt(running: RunningCommand, signal: Signal, name: &str) -> FinishedCommand {
     kill_process_group(running.pid(), signal).unwrap();
-    let run = running.finish().exited(None).stderr_has(&format!("interrupted by {name}"));
+    let run = running.finish().assert_exit_code(None).stderr_has(&format!("interrupted by {name}"));
     assert_eq!(run.signal, Some(signal.as_raw()));
     assert_eq!(run.stderr.matches("error:").count(), 1, "{}", run.stderr);
     run
@@ -41,7 +41,7 @@ fn a_run_under_nohup_ignores_sighup() {
     let mut running = launched_by("nohup", &format!("ferry_bw {LONG} -m 16")).start_as_job();
     running.await_line("1 ");
     kill_process_group(running.pid(), Signal::HUP).unwrap();
-    assert_eq!(running.finish().exited(Some(0)).sizes(), [1, 2, 4, 8, 16]);
+    assert_eq!(running.finish().assert_exit_code(Some(0)).sizes(), [1, 2, 4, 8, 16]);
 }
 
 #[test]
@@ -54,7 +54,7 @@ fn interrupted_repeats_keep_the_finished_runs_and_the_rows_of_the_current_one() 
             interrupt(running, Signal::INT, "SIGINT")
         } else {
             running.signal(0, Signal::INT);
-            running.finish().exited(None).stderr_has("interrupted by SIGINT")
+            running.finish().assert_exit_code(None).stderr_has("interrupted by SIGINT")
         };
         let runs = run.json_fields("r.json", "runs", &["/complete", "/rows/1/size"]);
         assert_eq!(runs, ["true 2", "false 2"]);
@@ -85,8 +85,8 @@ fn sigterm_on_the_connecting_side_stops_the_repeats() {
     let connector = ferry(&format!("{line} --connect {}", listener.await_address())).start();
     listener.await_line("1 ");
     connector.signal(0, Signal::TERM);
-    connector.finish().exited(None).stderr_has("interrupted by SIGTERM");
-    listener.finish().exited(Some(4)).stderr_has("rank 1 died");
+    connector.finish().assert_exit_code(None).stderr_has("interrupted by SIGTERM");
+    listener.finish().assert_exit_code(Some(4)).stderr_has("rank 1 died");
 }
 
 #[test]
@@ -104,7 +104,7 @@ fn a_suite_keeps_its_runs_even_if_it_is_killed() {
 
     let killed = start();
     killed.signal(0, Signal::KILL);
-    let killed = killed.finish().exited(None);
+    let killed = killed.finish().assert_exit_code(None);
     assert_eq!(
         killed.json_fields("out/results.json", "runs", &["/complete", "/rows/2/size"]).last().unwrap(),
         "false 4"
@@ -131,7 +131,7 @@ fn limits_and_tune_end_cleanly_on_sigterm() {
         let running = ferry(line).start_as_job();
         running.await_child();
         running.signal(0, Signal::TERM);
-        let run = running.finish().exited(None);
+        let run = running.finish().assert_exit_code(None);
         assert!(!run.stderr.contains("panicked") && !run.dir.path().join("profile.json").exists());
     }
 }
@@ -163,6 +163,6 @@ fn a_signal_that_reaches_the_ranks_first_is_still_an_interruption() {
     kill_process(rank, Signal::TERM).unwrap();
     await_exit(rank);
     stress.signal(0, Signal::TERM);
-    let run = stress.finish().exited(None).stdout_has(" 0 aborted, 1 skipped");
+    let run = stress.finish().assert_exit_code(None).stdout_has(" 0 aborted, 1 skipped");
     assert_eq!(run.cell_fields(&["/outcome"]), ["skipped", "pass"]);
 }

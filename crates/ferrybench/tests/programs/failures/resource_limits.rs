@@ -86,7 +86,7 @@ fn memory_does_not_grow_with_the_iterations() {
         running.await_line("1 ");
         let peak = status(running.pid(), "VmHWM").unwrap();
         running.signal(1, Signal::KILL);
-        running.finish().exited(Some(4));
+        running.finish().assert_exit_code(Some(4));
         peak.trim_end_matches(" kB").parse().unwrap()
     };
     let (few, many) = (peak_kib(1000), peak_kib(2_000_000));
@@ -100,7 +100,7 @@ fn twenty_concurrent_runs_all_pass_validation() {
         ferry(&format!("ferry_bibw -c -u 0 -W 4 -m 16K:64K -i 3 -x 0 --transport {transport}")).start()
     };
     for running in (0..20).map(start).collect::<Vec<_>>() {
-        let run = running.finish().exited(Some(0));
+        let run = running.finish().assert_exit_code(Some(0));
         assert_eq!(run.rows().iter().map(|row| row[2]).collect::<Vec<_>>(), ["Pass"; 3]);
     }
 }

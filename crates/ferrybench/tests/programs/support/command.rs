@@ -115,6 +115,6 @@ impl TestCommand {
     /// Runs the command to its end and asserts its exit code.
     #[track_caller]
     pub(crate) fn exits(self, code: i32) -> FinishedCommand {
-        self.start().finish().exited(Some(code))
+        self.start().finish().assert_exit_code(Some(code))
     }
 }

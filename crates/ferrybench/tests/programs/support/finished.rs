@@ -21,7 +21,7 @@ impl FinishedCommand {
     /// Asserts the exit code. `None` means that a signal killed the process. [`TestCommand::exits`] starts a command,
     /// waits for it and calls this.
     #[track_caller]
-    pub(crate) fn exited(self, code: Option<i32>) -> Self {
+    pub(crate) fn assert_exit_code(self, code: Option<i32>) -> Self {
         assert_eq!(self.code, code, "{}\n{}{}", self.line, self.stdout, self.stderr);
         self
     }

@@ -157,5 +157,5 @@ fn a_dead_rank_is_reported_as_such_and_not_as_an_hca_error() {
         .with_peripherals(Peripherals::ALL)
         .start_and_await_header();
     running.signal(1, Signal::KILL);
-    running.finish().exited(Some(4)).stderr_has("rank 1 died");
+    running.finish().assert_exit_code(Some(4)).stderr_has("rank 1 died");
 }

@@ -57,7 +57,7 @@ pub(super) fn create<'a>(
     let mut notes = Vec::new();
     if pair.rank() == 0 {
         let is_local = endpoint.route(1, Direction::Send, plan.min_size, plan.window)?.is_local;
-        notes.extend(described.notes.iter().cloned().chain(notes::one_machine(pair)));
+        notes.extend(described.notes.iter().cloned().chain(notes::same_machine_note(pair)));
         notes.extend(notes::sweep_notes(plan, &described.ranks, is_local, pair_count));
         notes.extend(notes::time_slicing(&ranks).into_iter().chain(notes::pairs_within_nodes(world, &ranks)));
     }

@@ -51,7 +51,7 @@ fn shared_gpu_note(gpu: usize) -> Note {
 }
 
 /// Returns a note if the first two ranks appear to be on different nodes that are containers on one machine.
-pub(crate) fn one_machine(group: &Group) -> Option<Note> {
+pub(crate) fn same_machine_note(group: &Group) -> Option<Note> {
     let (first, second) = (group.node(0), group.node(1));
     (first.shares_kernel(second) && !first.is_same(second)).then(|| {
         NoteCode::SharedMachine

@@ -103,8 +103,8 @@ impl<'a> Pt2ptLoop<'a> {
     pub(crate) fn timed_exchange(&mut self, sources: &[Span], destinations: &[Span]) -> Result<Option<Duration>> {
         let pattern = match self.benchmark {
             Benchmark::Latency => Exchange::PingPong,
-            Benchmark::Bibw => Exchange::BidirStream,
-            _ => Exchange::Stream,
+            Benchmark::Bibw => Exchange::BidirWindow,
+            _ => Exchange::Window,
         };
         self.endpoint.timed_exchange(pattern, self.is_initiator, [sources, destinations])
     }

@@ -129,7 +129,7 @@ impl GridParser {
         let has_size_rows = header.indicates_size_rows() || tables.is_awaiting_rows();
         let mut above = tables.take_table_awaiting_rows().unwrap_or_else(|| {
             let table_context = tables.context.new_table_context(stream.as_ref().unwrap_or(&LogStream::default()));
-            OpenTable { builder: TableBuilder::default(), table_context, is_quoted: false }
+            OpenTable { builder: TableBuilder::default(), table_context, title_is_embedded: false }
         });
         if has_size_rows {
             tables.context.enter_table(&LogStream::default(), &mut above.table_context);
@@ -168,7 +168,7 @@ impl GridParser {
         for run in grid.runs.into_iter().filter(|run| !run.builder.rows.points.is_empty()) {
             (tables.has_seen_header, tables.claims_line) = (true, true);
             let table_context = above.table_context.clone();
-            tables.close(OpenTable { builder: run.builder, table_context, is_quoted: false });
+            tables.close(OpenTable { builder: run.builder, table_context, title_is_embedded: false });
         }
     }
 }

@@ -56,7 +56,7 @@ impl TrialBatch {
         for transport in &self.transports {
             match self.run_trial(&placed, transport) {
                 Ok(trial) => emit(trial),
-                Err(error) if error.is_refusal() => emit(failed_trial(transport, &error)),
+                Err(error) if error.is_rejected_by_both_ranks() => emit(failed_trial(transport, &error)),
                 Err(error) => {
                     placed.broadcast_abort(&error);
                     emit(failed_trial(transport, &error));

@@ -28,7 +28,7 @@ fn kill(running: RunningCommand) {
     let ranks = running.ranks();
     [1, 0].into_iter().for_each(|rank| running.signal(rank, Signal::KILL));
     ranks.into_iter().for_each(await_exit);
-    running.finish().exited(None);
+    running.finish().assert_exit_code(None);
 }
 
 #[test]
@@ -78,7 +78,7 @@ fn a_run_warns_of_an_overlapping_run_that_has_already_ended() {
     first.signal(0, Signal::STOP);
     ferry(&format!("{SHORT_RUN} {option}")).exits(0);
     first.signal(0, Signal::CONT);
-    let first = first.finish().exited(Some(0)).stderr_has(SHARED_CORE_WARNING);
+    let first = first.finish().assert_exit_code(Some(0)).stderr_has(SHARED_CORE_WARNING);
     assert!(
         !first.stdout.contains(SHARED_CORE_WARNING)
             && first.recorded_run()["warnings"].to_string().contains(SHARED_CORE_WARNING)

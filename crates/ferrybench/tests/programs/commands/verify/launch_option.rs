@@ -80,6 +80,6 @@ fn killed_ranks_abort_one_cell_and_ranks_exit_with_their_parent() {
     let orphan = stress.await_long_lived_child();
     kill_process(stress.pid(), Signal::KILL).unwrap();
     await_exit(orphan);
-    let cells = stress.finish().exited(None).cell_fields(&["/outcome", "/reason"]);
+    let cells = stress.finish().assert_exit_code(None).cell_fields(&["/outcome", "/reason"]);
     assert_eq!(cells[1], "broke the stress test ended before this cell had finished");
 }

@@ -136,7 +136,7 @@ fn a_rank_that_dies_or_stops_ends_the_job() {
             await_exit(victim);
             assert_ne!(ended.code, Some(0));
             if signal == Signal::STOP {
-                let record = ended.exited(Some(4)).recorded_run();
+                let record = ended.assert_exit_code(Some(4)).recorded_run();
                 assert!(record["error"].as_str().unwrap().starts_with("no progress from rank 1"));
             }
         }
@@ -169,12 +169,12 @@ fn a_link_that_goes_down_times_out_both_ranks_and_keeps_the_rows() {
         let connector = format!("/usr/bin/env on-node node-b {} --connect node-a:7002", program(&line).display());
         let connector = ferry(&connector).start();
         listener.await_line("4 ");
-        set_link("down").exited(Some(0));
+        set_link("down").assert_exit_code(Some(0));
         let other = connector.finish();
         listener.await_stderr("error: ");
-        set_link("up").exited(Some(0));
-        other.exited(Some(4)).stderr_has("no progress from rank 0 for 2 s");
-        let run = listener.finish().exited(Some(4)).stdout_has("# INCOMPLETE: no progress from rank 1 for 2 s");
+        set_link("up").assert_exit_code(Some(0));
+        other.assert_exit_code(Some(4)).stderr_has("no progress from rank 0 for 2 s");
+        let run = listener.finish().assert_exit_code(Some(4)).stdout_has("# INCOMPLETE: no progress from rank 1 for 2 s");
         assert_eq!(run.json_fields("r.json", "runs", &["/complete", "/rows/2/size"]), ["false 4"]);
     }
     assert_eq!(on_two_nodes(&format!("ferry_bw {SHORT}"), Peripherals::NONE).exits(0).sizes(), [8]);
@@ -198,16 +198,16 @@ fn listen_and_connect_and_torchrun_bootstrap_across_nodes() {
     };
     let mut listener =
         ferry(&format!("ferry_bw {SHORT} --listen 0.0.0.0:7000")).with_peripherals(Peripherals::NONE).start();
-    on_node_b(listener.await_stderr("--connect node-a:7000")).finish().exited(Some(0));
-    listener.finish().exited(Some(0)).stdout_has("8 B: tcp (a socket)");
+    on_node_b(listener.await_stderr("--connect node-a:7000")).finish().assert_exit_code(Some(0));
+    listener.finish().assert_exit_code(Some(0)).stdout_has("8 B: tcp (a socket)");
 
     let torchrun = "TORCHELASTIC_RUN_ID=none WORLD_SIZE=2 LOCAL_WORLD_SIZE=1 MASTER_ADDR=node-a MASTER_PORT=29500";
     let home = tempfile::tempdir().unwrap();
     for secret in [&*format!("HOME={}", home.path().display()), "HOME=/no/such/folder FERRY_TOKEN=secret"] {
         let first = launched_by(&format!("{torchrun} {secret} RANK=0"), &format!("ferry_bw {SHORT}")).start();
         let second = format!("{torchrun} {secret} RANK=1 {} {SHORT}", program("ferry_bw").display());
-        on_node_b(second).finish().exited(Some(0));
-        assert!(!first.finish().exited(Some(0)).stdout_has("8 B: tcp (").stderr.contains("FERRY_TOKEN"));
+        on_node_b(second).finish().assert_exit_code(Some(0));
+        assert!(!first.finish().assert_exit_code(Some(0)).stdout_has("8 B: tcp (").stderr.contains("FERRY_TOKEN"));
     }
 }
 
@@ -220,7 +220,7 @@ fn containers_of_one_node_use_the_network_and_say_why() {
     contained.exits(0);
     listener
         .finish()
-        .exited(Some(0))
+        .assert_exit_code(Some(0))
         .stdout_has("auto falls back to the network: the ranks share a node, but not its PID");
     launched_by(&format!("{} unshare --pid --fork --mount-proc", HYDRA[0]), &line)
         .with_peripherals(Peripherals::NONE)

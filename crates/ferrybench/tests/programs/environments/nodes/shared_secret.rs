@@ -25,7 +25,7 @@ fn rank(rank: usize, size: usize, home: impl AsRef<Path>) -> TestCommand {
 fn assert_all_rejected<const N: usize>(code: i32, ranks: [TestCommand; N]) -> [FinishedCommand; N] {
     let began = Instant::now();
     let running = ranks.map(TestCommand::start);
-    let finished = running.map(|rank| rank.finish().exited(Some(code)).fails_with("set FERRY_TOKEN"));
+    let finished = running.map(|rank| rank.finish().assert_exit_code(Some(code)).fails_with("set FERRY_TOKEN"));
     assert!(began.elapsed().as_secs() < 50, "a rank has waited for its deadline");
     finished
 }
