@@ -8,7 +8,7 @@ use ferrybench_record::{NoteCode, text};
 use itertools::Itertools;
 
 use crate::subject::Subject;
-use crate::table::{DataPoint, Fact, UsedTransport, Problem, ResultTable, RunEnd, RunStatus};
+use crate::table::{DataPoint, Fact, Problem, ResultTable, RunEnd, RunStatus, UsedTransport};
 
 /// The maximum number of series on one side of a comparison, or in one input of a report.
 const MAX_SERIES: usize = 2000;

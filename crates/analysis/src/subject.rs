@@ -17,7 +17,7 @@ pub struct Subject {
     pub metric: Metric,
 }
 
-/// The words by which a user selects subjects, such as `bw` or `allreduce busbw op=sum`.
+/// The words by which a user selects subjects, such as `bw` or `allreduce:busbw op=sum`.
 #[derive(Clone)]
 pub struct SubjectPattern {
     pub(crate) benchmark: Benchmark,
@@ -56,13 +56,15 @@ impl fmt::Display for Subject {
 
 impl SubjectPattern {
     /// Removes the words of a pattern from `words`, and leaves the others, such as the buffers. A benchmark that is not
-    /// pt2pt must be followed by a metric, so that a misspelled name is not taken for a new benchmark.
+    /// pt2pt is written as `name:metric`, so that a misspelled name is not taken for a new benchmark.
     pub fn extract(words: &mut Vec<&str>) -> Option<Self> {
         let params = words.extract_if(.., |word| word.contains('=')).map(Into::into).collect();
         let mut names = words.extract_if(.., |word| !buffer_pair::is_buffer_word(word)).map(str::to_lowercase);
-        let benchmark = Benchmark::try_from(names.next()?).ok()?;
-        let metric = if benchmark.is_pt2pt() { None } else { Some(names.next().filter(|key| is_valid_key(key))?) };
-        Some(Self { benchmark, metric, params })
+        let name = names.next()?;
+        let (name, metric) = name.split_once(':').map_or((&*name, None), |(name, key)| (name, Some(key)));
+        let benchmark = Benchmark::try_from(name.to_owned()).ok()?;
+        let is_valid = if benchmark.is_pt2pt() { metric.is_none() } else { metric.is_some_and(is_valid_key) };
+        is_valid.then(|| Self { benchmark, metric: metric.map(Into::into), params })
     }
 
     /// Returns whether the subject has the benchmark, the metric and all parameters of the pattern.

@@ -29,7 +29,7 @@ const MAX_INPUT_BYTES: usize = 32 << 10;
 /// Returns a seed input in which the other ranks follow the protocol.
 pub fn seed_input(role: u8) -> Vec<u8> {
     let (rank, size) = ROLES[usize::from(role) % ROLES.len()];
-    let (version, node) = (json!({"ferrybench": env!("CARGO_PKG_VERSION")}), json!(NodeIdentity::local()));
+    let (version, node) = (json!({"ferrybench": crate::group::agreement::VERSION}), json!(NodeIdentity::local()));
     let all = |one: Value| if rank == 0 { one } else { vec![one; size].into() };
     // `calls` are the cases of `call_group`. `gathered` and `answers` are the messages that a peer sends, first to form
     // the group and then for those calls.

@@ -48,7 +48,8 @@ impl<'a> CopyBatch<'a> {
     /// [`Self::copy_on_host`] for messages that do not fit in a core's own cache. The source and the destination must
     /// not overlap.
     pub fn copy_non_temporal(&self) {
-        // SAFETY: both ranges are inside live host mappings.
+        assert_ne!(self.from.buffer.base_address(), self.to.buffer.base_address(), "the ranges could overlap");
+        // SAFETY: the ranges are inside two different live host mappings, so they do not overlap.
         self.host_pointers().for_each(|(from, to)| unsafe { non_temporal::copy(from, to, self.len) });
     }
 

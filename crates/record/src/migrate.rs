@@ -63,6 +63,8 @@ pub fn upgrade(record: &mut Record) {
     record.format_version = FORMAT_VERSION;
     for run in &mut record.runs {
         upgrade_common(&mut run.notes, &mut run.ranks);
+        // Format 1 had no such key, so it is an annotation that the user has added.
+        run.params.clear();
         run.metrics = run.benchmark.pt2pt_metrics().to_vec();
         for row in &mut run.rows {
             row.pairs.iter_mut().flat_map(|pair| &mut pair.paths).for_each(upgrade_path);

@@ -1,5 +1,7 @@
 //! Notes and warnings about a result. The text is for people, and code looks only at a note's code and level.
 
+use std::collections::HashSet;
+
 use itertools::Itertools;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
@@ -188,13 +190,13 @@ impl Serialize for Notes {
 impl<'de> Deserialize<'de> for Notes {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let StoredNotes { not_a_result, notes, warnings, coded_notes } = StoredNotes::deserialize(deserializer)?;
-        let mut all: Self = match coded_notes {
-            Some(coded) => coded.into_iter().collect(),
-            None => {
-                let notes = notes.into_iter().map(|text| NoteCode::Other.info(text));
-                notes.chain(warnings.into_iter().map(|text| NoteCode::Other.warning(text))).collect()
-            }
-        };
+        let coded = coded_notes.unwrap_or_default();
+        // A text without a code comes from format 1, or was added by the user.
+        let known: HashSet<_> = coded.iter().map(|note| (note.level, note.text.clone())).collect();
+        let notes = notes.into_iter().map(|text| NoteCode::Other.info(text));
+        let plain = notes.chain(warnings.into_iter().map(|text| NoteCode::Other.warning(text)));
+        let plain = plain.filter(|note| !known.contains(&(note.level, note.text.clone())));
+        let mut all: Self = coded.into_iter().chain(plain).collect();
         // If `not_a_result` is set but `coded_notes` has no such note, add one, so that the values are never taken for
         // a real measurement.
         if all.not_a_result().is_none() {

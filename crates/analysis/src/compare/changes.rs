@@ -41,9 +41,16 @@ pub(super) fn find_changes(pairings: &[SeriesPairing]) -> Vec<SetupChange> {
         for fact in Fact::iter().filter(|&fact| fact != Fact::Started) {
             let is_off_unless_stated =
                 |table: &ResultTable| fact == Fact::Touch || (fact == Fact::Mps && table.fact(Fact::Gpu).is_some());
-            let implied_value = |table: &ResultTable| is_off_unless_stated(table).then_some("off");
+            let any_states_it = base.tables.iter().chain(&new.tables).any(|table| table.fact(fact).is_some());
+            let implied_value = |table: &ResultTable| match fact {
+                Fact::NodeCount if any_states_it => table.topology.node_count.map(|count| count.to_string()),
+                _ => is_off_unless_stated(table).then(|| "off".into()),
+            };
             let stated = |series: &ResultSeries| {
-                let values = series.tables.iter().filter_map(|table| table.fact(fact).or(implied_value(table)));
+                let values = series
+                    .tables
+                    .iter()
+                    .filter_map(|table| table.fact(fact).map(String::from).or_else(|| implied_value(table)));
                 format_list(values.sorted(), 4)
             };
             let (before, after) = (stated(base), stated(new));

@@ -41,10 +41,12 @@ impl Criterion {
     pub(super) fn parse(line: &str) -> Result<Self, String> {
         let found = CRITERION.captures(line).ok_or(SYNTAX_HINT)?;
         let mut words = found["subject"].split(' ').collect_vec();
-        let (subject, buffers) = SubjectPattern::extract(&mut words).zip(buffer_pair::parse_pair(&words.join(" "))).ok_or(format!(
-            "'{}' is not a pair of buffers and a benchmark (latency, bw, bibw, mbw_mr or multi_lat), as in 'D D bw'",
-            &found["subject"]
-        ))?;
+        let (subject, buffers) =
+            SubjectPattern::extract(&mut words).zip(buffer_pair::parse_pair(&words.join(" "))).ok_or(format!(
+                "'{}' is not a pair of buffers and a benchmark (latency, bw, bibw, mbw_mr, multi_lat, or NAME:METRIC \
+             for any other), as in 'D D bw'",
+                &found["subject"]
+            ))?;
 
         let size = |text: &str| parse_size(&text.replace(' ', ""));
         let first = size(&found["first"])?;

@@ -163,7 +163,9 @@ fn check_series(series: &ResultSeries, criterion: &Criterion) -> (bool, String) 
             Some(0.0) if metric.unit == Unit::Microseconds => {
                 "a latency of 0, which is not a valid measurement,".into()
             }
-            Some(_) if !criterion.transport.iter().all(is_named) => format!("the path {}", path_or_transport(series, size)),
+            Some(_) if !criterion.transport.iter().all(is_named) => {
+                format!("the path {}", path_or_transport(series, size))
+            }
             Some(value) => {
                 values.push((size, value));
                 continue;

@@ -6,7 +6,7 @@
 use ferrybench_record::{PathKind, buffer_pair, is_valid_key};
 
 use crate::series::ResultSeries;
-use crate::table::{Accelerator, Fact, InputFormat, UsedTransport, UNKNOWN};
+use crate::table::{Accelerator, Fact, InputFormat, UNKNOWN, UsedTransport};
 
 /// The default number of messages in a window, in both OSU and ferrybench.
 const DEFAULT_WINDOW: u32 = 64;
@@ -112,7 +112,8 @@ impl RunContext<'_> {
     /// effects can make them differ.
     pub(super) fn uses_same_cpu_copy(&self, sizes: [usize; 2]) -> bool {
         let [first, second] = sizes.map(|size| self.0.common_path(size));
-        let is_by_cpu = |path: &UsedTransport| matches!(path.kind, PathKind::SharedMemory | PathKind::Staged | PathKind::Socket);
+        let is_by_cpu =
+            |path: &UsedTransport| matches!(path.kind, PathKind::SharedMemory | PathKind::Staged | PathKind::Socket);
         !self.is_inter_node() && self.may_use_host() && first == second && first.is_some_and(is_by_cpu)
     }
 

@@ -67,7 +67,9 @@ impl Loader {
         for (file, has_other_results, why) in without_rows {
             let reason = names.missing_run_reason(&file, has_other_results);
             let reason = reason.map_err(|error| ReadError::new(&file, error.into()))?;
-            results.missing_run_files.extend(reason.map(|reason| MissingRun::from_file(&file.to_string_lossy(), reason)));
+            results
+                .missing_run_files
+                .extend(reason.map(|reason| MissingRun::from_file(&file.to_string_lossy(), reason)));
             notes.add(why);
         }
         for directory in empty_directories {

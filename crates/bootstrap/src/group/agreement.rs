@@ -7,6 +7,10 @@ use std::time::Duration;
 use super::Group;
 use crate::error::{Error, Result};
 
+/// What the ranks compare before anything else. Raise the protocol number whenever a message between ranks changes, so
+/// that two builds with the same package version also report the mismatch.
+pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 2)");
+
 impl Group {
     /// Fails on every rank unless all ranks pass the same (name, value) pairs. `what` names the values in the error
     /// message, for example "options". Collective.
@@ -18,7 +22,7 @@ impl Group {
     /// Fails unless all ranks run the same version. Collective. This exchange must stay the same in every release, so
     /// that ranks of different releases can report the mismatch.
     pub(super) fn require_same_version(&self) -> Result<()> {
-        require_equal("versions", &self.allgather([("ferrybench".into(), env!("CARGO_PKG_VERSION").into())].into())?)
+        require_equal("versions", &self.allgather([("ferrybench".into(), VERSION.into())].into())?)
     }
 
     /// Exchanges the outcome of a step with `peer`, which must make the same call, so that both ranks succeed or both
@@ -82,8 +86,7 @@ mod tests {
         let (ours, mut theirs) = Socket::pair(Domain::UNIX, Type::STREAM, None).unwrap();
         writeln!(theirs, r#"{{"Message":{{"from":1,"to":0,"body":{{"ferrybench":"9.9.9"}}}}}}"#).unwrap();
         let error = Group::new(RankIdentity::connected(0, 2, ours), Duration::from_secs(30)).err();
-        let version = env!("CARGO_PKG_VERSION");
-        let expected = format!("the ranks' versions differ: ferrybench is {version} on rank 0 and 9.9.9 on rank 1");
+        let expected = format!("the ranks' versions differ: ferrybench is {VERSION} on rank 0 and 9.9.9 on rank 1");
         assert!(matches!(&error, Some(Error::Usage(message)) if *message == expected), "{error:?}");
     }
 

@@ -7,7 +7,7 @@
 //! [`Group::split_pair`] has created.
 
 mod abort_monitor;
-mod agreement;
+pub(crate) mod agreement;
 mod backoff;
 mod collectives;
 mod shutdown;

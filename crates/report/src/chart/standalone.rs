@@ -96,14 +96,14 @@ impl Report<'_> {
 }
 
 impl ChartSelection {
-    /// Parses a selection such as `bw`, `bw D H`, `latency auto` or `allreduce busbw op=sum`.
+    /// Parses a selection such as `bw`, `bw D H`, `latency auto` or `allreduce:busbw op=sum`.
     pub fn parse(text: &str) -> Result<Self, String> {
         let words = text.split(|c: char| c.is_whitespace() || c == ',').filter(|word| !word.is_empty());
         let pt2pt_first = words.clone().sorted_by_key(|word| word.parse::<Benchmark>().is_err());
         let filters =
             [words.collect(), pt2pt_first.collect()].into_iter().filter_map(SeriesFilter::parse).collect_vec();
-        let expected =
-            "expected a benchmark, and optionally buffers or a transport, as in \"bw D H\" or \"latency auto\"";
+        let expected = "expected a benchmark, and optionally buffers or a transport, as in \"bw D H\", \
+             \"latency auto\" or, with a metric, \"allreduce:busbw\"";
         if filters.is_empty() { Err(expected.into()) } else { Ok(Self(filters)) }
     }
 }

@@ -1,7 +1,7 @@
 //! Formats the result of `ferry verify`, the stress test, as tables and sentences for the terminal and the HTML report.
 //!
 //! Each *axis* of the test is a setting with several values, such as the transport. A *cell* ([`StressCell`]) is one
-//! combination of those values, and a *trial* is one exchange of messages. [`Cell`] is unrelated: it is an entry of a
+//! combination of those values, and a *trial* is one exchange of messages. `Cell` is unrelated: it is an entry of a
 //! printed table.
 
 use std::io::{self, Write};

@@ -158,7 +158,8 @@ fn the_migration_derives_codes_nodes_and_path_kinds() {
 fn a_note_with_a_code_of_a_later_release_keeps_its_level_and_text() {
     let mut record = upgraded(FORMAT_1);
     record["runs"][0]["coded_notes"] = json!([{"code": "thermal", "watts": 3, "level": "warning", "text": "hot"}]);
-    assert_eq!(upgraded(&record.to_string())["runs"][0]["warnings"], json!(["hot"]));
+    record["runs"][0]["warnings"] = json!(["hot", "added by the user"]);
+    assert_eq!(upgraded(&record.to_string())["runs"][0]["warnings"], json!(["hot", "added by the user"]));
 }
 
 #[test]
@@ -180,4 +181,24 @@ fn the_migration_derives_the_causes_of_skipped_cases() {
         assert_eq!(new["skipped"][number]["cause"], json!({"code": code, "text": text}));
         assert_eq!(new["skipped"][number]["reason"], old["skipped"][number]["reason"]);
     }
+}
+
+#[test]
+fn params_that_a_user_added_to_a_format_1_file_are_ignored() {
+    let annotated = FORMAT_1.replace(r#""buffers""#, r#""params":{"site":"x"},"buffers""#);
+    assert_eq!(csv(&read(annotated)), csv(&read(FORMAT_1)));
+    let stored = include_str!("../format-1.csv");
+    let lines = stored.lines().zip(["params", "tuned", "tuned"]).map(|(line, cell)| format!("{line},{cell}\n"));
+    assert_eq!(csv(&read(lines.collect::<String>())), csv(&read(stored)));
+}
+
+#[test]
+fn a_move_to_two_nodes_with_one_host_name_is_listed_as_a_change() {
+    let mut one_node: Value = serde_json::from_str(FORMAT_1).unwrap();
+    one_node["runs"][0]["not_a_result"] = Value::Null;
+    let one_node = one_node.to_string();
+    let mut two_nodes = upgraded(&one_node);
+    two_nodes["runs"][0]["ranks"][1]["node"] = 1.into();
+    let changes = &crate::support::json(&crate::support::compare(&one_node, &two_nodes.to_string()))["changes"];
+    assert_eq!([&changes[0]["what"], &changes[0]["base"], &changes[0]["new"]], ["node_count", "1", "2"]);
 }

@@ -79,11 +79,11 @@ fn an_aborted_run_is_missing_once() {
 #[test]
 fn a_criterion_names_a_metric_and_may_name_params() {
     for (line, met, found) in [
-        ("D D allreduce busbw at 4M at least 49 GB/s", true, "49.2 GB/s at 4 MiB"),
-        ("D D allreduce algbw at 4M at least 49 GB/s", false, "32.8 GB/s at 4 MiB"),
-        ("allreduce time op=sum DD from 1M to 4M at most 0.2 ms", true, "128 µs at 4 MiB"),
-        ("D D allreduce time op=max at 4M at most 1 ms", false, "no such result"),
-        ("D D allreduce time at 4M at most 1 GB/s", false, "values in us"),
+        ("D D allreduce:busbw at 4M at least 49 GB/s", true, "49.2 GB/s at 4 MiB"),
+        ("D D allreduce:algbw at 4M at least 49 GB/s", false, "32.8 GB/s at 4 MiB"),
+        ("allreduce:time op=sum DD from 1M to 4M at most 0.2 ms", true, "128 µs at 4 MiB"),
+        ("D D allreduce:time op=max at 4M at most 1 ms", false, "no such result"),
+        ("D D allreduce:time at 4M at most 1 GB/s", false, "values in us"),
     ] {
         let checks = Expectations::parse(line).unwrap().check(&read(FORMAT_2)).unwrap();
         assert!(checks.len() == 1 && checks[0].met == met && checks[0].found.starts_with(found), "{checks:?}");
@@ -99,7 +99,7 @@ fn a_report_draws_each_metric_and_keeps_params_as_text() {
     assert!(!page.contains("<script") && !page.contains('\x1b'));
     let count = |text| page.matches(text).count();
     assert_eq!([count("<figure>"), count("lower is better"), count("higher is better")], [3, 1, 2]);
-    for (selection, unit) in [("allreduce busbw D D", "GB/s"), ("allreduce time datatype=float nccl", "µs")] {
+    for (selection, unit) in [("allreduce:busbw D D", "GB/s"), ("allreduce:time datatype=float nccl", "µs")] {
         let chart = report.standalone_chart(Some(&ChartSelection::parse(selection).unwrap())).unwrap();
         assert!(capture_output(|out| chart.write_svg(out)).contains(unit));
     }
@@ -109,9 +109,9 @@ fn a_report_draws_each_metric_and_keeps_params_as_text() {
 #[test]
 fn a_metric_may_have_the_name_of_a_pt2pt_benchmark() {
     let results = read(allreduce(|run| run["metrics"][0]["key"] = "latency".into()));
-    assert!(Expectations::parse("D D allreduce latency at 1M at most 1 ms").unwrap().check(&results).unwrap()[0].met);
+    assert!(Expectations::parse("D D allreduce:latency at 1M at most 1 ms").unwrap().check(&results).unwrap()[0].met);
     let report = Report::new(&[("file", &results)], None).unwrap();
-    assert!(report.standalone_chart(Some(&ChartSelection::parse("allreduce latency").unwrap())).is_ok());
+    assert!(report.standalone_chart(Some(&ChartSelection::parse("allreduce:latency").unwrap())).is_ok());
 }
 
 #[test]
@@ -145,5 +145,13 @@ fn invalid_metrics_and_params_are_rejected_with_the_cause() {
     let text = csv(&read(FORMAT_2));
     for (old, new, cause) in [("lower", "less", "is not lower or higher"), ("MB/s", "Mb/s", "is not us, MB/s or 1/s")] {
         assert!(load_error(&text.replace(old, new)).contains(cause), "{cause}");
+    }
+}
+
+#[test]
+fn a_mistyped_criterion_is_not_taken_for_another_benchmark() {
+    for subject in ["H H avg latency", "H H latncy auto", "D D allreduce", "D D bw:busbw"] {
+        let error = Expectations::parse(&format!("{subject} at 8 at most 1 us")).err().unwrap();
+        assert!(error.contains("NAME:METRIC"), "{error}");
     }
 }

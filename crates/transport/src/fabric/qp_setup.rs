@@ -91,7 +91,9 @@ impl Fabric {
         let mut errors = Vec::new();
         for gdr_method in [GdrMethod::DmaBuf, GdrMethod::PeerMemory] {
             match domain.register_device(sample, gdr_method) {
-                Ok(_) => return Ok((Box::new(move |buffer| domain.register_device(buffer, gdr_method)), Some(gdr_method))),
+                Ok(_) => {
+                    return Ok((Box::new(move |buffer| domain.register_device(buffer, gdr_method)), Some(gdr_method)));
+                }
                 Err(error) => errors.push(error.to_string()),
             }
         }

@@ -203,7 +203,8 @@ impl Fixture<'_> {
     /// threads need. Unless the GPU is real, this sleeps between polls instead. After a second without progress, it
     /// calls [`Endpoint::wait`], which diagnoses a stall.
     pub(crate) fn wait(&mut self, request: Request) -> Result<()> {
-        let (may_sleep, mut last_moved) = (!is_real("GPU"), Instant::now());
+        // A real device finishes within one sleep, which would hide a completion that came too early.
+        let (may_sleep, mut last_moved) = (!["GPU", "VERBS", "GDRCOPY"].into_iter().any(is_real), Instant::now());
         while may_sleep && !self.endpoint.is_complete(request) && last_moved.elapsed() < Duration::from_secs(1) {
             if self.endpoint.progress()? {
                 last_moved = Instant::now();

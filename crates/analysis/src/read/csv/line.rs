@@ -10,7 +10,7 @@ use crate::csv_escape::unescape_formula;
 use crate::read::numbers::parse_pass_fail;
 use crate::read::{FileSink, ReadErrorKind, ReadResult, numbers};
 use crate::subject::Subject;
-use crate::table::{DataPoint, Fact, Facts, InputFormat, UsedTransport, PointDetail, ResultTable, UNKNOWN};
+use crate::table::{DataPoint, Fact, Facts, InputFormat, PointDetail, ResultTable, UNKNOWN, UsedTransport};
 use crate::topology::{GpuId, RankPlacement, Topology};
 
 /// The facts (metadata columns) whose cells keep their case.
@@ -86,7 +86,12 @@ impl CsvLine<'_> {
     }
 
     fn subject(&self) -> ReadResult<Subject> {
-        let (benchmark, params) = (self.benchmark()?, self.text("params").unwrap_or_default());
+        let benchmark = self.benchmark()?;
+        // Without a `metric`, a column called `params` is one that the user has added.
+        if benchmark.is_pt2pt() && self.text("metric").is_none() {
+            return Ok(Subject::pt2pt(benchmark));
+        }
+        let params = self.text("params").unwrap_or_default();
         self.parse_optional("params", |_| {
             (params.chars().count() <= MAX_TEXT_CHARS).then_some(()).ok_or("is too long")
         })?;
@@ -164,7 +169,8 @@ impl CsvLine<'_> {
         let parse_value = |cell: &str| numbers::parse_value(cell, self.decimal_mark);
         let optional_value = |name: &str| self.parse_optional(name, |cell| Ok(parse_value(cell)?.0));
         let mut detail = PointDetail {
-            paths: ["path", "path_back"].map(|name| self.text(name).map(|path| UsedTransport::named(&path.to_lowercase()))),
+            paths: ["path", "path_back"]
+                .map(|name| self.text(name).map(|path| UsedTransport::named(&path.to_lowercase()))),
             iterations: self.parse_optional("iterations", numbers::parse_integer)?.map(|count| count as u64),
             message_rate: optional_value("message_rate")?,
             ..PointDetail::default()

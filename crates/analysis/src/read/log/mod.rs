@@ -9,7 +9,7 @@ pub(super) mod prefixes;
 use std::io::{BufRead, Read};
 
 use self::lines::LineSplitter;
-use super::format::{LineOwnership, Format, LogLine, Reader};
+use super::format::{Format, LineOwnership, LogLine, Reader};
 use super::{FileSink, ReadResult};
 
 /// Reads the tables of a log. If a whole-file format starts (such as CSV) before any reader has claimed a line as its

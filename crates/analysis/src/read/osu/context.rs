@@ -123,7 +123,9 @@ impl LogContext {
             return Some(ContextEvent::NetworkWarning(quote));
         }
         // In a Markdown document, the text after a block of commands is not their output.
-        if shell::starts_with_prompt(text) || (text.starts_with("```") && self.output_owner == OutputOwner::LoggedCommand) {
+        if shell::starts_with_prompt(text)
+            || (text.starts_with("```") && self.output_owner == OutputOwner::LoggedCommand)
+        {
             self.output_owner = OutputOwner::Other;
         }
         let mut named = PROGRAM.captures_iter(text).filter_map(|found| Some(command::program(&found[1])?.0));

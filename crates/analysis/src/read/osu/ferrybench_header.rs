@@ -14,7 +14,7 @@ use itertools::Itertools;
 
 use super::note_codes::note_code;
 use crate::read::checked_line_rate;
-use crate::table::{Fact, Facts, UsedTransport, Problem, ResultTable, RunStatus};
+use crate::table::{Fact, Facts, Problem, ResultTable, RunStatus, UsedTransport};
 use crate::topology::{GpuId, RankPlacement, Topology};
 
 /// The maximum number of header lines that are parsed for one table. It allows two lines each for thousands of ranks.

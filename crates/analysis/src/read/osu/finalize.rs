@@ -201,7 +201,12 @@ fn mark_incomplete(table: &mut ResultTable, problem: &str) {
 }
 
 /// Adds the facts that are not in the table itself, but in its command, its line prefixes or the exported variables.
-fn add_context_facts(table: &mut ResultTable, origin: &TableOrigin, run: Option<(&LoggedCommand, usize)>, sink: &FileSink) {
+fn add_context_facts(
+    table: &mut ResultTable,
+    origin: &TableOrigin,
+    run: Option<(&LoggedCommand, usize)>,
+    sink: &FileSink,
+) {
     let TableContext { host_label: label, exported_variables: exported, network_warning, .. } = &origin.table_context;
     table.network_warning.clone_from(network_warning);
     if let Some((run, iteration)) = run.filter(|_| !origin.is_ferrybench) {

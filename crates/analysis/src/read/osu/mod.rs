@@ -31,7 +31,7 @@ use self::segments::{Panes, Segment};
 use self::syntax::LineKind;
 use self::table_builder::TableBuilder;
 use super::ReadResult;
-use super::format::{LineOwnership, LineFormat, LogLine, LoggedTable, Reader};
+use super::format::{LineFormat, LineOwnership, LogLine, LoggedTable, Reader};
 use super::log::lines::LinePosition;
 use super::log::prefixes::LogStream;
 use super::numbers::parse_pass_fail;

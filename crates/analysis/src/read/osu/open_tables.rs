@@ -222,7 +222,9 @@ impl<'a> OpenTables<'a> {
             self.close_where(|_| true);
         }
         let (has_header, table_context) = (builder.has_title_or_heading(), self.context.new_table_context(&stream));
-        if let Some(previous) = self.open.insert(stream.clone(), OpenTable { builder, table_context, title_is_embedded }) {
+        if let Some(previous) =
+            self.open.insert(stream.clone(), OpenTable { builder, table_context, title_is_embedded })
+        {
             self.close(previous);
         }
         if has_header {

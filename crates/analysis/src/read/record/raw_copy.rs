@@ -12,7 +12,7 @@ use itertools::Itertools;
 
 use super::runs::{machine_facts, sanitize_facts};
 use crate::subject::Subject;
-use crate::table::{DataPoint, Fact, InputFormat, UsedTransport, PointDetail, Problem, ResultTable, RunStatus};
+use crate::table::{DataPoint, Fact, InputFormat, PointDetail, Problem, ResultTable, RunStatus, UsedTransport};
 use crate::topology::Topology;
 
 /// The transport name that raw copy tables are given.

@@ -14,7 +14,7 @@ use itertools::Itertools;
 use crate::read::checked_line_rate;
 use crate::result_set::SkippedCase;
 use crate::subject::Subject;
-use crate::table::{DataPoint, Fact, Facts, InputFormat, UsedTransport, PointDetail, Problem, ResultTable, RunStatus};
+use crate::table::{DataPoint, Fact, Facts, InputFormat, PointDetail, Problem, ResultTable, RunStatus, UsedTransport};
 use crate::topology::Topology;
 
 /// Returns the suite cases that produced no run. They are attributed to the host of the record's first run.
@@ -90,7 +90,10 @@ fn row_to_point(run: &Run, row: &RowRecord, value: f64) -> DataPoint {
     let percentile = |percent| Some(run.percentile(row, percent)).filter(|&value| is_valid_value(value));
     let percents = run.options.percentiles.iter();
     let detail = row.pairs.first().map(|pair| PointDetail {
-        paths: pair.paths.each_ref().map(|path| Some(UsedTransport { transport: sanitize(&path.transport), kind: path.kind })),
+        paths: pair
+            .paths
+            .each_ref()
+            .map(|path| Some(UsedTransport { transport: sanitize(&path.transport), kind: path.kind })),
         iterations: Some(pair.timing.iterations),
         message_rate: row.metric(&Metric::MESSAGE_RATE).filter(|&rate| is_valid_value(rate)),
         percentiles: percents.filter_map(|&percent| Some((percent, percentile(percent)?))).collect(),

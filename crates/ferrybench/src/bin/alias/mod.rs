@@ -1,10 +1,10 @@
 //! The `main` of `ferry_latency` and its siblings. Each replaces itself with `ferry`, which selects the benchmark from
 //! `argv[0]`. They exist because `cargo install` cannot create symbolic links.
 
-use std::env;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
+use std::{env, io};
 
 const OWN_NAME: &str = env!("CARGO_BIN_NAME");
 /// The exit code for a command that cannot run on this machine.
@@ -25,7 +25,9 @@ pub(crate) fn exec_ferry() -> ExitCode {
     } else {
         command.arg0(if name == OWN_NAME { &called } else { Path::new(OWN_NAME) });
     }
-    let error = command.args(args).exec();
+    // If this program were installed as `ferry`, it would replace itself with itself forever.
+    let error =
+        if own_path == ferry { io::Error::other("that file is a copy of it") } else { command.args(args).exec() };
     eprintln!("error: {OWN_NAME} needs the program {}: {error}. Copy or link ferry itself instead", ferry.display());
     ExitCode::from(UNAVAILABLE)
 }

@@ -37,7 +37,7 @@ pub(super) fn run(LinksArgs { directory }: &LinksArgs, names: &[String]) -> Resu
 fn is_ours(link: &Path, program: &Path) -> bool {
     fs::read_link(link).is_ok_and(|target| {
         let name = target.file_name().unwrap_or_default().to_string_lossy();
-        target == program || name == "ferry" || name.starts_with("ferry_")
+        target == program || name.starts_with("ferry")
     })
 }
 

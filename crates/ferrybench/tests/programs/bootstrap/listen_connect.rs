@@ -53,7 +53,10 @@ fn tcp_repeats_and_a_suite_need_no_other_port() {
         let (listener, address) = start_listener(&line);
         assert_eq!(connect_command(&line, &address).exits(0).stdout, "");
         let file = if runs == 2 { "out" } else { "results.json" };
-        assert_eq!(listener.finish().assert_exit_code(Some(0)).json_fields(file, "runs", &["/complete"]), vec!["true"; runs]);
+        assert_eq!(
+            listener.finish().assert_exit_code(Some(0)).json_fields(file, "runs", &["/complete"]),
+            vec!["true"; runs]
+        );
     }
 }
 

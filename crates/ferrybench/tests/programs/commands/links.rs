@@ -41,5 +41,10 @@ fn a_copy_of_ferry_bw_without_ferry_beside_it_says_what_is_missing() {
     let mut copy = ferry("/usr/bin/env cp");
     copy.command.arg(program("ferry_bw")).arg(".");
     let run = copy.exits(0).then("/usr/bin/env ./ferry_bw").exits(3);
-    run.fails_with("ferry_bw needs the program").stderr_has("Copy or link ferry itself");
+    let run = run.fails_with("ferry_bw needs the program").stderr_has("Copy or link ferry itself");
+    run.then("/usr/bin/env cp ferry_bw ferry")
+        .exits(0)
+        .then("/usr/bin/env ./ferry_bw")
+        .exits(3)
+        .fails_with("a copy of it");
 }

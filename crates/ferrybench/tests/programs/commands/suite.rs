@@ -114,7 +114,11 @@ fn a_run_that_dies_is_neither_a_pass_nor_a_skip() {
     let running =
         ferry("ferry suite --out out --buffers HH --transport shm --benchmark bw -i 1000000000 --repeat 2").start();
     kill_process(running.await_child(), Signal::KILL).unwrap();
-    let ended = running.finish().assert_exit_code(Some(4)).stderr_has("error: bw H H shm: ").stderr_has("exited with signal: 9");
+    let ended = running
+        .finish()
+        .assert_exit_code(Some(4))
+        .stderr_has("error: bw H H shm: ")
+        .stderr_has("exited with signal: 9");
     ended.stdout_has("Aborted before the first result").stdout_has("0 passed, 1 failed or aborted, 0 skipped");
 }
 

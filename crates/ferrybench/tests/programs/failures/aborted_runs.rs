@@ -19,7 +19,8 @@ fn when_rank_1_dies_rank_0_exits_4() {
     for path in PATHS {
         let running = start_endless_run(path);
         running.signal(1, Signal::KILL);
-        let run = running.finish().assert_exit_code(Some(4)).stderr_has("rank 1 died (signal: 9 (SIGKILL)), at size 1, in ");
+        let run =
+            running.finish().assert_exit_code(Some(4)).stderr_has("rank 1 died (signal: 9 (SIGKILL)), at size 1, in ");
         let record = run.stdout_has("# INCOMPLETE: rank 1 died").recorded_run();
         assert_eq!(record["complete"], json!(false));
         assert!(record["error"].as_str().unwrap().starts_with("rank 1 died"));
@@ -44,7 +45,10 @@ fn a_stopped_rank_times_out_and_is_killed() {
         let running = start_endless_run(&format!("--timeout 3 {path}"));
         let ranks = running.ranks();
         running.signal(1, Signal::STOP);
-        running.finish().assert_exit_code(Some(4)).stderr_has("no progress from rank 1 for 3 s (--timeout), at size 1, in ");
+        running
+            .finish()
+            .assert_exit_code(Some(4))
+            .stderr_has("no progress from rank 1 for 3 s (--timeout), at size 1, in ");
         await_exit(ranks[1]);
     });
 }

@@ -77,7 +77,8 @@ fn with_listen_and_connect_a_stopped_rank_on_either_side_is_killed() {
         listener.await_line("2 ");
         let rank = [&listener, &connector][victim].await_child();
         kill_process(rank, Signal::STOP).unwrap();
-        let run = listener.finish().assert_exit_code(Some(4)).stderr_has(&format!("no progress from rank {victim} for 2 s"));
+        let run =
+            listener.finish().assert_exit_code(Some(4)).stderr_has(&format!("no progress from rank {victim} for 2 s"));
         assert_eq!(run.json_fields("r.json", "runs", &["/complete", "/rows/1/size"]), ["false 2"]);
         connector.finish().assert_exit_code(Some(4));
         await_exit(rank);

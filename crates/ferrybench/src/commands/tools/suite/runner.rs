@@ -113,7 +113,12 @@ impl SuiteRunner<'_> {
         let run = |_| run_in_process(self.arguments, case, group, Some(Recorder::quiet(runs.clone())));
         let failure = self.supervisor.broadcast_case(step).and_then(run).err();
         let is_last = failure.as_ref().is_some_and(|failure| failure.exit == Exit::RuntimeError);
-        ChildOutcome { runs: runs.get().cloned().unwrap_or_default(), failure, stops_further_runs: is_last, ..Default::default() }
+        ChildOutcome {
+            runs: runs.get().cloned().unwrap_or_default(),
+            failure,
+            stops_further_runs: is_last,
+            ..Default::default()
+        }
     }
 }
 
@@ -130,7 +135,9 @@ pub(super) fn run_in_process(
 }
 
 /// Returns the child's run and whether the suite must stop after it, or else the reason why the child produced no run.
-fn into_run(ChildOutcome { mut runs, failure, stops_further_runs: is_last, .. }: ChildOutcome) -> Result<(Run, bool), SkipReason> {
+fn into_run(
+    ChildOutcome { mut runs, failure, stops_further_runs: is_last, .. }: ChildOutcome,
+) -> Result<(Run, bool), SkipReason> {
     // A run that failed after it wrote its record must not count as passed.
     if let Some(run) = runs.pop() {
         return Ok((Run { error: run.error.or(failure.as_ref().map(Failure::text)), ..run }, is_last));

@@ -174,7 +174,8 @@ fn a_link_that_goes_down_times_out_both_ranks_and_keeps_the_rows() {
         listener.await_stderr("error: ");
         set_link("up").assert_exit_code(Some(0));
         other.assert_exit_code(Some(4)).stderr_has("no progress from rank 0 for 2 s");
-        let run = listener.finish().assert_exit_code(Some(4)).stdout_has("# INCOMPLETE: no progress from rank 1 for 2 s");
+        let run =
+            listener.finish().assert_exit_code(Some(4)).stdout_has("# INCOMPLETE: no progress from rank 1 for 2 s");
         assert_eq!(run.json_fields("r.json", "runs", &["/complete", "/rows/2/size"]), ["false 4"]);
     }
     assert_eq!(on_two_nodes(&format!("ferry_bw {SHORT}"), Peripherals::NONE).exits(0).sizes(), [8]);
