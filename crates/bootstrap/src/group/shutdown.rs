@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::Group;
 use crate::channel::Frame;
 use crate::error::Error;
-use crate::launcher::LauncherClient;
+use crate::launcher::{LauncherClient, drain_output};
 use crate::stopwatch::Stopwatch;
 
 /// How long a rank that exits with a nonzero code waits for the other ranks to finalize.
@@ -87,8 +87,10 @@ impl Group {
         match self.launcher.take() {
             Some(launcher) if all_finalized || code == 0 => launcher.finalize(code),
             // If every connection has closed, the other ranks have already died, so the Slurm step need not be
-            // canceled.
-            Some(LauncherClient::SlurmStep(_)) if self.state.borrow().channels.iter().all(Option::is_none) => {}
+            // canceled. srun then ends as soon as this rank exits.
+            Some(LauncherClient::SlurmStep(_)) if self.state.borrow().channels.iter().all(Option::is_none) => {
+                drain_output()
+            }
             Some(launcher) => launcher.abort(code),
             None => {}
         }

@@ -2,18 +2,23 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
-use std::{io, thread};
+use std::{env, io, thread};
 
 use rustix::fs::{FileType, fstat};
 use rustix::io::ioctl_fionread;
 
 /// The wait is bounded, because a launcher that has stopped reading must not keep the job from ending.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long output may take to reach srun over TCP, where a delayed acknowledgement can hold it back for 200 ms.
+const SLURM_OUTPUT_DELAY: Duration = Duration::from_millis(250);
 
 /// Waits up to 1 s until the launcher has read this process's standard output and standard error. Hydra discards unread
-/// output when it receives an abort.
+/// output when it receives an abort, and srun discards output that is still on its way when the step ends.
 pub fn drain_output() {
     drain_pipes(&[io::stdout().as_fd(), io::stderr().as_fd()], DRAIN_TIMEOUT);
+    if env::var_os("SLURM_STEP_ID").is_some() {
+        thread::sleep(SLURM_OUTPUT_DELAY);
+    }
 }
 
 /// Waits until all pipes among `outputs` are empty. Returns false if the timeout expires first.
