@@ -1,5 +1,5 @@
 // A persistent kernel that copies messages and then updates a completion counter in host memory.
-// src/device/copy_kernel.rs is the host side of the protocol, and src/cuda/abi.rs mirrors the shared definitions.
+// src/device/command_queue.rs is the host side of the protocol, and src/cuda/abi.rs mirrors the shared definitions.
 //
 // Each word of a command has a tag in its top byte, so a single read both detects a command and proves that it is
 // complete. That read needs no fence, because the loads after it are uncached and take their addresses from it.
@@ -8,20 +8,24 @@
 // Several warps of block 0 therefore poll in turn, each its own copy of the command, because reads of one address are
 // serialized. The warp that sees a command first executes it: alone if it is short, with the block's other warps if it
 // is up to 32 KiB, and with the other blocks if it is longer.
+//
+// The kernel serves up to two queues, each of one command at a time. Their commands lie in adjacent cache lines, so two
+// processes can write them, and one read across PCIe fetches both.
 
 #include "tiles.cuh"
 
-// The words of a command. VALUE is stored in the completion counter when the copy is complete.
+// The words of a command. VALUE is stored in the completion counter when the copy is complete. With INLINE_TO_HOST, it
+// is the tag of the words in the mailbox instead.
 enum Field { DST, LEN, VALUE, SRC, COUNT, DST_STRIDE, SRC_STRIDE, FIELDS };
 
 // Flags in the upper bits of the LEN word.
 constexpr u64 INLINE_TO_DEVICE = 1ull << 55;  // The payload is in the words from SRC on, seven bytes in each.
 constexpr u64 INLINE_TO_HOST = 1ull << 54;    // The payload goes to the mailbox in such words, and the host unpacks it.
 constexpr u64 SMALL_TILES = 1ull << 53;       // Keep few loads in flight: loads of one host address are serialized.
-constexpr u64 SECOND_COUNTER = 1ull << 52;    // Update counters[1] instead of counters[0].
-constexpr u64 LENGTH = SECOND_COUNTER - 1, UNTAGGED = ~0ull >> 8;
+constexpr u64 SECOND_QUEUE = 1ull << 52;      // Use the counter and the mailbox of queue 1 instead of queue 0.
+constexpr u64 LENGTH = SECOND_QUEUE - 1, UNTAGGED = ~0ull >> 8;
 
-constexpr u32 POLLERS = 4;
+constexpr u32 POLLERS = 4, QUEUES = 2, QUEUE_WORDS = FIELDS + 1;
 // The clock cycles from the end of a command to the first poll. The reply to a message cannot be written sooner, and a
 // poll that is too early delays that warp's next one. For a command in the relay, the cycles count from the time
 // when block 0 sees that the copy is done, which is during the last fence.
@@ -33,13 +37,12 @@ constexpr u64 SLOW_POLL_CYCLES = 200000, MAX_PAUSE_CYCLES = 16000;
 // Pinned host memory through which the host and block 0 communicate.
 struct Doorbell {
   struct {
-    u64 command[FIELDS];
-    u64 stop;  // In the first copy, the host writes the number of the launch that must exit.
-    u64 padding[24];
+    // In the last word of the first queue's first copy, the host writes the number of the launch that must exit.
+    u64 commands[QUEUES * QUEUE_WORDS];
+    u64 padding[16];
   } copies[POLLERS];
-  u64 mailbox[4];
-  u64 padding[12];
-  u64 ended;  // The kernel writes launch << 8 | the tag of its last command when it exits.
+  u64 mailboxes[QUEUES][16];  // Each has four words, in its own cache line.
+  u64 ended;                  // The kernel writes launch << 16 | its tags when it exits.
 };
 
 // Device memory through which block 0 passes commands to the worker blocks. The host zeroes it once.
@@ -53,15 +56,18 @@ struct Relay {
   u32 arrived;
 };
 
-// `tag` is that of the last command already executed, and `launch` numbers the launches from 1.
-struct ResidentArgs { u64 doorbell, relay, counters[2], tag, launch, idle_cycles; };
+// Byte n of `tags` is the tag of the last command of queue n that was executed. `launch` numbers the launches from 1.
+struct ResidentArgs { u64 doorbell, relay, counters[QUEUES], queues, tags, launch, idle_cycles; };
 
 // The state that the warps of block 0 share.
 struct Dispatch {
-  u32 claimed, finished;  // The number of commands that were claimed and finished in this launch, modulo 2^31.
+  u32 claimed, finished;  // How often a warp has claimed and finished commands in this launch, modulo 2^31.
+  u32 tags;               // As in ResidentArgs.
   u32 first_poll;         // The clock cycles from the end of the last command to the first poll.
   u64 serial;             // The sequence number of the last command in the relay.
   u64 command[FIELDS];    // The command for the copying warps of block 0. A COUNT of 0 makes them exit.
+  u32 has_second;         // Whether the second queue's command arrived together with the one that is being executed.
+  u64 second[QUEUE_WORDS];
 };
 constexpr u32 EXITING = ~0u;  // The last value of `claimed`.
 
@@ -69,7 +75,7 @@ __device__ u64 load(const u64* p) { return *(const volatile u64*)p; }
 __device__ void store(u64* p, u64 v) { *(volatile u64*)p = v; }
 __device__ u64 field(u64 word, u32 lane) { return __shfl_sync(ALL_LANES, word, lane) & UNTAGGED; }
 __device__ u64* counter(const ResidentArgs& a, u64 len) {
-  return (u64*)(len & SECOND_COUNTER ? a.counters[1] : a.counters[0]);
+  return (u64*)(len & SECOND_QUEUE ? a.counters[1] : a.counters[0]);
 }
 
 // An observer on the host or on any GPU that sees a store after this fence also sees the stores before it.
@@ -117,19 +123,20 @@ __device__ void assist_pollers(const u64* order) {
 }
 
 // Executes one command in a polling warp, whose lanes hold its words. No warp polls the doorbell meanwhile, because
-// the fence after the copy would wait behind those reads.
-__device__ void execute_command(const ResidentArgs& a, Dispatch& dispatch, u64 word, u64 tag) {
+// the fence after the copy would wait behind those reads. Returns false if the worker blocks are still copying after
+// the idle timeout. This block must then exit, because workers that are not scheduled yet may need its resources.
+__device__ bool execute_command(const ResidentArgs& a, Dispatch& dispatch, u64 word) {
   Relay* relay = (Relay*)a.relay;
   u32 lane = threadIdx.x % WARP;
   u64 dst = field(word, DST), len = field(word, LEN), value = field(word, VALUE), src = field(word, SRC);
   if (lane == 0) dispatch.first_poll = FIRST_POLL_CYCLES;
   if (len & INLINE_TO_HOST) {
-    u64 packed = tag << 56;
+    u64 packed = value << 56;
 #pragma unroll
     for (u32 k = 0; k < 7; k++)
       if (lane * 7 + k < (u32)len) packed |= (u64)__ldcv((const unsigned char*)src + lane * 7 + k) << 8 * k;
-    if (lane < 4) store(((Doorbell*)a.doorbell)->mailbox + lane, packed);
-    return;
+    if (lane < 4) store(((Doorbell*)a.doorbell)->mailboxes[(len & SECOND_QUEUE) != 0] + lane, packed);
+    return true;
   }
   u64 count = field(word, COUNT), bytes = len & LENGTH;
   bool is_aligned = ((dst | src | field(word, DST_STRIDE) | field(word, SRC_STRIDE)) & 15) == 0;
@@ -146,21 +153,22 @@ __device__ void execute_command(const ResidentArgs& a, Dispatch& dispatch, u64 w
     u64 serial = dispatch.serial + 1;
     if (lane <= FIELDS) store((u64*)relay + lane, serial << 56 | (lane < FIELDS ? word & UNTAGGED : serial));
     __syncwarp();
-    if (lane != 0) return;
+    if (lane != 0) return true;
     dispatch.serial = serial;
     dispatch.first_poll = RELAY_FIRST_POLL_CYCLES;
-    // The wait has a timeout, because worker blocks that are not scheduled yet may need this block's resources.
-    for (u64 since = clock64(); load(&relay->done) != serial && clock64() - since < a.idle_cycles;) {}
-    return;
+    for (u64 since = clock64(); load(&relay->done) != serial;)
+      if (clock64() - since > a.idle_cycles) return false;
+    return true;
   }
   __syncwarp();
-  if (lane != 0) return;
+  if (lane != 0) return true;
   fence_system();
   store(counter(a, len), value);
+  return true;
 }
 
 // Returns a counter of the Dispatch, with the same value in all lanes.
-__device__ u32 peek(const u32& counter) { return __shfl_sync(ALL_LANES, *(const volatile u32*)&counter, 0); }
+__device__ u32 peek(const volatile u32& counter) { return __shfl_sync(ALL_LANES, counter, 0); }
 
 // Changes `claimed` from `executed` to `next`, unless another warp has changed it. Returns whether this warp did.
 __device__ bool claim(Dispatch& dispatch, u32 executed, u32 next) {
@@ -170,39 +178,71 @@ __device__ bool claim(Dispatch& dispatch, u32 executed, u32 next) {
   return __any_sync(ALL_LANES, has_won);
 }
 
-// Makes the other warps and blocks exit, and tells the host the tag of the last command.
-__device__ void end_launch(const ResidentArgs& a, Dispatch& dispatch, u64 tag) {
+// Makes the other warps and blocks exit, and tells the host the tags of the last commands.
+__device__ void end_launch(const ResidentArgs& a, Dispatch& dispatch) {
   if (threadIdx.x % WARP == 0) {
     dispatch.command[COUNT] = 0;
     fence_system();
     store(&((Relay*)a.relay)->stop, a.launch);
-    store(&((Doorbell*)a.doorbell)->ended, a.launch << 8 | tag);
+    store(&((Doorbell*)a.doorbell)->ended, a.launch << 16 | *(volatile u32*)&dispatch.tags);
   }
   __syncwarp();
   sync_with_poller();
 }
 
+// Returns whether the lowest bits of `tagged`, one for each word of a command, are all set.
+__device__ bool is_complete(u32 tagged) { return (~tagged & (1 << FIELDS) - 1) == 0; }
+
+// Executes the command of each queue whose words have all arrived, and then gives up the warp's claim. `tagged` has a bit
+// for each lane whose `word` has the tag of its queue's next command. The state is kept in shared memory, because the
+// copies need all of the registers.
+__device__ void execute_commands(const ResidentArgs& a, volatile Dispatch& dispatch, u64 word, u32 tagged) {
+  u32 lane = threadIdx.x % WARP;
+  if (lane / QUEUE_WORDS == 1) dispatch.second[lane % QUEUE_WORDS] = word;
+  if (lane == 0) dispatch.has_second = is_complete(tagged) && is_complete(tagged >> QUEUE_WORDS);
+  for (word = __shfl_down_sync(ALL_LANES, word, is_complete(tagged) ? 0 : QUEUE_WORDS);;) {
+    if (lane == LEN) ((volatile unsigned char*)&dispatch.tags)[(word & SECOND_QUEUE) != 0] = word >> 56;
+    bool is_done = execute_command(a, (Dispatch&)dispatch, word);
+    __syncwarp();
+    if (!__all_sync(ALL_LANES, is_done)) {
+      dispatch.claimed = EXITING;
+      return end_launch(a, (Dispatch&)dispatch);
+    }
+    if (!peek(dispatch.has_second)) break;
+    word = dispatch.second[lane % QUEUE_WORDS];
+    if (lane == 0) dispatch.has_second = false;
+  }
+  __threadfence_block();
+  if (lane == 0) dispatch.finished = dispatch.claimed;
+}
+
+// Returns threadIdx.x in such a way that the compiler keeps no value derived from it in a register across a copy.
+__device__ u32 reread_thread_index() {
+  u32 index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
 // The loop of a polling warp: executes commands until the host stops the kernel or the idle timeout expires.
 __device__ void poll_doorbell(const ResidentArgs& a, Dispatch& dispatch) {
-  u32 lane = threadIdx.x % WARP, poller = (threadIdx.x - THREADS) / WARP;
-  const u64* bell = ((Doorbell*)a.doorbell)->copies[poller].command;
   for (u32 executed; (executed = peek(dispatch.claimed)) != EXITING;) {
     if (executed != peek(dispatch.finished)) continue;
+    u32 thread = reread_thread_index(), lane = thread % WARP, poller = (thread - THREADS) / WARP;
+    const u64* bell = ((Doorbell*)a.doorbell)->copies[poller].commands;
+    bool reads = lane < a.queues * QUEUE_WORDS;
     u64 since = clock64(), due = peek(dispatch.first_poll) + poller * POLL_SPACING_CYCLES;
-    u64 tag = (a.tag + executed + 1) & 0xFF;
+    u32 tag = (peek(dispatch.tags) >> lane / QUEUE_WORDS * 8) + 1 & 0xFF;
     while (peek(dispatch.claimed) == executed) {
       u64 idle = __shfl_sync(ALL_LANES, clock64() - since, 0);
       if (idle < due) continue;
-      u64 word = lane <= FIELDS ? load(bell + lane) : 0;
-      if (__all_sync(ALL_LANES, lane >= FIELDS || word >> 56 == tag)) {
+      u64 word = reads ? load(bell + lane) : 0;
+      u32 tagged = __ballot_sync(ALL_LANES, reads && word >> 56 == tag);
+      if (is_complete(tagged) || is_complete(tagged >> QUEUE_WORDS)) {
         u32 next = (executed + 1) & 0x7FFFFFFF;
-        if (!claim(dispatch, executed, next)) break;
-        execute_command(a, dispatch, word, tag);
-        __syncwarp();
-        __threadfence_block();
-        if (lane == 0) *(volatile u32*)&dispatch.finished = next;
+        if (claim(dispatch, executed, next)) execute_commands(a, dispatch, word, tagged);
+        break;
       } else if (poller == 0 && (field(word, FIELDS) == a.launch || idle > a.idle_cycles)) {
-        if (claim(dispatch, executed, EXITING)) end_launch(a, dispatch, (tag - 1) & 0xFF);
+        if (claim(dispatch, executed, EXITING)) end_launch(a, dispatch);
       } else if (idle > SLOW_POLL_CYCLES) {
         due = poller == 0 ? idle + min(idle / 32, MAX_PAUSE_CYCLES) : ~0ull;
       }
@@ -272,7 +312,7 @@ extern "C" __global__ void __launch_bounds__(448, 2) ferry_resident(ResidentArgs
     if (threadIdx.x < THREADS) follow(a);
     return;
   }
-  if (threadIdx.x == 0) dispatch = {0, 0, 0, load(&((Relay*)a.relay)->done)};
+  if (threadIdx.x == 0) dispatch = {0, 0, (u32)a.tags, 0, load(&((Relay*)a.relay)->done)};
   __syncthreads();
   if (threadIdx.x < THREADS) assist_pollers(dispatch.command);
   else poll_doorbell(a, dispatch);

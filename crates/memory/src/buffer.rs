@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::cuda::{Gpu, GpuAllocation, HostRegistration, IpcHandle};
 use crate::error::{Error, Result};
+use crate::gpu_mapping::GpuMapping;
 use crate::host::{HostMapping, SharedFile};
 use crate::range::{BufferRange, NOT_CPU_ACCESSIBLE};
 
@@ -329,12 +330,17 @@ impl Buffer {
     /// Returns the GPU's address of a range. Panics unless the range is inside the buffer and mapped for the GPU.
     #[inline]
     pub(crate) fn gpu_address(&self, offset: usize, len: usize) -> u64 {
+        self.gpu_mapping().expect("the GPU cannot reach this buffer").address(offset, len)
+    }
+
+    /// Returns the addresses at which this process's kernels access the buffer, if they can.
+    #[inline]
+    pub fn gpu_mapping(&self) -> Option<GpuMapping> {
         let is_reachable = match &*self.backing {
             Backing::Host { lock, .. } => lock.get().is_some(),
             backing => matches!(backing, Backing::Gpu(_)),
         };
-        assert!(is_reachable, "the GPU cannot reach this buffer");
-        self.address(offset, len)
+        is_reachable.then_some(GpuMapping { base: self.address, size: self.size })
     }
 }
 

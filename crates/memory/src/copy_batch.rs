@@ -4,6 +4,7 @@
 use std::{io, ptr};
 
 use crate::buffer::StridedOffset;
+use crate::gpu_mapping::{GpuOffset, extent};
 use crate::host::{cma, non_temporal};
 
 /// A batch of evenly spaced messages of equal length, each of which is copied separately.
@@ -22,7 +23,13 @@ pub struct CopyBatch<'a> {
 impl StridedOffset<'_> {
     /// Returns the GPU's address of the first of `count` messages. Panics unless all of them are inside the buffer.
     pub(crate) fn gpu_address(&self, len: usize, count: usize) -> u64 {
-        self.buffer.gpu_address(self.offset, self.extent(len, count))
+        self.for_gpu().address(len, count)
+    }
+
+    /// Returns the position of the messages for this process's kernels. Panics unless they can access the buffer.
+    #[inline]
+    pub(crate) fn for_gpu(&self) -> GpuOffset {
+        self.buffer.gpu_mapping().expect("the GPU cannot reach this buffer").at(self.offset, self.stride)
     }
 
     /// Returns a pointer to the first of `count` messages. Panics unless all of them are inside a mapped host buffer.
@@ -50,7 +57,7 @@ impl StridedOffset<'_> {
     /// Returns the number of bytes from the start of the first message to the end of the last.
     #[inline(always)]
     fn extent(&self, len: usize, count: usize) -> usize {
-        self.stride.saturating_mul(count.saturating_sub(1)).saturating_add(len)
+        extent(self.stride, len, count)
     }
 }
 

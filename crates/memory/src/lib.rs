@@ -15,6 +15,7 @@ mod cuda;
 mod delayed_write;
 mod device;
 mod error;
+mod gpu_mapping;
 mod host;
 mod iovecs;
 mod pattern;
@@ -25,10 +26,12 @@ pub use copy_batch::CopyBatch;
 pub use cuda::{GPU_PAGE, Gpu, GpuInfo, GpuLinks, GpuStatus, NvlinkDomain, NvlinkEnd, NvmlMonitor, abi};
 pub use delayed_write::DelayedWrite;
 pub use device::{
-    CopyKernel, CudaHostAlloc, Event, ExchangeBuffers, ExchangeFlow, ExchangeKernel, ExchangeLaunch, ExchangeReport,
-    GdrFlush, GpuScanner, PatternSlots, Stream,
+    Command, CommandQueue, CopyKernel, CudaHostAlloc, Doorbell, Event, ExchangeBuffers, ExchangeFlow, ExchangeKernel,
+    ExchangeLaunch, ExchangeReport, ExportedDoorbell, GdrFlush, GpuScanner, Mailbox, PatternSlots, PersistentKernel,
+    Stream,
 };
 pub use error::{Error, Result};
+pub use gpu_mapping::{GpuMapping, GpuOffset};
 pub use host::cma::{allow_ptrace, cma_read};
 pub use iovecs::IoVecs;
 pub use pattern::{MessageSequence, OVERWRITE_MASK, POISON_MASK, Pattern, ScanResult, Slots};

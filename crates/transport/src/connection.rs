@@ -37,6 +37,7 @@ impl Connection {
         let wanted = group.sendrecv(self.peer, &self.link.maps_peer())?;
         let export = wanted.then(|| buffer.export()).transpose()?;
         let offer = export.map(|export| (region, (buffer.base_address(), buffer.size()), export));
+        let mut mapped = None;
         if let Some((peer_region, address_and_size, export)) = group.sendrecv(self.peer, &offer)? {
             self.link.pause()?;
             let gpu = self.gpu.as_ref();
@@ -45,7 +46,15 @@ impl Connection {
                 Some(Entry::Vacant(entry)) => entry.insert(import(group, &export, gpu)?).clone(),
                 None => import(group, &export, gpu)?,
             };
+            mapped = Some((peer_region, [buffer.gpu_mapping(), mapping.gpu_mapping()]));
             self.regions.remote.set(peer_region, Some(mapping));
+        }
+        if wanted || mapped.is_some() {
+            let for_peer = mapped.map(|(_, [ours, theirs])| (region, [theirs, ours]));
+            if let Some((peer_region, [ours, theirs])) = mapped.or(group.sendrecv(self.peer, &for_peer)?) {
+                self.regions.local_for_gpu.set(region, ours);
+                self.regions.remote_for_gpu.set(peer_region, theirs);
+            }
         }
         self.regions.local.set(region, Some(buffer.clone()));
         Ok(())
@@ -57,7 +66,10 @@ impl Connection {
     /// it.
     pub(crate) fn deregister(&mut self, group: &Group, region: usize) -> Result<()> {
         self.link.pause()?;
-        self.regions.remote.set(group.sendrecv(self.peer, &region)?, None);
+        let peer_region = group.sendrecv(self.peer, &region)?;
+        self.regions.local_for_gpu.set(region, None);
+        self.regions.remote_for_gpu.set(peer_region, None);
+        self.regions.remote.set(peer_region, None);
         group.sendrecv(self.peer, &())?;
         self.regions.local.set(region, None);
         self.link.register(region, None)

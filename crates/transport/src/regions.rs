@@ -1,6 +1,6 @@
 //! Tables of registered buffers (regions), and the byte ranges (spans) that messages refer to.
 
-use ferrybench_memory::{Buffer, StridedOffset};
+use ferrybench_memory::{Buffer, GpuMapping, StridedOffset};
 
 use crate::error::{Error, Result};
 
@@ -18,6 +18,11 @@ pub(crate) struct Regions {
     /// Mappings of the peer's buffers. Empty unless [`Link::maps_peer`](crate::link::Link::maps_peer) is true.
     pub(crate) remote: RegionTable,
     pub(crate) local: RegionTable,
+    /// The addresses of this rank's buffers for the GPU that copies them. They are in this process if it maps the peer's
+    /// buffers, and otherwise in the peer's.
+    pub(crate) local_for_gpu: RegionTable<GpuMapping>,
+    /// The addresses of the peer's buffers, in the same process as `local_for_gpu`.
+    pub(crate) remote_for_gpu: RegionTable<GpuMapping>,
 }
 
 /// One entry for each region number: the buffer itself, or a link's handle for it, such as a memory region (MR).

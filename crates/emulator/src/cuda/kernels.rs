@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::{Duration, Instant};
 
 use bytemuck::Zeroable;
-use ferrybench_memory::abi::doorbell::{INLINE_TO_DEVICE, INLINE_TO_HOST, MAX_INLINE_BYTES, SECOND_COUNTER, TAG_SHIFT};
+use ferrybench_memory::abi::doorbell::{INLINE_TO_DEVICE, INLINE_TO_HOST, MAX_INLINE_BYTES, SECOND_QUEUE, TAG_SHIFT};
 use ferrybench_memory::abi::{HandleArgs, PatternArgs, PatternJob, ResidentArgs, SlotFinding, TouchArgs, doorbell};
 use ferrybench_memory::{MessageSequence, Pattern};
 
@@ -20,7 +20,7 @@ const SLOW_CYCLE_NANOSECONDS: u64 = 8;
 /// often writes a command while the kernel is exiting.
 pub(crate) fn persistent_copy(args: ResidentArgs) -> Operation {
     let idle_deadline = || Instant::now() + Duration::from_micros(fastrand::u64(..2000));
-    let (mut tag, mut deadline, mut exit_time) = (args.tag, idle_deadline(), None);
+    let (mut tags, mut deadline, mut exit_time) = (args.tags.to_le_bytes(), idle_deadline(), None);
     let mut message: Option<Operation> = None;
     Box::new(move |memory| {
         if let Some(work) = &mut message {
@@ -37,12 +37,17 @@ pub(crate) fn persistent_copy(args: ResidentArgs) -> Operation {
             if Instant::now() < gone {
                 return Ok(Step::Waiting);
             }
-            doorbell_words[doorbell::ENDED].store(args.launch << 8 | tag, Release);
+            doorbell_words[doorbell::ENDED].store(args.launch << 16 | u64::from_le_bytes(tags), Release);
             return Ok(Step::Done);
         }
-        let (command, next) = (std::array::from_fn(|word| doorbell_words[word].load(Acquire)), (tag + 1) & 0xFF);
-        if command.iter().all(|word| word >> TAG_SHIFT == next) {
-            (tag, message) = (next, Some(execute_command(args, command.map(|word| word & !(!0 << TAG_SHIFT)), next)));
+        let arrived = (0..args.queues as usize).filter_map(|queue| {
+            let command =
+                std::array::from_fn(|word| doorbell_words[queue * doorbell::QUEUE_WORDS + word].load(Acquire));
+            let next = tags[queue].wrapping_add(1);
+            command.iter().all(|word| word >> TAG_SHIFT == u64::from(next)).then_some((queue, next, command))
+        });
+        if let Some((queue, next, command)) = arrived.max_by_key(|_| fastrand::u8(..)) {
+            (tags[queue], message) = (next, Some(execute_command(args, command.map(|word| word & !(!0 << TAG_SHIFT)))));
         } else if doorbell_words[doorbell::STOP].load(Acquire) == args.launch || Instant::now() > deadline {
             exit_time = Some(Instant::now() + Duration::from_micros(300));
         }
@@ -51,9 +56,10 @@ pub(crate) fn persistent_copy(args: ResidentArgs) -> Operation {
 }
 
 /// Returns the work for one doorbell command, whose tags have been removed.
-fn execute_command(args: ResidentArgs, [dst, flags, value, rest @ ..]: [u64; 7], tag: u64) -> Operation {
-    let ([src, count, dst_stride, src_stride], len) = (rest, flags & (SECOND_COUNTER - 1));
-    let update_counter = store(args.counters[usize::from(flags & SECOND_COUNTER != 0)], value);
+fn execute_command(args: ResidentArgs, [dst, flags, value, rest @ ..]: [u64; 7]) -> Operation {
+    let ([src, count, dst_stride, src_stride], len) = (rest, flags & (SECOND_QUEUE - 1));
+    let queue = usize::from(flags & SECOND_QUEUE != 0);
+    let update_counter = store(args.counters[queue], value);
     if flags & INLINE_TO_DEVICE != 0 {
         return then(
             delayed_step(move |memory| memory.write(dst, &doorbell::unpack_inline(rest)[..len as usize])),
@@ -65,9 +71,9 @@ fn execute_command(args: ResidentArgs, [dst, flags, value, rest @ ..]: [u64; 7],
     delayed_step(move |memory| {
         let mut bytes = [0; MAX_INLINE_BYTES];
         memory.read(src, &mut bytes[..len as usize])?;
-        let mailbox = memory.words(args.doorbell, doorbell::ENDED)?[doorbell::MAILBOX].iter();
-        for (word, value) in mailbox.zip(doorbell::pack_inline(bytes)) {
-            word.store(tag << TAG_SHIFT | value, Release);
+        let mailbox = memory.words(args.doorbell, doorbell::ENDED)?[doorbell::MAILBOXES[queue].clone()].iter();
+        for (word, payload) in mailbox.zip(doorbell::pack_inline(bytes)) {
+            word.store(value << TAG_SHIFT | payload, Release);
         }
         Ok(())
     })

@@ -38,7 +38,7 @@ struct DirectionState {
 
 enum GpuCopier {
     Stream(Stream),
-    Kernel(CopyKernel),
+    Kernel(Box<CopyKernel>),
 }
 
 /// Returns one mechanism for each copy method.
@@ -67,10 +67,7 @@ impl Mechanism for GpuCopy {
     fn iterate(&mut self, buffers: &MappedBuffers, iteration: Iteration) -> Result<()> {
         let senders = if iteration.flow(1).is_some() { 2 } else { 1 };
         for sender in 0..self.directions.len().min(senders) {
-            // A kernel that both directions share must finish the other direction's copies first.
-            while !self.directions[sender].start(&buffers.copies(sender, iteration))? {
-                self.directions[1 - sender].wait_for_completion(buffers)?;
-            }
+            self.directions[sender].start(&buffers.copies(sender, iteration))?;
             if iteration.benchmark != Benchmark::Bibw {
                 self.directions[sender].wait_for_completion(buffers)?;
             }
@@ -92,24 +89,24 @@ impl DirectionState {
         let copier = match (method, other.map(|other| &other.copier)) {
             (CopyMethod::CudaMemcpy, _) => GpuCopier::Stream(Stream::new(gpu)?),
             (CopyMethod::SharedKernel, Some(GpuCopier::Kernel(other))) => {
-                GpuCopier::Kernel(other.share_kernel(completed.clone()))
+                GpuCopier::Kernel(other.share_kernel(completed.clone()).into())
             }
-            _ => GpuCopier::Kernel(CopyKernel::new(gpu, completed.clone(), on_host)?),
+            _ => GpuCopier::Kernel(CopyKernel::new(gpu, completed.clone(), on_host)?.into()),
         };
         Ok(Self { copier, completed, started: 0 })
     }
 
-    /// Starts the copies, and returns false if the kernel is busy and cannot accept them yet.
-    fn start(&mut self, copies: &CopyBatch) -> Result<bool> {
-        let started = self.started + copies.count as u64;
-        let accepted = match &mut self.copier {
+    /// Starts the copies. The earlier ones must be complete.
+    fn start(&mut self, copies: &CopyBatch) -> Result<()> {
+        self.started += copies.count as u64;
+        match &mut self.copier {
             GpuCopier::Stream(stream) => {
-                stream.copy(copies).and_then(|()| stream.write_value(&self.completed, started)).map(|()| true)
+                stream.copy(copies)?;
+                stream.write_value(&self.completed, self.started)?;
             }
-            GpuCopier::Kernel(kernel) => kernel.start(copies),
-        }?;
-        self.started = if accepted { started } else { self.started };
-        Ok(accepted)
+            GpuCopier::Kernel(kernel) => assert!(kernel.start(copies)?, "an idle kernel accepts a command"),
+        }
+        Ok(())
     }
 
     /// Waits until all started copies are complete.

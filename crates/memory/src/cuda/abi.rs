@@ -13,8 +13,11 @@ pub const EMULATED_GPU_NAME: &str = "ferrybench emulated";
 pub struct ResidentArgs {
     pub doorbell: u64,
     pub relay: u64,
-    pub counters: [u64; 2],
-    pub tag: u64,
+    pub counters: [u64; doorbell::QUEUES],
+    /// The number of queues that the kernel polls.
+    pub queues: u64,
+    /// Byte n is the tag of the last command of queue n that was executed.
+    pub tags: u64,
     pub launch: u64,
     pub idle_cycles: u64,
 }
@@ -80,14 +83,18 @@ pub mod doorbell {
     use std::array;
     use std::ops::Range;
 
-    /// The index of the first word of each copy of the command. Each copy is polled by its own warp.
+    /// The most queues that one kernel serves.
+    pub const QUEUES: usize = 2;
+    /// The index of the first word of each copy of the commands. Each copy is polled by its own warp.
     pub const COMMAND_COPIES: [usize; 4] = [0, 32, 64, 96];
+    /// The distance, in words, between the commands of two queues within a copy.
+    pub const QUEUE_WORDS: usize = 8;
     /// The index of the word in which the host writes the number of the launch that must exit.
     pub const STOP: usize = 7;
-    /// The indices of the mailbox: the words in which the kernel returns an inline device-to-host message.
-    pub const MAILBOX: Range<usize> = 128..132;
-    /// The index of the word in which the kernel writes `launch << 8 | last tag` when it exits.
-    pub const ENDED: usize = 144;
+    /// The indices of each queue's mailbox: the words in which the kernel returns an inline device-to-host message.
+    pub const MAILBOXES: [Range<usize>; QUEUES] = [128..132, 144..148];
+    /// The index of the word in which the kernel writes `launch << 16 | tags` when it exits.
+    pub const ENDED: usize = 160;
 
     /// The bit position of the 8-bit tag in each word of a command or of the mailbox.
     pub const TAG_SHIFT: u32 = 56;
@@ -98,8 +105,8 @@ pub mod doorbell {
     /// A flag in the length word: the kernel keeps few loads in flight, because all messages are read from the same
     /// host memory.
     pub const SMALL_TILES: u64 = 1 << 53;
-    /// A flag in the length word: the command updates the second completion counter instead of the first.
-    pub const SECOND_COUNTER: u64 = 1 << 52;
+    /// A flag in the length word: the command uses the completion counter and the mailbox of the second queue.
+    pub const SECOND_QUEUE: u64 = 1 << 52;
 
     /// The longest inline payload, in bytes: four words, each with seven bytes and a tag.
     pub const MAX_INLINE_BYTES: usize = 28;

@@ -33,11 +33,6 @@ pub(crate) trait CopyBackend: Sized {
     /// A few words for the user on how the backend copies.
     const MECHANISM: &str;
 
-    /// Returns text to append to the mechanism if `batch` messages of `len` bytes get special treatment.
-    fn mechanism_suffix(_: GpuLayout, _is_from_host: bool, _len: usize, _batch: usize) -> Option<&'static str> {
-        None
-    }
-
     /// Creates a backend that reports to the given counter. `other` is this rank's backend for the opposite direction,
     /// if it has already created one.
     fn new(pair: &PairSetup, completed: HostCounter, other: Option<&Self>) -> Result<Self>;
@@ -60,18 +55,20 @@ pub(crate) trait CopyBackend: Sized {
 /// started, and whether it might accept more now.
 #[inline]
 pub(super) fn start_copies(backend: &mut impl CopyBackend, mut copies: CopyBatch) -> Result<(usize, bool)> {
-    if copies.len.saturating_mul(copies.count) > MAX_BYTES_PER_START {
-        copies.count = MAX_BYTES_PER_START.div_ceil(copies.len);
-    }
+    copies.count = capped_count(copies.len, copies.count);
     backend.start(&copies).map(|started| (started, started == copies.count))
+}
+
+/// Returns how many of `count` messages of `len` bytes may be started at once.
+#[inline]
+pub(super) fn capped_count(len: usize, count: usize) -> usize {
+    if len.saturating_mul(count) > MAX_BYTES_PER_START { MAX_BYTES_PER_START.div_ceil(len) } else { count }
 }
 
 /// A link that moves each message with one copy by the backend `E`.
 pub(crate) struct DirectCopy<E> {
     states: PerDirection<DirectionState<E>>,
     route: Route,
-    gpu_layout: GpuLayout,
-    has_host_buffers: bool,
 }
 
 struct DirectionState<E> {
@@ -119,7 +116,7 @@ impl<E: CopyBackend> DirectCopy<E> {
         let states = PerDirection { receive: state(Direction::Receive, send.backend())?, send };
         let route =
             Route { is_local: pair.gpu_layout() == GpuLayout::Shared, ..E::TRANSPORT.route(pair, E::MECHANISM) };
-        Ok(Self { states, route, gpu_layout: pair.gpu_layout(), has_host_buffers: pair.gpu.is_none() })
+        Ok(Self { states, route })
     }
 
     fn states_mut(&mut self) -> [&mut DirectionState<E>; 2] {
@@ -163,11 +160,8 @@ impl<E: CopyBackend> Link for DirectCopy<E> {
         Ok(())
     }
 
-    fn route(&self, direction: Direction, len: usize, batch: usize) -> Route {
-        let is_from_host = self.has_host_buffers == (direction == Direction::Send);
-        let suffix = E::mechanism_suffix(self.gpu_layout, is_from_host, len, batch).unwrap_or_default();
-        let mechanism = format!("{}{suffix}", self.route.mechanism);
-        Route { mechanism, initiator: Some(self.states[direction].initiator), ..self.route.clone() }
+    fn route(&self, direction: Direction, _: usize, _: usize) -> Route {
+        Route { initiator: Some(self.states[direction].initiator), ..self.route.clone() }
     }
 
     fn protocol_thresholds(&self) -> Vec<usize> {

@@ -8,7 +8,7 @@
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use ferrybench_memory::{Buffer, CopyBatch, CopyKernel, HostCounter, MemoryKind, StridedOffset};
+use ferrybench_memory::{Buffer, CommandQueue, CopyBatch, CopyKernel, HostCounter, MemoryKind, StridedOffset};
 
 use super::direct_copy::CopyBackend;
 use super::ring::{self, Reader, Writer};
@@ -262,7 +262,7 @@ impl Link for EagerBuffered {
     }
 
     fn protocol_thresholds(&self) -> Vec<usize> {
-        let kernel = self.states.send.kernel.iter().flat_map(|_| CopyKernel::THRESHOLDS);
+        let kernel = self.states.send.kernel.iter().flat_map(|_| CommandQueue::THRESHOLDS);
         kernel.chain([self.sizes.fragment, 2 * self.sizes.fragment, self.sizes.buffer]).collect()
     }
 

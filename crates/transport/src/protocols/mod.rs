@@ -9,6 +9,7 @@ pub(crate) mod cpu_copy;
 pub(crate) mod direct_copy;
 pub(crate) mod eager_buffered;
 pub(crate) mod eager_inline;
+pub(crate) mod kernel_copy;
 pub(crate) mod nvlink_copy;
 pub(crate) mod pipeline;
 pub(crate) mod rdma;

@@ -10,6 +10,7 @@ use crate::host_link::HostLink;
 use crate::link::{Exchange, Link};
 use crate::pair_setup::{GpuLayout, PairSetup};
 use crate::protocols::direct_copy::DirectCopy;
+use crate::protocols::kernel_copy::KernelCopy;
 use crate::protocols::size_selector::SizeSelector;
 use crate::settings::{AUTO, TransportSettings};
 use crate::transport_info::TransportInfo;
@@ -40,9 +41,9 @@ fn connect(pair: &mut PairSetup) -> Result<Box<dyn Link>> {
             note_staging(pair, reason);
             staged::connect(pair)
         }
-        (GpuLayout::Shared, None) => Ok(Box::new(DirectCopy::<CopyKernel>::connect(pair)?)),
+        (GpuLayout::Shared, None) => Ok(Box::new(KernelCopy::connect(pair)?)),
         (GpuLayout::One | GpuLayout::Two, None) => {
-            let kernels = DirectCopy::<CopyKernel>::connect(pair)?;
+            let kernels = KernelCopy::connect(pair)?;
             let copy_engines = DirectCopy::<CudaMemcpyBackend>::connect(pair)?;
             let direct = SizeSelector::new(kernels, kernel_threshold(pair), copy_engines);
             let Some(limit) = pair.settings.p2p_threshold.filter(|_| pair.gpu_layout() == GpuLayout::Two) else {

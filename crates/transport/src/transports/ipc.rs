@@ -3,13 +3,14 @@
 
 use ferrybench_memory::{CopyBatch, HostCounter, Stream};
 
-use super::gpu_copy::gpu_copy_transport;
+use super::gpu_copy::{connect, gpu_copy_transport};
 use crate::error::Result;
 use crate::pair_setup::PairSetup;
-use crate::protocols::direct_copy::CopyBackend;
+use crate::protocols::direct_copy::{CopyBackend, DirectCopy};
 use crate::transport_info::TransportInfo;
 
-pub(super) const INFO: TransportInfo = gpu_copy_transport::<CudaMemcpyBackend>("ipc");
+pub(super) const INFO: TransportInfo =
+    gpu_copy_transport("ipc", |pair| connect::<CudaMemcpyBackend, _>(pair, DirectCopy::<CudaMemcpyBackend>::connect));
 
 /// A backend that enqueues the copies on a CUDA stream, followed by a write of the completion counter.
 pub(super) struct CudaMemcpyBackend {

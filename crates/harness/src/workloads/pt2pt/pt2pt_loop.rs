@@ -75,6 +75,9 @@ impl<'a> Pt2ptLoop<'a> {
             if is_initiator {
                 endpoint.wait(sent)?;
             }
+            if !is_bidirectional {
+                yield_gpu(endpoint)?;
+            }
             endpoint.wait(received)?;
             use_buffers(endpoint)?;
             endpoint.wait(sent)
