@@ -73,6 +73,7 @@ fn simulate(ranks: usize, slowdown: impl Fn([usize; 2]) -> f64) -> (Matrix, usiz
                 paths: ["a".into(), "b".into()],
                 latency_us: time,
                 bw_mb_s: [1e5 / time; 2],
+                cpu_wait_percent: [0; 3],
             };
             MatrixCell { ranks, verdict: PairVerdict::Unjudged, measurements: 1, values: Some(values), reason: None }
         };

@@ -164,10 +164,11 @@ fn write_matrix(matrix: &Matrix, out: &mut dyn Write) -> io::Result<()> {
     let status = if matrix.complete { RunStatus::Complete } else { RunStatus::Incomplete };
     let status = if matrix.notes.not_a_result().is_some() { RunStatus::NotAResult } else { status };
     for MatrixCell { ranks, verdict, values, reason, .. } in &matrix.cells {
-        let values = values.as_ref().map(|PairValues { pair_class, paths, latency_us, bw_mb_s: [forth, back] }| {
-            let [latency, forth, back] = [latency_us, forth, back].map(|value| format!("{value:.4}"));
-            [latency, forth, back, paths[0].to_string(), paths[1].to_string(), pair_class.to_string()]
-        });
+        let values =
+            values.as_ref().map(|PairValues { pair_class, paths, latency_us, bw_mb_s: [forth, back], .. }| {
+                let [latency, forth, back] = [latency_us, forth, back].map(|value| format!("{value:.4}"));
+                [latency, forth, back, paths[0].to_string(), paths[1].to_string(), pair_class.to_string()]
+            });
         let who =
             ranks.map(|rank| rank.to_string()).into_iter().chain(ranks.map(|rank| matrix.ranks[rank].host.clone()));
         let cells = who.chain([verdict.to_string()]).chain(values.unwrap_or_default());

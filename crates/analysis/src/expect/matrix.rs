@@ -40,7 +40,12 @@ fn check_all_pairs(matrix: &Matrix, criterion: &Criterion) -> (bool, String) {
         match &criterion.transport {
             _ if shares_gpu && !criterion.allows_one_gpu => (f64::MIN, "a shared GPU".into()),
             Some(wanted) if **wanted != **path && *wanted != matrix.transport => (f64::MIN, format!("the path {path}")),
-            _ => (criterion.margin(value), benchmark.pair_metric().format(value)),
+            _ => {
+                let could_meet = |direction| criterion.margin(values.without_cpu_wait(benchmark, direction)) >= 0.0;
+                let is_explained = criterion.margin(value) < 0.0 && could_meet(0) && could_meet(1);
+                let cause = if is_explained { " (the ranks waited for a CPU)" } else { "" };
+                (criterion.margin(value), benchmark.pair_metric().format(value) + cause)
+            }
         }
     };
     let missed = matrix.cells.iter().filter(|cell| margin_and_text(cell).0 < 0.0).count();

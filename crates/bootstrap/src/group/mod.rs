@@ -191,6 +191,11 @@ impl Group {
         self.shares_core.set(shares);
     }
 
+    /// Returns whether another rank runs on this rank's core.
+    pub fn shares_core(&self) -> bool {
+        self.shares_core.get()
+    }
+
     /// Records the CPUs to which the job's ranks on this node are bound, in the order of the ranks.
     pub fn set_local_cpus(&self, cpus: Vec<usize>) {
         self.local_cpus.replace(cpus);

@@ -3,6 +3,7 @@
 //! A cell of the matrix holds the results of one pair of ranks. A round is a set of pairs that are measured at the same
 //! time.
 
+mod cpu_wait;
 mod heartbeat;
 mod runner;
 mod schedule;
@@ -12,12 +13,13 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use ferrybench_record::matrix::{Matrix, MatrixCell, PairVerdict};
 use ferrybench_record::{GpuRecord, RankRecord};
-use itertools::Itertools;
 
 pub use self::runner::MatrixRunner;
 
 /// The number of measurements in which a pair must be slow before it is reported as slow.
 const MEASUREMENTS: u8 = 4;
+/// The most pairs for each rank that are remeasured one at a time. More would take far longer than the matrix itself.
+const MAX_SERIAL_PAIRS_PER_RANK: usize = 4;
 
 /// A matrix that is being filled. It is shared so that another thread can save it if the run is interrupted.
 pub type SharedMatrix = Arc<Mutex<Matrix>>;
@@ -50,25 +52,43 @@ pub fn fill<E>(
     lock(matrix).cells.sort_unstable_by_key(|cell| cell.ranks);
     lock(matrix).compute_typical_values();
 
-    for retry in 1..MEASUREMENTS {
-        lock(matrix).assign_verdicts();
-        let slow_pair = |cell: &MatrixCell| (cell.verdict == PairVerdict::Slow).then_some(cell.ranks);
-        let slow = lock(matrix).cells.iter().filter_map(slow_pair).collect_vec();
-        // Concurrent pairs may be the cause, so later retries run one pair at a time, unless there are so many slow
-        // pairs that this would take far longer than the matrix itself.
-        let is_alone = serial || (retry > 1 && slow.len() <= 4 * ranks);
-        for pairs in schedule::pack(slow, if is_alone { &alone } else { &together }) {
+    let mut remeasure = |pairs, resources: &[usize]| {
+        for pairs in schedule::pack(pairs, resources) {
             for cell in measure(&pairs)? {
                 let cells = &mut lock(matrix).cells;
                 let place = cells.partition_point(|other| other.ranks < cell.ranks);
                 cells[place].merge_best(cell);
             }
         }
+        Ok(())
+    };
+    let max_serial_pairs = MAX_SERIAL_PAIRS_PER_RANK * ranks;
+
+    // Concurrent pairs that share CPUs delay each other, and typical values that include this delay hide slow links.
+    let delayed = lock(matrix).pairs_with_delayed_typical_values();
+    if delayed.len() <= max_serial_pairs {
+        remeasure(delayed, &alone)?;
+        lock(matrix).compute_typical_values();
+    }
+    for retry in 1..MEASUREMENTS {
+        lock(matrix).assign_verdicts();
+        let pairs = pairs_to_retry(&lock(matrix));
+        // Concurrent pairs may be the cause, so later retries run one pair at a time.
+        let is_alone = serial || (retry > 1 && pairs.len() <= max_serial_pairs);
+        remeasure(pairs, if is_alone { &alone } else { &together })?;
     }
     let mut matrix = lock(matrix);
     matrix.complete = true;
     matrix.assign_verdicts();
     Ok(())
+}
+
+/// Returns the pairs that look slow, and the other inconclusive pairs if there are few. If there are many, the CPUs are
+/// busy, and another measurement would not settle them.
+fn pairs_to_retry(matrix: &Matrix) -> Vec<[usize; 2]> {
+    let are_few = matrix.count_pairs(PairVerdict::Inconclusive) <= matrix.ranks.len();
+    let is_due = |cell: &&MatrixCell| matrix.looks_slow(cell) || (are_few && cell.verdict == PairVerdict::Inconclusive);
+    matrix.cells.iter().filter(is_due).map(|cell| cell.ranks).collect()
 }
 
 /// Returns the resource that each rank needs exclusively: the first rank with the same GPU, or else the rank itself.

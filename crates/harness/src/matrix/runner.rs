@@ -10,16 +10,18 @@ use ferrybench_bootstrap::Group;
 use ferrybench_memory::{NvlinkDomain, NvmlMonitor};
 use ferrybench_record::labels::untested_path_note;
 use ferrybench_record::matrix::{Matrix, MatrixCell, PairValues, PairVerdict};
-use ferrybench_record::{Benchmark, Mismatch, NicRecord, Note, NoteCode, NoteLevel, RankRecord};
+use ferrybench_record::{Benchmark, Mismatch, NicRecord, Note, NoteCode, NoteLevel, RankRecord, Verification};
 use ferrybench_transport::Direction;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
+use super::cpu_wait::{self, CpuUse};
 use super::heartbeat::{Heartbeat, Step, time_to_connect};
 use super::{SharedMatrix, lock};
 use crate::error::{Error, Result};
 use crate::placement::{Placement, require_host_memory};
 use crate::plan::{IterationCounts, Plan};
+use crate::workload::RankResult;
 use crate::workloads::pt2pt::pair_placement::shared_gpu;
 use crate::workloads::pt2pt::{BufferSizes, ConnectedPair};
 use crate::{describe, notes};
@@ -48,8 +50,6 @@ pub struct MatrixRunner<'a> {
     /// Whether any pair has failed with a run-time error, as opposed to being unsupported by the transport. It is set
     /// only on rank 0.
     pub has_runtime_error: bool,
-    /// Whether any ranks share a core. It is set only on rank 0.
-    pub is_oversubscribed: bool,
 }
 
 /// The instruction that rank 0 sends to each rank at the start of a round.
@@ -87,9 +87,7 @@ impl<'a> MatrixRunner<'a> {
         let ranks = group.gather(placement.rank.clone())?;
 
         let other_runs = placement.reservation.warnings(group)?;
-        let oversubscription = notes::oversubscription(group, &ranks);
-        let is_oversubscribed = oversubscription.is_some();
-        let warnings = oversubscription.into_iter().chain(other_runs);
+        let warnings = notes::oversubscription(group, &ranks).into_iter().chain(other_runs);
         let profile = plan.settings.profile_in_effect();
         let profile = profile.map(|profile| NoteCode::Configuration.info(format!("the profile is {profile}")));
         let matrix = (group.rank() == 0).then(|| Matrix {
@@ -105,10 +103,7 @@ impl<'a> MatrixRunner<'a> {
             ranks,
             ..Matrix::default()
         });
-        Ok((
-            Self { group, heartbeat, placement, nvlink_domain, plans, has_runtime_error: false, is_oversubscribed },
-            matrix,
-        ))
+        Ok((Self { group, heartbeat, placement, nvlink_domain, plans, has_runtime_error: false }, matrix))
     }
 
     /// Runs one round on rank 0, and returns a cell for each pair. Notes and NIC details go directly into `matrix`.
@@ -183,7 +178,7 @@ impl<'a> MatrixRunner<'a> {
                 let Some(mut active_pair) = connected_pair.take().filter(|_| result.mismatch.is_none()) else {
                     return Ok(None);
                 };
-                let measured = measure(&mut active_pair, plan, &mut result);
+                let measured = measure(&mut active_pair, plan, self.placement.rank.cpu.id, &mut result);
                 match measured.map_err(|error| error.at_size(plan.max_size, &active_pair.stage())) {
                     // An MPI error ends the job, because the peer may be inside an MPI call that will never return.
                     Err(error) if is_mpi => Err(error),
@@ -213,7 +208,8 @@ impl<'a> MatrixRunner<'a> {
         result.notes = description.notes.iter().cloned().chain(untested).chain(one_gpu).collect();
         let pair_class = self.pair_class(pair, &description.ranks, &paths[1].transport)?.into();
         let paths = paths.map(|path| path.transport.into());
-        result.values = Some(PairValues { pair_class, paths, latency_us: 0.0, bw_mb_s: [0.0; 2] });
+        result.values =
+            Some(PairValues { pair_class, paths, latency_us: 0.0, bw_mb_s: [0.0; 2], cpu_wait_percent: [0; 3] });
         result.nic = description.ranks[pair.rank()].nic.clone();
         Ok(connected_pair)
     }
@@ -265,24 +261,30 @@ impl RoundResult {
 }
 
 /// Measures one plan, and stores the same result on both ranks. A first timed iteration determines how many more fit in
-/// the time budget. Collective over the pair.
-fn measure(connected_pair: &mut ConnectedPair, plan: &Plan, result: &mut RoundResult) -> Result<()> {
-    let size = plan.max_size;
-    let mut median_ns = |warmup, timed, has_validation_pass| -> Result<f64> {
-        let own = connected_pair.measure(plan, size, IterationCounts { warmup, timed }, has_validation_pass)?;
-        let median = own.timings.first().map(|timing| timing.percentile(50.0, |time| time));
-        let both = connected_pair.pair().allgather((median, own.verification.mismatches))?;
-        result.mismatch = result.mismatch.take().or(both.iter().find_map(|(_, found)| found.first().cloned()));
-        Ok(both[plan.initiator].0.expect("the initiator timed at least one iteration"))
+/// the time budget. `cpu` is the CPU that this rank is bound to. Collective over the pair.
+fn measure(connected_pair: &mut ConnectedPair, plan: &Plan, cpu: usize, result: &mut RoundResult) -> Result<()> {
+    let (size, pair) = (plan.max_size, connected_pair.pair());
+    // Gives the median time in nanoseconds, and the percentage of it that waiting for a CPU can explain.
+    let mut time = |warmup, timed, has_validation_pass| -> Result<(f64, u8)> {
+        let counts = IterationCounts { warmup, timed };
+        let (own, cpu_use) = CpuUse::during(pair.shares_core(), || connected_pair.measure(plan, size, counts, false));
+        let RankResult { timings, verification: Verification { mut mismatches, .. } } = own?;
+        if has_validation_pass {
+            mismatches.extend(connected_pair.validate(plan, size)?.mismatches);
+        }
+        let median = timings.first().map(|timing| timing.percentile(50.0, |time| time));
+        let both = pair.allgather((median, mismatches, cpu, cpu_use))?;
+        result.mismatch = result.mismatch.take().or(both.iter().find_map(|(_, found, ..)| found.first().cloned()));
+        let median = both[plan.initiator].0.expect("the initiator timed at least one iteration");
+        let [(first_cpu, first_use), (second_cpu, second_use)] = [0, 1].map(|rank| (both[rank].2, both[rank].3));
+        let is_one_cpu = pair.node(0).shares_kernel(pair.node(1)) && first_cpu == second_cpu;
+        Ok((median, cpu_wait::percent_of_median([first_use, second_use], is_one_cpu, median, timed)))
     };
-    let probe = median_ns(1, 1, plan.initiator == 0)?;
-    let iterations = ((TIME_PER_RESULT.as_nanos() as f64 / probe) as u64).min(MAX_ITERATIONS);
-    let nanoseconds = if iterations > 0 { median_ns(iterations / 10, iterations.max(3), false)? } else { probe };
-    let (value, values) = (plan.benchmark.pair_value(size, plan.window, nanoseconds), result.values.as_mut());
-    match values.expect("a connected pair has results") {
-        values if plan.benchmark == Benchmark::Latency => values.latency_us = value,
-        values => values.bw_mb_s[plan.initiator] = value,
-    }
+    let probe = time(1, 1, plan.initiator == 0)?;
+    let iterations = ((TIME_PER_RESULT.as_nanos() as f64 / probe.0) as u64).min(MAX_ITERATIONS);
+    let (nanoseconds, cpu_wait) = if iterations > 0 { time(iterations / 10, iterations.max(3), false)? } else { probe };
+    let values = result.values.as_mut().expect("a connected pair has results");
+    values.set(plan.benchmark, plan.initiator, plan.benchmark.pair_value(size, plan.window, nanoseconds), cpu_wait);
     Ok(())
 }
 

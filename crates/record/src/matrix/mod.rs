@@ -56,6 +56,9 @@ pub struct PairClassTypical {
     pub pairs: usize,
     pub latency_us: f64,
     pub bw_mb_s: f64,
+    /// The median of the pairs' [`PairValues::cpu_wait_percent`], for the latency and for the bandwidth.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub cpu_wait_percent: [u8; 2],
 }
 
 /// A rank that is the likely cause of several slow pairs: `slow_with` of its `partners` pairs are slow. `partners`
@@ -91,6 +94,14 @@ pub struct PairValues {
     pub latency_us: f64,
     /// The bandwidth from the lower rank, followed by the bandwidth to it.
     pub bw_mb_s: [f64; 2],
+    /// The largest share of each measured time that the ranks' waiting for a CPU can explain, in the order of
+    /// [`Self::RESULTS`].
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub cpu_wait_percent: [u8; 3],
+}
+
+fn is_zero(percentages: &[u8]) -> bool {
+    percentages.iter().all(|&percent| percent == 0)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
@@ -102,6 +113,8 @@ pub enum PairVerdict {
     Typical,
     /// The pair is the only one in its class, or the matrix ended early.
     Unjudged,
+    /// Ranks waited so long for a CPU that the pair may or may not be slow.
+    Inconclusive,
     Slow,
     Failed,
     WrongData,
@@ -115,7 +128,9 @@ impl Matrix {
 
     /// Returns whether any pair is slow, could not be measured or failed validation.
     pub fn has_findings(&self) -> bool {
-        self.cells.iter().any(|cell| !matches!(cell.verdict, PairVerdict::Typical | PairVerdict::Unjudged))
+        self.cells
+            .iter()
+            .any(|cell| matches!(cell.verdict, PairVerdict::Slow | PairVerdict::Failed | PairVerdict::WrongData))
     }
 
     /// Checks that a matrix from a file is consistent enough to display. The error is a phrase that follows "its
@@ -153,10 +168,7 @@ impl MatrixCell {
     /// either measurement has no values, the new one replaces the old one.
     pub fn merge_best(&mut self, again: Self) {
         match (&mut self.values, &again.values) {
-            (Some(ours), Some(new)) => {
-                ours.latency_us = ours.latency_us.min(new.latency_us);
-                ours.bw_mb_s = [0, 1].map(|direction| ours.bw_mb_s[direction].max(new.bw_mb_s[direction]));
-            }
+            (Some(ours), Some(new)) => ours.merge_best(new),
             _ => *self = Self { measurements: self.measurements, ..again },
         }
         self.measurements += 1;
@@ -164,6 +176,39 @@ impl MatrixCell {
 }
 
 impl PairValues {
+    /// The benchmark and the direction of each result of a pair.
+    pub const RESULTS: [(Benchmark, usize); 3] = [(Benchmark::Latency, 0), (Benchmark::Bw, 0), (Benchmark::Bw, 1)];
+
+    /// Stores one result, with the percentage of its time that waiting for a CPU can explain.
+    pub fn set(&mut self, benchmark: Benchmark, direction: usize, value: f64, cpu_wait_percent: u8) {
+        *if benchmark.is_latency() { &mut self.latency_us } else { &mut self.bw_mb_s[direction] } = value;
+        self.cpu_wait_percent[result_index(benchmark, direction)] = cpu_wait_percent;
+    }
+
+    /// Returns the percentage of a result's time that waiting for a CPU can explain.
+    pub fn cpu_wait(&self, benchmark: Benchmark, direction: usize) -> u8 {
+        self.cpu_wait_percent[result_index(benchmark, direction)]
+    }
+
+    /// Returns the best value that the pair could have reached if its ranks had never waited for a CPU.
+    pub fn without_cpu_wait(&self, benchmark: Benchmark, direction: usize) -> f64 {
+        without_cpu_wait(benchmark, self.value(benchmark, direction), self.cpu_wait(benchmark, direction))
+    }
+
+    /// Keeps the better value of each result. Each measurement also sets a limit on how fast the pair could be without
+    /// waiting for a CPU, and the tighter limit is kept.
+    fn merge_best(&mut self, new: &Self) {
+        for (benchmark, direction) in Self::RESULTS {
+            let [ours, theirs] = [&*self, new].map(|values| values.value(benchmark, direction));
+            let limits = [&*self, new].map(|values| values.without_cpu_wait(benchmark, direction));
+            let (best, unexplained) = match benchmark.is_latency() {
+                true => (ours.min(theirs), limits[0].max(limits[1]) / ours.min(theirs)),
+                false => (ours.max(theirs), ours.max(theirs) / limits[0].min(limits[1])),
+            };
+            self.set(benchmark, direction, best, (100.0 * (1.0 - unexplained)).max(0.0).round() as u8);
+        }
+    }
+
     /// Returns the latency, or the bandwidth from the lower rank (direction 0) or to it (direction 1).
     pub fn value(&self, benchmark: Benchmark, direction: usize) -> f64 {
         if benchmark.is_latency() { self.latency_us } else { self.bw_mb_s[direction] }
@@ -173,4 +218,14 @@ impl PairValues {
     pub fn worst(&self, benchmark: Benchmark) -> f64 {
         self.value(benchmark, 0).min(self.value(benchmark, 1))
     }
+}
+
+fn result_index(benchmark: Benchmark, direction: usize) -> usize {
+    if benchmark.is_latency() { 0 } else { 1 + direction }
+}
+
+/// Returns what a latency or a bandwidth would be if its time were `percent` shorter. A bandwidth may become infinite.
+fn without_cpu_wait(benchmark: Benchmark, value: f64, percent: u8) -> f64 {
+    let rest = 1.0 - f64::from(percent.min(100)) / 100.0;
+    if benchmark.is_latency() { value * rest } else { value / rest }
 }

@@ -1,9 +1,12 @@
 //! Decides which pairs of a matrix are slow compared with the typical values of their class of pairs, and whether a
 //! single rank is the cause.
+//!
+//! Waiting for a CPU may have worsened both a pair's value and the typical value. A pair is slow or typical only if
+//! that holds however much of the recorded wait was really lost. Otherwise it is inconclusive.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Matrix, MatrixCell, PairClassTypical, PairValues, PairVerdict, SlowRank};
+use super::{Matrix, MatrixCell, PairClassTypical, PairValues, PairVerdict, SlowRank, without_cpu_wait};
 use crate::benchmark::Benchmark;
 
 /// A latency is slow only if it is at least this many microseconds above the typical one. Smaller differences are
@@ -11,20 +14,22 @@ use crate::benchmark::Benchmark;
 const MIN_EXTRA_LATENCY_US: f64 = 1.0;
 /// A pair that is more than this many times slower than the 10th percentile of its class does not count as typical.
 const TYPICAL_CUTOFF_FACTOR: f64 = 3.0;
+/// Typical values are not worth measuring again if waiting for a CPU explains at most this percentage of their time.
+const NEGLIGIBLE_WAIT_PERCENT: u8 = 10;
 
 impl Matrix {
     /// Computes the typical latency and bandwidth of each class of pairs.
     pub fn compute_typical_values(&mut self) {
-        let mut classes = BTreeMap::<_, (Vec<_>, Vec<_>)>::new();
+        let mut classes = BTreeMap::<_, Vec<_>>::new();
         for values in self.cells.iter().filter_map(|cell| cell.values.as_ref()) {
-            let times = (values.latency_us, values.worst(Benchmark::Bw).recip());
-            classes.entry(&values.pair_class).or_default().extend([times]);
+            classes.entry(&values.pair_class).or_default().push(values);
         }
-        let classes = classes.into_iter().map(|(class, (latencies, times_per_mb))| PairClassTypical {
+        let classes = classes.into_iter().map(|(class, pairs)| PairClassTypical {
             pair_class: class.clone(),
-            pairs: latencies.len(),
-            latency_us: typical_time(latencies),
-            bw_mb_s: typical_time(times_per_mb).recip(),
+            pairs: pairs.len(),
+            latency_us: typical_time(pairs.iter().map(|values| values.latency_us).collect()),
+            bw_mb_s: typical_time(pairs.iter().map(|values| values.worst(Benchmark::Bw).recip()).collect()).recip(),
+            cpu_wait_percent: [Benchmark::Latency, Benchmark::Bw].map(|benchmark| median_cpu_wait(&pairs, benchmark)),
         });
         self.typical_values = classes.collect();
     }
@@ -42,12 +47,9 @@ impl Matrix {
     pub fn assign_verdicts(&mut self) {
         for index in 0..self.cells.len() {
             let Some(values) = &self.cells[index].values else { continue };
-            let is_slow = |benchmark| self.is_slow(values, benchmark, values.worst(benchmark));
-            self.cells[index].verdict = match self.typical_for(values) {
-                None => PairVerdict::Unjudged,
-                Some(_) if is_slow(Benchmark::Latency) || is_slow(Benchmark::Bw) => PairVerdict::Slow,
-                Some(_) => PairVerdict::Typical,
-            };
+            let verdicts = PairValues::RESULTS.map(|(benchmark, direction)| self.judge(values, benchmark, direction));
+            let worst = [PairVerdict::Slow, PairVerdict::Inconclusive].into_iter().find(|bad| verdicts.contains(bad));
+            self.cells[index].verdict = worst.unwrap_or(verdicts[0]);
         }
         self.slow_ranks.clear();
         // Take the rank with the most slow pairs first. Its pairs then no longer count, so that its partners are not
@@ -68,22 +70,55 @@ impl Matrix {
         self.typical_values.iter().find(|typical| typical.pair_class == values.pair_class && typical.pairs > 1)
     }
 
-    /// Returns whether `value` is worse than the typical value of the pair's class by more than the threshold.
-    pub fn is_slow(&self, values: &PairValues, benchmark: Benchmark, value: f64) -> bool {
-        let factor = 1.0 + self.threshold_percent / 100.0;
-        self.typical_for(values).is_some_and(|typical| match benchmark.is_latency() {
-            true => value > (typical.latency_us * factor).max(typical.latency_us + MIN_EXTRA_LATENCY_US),
-            false => value * factor < typical.bw_mb_s,
-        })
+    /// Returns the verdict on one result of a pair.
+    pub fn judge(&self, values: &PairValues, benchmark: Benchmark, direction: usize) -> PairVerdict {
+        let Some(typical) = self.typical_for(values) else { return PairVerdict::Unjudged };
+        if self.is_worse(benchmark, values.without_cpu_wait(benchmark, direction), typical.value(benchmark)) {
+            PairVerdict::Slow
+        } else if self.is_worse(benchmark, values.value(benchmark, direction), typical.without_cpu_wait(benchmark)) {
+            PairVerdict::Inconclusive
+        } else {
+            PairVerdict::Typical
+        }
     }
 
-    /// Returns `[slow partners, all partners]`, indexed by rank and then by class. It counts the pairs that were judged
-    /// typical or slow, except those of the slow ranks.
+    /// Returns whether one result of a pair is slow as measured, whether or not waiting for a CPU can explain it.
+    pub fn result_looks_slow(&self, values: &PairValues, benchmark: Benchmark, direction: usize) -> bool {
+        let value = values.value(benchmark, direction);
+        self.typical_for(values).is_some_and(|typical| self.is_worse(benchmark, value, typical.value(benchmark)))
+    }
+
+    /// Returns whether any result of a pair [looks slow](Self::result_looks_slow).
+    pub fn looks_slow(&self, cell: &MatrixCell) -> bool {
+        let mut results = cell.values.iter().flat_map(|values| PairValues::RESULTS.map(|result| (values, result)));
+        results.any(|(values, (benchmark, direction))| self.result_looks_slow(values, benchmark, direction))
+    }
+
+    /// Returns the pairs of the classes whose typical values may be noticeably worse because ranks waited for a CPU.
+    pub fn pairs_with_delayed_typical_values(&self) -> Vec<[usize; 2]> {
+        let is_delayed = |cell: &&MatrixCell| {
+            let typical = cell.values.as_ref().and_then(|values| self.typical_for(values));
+            typical.is_some_and(|typical| typical.cpu_wait_percent.iter().any(|&wait| wait > NEGLIGIBLE_WAIT_PERCENT))
+        };
+        self.cells.iter().filter(is_delayed).map(|cell| cell.ranks).collect()
+    }
+
+    /// Returns whether `value` is worse than `reference` by more than the threshold.
+    fn is_worse(&self, benchmark: Benchmark, value: f64, reference: f64) -> bool {
+        let factor = 1.0 + self.threshold_percent / 100.0;
+        match benchmark.is_latency() {
+            true => value > (reference * factor).max(reference + MIN_EXTRA_LATENCY_US),
+            false => value * factor < reference,
+        }
+    }
+
+    /// Returns `[slow partners, all partners]`, indexed by rank and then by class. It counts the pairs that were
+    /// judged, except those of the slow ranks. An inconclusive pair counts as not slow.
     fn partner_counts(&self) -> Vec<Vec<[usize; 2]>> {
         let mut counts = vec![vec![[0; 2]; self.typical_values.len()]; self.ranks.len()];
         let is_slow_rank =
             Vec::from_iter((0..counts.len()).map(|rank| self.slow_ranks.iter().any(|slow| slow.rank == rank)));
-        let judged = self.cells.iter().filter(|cell| matches!(cell.verdict, PairVerdict::Typical | PairVerdict::Slow));
+        let judged = self.cells.iter().filter(|cell| cell.values.is_some() && cell.verdict != PairVerdict::Unjudged);
         for cell in judged.filter(|cell| !cell.ranks.iter().any(|&rank| is_slow_rank[rank])) {
             let own = cell.values.as_ref().map(|values| &values.pair_class);
             let Some(class) = self.typical_values.iter().position(|typical| Some(&typical.pair_class) == own) else {
@@ -106,6 +141,24 @@ impl Matrix {
         let reached: BTreeSet<_> = ends(true).collect();
         ends(false).filter(|rank| !reached.is_empty() && !reached.contains(rank) && self.complete).collect()
     }
+}
+
+impl PairClassTypical {
+    /// Returns the typical latency or bandwidth.
+    pub fn value(&self, benchmark: Benchmark) -> f64 {
+        if benchmark.is_latency() { self.latency_us } else { self.bw_mb_s }
+    }
+
+    /// Returns the best that the typical value could have been if the ranks had never waited for a CPU.
+    fn without_cpu_wait(&self, benchmark: Benchmark) -> f64 {
+        without_cpu_wait(benchmark, self.value(benchmark), self.cpu_wait_percent[usize::from(!benchmark.is_latency())])
+    }
+}
+
+/// Returns the lower median of the pairs' waits for a CPU. For the bandwidth, a pair's slower direction counts.
+fn median_cpu_wait(pairs: &[&PairValues], benchmark: Benchmark) -> u8 {
+    let wait = |values: &&PairValues| values.cpu_wait(benchmark, usize::from(values.bw_mb_s[1] < values.bw_mb_s[0]));
+    *Vec::from_iter(pairs.iter().map(wait)).select_nth_unstable((pairs.len() - 1) / 2).1
 }
 
 /// Returns the lower median of the times, leaving out those far above the 10th percentile. This keeps a few slow ranks

@@ -3,7 +3,7 @@
 
 use ferrybench_analysis::compare::OverallVerdict;
 use ferrybench_record::Benchmark;
-use ferrybench_record::matrix::Matrix;
+use ferrybench_record::matrix::{Matrix, PairVerdict};
 use ferrybench_record::text::sanitize;
 use itertools::Itertools;
 
@@ -24,6 +24,8 @@ pub(super) struct MatrixView {
     pub(super) verdict: (String, OverallVerdict),
     pub(super) not_a_result_line: Option<String>,
     pub(super) findings: Vec<String>,
+    /// The inconclusive pairs that look slow, and why pairs are inconclusive.
+    pub(super) inconclusive_lines: Vec<String>,
     pub(super) maps: Vec<HeatMap>,
     /// The typical latency and bandwidth of each kind of pair, against which pairs are judged.
     pub(super) typical_values: Option<TextTable>,
@@ -53,6 +55,7 @@ pub(super) struct Tile {
 struct WorstPair {
     failed: bool,
     slow: bool,
+    inconclusive: bool,
     /// The latency, or the reciprocal of the bandwidth, so that a higher cost is always slower.
     cost: f64,
     value: f64,
@@ -61,7 +64,8 @@ struct WorstPair {
 
 impl MatrixView {
     pub(super) fn new(matrix: &Matrix, input: &str) -> Self {
-        let verdict = match (matrix.has_findings(), matrix.complete) {
+        let is_settled = matrix.complete && matrix.count_pairs(PairVerdict::Inconclusive) == 0;
+        let verdict = match (matrix.has_findings(), is_settled) {
             (true, _) => OverallVerdict::Fail,
             (false, true) => OverallVerdict::Pass,
             (false, false) => OverallVerdict::Inconclusive,
@@ -71,6 +75,7 @@ impl MatrixView {
             verdict: (format!("{input}: {}.", matrix::conclusion(matrix)), verdict),
             not_a_result_line: matrix.notes.not_a_result_line().map(|line| sanitize(&format!("{input}: {line}"))),
             findings: matrix::findings(matrix),
+            inconclusive_lines: matrix::inconclusive_lines(matrix),
             maps: matrix.benchmarks().map(|subject| HeatMap::new(matrix, subject)).into(),
             typical_values: matrix::typical_values_table(matrix),
             facts: matrix::header_lines(matrix).iter().map(|fact| sanitize(fact)).collect(),
@@ -86,16 +91,21 @@ impl HeatMap {
         for (cell, direction) in matrix.cells.iter().cartesian_product([0, 1]) {
             let (ranks, values) = ([cell.ranks[direction], cell.ranks[1 - direction]], cell.values.as_ref());
             let value = values.map_or(1.0, |values| values.value(benchmark, direction));
-            let slow = values.is_some_and(|values| matrix.is_slow(values, benchmark, value));
+            let verdict = values.map(|values| matrix.judge(values, benchmark, direction));
+            let [slow, inconclusive] = [PairVerdict::Slow, PairVerdict::Inconclusive].map(|bad| verdict == Some(bad));
             let cost = if benchmark.is_latency() { value } else { value.recip() };
-            let found = Some(WorstPair { failed: values.is_none(), slow, cost, value, ranks });
+            let found = Some(WorstPair { failed: values.is_none(), slow, inconclusive, cost, value, ranks });
             let tile = &mut worst[ranks[0] / span][ranks[1] / span];
             if found > *tile {
                 *tile = found;
             }
         }
-        let costs =
-            worst.iter().flatten().flatten().filter(|worst| !worst.failed && !worst.slow).map(|worst| worst.cost);
+        let costs = worst
+            .iter()
+            .flatten()
+            .flatten()
+            .filter(|worst| !(worst.failed || worst.slow || worst.inconclusive))
+            .map(|worst| worst.cost);
         let (least, most) = costs.minmax().into_option().unwrap_or((1.0, 1.0));
         let ratio = (most / least).max(MIN_SHADE_RATIO);
         let tile = |worst: &Option<WorstPair>| {
@@ -108,7 +118,8 @@ impl HeatMap {
         Self {
             caption: matrix::caption((benchmark, size)),
             key: format!(
-                "Darker is slower, by up to {ratio:.0} times. Orange (*) is slow for its kind of pair, and black (×) failed.{merged}"
+                "Darker is slower, by up to {ratio:.0} times. Orange (*) is slow for its kind of pair, \
+                 gray (?) is inconclusive, and black (×) failed.{merged}"
             ),
             is_dense,
             labels: (0..side).map(label).collect(),
@@ -125,7 +136,10 @@ impl WorstPair {
         let shade = SHADES[((darkness * SHADES.len() as f64) as usize).min(SHADES.len() - 1)];
         let (class, text, found) = match (self.failed, self.slow) {
             (true, _) => ("failed", "×".into(), "failed".into()),
-            (false, true) => ("slow", number + "*", found + ", slow"),
+            (false, true) => ("slow", number + matrix::grid_mark(PairVerdict::Slow), found + ", slow"),
+            (false, false) if self.inconclusive => {
+                ("inconclusive", number + matrix::grid_mark(PairVerdict::Inconclusive), found + ", inconclusive")
+            }
             (false, false) => (shade, number, found),
         };
         Tile { class, text, tip: format!("{} to {}: {found}", self.ranks[0], self.ranks[1]) }

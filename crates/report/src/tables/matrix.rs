@@ -6,7 +6,7 @@
 use std::io::{self, Write};
 
 use ferrybench_record::labels::mpi_lines;
-use ferrybench_record::matrix::{Matrix, MatrixCell, PairVerdict};
+use ferrybench_record::matrix::{Matrix, MatrixCell, PairValues, PairVerdict};
 use ferrybench_record::text::{comment_line, count_noun, sanitize, truncate};
 use ferrybench_record::{Benchmark, Metric, text};
 use itertools::{Itertools, chain};
@@ -28,7 +28,8 @@ pub fn write_text(matrix: &Matrix, out: &mut dyn Write) -> io::Result<()> {
     let grids = matrix.benchmarks().into_iter().filter(|_| fits).map(|subject| grid_table(matrix, subject));
     grids.chain(typical_values_table(matrix)).try_for_each(|table| write!(out, "\n{table}"))?;
     writeln!(out)?;
-    findings(matrix).iter().chain([&conclusion(matrix)]).try_for_each(|line| writeln!(out, "{line}"))
+    chain!(findings(matrix), inconclusive_lines(matrix), [conclusion(matrix)])
+        .try_for_each(|line| writeln!(out, "{line}"))
 }
 
 /// Returns the lines that describe the method, the placement of the ranks, and any notes and warnings.
@@ -64,8 +65,30 @@ pub fn findings(matrix: &Matrix) -> Vec<String> {
     let links =
         links.map(|cell| format!("SLOW LINK: {}: {}", pair_label(matrix, cell), describe_slow_values(matrix, cell)));
     let wrong_data = with(PairVerdict::WrongData).map(|cell| describe("WRONG DATA", cell));
-    let mut all = chain!(wrong_data, lost, ranks, failed.map(|cell| describe("FAILED LINK", cell)), links);
-    let mut shown = all.by_ref().take(MAX_FINDINGS).map(|finding| text::sanitize_untruncated(&finding)).collect_vec();
+    first_lines(chain!(wrong_data, lost, ranks, failed.map(|cell| describe("FAILED LINK", cell)), links))
+}
+
+/// Returns one sentence for each inconclusive pair that looks slow, followed by the [cause](inconclusive_cause).
+pub(crate) fn inconclusive_lines(matrix: &Matrix) -> Vec<String> {
+    let pairs = matrix.cells.iter().filter(|cell| cell.verdict == PairVerdict::Inconclusive && matrix.looks_slow(cell));
+    let pairs = pairs
+        .map(|cell| format!("INCONCLUSIVE LINK: {}: {}", pair_label(matrix, cell), describe_slow_values(matrix, cell)));
+    chain!(first_lines(pairs), inconclusive_cause(matrix)).collect()
+}
+
+/// Says why pairs are inconclusive and what to do about it, or returns `None` if no pair is.
+pub fn inconclusive_cause(matrix: &Matrix) -> Option<String> {
+    let count = Some(matrix.count_pairs(PairVerdict::Inconclusive)).filter(|&count| count > 0)?;
+    Some(format!(
+        "{} could not be judged, because ranks waited for a CPU while they were measured. Stop other work on their \
+         CPUs, and give each rank its own core or pass --serial.",
+        count_noun(count, "pair")
+    ))
+}
+
+/// Returns the first lines, and says how many more there are.
+fn first_lines(mut all: impl Iterator<Item = String>) -> Vec<String> {
+    let mut shown = all.by_ref().take(MAX_FINDINGS).map(|line| text::sanitize_untruncated(&line)).collect_vec();
     if let more @ 1.. = all.count() {
         shown.push(format!("And {more} more, which are listed in the record."));
     }
@@ -73,15 +96,26 @@ pub fn findings(matrix: &Matrix) -> Vec<String> {
 }
 
 pub(crate) fn conclusion(matrix: &Matrix) -> String {
-    let [slow, failed, wrong, unjudged] =
-        [PairVerdict::Slow, PairVerdict::Failed, PairVerdict::WrongData, PairVerdict::Unjudged]
-            .map(|verdict| matrix.count_pairs(verdict));
+    let [slow, inconclusive, failed, wrong, unjudged] = [
+        PairVerdict::Slow,
+        PairVerdict::Inconclusive,
+        PairVerdict::Failed,
+        PairVerdict::WrongData,
+        PairVerdict::Unjudged,
+    ]
+    .map(|verdict| matrix.count_pairs(verdict));
     let (verified, all) = (matrix.cells.len() - failed - wrong, matrix.ranks.len() * (matrix.ranks.len() - 1) / 2);
     let error = matrix.error.as_deref().unwrap_or("it did not finish");
-    let (start, speed) = match (matrix.complete, unjudged) {
-        (false, _) => (format!("INCOMPLETE: {error}. "), "none judged".into()),
-        (true, 0) => (String::new(), format!("{slow} slow")),
-        (true, _) => (String::new(), format!("{slow} slow, {unjudged} with no similar pair to compare with")),
+    let speed = chain!(
+        [format!("{slow} slow")],
+        (inconclusive > 0).then(|| format!("{inconclusive} inconclusive")),
+        (unjudged > 0).then(|| format!("{unjudged} with no similar pair to compare with")),
+    )
+    .join(", ");
+    let (start, speed) = match matrix.complete {
+        false => (format!("INCOMPLETE: {error}. "), "none judged".into()),
+        true if inconclusive > 0 && !matrix.has_findings() => ("INCONCLUSIVE. ".into(), speed),
+        true => (String::new(), speed),
     };
     text::sanitize_untruncated(&format!(
         "{start}Pairs: {verified} of {all} measured and validated, {speed}; {failed} failed, {wrong} with wrong data"
@@ -118,19 +152,30 @@ fn grid_table(matrix: &Matrix, (benchmark, size): (Benchmark, usize)) -> TextTab
     let ranks = 0..matrix.ranks.len();
     let empty_row = |rank: usize| [vec![Cell::from(rank.to_string())], vec!["-".into(); ranks.len()]].concat();
     let mut rows = ranks.clone().map(empty_row).collect_vec();
-    let mut has_slow_pair = false;
+    let (mut has_slow_pair, mut has_inconclusive_pair) = (false, false);
     for (cell, direction) in matrix.cells.iter().cartesian_product([0, 1]) {
         rows[cell.ranks[direction]][1 + cell.ranks[1 - direction]] =
             cell.values.as_ref().map_or(Cell::failure("FAILED"), |values| {
-                let value = values.value(benchmark, direction);
-                let is_slow = matrix.is_slow(values, benchmark, value);
-                has_slow_pair |= is_slow;
-                (format_grid_value(benchmark, value) + if is_slow { "*" } else { "" }).into()
+                let verdict = matrix.judge(values, benchmark, direction);
+                has_slow_pair |= verdict == PairVerdict::Slow;
+                has_inconclusive_pair |= verdict == PairVerdict::Inconclusive;
+                (format_grid_value(benchmark, values.value(benchmark, direction)) + grid_mark(verdict)).into()
             });
     }
     let headings = ["rank".to_owned()].into_iter().chain(ranks.map(|rank| rank.to_string()));
-    TextTable::new(caption((benchmark, size)), headings, rows)
-        .with_footnotes(has_slow_pair.then(|| "* is slow for its kind of pair.".into()))
+    TextTable::new(caption((benchmark, size)), headings, rows).with_footnotes(chain!(
+        has_slow_pair.then(|| "* is slow for its kind of pair.".into()),
+        has_inconclusive_pair.then(|| "? is inconclusive, because ranks waited for a CPU.".into()),
+    ))
+}
+
+/// Returns the mark that follows a value with this verdict in a grid.
+pub(crate) fn grid_mark(verdict: PairVerdict) -> &'static str {
+    match verdict {
+        PairVerdict::Slow => "*",
+        PairVerdict::Inconclusive => "?",
+        _ => "",
+    }
 }
 
 /// Returns a rank with its location, such as `3 (node7, GPU 1)`.
@@ -144,18 +189,22 @@ fn pair_label(matrix: &Matrix, cell: &MatrixCell) -> String {
     format!("ranks {} and {}", rank_label(matrix, cell.ranks[0]), rank_label(matrix, cell.ranks[1]))
 }
 
-/// Describes each value of a pair that is slow, next to the typical value of the pair's class.
+/// Describes each value that gives a slow or inconclusive pair its verdict and looks slow, next to the typical value.
 fn describe_slow_values(matrix: &Matrix, cell: &MatrixCell) -> String {
     let Some(values) = &cell.values else { return String::new() };
     let Some(class) = matrix.typical_for(values) else { return String::new() };
     let mut slow = Vec::new();
-    for (benchmark, direction) in [(Benchmark::Latency, 0), (Benchmark::Bw, 0), (Benchmark::Bw, 1)] {
+    for (benchmark, direction) in PairValues::RESULTS {
         let (value, index) = (values.value(benchmark, direction), usize::from(!benchmark.is_latency()));
-        if matrix.is_slow(values, benchmark, value) {
-            let typical = [class.latency_us, class.bw_mb_s][index];
-            let [found, typical] = [value, typical].map(|value| benchmark.pair_metric().format(value));
+        let verdict = matrix.judge(values, benchmark, direction);
+        if verdict == cell.verdict && matrix.result_looks_slow(values, benchmark, direction) {
+            let [found, typical] = [value, class.value(benchmark)].map(|value| benchmark.pair_metric().format(value));
             let (from, to, path) = (cell.ranks[direction], cell.ranks[1 - direction], &values.paths[index]);
-            slow.push(format!("{found} from {from} to {to} over {path}, where {typical} is typical"));
+            let wait = match (verdict, values.cpu_wait(benchmark, direction)) {
+                (PairVerdict::Inconclusive, wait) => format!(", but up to {wait}% of the time was a wait for a CPU"),
+                _ => String::new(),
+            };
+            slow.push(format!("{found} from {from} to {to} over {path}, where {typical} is typical{wait}"));
         }
     }
     slow.join("; ")

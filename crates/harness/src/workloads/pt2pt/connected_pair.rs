@@ -1,7 +1,7 @@
 //! One rank's side of a connected pair, with the buffers and state to time and validate one size at a time.
 
 use ferrybench_bootstrap::Group;
-use ferrybench_record::PathRecord;
+use ferrybench_record::{PathRecord, Verification};
 use ferrybench_transport::{BufferSpec, Endpoint};
 
 use super::buffer_pair::BufferPair;
@@ -96,6 +96,12 @@ impl<'a> ConnectedPair<'a> {
         }
         let verification = timed_loop.validator.take_verification();
         Ok(RankResult { timings: samples.timing().into_iter().collect(), verification })
+    }
+
+    /// Runs only the untimed validation pass of one size. Collective.
+    pub(crate) fn validate(&mut self, plan: &Plan, size: usize) -> Result<Verification> {
+        self.timed_loop.run_validation_passes(&self.main_buffers, layout::validation_pass(plan, size))?;
+        Ok(self.timed_loop.validator.take_verification())
     }
 
     /// Names the stage that the last measurement reached, and any earlier mismatch, for an error message.

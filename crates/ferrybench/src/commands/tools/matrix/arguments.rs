@@ -27,10 +27,12 @@ pub(crate) struct MatrixArgs {
     /// Measure one pair at a time instead of several pairs concurrently
     #[arg(long)]
     pub(super) serial: bool,
-    /// Report a pair that is this much slower than is typical for its kind of link [default: 50, or 200 if ranks share
-    /// cores]
-    #[arg(long, value_name = "PERCENT", value_parser = values::threshold)]
-    pub(super) threshold: Option<f64>,
+    /// Report a pair that is this much slower than is typical for its kind of link
+    #[arg(long, value_name = "PERCENT", default_value = "50", value_parser = values::threshold)]
+    pub(super) threshold: f64,
+    /// Also exit with code 1 if a pair is inconclusive
+    #[arg(long)]
+    pub(super) strict: bool,
     /// File of pass criteria for every pair, one per line, as in "D D bw at 4 MiB at least 20 GB/s"
     #[arg(long, value_name = "FILE")]
     pub(super) expect: Option<PathBuf>,

@@ -1,7 +1,8 @@
 //! `ferry matrix`: measures every pair of GPUs or ranks, and reports which link or rank is slow.
 //!
 //! The matrix has one cell for each pair of ranks. The pairs are measured in rounds, and the pairs of one round run
-//! concurrently. A pair is slow if it is worse than the typical pair of its kind by more than `--threshold`.
+//! concurrently. A pair is slow if it is worse than the typical pair of its kind by more than `--threshold`, and
+//! inconclusive if the time that ranks waited for a CPU leaves that open.
 
 mod arguments;
 
@@ -26,11 +27,6 @@ use crate::commands::usage;
 use crate::output::{RecordFiles, stdout};
 use crate::run::{RankContext, mpi};
 use crate::shutdown::{Exit, Failure, ShutdownHook, signals, warn};
-
-/// The default of `--threshold`, in percent.
-const DEFAULT_THRESHOLD: f64 = 50.0;
-/// The default of `--threshold`, in percent, if ranks share cores, which makes the results noisy.
-const OVERSUBSCRIBED_THRESHOLD: f64 = 200.0;
 
 /// Runs `ferry matrix`, and returns the exit code. Collective.
 pub(super) fn run(arguments: &MatrixArgs) -> u8 {
@@ -74,12 +70,8 @@ fn run_rank(group: &Group, arguments: &MatrixArgs) -> Result<(), Failure> {
     let Some((mut matrix, (expectations, files))) = matrix.zip(prepared) else {
         return runner.run_worker().map_err(abort_group);
     };
-    let is_oversubscribed = arguments.threshold.is_none() && runner.is_oversubscribed;
-    matrix.threshold_percent =
-        arguments.threshold.unwrap_or(if is_oversubscribed { OVERSUBSCRIBED_THRESHOLD } else { DEFAULT_THRESHOLD });
-    let raised =
-        is_oversubscribed.then(|| format!("--threshold is {OVERSUBSCRIBED_THRESHOLD}%, because ranks share cores"));
-    matrix.notes.extend(raised.into_iter().chain(note).map(|text| NoteCode::Configuration.info(text)));
+    matrix.threshold_percent = arguments.threshold;
+    matrix.notes.extend(note.map(|text| NoteCode::Configuration.info(text)));
     if launcher_rank().is_some() && !plan.settings.is_mpi() {
         matrix.notes.add(NoteCode::MpiNotMeasured.info(mpi::NOT_MEASURED_NOTE));
     }
@@ -96,8 +88,10 @@ fn run_rank(group: &Group, arguments: &MatrixArgs) -> Result<(), Failure> {
     signals::defer_to_main_thread();
     drop(hook);
     let measured = measured.and_then(|()| require_measured_pair(&lock(&matrix), runner.has_runtime_error));
+    let is_strict = arguments.strict && measured.is_ok();
+    let inconclusive = tables::matrix::inconclusive_cause(&lock(&matrix)).filter(|_| is_strict);
     let saved = print_and_save(mem::take(&mut lock(&matrix)), measured.as_ref().err(), expectations.as_ref(), &files);
-    Failure::merge([measured, saved])
+    Failure::merge([measured, saved, inconclusive.map_or(Ok(()), |cause| Err(Failure::new(Exit::CheckFailed, cause)))])
 }
 
 /// Chooses device buffers if every rank has a GPU, or host buffers with a note if none has. Fails if only some ranks
