@@ -11,7 +11,7 @@ use std::ops::Range;
 /// The minimum number of guard bytes on each side of a message. The slot stride is a multiple of this.
 const GUARD: usize = 256;
 /// 2^64 divided by the golden ratio, which is the increment of the pattern's Weyl sequence.
-const GOLDEN: u64 = 0x9E37_79B9_7F4A_7C15;
+pub(crate) const GOLDEN: u64 = 0x9E37_79B9_7F4A_7C15;
 /// The XOR mask that turns the pattern into the poison of a destination slot.
 pub const POISON_MASK: u64 = !0;
 /// The XOR mask with which a sender overwrites its source buffer once the send is complete. A receiver that sees these
@@ -59,7 +59,8 @@ pub struct ScanResult {
 }
 
 /// Hashes `x` with the finalizer of SplitMix64.
-fn mix(x: u64) -> u64 {
+#[inline(always)]
+pub(crate) fn mix(x: u64) -> u64 {
     let x = (x ^ x >> 30).wrapping_mul(0xBF58_476D_1CE4_E5B9);
     let x = (x ^ x >> 27).wrapping_mul(0x94D0_49BB_1331_11EB);
     x ^ x >> 31

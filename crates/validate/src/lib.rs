@@ -6,10 +6,12 @@
 #![forbid(unsafe_code)]
 
 mod checker;
+mod contents;
 mod diagnosis;
 mod host;
 mod message_log;
 
 pub use checker::{Mismatch, PatternChecker};
+pub use contents::{ContentsChecker, Damage, DamageKind, GuardedBuffer};
 pub use diagnosis::{Corruption, Diagnosis};
 pub use message_log::MessageLog;

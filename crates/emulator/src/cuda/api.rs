@@ -9,14 +9,14 @@ use super::address_space::{CAPACITY, FIRST_DEVICE_ADDRESS, IpcHandle, Origin};
 use super::context::{gpu_number, has_sync_memops, require_context, require_initialized};
 use super::exports::{Out, require};
 use super::streams::{DEFAULT_STREAM, Stream, device, synchronize};
-use super::{exchange, kernels, streams};
+use super::{contents, exchange, kernels, streams};
 use crate::config::gpu::{GPU_CONFIG, VISIBLE_GPUS, gpu_uuid};
 use crate::{
     CuResult, ILLEGAL_ADDRESS, INVALID_DEVICE, INVALID_HANDLE, INVALID_VALUE, NOT_FOUND, NOT_READY, NOT_SUPPORTED,
     gpudirect,
 };
 
-const KERNELS: [&CStr; 7] = [
+const KERNELS: [&CStr; 10] = [
     c"ferry_handle",
     c"ferry_resident",
     c"ferry_fill",
@@ -24,6 +24,9 @@ const KERNELS: [&CStr; 7] = [
     c"ferry_touch",
     c"ferry_exchange",
     c"ferry_exchange_checked",
+    c"ferry_fill_contents",
+    c"ferry_check_contents",
+    c"ferry_spin",
 ];
 const NON_BLOCKING: u32 = 1;
 const MULTIPROCESSORS: u32 = 16;
@@ -209,7 +212,10 @@ export! {
                 3 => kernels::fill(*(*parameters).cast(), layers as usize),
                 4 => kernels::check(*(*parameters).cast(), layers as usize),
                 5 => kernels::touch(*(*parameters).cast()),
-                _ => exchange::exchange(*(*parameters).cast()),
+                6 | 7 => exchange::exchange(*(*parameters).cast()),
+                8 => contents::fill(*(*parameters).cast(), rows as usize),
+                9 => contents::check(*(*parameters).cast(), rows as usize),
+                _ => contents::spin(*(*parameters).cast()),
             }
         };
         device()?.enqueue(stream, work)

@@ -5,6 +5,7 @@ mod exports;
 
 mod address_space;
 mod api;
+mod contents;
 mod context;
 mod exchange;
 mod fabric_memory;

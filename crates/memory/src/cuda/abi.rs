@@ -209,3 +209,54 @@ pub mod exchange {
         pub timeout_ns: u64,
     }
 }
+
+/// The definitions of the kernels `ferry_fill_contents` and `ferry_check_contents`.
+pub mod contents {
+    use bytemuck::{Pod, Zeroable};
+
+    /// The most jobs in one launch.
+    pub const MAX_JOBS: usize = 24;
+    /// The kinds of a job, which correspond to the variants of [`Data`](crate::Data).
+    pub const BLOCKS: u64 = 0;
+    pub const CONTRIBUTION: u64 = 1;
+    pub const SUM: u64 = 2;
+
+    /// One range to fill or check.
+    #[derive(Clone, Copy, Debug, Pod, Zeroable)]
+    #[repr(C)]
+    pub struct ContentsJob {
+        pub address: u64,
+        pub len: u64,
+        pub kind: u64,
+        /// A hash of the seed and the number of the call.
+        pub key: u64,
+        /// The offset of the first byte within its block or vector.
+        pub start: u64,
+        /// The mask that is XORed into every word outside the block `kept_block`.
+        pub poison: u64,
+        pub kept_block: u64,
+        pub block_len: u64,
+        /// The sender of block n is `sender + n * sender_step`, and likewise for its receiver.
+        pub sender: u64,
+        pub sender_step: u64,
+        pub receiver: u64,
+        pub receiver_step: u64,
+        pub ranks: u64,
+        /// The number of ranks that contribute to each word of a sum.
+        pub contributors: u64,
+        /// A word whose elements all hold the mean contribution, which is a power of two.
+        pub units: u64,
+        pub is_float: u64,
+    }
+
+    /// The argument of both kernels.
+    #[derive(Clone, Copy, Debug, Pod, Zeroable)]
+    #[repr(C)]
+    pub struct ContentsArgs {
+        pub jobs: [ContentsJob; MAX_JOBS],
+        /// The address of a device word for the complement of `job << 56 | offset << 8 | byte` of the first wrong byte.
+        pub first_wrong: u64,
+        /// The address of a host flag that is set on any mismatch.
+        pub failed: u64,
+    }
+}

@@ -7,10 +7,12 @@ use std::ptr;
 use bytemuck::Pod;
 use cudarc::driver::sys::{CUfunction, CUmodule, CUstream};
 
+use super::abi::contents::ContentsArgs;
 use super::abi::exchange::ExchangeArgs;
 use super::abi::{HandleArgs, PatternArgs, ResidentArgs, TouchArgs, doorbell};
 use crate::error::Result;
 
+const CONTENTS_PTX: &str = include_str!("../../kernels/contents.ptx");
 const COPY_PTX: &str = include_str!("../../kernels/copy.ptx");
 const EXCHANGE_PTX: &str = include_str!("../../kernels/exchange.ptx");
 const PATTERN_PTX: &str = include_str!("../../kernels/pattern.ptx");
@@ -47,6 +49,24 @@ impl Kernels {
             check: Kernel::find(pattern, c"ferry_check")?,
             touch: Kernel::find(touch, c"ferry_touch")?,
             access_messages: Kernel::find(touch, c"ferry_handle")?,
+        })
+    }
+}
+
+/// The kernels of the collective and one-sided benchmarks, which other runs do not load.
+pub(crate) struct ContentsModule {
+    pub(crate) fill: Kernel<ContentsArgs>,
+    pub(crate) check: Kernel<ContentsArgs>,
+    pub(crate) spin: Kernel<u64>,
+}
+
+impl ContentsModule {
+    pub(crate) fn load() -> Result<Self> {
+        let module = module(CONTENTS_PTX)?;
+        Ok(Self {
+            fill: Kernel::find(module, c"ferry_fill_contents")?,
+            check: Kernel::find(module, c"ferry_check_contents")?,
+            spin: Kernel::find(module, c"ferry_spin")?,
         })
     }
 }
@@ -95,6 +115,7 @@ mod tests {
     #[test]
     fn the_ptx_comes_from_the_current_sources() {
         let sources = [
+            include_str!("../../kernels/contents.cu"),
             include_str!("../../kernels/copy.cu"),
             include_str!("../../kernels/exchange.cu"),
             include_str!("../../kernels/pattern.cu"),
@@ -106,7 +127,7 @@ mod tests {
             include_str!("../../kernels/signals.cuh"),
             include_str!("../../kernels/tiles.cuh")
         );
-        for (source, ptx) in sources.into_iter().zip([COPY_PTX, EXCHANGE_PTX, PATTERN_PTX, TOUCH_PTX]) {
+        for (source, ptx) in sources.into_iter().zip([CONTENTS_PTX, COPY_PTX, EXCHANGE_PTX, PATTERN_PTX, TOUCH_PTX]) {
             let hash: String =
                 Sha256::digest([source, headers].concat()).iter().map(|byte| format!("{byte:02x}")).collect();
             assert!(ptx.lines().next().unwrap().ends_with(&hash), "run scripts/packaging/build-ptx");
@@ -146,6 +167,8 @@ mod tests {
     fn kernel_parameter_sizes_match_the_rust_structs() {
         for (ptx, kernel, size) in [
             (TOUCH_PTX, "ferry_handle", size_of::<HandleArgs>()),
+            (CONTENTS_PTX, "ferry_fill_contents", size_of::<ContentsArgs>()),
+            (CONTENTS_PTX, "ferry_check_contents", size_of::<ContentsArgs>()),
             (COPY_PTX, "ferry_resident", size_of::<ResidentArgs>()),
             (EXCHANGE_PTX, "ferry_exchange", size_of::<ExchangeArgs>()),
             (EXCHANGE_PTX, "ferry_exchange_checked", size_of::<ExchangeArgs>()),

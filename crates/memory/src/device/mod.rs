@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 mod command_queue;
+mod contents_kernels;
 mod copy_kernel;
 mod doorbell;
 mod exchange_kernel;
@@ -15,6 +16,7 @@ mod stream;
 mod touch;
 
 pub use self::command_queue::{Command, CommandQueue};
+pub use self::contents_kernels::{ContentsKernels, ContentsRange, WrongByte};
 pub use self::copy_kernel::CopyKernel;
 pub use self::doorbell::{Doorbell, ExportedDoorbell, Mailbox};
 pub use self::exchange_kernel::{ExchangeBuffers, ExchangeFlow, ExchangeKernel, ExchangeLaunch, ExchangeReport};

@@ -1,0 +1,124 @@
+//! Fills and checks the buffers of collective and one-sided calls, each of which lies between guard bytes.
+
+mod damage;
+mod sums;
+
+use ferrybench_memory::{
+    BlockRank, Buffer, Contents, ContentsKernels, ContentsRange, Data, Gpu, Poison, Result, Slots, WrongByte,
+};
+
+pub use self::damage::{Damage, DamageKind};
+
+/// The number of bytes that the CPU generates or compares at a time, which stay in the L1 cache.
+const CHUNK_BYTES: usize = 8192;
+/// The number of ranges that a [`GuardedBuffer`] has: its data and the guard bytes on both sides.
+const PARTS: usize = 3;
+
+/// One buffer argument of a call, and what it holds before and after the call.
+#[derive(Clone, Copy)]
+pub struct GuardedBuffer<'a> {
+    /// The allocation, which must have [`Slots::GUARD`] more bytes on both sides of the data.
+    pub buffer: &'a Buffer,
+    /// The offset of the data in the allocation.
+    pub offset: usize,
+    /// Whether the call writes to the buffer. The guard bytes of a destination differ from those of a source in every
+    /// bit, so that a copy that is too long always changes them.
+    pub is_destination: bool,
+    /// The contents before the call. The guard bytes follow their end.
+    pub before: Contents,
+    /// The contents after the call. They may be shorter, and the remaining bytes are then not checked.
+    pub after: Contents,
+}
+
+/// Fills and checks buffers: with the GPU if it is given one, and otherwise with the CPU.
+pub struct ContentsChecker {
+    kernels: Option<ContentsKernels>,
+}
+
+impl<'a> GuardedBuffer<'a> {
+    /// Returns a buffer that the call only reads.
+    pub fn source(buffer: &'a Buffer, offset: usize, contents: Contents) -> Self {
+        Self { buffer, offset, is_destination: false, before: contents, after: contents }
+    }
+
+    /// Returns a buffer that is poisoned before the call, and holds `contents` after it.
+    pub fn destination(buffer: &'a Buffer, offset: usize, contents: Contents) -> Self {
+        let before = Contents { poison: Poison::All, ..contents };
+        Self { buffer, offset, is_destination: true, before, after: contents }
+    }
+
+    /// Returns the range of `contents`, followed by those of the guard bytes after and before the data.
+    fn parts(&self, contents: Contents) -> [ContentsRange<'a>; PARTS] {
+        let data = Data::Blocks { block_len: Slots::GUARD, sender: BlockRank::Any, receiver: BlockRank::Any };
+        let poison = if self.is_destination { Poison::All } else { Poison::None };
+        let guard = |call| Contents { seed: 0, call, data, len: Slots::GUARD, poison };
+        [(self.offset, contents), (self.offset + self.before.len, guard(0)), (self.offset - Slots::GUARD, guard(1))]
+            .map(|(offset, contents)| ContentsRange { buffer: self.buffer, offset, contents })
+    }
+}
+
+impl ContentsChecker {
+    /// Creates a checker for buffers on `gpu`, or for host buffers.
+    pub fn new(gpu: Option<&Gpu>) -> Result<Self> {
+        Ok(Self { kernels: gpu.map(ContentsKernels::new).transpose()? })
+    }
+
+    /// Returns the kernels, if the buffers are on a GPU.
+    pub fn kernels(&self) -> Option<&ContentsKernels> {
+        self.kernels.as_ref()
+    }
+
+    /// Writes the guard bytes and the contents before the call, and waits until that is complete.
+    pub fn fill(&self, buffers: &[GuardedBuffer]) -> Result<()> {
+        let ranges: Vec<_> = buffers.iter().flat_map(|buffer| buffer.parts(buffer.before)).collect();
+        self.kernels.as_ref().map_or_else(|| fill_on_host(&ranges), |kernels| kernels.fill(&ranges))
+    }
+
+    /// Checks the guard bytes and the contents after the call. Returns the index and the damage of the first buffer that
+    /// is wrong. `rank` is the caller's, out of `ranks`.
+    pub fn check(&self, buffers: &[GuardedBuffer], rank: usize, ranks: usize) -> Result<Option<(usize, Damage)>> {
+        let ranges: Vec<_> = buffers.iter().flat_map(|buffer| buffer.parts(buffer.after)).collect();
+        let wrong = self.kernels.as_ref().map_or_else(|| check_on_host(&ranges), |kernels| kernels.check(&ranges))?;
+        let diagnose = |wrong: WrongByte| {
+            let (index, is_guard) = (wrong.range / PARTS, !wrong.range.is_multiple_of(PARTS));
+            Ok((index, Damage::diagnose(&buffers[index], &ranges[wrong.range], is_guard, wrong, rank, ranks)?))
+        };
+        wrong.map(diagnose).transpose()
+    }
+}
+
+/// Returns the offset and the length of each chunk of a range.
+fn chunks(range: &ContentsRange) -> impl DoubleEndedIterator<Item = (usize, usize)> + use<> {
+    let len = range.contents.len;
+    (0..len).step_by(CHUNK_BYTES).map(move |at| (at, CHUNK_BYTES.min(len - at)))
+}
+
+fn fill_on_host(ranges: &[ContentsRange]) -> Result<()> {
+    let mut bytes = [0; CHUNK_BYTES];
+    for range in ranges {
+        for (at, len) in chunks(range) {
+            range.contents.generate(at, &mut bytes[..len]);
+            range.buffer.write(range.offset + at, &bytes[..len])?;
+        }
+    }
+    Ok(())
+}
+
+/// Reads each range from its end, to catch a copy that is still in progress.
+fn check_on_host(ranges: &[ContentsRange]) -> Result<Option<WrongByte>> {
+    let (mut actual, mut expected, mut first) = ([0; CHUNK_BYTES], [0; CHUNK_BYTES], None);
+    for (index, range) in ranges.iter().enumerate() {
+        for (at, len) in chunks(range).rev() {
+            range.buffer.read(range.offset + at, &mut actual[..len])?;
+            range.contents.generate(at, &mut expected[..len]);
+            if actual[..len] != expected[..len] {
+                let wrong = (0..len).find(|&byte| actual[byte] != expected[byte]);
+                first = wrong.map(|byte| WrongByte { range: index, offset: at + byte, actual: actual[byte] });
+            }
+        }
+        if first.is_some() {
+            break;
+        }
+    }
+    Ok(first)
+}
