@@ -20,6 +20,20 @@ impl Error {
         transport::Error::Unavailable(why).into()
     }
 
+    /// Builds the error for options that do not suit the ranks that were started.
+    pub(crate) fn usage(why: String) -> Self {
+        bootstrap::Error::Usage(why).into()
+    }
+
+    /// Returns `ours` if the step succeeded on every rank of `group`. If it is unavailable on one, all ranks get that
+    /// reason and can continue with another run. Collective.
+    pub(crate) fn agree<T>(group: &bootstrap::Group, ours: Result<T>) -> Result<T> {
+        match ours {
+            Err(error) if !error.is_unavailable() => Err(error),
+            _ => Ok(group.agree_all(ours).map_err(transport::Error::from_collective)?),
+        }
+    }
+
     /// Sets the phrase that says where the run was, such as "while setting up".
     pub(crate) fn at(self, place: String) -> Self {
         Self { place: Some(place), ..self }
@@ -30,9 +44,9 @@ impl Error {
         self.at(format!("at size {size}, in {stage}"))
     }
 
-    /// Adds "while setting up", unless the error only says that something is unavailable.
+    /// Adds "while setting up", unless the error only says that something is unavailable or wrongly asked for.
     pub(crate) fn during_setup(self) -> Self {
-        if self.is_unavailable() { self } else { self.at("while setting up".into()) }
+        if self.is_unavailable() || self.is_usage() { self } else { self.at("while setting up".into()) }
     }
 
     /// Returns whether the machine lacks a capability, as opposed to a failure at run time.

@@ -5,10 +5,12 @@
 //! file. This crate is internal to the ferrybench programs and has no stable interface.
 
 mod affinity;
+mod collective_options;
 mod describe;
 mod error;
 mod line_rate;
 pub mod matrix;
+mod mismatch;
 mod notes;
 mod placement;
 mod plan;
@@ -21,9 +23,12 @@ pub mod tune;
 mod workload;
 mod workloads;
 
+pub use collective_options::{CollectiveOptions, ComputeTarget, DEFAULT_MEMORY_LIMIT, Root};
 pub use error::{Error, Result};
 pub use placement::PlacedRanks;
 pub use plan::{BufferLocation, BufferNum, HostMemory, IterationCounts, PlacementSpec, Plan, Processor, Requirement};
 pub use runner::SweepRunner;
-pub use workload::{Create, Description, RankCount, RankResult, Summary, Workload, WorkloadInfo, WorkloadOption};
-pub use workloads::{WORKLOADS, workload_of};
+pub use workload::{
+    Create, Description, Family, RankCount, RankResult, Sizes, Summary, Workload, WorkloadInfo, WorkloadOption,
+};
+pub use workloads::{workload_of, workloads};

@@ -2,6 +2,7 @@
 
 use ferrybench_bootstrap::Group;
 use ferrybench_memory::Gpu;
+use ferrybench_record::text::count_noun;
 use ferrybench_record::{Note, NoteCode, RankRecord};
 use ferrybench_transport::TransportSettings;
 use itertools::Itertools;
@@ -16,9 +17,7 @@ pub(crate) fn emulated(gpu: Option<&Gpu>) -> Option<Note> {
 /// Returns a warning if ranks share CPUs or cores, which makes results worse than the machine can achieve. `ranks` holds
 /// all ranks of `group`, or is empty on a rank that has not gathered them.
 pub(crate) fn oversubscription(group: &Group, ranks: &[RankRecord]) -> Option<Note> {
-    let count_distinct = |key: fn(&RankRecord) -> usize| -> usize {
-        machines(group).iter().map(|machine| machine.iter().map(|&rank| key(&ranks[rank])).unique().count()).sum()
-    };
+    let count_distinct = |key| count_distinct(group, ranks, key);
     if ranks.is_empty() {
         return None;
     }
@@ -46,6 +45,30 @@ pub(crate) fn oversubscription(group: &Group, ranks: &[RankRecord]) -> Option<No
         _ => return None,
     };
     Some(NoteCode::Oversubscribed.warning(text))
+}
+
+/// Returns whether two of `ranks` run on one CPU. It holds all ranks of `group`, or is empty.
+pub(crate) fn shares_cpus(group: &Group, ranks: &[RankRecord]) -> bool {
+    !ranks.is_empty() && count_distinct(group, ranks, |rank| rank.cpu.id) < ranks.len()
+}
+
+/// Returns the number of distinct values of `key` among the ranks of each machine, summed over the machines.
+fn count_distinct(group: &Group, ranks: &[RankRecord], key: fn(&RankRecord) -> usize) -> usize {
+    machines(group).iter().map(|machine| machine.iter().map(|&rank| key(&ranks[rank])).unique().count()).sum()
+}
+
+/// Returns the notes for ranks that call a library together and share GPUs.
+pub(crate) fn shared_gpus(ranks: &[RankRecord]) -> Vec<Note> {
+    let gpus = || ranks.iter().filter_map(|rank| rank.gpu.as_ref());
+    let (users, distinct) = (gpus().count(), gpus().map(|gpu| &gpu.uuid).unique().count());
+    let shared = (distinct < users).then(|| {
+        NoteCode::SharedGpu
+            .info(format!("{users} ranks use {}, so some data crosses no link", count_noun(distinct, "GPU")))
+    });
+    let time_sliced = (!gpus().filter(|gpu| gpu.mps != Some(true)).map(|gpu| &gpu.uuid).all_unique()).then(|| {
+        NoteCode::GpuTimeSliced.info("ranks share a GPU without MPS, so the results include its time-slicing")
+    });
+    shared.into_iter().chain(time_sliced).collect()
 }
 
 /// If a fault is injected, returns a note that says that the results are not real measurements.

@@ -105,7 +105,7 @@ pub(crate) fn require_host_memory(
     })?;
     let Some((needed, available)) = shortage else { return Ok(()) };
     Err(Error::unavailable(format!(
-        "the buffers do not fit: they need {} MiB of host memory, and {} MiB are available; lower -m, -W or --chunk",
+        "the buffers do not fit: they need {} MiB of host memory, and {} MiB are available; lower -m, or -W or --chunk where they apply",
         needed >> 20,
         available >> 20
     )))

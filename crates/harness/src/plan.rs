@@ -11,6 +11,8 @@ use ferrybench_record::{Benchmark, RunOptions};
 use ferrybench_transport::{AUTO, FaultKind, HostLink, MPI, PathInfo, TransportSettings};
 use strum::{Display, EnumString, VariantNames};
 
+use crate::collective_options::CollectiveOptions;
+
 /// The message size in bytes above which OSU runs fewer iterations.
 const LARGE_MESSAGE_BYTES: usize = 8192;
 /// The fewest iterations to which a time limit can reduce the loop of one size.
@@ -52,6 +54,8 @@ pub struct Plan {
     pub touch: bool,
     /// The percentiles to print, each from 0 to 100.
     pub percentiles: Vec<f64>,
+    /// The options of a collective.
+    pub collective: CollectiveOptions,
     /// The transport and its tuning options.
     pub settings: TransportSettings,
     /// How long a rank waits without progress before it aborts.
@@ -211,6 +215,7 @@ impl Plan {
             validation_warmup: 0,
             touch: false,
             percentiles: Vec::new(),
+            collective: CollectiveOptions::default(),
             settings,
             timeout,
         }

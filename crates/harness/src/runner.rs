@@ -1,6 +1,7 @@
 //! Runs one benchmark over a range of message sizes on one rank. It sets up the [`Workload`] that implements the
 //! benchmark, starts the run's record for the JSON result file, and measures one row (one size) at a time.
 
+use ferrybench_bindings::watch;
 use ferrybench_bootstrap::Group;
 use ferrybench_record::{Notes, PathsBySize, RankRecord, RowRecord, Run, Timing, Verification};
 
@@ -10,6 +11,9 @@ use crate::plan::{IterationCounts, Plan};
 use crate::workload::{Description, Workload, WorkloadInfo};
 use crate::workloads::workload_of;
 use crate::{describe, notes};
+
+/// The most mismatches that a row keeps. In a collective, every rank may find one.
+const MAX_MISMATCHES: usize = 16;
 
 /// Measures the sizes of one plan.
 pub struct SweepRunner<'a> {
@@ -65,28 +69,31 @@ impl<'a> SweepRunner<'a> {
         Ok((Self { world, plan, info, workload, iteration_ns: None }, run, paths))
     }
 
-    /// Times and validates one of the plan's sizes. Every rank gets the same row, but only rank 0's has the per-pair
-    /// results. Collective.
+    /// Times and validates one of the plan's sizes. Every rank gets the same row, but only rank 0's has the results
+    /// of each pair or rank. Collective.
     pub fn measure(&mut self, size: usize) -> Result<RowRecord> {
         let counts = self.plan.iteration_counts(size, self.info.default_counts, self.iteration_ns);
-        self.measure_row(size, counts).map_err(|error| error.at_size(size, &self.workload.stage()))
+        watch::set_message_size(self.plan.benchmark.has_size().then_some(size));
+        let row = self.measure_row(size, counts).map_err(|error| error.at_size(size, &self.workload.stage()));
+        watch::set_message_size(None);
+        row
     }
 
     fn measure_row(&mut self, size: usize, counts: IterationCounts) -> Result<RowRecord> {
         let own = self.workload.measure(size, counts)?;
-        let mut pairs = Vec::new();
+        let (mut pairs, mut rank_times) = (Vec::new(), None);
         let (values, iteration_ns, verification) = self.world.reduce_broadcast(own, |all| {
             let (timings, verifications): (Vec<_>, _) =
                 all.into_iter().map(|result| (result.timings, result.verification)).unzip();
             let slowest = timings.iter().map(|parts| parts.iter().map(Timing::mean_ns).sum()).reduce(f64::max);
             let summary = self.workload.summarize(size, timings);
-            pairs = summary.pairs;
+            (pairs, rank_times) = (summary.pairs, summary.rank_times);
             (summary.values, slowest, sum(verifications))
         })?;
         self.iteration_ns = iteration_ns;
         let (value, unit) = (values[0], self.info.metrics[0].unit);
         let metrics = self.info.metrics.iter().map(|metric| metric.key.to_string()).zip(values).skip(1).collect();
-        Ok(RowRecord { size, value, unit, metrics, warmup: counts.warmup, pairs, verification })
+        Ok(RowRecord { size, value, unit, metrics, warmup: counts.warmup, pairs, rank_times, verification })
     }
 
     /// Deregisters and frees the buffers. Collective.
@@ -105,7 +112,10 @@ fn sum(verifications: Vec<Verification>) -> Verification {
         sum.bytes_checked += verification.bytes_checked;
         sum.mismatches.extend(verification.mismatches);
     }
-    sum.mismatches.sort_by_key(|mismatch| mismatch.rank.min(mismatch.sender));
+    sum.mismatches.sort_by_key(|mismatch| {
+        mismatch.sender.filter(|_| mismatch.buffer.is_none()).unwrap_or(usize::MAX).min(mismatch.rank)
+    });
     sum.mismatches.dedup_by_key(|mismatch| (mismatch.rank, mismatch.sender, mismatch.message));
+    sum.mismatches.truncate(MAX_MISMATCHES);
     sum
 }

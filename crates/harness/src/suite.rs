@@ -6,7 +6,7 @@ use ferrybench_transport::{AUTO, MPI, builtin_names};
 
 use crate::plan::{BufferLocation, Processor};
 use crate::workload::WorkloadInfo;
-use crate::workloads::WORKLOADS;
+use crate::workloads::workloads;
 
 /// One size sweep of a suite: a benchmark with its buffers, transport and initiator.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -38,7 +38,7 @@ pub struct SkipReason {
 
 /// Returns the benchmarks that the suite runs.
 pub fn benchmarks() -> impl Iterator<Item = Benchmark> {
-    WORKLOADS.iter().filter(|workload| workload.is_in_suite).map(WorkloadInfo::benchmark)
+    workloads().filter(|workload| workload.is_in_suite).map(WorkloadInfo::benchmark)
 }
 
 impl SuiteCase {

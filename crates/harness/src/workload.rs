@@ -6,7 +6,7 @@
 
 use std::collections::BTreeMap;
 
-use ferrybench_record::{Benchmark, LineRate, Metric, Note, PairRecord, PathsBySize, Timing, Verification};
+use ferrybench_record::{Benchmark, LineRate, Metric, Note, PairRecord, PathsBySize, RankTimes, Timing, Verification};
 use ferrybench_transport::PathInfo;
 use serde::{Deserialize, Serialize};
 
@@ -20,12 +20,14 @@ pub struct WorkloadInfo {
     pub name: &'static str,
     /// The one-line description for `--help`.
     pub about: &'static str,
+    /// The group of benchmarks that it belongs to.
+    pub family: Family,
     /// The numbers of ranks that the benchmark runs on.
     pub ranks: RankCount,
+    /// The message sizes that it measures.
+    pub sizes: Sizes,
     /// What each row holds, with the main metric first. The column headings are derived from them.
     pub metrics: &'static [Metric],
-    /// Whether the table has a column for every metric, and not only for the main one. The record always has all.
-    pub prints_all_metrics: bool,
     /// The options that the benchmark implements, beyond those that every benchmark has.
     pub options: &'static [WorkloadOption],
     /// The default counts for messages up to 8 KiB, and those for larger messages.
@@ -39,6 +41,27 @@ pub struct WorkloadInfo {
 /// Connects the ranks and allocates the buffers for all sizes of a plan, or rejects the plan. The last argument is the
 /// seed of the data patterns, which is the same on every rank. Collective.
 pub type Create = for<'a> fn(&'a PlacedRanks<'a>, &'a Plan, u32) -> Result<(Box<dyn Workload + 'a>, Description)>;
+
+/// A group of benchmarks with the same kind of calls. All but pt2pt run only over the user's library.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Family {
+    Pt2pt,
+    Collective,
+    NonblockingCollective,
+    OneSided,
+}
+
+/// The message sizes of a benchmark.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sizes {
+    /// Those of `-m`, which by default end at this number of bytes.
+    UpTo(usize),
+    /// Only the size of one element of the datatype, as for an atomic operation.
+    OneElement,
+    /// No size, as for a barrier. The one row has size 0.
+    None,
+}
 
 /// The numbers of ranks that a benchmark accepts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,6 +97,20 @@ pub enum WorkloadOption {
     Initiator,
     /// `--require`, for the requirements of [`Plan::placement`].
     Require,
+    /// `-f`, which prints all columns of a collective.
+    Full,
+    /// `-M`, for [`CollectiveOptions::memory_limit`](crate::CollectiveOptions::memory_limit).
+    MemLimit,
+    /// `-l`, for [`CollectiveOptions::in_place`](crate::CollectiveOptions::in_place).
+    InPlace,
+    /// `-k`, for [`CollectiveOptions::root`](crate::CollectiveOptions::root).
+    RootRank,
+    /// `-t`, for [`CollectiveOptions::test_calls`](crate::CollectiveOptions::test_calls).
+    NumTestCalls,
+    /// `-r`, for [`CollectiveOptions::compute`](crate::CollectiveOptions::compute).
+    CudaTarget,
+    /// `-a`, which is accepted and ignored.
+    ArraySize,
 }
 
 /// One rank's side of a benchmark that has been set up.
@@ -123,6 +160,15 @@ pub struct Summary {
     pub values: Vec<f64>,
     /// The result of each pair of ranks. It is empty if the benchmark has no pairs.
     pub pairs: Vec<PairRecord>,
+    /// The result of each rank, for a collective.
+    pub rank_times: Option<RankTimes>,
+}
+
+impl Family {
+    /// Returns whether the benchmarks are collectives, blocking or not.
+    pub fn is_collective(self) -> bool {
+        matches!(self, Self::Collective | Self::NonblockingCollective)
+    }
 }
 
 impl WorkloadInfo {

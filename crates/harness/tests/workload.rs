@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use ferrybench_bootstrap::{BootstrapConfig, Group};
 use ferrybench_harness::{
-    BufferLocation, Description, HostMemory, IterationCounts, PlacedRanks, PlacementSpec, Plan, RankCount, RankResult,
-    Result, Summary, SweepRunner, Workload, WorkloadInfo,
+    BufferLocation, Description, Family, HostMemory, IterationCounts, PlacedRanks, PlacementSpec, Plan, RankCount,
+    RankResult, Result, Sizes, Summary, SweepRunner, Workload, WorkloadInfo,
 };
 use ferrybench_record::{BetterDirection, Metric, NoteCode, Run, Samples, Timing, Unit, Verification};
 use ferrybench_report::tables::osu_table;
@@ -23,7 +23,8 @@ const ALLGATHER: WorkloadInfo = WorkloadInfo {
     about: "Measure an allgather on the control channel",
     ranks: RankCount::Any,
     metrics: &[Metric::LATENCY, SLOWEST],
-    prints_all_metrics: true,
+    family: Family::Collective,
+    sizes: Sizes::UpTo(16 << 10),
     options: &[],
     default_counts: [IterationCounts { warmup: 2, timed: 5 }, IterationCounts { warmup: 1, timed: 3 }],
     is_in_suite: false,
@@ -64,7 +65,7 @@ impl Workload for Allgather<'_> {
         assert_eq!(timings_by_rank.len(), self.world.size());
         let times = timings_by_rank.iter().map(|timings| timings[0].mean_ns() / 1e3);
         let mean = times.clone().sum::<f64>() / self.world.size() as f64;
-        Summary { values: vec![mean, times.fold(0.0, f64::max)], pairs: Vec::new() }
+        Summary { values: vec![mean, times.fold(0.0, f64::max)], pairs: Vec::new(), rank_times: None }
     }
 
     fn stage(&self) -> String {

@@ -83,6 +83,11 @@ impl Benchmark {
         !matches!(self, Self::Other(_))
     }
 
+    /// Returns whether the benchmark has a message size. A barrier has none, and its one row is stored as size 0.
+    pub fn has_size(&self) -> bool {
+        !matches!(self.name(), "barrier" | "ibarrier")
+    }
+
     /// Returns whether this is a pt2pt benchmark that times a ping-pong, and so has no window.
     pub fn is_latency(self) -> bool {
         matches!(self, Self::Latency | Self::MultiLat)

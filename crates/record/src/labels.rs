@@ -18,6 +18,11 @@ pub const GPU_INITIATOR_LINE: &str = "Initiator: gpu (kernels write into the pee
 /// takes such a run for a result of that transport. It is in lower case, like every transport's name.
 pub const GPU_INITIATED: &str = "gpu-initiated";
 
+/// The parameter of a one-sided benchmark that holds the value of `-w`, such as `allocate`.
+pub const WINDOW_CREATION: &str = "window_creation";
+/// The parameter of a one-sided benchmark that holds the value of `-s`, such as `flush`.
+pub const SYNCHRONIZATION: &str = "synchronization";
+
 /// Returns whether the `params` of a run or of a skipped case are those of `--initiator gpu`.
 pub fn is_gpu_initiated(params: &BTreeMap<String, String>) -> bool {
     params.get("initiator").is_some_and(|initiator| initiator == "gpu")

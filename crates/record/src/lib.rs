@@ -12,6 +12,7 @@ pub mod labels;
 pub mod matrix;
 mod metric;
 pub mod migrate;
+mod mismatch;
 mod note;
 mod patterns;
 pub mod profile;
@@ -27,10 +28,11 @@ pub use cause::{Cause, CauseCode};
 pub use expectation::ExpectationCheck;
 pub use json_format::JsonFormat;
 pub use metric::{BetterDirection, Metric, Unit, is_valid_key};
+pub use mismatch::{BufferRole, Mismatch};
 pub use note::{Note, NoteCode, NoteLevel, Notes};
 pub use record::{FORMAT, FORMAT_VERSION, Record, SkipRecord, SuiteStatus};
 pub use run::{
-    CpuRecord, GpuRecord, LineRate, Mismatch, MpiRecord, NicRecord, PairRecord, PathKind, PathRecord, PathsBySize,
-    RankRecord, RowRecord, Run, RunOptions, Verification,
+    CpuRecord, GpuRecord, LineRate, MpiRecord, NicRecord, PairRecord, PathKind, PathRecord, PathsBySize, RankRecord,
+    RankTimes, RowRecord, Run, RunOptions, Verification,
 };
 pub use timing::{Samples, Timing};

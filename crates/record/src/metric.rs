@@ -36,6 +36,10 @@ pub enum Unit {
     #[serde(rename = "1/s")]
     #[strum(serialize = "1/s")]
     PerSecond,
+    /// Percent.
+    #[serde(rename = "%")]
+    #[strum(serialize = "%")]
+    Percent,
 }
 
 /// Whether lower or higher values of a metric are better.
@@ -52,12 +56,37 @@ pub enum BetterDirection {
 }
 
 impl Metric {
-    /// The one-way time of a message.
+    /// The one-way time of a message, or the time of a collective or one-sided call.
     pub const LATENCY: Self = Self::new("latency", Unit::Microseconds, BetterDirection::Lower);
     /// The payload bytes that are moved per second.
     pub const BANDWIDTH: Self = Self::new("bandwidth", Unit::MegabytesPerSecond, BetterDirection::Higher);
     /// The messages that all pairs together move per second.
     pub const MESSAGE_RATE: Self = Self::new("message_rate", Unit::PerSecond, BetterDirection::Higher);
+
+    /// The mean time of a collective call on the rank where it is shortest.
+    pub const MIN_LATENCY: Self = Self::time("min_latency");
+    /// The mean time of a collective call on the rank where it is longest.
+    pub const MAX_LATENCY: Self = Self::time("max_latency");
+    /// The length of the largest buffer of a collective call, divided by its time.
+    pub const ALGBW: Self = Self::new("algbw", Unit::MegabytesPerSecond, BetterDirection::Higher);
+    /// The bandwidth that the busiest link needs for that, which is comparable between collectives and numbers of ranks.
+    pub const BUSBW: Self = Self::new("busbw", Unit::MegabytesPerSecond, BetterDirection::Higher);
+    /// The time of a nonblocking call together with the computation during it, which is the sum of the next four.
+    pub const OVERALL: Self = Self::time("overall");
+    /// The time of that computation.
+    pub const COMPUTE: Self = Self::time("compute");
+    /// The time of the function that starts the call.
+    pub const INIT: Self = Self::time("init");
+    /// The time in `MPI_Test`.
+    pub const TEST: Self = Self::time("test");
+    /// The time in `MPI_Wait`.
+    pub const WAIT: Self = Self::time("wait");
+    /// The part of a nonblocking call's own time that the computation hides.
+    pub const OVERLAP: Self = Self::new("overlap", Unit::Percent, BetterDirection::Higher);
+
+    const fn time(key: &'static str) -> Self {
+        Self::new(key, Unit::Microseconds, BetterDirection::Lower)
+    }
 
     /// Defines a metric.
     pub const fn new(key: &'static str, unit: Unit, better: BetterDirection) -> Self {
@@ -90,6 +119,7 @@ impl Metric {
             Unit::MegabytesPerSecond => (value, "MB/s"),
             Unit::PerSecond if value >= 999_500.0 => (value / 1e6, "M/s"),
             Unit::PerSecond => (value, "/s"),
+            Unit::Percent => (value, "%"),
         }
     }
 }

@@ -88,6 +88,13 @@ pub enum NoteCode {
     NoisyTiming,
     /// The duration of a stress test ended a cell's first round before it had covered every size.
     PartialFirstRound,
+    /// The other ranks of a collective kept waiting for these.
+    Stragglers {
+        /// The ranks, in ascending order.
+        ranks: Vec<usize>,
+    },
+    /// The largest sizes were not measured, because their buffers would exceed the limit of `-M`.
+    SizesLeftOut,
     /// An option had no effect.
     UnusedOption,
     /// A device or a library was an emulator or a mock.

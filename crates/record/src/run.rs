@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::benchmark::Benchmark;
 use crate::metric::{Metric, Unit};
+use crate::mismatch::Mismatch;
 use crate::note::Notes;
 use crate::timing::Timing;
 
@@ -152,6 +153,9 @@ pub struct RowRecord {
     pub warmup: u64,
     /// The result of each pair. It is empty for a benchmark that is not pt2pt.
     pub pairs: Vec<PairRecord>,
+    /// The result of each rank, for a collective.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rank_times: Option<RankTimes>,
     pub verification: Verification,
 }
 
@@ -215,34 +219,39 @@ pub struct Verification {
     pub messages_moved: u64,
     pub messages_checked: u64,
     pub bytes_checked: u64,
-    /// The first mismatch that each rank found.
+    /// The first mismatch that each rank found, for at most the first 16 ranks that found one.
     pub mismatches: Vec<Mismatch>,
 }
 
-/// A message that failed validation. `docs/formats.md` explains how to read the fields.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Mismatch {
-    pub rank: usize,
-    pub sender: usize,
-    pub size: usize,
-    pub stage: String,
-    pub message: u64,
-    pub message_bytes: usize,
-    pub offset: i64,
-    pub extent: u64,
-    pub bad_bytes: u64,
-    pub expected: String,
-    pub actual: String,
-    #[serde(default, skip_serializing_if = "String::is_empty")]
-    pub kind: String,
-    #[serde(default, skip_serializing_if = "String::is_empty")]
-    pub evidence: String,
+/// The times of the ranks of a collective at one message size.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RankTimes {
+    /// The number of timed iterations.
+    pub iterations: u64,
+    /// Each rank's mean time of a call, in microseconds. For a nonblocking call, it is the time without computation.
+    pub mean_us: Vec<f64>,
+    /// The requested percentiles of the row's value, over the iterations.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub percentiles: BTreeMap<String, f64>,
+    /// The ranks that the others kept waiting for.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub stragglers: Vec<usize>,
 }
 
 impl Run {
     /// Returns whether the run ended with an error other than a validation failure.
     pub fn has_aborted(&self) -> bool {
         self.error.is_some() && self.rows.iter().all(|row| row.verification.passed())
+    }
+
+    /// Returns whether the benchmark is a collective, blocking or not.
+    pub fn is_collective(&self) -> bool {
+        self.metrics.contains(&Metric::MAX_LATENCY)
+    }
+
+    /// Returns whether the benchmark is a nonblocking collective.
+    pub fn is_nonblocking(&self) -> bool {
+        self.metrics.first() == Some(&Metric::OVERALL)
     }
 
     /// Returns the paths of all rows, pairs and directions.
@@ -253,6 +262,9 @@ impl Run {
     /// Returns a percentile of the per-iteration results of a row. The percentiles of several pairs are summed for
     /// `mbw_mr` and averaged otherwise.
     pub fn percentile(&self, row: &RowRecord, percent: f64) -> f64 {
+        if let Some(times) = &row.rank_times {
+            return times.percentiles.get(&percent.to_string()).copied().unwrap_or(f64::NAN);
+        }
         let to_value = |nanoseconds| self.benchmark.pair_value(row.size, self.options.window, nanoseconds);
         let sum: f64 = row.pairs.iter().map(|pair| pair.timing.percentile(percent, to_value)).sum();
         sum / if self.benchmark == Benchmark::MbwMr { row.pairs.len().min(1) } else { row.pairs.len() } as f64
@@ -294,20 +306,6 @@ impl Verification {
 
     pub fn pass_or_fail(&self) -> &'static str {
         if self.passed() { "Pass" } else { "Fail" }
-    }
-}
-
-impl fmt::Display for Mismatch {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let Self { rank, sender, size, stage, message, offset, extent, bad_bytes, expected, actual, .. } = self;
-        let part = if self.message_bytes == *size { "" } else { "the acknowledgement of " };
-        let guard = if (0..self.message_bytes as i64).contains(offset) { "" } else { " (a guard byte)" };
-        write!(
-            out,
-            "rank {rank} holds wrong data: size {size}, message {message} from rank {sender} ({part}{stage}), \
-             offset {offset}{guard}, extent {extent} B with {bad_bytes} wrong, expected {expected}, actual {actual}"
-        )?;
-        if self.kind.is_empty() { Ok(()) } else { write!(out, ": {} ({})", self.kind, self.evidence) }
     }
 }
 

@@ -11,8 +11,9 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use crate::cause::Cause;
+use crate::mismatch::Mismatch;
 use crate::note::{NoteCode, Notes};
-use crate::run::{Mismatch, PathRecord, RankRecord};
+use crate::run::{PathRecord, RankRecord};
 use crate::text::sanitize;
 
 /// The maximum number of cells in the grid.

@@ -67,7 +67,7 @@ impl Error {
     }
 
     /// Converts the error of a call that fails on both ranks alike, so that an unavailable resource allows a fallback.
-    pub(crate) fn from_collective(error: bootstrap::Error) -> Self {
+    pub fn from_collective(error: bootstrap::Error) -> Self {
         match error {
             bootstrap::Error::Unavailable(why) => Self::reject(CauseCode::Unavailable, why),
             other => other.into(),

@@ -7,8 +7,11 @@
 //! not a cable. A path is the way in which a link moves messages of one size, and a [`Route`] describes it. A
 //! [`HostLink`] is the part of a staged path that lies between the two ranks' host memories.
 //!
+//! The collective benchmarks use a [`Communicator`] instead, which calls the user's library.
+//!
 //! This crate is internal to the ferrybench programs and has no stable interface.
 
+mod collective;
 mod connection;
 mod endpoint;
 mod error;
@@ -26,6 +29,7 @@ mod strided_batch;
 mod transport_info;
 mod transports;
 
+pub use collective::{Collective, CollectiveArgs, Communicator, Operation, open_mpi};
 pub use endpoint::{Endpoint, Region, Request};
 pub use error::{Error, Rejection, Result};
 pub use fault::{Fault, FaultKind};

@@ -29,8 +29,18 @@ pub(super) struct Handles {
     pub(super) char: Handle,
     pub(super) int: Handle,
     pub(super) float: Handle,
-    /// The size of an `MPI_Request`, in bytes.
-    pub(super) request_bytes: usize,
+    pub(super) sum: Handle,
+    /// The address that stands for `MPI_IN_PLACE`.
+    pub(super) in_place: usize,
+    /// The size of a handle, such as an `MPI_Request`, in bytes.
+    pub(super) handle_bytes: usize,
+}
+
+impl Handles {
+    /// Returns storage that holds a C array of `count` copies of `handle`.
+    pub(super) fn array_of(&self, handle: Handle, count: usize) -> Vec<Handle> {
+        vec![if self.handle_bytes == size_of::<Handle>() { handle } else { handle << c_int::BITS | handle }; count]
+    }
 }
 
 impl Abi {
@@ -67,13 +77,15 @@ impl Abi {
             char: handle("ompi_mpi_char", 0x4c00_0101, 0x243)?,
             int: handle("ompi_mpi_int", 0x4c00_0405, 0x209)?,
             float: handle("ompi_mpi_float", 0x4c00_040a, 0x210)?,
-            request_bytes: if self == Self::Mpich { size_of::<c_int>() } else { size_of::<Handle>() },
+            sum: handle("ompi_mpi_op_sum", 0x5800_0003, 0x21)?,
+            in_place: if self == Self::Mpich { usize::MAX } else { 1 },
+            handle_bytes: if self == Self::Mpich { size_of::<c_int>() } else { size_of::<Handle>() },
         })
     }
 }
 
 /// Returns the address of a symbol in the global scope.
-fn address_of(symbol: &str) -> Option<Handle> {
+pub(super) fn address_of(symbol: &str) -> Option<Handle> {
     // SAFETY: the address is never dereferenced here. It is only passed back to the library.
     Some(*unsafe { unix::Library::this().get::<*const c_void>(symbol) }.ok()? as Handle)
 }

@@ -2,7 +2,7 @@
 
 use crate::watch::{Call, CallRole};
 
-const fn mpi(name: &'static str, role: CallRole) -> Call {
+pub(super) const fn mpi(name: &'static str, role: CallRole) -> Call {
     Call { library: "MPI", name, role }
 }
 
@@ -18,6 +18,8 @@ pub(super) const SEND: &Call = &mpi("MPI_Send", CallRole::Communicate);
 pub(super) const RECV: &Call = &mpi("MPI_Recv", CallRole::Communicate);
 pub(super) const ISEND: &Call = &mpi("MPI_Isend", CallRole::Communicate);
 pub(super) const IRECV: &Call = &mpi("MPI_Irecv", CallRole::Communicate);
+pub(super) const TEST: &Call = &mpi("MPI_Test", CallRole::Communicate);
+pub(super) const WAIT: &Call = &mpi("MPI_Wait", CallRole::Communicate);
 pub(super) const WAITALL: &Call = &mpi("MPI_Waitall", CallRole::Communicate);
 pub(super) const IPROBE: &Call = &mpi("MPI_Iprobe", CallRole::Communicate);
 pub(super) const REQUEST_GET_STATUS: &Call = &mpi("MPI_Request_get_status", CallRole::Communicate);

@@ -37,6 +37,8 @@ functions! {
         fn MPI_Recv(u64, c_int, Handle, c_int, c_int, Handle, *mut Status) -> c_int;
         fn MPI_Isend(u64, c_int, Handle, c_int, c_int, Handle, *mut u8) -> c_int;
         fn MPI_Irecv(u64, c_int, Handle, c_int, c_int, Handle, *mut u8) -> c_int;
+        fn MPI_Test(*mut Handle, *mut c_int, *mut Status) -> c_int;
+        fn MPI_Wait(*mut Handle, *mut Status) -> c_int;
         fn MPI_Waitall(c_int, *mut u8, *mut Status) -> c_int;
         fn MPI_Request_get_status(Handle, *mut c_int, *mut Status) -> c_int;
         fn MPI_Iprobe(c_int, c_int, Handle, *mut c_int, *mut Status) -> c_int;

@@ -7,12 +7,16 @@
 
 mod abi;
 mod calls;
+mod collective;
 mod cray;
+mod datatype;
 mod library;
 mod request_queue;
 mod variables;
 mod world;
 
+pub use self::collective::{Collective, CollectiveArgs, PreparedCollective};
+pub use self::datatype::Datatype;
 pub use self::library::LibraryInfo;
-pub use self::request_queue::{Datatype, RequestQueue};
+pub use self::request_queue::RequestQueue;
 pub use self::world::{Purpose, World};

@@ -4,28 +4,15 @@ use std::ffi::c_int;
 use std::mem;
 
 use ferrybench_memory::{Buffer, Error, Result};
-use serde::{Deserialize, Serialize};
 
 use super::abi::{Handle, Handles, Status};
 use super::calls;
+use super::datatype::Datatype;
 use super::world::{World, require_main_thread};
 use crate::watch;
 
 /// The tag of every message. MPI delivers messages with the same source and tag in order.
 const TAG: c_int = 1;
-
-/// The MPI datatype that is passed with a message.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display, strum::EnumString)]
-#[strum(ascii_case_insensitive)]
-#[allow(missing_docs)]
-pub enum Datatype {
-    #[strum(to_string = "MPI_CHAR")]
-    Char,
-    #[strum(to_string = "MPI_INT")]
-    Int,
-    #[strum(to_string = "MPI_FLOAT")]
-    Float,
-}
 
 /// Either the sends to one peer or the receives from it, with their outstanding MPI requests.
 pub struct RequestQueue {
@@ -45,34 +32,17 @@ pub struct RequestQueue {
     held_buffers: Vec<Buffer>,
 }
 
-impl Datatype {
-    /// Returns the size of one element, in bytes.
-    pub fn bytes(self) -> usize {
-        if self == Self::Char { 1 } else { 4 }
-    }
-
-    /// Returns the maximum message size in bytes. The limit exists because MPI's element count is an `int`.
-    pub fn max_message_bytes(self) -> usize {
-        c_int::MAX as usize * self.bytes()
-    }
-}
-
 impl RequestQueue {
     /// Creates a queue of sends to `peer` if `sends` is true, and of receives otherwise. A message whose length is not
     /// a multiple of the size of `datatype`, such as an acknowledgement, is sent as `MPI_CHAR`.
     pub fn new(world: &'static World, peer: usize, sends: bool, datatype: Datatype) -> Self {
         // A queue holds buffers, which are not `Send`, so it stays on this thread.
         require_main_thread();
-        let handle = match datatype {
-            Datatype::Char => world.handles.char,
-            Datatype::Int => world.handles.int,
-            Datatype::Float => world.handles.float,
-        };
         Self {
             world,
             peer: peer as c_int,
             sends,
-            datatype: (handle, datatype.bytes().ilog2()),
+            datatype: (datatype.handle(&world.handles), datatype.bytes().ilog2()),
             requests: Vec::new(),
             first: 0,
             end: 0,
@@ -142,14 +112,14 @@ impl RequestQueue {
     #[inline(always)]
     pub fn start(&mut self) -> Result<()> {
         let (world, peer, mut request) = (self.world, self.peer, self.request(self.end));
-        let (Handles { world: comm, request_bytes, .. }, mpi) = (world.handles, &world.functions);
+        let (Handles { world: comm, handle_bytes, .. }, mpi) = (world.handles, &world.functions);
         let (call, start) = if self.sends { (calls::ISEND, mpi.MPI_Isend) } else { (calls::IRECV, mpi.MPI_Irecv) };
         watch::track_call(call, || {
             for (address, count, datatype) in self.prepared.drain(..) {
                 // SAFETY: the range is inside a buffer that is held until the request completes, and `prepare` has
                 // allocated storage for the request.
                 match unsafe { start(address, count, datatype, peer, TAG, comm, request) } {
-                    0 => (self.end, request) = (self.end + 1, request.wrapping_add(request_bytes)),
+                    0 => (self.end, request) = (self.end + 1, request.wrapping_add(handle_bytes)),
                     status => return Err(world.error_from_status(call, status)),
                 }
             }
@@ -179,7 +149,7 @@ impl RequestQueue {
             let (world, request, mut flag, mut status) = (self.world, self.request(index), 0, Status::default());
             // SAFETY: the request is live, and is read as the type that the library wrote.
             world.call(calls::REQUEST_GET_STATUS, || unsafe {
-                let is_int = world.handles.request_bytes == size_of::<c_int>();
+                let is_int = world.handles.handle_bytes == size_of::<c_int>();
                 let request = if is_int { *request.cast::<c_int>() as Handle } else { *request.cast() };
                 (world.functions.MPI_Request_get_status)(request, &mut flag, &mut status)
             })?;
@@ -192,7 +162,7 @@ impl RequestQueue {
 
     #[inline(always)]
     fn request(&mut self, index: usize) -> *mut u8 {
-        self.requests.as_mut_ptr().cast::<u8>().wrapping_add(index * self.world.handles.request_bytes)
+        self.requests.as_mut_ptr().cast::<u8>().wrapping_add(index * self.world.handles.handle_bytes)
     }
 
     /// Returns the element count and the datatype for a message of `len` bytes.

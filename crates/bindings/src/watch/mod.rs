@@ -43,6 +43,8 @@ static TERMINATION: AtomicI32 = AtomicI32::new(0);
 /// The PID of the process that loaded the library. It distinguishes that process from children that the library forks.
 static MAIN_PID: AtomicU32 = AtomicU32::new(0);
 static HAS_DEVICE_MEMORY: AtomicBool = AtomicBool::new(false);
+/// The message size that is being measured, or `u64::MAX` outside a measurement.
+static MESSAGE_SIZE: AtomicU64 = AtomicU64::new(u64::MAX);
 
 /// A function of a library that may block.
 #[derive(Debug, PartialEq, Eq)]
@@ -109,6 +111,16 @@ pub fn set_device_memory(has: bool) {
 /// Returns whether this rank's current messages are in device memory.
 pub fn has_device_memory() -> bool {
     HAS_DEVICE_MEMORY.load(Relaxed)
+}
+
+/// Records the message size that is being measured, if any, for the watchdog's report.
+pub fn set_message_size(size: Option<usize>) {
+    MESSAGE_SIZE.store(size.map_or(u64::MAX, |size| size as u64), Relaxed);
+}
+
+/// Returns the message size that is being measured, if any.
+pub fn message_size() -> Option<u64> {
+    Some(MESSAGE_SIZE.load(Relaxed)).filter(|&size| size != u64::MAX)
 }
 
 /// Terminates the process without running its exit handlers, which would wait for the library.

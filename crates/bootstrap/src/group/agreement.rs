@@ -9,7 +9,7 @@ use crate::error::{Error, Result};
 
 /// What the ranks compare before anything else. Raise the protocol number whenever a message between ranks changes, so
 /// that two builds with the same package version also report the mismatch.
-pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 4)");
+pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 5)");
 
 impl Group {
     /// Fails on every rank unless all ranks pass the same (name, value) pairs. `what` names the values in the error
@@ -30,6 +30,18 @@ impl Group {
     /// with the reasons, and the group remains usable.
     pub fn agree<T>(&self, peer: usize, ours: Result<T, impl Display>) -> Result<T> {
         self.agree_within(peer, ours.map_err(|why| why.to_string()), self.receive_timeout())
+    }
+
+    /// Works like [`Self::agree`] for all ranks of the group. They get the reason of the lowest rank that failed.
+    /// Collective.
+    pub fn agree_all<T>(&self, ours: Result<T, impl Display>) -> Result<T> {
+        let ours = ours.map_err(|why| why.to_string());
+        let reason = self.reduce_broadcast(ours.as_ref().err().cloned(), |all| {
+            let (rank, why) = all.iter().enumerate().find_map(|(rank, why)| Some((rank, why.as_ref()?)))?;
+            let place = format!("on {} (rank {}), ", self.nodes[rank].host, self.world_rank(rank));
+            Some(if all.iter().all(|other| other.as_ref() == Some(why)) { why.clone() } else { place + why })
+        })?;
+        reason.map_or(ours, Err).map_err(Error::Unavailable)
     }
 
     /// Works like [`Self::agree`], with an explicit timeout for the peer's answer.

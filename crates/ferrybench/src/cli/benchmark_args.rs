@@ -10,12 +10,14 @@ use clap::parser::ValueSource;
 use clap::{ArgMatches, Args, Command};
 use ferrybench_bindings::mpi::Datatype;
 use ferrybench_harness::{
-    BufferLocation, BufferNum, PlacementSpec, Plan, Processor, RankCount, Requirement, WorkloadInfo, WorkloadOption,
+    BufferLocation, BufferNum, Family, PlacementSpec, Plan, Processor, RankCount, Requirement, Sizes, WorkloadInfo,
+    WorkloadOption,
 };
-use ferrybench_transport::TransportSettings;
+use ferrybench_transport::{MPI, TransportSettings};
 use itertools::Itertools;
 use strum::VariantArray;
 
+use super::collective_args::CollectiveArgs;
 use super::job::{BenchmarkJob, VARIED_WINDOWS};
 use super::manual_launch::ManualLaunchArgs;
 use super::network_args::NetworkArgs;
@@ -27,6 +29,9 @@ use super::{osu_name, values};
 const OSU: &str = "OSU-compatible options";
 const MEASUREMENT_HEADING: &str = "Measurement";
 pub(crate) const OUTPUT_HEADING: &str = "Output";
+
+/// The options outside OSU's, the measurement and the output that have an effect on a benchmark that runs only over MPI.
+const APPLIES_TO_MPI: [&str; 6] = ["timeout", "host_memory", "mpi_library", "gpus", "cpus", "require"];
 
 /// The value of SRC or DST. `None` stands for OSU's plain `M`, which is run as `MH` with a warning.
 type BufferArg = Option<BufferLocation>;
@@ -70,8 +75,8 @@ pub(crate) struct BenchmarkArgs {
     #[arg(value_parser = values::percentile, help_heading = OSU)]
     tail_lat: Vec<f64>,
     /// Accepted for compatibility with OSU; only SRC and DST decide where the buffers are
-    #[arg(short = 'd', long, value_name = "cuda", value_parser = values::accelerator, help_heading = OSU)]
-    accelerator: Option<()>,
+    #[arg(short = 'd', long, value_name = "cuda|managed", value_parser = values::accelerator, help_heading = OSU)]
+    accelerator: Option<BufferLocation>,
     /// MPI datatype of the messages: mpi_char, mpi_int, mpi_float or all; each type gets its own table
     #[arg(short = 'T', long = "type", value_name = "TYPE", value_parser = values::datatypes, help_heading = OSU)]
     datatypes: Vec<Vec<Datatype>>,
@@ -84,6 +89,8 @@ pub(crate) struct BenchmarkArgs {
     /// Accepted for compatibility with OSU; it has no effect, because all ranks are always paired
     #[arg(short = 'p', long, value_name = "N", value_parser = count::<1, { usize::MAX }>, help_heading = OSU)]
     num_pairs: Option<usize>,
+    #[command(flatten, next_help_heading = OSU)]
+    collective: CollectiveArgs,
 
     /// Run the benchmark N times, each time in new processes (with --transport mpi, in the same processes)
     #[arg(long, value_name = "N", default_value = "1", value_parser = count::<1, MAX_REPEATS>, help_heading = MEASUREMENT_HEADING)]
@@ -131,11 +138,32 @@ impl BenchmarkArgs {
         };
         let parity = if workload.ranks == RankCount::Even { ", which must be even" } else { "" };
         let ranks_help = format!("Number of ranks to start on this node{parity} [default: 2, or the launcher's count]");
+        let (needs_mpi, is_collective) = (workload.family != Family::Pt2pt, workload.family.is_collective());
         let hidden: Vec<&str> = inapplicable_options(workload).map(Into::into).collect();
         Self::augment_args(command).mut_args(|option| match option.get_id().as_str() {
             "iterations" => option.help(counts_help("Timed", small.timed, large.timed)),
             "warmup" => option.help(counts_help("Warm-up", small.warmup, large.warmup)),
-            "ranks" => option.help(&ranks_help).hide(workload.ranks == RankCount::Two),
+            "ranks" => option.help(&ranks_help).hide(workload.ranks == RankCount::Two || needs_mpi),
+            "message_size" => match workload.sizes {
+                Sizes::UpTo(max) => option
+                    .default_value(format!("1:{}M", max >> 20))
+                    .value_parser(move |text: &str| values::sizes_up_to(max, text)),
+                _ => option
+                    .help("Accepted for compatibility with OSU; this benchmark has one row")
+                    .hide_default_value(true),
+            },
+            "accelerator" if is_collective => option.help("Put the buffers in device (cuda) or managed memory"),
+            "source" | "destination" if is_collective => option.hide(true),
+            "transport" if needs_mpi => {
+                option.help("Library that is measured [default: mpi]").hide_possible_values(true)
+            }
+            id if needs_mpi
+                && !option.is_positional()
+                && !APPLIES_TO_MPI.contains(&id)
+                && is_for_transports(&option) =>
+            {
+                option.hide(true)
+            }
             id if hidden.contains(&id) => option.hide(true),
             _ => option,
         })
@@ -152,6 +180,13 @@ impl BenchmarkArgs {
             WorkloadOption::NumPairs => only_mbw_mr("-p (--num-pairs)"),
             WorkloadOption::VaryWindow => only_mbw_mr("-V (--vary-window)") + "; -v prints the version",
             WorkloadOption::WindowSize => format!("-W (--window-size) does not apply to {benchmark}"),
+            WorkloadOption::Full => "OSU's -f (--full) is not supported here: it applies only to collectives".into(),
+            WorkloadOption::MemLimit => {
+                "OSU's -M (--mem-limit) is not supported here: it applies only to collectives".into()
+            }
+            WorkloadOption::NumTestCalls => {
+                "OSU's -t (--num-test-calls) is not supported here: it applies only to nonblocking collectives".into()
+            }
             other => format!("--{} does not apply to {}", <&str>::from(other).replace('_', "-"), workload.name),
         })
     }
@@ -160,15 +195,20 @@ impl BenchmarkArgs {
     pub(crate) fn into_job(self, workload: &WorkloadInfo) -> Result<BenchmarkJob, String> {
         let rank_rule = self.rank_rule(workload)?;
         let buffer_args = [self.source, self.destination];
-        let buffers = buffer_args
-            .map(|place| place.map_or(BufferLocation::Host, |place| place.unwrap_or(BufferLocation::ManagedOnHost)));
-        let (placement, settings) = self.transport_args.resolve(buffers, &self.network)?;
+        let (buffers, mut warnings) = (self.buffers(workload)?, Vec::new());
+        let (placement, settings) = if workload.family == Family::Pt2pt {
+            self.transport_args.resolve(buffers, &self.network)?
+        } else {
+            if values::transport_from_env()?.is_some_and(|name| name != MPI) {
+                warnings.push("FERRY_TRANSPORT has no effect: this benchmark always measures your MPI library");
+            }
+            self.transport_args.resolve_for_mpi(workload.name, buffers, &self.network)?
+        };
         if settings.is_mpi() && self.manual_launch.role().is_some() {
             let why = "transport mpi needs a launcher, so it cannot be used with --listen or --connect";
             return Err(format!("{why}{}", osu_name::mpi_hint()));
         }
-        let mut warnings = Vec::new();
-        if self.accelerator.is_some() && self.source.is_none() {
+        if self.accelerator.is_some() && self.source.is_none() && !workload.family.is_collective() {
             warnings.push("-d cuda does not select the buffers, so this run uses H H; add D D for device buffers");
         }
         if buffer_args.contains(&Some(None)) {
@@ -185,8 +225,6 @@ impl BenchmarkArgs {
         let placement = PlacementSpec { require: self.require.clone(), ..placement };
         let has_window = workload.options.contains(&WorkloadOption::WindowSize);
         let base = Plan {
-            min_size: self.message_size.0,
-            max_size: self.message_size.1,
             iterations: self.iterations.map(|count| count as u64),
             warmup: self.warmup.map(|count| count as u64),
             time_per_size: self.time_per_size,
@@ -197,13 +235,18 @@ impl BenchmarkArgs {
             touch: self.touch,
             initiated_by: self.initiator,
             percentiles: self.tail_lat.clone(),
+            collective: self.collective.resolve(buffers[0])?,
             ..Plan::new(workload.benchmark(), placement, settings, self.transport_args.timeout)
         };
         Ok(BenchmarkJob {
-            plans: self.plans(&base)?,
+            plans: self.plans(&base, workload.sizes)?,
             rank_rule,
             varies_window: self.vary_window,
-            prints_rate: workload.prints_all_metrics && self.print_rate != Some(0),
+            prints_all_columns: if workload.family.is_collective() {
+                self.collective.full
+            } else {
+                self.print_rate != Some(0)
+            },
             repeats: self.repeat as u32,
             network: self.network,
             manual_launch: self.manual_launch,
@@ -211,6 +254,23 @@ impl BenchmarkArgs {
             csv: self.csv,
             warnings,
         })
+    }
+
+    /// Returns the buffer locations of the lower and the upper half of the ranks. As in OSU, `-d` selects those of a
+    /// collective, and SRC and DST those of any other benchmark.
+    fn buffers(&self, workload: &WorkloadInfo) -> Result<[BufferLocation; 2], String> {
+        let is_collective = workload.family.is_collective();
+        let default = self.accelerator.filter(|_| is_collective).unwrap_or(BufferLocation::Host);
+        let buffers = [self.source, self.destination]
+            .map(|place| place.map_or(default, |place| place.unwrap_or(BufferLocation::ManagedOnHost)));
+        let contradicts = self.accelerator.is_some_and(|location| location != buffers[0]);
+        if is_collective && (buffers[0] != buffers[1] || contradicts || buffers[0] == BufferLocation::ManagedOnHost) {
+            return Err(format!(
+                "all buffers of {} are of one kind: host by default, -d cuda, or -d managed",
+                workload.name
+            ));
+        }
+        Ok(buffers)
     }
 
     /// Returns the rule for the number of ranks. Fails if the options request a number that the benchmark cannot use.
@@ -232,17 +292,22 @@ impl BenchmarkArgs {
 
     /// Returns a copy of `base` for each combination of datatype and window size. A datatype is left out if no message
     /// size is a multiple of its element size.
-    fn plans(&self, base: &Plan) -> Result<Vec<Plan>, String> {
+    fn plans(&self, base: &Plan, sizes: Sizes) -> Result<Vec<Plan>, String> {
         let mut datatypes = self.datatypes.iter().flatten().copied().map(Some).unique().collect_vec();
-        if datatypes.is_empty() {
+        if sizes == Sizes::None {
+            datatypes = vec![None];
+        } else if datatypes.is_empty() {
             datatypes.push(base.settings.is_mpi().then_some(Datatype::Char));
         }
         let traffic = base.benchmark.into();
         let windows = if self.vary_window { &VARIED_WINDOWS[..] } else { &[base.window] };
-        let plans = datatypes.into_iter().cartesian_product(windows).map(|(datatype, &window)| Plan {
-            window,
-            settings: TransportSettings { datatype, traffic, ..base.settings.clone() },
-            ..base.clone()
+        let plans = datatypes.into_iter().cartesian_product(windows).map(|(datatype, &window)| {
+            let (min_size, max_size) = match sizes {
+                Sizes::UpTo(_) => self.message_size,
+                Sizes::OneElement | Sizes::None => [datatype.map_or(0, Datatype::bytes); 2].into(),
+            };
+            let settings = TransportSettings { datatype, traffic, ..base.settings.clone() };
+            Plan { min_size, max_size, window, settings, ..base.clone() }
         });
         let plans = plans.filter(|plan| plan.sizes().next().is_some()).collect_vec();
         plans.iter().try_for_each(Plan::check)?;
@@ -251,6 +316,11 @@ impl BenchmarkArgs {
         }
         Ok(plans)
     }
+}
+
+/// Returns whether an option configures a transport or the launch of the ranks.
+fn is_for_transports(option: &clap::Arg) -> bool {
+    option.get_help_heading().is_some_and(|heading| ![OSU, MEASUREMENT_HEADING, OUTPUT_HEADING].contains(&heading))
 }
 
 fn inapplicable_options(workload: &WorkloadInfo) -> impl Iterator<Item = WorkloadOption> {

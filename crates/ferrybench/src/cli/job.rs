@@ -21,8 +21,8 @@ pub(crate) struct BenchmarkJob {
     pub(crate) rank_rule: RankRule,
     /// Whether `-V` was given.
     pub(crate) varies_window: bool,
-    /// Whether the table has columns for the metrics after the first, such as the message rate (`-R`).
-    pub(crate) prints_rate: bool,
+    /// Whether the table has its optional columns: the message rate (`-R`), or those of a collective (`-f`).
+    pub(crate) prints_all_columns: bool,
     pub(crate) repeats: u32,
     pub(crate) network: NetworkArgs,
     pub(crate) manual_launch: ManualLaunchArgs,
@@ -71,6 +71,11 @@ pub(crate) fn options_to_match(
         ("the benchmark", Some(plan.benchmark.to_string())),
         ("the pair of buffers", Some(plan.placement.buffers_label())),
         ("link", plan.settings.link.map(|link| link.to_string())),
+        ("in-place", Some(plan.collective.in_place.to_string())),
+        ("root-rank", Some(plan.collective.root.to_string())),
+        ("mem-limit", Some(plan.collective.memory_limit.to_string())),
+        ("num-test-calls", Some(plan.collective.test_calls.to_string())),
+        ("cuda-target", Some(plan.collective.compute.to_string())),
         network.profile_option(),
         ("inject", plan.settings.fault.map(|fault| fault.to_string())),
     ];

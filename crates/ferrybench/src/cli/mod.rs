@@ -2,6 +2,7 @@
 //! command line.
 
 mod benchmark_args;
+mod collective_args;
 pub(crate) mod fault;
 pub(crate) mod job;
 pub(crate) mod manual_launch;

@@ -4,21 +4,16 @@ use std::ffi::OsString;
 
 use itertools::Itertools;
 
-use super::BenchmarkArgs;
-
 /// The OSU options that ferrybench does not support: the short name, the long name, and the reason or an alternative.
-const UNSUPPORTED: [(char, &str, &str); 7] = [
+const UNSUPPORTED: [(char, &str, &str); 4] = [
     ('D', "ddt", "messages are contiguous"),
     ('G', "graph", "--json keeps a histogram of every size"),
     ('P', "papi", "no hardware counters are read"),
     ('I', "session", "MPI is started by MPI_Init"),
-    ('t', "num-test-calls", "it has no effect on these benchmarks in OSU"),
-    ('f', "full", "-z prints percentiles, and --json keeps the minimum and maximum"),
-    ('M', "mem-limit", "sizes that do not fit in memory are rejected before the run"),
 ];
 
 /// Expands abbreviated long options and attaches the percentiles to `-z`. Fails on an unsupported OSU option.
-pub(crate) fn translate(args: Vec<OsString>) -> Result<Vec<OsString>, String> {
+pub(crate) fn translate(command: &clap::Command, args: Vec<OsString>) -> Result<Vec<OsString>, String> {
     let mut translated: Vec<OsString> = Vec::new();
     for arg in args {
         let Some(text) = arg.to_str() else {
@@ -42,7 +37,7 @@ pub(crate) fn translate(args: Vec<OsString>) -> Result<Vec<OsString>, String> {
         }
         let text = match text.strip_prefix("-z") {
             Some(percentiles) if is_number(percentiles) => format!("--tail-lat={percentiles}"),
-            _ => expand_abbreviation(text),
+            _ => expand_abbreviation(command, text),
         };
         reject_unsupported(&text)?;
         translated.push(text.into());
@@ -54,13 +49,13 @@ fn long_name(arg: &str) -> Option<&str> {
     arg.strip_prefix("--")?.split('=').next().filter(|name| !name.is_empty())
 }
 
-/// Expands `arg` if it is an unambiguous abbreviation of an OSU long option. Those are the options that also have a
+/// Expands `arg` if it is an unambiguous abbreviation of an OSU long option of `command`. Those are the options that also have a
 /// short name. No others may be abbreviated, so that a new option cannot make an abbreviation in a script ambiguous.
-fn expand_abbreviation(arg: &str) -> String {
+fn expand_abbreviation(command: &clap::Command, arg: &str) -> String {
     let Some(prefix) = long_name(arg) else { return arg.into() };
-    let command = <BenchmarkArgs as clap::Args>::augment_args(clap::Command::default());
-    let supported = command.get_arguments().filter_map(|option| option.get_short().and(option.get_long()));
-    let names = supported.chain(["help", "version"]).chain(UNSUPPORTED.map(|(_, name, _)| name));
+    let applicable = command.get_arguments().filter(|option| !option.is_hide_set());
+    let supported = applicable.filter_map(|option| option.get_short().and(option.get_long()));
+    let names = supported.chain(["help"]).chain(UNSUPPORTED.map(|(_, name, _)| name));
     names.filter(|name| name.starts_with(prefix)).exactly_one().map_or(arg.into(), |name| arg.replacen(prefix, name, 1))
 }
 

@@ -76,9 +76,34 @@ impl TransportArgs {
     ) -> Result<(PlacementSpec, TransportSettings), String> {
         let transport = self.transport.clone().map_or_else(values::transport_from_env, |name| Ok(Some(name)))?;
         let transport = transport.unwrap_or(if osu_name::get().is_some() { MPI } else { AUTO }.into());
+        Ok(self.with_transport(transport, buffers, network))
+    }
+
+    /// Works like [`Self::resolve`] for a benchmark that runs only over MPI. Fails if the options name another transport
+    /// or inject a fault.
+    pub(crate) fn resolve_for_mpi(
+        &self,
+        benchmark: &str,
+        buffers: [BufferLocation; 2],
+        network: &NetworkArgs,
+    ) -> Result<(PlacementSpec, TransportSettings), String> {
+        if let Some(other) = self.transport.as_ref().filter(|&name| name != MPI) {
+            return Err(format!("{benchmark} measures your MPI library, so it cannot use --transport {other}"));
+        } else if self.inject.is_some() {
+            return Err(format!("--inject applies to the pt2pt benchmarks, and not to {benchmark}"));
+        }
+        Ok(self.with_transport(MPI.into(), buffers, network))
+    }
+
+    fn with_transport(
+        &self,
+        transport: String,
+        buffers: [BufferLocation; 2],
+        network: &NetworkArgs,
+    ) -> (PlacementSpec, TransportSettings) {
         let (placement, settings) = self.staging.resolve(buffers, transport, network);
         let placement = PlacementSpec { gpus: self.gpus.clone(), cpus: self.cpus.clone(), ..placement };
-        Ok((placement, TransportSettings { fault: self.inject, ..settings }))
+        (placement, TransportSettings { fault: self.inject, ..settings })
     }
 
     /// Returns the number of ranks, from `requested` or from the length of `--gpus` or `--cpus`. Fails if they

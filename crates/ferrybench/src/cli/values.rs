@@ -18,7 +18,7 @@ pub(crate) const MAX_ITERATIONS: usize = 1_000_000_000;
 pub(crate) const MAX_REPEATS: usize = 100;
 pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 pub(crate) const DEFAULT_WINDOW: usize = 64;
-const DEFAULT_SIZES: (usize, usize) = (1, 4 << 20);
+const DEFAULT_MAX_SIZE: usize = 4 << 20;
 const TRANSPORT_VARIABLE: &str = "FERRY_TRANSPORT";
 
 /// One number for each rank. The alias makes clap treat the list as a single value of its option.
@@ -32,13 +32,18 @@ pub(crate) fn size(text: &str) -> Result<usize, String> {
 
 /// Parses `[MIN:]MAX`. As in OSU, a single number is the maximum, and an omitted bound takes its default.
 pub(crate) fn sizes(text: &str) -> Result<(usize, usize), String> {
+    sizes_up_to(DEFAULT_MAX_SIZE, text)
+}
+
+/// Works like [`sizes`], with the given default for the maximum.
+pub(crate) fn sizes_up_to(default_max: usize, text: &str) -> Result<(usize, usize), String> {
     let (min, max) = text.split_once(':').unwrap_or(("", text));
     if (min.is_empty() && max.is_empty()) || max.contains(':') {
         return Err("expected MAX, MIN:MAX or MIN:".into());
     }
     let or = |text: &str, default| if text.is_empty() { Ok(default) } else { size(text) };
-    let max = or(max, DEFAULT_SIZES.1)?;
-    match or(min, DEFAULT_SIZES.0.min(max))? {
+    let max = or(max, default_max)?;
+    match or(min, max.min(1))? {
         min if min > max => Err(format!("the minimum, {min}, is above the maximum, {max}")),
         min => Ok((min, max)),
     }
@@ -143,8 +148,13 @@ pub(crate) fn datatypes(text: &str) -> Result<Vec<Datatype>, &'static str> {
     Ok(vec![text.parse().map_err(|_| "a type is mpi_char, mpi_int, mpi_float or all")?])
 }
 
-pub(crate) fn accelerator(text: &str) -> Result<(), &'static str> {
-    if text.eq_ignore_ascii_case("cuda") { Ok(()) } else { Err("of OSU's accelerators, only cuda is supported") }
+/// Parses the value of `-d` into the location that it stands for.
+pub(crate) fn accelerator(text: &str) -> Result<BufferLocation, &'static str> {
+    match text.to_ascii_lowercase().as_str() {
+        "cuda" => Ok(BufferLocation::Device),
+        "managed" => Ok(BufferLocation::ManagedOnDevice),
+        _ => Err("of OSU's accelerators, only cuda and managed are supported"),
+    }
 }
 
 pub(crate) fn transport() -> impl TypedValueParser<Value = String> {

@@ -7,9 +7,10 @@ use std::ffi::OsString;
 
 use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, Command, FromArgMatches};
-use ferrybench_harness::{RankCount, WORKLOADS, WorkloadInfo, workload_of};
+use ferrybench_harness::{Family, RankCount, WorkloadInfo, workload_of, workloads};
 use ferrybench_record::Benchmark;
 use ferrybench_report::tables::osu_table;
+use itertools::Itertools;
 
 use crate::cli::{BenchmarkArgs, BenchmarkJob, osu_syntax};
 
@@ -20,7 +21,7 @@ const EXIT_CODES: &str = "Exit codes: 0 success; 1 a check failed (corrupted dat
 
 /// Returns every benchmark that has a subcommand.
 pub(crate) fn all() -> impl Iterator<Item = Benchmark> {
-    WORKLOADS.iter().map(WorkloadInfo::benchmark)
+    workloads().map(WorkloadInfo::benchmark)
 }
 
 /// Returns the benchmark with this subcommand name, such as `bw`.
@@ -31,7 +32,7 @@ pub(crate) fn from_name(name: &str) -> Option<Benchmark> {
 /// Parses a benchmark's arguments. `bin_name` is the name that help and error messages show, such as `ferry bw`.
 pub(crate) fn parse(benchmark: Benchmark, bin_name: String, args: Vec<OsString>) -> Result<BenchmarkJob, clap::Error> {
     let mut command = command(benchmark).bin_name(bin_name).no_binary_name(true);
-    let args = osu_syntax::translate(args).map_err(|why| command.error(ErrorKind::UnknownArgument, why))?;
+    let args = osu_syntax::translate(&command, args).map_err(|why| command.error(ErrorKind::UnknownArgument, why))?;
     let (workload, matches) = (workload_of(benchmark), command.try_get_matches_from_mut(args)?);
     let arguments = BenchmarkArgs::from_arg_matches(&matches)?;
     let job =
@@ -48,6 +49,7 @@ pub(crate) fn command(benchmark: Benchmark) -> Command {
     let workload = workload_of(benchmark);
     BenchmarkArgs::add_to(with_version_and_exit_codes(command), workload)
         .about(workload.about)
+        .hide(workload.family != Family::Pt2pt)
         .after_help(format!("{EXIT_CODES}\n\n{}", examples(workload)))
 }
 
@@ -57,7 +59,25 @@ pub(crate) fn with_version_and_exit_codes(command: Command) -> Command {
     command.disable_version_flag(true).arg(flag).after_help(EXIT_CODES)
 }
 
-fn examples(WorkloadInfo { name, ranks, .. }: &WorkloadInfo) -> String {
+/// Returns the part of `ferry --help` that names the benchmarks that its list of commands leaves out.
+pub(crate) fn mpi_benchmarks_help() -> String {
+    let names =
+        |family| workloads().filter(move |workload| workload.family == family).map(|workload| workload.name).join(", ");
+    let (collectives, one_sided) = (names(Family::Collective), names(Family::OneSided));
+    format!("MPI collectives (nonblocking with a leading i): {collectives}\nMPI one-sided: {one_sided}")
+}
+
+fn examples(WorkloadInfo { name, ranks, family, .. }: &WorkloadInfo) -> String {
+    if *family != Family::Pt2pt {
+        let (count, on_gpu) = if family.is_collective() { (4, "-d cuda") } else { (2, "D D") };
+        return format!(
+            "Examples:
+  # Measure your MPI with host buffers
+  mpirun -np {count} ferry {name}
+  # Measure it with GPU buffers, validate every call, and save the record
+  mpirun -np {count} ferry {name} -c --json {name}.json {on_gpu}"
+        );
+    }
     let (count, option) = if *ranks == RankCount::Two { (2, "") } else { (4, " --ranks 4") };
     format!(
         "Examples:

@@ -76,7 +76,7 @@ fn ferry_command() -> Command {
     let command = benchmarks::with_version_and_exit_codes(command.display_name("ferrybench").version(VERSION));
     let exit_codes = command.get_after_help().cloned().unwrap_or_default();
     command
-        .after_help(format!("{exit_codes}\n\n{}", examples::FERRY))
+        .after_help(format!("{}\n\n{exit_codes}\n\n{}", benchmarks::mpi_benchmarks_help(), examples::FERRY))
         .about(env!("CARGO_PKG_DESCRIPTION"))
         .subcommands(benchmarks::all().map(benchmarks::command))
         .arg_required_else_help(true)

@@ -26,7 +26,7 @@ pub(crate) struct Recorder {
     /// If this is set, the recorder prints nothing, and stores its runs here when it is closed.
     quiet_sink: Option<Arc<OnceLock<Vec<Run>>>>,
     runs: Vec<Run>,
-    prints_rate: bool,
+    prints_all_columns: bool,
     /// The header lines already printed for the current `-V` table. It is `None` without `-V`.
     window_table_header: Option<Vec<String>>,
     /// A failure to write standard output. It is reported only at the end, so that the run continues and is saved.
@@ -37,7 +37,12 @@ impl Recorder {
     /// Returns a recorder that prints the table and writes the job's result files.
     pub(crate) fn open(job: &BenchmarkJob) -> Result<Self, Failure> {
         let (files, header) = (RecordFiles::open(&job.json, &job.csv, &None)?, job.varies_window.then(Vec::new));
-        Ok(Self { files: Some(files), prints_rate: job.prints_rate, window_table_header: header, ..Self::default() })
+        Ok(Self {
+            files: Some(files),
+            prints_all_columns: job.prints_all_columns,
+            window_table_header: header,
+            ..Self::default()
+        })
     }
 
     /// Returns a recorder that prints nothing and stores its runs in `sink` when it is closed.
@@ -56,7 +61,7 @@ impl Recorder {
                 lines.retain(|line| !header.contains(line));
                 header.extend(lines.clone());
             }
-            None => lines.extend(osu_table::headings(&run, self.prints_rate)),
+            None => lines.extend(osu_table::headings(&run, self.prints_all_columns)),
         }
         self.print(lines);
         self.runs.push(run);
@@ -76,7 +81,7 @@ impl Recorder {
     /// Adds a row to the current run, saves the results so far and prints the row. With `-V`, rows are printed later.
     pub(crate) fn add_row(&mut self, row: RowRecord) {
         let Some(run) = self.runs.last_mut() else { return };
-        let line = self.window_table_header.is_none().then(|| osu_table::row(run, &row, self.prints_rate));
+        let line = self.window_table_header.is_none().then(|| osu_table::row(run, &row, self.prints_all_columns));
         run.rows.push(row);
         if let Some(files) = &self.files {
             files.add_row(&self.runs);
@@ -125,7 +130,7 @@ impl Recorder {
     /// Prints the current `-V` table, unless there is none or it has been printed.
     fn print_window_table(&mut self) {
         if self.window_table_header.as_mut().is_some_and(|header| !mem::take(header).is_empty()) {
-            self.print(last_window_table(&self.runs, self.prints_rate));
+            self.print(last_window_table(&self.runs, self.prints_all_columns));
         }
     }
 
@@ -136,6 +141,6 @@ impl Recorder {
 }
 
 /// Returns the lines of the `-V` table that contains the last of `runs`.
-pub(crate) fn last_window_table(runs: &[Run], prints_rate: bool) -> Vec<String> {
-    osu_table::window_sweep_lines(runs.chunks(VARIED_WINDOWS.len()).last().unwrap_or_default(), prints_rate)
+pub(crate) fn last_window_table(runs: &[Run], prints_all_columns: bool) -> Vec<String> {
+    osu_table::window_sweep_lines(runs.chunks(VARIED_WINDOWS.len()).last().unwrap_or_default(), prints_all_columns)
 }

@@ -31,7 +31,8 @@ fn run_root(job: &BenchmarkJob, supervisor: Supervisor) -> Result<(), Failure> {
         let child = supervisor.run(0);
         // A child that was killed could not print its pending `-V` table or the `INCOMPLETE` comment.
         if let Some(last) = child.runs.last().filter(|_| child.was_killed) {
-            unprinted = if job.varies_window { last_window_table(&child.runs, job.prints_rate) } else { Vec::new() };
+            unprinted =
+                if job.varies_window { last_window_table(&child.runs, job.prints_all_columns) } else { Vec::new() };
             unprinted.extend(last.error.as_ref().map(|why| text::comment_line(&format!("INCOMPLETE: {why}"))));
         }
         runs.extend(child.runs.into_iter().map(|run| Run { repeat, ..run }));

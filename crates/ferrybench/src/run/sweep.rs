@@ -63,6 +63,7 @@ fn run_sweep(
     repeat: u32,
     shared: &SharedRecorder,
 ) -> Result<Vec<Mismatch>, Error> {
+    let (plan, sizes_left_out) = &plan.within_memory_limit(placed.world.size())?;
     let (runner, mut run, paths) = SweepRunner::set_up(placed, plan).inspect_err(|_| {
         shared.with(|recorder| recorder.add_failed_setup(repeat, plan));
     })?;
@@ -72,6 +73,7 @@ fn run_sweep(
     if job.repeats_per_launch() > 1 {
         run.notes.add(NoteCode::SharedProcesses.info(mpi::SHARED_PROCESSES_NOTE));
     }
+    run.notes.extend(sizes_left_out.clone());
     run.notes.extend(job.warnings.iter().map(|&text| NoteCode::UnusedOption.warning(text)));
     shared.with(|recorder| recorder.begin_run(Run { repeat, ..run }, &paths));
 

@@ -1,6 +1,7 @@
-//! Warnings that are known only after a run: noisy timings, and options that do not apply to the transport that was
+//! Warnings that are known only after a run: noisy timings, stragglers, and options that do not apply to the transport that was
 //! used.
 
+use ferrybench_record::text::{count_noun, format_list};
 use ferrybench_record::{Note, NoteCode, PathRecord, RowRecord, Run};
 use ferrybench_transport::HostLink;
 use itertools::Itertools;
@@ -9,12 +10,25 @@ use crate::cli::BenchmarkJob;
 
 /// A row gets a warning if its mean time exceeds its median by more than this factor.
 const MAX_MEAN_TO_MEDIAN: f64 = 1.5;
+/// The number of sizes at which a rank must have been a straggler for a warning, unless that is most of them.
+const MIN_STRAGGLER_SIZES: usize = 4;
 
 /// Returns the warnings for a run whose rows have been measured.
 pub(crate) fn after_run(run: &Run, job: &BenchmarkJob) -> impl Iterator<Item = Note> + use<> {
     let unused = [unused_staging_options(run, job), unused_network_options(run, job)].into_iter().flatten();
     let noisy = noisy_sizes(&run.rows).map(|text| NoteCode::NoisyTiming.warning(text));
-    noisy.into_iter().chain(unused.map(|text| NoteCode::UnusedOption.warning(text)))
+    noisy.into_iter().chain(stragglers(run)).chain(unused.map(|text| NoteCode::UnusedOption.warning(text)))
+}
+
+/// Returns a warning that names the ranks that the others waited for at several sizes, or at most of them.
+fn stragglers(run: &Run) -> Option<Note> {
+    let rows_of_rank = run.rows.iter().flat_map(|row| &row.rank_times).flat_map(|times| &times.stragglers).counts();
+    let persistent =
+        rows_of_rank.into_iter().filter(|&(_, rows)| rows >= MIN_STRAGGLER_SIZES || 2 * rows > run.rows.len());
+    let (ranks, rows): (Vec<usize>, Vec<_>) = persistent.sorted().unzip();
+    let sizes = format!("{} of {}", rows.into_iter().max()?, count_noun(run.rows.len(), "size"));
+    let named = format_list(ranks.iter().map(|&rank| format!("rank {rank} on {}", run.ranks[rank].host)), 8);
+    Some(NoteCode::Stragglers { ranks }.warning(format!("the other ranks kept waiting for {named}, at {sizes}")))
 }
 
 /// Returns a warning that lists the sizes at which outliers have raised the mean time far above the median.
@@ -65,7 +79,7 @@ mod tests {
         let (timing, paths) = (samples.timing().unwrap(), Default::default());
         let pairs = vec![PairRecord { ranks: [0, 1], value: 0.0, percentiles: [].into(), timing, paths }];
         let (unit, verification) = (Unit::Microseconds, Default::default());
-        RowRecord { size, value: 0.0, unit, metrics: [].into(), warmup: 0, pairs, verification }
+        RowRecord { size, value: 0.0, unit, metrics: [].into(), warmup: 0, pairs, rank_times: None, verification }
     }
 
     #[test]

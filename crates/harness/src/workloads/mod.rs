@@ -1,15 +1,18 @@
 //! The benchmarks, and the registry that lists them.
 
+pub(crate) mod collective;
 pub(crate) mod pt2pt;
 
 use ferrybench_record::Benchmark;
 
 use crate::workload::WorkloadInfo;
 
-/// Every benchmark, in the order in which `ferry --help` lists them and the suite runs them.
-pub const WORKLOADS: &[WorkloadInfo] = &[pt2pt::LATENCY, pt2pt::BW, pt2pt::BIBW, pt2pt::MBW_MR, pt2pt::MULTI_LAT];
+/// Returns every benchmark, in the order in which `ferry --help` lists them and the suite runs them.
+pub fn workloads() -> impl Iterator<Item = &'static WorkloadInfo> {
+    [pt2pt::WORKLOADS, collective::WORKLOADS].into_iter().flatten()
+}
 
-/// Returns the definition of a benchmark. Panics if the benchmark is not in [`WORKLOADS`].
+/// Returns the definition of a benchmark. Panics if it is not among the [`workloads`].
 pub fn workload_of(benchmark: Benchmark) -> &'static WorkloadInfo {
-    WORKLOADS.iter().find(|workload| workload.name == benchmark.name()).expect("a registered benchmark")
+    workloads().find(|workload| workload.name == benchmark.name()).expect("a registered benchmark")
 }

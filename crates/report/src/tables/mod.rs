@@ -4,6 +4,7 @@
 pub mod expectations;
 pub mod matrix;
 mod mpi_efficiency;
+mod osu_columns;
 pub mod osu_table;
 pub mod raw_copy;
 pub mod stress;

@@ -4,10 +4,16 @@
 
 use std::fmt;
 
-use ferrybench_record::labels::{GPU_INITIATOR_LINE, TOUCH_LINE, is_gpu_initiated, mpi_lines};
-use ferrybench_record::text::{comment_line, format_list};
-use ferrybench_record::{Benchmark, Metric, PathRecord, PathsBySize, RankRecord, RowRecord, Run, RunOptions, Unit};
+use ferrybench_record::labels::{GPU_INITIATOR_LINE, SYNCHRONIZATION, TOUCH_LINE, is_gpu_initiated, mpi_lines};
+use ferrybench_record::text::{comment_line, count_noun, format_list};
+use ferrybench_record::{Benchmark, Metric, PathRecord, PathsBySize, RankRecord, RowRecord, Run, RunOptions};
 use itertools::Itertools;
+
+use super::osu_columns::heading_line;
+pub use super::osu_columns::row;
+
+/// The most ranks of a collective that get a line each. A larger job gets one line for all.
+const MAX_LISTED_RANKS: usize = 16;
 
 /// Returns the first line of the table, which names the benchmark and the ferrybench version.
 pub fn title_line(benchmark: Benchmark, version: &str) -> String {
@@ -31,9 +37,20 @@ pub fn header_lines(run: &Run, paths: &[PathsBySize]) -> Vec<String> {
             "H" => "HOST (H)".into(),
             managed => format!("MANAGED ({managed})"),
         };
-        facts.push(format!("Send Buffer on {} and Receive Buffer on {}", buffer_label(send), buffer_label(receive)));
+        let (first, second) = (buffer_label(send), buffer_label(receive));
+        facts.push(match run.params.contains_key(SYNCHRONIZATION) {
+            true => format!("Rank 0 Memory on {first} and Rank 1 Memory on {second}"),
+            false => format!("Send Buffer on {first} and Receive Buffer on {second}"),
+        });
     }
-    facts.extend(rank_lines(&run.ranks));
+    if run.is_collective() && run.ranks.len() > MAX_LISTED_RANKS {
+        facts.push(all_ranks_line(&run.ranks));
+    } else {
+        facts.extend(rank_lines(&run.ranks));
+    }
+    if !run.benchmark.is_pt2pt() && !run.params.is_empty() {
+        facts.push(format!("Parameters: {}", run.params.iter().map(|(key, value)| format!("{key}={value}")).join(" ")));
+    }
     facts.extend(method_line(run));
     facts.extend(run.options.touch.then(|| TOUCH_LINE.into()));
     facts.extend(is_gpu_initiated(&run.params).then(|| GPU_INITIATOR_LINE.into()));
@@ -47,40 +64,18 @@ pub fn header_lines(run: &Run, paths: &[PathsBySize]) -> Vec<String> {
     [title_line(run.benchmark, &run.version)].into_iter().chain(facts.iter().map(|fact| comment_line(fact))).collect()
 }
 
-/// Returns the lines between the header and the rows, which end with the column headings. `with_all_metrics` adds a
-/// column for each metric after the first, such as the message rate of `mbw_mr`.
-pub fn headings(run: &Run, with_all_metrics: bool) -> Vec<String> {
-    let metrics = run.metrics.iter().take(if with_all_metrics { usize::MAX } else { 1 });
-    let mut headings = metrics.map(|metric| metric_heading(run.benchmark, metric)).collect_vec();
-    let is_time = run.metrics.first().is_some_and(|metric| metric.unit == Unit::Microseconds);
-    let tail = if is_time { "Lat(us)" } else { "BW(MB/s)" };
-    headings.extend(run.options.validation.then(|| "Validation".into()));
-    headings.extend(run.options.percentiles.iter().map(|percent| format!("P{percent} Tail {tail}")));
+/// Returns the lines between the header and the rows, which end with the column headings. `is_full` adds the columns of
+/// `-f`, or the message rate of `mbw_mr`.
+pub fn headings(run: &Run, is_full: bool) -> Vec<String> {
     let pairs = run.benchmark.is_multi_pair().then(|| pairs_line(run, run.options.window));
-    pairs.into_iter().chain(datatype_line(run)).chain([format_columns("# Size", &headings)]).collect()
-}
-
-/// Returns OSU's heading for a metric that OSU prints, and otherwise the metric's key and unit.
-fn metric_heading(benchmark: Benchmark, metric: &Metric) -> String {
-    match metric {
-        _ if *metric == Metric::LATENCY => "Avg Latency(us)".into(),
-        _ if *metric == Metric::BANDWIDTH && benchmark == Benchmark::MbwMr => "MB/s".into(),
-        _ if *metric == Metric::BANDWIDTH => "Bandwidth (MB/s)".into(),
-        _ if *metric == Metric::MESSAGE_RATE => "Messages/s".into(),
-        Metric { key, unit, .. } => format!("{key} ({unit})"),
-    }
-}
-
-/// Formats one row. A row that failed validation ends in `Fail` even if the table has no validation column.
-pub fn row(run: &Run, row: &RowRecord, with_all_metrics: bool) -> String {
-    let others = run.metrics.iter().skip(1).filter(|_| with_all_metrics).filter_map(|metric| row.metric(metric));
-    let mut cells = [row.value].into_iter().chain(others).map(|value| format!("{value:.2}")).collect_vec();
-    cells.extend(run.options.validation.then(|| row.verification.pass_or_fail().into()));
-    cells.extend(run.options.percentiles.iter().map(|&percent| format!("{:.2}", run.percentile(row, percent))));
-    if !run.options.validation && !row.verification.passed() {
-        cells.push(row.verification.pass_or_fail().into());
-    }
-    format_columns(&row.size.to_string(), &cells)
+    let parts =
+        run.is_nonblocking().then(|| ["# Overall = Coll. Init + Compute + MPI_Test + MPI_Wait".into(), String::new()]);
+    pairs
+        .into_iter()
+        .chain(parts.into_iter().flatten())
+        .chain(datatype_line(run))
+        .chain([heading_line(run, is_full)])
+        .collect()
 }
 
 /// Returns OSU's tables for `-V`, which have a column for each window size. Each run measured one window size. The
@@ -116,11 +111,6 @@ fn datatype_line(run: &Run) -> Option<String> {
     run.options.datatype.as_ref().map(|datatype| comment_line(&format!("Datatype: {datatype}.")))
 }
 
-/// Lays out the first cell in 10 characters and the others in 18. Cells that overflow are still separated by a space.
-fn format_columns(first: &str, others: &[String]) -> String {
-    others.iter().fold(format!("{first:<10}"), |line, cell| format!("{line} {cell:>17}"))
-}
-
 /// Returns a line for the placement of each rank, followed by a line for each rank's NIC. Two ranks that differ only
 /// in their CPUs share a line.
 pub(crate) fn rank_lines(ranks: &[RankRecord]) -> impl Iterator<Item = String> {
@@ -138,6 +128,17 @@ pub(crate) fn rank_lines(ranks: &[RankRecord]) -> impl Iterator<Item = String> {
             .collect(),
     };
     placements.into_iter().chain(nics)
+}
+
+/// Returns one line for the placement of many ranks. The record has that of each.
+fn all_ranks_line(ranks: &[RankRecord]) -> String {
+    let hosts = ranks.iter().unique_by(|rank| rank.node).map(|rank| &rank.host).collect_vec();
+    let gpus = ranks.iter().filter_map(|rank| rank.gpu.as_ref()).unique_by(|gpu| &gpu.uuid).collect_vec();
+    let models = format_list(gpus.iter().map(|gpu| &gpu.name).unique(), 4);
+    let on_gpus =
+        if gpus.is_empty() { String::new() } else { format!(" on {} ({models})", count_noun(gpus.len(), "GPU")) };
+    let nodes = count_noun(hosts.len(), "node");
+    format!("All {} ranks: {nodes} ({}), {} memory{on_gpus}", ranks.len(), format_list(&hosts, 8), ranks[0].memory)
 }
 
 fn describe_memory(RankRecord { memory, gpu, .. }: &RankRecord, any_has_gpu: bool) -> String {
@@ -164,7 +165,8 @@ fn method_line(run: &Run) -> Option<String> {
     };
     let has_window = matches!(run.benchmark.single_pair_benchmark(), Benchmark::Bw | Benchmark::Bibw);
     let window = has_window.then(|| format!("Window: {window} messages, {buffers}"));
-    let checked = validation.then(|| "Checked: every byte of every message".into());
+    let checked = validation
+        .then(|| format!("Checked: every byte of every {}", if run.benchmark.is_pt2pt() { "message" } else { "call" }));
     window.into_iter().chain(checked).reduce(|window, checked| format!("{window}. {checked}"))
 }
 

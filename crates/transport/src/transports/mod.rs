@@ -5,7 +5,7 @@ mod gdr;
 mod gdrcopy;
 mod gpu_copy;
 mod ipc;
-mod mpi;
+pub(crate) mod mpi;
 mod multi_node_nvlink;
 mod network;
 mod ofi;

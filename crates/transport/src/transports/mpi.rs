@@ -8,12 +8,13 @@ use std::time::{Duration, Instant};
 
 use ferrybench_bindings::mpi::{Datatype, RequestQueue, World};
 use ferrybench_bindings::watch;
-use ferrybench_memory::MemoryKind;
+use ferrybench_memory::{Gpu, MemoryKind};
 use ferrybench_record::{NoteCode, PathKind};
 
 use crate::error::Result;
 use crate::link::{Barrier, Direction, Exchange, ImmediateOutcome, Link, PerDirection, Progress, Route};
 use crate::pair_setup::{GpuLayout, PairSetup};
+use crate::path_info::PathInfo;
 use crate::regions::{Regions, Span};
 use crate::settings::MPI;
 use crate::strided_batch::StridedBatch;
@@ -30,24 +31,12 @@ struct MpiLink {
 }
 
 fn connect(pair: &mut PairSetup) -> Result<Box<dyn Link>> {
-    let world = pair.agree(World::get().ok_or("MPI has not been started"))?;
-    pair.agree(world.why_not_measurable.as_ref().map_or(Ok(()), Err))?;
-    let on_device = pair.memory().contains(&MemoryKind::Device);
-    let reason = pair.gpu.filter(|_| on_device).and_then(|_| world.why_not_cuda_aware());
-    let advice = "device buffers need a CUDA-aware MPI library, or one of the built-in transports";
-    pair.agree(reason.map_or(Ok(()), |why| Err(format!("{why}; {advice}"))))?;
-
-    watch::set_device_memory(on_device && pair.gpu.is_some());
-    // Leak a reference to the CUDA context, because MPI keeps streams and mappings in it until it is finalized.
-    mem::forget(pair.gpu.cloned());
+    let selected = select_library(pair.gpu, pair.memory().contains(&MemoryKind::Device), pair.path_info);
+    let world = pair.agree(selected)?;
     let lacks_mps = pair.gpu.is_some_and(|gpu| gpu.info().mps != Some(true));
     if pair.gpu_layout() == GpuLayout::Shared && pair.allgather(lacks_mps)?.contains(&true) {
         pair.note(NoteCode::GpuTimeSliced, TIME_SLICING_NOTE);
     }
-    if world.is_emulated() {
-        pair.path_info.notes.add(NoteCode::Emulated.not_a_result("the MPI library is wrapped by a test"));
-    }
-    pair.path_info.mpi = Some(world.library.clone());
 
     let (peer, datatype) = (pair.group.world_rank(pair.peer), pair.settings.datatype.unwrap_or(Datatype::Char));
     let queue = |is_send| RequestQueue::new(world, peer, is_send, datatype);
@@ -56,6 +45,30 @@ fn connect(pair: &mut PairSetup) -> Result<Box<dyn Link>> {
     // data.
     let route = Route { visible_to_running_kernels: false, ..INFO.route(pair, "the library's choice") };
     Ok(Box::new(MpiLink { unstarted: Vec::new(), queues, route }))
+}
+
+/// Returns the MPI library and describes it in `path_info`, or returns why it cannot be measured. `gpu` holds this
+/// rank's buffers, and `on_device` says whether messages are in device memory.
+pub(crate) fn select_library(
+    gpu: Option<&Gpu>,
+    on_device: bool,
+    path_info: &mut PathInfo,
+) -> std::result::Result<&'static World, String> {
+    let (world, on_device) = (World::get().ok_or("MPI has not been started")?, on_device && gpu.is_some());
+    world.why_not_measurable.clone().map_or(Ok(()), Err)?;
+    if let Some(why) = on_device.then(|| world.why_not_cuda_aware()).flatten() {
+        return Err(format!(
+            "{why}; device buffers need a CUDA-aware MPI library, or a pt2pt benchmark with a built-in transport"
+        ));
+    }
+    watch::set_device_memory(on_device);
+    // Leak a reference to the CUDA context, because MPI keeps streams and mappings in it until it is finalized.
+    mem::forget(gpu.cloned());
+    if world.is_emulated() {
+        path_info.notes.add(NoteCode::Emulated.not_a_result("the MPI library is wrapped by a test"));
+    }
+    path_info.mpi = Some(world.library.clone());
+    Ok(world)
 }
 
 const TIME_SLICING_NOTE: &str = "the ranks share one GPU without MPS, so an MPI library that uses it from both \

@@ -81,11 +81,25 @@ fn poll_forever(timeout: Duration) {
         if code != 0 && (waited > SHUTDOWN_GRACE || watch::termination().is_some()) {
             watch::exit_now(code);
         }
-        let peer_failure = || ABORT_MONITOR.get().filter(|_| !is_finalizing)?.peek_failure();
+        let peer_failure =
+            || ABORT_MONITOR.get().filter(|_| !is_finalizing)?.peek_failure().map(|error| during(error, call));
         let timed_out = || (waited > timeout).then(|| timeout_error(call, timeout));
         if let Some(error) = library_failure(call).or_else(peer_failure).or_else(timed_out) {
             save_and_abort(error, is_finalizing);
         }
+    }
+}
+
+/// Returns the words that name the message size in an error, if one is being measured.
+fn at_size() -> String {
+    watch::message_size().map(|size| format!(", at size {size}")).unwrap_or_default()
+}
+
+/// Adds this rank's call and message size to the death of another rank, which could not report its own.
+fn during(error: Error, call: &Call) -> Error {
+    match error {
+        Error::Died { rank, how } => Error::Died { rank, how: format!("{how}, during {}{}", call.name, at_size()) },
+        other => other,
     }
 }
 
@@ -94,7 +108,7 @@ fn library_failure(call: &Call) -> Option<Error> {
     let (termination, is_mpi, is_init) = (watch::termination()?, call.library == MPI, call.role == CallRole::Init);
     let loaded = World::get().filter(|_| is_mpi).map(|world| &world.library);
     let about = loaded.map(|library| format!(" ({}, {})", library.version, library.file)).unwrap_or_default();
-    let mut message = format!("the {} library{about} {termination} inside {}", call.library, call.name);
+    let mut message = format!("the {} library{about} {termination} inside {}{}", call.library, call.name, at_size());
     if is_mpi && is_init {
         message += &format!("; check its settings{}{}", bootstrap::srun_advice(), advice_without_mpi());
     } else if is_mpi && watch::has_device_memory() {
@@ -115,7 +129,8 @@ fn advice_without_mpi() -> String {
 }
 
 fn timeout_error(call: &Call, timeout: Duration) -> Error {
-    let mut message = format!("{} has not returned for {} s (--timeout)", call.name, timeout.as_secs_f64());
+    let mut message =
+        format!("{} has not returned for {} s (--timeout){}", call.name, timeout.as_secs_f64(), at_size());
     if call.library == MPI && call.role == CallRole::Init {
         message += "; every rank needs --transport mpi, or FERRY_TRANSPORT passed on, as with mpirun -x";
     }

@@ -109,5 +109,5 @@ pub(super) fn summarize(plan: &Plan, paths: &[PathsBySize], size: usize, timings
     let times = pairs.iter().map(|pair| pair.timing.mean_ns()).collect_vec();
     let mut values = vec![benchmark.aggregate_value(size, window, &times)];
     values.extend(benchmark.secondary_values(window, &pairs).into_values());
-    Summary { values, pairs }
+    Summary { values, pairs, rank_times: None }
 }

@@ -25,21 +25,25 @@ use crate::plan::IterationCounts;
 use crate::workload::WorkloadOption::{
     BufferNum, Initiator, NumPairs, PrintRate, Require, TailLat, Touch, VaryWindow, WindowSize,
 };
-use crate::workload::{RankCount, WorkloadInfo};
+use crate::workload::{Family, RankCount, Sizes, WorkloadInfo};
 
-pub(super) const LATENCY: WorkloadInfo = WorkloadInfo {
+/// The pt2pt benchmarks.
+pub(super) const WORKLOADS: &[WorkloadInfo] = &[LATENCY, BW, BIBW, MBW_MR, MULTI_LAT];
+
+const LATENCY: WorkloadInfo = WorkloadInfo {
     name: "latency",
     about: "Measure one-way latency with a ping-pong, the same test as osu_latency",
+    family: Family::Pt2pt,
     ranks: RankCount::Two,
+    sizes: Sizes::UpTo(4 << 20),
     metrics: Benchmark::Latency.pt2pt_metrics(),
-    prints_all_metrics: true,
     options: &[BufferNum, TailLat, Touch, Require, Initiator],
     default_counts: [IterationCounts { warmup: 100, timed: 10_000 }, IterationCounts { warmup: 10, timed: 1000 }],
     is_in_suite: true,
     create: all_pairs::create,
 };
 
-pub(super) const BW: WorkloadInfo = WorkloadInfo {
+const BW: WorkloadInfo = WorkloadInfo {
     name: "bw",
     about: "Measure unidirectional bandwidth, the same test as osu_bw",
     metrics: Benchmark::Bw.pt2pt_metrics(),
@@ -48,10 +52,10 @@ pub(super) const BW: WorkloadInfo = WorkloadInfo {
     ..LATENCY
 };
 
-pub(super) const BIBW: WorkloadInfo =
+const BIBW: WorkloadInfo =
     WorkloadInfo { name: "bibw", about: "Measure bidirectional bandwidth, the same test as osu_bibw", ..BW };
 
-pub(super) const MBW_MR: WorkloadInfo = WorkloadInfo {
+const MBW_MR: WorkloadInfo = WorkloadInfo {
     name: "mbw_mr",
     about: "Measure bandwidth and message rate of several pairs at once, the same test as osu_mbw_mr",
     ranks: RankCount::Even,
@@ -62,7 +66,7 @@ pub(super) const MBW_MR: WorkloadInfo = WorkloadInfo {
     ..BW
 };
 
-pub(super) const MULTI_LAT: WorkloadInfo = WorkloadInfo {
+const MULTI_LAT: WorkloadInfo = WorkloadInfo {
     name: "multi_lat",
     about: "Measure latency of several pairs at once, the same test as osu_multi_lat",
     ranks: RankCount::Even,

@@ -10,6 +10,7 @@ use ferrybench_validate::{Diagnosis, MessageLog, PatternChecker};
 use itertools::Itertools;
 
 use super::layout::Flow;
+use crate::mismatch::hex;
 use crate::plan::Plan;
 
 /// One rank's validation state. Both ranks of a pair must expect the same flows in the same order.
@@ -112,7 +113,7 @@ impl Validator {
             let diagnosis = self.checker.diagnose(destination, (slots, sequence), found, window, &self.message_log)?;
             let mismatch = to_record_mismatch(found, Some(diagnosis), sender, slots.len, stage);
             let (rank, sender) = (self.world_ranks[1 - sender], self.world_ranks[sender]);
-            self.verification.mismatches.push(Mismatch { size, rank, sender, ..mismatch });
+            self.verification.mismatches.push(Mismatch { size, rank, sender: Some(sender), ..mismatch });
         }
         Ok(())
     }
@@ -137,12 +138,12 @@ pub(crate) fn to_record_mismatch(
     len: usize,
     stage: String,
 ) -> Mismatch {
-    let hex = |bytes: &[u8]| bytes.iter().map(|byte| format!("{byte:02x}")).collect();
     let (kind, evidence) =
         diagnosis.map(|diagnosis| (diagnosis.kind.to_string(), diagnosis.evidence)).unwrap_or_default();
     Mismatch {
         rank: 1 - sender,
-        sender,
+        sender: Some(sender),
+        buffer: None,
         size: len,
         stage,
         message: found.message,
