@@ -35,7 +35,7 @@ pub use processes::{
     ProcessActivity, ancestors, ignores_signal, kill_process_tree, kill_stopped_descendants, process_tree, wait_until,
 };
 pub use rdma::{Locality, NvswitchManagement, RdmaDevice};
-pub use scheduler::{SchedulerCounters, thread_cpu_time};
+pub use scheduler::SchedulerCounters;
 
 /// Returns the trimmed contents of a file in `/proc` or sysfs, or `None` if it is missing or unreadable.
 pub fn read_trimmed(path: impl AsRef<Path>) -> Option<String> {

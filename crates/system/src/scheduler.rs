@@ -24,11 +24,7 @@ impl SchedulerCounters {
         // The first field is the CPU time, but it can be a scheduler tick old.
         let mut fields = text.split(' ').skip(1).map(|field| field.parse().ok());
         let (run_queue_delay, time_slices) = (Duration::from_nanos(fields.next()??), fields.next()??);
-        (time_slices > 0).then_some(Self { cpu_time: thread_cpu_time(), run_queue_delay, time_slices })
+        let cpu_time = clock_gettime(ClockId::ThreadCPUTime).try_into().ok()?;
+        (time_slices > 0).then_some(Self { cpu_time, run_queue_delay, time_slices })
     }
-}
-
-/// Returns the time that the calling thread has run.
-pub fn thread_cpu_time() -> Duration {
-    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
 }

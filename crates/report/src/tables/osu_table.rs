@@ -68,14 +68,8 @@ pub fn header_lines(run: &Run, paths: &[PathsBySize]) -> Vec<String> {
 /// `-f`, or the message rate of `mbw_mr`.
 pub fn headings(run: &Run, is_full: bool) -> Vec<String> {
     let pairs = run.benchmark.is_multi_pair().then(|| pairs_line(run, run.options.window));
-    let parts =
-        run.is_nonblocking().then(|| ["# Overall = Coll. Init + Compute + MPI_Test + MPI_Wait".into(), String::new()]);
-    pairs
-        .into_iter()
-        .chain(parts.into_iter().flatten())
-        .chain(datatype_line(run))
-        .chain([heading_line(run, is_full)])
-        .collect()
+    let parts = run.is_nonblocking().then(|| "# Overall = Coll. Init + Compute + MPI_Test + MPI_Wait".into());
+    pairs.into_iter().chain(parts).chain(datatype_line(run)).chain([heading_line(run, is_full)]).collect()
 }
 
 /// Returns OSU's tables for `-V`, which have a column for each window size. Each run measured one window size. The

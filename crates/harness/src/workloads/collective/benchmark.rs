@@ -7,7 +7,7 @@ use std::time::Duration;
 use ferrybench_bindings::mpi::Datatype;
 use ferrybench_bootstrap::Group;
 use ferrybench_record::{Samples, Timing};
-use ferrybench_system::thread_cpu_time;
+use ferrybench_system::SchedulerCounters;
 use ferrybench_transport::{PathInfo, open_mpi};
 use ferrybench_validate::ContentsChecker;
 use itertools::Itertools;
@@ -125,7 +125,8 @@ impl Workload for CollectiveBenchmark<'_> {
                 iterations.push(time.as_nanos() as u64);
             }
         };
-        let (mut samples, is_blocking, cpu_before) = (Samples::default(), timed_loop.is_blocking, thread_cpu_time());
+        let (mut samples, is_blocking, counters) =
+            (Samples::default(), timed_loop.is_blocking, SchedulerCounters::of_this_thread());
         timed_loop.stage.overlaps = false;
         timed_loop.run(checker, shape, counts, |operation, is_timed| {
             time_call(operation).map(|time| {
@@ -134,10 +135,9 @@ impl Workload for CollectiveBenchmark<'_> {
                 }
             })
         })?;
-        let cpu = (thread_cpu_time() - cpu_before).as_nanos() as f64 / (counts.warmup + counts.timed) as f64;
         let pure = samples.timing().expect("a loop has a timed iteration");
-        let mut report =
-            RankReport { mean: pure.mean_ns(), median: pure.percentile(50.0, |time| time), cpu, ..Default::default() };
+        let effort = RankEffort::since(counters, counts.warmup + counts.timed, pure.percentile(50.0, |time| time));
+        let mut report = RankReport { mean: pure.mean_ns(), effort, ..Default::default() };
         let mut timings = vec![pure];
 
         if !is_blocking {
@@ -164,8 +164,7 @@ impl Workload for CollectiveBenchmark<'_> {
         let (reports, ranks, iterations) = (&self.reports, self.world.size(), timings_by_rank[0][0].iterations);
         let bytes = self.definition.largest_buffer(shape(self.plan, 0, ranks, size));
         let values = summary::values(reports, iterations, bytes, (self.definition.bus_factor)(ranks as f64));
-        let efforts =
-            reports.iter().map(|report| RankEffort { median_call: report.median, cpu: report.cpu }).collect_vec();
+        let efforts = reports.iter().map(|report| report.effort).collect_vec();
         let root = if let Root::Fixed(root) = self.plan.collective.root { Some(root) } else { None };
         let stragglers = stragglers::find(&efforts, self.definition.has_root(), root, self.shares_cpus);
         let rank_times = summary::rank_times(reports, iterations, &self.plan.percentiles, stragglers);

@@ -2,9 +2,13 @@
 //!
 //! All ranks start each call after a barrier. A rank that arrives late spends less time in the call than the others,
 //! which wait for it there. One that leaves late spends more, and they wait in the next barrier. One that is blocked or
-//! descheduled inside the call spends the same time, but has less CPU time than the others, which poll.
+//! descheduled inside the call spends the same time, but runs for less of it than the others, which poll.
 
+use std::time::Duration;
+
+use ferrybench_system::SchedulerCounters;
 use itertools::Itertools;
+use serde::{Deserialize, Serialize};
 
 /// The factor by which a straggler's time differs from that of the other ranks.
 const FACTOR: f64 = 2.0;
@@ -14,11 +18,23 @@ const MIN_DELAY_NS: f64 = 20e3;
 const MIN_SHARED_CPU_DELAY_NS: f64 = 1e6;
 
 /// What one rank spent on a typical iteration, in nanoseconds.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub(super) struct RankEffort {
     pub(super) median_call: f64,
     /// The mean CPU time of an iteration, including its barrier.
     pub(super) cpu: f64,
+    /// That time, and the time for which the rank was ready to run and waited for a CPU.
+    pub(super) runnable: f64,
+}
+
+impl RankEffort {
+    /// Returns the effort of a loop of `iterations` that has just ended, from the scheduler's counters `before` it.
+    pub(super) fn since(before: Option<SchedulerCounters>, iterations: u64, median_call: f64) -> Self {
+        let (before, after) = before.zip(SchedulerCounters::of_this_thread()).unwrap_or_default();
+        let mean = |time: Duration| time.as_nanos() as f64 / iterations as f64;
+        let cpu = mean(after.cpu_time - before.cpu_time);
+        Self { median_call, cpu, runnable: cpu + mean(after.run_queue_delay - before.run_queue_delay) }
+    }
 }
 
 /// Returns the stragglers in ascending order. `root` is the root of the calls, if they have one.
@@ -26,9 +42,8 @@ pub(super) fn find(ranks: &[RankEffort], has_root: bool, root: Option<usize>, sh
     let min_delay = if shares_cpus { MIN_SHARED_CPU_DELAY_NS } else { MIN_DELAY_NS };
     let exceeds = |long: f64, short: f64| long > FACTOR * short && long - short > min_delay;
     let sorted = |time: fn(&RankEffort) -> f64| ranks.iter().map(time).sorted_by(f64::total_cmp).collect_vec();
-    let (calls, cpus, count) = (sorted(|rank| rank.median_call), sorted(|rank| rank.cpu), ranks.len());
-    // Ranks that share a CPU have only a part of its time each.
-    let usual_cpu = if shares_cpus { cpus[1] / FACTOR } else { cpus[count / 2] };
+    let (calls, count) = (sorted(|rank| rank.median_call), ranks.len());
+    let (usual_cpu, usual_runnable) = (sorted(|rank| rank.cpu)[count / 2], sorted(|rank| rank.runnable)[count / 2]);
     let is_straggler = |&(rank, effort): &(usize, &RankEffort)| {
         let is_outlier = match (count, has_root) {
             // With two ranks, one that arrives late cannot be told from the other leaving late.
@@ -37,7 +52,9 @@ pub(super) fn find(ranks: &[RankEffort], has_root: bool, root: Option<usize>, sh
             (_, true) => root != Some(rank) && exceeds(effort.median_call, calls[count - 2]),
             _ => exceeds(calls[(count - 1) / 2], effort.median_call) || exceeds(effort.median_call, calls[count / 2]),
         };
-        is_outlier || exceeds(usual_cpu, effort.cpu)
+        // The times are 0 on a rank whose kernel keeps no scheduler statistics.
+        let runs_less = exceeds(usual_runnable, effort.runnable) || (!shares_cpus && exceeds(usual_cpu, effort.cpu));
+        is_outlier || (runs_less && effort.cpu > 0.0)
     };
     ranks.iter().enumerate().filter(is_straggler).map(|(rank, _)| rank).collect()
 }
@@ -47,7 +64,7 @@ mod tests {
     use super::*;
 
     fn with_calls(microseconds: &[f64]) -> Vec<RankEffort> {
-        microseconds.iter().map(|time| RankEffort { median_call: time * 1e3, cpu: 1e6 }).collect()
+        microseconds.iter().map(|time| RankEffort { median_call: time * 1e3, cpu: 1e6, runnable: 1e6 }).collect()
     }
 
     #[test]
@@ -63,10 +80,10 @@ mod tests {
 
     #[test]
     fn a_rank_that_is_off_its_cpu_is_a_straggler_even_among_two() {
-        let efforts = [2e6, 0.1e6].map(|cpu| RankEffort { median_call: 2e6, cpu });
-        assert_eq!(find(&efforts, false, None, false), [1]);
-        let sharing = [8e6, 4e6, 3.9e6].map(|cpu| RankEffort { median_call: 4e6, cpu });
-        assert!(find(&sharing, false, None, true).is_empty());
+        let descheduled = [4e6, 1e6].map(|cpu| RankEffort { median_call: 4e6, cpu, runnable: 4e6 });
+        assert_eq!([false, true].map(|shares_cpus| find(&descheduled, false, None, shares_cpus)), [vec![1], vec![]]);
+        let blocked = [4e6, 1e5].map(|runnable| RankEffort { median_call: 4e6, cpu: 1e5, runnable });
+        assert_eq!(find(&blocked, false, None, true), [1]);
     }
 
     #[test]

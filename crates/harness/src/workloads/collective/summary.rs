@@ -6,6 +6,7 @@ use ferrybench_record::{Metric, RankTimes, Samples};
 use serde::{Deserialize, Serialize};
 
 use super::overlap::PartTimes;
+use super::stragglers::RankEffort;
 
 /// The metrics of a blocking collective. A barrier has all but the last two.
 pub(super) const BLOCKING_METRICS: &[Metric] =
@@ -31,9 +32,7 @@ pub(super) const NONBLOCKING_METRICS: &[Metric] = &[
 pub(super) struct RankReport {
     /// The mean time of a call without computation, in nanoseconds.
     pub(super) mean: f64,
-    pub(super) median: f64,
-    /// The mean CPU time of an iteration of that loop.
-    pub(super) cpu: f64,
+    pub(super) effort: RankEffort,
     /// The sums over the iterations with computation, if the call is nonblocking.
     pub(super) parts: Option<PartTimes>,
     /// The time of each iteration of the last loop, if percentiles are wanted.

@@ -7,12 +7,12 @@
 //   swap-blocks  swaps the first two blocks of the receive buffer
 //   stale        returns the result of the previous call
 //   overrun      inverts the byte after the receive buffer
-//   scribble     changes the first byte of the send buffer
+//   scribble     changes the first byte of the send buffer after every call but the first
 //   skip         returns at once on every rank
 //   local        on every rank, computes a sum of ints as if all ranks had this rank's input
 //   drop, twice  contributes zeroes to a sum of ints, or twice its input
 //   early        lets MPI_Barrier return at once on every rank
-//   slow         sleeps for 5 ms before each call that moves data
+//   slow         sleeps for 100 ms before each call that moves data
 //   kill, stop   raises SIGKILL or SIGSTOP in the first call with more than 4 KiB
 
 #include <mpi.h>
@@ -60,7 +60,7 @@ static int here(const char* name) {
 // Counts a call and injects the faults that come before it. Returns whether the call is to be made.
 static int begin(Buffers b) {
   calls++;
-  if (here("slow")) usleep(5000);
+  if (here("slow")) usleep(100000);
   if (b.block > 4096 && here("kill")) raise(SIGKILL);
   if (b.block > 4096 && here("stop")) raise(SIGSTOP);
   return !everywhere("skip");
@@ -86,7 +86,7 @@ static int end(Buffers b, int status) {
   if (len > 0 && here("swap")) swap(b.receive + len - b.block, b.block / 4);
   if (b.blocks > 1 && here("swap-blocks")) swap(b.receive, b.block);
   if (here("overrun")) b.receive[len] ^= 0xFF;
-  if (here("scribble")) b.send[0] ^= 0x7F;
+  if (here("scribble") && calls > 1) b.send[0] ^= 0x7F;
   return status;
 }
 

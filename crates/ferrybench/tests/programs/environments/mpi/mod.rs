@@ -1,5 +1,6 @@
 //! Tests of `--transport mpi` over Debian's Open MPI and MPICH.
 
+mod collectives;
 mod cray;
 mod faults;
 mod standard_abi;

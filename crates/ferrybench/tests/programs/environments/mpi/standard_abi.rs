@@ -3,6 +3,9 @@
 use std::os::unix::fs::symlink;
 use std::{env, fs};
 
+use ferrybench_harness::WorkloadOption;
+
+use super::collectives::collectives;
 use super::{build_library, source};
 use crate::support::{BENCHMARKS, launched_by};
 
@@ -24,6 +27,18 @@ fn every_benchmark_is_checked_over_a_named_libmpi_abi() {
     // The stress test polls requests, whose size differs from that in MPICH's own ABI.
     let line = format!("ferry verify H H --transport mpi -m 0:64K -W 4 --duration 0.2 {library}");
     launched_by(&launcher, &line).exits(0).stdout_has("Cells: 1 passed");
+}
+
+#[test]
+#[ignore = "needs MPICH 5 and scripts/testing/environments/nodes"]
+fn every_collective_is_checked_over_libmpi_abi() {
+    let prefix = mpich5();
+    for workload in collectives() {
+        let in_place = if workload.options.contains(&WorkloadOption::InPlace) { "-l" } else { "" };
+        let options = format!("{in_place} -c -i 2 -x 0 -m 100:100 -T all --mpi-library {prefix}/lib/libmpi_abi.so");
+        let run = launched_by(&format!("{prefix}/bin/mpiexec -n 2"), &format!("ferry {} {options}", workload.name));
+        run.exits(0).stdout_has("/libmpi_abi.so.").stdout_has("Pass");
+    }
 }
 
 #[test]
