@@ -29,7 +29,7 @@ constexpr u32 POLLERS = 4, QUEUES = 2, QUEUE_WORDS = FIELDS + 1;
 // The clock cycles from the end of a command to the first poll. The reply to a message cannot be written sooner, and a
 // poll that is too early delays that warp's next one. For a command in the relay, the cycles count from the time
 // when block 0 sees that the copy is done, which is during the last fence.
-constexpr u32 FIRST_POLL_CYCLES = 600, RELAY_FIRST_POLL_CYCLES = 500, POLL_SPACING_CYCLES = 400;
+constexpr u32 FIRST_POLL_CYCLES = 300, POLL_SPACING_CYCLES = 300;
 // After this many cycles without a command, one warp polls and pauses between its reads, which would otherwise slow a
 // transfer by the copy engine. A pause is at most 1/32 of the time that the kernel has waited.
 constexpr u64 SLOW_POLL_CYCLES = 200000, MAX_PAUSE_CYCLES = 16000;
@@ -63,7 +63,6 @@ struct ResidentArgs { u64 doorbell, relay, counters[QUEUES], queues, tags, launc
 struct Dispatch {
   u32 claimed, finished;  // How often a warp has claimed and finished commands in this launch, modulo 2^31.
   u32 tags;               // As in ResidentArgs.
-  u32 first_poll;         // The clock cycles from the end of the last command to the first poll.
   u64 serial;             // The sequence number of the last command in the relay.
   u64 command[FIELDS];    // The command for the copying warps of block 0. A COUNT of 0 makes them exit.
   u32 has_second;         // Whether the second queue's command arrived together with the one that is being executed.
@@ -122,14 +121,20 @@ __device__ void assist_pollers(const u64* order) {
   }
 }
 
+// Returns threadIdx.x in such a way that the compiler keeps no value derived from it in a register across a copy.
+__device__ u32 reread_thread_index() {
+  u32 index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
 // Executes one command in a polling warp, whose lanes hold its words. No warp polls the doorbell meanwhile, because
 // the fence after the copy would wait behind those reads. Returns false if the worker blocks are still copying after
 // the idle timeout. This block must then exit, because workers that are not scheduled yet may need its resources.
 __device__ bool execute_command(const ResidentArgs& a, Dispatch& dispatch, u64 word) {
   Relay* relay = (Relay*)a.relay;
-  u32 lane = threadIdx.x % WARP;
+  u32 lane = reread_thread_index() % WARP;
   u64 dst = field(word, DST), len = field(word, LEN), value = field(word, VALUE), src = field(word, SRC);
-  if (lane == 0) dispatch.first_poll = FIRST_POLL_CYCLES;
   if (len & INLINE_TO_HOST) {
     u64 packed = value << 56;
 #pragma unroll
@@ -155,7 +160,6 @@ __device__ bool execute_command(const ResidentArgs& a, Dispatch& dispatch, u64 w
     __syncwarp();
     if (lane != 0) return true;
     dispatch.serial = serial;
-    dispatch.first_poll = RELAY_FIRST_POLL_CYCLES;
     for (u64 since = clock64(); load(&relay->done) != serial;)
       if (clock64() - since > a.idle_cycles) return false;
     return true;
@@ -216,13 +220,6 @@ __device__ void execute_commands(const ResidentArgs& a, volatile Dispatch& dispa
   if (lane == 0) dispatch.finished = dispatch.claimed;
 }
 
-// Returns threadIdx.x in such a way that the compiler keeps no value derived from it in a register across a copy.
-__device__ u32 reread_thread_index() {
-  u32 index;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
-  return index;
-}
-
 // The loop of a polling warp: executes commands until the host stops the kernel or the idle timeout expires.
 __device__ void poll_doorbell(const ResidentArgs& a, Dispatch& dispatch) {
   for (u32 executed; (executed = peek(dispatch.claimed)) != EXITING;) {
@@ -230,7 +227,7 @@ __device__ void poll_doorbell(const ResidentArgs& a, Dispatch& dispatch) {
     u32 thread = reread_thread_index(), lane = thread % WARP, poller = (thread - THREADS) / WARP;
     const u64* bell = ((Doorbell*)a.doorbell)->copies[poller].commands;
     bool reads = lane < a.queues * QUEUE_WORDS;
-    u64 since = clock64(), due = peek(dispatch.first_poll) + poller * POLL_SPACING_CYCLES;
+    u64 since = clock64(), due = FIRST_POLL_CYCLES + poller * POLL_SPACING_CYCLES;
     u32 tag = (peek(dispatch.tags) >> lane / QUEUE_WORDS * 8) + 1 & 0xFF;
     while (peek(dispatch.claimed) == executed) {
       u64 idle = __shfl_sync(ALL_LANES, clock64() - since, 0);
@@ -312,7 +309,7 @@ extern "C" __global__ void __launch_bounds__(448, 2) ferry_resident(ResidentArgs
     if (threadIdx.x < THREADS) follow(a);
     return;
   }
-  if (threadIdx.x == 0) dispatch = {0, 0, (u32)a.tags, 0, load(&((Relay*)a.relay)->done)};
+  if (threadIdx.x == 0) dispatch = {0, 0, (u32)a.tags, load(&((Relay*)a.relay)->done)};
   __syncthreads();
   if (threadIdx.x < THREADS) assist_pollers(dispatch.command);
   else poll_doorbell(a, dispatch);
