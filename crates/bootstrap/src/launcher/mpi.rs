@@ -15,8 +15,8 @@ const MPICH_SONAMES: &[&str] = &["libmpi.so.12", "libmpich.so.12", "libmpi_cray.
 /// The sonames of the standard ABI of MPI 5, which a library of either family may have.
 const STANDARD_ABI_SONAMES: &[&str] = &["libmpi_abi.so.1", "libmpi_abi.so.0"];
 /// The programs with which MPI launchers start the ranks on a node.
-const LAUNCHER_PROGRAMS: [&str; 7] =
-    ["orterun", "orted", "prte", "prted", "hydra_pmi_proxy", "mpiexec.hydra", "mpispawn"];
+const LAUNCHER_PROGRAMS: [&str; 8] =
+    ["orterun", "orted", "prte", "prted", "prterun", "hydra_pmi_proxy", "mpiexec.hydra", "mpispawn"];
 
 /// Whether libpmix could not be loaded. It is set only once [`why_connect_through_mpi`] has tried.
 static LACKS_LIBPMIX: OnceLock<bool> = OnceLock::new();
