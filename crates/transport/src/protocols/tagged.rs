@@ -8,7 +8,7 @@ use ferrybench_bindings::ofi::{self, Message};
 use ferrybench_memory::{Buffer, GdrFlush};
 
 use crate::error::{Error, Result};
-use crate::link::{Direction, ImmediateOutcome, Link, PerDirection, Progress, Route, RouteBySize};
+use crate::link::{BRIEF_POLLS, Direction, ImmediateOutcome, Link, PerDirection, Progress, Route, RouteBySize};
 use crate::regions::{Regions, Span};
 use crate::strided_batch::StridedBatch;
 
@@ -22,6 +22,8 @@ pub(crate) struct TaggedLink {
     /// Whether the `early-completion` fault is injected, which completes sends as soon as they are started, and skips
     /// the flush.
     pub(crate) skips_sync: bool,
+    /// Whether [`Link::try_immediate`] has posted a receive that is not complete yet.
+    is_receiving: bool,
     route: RouteBySize,
 }
 
@@ -30,7 +32,7 @@ impl TaggedLink {
     pub(crate) fn new(endpoint: ofi::Endpoint, gdr_flush: Option<GdrFlush>, route: RouteBySize) -> Self {
         // A send that is complete may still depend on this rank's calls into the provider, whatever it waits for next.
         ferrybench_bootstrap::set_progress_hook(ofi::progress_all);
-        Self { endpoint, posted: PerDirection::default(), gdr_flush, skips_sync: false, route }
+        Self { endpoint, posted: PerDirection::default(), gdr_flush, skips_sync: false, is_receiving: false, route }
     }
 
     /// Ends the link without closing its endpoint.
@@ -54,6 +56,20 @@ impl TaggedLink {
             started += 1;
         }
         Ok(started)
+    }
+
+    /// Posts the receive of one host message unless that has been done, and polls briefly for it.
+    #[inline(always)]
+    fn receive_now(&mut self, span: Span) -> Result<ImmediateOutcome> {
+        self.is_receiving = self.is_receiving || self.endpoint.try_receive(message(span)).map_err(connection_error)?;
+        for _ in 0..BRIEF_POLLS {
+            if self.endpoint.poll().map_err(connection_error)? && self.endpoint.take_received(Error::check_lengths)? > 0
+            {
+                self.is_receiving = false;
+                return Ok(ImmediateOutcome::Done);
+            }
+        }
+        Ok(ImmediateOutcome::NotYet)
     }
 }
 
@@ -83,8 +99,11 @@ impl Link for TaggedLink {
         batch: &mut StridedBatch,
         _: &Regions,
     ) -> Result<ImmediateOutcome> {
-        if direction == Direction::Receive || Some(batch.first.len) > self.endpoint.inject_bytes() {
+        if Some(batch.first.len) > self.endpoint.inject_bytes() || (direction == Direction::Receive && batch.count > 1)
+        {
             return Ok(ImmediateOutcome::MustPost);
+        } else if direction == Direction::Receive {
+            return self.receive_now(batch.first);
         }
         while self.endpoint.try_inject(message(batch.first)).map_err(connection_error)? {
             if batch.consume(1) {
