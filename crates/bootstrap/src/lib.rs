@@ -29,6 +29,6 @@ pub use handshake::Token;
 pub use identity::is_child_rank;
 pub use launcher::{
     MpiRuntime, PmiRelay, abort_through_pmi, check_world_size, drain_output, launcher_has_mpi, launcher_local_rank,
-    launcher_rank, may_be_only_rank, mpi_library_candidates, mpi_required_message, srun_advice,
+    launcher_rank, launcher_size, may_be_only_rank, mpi_library_candidates, mpi_required_message, srun_advice,
     why_connect_through_mpi,
 };

@@ -13,6 +13,7 @@ mod collectives;
 mod progress_hook;
 mod shutdown;
 mod split;
+mod subsets;
 mod tcp;
 
 use std::cell::{Cell, RefCell};

@@ -28,6 +28,11 @@ pub fn launcher_rank() -> Option<usize> {
     LaunchInfo::detect().map(|job| job.rank)
 }
 
+/// Returns the number of ranks that a launcher has started, if there are several and its environment variables give it.
+pub fn launcher_size() -> Option<usize> {
+    LaunchInfo::detect()?.size
+}
+
 /// Returns this process's index among the ranks on its node, if the launcher's environment variables give it.
 pub fn launcher_local_rank() -> Option<usize> {
     LaunchInfo::detect()?.local_rank
