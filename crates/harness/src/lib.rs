@@ -5,6 +5,7 @@
 //! file. This crate is internal to the ferrybench programs and has no stable interface.
 
 mod affinity;
+mod applicability;
 mod collective_options;
 mod describe;
 mod error;

@@ -34,14 +34,31 @@ impl<'a> SweepRunner<'a> {
         Self::new(workload_of(plan.benchmark), placed, plan).map_err(Error::during_setup)
     }
 
+    /// Works like [`set_up`](Self::set_up), with a given seed for the data patterns in place of a random one.
+    pub(crate) fn set_up_with_seed(
+        placed: &'a PlacedRanks,
+        plan: &'a Plan,
+        seed: u32,
+    ) -> Result<(Self, Run, Vec<PathsBySize>)> {
+        Self::with_seed(workload_of(plan.benchmark), placed, plan, seed).map_err(Error::during_setup)
+    }
+
     /// Works like [`set_up`](Self::set_up), for a workload that need not be registered. Collective.
     pub fn new(
         info: &'a WorkloadInfo,
         placed: &'a PlacedRanks,
         plan: &'a Plan,
     ) -> Result<(Self, Run, Vec<PathsBySize>)> {
+        Self::with_seed(info, placed, plan, placed.world.broadcast(fastrand::u32(..))?)
+    }
+
+    fn with_seed(
+        info: &'a WorkloadInfo,
+        placed: &'a PlacedRanks,
+        plan: &'a Plan,
+        seed: u32,
+    ) -> Result<(Self, Run, Vec<PathsBySize>)> {
         let (world, placement, started) = (placed.world, &placed.placement, describe::now());
-        let seed = world.broadcast(fastrand::u32(..))?;
         let (workload, Description { params, mut notes, path_info, line_rate, paths }) =
             (info.create)(placed, plan, seed)?;
         notes.extend(notes::emulated(placement.gpu.as_ref()).into_iter().chain(notes::injected_fault(&plan.settings)));

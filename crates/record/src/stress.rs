@@ -134,9 +134,9 @@ impl StressTest {
         if self.self_test { self.cells.iter().any(StressCell::differs_from_injected) } else { found_corruption }
     }
 
-    /// Returns the display name of a cell, such as `D D, staged, chunk=4K`.
+    /// Returns the display name of a cell, such as `D D, staged, chunk=4K` or `allreduce, H H, mpi`.
     pub fn cell_name(&self, cell: &StressCell) -> String {
-        let position_of = |name: &str| ["buffers", "transport"].iter().position(|first| *first == name);
+        let position_of = |name: &str| ["benchmark", "buffers", "transport"].iter().position(|first| *first == name);
         let axes =
             self.axes.iter().map(|axis| &axis.name).sorted_by_key(|name| position_of(name).unwrap_or(usize::MAX));
         let parts = axes.map(|name| match position_of(name) {

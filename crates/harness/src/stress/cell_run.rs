@@ -21,11 +21,11 @@ use super::{OnStatus, RoundKind, StressConfig, StressRound};
 use crate::error::Result;
 
 /// The time limit for minimizing one failure.
-const MINIMIZE_TIME_LIMIT: Duration = Duration::from_secs(20);
+pub(super) const MINIMIZE_TIME_LIMIT: Duration = Duration::from_secs(20);
 /// The interval between status reports. The parent process treats ranks that stop reporting as hung.
-const REPORT_INTERVAL: Duration = Duration::from_millis(250);
+pub(super) const REPORT_INTERVAL: Duration = Duration::from_millis(250);
 /// The shortest message, in bytes, whose kind of corruption can be classified reliably.
-const MIN_CLASSIFIABLE_SIZE: usize = 64;
+pub(super) const MIN_CLASSIFIABLE_SIZE: usize = 64;
 /// The sizes in bytes at which a failure of a shorter message is retried in order to classify it.
 pub(super) const CLASSIFICATION_SIZES: [usize; 2] = [4096, MIN_CLASSIFIABLE_SIZE];
 /// The number of retries at each size to get a mismatch that can be classified.
@@ -187,7 +187,7 @@ impl<'a, 'b> CellRun<'a, 'b> {
     }
 }
 
-/// Returns whether the deadline has passed on rank 0, so that both ranks get the same answer. Collective.
-fn deadline_passed(group: &Group, deadline: Instant) -> Result<bool> {
+/// Returns whether the deadline has passed on rank 0, so that all ranks get the same answer. Collective.
+pub(super) fn deadline_passed(group: &Group, deadline: Instant) -> Result<bool> {
     Ok(group.broadcast(Instant::now() >= deadline)?)
 }

@@ -2,8 +2,9 @@
 //!
 //! A cell is one combination of transport, buffers and settings. A [`Trial`] is one checked exchange between two ranks.
 //! [`StressRunner`] runs a round (a sequence of trials) in one cell, and minimizes each failure to a small reproducer,
-//! which it reports as a finding.
+//! which it reports as a finding. [`BenchmarkStressRunner`] does the same for the collective and one-sided benchmarks.
 
+mod benchmarks;
 mod capacity;
 mod cell_buffers;
 mod cell_run;
@@ -24,6 +25,7 @@ use ferrybench_transport::{BufferSpec, Endpoint, TransportSettings};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
+pub use self::benchmarks::{BenchmarkConfig, BenchmarkStressRunner, BenchmarkTrial};
 use self::capacity::BufferCapacity;
 use self::cell_buffers::CellBuffers;
 use self::cell_run::CellRun;

@@ -104,12 +104,13 @@ pub(crate) fn detail_tables(stress: &StressTest) -> Vec<TextTable> {
 /// Returns a table of the reasons of the skipped cells or, if `skipped` is false, of all other cells that have one.
 fn reason_table(stress: &StressTest, title: &str, skipped: bool) -> Option<TextTable> {
     let cells = stress.cells.iter().filter(|cell| (cell.outcome == CellOutcome::Skipped) == skipped);
+    let subject = if stress.axes.iter().any(|axis| axis.name == "benchmark") { "benchmark" } else { "transport" };
     let rows = cells.filter_map(|cell| {
         let why = cell.cause.as_ref().map(|cause| &cause.text).or(cell.reason.as_ref())?;
-        Some([cell.axis_value("buffers"), cell.axis_value("transport"), why].map(sanitize))
+        Some([cell.axis_value("buffers"), cell.axis_value(subject), why].map(sanitize))
     });
     let rows = [1, 0].into_iter().fold(rows.collect(), merge_rows);
-    TextTable::new(title, ["buffers", "transport", "why"], rows).nonempty()
+    TextTable::new(title, ["buffers", subject, "why"], rows).nonempty()
 }
 
 /// Returns a table of how much each cell validated, with footnotes on the kinds of bugs that its trials could have
@@ -119,6 +120,8 @@ fn coverage_table(stress: &StressTest) -> Option<TextTable> {
     let rows = ran().map(|cell| {
         let paths = cell.path_ranges.iter().map(|range| &range.path);
         let paths = paths.map(|path| sanitize(&path.transport) + if path.tested_on_hardware { "" } else { "*" });
+        // The calls of a benchmark have no paths of their own, because the library chooses them.
+        let paths = paths.chain(cell.path_ranges.is_empty().then(|| sanitize(cell.axis_value("transport"))));
         let [trials, messages] = [cell.counts.trial_count(), cell.counts.messages_checked].map(format_thousands);
         [stress.cell_name(cell), format_list(paths, 4), trials, messages, text::format_bytes(cell.counts.bytes_checked)]
     });

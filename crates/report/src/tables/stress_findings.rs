@@ -75,6 +75,7 @@ fn required_settings(stress: &StressTest, kind: &str) -> Vec<String> {
         let mut passed = stress.cells.iter().filter(|cell| cell.outcome == CellOutcome::Pass);
         passed.any(|cell| !taken.contains(cell.axis_value(axis)) && other_settings.contains(&rest(cell))).then(|| {
             match axis {
+                "benchmark" => format!("only in {}", values.join(" or ")),
                 "streams" | "buffers" => format!("only with {} {axis}", values.join(" or ")),
                 _ => format!("only with {}", values.iter().map(|value| format!("{axis}={value}")).join(" or ")),
             }
