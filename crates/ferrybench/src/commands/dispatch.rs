@@ -31,7 +31,7 @@ pub(crate) fn parse(mut args: Vec<OsString>) -> Result<Invocation, clap::Error> 
     let (benchmark, bin_name) = if let Some(benchmark) = benchmark_of_program() {
         (benchmark, osu_name::program_name())
     } else if let Some(name) = osu_name::get() {
-        let why = format!("ferrybench has no {name}; it implements these OSU benchmarks: {}\n", osu_names().join(", "));
+        let why = format!("ferrybench has no {name}; `ferry --help` lists the OSU benchmarks that it implements\n");
         return Err(clap::Error::raw(ErrorKind::InvalidSubcommand, why));
     } else if let Some(benchmark) = subcommand(&args).and_then(benchmarks::from_name) {
         (benchmark, format!("ferry {}", args.remove(0).display()))

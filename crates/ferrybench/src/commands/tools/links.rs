@@ -4,6 +4,8 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
+use ferrybench_record::text::format_list;
+
 use crate::output::{self, stdout};
 use crate::shutdown::failure::Failure;
 
@@ -28,7 +30,7 @@ pub(super) fn run(LinksArgs { directory }: &LinksArgs, names: &[String]) -> Resu
             .map_err(|error| Failure::usage(format!("cannot create {}: {error}", link.display())))?;
     }
     stdout::print_lines([
-        format!("Linked {} in {} to {}.", names.join(", "), directory.display(), program.display()),
+        format!("Linked {} in {} to {}.", format_list(names, 3), directory.display(), program.display()),
         "Put that directory first on the PATH of every node. Under these names, ferrybench measures your MPI.".into(),
     ])
 }

@@ -14,6 +14,7 @@ fn via_symlink(target: &str, line: &str) -> TestCommand {
 
 #[test]
 fn without_mpi_osu_names_exit_3_and_suggest_the_native_transports() {
+    via_symlink("ferry", "osu_allreduce").exits(3).fails_with("needs an MPI launcher");
     for (target, line) in [("ferry_bw", "osu_bw"), ("ferry", "osu_latency --repeat 2"), ("ferry_bw", "osu_bw_cuda")] {
         let run = via_symlink(target, line).exits(3).fails_with("needs an MPI launcher");
         run.stderr_has("add --transport auto or set FERRY_TRANSPORT=auto");
@@ -35,5 +36,6 @@ fn the_option_or_the_variable_chooses_another_transport_and_the_name_chooses_the
 
 #[test]
 fn an_unsupported_osu_benchmark_is_rejected_by_name() {
-    via_symlink("ferry", "osu_allreduce").exits(2).fails_with("ferrybench has no osu_allreduce");
+    let run = via_symlink("ferry", "osu_latency_mt").exits(2).fails_with("ferrybench has no osu_latency_mt");
+    assert!(run.stderr.len() < 120, "{}", run.stderr);
 }

@@ -2,6 +2,8 @@
 
 use std::os::unix::fs::symlink;
 
+use ferrybench_harness::workloads;
+
 use crate::support::{ferry, program};
 
 #[test]
@@ -18,6 +20,17 @@ fn every_link_runs_its_benchmark_and_a_second_call_replaces_the_links() {
         assert!(run.stdout.starts_with(&format!("# ferrybench {title} Test")), "{}", run.stdout);
     }
     run.then("/usr/bin/env a/osu/osu_bw").exits(3).fails_with("needs an MPI launcher");
+}
+
+#[test]
+fn every_benchmark_has_a_link_and_the_output_names_only_a_few() {
+    let mut run = ferry("ferry links osu").exits(0);
+    let summary = format!("Linked osu_latency, osu_bw, osu_bibw and {} more in osu to ", workloads().count() - 3);
+    assert!(run.stdout.starts_with(&summary) && run.stdout.lines().count() == 2, "{}", run.stdout);
+    assert_eq!(run.dir.path().join("osu").read_dir().unwrap().count(), workloads().count());
+    for name in workloads().map(|workload| workload.name) {
+        run = run.then(&format!("/usr/bin/env osu/osu_{name} --help")).exits(0).stdout_has(&format!("as osu_{name}\n"));
+    }
 }
 
 #[test]
