@@ -39,6 +39,7 @@ pub(crate) fn rank(group: &Group, spec: &PlacementSpec, cpu: Cpu, gpu: Option<&G
         mps: gpu.mps,
     });
     let node = (0..rank).find(|&other| group.node(other).is_same(group.node(rank))).unwrap_or(rank);
+    let [rank, node] = [rank, node].map(|rank| group.world_rank(rank));
     RankRecord { rank, host, node, kernel, architecture, memory: spec.memory(group).to_string(), cpu, gpu, nic: None }
 }
 

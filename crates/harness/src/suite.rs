@@ -4,9 +4,9 @@ use ferrybench_record::labels::GPU_INITIATED;
 use ferrybench_record::{Benchmark, Cause, Record, Run, SkipRecord};
 use ferrybench_transport::{AUTO, MPI, builtin_names};
 
-use crate::plan::{BufferLocation, Processor};
-use crate::workload::WorkloadInfo;
-use crate::workloads::workloads;
+use crate::plan::{BufferLocation, Plan, Processor};
+use crate::workload::{Sizes, WorkloadInfo};
+use crate::workloads::{workload_of, workloads};
 
 /// One size sweep of a suite: a benchmark with its buffers, transport and initiator.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -36,14 +36,22 @@ pub struct SkipReason {
     pub ends_suite: bool,
 }
 
-/// Returns the benchmarks that the suite runs.
-pub fn benchmarks() -> impl Iterator<Item = Benchmark> {
-    workloads().filter(|workload| workload.is_in_suite).map(WorkloadInfo::benchmark)
+/// The collectives that the suite runs by default on more than two ranks.
+const DEFAULT_COLLECTIVES: [&str; 5] = ["allgather", "allreduce", "alltoall", "barrier", "bcast"];
+
+/// Returns whether the suite can run a benchmark.
+pub fn offers(workload: &WorkloadInfo) -> bool {
+    workload.is_in_suite || workload.uses_all_ranks()
+}
+
+/// Returns whether the suite runs a benchmark on a job of `ranks` ranks if the user names none.
+pub fn is_default(workload: &WorkloadInfo, ranks: usize) -> bool {
+    workload.is_in_suite || (ranks > Plan::RANKS_PER_PAIR && DEFAULT_COLLECTIVES.contains(&workload.name))
 }
 
 impl SuiteCase {
-    /// Returns every combination of buffers, transport and benchmark, and the GPU-initiated form of each benchmark. The
-    /// ranks find out which of them can run.
+    /// Returns every combination of buffers, transport and benchmark, and the GPU-initiated form of each pt2pt benchmark.
+    /// The ranks find out which of them can run.
     pub fn all() -> impl Iterator<Item = Self> {
         let buffers = BufferLocation::PAIRS.into_iter();
         let builtin = buffers
@@ -58,8 +66,20 @@ impl SuiteCase {
         let over_mpi = buffers.rev().map(|buffers| (buffers, MPI, false, Processor::Cpu));
         let paths = builtin.chain(gpu_initiated).chain(pageable).chain(over_mpi);
         paths.flat_map(|(buffers, transport, is_pageable, initiated_by)| {
-            benchmarks().map(move |benchmark| Self { benchmark, buffers, transport, is_pageable, initiated_by })
+            let has_case = move |workload: &&WorkloadInfo| match workload.sizes {
+                _ if !workload.uses_all_ranks() => workload.is_in_suite,
+                // A barrier has no buffers, so it has only one case.
+                Sizes::None => transport == MPI && buffers == [BufferLocation::Host; 2],
+                _ => transport == MPI && workload.why_unable_to_run(buffers, Plan::RANKS_PER_PAIR).is_none(),
+            };
+            let benchmarks = workloads().filter(has_case).map(WorkloadInfo::benchmark);
+            benchmarks.map(move |benchmark| Self { benchmark, buffers, transport, is_pageable, initiated_by })
         })
+    }
+
+    /// Returns the definition of the case's benchmark.
+    pub fn workload(&self) -> &'static WorkloadInfo {
+        workload_of(self.benchmark)
     }
 
     /// Returns whether the case runs with `--initiator gpu`.

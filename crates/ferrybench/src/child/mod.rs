@@ -12,6 +12,7 @@ pub(crate) mod event;
 pub(crate) mod journal;
 mod monitor;
 mod outcome;
+pub(crate) mod pair;
 pub(crate) mod respawn;
 mod supervisor;
 

@@ -3,7 +3,8 @@
 //! kinds of children, child runs and workers.
 //!
 //! If the supervisor runs alone, its child becomes rank 0 and starts the other ranks. If the supervisor is one of
-//! several ranks, each of them starts one child, and the children form a new group with the same ranks.
+//! several ranks, each of them starts one child, and the children form a new group with the same ranks. If its
+//! children are a pair and there are more than two ranks, only rank 0 and its partner start one, and the others sleep.
 
 use std::fs::File;
 use std::io::{self, Seek};
@@ -39,6 +40,8 @@ const ORPHAN_GRACE: Duration = Duration::from_secs(4);
 pub(crate) struct Supervisor<'a, Case = usize> {
     /// The supervising ranks, or `None` if this process runs alone.
     pub(crate) group: Option<&'a Group>,
+    /// The only rank besides rank 0 that starts children. With `None`, every rank does.
+    pub(crate) partner: Option<usize>,
     /// Builds the command of this rank's child for a case.
     pub(crate) command: &'a dyn Fn(&Case) -> io::Result<Command>,
     /// Whether the children's output is hidden from the user.
@@ -92,20 +95,29 @@ impl<Case: Serialize + DeserializeOwned> Supervisor<'_, Case> {
     /// `in_process`, which returns true if it has run the case itself, so that no child is needed. Only rank 0
     /// evaluates the results. The caller extends the group's timeout by at least [`EXTRA_TIMEOUT`].
     pub(crate) fn serve(&self, group: &Group, in_process: impl Fn(&Case, &Group) -> bool) -> Result<(), Failure> {
-        while let Some(case) = group.broadcast(None)? {
-            if !in_process(&case, group) {
+        let starts_children = self.partner.is_none_or(|partner| partner == group.rank());
+        loop {
+            // A rank outside the pair does not know how long a case takes. If rank 0 stalls, its partner ends the job.
+            if !starts_children {
+                group.sleep_until_message()?;
+            }
+            let Some(case) = group.broadcast(None)? else { return Ok(()) };
+            if !in_process(&case, group) && starts_children {
                 let run = |command| self.run_non_root_child(group, command).map_err(spawn_failure);
                 self.command(&case).and_then(run).map_err(|failure| failure.abort(group))?;
             }
         }
-        Ok(())
     }
 
-    /// Returns the command for this rank's child. Collective.
+    /// Returns the command for this rank's child. Collective over the ranks that start children.
     fn command(&self, case: &Case) -> Result<Command, Failure> {
         let mut command = (self.command)(case).map_err(spawn_failure)?;
         command.stdin(Stdio::null());
-        self.group.map_or(Ok(()), |group| group.pass_to_child(&mut command))?;
+        match (self.group, self.partner) {
+            (Some(group), Some(partner)) => group.pass_pair_to_child(partner - group.rank(), &mut command)?,
+            (Some(group), None) => group.pass_to_child(&mut command)?,
+            (None, _) => {}
+        }
         Ok(command)
     }
 

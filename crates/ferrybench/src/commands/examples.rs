@@ -11,18 +11,18 @@ pub(super) const FERRY: &str = "Examples:
 pub(super) const SUITE: &str = "Examples:
   # Run everything that this machine supports; the report is today/report.html
   ferry suite --out today
-  # Measure your MPI beside the fastest path
-  mpirun -np 2 ferry suite --out mpi
+  # Measure your MPI beside the fastest path, and on more than two ranks its collectives
+  mpirun -np 4 ferry suite --out mpi
   # Measure only the default path between GPU buffers, five times
   ferry suite --out gpu --buffers DD --transport auto --repeat 5";
 
 pub(super) const VERIFY: &str = r#"Examples:
   # Stress test every transport for 30 seconds
   ferry verify
-  # Check that the stress test detects each kind of injected corruption
-  ferry verify --self-test
-  # Stress test your MPI
-  ferry verify --transport mpi --launch "mpirun -np 2""#;
+  # Stress test the pt2pt messages of your MPI
+  ferry verify --transport mpi --launch "mpirun -np 2"
+  # Stress test its blocking and nonblocking collectives
+  mpirun -np 4 ferry verify --benchmark collectives,nonblocking"#;
 
 pub(super) const MATRIX: &str = "Examples:
   # Measure every pair of GPUs on this node

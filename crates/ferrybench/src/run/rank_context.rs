@@ -11,7 +11,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::mpi::{self, MpiConfig};
-use crate::child::{EXTRA_TIMEOUT, Supervisor, event, respawn};
+use crate::child::{EXTRA_TIMEOUT, Supervisor, event, pair, respawn};
 use crate::cli::{BenchmarkJob, ManualLaunchArgs, NamedOption, NetworkArgs, RankRule, manual_launch, osu_name};
 use crate::shutdown::{Failure, hooks, report_outcome, signals, warn};
 
@@ -29,6 +29,8 @@ pub(crate) struct RankContext {
     pub(crate) timeout: Duration,
     pub(crate) options_to_match: OptionsToMatch,
     pub(crate) rank_rule: RankRule,
+    /// Whether the command's children are one pair of ranks, however many ranks were started.
+    pub(crate) has_one_pair: bool,
     /// Returns the number of ranks to start on this node if the user requested none.
     pub(crate) default_size: fn() -> Result<usize, Failure>,
     /// How to initialize MPI. It is `None` unless the command uses the MPI transport.
@@ -41,7 +43,13 @@ impl RankContext {
         let options = [("the benchmark", Some(name.into()))].into_iter().chain(options);
         let options_to_match = options.map(|(name, value)| (name.into(), value)).collect();
         let (rank_rule, default_size) = (RankRule { count: RankCount::Two, requested: None }, || Ok(2));
-        Self { manual_launch: Default::default(), timeout, options_to_match, rank_rule, default_size, mpi: None }
+        let (manual_launch, has_one_pair) = (Default::default(), false);
+        Self { manual_launch, timeout, options_to_match, rank_rule, has_one_pair, default_size, mpi: None }
+    }
+
+    /// Lets the command run on two or more ranks. Its children are then [one pair](pair) of them.
+    pub(crate) fn on_any_ranks(self) -> Self {
+        Self { rank_rule: RankRule { count: RankCount::Any, ..self.rank_rule }, has_one_pair: true, ..self }
     }
 
     /// Returns the context for a benchmark. Warns if `--json` or `--csv` is given together with `--connect`.
@@ -135,7 +143,8 @@ impl RankContext {
         root: impl FnOnce(Supervisor<Case>) -> Result<(), Failure>,
     ) -> u8 {
         self.run_alone_or_in_group(|group| {
-            let supervisor = Supervisor { group, command, quiet, timeout: self.timeout };
+            let partner = group.filter(|_| self.has_one_pair).and_then(pair::partner_in);
+            let supervisor = Supervisor { group, partner, command, quiet, timeout: self.timeout };
             if let Some(group) = group.filter(|group| group.rank() > 0) {
                 group.extend_timeout(EXTRA_TIMEOUT);
                 return supervisor.serve(group, in_process);
@@ -159,7 +168,9 @@ impl RankContext {
     /// group. Collective.
     fn check_ranks_match(&self, group: &Group) -> Result<(), Failure> {
         mpi::get().map_or(Ok(()), |_| mpi::monitor_group(group))?;
-        self.rank_rule.check(group.size())?;
+        let lacks_pair = self.has_one_pair && group.size() < Plan::RANKS_PER_PAIR;
+        let count = if lacks_pair { RankCount::Two } else { self.rank_rule.count };
+        RankRule { count, ..self.rank_rule }.check(group.size())?;
         let options = self.options_to_match.iter().map(|(name, value)| (name, value.as_deref().unwrap_or("not set")));
         Ok(group.require_same("options", &options.collect::<Vec<_>>())?)
     }

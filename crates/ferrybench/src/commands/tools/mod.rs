@@ -1,5 +1,6 @@
 //! The tools: all subcommands of `ferry` other than the individual benchmarks.
 
+mod benchmark_names;
 mod compare;
 mod conformance;
 mod convert;
@@ -33,7 +34,7 @@ pub(crate) enum Tool {
     /// Run latency, bw and bibw over every buffer pair and transport that this machine supports, and write a report
     #[command(after_help = examples::SUITE)]
     Suite(Box<suite::SuiteArgs>),
-    /// Stress test every transport and buffer pair, and classify any data corruption
+    /// Stress test every transport and buffer pair, or your MPI's collectives, and classify any data corruption
     #[command(after_help = examples::VERIFY)]
     Verify(Box<verify::VerifyArgs>),
     /// Measure every pair of GPUs on this node, or of ranks under a launcher, and report slow links and ranks
@@ -80,7 +81,7 @@ impl Tool {
             Self::Matrix(arguments) => matrix::run(&arguments),
             Self::Limits(arguments) => limits::run(&arguments),
             Self::Tune(arguments) => tune::run(&arguments),
-            Self::Verify(arguments) => verify::run(&arguments),
+            Self::Verify(mut arguments) => verify::run(&mut arguments),
             Self::Doctor(arguments) => doctor::run(&arguments),
             Self::Conformance(arguments) => conformance::run(&arguments),
             Self::Explain(arguments) => report_outcome(&explain::run(&arguments)),

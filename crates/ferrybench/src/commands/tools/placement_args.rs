@@ -21,6 +21,11 @@ impl PlacementArgs {
         PlacementSpec { gpus: self.gpus.map(Vec::from), cpus: self.cpus.map(Vec::from), ..placement }
     }
 
+    /// Returns whether either option was given.
+    pub(super) fn is_given(self) -> bool {
+        self.gpus.is_some() || self.cpus.is_some()
+    }
+
     /// Returns both options as long names and values.
     pub(super) fn options(self) -> [NamedOption; 2] {
         [("gpus", self.gpus), ("cpus", self.cpus)].map(|(name, pair)| (name, pair.map(|pair| pair.iter().join(","))))

@@ -109,17 +109,26 @@ pub(crate) fn get() -> Result<&'static dyn MpiRuntime, Failure> {
     Ok(result.as_ref().map_err(Failure::unavailable)?)
 }
 
-/// Runs `body` in this process on the two ranks of `group`, and restores the CPU affinity afterwards. Collective.
+/// Runs `body` in this process on a new group, and restores the CPU affinity afterwards. The group has all ranks of
+/// `group` if `on_all_ranks`. Otherwise it has rank 0 and its partner, and the other ranks return at once. Collective.
 ///
 /// The ranks can continue with another run after corrupted data or an unsupported case. A runtime error aborts the
 /// group, because MPI may still hold messages that will never be received.
-pub(crate) fn run_in_process(group: &Group, body: impl FnOnce(&Group) -> Result<(), Failure>) -> Result<(), Failure> {
+pub(crate) fn run_in_process(
+    group: &Group,
+    on_all_ranks: bool,
+    body: impl FnOnce(&Group) -> Result<(), Failure>,
+) -> Result<(), Failure> {
     get()?;
-    let pair = group.split_pair(1 - group.rank())?;
-    let outcome = with_affinity_restored(|| body(&pair));
+    let (rank, partner) = (group.rank(), group.partner_of_root());
+    if !on_all_ranks && ![0, partner].contains(&rank) {
+        return Ok(());
+    }
+    let members = if on_all_ranks { group.duplicate() } else { group.split_pair(partner - rank) }?;
+    let outcome = with_affinity_restored(|| body(&members));
     let outcome = outcome.map_err(|error| if error.exit == Exit::RuntimeError { error.abort(group) } else { error });
-    let both_are_done = group.barrier();
-    outcome.and_then(|()| Ok(both_are_done?))
+    let all_are_done = if on_all_ranks { group.barrier() } else { group.sendrecv(partner - rank, &()) };
+    outcome.and_then(|()| Ok(all_are_done?))
 }
 
 /// Returns this process's rank according to MPI, or otherwise the launcher, or otherwise 0.

@@ -51,7 +51,7 @@ fn supervise(arguments: &ConformanceArgs, group: Option<&Group>) -> Result<(), F
         setup.settings.gdrcopy_library = arguments.network.settings().gdrcopy_library;
         respawn::child_command(event::request_args("conformance", &WorkerRequest::Cases { setup, timeout }))
     };
-    let supervisor = Supervisor { group, command, quiet: true, timeout };
+    let supervisor = Supervisor { group, partner: None, command, quiet: true, timeout };
     let abort = |failure| group.into_iter().fold(failure, Failure::abort);
     group.inspect(|group| group.extend_timeout(timeout.saturating_mul(EXTRA_TIMEOUTS)));
     if let Some(group) = group.filter(|group| group.rank() > 0) {
@@ -100,7 +100,8 @@ fn open_new(name: &Path) -> Result<OutputFile, Failure> {
 /// Collective.
 fn gather_facts(arguments: &ConformanceArgs, group: Option<&Group>) -> Result<Vec<RankFacts>, Failure> {
     let command = &|request: &WorkerRequest| respawn::child_command(event::request_args("conformance", request));
-    let supervisor = Supervisor { group: None, command, quiet: true, timeout: arguments.worker_timeout() };
+    let supervisor =
+        Supervisor { group: None, partner: None, command, quiet: true, timeout: arguments.worker_timeout() };
     let probe = DeviceProbe::new(group.map_or(0, Group::local_rank), group.is_some());
     let mut last = ProbeProgress { next_step: Some("starting".into()), ..ProbeProgress::default() };
     let outcome = supervisor.run_worker(WorkerRequest::Inventory(probe), |step| last = step)?;

@@ -93,7 +93,7 @@ impl ProbeRunner {
     /// Tries MPI in this process, between rank 0 and the first rank on another node, or rank 1 if there is only one
     /// node. If MPI aborts, the job must end, because a rank may never return from it. Collective.
     pub(super) fn try_mpi(&self, group: &Group, facts: &mut Facts, save: SavePartial) -> Result<(), Failure> {
-        let ranks = [0, (1..group.size()).find(|&rank| !group.node(rank).is_same(group.node(0))).unwrap_or(1)];
+        let ranks = [0, group.partner_of_root()];
         for batch in [false, true].map(|on_gpu| self.batch(&[MPI], on_gpu)) {
             let (current, mut so_far, save) = (batch.clone(), facts.clone(), save.clone());
             let mut save_after_failure = move |failure: &Failure| {
@@ -118,7 +118,7 @@ impl ProbeRunner {
     /// that it was in.
     fn inventory(&self, probe: DeviceProbe) -> Result<RankFacts, Failure> {
         let command = &|request: &WorkerRequest| respawn::child_command(event::request_args("doctor", request));
-        let supervisor = Supervisor { group: None, command, quiet: true, timeout: self.timeout };
+        let supervisor = Supervisor { group: None, partner: None, command, quiet: true, timeout: self.timeout };
         let mut last = ProbeProgress { next_step: Some("starting".into()), ..ProbeProgress::default() };
         let outcome = supervisor.run_worker(WorkerRequest::Inventory(probe), |step| last = step)?;
         let failure = outcome.failure(last.next_step.is_none(), "early")?;
@@ -141,7 +141,7 @@ impl ProbeRunner {
             own.settings.gdrcopy_library = self.settings.gdrcopy_library.clone();
             respawn::child_command(event::request_args("doctor", &WorkerRequest::Trials(own)))
         };
-        let supervisor = Supervisor { group: pair, command, quiet: true, timeout: self.timeout };
+        let supervisor = Supervisor { group: pair, partner: None, command, quiet: true, timeout: self.timeout };
         if let Some(pair) = pair {
             pair.extend_timeout(self.timeout.saturating_mul(TIMEOUTS_PER_STEP));
             if pair.rank() > 0 {

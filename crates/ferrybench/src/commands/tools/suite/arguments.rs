@@ -3,18 +3,19 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::slice;
 use std::time::Duration;
 
 use ferrybench_bootstrap::launcher_has_mpi;
 use ferrybench_harness::suite::{self, SuiteCase};
-use ferrybench_harness::{BufferLocation, BufferNum, HostMemory, Processor, Requirement};
-use ferrybench_record::Benchmark;
+use ferrybench_harness::{BufferLocation, BufferNum, HostMemory, Plan, Processor, Requirement};
 use ferrybench_transport::{Fault, FaultKind, MPI};
 use itertools::Itertools;
 
 use crate::cli::values::{self, DEFAULT_TIMEOUT, MAX_ITERATIONS, MAX_REPEATS, count, named};
 use crate::cli::{BenchmarkJob, ManualLaunchArgs, NamedOption, NetworkArgs, fault, option, to_args};
 use crate::commands::benchmarks;
+use crate::commands::tools::benchmark_names::{self, BenchmarkName};
 use crate::commands::tools::limits::RawCopyArgs;
 use crate::commands::tools::placement_args::PlacementArgs;
 use crate::run::{MpiConfig, RankContext};
@@ -23,6 +24,8 @@ use crate::shutdown::failure;
 /// The default of `--time-per-size`. With it, a suite that repeats its `auto` cases takes at most about 90 s on a node
 /// with one GPU.
 const TIME_PER_SIZE: Duration = Duration::from_millis(25);
+/// The sizes of the raw copies without `-m`, which are those of the pt2pt benchmarks.
+const RAW_COPY_SIZES: (usize, usize) = (1, 4 << 20);
 const FILTERS_HEADING: &str = "Filters";
 const PER_RUN_HEADING: &str = "Options passed to each benchmark run";
 
@@ -43,10 +46,12 @@ pub(crate) struct SuiteArgs {
     #[arg(value_parser = named::<Requirement>())]
     pub(super) require: Vec<Requirement>,
 
-    /// Run only these benchmarks
-    #[arg(long, value_name = "NAME,...", value_delimiter = ',', ignore_case = true)]
-    #[arg(value_parser = values::benchmark_of(suite::benchmarks()), help_heading = FILTERS_HEADING)]
-    benchmark: Vec<Benchmark>,
+    /// Run only these benchmarks: latency, bw, bibw, any collective or one-sided benchmark, or the groups collectives,
+    /// nonblocking, one-sided and all [default: latency, bw and bibw; on more than two ranks also allgather, allreduce,
+    /// alltoall, barrier and bcast]
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',', help_heading = FILTERS_HEADING)]
+    #[arg(value_parser = |text: &str| BenchmarkName::parse(text, suite::offers))]
+    benchmark: Vec<BenchmarkName>,
     /// Run only these pairs of buffer locations, as in DD,DH
     #[arg(long, value_name = "PAIR,...", value_parser = values::host_device_pairs, help_heading = FILTERS_HEADING)]
     buffers: Vec<Vec<[BufferLocation; 2]>>,
@@ -60,9 +65,9 @@ pub(crate) struct SuiteArgs {
     #[arg(value_parser = named::<Processor>(), help_heading = FILTERS_HEADING)]
     initiator: Vec<Processor>,
 
-    /// Message sizes in bytes, doubling from MIN to MAX
-    #[arg(short, long, value_name = "[MIN:]MAX", default_value = "1:4M", value_parser = values::sizes, help_heading = PER_RUN_HEADING)]
-    message_size: (usize, usize),
+    /// Message sizes in bytes, doubling from MIN to MAX [default: 1:4M; for collectives 1:1M]
+    #[arg(short, long, value_name = "[MIN:]MAX", value_parser = values::sizes, help_heading = PER_RUN_HEADING)]
+    message_size: Option<(usize, usize)>,
     /// Timed iterations per size
     #[arg(short, long, value_name = "N", value_parser = count::<1, MAX_ITERATIONS>, help_heading = PER_RUN_HEADING)]
     iterations: Option<usize>,
@@ -103,29 +108,48 @@ impl SuiteArgs {
         Ok(())
     }
 
-    /// Fails if `--initiator` leaves no case to run, or if an option does not suit the initiator of a case.
-    pub(super) fn check_initiators(&self) -> Result<(), String> {
+    /// Fails if the filters leave no case to run, or none of a value of `--benchmark` that needs MPI, or if an option
+    /// does not suit a case.
+    pub(super) fn check_cases(&self) -> Result<(), String> {
         let (cases, needs_gpu) = (self.cases(), self.inject.is_some_and(|fault| fault.kind == FaultKind::NoFence));
+        for name in &self.benchmark {
+            let workloads = benchmark_names::expand(slice::from_ref(name));
+            let has_case = cases.iter().any(|case| workloads.iter().any(|named| named.name == case.benchmark.name()));
+            if !has_case && workloads.iter().all(|workload| workload.uses_all_ranks()) {
+                let needs = match self.allows_mpi() {
+                    true => "has no case with these --buffers; a collective needs HH or DD, and a barrier HH",
+                    false => "measures your MPI library, which --transport, FERRY_TRANSPORT or --initiator leaves out",
+                };
+                return Err(format!("--benchmark {} {needs}", name.text));
+            }
+        }
         if cases.is_empty() {
             return Err("--initiator gpu needs device buffers on both ranks; add DD to --buffers".into());
         }
         let conflicts = |case: &&SuiteCase| match case.initiated_by {
-            Processor::Cpu => needs_gpu,
+            Processor::Cpu => needs_gpu || case.workload().uses_all_ranks(),
             Processor::Gpu => self.touch || self.inject.is_some(),
         };
-        cases.iter().filter(conflicts).try_for_each(|case| self.job(case).map(drop))
+        cases.iter().filter(conflicts).try_for_each(|case| self.job(case, Plan::RANKS_PER_PAIR).map(drop))
     }
 
     /// Returns the cases that pass the filters. The extra cases with pageable buffers exist for comparison with MPI, so
     /// they are included only if MPI runs too and `--host-memory` was not given.
+    ///
+    /// The list does not depend on the number of ranks, which [`Self::is_wanted_on`] takes into account.
     pub(super) fn cases(&self) -> Vec<SuiteCase> {
         fn matches_filter<T: PartialEq>(filter: &[T], item: T) -> bool {
             filter.is_empty() || filter.contains(&item)
         }
         let buffers = self.buffers.concat();
-        let has_mpi = self.has_mpi();
+        let (has_mpi, named) = (self.has_mpi(), benchmark_names::expand(&self.benchmark));
+        let has_benchmark = |case: &SuiteCase| match (named.is_empty(), case.workload().uses_all_ranks()) {
+            (true, false) => true,
+            (true, true) => suite::is_default(case.workload(), usize::MAX) && !self.touch && self.inject.is_none(),
+            (false, _) => named.iter().any(|workload| workload.name == case.benchmark.name()),
+        };
         let wanted = |case: &SuiteCase| {
-            matches_filter(&self.benchmark, case.benchmark)
+            has_benchmark(case)
                 && matches_filter(&buffers, case.buffers)
                 && self.has_initiator(case.initiated_by)
                 && (case.is_gpu_initiated() || matches_filter(&self.transport, case.transport.into()))
@@ -133,6 +157,11 @@ impl SuiteArgs {
                 && (!case.is_pageable || (has_mpi && self.host_memory.is_none()))
         };
         SuiteCase::all().filter(wanted).collect()
+    }
+
+    /// Returns whether one of [`Self::cases`] is run in a job of `ranks` ranks.
+    pub(super) fn is_wanted_on(&self, case: &SuiteCase, ranks: usize) -> bool {
+        !self.benchmark.is_empty() || suite::is_default(case.workload(), ranks)
     }
 
     /// Returns whether the suite includes the cases whose transfers `processor` starts.
@@ -144,19 +173,25 @@ impl SuiteArgs {
         }
     }
 
-    /// Returns whether the suite includes the MPI transport.
+    /// Returns whether the filters let the cases over MPI through.
+    fn allows_mpi(&self) -> bool {
+        self.has_initiator(Processor::Cpu)
+            && (self.transport.is_empty() || self.transport.iter().any(|name| name == MPI))
+    }
+
+    /// Returns whether the suite includes the MPI transport: because an option asks for it, or the launcher has one.
     fn has_mpi(&self) -> bool {
-        match self.transport.is_empty() {
-            _ if !self.has_initiator(Processor::Cpu) => false,
-            true => self.manual_launch.role().is_none() && (launcher_has_mpi() || self.network.mpi_library.is_some()),
-            false => self.transport.iter().any(|name| name == MPI),
-        }
+        let is_requested = !self.transport.is_empty()
+            || benchmark_names::expand(&self.benchmark).iter().any(|workload| workload.uses_all_ranks());
+        let is_present =
+            || self.manual_launch.role().is_none() && (launcher_has_mpi() || self.network.mpi_library.is_some());
+        self.allows_mpi() && (is_requested || is_present())
     }
 
     pub(super) fn rank_context(&self) -> RankContext {
         let filter = |names: Vec<String>| (!names.is_empty()).then(|| names.into_iter().sorted().dedup().join(","));
         let filters = [
-            ("--benchmark", filter(self.benchmark.iter().map(ToString::to_string).collect())),
+            ("--benchmark", filter(self.benchmark.iter().map(|name| name.text.clone()).collect())),
             ("--buffers", filter(self.buffers.iter().flatten().map(|pair| pair.iter().join(" ")).collect())),
             ("--transport", filter(self.transport.clone())),
             ("--initiator", filter(self.initiator.iter().map(ToString::to_string).collect())),
@@ -169,24 +204,27 @@ impl SuiteArgs {
         let has_mpi = self.has_mpi() && manual_launch.role().is_none();
         let mpi = has_mpi.then(|| MpiConfig::for_supervisor(&self.network.mpi_library));
         let options = filters.into_iter().chain(self.options());
-        RankContext { manual_launch, mpi, ..RankContext::for_tool("suite", timeout, options) }
+        RankContext { manual_launch, mpi, ..RankContext::for_tool("suite", timeout, options).on_any_ranks() }
     }
 
-    /// Returns the arguments of `ferry` that run `case`.
-    pub(super) fn child_args(&self, case: &SuiteCase) -> Vec<OsString> {
+    /// Returns the arguments of `ferry` that run `case` on `ranks` ranks. `--gpus` and `--cpus` are for a pair, so they
+    /// are left out on more ranks.
+    pub(super) fn child_args(&self, case: &SuiteCase, ranks: usize) -> Vec<OsString> {
         let (benchmark, [source, destination]) = (case.benchmark.to_string(), case.buffers.map(|at| at.to_string()));
         let mut args = vec![&*benchmark, &source, &destination, "--transport", case.transport];
         args.extend(self.validation.then_some("-c").into_iter().chain(self.touch.then_some("--touch")));
-        let options = self.options().chain([
+        let for_pair = self.placement.options().map(|(name, _)| name);
+        let options = self.options().filter(|(name, _)| ranks == Plan::RANKS_PER_PAIR || !for_pair.contains(name));
+        let options = options.chain([
             option("host-memory", case.is_pageable.then_some(HostMemory::Pageable)),
             option("initiator", case.is_gpu_initiated().then_some(case.initiated_by)),
         ]);
         to_args(&args, options).into_iter().chain(self.network.file_args(case.transport == MPI)).collect()
     }
 
-    /// Parses the arguments that run `case`. The error is a usage message.
-    pub(super) fn job(&self, case: &SuiteCase) -> Result<BenchmarkJob, String> {
-        let job = benchmarks::parse(case.benchmark, "ferry".into(), self.child_args(case).split_off(1));
+    /// Parses the arguments that run `case` on `ranks` ranks. The error is a usage message.
+    pub(super) fn job(&self, case: &SuiteCase, ranks: usize) -> Result<BenchmarkJob, String> {
+        let job = benchmarks::parse(case.benchmark, "ferry".into(), self.child_args(case, ranks).split_off(1));
         job.map_err(|error| failure::usage_error_line(&error))
     }
 
@@ -200,7 +238,8 @@ impl SuiteArgs {
 
     /// Returns the options for the suite's raw copy measurements (`ferry limits`).
     pub(super) fn raw_copy_args(&self) -> RawCopyArgs {
-        let Self { message_size, placement, timeout, .. } = *self;
+        let Self { placement, timeout, .. } = *self;
+        let message_size = self.message_size.unwrap_or(RAW_COPY_SIZES);
         // Match the benchmark runs: with `-c` each message of a window has its own buffer, and otherwise they share
         // one.
         let buffer_num = Some(if self.validation { BufferNum::Multiple } else { BufferNum::Single });
@@ -211,7 +250,7 @@ impl SuiteArgs {
     fn options(&self) -> impl Iterator<Item = NamedOption> {
         let time_per_size = self.time_per_size.or(self.iterations.is_none().then_some(TIME_PER_SIZE));
         let options = [
-            ("message-size", Some(format!("{}:{}", self.message_size.0, self.message_size.1))),
+            ("message-size", self.message_size.map(|(min, max)| format!("{min}:{max}"))),
             option("iterations", self.iterations),
             option("warmup", self.warmup),
             option("time-per-size", time_per_size.map(|time| time.as_secs_f64())),

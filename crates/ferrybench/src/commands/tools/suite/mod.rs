@@ -9,25 +9,25 @@ mod runner;
 use std::sync::Arc;
 
 use ferrybench_bootstrap::Group;
-use ferrybench_harness::BufferLocation;
+use ferrybench_harness::{BufferLocation, Plan};
 use ferrybench_transport::MPI;
 
 pub(crate) use self::arguments::SuiteArgs;
 use self::result_writer::ResultWriter;
 use self::runner::{SuiteRunner, SuiteStep};
-use crate::child::respawn;
+use crate::child::{pair, respawn};
 use crate::commands::usage;
 
 /// Runs `ferry suite`, and returns the exit code. Collective.
 pub(super) fn run(arguments: &mut SuiteArgs) -> u8 {
-    if let Err(why) = arguments.apply_environment().and_then(|()| arguments.check_initiators()) {
+    if let Err(why) = arguments.apply_environment().and_then(|()| arguments.check_cases()) {
         return usage::report_message(&why);
     }
     let (arguments, cases, raw_copy) = (&*arguments, &arguments.cases(), arguments.raw_copy_args());
     let command = |step: &SuiteStep| {
         let args = match *step {
             SuiteStep::PlacementCheck => Some(arguments.placement_check_args()),
-            SuiteStep::Case(number) => cases.get(number).map(|case| arguments.child_args(case)),
+            SuiteStep::Case(number) => cases.get(number).map(|case| arguments.child_args(case, Plan::RANKS_PER_PAIR)),
             SuiteStep::RawCopy(number) => BufferLocation::PAIRS.get(number).map(|&pair| raw_copy.child_args(pair)),
         };
         respawn::child_command(args.unwrap_or_default())
@@ -38,7 +38,9 @@ pub(super) fn run(arguments: &mut SuiteArgs) -> u8 {
         over_mpi.map(|case| runner::run_in_process(arguments, case, group, None)).is_some()
     };
     arguments.rank_context().supervise(&command, in_process, true, |supervisor| {
-        let writer = &Arc::new(ResultWriter::open(arguments)?);
+        let has_pt2pt = cases.iter().any(|case| !case.workload().uses_all_ranks());
+        let pair_note = supervisor.group.filter(|_| has_pt2pt).and_then(pair::note);
+        let writer = &Arc::new(ResultWriter::open(arguments, pair_note)?);
         if !arguments.require.is_empty() {
             supervisor.run(SuiteStep::PlacementCheck).failure.map_or(Ok(()), Err)?;
         }

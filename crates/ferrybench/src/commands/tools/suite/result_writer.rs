@@ -6,7 +6,8 @@ use std::sync::Mutex;
 
 use ferrybench_analysis::ResultSet;
 use ferrybench_analysis::expect::{self, Expectations};
-use ferrybench_record::{NoteLevel, Record};
+use ferrybench_record::text::sanitize_untruncated;
+use ferrybench_record::{Note, NoteLevel, Record};
 use ferrybench_report::{Report, tables};
 use itertools::Itertools;
 
@@ -24,12 +25,14 @@ pub(super) struct ResultWriter {
     /// The number of runs in the last checkpoint (the partial results that are saved while the suite runs).
     saved: Mutex<usize>,
     expectations: Option<Expectations>,
+    /// The note that names the ranks of the pt2pt cases, if the job has others too.
+    pub(super) pair_note: Option<Note>,
     _lock: DirectoryLock,
 }
 
 impl ResultWriter {
     /// Reads the pass criteria, creates and locks the output directory, and checks that the files can be written.
-    pub(super) fn open(arguments: &SuiteArgs) -> Result<Self, Failure> {
+    pub(super) fn open(arguments: &SuiteArgs, pair_note: Option<Note>) -> Result<Self, Failure> {
         let expectations = arguments.expect.as_deref().map(Expectations::read).transpose().map_err(Failure::usage)?;
         let directory = arguments.out.clone().expect("only rank 1 may lack it");
         output::create_directory(&directory)?;
@@ -37,7 +40,7 @@ impl ResultWriter {
         // Existing files with these names are backed up, so they may be replaced whatever they contain.
         let [json, csv, report] = FILES.map(|name| OutputFile::open_any_kind(&directory.join(name)));
         let files = RecordFiles::new([json?, csv?, report?].map(Some))?;
-        Ok(Self { files, saved: Mutex::new(0), directory, expectations, _lock: lock })
+        Ok(Self { files, saved: Mutex::new(0), directory, expectations, pair_note, _lock: lock })
     }
 
     /// Saves the runs so far, if there are new ones. Removes any existing report, because it shows other results.
@@ -63,7 +66,12 @@ impl ResultWriter {
         // If nothing was measured, the earlier results stay in place.
         let written = (!record.runs.is_empty()).then(|| self.files.write_with_report(&record, false, report));
         let saved_in = matches!(written, Some(Ok(()))).then_some(self.directory.as_path());
-        let printed = stdout::print(|out| write_summary(&record, &results, saved_in, out));
+        let printed = stdout::print(|out| {
+            self.pair_note
+                .iter()
+                .try_for_each(|note| writeln!(out, "{}\n", sanitize_untruncated(&note.to_string())))?;
+            write_summary(&record, &results, saved_in, out)
+        });
         warnings(&record).iter().for_each(|warning| warn(warning));
         let found = failures(&record, raw_copy_failures).into_iter().map(Err);
         Failure::merge([unchecked].into_iter().chain(found).chain(written).chain([printed]))

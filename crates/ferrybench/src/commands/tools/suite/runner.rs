@@ -1,14 +1,16 @@
 //! Runs a suite from rank 0: first each case (one benchmark, buffer pair and transport) in new processes, then the raw
 //! copy measurements of `ferry limits`, and last the MPI cases, which must run in this process.
+//!
+//! On more than two ranks, the pt2pt cases and the raw copies run on one pair, and the collectives on all ranks.
 
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use ferrybench_bootstrap::Group;
 use ferrybench_harness::suite::{SkipReason, SuiteCase};
-use ferrybench_harness::{BufferLocation, suite};
+use ferrybench_harness::{BufferLocation, Plan, suite};
 use ferrybench_record::labels::is_gpu_initiated;
-use ferrybench_record::{Record, Run, SuiteStatus};
+use ferrybench_record::{Note, Record, Run, SuiteStatus};
 use ferrybench_transport::MPI;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
@@ -20,7 +22,7 @@ use crate::commands::tools::progress::RunProgress;
 use crate::run::{Recorder, mpi, sweep};
 use crate::shutdown::{Exit, Failure, ShutdownHook};
 
-/// The next run to start, which rank 0 broadcasts to the other rank.
+/// The next run to start, which rank 0 broadcasts to the other ranks.
 #[derive(Serialize, Deserialize)]
 pub(super) enum SuiteStep {
     /// The run that checks `--require`.
@@ -41,7 +43,9 @@ pub(super) struct SuiteRunner<'a> {
 impl SuiteRunner<'_> {
     /// Runs the whole suite. Returns the record (all results), and the failures of the raw copy measurements.
     pub(super) fn measure(self) -> (Record, Vec<Failure>) {
-        let wanted = self.cases.iter().filter(|case| !case.is_pageable || mpi::get().is_ok());
+        let ranks = self.supervisor.group.map_or(Plan::RANKS_PER_PAIR, Group::size);
+        let wanted = self.cases.iter().filter(|case| self.arguments.is_wanted_on(case, ranks));
+        let wanted = wanted.filter(|case| !case.is_pageable || mpi::get().is_ok());
         let (over_mpi, builtin): (Vec<_>, Vec<_>) = wanted.cloned().partition(|case| case.transport == MPI);
         let repeats = self.arguments.repeat.map(|repeats| repeats as u32);
         let [builtin, over_mpi] = [builtin, over_mpi].map(|cases| suite::schedule(&cases, repeats));
@@ -56,7 +60,7 @@ impl SuiteRunner<'_> {
                 if !child.failure.as_ref().is_some_and(Failure::is_unavailable) {
                     progress.end(started.elapsed());
                 }
-                into_run(child)
+                into_run(child).map(|(run, ends_suite)| (with_note(run, self.pair_note(case)), ends_suite))
             })
         };
         let mut failures = Vec::new();
@@ -92,6 +96,11 @@ impl SuiteRunner<'_> {
         true
     }
 
+    /// Returns the note that names the two ranks of a case, if the job has others that take no part in it.
+    fn pair_note(&self, case: &SuiteCase) -> Option<Note> {
+        self.writer.pair_note.clone().filter(|_| !case.workload().uses_all_ranks())
+    }
+
     /// Runs one case: in this process if it uses MPI, and otherwise as a child run.
     fn run_case(&self, case: &SuiteCase, repeat: u32, so_far: &Record) -> ChildOutcome {
         let step = SuiteStep::Case(self.cases.iter().position(|listed| listed == case).expect("a listed case"));
@@ -100,11 +109,12 @@ impl SuiteRunner<'_> {
         };
         let runs = Arc::new(OnceLock::<Vec<Run>>::new());
         let (writer, mut record, current, saved) = (self.writer.clone(), so_far.clone(), case.clone(), runs.clone());
+        let pair_note = self.pair_note(case);
         // This hook saves the suite if MPI hangs or a signal arrives. Hooks run newest first, so by then the hook of
         // `sweep::run_rank` has stored the unfinished run in `saved`.
         let _hook = ShutdownHook::new(move |failure| {
             match saved.get().and_then(|runs| runs.first()) {
-                Some(run) => record.runs.push(Run { repeat, ..run.clone() }),
+                Some(run) => record.runs.push(with_note(Run { repeat, ..run.clone() }, pair_note)),
                 None => record.skipped.push(current.skip(skip_reason(failure, true))),
             }
             writer.finish(record, Vec::new())
@@ -124,8 +134,18 @@ pub(super) fn run_in_process(
     group: &Group,
     recorder: Option<Recorder>,
 ) -> Result<(), Failure> {
-    let job = arguments.job(case).map_err(Failure::unavailable)?;
-    mpi::run_in_process(group, |pair| sweep::run_rank(pair, &job, recorder))
+    let on_all_ranks = case.workload().uses_all_ranks();
+    let ranks = if on_all_ranks { group.size() } else { Plan::RANKS_PER_PAIR };
+    let job = case.workload().why_unable_to_run(case.buffers, ranks).map_or_else(|| arguments.job(case, ranks), Err);
+    let job = job.map_err(Failure::unavailable)?;
+    // The sweep leaves out the sizes above the memory limit. If that leaves none, the case is skipped and not aborted.
+    job.plan().within_memory_limit(ranks).map_err(Failure::unavailable)?;
+    mpi::run_in_process(group, on_all_ranks, |members| sweep::run_rank(members, &job, recorder))
+}
+
+fn with_note(mut run: Run, note: Option<Note>) -> Run {
+    run.notes.extend(note);
+    run
 }
 
 /// Returns the child's run and whether the suite must stop after it, or else the reason why the child produced no run.

@@ -1,25 +1,32 @@
 //! The command-line options of `ferry verify`: those of the whole stress test, and those that can differ between the
-//! cells of its grid. A *cell* is one combination of buffer pair, transport and `--vary` values.
+//! cells of its grid. A *cell* is one combination of buffer pair, transport and `--vary` values, and with
+//! `--benchmark` of one benchmark.
 
 use std::path::PathBuf;
+use std::str::FromStr;
 use std::time::Duration;
 
 use clap::{Args, Command, FromArgMatches};
-use ferrybench_harness::stress::{StreamKind, StressConfig, Trial};
-use ferrybench_harness::{BufferLocation, PlacementSpec, Plan, Requirement};
+use ferrybench_bootstrap::{launcher_has_mpi, launcher_size};
+use ferrybench_harness::stress::{BenchmarkConfig, StreamKind, StressConfig};
+use ferrybench_harness::{BufferLocation, DEFAULT_MEMORY_LIMIT, PlacementSpec, Plan, Requirement, WorkloadInfo};
 use ferrybench_record::buffer_pair;
 use ferrybench_record::stress::StressAxis;
-use ferrybench_transport::{Fault, TransportSettings};
+use ferrybench_transport::{Fault, MPI, TransportSettings};
 use itertools::Itertools;
 
 use crate::cli::values::{self, DEFAULT_TIMEOUT, DEFAULT_WINDOW, count, named};
 use crate::cli::{ManualLaunchArgs, NamedOption, NetworkArgs, StagingArgs, fault, option};
+use crate::commands::tools::benchmark_names::{BenchmarkName, COLLECTIVES};
 use crate::commands::tools::placement_args::PlacementArgs;
 
+pub(super) const BENCHMARK: &str = "benchmark";
 pub(super) const BUFFERS: &str = "buffers";
 pub(super) const TRANSPORT: &str = "transport";
 /// The prefix of a `--vary` name that refers to an environment variable.
 pub(super) const ENV_PREFIX: &str = "env:";
+/// The cell options that apply only to the stress test of the pt2pt transports.
+const PT2PT_OPTIONS: [&str; 6] = ["window-size", "streams", "chunk", "link", "require", "inject"];
 const MAX_DURATION: Duration = Duration::from_secs(365 * 24 * 3600);
 const PER_CELL_HEADING: &str =
     "Options for each cell (--vary accepts these and the network options by their long names)";
@@ -38,6 +45,10 @@ pub(crate) struct VerifyArgs {
     /// Buffer location of rank 1
     #[arg(value_name = "DST", value_parser = values::location)]
     pub(super) destination: Option<BufferLocation>,
+    /// Test your MPI through these collective or one-sided benchmarks, or the groups collectives, nonblocking,
+    /// one-sided and all [default: collectives under an MPI launcher with more than two ranks]
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',', value_parser = benchmark, conflicts_with = "self_test")]
+    pub(super) benchmark: Vec<BenchmarkName>,
     /// Test only these transports [default: FERRY_TRANSPORT if set; otherwise all except mpi]
     #[arg(long, value_name = "NAME,...", value_delimiter = ',', ignore_case = true, value_parser = values::transport())]
     pub(super) transport: Vec<String>,
@@ -78,9 +89,13 @@ pub(crate) struct VerifyArgs {
 #[derive(Args)]
 #[group(skip)]
 pub(super) struct CellArgs {
-    /// Smallest and largest message size in bytes [default: 0 to twice the highest protocol threshold, which gives 8M]
+    /// Smallest and largest message size in bytes [default: 0 to twice the highest protocol threshold, which gives 8M;
+    /// with --benchmark, 0 to the benchmark's default]
     #[arg(short, long, value_name = "[MIN:]MAX", value_parser = values::sizes, help_heading = PER_CELL_HEADING)]
     message_size: Option<(usize, usize)>,
+    /// Leave out the sizes at which one buffer of a collective would be larger than this [default: 512M]
+    #[arg(short = 'M', long, value_name = "BYTES", value_parser = values::size, help_heading = PER_CELL_HEADING)]
+    mem_limit: Option<usize>,
     /// Number of messages in a full window [default: 64]
     #[arg(short = 'W', long, value_name = "N", value_parser = count::<1, { Plan::MAX_WINDOW }>, help_heading = PER_CELL_HEADING)]
     window_size: Option<usize>,
@@ -90,7 +105,7 @@ pub(super) struct CellArgs {
     #[command(flatten, next_help_heading = PER_CELL_HEADING)]
     staging: StagingArgs,
     #[command(flatten, next_help_heading = PER_CELL_HEADING)]
-    placement: PlacementArgs,
+    pub(super) placement: PlacementArgs,
     /// Skip a cell unless its ranks are placed like this
     #[arg(long, value_name = "WHAT,...", value_delimiter = ',', ignore_case = true)]
     #[arg(value_parser = named::<Requirement>(), help_heading = PER_CELL_HEADING)]
@@ -100,19 +115,47 @@ pub(super) struct CellArgs {
     inject: Option<Fault>,
     /// Run only this trial, repeatedly; take TRIAL from the replay command of a finding
     #[arg(long, value_name = "TRIAL", help_heading = PER_CELL_HEADING)]
-    replay: Option<Trial>,
+    replay: Option<String>,
 
     #[command(flatten)]
     pub(super) network: NetworkArgs,
 }
 
-/// The value of `--launch`: a command that starts two ranks.
+/// The value of `--launch`: a command that starts the ranks.
 #[derive(Clone)]
 pub(super) struct LaunchCommand {
     /// The command as the user typed it.
     pub(super) text: String,
     /// The command split by shell rules. It has at least one element.
     pub(super) args: Vec<String>,
+}
+
+/// What one cell tests.
+pub(super) enum CellConfig {
+    /// A pt2pt transport, on two ranks.
+    Transport(StressConfig),
+    /// The MPI library's calls of one benchmark, on all ranks.
+    Benchmark(BenchmarkConfig),
+}
+
+impl VerifyArgs {
+    /// Selects the collectives if an MPI launcher has started more than two ranks, unless `--benchmark` was given or an
+    /// option asks for the pt2pt transports.
+    pub(super) fn apply_launcher(&mut self) {
+        let in_environment = self.transport.is_empty().then(|| values::transport_from_env().ok()?).flatten();
+        let transports = self.transport.iter().chain(&in_environment).collect_vec();
+        let given = self.cell.shared_options().filter_map(|(name, value)| value.map(|_| name));
+        let mut names = given.map(String::from).chain(self.vary.iter().map(|axis| axis.name.clone()));
+        let is_for_pt2pt = names.any(|name| PT2PT_OPTIONS.iter().chain(&[TRANSPORT, "replay"]).contains(&&*name))
+            || transports.iter().any(|&name| name != MPI)
+            || self.source != self.destination
+            || self.cell.placement.is_given()
+            || self.self_test;
+        let has_mpi = launcher_has_mpi() || !transports.is_empty() || self.cell.network.mpi_library.is_some();
+        if self.benchmark.is_empty() && launcher_size() > Some(Plan::RANKS_PER_PAIR) && has_mpi && !is_for_pt2pt {
+            self.benchmark.extend(benchmark(COLLECTIVES));
+        }
+    }
 }
 
 impl CellArgs {
@@ -134,6 +177,7 @@ impl CellArgs {
     pub(super) fn shared_options(&self) -> impl Iterator<Item = NamedOption> {
         let options = [
             ("message-size", self.message_size.map(|(min, max)| format!("{min}:{max}"))),
+            option("mem-limit", self.mem_limit),
             option("window-size", self.window_size),
             option("streams", self.streams),
             option("chunk", self.staging.chunk),
@@ -141,28 +185,64 @@ impl CellArgs {
             option("host-memory", self.staging.host_memory),
             ("require", (!self.require.is_empty()).then(|| self.require.iter().join(","))),
             option("inject", self.inject),
-            option("replay", self.replay),
+            option("replay", self.replay.as_ref()),
         ];
         options.into_iter().chain(self.placement.options()).chain(self.network.shared_options())
     }
 
-    /// Returns the placement and the configuration of a cell with these options.
-    pub(super) fn resolve(&self, buffers: [BufferLocation; 2], transport: &str) -> (PlacementSpec, StressConfig) {
+    /// Returns the placement and the configuration of a cell with these options, which tests `workload` if there is
+    /// one. The error is a usage message.
+    pub(super) fn resolve(
+        &self,
+        buffers: [BufferLocation; 2],
+        transport: &str,
+        workload: Option<&'static WorkloadInfo>,
+    ) -> Result<(PlacementSpec, CellConfig), String> {
         let (placement, settings) = self.staging.resolve(buffers, transport.into(), &self.network);
-        let config = StressConfig {
-            settings: TransportSettings { fault: self.inject, ..settings },
-            sizes: self.message_size.map(|(min, max)| min..=max),
-            window: self.window_size.unwrap_or(DEFAULT_WINDOW),
-            streams: self.streams,
-            replay: self.replay,
-            minimize: self.replay.is_none(),
+        let sizes = self.message_size.map(|(min, max)| min..=max);
+        let for_pt2pt = self.shared_options().find(|(name, value)| value.is_some() && PT2PT_OPTIONS.contains(name));
+        let config = match (workload, for_pt2pt) {
+            (Some(_), _) if transport != MPI => {
+                return Err(format!("--benchmark tests your MPI library, so it cannot use the transport {transport}"));
+            }
+            (Some(_), Some((name, _))) => return Err(format!("--{name} cannot be combined with --benchmark")),
+            (Some(workload), None) => {
+                let memory_limit = self.mem_limit.unwrap_or(DEFAULT_MEMORY_LIMIT);
+                CellConfig::Benchmark(BenchmarkConfig {
+                    workload,
+                    settings,
+                    sizes,
+                    memory_limit,
+                    replay: self.trial()?,
+                })
+            }
+            (None, _) if self.mem_limit.is_some() => return Err("--mem-limit needs --benchmark".into()),
+            (None, _) => CellConfig::Transport(StressConfig {
+                settings: TransportSettings { fault: self.inject, ..settings },
+                sizes,
+                window: self.window_size.unwrap_or(DEFAULT_WINDOW),
+                streams: self.streams,
+                replay: self.trial()?,
+                minimize: self.replay.is_none(),
+            }),
         };
-        (PlacementSpec { require: self.require.clone(), ..self.placement.apply(placement) }, config)
+        Ok((PlacementSpec { require: self.require.clone(), ..self.placement.apply(placement) }, config))
+    }
+
+    /// Parses the value of `--replay` as the kind of trial that the cell runs.
+    fn trial<T: FromStr<Err = String>>(&self) -> Result<Option<T>, String> {
+        let parse = |text: &String| text.parse().map_err(|why| format!("invalid value '{text}' for --replay: {why}"));
+        self.replay.as_ref().map(parse).transpose()
     }
 
     fn command() -> Command {
         Self::augment_args(Command::new("verify").no_binary_name(true))
     }
+}
+
+/// Parses a value of `--benchmark`.
+pub(super) fn benchmark(text: &str) -> Result<BenchmarkName, String> {
+    BenchmarkName::parse(text, WorkloadInfo::uses_all_ranks)
 }
 
 fn duration(text: &str) -> Result<Duration, String> {

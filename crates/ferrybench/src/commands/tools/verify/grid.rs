@@ -1,18 +1,19 @@
-//! The grid of a stress test. Each *axis* is a setting with the values to test: the buffer pair, the transport, or one
-//! `--vary`. The grid has one *cell* for each combination of those values.
+//! The grid of a stress test. Each *axis* is a setting with the values to test: the buffer pair, the transport, the
+//! benchmark, or one `--vary`. The grid has one *cell* for each combination of those values.
 
 use std::collections::BTreeMap;
 use std::process::Command;
 
-use ferrybench_harness::PlacementSpec;
 use ferrybench_harness::stress::StressConfig;
+use ferrybench_harness::{PlacementSpec, Plan, RankCount};
 use ferrybench_record::stress::{MAX_AXES, MAX_CELLS, StressAxis};
-use ferrybench_transport::{AUTO, FaultKind, TransportInfo, builtin_names, names};
+use ferrybench_transport::{AUTO, FaultKind, MPI, TransportInfo, builtin_names, names};
 use itertools::Itertools;
 use strum::IntoEnumIterator;
 
-use super::arguments::{BUFFERS, CellArgs, ENV_PREFIX, TRANSPORT, VerifyArgs};
-use crate::cli::{MPI_LIBRARY, values};
+use super::arguments::{self, BENCHMARK, BUFFERS, CellArgs, CellConfig, ENV_PREFIX, TRANSPORT, VerifyArgs};
+use crate::cli::{MPI_LIBRARY, RankRule, values};
+use crate::commands::tools::benchmark_names;
 use crate::run::MpiConfig;
 
 pub(super) struct Grid {
@@ -30,7 +31,7 @@ pub(super) type CellSettings = BTreeMap<String, String>;
 pub(super) struct CellSpec {
     pub(super) settings: CellSettings,
     pub(super) placement: PlacementSpec,
-    pub(super) config: StressConfig,
+    pub(super) config: CellConfig,
 }
 
 impl Grid {
@@ -50,7 +51,14 @@ impl Grid {
         let points = axes.iter().map(|axis| axis.values.iter().map(|value| (axis.name.clone(), value.clone())));
         let parse = |point| CellSpec::parse(options.clone().into_iter().chain(point).collect(), arguments.self_test);
         let cells: Vec<_> = points.multi_cartesian_product().map(parse).try_collect()?;
-        for CellSpec { config, .. } in &cells {
+        for cell in &cells {
+            let config = match &cell.config {
+                CellConfig::Transport(config) => config,
+                CellConfig::Benchmark(config) => {
+                    config.check()?;
+                    continue;
+                }
+            };
             config.check_replay_fits()?;
             if arguments.self_test && (config.window < 2 || config.sizes.as_ref().is_some_and(|all| *all.end() < 64)) {
                 let needs = "messages of at least 64 B and a window of at least 2";
@@ -76,11 +84,23 @@ fn axes(arguments: &VerifyArgs) -> Result<Vec<StressAxis>, String> {
     };
     let pair =
         arguments.source.zip(arguments.destination).map(|(source, destination)| format!("{source} {destination}"));
-    let buffers = axis(BUFFERS, pair.into_iter().collect(), ["D D", "D H", "H D", "H H"].map(Into::into).into());
+    let workloads = benchmark_names::expand(&arguments.benchmark);
+    // An MPI that is not CUDA-aware may crash on device buffers, so the benchmarks test `H H` first.
+    let pairs: &[&str] = match workloads.iter().any(|workload| workload.family.is_collective()) {
+        _ if workloads.is_empty() => &["D D", "D H", "H D", "H H"],
+        true => &["H H", "D D"],
+        false => &["H H", "H D", "D H", "D D"],
+    };
+    let buffers = axis(BUFFERS, pair.into_iter().collect(), pairs.iter().map(|&pair| pair.into()).collect());
+    let names = workloads.iter().map(|workload| workload.name.into()).collect_vec();
+    let benchmarks = (!names.is_empty()).then(|| StressAxis { name: BENCHMARK.into(), values: names });
     let transports = builtin_names().filter(|&name| !arguments.self_test || name == AUTO);
     let is_named = !arguments.transport.is_empty() || is_varied(TRANSPORT);
-    let in_environment = (!is_named).then(values::transport_from_env).transpose()?.flatten();
-    let transports = in_environment.map_or_else(|| transports.map(Into::into).collect(), |name| vec![name]);
+    let only = match benchmarks {
+        Some(_) => Some(MPI.into()),
+        None => (!is_named).then(values::transport_from_env).transpose()?.flatten(),
+    };
+    let transports = only.map_or_else(|| transports.map(Into::into).collect(), |name| vec![name]);
     let transports = axis(TRANSPORT, arguments.transport.clone(), transports);
     let varied = arguments.vary.iter().cloned();
     Ok(if arguments.self_test {
@@ -89,9 +109,9 @@ fn axes(arguments: &VerifyArgs) -> Result<Vec<StressAxis>, String> {
         let (varied_buffers, others): (Vec<_>, Vec<_>) = varied.partition(|axis| axis.name == BUFFERS);
         transports.into_iter().chain(others).chain([faults]).chain(buffers).chain(varied_buffers).collect()
     } else if arguments.vary.is_empty() {
-        transports.into_iter().chain(buffers).collect()
+        benchmarks.into_iter().chain(transports).chain(buffers).collect()
     } else {
-        buffers.into_iter().chain(transports).chain(varied).collect()
+        buffers.into_iter().chain(benchmarks).chain(transports).chain(varied).collect()
     })
 }
 
@@ -102,10 +122,37 @@ impl CellSpec {
         if TransportInfo::find(transport).is_none() {
             return Err(format!("'{transport}' is not a transport; the transports are {}", names().join(", ")));
         }
-        let (placement, mut config) =
-            CellArgs::parse(options(&settings))?.resolve(values::host_device_pair(buffers)?, transport);
-        config.minimize &= !self_test;
+        let benchmark = settings.get(BENCHMARK).map(|name| arguments::benchmark(name)).transpose()?;
+        let (buffers, workload) = (values::host_device_pair(buffers)?, benchmark.and_then(|name| name.single()));
+        let (placement, mut config) = CellArgs::parse(options(&settings))?.resolve(buffers, transport, workload)?;
+        if let CellConfig::Transport(config) = &mut config {
+            config.minimize &= !self_test;
+        }
         Ok(Self { settings, placement, config })
+    }
+
+    /// Returns the configuration of a cell that tests a pt2pt transport, or `None` if it tests a benchmark.
+    pub(super) fn pt2pt(&self) -> Option<&StressConfig> {
+        match &self.config {
+            CellConfig::Transport(config) => Some(config),
+            CellConfig::Benchmark(_) => None,
+        }
+    }
+
+    /// Returns whether the cell runs on all ranks, and not on one pair.
+    pub(super) fn uses_all_ranks(&self) -> bool {
+        self.pt2pt().is_none()
+    }
+
+    pub(super) fn is_mpi(&self) -> bool {
+        self.pt2pt().is_none_or(|config| config.settings.is_mpi())
+    }
+
+    /// Returns the rule for the number of ranks that run the cell. `--gpus` and `--cpus` are for two.
+    pub(super) fn rank_rule(&self) -> RankRule {
+        let is_for_pair = self.placement.gpus.is_some() || self.placement.cpus.is_some();
+        let count = if self.uses_all_ranks() { RankCount::Any } else { RankCount::Two };
+        RankRule { count, requested: is_for_pair.then_some(Plan::RANKS_PER_PAIR) }
     }
 
     /// Returns the environment variables that `--vary` controls. `None` means that a variable must be unset.
@@ -134,12 +181,12 @@ impl CellSpec {
     /// Returns how to initialize MPI, or `None` if the cell uses another transport.
     pub(super) fn mpi_config(&self) -> Option<MpiConfig> {
         let library = self.settings.get(MPI_LIBRARY).filter(|path| !path.is_empty()).map(Into::into);
-        self.config.settings.is_mpi().then(|| MpiConfig { library, placement: Some(self.placement.clone()) })
+        self.is_mpi().then(|| MpiConfig { library, placement: Some(self.placement.clone()) })
     }
 }
 
-/// Returns the options that are set, without the buffers, the transport and environment variables.
+/// Returns the options that are set, without the benchmark, the buffers, the transport and environment variables.
 pub(super) fn options(settings: &CellSettings) -> impl Iterator<Item = (&String, &String)> {
-    let is_option = |name: &str| ![BUFFERS, TRANSPORT].contains(&name) && !name.starts_with(ENV_PREFIX);
+    let is_option = |name: &str| ![BENCHMARK, BUFFERS, TRANSPORT].contains(&name) && !name.starts_with(ENV_PREFIX);
     settings.iter().filter(move |(name, value)| is_option(name) && !value.is_empty())
 }

@@ -1,8 +1,8 @@
 //! `ferry verify`: a stress test that looks for data corruption and classifies it.
 //!
 //! The test covers a grid with one *cell* for each combination of buffer pair, transport and `--vary` values. Each cell
-//! runs *trials*, which are exchanges of validated messages. A *batch* is a set of cells that one pair of processes
-//! runs.
+//! runs *trials*, which are exchanges of validated messages. A *batch* is a set of cells that one set of processes
+//! runs. With `--benchmark`, the grid also has an axis of benchmarks, and a trial is a few calls on all ranks.
 //!
 //! This process starts workers that move the data, so that a crash loses one cell and not the whole test. The exception
 //! is MPI under a launcher, which has to run in this process.
@@ -22,29 +22,32 @@ use std::time::{Duration, Instant};
 use std::{env, io};
 
 use ferrybench_bootstrap::Group;
+use ferrybench_harness::stress::StressConfig;
 use ferrybench_record::stress::{StressCell, StressTest};
 use itertools::Itertools;
 
 pub(crate) use self::arguments::VerifyArgs;
-use self::arguments::{ENV_PREFIX, TRANSPORT};
+use self::arguments::{BENCHMARK, ENV_PREFIX, TRANSPORT};
 use self::grid::{CellSpec, Grid};
 use self::progress::StressProgress;
 use self::result_writer::ResultWriter;
 use self::scheduler::Scheduler;
 use self::time_budget::TimeBudget;
 use self::worker::{Batch, WorkerRequest};
-use crate::child::{Supervisor, event, respawn};
+use crate::child::{Supervisor, event, pair, respawn};
 use crate::cli::{MPI_LIBRARY, NamedOption, option};
 use crate::commands::usage;
 use crate::output::RecordFiles;
 use crate::run::{MpiConfig, RankContext, mpi};
-use crate::shutdown::{Failure, warn};
+use crate::shutdown::{Failure, note, warn};
 
 /// Runs `ferry verify` or one of its workers, and returns the exit code.
-pub(super) fn run(arguments: &VerifyArgs) -> u8 {
+pub(super) fn run(arguments: &mut VerifyArgs) -> u8 {
     if let Some(request) = &arguments.internal_request {
         return worker::run(request);
     }
+    arguments.apply_launcher();
+    let arguments = &*arguments;
     let grid = match Grid::new(arguments) {
         Ok(grid) => grid,
         Err(why) => return usage::report_message(&why),
@@ -57,18 +60,18 @@ pub(super) fn run(arguments: &VerifyArgs) -> u8 {
     let mpi = over_mpi.map(|config| MpiConfig::for_supervisor(&config.library));
     let in_process = |batch: &Batch, group: &Group| {
         let cells = grid.select(&batch.cells);
-        let run = |pair: &Group| batch.run(pair, &cells, Instant::now(), drop);
-        let over_mpi = cells.iter().find(|cell| cell.config.settings.is_mpi());
-        over_mpi.map(|_| mpi::run_in_process(group, run)).is_some()
+        let run = |members: &Group| batch.run(members, &cells, Instant::now(), arguments.timeout, drop);
+        let over_mpi = cells.iter().find(|cell| cell.is_mpi());
+        over_mpi.map(|cell| mpi::run_in_process(group, cell.uses_all_ranks(), run)).is_some()
     };
     let name = if arguments.self_test { "verify --self-test" } else { "verify" };
     let context = RankContext::for_tool(name, arguments.timeout, options_to_match(arguments, &grid));
     let command = |batch: &Batch| worker_command(arguments, &grid, batch);
-    let context = RankContext { manual_launch, mpi, ..context };
+    let context = RankContext { manual_launch, mpi, ..context.on_any_ranks() };
     context.supervise(&command, in_process, true, |supervisor| run_root(arguments, &grid, supervisor))
 }
 
-/// Returns the options that must be equal on both ranks, as names and values.
+/// Returns the options that must be equal on all ranks, as names and values.
 fn options_to_match(arguments: &VerifyArgs, grid: &Grid) -> impl Iterator<Item = NamedOption> {
     let axes = grid.axes.iter().map(|axis| format!("{}={}", axis.name, axis.values.join(","))).join(" by ");
     let own = [
@@ -111,17 +114,26 @@ fn run_root(arguments: &VerifyArgs, grid: &Grid, supervisor: Supervisor<Batch>) 
             axis.name
         )));
     }
+    if let Some(group) = supervisor.group {
+        let mut on_all_ranks = grid.cells.iter().filter(|cell| cell.uses_all_ranks());
+        on_all_ranks.try_for_each(|cell| cell.rank_rule().check(group.size()))?;
+        pair::note(group).filter(|_| arguments.benchmark.is_empty()).inspect(|pair| note(&pair.text));
+    }
     let files = RecordFiles::open(&arguments.json, &None, &None)?;
     let varied = arguments.vary.iter().filter(|axis| axis.name == TRANSPORT).flat_map(|axis| &axis.values);
-    let required_transports = arguments.transport.iter().chain(varied).unique().cloned().collect();
-    if !arguments.self_test && grid.cells.iter().any(|cell| cell.config.settings.fault.is_some()) {
+    let transports = arguments.transport.iter().chain(varied).map(|name| (TRANSPORT, name.clone()));
+    let benchmarks = arguments.benchmark.iter().filter_map(|name| Some((BENCHMARK, name.single()?.name.into())));
+    let required = transports.chain(benchmarks).unique().collect();
+    if !arguments.self_test && grid.cells.iter().filter_map(CellSpec::pt2pt).any(|cell| cell.settings.fault.is_some()) {
         warn("a fault is injected (--inject), so this stress test says nothing about the machine");
     }
 
-    let writer = &Arc::new(ResultWriter { files, required_transports, start: Instant::now() });
+    let writer = &Arc::new(ResultWriter { files, required, start: Instant::now() });
     let budget = TimeBudget::new(arguments.duration);
     let mut stress = empty_record(arguments, grid, budget.duration);
-    let isolates_cells = arguments.launch.is_some() || grid.axes.iter().any(|axis| axis.name.starts_with(ENV_PREFIX));
+    // A launch for each of many benchmarks would take most of the duration.
+    let isolates_cells = arguments.benchmark.is_empty()
+        && (arguments.launch.is_some() || grid.axes.iter().any(|axis| axis.name.starts_with(ENV_PREFIX)));
     let progress = StressProgress::new(grid.cells.len(), Some(budget.duration).filter(|_| !arguments.self_test));
     let outcome =
         Scheduler { stress: &mut stress, grid, supervisor: &supervisor, writer, isolates_cells, budget, progress }
@@ -132,10 +144,11 @@ fn run_root(arguments: &VerifyArgs, grid: &Grid, supervisor: Supervisor<Batch>) 
 
 /// Returns the initial results of a stress test, in which no cell has run yet.
 fn empty_record(arguments: &VerifyArgs, grid: &Grid, duration: Duration) -> StressTest {
-    let expected_mismatch = |spec: &CellSpec| Some(spec.config.settings.fault?.kind.expected_diagnosis()?.to_string());
+    let expected_mismatch =
+        |spec: &CellSpec| Some(spec.pt2pt()?.settings.fault?.kind.expected_diagnosis()?.to_string());
     let cell = |spec: &CellSpec| StressCell {
         settings: grid.axes.iter().map(|axis| (axis.name.clone(), spec.settings[&axis.name].clone())).collect(),
-        notes: spec.config.injected_fault_note().into_iter().collect(),
+        notes: spec.pt2pt().and_then(StressConfig::injected_fault_note).into_iter().collect(),
         injected: expected_mismatch(spec).filter(|_| arguments.self_test),
         ..StressCell::default()
     };

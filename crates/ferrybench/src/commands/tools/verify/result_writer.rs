@@ -9,7 +9,6 @@ use ferrybench_record::text::sanitize_untruncated;
 use ferrybench_report::tables::{stress, stress_findings};
 use itertools::Itertools;
 
-use super::arguments::TRANSPORT;
 use crate::output::{RecordFiles, stdout};
 use crate::shutdown::{Exit, Failure, signals};
 
@@ -18,8 +17,8 @@ const UNFINISHED: &str = "the stress test ended before this cell had finished";
 
 pub(super) struct ResultWriter {
     pub(super) files: RecordFiles,
-    /// The transports that the command line names. Each must run in at least one cell.
-    pub(super) required_transports: Vec<String>,
+    /// The transports and benchmarks that the command line names, as axis and value. Each must run in some cell.
+    pub(super) required: Vec<(&'static str, String)>,
     pub(super) start: Instant,
 }
 
@@ -54,7 +53,7 @@ impl ResultWriter {
         // If nothing was tested, an existing `--json` file stays in place.
         let written = (!has_no_results(&stress)).then(|| self.files.write(&Record::from_stress_test(stress.clone())));
         // After an early end, a transport that did not run must not be reported as unsupported.
-        let required = if outcome.is_ok() { &self.required_transports[..] } else { &[] };
+        let required = if outcome.is_ok() { &self.required[..] } else { &[] };
         let (printed, verdict) = (stdout::print(|out| stress::write_text(&stress, out)), verdict(&stress, required));
         let outcome = outcome.map_err(|failure| Failure::with_messages(Exit::RuntimeError, failure.messages));
         Failure::merge([verdict, outcome, printed].into_iter().chain(written))
@@ -88,8 +87,8 @@ fn has_no_results(stress: &StressTest) -> bool {
 }
 
 /// Returns the failures in the order in which they decide the exit code: corrupted data, aborted cells, no supported
-/// cell, and a `required` transport that ran in no cell.
-fn verdict(stress: &StressTest, required: &[String]) -> Result<(), Failure> {
+/// cell, and a `required` transport or benchmark that ran in no cell.
+fn verdict(stress: &StressTest, required: &[(&str, String)]) -> Result<(), Failure> {
     let found = stress.has_failed().then(|| {
         if stress.self_test {
             let why = "the self-test failed, so a stress test that passes on this machine cannot be trusted";
@@ -107,10 +106,10 @@ fn verdict(stress: &StressTest, required: &[String]) -> Result<(), Failure> {
     let aborted = aborted.map(|(cell, why)| Failure::runtime(format!("{}: {why}", stress.cell_name(cell))));
     let no_cell_ran = |(_, why)| Failure::unavailable(format!("none of the requested cases ran: {why}"));
     let nothing = reasons(true).next().filter(|_| has_no_results(stress)).map(no_cell_ran);
-    let untested = required.iter().filter(|_| !has_no_results(stress)).filter_map(|name| {
-        let mut cells = stress.cells.iter().filter(|cell| cell.settings.get(TRANSPORT) == Some(name));
+    let untested = required.iter().filter(|_| !has_no_results(stress)).filter_map(|(axis, name)| {
+        let mut cells = stress.cells.iter().filter(|cell| cell.settings.get(*axis) == Some(name));
         let why = cells.clone().find_map(|cell| cell.reason.as_deref())?;
-        let message = || format!("transport {name} was requested, but ran in no cell: {}", sanitize_untruncated(why));
+        let message = || format!("{axis} {name} was requested, but ran in no cell: {}", sanitize_untruncated(why));
         cells.all(|cell| cell.outcome == CellOutcome::Skipped).then(|| Failure::unavailable(message()))
     });
     Failure::merge(found.into_iter().chain(aborted).chain(nothing).chain(untested).map(Err))

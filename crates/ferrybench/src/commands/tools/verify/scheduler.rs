@@ -1,7 +1,7 @@
 //! Schedules a stress test: decides which cells run in which processes and for how long, and records those that abort.
 //!
 //! A *cell* is one combination of buffers, transport and settings. A *trial* is one exchange of messages, and a *round*
-//! is a series of trials in one cell. A *batch* is a set of cells that one pair of worker processes runs.
+//! is a series of trials in one cell. A *batch* is a set of cells that one set of worker processes runs.
 //!
 //! Every cell first gets one round that covers every scenario (pattern of use). The cells that pass then share the
 //! remaining time for random trials. Finally they run the trials that failed in other cells, so that a setting is not
@@ -45,7 +45,7 @@ pub(super) struct Scheduler<'a> {
     pub(super) progress: StressProgress,
 }
 
-/// How far one pair of processes has got with its batch of cells.
+/// How far one set of processes has got with its batch of cells.
 struct BatchProgress<'a> {
     cells: &'a [usize],
     /// The results of the batch's cells before this round.
@@ -105,7 +105,7 @@ impl Scheduler<'_> {
             let before = cells.iter().map(|&number| self.stress.cells[number].clone()).collect();
             let mut state = BatchProgress { cells, before, start: Instant::now(), placed: false, done: 0 };
             self.progress.show(self.stress, first);
-            let failure = match self.supervisor.group.filter(|_| specs[first].config.settings.is_mpi()) {
+            let failure = match self.supervisor.group.filter(|_| specs[first].is_mpi()) {
                 Some(group) => self.run_in_process(group, batch, &mut state)?,
                 None => self.run_in_worker(batch, &mut state)?,
             };
@@ -142,6 +142,7 @@ impl Scheduler<'_> {
     /// Works like [`Self::run_in_worker`], over MPI in this process. If MPI aborts, no further cell can run.
     fn run_in_process(&mut self, group: &Group, batch: Batch, state: &mut BatchProgress) -> BatchOutcome {
         let (batch, cells, mut hook) = (self.supervisor.broadcast_case(batch)?, self.grid.select(state.cells), None);
+        let timeout = self.supervisor.timeout;
         let on_report = |report| {
             self.handle_report(report, state);
             let (writer, mut stress, number) = (self.writer.clone(), self.stress.clone(), state.current());
@@ -154,8 +155,8 @@ impl Scheduler<'_> {
                 writer.finish(stress, Err(Failure::with_messages(Exit::RuntimeError, messages)))
             }));
         };
-        let run = |pair: &Group| batch.run(pair, &cells, Instant::now(), on_report);
-        match mpi::run_in_process(group, run) {
+        let run = |members: &Group| batch.run(members, &cells, Instant::now(), timeout, on_report);
+        match mpi::run_in_process(group, cells[0].uses_all_ranks(), run) {
             Err(failure) if !failure.is_unavailable() => {
                 let failure = signals::check_after_peer_exit().err().unwrap_or(failure);
                 mark_unfinished(&mut self.stress.cells[state.current()], &failure);
@@ -196,9 +197,13 @@ impl Scheduler<'_> {
     fn update(&mut self, number: usize, before: &StressCell, mut now: StressCell) {
         for finding in &mut now.findings {
             finding.replay =
-                replay::command(self.stress, &self.grid.cells[number], finding, self.supervisor.group.is_some());
+                replay::command(self.stress, &self.grid.cells[number], finding, self.supervisor.group.map(Group::size));
         }
         now.counts.add(&before.counts);
+        // A round that had no trial to run has not described the ranks.
+        if now.ranks.is_empty() {
+            now.ranks.clone_from(&before.ranks);
+        }
         now.notes.extend(before.notes.iter().cloned());
         self.stress.cells[number] = match (before.outcome, now.outcome) {
             // A cell that passed earlier and is now unsupported counts as aborted.

@@ -12,18 +12,18 @@ use std::time::{Duration, Instant};
 use std::{env, io};
 
 use ferrybench_bootstrap::Group;
-use ferrybench_harness::stress::{RoundKind, StressRound, StressRunner};
+use ferrybench_harness::stress::{BenchmarkStressRunner, RoundKind, StressRound, StressRunner};
 use ferrybench_record::stress::StressCell;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use super::arguments::ENV_PREFIX;
+use super::arguments::{CellConfig, ENV_PREFIX};
 use super::grid::{CellSettings, CellSpec};
 use crate::child::{event, respawn};
 use crate::run::RankContext;
 use crate::shutdown::Failure;
 
-/// One round in each of several cells that can share a pair of processes. Rank 0 broadcasts it.
+/// One round in each of several cells that can share their processes. Rank 0 broadcasts it.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Batch {
     /// Indices into the grid, which every supervising rank builds from its own options.
@@ -55,6 +55,12 @@ pub(super) enum Report {
     CellDone(StressCell),
 }
 
+/// The placed ranks of a batch.
+enum Runner<'a> {
+    Transport(Box<StressRunner<'a>>),
+    Benchmark(Box<BenchmarkStressRunner<'a>>),
+}
+
 /// Runs the `encoded` request, and returns the exit code.
 pub(super) fn run(encoded: &str) -> u8 {
     let parse = |request: WorkerRequest| {
@@ -69,12 +75,13 @@ pub(super) fn run(encoded: &str) -> u8 {
         return respawn::spawn_failure(error).report();
     }
     let (start, cells) = (Instant::now(), cells.iter().collect_vec());
-    let context = RankContext { mpi: cells[0].mpi_config(), ..RankContext::for_tool("verify", request.timeout, []) };
-    context.run_rank(|pair| {
-        if pair.rank() == 0 && respawn::is_child_run() {
+    let (mpi, rank_rule) = (cells[0].mpi_config(), cells[0].rank_rule());
+    let context = RankContext { mpi, rank_rule, ..RankContext::for_tool("verify", request.timeout, []) };
+    context.run_rank(|group| {
+        if group.rank() == 0 && respawn::is_child_run() {
             respawn::exit_with_parent()?;
         }
-        request.batch.run(pair, &cells, start, if pair.rank() == 0 { event::emit } else { drop })
+        request.batch.run(group, &cells, start, request.timeout, if group.rank() == 0 { event::emit } else { drop })
     })
 }
 
@@ -92,19 +99,37 @@ impl Batch {
     /// Collective.
     pub(super) fn run(
         &self,
-        pair: &Group,
+        group: &Group,
         cells: &[&CellSpec],
         start: Instant,
+        timeout: Duration,
         mut emit: impl FnMut(Report),
     ) -> Result<(), Failure> {
-        let abort = |error| Failure::announce(&error, pair);
-        let on_progress = if pair.rank() == 0 { event::keep_alive } else { || () };
-        let runner = StressRunner::place(pair, &cells[0].placement, on_progress).map_err(abort)?;
+        let abort = |error| Failure::announce(&error, group);
+        let (placement, on_progress) = (&cells[0].placement, if group.rank() == 0 { event::keep_alive } else { || () });
+        let runner = match cells[0].config {
+            CellConfig::Transport(_) => {
+                StressRunner::place(group, placement, on_progress).map(|runner| Runner::Transport(runner.into()))
+            }
+            CellConfig::Benchmark(_) => {
+                BenchmarkStressRunner::place(group, placement, timeout).map(|runner| Runner::Benchmark(runner.into()))
+            }
+        };
+        let runner = runner.map_err(abort)?;
         emit(Report::Placed);
         for (cell, left) in cells.iter().zip_eq((1..=cells.len() as u32).rev()) {
             let deadline = self.time.map(|time| Instant::now() + time.saturating_sub(start.elapsed()) / left);
             let round = StressRound { kind: &self.kind, seed: self.seed, deadline };
-            let done = runner.run_round(&cell.config, round, &mut |now| emit(Report::Progress(now.clone())));
+            let on_status = &mut |now: &StressCell| emit(Report::Progress(now.clone()));
+            let done = match (&runner, &cell.config) {
+                (Runner::Transport(runner), CellConfig::Transport(config)) => {
+                    runner.run_round(config, round, on_status)
+                }
+                (Runner::Benchmark(runner), CellConfig::Benchmark(config)) => {
+                    runner.run_round(config, round, on_status)
+                }
+                _ => unreachable!("all cells of a grid are of one kind"),
+            };
             emit(Report::CellDone(done.map_err(abort)?));
         }
         Ok(())
