@@ -202,3 +202,17 @@ fn bad_usage_is_rejected_before_any_run() {
         assert!(!suite(options).with_file(file, "text").exits(2).fails_with(cause).stderr.contains("[1/"));
     }
 }
+
+#[test]
+fn a_collective_that_is_named_needs_mpi_and_buffers_of_one_kind() {
+    let run = suite("--benchmark AllReduce").exits(3).stderr_has("needs an MPI launcher");
+    assert!(run.stdout.contains("0 passed, 0 failed or aborted, 2 skipped"), "{}", run.stdout);
+    for (options, cause) in [
+        ("--benchmark bw,bcast --transport shm", "--benchmark bcast measures your MPI library"),
+        ("--benchmark collectives --buffers DH", "a collective needs HH or DD"),
+        ("--benchmark bcast --touch", "--touch does not apply to bcast"),
+        ("--benchmark bcast --inject flip", "--inject applies to the pt2pt benchmarks"),
+    ] {
+        suite(options).exits(2).fails_with(cause);
+    }
+}

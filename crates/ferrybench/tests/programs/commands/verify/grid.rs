@@ -109,6 +109,14 @@ fn bad_usage_is_rejected_before_anything_runs() {
         ("--replay size=8,sideways", "'sideways' is not a valid part of a trial"),
         ("--replay window=2", "needs size="),
         ("--replay size=64M,many-allocations", "does not fit"),
+        ("--benchmark bw", "expected collectives, nonblocking, one-sided, all, or a collective"),
+        ("--benchmark bcast --transport shm", "it cannot use the transport shm"),
+        ("--benchmark bcast --vary chunk=1K,2K", "--chunk cannot be combined with --benchmark"),
+        ("--benchmark bcast --self-test", "cannot be used with"),
+        ("--benchmark bcast --replay size=8,overwrite", "'overwrite' is not a valid part of a trial"),
+        ("--benchmark bcast --replay size=6,type=mpi_int", "6 B is not a multiple of the size of MPI_INT"),
+        ("--benchmark bcast -m 4G", "MPI counts elements in an int"),
+        ("-M 1M", "--mem-limit needs --benchmark"),
         ("--inject melt", "the faults are"),
         ("--duration 1e12", "limit of a year"),
         ("--self-test -W 1", "a window of at least 2"),
@@ -118,6 +126,11 @@ fn bad_usage_is_rejected_before_anything_runs() {
     ] {
         ferry(&format!("ferry verify {options}")).exits(2).fails_with(cause);
     }
+}
+
+#[test]
+fn a_benchmark_without_a_launcher_exits_3_and_suggests_launch() {
+    ferry("ferry verify --benchmark AllReduce,nonblocking").exits(3).stderr_has("pass it with --launch");
 }
 
 #[test]

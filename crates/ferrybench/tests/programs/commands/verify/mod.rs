@@ -28,7 +28,7 @@ impl FinishedCommand {
     }
 
     /// Builds a command from the first `replay:` line that the stress test printed.
-    fn replay_command(&self) -> TestCommand {
+    pub(crate) fn replay_command(&self) -> TestCommand {
         let line = self.stdout.lines().find_map(|line| line.trim().strip_prefix("replay:")).unwrap();
         let mut shell = ferry("/bin/sh -c");
         shell.command.arg(format!("{line} \"$@\"")).arg("sh");

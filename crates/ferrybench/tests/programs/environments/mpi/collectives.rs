@@ -13,11 +13,11 @@ use crate::support::{TestCommand, launched_by};
 
 /// The launchers of Open MPI and of MPICH for three ranks. MPICH's ranks do not yield their CPU, so on two cores each of
 /// its calls takes milliseconds, and the tests use few iterations.
-static LAUNCHERS: LazyLock<[String; 2]> =
+pub(super) static LAUNCHERS: LazyLock<[String; 2]> =
     LazyLock::new(|| [OPEN_MPI[0], HYDRA[0]].map(|line| line.replace(" 2", " 3")));
 
 /// The wrapper, compiled for the MPI of each launcher.
-static WRAPPERS: LazyLock<[String; 2]> = LazyLock::new(|| {
+pub(super) static WRAPPERS: LazyLock<[String; 2]> = LazyLock::new(|| {
     let build = |name| {
         build_library(
             &format!("mpicc.{name}"),

@@ -4,6 +4,8 @@ mod collectives;
 mod cray;
 mod faults;
 mod standard_abi;
+mod suite_on_many_ranks;
+mod verify_benchmarks;
 
 use std::os::unix::fs::symlink;
 use std::process::Command;
