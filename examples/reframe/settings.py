@@ -15,13 +15,21 @@ site_configuration = {
                     "max_jobs": 1,
                 },
                 {
+                    "name": "mpi",
+                    "scheduler": "local",
+                    "launcher": "mpirun",
+                    "environs": ["builtin"],
+                    "features": ["mpi"],
+                    "max_jobs": 1,
+                },
+                {
                     "name": "gpu",
                     # This scheduler works with Slurm whether or not accounting is enabled.
                     "scheduler": "squeue",
                     "launcher": "srun",
                     "access": ["--partition=gpu"],
                     "environs": ["builtin"],
-                    "features": ["gpu", "multi-node", "rdma"],
+                    "features": ["gpu", "mpi", "multi-node", "rdma"],
                     "devices": [{"type": "gpu", "num_devices": 2}],
                     "resources": [{"name": "gpu", "options": ["--gpus-per-node={num_gpus_per_node}"]}],
                 },
