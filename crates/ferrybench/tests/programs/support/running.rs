@@ -130,6 +130,12 @@ impl RunningCommand {
         await_condition(name, || fs::metadata(&path).is_ok_and(|file| file.len() > 0));
     }
 
+    /// Waits until the named file in the working directory exists, even if it is empty.
+    #[track_caller]
+    pub(crate) fn await_path(&self, name: &str) {
+        await_condition(name, || self.test_command.dir.path().join(name).exists());
+    }
+
     pub(crate) fn close_stdout(&mut self) {
         self.stdout.pipe = None;
     }

@@ -139,7 +139,7 @@ impl Round<'_> {
         self.cell.ranks = ranks.into_iter().filter(|rank| rank.rank < DESCRIBED_RANKS || is_named(rank.rank)).collect();
     }
 
-    /// Records a failed trial as the cell's finding, and then classifies, repeats and minimizes it. The finding is
+    /// Records a failed trial as the cell's finding, and then repeats, minimizes and classifies it. The finding is
     /// reported first, in case that work aborts the run.
     fn investigate(&mut self, trial: BenchmarkTrial, mismatch: Mismatch) -> Result<()> {
         let mut finding = CorruptionFinding {
@@ -155,9 +155,7 @@ impl Round<'_> {
         };
         (self.cell.outcome, self.cell.findings) = (CellOutcome::Fail, vec![finding.clone()]);
         self.report_status();
-        if let Some(longer) = self.longer_trial(trial) {
-            finding.mismatch = self.try_execute(longer)?.flatten().unwrap_or(finding.mismatch);
-        }
+        let mut simplest = trial;
         if self.replay.is_none() {
             for _ in 0..REPEATS {
                 finding.repeats += 1;
@@ -176,10 +174,17 @@ impl Round<'_> {
                 }
                 Ok(false)
             };
-            let (simplest, conditions) = minimize(trial, schedule, &mut fails)?;
+            let conditions;
+            (simplest, conditions) = minimize(trial, schedule, &mut fails)?;
             // After the deadline every trial counts as passing, which would show as conditions that were never tested.
             finding.conditions = if finding.cut_short { Vec::new() } else { conditions };
             (finding.smallest_size, finding.trial) = (simplest.size, Some(simplest.to_string()));
+        }
+        // The kind of corruption is clearest with the simplest options, in a message that is not too short.
+        let example = self.schedule.adapt(BenchmarkTrial { size: trial.size, ..simplest }).unwrap_or(simplest);
+        let example = self.longer_trial(example).unwrap_or(example);
+        if example != trial {
+            finding.mismatch = self.try_execute(example)?.flatten().unwrap_or(finding.mismatch);
         }
         self.cell.findings = vec![finding];
         Ok(())

@@ -107,16 +107,16 @@ fn a_rank_that_stops_in_a_collective_ends_the_suite_and_the_results_are_kept() {
 #[ignore = "needs scripts/testing/environments/nodes"]
 fn a_rank_outside_the_pair_sleeps_past_the_timeout_and_a_signal_saves_the_results() {
     let options = "--buffers HH --benchmark latency --transport mpi -m 8:8 -i 1000000000 --timeout 3";
-    let running = suite(&format!("{} --bind-to none", LAUNCHERS[0]), options).start();
-    // A rank binds itself to one CPU when its case starts.
-    running.await_child_matching(|&rank| {
-        status(rank, "Cpus_allowed_list").is_some_and(|cpus| cpus.parse::<u32>().is_ok())
-    });
-    let wakeups = || status(rank_pid(2), "voluntary_ctxt_switches").unwrap().parse::<u64>().unwrap();
-    let before = wakeups();
-    // A rank that waited for a control message in the usual way would wake thousands of times, and give up after 6 s.
-    thread::sleep(Duration::from_secs(7));
-    assert!(wakeups() < before + 100);
+    let running = suite(&LAUNCHERS[0], options).start();
+    running.await_path("out/.ferry-suite.lock");
+    let switches = || status(rank_pid(2), "voluntary_ctxt_switches").unwrap();
+    let sleeps_for = |seconds| {
+        let before = switches();
+        thread::sleep(Duration::from_secs(seconds));
+        switches() == before
+    };
+    // A rank that waited for a control message in the usual way would wake all the time, and give up after 6 s.
+    assert!((0..60).any(|_| sleeps_for(1)) && sleeps_for(6));
     kill_process(rank_pid(0), Signal::TERM).unwrap();
     let run = running.finish().stderr_has("interrupted by SIGTERM");
     assert_eq!(runs(&run, &["/benchmark", "/complete"]), ["latency false"]);
