@@ -29,7 +29,7 @@ fn every_benchmark_has_a_link_and_the_output_names_only_a_few() {
     assert!(run.stdout.starts_with(&summary) && run.stdout.lines().count() == 2, "{}", run.stdout);
     assert_eq!(run.dir.path().join("osu").read_dir().unwrap().count(), workloads().count());
     for name in workloads().map(|workload| workload.name) {
-        run = run.then(&format!("/usr/bin/env osu/osu_{name} --help")).exits(0).stdout_has(&format!("as osu_{name}\n"));
+        run = run.then(&format!("/usr/bin/env osu/osu_{name} --help")).exits(0).stdout_has(&format!(" {name}.json"));
     }
 }
 
