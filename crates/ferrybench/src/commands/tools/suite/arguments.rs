@@ -173,6 +173,11 @@ impl SuiteArgs {
         }
     }
 
+    /// Returns whether the cases over MPI are left out only because the launcher shows no MPI library.
+    pub(super) fn lacks_mpi(&self) -> bool {
+        self.allows_mpi() && !self.has_mpi()
+    }
+
     /// Returns whether the filters let the cases over MPI through.
     fn allows_mpi(&self) -> bool {
         self.has_initiator(Processor::Cpu)

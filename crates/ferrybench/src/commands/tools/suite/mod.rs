@@ -17,6 +17,10 @@ use self::result_writer::ResultWriter;
 use self::runner::{SuiteRunner, SuiteStep};
 use crate::child::{pair, respawn};
 use crate::commands::usage;
+use crate::shutdown::note;
+
+const NO_MPI_NOTE: &str = "the collectives are left out, because no MPI library was found for this launcher; put one on \
+    LD_LIBRARY_PATH, or name it with --mpi-library";
 
 /// Runs `ferry suite`, and returns the exit code. Collective.
 pub(super) fn run(arguments: &mut SuiteArgs) -> u8 {
@@ -41,6 +45,9 @@ pub(super) fn run(arguments: &mut SuiteArgs) -> u8 {
         let has_pt2pt = cases.iter().any(|case| !case.workload().uses_all_ranks());
         let pair_note = supervisor.group.filter(|_| has_pt2pt).and_then(pair::note);
         let writer = &Arc::new(ResultWriter::open(arguments, pair_note)?);
+        if supervisor.partner.is_some() && arguments.lacks_mpi() {
+            note(NO_MPI_NOTE);
+        }
         if !arguments.require.is_empty() {
             supervisor.run(SuiteStep::PlacementCheck).failure.map_or(Ok(()), Err)?;
         }
