@@ -11,6 +11,8 @@ use std::ptr;
 use std::rc::Rc;
 use std::sync::atomic::AtomicU64;
 
+use rustix::io::Errno;
+use rustix::mm::{Advice, madvise};
 use serde::{Deserialize, Serialize};
 
 use crate::cuda::{Gpu, GpuAllocation, HostRegistration, IpcHandle};
@@ -62,6 +64,8 @@ enum Backing {
         mapping: HostMapping,
     },
     Gpu(GpuAllocation),
+    /// Host memory that a library has allocated, and will free.
+    Library,
     /// Pageable memory of another process, which is accessible only with cross-memory attach (CMA).
     RemoteProcess {
         process: u32,
@@ -140,6 +144,39 @@ impl Buffer {
         Ok(Self::from_gpu_allocation(MemoryKind::Device, size, allocation))
     }
 
+    /// Wraps host memory that a library has allocated.
+    ///
+    /// # Safety
+    ///
+    /// The `size` bytes at `address` must be readable and writable, and no Rust reference may point into them, until
+    /// the result and all its clones have been dropped. [`has_clones`](Self::has_clones) shows when that is.
+    pub unsafe fn from_library(address: u64, size: usize) -> Self {
+        let backing = Rc::new(Backing::Library);
+        Self { address, size, local_size: size, kind: MemoryKind::Pageable, is_mapped: true, backing }
+    }
+
+    /// Faults in the pages of a library's memory, as has been done for other host buffers. Fails if the system cannot
+    /// supply them, as when the memory is a file in a full `/dev/shm`, where an access would raise SIGBUS.
+    pub fn populate(&self) -> Result<()> {
+        let Backing::Library = *self.backing else { return Ok(()) };
+        // SAFETY: `sysconf` has no preconditions. The pages are mapped, and this advice does not change their contents.
+        let populated = unsafe {
+            let into_page = self.address as usize % libc::sysconf(libc::_SC_PAGESIZE) as usize;
+            madvise((self.address as usize - into_page) as *mut _, into_page + self.size, Advice::LinuxPopulateWrite)
+        };
+        // Other errors mean that the kernel, or this kind of mapping, does not support the advice.
+        if matches!(populated, Err(Errno::FAULT | Errno::NOMEM)) {
+            let why = format!("the system cannot supply the {} bytes that the library has allocated", self.size);
+            return Err(Error::Unavailable(why));
+        }
+        Ok(())
+    }
+
+    /// Returns whether another handle refers to the same allocation.
+    pub fn has_clones(&self) -> bool {
+        Rc::strong_count(&self.backing) > 1
+    }
+
     /// Maps a buffer that another process has exported, and makes it accessible to `gpu` if one is given.
     ///
     /// Drop the result before the owner frees the buffer. A pageable buffer is not mapped, and can be used only with
@@ -204,7 +241,7 @@ impl Buffer {
                 ExportedMemory::Private { process: std::process::id(), address: self.address, size: self.size },
                 ExportedMemory::Host,
             )),
-            Backing::RemoteProcess { .. } => None,
+            Backing::Library | Backing::RemoteProcess { .. } => None,
             Backing::Gpu(_) if self.kind == MemoryKind::Managed => None,
             Backing::Gpu(allocation) => {
                 let handle =
@@ -279,7 +316,7 @@ impl Buffer {
     /// Returns the GPU of a device or managed buffer.
     pub(crate) fn owning_gpu(&self) -> Option<&Gpu> {
         match &*self.backing {
-            Backing::Host { .. } | Backing::RemoteProcess { .. } => None,
+            Backing::Host { .. } | Backing::Library | Backing::RemoteProcess { .. } => None,
             Backing::Gpu(memory) => Some(memory.gpu()),
         }
     }
@@ -293,15 +330,16 @@ impl Buffer {
     /// Returns the whole buffer as atomic words. Panics unless it is mapped host memory.
     #[inline]
     pub fn atomic_words(&self) -> &[AtomicU64] {
-        let start = self.host_pointer(0, self.size).cast();
-        // SAFETY: the mapping is page-aligned, initialized and lives as long as `self`, and atomics
+        let start = self.host_pointer(0, self.size).cast::<AtomicU64>();
+        assert!(start.is_aligned(), "a library's buffer is not aligned for words");
+        // SAFETY: the mapping is aligned, initialized and lives as long as `self`, and atomics
         // may change under a shared reference.
         unsafe { std::slice::from_raw_parts(start, self.size / 8) }
     }
 
     /// Returns a handle to the word at byte `offset` of a host buffer. The offset must be a multiple of 8.
     pub fn counter(&self, offset: usize) -> HostCounter {
-        assert!(offset.is_multiple_of(8), "a word at offset {offset} is not aligned");
+        assert!((self.address as usize + offset).is_multiple_of(8), "a word at offset {offset} is not aligned");
         HostCounter { address: self.host_pointer(offset, 8) as u64, buffer: self.clone() }
     }
 
