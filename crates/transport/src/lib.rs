@@ -7,7 +7,8 @@
 //! not a cable. A path is the way in which a link moves messages of one size, and a [`Route`] describes it. A
 //! [`HostLink`] is the part of a staged path that lies between the two ranks' host memories.
 //!
-//! The collective benchmarks use a [`Communicator`] instead, which calls the user's library.
+//! The collective benchmarks use a [`Communicator`] instead, which calls the user's library, and the one-sided
+//! benchmarks use an [`RmaWindow`].
 //!
 //! This crate is internal to the ferrybench programs and has no stable interface.
 
@@ -24,6 +25,7 @@ mod pair_setup;
 mod path_info;
 mod protocols;
 mod regions;
+mod rma;
 mod settings;
 mod strided_batch;
 mod transport_info;
@@ -39,6 +41,9 @@ pub use p2p::no_p2p_reason;
 pub use pair_setup::BufferSpec;
 pub use path_info::{NicInfo, PathInfo};
 pub use regions::Span;
+pub use rma::{
+    LockType, OperationId, RmaArgs, RmaCall, RmaWindow, SyncCall, WindowCreation, WindowMemory, expose_with_mpi,
+};
 pub use settings::{AUTO, GdrcopyThresholds, MPI, TCP, TransportSettings};
 pub use strided_batch::Messages;
 pub use transport_info::TransportInfo;

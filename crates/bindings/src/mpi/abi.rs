@@ -30,6 +30,12 @@ pub(super) struct Handles {
     pub(super) int: Handle,
     pub(super) float: Handle,
     pub(super) sum: Handle,
+    pub(super) info_null: Handle,
+    pub(super) lock_shared: c_int,
+    pub(super) lock_exclusive: c_int,
+    /// The error classes with which a library declines a call: `MPI_ERR_TYPE`, `MPI_ERR_OP` and
+    /// `MPI_ERR_UNSUPPORTED_OPERATION`.
+    pub(super) unsupported_classes: [c_int; 3],
     /// The address that stands for `MPI_IN_PLACE`.
     pub(super) in_place: usize,
     /// The size of a handle, such as an `MPI_Request`, in bytes.
@@ -71,6 +77,11 @@ impl Abi {
             Self::Mpich => Ok(mpich),
             Self::Standard => Ok(standard),
         };
+        let constant = |open_mpi: c_int, mpich: c_int, standard: c_int| match self {
+            Self::OpenMpi => open_mpi,
+            Self::Mpich => mpich,
+            Self::Standard => standard,
+        };
         Ok(Handles {
             world: handle("ompi_mpi_comm_world", 0x4400_0000, 0x101)?,
             errors_return: handle("ompi_mpi_errors_return", 0x5400_0001, 0x143)?,
@@ -78,6 +89,10 @@ impl Abi {
             int: handle("ompi_mpi_int", 0x4c00_0405, 0x209)?,
             float: handle("ompi_mpi_float", 0x4c00_040a, 0x210)?,
             sum: handle("ompi_mpi_op_sum", 0x5800_0003, 0x21)?,
+            info_null: handle("ompi_mpi_info_null", 0x1c00_0000, 0x130)?,
+            lock_shared: constant(2, 235, 302),
+            lock_exclusive: constant(1, 234, 301),
+            unsupported_classes: [3, constant(10, 9, 10), constant(52, 44, 55)],
             in_place: if self == Self::Mpich { usize::MAX } else { 1 },
             handle_bytes: if self == Self::Mpich { size_of::<c_int>() } else { size_of::<Handle>() },
         })

@@ -42,6 +42,38 @@ functions! {
         fn MPI_Waitall(c_int, *mut u8, *mut Status) -> c_int;
         fn MPI_Request_get_status(Handle, *mut c_int, *mut Status) -> c_int;
         fn MPI_Iprobe(c_int, c_int, Handle, *mut c_int, *mut Status) -> c_int;
+        fn MPI_Error_class(c_int, *mut c_int) -> c_int;
+        fn MPI_Get_address(u64, *mut isize) -> c_int;
+        fn MPI_Comm_group(Handle, *mut Handle) -> c_int;
+        fn MPI_Group_incl(Handle, c_int, *const c_int, *mut Handle) -> c_int;
+        fn MPI_Group_free(*mut Handle) -> c_int;
+        fn MPI_Win_create(u64, isize, c_int, Handle, Handle, *mut Handle) -> c_int;
+        fn MPI_Win_allocate(isize, c_int, Handle, Handle, *mut u64, *mut Handle) -> c_int;
+        fn MPI_Win_create_dynamic(Handle, Handle, *mut Handle) -> c_int;
+        fn MPI_Win_attach(Handle, u64, isize) -> c_int;
+        fn MPI_Win_detach(Handle, u64) -> c_int;
+        fn MPI_Win_set_errhandler(Handle, Handle) -> c_int;
+        fn MPI_Win_free(*mut Handle) -> c_int;
+        fn MPI_Win_lock(c_int, c_int, c_int, Handle) -> c_int;
+        fn MPI_Win_unlock(c_int, Handle) -> c_int;
+        fn MPI_Win_lock_all(c_int, Handle) -> c_int;
+        fn MPI_Win_unlock_all(Handle) -> c_int;
+        fn MPI_Win_flush(c_int, Handle) -> c_int;
+        fn MPI_Win_flush_local(c_int, Handle) -> c_int;
+        fn MPI_Win_sync(Handle) -> c_int;
+        fn MPI_Win_fence(c_int, Handle) -> c_int;
+        fn MPI_Win_post(Handle, c_int, Handle) -> c_int;
+        fn MPI_Win_start(Handle, c_int, Handle) -> c_int;
+        fn MPI_Win_complete(Handle) -> c_int;
+        fn MPI_Win_wait(Handle) -> c_int;
+        fn MPI_Put(u64, c_int, Handle, c_int, isize, c_int, Handle, Handle) -> c_int;
+        fn MPI_Get(u64, c_int, Handle, c_int, isize, c_int, Handle, Handle) -> c_int;
+        fn MPI_Accumulate(u64, c_int, Handle, c_int, isize, c_int, Handle, Handle, Handle) -> c_int;
+        fn MPI_Get_accumulate(
+            u64, c_int, Handle, u64, c_int, Handle, c_int, isize, c_int, Handle, Handle, Handle
+        ) -> c_int;
+        fn MPI_Fetch_and_op(u64, u64, Handle, c_int, isize, Handle, Handle) -> c_int;
+        fn MPI_Compare_and_swap(u64, u64, u64, Handle, c_int, isize, Handle) -> c_int;
     }
     optional {
         fn MPIX_Query_cuda_support() -> c_int;

@@ -13,10 +13,12 @@ mod datatype;
 mod library;
 mod request_queue;
 mod variables;
+mod window;
 mod world;
 
 pub use self::collective::{Collective, CollectiveArgs, PreparedCollective};
 pub use self::datatype::Datatype;
 pub use self::library::LibraryInfo;
 pub use self::request_queue::RequestQueue;
+pub use self::window::{LockType, OperationId, RmaArgs, RmaCall, SyncCall, Window, WindowCreation, WindowMemory};
 pub use self::world::{Purpose, World};
