@@ -13,6 +13,7 @@ mod line_rate;
 pub mod matrix;
 mod mismatch;
 mod notes;
+mod one_sided_options;
 mod placement;
 mod plan;
 pub mod raw;
@@ -26,10 +27,12 @@ mod workloads;
 
 pub use collective_options::{CollectiveOptions, ComputeTarget, DEFAULT_MEMORY_LIMIT, Root};
 pub use error::{Error, Result};
+pub use one_sided_options::{OneSidedOptions, Synchronization};
 pub use placement::PlacedRanks;
 pub use plan::{BufferLocation, BufferNum, HostMemory, IterationCounts, PlacementSpec, Plan, Processor, Requirement};
 pub use runner::SweepRunner;
 pub use workload::{
     Create, Description, Family, RankCount, RankResult, Sizes, Summary, Workload, WorkloadInfo, WorkloadOption,
 };
+pub use workloads::one_sided::{supports_datatype, synchronizations_of};
 pub use workloads::{workload_of, workloads};

@@ -12,6 +12,7 @@ use ferrybench_transport::{AUTO, FaultKind, HostLink, MPI, PathInfo, TransportSe
 use strum::{Display, EnumString, VariantNames};
 
 use crate::collective_options::CollectiveOptions;
+use crate::one_sided_options::OneSidedOptions;
 
 /// The message size in bytes above which OSU runs fewer iterations.
 const LARGE_MESSAGE_BYTES: usize = 8192;
@@ -56,6 +57,8 @@ pub struct Plan {
     pub percentiles: Vec<f64>,
     /// The options of a collective.
     pub collective: CollectiveOptions,
+    /// The options of a one-sided benchmark.
+    pub one_sided: OneSidedOptions,
     /// The transport and its tuning options.
     pub settings: TransportSettings,
     /// How long a rank waits without progress before it aborts.
@@ -216,6 +219,7 @@ impl Plan {
             touch: false,
             percentiles: Vec::new(),
             collective: CollectiveOptions::default(),
+            one_sided: OneSidedOptions::default_for(benchmark),
             settings,
             timeout,
         }

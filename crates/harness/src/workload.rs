@@ -111,6 +111,10 @@ pub enum WorkloadOption {
     CudaTarget,
     /// `-a`, which is accepted and ignored.
     ArraySize,
+    /// `-w`, for [`OneSidedOptions::creation`](crate::OneSidedOptions::creation).
+    WinOptions,
+    /// `-s`, for [`OneSidedOptions::synchronization`](crate::OneSidedOptions::synchronization).
+    SyncOption,
 }
 
 /// One rank's side of a benchmark that has been set up.
@@ -160,7 +164,7 @@ pub struct Summary {
     pub values: Vec<f64>,
     /// The result of each pair of ranks. It is empty if the benchmark has no pairs.
     pub pairs: Vec<PairRecord>,
-    /// The result of each rank, for a collective.
+    /// The result of each rank for a collective, or that of rank 0 for a one-sided benchmark.
     pub rank_times: Option<RankTimes>,
 }
 

@@ -76,6 +76,8 @@ pub(crate) fn options_to_match(
         ("mem-limit", Some(plan.collective.memory_limit.to_string())),
         ("num-test-calls", Some(plan.collective.test_calls.to_string())),
         ("cuda-target", Some(plan.collective.compute.to_string())),
+        ("win-options", Some(plan.one_sided.creation.to_string())),
+        ("sync-option", Some(plan.one_sided.synchronization.to_string())),
         network.profile_option(),
         ("inject", plan.settings.fault.map(|fault| fault.to_string())),
     ];

@@ -8,6 +8,7 @@ pub(crate) mod job;
 pub(crate) mod manual_launch;
 mod named_option;
 mod network_args;
+mod one_sided_args;
 pub(crate) mod osu_name;
 pub(crate) mod osu_syntax;
 mod rank_rule;

@@ -130,6 +130,21 @@ mod tests {
     }
 
     #[test]
+    fn one_sided_benchmarks_have_osus_defaults() {
+        let options = |line| format!("{} {}", plan(line).one_sided.creation, plan(line).one_sided.synchronization);
+        assert_eq!(["put_latency", "cas_latency", "get_bw"].map(options), ["allocate flush"; 3]);
+        assert_eq!(["put_bibw", "get_acc_latency"].map(options), ["allocate pscw", "create lock"]);
+        assert_eq!(
+            ["get_bw -wDYNAMIC -sfence", "get_bw --win-o dynamic --sync fence"].map(options),
+            ["dynamic fence"; 2]
+        );
+        assert_eq!(
+            ["put_latency", "put_bw"].map(|line| (plan(line).window, plan(line).sizes().count())),
+            [(1, 23), (64, 23)]
+        );
+    }
+
+    #[test]
     fn sizes_double_from_the_minimum() {
         let sizes = |range| plan(&format!("latency -m {range}")).sizes().collect::<Vec<_>>();
         assert_eq!(sizes("8"), [1, 2, 4, 8]);

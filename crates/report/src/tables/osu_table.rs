@@ -4,7 +4,9 @@
 
 use std::fmt;
 
-use ferrybench_record::labels::{GPU_INITIATOR_LINE, SYNCHRONIZATION, TOUCH_LINE, is_gpu_initiated, mpi_lines};
+use ferrybench_record::labels::{
+    GPU_INITIATOR_LINE, SYNCHRONIZATION, TOUCH_LINE, WINDOW_CREATION, is_gpu_initiated, mpi_lines,
+};
 use ferrybench_record::text::{comment_line, count_noun, format_list};
 use ferrybench_record::{Benchmark, Metric, PathRecord, PathsBySize, RankRecord, RowRecord, Run, RunOptions};
 use itertools::Itertools;
@@ -31,6 +33,7 @@ pub fn title_line(benchmark: Benchmark, version: &str) -> String {
 /// Returns the title and the `#` lines that describe the run. `paths` has one entry for each pair of ranks.
 pub fn header_lines(run: &Run, paths: &[PathsBySize]) -> Vec<String> {
     let mut facts = Vec::from_iter(run.notes.not_a_result_line());
+    facts.extend(one_sided_lines(run));
     if let Some((send, receive)) = run.buffers.split_once(' ') {
         let buffer_label = |word| match word {
             "D" => "DEVICE (D)".into(),
@@ -62,6 +65,22 @@ pub fn header_lines(run: &Run, paths: &[PathsBySize]) -> Vec<String> {
     facts.extend(run.line_rate.iter().map(|rate| format!("Ceiling: {:.0} MB/s each way, of {}", rate.mb_s, rate.link)));
     facts.extend(run.notes.remarks().map(ToString::to_string));
     [title_line(run.benchmark, &run.version)].into_iter().chain(facts.iter().map(|fact| comment_line(fact))).collect()
+}
+
+/// Returns OSU's lines that name the MPI functions of `-w` and `-s`, if the benchmark is one-sided.
+fn one_sided_lines(run: &Run) -> impl Iterator<Item = String> {
+    [("Window creation", WINDOW_CREATION), ("Synchronization", SYNCHRONIZATION)].into_iter().filter_map(
+        |(label, key)| {
+            let functions = match run.params.get(key)?.as_str() {
+                "dynamic" => "create_dynamic",
+                "lock" => "lock/unlock",
+                "lock_all" => "lock_all/unlock_all",
+                "pscw" => "post/start/complete/wait",
+                other => other,
+            };
+            Some(format!("{label}: MPI_Win_{functions}"))
+        },
+    )
 }
 
 /// Returns the lines between the header and the rows, which end with the column headings. `is_full` adds the columns of
@@ -152,12 +171,14 @@ fn describe_memory(RankRecord { memory, gpu, .. }: &RankRecord, any_has_gpu: boo
 /// Returns the line that describes the window of a bandwidth benchmark, and says so if `-c` validates every message.
 fn method_line(run: &Run) -> Option<String> {
     let RunOptions { window, validation, buffer_num, .. } = &run.options;
-    let buffers = match (validation, buffer_num.as_str()) {
+    let is_one_sided = run.params.contains_key(SYNCHRONIZATION);
+    let buffers = match (*validation && !is_one_sided, buffer_num.as_str()) {
         (true, _) => "each in a slot of its own, as with -b multiple",
         (_, "multiple") => "each in a slot of its own",
         _ => "all on one buffer",
     };
-    let has_window = matches!(run.benchmark.single_pair_benchmark(), Benchmark::Bw | Benchmark::Bibw);
+    let has_window = matches!(run.benchmark.single_pair_benchmark(), Benchmark::Bw | Benchmark::Bibw)
+        || (is_one_sided && run.metrics.first() == Some(&Metric::BANDWIDTH));
     let window = has_window.then(|| format!("Window: {window} messages, {buffers}"));
     let checked = validation
         .then(|| format!("Checked: every byte of every {}", if run.benchmark.is_pt2pt() { "message" } else { "call" }));
