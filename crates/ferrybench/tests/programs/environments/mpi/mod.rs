@@ -3,6 +3,7 @@
 mod collectives;
 mod cray;
 mod faults;
+mod one_sided;
 mod standard_abi;
 mod suite_on_many_ranks;
 mod verify_benchmarks;

@@ -6,6 +6,7 @@ use std::{env, fs};
 use ferrybench_harness::WorkloadOption;
 
 use super::collectives::collectives;
+use super::one_sided::{CREATIONS, one_sided, osu_calls};
 use super::{build_library, source};
 use crate::support::{BENCHMARKS, launched_by};
 
@@ -83,4 +84,26 @@ fn the_standard_handles_are_used_even_if_the_library_exports_open_mpis() {
         run("count", &format!("-m 8:8 -T {datatype}")).exits(0).stderr_has(&calls);
     }
     run("error", "-m 8K:8K").exits(4).stderr_has("MPI_Send failed with error");
+}
+
+/// The wrapper is compiled with the header of the standard ABI, so its trace checks the lock types against that header.
+#[test]
+#[ignore = "needs MPICH 5 and scripts/testing/environments/nodes"]
+fn every_one_sided_benchmark_is_checked_over_the_standard_abi() {
+    let (prefix, source) = (mpich5(), source("faulty_one_sided.c"));
+    let paths = [format!("-I{prefix}/include"), format!("-L{prefix}/lib"), format!("-Wl,-rpath,{prefix}/lib")];
+    let arguments = ["-DMPI_ABI", &source, "-lmpi_abi", &paths[0], &paths[1], &paths[2]];
+    let wrapper = build_library("cc", "libfaulty-one-sided-abi.so", &arguments);
+    let run = |fault, line: &str| {
+        let line = format!("ferry {line} -m 8:8 -i 2 -x 1 --mpi-library {wrapper}");
+        launched_by(&format!("{prefix}/bin/mpiexec -n 2"), &line).with_env([("FAULTY_MPI", fault)])
+    };
+    for (info, creation) in one_sided().zip(CREATIONS.into_iter().cycle()) {
+        let synchronization = if info.name == "put_bibw" { "pscw" } else { "lock" };
+        let window = if info.name.ends_with("bw") { "-W 2" } else { "" };
+        let [calls, _] = osu_calls(info.name, synchronization);
+        let traced = run("trace", &format!("{} -w {creation} -s {synchronization} {window}", info.name)).exits(0);
+        traced.stderr_has(&format!("rank 0: {creation}{calls} free\n"));
+    }
+    run("unsupported", "fop_latency").exits(3).stderr_has("does not support this call");
 }
