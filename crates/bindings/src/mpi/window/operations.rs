@@ -108,39 +108,32 @@ impl Window {
             self.operations[id.0];
         let (Self { world, handle, peer, .. }, sum) = (self, self.world.handles.sum);
         let (handle, peer) = (*handle, *peer);
-        for offset in (0..slots).map(|slot| slot * slot_bytes) {
-            let (origin, result, compare, target) =
-                (origin + offset, result + offset, compare + offset, target + offset as isize);
-            // SAFETY: `prepare` has checked the ranges, and the window holds their buffers until it has been freed.
-            unsafe {
-                match call {
-                    RmaCall::Put => {
-                        call!(world, MPI_Put(origin, count, datatype, peer, target, count, datatype, handle))
-                    }
-                    RmaCall::Get => {
-                        call!(world, MPI_Get(origin, count, datatype, peer, target, count, datatype, handle))
-                    }
-                    RmaCall::Accumulate => {
-                        call!(
-                            world,
-                            MPI_Accumulate(origin, count, datatype, peer, target, count, datatype, sum, handle)
-                        )
-                    }
-                    RmaCall::GetAccumulate => call!(
-                        world,
-                        MPI_Get_accumulate(
-                            origin, count, datatype, result, count, datatype, peer, target, count, datatype, sum,
-                            handle
-                        )
-                    ),
-                    RmaCall::FetchAndOp => {
-                        call!(world, MPI_Fetch_and_op(origin, result, datatype, peer, target, sum, handle))
-                    }
-                    RmaCall::CompareAndSwap => {
-                        call!(world, MPI_Compare_and_swap(origin, compare, result, datatype, peer, target, handle))
-                    }
-                }?;
-            }
+        // Each function has a loop of its own, because a branch for each operation would show in the rate of small puts.
+        macro_rules! for_each_slot {
+            ($at:ident => $($call:tt)*) => {
+                for slot in 0..slots {
+                    let $at = slot * slot_bytes;
+                    // SAFETY: `prepare` has checked the ranges, and the window holds their buffers until it is freed.
+                    unsafe { call!(world, $($call)*) }?;
+                }
+            };
+        }
+        match call {
+            RmaCall::Put => for_each_slot!(at =>
+                MPI_Put(origin + at, count, datatype, peer, target + at as isize, count, datatype, handle)),
+            RmaCall::Get => for_each_slot!(at =>
+                MPI_Get(origin + at, count, datatype, peer, target + at as isize, count, datatype, handle)),
+            RmaCall::Accumulate => for_each_slot!(at =>
+                MPI_Accumulate(origin + at, count, datatype, peer, target + at as isize, count, datatype, sum, handle)),
+            RmaCall::GetAccumulate => for_each_slot!(at => MPI_Get_accumulate(
+                origin + at, count, datatype, result + at, count, datatype,
+                peer, target + at as isize, count, datatype, sum, handle
+            )),
+            RmaCall::FetchAndOp => for_each_slot!(at =>
+                MPI_Fetch_and_op(origin + at, result + at, datatype, peer, target + at as isize, sum, handle)),
+            RmaCall::CompareAndSwap => for_each_slot!(at => MPI_Compare_and_swap(
+                origin + at, compare + at, result + at, datatype, peer, target + at as isize, handle
+            )),
         }
         Ok(())
     }
