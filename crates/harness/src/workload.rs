@@ -164,7 +164,7 @@ pub struct Summary {
     pub values: Vec<f64>,
     /// The result of each pair of ranks. It is empty if the benchmark has no pairs.
     pub pairs: Vec<PairRecord>,
-    /// The result of each rank for a collective, or that of rank 0 for a one-sided benchmark.
+    /// The result of each rank for a collective. For a one-sided benchmark, it has only the count and the percentiles.
     pub rank_times: Option<RankTimes>,
 }
 

@@ -168,7 +168,8 @@ impl Workload for OneSidedBenchmark<'_> {
         let percentiles = self.plan.percentiles.iter().map(|&each| (each.to_string(), timing.percentile(each, value)));
         let rank_times = RankTimes {
             iterations: timing.iterations,
-            mean_us: vec![timing.mean_ns().round() / 1e3],
+            // Only rank 0 has a timer, so there are no ranks to compare.
+            mean_us: Vec::new(),
             percentiles: percentiles.collect(),
             stragglers: Vec::new(),
         };
