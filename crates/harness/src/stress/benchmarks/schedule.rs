@@ -5,13 +5,20 @@ use std::ops::RangeInclusive;
 
 use fastrand::Rng;
 use ferrybench_bindings::mpi::Datatype;
+use ferrybench_transport::WindowCreation;
 use itertools::{Itertools, iproduct};
 
 use super::trial::BenchmarkTrial;
 use crate::collective_options::{ComputeTarget, Root};
+use crate::one_sided_options::Synchronization;
 use crate::workload::{Sizes, WorkloadInfo, WorkloadOption};
+use crate::workloads::one_sided::{supports_datatype, synchronizations_of};
 
 const DATATYPES: [Datatype; 3] = [Datatype::Char, Datatype::Int, Datatype::Float];
+const CREATIONS: [WindowCreation; 3] = [WindowCreation::Allocate, WindowCreation::Create, WindowCreation::Dynamic];
+/// The most one-sided operations before one synchronization in a drawn trial, and the most bytes that they move.
+const MAX_WINDOW: usize = 64;
+const MAX_WINDOW_BYTES: usize = 16 << 20;
 /// The most calls of `MPI_Test` in a drawn trial.
 const MAX_TEST_CALLS: usize = 8;
 
@@ -61,27 +68,41 @@ impl Schedule {
     pub(super) fn adapt(&self, trial: BenchmarkTrial) -> Option<BenchmarkTrial> {
         let (baseline, has) = (BenchmarkTrial::simplest(0), |option| self.info.options.contains(&option));
         let is_valid_root = self.has_root() && !matches!(trial.root, Root::Fixed(root) if root >= self.ranks);
+        let has_datatype = self.info.sizes != Sizes::None && supports_datatype(self.info.benchmark(), trial.datatype);
+        let datatype = if has_datatype { trial.datatype } else { baseline.datatype };
         let size = match self.info.sizes {
             Sizes::UpTo(_) => Some(trial.size).filter(|size| self.sizes.contains(size))?,
-            Sizes::OneElement => trial.datatype.bytes(),
+            Sizes::OneElement => datatype.bytes(),
             Sizes::None => 0,
         };
+        let synchronizations = self.synchronizations();
+        let has_synchronization = synchronizations.contains(&trial.synchronization);
         let adapted = BenchmarkTrial {
             size,
-            datatype: if self.datatypes().contains(&trial.datatype) { trial.datatype } else { self.datatypes()[0] },
+            datatype,
             root: if is_valid_root { trial.root } else { baseline.root },
             in_place: trial.in_place && has(WorkloadOption::InPlace),
             test_calls: if has(WorkloadOption::NumTestCalls) { trial.test_calls } else { baseline.test_calls },
             compute: if has(WorkloadOption::CudaTarget) && self.is_on_gpu { trial.compute } else { baseline.compute },
+            creation: if has(WorkloadOption::WinOptions) { trial.creation } else { baseline.creation },
+            synchronization: if has_synchronization { trial.synchronization } else { synchronizations[0] },
+            window: if has(WorkloadOption::WindowSize) { trial.window } else { baseline.window },
         };
         size.is_multiple_of(adapted.datatype.bytes()).then_some(adapted)
     }
 
     /// Returns the combinations of the options that select different code in a library, each at a size that it can run.
     fn variants(&self) -> Vec<BenchmarkTrial> {
-        let all = iproduct!(self.datatypes(), [false, true]).filter_map(|(&datatype, in_place)| {
+        let all = iproduct!(DATATYPES, [false, true], CREATIONS, self.synchronizations());
+        let all = all.filter_map(|(datatype, in_place, creation, &synchronization)| {
             let size = self.sizes.start().next_multiple_of(datatype.bytes());
-            self.adapt(BenchmarkTrial { datatype, in_place, ..BenchmarkTrial::simplest(size) })
+            self.adapt(BenchmarkTrial {
+                datatype,
+                in_place,
+                creation,
+                synchronization,
+                ..BenchmarkTrial::simplest(size)
+            })
         });
         all.fold(Vec::new(), |mut distinct, variant| {
             distinct.extend(Some(variant).filter(|variant| !distinct.contains(variant)));
@@ -97,6 +118,7 @@ impl Schedule {
             root: if random.u8(..4) == 0 { Root::Rotating } else { Root::Fixed(random.usize(..self.ranks)) },
             test_calls: if random.bool() { random.usize(1..=MAX_TEST_CALLS) } else { 0 },
             compute: [ComputeTarget::Cpu, ComputeTarget::Gpu, ComputeTarget::Both][random.usize(..3)],
+            window: random.usize(1..=(MAX_WINDOW_BYTES / size.max(1)).clamp(1, MAX_WINDOW)),
             ..variant
         };
         self.adapt(trial).expect("the size is in the range, and a multiple of the datatype's")
@@ -107,8 +129,11 @@ impl Schedule {
         random.usize(1 << bits >> 1..1 << bits).clamp(*self.sizes.start(), *self.sizes.end())
     }
 
-    fn datatypes(&self) -> &'static [Datatype] {
-        if self.info.sizes == Sizes::None { &DATATYPES[..1] } else { &DATATYPES }
+    /// Returns the benchmark's values of `-s`, or only the baseline if it has none.
+    fn synchronizations(&self) -> &'static [Synchronization] {
+        Some(synchronizations_of(self.info.benchmark()))
+            .filter(|all| !all.is_empty())
+            .unwrap_or(&[Synchronization::Flush])
     }
 
     /// Returns whether the call has a root. A broadcast has one, although its benchmark has no `-k`, as in OSU.
@@ -139,6 +164,15 @@ mod tests {
         assert!((3..=21).all(|bits| magnitudes.contains(&bits)), "{magnitudes:?}");
         assert!(trials.iter().filter(|trial| trial.size.count_ones() > 1).count() > 10);
         assert_eq!(schedule("barrier", 0..=0).first_round(1), [BenchmarkTrial::simplest(0)]);
+    }
+
+    #[test]
+    fn a_first_round_has_every_window_creation_synchronization_and_datatype_that_a_benchmark_supports() {
+        let variants = |name| {
+            let trials = schedule(name, 0..=4096).first_round(1).into_iter();
+            trials.unique_by(|trial| format!("{} {} {}", trial.datatype, trial.creation, trial.synchronization)).count()
+        };
+        assert_eq!(["put_bw", "put_bibw", "cas_latency"].map(variants), [3 * 3 * 6, 3 * 3 * 2, 2 * 3 * 6]);
     }
 
     #[test]

@@ -9,8 +9,10 @@ use std::str::FromStr;
 
 use ferrybench_bindings::mpi::Datatype;
 use ferrybench_record::text::parse_size;
+use ferrybench_transport::WindowCreation;
 
 use crate::collective_options::{CollectiveOptions, ComputeTarget, Root};
+use crate::one_sided_options::{OneSidedOptions, Synchronization};
 use crate::plan::Plan;
 
 /// The number of calls of a trial, each with new data.
@@ -31,13 +33,18 @@ pub struct BenchmarkTrial {
     /// The number of calls of `MPI_Test` while a nonblocking call is in progress.
     pub(super) test_calls: usize,
     pub(super) compute: ComputeTarget,
+    pub(super) creation: WindowCreation,
+    pub(super) synchronization: Synchronization,
+    /// The number of one-sided operations before each synchronization.
+    pub(super) window: usize,
 }
 
 impl BenchmarkTrial {
     /// Returns the trial in which every field but the size has its baseline.
     pub(super) fn simplest(size: usize) -> Self {
         let CollectiveOptions { root, in_place, test_calls, compute, .. } = CollectiveOptions::default();
-        Self { size, datatype: Datatype::Char, root, in_place, test_calls, compute }
+        let (datatype, creation, synchronization) = (Datatype::Char, WindowCreation::Allocate, Synchronization::Flush);
+        Self { size, datatype, root, in_place, test_calls, compute, creation, synchronization, window: 1 }
     }
 
     /// Returns a copy of the trial for each field that differs from `baseline`, with that field reset. Each comes with
@@ -52,6 +59,12 @@ impl BenchmarkTrial {
             (root, Self { root: baseline.root, ..self }),
             ("only with calls of MPI_Test".into(), Self { test_calls: baseline.test_calls, ..self }),
             ("only while a kernel runs".into(), Self { compute: baseline.compute, ..self }),
+            ("only with several operations at once".into(), Self { window: baseline.window, ..self }),
+            (format!("not with -w {}", baseline.creation), Self { creation: baseline.creation, ..self }),
+            (
+                format!("not with -s {}", baseline.synchronization),
+                Self { synchronization: baseline.synchronization, ..self },
+            ),
             (format!("not with {}", baseline.datatype), Self { datatype: baseline.datatype, ..self }),
         ];
         all.into_iter().filter(|(_, simpler)| *simpler != self).collect()
@@ -59,7 +72,7 @@ impl BenchmarkTrial {
 
     /// Returns the plan that runs the trial on `ranks` ranks. `base` has the benchmark, the buffers and the library.
     pub(super) fn plan(self, base: &Plan, ranks: usize) -> Plan {
-        let Self { size, datatype, root, in_place, test_calls, compute } = self;
+        let Self { size, datatype, root, in_place, test_calls, compute, creation, synchronization, window } = self;
         let calls = if root == Root::Rotating { (ranks as u64).clamp(CALLS, MAX_ROTATING_CALLS) } else { CALLS };
         let mut plan = Plan {
             min_size: size,
@@ -68,6 +81,8 @@ impl BenchmarkTrial {
             warmup: Some(0),
             validation: true,
             collective: CollectiveOptions { in_place, root, test_calls, compute, ..base.collective },
+            one_sided: OneSidedOptions { creation, synchronization },
+            window,
             ..base.clone()
         };
         plan.settings.datatype = Some(datatype);
@@ -84,6 +99,11 @@ impl BenchmarkTrial {
             ("in-place", "") => self.in_place = true,
             ("tests", count) => self.test_calls = count.parse().ok().filter(|&count| count <= MAX_TEST_CALLS)?,
             ("compute", target) => self.compute = target.parse().ok()?,
+            ("win", how) => self.creation = how.parse().ok()?,
+            ("sync", how) => self.synchronization = how.parse().ok()?,
+            ("window", count) => {
+                self.window = count.parse().ok().filter(|count| (1..=Plan::MAX_WINDOW).contains(count))?
+            }
             _ => return None,
         }
         Some(())
@@ -99,6 +119,9 @@ impl fmt::Display for BenchmarkTrial {
             (self.in_place, "in-place".into()),
             (self.test_calls != baseline.test_calls, format!("tests={}", self.test_calls)),
             (self.compute != baseline.compute, format!("compute={}", self.compute)),
+            (self.creation != baseline.creation, format!("win={}", self.creation)),
+            (self.synchronization != baseline.synchronization, format!("sync={}", self.synchronization)),
+            (self.window != baseline.window, format!("window={}", self.window)),
         ];
         write!(out, "size={}", self.size)?;
         parts.iter().filter(|(differs, _)| *differs).try_for_each(|(_, part)| write!(out, ",{part}"))

@@ -121,3 +121,12 @@ fn a_rank_outside_the_pair_sleeps_past_the_timeout_and_a_signal_saves_the_result
     let run = running.finish().stderr_has("interrupted by SIGTERM");
     assert_eq!(runs(&run, &["/benchmark", "/complete"]), ["latency false"]);
 }
+
+#[test]
+#[ignore = "needs scripts/testing/environments/nodes"]
+fn a_one_sided_benchmark_runs_on_two_ranks_and_is_skipped_on_three() {
+    let options = format!("{SHORT} --buffers HH --benchmark bcast,put_bw,fop_latency");
+    assert_eq!(runs(&suite(OPEN_MPI[0], &options).exits(0), &["/benchmark"]), ["bcast", "put_bw", "fop_latency"]);
+    let run = suite(&LAUNCHERS[0], &options).exits(0).stdout_has("needs a job of exactly 2 ranks");
+    assert_eq!(runs(&run, &["/benchmark"]), ["bcast"]);
+}

@@ -3,7 +3,9 @@
 use ferrybench_emulator::GpuEmulator;
 
 use super::collectives::{LAUNCHERS, WRAPPERS, collectives};
+use super::{build_library, source};
 use crate::commands::FIRST_ROUND_ONLY;
+use crate::environments::{HYDRA, OPEN_MPI};
 use crate::support::{TestCommand, ferry, launched_by};
 
 fn verify(launcher: &str, options: &str) -> TestCommand {
@@ -33,7 +35,7 @@ fn three_ranks_test_the_collectives_by_default_and_a_transport_on_a_pair() {
 #[test]
 #[ignore = "needs scripts/testing/environments/nodes"]
 fn every_collective_passes_on_two_ranks_of_mpich_and_the_nonblocking_ones_on_three_of_open_mpi() {
-    let run = verify(&LAUNCHERS[1].replace(" 3", " 2"), "H H --benchmark collectives,nonblocking -m 250:260").exits(0);
+    let run = verify(HYDRA[0], "H H --benchmark collectives,nonblocking -m 250:260").exits(0);
     let passed: Vec<_> = collectives().map(|workload| format!("{} pass", workload.name)).collect();
     assert_eq!(run.cell_fields(&["/settings/benchmark", "/outcome"]), passed);
     verify(&LAUNCHERS[0], "H H --benchmark nonblocking -m 250:260").exits(0).stdout_has("Cells: 15 passed");
@@ -84,4 +86,24 @@ fn sizes_end_at_the_memory_limit_and_a_named_benchmark_that_cannot_run_exits_3()
     let run = verify(&LAUNCHERS[0], "H H --benchmark alltoall,bcast -m 8K:8K -M 13K").exits(3);
     run.stderr_has("benchmark alltoall was requested, but ran in no cell: at 8 KiB on 3 ranks a buffer has 24 KiB");
     verify(&LAUNCHERS[0], "--benchmark bcast --cpus 0,1").exits(2).stderr_has("is for 2 ranks, and 3 were started");
+}
+
+#[test]
+#[ignore = "needs scripts/testing/environments/nodes"]
+fn the_one_sided_benchmarks_pass_on_two_ranks_and_are_skipped_on_three() {
+    verify(OPEN_MPI[0], "H H --benchmark one-sided -m 300").exits(0).stdout_has("Cells: 9 passed");
+    verify(HYDRA[0], "H H --benchmark put_bibw -m 300").exits(0).stdout_has("Cells: 1 passed");
+    let run = verify(&LAUNCHERS[0], "H H --benchmark bcast,one-sided -m 300").exits(0);
+    run.stdout_has("Cells: 1 passed, 0 failed, 0 aborted, 9 skipped").stdout_has("needs a job of exactly 2 ranks");
+}
+
+#[test]
+#[ignore = "needs scripts/testing/environments/nodes"]
+fn a_damaged_put_is_found_and_can_be_replayed() {
+    let wrapper = build_library("mpicc.openmpi", "libfaulty-verify.so", &[&source("faulty_one_sided.c")]);
+    let mut command = ferry(&format!("ferry verify H H {FIRST_ROUND_ONLY} --benchmark put_bw -m 1000"));
+    command.command.args(["--mpi-library", &wrapper, "--launch", OPEN_MPI[0], "--vary", "env:FAULTY_MPI=flip"]);
+    let run = command.exits(1).stdout_has("Found: bit flip\n");
+    assert_eq!(run.cell_fields(&["/findings/0/mismatch/buffer", "/findings/0/trial"]), ["window size=1"]);
+    run.replay_command().exits(1).stdout_has("Found: bit flip");
 }
