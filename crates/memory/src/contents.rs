@@ -87,12 +87,12 @@ impl Element {
     }
 
     /// Returns the number of bits of the largest sum. It leaves out the sign bit, because some libraries saturate
-    /// instead of wrapping, and it is the width of the significand of a float.
+    /// instead of wrapping. A float has one bit to spare, so that a sum with a contribution counted twice is exact too.
     fn sum_bits(self) -> u32 {
         match self {
             Self::Int8 => 7,
             Self::Int32 => 31,
-            Self::Float32 => 24,
+            Self::Float32 => 23,
         }
     }
 

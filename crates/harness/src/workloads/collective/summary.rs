@@ -90,7 +90,7 @@ mod tests {
     fn a_blocking_row_has_the_mean_and_the_extremes_of_the_ranks_means() {
         assert_eq!(values(&reports(None), 10, 1000, 1.5), [2.0, 1.0, 3.0, 500.0, 750.0]);
         let times = rank_times(&reports(None), 2, &[50.0, 100.0], Vec::new());
-        assert_eq!((times.mean_us, times.percentiles.into_values().collect()), (vec![1.0, 3.0], vec![0.1, 2.0]));
+        assert_eq!((times.mean_us, times.percentiles["50"], times.percentiles["100"]), (vec![1.0, 3.0], 0.1, 2.0));
     }
 
     #[test]
