@@ -18,6 +18,13 @@ pub const GPU_INITIATOR_LINE: &str = "Initiator: gpu (kernels write into the pee
 /// takes such a run for a result of that transport. It is in lower case, like every transport's name.
 pub const GPU_INITIATED: &str = "gpu-initiated";
 
+/// The most ranks of a collective that a printed table or a CSV file describes one by one.
+pub const MAX_LISTED_RANKS: usize = 16;
+/// The most hosts that they name for a larger job.
+pub const MAX_LISTED_HOSTS: usize = 8;
+
+/// The parameter of a collective that holds the number of ranks.
+pub const RANKS: &str = "ranks";
 /// The parameter of a one-sided benchmark that holds the value of `-w`, such as `allocate`.
 pub const WINDOW_CREATION: &str = "window_creation";
 /// The parameter of a one-sided benchmark that holds the value of `-s`, such as `flush`.

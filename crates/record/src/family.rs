@@ -1,0 +1,93 @@
+//! The kinds of benchmark that this release knows by name. Printed tables and pass criteria do not list their metrics,
+//! so the name has to give them.
+
+use crate::benchmark::Benchmark;
+use crate::metric::Metric;
+
+/// The blocking collectives. The name of each nonblocking one is the same with an `i` before it.
+const COLLECTIVES: [&str; 15] = [
+    "allgather",
+    "allgatherv",
+    "allreduce",
+    "alltoall",
+    "alltoallv",
+    "alltoallw",
+    "barrier",
+    "bcast",
+    "gather",
+    "gatherv",
+    "reduce",
+    "reduce_scatter",
+    "reduce_scatter_block",
+    "scatter",
+    "scatterv",
+];
+const ONE_SIDED: [&str; 9] = [
+    "put_latency",
+    "get_latency",
+    "put_bw",
+    "get_bw",
+    "put_bibw",
+    "acc_latency",
+    "get_acc_latency",
+    "fop_latency",
+    "cas_latency",
+];
+
+/// The kind of communication that a benchmark measures.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum BenchmarkFamily {
+    Pt2pt,
+    BlockingCollective,
+    NonblockingCollective,
+    OneSided,
+    /// A benchmark that this release does not have. Only its record or its CSV file says what it measures.
+    Unknown,
+}
+
+impl Benchmark {
+    /// Returns the benchmark called `name`, in any case, if this release has it.
+    pub fn known(name: &str) -> Option<Self> {
+        Self::try_from(name.to_owned()).ok().filter(|benchmark| benchmark.family() != BenchmarkFamily::Unknown)
+    }
+
+    /// Returns the kind of communication that the benchmark measures.
+    pub fn family(&self) -> BenchmarkFamily {
+        match self.name() {
+            _ if self.is_pt2pt() => BenchmarkFamily::Pt2pt,
+            name if COLLECTIVES.contains(&name) => BenchmarkFamily::BlockingCollective,
+            name if ONE_SIDED.contains(&name) => BenchmarkFamily::OneSided,
+            name if name.strip_prefix('i').is_some_and(|name| COLLECTIVES.contains(&name)) => {
+                BenchmarkFamily::NonblockingCollective
+            }
+            _ => BenchmarkFamily::Unknown,
+        }
+    }
+
+    /// Returns whether this is a collective, blocking or not.
+    pub fn is_collective(&self) -> bool {
+        matches!(self.family(), BenchmarkFamily::BlockingCollective | BenchmarkFamily::NonblockingCollective)
+    }
+
+    /// Returns whether this is a collective or a one-sided benchmark, which times calls of the user's library.
+    pub fn is_library_call(&self) -> bool {
+        self.is_collective() || self.family() == BenchmarkFamily::OneSided
+    }
+
+    /// Returns whether a run has only one row, because the call has no size or works on a single element.
+    pub fn has_one_row(&self) -> bool {
+        !self.has_size() || matches!(self.name(), "fop_latency" | "cas_latency")
+    }
+
+    /// Returns the metric in the first column of the printed table, which is also the `value` of a row in the record.
+    pub fn main_metric(&self) -> Option<&'static Metric> {
+        match self.family() {
+            BenchmarkFamily::Pt2pt => Some(self.pair_metric()),
+            BenchmarkFamily::OneSided if self.name().ends_with("bw") => Some(const { &Metric::BANDWIDTH }),
+            BenchmarkFamily::OneSided | BenchmarkFamily::BlockingCollective => Some(const { &Metric::LATENCY }),
+            BenchmarkFamily::NonblockingCollective => Some(const { &Metric::OVERALL }),
+            BenchmarkFamily::Unknown => None,
+        }
+    }
+}
