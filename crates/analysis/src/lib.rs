@@ -4,11 +4,13 @@
 //! Each run is loaded as a [`ResultTable`], which holds its values and its [`Fact`]s (metadata such as the host and the
 //! window size). The tables that repeat one measurement form a [`ResultSeries`].
 
+mod call_command;
 pub mod compare;
 pub mod csv_escape;
 mod dedup;
 pub mod expect;
 pub mod explain;
+mod hosts;
 pub mod matching;
 mod outliers;
 pub mod read;
@@ -23,5 +25,5 @@ pub use result_set::ResultSet;
 pub use run_problems::RunProblems;
 pub use series::{ResultSeries, Sample};
 pub use subject::{Subject, SubjectFilter};
-pub use table::{DataPoint, Fact, PointDetail, ResultTable, RunStatus, UNKNOWN};
+pub use table::{DataPoint, Fact, PointDetail, RankSpread, ResultTable, RunStatus, UNKNOWN};
 pub use topology::Topology;

@@ -7,7 +7,9 @@ use std::ptr;
 use ferrybench_record::text::{format_list, format_size_range};
 use itertools::Itertools;
 
-use crate::series::{ResultSeries, hosts};
+use crate::hosts::{hosts, hosts_that_need};
+use crate::series::ResultSeries;
+use crate::subject::Subject;
 use crate::table::{Fact, UNKNOWN};
 
 /// A baseline series and the new series that it is compared with.
@@ -31,16 +33,20 @@ pub fn match_series<'a>(base: &'a [ResultSeries], new: &'a [ResultSeries]) -> Ve
     let (base_hosts, new_hosts, mut pairings) = (hosts(base), hosts(new), Vec::new());
     let hosts_are_disjoint = base_hosts.iter().all(|host| !new_hosts.contains(host));
     for series in base.iter().filter(|series| series.is_measurement()) {
-        let alike = |side: &'a [ResultSeries]| {
-            side.iter().filter(|other| other.subject_and_buffers() == series.subject_and_buffers())
+        let counterpart = counterpart(series, base, new).unwrap_or(series.subject);
+        let is_alike = |other: &ResultSeries, subject| other.subject_and_buffers() == (subject, series.buffers);
+        let alike = |(side, subject): (&'a [ResultSeries], &'a Subject)| {
+            side.iter().filter(move |other| is_alike(other, subject))
         };
+        let (base, new) = ((base, series.subject), (new, counterpart));
         let hosts_with_case = |side| alike(side).map(|other| other.fact(Fact::Host)).unique().collect_vec();
         let series_on_host = |side, host| {
             alike(side).filter(|other| other.is_measurement() && other.fact(Fact::Host) == host).collect_vec()
         };
         // If the baseline has only one host, every new host is compared with it.
-        let own = series.fact(Fact::Host);
-        let every_new_host = || new_hosts.iter().copied().map(Some).collect();
+        let (own, is_collective) = (series.fact(Fact::Host), series.subject.benchmark.is_collective());
+        let every_new_host =
+            || hosts_that_need(new.0, |other| is_alike(other, counterpart)).into_iter().map(Some).collect();
         let targets = match (own, base_hosts.len()) {
             (Some(_), 1) if new_hosts.is_empty() => vec![None],
             (Some(_), 1) => every_new_host(),
@@ -48,10 +54,13 @@ pub fn match_series<'a>(base: &'a [ResultSeries], new: &'a [ResultSeries]) -> Ve
             // The sides have no host in common, because a scheduler may place each benchmark on a different host in
             // each job. If the baseline ran this benchmark on one host only, compare it with every new host that ran
             // it.
-            (Some(_), _) if hosts_are_disjoint => match (&hosts_with_case(base)[..], hosts_with_case(new)) {
-                ([_], others) if !others.is_empty() => others,
-                _ => vec![own],
-            },
+            // The same holds for a collective that ran on other nodes, even if the job's first two were the same.
+            (Some(_), _) if hosts_are_disjoint || (is_collective && series_on_host(new, own).is_empty()) => {
+                match (&hosts_with_case(base)[..], hosts_with_case(new)) {
+                    ([_], others) if !others.is_empty() => others,
+                    _ => vec![own],
+                }
+            }
             _ => vec![own],
         };
         for host in targets {
@@ -66,6 +75,46 @@ pub fn match_series<'a>(base: &'a [ResultSeries], new: &'a [ResultSeries]) -> Ve
     let alone = new.iter().filter(|&series| !paired.contains(&ptr::from_ref(series)));
     pairings.extend(alone.map(|series| SeriesPairing { sides: [None, Some(series)], host: series.fact(Fact::Host) }));
     pairings
+}
+
+/// Returns the subject on the new side that a baseline series is compared with. It is the series' own, unless one side
+/// does not state the number of ranks, as in most of OSU's logs. The error lists the rank counts that could be meant.
+fn counterpart<'a>(
+    series: &ResultSeries<'a>,
+    base: &[ResultSeries<'a>],
+    new: &[ResultSeries<'a>],
+) -> Result<&'a Subject, Vec<&'a Subject>> {
+    let has = |side: &[ResultSeries], subject| {
+        side.iter().any(|other| other.subject_and_buffers() == (subject, series.buffers))
+    };
+    if !series.subject.benchmark.is_collective() || has(new, series.subject) {
+        return Ok(series.subject);
+    }
+    // A subject that both sides have is compared with itself, and so is no candidate.
+    let candidates = |side: &[ResultSeries<'a>], other_side, subject: &Subject| {
+        let subjects = side.iter().filter(|other| other.buffers == series.buffers).map(|other| other.subject);
+        subjects
+            .filter(|other| other.differs_by_unknown_ranks(subject))
+            .unique()
+            .filter(|other| !has(other_side, other))
+            .collect_vec()
+    };
+    match candidates(new, base, series.subject)[..] {
+        [] => Ok(series.subject),
+        [only] => candidates(base, new, only).into_iter().exactly_one().map(|_| only).map_err(Iterator::collect),
+        ref several => Err(several.into()),
+    }
+}
+
+/// Returns an error if one side does not state the number of ranks of a collective, and the other side has several.
+pub fn reject_ambiguous_ranks(base: &[ResultSeries], new: &[ResultSeries]) -> Result<(), String> {
+    let Some(subjects) = base.iter().find_map(|series| counterpart(series, base, new).err()) else { return Ok(()) };
+    let counts = format_list(subjects.iter().filter_map(|subject| subject.ranks()).sorted(), 6);
+    Err(format!(
+        "one side does not say how many ranks ran {}, and the other has results for {counts} ranks; \
+         give the number with --ranks",
+        subjects[0].benchmark
+    ))
 }
 
 /// Returns the candidates that match a baseline series. `siblings` are the baseline series with the same benchmark,
@@ -118,7 +167,17 @@ pub fn no_match_message(base: &[ResultSeries], new: &[ResultSeries]) -> String {
         let sizes = |series: &ResultSeries| {
             Some(format_size_range(*series.rows.first_key_value()?.0, *series.rows.last_key_value()?.0))
         };
-        format_list(side.iter().filter_map(|series| Some(format!("{} at {}", series.name(), sizes(series)?))), 6)
+        format_list(
+            side.iter().filter_map(|series| {
+                let sizes = sizes(series).filter(|_| !series.tables[0].is_further_metric)?;
+                Some(if series.subject.benchmark.has_size() {
+                    format!("{} at {sizes}", series.run_name())
+                } else {
+                    series.run_name()
+                })
+            }),
+            6,
+        )
     };
     let unknown = base.iter().chain(new).any(|series| series.buffers == UNKNOWN);
     let hint = if unknown { "; specify unknown buffers with --buffers" } else { "" };

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
-use ferrybench_record::text;
+use ferrybench_record::{Metric, text};
 use itertools::Itertools;
 
 use crate::series::{ResultSeries, median};
@@ -33,10 +33,12 @@ pub(crate) struct Outlier<'a> {
 impl<'a> ResultSeries<'a> {
     /// Returns the size ranges at which a repeat is many times slower than the others.
     pub(crate) fn outliers(&self) -> Vec<Outlier<'a>> {
-        if self.tables.len() < 2 {
+        let metric = &self.subject.metric;
+        // The parts of a nonblocking call's time trade off against each other, and differ widely between good runs.
+        let is_part = [Metric::INIT, Metric::TEST, Metric::WAIT, Metric::OVERLAP].contains(metric);
+        if self.tables.len() < 2 || is_part {
             return Vec::new();
         }
-        let metric = &self.subject.metric;
         // With an even number of repeats the faster middle value is used, so that one of two runs can be an outlier.
         let typical = |&size: &usize| {
             let values = self.valid_samples(size).into_iter().map(|sample| sample.point.value);

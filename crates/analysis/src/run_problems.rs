@@ -4,7 +4,7 @@ use ferrybench_record::text::format_size;
 use itertools::Itertools;
 
 use crate::result_set::ResultSet;
-use crate::series::ResultSeries;
+use crate::series::{self, ResultSeries};
 
 /// One sentence for each run that has a problem, by the kind of problem.
 pub struct RunProblems {
@@ -27,16 +27,24 @@ impl RunProblems {
         let missing =
             results.into_iter().flat_map(ResultSet::missing_runs).map(|run| run.to_string()).unique().collect();
         let (mut invalid, mut truncated, mut outliers) = (Vec::new(), Vec::new(), Vec::new());
-        for series in series {
+        for series in series::without_diagnostics(series.into_iter().collect()) {
             if series.failed() || !series.is_measurement() {
                 invalid.extend(series.problems());
             }
-            truncated.extend(series.truncated_runs().map(|(table, last)| {
-                let (file, last) = (&table.source, format_size(last));
-                format!("{file}: a run of {} ends after {last}, before the other repeats", series.subject)
-            }));
+            truncated.extend(
+                series
+                    .truncated_runs()
+                    .map(|(table, last)| {
+                        let (file, last) = (&table.source, format_size(last));
+                        format!(
+                            "{file}: a run of {} ends after {last}, before the other repeats",
+                            series.subject.case_name()
+                        )
+                    })
+                    .filter(|_| !series.tables[0].is_further_metric),
+            );
             outliers.extend(series.outliers().iter().map(|run| format!("{}: {}", series.name(), run.description())));
         }
-        Self { invalid, missing, truncated, outliers }
+        Self { invalid: invalid.into_iter().unique().collect(), missing, truncated, outliers }
     }
 }

@@ -2,15 +2,18 @@
 //! checked and plotted. Tables are repeats if they agree in their subject (benchmark, parameters and metric), their
 //! buffers and their identifying facts (metadata such as the host and the transport).
 
-use std::collections::BTreeMap;
+use std::borrow::Borrow;
+use std::collections::{BTreeMap, HashSet};
 
 use ferrybench_record::{NoteCode, text};
 use itertools::Itertools;
 
+use crate::hosts::hosts;
 use crate::subject::Subject;
 use crate::table::{DataPoint, Fact, Problem, ResultTable, RunStatus, UsedTransport};
 
-/// The maximum number of series on one side of a comparison, or in one input of a report.
+/// The maximum number of series on one side of a comparison, or in one input of a report. The further metrics of a run
+/// do not count.
 const MAX_SERIES: usize = 2000;
 
 /// The repeats of one measurement: tables that agree in subject, buffers and every fact in `Fact::IDENTITY`.
@@ -40,13 +43,14 @@ pub struct Sample<'a> {
 /// Groups tables into series, sorted by subject and buffers. A table with unknown buffers gets a series of its own,
 /// because such tables may have measured different buffer pairs.
 pub fn group_repeats(tables: &[ResultTable]) -> Result<Vec<ResultSeries<'_>>, String> {
-    let (mut all, mut indexes) = (Vec::new(), BTreeMap::new());
+    let (mut all, mut indexes, mut counted) = (Vec::new(), BTreeMap::new(), 0);
     for (number, table) in tables.iter().enumerate() {
         let (identity, alone) =
             (Fact::IDENTITY.map(|fact| table.fact(fact)), table.buffers.is_none().then_some(number));
         let key = (&table.subject, table.buffers(), identity, table.status == Some(RunStatus::NotAResult), alone);
         let index = *indexes.entry(key).or_insert(all.len());
-        if index == MAX_SERIES {
+        counted += usize::from(index == all.len() && !table.is_further_metric);
+        if counted > MAX_SERIES {
             return Err(format!("more than the limit of {MAX_SERIES} different results; read fewer at a time"));
         } else if index == all.len() {
             let (subject, buffers) = (&table.subject, table.buffers());
@@ -68,9 +72,19 @@ pub fn group_repeats(tables: &[ResultTable]) -> Result<Vec<ResultSeries<'_>>, St
     Ok(all)
 }
 
-/// Returns the distinct hosts of the series, in order of first appearance.
-pub(crate) fn hosts<'a>(all: &[ResultSeries<'a>]) -> Vec<&'a str> {
-    all.iter().filter_map(|series| series.fact(Fact::Host)).unique().collect()
+/// Removes the series of the diagnostic metrics of collectives, so that one slowdown or one problem counts once. They
+/// stay if the input has no other metric of their benchmark, as after a spreadsheet has filtered it.
+pub(crate) fn without_diagnostics<'a, S: Borrow<ResultSeries<'a>>>(mut all: Vec<S>) -> Vec<S> {
+    let subjects = all.iter().map(|series| series.borrow().subject);
+    let cases: HashSet<_> = subjects
+        .filter(|subject| !subject.is_diagnostic())
+        .map(|subject| (subject.benchmark, &subject.params))
+        .collect();
+    all.retain(|series| {
+        let subject = series.borrow().subject;
+        !subject.is_diagnostic() || !cases.contains(&(subject.benchmark, &subject.params))
+    });
+    all
 }
 
 /// Returns the `details` of the series at `index` in a group that shares subject and buffers. A fact is included only
@@ -99,9 +113,25 @@ impl<'a> ResultSeries<'a> {
         (self.subject, self.buffers)
     }
 
+    /// Returns whether `other` holds a metric of the same runs, or of repeats of them.
+    pub fn is_of_same_runs(&self, other: &ResultSeries) -> bool {
+        (self.subject.benchmark, &self.subject.params, self.buffers)
+            == (other.subject.benchmark, &other.subject.params, other.buffers)
+            && self.is_measurement() == other.is_measurement()
+            && Fact::IDENTITY.iter().all(|&fact| self.fact(fact) == other.fact(fact))
+    }
+
     /// Returns the display name, such as `bw D D auto` or `bw D D GPU-initiated`.
     pub fn name(&self) -> String {
         format!("{} {} {}", self.subject.without_initiator(), self.buffers, self.variant()).trim_end().into()
+    }
+
+    /// Returns the name of the runs, which is the same for all metrics of a collective.
+    pub fn run_name(&self) -> String {
+        match self.subject.benchmark.is_collective() {
+            true => format!("{} {} {}", self.subject.case_name(), self.buffers, self.variant()).trim_end().into(),
+            false => self.name(),
+        }
     }
 
     /// Returns the transport followed by the `details`, such as `auto (host n1)`.
@@ -191,7 +221,7 @@ impl<'a> ResultSeries<'a> {
             self.tables.iter().filter(|table| table.status == Some(RunStatus::Incomplete) && table.problems.is_empty());
         let problems = self.tables.iter().flat_map(|table| &table.problems).map(Problem::to_string);
         let problems = problems.chain(unexplained.map(|table| format!("a run in {} is incomplete", table.source)));
-        problems.unique().take(5).map(|problem| format!("{}: {problem}", self.name()))
+        problems.unique().take(5).map(|problem| format!("{}: {problem}", self.run_name()))
     }
 
     fn samples_at(&self, size: usize) -> impl Iterator<Item = Sample<'a>> {

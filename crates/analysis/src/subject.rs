@@ -1,9 +1,12 @@
 //! The subject of a table, which is what it measures: one metric of one benchmark with one set of parameters. Results
 //! of different subjects are never pooled, compared with each other or drawn in one chart.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
-use ferrybench_record::{Benchmark, Metric, buffer_pair, is_valid_key};
+use ferrybench_record::labels::RANKS;
+use ferrybench_record::text::{MAX_TEXT_CHARS, format_size, format_size_range, sanitize_untruncated, truncate};
+use ferrybench_record::{Benchmark, BenchmarkFamily, Metric, buffer_pair, is_valid_key};
 use itertools::Itertools;
 
 /// The parameter of a run with `--initiator gpu`.
@@ -26,8 +29,8 @@ pub struct Subject {
 #[derive(Clone)]
 pub struct SubjectFilter {
     pub(crate) benchmark: Benchmark,
-    /// The key of the metric. It is `None` for a pt2pt benchmark, which implies its metric.
-    metric: Option<String>,
+    /// The key of the metric.
+    metric: String,
     /// The other `key=value` words that must be among the subject's parameters.
     params: Vec<String>,
     /// Whether the filter selects only GPU-initiated results. Otherwise it selects only host-initiated ones.
@@ -40,7 +43,64 @@ impl Subject {
         Self { benchmark, params: String::new(), metric: benchmark.pair_metric().clone() }
     }
 
-    /// Returns the key of the metric, unless the benchmark implies it.
+    /// Returns the subject of the first column of a printed table. A benchmark that this release does not have is never
+    /// read from such a table.
+    pub(crate) fn main(benchmark: Benchmark, params: &BTreeMap<String, String>) -> Self {
+        let metric = benchmark.main_metric().cloned().unwrap_or(Metric::LATENCY);
+        Self { benchmark, params: truncate(&params_text(params), MAX_TEXT_CHARS), metric }
+    }
+
+    /// Returns whether this is a metric of a collective other than its latency and its overall time. Those either
+    /// follow from the latency, or split a time into parts that vary much more than their sum.
+    pub fn is_diagnostic(&self) -> bool {
+        self.benchmark.is_collective() && ![Metric::LATENCY, Metric::OVERALL].contains(&self.metric)
+    }
+
+    /// Returns the value of a parameter.
+    pub(crate) fn param(&self, key: &str) -> Option<&str> {
+        self.params.split(' ').find_map(|param| param.strip_prefix(key)?.strip_prefix('='))
+    }
+
+    /// Returns the number of ranks of a collective, if its file states it.
+    pub fn ranks(&self) -> Option<usize> {
+        self.param(RANKS)?.parse().ok()
+    }
+
+    /// Returns whether this is a collective whose file does not state the number of ranks.
+    pub(crate) fn lacks_ranks(&self) -> bool {
+        self.benchmark.is_collective() && self.param(RANKS).is_none()
+    }
+
+    /// Sets a parameter that the subject does not have yet.
+    pub(crate) fn add_param(&mut self, key: &str, value: impl fmt::Display) {
+        let (others, added) = (std::mem::take(&mut self.params), format!("{key}={value}"));
+        self.params = others.split_whitespace().merge([&*added]).join(" ");
+    }
+
+    /// Returns whether the subjects differ only in that one of them does not state its number of ranks.
+    pub(crate) fn differs_by_unknown_ranks(&self, other: &Self) -> bool {
+        let is_other = |param: &&str| param.split_once('=').is_none_or(|(key, _)| key != RANKS);
+        (self.benchmark, &self.metric) == (other.benchmark, &other.metric)
+            && self.lacks_ranks() != other.lacks_ranks()
+            && self.params.split_whitespace().filter(is_other).eq(other.params.split_whitespace().filter(is_other))
+    }
+
+    /// Returns the benchmark and its parameters, such as `allreduce ranks=8`, which all metrics of a run share.
+    pub fn case_name(&self) -> String {
+        format!("{} {}", self.benchmark, self.params).trim_end().into()
+    }
+
+    /// Returns words such as ` at 8 B`, which are empty if the benchmark has no size.
+    pub fn at_size(&self, size: usize) -> String {
+        if self.benchmark.has_size() { format!(" at {}", format_size(size)) } else { String::new() }
+    }
+
+    /// Returns words such as `8 B to 1 KiB: `, which are empty if the benchmark has no size.
+    pub(crate) fn size_range_prefix(&self, first: usize, last: usize) -> String {
+        if self.benchmark.has_size() { format!("{}: ", format_size_range(first, last)) } else { String::new() }
+    }
+
+    /// Returns the key of the metric, unless the benchmark is pt2pt.
     pub fn metric_key(&self) -> Option<&str> {
         (!self.benchmark.is_pt2pt()).then_some(&self.metric.key)
     }
@@ -62,7 +122,8 @@ impl Subject {
     }
 
     fn qualify(&self, name: &str) -> String {
-        [name, self.metric_key().unwrap_or_default(), &self.params].iter().filter(|word| !word.is_empty()).join(" ")
+        let metric = self.metric_key().filter(|_| self.benchmark.family() != BenchmarkFamily::OneSided);
+        [name, metric.unwrap_or_default(), &self.params].iter().filter(|word| !word.is_empty()).join(" ")
     }
 }
 
@@ -73,8 +134,9 @@ impl fmt::Display for Subject {
 }
 
 impl SubjectFilter {
-    /// Removes the words of a filter from `words`, and leaves the others, such as the buffers. A benchmark that is not
-    /// pt2pt is written as `name:metric`, so that a misspelled name is not taken for a new benchmark.
+    /// Removes the words of a filter from `words`, and leaves the others, such as the buffers. A name alone means the
+    /// main metric. A benchmark that this release does not have must be written as `name:metric`, so that a misspelled
+    /// name is not taken for one.
     pub fn extract(words: &mut Vec<&str>) -> Option<Self> {
         let [is_gpu_initiated, is_cpu_initiated] = [GPU_INITIATOR, CPU_INITIATOR]
             .map(|initiator| words.extract_if(.., |word| word.eq_ignore_ascii_case(initiator)).count() > 0);
@@ -86,13 +148,30 @@ impl SubjectFilter {
         let name = names.next()?;
         let (name, metric) = name.split_once(':').map_or((&*name, None), |(name, key)| (name, Some(key)));
         let benchmark = Benchmark::try_from(name.to_owned()).ok()?;
-        let is_valid = if benchmark.is_pt2pt() { metric.is_none() } else { metric.is_some_and(is_valid_key) };
-        is_valid.then(|| Self { benchmark, metric: metric.map(Into::into), params, is_gpu_initiated })
+        let metric = match metric {
+            Some(key) => Some(key).filter(|key| is_valid_key(key) && !benchmark.is_pt2pt())?,
+            None => &benchmark.main_metric()?.key,
+        };
+        Some(Self { benchmark, metric: metric.into(), params, is_gpu_initiated })
+    }
+
+    /// Returns the benchmark's main metric, if that is the one that the filter selects.
+    pub(crate) fn main_metric(&self) -> Option<&'static Metric> {
+        self.benchmark.main_metric().filter(|metric| metric.key == self.metric)
     }
 
     /// Returns whether the subject has the benchmark, the metric, the initiator and all parameters of the filter.
     pub fn matches(&self, subject: &Subject) -> bool {
-        subject.metric_key() == self.metric.as_deref() && self.matches_case(subject.benchmark, &subject.params)
+        self.matches_metric(subject) && self.matches_case(subject.benchmark, &subject.params)
+    }
+
+    pub(crate) fn matches_metric(&self, subject: &Subject) -> bool {
+        subject.metric.key == self.metric
+    }
+
+    /// Returns whether the filter asks for a number of ranks.
+    pub(crate) fn names_ranks(&self) -> bool {
+        self.params.iter().any(|param| param.split_once('=').is_some_and(|(key, _)| key == RANKS))
     }
 
     /// Returns whether the filter selects a case that produced no run, and so has no metric.
@@ -102,6 +181,15 @@ impl SubjectFilter {
             && initiator == self.is_gpu_initiated.then_some(GPU_INITIATOR)
             && self.params.iter().all(|wanted| has_param(params, wanted))
     }
+}
+
+/// Formats the parameters as `key=value` words. A value that is not one plain word is quoted.
+pub(crate) fn params_text(params: &BTreeMap<String, String>) -> String {
+    let words = params.iter().map(|(key, value)| match value.chars().all(|c| c.is_ascii_graphic() && c != '"') {
+        true => format!("{key}={value}"),
+        false => format!("{key}={value:?}"),
+    });
+    sanitize_untruncated(&{ words }.join(" "))
 }
 
 /// Returns whether `wanted` is among the `key=value` words of `params`.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use ferrybench_record::labels::GPU_INITIATED;
 use ferrybench_record::text::sanitize;
-use ferrybench_record::{LineRate, Note, PathKind, migrate};
+use ferrybench_record::{LineRate, Metric, Note, PathKind, migrate};
 
 use crate::subject::{GPU_INITIATOR, Subject};
 use crate::topology::Topology;
@@ -21,7 +21,7 @@ pub struct ResultTable {
     /// What the values measure.
     pub subject: Subject,
     /// Whether the table holds a further metric of the same run as the table before it.
-    pub(crate) is_further_metric: bool,
+    pub is_further_metric: bool,
     pub(crate) buffers: Option<String>,
     /// The machine and the settings, as text.
     pub facts: Facts,
@@ -70,6 +70,19 @@ pub struct PointDetail {
     pub percentiles: Vec<(f64, f64)>,
     /// The 10th and the 90th percentile.
     pub deciles: Option<[f64; 2]>,
+    /// Which ranks of a collective stand out. Only the latency from a record has it.
+    pub ranks: Option<Box<RankSpread>>,
+}
+
+/// The ranks of a collective that stand out at one size. Each is named with its host, as in `rank 3 on node2`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct RankSpread {
+    /// The rank with the shortest mean time of a call, and that time in microseconds.
+    pub fastest: (String, f64),
+    /// The same for the rank with the longest.
+    pub slowest: (String, f64),
+    /// The list of the ranks that the others kept waiting for, if there are any.
+    pub stragglers: Option<String>,
 }
 
 /// The transport that carried the messages of one row in one direction. It can differ from the requested transport
@@ -210,6 +223,23 @@ impl ResultTable {
         }
     }
 
+    /// Returns a table for a further metric of the same run, with the rows of this one for which `value` gives a value.
+    /// Percentiles describe only the first metric, so they are left out.
+    pub(crate) fn further_metric(&self, metric: &Metric, value: impl Fn(&DataPoint) -> Option<f64>) -> Self {
+        let point = |point: &DataPoint| {
+            let iterations = point.detail.as_ref().and_then(|detail| detail.iterations);
+            let detail = PointDetail { iterations, ..PointDetail::default() }.boxed();
+            Some(DataPoint { value: value(point)?, detail, ..*point })
+        };
+        let subject = Subject { metric: metric.clone(), ..self.subject.clone() };
+        Self {
+            subject,
+            is_further_metric: true,
+            points: self.points.iter().filter_map(point).collect(),
+            ..self.clone()
+        }
+    }
+
     /// Returns the buffer pair, such as `D H`, or [`UNKNOWN`].
     pub fn buffers(&self) -> &str {
         self.buffers.as_deref().unwrap_or(UNKNOWN)
@@ -239,6 +269,11 @@ impl ResultTable {
 impl DataPoint {
     pub(crate) fn failed(&self) -> bool {
         self.passed == Some(false)
+    }
+
+    /// Returns the ranks of a collective that stand out, if the file states them.
+    pub fn rank_spread(&self) -> Option<&RankSpread> {
+        self.detail.as_ref()?.ranks.as_deref()
     }
 
     /// Returns the transport that was used from rank 0 (direction 0) or to rank 0 (direction 1).

@@ -79,11 +79,12 @@ impl Comparison {
         threshold: impl Into<Option<f64>>,
         strict: bool,
     ) -> Result<Self, String> {
-        let (base_series, new_series) =
-            (series::group_repeats(base.map_or(&[], |base| &base.tables))?, series::group_repeats(&new.tables)?);
+        let judged = |tables| series::group_repeats(tables).map(series::without_diagnostics);
+        let (base_series, new_series) = (judged(base.map_or(&[], |base| &base.tables))?, judged(&new.tables)?);
         if base.is_some() {
             matching::reject_ambiguous_buffers(&base_series)?;
             matching::reject_ambiguous_buffers(&new_series)?;
+            matching::reject_ambiguous_ranks(&base_series, &new_series)?;
         }
         let pairings = matching::match_series(&base_series, &new_series);
         let stats = pairings.iter().map(SeriesStats::new).collect_vec();
@@ -98,8 +99,6 @@ impl Comparison {
             judged.map(|(stats, verdicts)| SeriesComparison::new(stats, verdicts, &context)).collect_vec();
         let inconclusive =
             pairings.iter().zip(&results).filter(|(_, outcome)| outcome.verdict == ComparisonVerdict::Inconclusive);
-        // This release can run only the pt2pt benchmarks, so no rerun is suggested for any other.
-        let inconclusive = inconclusive.filter(|(pairing, _)| pairing.new_or_base().subject.benchmark.is_pt2pt());
         let settle_with = rerun::rerun_command(&inconclusive.map(|(pairing, _)| pairing).collect_vec());
         let has_failed = |outcome: &SeriesComparison| outcome.verdict == ComparisonVerdict::Failed;
         results.retain(|outcome| !outcome.bands.is_empty() && (base.is_some() || has_failed(outcome)));
@@ -114,6 +113,7 @@ impl Comparison {
         results.sort_by_key(|outcome| outcome.verdict);
 
         let mut notes = notes::method_notes(&stats, threshold_given);
+        notes.extend(notes::unknown_ranks_notes(&pairings));
         notes.extend(notes::run_notes([(&base_series, base), (&new_series, Some(new))]));
         let (changes, expectations) = (changes::find_changes(&pairings), Vec::new());
         Ok(Self { threshold_percent, threshold_given, strict, results, changes, expectations, notes, settle_with })

@@ -5,6 +5,7 @@ use ferrybench_record::text::{count_noun, format_list};
 use itertools::Itertools;
 
 use super::stats::SeriesStats;
+use crate::matching::SeriesPairing;
 use crate::result_set::ResultSet;
 use crate::run_problems::RunProblems;
 use crate::series::ResultSeries;
@@ -37,6 +38,27 @@ pub(super) fn method_notes(stats: &[SeriesStats], has_threshold: bool) -> Vec<St
     };
     let single_run_note = if has_threshold { SINGLE_RUN_THRESHOLD_NOTE } else { SINGLE_RUN_NOTE };
     [single_run_note, UNKNOWN_BUFFERS_NOTE, NO_ZERO_BYTE_ROW_NOTE].into_iter().enumerate().filter_map(note).collect()
+}
+
+/// Returns a note for each collective that was compared although a side does not state its number of ranks.
+pub(super) fn unknown_ranks_notes(pairings: &[SeriesPairing]) -> Vec<String> {
+    let assumption = |pairing: &SeriesPairing| {
+        let [base, new] = [pairing.sides[0]?.subject, pairing.sides[1]?.subject];
+        let text = match (base.lacks_ranks(), new.lacks_ranks()) {
+            (false, false) => return None,
+            (true, true) => "neither side states the number of ranks, so all runs are assumed to have the same".into(),
+            (true, false) => {
+                format!("the base does not state the number of ranks, so it is assumed to be {}", new.ranks()?)
+            }
+            (false, true) => {
+                format!("the new side does not state the number of ranks, so it is assumed to be {}", base.ranks()?)
+            }
+        };
+        Some((text, new.benchmark))
+    };
+    let grouped = pairings.iter().filter_map(assumption).into_group_map().into_iter().sorted();
+    let unprinted = "OSU prints neither that number nor options such as -l, and --ranks gives the number";
+    grouped.map(|(text, benchmarks)| format!("{}: {text}; {unprinted}", format_list(benchmarks, 3))).collect()
 }
 
 /// Returns notes on runs that are missing, failed validation, are not real measurements, or are outliers. The baseline

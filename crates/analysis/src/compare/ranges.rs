@@ -1,11 +1,12 @@
 //! Merges consecutive sizes that have the same verdict into ranges, and describes each range in words.
 
-use ferrybench_record::{Metric, text};
+use ferrybench_record::Metric;
 use serde::Serialize;
 
 use super::raw_copy::RawCopyChange;
 use super::verdict::ComparisonVerdict::{self, Failed, Inconclusive, Missing, Regression};
 use crate::series::median;
+use crate::subject::Subject;
 
 /// The comparison at one size. It is an item of `rows` in the JSON output.
 #[derive(Serialize)]
@@ -43,12 +44,13 @@ pub struct VerdictRange {
 /// Merges the rows of one series into ranges. `skip_reason` says why the new side has no such run, if that is known.
 /// `raw_copy` takes the rows and the slowdown of a range, and returns how the raw copy changed there.
 pub(super) fn merge_rows(
-    metric: &Metric,
+    subject: &Subject,
     rows: &[SizeComparison],
     threshold: f64,
     skip_reason: Option<&str>,
     raw_copy: impl Fn(&[SizeComparison], f64) -> Option<RawCopyChange>,
 ) -> Vec<VerdictRange> {
+    let metric = &subject.metric;
     let to_range = |rows: &[SizeComparison]| {
         let (first_size, last_size, verdict) = (rows[0].size, rows[rows.len() - 1].size, rows[0].verdict);
         let changes = rows.iter().filter_map(|row| Some((row, metric.slowdown(row.base?, row.new?)?)));
@@ -74,7 +76,7 @@ pub(super) fn merge_rows(
         let largest_change = changes.max_by(|first, second| first.1.ln().abs().total_cmp(&second.1.ln().abs()));
         let largest_change = match largest_change.filter(|_| !matches!(verdict, ComparisonVerdict::Ok | Failed)) {
             Some((&SizeComparison { size, base: Some(base), new: Some(new), .. }, _)) => {
-                format!("{}: {} to {}", text::format_size(size), metric.format(base), metric.format(new))
+                format!("{}{} to {}", subject.size_range_prefix(size, size), metric.format(base), metric.format(new))
             }
             _ => String::new(),
         };
@@ -83,7 +85,7 @@ pub(super) fn merge_rows(
             (true, change) => format!("; the raw copy slowed too ({change}), so suspect the hardware or other load"),
             (false, change) => format!("; the raw copy did not slow down as much ({change}), so suspect the software"),
         });
-        let text = format!("{}: {finding}{cause}", text::format_size_range(first_size, last_size));
+        let text = format!("{}{finding}{cause}", subject.size_range_prefix(first_size, last_size));
         VerdictRange { first_size, last_size, verdict, slowdown, text, raw_copy, largest_change }
     };
     let key = |row: &SizeComparison| (row.verdict, row.base.is_some(), row.verdict == Inconclusive && row.has_outlier);

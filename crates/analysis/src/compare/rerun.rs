@@ -3,6 +3,7 @@
 use ferrybench_record::Benchmark;
 use itertools::Itertools;
 
+use crate::call_command;
 use crate::matching::SeriesPairing;
 use crate::series::ResultSeries;
 use crate::table::{Fact, UNKNOWN};
@@ -17,7 +18,14 @@ pub(super) fn rerun_command(inconclusive: &[&SeriesPairing]) -> Option<String> {
         |pairing: &&SeriesPairing| pairing.sides.map(|side| side.map_or(0, |side| side.tables.len())).into_iter().min();
     let fewest = inconclusive.iter().filter_map(runs).min()?;
     let repeats = (if fewest < REPEAT_RANGE.0 { REPEAT_RANGE.0 } else { 2 * fewest }).min(REPEAT_RANGE.1);
-    let all = inconclusive.iter().map(|pairing| pairing.new_or_base()).collect_vec();
+    let series = || inconclusive.iter().map(|pairing| pairing.new_or_base());
+    let all = series().filter(|series| series.subject.benchmark.is_pt2pt()).collect_vec();
+    if all.is_empty() {
+        // `--repeat` would keep the processes, because MPI is initialized only once.
+        let series = series().find(|series| series.subject.benchmark.is_library_call())?;
+        let (launcher, program) = (call_command::launcher(series), call_command::program(series, ""));
+        return Some(format!("for run in $(seq {repeats}); do {launcher}{program}; done > LOG"));
+    }
     // Text from a file goes into the command only if it is alphanumeric, so that a shell cannot interpret it.
     let is_shell_safe = |word: &String| word != UNKNOWN && word.chars().all(|c| c.is_ascii_alphanumeric());
     let words = |of: &[&ResultSeries], word: fn(&ResultSeries) -> String| {

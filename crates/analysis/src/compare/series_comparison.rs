@@ -125,14 +125,14 @@ impl SeriesComparison {
             new_runs: new.map_or(0, |new| new.tables.len()),
             verdict: rows.iter().map(|row| row.verdict).min().unwrap_or(ComparisonVerdict::New),
             reason: None,
-            bands: ranges::merge_rows(&series.subject.metric, &rows, context.threshold, skip_reason, raw_copy),
+            bands: ranges::merge_rows(series.subject, &rows, context.threshold, skip_reason, raw_copy),
             rows,
         }
     }
 
     /// Builds the entry for a run of the new side that produced no result.
     pub(super) fn from_missing_run(MissingRun { name, case, reason }: MissingRun) -> Self {
-        let metric = case.as_ref().and_then(|case| case.benchmark.pt2pt_metrics().first());
+        let metric = case.as_ref().and_then(|case| case.benchmark.main_metric());
         let unit = metric.map_or(UNKNOWN.into(), |metric| metric.unit.to_string());
         let (benchmark, params, buffers, transport) = match case {
             Some(case) => (case.benchmark.to_string(), case.params, case.buffers, case.transport),

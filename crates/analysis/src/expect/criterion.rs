@@ -13,8 +13,8 @@ pub(super) const SYNTAX_HINT: &str =
 
 patterns! {
     CRITERION = r"(?ix)^ (?<subject>.+?)
-        \s (?:at|from) \s (?<first>[0-9][^\s:]*? (?:\s[a-z]+)??)
-        (?: \s to \s (?<last>[0-9][^\s:]*? (?:\s[a-z]+)??) )?
+        (?: \s (?:at|from) \s (?<first>[0-9][^\s:]*? (?:\s[a-z]+)??)
+            (?: \s to \s (?<last>[0-9][^\s:]*? (?:\s[a-z]+)??) )? )?
         [,:]? \s (?: (?<floor>at\sleast|>=) | at\smost | <= ) \s? (?<value>[0-9][0-9.,]*) \s? (?<unit>[^\s,]+?)
         (?: ,? \s (?: over \s (?<path>[\w-]+) | (?<one_gpu>on \s (?:one|a\sshared|the\ssame) \s gpu) ) ){0,2} \.? $";
 }
@@ -41,13 +41,17 @@ impl Criterion {
     pub(super) fn parse(line: &str) -> Result<Self, String> {
         let found = CRITERION.captures(line).ok_or(SYNTAX_HINT)?;
         let mut words = found["subject"].split(' ').collect_vec();
-        let parsed = SubjectFilter::extract(&mut words).zip(buffer_pair::parse_pair(&words.join(" ")));
-        let names = "latency, bw, bibw, mbw_mr, multi_lat, or NAME:METRIC for any other";
+        let subject = SubjectFilter::extract(&mut words);
+        let is_barrier = subject.as_ref().is_some_and(|subject| !subject.benchmark.has_size());
+        let first = found.name("first").map(|first| first.as_str()).or(is_barrier.then_some("0")).ok_or(SYNTAX_HINT)?;
+        let buffers = if is_barrier && words.is_empty() { "H H".into() } else { words.join(" ") };
+        let parsed = subject.zip(buffer_pair::parse_pair(&buffers));
+        let names = "such as latency, bw or allreduce, or NAME:METRIC for another metric of a collective";
         let expected = format!("a pair of buffers and a benchmark ({names}), as in 'D D bw'");
         let (subject, buffers) = parsed.ok_or(format!("'{}' is not {expected}", &found["subject"]))?;
 
         let size = |text: &str| parse_size(&text.replace(' ', ""));
-        let first = size(&found["first"])?;
+        let first = size(first)?;
         let last = found.name("last").map_or(Ok(first), |last| size(last.as_str()))?;
         if last < first {
             return Err("its sizes are not in ascending order".into());
@@ -72,12 +76,12 @@ impl Criterion {
 /// converts to it.
 fn parse_unit(subject: &SubjectFilter, text: &str) -> Result<(Unit, f64), String> {
     let benchmark = subject.benchmark;
-    let required = benchmark.pt2pt_metrics().first().map(|metric| metric.unit);
+    let required = subject.main_metric().map(|metric| metric.unit);
     let parsed = match text.to_lowercase().as_str() {
         "ns" => Some((Unit::Microseconds, 1e-3)),
         "us" | "µs" | "μs" => Some((Unit::Microseconds, 1.0)),
         "ms" => Some((Unit::Microseconds, 1e3)),
-        "mb/s" | "gb/s" | "tb/s" if text.contains('b') && !benchmark.is_latency() => {
+        "mb/s" | "gb/s" | "tb/s" if text.contains('b') && required != Some(Unit::Microseconds) => {
             return Err(format!("'{text}' could be bits or bytes: use GB/s or Gbit/s"));
         }
         "gbit/s" => Some((Unit::MegabytesPerSecond, 125.0)),
@@ -87,12 +91,16 @@ fn parse_unit(subject: &SubjectFilter, text: &str) -> Result<(Unit, f64), String
         "mib/s" => Some((Unit::MegabytesPerSecond, f64::from(1 << 20) / 1e6)),
         "gib/s" => Some((Unit::MegabytesPerSecond, f64::from(1 << 30) / 1e6)),
         "/s" | "1/s" => Some((Unit::PerSecond, 1.0)),
+        "%" => Some((Unit::Percent, 1.0)),
         _ => None,
     };
     let choices = match required {
+        Some(_) if benchmark.is_collective() => {
+            &format!("ns, us or ms, or name another metric, as in {benchmark}:busbw")
+        }
         Some(Unit::Microseconds) => "ns, us or ms",
         Some(_) => "MB/s, GB/s, TB/s, MiB/s, GiB/s or Gbit/s",
-        None => "a unit such as us, GB/s or /s",
+        None => "a unit such as us, GB/s, /s or %",
     };
     let parsed = parsed.filter(|&(unit, _)| required.is_none_or(|required| unit == required));
     parsed.ok_or(format!("'{text}' is not a unit of {benchmark}: use {choices}"))

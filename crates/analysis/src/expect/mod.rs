@@ -10,10 +10,11 @@ use std::path::Path;
 
 use ferrybench_record::labels::GPU_INITIATED;
 use ferrybench_record::text::{decode_utf8, sanitize, truncate};
-use ferrybench_record::{ExpectationCheck, Unit, text};
+use ferrybench_record::{ExpectationCheck, Unit};
 use itertools::Itertools;
 
 use self::criterion::Criterion;
+use crate::hosts::hosts_that_need;
 use crate::result_set::{ResultSet, SkippedCase};
 use crate::series::ResultSeries;
 use crate::table::{Fact, UNKNOWN};
@@ -56,11 +57,13 @@ impl Expectations {
     pub fn check(&self, results: &ResultSet) -> Result<Vec<ExpectationCheck>, String> {
         let all = series::group_repeats(&results.tables)?;
         matching::reject_ambiguous_buffers(&all)?;
-        let named_hosts = series::hosts(&all);
         let mut checks = Vec::new();
         for (line, criterion) in &self.0 {
-            let alike = all.iter().filter(|series| criterion.subject.matches(series.subject));
-            let alike = alike.filter(|series| series.buffers == criterion.buffers).collect_vec();
+            let is_alike = |series: &ResultSeries| {
+                criterion.subject.matches(series.subject) && series.buffers == criterion.buffers
+            };
+            let alike = all.iter().filter(|series| is_alike(series)).collect_vec();
+            let named_hosts = hosts_that_need(&all, is_alike);
             let unnamed = named_hosts.is_empty() || alike.iter().any(|series| series.fact(Fact::Host).is_none());
             for host in named_hosts.iter().copied().map(Some).chain(unnamed.then_some(None)) {
                 let check = |result, (met, found)| ExpectationCheck { expected: line.clone(), result, found, met };
@@ -108,15 +111,28 @@ fn select_series<'a>(
         return Err(format!("it did not run: {}", case.reason));
     }
     if selected.is_empty() {
-        let unknown =
-            results.tables.iter().any(|table| criterion.subject.matches(&table.subject) && table.buffers.is_none());
-        return Err(format!("no such result{}", if unknown { "; specify unknown buffers with --buffers" } else { "" }));
+        return Err(format!("no such result{}", missing_result_hint(results, criterion)));
     } else if selected.iter().any(is_named) {
         selected.retain(is_named);
     } else if selected.iter().any(took_path) {
         selected.retain(took_path);
     }
     Ok(selected)
+}
+
+/// Returns what the user can do about a result that is absent only because its file states too little.
+fn missing_result_hint(results: &ResultSet, criterion: &Criterion) -> &'static str {
+    let filter = &criterion.subject;
+    let tables = || results.tables.iter().filter(|table| table.subject.benchmark == filter.benchmark);
+    if tables().any(|table| filter.matches(&table.subject) && table.buffers.is_none()) {
+        "; specify unknown buffers with --buffers"
+    } else if tables().next().is_some() && !tables().any(|table| filter.matches_metric(&table.subject)) {
+        "; the runs lack this metric, and a printed table has only those of its columns"
+    } else if filter.names_ranks() && tables().any(|table| table.subject.lacks_ranks()) {
+        "; specify an unknown number of ranks with --ranks"
+    } else {
+        ""
+    }
 }
 
 /// Returns a message with the number of failed checks, or `None` if all passed.
@@ -149,26 +165,28 @@ fn check_series(series: &ResultSeries, criterion: &Criterion) -> (bool, String) 
         let path = path_or_transport(series, size);
         let is_named = |wanted: &String| *wanted == path || Some(wanted.as_str()) == series.fact(Fact::Transport);
         let truncated_run = series.truncated_runs().find(|&(_, last)| last < size).map(|(table, _)| &*table.source);
-        let problem = match series.median(size) {
+        let problem: String = match series.median(size) {
             _ if !series.is_measurement() => "not a valid measurement".into(),
             _ if series.failed_at(size) => "wrong data".into(),
             _ if series.aborted_before(size) => "an aborted run".into(),
             Some(_) if truncated_run.is_some() => format!("no row in {}", truncated_run.unwrap_or_default()),
             None => "no row".into(),
-            Some(0.0) if unit == Unit::Microseconds => "a latency of 0, which is not a valid measurement,".into(),
+            Some(0.0) if unit == Unit::Microseconds && !series.subject.is_diagnostic() => {
+                "a latency of 0, which is not a valid measurement,".into()
+            }
             Some(_) if !criterion.transport.iter().all(is_named) => format!("the path {path}"),
             Some(value) => {
                 values.push((size, value));
                 continue;
             }
         };
-        return (false, format!("{problem} at {}", text::format_size(size)));
+        return (false, problem + &series.subject.at_size(size));
     }
     if series.shares_gpu() && !criterion.allows_one_gpu {
         return (false, "the ranks share one GPU; to accept that, end the line with ', on one GPU'".into());
     }
     let by_margin = |first: f64, second: f64| criterion.margin(first).total_cmp(&criterion.margin(second));
-    let found = |size, value| format!("{} at {}", metric.format(value), text::format_size(size));
+    let found = |size, value| metric.format(value) + &series.subject.at_size(size);
     let (size, value) = values.into_iter().min_by(|a, b| by_margin(a.1, b.1)).expect("a range has a size");
     let outliers = series.outliers();
     let slow = outliers.iter().flat_map(|outlier| outlier.points.iter().map(move |point| (outlier, point)));

@@ -60,18 +60,28 @@ pub(super) enum Anomaly {
 pub(super) fn detect(curve: &FittedCurve, window: f64, line_rate: Option<f64>) -> Vec<Anomaly> {
     let against_link =
         line_rate.and_then(|line_rate| above_line_rate(curve, line_rate).or_else(|| below_line_rate(curve, line_rate)));
+    chain!(fixed_cost(curve, window), irregularities(curve), against_link).collect()
+}
+
+/// Returns the drops in rate, and the sizes that are slower than larger ones.
+pub(super) fn irregularities(curve: &FittedCurve) -> impl Iterator<Item = Anomaly> + use<> {
     let sharp_drops = sharp_drops(&curve.points).take(MAX_PER_KIND).collect_vec();
     let gradual_drop = gradual_drop(&curve.points).filter(|_| sharp_drops.is_empty());
     let inversions = inversions(&curve.points).into_iter().take(MAX_PER_KIND);
-    chain!(fixed_cost(curve, window), sharp_drops, gradual_drop, inversions, against_link).collect()
+    chain!(sharp_drops, gradual_drop, inversions)
 }
 
-fn fixed_cost(curve: &FittedCurve, window: f64) -> Option<Anomaly> {
+pub(super) fn fixed_cost(curve: &FittedCurve, window: f64) -> Option<Anomaly> {
     // The messages of a window share one round trip, so a small window is allowed more time per message.
     let in_window = SLOW_WINDOW_MESSAGE_US.max(2.0 * SLOW_LATENCY_US / window);
-    let limit = if curve.benchmark.is_latency() { SLOW_LATENCY_US } else { in_window };
+    let limit = if curve.is_latency { SLOW_LATENCY_US } else { in_window };
     let [least, multiple] = SLOW_PAYLOAD_THRESHOLDS;
     let limit = curve.zero_byte_latency.map_or(limit, |empty| limit.min(least.max(multiple * empty)));
+    fixed_cost_above(curve, limit)
+}
+
+/// Detects a start-up time of at least `limit` microseconds.
+pub(super) fn fixed_cost_above(curve: &FittedCurve, limit: f64) -> Option<Anomaly> {
     let cost = curve.start_up.filter(|&cost| cost >= limit)?;
     let is_near = |point: &&CurvePoint| (cost / 2.0..=cost * 2.0).contains(&point.time);
     let mut near = curve.points.iter().skip_while(|point| !is_near(point)).take_while(is_near).map(|point| point.size);

@@ -12,11 +12,11 @@ use crate::table::{Accelerator, UNKNOWN};
 const TIME_SLICE_US: std::ops::RangeInclusive<f64> = 100.0..=400.0;
 
 /// The size in bytes of the smallest CPU cache.
-const MIN_CACHE_BYTES: usize = 32 << 10;
+pub(super) const MIN_CACHE_BYTES: usize = 32 << 10;
 /// The largest slowdown that outgrowing a CPU cache can explain.
 const MAX_CACHE_SLOWDOWN: f64 = 10.0;
 /// An added delay, in microseconds, that suggests a wait for a TCP timer.
-const TCP_STALL_US: f64 = 10_000.0;
+pub(super) const TCP_STALL_US: f64 = 10_000.0;
 
 /// A possible cause of a finding, and the command that tests for it.
 pub struct LikelyCause {
@@ -28,7 +28,7 @@ pub struct LikelyCause {
 
 /// The causes that can be inferred from a curve. Each is displayed as the sentence that describes it.
 #[derive(Clone, Copy, PartialEq, strum::Display)]
-enum CauseKind {
+pub(super) enum CauseKind {
     #[strum(to_string = "Two ranks on one GPU are time-sliced, which costs about 150 µs per switch. Use MPS or a \
         second GPU.")]
     TimeSlicing,
@@ -123,9 +123,20 @@ pub(super) fn likely_causes(anomaly: Anomaly, curve: &FittedCurve, context: &Run
         Anomaly::AboveLineRate { .. } => vec![(EarlyCompletion, true), (WrongLineRate, true)],
     };
     let candidates = Vec::from_iter(candidates.into_iter().filter_map(|(kind, fits)| fits.then_some(kind)));
-    let features = relevant_features(anomaly, &candidates, context).into_iter().filter(|&(_, fits)| fits && is_mpi);
-    let stated = features.filter_map(|(feature, _)| disabled_feature_cause(feature, [low, high], context));
-    stated.chain(candidates.iter().map(|candidate| candidate.describe([low, high], context))).collect()
+    let stated = disabled_feature_causes(anomaly, &candidates, [low, high], context);
+    stated.into_iter().chain(candidates.iter().map(|candidate| candidate.describe([low, high], context))).collect()
+}
+
+/// Returns a cause for each variable of the run that disables a feature whose absence would explain the anomaly.
+pub(super) fn disabled_feature_causes(
+    anomaly: Anomaly,
+    candidates: &[CauseKind],
+    sizes: [usize; 2],
+    context: &RunContext,
+) -> Vec<LikelyCause> {
+    let features =
+        relevant_features(anomaly, candidates, context).into_iter().filter(|&(_, fits)| fits && context.is_mpi());
+    features.filter_map(|(feature, _)| disabled_feature_cause(feature, sizes, context)).collect()
 }
 
 /// Returns each feature that an environment variable could disable, and whether its absence would explain the anomaly.
@@ -160,7 +171,7 @@ fn disabled_feature_cause(feature: MpiFeature, [low, high]: [usize; 2], context:
             "The registration cache is disabled by {setting}, so the buffer is registered again for every message."
         ),
     };
-    let program = context.mpi_program_command(&format!("-m {low}:{high}"));
+    let program = context.mpi_program_command(&context.size_option(low, high));
     let command = format!("{}env -u {name} {program}", context.launcher());
     let interpretation = "This runs without that setting. If the setting is the cause, these sizes become fast.";
     Some(LikelyCause { description, command, interpretation })
@@ -174,7 +185,10 @@ pub(super) fn tcp_fallback_cause(context: &RunContext) -> LikelyCause {
 /// Returns the cause for a run that aborted after size `last`, or before its first row if `last` is `None`.
 pub(super) fn abort_cause(last: Option<usize>, context: &RunContext) -> LikelyCause {
     let next = last.map_or(1, |last| last.saturating_mul(2).max(1));
-    let command = context.rerun_command(&format!("-m {}:{next}", last.unwrap_or(next)));
+    // A reduction's smallest size is that of an element, so the run's own first size is repeated.
+    let is_first_call = last.is_none() && context.is_library_call();
+    let sizes = if is_first_call { String::new() } else { context.size_option(last.unwrap_or(next), next) };
+    let command = context.rerun_command(&sizes);
     let interpretation =
         "If it aborts again, the fault is in the path that these sizes use. If not, check the job's resource limits.";
     LikelyCause { description: "A rank died or hung, or the job was killed.".into(), command, interpretation }
@@ -186,7 +200,7 @@ fn fixed_cost_candidates(cost: f64, curve: &FittedCurve, context: &RunContext) -
     let may_be_data = curve.zero_byte_latency.is_none_or(|empty| is_payload_cost(empty, cost));
     let may_be_network = curve.zero_byte_latency.is_none_or(|empty| is_network_cost(empty, cost));
     let (is_mpi, on_gpu) = (context.is_mpi(), may_be_data && context.may_use_gpu());
-    let fits_time_slice = context.may_be_time_sliced() && curve.benchmark.is_latency() && TIME_SLICE_US.contains(&cost);
+    let fits_time_slice = context.may_be_time_sliced() && curve.is_latency && TIME_SLICE_US.contains(&cost);
     let is_tcp = may_be_network && context.is_over_tcp(curve.points[0].size);
     let is_explained = on_gpu && !is_mpi && context.is_time_sliced();
     vec![
@@ -214,19 +228,25 @@ pub(super) fn is_network_cost(zero_byte_latency: f64, cost: f64) -> bool {
 
 pub(super) fn corruption_cause(size: usize, context: &RunContext) -> LikelyCause {
     let transport = if context.is_mpi() { "--transport mpi " } else { "" };
-    let command = match context.is_managed() || context.non_cuda_accelerator().is_some() {
-        true => context.rerun_command(&format!("-c -m {size}:{size}")),
+    let command = match context.is_library_call() || context.is_managed() || context.non_cuda_accelerator().is_some() {
+        true if !context.0.subject.benchmark.has_size() => context.rerun_command(""),
+        true => context.rerun_command(&format!("-c {}", context.size_option(size, size))),
         false => format!("{}ferry verify {transport}{}", context.launcher(), context.buffers()),
     };
     let interpretation = "This identifies the kind of corruption.";
-    LikelyCause { description: "The path corrupts messages.".into(), command, interpretation }
+    let description = if context.is_library_call() {
+        "The MPI library, or the path below it, gives a wrong result."
+    } else {
+        "The path corrupts messages."
+    };
+    LikelyCause { description: description.into(), command, interpretation }
 }
 
 impl CauseKind {
     /// Returns the cause with its test at the sizes from `low` to `high`. On an AMD or Intel GPU, neither NVIDIA's
     /// tools nor ferrybench's device buffers are available, so some causes have another description or test there.
-    fn describe(self, [low, high]: [usize; 2], context: &RunContext) -> LikelyCause {
-        let (sizes, launcher) = (format!("-m {low}:{high}"), context.launcher());
+    pub(super) fn describe(self, [low, high]: [usize; 2], context: &RunContext) -> LikelyCause {
+        let (sizes, launcher) = (context.size_option(low, high), context.launcher());
         let (doctor, program) = (format!("{launcher}ferry doctor"), context.mpi_program_command(&sizes));
         let (accelerator, non_cuda) = (context.non_cuda_accelerator(), context.non_cuda_accelerator().is_some());
         let [short, long] = [low, high].map(|size| context.builtin_transport(size).unwrap_or("auto"));

@@ -27,9 +27,16 @@ impl CurveFinding {
     /// The sentence that introduces the list of causes.
     pub const PREAMBLE: &str = "Likely causes, each with a command to run on the same nodes and GPUs:";
 
-    pub(super) fn from_anomaly(anomaly: Anomaly, curve: &FittedCurve, context: &RunContext) -> Self {
+    pub(super) fn from_anomaly(
+        anomaly: Anomaly,
+        curve: &FittedCurve,
+        context: &RunContext,
+        causes: Vec<LikelyCause>,
+    ) -> Self {
         let title = match anomaly {
-            Anomaly::FixedCost { first, last, .. } => format!("a large fixed cost per message, {}", span(first, last)),
+            Anomaly::FixedCost { first, last, .. } => {
+                context.with_sizes(&format!("a large fixed cost per {}", context.operation()), &span(first, last))
+            }
             Anomaly::RateDrop { before, after } => {
                 format!("a sharp slowdown between {} and {} B", before.size, after.size)
             }
@@ -48,13 +55,18 @@ impl CurveFinding {
         let evidence = match anomaly {
             Anomaly::FixedCost { cost, .. } => describe_fixed_cost(cost, curve, context),
             Anomaly::RateDrop { before, after } => {
-                let [from, to] = [before, after].map(|point| point.format_result(curve.benchmark));
+                let [from, to] = [before, after].map(|point| point.format_result(curve.is_latency));
                 let (over, fall) = (if after.is_upper_bound { "over " } else { "" }, before.rate / after.rate);
                 format!("The result goes from {from} to {to}, so each byte takes {over}{fall:.1} times as long.")
             }
             Anomaly::Inversion { slowest, faster, .. } => {
                 let [slow, fast] = [slowest, faster].map(|point| time(point.time));
-                format!("A message of {} B takes {slow}, and one of {} B only {fast}.", slowest.size, faster.size)
+                format!(
+                    "A {} of {} B takes {slow}, and one of {} B only {fast}.",
+                    context.operation(),
+                    slowest.size,
+                    faster.size
+                )
             }
             Anomaly::BelowLineRate { longest, line_rate } => {
                 format!("The largest messages reach {}, but the line rate is {}.", rate(longest.rate), rate(line_rate))
@@ -74,15 +86,19 @@ impl CurveFinding {
                 format!("The result is {found} at {} B, but the line rate is only {line_rate}.", best.size)
             }
         };
-        Self { title, evidence, causes: causes::likely_causes(anomaly, curve, context) }
+        Self { title, evidence, causes }
     }
 
     pub(super) fn from_validation_failure(context: &RunContext) -> Option<Self> {
         let mut failed = context.0.rows.keys().copied().filter(|&size| context.0.failed_at(size));
         let first = failed.next()?;
+        let mut problems = context.0.tables.iter().flat_map(|table| &table.problems);
+        let named =
+            problems.find(|problem| context.is_library_call() && matches!(problem, Problem::FailedValidation(_)));
         Some(Self {
-            title: format!("wrong data, {}", span(first, failed.next_back().unwrap_or(first))),
-            evidence: "Validation failed, so these rows are not valid measurements.".into(),
+            title: context.with_sizes("wrong data", &span(first, failed.next_back().unwrap_or(first))),
+            evidence: named
+                .map_or("Validation failed, so these rows are not valid measurements.".into(), Problem::to_string),
             causes: vec![causes::corruption_cause(first, context)],
         })
     }
@@ -103,7 +119,7 @@ impl CurveFinding {
     /// Returns a finding for an MPI warning that the fast network is unavailable, but only if the curve is as slow as
     /// TCP. An MPI library also prints such warnings when it goes on to use another fast network.
     pub(super) fn from_network_warning(warning: &str, curve: &FittedCurve, context: &RunContext) -> Option<Self> {
-        let least = if curve.benchmark.is_latency() { TCP_MIN_LATENCY_US } else { TCP_MIN_WINDOW_MESSAGE_US };
+        let least = if curve.is_latency { TCP_MIN_LATENCY_US } else { TCP_MIN_WINDOW_MESSAGE_US };
         let by_rate =
             curve.bandwidth.filter(|&mb_s| mb_s < TCP_MAX_MB_S).map(|mb_s| format!("A bandwidth of {}", rate(mb_s)));
         // Messages in device memory have a high fixed cost (`start_up`) on any network, so for them the bandwidth
@@ -112,7 +128,7 @@ impl CurveFinding {
             curve.zero_byte_latency.or(curve.start_up.filter(|_| !context.may_use_gpu() || curve.bandwidth.is_none()));
         let observation = match start_up {
             Some(start_up) if start_up >= least => format!("A start-up cost of {}", time(start_up)),
-            Some(_) if curve.benchmark.is_latency() => return None,
+            Some(_) if curve.is_latency => return None,
             _ => by_rate?,
         };
         Some(Self {
@@ -135,11 +151,12 @@ impl CurveFinding {
 /// Describes a fixed cost of `cost` microseconds, and uses the 0 B latency to attribute it to the network or the
 /// buffers.
 fn describe_fixed_cost(cost: f64, curve: &FittedCurve, context: &RunContext) -> String {
-    let message = if context.uses_gpu() { "device message" } else { "message" };
+    let is_on_device = context.uses_gpu() && curve.benchmark.is_pt2pt();
+    let message = if is_on_device { "device message" } else { context.operation() };
     let amount = if cost < 999.5 { format!("{cost:.0} µs") } else { format!("{:.1} ms", cost / 1e3) };
     let pays =
         format!("Each {message} costs {} {amount}.", if curve.is_start_up_lower_bound() { "over" } else { "about" });
-    let Some(empty) = curve.zero_byte_latency else { return pays };
+    let Some(empty) = curve.zero_byte_latency.filter(|_| curve.benchmark.is_pt2pt()) else { return pays };
     if !causes::is_network_cost(empty, cost) {
         format!("The network is fine: 0 B takes {}. {pays}", time(empty))
     } else if causes::is_payload_cost(empty, cost) {

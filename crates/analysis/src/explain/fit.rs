@@ -1,7 +1,7 @@
 //! Converts a series (the repeats of one measurement) into the time per message at each size, and fits a start-up time
 //! (the fixed cost per message) and a bandwidth to it.
 
-use ferrybench_record::{Benchmark, Metric};
+use ferrybench_record::{Benchmark, Metric, Unit};
 use itertools::Itertools;
 
 use crate::series::{ResultSeries, median};
@@ -18,6 +18,8 @@ const TRUSTED_REPEATS: usize = 3;
 /// The usable points of a series, and the model that was fitted to them.
 pub(super) struct FittedCurve {
     pub(super) benchmark: Benchmark,
+    /// Whether the values are times, and not the bandwidths of a window.
+    pub(super) is_latency: bool,
     /// The latency of a 0 B message in microseconds, if it was measured.
     pub(super) zero_byte_latency: Option<f64>,
     /// The usable points by ascending size. The point for 0 B is not among them.
@@ -43,20 +45,19 @@ pub(super) struct CurvePoint {
 
 impl FittedCurve {
     pub(super) fn fit(series: &ResultSeries) -> Self {
-        let benchmark = series.subject.benchmark;
+        let (benchmark, is_latency) = (series.subject.benchmark, series.subject.metric.unit == Unit::Microseconds);
         // The pairs of mbw_mr usually share one link, so its time per message is the interval between messages of any
         // pair.
-        let directions = if benchmark == Benchmark::Bibw { 2.0 } else { 1.0 };
+        let directions = if benchmark.name().ends_with("bibw") { 2.0 } else { 1.0 };
         let point = |&size: &usize| {
             let (samples, value) = (series.valid_samples(size), series.median(size)?);
             let rounding_error = samples.iter().map(|sample| sample.rounding_error).fold(0.0, f64::max);
             let is_upper_bound = rounding_error > MAX_ROUNDING_ERROR * value;
             let value = if is_upper_bound { value + rounding_error } else { value };
-            let time = if benchmark.is_latency() { value } else { directions * size as f64 / value };
-            let rate = if benchmark.is_latency() { size as f64 / value } else { value };
+            let time = if is_latency { value } else { directions * size as f64 / value };
+            let rate = if is_latency { size as f64 / value } else { value };
             let mut counts = samples.iter().filter_map(|sample| sample.point.detail.as_ref()?.iterations);
-            let is_usable =
-                size > 0 && !(is_upper_bound && benchmark.is_latency()) && counts.all(|count| count >= MIN_ITERATIONS);
+            let is_usable = size > 0 && !(is_upper_bound && is_latency) && counts.all(|count| count >= MIN_ITERATIONS);
             let has_repeats = samples.len() >= TRUSTED_REPEATS;
             is_usable.then_some(CurvePoint { size, time, rate, is_upper_bound, has_repeats })
         };
@@ -72,9 +73,9 @@ impl FittedCurve {
             }
         };
         let start_up = start_up(&points);
-        let bandwidth = bandwidth(benchmark, &points, start_up);
-        let zero_byte_latency = series.median(0).filter(|&time| benchmark.is_latency() && time > 0.0);
-        Self { benchmark, zero_byte_latency, points, start_up, bandwidth }
+        let bandwidth = bandwidth(is_latency, &points, start_up);
+        let zero_byte_latency = series.median(0).filter(|&time| is_latency && time > 0.0);
+        Self { benchmark, is_latency, zero_byte_latency, points, start_up, bandwidth }
     }
 
     pub(super) fn fastest(&self) -> Option<CurvePoint> {
@@ -87,7 +88,7 @@ impl FittedCurve {
     }
 
     pub(super) fn describe_fit(&self) -> String {
-        let each = if self.benchmark.is_latency() { "per message" } else { "per message of a window" };
+        let each = if self.is_latency { "per message" } else { "per message of a window" };
         let over = if self.is_start_up_lower_bound() { "over " } else { "" };
         let start_up = self.start_up.map(|start_up| format!("start-up {over}{} {each}", time(start_up)));
         let start_up = start_up.as_deref().unwrap_or("no size is small enough to show a start-up cost");
@@ -113,11 +114,11 @@ fn start_up(points: &[CurvePoint]) -> Option<f64> {
 /// Estimates the bandwidth from the three largest sizes, leaving out any that takes less than twice the start-up time.
 /// A window overlaps the start-up with other messages, so a bandwidth benchmark's median rate is used directly. A
 /// latency is the sum of start-up and transfer time, so for it the slope of size against time is used.
-fn bandwidth(benchmark: Benchmark, points: &[CurvePoint], start_up: Option<f64>) -> Option<f64> {
+fn bandwidth(is_latency: bool, points: &[CurvePoint], start_up: Option<f64>) -> Option<f64> {
     let start_up_time = start_up.unwrap_or(0.0);
     let large = points.iter().rev().take(3).filter(|point| point.size > MAX_SMALL_SIZE && !point.is_upper_bound);
     let large = large.filter(|point| point.time >= 2.0 * start_up_time).collect_vec();
-    if !benchmark.is_latency() {
+    if !is_latency {
         return median(large.iter().map(|point| point.rate));
     }
     let slope =
@@ -128,9 +129,9 @@ fn bandwidth(benchmark: Benchmark, points: &[CurvePoint], start_up: Option<f64>)
 
 impl CurvePoint {
     /// Formats the point as its benchmark reports it: as a latency or as a bandwidth.
-    pub(super) fn format_result(self, benchmark: Benchmark) -> String {
+    pub(super) fn format_result(self, is_latency: bool) -> String {
         let under = if self.is_upper_bound { "under " } else { "" };
-        format!("{under}{}", if benchmark.is_latency() { time(self.time) } else { rate(self.rate) })
+        format!("{under}{}", if is_latency { time(self.time) } else { rate(self.rate) })
     }
 }
 

@@ -1,20 +1,22 @@
 //! The analysis behind `ferry explain`. It fits a start-up time (the fixed cost per message) and a bandwidth to each
 //! curve, detects anomalies in the curve's shape, and lists their likely causes.
 
+mod algorithms;
 mod anomalies;
 mod bw_curves;
+mod call_causes;
+mod calls;
 mod causes;
 mod disabled_features;
 mod finding;
 mod fit;
-
 mod run_context;
 
 use std::collections::HashMap;
 use std::slice;
 
 use ferrybench_record::text::{comment_line, count_noun, format_list, format_nonempty_list};
-use ferrybench_record::{Benchmark, LineRate, Record, Run};
+use ferrybench_record::{Benchmark, BenchmarkFamily, LineRate, Metric, Record, Run};
 use itertools::Itertools;
 
 use self::anomalies::{Anomaly, MIN_STEP_FACTOR, SATURATING_SIZE};
@@ -24,7 +26,7 @@ use self::fit::{CurvePoint, FittedCurve, MIN_ITERATIONS, rate};
 use self::run_context::RunContext;
 use crate::result_set::ResultSet;
 use crate::series::{self, ResultSeries};
-use crate::table::{ResultTable, UNKNOWN};
+use crate::table::{InputFormat, ResultTable, UNKNOWN};
 
 /// A rate in MB/s that any CPU exceeds when it copies from DRAM. Leaving the cache cannot explain a drop below it.
 const MIN_DRAM_COPY_MB_S: f64 = 1000.0;
@@ -71,7 +73,7 @@ impl Explanation {
         let (mut counts, mut numbers) = (HashMap::<&str, usize>::new(), HashMap::new());
         for table in &results.tables {
             let number = counts.entry(&table.source).or_default();
-            *number += 1;
+            *number += usize::from(!table.is_further_metric);
             numbers.insert(std::ptr::from_ref(table), *number);
         }
         let origin = |series: &ResultSeries| match series.tables[..] {
@@ -90,6 +92,7 @@ impl Explanation {
                 all.extend(pooled.tables.iter().flat_map(|&table| single_table_series(table)));
             }
         }
+        all.retain(is_explained);
         let bw_curves = BwCurves::new(&all);
         let explain = |series| {
             let mut explanation = Self { origin: origin(series), ..Self::analyze(series, &bw_curves) };
@@ -105,12 +108,18 @@ impl Explanation {
         let mut notes = Vec::from_iter(series.problems().filter(|_| abort.is_none()));
         let mut findings = Vec::from_iter(CurveFinding::from_validation_failure(&context).into_iter().chain(abort));
         let is_gpu_initiated = series.subject.is_gpu_initiated();
-        if !series.subject.benchmark.is_pt2pt() || is_gpu_initiated {
-            // The causes, and the commands that test them, are those of the host-initiated pt2pt benchmarks.
+        if curve.benchmark.family() == BenchmarkFamily::Unknown || is_gpu_initiated {
+            // The causes, and the commands that test them, are those of this release's host-initiated benchmarks.
             findings.iter_mut().for_each(|finding| finding.causes.clear());
         }
         let (why_unusable, link) = (why_unusable(series, &curve), series.tables[0].line_rate.as_ref());
-        if let Some(warning) = series.tables.iter().find_map(|table| table.network_warning.as_ref()) {
+        let network_warning = series.tables.iter().find_map(|table| table.network_warning.as_ref());
+        if context.is_library_call() && why_unusable.is_none() {
+            notes.retain(|note| !findings.iter().any(|finding| note.ends_with(&finding.evidence)));
+            notes.extend(network_warning.map(|warning| format!("the log says: {warning}")));
+            return Self::analyze_call(&context, &curve, findings, notes);
+        }
+        if let Some(warning) = network_warning {
             match CurveFinding::from_network_warning(warning, &curve, &context).filter(|_| why_unusable.is_none()) {
                 Some(finding) => findings.push(finding),
                 None => notes.push(format!("the curve is faster than TCP, although the log says: {warning}")),
@@ -130,7 +139,12 @@ impl Explanation {
                     let typical = "with no change of path, which is typical when the buffers exceed a cache";
                     notes.push(format!("the bandwidth drops at {} B {typical}", after.size));
                 }
-                _ => findings.push(CurveFinding::from_anomaly(anomaly, &curve, &context)),
+                _ => findings.push(CurveFinding::from_anomaly(
+                    anomaly,
+                    &curve,
+                    &context,
+                    causes::likely_causes(anomaly, &curve, &context),
+                )),
             }
         }
         // Small messages cannot saturate a link, so the line rate is reported only if the sizes or the rate are high
@@ -166,6 +180,33 @@ impl Explanation {
         Self { name, origin, verdict, fit, line_rate_reached, why_no_line_rate_check, findings, notes }
     }
 
+    /// Analyzes the curve of a collective or a one-sided call, and adds to the `findings` and `notes` about its runs.
+    fn analyze_call(
+        context: &RunContext,
+        curve: &FittedCurve,
+        mut findings: Vec<CurveFinding>,
+        mut notes: Vec<String>,
+    ) -> Self {
+        let (in_curve, on_steps) = calls::find(curve, context);
+        findings.extend(in_curve);
+        let verdict = match curve.points.len() {
+            _ if !findings.is_empty() => CurveVerdict::Anomalous,
+            1 if !curve.benchmark.has_one_row() => CurveVerdict::TooFewSizes,
+            _ => CurveVerdict::Healthy,
+        };
+        notes.extend(on_steps.into_iter().chain(minor_observations(context.0, curve, verdict)));
+        Self {
+            name: context.0.name(),
+            origin: String::new(),
+            verdict,
+            fit: Some(calls::describe_fit(curve)),
+            line_rate_reached: None,
+            why_no_line_rate_check: None,
+            findings,
+            notes: notes.iter().map(|note| format!("Note: {note}")).collect(),
+        }
+    }
+
     /// Returns whether the curve's shape is healthy but its bandwidth could not be compared with a line rate.
     pub fn is_healthy_in_shape_only(&self) -> bool {
         self.verdict == CurveVerdict::Healthy && self.why_no_line_rate_check.is_some()
@@ -190,9 +231,19 @@ impl Explanation {
 /// run that failed validation gets none.
 pub fn footer_lines(run: &Run) -> Vec<String> {
     let results = ResultSet::from_record(&Record::new(vec![run.clone()]), "");
-    let valid = results.tables.iter().flat_map(single_table_series).filter(|series| !series.failed());
+    let valid =
+        results.tables.iter().flat_map(single_table_series).filter(|series| is_explained(series) && !series.failed());
     let explanations = valid.map(|series| Explanation::analyze(&series, &BwCurves::new(&[]))).collect_vec();
     explanations.iter().flat_map(Explanation::finding_lines).map(|line| comment_line(&line)).collect()
+}
+
+/// Returns whether a series stands for its runs. The latency of a collective does, unless a run has no rows and so has
+/// only the table of its first metric.
+fn is_explained(series: &ResultSeries) -> bool {
+    let is_rowless_log = |table: &&ResultTable| table.points.is_empty() && table.format == InputFormat::Printed;
+    !series.subject.benchmark.is_collective()
+        || series.subject.metric == Metric::LATENCY
+        || series.tables.iter().all(is_rowless_log)
 }
 
 fn single_table_series(table: &ResultTable) -> Vec<ResultSeries<'_>> {
@@ -204,14 +255,17 @@ fn why_unusable(series: &ResultSeries, curve: &FittedCurve) -> Option<String> {
     if !series.is_measurement() {
         return Some("it is not a valid measurement, because it ran on an emulator or with an injected fault".into());
     }
-    if !series.subject.benchmark.is_pt2pt() {
-        return Some(format!("ferry explain analyzes only pt2pt curves, and {} is not one", series.subject.benchmark));
+    if curve.benchmark.family() == BenchmarkFamily::Unknown {
+        return Some(format!("{} is not a benchmark of this release", curve.benchmark));
     }
     if series.subject.is_gpu_initiated() {
         return Some("ferry explain analyzes only host-initiated curves, and this one is GPU-initiated".into());
     }
     if series.rows.is_empty() {
         return Some("it has no rows".into());
+    }
+    if !curve.benchmark.has_size() {
+        return curve.zero_byte_latency.is_none().then(|| "it has no valid row".into());
     }
     let why = format!("no size above 0 B has both enough significant digits and at least {MIN_ITERATIONS} iterations");
     curve.points.is_empty().then_some(why)
@@ -232,7 +286,7 @@ fn describe_missing_line_rate_check(curve: &FittedCurve, link: Option<&LineRate>
 /// Returns observations that are worth printing but are not findings.
 fn minor_observations(series: &ResultSeries, curve: &FittedCurve, verdict: CurveVerdict) -> Vec<String> {
     let spikes = anomalies::spikes(&curve.points).filter(|point| !point.has_repeats).map(|point| {
-        let result = point.format_result(series.subject.benchmark);
+        let result = point.format_result(curve.is_latency);
         format!("only {} B is far slower, at {result}; run it again to see whether that is reproducible", point.size)
     });
     let scatters = |size: &&usize| {

@@ -3,8 +3,9 @@
 //! The answers come from the run's facts (metadata such as the host and the transport), which a file may leave
 //! unstated. The `is_` methods say what is known or assumed, and the `may_` methods say what cannot be ruled out.
 
-use ferrybench_record::{PathKind, buffer_pair, is_valid_key};
+use ferrybench_record::{NoteCode, PathKind, buffer_pair, is_valid_key};
 
+use crate::call_command;
 use crate::series::ResultSeries;
 use crate::table::{Accelerator, Fact, InputFormat, UNKNOWN, UsedTransport};
 
@@ -31,7 +32,28 @@ impl RunContext<'_> {
     /// is not enough to tell, because an OSU command line may name one too.
     pub(super) fn is_ferrybench_run(&self) -> bool {
         let is_osu_log = self.0.fact(Fact::Checked).is_some_and(|checked| ["none", "validation"].contains(&checked));
-        !is_osu_log && self.0.fact(Fact::Window).and(self.0.fact(Fact::Host)).is_some()
+        let method = self.0.fact(Fact::Window).or(self.0.fact(Fact::Mpi).filter(|_| self.is_library_call()));
+        !is_osu_log && method.and(self.0.fact(Fact::Host)).is_some()
+    }
+
+    /// Returns whether the benchmark is a collective or a one-sided one.
+    pub(super) fn is_library_call(&self) -> bool {
+        self.0.subject.benchmark.is_library_call()
+    }
+
+    /// Returns the word for what the benchmark times.
+    pub(super) fn operation(&self) -> &'static str {
+        if self.is_library_call() { "call" } else { "message" }
+    }
+
+    /// Appends `sizes` to the title of a finding, unless the benchmark has no size.
+    pub(super) fn with_sizes(&self, title: &str, sizes: &str) -> String {
+        if self.0.subject.benchmark.has_size() { format!("{title}, {sizes}") } else { title.into() }
+    }
+
+    /// Returns the option for the sizes from `low` to `high`. It is empty if the benchmark has only one row.
+    pub(super) fn size_option(&self, low: usize, high: usize) -> String {
+        if self.0.subject.benchmark.has_one_row() { String::new() } else { format!("-m {low}:{high}") }
     }
 
     /// Returns the GPU API of the run if it is not CUDA.
@@ -74,7 +96,11 @@ impl RunContext<'_> {
     }
 
     pub(super) fn is_time_sliced(&self) -> bool {
-        self.0.shares_gpu() && self.0.fact(Fact::Mps) != Some("on")
+        // Of a collective's ranks, only some may share a GPU. The run has a note if they did so without MPS.
+        let has_note =
+            self.0.subject.benchmark.is_collective() && self.0.has_note(|code| *code == NoteCode::GpuTimeSliced);
+        let is_all_stated = !self.0.subject.benchmark.is_collective() || self.0.fact(Fact::Gpus).is_some();
+        has_note || (is_all_stated && self.0.shares_gpu() && self.0.fact(Fact::Mps) != Some("on"))
     }
 
     /// Returns whether both ranks may have shared one GPU, because the file does not say where they ran.
@@ -84,7 +110,11 @@ impl RunContext<'_> {
     }
 
     pub(super) fn shares_cpu(&self) -> bool {
-        self.0.tables[0].topology.shares_cpu
+        let table = self.0.tables[0];
+        // The printed table of a large job does not list the CPUs, so only its warning tells.
+        let is_unlisted =
+            table.format == InputFormat::Printed && self.is_library_call() && self.0.fact(Fact::Binding).is_none();
+        table.topology.shares_cpu || (is_unlisted && self.0.has_note(|code| *code == NoteCode::Oversubscribed))
     }
 
     pub(super) fn is_pageable(&self) -> bool {
@@ -116,9 +146,13 @@ impl RunContext<'_> {
         !self.is_inter_node() && self.may_use_host() && first == second && first.is_some_and(is_by_cpu)
     }
 
-    /// Returns the launcher prefix for two ranks, with a trailing space. It is empty if the run needs no launcher.
-    pub(super) fn launcher(&self) -> &'static str {
-        if self.is_mpi() || self.is_inter_node() { "mpirun -np 2 " } else { "" }
+    /// Returns the launcher prefix, with a trailing space. It is empty if the run needs no launcher.
+    pub(super) fn launcher(&self) -> String {
+        if self.is_library_call() || self.is_mpi() || self.is_inter_node() {
+            call_command::launcher(self.0)
+        } else {
+            String::new()
+        }
     }
 
     /// Returns a command that runs the benchmark on the same number of ranks, with the default transport unless
@@ -126,7 +160,7 @@ impl RunContext<'_> {
     pub(super) fn launch_command(&self, options: &str) -> String {
         let pairs = self.0.fact(Fact::Pairs).and_then(|pairs| pairs.parse::<u16>().ok()).filter(|&pairs| pairs > 1);
         let ranks = pairs.filter(|_| self.0.subject.benchmark.is_multi_pair()).map(|pairs| 2 * u32::from(pairs));
-        match (ranks, self.launcher()) {
+        match (ranks, self.launcher().as_str()) {
             (None, launcher) => format!("{launcher}{}", self.program_command(options)),
             (Some(ranks), "") => self.program_command(&format!("--ranks {ranks} {options}")),
             (Some(ranks), _) => format!("mpirun -np {ranks} {}", self.program_command(options)),
@@ -136,6 +170,9 @@ impl RunContext<'_> {
     /// Returns a command that repeats the run with the same `--transport`, `--link` and `--host-memory`, and with
     /// further options.
     pub(super) fn rerun_command(&self, options: &str) -> String {
+        if self.is_library_call() {
+            return self.launch_command(options);
+        }
         let host_memory = if self.is_pageable() && !self.is_mpi() { "--host-memory pageable " } else { "" };
         self.same_path_command(&format!("{host_memory}{options}"))
     }
@@ -154,13 +191,17 @@ impl RunContext<'_> {
 
     /// Returns a command, without the launcher, that runs the benchmark over the user's MPI.
     pub(super) fn mpi_program_command(&self, options: &str) -> String {
-        let transport = if self.non_cuda_accelerator().is_some() { "" } else { "--transport mpi " };
+        let transport =
+            if self.non_cuda_accelerator().is_some() || self.is_library_call() { "" } else { "--transport mpi " };
         self.program_command(&format!("{transport}{options}"))
     }
 
     /// Returns a command, without the launcher, for the ferrybench benchmark. On AMD and Intel GPUs it names OSU's
     /// benchmark instead.
     fn program_command(&self, options: &str) -> String {
+        if self.is_library_call() {
+            return call_command::program(self.0, options.trim());
+        }
         let benchmark = self.0.subject.benchmark;
         let is_default = benchmark.is_latency() || self.window() == f64::from(DEFAULT_WINDOW);
         let window = if is_default { String::new() } else { format!(" -W {}", self.window()) };

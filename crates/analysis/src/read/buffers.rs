@@ -32,21 +32,24 @@ pub fn assign_buffers(inputs: &mut [ResultSet], pairs: &[String]) -> Result<bool
 }
 
 fn count_unknown(tables: &[&mut ResultTable]) -> usize {
-    tables.iter().filter(|table| table.buffers.is_none()).count()
+    tables.iter().filter(|table| table.buffers.is_none() && !table.is_further_metric).count()
 }
 
 /// Assigns `pairs` if there is one pair, one for each table of unknown buffers, or one for every table. Returns whether
 /// that was the case.
 fn try_assign(tables: &mut [&mut ResultTable], pairs: &[String]) -> Result<bool, String> {
     let skips_known = pairs.len() == 1 || pairs.len() == count_unknown(tables);
-    if !skips_known && pairs.len() != tables.len() {
+    if !skips_known && pairs.len() != tables.iter().filter(|table| !table.is_further_metric).count() {
         return Ok(false);
     }
-    let named = tables.iter_mut().filter(|table| !skips_known || table.buffers.is_none());
-    for (number, (table, pair)) in (1..).zip(named.zip(pairs.iter().cycle())) {
-        let stated = table.buffers.get_or_insert(pair.clone());
-        if stated != pair {
-            return Err(format!("--buffers names {pair} for table {number}, but {} says {stated}", table.source));
+    let runs = tables.chunk_by_mut(|_, next| next.is_further_metric);
+    let named = runs.filter(|run| !skips_known || run[0].buffers.is_none());
+    for (number, (run, pair)) in (1..).zip(named.zip(pairs.iter().cycle())) {
+        for table in run {
+            let stated = table.buffers.get_or_insert(pair.clone());
+            if stated != pair {
+                return Err(format!("--buffers names {pair} for table {number}, but {} says {stated}", table.source));
+            }
         }
     }
     Ok(true)

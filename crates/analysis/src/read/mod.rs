@@ -14,6 +14,7 @@ mod log;
 mod notes;
 mod numbers;
 mod osu;
+mod ranks;
 mod record;
 
 use std::cell::Cell;
@@ -31,6 +32,7 @@ pub use self::buffers::assign_buffers;
 pub use self::file_kind::FileKind;
 use self::format::{Format, WholeFileFormat};
 use self::notes::ReadNotes;
+pub use self::ranks::assign_ranks;
 use crate::result_set::ResultSet;
 use crate::table::ResultTable;
 
@@ -41,6 +43,8 @@ const MAX_FILE_BYTES: u64 = 1 << 30;
 const MAX_PARSED_BYTES: u64 = 256 << 20;
 const MAX_TABLES: usize = 250_000;
 const MAX_ROWS: usize = 5_000_000;
+/// The maximum number of metrics in one run.
+const MAX_METRICS: usize = 16;
 
 /// The error for a file or directory from which no results could be loaded. Its message starts with the path.
 #[derive(Debug, thiserror::Error)]

@@ -62,9 +62,11 @@ pub(super) fn parse_percentile_name(name: &str) -> Option<f64> {
     name.strip_prefix('p')?.parse().ok().filter(|value| (0.0..=100.0).contains(value))
 }
 
-/// Parses a validation cell: true for `Pass` and false for `Fail`, in any case.
+/// Parses a validation cell: true for `Pass` and false for `Fail`, in any case. OSU's atomic operations print `passed`
+/// and `failed`.
 pub(super) fn parse_pass_fail(cell: &str) -> Option<bool> {
-    [true, false].into_iter().find(|&passed| cell.eq_ignore_ascii_case(if passed { "pass" } else { "fail" }))
+    let words = [("pass", true), ("fail", false), ("passed", true), ("failed", false)];
+    words.into_iter().find(|(word, _)| cell.eq_ignore_ascii_case(word)).map(|(_, passed)| passed)
 }
 
 #[cfg(test)]

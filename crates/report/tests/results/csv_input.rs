@@ -60,7 +60,7 @@ fn damage_is_named_with_its_line() {
         ("0.05,MB/s,", "0.0", "line 4 has no unit"),
         ("value,", "", "line 1 looks like a ferrybench CSV header"),
         ("MB/s", "GB/s", "line 4: the unit 'GB/s'"),
-        ("bw", "allreduce", "line 4: the benchmark 'allreduce'"),
+        ("bw", "bandwith", "line 4: the benchmark 'bandwith'"),
         ("Fail", "maybe", "line 3: the validation 'maybe'"),
         ("validation", "Value", "line 1 names two columns 'value'"),
     ] {

@@ -10,14 +10,14 @@ use crate::support::{
     self, FORMAT_1_MPI, FORMAT_2, capture_output, cells, compare, csv, fields, load_error, read, try_compare,
 };
 
-/// Returns the stored allreduce record with its run changed by `edit`.
+/// Returns the stored all_reduce record with its run changed by `edit`.
 fn allreduce(edit: impl FnOnce(&mut Value)) -> String {
     let mut record: Value = serde_json::from_str(FORMAT_2).unwrap();
     edit(&mut record["runs"][0]);
     record.to_string()
 }
 
-/// Returns the stored allreduce record with the value at `pointer` in each row multiplied by `factor`.
+/// Returns the stored all_reduce record with the value at `pointer` in each row multiplied by `factor`.
 fn scaled(pointer: &str, factor: f64) -> String {
     allreduce(|run| {
         for row in run["rows"].as_array_mut().unwrap() {
@@ -36,8 +36,8 @@ fn every_metric_converts_to_csv_and_back() {
     let results = read(FORMAT_2);
     let lines = cells(&results, "table,benchmark,metric,params,better,size,value,unit");
     assert_eq!(lines.len(), 9);
-    assert_eq!(lines[0], "1,allreduce,time,datatype=float op=sum,lower,1048576,64.0000,us");
-    assert_eq!(lines[8], "3,allreduce,busbw,datatype=float op=sum,higher,4194304,49152.0000,MB/s");
+    assert_eq!(lines[0], "1,all_reduce,time,datatype=float op=sum,lower,1048576,64.0000,us");
+    assert_eq!(lines[8], "3,all_reduce,busbw,datatype=float op=sum,higher,4194304,49152.0000,MB/s");
     assert_eq!(csv(&read(csv(&results))), csv(&results));
 
     let mut both = read(csv(&results));
@@ -79,16 +79,16 @@ fn an_aborted_run_is_missing_once() {
 #[test]
 fn a_criterion_names_a_metric_and_may_name_params() {
     for (line, met, found) in [
-        ("D D allreduce:busbw at 4M at least 49 GB/s", true, "49.2 GB/s at 4 MiB"),
-        ("D D allreduce:algbw at 4M at least 49 GB/s", false, "32.8 GB/s at 4 MiB"),
-        ("allreduce:time op=sum DD from 1M to 4M at most 0.2 ms", true, "128 µs at 4 MiB"),
-        ("D D allreduce:time op=max at 4M at most 1 ms", false, "no such result"),
-        ("D D allreduce:time at 4M at most 1 GB/s", false, "values in us"),
+        ("D D all_reduce:busbw at 4M at least 49 GB/s", true, "49.2 GB/s at 4 MiB"),
+        ("D D all_reduce:algbw at 4M at least 49 GB/s", false, "32.8 GB/s at 4 MiB"),
+        ("all_reduce:time op=sum DD from 1M to 4M at most 0.2 ms", true, "128 µs at 4 MiB"),
+        ("D D all_reduce:time op=max at 4M at most 1 ms", false, "no such result"),
+        ("D D all_reduce:time at 4M at most 1 GB/s", false, "values in us"),
     ] {
         let checks = Expectations::parse(line).unwrap().check(&read(FORMAT_2)).unwrap();
         assert!(checks.len() == 1 && checks[0].met == met && checks[0].found.starts_with(found), "{checks:?}");
     }
-    assert!(Expectations::parse("D D allreduce at 4M at least 1 GB/s").is_err());
+    assert!(Expectations::parse("D D all_reduce at 4M at least 1 GB/s").is_err());
 }
 
 #[test]
@@ -99,7 +99,7 @@ fn a_report_draws_each_metric_and_keeps_params_as_text() {
     assert!(!page.contains("<script") && !page.contains('\x1b'));
     let count = |text| page.matches(text).count();
     assert_eq!([count("<figure>"), count("lower is better"), count("higher is better")], [3, 1, 2]);
-    for (selection, unit) in [("allreduce:busbw D D", "GB/s"), ("allreduce:time datatype=float nccl", "µs")] {
+    for (selection, unit) in [("all_reduce:busbw D D", "GB/s"), ("all_reduce:time datatype=float nccl", "µs")] {
         let chart = report.standalone_chart(Some(&ChartSelection::parse(selection).unwrap())).unwrap();
         assert!(capture_output(|out| chart.write_svg(out)).contains(unit));
     }
@@ -109,9 +109,9 @@ fn a_report_draws_each_metric_and_keeps_params_as_text() {
 #[test]
 fn a_metric_may_have_the_name_of_a_pt2pt_benchmark() {
     let results = read(allreduce(|run| run["metrics"][0]["key"] = "latency".into()));
-    assert!(Expectations::parse("D D allreduce:latency at 1M at most 1 ms").unwrap().check(&results).unwrap()[0].met);
+    assert!(Expectations::parse("D D all_reduce:latency at 1M at most 1 ms").unwrap().check(&results).unwrap()[0].met);
     let report = Report::new(&[("file", &results)], None).unwrap();
-    assert!(report.standalone_chart(Some(&ChartSelection::parse("allreduce:latency").unwrap())).is_ok());
+    assert!(report.standalone_chart(Some(&ChartSelection::parse("all_reduce:latency").unwrap())).is_ok());
 }
 
 #[test]
@@ -120,7 +120,7 @@ fn explain_says_that_it_does_not_judge_it() {
     assert_eq!(curves.len(), 3);
     for curve in curves {
         assert!(curve.verdict == CurveVerdict::Unusable);
-        assert!(curve.lines().any(|line| line.contains("Not judged: ferry explain analyzes only pt2pt curves")));
+        assert!(curve.lines().any(|line| line.contains("Not judged: all_reduce is not a benchmark of this release")));
     }
 }
 
@@ -135,7 +135,7 @@ fn invalid_metrics_and_params_are_rejected_with_the_cause() {
         ("/metrics/2/key", json!("=1+1"), "'=1+1'"),
         ("/params", json!({"a b": "c"}), "'a b'"),
         ("/params/op", "x".repeat(500).into(), "params of more than 400 characters"),
-        ("/rows/0/unit", json!("MB/s"), "MB/s as its allreduce"),
+        ("/rows/0/unit", json!("MB/s"), "MB/s as its all_reduce"),
         ("/rows/0/metrics/busbw", json!(-1), "no plausible busbw at 1048576 B"),
         ("/rows/0/metrics", json!({}), "no plausible algbw"),
     ] {
@@ -143,14 +143,16 @@ fn invalid_metrics_and_params_are_rejected_with_the_cause() {
         assert!(error.contains(cause), "{error}");
     }
     let text = csv(&read(FORMAT_2));
-    for (old, new, cause) in [("lower", "less", "is not lower or higher"), ("MB/s", "Mb/s", "is not us, MB/s or 1/s")] {
+    for (old, new, cause) in
+        [("lower", "less", "is not lower or higher"), ("MB/s", "Mb/s", "is not us, MB/s, 1/s or %")]
+    {
         assert!(load_error(&text.replace(old, new)).contains(cause), "{cause}");
     }
 }
 
 #[test]
 fn a_mistyped_criterion_is_not_taken_for_another_benchmark() {
-    for subject in ["H H avg latency", "H H latncy auto", "D D allreduce", "D D bw:busbw"] {
+    for subject in ["H H avg latency", "H H latncy auto", "D D all_reduce", "D D bw:busbw"] {
         let error = Expectations::parse(&format!("{subject} at 8 at most 1 us")).err().unwrap();
         assert!(error.contains("NAME:METRIC"), "{error}");
     }

@@ -12,7 +12,7 @@ pub(crate) const FORMAT_1_STRESS: &str = include_str!("../format-1-hunt.json");
 pub(crate) const FORMAT_1_MPI: &str = include_str!("../format-1-mpi.json");
 pub(crate) const FORMAT_1_RAW_COPY: &str = include_str!("../format-1-floors.json");
 
-/// A record of a benchmark that this release does not have: an allreduce on two nodes with the same host name.
+/// A record of a benchmark that this release does not have: `all_reduce` on two nodes with the same host name.
 pub(crate) const FORMAT_2: &str = include_str!("../format-2.json");
 
 /// Returns the 23 default message sizes, from 1 B to 4 MiB.

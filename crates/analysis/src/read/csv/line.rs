@@ -77,11 +77,13 @@ impl CsvLine<'_> {
     }
 
     fn benchmark(&self) -> ReadResult<Benchmark> {
-        // Only a line with a `metric` cell may name a benchmark that is not pt2pt. On any other line, such a name is a
-        // mistake.
+        // Only a line with a `metric` cell may name a benchmark that this release does not have. On any other line, such
+        // a name is a mistake.
         self.parse_required("benchmark", |cell| match self.cell("metric") {
             Some(_) => cell.to_owned().try_into().map_err(|_| "is not a name of letters, digits and underscores"),
-            None => cell.parse().map_err(|_| "is not latency, bw, bibw, mbw_mr or multi_lat"),
+            None => {
+                Benchmark::known(cell).ok_or("is not latency, bw, bibw, mbw_mr, multi_lat or another of ferrybench's")
+            }
         })
     }
 
@@ -101,13 +103,17 @@ impl CsvLine<'_> {
         if benchmark.is_pt2pt() {
             return Ok(Subject { params, ..Subject::pt2pt(benchmark) });
         }
+        let is_main = |main: &&Metric| self.cell("metric").is_none_or(|key| key.eq_ignore_ascii_case(&main.key));
+        if let Some(metric) = benchmark.main_metric().filter(is_main) {
+            return Ok(Subject { benchmark, params, metric: metric.clone() });
+        }
         let parse_key = |cell: &str| {
             let key = Some(cell.to_lowercase()).filter(|key| is_valid_key(key));
             key.ok_or("is not a name of letters, digits and underscores")
         };
         let metric = Metric {
             key: self.parse_required("metric", parse_key)?.into(),
-            unit: self.parse_required("unit", |cell| parse_unit(cell).ok_or("is not us, MB/s or 1/s"))?,
+            unit: self.parse_required("unit", |cell| parse_unit(cell).ok_or("is not us, MB/s, 1/s or %"))?,
             better: self.parse_required("better", |cell| cell.parse().map_err(|_| "is not lower or higher"))?,
         };
         Ok(Subject { benchmark, params, metric })
@@ -146,7 +152,7 @@ impl CsvLine<'_> {
         let table = ResultTable::new(&key.file.map_or(sink.source.clone(), Into::into), InputFormat::Csv, key.subject);
         Ok(ResultTable {
             buffers: key.buffers,
-            topology: parse_topology(&key.facts),
+            topology: parse_topology(&key.facts, table.subject.ranks()),
             facts: key.facts,
             status,
             ..table
@@ -191,11 +197,12 @@ fn parse_unit(cell: &str) -> Option<Unit> {
 
 /// Reads the topology from the cells that list hosts and GPUs. The GPUs are identified by their indices, so they are
 /// compared only if all ranks were on one node and the cells list at most one GPU address.
-fn parse_topology(facts: &Facts) -> Topology {
+fn parse_topology(facts: &Facts, ranks: Option<usize>) -> Topology {
     let list = |fact| facts.get(&fact).into_iter().flat_map(|cell| cell.split(LIST_SEPARATOR));
     let number = |fact| facts.get(&fact)?.parse::<usize>().ok();
     let node_count = number(Fact::NodeCount).or(Some(list(Fact::Host).count()).filter(|&hosts| hosts > 0));
-    let has_every_gpu = list(Fact::Gpus).count() / 2 == number(Fact::Pairs).unwrap_or(1);
+    let gpu_count = list(Fact::Gpus).count();
+    let has_every_gpu = ranks.map_or(gpu_count / 2 == number(Fact::Pairs).unwrap_or(1), |ranks| ranks == gpu_count);
     let is_known = has_every_gpu && node_count <= Some(1) && list(Fact::GpuAddress).count() <= 1;
     let gpus = list(Fact::Gpus).filter(|_| is_known).take(MAX_RANKS);
     Topology { node_count, ..Topology::new(gpus.map(|index| ((), None, Some(GpuId::Address(index))))) }

@@ -12,7 +12,8 @@ use itertools::Itertools;
 use self::header::{CsvHeader, has_required_columns, parse_records};
 use self::line::CsvLine;
 use super::format::WholeFileFormat;
-use super::{FileSink, ReadErrorKind, ReadResult, numbers};
+use super::{FileSink, MAX_METRICS, ReadErrorKind, ReadResult, numbers};
+use crate::table::ResultTable;
 
 patterns! {
     /// Matches a line that has some of the column names of ferrybench's CSV format.
@@ -86,6 +87,7 @@ fn read(sink: &mut FileSink, text: &[u8], start: usize) -> ReadResult {
         sink.notes.add(format!("nothing follows the header on line {start}"));
     }
     for (_, mut table) in tables.into_iter().sorted_by_key(|(order, _)| *order) {
+        table.is_further_metric = continues_run(&sink.results.tables, &table);
         table.points.sort_by_key(|point| point.size);
         sink.add_table(table)?;
     }
@@ -94,6 +96,18 @@ fn read(sink: &mut FileSink, text: &[u8], start: usize) -> ReadResult {
         sink.results.unfinished.push(sink.source.clone());
     }
     Ok(())
+}
+
+/// Returns whether `table` holds a further metric of the run that the last of the `earlier` tables belongs to.
+fn continues_run(earlier: &[ResultTable], table: &ResultTable) -> bool {
+    let Some(start) = earlier.iter().rposition(|table| !table.is_further_metric) else { return false };
+    let (run, subject) = (&earlier[start..], &table.subject);
+    let is_other_metric = |other: &ResultTable| {
+        (other.subject.benchmark, &other.subject.params) == (subject.benchmark, &subject.params)
+            && other.subject.metric != subject.metric
+            && (&other.buffers, &other.facts, &other.source) == (&table.buffers, &table.facts, &table.source)
+    };
+    run.len() < MAX_METRICS && run.iter().all(is_other_metric)
 }
 
 fn count_line_endings(text: &[u8]) -> usize {

@@ -161,6 +161,13 @@ impl LauncherArgs {
         number("nodes").or(by_hosts.map(|hosts| by_ranks.map_or(hosts, |nodes| nodes.min(hosts)))).or(by_ranks)
     }
 
+    /// Returns the number of ranks, if the command gives it in all or for each node.
+    pub(crate) fn rank_count(&self) -> Option<usize> {
+        let number = |name| self.options.get(name)?.parse::<usize>().ok();
+        let by_nodes = || number("nodes")?.checked_mul(number("per-node")?);
+        Some(self.ranks).filter(|&ranks| ranks > 0).or_else(by_nodes).filter(|&ranks| ranks > 1)
+    }
+
     /// Returns the number of ranks if it is more than two.
     pub(crate) fn ranks_above_two(&self) -> Option<usize> {
         Some(self.ranks).filter(|&ranks| ranks > 2)

@@ -1,6 +1,9 @@
 //! Parses a command line in a log that runs an OSU or ferrybench benchmark, to find its buffers and settings.
 
-use ferrybench_record::text::sanitize_untruncated;
+use std::collections::BTreeMap;
+
+use ferrybench_record::labels::RANKS;
+use ferrybench_record::text::{sanitize_untruncated, truncate};
 use ferrybench_record::{Benchmark, buffer_pair, patterns};
 use itertools::Itertools;
 
@@ -9,11 +12,9 @@ use crate::read::log::diagnostics::CrashMessage;
 use crate::read::log::launcher::LauncherArgs;
 use crate::table::{Accelerator, Fact, Facts};
 
-/// The largest message size, in bytes, that OSU measures without `-m`.
-pub(super) const DEFAULT_MAX_SIZE: usize = 4 << 20;
 const DEFAULT_WINDOW: &str = "64";
 /// The short and long names of the OSU options that take a value.
-const OPTIONS_WITH_VALUE: [(char, &str); 15] = [
+const OPTIONS_WITH_VALUE: [(char, &str); 20] = [
     ('m', "message-size"),
     ('i', "iterations"),
     ('x', "warmup"),
@@ -29,6 +30,11 @@ const OPTIONS_WITH_VALUE: [(char, &str); 15] = [
     ('p', "num-pairs"),
     ('R', "print-rate"),
     ('M', "mem-limit"),
+    ('k', "root-rank"),
+    ('r', "cuda-target"),
+    ('a', "array-size"),
+    ('w', "win-option"),
+    ('s', "sync-option"),
 ];
 
 patterns! {
@@ -61,6 +67,8 @@ pub(super) struct BenchmarkCommand {
     pub(super) max_size: Option<usize>,
     pub(super) launcher: LauncherArgs,
     pub(super) facts: Facts,
+    /// The parameters of a collective, as its record would have them.
+    pub(super) params: BTreeMap<String, String>,
     /// The number of nodes that the launcher's arguments ask for.
     pub(super) node_count: Option<usize>,
 }
@@ -76,10 +84,19 @@ pub(super) enum Repetition {
     Varied,
 }
 
+/// Returns the largest message size, in bytes, that OSU measures without `-m`.
+pub(super) fn default_max_size(benchmark: Benchmark) -> usize {
+    if benchmark.is_collective() { 1 << 20 } else { 4 << 20 }
+}
+
+fn named(name: &str) -> NamedProgram {
+    Benchmark::known(name).map_or(NamedProgram::Unsupported, NamedProgram::Benchmark)
+}
+
 /// Parses a name or path such as `./osu_bw`. Returns the program, and whether it is one of ferrybench's.
 pub(super) fn program(argument: &str) -> Option<(NamedProgram, bool)> {
     let found = argument.contains('_').then(|| PROGRAM.captures(argument))??;
-    Some((found[2].parse().map_or(NamedProgram::Unsupported, NamedProgram::Benchmark), &found[1] == "ferry"))
+    Some((named(&found[2]), &found[1] == "ferry"))
 }
 
 /// Finds the benchmark in a command line. Returns the index of its first argument, the number of arguments that name
@@ -91,9 +108,8 @@ fn find_program(arguments: &[String]) -> Option<(usize, usize, NamedProgram, boo
             return None;
         }
         let next = |skipped: usize| arguments.get(index + skipped).map(String::as_str);
-        let named = |name: &str| name.parse().map_or(NamedProgram::Unsupported, NamedProgram::Benchmark);
         match argument.rsplit('/').next()? {
-            "ferry" => Some((index, 2, NamedProgram::Benchmark(next(1)?.parse().ok()?), true)),
+            "ferry" => Some((index, 2, NamedProgram::Benchmark(Benchmark::known(next(1)?)?), true)),
             "run.py" if next(1) == Some("--benchmark") => Some((index, 3, named(next(2)?), false)),
             _ => program(argument).map(|(program_name, is_ferrybench)| (index, 1, program_name, is_ferrybench)),
         }
@@ -107,7 +123,8 @@ impl BenchmarkCommand {
         let mut segments = arguments.split(|argument| argument == ":");
         let first = segments.next()?;
         let (index, length, program, is_ferrybench) = find_program(first)?;
-        let mut command = Self { program, is_ferrybench, max_size: Some(DEFAULT_MAX_SIZE), ..Self::default() };
+        let mut command = Self { program, is_ferrybench, ..Self::default() };
+        command.max_size = command.benchmark().map(default_max_size);
         command.launcher.parse(&first[..index]);
         let runs_directly = launcher_optional && first[..index].iter().all(|argument| argument.contains('='));
         if !command.launcher.has_launcher && !runs_directly {
@@ -118,6 +135,10 @@ impl BenchmarkCommand {
             command.launcher.parse(&segment[..find_program(segment).map_or(0, |(index, ..)| index)]);
         }
         Some(command)
+    }
+
+    fn benchmark(&self) -> Option<Benchmark> {
+        if let NamedProgram::Benchmark(benchmark) = self.program { Some(benchmark) } else { None }
     }
 
     /// Parses the arguments that follow the program: its options, and the send and receive buffers.
@@ -151,6 +172,7 @@ impl BenchmarkCommand {
                     Some(("", _)) => continue,
                     Some(("help" | "version", _)) => ('h', ""),
                     Some(("validation", _)) => ('c', ""),
+                    Some(("in-place", _)) => ('l', ""),
                     Some((name, attached)) => {
                         let known = OPTIONS_WITH_VALUE.iter().find(|(_, long)| long.starts_with(name));
                         (known.map_or('?', |&(letter, _)| letter), attached)
@@ -161,6 +183,8 @@ impl BenchmarkCommand {
             self.apply_option(letter, if takes_next { arguments.next().unwrap_or_default() } else { attached });
         }
         match locations[..] {
+            // OSU's collectives ignore buffer arguments.
+            _ if self.buffers.is_some() => {}
             [send, receive] => self.buffers = Some(format!("{send} {receive}")),
             [] => {}
             _ => self.has_unknown_argument = true,
@@ -168,13 +192,17 @@ impl BenchmarkCommand {
     }
 
     fn apply_option(&mut self, letter: char, value: &str) {
+        if self.benchmark().is_some_and(|benchmark| benchmark.is_collective()) {
+            self.apply_collective_option(letter, value);
+        }
         let is_number = value.parse::<u64>().is_ok() || value.starts_with('$');
         let (fact, value) = match letter {
             'h' | 'v' => return self.is_help_or_version = true,
             'd' => return self.accelerator = Some(value.parse().unwrap_or(Accelerator::Cuda)),
             'm' => {
                 let max_size = value.rsplit(':').next().filter(|max_size| !max_size.is_empty());
-                return self.max_size = max_size.map_or(Some(DEFAULT_MAX_SIZE), |max_size| max_size.parse().ok());
+                return self.max_size =
+                    max_size.map_or(self.benchmark().map(default_max_size), |max_size| max_size.parse().ok());
             }
             'D' => return self.launcher.options.extend([("ddt", value.into())]),
             'c' => (Fact::Checked, "validation"),
@@ -185,6 +213,19 @@ impl BenchmarkCommand {
             _ => return,
         };
         self.facts.insert(fact, sanitize_untruncated(value));
+    }
+
+    /// Sets the buffers or the parameter that an option selects. As in a record, a default value is no parameter.
+    fn apply_collective_option(&mut self, letter: char, value: &str) {
+        let (key, value, default) = match letter {
+            'd' => return self.buffers = Some(if value == "managed" { "MD MD" } else { "D D" }.into()),
+            'l' => ("in_place", "true", ""),
+            'k' => ("root", value.trim_start_matches("fixed:"), "0"),
+            't' => ("test_calls", value, "0"),
+            'r' => ("compute", value, "cpu"),
+            _ => return,
+        };
+        self.params.extend((value != default).then(|| (key.into(), truncate(value, 40))));
     }
 
     /// Returns whether the command certainly has no buffer arguments, which means host buffers.
@@ -201,6 +242,7 @@ impl BenchmarkCommand {
         // The header of mbw_mr states the number of pairs, but that of multi_lat may not.
         let pairs = launcher.ranks_above_two().filter(|_| self.program == NamedProgram::Benchmark(Benchmark::MultiLat));
         self.node_count = launcher.node_count();
+        self.params.extend(launcher.rank_count().map(|ranks| (RANKS.into(), ranks.to_string())));
         let stated = [
             (Fact::Host, hosts),
             (Fact::MpiVariables, variables),

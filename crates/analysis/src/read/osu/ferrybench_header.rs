@@ -9,10 +9,11 @@ use std::ops::RangeInclusive;
 
 use ferrybench_record::labels::untested_path_note;
 use ferrybench_record::text::{join_rank_values, sanitize, sanitize_untruncated};
-use ferrybench_record::{LineRate, Note, patterns};
+use ferrybench_record::{LineRate, Note, NoteCode, is_valid_key, patterns};
 use itertools::Itertools;
 
 use super::note_codes::note_code;
+use crate::hosts::host_list_fact;
 use crate::read::checked_line_rate;
 use crate::table::{Fact, Facts, Problem, ResultTable, RunStatus, UsedTransport};
 use crate::topology::{GpuId, Topology};
@@ -27,6 +28,9 @@ patterns! {
         r"(?:.* on GPU ([0-9]+) \((.*), ([0-9a-fA-F:.]+)(, under MPS)?\)|(.*))$"
     );
     TWO_RANKS = r"^Ranks 0 and 1: host (.*), (CPU [0-9]+ \([^)]*\)) and (CPU [0-9]+ \([^)]*\)), (.*)";
+    /// Matches the one line for the ranks of a large job. The groups are the number of nodes, their names, the kind of
+    /// memory, the number of GPUs and their models.
+    ALL_RANKS = r"^All [0-9]+ ranks: ([0-9]+) nodes? \((.*?)\), (.*?) memory(?: on ([0-9]+) GPUs? \((.*)\))?$";
     CPU_ID = r"^CPU ([0-9]+)";
     NIC = r"^Adapter of rank [0-9]+: (\S+)";
     WINDOW = r"^Window: ([0-9]+) messages, (each|all)";
@@ -55,6 +59,10 @@ pub(super) struct FerrybenchHeader {
     paths: Vec<(usize, RangeInclusive<usize>, String)>,
     line_rate: Option<LineRate>,
     is_gpu_initiated: bool,
+    /// The contents of the `Parameters` line.
+    pub(super) params: Option<BTreeMap<String, String>>,
+    /// What the `All N ranks` line states, if the table has that line instead of one for each rank.
+    large_job: Option<Topology>,
     problems: Vec<Problem>,
     notes: Vec<Note>,
 }
@@ -81,6 +89,18 @@ impl FerrybenchHeader {
             }
             let cpu = CPU_ID.captures(&found[2]).and_then(|cpu| cpu[1].parse().ok());
             self.ranks.push((found[1].into(), cpu, found.get(5).map(|address| address.as_str().into())));
+        } else if let Some(found) = ALL_RANKS.captures(&line) {
+            let node_count = found[1].parse().ok();
+            self.facts.extend(host_list_fact(&found[2], node_count.unwrap_or_default()));
+            self.facts.insert(
+                match found.get(5) {
+                    Some(_) => Fact::Gpu,
+                    None => Fact::HostMemory,
+                },
+                found.get(5).map_or(&found[3], |models| models.as_str()).replace(", ", " and "),
+            );
+            let shares_gpu = found.get(4).is_some_and(|count| count.as_str() == "1");
+            self.large_job = Some(Topology { node_count, shares_gpu, shares_cpu: false });
         } else if let Some(found) = NIC.captures(&line) {
             self.rank_facts.entry(Fact::Nic).or_default().push(found[1].into());
         } else if let Some(found) = SETTING.captures(&line) {
@@ -111,6 +131,15 @@ impl FerrybenchHeader {
             match prefix {
                 "Note" => self.notes.push(note_code(text).info(sanitize(text))),
                 "Warning" => self.notes.push(note_code(text).warning(sanitize(text))),
+                // Stragglers are known only after the rows, so the table has their warning as a finding.
+                "Finding" if matches!(note_code(text), NoteCode::Stragglers { .. }) => {
+                    self.notes.push(note_code(text).warning(sanitize(text)));
+                }
+                "Parameters" => {
+                    let params =
+                        text.split(' ').filter_map(|word| word.split_once('=')).filter(|(key, _)| is_valid_key(key));
+                    self.params = Some(params.map(|(key, value)| (key.into(), value.into())).collect());
+                }
                 "NOT A RESULT" => self.problems.push(Problem::NotAResult(sanitize(text))),
                 "INCOMPLETE" => self.problems.push(Problem::Aborted(sanitize(text))),
                 "FAILED" => self.problems.push(Problem::FailedValidation(sanitize(text))),
@@ -134,7 +163,10 @@ impl FerrybenchHeader {
     /// the table is complete when its last row has the largest size in the `Path` lines.
     pub(super) fn apply_to(mut self, table: &mut ResultTable) {
         // The header of a latency run without `-c` has neither a `Window` nor a `Checked` line, so the defaults apply.
-        if !self.ranks.is_empty() && !self.paths.is_empty() && !self.facts.contains_key(&Fact::Checked) {
+        let benchmark = table.subject.benchmark;
+        let is_whole = (!self.ranks.is_empty() || self.large_job.is_some())
+            && (!self.paths.is_empty() || benchmark.is_library_call());
+        if is_whole && !self.facts.contains_key(&Fact::Checked) {
             self.set_method("");
         }
         if self.is_gpu_initiated {
@@ -161,13 +193,16 @@ impl FerrybenchHeader {
         let last_size = table.points.last().map(|point| point.size);
         let status_from_rows = planned_max_size
             .map(|_| if last_size == planned_max_size { RunStatus::Complete } else { RunStatus::Incomplete });
+        let status_from_rows =
+            status_from_rows.or(last_size.filter(|_| benchmark.has_one_row()).map(|_| RunStatus::Complete));
         let stated = self.problems.iter().filter_map(|problem| match problem {
             Problem::NotAResult(_) => Some(RunStatus::NotAResult),
             Problem::Aborted(_) => Some(RunStatus::Incomplete),
             Problem::FailedValidation(_) => None,
         });
         let ranks = self.ranks.iter();
-        table.topology = Topology::new(ranks.map(|(host, cpu, gpu)| (host, *cpu, gpu.as_deref().map(GpuId::Address))));
+        let ranks = ranks.map(|(host, cpu, gpu)| (host, *cpu, gpu.as_deref().map(GpuId::Address)));
+        table.topology = self.large_job.unwrap_or_else(|| Topology::new(ranks));
         table.status = stated.max().or(table.status).or(status_from_rows);
         (table.line_rate, table.problems, table.notes) = (self.line_rate, self.problems, self.notes);
     }

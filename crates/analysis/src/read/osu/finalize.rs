@@ -7,13 +7,15 @@
 use ferrybench_record::text::{sanitize, sanitize_untruncated};
 use itertools::Itertools;
 
-use super::command::{BenchmarkCommand, DEFAULT_MAX_SIZE, Repetition};
+use super::command::{BenchmarkCommand, Repetition, default_max_size};
 use super::context::{LogContext, TableContext};
+use super::further_metrics::FurtherMetrics;
 use super::syntax::Title;
 use super::table_builder::TableBuilder;
 use super::untitled::NamedProgram;
 use crate::read::format::LoggedTable;
 use crate::read::{FileSink, ReadErrorKind, ReadResult};
+use crate::subject::Subject;
 use crate::table::{Fact, Problem, ResultTable, RunStatus};
 
 /// The maximum total size, in bytes, of the facts of all commands and tables in one log.
@@ -29,6 +31,7 @@ pub(super) struct TableOrigin {
     pub(super) host_only: bool,
     /// For an untitled table, the buffers of the earlier table of the same benchmark.
     pub(super) inherited_buffers: Option<String>,
+    pub(super) further_metrics: FurtherMetrics,
 }
 
 /// Fails if `bytes` exceeds [`MAX_FACT_BYTES`]. A few lines of a log can be copied into many tables, so the file size
@@ -68,9 +71,16 @@ pub(super) fn finalize_tables(
             add_command_facts(&mut table, &origin, (&commands[index], iteration), sink);
         }
         add_context_facts(&mut table, &origin);
-        fact_bytes += table.facts.values().map(String::len).sum::<usize>();
-        check_fact_bytes(fact_bytes)?;
-        kept.push(LoggedTable { start_line: origin.start_line, table });
+        let further = origin.further_metrics.into_tables(&table).collect_vec();
+        sink.adjust_row_count(further.iter().map(|table| table.points.len() as isize).sum());
+        sink.check_row_limit()?;
+        // The list is reversed at the end.
+        for table in further.into_iter().rev().chain([table]) {
+            fact_bytes += table.facts.values().map(String::len).sum::<usize>();
+            check_fact_bytes(fact_bytes)?;
+            kept.push(LoggedTable { start_line: origin.start_line, table });
+        }
+        sink.check_table_limit(kept.len())?;
     }
     kept.reverse();
     for (command, has_table) in commands.iter().zip(has_table) {
@@ -159,8 +169,9 @@ fn is_short(table: &ResultTable, command: Option<&BenchmarkCommand>) -> bool {
     match (table.status, table.points.last(), command.and_then(|command| command.max_size)) {
         (_, None, _) | (Some(RunStatus::Incomplete), ..) => true,
         (Some(_), ..) => false,
+        _ if table.subject.benchmark.has_one_row() => false,
         (None, Some(last), Some(max_size)) => last.size <= max_size / 2,
-        (None, Some(last), None) => last.size != DEFAULT_MAX_SIZE,
+        (None, Some(last), None) => last.size != default_max_size(table.subject.benchmark),
     }
 }
 
@@ -202,6 +213,7 @@ fn add_command_facts(table: &mut ResultTable, origin: &TableOrigin, by: (&Benchm
     table.buffers = table.buffers.take().or(buffers.clone()).or(is_on_host.then(|| "H H".into()));
     table.accelerator = table.accelerator.or(*accelerator);
     table.topology.node_count = command.node_count;
+    add_command_params(table, command);
     // The table's own facts take precedence. The exception is `Checked` in a table without rows: it is derived from the
     // rows, so only the command's `-c` can tell.
     for (&fact, text) in &command.facts {
@@ -210,6 +222,13 @@ fn add_command_facts(table: &mut ResultTable, origin: &TableOrigin, by: (&Benchm
     }
     if command.repetition == Repetition::Varied {
         table.facts.entry(Fact::Label).or_insert(format!("pass {iteration} of a loop"));
+    }
+}
+
+/// Gives the table of a collective the parameters that its command states, which OSU does not print.
+fn add_command_params(table: &mut ResultTable, command: &BenchmarkCommand) {
+    if table.subject.benchmark.is_collective() {
+        table.subject = Subject::main(table.subject.benchmark, &command.params);
     }
 }
 
@@ -233,6 +252,7 @@ fn table_for_crashed_command(command: &BenchmarkCommand, sink: &FileSink) -> Opt
     let title = (!command.is_ferrybench).then(|| Title::synthetic_osu(benchmark));
     let mut table = TableBuilder::new(title, command.line).finish(&sink.source, benchmark);
     table.buffers = command.buffers.clone().or(command.has_default_buffers().then(|| "H H".into()));
+    add_command_params(&mut table, command);
     if command.is_gpu_initiated {
         table.set_gpu_initiated();
     }

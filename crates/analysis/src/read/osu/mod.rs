@@ -8,10 +8,12 @@
 //! columns. A stream is the output of one rank, host or container, as far as line prefixes show it. Tables that are
 //! printed side by side are in different panes, and each pane counts as a stream of its own.
 
+mod barrier;
 mod command;
 mod context;
 mod ferrybench_header;
 mod finalize;
+mod further_metrics;
 mod grid;
 mod note_codes;
 mod open_tables;
@@ -20,6 +22,7 @@ mod segments;
 mod shell;
 mod syntax;
 mod table_builder;
+mod test_names;
 mod untitled;
 
 use ferrybench_record::patterns;
@@ -44,7 +47,7 @@ patterns! {
 }
 
 pub(super) const FORMAT: LineFormat = LineFormat {
-    contents: "table of latency, bw, bibw, mbw_mr or multi_lat, from OSU or ferrybench",
+    contents: "table of latency, bandwidth, a collective or a one-sided call, from OSU or ferrybench",
     new_reader: |sink| {
         Box::new(OsuReader { tables: OpenTables::new(sink), panes: Panes::default(), grids: GridParser::default() })
     },
@@ -59,8 +62,9 @@ struct OsuReader<'a> {
 
 impl Reader for OsuReader<'_> {
     fn read_line(&mut self, line: &LogLine) -> ReadResult<LineOwnership> {
-        let has_tables =
-            self.grids.try_parse_line(line.raw, line.position.line, &mut self.tables) || self.parse_segments(line)?;
+        let has_tables = self.parse_barrier_line(line)
+            || self.grids.try_parse_line(line.raw, line.position.line, &mut self.tables)
+            || self.parse_segments(line)?;
         self.tables.check_limits()?;
         self.tables.context.is_other_tool_running &= !has_tables;
         let unclaimed = if has_tables { LineOwnership::Maybe } else { LineOwnership::NotMine };
@@ -78,6 +82,17 @@ impl Reader for OsuReader<'_> {
 }
 
 impl OsuReader<'_> {
+    /// Parses the heading or the row of a barrier's table, and returns whether the line is one.
+    fn parse_barrier_line(&mut self, line: &LogLine) -> bool {
+        let Some(stream) = self.tables.barrier_awaiting_row(&line.stream) else { return false };
+        let Some(kind) = barrier::classify(line.text) else { return false };
+        let (text, raw) = (line.text, line.raw);
+        let segment =
+            Segment { stream: stream.clone(), text, raw, line: kind, unknown_prefix: None, is_embedded: false };
+        self.tables.add_segment(stream, segment, line.position);
+        true
+    }
+
     /// Parses a line that is not `|`-separated, and returns whether it held part of a table.
     fn parse_segments(&mut self, line: &LogLine) -> ReadResult<bool> {
         let (mut segments, position) = (segments::split(line), line.position);

@@ -28,6 +28,9 @@ const PATTERNS: &[(&str, NoteCode)] = &[
     ("as in OSU, managed buffers are accessed", NoteCode::ManagedAccess),
     ("this run does not measure MPI", NoteCode::MpiNotMeasured),
     ("MPI is initialized once per launch", NoteCode::SharedProcesses),
+    (r"[0-9]+ ranks use [0-9]+ GPUs?, so ", NoteCode::SharedGpu),
+    ("ranks share a GPU without MPS", NoteCode::GpuTimeSliced),
+    ("the sizes end at ", NoteCode::SizesLeftOut),
     ("-d cuda |M (?:is|means) MH", NoteCode::UnusedOption),
 ];
 
@@ -40,6 +43,10 @@ pub(super) fn note_code(text: &str) -> NoteCode {
     let prefixes = ["the preferred HCAs are not used, because ", "the preferred NICs are not used, because "];
     if let Some(cause) = prefixes.iter().find_map(|prefix| text.strip_prefix(prefix)) {
         return NoteCode::NicFallback { cause: cause.into() };
+    }
+    if let Some(named) = text.strip_prefix("the other ranks kept waiting for ") {
+        let ranks = named.split("rank ").filter_map(|rest| rest.split_once(" on ")?.0.parse().ok());
+        return NoteCode::Stragglers { ranks: ranks.collect() };
     }
     match PATTERN_SET.matches(text).iter().next() {
         Some(index) => PATTERNS[index].1.clone(),
@@ -62,6 +69,13 @@ mod tests {
             (
                 PathFallback,
                 "auto falls back to staging through host memory: there is no P2P access between the two GPUs",
+            ),
+            (SharedGpu, "4 ranks use 1 GPU, so some data crosses no link"),
+            (GpuTimeSliced, "ranks share a GPU without MPS, so the results include its time-slicing"),
+            (SizesLeftOut, "the sizes end at 64 KiB, because at 128 KiB on 8 ranks a buffer has 1 MiB"),
+            (
+                Stragglers { ranks: vec![1, 12] },
+                "the other ranks kept waiting for rank 1 on a, rank 12 on b, at 4 of 9 sizes",
             ),
             (PathFallback, "auto also stages small messages: GDRCopy cannot be loaded"),
             (PathFallback, "this runs over TCP, because RDMA cannot be used: there is no HCA"),

@@ -108,7 +108,7 @@ impl<'a> OpenTables<'a> {
             let completes = match &segment.line {
                 LineKind::PrintedRow(row) => row.is_aligned && !own.is_some_and(TableBuilder::has_title_or_heading),
                 LineKind::Heading(_) => open.builder.columns.is_none() && !own.is_some_and(TableBuilder::awaits_rows),
-                LineKind::Datatype(_) | LineKind::Buffers(_) | LineKind::Pairs(..) => {
+                LineKind::Datatype(_) | LineKind::Buffers(_) | LineKind::Pairs(..) | LineKind::Param(..) => {
                     !own.is_some_and(TableBuilder::awaits_rows)
                 }
                 _ => false,
@@ -241,6 +241,17 @@ impl<'a> OpenTables<'a> {
         self.awaiting_rows = open.builder.awaits_rows().then(|| stream.clone());
     }
 
+    /// Returns the stream of a barrier's table that has no row yet, if a line of `stream` can belong to it.
+    pub(super) fn barrier_awaiting_row(&self, stream: &LogStream) -> Option<LogStream> {
+        let is_on_same_host = |other: &&LogStream| other.host.is_none() || other.host == stream.host;
+        let mut candidates = [stream].into_iter().chain(self.awaiting_rows.iter().filter(is_on_same_host));
+        candidates
+            .find(|&stream| {
+                self.open.get(stream).is_some_and(|open| open.builder.awaits_rows() && open.builder.is_barrier())
+            })
+            .cloned()
+    }
+
     pub(super) fn is_awaiting_rows(&self) -> bool {
         self.awaiting_rows.is_some()
     }
@@ -347,7 +358,9 @@ impl<'a> OpenTables<'a> {
         let host_only = builder.buffers.is_none() && builder.title.as_ref().is_some_and(|title| title.host_only);
         let buffers = builder.buffers.clone().or(host_only.then(|| "H H".into())).or(inherited_buffers.clone());
         self.history.record(&builder, buffers);
-        let origin = TableOrigin { start_line, table_context, is_ferrybench, host_only, inherited_buffers };
+        let further_metrics = std::mem::take(&mut builder.further_metrics);
+        let origin =
+            TableOrigin { start_line, table_context, is_ferrybench, host_only, inherited_buffers, further_metrics };
         self.finished.push((origin, builder.finish(&self.sink.source, benchmark)));
     }
 

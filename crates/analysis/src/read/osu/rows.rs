@@ -94,7 +94,11 @@ impl RowCollector {
             let may_start_table = !headed || (restarts && is_alike);
             return if may_start_table { RowOutcome::OtherTable } else { RowOutcome::Suspicious(OUT_OF_ORDER) };
         }
-        if is_unterminated && (decimals < self.decimals.max(2) || row.cells.len() < self.width) {
+        let has_further = columns.iter().any(|column| matches!(column, ColumnKind::Further(_)));
+        let lacks_cells = row.cells.len() < if has_further { self.width.max(columns.len()) } else { self.width };
+        let ends_in_value =
+            row.cells.last().and_then(|cell| cell.split_once('.')).is_some_and(|(_, rest)| rest.len() < 2);
+        if is_unterminated && (decimals < self.decimals.max(2) || lacks_cells || (has_further && ends_in_value)) {
             self.is_truncated = true;
             return RowOutcome::Suspicious("which is cut off by the end of the file");
         }
@@ -182,13 +186,14 @@ impl RowCollector {
     }
 }
 
-/// Extracts the message rate and the percentiles from the cells that follow the size.
+/// Extracts the message rate, the iteration count and the percentiles from the cells that follow the size.
 pub(super) fn parse_detail(columns: &[ColumnKind], cells: &[&str]) -> PointDetail {
     let mut parsed = PointDetail::default();
     // More cells than columns are allowed, because a failed row that ferrybench printed has one extra cell.
     for (column, cell) in columns.iter().zip(cells).filter(|_| cells.len() >= columns.len()) {
         match (column, cell.parse().ok().filter(|&value| is_valid_value(value))) {
             (ColumnKind::MessageRate, rate) => parsed.message_rate = rate,
+            (ColumnKind::Iterations, _) => parsed.iterations = cell.parse().ok(),
             (&ColumnKind::Percentile(percent), Some(value)) => parsed.percentiles.push((percent, value)),
             _ => {}
         }

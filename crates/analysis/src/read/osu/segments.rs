@@ -19,10 +19,12 @@ const PADDING: &str = "        ";
 const WIDER_THAN_A_CELL: &str = "                        ";
 /// The maximum number of side-by-side tables.
 const MAX_PANES: usize = 64;
+/// The width of OSU's `Iterations` column.
+const ITERATIONS_WIDTH: usize = 12;
 const TAB_STOP: usize = 8;
 
 /// A regular expression for the start of a title or of another header line.
-const HEADER: &str = r"#\s*(?i:OSU\s|OMB[ -]Py|ferrybench\s|Size\s|Datatype:|Send Buffer on|\[ pairs:)";
+const HEADER: &str = r"#\s*(?i:OSU\s|OMB[ -]Py|ferrybench\s|Size\s|Datatype:|Send Buffer on|Rank 0 Memory on|Window creation:|Synchronization:|\[ pairs:)";
 
 patterns! {
     STARTS_HEADER = &["(?-u)^", HEADER].concat();
@@ -168,6 +170,7 @@ fn end_of_row(text: &str) -> Option<usize> {
                 has_comment |= word.parse::<f64>().is_err();
             }
             None if number == 1 => return None,
+            None if number == 4 && is_iteration_count(&text[..at], word) => {}
             None => {
                 let is_apart = follows_wide_gap(text, at);
                 if word.starts_with('#')
@@ -182,6 +185,15 @@ fn end_of_row(text: &str) -> Option<usize> {
         }
     }
     None
+}
+
+/// Returns whether `word` is the `Iterations` cell of a collective's row, and not the size of another row. The cells
+/// `before` it are then the size, the mean, the minimum and the maximum.
+fn is_iteration_count(before: &str, word: &str) -> bool {
+    let values = before.split_ascii_whitespace().skip(1).map_while(|cell| cell.parse::<f64>().ok()).collect_tuple();
+    let is_aligned = before.len() - before.trim_end().len() + word.len() == ITERATIONS_WIDTH;
+    values.is_some_and(|(mean, least, most)| (least..=most).contains(&mean))
+        && word.parse::<u64>().is_ok_and(|count| is_aligned || !count.is_power_of_two())
 }
 
 /// Returns the byte offset at which the header line or comment at the start of `text` ends, if another segment follows.

@@ -1,23 +1,42 @@
 //! Classifies one line of OSU or ferrybench output, with its prefixes already stripped, as a title, a column heading,
 //! another header line, a row or noise.
 
+use ferrybench_record::labels::{SYNCHRONIZATION, WINDOW_CREATION};
 use ferrybench_record::text::{parse_size, sanitize};
-use ferrybench_record::{Benchmark, patterns};
+use ferrybench_record::{Benchmark, Metric, patterns};
 
+use super::test_names::{self, TestName};
 use crate::read::numbers::parse_percentile_name;
 use crate::table::Accelerator;
 
 patterns! {
     TITLE = r"(?i-u)^(?:#\s*)?(OSU|OMB-Py|OMB\s+Python|ferrybench)\s+([ -~]{1,80}?)\s+Test\b(?:\s+v([0-9][\w.+-]*))?";
-    OSU_NAME = r"(?i-u)^(?:(MPI)(-\w+)? |MPI|[NRX]CCL|OpenSHMEM|UPC)([ -~]*)";
     HEADING = r"(?i-u)^(?:#\s*Size\s*\((?:B|bytes?)\)\s*|#\s*Size\s+|Size\s+(?:\((?:B|bytes?)\)\s+)?((?:Avg )?Latency|(?:Bi-)?Bandwidth|MB/s|[ -'*-~]{1,40}\((?:us|MB/s)\)))";
     /// Matches one column name: a known name that contains spaces, or else any single word.
     COLUMN = r"(?ix) (?:(?:Avg|Min|Max)\s+)? Latency\s*\([uµ]s(?:ec)?\) | (?:Bi-)? Bandwidth\s*\(MB/s(?:ec)?\)
-        | P[0-9.]+\s+Tail\s+\S+ | Transmit\s+Size | \S+";
-    BUFFERS = r"(?i-u)^#?\s*Send Buffer on \w+ \((\w+)\) and Receive Buffer on \w+ \((\w+)\)";
+        | P[0-9.]+\s+Tail\s+\S+ | Transmit\s+Size | (?:Coll\.|Pure|Min|Max)\s+\w+\.?\(us\) | \S+";
+    BUFFERS = r"(?i-u)^#?\s*(?:Send Buffer|Rank 0 Memory) on \w+ \((\w+)\) and (?:Receive Buffer|Rank 1 Memory) on \w+ \((\w+)\)";
+    /// Matches how a one-sided test made its window, or in the second group how it synchronizes.
+    WINDOW_CALL = r"(?-u)^#\s*(?:Window creation:\s*MPI_Win_(\w{1,40})|Synchronization:\s*MPI_Win_(\w{1,40}))";
     DATATYPE = r"(?i-u)^#\s*Datatype:\s*(\w+)";
     PAIRS = r"(?i-u)^#\s*\[ pairs: (\d+) \](?:\s*\[ window size: (\w+) \])?";
 }
+
+/// The columns of the collectives, by their names in lower case and without spaces.
+const NAMED_COLUMNS: &[(&str, ColumnKind)] = &[
+    ("overall(us)", ColumnKind::Overall),
+    ("iterations", ColumnKind::Iterations),
+    ("minlatency(us)", ColumnKind::Further(&Metric::MIN_LATENCY)),
+    ("maxlatency(us)", ColumnKind::Further(&Metric::MAX_LATENCY)),
+    ("compute(us)", ColumnKind::Further(&Metric::COMPUTE)),
+    ("coll.init(us)", ColumnKind::Further(&Metric::INIT)),
+    ("mpi_test(us)", ColumnKind::Further(&Metric::TEST)),
+    ("mpi_wait(us)", ColumnKind::Further(&Metric::WAIT)),
+    ("purecomm.(us)", ColumnKind::Further(&Metric::LATENCY)),
+    ("mincomm.(us)", ColumnKind::Further(&Metric::MIN_LATENCY)),
+    ("maxcomm.(us)", ColumnKind::Further(&Metric::MAX_LATENCY)),
+    ("overlap(%)", ColumnKind::Further(&Metric::OVERLAP)),
+];
 
 /// The kind and the parsed contents of one line.
 pub(super) enum LineKind<'a> {
@@ -27,6 +46,8 @@ pub(super) enum LineKind<'a> {
     /// The send and receive buffers, such as `D H`.
     Buffers(String),
     Datatype(String),
+    /// The key and the value of a parameter of a one-sided test.
+    Param(&'static str, String),
     /// The number of pairs and the window size that mbw_mr prints.
     Pairs(&'a str, Option<&'a str>),
     /// OSU's `DATA VALIDATION ERROR` line, with the message size that it names.
@@ -54,6 +75,8 @@ pub(super) struct Title {
     pub(super) has_version: bool,
     /// Whether the title shows that OSU used host buffers: it has no GPU suffix, in a benchmark that would print one.
     pub(super) host_only: bool,
+    /// Whether the title names managed memory.
+    pub(super) is_managed: bool,
 }
 
 /// The benchmark suite that printed a title.
@@ -71,6 +94,11 @@ pub(super) enum BenchmarkSuite {
 pub(super) enum ColumnKind {
     Latency,
     Bandwidth,
+    /// The time of a nonblocking collective together with the computation.
+    Overall,
+    /// Any other metric of a collective.
+    Further(&'static Metric),
+    Iterations,
     MessageRate,
     Percentile(f64),
     Other,
@@ -79,7 +107,11 @@ pub(super) enum ColumnKind {
 impl ColumnKind {
     /// Returns the column that holds the main result of `benchmark`.
     pub(super) fn for_benchmark(benchmark: Benchmark) -> Self {
-        if benchmark.is_latency() { Self::Latency } else { Self::Bandwidth }
+        match benchmark.main_metric() {
+            Some(metric) if *metric == Metric::BANDWIDTH => Self::Bandwidth,
+            Some(metric) if *metric == Metric::OVERALL => Self::Overall,
+            _ => Self::Latency,
+        }
     }
 
     /// Returns whether a column of the kind `unit` can hold results of `benchmark`. It is true if the kind is unknown.
@@ -88,7 +120,7 @@ impl ColumnKind {
     }
 
     pub(super) fn is_main_result(self) -> bool {
-        matches!(self, Self::Latency | Self::Bandwidth)
+        matches!(self, Self::Latency | Self::Bandwidth | Self::Overall)
     }
 }
 
@@ -121,6 +153,11 @@ pub(super) fn classify(text: &str) -> LineKind<'_> {
         LineKind::Buffers(sanitize(&format!("{} {}", &found[1], &found[2]).to_uppercase()))
     } else if let Some(found) = DATATYPE.captures(text) {
         LineKind::Datatype(sanitize(&found[1].to_uppercase()))
+    } else if let Some(found) = WINDOW_CALL.captures(text) {
+        match found.get(1) {
+            Some(function) => LineKind::Param(WINDOW_CREATION, function.as_str().replace("create_dynamic", "dynamic")),
+            None => LineKind::Param(SYNCHRONIZATION, found[2].replace("post", "pscw")),
+        }
     } else if let Some(found) = PAIRS.captures(text) {
         LineKind::Pairs(found.get(1).map_or("", |pairs| pairs.as_str()), found.get(2).map(|window| window.as_str()))
     } else {
@@ -133,6 +170,11 @@ pub(super) fn column_names(text: &str) -> Option<impl Iterator<Item = &str>> {
     let found = HEADING.captures(text)?;
     let names = &text[found.get(1).map_or(found[0].len(), |first| first.start())..];
     Some(COLUMN.find_iter(names).map(|name| name.as_str()))
+}
+
+/// Returns the kinds of the columns whose names make up `text`.
+pub(super) fn classify_columns(text: &str) -> Vec<ColumnKind> {
+    COLUMN.find_iter(text).map(|name| classify_column(name.as_str())).collect()
 }
 
 /// Returns whether `text` starts with a size and a value that ends in columns 28 to 31, as in OSU's output.
@@ -162,27 +204,31 @@ pub(super) fn title(text: &str) -> Option<Title> {
     };
     let (is_ferrybench, name) =
         (suite == BenchmarkSuite::Ferrybench, found[2].split_whitespace().collect::<Vec<_>>().join(" "));
-    let osu = if is_ferrybench { None } else { Some(OSU_NAME.captures(&name)?) };
-    let test_name = osu.as_ref().map_or(name.as_str(), |osu| if osu.get(1).is_some() { &osu[3] } else { "" });
-    let benchmark = match test_name.to_ascii_lowercase().as_str() {
-        "latency" => Some(Benchmark::Latency),
-        "bandwidth" => Some(Benchmark::Bw),
-        "bi-directional bandwidth" => Some(Benchmark::Bibw),
-        "multiple bandwidth / message rate" => Some(Benchmark::MbwMr),
-        "multi latency" => Some(Benchmark::MultiLat),
-        _ => None,
-    };
-    let suffix = osu.as_ref().and_then(|osu| osu.get(2));
-    let accelerator = suffix.map(|suffix| suffix.as_str()[1..].parse().unwrap_or(Accelerator::Cuda));
+    let TestName { benchmark, accelerator, is_managed } =
+        if is_ferrybench { test_names::parse_ferrybench(&name) } else { test_names::parse_osu(&name)? };
+    let accelerator = accelerator.map(|suffix| suffix.parse().unwrap_or(Accelerator::Cuda));
     let host_only =
         suite == BenchmarkSuite::Osu && accelerator.is_none() && !benchmark.is_some_and(Benchmark::is_multi_pair);
     let version = found.get(3).map_or("", |version| version.as_str());
     let (name, program) = (sanitize(&name), sanitize(&format!("{program} {version}")));
-    Some(Title { benchmark, name, program, suite, accelerator, has_version: !version.is_empty(), host_only })
+    Some(Title {
+        benchmark,
+        name,
+        program,
+        suite,
+        accelerator,
+        has_version: !version.is_empty(),
+        host_only,
+        is_managed,
+    })
 }
 
 pub(super) fn classify_column(name: &str) -> ColumnKind {
     let name = name.to_ascii_lowercase();
+    let squeezed = name.replace(char::is_whitespace, "");
+    if let Some((_, column)) = NAMED_COLUMNS.iter().find(|(known, _)| *known == squeezed) {
+        return *column;
+    }
     let has_latency = name.contains("latency") && ["(us", "(µs"].iter().any(|unit| name.contains(unit));
     match name.split_whitespace().next().and_then(parse_percentile_name) {
         Some(percent) => ColumnKind::Percentile(percent),

@@ -1,12 +1,14 @@
 //! Builds one result table from the title (`# OSU ...`), the column heading (`# Size ...`), the other `#` lines and the
 //! rows that OSU or ferrybench printed.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use ferrybench_record::Benchmark;
 use ferrybench_record::text::sanitize_untruncated;
 
 use super::ferrybench_header::FerrybenchHeader;
+use super::further_metrics::FurtherMetrics;
 use super::rows::{RowCollector, RowOutcome};
 use super::syntax::{BenchmarkSuite, ColumnKind, LineKind, PrintedRow, Title};
 use crate::read::log::lines::LinePosition;
@@ -33,7 +35,10 @@ pub(super) struct TableBuilder {
     /// heading, even if that names no unit.
     pub(super) is_grid_column: bool,
     header: FerrybenchHeader,
+    /// The parameters that OSU's `#` lines state.
+    pub(super) params: BTreeMap<String, String>,
     pub(super) rows: RowCollector,
+    pub(super) further_metrics: FurtherMetrics,
 }
 
 /// The tables directly above an untitled table. With `-T all`, OSU prints one title and then a table for each datatype,
@@ -69,6 +74,11 @@ impl TableBuilder {
     /// Returns whether the table has a title or a heading but no row yet.
     pub(super) fn awaits_rows(&self) -> bool {
         self.has_title_or_heading() && self.rows.points.is_empty()
+    }
+
+    /// Returns whether the title is that of a barrier, whose table has one row and no size.
+    pub(super) fn is_barrier(&self) -> bool {
+        self.title.as_ref().and_then(|title| title.benchmark).is_some_and(|benchmark| !benchmark.has_size())
     }
 
     pub(super) fn is_ferrybench(&self) -> bool {
@@ -110,6 +120,7 @@ impl TableBuilder {
                 }
                 self.facts.insert(Fact::Datatype, datatype);
             }
+            LineKind::Param(key, value) => _ = self.params.insert(key.into(), value),
             LineKind::Pairs(pairs, window) => {
                 self.facts.insert(Fact::Pairs, sanitize_untruncated(pairs));
                 self.facts.extend(window.map(|window| (Fact::Window, sanitize_untruncated(window))));
@@ -123,9 +134,15 @@ impl TableBuilder {
     pub(super) fn add_row(&mut self, row: &PrintedRow, position: LinePosition) -> RowOutcome {
         if self.has_varied_window() {
             return RowOutcome::Ignored;
+        } else if self.is_barrier() && row.size > 0 {
+            return if self.awaits_rows() { RowOutcome::Ignored } else { RowOutcome::OtherTable };
         }
-        let has_header = self.has_title_or_heading();
-        match self.rows.add(row, self.columns.as_deref().unwrap_or_default(), has_header, position) {
+        let (has_header, columns) = (self.has_title_or_heading(), self.columns.as_deref().unwrap_or_default());
+        match self.rows.add(row, columns, has_header, position) {
+            RowOutcome::Added => {
+                self.further_metrics.add(columns, row);
+                RowOutcome::Added
+            }
             RowOutcome::Suspicious(_) if !self.is_supported() => RowOutcome::Ignored,
             outcome => outcome,
         }
@@ -146,7 +163,12 @@ impl TableBuilder {
 
     /// Converts the builder into a table. One that OSU printed gets the transport `mpi`, and OSU's defaults.
     pub(super) fn finish(self, source: &Arc<str>, benchmark: Benchmark) -> ResultTable {
-        let mut table = ResultTable::new(source, InputFormat::Printed, Subject::pt2pt(benchmark));
+        let params = if benchmark.is_library_call() {
+            self.header.params.as_ref().unwrap_or(&self.params)
+        } else {
+            &BTreeMap::new()
+        };
+        let mut table = ResultTable::new(source, InputFormat::Printed, Subject::main(benchmark, params));
         (table.buffers, table.facts, table.points) = (self.buffers, self.facts, self.rows.points);
         table.points.shrink_to_fit();
         (table.decimals, table.status) =
@@ -158,10 +180,14 @@ impl TableBuilder {
             self.header.apply_to(&mut table);
             return table;
         }
-        table.buffers = table.buffers.or(title.host_only.then(|| "H H".into()));
+        // A collective has all of its buffers where `-d` says, which is what the title shows.
+        let on_gpu = title.accelerator.filter(|_| benchmark.is_collective());
+        let on_gpu = on_gpu.map(|_| if title.is_managed { "MD MD" } else { "D D" });
+        table.buffers = table.buffers.or(on_gpu.or(title.host_only.then_some("H H")).map(Into::into));
         let checked = if table.points.iter().any(|point| point.passed.is_some()) { "validation" } else { "none" };
         table.facts.extend([(Fact::Transport, "mpi".into()), (Fact::Checked, checked.into())]);
-        if title.suite == BenchmarkSuite::Osu {
+        // Before OSU printed the datatype, it differed between the collectives and between the one-sided tests.
+        if title.suite == BenchmarkSuite::Osu && benchmark.is_pt2pt() {
             table.facts.entry(Fact::Datatype).or_insert(DEFAULT_DATATYPE.into());
         }
         table

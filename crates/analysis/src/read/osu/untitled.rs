@@ -13,7 +13,7 @@ const MAX_CAPTION_DISTANCE: usize = 8;
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub(super) enum NamedProgram {
     Benchmark(Benchmark),
-    /// A test that is not supported, such as `osu_allreduce`.
+    /// A test that is not supported, such as `osu_latency_mt`.
     #[default]
     Unsupported,
 }

@@ -1,5 +1,6 @@
 //! Detects, parses and validates ferrybench's JSON record, and converts its contents into a [`ResultSet`].
 
+mod rank_spread;
 mod raw_copy;
 mod runs;
 
@@ -11,15 +12,14 @@ use itertools::Itertools;
 use serde::Deserialize;
 use serde_json::Deserializer;
 
-use self::runs::{params_text, run_to_tables, skipped_cases, table_metrics};
+use self::runs::{run_to_tables, skipped_cases, table_metrics};
 use super::format::WholeFileFormat;
-use super::{FileSink, ReadErrorKind, ReadResult};
+use super::{FileSink, MAX_METRICS, ReadErrorKind, ReadResult};
 use crate::result_set::ResultSet;
+use crate::subject::params_text;
 
 /// The maximum number of percentiles in one run. A record with more is rejected.
 const MAX_PERCENTILES: usize = 200;
-/// The maximum number of metrics in one run.
-const MAX_METRICS: usize = 16;
 
 patterns! {
     /// Matches the start of a record by its `format` key, or by one of its lists if a tool has reordered the keys.

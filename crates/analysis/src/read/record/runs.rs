@@ -1,22 +1,26 @@
 //! Converts each run of a JSON record into tables, with its machine and settings as facts (metadata strings). It also
 //! converts the cases that a suite skipped.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use ferrybench_record::benchmark::is_valid_value;
-use ferrybench_record::labels::untested_path_note;
-use ferrybench_record::text::{join_rank_values, sanitize, sanitize_untruncated};
+use ferrybench_record::labels::{MAX_LISTED_HOSTS, MAX_LISTED_RANKS, untested_path_note};
+use ferrybench_record::text::{format_list, join_rank_values, sanitize, sanitize_untruncated};
 use ferrybench_record::{
     GpuRecord, Metric, MpiRecord, Note, NoteLevel, PathRecord, RankRecord, Record, RowRecord, Run,
 };
 use itertools::Itertools;
 
+use super::rank_spread::rank_spread;
+use crate::hosts::host_list_fact;
 use crate::read::checked_line_rate;
 use crate::result_set::SkippedCase;
-use crate::subject::Subject;
+use crate::subject::{Subject, params_text};
 use crate::table::{DataPoint, Fact, Facts, InputFormat, PointDetail, Problem, ResultTable, RunStatus, UsedTransport};
 use crate::topology::Topology;
+
+/// The most mismatches of one run that are kept as problems.
+const MAX_MISMATCHES: usize = 16;
 
 /// Returns the suite cases that produced no run. They are attributed to the host of the record's first run.
 pub(super) fn skipped_cases(record: &Record) -> impl Iterator<Item = SkippedCase> {
@@ -36,13 +40,22 @@ pub(super) fn skipped_cases(record: &Record) -> impl Iterator<Item = SkippedCase
 /// Returns a table for each metric of the run. A pt2pt run has only one: the message rate of `mbw_mr` follows from its
 /// bandwidth, so it is a column of that table.
 pub(super) fn run_to_tables(run: &Run, source: &Arc<str>) -> Vec<ResultTable> {
-    let table = |(index, metric): (usize, &Metric)| {
-        let subject = Subject { benchmark: run.benchmark, params: params_text(&run.params), metric: metric.clone() };
-        let value = |row: &RowRecord| if index == 0 { Some(row.value) } else { row.metric(metric) };
-        let points = run.rows.iter().filter_map(|row| Some(row_to_point(run, row, value(row)?))).collect();
-        ResultTable { is_further_metric: index > 0, points, ..empty_table(run, subject, source) }
-    };
-    table_metrics(run).iter().enumerate().map(table).collect()
+    let Some((metric, others)) = table_metrics(run).split_first() else { return Vec::new() };
+    let subject = Subject { benchmark: run.benchmark, params: params_text(&run.params), metric: metric.clone() };
+    let points = run.rows.iter().map(|row| row_to_point(run, row)).collect();
+    let first = ResultTable { points, ..empty_table(run, subject, source) };
+    let row = |size| Some(&run.rows[run.rows.binary_search_by_key(&size, |row| row.size).ok()?]);
+    let further = |metric| first.further_metric(metric, |point| row(point.size)?.metric(metric));
+    let mut tables = others.iter().map(further).collect_vec();
+    tables.insert(0, first);
+    let latencies =
+        tables.iter_mut().filter(|table| run.benchmark.is_collective() && table.subject.metric == Metric::LATENCY);
+    for point in latencies.flat_map(|table| &mut table.points) {
+        if let Some(spread) = row(point.size).and_then(|row| rank_spread(row.rank_times.as_ref()?, &run.ranks)) {
+            point.detail.get_or_insert_default().ranks = Some(Box::new(spread));
+        }
+    }
+    tables
 }
 
 /// Returns the metrics of a run that get a table.
@@ -50,21 +63,9 @@ pub(super) fn table_metrics(run: &Run) -> &[Metric] {
     run.benchmark.pt2pt_metrics().get(..1).unwrap_or(&run.metrics)
 }
 
-/// Formats the parameters as `key=value` words. A value that is not one plain word is quoted.
-pub(super) fn params_text(params: &BTreeMap<String, String>) -> String {
-    let words = params.iter().map(|(key, value)| match value.chars().all(|c| c.is_ascii_graphic() && c != '"') {
-        true => format!("{key}={value}"),
-        false => format!("{key}={value:?}"),
-    });
-    sanitize_untruncated(&{ words }.join(" "))
-}
-
 fn empty_table(run: &Run, subject: Subject, source: &Arc<str>) -> ResultTable {
     let not_a_result = run.notes.not_a_result();
     let completion = if run.complete { RunStatus::Complete } else { RunStatus::Incomplete };
-    let failed = run.rows.iter().any(|row| !row.verification.passed());
-    let error =
-        run.error.as_deref().map(sanitize).map(if failed { Problem::FailedValidation } else { Problem::Aborted });
     let untested = run.paths().filter(|path| !path.tested_on_hardware).map(|path| &path.transport).unique();
     let untested = untested.map(|transport| untested_path_note(transport));
     let notes = run.notes.at(NoteLevel::Info).cloned().chain(untested).chain(run.notes.at(NoteLevel::Warning).cloned());
@@ -74,7 +75,7 @@ fn empty_table(run: &Run, subject: Subject, source: &Arc<str>) -> ResultTable {
         line_rate: run.line_rate.as_ref().and_then(|rate| checked_line_rate(&rate.link, rate.mb_s)),
         status: Some(if not_a_result.is_some() { RunStatus::NotAResult } else { completion }),
         topology: Topology::from_ranks(&run.ranks),
-        problems: not_a_result.map(|why| Problem::NotAResult(sanitize(&why))).into_iter().chain(error).collect(),
+        problems: not_a_result.map(|why| Problem::NotAResult(sanitize(&why))).into_iter().chain(errors(run)).collect(),
         notes: notes.map(|note| Note { text: sanitize(&note.text), ..note }).collect(),
         // Two decimal places, as in the printed table, would round a very low latency by several percent.
         decimals: 4,
@@ -83,19 +84,45 @@ fn empty_table(run: &Run, subject: Subject, source: &Arc<str>) -> ResultTable {
     }
 }
 
+/// Returns why the run failed or aborted. A collective can fail on many ranks at once, so each of its mismatches is a
+/// problem of its own, with the host.
+fn errors(run: &Run) -> Vec<Problem> {
+    let mut mismatches = run.rows.iter().flat_map(|row| &row.verification.mismatches).peekable();
+    let problem = match mismatches.peek() {
+        Some(_) if run.benchmark.is_library_call() => {
+            let named = mismatches.map(|mismatch| match run.ranks.get(mismatch.rank) {
+                Some(rank) => format!("on {}, {mismatch}", rank.host),
+                None => mismatch.to_string(),
+            });
+            return named.take(MAX_MISMATCHES).map(|text| Problem::FailedValidation(sanitize(&text))).collect();
+        }
+        Some(_) => Problem::FailedValidation,
+        None => Problem::Aborted,
+    };
+    Vec::from_iter(run.error.as_deref().map(sanitize).map(problem))
+}
+
 /// Converts one row. The transports and the iteration count of the first pair of ranks represent all pairs.
-fn row_to_point(run: &Run, row: &RowRecord, value: f64) -> DataPoint {
+fn row_to_point(run: &Run, row: &RowRecord) -> DataPoint {
     let percentile = |percent| Some(run.percentile(row, percent)).filter(|&value| is_valid_value(value));
     let percents = run.options.percentiles.iter();
     let used = |path: &PathRecord| Some(UsedTransport { transport: sanitize(&path.transport), kind: path.kind });
-    let detail = row.pairs.first().map(|pair| PointDetail {
-        paths: pair.paths.each_ref().map(used),
-        iterations: Some(pair.timing.iterations),
+    let pair = row.pairs.first();
+    let iterations = pair.map(|pair| pair.timing.iterations).or(row.rank_times.as_ref().map(|times| times.iterations));
+    let detail = iterations.map(|_| PointDetail {
+        paths: pair.map(|pair| pair.paths.each_ref().map(used)).unwrap_or_default(),
+        iterations,
+        ranks: None,
         message_rate: row.metric(&Metric::MESSAGE_RATE).filter(|&rate| is_valid_value(rate)),
         percentiles: percents.filter_map(|&percent| Some((percent, percentile(percent)?))).collect(),
         deciles: percentile(10.0).zip(percentile(90.0)).map(<[_; 2]>::from),
     });
-    DataPoint { size: row.size, value, passed: Some(row.verification.passed()), detail: detail.map(Box::new) }
+    DataPoint {
+        size: row.size,
+        value: row.value,
+        passed: Some(row.verification.passed()),
+        detail: detail.map(Box::new),
+    }
 }
 
 /// Returns the facts about the hosts, CPUs, GPUs and NICs of the ranks. An unknown fact is an empty string.
@@ -157,5 +184,17 @@ fn facts(run: &Run) -> Facts {
         (Fact::Warmup, or_default(options.warmup)),
         (Fact::TimePerSize, options.time_per_size_s.map_or("unlimited".into(), |seconds| format!("{seconds} s"))),
     ];
-    sanitize_facts(machine_facts(&run.ranks).into_iter().chain(facts))
+    let mut facts = sanitize_facts(machine_facts(&run.ranks).into_iter().chain(facts));
+    if run.benchmark.is_collective() && run.ranks.len() > MAX_LISTED_RANKS {
+        abbreviate_placement(&mut facts, &run.ranks);
+    }
+    facts
+}
+
+/// Reduces the facts that grow with the number of ranks to what the printed table of a large job states. Every line of
+/// a CSV file repeats them.
+fn abbreviate_placement(facts: &mut Facts, ranks: &[RankRecord]) {
+    facts.retain(|fact, _| ![Fact::Binding, Fact::Gpus, Fact::GpuAddress, Fact::NodeCount].contains(fact));
+    let hosts = ranks.iter().unique_by(|rank| (rank.node, &rank.host)).map(|rank| &rank.host).collect_vec();
+    facts.extend(host_list_fact(&sanitize_untruncated(&format_list(&hosts, MAX_LISTED_HOSTS)), hosts.len()));
 }

@@ -4,25 +4,33 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use ferrybench_analysis::ResultSet;
-use ferrybench_analysis::read::{FileKind, Loader, assign_buffers};
+use ferrybench_analysis::read::{FileKind, Loader, assign_buffers, assign_ranks};
 use ferrybench_record::{Benchmark, buffer_pair};
 use itertools::Itertools;
 
-use crate::cli::values::benchmark_of;
+use crate::cli::values::count;
 use crate::output::OutputFile;
 use crate::shutdown::failure::{Failure, note, warn};
 
 const FALLBACK_HEADING: &str = "For input files that lack this information";
 
-/// The options that supply the buffer locations or the benchmark of a table that does not state them.
+/// The options that supply the buffer locations, the benchmark or the number of ranks of a table that does not state them.
 #[derive(clap::Args)]
 pub(super) struct InputArgs {
     /// Buffer locations of the tables: one pair such as DD or "D H", or a list in table order such as DD,DH
     #[arg(long, value_name = "PAIR,...", value_parser = buffer_pair::parse_pair_list, help_heading = FALLBACK_HEADING)]
     buffers: Vec<Vec<String>>,
-    /// Benchmark of a table that has no title line
-    #[arg(long, value_name = "NAME", ignore_case = true, value_parser = benchmark_of(Benchmark::PT2PT), help_heading = FALLBACK_HEADING)]
+    /// Benchmark of a table that has no title line, such as latency, bw or allreduce
+    #[arg(long, value_name = "NAME", value_parser = known_benchmark, help_heading = FALLBACK_HEADING)]
     benchmark: Option<Benchmark>,
+    /// Number of ranks of a collective, which OSU does not print
+    #[arg(long, value_name = "N", value_parser = count::<2, { u32::MAX as usize }>, help_heading = FALLBACK_HEADING)]
+    ranks: Option<usize>,
+}
+
+fn known_benchmark(name: &str) -> Result<Benchmark, &'static str> {
+    let expected = "expected latency, bw, bibw, mbw_mr, multi_lat, or a collective or one-sided benchmark with sizes";
+    Benchmark::known(name).filter(Benchmark::has_size).ok_or(expected)
 }
 
 /// The arguments of a command that only reads results.
@@ -59,6 +67,9 @@ impl InputArgs {
         inputs.iter().flat_map(|input| &input.notes).for_each(|text| note(text));
         if !self.buffers.is_empty() && !assign_buffers(&mut inputs, &self.buffers.concat()).map_err(Failure::usage)? {
             warn("--buffers had no effect: the buffers of every table are known");
+        }
+        if self.ranks.is_some_and(|ranks| !assign_ranks(&mut inputs, ranks)) {
+            warn("--ranks had no effect: no table of a collective lacks the number of ranks");
         }
         inputs.iter_mut().for_each(ResultSet::remove_duplicates);
         Ok(inputs)

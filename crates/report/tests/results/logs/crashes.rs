@@ -53,8 +53,8 @@ fn a_crash_after_the_last_size_or_another_command_does_not_abort_the_run() {
         format!("{}{crash}\n", latencies(|_| 1.0)),
         format!("$ srun osu_latency -m 2\n{PLAIN_LOG}{crash}\n"),
         format!("{PLAIN_LOG}$ ./a.out\n{crash}\n"),
-        format!("{PLAIN_LOG}srun osu_allreduce\n{crash}\n"),
-        format!("{PLAIN_LOG}{}{crash}\n", osu_table("MPI Allreduce Latency", [])),
+        format!("{PLAIN_LOG}srun osu_allreduce_persistent\n{crash}\n"),
+        format!("{PLAIN_LOG}{}{crash}\n", osu_table("MPI Allreduce Persistent Latency", [])),
         format!("{PLAIN_LOG}[n1:42] tl_cuda_context.c:60 TL_CUDA ERROR failed to initialize\n"),
     ] {
         assert_eq!(abort_findings(&log), [""; 0], "{log}");

@@ -228,7 +228,8 @@ fn each_datatype_under_one_title_is_a_table() {
 
 #[test]
 fn unsupported_tests_are_skipped_with_a_note() {
-    let others = ["MPI Allreduce Latency", "MPI_Put Latency", "MPI Multi-threaded Latency", "NCCL-CUDA Bandwidth"];
+    let others =
+        ["MPI Allreduce Persistent Latency", "OpenSHMEM Put", "MPI Multi-threaded Latency", "NCCL-CUDA Bandwidth"];
     let results = read(others.map(|name| osu_table(name, [(4, 9.0), (8, 9.0)])).join(PLAIN_LOG));
     assert_eq!(cells(&results, "value").len(), 9);
     assert_eq!(
@@ -246,8 +247,8 @@ fn a_file_without_rows_is_rejected_with_the_cause() {
         ("#bytes #iterations BW\n2 5000 11.50\n", "it contains no table of latency"),
         (&osu_table("MPI Bandwidth", []), "the table at line 1 has no rows"),
         (
-            &osu_table("MPI Allreduce Latency", [(4, 1.0)]),
-            "'MPI Allreduce Latency', which is not a supported benchmark",
+            &osu_table("MPI Allreduce Persistent Latency", [(4, 1.0)]),
+            "'MPI Allreduce Persistent Latency', which is not a supported benchmark",
         ),
         (
             PLAIN_LOG.split_once('\n').unwrap().1,

@@ -48,8 +48,8 @@ fn the_program_decides_between_benchmarks_of_one_unit() {
 fn rows_that_may_be_of_another_benchmark_are_skipped_with_a_note() {
     let latencies = without_lines(1, PLAIN_LOG);
     for rest in [
-        format!("{}{latencies}", osu_table("MPI Allreduce Latency", [(4, 9.0)])),
-        format!("osu_allreduce:\n{latencies}"),
+        format!("{}{latencies}", osu_table("MPI Allreduce Persistent Latency", [(4, 9.0)])),
+        format!("osu_allreduce_persistent:\n{latencies}"),
         format!("and the rates:\n{}", without_lines(2, &bandwidth_table("MPI Bandwidth"))),
     ] {
         let results = read(format!("{}{rest}", osu_table("MPI Latency", [(1, 1.0), (2, 1.0)])));

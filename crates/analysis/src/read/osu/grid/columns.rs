@@ -103,7 +103,7 @@ impl Grid {
                 for fact in headings.into_iter().flat_map(|text| HEADER_FACT.find_iter(text)) {
                     builder.apply_header_line(syntax::classify(&format!("# {}", fact.as_str())));
                 }
-                builder.is_grid_column = true;
+                (builder.is_grid_column, builder.params) = (true, above.params.clone());
                 grid.runs.push(GridRun { builder, size_column, column_indices: vec![index] });
                 labels.push(name);
             }
