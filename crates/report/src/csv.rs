@@ -109,9 +109,10 @@ pub fn write_results(results: &ResultSet, out: &mut dyn Write) -> io::Result<()>
     let mut out = csv::Writer::from_writer(out);
     let headings = percents.iter().map(|percent| format!("p{percent}"));
     out.write_record(columns.iter().map(|column| column.name()).chain(headings)).map_err(into_io_error)?;
+    let last_run = results.tables.iter().rposition(|table| !table.is_further_metric).unwrap_or_default();
     for (table_number, table) in (1..).zip(&results.tables) {
-        // CSV has no column for an unfinished command, so the last table is marked incomplete instead.
-        let ends_early = table_number == results.tables.len() && results.unfinished.contains(&table.source);
+        // CSV has no column for an unfinished command, so the last run is marked incomplete instead.
+        let ends_early = table_number > last_run && results.unfinished.contains(&table.source);
         let status =
             table.status.map(|own| if ends_early && own == RunStatus::Complete { RunStatus::Incomplete } else { own });
         for point in &table.points {

@@ -10,6 +10,7 @@
 //! This crate is internal to ferrybench. The file formats are a stable interface, but the Rust types are not.
 
 pub mod chart;
+mod collective;
 pub mod comparison;
 pub mod csv;
 mod html;

@@ -7,8 +7,8 @@
 use std::io::{self, Write};
 
 use ferrybench_analysis::{ResultSeries, ResultSet, matching, series};
-use ferrybench_record::ExpectationCheck;
 use ferrybench_record::text::sanitize;
+use ferrybench_record::{ExpectationCheck, Metric};
 use itertools::Itertools;
 
 use crate::chart::ChartCurve;
@@ -59,6 +59,9 @@ impl<'a> Report<'a> {
         let inputs: Vec<_> = inputs.iter().map(|(name, results)| input(name, results)).try_collect()?;
         let baseline = baseline.map(|results| input("baseline", results)).transpose()?;
         let all = || inputs.iter().chain(&baseline).flat_map(|input| input.series.iter().chain(&input.raw_copies));
+        // The further metrics of a collective add at most three curves to that of its first.
+        let all =
+            || all().filter(|series| !(series.tables[0].is_further_metric && series.subject.benchmark.is_collective()));
         if all().count() > MAX_CURVES || all().map(|series| series.rows.len()).sum::<usize>() > MAX_POINTS {
             return Err(format!(
                 "more than a report's limit of {MAX_CURVES} curves or {MAX_POINTS} points; repeats form one curve \
@@ -83,6 +86,10 @@ impl<'a> Report<'a> {
         let report = Self { inputs, baseline, threshold: None, expectations, overlaid };
         if let Some(baseline) = &report.baseline {
             matching::reject_ambiguous_buffers(&baseline.series)?;
+            report
+                .inputs
+                .iter()
+                .try_for_each(|input| matching::reject_ambiguous_ranks(&baseline.series, &input.series))?;
             let shares_a_size =
                 |pair: &BaselineMatch| pair.new.rows.keys().any(|size| pair.base.rows.contains_key(size));
             if !report.baseline_matches().iter().any(shares_a_size) {
@@ -123,7 +130,22 @@ impl<'a> Report<'a> {
 
     pub(crate) fn curves(&self, wanted: impl Fn(&ResultSeries) -> bool) -> Vec<ChartCurve> {
         let series = self.labeled_series().filter(|(_, series)| wanted(series) && !series.rows.is_empty());
-        series.map(|(label, series)| ChartCurve::from_series(label, series)).collect()
+        series.map(|(label, series)| self.curve(label, series)).collect()
+    }
+
+    /// Returns the curve of a series. The band of a collective's latency reaches from its fastest to its slowest rank.
+    fn curve(&self, label: String, series: &ResultSeries) -> ChartCurve {
+        let extremes = [Metric::MIN_LATENCY, Metric::MAX_LATENCY];
+        let extremes = extremes.iter().filter(|_| series.subject.metric == Metric::LATENCY);
+        extremes
+            .filter_map(|metric| self.other_metric(series, metric))
+            .fold(ChartCurve::from_series(label, series), ChartCurve::with_band_over)
+    }
+
+    /// Returns the series that holds another metric of the runs of `series`.
+    pub(crate) fn other_metric(&self, series: &ResultSeries, metric: &Metric) -> Option<&ResultSeries<'a>> {
+        let input = self.inputs.iter().find(|input| input.series.iter().any(|own| std::ptr::addr_eq(own, series)))?;
+        input.series.iter().find(|other| other.subject.metric == *metric && other.is_of_same_runs(series))
     }
 
     /// Returns each series that has a match in the baseline, together with that match.

@@ -1,18 +1,19 @@
-//! Logarithmic chart axes whose ticks are round sizes or values, labeled with their units.
+//! Chart axes whose ticks are round sizes or values, labeled with their units. Only an axis of percentages is linear.
 
 use std::iter;
 use std::ops::Range;
 
-use ferrybench_record::{Metric, text};
+use ferrybench_record::{Metric, Unit, text};
 use itertools::Itertools;
 use plotters::coord::ranged1d::{KeyPointHint, NoDefaultFormatting, Ranged, ValueFormatter};
 
 /// The position of 0 B on the logarithmic size axis, one doubling below 1 B.
 const ZERO_SIZE_POSITION: f64 = 0.5;
 
-pub(super) struct LogAxis {
+pub(super) struct Axis {
     range: Range<f64>,
     ticks: Vec<(f64, String)>,
+    is_linear: bool,
 }
 
 /// Returns the coordinate of a message size on the size axis.
@@ -20,7 +21,7 @@ pub(super) fn size_position(size: usize) -> f64 {
     (size as f64).max(ZERO_SIZE_POSITION)
 }
 
-impl LogAxis {
+impl Axis {
     /// Builds the size axis with at most `max_ticks` ticks, which count down from the largest size.
     pub(super) fn for_sizes(sizes: impl Iterator<Item = usize>, max_ticks: usize) -> Self {
         let (first, last) = sizes.minmax().into_option().unwrap_or((1, 1));
@@ -32,12 +33,17 @@ impl LogAxis {
         Self {
             range: size_position(first) / margin..size_position(last) * margin,
             ticks: ticks.map(|size| (size_position(size), text::format_size(size))).collect(),
+            is_linear: false,
         }
     }
 
     /// Builds the value axis for positive values. If `metric` is `None`, the values are ratios and the axis includes
     /// 1.
     pub(super) fn for_values(metric: Option<&Metric>, values: impl Iterator<Item = f64>) -> Self {
+        if is_percentage(metric) {
+            let ticks = (0..=100).step_by(25).map(|percent| (f64::from(percent), format!("{percent} %")));
+            return Self { range: -3.0..103.0, ticks: ticks.collect(), is_linear: true };
+        }
         let around_one = [0.9, 1.1].into_iter().filter(|_| metric.is_none());
         let (low, high) = values.chain(around_one).minmax().into_option().unwrap_or((1.0, 1.0));
         let margin = (high / low).powf(0.05).max(if metric.is_some() { 1.3 } else { 1.02 });
@@ -57,16 +63,27 @@ impl LogAxis {
             let (value, unit) = metric.map_or((tick, "×"), |metric| metric.scale(tick));
             format!("{} {unit}", value as f32)
         };
-        Self { ticks: ticks.map(|tick| (tick, label(tick))).collect(), range }
+        Self { ticks: ticks.map(|tick| (tick, label(tick))).collect(), range, is_linear: false }
+    }
+
+    /// Returns whether the axis can show `value`. A logarithmic one cannot show 0.
+    pub(super) fn can_show(metric: Option<&Metric>, value: f64) -> bool {
+        value > 0.0 || is_percentage(metric)
     }
 }
 
-impl Ranged for LogAxis {
+fn is_percentage(metric: Option<&Metric>) -> bool {
+    metric.is_some_and(|metric| metric.unit == Unit::Percent)
+}
+
+impl Ranged for Axis {
     type FormatOption = NoDefaultFormatting;
     type ValueType = f64;
 
     fn map(&self, value: &f64, (start, end): (i32, i32)) -> i32 {
-        let share = (value / self.range.start).ln() / (self.range.end / self.range.start).ln();
+        let distance =
+            |value: f64| if self.is_linear { value - self.range.start } else { (value / self.range.start).ln() };
+        let share = distance(*value) / distance(self.range.end);
         start + (share.clamp(0.0, 1.0) * f64::from(end - start)).round() as i32
     }
 
@@ -79,7 +96,7 @@ impl Ranged for LogAxis {
     }
 }
 
-impl ValueFormatter<f64> for LogAxis {
+impl ValueFormatter<f64> for Axis {
     fn format_ext(&self, value: &f64) -> String {
         self.ticks.iter().find(|(tick, _)| tick == value).map(|(_, label)| label.clone()).unwrap_or_default()
     }
@@ -89,21 +106,21 @@ impl ValueFormatter<f64> for LogAxis {
 mod tests {
     use super::*;
 
-    fn labels(axis: LogAxis) -> Vec<String> {
+    fn labels(axis: Axis) -> Vec<String> {
         axis.ticks.into_iter().map(|(_, label)| label).collect()
     }
 
     #[test]
     fn ticks_are_round_and_have_units() {
         assert_eq!(
-            labels(LogAxis::for_sizes([1, 4 << 20].into_iter(), 6)),
+            labels(Axis::for_sizes([1, 4 << 20].into_iter(), 6)),
             ["4 MiB", "256 KiB", "16 KiB", "1 KiB", "64 B", "4 B"]
         );
-        assert_eq!(labels(LogAxis::for_sizes([0].into_iter(), 6)), ["0 B"]);
+        assert_eq!(labels(Axis::for_sizes([0].into_iter(), 6)), ["0 B"]);
         assert_eq!(
-            labels(LogAxis::for_values(Some(&Metric::BANDWIDTH), [9.0, 9e3].into_iter())),
+            labels(Axis::for_values(Some(&Metric::BANDWIDTH), [9.0, 9e3].into_iter())),
             ["10 MB/s", "100 MB/s", "1 GB/s", "10 GB/s"]
         );
-        assert_eq!(labels(LogAxis::for_values(None, [1.0].into_iter())), ["0.9 ×", "1 ×", "1.1 ×"]);
+        assert_eq!(labels(Axis::for_values(None, [1.0].into_iter())), ["0.9 ×", "1 ×", "1.1 ×"]);
     }
 }

@@ -11,7 +11,7 @@ use plotters::prelude::*;
 use plotters::style::register_font;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
-use super::axis::{LogAxis, size_position};
+use super::axis::{Axis, size_position};
 use super::standalone::StandaloneChart;
 use super::style::{color, marker};
 use super::{Chart, ChartCurve};
@@ -123,7 +123,11 @@ impl Chart {
     /// changes, and crosses at the sizes that failed validation.
     pub(crate) fn symbol_key(&self) -> String {
         let all_points = || self.curves.iter().flat_map(|curve| &curve.points);
-        let band = if self.metric.is_some() { "Band: percentiles and repeats." } else { "Band: repeats." };
+        let band = match self.metric {
+            Some(_) if self.curves.iter().any(|curve| curve.has_rank_band) => "Band: ranks, percentiles and repeats.",
+            Some(_) => "Band: percentiles and repeats.",
+            None => "Band: repeats.",
+        };
         let parts = [
             (self.metric.is_none(), "Above 1 is faster."),
             (all_points().any(|point| point.band[0] < point.band[1]), band),
@@ -151,9 +155,10 @@ struct Painter<'a, Backend: DrawingBackend> {
 impl<Backend: DrawingBackend> Painter<'_, Backend> {
     fn plot(&self, chart: &Chart, top: i32, (width, height): (i32, i32), ticks: usize) -> DrawResult<Backend> {
         let all_points = || chart.curves.iter().flat_map(|curve| &curve.points);
-        let sizes = LogAxis::for_sizes(all_points().map(|point| point.size), ticks);
+        let can_show = |value| Axis::can_show(chart.metric.as_ref(), value);
+        let sizes = Axis::for_sizes(all_points().map(|point| point.size), ticks);
         let values =
-            all_points().flat_map(|point| [point.value, point.band[0], point.band[1]]).filter(|&value| value > 0.0);
+            all_points().flat_map(|point| [point.value, point.band[0], point.band[1]]).filter(|&value| can_show(value));
         let area = self.area.clone().shrink((0, top * SUPERSAMPLING), (width * SUPERSAMPLING, height * SUPERSAMPLING));
         let mut builder = ChartBuilder::on(&area);
         builder
@@ -162,7 +167,7 @@ impl<Backend: DrawingBackend> Painter<'_, Backend> {
             .margin_right(20 * SUPERSAMPLING)
             .x_label_area_size(38 * SUPERSAMPLING)
             .y_label_area_size(70 * SUPERSAMPLING);
-        let mut plot = builder.build_cartesian_2d(sizes, LogAxis::for_values(chart.metric.as_ref(), values))?;
+        let mut plot = builder.build_cartesian_2d(sizes, Axis::for_values(chart.metric.as_ref(), values))?;
         let (thin, mut mesh) = (GRID_COLOR.stroke_width(SUPERSAMPLING as u32), plot.configure_mesh());
         mesh.bold_line_style(thin).axis_style(thin).set_all_tick_mark_size(3 * SUPERSAMPLING);
         mesh.label_style(self.font(12.5, MUTED_COLOR)).y_label_offset(self.metrics.y_offset);
@@ -173,9 +178,8 @@ impl<Backend: DrawingBackend> Painter<'_, Backend> {
             let ends = [plot.x_range().start, plot.x_range().end].map(|end| plot.backend_coord(&(end, 1.0)));
             self.area.draw(&PathElement::new(ends, MUTED_COLOR.stroke_width(SUPERSAMPLING as u32)))?;
         }
-        // A logarithmic axis cannot show a value of 0.
         let valid_points = |curve: &ChartCurve| {
-            curve.points.iter().copied().filter(|point| point.value > 0.0 && !point.failed).collect_vec()
+            curve.points.iter().copied().filter(|point| can_show(point.value) && !point.failed).collect_vec()
         };
         for curve in chart.curves.iter().filter(|curve| !curve.is_dashed) {
             let edge = |side: usize| {
@@ -190,7 +194,7 @@ impl<Backend: DrawingBackend> Painter<'_, Backend> {
             self.line(curve, &points, &points, if index == 0 && chart.curves.len() > 1 { 2.0 } else { 2.7 })?;
         }
         for curve in &chart.curves {
-            for point in curve.points.iter().filter(|point| point.value > 0.0) {
+            for point in curve.points.iter().filter(|point| can_show(point.value)) {
                 let (x, y) = at(point.size, point.value);
                 if point.failed {
                     let style = BLACK.stroke_width(2 * SUPERSAMPLING as u32);

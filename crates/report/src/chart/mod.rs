@@ -35,6 +35,8 @@ pub(super) struct ChartCurve {
     /// The index of the curve's color and marker.
     pub(super) style: usize,
     pub(super) is_dashed: bool,
+    /// Whether the error band also covers the times of the ranks of a collective.
+    pub(super) has_rank_band: bool,
     pub(super) points: Vec<ChartPoint>,
     /// Each size at which the curve switches to another path, with the name of the new path.
     pub(super) path_switches: Vec<(usize, String)>,
@@ -71,6 +73,15 @@ impl ChartCurve {
         Self::new(label, series, points.collect())
     }
 
+    /// Widens the error band, so that it also covers `other`, which holds the times of the fastest or the slowest rank.
+    pub(super) fn with_band_over(mut self, other: &ResultSeries) -> Self {
+        for point in &mut self.points {
+            let value = other.median(point.size).unwrap_or(point.value);
+            point.band = [point.band[0].min(value), point.band[1].max(value)];
+        }
+        Self { has_rank_band: true, ..self }
+    }
+
     /// Builds the curve of the speed of `new` relative to `base`. Values above 1 mean that `new` is faster.
     pub(super) fn ratio(label: String, base: &ResultSeries, new: &ResultSeries) -> Self {
         let points = new.rows.keys().filter_map(|&size| {
@@ -97,7 +108,16 @@ impl ChartCurve {
         let runs = (series.tables.len() > 1).then(|| format!("{} runs", series.tables.len()));
         let description =
             path_text.into_iter().chain(series.shares_gpu().then(|| "on one GPU".into())).chain(runs).join("; ");
-        Self { label, buffers: series.buffers.into(), description, style: 0, is_dashed: false, points, path_switches }
+        Self {
+            label,
+            buffers: series.buffers.into(),
+            description,
+            style: 0,
+            is_dashed: false,
+            has_rank_band: false,
+            points,
+            path_switches,
+        }
     }
 }
 

@@ -39,7 +39,9 @@ impl Report<'_> {
         }
         let (baseline_matches, all) = (self.baseline_matches(), || self.labeled_series().map(|(_, series)| series));
         let is_selected = |series: &ResultSeries| {
-            selection.is_none_or(|selection| selection.0.iter().any(|filter| filter.matches(series)))
+            selection.map_or(!series.subject.is_diagnostic(), |selection| {
+                selection.0.iter().any(|filter| filter.matches(series))
+            })
         };
         let is_in = |series: &ResultSeries, (subject, buffers): (&Subject, Option<&str>)| {
             is_selected(series) && series.subject == subject && buffers.is_none_or(|buffers| buffers == series.buffers)
@@ -98,7 +100,7 @@ impl ChartSelection {
         let filters =
             [words.collect(), pt2pt_first.collect()].into_iter().filter_map(SeriesFilter::parse).collect_vec();
         let expected = "expected a benchmark, and optionally buffers or a transport, as in \"bw D H\", \
-             \"latency auto\" or, with a metric, \"allreduce:busbw\"";
+             \"latency auto\", \"allreduce\" or, with a metric, \"allreduce:busbw\"";
         if filters.is_empty() { Err(expected.into()) } else { Ok(Self(filters)) }
     }
 }

@@ -1,7 +1,9 @@
 //! Formats results as text: the OSU-style table of a run, summaries, stress tests and matrices. The HTML report reuses
 //! these tables.
 
+pub(crate) mod collective;
 pub mod expectations;
+mod headline;
 pub mod matrix;
 mod mpi_efficiency;
 mod osu_columns;

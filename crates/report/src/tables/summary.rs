@@ -1,22 +1,20 @@
 //! The summary of a set of results: one headline value for each series (the repeats of one measurement), and the cases
-//! that did not run. The headline value is the latency of a small message, or the bandwidth of the largest.
+//! that did not run.
 
 use ferrybench_analysis::{ResultSeries, ResultSet, series};
-use ferrybench_record::{BetterDirection, NoteCode, text};
+use ferrybench_record::text;
 use itertools::{Itertools, chain};
 
+use super::headline::{caveats, headline_cell, headline_size, validation_cell};
 use super::mpi_efficiency::MpiEfficiency;
 use crate::text_table::{Cell, TextTable, merge_rows};
-
-/// The message size, in bytes, at which the summary shows latencies.
-const HEADLINE_LATENCY_SIZE: usize = 8;
 
 /// Returns the tables of headline values, of MPI efficiency, and of aborted and skipped cases.
 pub fn summary_tables(results: &ResultSet) -> Result<Vec<TextTable>, String> {
     let series = series::group_repeats(&results.tables)?;
     let named = series.iter().map(|series| (series.variant(), series)).collect_vec();
     let MpiEfficiency { by_size, worst_ranges: bands } = MpiEfficiency::new(&series);
-    Ok(by_size.into_iter().chain(headline_table(&named)).chain(bands).chain(skip_tables(results)).collect())
+    Ok(by_size.into_iter().chain(headline_tables(&named)).chain(bands).chain(skip_tables(results)).collect())
 }
 
 /// Returns a table of the aborted cases and a table of the skipped cases. An empty table is omitted.
@@ -31,9 +29,16 @@ pub(crate) fn skip_tables(results: &ResultSet) -> Vec<TextTable> {
     [table(true, "Aborted before the first result"), table(false, "Skipped")].into_iter().flatten().collect()
 }
 
+/// Returns the headline values: one table for the collectives and the one-sided benchmarks, after one for all others.
+pub(crate) fn headline_tables(labeled: &[(String, &ResultSeries)]) -> Vec<TextTable> {
+    let others =
+        labeled.iter().filter(|(_, series)| !series.subject.benchmark.is_library_call()).cloned().collect_vec();
+    headline_table(&others).into_iter().chain(super::collective::headline_table(labeled)).collect()
+}
+
 /// Returns the table of headline values, with a row for each buffer pair and label and a column for each subject
 /// (benchmark and metric). GPU-initiated results have labels of their own, so they share the other results' columns.
-pub(crate) fn headline_table(labeled: &[(String, &ResultSeries)]) -> Option<TextTable> {
+fn headline_table(labeled: &[(String, &ResultSeries)]) -> Option<TextTable> {
     let subjects = labeled.iter().map(|(_, series)| series.subject.without_initiator()).sorted().dedup();
     let columns = subjects.filter_map(|subject| {
         let of_subject = labeled.iter().filter(|(_, series)| series.subject.without_initiator() == subject);
@@ -53,57 +58,7 @@ pub(crate) fn headline_table(labeled: &[(String, &ResultSeries)]) -> Option<Text
     });
     let headings = columns.iter().map(|(subject, size)| format!("{subject}, {}", text::format_size(*size)));
     let headings = ["buffers".into(), "transport".into()].into_iter().chain(headings).chain(["data".into()]);
-    TextTable::new("Summary", headings, rows).with_footnotes(caveats(labeled)).nonempty()
-}
-
-/// Returns footnotes on how the headline values could be misread, each with the buffer pairs that it applies to.
-fn caveats(labeled: &[(String, &ResultSeries)]) -> Vec<String> {
-    let caveat = |applies: fn(&ResultSeries) -> bool, text: &str| {
-        let buffers = labeled.iter().filter(|(_, series)| applies(series)).map(|(_, series)| series.buffers);
-        let buffers = buffers.sorted().dedup().join(", ");
-        (!buffers.is_empty()).then(|| format!("{buffers}: {text}"))
-    };
-    let caveats = [
-        caveat(|series| series.shares_gpu(), "both ranks use one GPU, so this does not measure a link between GPUs."),
-        caveat(
-            |series| series.has_note(|code| matches!(code, NoteCode::FitsInCache { .. })),
-            "the buffers can fit in a cache; the notes of each run give the largest size that fits.",
-        ),
-        caveat(
-            |series| series.has_note(|code| *code == NoteCode::UntestedPath),
-            "a path that ran is not tested by the project on such hardware.",
-        ),
-    ];
-    caveats.into_iter().flatten().collect()
-}
-
-/// Returns the size of the headline value: the first size of 8 B or more for a time, and otherwise the largest size.
-fn headline_size(series: &ResultSeries) -> Option<usize> {
-    let is_time = series.subject.metric.better == BetterDirection::Lower;
-    let small = series.rows.range(HEADLINE_LATENCY_SIZE..).next().filter(|_| is_time);
-    small.or(series.rows.last_key_value()).map(|(&size, _)| size)
-}
-
-fn headline_cell(series: &ResultSeries, wanted: usize) -> Cell {
-    let size = if series.rows.contains_key(&wanted) { Some(wanted) } else { headline_size(series) };
-    let other = size.filter(|&size| size != wanted).map(|size| format!(" at {}", text::format_size(size)));
-    match size.and_then(|size| series.median(size)) {
-        _ if series.failed() => Cell::failure("FAILED"),
-        Some(value) => (series.subject.metric.format(value) + &other.unwrap_or_default()).into(),
-        None => "no rows".into(),
-    }
-}
-
-/// Returns the cell that says whether the series of one row completed and passed validation.
-fn validation_cell(row: &[&ResultSeries]) -> Cell {
-    let tables = || row.iter().flat_map(|series| &series.tables);
-    if row.iter().any(|series| series.failed()) {
-        Cell::failure("FAILED")
-    } else if tables().any(|table| table.has_aborted()) {
-        Cell::failure("INCOMPLETE")
-    } else if tables().flat_map(|table| &table.points).all(|point| point.passed.is_some()) {
-        "validated".into()
-    } else {
-        "not checked".into()
-    }
+    TextTable::new("Summary", headings, rows)
+        .with_footnotes(caveats(&labeled.iter().map(|(_, series)| *series).collect_vec()))
+        .nonempty()
 }
