@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::io::Errno;
@@ -39,7 +40,8 @@ pub(crate) enum Received {
 
 /// One end of a control connection. Sends block until the timeout at most, and receives never block.
 pub(crate) struct ControlChannel {
-    socket: Socket,
+    /// The abort monitors share it, so that rank 0 needs only one file descriptor for each rank.
+    socket: Arc<Socket>,
     /// Bytes that have been read from the socket but not yet returned as a frame.
     unread: Vec<u8>,
 }
@@ -57,11 +59,21 @@ impl ControlChannel {
         socket.set_write_timeout(Some(timeout)).map_err(Error::channel)?;
         // This fails on a Unix socket, which has no Nagle algorithm to disable.
         let _ = socket.set_tcp_nodelay(true);
-        Ok(Self { socket, unread: Vec::new() })
+        Ok(Self { socket: Arc::new(socket), unread: Vec::new() })
     }
 
     pub(crate) fn send(&self, frame: &Frame) -> io::Result<()> {
         frame.write_to(&self.socket)
+    }
+
+    /// Sends a [`Frame::Message`] whose body is already encoded.
+    pub(crate) fn send_message(&self, [from, to]: [usize; 2], body: &str) -> io::Result<()> {
+        (&*self.socket)
+            .write_all(format!("{{\"Message\":{{\"from\":{from},\"to\":{to},\"body\":{body}}}}}\n").as_bytes())
+    }
+
+    pub(crate) fn shared_socket(&self) -> Arc<Socket> {
+        self.socket.clone()
     }
 
     /// Returns the next frame if a complete one has arrived. Never blocks.
@@ -71,6 +83,10 @@ impl ControlChannel {
             if let Some(end) = self.unread[searched..].iter().position(|&byte| byte == b'\n') {
                 let frame = serde_json::from_slice(&self.unread[..searched + end]);
                 self.unread.drain(..=searched + end);
+                // Rank 0 has a channel for each rank, so none keeps the capacity of its longest frame.
+                if self.unread.is_empty() {
+                    self.unread = Vec::new();
+                }
                 return frame.map(Received::Frame).map_err(|error| parse_error("a frame", &error));
             }
             searched = self.unread.len();
@@ -78,7 +94,7 @@ impl ControlChannel {
                 return Err(Error::channel(format!("a frame is longer than {MAX_FRAME_BYTES} bytes")));
             }
             let mut bytes = [0; 4096];
-            match recv(&self.socket, &mut bytes, RecvFlags::DONTWAIT) {
+            match recv(&*self.socket, &mut bytes, RecvFlags::DONTWAIT) {
                 Ok((0, _)) | Err(Errno::CONNRESET | Errno::PIPE | Errno::TIMEDOUT | Errno::HOSTUNREACH) => {
                     return Ok(Received::Closed);
                 }
@@ -98,7 +114,7 @@ pub(crate) fn parse_error(what: &str, error: &serde_json::Error) -> Error {
 }
 
 impl Drop for ControlChannel {
-    /// Shuts the socket down, so that the peer sees end of file even if a duplicate of the descriptor is still open.
+    /// Shuts the socket down, so that the peer sees end of file even if an abort monitor keeps it open.
     fn drop(&mut self) {
         let _ = self.socket.shutdown(Shutdown::Write);
     }
@@ -132,6 +148,16 @@ mod tests {
         let received = channel.try_receive();
         assert!(matches!(received, Ok(Received::Frame(Frame::Message { from: 1, body, .. })) if body == 7));
         assert!(matches!(channel.try_receive(), Ok(Received::Closed)));
+    }
+
+    #[test]
+    fn a_message_with_an_encoded_body_is_the_same_as_its_frame() {
+        let ((raw, channel), body) = (socket_and_channel(), serde_json::json!({"text": "a\n\"b\""}));
+        channel.send_message([3, 0], &body.to_string()).unwrap();
+        channel.send(&Frame::Message { from: 3, to: 0, body }).unwrap();
+        drop(channel);
+        let text = io::read_to_string(raw).unwrap();
+        assert_eq!(text[..text.len() / 2], text[text.len() / 2..]);
     }
 
     #[test]

@@ -16,6 +16,7 @@ use serde_json::{Value, json};
 use crate::channel::{ControlChannel, Frame, Received};
 use crate::error::Result;
 use crate::group::Group;
+use crate::group::nodes::NodeTable;
 use crate::handshake::fuzz::socket_pair;
 use crate::identity::RankIdentity;
 
@@ -37,7 +38,8 @@ pub fn seed_input(role: u8) -> Vec<u8> {
         0 => ([0, 1, 2, 7, 5, 3], json!([null, {"size": "8"}, null, 7, null, null])),
         _ => ([0, 1, 2, 4, 5, 3], json!([null, {"Ok": null}, 7, 7, null])),
     };
-    let gathered = [version, node, json!(Duration::MAX)].map(all);
+    let nodes = if rank == 0 { node } else { json!(NodeTable::new(vec![NodeIdentity::local(); size])) };
+    let gathered = [all(version), nodes, all(json!(Duration::MAX))];
     let bodies = gathered.into_iter().chain(answers.as_array().unwrap().clone());
     let mut input = [&[role % ROLES.len() as u8, 1][..], &calls, b"\n"].concat();
     for from in peers(rank, size) {
@@ -138,7 +140,7 @@ fn call_group(group: &Group, which: u8) -> Result<()> {
         5 => group.start_barrier(Some(7)).map(drop),
         6 => group.probe_all(),
         7 => group.gather(()).map(drop),
-        _ => group.abort_monitor()?.peek_failure().map_or(Ok(()), Err),
+        _ => group.abort_monitor().peek_failure().map_or(Ok(()), Err),
     }
 }
 
@@ -175,8 +177,15 @@ mod tests {
 
     #[test]
     fn allgather_requires_one_value_per_rank() {
-        let node = json!(NodeIdentity::local());
-        let error = error_after_edit(1, &format!("[{node},"), "[");
+        let error = error_after_edit(1, &format!("[{},", json!(Duration::MAX)), "[");
         assert!(error.ends_with("rank 0 sent 1 values for 2 ranks"), "{error}");
+    }
+
+    #[test]
+    fn the_table_of_nodes_must_have_one_for_each_rank() {
+        for indices in ["[0]", "[0,1]"] {
+            let error = error_after_edit(1, "[0,0]", indices);
+            assert!(error.ends_with("rank 0 did not send a node for each of 2 ranks"), "{error}");
+        }
     }
 }

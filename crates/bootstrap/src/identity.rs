@@ -19,8 +19,10 @@ use crate::children::ChildRanks;
 use crate::error::{Error, Result};
 
 const IDENTITY_VARIABLE: &str = "FERRY_INTERNAL_RANK";
-/// The file descriptors that rank 0 budgets for each rank: its socket, the duplicates in abort monitors, and spares.
+/// The file descriptors that rank 0 budgets for each rank: its socket, and spares for the MPI library and for child processes.
 const DESCRIPTORS_PER_RANK: u64 = 8;
+/// The file descriptors that rank 0 of a large job needs besides its sockets.
+const SPARE_DESCRIPTORS: usize = 128;
 
 /// Everything that a process needs to form a [`Group`](crate::Group): its rank, the group size and connected sockets.
 #[derive(Default, Serialize, Deserialize)]
@@ -57,6 +59,17 @@ impl RankIdentity {
             let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
         }
         Self::new(0, size)
+    }
+
+    /// Fails if the open-file limit leaves no room for a socket to every rank. `accept` would fail without a sign, and
+    /// the ranks would seem not to have connected.
+    pub(crate) fn require_descriptors(&self) -> Result<()> {
+        let needed = (self.size + self.size.min(SPARE_DESCRIPTORS)) as u64;
+        let Some(limit) = getrlimit(Resource::Nofile).current.filter(|&limit| limit < needed) else { return Ok(()) };
+        Err(Error::Unavailable(format!(
+            "rank 0 needs at least {needed} open files for {} ranks, and its limit is {limit}; raise ulimit -Hn on its node",
+            self.size
+        )))
     }
 
     /// Creates the identity of a rank with a single control socket, which for a nonzero rank leads to rank 0.

@@ -15,7 +15,6 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
-use crate::placement::machines;
 use crate::plan::PlacementSpec;
 
 /// The cap on warnings about other runs. A large job could otherwise print some for every node.
@@ -35,7 +34,7 @@ pub(crate) struct Reservation {
 }
 
 /// One rank's request for a CPU.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 struct CpuRequest {
     rank: usize,
     affinity: AffinityRequest,
@@ -73,8 +72,10 @@ pub(crate) fn bind_rank(
     let numa_local = preferred_gpu.map(|gpu| numa_local_cpus(&gpu.pci_address)).unwrap_or_default();
     let affinity = AffinityRequest { usable, numa_local };
     let gpu = buffer_gpu.map(|gpu| (gpu.uuid.clone(), gpu.pci_address.clone()));
-    let requests = group.gather(CpuRequest { rank: group.rank(), affinity, gpu })?;
-    let requests = group.scatter(if group.rank() == 0 { by_machine(group, &requests) } else { Vec::new() })?;
+    // A request lists every CPU that its rank may use, so those of a large job are too much for rank 0 to hold.
+    let is_local = |&rank: &usize| group.node(rank).shares_kernel(group.node(group.rank()));
+    let local_ranks = (0..group.size()).filter(is_local).collect_vec();
+    let requests = group.gather_among(&local_ranks, CpuRequest { rank: group.rank(), affinity, gpu })?;
     let (assignments, reservation) = if requests.is_empty() { Default::default() } else { reserve(group, &requests) };
     let assignments = group.gather(assignments)?.into_iter().flatten().sorted_by_key(|assignment| assignment.rank);
     let CpuAssignment { cpu, is_shared, local_cpus, .. } = group.scatter(assignments.collect())?;
@@ -85,16 +86,6 @@ pub(crate) fn bind_rank(
     group.set_shares_core(is_shared);
     group.set_local_cpus(local_cpus);
     Ok((cpu, reservation))
-}
-
-/// Splits the requests into one list for each rank. The lowest rank on each machine gets the requests of all ranks on
-/// that machine, and the other ranks get an empty list.
-fn by_machine(group: &Group, requests: &[CpuRequest]) -> Vec<Vec<CpuRequest>> {
-    let mut shares = vec![Vec::new(); group.size()];
-    for ranks in machines(group) {
-        shares[ranks[0]] = ranks.iter().map(|&rank| requests[rank].clone()).collect();
-    }
-    shares
 }
 
 /// Selects and claims the CPUs of this machine's ranks.

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::read_trimmed;
 
 /// The host name, boot ID and namespaces of a process.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct NodeIdentity {
     /// The host name, as `uname -n` prints it.
     pub host: String,

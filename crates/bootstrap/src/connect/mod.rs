@@ -179,6 +179,7 @@ impl BootstrapConfig<'_> {
         secret: Option<&JobSecret>,
     ) -> Result<RankIdentity> {
         let (mut identity, mut stopwatch, mut mismatch) = (RankIdentity::root(size), Stopwatch::start(), None);
+        identity.require_descriptors()?;
         let error = loop {
             let mut absent = (1..size).filter(|&rank| identity.sockets[rank].is_none()).peekable();
             let Some(&first_absent) = absent.peek() else { return Ok(identity) };

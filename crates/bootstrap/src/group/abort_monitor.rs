@@ -1,7 +1,7 @@
 //! Lets a watchdog thread detect and send aborts while the rank's main thread is stuck in a blocking call.
 
 use std::net::Shutdown;
-use std::os::fd::AsFd;
+use std::sync::Arc;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
@@ -10,23 +10,21 @@ use socket2::Socket;
 
 use super::Group;
 use crate::channel::Frame;
-use crate::error::{Error, Result};
+use crate::error::Error;
 
 /// How many unread bytes of each socket are searched for an abort frame.
 const PEEK_BYTES: usize = 64 << 10;
 
-/// Duplicates of a rank's control sockets, each with the world rank at its other end. The monitor only peeks at them, so
+/// A rank's control sockets, each with the world rank at its other end. The monitor only peeks at them, so
 /// the [`Group`] still receives every frame.
-pub struct AbortMonitor(Vec<(usize, Socket)>);
+pub struct AbortMonitor(Vec<(usize, Arc<Socket>)>);
 
 impl Group {
     /// Creates a monitor of this rank's open control connections, for use on another thread.
-    pub fn abort_monitor(&self) -> Result<AbortMonitor> {
+    pub fn abort_monitor(&self) -> AbortMonitor {
         let state = self.state.borrow();
         let open = state.channels.iter().enumerate().filter_map(|(rank, channel)| Some((rank, channel.as_ref()?)));
-        let copies =
-            open.map(|(rank, channel)| Ok((self.world_rank(rank), channel.as_fd().try_clone_to_owned()?.into())));
-        copies.collect::<std::io::Result<_>>().map(AbortMonitor).map_err(Error::channel)
+        AbortMonitor(open.map(|(rank, channel)| (self.world_rank(rank), channel.shared_socket())).collect())
     }
 }
 
@@ -34,7 +32,7 @@ impl AbortMonitor {
     /// Returns the error of an abort frame that has arrived but has not been read yet.
     pub fn peek_abort(&self) -> Option<Error> {
         let mut unread = vec![0; PEEK_BYTES];
-        self.0.iter().find_map(|(_, socket)| {
+        self.ready(PollFlags::IN).find_map(|(_, socket)| {
             let (len, _) = recv(socket, &mut unread[..], RecvFlags::PEEK | RecvFlags::DONTWAIT).unwrap_or_default();
             unread[..len].split(|&byte| byte == b'\n').find_map(|line| match serde_json::from_slice(line) {
                 Ok(Frame::Abort(error)) => Some(error),
@@ -45,7 +43,7 @@ impl AbortMonitor {
 
     /// Returns the error of an unread abort frame, or else [`Error::Died`] for a rank whose connection has closed.
     pub fn peek_failure(&self) -> Option<Error> {
-        let gone = || self.0.iter().find(|(_, socket)| is_closed(socket));
+        let gone = || self.ready(PollFlags::RDHUP).next();
         self.peek_abort().or_else(|| Some(Error::died(gone()?.0, None)))
     }
 
@@ -60,7 +58,7 @@ impl AbortMonitor {
 
     /// Returns whether all directly connected ranks have closed their connections.
     pub fn all_peers_closed(&self) -> bool {
-        self.0.iter().all(|(_, socket)| is_closed(socket))
+        self.ready(PollFlags::RDHUP).count() == self.0.len()
     }
 
     /// Blocks until all directly connected ranks have closed their connections.
@@ -69,8 +67,13 @@ impl AbortMonitor {
             let _ = retry_on_intr(|| poll(&mut [PollFd::new(socket, PollFlags::RDHUP)], None));
         }
     }
-}
 
-fn is_closed(socket: &Socket) -> bool {
-    poll(&mut [PollFd::new(socket, PollFlags::RDHUP)], Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
+    /// Returns the connections that have the event or an error. The watchdog interrupts a timed loop to ask, so it makes
+    /// one system call however many ranks there are.
+    fn ready(&self, event: PollFlags) -> impl Iterator<Item = &(usize, Arc<Socket>)> {
+        let mut polled: Vec<_> = self.0.iter().map(|(_, socket)| PollFd::new(socket, event)).collect();
+        // A failed poll reports no event, and the next one will.
+        let _ = poll(&mut polled, Some(&Timespec::default()));
+        self.0.iter().zip(polled).filter(|(_, polled)| !polled.revents().is_empty()).map(|(connection, _)| connection)
+    }
 }

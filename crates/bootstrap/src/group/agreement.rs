@@ -9,7 +9,7 @@ use crate::error::{Error, Result};
 
 /// What the ranks compare before anything else. Raise the protocol number whenever a message between ranks changes, so
 /// that two builds with the same package version also report the mismatch.
-pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 5)");
+pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 6)");
 
 impl Group {
     /// Fails on every rank unless all ranks pass the same (name, value) pairs. `what` names the values in the error
@@ -19,10 +19,18 @@ impl Group {
         self.reduce_broadcast(ours.collect(), |all| require_equal(what, &all))?
     }
 
-    /// Fails unless all ranks run the same version. Collective. This exchange must stay the same in every release, so
-    /// that ranks of different releases can report the mismatch.
+    /// Fails unless all ranks run the same version. Collective. If they differ, this exchange must stay the same in
+    /// every release, so that all ranks can report the mismatch: rank 0 gathers the versions and broadcasts the list.
     pub(super) fn require_same_version(&self) -> Result<()> {
-        require_equal("versions", &self.allgather([("ferrybench".into(), VERSION.into())].into())?)
+        let all =
+            self.reduce_broadcast(BTreeMap::from([("ferrybench".to_owned(), VERSION.to_owned())]), |mut all| {
+                // The whole list for each of thousands of ranks would be hundreds of megabytes.
+                if all.iter().all(|other| *other == all[0]) {
+                    all.truncate(1);
+                }
+                all
+            })?;
+        require_equal("versions", &all)
     }
 
     /// Exchanges the outcome of a step with `peer`, which must make the same call, so that both ranks succeed or both
@@ -38,7 +46,7 @@ impl Group {
         let ours = ours.map_err(|why| why.to_string());
         let reason = self.reduce_broadcast(ours.as_ref().err().cloned(), |all| {
             let (rank, why) = all.iter().enumerate().find_map(|(rank, why)| Some((rank, why.as_ref()?)))?;
-            let place = format!("on {} (rank {}), ", self.nodes[rank].host, self.world_rank(rank));
+            let place = format!("on {} (rank {}), ", self.node(rank).host, self.world_rank(rank));
             Some(if all.iter().all(|other| other.as_ref() == Some(why)) { why.clone() } else { place + why })
         })?;
         reason.map_or(ours, Err).map_err(Error::Unavailable)
@@ -53,7 +61,7 @@ impl Group {
         let reasons = match failures {
             [(_, first), (_, second)] if first == second => Vec::from_iter(first),
             _ => Vec::from_iter(failures.into_iter().filter_map(|(rank, why)| {
-                Some(format!("on {} (rank {}), {}", self.nodes[rank].host, self.world_rank(rank), why?))
+                Some(format!("on {} (rank {}), {}", self.node(rank).host, self.world_rank(rank), why?))
             })),
         };
         ours.ok().filter(|_| reasons.is_empty()).ok_or_else(|| Error::Unavailable(reasons.join("; and ")))

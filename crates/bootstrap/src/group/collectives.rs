@@ -27,12 +27,24 @@ impl Group {
         [Ok(ours)].into_iter().chain((1..self.size).map(|rank| self.receive(rank))).collect()
     }
 
+    /// Returns the values of the `members`, in their order, on the first of them, and an empty vector on the others.
+    /// Collective: each rank passes the members of its own part of the group. Rank 0 forwards the values of the other
+    /// parts during its next call on the group, without keeping them.
+    pub fn gather_among<T: Serialize + DeserializeOwned>(&self, members: &[usize], ours: T) -> Result<Vec<T>> {
+        // Only rank 0 can name a rank that is late, so all must have arrived before another rank waits for them.
+        self.barrier()?;
+        if self.rank != members[0] {
+            return self.send(members[0], &ours).map(|()| Vec::new());
+        }
+        [Ok(ours)].into_iter().chain(members[1..].iter().map(|&rank| self.receive(rank))).collect()
+    }
+
     /// Returns rank 0's value on every rank. Collective. Rank 0 does not wait for the others.
     pub fn broadcast<T: Serialize + DeserializeOwned>(&self, ours: T) -> Result<T> {
         if self.rank != 0 {
             return self.receive(0);
         }
-        (1..self.size).try_for_each(|rank| self.send(rank, &ours)).map(|()| ours)
+        self.send_to_each(1..self.size, &ours).map(|()| ours)
     }
 
     /// Returns `all[rank]` of rank 0's vector on each rank. Collective. Only rank 0's argument is used.

@@ -10,6 +10,9 @@ mod abort_monitor;
 pub(crate) mod agreement;
 mod backoff;
 mod collectives;
+#[cfg(test)]
+mod large_job;
+pub(crate) mod nodes;
 mod progress_hook;
 mod shutdown;
 mod split;
@@ -35,6 +38,7 @@ use serde::de::DeserializeOwned;
 
 pub use self::abort_monitor::AbortMonitor;
 pub use self::backoff::Backoff;
+use self::nodes::NodeTable;
 pub use self::progress_hook::set_progress_hook;
 use crate::channel::{ControlChannel, Frame, Received, parse_error};
 use crate::children::ChildRanks;
@@ -61,8 +65,7 @@ pub struct Group {
     local_rank: usize,
     /// The world ranks of the two members, if the group was made by [`Self::split_pair`].
     world_ranks: Option<[usize; 2]>,
-    /// The node of each rank, indexed by rank.
-    nodes: Vec<NodeIdentity>,
+    nodes: NodeTable,
     /// Rank 0's address as this rank sees it, if the ranks were started by hand with `--listen` and `--connect`.
     manual_address: Option<SocketAddr>,
     timeout: Duration,
@@ -83,8 +86,9 @@ struct State {
     /// The open connections, indexed by peer rank. This field comes before `children`, so that the connections close
     /// before the drop of `children` waits for the processes.
     channels: Vec<Option<ControlChannel>>,
-    /// The messages that have arrived but have not been consumed, indexed by sender.
-    inbox: Vec<VecDeque<serde_json::Value>>,
+    /// The messages that have arrived but have not been consumed, indexed by sender. They are kept as JSON text,
+    /// because rank 0 may hold one from every rank, and a tree of values takes up to ten times as much memory.
+    inbox: Vec<VecDeque<Box<str>>>,
     /// The exit code of each rank that has sent [`Frame::Finalize`].
     exit_codes: Vec<Option<u8>>,
     /// The first error that aborted the run, on this rank or on another.
@@ -120,7 +124,7 @@ impl Group {
             size,
             local_rank: 0,
             world_ranks,
-            nodes: Vec::new(),
+            nodes: NodeTable::default(),
             manual_address,
             timeout,
             extra_timeout: Cell::default(),
@@ -133,8 +137,14 @@ impl Group {
         };
         // The version check must be the first message in every release.
         group.require_same_version()?;
-        group.nodes = group.allgather(NodeIdentity::local())?;
-        let lower_local_ranks = group.nodes[..rank].iter().filter(|node| node.is_same(&group.nodes[rank])).count();
+        group.nodes = group.reduce_broadcast(NodeIdentity::local(), NodeTable::new)?;
+        if !group.nodes.is_valid(size) {
+            return Err(Error::channel(format!(
+                "rank {} did not send a node for each of {size} ranks",
+                group.world_rank(0)
+            )));
+        }
+        let lower_local_ranks = (0..rank).filter(|&other| group.node(other).is_same(group.node(rank))).count();
         group.local_rank = local_rank.unwrap_or(lower_local_ranks);
         Ok(group)
     }
@@ -171,20 +181,13 @@ impl Group {
 
     /// Returns the node on which `rank` runs.
     pub fn node(&self, rank: usize) -> &NodeIdentity {
-        &self.nodes[rank]
+        self.nodes.of(rank)
     }
 
     /// Returns the ranks, grouped by node. `matches` decides whether two nodes count as the same, and compares each
     /// rank with the first member of each set.
     pub fn partition_by_node(&self, matches: impl Fn(&NodeIdentity, &NodeIdentity) -> bool) -> Vec<Vec<usize>> {
-        let mut sets: Vec<Vec<usize>> = Vec::new();
-        for rank in 0..self.size() {
-            match sets.iter_mut().find(|ranks| matches(self.node(ranks[0]), self.node(rank))) {
-                Some(ranks) => ranks.push(rank),
-                None => sets.push(vec![rank]),
-            }
-        }
-        sets
+        self.nodes.partition(matches)
     }
 
     /// Records whether another rank runs on this rank's core. If so, waits yield the core instead of spinning.
@@ -238,9 +241,11 @@ impl Group {
                 match received.inspect_err(|error| state.close_after_error(rank, error.clone()))? {
                     Received::Nothing => break,
                     Received::Frame(Frame::Message { from, to, body }) if to == self.rank => {
-                        state.inbox[from].push_back(body);
+                        state.inbox[from].push_back(body.to_string().into());
                     }
-                    Received::Frame(frame @ Frame::Message { to, .. }) => self.forward(&mut state, to, &frame)?,
+                    Received::Frame(Frame::Message { from, to, body }) => {
+                        self.forward(&mut state, [from, to], &body.to_string())?
+                    }
                     Received::Frame(Frame::Abort(error)) => state.broadcast_abort(error),
                     Received::Frame(Frame::Finalize(code)) => state.exit_codes[rank] = Some(code),
                     Received::Closed => state.record_death(rank, self.world_rank(rank)),
@@ -270,13 +275,19 @@ impl Group {
     }
 
     fn send(&self, to: usize, value: &impl Serialize) -> Result<()> {
-        let body = serde_json::to_value(value).map_err(Error::channel)?;
-        self.forward(&mut self.state.borrow_mut(), to, &Frame::Message { from: self.rank, to, body })
+        self.send_to_each(to..to + 1, value)
     }
 
-    fn forward(&self, state: &mut State, to: usize, frame: &Frame) -> Result<()> {
+    /// Sends `value` to each of the `ranks`, and encodes it only once.
+    fn send_to_each(&self, mut ranks: Range<usize>, value: &impl Serialize) -> Result<()> {
+        let body = serde_json::to_string(value).map_err(Error::channel)?;
+        ranks.try_for_each(|to| self.forward(&mut self.state.borrow_mut(), [self.rank, to], &body))
+    }
+
+    /// Sends a message, whose `body` is JSON text, on the connection that leads to its receiver.
+    fn forward(&self, state: &mut State, [from, to]: [usize; 2], body: &str) -> Result<()> {
         let hop = if self.rank == 0 { to } else { 0 };
-        match state.channels[hop].as_ref().map(|channel| channel.send(frame)) {
+        match state.channels[hop].as_ref().map(|channel| channel.send_message([from, to], body)) {
             Some(Err(error)) if error.kind() == ErrorKind::WouldBlock => {
                 Err(state.timeout_error(self.world_rank(hop), self.timeout))
             }
@@ -292,7 +303,7 @@ impl Group {
     fn receive_with_timeout<T: DeserializeOwned>(&self, from: usize, timeout: Duration) -> Result<T> {
         self.wait_for_ranks(timeout, || Ok((!self.has_message(from)?).then_some(from)))?;
         let body = self.state.borrow_mut().inbox[from].pop_front().unwrap_or_default();
-        serde_json::from_value(body)
+        serde_json::from_str(&body)
             .map_err(|error| parse_error(&format!("a message from rank {}", self.world_rank(from)), &error))
     }
 

@@ -24,8 +24,8 @@ impl Group {
     /// then stuck in a call that has no timeout, such as a wait for a hung GPU.
     pub fn on_hang(&self, handler: impl FnOnce() + Send + 'static) {
         let (delay, finalizing) = (self.timeout.max(Duration::from_secs(2)), self.finalizing.clone());
-        // If the monitor or its thread cannot be created, the run continues without hang detection.
-        let Ok(monitor) = self.abort_monitor() else { return };
+        // If the thread cannot be created, the run continues without hang detection.
+        let monitor = self.abort_monitor();
         let _ = thread::Builder::new().spawn(move || {
             monitor.wait_until_peers_closed();
             thread::sleep(delay);

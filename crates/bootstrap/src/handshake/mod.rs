@@ -40,6 +40,9 @@ const HELLO_BYTES: usize = MAGIC.len() + size_of::<u32>() + size_of::<Nonce>();
 /// The most connections with an unfinished handshake. A new connection evicts the oldest, so idle connections cannot
 /// block a rank.
 const MAX_PENDING: usize = 64;
+/// The length of the kernel's queue of connections, which `net.core.somaxconn` may lower. All ranks connect at once, and
+/// one that finds the queue full waits a second or more for TCP to try again.
+const LISTEN_BACKLOG: i32 = 8192;
 /// The sleep between two polls of a listener.
 pub(crate) const ACCEPT_POLL_INTERVAL: Duration = Duration::from_millis(1);
 
@@ -97,7 +100,7 @@ impl AuthListener {
             listener.set_only_v6(false)?;
         }
         listener.bind(address)?;
-        listener.listen(MAX_PENDING as i32)?;
+        listener.listen(LISTEN_BACKLOG)?;
         listener.set_nonblocking(true)?;
         Ok(Self::new(listener, token))
     }

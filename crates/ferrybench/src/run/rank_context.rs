@@ -167,7 +167,9 @@ impl RankContext {
     /// Checks the number of ranks, and that all ranks have the same options. Also connects the MPI watchdog to the
     /// group. Collective.
     fn check_ranks_match(&self, group: &Group) -> Result<(), Failure> {
-        mpi::get().map_or(Ok(()), |_| mpi::monitor_group(group))?;
+        if mpi::get().is_ok() {
+            mpi::monitor_group(group);
+        }
         let lacks_pair = self.has_one_pair && group.size() < Plan::RANKS_PER_PAIR;
         let count = if lacks_pair { RankCount::Two } else { self.rank_rule.count };
         RankRule { count, ..self.rank_rule }.check(group.size())?;

@@ -48,8 +48,8 @@ pub(super) fn allow_abort() {
 }
 
 /// Lets the watchdog receive abort messages from the other ranks of `group`, and send its own.
-pub(crate) fn monitor_group(group: &Group) -> Result<(), Error> {
-    group.abort_monitor().map(|monitor| _ = ABORT_MONITOR.set(monitor))
+pub(crate) fn monitor_group(group: &Group) {
+    let _ = ABORT_MONITOR.set(group.abort_monitor());
 }
 
 /// Records the run's exit code. If it is nonzero, the watchdog exits with it should `MPI_Finalize` or `MPI_Abort` hang
