@@ -80,6 +80,7 @@ pub(super) fn run(arguments: &DoctorArgs) -> u8 {
 
 /// Collects the facts, and prints and saves the diagnosis on rank 0. Collective.
 fn collect_and_report(arguments: &DoctorArgs, group: Option<&Group>, has_mpi: bool) -> Result<(), Failure> {
+    RankRule::check_pairwise(group.map_or(1, Group::size))?;
     let is_root = group.is_none_or(|group| group.rank() == 0);
     let file = if is_root { OutputFile::open_optional(&arguments.json, FileKind::DoctorFacts) } else { Ok(None) };
     let file = Arc::new(file.map_err(|failure| group.into_iter().fold(failure, Failure::abort))?);

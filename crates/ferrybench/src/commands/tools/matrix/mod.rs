@@ -23,6 +23,7 @@ use ferrybench_system::kill_stopped_descendants;
 
 pub(crate) use self::arguments::MatrixArgs;
 use super::progress;
+use crate::cli::RankRule;
 use crate::commands::usage;
 use crate::output::{RecordFiles, stdout};
 use crate::run::{RankContext, mpi};
@@ -57,6 +58,7 @@ fn default_rank_count() -> Result<usize, Failure> {
 
 /// Measures the matrix. Rank 0 schedules the rounds, and prints and saves the result. Collective.
 fn run_rank(group: &Group, arguments: &MatrixArgs) -> Result<(), Failure> {
+    RankRule::check_pairwise(group.size())?;
     let abort_group = |error| Failure::announce(&error, group);
     let prepare = || {
         let expectations = arguments.expect.as_deref().map(Expectations::read).transpose().map_err(Failure::usage)?;
