@@ -71,7 +71,7 @@ fn convert_counts_tables_across_files_and_standard_input() {
 fn an_unreadable_input_exits_2_and_prints_nothing() {
     tool("convert base absent").exits(2).fails_with("absent: No such file");
     tool("convert base other")
-        .with_file("other", &log("MPI Bcast Latency", 1.0))
+        .with_file("other", &log("MPI Multi-threaded Latency", 1.0))
         .exits(2)
         .fails_with("other: no rows to read");
     tool("convert folder").with_file("folder/notes", "text").exits(2).fails_with("folder/notes: no rows");
