@@ -126,6 +126,14 @@ fn a_command_line_gives_the_ranks_and_the_parameters() {
 }
 
 #[test]
+fn the_columns_of_a_nonblocking_markdown_table_are_not_taken_for_latencies() {
+    let grid = "# OSU MPI Non-blocking Gather Latency Test v7.4\n| Size | Overall(us) | Compute(us) |\n|---|---|---|\n\
+        | 1 | 9.00 | 5.00 |\n| 2 | 9.00 | 5.00 |\n| 4 | 9.00 | 5.00 |\n";
+    let results = read(osu_log("MPI Latency", healthy) + grid);
+    assert_eq!((results.tables.len(), results.notes.len()), (1, 2), "{:?}", results.notes);
+}
+
+#[test]
 fn a_row_that_the_file_cuts_off_is_left_out() {
     for cut in [2, 7, 30] {
         let results = read(&NONBLOCKING[..NONBLOCKING.len() - cut]);

@@ -83,6 +83,11 @@ impl Grid {
                 run.builder.columns.get_or_insert_default().push(detail);
             } else if column_indices.len() > 1 && (is_derived || cell.ends_with(['%', 'x', '×'])) {
                 grid.notes.push(skip_note("which contains no mean latency or bandwidth"));
+            } else if title.as_ref().and_then(|title| title.benchmark).map(ColumnKind::for_benchmark)
+                == Some(ColumnKind::Overall)
+            {
+                // The columns are different times of one run, and must not be taken for several runs of a latency.
+                grid.notes.push(skip_note("which is of a nonblocking collective that is not in OSU's layout"));
             } else {
                 // The unit may be given only once, above the first of several columns.
                 if find_unit(&name).is_some() {
