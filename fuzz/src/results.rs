@@ -18,7 +18,8 @@ use ferrybench_report::comparison::{self, ComparisonFormat};
 use ferrybench_report::{Report, csv};
 use libfuzzer_sys::{fuzz_mutator, fuzz_target};
 
-const DICTIONARY: &str = "allreduce|time|busbw|metric|params|better|lower|higher|1/s|op=sum|node_count|\
+const DICTIONARY: &str = "allreduce|ibcast|barrier|put_bw|ranks=4|overall|overlap|%|Allreduce|Barrier|Non-blocking|MPI_Put|\
+    Overall(us)|Pure Comm.(us)|Iterations|Parameters|time|busbw|metric|params|better|lower|higher|1/s|op=sum|node_count|\
     latency|bw|bibw|mbw_mr|multi_lat|us|MB/s|D D|D H|H H|MD MH|unknown|auto|mpi|shm|tcp|\
     ipc|staged|gdr|\
     gdrcopy|resident|verbs|pinned|pageable|single|multiple|Pass|Fail|pass|fail|skipped|broke|usual|slow|unjudged|failed|\
