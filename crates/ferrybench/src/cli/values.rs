@@ -8,8 +8,8 @@ use std::time::Duration;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use ferrybench_bindings::mpi::Datatype;
 use ferrybench_harness::{BufferLocation, Plan};
+use ferrybench_record::buffer_pair;
 use ferrybench_record::text::parse_size;
-use ferrybench_record::{Benchmark, buffer_pair};
 use ferrybench_transport::{GdrcopyThresholds, TransportInfo, names};
 use itertools::Itertools;
 use strum::VariantNames;
@@ -178,13 +178,6 @@ where
     T: VariantNames + FromStr<Err: Debug> + Clone + Send + Sync + 'static,
 {
     PossibleValuesParser::new(T::VARIANTS).map(|name| name.to_lowercase().parse().expect("a listed name"))
-}
-
-/// Returns a parser for the name of one of `benchmarks`, in any letter case.
-pub(crate) fn benchmark_of(
-    benchmarks: impl IntoIterator<Item = Benchmark>,
-) -> impl TypedValueParser<Value = Benchmark> {
-    PossibleValuesParser::new(benchmarks.into_iter().map(String::from)).try_map(Benchmark::try_from)
 }
 
 #[cfg(test)]
