@@ -7,6 +7,8 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
+use ferrybench_record::Benchmark;
+
 /// Returns the file name of `argv[0]`.
 pub(crate) fn program_name() -> String {
     let argv0 = env::args_os().next().unwrap_or_default();
@@ -24,8 +26,18 @@ pub(crate) fn pass_to_child(mut command: Command) -> Command {
     command
 }
 
-/// Returns a hint to append to an error about MPI. It is empty unless the program was called by an OSU name.
+/// Returns whether the program's name or its subcommand is that of a benchmark that has no transport other than MPI.
+pub(crate) fn needs_mpi() -> bool {
+    let of_program = program_name().split_once('_').map(|(_, name)| name.to_owned());
+    let name = of_program.or_else(|| env::args_os().nth(1)?.into_string().ok());
+    name.and_then(|name| Benchmark::try_from(name).ok()).is_some_and(|benchmark| benchmark.is_library_call())
+}
+
+/// Returns a hint to append to an error about MPI. It is empty unless the program was called by the OSU name of a
+/// benchmark that has other transports.
 pub(crate) fn mpi_hint() -> String {
     let advice = "For ferrybench's own transports, add --transport auto or set FERRY_TRANSPORT=auto";
-    get().map_or_else(String::new, |name| format!(". As {name}, this program measures your MPI by default. {advice}"))
+    get()
+        .filter(|_| !needs_mpi())
+        .map_or_else(String::new, |name| format!(". As {name}, this program measures your MPI by default. {advice}"))
 }

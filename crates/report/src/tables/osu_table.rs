@@ -5,7 +5,8 @@
 use std::fmt;
 
 use ferrybench_record::labels::{
-    GPU_INITIATOR_LINE, SYNCHRONIZATION, TOUCH_LINE, WINDOW_CREATION, is_gpu_initiated, mpi_lines,
+    GPU_INITIATOR_LINE, MAX_LISTED_HOSTS, MAX_LISTED_RANKS, SYNCHRONIZATION, TOUCH_LINE, WINDOW_CREATION,
+    is_gpu_initiated, mpi_lines,
 };
 use ferrybench_record::text::{comment_line, count_noun, format_list};
 use ferrybench_record::{Benchmark, Metric, PathRecord, PathsBySize, RankRecord, RowRecord, Run, RunOptions};
@@ -13,9 +14,6 @@ use itertools::Itertools;
 
 use super::osu_columns::heading_line;
 pub use super::osu_columns::row;
-
-/// The most ranks of a collective that get a line each. A larger job gets one line for all.
-const MAX_LISTED_RANKS: usize = 16;
 
 /// Returns the first line of the table, which names the benchmark and the ferrybench version.
 pub fn title_line(benchmark: Benchmark, version: &str) -> String {
@@ -151,7 +149,12 @@ fn all_ranks_line(ranks: &[RankRecord]) -> String {
     let on_gpus =
         if gpus.is_empty() { String::new() } else { format!(" on {} ({models})", count_noun(gpus.len(), "GPU")) };
     let nodes = count_noun(hosts.len(), "node");
-    format!("All {} ranks: {nodes} ({}), {} memory{on_gpus}", ranks.len(), format_list(&hosts, 8), ranks[0].memory)
+    format!(
+        "All {} ranks: {nodes} ({}), {} memory{on_gpus}",
+        ranks.len(),
+        format_list(&hosts, MAX_LISTED_HOSTS),
+        ranks[0].memory
+    )
 }
 
 fn describe_memory(RankRecord { memory, gpu, .. }: &RankRecord, any_has_gpu: bool) -> String {

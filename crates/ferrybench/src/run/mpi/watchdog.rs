@@ -120,6 +120,7 @@ fn library_failure(call: &Call) -> Option<Error> {
 /// Returns advice on how to run without MPI, for a user whose MPI does not initialize.
 fn advice_without_mpi() -> String {
     match (bootstrap::mpi_required_message(), osu_name::get()) {
+        _ if osu_name::needs_mpi() => String::new(),
         (Some(advice), _) => format!(". {advice}"),
         (None, Some(_)) => osu_name::mpi_hint(),
         (None, None) => {

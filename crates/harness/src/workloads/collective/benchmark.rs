@@ -26,6 +26,9 @@ use crate::placement::{PlacedRanks, require_host_memory};
 use crate::plan::{IterationCounts, Plan};
 use crate::workload::{Description, RankResult, Summary, Workload};
 
+/// The most iteration times that rank 0 gathers for percentiles. That covers the default counts on any number of ranks.
+const MAX_GATHERED_TIMES: u64 = 10_000_000;
+
 struct CollectiveBenchmark<'a> {
     world: &'a Group,
     plan: &'a Plan,
@@ -52,6 +55,12 @@ pub(super) fn create<'a>(
             "-k names rank {root} as the root, and there are only {} ranks",
             world.size()
         )));
+    }
+    let gathered =
+        plan.iterations.filter(|_| !plan.percentiles.is_empty()).map_or(0, |count| count * world.size() as u64);
+    if gathered > MAX_GATHERED_TIMES {
+        let why = format!("-z needs the time of every iteration of every rank, which is {gathered} times");
+        return Err(Error::usage(format!("{why}, and the limit is {MAX_GATHERED_TIMES}; lower -i")));
     }
     let (memory, mut path_info) = (plan.placement.memory(world), PathInfo::default());
     let communicator = Box::new(open_mpi(world, memory, gpu, &mut path_info)?);

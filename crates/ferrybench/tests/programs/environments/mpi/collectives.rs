@@ -196,5 +196,6 @@ fn sizes_that_do_not_fit_are_left_out_or_refused_before_the_run() {
         .stderr_has("the sizes end at 2 KiB, because at 4 KiB on 3 ranks");
     assert_eq!(limited.sizes(), [1024, 2048]);
     open_mpi("alltoall -M 10000 -m 8K:8K").exits(2).stderr_has("a buffer has 24 KiB");
+    open_mpi("bcast -z -i 4000000").exits(2).stderr_has("which is 12000000 times, and the limit is 10000000");
     open_mpi("alltoall -M 1000G -T mpi_int -m 7G:7G").exits(3).fails_with("the buffers do not fit: they need 129");
 }
