@@ -8,6 +8,7 @@ use ferrybench_memory::{Gpu, GpuInfo};
 use ferrybench_record::{Note, RankRecord};
 use ferrybench_system::available_memory;
 use ferrybench_transport::TransportSettings;
+use itertools::Itertools;
 
 use crate::affinity::{self, Reservation};
 use crate::describe;
@@ -105,9 +106,28 @@ pub(crate) fn require_host_memory(
     })?;
     let Some((needed, available)) = shortage else { return Ok(()) };
     Err(Error::unavailable(format!(
-        "the buffers do not fit: they need {} MiB of host memory, and {} MiB are available; lower -m, or -W or --chunk where they apply",
+        "the buffers do not fit: they need {} MiB of host memory, and {} MiB are available; lower -m, or -W or \
+         --chunk where they apply",
         needed >> 20,
         available >> 20
+    )))
+}
+
+/// Fails if a GPU lacks the memory for the buffers of all its ranks, which have `bytes` on `gpu` each. Collective.
+///
+/// Managed buffers that fit one by one would otherwise be granted, and thrash.
+pub(crate) fn require_gpu_memory(group: &Group, gpu: Option<&Gpu>, bytes: usize) -> Result<()> {
+    let own = gpu.map(|gpu| gpu.free_memory().map(|free| (gpu.info().uuid.clone(), bytes, free))).transpose()?;
+    let shortage = group.reduce_broadcast(own, |all| {
+        let by_gpu = all.into_iter().flatten().map(|(uuid, bytes, free)| (uuid, (bytes, free))).into_grouping_map();
+        let totals = by_gpu.reduce(|(needed, free), _, (bytes, other)| (needed + bytes, free.min(other)));
+        totals.into_values().filter(|(needed, free)| needed > free).max()
+    })?;
+    let Some((needed, free)) = shortage else { return Ok(()) };
+    Err(Error::unavailable(format!(
+        "the buffers do not fit: they need {} MiB on one GPU, and {} MiB are free; lower -m, or -W where it applies",
+        needed >> 20,
+        free >> 20
     )))
 }
 

@@ -1,6 +1,6 @@
 //! Tests that damage to the buffer of a collective is found and named.
 
-use ferrybench_memory::{BlockRank, Buffer, Contents, Data, Element, MemoryKind, Poison, Reduction};
+use ferrybench_memory::{BlockRank, Buffer, Contents, CopyBatch, Data, Element, MemoryKind, Poison, Reduction};
 use ferrybench_validate::{ContentsChecker, Damage, DamageKind, GuardedBuffer};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -22,12 +22,12 @@ fn bytes(contents: Contents) -> Vec<u8> {
 fn check(expected: Contents, ranks: usize, written: &[u8]) -> Option<Damage> {
     let (buffer, checker) = (
         Buffer::new(MemoryKind::Pageable, expected.len + 2 * OFFSET, None).unwrap(),
-        ContentsChecker::new(None).unwrap(),
+        ContentsChecker::new(None, RANK, ranks).unwrap(),
     );
     let destination = [GuardedBuffer::destination(&buffer, OFFSET, expected)];
     checker.fill(&destination).unwrap();
     buffer.write(OFFSET, written).unwrap();
-    checker.check(&destination, RANK, ranks).unwrap().map(|(_, damage)| damage)
+    checker.check(&destination).unwrap().map(|(_, damage)| damage)
 }
 
 /// Returns the sum of the given calls' contributions of the given ranks.
@@ -87,6 +87,35 @@ fn a_wrong_block_is_traced_to_where_its_bytes_belong() {
     assert!(damaged(&|bytes| bytes.truncate(250)).starts_with("missing Some(2) 250"));
     assert!(damaged(&|bytes| bytes.extend([0, 1])).starts_with("overrun None 30"));
     assert!(damaged(&|bytes| bytes[120..140].fill(0)).starts_with("unrecognized Some(1) 120"));
+}
+
+#[test]
+fn a_flipped_bit_in_one_byte_is_never_called_something_else() {
+    let sum = contents(Data::Sum { reduction: Reduction { element: Element::Int8, ranks: 3 }, start: 0 }, 1);
+    let flipped =
+        (30..130).map(|call| Contents { call, ..sum }).map(|sum| check(sum, 3, &[bytes(sum)[0] ^ 4]).unwrap());
+    let (named, others): (Vec<_>, Vec<_>) = flipped.partition(|damage| damage.kind == DamageKind::BitFlip);
+    assert!(
+        named.len() > 70 && others.iter().all(|damage| damage.evidence.contains("each of: bit flip, ")),
+        "{others:?}"
+    );
+}
+
+#[test]
+fn a_copy_that_is_too_long_between_two_ranks_receive_buffers_is_an_overrun() {
+    let data = contents(Data::Blocks { block_len: 64, sender: BlockRank::One(0), receiver: BlockRank::Any }, 64);
+    let [(first, _), (second, checker)] = [1, 2].map(|rank| {
+        let (buffer, checker) = (
+            Buffer::new(MemoryKind::Pageable, 3 * OFFSET, None).unwrap(),
+            ContentsChecker::new(None, rank, 3).unwrap(),
+        );
+        checker.fill(&[GuardedBuffer::destination(&buffer, OFFSET, data)]).unwrap();
+        buffer.write(OFFSET, &bytes(data)).unwrap();
+        (buffer, checker)
+    });
+    CopyBatch::single(second.at(OFFSET), first.at(OFFSET), 68).copy_on_host();
+    let (_, damage) = checker.check(&[GuardedBuffer::destination(&second, OFFSET, data)]).unwrap().unwrap();
+    assert_eq!((damage.kind, damage.offset), (DamageKind::Overrun, 64));
 }
 
 proptest! {

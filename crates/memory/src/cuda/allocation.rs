@@ -58,14 +58,13 @@ pub(crate) struct HostRegistration {
 
 impl GpuAllocation {
     pub(crate) fn new(gpu: &Gpu, size: usize, managed: bool) -> Result<Self> {
-        let (mut address, mut free, mut total) = (0, 0, 0);
+        let (mut address, free) = (0, gpu.free_memory()?);
+        // The driver would grant more managed memory than is free, and the benchmark would then thrash.
+        if size > free {
+            return Err(Error::Unavailable(format!("GPU {} has {free} bytes free", gpu.info().index)));
+        }
         // SAFETY: the pointers refer to local variables.
         unsafe {
-            // The driver would grant more managed memory than is free, and the benchmark would then thrash.
-            cu!(cuMemGetInfo_v2(&mut free, &mut total))?;
-            if size > free {
-                return Err(Error::Unavailable(format!("GPU {} has {free} bytes free", gpu.info().index)));
-            }
             if managed {
                 cu!(cuMemAllocManaged(&mut address, size, sys::CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL as u32))?;
             } else {

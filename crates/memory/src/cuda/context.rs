@@ -51,6 +51,13 @@ impl Gpu {
         query_result("the GPU's work", unsafe { sys::cuStreamQuery(self.0.utility_stream) }).map(drop)
     }
 
+    /// Returns the number of bytes of the GPU's memory that are free.
+    pub fn free_memory(&self) -> Result<usize> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: the pointers refer to local variables.
+        unsafe { cu!(cuMemGetInfo_v2(&mut free, &mut total)) }.map(|()| free)
+    }
+
     pub(crate) fn kernels(&self) -> &Kernels {
         &self.0.kernels
     }

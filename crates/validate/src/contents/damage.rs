@@ -11,6 +11,8 @@ const MAX_WINDOW_BYTES: usize = 16 << 20;
 const SAMPLE_BYTES: usize = 64;
 /// The fewest bytes that must match data at another offset, so that a search of the window finds none by chance.
 const MIN_SEARCHED_BYTES: usize = 16;
+/// The fewest bytes from which the damage is traced with confidence.
+const TELLING_BYTES: usize = 4;
 /// The number of bytes that a report shows.
 const SHOWN_BYTES: usize = 8;
 /// The number of earlier calls whose data is recognized.
@@ -100,9 +102,11 @@ impl Damage {
         let wrong_bytes = || (0..actual.len()).filter(|&at| actual[at] != expected[at]);
         let end = wrong_bytes().next_back().unwrap_or(first) + 1;
         let flipped_bits: u32 = wrong_bytes().map(|at| (actual[at] ^ expected[at]).count_ones()).sum();
-        let sample = Sample { contents, offset, actual: &actual[..end.next_multiple_of(element).min(SAMPLE_BYTES)] };
-        // A few wrong bytes among right ones would match some other data by chance.
-        let is_telling = sample.actual.len() >= block_len.min(SHOWN_BYTES).min(2 * element.max(2));
+        // A few bytes match some other data by chance. A byte of a sum takes only a few values, so more are needed.
+        let telling_bytes = if element == 1 && sender.is_none() { 2 * TELLING_BYTES } else { TELLING_BYTES };
+        let is_short = block_len < telling_bytes;
+        let sampled = if is_short { actual.len() } else { end.next_multiple_of(element).min(SAMPLE_BYTES) };
+        let (sample, is_telling) = (Sample { contents, offset, actual: &actual[..sampled] }, sampled >= telling_bytes);
         let finding = |kind, evidence: &str| (kind, None, evidence.to_owned());
         let (kind, culprit, evidence) = if is_guard {
             finding(DamageKind::Overrun, "the guard bytes next to the buffer were written")
@@ -110,8 +114,10 @@ impl Damage {
             finding(DamageKind::Overwritten, "the call must not change this buffer")
         } else if is_late {
             finding(DamageKind::Late, "the right data arrived after the call had completed")
-        } else if sample.is(buffer.before) && is_telling {
+        } else if sample.is(buffer.before) && (is_telling || is_short) {
             finding(DamageKind::Missing, "the bytes are still those from before the call")
+        } else if is_short {
+            sample.explain_short(flipped_bits == 1, rank, ranks)
         } else if let Some(found) = is_telling.then(|| sample.explain(block_len, rank, ranks)).flatten() {
             found
         } else if flipped_bits == 1 {
@@ -154,6 +160,27 @@ impl Sample<'_> {
         };
         let misplaced = || self.other_block(ranks).or_else(|| self.other_offset(block_len));
         contribution().or_else(stale).or_else(|| Some((DamageKind::Misplaced, None, misplaced()?)))
+    }
+
+    /// Explains a message that is too short to rule out chance. It tries only the likeliest explanations, and accepts
+    /// one only if no other fits.
+    fn explain_short(&self, is_bit_flip: bool, rank: usize, ranks: usize) -> Finding {
+        let previous = self.earlier_calls().next().filter(|&call| self.is(Contents { call, ..self.contents }));
+        let fitting = [
+            is_bit_flip.then(|| (DamageKind::BitFlip, None, "one bit differs".into())),
+            sums::explain(self, rank),
+            previous.map(|call| (DamageKind::Stale, None, format!("the bytes are those of call {call}"))),
+            self.other_block(ranks).map(|evidence| (DamageKind::Misplaced, None, evidence)),
+        ];
+        let advice = "-m 64: gives a surer diagnosis";
+        match &fitting.into_iter().flatten().collect::<Vec<_>>()[..] {
+            [] => (DamageKind::Unrecognized, None, format!("no explanation fits; {advice}")),
+            [(kind, culprit, evidence)] => (*kind, *culprit, format!("{evidence}, unless by chance; {advice}")),
+            several => {
+                let kinds: Vec<_> = several.iter().map(|(kind, ..)| kind.to_string()).collect();
+                (DamageKind::Unrecognized, None, format!("so few bytes fit each of: {}; {advice}", kinds.join(", ")))
+            }
+        }
     }
 
     /// Looks for the sample in the blocks of other senders, and in those for other receivers.

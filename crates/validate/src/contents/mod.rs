@@ -21,8 +21,7 @@ pub struct GuardedBuffer<'a> {
     pub buffer: &'a Buffer,
     /// The offset of the data in the allocation.
     pub offset: usize,
-    /// Whether the call writes to the buffer. The guard bytes of a destination differ from those of a source in every
-    /// bit, so that a copy that is too long always changes them.
+    /// Whether the call writes to the buffer.
     pub is_destination: bool,
     /// The contents before the call. The guard bytes follow their end.
     pub before: Contents,
@@ -33,6 +32,8 @@ pub struct GuardedBuffer<'a> {
 /// Fills and checks buffers: with the GPU if it is given one, and otherwise with the CPU.
 pub struct ContentsChecker {
     kernels: Option<ContentsKernels>,
+    rank: usize,
+    ranks: usize,
 }
 
 impl<'a> GuardedBuffer<'a> {
@@ -47,20 +48,23 @@ impl<'a> GuardedBuffer<'a> {
         Self { buffer, offset, is_destination: true, before, after: contents }
     }
 
-    /// Returns the range of `contents`, followed by those of the guard bytes after and before the data.
-    fn parts(&self, contents: Contents) -> [ContentsRange<'a>; PARTS] {
-        let data = Data::Blocks { block_len: Slots::GUARD, sender: BlockRank::Any, receiver: BlockRank::Any };
-        let poison = if self.is_destination { Poison::All } else { Poison::None };
-        let guard = |call| Contents { seed: 0, call, data, len: Slots::GUARD, poison };
+    /// Returns the range of `contents`, followed by those of the guard bytes after and before the data. The guard
+    /// bytes differ by `rank` and by call, so that a copy that is too long changes them wherever it comes from.
+    fn parts(&self, contents: Contents, rank: usize) -> [ContentsRange<'a>; PARTS] {
+        let guard = |side: usize| {
+            let receiver = BlockRank::One(2 * side + usize::from(self.is_destination));
+            let data = Data::Blocks { block_len: Slots::GUARD, sender: BlockRank::One(rank), receiver };
+            Contents { seed: !contents.seed, call: contents.call, data, len: Slots::GUARD, poison: Poison::None }
+        };
         [(self.offset, contents), (self.offset + self.before.len, guard(0)), (self.offset - Slots::GUARD, guard(1))]
             .map(|(offset, contents)| ContentsRange { buffer: self.buffer, offset, contents })
     }
 }
 
 impl ContentsChecker {
-    /// Creates a checker for buffers on `gpu`, or for host buffers.
-    pub fn new(gpu: Option<&Gpu>) -> Result<Self> {
-        Ok(Self { kernels: gpu.map(ContentsKernels::new).transpose()? })
+    /// Creates a checker for the buffers of `rank` out of `ranks`, which are on `gpu` or else on the host.
+    pub fn new(gpu: Option<&Gpu>, rank: usize, ranks: usize) -> Result<Self> {
+        Ok(Self { kernels: gpu.map(ContentsKernels::new).transpose()?, rank, ranks })
     }
 
     /// Returns the kernels, if the buffers are on a GPU.
@@ -70,18 +74,21 @@ impl ContentsChecker {
 
     /// Writes the guard bytes and the contents before the call, and waits until that is complete.
     pub fn fill(&self, buffers: &[GuardedBuffer]) -> Result<()> {
-        let ranges: Vec<_> = buffers.iter().flat_map(|buffer| buffer.parts(buffer.before)).collect();
+        let ranges: Vec<_> = buffers.iter().flat_map(|buffer| buffer.parts(buffer.before, self.rank)).collect();
         self.kernels.as_ref().map_or_else(|| fill_on_host(&ranges), |kernels| kernels.fill(&ranges))
     }
 
     /// Checks the guard bytes and the contents after the call. Returns the index and the damage of the first buffer that
-    /// is wrong. `rank` is the caller's, out of `ranks`.
-    pub fn check(&self, buffers: &[GuardedBuffer], rank: usize, ranks: usize) -> Result<Option<(usize, Damage)>> {
-        let ranges: Vec<_> = buffers.iter().flat_map(|buffer| buffer.parts(buffer.after)).collect();
+    /// is wrong.
+    pub fn check(&self, buffers: &[GuardedBuffer]) -> Result<Option<(usize, Damage)>> {
+        let ranges: Vec<_> = buffers.iter().flat_map(|buffer| buffer.parts(buffer.after, self.rank)).collect();
         let wrong = self.kernels.as_ref().map_or_else(|| check_on_host(&ranges), |kernels| kernels.check(&ranges))?;
         let diagnose = |wrong: WrongByte| {
             let (index, is_guard) = (wrong.range / PARTS, !wrong.range.is_multiple_of(PARTS));
-            Ok((index, Damage::diagnose(&buffers[index], &ranges[wrong.range], is_guard, wrong, rank, ranks)?))
+            Ok((
+                index,
+                Damage::diagnose(&buffers[index], &ranges[wrong.range], is_guard, wrong, self.rank, self.ranks)?,
+            ))
         };
         wrong.map(diagnose).transpose()
     }

@@ -8,7 +8,7 @@ use super::damage::{DamageKind, Finding, Sample, bytes_of};
 
 /// The fewest bytes from which an explanation that involves two ranks or two calls is accepted. There are so many of
 /// those that one would fit a shorter sample by chance.
-const MIN_COMPOUND_BYTES: usize = 4;
+const MIN_COMPOUND_BYTES: usize = 16;
 
 /// Returns how the sample differs from the right sum, if it is a sum and one or two contributions explain it. `rank` is
 /// the rank that holds it.

@@ -10,13 +10,15 @@ use ferrybench_transport::Operation;
 use crate::error::Result;
 
 /// How long one rank waits before it enters the barrier.
-const DELAY: Duration = Duration::from_millis(20);
+const DELAY: Duration = Duration::from_millis(10);
+/// The most ranks that are late in turn.
+const MAX_LATE_RANKS: usize = 32;
 
-/// Runs the barrier twice, once with the first rank late and once with the last. Returns a mismatch if this rank left
-/// before the late rank can have entered. Collective.
+/// Runs the barrier once with each rank late, or with evenly spaced ranks if there are many. Returns a mismatch if this
+/// rank left before the late rank can have entered. Collective.
 pub(super) fn check(world: &Group, barrier: &mut dyn Operation) -> Result<Option<Mismatch>> {
-    let mut mismatch = None;
-    for late in [0, world.size() - 1] {
+    let (mut mismatch, turns) = (None, world.size().min(MAX_LATE_RANKS));
+    for late in (0..turns).map(|turn| turn * (world.size() - 1) / (turns - 1)) {
         // Every rank reads its clock before the late rank starts its delay, so the clocks need not agree on the time.
         let start = Instant::now();
         world.barrier()?;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use ferrybench_bindings::mpi::Datatype;
 use ferrybench_bootstrap::Group;
-use ferrybench_record::{Samples, Timing};
+use ferrybench_record::{NoteCode, Samples, Timing};
 use ferrybench_system::SchedulerCounters;
 use ferrybench_transport::{PathInfo, open_mpi};
 use ferrybench_validate::ContentsChecker;
@@ -22,7 +22,7 @@ use super::{barrier_check, definition_of};
 use crate::collective_options::{ComputeTarget, Root};
 use crate::error::{Error, Result};
 use crate::notes;
-use crate::placement::{PlacedRanks, require_host_memory};
+use crate::placement::{PlacedRanks, require_gpu_memory, require_host_memory};
 use crate::plan::{IterationCounts, Plan};
 use crate::workload::{Description, RankResult, Summary, Workload};
 
@@ -70,6 +70,7 @@ pub(super) fn create<'a>(
     let shapes = || plan.sizes().map(|size| shape(plan, world.rank(), world.size(), size));
     let bytes = layout.allocation_bytes(shapes());
     require_host_memory(world, &plan.placement, bytes.iter().sum(), &plan.settings)?;
+    require_gpu_memory(world, gpu, bytes.iter().sum())?;
     let set_up = || -> Result<_> {
         let timed_loop = TimedLoop {
             communicator,
@@ -82,12 +83,17 @@ pub(super) fn create<'a>(
             verification: Default::default(),
         };
         shapes().last().map(|shape| timed_loop.prepare(Call { shape, slot: 0, number: 0 })).transpose()?;
-        Ok((timed_loop, ContentsChecker::new(gpu)?))
+        Ok((timed_loop, ContentsChecker::new(gpu, world.rank(), world.size())?))
     };
     let (timed_loop, checker) = Error::agree(world, set_up())?;
 
     let ranks = world.gather(placed.placement.rank.clone())?;
-    let notes = path_info.notes.iter().cloned().chain(notes::shared_gpus(&ranks)).collect();
+    let last_empty = shapes().filter(|&shape| shape.size > 0 && definition.largest_buffer(shape) == 0).last();
+    let empty_calls = last_empty.map(|Shape { size, .. }| {
+        NoteCode::Configuration
+            .info(format!("up to {size} B there are fewer elements than ranks, so the calls move no data"))
+    });
+    let notes = path_info.notes.iter().cloned().chain(notes::shared_gpus(&ranks)).chain(empty_calls).collect();
     let description =
         Description { params: params(plan, world, definition, is_blocking), notes, path_info, ..Default::default() };
     let shares_cpus = notes::shares_cpus(world, &ranks);

@@ -2,7 +2,8 @@
 //!
 //! Each iteration is an untimed barrier and one timed call. With `-c`, every call has new data and is checked. Otherwise
 //! all calls but the last share their data, and the buffers are checked after them and again after the last, which
-//! has new data. A call is checked as soon as it is complete, before the barrier could hide an early completion.
+//! has new data. If the root rotates, one untimed call for each root follows, and is checked too. A timed call is checked
+//! as soon as it is complete, before the barrier could hide an early completion.
 
 use std::fmt;
 use std::time::Duration;
@@ -37,9 +38,21 @@ pub(super) struct TimedLoop {
 #[derive(Clone, Copy, Default)]
 pub(super) struct Stage {
     iteration: u64,
-    is_timed: bool,
+    kind: IterationKind,
     /// Whether the loop is the second one of a nonblocking collective, which computes during each call.
     pub(super) overlaps: bool,
+}
+
+#[derive(Clone, Copy, Default, strum::Display)]
+enum IterationKind {
+    #[default]
+    #[strum(to_string = "warm-up")]
+    WarmUp,
+    #[strum(to_string = "timed")]
+    Timed,
+    /// An iteration after the timed ones, which checks one of the rotating roots.
+    #[strum(to_string = "untimed")]
+    Extra,
 }
 
 impl TimedLoop {
@@ -57,9 +70,16 @@ impl TimedLoop {
         let (options, has_data) = (layout.options, layout.definition.has_data());
         let slots = 1 + layout.untimed_calls(shape);
         let (mut calls, mut operations) = (vec![Call { shape, slot: 0, number: 0 }; slots], Vec::new());
-        for index in 0..total {
-            let is_timed = index >= warmup;
-            self.stage = Stage { iteration: 1 + if is_timed { index - warmup } else { index }, is_timed, ..self.stage };
+        let rotates = options.root == Root::Rotating;
+        let extra_calls = if rotates && !self.checks_every_call { shape.ranks as u64 } else { 0 };
+        for index in 0..total + extra_calls {
+            let is_timed = (warmup..total).contains(&index);
+            let (kind, first) = match index {
+                _ if is_timed => (IterationKind::Timed, warmup),
+                _ if index < warmup => (IterationKind::WarmUp, 0),
+                _ => (IterationKind::Extra, total),
+            };
+            self.stage = Stage { iteration: 1 + index - first, kind, ..self.stage };
             let root = options.root.in_iteration(index, shape.ranks);
             if operations.is_empty() || root != calls[0].shape.root {
                 for (slot, call) in calls.iter_mut().enumerate() {
@@ -67,12 +87,14 @@ impl TimedLoop {
                 }
                 operations = calls.iter().map(|&call| self.prepare(call)).try_collect()?;
             }
-            let is_checked = has_data && (self.checks_every_call || index + 1 == total);
+            let is_checked = has_data && (self.checks_every_call || index + 1 >= total);
             if is_checked || (has_data && index == 0) {
-                if index > 0 && !self.checks_every_call {
-                    // The earlier calls have left the result of one, unless they changed their own input or root.
-                    let is_repeatable = !options.in_place && options.root != Root::Rotating;
-                    self.check(checker, &calls, is_repeatable, |_| "the calls before the last".into())?;
+                if index > 0 && index + 1 == total && !self.checks_every_call {
+                    let first = Call { shape, ..calls[0] };
+                    // The earlier calls have left the result of one, unless they changed their own input or their root.
+                    let [received, _] = self.buffers.contents(first);
+                    let is_repeatable = !rotates && received.before.data == received.after.data;
+                    self.check(checker, &[first], is_repeatable, |_| "the calls before the last".into())?;
                 }
                 self.fill(checker, &mut calls)?;
                 for operation in &mut operations[1..] {
@@ -113,7 +135,8 @@ impl TimedLoop {
         Ok(checker.fill(&calls.iter().flat_map(|&call| self.buffers.contents(call)).collect_vec())?)
     }
 
-    /// Checks the buffers of calls, and keeps the first mismatch. Unless `has_result`, only the guard bytes are checked.
+    /// Checks the buffers of calls, and keeps the first mismatch. Unless `has_result`, the data in the receive
+    /// buffers is left out.
     fn check(
         &mut self,
         checker: &ContentsChecker,
@@ -129,10 +152,10 @@ impl TimedLoop {
             self.verification.messages_checked += calls.len() as u64;
             self.verification.bytes_checked += buffers.iter().map(|buffer| buffer.after.len as u64).sum::<u64>();
         } else {
-            buffers.iter_mut().for_each(|buffer| buffer.after.len = 0);
+            buffers.iter_mut().filter(|buffer| buffer.is_destination).for_each(|buffer| buffer.after.len = 0);
         }
-        let Shape { rank, ranks, size, .. } = calls[0].shape;
-        if let Some((index, damage)) = checker.check(&buffers, rank, ranks)? {
+        let Shape { rank, size, .. } = calls[0].shape;
+        if let Some((index, damage)) = checker.check(&buffers)? {
             let (role, stage) = (ROLES[index % ROLES.len()], stage(calls[index / ROLES.len()]));
             self.verification.mismatches.push(from_damage(damage, &buffers[index], role, rank, size, stage));
         }
@@ -151,8 +174,12 @@ pub(super) fn time_call(operation: &mut dyn Operation) -> Result<Duration> {
 
 impl fmt::Display for Stage {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let (kind, pass) =
-            (if self.is_timed { "timed" } else { "warm-up" }, if self.overlaps { " with computation" } else { "" });
-        write!(out, "{kind} iteration {}{pass}", self.iteration)
+        write!(
+            out,
+            "{} iteration {}{}",
+            self.kind,
+            self.iteration,
+            if self.overlaps { " with computation" } else { "" }
+        )
     }
 }

@@ -16,7 +16,7 @@ use super::pass::{Operations, Passes, Stage};
 use super::stopwatch::Stopwatch;
 use crate::error::{Error, Result};
 use crate::notes;
-use crate::placement::{PlacedRanks, require_host_memory};
+use crate::placement::{PlacedRanks, require_gpu_memory, require_host_memory};
 use crate::plan::{BufferLocation, IterationCounts, Plan};
 use crate::workload::{Description, RankResult, Summary, Workload};
 
@@ -55,11 +55,13 @@ pub(super) fn create<'a>(
 
     let largest = layout(plan, epochs, plan.sizes().last().unwrap_or_default());
     let local_bytes = epochs.is_origin(group.rank()).then(|| largest.local_bytes());
-    require_host_memory(group, &plan.placement, largest.window_bytes() + local_bytes.unwrap_or(0), &plan.settings)?;
+    let bytes = largest.window_bytes() + local_bytes.unwrap_or(0);
+    require_host_memory(group, &plan.placement, bytes, &plan.settings)?;
+    require_gpu_memory(group, gpu, bytes)?;
     let allocate = || -> Result<_> {
         let exposed_bytes = (creation != WindowCreation::Allocate).then(|| largest.window_bytes());
         let buffer = |bytes: Option<usize>| bytes.map(|bytes| Buffer::new(memory, bytes, gpu)).transpose();
-        Ok((buffer(exposed_bytes)?, buffer(local_bytes)?, ContentsChecker::new(gpu)?))
+        Ok((buffer(exposed_bytes)?, buffer(local_bytes)?, ContentsChecker::new(gpu, group.rank(), group.size())?))
     };
     let (exposed, local, checker) = Error::agree(group, allocate())?;
     let (next_data, stage) = (0, Stage::Creation);

@@ -249,7 +249,7 @@ impl<W: RmaWindow> Passes<'_, W> {
         let (Payload { layout, rank, .. }, (roles, buffers)): (_, (Vec<_>, Vec<_>)) =
             (payload, buffers.iter().copied().unzip());
         self.verification.bytes_checked += (buffers.len() * layout.len()) as u64;
-        let Some((index, mut damage)) = self.checker.check(&buffers, rank, 2)? else { return Ok(()) };
+        let Some((index, mut damage)) = self.checker.check(&buffers)? else { return Ok(()) };
         let (buffer, mut stage) = (&buffers[index], self.stage.to_string());
         if buffer.is_destination {
             damage.sender = Some(1 - rank);

@@ -100,6 +100,9 @@ fn the_tables_have_osus_columns_and_the_record_has_the_bandwidths() {
 
     let columns = "# Size           Overall(us)       Compute(us)    Pure Comm.(us)        Overlap(%)\n";
     open_mpi("ibcast -t 2 -i 7 -m 8:8").exits(0).stdout_has(columns).stdout_has("test_calls=2");
+    open_mpi("reduce_scatter_block -i 2 -m 4")
+        .exits(0)
+        .stdout_has("# Note: up to 2 B there are fewer elements than ranks");
     let barrier = open_mpi("barrier -i 7").exits(0).stdout_has("# Avg Latency(us)\n");
     assert_eq!(barrier.stdout.lines().last().unwrap().len(), 17);
 }
@@ -149,6 +152,15 @@ fn validation_finds_damage_to_any_one_call() {
 
 #[test]
 #[ignore = "needs scripts/testing/environments/nodes"]
+fn every_one_of_the_rotating_roots_is_checked_by_default() {
+    for root in 0..3 {
+        let [command, _] = with_fault("flip", "gather -k rotate -i 4 -x 1 -m 64:64");
+        assert_eq!(first_mismatch(command.with_env([("FAULTY_RANK", &*root.to_string())]))[0], json!(root));
+    }
+}
+
+#[test]
+#[ignore = "needs scripts/testing/environments/nodes"]
 fn a_barrier_that_holds_no_rank_fails() {
     for command in with_fault("early", "barrier -i 2 -x 0") {
         command.exits(1).stdout_has("Fail\n").stderr_has("left the barrier too early");
@@ -163,6 +175,9 @@ fn gpu_buffers_are_filled_and_checked_by_kernels() {
     passed.stdout_has("managed memory on GPU 1").stdout_has("3 ranks use 2 GPUs");
     let [damaged, _] = with_fault("drop", "allreduce -d managed -T mpi_int -i 2 -m 1K:1K");
     assert_eq!(first_mismatch(on_gpu(damaged)).as_array().unwrap()[..3], [json!(0), json!(2), json!("missing")]);
+    on_gpu(open_mpi("alltoall -d managed -M 1000G -T mpi_int -m 7G:7G"))
+        .exits(3)
+        .fails_with("need 86016 MiB on one GPU");
     on_gpu(open_mpi("allreduce -d cuda")).exits(3).fails_with("is not CUDA-aware");
 }
 
