@@ -10,7 +10,8 @@ use crate::cli::BenchmarkJob;
 
 /// A row gets a warning if its mean time exceeds its median by more than this factor.
 const MAX_MEAN_TO_MEDIAN: f64 = 1.5;
-/// The number of sizes at which a rank must have been a straggler for a warning, unless that is most of them.
+/// A warning needs a rank to be a straggler at a third of the sizes, and at this many unless they are most of them. At
+/// fewer sizes, the cause is more likely one of the library's algorithms.
 const MIN_STRAGGLER_SIZES: usize = 4;
 
 /// Returns the warnings for a run whose rows have been measured.
@@ -23,8 +24,9 @@ pub(crate) fn after_run(run: &Run, job: &BenchmarkJob) -> impl Iterator<Item = N
 /// Returns a warning that names the ranks that the others waited for at several sizes, or at most of them.
 fn stragglers(run: &Run) -> Option<Note> {
     let rows_of_rank = run.rows.iter().flat_map(|row| &row.rank_times).flat_map(|times| &times.stragglers).counts();
-    let persistent =
-        rows_of_rank.into_iter().filter(|&(_, rows)| rows >= MIN_STRAGGLER_SIZES || 2 * rows > run.rows.len());
+    let persistent = rows_of_rank
+        .into_iter()
+        .filter(|&(_, rows)| (rows >= MIN_STRAGGLER_SIZES && 3 * rows >= run.rows.len()) || 2 * rows > run.rows.len());
     let (ranks, rows): (Vec<usize>, Vec<_>) = persistent.sorted().unzip();
     let sizes = format!("{} of {}", rows.into_iter().max()?, count_noun(run.rows.len(), "size"));
     let named = format_list(ranks.iter().map(|&rank| format!("rank {rank} on {}", run.ranks[rank].host)), 8);

@@ -134,7 +134,7 @@ impl Damage {
             bad_bytes: wrong_bytes().count(),
             expected: expected[shown.clone()].into(),
             actual: actual[shown].into(),
-            sender: culprit.or(sender),
+            sender: culprit.or(sender).filter(|_| !is_guard),
             kind,
             evidence,
         })

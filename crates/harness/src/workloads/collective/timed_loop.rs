@@ -1,9 +1,9 @@
 //! OSU's loop for every collective, and the validation around it.
 //!
 //! Each iteration is an untimed barrier and one timed call. With `-c`, every call has new data and is checked. Otherwise
-//! all calls but the last share their data, and the buffers are checked after them and again after the last, which
-//! has new data. If the root rotates, one untimed call for each root follows, and is checked too. A timed call is checked
-//! as soon as it is complete, before the barrier could hide an early completion.
+//! the calls share their data, and the buffers are checked after the loop. An untimed call with new data then follows,
+//! or one for each root if the root rotates, because the warm-up could have left that result. A call with new data is
+//! checked as soon as it is complete, before the barrier could hide an early completion.
 
 use std::fmt;
 use std::time::Duration;
@@ -50,7 +50,7 @@ enum IterationKind {
     WarmUp,
     #[strum(to_string = "timed")]
     Timed,
-    /// An iteration after the timed ones, which checks one of the rotating roots.
+    /// An iteration with new data after the timed ones.
     #[strum(to_string = "untimed")]
     Extra,
 }
@@ -71,7 +71,10 @@ impl TimedLoop {
         let slots = 1 + layout.untimed_calls(shape);
         let (mut calls, mut operations) = (vec![Call { shape, slot: 0, number: 0 }; slots], Vec::new());
         let rotates = options.root == Root::Rotating;
-        let extra_calls = if rotates && !self.checks_every_call { shape.ranks as u64 } else { 0 };
+        let extra_calls = match has_data && !self.checks_every_call {
+            true if rotates => shape.ranks as u64,
+            is_needed => is_needed.into(),
+        };
         for index in 0..total + extra_calls {
             let is_timed = (warmup..total).contains(&index);
             let (kind, first) = match index {
@@ -87,14 +90,14 @@ impl TimedLoop {
                 }
                 operations = calls.iter().map(|&call| self.prepare(call)).try_collect()?;
             }
-            let is_checked = has_data && (self.checks_every_call || index + 1 >= total);
+            let is_checked = has_data && (self.checks_every_call || index >= total);
             if is_checked || (has_data && index == 0) {
-                if index > 0 && index + 1 == total && !self.checks_every_call {
+                if index == total {
                     let first = Call { shape, ..calls[0] };
-                    // The earlier calls have left the result of one, unless they changed their own input or their root.
+                    // The calls have left the result of one, unless they changed their own input or their root.
                     let [received, _] = self.buffers.contents(first);
                     let is_repeatable = !rotates && received.before.data == received.after.data;
-                    self.check(checker, &[first], is_repeatable, |_| "the calls before the last".into())?;
+                    self.check(checker, &[first], is_repeatable, |_| "the timed loop".into())?;
                 }
                 self.fill(checker, &mut calls)?;
                 for operation in &mut operations[1..] {

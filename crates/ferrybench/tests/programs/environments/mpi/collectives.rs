@@ -146,8 +146,11 @@ fn validation_finds_damage_to_any_one_call() {
         let found = first_mismatch(command.with_env([("FAULTY_CALL", &*call.to_string()), ("FAULTY_RANK", "1")]));
         assert_eq!(found[0], json!(usize::from(*fault != "skip")), "call {call}: {found}");
     }
-    let [skips_last, _] = with_fault("skip", "allreduce -i 9 -x 1 -m 64:64");
-    assert_eq!(first_mismatch(skips_last.with_env([("FAULTY_CALL", "10")]))[2], json!("missing"));
+    // Without -c, the tenth call is the last timed one, and the eleventh has new data.
+    for (fault, call, kind) in [("flip", "10", "bit flip"), ("skip", "11", "missing")] {
+        let [command, _] = with_fault(fault, "allreduce -i 9 -x 1 -m 64:64");
+        assert_eq!(first_mismatch(command.with_env([("FAULTY_CALL", call)]))[2], json!(kind));
+    }
 }
 
 #[test]

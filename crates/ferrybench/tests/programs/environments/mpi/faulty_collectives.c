@@ -7,7 +7,7 @@
 //   swap-blocks  swaps the first two blocks of the receive buffer
 //   stale        returns the result of the previous call
 //   overrun      inverts the byte after the receive buffer
-//   scribble     changes the first byte of the send buffer after every call but the first
+//   scribble     changes the first byte of the send buffer after every call but the first two
 //   skip         returns at once on every rank
 //   local        on every rank, computes a sum of ints as if all ranks had this rank's input
 //   drop, twice  contributes zeroes to a sum of ints, or twice its input
@@ -86,7 +86,7 @@ static int end(Buffers b, int status) {
   if (len > 0 && here("swap")) swap(b.receive + len - b.block, b.block / 4);
   if (b.blocks > 1 && here("swap-blocks")) swap(b.receive, b.block);
   if (here("overrun")) b.receive[len] ^= 0xFF;
-  if (here("scribble") && calls > 1) b.send[0] ^= 0x7F;
+  if (here("scribble") && calls > 2) b.send[0] ^= 0x7F;
   return status;
 }
 
