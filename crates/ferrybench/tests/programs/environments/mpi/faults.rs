@@ -107,7 +107,7 @@ fn an_mpi_call_that_crashes_hangs_or_fails_is_reported_and_the_rows_are_kept() {
     }
     for run in with_fault("boast", "ferry_latency --transport mpi -m 8:8 D H") {
         run.emulating(GpuEmulator::with_gpus(1)).exits(4).stderr_has(
-            "crashed with SIGSEGV inside MPI_Send; this is typical of an MPI library that is given \
+            "crashed with SIGSEGV inside MPI_Send, at size 8; this is typical of an MPI library that is given \
                 device memory and is not CUDA-aware",
         );
     }
