@@ -1,13 +1,15 @@
 //! Decides whether a benchmark suits the buffers and ranks of a tool that runs many benchmarks in one job.
 
+use ferrybench_record::BenchmarkFamily;
+
 use crate::plan::{BufferLocation, Plan};
-use crate::workload::{Family, RankCount, WorkloadInfo};
+use crate::workload::{RankCount, WorkloadInfo};
 
 impl WorkloadInfo {
     /// Returns whether the benchmark calls the user's MPI library on all ranks of the job, as all but the pt2pt
     /// benchmarks do.
     pub fn uses_all_ranks(&self) -> bool {
-        self.family != Family::Pt2pt
+        self.family != BenchmarkFamily::Pt2pt
     }
 
     /// Returns why the benchmark cannot run with `buffers` on a job of `ranks` ranks, or `None` if it can.

@@ -32,7 +32,7 @@ pub use placement::PlacedRanks;
 pub use plan::{BufferLocation, BufferNum, HostMemory, IterationCounts, PlacementSpec, Plan, Processor, Requirement};
 pub use runner::SweepRunner;
 pub use workload::{
-    Create, Description, Family, RankCount, RankResult, Sizes, Summary, Workload, WorkloadInfo, WorkloadOption,
+    Create, Description, RankCount, RankResult, Sizes, Summary, Workload, WorkloadInfo, WorkloadOption,
 };
 pub use workloads::one_sided::{supports_datatype, synchronizations_of};
 pub use workloads::{workload_of, workloads};

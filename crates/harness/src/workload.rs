@@ -6,7 +6,9 @@
 
 use std::collections::BTreeMap;
 
-use ferrybench_record::{Benchmark, LineRate, Metric, Note, PairRecord, PathsBySize, RankTimes, Timing, Verification};
+use ferrybench_record::{
+    Benchmark, BenchmarkFamily, LineRate, Metric, Note, PairRecord, PathsBySize, RankTimes, Timing, Verification,
+};
 use ferrybench_transport::PathInfo;
 use serde::{Deserialize, Serialize};
 
@@ -21,7 +23,7 @@ pub struct WorkloadInfo {
     /// The one-line description for `--help`.
     pub about: &'static str,
     /// The group of benchmarks that it belongs to.
-    pub family: Family,
+    pub family: BenchmarkFamily,
     /// The numbers of ranks that the benchmark runs on.
     pub ranks: RankCount,
     /// The message sizes that it measures.
@@ -41,16 +43,6 @@ pub struct WorkloadInfo {
 /// Connects the ranks and allocates the buffers for all sizes of a plan, or rejects the plan. The last argument is the
 /// seed of the data patterns, which is the same on every rank. Collective.
 pub type Create = for<'a> fn(&'a PlacedRanks<'a>, &'a Plan, u32) -> Result<(Box<dyn Workload + 'a>, Description)>;
-
-/// A group of benchmarks with the same kind of calls. All but pt2pt run only over the user's library.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
-pub enum Family {
-    Pt2pt,
-    Collective,
-    NonblockingCollective,
-    OneSided,
-}
 
 /// The message sizes of a benchmark.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -166,13 +158,6 @@ pub struct Summary {
     pub pairs: Vec<PairRecord>,
     /// The result of each rank for a collective. For a one-sided benchmark, it has only the count and the percentiles.
     pub rank_times: Option<RankTimes>,
-}
-
-impl Family {
-    /// Returns whether the benchmarks are collectives, blocking or not.
-    pub fn is_collective(self) -> bool {
-        matches!(self, Self::Collective | Self::NonblockingCollective)
-    }
 }
 
 impl WorkloadInfo {

@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 
 use ferrybench_bootstrap::{BootstrapConfig, Group};
 use ferrybench_harness::{
-    BufferLocation, Description, Family, HostMemory, IterationCounts, PlacedRanks, PlacementSpec, Plan, RankCount,
-    RankResult, Result, Sizes, Summary, SweepRunner, Workload, WorkloadInfo,
+    BufferLocation, Description, HostMemory, IterationCounts, PlacedRanks, PlacementSpec, Plan, RankCount, RankResult,
+    Result, Sizes, Summary, SweepRunner, Workload, WorkloadInfo,
 };
-use ferrybench_record::{BetterDirection, Metric, NoteCode, Run, Samples, Timing, Unit, Verification};
+use ferrybench_record::{BenchmarkFamily, BetterDirection, Metric, NoteCode, Run, Samples, Timing, Unit, Verification};
 use ferrybench_report::tables::osu_table;
 use libtest_mimic::{Arguments, Trial};
 
@@ -23,7 +23,7 @@ const ALLGATHER: WorkloadInfo = WorkloadInfo {
     about: "Measure an allgather on the control channel",
     ranks: RankCount::Any,
     metrics: &[Metric::LATENCY, SLOWEST],
-    family: Family::Collective,
+    family: BenchmarkFamily::BlockingCollective,
     sizes: Sizes::UpTo(16 << 10),
     options: &[],
     default_counts: [IterationCounts { warmup: 2, timed: 5 }, IterationCounts { warmup: 1, timed: 3 }],

@@ -46,6 +46,13 @@ pub enum BenchmarkFamily {
     Unknown,
 }
 
+impl BenchmarkFamily {
+    /// Returns whether the benchmarks are collectives, blocking or not.
+    pub fn is_collective(self) -> bool {
+        matches!(self, Self::BlockingCollective | Self::NonblockingCollective)
+    }
+}
+
 impl Benchmark {
     /// Returns the benchmark called `name`, in any case, if this release has it.
     pub fn known(name: &str) -> Option<Self> {
@@ -67,7 +74,12 @@ impl Benchmark {
 
     /// Returns whether this is a collective, blocking or not.
     pub fn is_collective(&self) -> bool {
-        matches!(self.family(), BenchmarkFamily::BlockingCollective | BenchmarkFamily::NonblockingCollective)
+        self.family().is_collective()
+    }
+
+    /// Returns whether this is a nonblocking collective.
+    pub fn is_nonblocking(&self) -> bool {
+        self.family() == BenchmarkFamily::NonblockingCollective
     }
 
     /// Returns whether this is a collective or a one-sided benchmark, which times calls of the user's library.

@@ -244,16 +244,6 @@ impl Run {
         self.error.is_some() && self.rows.iter().all(|row| row.verification.passed())
     }
 
-    /// Returns whether the benchmark is a collective, blocking or not.
-    pub fn is_collective(&self) -> bool {
-        self.metrics.contains(&Metric::MAX_LATENCY)
-    }
-
-    /// Returns whether the benchmark is a nonblocking collective.
-    pub fn is_nonblocking(&self) -> bool {
-        self.metrics.first() == Some(&Metric::OVERALL)
-    }
-
     /// Returns the paths of all rows, pairs and directions.
     pub fn paths(&self) -> impl Iterator<Item = &PathRecord> {
         self.rows.iter().flat_map(|row| &row.pairs).flat_map(|pair| &pair.paths)

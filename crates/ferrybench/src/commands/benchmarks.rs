@@ -7,8 +7,8 @@ use std::ffi::OsString;
 
 use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, Command, FromArgMatches};
-use ferrybench_harness::{Family, RankCount, WorkloadInfo, workload_of, workloads};
-use ferrybench_record::Benchmark;
+use ferrybench_harness::{RankCount, WorkloadInfo, workload_of, workloads};
+use ferrybench_record::{Benchmark, BenchmarkFamily};
 use ferrybench_report::tables::osu_table;
 use itertools::Itertools;
 
@@ -49,7 +49,7 @@ pub(crate) fn command(benchmark: Benchmark) -> Command {
     let workload = workload_of(benchmark);
     BenchmarkArgs::add_to(with_version_and_exit_codes(command), workload)
         .about(workload.about)
-        .hide(workload.family != Family::Pt2pt)
+        .hide(workload.family != BenchmarkFamily::Pt2pt)
         .after_help(format!("{EXIT_CODES}\n\n{}", examples(workload)))
 }
 
@@ -63,12 +63,12 @@ pub(crate) fn with_version_and_exit_codes(command: Command) -> Command {
 pub(crate) fn mpi_benchmarks_help() -> String {
     let names =
         |family| workloads().filter(move |workload| workload.family == family).map(|workload| workload.name).join(", ");
-    let (collectives, one_sided) = (names(Family::Collective), names(Family::OneSided));
+    let (collectives, one_sided) = (names(BenchmarkFamily::BlockingCollective), names(BenchmarkFamily::OneSided));
     format!("MPI collectives (nonblocking with a leading i): {collectives}\nMPI one-sided: {one_sided}")
 }
 
 fn examples(WorkloadInfo { name, ranks, family, .. }: &WorkloadInfo) -> String {
-    if *family != Family::Pt2pt {
+    if *family != BenchmarkFamily::Pt2pt {
         let (count, on_gpu) = if family.is_collective() { (4, "-d cuda") } else { (2, "D D") };
         return format!(
             "Examples:

@@ -175,15 +175,19 @@ impl fmt::Display for Trial {
     }
 }
 
+/// Passes each comma-separated token of a trial's text to `apply`, in lower case. Fails on the first that it rejects.
+pub(super) fn apply_tokens(text: &str, mut apply: impl FnMut(&str) -> Option<()>) -> Result<(), String> {
+    text.split(',').try_for_each(|word| {
+        apply(&word.trim().to_lowercase()).ok_or(format!("'{word}' is not a valid part of a trial, or is out of range"))
+    })
+}
+
 impl FromStr for Trial {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
         let mut trial = Self::simplest(usize::MAX);
-        for word in text.split(',') {
-            let token = word.trim().to_lowercase();
-            trial.apply_token(&token).ok_or(format!("'{word}' is not a valid part of a trial, or is out of range"))?;
-        }
+        apply_tokens(text, |token| trial.apply_token(token))?;
         if trial.size == usize::MAX { Err("a trial needs size=BYTES".into()) } else { Ok(trial) }
     }
 }

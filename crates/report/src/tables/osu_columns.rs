@@ -30,13 +30,13 @@ enum Column<'a> {
 
 /// Returns the columns of a run. `is_full` adds those of `-f`, or the message rate of `mbw_mr`.
 fn columns(run: &Run, is_full: bool) -> Vec<Column<'_>> {
-    let mut columns: Vec<_> = if run.is_nonblocking() {
+    let mut columns: Vec<_> = if run.benchmark.is_nonblocking() {
         let printed = NONBLOCKING_COLUMNS.iter().filter(|(_, _, needs_full)| is_full || !needs_full);
         printed.map(|(heading, metric, _)| Column::Value((*heading).into(), metric)).collect()
     } else {
         let printed = run.metrics.iter().filter(|&metric| ![Metric::ALGBW, Metric::BUSBW].contains(metric));
         let values = printed.take(if is_full { usize::MAX } else { 1 });
-        let iterations = (is_full && run.is_collective()).then_some(Column::Iterations);
+        let iterations = (is_full && run.benchmark.is_collective()).then_some(Column::Iterations);
         values.map(|metric| Column::Value(heading(run, metric), metric)).chain(iterations).collect()
     };
     columns.extend(run.options.validation.then_some(Column::Validation));
@@ -91,7 +91,7 @@ pub fn row(run: &Run, row: &RowRecord, is_full: bool) -> String {
         format!("{:<SIZE_WIDTH$}", row.size)
     } else {
         // The first value ends under the end of its heading.
-        let width = if run.is_nonblocking() { "# Overall(us)" } else { "# Avg Latency(us)" }.len();
+        let width = if run.benchmark.is_nonblocking() { "# Overall(us)" } else { "# Avg Latency(us)" }.len();
         format!("{:>width$}", cells.next().unwrap_or_default().0)
     };
     join(first, cells)

@@ -44,7 +44,7 @@ pub fn header_lines(run: &Run, paths: &[PathsBySize]) -> Vec<String> {
             false => format!("Send Buffer on {first} and Receive Buffer on {second}"),
         });
     }
-    if run.is_collective() && run.ranks.len() > MAX_LISTED_RANKS {
+    if run.benchmark.is_collective() && run.ranks.len() > MAX_LISTED_RANKS {
         facts.push(all_ranks_line(&run.ranks));
     } else {
         facts.extend(rank_lines(&run.ranks));
@@ -85,7 +85,7 @@ fn one_sided_lines(run: &Run) -> impl Iterator<Item = String> {
 /// `-f`, or the message rate of `mbw_mr`.
 pub fn headings(run: &Run, is_full: bool) -> Vec<String> {
     let pairs = run.benchmark.is_multi_pair().then(|| pairs_line(run, run.options.window));
-    let parts = run.is_nonblocking().then(|| "# Overall = Coll. Init + Compute + MPI_Test + MPI_Wait".into());
+    let parts = run.benchmark.is_nonblocking().then(|| "# Overall = Coll. Init + Compute + MPI_Test + MPI_Wait".into());
     pairs.into_iter().chain(parts).chain(datatype_line(run)).chain([heading_line(run, is_full)]).collect()
 }
 

@@ -2,7 +2,8 @@
 
 use clap::parser::ValueSource;
 use clap::{ArgMatches, Args, Command};
-use ferrybench_harness::{Family, RankCount, Sizes, WorkloadInfo, WorkloadOption};
+use ferrybench_harness::{RankCount, Sizes, WorkloadInfo, WorkloadOption};
+use ferrybench_record::BenchmarkFamily;
 use strum::VariantArray;
 
 use super::{BenchmarkArgs, MEASUREMENT_HEADING, OSU, OUTPUT_HEADING};
@@ -22,8 +23,8 @@ impl BenchmarkArgs {
         };
         let parity = if workload.ranks == RankCount::Even { ", which must be even" } else { "" };
         let ranks_help = format!("Number of ranks to start on this node{parity} [default: 2, or the launcher's count]");
-        let (needs_mpi, is_collective) = (workload.family != Family::Pt2pt, workload.family.is_collective());
-        let is_one_sided = workload.family == Family::OneSided;
+        let (needs_mpi, is_collective) = (workload.family != BenchmarkFamily::Pt2pt, workload.family.is_collective());
+        let is_one_sided = workload.family == BenchmarkFamily::OneSided;
         let hidden: Vec<&str> = inapplicable_options(workload).map(Into::into).collect();
         Self::augment_args(command).mut_args(|option| match option.get_id().as_str() {
             "iterations" => option.help(counts_help("Timed", small.timed, large.timed)),
@@ -63,7 +64,7 @@ impl BenchmarkArgs {
     /// Fails with a usage message if an option was given that the benchmark does not implement.
     pub(crate) fn reject_inapplicable_options(workload: &WorkloadInfo, matches: &ArgMatches) -> Result<(), String> {
         let is_given = |id: &str| matches.value_source(id) == Some(ValueSource::CommandLine);
-        if workload.family == Family::OneSided && is_given("validation_warmup") {
+        if workload.family == BenchmarkFamily::OneSided && is_given("validation_warmup") {
             return Err(format!("-u (--validation-warmup) does not apply to {}", workload.name));
         }
         let Some(option) = inapplicable_options(workload).find(|option| is_given(option.into())) else { return Ok(()) };

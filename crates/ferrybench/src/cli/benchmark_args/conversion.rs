@@ -2,9 +2,10 @@
 
 use ferrybench_bindings::mpi::Datatype;
 use ferrybench_harness::{
-    BufferLocation, BufferNum, Family, PlacementSpec, Plan, Processor, RankCount, Sizes, WorkloadInfo, WorkloadOption,
+    BufferLocation, BufferNum, PlacementSpec, Plan, Processor, RankCount, Sizes, WorkloadInfo, WorkloadOption,
     supports_datatype,
 };
+use ferrybench_record::BenchmarkFamily;
 use ferrybench_transport::{MPI, TransportSettings};
 use itertools::Itertools;
 
@@ -20,7 +21,7 @@ impl BenchmarkArgs {
         let rank_rule = self.rank_rule(workload)?;
         let buffer_args = [self.source, self.destination];
         let (buffers, mut warnings) = (self.buffers(workload)?, Vec::new());
-        let (placement, settings) = if workload.family == Family::Pt2pt {
+        let (placement, settings) = if workload.family == BenchmarkFamily::Pt2pt {
             self.transport_args.resolve(buffers, &self.network)?
         } else {
             if values::transport_from_env()?.is_some_and(|name| name != MPI) {
@@ -35,7 +36,7 @@ impl BenchmarkArgs {
         if self.accelerator.is_some() && self.source.is_none() && !workload.family.is_collective() {
             warnings.push("-d cuda does not select the buffers, so this run uses H H; add D D for device buffers");
         }
-        let is_one_sided = workload.family == Family::OneSided;
+        let is_one_sided = workload.family == BenchmarkFamily::OneSided;
         if buffer_args.contains(&Some(None)) && !is_one_sided {
             warnings.push("M means MH, as in OSU: managed memory that the CPU accesses; use MD for access by the GPU");
         }

@@ -1,13 +1,14 @@
 //! The values of `--benchmark` in `ferry suite` and `ferry verify`: names of benchmarks, and of groups of them.
 
-use ferrybench_harness::{Family, WorkloadInfo, workloads};
+use ferrybench_harness::{WorkloadInfo, workloads};
+use ferrybench_record::BenchmarkFamily;
 use itertools::Itertools;
 
 /// The name of each group, with the family that it stands for.
-const GROUPS: [(&str, Family); 3] = [
-    (COLLECTIVES, Family::Collective),
-    ("nonblocking", Family::NonblockingCollective),
-    ("one-sided", Family::OneSided),
+const GROUPS: [(&str, BenchmarkFamily); 3] = [
+    (COLLECTIVES, BenchmarkFamily::BlockingCollective),
+    ("nonblocking", BenchmarkFamily::NonblockingCollective),
+    ("one-sided", BenchmarkFamily::OneSided),
 ];
 /// The name of the group of the blocking collectives.
 pub(super) const COLLECTIVES: &str = "collectives";
@@ -31,7 +32,8 @@ impl BenchmarkName {
         };
         let workloads = offered().filter(is_meant).collect_vec();
         if workloads.is_empty() {
-            let pt2pt = offered().filter(|workload| workload.family == Family::Pt2pt).map(|workload| workload.name);
+            let pt2pt =
+                offered().filter(|workload| workload.family == BenchmarkFamily::Pt2pt).map(|workload| workload.name);
             let names = pt2pt.chain(GROUPS.map(|(name, _)| name)).chain([ALL]).join(", ");
             return Err(format!("expected {names}, or a collective or one-sided benchmark that `ferry --help` lists"));
         }

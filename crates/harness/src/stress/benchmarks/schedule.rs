@@ -149,8 +149,8 @@ fn bit_length(size: usize) -> u32 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::workload::Family;
     use crate::workloads::workloads;
+    use ferrybench_record::BenchmarkFamily;
 
     fn schedule(name: &str, sizes: RangeInclusive<usize>) -> Schedule {
         Schedule { info: workloads().find(|info| info.name == name).unwrap(), sizes, ranks: 3, is_on_gpu: true }
@@ -187,7 +187,8 @@ mod tests {
     #[test]
     fn every_trial_is_in_the_range_and_reads_back_from_its_text() {
         let ranges = [0..=0, 5..=7, 3..=9, 1000..=1 << 20];
-        for (info, sizes) in workloads().filter(|info| info.family != Family::Pt2pt).cartesian_product(ranges) {
+        for (info, sizes) in workloads().filter(|info| info.family != BenchmarkFamily::Pt2pt).cartesian_product(ranges)
+        {
             let schedule = schedule(info.name, sizes.clone());
             for trial in schedule.first_round(7).into_iter().chain(schedule.random_trials(7).take(50)) {
                 assert!(sizes.contains(&trial.size) || !matches!(info.sizes, Sizes::UpTo(_)), "{trial}");

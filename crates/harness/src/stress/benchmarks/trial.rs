@@ -14,6 +14,7 @@ use ferrybench_transport::WindowCreation;
 use crate::collective_options::{CollectiveOptions, ComputeTarget, Root};
 use crate::one_sided_options::{OneSidedOptions, Synchronization};
 use crate::plan::Plan;
+use crate::stress::trial::apply_tokens;
 
 /// The number of calls of a trial, each with new data.
 const CALLS: u64 = 3;
@@ -133,10 +134,7 @@ impl FromStr for BenchmarkTrial {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let mut trial = Self::simplest(usize::MAX);
-        for word in text.split(',') {
-            let token = word.trim().to_lowercase();
-            trial.apply_token(&token).ok_or(format!("'{word}' is not a valid part of a trial, or is out of range"))?;
-        }
+        apply_tokens(text, |token| trial.apply_token(token))?;
         match trial.size {
             usize::MAX => Err("a trial needs size=BYTES".into()),
             size if !size.is_multiple_of(trial.datatype.bytes()) => {

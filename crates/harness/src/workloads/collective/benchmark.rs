@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use ferrybench_bindings::mpi::Datatype;
 use ferrybench_bootstrap::Group;
+use ferrybench_record::labels::RANKS;
 use ferrybench_record::{NoteCode, Samples, Timing};
 use ferrybench_system::SchedulerCounters;
 use ferrybench_transport::{PathInfo, open_mpi};
@@ -121,7 +122,7 @@ pub(super) fn shape(plan: &Plan, rank: usize, ranks: usize, size: usize) -> Shap
 fn params(plan: &Plan, world: &Group, definition: &Definition, is_blocking: bool) -> BTreeMap<String, String> {
     let options = plan.collective;
     let params = [
-        ("ranks", world.size().to_string(), true),
+        (RANKS, world.size().to_string(), true),
         ("in_place", true.to_string(), options.in_place),
         ("root", options.root.to_string(), definition.has_root() && options.root != Root::Fixed(0)),
         ("test_calls", options.test_calls.to_string(), !is_blocking && options.test_calls > 0),

@@ -10,7 +10,7 @@ mod summary;
 mod timed_loop;
 
 use ferrybench_record::text::format_size;
-use ferrybench_record::{Benchmark, Note, NoteCode};
+use ferrybench_record::{Benchmark, BenchmarkFamily, Note, NoteCode};
 
 use self::definitions::Definition;
 use self::summary::{BLOCKING_METRICS, NONBLOCKING_METRICS};
@@ -19,7 +19,7 @@ use crate::plan::{IterationCounts, Plan};
 use crate::workload::WorkloadOption::{
     ArraySize, CudaTarget, Full, InPlace, MemLimit, NumTestCalls, RootRank, TailLat,
 };
-use crate::workload::{Family, RankCount, Sizes, WorkloadInfo, WorkloadOption};
+use crate::workload::{RankCount, Sizes, WorkloadInfo, WorkloadOption};
 
 /// Defines the two benchmarks of each collective, from its name, its definition and the options that only some have.
 macro_rules! collectives {
@@ -30,14 +30,14 @@ macro_rules! collectives {
                 $name,
                 concat!("Measure the latency of a blocking ", $name, ", the same test as osu_", $name),
                 &definitions::$definition,
-                Family::Collective,
+                BenchmarkFamily::BlockingCollective,
                 &[TailLat, Full, MemLimit, ArraySize, $($option),*],
             ),)*
             $(info(
                 concat!("i", $name),
                 concat!("Measure how far a nonblocking ", $name, " overlaps computation, the same test as osu_i", $name),
                 &definitions::$definition,
-                Family::NonblockingCollective,
+                BenchmarkFamily::NonblockingCollective,
                 &[TailLat, Full, MemLimit, ArraySize, NumTestCalls, CudaTarget, $($option),*],
             ),)*
         ];
@@ -69,10 +69,11 @@ const fn info(
     name: &'static str,
     about: &'static str,
     definition: &Definition,
-    family: Family,
+    family: BenchmarkFamily,
     options: &'static [WorkloadOption],
 ) -> WorkloadInfo {
-    let metrics = if matches!(family, Family::Collective) { BLOCKING_METRICS } else { NONBLOCKING_METRICS };
+    let metrics =
+        if matches!(family, BenchmarkFamily::BlockingCollective) { BLOCKING_METRICS } else { NONBLOCKING_METRICS };
     WorkloadInfo {
         name,
         about,

@@ -10,14 +10,14 @@ mod pass;
 mod stopwatch;
 
 use ferrybench_bindings::mpi::Datatype;
-use ferrybench_record::{Benchmark, Metric};
+use ferrybench_record::{Benchmark, BenchmarkFamily, Metric};
 use ferrybench_transport::RmaCall;
 
 use self::epochs::Traffic;
 use crate::one_sided_options::Synchronization::{self, Fence, Flush, FlushLocal, Lock, LockAll, Pscw};
 use crate::plan::IterationCounts;
 use crate::workload::WorkloadOption::{Require, SyncOption, TailLat, WinOptions, WindowSize};
-use crate::workload::{Family, RankCount, Sizes, WorkloadInfo};
+use crate::workload::{RankCount, Sizes, WorkloadInfo};
 
 /// Defines each benchmark from its name, its operation, its traffic and what it measures.
 macro_rules! benchmarks {
@@ -51,7 +51,7 @@ const fn info(name: &'static str, about: &'static str, call: RmaCall, traffic: T
     let latency = WorkloadInfo {
         name,
         about,
-        family: Family::OneSided,
+        family: BenchmarkFamily::OneSided,
         ranks: RankCount::Two,
         sizes: if call.is_single_element() { Sizes::OneElement } else { Sizes::UpTo(4 << 20) },
         metrics: const { &[Metric::LATENCY] },

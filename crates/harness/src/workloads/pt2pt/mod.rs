@@ -16,7 +16,7 @@ mod timed_loop;
 mod touch;
 pub(crate) mod validator;
 
-use ferrybench_record::Benchmark;
+use ferrybench_record::{Benchmark, BenchmarkFamily};
 
 pub(crate) use self::buffer_pair::{BufferPair, RegisteredBuffer};
 pub(crate) use self::connected_pair::ConnectedPair;
@@ -25,7 +25,7 @@ use crate::plan::IterationCounts;
 use crate::workload::WorkloadOption::{
     BufferNum, Initiator, NumPairs, PrintRate, Require, TailLat, Touch, VaryWindow, WindowSize,
 };
-use crate::workload::{Family, RankCount, Sizes, WorkloadInfo};
+use crate::workload::{RankCount, Sizes, WorkloadInfo};
 
 /// The pt2pt benchmarks.
 pub(super) const WORKLOADS: &[WorkloadInfo] = &[LATENCY, BW, BIBW, MBW_MR, MULTI_LAT];
@@ -33,7 +33,7 @@ pub(super) const WORKLOADS: &[WorkloadInfo] = &[LATENCY, BW, BIBW, MBW_MR, MULTI
 const LATENCY: WorkloadInfo = WorkloadInfo {
     name: "latency",
     about: "Measure one-way latency with a ping-pong, the same test as osu_latency",
-    family: Family::Pt2pt,
+    family: BenchmarkFamily::Pt2pt,
     ranks: RankCount::Two,
     sizes: Sizes::UpTo(4 << 20),
     metrics: Benchmark::Latency.pt2pt_metrics(),

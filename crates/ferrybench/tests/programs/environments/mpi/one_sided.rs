@@ -5,7 +5,8 @@ use std::os::unix::fs::symlink;
 use std::sync::LazyLock;
 
 use ferrybench_emulator::GpuEmulator;
-use ferrybench_harness::{Family, Sizes, WorkloadInfo, synchronizations_of, workloads};
+use ferrybench_harness::{Sizes, WorkloadInfo, synchronizations_of, workloads};
+use ferrybench_record::BenchmarkFamily;
 use itertools::iproduct;
 use serde_json::json;
 
@@ -23,7 +24,7 @@ static WRAPPERS: LazyLock<[String; 2]> = LazyLock::new(|| {
 });
 
 pub(super) fn one_sided() -> impl Iterator<Item = &'static WorkloadInfo> {
-    workloads().filter(|workload| workload.family == Family::OneSided)
+    workloads().filter(|workload| workload.family == BenchmarkFamily::OneSided)
 }
 
 /// Returns each benchmark with each of its values of `-s`.
