@@ -215,6 +215,8 @@ static void copy(const Call* call, char* to, const char* from, size_t len) {
 static bool begin(Call* call, int sequence, int* status) {
   call->counts = call->block >= (size_t)number("FAULTY_MIN_BYTES", 5);
   if (!call->counts) return true;
+  // The faulty rank gets ahead of the others, so its calls overlap even if NCCL completes them faster than they are made.
+  if (is("FAULTY_WHEN", "overlap") && !is_faulty_rank(call->comm)) usleep(2000);
   void* context = enter_context(call->comm);
   classify(call, &call->comm->sequences[sequence]);
   if (anywhere(call, "local") && call->send_blocks > 0 && call->receive_blocks > 0)

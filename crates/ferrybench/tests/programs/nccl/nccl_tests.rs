@@ -206,10 +206,12 @@ fn processes_share_the_only_gpu_only_on_request() {
 
 #[test]
 fn the_barrier_makes_no_allreduce_if_nccl_algo_may_exclude_it() {
-    // The wrapper fails every in-place call, and only the allreduce of the barrier is one.
+    // The wrapper fails every in-place call, and only the allreduce of the barrier is one. NCCL is always emulated, because
+    // the real one has PAT only between nodes.
     let command = |algorithm| {
         let variables = [("NCCL_ALGO", algorithm), ("FAULTY_MIN_BYTES", "4"), ("FAULTY_WHEN", "in-place")];
-        on_three_ranks("ferry allgather --transport nccl -m 1K:1K -i 2 -x 1")
+        ferry("ferry allgather --transport nccl -m 1K:1K -i 2 -x 1 --ranks 3")
+            .with_emulated_nccl(3, NcclEmulator::DEFAULT)
             .with_nccl_fault("error")
             .with_env(variables)
     };
