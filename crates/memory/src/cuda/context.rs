@@ -106,6 +106,9 @@ impl Gpu {
 
     /// Waits until all work of this process on the GPU has finished. A persistent kernel that has not been stopped
     /// delays this until its idle timeout expires.
+    ///
+    /// Call it between work on a stream and timed calls of a library. Until the context has been synchronized, that work
+    /// makes each `cuStreamSynchronize` of the library about 0.7 µs slower, even if it has long been complete.
     pub fn synchronize(&self) {
         // SAFETY: the context is current. The status is ignored, because a context that has failed runs no more work.
         let _ = self.make_current().map(|()| unsafe { sys::cuCtxSynchronize() });

@@ -67,13 +67,15 @@ impl ContentsKernels {
         Ok(Self { module: ContentsModule::load()?, stream: Stream::new(gpu)?, counts, has_counts })
     }
 
-    /// Writes the contents of each range, and waits until that is complete.
+    /// Writes the contents of each range, and waits until the context is idle, as OSU and nccl-tests do before they time
+    /// a call. [`Gpu::synchronize`] says why.
     pub fn fill(&self, ranges: &[ContentsRange]) -> Result<()> {
         for launch in launches(ranges) {
             let (args, grid) = self.kernel_args(ranges, &launch);
             // SAFETY: `kernel_args` has checked every range.
             unsafe { self.module.fill.launch(self.stream.raw, grid, args)? };
         }
+        self.stream.gpu.synchronize();
         self.stream.synchronize()
     }
 
