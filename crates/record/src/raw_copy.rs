@@ -28,7 +28,7 @@ pub struct RawCopyCurve {
     pub benchmark: Benchmark,
     pub buffer_num: String,
     pub mechanism: String,
-    /// Whether the receiver acknowledges each window, as in the `bw` benchmark.
+    /// Whether the receiver acknowledges each window, as in the `bw` benchmark. In `bibw`, the next window waits for it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub acknowledged: bool,
     pub rows: Vec<RawCopyRow>,

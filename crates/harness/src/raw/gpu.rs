@@ -1,10 +1,13 @@
 //! Raw copies with a device buffer, by `cuMemcpyAsync` or by the persistent kernel. One thread issues all of them.
 
-use ferrybench_memory::{Buffer, CopyBatch, CopyKernel, Gpu, HostCounter, MemoryKind, Stream};
+use std::sync::atomic::Ordering::Release;
+
+use ferrybench_memory::{CopyBatch, CopyKernel, Gpu, HostCounter, Stream};
 use ferrybench_record::{Benchmark, RankRecord};
+use itertools::iproduct;
 
 use super::mapped_buffers::MappedBuffers;
-use super::{Iteration, Mechanism};
+use super::{Acknowledgement, Iteration, Mechanism};
 use crate::error::Result;
 use crate::workloads::pt2pt::pair_placement::shared_gpu;
 
@@ -25,15 +28,13 @@ struct GpuCopy {
     /// initiator, issues all raw copies, so it would have to pull the data of the reverse direction. That would not be
     /// comparable with the transports, in which each sender pushes its data.
     is_one_way: bool,
-    /// The state of each direction, indexed by sending rank. Empty except on the initiator.
-    directions: Vec<DirectionState>,
-}
-
-/// The copier of one direction, with its counts of started and completed messages.
-struct DirectionState {
-    copier: GpuCopier,
-    completed: HostCounter,
-    started: u64,
+    /// The copier of each direction, indexed by sending rank. Empty except on the initiator.
+    copiers: Vec<GpuCopier>,
+    /// The numbers of started and of completed messages in each direction. Both ranks can read the latter.
+    started: [u64; 2],
+    completed: [HostCounter; 2],
+    /// The number of messages in one direction whose completion the initiator's peer has acknowledged with a flag.
+    acknowledged: HostCounter,
 }
 
 enum GpuCopier {
@@ -41,15 +42,17 @@ enum GpuCopier {
     Kernel(Box<CopyKernel>),
 }
 
-/// Returns one mechanism for each copy method.
+/// Returns one mechanism for each copy method. Collective over the pair.
 pub(super) fn mechanisms(buffers: &MappedBuffers, ranks: &[RankRecord]) -> Result<Vec<Box<dyn Mechanism>>> {
     let (on_host, is_shared) = (ranks.iter().any(|rank| rank.gpu.is_none()), shared_gpu(ranks).is_some());
     let new = |method| -> Result<Box<dyn Mechanism>> {
-        let mut directions = Vec::new();
-        for gpu in buffers.gpu.iter().filter(|_| buffers.is_initiator()).flat_map(|gpu| [gpu; 2]) {
-            directions.push(DirectionState::new(method, gpu, on_host, directions.first())?);
+        let completed = [buffers.shared_counter()?, buffers.shared_counter()?];
+        let mut copiers = Vec::new();
+        for (gpu, counter) in iproduct!(buffers.gpu.iter().filter(|_| buffers.is_initiator()), &completed) {
+            copiers.push(GpuCopier::new(method, gpu, counter.clone(), on_host, copiers.first())?);
         }
-        Ok(Box::new(GpuCopy { method, on_host, is_one_way: !on_host && !is_shared, directions }))
+        let (is_one_way, acknowledged) = (!on_host && !is_shared, buffers.shared_counter()?);
+        Ok(Box::new(GpuCopy { method, on_host, is_one_way, copiers, started: [0; 2], completed, acknowledged }))
     };
     let methods = [CopyMethod::CudaMemcpy, CopyMethod::SharedKernel];
     methods.into_iter().chain(on_host.then_some(CopyMethod::KernelPerDirection)).map(new).collect()
@@ -65,55 +68,63 @@ impl Mechanism for GpuCopy {
     }
 
     fn iterate(&mut self, buffers: &MappedBuffers, iteration: Iteration) -> Result<()> {
-        let senders = if iteration.flow(1).is_some() { 2 } else { 1 };
-        for sender in 0..self.directions.len().min(senders) {
-            self.directions[sender].start(&buffers.copies(sender, iteration))?;
+        let is_acknowledged_by_flag = iteration.acknowledgement == Some(Acknowledgement::Flag);
+        for sender in 0..2 {
+            let Some((_, messages)) = iteration.flow(sender) else { continue };
+            self.started[sender] += messages as u64;
+            let Some(copier) = self.copiers.get_mut(sender) else { continue };
+            copier.start(&buffers.copies(sender, iteration), &self.completed[sender], self.started[sender])?;
             if iteration.benchmark != Benchmark::Bibw {
-                self.directions[sender].wait_for_completion(buffers)?;
+                self.wait_for_completion(sender, buffers)?;
             }
         }
-        self.directions.iter_mut().try_for_each(|direction| direction.wait_for_completion(buffers))
+        if buffers.is_initiator() || is_acknowledged_by_flag {
+            (0..2).try_for_each(|sender| self.wait_for_completion(sender, buffers))?;
+        }
+        match (is_acknowledged_by_flag, buffers.is_initiator()) {
+            (true, true) => buffers.wait(&self.acknowledged, self.started[0], || Ok(()))?,
+            (true, false) => self.acknowledged.store(self.started[0], Release),
+            (false, _) => {}
+        }
+        Ok(())
     }
 
     fn pause(&mut self) -> Result<()> {
-        self.directions.iter_mut().try_for_each(|direction| match &mut direction.copier {
+        self.copiers.iter_mut().try_for_each(|copier| match copier {
             GpuCopier::Stream(_) => Ok(()),
             GpuCopier::Kernel(kernel) => Ok(kernel.stop()?),
         })
     }
 }
 
-impl DirectionState {
-    fn new(method: CopyMethod, gpu: &Gpu, on_host: bool, other: Option<&Self>) -> Result<Self> {
-        let completed = Buffer::new(MemoryKind::Pinned, 8, Some(gpu))?.counter(0);
-        let copier = match (method, other.map(|other| &other.copier)) {
-            (CopyMethod::CudaMemcpy, _) => GpuCopier::Stream(Stream::new(gpu)?),
-            (CopyMethod::SharedKernel, Some(GpuCopier::Kernel(other))) => {
-                GpuCopier::Kernel(other.share_kernel(completed.clone()).into())
-            }
-            _ => GpuCopier::Kernel(CopyKernel::new(gpu, completed.clone(), on_host)?.into()),
-        };
-        Ok(Self { copier, completed, started: 0 })
+impl GpuCopy {
+    /// Waits until all started copies from `sender` are complete.
+    fn wait_for_completion(&mut self, sender: usize, buffers: &MappedBuffers) -> Result<()> {
+        buffers.wait(&self.completed[sender], self.started[sender], || match self.copiers.get_mut(sender) {
+            Some(GpuCopier::Kernel(kernel)) => Ok(kernel.progress()?),
+            _ => Ok(()),
+        })
+    }
+}
+
+impl GpuCopier {
+    fn new(method: CopyMethod, gpu: &Gpu, completed: HostCounter, on_host: bool, other: Option<&Self>) -> Result<Self> {
+        Ok(match (method, other) {
+            (CopyMethod::CudaMemcpy, _) => Self::Stream(Stream::new(gpu)?),
+            (CopyMethod::SharedKernel, Some(Self::Kernel(other))) => Self::Kernel(other.share_kernel(completed).into()),
+            _ => Self::Kernel(CopyKernel::new(gpu, completed, on_host)?.into()),
+        })
     }
 
-    /// Starts the copies. The earlier ones must be complete.
-    fn start(&mut self, copies: &CopyBatch) -> Result<()> {
-        self.started += copies.count as u64;
-        match &mut self.copier {
-            GpuCopier::Stream(stream) => {
+    /// Starts the copies, after which `completed` will reach `started`. The earlier ones must be complete.
+    fn start(&mut self, copies: &CopyBatch, completed: &HostCounter, started: u64) -> Result<()> {
+        match self {
+            Self::Stream(stream) => {
                 stream.copy(copies)?;
-                stream.write_value(&self.completed, self.started)?;
+                stream.write_value(completed, started)?;
             }
-            GpuCopier::Kernel(kernel) => assert!(kernel.start(copies)?, "an idle kernel accepts a command"),
+            Self::Kernel(kernel) => assert!(kernel.start(copies)?, "an idle kernel accepts a command"),
         }
         Ok(())
-    }
-
-    /// Waits until all started copies are complete.
-    fn wait_for_completion(&mut self, buffers: &MappedBuffers) -> Result<()> {
-        buffers.wait(&self.completed, self.started, || match &mut self.copier {
-            GpuCopier::Stream(_) => Ok(()),
-            GpuCopier::Kernel(kernel) => Ok(kernel.progress()?),
-        })
     }
 }

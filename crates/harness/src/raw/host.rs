@@ -74,8 +74,8 @@ impl Mechanism for HostCopy {
                 } else {
                     buffers.copies(rank, iteration).copy_on_host();
                 }
-                self.signal_peer();
-                self.wait_for_peer(buffers)
+                self.signal_and_wait(buffers)?;
+                if iteration.acknowledgement.is_some() { self.signal_and_wait(buffers) } else { Ok(()) }
             }
             _ => {
                 let is_acknowledged = iteration.acknowledgement.is_some();
@@ -116,8 +116,7 @@ impl HostCopy {
             (CopyMethod::OneCore, false) => self.wait_for_peer(buffers)?,
             (CopyMethod::BothCores, _) => {
                 copies.split_in_half()[usize::from(!sends)].copy_on_host();
-                self.signal_peer();
-                self.wait_for_peer(buffers)?;
+                self.signal_and_wait(buffers)?;
             }
         }
         Ok(())
@@ -131,6 +130,12 @@ impl HostCopy {
         }
         self.signal_peer();
         Ok(())
+    }
+
+    #[inline]
+    fn signal_and_wait(&mut self, buffers: &MappedBuffers) -> Result<()> {
+        self.signal_peer();
+        self.wait_for_peer(buffers)
     }
 
     #[inline]

@@ -4,7 +4,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Acquire;
 
 use ferrybench_bootstrap::{Backoff, Group};
-use ferrybench_memory::{Buffer, CopyBatch, Gpu, MessageSequence, Slots, StridedOffset};
+use ferrybench_memory::{Buffer, CopyBatch, Gpu, HostCounter, MemoryKind, MessageSequence, Slots, StridedOffset};
 use ferrybench_record::Mismatch;
 use ferrybench_validate::{MessageLog, PatternChecker};
 
@@ -47,6 +47,14 @@ impl<'a> MappedBuffers<'a> {
 
     pub(super) fn is_initiator(&self) -> bool {
         self.initiator == self.pair.rank()
+    }
+
+    /// Allocates a counter that both ranks and the initiator's GPU can access. Collective over the pair.
+    pub(super) fn shared_counter(&self) -> Result<HostCounter> {
+        let ours = self.is_initiator().then(|| Buffer::new(MemoryKind::Pinned, 8, self.gpu.as_ref())).transpose()?;
+        let offered = self.pair.sendrecv(1 - self.pair.rank(), &ours.as_ref().map(Buffer::export).transpose()?)?;
+        let import = || Buffer::import(&offered.expect("one rank is the initiator"), None);
+        Ok(ours.map_or_else(import, Ok)?.counter(0))
     }
 
     /// Returns the copies that move the messages of `sender` in one iteration, in which it must send some.

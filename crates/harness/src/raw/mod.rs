@@ -60,12 +60,13 @@ struct Iteration {
     acknowledgement: Option<Acknowledgement>,
 }
 
-/// How rank 1 acknowledges a window of `bw`.
+/// How the receiver acknowledges a window.
 #[derive(Clone, Copy, PartialEq)]
 enum Acknowledgement {
-    /// With a flag in shared memory.
+    /// With a flag in shared memory. In `bibw`, it stands for the next posted receives, without which the benchmark's
+    /// sender may not overwrite the destination.
     Flag,
-    /// With a message of one byte between the ranks' buffers, as in the benchmark.
+    /// With a message of one byte between the ranks' buffers, as in `bw`.
     Message,
 }
 
@@ -143,13 +144,18 @@ pub fn measure(
 }
 
 /// Returns the iterations to measure for messages of `len` bytes: latency, then `bw` and `bibw` with each kind of
-/// window. `bw` is measured both without and with an acknowledgement.
+/// window. Each is measured both without and with an acknowledgement.
 fn iterations_for(len: usize, only: Option<BufferNum>, has_gpu: bool) -> impl Iterator<Item = Iteration> {
     let counts = [(BufferNum::Single, 1), (BufferNum::Multiple, WINDOW)].into_iter();
     let counts = counts.filter(move |&(kind, _)| only.is_none_or(|only| only == kind)).map(|(_, count)| count);
     let counts = counts.filter(move |&count| count == 1 || len <= MAX_MULTI_SLOT_BYTES);
     let acknowledgement = if has_gpu { Acknowledgement::Message } else { Acknowledgement::Flag };
-    let loops = [(Benchmark::Bw, None), (Benchmark::Bw, Some(acknowledgement)), (Benchmark::Bibw, None)];
+    let loops = [
+        (Benchmark::Bw, None),
+        (Benchmark::Bw, Some(acknowledgement)),
+        (Benchmark::Bibw, None),
+        (Benchmark::Bibw, Some(Acknowledgement::Flag)),
+    ];
     let windows = iproduct!(loops, counts).map(move |((benchmark, acknowledgement), count)| Iteration {
         benchmark,
         slots: Slots::new(len, count),

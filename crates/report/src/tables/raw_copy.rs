@@ -10,7 +10,8 @@ use crate::text_table::TextTable;
 
 /// The message sizes, in bytes, that the summary table shows.
 const SUMMARY_SIZES: [usize; 3] = [8, 64 << 10, 4 << 20];
-const ACKNOWLEDGED_NOTE: &str = "acknowledged: the time includes an acknowledgement of each window, as in ferry bw";
+const ACKNOWLEDGED_NOTE: &str =
+    "acknowledged: the time includes an acknowledgement of each window, as in the benchmark";
 
 /// Returns a table of each curve at `SUMMARY_SIZES` and at the largest size, or `None` if there are no curves.
 pub fn summary_table(raw: &RawCopyRecord) -> Option<TextTable> {

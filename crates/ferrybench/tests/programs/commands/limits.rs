@@ -31,11 +31,12 @@ fn without_a_gpu_host_raw_copies_are_measured_and_the_rest_is_reported_missing()
 fn every_buffer_pair_with_a_gpu_measures_cuda_copies_and_a_doorbell() {
     let run = ferry("ferry limits -m 16:32 --buffers DD,DH,HD --json f.json").with_gpu().exits(0);
     assert_eq!(run.json_fields("f.json", "floors", &["/buffers"]), ["D D", "D H", "H D"]);
-    // Each of the 3 buffer pairs has 7 curves: latency, and bw, acknowledged bw and bibw with both single and multiple
-    // buffers.
-    assert_eq!(["the driver's copies", "a kernel's doorbell"].map(|name| run.stdout.matches(name).count()), [21; 2]);
+    // Each of the 3 buffer pairs has 9 curves: latency, and bw and bibw with and without an acknowledgement, with both
+    // single and multiple buffers.
+    assert_eq!(["the driver's copies", "a kernel's doorbell"].map(|name| run.stdout.matches(name).count()), [27; 2]);
     let acknowledged = run.stdout.lines().filter(|line| line.contains(", acknowledged "));
-    assert_eq!(acknowledged.map(|line| line.split_whitespace().next().unwrap()).collect::<Vec<_>>(), ["bw"; 12]);
+    let benchmarks: Vec<_> = acknowledged.map(|line| line.split_whitespace().next().unwrap()).collect();
+    assert_eq!(benchmarks, [["bw"; 4], ["bibw"; 4]].concat().repeat(3));
     assert_eq!(run.stdout.matches("acknowledged: the time includes an acknowledgement").count(), 3);
     assert_eq!(run.stdout.contains("NOT A RESULT: the GPU is emulated"), !on_real_gpu());
 }
