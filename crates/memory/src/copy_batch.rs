@@ -89,7 +89,7 @@ impl<'a> CopyBatch<'a> {
     }
 
     /// Copies the messages between host buffers with `memmove`, on the calling thread.
-    #[inline]
+    #[inline(always)]
     pub fn copy_on_host(&self) {
         let (len, count) = (self.len, self.count);
         let (to, from) = (self.to.host_pointer(len, count), self.from.host_pointer(len, count));
@@ -112,16 +112,22 @@ impl<'a> CopyBatch<'a> {
 
     /// Copies the messages with cross-memory attach (CMA) if one buffer is pageable memory of another process, and with
     /// [`Self::copy_on_host`] otherwise.
-    #[inline]
+    #[inline(always)]
     pub fn copy_with_cma(&self) -> io::Result<()> {
-        let (process, local, remote, reads) = match (self.from.buffer.remote_pid(), self.to.buffer.remote_pid()) {
+        match (self.from.buffer.remote_pid(), self.to.buffer.remote_pid()) {
             (None, None) => {
                 self.copy_on_host();
-                return Ok(());
+                Ok(())
             }
-            (Some(process), _) => (process, self.to, self.from, true),
-            (_, Some(process)) => (process, self.from, self.to, false),
-        };
+            (Some(process), _) => self.copy_across_processes(process, true),
+            (_, Some(process)) => self.copy_across_processes(process, false),
+        }
+    }
+
+    /// Copies the messages from `process` if `reads` is true, and otherwise to it.
+    #[inline(never)]
+    fn copy_across_processes(self, process: u32, reads: bool) -> io::Result<()> {
+        let (local, remote) = if reads { (self.to, self.from) } else { (self.from, self.to) };
         let (len, count) = (self.len, self.count);
         let local = (local.host_pointer(len, count), local.stride);
         let remote = (remote.buffer.address(remote.offset, remote.extent(len, count)) as *mut u8, remote.stride);

@@ -145,7 +145,8 @@ impl CommandQueue {
     }
 }
 
-/// Returns the distance between staged messages. Each has its own line of the GPU's L2 cache.
+/// Returns the distance between staged messages. Each has its own 32-byte sector of the GPU's L2 cache, because reads of
+/// one sector are serialized. A wider spacing would only give the CPU more cache lines to write.
 fn staged_stride(len: usize) -> usize {
-    len.next_multiple_of(128)
+    len.next_multiple_of(32)
 }

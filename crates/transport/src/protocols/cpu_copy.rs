@@ -9,9 +9,8 @@
 //! direction, and the next one is announced when that batch is complete.
 
 use std::collections::VecDeque;
-use std::hint;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::{array, hint};
 
 use ferrybench_memory::{Buffer, HostCounter};
 
@@ -32,14 +31,20 @@ const NUMBER_SHIFT: u32 = 48;
 
 /// A link in which the sender's CPU copies each message, or each rank's CPU copies half if `SPLIT` is true.
 pub(crate) struct CpuCopy<const SPLIT: bool> {
-    /// The cache line that this rank writes, and the one that the peer writes.
-    lines: PerDirection<Buffer>,
+    words: PerDirection<SharedWords>,
     states: PerDirection<DirectionState>,
     /// Whether a call to `try_immediate` has posted its messages and not yet reported them as done.
     is_in_immediate: bool,
     /// The sending rank of each direction.
     senders: PerDirection<usize>,
     route: Route,
+}
+
+/// The words of both ranks for the messages of one direction. Their addresses are computed in advance, because the time
+/// between the arrival of a message and the reply adds to the latency.
+struct SharedWords {
+    ours: [HostCounter; DIRECTION_WORDS],
+    theirs: [HostCounter; DIRECTION_WORDS],
 }
 
 #[derive(Default)]
@@ -62,20 +67,18 @@ struct DirectionState {
 impl<const SPLIT: bool> CpuCopy<SPLIT> {
     pub(crate) fn connect(pair: &PairSetup, route: Route) -> Result<Self> {
         let lines = pair.alloc_shared(8 * 2 * DIRECTION_WORDS, None)?;
+        let part =
+            |line: &Buffer, index: usize| array::from_fn(|word| line.counter(8 * (index * DIRECTION_WORDS + word)));
+        let [send, receive] =
+            [0, 1].map(|index| SharedWords { ours: part(&lines.send, index), theirs: part(&lines.receive, 1 - index) });
+        let words = PerDirection { send, receive };
         let senders = PerDirection { send: pair.group.rank(), receive: pair.peer };
-        Ok(Self { lines, states: PerDirection::default(), is_in_immediate: false, senders, route })
+        Ok(Self { words, states: PerDirection::default(), is_in_immediate: false, senders, route })
     }
 
     /// Returns a word of the line in which the peer announces its receives.
     pub(crate) fn peer_line(&self) -> HostCounter {
-        self.lines.receive.counter(0)
-    }
-
-    /// Returns this rank's words for a direction, and the peer's words for the same messages.
-    #[inline(always)]
-    fn words(lines: &PerDirection<Buffer>, direction: Direction) -> [&[AtomicU64]; 2] {
-        let places = [(&lines.send, direction as usize), (&lines.receive, 1 - direction as usize)];
-        places.map(|(line, index)| &line.atomic_words()[index * DIRECTION_WORDS..][..DIRECTION_WORDS])
+        self.words.send.theirs[0].clone()
     }
 
     /// Returns whether this rank announces the messages of a direction, and whether it copies them.
@@ -87,7 +90,7 @@ impl<const SPLIT: bool> CpuCopy<SPLIT> {
     /// Announces up to [`MAX_ANNOUNCED`] messages and returns their number. The peer must have copied all earlier ones.
     #[inline(always)]
     fn announce(&mut self, direction: Direction, batch: &StridedBatch) -> usize {
-        let (state, [ours, _]) = (&mut self.states[direction], Self::words(&self.lines, direction));
+        let (state, ours) = (&mut self.states[direction], &self.words[direction].ours);
         let (StridedBatch { first, stride, .. }, count) = (*batch, batch.count.min(MAX_ANNOUNCED));
         (state.serial, state.announced) = (state.serial.wrapping_add(1), state.announced + count as u64);
         let pack = |bytes: usize, number: usize| (bytes | number << NUMBER_SHIFT) as u64;
@@ -100,7 +103,7 @@ impl<const SPLIT: bool> CpuCopy<SPLIT> {
     /// Copies this rank's part of those messages that the peer has announced, and returns their number.
     #[inline(always)]
     fn copy(&mut self, direction: Direction, batch: &StridedBatch, regions: &Regions) -> Result<usize> {
-        let (state, [ours, theirs]) = (&mut self.states[direction], Self::words(&self.lines, direction));
+        let (state, SharedWords { ours, theirs }) = (&mut self.states[direction], &self.words[direction]);
         let unpack = |index: usize| {
             let word = theirs[index].load(Acquire) as usize;
             (word & !(!0 << NUMBER_SHIFT), word >> NUMBER_SHIFT)
@@ -132,7 +135,7 @@ impl<const SPLIT: bool> CpuCopy<SPLIT> {
     /// Returns the number of messages of which the peer has copied its part.
     #[inline(always)]
     fn copied_by_peer(&self, direction: Direction) -> u64 {
-        Self::words(&self.lines, direction)[1][0].load(Acquire)
+        self.words[direction].theirs[0].load(Acquire)
     }
 
     /// Returns the number of complete messages.

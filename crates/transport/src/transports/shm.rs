@@ -26,9 +26,9 @@ pub(super) const INFO: TransportInfo = TransportInfo {
 
 /// The bounce buffer for pageable messages. It is small enough to stay in the cores' private caches.
 const BOUNCE: BounceSizes = BounceSizes { buffer: 1 << 20, fragment: 32 << 10 };
-/// The eager threshold for single messages between pinned buffers: the payload of three cache lines. Waiting for more
+/// The eager threshold for single messages between pinned buffers: the payload of two cache lines. Waiting for more
 /// lines takes longer than a `memcpy` into the peer's buffer followed by a flag, even if the receiver reads the data.
-const PINNED_EAGER_THRESHOLD: usize = 168;
+const PINNED_EAGER_THRESHOLD: usize = 112;
 /// The same threshold for windows. Up to this size, packing the messages saves enough cache lines to pay for the second
 /// copy.
 const PINNED_WINDOW_EAGER_THRESHOLD: usize = 16;
@@ -37,6 +37,9 @@ const PAGEABLE_WINDOW_INLINE_THRESHOLD: usize = 32;
 /// The message size in bytes above which each rank copies half of the message. Splitting smaller messages is faster
 /// only if nobody reads them, and slower with `--touch`.
 const SPLIT_COPY_THRESHOLD: usize = 8 << 10;
+/// The same threshold for single messages between pinned buffers. Up to this size, copying the second half takes less
+/// time than telling the receiver the source's address.
+const PINNED_SINGLE_SPLIT_THRESHOLD: usize = 16 << 10;
 
 pub(super) fn connect(pair: &mut PairSetup) -> Result<Box<dyn Link>> {
     pair.require_host(INFO.name, "auto or staged")?;
@@ -79,7 +82,9 @@ fn connect_single_copy(
     // The receiver of a window announces its next receives right after it has sent the acknowledgement.
     inline.also_polled = (pair.settings.traffic == Exchange::Window).then(|| by_sender.peer_line());
     let by_both = CpuCopy::<true>::connect(pair, route(pair, format!("{mechanism}, half by each rank")))?;
-    Ok(SizeSelector::new(by_sender, SPLIT_COPY_THRESHOLD, by_both))
+    let is_pinned_single = pair.memory() == [MemoryKind::Pinned; 2] && pair.settings.traffic == Exchange::PingPong;
+    let threshold = if is_pinned_single { PINNED_SINGLE_SPLIT_THRESHOLD } else { SPLIT_COPY_THRESHOLD };
+    Ok(SizeSelector::new(by_sender, threshold, by_both))
 }
 
 /// Returns [`Error::Unsupported`] unless CMA can read and write the peer's memory. Collective over the pair.
