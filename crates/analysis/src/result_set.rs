@@ -29,6 +29,8 @@ pub struct ResultSet {
     pub stress_tests: Vec<ferrybench_record::stress::StressTest>,
     /// The results of `ferry matrix`.
     pub matrices: Vec<ferrybench_record::matrix::Matrix>,
+    /// The inventories and verdicts of `ferry suite --whole-node`.
+    pub node_tests: Vec<ferrybench_record::node_test::NodeTest>,
     /// The fastest raw copy (a copy mechanism timed without a transport's protocol) at each size, for each benchmark
     /// and buffer pair.
     pub raw_copies: Vec<ResultTable>,
@@ -80,6 +82,7 @@ impl ResultSet {
         self.expectations.extend(other.expectations);
         self.stress_tests.extend(other.stress_tests);
         self.matrices.extend(other.matrices);
+        self.node_tests.extend(other.node_tests);
         self.raw_copies.extend(other.raw_copies);
         self.notes.extend(other.notes);
     }

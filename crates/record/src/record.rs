@@ -15,6 +15,7 @@ use crate::benchmark::Benchmark;
 use crate::cause::Cause;
 use crate::expectation::ExpectationCheck;
 use crate::matrix::Matrix;
+use crate::node_test::NodeTest;
 use crate::origin::{CommandRecord, Labels};
 use crate::raw_copy::RawCopyRecord;
 use crate::run::Run;
@@ -42,6 +43,9 @@ pub struct Record {
     pub raw_copies: Vec<RawCopyRecord>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub suite: Option<SuiteStatus>,
+    /// The verdicts of `ferry suite --whole-node`, one for each node.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub node_tests: Vec<NodeTest>,
     /// The results of checking the pass criteria of `--expect`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub expectations: Vec<ExpectationCheck>,
@@ -74,7 +78,8 @@ pub struct SkipRecord {
 impl Record {
     pub fn new(runs: Vec<Run>) -> Self {
         let (format, format_version) = (FORMAT.into(), FORMAT_VERSION);
-        let (labels, command, skipped, stress_tests, matrices, raw_copies, suite, expectations) = Default::default();
+        let (labels, command, skipped, stress_tests, matrices, raw_copies, suite) = Default::default();
+        let (node_tests, expectations) = Default::default();
         Self {
             format,
             format_version,
@@ -86,6 +91,7 @@ impl Record {
             matrices,
             raw_copies,
             suite,
+            node_tests,
             expectations,
         }
     }

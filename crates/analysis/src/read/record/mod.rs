@@ -106,6 +106,7 @@ fn add_record(sink: &mut FileSink, record: Record) -> ReadResult {
     sink.results.skipped.extend(skipped_cases(&record));
     sink.results.unfinished.extend(record.is_unfinished().then(|| sink.source.clone()));
     sink.results.expectations.extend(record.expectations.iter().map(ExpectationCheck::sanitized));
+    sink.results.node_tests.extend(record.node_tests.iter().cloned());
     for raw_copy in &record.raw_copies {
         raw_copy.curves.iter().flat_map(|curve| &curve.rows).try_for_each(|_| sink.count_row())?;
         sink.results.raw_copies.extend(origin.add_to_tables(raw_copy::to_tables(raw_copy, &sink.source)));
@@ -147,7 +148,18 @@ impl ResultSet {
         let raw_copies = origin.add_to_tables(raw_copies.collect()).collect();
         let (skipped, expectations) = (skipped_cases(record).collect(), record.expectations.clone());
         let unfinished = record.is_unfinished().then_some(source).into_iter().collect();
-        Self { tables, skipped, unfinished, expectations, stress_tests, matrices, raw_copies, ..Self::default() }
+        let node_tests = record.node_tests.clone();
+        Self {
+            tables,
+            skipped,
+            unfinished,
+            expectations,
+            stress_tests,
+            matrices,
+            node_tests,
+            raw_copies,
+            ..Self::default()
+        }
     }
 }
 
