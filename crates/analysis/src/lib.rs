@@ -16,6 +16,7 @@ mod hosts;
 pub mod matching;
 mod nccl_command;
 mod nccl_details;
+pub mod node;
 mod outliers;
 pub mod read;
 mod result_set;

@@ -8,7 +8,7 @@ use ferrybench_system::wait_until;
 
 /// The processes of ranks 1 and above, in rank order. Dropping this value gives them 1 s to exit and then kills them.
 #[derive(Default)]
-pub(crate) struct ChildRanks(pub(crate) Vec<Child>);
+pub struct ChildRanks(pub Vec<Child>);
 
 impl ChildRanks {
     /// Sends SIGKILL to all of the processes.

@@ -22,7 +22,7 @@ mod launcher;
 mod rank_names;
 mod stopwatch;
 
-pub use children::wait_with_timeout;
+pub use children::{ChildRanks, wait_with_timeout};
 pub use connect::{BootstrapConfig, ManualRole, TOKEN_VARIABLE};
 pub use error::{Error, Result};
 pub use group::{AbortMonitor, Backoff, Group, ROLL_CALL_TIME, allow_for_roll_calls, control_polls, set_progress_hook};

@@ -1,6 +1,7 @@
 //! The GPUs and the RDMA ports of a node, as `ferry suite --whole-node` stores them.
 #![allow(missing_docs)]
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
@@ -28,6 +29,8 @@ pub struct GpuEntry {
     pub pci: PciPlace,
     pub nvlinks_up: usize,
     pub nvlinks_down: usize,
+    /// The line rate in MB/s of the NVLinks to each GPU that they reach, by that GPU's index.
+    pub nvlink_mb_s: BTreeMap<usize, f64>,
     /// The name of the nearest port that is up and belongs to the compute fabric, if there is one.
     pub nearest_port: Option<String>,
 }

@@ -27,7 +27,7 @@ pub struct LinkResult {
     pub all_at_once: bool,
     /// The devices, as [`LinkTest`] lists them.
     pub devices: Vec<Device>,
-    /// The median of the repeats, or `None` if no run gave a valid value.
+    /// The best value of the repeats, or `None` if no run gave a valid value.
     pub value: Option<f64>,
     pub unit: Unit,
     /// The line rate of the path, in the same unit.
@@ -39,13 +39,16 @@ pub struct LinkResult {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum LinkTest {
+    /// The bandwidth between the host buffers of two ranks. It lists no devices.
+    HostToHost,
     /// The bandwidth from the host memory of a GPU's NUMA node to the GPU. Its device is that GPU.
     FromHost,
     /// The same in the other direction.
     ToHost,
     /// The bandwidth from the first of two GPUs to the second.
     GpuToGpu,
-    /// The bandwidth from a GPU through a port and back into the GPU. Its devices are the GPU and the port.
+    /// The bandwidth from a GPU through a port and back into the GPU. Its devices are the GPU and the port, or
+    /// only the port if the buffers are in host memory.
     Loopback,
     /// The rate of small messages on that path.
     LoopbackMessageRate,
@@ -64,13 +67,14 @@ pub enum LinkTest {
 }
 
 /// The verdict on a [`LinkResult`], ordered from best to worst.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum LinkVerdict {
     Ok,
     /// The data arrived, but there is neither a line rate nor another path to compare the speed with.
     NotJudged,
-    /// The path is slower than it should be, but the ranks waited for a CPU or the repeats disagree.
+    /// The path is slower than it should be, but its ranks lacked NUMA-local cores of their own, or shared the
+    /// hardware with another run.
     Inconclusive,
     Slow,
     /// The run aborted, or the path could not be connected.
@@ -112,6 +116,8 @@ pub enum FindingCode {
     Throttled,
     /// A GPU's memory has rows or pages that wait to be remapped or retired, or could not be.
     MemoryRepair,
+    /// NCCL used sockets between the nodes, or ran without GPUDirect RDMA.
+    NcclPath,
     /// A code that this release does not know.
     #[serde(other)]
     Other,

@@ -121,6 +121,7 @@ impl Record {
         self.runs.iter().all(|run| run.complete && run.error.is_none())
             && self.stress_tests.iter().all(|test| test.error.is_none() && has_passed(test))
             && self.matrices.iter().all(|matrix| matrix.complete && matrix.error.is_none())
+            && !self.node_tests.iter().any(NodeTest::has_fault)
     }
 
     pub fn write_json(&self, out: &mut dyn Write) -> io::Result<()> {

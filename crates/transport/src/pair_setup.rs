@@ -135,7 +135,8 @@ impl<'a> PairSetup<'a> {
 
     /// Returns the HCA or network interface that `--nic` assigns to this rank.
     pub(crate) fn nic(&self) -> Option<&str> {
-        self.settings.nics.iter().cycle().nth(self.group.rank()).map(String::as_str)
+        let (nics, rank) = (&self.settings.nics, self.group.rank());
+        nics.iter().cycle().nth(if nics.len() > 2 { self.group.world_rank(rank) } else { rank }).map(String::as_str)
     }
 
     /// Adds a note for the user about how the messages are moved.

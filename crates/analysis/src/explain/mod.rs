@@ -21,6 +21,7 @@ use ferrybench_record::text::{comment_line, count_noun, format_list, format_none
 use ferrybench_record::{Benchmark, BenchmarkFamily, LineRate, Metric, Record, Run};
 use itertools::Itertools;
 
+pub use self::nccl::min_busbw_fraction;
 use self::anomalies::{Anomaly, MIN_STEP_FACTOR, SATURATING_SIZE};
 use self::bw_curves::BwCurves;
 pub use self::finding::CurveFinding;

@@ -108,10 +108,15 @@ pub(super) fn check_busbw(context: &RunContext, busbw: Option<&ResultSeries>) ->
 
 fn min_fraction(series: &ResultSeries) -> f64 {
     let name = series.subject.benchmark.name();
-    let is_direct = ["alltoall", "gather", "scatter", "sendrecv"].contains(&name);
     let has_bytes = |datatype| ["int8", "uint8", "f8e4m3", "f8e5m2"].contains(&datatype);
     let reduces_bytes = name.contains("reduce") && series.fact(Fact::Datatype).is_some_and(has_bytes);
-    match series.tables[0].nccl.bottleneck {
+    min_busbw_fraction(name, reduces_bytes, series.tables[0].nccl.bottleneck)
+}
+
+/// Returns the fraction of the line rate that the busbw of the collective `name` exceeds on a healthy machine.
+pub fn min_busbw_fraction(name: &str, reduces_bytes: bool, bottleneck: Option<LinkKind>) -> f64 {
+    let is_direct = ["alltoall", "gather", "scatter", "sendrecv"].contains(&name);
+    match bottleneck {
         Some(LinkKind::Nvlink | LinkKind::Nics) if is_direct || reduces_bytes => MIN_FRACTION_IF_GPU_BOUND,
         Some(LinkKind::Nvlink | LinkKind::Nics) => MIN_FRACTION,
         _ => MIN_FRACTION_OF_PCIE,

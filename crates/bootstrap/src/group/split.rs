@@ -1,5 +1,7 @@
-//! Derives new groups from a group: a pair of its ranks, or the same ranks in child processes.
+//! Derives new groups from a group: a pair of its ranks, or its ranks in child processes.
 
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 use std::process::Command;
 
 use super::Group;
@@ -32,6 +34,26 @@ impl Group {
             ..RankIdentity::new(self.rank, self.size)
         };
         identity::pass_to_child(identity, sockets, command).map_err(Error::channel)
+    }
+
+    /// Sets up `commands` so that the children of both ranks of a pair form one group. Collective: each rank starts the
+    /// same number of children. Those of the rank `first` get the lower half of the new ranks.
+    pub fn pass_to_children(&self, first: usize, commands: &mut [Command]) -> Result<()> {
+        let count = commands.len();
+        let to_peer = || Ok(OwnedFd::from(self.connect_tcp(1 - self.rank, None)?));
+        let remote: Vec<_> = (0..count).map(|_| to_peer()).collect::<Result<_>>()?;
+        let (base, sockets) = if self.rank == first {
+            let pairs: Result<Vec<_>> = (1..count).map(|_| UnixStream::pair().map_err(Error::channel)).collect();
+            let (of_root, local): (Vec<OwnedFd>, Vec<_>) =
+                pairs?.into_iter().map(|(root, other)| (root.into(), vec![other.into()])).unzip();
+            (0, [of_root.into_iter().chain(remote).collect()].into_iter().chain(local).collect::<Vec<_>>())
+        } else {
+            (count, remote.into_iter().map(|socket| vec![socket]).collect())
+        };
+        commands.iter_mut().zip(sockets).enumerate().try_for_each(|(index, (command, sockets))| {
+            let identity = RankIdentity { replaces_parent: true, ..RankIdentity::new(base + index, 2 * count) };
+            identity::pass_to_child(identity, sockets, command).map_err(Error::channel)
+        })
     }
 }
 

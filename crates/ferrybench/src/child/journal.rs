@@ -50,6 +50,7 @@ pub(super) fn read(journal: File) -> ChildOutcome {
             _ => {}
         }
     }
-    let Record { runs, raw_copies, .. } = record;
-    ChildOutcome { runs, raw_copies, failure: Failure::merge(failures).err(), stops_further_runs: false, was_killed }
+    let Record { runs, raw_copies, matrices, .. } = record;
+    let failure = Failure::merge(failures).err();
+    ChildOutcome { runs, raw_copies, matrices, failure, stops_further_runs: false, was_killed }
 }

@@ -5,8 +5,10 @@ use std::time::Duration;
 
 use ferrybench_bootstrap::Error;
 use ferrybench_record::Run;
+use ferrybench_record::matrix::Matrix;
 use ferrybench_record::raw_copy::RawCopyRecord;
 use itertools::Itertools;
+use serde::{Deserialize, Serialize};
 
 use super::monitor::Stall;
 use crate::shutdown::{Exit, Failure, signals};
@@ -15,11 +17,13 @@ use crate::shutdown::{Exit, Failure, signals};
 pub(super) const MAX_QUOTED: usize = 3;
 
 /// The results and the exit status of a child run (an ordinary command, such as `ferry bw`, in new processes).
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(crate) struct ChildOutcome {
     pub(crate) runs: Vec<Run>,
     /// The raw copy results (copies timed without a transport), if the child ran `ferry limits`.
     pub(crate) raw_copies: Vec<RawCopyRecord>,
+    /// The matrix, if the child ran `ferry matrix` to its end.
+    pub(crate) matrices: Vec<Matrix>,
     /// The failure of the run. It holds only the messages that have not been printed yet.
     pub(crate) failure: Option<Failure>,
     /// Whether no further run can start, for example after a signal.

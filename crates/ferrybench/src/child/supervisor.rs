@@ -13,7 +13,7 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
-use ferrybench_bootstrap::Group;
+use ferrybench_bootstrap::{ChildRanks, Group};
 use ferrybench_system::{ProcessActivity, kill_process_tree};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::Pid;
@@ -57,6 +57,31 @@ impl<Case: Serialize + DeserializeOwned> Supervisor<'_, Case> {
         let outcome = command.and_then(|command| self.run_root_child(command).map_err(spawn_failure));
         let not_started = |failure| ChildOutcome { failure, stops_further_runs: true, ..Default::default() };
         outcome.map_err(Some).unwrap_or_else(not_started)
+    }
+
+    /// Runs one case as a child run with `count` ranks on each node of `pair`. The supervisor itself must have no group.
+    /// The child's rank 0 is on the node of the rank `first`, which alone gets the outcome, and must send its peer a
+    /// message afterwards. Collective over the pair.
+    pub(crate) fn run_on_two_nodes(
+        &self,
+        case: &Case,
+        pair: &Group,
+        first: usize,
+        count: usize,
+    ) -> Result<Option<ChildOutcome>, Failure> {
+        signals::check()?;
+        let mut commands = (0..count).map(|_| self.command(case)).collect::<Result<Vec<_>, _>>()?;
+        pair.pass_to_children(first, &mut commands)?;
+        let (lowest, mut others) = (commands.remove(0), ChildRanks::default());
+        for mut command in commands {
+            command.stdout(Stdio::null()).stderr(Stdio::null());
+            others.0.push(spawn(command).map_err(spawn_failure)?);
+        }
+        match pair.rank() == first {
+            true => self.run_root_child(lowest).map(Some),
+            false => self.run_non_root_child(pair, lowest).map(|()| None),
+        }
+        .map_err(spawn_failure)
     }
 
     /// Runs one case in a worker, and passes each of its results to `on_output`. The case's command starts either a

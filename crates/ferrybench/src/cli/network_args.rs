@@ -45,6 +45,9 @@ pub(crate) struct NetworkArgs {
     /// nearest one]
     #[arg(long, value_name = "A[,B]", value_parser = values::nics, help_heading = NETWORK_HEADING)]
     nic: Option<[String; 2]>,
+    /// The NIC of each rank of the job (internal)
+    #[arg(long, hide = true, value_delimiter = ',', conflicts_with = "nic")]
+    internal_nics: Vec<String>,
     /// Index in the HCA's GID table [default: a routable RoCE v2 entry; InfiniBand uses the LID]
     #[arg(long, value_name = "N", value_parser = values::count::<0, 255>, help_heading = NETWORK_HEADING)]
     gid_index: Option<usize>,
@@ -97,7 +100,7 @@ impl NetworkArgs {
             bidir_kernel_threshold: self.kernel_limit.or(tuned.bibw_kernel_limit),
             p2p_threshold: self.p2p_limit,
             ring_threshold: self.ring_limit.or(tuned.ring_limit),
-            nics: self.nic.iter().flatten().cloned().collect(),
+            nics: self.nic.iter().flatten().chain(&self.internal_nics).cloned().collect(),
             gid_index: self.gid_index.map(|index| index as u8),
             pkey: self.pkey,
             traffic_class: self.traffic_class.map(|class| class as u8),

@@ -21,9 +21,10 @@ use std::time::Duration;
 use ferrybench_analysis::read::FileKind;
 use ferrybench_bootstrap::{Group, launcher_has_mpi, launcher_rank};
 use ferrybench_doctor::Diagnosis;
-use ferrybench_doctor::facts::Facts;
+use ferrybench_doctor::facts::{Facts, RankFacts};
 use ferrybench_harness::RankCount;
 use ferrybench_record::text::sanitize_untruncated;
+use ferrybench_transport::TransportSettings;
 
 use self::probe_runner::ProbeRunner;
 use crate::cli::values::{self, DEFAULT_TIMEOUT};
@@ -77,6 +78,11 @@ pub(super) fn run(arguments: &DoctorArgs) -> u8 {
     let rank_rule = RankRule { count: RankCount::Any, requested: None };
     let context = RankContext { rank_rule, mpi, ..RankContext::for_tool("doctor", timeout, options) };
     context.run_alone_or_in_group(|group| collect_and_report(arguments, group, has_mpi))
+}
+
+/// Returns the facts of this node and of all GPUs that this process sees, without trying any transport.
+pub(super) fn facts_of_node(settings: TransportSettings, timeout: Duration) -> Result<RankFacts, Failure> {
+    ProbeRunner { settings, timeout, nccl_timeout: timeout }.inventory(0, false)
 }
 
 /// Collects the facts, and prints and saves the diagnosis on rank 0. Collective.

@@ -147,7 +147,7 @@ impl ProbeRunner {
 
     /// Returns the inventory of this rank, which a worker collects. If the worker fails, the inventory records the step
     /// that it was in.
-    fn inventory(&self, local_rank: usize, has_other_ranks: bool) -> Result<RankFacts, Failure> {
+    pub(super) fn inventory(&self, local_rank: usize, has_other_ranks: bool) -> Result<RankFacts, Failure> {
         let probe = DeviceProbe::new(local_rank, has_other_ranks, self.settings.nccl_library.clone());
         let command = &|request: &WorkerRequest| respawn::child_command(event::request_args("doctor", request));
         let supervisor = Supervisor { group: None, partner: None, command, quiet: true, timeout: self.timeout };

@@ -35,7 +35,12 @@ pub(crate) struct SuiteArgs {
     /// Directory to write results.json, results.csv and report.html to
     #[arg(short, long, value_name = "DIR", required_unless_present = "connect")]
     pub(super) out: Option<PathBuf>,
-    /// Run every case N times, interleaved with the other cases [default: 3 for transport auto, 1 for the others]
+    /// Test every GPU and NIC of this node, or of two nodes under a launcher, and name the part at fault
+    #[arg(long, conflicts_with_all = ["require", "benchmark", "buffers", "transport", "initiator", "time_per_size"])]
+    #[arg(conflicts_with_all = ["touch", "host_memory", "gpus", "cpus", "nic", "inject"])]
+    pub(super) whole_node: bool,
+    /// Run every case N times, interleaved with the other cases [default: 3 for transport auto, 1 for the others and
+    /// with --whole-node]
     #[arg(long, value_name = "N", value_parser = count::<1, MAX_REPEATS>)]
     pub(super) repeat: Option<usize>,
     /// File of pass criteria, one per line, as in "D D bw at 4 MiB at least 20 GB/s, over ipc"
@@ -69,13 +74,13 @@ pub(crate) struct SuiteArgs {
 
     /// Message sizes in bytes, doubling from MIN to MAX [default: 1:4M; for collectives 1:1M]
     #[arg(short, long, value_name = "[MIN:]MAX", value_parser = values::sizes, help_heading = PER_RUN_HEADING)]
-    message_size: Option<(usize, usize)>,
+    pub(super) message_size: Option<(usize, usize)>,
     /// Timed iterations per size
     #[arg(short, long, value_name = "N", value_parser = count::<1, MAX_ITERATIONS>, help_heading = PER_RUN_HEADING)]
-    iterations: Option<usize>,
+    pub(super) iterations: Option<usize>,
     /// Warm-up iterations per size
     #[arg(short = 'x', long, value_name = "N", value_parser = count::<0, MAX_ITERATIONS>, help_heading = PER_RUN_HEADING)]
-    warmup: Option<usize>,
+    pub(super) warmup: Option<usize>,
     /// Reduce the iteration count so that each size takes at most about this long [default: 0.025, unless -i is given]
     #[arg(long, value_name = "SECONDS", value_parser = values::seconds, help_heading = PER_RUN_HEADING)]
     time_per_size: Option<Duration>,
@@ -92,13 +97,13 @@ pub(crate) struct SuiteArgs {
     placement: PlacementArgs,
     /// Abort a run after this many seconds without progress [default: 60]
     #[arg(long, value_name = "SECONDS", value_parser = values::seconds, help_heading = PER_RUN_HEADING)]
-    timeout: Option<Duration>,
+    pub(super) timeout: Option<Duration>,
     /// Inject a fault to test data validation; `ferry verify --help` lists the faults
     #[arg(long, value_name = "FAULT", value_parser = fault::parse, help_heading = PER_RUN_HEADING)]
     inject: Option<Fault>,
 
     #[command(flatten)]
-    network: NetworkArgs,
+    pub(super) network: NetworkArgs,
     #[command(flatten)]
     manual_launch: ManualLaunchArgs,
 }
@@ -206,6 +211,8 @@ impl SuiteArgs {
             ("--transport", filter(self.transport.clone())),
             ("--initiator", filter(self.initiator.iter().map(ToString::to_string).collect())),
             ("--require", filter(self.require.iter().map(ToString::to_string).collect())),
+            ("--whole-node", Some(self.whole_node.to_string())),
+            option("--repeat", self.repeat.filter(|_| self.whole_node)),
             ("validation", Some(self.validation.to_string())),
             ("touch", Some(self.touch.to_string())),
             self.network.profile_option(),
@@ -270,7 +277,7 @@ impl SuiteArgs {
         options.into_iter().chain(self.placement_options())
     }
 
-    fn placement_options(&self) -> impl Iterator<Item = NamedOption> {
+    pub(super) fn placement_options(&self) -> impl Iterator<Item = NamedOption> {
         let timeout = option("timeout", self.timeout.map(|time| time.as_secs_f64()));
         [timeout].into_iter().chain(self.placement.options()).chain(self.network.shared_options())
     }

@@ -5,6 +5,7 @@ mod arguments;
 mod lock;
 mod result_writer;
 mod runner;
+mod whole_node;
 
 use std::sync::Arc;
 
@@ -24,7 +25,9 @@ const NO_MPI_NOTE: &str = "the collectives are left out, because no MPI library 
 
 /// Runs `ferry suite`, and returns the exit code. Collective.
 pub(super) fn run(arguments: &mut SuiteArgs) -> u8 {
-    if let Err(why) = arguments.apply_environment().and_then(|()| arguments.check_cases()) {
+    if arguments.whole_node {
+        return whole_node::run(arguments);
+    } else if let Err(why) = arguments.apply_environment().and_then(|()| arguments.check_cases()) {
         return usage::report_message(&why);
     }
     let (arguments, cases, raw_copy) = (&*arguments, &arguments.cases(), arguments.raw_copy_args());

@@ -1,0 +1,142 @@
+//! `ferry suite --whole-node`: tests every GPU and NIC of one node, or of two nodes and the rails between them, and
+//! gives a verdict that names the part at fault.
+//!
+//! The job has one rank on each node, which starts the ranks of each step as child processes. Both ranks hold all
+//! inventories and results, and so take the same decisions. Only rank 0 prints and saves them.
+
+mod child_args;
+mod figures;
+mod runner;
+mod steps;
+
+use ferrybench_analysis::node;
+use ferrybench_bootstrap::Group;
+use ferrybench_doctor::facts::RankFacts;
+use ferrybench_harness::RankCount;
+use ferrybench_record::inventory::Device;
+use ferrybench_record::node_test::{FindingCode, LinkTest, NodeFinding, NodeTest};
+use ferrybench_record::{NoteCode, Record, SuiteStatus};
+use itertools::{Itertools, izip};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use self::runner::StepRunner;
+use self::steps::{Node, Schedule, Step};
+use super::SuiteArgs;
+use super::result_writer::ResultWriter;
+use crate::cli::RankRule;
+use crate::cli::values::DEFAULT_TIMEOUT;
+use crate::commands::tools::doctor;
+use crate::run::RankContext;
+use crate::shutdown::{Failure, signals};
+
+/// How much longer the ranks wait for each other while a step runs, in multiples of the timeout.
+const TIMEOUTS_PER_STEP: u32 = 10;
+
+/// Runs the test, and returns the exit code. Collective.
+pub(super) fn run(arguments: &SuiteArgs) -> u8 {
+    let rank_rule = RankRule { count: RankCount::Any, requested: None };
+    let context = RankContext { rank_rule, has_one_pair: false, mpi: None, ..arguments.rank_context() };
+    context.run_alone_or_in_group(|group| {
+        let pair = group.filter(|group| group.size() > 1);
+        pair.map_or(Ok(()), require_one_rank_on_each_of_two_nodes)?;
+        test_nodes(arguments, pair).map_err(|failure| pair.into_iter().fold(failure, Failure::abort))?
+    })
+}
+
+fn require_one_rank_on_each_of_two_nodes(group: &Group) -> Result<(), Failure> {
+    let (ranks, nodes) = (group.size(), group.partition_by_node(|first, other| first.is_same(other)).len());
+    if (ranks, nodes) == (2, 2) {
+        return Ok(());
+    }
+    Err(Failure::unavailable(format!(
+        "--whole-node starts its own ranks, so it needs one task on each of one or two nodes, as with srun -N2 -n2; this \
+         job has {ranks} tasks on {}",
+        ferrybench_record::text::count_noun(nodes, "node")
+    )))
+}
+
+/// Tests the nodes. The outer error is one that the other rank does not know of yet, and the inner one is the verdict.
+fn test_nodes(arguments: &SuiteArgs, pair: Option<&Group>) -> Result<Result<(), Failure>, Failure> {
+    let is_root = pair.is_none_or(|pair| pair.rank() == 0);
+    let writer = is_root.then(|| ResultWriter::open(arguments, None)).transpose()?;
+    let timeout = arguments.timeout.unwrap_or(DEFAULT_TIMEOUT);
+    pair.inspect(|pair| pair.extend_timeout(timeout.saturating_mul(TIMEOUTS_PER_STEP)));
+    signals::defer_to_main_thread();
+    let read_facts = || allgather(pair, doctor::facts_of_node(arguments.network.settings(), timeout)?);
+    let describe = |facts| Node { inventory: ferrybench_doctor::node::inventory(&facts), facts };
+    let nodes = read_facts()?.into_iter().map(describe).collect_vec();
+    let schedule = Schedule::new(&nodes);
+
+    let mut runner = StepRunner::new(arguments, pair, &nodes, writer.as_ref());
+    let after = runner.run(&schedule.steps).and_then(|()| read_facts());
+    let StepRunner { mut record, figures, .. } = runner;
+    record.suite = Some(SuiteStatus { complete: after.is_ok() });
+    // A test that was interrupted has no verdict.
+    if let Ok(after) = &after {
+        record.node_tests = verdicts(&nodes, after, schedule, &figures, &record);
+    }
+    let written = writer.map_or(Ok(()), |writer| writer.finish(record, Vec::new()));
+    match after {
+        Ok(_) => Ok(written),
+        Err(failure) => Err(Failure::merge([Err(failure), written]).expect_err("the first outcome is a failure")),
+    }
+}
+
+/// Returns every rank's value. Collective.
+fn allgather<T: Serialize + DeserializeOwned>(pair: Option<&Group>, ours: T) -> Result<Vec<T>, Failure> {
+    match pair {
+        Some(pair) => Ok(pair.allgather(ours)?),
+        None => Ok(vec![ours]),
+    }
+}
+
+/// Judges each node, given its facts `after` the test and its `figures`.
+fn verdicts(
+    nodes: &[Node],
+    after: &[RankFacts],
+    Schedule { steps, not_tested }: Schedule,
+    figures: &[Vec<node::Figure>],
+    record: &Record,
+) -> Vec<NodeTest> {
+    let links = figures.iter().map(|figures| node::judge(figures)).collect_vec();
+    let mut hardware = nodes.iter().zip(after).map(|(node, after)| hardware_findings(&node.facts, after)).collect_vec();
+    if nodes.iter().all(|node| node.inventory.ports.iter().any(|port| port.is_rail)) {
+        hardware[0].extend(nccl_fallbacks(record));
+    }
+    // The devices that are at fault whatever the rails show.
+    let local_faults = izip!(nodes, &links, &hardware).map(|(node, links, hardware)| {
+        let findings = node::findings(&node.inventory, links, hardware.clone(), |_| true);
+        findings.into_iter().filter(|finding| finding.is_fault).flat_map(|finding| finding.devices).collect_vec()
+    });
+    let local_faults = local_faults.collect_vec();
+    let tests = izip!(0.., nodes, links, hardware, not_tested).map(|(index, node, links, hardware, not_tested)| {
+        let rails = || steps.iter().filter(|step: &&Step| step.node == index && step.kind == LinkTest::Rail);
+        let is_bad_at_far_end = |devices: &[Device]| {
+            let paths = rails().flat_map(|step| &step.paths).filter(|[near, _]| near.devices() == devices);
+            paths.flat_map(|[_, far]| far.devices()).any(|device| local_faults[1 - index].contains(&device))
+        };
+        let findings = node::findings(&node.inventory, &links, hardware, is_bad_at_far_end);
+        let links = links.into_iter().map(|link| link.result).collect();
+        NodeTest { inventory: node.inventory.clone(), links, findings, not_tested }
+    });
+    tests.collect()
+}
+
+/// Returns the findings that need no measurement. A probe that did not finish may have left devices out.
+fn hardware_findings(before: &RankFacts, after: &RankFacts) -> Vec<NodeFinding> {
+    let interrupted = [before, after].into_iter().find_map(|facts| facts.devices.interrupted.as_ref());
+    let interrupted = interrupted.map(|why| node_fault(FindingCode::FailedRun, format!("the inventory failed {why}")));
+    interrupted.into_iter().chain(ferrybench_doctor::node::findings(before, after)).collect()
+}
+
+/// Returns a fault for each slow path that NCCL took between the nodes.
+fn nccl_fallbacks(record: &Record) -> impl Iterator<Item = NodeFinding> {
+    let notes = record.runs.iter().flat_map(|run| run.notes.iter());
+    let fallbacks = notes.filter(|note| matches!(note.code, NoteCode::NcclSockets | NoteCode::NcclWithoutGpudirect));
+    fallbacks.map(|note| &note.text).unique().map(|text| node_fault(FindingCode::NcclPath, text.clone()))
+}
+
+fn node_fault(code: FindingCode, text: String) -> NodeFinding {
+    NodeFinding { code, is_fault: true, devices: Vec::new(), text }
+}
