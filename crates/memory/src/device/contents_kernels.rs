@@ -67,8 +67,8 @@ impl ContentsKernels {
         Ok(Self { module: ContentsModule::load()?, stream: Stream::new(gpu)?, counts, has_counts })
     }
 
-    /// Writes the contents of each range, and waits until the context is idle, as OSU and nccl-tests do before they time
-    /// a call. [`Gpu::synchronize`] says why.
+    /// Writes the contents of each range, and waits until the context is idle. OSU does no GPU work between the sizes of
+    /// a collective, and [`Gpu::synchronize`] says why this work would otherwise slow the timed calls.
     pub fn fill(&self, ranges: &[ContentsRange]) -> Result<()> {
         for launch in launches(ranges) {
             let (args, grid) = self.kernel_args(ranges, &launch);

@@ -50,7 +50,6 @@ impl<'a> ConnectedPair<'a> {
             pt2pt: Pt2ptLoop::new(endpoint, pair.rank()),
             shared_gpu_initiator: context.shared_gpu_initiator,
             is_time_sliced: notes::time_sliced_touch(plan, &description.ranks).is_some(),
-            mpi_gpu: context.gpu.clone().filter(|_| plan.settings.is_mpi()),
             stage: Stage::Preparation,
             mismatch: None,
         };

@@ -6,7 +6,6 @@
 use std::{fmt, ptr};
 
 use ferrybench_bootstrap::Group;
-use ferrybench_memory::Gpu;
 use ferrybench_record::{Mismatch, Samples};
 use ferrybench_transport::{Direction, Messages, Span};
 use itertools::{Itertools, izip};
@@ -37,8 +36,6 @@ pub(crate) struct TimedLoop<'a> {
     pub(crate) shared_gpu_initiator: Option<usize>,
     /// Whether both ranks touch their messages on one GPU without MPS, so that their kernels are time-sliced.
     pub(crate) is_time_sliced: bool,
-    /// This rank's GPU, if the transport is MPI. It is synchronized after the buffers have been prepared, as in OSU.
-    pub(crate) mpi_gpu: Option<Gpu>,
     pub(crate) stage: Stage,
     /// The first mismatch that any rank had found at the last synchronization.
     pub(crate) mismatch: Option<Mismatch>,
@@ -238,7 +235,6 @@ impl TimedLoop<'_> {
             [source.map(|buffer| messages.source(buffer)), destination.map(|buffer| messages.poisoned(buffer))]
         });
         self.validator.write(fills.flatten())?;
-        self.mpi_gpu.iter().for_each(Gpu::synchronize);
         Ok(expected)
     }
 
