@@ -248,7 +248,9 @@ static void delay_result(const Call* call, size_t len) {
   copy(call, comm->staging, call->receive, min(len, WINDOW));
   bool is_stale = here(call, "stale") && comm->saved_len == len;
   if (is_stale) copy(call, call->receive, comm->saved, min(len, WINDOW));
-  copy(call, comm->saved, comm->staging, min(len, WINDOW));
+  // The windows change roles, because CUDA makes a copy between them synchronous, and no calls would overlap.
+  char* previous = comm->saved;
+  comm->saved = comm->staging, comm->staging = previous;
   comm->saved_len = len;
 }
 
