@@ -87,9 +87,10 @@ impl ResultSet {
         self.notes.extend(other.notes);
     }
 
-    /// Returns whether there are results that only `ferry report` shows: stress tests, matrices or raw copies.
+    /// Returns whether there are results that only `ferry report` shows: stress tests, matrices, whole-node tests
+    /// or raw copies.
     pub(crate) fn has_report_only_results(&self) -> bool {
-        !self.stress_tests.is_empty() || !self.matrices.is_empty() || !self.raw_copies.is_empty()
+        self.stress_tests.len() + self.matrices.len() + self.node_tests.len() + self.raw_copies.len() > 0
     }
 
     /// Returns the skipped cases with the given buffer pair and host.

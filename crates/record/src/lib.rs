@@ -17,6 +17,7 @@ pub mod migrate;
 mod mismatch;
 mod nccl_paths;
 pub mod node_test;
+mod node_test_checks;
 mod note;
 pub mod origin;
 mod patterns;

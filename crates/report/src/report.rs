@@ -17,6 +17,7 @@ pub(crate) const MAX_CURVES: usize = 500;
 const MAX_POINTS: usize = 50_000;
 const MAX_STRESS_TESTS: usize = 100;
 const MAX_MATRICES: usize = 20;
+const MAX_NODE_TESTS: usize = 40;
 
 /// The results to show, from one or more inputs, and an optional baseline to compare them with.
 pub struct Report<'a> {
@@ -37,6 +38,13 @@ pub(crate) struct Input<'a> {
     pub(crate) results: &'a ResultSet,
     pub(crate) series: Vec<ResultSeries<'a>>,
     pub(crate) raw_copies: Vec<ResultSeries<'a>>,
+}
+
+impl Input<'_> {
+    /// Returns whether a series is one of the many in a whole-node test that have too few sizes for a chart.
+    pub(crate) fn is_node_figure(&self, series: &ResultSeries) -> bool {
+        !self.results.node_tests.is_empty() && series.rows.len() <= 2
+    }
 }
 
 /// A labeled series and the baseline series that it is compared with.
@@ -60,7 +68,11 @@ impl<'a> Report<'a> {
         };
         let inputs: Vec<_> = inputs.iter().map(|(name, results)| input(name, results)).try_collect()?;
         let baseline = baseline.map(|results| input("baseline", results)).transpose()?;
-        let all = || inputs.iter().chain(&baseline).flat_map(|input| input.series.iter().chain(&input.raw_copies));
+        let all = || {
+            inputs.iter().chain(&baseline).flat_map(|input| {
+                input.series.iter().filter(|series| !input.is_node_figure(series)).chain(&input.raw_copies)
+            })
+        };
         // The further metrics of a collective add at most three curves to that of its first.
         let all =
             || all().filter(|series| !(series.tables[0].is_further_metric && series.subject.benchmark.is_collective()));
@@ -76,6 +88,9 @@ impl<'a> Report<'a> {
         }
         if inputs.iter().map(|input| input.results.matrices.len()).sum::<usize>() > MAX_MATRICES {
             return Err(format!("more than a report's limit of {MAX_MATRICES} matrices"));
+        }
+        if inputs.iter().map(|input| input.results.node_tests.len()).sum::<usize>() > MAX_NODE_TESTS {
+            return Err(format!("more than a report's limit of {MAX_NODE_TESTS} whole-node tests"));
         }
         let sides = [inputs.iter().collect_vec(), baseline.iter().collect()];
         if baseline.is_some() && sides.iter().any(|side| side.iter().all(|input| input.series.is_empty())) {

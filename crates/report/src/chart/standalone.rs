@@ -86,6 +86,7 @@ impl Report<'_> {
             let only_in_html = |what: &str| format!("{name} contains {what}, which only an HTML report (.html) shows");
             omitted.extend(results.stress_tests.first().map(|_| only_in_html(&format!("a stress test{outcome}"))));
             omitted.extend(results.matrices.first().map(|_| only_in_html("a matrix")));
+            omitted.extend(results.node_tests.first().map(|_| only_in_html("a whole-node test")));
         }
         let omitted_note = (!omitted.is_empty()).then(|| omitted.join("; "));
         let chart = Chart::new(chosen.0, buffers, self.baseline.is_some(), curves);

@@ -4,8 +4,10 @@
 //! measurement) is a curve. A [`Fact`] is an item of a result's metadata, such as the host.
 
 mod matrix;
+mod node;
 mod sections;
 mod stress;
+mod topology;
 mod verdict;
 
 use std::io::{self, Write};
@@ -20,12 +22,13 @@ use itertools::Itertools;
 use strum::IntoEnumIterator;
 
 use self::matrix::MatrixView;
+use self::node::NodeView;
 use self::sections::Section;
 use self::stress::StressView;
 pub(crate) use self::verdict::css_class;
 use crate::report::{Input, MAX_CURVES, Report};
 use crate::tables::expectations::checks_table;
-use crate::tables::{MpiEfficiency, summary};
+use crate::tables::{MpiEfficiency, NodeVerdict, summary};
 use crate::text_table::TextTable;
 
 /// The maximum number of runs that are listed for one kind of problem.
@@ -42,6 +45,9 @@ struct Page<'a> {
     /// as a value.
     verdicts: Vec<(String, OverallVerdict)>,
     problems: Vec<String>,
+    nodes: Vec<NodeView>,
+    /// The runs behind the figures of the nodes.
+    node_runs: Option<TextTable>,
     stress_tests: Vec<StressView>,
     matrices: Vec<MatrixView>,
     summary_tables: Vec<&'a TextTable>,
@@ -60,16 +66,22 @@ struct Page<'a> {
 impl Report<'_> {
     /// Writes the report as a self-contained HTML page.
     pub fn write_html(&self, out: &mut dyn Write) -> io::Result<()> {
-        let labeled = self.labeled_series().collect_vec();
+        let (mut labeled, mut node_runs) = (Vec::new(), Vec::new());
+        for (input, series) in self.inputs.iter().flat_map(|input| input.series.iter().map(move |each| (input, each))) {
+            let list = if input.is_node_figure(series) { &mut node_runs } else { &mut labeled };
+            list.push((self.label(input, series), series));
+        }
         let sections = self.sections(&labeled)?;
         let (mut comparisons, mut explanations) = (Vec::new(), Vec::new());
         let (mut stress_tests, mut matrices) = (Vec::new(), Vec::new());
-        for Input { name, results, .. } in &self.inputs {
+        for input @ Input { name, results, .. } in &self.inputs {
             if let Some(baseline) = &self.baseline {
                 let comparison = Comparison::new(Some(baseline.results), results, self.threshold, false);
                 comparisons.push((name.clone(), comparison));
             }
-            explanations.extend(Explanation::analyze_all(results).map_err(io::Error::other)?);
+            if results.node_tests.is_empty() || !input.series.iter().all(|series| input.is_node_figure(series)) {
+                explanations.extend(Explanation::analyze_all(results).map_err(io::Error::other)?);
+            }
             stress_tests.extend(results.stress_tests.iter().map(|stress_test| StressView::new(stress_test, name)));
             matrices.extend(results.matrices.iter().map(|matrix| MatrixView::new(matrix, name)));
         }
@@ -79,8 +91,10 @@ impl Report<'_> {
 
         let others = stress_tests.iter().map(|view| &view.verdict).chain(matrices.iter().map(|view| &view.verdict));
         let levels = others.clone().map(|(_, level)| *level).collect_vec();
+        let node_tests = results.clone().flat_map(|results| results.node_tests.iter().cloned()).collect_vec();
+        let of_nodes = (!node_tests.is_empty()).then(|| NodeVerdict::new(&node_tests));
         let overall = verdict::overall_verdict(self, &run_problems, &comparisons, &levels);
-        let of_rows = (!labeled.is_empty())
+        let of_rows = (labeled.len() + node_runs.len() > 0)
             .then(|| verdict::validation_summary(tables().filter(|table| !table.is_further_metric)));
 
         let RunProblems { invalid: mut problems, missing, truncated, outliers } = run_problems;
@@ -99,15 +113,21 @@ impl Report<'_> {
         let anomalous = explanations.iter().filter(|curve| curve.verdict == CurveVerdict::Anomalous);
         let facts = [Fact::Gpu, Fact::Host].map(|fact| format_list(tables().filter_map(|table| table.fact(fact)), 2));
         let has = |is_kind: fn(Benchmark) -> bool| labeled.iter().any(|(_, series)| is_kind(series.subject.benchmark));
+        let verdicts = [overall].into_iter().chain(of_rows).chain(others.cloned()).collect();
         let page = Page {
             subject: match facts {
+                _ if of_nodes.is_some() => {
+                    format!("Whole-node test of {}", format_list(node_tests.iter().map(|test| &test.inventory.host), 3))
+                }
                 [gpu, host] if !gpu.is_empty() => format!("{gpu} on {host}"),
                 [_, host] if !host.is_empty() => format!("Host {host}"),
                 _ => format_list(self.inputs.iter().map(|input| &input.name), 3),
             },
             version: env!("CARGO_PKG_VERSION"),
-            verdicts: [overall].into_iter().chain(of_rows).chain(others.cloned()).collect(),
+            verdicts: verdict::with_node_verdict(verdicts, of_nodes, self),
             problems,
+            nodes: node_tests.iter().map(NodeView::new).collect(),
+            node_runs: node::runs_table(&node_runs),
             stress_tests,
             matrices,
             explained: anomalous.take(MAX_CURVES).collect(),

@@ -7,6 +7,7 @@ use ferrybench_record::text::count_noun;
 use itertools::Itertools;
 
 use crate::report::Report;
+use crate::tables::NodeVerdict;
 
 /// Returns the verdict as a sentence and as a value. `others` holds the verdicts on the results of `ferry verify` and
 /// `ferry matrix`.
@@ -52,6 +53,29 @@ pub(super) fn overall_verdict(
         _ => "no run aborted. Performance was not judged, because there is no baseline and no pass criterion",
     };
     (format!("{Pass}: {sentence}."), Pass)
+}
+
+/// Adds the verdict on the nodes to `verdicts`, whose first is the overall one on everything else. The worse of the two
+/// leads, and a page that does not pass has no line that says `PASS`.
+pub(super) fn with_node_verdict(
+    mut verdicts: Vec<(String, OverallVerdict)>,
+    of_nodes: Option<NodeVerdict>,
+    report: &Report,
+) -> Vec<(String, OverallVerdict)> {
+    let Some(of_nodes) = of_nodes else { return verdicts };
+    let of_rest = verdicts[0].1;
+    if of_rest < of_nodes.overall {
+        verdicts.insert(1, (format!("Whole-node test: {}.", of_nodes.reason), Inconclusive));
+        return verdicts;
+    }
+    let has_criteria = !report.expectations.is_empty() || report.baseline.is_some();
+    if of_nodes.overall != Pass {
+        verdicts.retain(|(_, level)| *level != Pass);
+    } else if !has_criteria {
+        verdicts.remove(0);
+    }
+    verdicts.insert(0, (format!("{of_nodes}."), of_nodes.overall));
+    verdicts
 }
 
 pub(crate) fn css_class(overall: OverallVerdict) -> &'static str {

@@ -7,7 +7,9 @@ mod cases;
 mod exposition;
 
 use std::io::{self, Write};
+use std::slice;
 
+use ferrybench_analysis::compare::OverallVerdict;
 use ferrybench_analysis::{Fact, LABEL_PREFIX, ResultSeries, ResultSet, ResultTable};
 use ferrybench_record::matrix::{Matrix, PairVerdict};
 use ferrybench_record::stress::{CellOutcome, StressTest};
@@ -18,6 +20,7 @@ use jiff::Timestamp;
 
 use self::cases::{Case, label_value, newest_cases, start_time};
 use self::exposition::{Exposition, Gauge, LabelSet};
+use crate::tables::NodeVerdict;
 
 const LATENCY: Gauge = Gauge("ferry_latency_seconds", "The time of one message or call.");
 const BANDWIDTH: Gauge = Gauge("ferry_bandwidth_bytes_per_second", "The bandwidth, or the busbw of a collective.");
@@ -52,6 +55,7 @@ impl Textfile {
         results.matrices.iter().sorted_by_key(|matrix| &matrix.started).for_each(|matrix| file.add_matrix(matrix));
         let stress_tests = results.stress_tests.iter().filter(|test| !test.self_test);
         stress_tests.sorted_by_key(|test| &test.started).for_each(|test| file.add_stress_test(test));
+        file.add_node_tests(results, &cases);
         file.add_failures(results);
         Ok(file)
     }
@@ -121,6 +125,22 @@ impl Textfile {
         let has_finished = test.error.is_none() && test.count_cells(CellOutcome::Aborted) == 0;
         let is_sound = is_real && has_finished && !test.has_failed() && test.count_cells(CellOutcome::Pass) > 0;
         self.set_outcome(&self.common.with("benchmark", "verify"), is_sound, test.started.parse().ok());
+    }
+
+    fn add_node_tests(&mut self, results: &ResultSet, cases: &[Case]) {
+        let is_real = cases.iter().flat_map(|case| &case.metrics).all(ResultSeries::is_measurement);
+        let mut failed = 0;
+        for test in &results.node_tests {
+            let verdict = NodeVerdict::new(slice::from_ref(test)).overall;
+            let labels = self.common.with("benchmark", "whole-node").with("host", &test.inventory.host);
+            self.set_outcome(
+                &labels,
+                verdict == OverallVerdict::Pass && is_real && results.unfinished.is_empty(),
+                None,
+            );
+            failed += usize::from(verdict == OverallVerdict::Fail);
+            self.set_failures("faulty_node", failed);
+        }
     }
 
     fn add_failures(&mut self, results: &ResultSet) {

@@ -8,6 +8,7 @@ mod headline;
 pub mod matrix;
 mod mpi_efficiency;
 pub mod nccl_tests;
+pub(crate) mod node;
 mod osu_columns;
 pub mod osu_table;
 pub(crate) mod ratios;
@@ -17,3 +18,4 @@ pub mod stress_findings;
 pub mod summary;
 
 pub(crate) use self::mpi_efficiency::MpiEfficiency;
+pub use self::node::{NodeVerdict, node_tests};

@@ -16,6 +16,7 @@ mod matrix_comparison;
 mod metrics;
 mod missing_runs;
 mod mpi_efficiency;
+mod node_tests;
 mod prometheus;
 mod properties;
 mod real_noise;

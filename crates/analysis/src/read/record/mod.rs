@@ -8,6 +8,7 @@ mod runs;
 
 use ferrybench_record::benchmark::is_valid_value;
 use ferrybench_record::matrix::Matrix;
+use ferrybench_record::node_test::NodeTest;
 use ferrybench_record::origin::check_labels;
 use ferrybench_record::text::{MAX_TEXT_CHARS, sanitize};
 use ferrybench_record::{ExpectationCheck, FORMAT_VERSION, Record, Run, is_valid_key, migrate, patterns};
@@ -106,7 +107,8 @@ fn add_record(sink: &mut FileSink, record: Record) -> ReadResult {
     sink.results.skipped.extend(skipped_cases(&record));
     sink.results.unfinished.extend(record.is_unfinished().then(|| sink.source.clone()));
     sink.results.expectations.extend(record.expectations.iter().map(ExpectationCheck::sanitized));
-    sink.results.node_tests.extend(record.node_tests.iter().cloned());
+    sink.results.node_tests.extend(record.node_tests.iter().map(NodeTest::sanitized));
+    sink.check_table_limit(sink.results.node_tests.len())?;
     for raw_copy in &record.raw_copies {
         raw_copy.curves.iter().flat_map(|curve| &curve.rows).try_for_each(|_| sink.count_row())?;
         sink.results.raw_copies.extend(origin.add_to_tables(raw_copy::to_tables(raw_copy, &sink.source)));
@@ -126,7 +128,8 @@ fn add_record(sink: &mut FileSink, record: Record) -> ReadResult {
     let raw_copies = record.raw_copies.iter().filter(|_| record.runs.is_empty()).map(|_| "raw copy results");
     let failed = record.stress_tests.iter().map(|test| test.has_failed());
     let stress_tests = failed.map(|failed| if failed { "a stress test that FAILED" } else { "a stress test" });
-    for what in raw_copies.chain(stress_tests) {
+    let faulty = record.node_tests.iter().any(NodeTest::has_fault).then_some("a whole-node test that FAILED");
+    for what in raw_copies.chain(stress_tests).chain(faulty) {
         sink.note_other_results(format!("it contains {what}, which only ferry report shows"));
     }
     Ok(())
@@ -148,7 +151,7 @@ impl ResultSet {
         let raw_copies = origin.add_to_tables(raw_copies.collect()).collect();
         let (skipped, expectations) = (skipped_cases(record).collect(), record.expectations.clone());
         let unfinished = record.is_unfinished().then_some(source).into_iter().collect();
-        let node_tests = record.node_tests.clone();
+        let node_tests = record.node_tests.iter().map(NodeTest::sanitized).collect();
         Self {
             tables,
             skipped,
@@ -170,6 +173,7 @@ fn validate(record: &Record) -> Result<(), String> {
     }
     record.raw_copies.iter().try_for_each(raw_copy::validate).map_err(|why| format!("a raw copy result {why}"))?;
     record.stress_tests.iter().try_for_each(|test| test.validate()).map_err(|why| format!("its stress test {why}"))?;
+    record.node_tests.iter().try_for_each(NodeTest::validate).map_err(|why| format!("its whole-node test {why}"))?;
     record.matrices.iter().try_for_each(Matrix::validate).map_err(|why| format!("its matrix {why}"))
 }
 
