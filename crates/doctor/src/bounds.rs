@@ -9,6 +9,8 @@ use serde::de::{Deserialize, Deserializer, IgnoredAny, SeqAccess, Visitor};
 
 /// The most GPUs of one rank, and also the most NICs.
 pub(crate) const MAX_DEVICES: usize = 64;
+/// The most values of one rank that could not be read.
+pub(crate) const MAX_UNREAD: usize = 64 * MAX_DEVICES;
 pub(crate) const MAX_TRIALS: usize = 32 * MAX_RANKS;
 /// The most entries in any list of one device: PCIe hops, NVLinks, P2P peers, ports or registrations.
 pub(crate) const MAX_DEVICE_ENTRIES: usize = 255;

@@ -13,7 +13,7 @@ use crate::format::format_size;
 type Property = fn(&RankFacts) -> Option<String>;
 
 /// The properties that should be equal on nodes that are expected to perform equally, each with its label.
-const PROPERTIES: [(&str, Property); 18] = [
+const PROPERTIES: [(&str, Property); 20] = [
     ("kernel", |rank| Some(format!("{} {}", rank.system.kernel, rank.system.architecture))),
     ("CPU", |rank| Some(format!("{} x {}", rank.cpus.sockets.len(), rank.cpus.model.as_ref()?))),
     ("governor", |rank| rank.cpus.governor.clone()),
@@ -22,6 +22,7 @@ const PROPERTIES: [(&str, Property); 18] = [
     ("GPU driver", |rank| {
         Some(rank.system.gpu_driver.clone()? + if rank.system.is_open_driver { ", open" } else { "" })
     }),
+    ("VBIOS", |rank| count_equal(rank.devices.gpus.iter().filter_map(|gpu| gpu.health.vbios.clone()))),
     ("CUDA", |rank| rank.devices.cuda_version.clone()),
     ("NCCL", |rank| Some(rank.devices.nccl.as_ref()?.version.clone())),
     ("MPS", |rank| Some(if rank.own_gpu()?.1.mps? { "on" } else { "off" }.into())),
@@ -31,6 +32,7 @@ const PROPERTIES: [(&str, Property); 18] = [
         count_equal(links.map(|link| format!("{} lanes", link.lanes)))
     }),
     ("HCAs", |rank| Some(rank.devices.adapters.iter().map(|adapter| &adapter.name).join(", "))),
+    ("HCA firmware", |rank| count_equal(rank.network_nics().filter_map(|nic| nic.firmware.clone()))),
     ("active ports", |rank| count_equal(rank.active_ports().map(|port| port.summary()))),
     ("IOMMU", |rank| count_equal(rank.pcie_devices().iter().filter_map(|device| device.bus.iommu.clone()))),
     ("peer memory", |rank| rank.system.peer_memory.map(|module| module.to_string())),

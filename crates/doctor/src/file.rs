@@ -5,9 +5,10 @@ use std::io::{self, Read, Write};
 
 use ferrybench_record::JsonFormat;
 use ferrybench_record::matrix::MAX_RANKS;
+use itertools::chain;
 
-use crate::bounds::{MAX_DEVICE_ENTRIES, MAX_DEVICES, MAX_TRIALS};
-use crate::facts::{Facts, RankFacts};
+use crate::bounds::{MAX_DEVICE_ENTRIES, MAX_DEVICES, MAX_TRIALS, MAX_UNREAD};
+use crate::facts::{DeviceFacts, Facts, PciePath, RankFacts};
 
 const FORMAT: JsonFormat = JsonFormat {
     name: "ferrybench-doctor",
@@ -53,16 +54,25 @@ impl Facts {
     }
 }
 
+fn pcie_paths(devices: &DeviceFacts) -> impl Iterator<Item = &PciePath> {
+    chain!(
+        devices.gpus.iter().map(|gpu| &gpu.bus),
+        devices.unlisted_gpus.iter().map(|gpu| &gpu.bus),
+        devices.adapters.iter().flat_map(|nic| chain!([&nic.bus], &nic.data_direct)),
+        devices.ofi_nics.iter().map(|nic| &nic.bus),
+    )
+}
+
 fn has_impossible_link(RankFacts { devices, .. }: &RankFacts) -> bool {
-    let paths = devices.gpus.iter().map(|gpu| &gpu.bus).chain(devices.adapters.iter().map(|nic| &nic.bus));
-    let mut links = paths.flat_map(|bus| &bus.hops).flat_map(|hop| [hop.link, hop.max_link]).flatten();
+    let mut links = pcie_paths(devices).flat_map(|bus| &bus.hops).flat_map(|hop| [hop.link, hop.max_link]).flatten();
     links.any(|link| !(0.0..=MAX_GIGATRANSFERS).contains(&link.gigatransfers))
 }
 
 fn is_too_large(RankFacts { devices, .. }: &RankFacts) -> bool {
-    let gpu_list_lengths = devices.gpus.iter().flat_map(|gpu| [gpu.bus.hops.len(), gpu.nvlinks.len(), gpu.peers.len()]);
-    let nic_list_lengths =
-        devices.adapters.iter().flat_map(|nic| [nic.bus.hops.len(), nic.ports.len(), nic.registrations.len()]);
-    devices.gpus.len().max(devices.adapters.len()) > MAX_DEVICES
-        || gpu_list_lengths.chain(nic_list_lengths).any(|length| length > MAX_DEVICE_ENTRIES)
+    let gpu_list_lengths = devices.gpus.iter().flat_map(|gpu| [gpu.nvlinks.len(), gpu.peers.len()]);
+    let nic_list_lengths = devices.adapters.iter().flat_map(|nic| [nic.ports.len(), nic.registrations.len()]);
+    let path_lengths = pcie_paths(devices).map(|bus| bus.hops.len());
+    devices.gpus.len().max(devices.adapters.len()).max(devices.unlisted_gpus.len()) > MAX_DEVICES
+        || devices.unread.len() > MAX_UNREAD
+        || chain!(gpu_list_lengths, nic_list_lengths, path_lengths).any(|length| length > MAX_DEVICE_ENTRIES)
 }

@@ -3,6 +3,7 @@
 //! [`inventory`] collects the [`facts`]: the raw observations about each rank's hardware, software and limits. The
 //! caller adds the trials, which are short validated transfers over each transport. Rules then turn the facts into the
 //! findings of a [`Diagnosis`].
+//! [`node`] derives from the same facts what `ferry suite --whole-node` reports about the hardware.
 //!
 //! No module but `inventory` reads the machine, so a facts file (the output of `ferry doctor --json`) gives the same
 //! diagnosis anywhere. The file format is a stable interface, but these types are internal to the ferrybench programs.
@@ -13,6 +14,7 @@ pub mod facts;
 mod file;
 mod format;
 pub mod inventory;
+pub mod node;
 mod print;
 mod rules;
 mod topology;

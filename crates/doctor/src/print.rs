@@ -24,7 +24,8 @@ impl Diagnosis<'_> {
     /// Writes the report. All text from the facts is sanitized, so that it cannot control a terminal.
     pub fn write(&self, out: &mut dyn Write) -> io::Result<()> {
         let facts = self.facts;
-        let nodes = count_noun(facts.ranks.iter().map(RankFacts::node_id).unique().count(), "node");
+        let node_count = facts.ranks.iter().map(RankFacts::node_id).unique().count();
+        let nodes = count_noun(node_count, "node");
         let ranks = if facts.ranks.len() > 1 { format!("{} ranks on {nodes}", facts.ranks.len()) } else { nodes };
         write_line(out, 0, &format!("ferrybench {} doctor: {ranks}, at {}", facts.version, facts.started))?;
         for note in facts.ranks.iter().flat_map(|rank| &rank.devices.emulation_notes).unique() {
@@ -33,7 +34,8 @@ impl Diagnosis<'_> {
         if let Some(error) = &facts.error {
             write_line(out, 0, &format!("INCOMPLETE: {error}"))?;
         }
-        let layouts = (0..facts.ranks.len()).into_group_map_by(|&rank| describe_node(&facts.ranks[rank]));
+        let layouts =
+            (0..facts.ranks.len()).into_group_map_by(|&rank| describe_node(&facts.ranks[rank], node_count == 1));
         for (text, ranks) in layouts.iter().sorted_by_key(|(_, ranks)| ranks[0]).take(MAX_LAYOUTS) {
             write!(out, "\nOn {}\n{text}", sanitize_untruncated(&facts.describe_ranks(ranks)))?;
         }
@@ -74,19 +76,28 @@ fn write_line(out: &mut dyn Write, indent: usize, text: &str) -> io::Result<()> 
     writeln!(out, "{:indent$}{}", "", sanitize_untruncated(text))
 }
 
-/// Describes a rank's sockets, GPUs, NICs and distance matrix. Nodes with the same hardware give the same text.
-fn describe_node(rank: &RankFacts) -> String {
+/// Describes a rank's sockets, GPUs, NICs and distance matrix. Nodes with the same hardware give the same text,
+/// unless it is to have the serial numbers and the firmware versions, `with_identity`.
+fn describe_node(rank: &RankFacts, with_identity: bool) -> String {
     let RankFacts { cpus, devices, .. } = rank;
     let model = cpus.model.as_ref().unwrap_or(&rank.system.architecture);
     let sockets = cpus.sockets.iter().map(|socket| format!("socket {}: {model}, CPUs {}", socket.id, socket.cpus));
     let gpus = devices.gpus.iter().enumerate();
-    let gpus = gpus.map(|(index, gpu)| format!("GPU {index}: {}{}", gpu.name, describe_path(&gpu.bus)));
+    let identity = |values: [(&str, &Option<String>); 2]| -> String {
+        let known = values.into_iter().filter_map(|(label, value)| Some(format!("; {label} {}", value.as_ref()?)));
+        known.filter(|_| with_identity).collect()
+    };
+    let gpus = gpus.map(|(index, gpu)| {
+        let identity = identity([("serial", &gpu.health.serial), ("VBIOS", &gpu.health.vbios)]);
+        format!("GPU {index}: {}{identity}{}", gpu.name, describe_path(&gpu.bus))
+    });
     let none = |what: &str, why: &Option<String>| {
         why.as_ref().map_or(format!("{what}: unknown"), |why| format!("{what}: none ({why})"))
     };
     let no_gpus = devices.gpus.is_empty().then(|| none("GPUs", &devices.gpu_error));
     let no_hcas = devices.adapters.is_empty().then(|| none("HCAs", &devices.verbs_error));
-    let hcas = devices.adapters.iter().filter(|nic| !rank.is_ofi_nic(nic)).map(describe_nic);
+    let hcas = devices.adapters.iter().filter(|nic| !rank.is_ofi_nic(nic));
+    let hcas = hcas.map(|nic| describe_nic(nic, &identity([("board", &nic.board_id), ("firmware", &nic.firmware)])));
     let ofi_nics = devices.ofi_nics.iter().map(|nic| describe_ofi_nic(nic, &devices.adapters));
     let nccl = devices.nccl.as_ref().map(|nccl| format!("NCCL: {}, from {}", nccl.version, nccl.library));
     let no_nccl = (devices.nccl_error.is_some() && !devices.gpus.is_empty()).then(|| none("NCCL", &devices.nccl_error));
@@ -95,14 +106,14 @@ fn describe_node(rank: &RankFacts) -> String {
     lines.chain(distance_matrix(rank).map(|table| format!("\n{table}"))).collect()
 }
 
-fn describe_nic(nic: &NicFacts) -> String {
+fn describe_nic(nic: &NicFacts, identity: &str) -> String {
     let port = |port: &PortFacts| {
         format!("port {} {}", port.number, if port.is_active { port.summary() } else { "down".into() })
     };
     let ports = if nic.open_error.is_some() { "cannot be used".into() } else { nic.ports.iter().map(port).join(", ") };
     let purpose = if nic.manages_nvswitches { "; NVSwitch management" } else { "" };
     let place = if nic.is_software { "; software RDMA".into() } else { describe_path(&nic.bus) };
-    format!("{}: {ports}{purpose}{place}", nic.name)
+    format!("{}: {ports}{purpose}{identity}{place}", nic.name)
 }
 
 /// Describes a NIC of libfabric, with the PCIe path of the entry in `adapters` that has its name.

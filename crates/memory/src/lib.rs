@@ -25,7 +25,9 @@ mod range;
 pub use buffer::{Buffer, ExportedBuffer, HostCounter, MemoryKind, PageLock, StridedOffset};
 pub use contents::{BlockRank, Contents, Data, Element, Operator, Poison, Reduction};
 pub use copy_batch::CopyBatch;
-pub use cuda::{GPU_PAGE, Gpu, GpuInfo, GpuLinks, GpuStatus, NvlinkDomain, NvlinkEnd, NvmlMonitor, abi};
+pub use cuda::{
+    GPU_PAGE, Gpu, GpuCounter, GpuHealth, GpuInfo, GpuLinks, GpuStatus, NvlinkDomain, NvlinkEnd, NvmlMonitor, abi,
+};
 pub use delayed_write::DelayedWrite;
 pub use device::{
     CheckCounts, Command, CommandQueue, ContentsKernels, ContentsRange, CopyKernel, CudaHostAlloc, Doorbell, Event,

@@ -14,11 +14,12 @@ mod nic_assignment;
 mod node;
 mod ofi_nics;
 pub mod pci;
+mod port_preference;
 mod processes;
 mod rdma;
 mod scheduler;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 pub use affinity::{AffinityRequest, choose_cpus, first_with_worse_cpu, set_host_preferences};
 pub use cgroups::cpu_quota;
@@ -33,12 +34,23 @@ pub use nic_assignment::assign_nic;
 pub use node::NodeIdentity;
 pub use ofi_nics::has_efa_or_slingshot;
 pub use pci::numa_local_cpus;
+pub use port_preference::{PortTraits, RankedPort, find_rails, rank_ports};
 pub use processes::{
     ProcessActivity, ancestors, ignores_signal, kill_descendants_after, kill_process_tree, kill_stopped_descendants,
     process_tree, wait_until,
 };
 pub use rdma::{Locality, NvswitchManagement, RdmaDevice};
 pub use scheduler::SchedulerCounters;
+
+/// Returns the root of sysfs. `SYSFS_PATH` moves it, as it does for libibverbs.
+pub fn sysfs_root() -> PathBuf {
+    std::env::var_os("SYSFS_PATH").map_or("/sys".into(), PathBuf::from)
+}
+
+/// Returns the path of a file such as `proc/cpuinfo` or `dev/nvidia0` below the directory that has [`sysfs_root`].
+pub fn system_path(relative: &str) -> PathBuf {
+    sysfs_root().with_file_name(relative)
+}
 
 /// Returns the trimmed contents of a file in `/proc` or sysfs, or `None` if it is missing or unreadable.
 pub fn read_trimmed(path: impl AsRef<Path>) -> Option<String> {

@@ -3,10 +3,11 @@
 use std::path::{Path, PathBuf};
 use std::{fs, iter};
 
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use crate::cpus::parse_list;
-use crate::read_trimmed;
+use crate::{read_trimmed, sysfs_root};
 
 /// The sysfs directory that has a link to every PCI device, named by its address.
 pub const DEVICES: &str = "/sys/bus/pci/devices";
@@ -15,6 +16,27 @@ pub const DEVICES: &str = "/sys/bus/pci/devices";
 const HYPERVISOR_VENDORS: [&str; 5] = ["0x1b36", "0x15ad", "0x1414", "0x1d0f", "0x1ae0"];
 /// The bridges above all devices on a switch: the host bridge, a root port and the switch's upstream port.
 pub(crate) const BRIDGES_TO_A_SWITCH: usize = 3;
+
+/// Returns the sysfs directory of the PCI device with this address.
+pub fn device_directory(address: &str) -> PathBuf {
+    sysfs_root().join("bus/pci/devices").join(address)
+}
+
+/// Returns the sorted PCI addresses of all NVIDIA GPUs, whether or not a driver lists them.
+pub fn gpu_addresses() -> Vec<String> {
+    let gpus = device_directory("").read_dir().into_iter().flatten().flatten().filter(|device| is_gpu(&device.path()));
+    gpus.map(|device| device.file_name().to_string_lossy().into()).sorted().collect()
+}
+
+/// Returns the socket of the PCI device in this sysfs directory, if its first and its last local CPU are on the same.
+pub fn socket(device: &Path) -> Option<usize> {
+    let of_cpu = |cpu| {
+        let file = sysfs_root().join(format!("devices/system/cpu/cpu{cpu}/topology/physical_package_id"));
+        read_trimmed(file).and_then(|id| id.parse().ok()).unwrap_or(0)
+    };
+    let cpus = local_cpus(device);
+    [cpus.first()?, cpus.last()?].into_iter().map(of_cpu).all_equal_value().ok()
+}
 
 /// Returns the canonical sysfs directories from a device's host bridge, through the bridges below it, to the device.
 /// The list is empty if the device is not on PCI.

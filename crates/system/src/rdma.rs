@@ -1,13 +1,14 @@
 //! Reads an HCA's properties from sysfs, and ranks HCAs by their PCIe and NUMA locality to a GPU or a CPU.
 
+use std::collections::BTreeMap;
 use std::fs;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
 use crate::pci::{BRIDGES_TO_A_SWITCH, DEVICES, is_gpu, local_cpus, shared_bridges};
-use crate::read_trimmed;
+use crate::{read_trimmed, sysfs_root};
 
 /// The value that marks the NVSwitch management bridge of an HGX baseboard in its vital product data (VPD).
 const NVSWITCH_MARK: &[u8] = b"SW_MNG";
@@ -41,6 +42,11 @@ pub enum NvswitchManagement {
 }
 
 impl Locality {
+    /// Returns the locality of an HCA that has `shared_bridges` host bridges and bridges in common with the GPU.
+    pub fn new(shared_bridges: usize, on_numa_node: bool) -> Self {
+        Self { shared_bridges, on_numa_node }
+    }
+
     /// Returns the locality of the NIC at a PCI address to a rank that runs on `cpu`. `gpu` is the PCI address of the
     /// GPU that holds the rank's buffers, if any.
     pub fn of_pci_device(address: &str, gpu: Option<&str>, cpu: usize) -> Self {
@@ -65,8 +71,7 @@ impl Locality {
 impl RdmaDevice {
     /// Returns the HCA of this name. `SYSFS_PATH` moves sysfs, as it does for libibverbs.
     pub fn named(name: &str) -> Self {
-        let sysfs = std::env::var_os("SYSFS_PATH").map_or("/sys".into(), PathBuf::from);
-        Self(sysfs.join("class/infiniband").join(name))
+        Self(sysfs_root().join("class/infiniband").join(name))
     }
 
     /// Returns the model, such as `MT4129`, if the driver states it.
@@ -77,6 +82,21 @@ impl RdmaDevice {
     /// Returns the firmware version, if the driver states it.
     pub fn firmware(&self) -> Option<String> {
         read_trimmed(self.0.join("fw_ver")).filter(|version| !version.is_empty())
+    }
+
+    /// Returns the board ID, which Mellanox calls the PSID, if the driver states it.
+    pub fn board_id(&self) -> Option<String> {
+        read_trimmed(self.0.join("board_id")).filter(|id| !id.is_empty())
+    }
+
+    /// Reads the counters in a port's directory `counters` or `hw_counters`. Those that the device lacks are left out.
+    pub fn port_counters(&self, port: u8, directory: &str) -> io::Result<BTreeMap<String, u64>> {
+        let files = self.0.join(format!("ports/{port}/{directory}")).read_dir()?.flatten();
+        // `lifespan` is a setting: the time for which the kernel caches the counters.
+        let counters = files.filter(|file| file.file_name() != "lifespan");
+        let read =
+            |file: fs::DirEntry| Some((file.file_name().into_string().ok()?, read_trimmed(file.path())?.parse().ok()?));
+        Ok(counters.filter_map(read).collect())
     }
 
     /// Returns whether this is a software RDMA device, such as Soft-RoCE, and not a PCIe device.

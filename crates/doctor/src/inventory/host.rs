@@ -6,7 +6,9 @@ use std::path::Path;
 use std::{env, fs};
 
 use ferrybench_bindings::verbs::has_peer_memory;
-use ferrybench_system::{Cpu, Machine, cpu_quota, field_value, parse_list, pci, read_trimmed, usable_cpus};
+use ferrybench_system::{
+    Cpu, Machine, cpu_quota, field_value, parse_list, pci, read_trimmed, sysfs_root, system_path, usable_cpus,
+};
 use itertools::Itertools;
 use rustix::process::{Resource, getrlimit};
 
@@ -27,8 +29,6 @@ pub fn rank_facts(devices: DeviceFacts) -> RankFacts {
         Some(_) => ModuleState::Absent,
         None => ModuleState::Unloaded,
     };
-    let on_bus =
-        fs::read_dir(pci::DEVICES).into_iter().flatten().flatten().filter(|device| pci::is_gpu(&device.path()));
     let system = SystemFacts {
         boot: read_trimmed("/proc/sys/kernel/random/boot_id").unwrap_or_default(),
         namespaces,
@@ -41,7 +41,7 @@ pub fn rank_facts(devices: DeviceFacts) -> RankFacts {
         is_open_driver: read_trimmed("/proc/driver/nvidia/version")
             .is_some_and(|banner| banner.contains("Open Kernel Module")),
         visible_devices: env::var("CUDA_VISIBLE_DEVICES").ok(),
-        gpus_on_bus: on_bus.map(|device| device.file_name().to_string_lossy().into()).sorted().collect(),
+        gpus_on_bus: pci::gpu_addresses(),
         peer_memory: Some(module(has_peer_memory(), &["/nvidia-peermem.ko", "/nv_peer_mem.ko"])),
         gdrdrv: Some(module(Path::new("/sys/module/gdrdrv").exists(), &["/gdrdrv.ko"])),
         kernel,
@@ -55,11 +55,11 @@ pub fn rank_facts(devices: DeviceFacts) -> RankFacts {
 /// Returns whether this is a virtual machine. Arm has no `hypervisor` CPU flag, so there the DMI vendor and product
 /// names decide.
 fn is_virtual() -> bool {
-    let has_flag = read_trimmed("/proc/cpuinfo")
+    let has_flag = read_trimmed(system_path("proc/cpuinfo"))
         .and_then(|text| Some(field_value(&text, "flags")?.split(' ').any(|flag| flag == "hypervisor")));
     has_flag.unwrap_or_else(|| {
         let names = ["sys_vendor", "product_name"]
-            .map(|name| read_trimmed(format!("/sys/class/dmi/id/{name}")).unwrap_or_default())
+            .map(|name| read_trimmed(sysfs_root().join("class/dmi/id").join(name)).unwrap_or_default())
             .concat();
         let vendors = ["QEMU", "KVM", "Virtual", "Amazon EC2", "Google Compute", "OpenStack", "Xen"];
         vendors.iter().any(|vendor| names.contains(vendor)) && !names.contains("metal")

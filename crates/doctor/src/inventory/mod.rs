@@ -1,8 +1,9 @@
 //! Collects the facts about a machine: its kernel, limits, CPUs, GPUs, NICs and PCIe tree. It works without root and
 //! changes no settings.
 
-mod devices;
+mod gpus;
 mod host;
+mod nics;
 mod pcie;
 mod probes;
 

@@ -5,8 +5,7 @@ use std::fs;
 use std::iter::successors;
 use std::path::Path;
 
-use ferrybench_system::{Cpu, pci, read_trimmed};
-use itertools::Itertools;
+use ferrybench_system::{pci, read_trimmed};
 
 use crate::facts::{PcieHop, PcieLink, PciePath};
 
@@ -34,10 +33,16 @@ pub(super) fn read_path(device: &Path, is_awake: bool) -> PciePath {
         root: chain.first().map(|root| name(root)).unwrap_or_default(),
         hops: hops.map(|directory| read_hop(directory)).collect(),
         numa_node: read_trimmed(device.join("numa_node")).and_then(|node| node.parse().ok()),
-        socket: pci::local_cpus(device).into_iter().map(|id| Cpu::from_sysfs(id).socket).all_equal_value().ok(),
+        socket: pci::socket(device),
         iommu: if has_group { read_trimmed(device.join("iommu_group/type")) } else { no_group },
         is_awake,
     }
+}
+
+/// Returns the name of the AER counts and the reason, if those of the device could not be read.
+pub(super) fn why_aer_is_unread(bus: &PciePath) -> Option<(&'static str, String)> {
+    let is_unread = bus.hops.last().is_none_or(|hop| hop.corrected_errors.is_none());
+    is_unread.then(|| ("aer_counts", "the kernel does not count this device's PCIe errors".into()))
 }
 
 fn name(directory: &Path) -> String {
@@ -52,14 +57,19 @@ fn read_hop(directory: &Path) -> PcieHop {
         // A virtual function or a sleeping device reports an invalid width.
         (1..=32).contains(&lanes).then_some(PcieLink { gigatransfers, lanes })
     };
-    let errors = read_trimmed(directory.join("aer_dev_correctable")).unwrap_or_default();
+    let errors = |file: &str, total: &str| -> Option<u64> {
+        read_trimmed(directory.join(file))?.lines().find_map(|line| line.strip_prefix(total)?.parse().ok())
+    };
+    let uncorrected =
+        errors("aer_dev_fatal", "TOTAL_ERR_FATAL ").zip(errors("aer_dev_nonfatal", "TOTAL_ERR_NONFATAL "));
     let config = fs::read(directory.join("config")).unwrap_or_default();
     let control = device_control(&config).filter(|_| !directory.join("physfn").exists());
     PcieHop {
         address: name(directory),
         link: link("current"),
         max_link: link("max"),
-        corrected_errors: errors.lines().find_map(|line| line.strip_prefix("TOTAL_ERR_COR ")?.parse().ok()),
+        corrected_errors: errors("aer_dev_correctable", "TOTAL_ERR_COR "),
+        uncorrected_errors: uncorrected.map(|(fatal, other)| fatal.saturating_add(other)),
         acs_redirects: acs_redirects(&config),
         relaxed_ordering: control.map(|control| control & EXP_DEVCTL_RELAX_EN != 0),
         read_request_bytes: control.map(|control| 128 << (control >> 12 & 7)),
@@ -127,6 +137,8 @@ mod tests {
             (&device, "numa_node", "-1"),
             (&device, "iommu_group/type", "DMA-FQ\n"),
             (&device, "aer_dev_correctable", "RxErr 2\nBadTLP 5\nTOTAL_ERR_COR 7\n"),
+            (&device, "aer_dev_fatal", "DLP 1\nTOTAL_ERR_FATAL 1\n"),
+            (&device, "aer_dev_nonfatal", "CmpltTO 2\nTOTAL_ERR_NONFATAL 2\n"),
         ] {
             fs::write(directory.join(file), text).unwrap();
         }
@@ -136,6 +148,7 @@ mod tests {
             link: Some(PcieLink { gigatransfers: 8.0, lanes: 8 }),
             max_link: Some(PcieLink { gigatransfers: 16.0, lanes: 16 }),
             corrected_errors: Some(7),
+            uncorrected_errors: Some(3),
             acs_redirects: Some(false),
             relaxed_ordering: Some(true),
             read_request_bytes: Some(512),

@@ -4,22 +4,20 @@
 use std::path::PathBuf;
 use std::process;
 use std::rc::Rc;
-use std::time::{Duration, Instant};
 
 use ferrybench_bindings::nccl::Nccl;
 use ferrybench_bindings::verbs::{self, GdrMethod, ProtectionDomain};
-use ferrybench_memory::{Buffer, CudaHostAlloc, Error, GPU_PAGE, Gpu, MemoryKind, Result, cma_read};
+use ferrybench_memory::{Buffer, CudaHostAlloc, Error, GPU_PAGE, Gpu, MemoryKind, NvmlMonitor, cma_read};
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use strum::IntoEnumIterator;
 
-use super::{devices, pcie};
-use crate::facts::{DeviceFacts, NcclFacts, PciePath, ProbeResult, RegistrationKind, RegistrationResult};
+use super::{gpus, nics};
+use crate::facts::{DeviceFacts, GpuFacts, NcclFacts, ProbeResult, RegistrationKind, RegistrationResult};
 
 /// The size of a host memory registration. It exceeds the 8 MiB memlock limit that distributions set by default, and is
 /// about what an MPI job registers at startup.
 const HOST_BYTES: usize = 32 << 20;
-/// How long the GPU is kept busy, at most, for its PCIe link to reach full speed.
-const LINK_WAKE_TIMEOUT: Duration = Duration::from_millis(300);
 
 /// The byte that the probe process reads from its parent to test CMA.
 static CMA_TARGET: u8 = 1;
@@ -46,6 +44,7 @@ pub struct ProbeProgress {
 
 impl DeviceProbe {
     /// Creates the parameters in the parent process. `has_other_ranks` is true if the doctor runs as several ranks.
+    /// The probe then puts load only on its own GPU, and otherwise on every GPU whose link may be idle.
     pub fn new(local_rank: usize, has_other_ranks: bool, nccl_library: Option<PathBuf>) -> Self {
         Self { local_rank, has_other_ranks, nccl_library, parent: (process::id(), &raw const CMA_TARGET as usize) }
     }
@@ -59,19 +58,40 @@ impl DeviceProbe {
         begin_step("reading another process's memory", &found);
         found.cma = Some(probe_result(cma_read(self.parent.0, self.parent.1)));
         begin_step("listing the HCAs", &found);
-        let hcas = devices::list_nics(&mut found);
+        let hcas = nics::list_nics(&mut found);
+        for index in found.adapters.iter().positions(|nic| !nic.is_software).collect_vec() {
+            begin_step(&format!("reading the counters of {}", found.adapters[index].name), &found);
+            nics::read_counters(&mut found, index);
+        }
         begin_step("listing the GPUs", &found);
-        let own = devices::list_gpus(&mut found, self.local_rank, self.has_other_ranks);
+        let nvml = NvmlMonitor::open();
+        let listed = gpus::list(&mut found, &nvml, self.local_rank, self.has_other_ranks);
+        begin_step("looking for GPUs that CUDA does not list", &found);
+        found.unlisted_gpus = gpus::list_unlisted(&listed, &nvml);
+        for info in &listed {
+            begin_step(&format!("reading the counters of GPU {}", info.index), &found);
+            gpus::read_health(&mut found, &nvml, info);
+            let GpuFacts { bus, is_coherent, .. } = &found.gpus[info.index];
+            let may_be_idle = !bus.is_awake && !is_coherent && bus.hops.last().is_some_and(|hop| hop.link.is_some());
+            if may_be_idle && !self.has_other_ranks && found.own_gpu != Some(info.index) {
+                begin_step(&format!("putting load on the link of GPU {}", info.index), &found);
+                match Gpu::open(info).and_then(|gpu| gpus::read_path_under_load(&gpu, &nvml)) {
+                    Ok(bus) => found.gpus[info.index].bus = bus,
+                    Err(error) => found.note_unread(&format!("GPU {}", info.index), "link", error.to_string()),
+                }
+            }
+        }
+        let own = found.own_gpu.map(|index| &listed[index]);
         begin_step("using the GPU", &found);
         let gpu =
-            own.and_then(|own| Gpu::open(&own).inspect_err(|error| found.gpu_error = Some(error.to_string())).ok());
+            own.and_then(|own| Gpu::open(own).inspect_err(|error| found.gpu_error = Some(error.to_string())).ok());
         if let Some(gpu) = &gpu {
             // If these two probes cannot allocate memory, they record nothing. A faulty GPU is reported later, when
             // transfers on it fail.
             let pointers =
                 Some(gpu.check_pointer_attributes()).filter(|result| !matches!(result, Err(Error::Unavailable(_))));
             found.pointer_check = pointers.map(probe_result);
-            if let Some(bus) = read_path_under_load(gpu).ok().filter(|bus| !bus.hops.is_empty()) {
+            if let Ok(bus) = gpus::read_path_under_load(gpu, &nvml) {
                 found.gpus[gpu.info().index].bus = bus;
             }
         }
@@ -80,7 +100,7 @@ impl DeviceProbe {
             found.adapters[index].registrations = try_registrations(&hca, gpu.as_ref());
         }
         begin_step("listing libfabric's NICs", &found);
-        devices::list_ofi_nics(&mut found);
+        nics::list_ofi_nics(&mut found);
         begin_step("loading NCCL", &found);
         match Nccl::load(self.nccl_library.as_deref()) {
             Ok(nccl) => found.nccl = Some(NcclFacts { version: nccl.version.to_string(), library: nccl.file.clone() }),
@@ -90,22 +110,8 @@ impl DeviceProbe {
     }
 }
 
-fn probe_result<T>(outcome: std::result::Result<T, impl ToString>) -> ProbeResult {
+fn probe_result<T>(outcome: Result<T, impl ToString>) -> ProbeResult {
     ProbeResult { error: outcome.err().map(|error| error.to_string()) }
-}
-
-/// Copies data to the GPU until its link reaches full speed or [`LINK_WAKE_TIMEOUT`] expires, and returns its PCIe
-/// path.
-fn read_path_under_load(gpu: &Gpu) -> Result<PciePath> {
-    let [host, device] = [MemoryKind::Pinned, MemoryKind::Device].map(|kind| Buffer::new(kind, 4 << 20, Some(gpu)));
-    let (host, device, start) = (host?, device?, Instant::now());
-    loop {
-        (0..8).try_for_each(|_| device.memcpy_htod(0, host.at(0), host.size()))?;
-        let bus = pcie::read_path(&devices::sysfs_directory(gpu.info()), true);
-        if bus.hops.last().is_none_or(|hop| hop.link == hop.max_link) || start.elapsed() > LINK_WAKE_TIMEOUT {
-            return Ok(bus);
-        }
-    }
 }
 
 /// Tries to register each kind of memory that can be allocated. Each MR is released before the next is created, so that

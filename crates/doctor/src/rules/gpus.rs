@@ -37,7 +37,9 @@ pub(super) fn check_driver(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
         let fix = "Check its compute mode, processes and errors with `nvidia-smi -q`.";
         findings.push(severity.finding("a GPU is listed, but cannot be used", why, fix));
     }
-    let is_unlisted = |address: &&String| devices.gpus.iter().all(|gpu| gpu.bus.address() != *address);
+    let missing = input.rank.missing_gpus().map(|(gpu, _)| &gpu.bus);
+    let known = devices.gpus.iter().map(|gpu| &gpu.bus).chain(missing).map(|bus| bus.address()).collect_vec();
+    let is_unlisted = |address: &&String| !known.contains(&address.as_str());
     let unlisted = format_nonempty_list(system.gpus_on_bus.iter().filter(is_unlisted), 16);
     if let Some(addresses) = unlisted.filter(|_| system.visible_devices.is_none()) {
         let title = "the PCIe tree has GPUs that the driver does not list";

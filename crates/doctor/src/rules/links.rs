@@ -6,8 +6,8 @@ use itertools::Itertools;
 use super::finding::DoctorFinding;
 use super::finding::Severity::{Fault, Note, Unknown, Warning};
 use super::input::RuleInput;
-use crate::facts::{GpuFacts, PcieHop, PcieLink};
-use crate::topology::PcieDevice;
+use crate::facts::{GpuFacts, PcieHop};
+use crate::topology::{Bottleneck, PcieDevice};
 
 /// The number of corrected errors at which the doctor warns. A healthy link corrects only a few in its lifetime.
 const CORRECTED_ERROR_THRESHOLD: u64 = 1000;
@@ -65,32 +65,14 @@ pub(super) fn check_links(input: &RuleInput) -> Option<Vec<DoctorFinding>> {
 }
 
 /// Reports the bottleneck link on a device's PCIe path, if it is slower than the device supports.
-///
-/// Each link has two entries in `hops`: the downstream port above it, and the switch or device below it. The bridges of
-/// a virtual machine are emulated, so there only the device itself is checked.
 fn bottleneck_link(device: &PcieDevice, is_virtual: bool) -> Option<DoctorFinding> {
-    let (hops, wanted) = (&device.bus.hops, device.bus.hops.last()?.max_link?);
-    let links =
-        hops.rchunks(2).take(if is_virtual { 1 } else { hops.len() }).enumerate().filter_map(|(above, ends)| {
-            let (hop, now) = ends.last().and_then(|hop| Some((hop, hop.link?)))?;
-            let ends = ends.iter().skip(if is_virtual { ends.len() - 1 } else { 0 }).filter_map(|end| end.max_link);
-            let best = ends.reduce(|a, b| PcieLink {
-                gigatransfers: a.gigatransfers.min(b.gigatransfers),
-                lanes: a.lanes.min(b.lanes),
-            })?;
-            // An idle device may have lowered the speed of its own link. For that link, use the current width with the
-            // highest speed that both ends support.
-            let is_awake = device.bus.is_awake || above > 0;
-            Some((hop, if is_awake { now } else { PcieLink { lanes: now.lanes, ..best } }, best, is_awake))
-        });
-    let (hop, now, best, is_awake) =
-        links.min_by(|a, b| a.1.rate().total_cmp(&b.1.rate())).filter(|link| link.1.rate() < wanted.rate())?;
+    let Bottleneck { hop, now, best, wanted, is_awake, is_slot_known } = device.bus.bottleneck(is_virtual)?;
     let (runs, share) = (if is_awake { "runs at" } else { "can reach" }, 100.0 * now.rate() / wanted.rate());
     let (address, speed, device_speed) = (&hop.address, now.name(), wanted.name());
     let evidence =
         format!("The link upstream of {address} {runs} {speed}, which is {share:.0}% of the device's {device_speed}.");
     let slower = format!("{} has a slower PCIe link than it supports", device.name);
-    Some(if is_virtual {
+    Some(if !is_slot_known {
         Note.finding(slower, evidence, "")
     } else if now.rate() < best.rate() {
         let title = format!("{} has a degraded PCIe link", device.name);

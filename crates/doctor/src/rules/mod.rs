@@ -4,6 +4,7 @@
 
 mod finding;
 mod gpus;
+mod hardware;
 mod host;
 mod input;
 mod libfabric;
@@ -27,7 +28,7 @@ type Rule = fn(&RuleInput) -> Option<Vec<DoctorFinding>>;
 
 /// All rules, with the names that the report prints. The first 16 cover the most often reported causes of low
 /// performance, starting with the most frequent.
-const RULES: [(&str, Rule); 20] = [
+const RULES: [(&str, Rule); 22] = [
     ("GPU memory registration", registration::check_device_memory),
     ("ACS", pcie::check_acs),
     ("distances", pcie::check_distances),
@@ -45,6 +46,8 @@ const RULES: [(&str, Rule); 20] = [
     ("MIG and vGPU", gpus::check_mig_and_vgpu),
     ("CPUs and clocks", host::check_cpus),
     ("GPU driver", gpus::check_driver),
+    ("missing GPUs", hardware::check_missing_gpus),
+    ("GPU memory repairs", hardware::check_memory_repairs),
     ("transfers", transfers::check_failures),
     ("MPI", transfers::check_mpi),
     ("NCCL", nccl::check_nccl),

@@ -16,6 +16,7 @@ fn pcie_path(bridge: usize, port: usize) -> PciePath {
         link: Some(X16),
         max_link: Some(X16),
         corrected_errors: Some(0),
+        uncorrected_errors: Some(0),
         acs_redirects: Some(false),
         relaxed_ordering: Some(true),
         read_request_bytes: Some(4096),

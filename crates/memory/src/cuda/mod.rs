@@ -26,4 +26,4 @@ pub(crate) use self::context::{create_stream, query_result};
 pub use self::driver::GpuInfo;
 pub(crate) use self::driver::check;
 pub(crate) use self::kernels::{ContentsModule, Kernel, THREADS_PER_BLOCK, load_exchange_kernels};
-pub use self::nvml::{GpuLinks, GpuStatus, NvlinkDomain, NvlinkEnd, NvmlMonitor};
+pub use self::nvml::{GpuCounter, GpuHealth, GpuLinks, GpuStatus, NvlinkDomain, NvlinkEnd, NvmlMonitor};

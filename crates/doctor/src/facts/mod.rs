@@ -9,12 +9,12 @@
 
 use std::collections::BTreeMap;
 
-pub use ferrybench_memory::NvlinkEnd;
+pub use ferrybench_memory::{GpuCounter, GpuHealth, NvlinkEnd};
 use ferrybench_record::matrix::MAX_RANKS;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use crate::bounds::{MAX_DEVICE_ENTRIES, MAX_DEVICES, MAX_TRIALS, bounded};
+use crate::bounds::{MAX_DEVICES, MAX_TRIALS, MAX_UNREAD, bounded};
 
 /// The value of [`TransportTrial::buffers`] if both buffers are host memory.
 const HOST_BUFFERS: &str = "H H";
@@ -29,6 +29,10 @@ macro_rules! facts {
         $item
     )*};
 }
+
+mod devices;
+
+pub use self::devices::*;
 
 facts! {
     /// The contents of one facts file.
@@ -109,6 +113,9 @@ facts! {
     pub struct DeviceFacts {
         #[serde(deserialize_with = "bounded::<_, _, MAX_DEVICES>")]
         pub gpus: Vec<GpuFacts>,
+        /// The GPUs that are on the bus, but not in `gpus`.
+        #[serde(deserialize_with = "bounded::<_, _, MAX_DEVICES>")]
+        pub unlisted_gpus: Vec<UnlistedGpu>,
         /// The index in `gpus` of the GPU that this rank would use, and has probed.
         pub own_gpu: Option<usize>,
         /// The reason why no GPU is listed, or why this rank's GPU cannot be used.
@@ -144,6 +151,9 @@ facts! {
         /// One note for each kind of device that is emulated and not real, which happens only in tests.
         #[serde(rename = "stand_ins")]
         pub emulation_notes: Vec<String>,
+        /// The identifiers and counters that could not be read.
+        #[serde(deserialize_with = "bounded::<_, _, MAX_UNREAD>")]
+        pub unread: Vec<UnreadFact>,
         /// If the probe process crashed or hung, the step that it was running and how it ended.
         pub interrupted: Option<String>,
     }
@@ -168,127 +178,6 @@ facts! {
     pub struct ProbeResult {
         /// The error, or `None` if the probe succeeded.
         pub error: Option<String>,
-    }
-
-    pub struct GpuFacts {
-        pub name: String,
-        pub uuid: String,
-        pub bus: PciePath,
-        /// The indices of the GPUs to which the driver allows P2P access from this one.
-        #[serde(deserialize_with = "bounded::<_, _, MAX_DEVICE_ENTRIES>")]
-        pub peers: Vec<usize>,
-        /// The remote end of each active NVLink.
-        #[serde(deserialize_with = "bounded::<_, _, MAX_DEVICE_ENTRIES>")]
-        pub nvlinks: Vec<NvlinkEnd>,
-        pub nvlinks_down: usize,
-        /// The cluster UUID and the clique of the GPU's NVLink domain, if that domain may span nodes.
-        #[serde(skip_serializing_if = "Option::is_none")]
-        pub nvlink_domain: Option<String>,
-        /// Whether the GPU reaches the CPU over a coherent link, such as NVLink-C2C, instead of PCIe.
-        pub is_coherent: bool,
-        /// Whether the GPU is too old for ferrybench's kernels.
-        pub is_too_old: bool,
-        pub supports_rdma: bool,
-        pub mps: Option<bool>,
-        /// Whether the compute mode is not the default, so that several processes cannot use the GPU.
-        pub is_exclusive: bool,
-        /// The number of processes on the GPU, other than ferrybench and MPS.
-        pub other_processes: Option<usize>,
-        /// The total and the free size of BAR1, the PCIe aperture for device memory.
-        pub bar1_bytes: Option<[u64; 2]>,
-        pub is_mig: Option<bool>,
-        pub is_vgpu: Option<bool>,
-    }
-
-    /// An RDMA device or a Slingshot NIC.
-    pub struct NicFacts {
-        pub name: String,
-        /// The reason why the device cannot be opened.
-        #[serde(rename = "obstacle")]
-        pub open_error: Option<String>,
-        /// Whether the device is neither InfiniBand nor RoCE, so that the verbs transports cannot use it.
-        #[serde(rename = "is_foreign")]
-        pub is_unsupported: bool,
-        /// Whether the device is implemented in software, such as Soft-RoCE.
-        pub is_software: bool,
-        /// Whether the device manages the node's NVSwitches, and so reaches no other node.
-        pub manages_nvswitches: bool,
-        pub bus: PciePath,
-        #[serde(deserialize_with = "bounded::<_, _, MAX_DEVICE_ENTRIES>")]
-        pub ports: Vec<PortFacts>,
-        #[serde(deserialize_with = "bounded::<_, _, MAX_DEVICE_ENTRIES>")]
-        pub registrations: Vec<RegistrationResult>,
-    }
-
-    /// A NIC whose native interface is libfabric.
-    pub struct OfiNicFacts {
-        pub name: String,
-        pub provider: String,
-        pub gigabits: Option<f64>,
-        pub is_down: bool,
-        /// Whether this is a Slingshot NIC for which the rank has no virtual network identifier (VNI).
-        pub lacks_vni: bool,
-    }
-
-    pub struct PortFacts {
-        pub number: u8,
-        pub is_active: bool,
-        /// The logical and physical port states as sysfs gives them, such as `INIT, LinkUp`.
-        pub state: String,
-        pub is_ethernet: bool,
-        /// The link rate in Gb/s.
-        pub gigabits: Option<f64>,
-        pub mtu: u32,
-        /// The number of RoCE v2 GIDs that are not link-local.
-        pub routable_gids: usize,
-    }
-
-    /// The result of registering one kind of memory as an MR.
-    pub struct RegistrationResult {
-        pub memory: RegistrationKind,
-        pub bytes: u64,
-        /// The error, or `None` if the registration succeeded.
-        pub error: Option<String>,
-    }
-
-    /// The position of a device in the PCIe tree.
-    pub struct PciePath {
-        /// The host bridge, such as `pci0000:10`.
-        pub root: String,
-        /// The bridges below the host bridge from the top down, followed by the device itself.
-        #[serde(deserialize_with = "bounded::<_, _, MAX_DEVICE_ENTRIES>")]
-        pub hops: Vec<PcieHop>,
-        pub numa_node: Option<usize>,
-        pub socket: Option<usize>,
-        /// The type of the device's IOMMU group, such as `DMA-FQ` or `identity`, or `none` if it has no group.
-        pub iommu: Option<String>,
-        /// Whether the link was read at its working speed. An idle GPU lowers its link speed to save power.
-        pub is_awake: bool,
-    }
-
-    /// One bridge or endpoint on a PCIe path.
-    pub struct PcieHop {
-        pub address: String,
-        /// The current speed and width of the link.
-        pub link: Option<PcieLink>,
-        /// The highest speed and width that this end of the link supports.
-        #[serde(rename = "best_link")]
-        pub max_link: Option<PcieLink>,
-        /// The total of correctable errors that AER has counted since boot.
-        pub corrected_errors: Option<u64>,
-        /// Whether ACS redirects P2P traffic to the root complex. Only root can read this field and the two below.
-        #[serde(rename = "redirects")]
-        pub acs_redirects: Option<bool>,
-        pub relaxed_ordering: Option<bool>,
-        pub read_request_bytes: Option<u32>,
-    }
-
-    /// The speed and width of a PCIe link.
-    #[derive(Copy)]
-    pub struct PcieLink {
-        /// The speed of each lane in GT/s.
-        pub gigatransfers: f64,
-        pub lanes: u32,
     }
 
     /// The result of sending a few validated messages in each direction over one transport.
@@ -419,6 +308,12 @@ impl RankFacts {
 
     pub(crate) fn active_ports(&self) -> impl Iterator<Item = &PortFacts> {
         self.network_nics().flat_map(|nic| &nic.ports).filter(|port| port.is_active)
+    }
+}
+
+impl DeviceFacts {
+    pub(crate) fn note_unread(&mut self, device: &str, what: &str, why: String) {
+        self.unread.push(UnreadFact { device: device.into(), what: what.into(), why });
     }
 }
 

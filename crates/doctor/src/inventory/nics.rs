@@ -1,82 +1,18 @@
-//! Lists the GPUs and NICs, without creating a CUDA context or registering memory.
+//! Lists the NICs and reads their counters, without registering memory.
 
-use std::path::{Path, PathBuf};
+use std::fs;
+use std::path::Path;
 use std::rc::Rc;
-use std::{env, fs};
 
 use ferrybench_bindings::{ofi, verbs};
-use ferrybench_memory::{GpuInfo, NvmlMonitor};
 use ferrybench_system::{NvswitchManagement, RdmaDevice, has_efa_or_slingshot, pci, read_trimmed};
 use itertools::Itertools;
 
 use super::pcie;
 use crate::bounds::MAX_DEVICES;
-use crate::facts::{DeviceFacts, GpuFacts, NicFacts, OfiNicFacts, PcieHop, PortFacts};
+use crate::facts::{DeviceFacts, NicFacts, OfiNicFacts, PortFacts};
 
 const RDMA_SYSFS: &str = "/sys/class/infiniband";
-
-/// Adds the GPUs to `devices` and returns this rank's GPU. `has_other_ranks` is true if other ranks of the doctor may
-/// be using the GPUs.
-pub(super) fn list_gpus(devices: &mut DeviceFacts, local_rank: usize, has_other_ranks: bool) -> Option<GpuInfo> {
-    let visible = GpuInfo::visible().inspect_err(|error| devices.gpu_error = Some(error.to_string()));
-    devices.driver_fails = visible.is_err() && GpuInfo::driver_init_fails();
-    let mut visible = visible.ok()?;
-    visible.truncate(MAX_DEVICES);
-    let nvml = NvmlMonitor::open();
-    let describe = |info: &GpuInfo| {
-        let (links, status) = (nvml.links(info), nvml.status(info));
-        let peers =
-            visible.iter().filter(|other| other.index != info.index && info.can_access_peer(other).unwrap_or(false));
-        let mut bus = pcie::read_path(&sysfs_directory(info), false);
-        if bus.hops.is_empty() {
-            bus.hops.push(PcieHop { address: info.pci_address.clone(), ..PcieHop::default() });
-        }
-        GpuFacts {
-            name: info.name.clone(),
-            uuid: info.uuid.clone(),
-            bus,
-            peers: peers.map(|other| other.index).collect(),
-            nvlinks: links.nvlink_ends,
-            nvlinks_down: links.nvlinks_down,
-            nvlink_domain: nvml.nvlink_domain(info).map(|domain| domain.to_string()),
-            is_coherent: links.is_coherent,
-            is_too_old: info.require_supported().is_err(),
-            supports_rdma: info.supports_rdma(),
-            mps: info.mps,
-            is_exclusive: status.is_exclusive,
-            other_processes: status.processes.and_then(|all| count_other_processes(&all, has_other_ranks)),
-            bar1_bytes: status.bar1,
-            is_mig: status.is_mig,
-            is_vgpu: status.is_vgpu,
-        }
-    };
-    devices.gpus = visible.iter().map(describe).collect();
-    let own = visible.swap_remove(local_rank % visible.len());
-    (devices.own_gpu, devices.cuda_version) = (Some(own.index), Some(own.cuda_version.clone()));
-    if own.is_emulated() {
-        devices.emulation_notes.push("the GPU is emulated".into());
-    }
-    Some(own)
-}
-
-pub(super) fn sysfs_directory(gpu: &GpuInfo) -> PathBuf {
-    Path::new(pci::DEVICES).join(&gpu.pci_address)
-}
-
-/// Counts the processes that are neither ferrybench nor MPS. In a container, a PID from NVML may be missing from
-/// `/proc`. Such a process is counted, unless `has_other_ranks` is true: it could then be another rank of the doctor,
-/// so the result is `None`.
-fn count_other_processes(processes: &[u32], has_other_ranks: bool) -> Option<usize> {
-    let ours = env::current_exe().ok();
-    let is_other = |process: &u32| {
-        let is_ours = fs::read_link(format!("/proc/{process}/exe")).ok() == ours;
-        match read_trimmed(format!("/proc/{process}/comm")) {
-            Some(name) => Some(!is_ours && !name.starts_with("nvidia-cuda-mps")),
-            None => (!has_other_ranks).then_some(true),
-        }
-    };
-    processes.iter().map(|process| is_other(process).map(usize::from)).sum()
-}
 
 /// Adds the EFA and Slingshot NICs to `devices`.
 pub(super) fn list_ofi_nics(devices: &mut DeviceFacts) {
@@ -91,8 +27,9 @@ pub(super) fn list_ofi_nics(devices: &mut DeviceFacts) {
     }
     let describe = |domain: ofi::DomainInfo| {
         let lacks_vni = domain.lacks_vni();
-        let ofi::DomainDescription { nic: name, provider, gigabits, is_down, .. } = domain.description;
-        OfiNicFacts { name, provider, gigabits, is_down, lacks_vni }
+        let ofi::DomainDescription { nic: name, provider, gigabits, is_down, pci_address, .. } = domain.description;
+        let bus = pci_address.map(|address| pcie::read_path(&pci::device_directory(&address), true));
+        OfiNicFacts { name, provider, gigabits, is_down, lacks_vni, bus: bus.unwrap_or_default() }
     };
     devices.ofi_nics = domains.into_iter().map(describe).unique_by(|nic| nic.name.clone()).take(MAX_DEVICES).collect();
 }
@@ -114,6 +51,7 @@ pub(super) fn list_nics(devices: &mut DeviceFacts) -> Vec<(usize, Rc<verbs::Hca>
         let is_infiniband = ports.iter().any(|port| !port.is_ethernet);
         management.push(if is_infiniband { device.nvswitch_management() } else { NvswitchManagement::No });
         open.extend(hca.iter().map(|hca| (devices.adapters.len(), hca.clone())));
+        let data_direct = hca.as_ref().ok().and_then(|hca| hca.data_direct_function().ok());
         devices.adapters.push(NicFacts {
             name,
             ports,
@@ -121,6 +59,10 @@ pub(super) fn list_nics(devices: &mut DeviceFacts) -> Vec<(usize, Rc<verbs::Hca>
             is_software: device.is_software(),
             manages_nvswitches: false,
             bus: pcie::read_path(&device.0.join("device"), true),
+            model: device.model(),
+            firmware: device.firmware(),
+            board_id: device.board_id(),
+            data_direct: data_direct.map(|function| pcie::read_path(&device.sysfs_root().join(function), true)),
             open_error: hca.err(),
             registrations: Vec::new(),
         });
@@ -146,12 +88,34 @@ pub(super) fn list_nics(devices: &mut DeviceFacts) -> Vec<(usize, Rc<verbs::Hca>
     open
 }
 
+/// Adds the counters of the ports of the NIC with this index to `devices`, and notes what sysfs does not say about it.
+pub(super) fn read_counters(devices: &mut DeviceFacts, index: usize) {
+    let nic = &mut devices.adapters[index];
+    let (name, device) = (nic.name.clone(), RdmaDevice::named(&nic.name));
+    let absent =
+        [("firmware", &nic.firmware), ("board_id", &nic.board_id)].into_iter().filter(|(_, value)| value.is_none());
+    let mut unread = absent.map(|(what, _)| (what, "sysfs does not have it".to_owned())).collect_vec();
+    unread.extend(pcie::why_aer_is_unread(&nic.bus));
+    unread.extend(nic.open_error.clone().map(|why| ("counters", why)));
+    for port in &mut nic.ports {
+        for directory in ["counters", "hw_counters"] {
+            match device.port_counters(port.number, directory) {
+                Ok(counters) if counters.is_empty() => unread.push((directory, "the driver gives no values".into())),
+                Ok(counters) => port.counters.extend(counters),
+                Err(error) => unread.push((directory, format!("sysfs: {}", error.kind()))),
+            }
+        }
+    }
+    unread.into_iter().unique().for_each(|(what, why)| devices.note_unread(&name, what, why));
+}
+
 fn describe_port(device: &RdmaDevice, port: &verbs::HcaPort, gids: &[verbs::Gid]) -> PortFacts {
     let state = |file| {
         Some(read_trimmed(device.0.join(format!("ports/{}/{file}", port.number)))?.split_once(": ")?.1.to_owned())
     };
     let is_routable =
         |gid: &&verbs::Gid| device.is_roce_v2(port.number, gid.index) && !gid.value.is_unicast_link_local();
+    let subnet = |gid: &verbs::Gid| format!("{:016x} {}", gid.value.to_bits() >> 64, port.sm_lid);
     PortFacts {
         number: port.number,
         is_active: port.active,
@@ -160,23 +124,7 @@ fn describe_port(device: &RdmaDevice, port: &verbs::HcaPort, gids: &[verbs::Gid]
         gigabits: device.gigabits(port.number).filter(|_| port.active && !device.is_software()),
         mtu: port.mtu,
         routable_gids: gids.iter().filter(is_routable).count(),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn an_invisible_process_is_counted_only_without_other_ranks() {
-        let (ours, unseen) = (std::process::id(), u32::MAX);
-        assert_eq!(
-            [false, true].map(|has_other_ranks| count_other_processes(&[ours, 1], has_other_ranks)),
-            [Some(1); 2]
-        );
-        assert_eq!(
-            [false, true].map(|has_other_ranks| count_other_processes(&[ours, unseen], has_other_ranks)),
-            [Some(1), None]
-        );
+        subnet: gids.first().filter(|_| !port.ethernet).map(subnet),
+        counters: Default::default(),
     }
 }

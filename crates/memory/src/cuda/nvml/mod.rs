@@ -1,15 +1,19 @@
 //! Queries NVML and the CUDA driver for a GPU's PCIe and NVLink connections and for how the GPU is shared. No query
 //! needs a CUDA context.
 
+mod fields;
+mod health;
+
 use std::fmt;
 
 use cudarc::driver::sys::{CUcomputemode, CUdevice_attribute as Attribute};
 use nvml_wrapper::enum_wrappers::device::{GpuVirtualizationMode, P2pCapabilitiesIndex, P2pStatus, TopologyLevel};
+use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::sys_exports::field_id::{NVML_FI_DEV_NVLINK_GET_SPEED, NVML_FI_DEV_NVLINK_SPEED_MBPS_COMMON};
 use nvml_wrapper::{Device, Nvml};
-use nvml_wrapper_sys::bindings::nvmlFieldValue_t;
 use serde::{Deserialize, Serialize};
 
+pub use self::health::{GpuCounter, GpuHealth};
 use super::driver::GpuInfo;
 
 /// An upper bound on the number of NVLinks of a GPU. NVML rejects the index of a link that does not exist.
@@ -20,7 +24,7 @@ const DEVICE_TYPE_SWITCH: u32 = 2;
 const FABRIC_STATE_COMPLETED: u8 = 3;
 
 /// A handle to NVML. If NVML cannot be loaded, the queries still succeed and leave its values empty.
-pub struct NvmlMonitor(Option<Nvml>);
+pub struct NvmlMonitor(Result<Nvml, NvmlError>);
 
 /// The remote end of an active NVLink. The JSON file of `ferry doctor` stores it as `switch`, a PCI address or an empty
 /// string.
@@ -77,7 +81,7 @@ pub struct GpuStatus {
 impl NvmlMonitor {
     /// Loads and initializes NVML, if it is installed.
     pub fn open() -> Self {
-        Self(Nvml::init().ok())
+        Self(Nvml::init())
     }
 
     /// Returns the PCIe and NVLink connections of `gpu`.
@@ -93,7 +97,7 @@ impl NvmlMonitor {
         });
         let nvlink_ends: Vec<_> = ends.map(Result::unwrap_or_default).collect();
         GpuLinks {
-            pcie: device.max_pcie_link_gen().ok().zip(device.max_pcie_link_width().ok()),
+            pcie: max_pcie_link(&device),
             is_coherent,
             nvlink_ends,
             nvlinks_down: down.len(),
@@ -105,10 +109,6 @@ impl NvmlMonitor {
     pub fn status(&self, gpu: &GpuInfo) -> GpuStatus {
         let device = self.device(gpu);
         let device = device.as_ref();
-        let is_mig = |device: &Device| match device.mig_mode() {
-            Err(nvml_wrapper::error::NvmlError::NotSupported) => Some(false),
-            mode => mode.ok().map(|mode| mode.current != 0),
-        };
         let processes = device.and_then(|device| device.running_compute_processes().ok());
         GpuStatus {
             is_exclusive: gpu.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_MODE)
@@ -123,6 +123,22 @@ impl NvmlMonitor {
     /// Returns whether NVML lists `gpu`, which may be hidden from this process by `CUDA_VISIBLE_DEVICES`.
     pub fn lists(&self, gpu: &GpuInfo) -> bool {
         self.device(gpu).is_some()
+    }
+
+    /// Returns whether NVML lists the GPU at a PCI address, or `None` if NVML cannot be loaded.
+    pub fn lists_address(&self, address: &str) -> Option<bool> {
+        Some(self.0.as_ref().ok()?.device_by_pci_bus_id(address).is_ok())
+    }
+
+    /// Returns whether MIG mode is enabled on the GPU at a PCI address.
+    pub fn is_mig_at(&self, address: &str) -> Option<bool> {
+        is_mig(&self.0.as_ref().ok()?.device_by_pci_bus_id(address).ok()?)
+    }
+
+    /// Returns the generation and the width of the PCIe link of `gpu`: the current ones, and the highest ones.
+    pub fn pcie_links(&self, gpu: &GpuInfo) -> [Option<(u32, u32)>; 2] {
+        let Some(device) = self.device(gpu) else { return [None; 2] };
+        [device.current_pcie_link_gen().ok().zip(device.current_pcie_link_width().ok()), max_pcie_link(&device)]
     }
 
     /// Returns whether P2P between two GPUs of this node uses NVLink or PCIe switches only, and so avoids the root
@@ -155,23 +171,27 @@ impl NvmlMonitor {
 
     /// Finds the NVML device by UUID, or else by PCI address, because a MIG instance has a different UUID from its GPU.
     fn device(&self, gpu: &GpuInfo) -> Option<Device<'_>> {
-        let nvml = self.0.as_ref()?;
+        let nvml = self.0.as_ref().ok()?;
         nvml.device_by_uuid(&*gpu.uuid).or_else(|_| nvml.device_by_pci_bus_id(&*gpu.pci_address)).ok()
     }
 }
 
+fn max_pcie_link(device: &Device) -> Option<(u32, u32)> {
+    device.max_pcie_link_gen().ok().zip(device.max_pcie_link_width().ok())
+}
+
+fn is_mig(device: &Device) -> Option<bool> {
+    match device.mig_mode() {
+        Err(NvmlError::NotSupported) => Some(false),
+        mode => mode.ok().map(|mode| mode.current != 0),
+    }
+}
+
 /// Returns the speed that NVML reports for an active NVLink, in MB/s. Hopper and later GPUs have a field whose scope is
-/// the link, and earlier ones a field for all links. It calls NVML directly, because `nvml_wrapper` cannot set a scope.
+/// the link, and earlier ones a field for all links.
 fn nvlink_speed(device: &Device, link: u32) -> Option<u32> {
-    let call = device.nvml().lib().nvmlDeviceGetFieldValues.as_ref().ok()?;
     let query = |(field, scope)| {
-        // SAFETY: the handle is live, the pointer refers to one local value, and zeroes are a valid value of its type.
-        // Both fields are unsigned integers that fit in 32 bits, and the supported CPUs are little-endian.
-        unsafe {
-            let mut sample = nvmlFieldValue_t { fieldId: field, scopeId: scope, ..std::mem::zeroed() };
-            let is_known = call(device.handle(), 1, &mut sample) == 0 && sample.nvmlReturn == 0;
-            Some(sample.value.uiVal).filter(|&mb_s| is_known && mb_s > 0)
-        }
+        u32::try_from(fields::sum_over_links(device, field, &[scope]).ok()?).ok().filter(|&mb_s| mb_s > 0)
     };
     [(NVML_FI_DEV_NVLINK_GET_SPEED, link), (NVML_FI_DEV_NVLINK_SPEED_MBPS_COMMON, 0)].into_iter().find_map(query)
 }

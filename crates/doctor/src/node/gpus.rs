@@ -1,0 +1,140 @@
+//! Findings about GPUs that are missing or hidden, and about their memory.
+
+use ferrybench_record::inventory::Device;
+use ferrybench_record::node_test::FindingCode::{MemoryRepair, MissingGpu};
+use ferrybench_record::node_test::NodeFinding;
+use ferrybench_record::text::{count_noun, format_nonempty_list};
+use itertools::Itertools;
+
+use super::finding;
+use super::layout::{Layout, Port};
+use crate::facts::{GpuFacts, NvlinkEnd, RankFacts, UnlistedGpu};
+
+/// The number of GPUs that is left when a server with eight has lost one.
+const ONE_OF_EIGHT_LOST: usize = 7;
+
+impl RankFacts {
+    /// Returns the GPUs on the bus that CUDA should list but does not, each with the evidence.
+    pub(crate) fn missing_gpus(&self) -> impl Iterator<Item = (&UnlistedGpu, &'static str)> {
+        self.devices.unlisted_gpus.iter().filter_map(|gpu| Some((gpu, self.why_missing(gpu)?)))
+    }
+
+    /// Returns `None` if the GPU may have been hidden from this process on purpose.
+    fn why_missing(&self, gpu: &UnlistedGpu) -> Option<&'static str> {
+        let listed = &self.devices.gpus;
+        let is_restricted = |gpu: &GpuFacts| gpu.is_mig == Some(true) || gpu.mps == Some(true);
+        let cuda_lists_all = !listed.is_empty()
+            && self.system.visible_devices.is_none()
+            && gpu.is_mig != Some(true)
+            && !listed.iter().any(is_restricted);
+        match (gpu.driver.as_deref(), gpu.is_in_nvml) {
+            (None | Some("nvidia"), _) if gpu.is_unresponsive => Some("it has fallen off the PCIe bus"),
+            (None, _) if gpu.is_like_listed => Some("it is on the PCIe bus, but no driver is bound to it"),
+            (Some("nvidia"), Some(true)) if cuda_lists_all => Some("NVML lists it, but CUDA does not"),
+            (Some("nvidia"), in_nvml) if gpu.may_open && in_nvml.map_or(cuda_lists_all, |is_listed| !is_listed) => {
+                Some("it is on the PCIe bus, but the driver does not list it")
+            }
+            _ => None,
+        }
+    }
+}
+
+/// Reports the GPUs that the driver does not list, and those that are gone from the bus.
+pub(crate) fn missing_gpus(rank: &RankFacts) -> Vec<NodeFinding> {
+    let unlisted = rank.missing_gpus();
+    let unlisted =
+        unlisted.map(|(gpu, why)| finding(MissingGpu, true, [Device::MissingGpu(gpu.bus.address().into())], why));
+    unlisted.chain(gone_from_bus(rank)).collect()
+}
+
+/// Reports a number of GPUs that the node's design rules out, and names the rails that have lost their GPU.
+///
+/// An NVSwitch baseboard, and a virtual machine's share of one, has a power of two.
+fn gone_from_bus(rank: &RankFacts) -> Option<NodeFinding> {
+    let (listed, on_bus) = (&rank.devices.gpus, &rank.system.gpus_on_bus);
+    let model = &listed.first()?.name;
+    let is_on_bus = |gpu: &GpuFacts| on_bus.iter().any(|address| address == gpu.bus.address());
+    // A card of another model, such as one for a display, does not count.
+
+    let count = listed.len() + rank.devices.unlisted_gpus.iter().filter(|gpu| gpu.is_like_listed).count();
+    let is_complete = listed.len() + rank.devices.unlisted_gpus.len() == on_bus.len() && listed.iter().all(is_on_bus);
+    if !is_complete || count.is_power_of_two() || listed.iter().any(|gpu| gpu.name != *model) {
+        return None;
+    }
+    let has_nvswitch = listed.iter().any(|gpu| gpu.nvlinks.contains(&NvlinkEnd::Switch));
+    let (layout, expected) = (Layout::of(rank), count.next_power_of_two());
+    let total = match has_nvswitch {
+        true => format!("the PCIe bus has {count} of the {expected} GPUs of an NVSwitch system"),
+        false => format!("the PCIe bus has {count} GPUs"),
+    };
+    let is_certain = count == ONE_OF_EIGHT_LOST || (has_nvswitch && !rank.system.is_virtual);
+    let Some((rails, evidence)) = rails_without_gpu(&layout) else {
+        let text = if has_nvswitch { total } else { format!("{total}, and most such servers have {expected}") };
+        return (has_nvswitch || is_certain).then(|| finding(MissingGpu, has_nvswitch && is_certain, [], text));
+    };
+    Some(finding(MissingGpu, is_certain, rails, format!("{evidence}; {total}")))
+}
+
+/// Returns the rails of the PCIe switches that have fewer GPUs than most switches with as many rails, and the evidence.
+fn rails_without_gpu(layout: &Layout) -> Option<(Vec<Device>, String)> {
+    let nics = layout.ports.iter().filter(|port| port.is_rail || (port.is_up && layout.is_like_rail(port)));
+    let switches = nics.filter_map(|port| Some((port.gpu_side.top_switch()?, port))).into_group_map();
+    let gpus = |switch: &str| layout.gpus.iter().filter(|gpu| gpu.top_switch() == Some(switch)).count();
+    let shapes = switches.iter().map(|(switch, ports)| (gpus(switch), ports.len())).counts();
+    let (&(usual_gpus, usual_rails), _) = shapes.iter().find(|&(_, &count)| 2 * count > switches.len())?;
+    let lacking = switches.iter().filter(|(switch, ports)| gpus(switch) < usual_gpus && ports.len() == usual_rails);
+    let lacking = lacking.sorted_by_key(|(switch, _)| **switch).collect_vec();
+    let names = format_nonempty_list(lacking.iter().map(|(switch, _)| switch), 8)?;
+    let left = count_noun(lacking.iter().map(|(switch, _)| gpus(switch)).sum(), "GPU");
+    let evidence =
+        format!("a GPU is missing on the PCIe switch {names}, which has {left} where the others have {usual_gpus}");
+    Some((lacking.iter().flat_map(|(_, ports)| ports.iter().copied().map(Port::device)).collect(), evidence))
+}
+
+/// Warns of the GPUs that this process may not use.
+pub(super) fn hidden(rank: &RankFacts) -> Option<NodeFinding> {
+    let hidden = rank.devices.unlisted_gpus.iter().filter(|gpu| rank.why_missing(gpu).is_none()).collect_vec();
+    let addresses = format_nonempty_list(hidden.iter().map(|gpu| gpu.bus.address()), 8)?;
+    let cause = match &rank.devices.gpu_error {
+        Some(why) if rank.devices.gpus.is_empty() => why,
+        _ if hidden.iter().all(|gpu| gpu.is_in_nvml == Some(true)) => "CUDA_VISIBLE_DEVICES, MIG or MPS hides them",
+        _ => "a container, a device cgroup or another driver keeps them from this process",
+    };
+    let text =
+        format!("the test leaves out {} on the PCIe bus ({addresses}): {cause}", count_noun(hidden.len(), "GPU"));
+    Some(finding(MissingGpu, false, [], text))
+}
+
+/// Reports a driver that fails to initialize on a node that has GPUs.
+pub(super) fn driver_failure(RankFacts { system, devices, .. }: &RankFacts) -> Option<NodeFinding> {
+    let why = devices.gpu_error.as_ref().filter(|_| devices.driver_fails && !system.gpus_on_bus.is_empty())?;
+    Some(finding(MissingGpu, true, [], format!("the GPU driver fails to initialize: {why}")))
+}
+
+/// Reports the GPUs that CUDA listed before the test, but not after it.
+pub(super) fn lost(before: &RankFacts, after: &RankFacts) -> Option<NodeFinding> {
+    let (left, why) = (&after.devices.gpus, after.devices.gpu_error.as_ref());
+    if left.is_empty() && why.is_none() {
+        // The probe ended before it had listed the GPUs.
+        return None;
+    }
+    let lost =
+        before.devices.gpus.iter().positions(|gpu| left.iter().all(|other| other.uuid != gpu.uuid)).collect_vec();
+    let text = format!(
+        "the driver no longer lists it after the test{}",
+        why.map(|why| format!(": {why}")).unwrap_or_default()
+    );
+    (!lost.is_empty()).then(|| finding(MissingGpu, true, lost.into_iter().map(Device::Gpu), text))
+}
+
+/// Reports the GPUs whose memory could not be repaired, or waits for a reset to be repaired.
+pub(crate) fn memory_repairs(rank: &RankFacts) -> impl Iterator<Item = NodeFinding> {
+    rank.devices.gpus.iter().enumerate().filter_map(|(index, gpu)| {
+        let text = match (gpu.health.repair_has_failed, gpu.health.repair_is_pending) {
+            (Some(true), _) => "the remapping of a row of its memory has failed",
+            (_, Some(true)) => "a row or a page of its memory is faulty, and is replaced only when the GPU is reset",
+            _ => return None,
+        };
+        Some(finding(MemoryRepair, true, [Device::Gpu(index)], text))
+    })
+}
