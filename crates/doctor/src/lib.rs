@@ -5,10 +5,11 @@
 //! findings of a [`Diagnosis`].
 //! [`node`] derives from the same facts what `ferry suite --whole-node` reports about the hardware.
 //!
-//! No module but `inventory` reads the machine, so a facts file (the output of `ferry doctor --json`) gives the same
+//! Only `inventory` and [`bundle`] read the machine, so a facts file (the output of `ferry doctor --json`) gives the same
 //! diagnosis anywhere. The file format is a stable interface, but these types are internal to the ferrybench programs.
 
 mod bounds;
+pub mod bundle;
 mod differences;
 pub mod facts;
 mod file;

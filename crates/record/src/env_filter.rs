@@ -36,6 +36,9 @@ patterns! {
     SECRET_NAME = r"(?i)KEY|TOKEN|SECRET|PASS(?:W|PHRASE|CODE)|(?:^|_)(?:PASS|PSK|PWD|OTP)(?:_|$)|AUTH|CRED|COOKIE|UUID";
     /// The start of an assignment in an argument, as in `A=1` or `--export=ALL,A=1,B=2`.
     ASSIGNMENT = r"(?:^|[=,;\s])([A-Za-z_]\w*)=";
+    /// The user and the password of a URL, or its query, which may hold a token.
+    URL_CREDENTIALS = r#"://(?:[^\s"<>/,:]*:[^\s"<>]*|[^\s"<>/,]*)@"#;
+    URL_QUERY = r#"(://[^\s"<>?,]*\?)[^\s"<>,\\']+"#;
     /// One item of a list: a number or a size, a switch, the name of a transport or a protocol, or the name of a device.
     SETTING_ITEM = r"(?xi)^(?:
         -? [0-9]{1,12} (?:\.[0-9]{1,6})? (?: [kmgt]i?b? | b | [num]?s | % | [kmg]b(?:ps|/s|s) )?
@@ -60,6 +63,12 @@ pub fn recorded_value(name: &str, value: &str) -> String {
     let is_setting = || items().nth(MAX_ITEMS).is_none() && items().all(|item| SETTING_ITEM.is_match(item));
     let is_kept = ALLOWED_NAME.is_match(name) || (!SECRET_NAME.is_match(name) && is_setting());
     if is_kept { value } else { WITHHELD }.into()
+}
+
+/// Returns `text` without the users, passwords and queries of any URLs in it.
+pub fn without_url_secrets(text: &str) -> String {
+    let text = URL_CREDENTIALS.replace_all(text, format!("://{WITHHELD}@"));
+    URL_QUERY.replace_all(&text, format!("${{1}}{WITHHELD}")).into()
 }
 
 /// Returns the arguments to store for a launcher's command, without the values of the variables that may be secrets.
@@ -131,6 +140,17 @@ mod tests {
         ] {
             let arguments: Vec<_> = command.split(' ').map(String::from).collect();
             assert_eq!(recorded_arguments(&arguments).join(" "), expected);
+        }
+    }
+
+    #[test]
+    fn a_url_loses_its_password_and_its_query() {
+        for (text, expected) in [
+            ("a=https://ann:p@ss/w,d@host/x b@c", "a=https://(withheld)@host/x b@c"),
+            (r#"["s3://key@host/x?sig=1&y=2","b@c"]"#, r#"["s3://(withheld)@host/x?(withheld)","b@c"]"#),
+            ("http://www.w3.org/2000/svg,a@b", "http://www.w3.org/2000/svg,a@b"),
+        ] {
+            assert_eq!(without_url_secrets(text), expected);
         }
     }
 

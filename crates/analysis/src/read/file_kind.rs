@@ -11,7 +11,12 @@ use ferrybench_record::text::decode_utf8;
 
 use super::{HEAD_BYTES, record};
 
+/// The comment in the gzip header of a bundle from `ferry doctor --bundle`.
+pub const BUNDLE_COMMENT: &str = "ferrybench-bundle";
+
 patterns! {
+    /// Matches the ten bytes of a gzip header, followed by that comment.
+    BUNDLE = &format!(r"(?s)^\x1f\x{{fffd}}\x08.{{7}}{BUNDLE_COMMENT}\x00");
     /// Matches only the headers that ferrybench writes. The CSV reader also accepts a file that a user has edited,
     /// which must not be overwritten.
     CSV = r"^(?:table,benchmark,buffers,transport,size,|rank_a,rank_b,host_a,)";
@@ -57,6 +62,8 @@ pub enum FileKind {
     Textfile,
     #[strum(to_string = "a report from ferry trend or ferry fleet")]
     ArchiveReport,
+    #[strum(to_string = "a bundle from ferry doctor")]
+    Bundle,
 }
 
 impl FileKind {
@@ -64,6 +71,11 @@ impl FileKind {
     pub fn may_overwrite(self, path: &Path) -> io::Result<bool> {
         let head = head(path)?;
         Ok((head.is_empty() && path.metadata()?.len() <= HEAD_BYTES) || Self::detect(&head) == Some(self))
+    }
+
+    /// Returns the kind of the file at `path`, or `None` if ferrybench did not write it.
+    pub fn of(path: &Path) -> io::Result<Option<Self>> {
+        Ok(Self::detect(&head(path)?))
     }
 
     /// Returns the kind of a file that starts with `head`, or `None` if ferrybench did not write it.
@@ -77,6 +89,7 @@ impl FileKind {
             (Self::Comparison, &COMPARISON),
             (Self::Textfile, &TEXTFILE),
             (Self::ArchiveReport, &ARCHIVE_REPORT),
+            (Self::Bundle, &BUNDLE),
         ];
         let other = || patterns.into_iter().find(|(_, pattern)| pattern.is_match(head)).map(|(kind, _)| kind);
         other().or_else(|| (record::FORMAT.starts)(head).then_some(Self::Record))

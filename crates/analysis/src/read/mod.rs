@@ -37,7 +37,7 @@ use ferrybench_record::text::{decode_utf8, format_list, sanitize};
 use itertools::Itertools;
 
 pub use self::buffers::assign_buffers;
-pub use self::file_kind::FileKind;
+pub use self::file_kind::{BUNDLE_COMMENT, FileKind};
 use self::format::{Format, WholeFileFormat};
 pub(crate) use self::notes::ReadNotes;
 pub use self::ranks::assign_ranks;

@@ -93,6 +93,11 @@ pub struct LibraryInfo {
 }
 
 impl LibraryInfo {
+    /// Loads the first of `files` that can be loaded, without initializing it, and describes it.
+    pub fn load(files: &[PathBuf]) -> Result<Self> {
+        load(files).map(|library| library.info)
+    }
+
     /// Returns whether the library is Cray MPICH.
     pub fn is_cray_mpich(&self) -> bool {
         self.version.contains(CRAY_MPICH)

@@ -22,7 +22,7 @@ const JOB_VARIABLES: [(&str, &str); 5] = [
     ("pals", "PALS_APID"),
 ];
 
-pub(super) fn of_this_process() -> CommandRecord {
+pub(crate) fn of_this_process() -> CommandRecord {
     let args = env::args_os().skip(1).map(|arg| arg.to_string_lossy().into_owned());
     let line = command_line([osu_name::program_name()].into_iter().chain(args));
     CommandRecord { line, job: job(|name| env::var(name).ok()) }

@@ -2,7 +2,7 @@
 //! replaced atomically.
 
 mod backup;
-mod command_record;
+pub(crate) mod command_record;
 mod record_files;
 pub(crate) mod stdout;
 

@@ -23,8 +23,9 @@ const ROW_HEIGHT: usize = 46;
 /// The space above and below a box, within its rows.
 const MARGIN: usize = 4;
 const LINE_HEIGHT: usize = 15;
-/// The average width of a character, rounded up. Longer text is condensed to fit its column.
-const CHARACTER_WIDTH: f64 = 6.4;
+/// The average width of a character. Longer text is condensed to fit its column.
+const CHARACTER_WIDTH: f64 = 6.2;
+const BOLD_CHARACTER_WIDTH: f64 = 7.3;
 
 #[derive(Template, Default)]
 #[template(path = "topology.html")]
@@ -173,7 +174,8 @@ impl Topology {
 
     fn add_label(&mut self, x: &Range<usize>, y: usize, (text, class): Text) {
         let (text, room) = (truncate(&text, 100), x.len() - 8);
-        let width = (text.chars().count() as f64 * CHARACTER_WIDTH > room as f64).then_some(room);
+        let each = if ["name", "fault", "doubt"].contains(&class) { BOLD_CHARACTER_WIDTH } else { CHARACTER_WIDTH };
+        let width = (text.chars().count() as f64 * each > room as f64).then_some(room);
         self.labels.push(Label { x: x.start + x.len() / 2, y, text, class, width });
     }
 }
@@ -189,7 +191,9 @@ fn rows(test: &NodeTest) -> Vec<Row<'_>> {
         Row { device: Device::Gpu(index), place: Some(&gpu.pci), state }
     });
     let ports = test.inventory.ports.iter().map(|port| {
-        let state = format!(", {}", port_state(port));
+        let state =
+            port.gigabits.filter(|_| port.is_up).map_or(port_state(port), |gigabits| format!("{gigabits} Gb/s"));
+        let state = format!(", {state}");
         Row { device: Device::Port(port.name.clone()), place: Some(&port.pci), state }
     });
     let mut rows = gpus.chain(ports).collect_vec();

@@ -1,5 +1,6 @@
 //! Tests of the `ferry` subcommands other than the benchmarks.
 
+mod bundle;
 mod conformance;
 mod convert_compare_report;
 mod doctor;
@@ -16,5 +17,6 @@ mod trend_fleet;
 mod tune;
 mod verify;
 
+pub(crate) use self::bundle::KERNEL_LOG;
 pub(crate) use self::trend_fleet::with_logs;
 pub(crate) use self::verify::FIRST_ROUND_ONLY;

@@ -3,6 +3,7 @@
 use ferrybench_emulator::{GpuEmulator, Peripherals};
 
 use super::{HYDRA, OPEN_MPI, hydra_on, in_nested_nodes};
+use crate::commands::KERNEL_LOG;
 use crate::support::{launched_by, program};
 
 #[test]
@@ -71,6 +72,32 @@ fn the_doctor_finishes_when_two_nodes_cannot_reach_each_other() {
         .stdout_has("node-b to node-c")
         .stderr_has("TCP cannot be used between two nodes");
     assert_eq!(run.probe_results()[..2], ["tcp works", "tcp no"], "{}", run.stdout);
+}
+
+#[test]
+#[ignore = "needs scripts/testing/environments/nodes"]
+fn a_bundle_has_the_kernel_log_and_the_settings_of_each_node() {
+    let doctor = "doctor --bundle b.tar.gz --kernel-log";
+    let line = format!("ferry {doctor} a : -n 1 env NCCL_ALGO=Tree {} {doctor} b", program("ferry").display());
+    let launched = launched_by(&hydra_on("node-a,node-b", 1), &line).with_file("a", "").with_file("b", KERNEL_LOG);
+    let files = launched.exits(0).bundle();
+    assert!(files["summary.txt"].contains(" node-a: 0 Xid messages in a\n node-b: 1 Xid message in b\n"), "{files:#?}");
+    assert!(files["software.txt"].contains("NCCL_ALGO=Tree  (only rank 1 on node-b)"), "{files:#?}");
+    assert!(files["software.txt"].contains("\n MPI: MPICH"), "{files:#?}");
+}
+
+#[test]
+#[ignore = "needs scripts/testing/environments/nodes"]
+fn a_bundle_is_left_when_a_rank_is_killed() {
+    let script = r#"[ "${PMI_RANK:-$OMPI_COMM_WORLD_RANK}" = 0 ] && exec "$@"
+        "$@" <&0 & until [ -s b.tar.gz ]; do sleep 0.01; done; kill -KILL $!; exit 1"#;
+    for launcher in [HYDRA[0], OPEN_MPI[0]] {
+        let launched =
+            launched_by(&format!("{launcher} bash rank"), "ferry doctor --no-mpi --bundle b.tar.gz --kernel-log log");
+        let run = launched.with_file("rank", script).with_file("log", KERNEL_LOG).start().finish();
+        assert_ne!(run.code, Some(0));
+        run.then("ferry doctor --from b.tar.gz").exits(0).stdout_has("INCOMPLETE: ").stdout_has("1 Xid message");
+    }
 }
 
 /// At 100 kbit/s a packet takes milliseconds, so the finding appears however fast the machine is.

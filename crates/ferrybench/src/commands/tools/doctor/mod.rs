@@ -7,6 +7,7 @@
 //! Any step that could crash or hang runs in a worker process. The exception is the MPI trials, which must run in the
 //! process that the launcher started, and therefore come last.
 
+mod bundle;
 mod nccl_trial;
 mod probe_runner;
 mod trials;
@@ -21,10 +22,12 @@ use std::time::Duration;
 use ferrybench_analysis::read::FileKind;
 use ferrybench_bootstrap::{Group, launcher_has_mpi, launcher_rank};
 use ferrybench_doctor::Diagnosis;
+use ferrybench_doctor::bundle::SavedFacts;
 use ferrybench_doctor::facts::Facts;
 use ferrybench_harness::RankCount;
 use ferrybench_record::text::sanitize_untruncated;
 
+use self::bundle::{BundleCollector, BundleFile};
 use self::probe_runner::ProbeRunner;
 use crate::cli::values::{self, DEFAULT_TIMEOUT};
 use crate::cli::{NetworkArgs, RankRule, option};
@@ -42,7 +45,17 @@ pub(crate) struct DoctorArgs {
     /// Save the collected facts to FILE, for example to attach to a bug report
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
-    /// Diagnose the facts saved in FILE instead of this machine; use - for standard input
+    /// Save one archive for a support ticket, with the facts, findings, Xid messages, versions, settings and RESULTS
+    #[arg(long, value_name = "FILE.tar.gz")]
+    bundle: Option<PathBuf>,
+    /// Result files or suite directories to add to the bundle
+    #[arg(value_name = "RESULTS", requires = "bundle")]
+    results: Vec<PathBuf>,
+    /// Take the bundle's Xid messages from FILE, such as the output of `sudo dmesg` [default: /dev/kmsg, or a syslog
+    /// file]
+    #[arg(long, value_name = "FILE", requires = "bundle")]
+    kernel_log: Option<PathBuf>,
+    /// Diagnose the facts or the bundle saved in FILE instead of this machine; use - for standard input
     #[arg(long, value_name = "FILE", exclusive = true)]
     from: Option<PathBuf>,
     /// Do not initialize or test the launcher's MPI
@@ -64,7 +77,7 @@ pub(super) fn run(arguments: &DoctorArgs) -> u8 {
         return worker::run(encoded, &arguments.network);
     } else if let Some(file) = &arguments.from {
         let is_silent = launcher_rank().is_some_and(|rank| rank > 0);
-        return if is_silent { 0 } else { report_outcome(&read_facts(file).and_then(|facts| report(&facts, &None))) };
+        return if is_silent { 0 } else { report_outcome(&report_saved(file)) };
     }
     let (network, timeout) = (&arguments.network, arguments.timeout.unwrap_or(DEFAULT_TIMEOUT));
     if let Err(why) = network.files_as_text() {
@@ -73,41 +86,85 @@ pub(super) fn run(arguments: &DoctorArgs) -> u8 {
     let has_mpi = !arguments.no_mpi && (launcher_has_mpi() || network.mpi_library.is_some());
     let mpi = has_mpi.then(|| MpiConfig::for_supervisor(&network.mpi_library));
     let own = [option("--no-mpi", Some(arguments.no_mpi)), network.profile_option()];
-    let options = own.into_iter().chain(network.shared_options());
+    let given = [("--bundle", &arguments.bundle), ("--kernel-log", &arguments.kernel_log)];
+    let given = given.map(|(name, file)| option(name, Some(file.is_some())));
+    let options = own.into_iter().chain(given).chain(network.shared_options());
     let rank_rule = RankRule { count: RankCount::Any, requested: None };
     let context = RankContext { rank_rule, mpi, ..RankContext::for_tool("doctor", timeout, options) };
     context.run_alone_or_in_group(|group| collect_and_report(arguments, group, has_mpi))
+}
+
+/// The files that rank 0 saves.
+#[derive(Default)]
+struct Outputs {
+    json: Option<OutputFile>,
+    bundle: Option<BundleFile>,
+}
+
+impl Outputs {
+    fn open(arguments: &DoctorArgs) -> Result<Self, Failure> {
+        if let Some(log) = &arguments.kernel_log {
+            log.metadata().map_err(|error| Failure::usage(format!("cannot read {}: {error}", log.display())))?;
+        }
+        let json = OutputFile::open_optional(&arguments.json, FileKind::DoctorFacts)?;
+        let bundle = arguments.bundle.as_ref().map(|name| BundleFile::open(name, &arguments.results)).transpose()?;
+        let path = json.as_ref().and_then(OutputFile::path);
+        if path.is_some() && path == bundle.as_ref().and_then(BundleFile::path) {
+            return Err(Failure::usage("--json and --bundle name the same file"));
+        }
+        Ok(Self { json, bundle })
+    }
+
+    fn checkpoint(&self, facts: &Facts) {
+        self.bundle.iter().for_each(|bundle| bundle.checkpoint(facts));
+    }
+
+    fn save_bundle(&self, facts: &Facts) -> Result<(), Failure> {
+        self.bundle.as_ref().map_or(Ok(()), |bundle| bundle.save(facts))
+    }
 }
 
 /// Collects the facts, and prints and saves the diagnosis on rank 0. Collective.
 fn collect_and_report(arguments: &DoctorArgs, group: Option<&Group>, has_mpi: bool) -> Result<(), Failure> {
     RankRule::check_pairwise(group.map_or(1, Group::size))?;
     let is_root = group.is_none_or(|group| group.rank() == 0);
-    let file = if is_root { OutputFile::open_optional(&arguments.json, FileKind::DoctorFacts) } else { Ok(None) };
-    let file = Arc::new(file.map_err(|failure| group.into_iter().fold(failure, Failure::abort))?);
+    let files = if is_root { Outputs::open(arguments) } else { Ok(Outputs::default()) };
+    let files = Arc::new(files.map_err(|failure| group.into_iter().fold(failure, Failure::abort))?);
     let probes = ProbeRunner {
         settings: arguments.network.settings(),
         timeout: arguments.timeout.unwrap_or(STEP_TIMEOUT),
         nccl_timeout: arguments.timeout.unwrap_or(DEFAULT_TIMEOUT),
     };
+    let kernel_log = arguments.kernel_log.as_deref();
+    let collector =
+        arguments.bundle.as_ref().map(|_| BundleCollector { file: files.bundle.as_ref(), group, kernel_log });
+    let add_software =
+        || collector.iter().try_for_each(|all| all.add_software(&probes, &arguments.network.mpi_library));
+    let add_kernel_logs = || collector.iter().try_for_each(BundleCollector::add_kernel_logs);
     let mut facts = Facts::new(format!("{:.0}", jiff::Timestamp::now()));
     let Some(group) = group else {
-        let collected = probes.collect_alone(&mut facts);
+        let collected = probes.collect_alone(&mut facts).and_then(|()| add_software()).and_then(|()| add_kernel_logs());
         // If a signal has been caught, this call does not return and no diagnosis is printed, because an interrupted
         // step is not a fault of the machine.
         signals::defer_to_main_thread();
-        return collected.and_then(|()| report(&facts, &file));
+        return collected.and_then(|()| report(&facts, &files));
     };
-    if let Err(failure) = probes.collect_in_group(group, &mut facts).map_err(|failure| failure.abort(group)) {
+    let collected = add_kernel_logs().and_then(|()| {
+        files.checkpoint(&facts);
+        probes.collect_in_group(group, &mut facts, |facts| add_software().map(|()| files.checkpoint(facts)))?;
+        // The trials may have caused an Xid. A file that the user named has not changed, and may be a pipe.
+        if kernel_log.is_none() { add_kernel_logs() } else { Ok(()) }
+    });
+    if let Err(failure) = collected.map_err(|failure| failure.abort(group)) {
         signals::check_after_peer_exit()?;
         facts.error = Some(failure.text());
-        let written = (!facts.ranks.is_empty()).then(|| print_and_save(&facts, &file));
-        return Failure::merge([Err(failure)].into_iter().chain(written));
+        let written = if facts.ranks.is_empty() { files.save_bundle(&facts) } else { print_and_save(&facts, &files) };
+        return Failure::merge([Err(failure), written]);
     }
     if has_mpi {
-        let file = file.clone();
+        let files = files.clone();
         // If MPI hangs or aborts, that failure decides the exit code, so the diagnosis is only printed and saved.
-        let save_partial = move |facts: &Facts| if is_root { print_and_save(facts, &file) } else { Ok(()) };
+        let save_partial = move |facts: &Facts| if is_root { print_and_save(facts, &files) } else { Ok(()) };
         probes.try_mpi(group, &mut facts, Arc::new(save_partial))?;
     } else {
         let no_library = "no MPI library matches this launcher; specify one with --mpi-library, or for Open MPI \
@@ -115,29 +172,34 @@ fn collect_and_report(arguments: &DoctorArgs, group: Option<&Group>, has_mpi: bo
         facts.trials.push(probe_runner::untried_mpi(if arguments.no_mpi { "--no-mpi" } else { no_library }));
     }
     signals::defer_to_main_thread();
-    if is_root { report(&facts, &file) } else { Ok(()) }
+    if is_root { report(&facts, &files) } else { Ok(()) }
 }
 
-fn read_facts(path: &Path) -> Result<Facts, Failure> {
-    let facts = match path.to_str() {
-        Some("-") => Facts::read(io::stdin()),
-        _ => File::open(path).map_err(|error| error.to_string()).and_then(Facts::read),
+/// Prints the diagnosis of a facts file or a bundle, followed by the summary of a bundle.
+fn report_saved(path: &Path) -> Result<(), Failure> {
+    let saved = match path.to_str() {
+        Some("-") => SavedFacts::read(io::stdin()),
+        _ => File::open(path).map_err(|error| error.to_string()).and_then(SavedFacts::read),
     };
-    facts.map_err(|why| Failure::usage(sanitize_untruncated(&format!("{}: {why}", path.display()))))
+    let saved = saved.map_err(|why| Failure::usage(sanitize_untruncated(&format!("{}: {why}", path.display()))))?;
+    let diagnosed = report(&saved.facts, &Outputs::default());
+    let summary = saved.summary.map(|summary| stdout::print(|out| writeln!(out, "\n{}", summary.trim_end())));
+    Failure::merge([diagnosed].into_iter().chain(summary))
 }
 
 /// Prints the diagnosis and saves the facts. Fails with exit code 1 if the diagnosis contains a fault.
-fn report(facts: &Facts, file: &Option<OutputFile>) -> Result<(), Failure> {
+fn report(facts: &Facts, files: &Outputs) -> Result<(), Failure> {
     let verdict = Diagnosis::of(facts).faults().map_or(Ok(()), |(worst, faults)| {
         let others = if faults > 1 { format!("; and {} more", faults - 1) } else { String::new() };
         Err(Failure::new(Exit::CheckFailed, sanitize_untruncated(worst) + &others))
     });
-    Failure::merge([verdict, print_and_save(facts, file)])
+    Failure::merge([verdict, print_and_save(facts, files)])
 }
 
-fn print_and_save(facts: &Facts, file: &Option<OutputFile>) -> Result<(), Failure> {
-    let earlier = Backup::new(file);
+fn print_and_save(facts: &Facts, files: &Outputs) -> Result<(), Failure> {
+    let (file, earlier) = (&files.json, Backup::new(&files.json));
     let saved = earlier.create().and_then(|()| file.as_ref().map_or(Ok(()), |file| file.write(|out| facts.write(out))));
     earlier.finish(saved.is_ok() && facts.error.is_none());
-    Failure::merge([saved, stdout::print(|out| Diagnosis::of(facts).write(out))])
+    let bundled = files.save_bundle(facts);
+    Failure::merge([saved, bundled, stdout::print(|out| Diagnosis::of(facts).write(out))])
 }

@@ -23,6 +23,8 @@ use crate::shutdown::{Failure, ShutdownHook, signals};
 
 /// How much longer ranks wait for each other during the inventory or while a worker runs, in multiples of the timeout.
 const TIMEOUTS_PER_STEP: u32 = 5;
+/// The same while they collect the rest of a bundle, which takes one worker for each of four libraries.
+const TIMEOUTS_FOR_BUNDLE: u32 = 10;
 
 /// A function that prints and saves the facts so far when MPI hangs or aborts.
 type SavePartial = Arc<dyn Fn(&Facts) -> Result<(), Failure> + Send + Sync>;
@@ -54,13 +56,21 @@ impl ProbeRunner {
     }
 
     /// Collects the facts of all ranks. Rank 0's `facts` grow with each step, so they are usable after a failure.
-    /// Collective.
-    pub(super) fn collect_in_group(&self, group: &Group, facts: &mut Facts) -> Result<(), Failure> {
+    /// `after_inventory` runs before the first trial, and may be collective too. Collective.
+    pub(super) fn collect_in_group(
+        &self,
+        group: &Group,
+        facts: &mut Facts,
+        after_inventory: impl FnOnce(&Facts) -> Result<(), Failure>,
+    ) -> Result<(), Failure> {
         // The other ranks wait twice as long as rank 0, because only rank 0 knows which rank is late.
         let extend_timeout =
             |timeouts: u32| group.extend_timeout(self.timeout.saturating_mul(timeouts << u32::from(group.rank() > 0)));
         extend_timeout(TIMEOUTS_PER_STEP);
         facts.ranks = group.gather(self.inventory(group.local_rank(), true)?)?;
+        extend_timeout(TIMEOUTS_FOR_BUNDLE);
+        after_inventory(facts)?;
+        extend_timeout(TIMEOUTS_PER_STEP);
         let domains =
             group.broadcast(facts.ranks.iter().map(|rank| rank.nvlink_domain().map(String::from)).collect_vec())?;
         for (round, between_nodes) in rounds(group) {

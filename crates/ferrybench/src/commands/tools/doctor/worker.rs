@@ -1,5 +1,6 @@
 //! The worker process of `ferry doctor`, which runs the steps that may crash or hang.
 
+use ferrybench_doctor::bundle::libraries::LibraryProbe;
 use ferrybench_doctor::inventory::DeviceProbe;
 use serde::{Deserialize, Serialize};
 
@@ -19,6 +20,8 @@ pub(super) enum WorkerRequest {
     Trials(Box<TrialBatch>),
     /// Try NCCL on all ranks.
     Nccl(NcclTrialRequest),
+    /// Find the version of a library, for a bundle.
+    Library(LibraryProbe),
 }
 
 /// Runs the `encoded` request, and returns the exit code.
@@ -36,6 +39,9 @@ pub(super) fn run(encoded: &str, network: &NetworkArgs) -> u8 {
             })
         }
         Some(WorkerRequest::Nccl(request)) => request.run(network),
+        Some(WorkerRequest::Library(library)) => {
+            report_outcome(&respawn::exit_with_parent().map(|()| event::emit(library.run())))
+        }
         _ => Failure::usage("the doctor was started by another release of ferrybench").report(),
     }
 }
