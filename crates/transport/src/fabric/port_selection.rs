@@ -5,12 +5,13 @@
 use std::mem;
 
 use ferrybench_system::NvswitchManagement;
+use ferrybench_system::RankedPort;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::addressing::{Addressing, address_ports};
 use super::port::PortCandidate;
-use super::port_preference::{RankedPort, rank_ports};
+use super::port_preference::rank_ports;
 
 /// The usable ports of one rank, in any order.
 #[derive(Clone, Serialize, Deserialize)]
