@@ -58,7 +58,7 @@ impl KernelLog {
         let mut errors = Vec::new();
         let excerpt = named.into_iter().chain(usual.filter(|_| named.is_none())).find_map(|path| {
             let excerpt = if path == Path::new(RING_BUFFER) { read_ring_buffer() } else { read_file(path) };
-            excerpt.map_err(|error| errors.push(format!("{}: {}", path.display(), error.kind()))).ok()
+            excerpt.map_err(|error| errors.push(format!("{}: {error}", path.display()))).ok()
         });
         let advice = named.map_or("; save the output of sudo dmesg in a file, and name it with --kernel-log", |_| "");
         Self { host: super::host_name(), excerpt: excerpt.ok_or_else(|| errors.join(", ") + advice) }

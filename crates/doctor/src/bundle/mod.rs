@@ -99,6 +99,6 @@ impl SavedFacts {
 }
 
 /// Returns the name of this node, as the facts have it.
-pub fn host_name() -> String {
+fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into()
 }

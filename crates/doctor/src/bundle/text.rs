@@ -55,7 +55,8 @@ fn unread_lines(bundle: &Bundle, facts: &Facts) -> Vec<String> {
         software.flat_map(|rank| rank.unread.iter().map(|(what, why)| (&rank.host, what.clone(), why.clone())));
     let devices = facts.ranks.iter().flat_map(|RankFacts { host, devices, .. }| {
         let lists = [("the GPUs", &devices.gpu_error), ("the HCAs", &devices.verbs_error)];
-        let lists = chain!(lists, [("the version of NCCL", &devices.nccl_error), ("the rest", &devices.interrupted)]);
+        let lists =
+            chain!(lists, [("the version of NCCL", &devices.nccl_error), ("the other facts", &devices.interrupted)]);
         let lists = lists.filter_map(|(what, why)| Some((what.to_owned(), why.clone()?)));
         let by_value = devices.unread.iter().into_group_map_by(|unread| (&unread.what, &unread.why));
         let values = by_value.into_iter().sorted_by_key(|(key, _)| *key).map(|((what, why), unread)| {

@@ -45,6 +45,7 @@ struct Page<'a> {
     /// as a value.
     verdicts: Vec<(String, OverallVerdict)>,
     problems: Vec<String>,
+    has_faulty_node: bool,
     nodes: Vec<NodeView>,
     /// The runs behind the figures of the nodes.
     node_runs: Option<TextTable>,
@@ -124,6 +125,7 @@ impl Report<'_> {
                 _ => format_list(self.inputs.iter().map(|input| &input.name), 3),
             },
             version: env!("CARGO_PKG_VERSION"),
+            has_faulty_node: of_nodes.as_ref().is_some_and(|nodes| nodes.overall == OverallVerdict::Fail),
             verdicts: verdict::with_node_verdict(verdicts, of_nodes, self),
             problems,
             nodes: node_tests.iter().map(NodeView::new).collect(),

@@ -170,6 +170,9 @@ fn the_page_of_a_faulty_node_has_no_passing_verdict() {
     assert!(first_verdict(&html).starts_with("FAIL: n7 has faults in GPU 3"));
     assert!(!html.contains("PASS") && !html.contains("status good"));
     assert!(!html.contains("class=\"plot\"") && html.contains("Runs of the whole-node test"));
+    let results = load(&record_with(&[faulty_hgx()]));
+    let compared = capture_output(|out| Report::new(&[("new", &results)], Some(&results)).unwrap().write_html(out));
+    assert!(!compared.contains("PASS") && !compared.contains("status good"));
     let texts = drawings(&html).concat();
     for text in ["GPU 3, 18 NVLinks FAULT", "Missing GPU FAULT", "0000:31:00.0, PCIe 5 x8 of 5 x16", "mlx5_9, down"] {
         assert!(texts.contains(&text.into()), "{text}: {texts:#?}");

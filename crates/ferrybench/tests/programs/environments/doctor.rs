@@ -96,7 +96,11 @@ fn a_bundle_is_left_when_a_rank_is_killed() {
             launched_by(&format!("{launcher} bash rank"), "ferry doctor --no-mpi --bundle b.tar.gz --kernel-log log");
         let run = launched.with_file("rank", script).with_file("log", KERNEL_LOG).start().finish();
         assert_ne!(run.code, Some(0));
-        run.then("ferry doctor --from b.tar.gz").exits(0).stdout_has("INCOMPLETE: ").stdout_has("1 Xid message");
+        run.then("ferry doctor --from b.tar.gz")
+            .exits(1)
+            .stdout_has("INCOMPLETE: ")
+            .stdout_has("1 Xid message")
+            .stdout_has("\n1 fault, ");
     }
 }
 

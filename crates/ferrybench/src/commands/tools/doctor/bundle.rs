@@ -7,8 +7,9 @@ use ferrybench_analysis::read::FileKind;
 use ferrybench_bootstrap::{Group, mpi_library_candidates};
 use ferrybench_doctor::bundle::kernel_log::KernelLog;
 use ferrybench_doctor::bundle::libraries::LibraryProbe;
-use ferrybench_doctor::bundle::{Bundle, NamedResults, RankSoftware, host_name};
-use ferrybench_doctor::facts::{Facts, RankFacts};
+use ferrybench_doctor::bundle::{Bundle, NamedResults, RankSoftware};
+use ferrybench_doctor::facts::{DeviceFacts, Facts};
+use ferrybench_doctor::inventory;
 
 use super::probe_runner::ProbeRunner;
 use super::worker::WorkerRequest;
@@ -59,10 +60,13 @@ impl BundleFile {
     }
 }
 
-/// Gives facts without any rank an empty one, because they could not be read back otherwise.
+/// Gives facts without any rank this one without its devices, because they could not be read back otherwise.
 fn with_a_rank(mut facts: Facts) -> Facts {
     if facts.ranks.is_empty() {
-        facts.ranks.push(RankFacts { host: host_name(), ..RankFacts::default() });
+        let mut rank = inventory::rank_facts(DeviceFacts::default());
+        // The driver has not been asked yet, so these must not be reported as GPUs that it does not list.
+        rank.system.gpus_on_bus.clear();
+        facts.ranks.push(rank);
     }
     facts
 }
