@@ -21,7 +21,8 @@ mod nccl;
 mod ofi;
 mod verbs;
 
-pub use config::gpu::{GpuEmulator, NvlinkDomain};
+pub use config::faults::DeviceFault;
+pub use config::gpu::{GpuEmulator, GpuFaults, NvlinkDomain};
 pub use config::machines::{CpuTopology, Machine};
 pub use config::nccl::{NcclEmulator, NcclNetwork, NcclNodeTransport, SlowRanks};
 pub use config::peripherals::*;

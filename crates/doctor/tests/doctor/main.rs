@@ -3,5 +3,6 @@
 mod files;
 mod machines;
 mod nccl;
+mod node;
 mod rules;
 mod troubleshooting;

@@ -10,7 +10,7 @@ use rustix::fs::{FlockOperation, flock};
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
-use super::install::{install_as, read_config};
+use super::install::{install_as, installed_directory, read_config};
 
 const VARIABLE: &str = "FERRY_EMULATED_MACHINE";
 const VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
@@ -47,6 +47,21 @@ pub struct GpuEmulator {
     pub large_p2p_delay_ms: u64,
     /// The NVLink domain that joins the GPUs of several nodes, if there is one.
     pub nvlink_domain: Option<NvlinkDomain>,
+    /// The generation of the GPUs' PCIe links, as NVML reports it.
+    pub pcie_generation: u32,
+    /// The GPUs that have a fault.
+    pub faults: GpuFaults,
+}
+
+/// The number of the GPU that has each kind of [`DeviceFault`](crate::DeviceFault), if one has it.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct GpuFaults {
+    pub(crate) missing: Option<u32>,
+    pub(crate) at_x8: Option<u32>,
+    pub(crate) nvlink_down: Option<u32>,
+    pub(crate) rising_errors: Option<u32>,
+    pub(crate) corrupts: Option<u32>,
+    pub(crate) host_copy_delay_ms: Option<(u32, u64)>,
 }
 
 /// An NVLink domain that spans nodes, as in a GB200 NVL72 rack.
@@ -63,9 +78,12 @@ pub(crate) static GPU_CONFIG: LazyLock<GpuEmulator> = LazyLock::new(|| read_conf
 
 /// The machine's number of each GPU that CUDA shows to this process, by device ordinal. As in the real driver, the list
 /// in `CUDA_VISIBLE_DEVICES` ends at its first invalid entry.
-pub(crate) static VISIBLE_GPUS: LazyLock<Vec<u32>> = LazyLock::new(|| match env::var(VISIBLE_DEVICES) {
-    Ok(list) => list.split(',').map_while(|entry| entry.parse().ok().filter(|&gpu| gpu < GPU_CONFIG.gpus)).collect(),
-    Err(_) => (0..GPU_CONFIG.gpus).collect(),
+pub(crate) static VISIBLE_GPUS: LazyLock<Vec<u32>> = LazyLock::new(|| {
+    let listed: Vec<_> = (0..GPU_CONFIG.gpus).filter(|&gpu| is_listed(gpu)).collect();
+    match env::var(VISIBLE_DEVICES) {
+        Ok(list) => list.split(',').map_while(|entry| listed.get(entry.parse::<usize>().ok()?).copied()).collect(),
+        Err(_) => listed,
+    }
 });
 
 impl GpuEmulator {
@@ -86,6 +104,15 @@ impl GpuEmulator {
             crosses_root_complex: false,
             large_p2p_delay_ms: 0,
             nvlink_domain: None,
+            pcie_generation: 4,
+            faults: GpuFaults {
+                missing: None,
+                at_x8: None,
+                nvlink_down: None,
+                rising_errors: None,
+                corrupts: None,
+                host_copy_delay_ms: None,
+            },
         }
     }
 
@@ -105,15 +132,21 @@ impl GpuEmulator {
 /// exits. It locks the directory that [`GpuEmulator::install`] has put on the library path.
 pub(crate) fn may_create_context() -> bool {
     static LOCK: LazyLock<Option<File>> = LazyLock::new(|| {
-        let directory = env::split_paths(&env::var_os("LD_LIBRARY_PATH")?).next()?;
-        File::open(directory).ok().filter(|file| flock(file, FlockOperation::NonBlockingLockExclusive).is_ok())
+        File::open(installed_directory()?)
+            .ok()
+            .filter(|file| flock(file, FlockOperation::NonBlockingLockExclusive).is_ok())
     });
     !GPU_CONFIG.is_exclusive || LOCK.is_some()
 }
 
-/// Returns whether the GPU with this number exists, and the device cgroup lets this process open it.
+/// Returns whether the driver lists the GPU with this number.
+fn is_listed(gpu: u32) -> bool {
+    gpu < GPU_CONFIG.gpus && GPU_CONFIG.faults.missing != Some(gpu)
+}
+
+/// Returns whether the driver lists the GPU with this number, and the device cgroup lets this process open it.
 pub(crate) fn may_open(gpu: u32) -> bool {
-    gpu < GPU_CONFIG.gpus && (!GPU_CONFIG.has_device_cgroup || VISIBLE_GPUS.contains(&gpu))
+    is_listed(gpu) && (!GPU_CONFIG.has_device_cgroup || VISIBLE_GPUS.contains(&gpu))
 }
 
 /// Returns the UUID of a GPU. Its first half repeats the GPU's number, and its second half differs between nodes.

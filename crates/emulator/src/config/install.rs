@@ -1,6 +1,8 @@
 //! Makes a process under test load the emulator, and passes the configuration to it in an environment variable.
 
+use std::io::Write;
 use std::os::unix::fs::symlink;
+use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs};
 
@@ -26,4 +28,16 @@ pub(super) fn install_as(names: &[&str], command: &mut Command) -> TempDir {
 pub(super) fn read_config<T: DeserializeOwned>(name: &str) -> T {
     let text = env::var(name).expect("the emulator is only for tests, which describe its machine");
     serde_json::from_str(&text).expect("a configuration")
+}
+
+/// Returns the directory that was installed last, which all processes of the command share.
+pub(super) fn installed_directory() -> Option<PathBuf> {
+    env::split_paths(&env::var_os("LD_LIBRARY_PATH")?).next()
+}
+
+/// Returns the value of an error counter that rises by 100 with each call, in whichever process of the command.
+pub(crate) fn rising_count(name: &str) -> u32 {
+    let path = installed_directory().expect("the emulator is installed").join(name);
+    let mut calls = fs::File::options().create(true).append(true).open(path).expect("a file for the counter");
+    calls.write_all(b".").and_then(|()| calls.metadata()).map(|file| 100 * file.len() as u32).expect("a counter")
 }

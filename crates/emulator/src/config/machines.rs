@@ -51,6 +51,7 @@ const fn node(name: &'static str, cpus: CpuTopology, nvlinks: u32, peripherals: 
         nvlinks,
         version: 12_080,
         orders_writes: true,
+        pcie_generation: 5,
         crosses_root_complex: true,
         ..GpuEmulator::with_gpus(peripherals.gpus.len() as u32)
     };
@@ -67,6 +68,10 @@ impl Machine {
     /// A two-socket server with eight PCIe GPUs, no NVLink and no PCIe switch.
     pub const PCIE_SERVER: Self = node("PCIe server", TWO_XEONS, 0, Peripherals::EIGHT_PCIE_GPUS);
 
+    /// A two-socket server with eight PCIe GPUs, eight rails and no NVLink. Each PCIe switch has two GPUs and two rails.
+    pub const SWITCHED_PCIE_SERVER: Self =
+        node("switched PCIe server", TWO_XEONS, 0, Peripherals::SWITCHED_PCIE_SERVER);
+
     /// A node of four GH200 superchips, with six NVLinks between each two GPUs.
     pub const QUAD_GH200: Self = node("quad GH200", grace(4), 18, Peripherals::QUAD_GH200).coherent();
 
@@ -80,7 +85,9 @@ impl Machine {
     /// four A100 with four NVLinks between each two.
     pub const CRAY_EX: Self = {
         let cpus = CpuTopology { sockets: 1, numa_nodes: 4, cores: 64, cores_per_cache: 8, threads_per_core: 2 };
-        node("Cray EX", cpus, 12, Peripherals::CRAY_EX).with_libfabric(OfiEmulator::CXI)
+        let mut node = node("Cray EX", cpus, 12, Peripherals::CRAY_EX).with_libfabric(OfiEmulator::CXI);
+        node.gpus.pcie_generation = 4;
+        node
     };
 
     /// A compute tray of a GB200 NVL72 on which IMEX is set up.

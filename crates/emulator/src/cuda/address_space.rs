@@ -76,7 +76,7 @@ struct MappedRange {
     /// The memfd and mapping that back device or managed memory. It is `None` for registered host memory.
     device: Option<(File, MmapRaw)>,
     sync_memops: bool,
-    /// The GPU whose context was current when the range was mapped.
+    /// The GPU whose context was current when the range was mapped, or for imported memory when it was exported.
     gpu: u32,
 }
 
@@ -193,6 +193,12 @@ impl AddressSpace {
         (address < start + range.len && matches!(range.origin, Origin::Device | Origin::Nccl)).then_some(range.gpu)
     }
 
+    /// Returns the GPU in whose memory `address` is, also if another process has allocated it.
+    pub(crate) fn location(&self, address: u64) -> Option<u32> {
+        let (start, range) = self.ranges.range(..=address).next_back()?;
+        (address < start + range.len && ![Origin::Host, Origin::Managed].contains(&range.origin)).then_some(range.gpu)
+    }
+
     /// Returns the start, the length and the `SYNC_MEMOPS` flag of the device allocation that contains `address`.
     pub(crate) fn allocation(&mut self, address: u64) -> Result<(u64, u64, &mut bool), CuResult> {
         let holder = self.ranges.range_mut(..=address).next_back();
@@ -230,7 +236,9 @@ impl AddressSpace {
         if gpu != current::gpu() && !GPU_CONFIG.peer_access {
             return Err(PEER_ACCESS_UNSUPPORTED);
         }
-        self.map(handle.open()?, Origin::Imported)
+        let address = self.map(handle.open()?, Origin::Imported)?;
+        self.ranges.entry(address).and_modify(|range| range.gpu = gpu);
+        Ok(address)
     }
 
     /// Translates a GPU address range into a host pointer. Fails unless the range is allocated or registered.

@@ -10,4 +10,5 @@ mod fabric_memory;
 mod graphs;
 mod kernels;
 mod nvml;
+mod nvml_health;
 pub(crate) mod streams;

@@ -11,14 +11,10 @@ use crate::config::gpu::{GPU_CONFIG, may_open};
 use crate::exports::{Out, require};
 
 const UNINITIALIZED: u32 = 1;
-const INVALID_ARGUMENT: u32 = 2;
-const NOT_SUPPORTED: u32 = 3;
+pub(super) const INVALID_ARGUMENT: u32 = 2;
+pub(super) const NOT_SUPPORTED: u32 = 3;
 const NOT_FOUND: u32 = 6;
 
-/// The field for the speed of one link. Like an H100, the emulated GPU does not support the older field for all links.
-const FIELD_NVLINK_SPEED: u32 = 164;
-/// The signalling rate of one NVLink of an H100, in MB/s.
-const NVLINK_SIGNALLING_RATE: u32 = 26_562;
 const DEVICE_TYPE_SWITCH: u32 = 2;
 const P2P_CAPS_NVLINK: u32 = 2;
 const P2P_STATUS_NOT_SUPPORTED: u32 = 5;
@@ -29,6 +25,19 @@ const FABRIC_STATE_COMPLETED: u32 = 3;
 /// The number of `nvmlInit` calls that no `nvmlShutdown` has matched.
 static USERS: AtomicUsize = AtomicUsize::new(0);
 
+pub(super) fn require_initialized() -> Result<(), u32> {
+    require(USERS.load(Relaxed) > 0, UNINITIALIZED)
+}
+
+/// Returns the number of the GPU that has this handle.
+pub(super) fn number(handle: usize) -> u32 {
+    handle as u32 - 1
+}
+
+pub(super) fn is_nvlink_up(gpu: u32, link: u32) -> bool {
+    link < GPU_CONFIG.nvlinks && (link > 0 || GPU_CONFIG.faults.nvlink_down != Some(gpu))
+}
+
 export! {
     precondition: Ok(());
     fn nvmlInit_v2() {
@@ -38,7 +47,7 @@ export! {
 }
 
 export! {
-    precondition: require(USERS.load(Relaxed) > 0, UNINITIALIZED);
+    precondition: require_initialized();
     fn nvmlShutdown() {
         USERS.fetch_sub(1, Relaxed);
         Ok(())
@@ -50,22 +59,28 @@ export! {
         let gpu = uuid.get(4..6).and_then(|byte| u32::from_str_radix(byte, 16).ok());
         handle.put(gpu.filter(|&gpu| may_open(gpu)).ok_or(NOT_FOUND)? as usize + 1)
     }
-    fn nvmlDeviceGetMaxPcieLinkGeneration(_gpu: usize, generation: Out<u32>) { generation.put(4) }
+    fn nvmlDeviceGetHandleByPciBusId_v2(address: *const c_char, handle: Out<usize>) {
+        // SAFETY: the caller passed a C string.
+        let address = unsafe { CStr::from_ptr(address) }.to_string_lossy().to_lowercase();
+        // The bus of an emulated GPU is its number.
+        let gpu = address.strip_prefix("ffff:").and_then(|rest| u32::from_str_radix(rest.get(..2)?, 16).ok());
+        handle.put(gpu.filter(|&gpu| may_open(gpu)).ok_or(NOT_FOUND)? as usize + 1)
+    }
+    fn nvmlDeviceGetMaxPcieLinkGeneration(_gpu: usize, generation: Out<u32>) { generation.put(GPU_CONFIG.pcie_generation) }
+    fn nvmlDeviceGetCurrPcieLinkGeneration(_gpu: usize, generation: Out<u32>) { generation.put(GPU_CONFIG.pcie_generation) }
+    fn nvmlDeviceGetCurrPcieLinkWidth(gpu: usize, lanes: Out<u32>) {
+        lanes.put(if GPU_CONFIG.faults.at_x8 == Some(number(gpu)) { 8 } else { 16 })
+    }
     fn nvmlDeviceGetMaxPcieLinkWidth(_gpu: usize, lanes: Out<u32>) { lanes.put(16) }
     fn nvmlDeviceGetMigMode(_gpu: usize, current: Out<u32>, pending: Out<u32>) { current.put(0).and(pending.put(0)) }
     fn nvmlDeviceGetVirtualizationMode(_gpu: usize, mode: Out<u32>) { mode.put(0) }
     fn nvmlDeviceGetComputeRunningProcesses_v3(_gpu: usize, count: Out<u32>, _processes: usize) { count.put(0) }
     fn nvmlDeviceGetBAR1MemoryInfo(_gpu: usize, total_free_used: Out<[u64; 3]>) { total_free_used.put([GPU_CONFIG.bar1, GPU_CONFIG.bar1, 0]) }
 
-    fn nvmlDeviceGetNvLinkState(_gpu: usize, link: u32, is_up: Out<u32>) { require(link < GPU_CONFIG.nvlinks, INVALID_ARGUMENT).and(is_up.put(1)) }
-    fn nvmlDeviceGetNvLinkRemoteDeviceType(_gpu: usize, _link: u32, kind: Out<u32>) { kind.put(DEVICE_TYPE_SWITCH) }
-    fn nvmlDeviceGetFieldValues(_gpu: usize, count: u32, field: &mut [u32; 10]) {
-        require(count == 1, INVALID_ARGUMENT)?;
-        // In `nvmlFieldValue_t`, the value type, the status and the value follow the field ID, the scope and two times.
-        let is_known = field[0] == FIELD_NVLINK_SPEED && field[1] < GPU_CONFIG.nvlinks;
-        field[6..9].copy_from_slice(&if is_known { [1, 0, NVLINK_SIGNALLING_RATE] } else { [0, NOT_SUPPORTED, 0] });
-        Ok(())
+    fn nvmlDeviceGetNvLinkState(gpu: usize, link: u32, is_up: Out<u32>) {
+        require(link < GPU_CONFIG.nvlinks, INVALID_ARGUMENT).and(is_up.put(is_nvlink_up(number(gpu), link).into()))
     }
+    fn nvmlDeviceGetNvLinkRemoteDeviceType(_gpu: usize, _link: u32, kind: Out<u32>) { kind.put(DEVICE_TYPE_SWITCH) }
     fn nvmlDeviceGetP2PStatus(_gpu: usize, _peer: usize, capability: u32, status: Out<u32>) {
         let is_supported = GPU_CONFIG.peer_access && (capability != P2P_CAPS_NVLINK || GPU_CONFIG.nvlinks > 0);
         status.put(if is_supported { 0 } else { P2P_STATUS_NOT_SUPPORTED })

@@ -7,7 +7,7 @@ use ferrybench_bindings::verbs::abi::*;
 
 use super::network::Hca;
 use super::{handles, leak};
-use crate::config::peripherals::{PeripheralFault, has_fault, hca_directory};
+use crate::config::peripherals::{PeripheralFault, has_fault, hca_directory, raise_port_errors};
 
 pub(super) const MAX_MESSAGE_BYTES: u32 = 700_000;
 const GID_TABLE_LEN: i32 = 8;
@@ -47,6 +47,7 @@ extern "C" fn ibv_get_device_list(count: &mut i32) -> *mut *mut ibv_device {
         public.ibdev_path[..path.as_os_str().len()].copy_from_slice(path.as_os_str().as_bytes());
         leak(Device { public, hca }).cast::<ibv_device>()
     };
+    raise_port_errors();
     let mut devices: Vec<_> = Hca::all().map(device).collect();
     // The order of the real list is that of a directory in sysfs, and need not be the same on two nodes.
     fastrand::shuffle(&mut devices);
@@ -71,7 +72,7 @@ unsafe extern "C" fn ibv_query_port(context: *mut ibv_context, port: u8, attribu
         return libc::EINVAL;
     }
     *attributes = ibv_port_attr {
-        state: if has_fault(PeripheralFault::PortsDown) { 1 } else { IBV_PORT_ACTIVE },
+        state: if hca.config.is_down || has_fault(PeripheralFault::PortsDown) { 1 } else { IBV_PORT_ACTIVE },
         active_mtu: hca.mtu(),
         gid_tbl_len: GID_TABLE_LEN,
         pkey_tbl_len: PKEY_TABLE_LEN,

@@ -27,6 +27,10 @@ pub struct EmulatedHca {
     pub link_layer: Option<LinkLayer>,
     /// The rate in Gb/s that sysfs reports, if it reports one.
     pub gigabits: Option<u32>,
+    /// Whether the port is down.
+    pub is_down: bool,
+    /// Whether the port's count of symbol errors rises whenever a process lists the HCAs.
+    pub has_rising_errors: bool,
     /// The active MTU, in bytes.
     pub mtu: u32,
     /// The set of switches that the port is cabled to. Packets stay within it. With `None`, no packets arrive.
@@ -74,6 +78,8 @@ pub struct PciFunction {
     pub numa_node: u8,
     /// The function's own link. A virtual function reports none.
     pub link: Option<PcieLink>,
+    /// The best link that the function and its slot support, if that is not `link`.
+    pub max_link: Option<PcieLink>,
     /// The upstream link of the host bridge's PCIe switch, if the function is on that switch and not on a root port.
     pub switch_link: Option<PcieLink>,
 }
@@ -86,6 +92,8 @@ impl EmulatedHca {
             name,
             link_layer: None,
             gigabits: None,
+            is_down: false,
+            has_rising_errors: false,
             mtu: 4096,
             fabric: Some(0),
             subnet: 0,
@@ -102,7 +110,7 @@ impl EmulatedHca {
 impl PciFunction {
     /// Returns a function with a PCIe 5.0 x16 link to a root port.
     pub const fn on_root_port(address: &'static str, host_bridge: u8, numa_node: u8) -> Self {
-        Self { address, host_bridge, numa_node, link: Some((32.0, 16)), switch_link: None }
+        Self { address, host_bridge, numa_node, link: Some((32.0, 16)), max_link: None, switch_link: None }
     }
 
     /// Returns a function on the switch below a host bridge. All links are PCIe 5.0 x16.
@@ -114,7 +122,11 @@ impl PciFunction {
     pub(crate) fn sysfs_path(&self) -> String {
         let (host_bridge, address) = (format!("devices/pci0000:{:02x}", self.host_bridge), self.address);
         let slot = address.split('.').next().unwrap_or(address);
-        let switch = if self.switch_link.is_some() { "/root-port/switch" } else { "" };
+        let switch = if self.switch_link.is_some() {
+            format!("/root-port-{0:02x}/switch-{0:02x}", self.host_bridge)
+        } else {
+            String::new()
+        };
         format!("{host_bridge}{switch}/port-of-{slot}/{address}")
     }
 }

@@ -71,6 +71,16 @@ const fn slingshot(name: &'static str, address: &'static str, gpu: u8) -> OfiNic
     OfiNic { name, gigabits: 200, function }
 }
 
+/// Returns one of the four GPUs of a Cray EX node.
+const fn a100(gpu: u8) -> PciFunction {
+    PciFunction { link: Some((16.0, 16)), ..gpu_on_root_port(gpu, 3 - gpu) }
+}
+
+/// Returns a function on the switch that the GPU with this index shares with its neighbor.
+const fn on_shared_switch(address: &'static str, gpu: u8) -> PciFunction {
+    PciFunction::on_switch(address, gpu / 2, gpu / 4)
+}
+
 const HGX_GPUS: [PciFunction; 8] = [
     gpu_on_switch(0, 0),
     gpu_on_switch(1, 0),
@@ -170,6 +180,31 @@ impl Peripherals {
         ..Self::ALL
     };
 
+    /// A made-up two-socket server with four PCIe switches, each of which has two GPUs and two 400 Gb/s HCAs.
+    pub const SWITCHED_PCIE_SERVER: Self = Self {
+        hcas: &[
+            rail("mlx5_0", 400, on_shared_switch("0000:18:00.0", 0)),
+            rail("mlx5_1", 400, on_shared_switch("0000:19:00.0", 1)),
+            rail("mlx5_2", 400, on_shared_switch("0000:48:00.0", 2)),
+            rail("mlx5_3", 400, on_shared_switch("0000:49:00.0", 3)),
+            rail("mlx5_4", 400, on_shared_switch("0000:98:00.0", 4)),
+            rail("mlx5_5", 400, on_shared_switch("0000:99:00.0", 5)),
+            rail("mlx5_6", 400, on_shared_switch("0000:c8:00.0", 6)),
+            rail("mlx5_7", 400, on_shared_switch("0000:c9:00.0", 7)),
+        ],
+        gpus: &[
+            on_shared_switch(GPU_ADDRESSES[0], 0),
+            on_shared_switch(GPU_ADDRESSES[1], 1),
+            on_shared_switch(GPU_ADDRESSES[2], 2),
+            on_shared_switch(GPU_ADDRESSES[3], 3),
+            on_shared_switch(GPU_ADDRESSES[4], 4),
+            on_shared_switch(GPU_ADDRESSES[5], 5),
+            on_shared_switch(GPU_ADDRESSES[6], 6),
+            on_shared_switch(GPU_ADDRESSES[7], 7),
+        ],
+        ..Self::ALL
+    };
+
     /// An AWS p5.48xlarge, with four EFA devices on the switch of each GPU. It has no HCA.
     ///
     /// The names, the addresses and the NUMA nodes are from the example output in `src/8_topo.cpp` of the
@@ -224,7 +259,8 @@ impl Peripherals {
     pub const CRAY_EX: Self = Self {
         network: None,
         hcas: &[],
-        gpus: &[gpu_on_root_port(0, 3), gpu_on_root_port(1, 2), gpu_on_root_port(2, 1), gpu_on_root_port(3, 0)],
+        gpus: &[a100(0), a100(1), a100(2), a100(3)],
+        numa_nodes_per_socket: 4,
         ofi_nics: &[
             slingshot("cxi0", "0000:c2:00.0", 3),
             slingshot("cxi1", "0000:81:00.0", 2),

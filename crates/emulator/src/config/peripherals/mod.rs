@@ -13,7 +13,7 @@ use tempfile::TempDir;
 
 pub(crate) use self::hardware::leak_list;
 pub use self::hardware::{EmulatedHca, LinkLayer, OfiNic, PciFunction, PcieLink};
-use super::install::{install_as, read_config};
+use super::install::{install_as, read_config, rising_count};
 
 const VARIABLE: &str = "FERRY_EMULATED_PERIPHERALS";
 const DIRECTORY_VARIABLE: &str = "FERRY_EMULATED_DIRECTORY";
@@ -34,6 +34,11 @@ pub struct Peripherals {
     /// The NICs of the emulated libfabric that the made-up sysfs lists.
     #[serde(skip)]
     pub ofi_nics: &'static [OfiNic],
+    /// The number of NUMA nodes of each socket in the made-up sysfs.
+    pub numa_nodes_per_socket: u8,
+    /// Whether all GPUs have a device file. Without one, a GPU that the driver does not list looks as if a container
+    /// hid it.
+    pub has_gpu_device_files: bool,
     /// Whether the HCAs can register a dma-buf.
     pub dma_buf: bool,
     /// Whether the HCAs can register device memory by its address, as with `nvidia-peermem`.
@@ -101,6 +106,8 @@ impl Peripherals {
         hcas: &[EmulatedHca::named("emu0"), EmulatedHca { mtu: 1024, ..EmulatedHca::named("emu1") }],
         gpus: &[],
         ofi_nics: &[],
+        numa_nodes_per_socket: 1,
+        has_gpu_device_files: false,
         dma_buf: true,
         peer_memory: true,
         gdrcopy: Some(GdrcopyBackend::Gdrdrv),
@@ -131,6 +138,13 @@ impl Peripherals {
 /// Returns the directory of an HCA in the made-up sysfs.
 pub(crate) fn hca_directory(hca: &EmulatedHca) -> PathBuf {
     sysfs::hca_directory(&DIRECTORY.join(SYSFS), hca)
+}
+
+/// Raises the count of symbol errors of the ports that have that fault.
+pub(crate) fn raise_port_errors() {
+    for hca in PERIPHERALS.hcas.iter().filter(|hca| hca.has_rising_errors) {
+        sysfs::set_symbol_errors(&hca_directory(hca), rising_count(hca.name)).expect("a made-up sysfs");
+    }
 }
 
 /// Returns whether the test has asked for this fault to be injected.

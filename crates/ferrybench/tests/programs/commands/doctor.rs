@@ -136,7 +136,7 @@ fn the_management_ports_of_nvswitches_are_listed_but_not_judged() {
     for name in ["mlx5_8", "mlx5_11"] {
         assert!(matches!(lines(name)[..], [line] if line.contains("NVSwitch management")), "{}", run.stdout);
     }
-    run.stdout_has("the PCIe link of mlx5_0, mlx5_1, mlx5_2, mlx5_3, mlx5_4, mlx5_5, mlx5_6, mlx5_7\n");
+    run.stdout_has("the read request size of mlx5_0, mlx5_1, mlx5_2, mlx5_3, mlx5_4, mlx5_5, mlx5_6, mlx5_7\n");
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod doctor;
 mod existing_output;
 mod explain;
 mod generate;
+mod hardware;
 mod labels;
 mod limits;
 mod links;

@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::{env, fs};
 
-use ferrybench_emulator::{GpuEmulator, NcclEmulator, OfiEmulator, Peripherals};
+use ferrybench_emulator::{GpuEmulator, Machine, NcclEmulator, OfiEmulator, Peripherals};
 use ferrybench_system::ignores_signal;
 use rustix::fs::{CWD, Mode, mkfifoat};
 use signal_hook::consts::{SIGHUP, SIGINT};
@@ -75,6 +75,12 @@ impl TestCommand {
     pub(crate) fn with_libfabric(mut self, libfabric: OfiEmulator) -> Self {
         self.libraries.push(libfabric.install(&mut self.command));
         self
+    }
+
+    /// Runs the command with the emulated GPUs, NICs and sysfs of a whole node.
+    pub(crate) fn on_machine(self, machine: Machine) -> Self {
+        let command = self.with_peripherals(machine.peripherals).emulating(machine.gpus);
+        machine.libfabric.into_iter().fold(command, Self::with_libfabric)
     }
 
     /// Runs the command with an emulated NCCL, which needs emulated GPUs.

@@ -75,8 +75,7 @@ pub(in crate::environments) fn run_on(machine: Machine, launcher: &str, line: &s
     let script = r#"devices=/sys/bus/pci/devices
         mount --bind "${FERRY_EMULATED_DIRECTORY//\"}$devices" $devices && exec "$@" --json r.json"#;
     launched.command.args([script, "bash"]).arg(program(args.next().unwrap())).args(args);
-    let launched = launched.with_peripherals(machine.peripherals).emulating(machine.gpus);
-    machine.libfabric.into_iter().fold(launched, |launched, libfabric| launched.with_libfabric(libfabric)).exits(0)
+    launched.on_machine(machine).exits(0)
 }
 
 /// Returns the text at `pointer` in each item of a JSON array that has one, separated by spaces.
