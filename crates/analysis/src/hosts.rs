@@ -42,8 +42,13 @@ pub(crate) fn hosts_that_need<'a>(all: &[ResultSeries<'a>], wanted: impl Fn(&Res
 }
 
 /// Returns the host names in a fact, without an ending such as `504 more`.
-fn names(host: &str) -> impl Iterator<Item = &str> {
+pub(crate) fn names(host: &str) -> impl Iterator<Item = &str> {
     host.split(SEPARATOR).filter(|name| !name.contains(' '))
+}
+
+/// Returns whether two lists of hosts have a name in common.
+pub(crate) fn overlap(first: &str, second: &str) -> bool {
+    names(first).any(|name| names(second).contains(&name))
 }
 
 /// Converts the abbreviated host list of a large job, such as `a, b and 30 more`, into facts. The number of `nodes` is

@@ -25,7 +25,7 @@ const MIN_SLOWDOWN_AT_FEW_SIZES: f64 = 8.0;
 pub(crate) struct Outlier<'a> {
     /// The position of the run among the repeats, counted from 1.
     number: usize,
-    table: &'a ResultTable,
+    pub(crate) table: &'a ResultTable,
     pub(crate) points: &'a [DataPoint],
     slowdown: f64,
 }

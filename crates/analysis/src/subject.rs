@@ -13,6 +13,8 @@ use itertools::Itertools;
 pub(crate) const GPU_INITIATOR: &str = "initiator=gpu";
 /// The word by which a filter may ask for host-initiated results, which have no such parameter.
 const CPU_INITIATOR: &str = "initiator=cpu";
+/// The value by which a filter asks for every result that has a parameter, as in `gpu=*`.
+pub(crate) const ANY_VALUE: &str = "*";
 
 /// One metric of one benchmark with one set of parameters, such as the bus bandwidth of an allreduce that sums floats.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -30,8 +32,8 @@ pub struct Subject {
 pub struct SubjectFilter {
     pub(crate) benchmark: Benchmark,
     /// The key of the metric.
-    metric: String,
-    /// The other `key=value` words that must be among the subject's parameters.
+    pub(crate) metric: String,
+    /// The other `key=value` words that must be among the subject's parameters. The value `*` matches any.
     params: Vec<String>,
     /// Whether the filter selects only GPU-initiated results. Otherwise it selects only host-initiated ones.
     pub(crate) is_gpu_initiated: bool,
@@ -62,7 +64,7 @@ impl Subject {
 
     /// Returns the value of a parameter.
     pub(crate) fn param(&self, key: &str) -> Option<&str> {
-        self.params.split(' ').find_map(|param| param.strip_prefix(key)?.strip_prefix('='))
+        find_param(self.params.split(' '), key)
     }
 
     /// Returns whether the results are those of the loop of nccl-tests.
@@ -164,7 +166,8 @@ impl SubjectFilter {
         if is_gpu_initiated && is_cpu_initiated {
             return None;
         }
-        let params = words.extract_if(.., |word| word.contains('=')).map(Into::into).collect();
+        let params = words.extract_if(.., |word| word.contains('=')).filter_map(|word| word.split_once('='));
+        let params = params.map(|(key, value)| format!("{}={value}", key.to_lowercase())).collect();
         let mut names = words.extract_if(.., |word| !buffer_pair::is_buffer_word(word)).map(str::to_lowercase);
         let name = names.next()?;
         let (name, metric) = name.split_once(':').map_or((&*name, None), |(name, key)| (name, Some(key)));
@@ -195,18 +198,32 @@ impl SubjectFilter {
         self.params.iter().any(|param| param.split_once('=') == Some(PIPELINED_LOOP))
     }
 
+    /// Returns the value that the filter asks of a parameter, which may be [`ANY_VALUE`].
+    pub(crate) fn param(&self, key: &str) -> Option<&str> {
+        find_param(self.params.iter().map(String::as_str), key)
+    }
+
     /// Returns whether the filter asks for a number of ranks.
     pub(crate) fn names_ranks(&self) -> bool {
-        self.params.iter().any(|param| param.split_once('=').is_some_and(|(key, _)| key == RANKS))
+        self.param(RANKS).is_some()
     }
 
     /// Returns whether the filter selects a case that produced no run, and so has no metric.
     pub(crate) fn matches_case(&self, benchmark: Benchmark, params: &str) -> bool {
         let initiator = params.split(' ').find(|param| param.starts_with("initiator="));
+        let is_present = |wanted: &String| match wanted.split_once('=') {
+            Some((key, ANY_VALUE)) => find_param(params.split(' '), key).is_some(),
+            _ => has_param(params, wanted),
+        };
         benchmark == self.benchmark
             && initiator == self.is_gpu_initiated.then_some(GPU_INITIATOR)
-            && self.params.iter().all(|wanted| has_param(params, wanted))
+            && self.params.iter().all(is_present)
     }
+}
+
+/// Returns the value of `key` among `key=value` words.
+pub(crate) fn find_param<'a>(mut params: impl Iterator<Item = &'a str>, key: &str) -> Option<&'a str> {
+    params.find_map(|param| param.strip_prefix(key)?.strip_prefix('='))
 }
 
 /// Formats the parameters as `key=value` words. A value that is not one plain word is quoted.

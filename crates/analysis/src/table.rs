@@ -7,7 +7,7 @@ use std::sync::Arc;
 use ferrybench_record::labels::GPU_INITIATED;
 use ferrybench_record::origin::{CommandRecord, Labels};
 use ferrybench_record::text::sanitize;
-use ferrybench_record::{LineRate, Metric, Note, PathKind, migrate};
+use ferrybench_record::{LineRate, Metric, Note, PathKind, Run, migrate};
 
 use crate::nccl_details::NcclDetails;
 use crate::subject::{GPU_INITIATOR, Subject};
@@ -52,6 +52,9 @@ pub struct ResultTable {
     pub decimals: usize,
     /// The rows, by ascending message size.
     pub points: Vec<DataPoint>,
+    /// The record's run, whose histograms give any percentile of the first metric. It is kept only on request, because
+    /// it is many times larger than the table.
+    pub(crate) stored_run: Option<Arc<Run>>,
 }
 
 /// One row of a table.
@@ -250,6 +253,7 @@ impl ResultTable {
             accelerator: None,
             decimals: 2,
             points: Vec::new(),
+            stored_run: None,
         }
     }
 

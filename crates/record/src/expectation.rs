@@ -16,12 +16,15 @@ pub struct ExpectationCheck {
     pub found: String,
     /// Whether the series meets the criterion.
     pub met: bool,
+    /// The file that the check was loaded from, if any. It is not stored.
+    #[serde(skip)]
+    pub source: String,
 }
 
 impl ExpectationCheck {
     /// Returns a copy whose text is sanitized for display.
     pub fn sanitized(&self) -> Self {
         let [expected, result, found] = [&self.expected, &self.result, &self.found].map(|text| sanitize(text));
-        Self { expected, result, found, met: self.met }
+        Self { expected, result, found, ..self.clone() }
     }
 }

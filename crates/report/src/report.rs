@@ -85,7 +85,8 @@ impl<'a> Report<'a> {
         let charted =
             inputs.iter().flat_map(|input| input.series.iter().map(ResultSeries::subject_and_buffers).dedup());
         let overlaid = !{ charted }.all_unique();
-        let expectations = inputs.iter().flat_map(|input| input.results.expectations.clone()).collect();
+        let expectations =
+            ferrybench_analysis::expect::merge_records(inputs.iter().flat_map(|input| &input.results.expectations));
         let report = Self { inputs, baseline, threshold: None, scale: None, expectations, overlaid };
         if let Some(baseline) = &report.baseline {
             matching::reject_ambiguous_buffers(&baseline.series)?;

@@ -17,6 +17,7 @@ patterns! {
     CSV = r"^(?:table,benchmark,buffers,transport,size,|rank_a,rank_b,host_a,)";
     PROFILE = r#"^\{[^{}]*"format"\s*:\s*"ferrybench-profile""#;
     DOCTOR_FACTS = r#"^\{[^{}]*"format"\s*:\s*"ferrybench-doctor""#;
+    BASELINE = r"^# Pass criteria from ferry baseline";
     TEXTFILE = r"^# HELP ferry_";
     HTML_REPORT = r"(?s)^<!DOCTYPE html>.*<title>ferrybench: ";
     /// Matches an SVG or PNG image with the width of a ferrybench chart. The bytes of a PNG header that are not valid
@@ -57,6 +58,8 @@ pub enum FileKind {
     Textfile,
     #[strum(to_string = "a report from ferry trend or ferry fleet")]
     ArchiveReport,
+    #[strum(to_string = "a file of pass criteria from ferry baseline")]
+    Baseline,
 }
 
 impl FileKind {
@@ -77,6 +80,7 @@ impl FileKind {
             (Self::Comparison, &COMPARISON),
             (Self::Textfile, &TEXTFILE),
             (Self::ArchiveReport, &ARCHIVE_REPORT),
+            (Self::Baseline, &BASELINE),
         ];
         let other = || patterns.into_iter().find(|(_, pattern)| pattern.is_match(head)).map(|(kind, _)| kind);
         other().or_else(|| (record::FORMAT.starts)(head).then_some(Self::Record))

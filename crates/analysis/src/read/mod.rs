@@ -89,6 +89,8 @@ pub struct Loader {
     keeps_matrices: bool,
     /// Whether the histograms of records are skipped, which leaves their rows without percentiles.
     skips_histograms: bool,
+    /// Whether the histograms of records stay in memory, so that any percentile can be computed.
+    keeps_histograms: bool,
     table_count: Cell<usize>,
     row_count: Cell<usize>,
 }
@@ -120,6 +122,7 @@ impl Loader {
             keeps_report_only,
             keeps_matrices,
             skips_histograms: false,
+            keeps_histograms: false,
             table_count,
             row_count,
         }
@@ -134,6 +137,11 @@ impl Loader {
     /// Makes the loader keep matrices, and accept a file that holds only those.
     pub fn with_matrices(self) -> Self {
         Self { keeps_matrices: true, ..self }
+    }
+
+    /// Sets whether the loader keeps the histograms of records, which a pass criterion for a percentile needs.
+    pub fn with_histograms(self, keeps_histograms: bool) -> Self {
+        Self { keeps_histograms, ..self }
     }
 
     /// Loads a file, a directory with all its subdirectories, or standard input if `path` is `-`.

@@ -70,6 +70,12 @@ pub(super) const COMPARE: &str = "Examples:
   # Check a suite against pass criteria
   ferry compare --expect criteria.txt today";
 
+pub(super) const BASELINE: &str = "Examples:
+  # Write pass criteria from the results of two good nodes
+  ferry baseline node1 node2 -o criteria.txt
+  # Check another node against them
+  ferry suite --out node3 --expect criteria.txt";
+
 pub(super) const TREND: &str = "Examples:
   # Find the steps in an archive of nightly runs; the exit code is 1 if a regression still stands
   ferry trend nights

@@ -130,7 +130,8 @@ impl Textfile {
         let pairs = |verdict| results.matrices.iter().map(|matrix| matrix.count_pairs(verdict)).sum::<usize>();
         self.set_failures("wrong_data", corrupt_runs + corrupt_tests + pairs(PairVerdict::WrongData));
         self.set_failures("missing_run", results.missing_runs().count() + pairs(PairVerdict::Failed));
-        self.set_failures("missed_criterion", results.expectations.iter().filter(|check| !check.met).count());
+        let checks = ferrybench_analysis::expect::merge_records(&results.expectations);
+        self.set_failures("missed_criterion", checks.iter().filter(|check| !check.met).count());
         self.set_failures("slow_pair", pairs(PairVerdict::Slow));
         self.set_failures(UNREADABLE_INPUT, 0);
     }

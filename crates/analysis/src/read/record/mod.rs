@@ -101,11 +101,14 @@ fn add_record(sink: &mut FileSink, record: Record) -> ReadResult {
             let why = run.error.as_ref().map(|error| format!(": {error}")).unwrap_or_default();
             sink.notes.add(sanitize(&format!("run {number} has no rows{why}")));
         }
-        origin.add_to_tables(run_to_tables(run, &sink.source)).try_for_each(|table| sink.add_table(table))?;
+        let tables = run_to_tables(run, &sink.source, sink.loader.keeps_histograms);
+        origin.add_to_tables(tables).try_for_each(|table| sink.add_table(table))?;
     }
     sink.results.skipped.extend(skipped_cases(&record));
     sink.results.unfinished.extend(record.is_unfinished().then(|| sink.source.clone()));
-    sink.results.expectations.extend(record.expectations.iter().map(ExpectationCheck::sanitized));
+    let with_source =
+        |check: &ExpectationCheck| ExpectationCheck { source: sink.source.to_string(), ..check.sanitized() };
+    sink.results.expectations.extend(record.expectations.iter().map(with_source));
     sink.results.node_tests.extend(record.node_tests.iter().cloned());
     for raw_copy in &record.raw_copies {
         raw_copy.curves.iter().flat_map(|curve| &curve.rows).try_for_each(|_| sink.count_row())?;
@@ -141,7 +144,8 @@ impl ResultSet {
     /// Converts a record in memory, as if it had been loaded from a file called `name`. It is not validated.
     pub fn from_record(record: &Record, name: &str) -> Self {
         let (source, origin) = (sanitize(name).into(), Origin::of(record));
-        let tables = record.runs.iter().flat_map(|run| origin.add_to_tables(run_to_tables(run, &source))).collect();
+        let tables =
+            record.runs.iter().flat_map(|run| origin.add_to_tables(run_to_tables(run, &source, true))).collect();
         let (stress_tests, matrices) =
             (record.stress_tests.clone(), origin.add_to_matrices(record.matrices.clone()).collect());
         let raw_copies = record.raw_copies.iter().flat_map(|raw_copy| raw_copy::to_tables(raw_copy, &source));

@@ -70,16 +70,10 @@ pub(super) fn run(arguments: &CompareArgs) -> Result<(), Failure> {
 
 fn compare(arguments: &CompareArgs, paths: &[PathBuf]) -> Result<Comparison, Failure> {
     let expectations = arguments.expect.as_deref().map(Expectations::read).transpose().map_err(Failure::usage)?;
-    let read = if paths.len() > 1 { InputArgs::read_with_matrices } else { InputArgs::read };
-    let mut sides = read(&arguments.inputs, paths)?;
+    let needs_histograms = expectations.as_ref().is_some_and(Expectations::needs_histograms);
+    let mut sides = arguments.inputs.read_with_matrices(paths, needs_histograms)?;
     let (new, base) = (sides.pop().unwrap_or_default(), sides.pop());
-    let checks = match expectations {
-        Some(criteria) if new.tables.is_empty() => {
-            new.matrices.iter().flat_map(|matrix| criteria.check_matrix(matrix)).collect()
-        }
-        Some(criteria) => criteria.check(&new).map_err(Failure::usage)?,
-        None => Vec::new(),
-    };
+    let checks = expectations.map_or(Ok(Vec::new()), |criteria| criteria.check(&new)).map_err(Failure::usage)?;
     let comparison = Comparison::new(base.as_ref(), &new, arguments.threshold, arguments.strict);
     Ok(comparison.map_err(Failure::usage)?.with_expectations(checks))
 }

@@ -67,9 +67,13 @@ impl InputArgs {
         self.read_with(Loader::new(self.benchmark).with_report_only_results(), paths)
     }
 
-    /// Works like [`Self::read`], and also loads matrices.
-    pub(super) fn read_with_matrices(&self, paths: &[PathBuf]) -> Result<Vec<ResultSet>, Failure> {
-        self.read_with(Loader::new(self.benchmark).with_matrices(), paths)
+    /// Works like [`Self::read`], and also loads matrices. The histograms of records are kept on request.
+    pub(super) fn read_with_matrices(
+        &self,
+        paths: &[PathBuf],
+        keeps_histograms: bool,
+    ) -> Result<Vec<ResultSet>, Failure> {
+        self.read_with(Loader::new(self.benchmark).with_matrices().with_histograms(keeps_histograms), paths)
     }
 
     fn read_with(&self, mut reader: Loader, paths: &[PathBuf]) -> Result<Vec<ResultSet>, Failure> {

@@ -1,6 +1,7 @@
 //! The tools: all subcommands of `ferry` other than the individual benchmarks.
 
 mod archive;
+mod baseline;
 mod benchmark_names;
 mod compare;
 mod conformance;
@@ -58,9 +59,12 @@ pub(crate) enum Tool {
     /// Find anomalies in ferrybench or OSU results, list likely causes, and suggest runs that tell them apart
     #[command(after_help = examples::EXPLAIN)]
     Explain(inputs::InputFiles),
-    /// Check ferrybench or OSU results for regressions against a baseline, or against pass criteria
+    /// Check ferrybench or OSU results for regressions, or against pass criteria
     #[command(after_help = examples::COMPARE)]
     Compare(compare::CompareArgs),
+    /// Write pass criteria for --expect from the results of good nodes
+    #[command(after_help = examples::BASELINE)]
+    Baseline(baseline::BaselineArgs),
     /// Find when results became slower, and what changed then
     #[command(after_help = examples::TREND)]
     Trend(trend::TrendArgs),
@@ -95,6 +99,7 @@ impl Tool {
             Self::Conformance(arguments) => conformance::run(&arguments),
             Self::Explain(arguments) => report_outcome(&explain::run(&arguments)),
             Self::Compare(arguments) => report_outcome(&compare::run(&arguments)),
+            Self::Baseline(arguments) => report_outcome(&baseline::run(&arguments)),
             Self::Trend(arguments) => report_outcome(&trend::run(&arguments)),
             Self::Fleet(arguments) => report_outcome(&fleet::run(&arguments)),
             Self::Report(arguments) => report_outcome(&report::run(&arguments)),
