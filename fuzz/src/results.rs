@@ -29,7 +29,8 @@ const DICTIONARY: &str = "allreduce|ibcast|barrier|put_bw|ranks=4|overall|overla
     all_reduce_perf|gather_perf|nGpus|N/A|none|half|-1|1e+00|cputime|Final:|[thread 0]|ucx_perftest|ib_write_bw|Gb/sec|Waived|SUM|...|\
     mpirun|srun|mpirun_rsh|osu_bw|osu_latency|export|unset|for|do|done|UCX_TLS|host|mca|Killed|ROCM|Size|MB|KiB|$ |+ |\\";
 const PASS_CRITERIA: &str = "D H bw from 512 KiB to 1 MiB at least 0.5 GB/s, over ipc\n\
-    H H latency at 8 at most 2 us\nH H mbw_mr from 0 to 4G at least 1 MB/s\nD D latency at 1 at most 5 us, over mpi";
+    H H latency at 8 at most 2 us\nH H mbw_mr from 0 to 4G at least 1 MB/s\nD D latency at 1 at most 5 us, over mpi\n\
+    D H bw p1 at 1M at least 5 k/s\nD H bw gpu=* at 1M at least 85% of line rate\n8 ports up at 400 Gb/s";
 
 /// Fixed results to compare with, which have sizes and buffers in common with the seed inputs.
 static FIXED_RESULTS: LazyLock<ResultSet> = LazyLock::new(|| {

@@ -8,7 +8,7 @@ use super::criterion::Criterion;
 use crate::hosts::names;
 use crate::result_set::ResultSet;
 use crate::series::ResultSeries;
-use crate::subject::{ANY_VALUE, find_param};
+use crate::subject::{ANY_VALUE, Subject, find_param};
 use crate::table::{Fact, ResultTable};
 
 const GPU: &str = "gpu";
@@ -21,7 +21,7 @@ pub(super) const DEVICE_KEYS: [&str; 3] = [GPU, NIC, RAIL];
 /// The parameters of the runs whose messages cross one NIC, or all of them at once.
 const NIC_KEYS: [&str; 4] = [NIC, RAIL, "nics", "rails"];
 /// The transports of those runs.
-const NIC_TRANSPORTS: [&str; 2] = ["gdr", "ofi"];
+const NIC_TRANSPORTS: [&str; 3] = ["gdr", "ofi", "verbs"];
 
 /// Returns whether a run with these parameters was sent through NICs on purpose.
 pub(super) fn crosses_nic(params: &str) -> bool {
@@ -53,18 +53,22 @@ fn node_tests<'a>(results: &'a ResultSet, table: &'a ResultTable) -> impl Iterat
     results.node_tests.iter().filter(move |test| Some(&*test.inventory.host) == host)
 }
 
+/// Returns the GPU and the port that the parameters of a run name.
+fn devices_of(subject: &Subject) -> Vec<Device> {
+    let gpu = subject.param(GPU).and_then(|index| index.parse().ok()).map(Device::Gpu);
+    gpu.into_iter().chain(subject.param(NIC).or(subject.param(RAIL)).map(|name| Device::Port(name.into()))).collect()
+}
+
 /// Names the GPU and the port of a series, if it has such parameters.
 pub(super) fn describe(results: &ResultSet, series: &ResultSeries) -> Option<String> {
-    let (subject, unknown) = (series.subject, Inventory::default());
+    let unknown = Inventory::default();
     let inventory = node_tests(results, series.tables[0]).next().map_or(&unknown, |test| &test.inventory);
-    let gpu = subject.param(GPU).and_then(|index| index.parse().ok()).map(Device::Gpu);
-    let port = subject.param(NIC).or(subject.param(RAIL)).map(|name| Device::Port(name.into()));
-    Some(gpu.iter().chain(&port).map(|device| inventory.describe(device)).join(" with "))
-        .filter(|text| !text.is_empty())
+    let names = devices_of(series.subject).iter().map(|device| inventory.describe(device)).join(" with ");
+    (!names.is_empty()).then_some(names)
 }
 
 /// Names a GPU of the inventory that none of the `selected` series measured, if the criterion is about every device. A
-/// GPU without a NIC needs no result through one.
+/// GPU without a NIC needs no result through one, and NICs with host buffers need no GPU.
 pub(super) fn gpu_without_result(
     results: &ResultSet,
     criterion: &Criterion,
@@ -73,6 +77,7 @@ pub(super) fn gpu_without_result(
     let wanted = DEVICE_KEYS.iter().filter_map(|key| criterion.subject.param(key));
     wanted.dedup().eq([ANY_VALUE]).then_some(())?;
     let inventory = &node_tests(results, selected.first()?.tables[0]).next()?.inventory;
+    selected[0].subject.param(GPU)?;
     let needs_nic = selected.iter().all(|series| crosses_nic(&series.subject.params));
     let measured = selected.iter().filter_map(|series| series.subject.param(GPU)?.parse().ok()).collect::<Vec<usize>>();
     let mut needed = inventory.gpus.iter().positions(|gpu| !needs_nic || gpu.nearest_port.is_some());
@@ -81,9 +86,12 @@ pub(super) fn gpu_without_result(
 
 /// Returns the line rate in MB/s that the node's test gives a run in loopback, which stores none of its own.
 pub(super) fn loopback_line_rate(results: &ResultSet, table: &ResultTable) -> Option<f64> {
-    let devices =
-        [Device::Gpu(table.subject.param(GPU)?.parse().ok()?), Device::Port(table.subject.param(NIC)?.into())];
-    let mut links = node_tests(results, table).flat_map(|test| &test.links);
-    let link = links.find(|link| link.kind == LinkTest::Loopback && !link.all_at_once && link.devices == devices)?;
+    table.subject.param(NIC)?;
+    node_tests(results, table).find_map(|test| line_rate(test, LinkTest::Loopback, &devices_of(&table.subject)))
+}
+
+/// Returns the line rate in MB/s that a node's test gives the path of these devices.
+pub(super) fn line_rate(test: &NodeTest, kind: LinkTest, devices: &[Device]) -> Option<f64> {
+    let link = test.links.iter().find(|link| link.kind == kind && !link.all_at_once && link.devices == devices)?;
     link.line_rate.filter(|&rate| rate >= 1.0)
 }

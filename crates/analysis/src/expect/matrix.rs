@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 
 use ferrybench_record::inventory::Device;
 use ferrybench_record::matrix::{Matrix, MatrixCell, PairValues};
+use ferrybench_record::node_test::{LinkTest, NodeTest};
 use ferrybench_record::text::{count_noun, format_size, join_rank_values, sanitize_untruncated};
 use itertools::Itertools;
 
-use super::Outcome;
 use super::criterion::Criterion;
 use super::quantity::{Quantity, message_rate};
+use super::{Outcome, devices};
 use crate::result_set::ResultSet;
 use crate::series::median;
 use crate::subject::Subject;
@@ -75,12 +76,12 @@ impl<'a> MatrixRepeats<'a> {
             (self.matrices.iter().any(|matrix| !matrix.complete), "an aborted run"),
             (self.matrices.iter().any(|matrix| matrix.notes.not_a_result().is_some()), "not a valid measurement"),
             (criterion.percentile.is_some(), "a matrix has no percentiles"),
-            (criterion.quantity == Quantity::LineRateShare, "a matrix states no line rate; give a bandwidth instead"),
         ];
         if let Some((_, problem)) = problems.into_iter().find(|&(applies, _)| applies) {
             return Outcome::miss(problem.into());
         }
-        let outcomes = self.pairs().into_iter().map(|(pair, cells)| (pair, self.check_pair(&cells, criterion)));
+        let outcomes =
+            self.pairs().into_iter().map(|(pair, cells)| (pair, self.check_pair(results, &cells, criterion)));
         let outcomes = outcomes.collect_vec();
         let missed = outcomes.iter().filter(|(_, outcome)| !outcome.is_met()).count();
         let Some((pair, worst)) = outcomes.into_iter().min_by(|a, b| a.1.margin.total_cmp(&b.1.margin)) else {
@@ -91,7 +92,7 @@ impl<'a> MatrixRepeats<'a> {
     }
 
     /// Checks the repeats of one pair. For a bandwidth, the slower direction counts.
-    fn check_pair(&self, cells: &[&MatrixCell], criterion: &Criterion) -> Outcome {
+    fn check_pair(&self, results: &ResultSet, cells: &[&MatrixCell], criterion: &Criterion) -> Outcome {
         let benchmark = criterion.subject.benchmark;
         let Some(repeats) = cells.iter().map(|cell| cell.values.as_ref()).collect::<Option<Vec<_>>>() else {
             return Outcome::miss("no result".into());
@@ -105,13 +106,18 @@ impl<'a> MatrixRepeats<'a> {
         } else if let Some(path) = paths.find(|path| !is_wanted(path)) {
             return Outcome::miss(format!("the path {path}"));
         }
+        let line_rate = || {
+            let (test, gpus) = self.gpus_of(results, cells[0].ranks).filter(|_| !benchmark.is_latency())?;
+            devices::line_rate(test, LinkTest::GpuToGpu, &gpus)
+        };
+        let factor = match criterion.quantity {
+            Quantity::Value => Some(1.0),
+            Quantity::MessageRate => Some(message_rate(1.0, *criterion.sizes.start())),
+            Quantity::LineRateShare => line_rate().map(|line_rate| 100.0 / line_rate),
+        };
+        let Some(factor) = factor else { return Outcome::miss("no line rate".into()) };
         let figure = |of_repeat: &dyn Fn(&PairValues) -> f64| {
-            let value = median(repeats.iter().map(|values| of_repeat(values))).unwrap_or_default();
-            if criterion.quantity == Quantity::MessageRate {
-                message_rate(value, *criterion.sizes.start())
-            } else {
-                value
-            }
+            factor * median(repeats.iter().map(|values| of_repeat(values))).unwrap_or_default()
         };
         let value = figure(&|values| values.worst(benchmark));
         let could_meet =
@@ -121,17 +127,21 @@ impl<'a> MatrixRepeats<'a> {
         Outcome { margin: criterion.margin(value), found: criterion.format(benchmark.pair_metric(), value) + cause }
     }
 
+    /// Returns the test of the node that has both GPUs of a pair, and those GPUs.
+    fn gpus_of<'r>(&self, results: &'r ResultSet, pair: [usize; 2]) -> Option<(&'r NodeTest, [Device; 2])> {
+        let test = results.node_tests.iter().find(|test| test.inventory.host == self.host)?;
+        let [first, second] = pair.map(|rank| {
+            let uuid = &self.matrices[0].ranks.get(rank)?.gpu.as_ref()?.uuid;
+            test.inventory.gpus.iter().position(|gpu| gpu.uuid == *uuid).map(Device::Gpu)
+        });
+        Some((test, [first?, second?]))
+    }
+
     /// Names the GPUs of a pair if an inventory has them, and otherwise its ranks.
-    fn describe_pair(&self, results: &ResultSet, [first, second]: [usize; 2]) -> String {
-        let gpu = |rank: usize| {
-            let rank = self.matrices[0].ranks.get(rank)?;
-            let inventory = &results.node_tests.iter().find(|test| test.inventory.host == rank.host)?.inventory;
-            let uuid = &rank.gpu.as_ref()?.uuid;
-            Some(inventory.describe(&Device::Gpu(inventory.gpus.iter().position(|gpu| gpu.uuid == *uuid)?)))
-        };
-        match gpu(first).zip(gpu(second)) {
-            Some((first, second)) => format!("{first} and {second}"),
-            None => format!("ranks {first} and {second}"),
+    fn describe_pair(&self, results: &ResultSet, pair: [usize; 2]) -> String {
+        match self.gpus_of(results, pair) {
+            Some((test, gpus)) => gpus.iter().map(|gpu| test.inventory.describe(gpu)).join(" and "),
+            None => format!("ranks {} and {}", pair[0], pair[1]),
         }
     }
 }

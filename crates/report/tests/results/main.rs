@@ -3,6 +3,7 @@
 mod archive;
 mod collectives;
 mod compare;
+mod criteria;
 mod csv_input;
 mod expect;
 mod explain;

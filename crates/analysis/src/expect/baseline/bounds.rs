@@ -9,7 +9,7 @@ use itertools::Itertools;
 
 use super::Section;
 use super::curves::{Curve, HostValues};
-use crate::archive::robust::{deviation, median};
+use crate::archive::robust::deviation;
 use crate::expect::quantity::message_rate;
 
 /// The slowdown that the criteria are meant to reject.
@@ -44,7 +44,7 @@ struct Interval {
 
 impl Interval {
     fn new(size: usize, hosts: &[HostValues]) -> Self {
-        let center = median(hosts.iter().map(|host| host.median));
+        let center = median_host(hosts);
         let residuals = hosts.iter().flat_map(|host| &host.costs).map(|cost| cost - center).collect_vec();
         let least = MIN_FACTOR_BY_RUNS
             .iter()
@@ -63,12 +63,17 @@ impl Interval {
     }
 }
 
+/// Returns the log cost of the median host. Of two middle hosts the faster counts, because the other may be faulty.
+fn median_host(hosts: &[HostValues]) -> f64 {
+    hosts.iter().map(|host| host.median).sorted_by(f64::total_cmp).as_slice()[(hosts.len() - 1) / 2]
+}
+
 /// Returns the hosts that are slower than the median host by the factor that the criteria reject, each with the reason.
 /// Only the size that stands for the curve counts, because single runs have spikes at some sizes.
 pub(super) fn slow_hosts(curve: &Curve) -> Vec<(String, String)> {
     let size = headline_size(curve);
     let (hosts, at) = (&curve.rows[&size], curve.subject.at_size(size));
-    let center = median(hosts.iter().map(|host| host.median));
+    let center = median_host(hosts);
     let slow = |values: &HostValues| {
         let factor = Some((values.median - center).exp()).filter(|&factor| factor >= REJECTED_FACTOR / SLACK_FACTOR)?;
         let name = format!("{}{at}{}", curve.words, curve.ending);

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::ptr;
 
 use ferrybench_record::node_test::NodeTest;
-use ferrybench_record::text::format_list;
+use ferrybench_record::text::{format_list, sanitize_untruncated};
 use itertools::Itertools;
 
 use super::{MAX_NAMED, bounds, curves, inventory};
@@ -92,11 +92,7 @@ fn unusual_hosts(tests: &[NodeTest]) -> Result<BadHosts, String> {
         let each =
             each.map(|(lines, hosts)| format!("{} ({})", format_list(hosts, 3), own_lines(lines, &common))).join("; ");
         let why = format!("the inventories differ, so make a baseline for each kind of node: {each}");
-        return if kinds.is_empty() {
-            Ok(BadHosts::new())
-        } else {
-            Err(ferrybench_record::text::sanitize_untruncated(&why))
-        };
+        return if kinds.is_empty() { Ok(BadHosts::new()) } else { Err(sanitize_untruncated(&why)) };
     };
     let unusual = kinds.iter().filter(|(lines, _)| lines != *usual).map(|(lines, host)| {
         let (own, others) = (own_lines(lines, usual), own_lines(usual, lines));

@@ -1,5 +1,6 @@
 //! Tests of the `ferry` subcommands other than the benchmarks.
 
+mod baseline;
 mod conformance;
 mod convert_compare_report;
 mod doctor;

@@ -2,6 +2,7 @@
 
 use ferrybench_analysis::Fact;
 use ferrybench_analysis::expect::Expectations;
+use ferrybench_analysis::expect::baseline::Baseline;
 use ferrybench_analysis::explain::Explanation;
 use ferrybench_record::{GroupResult, LineRate, LinkKind, NoteCode, Run};
 use ferrybench_report::Report;
@@ -140,6 +141,20 @@ fn the_two_loops_are_neither_compared_nor_checked_by_one_criterion() {
     };
     assert!(check("", &osu).met && check("loop=pipelined", &of_nccl_tests).met && !check("loop=pipelined", &osu).met);
     assert!(check("", &of_nccl_tests).found.contains("add loop=pipelined"));
+}
+
+#[test]
+fn busbw_is_checked_against_the_line_rate_and_bounds_the_large_sizes_of_a_baseline() {
+    let with_busbw = |busbw| read(record([pipelined(over_nccl(8, busbw), &[])]));
+    let is_met = |criteria: &str, busbw| {
+        Expectations::parse(criteria).unwrap().check(&with_busbw(busbw)).unwrap().iter().all(|check| check.met)
+    };
+    let baseline = Baseline::new(with_busbw(360.0)).unwrap().text;
+    assert!(baseline.contains("D D allreduce loop=pipelined ranks=8 from 1 KiB to "), "{baseline}");
+    assert!(baseline.contains("D D allreduce:busbw loop=pipelined ranks=8 from "), "{baseline}");
+    for criteria in ["D D allreduce busbw loop=pipelined at 1 GiB at least 80% of line rate", &baseline] {
+        assert!(is_met(criteria, 360.0) && !is_met(criteria, 240.0), "{criteria}");
+    }
 }
 
 #[test]
