@@ -22,6 +22,7 @@ patterns! {
     CSV = r"^(?:table,benchmark,buffers,transport,size,|rank_a,rank_b,host_a,)";
     PROFILE = r#"^\{[^{}]*"format"\s*:\s*"ferrybench-profile""#;
     DOCTOR_FACTS = r#"^\{[^{}]*"format"\s*:\s*"ferrybench-doctor""#;
+    BASELINE = r"^# Pass criteria from ferry baseline";
     TEXTFILE = r"^# HELP ferry_";
     HTML_REPORT = r"(?s)^<!DOCTYPE html>.*<title>ferrybench: ";
     /// Matches an SVG or PNG image with the width of a ferrybench chart. The bytes of a PNG header that are not valid
@@ -64,6 +65,8 @@ pub enum FileKind {
     ArchiveReport,
     #[strum(to_string = "a bundle from ferry doctor")]
     Bundle,
+    #[strum(to_string = "a file of pass criteria from ferry baseline")]
+    Baseline,
 }
 
 impl FileKind {
@@ -90,6 +93,7 @@ impl FileKind {
             (Self::Textfile, &TEXTFILE),
             (Self::ArchiveReport, &ARCHIVE_REPORT),
             (Self::Bundle, &BUNDLE),
+            (Self::Baseline, &BASELINE),
         ];
         let other = || patterns.into_iter().find(|(_, pattern)| pattern.is_match(head)).map(|(kind, _)| kind);
         other().or_else(|| (record::FORMAT.starts)(head).then_some(Self::Record))

@@ -1,6 +1,7 @@
 //! Tests of the `ferry` subcommands other than the benchmarks.
 
 mod bundle;
+mod baseline;
 mod conformance;
 mod convert_compare_report;
 mod doctor;
