@@ -39,7 +39,7 @@ pub struct LinkResult {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum LinkTest {
-    /// The bandwidth between the host buffers of two ranks. It lists no devices.
+    /// The bandwidth between the host buffers of two ranks, on a node without a GPU. It lists no devices.
     HostToHost,
     /// The bandwidth from the host memory of a GPU's NUMA node to the GPU. Its device is that GPU.
     FromHost,

@@ -21,12 +21,12 @@ use ferrybench_record::text::{comment_line, count_noun, format_list, format_none
 use ferrybench_record::{Benchmark, BenchmarkFamily, LineRate, Metric, Record, Run};
 use itertools::Itertools;
 
-pub use self::nccl::min_busbw_fraction;
 use self::anomalies::{Anomaly, MIN_STEP_FACTOR, SATURATING_SIZE};
 use self::bw_curves::BwCurves;
 pub use self::finding::CurveFinding;
 use self::fit::{CurvePoint, FittedCurve, MIN_ITERATIONS, rate};
 use self::nccl::BusbwCheck;
+pub use self::nccl::min_busbw_fraction;
 use self::run_context::RunContext;
 use crate::result_set::ResultSet;
 use crate::series::{self, ResultSeries};

@@ -44,22 +44,23 @@ pub fn findings(
     }
     let key = |(devices, link): &(Vec<Device>, &JudgedLink)| (devices.clone(), link.result.verdict);
     let groups = charged.iter().into_group_map_by(|entry| key(entry));
-    let measured = charged.iter().map(key).unique().map(|key| describe(&key.0, groups[&key].iter().map(|entry| entry.1)));
+    let measured =
+        charged.iter().map(key).unique().map(|key| describe(&key.0, groups[&key].iter().map(|entry| entry.1)));
     // A collective on all GPUs adds nothing to a device that is already known to corrupt data.
     let measured = measured.filter(|finding| {
         finding.code != FindingCode::WrongData || !finding.devices.is_empty() || corrupters.is_empty()
     });
-    let all = measured.chain(hardware).chain(shared_links::findings(inventory, links));
+    let all = measured
+        .chain(hardware)
+        .chain(shared_links::findings(inventory, links).into_iter().map(|(_, finding)| finding));
     all.sorted_by_key(|finding| (!finding.is_fault, finding.code)).collect()
 }
 
 /// Returns the paths that should be measured again before they are called slow: their test, whether they ran at once, and
 /// their devices. A message rate is listed under the test of the bandwidth, because one run measures both.
 pub fn slow_paths(inventory: &Inventory, figures: &[Figure]) -> Vec<(LinkTest, bool, Vec<Device>)> {
-    let links = judge(figures);
-    let starved = shared_links::findings(inventory, &links).into_iter().any(|finding| finding.is_fault);
-    let is_slow = |result: &LinkResult| result.verdict == LinkVerdict::Slow || (starved && result.all_at_once);
-    let paths = links.into_iter().map(|link| link.result).filter(is_slow).map(|result| {
+    let results = shared_links::link_results(inventory, &judge(figures));
+    let paths = results.into_iter().filter(|result| result.verdict == LinkVerdict::Slow).map(|result| {
         let kind = match result.kind {
             LinkTest::LoopbackMessageRate => LinkTest::Loopback,
             LinkTest::RailMessageRate => LinkTest::Rail,

@@ -11,6 +11,7 @@ use ferrybench_record::inventory::Device;
 use ferrybench_record::node_test::LinkTest;
 
 pub use self::findings::{findings, slow_paths};
+pub use self::shared_links::link_results;
 pub use self::verdicts::{JudgedLink, judge};
 
 /// The outcome of one run for one path of a node.

@@ -5,7 +5,7 @@
 
 use ferrybench_record::Unit;
 use ferrybench_record::inventory::{Device, Inventory, PciPlace};
-use ferrybench_record::node_test::{FindingCode, LinkTest, NodeFinding};
+use ferrybench_record::node_test::{FindingCode, LinkResult, LinkTest, LinkVerdict, NodeFinding};
 use itertools::Itertools;
 
 use super::findings::direction_text;
@@ -30,14 +30,29 @@ struct Group<'a> {
     is_disturbed: bool,
 }
 
-pub(super) fn findings(inventory: &Inventory, links: &[JudgedLink]) -> Vec<NodeFinding> {
+/// Returns a finding for each group that is slow at once, with the test that shows it.
+pub(super) fn findings(inventory: &Inventory, links: &[JudgedLink]) -> Vec<(LinkTest, NodeFinding)> {
     let kinds = [LinkTest::FromHost, LinkTest::ToHost, LinkTest::GpuToGpu, LinkTest::Loopback, LinkTest::Rail];
     let of_kind = |kind| {
         let groups = groups(inventory, links, kind);
-        let (slowed, direction) = (groups.iter().filter(|group| group.is_slowed()), direction_text(kind));
-        slowed.map(|group| group.finding(&groups, direction)).collect_vec()
+        let slowed = groups.iter().filter(|group| group.is_slowed());
+        slowed.map(|group| (kind, group.finding(&groups, direction_text(kind)))).collect_vec()
     };
     kinds.into_iter().flat_map(of_kind).collect()
+}
+
+/// Returns the results for the record, in which the paths of a group that is at fault are slow.
+pub fn link_results(inventory: &Inventory, links: &[JudgedLink]) -> Vec<LinkResult> {
+    let mut results = links.iter().map(|link| link.result.clone()).collect_vec();
+    for (kind, fault) in findings(inventory, links).iter().filter(|(_, finding)| finding.is_fault) {
+        let is_member = |result: &LinkResult| result.devices.first().is_some_and(|first| fault.devices.contains(first));
+        for result in
+            results.iter_mut().filter(|result| result.kind == *kind && result.all_at_once && is_member(result))
+        {
+            result.verdict = result.verdict.max(LinkVerdict::Slow);
+        }
+    }
+    results
 }
 
 /// Groups the paths of one kind that have a value both alone and at once.
@@ -51,7 +66,8 @@ fn groups<'a>(inventory: &'a Inventory, links: &'a [JudgedLink], kind: LinkTest)
     let port = |link: &'a JudgedLink| link.result.devices.last().filter(|device| matches!(device, Device::Port(_)));
     let switch = |link: &JudgedLink| place(link).and_then(|place: &PciPlace| place.switch.as_deref());
     let part = |link: &'a JudgedLink| {
-        let is_shared = |has_it: &dyn Fn(&'a JudgedLink) -> bool| at_once.iter().filter(|other| has_it(other)).count() > 1;
+        let is_shared =
+            |has_it: &dyn Fn(&'a JudgedLink) -> bool| at_once.iter().filter(|other| has_it(other)).count() > 1;
         match (port(link), switch(link), place(link).and_then(|place| place.numa_node)) {
             (Some(own), ..) if is_shared(&|other| port(other) == Some(own)) => SharedPart::Port(own),
             // NVLinks and the network's switches are not limited by a PCIe switch or a socket.
@@ -95,7 +111,8 @@ impl Group<'_> {
             SharedPart::NumaNode(node) => format!("; they share the memory of NUMA node {node}"),
             SharedPart::Unknown => String::new(),
         };
-        let compared = others.map(|others| format!(", and the other such groups {}", speed(others))).unwrap_or_default();
+        let compared =
+            others.map(|others| format!(", and the other such groups {}", speed(others))).unwrap_or_default();
         let (at_once, alone) = (speed(self.at_once), speed(self.alone));
         NodeFinding {
             code: FindingCode::SharedBottleneck,

@@ -22,10 +22,13 @@ impl Node {
     fn healthy(gpus_per_switch: usize, seed: u64) -> Self {
         let gpu = |index: usize| {
             let switch = Some((index / gpus_per_switch).to_string());
-            GpuEntry { pci: PciPlace { numa_node: Some(index / 4), switch, ..Default::default() }, ..Default::default() }
+            GpuEntry {
+                pci: PciPlace { numa_node: Some(index / 4), switch, ..Default::default() },
+                ..Default::default()
+            }
         };
         let (mut figures, mut random) = (Vec::new(), fastrand::Rng::with_seed(seed));
-        let mut add = |kind, all_at_once, devices: Vec<Device>, value: f64, line_rate| {
+        let mut add = |kind, all_at_once: bool, devices: Vec<Device>, value: f64, line_rate| {
             let value = value * (1.0 - 0.1 * random.f64());
             let min_fraction = (!all_at_once).then_some(0.55);
             let speed = Speed { value, line_rate: Some(line_rate), min_fraction, ..Default::default() };
@@ -85,7 +88,7 @@ fn noise_is_no_finding() {
     for seed in 0..50 {
         let node = Node::healthy(1, seed);
         assert_eq!(node.named(), [""; 0], "seed {seed}");
-        assert!(judge(&node.figures).iter().all(|link| link.result.all_at_once || link.result.verdict == LinkVerdict::Ok));
+        assert!(judge(&node.figures).iter().all(|link| link.result.verdict == LinkVerdict::Ok));
     }
 }
 
@@ -124,7 +127,8 @@ fn a_slow_repeat_is_forgotten_after_a_good_one_but_wrong_data_is_not() {
 fn a_gpu_that_is_slow_with_most_partners_is_named_and_one_slow_pair_is_named_as_a_pair() {
     for gpu in [0, 5, 7].map(Device::Gpu) {
         let both_ways = Node::healthy(1, 5).with_speed(200e3, |figure| has(figure, &[GpuToGpu], gpu.clone()));
-        let inward = Node::healthy(1, 5).with_speed(200e3, |figure| figure.kind == GpuToGpu && figure.devices[1] == gpu);
+        let inward =
+            Node::healthy(1, 5).with_speed(200e3, |figure| figure.kind == GpuToGpu && figure.devices[1] == gpu);
         assert_eq!([both_ways.named(), inward.named()].concat(), vec![format!("fault Slow: {gpu}"); 2]);
     }
     let is_pair = |figure: &Figure| [2, 6].iter().all(|&gpu| has(figure, &[GpuToGpu], Device::Gpu(gpu)));
@@ -172,6 +176,8 @@ fn switches_that_are_all_shared_are_a_warning_and_one_starved_socket_is_a_fault(
     let starved = Node::healthy(1, 12).with_speed(25e3, |figure| at_once(figure) && figure.devices[0] > Device::Gpu(3));
     assert_eq!(starved.named(), ["fault SharedBottleneck: GPU 4, GPU 5, GPU 6, GPU 7"]);
     assert!(starved.findings()[0].text.ends_with("they share the memory of NUMA node 1"));
+    let repeated = slow_paths(&starved.inventory, &starved.figures);
+    assert_eq!(repeated, (4..8).map(|gpu| (FromHost, true, vec![Device::Gpu(gpu)])).collect_vec());
 }
 
 #[test]

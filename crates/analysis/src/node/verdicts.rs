@@ -46,7 +46,9 @@ fn judge_one(figure: &Figure, all: &[&Figure]) -> JudgedLink {
     let (speed, (verdict, reason)) = match &figure.outcome {
         Outcome::WrongData(text) => (None, (LinkVerdict::WrongData, text.clone())),
         Outcome::Failed(text) => (None, (LinkVerdict::Failed, text.clone())),
-        Outcome::Measured(speed) => (Some(speed), judge_speed(speed, typical_of_others(figure, speed, all), unit)),
+        Outcome::Measured(speed) => {
+            (Some(speed), judge_speed(speed, typical_of_others(figure, speed, all), unit, figure.all_at_once))
+        }
     };
     let Figure { kind, all_at_once, ref devices, .. } = *figure;
     let (value, line_rate) = (speed.map(|speed| speed.value), speed.and_then(|speed| speed.line_rate));
@@ -70,13 +72,16 @@ fn typical_of_others(figure: &Figure, speed: &Speed, all: &[&Figure]) -> Option<
     }))
 }
 
-fn judge_speed(speed: &Speed, others: Option<f64>, unit: Unit) -> (LinkVerdict, String) {
+fn judge_speed(speed: &Speed, others: Option<f64>, unit: Unit, all_at_once: bool) -> (LinkVerdict, String) {
     let min_of_others = if unit == Unit::PerSecond { MIN_RATE_FRACTION_OF_OTHERS } else { MIN_FRACTION_OF_OTHERS };
     let limit = speed.line_rate.zip(speed.min_fraction);
     let reason = match (others, limit) {
         _ if speed.is_emulated => return (LinkVerdict::NotJudged, String::new()),
-        (None, None) => return (LinkVerdict::NotJudged, String::new()),
-        (Some(others), _) if speed.value < min_of_others * others => format!("the others {}", format_speed(others, unit)),
+        // Paths that run at once are compared in groups, with their own values alone.
+        (None, None) if !all_at_once => return (LinkVerdict::NotJudged, String::new()),
+        (Some(others), _) if speed.value < min_of_others * others => {
+            format!("the others {}", format_speed(others, unit))
+        }
         (_, Some((line_rate, fraction))) if speed.value < fraction * line_rate => {
             format!("{:.0}% of the line rate of {}", 100.0 * speed.value / line_rate, format_speed(line_rate, unit))
         }

@@ -19,6 +19,9 @@ facts! {
         #[serde(deserialize_with = "bounded::<_, _, MAX_DEVICE_ENTRIES>")]
         pub nvlinks: Vec<NvlinkEnd>,
         pub nvlinks_down: usize,
+        /// The rate of one NVLink in each direction, in MB/s.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub nvlink_mb_s: Option<u32>,
         /// The cluster UUID and the clique of the GPU's NVLink domain, if that domain may span nodes.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub nvlink_domain: Option<String>,

@@ -39,6 +39,7 @@ pub(super) fn list(
             peers: peers.map(|other| other.index).collect(),
             nvlinks: links.nvlink_ends,
             nvlinks_down: links.nvlinks_down,
+            nvlink_mb_s: links.nvlink_mb_s,
             nvlink_domain: nvml.nvlink_domain(info).map(|domain| domain.to_string()),
             is_coherent: links.is_coherent,
             is_too_old: info.require_supported().is_err(),

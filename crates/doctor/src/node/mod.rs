@@ -8,13 +8,15 @@ mod links;
 mod ports;
 mod rails;
 
+use std::collections::BTreeMap;
+
 use ferrybench_record::inventory::{Device, GpuEntry, Inventory, PciPlace, PortEntry};
 use ferrybench_record::node_test::{FindingCode, NodeFinding};
 use itertools::{Itertools, chain};
 
 pub(crate) use self::gpus::{memory_repairs, missing_gpus};
 use self::layout::{Layout, Port};
-use crate::facts::{GpuFacts, PcieLink, PciePath, RankFacts};
+use crate::facts::{GpuFacts, NvlinkEnd, PcieLink, PciePath, RankFacts};
 
 /// Returns the GPUs and the ports of a node.
 pub fn inventory(rank: &RankFacts) -> Inventory {
@@ -27,6 +29,7 @@ pub fn inventory(rank: &RankFacts) -> Inventory {
         pci: if gpu.is_coherent { PciPlace { link: None, max_link: None, ..place(&gpu.bus) } } else { place(&gpu.bus) },
         nvlinks_up: gpu.nvlinks.len(),
         nvlinks_down: gpu.nvlinks_down,
+        nvlink_mb_s: nvlink_rates(gpu, &rank.devices.gpus),
         nearest_port: nearest_port.map(|port| port.name.clone()),
     };
     let port = |port: &Port| PortEntry {
@@ -81,6 +84,15 @@ fn findings_of_state(rank: &RankFacts) -> Vec<NodeFinding> {
         ports::places(&layout),
     )
     .collect()
+}
+
+/// Returns the line rate of the NVLinks from `gpu` to each of the other `gpus` that they reach, by its index.
+fn nvlink_rates(gpu: &GpuFacts, gpus: &[GpuFacts]) -> BTreeMap<usize, f64> {
+    let count = |from: &GpuFacts, to: &GpuFacts| NvlinkEnd::count_to(&from.nvlinks, to.bus.address());
+    let others = gpus.iter().enumerate().filter(|(_, other)| other.uuid != gpu.uuid);
+    let links =
+        others.map(|(index, other)| (index, count(gpu, other).min(count(other, gpu)))).filter(|&(_, links)| links > 0);
+    links.filter_map(|(index, links)| Some((index, f64::from(gpu.nvlink_mb_s?) * links as f64))).collect()
 }
 
 fn interruption(rank: &RankFacts) -> Option<NodeFinding> {

@@ -1,7 +1,7 @@
 //! Tests of the `ferry` subcommands other than the benchmarks.
 
-mod bundle;
 mod baseline;
+mod bundle;
 mod conformance;
 mod convert_compare_report;
 mod doctor;
@@ -18,6 +18,7 @@ mod textfile;
 mod trend_fleet;
 mod tune;
 mod verify;
+mod whole_node;
 
 pub(crate) use self::bundle::KERNEL_LOG;
 pub(crate) use self::trend_fleet::with_logs;

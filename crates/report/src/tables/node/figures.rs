@@ -16,6 +16,7 @@ pub(crate) fn tables(test: &NodeTest) -> Vec<TextTable> {
     let of_port = |bandwidth, rate| [(bandwidth, "bandwidth"), (rate, "message rate")];
     let tables = [
         by_devices(test, "Host memory", "GPU", [(FromHost, "from the host"), (ToHost, "to the host")]),
+        host_to_host(test),
         pair_grid(test, false),
         pair_grid(test, true),
         pair_summary(test),
@@ -131,6 +132,12 @@ fn pair_summary(test: &NodeTest) -> Option<TextTable> {
         Some(chain!([Cell::from(name)], figures))
     });
     TextTable::new("GPU to GPU", ["pairs", "worst", "median", "best"], rows).nonempty()
+}
+
+fn host_to_host(test: &NodeTest) -> Option<TextTable> {
+    let links = test.links.iter().filter(|link| link.kind == LinkTest::HostToHost);
+    let rows = links.map(|link| ["between two cores".into(), cell(link, figure(link))]);
+    TextTable::new("Host memory", ["path", "bandwidth"], rows).nonempty()
 }
 
 fn collectives(test: &NodeTest) -> Option<TextTable> {

@@ -101,6 +101,6 @@ fn doubt(test: &NodeTest) -> Option<String> {
     let devices = if devices.is_empty() { devices } else { format!(" ({devices})") };
     (!links.is_empty()).then(|| {
         let figures = count_noun(links.len(), "figure");
-        format!("{figures} of {host}{devices} may be slow, but the ranks waited for a CPU or the repeats disagree")
+        format!("{figures} of {host}{devices} may be slow, but the ranks lacked cores of their own or were disturbed")
     })
 }

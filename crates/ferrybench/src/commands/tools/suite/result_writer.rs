@@ -5,9 +5,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use ferrybench_analysis::ResultSet;
+use ferrybench_analysis::compare::OverallVerdict;
 use ferrybench_analysis::expect::{self, Expectations};
 use ferrybench_record::text::sanitize_untruncated;
 use ferrybench_record::{Note, NoteLevel, Record};
+use ferrybench_report::tables::NodeVerdict;
 use ferrybench_report::{Report, tables};
 use itertools::Itertools;
 
@@ -74,13 +76,17 @@ impl ResultWriter {
             write_summary(&record, &results, saved_in, out)
         });
         warnings(&record).iter().for_each(|warning| warn(warning));
-        let found = failures(&record, raw_copy_failures).into_iter().map(Err);
+        let found =
+            if record.node_tests.is_empty() { failures(&record, raw_copy_failures) } else { node_failures(&record) };
+        let found = found.into_iter().map(Err);
         Failure::merge([unchecked].into_iter().chain(found).chain(written).chain([printed]))
     }
 }
 
 fn write_summary(record: &Record, results: &ResultSet, saved_in: Option<&Path>, out: &mut dyn Write) -> io::Result<()> {
-    let summary = tables::summary::summary_tables(results).map_err(io::Error::other)?;
+    tables::node_tests(&record.node_tests, out)?;
+    let summary = record.node_tests.is_empty().then(|| tables::summary::summary_tables(results));
+    let summary = summary.transpose().map_err(io::Error::other)?.unwrap_or_default();
     for table in summary.into_iter().chain(tables::expectations::checks_table(&record.expectations)) {
         writeln!(out, "{table}")?;
     }
@@ -91,7 +97,31 @@ fn write_summary(record: &Record, results: &ResultSet, saved_in: Option<&Path>, 
     writeln!(out, "Runs: {passed} passed, {failed} {how}, {skipped} skipped")?;
     saved_in.map_or(Ok(()), |directory| {
         writeln!(out, "Wrote {}", FILES.map(|name| directory.join(name).display().to_string()).join(", "))
-    })
+    })?;
+    if record.node_tests.is_empty() {
+        return Ok(());
+    }
+    let emulated = record.runs.iter().find_map(|run| run.notes.not_a_result_line());
+    emulated.iter().try_for_each(|line| writeln!(out, "{line}"))?;
+    writeln!(out, "{}", node_verdict(record))
+}
+
+/// Returns the one verdict of `--whole-node`, which takes in the pass criteria.
+fn node_verdict(record: &Record) -> NodeVerdict {
+    let NodeVerdict { overall, reason } = NodeVerdict::new(&record.node_tests);
+    match expect::failure_summary(&record.expectations) {
+        None => NodeVerdict { overall, reason },
+        Some(missed) if overall == OverallVerdict::Fail => {
+            NodeVerdict { overall, reason: format!("{reason}; {missed}") }
+        }
+        Some(missed) => NodeVerdict { overall: OverallVerdict::Fail, reason: missed },
+    }
+}
+
+/// Returns the failure of `--whole-node`, if there is one. A run that failed is a finding about its devices.
+fn node_failures(record: &Record) -> Vec<Failure> {
+    let NodeVerdict { overall, reason } = node_verdict(record);
+    (overall == OverallVerdict::Fail).then(|| Failure::new(Exit::CheckFailed, reason)).into_iter().collect()
 }
 
 /// Returns the warnings that are common to all runs, followed by one that says how many runs have further warnings.

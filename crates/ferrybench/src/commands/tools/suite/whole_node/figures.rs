@@ -59,7 +59,8 @@ impl StepResults<'_> {
             // Another pair's wrong data has ended the run early.
             return Vec::new();
         }
-        let Some((smallest, largest)) = run.rows.first().zip(run.rows.last()).filter(|_| self.outcome.failure.is_none())
+        let Some((smallest, largest)) =
+            run.rows.first().zip(run.rows.last()).filter(|_| self.outcome.failure.is_none())
         else {
             return only(self.failure());
         };
@@ -81,7 +82,8 @@ impl StepResults<'_> {
         let port = from.port.as_ref().and_then(|port| self.inventory.port(port));
         let measured = run.line_rate.as_ref().map(|line_rate| line_rate.mb_s);
         // GPUDirect RDMA through a root complex is far below the line rate on many healthy servers.
-        let is_direct = gpu.zip(port).is_none_or(|(gpu, port)| gpu.pci.switch.is_some() && gpu.pci.switch == port.pci.switch);
+        let is_direct =
+            gpu.zip(port).is_none_or(|(gpu, port)| gpu.pci.switch.is_some() && gpu.pci.switch == port.pci.switch);
         let line_rate = match (self.step.kind, port) {
             (LinkTest::GpuToGpu, _) => self.nvlink_rate(from.gpu.zip(to.gpu)),
             (LinkTest::Loopback, Some(port)) => {
@@ -126,13 +128,16 @@ impl StepResults<'_> {
             };
             self.figure(LinkTest::GpuToGpu, vec![Device::Gpu(from), Device::Gpu(to)], outcome)
         });
-        let aborted = matrix.error.clone().map(|error| self.figure(LinkTest::GpuToGpu, Vec::new(), Outcome::Failed(error)));
+        let aborted =
+            matrix.error.clone().map(|error| self.figure(LinkTest::GpuToGpu, Vec::new(), Outcome::Failed(error)));
         cells.chain(aborted).collect()
     }
 
     /// Returns the busbw of the first of the `runs`, which is out of place. The second is in place.
     fn of_collective(&self, runs: &[Run]) -> Outcome {
-        if let Some(mismatch) = runs.iter().flat_map(|run| &run.rows).find_map(|row| row.verification.mismatches.first()) {
+        if let Some(mismatch) =
+            runs.iter().flat_map(|run| &run.rows).find_map(|row| row.verification.mismatches.first())
+        {
             return Outcome::WrongData(mismatch.to_string());
         }
         let run = runs.first().filter(|_| self.outcome.failure.is_none());

@@ -100,7 +100,11 @@ fn verdicts(
     record: &Record,
 ) -> Vec<NodeTest> {
     let links = figures.iter().map(|figures| node::judge(figures)).collect_vec();
-    let mut hardware = nodes.iter().zip(after).map(|(node, after)| hardware_findings(&node.facts, after)).collect_vec();
+    let mut hardware = nodes
+        .iter()
+        .zip(after)
+        .map(|(node, after)| ferrybench_doctor::node::findings(&node.facts, after))
+        .collect_vec();
     if nodes.iter().all(|node| node.inventory.ports.iter().any(|port| port.is_rail)) {
         hardware[0].extend(nccl_fallbacks(record));
     }
@@ -117,26 +121,16 @@ fn verdicts(
             paths.flat_map(|[_, far]| far.devices()).any(|device| local_faults[1 - index].contains(&device))
         };
         let findings = node::findings(&node.inventory, &links, hardware, is_bad_at_far_end);
-        let links = links.into_iter().map(|link| link.result).collect();
+        let links = node::link_results(&node.inventory, &links);
         NodeTest { inventory: node.inventory.clone(), links, findings, not_tested }
     });
     tests.collect()
-}
-
-/// Returns the findings that need no measurement. A probe that did not finish may have left devices out.
-fn hardware_findings(before: &RankFacts, after: &RankFacts) -> Vec<NodeFinding> {
-    let interrupted = [before, after].into_iter().find_map(|facts| facts.devices.interrupted.as_ref());
-    let interrupted = interrupted.map(|why| node_fault(FindingCode::FailedRun, format!("the inventory failed {why}")));
-    interrupted.into_iter().chain(ferrybench_doctor::node::findings(before, after)).collect()
 }
 
 /// Returns a fault for each slow path that NCCL took between the nodes.
 fn nccl_fallbacks(record: &Record) -> impl Iterator<Item = NodeFinding> {
     let notes = record.runs.iter().flat_map(|run| run.notes.iter());
     let fallbacks = notes.filter(|note| matches!(note.code, NoteCode::NcclSockets | NoteCode::NcclWithoutGpudirect));
-    fallbacks.map(|note| &note.text).unique().map(|text| node_fault(FindingCode::NcclPath, text.clone()))
-}
-
-fn node_fault(code: FindingCode, text: String) -> NodeFinding {
-    NodeFinding { code, is_fault: true, devices: Vec::new(), text }
+    let fault = |text| NodeFinding { code: FindingCode::NcclPath, is_fault: true, devices: Vec::new(), text };
+    fallbacks.map(|note| &note.text).unique().cloned().map(fault)
 }

@@ -47,10 +47,16 @@ impl<'a> StepRunner<'a> {
     pub(super) fn run(&mut self, steps: &[Step]) -> Result<(), Failure> {
         let repeats = self.arguments.repeat.unwrap_or(1);
         for repeat in 0..repeats.max(RUNS_OF_SLOW_PATH) {
-            let slow = self.nodes.iter().zip(&self.figures).map(|(node, figures)| node::slow_paths(&node.inventory, figures)).collect_vec();
+            let slow = self
+                .nodes
+                .iter()
+                .zip(&self.figures)
+                .map(|(node, figures)| node::slow_paths(&node.inventory, figures))
+                .collect_vec();
             let is_slow = |step: &Step| {
                 let of_step = |(kind, all_at_once, devices): &(_, bool, Vec<_>)| {
-                    let has_path = step.paths.is_empty() || step.paths.iter().any(|path| step.devices_of(path) == *devices);
+                    let has_path =
+                        step.paths.is_empty() || step.paths.iter().any(|path| step.devices_of(path) == *devices);
                     (*kind, *all_at_once) == (step.kind, step.is_all_at_once()) && has_path
                 };
                 slow[step.node].iter().any(of_step)

@@ -78,17 +78,23 @@ impl Schedule {
     fn add_gpus(&mut self, index: usize, node: &Node) {
         let gpus = node.inventory.gpus.len();
         let path = |from, to| [from, to].map(|gpu| End { gpu: Some(gpu), port: None });
-        self.add(index, LinkTest::HostToHost, vec![Default::default()], AUTO);
         for kind in [LinkTest::FromHost, LinkTest::ToHost] {
             self.add_alone_and_at_once(index, kind, &(0..gpus).map(|gpu| path(gpu, gpu)).collect_vec(), AUTO);
         }
         match gpus {
             0 => {
+                self.add(index, LinkTest::HostToHost, vec![Default::default()], AUTO);
                 let why = node.facts.devices.gpu_error.as_deref().unwrap_or("the driver lists none");
                 self.not_tested[index].push(format!("the GPUs: {why}"));
             }
             1 => self.not_tested[index].push("pairs of GPUs, because the node has one GPU".into()),
-            _ => self.steps.push(Step { node: index, kind: LinkTest::GpuToGpu, paths: Vec::new(), transport: AUTO, gpus }),
+            _ => self.steps.push(Step {
+                node: index,
+                kind: LinkTest::GpuToGpu,
+                paths: Vec::new(),
+                transport: AUTO,
+                gpus,
+            }),
         }
         // Each GPU has one rank, as in most jobs and as the exclusive compute mode requires. The lower half of the GPUs
         // sends to the upper half, which usually is on the other socket, and then the other way round.
@@ -152,7 +158,9 @@ impl Node {
     /// Returns each GPU with its nearest port, followed by the other rails, which are tested with host buffers.
     fn network_ends(&self) -> Vec<End> {
         let devices = &self.facts.devices;
-        let is_software = |port: &str| devices.adapters.iter().any(|nic| nic.is_software && port.split(':').next() == Some(&nic.name));
+        let is_software = |port: &str| {
+            devices.adapters.iter().any(|nic| nic.is_software && port.split(':').next() == Some(&nic.name))
+        };
         let gpus = self.inventory.gpus.iter().zip(&devices.gpus).enumerate().filter_map(|(index, (gpu, facts))| {
             let port = gpu.nearest_port.clone().filter(|port| facts.supports_rdma && !is_software(port))?;
             Some(End { gpu: Some(index), port: Some(port) })
@@ -227,7 +235,9 @@ impl Step {
                 let named = [("gpu", gpu.map(|gpu| gpu.to_string())), (port_key, port.clone())];
                 named.into_iter().filter_map(|(key, value)| Some((key.into(), value?))).collect()
             }
-            [[first, _], ..] => [(format!("{}s", first.port.as_ref().map_or("gpu", |_| port_key)), "all".into())].into(),
+            [[first, _], ..] => {
+                [(format!("{}s", first.port.as_ref().map_or("gpu", |_| port_key)), "all".into())].into()
+            }
         }
     }
 
