@@ -12,11 +12,14 @@ use crate::facts::RankFacts;
 use crate::format::format_gpus;
 
 /// Reports the rails that are down or slow. A port that is like the rails, but that may be a spare, gets a warning.
+/// So does an InfiniBand port that is down on a node whose rails are Ethernet.
 pub(super) fn states(layout: &Layout) -> Vec<NodeFinding> {
     let best = layout.rails().filter_map(|rail| rail.gigabits).fold(0.0, f64::max);
     let may_be_rail = |port: &Port| {
         let is_placed_alike = layout.rails().any(|rail| rail.is_beside_gpu == port.is_beside_gpu);
-        layout.is_like_rail(port) && is_placed_alike && (port.is_up || !layout.is_on_card_of_rail(port))
+        let is_unused_fabric = !port.is_up && !port.is_ethernet && layout.rails().all(|rail| rail.is_ethernet);
+        is_unused_fabric
+            || (layout.is_like_rail(port) && is_placed_alike && (port.is_up || !layout.is_on_card_of_rail(port)))
     };
     let judge = |port: &Port| {
         if !port.is_up {
@@ -55,7 +58,8 @@ pub(super) fn places(layout: &Layout) -> Vec<NodeFinding> {
         let lack = format!("has {}, and the others have {}", count_noun(group.rails.len(), "rail"), gaps.usual);
         if surplus.is_empty() {
             let text = format!("a NIC is missing: the {kind} {lack}");
-            let found = finding(PortDown, gaps.usual >= group.gpus.len(), gpus.into_iter().map(Device::Gpu), text);
+            let found =
+                finding(PortDown, gaps.usual.is_multiple_of(group.gpus.len()), gpus.into_iter().map(Device::Gpu), text);
             return (gaps.lacking.len() < gaps.others.len()).then_some(found);
         }
         let far = surplus.iter().copied().filter(|port| port.gpu_side.crosses_sockets_to(bus)).collect_vec();

@@ -72,7 +72,8 @@ impl<'a> Layout<'a> {
         self.ports.iter_mut().enumerate().for_each(|(index, port)| port.is_rail = fabric.contains(&index));
     }
 
-    /// Returns whether a port could be a rail, and is at a place that has fewer rails than another.
+    /// Returns whether a port could be a rail, and is at a place that has fewer rails than most places. One
+    /// place with more is enough if this one has fewer rails than GPUs.
     fn fills_gap(&self, port: &Port<'a>) -> bool {
         // The transports take any active InfiniBand port on a GPU's switch as a rail of an InfiniBand fabric.
         let is_infiniband = |port: &Port| port.is_up && !port.is_ethernet && port.is_beside_gpu;
@@ -82,7 +83,10 @@ impl<'a> Layout<'a> {
         }
         let groups = self.groups();
         let own = self.place_of(port.gpu_side).and_then(|place| groups.get(&place));
-        own.is_some_and(|own| groups.values().any(|other| other.rails.len() > own.rails.len()))
+        own.is_some_and(|own| {
+            let fuller = groups.values().filter(|other| other.rails.len() > own.rails.len()).count();
+            2 * fuller > groups.len() || (fuller > 0 && own.rails.len() < own.gpus.len())
+        })
     }
 
     /// Returns the ports that differ from the rails only in their place, if they are exactly as many as a few places

@@ -17,14 +17,17 @@ fn server() -> RankFacts {
 
 fn findings(before: &RankFacts, after: &RankFacts) -> Vec<String> {
     let all = node::findings(before, after).into_iter();
-    all.map(|one| format!("{} [{}] {}", if one.is_fault { "fault" } else { "warning" }, one.devices.iter().join(", "), one.text))
-        .collect()
+    all.map(|one| {
+        format!("{} [{}] {}", if one.is_fault { "fault" } else { "warning" }, one.devices.iter().join(", "), one.text)
+    })
+    .collect()
 }
 
 /// Asserts that the findings start with the expected texts.
 #[track_caller]
 fn assert_findings(found: Vec<String>, expected: &[&str]) {
-    let matches = found.len() == expected.len() && found.iter().zip(expected).all(|(one, start)| one.starts_with(start));
+    let matches =
+        found.len() == expected.len() && found.iter().zip(expected).all(|(one, start)| one.starts_with(start));
     assert!(matches, "{found:?}, not {expected:?}");
 }
 
@@ -44,7 +47,10 @@ fn a_design_is_told_from_a_fault() {
     let cases: [(Change, &[&str]); 16] = [
         (|_| {}, &[]),
         (|rank| rank.devices.gpus.iter_mut().for_each(|gpu| put_in_slot(gpu, GEN_3)), &[]),
-        (|rank| put_in_slot(&mut rank.devices.gpus[2], GEN_3), &["fault [GPU 2] its link is PCIe 3.0 x16 of PCIe 4.0 x16, which"]),
+        (
+            |rank| put_in_slot(&mut rank.devices.gpus[2], GEN_3),
+            &["fault [GPU 2] its link is PCIe 3.0 x16 of PCIe 4.0 x16, which"],
+        ),
         (
             |rank| {
                 rank.devices.gpus[..2].iter_mut().for_each(|gpu| gpu.bus.hops[1].link = Some(X8));
@@ -62,7 +68,10 @@ fn a_design_is_told_from_a_fault() {
         ),
         (|rank| (rank.system.is_virtual, rank.devices.gpus[1].bus.hops[1].link) = (true, Some(X8)), &[]),
         (|rank| connect(rank, NvlinkEnd::Unknown, &[12, 12, 0, 0]), &[]),
-        (|rank| connect(rank, NvlinkEnd::Unknown, &[12, 12, 8, 8]), &["fault [GPU 2] it has 8", "fault [GPU 3] it has 8"]),
+        (
+            |rank| connect(rank, NvlinkEnd::Unknown, &[12, 12, 8, 8]),
+            &["fault [GPU 2] it has 8", "fault [GPU 3] it has 8"],
+        ),
         (|rank| connect(rank, NvlinkEnd::Switch, &[12, 0]), &["fault [GPU 1] it has 0 NVLinks up"]),
         (|rank| connect(rank, NvlinkEnd::Switch, &[8, 8]), &["warning [GPU 0, GPU 1] it has 8 NVLinks up and 4 down"]),
         (|rank| rank.devices.adapters.truncate(2), &[]),
@@ -105,9 +114,18 @@ fn only_what_changed_during_the_test_counts() {
         (|rank| set(rank, GpuCounter::NvlinkRecoveries, 9), &[]),
         (|rank| set(rank, GpuCounter::PcieReplays, 502), &["warning [GPU 5] its count of PCIe replays rose by 2"]),
         (|rank| set(rank, GpuCounter::EccUncorrectedVolatile, 501), &["fault [GPU 5] its count of uncorrected ECC"]),
-        (|rank| set(rank, GpuCounter::HwPowerBrakeNs, 2_000_000_500), &["fault [GPU 5] the power brake lowered its clocks for 2.00 s"]),
-        (|rank| rank.devices.gpus[5].health.is_slowed = Some(true), &["warning [GPU 5] a hardware or thermal slowdown"]),
-        (|rank| rank.devices.gpus[5].bus.hops[3].uncorrected_errors = Some(1), &["fault [GPU 5] the count of uncorrected PCIe"]),
+        (
+            |rank| set(rank, GpuCounter::HwPowerBrakeNs, 2_000_000_500),
+            &["fault [GPU 5] the power brake lowered its clocks for 2.00 s"],
+        ),
+        (
+            |rank| rank.devices.gpus[5].health.is_slowed = Some(true),
+            &["warning [GPU 5] a hardware or thermal slowdown"],
+        ),
+        (
+            |rank| rank.devices.gpus[5].bus.hops[3].uncorrected_errors = Some(1),
+            &["fault [GPU 5] the count of uncorrected PCIe"],
+        ),
         (|rank| rank.devices.gpus[5].bus.hops[3].link = Some(X8), &["fault [GPU 5] its link is x8 of x16"]),
         (|rank| drop(rank.devices.gpus.remove(2)), &["fault [GPU 2] the driver no longer lists it"]),
         (|rank| rank.devices.adapters[1].ports[0].is_active = false, &["fault [mlx5_1] its port is down"]),
@@ -125,7 +143,12 @@ fn only_what_changed_during_the_test_counts() {
 
 #[test]
 fn the_doctor_has_a_fault_for_an_unlisted_gpu_unless_it_may_be_hidden() {
-    let nvidia = UnlistedGpu { driver: Some("nvidia".into()), is_like_listed: true, is_in_nvml: Some(false), ..Default::default() };
+    let nvidia = UnlistedGpu {
+        driver: Some("nvidia".into()),
+        is_like_listed: true,
+        is_in_nvml: Some(false),
+        ..Default::default()
+    };
     for (gpu, is_missing) in [
         (nvidia.clone(), false),
         (UnlistedGpu { may_open: true, ..nvidia.clone() }, true),

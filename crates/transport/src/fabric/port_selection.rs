@@ -4,8 +4,7 @@
 
 use std::mem;
 
-use ferrybench_system::NvswitchManagement;
-use ferrybench_system::RankedPort;
+use ferrybench_system::{NvswitchManagement, RankedPort};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
