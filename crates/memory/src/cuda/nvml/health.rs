@@ -175,7 +175,7 @@ impl Queries<'_> {
             (GpuCounter::NvlinkReplays, NVML_FI_DEV_NVLINK_ERROR_DL_REPLAY, ErrorCounter::DlReplay),
             (GpuCounter::NvlinkRecoveries, NVML_FI_DEV_NVLINK_ERROR_DL_RECOVERY, ErrorCounter::DlRecovery),
         ] {
-            let by_older_call = |&link: &u32| device.link_wrapper_for(link).error_counter(older.clone());
+            let by_older_call = |&link: &u32| device.link_wrapper_for(link).error_counter(older);
             self.count(counter, sum(field).or_else(|_| links.iter().map(by_older_call).sum()));
         }
     }
