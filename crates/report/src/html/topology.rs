@@ -87,7 +87,7 @@ impl Topology {
         if let (Some(&first), Some(&last)) = (connected.first(), connected.last()) {
             // The inventory does not tell an NVSwitch from NVLinks that join the GPUs directly.
             let has_nvlink = test.inventory.gpus.iter().any(|gpu| gpu.nvlinks_up > 0);
-            let name = if has_nvlink { "NVLink" } else { "PCIe P2P" };
+            let name = if has_nvlink { "NVLink" } else { "Over PCIe" };
             drawing.add_box(FABRIC, first..last + 1, "hub", vec![(name.into(), "name")]);
         } else if drawing.labels.iter().all(|label| label.x < DEVICE.end) {
             drawing.width = DEVICE.end + 1;

@@ -194,7 +194,7 @@ fn a_healthy_node_does_not_hide_another_failure() {
 fn each_layout_is_drawn() {
     let count = |name: &str, tests: &[NodeTest]| {
         let drawings = drawings(&page(name, &record_with(tests)));
-        let words = ["NUMA", "switch", "NVLink", "PCIe P2P", "to other node"];
+        let words = ["NUMA", "switch", "NVLink", "Over PCIe", "to other node"];
         drawings
             .iter()
             .map(|texts| words.map(|word| texts.iter().filter(|text| text.starts_with(word)).count()))
