@@ -15,7 +15,7 @@ const GPU: &str = "gpu";
 /// The port of a run in loopback.
 const NIC: &str = "nic";
 /// The port of a run between two nodes.
-const RAIL: &str = "rail";
+pub(super) const RAIL: &str = "rail";
 /// The parameters that name one device.
 pub(super) const DEVICE_KEYS: [&str; 3] = [GPU, NIC, RAIL];
 /// The parameters of the runs whose messages cross one NIC, or all of them at once.

@@ -8,7 +8,7 @@ use ferrybench_record::{Metric, Unit};
 use itertools::Itertools;
 
 use super::Section;
-use super::curves::{Curve, HostValues};
+use super::curves::{Coverage, Curve, HostValues};
 use crate::archive::robust::deviation;
 use crate::expect::quantity::message_rate;
 
@@ -16,8 +16,10 @@ use crate::expect::quantity::message_rate;
 const REJECTED_FACTOR: f64 = 1.5;
 /// The margin, in standard deviations of a single run.
 const DEVIATIONS: f64 = 4.0;
+/// The number of runs that shows how much single runs vary.
+const MANY_RUNS: usize = 10;
 /// The smallest margin from each number of runs on. A few runs show neither the median nor the noise well.
-const MIN_FACTOR_BY_RUNS: [(usize, f64); 4] = [(10, 1.1), (5, 1.15), (3, 1.2), (0, 1.3)];
+const MIN_FACTOR_BY_RUNS: [(usize, f64); 3] = [(MANY_RUNS, 1.15), (3, 1.2), (0, 1.3)];
 /// The largest margin that noise can cause. It is about halfway to [`REJECTED_FACTOR`], because noise can make a slow
 /// result look faster as well as a good one slower.
 const MAX_NOISE_FACTOR: f64 = 1.25;
@@ -79,7 +81,16 @@ pub(super) fn slow_hosts(curve: &Curve) -> Vec<(String, String)> {
         let name = format!("{}{at}{}", curve.words, curve.ending);
         Some((values.host.clone()?, format!("it is {factor:.1} times slower than the median host in {name}")))
     };
-    hosts.iter().filter(|_| hosts.len() > 2).filter_map(slow).collect()
+    hosts.iter().filter(|_| hosts.len() > 2 && curve.coverage != Coverage::OneSizeIfSteady).filter_map(slow).collect()
+}
+
+/// Returns whether a curve can have a criterion. One that is checked with a single run needs many runs that meet it.
+pub(super) fn can_be_bounded(curve: &Curve) -> bool {
+    let size = headline_size(curve);
+    let (costs, bound) =
+        (curve.rows[&size].iter().flat_map(|host| &host.costs), Interval::new(size, &curve.rows[&size]));
+    let is_met = |&cost: &f64| cost <= bound.tightest.min(bound.median + MAX_NOISE_FACTOR.ln());
+    curve.coverage != Coverage::OneSizeIfSteady || (costs.clone().count() >= MANY_RUNS && { costs }.all(is_met))
 }
 
 /// Returns the size that stands for a curve: a small one for a time, and the largest for a rate.

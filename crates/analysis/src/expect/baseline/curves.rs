@@ -9,7 +9,7 @@ use ferrybench_record::{Metric, Unit};
 use itertools::Itertools;
 
 use crate::expect::criterion::{Criterion, FROM_MATRIX};
-use crate::expect::devices::DEVICE_KEYS;
+use crate::expect::devices::{DEVICE_KEYS, crosses_nic};
 use crate::expect::matrix::MatrixRepeats;
 use crate::expect::selection::{GroupedResults, Selection};
 use crate::expect::series_check::measures_no_link;
@@ -27,12 +27,21 @@ pub(super) struct Curve {
     /// The words after its bound, such as `, over gdr`.
     pub(super) ending: String,
     pub(super) subject: Subject,
-    /// Whether this is the path that a user gets, and not one that a suite forces for comparison with `auto`.
-    pub(super) is_default_path: bool,
+    pub(super) coverage: Coverage,
     /// The most devices, pairs or variants that the criteria apply to on one host.
     pub(super) results_per_host: usize,
     /// The sizes that every result has, each with the values of each host. It is never empty.
     pub(super) rows: BTreeMap<usize, Vec<HostValues>>,
+}
+
+/// Which sizes of a curve get a bound.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Coverage {
+    AllSizes,
+    /// For copies between host buffers on one node. At most sizes, they depend on the caches that the two cores share.
+    OneSize,
+    /// For a transport that ran next to `auto`. A suite runs it only once, so no median evens out its noise.
+    OneSizeIfSteady,
 }
 
 /// The repeats of a host's slowest result at one size, as log costs: the logarithm of a time, or the negative logarithm
@@ -44,12 +53,11 @@ pub(super) struct HostValues {
 }
 
 /// A curve before its values are collected.
-#[derive(Clone, PartialEq, Eq, Hash)]
 struct Candidate {
     words: String,
     over: String,
     subject: Subject,
-    is_default_path: bool,
+    coverage: Coverage,
     sizes: RangeInclusive<usize>,
 }
 
@@ -99,11 +107,18 @@ fn of_series(series: &ResultSeries, all: &[ResultSeries]) -> Option<Candidate> {
     let forced = series.fact(Fact::Transport).filter(|_| !is_auto(series) && !subject.is_gpu_initiated());
     let has_auto =
         || all.iter().any(|other| is_auto(other) && other.subject_and_buffers() == series.subject_and_buffers());
+    let is_host_copy =
+        series.buffers == "H H" && !series.tables[0].topology.is_multi_node() && !crosses_nic(&subject.params);
+    let coverage = match forced {
+        Some(_) if has_auto() => Coverage::OneSizeIfSteady,
+        None if is_auto(series) && is_host_copy => Coverage::OneSize,
+        _ => Coverage::AllSizes,
+    };
     Some(Candidate {
         words: [series.buffers.into(), name].into_iter().chain(params).join(" "),
         over: forced.map(|transport| format!(", over {transport}")).unwrap_or_default(),
         subject: subject.clone(),
-        is_default_path: forced.is_none() || !has_auto(),
+        coverage,
         sizes: first..=last,
     })
 }
@@ -114,7 +129,7 @@ fn of_matrix(repeats: &MatrixRepeats) -> [Candidate; 2] {
         words: format!("{} {benchmark} {FROM_MATRIX}", matrix.buffers),
         over: String::new(),
         subject: Subject::pt2pt(benchmark),
-        is_default_path: true,
+        coverage: Coverage::AllSizes,
         sizes: size..=size,
     })
 }
@@ -122,7 +137,7 @@ fn of_matrix(repeats: &MatrixRepeats) -> [Candidate; 2] {
 impl Candidate {
     /// Collects the values of each host. The error says why the results cannot have a common criterion.
     fn with_values(self, grouped: &GroupedResults) -> Result<Curve, String> {
-        let Self { words, over, subject, is_default_path, sizes } = self;
+        let Self { words, over, subject, coverage, sizes } = self;
         if words.starts_with(UNKNOWN) {
             return Err("its file does not state the buffers; specify them with --buffers".into());
         }
@@ -164,7 +179,7 @@ impl Candidate {
         }
         let results_per_host = hosts.iter().map(|(_, results)| results.len()).max().unwrap_or_default();
         let ending = over + if shares_gpu { ", on one GPU" } else { "" };
-        Ok(Curve { words, ending, subject, is_default_path, results_per_host, rows })
+        Ok(Curve { words, ending, subject, coverage, results_per_host, rows })
     }
 }
 

@@ -7,10 +7,10 @@ mod curves;
 mod inventory;
 mod screening;
 
-use ferrybench_record::text::{comment_line, count_noun, format_list, sanitize};
+use ferrybench_record::text::{comment_line, count_noun, format_list, format_nonempty_list, sanitize};
 use itertools::Itertools;
 
-use self::curves::Curve;
+use self::curves::{Coverage, Curve};
 use super::selection::GroupedResults;
 use super::{Line, MAX_BYTES};
 use crate::hosts::names;
@@ -72,8 +72,9 @@ impl Baseline {
     ) -> Result<Self, String> {
         let mut warnings = left_out.iter().map(|what| format!("left out {what}")).collect_vec();
         let mut sections = Vec::from_iter(inventory::section(&grouped.results.node_tests));
-        for curve in curves {
-            sections.push(bounds::section(curve, has_all_sizes && curve.is_default_path, &mut warnings));
+        let (bounded, unsteady): (Vec<_>, Vec<_>) = curves.iter().partition(|curve| bounds::can_be_bounded(curve));
+        for curve in bounded {
+            sections.push(bounds::section(curve, has_all_sizes && curve.coverage == Coverage::AllSizes, &mut warnings));
         }
         for section in &mut sections {
             section.lines.retain(|(line, _)| {
@@ -93,6 +94,11 @@ impl Baseline {
         };
         let (origin, details) = describe_inputs(grouped);
         let comments = [TITLE.into(), format!("Made from {origin}.")].into_iter().chain(details);
+        let unsteady = unsteady.iter().map(|curve| format!("'{}{}'", curve.words, curve.ending));
+        let unsteady = format_nonempty_list(unsteady, 2);
+        let comments = comments.chain(
+            unsteady.map(|list| format!("Next to auto, these ran too seldom or varied too much for a bound: {list}")),
+        );
         let comments = comments.chain(warnings.iter().map(|warning| format!("Warning: {warning}")));
         let header = comments.map(|comment| comment_line(&sanitize(&comment)) + "\n").join("");
         let text = header + &sections.iter().map(Section::text).join("");

@@ -9,6 +9,7 @@ use ferrybench_record::text::{format_list, sanitize_untruncated};
 use itertools::Itertools;
 
 use super::{MAX_NAMED, bounds, curves, inventory};
+use crate::expect::devices::RAIL;
 use crate::expect::matrix::host_of;
 use crate::expect::selection::GroupedResults;
 use crate::hosts::{names, overlap};
@@ -53,12 +54,25 @@ pub(super) fn remove_slow_hosts(results: &mut ResultSet) -> Result<Vec<String>, 
     Ok(if is_minority { remove_hosts(results, &slow) } else { Vec::new() })
 }
 
+/// Removes hosts. If other pairs of nodes have measured their rails, it also removes the other node of each job, which
+/// would lack that result.
 fn remove_hosts(results: &mut ResultSet, bad: &BadHosts) -> Vec<String> {
-    let is_bad = |host: &str| bad.keys().any(|other| overlap(host, other));
-    results.tables.retain(|table| !table.fact(Fact::Host).is_some_and(is_bad));
-    results.matrices.retain(|matrix| !is_bad(&host_of(matrix)));
-    results.node_tests.retain(|test| !is_bad(&test.inventory.host));
+    let mut bad = bad.clone();
+    let rails = results.tables.iter().filter(|table| table.subject.param(RAIL).is_some());
+    let (lost, kept): (Vec<_>, Vec<_>) =
+        rails.filter_map(|table| table.fact(Fact::Host)).unique().partition(|pair| includes_any(pair, &bad));
+    let partners = lost.iter().flat_map(|pair| names(pair)).filter(|host| !includes_any(host, &bad));
+    let partners =
+        partners.filter(|host| !kept.is_empty() && !kept.iter().any(|pair| overlap(pair, host))).collect_vec();
+    bad.extend(partners.into_iter().map(|host| (host.into(), "the other node of its job was left out".into())));
+    results.tables.retain(|table| !table.fact(Fact::Host).is_some_and(|host| includes_any(host, &bad)));
+    results.matrices.retain(|matrix| !includes_any(&host_of(matrix), &bad));
+    results.node_tests.retain(|test| !includes_any(&test.inventory.host, &bad));
     bad.iter().map(|(host, why)| format!("{host}: {why}")).collect()
+}
+
+fn includes_any(hosts: &str, bad: &BadHosts) -> bool {
+    bad.keys().any(|other| overlap(hosts, other))
 }
 
 /// Returns the hosts with a fault in a node test or a matrix, or with wrong data.

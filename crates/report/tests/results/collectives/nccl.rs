@@ -152,7 +152,7 @@ fn busbw_is_checked_against_the_line_rate_and_bounds_the_large_sizes_of_a_baseli
     let baseline = Baseline::new(with_busbw(360.0)).unwrap().text;
     assert!(baseline.contains("D D allreduce loop=pipelined ranks=8 from 1 KiB to "), "{baseline}");
     assert!(baseline.contains("D D allreduce:busbw loop=pipelined ranks=8 from "), "{baseline}");
-    for criteria in ["D D allreduce busbw loop=pipelined at 1 GiB at least 80% of line rate", &baseline] {
+    for criteria in ["D D allreduce busbw loop=pipelined at 1 GiB at least 75% of line rate", &baseline] {
         assert!(is_met(criteria, 360.0) && !is_met(criteria, 240.0), "{criteria}");
     }
 }

@@ -8,7 +8,7 @@ use ferrybench_record::node_test::{FindingCode, NodeFinding};
 use itertools::Itertools;
 
 use super::{edited, inventory, missed, node, one_run, results_of, two_nodes};
-use crate::support::{FORMAT_1, latencies, read};
+use crate::support::{FORMAT_1, latencies, osu_table, read};
 
 /// Returns the criteria of a baseline without their comments, after checking that its inputs meet them.
 #[track_caller]
@@ -42,7 +42,7 @@ fn a_node_with_eight_gpus_needs_few_lines() {
     assert_eq!(lines(&edited(|_| ())), expected);
     let slow = edited(|node| node.runs[6].rows[1].value /= 1.5);
     assert_eq!(missed(&expected.join("\n"), &slow), [expected[8]]);
-    assert_eq!(lines(&results_of(&two_nodes())).iter().filter(|line| line.contains("rail=*")).count(), 2);
+    assert_eq!(lines(&results_of(&two_nodes("a", "b"))).iter().filter(|line| line.contains("rail=*")).count(), 2);
 }
 
 #[test]
@@ -73,6 +73,30 @@ fn a_bad_node_is_left_out_by_name_and_does_not_move_the_bounds() {
 }
 
 #[test]
+fn the_rails_of_other_jobs_keep_their_criteria_if_a_node_is_left_out() {
+    let mut records = [two_nodes("a", "b"), two_nodes("c", "d")].concat();
+    inventory(&mut records[3]).gpus[0].nvlinks_up = 12;
+    let baseline = Baseline::new(results_of(&records)).unwrap();
+    assert_eq!(
+        (baseline.warnings.len(), &*baseline.warnings[0]),
+        (2, "left out c: the other node of its job was left out")
+    );
+    assert_eq!(criteria(&baseline.text), lines(&results_of(&records[..2])));
+}
+
+#[test]
+fn a_transport_next_to_auto_is_bounded_only_if_many_runs_are_steady() {
+    let has_criterion = |values: &[u32]| {
+        let rows = values.iter().map(|value| format!("bw,D H,auto,8,40\nbw,D H,ipc,8,{value}\n")).join("");
+        lines(&read(format!("benchmark,buffers,transport,size,value\n{rows}"))).concat().contains("over ipc")
+    };
+    assert_eq!(
+        [&[20; 10][..], &[20; 9], &[20, 20, 20, 20, 14, 20, 20, 20, 20, 20]].map(has_criterion),
+        [true, false, false]
+    );
+}
+
+#[test]
 fn of_two_nodes_neither_is_taken_for_the_good_one() {
     let mut records = ["a", "b"].map(node);
     records[1].runs[6].rows[1].value /= 2.0;
@@ -89,7 +113,7 @@ fn runs_that_are_not_valid_measurements_are_left_out_or_refused() {
     assert!(refusal(FORMAT_1).contains("file: its run of bw D H is not a result"));
     let corrupt = FORMAT_1.replace(r#""the GPU is emulated, and a fault is planted (flip:1:15)""#, "null");
     assert!(refusal(&corrupt).contains("vm: bw D H received wrong data in file"));
-    assert!(refusal(&latencies(|_| 1.0)).contains("specify them with --buffers"));
+    assert!(refusal(&osu_table("MPI-CUDA Latency", [(8, 1.0)])).contains("specify them with --buffers"));
 
     let mut aborted = one_run();
     (aborted.runs[0].complete, aborted.runs[0].rows[1].value) = (false, 1.0);
@@ -103,7 +127,7 @@ fn a_far_slower_repeat_and_a_result_that_a_host_lacks_are_left_out() {
     let log = |us| "$ mpirun -np 2 osu_latency H H\n".to_owned() + &latencies(|_| us);
     let baseline = Baseline::new(read([2.0, 2.0, 9.0, 2.0].map(log).concat())).unwrap();
     assert!(baseline.warnings[0].starts_with("left out a repeat of latency H H"), "{:?}", baseline.warnings);
-    assert_eq!(criteria(&baseline.text), ["H H latency from 1 B to 4 MiB at most 2.4 us"]);
+    assert_eq!(criteria(&baseline.text), ["H H latency from 1 B to 4 MiB at most 2.4 us, over mpi"]);
 
     let results = read("benchmark,buffers,host,size,value\nbw,H H,a,8,40\nbw,H H,b,8,40\nlatency,H H,a,8,1\n");
     let baseline = Baseline::new(results).unwrap();
@@ -124,8 +148,8 @@ fn many_curves_get_one_size_each_and_too_many_are_refused() {
     let curves = |count: usize| {
         let rows = (0..count)
             .cartesian_product(0..13)
-            .map(|(curve, power)| format!("{curve},latency,H H,variant={curve},{0},{0}\n", 1 << power));
-        read("table,benchmark,buffers,params,size,value\n".to_owned() + &rows.collect::<String>())
+            .map(|(curve, power)| format!("{curve},latency,latency,H H,variant={curve},{0},{0}\n", 1 << power));
+        read("table,benchmark,metric,buffers,params,size,value\n".to_owned() + &rows.collect::<String>())
     };
     assert_eq!([1, 250].map(|count| lines(&curves(count)).len()), [5, 250]);
     assert!(Baseline::new(curves(700)).err().unwrap().contains("exceed the limit of 64 KiB"));

@@ -134,8 +134,8 @@ fn inventory(record: &mut Record) -> &mut Inventory {
 }
 
 /// Returns the records of a job on two nodes, which also measures each rail in both directions.
-fn two_nodes() -> [Record; 2] {
-    [["a", "b"], ["b", "a"]].map(|[host, other]| {
+fn two_nodes(first: &str, second: &str) -> [Record; 2] {
+    [[first, second], [second, first]].map(|[host, other]| {
         let mut record = node(host);
         let rail = |gpu| run(&format!("D D bw gdr gpu={gpu} rail=mlx5_{gpu}"), [(host, gpu), (other, gpu)], 48e3);
         record.runs.extend((0..GPUS).map(rail));

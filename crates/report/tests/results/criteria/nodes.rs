@@ -5,7 +5,7 @@ use ferrybench_record::Record;
 use ferrybench_record::inventory::PcieMode;
 
 use super::{checks, edited, inventory, missed, node, one_run, results_of, two_nodes};
-use crate::support::read;
+use crate::support::{csv, read};
 
 const INVENTORY: &str = "8 GPUs of NVIDIA H200
 GPUs at PCIe 5 x16
@@ -101,10 +101,17 @@ fn results_through_nics_need_to_be_asked_for_and_may_be_on_one_gpu() {
 }
 
 #[test]
+fn a_csv_file_keeps_the_devices_of_each_run() {
+    let results = read(csv(&edited(|node| node.runs[5].rows[1].value = 22.5e3)));
+    let found = "false GPU 2 with mlx5_2: 22.5 GB/s at 4 MiB; missed by 1 of 8 results";
+    assert_eq!(checks("D D bw nic=* at 4M at least 40 GB/s", &results), [found]);
+}
+
+#[test]
 fn a_job_on_two_nodes_needs_each_result_on_the_nodes_or_between_them() {
     let lines = "8 GPUs\nH D bw gpu=* at 4M at least 50 GB/s\nD D bw rail=* at 4M at least 47 GB/s
         D D bw at 4M at least 300 GB/s\nD D bw from=matrix at 4M at least 300 GB/s";
-    let mut records = two_nodes();
+    let mut records = two_nodes("a", "b");
     assert_eq!((checks(lines, &results_of(&records)).len(), missed(lines, &results_of(&records)).len()), (10, 0));
     records[1].runs.retain(|run| run.buffers != "H D");
     records[1].matrices.clear();
