@@ -130,6 +130,13 @@ pub(super) fn section(curve: &Curve, has_all_sizes: bool, warnings: &mut Vec<Str
         let (name, at, factor) = (&curve.words, curve.subject.at_size(each.size), factor(each));
         format!("{name}{at}{} may be {factor:.1} times slower than the median, so that {host} passes", curve.ending)
     }));
+    let spread = curve.rows[&headline].iter().map(|host| (host.median - host.fastest).exp()).fold(1.0, f64::max);
+    if spread > LOOSE_FACTOR {
+        let (name, count) = (format!("{}{}", curve.words, curve.ending), curve.results_per_host);
+        warnings.push(format!(
+            "{name} is set by the slowest of {count} results, which differ {spread:.1} times on one host"
+        ));
+    }
     Section { heading: heading(curve, &curve.rows[&headline]), lines }
 }
 

@@ -50,6 +50,8 @@ pub(super) struct HostValues {
     pub(super) host: Option<String>,
     pub(super) costs: Vec<f64>,
     pub(super) median: f64,
+    /// The median of the host's fastest result.
+    pub(super) fastest: f64,
 }
 
 /// A curve before its values are collected.
@@ -143,7 +145,8 @@ impl Candidate {
         }
         let (first, last, unit) = (sizes.start(), sizes.end(), subject.metric.unit);
         let unit = if unit == Unit::PerSecond { "/s".into() } else { unit.to_string() };
-        let criterion = Criterion::parse(&format!("{words} from {first} to {last} at least 0 {unit}{over}"))?;
+        let criterion = Criterion::parse(&format!("{words} from {first} to {last} at least 0 {unit}{over}"))
+            .map_err(|_| "a criterion cannot name this transport or these parameters")?;
         let (mut hosts, mut shares_gpu) = (Vec::new(), false);
         for (host, selection) in grouped.select(&criterion) {
             // Each result of the host, as its repeats at each size.
@@ -194,8 +197,10 @@ fn slowest(
     let values = |rows: &BTreeMap<usize, Vec<f64>>| {
         let repeats = rows.get(&size).filter(|repeats| repeats.iter().all(|&value| value > 0.0))?;
         let (costs, median) = (repeats.iter().map(cost).collect(), cost(&median(repeats.iter().copied())?));
-        Some(HostValues { host: host.map(Into::into), costs, median })
+        Some(HostValues { host: host.map(Into::into), costs, median, fastest: median })
     };
     let all: Vec<_> = results.iter().map(values).collect::<Option<_>>()?;
-    all.into_iter().max_by(|first, second| first.median.total_cmp(&second.median))
+    let fastest = all.iter().map(|values| values.median).fold(f64::MAX, f64::min);
+    let slowest = all.into_iter().max_by(|first, second| first.median.total_cmp(&second.median))?;
+    Some(HostValues { fastest, ..slowest })
 }

@@ -101,7 +101,11 @@ fn of_two_nodes_neither_is_taken_for_the_good_one() {
     let mut records = ["a", "b"].map(node);
     records[1].runs[6].rows[1].value /= 2.0;
     let warnings = Baseline::new(results_of(&records)).unwrap().warnings;
-    assert_eq!(warnings, ["H D bw gpu=* at 4 MiB may be 2.1 times slower than the median, so that b passes"]);
+    let expected = [
+        "H D bw gpu=* at 4 MiB may be 2.1 times slower than the median, so that b passes",
+        "H D bw gpu=* is set by the slowest of 8 results, which differ 2.0 times on one host",
+    ];
+    assert_eq!(warnings, expected);
     inventory(&mut records[1]).gpus.pop();
     let why = Baseline::new(results_of(&records)).err().unwrap();
     assert!(why.ends_with("for each kind of node: a (8 GPUs of NVIDIA H200); b (7 GPUs of NVIDIA H200)"), "{why}");

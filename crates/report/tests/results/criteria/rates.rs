@@ -68,7 +68,7 @@ fn rates(repeats: usize) -> [f64; 3] {
 #[test]
 fn a_baseline_from_twenty_repeats_passes_good_sets_and_fails_slow_ones() {
     let [pass, whole, band] = rates(20);
-    assert!(pass >= 95.0 && whole == 100.0 && band >= 99.0);
+    assert!(pass >= 95.0 && whole == 100.0 && band == 100.0);
 }
 
 #[test]
