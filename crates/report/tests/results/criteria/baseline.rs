@@ -7,7 +7,7 @@ use ferrybench_record::inventory::Device;
 use ferrybench_record::node_test::{FindingCode, NodeFinding};
 use itertools::Itertools;
 
-use super::{edited, inventory, missed, node, one_run, results_of, two_nodes};
+use super::{Fault, edited, inventory, missed, node, one_run, results_of, two_nodes};
 use crate::support::{FORMAT_1, latencies, osu_table, read};
 
 /// Returns the criteria of a baseline without their comments, after checking that its inputs meet them.
@@ -51,7 +51,7 @@ fn a_bad_node_is_left_out_by_name_and_does_not_move_the_bounds() {
         let (code, devices, text) = (FindingCode::ErrorCounter, vec![Device::Gpu(1)], "its ECC errors rose".into());
         record.node_tests[0].findings.push(NodeFinding { code, is_fault: true, devices, text });
     };
-    let faults: [(fn(&mut Record), &str); 3] = [
+    let faults: [(Fault, &str); 3] = [
         (fault, "it has a fault: GPU 1 (serial 1651, 0000:10:00.0): its ECC errors rose"),
         (
             |node| inventory(node).gpus[0].nvlinks_up = 12,

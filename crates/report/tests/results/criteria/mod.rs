@@ -17,6 +17,9 @@ use crate::support::{FORMAT_1_MPI, record};
 
 const GPUS: usize = 8;
 
+/// A change that makes the record of a healthy node that of a faulty one.
+type Fault = fn(&mut Record);
+
 /// Returns the verdict and what was found for each row of the table of pass criteria.
 #[track_caller]
 fn checks(criteria: &str, results: &ResultSet) -> Vec<String> {

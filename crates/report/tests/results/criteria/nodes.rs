@@ -4,7 +4,7 @@ use ferrybench_analysis::expect::{Expectations, merge_records};
 use ferrybench_record::Record;
 use ferrybench_record::inventory::PcieMode;
 
-use super::{checks, edited, inventory, missed, node, one_run, results_of, two_nodes};
+use super::{Fault, checks, edited, inventory, missed, node, one_run, results_of, two_nodes};
 use crate::support::{csv, read};
 
 const INVENTORY: &str = "8 GPUs of NVIDIA H200
@@ -20,7 +20,7 @@ fn a_miss_of_the_inventory_names_the_device() {
         let gpu = inventory(record).gpus.remove(7);
         inventory(record).missing_gpus.push(gpu.pci.address);
     };
-    let faults: [(fn(&mut Record), &str); 8] = [
+    let faults: [(Fault, &str); 8] = [
         (missing, "7 GPUs; the GPU at 0000:70:00.0 is on the bus, but the driver does not list it"),
         (|node| inventory(node).gpus[1].model = "NVIDIA H20".into(), "GPU 1 (serial 1651, 0000:10:00.0) is NVIDIA H20"),
         (|node| inventory(node).gpus[3].pci.link = NARROW, "GPU 3 (serial 1653, 0000:30:00.0) is at PCIe 5 x8"),
