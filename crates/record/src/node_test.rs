@@ -124,6 +124,14 @@ pub enum FindingCode {
 }
 
 impl NodeTest {
+    /// Names the devices at fault, as in `a fault in GPU 3 (serial 1650123456789, 0000:5d:00.0)`, if there is a fault.
+    pub fn fault_summary(&self) -> Option<String> {
+        let faults = self.findings.iter().filter(|finding| finding.is_fault);
+        let devices = faults.flat_map(|fault| &fault.devices).map(|device| self.inventory.describe(device));
+        let named = crate::text::format_nonempty_list(devices, 4).map(|names| format!(" in {names}"));
+        self.has_fault().then(|| format!("a fault{}", named.unwrap_or_default()))
+    }
+
     pub fn has_fault(&self) -> bool {
         self.findings.iter().any(|finding| finding.is_fault)
     }

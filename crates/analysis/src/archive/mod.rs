@@ -136,8 +136,9 @@ impl<'a> Builder<'a> {
         if results.tables.is_empty() && results.matrices.is_empty() && results.has_report_only_results() {
             self.notes.add(format!("{name}: it contains only results that ferry report shows"));
         }
-        if results.node_tests.iter().any(|test| test.has_fault()) {
-            self.notes.add(format!("{name}: it contains a whole-node test that FAILED, which only ferry report shows"));
+        for (test, fault) in results.node_tests.iter().filter_map(|test| Some((test, test.fault_summary()?))) {
+            let reason = format!("the whole-node test of {} found {fault}", test.inventory.host);
+            self.add_lost(file, ProblemKind::FaultyNode, None, reason);
         }
         for _ in results.stress_tests.iter().filter(|test| test.has_failed()) {
             self.add_lost(file, ProblemKind::WrongData, None, "its stress test failed".into());

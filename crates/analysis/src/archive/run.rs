@@ -63,6 +63,9 @@ pub enum ProblemKind {
     Aborted,
     /// The run left no result.
     Missing,
+    /// A whole-node test found a fault.
+    #[strum(to_string = "faulty node")]
+    FaultyNode,
 }
 
 /// One copy of each part that many runs have in common.

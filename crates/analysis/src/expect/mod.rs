@@ -142,6 +142,14 @@ fn absent_name(host: Option<&str>) -> String {
     host.map_or("none".into(), |host| format!("none on {host}"))
 }
 
+/// Returns a missed criterion for each node whose whole-node test found a fault, which no result may outweigh.
+pub fn faulty_nodes(results: &ResultSet) -> impl Iterator<Item = ExpectationCheck> {
+    results.node_tests.iter().filter_map(|test| {
+        let (expected, result) = ("no fault in the whole-node test".into(), test.inventory.host.clone());
+        Some(ExpectationCheck { expected, result, found: test.fault_summary()?, met: false, source: String::new() })
+    })
+}
+
 /// Returns a message with the number of failed checks, or `None` if all passed.
 pub fn failure_summary(checks: &[ExpectationCheck]) -> Option<String> {
     let missed = checks.iter().filter(|check| !check.met).count();

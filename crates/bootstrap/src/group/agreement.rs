@@ -9,7 +9,7 @@ use crate::error::{Error, Result};
 
 /// What the ranks compare before anything else. Raise the protocol number whenever a message between ranks changes, so
 /// that two builds with the same package version also report the mismatch.
-pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 9)");
+pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 10)");
 
 impl Group {
     /// Fails on every rank unless all ranks pass the same (name, value) pairs. `what` names the values in the error

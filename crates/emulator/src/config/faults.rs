@@ -18,8 +18,6 @@ pub enum DeviceFault {
     GpuErrors(u32),
     /// One bit flips in every message of 1 KiB or more that a stream or the copy kernel copies into the GPU's memory.
     GpuCorrupts(u32),
-    /// Each copy of more than 64 KiB between the GPU and the host starts late by this many milliseconds.
-    SlowHostCopies(u32, u64),
     /// The port reports half of its rate. That does not slow its messages.
     PortAtHalfRate(&'static str),
     /// The port is down.
@@ -58,7 +56,6 @@ impl Machine {
             DeviceFault::NvlinkDown(gpu) => faults.nvlink_down = Some(gpu),
             DeviceFault::GpuErrors(gpu) => faults.rising_errors = Some(gpu),
             DeviceFault::GpuCorrupts(gpu) => faults.corrupts = Some(gpu),
-            DeviceFault::SlowHostCopies(gpu, milliseconds) => faults.host_copy_delay_ms = Some((gpu, milliseconds)),
             DeviceFault::PortAtHalfRate(name) => {
                 change_hca(name, |hca| hca.gigabits = hca.gigabits.map(|rate| rate / 2))
             }

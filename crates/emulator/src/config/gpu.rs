@@ -61,7 +61,6 @@ pub struct GpuFaults {
     pub(crate) nvlink_down: Option<u32>,
     pub(crate) rising_errors: Option<u32>,
     pub(crate) corrupts: Option<u32>,
-    pub(crate) host_copy_delay_ms: Option<(u32, u64)>,
 }
 
 /// An NVLink domain that spans nodes, as in a GB200 NVL72 rack.
@@ -105,14 +104,7 @@ impl GpuEmulator {
             large_p2p_delay_ms: 0,
             nvlink_domain: None,
             pcie_generation: 4,
-            faults: GpuFaults {
-                missing: None,
-                at_x8: None,
-                nvlink_down: None,
-                rising_errors: None,
-                corrupts: None,
-                host_copy_delay_ms: None,
-            },
+            faults: GpuFaults { missing: None, at_x8: None, nvlink_down: None, rising_errors: None, corrupts: None },
         }
     }
 

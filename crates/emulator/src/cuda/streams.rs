@@ -20,8 +20,8 @@ const MAX_DELAY_MICROSECONDS: u64 = 600;
 /// than [`MAX_CHUNKS`] steps.
 const CHUNK_BYTES: u64 = 24 << 10;
 const MAX_CHUNKS: u64 = 16;
-/// The size above which the configured delays of copies apply.
-const LARGE_COPY_BYTES: u64 = 64 << 10;
+/// The size above which the configured delay of P2P copies applies.
+const LARGE_P2P_BYTES: u64 = 64 << 10;
 /// The size from which a faulty GPU corrupts a message.
 const CORRUPTED_BYTES: u64 = 1 << 10;
 
@@ -240,7 +240,8 @@ pub(crate) fn copy(copies: CopyBatch) -> Operation {
     let mut chunks: Vec<(u64, u64)> = (0..count).flat_map(offsets).collect();
     fastrand::shuffle(&mut chunks);
     Box::new(move |memory| {
-        let start = if len > LARGE_COPY_BYTES { start + configured_delay(memory, dst, src) } else { start };
+        let is_large_p2p = len > LARGE_P2P_BYTES && memory.origin(dst) == Ok(Origin::Imported);
+        let start = start + Duration::from_millis(if is_large_p2p { GPU_CONFIG.large_p2p_delay_ms } else { 0 });
         if Instant::now() < start {
             return Ok(Step::Delayed(start));
         }
@@ -260,16 +261,6 @@ pub(crate) fn copy(copies: CopyBatch) -> Operation {
         }
         Ok(Step::Advanced)
     })
-}
-
-/// Returns the time that the configuration adds to a large copy between these addresses.
-fn configured_delay(memory: &AddressSpace, dst: u64, src: u64) -> Duration {
-    let p2p = if memory.origin(dst) == Ok(Origin::Imported) { GPU_CONFIG.large_p2p_delay_ms } else { 0 };
-    let slow_gpu = GPU_CONFIG.faults.host_copy_delay_ms.filter(|&(gpu, _)| {
-        let ends = [dst, src].map(|address| memory.location(address));
-        ends.contains(&Some(gpu)) && ends.contains(&None)
-    });
-    Duration::from_millis(p2p + slow_gpu.map_or(0, |(_, milliseconds)| milliseconds))
 }
 
 /// Returns an operation that runs `step` once, after the same random delay as a copy.

@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use ferrybench_analysis::compare::Comparison;
-use ferrybench_analysis::expect::Expectations;
+use ferrybench_analysis::expect::{self, Expectations};
 use ferrybench_analysis::read::FileKind;
 use ferrybench_report::comparison::{self, ComparisonFormat};
 use itertools::Itertools;
@@ -73,7 +73,8 @@ fn compare(arguments: &CompareArgs, paths: &[PathBuf]) -> Result<Comparison, Fai
     let needs_histograms = expectations.as_ref().is_some_and(Expectations::needs_histograms);
     let mut sides = arguments.inputs.read_with_matrices(paths, needs_histograms)?;
     let (new, base) = (sides.pop().unwrap_or_default(), sides.pop());
-    let checks = expectations.map_or(Ok(Vec::new()), |criteria| criteria.check(&new)).map_err(Failure::usage)?;
+    let mut checks = expectations.map_or(Ok(Vec::new()), |criteria| criteria.check(&new)).map_err(Failure::usage)?;
+    checks.extend(expect::faulty_nodes(&new));
     let comparison = Comparison::new(base.as_ref(), &new, arguments.threshold, arguments.strict);
     Ok(comparison.map_err(Failure::usage)?.with_expectations(checks))
 }

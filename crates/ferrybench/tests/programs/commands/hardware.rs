@@ -189,11 +189,3 @@ fn validation_finds_the_emulated_gpu_that_corrupts() {
         ferry(&format!("ferry_bw -m 4096:4096 -i 2 -x 0 -W 2 {options}")).on_one_cpu().on_machine(machine).exits(code);
     }
 }
-
-/// A loaded machine can only add to the delay, so the bound holds at any speed.
-#[test]
-fn the_host_copies_of_a_slow_emulated_gpu_take_at_least_their_delay() {
-    let slow = ferry("ferry_latency -m 131072:131072 -i 2 -x 0 --gpus 0,2 H D");
-    let run = slow.on_one_cpu().on_machine(HGX.with_fault(DeviceFault::SlowHostCopies(2, 200))).exits(0);
-    assert!(run.rows()[0][1].parse::<f64>().unwrap() >= 200_000.0, "{}", run.stdout);
-}

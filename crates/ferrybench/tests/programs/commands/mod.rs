@@ -23,3 +23,4 @@ mod whole_node;
 pub(crate) use self::bundle::KERNEL_LOG;
 pub(crate) use self::trend_fleet::with_logs;
 pub(crate) use self::verify::FIRST_ROUND_ONLY;
+pub(crate) use self::whole_node::WHOLE_NODE;

@@ -84,7 +84,17 @@ fn a_gpu_that_corrupts_and_a_nic_on_the_far_socket_are_named() {
         let machine = machine.with_fault(DeviceFault::GpuCorrupts(6)).with_fault(DeviceFault::NicOnFarSocket("mlx5_3"));
         let run = test(machine).emulating_nccl(NcclEmulator::DEFAULT).exits(1).stdout_has("wrong data from the host");
         assert_eq!(run.faults(0), ["wrong_data [gpu:6]", "far_nic [port:mlx5_3]"]);
-        run.then("ferry report out -o again.html").exits(0);
+    }
+}
+
+#[test]
+fn a_faulty_node_fails_every_later_verdict_on_its_record() {
+    let one_gpu = Machine { gpus: GpuEmulator { gpus: 1, ..HGX.gpus }, peripherals: Peripherals::NONE, ..HGX };
+    let run = test(one_gpu.with_fault(DeviceFault::GpuErrors(0))).exits(1);
+    let run = run.then("ferry compare --expect limits.txt out").with_file("limits.txt", "1 GPU\n").exits(1);
+    let mut run = run.stdout_has("a fault in GPU 0 (serial ");
+    for command in ["trend", "fleet"] {
+        run = run.then(&format!("ferry {command} out")).exits(1).stdout_has("a fault in GPU 0 (serial ");
     }
 }
 
@@ -113,7 +123,7 @@ fn a_missed_criterion_fails_a_node_without_a_fault() {
 
 #[test]
 fn a_gpu_whose_runs_abort_is_named() {
-    let faulty = GpuEmulator { fault_after: 40, ..GpuEmulator::with_gpus(1) };
+    let faulty = GpuEmulator { fault_after: 3, ..GpuEmulator::with_gpus(1) };
     let run = ferry(WHOLE_NODE).emulating(faulty).with_peripherals(Peripherals::NONE).exits(1);
     assert_eq!(run.faults(0), ["failed_run [gpu:0]"]);
 }

@@ -1,9 +1,9 @@
 //! The pages of `ferry report`, `ferry suite` and `ferry matrix`.
 
-use ferrybench_emulator::GpuEmulator;
+use ferrybench_emulator::{DeviceFault, GpuEmulator, Machine};
 
 use super::page::Page;
-use crate::commands::FIRST_ROUND_ONLY;
+use crate::commands::{FIRST_ROUND_ONLY, WHOLE_NODE};
 use crate::support::ferry;
 
 const RESULTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../results/h200");
@@ -90,4 +90,11 @@ fn a_stress_test_that_failed() {
 fn raw_copies() {
     let limits = ferry("ferry limits --buffers HH -b single -m 4K --json r.json").on_one_cpu().exits(0);
     Page::open(&limits.then("ferry report r.json -o r.html").exits(0), "r.html").shows_charts(3);
+}
+
+#[test]
+#[ignore = "needs Chromium"]
+fn a_whole_node() {
+    let run = ferry(WHOLE_NODE).on_machine(Machine::HGX_H100.with_fault(DeviceFault::GpuAtX8(3))).on_one_cpu().exits(1);
+    Page::open(&run, "out/report.html").shows_charts(1);
 }

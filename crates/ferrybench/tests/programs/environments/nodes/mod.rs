@@ -5,6 +5,7 @@ pub(super) mod machines;
 mod nccl;
 mod nvlink_domain;
 mod shared_secret;
+mod whole_node;
 
 use ferrybench_emulator::{GpuEmulator, PeripheralFault, Peripherals};
 use rustix::process::{Signal, kill_process};

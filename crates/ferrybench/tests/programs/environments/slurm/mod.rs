@@ -5,7 +5,7 @@ mod machines;
 use std::fs;
 use std::os::unix::fs::symlink;
 
-use ferrybench_emulator::Peripherals;
+use ferrybench_emulator::{GpuEmulator, Peripherals};
 use rustix::process::{Signal, kill_process};
 
 use super::rank_pid;
@@ -196,5 +196,23 @@ fn the_example_job_gates_a_pair_of_nodes_on_its_pass_criteria() {
         let job = job.with_env([("PATH", &*path)]).with_peripherals(Peripherals::NONE).exits(code);
         let hosts = job.json_fields(&format!("ferry-{}/results.json", job.stdout.trim()), "runs", &["/ranks/1/host"]);
         assert_eq!(hosts, ["node-b"; 6]);
+    }
+}
+
+#[test]
+#[ignore = "needs scripts/testing/environments/slurm"]
+fn the_example_job_tests_two_whole_nodes_and_leaves_a_bundle_after_a_fault() {
+    let script = fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../../examples/ferry.sbatch")).unwrap();
+    let path = format!("{}:{}", program("").display(), std::env::var("PATH").unwrap());
+    for (criterion, code) in [("1 GPU", 0), ("8 GPUs", 1)] {
+        let job = ferry("/usr/bin/env sbatch --wait --parsable job --expect limits -m 2K -i 1 -x 0");
+        let job = job.with_file("job", &script).with_file("limits", criterion).with_env([("PATH", &*path)]);
+        let job = job.with_peripherals(Peripherals::NONE).emulating(GpuEmulator::with_gpus(1)).exits(code);
+        let out = format!("ferry-{}", job.stdout.trim());
+        assert_eq!(
+            job.json_fields(&format!("{out}/results.json"), "node_tests", &["/inventory/host"]),
+            ["node-a", "node-b"]
+        );
+        assert_eq!(job.dir.path().join(format!("{out}.tar.gz")).exists(), code != 0);
     }
 }
