@@ -11,6 +11,8 @@ pub(super) const FERRY: &str = "Examples:
 pub(super) const SUITE: &str = "Examples:
   # Run everything that this machine supports; the report is today/report.html
   ferry suite --out today
+  # Accept a node: test every GPU and NIC, and name the part at fault
+  ferry suite --whole-node --out today
   # Measure your MPI beside the fastest path, and on more than two ranks its collectives
   mpirun -np 4 ferry suite --out mpi
   # Measure only the default path between GPU buffers, five times

@@ -93,8 +93,17 @@ fn a_faulty_node_fails_every_later_verdict_on_its_record() {
     let run = test(one_gpu.with_fault(DeviceFault::GpuErrors(0))).exits(1);
     let run = run.then("ferry compare --expect limits.txt out").with_file("limits.txt", "1 GPU\n").exits(1);
     let mut run = run.stdout_has("a fault in GPU 0 (serial ");
+    // These commands leave out emulated runs, so the notes that mark them are removed.
+    let mut record = run.json("out/results.json");
+    for run in record["runs"].as_array_mut().unwrap() {
+        run.as_object_mut().unwrap().retain(|key, _| !["coded_notes", "not_a_result"].contains(&key.as_str()));
+    }
     for command in ["trend", "fleet"] {
-        run = run.then(&format!("ferry {command} out")).exits(1).stdout_has("a fault in GPU 0 (serial ");
+        run = run
+            .then(&format!("ferry {command} r.json"))
+            .with_file("r.json", &record.to_string())
+            .exits(1)
+            .stdout_has("a fault in GPU 0 (serial ");
     }
 }
 

@@ -96,5 +96,6 @@ fn raw_copies() {
 #[ignore = "needs Chromium"]
 fn a_whole_node() {
     let run = ferry(WHOLE_NODE).on_machine(Machine::HGX_H100.with_fault(DeviceFault::GpuAtX8(3))).on_one_cpu().exits(1);
-    Page::open(&run, "out/report.html").shows_charts(1);
+    // They are the topology, the two heat maps of the matrix, and the loopback of each NIC alone and of all at once.
+    Page::open(&run, "out/report.html").shows_charts(12);
 }
