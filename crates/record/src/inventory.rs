@@ -60,6 +60,8 @@ pub struct PciPlace {
     /// The device's own link under load, and the best link that the device supports.
     pub link: Option<PcieMode>,
     pub max_link: Option<PcieMode>,
+    /// The line rate in MB/s of the slowest link between the device and the CPU, under load.
+    pub path_mb_s: Option<f64>,
 }
 
 /// The generation and the width of a PCIe link. It is displayed as `PCIe 5 x16`.
@@ -97,6 +99,12 @@ impl Inventory {
         let address = pci.map(|pci| pci.address.clone()).filter(|address| !address.is_empty());
         let details: Vec<_> = serial.into_iter().chain(address).collect();
         if details.is_empty() { device.to_string() } else { format!("{device} ({})", details.join(", ")) }
+    }
+}
+
+impl PciPlace {
+    pub fn shares_switch(&self, other: &Self) -> bool {
+        self.switch.is_some() && self.switch == other.switch
     }
 }
 

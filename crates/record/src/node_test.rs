@@ -123,6 +123,12 @@ pub enum FindingCode {
     Other,
 }
 
+impl LinkTest {
+    pub fn is_between_nodes(self) -> bool {
+        matches!(self, Self::Rail | Self::RailMessageRate | Self::AllreduceBetweenNodes | Self::AlltoallBetweenNodes)
+    }
+}
+
 impl NodeTest {
     /// Names the devices at fault, as in `a fault in GPU 3 (serial 1650123456789, 0000:5d:00.0)`, if there is a fault.
     pub fn fault_summary(&self) -> Option<String> {

@@ -13,13 +13,8 @@ use super::{Figure, shared_links};
 /// Returns the findings of a node, starting with the faults.
 ///
 /// `hardware` holds the findings that need no measurement. A bad path that crosses a device with a known fault is
-/// charged to that device. `is_bad_at_far_end` says whether the other node's part of this rail has such a fault.
-pub fn findings(
-    inventory: &Inventory,
-    links: &[JudgedLink],
-    hardware: Vec<NodeFinding>,
-    is_bad_at_far_end: impl Fn(&[Device]) -> bool,
-) -> Vec<NodeFinding> {
+/// charged to that device.
+pub fn findings(inventory: &Inventory, links: &[JudgedLink], hardware: Vec<NodeFinding>) -> Vec<NodeFinding> {
     let faults = hardware.iter().filter(|finding| finding.is_fault);
     let mut suspects: BTreeSet<_> = faults.flat_map(|finding| finding.devices.clone()).collect();
     let (mut corrupters, mut charged) = (BTreeSet::new(), Vec::new());
@@ -27,14 +22,11 @@ pub fn findings(
     let bad = links.iter().filter(|link| link.result.verdict >= LinkVerdict::Inconclusive);
     for link in bad.sorted_by_key(|link| (link.result.all_at_once, link.result.devices.is_empty(), link.result.kind)) {
         let LinkResult { kind, verdict, ref devices, .. } = link.result;
-        let is_rail = matches!(kind, LinkTest::Rail | LinkTest::RailMessageRate);
         // A narrow link or an error counter may explain a slow path, but wrong data is never charged to them.
         let known = if verdict == LinkVerdict::WrongData { &mut corrupters } else { &mut suspects };
         let mut culprits = devices.iter().filter(|device| known.contains(*device)).cloned().collect_vec();
-        if culprits.is_empty() && is_rail && is_bad_at_far_end(devices) {
-            continue;
-        } else if culprits.is_empty() && !(link.result.all_at_once && verdict == LinkVerdict::Failed) {
-            culprits = first_suspects(&link.result, links, is_rail);
+        if culprits.is_empty() && !is_failure_of_node(&link.result, links) {
+            culprits = first_suspects(&link.result, links, kind.is_between_nodes());
         }
         if verdict != LinkVerdict::Inconclusive && culprits.len() == 1 {
             known.extend(culprits.clone());
@@ -69,6 +61,14 @@ pub fn slow_paths(inventory: &Inventory, figures: &[Figure]) -> Vec<(LinkTest, b
         (kind, result.all_at_once, result.devices)
     });
     paths.collect()
+}
+
+/// Returns whether a path failed for a reason that is not its devices': in a run with all others, or like every other
+/// path of its kind, as when a kernel module is missing.
+fn is_failure_of_node(result: &LinkResult, links: &[JudgedLink]) -> bool {
+    let alike = links.iter().map(|link| &link.result).filter(|other| other.kind == result.kind && !other.all_at_once);
+    let verdicts = alike.map(|other| other.verdict).collect_vec();
+    result.verdict == LinkVerdict::Failed && (result.all_at_once || (verdicts.len() > 2 && verdicts.iter().all_equal()))
 }
 
 /// Returns the devices to name for a bad path, none of whose devices has another fault.

@@ -1,6 +1,7 @@
 //! Judges the figures of `ferry suite --whole-node`, and names the devices at fault. It needs no baseline: devices of
 //! one kind are compared with each other and with their line rate. `docs/methods.md` gives the reason for each rule.
 
+mod far_faults;
 mod findings;
 mod shared_links;
 #[cfg(test)]
@@ -10,6 +11,7 @@ mod verdicts;
 use ferrybench_record::inventory::Device;
 use ferrybench_record::node_test::LinkTest;
 
+pub use self::far_faults::excuse_far_faults;
 pub use self::findings::{findings, slow_paths};
 pub use self::shared_links::link_results;
 pub use self::verdicts::{JudgedLink, judge};

@@ -5,7 +5,7 @@ use ferrybench_record::node_test::LinkTest::{Allreduce, FromHost, GpuToGpu, Loop
 use ferrybench_record::node_test::{FindingCode, LinkTest, LinkVerdict, NodeFinding};
 use itertools::{Itertools, iproduct};
 
-use super::{Figure, Outcome, Speed, findings, judge, slow_paths};
+use super::{Figure, Outcome, Speed, excuse_far_faults, findings, judge, slow_paths};
 
 struct Node {
     inventory: Inventory,
@@ -66,7 +66,7 @@ impl Node {
     }
 
     fn findings(&self) -> Vec<NodeFinding> {
-        findings(&self.inventory, &judge(&self.figures), self.hardware.clone(), |_| false)
+        findings(&self.inventory, &judge(&self.figures), self.hardware.clone())
     }
 
     /// Returns the class and the devices of each finding.
@@ -148,7 +148,23 @@ fn a_slow_path_is_charged_to_the_device_with_a_known_fault() {
 fn a_slow_rail_names_its_port_unless_the_other_node_is_at_fault() {
     let node = Node::healthy(1, 8).with_speed(24e3, |figure| has(figure, &[Rail], port(2)));
     assert_eq!(node.named(), ["fault Slow: mlx5_2"]);
-    assert_eq!(findings(&node.inventory, &judge(&node.figures), Vec::new(), |rail| rail.contains(&port(2))), []);
+    for (far_port, expected) in [(2, LinkVerdict::NotJudged), (3, LinkVerdict::Slow)] {
+        let (code, devices, mut links) = (FindingCode::PortRate, vec![port(far_port)], judge(&node.figures));
+        excuse_far_faults(
+            &mut links,
+            &[NodeFinding { code, is_fault: true, devices, text: String::new() }],
+            <[_]>::to_vec,
+        );
+        assert_eq!(links.iter().map(|link| link.result.verdict).max(), Some(expected));
+    }
+}
+
+#[test]
+fn a_path_that_fails_on_every_gpu_is_a_fault_of_the_node() {
+    let failed = |outcome: &mut Outcome| *outcome = Outcome::Failed("nvidia-peermem is not loaded".into());
+    let node = Node::healthy(1, 14).change(|figure| [Loopback, Rail].contains(&figure.kind), failed);
+    assert_eq!(node.named(), ["fault FailedRun: "]);
+    assert!(node.findings()[0].text.starts_with("the run in loopback failed (nvidia-peermem is not loaded)"));
 }
 
 #[test]

@@ -91,7 +91,7 @@ fn rails_without_gpu(layout: &Layout) -> Option<(Vec<Device>, String)> {
     Some((lacking.iter().flat_map(|(_, ports)| ports.iter().copied().map(Port::device)).collect(), evidence))
 }
 
-/// Warns of the GPUs that this process may not use.
+/// Warns of the GPUs that this process may not use. It is a fault if that leaves none, unless the user has hidden them.
 pub(super) fn hidden(rank: &RankFacts) -> Option<NodeFinding> {
     let hidden = rank.devices.unlisted_gpus.iter().filter(|gpu| rank.why_missing(gpu).is_none()).collect_vec();
     let addresses = format_nonempty_list(hidden.iter().map(|gpu| gpu.bus.address()), 8)?;
@@ -102,7 +102,8 @@ pub(super) fn hidden(rank: &RankFacts) -> Option<NodeFinding> {
     };
     let text =
         format!("the test leaves out {} on the PCIe bus ({addresses}): {cause}", count_noun(hidden.len(), "GPU"));
-    Some(finding(MissingGpu, false, [], text))
+    let is_fault = rank.devices.gpus.is_empty() && rank.system.visible_devices.is_none();
+    Some(finding(MissingGpu, is_fault, [], text))
 }
 
 /// Reports a driver that fails to initialize on a node that has GPUs.

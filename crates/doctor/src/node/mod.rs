@@ -20,13 +20,17 @@ use crate::facts::{GpuFacts, NvlinkEnd, PcieLink, PciePath, RankFacts};
 
 /// Returns the GPUs and the ports of a node.
 pub fn inventory(rank: &RankFacts) -> Inventory {
-    let layout = Layout::of(rank);
+    let (layout, place) = (Layout::of(rank), |bus: &PciePath| place(bus, rank.system.is_virtual));
     let gpu = |(gpu, nearest_port): (&GpuFacts, Option<&Port>)| GpuEntry {
         model: gpu.name.clone(),
         uuid: gpu.uuid.clone(),
         serial: gpu.health.serial.clone(),
         // The PCIe link of a coherent GPU carries no data.
-        pci: if gpu.is_coherent { PciPlace { link: None, max_link: None, ..place(&gpu.bus) } } else { place(&gpu.bus) },
+        pci: if gpu.is_coherent {
+            PciPlace { link: None, max_link: None, path_mb_s: None, ..place(&gpu.bus) }
+        } else {
+            place(&gpu.bus)
+        },
         nvlinks_up: gpu.nvlinks.len(),
         nvlinks_down: gpu.nvlinks_down,
         nvlink_mb_s: nvlink_rates(gpu, &rank.devices.gpus),
@@ -109,7 +113,7 @@ fn finding(
     NodeFinding { code, is_fault, devices: devices.into_iter().collect(), text: text.into() }
 }
 
-fn place(bus: &PciePath) -> PciPlace {
+fn place(bus: &PciePath, is_virtual: bool) -> PciPlace {
     let own = bus.hops.last();
     PciPlace {
         address: bus.address().into(),
@@ -117,5 +121,6 @@ fn place(bus: &PciePath) -> PciPlace {
         switch: bus.top_switch().map(Into::into),
         link: own.and_then(|hop| hop.link).filter(|_| bus.is_awake).and_then(PcieLink::mode),
         max_link: own.and_then(|hop| hop.max_link).and_then(PcieLink::mode),
+        path_mb_s: bus.bottleneck(is_virtual).filter(|link| link.is_awake).map(|link| link.now.rate()),
     }
 }

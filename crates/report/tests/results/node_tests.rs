@@ -25,6 +25,7 @@ fn node(gpus: usize, per_switch: usize, nvlinks: usize, through_port: [LinkTest;
         switch: index.checked_div(per_switch).map(|switch| switch.to_string()),
         link,
         max_link: link,
+        path_mb_s: None,
     };
     let mut test = NodeTest { inventory: Inventory { host: "n7".into(), ..Default::default() }, ..Default::default() };
     let mut add = |kind, devices: Vec<Device>, value, line_rate: Option<f64>| {

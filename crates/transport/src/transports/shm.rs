@@ -26,9 +26,9 @@ pub(super) const INFO: TransportInfo = TransportInfo {
 
 /// The bounce buffer for pageable messages. It is small enough to stay in the cores' private caches.
 const BOUNCE: BounceSizes = BounceSizes { buffer: 1 << 20, fragment: 32 << 10 };
-/// The eager threshold for single messages between pinned buffers: the payload of two cache lines. Waiting for more
+/// The eager threshold for single messages between pinned buffers: the payload of three cache lines. Waiting for more
 /// lines takes longer than a `memcpy` into the peer's buffer followed by a flag, even if the receiver reads the data.
-const PINNED_EAGER_THRESHOLD: usize = 112;
+const PINNED_EAGER_THRESHOLD: usize = 168;
 /// The same threshold for windows. Up to this size, packing the messages saves enough cache lines to pay for the second
 /// copy.
 const PINNED_WINDOW_EAGER_THRESHOLD: usize = 16;

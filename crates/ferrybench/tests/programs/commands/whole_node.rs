@@ -135,6 +135,28 @@ fn a_gpu_whose_runs_abort_is_named() {
     let faulty = GpuEmulator { fault_after: 3, ..GpuEmulator::with_gpus(1) };
     let run = ferry(WHOLE_NODE).emulating(faulty).with_peripherals(Peripherals::NONE).exits(1);
     assert_eq!(run.faults(0), ["failed_run [gpu:0]"]);
+    run.stdout_has("Not tested: 1 run with a GPU whose own run had failed");
+}
+
+#[test]
+fn a_node_whose_gpus_have_no_driver_fails() {
+    let run = test(Machine {
+        gpus: GpuEmulator::with_gpus(0),
+        peripherals: Peripherals { hcas: &[], ..HGX.peripherals },
+        ..HGX
+    })
+    .exits(1);
+    assert_eq!(run.faults(0), ["missing_gpu []"]);
+}
+
+#[test]
+fn in_the_exclusive_compute_mode_the_loopback_has_host_buffers() {
+    let peripherals =
+        Peripherals { gpus: &PCIE.peripherals.gpus[..1], hcas: &PCIE.peripherals.hcas[..1], ..PCIE.peripherals };
+    let run =
+        test(Machine { gpus: GpuEmulator { gpus: 1, is_exclusive: true, ..PCIE.gpus }, peripherals, ..PCIE }).exits(0);
+    assert_eq!(run.json_fields("out/results.json", "runs", &["/buffers"]), ["H D", "D H", "H H"]);
+    run.stdout_has("Not tested: the loopback of device buffers");
 }
 
 #[test]

@@ -67,7 +67,8 @@ impl ResultWriter {
         let report =
             |out: &mut dyn Write| Report::write_html_with_checks("the suite", &results, &record.expectations, out);
         // If nothing was measured, the earlier results stay in place.
-        let written = (!record.runs.is_empty()).then(|| self.files.write_with_report(&record, false, report));
+        let has_results = !record.runs.is_empty() || !record.node_tests.is_empty();
+        let written = has_results.then(|| self.files.write_with_report(&record, false, report));
         let saved_in = matches!(written, Some(Ok(()))).then_some(self.directory.as_path());
         let printed = stdout::print(|out| {
             self.pair_note

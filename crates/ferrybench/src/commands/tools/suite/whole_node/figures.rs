@@ -5,8 +5,7 @@ use ferrybench_analysis::node::{Figure, Outcome, Speed};
 use ferrybench_record::inventory::{Device, Inventory, PciPlace};
 use ferrybench_record::matrix::{Matrix, PairVerdict};
 use ferrybench_record::node_test::LinkTest;
-use ferrybench_record::{Metric, NoteCode, Notes, Run};
-use ferrybench_system::pci;
+use ferrybench_record::{LinkKind, Metric, NoteCode, Notes, Run};
 use itertools::Itertools;
 
 use super::steps::{End, Step};
@@ -82,21 +81,22 @@ impl StepResults<'_> {
         let port = from.port.as_ref().and_then(|port| self.inventory.port(port));
         let measured = run.line_rate.as_ref().map(|line_rate| line_rate.mb_s);
         // GPUDirect RDMA through a root complex is far below the line rate on many healthy servers.
-        let is_direct =
-            gpu.zip(port).is_none_or(|(gpu, port)| gpu.pci.switch.is_some() && gpu.pci.switch == port.pci.switch);
+        // With host buffers, the ranks are not placed next to their port, so its figure depends on its NUMA node.
+        let is_direct = port.is_none_or(|port| gpu.is_some_and(|gpu| gpu.pci.shares_switch(&port.pci)));
+        let at_most = |most: f64, place: &PciPlace| place.path_mb_s.map_or(most, |rate| rate.min(most));
+        let places = gpu.map(|gpu| &gpu.pci).into_iter().chain(port.map(|port| &port.pci));
         let line_rate = match (self.step.kind, port) {
             (LinkTest::GpuToGpu, _) => self.nvlink_rate(from.gpu.zip(to.gpu)),
-            (LinkTest::Loopback, Some(port)) => {
-                let pcie = gpu.map(|gpu| &gpu.pci).into_iter().chain([&port.pci]).filter_map(pcie_rate);
-                port.gigabits.map(|gigabits| pcie.fold(125.0 * gigabits, f64::min))
-            }
-            _ => measured,
+            (LinkTest::Loopback, Some(port)) => port.gigabits.map(|gigabits| places.fold(125.0 * gigabits, at_most)),
+            (LinkTest::Rail, _) => measured,
+            _ => measured.map(|rate| places.fold(rate, at_most)),
         };
         // Paths that run at once may share a link by design, except for NVLinks.
         let has_link_to_itself = !self.step.is_all_at_once() || self.step.kind == LinkTest::GpuToGpu;
         let min_fraction = (self.can_saturate && is_direct && has_link_to_itself).then_some(MIN_FRACTION);
         let is_same_numa_node = gpu.zip(port).map(|(gpu, port)| gpu.pci.numa_node == port.pci.numa_node);
-        let class = format!("{:?}", (gpu.map(|gpu| &gpu.model), is_direct, is_same_numa_node));
+        let port_node = port.filter(|_| gpu.is_none()).map(|port| port.pci.numa_node);
+        let class = format!("{:?}", (gpu.map(|gpu| &gpu.model), is_direct, is_same_numa_node, port_node));
         Speed { line_rate, min_fraction, class, ..conditions(&run.notes) }
     }
 
@@ -145,7 +145,9 @@ impl StepResults<'_> {
             return self.failure();
         };
         let bottleneck = run.nccl_paths.as_ref().and_then(|paths| paths.bottleneck);
-        let min_fraction = self.can_saturate.then(|| min_busbw_fraction(run.benchmark.name(), false, bottleneck));
+        // Over PCIe, the busbw of healthy servers differs too much for a limit.
+        let is_judged = self.can_saturate && matches!(bottleneck, Some(LinkKind::Nvlink | LinkKind::Nics));
+        let min_fraction = is_judged.then(|| min_busbw_fraction(run.benchmark.name(), false, bottleneck));
         let line_rate = run.line_rate.as_ref().map(|line_rate| line_rate.mb_s);
         Outcome::Measured(Speed { value, line_rate, min_fraction, ..conditions(&run.notes) })
     }
@@ -156,10 +158,4 @@ fn conditions(notes: &Notes) -> Speed {
     let disturbs = [NoteCode::Oversubscribed, NoteCode::CpuFarFromGpu, NoteCode::ConcurrentRun];
     let disturbance = notes.iter().find(|note| disturbs.contains(&note.code)).map(|note| note.text.clone());
     Speed { disturbance, is_emulated: notes.not_a_result().is_some(), ..Default::default() }
-}
-
-/// Returns the line rate in MB/s of a device's PCIe link.
-fn pcie_rate(place: &PciPlace) -> Option<f64> {
-    let link = place.link?;
-    Some(pci::line_rate(*pci::GENERATIONS.get(link.generation.checked_sub(1)? as usize)?, link.lanes))
 }

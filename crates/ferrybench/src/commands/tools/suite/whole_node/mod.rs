@@ -13,8 +13,9 @@ use ferrybench_analysis::node;
 use ferrybench_bootstrap::Group;
 use ferrybench_doctor::facts::RankFacts;
 use ferrybench_harness::RankCount;
-use ferrybench_record::inventory::Device;
+use ferrybench_record::inventory::{Device, GpuEntry};
 use ferrybench_record::node_test::{FindingCode, LinkTest, NodeFinding, NodeTest};
+use ferrybench_record::text::count_noun;
 use ferrybench_record::{NoteCode, Record, SuiteStatus};
 use itertools::{Itertools, izip};
 use serde::Serialize;
@@ -52,7 +53,7 @@ fn require_one_rank_on_each_of_two_nodes(group: &Group) -> Result<(), Failure> {
     Err(Failure::unavailable(format!(
         "--whole-node starts its own ranks, so it needs one task on each of one or two nodes, as with srun -N2 -n2; this \
          job has {ranks} tasks on {}",
-        ferrybench_record::text::count_noun(nodes, "node")
+        count_noun(nodes, "node")
     )))
 }
 
@@ -66,11 +67,14 @@ fn test_nodes(arguments: &SuiteArgs, pair: Option<&Group>) -> Result<Result<(), 
     let read_facts = || allgather(pair, doctor::facts_of_node(arguments.network.settings(), timeout)?);
     let describe = |facts| Node { inventory: ferrybench_doctor::node::inventory(&facts), facts };
     let nodes = read_facts()?.into_iter().map(describe).collect_vec();
-    let schedule = Schedule::new(&nodes);
+    let mut schedule = Schedule::new(&nodes);
 
     let mut runner = StepRunner::new(arguments, pair, &nodes, writer.as_ref());
     let after = runner.run(&schedule.steps).and_then(|()| read_facts());
-    let StepRunner { mut record, figures, .. } = runner;
+    let StepRunner { mut record, figures, left_out, .. } = runner;
+    for (node, count) in left_out.into_iter().counts() {
+        schedule.not_tested[node].push(format!("{} with a GPU whose own run had failed", count_noun(count, "run")));
+    }
     record.suite = Some(SuiteStatus { complete: after.is_ok() });
     // A test that was interrupted has no verdict.
     if let Ok(after) = &after {
@@ -105,32 +109,42 @@ fn verdicts(
         .zip(after)
         .map(|(node, after)| ferrybench_doctor::node::findings(&node.facts, after))
         .collect_vec();
-    if nodes.iter().all(|node| node.inventory.ports.iter().any(|port| port.is_rail)) {
-        hardware[0].extend(nccl_fallbacks(record));
-    }
-    // The devices that are at fault whatever the rails show.
-    let local_faults = izip!(nodes, &links, &hardware).map(|(node, links, hardware)| {
-        let findings = node::findings(&node.inventory, links, hardware.clone(), |_| true);
-        findings.into_iter().filter(|finding| finding.is_fault).flat_map(|finding| finding.devices).collect_vec()
+    hardware[0].extend(nccl_fallbacks(record, nodes));
+    let local_findings = izip!(nodes, &links, &hardware).map(|(node, links, hardware)| {
+        let local = links.iter().filter(|link| !link.result.kind.is_between_nodes()).cloned().collect_vec();
+        node::findings(&node.inventory, &local, hardware.clone())
     });
-    let local_faults = local_faults.collect_vec();
-    let tests = izip!(0.., nodes, links, hardware, not_tested).map(|(index, node, links, hardware, not_tested)| {
+    let local_findings = local_findings.collect_vec();
+    let tests = izip!(0.., nodes, links, hardware, not_tested).map(|(index, node, mut links, hardware, not_tested)| {
         let rails = || steps.iter().filter(|step: &&Step| step.node == index && step.kind == LinkTest::Rail);
-        let is_bad_at_far_end = |devices: &[Device]| {
+        let far_end = |devices: &[Device]| {
             let paths = rails().flat_map(|step| &step.paths).filter(|[near, _]| near.devices() == devices);
-            paths.flat_map(|[_, far]| far.devices()).any(|device| local_faults[1 - index].contains(&device))
+            paths.flat_map(|[_, far]| far.devices()).collect()
         };
-        let findings = node::findings(&node.inventory, &links, hardware, is_bad_at_far_end);
+        node::excuse_far_faults(&mut links, local_findings.get(index ^ 1).map_or(&[], Vec::as_slice), far_end);
+        let findings = node::findings(&node.inventory, &links, hardware);
         let links = node::link_results(&node.inventory, &links);
         NodeTest { inventory: node.inventory.clone(), links, findings, not_tested }
     });
     tests.collect()
 }
 
-/// Returns a fault for each slow path that NCCL took between the nodes.
-fn nccl_fallbacks(record: &Record) -> impl Iterator<Item = NodeFinding> {
-    let notes = record.runs.iter().flat_map(|run| run.notes.iter());
-    let fallbacks = notes.filter(|note| matches!(note.code, NoteCode::NcclSockets | NoteCode::NcclWithoutGpudirect));
-    let fault = |text| NodeFinding { code: FindingCode::NcclPath, is_fault: true, devices: Vec::new(), text };
-    fallbacks.map(|note| &note.text).unique().cloned().map(fault)
+/// Returns a finding for each slow path that NCCL took between the nodes. It is a fault if they are built for a faster one.
+fn nccl_fallbacks(record: &Record, nodes: &[Node]) -> Vec<NodeFinding> {
+    let has_rails = nodes.iter().all(|node| node.inventory.ports.iter().any(|port| port.is_rail));
+    // By default, NCCL uses GPUDirect RDMA only within a PCIe switch.
+    let has_near_ports = nodes.iter().all(|Node { inventory, .. }| {
+        let nearest = |gpu: &GpuEntry| inventory.port(gpu.nearest_port.as_deref()?);
+        inventory.gpus.iter().all(|gpu| nearest(gpu).is_some_and(|port| port.pci.shares_switch(&gpu.pci)))
+    });
+    let notes = record.runs.iter().flat_map(|run| run.notes.iter()).unique();
+    let findings = notes.filter_map(|note| {
+        let is_fault = match note.code {
+            NoteCode::NcclSockets => has_rails,
+            NoteCode::NcclWithoutGpudirect => has_near_ports,
+            _ => return None,
+        };
+        Some(NodeFinding { code: FindingCode::NcclPath, is_fault, devices: Vec::new(), text: note.text.clone() })
+    });
+    findings.collect()
 }

@@ -2,8 +2,10 @@
 
 use std::time::Instant;
 
-use ferrybench_analysis::node::{self, Figure};
+use ferrybench_analysis::node::{self, Figure, Outcome};
 use ferrybench_bootstrap::Group;
+use ferrybench_record::inventory::Device;
+use ferrybench_record::node_test::LinkTest;
 use ferrybench_record::{Record, Run, SkipRecord, SuiteStatus};
 use itertools::Itertools;
 
@@ -29,6 +31,8 @@ pub(super) struct StepRunner<'a> {
     pub(super) record: Record,
     /// The figures of each node.
     pub(super) figures: Vec<Vec<Figure>>,
+    /// The node of each step that was left out because of a GPU that had failed.
+    pub(super) left_out: Vec<usize>,
 }
 
 impl<'a> StepRunner<'a> {
@@ -40,7 +44,7 @@ impl<'a> StepRunner<'a> {
     ) -> Self {
         let (mut record, output) = (Record::new(Vec::new()), writer.map(|writer| (writer, RunProgress::new())));
         record.suite = Some(SuiteStatus { complete: false });
-        Self { arguments, pair, nodes, output, record, figures: vec![Vec::new(); nodes.len()] }
+        Self { arguments, pair, nodes, output, record, figures: vec![Vec::new(); nodes.len()], left_out: Vec::new() }
     }
 
     /// Runs all steps `--repeat` times. Fails if a signal arrives or the other node is gone. Collective.
@@ -75,12 +79,17 @@ impl<'a> StepRunner<'a> {
         let rounds = within.chain(between.into_iter().map(|step| [Some(step), None]));
         let rounds = rounds.map(|steps| steps.into_iter().flatten().collect_vec()).collect_vec();
         for (index, round) in rounds.iter().enumerate() {
+            let (impossible, round): (Vec<&Step>, Vec<_>) = round.iter().partition(|step| self.needs_failed_gpu(step));
+            self.left_out.extend(impossible.iter().map(|step| step.node));
+            if round.is_empty() {
+                continue;
+            }
             if let Some((writer, progress)) = &self.output {
                 progress.start(&round[0].name(), rounds.len() * (1 + later_repeats) - index - 1);
                 writer.checkpoint(&self.record);
             }
             let started = Instant::now();
-            let mut outcomes = allgather(self.pair, self.run_own_part(round)?)?;
+            let mut outcomes = allgather(self.pair, self.run_own_part(&round)?)?;
             let mut interruption = None;
             for step in round {
                 let outcome = outcomes[step.node].take().expect("the sending node has the outcome");
@@ -91,6 +100,18 @@ impl<'a> StepRunner<'a> {
             self.output.iter().for_each(|(_, progress)| progress.end(started.elapsed()));
         }
         Ok(())
+    }
+
+    /// Returns whether a step uses a GPU whose own copies from the host have failed. If that GPU hangs, each such step
+    /// would take a timeout.
+    fn needs_failed_gpu(&self, step: &Step) -> bool {
+        let has_failed = |figure: &&Figure| {
+            figure.kind == LinkTest::FromHost && !figure.all_at_once && matches!(figure.outcome, Outcome::Failed(_))
+        };
+        self.figures.iter().enumerate().any(|(node, figures)| {
+            let mut devices = figures.iter().filter(has_failed).flat_map(|figure| &figure.devices);
+            devices.any(|device| matches!(*device, Device::Gpu(gpu) if step.uses_gpu(node, gpu)))
+        })
     }
 
     /// Runs this node's part of a round, and returns the outcome of the step in which it sends, if there is one.

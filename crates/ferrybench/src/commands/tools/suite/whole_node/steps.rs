@@ -47,7 +47,14 @@ impl Schedule {
         let mut schedule = Self { steps: Vec::new(), not_tested: vec![Vec::new(); nodes.len()] };
         for (index, node) in nodes.iter().enumerate() {
             schedule.add_gpus(index, node);
-            let ends = node.network_ends();
+            let ends = node.network_ends(LinkTest::Loopback);
+            if ends.iter().all(|end| end.gpu.is_none())
+                && node.inventory.gpus.iter().any(|gpu| gpu.nearest_port.is_some())
+            {
+                schedule.not_tested[index].push(
+                    "the loopback of device buffers, which needs GPUDirect RDMA and two processes on a GPU".into(),
+                );
+            }
             if ends.is_empty() {
                 schedule.not_tested[index].push("the NICs, because no RDMA port is up".into());
             }
@@ -115,7 +122,7 @@ impl Schedule {
     }
 
     fn add_rails(&mut self, index: usize, [node, other]: [&Node; 2]) {
-        let (ours, theirs) = (node.network_ends(), other.network_ends());
+        let (ours, theirs) = (node.network_ends(LinkTest::Rail), other.network_ends(LinkTest::Rail));
         // A port of the same name is on the same rail, also if a GPU of one node is missing.
         let partner = |end: &End| {
             let usable = || theirs.iter().filter(|far| far.gpu.is_some() == end.gpu.is_some());
@@ -156,13 +163,15 @@ impl Schedule {
 
 impl Node {
     /// Returns each GPU with its nearest port, followed by the other rails, which are tested with host buffers.
-    fn network_ends(&self) -> Vec<End> {
+    fn network_ends(&self, kind: LinkTest) -> Vec<End> {
         let devices = &self.facts.devices;
         let is_software = |port: &str| {
             devices.adapters.iter().any(|nic| nic.is_software && port.split(':').next() == Some(&nic.name))
         };
         let gpus = self.inventory.gpus.iter().zip(&devices.gpus).enumerate().filter_map(|(index, (gpu, facts))| {
-            let port = gpu.nearest_port.clone().filter(|port| facts.supports_rdma && !is_software(port))?;
+            // Both ranks of a loopback use the GPU, which the exclusive compute mode forbids without MPS.
+            let may_run = kind != LinkTest::Loopback || !facts.is_exclusive || facts.mps == Some(true);
+            let port = gpu.nearest_port.clone().filter(|port| may_run && facts.supports_rdma && !is_software(port))?;
             Some(End { gpu: Some(index), port: Some(port) })
         });
         let with_gpu = gpus.collect_vec();
@@ -199,6 +208,13 @@ impl Step {
             LinkTest::AllreduceBetweenNodes | LinkTest::AlltoallBetweenNodes => Some(1),
             _ => None,
         }
+    }
+
+    /// Returns whether the step uses this GPU of the node with the index `node`.
+    pub(super) fn uses_gpu(&self, node: usize, gpu: usize) -> bool {
+        let has_side = |side: usize| node == self.node ^ (side & usize::from(self.kind.is_between_nodes()));
+        let uses = |side: usize| gpu < self.gpus || self.paths.iter().any(|path| path[side].gpu == Some(gpu));
+        (0..2).any(|side| has_side(side) && uses(side))
     }
 
     /// Returns the devices of a path, as the record lists them.
