@@ -33,6 +33,7 @@ const KERNELS: [&CStr; 10] = [
 const FUNCTIONS_PER_MODULE: usize = 256;
 const NON_BLOCKING: u32 = 1;
 const MULTIPROCESSORS: u32 = 16;
+const COMPUTE_MODE: u32 = 20;
 const L2_CACHE_SIZE: u32 = 38;
 const COMPUTE_CAPABILITY_MAJOR: u32 = 75;
 const USES_HOST_PAGE_TABLES: u32 = 100;
@@ -95,6 +96,7 @@ export! {
     fn cuDeviceGetAttribute(value: Out<u32>, attribute: u32, _gpu: u32) {
         match attribute {
             MULTIPROCESSORS => value.put(4),
+            COMPUTE_MODE => value.put(if GPU_CONFIG.is_exclusive { 3 } else { 0 }),
             L2_CACHE_SIZE => value.put(1 << 20),
             COMPUTE_CAPABILITY_MAJOR => value.put(9),
             USES_HOST_PAGE_TABLES => value.put(GPU_CONFIG.is_coherent.into()),

@@ -29,7 +29,9 @@ const MAX_PERCENTILES: usize = 200;
 
 patterns! {
     /// Matches the start of a record by its `format` key, or by one of its lists if a tool has reordered the keys.
-    RECORD_START = r#"(?x)^ \{ [^{}]* (?: "format" \s*:\s* "ferrybench"
+    /// Sorting them puts the object `command` first.
+    RECORD_START = r#"(?x)^ \{ (?: \s* "command" \s*:\s* \{ (?: [^{}] | \{ [^{}]* \} )* \} )?
+        [^{}]* (?: "format" \s*:\s* "ferrybench"
         | "(?:runs|skipped|floors|hunts|matrices|expectations)" \s*:\s* \[ \s* \{ [^{}]*
           "(?:axes|buffers|ceiling|cells|coded_notes|curves|found|kinds|metrics|mpi|options|params|ranks|rows|slow_ranks)" \s*: )"#;
 }

@@ -70,7 +70,7 @@ fn sizes_that_osu_misreads_work() {
 
 #[test]
 fn the_header_says_what_ran() {
-    let pinned = ferry("ferry_latency -m 16K -i 2")
+    let pinned = ferry("ferry_latency -m 32K -i 2")
         .exits(0)
         .stdout_has("# Send Buffer on HOST (H) and Receive Buffer on HOST (H)\n")
         .stdout_has(&format!(
@@ -78,11 +78,11 @@ fn the_header_says_what_ran() {
              the same for 1->0\n"
         ))
         .stdout_has(&format!(
-            "# Path 0->1, 256 to 8192 B: shm (one memcpy into the peer's buffer), driven by rank 0{UNTESTED_SUFFIX}; \
+            "# Path 0->1, 256 to 16384 B: shm (one memcpy into the peer's buffer), driven by rank 0{UNTESTED_SUFFIX}; \
              the same for 1->0, driven by rank 1\n"
         ))
         .stdout_has(&format!(
-            "16384 B: shm (one memcpy into the peer's buffer, half by each rank), driven by both ranks{UNTESTED_SUFFIX};"
+            "32768 B: shm (one memcpy into the peer's buffer, half by each rank), driven by both ranks{UNTESTED_SUFFIX};"
         ));
     assert!(matches(
         r"^# Ranks 0 and 1: host \S+, CPU \d+ \(core \d+, socket \d+\) and CPU .*\), shared host memory",
