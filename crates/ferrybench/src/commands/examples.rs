@@ -14,9 +14,7 @@ pub(super) const SUITE: &str = "Examples:
   # Accept a node: test every GPU and NIC, and name the part at fault
   ferry suite --whole-node --out today
   # Measure your MPI beside the fastest path, and on more than two ranks its collectives
-  mpirun -np 4 ferry suite --out mpi
-  # Measure only the default path between GPU buffers, five times
-  ferry suite --out gpu --buffers DD --transport auto --repeat 5";
+  mpirun -np 4 ferry suite --out mpi";
 
 pub(super) const VERIFY: &str = r#"Examples:
   # Stress test every transport for 30 seconds
@@ -48,7 +46,9 @@ pub(super) const DOCTOR: &str = "Examples:
   # Check this machine
   ferry doctor
   # Check two nodes and the network between them, and save the facts
-  srun -N2 -n2 ferry doctor --json facts.json";
+  srun -N2 -n2 ferry doctor --json facts.json
+  # Save one file for a support ticket, with the results of a suite
+  ferry doctor --bundle node7.tar.gz today";
 
 pub(super) const CONFORMANCE: &str = "Examples:
   # Test every transport on this node
