@@ -143,7 +143,7 @@ fn a_far_slower_repeat_and_a_result_that_a_host_lacks_are_left_out() {
 fn text_from_a_record_cannot_add_a_criterion() {
     let results = edited(|node| inventory(node).gpus.iter_mut().for_each(|gpu| gpu.model = "H200\n9 GPUs".into()));
     let baseline = Baseline::new(results.clone()).unwrap();
-    assert!(baseline.warnings[0].starts_with("left out '8 GPUs of H200 9 GPUs'"));
+    assert_eq!(criteria(&baseline.text)[..2], ["8 GPUs of H200 9 GPUs", "GPUs at PCIe 5 x16"]);
     assert_eq!(missed(&baseline.text, &results), [""; 0]);
 }
 
