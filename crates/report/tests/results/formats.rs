@@ -75,7 +75,10 @@ fn opened(text: &str) -> String {
 
 #[test]
 fn a_record_opens_whichever_key_comes_first() {
-    for stored in STORED {
+    let mut whole_node: Record = serde_json::from_str(FORMAT_2).unwrap();
+    whole_node.node_tests.push(Default::default());
+    let whole_node = serde_json::to_string(&whole_node).unwrap();
+    for stored in STORED.into_iter().chain([whole_node.as_str()]) {
         let record = serde_json::from_str(stored).unwrap();
         (0..40).for_each(|first| assert_eq!(opened(&rotated(&record, first)), opened(stored)));
     }

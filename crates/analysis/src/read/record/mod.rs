@@ -32,8 +32,9 @@ patterns! {
     /// Sorting them puts the object `command` first.
     RECORD_START = r#"(?x)^ \{ (?: \s* "command" \s*:\s* \{ (?: [^{}] | \{ [^{}]* \} )* \} )?
         [^{}]* (?: "format" \s*:\s* "ferrybench"
-        | "(?:runs|skipped|floors|hunts|matrices|expectations)" \s*:\s* \[ \s* \{ [^{}]*
-          "(?:axes|buffers|ceiling|cells|coded_notes|curves|found|kinds|metrics|mpi|options|params|ranks|rows|slow_ranks)" \s*: )"#;
+        | "(?:runs|skipped|floors|hunts|matrices|expectations|node_tests)" \s*:\s* \[ \s* \{ [^{}]*
+          "(?: axes|buffers|ceiling|cells|coded_notes|curves|findings|found|inventory|kinds|links|metrics|mpi|options
+             |params|ranks|rows|slow_ranks )" \s*: )"#;
 }
 
 /// The keys that every version of the record has. They are checked before the rest is parsed.
