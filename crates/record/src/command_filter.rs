@@ -3,6 +3,10 @@
 //! Any argument could be a secret, so the rule is that of [`env_filter`](crate::env_filter): a value is withheld unless
 //! its option is on an allowlist or the value looks like an ordinary setting.
 
+use std::cmp::Reverse;
+
+use itertools::Itertools;
+
 use crate::env_filter::{SECRET_WORDS, WITHHELD, is_secret_name, is_setting, recorded_value, without_url_secrets};
 use crate::patterns;
 
@@ -71,9 +75,46 @@ pub fn recorded_message(message: &str) -> String {
     without_secrets(&QUOTED_VARIABLE.replace_all(message, recorded))
 }
 
+/// Returns a message of the launcher that was started with `arguments`, as it may be stored or printed. It follows
+/// [`recorded_message`], and also has none of the values that [`recorded_arguments`] withholds.
+pub fn recorded_launcher_message(arguments: &[String], message: &str) -> String {
+    let longest_first = withheld_texts(arguments).into_iter().sorted_by_key(|(text, _)| Reverse(text.len()));
+    recorded_message(&longest_first.fold(message.to_owned(), |message, (text, to)| replace_words(&message, &text, &to)))
+}
+
 /// Returns any text without the secrets of its URLs, and without the values of options whose names suggest a secret.
 pub fn without_secrets(text: &str) -> String {
     without_url_secrets(&QUOTED_SECRET_OPTION.replace_all(text, format!("${{1}}{WITHHELD}")))
+}
+
+/// Returns each argument that has a withheld value, and that value alone, with the text to put in its place.
+fn withheld_texts(arguments: &[String]) -> Vec<(String, String)> {
+    let mut texts = Vec::new();
+    for (argument, recorded) in arguments.iter().zip(recorded_arguments(arguments)) {
+        let value = recorded.split_once(WITHHELD).and_then(|(kept, _)| argument.strip_prefix(kept));
+        let Some(value) = value.filter(|value| !value.is_empty()) else { continue };
+        // The value may be a nested command, as in `sh -c`, whose programs quote only their own arguments.
+        if value.contains(char::is_whitespace) {
+            let words =
+                ["sh"].into_iter().chain(value.split_whitespace().map(|word| word.trim_matches(['\'', '"', ';'])));
+            texts.extend(withheld_texts(&words.map_into().collect_vec()));
+        }
+        texts.extend([(value.into(), WITHHELD.into()), (argument.clone(), recorded)]);
+    }
+    texts
+}
+
+/// Replaces `text` wherever it is not part of a longer word.
+fn replace_words(message: &str, text: &str, replacement: &str) -> String {
+    let (mut result, mut copied) = (String::new(), 0);
+    for (start, _) in message.match_indices(text) {
+        let end = start + text.len();
+        if !message[..start].ends_with(char::is_alphanumeric) && !message[end..].starts_with(char::is_alphanumeric) {
+            result.extend([&message[copied..start], replacement]);
+            copied = end;
+        }
+    }
+    result + &message[copied..]
 }
 
 /// Returns whether only options and plain settings follow `srun` in `arguments`, so that no other program has begun.
@@ -138,10 +179,13 @@ fn recorded_assignments(argument: &str) -> String {
 mod tests {
     use super::*;
 
-    /// Filters a command in which `~` stands for a space within an argument.
+    /// Splits a command in which `~` stands for a space within an argument.
+    fn arguments_of(command: &str) -> Vec<String> {
+        command.split(' ').map(|argument| argument.replace('~', " ")).collect()
+    }
+
     fn recorded(command: &str) -> String {
-        let arguments: Vec<_> = command.split(' ').map(|argument| argument.replace('~', " ")).collect();
-        recorded_arguments(&arguments).join(" ")
+        recorded_arguments(&arguments_of(command)).join(" ")
     }
 
     #[test]
@@ -213,6 +257,21 @@ mod tests {
             ("the host-key check failed for --host a", "the host-key check failed for --host a"),
         ] {
             assert_eq!(recorded_message(message), expected);
+        }
+    }
+
+    #[test]
+    fn a_launchers_message_loses_the_withheld_values_of_its_command() {
+        for (command, message, expected) in [
+            ("run -p hush -n 2", "+ login -p hush -n 2", "+ login -p (withheld) -n 2"),
+            ("run -phush", "bad option -phush, or 'hush'", "bad option -p(withheld), or '(withheld)'"),
+            ("env A=hush run", "cannot log in with hush.", "cannot log in with (withheld)."),
+            ("run -p hush -q hush-more", "hush-more", "(withheld)"),
+            ("sh -c mpirun~-p~'hush';~exit~1", "mpirun: bad value hush", "mpirun: bad value (withheld)"),
+            ("run -p slot --token=", "not enough slots", "not enough slots"),
+            ("srun -p gpus --host node-a", "no partition gpus on node-a", "no partition gpus on node-a"),
+        ] {
+            assert_eq!(recorded_launcher_message(&arguments_of(command), message), expected);
         }
     }
 

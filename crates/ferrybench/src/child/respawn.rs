@@ -48,6 +48,13 @@ pub(super) fn is_child_command(command: &Command) -> bool {
     command.get_envs().any(|(name, _)| name == CHILD_RUN_VARIABLE)
 }
 
+/// Returns the words of `command` that come before this program. There are none unless a launcher starts it.
+pub(super) fn launcher_of(command: &Command) -> Vec<String> {
+    let (words, this_program) = ([command.get_program()].into_iter().chain(command.get_args()), env::current_exe());
+    let launcher = words.take_while(|word| !this_program.as_ref().is_ok_and(|program| program == word));
+    launcher.map(|word| word.to_string_lossy().into()).collect()
+}
+
 pub(crate) fn spawn_failure(error: io::Error) -> Failure {
     Failure::runtime(format!("cannot start a run: {error}"))
 }

@@ -14,7 +14,7 @@ use std::thread;
 use std::time::Duration;
 
 use ferrybench_bootstrap::{ChildRanks, Group};
-use ferrybench_record::command_filter::{recorded_arguments, recorded_message};
+use ferrybench_record::command_filter::{recorded_arguments, recorded_launcher_message};
 use ferrybench_system::{ProcessActivity, kill_process_tree};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::Pid;
@@ -93,8 +93,8 @@ impl<Case: Serialize + DeserializeOwned> Supervisor<'_, Case> {
         mut on_output: impl FnMut(T),
     ) -> Result<WorkerOutcome, Failure> {
         let mut command = self.command(&self.broadcast_case(case)?)?;
-        let (program, is_launcher) = (command.get_program().to_owned(), !respawn::is_child_command(&command));
-        let program = recorded_arguments(&[program.to_string_lossy().into()]).concat();
+        let (launcher, is_launcher) = (respawn::launcher_of(&command), !respawn::is_child_command(&command));
+        let program = recorded_arguments(&[command.get_program().to_string_lossy().into()]).concat();
         let cannot_start = |error| format!("cannot start {program}: {error}");
         let mut stderr = memory_file().map_err(cannot_start).map_err(Failure::runtime)?;
         command.stdout(Stdio::piped()).stderr(stderr.try_clone().map_err(cannot_start).map_err(Failure::runtime)?);
@@ -108,7 +108,7 @@ impl<Case: Serialize + DeserializeOwned> Supervisor<'_, Case> {
         });
         let status = stderr.rewind().and(status).map_err(|error| format!("cannot end a launch: {error}"));
         let stderr = event::lines(stderr).filter(|line| line.contains(char::is_alphabetic)).take(MAX_QUOTED);
-        let stderr = stderr.map(|line| recorded_message(&line)).collect();
+        let stderr = stderr.map(|line| recorded_launcher_message(&launcher, &line)).collect();
         Ok(WorkerOutcome { status: status.map_err(Failure::runtime)?, timeout: self.timeout, failures, stderr })
     }
 

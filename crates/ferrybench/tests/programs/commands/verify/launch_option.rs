@@ -52,7 +52,8 @@ fn a_secret_in_an_option_of_the_launcher_is_neither_printed_nor_stored() {
     let launch = "sh launch.sh --token hush --password=hush -p hush oci://ann:hush@registry/x -n 2";
     for (script, code, kept) in [
         ("shift 8; exec \"$@\"", 1, "sh launch.sh --token '(withheld)'"),
-        ("echo unknown options $1 $2 $3 $6 >&2; exit 1", 4, "unknown options --token (withheld)"),
+        ("echo unknown options \"$@\" >&2; exit 1", 4, "unknown options --token (withheld)"),
+        ("echo the password $5 has expired >&2; exit 1", 4, "the password (withheld) has expired"),
     ] {
         let mut run = verify(&format!("{SMALL} --transport shm --inject flip H H")).with_file("launch.sh", script);
         run.command.args(["--launch", launch]);
