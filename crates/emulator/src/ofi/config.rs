@@ -64,6 +64,8 @@ pub enum OfiFault {
     DeviceWritesLost,
     /// The NICs are listed, but no domain can be opened on them, as on Slingshot for a job without a VNI.
     NoVni,
+    /// EFA cannot be told to avoid shared memory within a node, as before libfabric 1.21.
+    NoSharedMemoryOption,
 }
 
 /// The configuration that the test passed to this process, and the directory for the endpoints' sockets. It is `None`

@@ -112,7 +112,11 @@ unsafe extern "C" fn set_option(
     let endpoint = unsafe { Endpoint::of(object) }.borrow();
     check_contract(level == FI_OPT_ENDPOINT && endpoint.wire.is_none(), "options must be set before fi_enable");
     match (endpoint.nic.provider, name, len) {
-        (OfiProvider::Efa, FI_OPT_SHARED_MEMORY_PERMITTED, 1) => 0,
+        (OfiProvider::Efa, FI_OPT_SHARED_MEMORY_PERMITTED, 1)
+            if config().fault != Some(OfiFault::NoSharedMemoryOption) =>
+        {
+            0
+        }
         (OfiProvider::Efa, FI_OPT_FI_HMEM_P2P, 4) => {
             // SAFETY: the value has the size of an `int`.
             let is_required = unsafe { *value.cast::<c_int>() } == FI_HMEM_P2P_REQUIRED;

@@ -140,6 +140,17 @@ fn the_loss_of_half_or_all_of_the_gpus_is_found_except_in_a_virtual_machine() {
 }
 
 #[test]
+fn a_rack_tray_with_an_hca_that_resembles_the_nvswitch_bridge_lacks_no_gpus() {
+    let mut facts = facts(&doctor(Machine::NVL72_TRAY).exits(0), "f.json");
+    facts.devices.adapters.iter_mut().find(|nic| nic.name == "mlx5_2").unwrap().manages_nvswitches = true;
+    assert_eq!(findings(&facts, &facts), [""; 0]);
+    // With x86 CPUs, the same devices are an HGX B200 that has lost half of its GPUs.
+    facts.devices.gpus.iter_mut().for_each(|gpu| gpu.is_coherent = false);
+    let found = findings(&facts, &facts);
+    assert!(found.iter().any(|finding| finding.starts_with("fault MissingGpu")), "{found:?}");
+}
+
+#[test]
 fn fewer_gpus_than_the_other_node_are_a_fault_only_with_a_rail_for_each_of_its_gpus() {
     let facts_of = |command: TestCommand| facts(&command.exits(0), "f.json");
     let is_fault = |own, peer| node::fewer_gpus_than_peer(own, peer).map(|finding| finding.is_fault);

@@ -1,6 +1,6 @@
 //! Tests of `ferry suite --whole-node`, on emulated nodes with eight GPUs and eight rails, and on smaller ones.
 
-use ferrybench_emulator::{DeviceFault, GpuEmulator, Machine, NcclEmulator, Peripherals};
+use ferrybench_emulator::{DeviceFault, GpuEmulator, Machine, NcclEmulator, OfiEmulator, OfiFault, Peripherals};
 use itertools::Itertools;
 use serde_json::Value;
 
@@ -136,6 +136,20 @@ fn a_rail_with_host_buffers_has_its_ranks_on_its_numa_node_and_a_line_rate() {
     let links = links.filter(|link| link["kind"] == "loopback" && link["all_at_once"] == false);
     // Both ports have 200 Gb/s, but the second is on a card with PCIe 3.0 x16.
     assert_eq!(links.map(|link| link["line_rate"].as_f64().unwrap().round()).collect_vec(), [25_000.0, 15_754.0]);
+}
+
+#[test]
+fn an_efa_loopback_has_a_line_rate_only_if_it_cannot_bypass_the_nic() {
+    let nics = &Peripherals::AWS_P5.ofi_nics[..1];
+    let peripherals = Peripherals { gpus: &[], nvswitches: 0, ofi_nics: nics, ..Peripherals::AWS_P5 };
+    for (fault, line_rate) in [(None, Some(12_500.0)), (Some(OfiFault::NoSharedMemoryOption), None)] {
+        let libfabric = Some(OfiEmulator { nics, fault, ..OfiEmulator::EFA });
+        let run = test(Machine { gpus: GpuEmulator::with_gpus(0), peripherals, libfabric, ..Machine::AWS_P5 }).exits(0);
+        let record = run.json("out/results.json");
+        let links = record["node_tests"][0]["links"].as_array().unwrap().iter();
+        let loopbacks = links.filter(|link| link["kind"] == "loopback");
+        assert_eq!(loopbacks.map(|link| link["line_rate"].as_f64()).collect_vec(), [line_rate]);
+    }
 }
 
 #[test]
