@@ -7,6 +7,7 @@
 mod affinity;
 mod applicability;
 mod collective_options;
+mod cpu_warm_up;
 mod describe;
 mod error;
 mod line_rate;

@@ -21,7 +21,7 @@ use crate::error::{Error, Result};
 use crate::placement::{PlacedRanks, require_host_memory};
 use crate::plan::{BufferLocation, BufferNum, PlacementSpec, Plan};
 use crate::workloads::pt2pt::notes::raw_copy_notes;
-use crate::{describe, notes};
+use crate::{cpu_warm_up, describe, notes};
 
 /// The window size, which is OSU's default.
 const WINDOW: usize = 64;
@@ -106,6 +106,9 @@ pub fn measure(
     let ranks = pair.allgather(placement.rank.clone())?;
     let mut buffers = MappedBuffers::open(pair, spec, placement.gpu.as_ref(), bytes)?;
     let mut mechanisms = if has_gpu { gpu::mechanisms(&buffers, &ranks)? } else { host::mechanisms(pair)? };
+    if !has_gpu {
+        cpu_warm_up::run_once();
+    }
 
     let mut curves = Vec::<RawCopyCurve>::new();
     for iteration in iterations_for() {

@@ -11,10 +11,10 @@ use super::layout::BufferSizes;
 use super::path_trial::{self, ChosenPath};
 use super::{gpu_initiated, notes, pair_placement};
 use crate::error::Result;
-use crate::line_rate;
 use crate::placement::{PlacedRanks, require_host_memory};
-use crate::plan::{IterationCounts, Plan, Processor};
+use crate::plan::{BufferLocation, IterationCounts, Plan, Processor};
 use crate::workload::{Description, RankResult, Summary, Workload};
+use crate::{cpu_warm_up, line_rate};
 
 /// The percentiles that every record (JSON result file) holds, in addition to those that the user requests.
 const DEFAULT_PERCENTILES: [f64; 5] = [0.0, 50.0, 90.0, 99.0, 100.0];
@@ -74,6 +74,10 @@ pub(super) fn create<'a>(
 
 impl Workload for AllPairs<'_> {
     fn measure(&mut self, size: usize, counts: IterationCounts) -> Result<RankResult> {
+        // A run over MPI is compared with OSU, so it has only OSU's warm-up.
+        if self.plan.placement.buffers == [BufferLocation::Host; 2] && !self.plan.settings.is_mpi() {
+            cpu_warm_up::run_once();
+        }
         let mut result = self.connected.measure(self.plan, size, counts, true)?;
         result.verification.mismatches.splice(..0, self.trial_mismatches.drain(..));
         Ok(result)
