@@ -4,12 +4,13 @@
 mod backup;
 pub(crate) mod command_record;
 mod record_files;
+mod replace;
 pub(crate) mod stdout;
 
-use std::fs::{File, Metadata, Permissions};
+use std::fs::{File, Metadata};
 use std::io::{BufWriter, ErrorKind, Write};
 use std::os::fd::AsFd;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fs, io};
@@ -18,6 +19,7 @@ use ferrybench_analysis::read::FileKind;
 
 pub(crate) use self::backup::Backup;
 pub(crate) use self::record_files::RecordFiles;
+use self::replace::{Writeback, replace};
 use crate::shutdown::Failure;
 
 /// An output file that has been checked to be writable.
@@ -83,7 +85,7 @@ impl OutputFile {
                 let mut out = BufWriter::new(stream);
                 contents(&mut out).and_then(|()| out.flush())
             }
-            Target::File(path) => replace(path, self.added_mode, contents, true),
+            Target::File(path) => replace(path, self.added_mode, contents, Writeback::Synchronous),
         };
         written.map_err(|error| Failure::runtime(cannot_write(&self.name, &error)))
     }
@@ -91,7 +93,11 @@ impl OutputFile {
     /// Writes provisional contents without syncing them, and does nothing unless the target is a regular file. Errors
     /// are ignored, because the final write reports them.
     pub(crate) fn write_provisional(&self, contents: impl FnOnce(&mut dyn Write) -> io::Result<()>) {
-        let _ = self.path().map(|path| replace(path, self.added_mode, contents, false));
+        self.write_provisional_with(Writeback::Background, contents);
+    }
+
+    fn write_provisional_with(&self, writeback: Writeback, contents: impl FnOnce(&mut dyn Write) -> io::Result<()>) {
+        let _ = self.path().map(|path| replace(path, self.added_mode, contents, writeback));
     }
 }
 
@@ -104,29 +110,6 @@ pub(crate) fn create_directory(directory: &Path) -> Result<(), Failure> {
 /// Catches SIGXFSZ, so that a write beyond `ulimit -f` returns an error instead of killing the process.
 pub(crate) fn catch_sigxfsz() {
     let _ = signal_hook::flag::register(signal_hook::consts::SIGXFSZ, Arc::default());
-}
-
-/// Replaces `path` atomically by renaming a temporary file. The contents are built in memory first, which shortens the
-/// time in which a kill would leave the temporary file behind.
-fn replace(
-    path: &Path,
-    added_mode: u32,
-    contents: impl FnOnce(&mut dyn Write) -> io::Result<()>,
-    sync: bool,
-) -> io::Result<()> {
-    let mut bytes = Vec::new();
-    contents(&mut bytes)?;
-    let (directory, of_a_new_file) = (parent_directory(path), Permissions::from_mode(0o666));
-    let temporary = tempfile::Builder::new().prefix(".ferry-").permissions(of_a_new_file).tempfile_in(directory)?;
-    // Errors are ignored, because the file may be new and not every file system supports permissions.
-    let earlier = fs::metadata(path).or_else(|_| temporary.as_file().metadata());
-    let _ =
-        earlier.and_then(|file| temporary.as_file().set_permissions(Permissions::from_mode(file.mode() | added_mode)));
-    temporary.as_file().write_all(&bytes)?;
-    if sync {
-        temporary.as_file().sync_all()?;
-    }
-    Ok(temporary.persist(path).map(drop)?)
 }
 
 impl Target {

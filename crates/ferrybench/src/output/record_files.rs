@@ -12,7 +12,7 @@ use ferrybench_analysis::read::FileKind;
 use ferrybench_record::{Record, Run};
 use ferrybench_report::csv;
 
-use super::{Backup, OutputFile, command_record};
+use super::{Backup, OutputFile, Writeback, command_record};
 use crate::child::{journal, respawn};
 use crate::cli::LabelArgs;
 use crate::shutdown::{Failure, lock};
@@ -21,6 +21,10 @@ use crate::shutdown::{Failure, lock};
 /// therefore skipped only if the record is very large or the disk is slow.
 const BASE_BUDGET: Duration = Duration::from_secs(1);
 const ELAPSED_DIVISOR: u32 = 20;
+/// For this long, checkpoints start no disk I/O. The timed loop of a small size can take as little as 30 µs, and I/O
+/// that overlaps it can distort its result. Later checkpoints hold more results, which should survive a crash of the
+/// machine.
+const DEFERRED_WRITEBACK_TIME: Duration = Duration::from_secs(1);
 
 /// The destinations of one record, and the backup of the files that it replaces.
 #[derive(Default)]
@@ -87,7 +91,8 @@ impl RecordFiles {
     /// Saves an unfinished record, if there is a regular file to write and the time budget allows it.
     pub(crate) fn checkpoint(&self, record: impl FnOnce() -> Record) {
         let (mut spent, start) = (lock(&self.time_in_checkpoints), Instant::now());
-        let budget = BASE_BUDGET + self.first_checkpoint.get_or_init(|| start).elapsed() / ELAPSED_DIVISOR;
+        let elapsed = self.first_checkpoint.get_or_init(|| start).elapsed();
+        let budget = BASE_BUDGET + elapsed / ELAPSED_DIVISOR;
         let has_file = self.json.iter().chain(&self.csv).any(|output| output.path().is_some());
         if !has_file || *spent > budget || self.backup.create().is_err() {
             return;
@@ -98,11 +103,12 @@ impl RecordFiles {
             last.complete = false;
             last.error.get_or_insert("the command did not finish, and these are the last results that it saved".into());
         }
+        let writeback = if elapsed < DEFERRED_WRITEBACK_TIME { Writeback::Deferred } else { Writeback::Background };
         if let Some(json) = &self.json {
-            json.write_provisional(|out| record.write_json(out));
+            json.write_provisional_with(writeback, |out| record.write_json(out));
         }
         if let Some(csv) = &self.csv {
-            csv.write_provisional(|out| csv::write_record(&record, out));
+            csv.write_provisional_with(writeback, |out| csv::write_record(&record, out));
         }
         *spent += start.elapsed();
     }
