@@ -79,7 +79,8 @@ pub fn recorded_message(message: &str) -> String {
 /// [`recorded_message`], and also has none of the values that [`recorded_arguments`] withholds.
 pub fn recorded_launcher_message(arguments: &[String], message: &str) -> String {
     let longest_first = withheld_texts(arguments).into_iter().sorted_by_key(|(text, _)| Reverse(text.len()));
-    recorded_message(&longest_first.fold(message.to_owned(), |message, (text, to)| replace_words(&message, &text, &to)))
+    // The general rules come first, because they need the names of variables, and the command may withhold such a name.
+    longest_first.fold(recorded_message(message), |message, (text, to)| replace_words(&message, &text, &to))
 }
 
 /// Returns any text without the secrets of its URLs, and without the values of options whose names suggest a secret.
@@ -87,17 +88,18 @@ pub fn without_secrets(text: &str) -> String {
     without_url_secrets(&QUOTED_SECRET_OPTION.replace_all(text, format!("${{1}}{WITHHELD}")))
 }
 
-/// Returns each argument that has a withheld value, and that value alone, with the text to put in its place.
+/// Returns each argument that has a withheld value, that value alone and its withheld parts. Each comes with the text
+/// to put in its place.
 fn withheld_texts(arguments: &[String]) -> Vec<(String, String)> {
     let mut texts = Vec::new();
     for (argument, recorded) in arguments.iter().zip(recorded_arguments(arguments)) {
         let value = recorded.split_once(WITHHELD).and_then(|(kept, _)| argument.strip_prefix(kept));
         let Some(value) = value.filter(|value| !value.is_empty()) else { continue };
-        // The value may be a nested command, as in `sh -c`, whose programs quote only their own arguments.
-        if value.contains(char::is_whitespace) {
-            let words =
-                ["sh"].into_iter().chain(value.split_whitespace().map(|word| word.trim_matches(['\'', '"', ';'])));
-            texts.extend(withheld_texts(&words.map_into().collect_vec()));
+        // The value may be a nested command, a list of variables or a URL, of which a message quotes only a part.
+        let is_separator = |c: char| c.is_whitespace() || r#",;:@=?&|<>()'"\"#.contains(c);
+        if value.contains(is_separator) {
+            let parts = value.split(is_separator).filter(|part| !part.is_empty());
+            texts.extend(withheld_texts(&["sh"].into_iter().chain(parts).map_into().collect_vec()));
         }
         texts.extend([(value.into(), WITHHELD.into()), (argument.clone(), recorded)]);
     }
@@ -268,6 +270,11 @@ mod tests {
             ("env A=hush run", "cannot log in with hush.", "cannot log in with (withheld)."),
             ("run -p hush -q hush-more", "hush-more", "(withheld)"),
             ("sh -c mpirun~-p~'hush';~exit~1", "mpirun: bad value hush", "mpirun: bad value (withheld)"),
+            ("sh -c env~PW='hush'~run", "+ env PW=hush run", "+ env (withheld)=(withheld) run"),
+            ("srun --export=ALL,PW=hush,B=1", "cannot log in with hush", "cannot log in with (withheld)"),
+            ("run oci://ann:hush@host", "bad password hush", "bad password (withheld)"),
+            ("run --token hush,more", "+ run --token hush,more", "+ run --token (withheld),(withheld)"),
+            ("docker run -e HF_TOKEN", "+ export HF_TOKEN=hush", "+ export (withheld)=(withheld)"),
             ("run -p slot --token=", "not enough slots", "not enough slots"),
             ("srun -p gpus --host node-a", "no partition gpus on node-a", "no partition gpus on node-a"),
         ] {

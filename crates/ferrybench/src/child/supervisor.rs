@@ -108,7 +108,11 @@ impl<Case: Serialize + DeserializeOwned> Supervisor<'_, Case> {
         });
         let status = stderr.rewind().and(status).map_err(|error| format!("cannot end a launch: {error}"));
         let stderr = event::lines(stderr).filter(|line| line.contains(char::is_alphabetic)).take(MAX_QUOTED);
-        let stderr = stderr.map(|line| recorded_launcher_message(&launcher, &line)).collect();
+        let lines: Vec<_> = stderr.collect();
+        let mut stderr: Vec<_> = lines.iter().map(|line| recorded_launcher_message(&launcher, line)).collect();
+        if let Some(last) = (is_launcher && stderr != lines).then(|| stderr.last_mut()).flatten() {
+            last.push_str("; to see the withheld words, run the launcher yourself");
+        }
         Ok(WorkerOutcome { status: status.map_err(Failure::runtime)?, timeout: self.timeout, failures, stderr })
     }
 

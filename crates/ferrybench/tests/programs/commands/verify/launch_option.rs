@@ -53,7 +53,7 @@ fn a_secret_in_an_option_of_the_launcher_is_neither_printed_nor_stored() {
     for (script, code, kept) in [
         ("shift 8; exec \"$@\"", 1, "sh launch.sh --token '(withheld)'"),
         ("echo unknown options \"$@\" >&2; exit 1", 4, "unknown options --token (withheld)"),
-        ("echo the password $5 has expired >&2; exit 1", 4, "the password (withheld) has expired"),
+        ("echo the password $5 has expired >&2; exit 1", 4, "the password (withheld) has expired; to see the"),
     ] {
         let mut run = verify(&format!("{SMALL} --transport shm --inject flip H H")).with_file("launch.sh", script);
         run.command.args(["--launch", launch]);
