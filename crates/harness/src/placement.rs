@@ -13,7 +13,7 @@ use itertools::Itertools;
 use crate::affinity::{self, Reservation};
 use crate::describe;
 use crate::error::{Error, Result};
-use crate::plan::{BufferLocation, PlacementSpec};
+use crate::plan::PlacementSpec;
 
 /// Ranks that have been given their GPUs and CPUs. They can run several size sweeps, one after another.
 pub struct PlacedRanks<'a> {
@@ -74,7 +74,7 @@ impl PlacementSpec {
     /// Opens this rank's GPU for the life of the process, as OSU does before `MPI_Init`. Some MPI libraries look for a
     /// CUDA context only then. Errors are ignored here, and reported when the ranks are placed.
     pub fn open_gpu_for_mpi(&self) {
-        let place = launcher_rank().zip(launcher_local_rank()).filter(|_| self.buffers != [BufferLocation::Host; 2]);
+        let place = launcher_rank().zip(launcher_local_rank()).filter(|_| self.has_gpu());
         let info = place.and_then(|(rank, local_rank)| choose_gpu(self, rank, local_rank).ok());
         mem::forget(info.map(|info| Gpu::open(&info)));
     }
@@ -95,7 +95,7 @@ pub(crate) fn require_host_memory(
     bytes: usize,
     settings: &TransportSettings,
 ) -> Result<()> {
-    let staging = if spec.buffers == [BufferLocation::Host; 2] { 0 } else { settings.staging_bytes() };
+    let staging = if spec.has_gpu() { settings.staging_bytes() } else { 0 };
     let own = (staging + if spec.memory(group).is_host() { bytes } else { 0 }) as u64;
     // This collective call makes every rank read the available memory before any rank allocates.
     let shortage = group.reduce_broadcast((own, available_memory()), |all| {

@@ -178,6 +178,11 @@ impl PlacementSpec {
         format!("{} {}", self.buffers[0], self.buffers[1])
     }
 
+    /// Returns whether either rank has device or managed buffers.
+    pub(crate) fn has_gpu(&self) -> bool {
+        self.buffers != [BufferLocation::Host; 2]
+    }
+
     pub(crate) fn is_managed(&self) -> bool {
         self.buffers.iter().any(|place| place.is_managed())
     }

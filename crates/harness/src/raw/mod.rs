@@ -19,7 +19,7 @@ use itertools::iproduct;
 use self::mapped_buffers::MappedBuffers;
 use crate::error::{Error, Result};
 use crate::placement::{PlacedRanks, require_host_memory};
-use crate::plan::{BufferLocation, BufferNum, PlacementSpec, Plan};
+use crate::plan::{BufferNum, PlacementSpec, Plan};
 use crate::workloads::pt2pt::notes::raw_copy_notes;
 use crate::{cpu_warm_up, describe, notes};
 
@@ -98,7 +98,7 @@ pub fn measure(
             "raw copies are measured only within one node, and the ranks are on two nodes".into(),
         ));
     }
-    let has_gpu = spec.buffers != [BufferLocation::Host; 2];
+    let has_gpu = spec.has_gpu();
     let iterations_for =
         || Plan::doubling_sizes(sizes.0, sizes.1).flat_map(|len| iterations_for(len, buffer_num, has_gpu));
     let bytes = iterations_for().map(|iteration| iteration.slots.buffer_size()).max().unwrap_or_default();

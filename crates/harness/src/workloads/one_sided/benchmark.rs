@@ -17,7 +17,7 @@ use super::stopwatch::Stopwatch;
 use crate::error::{Error, Result};
 use crate::notes;
 use crate::placement::{PlacedRanks, require_gpu_memory, require_host_memory};
-use crate::plan::{BufferLocation, IterationCounts, Plan};
+use crate::plan::{IterationCounts, Plan};
 use crate::workload::{Description, RankResult, Summary, Workload};
 
 /// The number of times in each `--timeout` that rank 0 shows a passive target that its loop is still running.
@@ -82,7 +82,7 @@ pub(super) fn create<'a>(
 /// Returns how the windows are really created. As in OSU, `allocate` needs host buffers on both ranks.
 fn creation_in_effect(plan: &Plan) -> WindowCreation {
     match plan.one_sided.creation {
-        WindowCreation::Allocate if plan.placement.buffers != [BufferLocation::Host; 2] => WindowCreation::Create,
+        WindowCreation::Allocate if plan.placement.has_gpu() => WindowCreation::Create,
         requested => requested,
     }
 }

@@ -12,7 +12,7 @@ use super::path_trial::{self, ChosenPath};
 use super::{gpu_initiated, notes, pair_placement};
 use crate::error::Result;
 use crate::placement::{PlacedRanks, require_host_memory};
-use crate::plan::{BufferLocation, IterationCounts, Plan, Processor};
+use crate::plan::{IterationCounts, Plan, Processor};
 use crate::workload::{Description, RankResult, Summary, Workload};
 use crate::{cpu_warm_up, line_rate};
 
@@ -75,7 +75,7 @@ pub(super) fn create<'a>(
 impl Workload for AllPairs<'_> {
     fn measure(&mut self, size: usize, counts: IterationCounts) -> Result<RankResult> {
         // A run over MPI is compared with OSU, so it has only OSU's warm-up.
-        if self.plan.placement.buffers == [BufferLocation::Host; 2] && !self.plan.settings.is_mpi() {
+        if !self.plan.placement.has_gpu() && !self.plan.settings.is_mpi() {
             cpu_warm_up::run_once();
         }
         let mut result = self.connected.measure(self.plan, size, counts, true)?;
