@@ -19,7 +19,7 @@ use ferrybench_analysis::read::FileKind;
 
 pub(crate) use self::backup::Backup;
 pub(crate) use self::record_files::RecordFiles;
-use self::replace::{Writeback, replace};
+use self::replace::{DiskWriteback, replace};
 use crate::shutdown::Failure;
 
 /// An output file that has been checked to be writable.
@@ -85,7 +85,7 @@ impl OutputFile {
                 let mut out = BufWriter::new(stream);
                 contents(&mut out).and_then(|()| out.flush())
             }
-            Target::File(path) => replace(path, self.added_mode, contents, Writeback::Synchronous),
+            Target::File(path) => replace(path, self.added_mode, contents, DiskWriteback::Synchronous),
         };
         written.map_err(|error| Failure::runtime(cannot_write(&self.name, &error)))
     }
@@ -93,10 +93,14 @@ impl OutputFile {
     /// Writes provisional contents without syncing them, and does nothing unless the target is a regular file. Errors
     /// are ignored, because the final write reports them.
     pub(crate) fn write_provisional(&self, contents: impl FnOnce(&mut dyn Write) -> io::Result<()>) {
-        self.write_provisional_with(Writeback::Background, contents);
+        self.write_provisional_with(DiskWriteback::Background, contents);
     }
 
-    fn write_provisional_with(&self, writeback: Writeback, contents: impl FnOnce(&mut dyn Write) -> io::Result<()>) {
+    fn write_provisional_with(
+        &self,
+        writeback: DiskWriteback,
+        contents: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+    ) {
         let _ = self.path().map(|path| replace(path, self.added_mode, contents, writeback));
     }
 }

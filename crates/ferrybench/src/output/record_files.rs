@@ -12,7 +12,7 @@ use ferrybench_analysis::read::FileKind;
 use ferrybench_record::{Record, Run};
 use ferrybench_report::csv;
 
-use super::{Backup, OutputFile, Writeback, command_record};
+use super::{Backup, DiskWriteback, OutputFile, command_record};
 use crate::child::{journal, respawn};
 use crate::cli::LabelArgs;
 use crate::shutdown::{Failure, lock};
@@ -103,7 +103,8 @@ impl RecordFiles {
             last.complete = false;
             last.error.get_or_insert("the command did not finish, and these are the last results that it saved".into());
         }
-        let writeback = if elapsed < DEFERRED_WRITEBACK_TIME { Writeback::Deferred } else { Writeback::Background };
+        let writeback =
+            if elapsed < DEFERRED_WRITEBACK_TIME { DiskWriteback::Deferred } else { DiskWriteback::Background };
         if let Some(json) = &self.json {
             json.write_provisional_with(writeback, |out| record.write_json(out));
         }

@@ -11,7 +11,7 @@ use super::parent_directory;
 
 /// When the new contents go to the disk. In every case they survive the death of the process.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Writeback {
+pub(super) enum DiskWriteback {
     /// Before the file is replaced.
     Synchronous,
     /// In the background. ext4 starts it at once, because a rename has replaced a file.
@@ -27,7 +27,7 @@ pub(super) fn replace(
     path: &Path,
     added_mode: u32,
     contents: impl FnOnce(&mut dyn Write) -> io::Result<()>,
-    writeback: Writeback,
+    writeback: DiskWriteback,
 ) -> io::Result<()> {
     let mut bytes = Vec::new();
     contents(&mut bytes)?;
@@ -39,13 +39,13 @@ pub(super) fn replace(
         earlier.and_then(|file| temporary.as_file().set_permissions(Permissions::from_mode(file.mode() | added_mode)));
     temporary.as_file().write_all(&bytes)?;
     match writeback {
-        Writeback::Synchronous => temporary.as_file().sync_all()?,
+        DiskWriteback::Synchronous => temporary.as_file().sync_all()?,
         // Exchanging two files starts no I/O, and dropping `temporary` then deletes the earlier one. The exchange fails
         // if there is no earlier file, and on file systems such as NFS.
-        Writeback::Deferred if renameat_with(CWD, temporary.path(), CWD, path, RenameFlags::EXCHANGE).is_ok() => {
+        DiskWriteback::Deferred if renameat_with(CWD, temporary.path(), CWD, path, RenameFlags::EXCHANGE).is_ok() => {
             return Ok(());
         }
-        Writeback::Deferred | Writeback::Background => {}
+        DiskWriteback::Deferred | DiskWriteback::Background => {}
     }
     Ok(temporary.persist(path).map(drop)?)
 }
@@ -56,7 +56,7 @@ mod tests {
 
     #[test]
     fn a_replaced_file_keeps_its_permissions_and_leaves_only_its_hard_links_behind() {
-        for writeback in [Writeback::Synchronous, Writeback::Background, Writeback::Deferred] {
+        for writeback in [DiskWriteback::Synchronous, DiskWriteback::Background, DiskWriteback::Deferred] {
             let directory = tempfile::tempdir().unwrap();
             let [path, link] = ["file", "link"].map(|name| directory.path().join(name));
             replace(&path, 0, |out| out.write_all(b"first"), writeback).unwrap();
