@@ -54,6 +54,12 @@ pub(super) unsafe fn is_enabled(object: *mut fid) -> bool {
     unsafe { Endpoint::of(object) }.borrow().wire.is_some()
 }
 
+/// Returns a name that no other endpoint has, in any process.
+fn new_name(nic_index: u8) -> String {
+    // fastrand seeds itself from the clock, so it can give the same number to ranks that leave a barrier together.
+    format!("{nic_index}-{:x}", getrandom::u64().expect("random bytes"))
+}
+
 pub(super) unsafe extern "C" fn open(
     domain: *mut fid_domain,
     info: *mut fi_info,
@@ -77,7 +83,7 @@ pub(super) unsafe extern "C" fn open(
         }),
         ..Default::default()
     };
-    let (name, queues) = (format!("{}-{:x}", nic.index, fastrand::u64(..)), Queues::default());
+    let (name, queues) = (new_name(nic.index), Queues::default());
     let endpoint = Endpoint { nic, name, address_vector: None, has_completion_queue: false, wire: None, queues };
     // SAFETY: the caller passes a place for the result.
     unsafe { Object::create(result, header, RefCell::new(endpoint)) }
@@ -154,5 +160,19 @@ unsafe extern "C" fn close(object: *mut fid) -> c_int {
         let mut endpoint = Endpoint::of(object).borrow_mut();
         (endpoint.wire, endpoint.queues) = (None, Queues::default());
         objects::close(object)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ranks_with_the_same_seed_get_different_names() {
+        let [first, second] = [(); 2].map(|()| {
+            fastrand::seed(1);
+            new_name(0)
+        });
+        assert_ne!(first, second);
     }
 }
