@@ -92,12 +92,15 @@ pub(crate) fn keep_alive() {
 /// Sends `event` to the supervisor, if there is one.
 pub(super) fn send(event: &Event<impl Serialize>) -> io::Result<()> {
     LAST_SENT.set(Instant::now());
-    EVENT_WRITER.get().map_or(Ok(()), |carrier| lock(carrier).write_all(&to_lines(event)))
+    EVENT_WRITER.get().map_or(Ok(()), |carrier| lock(carrier).write_all(&to_lines(event)?))
 }
 
-fn to_lines(event: &Event<impl Serialize>) -> Vec<u8> {
-    let (prefix, text) = (format!("{LINE_PREFIX}{:x}:", fastrand::u32(..)), encode(event) + ".");
-    text.as_bytes().chunks(LINE_BYTES).flat_map(|piece| [prefix.as_bytes(), piece, b"\n"]).collect::<Vec<_>>().concat()
+fn to_lines(event: &Event<impl Serialize>) -> io::Result<Vec<u8>> {
+    // fastrand seeds itself from the clock, so it can give the same ID to ranks that send at the same moment.
+    let id = getrandom::u32().map_err(io::Error::other)?;
+    let (prefix, text) = (format!("{LINE_PREFIX}{id:x}:"), encode(event) + ".");
+    let lines = text.as_bytes().chunks(LINE_BYTES).flat_map(|piece| [prefix.as_bytes(), piece, b"\n"]);
+    Ok(lines.collect::<Vec<_>>().concat())
 }
 
 /// Returns the events in `input`. Skips other lines, unfinished events, and events of more than `max_bytes` hex digits.
@@ -135,7 +138,11 @@ mod tests {
     #[test]
     fn failures_survive_a_launcher_that_labels_and_interleaves_lines() {
         let sent = [Failure::usage("a\n".repeat(300)), Failure::unavailable("error: b".repeat(300))];
-        let [first, second] = sent.clone().map(|failure| to_lines(&Event::<()>::Failed(failure)));
+        let [first, second] = sent.clone().map(|failure| {
+            // Two ranks that fail at the same moment can have the same seed.
+            fastrand::seed(1);
+            to_lines(&Event::<()>::Failed(failure)).unwrap()
+        });
         let output = lines(&*first).interleave(lines(&*second)).join("\r\nnoise\n[1,0]<stdout>: ");
         let failure = |event| if let Event::<()>::Failed(failure) = event { Some(failure) } else { None };
         assert_eq!(read(output.as_bytes(), usize::MAX).filter_map(failure).collect_vec(), sent);
